@@ -1,0 +1,27 @@
+PYTHON ?= python3
+MODEL ?= models/SmolLM2-135M-Instruct.yaml
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: install run test lint
+
+install: .venv/installed
+
+# The emulated AVX-512 kernels let any machine test that path's logic.
+.venv/installed: pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*)
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(PIP) torch
+	$(PIP) --editable '.[test]' --config-settings cmake.define.AVIARY_EMULATE_AVX512=ON
+	touch $@
+
+run: install
+	$(BIN)/aviary run --model $(MODEL)
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports

@@ -1,0 +1,43 @@
+"""What all settings files' schemas share."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+
+def _read_number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    if isinstance(value, str) and "e" in value.lower():
+        try:
+            return float(value)
+        except ValueError:
+            return value
+    return value
+
+
+Integer = Annotated[int, BeforeValidator(_read_number)]
+Count = Annotated[Integer, Field(ge=0, lt=2**31)]
+PositiveCount = Annotated[Integer, Field(ge=1, lt=2**31)]
+Number = Annotated[float, BeforeValidator(_read_number), Field(allow_inf_nan=False)]
+Amount = Annotated[Number, Field(ge=0)]
+PositiveAmount = Annotated[Number, Field(gt=0)]
+
+
+class Conflict(ValueError):
+    """Raised by a section's validator, to blame one of its keys."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=(), hide_input_in_errors=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_left_out(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}

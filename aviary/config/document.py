@@ -1,0 +1,117 @@
+"""Reads a YAML file as people save it, and remembers where each value stood."""
+
+import codecs
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from aviary.errors import SetupError
+
+MAX_BYTES = 1 << 20
+MAX_DEPTH = 32
+MAX_VALUES = 100_000  # Counted after aliases are expanded.
+
+KeyPath = tuple[str | int, ...]
+
+# YAML 1.2's scalars. PyYAML follows 1.1, where 1e3 is text, 010 is eight and "no" is false.
+_CONSTANTS = {"": None, "~": None, "null": None, "true": True, "false": False}
+_INTEGER = re.compile(r"[-+]?[0-9]{1,40}")
+_FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
+_PASTED_INDENT = re.compile("^[ \u00a0]+|(?<=:)\u00a0", re.MULTILINE)
+
+
+@dataclass
+class Document:
+    path: Path
+    data: Any = None
+    lines: dict[KeyPath, int] = field(default_factory=dict)
+    spellings: dict[KeyPath, str] = field(default_factory=dict)  # Of scalars read as numbers or booleans.
+
+    def place(self, keys: KeyPath) -> str:
+        """Name the file and the line of `keys`, or of the nearest section around them."""
+        while keys and keys not in self.lines:
+            keys = keys[:-1]
+        return f"{self.path}:{self.lines.get(keys, 1)}"
+
+
+def read_document(path: Path) -> Document:
+    text = _PASTED_INDENT.sub(lambda spaces: " " * len(spaces[0]), _read_text(path))
+    document = Document(path)
+    try:
+        roots = [root for root in yaml.compose_all(text, yaml.SafeLoader) if root.value != ""]
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        problem = "a tab; indent with spaces" if "'\\t'" in str(error.problem) else error.problem
+        raise SetupError(f"{path}:{line}: not valid YAML: {problem}") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise SetupError(f"{path}:{line}: remove the control character U+{error.character:04X}") from None
+    except RecursionError:
+        raise SetupError(f"{path}: nested deeper than {MAX_DEPTH} levels") from None
+    if len(roots) > 1:
+        raise SetupError(
+            f"{path}:{roots[1].start_mark.line + 1}: a second YAML document; give it its own file"
+        )
+    if not roots:
+        raise SetupError(f"{path}: the file is empty")
+    document.data = _convert(roots[0], (), document)
+    return document
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise SetupError(f"{path}: {error.strerror}") from None
+    if len(raw) > MAX_BYTES:
+        raise SetupError(f"{path}: larger than the limit of {MAX_BYTES >> 20} MiB")
+    encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    try:
+        return raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise SetupError(f"{path}:{line}: not UTF-8 text; save the file as UTF-8") from None
+
+
+def _convert(node: yaml.Node, keys: KeyPath, document: Document) -> Any:
+    document.lines.setdefault(keys, node.start_mark.line + 1)
+    if len(keys) > MAX_DEPTH:
+        raise SetupError(f"{document.place(keys)}: nested deeper than {MAX_DEPTH} levels")
+    if len(document.lines) > MAX_VALUES:
+        raise SetupError(f"{document.path}: more than {MAX_VALUES:,} values")
+    if isinstance(node, yaml.SequenceNode):
+        return [_convert(item, (*keys, index), document) for index, item in enumerate(node.value)]
+    if isinstance(node, yaml.MappingNode):
+        return _convert_mapping(node, keys, document)
+    text: str = node.value
+    if not isinstance(node, yaml.ScalarNode) or node.style:
+        return text
+    document.spellings[keys] = text
+    if text.lower() in _CONSTANTS:
+        return _CONSTANTS[text.lower()]
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    return float(text) if _FLOAT.fullmatch(text) else text
+
+
+def _convert_mapping(node: yaml.MappingNode, keys: KeyPath, document: Document) -> dict[str, Any]:
+    own: dict[str, Any] = {}
+    for key, value in node.value:
+        place = f"{document.path}:{key.start_mark.line + 1}"
+        if not isinstance(key, yaml.ScalarNode):
+            raise SetupError(f"{place}: a key must be plain text; put text with braces in quotes")
+        inner = (*keys, key.value)
+        if key.value in own:
+            raise SetupError(f"{place}: {key.value!r} is already on line {document.lines[inner]}; keep one")
+        document.lines[inner] = key.start_mark.line + 1
+        own[key.value] = _convert(value, inner, document)
+    merged = own.pop("<<", [])
+    for defaults in merged if isinstance(merged, list) else [merged]:
+        if not isinstance(defaults, dict):
+            raise SetupError(f"{document.place((*keys, '<<'))}: only a mapping can be merged with <<")
+        own = defaults | own
+    return own

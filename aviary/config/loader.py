@@ -1,0 +1,88 @@
+"""Turns `--model` arguments into model configs."""
+
+import re
+from collections.abc import Iterable, Iterator
+from difflib import get_close_matches
+from pathlib import Path
+
+from aviary.config.document import read_document
+from aviary.config.schema import EngineConfig, ModelConfig
+from aviary.config.validate import restore_text, validate
+from aviary.errors import SetupError
+
+_SUFFIXES = (".yaml", ".yml", ".json")
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+
+
+def load_models(arguments: Iterable[str]) -> list[ModelConfig]:
+    """Read YAML files, folders of them, Hub ids and model folders. Disabled models are left out."""
+    origins: dict[str, str] = {}
+    configs = []
+    for argument in arguments:
+        for origin, config in _expand(argument):
+            if not config.enabled:
+                continue
+            if config.model_id in origins:
+                raise SetupError(
+                    f"{origin}: engine_config.model_id: {config.model_id!r} is already used by "
+                    f"{origins[config.model_id]}; give each model its own"
+                )
+            origins[config.model_id] = origin
+            configs.append(config)
+    if not configs:
+        raise SetupError("Every model file has `enabled: false`, so there is nothing to serve.")
+    return configs
+
+
+def _expand(argument: str) -> Iterator[tuple[str, ModelConfig]]:
+    path = Path(argument).expanduser()
+    if (path / "config.json").is_file():
+        engine = EngineConfig(model_id=path.absolute().name, hf_model_id=str(path.resolve()))
+        yield argument, ModelConfig(engine_config=engine)
+    elif path.is_dir():
+        if not (files := sorted(_model_files(path))):
+            raise SetupError(f"{argument}: the folder has neither a model's config.json nor any .yaml file")
+        yield from map(_read_file, files)
+    elif path.exists():
+        yield _read_file(path)
+    elif path.suffix.lower() not in _SUFFIXES and _HUB_ID.fullmatch(argument):
+        yield argument, ModelConfig(engine_config=EngineConfig(model_id=argument))
+    else:
+        nearest = get_close_matches(str(path), map(str, path.parent.glob("*")), n=1, cutoff=0.8)
+        raise SetupError(
+            f"{argument}: no such file or folder" + "".join(f"; did you mean {n}?" for n in nearest)
+        )
+
+
+def _model_files(folder: Path) -> Iterator[Path]:
+    for entry in folder.iterdir():
+        if entry.name.startswith("."):  # Editors' and macOS's side files, and a Kubernetes volume's copies.
+            continue
+        if entry.is_dir() and not (entry / "config.json").exists():
+            yield from _model_files(entry)
+        elif entry.suffix.lower() in _SUFFIXES:
+            yield entry
+
+
+def _read_file(path: Path) -> tuple[str, ModelConfig]:
+    document = read_document(path)
+    if ("engine_config", "type") in document.lines:
+        raise SetupError(
+            f"{document.place(('engine_config', 'type'))}: engine_config.type: files of Aviary 0.2 "
+            "and RayLLM are not read; remove this key and follow docs/configuration.md"
+        )
+    for keys in list(document.spellings):
+        if keys[-3:-1] == ("runtime_env", "env_vars"):
+            restore_text(document, keys)
+    config = validate(document, ModelConfig)
+    return document.place(("engine_config", "model_id")), _anchor_folder(config, path.parent)
+
+
+def _anchor_folder(config: ModelConfig, base: Path) -> ModelConfig:
+    """Make a folder of weights absolute, since workers have other working directories."""
+    source = Path(config.engine_config.source).expanduser()
+    for folder in (base / source, source):
+        if (folder / "config.json").is_file():
+            engine = config.engine_config.model_copy(update={"hf_model_id": str(folder.resolve())})
+            return config.model_copy(update={"engine_config": engine})
+    return config

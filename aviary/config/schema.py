@@ -1,0 +1,224 @@
+"""The model file. docs/configuration.md describes each key."""
+
+import string
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, StringConstraints, model_validator
+
+from aviary.config.base import (
+    Amount,
+    Conflict,
+    Count,
+    Integer,
+    Number,
+    PositiveAmount,
+    PositiveCount,
+    Section,
+)
+
+Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=1024)]
+Share = Annotated[Number, Field(ge=0, le=1)]
+Penalty = Annotated[Number, Field(ge=-2, le=2)]
+Seed = Annotated[Integer, Field(ge=-(2**63), lt=2**64)]
+
+
+def _printable(name: str) -> str:
+    if not name.isprintable():
+        raise ValueError("has a control character or an invisible one; retype it")
+    return name
+
+
+def _list_of_one(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+class S3Mirror(Section):
+    bucket_uri: Name
+    endpoint_url: Name | None = None
+    anonymous: bool = False
+    s3_sync_args: tuple[Literal["--no-sign-request"], ...] = ()
+
+    @model_validator(mode="after")
+    def _is_s3(self) -> Self:
+        if not self.bucket_uri.startswith("s3://") or not self.bucket_uri[5:].strip("/"):
+            raise Conflict("bucket_uri", "must look like s3://bucket/prefix")
+        return self
+
+
+class ModelInit(Section):
+    revision: Name | None = None
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+
+
+class Policy(Section):
+    max_input_length: PositiveCount | None = None
+    max_total_tokens: Annotated[Count, Field(ge=2)] | None = None
+    max_batch_prefill_tokens: PositiveCount | None = None
+    max_batch_total_tokens: Annotated[Count, Field(ge=16)] | None = None
+
+    @model_validator(mode="after")
+    def _limits_nest(self) -> Self:
+        total, pool = self.max_total_tokens, self.max_batch_total_tokens
+        if total and self.max_input_length and self.max_input_length >= total:
+            raise Conflict("max_input_length", f"leaves no room for an answer; lower it to {total - 1}")
+        if total and pool and pool < total:
+            raise Conflict(
+                "max_batch_total_tokens",
+                f"{pool} cannot hold one request of max_total_tokens; raise it to {total}, or lower that",
+            )
+        return self
+
+
+class Scheduler(Section):
+    policy: Policy = Policy()
+    prefix_caching: bool = True
+
+
+class SamplingDefaults(Section):
+    """Sampling settings that a request, a model file and a checkpoint can each give."""
+
+    max_tokens: Count | None = None
+    min_tokens: Count | None = None
+    temperature: Amount | None = None
+    top_k: Annotated[Integer, Field(ge=-1)] | None = None
+    top_p: Share | None = None
+    min_p: Share | None = None
+    typical_p: Annotated[Share, Field(gt=0)] | None = None
+    frequency_penalty: Penalty | None = None
+    presence_penalty: Penalty | None = None
+    repetition_penalty: Annotated[Number, Field(ge=1e-3, le=1e3)] | None = None
+    seed: Seed | None = None
+    ignore_eos: bool | None = None
+
+
+class PromptFormat(Section):
+    system: str
+    user: str
+    assistant: str
+    trailing_assistant: str
+    default_system_message: str = ""
+    system_in_user: bool = False
+    add_system_tags_even_if_message_is_empty: bool = False
+    strip_whitespace: bool = True
+
+    @model_validator(mode="after")
+    def _has_its_fields(self) -> Self:
+        for key in ("system", "user", "assistant"):
+            needed = {"instruction", "system"} if key == "user" and self.system_in_user else {"instruction"}
+            allowed = {"instruction", "system"} if key == "user" else needed
+            try:
+                fields = {field for _, field, _, _ in string.Formatter().parse(getattr(self, key))} - {None}
+            except ValueError:
+                raise Conflict(key, "has a lone brace; write a literal one twice") from None
+            if missing := sorted(needed - fields):
+                raise Conflict(key, f"must contain {{{missing[0]}}}")
+            if unknown := fields - allowed:
+                raise Conflict(key, f"has the unknown field {{{unknown.pop()}}}; write a literal brace twice")
+        return self
+
+
+class Generation(Section):
+    generate_kwargs: SamplingDefaults = SamplingDefaults()
+    stopping_sequences: Annotated[
+        tuple[Annotated[str, Field(min_length=1)] | Annotated[StrictInt, Field(ge=0)], ...],
+        BeforeValidator(_list_of_one),
+    ] = ()
+    prompt_format: PromptFormat | None = None
+
+
+class EngineConfig(Section):
+    model_id: Annotated[Name, AfterValidator(_printable)]
+    hf_model_id: Name | None = None
+    model_url: str | None = None
+    model_description: str | None = None
+    s3_mirror_config: S3Mirror | None = None
+    runtime_env: dict[str, Any] = Field(default_factory=dict)
+    model_init_kwargs: ModelInit = ModelInit()
+    scheduler: Scheduler = Scheduler()
+    generation: Generation = Generation()
+
+    @property
+    def source(self) -> str:
+        """The Hub id or folder of the weights."""
+        return self.hf_model_id or self.model_id
+
+
+class ScalingConfig(Section):
+    num_workers: Annotated[PositiveCount, Field(le=1024)] = 1
+    pipeline_stages: PositiveCount = 1
+    num_gpus_per_worker: Share = 0
+    num_cpus_per_worker: Amount | None = None
+    placement_strategy: Literal["PACK", "STRICT_PACK", "SPREAD", "STRICT_SPREAD"] = "PACK"
+    resources_per_worker: dict[str, Amount] = Field(default_factory=dict)
+    pg_timeout_s: PositiveAmount = 600
+
+    @model_validator(mode="after")
+    def _stages_divide(self) -> Self:
+        if self.num_workers % self.pipeline_stages:
+            raise Conflict("pipeline_stages", f"must divide num_workers, which is {self.num_workers}")
+        if self.num_workers > 1 and 0 < self.num_gpus_per_worker < 1:
+            raise Conflict(
+                "num_gpus_per_worker", "must be 1 with several workers: NCCL ranks cannot share a GPU"
+            )
+        if reserved := {"CPU", "GPU"} & self.resources_per_worker.keys():
+            raise Conflict("resources_per_worker", f"use num_{reserved.pop().lower()}s_per_worker for that")
+        return self
+
+
+class Autoscaling(Section):
+    min_replicas: Count = 1
+    initial_replicas: Count | None = None
+    max_replicas: PositiveCount | None = None
+    target_ongoing_requests: PositiveAmount | None = None
+    look_back_period_s: PositiveAmount = 30
+    upscale_delay_s: Amount = 30
+    downscale_delay_s: Amount = 600
+    downscale_to_zero_delay_s: Amount | None = None
+    upscaling_factor: PositiveAmount | None = None
+    downscaling_factor: PositiveAmount | None = None
+
+    @property
+    def most_replicas(self) -> int:
+        return self.max_replicas or max(self.min_replicas, 1)
+
+    @property
+    def first_replicas(self) -> int:
+        return self.min_replicas if self.initial_replicas is None else self.initial_replicas
+
+    @model_validator(mode="after")
+    def _counts_nest(self) -> Self:
+        if self.most_replicas < self.min_replicas:
+            raise Conflict("max_replicas", f"must be at least min_replicas, which is {self.min_replicas}")
+        if not self.min_replicas <= self.first_replicas <= self.most_replicas:
+            raise Conflict("initial_replicas", "must lie between min_replicas and max_replicas")
+        return self
+
+
+class ActorOptions(Section):
+    num_cpus: Amount = 0
+    num_gpus: Amount = 0
+    memory: Count | None = None
+    accelerator_type: Name | None = None
+    resources: dict[str, Amount] = Field(default_factory=dict)
+    runtime_env: dict[str, Any] = Field(default_factory=dict)
+
+
+class DeploymentConfig(Section):
+    autoscaling_config: Autoscaling = Autoscaling()
+    max_ongoing_requests: Annotated[PositiveCount, Field(le=4096)] = 64
+    max_queued_requests: Count = 256
+    ray_actor_options: ActorOptions = ActorOptions()
+    health_check_timeout_s: Annotated[Number, Field(ge=2)] = 10
+    worker_wait_timeout_s: PositiveAmount = 600
+    graceful_shutdown_timeout_s: Amount = 600
+
+
+class ModelConfig(Section):
+    enabled: bool = True
+    engine_config: EngineConfig
+    scaling_config: ScalingConfig = ScalingConfig()
+    deployment_config: DeploymentConfig = DeploymentConfig()
+
+    @property
+    def model_id(self) -> str:
+        return self.engine_config.model_id

@@ -1,0 +1,74 @@
+"""Settings of the whole service, as opposed to one model: keys, limits and routers."""
+
+import os
+from hashlib import sha256
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from aviary.config.base import PositiveAmount, PositiveCount, Section
+from aviary.config.document import read_document
+from aviary.config.schema import Name
+from aviary.config.validate import validate
+from aviary.errors import SetupError
+
+_KEY_VARIABLES = ("AVIARY_API_KEYS", "AVIARY_API_KEY")
+
+
+class KeyLimits(Section):
+    name: Name | None = None  # For the file's readers.
+    models: tuple[Name, ...] | None = None
+    requests_per_minute: PositiveCount | None = None
+    tokens_per_minute: PositiveCount | None = None
+
+
+class ApiKey(KeyLimits):
+    """Only a key's digest leaves the process that read it."""
+
+    digest: bytes
+
+    @property
+    def tenant(self) -> str:
+        return sha256(self.digest).hexdigest()[:16]
+
+
+class _KeyEntry(KeyLimits):
+    key: Name
+
+
+def _bare_key(entry: Any) -> Any:
+    return {"key": entry} if isinstance(entry, str) else entry
+
+
+class _KeyFile(Section):
+    keys: Annotated[tuple[Annotated[_KeyEntry, BeforeValidator(_bare_key)], ...], Field(min_length=1)]
+
+
+class ServiceConfig(Section):
+    keys: tuple[ApiKey, ...] = ()
+    cors_origins: tuple[str, ...] = ()
+    max_body_bytes: PositiveCount = 16_000_000
+    keep_alive_s: PositiveAmount = 10
+    routers: PositiveCount = 1
+
+
+def digest_key(key: bytes) -> bytes:
+    return sha256(key).digest()
+
+
+def load_keys(path: Path | None) -> tuple[ApiKey, ...]:
+    """Read the keys of the environment and of a file. A key in both gets the file's limits."""
+    texts = [key.strip() for name in _KEY_VARIABLES for key in os.environ.get(name, "").split(",")]
+    keys = {text: ApiKey(digest=digest_key(text.encode())) for text in texts if text}
+    if path:
+        document = read_document(path)
+        seen = set()
+        for index, entry in enumerate(validate(document, _KeyFile).keys):
+            if entry.key in seen:
+                raise SetupError(f"{document.place(('keys', index))}: this key is already listed; keep one")
+            seen.add(entry.key)
+            keys[entry.key] = ApiKey(
+                digest=digest_key(entry.key.encode()), **entry.model_dump(exclude={"key"})
+            )
+    return tuple(keys.values())

@@ -1,0 +1,94 @@
+"""Checks a document against a schema, and words each mistake with its file, line, key and fix."""
+
+from collections.abc import Iterator
+from difflib import get_close_matches
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from aviary.config.base import Conflict
+from aviary.config.document import Document, KeyPath
+from aviary.errors import SetupError
+
+Schema = TypeVar("Schema", bound=BaseModel)
+
+_MOST_MISTAKES = 10
+
+
+def validate(document: Document, schema: type[Schema]) -> Schema:
+    while True:
+        try:
+            return schema.model_validate(document.data)
+        except ValidationError as error:
+            mistakes = error.errors()
+        # A revision such as 0123456 is text, though it looks like a number.
+        texts = [mistake["loc"] for mistake in mistakes if mistake["type"] == "string_type"]
+        if not sum(restore_text(document, keys) for keys in texts):
+            # A misspelt key comes first, since it explains a missing one.
+            mistakes.sort(key=lambda mistake: mistake["type"] != "extra_forbidden")
+            lines = dict.fromkeys(
+                _describe(mistake, document, schema) for mistake in mistakes[:_MOST_MISTAKES]
+            )
+            raise SetupError("\n".join(lines))
+
+
+def restore_text(document: Document, keys: KeyPath) -> bool:
+    """Put a scalar back as it was written. Returns whether there was one to put back."""
+    if not keys or keys not in document.spellings:
+        return False
+    parent = document.data
+    for key in keys[:-1]:
+        parent = parent[key]
+    parent[keys[-1]] = document.spellings.pop(keys)
+    return True
+
+
+def _describe(mistake: ErrorDetails, document: Document, schema: type[BaseModel]) -> str:
+    keys, context = mistake["loc"], mistake.get("ctx", {})
+    # A union adds the name of the alternative that it tried.
+    while mistake["type"] != "missing" and keys[:-1] in document.spellings:
+        keys = keys[:-1]
+    problem = mistake["msg"].removeprefix("Value error, ").replace("Input should be", "must be")
+    match mistake["type"]:
+        case "extra_forbidden":
+            problem = f"unknown key; {_suggest_key(keys, schema)}"
+        case "missing":
+            problem = "this key is required"
+        case "model_type" | "dict_type":
+            problem = "must be a section of indented `key: value` lines"
+        case "tuple_type":
+            problem = "must be a list, such as [a, b]"
+        case "literal_error":
+            choices = context["expected"].replace(" or ", ", ").replace("'", "").split(", ")
+            if nearest := _nearest(str(mistake["input"]), choices):
+                problem += f"; did you mean {nearest!r}?"
+        case "value_error" if isinstance(context["error"], Conflict):
+            keys = (*keys, context["error"].key)
+    name = ".".join(str(key) if str(key).isprintable() else ascii(key) for key in keys)
+    return f"{document.place(keys)}: {name or 'the file'}: {problem}"
+
+
+def _nearest(word: str, choices: list[str]) -> str | None:
+    lowered = {choice.lower(): choice for choice in choices}
+    return next((lowered[match] for match in get_close_matches(word.lower(), lowered, n=1)), None)
+
+
+def _suggest_key(keys: KeyPath, schema: type[BaseModel]) -> str:
+    *section, word = (key for key in keys if isinstance(key, str))
+    known = list(_known_keys(schema, ()))
+    siblings = [path[-1] for path in known if list(path[:-1]) == section]
+    if homes := [".".join(path[:-1]) or "the top level" for path in known if path[-1] == word]:
+        return f"it belongs under {' or '.join(homes)}"
+    if nearest := _nearest(word, siblings):
+        return f"did you mean {nearest!r}?"
+    return f"the keys here are {', '.join(siblings)}"
+
+
+def _known_keys(annotation: Any, path: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        for name, field in annotation.model_fields.items():
+            yield (*path, name)
+            yield from _known_keys(field.annotation, (*path, name))
+    for argument in get_args(annotation):
+        yield from _known_keys(argument, path)

@@ -1,0 +1,56 @@
+"""Failures whose messages are safe to show. Any other exception is a bug of ours."""
+
+from http import HTTPStatus
+from typing import ClassVar
+
+
+class AviaryError(Exception):
+    status: ClassVar[HTTPStatus] = HTTPStatus.INTERNAL_SERVER_ERROR
+    code: ClassVar[str | None] = "internal_error"
+
+    def __init__(
+        self, message: str, *, param: str | None = None, headers: dict[str, str] | None = None
+    ) -> None:
+        super().__init__(message)  # The message alone, so that the error survives pickling.
+        self.param = param
+        self.headers = headers or {}
+
+
+class InvalidRequest(AviaryError):
+    status, code = HTTPStatus.BAD_REQUEST, "invalid_value"
+
+
+class UnsupportedParameter(InvalidRequest):
+    code = "unsupported_parameter"
+
+
+class ContextTooLong(InvalidRequest):
+    code = "context_length_exceeded"
+
+
+class BodyTooLarge(AviaryError):
+    status, code = HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "request_too_large"
+
+
+class BadKey(AviaryError):
+    status, code = HTTPStatus.UNAUTHORIZED, "invalid_api_key"
+
+
+class ModelNotFound(AviaryError):
+    status, code = HTTPStatus.NOT_FOUND, "model_not_found"
+
+
+class Overloaded(AviaryError):
+    status, code = HTTPStatus.TOO_MANY_REQUESTS, "queue_full"
+
+
+class RateLimited(AviaryError):
+    status, code = HTTPStatus.TOO_MANY_REQUESTS, "rate_limit_exceeded"
+
+
+class Unavailable(AviaryError):
+    status, code = HTTPStatus.SERVICE_UNAVAILABLE, "model_unavailable"
+
+
+class SetupError(Unavailable):
+    """A file, a checkpoint or the cluster keeps a model from being served. The operator can mend it."""
