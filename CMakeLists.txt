@@ -1,0 +1,30 @@
+cmake_minimum_required(VERSION 3.18)
+project(aviary LANGUAGES CXX)
+
+option(AVIARY_EMULATE_AVX512 "Also build the AVX-512 kernels in a form that any CPU runs, for tests" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+# One module an instruction set: in a shared one, the linker could give an inline function's
+# AVX-512 copy to every caller.
+function(add_kernels isa)
+  string(TOUPPER ${isa} flag)
+  nanobind_add_module(_cpu_${isa} NOMINSIZE csrc/module.cpp)
+  target_compile_definitions(_cpu_${isa} PRIVATE AVIARY_MODULE=_cpu_${isa} AVIARY_ISA=${isa} AVIARY_${flag})
+  # Left to fuse multiplies and adds itself, the compiler could round a row differently in each tile shape.
+  target_compile_options(_cpu_${isa} PRIVATE -O3 -ffp-contract=off -fno-strict-aliasing -Wall -Wno-psabi ${ARGN})
+  target_link_libraries(_cpu_${isa} PRIVATE Threads::Threads)
+  install(TARGETS _cpu_${isa} LIBRARY DESTINATION aviary/kernels)
+endfunction()
+
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(avx2 -mavx2 -mfma)
+  add_kernels(avx512 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16 -mavx512vnni)
+endif()
+if(AVIARY_EMULATE_AVX512)
+  add_kernels(avx512_emulated -O1)
+endif()

@@ -1,0 +1,1 @@
+"""One kernel interface, with a torch reference and native CPU code behind it."""

@@ -1,0 +1,52 @@
+"""The input of one forward pass."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+BLOCK_TOKENS = 16  # kBlockTokens in csrc/attention.h.
+
+
+class Chunk(NamedTuple):
+    """Consecutive tokens of one sequence."""
+
+    tokens: Sequence[int]
+    position: int  # Of the first token.
+    blocks: Sequence[int]  # The sequence's KV blocks, from position 0.
+    outputs: int  # How many of the last tokens need logits.
+
+
+class Batch(NamedTuple):
+    tokens: NDArray[np.int32]
+    positions: NDArray[np.int32]
+    slots: NDArray[np.int32]  # Where each token's key and value go: block * BLOCK_TOKENS + offset.
+    starts: NDArray[np.int32]  # Each sequence's first row, and then the number of rows.
+    block_tables: NDArray[np.int32]  # A padded row for each sequence.
+    output_rows: NDArray[np.int32]  # Ascending.
+
+
+def make_batch(chunks: Sequence[Chunk]) -> Batch:
+    tokens: list[int] = []
+    positions: list[int] = []
+    slots: list[int] = []
+    output_rows: list[int] = []
+    starts = [0]
+    tables = np.zeros((len(chunks), max(len(chunk.blocks) for chunk in chunks)), np.int32)
+    for index, chunk in enumerate(chunks):
+        span = range(chunk.position, chunk.position + len(chunk.tokens))
+        tokens += chunk.tokens
+        positions += span
+        slots += [chunk.blocks[at // BLOCK_TOKENS] * BLOCK_TOKENS + at % BLOCK_TOKENS for at in span]
+        output_rows += range(len(tokens) - chunk.outputs, len(tokens))
+        starts.append(len(tokens))
+        tables[index, : len(chunk.blocks)] = chunk.blocks
+    return Batch(
+        tokens=np.array(tokens, np.int32),
+        positions=np.array(positions, np.int32),
+        slots=np.array(slots, np.int32),
+        starts=np.array(starts, np.int32),
+        block_tables=tables,
+        output_rows=np.array(output_rows, np.int32),
+    )

@@ -1,0 +1,119 @@
+// The vector type of this build's instruction set, and arithmetic on it.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+#if defined(AVIARY_AVX512) || defined(AVIARY_AVX2)
+#include <immintrin.h>
+#endif
+
+#define AVIARY_INLINE [[gnu::always_inline]] inline
+#define AVIARY_UNROLL _Pragma("GCC unroll 16")
+
+namespace aviary::AVIARY_ISA {
+
+#if defined(AVIARY_AVX512) || defined(AVIARY_AVX512_EMULATED)
+constexpr int kLanes = 16;
+#elif defined(AVIARY_AVX2)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+constexpr int kCacheLine = 64;
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+// Two bfloat16 values a lane. A bfloat16 is the upper half of a float.
+using Pairs = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+template <class Vector = Floats>
+AVIARY_INLINE Vector load(const void* from) {
+    Vector value;
+    std::memcpy(&value, from, sizeof value);
+    return value;
+}
+
+template <class Vector>
+AVIARY_INLINE void store(void* to, Vector value) {
+    std::memcpy(to, &value, sizeof value);
+}
+
+AVIARY_INLINE Floats splat(float value) { return value - Floats{}; }
+AVIARY_INLINE Floats first_of(Pairs pairs) { return (Floats)(pairs << 16); }
+AVIARY_INLINE Floats second_of(Pairs pairs) { return (Floats)(pairs & 0xffff0000u); }
+AVIARY_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+
+AVIARY_INLINE Floats mul_add(Floats a, Floats b, Floats sum) {
+#if defined(AVIARY_AVX512)
+    return _mm512_fmadd_ps(a, b, sum);
+#elif defined(AVIARY_AVX2)
+    return _mm256_fmadd_ps(a, b, sum);
+#else
+    return a * b + sum;
+#endif
+}
+
+AVIARY_INLINE Floats dot_pairs(Pairs a, Pairs b, Floats sum) {
+#if defined(AVIARY_AVX512)
+    return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#else
+    return mul_add(first_of(a), first_of(b), mul_add(second_of(a), second_of(b), sum));
+#endif
+}
+
+AVIARY_INLINE uint16_t to_bfloat16(float value) {
+    const auto bits = load<uint32_t>(&value);
+    return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+AVIARY_INLINE float from_bfloat16(uint16_t value) {
+    const uint32_t bits = uint32_t{value} << 16;
+    return load<float>(&bits);
+}
+
+AVIARY_INLINE float sum_of(Floats values) {
+    float sum = 0;
+    for (int lane = 0; lane < kLanes; ++lane) sum += values[lane];
+    return sum;
+}
+
+AVIARY_INLINE float max_of(Floats values) {
+    float most = values[0];
+    for (int lane = 1; lane < kLanes; ++lane) most = values[lane] > most ? values[lane] : most;
+    return most;
+}
+
+// `values` in the first `count` lanes, and `filler` in the rest.
+AVIARY_INLINE Floats keep_first(Floats values, int count, float filler) {
+    static constexpr int32_t kIndexes[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return load<Ints>(kIndexes) < count ? values : splat(filler);
+}
+
+// e^x as 2^n * e^r with |r| <= ln(2) / 2. Exactly 0 below -87, and for NaN.
+AVIARY_INLINE Floats exp(Floats x) {
+    const Ints in_range = x > -87.f;
+    x = x < 87.f ? x : splat(87.f);
+    const Floats rounder = splat(0x1.8p23f);  // Adding it leaves the nearest integer in the low bits.
+    const Floats shifted = mul_add(x, splat(1.44269504f), rounder);
+    const Floats n = shifted - rounder;
+    const Floats r = mul_add(n, splat(2.12194440e-4f), mul_add(n, splat(-0.693359375f), x));
+    Floats series = splat(1.f / 720);
+    for (float term : {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1.f, 1.f}) series = mul_add(series, r, splat(term));
+    return (Floats)(((Pairs)series + ((Pairs)shifted << 23)) & (Pairs)in_range);
+}
+
+constexpr int divide_up(int value, int divisor) { return (value + divisor - 1) / divisor; }
+constexpr int round_up(int value, int multiple) { return divide_up(value, multiple) * multiple; }
+
+// Calls `body.template operator()<count>()` for a run-time count from 1 to Most.
+template <int Most, class Body>
+AVIARY_INLINE void with_constant(int count, Body&& body) {
+    if constexpr (Most > 1) {
+        if (count < Most) return with_constant<Most - 1>(count, body);
+    }
+    body.template operator()<Most>();
+}
+
+}  // namespace aviary::AVIARY_ISA
