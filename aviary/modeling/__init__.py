@@ -1,0 +1,1 @@
+"""Architectures as data over one decoder, their sharding and their weights."""

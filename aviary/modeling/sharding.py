@@ -1,0 +1,77 @@
+"""Which part of a model each rank holds."""
+
+from dataclasses import dataclass
+
+from aviary.errors import SetupError
+from aviary.modeling.spec import ModelSpec
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """A rank's place in its group. Ranks count through the first pipeline stage, then the second."""
+
+    rank: int = 0
+    workers: int = 1
+    stages: int = 1
+
+    @property
+    def width(self) -> int:
+        """How many ranks share each layer."""
+        return self.workers // self.stages
+
+    @property
+    def stage(self) -> int:
+        return self.rank // self.width
+
+    @property
+    def column(self) -> int:
+        return self.rank % self.width
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Shard:
+    layers: range
+    heads: range
+    kv_heads: range
+    mlp: range
+    # The first stage holds both the embedding and the output head, so that tied weights are kept once.
+    vocab: range
+
+    def parameters(self, spec: ModelSpec) -> int:
+        attention = 2 * (len(self.heads) + len(self.kv_heads)) * spec.head_dim
+        tables = len(self.vocab) * (1 if spec.tied_head else 2)
+        return spec.hidden_size * (len(self.layers) * (attention + 3 * len(self.mlp)) + tables)
+
+
+def share(count: int, part: int, parts: int) -> range:
+    return range(count * part // parts, count * (part + 1) // parts)
+
+
+def plan_shard(spec: ModelSpec, place: Place) -> Shard:
+    if place.stages > spec.layers:
+        raise SetupError(f"The model has {spec.layers} layers. Lower scaling_config.pipeline_stages.")
+    if place.width > spec.heads:
+        raise SetupError(
+            f"{place.width} workers cannot share {spec.heads} attention heads. "
+            "Lower scaling_config.num_workers, or raise pipeline_stages."
+        )
+    heads, kv_heads = _share_heads(spec, place.column, place.width)
+    return Shard(
+        layers=share(spec.layers, place.stage, place.stages),
+        heads=heads,
+        kv_heads=kv_heads,
+        mlp=share(spec.mlp_size, place.column, place.width),
+        vocab=share(spec.vocab_size, place.column, place.width) if place.stage == 0 else range(0),
+    )
+
+
+def _share_heads(spec: ModelSpec, column: int, width: int) -> tuple[range, range]:
+    group = spec.heads // spec.kv_heads
+    if width <= spec.kv_heads:
+        kv_heads = share(spec.kv_heads, column, width)
+        return range(kv_heads.start * group, kv_heads.stop * group), kv_heads
+    # More ranks than KV heads: several keep a copy of one, and split its query heads.
+    kv_head = next(head for head in range(spec.kv_heads) if column in share(width, head, spec.kv_heads))
+    holders = share(width, kv_head, spec.kv_heads)
+    within = share(group, column - holders.start, len(holders))
+    return range(kv_head * group + within.start, kv_head * group + within.stop), range(kv_head, kv_head + 1)
