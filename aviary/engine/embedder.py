@@ -1,0 +1,94 @@
+"""An engine for sentence-transformers models: inputs from any requests share a batch."""
+
+from collections.abc import Hashable
+from itertools import islice, zip_longest
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoModel
+
+from aviary.config.schema import ModelConfig
+from aviary.engine.interface import Load
+from aviary.engine.limits import embedding_limits
+from aviary.engine.request import Delta, Job
+from aviary.modeling.embedding_spec import read_embedding_spec
+
+
+class EmbeddingEngine:
+    kernels = "transformers"
+
+    def __init__(self, config: ModelConfig, folder: Path, device: str) -> None:
+        self._spec = read_embedding_spec(folder)
+        self.limits = embedding_limits(config, self._spec.max_tokens)
+        dtype = config.engine_config.model_init_kwargs.dtype
+        self._model = AutoModel.from_pretrained(folder, dtype="float32" if dtype == "auto" else dtype).to(
+            device
+        )
+        self.weight_bytes = sum(parameter.nbytes for parameter in self._model.parameters())
+        self._waiting: dict[Hashable, Job] = {}
+        self._progress = 0
+        for module in self._model.modules():
+            module.register_forward_hook(self._count_progress)
+
+    def _count_progress(self, *_: object) -> None:
+        self._progress += 1
+
+    def prepare(self, job: Job) -> Job:
+        return job
+
+    def add(self, key: Hashable, prepared: Job) -> None:
+        self._waiting[key] = prepared
+
+    def abort(self, key: Hashable) -> None:
+        self._waiting.pop(key, None)
+
+    def load(self) -> Load:
+        return Load(queued=len(self._waiting))
+
+    def progress(self) -> int:
+        return self._progress
+
+    @torch.inference_mode()
+    def step(self) -> list[tuple[Any, Delta]]:
+        if not (keys := self._next_batch()):
+            return []
+        inputs = [torch.tensor(self._waiting.pop(key).prompt, device=self._model.device) for key in keys]
+        tokens = pad_sequence(inputs, batch_first=True, padding_value=self._model.config.pad_token_id or 0)
+        mask = pad_sequence([torch.ones_like(row) for row in inputs], batch_first=True)
+        states = self._model(input_ids=tokens, attention_mask=mask).last_hidden_state.float().cpu()
+        return [
+            (
+                key,
+                Delta(
+                    embedding=self._pool(rows[: len(given)]).numpy().astype("<f4").tobytes(), finish="stop"
+                ),
+            )
+            for key, rows, given in zip(keys, states, inputs, strict=True)
+        ]
+
+    def _next_batch(self) -> list[Hashable]:
+        """Take inputs from each tenant in turn, until the padded batch would pass the token quota."""
+        by_tenant: dict[str, list[Hashable]] = {}
+        for key, job in self._waiting.items():
+            by_tenant.setdefault(job.tenant, []).append(key)
+        in_turns = (key for turn in zip_longest(*by_tenant.values()) for key in turn if key is not None)
+        keys: list[Hashable] = []
+        longest = 0
+        for key in islice(in_turns, self.limits.max_sequences):
+            longest = max(longest, len(self._waiting[key].prompt))
+            if keys and longest * (len(keys) + 1) > self.limits.prefill_tokens:
+                break
+            keys.append(key)
+        return keys
+
+    def _pool(self, states: torch.Tensor) -> torch.Tensor:
+        match self._spec.pooling:
+            case "mean":
+                vector = states.mean(0)
+            case "max":
+                vector = states.amax(0)
+            case mode:
+                vector = states[0 if mode == "cls" else -1]
+        return torch.nn.functional.normalize(vector, dim=0) if self._spec.normalize else vector

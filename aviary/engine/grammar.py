@@ -1,0 +1,101 @@
+"""Constrained output through llguidance: building grammars, and following one token by token."""
+
+import json
+import re
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+from numpy.typing import NDArray
+
+from aviary.engine.request import Constraint
+from aviary.engine.vocabulary import Vocabulary
+from aviary.errors import InvalidRequest
+
+MAX_GRAMMAR_BYTES = 256 * 1024
+
+# No free whitespace: a model can pad JSON with it for ever.
+_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_LIMITS = LLParserLimits(verbose_errors=False)
+
+
+def json_rule(schema: dict[str, Any]) -> str:
+    """Return a Lark expression for the JSON texts that fit a schema."""
+    return "%json " + json.dumps(schema | {"x-guidance": _JSON_LAYOUT})
+
+
+def grammar_for(constraint: Constraint) -> str:
+    match constraint.kind:
+        case "json":
+            return f"start: {json_rule(constraint.value)}"
+        case "choice":
+            return "start: " + " | ".join(
+                json.dumps(choice, ensure_ascii=False) for choice in constraint.value
+            )
+        case "regex":
+            return LLMatcher.grammar_from_regex(constraint.value)
+        case "grammar":
+            try:
+                is_gbnf = re.search(r"^\s*root\s*::=", constraint.value, re.MULTILINE)
+                return grammar_from("gbnf" if is_gbnf else "lark", constraint.value)
+            except Exception as error:  # The GBNF converter raises plain exceptions.
+                raise InvalidRequest(f"{constraint.param}: {error}", param=constraint.param) from None
+
+
+class Matcher:
+    def __init__(self, matcher: LLMatcher) -> None:
+        self._matcher = matcher
+        self._mask = matcher.compute_bitmask()  # The first mask is the slow one, so it is part of compiling.
+
+    @property
+    def is_complete(self) -> bool:
+        return self._matcher.is_stopped()
+
+    def restrict(self, logits: NDArray[np.float32]) -> None:
+        self._mask = self._mask or self._matcher.compute_bitmask()
+        self._check()
+        allowed = np.unpackbits(np.frombuffer(self._mask, np.uint8), count=len(logits), bitorder="little")
+        np.putmask(logits, allowed == 0, -np.inf)
+
+    def accept(self, token: int) -> None:
+        self._mask = b""
+        self._matcher.consume_token(token)
+        self._check()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            reason = self._matcher.get_error().partition("\n")[0]
+            raise InvalidRequest(f"The output constraint cannot be followed any further: {reason}")
+
+
+class GrammarCompiler:
+    """Slow, and meant for threads: llguidance lets go of the interpreter while it works."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+
+    @cached_property
+    def _tokenizer(self) -> LLTokenizer:
+        vocabulary = self._vocabulary
+        return LLTokenizer(
+            vocabulary.tokenizer_json, len(vocabulary.pieces), sorted(vocabulary.end_tokens) or None
+        )
+
+    def check(self, grammar: str, param: str) -> None:
+        if len(grammar.encode()) > MAX_GRAMMAR_BYTES:
+            raise InvalidRequest(
+                f"{param} is larger than the limit of {MAX_GRAMMAR_BYTES >> 10} KiB.", param=param
+            )
+        try:
+            failed, messages = LLMatcher.validate_grammar_with_warnings(
+                grammar, self._tokenizer, limits=_LIMITS
+            )
+        except ValueError as error:
+            failed, messages = True, [str(error)]
+        if failed:
+            reason = messages[0].partition("\n")[0]
+            raise InvalidRequest(f"{param} cannot be enforced: {reason}", param=param)
+
+    def compile(self, grammar: str) -> Matcher:
+        return Matcher(LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS))

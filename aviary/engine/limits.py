@@ -1,0 +1,84 @@
+"""A model's limits: what its file says, and otherwise what the checkpoint and the machine allow."""
+
+from dataclasses import dataclass
+
+from aviary.config.schema import ModelConfig
+from aviary.errors import SetupError
+from aviary.kernels.batch import BLOCK_TOKENS
+
+# On a CPU, products are near their top speed by this many rows. Longer chunks only stall other streams.
+_CPU_PREFILL_TOKENS = 256
+_GPU_PREFILL_TOKENS = 2048
+_MOST_PREFILL_TOKENS = 4096  # Bounds the buffers. The quota is a ceiling, so a lower one honours it.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Limits:
+    context: int
+    max_input: int
+    kv_tokens: int
+    prefill_tokens: int
+    max_sequences: int
+
+
+def resolve_dtype(config: ModelConfig) -> str:
+    dtype = config.engine_config.model_init_kwargs.dtype
+    return "bfloat16" if dtype == "auto" else dtype
+
+
+def resolve_limits(
+    config: ModelConfig, max_positions: int, affordable_kv_tokens: int | None = None
+) -> Limits:
+    """`affordable_kv_tokens` is the KV budget to use if the file gives none."""
+    policy, sequences = config.engine_config.scheduler.policy, config.deployment_config.max_ongoing_requests
+    context = policy.max_total_tokens or max_positions
+    if context > max_positions:
+        raise SetupError(
+            f"The model has {max_positions} positions. Lower scheduler.policy.max_total_tokens to that."
+        )
+    kv_tokens = policy.max_batch_total_tokens or sequences * (context + -context % BLOCK_TOKENS)
+    if not policy.max_batch_total_tokens and affordable_kv_tokens is not None:
+        kv_tokens = min(kv_tokens, affordable_kv_tokens)
+    kv_tokens -= kv_tokens % BLOCK_TOKENS
+    if kv_tokens < (policy.max_total_tokens or BLOCK_TOKENS):
+        raise SetupError(
+            f"The KV cache holds {kv_tokens} tokens, in blocks of {BLOCK_TOKENS}, "
+            f"but one request may need {context}. "
+            "Lower scheduler.policy.max_total_tokens, raise max_batch_total_tokens, or free some memory."
+        )
+    context = min(context, kv_tokens)
+    if (policy.max_input_length or 0) >= context:
+        raise SetupError(
+            f"The context is {context} tokens. Lower scheduler.policy.max_input_length below that."
+        )
+    default_prefill = (
+        _GPU_PREFILL_TOKENS if config.scaling_config.num_gpus_per_worker else _CPU_PREFILL_TOKENS
+    )
+    return Limits(
+        context=context,
+        max_input=policy.max_input_length or context - 1,
+        kv_tokens=kv_tokens,
+        prefill_tokens=min(policy.max_batch_prefill_tokens or default_prefill, _MOST_PREFILL_TOKENS),
+        max_sequences=sequences,
+    )
+
+
+def embedding_limits(config: ModelConfig, max_tokens: int) -> Limits:
+    """An embedding model has no answer to leave room for, and no KV cache."""
+    engine, policy = config.engine_config, config.engine_config.scheduler.policy
+    unused = {
+        "scaling_config.num_workers": config.scaling_config.num_workers > 1,
+        "engine_config.generation": "generation" in engine.model_fields_set,
+        "scheduler.policy.max_batch_total_tokens": policy.max_batch_total_tokens,
+    }
+    for key, given in unused.items():
+        if given:
+            raise SetupError(f"{key} does not apply to an embedding model. Remove it.")
+    context = min(policy.max_total_tokens or max_tokens, policy.max_input_length or max_tokens, max_tokens)
+    return Limits(
+        context=context,
+        max_input=context,
+        kv_tokens=0,
+        prefill_tokens=policy.max_batch_prefill_tokens or _MOST_PREFILL_TOKENS,
+        max_sequences=config.deployment_config.max_ongoing_requests,
+    )

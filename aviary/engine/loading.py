@@ -1,0 +1,71 @@
+"""Builds one rank's engine from a config and a local checkpoint, and warms it up."""
+
+from pathlib import Path
+
+import torch
+
+from aviary.config.schema import ModelConfig
+from aviary.engine.engine import GenerationEngine
+from aviary.engine.interface import Engine
+from aviary.engine.limits import resolve_dtype, resolve_limits
+from aviary.engine.vocabulary import Vocabulary
+from aviary.errors import SetupError
+from aviary.kernels.batch import BLOCK_TOKENS, Chunk, make_batch
+from aviary.kernels.select import select_kernels
+from aviary.machine import available_memory
+from aviary.modeling.decoder import Decoder
+from aviary.modeling.embedding_spec import is_embedding_model
+from aviary.modeling.group import Group
+from aviary.weights.snapshot import Progress
+
+# Of the memory that is free once the weights are in. Other models and programs share a CPU's.
+_KV_SHARE = {"cpu": 0.25, "cuda": 0.8}
+
+
+def pick_device(config: ModelConfig) -> str:
+    if not config.scaling_config.num_gpus_per_worker:
+        return "cpu"
+    if not torch.cuda.is_available():
+        raise SetupError(
+            "scaling_config.num_gpus_per_worker asks for a GPU, but torch finds none. Set it to 0."
+        )
+    torch.cuda.set_per_process_memory_fraction(float(config.scaling_config.num_gpus_per_worker))
+    return "cuda"
+
+
+def load_engine(
+    config: ModelConfig,
+    folder: Path,
+    vocabulary: Vocabulary,
+    *,
+    threads: int,
+    group: Group | None = None,
+    progress: Progress = lambda *_: None,
+) -> Engine:
+    device, group = pick_device(config), group or Group()
+    if is_embedding_model(folder):
+        from aviary.engine.embedder import EmbeddingEngine  # transformers' models are slow to import.
+
+        torch.set_num_threads(threads)
+        return EmbeddingEngine(config, folder, device)
+    decoder = Decoder(folder, select_kernels(resolve_dtype(config), threads, device), group, progress)
+    affordable_blocks = group.minimum(
+        int(_free_memory(config, device) * _KV_SHARE[device]) // decoder.block_bytes
+    )
+    limits = resolve_limits(config, decoder.spec.max_positions, affordable_blocks * BLOCK_TOKENS)
+    decoder.allocate(
+        num_blocks=limits.kv_tokens // BLOCK_TOKENS,
+        max_rows=limits.prefill_tokens + limits.max_sequences,
+        max_positions=limits.context,
+    )
+    logits = decoder.forward(make_batch([Chunk([0], 0, [0], outputs=1)]))
+    if not logits.isfinite().all():
+        raise SetupError(f"{folder}: the model's logits are not finite. Check the weights and the dtype.")
+    return GenerationEngine(decoder, group, vocabulary, limits)
+
+
+def _free_memory(config: ModelConfig, device: str) -> float:
+    if device == "cpu":
+        return available_memory()
+    free, total = torch.cuda.mem_get_info()
+    return min(free, total * config.scaling_config.num_gpus_per_worker - torch.cuda.memory_reserved())

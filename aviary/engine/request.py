@@ -1,0 +1,138 @@
+"""The one internal request that every protocol becomes, and what the engine makes of it.
+
+A `Request` is prepared into `Job`s, one a choice. A job and the tokens it has generated are all the
+state there is, so any worker with the same weights can continue it.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from aviary.config.schema import SamplingDefaults
+from aviary.engine.tool_formats import ToolFormat
+from aviary.errors import AviaryError
+
+MAX_REQUEST_TOKENS = 1_000_000  # Over all of a request's prompts and choices.
+
+Tokens = tuple[int, ...]
+Finish = Literal["stop", "length"]
+
+
+class Constraint(NamedTuple):
+    kind: Literal["json", "regex", "choice", "grammar"]
+    value: Any
+    param: str  # The request field to blame.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Tools:
+    functions: tuple[dict[str, Any], ...]  # OpenAI's function objects.
+    mode: Literal["none", "auto", "required"]
+    allowed: tuple[str, ...]
+    parallel: bool
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Conversation:
+    messages: tuple[dict[str, Any], ...]  # As chat templates take them.
+    tools: Tools | None = None
+    template_options: Mapping[str, Any] = field(default_factory=dict)
+
+
+Prompt = str | Tokens | Conversation
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Request:
+    task: Literal["generate", "embed"] = "generate"
+    prompts: tuple[Prompt, ...]
+    param: str = "prompt"  # The request field that held the prompts.
+    choices: int = 1  # For each prompt.
+    sampling: SamplingDefaults = field(default_factory=SamplingDefaults)
+    fallback_max_tokens: int | None = None  # The protocol's default, if nothing else gives one.
+    stop: tuple[str, ...] = ()
+    stop_token_ids: Tokens = ()
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logprobs: int | None = None  # How many alternatives to list with each token's log-probability.
+    echo: bool = False
+    constraint: Constraint | None = None
+    priority: int = 0
+    tenant: str = ""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Sampling:
+    max_tokens: int
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    typical_p: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int = 0
+    ignore_eos: bool = False
+    stop: tuple[str, ...] = ()
+    stop_token_ids: Tokens = ()
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logprobs: int | None = None
+    prompt_logprobs: bool = False
+    grammar: str | None = None
+    shown_tokens: Tokens = ()  # Special tokens that a later parser needs to see in the text.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Job:
+    prompt: Tokens
+    sampling: Sampling
+    choice: int = 0
+    generated: Tokens = ()
+    starts_text: bool = False  # The output is a text of its own, not the continuation of the prompt's.
+    tenant: str = ""
+    cache_scope: str = ""  # Only jobs of one scope share KV blocks.
+    priority: int = 0
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Prepared:
+    jobs: tuple[Job, ...]  # The first prompt's choices, then the second's.
+    prompt_tokens: int
+    echoes: tuple[str, ...] = ()
+    tool_format: ToolFormat | None = None
+    starts_in_reasoning: bool = False
+
+
+class Logprob(NamedTuple):
+    piece: bytes
+    logprob: float | None  # None for a prompt's first token.
+    top: tuple[tuple[bytes, float], ...]
+    shown: bool  # Whether the piece is part of the text.
+
+
+@dataclass(slots=True)
+class Delta:
+    """What a job has produced since its last delta."""
+
+    tokens: list[int] = field(default_factory=list)
+    text: str = ""
+    logprobs: list[Logprob] = field(default_factory=list)
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
+    cached_tokens: int = 0  # Of the prompt.
+    embedding: bytes = b""  # Little-endian float32.
+    finish: Finish | None = None
+    error: AviaryError | None = None
+
+    @property
+    def is_last(self) -> bool:
+        return self.finish is not None or self.error is not None
+
+    def extend(self, later: "Delta") -> None:
+        self.tokens += later.tokens
+        self.text += later.text
+        self.logprobs += later.logprobs
+        self.prompt_logprobs += later.prompt_logprobs
+        self.cached_tokens = max(self.cached_tokens, later.cached_tokens)
+        self.embedding += later.embedding
+        self.finish, self.error = later.finish, later.error

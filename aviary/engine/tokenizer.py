@@ -1,0 +1,67 @@
+"""A checkpoint's tokenizer and chat template."""
+
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer
+
+from aviary.config.schema import PromptFormat
+from aviary.engine.chat import ChatRenderer
+from aviary.engine.request import Conversation, Tokens
+from aviary.engine.vocabulary import read_vocabulary
+from aviary.errors import SetupError
+from aviary.weights.snapshot import read_json
+
+
+def read_generation_config(folder: Path) -> dict[str, Any]:
+    path = folder / "generation_config.json"
+    return dict(read_json(path)) if path.is_file() else {}
+
+
+class ModelTokenizer:
+    """Safe to use from several threads."""
+
+    def __init__(self, folder: Path, prompt_format: PromptFormat | None = None) -> None:
+        try:
+            tokenizer: Any = AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=False, local_files_only=True
+            )
+            self._backend: Tokenizer = tokenizer.backend_tokenizer
+        except Exception as error:  # The tokenizers library raises plain exceptions.
+            raise SetupError(f"{folder}: the tokenizer cannot be loaded: {error}") from None
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        config = read_json(folder / "config.json")
+        # Each of these may name end tokens that the others do not.
+        named = (
+            tokenizer.eos_token_id,
+            config.get("eos_token_id"),
+            read_generation_config(folder).get("eos_token_id"),
+        )
+        end_tokens = [
+            token for ids in named if ids is not None for token in (ids if isinstance(ids, list) else [ids])
+        ]
+        self.vocabulary = read_vocabulary(self._backend, config["vocab_size"], end_tokens)
+        self.added_tokens: dict[str, int] = {
+            text: token for text, token in tokenizer.get_added_vocab().items() if token < config["vocab_size"]
+        }
+        self.chat = ChatRenderer(tokenizer, prompt_format)
+        self.longest_piece = max(map(len, self.vocabulary.pieces))
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> Tokens:
+        # Unlike `encode`, this lets other threads run meanwhile.
+        return tuple(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def encode_chat(self, text: str) -> Tokens:
+        """Encode a rendered conversation, with exactly one BOS if the model takes one."""
+        if self.chat.writes_special_tokens:
+            return self.encode(text, add_special_tokens=False)
+        tokens = self.encode(text)
+        doubled = len(tokens) > 1 and tokens[0] == tokens[1] and tokens[:1] == self.encode("")
+        return tokens[1:] if doubled else tokens
+
+    def tokenize(self, prompt: str | Conversation, *, add_special_tokens: bool) -> Tokens:
+        if isinstance(prompt, str):
+            return self.encode(prompt, add_special_tokens=add_special_tokens)
+        return self.encode_chat(self.chat.render(prompt))
