@@ -1,0 +1,1 @@
+"""Wire protocols. They are handed their models, and know no Ray."""

@@ -1,0 +1,44 @@
+"""Assembles the HTTP application."""
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+
+from aviary.api import health
+from aviary.api.backend import Backend
+from aviary.api.gate import Gate
+from aviary.api.openai import chat, completions, embeddings, models, responses, tokenize
+from aviary.api.openai.errors import error_body, error_response, explain_invalid
+from aviary.api.openai.wire import json_response
+from aviary.config.service import ServiceConfig
+from aviary.errors import InvalidRequest
+
+
+def create_app(backend: Backend, service: ServiceConfig) -> FastAPI:
+    # FastAPI's documentation pages load scripts from a CDN.
+    app = FastAPI(title="Aviary", docs_url=None, redoc_url=None, redirect_slashes=False)
+    for module in (completions, chat, responses, embeddings, tokenize, models, health):
+        app.include_router(module.router)
+
+    @app.exception_handler(RequestValidationError)
+    async def refuse_invalid(_: Request, error: RequestValidationError) -> Response:
+        return error_response(explain_invalid(error.errors()))
+
+    @app.exception_handler(HTTPException)
+    async def refuse_route(request: Request, error: HTTPException) -> Response:
+        message = (
+            f"{error.detail}: {request.method} {request.scope['path'][:200]}. /openapi.json lists the routes."
+        )
+        return json_response(error_body(InvalidRequest(message), code=None), error.status_code, error.headers)
+
+    app.add_middleware(Gate, backend=backend, service=service, render=error_response)
+    if service.cors_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=service.cors_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["*"],
+        )
+    return app

@@ -1,0 +1,77 @@
+"""One HTTP request's access to the models, on behalf of its key."""
+
+from collections.abc import AsyncIterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from aviary.api.backend import Backend, ModelCard, Run
+from aviary.config.service import ApiKey, ServiceConfig
+from aviary.engine.request import Delta, Request
+from aviary.errors import ModelNotFound
+
+
+class Output:
+    """A run's deltas, and the usage that they add up to."""
+
+    def __init__(self, run: Run, choices: int) -> None:
+        self.prepared = run.prepared
+        self.completion_tokens = 0
+        self._run, self._choices = run, choices
+        self._cached: dict[int, int] = {}
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(self._cached.values())
+
+    async def __aiter__(self) -> AsyncIterator[tuple[int, Delta]]:
+        async for index, delta in self._run.deltas():
+            self.completion_tokens += len(delta.tokens)
+            if index % self._choices == 0:
+                self._cached.setdefault(index, delta.cached_tokens)
+            yield index, delta
+
+    async def whole(self) -> list[Delta]:
+        """Wait for the end, and return one delta for each job."""
+        wholes = [Delta() for _ in self.prepared.jobs]
+        async for index, delta in self:
+            wholes[index].extend(delta)
+        return wholes
+
+
+@dataclass
+class Call:
+    backend: Backend
+    service: ServiceConfig
+    key: ApiKey | None = None
+    body: Any = None
+    headers: dict[str, str] = field(default_factory=dict)  # For the response.
+    cleanup: ExitStack = field(default_factory=ExitStack)  # Runs however the request ends.
+
+    def models(self) -> list[ModelCard]:
+        allowed = self.key.models if self.key else None
+        return [card for card in self.backend.models().values() if allowed is None or card.id in allowed]
+
+    def model(self, name: str) -> ModelCard:
+        """A model that the key may not use looks like one that does not exist."""
+        cards = {card.id: card for card in self.models()}
+        if card := cards.get(name):
+            return card
+        known = f"The models are: {', '.join(cards)}." if cards else "No model is deployed."
+        raise ModelNotFound(f"The model {name[:200]!r} does not exist. {known}", param="model")
+
+    async def admit(self, model: str) -> ModelCard:
+        card = self.model(model)
+        if self.key and (self.key.requests_per_minute or self.key.tokens_per_minute):
+            self.headers |= await self.backend.admit(self.key)
+        return card
+
+    async def start(self, model: str, request: Request) -> Output:
+        card, key = await self.admit(model), self.key
+        run = await self.backend.start(card.id, replace(request, tenant=key.tenant if key else ""))
+        self.cleanup.callback(run.close)
+        output = Output(run, request.choices)
+        if key and key.tokens_per_minute:
+            self.backend.charge(key, run.prepared.prompt_tokens)
+            self.cleanup.callback(lambda: self.backend.charge(key, output.completion_tokens))
+        return output

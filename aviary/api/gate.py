@@ -1,0 +1,145 @@
+"""What every HTTP request goes through: its key, its body, and its end if the client leaves."""
+
+import asyncio
+import codecs
+import hmac
+import logging
+import re
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+import pydantic_core
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from aviary.api.backend import Backend
+from aviary.api.call import Call
+from aviary.config.service import ApiKey, ServiceConfig, digest_key
+from aviary.errors import AviaryError, BadKey, BodyTooLarge, InvalidRequest
+
+logger = logging.getLogger(__name__)
+
+MAX_NESTING = 200  # The JSON parser's own limit.
+
+_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+
+
+def as_known_error(error: Exception) -> AviaryError:
+    if isinstance(error, AviaryError):
+        return error
+    logger.error("A request failed unexpectedly.", exc_info=error)
+    return AviaryError("The server failed on this request. Its log has the cause.")
+
+
+class Gate:
+    """Plain ASGI: Starlette's BaseHTTPMiddleware hides disconnects."""
+
+    def __init__(
+        self,
+        app: ASGIApp,
+        backend: Backend,
+        service: ServiceConfig,
+        render: Callable[[AviaryError], Response],
+    ) -> None:
+        self._app, self._backend, self._service, self._render = app, backend, service, render
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "lifespan":
+            return await self._app(scope, receive, send)
+        if scope["type"] != "http":
+            return await send({"type": "websocket.close"})
+        headers = Headers(scope=scope)
+        label = headers.get("x-request-id", "")
+        call = Call(self._backend, self._service)
+        call.headers["x-request-id"] = (
+            label if _REQUEST_ID.fullmatch(label) else f"req_{secrets.token_hex(12)}"
+        )
+        started = False
+
+        async def send_with_headers(message: Message) -> None:
+            nonlocal started
+            if message["type"] == "http.response.start":
+                started = True
+                MutableHeaders(scope=message).update(call.headers)
+            await send(message)
+
+        try:
+            # The open routes are listed, so that a new route is guarded unless someone says otherwise.
+            if self._service.keys and not (scope["method"] in ("GET", "HEAD") and _is_probe(scope["path"])):
+                call.key = self._authenticate(headers)
+            if scope["method"] == "POST":
+                call.body = _parse_json(await self._read_body(Request(scope, receive)))
+                MutableHeaders(scope=scope)["content-type"] = "application/json"  # `curl -d` calls it a form.
+            with call.cleanup:
+                await self._run_while_connected({**scope, "aviary.call": call}, receive, send_with_headers)
+        except ClientDisconnect:
+            pass
+        except Exception as error:
+            response = self._render(as_known_error(error))
+            if not started:
+                await response(scope, receive, send_with_headers)
+
+    def _authenticate(self, headers: Headers) -> ApiKey:
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        given = digest_key(token.strip().encode("latin-1"))
+        matches = [key for key in self._service.keys if hmac.compare_digest(key.digest, given)]
+        if scheme.lower() == "bearer" and matches:
+            return matches[0]
+        problem = "The API key is not valid." if token else "This service needs an API key."
+        raise BadKey(
+            f"{problem} Send it as `Authorization: Bearer KEY`.", headers={"www-authenticate": "Bearer"}
+        )
+
+    async def _read_body(self, request: Request) -> bytearray:
+        limit, declared = self._service.max_body_bytes, request.headers.get("content-length", "")
+        too_large = BodyTooLarge(
+            f"The body is larger than the limit of {limit:,} bytes. Send less at a time."
+        )
+        if declared.isdecimal() and int(declared) > limit:
+            raise too_large
+        body = bytearray()
+        async for piece in request.stream():
+            body += piece
+            if len(body) > limit:
+                raise too_large
+        return body
+
+    async def _run_while_connected(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def never() -> Message:
+            return await asyncio.Future()
+
+        async def cancel_on_disconnect() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            handler.cancel()
+
+        handler = asyncio.ensure_future(self._app(scope, never, send))
+        watcher = asyncio.create_task(cancel_on_disconnect())
+        try:
+            await asyncio.wait([handler])
+            if not handler.cancelled():
+                handler.result()
+        finally:
+            watcher.cancel()
+            handler.cancel()
+
+
+def _is_probe(path: str) -> bool:
+    return path == "/health" or path.startswith("/health/")
+
+
+def _parse_json(body: bytearray) -> Any:
+    try:
+        if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # As Windows PowerShell saves files.
+            body = bytearray(body.decode("utf-16").encode())
+        parsed = pydantic_core.from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+    except ValueError as error:
+        if "recursion limit" in str(error):
+            raise InvalidRequest(f"The body is nested deeper than {MAX_NESTING} levels.") from None
+        raise InvalidRequest(f"The body is not valid JSON in UTF-8: {error}.") from None
+    if not isinstance(parsed, dict):
+        raise InvalidRequest("The body must be a JSON object.")
+    return parsed

@@ -1,0 +1,21 @@
+"""Probes. They need no key, and wake no model."""
+
+from fastapi.responses import JSONResponse
+
+from aviary.api.routing import CurrentCall, new_router
+from aviary.errors import ModelNotFound
+
+router = new_router()
+
+
+@router.get("/health")
+async def service_health(call: CurrentCall) -> JSONResponse:
+    healthy = any(card.healthy for card in call.backend.models().values())
+    return JSONResponse({"status": "ok" if healthy else "unavailable"}, 200 if healthy else 503)
+
+
+@router.get("/health/{model:path}")
+async def model_health(model: str, call: CurrentCall) -> JSONResponse:
+    if not (card := call.backend.models().get(model)):
+        raise ModelNotFound("There is no such model.", param="model")  # Listing the others needs a key.
+    return JSONResponse({"status": card.state}, 200 if card.healthy else 503)

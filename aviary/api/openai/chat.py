@@ -1,0 +1,136 @@
+"""POST /v1/chat/completions."""
+
+from collections.abc import AsyncIterator, Mapping
+from typing import Annotated, ClassVar
+
+from fastapi import Response
+from pydantic import Field
+
+from aviary.api.answer import Answer
+from aviary.api.call import Output
+from aviary.api.openai.envelope import Envelope
+from aviary.api.openai.fields import BOOKKEEPING, CompletionBody, Refusal, TopLogprobs
+from aviary.api.openai.logprobs import chat_logprobs
+from aviary.api.openai.messages import (
+    MAX_TOOLS,
+    Messages,
+    TemplateOptions,
+    Tool,
+    ToolChoice,
+    read_conversation,
+    read_tools,
+)
+from aviary.api.openai.wire import Json
+from aviary.api.routing import CurrentCall, new_router
+from aviary.config.base import Count
+from aviary.engine.request import Delta
+from aviary.errors import InvalidRequest
+
+router = new_router()
+
+
+class ChatBody(CompletionBody):
+    IGNORED: ClassVar[tuple[str, ...]] = (*BOOKKEEPING, "metadata", "prediction")
+    REFUSED: ClassVar[Mapping[str, Refusal]] = {
+        "audio": Refusal("the models write only text"),
+        "modalities": Refusal("the models write only text", (["text"],)),
+        "functions": Refusal("use tools", ([],)),
+        "function_call": Refusal("use tool_choice", ("none",)),
+        "moderation": Refusal("there is no moderation model"),
+        "reasoning_effort": Refusal("a model's own switch goes in chat_template_kwargs"),
+        "verbosity": Refusal("ask for it in the prompt", ("medium",)),
+        "web_search_options": Refusal("there are no built-in tools"),
+    }
+
+    messages: Messages
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: TopLogprobs = 0
+    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: TemplateOptions = Field(default_factory=dict)
+
+
+@router.post("/v1/chat/completions")
+async def create_chat_completion(body: ChatBody, call: CurrentCall) -> Response:
+    if body.top_logprobs and not body.logprobs:
+        raise InvalidRequest("top_logprobs needs logprobs to be true.", param="top_logprobs")
+    tools = read_tools([tool.function for tool in body.tools], body.tool_choice, body.parallel_tool_calls)
+    request = body.to_request(
+        body.response_format.constraint(),
+        body.max_completion_tokens,
+        prompts=(read_conversation(body.messages, tools, body.chat_template_kwargs),),
+        param="messages",
+        choices=body.n,
+        logprobs=body.top_logprobs if body.logprobs else None,
+    )
+    output = await call.start(body.model, request)
+    envelope = Envelope("chatcmpl", body, output)
+    choices = [_Choice(index, Answer(output.prepared, tools), body.logprobs) for index in range(body.n)]
+    if body.stream:
+        return envelope.stream("chat.completion.chunk", _chunks(output, choices), call)
+    wholes = zip(choices, await output.whole(), strict=True)
+    return envelope.whole("chat.completion", [choice.whole(delta) for choice, delta in wholes])
+
+
+class _Choice:
+    def __init__(self, index: int, answer: Answer, logprobs: bool) -> None:
+        self._index, self._answer, self._wants_logprobs = index, answer, logprobs
+        self._calls = 0
+        self._started = False
+
+    def whole(self, delta: Delta) -> Json:
+        changes, logprobs = self._read(delta)
+        for call in changes.get("tool_calls", ()):
+            del call["index"]
+        message = {"role": "assistant", "content": None if self._calls else "", "refusal": None} | changes
+        return {
+            "index": self._index,
+            "message": message,
+            "logprobs": logprobs,
+            "finish_reason": self._answer.finish,
+        }
+
+    def chunks(self, delta: Delta) -> list[Json]:
+        changes, logprobs = self._read(delta)
+        if not (changes or self._answer.finish or (logprobs and logprobs["content"])):
+            return []
+        chunks = []
+        if not self._started:
+            # Sent with the first token, so that its time is an honest time to first token.
+            opening = {"role": "assistant", "content": None if self._calls else ""}
+            chunks.append({"index": self._index, "delta": opening, "logprobs": None, "finish_reason": None})
+            self._started = True
+        # Some clients read nothing else from the chunk that has the reason.
+        if changes or (logprobs and logprobs["content"]):
+            chunks.append(
+                {"index": self._index, "delta": changes, "logprobs": logprobs, "finish_reason": None}
+            )
+        if finish := self._answer.finish:
+            chunks.append({"index": self._index, "delta": {}, "logprobs": None, "finish_reason": finish})
+        return chunks
+
+    def _read(self, delta: Delta) -> tuple[Json, Json | None]:
+        changes: Json = {}
+        for kind, text, call_id in self._answer.push(delta):
+            if kind == "call":
+                function = {"name": text, "arguments": ""}
+                call = {"index": self._calls, "id": call_id, "type": "function", "function": function}
+                changes.setdefault("tool_calls", []).append(call)
+                self._calls += 1
+            elif kind == "arguments":
+                continued: Json = {"index": self._calls - 1, "function": {"arguments": ""}}
+                changes.setdefault("tool_calls", [continued])[-1]["function"]["arguments"] += text
+            else:
+                field = "content" if kind == "content" else "reasoning_content"
+                changes[field] = changes.get(field, "") + text
+        if not self._wants_logprobs:
+            return changes, None
+        return changes, {"content": chat_logprobs(self._answer.logprobs(delta)), "refusal": None}
+
+
+async def _chunks(output: Output, choices: list[_Choice]) -> AsyncIterator[Json]:
+    async for index, delta in output:
+        for chunk in choices[index].chunks(delta):
+            yield chunk

@@ -1,0 +1,151 @@
+"""The request fields that OpenAI's routes share. docs/api.md has the table of them all."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+
+from pydantic import ConfigDict, Field, PlainValidator, StrictInt, model_validator
+
+from aviary.config.base import Integer, Number, Section
+from aviary.config.schema import SamplingDefaults
+from aviary.engine.request import MAX_REQUEST_TOKENS, Constraint, Request, Tokens
+from aviary.errors import ContextTooLong, InvalidRequest, UnsupportedParameter
+
+MAX_JOBS = 2048  # Prompts times choices.
+
+Choices = Annotated[Integer, Field(ge=1, le=128)]
+TopLogprobs = Annotated[Integer, Field(ge=0, le=20)]
+Stop = Annotated[str, Field(max_length=1000)]
+Texts = Annotated[list[str], Field(min_length=1, max_length=10_000, fail_fast=True)]
+
+
+class Refusal(NamedTuple):
+    reason: str
+    harmless: tuple[Any, ...] = ()  # Values that ask for what happens anyway.
+
+
+class Body(Section):
+    """A parameter is honoured, or refused by name, or listed as one that cannot change an answer."""
+
+    IGNORED: ClassVar[tuple[str, ...]] = ("user",)
+    REFUSED: ClassVar[Mapping[str, Refusal]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        for name, (reason, harmless) in cls.REFUSED.items():
+            if data.get(name) is not None and data[name] not in harmless:
+                raise UnsupportedParameter(f"{name} is not supported: {reason}.", param=name)
+        dropped = {*cls.IGNORED, *cls.REFUSED}
+        kept = {key: value for key, value in data.items() if value is not None and key not in dropped}
+        return dict(
+            list(kept.items())[:100]
+        )  # More than any body has fields; each unknown one costs an error.
+
+
+class Lenient(Section):
+    """For what clients copy back from our answers, with fields of their own added."""
+
+    model_config = ConfigDict(extra="ignore")
+
+
+def _read_prompts(value: Any) -> tuple[str | Tokens, ...]:
+    several = isinstance(value, list) and value and not isinstance(value[0], int)
+    prompts = value if several else [value]
+    if len(prompts) > MAX_JOBS:
+        raise ValueError(f"at most {MAX_JOBS} prompts can be sent at once")
+    if (count := sum(len(prompt) for prompt in prompts if isinstance(prompt, list))) > MAX_REQUEST_TOKENS:
+        raise ContextTooLong(f"A request may have {MAX_REQUEST_TOKENS:,} tokens, and this one has {count:,}.")
+    for prompt in prompts:
+        if not (isinstance(prompt, str) or (isinstance(prompt, list) and set(map(type, prompt)) <= {int})):
+            raise ValueError("must be a text, a list of token ids, or a list of either")
+    return tuple(prompt if isinstance(prompt, str) else tuple(prompt) for prompt in prompts)
+
+
+Prompts = Annotated[
+    tuple[str | Tokens, ...],
+    PlainValidator(_read_prompts, json_schema_input_type=str | list[int] | list[str] | list[list[int]]),
+]
+
+
+class JsonSchema(Section):
+    name: str = ""
+    description: str | None = None
+    strict: bool | None = None  # A schema is always enforced.
+    schema_: dict[str, Any] = Field(default_factory=lambda: {"type": "object"}, alias="schema")
+
+
+class ResponseFormat(Section):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    def constraint(self) -> Constraint | None:
+        if self.type == "json_schema" and not self.json_schema:
+            raise InvalidRequest("response_format.json_schema is required.", param="response_format")
+        schema = self.json_schema.schema_ if self.json_schema else {"type": "object"}
+        return None if self.type == "text" else Constraint("json", schema, "response_format")
+
+
+class StructuredOutputs(Section):
+    json_: dict[str, Any] | None = Field(None, alias="json")
+    regex: str | None = None
+    choice: Texts | None = None
+    grammar: str | None = None
+
+
+class StreamOptions(Section):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+    include_obfuscation: bool = False  # Padding against traffic analysis; it cannot change an answer.
+
+
+class GenerationBody(Body, SamplingDefaults):
+    model: str
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    stop: Stop | Annotated[list[Stop], Field(max_length=32)] = Field(default_factory=list)
+    stop_token_ids: Annotated[list[StrictInt], Field(max_length=256)] = Field(default_factory=list)
+    logit_bias: dict[int, Annotated[Number, Field(ge=-100, le=100)]] = Field(default_factory=dict)
+    priority: Annotated[Integer, Field(ge=-100, le=100)] = 0
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+
+    def to_request(
+        self, constraint: Constraint | None, max_tokens: int | None = None, **fields: Any
+    ) -> Request:
+        """`max_tokens` is the route's own spelling of that field, which wins."""
+        given = self.structured_outputs.model_dump(by_alias=True, exclude_none=True)
+        constraints = [Constraint(kind, value, f"structured_outputs.{kind}") for kind, value in given.items()]  # type: ignore[arg-type]
+        constraints += [constraint] if constraint else []
+        if len(constraints) > 1:
+            first, second = (constraint.param for constraint in constraints[:2])
+            raise InvalidRequest(f"{first} cannot be combined with {second}.", param=first)
+        sampling = self.model_dump(include=set(SamplingDefaults.model_fields))
+        if max_tokens is not None:
+            sampling["max_tokens"] = max_tokens
+        return Request(
+            sampling=SamplingDefaults.model_construct(**sampling),
+            stop=tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop)),
+            stop_token_ids=tuple(self.stop_token_ids),
+            logit_bias=self.logit_bias,
+            priority=self.priority,
+            constraint=constraints[0] if constraints else None,
+            **fields,
+        )
+
+
+class CompletionBody(GenerationBody):
+    n: Choices = 1
+    response_format: ResponseFormat = ResponseFormat(type="text")
+
+
+# These concern OpenAI's billing, storage, abuse monitoring and cache placement.
+BOOKKEEPING = (
+    "user",
+    "safety_identifier",
+    "service_tier",
+    "store",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+)

@@ -1,0 +1,151 @@
+"""Chat messages and tools, from the wire to what chat templates take."""
+
+import json
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from aviary.api.openai.fields import Lenient
+from aviary.config.base import Section
+from aviary.engine.request import Conversation, Tools
+from aviary.errors import InvalidRequest, UnsupportedParameter
+
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 128
+
+TemplateOptions = Annotated[dict[str, bool | int | float | str | None], Field(max_length=32)]
+
+
+class ContentPart(Lenient):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+Content = str | Annotated[list[ContentPart], Field(fail_fast=True)]
+
+
+def content_text(content: Content | None, param: str) -> str:
+    if not isinstance(content, list):
+        return content or ""
+    texts = []
+    for index, part in enumerate(content):
+        if part.type not in ("text", "input_text", "output_text", "refusal"):
+            raise UnsupportedParameter(
+                f"{param}[{index}] is of type {part.type[:50]!r}, but only text is supported.",
+                param=f"{param}[{index}]",
+            )
+        if (text := part.refusal if part.type == "refusal" else part.text) is None:
+            raise InvalidRequest(f"{param}[{index}] has no text.", param=f"{param}[{index}]")
+        texts.append(text)
+    return "\n".join(texts)
+
+
+class CalledFunction(Lenient):
+    name: str
+    arguments: str | dict[str, Any] = ""
+
+
+class ToolCall(Lenient):
+    id: str = ""
+    function: CalledFunction
+
+    def for_template(self) -> dict[str, Any]:
+        arguments = self.function.arguments
+        try:
+            arguments = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
+        except (ValueError, RecursionError):
+            arguments = self.function.arguments  # A call that was cut short stays as the model wrote it.
+        return {
+            "id": self.id,
+            "type": "function",
+            "function": {"name": self.function.name, "arguments": arguments},
+        }
+
+
+class Message(Lenient):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] = Field(default_factory=list)
+    tool_call_id: str | None = None
+
+    def for_template(self, param: str) -> dict[str, Any]:
+        if self.content is None and self.role != "assistant":
+            raise InvalidRequest(f"{param}.content is required.", param=f"{param}.content")
+        message = self.model_dump(include={"name", "reasoning_content", "tool_call_id"}, exclude_none=True)
+        message["role"] = "system" if self.role == "developer" else self.role
+        message["content"] = content_text(self.content, f"{param}.content")
+        if self.tool_calls:
+            message["tool_calls"] = [call.for_template() for call in self.tool_calls]
+        return message
+
+
+Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+
+
+class Function(Section):
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(Lenient):
+    type: Literal["function"]
+    function: Function
+
+
+class _Named(Lenient):
+    name: str
+
+
+class NamedTool(Lenient):
+    type: Literal["function"]
+    function: _Named
+
+
+class _Allowed(Section):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[NamedTool], Field(min_length=1, max_length=MAX_TOOLS)]
+
+
+class AllowedTools(Section):
+    type: Literal["allowed_tools"]
+    allowed_tools: _Allowed
+
+
+ToolMode = Literal["none", "auto", "required"]
+ToolChoice = ToolMode | NamedTool | AllowedTools
+
+
+def read_tools(functions: Sequence[Function], choice: ToolChoice, parallel: bool) -> Tools | None:
+    names = [function.name for function in functions]
+    if len(set(names)) < len(names):
+        raise InvalidRequest("Two tools have the same name.", param="tools")
+    mode: ToolMode
+    if isinstance(choice, NamedTool):
+        mode, allowed, parallel = "required", [choice.function.name], False
+    elif isinstance(choice, AllowedTools):
+        mode, allowed = choice.allowed_tools.mode, [tool.function.name for tool in choice.allowed_tools.tools]
+    else:
+        mode, allowed = choice, names
+    if unknown := [name for name in allowed if name not in names]:
+        raise InvalidRequest(
+            f"tool_choice names {unknown[0][:128]!r}, which is not in tools.", param="tool_choice"
+        )
+    if not functions:
+        if mode == "required":
+            raise InvalidRequest("tool_choice is 'required', but there are no tools.", param="tool_choice")
+        return None
+    described = tuple(function.model_dump(exclude_none=True) for function in functions)
+    return Tools(functions=described, mode=mode, allowed=tuple(allowed), parallel=parallel)
+
+
+def read_conversation(
+    messages: Sequence[Message], tools: Tools | None, template_options: TemplateOptions
+) -> Conversation:
+    rendered = tuple(message.for_template(f"messages[{index}]") for index, message in enumerate(messages))
+    return Conversation(messages=rendered, tools=tools, template_options=template_options)

@@ -1,0 +1,32 @@
+"""GET /v1/models."""
+
+from fastapi import Response
+
+from aviary.api.backend import ModelCard
+from aviary.api.openai.wire import Json, json_response
+from aviary.api.routing import CurrentCall, new_router
+
+router = new_router()
+
+
+@router.get("/v1/models")
+async def list_models(call: CurrentCall) -> Response:
+    return json_response({"object": "list", "data": [_describe(card) for card in call.models()]})
+
+
+@router.get("/v1/models/{model:path}")
+async def retrieve_model(model: str, call: CurrentCall) -> Response:
+    return json_response(_describe(call.model(model)))
+
+
+def _describe(card: ModelCard) -> Json:
+    return {
+        "id": card.id,
+        "object": "model",
+        "created": card.created,
+        "owned_by": "aviary",
+        "context_length": card.context,
+        "max_model_len": card.context,  # vLLM's name, which some clients look for.
+        "description": card.description,
+        "url": card.url,
+    }

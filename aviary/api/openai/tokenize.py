@@ -1,0 +1,57 @@
+"""POST /tokenize and /detokenize, in vLLM's shape."""
+
+from typing import Annotated
+
+from fastapi import Response
+from pydantic import Field, StrictInt
+
+from aviary.api.openai.fields import Body
+from aviary.api.openai.messages import (
+    MAX_TOOLS,
+    Messages,
+    TemplateOptions,
+    Tool,
+    read_conversation,
+    read_tools,
+)
+from aviary.api.openai.wire import json_response
+from aviary.api.routing import CurrentCall, new_router
+from aviary.engine.request import MAX_REQUEST_TOKENS, Conversation
+from aviary.errors import InvalidRequest
+
+router = new_router()
+
+
+class TokenizeBody(Body):
+    model: str
+    prompt: str | None = None
+    add_special_tokens: bool = True
+    messages: Messages | None = None
+    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
+    chat_template_kwargs: TemplateOptions = Field(default_factory=dict)
+
+
+class DetokenizeBody(Body):
+    model: str
+    tokens: Annotated[list[StrictInt], Field(max_length=MAX_REQUEST_TOKENS, fail_fast=True)]
+
+
+@router.post("/tokenize")
+async def tokenize(body: TokenizeBody, call: CurrentCall) -> Response:
+    prompt: str | Conversation
+    if body.messages and body.prompt is None:
+        tools = read_tools([tool.function for tool in body.tools], "auto", parallel=True)
+        prompt = read_conversation(body.messages, tools, body.chat_template_kwargs)
+    elif body.prompt is not None and not body.messages:
+        prompt = body.prompt
+    else:
+        raise InvalidRequest("Send either prompt or messages.", param="prompt")
+    card = await call.admit(body.model)
+    tokens = await call.backend.tokenize(card.id, prompt, body.add_special_tokens)
+    return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": card.context})
+
+
+@router.post("/detokenize")
+async def detokenize(body: DetokenizeBody, call: CurrentCall) -> Response:
+    card = await call.admit(body.model)
+    return json_response({"prompt": await call.backend.detokenize(card.id, tuple(body.tokens))})
