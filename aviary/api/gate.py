@@ -4,8 +4,6 @@ import asyncio
 import codecs
 import hmac
 import logging
-import re
-import secrets
 from collections.abc import Callable
 from typing import Any
 
@@ -23,8 +21,6 @@ from aviary.errors import AviaryError, BadKey, BodyTooLarge, InvalidRequest
 logger = logging.getLogger(__name__)
 
 MAX_NESTING = 200  # The JSON parser's own limit.
-
-_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 
 def as_known_error(error: Exception) -> AviaryError:
@@ -52,11 +48,7 @@ class Gate:
         if scope["type"] != "http":
             return await send({"type": "websocket.close"})
         headers = Headers(scope=scope)
-        label = headers.get("x-request-id", "")
         call = Call(self._backend, self._service)
-        call.headers["x-request-id"] = (
-            label if _REQUEST_ID.fullmatch(label) else f"req_{secrets.token_hex(12)}"
-        )
         started = False
 
         async def send_with_headers(message: Message) -> None:

@@ -33,6 +33,10 @@ def pick_device(config: ModelConfig) -> str:
     return "cuda"
 
 
+def precision_of(config: ModelConfig) -> str:
+    return resolve_dtype(config)
+
+
 def load_engine(
     config: ModelConfig,
     folder: Path,

@@ -37,7 +37,7 @@ def fetch_from_hub(repo: str, revision: str | None, *, weights: bool, progress: 
         raise SetupError(
             f"The Hub answered {error.response.status_code} for {repo}. Check the spelling and HF_TOKEN."
         ) from None
-    except (OSError, errors.HTTPError) as error:
+    except (OSError, errors.HTTPError) as error:  # type: ignore[attr-defined]
         # A tool that downloads by commit leaves no ref.
         whole = [folder for folder in cache.glob("snapshots/*") if _is_complete(folder)]
         if revision is None and len(whole) == 1:

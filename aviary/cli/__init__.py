@@ -1,0 +1,1 @@
+"""The `aviary` command. Commands import Ray and torch only when they run."""

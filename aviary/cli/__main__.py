@@ -1,0 +1,3 @@
+from aviary.cli.main import app
+
+app(prog_name="aviary")

@@ -1,0 +1,65 @@
+"""What the commands print. Results go to standard output, and everything else to standard error."""
+
+import json
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from aviary.errors import AviaryError
+
+
+def printable(text: str) -> str:
+    """Files and checkpoints supply parts of messages, and must not be able to drive the terminal."""
+    return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
+
+
+def say(text: str) -> None:
+    print(printable(text), flush=True)
+
+
+def note(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def say_json(body: object) -> None:
+    print(json.dumps(body, indent=2))
+
+
+@contextmanager
+def reporting_errors(*, as_json: bool = False) -> Iterator[None]:
+    try:
+        yield
+    except AviaryError as error:
+        if as_json:
+            say_json({"ok": False, "error": str(error)})
+        note(f"Error: {error}")
+        raise SystemExit(1) from None
+
+
+class Narrator:
+    """Prints what each replica is doing, as it changes."""
+
+    _PROGRESS_PERIOD_S = 2
+
+    def __init__(self, known: dict[str, Any] | None = None) -> None:
+        """Replicas that are ready in `known` are no news."""
+        models = known["models"].values() if known else ()
+        self._said = {replica["id"]: ("ready", 0.0) for model in models for replica in model["replicas"]}
+
+    def __call__(self, status: dict[str, Any]) -> None:
+        said, self._said = self._said, {}
+        for model, description in status["models"].items():
+            for replica in description["replicas"] + description["rollover_replicas"]:
+                state, detail = replica["state"], replica["detail"]
+                line = (
+                    detail
+                    if detail and state in ("starting", "waiting")
+                    else f"{state}. {detail}".strip(". ")
+                )
+                last, when = self._said[replica["id"]] = said.get(replica["id"], ("", 0.0))
+                same_stage = line.partition(":")[0] == last.partition(":")[0]
+                if line != last and not (same_stage and time.monotonic() - when < self._PROGRESS_PERIOD_S):
+                    note(f"{model}: {line}")
+                    self._said[replica["id"]] = line, time.monotonic()

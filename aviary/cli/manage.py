@@ -1,0 +1,101 @@
+"""`aviary apply`, `remove`, `status` and `shutdown`."""
+
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from aviary.cli.console import Narrator, note, printable, say, say_json
+from aviary.config.loader import load_models
+from aviary.errors import SetupError
+from aviary.machine import format_bytes
+from aviary.serving.connection import join_cluster
+from aviary.serving.records import Record
+
+if TYPE_CHECKING:
+    from aviary.serving.service import Service
+
+
+def _find_service(address: str | None) -> tuple["Service", Record | None]:
+    joined, record = join_cluster(address)
+    from aviary.serving.service import Service
+
+    if not joined or not (service := Service.find()):
+        raise SetupError(
+            "Aviary is not running here. Start it with `aviary run`, or name its cluster with --address."
+        )
+    return service, record
+
+
+def apply_models(arguments: Sequence[str], address: str | None, *, force: bool) -> None:
+    configs = load_models(arguments)
+    service, _ = _find_service(address)
+    from aviary.serving.cluster import connected_cluster
+    from aviary.serving.preflight import check_models
+
+    preflight = check_models(configs, connected_cluster(), service.releases())
+    for line in preflight.notes:
+        note(f"Note: {line}")
+    narrator = Narrator(known=service.status())
+    for release in preflight.releases:
+        say(f"{release.config.model_id}: {service.apply(release, force=force, watch=narrator)}")
+
+
+def remove_model(model: str, address: str | None) -> None:
+    _find_service(address)[0].remove(model)
+    say(f"{model}: removed")
+
+
+def shut_down(address: str | None, drain_s: float | None) -> None:
+    service, record = _find_service(address)
+    service.drain(drain_s)
+    service.delete()
+    service.leave()
+    while record and record.is_alive():  # A private cluster's owner now ends it.
+        time.sleep(0.1)
+    say("Aviary has stopped.")
+
+
+def show_status(address: str | None, *, as_json: bool) -> None:
+    service, record = _find_service(address)
+    status = service.status() | ({"logs": record.logs} if record else {})
+    if as_json:
+        say_json(status)
+    else:
+        _print_table(status)
+
+
+def _print_table(status: dict[str, Any]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in ("Model", "State", "Running", "Queued", "Rank", "PID", "Node", "Kernels", "Weights"):
+        table.add_column(heading, overflow="fold")
+    details = []
+    for model, description in status["models"].items():
+        replicas = description["replicas"] + description["rollover_replicas"]
+        rows: list[list[object]] = [] if replicas else [[model, description["state"]]]
+        for replica in replicas:
+            head = [model, replica["state"], replica["load"]["running"], replica["load"]["queued"]]
+            tails = [
+                [
+                    each["rank"],
+                    each["pid"],
+                    each["node"][:8],
+                    each["kernels"],
+                    format_bytes(each["weight_bytes"]),
+                ]
+                for each in replica["workers"]
+            ]
+            rows += [(head if rank == 0 else [""] * 4) + tail for rank, tail in enumerate(tails or [[]])]
+            details += [f"{model}: {replica['detail']}"] if replica["detail"] else []
+        for row in rows:
+            table.add_row(*(Text(printable(str(cell))) for cell in row))
+    say(f"Serving at {status['url']}" + (f", with logs in {status['logs']}" if "logs" in status else ""))
+    console = Console()
+    console.width = console.width if console.is_terminal else 200
+    console.print(table)
+    for line in details:
+        say(line)

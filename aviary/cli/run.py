@@ -1,0 +1,139 @@
+"""`aviary run`."""
+
+import ipaddress
+import json
+import os
+import shlex
+import signal
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING
+
+from aviary.cli.background import announce_ready, continue_in_background
+from aviary.cli.console import Narrator, note, say
+from aviary.config.loader import load_models
+from aviary.config.service import ServiceConfig
+from aviary.errors import SetupError
+from aviary.kernels.select import instruction_sets
+from aviary.serving.connection import PrivateCluster, check_port, join_cluster
+
+if TYPE_CHECKING:
+    from aviary.serving.service import Service
+    from aviary.serving.table import Release
+
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM or SIGHUP."""
+
+
+def _terminate(*_: object) -> None:
+    raise _Terminated
+
+
+def _catch_signals() -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, _terminate)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
+        signal.signal(signal.SIGHUP, _terminate)
+
+
+def _ignore_signals() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+
+
+def run_service(
+    arguments: Sequence[str],
+    settings: ServiceConfig,
+    *,
+    host: str,
+    port: int,
+    address: str | None,
+    blocking: bool,
+    drain_s: float,
+) -> None:
+    configs = load_models(arguments)
+    if not address:
+        check_port(host, port)
+    _warn(host, settings)
+    if not address and not blocking:
+        continue_in_background()
+    for name in ("AVIARY_API_KEY", "AVIARY_API_KEYS"):  # Only their digests go any further.
+        os.environ.pop(name, None)
+    _catch_signals()
+    with suppress(KeyboardInterrupt), ExitStack() as cleanup:
+        private = None if address else PrivateCluster()
+        if private:
+            cleanup.callback(private.close)
+            cleanup.callback(_ignore_signals)
+        elif not join_cluster(address)[0]:
+            raise SetupError(
+                "No Ray cluster is running on this machine. Leave out --address for a private one."
+            )
+        from aviary.serving.cluster import connected_cluster, this_machine
+        from aviary.serving.preflight import check_models
+        from aviary.serving.service import Service, url_of
+
+        if not private and Service.find():
+            raise SetupError(
+                "Aviary is already running on this cluster. Use `aviary apply` or `aviary shutdown`."
+            )
+        capacity = this_machine() if private else connected_cluster()
+        preflight = check_models(configs, capacity, strict=False)
+        for line in preflight.notes:
+            note(f"Note: {line}")
+        if private:
+            note("Starting a private Ray cluster on loopback.")
+            cleanup.enter_context(private.running(url_of(host, port), capacity.nodes[0]))
+        _catch_signals()  # Ray has put in its own.
+        service, narrator = Service.create(host, port), Narrator()
+        deletion = cleanup.enter_context(ExitStack())
+        if not private:
+            deletion.callback(service.delete)
+        service.start(settings, preflight.releases, narrator)
+        say(_welcome(url_of(host, port), preflight.releases[0], settings))
+        announce_ready()
+        if not (private or blocking) or not _attend(service, narrator, drain_s):
+            deletion.pop_all()
+
+
+def _attend(service: "Service", narrator: Narrator, drain_s: float) -> bool:
+    """Stay until told to stop. Returns whether the service is still there."""
+    try:
+        while True:
+            time.sleep(1)
+            narrator(service.status())
+    except SetupError:
+        note("Aviary was shut down.")
+        return False
+    except KeyboardInterrupt as interruption:
+        with suppress(OSError):  # The terminal may be gone.
+            note("Stopping.")
+        with suppress(SetupError):
+            service.drain(drain_s if isinstance(interruption, _Terminated) else 0)
+        time.sleep(0.3)  # For the streams' last events to pass the proxy.
+        return True
+
+
+def _warn(host: str, settings: ServiceConfig) -> None:
+    if not instruction_sets():
+        note(
+            "Warning: the native kernels were not built, so CPUs use slower ones. Install g++, and reinstall."
+        )
+    is_loopback = host == "localhost"
+    with suppress(ValueError):
+        is_loopback = ipaddress.ip_address(host).is_loopback
+    if not is_loopback and not settings.keys:
+        note(f"Warning: anyone who can reach {host} can use the models. Set AVIARY_API_KEY or --api-keys.")
+
+
+def _welcome(url: str, release: "Release", settings: ServiceConfig) -> str:
+    route, body = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
+    if release.footprint and release.footprint.task == "embed":
+        route, body = "embeddings", {"input": "Hello!"}
+    elif release.footprint and release.footprint.task == "complete":
+        route, body = "completions", {"prompt": "Once upon a time"}
+    key = ' -H "Authorization: Bearer $AVIARY_API_KEY"' if settings.keys else ""
+    data = shlex.quote(json.dumps({"model": release.config.model_id} | body))
+    return f"\nAviary is ready at {url}/v1\n\n  curl {url}/v1/{route}{key} -d {data}\n"

@@ -1,0 +1,33 @@
+"""The bound on a queue. Pure."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from aviary.config.schema import DeploymentConfig
+from aviary.errors import Overloaded
+
+
+class Admission:
+    """A full queue still takes a tenant up to its equal share, so one that floods cannot shut others out."""
+
+    def __init__(self) -> None:
+        self._held: Counter[str] = Counter()
+
+    @contextmanager
+    def hold(self, tenant: str, sequences: int, settings: DeploymentConfig | None) -> Iterator[None]:
+        """Without `settings` there is no bound: a request that was admitted once is never turned away."""
+        if settings:
+            capacity = settings.max_ongoing_requests + settings.max_queued_requests
+            share = capacity / len(self._held.keys() | {tenant})
+            if self._held.total() >= capacity and self._held[tenant] >= share:
+                raise Overloaded(
+                    "The model's queue is full. Try again shortly.", headers={"retry-after": "1"}
+                )
+        self._held[tenant] += sequences
+        try:
+            yield
+        finally:
+            self._held[tenant] -= sequences
+            if not self._held[tenant]:
+                del self._held[tenant]

@@ -1,0 +1,95 @@
+"""Aviary's Serve applications. These calls block."""
+
+import os
+from typing import Any
+
+from ray import serve
+from ray.serve.exceptions import RayServeException
+
+from aviary.config.service import ServiceConfig
+from aviary.errors import SetupError
+from aviary.serving import ray_private
+from aviary.serving.dispatch import MODEL_DEPLOYMENT
+from aviary.serving.environment import QUICK_REPLICAS
+from aviary.serving.replica import ModelReplica
+from aviary.serving.table import Release
+
+ROUTER_APP = "aviary-router"
+MODEL_APP_PREFIX = "aviary-model-"
+
+_COMMON: dict[str, Any] = {
+    "max_ongoing_requests": 1_000_000,  # Aviary bounds its own queues, fairly and with a 429.
+    "graceful_shutdown_wait_loop_s": 0.2,
+    "logging_config": {"enable_access_log": False},
+}
+
+
+def _runtime_env(*layers: dict[str, Any]) -> dict[str, Any]:
+    variables = {name: value for name, value in QUICK_REPLICAS.items() if name not in os.environ}
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        merged |= layer
+        variables |= layer.get("env_vars", {})
+    return merged | ({"env_vars": variables} if variables else {})
+
+
+def deploy_router(service: ServiceConfig) -> None:
+    from aviary.serving.router import Router
+
+    # On the head node, since a stream cannot outlive its router, and other nodes come and go.
+    options = {"num_cpus": 0, "resources": ray_private.HEAD_NODE, "runtime_env": _runtime_env()}
+    deployment = serve.deployment(
+        name="router",
+        num_replicas=service.routers,
+        ray_actor_options=options,
+        graceful_shutdown_timeout_s=600,
+    )(serve.ingress()(Router))
+    try:
+        serve.run(deployment.options(**_COMMON).bind(service), name=ROUTER_APP, route_prefix="/")
+    except (RayServeException, RuntimeError) as error:  # Another app may have the route.
+        raise SetupError(f"The router could not start: {str(error).strip().splitlines()[-1]}") from None
+
+
+def deploy_model(app: str, release: Release, replicas: int) -> None:
+    """Deploying an app again changes only its number of replicas."""
+    settings = release.config.deployment_config
+    scaling = settings.autoscaling_config
+    options = settings.ray_actor_options.model_dump(exclude_none=True)
+    # The replica reads the tokenizer, so it needs the workers' environment too.
+    options["runtime_env"] = _runtime_env(release.config.engine_config.runtime_env, options["runtime_env"])
+    count: dict[str, Any] = {"num_replicas": scaling.min_replicas}
+    if scaling.min_replicas < scaling.most_replicas:
+        limits = {
+            "max_replicas": scaling.most_replicas,
+            "initial_replicas": replicas,
+            "target_ongoing_requests": scaling.target_ongoing_requests or settings.max_ongoing_requests / 2,
+            "metrics_interval_s": min(1, scaling.look_back_period_s / 2),
+        }
+        count = {"autoscaling_config": scaling.model_dump(exclude_none=True) | limits}
+    try:
+        deployment = serve.deployment(
+            name=MODEL_DEPLOYMENT,
+            ray_actor_options=options,
+            graceful_shutdown_timeout_s=settings.graceful_shutdown_timeout_s,
+            health_check_period_s=1,  # This is how Serve learns that a replica has died.
+            request_router_config={"request_router_class": "aviary.serving.balancing:TicketRouter"},
+            **count,
+            **_COMMON,
+        )(ModelReplica)
+        bound = ray_private.with_code_version(deployment, app).bind(release)
+        serve.run_many([serve.RunTarget(bound, app, route_prefix=None)], wait_for_applications_running=False)
+    except (ValueError, TypeError) as error:
+        raise SetupError(f"Ray refused the settings of {release.config.model_id}: {error}") from None
+
+
+def app_state(app: str) -> str:
+    status = serve.status().applications.get(app)
+    return status.status.value if status else "NOT_STARTED"
+
+
+def own_apps() -> list[str]:
+    return [name for name in serve.status().applications if name.startswith(MODEL_APP_PREFIX)]
+
+
+def delete_app(app: str) -> None:
+    serve.delete(app)

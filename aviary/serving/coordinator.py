@@ -1,0 +1,113 @@
+"""The one actor that manages the service. Requests do not pass through it, and outlive its restart."""
+
+import asyncio
+import pickle
+import time
+from collections.abc import Awaitable
+from typing import Any, TypeVar
+
+import ray
+
+from aviary.api.rate_limits import RateLimiter
+from aviary.config.service import ApiKey, ServiceConfig
+from aviary.errors import AviaryError
+from aviary.serving import apps, ray_private
+from aviary.serving.channel import Address, listen
+from aviary.serving.registry import Registry
+from aviary.serving.rollout import Rollouts
+from aviary.serving.status import describe_models
+from aviary.serving.table import Release
+from aviary.serving.uplink import REPORT_PERIOD_S
+
+_SAVED_MODELS = "models-v1"
+
+Result = TypeVar("Result")
+
+
+async def _or_error(work: Awaitable[Result]) -> Result | AviaryError:
+    """Ray would wrap a raised error in a traceback."""
+    try:
+        return await work
+    except AviaryError as error:
+        return error
+
+
+class Coordinator:
+    async def __init__(self, url: str) -> None:  # type: ignore[misc]
+        self._url = url
+        self._limiter = RateLimiter()
+        self._registry = Registry()
+        self._rollouts = Rollouts(self._registry, self._save)
+        self._server, self._address = await listen(ray.util.get_node_ip_address(), self._registry.attend)
+        self._tasks = [asyncio.create_task(self._registry.watch())]
+        if ray.get_runtime_context().was_current_actor_reconstructed:
+            self._registry.models = pickle.loads(
+                ray_private.load_from_cluster(_SAVED_MODELS) or pickle.dumps({})
+            )
+            self._registry.apps = {
+                entry.app: entry.release for entry in self._registry.models.values() if entry.app
+            }
+            self._registry.publishing = False
+            self._tasks.append(asyncio.create_task(self._recover()))
+        else:
+            self._save()
+
+    async def address(self) -> Address:
+        return self._address
+
+    async def start_routers(self, service: ServiceConfig) -> AviaryError | None:
+        return await _or_error(asyncio.to_thread(apps.deploy_router, service))
+
+    async def apply(self, release: Release, force: bool) -> str | AviaryError:
+        return await _or_error(self._rollouts.apply(release, force=force))
+
+    async def remove(self, model: str) -> AviaryError | None:
+        return await _or_error(self._rollouts.remove(model))
+
+    async def releases(self) -> list[Release]:
+        """Without their credentials."""
+        entries = self._registry.models.values()
+        return [Release(config=entry.release.config, footprint=entry.release.footprint) for entry in entries]
+
+    async def status(self) -> dict[str, Any]:
+        return {
+            "url": self._url,
+            "routers": len(self._registry.routers()),
+            "models": describe_models(self._registry),
+        }
+
+    async def admit(self, key: ApiKey) -> dict[str, str] | AviaryError:
+        try:
+            return self._limiter.admit(key, time.monotonic())
+        except AviaryError as error:
+            return error
+
+    async def charge(self, key: ApiKey, tokens: int) -> None:
+        self._limiter.charge(key, tokens, time.monotonic())
+
+    async def drain(self, timeout_s: float | None) -> None:
+        """Refuse new requests, and wait for the others."""
+        self._registry.closing = True
+        await self._registry.announce()
+        await asyncio.gather(*(self._rollouts.drain(app, timeout_s) for app in list(self._registry.apps)))
+
+    async def delete_apps(self) -> None:
+        names = [apps.ROUTER_APP, *await asyncio.to_thread(apps.own_apps)]
+        await asyncio.gather(*(asyncio.to_thread(apps.delete_app, name) for name in names))
+        ray_private.save_in_cluster(_SAVED_MODELS, None)
+
+    def _save(self) -> None:
+        ray_private.save_in_cluster(_SAVED_MODELS, pickle.dumps(self._registry.models))
+
+    async def _recover(self) -> None:
+        """Undo or finish what an earlier coordinator was in the middle of."""
+        registry = self._registry
+        strays = set(await asyncio.to_thread(apps.own_apps)) - registry.apps.keys()
+        await asyncio.sleep(3 * REPORT_PERIOD_S)  # A table made before the replicas report would have none.
+        registry.publishing = True
+        await registry.announce()
+        await asyncio.gather(*(self._rollouts.retire(app) for app in strays))
+        for entry in list(registry.models.values()):
+            if entry.app is None:
+                scaling = entry.release.config.deployment_config.autoscaling_config
+                await self._rollouts.restore(entry, scaling.first_replicas)

@@ -1,0 +1,99 @@
+"""The environment variables of Aviary's Ray processes. Ray reads most of them once, at import."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+# Serve's defaults cost about four times as much CPU for each token.
+QUICK_REPLICAS = {
+    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
+    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
+    "RAY_SERVE_LOG_TO_STDERR": "0",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "10000",
+    "RAY_SERVE_EVENT_LOOP_MONITORING_INTERVAL_S": "30",
+    "RAY_SERVE_HANDLE_AUTOSCALING_METRIC_PUSH_INTERVAL_S": "1",
+    "RAY_SERVE_REPLICA_AUTOSCALING_METRIC_PUSH_INTERVAL_S": "1",
+}
+
+_QUIET_CLUSTER = {
+    "RAY_SERVE_PROXY_USE_GRPC": "1",
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),  # A whole response may be one message.
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
+    "RAY_worker_niceness": "0",  # By default the engine would rank below Ray's daemons.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_memory_monitor_refresh_ms": "0",
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_event_stats": "0",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_raylet_report_resources_period_milliseconds": "250",
+    "RAY_raylet_check_gc_period_milliseconds": "1000",
+}
+
+_CONTACT_NOTHING = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Makes the node's address loopback, on Linux too.
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    "RAY_AUTH_MODE": "token",
+    "SERVE_SOCKET_REUSE_PORT_ENABLED": "0",  # Or a second service could take half of the connections.
+}
+
+_CREDENTIALS = (
+    "HF_TOKEN",
+    "HF_ENDPOINT",
+    "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "AWS_PROFILE",
+    "AWS_REGION",
+    "AWS_DEFAULT_REGION",
+    "AWS_ENDPOINT_URL",
+    "AWS_ENDPOINT_URL_S3",
+)
+
+
+def set_defaults(variables: Mapping[str, str]) -> None:
+    for name, value in variables.items():
+        os.environ.setdefault(name, value)
+
+
+def prepare_process() -> None:
+    set_defaults(
+        {
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_HUB_DISABLE_UPDATE_CHECK": "1",
+            "HF_HUB_VERBOSITY": "error",
+            "TRANSFORMERS_VERBOSITY": "error",
+            "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # It would ship the working directory to each worker.
+        }
+    )
+
+
+def prepare_for_private_cluster(token_path: str | None = None) -> None:
+    """Call before Ray is imported, to start a private cluster or to join one."""
+    # On EC2, a user who wants the instance's role sets this to false.
+    set_defaults({"AWS_EC2_METADATA_DISABLED": "true"} | QUICK_REPLICAS | _QUIET_CLUSTER)
+    os.environ.update(_CONTACT_NOTHING)
+    if token_path:
+        os.environ.pop("RAY_AUTH_TOKEN", None)
+        os.environ["RAY_AUTH_TOKEN_PATH"] = token_path
+
+
+def read_credentials() -> dict[str, str]:
+    """They travel as actors' arguments. Ray would write a runtime environment into its logs."""
+    from huggingface_hub import get_token
+
+    found = {name: os.environ.get(name) for name in _CREDENTIALS} | {"HF_TOKEN": get_token()}
+    return {name: value for name, value in found.items() if value}
+
+
+@contextmanager
+def overridden(variables: Mapping[str, str]) -> Iterator[None]:
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)

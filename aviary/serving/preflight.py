@@ -1,0 +1,57 @@
+"""Checks models against their checkpoints and a cluster, in seconds and without the weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from aviary.config.schema import ModelConfig
+from aviary.engine.footprint import estimate_footprint
+from aviary.errors import SetupError
+from aviary.serving.cluster import Capacity
+from aviary.serving.environment import overridden, read_credentials
+from aviary.serving.placement import Demand
+from aviary.serving.table import Release
+from aviary.weights.fetch import fetch
+
+
+@dataclass(frozen=True, slots=True)
+class Preflight:
+    releases: list[Release]
+    notes: list[str]
+
+
+def check_models(
+    configs: Sequence[ModelConfig],
+    capacity: Capacity,
+    running: Sequence[Release] = (),
+    *,
+    strict: bool = True,
+) -> Preflight:
+    """Unless `strict`, an unreadable model that starts cold is only noted: it must not hold up the rest."""
+    releases: list[Release] = []
+    notes: list[str] = []
+    problems: list[str] = []
+    for config in configs:
+        footprint = None
+        with overridden(config.engine_config.runtime_env.get("env_vars", {})):
+            credentials = read_credentials()
+            try:
+                footprint = estimate_footprint(config, fetch(config.engine_config, weights=False))
+            except SetupError as error:
+                message = (
+                    str(error) if str(error).startswith(config.model_id) else f"{config.model_id}: {error}"
+                )
+                (problems if strict or _first_replicas(config) else notes).append(message)
+        releases.append(Release(config=config, footprint=footprint, credentials=credentials))
+    if problems:
+        raise SetupError("\n".join(problems))
+    replaced = {config.model_id for config in configs}
+    together = [release for release in running if release.config.model_id not in replaced] + releases
+    warm = [Demand(r.config, r.footprint, count) for r in together if (count := _first_replicas(r.config))]
+    cold = [Demand(r.config, r.footprint, 1) for r in releases if not _first_replicas(r.config)]
+    # Models that scale to zero can take turns, so each needs room only beside those that do not.
+    waits = [capacity.check(demands) for demands in [warm, *([*warm, demand] for demand in cold)]]
+    return Preflight(releases, notes + list(dict.fromkeys(filter(None, waits))))
+
+
+def _first_replicas(config: ModelConfig) -> int:
+    return config.deployment_config.autoscaling_config.first_replicas

@@ -1,0 +1,109 @@
+"""All of Aviary's use of Ray's private API. tests/serving/test_ray_private.py fails when Ray changes it."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray._private import node, state, utils
+from ray.experimental import internal_kv
+
+HEAD_NODE = {"node:__internal_head__": 0.001}  # As an actor's resources, this keeps it on the head node.
+
+
+@contextmanager
+def without_dashboard() -> Iterator[None]:
+    """Start a node without the processes that a private cluster has no use for.
+
+    The dashboard's process starts even when it is turned off, and asks cloud metadata services where it
+    is, whatever the usage settings say. The monitors and the agent's modules only take memory and CPU.
+    """
+    replacements = [
+        (node.Node, "start_api_server", lambda self, **_: setattr(self, "_webui_url", "")),
+        (node.Node, "start_monitor", lambda _: None),
+        (node.Node, "start_log_monitor", lambda _: None),
+        (utils, "get_dashboard_dependency_error", lambda: ImportError("Aviary needs no dashboard.")),
+    ]
+    originals = [getattr(owner, name) for owner, name, _ in replacements]
+    for owner, name, replacement in replacements:
+        setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        for (owner, name, _), original in zip(replacements, originals, strict=True):
+            setattr(owner, name, original)
+
+
+def keep_replica_on_node_address() -> None:
+    """Call in a replica's constructor. Its gRPC server would listen on every interface."""
+    from ray.serve._private import replica
+
+    host = ray.util.get_node_ip_address()
+    address = f"[{host}]:0" if ":" in host else f"{host}:0"
+    module: Any = replica
+    add_port = module.add_port_to_grpc_server
+    module.add_port_to_grpc_server = lambda server, _: add_port(server, address)
+
+
+def with_code_version(deployment: Any, version: str) -> Any:
+    """Deploying the same version again changes the number of replicas, and restarts none."""
+    return deployment.options(version=version, _internal=True)
+
+
+def by_actor_call(handle: Any) -> Any:
+    """A cluster may have set handles to use gRPC, which refuses messages over 4 MiB."""
+    return handle.options(_by_reference=True)
+
+
+def serve_http_address() -> tuple[str, int] | None:
+    """Where Serve listens, if it is running."""
+    from ray.serve.context import _get_global_client
+
+    client = _get_global_client(raise_if_no_controller_running=False)
+    return (str(client.http_config.host), client.http_config.port) if client else None
+
+
+def free_resources() -> dict[str, dict[str, float]]:
+    """By node id."""
+    return dict(state.available_resources_per_node())
+
+
+def autoscaler_node_types() -> list[tuple[str, dict[str, float], int]]:
+    """Return each kind of node: its name, its resources, and the most there may be (-1 for no limit)."""
+    config = state.state.get_cluster_config()
+    groups = config.node_group_configs if config else ()
+    return [(group.name, {"memory": math.inf} | dict(group.resources), group.max_count) for group in groups]
+
+
+def local_accelerators() -> dict[str, float]:
+    """Return the GPU resources that a node started here would have."""
+    from ray._private.accelerators import NvidiaGPUAcceleratorManager as Gpus
+
+    visible = Gpus.get_current_process_visible_accelerator_ids()
+    count = Gpus.get_current_node_num_accelerators()
+    count = count if visible is None else min(count, len(visible))
+    return {"GPU": count, f"accelerator_type:{Gpus.get_current_node_accelerator_type()}": 1} if count else {}
+
+
+def save_in_cluster(key: str, value: bytes | None) -> None:
+    if value is None:
+        internal_kv._internal_kv_del(key, namespace="aviary")
+    else:
+        internal_kv._internal_kv_put(key, value, namespace="aviary")
+
+
+def load_from_cluster(key: str) -> bytes | None:
+    value: bytes | None = internal_kv._internal_kv_get(key, namespace="aviary")
+    return value
+
+
+def node_options(folder: Path, memory: int) -> dict[str, Any]:
+    return {"_temp_dir": str(folder), "_memory": memory}
+
+
+def address_of_ray_start() -> str | None:
+    """Where `ray start` on this machine has left a cluster, if it has."""
+    address: str | None = utils.read_ray_address()
+    return address

@@ -1,0 +1,166 @@
+"""The coordinator's picture of the service: which app serves each model, and what everyone last reported."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import ray
+
+from aviary.api.backend import ModelCard
+from aviary.serving.channel import Channel
+from aviary.serving.table import GiveWay, Release, ReplicaReport, Route, RouterReport, Table
+from aviary.serving.uplink import REPORT_PERIOD_S
+
+_STARTING_SILENCE_S = 60  # An import can hold the interpreter for a long time.
+_ROUTER_SILENCE_S = 30
+
+
+class Entry(NamedTuple):
+    release: Release
+    app: str | None  # None while one version makes room for the next.
+    created: int
+
+
+@dataclass(slots=True)
+class _Peer:
+    channel: Channel
+    report: Any
+    silent_s: float = 0
+    busy_at: float = field(default_factory=time.monotonic)
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.models: dict[str, Entry] = {}
+        self.apps: dict[str, Release] = {}  # Those that are starting or draining too.
+        self.closing = False
+        self.table = Table(revision=time.time_ns())  # Above any revision of an earlier coordinator.
+        self.publishing = True
+        self._replicas: dict[Channel, _Peer] = {}
+        self._routers: dict[Channel, _Peer] = {}
+        self._changed = asyncio.Event()
+
+    def replicas(self, app: str | None) -> list[ReplicaReport]:
+        return [peer.report for peer in self._replicas.values() if peer.report.app == app]
+
+    def count_ready(self, app: str) -> int:
+        return sum(replica.state == "ready" for replica in self.replicas(app))
+
+    def routers(self) -> list[RouterReport]:
+        return [peer.report for peer in self._routers.values() if peer.silent_s < _ROUTER_SILENCE_S]
+
+    def state_of(self, model: str) -> str:
+        release, app, _ = self.models[model]
+        if self.closing or app is None:
+            return "stopping" if self.closing else "swapping"
+        states = {replica.state for replica in self.replicas(app)}
+        for state in ("ready", "recovering", "starting", "waiting", "failed"):
+            if state in states:
+                return state
+        return "starting" if release.config.deployment_config.autoscaling_config.min_replicas else "idle"
+
+    def publish(self) -> None:
+        """Tell the routers, if anything that they act on has changed."""
+        table = Table(
+            revision=self.table.revision,
+            routes={model: self._route(model) for model in self.models},
+            ready={
+                app: frozenset(r.id for r in self.replicas(app) if r.state == "ready") for app in self.apps
+            },
+            closing=self.closing,
+        )
+        if self.publishing and table != self.table:
+            self.table = replace(table, revision=table.revision + 1)
+            for channel in self._routers:
+                channel.send(self.table)
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def until(self, condition: Callable[[], object], timeout_s: float | None = None) -> bool:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while not condition():
+                    await self._changed.wait()
+        return bool(condition())
+
+    async def announce(self) -> None:
+        """Publish, and wait until every router acts on it."""
+        self.publish()
+        revision = self.table.revision
+        await self.until(lambda: all(router.revision >= revision for router in self.routers()))
+
+    async def attend(self, channel: Channel) -> None:
+        report: ReplicaReport | RouterReport
+        async for report in channel:
+            peers = self._routers if isinstance(report, RouterReport) else self._replicas
+            if peers is self._routers and channel not in peers and self.publishing:
+                channel.send(self.table)
+            peer = peers.setdefault(channel, _Peer(channel, report))
+            peer.report, peer.silent_s = report, 0
+            if report.requests:
+                peer.busy_at = time.monotonic()
+            self.publish()
+        self._routers.pop(channel, None)
+        self._replicas.pop(channel, None)
+        self.publish()
+
+    async def watch(self) -> None:
+        while True:
+            await asyncio.sleep(REPORT_PERIOD_S)
+            for peer in (*self._routers.values(), *self._replicas.values()):
+                peer.silent_s += REPORT_PERIOD_S
+            self._end_frozen_replicas()
+            self._share_room()
+            self.publish()
+
+    def _route(self, model: str) -> Route:
+        release, app, created = self.models[model]
+        engine, settings, state = (
+            release.config.engine_config,
+            release.config.deployment_config,
+            self.state_of(model),
+        )
+        loaded = [worker.limits for replica in self.replicas(app) for worker in replica.workers]
+        limits = loaded or ([release.footprint.limits] if release.footprint else [])
+        wakes_on_demand = not settings.autoscaling_config.min_replicas and state not in ("failed", "stopping")
+        card = ModelCard(
+            id=model,
+            created=created,
+            context=min((each.context for each in limits), default=None),
+            description=engine.model_description,
+            url=engine.model_url,
+            state=state,
+            healthy=state == "ready" or wakes_on_demand,
+        )
+        return Route(card, app, settings)
+
+    def _end_frozen_replicas(self) -> None:
+        """Serve would notice only after three long checks, and then wait for the replica to drain."""
+        for channel, peer in list(self._replicas.items()):
+            release = self.apps.get(peer.report.app)
+            timeout = release.config.deployment_config.health_check_timeout_s if release else 0
+            if not release or peer.report.state != "ready":
+                timeout = max(timeout, _STARTING_SILENCE_S)
+            if peer.silent_s > timeout + REPORT_PERIOD_S:
+                del self._replicas[channel]
+                channel.close()
+                with suppress(ValueError):
+                    ray.kill(ray.get_actor(*peer.report.actor))
+
+    def _share_room(self) -> None:
+        """When a model has no room at all, ask the longest idle of those that scale to zero to give way."""
+        peers = self._replicas.values()
+        stranded = {model for model in self.models if self.state_of(model) == "waiting"}
+        if not stranded or any(peer.report.state == "parked" and peer.report.workers for peer in peers):
+            return
+        optional = {
+            entry.app
+            for entry in self.models.values()
+            if not entry.release.config.deployment_config.autoscaling_config.min_replicas
+        }
+        holders = [peer for peer in peers if peer.report.app in optional and peer.report.state == "ready"]
+        if holders:
+            min(holders, key=lambda peer: peer.busy_at).channel.send(GiveWay())

@@ -1,0 +1,177 @@
+"""Adds, replaces and removes models without failing a request. Each version of a model is one Serve app."""
+
+import asyncio
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+
+from aviary.config.schema import ModelConfig
+from aviary.errors import ModelNotFound, SetupError
+from aviary.serving import apps
+from aviary.serving.cluster import has_room_for
+from aviary.serving.placement import Demand
+from aviary.serving.registry import Entry, Registry
+from aviary.serving.table import Release
+
+
+class Rollouts:
+    def __init__(self, registry: Registry, save: Callable[[], None]) -> None:
+        self._registry, self._save = registry, save
+        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    async def apply(self, release: Release, *, force: bool) -> str:
+        """Return what was done, in a word or two."""
+        model = release.config.model_id
+        async with self._locks[model]:
+            if not (old := self._registry.models.get(model)):
+                await self._add(release)
+                return "added"
+            if not force and _settings(old.release.config) == _settings(release.config):
+                return "unchanged"
+            scaling = release.config.deployment_config.autoscaling_config
+            present = len(self._registry.replicas(old.app))
+            replicas = max(scaling.first_replicas, min(present, scaling.most_replicas))
+            if not force and _apart_from_scale(old.release.config) == _apart_from_scale(release.config):
+                await self._rescale(old, release, replicas)
+                return "rescaled"
+            if has_room_for(Demand(release.config, release.footprint, replicas)):
+                app = await self._launch(release, replicas)
+                await self._point(model, old._replace(release=release, app=app))
+                await self.retire(old.app)
+            else:
+                await self._swap(old, release, replicas, present)
+            return "rolled over"
+
+    async def remove(self, model: str) -> None:
+        async with self._locks[model]:
+            if not (old := self._registry.models.get(model)):
+                known = ", ".join(self._registry.models) or "none"
+                raise ModelNotFound(f"There is no model {model!r}. The models are: {known}.")
+            await self._point(model, None)
+            await self.retire(old.app)
+
+    async def drain(self, app: str, timeout_s: float | None = None) -> None:
+        """Wait for the app's requests. Any that outlast the wait move on, or end with an error."""
+        registry = self._registry
+        if release := registry.apps.get(app):
+            limit = release.config.deployment_config.graceful_shutdown_timeout_s
+            await registry.until(
+                lambda: not any(router.requests.get(app) for router in registry.routers()),
+                limit if timeout_s is None else min(limit, timeout_s),
+            )
+            registry.apps.pop(app, None)
+            await registry.announce()
+
+    async def retire(self, app: str | None) -> None:
+        if app:
+            await self.drain(app)
+            await asyncio.to_thread(apps.delete_app, app)
+
+    async def restore(self, entry: Entry, replicas: int) -> None:
+        """Bring a version back. It is the model's even if it fails, so that callers are told the cause."""
+        app = await self._deploy(entry.release, replicas)
+        await self._point(entry.release.config.model_id, entry._replace(app=app))
+        with suppress(SetupError):
+            await self._await_replicas(app, replicas)
+
+    async def _point(self, model: str, entry: Entry | None) -> None:
+        if entry:
+            self._registry.models[model] = entry
+        else:
+            del self._registry.models[model]
+        self._save()
+        await self._registry.announce()
+
+    async def _add(self, release: Release) -> None:
+        model, replicas = (
+            release.config.model_id,
+            release.config.deployment_config.autoscaling_config.first_replicas,
+        )
+        entry = Entry(release, await self._deploy(release, replicas), int(time.time()))
+        await self._point(model, entry)  # Listed as starting. Early requests wait for it.
+        try:
+            await self._await_replicas(str(entry.app), replicas)
+        except SetupError:
+            await self._point(model, None)
+            await self.retire(entry.app)
+            raise
+        await self._registry.announce()
+
+    async def _rescale(self, old: Entry, release: Release, replicas: int) -> None:
+        app, most = str(old.app), release.config.deployment_config.autoscaling_config.most_replicas
+        await asyncio.to_thread(apps.deploy_model, app, release, replicas)
+        self._registry.apps[app] = release
+        try:
+            await self._await_replicas(app, replicas)
+        except SetupError:
+            self._registry.apps[app] = old.release
+            scaling = old.release.config.deployment_config.autoscaling_config
+            await asyncio.to_thread(apps.deploy_model, app, old.release, scaling.first_replicas)
+            raise
+        await self._point(release.config.model_id, old._replace(release=release))
+        await self._registry.until(lambda: len(self._registry.replicas(app)) <= most)
+
+    async def _swap(self, old: Entry, release: Release, replicas: int, present: int) -> None:
+        model = release.config.model_id
+        await self._point(model, old._replace(app=None))
+        await self.retire(old.app)
+        try:
+            app = await self._launch(release, replicas)
+        except SetupError as error:
+            await self.restore(
+                old, max(present, old.release.config.deployment_config.autoscaling_config.min_replicas)
+            )
+            raise SetupError(f"{error}\nThe previous version has been restored.") from None
+        await self._point(model, old._replace(release=release, app=app))
+
+    async def _deploy(self, release: Release, replicas: int) -> str:
+        app = apps.MODEL_APP_PREFIX + secrets.token_hex(6)
+        await asyncio.to_thread(apps.deploy_model, app, release, replicas)
+        self._registry.apps[app] = release
+        return app
+
+    async def _launch(self, release: Release, replicas: int) -> str:
+        app = await self._deploy(release, replicas)
+        try:
+            await self._await_replicas(app, replicas)
+        except SetupError:
+            await self.retire(app)
+            raise
+        return app
+
+    async def _await_replicas(self, app: str, wanted: int) -> None:
+        registry, config = self._registry, self._registry.apps[app].config
+        deadline = time.monotonic() + config.scaling_config.pg_timeout_s + 30  # Its process must start, too.
+
+        def failures() -> list[str]:
+            return [replica.detail for replica in registry.replicas(app) if replica.state == "failed"]
+
+        while not await registry.until(lambda: registry.count_ready(app) >= wanted or failures(), 2):
+            state = await asyncio.to_thread(apps.app_state, app)
+            if registry.closing:
+                raise SetupError("The service is shutting down.")
+            if state == "DEPLOY_FAILED":  # Serve's own message may quote the environment's secrets.
+                raise SetupError(
+                    f"Ray could not start a replica of {config.model_id}. Check its runtime_env and "
+                    "ray_actor_options; the Serve controller's log has the cause."
+                )
+            scaling, present = config.deployment_config.autoscaling_config, registry.replicas(app)
+            if state == "RUNNING" and scaling.min_replicas <= registry.count_ready(app) == len(present):
+                return  # The autoscaler has settled for fewer.
+            if len(present) < wanted and time.monotonic() > deadline:
+                raise SetupError(
+                    f"The cluster had no room for a replica of {config.model_id}. "
+                    "Check deployment_config.ray_actor_options, or raise scaling_config.pg_timeout_s."
+                )
+        if failures():
+            raise SetupError(f"{config.model_id} could not start: {failures()[0]}")
+
+
+def _settings(config: ModelConfig) -> object:
+    return config.model_dump()
+
+
+def _apart_from_scale(config: ModelConfig) -> object:
+    return config.model_dump(exclude={"deployment_config": {"autoscaling_config"}})

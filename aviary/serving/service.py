@@ -1,0 +1,108 @@
+"""A running Aviary, as the commands manage it. The process must have joined its cluster."""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from aviary.config.service import ServiceConfig
+from aviary.errors import AviaryError, SetupError
+from aviary.serving import ray_private
+from aviary.serving.table import Release
+from aviary.serving.uplink import COORDINATOR_NAME, NAMESPACE, find_coordinator
+
+Status = dict[str, Any]
+Watcher = Callable[[Status], None]
+
+_POLL_S = 0.5
+
+
+def url_of(host: str, port: int) -> str:
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+class Service:
+    def __init__(self, coordinator: Any) -> None:
+        self._coordinator = coordinator
+
+    @classmethod
+    def find(cls) -> "Service | None":
+        with suppress(ValueError):
+            return cls(find_coordinator())
+        return None
+
+    @classmethod
+    def create(cls, host: str, port: int) -> "Service":
+        from ray import serve
+
+        from aviary.serving.coordinator import Coordinator
+
+        logging.getLogger("ray.serve").setLevel(logging.ERROR)
+        if (listening := ray_private.serve_http_address()) and listening != (host, port):
+            raise SetupError(
+                f"Serve already listens on {listening[0]}:{listening[1]} on this cluster. "
+                f"Use --host {listening[0]} --port {listening[1]}."
+            )
+        actor_class: Any = ray.remote(Coordinator)
+        coordinator = actor_class.options(
+            name=COORDINATOR_NAME,
+            namespace=NAMESPACE,
+            lifetime="detached",
+            num_cpus=0,
+            resources=ray_private.HEAD_NODE,
+            max_restarts=-1,
+        ).remote(url_of(host, port))
+        if not listening:
+            quiet = {"enable_access_log": False}
+            serve.start(
+                proxy_location="EveryNode", http_options={"host": host, "port": port}, logging_config=quiet
+            )
+        return cls(coordinator)
+
+    def start(self, settings: ServiceConfig, releases: Sequence[Release], watch: Watcher) -> None:
+        calls = [self._coordinator.apply.remote(release, False) for release in releases]
+        self._await([*calls, self._coordinator.start_routers.remote(settings)], watch)
+
+    def apply(self, release: Release, *, force: bool, watch: Watcher) -> str:
+        return str(self._await([self._coordinator.apply.remote(release, force)], watch)[0])
+
+    def remove(self, model: str) -> None:
+        self._await([self._coordinator.remove.remote(model)])
+
+    def releases(self) -> list[Release]:
+        return list(self._await([self._coordinator.releases.remote()])[0])
+
+    def status(self) -> Status:
+        return dict(self._await([self._coordinator.status.options(max_task_retries=-1).remote()])[0])
+
+    def drain(self, timeout_s: float | None) -> None:
+        self._await([self._coordinator.drain.remote(timeout_s)])
+
+    def delete(self) -> None:
+        """Other Serve apps stay, and so does Serve."""
+        self._await([self._coordinator.delete_apps.remote()])
+        ray.kill(self._coordinator)
+
+    @staticmethod
+    def leave() -> None:
+        """Ray ends a process whose cluster goes away under it."""
+        ray.shutdown()
+
+    def _await(self, calls: list[Any], watch: Watcher | None = None) -> list[Any]:
+        try:
+            pending = calls
+            while pending:
+                done, pending = ray.wait(pending, timeout=_POLL_S)
+                for result in ray.get(done):
+                    if isinstance(result, AviaryError):
+                        raise result
+                if watch:
+                    watch(self.status())
+            return list(ray.get(calls))
+        except RayError as error:
+            reason = str(error).strip().splitlines()[-1]
+            raise SetupError(f"The service's coordinator did not finish: {reason}") from None

@@ -1,0 +1,60 @@
+"""What the coordinator knows of the service, and tells the routers."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from aviary.api.backend import ModelCard
+from aviary.config.schema import DeploymentConfig, ModelConfig
+from aviary.engine.footprint import Footprint
+from aviary.engine.interface import Load
+from aviary.serving.messages import Loaded
+
+# "waiting" is for room in the cluster. A "parked" replica has given its room to another model.
+ReplicaState = Literal["starting", "waiting", "ready", "recovering", "failed", "parked"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Release:
+    """A model file as it was applied."""
+
+    config: ModelConfig
+    footprint: Footprint | None  # None if the checkpoint could not be read, for a model that starts cold.
+    credentials: dict[str, str] = field(default_factory=dict, repr=False)
+
+
+class ReplicaReport(NamedTuple):
+    id: str
+    app: str
+    actor: tuple[str, str]  # Its name and namespace in Ray.
+    pid: int
+    node: str
+    state: ReplicaState
+    detail: str
+    workers: tuple[Loaded, ...]
+    load: Load
+    requests: int
+    restarts: int
+
+
+class RouterReport(NamedTuple):
+    revision: int  # Of the table that it routes by.
+    requests: dict[str, int]  # Unfinished, by Serve app.
+
+
+class GiveWay(NamedTuple):
+    """Asks a replica to free its room, for a model that has none."""
+
+
+class Route(NamedTuple):
+    card: ModelCard
+    app: str | None  # Where new requests go. With None they wait.
+    settings: DeploymentConfig
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Table:
+    revision: int = 0
+    routes: dict[str, Route] = field(default_factory=dict)  # By model id.
+    # The ready replicas of every app that may run requests, those that are draining included.
+    ready: dict[str, frozenset[str]] = field(default_factory=dict)
+    closing: bool = False

@@ -1,0 +1,140 @@
+"""One rank of a worker group: a Ray actor that loads its shard and then never returns to Ray."""
+
+import os
+import socket
+import threading
+import time
+import traceback
+from datetime import timedelta
+from queue import SimpleQueue
+from typing import Any, NamedTuple
+
+import psutil
+import ray
+
+from aviary.engine.interface import Engine, Load
+from aviary.engine.vocabulary import Vocabulary
+from aviary.errors import AviaryError
+from aviary.machine import format_bytes, usable_cores
+from aviary.modeling.sharding import Place
+from aviary.serving.channel import Address, BlockingChannel
+from aviary.serving.engine_loop import EngineLoop
+from aviary.serving.environment import prepare_process, set_defaults
+from aviary.serving.messages import Failed, Heartbeat, Loaded
+from aviary.serving.table import Release
+from aviary.weights.fetch import fetch
+from aviary.weights.snapshot import fingerprint
+
+HEARTBEAT_S = 0.5
+
+
+class Assignment(NamedTuple):
+    release: Release
+    place: Place
+    replica: Address
+    store: tuple[str, int] | None  # Where the ranks meet, if there are several.
+    neighbours: int  # The group's workers on this node, this one included.
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._host = ray.util.get_node_ip_address()
+        self._activity = "starting workers"
+        self._engine: Engine | None = None
+        self._loop: EngineLoop | None = None
+        self._vocabulary: SimpleQueue[Vocabulary] = SimpleQueue()
+
+    def open_store(self) -> tuple[str, int]:
+        """Left to itself, torch's store would listen on every interface."""
+        family = socket.AF_INET6 if ":" in self._host else socket.AF_INET
+        self._store_socket = socket.create_server((self._host, 0), family=family)
+        return self._host, self._store_socket.getsockname()[1]
+
+    def run(self, assignment: Assignment) -> None:
+        prepare_process()
+        os.environ.update(assignment.release.credentials)
+        self._channel = BlockingChannel(assignment.replica)
+        self._channel.send(assignment.place.rank)
+        for job in (self._beat, self._read):
+            threading.Thread(target=job, daemon=True).start()
+        try:
+            self._serve(assignment)
+        except AviaryError as error:
+            self._channel.send(Failed(str(error)))
+        except Exception as error:
+            # Once requests run, an exception's text could quote one.
+            summary = type(error).__name__ if self._engine else f"{type(error).__name__}: {error}"
+            print("".join(traceback.format_tb(error.__traceback__)) + summary, flush=True)
+            self._channel.send(Failed(f"Worker {assignment.place.rank} raised {summary}"))
+
+    def _serve(self, assignment: Assignment) -> None:
+        from aviary.engine.engine import GenerationEngine  # Replicas import this module, and need no torch.
+        from aviary.engine.loading import load_engine, pick_device, precision_of
+        from aviary.modeling.group import Group
+
+        config, place = assignment.release.config, assignment.place
+        folder = fetch(config.engine_config, weights=True, progress=self._show_download)
+        self._activity = "loading"
+        engine = load_engine(
+            config,
+            folder,
+            self._vocabulary.get(),
+            threads=self._count_threads(assignment),
+            group=Group(place, self._join_store(assignment), pick_device(config)),
+            progress=self._show_loading,
+        )
+        self._engine, self._loop = engine, EngineLoop(engine, self._channel.send)
+        weights = f"{fingerprint(folder)} {precision_of(config)}"
+        node = ray.get_runtime_context().get_node_id()
+        self._channel.send(
+            Loaded(os.getpid(), node, engine.kernels, engine.weight_bytes, weights, engine.limits)
+        )
+        if place.rank == 0:
+            self._loop.run()
+        assert isinstance(engine, GenerationEngine)
+        engine.follow()
+
+    @staticmethod
+    def _count_threads(assignment: Assignment) -> int:
+        reserved = assignment.release.config.scaling_config.num_cpus_per_worker
+        return max(1, min(int(reserved or usable_cores()), usable_cores() // assignment.neighbours))
+
+    def _join_store(self, assignment: Assignment) -> Any:
+        if not assignment.store:
+            return None
+        import torch.distributed
+
+        # Gloo would pick the interface by the host's name, which may not be the one that Ray uses.
+        for interface, addresses in psutil.net_if_addrs().items():
+            if any(address.address == self._host for address in addresses):
+                set_defaults({"GLOO_SOCKET_IFNAME": interface})
+        place = assignment.place
+        return torch.distributed.TCPStore(  # type: ignore[attr-defined]
+            *assignment.store,
+            world_size=place.workers,
+            is_master=place.rank == 0,
+            timeout=timedelta(days=1),  # Another node may still be downloading.
+            master_listen_fd=self._store_socket.detach() if place.rank == 0 else None,
+        )
+
+    def _show_download(self, done: int, total: int) -> None:
+        self._activity = f"downloading: {format_bytes(done)} of {format_bytes(total)}"
+
+    def _show_loading(self, done: int, total: int) -> None:
+        self._activity = f"loading: layer {done} of {total}"
+
+    def _beat(self) -> None:
+        while True:
+            progress = self._engine.progress() if self._engine else 0
+            self._channel.send(Heartbeat(self._activity, progress, self._loop.load if self._loop else Load()))
+            time.sleep(HEARTBEAT_S)
+
+    def _read(self) -> None:
+        try:
+            for message in self._channel:
+                if isinstance(message, Vocabulary):
+                    self._vocabulary.put(message)
+                elif self._loop:
+                    self._loop.receive(message)
+        finally:
+            os._exit(0)  # The replica is gone or done with us, and the main thread may be in a collective.

@@ -1,0 +1,2 @@
+engine_config:
+  model_id: HuggingFaceTB/SmolLM2-360M-Instruct

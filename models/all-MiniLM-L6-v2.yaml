@@ -1,0 +1,2 @@
+engine_config:
+  model_id: sentence-transformers/all-MiniLM-L6-v2
