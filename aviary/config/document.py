@@ -26,6 +26,7 @@ _PASTED_INDENT = re.compile("^[ \u00a0]+|(?<=:)\u00a0", re.MULTILINE)
 @dataclass
 class Document:
     path: Path
+    is_secret: bool  # Messages then quote nothing from it: a secret may have been put where a key goes.
     data: Any = None
     lines: dict[KeyPath, int] = field(default_factory=dict)
     spellings: dict[KeyPath, str] = field(default_factory=dict)  # Of scalars read as numbers or booleans.
@@ -37,15 +38,15 @@ class Document:
         return f"{self.path}:{self.lines.get(keys, 1)}"
 
 
-def read_document(path: Path) -> Document:
+def read_document(path: Path, *, is_secret: bool = False) -> Document:
     text = _PASTED_INDENT.sub(lambda spaces: " " * len(spaces[0]), _read_text(path))
-    document = Document(path)
+    document = Document(path, is_secret)
     try:
         roots = [root for root in yaml.compose_all(text, yaml.SafeLoader) if root.value != ""]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = "a tab; indent with spaces" if "'\\t'" in str(error.problem) else error.problem
-        raise SetupError(f"{path}:{line}: not valid YAML: {problem}") from None
+        raise SetupError(f"{path}:{line}: not valid YAML" + ("" if is_secret else f": {problem}")) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise SetupError(f"{path}:{line}: remove the control character U+{error.character:04X}") from None
@@ -106,7 +107,8 @@ def _convert_mapping(node: yaml.MappingNode, keys: KeyPath, document: Document) 
             raise SetupError(f"{place}: a key must be plain text; put text with braces in quotes")
         inner = (*keys, key.value)
         if key.value in own:
-            raise SetupError(f"{place}: {key.value!r} is already on line {document.lines[inner]}; keep one")
+            name = "this key" if document.is_secret else repr(key.value)
+            raise SetupError(f"{place}: {name} is already on line {document.lines[inner]}; keep one")
         document.lines[inner] = key.start_mark.line + 1
         own[key.value] = _convert(value, inner, document)
     merged = own.pop("<<", [])

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field
 from aviary.config.base import PositiveAmount, PositiveCount, Section
 from aviary.config.document import read_document
 from aviary.config.schema import Name
-from aviary.config.validate import validate
+from aviary.config.validate import restore_text, validate
 from aviary.errors import SetupError
 
 _KEY_VARIABLES = ("AVIARY_API_KEYS", "AVIARY_API_KEY")
@@ -62,7 +62,10 @@ def load_keys(path: Path | None) -> tuple[ApiKey, ...]:
     texts = [key.strip() for name in _KEY_VARIABLES for key in os.environ.get(name, "").split(",")]
     keys = {text: ApiKey(digest=digest_key(text.encode())) for text in texts if text}
     if path:
-        document = read_document(path)
+        document = read_document(path, is_secret=True)
+        for keys in list(document.spellings):
+            if keys[:-1] == ("keys",):  # A key of digits is text.
+                restore_text(document, keys)
         seen = set()
         for index, entry in enumerate(validate(document, _KeyFile).keys):
             if entry.key in seen:

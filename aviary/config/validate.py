@@ -47,12 +47,14 @@ def restore_text(document: Document, keys: KeyPath) -> bool:
 def _describe(mistake: ErrorDetails, document: Document, schema: type[BaseModel]) -> str:
     keys, context = mistake["loc"], mistake.get("ctx", {})
     # A union adds the name of the alternative that it tried.
-    while mistake["type"] != "missing" and keys[:-1] in document.spellings:
+    while keys and mistake["type"] != "missing" and keys[:-1] in document.spellings:
         keys = keys[:-1]
     problem = mistake["msg"].removeprefix("Value error, ").replace("Input should be", "must be")
+    name_is_secret = False
     match mistake["type"]:
         case "extra_forbidden":
             problem = f"unknown key; {_suggest_key(keys, schema)}"
+            name_is_secret = document.is_secret
         case "missing":
             problem = "this key is required"
         case "model_type" | "dict_type":
@@ -65,7 +67,8 @@ def _describe(mistake: ErrorDetails, document: Document, schema: type[BaseModel]
                 problem += f"; did you mean {nearest!r}?"
         case "value_error" if isinstance(context["error"], Conflict):
             keys = (*keys, context["error"].key)
-    name = ".".join(str(key) if str(key).isprintable() else ascii(key) for key in keys)
+    shown = keys[:-1] if name_is_secret else keys
+    name = ".".join(str(key) if str(key).isprintable() else ascii(key) for key in shown)
     return f"{document.place(keys)}: {name or 'the file'}: {problem}"
 
 

@@ -1,6 +1,8 @@
 """Aviary's Serve applications. These calls block."""
 
 import os
+import threading
+import time
 from typing import Any
 
 from ray import serve
@@ -17,6 +19,7 @@ from aviary.serving.table import Release
 ROUTER_APP = "aviary-router"
 MODEL_APP_PREFIX = "aviary-model-"
 
+_DEPLOYING = threading.Lock()  # Serve changes cloudpickle's global settings while it builds a deployment.
 _COMMON: dict[str, Any] = {
     "max_ongoing_requests": 1_000_000,  # Aviary bounds its own queues, fairly and with a 429.
     "graceful_shutdown_wait_loop_s": 0.2,
@@ -33,21 +36,27 @@ def _runtime_env(*layers: dict[str, Any]) -> dict[str, Any]:
     return merged | ({"env_vars": variables} if variables else {})
 
 
+def _submit(target: serve.RunTarget) -> None:
+    serve.run_many([target], wait_for_applications_running=False)
+
+
 def deploy_router(service: ServiceConfig) -> None:
     from aviary.serving.router import Router
 
     # On the head node, since a stream cannot outlive its router, and other nodes come and go.
     options = {"num_cpus": 0, "resources": ray_private.HEAD_NODE, "runtime_env": _runtime_env()}
-    deployment = serve.deployment(
-        name="router",
-        num_replicas=service.routers,
-        ray_actor_options=options,
-        graceful_shutdown_timeout_s=600,
-    )(serve.ingress()(Router))
     try:
-        serve.run(deployment.options(**_COMMON).bind(service), name=ROUTER_APP, route_prefix="/")
-    except (RayServeException, RuntimeError) as error:  # Another app may have the route.
+        with _DEPLOYING:
+            deployment = serve.deployment(
+                name="router", num_replicas=service.routers, ray_actor_options=options, **_COMMON
+            )(serve.ingress()(Router))
+            _submit(serve.RunTarget(deployment.bind(service), ROUTER_APP, route_prefix="/"))
+    except RayServeException as error:  # Another app may have the route.
         raise SetupError(f"The router could not start: {str(error).strip().splitlines()[-1]}") from None
+    while (state := app_state(ROUTER_APP)) != "RUNNING":
+        if state == "DEPLOY_FAILED":
+            raise SetupError("The router could not start. The Serve controller's log has the cause.")
+        time.sleep(0.2)
 
 
 def deploy_model(app: str, release: Release, replicas: int) -> None:
@@ -67,17 +76,18 @@ def deploy_model(app: str, release: Release, replicas: int) -> None:
         }
         count = {"autoscaling_config": scaling.model_dump(exclude_none=True) | limits}
     try:
-        deployment = serve.deployment(
-            name=MODEL_DEPLOYMENT,
-            ray_actor_options=options,
-            graceful_shutdown_timeout_s=settings.graceful_shutdown_timeout_s,
-            health_check_period_s=1,  # This is how Serve learns that a replica has died.
-            request_router_config={"request_router_class": "aviary.serving.balancing:TicketRouter"},
-            **count,
-            **_COMMON,
-        )(ModelReplica)
-        bound = ray_private.with_code_version(deployment, app).bind(release)
-        serve.run_many([serve.RunTarget(bound, app, route_prefix=None)], wait_for_applications_running=False)
+        with _DEPLOYING:
+            deployment = serve.deployment(
+                name=MODEL_DEPLOYMENT,
+                ray_actor_options=options,
+                graceful_shutdown_timeout_s=settings.graceful_shutdown_timeout_s,
+                health_check_period_s=1,  # This is how Serve learns that a replica has died.
+                request_router_config={"request_router_class": "aviary.serving.balancing:TicketRouter"},
+                **count,
+                **_COMMON,
+            )(ModelReplica)
+            bound = ray_private.with_code_version(deployment, app).bind(release)
+            _submit(serve.RunTarget(bound, app, route_prefix=None))
     except (ValueError, TypeError) as error:
         raise SetupError(f"Ray refused the settings of {release.config.model_id}: {error}") from None
 

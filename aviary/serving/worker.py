@@ -118,7 +118,9 @@ class Worker:
         )
 
     def _show_download(self, done: int, total: int) -> None:
-        self._activity = f"downloading: {format_bytes(done)} of {format_bytes(total)}"
+        self._activity = f"downloading: {format_bytes(done)}" + (
+            f" of {format_bytes(total)}" if total else ""
+        )
 
     def _show_loading(self, done: int, total: int) -> None:
         self._activity = f"loading: layer {done} of {total}"

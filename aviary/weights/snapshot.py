@@ -9,7 +9,7 @@ from typing import Any
 
 from aviary.errors import SetupError
 
-Progress = Callable[[int, int], None]  # Bytes done, and in all.
+Progress = Callable[[int, int], None]  # Done, and in all. Some mirrors give no total, and it is 0.
 
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"

@@ -20,7 +20,7 @@ def download_all(
         nonlocal done
         with lock:
             done += count
-            progress(min(done, total), total)
+            progress(done, total)
 
     with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
         list(pool.map(lambda name: download(name, advance), sizes))

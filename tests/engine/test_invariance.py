@@ -1,0 +1,95 @@
+"""On the native kernels a request's logits depend on its tokens alone, bit for bit."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from aviary.engine import loading
+from aviary.engine.generation import Generation
+from aviary.engine.grammar import grammar_for
+from aviary.engine.request import Constraint
+from aviary.kernels.native import NativeKernels
+from tests.support.engines import NATIVE, job, make_engine, run
+
+SEED = 731
+
+
+def prompt_of(length, seed):
+    return random.Random(seed).choices(range(10, 380), k=length)
+
+
+WATCHED = job(prompt_of(70, 0), 24, seed=SEED)
+OTHERS = [job(prompt_of(3 + 5 * seed, seed), 5 + 3 * seed, seed=seed) for seed in range(1, 16)]
+
+
+@pytest.fixture
+def logits_of(monkeypatch):
+    """Run jobs, and return the bytes of every row that the watched one drew from."""
+    rows, prepare_draw = [], Generation.prepare_draw
+
+    def record(generation, logits, row):
+        if generation.job.sampling.seed == SEED:
+            rows.append(logits[row].tobytes())
+        return prepare_draw(generation, logits, row)
+
+    def logits_of(engine, *jobs):
+        rows.clear()
+        run(engine, *jobs)
+        assert len(rows) == 24
+        return list(rows)
+
+    monkeypatch.setattr(Generation, "prepare_draw", record)
+    return logits_of
+
+
+@pytest.mark.parametrize("name", [*NATIVE, "avx512_emulated"])
+def test_logits_are_the_same_however_the_request_is_scheduled(tiny, logits_of, monkeypatch, name):
+    monkeypatch.setattr(loading, "select_kernels", lambda _, threads, *rest: NativeKernels(name, threads))
+    engine = make_engine(tiny)
+    alone = logits_of(engine, WATCHED)
+
+    assert logits_of(engine, WATCHED) == alone
+    assert run(engine, WATCHED)[0].cached_tokens == 64
+    assert logits_of(make_engine(tiny, threads=3), *OTHERS[:7], WATCHED, *OTHERS[7:]) == alone
+    for chunk in (1, 2, 5, 16, 33):
+        assert (
+            logits_of(make_engine(tiny, threads=1, policy={"max_batch_prefill_tokens": chunk}), WATCHED)
+            == alone
+        )
+
+    cramped = make_engine(tiny, policy={"max_batch_total_tokens": 112, "max_total_tokens": 112})
+    assert logits_of(cramped, job(prompt_of(20, 99), 90), WATCHED) == alone
+    assert cramped.load().preemptions
+
+
+def test_real_logits_are_the_same_alone_and_among_15_others(smol, logits_of):
+    crowded = make_engine(smol, policy={"max_batch_prefill_tokens": 50})
+    assert logits_of(crowded, *OTHERS[:7], WATCHED, *OTHERS[7:]) == logits_of(make_engine(smol), WATCHED)
+
+
+SCHEMA = {"type": "array", "items": {"type": "string", "maxLength": 5}, "minItems": 3, "maxItems": 3}
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        {"logprobs": 2},
+        {"frequency_penalty": 1.0, "repetition_penalty": 1.3, "min_tokens": 9, "stop": ("e t", "zz")},
+        {"grammar": grammar_for(Constraint("json", SCHEMA, "test")), "ignore_eos": False},
+    ],
+    ids=["plain", "penalties-and-stops", "grammar"],
+)
+def test_a_job_continues_from_its_tokens_alone(tiny, sampling):
+    engine, start = make_engine(tiny), job(prompt_of(9, 0), 40, seed=5, **sampling)
+    engine.add(0, engine.prepare(start))
+    deltas = []
+    while engine.load().running or engine.load().queued:
+        deltas += [delta for _, delta in engine.step()]
+    assert len(deltas) > 8
+    for cut in range(len(deltas)):
+        generated = tuple(token for delta in deltas[:cut] for token in delta.tokens)
+        [rest] = run(engine, replace(start, generated=generated))
+        assert rest.text == "".join(delta.text for delta in deltas[cut:])
+        assert rest.logprobs == [entry for delta in deltas[cut:] for entry in delta.logprobs]
+        assert rest.finish == deltas[-1].finish

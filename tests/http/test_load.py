@@ -1,0 +1,83 @@
+"""The model "slow" has two running slots and a queue of four, and takes 20 ms a step."""
+
+import json
+import random
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.support.service import eventually
+
+ENDLESS = {"model": "slow", "prompt": "owl", "max_tokens": 2000, "ignore_eos": True}
+
+
+def is_idle(service, model):
+    load = service.model(model)["load"]
+    return load["running"] == load["queued"] == load["kv_tokens_in_use"] == 0
+
+
+def test_case_10_comments_keep_a_queued_stream_open(service):
+    api = service.api("slow")
+    api.http.timeout = 3
+    blockers = [api.lines("/v1/completions", **ENDLESS) for _ in range(2)]
+    for blocker in blockers:
+        next(blocker)
+    queued = api.lines("/v1/completions", prompt="owl")
+    assert all(next(queued).startswith(":") for _ in range(6))
+    for blocker in blockers:
+        blocker.close()
+    assert list(queued)[-1] == "data: [DONE]"
+
+
+def test_case_28_a_request_id_is_only_a_label(api):
+    def ask(number):
+        body = {"prompt": f"owl {number}", "seed": 1, "ignore_eos": True, "max_tokens": 300}
+        lines = api.lines("/v1/completions", headers={"x-request-id": "nest-1"}, **body)
+        if number == 0:
+            next(lines)
+            return lines.close()
+        text = "".join(
+            json.loads(line[6:])["choices"][0]["text"] for line in lines if line.startswith("data: {")
+        )
+        return text == api.post("/v1/completions", **body)["choices"][0]["text"]
+
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(ask, range(8))) == [None] + [True] * 7
+
+
+def test_case_30_dropped_connections_free_everything(service, api):
+    def drop(number):
+        chance = random.Random(number)
+        prompt = [chance.randrange(10, 300) for _ in range(chance.choice([3, 900]))]
+        body = json.dumps(ENDLESS | {"prompt": prompt, "stream": number % 2 == 0})
+        with socket.create_connection(("127.0.0.1", service.port)) as connection:
+            connection.sendall(
+                f"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode()
+            )
+            time.sleep(chance.choice([0, 0.002, 0.01, 0.05, 0.2]))
+
+    with ThreadPoolExecutor(5) as pool:
+        list(pool.map(drop, range(200)))
+    time.sleep(2)  # The gauges are a second or so old. One leaked request would run for 20 s more.
+    eventually(lambda: is_idle(service, "slow"), 5)
+    with ThreadPoolExecutor(6) as pool:
+        assert len(list(pool.map(lambda _: api.complete("owl", model="slow"), range(6)))) == 6
+
+
+def test_case_31_overload_is_refused_and_harms_nothing(service, api):
+    [before] = service.replicas("slow")
+    flowing = api.lines("/v1/completions", **ENDLESS)
+    next(flowing)
+    with ThreadPoolExecutor(21) as pool:
+        huge = pool.submit(api.send, "/v1/completions", model="slow", prompt="owl " * 750_000)
+        answers = pool.map(lambda _: api.send("/v1/completions", **ENDLESS | {"max_tokens": 50}), range(20))
+        assert api.http.get("/health/slow", timeout=1).status_code == 200
+        answers = list(answers)
+    refused = [answer for answer in answers if answer.status_code != 200]
+    assert 13 <= len(refused) <= 16
+    assert all(answer.status_code == 429 and answer.headers["retry-after"] for answer in refused)
+    assert huge.result().status_code in (400, 429)
+    assert sum(next(flowing).startswith("data: {") for _ in range(100)) > 80
+    flowing.close()
+    [after] = service.replicas("slow")
+    assert (after["workers"], after["restarts"]) == (before["workers"], 0)

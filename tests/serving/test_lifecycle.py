@@ -1,0 +1,143 @@
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import psutil
+import pytest
+
+from tests.support.checkpoints import SMOL
+from tests.support.engines import model_file
+from tests.support.service import Service, eventually, is_running, with_faults
+from tests.support.streams import stream
+
+
+@pytest.fixture
+def service(tmp_path):
+    with Service(tmp_path) as service:
+        yield service
+
+
+@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
+def test_a_local_run_uses_loopback_only_and_ctrl_c_leaves_no_process(tmp_path, smol):
+    trace = tmp_path / "trace"
+    strace = [
+        "strace",
+        "-D",
+        "-f",
+        "--seccomp-bpf",
+        "-qq",
+        "-e",
+        "trace=connect,bind,sendto,sendmmsg",
+        "-s",
+        "0",
+        "-o",
+        str(trace),
+    ]
+    with Service(tmp_path, {"HF_HUB_OFFLINE": "0"}) as service:
+        service.start(SMOL, wrapper=strace)
+        processes = service.processes()
+        listeners = {
+            each.laddr.ip
+            for process in processes
+            for each in process.net_connections()
+            if each.status == "LISTEN"
+        }
+        assert listeners <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+        with pytest.raises(openai.APIError, match="shutting down"):
+            stream(
+                service.client(),
+                SMOL,
+                max_tokens=4000,
+                disturb=lambda: os.killpg(service.process.pid, signal.SIGINT),
+            )
+        assert service.process.wait(30) == 0
+    assert [process for process in processes if is_running(process.pid)] == []
+    assert "Traceback" not in service.output
+    calls = re.findall(
+        r'(\w+)\(.*?sin6?_port=htons\((\d+)\).*?(?:inet_addr\(|AF_INET6, )"([^"]+)"', trace.read_text()
+    )
+    assert len(calls) > 20
+    assert {call for call in calls if call[2] not in ("127.0.0.1", "::ffff:127.0.0.1", "::1")} == set()
+
+
+def test_sigterm_lets_streams_finish_and_leaves_no_process(service, tiny):
+    service.start(model_file(tiny, runtime_env=with_faults()))
+    processes, client = service.processes(), service.client()
+    assert stream(client).same_answer(stream(client, disturb=service.process.terminate))
+    assert service.process.wait(30) == 0
+    assert [process for process in processes if is_running(process.pid)] == []
+    assert "not running" in service.command("status", status=1)
+
+
+def test_no_blocking_returns_and_shutdown_drains(service, tiny):
+    arguments = service.model_arguments(model_file(tiny, runtime_env=with_faults(0.02)))
+    printed = service.command("run", *arguments, "--port", str(service.port), "--no-blocking")
+    owner = psutil.Process(int(re.search(r"runs as process (\d+)", printed)[1]))
+    processes = [owner, *owner.children(recursive=True)]
+    try:
+        with ThreadPoolExecutor() as pool:
+            stopping = []
+            answer = stream(
+                service.client(), disturb=lambda: stopping.append(pool.submit(service.command, "shutdown"))
+            )
+        assert answer.usage[1] == 200
+        assert "stopped" in stopping[0].result()
+        eventually(lambda: not any(is_running(process.pid) for process in processes), 5)
+    finally:
+        if is_running(owner.pid):
+            owner.terminate()
+
+
+def test_a_port_in_use_is_one_message(service, tiny):
+    with socket.create_server(("127.0.0.1", service.port)):
+        printed = service.command("run", "--model", str(tiny), "--port", str(service.port), status=1)
+    assert (
+        printed
+        == f"Error: Cannot listen on 127.0.0.1:{service.port}: Address already in use. Choose another --port or --host.\n"
+    )
+
+
+def test_too_little_memory_is_one_message(service, tiny):
+    arguments = service.model_arguments(model_file(tiny, policy={"max_batch_total_tokens": 2_000_000_000}))
+    [line] = service.command("run", *arguments, "--port", str(service.port), status=1).splitlines()
+    assert re.match(
+        r"Error: tiny needs [\d.]+ GB of memory, but the cluster has [\d.]+ GB of memory\. Change", line
+    )
+
+
+def test_listening_beyond_loopback_without_a_key_warns(service, tmp_path):
+    arguments = [
+        "run",
+        *service.model_arguments(model_file(tmp_path / "absent")),
+        "--host",
+        "0.0.0.0",
+        "--port",
+        str(service.port),
+    ]
+    assert "Warning: anyone who can reach" in service.command(*arguments, status=1)
+    service.env["AVIARY_API_KEY"] = "sk-made-up"
+    assert "Warning" not in service.command(*arguments, status=1)
+
+
+def test_check_needs_no_cluster(service, tiny):
+    report = json.loads(service.command("check", "--model", str(tiny), "--json"))
+    assert (report["ok"], report["models"][tiny.name]["context"]) == (True, 2048)
+    assert service.command("check", "--model", "acme/dodo", "--config-only") == "acme/dodo: valid\n"
+    assert "No Ray cluster answers" in service.command(
+        "status", "--address", f"127.0.0.1:{service.port}", status=1
+    )
+
+
+def test_help_imports_neither_torch_nor_ray():
+    printed = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "aviary.cli", "--help"], capture_output=True, text=True
+    )
+    assert "shutdown" in printed.stdout
+    assert not re.search(r"\| +(torch|ray)$", printed.stderr, re.MULTILINE)

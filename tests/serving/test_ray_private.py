@@ -1,0 +1,34 @@
+"""Fails when Ray changes what aviary.serving.ray_private replaces. Its other calls run in every service test."""
+
+import inspect
+
+from ray import serve
+from ray._private import node, services
+from ray.serve._private import client, replica
+
+from aviary.serving import ray_private
+
+
+def test_the_dashboard_and_monitors_start_only_through_the_methods_that_we_replace():
+    source = inspect.getsource(node)
+    for name in ("start_api_server", "start_monitor", "start_log_monitor"):
+        assert (
+            source.count(f"services.{name}(")
+            == inspect.getsource(getattr(node.Node, name)).count(f"services.{name}(")
+            == 1
+        )
+    assert "utils.get_dashboard_dependency_error()" in inspect.getsource(services.start_raylet)
+    original = node.Node.start_api_server
+    with ray_private.without_dashboard():
+        assert node.Node.start_api_server is not original
+    assert node.Node.start_api_server is original
+
+
+def test_a_replica_opens_its_port_through_the_function_that_we_replace():
+    source = inspect.getsource(replica)
+    assert source.count('"[::]:0"') == source.count('add_port_to_grpc_server(self._server, "[::]:0")') == 1
+
+
+def test_a_code_version_reaches_the_controller():
+    assert ray_private.with_code_version(serve.deployment(name="a")(object), "v").version == "v"
+    assert "deployment._version or" in inspect.getsource(client)

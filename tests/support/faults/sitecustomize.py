@@ -1,0 +1,39 @@
+"""Faults for a worker's engine. A model file's runtime_env puts this folder on the path; see `with_faults`."""
+
+import os
+import time
+
+from aviary.serving.engine_loop import EngineLoop
+
+POISON_SEED, RAISING_SEED, HANGING_SEED, SLOW_SEED = 6660, 6661, 6662, 6663
+
+_construct = EngineLoop.__init__
+
+
+def _construct_faulty(loop, engine, send):
+    step, add, progress, seeds, extra = engine.step, engine.add, engine.progress, set(), [0]
+
+    def add_and_note(key, generation):
+        seeds.add(generation.job.sampling.seed)
+        add(key, generation)
+
+    def faulty_step():
+        time.sleep(float(os.environ["STEP_DELAY_S"]))
+        if POISON_SEED in seeds:
+            os._exit(1)
+        if RAISING_SEED in seeds:
+            raise ValueError("words from a prompt")
+        if HANGING_SEED in seeds:
+            time.sleep(3600)
+        for _ in range(60 if SLOW_SEED in seeds else 0):  # A six-second step that is getting on.
+            time.sleep(0.1)
+            extra[0] += 1
+        seeds.clear()
+        return step()
+
+    engine.add, engine.step, engine.progress = add_and_note, faulty_step, lambda: progress() + extra[0]
+    _construct(loop, engine, send)
+
+
+if __name__ == "sitecustomize":
+    EngineLoop.__init__ = _construct_faulty

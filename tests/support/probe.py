@@ -1,0 +1,22 @@
+"""Answers each line of input with the service's status, far quicker than a command could."""
+
+import json
+import sys
+
+from aviary.serving.connection import join_cluster
+
+join_cluster(sys.argv[1])
+
+import ray  # noqa: E402
+
+from aviary.serving.service import Service  # noqa: E402
+
+for _ in sys.stdin:
+    groups = [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
+    actors = [actor for actor in ray._private.state.actors().values() if actor["State"] != "DEAD"]
+    service = Service.find()
+    extras = {
+        "placement_groups": len(groups),
+        "actors": {actor["Pid"]: actor["ActorClassName"] for actor in actors},
+    }
+    print("status", json.dumps((service.status() if service else {}) | extras), flush=True)

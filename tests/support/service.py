@@ -1,0 +1,151 @@
+"""Runs the real `aviary` command."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import openai
+import psutil
+import yaml
+
+from tests.support.wire import Api
+
+AVIARY = str(Path(sys.executable).with_name("aviary"))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def eventually(condition, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still false after {timeout_s} s"
+        time.sleep(0.1)
+    return result
+
+
+def is_running(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def with_faults(step_delay_s=0.01):
+    """A runtime_env that slows a tiny model's steps, and lets certain seeds break its worker."""
+    variables = {"PYTHONPATH": str(Path(__file__).with_name("faults")), "STEP_DELAY_S": str(step_delay_s)}
+    return {"env_vars": variables}
+
+
+class Service:
+    """`start` runs it, and leaving the `with` block stops it."""
+
+    def __init__(self, folder, env=None, address=None):
+        self.folder, self.port = folder, free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.env = (
+            os.environ
+            | {"AVIARY_CACHE": str(folder / "cache"), "RAY_TMPDIR": str(folder), "no_proxy": "127.0.0.1"}
+            | (env or {})
+        )
+        self.process = self._probe = None
+        self._address = address or self.url
+        self._files = 0
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close_probe()
+        if self.process and self.process.poll() is None:
+            processes = self.processes()
+            self.process.send_signal(2)
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(30)
+            for process in processes:
+                with suppress(psutil.Error):
+                    process.kill()
+
+    def model_arguments(self, *models):
+        arguments = []
+        for model in models:
+            if isinstance(model, dict):
+                self._files += 1
+                path = self.folder / f"model-{self._files}.yaml"
+                path.write_text(yaml.safe_dump(model))
+                model = path
+            arguments += ["--model", str(model)]
+        return arguments
+
+    def start(self, *models, flags=(), wrapper=()):
+        command = [*wrapper, AVIARY, "run", *self.model_arguments(*models), "--port", str(self.port), *flags]
+        with (self.folder / "output").open("w") as output:
+            self.process = subprocess.Popen(
+                command, env=self.env, stdout=output, stderr=output, start_new_session=True
+            )
+        eventually(lambda: "Aviary is ready" in self.output or self.process.poll() is not None, 240)
+        assert "Aviary is ready" in self.output, self.output
+        return self
+
+    @property
+    def output(self):
+        return (self.folder / "output").read_text()
+
+    def processes(self):
+        owner = psutil.Process(self.process.pid)
+        return [owner, *owner.children(recursive=True)]
+
+    def command(self, *arguments, status=0):
+        """Return all that it printed."""
+        result = subprocess.run(
+            [AVIARY, *arguments], env=self.env, capture_output=True, text=True, timeout=240
+        )
+        assert result.returncode == status, result.stdout + result.stderr
+        assert "Traceback" not in result.stderr, result.stderr
+        return result.stdout + result.stderr
+
+    def apply(self, *models, flags=(), status=0):
+        return self.command("apply", *self.model_arguments(*models), *flags, status=status)
+
+    def status(self):
+        if not self._probe:
+            command = [sys.executable, str(Path(__file__).with_name("probe.py")), self._address]
+            pipe = subprocess.PIPE
+            self._probe = subprocess.Popen(command, env=self.env, stdin=pipe, stdout=pipe, text=True)
+        print(file=self._probe.stdin, flush=True)
+        return json.loads(next(line for line in self._probe.stdout if line.startswith("status "))[7:])
+
+    def close_probe(self):
+        if self._probe:
+            self._probe.communicate(timeout=30)
+            self._probe = None
+
+    def model(self, model):
+        return self.status()["models"][model]
+
+    def replicas(self, model, count=1):
+        """Wait until exactly so many exist, all of them ready."""
+
+        def ready():
+            replicas = self.model(model)["replicas"]
+            return len(replicas) == count and all(each["state"] == "ready" for each in replicas) and replicas
+
+        return eventually(ready, 90)
+
+    def logs(self):
+        folder = Path(json.loads(self.command("status", "--json"))["logs"])
+        return self.output + "".join(
+            path.read_text(errors="replace") for path in folder.rglob("*") if path.is_file()
+        )
+
+    def api(self, model=None, key=None):
+        return Api(self.url, model, key)
+
+    def client(self, key="none", kind=openai.OpenAI):
+        return kind(base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=120)

@@ -1,0 +1,74 @@
+"""Streams read through the openai client, and steady load made of them."""
+
+import threading
+import time
+from collections import defaultdict
+from itertools import count
+from typing import NamedTuple
+
+from tests.support.wire import user
+
+
+class Streamed(NamedTuple):
+    texts: dict  # By choice. Tool calls are spelt out.
+    finishes: dict
+    usage: tuple
+    pause_s: float  # The longest between two chunks.
+
+    def same_answer(self, other):
+        return self[:3] == other[:3]
+
+
+def stream(client, model="tiny", *, prompt="owl", disturb=None, after=10, **body):
+    """Call `disturb` once `after` chunks have come."""
+    body = {"seed": 731, "max_tokens": 200, "ignore_eos": True} | body
+    texts, finishes, usage, pause_s, last = defaultdict(str), {}, None, 0, None
+    chunks = client.chat.completions.create(
+        model=model,
+        messages=user(prompt),
+        stream=True,
+        stream_options={"include_usage": True},
+        extra_body=body,
+    )
+    for number, chunk in enumerate(chunks):
+        pause_s, last = max(pause_s, time.monotonic() - (last or time.monotonic())), time.monotonic()
+        for choice in chunk.choices:
+            calls = [
+                (call.function.name or "") + call.function.arguments for call in choice.delta.tool_calls or ()
+            ]
+            texts[choice.index] += (choice.delta.content or "") + "".join(calls)
+            finishes[choice.index] = choice.finish_reason
+        usage = chunk.usage and (chunk.usage.prompt_tokens, chunk.usage.completion_tokens)
+        if disturb and number == after:
+            assert not any(finishes.values())
+            disturb()
+            disturb = None
+    assert disturb is None
+    return Streamed(dict(texts), finishes, usage, pause_s)
+
+
+class SteadyLoad:
+    """Clients that call `ask(number)` over and over, for as long as the `with` block lasts."""
+
+    def __init__(self, ask, clients=3):
+        self.answers, self.errors = [], []
+        self._ask, self._numbers, self._stopping = ask, count(), threading.Event()
+        self._threads = [threading.Thread(target=self._run) for _ in range(clients)]
+
+    def __enter__(self):
+        for thread in self._threads:
+            thread.start()
+        return self
+
+    def __exit__(self, *_):
+        self._stopping.set()
+        for thread in self._threads:
+            thread.join()
+
+    def _run(self):
+        while not self._stopping.is_set():
+            try:
+                self.answers.append(self._ask(next(self._numbers)))
+            except Exception as error:
+                self.errors.append(error)
+                time.sleep(0.1)

@@ -1,0 +1,116 @@
+import json
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tests.support.service import Service
+
+COMMIT, OLD_COMMIT = "a" * 40, "b" * 40
+
+
+@pytest.fixture(scope="module")
+def hub(tiny):
+    """A Hub with one model, acme/gated, which needs a token. `hub.paths` lists the requests."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            path = self.path.partition("?")[0]
+            server.paths.append(path)
+            commit = OLD_COMMIT if "/old" in path or OLD_COMMIT in path else COMMIT
+            if "acme/gated" not in path:
+                self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
+            elif self.headers["authorization"] != "Bearer hf_right":
+                self.answer(403, b"", {"X-Error-Code": "GatedRepo"})
+            elif "/revision/none" in path:
+                self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
+            elif path.startswith("/api/"):
+                files = [{"rfilename": file.name, "size": file.stat().st_size} for file in tiny.iterdir()]
+                self.answer(
+                    200, json.dumps({"id": "acme/gated", "sha": commit, "siblings": files}).encode(), {}
+                )
+            else:
+                name = path.rpartition("/")[2]
+                self.answer(200, (tiny / name).read_bytes(), {"X-Repo-Commit": commit, "ETag": f'"{name}"'})
+
+        do_HEAD = do_GET
+
+        def answer(self, status, body, headers):
+            self.send_response(status)
+            for name, value in (headers | {"Content-Length": len(body)}).items():
+                self.send_header(name, str(value))
+            self.end_headers()
+            self.wfile.write(body if self.command == "GET" else b"")
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.paths = []
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def service(tmp_path, hub):
+    hub.paths.clear()
+    env = {
+        "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+        "HF_HOME": str(tmp_path / "hf"),
+        "HF_HUB_OFFLINE": "0",
+    }
+    with Service(
+        tmp_path, env | {"HF_HUB_CACHE": str(tmp_path / "hf/hub"), "HF_TOKEN": "hf_wrong"}
+    ) as service:
+        yield service
+
+
+def at_revision(revision):
+    return {"engine_config": {"model_id": "acme/gated", "model_init_kwargs": {"revision": revision}}}
+
+
+@pytest.mark.parametrize(
+    ("model", "words"), [("acme/dodo", "Check the spelling"), ("acme/gated", "set HF_TOKEN")]
+)
+def test_an_unknown_or_gated_model_is_one_message(service, model, words):
+    [line] = service.command("run", "--model", model, "--port", str(service.port), status=1).splitlines()
+    assert line.startswith(f"Error: {model} is ")
+    assert words in line
+
+
+def test_check_downloads_no_weights_and_the_token_and_revision_reach_the_workers(service, hub):
+    service.env["HF_TOKEN"] = "hf_right"
+    assert "no revision 'none'" in service.command(
+        "check", *service.model_arguments(at_revision("none")), status=1
+    )
+    assert "fits" in service.command("check", *service.model_arguments(at_revision("old")))
+    assert not any("safetensors" in path for path in hub.paths)
+
+    del service.env["HF_TOKEN"]
+    service.start(
+        {
+            "engine_config": {"model_id": "cold", "hf_model_id": "/none"},
+            "deployment_config": {"autoscaling_config": {"min_replicas": 0}},
+        }
+    )
+    service.env["HF_TOKEN"] = "hf_right"  # The cluster began without it.
+    service.apply(at_revision("old"))
+    assert service.api("acme/gated").complete("owl", max_tokens=1)["usage"]["completion_tokens"] == 1
+    assert f"/acme/gated/resolve/{OLD_COMMIT}/model.safetensors" in hub.paths
+    assert "hf_right" not in service.logs()
+
+
+@pytest.mark.parametrize("with_ref", [True, False])
+def test_a_cache_that_another_tool_filled_needs_no_hub(service, hub, tiny, tmp_path, with_ref):
+    cache = tmp_path / "hf/hub/models--acme--wren"
+    shutil.copytree(tiny, cache / "snapshots" / COMMIT)
+    service.env["HF_ENDPOINT"] = f"http://127.0.0.1:{service.port}"  # Nothing listens there.
+    if with_ref:
+        (cache / "refs").mkdir()
+        (cache / "refs/main").write_text(COMMIT)
+    assert "fits" in service.command("check", "--model", "acme/wren")
+    with (cache / "snapshots" / COMMIT / "model.safetensors").open("r+b") as file:
+        file.truncate(50_000)
+    assert "the download failed" in service.command("check", "--model", "acme/wren", status=1)

@@ -1,0 +1,184 @@
+"""Case 40, against SeaweedFS on loopback."""
+
+import json
+import shutil
+import socket
+import subprocess
+import threading
+from contextlib import contextmanager, suppress
+
+import boto3
+import pytest
+from botocore.config import Config
+
+from aviary.config.schema import EngineConfig
+from aviary.errors import SetupError
+from aviary.weights.fetch import fetch
+from tests.support.checkpoints import make_tiny
+from tests.support.service import Service, eventually, free_port
+
+pytestmark = pytest.mark.skipif(not shutil.which("weed"), reason="needs SeaweedFS's `weed` on the PATH")
+
+CREDENTIALS = {
+    "AWS_ACCESS_KEY_ID": "keeper",
+    "AWS_SECRET_ACCESS_KEY": "made-up-secret",
+    "AWS_DEFAULT_REGION": "us-east-1",
+}
+IDENTITIES = [
+    {
+        "name": "keeper",
+        "credentials": [{"accessKey": "keeper", "secretKey": "made-up-secret"}],
+        "actions": ["Admin"],
+    },
+    {"name": "anonymous", "actions": ["Read:public", "List:public"]},
+]
+SECOND_SHARD = "model-00002-of-00003.safetensors"
+
+
+@pytest.fixture(scope="module")
+def sharded(tmp_path_factory):
+    folder = make_tiny(tmp_path_factory.mktemp("sharded"), shard_size="250KB")
+    assert (folder / SECOND_SHARD).exists()
+    return folder
+
+
+@pytest.fixture(scope="module")
+def s3_port(tmp_path_factory, sharded):
+    folder, port = tmp_path_factory.mktemp("weed"), free_port()
+    (folder / "s3.json").write_text(json.dumps({"identities": IDENTITIES}))
+    flags = [
+        "-ip=127.0.0.1",
+        "-ip.bind=127.0.0.1",
+        "-master.telemetry=false",
+        f"-dir={folder}",
+        "-s3",
+        f"-s3.port={port}",
+    ]
+    flags += [
+        f"-s3.config={folder}/s3.json",
+        "-s3.port.iceberg=0",
+        "-master.volumeSizeLimitMB=16",
+        "-volume.max=100",
+    ]
+    names = ["master.port", "volume.port", "filer.port"]
+    flags += [
+        f"-{name}={free_port()}" for name in (*names, *(f"{name}.grpc" for name in names), "s3.port.grpc")
+    ]
+    client = boto3.client(
+        "s3",
+        "us-east-1",
+        endpoint_url=f"http://127.0.0.1:{port}",
+        aws_access_key_id="keeper",
+        aws_secret_access_key="made-up-secret",
+        config=Config(retries={"max_attempts": 0}),
+    )
+
+    def has_started():
+        with suppress(Exception):
+            return client.list_buckets()
+
+    with (folder / "log").open("w") as log:
+        server = subprocess.Popen(["weed", "server", *flags], stdout=log, stderr=log, cwd=folder)
+    try:
+        eventually(has_started)
+        for bucket in ("private", "public"):
+            client.create_bucket(Bucket=bucket)
+            for file in sharded.iterdir():
+                client.put_object(Bucket=bucket, Key=f"wren/{file.name}", Body=file.read_bytes())
+        yield port
+    finally:
+        server.kill()
+        server.wait()
+
+
+@contextmanager
+def relay(s3_port):
+    """A way to the server that can cut the second shard short. Once it is closed, the server is out of reach."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    state = type(
+        "State", (), {"cutting": False, "asked": [], "url": f"http://127.0.0.1:{listener.getsockname()[1]}"}
+    )
+
+    def carry(client):
+        with suppress(OSError), client, socket.create_connection(("127.0.0.1", s3_port)) as server:
+            request = client.recv(1 << 16)
+            state.asked.append(request.partition(b" HTTP")[0].decode())
+            server.sendall(request.replace(b"\r\n", b"\r\nConnection: close\r\n", 1))
+            reply = server.makefile("rb").read()
+            is_cut = state.cutting and request.startswith(b"GET") and SECOND_SHARD.encode() in request
+            client.sendall(reply[: len(reply) // 2] if is_cut else reply)
+
+    def accept():
+        with suppress(OSError):
+            while True:
+                threading.Thread(target=carry, args=(listener.accept()[0],), daemon=True).start()
+
+    threading.Thread(target=accept, daemon=True).start()
+    try:
+        yield state
+    finally:
+        listener.shutdown(socket.SHUT_RDWR)
+        listener.close()
+
+
+@pytest.fixture(autouse=True)
+def environment(monkeypatch, tmp_path):
+    for name, value in (
+        CREDENTIALS | {"AVIARY_CACHE": str(tmp_path / "cache"), "no_proxy": "127.0.0.1"}
+    ).items():
+        monkeypatch.setenv(name, value)
+
+
+def mirrored(url, uri="s3://private/wren/", **options):
+    return {"model_id": "wren", "s3_mirror_config": {"bucket_uri": uri, "endpoint_url": url} | options}
+
+
+def copy(engine_config, **options):
+    return fetch(EngineConfig.model_validate(engine_config), weights=True, **options)
+
+
+def same_files(folder, original):
+    return all((folder / file.name).read_bytes() == file.read_bytes() for file in original.iterdir())
+
+
+def test_a_public_bucket_needs_no_credentials_and_progress_is_reported(s3_port, sharded):
+    seen = []
+    config = mirrored(f"http://127.0.0.1:{s3_port}", "s3://public/wren", anonymous=True)
+    assert same_files(copy(config, progress=lambda *counts: seen.append(counts)), sharded)
+    assert seen[-1] == (sum(file.stat().st_size for file in sharded.glob("*.safetensors")),) * 2
+
+
+def test_a_denied_or_empty_bucket_names_the_uri_and_the_cause(s3_port):
+    url = f"http://127.0.0.1:{s3_port}"
+    with pytest.raises(SetupError, match="s3://private/wren: S3 answered AccessDenied"):
+        copy(mirrored(url, anonymous=True))
+    with pytest.raises(SetupError, match="s3://private/lark is empty"):
+        copy(mirrored(url, "s3://private/lark"))
+
+
+def test_a_partial_download_is_never_trusted(s3_port):
+    with relay(s3_port) as way:
+        way.cutting = True
+        with pytest.raises(SetupError, match=f"s3://private/wren/{SECOND_SHARD}: the download failed"):
+            copy(mirrored(way.url))
+    with pytest.raises(SetupError, match="s3://private/wren: the download failed"):
+        copy(mirrored(way.url))
+
+
+def test_two_replicas_share_one_download_and_a_complete_cache_starts_offline(s3_port, sharded, tmp_path):
+    with Service(tmp_path) as service:
+        with relay(s3_port) as way:
+            way.cutting = True
+            with pytest.raises(SetupError):
+                copy(mirrored(way.url))
+            way.cutting, way.asked[:] = False, []
+            model = {
+                "engine_config": mirrored(way.url),
+                "deployment_config": {"autoscaling_config": {"min_replicas": 2}},
+            }
+            service.start(model)
+        assert way.asked.count(f"GET /private/wren/{SECOND_SHARD}") == 1
+        answer = service.api("wren").text("owl", seed=1)
+        assert "rolled over" in service.apply(model | {"deployment_config": {}}, flags=["--force"])
+        assert service.api("wren").text("owl", seed=1) == answer
+    assert same_files(copy(mirrored(way.url)), sharded)
