@@ -28,12 +28,14 @@ def main():
     args = parser.parse_args()
     [config] = load_models([args.model])
     kernels = select_kernels(resolve_dtype(config), usable_cores())
-    decoder = Decoder(fetch(config.engine_config, weights=True), kernels)
+    decoder = Decoder(
+        fetch(config.engine_config, weights=True), kernels, config.engine_config.model_init_kwargs
+    )
     decoder.allocate(num_blocks=1024, max_rows=1024, max_positions=8192)
     spec = decoder.spec
     head = spec.vocab_size * spec.hidden_size
-    body = plan_shard(spec, Place()).parameters(spec) - head * (1 if spec.tied_head else 2)
-    print(f"{kernels.name}: sequences, tokens, context, ms, GB/s of weights, GFLOP/s in products")
+    body = plan_shard(spec, Place()).layer_parameters(spec)
+    print(f"{kernels.name}: sequences, tokens, context, ms, GB/s of weights, GFLOP/s, ms in attention")
     for shape in args.shapes.split():
         sequences, tokens, before = map(int, shape.split(","))
         width = (before + tokens) // BLOCK_TOKENS + 1
@@ -50,7 +52,8 @@ def main():
         flops = 2 * sequences * (tokens * body + head)
         print(
             f"{sequences:3} {tokens:4} {before:5} {seconds * 1e3:8.1f} "
-            f"{kernels.weight_bytes / seconds / 1e9:6.1f} {flops / seconds / 1e9:6.0f}"
+            f"{kernels.weight_bytes / seconds / 1e9:6.1f} {flops / seconds / 1e9:6.0f} "
+            f"{decoder.timings().get('attention', 0) * 1e3:7.1f}"
         )
 
 

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <limits>
 
+#include "cache_formats.h"
 #include "step.h"
 
 namespace aviary::AVIARY_ISA {
@@ -14,17 +15,23 @@ namespace aviary::AVIARY_ISA {
 constexpr int kBlockTokens = 16;
 
 // The cache holds a page for each block and KV head: keys as [dimension pair][token], so that a
-// vector scores several tokens at once, then values as [token][dimension pair].
+// vector scores several tokens at once, then values as [token][dimension pair], and then, if the
+// format has them, the keys' units and the values'.
+template <class Format>
 struct Attention {
+    using Word = typename Format::Word;
+
     Rows qkv;
-    uint32_t* cache;
+    Word* cache;
     const float* rotations;  // For each position, its cosines and then its sines.
     int heads, kv_heads, head_dim;
     float scale;
     Rows out;
 
     static constexpr int value_pairs(int head_dim) { return round_up(head_dim / 2, kLanes); }
-    static constexpr int page_pairs(int head_dim) { return kBlockTokens * (head_dim / 2 + value_pairs(head_dim)); }
+    static constexpr int page_bytes(int head_dim) {
+        return kBlockTokens * ((head_dim / 2 + value_pairs(head_dim)) * sizeof(Word) + Format::kScaled * 2 * sizeof(float));
+    }
 
     void operator()(Step& step) const {
         const Batch& batch = step.batch;
@@ -57,8 +64,16 @@ private:
     };
 
     int group() const { return heads / kv_heads; }
-    uint32_t* keys(int block, int head) const { return cache + (size_t(block) * kv_heads + head) * page_pairs(head_dim); }
-    uint32_t* values(int block, int head) const { return keys(block, head) + kBlockTokens * head_dim / 2; }
+    Word* keys(int block, int head) const { return cache + (size_t(block) * kv_heads + head) * (page_bytes(head_dim) / sizeof(Word)); }
+    Word* values(int block, int head) const { return keys(block, head) + kBlockTokens * head_dim / 2; }
+    float* units(int block, int head) const { return reinterpret_cast<float*>(values(block, head) + kBlockTokens * value_pairs(head_dim)); }
+
+    template <int Size>
+    static void apply_units(const float* units, float* scores) {
+        if constexpr (Format::kScaled) {
+            for (int i = 0; i < Size * kBlockTokens; i += kLanes) store(scores + i, load(scores + i) * load(units + i % kBlockTokens));
+        }
+    }
 
     void rotate_and_cache(float* row, int position, int slot) const {
         const int half = head_dim / 2, block = slot / kBlockTokens, token = slot % kBlockTokens;
@@ -70,12 +85,13 @@ private:
                 head[half + i] = b * cos[i] + a * sin[i];
             }
         }
-        const auto pair = [](const float* at) { return to_bfloat16(at[0]) | uint32_t{to_bfloat16(at[1])} << 16; };
         for (int head = 0; head < kv_heads; ++head) {
             const float *key = row + (heads + head) * head_dim, *value = key + kv_heads * head_dim;
-            uint32_t *key_to = keys(block, head) + token, *value_to = values(block, head) + token * value_pairs(head_dim);
-            for (int i = 0; i < half; ++i) key_to[i * kBlockTokens] = pair(key + 2 * i);
-            for (int i = 0; i < half; ++i) value_to[i] = pair(value + 2 * i);
+            const float key_unit = Format::unit_for(key, head_dim), value_unit = Format::unit_for(value, head_dim);
+            if (Format::kScaled) units(block, head)[token] = key_unit, units(block, head)[kBlockTokens + token] = value_unit;
+            Word *key_to = keys(block, head) + token, *value_to = values(block, head) + token * value_pairs(head_dim);
+            for (int i = 0; i < half; ++i) key_to[i * kBlockTokens] = Format::encode(key + 2 * i, key_unit);
+            for (int i = 0; i < half; ++i) value_to[i] = Format::encode(value + 2 * i, value_unit);
         }
     }
 
@@ -87,6 +103,7 @@ private:
         float* sums = scratch.get<float>(Size * (4 * pairs + blocks * kBlockTokens));  // [pair vector][query][2]
         float* queries = sums + Size * 2 * pairs;                                       // [dimension][query]
         float* scores = queries + Size * 2 * pairs;                                     // [block][query][token]
+        const auto upcoming = [&](int block) { return tile.blocks[std::min(block + 2, blocks - 1)]; };  // To prefetch.
         const auto row_of = [&](int q) { return (tile.first + q) / group(); };
         const auto column_of = [&](int q) { return (tile.kv_head * group() + (tile.first + q) % group()) * head_dim; };
 
@@ -95,8 +112,9 @@ private:
             for (int i = 0; i < head_dim; ++i) queries[i * Size + q] = query[i] * scale;
         }
         for (int block = 0; block < blocks; ++block) {
-            const uint32_t* next = keys(tile.blocks[std::min(block + 1, blocks - 1)], tile.kv_head);
+            const Word* next = keys(upcoming(block), tile.kv_head);
             score<Size>(queries, keys(tile.blocks[block], tile.kv_head), next, scores + block * Size * kBlockTokens);
+            apply_units<Size>(units(tile.blocks[block], tile.kv_head), scores + block * Size * kBlockTokens);
         }
         float totals[Size];
         for (int q = 0; q < Size; ++q)
@@ -104,7 +122,9 @@ private:
         std::fill_n(sums, Size * 2 * pairs, 0.f);
         for (int block = 0; block < blocks; ++block) {
             const int tokens = std::min(kBlockTokens, length - block * kBlockTokens);
-            weigh<Size>(scores + block * Size * kBlockTokens, values(tile.blocks[block], tile.kv_head), tokens, sums);
+            apply_units<Size>(units(tile.blocks[block], tile.kv_head) + kBlockTokens, scores + block * Size * kBlockTokens);
+            const Word* next = values(upcoming(block), tile.kv_head);
+            weigh<Size>(scores + block * Size * kBlockTokens, values(tile.blocks[block], tile.kv_head), next, tokens, sums);
         }
         for (int q = 0; q < Size; ++q) {
             float* to = out[row_of(q)] + column_of(q);
@@ -118,19 +138,16 @@ private:
     }
 
     template <int Size>
-    [[gnu::noinline]] void score(const float* queries, const uint32_t* page, const uint32_t* next, float* scores) const {
+    [[gnu::noinline]] void score(const float* queries, const Word* page, const Word* next, float* scores) const {
         Floats sums[Size][kBlockVectors] = {};
         const int key_pairs = kBlockTokens * head_dim / 2;
-        for (const uint32_t* end = page + key_pairs; page < end; page += kBlockTokens, next += kBlockTokens) {
+        _Pragma("GCC unroll 2") for (const Word* end = page + key_pairs; page < end; page += kBlockTokens, next += kBlockTokens) {
             __builtin_prefetch(next);
-            __builtin_prefetch(page + key_pairs, 0, 2);  // This page's values.
             AVIARY_UNROLL for (int half = 0; half < 2; ++half, queries += Size) {
                 asm("" : "+r"(page));  // Load the pairs again: keeping them would spill a sum.
                 Floats key[kBlockVectors];
-                AVIARY_UNROLL for (int v = 0; v < kBlockVectors; ++v) {
-                    const auto pairs = load<Pairs>(page + v * kLanes);
-                    key[v] = half ? second_of(pairs) : first_of(pairs);
-                }
+                AVIARY_UNROLL for (int v = 0; v < kBlockVectors; ++v)
+                    key[v] = half ? Format::second(page + v * kLanes) : Format::first(page + v * kLanes);
                 AVIARY_UNROLL for (int q = 0; q < Size; ++q) {
                     AVIARY_UNROLL for (int v = 0; v < kBlockVectors; ++v)
                         sums[q][v] = mul_add(key[v], splat(queries[q]), sums[q][v]);
@@ -160,14 +177,16 @@ private:
     }
 
     template <int Size>
-    [[gnu::noinline]] void weigh(const float* weights, const uint32_t* page, int tokens, float* totals) const {
+    [[gnu::noinline]] void weigh(const float* weights, const Word* page, const Word* next, int tokens, float* totals) const {
         const int pairs = value_pairs(head_dim);
         for (int i = 0; i < pairs; i += kLanes, totals += Size * 2 * kLanes) {
             Floats sums[2 * Size];
             AVIARY_UNROLL for (int s = 0; s < 2 * Size; ++s) sums[s] = load(totals + s * kLanes);
-            for (int token = 0; token < tokens; ++token) {
-                const auto value = load<Pairs>(page + token * pairs + i);
-                const Floats first = first_of(value), second = second_of(value);
+            _Pragma("GCC unroll 4") for (int token = 0; token < tokens; ++token) {
+                __builtin_prefetch(next);
+                next += kLanes;
+                const Word* value = page + token * pairs + i;
+                const Floats first = Format::first(value), second = Format::second(value);
                 AVIARY_UNROLL for (int q = 0; q < Size; ++q) {
                     const Floats weight = splat(weights[q * kBlockTokens + token]);
                     sums[2 * q] = mul_add(first, weight, sums[2 * q]);

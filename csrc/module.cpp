@@ -1,6 +1,7 @@
 // Python bindings. aviary/kernels/native.py is the only caller: it lays the arrays out and keeps them alive.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -9,6 +10,7 @@
 #include <functional>
 
 #include "attention.h"
+#include "integer_linear.h"
 #include "linear.h"
 #include "sample.h"
 
@@ -18,54 +20,81 @@ namespace aviary::AVIARY_ISA {
 
 using FloatRows = nb::ndarray<float, nb::ndim<2>, nb::device::cpu>;
 using FloatArray = nb::ndarray<float, nb::c_contig, nb::device::cpu>;
+using ByteArray = nb::ndarray<int8_t, nb::c_contig, nb::device::cpu>;
 using IntArray = nb::ndarray<int32_t, nb::c_contig, nb::device::cpu>;
 
 Rows rows_of(const FloatRows& array) { return {array.data(), int(array.shape(1)), size_t(array.stride(0))}; }
 const float* data_of(const std::optional<FloatArray>& array) { return array ? array->data() : nullptr; }
-uint32_t* pairs_of(const IntArray& array) { return reinterpret_cast<uint32_t*>(array.data()); }
-Matrix matrix_of(const IntArray& array) { return {pairs_of(array), int(array.shape(0)), int(array.shape(1))}; }
+
+// The fields of aviary.kernels.packing.Packed: its bytes, bits, input pairs, scales, bias, and whether it is gated.
+using Packed = std::tuple<ByteArray, int, int, std::optional<FloatArray>, std::optional<FloatArray>, bool>;
+
+template <class Body>
+void with_matrix(const Packed& packed, const Body& body) {
+    const auto& [bytes, bits, pairs, scales, bias, gated] = packed;
+    const int panels = bytes.shape(0);
+    if (bits == 16) body(Matrix{reinterpret_cast<const uint32_t*>(bytes.data()), panels, pairs});
+    if (bits == 8) body(Int8Matrix{bytes.data(), data_of(scales), panels, pairs});
+    if (bits == 4) body(Int4Matrix{bytes.data(), data_of(scales), panels, pairs});
+}
 
 // A forward pass, recorded once, so that no Python runs between its operations.
 struct Program {
+    struct Operation {
+        const char* kind;
+        std::function<void(Step&)> run;
+        double seconds = 0;  // In the last pass.
+    };
+
     Pool& pool;
-    std::vector<std::function<void(Step&)>> operations;
+    std::vector<Operation> operations;
     Scratch scratch;
     std::atomic<uint64_t> progress{0};
 
     explicit Program(Pool& pool) : pool(pool) {}
 
-    void embed(IntArray table, int first_token, int num_tokens, FloatRows out) {
-        operations.push_back(Embed{matrix_of(table), first_token, num_tokens, rows_of(out)});
+    void embed(const Packed& table, int first_token, int num_tokens, FloatRows out) {
+        with_matrix(table, [&]<class Table>(Table matrix) {
+            if constexpr (std::is_same_v<Table, Int4Matrix>) throw nb::value_error("Embeddings have at least 8 bits.");
+            else operations.push_back({"other", Embed<Table>{matrix, first_token, num_tokens, rows_of(out)}});
+        });
     }
 
-    void linear(FloatRows x, IntArray weight, std::optional<FloatArray> bias, std::optional<FloatArray> norm,
-                float epsilon, bool gated, bool add, FloatRows out) {
-        const Finish finish = gated ? Finish::gate : add ? Finish::add : Finish::store;
-        operations.push_back(Linear{rows_of(x), matrix_of(weight), data_of(bias), data_of(norm), epsilon, finish, rows_of(out)});
+    void linear(FloatRows x, const Packed& weight, std::optional<FloatArray> norm, float epsilon, bool add, FloatRows out) {
+        const Finish finish = std::get<5>(weight) ? Finish::gate : add ? Finish::add : Finish::store;
+        const Product product{rows_of(x), data_of(std::get<4>(weight)), data_of(norm), epsilon, finish, rows_of(out)};
+        with_matrix(weight, [&]<class Weight>(Weight matrix) {
+            if constexpr (std::is_same_v<Weight, Matrix>) operations.push_back({"products", Linear{product, matrix}});
+            else operations.push_back({"products", IntegerLinear<Weight>{product, matrix}});
+        });
     }
 
-    void attention(FloatRows qkv, IntArray cache, FloatArray rotations, int heads, int kv_heads, int head_dim,
+    void attention(FloatRows qkv, ByteArray cache, bool int8, FloatArray rotations, int heads, int kv_heads, int head_dim,
                    float scale, FloatRows out) {
-        operations.push_back(Attention{rows_of(qkv), pairs_of(cache), rotations.data(), heads, kv_heads, head_dim, scale, rows_of(out)});
+        const auto record = [&]<class Format>(Format) {
+            const auto words = reinterpret_cast<typename Format::Word*>(cache.data());
+            operations.push_back({"attention", Attention<Format>{rows_of(qkv), words, rotations.data(), heads, kv_heads, head_dim, scale, rows_of(out)}});
+        };
+        int8 ? record(Int8Cache{}) : record(Bfloat16Cache{});
     }
 
     void keep_output_rows(const std::vector<FloatRows>& arrays) {
         std::vector<Rows> buffers;
         for (const auto& array : arrays) buffers.push_back(rows_of(array));
-        operations.push_back([buffers](Step& step) {
+        operations.push_back({"other", [buffers](Step& step) {
             step.rows = step.batch.num_outputs;
             for (const Rows& buffer : buffers) {
                 for (int row = 0; row < step.rows; ++row)
                     std::memmove(buffer[row], buffer[step.batch.output_rows[row]], buffer.width * sizeof(float));
             }
-        });
+        }});
     }
 
     void call(nb::handle function) {
-        operations.push_back([function](Step& step) {
+        operations.push_back({"exchanges", [function](Step& step) {
             nb::gil_scoped_acquire python;
             function(step.rows);
-        });
+        }});
     }
 
     void run(IntArray tokens, IntArray positions, IntArray slots, IntArray starts, IntArray tables, IntArray outputs) {
@@ -73,10 +102,19 @@ struct Program {
                           int(tables.shape(0)), int(tables.shape(1)), int(outputs.size())};
         Step step{pool, scratch, batch, int(tokens.size())};
         nb::gil_scoped_release native;
-        for (const auto& operation : operations) {
-            operation(step);
+        auto before = std::chrono::steady_clock::now();
+        for (Operation& operation : operations) {
+            operation.run(step);
             progress.fetch_add(1, std::memory_order_relaxed);
+            const auto now = std::chrono::steady_clock::now();
+            operation.seconds = std::chrono::duration<double>(now - std::exchange(before, now)).count();
         }
+    }
+
+    std::map<std::string, double> timings() const {
+        std::map<std::string, double> seconds;
+        for (const Operation& operation : operations) seconds[operation.kind] += operation.seconds;
+        return seconds;
     }
 };
 
@@ -109,19 +147,21 @@ std::vector<std::string> instruction_sets() {
 
 void bind(nb::module_& module) {
     module.attr("LANES") = kLanes;
-    module.attr("PANEL_COLUMNS") = kPanelColumns;
     module.def("instruction_sets", instruction_sets);
-    module.def("page_pairs", Attention::page_pairs);
+    module.def("page_bytes", [](int head_dim, bool int8) {
+        return int8 ? Attention<Int8Cache>::page_bytes(head_dim) : Attention<Bfloat16Cache>::page_bytes(head_dim);
+    });
     nb::class_<Pool>(module, "Pool").def(nb::init<int>()).def("sample", sample);
     nb::class_<Program>(module, "Program")
         .def(nb::init<Pool&>(), nb::keep_alive<1, 2>())
         .def("embed", &Program::embed)
-        .def("linear", &Program::linear, nb::arg("x"), nb::arg("weight"), nb::arg("bias").none(), nb::arg("norm").none(),
-             nb::arg("epsilon"), nb::arg("gated"), nb::arg("add"), nb::arg("out"))
+        .def("linear", &Program::linear, nb::arg("x"), nb::arg("weight"), nb::arg("norm").none(), nb::arg("epsilon"),
+             nb::arg("add"), nb::arg("out"))
         .def("attention", &Program::attention)
         .def("keep_output_rows", &Program::keep_output_rows)
         .def("call", &Program::call)
         .def("run", &Program::run)
+        .def("timings", &Program::timings)
         .def("progress", [](const Program& program) { return program.progress.load(); });
 }
 

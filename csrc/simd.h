@@ -5,7 +5,7 @@
 #include <cstring>
 #include <utility>
 
-#if defined(AVIARY_AVX512) || defined(AVIARY_AVX2)
+#if defined(__x86_64__)
 #include <immintrin.h>
 #endif
 
@@ -22,9 +22,12 @@ constexpr int kLanes = 8;
 constexpr int kLanes = 4;
 #endif
 constexpr int kCacheLine = 64;
+constexpr float kRounder = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+using HalfShorts = int16_t __attribute__((vector_size(2 * kLanes)));
 // Two bfloat16 values a lane. A bfloat16 is the upper half of a float.
 using Pairs = uint32_t __attribute__((vector_size(4 * kLanes)));
 
@@ -63,6 +66,45 @@ AVIARY_INLINE Floats dot_pairs(Pairs a, Pairs b, Floats sum) {
 #endif
 }
 
+// Adds the products of each lane's two 16-bit values.
+AVIARY_INLINE Ints dot_shorts(Shorts a, Shorts b, Ints sum) {
+#if defined(AVIARY_AVX512)
+    return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+#elif defined(AVIARY_AVX2)
+    sum += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+    asm("" : "+x"(sum));  // Regrouping the additions would spill the sums.
+    return sum;
+#elif defined(AVIARY_PORTABLE) && defined(__x86_64__)
+    return sum + (Ints)_mm_madd_epi16((__m128i)a, (__m128i)b);
+#else
+    const auto low = [](Shorts pairs) { return (Ints)((Pairs)pairs << 16) >> 16; };
+    return sum + low(a) * low(b) + ((Ints)a >> 16) * ((Ints)b >> 16);
+#endif
+}
+
+AVIARY_INLINE Shorts widen_bytes(const void* from) {
+#if defined(AVIARY_AVX512)
+    return (Shorts)_mm512_cvtepi8_epi16(load<__m256i>(from));
+#elif defined(AVIARY_AVX2)
+    return (Shorts)_mm256_cvtepi8_epi16(load<__m128i>(from));
+#else
+    using Bytes = int8_t __attribute__((vector_size(2 * kLanes)));
+    return __builtin_convertvector(load<Bytes>(from), Shorts);
+#endif
+}
+
+AVIARY_INLINE Ints widen_shorts(const void* from) {
+#if defined(AVIARY_AVX512)
+    return (Ints)_mm512_maskz_cvtepi16_epi32(0xffff, load<__m256i>(from));
+#elif defined(AVIARY_AVX2)
+    return (Ints)_mm256_cvtepi16_epi32(load<__m128i>(from));
+#else
+    return __builtin_convertvector(load<HalfShorts>(from), Ints);
+#endif
+}
+
+AVIARY_INLINE HalfShorts round_to_shorts(Floats values) { return __builtin_convertvector((Ints)(values + kRounder), HalfShorts); }
+
 AVIARY_INLINE uint16_t to_bfloat16(float value) {
     const auto bits = load<uint32_t>(&value);
     return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
@@ -95,7 +137,7 @@ AVIARY_INLINE Floats keep_first(Floats values, int count, float filler) {
 AVIARY_INLINE Floats exp(Floats x) {
     const Ints in_range = x > -87.f;
     x = x < 87.f ? x : splat(87.f);
-    const Floats rounder = splat(0x1.8p23f);  // Adding it leaves the nearest integer in the low bits.
+    const Floats rounder = splat(kRounder);
     const Floats shifted = mul_add(x, splat(1.44269504f), rounder);
     const Floats n = shifted - rounder;
     const Floats r = mul_add(n, splat(2.12194440e-4f), mul_add(n, splat(-0.693359375f), x));

@@ -75,14 +75,23 @@ def _read_file(path: Path) -> tuple[str, ModelConfig]:
         if keys[-3:-1] == ("runtime_env", "env_vars"):
             restore_text(document, keys)
     config = validate(document, ModelConfig)
-    return document.place(("engine_config", "model_id")), _anchor_folder(config, path.parent)
+    return document.place(("engine_config", "model_id")), _anchor_folders(config, path.parent)
 
 
-def _anchor_folder(config: ModelConfig, base: Path) -> ModelConfig:
-    """Make a folder of weights absolute, since workers have other working directories."""
-    source = Path(config.engine_config.source).expanduser()
-    for folder in (base / source, source):
-        if (folder / "config.json").is_file():
-            engine = config.engine_config.model_copy(update={"hf_model_id": str(folder.resolve())})
-            return config.model_copy(update={"engine_config": engine})
-    return config
+def _anchor_folders(config: ModelConfig, base: Path) -> ModelConfig:
+    """Make folders of weights absolute, since workers have other working directories."""
+    engine = config.engine_config
+    if folder := _find_folder(engine.source, base):
+        engine = engine.model_copy(update={"hf_model_id": folder})
+    if engine.speculation and engine.draft and (folder := _find_folder(engine.draft.source, base)):
+        engine = engine.model_copy(
+            update={"speculation": engine.speculation.model_copy(update={"model_id": folder})}
+        )
+    return config.model_copy(update={"engine_config": engine})
+
+
+def _find_folder(source: str, base: Path) -> str | None:
+    path = Path(source).expanduser()
+    return next(
+        (str(each.resolve()) for each in (base / path, path) if (each / "config.json").is_file()), None
+    )

@@ -48,6 +48,13 @@ class S3Mirror(Section):
 class ModelInit(Section):
     revision: Name | None = None
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    quantize: Literal["int8", "int4"] | None = None
+    kv_cache_dtype: Literal["auto", "int8"] = "auto"
+
+    @property
+    def weight_bits(self) -> int:
+        """16 stands for any width that is not quantized."""
+        return {None: 16, "int8": 8, "int4": 4}[self.quantize]
 
 
 class Policy(Section):
@@ -126,6 +133,21 @@ class Generation(Section):
     prompt_format: PromptFormat | None = None
 
 
+class Speculation(Section):
+    method: Literal["ngram", "draft"]
+    model_id: Name | None = None
+    revision: Name | None = None
+    s3_mirror_config: S3Mirror | None = None
+
+    @model_validator(mode="after")
+    def _names_its_draft(self) -> Self:
+        if self.method == "draft" and not self.model_id:
+            raise Conflict("method", "needs a model_id beside it: the draft model's Hub id or folder")
+        if self.method == "ngram" and (unused := sorted(self.model_fields_set - {"method"})):
+            raise Conflict(unused[0], "applies only to `method: draft`")
+        return self
+
+
 class EngineConfig(Section):
     model_id: Annotated[Name, AfterValidator(_printable)]
     hf_model_id: Name | None = None
@@ -136,6 +158,18 @@ class EngineConfig(Section):
     model_init_kwargs: ModelInit = ModelInit()
     scheduler: Scheduler = Scheduler()
     generation: Generation = Generation()
+    speculation: Speculation | None = None
+
+    @property
+    def draft(self) -> "EngineConfig | None":
+        """The draft model. Its precision cannot change an answer, so it takes the quickest."""
+        if not self.speculation or not self.speculation.model_id:
+            return None
+        return EngineConfig(
+            model_id=self.speculation.model_id,
+            s3_mirror_config=self.speculation.s3_mirror_config,
+            model_init_kwargs=ModelInit(revision=self.speculation.revision, quantize="int8"),
+        )
 
     @property
     def source(self) -> str:

@@ -63,9 +63,9 @@ def load_keys(path: Path | None) -> tuple[ApiKey, ...]:
     keys = {text: ApiKey(digest=digest_key(text.encode())) for text in texts if text}
     if path:
         document = read_document(path, is_secret=True)
-        for keys in list(document.spellings):
-            if keys[:-1] == ("keys",):  # A key of digits is text.
-                restore_text(document, keys)
+        for place in list(document.spellings):
+            if place[:-1] == ("keys",):  # A key of digits is text.
+                restore_text(document, place)
         seen = set()
         for index, entry in enumerate(validate(document, _KeyFile).keys):
             if entry.key in seen:

@@ -1,6 +1,7 @@
 """One job inside the engine: how its next token is drawn, and when it ends."""
 
 import struct
+from contextlib import suppress
 from hashlib import blake2b
 
 import numpy as np
@@ -10,6 +11,7 @@ from aviary.engine.grammar import Matcher
 from aviary.engine.logits import Adjustments, Distribution
 from aviary.engine.request import Delta, Finish, Job, Logprob
 from aviary.engine.scheduler import Sequence
+from aviary.engine.speculation import HitRate
 from aviary.engine.text import TextStream
 from aviary.engine.vocabulary import Vocabulary
 from aviary.errors import AviaryError
@@ -38,6 +40,7 @@ class Generation:
         self.sequence = Sequence(
             list(job.prompt), job.tenant, job.cache_scope, job.priority, skip_cache=self.scoring
         )
+        self.hit_rate = HitRate()
         self._distribution: Distribution | None = None
         self._delta = Delta()
         # Replaying rebuilds the penalties, the grammar and the text held back. The client has the rest.
@@ -75,6 +78,13 @@ class Generation:
         if self._matcher:
             self._matcher.restrict(logits[row])
         return self.draw(row, self.generated)
+
+    def steer_draft(self, logits: NDArray[np.float32], *, is_next: bool) -> None:
+        """Adjust a draft model's row as ours will be, as far as that is known."""
+        self._adjustments.apply(logits)
+        if self._matcher and is_next:
+            with suppress(AviaryError):  # It is raised again at our own draw.
+                self._matcher.restrict(logits)
 
     def draw(self, row: int, position: int) -> Draw:
         sampling = self._sampling

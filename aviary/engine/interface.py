@@ -12,6 +12,8 @@ class Load(NamedTuple):
     queued: int = 0
     kv_tokens_in_use: int = 0
     preemptions: int = 0
+    guesses: int = 0
+    right_guesses: int = 0
 
 
 class Engine(Protocol):

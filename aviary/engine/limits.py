@@ -69,6 +69,9 @@ def embedding_limits(config: ModelConfig, max_tokens: int) -> Limits:
     unused = {
         "scaling_config.num_workers": config.scaling_config.num_workers > 1,
         "engine_config.generation": "generation" in engine.model_fields_set,
+        "engine_config.speculation": engine.speculation,
+        "model_init_kwargs.quantize": engine.model_init_kwargs.quantize,
+        "model_init_kwargs.kv_cache_dtype": engine.model_init_kwargs.kv_cache_dtype != "auto",
         "scheduler.policy.max_batch_total_tokens": policy.max_batch_total_tokens,
     }
     for key, given in unused.items():

@@ -104,6 +104,12 @@ class Scheduler:
             self._publish(sequence)
         return grants
 
+    def make_room(self, sequence: Sequence, guesses: int) -> int:
+        """Take free blocks for guesses after a granted sequence's tokens. Returns how many fit."""
+        needed = blocks_for(len(sequence.tokens) + guesses) - len(sequence.blocks)
+        sequence.blocks += [self.pool.take() for _ in range(min(needed, self.pool.free))]
+        return min(guesses, len(sequence.blocks) * BLOCK_TOKENS - len(sequence.tokens))
+
     def _rank(self) -> deque[Sequence]:
         """Take every tenant's first sequence, then every tenant's second, until the batch is full."""
         ranked: deque[Sequence] = deque()

@@ -10,8 +10,10 @@ from aviary.config.schema import PromptFormat
 from aviary.engine.chat import ChatRenderer
 from aviary.engine.request import Conversation, Tokens
 from aviary.engine.vocabulary import read_vocabulary
-from aviary.errors import SetupError
+from aviary.errors import InvalidRequest, SetupError
 from aviary.weights.snapshot import read_json
+
+MAX_TOKENIZED_CHARACTERS = 4_000_000  # The library takes hundreds of bytes for each.
 
 
 def read_generation_config(folder: Path) -> dict[str, Any]:
@@ -62,6 +64,9 @@ class ModelTokenizer:
         return tokens[1:] if doubled else tokens
 
     def tokenize(self, prompt: str | Conversation, *, add_special_tokens: bool) -> Tokens:
+        text = prompt if isinstance(prompt, str) else self.chat.render(prompt)
+        if len(text) > MAX_TOKENIZED_CHARACTERS:
+            raise InvalidRequest(f"At most {MAX_TOKENIZED_CHARACTERS:,} characters can be tokenized at once.")
         if isinstance(prompt, str):
-            return self.encode(prompt, add_special_tokens=add_special_tokens)
-        return self.encode_chat(self.chat.render(prompt))
+            return self.encode(text, add_special_tokens=add_special_tokens)
+        return self.encode_chat(text)

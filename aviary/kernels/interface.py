@@ -27,6 +27,7 @@ class Heads:
     query: int
     kv: int
     dim: int
+    int8_cache: bool = False
 
 
 class Draw(NamedTuple):
@@ -90,6 +91,10 @@ class Program(ABC, Generic[Matrix]):
     def progress(self) -> int:
         """Count the operations run so far. Other threads may ask during a run."""
 
+    def timings(self) -> dict[str, float]:
+        """Return the last run's seconds by kind of operation, if they are known."""
+        return {}
+
 
 class Kernels(ABC, Generic[Matrix]):
     name: str
@@ -97,10 +102,13 @@ class Kernels(ABC, Generic[Matrix]):
     weight_bytes: int = 0  # Of all that `pack` has returned.
 
     @abstractmethod
-    def pack(self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, gated: bool = False) -> Matrix:
+    def pack(
+        self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, gated: bool = False, bits: int = 16
+    ) -> Matrix:
         """Copy an [outputs, inputs] matrix into the kernels' layout.
 
         A gated matrix has its gate rows above its up rows, and yields silu(gate) * up.
+        With 8 or 4 `bits` it is quantized.
         """
 
     @abstractmethod

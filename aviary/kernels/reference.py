@@ -11,12 +11,35 @@ from torch.nn import functional
 from aviary.kernels.batch import BLOCK_TOKENS, Batch
 from aviary.kernels.interface import Draw, Heads, Kernels, Norm, Program
 from aviary.kernels.memory import lazy_zeros
+from aviary.kernels.quantize import Quantized, quantize
 
 
 class Dense(NamedTuple):
-    weight: torch.Tensor
+    stored: torch.Tensor | Quantized
+    inputs: int
     bias: torch.Tensor | None
     gated: bool
+
+    def weight(self, rows: torch.Tensor | slice = slice(None)) -> torch.Tensor:
+        if isinstance(self.stored, torch.Tensor):
+            return self.stored[rows]
+        return Quantized(*(part[rows] for part in self.stored if part is not None)).restore()[
+            :, : self.inputs
+        ]
+
+
+def _encode(vectors: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """In an int8 cache, each vector is followed by the four bytes of its unit."""
+    if dtype != torch.int8:
+        return vectors.to(dtype)
+    units = vectors.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+    return torch.cat([(vectors / units).round().to(dtype), units.view(dtype)], dim=-1)
+
+
+def _decode(entries: torch.Tensor) -> torch.Tensor:
+    if entries.dtype != torch.int8:
+        return entries.float()
+    return entries[..., :-4] * entries[..., -4:].contiguous().view(torch.float32)
 
 
 def _zeros(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> torch.Tensor:
@@ -41,7 +64,7 @@ class ReferenceProgram(Program[Dense]):
         def operation(batch: Batch) -> None:
             indexes = self._tensor(batch.tokens) - tokens.start
             held = indexes.clamp(0, len(tokens) - 1)
-            out[: self._rows] = table.weight[held] * (held == indexes)[:, None]
+            out[: self._rows] = table.weight(held) * (held == indexes)[:, None]
 
         self._operations.append(operation)
 
@@ -61,7 +84,8 @@ class ReferenceProgram(Program[Dense]):
             rows = x[: self._rows]
             if scales is not None:
                 rows = functional.rms_norm(rows, scales.shape, scales, epsilon)
-            rows = functional.linear(rows.to(weight.weight.dtype), weight.weight, weight.bias).float()
+            matrix = weight.weight()
+            rows = functional.linear(rows.to(matrix.dtype), matrix, weight.bias).float()
             if weight.gated:
                 gate, up = rows.chunk(2, dim=1)
                 rows = functional.silu(gate) * up
@@ -82,7 +106,7 @@ class ReferenceProgram(Program[Dense]):
             rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2)
             queries, keys = rotated.split([heads.query, heads.kv], dim=1)
             entries = torch.stack([keys, vectors[:, -heads.kv :]], dim=1)
-            cache.flatten(0, 1)[self._tensor(batch.slots)] = entries.to(cache.dtype)
+            cache.flatten(0, 1)[self._tensor(batch.slots)] = _encode(entries, cache.dtype)
             for start, end, blocks in zip(batch.starts, batch.starts[1:], batch.block_tables, strict=False):
                 out[start:end] = _attend(
                     queries[start:end], positions[start:end], cache, self._tensor(blocks)
@@ -115,7 +139,7 @@ def _attend(
     queries: torch.Tensor, positions: torch.Tensor, cache: torch.Tensor, blocks: torch.Tensor
 ) -> torch.Tensor:
     length = int(positions[-1]) + 1
-    entries = cache[blocks[: -(-length // BLOCK_TOKENS)]].flatten(0, 1)[:length].float()
+    entries = _decode(cache[blocks[: -(-length // BLOCK_TOKENS)]].flatten(0, 1)[:length])
     keys, values = entries.permute(1, 2, 0, 3)[:, None]
     visible = torch.arange(length, device=positions.device) <= positions[:, None]
     attended = functional.scaled_dot_product_attention(
@@ -161,16 +185,26 @@ class ReferenceKernels(Kernels[Dense]):
         self._dtype = dtype
         self.device = device
 
-    def pack(self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, gated: bool = False) -> Dense:
-        weight = weight.to(self.device, self._dtype, copy=True, memory_format=torch.contiguous_format)
-        self.weight_bytes += weight.nbytes
-        return Dense(weight, None if bias is None else bias.to(self.device, self._dtype, copy=True), gated)
+    def pack(
+        self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, gated: bool = False, bits: int = 16
+    ) -> Dense:
+        stored: torch.Tensor | Quantized
+        if bits == 16:
+            stored = weight.to(self.device, self._dtype, copy=True, memory_format=torch.contiguous_format)
+            self.weight_bytes += stored.nbytes
+        else:
+            stored = quantize(weight.to(self.device), bits)
+            self.weight_bytes += sum(part.nbytes for part in stored if part is not None)
+        if bias is not None:
+            bias = bias.to(self.device, self._dtype if bits == 16 else torch.float32, copy=True)
+        return Dense(stored, weight.shape[1], bias, gated)
 
     def block_bytes(self, heads: Heads) -> int:
-        return BLOCK_TOKENS * 2 * heads.kv * heads.dim * self._dtype.itemsize
+        return self.new_cache(1, heads).nbytes
 
     def new_cache(self, num_blocks: int, heads: Heads) -> torch.Tensor:
-        return _zeros((num_blocks, BLOCK_TOKENS, 2, heads.kv, heads.dim), self._dtype, self.device)
+        width, dtype = (heads.dim + 4, torch.int8) if heads.int8_cache else (heads.dim, self._dtype)
+        return _zeros((num_blocks, BLOCK_TOKENS, 2, heads.kv, width), dtype, self.device)
 
     def new_program(self, max_rows: int) -> ReferenceProgram:
         return ReferenceProgram(max_rows, self.device)

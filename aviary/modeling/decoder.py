@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from aviary.config.schema import ModelInit
 from aviary.kernels.batch import Batch
 from aviary.kernels.interface import Heads, Kernels
 from aviary.modeling.checkpoint import Checkpoint
@@ -24,15 +25,18 @@ class Decoder:
         self,
         folder: Path,
         kernels: Kernels[Any],
+        init: ModelInit | None = None,
         group: Group | None = None,
         progress: Progress = lambda *_: None,
     ) -> None:
-        self.spec = read_spec(folder)
+        self.spec = spec = read_spec(folder)
         self.kernels = kernels
-        self._group = group or Group()
-        self._shard = plan_shard(self.spec, self._group.place)
-        self._heads = Heads(len(self._shard.heads), len(self._shard.kv_heads), self.spec.head_dim)
-        self._parameters = Parameters(Checkpoint(folder), self.spec, self._shard, kernels, progress)
+        self._group, init = group or Group(), init or ModelInit()
+        self._shard = shard = plan_shard(spec, self._group.place)
+        self._heads = Heads(
+            len(shard.heads), len(shard.kv_heads), spec.head_dim, init.kv_cache_dtype == "int8"
+        )
+        self._parameters = Parameters(Checkpoint(folder), spec, shard, kernels, init.weight_bits, progress)
 
     @property
     def block_bytes(self) -> int:
@@ -76,6 +80,9 @@ class Decoder:
 
     def progress(self) -> int:
         return self._program.progress()
+
+    def timings(self) -> dict[str, float]:
+        return self._program.timings()
 
     def _exchange(self, function: Callable[[torch.Tensor], object], buffer: torch.Tensor) -> None:
         def on_live_rows(rows: int) -> None:

@@ -25,18 +25,23 @@ class Layer:
 
 class Parameters:
     def __init__(
-        self, checkpoint: Checkpoint, spec: ModelSpec, shard: Shard, kernels: Kernels[Any], progress: Progress
+        self,
+        checkpoint: Checkpoint,
+        spec: ModelSpec,
+        shard: Shard,
+        kernels: Kernels[Any],
+        bits: int,
+        progress: Progress,
     ) -> None:
         self._checkpoint, self._spec, self._shard, self._kernels = checkpoint, spec, shard, kernels
         names = spec.architecture
+        self._bits = max(bits, 8)  # Four bits in these two cost more accuracy than in all the layers.
         if shard.vocab:
-            self.embedding = self._by_outputs([(names.embedding, spec.vocab_size, shard.vocab)])
+            self.embedding = self.head = self._by_outputs([(names.embedding, spec.vocab_size, shard.vocab)])
             self.final_norm = self._norm(names.final_norm)
-            self.head = (
-                self.embedding
-                if spec.tied_head
-                else self._by_outputs([(names.head, spec.vocab_size, shard.vocab)])
-            )
+            if not spec.tied_head:
+                self.head = self._by_outputs([(names.head, spec.vocab_size, shard.vocab)])
+        self._bits = bits
         self.layers: list[Layer] = []
         for index in shard.layers:
             self.layers.append(self._layer(names.layer.format(index)))
@@ -71,11 +76,15 @@ class Parameters:
         bias = None
         if f"{parts[0][0]}.bias" in self._checkpoint:
             bias = torch.cat([read(f"{name}.bias", (outputs,), held) for name, outputs, held in parts])
-        return self._kernels.pack(torch.cat(weights) if len(parts) > 1 else weights[0], bias, gated=gated)
+        return self._kernels.pack(
+            torch.cat(weights) if len(parts) > 1 else weights[0], bias, gated=gated, bits=self._bits
+        )
 
     def _by_inputs(self, name: str, inputs: int, held: range) -> Any:
         """Load a projection back to the hidden state. The ranks' results are summed, so one has the bias."""
         read, hidden = self._checkpoint.read, self._spec.hidden_size
         has_bias = held.start == 0 and f"{name}.bias" in self._checkpoint
         bias = read(f"{name}.bias", (hidden,)) if has_bias else None
-        return self._kernels.pack(read(f"{name}.weight", (hidden, inputs), range(hidden), held), bias)
+        return self._kernels.pack(
+            read(f"{name}.weight", (hidden, inputs), range(hidden), held), bias, bits=self._bits
+        )

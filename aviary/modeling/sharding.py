@@ -37,10 +37,12 @@ class Shard:
     # The first stage holds both the embedding and the output head, so that tied weights are kept once.
     vocab: range
 
-    def parameters(self, spec: ModelSpec) -> int:
+    def layer_parameters(self, spec: ModelSpec) -> int:
         attention = 2 * (len(self.heads) + len(self.kv_heads)) * spec.head_dim
-        tables = len(self.vocab) * (1 if spec.tied_head else 2)
-        return spec.hidden_size * (len(self.layers) * (attention + 3 * len(self.mlp)) + tables)
+        return spec.hidden_size * len(self.layers) * (attention + 3 * len(self.mlp))
+
+    def table_parameters(self, spec: ModelSpec) -> int:
+        return spec.hidden_size * len(self.vocab) * (1 if spec.tied_head else 2)
 
 
 def share(count: int, part: int, parts: int) -> range:

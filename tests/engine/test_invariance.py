@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -10,7 +11,8 @@ from aviary.engine.generation import Generation
 from aviary.engine.grammar import grammar_for
 from aviary.engine.request import Constraint
 from aviary.kernels.native import NativeKernels
-from tests.support.engines import NATIVE, job, make_engine, run
+from tests.support import engines
+from tests.support.engines import NATIVE, QUANTIZED, job, make_engine, run
 
 SEED = 731
 
@@ -44,7 +46,9 @@ def logits_of(monkeypatch):
 
 
 @pytest.mark.parametrize("name", [*NATIVE, "avx512_emulated"])
-def test_logits_are_the_same_however_the_request_is_scheduled(tiny, logits_of, monkeypatch, name):
+@pytest.mark.parametrize("precision", ["bfloat16", *QUANTIZED])
+def test_logits_are_the_same_however_the_request_is_scheduled(tiny, logits_of, monkeypatch, name, precision):
+    make_engine = partial(engines.make_engine, init=QUANTIZED.get(precision))
     monkeypatch.setattr(loading, "select_kernels", lambda _, threads, *rest: NativeKernels(name, threads))
     engine = make_engine(tiny)
     alone = logits_of(engine, WATCHED)

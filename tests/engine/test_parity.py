@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from aviary.config.schema import ModelInit
 from aviary.engine.request import Conversation
 from aviary.kernels.batch import Chunk, make_batch
 from aviary.kernels.native import NativeKernels
@@ -14,6 +15,7 @@ from aviary.modeling.decoder import Decoder
 from tests.support.checkpoints import make_tiny
 from tests.support.engines import (
     NATIVE,
+    QUANTIZED,
     job,
     make_engine,
     reference_logits,
@@ -35,8 +37,8 @@ def chat_tokens(folder, text):
     return tokenizer_of(folder).tokenize(Conversation(messages=tuple(user(text))), add_special_tokens=True)
 
 
-def all_logits(folder, kernels, tokens):
-    decoder = Decoder(folder, kernels)
+def all_logits(folder, kernels, tokens, **init):
+    decoder = Decoder(folder, kernels, ModelInit(**init))
     decoder.allocate(num_blocks=32, max_rows=len(tokens), max_positions=len(tokens))
     return decoder.forward(make_batch([Chunk(tokens, 0, range(32), len(tokens))])).clone()
 
@@ -84,6 +86,15 @@ def test_llama_variants_match(tmp_path, shape):
     )
     for kernels in (ReferenceKernels(torch.float16), *(NativeKernels(name, 2) for name in NATIVE)):
         torch.testing.assert_close(all_logits(folder, kernels, tokens), expected, atol=0.1, rtol=0)
+
+
+@pytest.mark.parametrize(("precision", "least_loss"), [("int8", 0.01), ("int4", 0.1), ("int8-cache", 0.003)])
+def test_quantized_logits_match_the_torch_reference_on_every_instruction_set(tiny, precision, least_loss):
+    tokens, init = random.Random(0).choices(range(300), k=90), QUANTIZED[precision]
+    expected = all_logits(tiny, ReferenceKernels(torch.float32), tokens, **init)
+    assert least_loss < (expected - reference_logits(tiny, tokens)).abs().mean() < 5 * least_loss
+    for name in [*NATIVE, "avx512_emulated"]:
+        assert (all_logits(tiny, NativeKernels(name, 2), tokens, **init) - expected).abs().mean() < 0.01
 
 
 def test_the_repetition_penalty_matches(tiny):

@@ -11,6 +11,12 @@ from aviary.kernels.select import instruction_sets
 
 NATIVE = instruction_sets()
 
+QUANTIZED = {
+    "int8": {"quantize": "int8"},
+    "int4": {"quantize": "int4"},
+    "int8-cache": {"kv_cache_dtype": "int8"},
+}
+
 tokenizer_of = cache(ModelTokenizer)
 
 

@@ -1,4 +1,4 @@
-"""An HTTP client that checks every body and event against the openai package's types and OpenAI's description."""
+"""A client that checks every body and event against the SDK's types and OpenAI's description."""
 
 import gzip
 import json
@@ -91,6 +91,12 @@ def _parse(text):
 
 def user(text):
     return [{"role": "user", "content": text}]
+
+
+def raw_post(body, key="none"):
+    text = json.dumps(body)
+    headers = f"host: aviary\r\nauthorization: Bearer {key}\r\ncontent-length: {len(text)}"
+    return f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n{text}".encode()
 
 
 class Api:

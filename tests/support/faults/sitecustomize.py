@@ -1,4 +1,4 @@
-"""Faults for a worker's engine. A model file's runtime_env puts this folder on the path; see `with_faults`."""
+"""Faults for a worker's engine. `with_faults` puts this folder on the worker's path."""
 
 import os
 import time
@@ -7,6 +7,7 @@ from aviary.serving.engine_loop import EngineLoop
 
 POISON_SEED, RAISING_SEED, HANGING_SEED, SLOW_SEED = 6660, 6661, 6662, 6663
 
+_PROMPT = "words from a prompt"
 _construct = EngineLoop.__init__
 
 
@@ -22,7 +23,7 @@ def _construct_faulty(loop, engine, send):
         if POISON_SEED in seeds:
             os._exit(1)
         if RAISING_SEED in seeds:
-            raise ValueError("words from a prompt")
+            raise ValueError(_PROMPT)
         if HANGING_SEED in seeds:
             time.sleep(3600)
         for _ in range(60 if SLOW_SEED in seeds else 0):  # A six-second step that is getting on.

@@ -1,0 +1,81 @@
+"""Rounds weights to 8 or 4 bits. It needs no calibration data, so it can run at load.
+
+In both formats a weight is an integer times its row's scale. With 8 bits the integer is stored. With 4,
+it is code * step + 8 * offset, where each group of 32 inputs has a step and an offset of one byte each.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch.nn.functional import pad
+
+GROUP = 32
+
+_INT4_REACH = 1016  # A row's largest weight, as an integer. It is 8 times the largest offset.
+_INT4_LARGEST = 1200  # Int4Matrix::kLargest in csrc/integer_linear.h.
+_REFITS = 3
+_CHUNK_WEIGHTS = 1 << 17  # The passes over a chunk then stay in the cache.
+
+
+class Quantized(NamedTuple):
+    """Inputs are padded with zeros to whole groups."""
+
+    scales: torch.Tensor  # float32 [outputs]
+    codes: (
+        torch.Tensor
+    )  # int8 [outputs, inputs]; or uint8 [outputs, inputs / 2], the even input's nibble low.
+    steps: torch.Tensor | None = None  # uint8 [outputs, groups]
+    offsets: torch.Tensor | None = None  # int8 [outputs, groups]
+
+    def nibbles(self) -> torch.Tensor:
+        return torch.stack([self.codes & 15, self.codes >> 4], dim=2).flatten(1)
+
+    def restore(self) -> torch.Tensor:
+        if self.steps is None or self.offsets is None:
+            return self.codes * self.scales[:, None]
+        groups: torch.Tensor = self.nibbles().unflatten(1, (-1, GROUP)).float()
+        return (groups * self.steps[..., None] + 8.0 * self.offsets[..., None]).flatten(1) * self.scales[
+            :, None
+        ]
+
+
+def quantize(weight: torch.Tensor, bits: int) -> Quantized:
+    round_rows = _to_int8 if bits == 8 else _to_int4
+    chunks = weight.split(max(_CHUNK_WEIGHTS // weight.shape[1], 1))
+    parts = [round_rows(pad(chunk.float(), (0, -weight.shape[1] % GROUP))) for chunk in chunks]
+    return Quantized(*(torch.cat(field) for field in zip(*parts, strict=True)))
+
+
+def _row_scales(rows: torch.Tensor, largest: int) -> torch.Tensor:
+    return rows.abs().amax(1).clamp(min=1e-20) / largest
+
+
+def _to_int8(rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    scales = _row_scales(rows, 127)
+    return scales, (rows / scales[:, None]).round_().to(torch.int8)
+
+
+def _to_int4(rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    scales = _row_scales(rows, _INT4_REACH)
+    # Groups run along the last axis, and their members along the first: sums over that one vectorise.
+    groups = (rows / scales[:, None]).view(-1, GROUP).T.contiguous()
+    low, mean = groups.amin(0), groups.mean(0)
+    step = (groups.amax(0) - low) / 15
+
+    def round_to_grid() -> torch.Tensor:
+        return (groups - low).mul_(1 / step.clamp(min=1e-3)).round_().clamp_(0, 15)
+
+    for _ in range(_REFITS):  # Round, and fit the grid to those codes by least squares.
+        codes = round_to_grid()
+        middle = codes.mean(0)
+        codes -= middle
+        step = (codes * groups).sum(0) / codes.square_().sum(0).clamp(min=1e-3)
+        low = mean - step * middle
+    step = step.round().clamp(1, 140)
+    offsets = ((mean - step * middle) / 8).round().clamp(-128, 127)
+    low = 8 * offsets
+    codes = torch.minimum(round_to_grid(), ((_INT4_LARGEST - low) / step).floor())
+    codes = codes.to(torch.uint8).T.reshape(len(rows), -1)
+    by_row = (len(rows), -1)
+    packed = codes[:, ::2] | codes[:, 1::2] << 4
+    return scales, packed, step.to(torch.uint8).view(by_row), offsets.to(torch.int8).view(by_row)

@@ -1,0 +1,104 @@
+// What a matrix product does before and after it multiplies, whatever its weights are made of.
+#pragma once
+
+#include <cmath>
+
+#include "step.h"
+
+namespace aviary::AVIARY_ISA {
+
+constexpr int kPanelVectors = 4;
+constexpr int kPanelColumns = kPanelVectors * kLanes;
+constexpr int kTileRows = 6;
+constexpr int kStreamAheadBytes = 1024;
+
+enum class Finish { store, add, gate };
+
+// The weights to fetch while a tile runs: `step` more bytes for each input pair.
+struct Prefetch {
+    const char* at;
+    int step;
+};
+
+// In a gated matrix, gate and up vectors alternate.
+struct Product {
+    Rows x;
+    const float* bias;  // In the order of the packed columns, or null.
+    const float* norm;  // RMS norm scales, padded like a row, or null.
+    float epsilon;
+    Finish finish;
+    Rows out;
+
+    // What to multiply a row by, besides the norm's scales.
+    float norm_factor(const float* row) const {
+        if (!norm) return 1;
+        Floats squares{};
+        for (int i = 0; i < x.width; i += kLanes) squares = mul_add(load(row + i), load(row + i), squares);
+        return 1 / std::sqrt(sum_of(squares) / x.width + epsilon);
+    }
+
+    AVIARY_INLINE void write(int row, int column, Floats left, Floats right) const {
+        float* to = out[row];
+        if (bias) {
+            left += load(bias + column);
+            right += load(bias + column + kLanes);
+        }
+        if (finish == Finish::gate) return store(to + column / 2, left / (1.f + exp(-left)) * right);
+        if (finish == Finish::add) {
+            left += load(to + column);
+            right += load(to + column + kLanes);
+        }
+        store(to + column, left);
+        store(to + column + kLanes, right);
+    }
+};
+
+// Calls `body(panel, first row, end row)`. Many rows go in bands, so that a band's inputs stay in the
+// cache and pieces stay short.
+template <class Body>
+void for_each_panel(const Step& step, int panels, int band_tiles, const Body& body) {
+    const int tiles = divide_up(step.rows, kTileRows), bands = divide_up(tiles, band_tiles);
+    step.pool.run(bands * panels, [&](int piece) {
+        const int band = piece / panels, first = tiles * band / bands, last = tiles * (band + 1) / bands;
+        body(piece % panels, step.rows * first / tiles, step.rows * last / tiles);
+    });
+}
+
+// With 16 registers, more than two rows take a panel in two halves.
+constexpr int tile_vectors(int height) { return kLanes == 16 || height <= 2 ? kPanelVectors : kPanelVectors / 2; }
+
+// Calls `body<height, vectors>(row, first vector, prefetch)` for each tile of a panel's rows.
+template <class Body>
+AVIARY_INLINE void for_each_tile(int begin, int end, const void* panel, int pairs, int pair_bytes, const Body& body) {
+    const int tiles = divide_up(end - begin, kTileRows), passes = tiles * kPanelVectors / tile_vectors(end - begin);
+    // One pass streams from memory. Several hide the fetch of the next panel behind their arithmetic.
+    Prefetch ahead{static_cast<const char*>(panel) + (passes == 1 ? kStreamAheadBytes : pairs * pair_bytes), divide_up(pair_bytes, passes)};
+    for (int index = 0; index < tiles; ++index) {
+        const int row = begin + (end - begin) * index / tiles;
+        with_constant<kTileRows>(begin + (end - begin) * (index + 1) / tiles - row, [&]<int Height>() {
+            for (int vector = 0; vector < kPanelVectors; vector += tile_vectors(Height)) {
+                body.template operator()<Height, tile_vectors(Height)>(row, vector, ahead);
+                ahead.at += ahead.step * pairs;
+            }
+        });
+    }
+}
+
+// Reads embeddings out of a packed matrix, so that tied weights are kept once.
+template <class Matrix>
+struct Embed {
+    Matrix table;
+    int first_token, num_tokens;  // This rank's share of the vocabulary. Other tokens give zeros.
+    Rows out;
+
+    void operator()(Step& step) const {
+        step.for_each_row([&](int row) {
+            const int column = step.batch.tokens[row] - first_token;
+            std::fill_n(out[row], out.stride, 0.f);
+            if (column < 0 || column >= num_tokens) return;
+            for (int i = 0; i < out.width; ++i) out[row][i] = table.at(column, i);
+        });
+    }
+};
+
+}  // namespace aviary::AVIARY_ISA
