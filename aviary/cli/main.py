@@ -46,6 +46,9 @@ def run(
         float, typer.Option(min=0.1, max=3600, help="Between comments in a stream.")
     ] = 10,
     drain_s: Annotated[float, typer.Option(min=0, help="How long requests may go on after SIGTERM.")] = 20,
+    profile: Annotated[
+        Path | None, typer.Option(file_okay=False, help="Save a trace of each engine's steps in this folder.")
+    ] = None,
 ) -> None:
     """Serve models. Without --address, on a private cluster that listens on loopback."""
     from aviary.cli.run import run_service
@@ -60,7 +63,14 @@ def run(
             keep_alive_s=keep_alive_s,
         )
         run_service(
-            model, settings, host=host, port=port, address=address, blocking=blocking, drain_s=drain_s
+            model,
+            settings,
+            host=host,
+            port=port,
+            address=address,
+            blocking=blocking,
+            drain_s=drain_s,
+            profile=profile,
         )
 
 
@@ -125,3 +135,31 @@ def shutdown(
 
     with reporting_errors():
         shut_down(address, drain_s)
+
+
+@app.command()
+def bench(
+    url: Annotated[
+        str, typer.Option(envvar="AVIARY_URL", help="With or without /v1.")
+    ] = "http://127.0.0.1:8000",
+    model: Annotated[
+        str | None, typer.Option("--model", "-m", help="By default, the only one there is.")
+    ] = None,
+    workload: Annotated[str, typer.Option(help="single, chat, prefix or prefill.")] = "chat",
+    concurrency: Annotated[str | None, typer.Option(help="Clients, or a sweep such as 1,4,16.")] = None,
+    requests: Annotated[int | None, typer.Option(min=1, max=100_000, help="For each concurrency.")] = None,
+    prompt_tokens: Annotated[str | None, typer.Option(help="A number, or a range such as 16-128.")] = None,
+    output_tokens: Annotated[str | None, typer.Option(help="A number, or a range.")] = None,
+    seed: Annotated[
+        int | None, typer.Option(help="For the prompts. Used twice, it hits the prefix cache.")
+    ] = None,
+    api_key: Annotated[str | None, typer.Option(envvar="AVIARY_API_KEY")] = None,
+    as_json: Json = False,
+) -> None:
+    """Load any OpenAI-compatible server, and report its throughput and latency."""
+    from aviary.bench.workloads import plan_sweep
+    from aviary.cli.bench import run_bench
+
+    with reporting_errors(as_json=as_json):
+        sweep = plan_sweep(workload, concurrency, requests, prompt_tokens, output_tokens)
+        run_bench(url, model, api_key, sweep, seed, as_json=as_json)

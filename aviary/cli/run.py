@@ -8,6 +8,7 @@ import signal
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from aviary.cli.background import announce_ready, continue_in_background
@@ -52,6 +53,7 @@ def run_service(
     address: str | None,
     blocking: bool,
     drain_s: float,
+    profile: Path | None,
 ) -> None:
     configs = load_models(arguments)
     if not address:
@@ -87,7 +89,7 @@ def run_service(
             note("Starting a private Ray cluster on loopback.")
             cleanup.enter_context(private.running(url_of(host, port), capacity.nodes[0]))
         _catch_signals()  # Ray has put in its own.
-        service, narrator = Service.create(host, port), Narrator()
+        service, narrator = Service.create(host, port, profile and profile.absolute()), Narrator()
         deletion = cleanup.enter_context(ExitStack())
         if not private:
             deletion.callback(service.delete)

@@ -4,6 +4,8 @@ import asyncio
 import pickle
 import time
 from collections.abc import Awaitable
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 import ray
@@ -33,8 +35,8 @@ async def _or_error(work: Awaitable[Result]) -> Result | AviaryError:
 
 
 class Coordinator:
-    async def __init__(self, url: str) -> None:  # type: ignore[misc]
-        self._url = url
+    async def __init__(self, url: str, trace_folder: Path | None) -> None:  # type: ignore[misc]
+        self._url, self._trace_folder = url, trace_folder
         self._limiter = RateLimiter()
         self._registry = Registry()
         self._rollouts = Rollouts(self._registry, self._save)
@@ -59,6 +61,7 @@ class Coordinator:
         return await _or_error(asyncio.to_thread(apps.deploy_router, service))
 
     async def apply(self, release: Release, force: bool) -> str | AviaryError:
+        release = replace(release, trace_folder=self._trace_folder)
         return await _or_error(self._rollouts.apply(release, force=force))
 
     async def remove(self, model: str) -> AviaryError | None:

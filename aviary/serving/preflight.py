@@ -10,7 +10,6 @@ from aviary.serving.cluster import Capacity
 from aviary.serving.environment import overridden, read_credentials
 from aviary.serving.placement import Demand
 from aviary.serving.table import Release
-from aviary.weights.fetch import fetch
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +34,7 @@ def check_models(
         with overridden(config.engine_config.runtime_env.get("env_vars", {})):
             credentials = read_credentials()
             try:
-                footprint = estimate_footprint(config, fetch(config.engine_config, weights=False))
+                footprint = estimate_footprint(config)
             except SetupError as error:
                 message = (
                     str(error) if str(error).startswith(config.model_id) else f"{config.model_id}: {error}"

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import ray
-from ray._private import node, state, utils
+from ray._private import node, state, utils, worker
 from ray.experimental import internal_kv
 
 HEAD_NODE = {"node:__internal_head__": 0.001}  # As an actor's resources, this keeps it on the head node.
@@ -45,6 +45,19 @@ def keep_replica_on_node_address() -> None:
     module: Any = replica
     add_port = module.add_port_to_grpc_server
     module.add_port_to_grpc_server = lambda server, _: add_port(server, address)
+
+
+def kill_replica(actor_name: str) -> None:
+    from ray.serve._private.constants import SERVE_NAMESPACE
+
+    with suppress(ValueError):  # It is dead already.
+        ray.kill(ray.get_actor(actor_name, SERVE_NAMESPACE))
+
+
+def session_folder() -> Path:
+    """This node's folder for Ray's logs and sockets."""
+    own_node: Any = worker.global_worker.node
+    return Path(own_node.get_session_dir_path())
 
 
 def with_code_version(deployment: Any, version: str) -> Any:

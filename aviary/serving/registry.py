@@ -7,9 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-import ray
-
 from aviary.api.backend import ModelCard
+from aviary.serving import ray_private
 from aviary.serving.channel import Channel
 from aviary.serving.table import GiveWay, Release, ReplicaReport, Route, RouterReport, Table
 from aviary.serving.uplink import REPORT_PERIOD_S
@@ -147,8 +146,7 @@ class Registry:
             if peer.silent_s > timeout + REPORT_PERIOD_S:
                 del self._replicas[channel]
                 channel.close()
-                with suppress(ValueError):
-                    ray.kill(ray.get_actor(*peer.report.actor))
+                ray_private.kill_replica(peer.report.actor_name)
 
     def _share_room(self) -> None:
         """When a model has no room at all, ask the longest idle of those that scale to zero to give way."""

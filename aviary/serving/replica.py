@@ -56,7 +56,7 @@ class ModelReplica:
         self._context = serve.get_replica_context()
         self._id = self._context.replica_id.unique_id
         runtime = ray.get_runtime_context()
-        self._actor, self._node = (str(runtime.get_actor_name()), runtime.namespace), runtime.get_node_id()
+        self._actor_name, self._node = str(runtime.get_actor_name()), runtime.get_node_id()
         self._running: dict[str, _Running] = {}
         self._outboxes: dict[Address, Outbox] = {}
         self._listeners: set[asyncio.Task[None]] = set()
@@ -189,7 +189,7 @@ class ModelReplica:
         return ReplicaReport(
             id=self._id,
             app=self._context.app_name,
-            actor=self._actor,
+            actor_name=self._actor_name,
             pid=os.getpid(),
             node=self._node,
             state=supervisor.state,

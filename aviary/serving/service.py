@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -36,7 +37,7 @@ class Service:
         return None
 
     @classmethod
-    def create(cls, host: str, port: int) -> "Service":
+    def create(cls, host: str, port: int, trace_folder: Path | None) -> "Service":
         from ray import serve
 
         from aviary.serving.coordinator import Coordinator
@@ -55,7 +56,7 @@ class Service:
             num_cpus=0,
             resources=ray_private.HEAD_NODE,
             max_restarts=-1,
-        ).remote(url_of(host, port))
+        ).remote(url_of(host, port), trace_folder)
         if not listening:
             quiet = {"enable_access_log": False}
             serve.start(

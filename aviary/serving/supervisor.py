@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
+import sys
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from aviary.engine.footprint import estimate_footprint
 from aviary.engine.vocabulary import Vocabulary
@@ -25,6 +26,18 @@ logger = logging.getLogger("ray.serve")
 
 _TURN_S = 5  # A model that has just started keeps its room this long, to take the requests that woke it.
 _LONGEST_BACKOFF_S = 30
+
+
+@contextmanager
+def _torch_hidden() -> Iterator[None]:
+    """transformers imports torch if it can find it. A replica only tokenizes, and is spared 250 MB."""
+    modules: dict[str, Any] = sys.modules
+    is_hidden = modules.setdefault("torch", None) is None
+    try:
+        yield
+    finally:
+        if is_hidden:
+            del modules["torch"]
 
 
 class Supervisor:
@@ -97,7 +110,7 @@ class Supervisor:
     async def _start_group(self) -> WorkerGroup:
         config = self._release.config
         folder = await asyncio.to_thread(fetch, config.engine_config, weights=False)
-        footprint = estimate_footprint(config, folder)
+        footprint = await asyncio.to_thread(estimate_footprint, config)
         awaited = connected_cluster().check([Demand(config, footprint, 1)])
         self.group = group = WorkerGroup(self._release, worker_bundles(config, footprint), self._deliver)
         # A failed replica stays so while it tries again, so that its callers get the cause at once.
@@ -114,7 +127,8 @@ class Supervisor:
         return group
 
     def _load_intake(self, folder: Path) -> Vocabulary:
-        from aviary.engine.intake import Intake  # Seconds of imports, which overlap the workers' own.
+        with _torch_hidden():
+            from aviary.engine.intake import Intake  # Seconds of imports, which overlap the workers' own.
 
         try:
             self.intake = Intake(self._release.config, folder)

@@ -1,6 +1,7 @@
 """What the coordinator knows of the service, and tells the routers."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from aviary.api.backend import ModelCard
@@ -20,12 +21,13 @@ class Release:
     config: ModelConfig
     footprint: Footprint | None  # None if the checkpoint could not be read, for a model that starts cold.
     credentials: dict[str, str] = field(default_factory=dict, repr=False)
+    trace_folder: Path | None = None
 
 
 class ReplicaReport(NamedTuple):
     id: str
     app: str
-    actor: tuple[str, str]  # Its name and namespace in Ray.
+    actor_name: str
     pid: int
     node: str
     state: ReplicaState

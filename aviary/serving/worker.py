@@ -1,6 +1,7 @@
 """One rank of a worker group: a Ray actor that loads its shard and then never returns to Ray."""
 
 import os
+import secrets
 import socket
 import threading
 import time
@@ -17,6 +18,7 @@ from aviary.engine.vocabulary import Vocabulary
 from aviary.errors import AviaryError
 from aviary.machine import format_bytes, usable_cores
 from aviary.modeling.sharding import Place
+from aviary.serving import ray_private
 from aviary.serving.channel import Address, BlockingChannel
 from aviary.serving.engine_loop import EngineLoop
 from aviary.serving.environment import prepare_process, set_defaults
@@ -26,13 +28,14 @@ from aviary.weights.fetch import fetch
 from aviary.weights.snapshot import fingerprint
 
 HEARTBEAT_S = 0.5
+_DOWNLOAD_TIMEOUT = timedelta(days=1)  # How long a rank waits for the others.
 
 
 class Assignment(NamedTuple):
     release: Release
     place: Place
     replica: Address
-    store: tuple[str, int] | None  # Where the ranks meet, if there are several.
+    store: tuple[str, int] | str | None  # Where several ranks meet: a port, or on one node a file.
     neighbours: int  # The group's workers on this node, this one included.
 
 
@@ -44,8 +47,10 @@ class Worker:
         self._loop: EngineLoop | None = None
         self._vocabulary: SimpleQueue[Vocabulary] = SimpleQueue()
 
-    def open_store(self) -> tuple[str, int]:
-        """Left to itself, torch's store would listen on every interface."""
+    def open_store(self, *, one_node: bool) -> tuple[str, int] | str:
+        if one_node:  # torch's TCP store asks DNS for its peers' names, even on loopback.
+            return str(ray_private.session_folder() / f"aviary-group-{secrets.token_hex(8)}")
+        # Left to itself, it would listen on every interface.
         family = socket.AF_INET6 if ":" in self._host else socket.AF_INET
         self._store_socket = socket.create_server((self._host, 0), family=family)
         return self._host, self._store_socket.getsockname()[1]
@@ -82,6 +87,7 @@ class Worker:
             threads=self._count_threads(assignment),
             group=Group(place, self._join_store(assignment), pick_device(config)),
             progress=self._show_loading,
+            trace_folder=assignment.release.trace_folder,
         )
         self._engine, self._loop = engine, EngineLoop(engine, self._channel.send)
         weights = f"{fingerprint(folder)} {precision_of(config)}"
@@ -109,11 +115,15 @@ class Worker:
             if any(address.address == self._host for address in addresses):
                 set_defaults({"GLOO_SOCKET_IFNAME": interface})
         place = assignment.place
+        if isinstance(assignment.store, str):
+            store = torch.distributed.FileStore(assignment.store, place.workers)  # type: ignore[attr-defined]
+            store.set_timeout(_DOWNLOAD_TIMEOUT)
+            return store
         return torch.distributed.TCPStore(  # type: ignore[attr-defined]
             *assignment.store,
             world_size=place.workers,
             is_master=place.rank == 0,
-            timeout=timedelta(days=1),  # Another node may still be downloading.
+            timeout=_DOWNLOAD_TIMEOUT,
             master_listen_fd=self._store_socket.detach() if place.rank == 0 else None,
         )
 

@@ -89,9 +89,9 @@ class WorkerGroup:
         self._actors = [self._create_actor(rank) for rank in range(self._scaling.num_workers)]
         nodes = self._describe_placement()["bundles_to_node_id"]
         neighbours = Counter(nodes.values())
-        store = (
-            await self._unless_lost(self._actors[0].open_store.remote()) if len(self._actors) > 1 else None
-        )
+        store = None
+        if len(self._actors) > 1:
+            store = await self._unless_lost(self._actors[0].open_store.remote(one_node=len(neighbours) == 1))
         for rank, actor in enumerate(self._actors):
             place = Place(rank, self._scaling.num_workers, self._scaling.pipeline_stages)
             assignment = Assignment(self._release, place, address, store, neighbours[nodes[rank]])

@@ -16,6 +16,7 @@ from boto3.exceptions import Boto3Error
 from botocore import UNSIGNED, exceptions
 from botocore.config import Config
 from filelock import FileLock
+from s3transfer.exceptions import RetriesExceededError
 
 from aviary.config.schema import S3Mirror
 from aviary.errors import SetupError
@@ -104,8 +105,9 @@ class _Bucket:
                 with partial.open("wb") as file:
                     try:
                         self._client.download_fileobj(self._name, self._prefix + name, file, Callback=advance)
-                    except Boto3Error as error:
-                        raise SetupError(f"{self._uri}/{name}: the download failed: {error}.") from None
+                    except (Boto3Error, RetriesExceededError) as error:
+                        cause = getattr(error, "last_exception", error)
+                        raise SetupError(f"{self._uri}/{name}: the download failed: {cause}.") from None
                 if partial.stat().st_size != size:
                     raise SetupError(f"{self._uri}/{name}: got {partial.stat().st_size} of {size} bytes.")
                 partial.replace(target)

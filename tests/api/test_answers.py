@@ -1,6 +1,7 @@
 """Tool calls and reasoning, in each family's format and however the text is cut."""
 
 import json
+from itertools import pairwise
 
 import pytest
 from hypothesis import given, settings
@@ -60,7 +61,7 @@ def test_an_answer_is_split_the_same_way_wherever_it_is_cut(layout, text, parts)
     @given(st.sets(st.integers(0, len(text))))
     def check(cuts):
         edges = sorted({0, len(text), *cuts})
-        pieces = [text[start:stop] for start, stop in zip(edges, edges[1:], strict=False)]
+        pieces = [text[start:stop] for start, stop in pairwise(edges)]
         assert read(layout, pieces) == (parts, "tool_calls" if parts[-1][0] == "arguments" else "stop")
 
     check()

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import subprocess
+from itertools import pairwise
 from typing import Literal
 
 import openai
@@ -52,7 +53,7 @@ def test_two_models_answer_side_by_side_through_the_async_sdk(service):
         return order
 
     order = asyncio.run(both())
-    assert sum(before != after for before, after in zip(order, order[1:], strict=False)) > 2
+    assert sum(before != after for before, after in pairwise(order)) > 2
 
 
 def test_parse_and_the_stream_helpers(service):

@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.support.service import eventually
+from tests.support.wire import raw_post
 
 ENDLESS = {"model": "slow", "prompt": "owl", "max_tokens": 2000, "ignore_eos": True}
 
@@ -49,11 +50,9 @@ def test_case_30_dropped_connections_free_everything(service, api):
     def drop(number):
         chance = random.Random(number)
         prompt = [chance.randrange(10, 300) for _ in range(chance.choice([3, 900]))]
-        body = json.dumps(ENDLESS | {"prompt": prompt, "stream": number % 2 == 0})
+        body = ENDLESS | {"prompt": prompt, "stream": number % 2 == 0}
         with socket.create_connection(("127.0.0.1", service.port)) as connection:
-            connection.sendall(
-                f"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode()
-            )
+            connection.sendall(raw_post(body))
             time.sleep(chance.choice([0, 0.002, 0.01, 0.05, 0.2]))
 
     with ThreadPoolExecutor(5) as pool:

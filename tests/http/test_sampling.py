@@ -17,7 +17,7 @@ def together(*calls):
 
 @pytest.mark.parametrize("max_tokens", [0, 1])
 def test_case_18_prompts_are_scored_cold_and_warm(api, tiny, max_tokens):
-    prompts = [list(range(40 + max_tokens, 45 + max_tokens)), list(range(50 + max_tokens, 120 + max_tokens))]
+    prompts = [list(range(40 + max_tokens, 45 + max_tokens)), list(range(20 + max_tokens, 90 + max_tokens))]
     for _ in range(2):
         answer = api.complete(prompts, echo=True, logprobs=2, max_tokens=max_tokens, temperature=0)
         for prompt, choice in zip(prompts, answer["choices"], strict=True):

@@ -30,7 +30,7 @@ def test_case_27_a_bad_schema_is_refused_and_whitespace_is_bounded(api):
         api.chat("owl", 400, response_format=schema_format({"type": "feather"}))["error"]["param"]
         == "response_format"
     )
-    [newline] = api.post("/tokenize", prompt="\n", add_special_tokens=False)["tokens"]
+    newline = token_of(api, "\n")
     schema = {
         "type": "object",
         "properties": {"ok": {"type": "boolean"}},
@@ -44,11 +44,17 @@ def test_case_27_a_bad_schema_is_refused_and_whitespace_is_bounded(api):
     assert choice["finish_reason"] == "stop"
 
 
+def token_of(api, text):
+    [token] = api.post("/tokenize", prompt=text, add_special_tokens=False)["tokens"]
+    return token
+
+
 def test_json_object(api):
-    body = {"model": SMOL, "temperature": 0, "max_tokens": 200, "response_format": {"type": "json_object"}}
-    assert isinstance(
-        json.loads(api.message("Give a JSON object with the name of one bird.", **body)["content"]), dict
-    )
+    eager_to_close = {token_of(api, text): 6 for text in '"}]'}
+    body = {"response_format": {"type": "json_object"}, "logit_bias": eager_to_close, "n": 16, "seed": 0}
+    objects = [json.loads(choice["message"]["content"]) for choice in api.chat("owl", **body)["choices"]]
+    assert all(isinstance(each, dict) for each in objects)
+    assert any(objects)
 
 
 @pytest.mark.parametrize(
@@ -81,6 +87,7 @@ def test_a_bad_constraint_is_refused_by_name(api, constraint):
 
 def test_case_32_streamed_parallel_calls(service, api):
     body = {"tools": TOOLS, "tool_choice": "required", "max_tokens": 500}
+    body["temperature"] = 100  # Every allowed token is then as likely as the next.
     body["seed"] = next(
         seed for seed in range(200) if names_in(api.message("owl", seed=seed, **body)) == ["feed", "ring"]
     )

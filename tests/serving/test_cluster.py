@@ -19,7 +19,8 @@ from tests.support.streams import SteadyLoad, stream
 NEIGHBOUR = """
 import ray; from ray import serve
 ray.init("auto")
-hello = serve.deployment(name="hello", ray_actor_options={"num_cpus": 0, "resources": {"head": 1}})(lambda _: "hello")
+options = {"num_cpus": 0, "resources": {"head": 1}}
+hello = serve.deployment(name="hello", ray_actor_options=options)(lambda _: "hello")
 serve.run(hello.bind(), name="neighbour", route_prefix="/neighbour")
 """
 

@@ -1,4 +1,3 @@
-import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -6,6 +5,7 @@ import pytest
 
 from tests.support.engines import model_file
 from tests.support.service import Service, eventually, with_faults
+from tests.support.wire import raw_post
 
 HUB_TOKEN, AWS_SECRET, PROMPT = "hf_madeUpToken123", "madeUpAwsSecret456", "a-very-private-prompt"
 KEYS = """
@@ -100,11 +100,10 @@ def test_a_key_is_served_while_another_fills_the_queue(service):
 
 
 def test_case_30_dropped_connections_are_freed_with_keys_on(service):
-    body = json.dumps({"model": "tiny", "prompt": "owl", "max_tokens": 2000, "ignore_eos": True})
-    head = f"POST /v1/completions HTTP/1.1\r\nhost: x\r\nauthorization: Bearer sk-second-key\r\ncontent-length: {len(body)}"
+    body = {"model": "tiny", "prompt": "owl", "max_tokens": 2000, "ignore_eos": True}
     eventually(lambda: not service.model("tiny")["load"]["running"], 5)
     with socket.create_connection(("127.0.0.1", service.port)) as connection:
-        connection.sendall(f"{head}\r\n\r\n{body}".encode())
+        connection.sendall(raw_post(body, "sk-second-key"))
         eventually(lambda: service.model("tiny")["load"]["running"], 5)
     eventually(lambda: not service.model("tiny")["load"]["kv_tokens_in_use"], 5)
 

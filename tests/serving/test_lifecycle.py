@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -41,7 +42,9 @@ def test_a_local_run_uses_loopback_only_and_ctrl_c_leaves_no_process(tmp_path, s
         str(trace),
     ]
     with Service(tmp_path, {"HF_HUB_OFFLINE": "0"}) as service:
-        service.start(SMOL, wrapper=strace)
+        service.start(
+            {"engine_config": {"model_id": SMOL}, "scaling_config": {"num_workers": 2}}, wrapper=strace
+        )
         processes = service.processes()
         listeners = {
             each.laddr.ip
@@ -67,13 +70,17 @@ def test_a_local_run_uses_loopback_only_and_ctrl_c_leaves_no_process(tmp_path, s
     assert {call for call in calls if call[2] not in ("127.0.0.1", "::ffff:127.0.0.1", "::1")} == set()
 
 
-def test_sigterm_lets_streams_finish_and_leaves_no_process(service, tiny):
-    service.start(model_file(tiny, runtime_env=with_faults()))
+def test_sigterm_lets_streams_finish_and_leaves_the_profile_but_no_process(service, tiny):
+    traces = service.folder / "traces"
+    service.start(model_file(tiny, runtime_env=with_faults()), flags=["--profile", str(traces)])
     processes, client = service.processes(), service.client()
     assert stream(client).same_answer(stream(client, disturb=service.process.terminate))
     assert service.process.wait(30) == 0
     assert [process for process in processes if is_running(process.pid)] == []
     assert "not running" in service.command("status", status=1)
+    [trace] = traces.iterdir()
+    phases = Counter(event["name"] for event in json.loads(trace.read_text()))
+    assert [phases[name] for name in ("schedule", "forward", "sample")] == [400] * 3
 
 
 def test_no_blocking_returns_and_shutdown_drains(service, tiny):
@@ -99,8 +106,8 @@ def test_a_port_in_use_is_one_message(service, tiny):
     with socket.create_server(("127.0.0.1", service.port)):
         printed = service.command("run", "--model", str(tiny), "--port", str(service.port), status=1)
     assert (
-        printed
-        == f"Error: Cannot listen on 127.0.0.1:{service.port}: Address already in use. Choose another --port or --host.\n"
+        printed == f"Error: Cannot listen on 127.0.0.1:{service.port}: Address already in use. "
+        "Choose another --port or --host.\n"
     )
 
 

@@ -1,4 +1,4 @@
-"""Fails when Ray changes what aviary.serving.ray_private replaces. Its other calls run in every service test."""
+"""Fails when Ray changes what ray_private replaces. Its other calls run in the service tests."""
 
 import inspect
 

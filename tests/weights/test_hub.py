@@ -1,6 +1,7 @@
 import json
 import shutil
 import threading
+from hashlib import sha256
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -31,8 +32,10 @@ def hub(tiny):
                     200, json.dumps({"id": "acme/gated", "sha": commit, "siblings": files}).encode(), {}
                 )
             else:
-                name = path.rpartition("/")[2]
-                self.answer(200, (tiny / name).read_bytes(), {"X-Repo-Commit": commit, "ETag": f'"{name}"'})
+                content = (tiny / path.rpartition("/")[2]).read_bytes()
+                self.answer(
+                    200, content, {"X-Repo-Commit": commit, "ETag": f'"{sha256(content).hexdigest()}"'}
+                )
 
         do_HEAD = do_GET
 

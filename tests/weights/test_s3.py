@@ -93,7 +93,7 @@ def s3_port(tmp_path_factory, sharded):
 
 @contextmanager
 def relay(s3_port):
-    """A way to the server that can cut the second shard short. Once it is closed, the server is out of reach."""
+    """A way to the server that can cut the second shard short, and can be closed."""
     listener = socket.create_server(("127.0.0.1", 0))
     state = type(
         "State", (), {"cutting": False, "asked": [], "url": f"http://127.0.0.1:{listener.getsockname()[1]}"}

@@ -1,0 +1,90 @@
+"""The shapes of load, and their prompts."""
+
+import random
+import re
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from aviary.errors import InvalidRequest
+
+MOST_CLIENTS = 4096
+MOST_TOKENS = 200_000
+
+# Common vocabularies spell each of these, after a space, as one token.
+_WORDS = (  # noqa: SIM905
+    "bird tree river stone light wind rain field road bridge garden window table paper music color sound "
+    "morning winter summer island forest market letter picture animal city village mountain ocean star "
+    "green small quiet early open walk carry follow build watch remember under between toward"
+).split()
+
+
+class Prompt(NamedTuple):
+    text: str
+    output_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Workload:
+    clients: int
+    requests: int
+    prompt_tokens: tuple[int, int]  # The least and the most.
+    output_tokens: tuple[int, int]
+    shared_tokens: int = 0
+
+    def prompts(self, seed: int | None) -> list[Prompt]:
+        """The seed picks only the words, so every run has the same amount of work in the same order."""
+        words, order = random.Random(seed), random.Random(0)
+        shared = words.choices(_WORDS, k=self.shared_tokens)
+        lengths = [
+            order.sample(
+                [round(low + (high - low) * (at + 0.5) / self.requests) for at in range(self.requests)],
+                self.requests,
+            )
+            for low, high in (self.prompt_tokens, self.output_tokens)
+        ]
+        return [
+            Prompt("".join(f" {word}" for word in shared + words.choices(_WORDS, k=prompt)), output)
+            for prompt, output in zip(*lengths, strict=True)
+        ]
+
+
+WORKLOADS = {
+    "single": Workload(1, 3, (32, 32), (96, 96)),
+    "chat": Workload(16, 32, (16, 128), (32, 128)),
+    "prefix": Workload(8, 16, (16, 32), (24, 48), shared_tokens=768),
+    "prefill": Workload(2, 4, (900, 1100), (1, 1)),
+}
+
+
+def plan_sweep(
+    name: str,
+    concurrency: str | None,
+    requests: int | None,
+    prompt_tokens: str | None,
+    output_tokens: str | None,
+) -> list[Workload]:
+    """Apply the command's options to a named workload."""
+    if name not in WORKLOADS:
+        raise InvalidRequest(f"--workload must be one of {', '.join(WORKLOADS)}.")
+    base = WORKLOADS[name]
+    base = replace(
+        base,
+        prompt_tokens=_read_range(prompt_tokens, "--prompt-tokens") if prompt_tokens else base.prompt_tokens,
+        output_tokens=_read_range(output_tokens, "--output-tokens") if output_tokens else base.output_tokens,
+    )
+    if not concurrency:
+        return [replace(base, requests=requests or base.requests)]
+    counts = _read_numbers(concurrency, ",", MOST_CLIENTS, "--concurrency", "1,4,16")
+    return [replace(base, clients=count, requests=requests or max(2 * count, 4)) for count in counts]
+
+
+def _read_range(text: str, option: str) -> tuple[int, int]:
+    numbers = _read_numbers(text, "-", MOST_TOKENS, option, "64 or 16-128")
+    return min(numbers), max(numbers)
+
+
+def _read_numbers(text: str, separator: str, most: int, option: str, example: str) -> list[int]:
+    parts = [part.strip() for part in text.split(separator)]
+    if not all(re.fullmatch("[0-9]{1,9}", part) and 1 <= int(part) <= most for part in parts):
+        raise InvalidRequest(f"{option} takes numbers from 1 to {most:,}, such as {example}.")
+    return list(map(int, parts))

@@ -1,0 +1,58 @@
+"""`aviary bench`."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import Any
+
+from aviary.bench.measure import connect
+from aviary.bench.workloads import Workload
+from aviary.cli.console import note, say, say_json
+
+_ROW = "{:>7}  {:>8}  {:>6}  {:>12}  {:>12}  {:>26}  {:>29}"
+_HEADINGS = (
+    "Clients",
+    "Requests",
+    "Failed",
+    "Output tok/s",
+    "Prompt tok/s",
+    "First token p50/90/99, ms",
+    "Between chunks p50/90/99, ms",
+)
+
+
+def run_bench(
+    url: str,
+    model: str | None,
+    key: str | None,
+    sweep: Sequence[Workload],
+    seed: int | None,
+    *,
+    as_json: bool,
+) -> None:
+    async def measure_all() -> dict[str, Any]:
+        runs = []
+        async with connect(url, key) as target:
+            name = model or await target.only_model()
+            for index, workload in enumerate(sweep):
+                runs.append(await target.measure(name, workload, None if seed is None else seed + index))
+                if not as_json:
+                    say((f"{name}\n{_ROW.format(*_HEADINGS)}\n" if index == 0 else "") + _format(runs[-1]))
+        return {"model": name, "runs": runs}
+
+    report = asyncio.run(measure_all())
+    if as_json:
+        say_json(report)
+    if failures := [run["first_failure"] for run in report["runs"] if run["failed"]]:
+        note(f"Some requests failed. {failures[0]}")
+        raise SystemExit(1)
+
+
+def _format(run: dict[str, Any]) -> str:
+    counts = (
+        run[name] for name in ("clients", "requests", "failed", "output_tokens_per_s", "prompt_tokens_per_s")
+    )
+    latencies = (
+        " / ".join("-" if value is None else f"{value:.0f}" for value in run[name].values())
+        for name in ("first_token_ms", "between_chunks_ms")
+    )
+    return _ROW.format(*counts, *latencies)
