@@ -9,8 +9,6 @@
 
 namespace aviary::AVIARY_ISA {
 
-constexpr int kGroupPairs = 16;
-
 // Laid out [panel][input pair][column][2].
 struct Int8Matrix {
     static constexpr int kLargest = 127;
@@ -68,7 +66,7 @@ struct Int4Matrix {
     };
 };
 
-// A panel that has been decoded once, for many rows.
+// A run of int4 pairs that has been decoded once, for several passes.
 struct ShortsReader {
     const Shorts* at;
 
@@ -88,31 +86,24 @@ struct IntegerLinear {
         const size_t stride = weight.pairs + kCacheLine / sizeof(uint32_t);
         uint32_t* inputs = step.scratch.get<uint32_t>(step.rows * stride);
         step.for_each_row([&](int row) { round_row(product.x[row], inputs + row * stride); });
-        for_each_panel(step, weight.panels, kBandTiles, [&](int panel, int begin, int end) {
-            const int8_t* packed = weight.panel(panel);
-            const Shorts* decoded = !kIsInt8 && end - begin >= kDecodeFromRows ? decode(packed) : nullptr;
-            for_each_tile(begin, end, packed, weight.pairs, Matrix::kPairBytes, [&]<int Height, int Vectors>(int row, int vector, Prefetch ahead) {
-                const Tile place{inputs + row * stride, stride, row, panel * kPanelColumns + vector * kLanes, ahead};
-                if (decoded) return tile<Height, Vectors>(place, ShortsReader{decoded + vector});
-                if constexpr (kIsInt8) tile<Height, Vectors>(place, Int8Matrix::Reader{packed + vector * 2 * kLanes});
-                else if constexpr (Vectors == kPanelVectors) tile<Height, Vectors>(place, Int4Matrix::Reader{packed});
+        for_each_panel(step, weight.panels, stride * sizeof(uint32_t), [&](int panel, int begin, int end) {
+            Shorts decoded[kRunPairs * kPanelVectors];
+            for_each_tile(begin, end, weight.panel(panel), weight.pairs, Matrix::kPairBytes, [&]<int Height, int Vectors>(const Tile& tile) {
+                const int8_t* packed = weight.panel(panel) + tile.first_pair * Matrix::kPairBytes;
+                const auto with = [&](auto reader) { multiply<Height, Vectors>(tile, inputs + tile.row * stride, stride, panel, reader); };
+                if constexpr (std::is_same_v<Matrix, Int8Matrix>) {
+                    with(Int8Matrix::Reader{packed + tile.vector * 2 * kLanes});
+                } else if (Vectors == kPanelVectors && end - begin == Height) {
+                    with(Int4Matrix::Reader{packed});
+                } else {
+                    if (tile.row == begin && tile.vector == 0) decode(packed, tile.end_pair - tile.first_pair, decoded);
+                    with(ShortsReader{decoded + tile.vector});
+                }
             });
         });
     }
 
 private:
-    static constexpr bool kIsInt8 = std::is_same_v<Matrix, Int8Matrix>;
-    static constexpr int kBandTiles = 24;
-    // int4 decodes in registers while one tile takes the whole panel. Widening int8 is free.
-    static constexpr int kDecodeFromRows = kLanes == 16 ? kTileRows + 1 : 3;
-
-    struct Tile {
-        const uint32_t* inputs;
-        size_t stride;
-        int row, column;
-        Prefetch ahead;
-    };
-
     void round_row(const float* row, uint32_t* to) const {
         const int width = 2 * weight.pairs;
         const auto value_at = [&](int i) { return product.norm ? load(row + i) * load(product.norm + i) : load(row + i); };
@@ -129,31 +120,28 @@ private:
         store(to + weight.pairs, unit * product.norm_factor(row));
     }
 
-    [[gnu::noinline]] const Shorts* decode(const int8_t* packed) const {
-        thread_local Scratch scratch;
-        Shorts* const decoded = scratch.get<Shorts>(weight.pairs * kPanelVectors);
-        typename Matrix::Reader reader{packed};
-        for (Shorts* to = decoded; to < decoded + weight.pairs * kPanelVectors;) {
+    [[gnu::noinline]] static void decode(const int8_t* packed, int pairs, Shorts* to) {
+        Int4Matrix::Reader reader{packed};
+        for (const Shorts* end = to + pairs * kPanelVectors; to < end;) {
             reader.begin_group();
             for (int pair = 0; pair < kGroupPairs; ++pair, reader.next_pair()) {
                 AVIARY_UNROLL for (int v = 0; v < kPanelVectors; ++v) *to++ = reader.vector(v);
             }
         }
-        return decoded;
     }
 
     template <int Height, int Vectors, class Reader>
-    [[gnu::noinline]] void tile(const Tile& place, Reader reader) const {
+    [[gnu::noinline]] void multiply(const Tile& tile, const uint32_t* inputs, size_t stride, int panel, Reader reader) const {
         constexpr int kLines = divide_up(Matrix::kPairBytes * Vectors / kPanelVectors, kCacheLine);
-        Ints sums[Height][Vectors] = {};
-        const size_t stride = place.stride;
-        const uint32_t* in = place.inputs;
-        Prefetch ahead = place.ahead;
-        for (const uint32_t* end = in + weight.pairs; in < end;) {
+        Ints sums[Height][Vectors];
+        tile.resume(sums);
+        const uint32_t* in = inputs + tile.first_pair;
+        const char* ahead = tile.prefetch;
+        while (in < inputs + tile.end_pair) {
             reader.begin_group();
             _Pragma("GCC unroll 2") for (int pair = 0; pair < kGroupPairs; ++pair, ++in, reader.next_pair()) {
-                AVIARY_UNROLL for (int line = 0; line < kLines; ++line) __builtin_prefetch(ahead.at + line * kCacheLine, 0, 2);
-                ahead.at += ahead.step;
+                AVIARY_UNROLL for (int line = 0; line < kLines; ++line) __builtin_prefetch(ahead + line * kCacheLine, 0, 2);
+                ahead += tile.prefetch_step;
                 Shorts column[Vectors];
                 AVIARY_UNROLL for (int v = 0; v < Vectors; ++v) column[v] = reader.vector(v);
                 AVIARY_UNROLL for (int r = 0; r < Height; ++r) {
@@ -162,13 +150,14 @@ private:
                 }
             }
         }
+        if (tile.end_pair < weight.pairs) return tile.carry(sums);
         AVIARY_UNROLL for (int r = 0; r < Height; ++r) {
             const auto scaled = [&](Ints sum, int column) {
                 return __builtin_convertvector(sum, Floats) * (load(weight.scales + column) * load<float>(in + r * stride));
             };
             AVIARY_UNROLL for (int v = 0; v < Vectors; v += 2) {
-                const int column = place.column + v * kLanes;
-                product.write(place.row + r, column, scaled(sums[r][v], column), scaled(sums[r][v + 1], column + kLanes));
+                const int column = panel * kPanelColumns + (tile.vector + v) * kLanes;
+                product.write(tile.row + r, column, scaled(sums[r][v], column), scaled(sums[r][v + 1], column + kLanes));
             }
         }
     }

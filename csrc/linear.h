@@ -40,17 +40,13 @@ struct Linear {
             step.for_each_row([&](int row) { prepare(product.x[row], prepared + row * stride); });
             inputs = prepared;
         }
-        for_each_panel(step, weight.panels, kBandTiles, [&](int panel, int begin, int end) {
+        for_each_panel(step, weight.panels, stride * sizeof(Input), [&](int panel, int begin, int end) {
             for_each_tile(begin, end, weight.panel(panel), weight.pairs, kPanelColumns * 4,
-                          [&]<int Height, int Vectors>(int row, int vector, Prefetch ahead) {
-                              tile<Height, Vectors>(inputs + row * stride, stride, row, panel, vector, ahead);
-                          });
+                          [&]<int Height, int Vectors>(const Tile& tile) { multiply<Height, Vectors>(tile, inputs, stride, panel); });
         });
     }
 
 private:
-    static constexpr int kBandTiles = 12;
-
     void prepare(const float* row, Input* to) const {
         const float factor = product.norm_factor(row), *norm = product.norm;
         for (int i = 0; i < 2 * weight.pairs; ++i) {
@@ -60,18 +56,20 @@ private:
     }
 
     template <int Height, int Vectors>
-    [[gnu::noinline]] void tile(const Input* in, size_t stride, int row, int panel, int vector, Prefetch ahead) const {
+    [[gnu::noinline]] void multiply(const Tile& tile, const Input* inputs, size_t stride, int panel) const {
         constexpr int kLines = divide_up(Vectors * sizeof(Pairs), kCacheLine);
-        Floats sums[Height][Vectors] = {};
-        const uint32_t* weights = weight.panel(panel) + vector * kLanes;
-        for (const Input* end = in + 2 * weight.pairs; in < end; in += 2, weights += kPanelColumns) {
-            AVIARY_UNROLL for (int line = 0; line < kLines; ++line) __builtin_prefetch(ahead.at + line * kCacheLine, 0, 2);
-            ahead.at += ahead.step;
+        Floats sums[Height][Vectors];
+        tile.resume(sums);
+        const uint32_t* weights = weight.panel(panel) + tile.first_pair * kPanelColumns + tile.vector * kLanes;
+        const Input *in = inputs + tile.row * stride + 2 * tile.first_pair, *end = inputs + tile.row * stride + 2 * tile.end_pair;
+        for (const char* ahead = tile.prefetch; in < end; in += 2, weights += kPanelColumns, ahead += tile.prefetch_step) {
+            AVIARY_UNROLL for (int line = 0; line < kLines; ++line) __builtin_prefetch(ahead + line * kCacheLine, 0, 2);
             accumulate(sums, in, stride, weights);
         }
-        const int column = panel * kPanelColumns + vector * kLanes;
+        if (tile.end_pair < weight.pairs) return tile.carry(sums);
+        const int column = panel * kPanelColumns + tile.vector * kLanes;
         AVIARY_UNROLL for (int r = 0; r < Height; ++r) {
-            AVIARY_UNROLL for (int v = 0; v < Vectors; v += 2) product.write(row + r, column + v * kLanes, sums[r][v], sums[r][v + 1]);
+            AVIARY_UNROLL for (int v = 0; v < Vectors; v += 2) product.write(tile.row + r, column + v * kLanes, sums[r][v], sums[r][v + 1]);
         }
     }
 

@@ -10,14 +10,33 @@ namespace aviary::AVIARY_ISA {
 constexpr int kPanelVectors = 4;
 constexpr int kPanelColumns = kPanelVectors * kLanes;
 constexpr int kTileRows = 6;
+constexpr int kGroupPairs = 16;  // Inputs are padded to whole groups.
 constexpr int kStreamAheadBytes = 1024;
+constexpr int kRunPairs = 16384 / (4 * kPanelColumns);  // So many bfloat16 pairs of a panel stay in the first cache.
+constexpr int kBandBytes = 1 << 18, kLeastBandTiles = 8, kMostBandTiles = 24;
 
 enum class Finish { store, add, gate };
 
-// The weights to fetch while a tile runs: `step` more bytes for each input pair.
-struct Prefetch {
-    const char* at;
-    int step;
+// One pass over some rows, some of a panel's vectors and some of its input pairs.
+struct Tile {
+    int row, vector, first_pair, end_pair;
+    Floats* carried;       // The sums between one run of pairs and the next, [row][panel vector].
+    const char* prefetch;  // The weights to fetch meanwhile: `prefetch_step` more bytes for each pair.
+    int prefetch_step;
+
+    template <class Sum, int Height, int Vectors>
+    AVIARY_INLINE void resume(Sum (&sums)[Height][Vectors]) const {
+        AVIARY_UNROLL for (int r = 0; r < Height; ++r) {
+            AVIARY_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = first_pair ? (Sum)carried[r * kPanelVectors + v] : Sum{};
+        }
+    }
+
+    template <class Sum, int Height, int Vectors>
+    AVIARY_INLINE void carry(const Sum (&sums)[Height][Vectors]) const {
+        AVIARY_UNROLL for (int r = 0; r < Height; ++r) {
+            AVIARY_UNROLL for (int v = 0; v < Vectors; ++v) carried[r * kPanelVectors + v] = (Floats)sums[r][v];
+        }
+    }
 };
 
 // In a gated matrix, gate and up vectors alternate.
@@ -56,7 +75,8 @@ struct Product {
 // Calls `body(panel, first row, end row)`. Many rows go in bands, so that a band's inputs stay in the
 // cache and pieces stay short.
 template <class Body>
-void for_each_panel(const Step& step, int panels, int band_tiles, const Body& body) {
+void for_each_panel(const Step& step, int panels, int row_bytes, const Body& body) {
+    const int band_tiles = std::clamp(kBandBytes / (kTileRows * row_bytes), kLeastBandTiles, kMostBandTiles);
     const int tiles = divide_up(step.rows, kTileRows), bands = divide_up(tiles, band_tiles);
     step.pool.run(bands * panels, [&](int piece) {
         const int band = piece / panels, first = tiles * band / bands, last = tiles * (band + 1) / bands;
@@ -67,20 +87,26 @@ void for_each_panel(const Step& step, int panels, int band_tiles, const Body& bo
 // With 16 registers, more than two rows take a panel in two halves.
 constexpr int tile_vectors(int height) { return kLanes == 16 || height <= 2 ? kPanelVectors : kPanelVectors / 2; }
 
-// Calls `body<height, vectors>(row, first vector, prefetch)` for each tile of a panel's rows.
+// Calls `body<height, vectors>(tile)` for each tile of a panel's rows.
 template <class Body>
 AVIARY_INLINE void for_each_tile(int begin, int end, const void* panel, int pairs, int pair_bytes, const Body& body) {
     const int tiles = divide_up(end - begin, kTileRows), passes = tiles * kPanelVectors / tile_vectors(end - begin);
-    // One pass streams from memory. Several hide the fetch of the next panel behind their arithmetic.
-    Prefetch ahead{static_cast<const char*>(panel) + (passes == 1 ? kStreamAheadBytes : pairs * pair_bytes), divide_up(pair_bytes, passes)};
-    for (int index = 0; index < tiles; ++index) {
-        const int row = begin + (end - begin) * index / tiles;
-        with_constant<kTileRows>(begin + (end - begin) * (index + 1) / tiles - row, [&]<int Height>() {
-            for (int vector = 0; vector < kPanelVectors; vector += tile_vectors(Height)) {
-                body.template operator()<Height, tile_vectors(Height)>(row, vector, ahead);
-                ahead.at += ahead.step * pairs;
-            }
-        });
+    // One pass streams from memory. Several share a short run of pairs, and fetch the next behind their arithmetic.
+    const int run = passes == 1 ? pairs : round_up(divide_up(pairs, divide_up(pairs, kRunPairs)), kGroupPairs);
+    Floats carried[kMostBandTiles * kTileRows][kPanelVectors];
+    for (int first = 0; first < pairs; first += run) {
+        Tile tile{.first_pair = first, .end_pair = std::min(first + run, pairs), .prefetch_step = divide_up(pair_bytes, passes)};
+        tile.prefetch = static_cast<const char*>(panel) + (passes == 1 ? kStreamAheadBytes : (first + run) * pair_bytes);
+        for (int index = 0; index < tiles; ++index) {
+            tile.row = begin + (end - begin) * index / tiles;
+            with_constant<kTileRows>(begin + (end - begin) * (index + 1) / tiles - tile.row, [&]<int Height>() {
+                for (tile.vector = 0; tile.vector < kPanelVectors; tile.vector += tile_vectors(Height)) {
+                    tile.carried = &carried[tile.row - begin][tile.vector];
+                    body.template operator()<Height, tile_vectors(Height)>(tile);
+                    tile.prefetch += tile.prefetch_step * (tile.end_pair - first);
+                }
+            });
+        }
     }
 }
 

@@ -28,13 +28,13 @@ def test_the_native_kernels_were_built_and_can_be_forced(monkeypatch):
         select_kernels("bfloat16", 1)
 
 
-@pytest.mark.parametrize("rows", [1, 2, 3, 7, 16, 81])
-@pytest.mark.parametrize(("outputs", "inputs"), [(2, 5), (70, 96), (258, 333)])
+@pytest.mark.parametrize("rows", [1, 3, 7, 160])
+@pytest.mark.parametrize(("outputs", "inputs"), [(2, 5), (70, 96), (258, 333), (66, 700)])
 @pytest.mark.parametrize("finish", ["plain", "norm", "add", "gated"])
 @pytest.mark.parametrize("bits", [16, 8, 4])
 def test_linear_matches_the_reference(native, rows, outputs, inputs, finish, bits):
     torch.manual_seed(0)
-    weight, bias, x = rounded(outputs, inputs) / 8, rounded(outputs), rounded(rows, inputs)
+    weight, bias, x = rounded(outputs, inputs) / 16, rounded(outputs), rounded(rows, inputs)
     width = outputs // 2 if finish == "gated" else outputs
     before, norm = rounded(rows, width), Norm(rounded(inputs), 1e-5) if finish == "norm" else None
     results = []
