@@ -52,5 +52,9 @@ class Unavailable(AviaryError):
     status, code = HTTPStatus.SERVICE_UNAVAILABLE, "model_unavailable"
 
 
+class WeightsGone(Unavailable):
+    """A replica does not have the weights that an answer began on."""
+
+
 class SetupError(Unavailable):
     """A file, a checkpoint or the cluster keeps a model from being served. The operator can mend it."""

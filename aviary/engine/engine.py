@@ -1,6 +1,7 @@
 """The engine loop's body: schedule, forward, sample."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from aviary.engine.scheduler import Grant, Scheduler, Sequence
 from aviary.engine.speculation import MOST_ROWS, Guesser, share_rows
 from aviary.engine.trace import Trace
 from aviary.engine.vocabulary import Vocabulary
-from aviary.errors import AviaryError, ContextTooLong
+from aviary.errors import AviaryError, Unavailable
 from aviary.kernels.batch import BLOCK_TOKENS, Chunk, make_batch
 from aviary.modeling.decoder import Decoder
 from aviary.modeling.group import Group
@@ -49,10 +50,12 @@ class GenerationEngine:
 
     def prepare(self, job: Job) -> Generation:
         # A replacement worker may have found a smaller KV budget than the one the job was checked against.
-        if (total := len(job.prompt) + job.sampling.max_tokens) > self.limits.context:
-            raise ContextTooLong(
-                f"The request needs {total} tokens, but this worker holds {self.limits.context}."
-            )
+        if (room := self.limits.context - len(job.prompt)) < job.sampling.max_tokens:
+            if room <= len(job.generated):
+                raise Unavailable(
+                    f"The answer has outgrown the new worker's context of {self.limits.context}."
+                )
+            job = replace(job, sampling=replace(job.sampling, max_tokens=room))
         grammar = job.sampling.grammar
         return Generation(job, self._vocabulary, self._grammars.compile(grammar) if grammar else None)
 

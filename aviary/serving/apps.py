@@ -2,7 +2,7 @@
 
 import os
 import threading
-import time
+from contextlib import suppress
 from typing import Any
 
 from ray import serve
@@ -53,10 +53,6 @@ def deploy_router(service: ServiceConfig) -> None:
             _submit(serve.RunTarget(deployment.bind(service), ROUTER_APP, route_prefix="/"))
     except RayServeException as error:  # Another app may have the route.
         raise SetupError(f"The router could not start: {str(error).strip().splitlines()[-1]}") from None
-    while (state := app_state(ROUTER_APP)) != "RUNNING":
-        if state == "DEPLOY_FAILED":
-            raise SetupError("The router could not start. The Serve controller's log has the cause.")
-        time.sleep(0.2)
 
 
 def deploy_model(app: str, release: Release, replicas: int) -> None:
@@ -102,4 +98,6 @@ def own_apps() -> list[str]:
 
 
 def delete_app(app: str) -> None:
-    serve.delete(app)
+    # A replica that was never placed outlasts Serve's wait. It holds nothing, and goes by itself later.
+    with suppress(TimeoutError):
+        serve.delete(app)

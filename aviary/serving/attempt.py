@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Callable
 from typing import Any
 
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import ActorDiedError, RayError, RayTaskError
 from ray.serve.exceptions import RayServeException
 
 from aviary.engine.request import Delta
@@ -98,8 +98,9 @@ class Attempt:
             raise
         except RayTaskError:
             outcome = AviaryError("The model failed on this request. Its replica's log has the cause.")
-        except (RayError, RayServeException, KeyError):
+        except (RayError, RayServeException, KeyError) as error:
             await asyncio.sleep(0.1)  # Serve may take a moment to stop offering a replica that has gone.
-            outcome = Retry(lost_worker=self._channel is not None)
+            dead = error.actor_id if isinstance(error, ActorDiedError) else None
+            outcome = Retry(lost_worker=True) if self._channel else Retry(dead_replica=dead)
         if outcome is not None:  # Otherwise the last deltas are on their way.
             self.end(outcome)

@@ -42,13 +42,9 @@ class Coordinator:
         self._rollouts = Rollouts(self._registry, self._save)
         self._server, self._address = await listen(ray.util.get_node_ip_address(), self._registry.attend)
         self._tasks = [asyncio.create_task(self._registry.watch())]
-        if ray.get_runtime_context().was_current_actor_reconstructed:
-            self._registry.models = pickle.loads(
-                ray_private.load_from_cluster(_SAVED_MODELS) or pickle.dumps({})
-            )
-            self._registry.apps = {
-                entry.app: entry.release for entry in self._registry.models.values() if entry.app
-            }
+        saved = ray_private.load_from_cluster(_SAVED_MODELS)
+        if saved and ray.get_runtime_context().was_current_actor_reconstructed:
+            self._registry.models, self._registry.apps = pickle.loads(saved)
             self._registry.publishing = False
             self._tasks.append(asyncio.create_task(self._recover()))
         else:
@@ -58,7 +54,7 @@ class Coordinator:
         return self._address
 
     async def start_routers(self, service: ServiceConfig) -> AviaryError | None:
-        return await _or_error(asyncio.to_thread(apps.deploy_router, service))
+        return await _or_error(self._rollouts.start_routers(service))
 
     async def apply(self, release: Release, force: bool) -> str | AviaryError:
         release = replace(release, trace_folder=self._trace_folder)
@@ -95,17 +91,17 @@ class Coordinator:
         await asyncio.gather(*(self._rollouts.drain(app, timeout_s) for app in list(self._registry.apps)))
 
     async def delete_apps(self) -> None:
-        names = [apps.ROUTER_APP, *await asyncio.to_thread(apps.own_apps)]
-        await asyncio.gather(*(asyncio.to_thread(apps.delete_app, name) for name in names))
+        await self._rollouts.delete_all()
         ray_private.save_in_cluster(_SAVED_MODELS, None)
 
     def _save(self) -> None:
-        ray_private.save_in_cluster(_SAVED_MODELS, pickle.dumps(self._registry.models))
+        ray_private.save_in_cluster(_SAVED_MODELS, pickle.dumps((self._registry.models, self._registry.apps)))
 
     async def _recover(self) -> None:
         """Undo or finish what an earlier coordinator was in the middle of."""
         registry = self._registry
-        strays = set(await asyncio.to_thread(apps.own_apps)) - registry.apps.keys()
+        strays = {*await asyncio.to_thread(apps.own_apps), *registry.apps}
+        strays -= {entry.app for entry in registry.models.values()}
         await asyncio.sleep(3 * REPORT_PERIOD_S)  # A table made before the replicas report would have none.
         registry.publishing = True
         await registry.announce()

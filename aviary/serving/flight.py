@@ -7,11 +7,12 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from aviary.engine.request import Delta, Prepared, Request, Tokens
-from aviary.errors import AviaryError, ModelNotFound, Overloaded, SetupError, Unavailable
+from aviary.errors import AviaryError, ModelNotFound, Overloaded, SetupError, Unavailable, WeightsGone
 from aviary.serving.attempt import Attempt
 from aviary.serving.balancing import choose_replica, prefix_key
 from aviary.serving.dispatch import Dispatcher
 from aviary.serving.messages import Accepted, Answered, Detokenize, Outcome, Resume, Retry, Tokenize
+from aviary.serving.table import Route
 
 # Losses in a row with no token between them. A suspect stays on its replica, so that it can kill no other.
 SUSPECT_AFTER = 2
@@ -24,7 +25,7 @@ class Flight:
 
     def __init__(self, dispatcher: Dispatcher, model: str, work: Request | Tokenize | Detokenize) -> None:
         self._dispatcher, self._model, self._work = dispatcher, model, work
-        self._settings = dispatcher.table.routes[model].settings
+        self._settings = self._route().settings
         self._prefix = prefix_key(work) if isinstance(work, Request) else None
         self._sequences = len(work.prompts) * work.choices if isinstance(work, Request) else 1
         self._app = self._weights = ""
@@ -33,6 +34,8 @@ class Flight:
         self._news = asyncio.Event()
         self._losses = self._strikes = 0
         self._shunned: set[str | None] = set()  # Replicas that have turned it away.
+        self._pinned: str | None = None
+        self._dead_replicas: set[str] = set()
         self._attempt: Attempt | None = None
         self._waiting = ExitStack()
         self._task = asyncio.create_task(self._fly())
@@ -91,20 +94,17 @@ class Flight:
             if not self._app:
                 await dispatcher.changed.wait()
                 return Retry()
-            replica = (
-                choose_replica(ready - self._shunned or ready, dispatcher.loads, self._prefix)
-                if ready
-                else None
-            )
-            if self._strikes >= SUSPECT_AFTER and self._attempt:
-                replica = self._attempt.replica
+            replica = self._pinned
+            if ready and not replica:
+                replica = choose_replica(ready - self._shunned or ready, dispatcher.loads, self._prefix)
             self._attempt = Attempt(dispatcher, self._model, self._app, replica, self._accept, self._receive)
             outcome = await self._attempt.run(self._remaining_work(), self._sequences)
-        if isinstance(outcome, Overloaded | SetupError):
+        if isinstance(outcome, Overloaded | SetupError | WeightsGone):
             self._shunned.add(replica)
+            self._pinned = None
             if ready - self._shunned:
                 return Retry()
-            if self._weights:  # A replacement may yet come.
+            if self._weights and isinstance(outcome, SetupError):  # A replacement may yet come.
                 with suppress(TimeoutError):
                     await asyncio.wait_for(dispatcher.changed.wait(), 1)
                 return Retry()
@@ -117,9 +117,12 @@ class Flight:
             return self._app
         if table.closing:
             raise Unavailable("The service is shutting down.")
-        if self._model not in table.routes:
+        return self._route().app or ""
+
+    def _route(self) -> Route:
+        if not (route := self._dispatcher.table.routes.get(self._model)):
             raise ModelNotFound(f"The model {self._model!r} has been removed.", param="model")
-        return table.routes[self._model].app or ""
+        return route
 
     def _move_to(self, app: str) -> None:
         requests = self._dispatcher.requests
@@ -137,12 +140,14 @@ class Flight:
         return Resume(jobs, self._weights, suspect=self._strikes >= SUSPECT_AFTER)
 
     def _count_loss(self, retry: Retry) -> None:
-        if not retry.lost_worker:
-            return
-        self._losses += 1
-        self._strikes = max(self._strikes + 1, SUSPECT_AFTER if retry.crashed else 0)
-        self._shunned = {self._attempt.replica} if self._attempt else set()
-        if self._strikes >= GIVE_UP_AFTER or self._losses >= MOST_LOSSES:
+        if retry.dead_replica:
+            self._dead_replicas.add(retry.dead_replica)
+        if retry.lost_worker and self._attempt:
+            self._losses += 1
+            self._strikes = max(self._strikes + 1, SUSPECT_AFTER if retry.crashed else 0)
+            self._shunned = {self._attempt.replica}
+            self._pinned = self._attempt.replica if self._strikes >= SUSPECT_AFTER else None
+        if max(self._strikes, len(self._dead_replicas)) >= GIVE_UP_AFTER or self._losses >= MOST_LOSSES:
             raise AviaryError("Workers kept failing while they ran this request, so it is not tried again.")
 
     def _accept(self, accepted: Accepted) -> None:
@@ -158,7 +163,7 @@ class Flight:
         assert self._attempt
         if delta.error:
             return self._attempt.end(delta.error)
-        self._strikes = 0
+        self._strikes, self._pinned = 0, None
         self._generated[index] += delta.tokens
         if index in self._unread:
             self._unread[index].extend(delta)

@@ -46,6 +46,7 @@ class Retry(NamedTuple):
 
     lost_worker: bool = False  # The request was running when its worker went.
     crashed: bool = False  # The engine raised an exception, so a request is the likely cause.
+    dead_replica: str | None = None  # It died before it had accepted the request.
 
 
 Outcome = Answered | Retry | AviaryError | None

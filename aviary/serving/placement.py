@@ -54,11 +54,11 @@ def find_shortfall(demands: Sequence[Demand], nodes: Sequence[Resources]) -> str
     return None
 
 
-def _total(bundles: Sequence[Resources]) -> Resources:
-    total: Counter[str] = Counter()
+def total(bundles: Sequence[Resources]) -> Resources:
+    sums: Counter[str] = Counter()
     for bundle in bundles:
-        total.update(bundle)
-    return dict(total)
+        sums.update(bundle)
+    return dict(sums)
 
 
 def _holds(node: Resources, bundle: Resources) -> bool:
@@ -68,7 +68,7 @@ def _holds(node: Resources, bundle: Resources) -> bool:
 def _place(bundles: Sequence[Resources], strategy: str, free: list[Resources]) -> bool:
     # As Ray does, leave the nodes that have GPUs to those that need them.
     candidates = sorted(free, key=lambda node: "GPU" in node)
-    for bundle in [_total(bundles)] if strategy == "STRICT_PACK" else bundles:
+    for bundle in [total(bundles)] if strategy == "STRICT_PACK" else bundles:
         index = next((index for index, node in enumerate(candidates) if _holds(node, bundle)), None)
         if index is None:
             return False
@@ -83,7 +83,7 @@ def _explain(demand: Demand, nodes: Sequence[Resources], *, after_others: bool) 
     workers, replica = worker_bundles(config, demand.footprint), _replica_bundle(config)
     left = " left by the other models" if after_others else ""
     problems = []
-    for name, amount in _total([*workers, replica] * demand.replicas).items():
+    for name, amount in total([*workers, replica] * demand.replicas).items():
         available = sum(node.get(name, 0) for node in nodes)
         each = max(bundle.get(name, 0) for bundle in (*workers, replica))
         largest = max((node.get(name, 0) for node in nodes), default=0)

@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 from aviary.api.backend import ModelCard
 from aviary.serving import ray_private
 from aviary.serving.channel import Channel
-from aviary.serving.table import GiveWay, Release, ReplicaReport, Route, RouterReport, Table
+from aviary.serving.cluster import connected_cluster
+from aviary.serving.sharing import choose_who_gives_way, is_optional
+from aviary.serving.table import Release, ReplicaReport, Room, Route, RouterReport, Table
 from aviary.serving.uplink import REPORT_PERIOD_S
 
 _STARTING_SILENCE_S = 60  # An import can hold the interpreter for a long time.
@@ -149,16 +151,12 @@ class Registry:
                 ray_private.kill_replica(peer.report.actor_name)
 
     def _share_room(self) -> None:
-        """When a model has no room at all, ask the longest idle of those that scale to zero to give way."""
-        peers = self._replicas.values()
-        stranded = {model for model in self.models if self.state_of(model) == "waiting"}
-        if not stranded or any(peer.report.state == "parked" and peer.report.workers for peer in peers):
-            return
-        optional = {
-            entry.app
-            for entry in self.models.values()
-            if not entry.release.config.deployment_config.autoscaling_config.min_replicas
-        }
-        holders = [peer for peer in peers if peer.report.app in optional and peer.report.state == "ready"]
-        if holders:
-            min(holders, key=lambda peer: peer.busy_at).channel.send(GiveWay())
+        peers = sorted(self._replicas.values(), key=lambda peer: peer.busy_at)
+        channels = {peer.report: peer.channel for peer in peers if peer.report.app in self.apps}
+        for report, channel in channels.items():
+            if report.state == "parked" and not is_optional(self.apps[report.app]):
+                channel.send(Room(keep=True))
+        if any(report.state == "waiting" for report in channels):
+            free, addable = ray_private.free_resources(), connected_cluster().addable
+            if chosen := choose_who_gives_way(list(channels), self.apps, free, addable):
+                channels[chosen].send(Room(keep=False))

@@ -10,7 +10,7 @@ from ray import serve
 
 from aviary.engine.interface import Load
 from aviary.engine.request import Job, Prepared, Request, Tokens
-from aviary.errors import AviaryError, SetupError, Unavailable
+from aviary.errors import AviaryError, SetupError, WeightsGone
 from aviary.serving import ray_private
 from aviary.serving.admission import Admission
 from aviary.serving.channel import Address, connect
@@ -62,7 +62,7 @@ class ModelReplica:
         self._listeners: set[asyncio.Task[None]] = set()
         self._connecting, self._probation = asyncio.Lock(), asyncio.Lock()
         self._admission = Admission()
-        self._uplink = Uplink(self._describe, lambda _: self._supervisor.give_way())
+        self._uplink = Uplink(self._describe, lambda room: self._supervisor.obey(room))
         self._supervisor: Supervisor = Supervisor(release, self._deliver, self._uplink.report)
         self._supervising = asyncio.create_task(self._supervisor.run())
         await self._supervisor.settle()
@@ -107,7 +107,7 @@ class ModelReplica:
 
     async def _resume(self, ticket: Ticket, resume: Resume, group: WorkerGroup) -> Outcome:
         if resume.weights != group.workers[0].weights:
-            raise Unavailable("No worker still has the weights that this answer began on. Send it again.")
+            raise WeightsGone("No worker still has the weights that this answer began on. Send it again.")
         tenant = next(iter(resume.jobs.values())).tenant
         with self._admission.hold(tenant, len(resume.jobs), None), ExitStack() as probation:
             if resume.suspect:  # One at a time, so that the next crash tells which is to blame.

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from aviary.config.schema import ModelConfig
+from aviary.config.service import ServiceConfig
 from aviary.errors import ModelNotFound, SetupError
 from aviary.serving import apps
 from aviary.serving.cluster import has_room_for
@@ -28,10 +29,11 @@ class Rollouts:
             if not (old := self._registry.models.get(model)):
                 await self._add(release)
                 return "added"
+            force = force or old.app is None
             if not force and _settings(old.release.config) == _settings(release.config):
                 return "unchanged"
             scaling = release.config.deployment_config.autoscaling_config
-            present = len(self._registry.replicas(old.app))
+            present = sum(replica.state != "parked" for replica in self._registry.replicas(old.app))
             replicas = max(scaling.first_replicas, min(present, scaling.most_replicas))
             if not force and _apart_from_scale(old.release.config) == _apart_from_scale(release.config):
                 await self._rescale(old, release, replicas)
@@ -76,6 +78,29 @@ class Rollouts:
         with suppress(SetupError):
             await self._await_replicas(app, replicas)
 
+    async def start_routers(self, service: ServiceConfig) -> None:
+        async with self._locks[""]:
+            self._refuse_if_closing()
+            await asyncio.to_thread(apps.deploy_router, service)
+            while (state := await asyncio.to_thread(apps.app_state, apps.ROUTER_APP)) != "RUNNING":
+                self._refuse_if_closing()
+                if state == "DEPLOY_FAILED":
+                    raise SetupError("The router could not start. The Serve controller's log has the cause.")
+                await asyncio.sleep(0.2)
+
+    async def delete_all(self) -> None:
+        self._registry.closing = True
+        await self._registry.announce()
+        for lock in list(self._locks.values()):
+            async with lock:  # Whatever was being deployed has now given up.
+                pass
+        names = [apps.ROUTER_APP, *await asyncio.to_thread(apps.own_apps)]
+        await asyncio.gather(*(asyncio.to_thread(apps.delete_app, name) for name in names))
+
+    def _refuse_if_closing(self) -> None:
+        if self._registry.closing:
+            raise SetupError("The service is shutting down.")
+
     async def _point(self, model: str, entry: Entry | None) -> None:
         if entry:
             self._registry.models[model] = entry
@@ -119,7 +144,7 @@ class Rollouts:
         await self.retire(old.app)
         try:
             app = await self._launch(release, replicas)
-        except SetupError as error:
+        except Exception as error:
             await self.restore(
                 old, max(present, old.release.config.deployment_config.autoscaling_config.min_replicas)
             )
@@ -127,6 +152,7 @@ class Rollouts:
         await self._point(model, old._replace(release=release, app=app))
 
     async def _deploy(self, release: Release, replicas: int) -> str:
+        self._refuse_if_closing()
         app = apps.MODEL_APP_PREFIX + secrets.token_hex(6)
         await asyncio.to_thread(apps.deploy_model, app, release, replicas)
         self._registry.apps[app] = release
@@ -150,8 +176,7 @@ class Rollouts:
 
         while not await registry.until(lambda: registry.count_ready(app) >= wanted or failures(), 2):
             state = await asyncio.to_thread(apps.app_state, app)
-            if registry.closing:
-                raise SetupError("The service is shutting down.")
+            self._refuse_if_closing()
             if state == "DEPLOY_FAILED":  # Serve's own message may quote the environment's secrets.
                 raise SetupError(
                     f"Ray could not start a replica of {config.model_id}. Check its runtime_env and "

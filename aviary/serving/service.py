@@ -57,11 +57,18 @@ class Service:
             resources=ray_private.HEAD_NODE,
             max_restarts=-1,
         ).remote(url_of(host, port), trace_folder)
-        if not listening:
-            quiet = {"enable_access_log": False}
-            serve.start(
-                proxy_location="EveryNode", http_options={"host": host, "port": port}, logging_config=quiet
-            )
+        try:
+            if not listening:
+                http, quiet = {"host": host, "port": port}, {"enable_access_log": False}
+                serve.start(proxy_location="EveryNode", http_options=http, logging_config=quiet)
+        except BaseException as error:
+            ray.kill(coordinator)
+            if not isinstance(error, Exception):
+                raise
+            serve.shutdown()
+            raise SetupError(
+                f"Serve could not listen on {host}:{port}. Choose another --port or --host."
+            ) from None
         return cls(coordinator)
 
     def start(self, settings: ServiceConfig, releases: Sequence[Release], watch: Watcher) -> None:

@@ -15,7 +15,7 @@ from aviary.errors import SetupError
 from aviary.serving.cluster import connected_cluster
 from aviary.serving.messages import News
 from aviary.serving.placement import Demand, worker_bundles
-from aviary.serving.table import Release, ReplicaState
+from aviary.serving.table import Release, ReplicaState, Room
 from aviary.serving.worker_group import WorkerGroup
 from aviary.weights.fetch import fetch
 
@@ -68,8 +68,10 @@ class Supervisor:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._settled.wait(), timeout_s)
 
-    def give_way(self) -> None:
-        if self.state == "ready" and time.monotonic() - self._ready_since > _TURN_S:
+    def obey(self, room: Room) -> None:
+        if room.keep:
+            self._wanted.set()
+        elif self.state == "ready" and time.monotonic() - self._ready_since > _TURN_S:
             self._enter("parked", "another model needed the room")
             self._giving_way.set_result(None)
 

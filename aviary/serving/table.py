@@ -43,8 +43,10 @@ class RouterReport(NamedTuple):
     requests: dict[str, int]  # Unfinished, by Serve app.
 
 
-class GiveWay(NamedTuple):
-    """Asks a replica to free its room, for a model that has none."""
+class Room(NamedTuple):
+    """Tells a replica to free its room for a model that has none, or to take it back."""
+
+    keep: bool
 
 
 class Route(NamedTuple):

@@ -10,6 +10,7 @@ from aviary.engine import loading
 from aviary.engine.generation import Generation
 from aviary.engine.grammar import grammar_for
 from aviary.engine.request import Constraint
+from aviary.errors import Unavailable
 from aviary.kernels.native import NativeKernels
 from tests.support import engines
 from tests.support.engines import NATIVE, QUANTIZED, job, make_engine, run
@@ -67,9 +68,22 @@ def test_logits_are_the_same_however_the_request_is_scheduled(tiny, logits_of, m
     assert cramped.load().preemptions
 
 
-def test_real_logits_are_the_same_alone_and_among_15_others(smol, logits_of):
+@pytest.mark.parametrize(
+    "init", [{}, {"quantize": "int4", "kv_cache_dtype": "int8"}], ids=["bfloat16", "quantized"]
+)
+def test_real_logits_are_the_same_alone_and_among_15_others(smol, logits_of, init):
+    make_engine = partial(engines.make_engine, init=init)
     crowded = make_engine(smol, policy={"max_batch_prefill_tokens": 50})
     assert logits_of(crowded, *OTHERS[:7], WATCHED, *OTHERS[7:]) == logits_of(make_engine(smol), WATCHED)
+
+
+def test_a_job_continues_on_a_worker_with_a_smaller_context(tiny):
+    start = job(prompt_of(9, 0), 2000, seed=5)
+    [whole], smaller = run(make_engine(tiny), start), make_engine(tiny, policy={"max_total_tokens": 64})
+    [rest] = run(smaller, replace(start, generated=tuple(whole.tokens[:20])))
+    assert (rest.tokens, rest.finish) == (whole.tokens[20:55], "length")
+    with pytest.raises(Unavailable, match="outgrown"):
+        smaller.prepare(replace(start, generated=tuple(whole.tokens[:55])))
 
 
 SCHEMA = {"type": "array", "items": {"type": "string", "maxLength": 5}, "minItems": 3, "maxItems": 3}

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -42,6 +43,9 @@ def grid(tiny):
 def service(tmp_path_factory, nodes, tiny):
     env = nodes.env | {"RAY_ADDRESS": nodes.address, "HF_TOKEN": "hf_madeUp"}
     with Service(tmp_path_factory.mktemp("cluster"), env, nodes.address) as service:
+        with socket.create_server(("127.0.0.1", service.port)):
+            printed = service.command("run", "--model", str(tiny), "--port", str(service.port), status=1)
+        assert "Choose another --port" in printed
         service.start(grid(tiny), flags=["--no-blocking"])
         assert service.process.wait(10) == 0
         yield service
@@ -116,6 +120,9 @@ def test_case_38_two_cold_models_take_turns_in_one_place(service, tiny):
     assert answers[0].result().same_answer(answers[1].result())
     [parked] = [name for name in names if service.model(name)["replicas"][0]["state"] == "parked"]
     assert stream(service.client(), parked, max_tokens=20).same_answer(answers[0].result())
+    [parked] = [name for name in names if service.model(name)["replicas"][0]["state"] == "parked"]
+    changed = perched(tiny, parked, autoscaling_config={"min_replicas": 0}, max_queued_requests=1)
+    assert "rolled over" in service.apply(changed)  # At once: it is not woken for that.
     for name in names:
         service.command("remove", name)
 

@@ -1,7 +1,11 @@
 import pytest
 
 from aviary.config.schema import ModelConfig
+from aviary.engine.interface import Load
+from aviary.serving.messages import Loaded
 from aviary.serving.placement import Demand, find_shortfall
+from aviary.serving.sharing import choose_who_gives_way
+from aviary.serving.table import Release, ReplicaReport
 from tests.support.engines import model_file
 
 NODES = [{"CPU": 4, "GPU": 1, "memory": 8e9}, {"CPU": 4, "memory": 8e9}]
@@ -45,3 +49,24 @@ def test_what_fits(demands):
 )
 def test_what_does_not_fit_names_the_key(demands, words):
     assert words in find_shortfall(demands, NODES)
+
+
+def test_only_a_replica_whose_room_would_help_gives_way():
+    cold = {"autoscaling_config": {"min_replicas": 0}}
+    needs = {
+        "cpu": {"num_cpus_per_worker": 4},
+        "gpu": {"num_gpus_per_worker": 1},
+        "woken": {"num_gpus_per_worker": 1},
+    }
+    files = {app: model_file("/m", app, scaling=scaling, deployment=cold) for app, scaling in needs.items()}
+    releases = {
+        app: Release(config=ModelConfig.model_validate(file), footprint=None) for app, file in files.items()
+    }
+    worker, free = Loaded(1, "node", "avx2", 0, "", None), {"node": {"memory": 8e9}}
+    cpu, gpu, woken = (
+        ReplicaReport(app, app, "", 1, "node", state, "", (worker,) * (state == "ready"), Load(), 0, 0)
+        for app, state in (("cpu", "ready"), ("gpu", "ready"), ("woken", "waiting"))
+    )
+    assert choose_who_gives_way([cpu, gpu, woken], releases, free, []) is gpu
+    assert choose_who_gives_way([cpu, woken], releases, free, []) is None
+    assert choose_who_gives_way([cpu, gpu, woken], releases, free, addable=[NODES[0]]) is None
