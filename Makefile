@@ -18,7 +18,7 @@ run: install
 	$(BIN)/aviary run --model $(MODEL)
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lint: install
 	$(BIN)/ruff check

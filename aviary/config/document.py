@@ -20,6 +20,7 @@ KeyPath = tuple[str | int, ...]
 _CONSTANTS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _INTEGER = re.compile(r"[-+]?[0-9]{1,40}")
 _FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
+_COMMON_MISTAKES = {"'\\t'": "a tab; indent with spaces", "'`'": "a backtick; remove the code fence"}
 _PASTED_INDENT = re.compile("^[ \u00a0]+|(?<=:)\u00a0", re.MULTILINE)
 
 
@@ -45,8 +46,9 @@ def read_document(path: Path, *, is_secret: bool = False) -> Document:
         roots = [root for root in yaml.compose_all(text, yaml.SafeLoader) if root.value != ""]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        problem = "a tab; indent with spaces" if "'\\t'" in str(error.problem) else error.problem
-        raise SetupError(f"{path}:{line}: not valid YAML" + ("" if is_secret else f": {problem}")) from None
+        known = (fix for sign, fix in _COMMON_MISTAKES.items() if sign in str(error.problem))
+        problem = next(known, "check its quotes, brackets and indentation" if is_secret else error.problem)
+        raise SetupError(f"{path}:{line}: not valid YAML: {problem}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise SetupError(f"{path}:{line}: remove the control character U+{error.character:04X}") from None

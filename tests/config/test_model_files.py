@@ -78,6 +78,7 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(load, saved):
         ("1000", "true", 8, "expected a number"),
         ('revision: "0123456"', "dtype: bflaot16", 4, "did you mean 'bfloat16'?"),
         ("  model_id: acme/wren\n", "", 1, "engine_config.model_id: this key is required"),
+        ("engine_config:", "```yaml\nengine_config:", 1, "remove the code fence"),
         ("  generation:", "\tgeneration:", 9, "a tab; indent with spaces"),
         ("  generation:", "  model_id: again\n  generation:", 9, "'model_id' is already on line 2"),
         ("1000\n", "1000\n      max_input_length: 1000\n", 9, "max_input_length: leaves no room"),

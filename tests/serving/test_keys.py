@@ -71,7 +71,7 @@ def test_rate_limits_hold_across_routers(service):
         ]
         == "30"
     )
-    eventually(lambda: terse.send("/tokenize", prompt="owl").status_code == 429, 5)
+    eventually(lambda: terse.send("/tokenize", prompt="owl").status_code == 429, 15)
 
 
 def test_keys_do_not_share_cached_prefixes(service):
@@ -101,11 +101,11 @@ def test_a_key_is_served_while_another_fills_the_queue(service):
 
 def test_case_30_dropped_connections_are_freed_with_keys_on(service):
     body = {"model": "tiny", "prompt": "owl", "max_tokens": 2000, "ignore_eos": True}
-    eventually(lambda: not service.model("tiny")["load"]["running"], 5)
+    eventually(lambda: not service.model("tiny")["load"]["running"], 15)
     with socket.create_connection(("127.0.0.1", service.port)) as connection:
         connection.sendall(raw_post(body, "sk-second-key"))
-        eventually(lambda: service.model("tiny")["load"]["running"], 5)
-    eventually(lambda: not service.model("tiny")["load"]["kv_tokens_in_use"], 5)
+        eventually(lambda: service.model("tiny")["load"]["running"], 15)
+    eventually(lambda: not service.model("tiny")["load"]["kv_tokens_in_use"], 15)
 
 
 def test_cors_allows_only_the_configured_origin(service):

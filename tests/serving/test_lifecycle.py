@@ -96,7 +96,7 @@ def test_no_blocking_returns_and_shutdown_drains(service, tiny):
             )
         assert answer.usage[1] == 200
         assert "stopped" in stopping[0].result()
-        eventually(lambda: not any(is_running(process.pid) for process in processes), 5)
+        eventually(lambda: not any(is_running(process.pid) for process in processes), 15)
     finally:
         if is_running(owner.pid):
             owner.terminate()

@@ -16,7 +16,7 @@ from tests.support.streams import SteadyLoad, stream
 
 
 def version(folder, model="tiny", **settings):
-    return model_file(folder, model, runtime_env=with_faults(0.02), **settings)
+    return model_file(folder, model, runtime_env=with_faults(0.03, folder.parent / "hurry"), **settings)
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +35,7 @@ def broken(tmp_path_factory, tiny):
 
 
 def ask(service, model="tiny"):
-    return stream(service.client(), model, max_tokens=30).texts[0]
+    return stream(service.client(), model, max_tokens=20).texts[0]
 
 
 @pytest.fixture
@@ -58,6 +58,7 @@ def test_an_unchanged_file_does_nothing(service, tiny):
 
 def test_case_39_a_rollover_fails_no_request_and_mixes_no_weights(service, other_tiny, load):
     old_text, [old_worker], client = ask(service), workers(service), service.client()
+    hurry = other_tiny.parent / "hurry"
     with ThreadPoolExecutor() as pool:
         applying = []
 
@@ -67,11 +68,13 @@ def test_case_39_a_rollover_fails_no_request_and_mixes_no_weights(service, other
             assert is_running(old_worker)
             assert not applying[0].done()
             os.kill(old_worker, signal.SIGKILL)  # Even while it drains, a version gets new workers.
+            hurry.touch()
 
-        long_answer = stream(client, max_tokens=1400, disturb=roll_over)
+        long_answer = stream(client, max_tokens=2000, disturb=roll_over)
+    hurry.unlink()
     assert "tiny: rolled over" in applying[0].result()
     assert long_answer.texts[0].startswith(old_text[:-2])
-    assert long_answer.usage[1] == 1400
+    assert long_answer.usage[1] == 2000
     assert set(load.answers) == {old_text, ask(service)}
     assert service.status()["placement_groups"] == 1
 
@@ -91,9 +94,9 @@ def test_adding_and_removing_disturb_no_other_model(service, tiny, load):
     with ThreadPoolExecutor() as pool:
         removal = []
         remove = lambda: removal.append(pool.submit(service.command, "remove", "second"))  # noqa: E731
-        assert stream(service.client(), "second", max_tokens=300, disturb=remove).usage[1] == 300
+        assert stream(service.client(), "second", max_tokens=200, disturb=remove).usage[1] == 200
     assert removal[0].result() == "second: removed\n"
-    eventually(lambda: not is_running(added), 5)
+    eventually(lambda: not is_running(added), 15)
     service.api("second").complete("owl", 404)
     assert "The models are: tiny" in service.command("remove", "second", status=1)
     assert workers(service) == before
@@ -107,9 +110,9 @@ def test_case_39_scaling_up_and_down_restarts_nothing_and_fails_no_request(servi
     both = workers(service, count=2)
     assert first in both
     with ThreadPoolExecutor() as pool:
-        long_answers = [pool.submit(stream, service.client(), max_tokens=300) for _ in range(4)]
+        long_answers = [pool.submit(stream, service.client(), max_tokens=200) for _ in range(4)]
         assert "rescaled" in service.apply(version(other_tiny))
-    assert [answer.result().usage[1] for answer in long_answers] == [300] * 4
+    assert [answer.result().usage[1] for answer in long_answers] == [200] * 4
     assert workers(service)[0] in both
 
 

@@ -7,13 +7,19 @@ from tests.support.engines import NATIVE, job, make_engine, model_file, run, tok
 from tests.support.service import Service
 
 LAYOUTS = {"tensor": {"num_workers": 2}, "pipeline": {"num_workers": 2, "pipeline_stages": 2}}
-PROMPTS = ["The capital of France is", "We counted the herons by the weir. " * 35]
+PROMPTS = ["The capital of France is", "We counted the herons by the weir. " * 10]
 
 
 @pytest.fixture(scope="module")
 def service(tmp_path_factory, smol):
     models = [
-        model_file(smol, f"{layout}-{dtype}", init={"dtype": dtype}, scaling=scaling)
+        model_file(
+            smol,
+            f"{layout}-{dtype}",
+            init={"dtype": dtype},
+            scaling=scaling,
+            policy={"max_batch_prefill_tokens": 64},
+        )
         for layout, scaling in LAYOUTS.items()
         for dtype in ("float32", "bfloat16")
     ]

@@ -37,10 +37,10 @@ def is_running(pid):
     return False
 
 
-def with_faults(step_delay_s=0.01):
-    """A runtime_env that slows a tiny model's steps, and lets certain seeds break its worker."""
+def with_faults(step_delay_s=0.01, hurry_file=""):
+    """A runtime_env that lets certain seeds break a worker, and slows its steps unless a file exists."""
     variables = {"PYTHONPATH": str(Path(__file__).with_name("faults")), "STEP_DELAY_S": str(step_delay_s)}
-    return {"env_vars": variables}
+    return {"env_vars": variables | {"HURRY_FILE": str(hurry_file)}}
 
 
 class Service:

@@ -50,6 +50,7 @@ def s3_port(tmp_path_factory, sharded):
         "-ip=127.0.0.1",
         "-ip.bind=127.0.0.1",
         "-master.telemetry=false",
+        "-master.peers=none",
         f"-dir={folder}",
         "-s3",
         f"-s3.port={port}",

@@ -2,6 +2,7 @@
 
 import os
 import time
+from pathlib import Path
 
 from aviary.serving.engine_loop import EngineLoop
 
@@ -19,7 +20,8 @@ def _construct_faulty(loop, engine, send):
         add(key, generation)
 
     def faulty_step():
-        time.sleep(float(os.environ["STEP_DELAY_S"]))
+        if not Path(os.environ["HURRY_FILE"]).is_file():
+            time.sleep(float(os.environ["STEP_DELAY_S"]))
         if POISON_SEED in seeds:
             os._exit(1)
         if RAISING_SEED in seeds:
