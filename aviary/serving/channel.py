@@ -1,4 +1,4 @@
-"""Pickled messages over TCP. Tokens travel this way: a Ray call for each step would cost far more.
+"""Pickled messages over TCP. Tokens travel this way, so that a step makes no Ray call.
 
 Both ends prove that they know the listener's secret before anything is unpickled. The secret itself is
 handed out through Ray, whose own authentication therefore decides who can connect.
