@@ -35,7 +35,6 @@ _CONTACT_NOTHING = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     "RAY_AUTH_MODE": "token",
-    "SERVE_SOCKET_REUSE_PORT_ENABLED": "0",  # Or a second service could take half of the connections.
 }
 
 _CREDENTIALS = (

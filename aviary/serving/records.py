@@ -46,18 +46,26 @@ def recorded(*, url: str, address: str, token_path: str, logs: str) -> Iterator[
             f"{path}: {error.strerror}. Set AVIARY_CACHE to a folder that you can write."
         ) from None
     try:
+        # Serve shares its port with any later Serve, and two that start together both find it free.
+        if any(other.url == url and other.pid < pid for other in _live_records()):
+            raise SetupError(f"Another Aviary is starting at {url}. Choose another --port.")
         yield
     finally:
         path.unlink(missing_ok=True)
 
 
-def find_record(address: str | None) -> Record | None:
-    """Find the private service with this Ray address or URL; without one, the only one there is."""
+def _live_records() -> list[Record]:
     records = []
     for path in sorted(_folder().glob("*.json")):
         with suppress(OSError, ValueError, TypeError):
             if (record := Record(**json.loads(path.read_text()))).is_alive():
                 records.append(record)
+    return records
+
+
+def find_record(address: str | None) -> Record | None:
+    """Find the private service with this Ray address or URL; without one, the only one there is."""
+    records = _live_records()
     if address:
         return next(
             (record for record in records if address.rstrip("/") in (record.address, record.url)), None

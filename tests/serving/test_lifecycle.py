@@ -13,6 +13,7 @@ import openai
 import psutil
 import pytest
 
+from aviary.serving.connection import check_port
 from tests.support.checkpoints import SMOL
 from tests.support.engines import model_file
 from tests.support.service import Service, eventually, is_running, with_faults
@@ -78,6 +79,7 @@ def test_sigterm_lets_streams_finish_and_leaves_the_profile_but_no_process(servi
     assert service.process.wait(30) == 0
     assert [process for process in processes if is_running(process.pid)] == []
     assert "not running" in service.command("status", status=1)
+    check_port("127.0.0.1", service.port)  # It can start again at once.
     [trace] = traces.iterdir()
     phases = Counter(event["name"] for event in json.loads(trace.read_text()))
     assert [phases[name] for name in ("schedule", "forward", "sample")] == [400] * 3

@@ -2,10 +2,11 @@
 
 import json
 import shutil
-import socket
 import subprocess
 import threading
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import boto3
 import pytest
@@ -95,31 +96,33 @@ def s3_port(tmp_path_factory, sharded):
 @contextmanager
 def relay(s3_port):
     """A way to the server that can cut the second shard short, and can be closed."""
-    listener = socket.create_server(("127.0.0.1", 0))
-    state = type(
-        "State", (), {"cutting": False, "asked": [], "url": f"http://127.0.0.1:{listener.getsockname()[1]}"}
-    )
 
-    def carry(client):
-        with suppress(OSError), client, socket.create_connection(("127.0.0.1", s3_port)) as server:
-            request = client.recv(1 << 16)
-            state.asked.append(request.partition(b" HTTP")[0].decode())
-            server.sendall(request.replace(b"\r\n", b"\r\nConnection: close\r\n", 1))
-            reply = server.makefile("rb").read()
-            is_cut = state.cutting and request.startswith(b"GET") and SECOND_SHARD.encode() in request
-            client.sendall(reply[: len(reply) // 2] if is_cut else reply)
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            with closing(HTTPConnection("127.0.0.1", s3_port)) as upstream:
+                upstream.request(self.command, self.path, headers=self.headers)
+                response = upstream.getresponse()
+                body = response.read()
+            server.asked.append(f"{self.command} {self.path}")
+            self.send_response_only(response.status)
+            for name, value in response.getheaders():
+                if name.lower() not in ("connection", "transfer-encoding"):
+                    self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(body[: len(body) // 2] if server.cutting and SECOND_SHARD in self.path else body)
 
-    def accept():
-        with suppress(OSError):
-            while True:
-                threading.Thread(target=carry, args=(listener.accept()[0],), daemon=True).start()
+        do_HEAD = do_GET
 
-    threading.Thread(target=accept, daemon=True).start()
-    try:
-        yield state
-    finally:
-        listener.shutdown(socket.SHUT_RDWR)
-        listener.close()
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 64  # Files are fetched several at a time.
+
+    with Server(("127.0.0.1", 0), Handler) as server:
+        server.cutting, server.asked, server.url = False, [], f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
 
 
 @pytest.fixture(autouse=True)
