@@ -61,7 +61,7 @@ class Registry:
         for state in ("ready", "recovering", "starting", "waiting", "failed"):
             if state in states:
                 return state
-        return "starting" if release.config.deployment_config.autoscaling_config.min_replicas else "idle"
+        return "idle" if is_optional(release) else "starting"
 
     def publish(self) -> None:
         """Tell the routers, if anything that they act on has changed."""
@@ -126,7 +126,7 @@ class Registry:
         )
         loaded = [worker.limits for replica in self.replicas(app) for worker in replica.workers]
         limits = loaded or ([release.footprint.limits] if release.footprint else [])
-        wakes_on_demand = not settings.autoscaling_config.min_replicas and state not in ("failed", "stopping")
+        wakes_on_demand = is_optional(release) and state not in ("failed", "stopping")
         card = ModelCard(
             id=model,
             created=created,

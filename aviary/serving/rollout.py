@@ -30,7 +30,7 @@ class Rollouts:
                 await self._add(release)
                 return "added"
             force = force or old.app is None
-            if not force and _settings(old.release.config) == _settings(release.config):
+            if not force and old.release.config.model_dump() == release.config.model_dump():
                 return "unchanged"
             scaling = release.config.deployment_config.autoscaling_config
             present = sum(replica.state != "parked" for replica in self._registry.replicas(old.app))
@@ -192,10 +192,6 @@ class Rollouts:
                 )
         if failures():
             raise SetupError(f"{config.model_id} could not start: {failures()[0]}")
-
-
-def _settings(config: ModelConfig) -> object:
-    return config.model_dump()
 
 
 def _apart_from_scale(config: ModelConfig) -> object:
