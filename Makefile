@@ -3,7 +3,7 @@ MODEL ?= models/SmolLM2-135M-Instruct.yaml
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: install run test lint
+.PHONY: install run test test-slow lint
 
 install: .venv/installed
 
@@ -18,7 +18,10 @@ run: install
 	$(BIN)/aviary run --model $(MODEL)
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not slow'
+
+test-slow: install
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m slow
 
 lint: install
 	$(BIN)/ruff check

@@ -19,14 +19,13 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# These mostly wait for processes and timers, so they run beside the rest.
-WAITING = ("test_autoscaling.py", "test_cluster.py", "test_failover.py", "test_rollover.py")
-
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    """A file's tests share their fixtures, and all of tests/http shares one service."""
     for item in items:
-        item.add_marker(pytest.mark.xdist_group("waiting" if item.path.name in WAITING else "working"))
+        folder = item.path.parent.name
+        item.add_marker(pytest.mark.xdist_group(folder if folder == "http" else f"{folder}-{item.path.stem}"))
 
 
 @pytest.fixture(scope="session")

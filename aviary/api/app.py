@@ -7,23 +7,36 @@ from starlette.middleware.cors import CORSMiddleware
 
 from aviary.api import health
 from aviary.api.backend import Backend
+from aviary.api.batches import routes as batches
+from aviary.api.explorer import routes as explorer
 from aviary.api.gate import Gate
+from aviary.api.mount import Mount
+from aviary.api.observability import routes as observability
 from aviary.api.openai import chat, completions, embeddings, models, responses, tokenize
 from aviary.api.openai.errors import error_body, error_response, explain_invalid
 from aviary.api.openai.wire import json_response
+from aviary.api.tgi import routes as tgi
 from aviary.config.service import ServiceConfig
-from aviary.errors import InvalidRequest
+from aviary.errors import AviaryError, InvalidRequest
 
 
 def create_app(backend: Backend, service: ServiceConfig) -> FastAPI:
     # FastAPI's documentation pages load scripts from a CDN.
     app = FastAPI(title="Aviary", docs_url=None, redoc_url=None, redirect_slashes=False)
-    for module in (completions, chat, responses, embeddings, tokenize, models, health):
-        app.include_router(module.router)
+    modules = (completions, chat, responses, embeddings, tokenize, models, health)
+    mounts = [Mount(routers=[module.router for module in modules], is_open=health.is_probe)]
+    mounts += [routes.mount(backend, service) for routes in (batches, explorer, observability, tgi)]
+    for mount in mounts:
+        for router in mount.routers:
+            app.include_router(router)
+
+    def render(path: str, error: AviaryError) -> Response:
+        claims = (mount.render_error(path, error) for mount in mounts)
+        return next(filter(None, claims), None) or error_response(error)
 
     @app.exception_handler(RequestValidationError)
-    async def refuse_invalid(_: Request, error: RequestValidationError) -> Response:
-        return error_response(explain_invalid(error.errors()))
+    async def refuse_invalid(request: Request, error: RequestValidationError) -> Response:
+        return render(request.scope["path"], explain_invalid(error.errors()))
 
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:
@@ -32,12 +45,12 @@ def create_app(backend: Backend, service: ServiceConfig) -> FastAPI:
         )
         return json_response(error_body(InvalidRequest(message), code=None), error.status_code, error.headers)
 
-    app.add_middleware(Gate, backend=backend, service=service, render=error_response)
+    app.add_middleware(Gate, backend=backend, service=service, mounts=mounts, render=render)
     if service.cors_origins:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=service.cors_origins,
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             expose_headers=["*"],
         )

@@ -1,9 +1,10 @@
 """What the API needs from whatever runs the models."""
 
 from collections.abc import AsyncIterator, Mapping
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
+from aviary.config.schema import ModelConfig
 from aviary.config.service import ApiKey
 from aviary.engine.request import Conversation, Delta, Prepared, Request, Tokens
 
@@ -17,6 +18,14 @@ class ModelCard:
     url: str | None
     state: str
     healthy: bool
+    config: ModelConfig = field(repr=False)  # Show only its `public()`.
+    max_input: int | None
+    task: str | None  # "chat", "complete" or "embed".
+    parent: str | None = None  # The model that a LoRA adapter runs on.
+
+    def with_adapters(self) -> list["ModelCard"]:
+        adapters = self.config.served_ids[1:]
+        return [self, *(replace(self, id=adapter, parent=self.id) for adapter in adapters)]
 
 
 class Run(Protocol):
@@ -32,7 +41,11 @@ class Run(Protocol):
 
 
 class Backend(Protocol):
-    def models(self) -> Mapping[str, ModelCard]: ...
+    def models(self) -> Mapping[str, ModelCard]:
+        """Adapters are among them. The other calls take an adapter's id as well."""
+
+    async def status(self) -> dict[str, Any]:
+        """Return the `models` of `aviary status --json`."""
 
     async def start(self, model: str, request: Request) -> Run:
         """Return once the request is validated and queued."""

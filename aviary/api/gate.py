@@ -4,7 +4,7 @@ import asyncio
 import codecs
 import hmac
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pydantic_core
@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from aviary.api.backend import Backend
 from aviary.api.call import Call
+from aviary.api.mount import Mount
 from aviary.config.service import ApiKey, ServiceConfig, digest_key
 from aviary.errors import AviaryError, BadKey, BodyTooLarge, InvalidRequest
 
@@ -38,8 +39,10 @@ class Gate:
         app: ASGIApp,
         backend: Backend,
         service: ServiceConfig,
-        render: Callable[[AviaryError], Response],
+        mounts: Sequence[Mount],
+        render: Callable[[str, AviaryError], Response],
     ) -> None:
+        self._mounts = mounts
         self._app, self._backend, self._service, self._render = app, backend, service, render
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -47,7 +50,7 @@ class Gate:
             return await self._app(scope, receive, send)
         if scope["type"] != "http":
             return await send({"type": "websocket.close"})
-        headers = Headers(scope=scope)
+        headers, path = Headers(scope=scope), scope["path"]
         call = Call(self._backend, self._service)
         started = False
 
@@ -59,9 +62,12 @@ class Gate:
             await send(message)
 
         try:
-            # The open routes are listed, so that a new route is guarded unless someone says otherwise.
-            if self._service.keys and not (scope["method"] in ("GET", "HEAD") and _is_probe(scope["path"])):
+            is_open = scope["method"] in ("GET", "HEAD") and any(m.is_open(path) for m in self._mounts)
+            if self._service.keys and not is_open:
                 call.key = self._authenticate(headers)
+            if scope["method"] == "POST" and any(mount.reads_body(path) for mount in self._mounts):
+                with call.cleanup:
+                    return await self._app({**scope, "aviary.call": call}, receive, send_with_headers)
             if scope["method"] == "POST":
                 call.body = _parse_json(await self._read_body(Request(scope, receive)))
                 MutableHeaders(scope=scope)["content-type"] = "application/json"  # `curl -d` calls it a form.
@@ -70,7 +76,7 @@ class Gate:
         except ClientDisconnect:
             pass
         except Exception as error:
-            response = self._render(as_known_error(error))
+            response = self._render(path, as_known_error(error))
             if not started:
                 await response(scope, receive, send_with_headers)
 
@@ -117,10 +123,6 @@ class Gate:
         finally:
             watcher.cancel()
             handler.cancel()
-
-
-def _is_probe(path: str) -> bool:
-    return path == "/health" or path.startswith("/health/")
 
 
 def _parse_json(body: bytearray) -> Any:

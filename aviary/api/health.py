@@ -8,6 +8,10 @@ from aviary.errors import ModelNotFound
 router = new_router()
 
 
+def is_probe(path: str) -> bool:
+    return path in ("/health", "/v1/health_check") or path.startswith("/health/")
+
+
 @router.get("/health")
 async def service_health(call: CurrentCall) -> JSONResponse:
     healthy = any(card.healthy for card in call.backend.models().values())

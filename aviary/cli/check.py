@@ -11,7 +11,7 @@ from aviary.machine import format_bytes
 
 def check_files(arguments: Sequence[str], address: str | None, *, config_only: bool, as_json: bool) -> None:
     configs = load_models(arguments)
-    models: dict[str, dict[str, Any]] = {config.model_id: {"config": _public(config)} for config in configs}
+    models: dict[str, dict[str, Any]] = {config.model_id: {"config": config.public()} for config in configs}
     notes = [] if config_only else _check_fit(configs, address, models)
     if as_json:
         return say_json({"ok": True, "models": models, "notes": notes})
@@ -24,15 +24,6 @@ def check_files(arguments: Sequence[str], address: str | None, *, config_only: b
     for line in notes:
         note(f"Note: {line}")
     return None
-
-
-def _public(config: ModelConfig) -> dict[str, Any]:
-    """A runtime environment may hold secrets."""
-    hidden: Any = {
-        "engine_config": {"runtime_env"},
-        "deployment_config": {"ray_actor_options": {"runtime_env"}},
-    }
-    return config.model_dump(mode="json", exclude=hidden)
 
 
 def _check_fit(

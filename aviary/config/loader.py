@@ -22,12 +22,13 @@ def load_models(arguments: Iterable[str]) -> list[ModelConfig]:
         for origin, config in _expand(argument):
             if not config.enabled:
                 continue
-            if config.model_id in origins:
-                raise SetupError(
-                    f"{origin}: engine_config.model_id: {config.model_id!r} is already used by "
-                    f"{origins[config.model_id]}; give each model its own"
-                )
-            origins[config.model_id] = origin
+            for name in config.served_ids:
+                if name in origins:
+                    raise SetupError(
+                        f"{origin}: engine_config.model_id: {name!r} is already used by "
+                        f"{origins[name]}; give each model its own"
+                    )
+                origins[name] = origin
             configs.append(config)
     if not configs:
         raise SetupError("Every model file has `enabled: false`, so there is nothing to serve.")
@@ -87,11 +88,16 @@ def _anchor_folders(config: ModelConfig, base: Path) -> ModelConfig:
         engine = engine.model_copy(
             update={"speculation": engine.speculation.model_copy(update={"model_id": folder})}
         )
+    if engine.lora_adapters:
+        folders = [_find_folder(each.source, base, "adapter_config.json") for each in engine.lora_adapters]
+        adapters = tuple(
+            adapter.model_copy(update={"hf_model_id": folder or adapter.hf_model_id})
+            for adapter, folder in zip(engine.lora_adapters, folders, strict=True)
+        )
+        engine = engine.model_copy(update={"lora_adapters": adapters})
     return config.model_copy(update={"engine_config": engine})
 
 
-def _find_folder(source: str, base: Path) -> str | None:
+def _find_folder(source: str, base: Path, marker: str = "config.json") -> str | None:
     path = Path(source).expanduser()
-    return next(
-        (str(each.resolve()) for each in (base / path, path) if (each / "config.json").is_file()), None
-    )
+    return next((str(each.resolve()) for each in (base / path, path) if (each / marker).is_file()), None)

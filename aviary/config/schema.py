@@ -50,6 +50,7 @@ class ModelInit(Section):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
     quantize: Literal["int8", "int4"] | None = None
     kv_cache_dtype: Literal["auto", "int8"] = "auto"
+    trust_remote_code: bool = False
 
     @property
     def weight_bits(self) -> int:
@@ -96,6 +97,7 @@ class SamplingDefaults(Section):
     repetition_penalty: Annotated[Number, Field(ge=1e-3, le=1e3)] | None = None
     seed: Seed | None = None
     ignore_eos: bool | None = None
+    watermark: bool | None = None
 
 
 class PromptFormat(Section):
@@ -148,6 +150,17 @@ class Speculation(Section):
         return self
 
 
+class Adapter(Section):
+    model_id: Annotated[Name, AfterValidator(_printable)]
+    hf_model_id: Name | None = None
+    revision: Name | None = None
+    s3_mirror_config: S3Mirror | None = None
+
+    @property
+    def source(self) -> str:
+        return self.hf_model_id or self.model_id
+
+
 class EngineConfig(Section):
     model_id: Annotated[Name, AfterValidator(_printable)]
     hf_model_id: Name | None = None
@@ -159,6 +172,7 @@ class EngineConfig(Section):
     scheduler: Scheduler = Scheduler()
     generation: Generation = Generation()
     speculation: Speculation | None = None
+    lora_adapters: Annotated[tuple[Adapter, ...], Field(max_length=256)] = ()
 
     @property
     def draft(self) -> "EngineConfig | None":
@@ -256,3 +270,15 @@ class ModelConfig(Section):
     @property
     def model_id(self) -> str:
         return self.engine_config.model_id
+
+    @property
+    def served_ids(self) -> tuple[str, ...]:
+        return self.model_id, *(adapter.model_id for adapter in self.engine_config.lora_adapters)
+
+    def public(self) -> dict[str, Any]:
+        """Return the settings as JSON, less the runtime environments, which may hold secrets."""
+        hidden: Any = {
+            "engine_config": {"runtime_env"},
+            "deployment_config": {"ray_actor_options": {"runtime_env"}},
+        }
+        return self.model_dump(mode="json", exclude=hidden)

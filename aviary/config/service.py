@@ -3,7 +3,7 @@
 import os
 from hashlib import sha256
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -55,6 +55,10 @@ class ServiceConfig(Section):
     max_body_bytes: PositiveCount = 16_000_000
     keep_alive_s: PositiveAmount = 10
     routers: PositiveCount = 1
+    state: Name | None = None  # A folder or an s3:// URI, for uploads, batches and votes.
+    max_upload_bytes: PositiveCount = 200_000_000
+    grpc_port: Annotated[PositiveCount, Field(le=65535)] | None = None
+    log_format: Literal["text", "json"] = "text"
 
 
 def digest_key(key: bytes) -> bytes:

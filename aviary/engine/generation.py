@@ -140,7 +140,6 @@ class Generation:
         pieces = self._vocabulary.pieces
         if distribution is None:
             return Logprob(pieces[token], None, (), self._is_shown(token))
-        top = tuple(
-            (pieces[other], logprob) for other, logprob in distribution.top(self._sampling.logprobs or 0)
-        )
-        return Logprob(pieces[token], distribution.of(token), top, self._is_shown(token))
+        best = dict(distribution.top(self._sampling.logprobs or 0))
+        top = tuple((pieces[other], logprob) for other, logprob in best.items())
+        return Logprob(pieces[token], distribution.of(token), top, self._is_shown(token), tuple(best))

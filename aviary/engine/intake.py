@@ -74,7 +74,7 @@ class Intake:
         jobs: list[Job] = []
         total = 0
         for prompt in prompts:
-            tokens = self._tokens(prompt, limits, request.param, is_chat=chat is not None)
+            tokens = self._tokens(prompt, limits, request, is_chat=chat is not None)
             total += len(tokens)
             if total * request.choices > MAX_REQUEST_TOKENS:
                 raise InvalidRequest(
@@ -92,7 +92,9 @@ class Intake:
                 starts_text=chat is not None,
                 tenant=request.tenant,
                 cache_scope=scope,
+                adapter=request.adapter,
                 priority=request.priority,
+                background=request.background,
             )
             jobs += [replace(job, choice=choice) for choice in range(request.choices)]
         return Prepared(
@@ -114,13 +116,17 @@ class Intake:
     def _text_of(self, prompt: Prompt) -> str:
         return self.tokenizer.vocabulary.decode(prompt) if isinstance(prompt, tuple) else str(prompt)
 
-    def _tokens(self, prompt: Prompt, limits: Limits, param: str, *, is_chat: bool) -> Tokens:
+    def _tokens(self, prompt: Prompt, limits: Limits, request: Request, *, is_chat: bool) -> Tokens:
         assert not isinstance(prompt, Conversation)
+        param, kept = request.param, request.keep_last_tokens
         if isinstance(prompt, str):
+            if kept:
+                prompt = prompt[-(min(kept, limits.max_input) + 8) * self.tokenizer.longest_piece :]
             # Tokenizing megabytes takes seconds, and the answer is known.
-            if (least := len(prompt) // self.tokenizer.longest_piece) > limits.max_input:
+            elif (least := len(prompt) // self.tokenizer.longest_piece) > limits.max_input:
                 raise _too_long(f"at least {least}", limits, param)
             prompt = self.tokenizer.encode_chat(prompt) if is_chat else self.tokenizer.encode(prompt)
+        prompt = prompt[-kept:] if kept else prompt
         if not prompt:
             raise InvalidRequest(f"{param} is empty, and this model has no token to begin with.", param=param)
         if len(prompt) > limits.max_input:

@@ -56,7 +56,12 @@ class Request:
     logprobs: int | None = None  # How many alternatives to list with each token's log-probability.
     echo: bool = False
     constraint: Constraint | None = None
+    keep_last_tokens: int | None = None  # Cut a longer prompt to its end, and do not refuse it.
+    beam_width: int = 1  # Above 1, the choices are the best beams, best first, and come all at once.
+    length_penalty: float = 1.0
+    adapter: str = ""  # A LoRA adapter's model id.
     priority: int = 0
+    background: bool = False  # It takes only what live requests leave.
     tenant: str = ""
 
 
@@ -74,6 +79,9 @@ class Sampling:
     repetition_penalty: float = 1.0
     seed: int = 0
     ignore_eos: bool = False
+    watermark: bool = False
+    beam_width: int = 1
+    length_penalty: float = 1.0
     stop: tuple[str, ...] = ()
     stop_token_ids: Tokens = ()
     logit_bias: Mapping[int, float] = field(default_factory=dict)
@@ -92,7 +100,9 @@ class Job:
     starts_text: bool = False  # The output is a text of its own, not the continuation of the prompt's.
     tenant: str = ""
     cache_scope: str = ""  # Only jobs of one scope share KV blocks.
+    adapter: str = ""
     priority: int = 0
+    background: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -109,6 +119,7 @@ class Logprob(NamedTuple):
     logprob: float | None  # None for a prompt's first token.
     top: tuple[tuple[bytes, float], ...]
     shown: bool  # Whether the piece is part of the text.
+    top_tokens: Tokens = ()  # The ids of `top`.
 
 
 @dataclass(slots=True)

@@ -135,6 +135,9 @@ class Registry:
             url=engine.model_url,
             state=state,
             healthy=state == "ready" or wakes_on_demand,
+            config=release.config,
+            max_input=min((each.max_input for each in limits), default=None),
+            task=release.footprint.task if release.footprint else None,
         )
         return Route(card, app, settings)
 

@@ -3,6 +3,8 @@
 import asyncio
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
 from ray.exceptions import RayError
 from starlette.types import ASGIApp
@@ -26,10 +28,22 @@ class ClusterBackend:
         self._coordinator = find_coordinator()
 
     def models(self) -> Mapping[str, ModelCard]:
-        return {model: route.card for model, route in self._dispatcher.table.routes.items()}
+        routes = self._dispatcher.table.routes.values()
+        return {card.id: card for route in routes for card in route.card.with_adapters()}
+
+    async def status(self) -> dict[str, Any]:
+        try:
+            return dict((await self._coordinator.status.remote())["models"])
+        except RayError:
+            raise Unavailable("The status cannot be read just now.", headers={"retry-after": "1"}) from None
+
+    def _deployed_as(self, model: str) -> str:
+        card = None if model in self._dispatcher.table.routes else self.models().get(model)
+        return (card and card.parent) or model
 
     async def start(self, model: str, request: Request) -> Flight:
-        flight = Flight(self._dispatcher, model, request)
+        base = self._deployed_as(model)
+        flight = Flight(self._dispatcher, base, request if base == model else replace(request, adapter=model))
         try:
             await flight.accepted()
         except asyncio.CancelledError:
@@ -38,12 +52,13 @@ class ClusterBackend:
         return flight
 
     async def tokenize(self, model: str, prompt: str | Conversation, add_special_tokens: bool) -> Tokens:
-        tokens = await Flight(self._dispatcher, model, Tokenize(prompt, add_special_tokens)).answer()
+        query = Tokenize(prompt, add_special_tokens)
+        tokens = await Flight(self._dispatcher, self._deployed_as(model), query).answer()
         assert isinstance(tokens, tuple)
         return tokens
 
     async def detokenize(self, model: str, tokens: Tokens) -> str:
-        return str(await Flight(self._dispatcher, model, Detokenize(tokens)).answer())
+        return str(await Flight(self._dispatcher, self._deployed_as(model), Detokenize(tokens)).answer())
 
     async def admit(self, key: ApiKey) -> dict[str, str]:
         try:

@@ -7,6 +7,8 @@ from tests.support.engines import model_file
 from tests.support.service import Service, eventually, with_faults
 from tests.support.streams import SteadyLoad, stream
 
+pytestmark = pytest.mark.slow
+
 SCALING = {"min_replicas": 0, "max_replicas": 2, "target_ongoing_requests": 2}
 QUICK = {"upscale_delay_s": 1, "downscale_delay_s": 3, "look_back_period_s": 2}
 

@@ -17,6 +17,8 @@ from tests.support.nodes import Nodes
 from tests.support.service import Service, eventually, with_faults
 from tests.support.streams import SteadyLoad, stream
 
+pytestmark = pytest.mark.slow
+
 NEIGHBOUR = """
 import ray; from ray import serve
 ray.init("auto")

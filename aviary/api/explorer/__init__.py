@@ -1,0 +1,1 @@
+"""The Explorer: a page for trying and comparing models."""

@@ -1,0 +1,5 @@
+"""Commands that print files for other tools."""
+
+import typer
+
+app = typer.Typer()

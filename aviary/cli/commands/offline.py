@@ -1,0 +1,5 @@
+"""Commands that need no service."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,138 @@
+"""Commands that start and manage a service."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from aviary.cli.console import reporting_errors
+from aviary.cli.options import Address, Json, Models
+
+app = typer.Typer()
+
+
+@app.command()
+def run(
+    model: Models,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
+    address: Address = None,
+    blocking: Annotated[bool, typer.Option(help="Stay in the foreground, or return once deployed.")] = True,
+    api_keys: Annotated[
+        Path | None, typer.Option(envvar="AVIARY_API_KEYS_FILE", help="A YAML file of keys and their limits.")
+    ] = None,
+    cors_origin: Annotated[
+        list[str] | None, typer.Option(help="Let this origin's pages call. Repeatable.")
+    ] = None,
+    routers: Annotated[int, typer.Option(min=1, max=64, help="How many router replicas.")] = 1,
+    max_body_bytes: Annotated[int, typer.Option(min=1, max=2**30)] = 16_000_000,
+    keep_alive_s: Annotated[
+        float, typer.Option(min=0.1, max=3600, help="Between comments in a stream.")
+    ] = 10,
+    drain_s: Annotated[float, typer.Option(min=0, help="How long requests may go on after SIGTERM.")] = 20,
+    profile: Annotated[
+        Path | None, typer.Option(file_okay=False, help="Save a trace of each engine's steps in this folder.")
+    ] = None,
+    state: Annotated[
+        str | None,
+        typer.Option(envvar="AVIARY_STATE", help="A folder or an s3:// URI for uploads, batches and votes."),
+    ] = None,
+    max_upload_bytes: Annotated[int, typer.Option(min=1, max=2**31 - 1)] = 200_000_000,
+    grpc_port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="Also answer JetStream's gRPC calls, on this port.")
+    ] = None,
+    log_format: Annotated[
+        Literal["text", "json"], typer.Option(envvar="AVIARY_LOG_FORMAT", help="Of each request's line.")
+    ] = "text",
+) -> None:
+    """Serve models. Without --address, on a private cluster that listens on loopback."""
+    from aviary.cli.run import run_service
+    from aviary.config.service import ServiceConfig, load_keys
+
+    with reporting_errors():
+        settings = ServiceConfig(
+            keys=load_keys(api_keys),
+            cors_origins=tuple(cors_origin or ()),
+            routers=routers,
+            max_body_bytes=max_body_bytes,
+            keep_alive_s=keep_alive_s,
+            state=state
+            if not state or state.startswith("s3://")
+            else str(Path(state).expanduser().resolve()),
+            max_upload_bytes=max_upload_bytes,
+            grpc_port=grpc_port,
+            log_format=log_format,
+        )
+        run_service(
+            model,
+            settings,
+            host=host,
+            port=port,
+            address=address,
+            blocking=blocking,
+            drain_s=drain_s,
+            profile=profile,
+        )
+
+
+@app.command()
+def check(
+    model: Models,
+    address: Address = None,
+    config_only: Annotated[
+        bool, typer.Option("--config-only", help="Read the files, and nothing else.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Say whether models are valid and fit the cluster. Downloads no weights."""
+    from aviary.cli.check import check_files
+
+    with reporting_errors(as_json=as_json):
+        check_files(model, address, config_only=config_only, as_json=as_json)
+
+
+@app.command()
+def apply(
+    model: Models,
+    address: Address = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Roll over even if the file has not changed.")
+    ] = False,
+) -> None:
+    """Add models to the running service, or roll them over without dropping a request."""
+    from aviary.cli.manage import apply_models
+
+    with reporting_errors():
+        apply_models(model, address, force=force)
+
+
+@app.command()
+def remove(model_id: str, address: Address = None) -> None:
+    """Let a model's requests finish, and remove it."""
+    from aviary.cli.manage import remove_model
+
+    with reporting_errors():
+        remove_model(model_id, address)
+
+
+@app.command()
+def status(address: Address = None, as_json: Json = False) -> None:
+    """Show the models, their workers and their load."""
+    from aviary.cli.manage import show_status
+
+    with reporting_errors(as_json=as_json):
+        show_status(address, as_json=as_json)
+
+
+@app.command()
+def shutdown(
+    address: Address = None,
+    drain_s: Annotated[
+        float | None, typer.Option(min=0, help="Wait less than each model's graceful_shutdown_timeout_s.")
+    ] = None,
+) -> None:
+    """Let requests finish, and stop Aviary. Other Serve apps keep running."""
+    from aviary.cli.manage import shut_down
+
+    with reporting_errors():
+        shut_down(address, drain_s)
