@@ -60,6 +60,13 @@ class ServiceConfig(Section):
     grpc_port: Annotated[PositiveCount, Field(le=65535)] | None = None
     log_format: Literal["text", "json"] = "text"
 
+    @property
+    def state_folder(self) -> Path:
+        """Where state that needs a local disk goes. It may not exist yet."""
+        if self.state and not self.state.startswith("s3://"):
+            return Path(self.state)
+        return Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share").expanduser() / "aviary"
+
 
 def digest_key(key: bytes) -> bytes:
     return sha256(key).digest()

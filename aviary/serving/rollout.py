@@ -4,8 +4,8 @@ import asyncio
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 
 from aviary.config.schema import ModelConfig
 from aviary.config.service import ServiceConfig
@@ -21,11 +21,12 @@ class Rollouts:
     def __init__(self, registry: Registry, save: Callable[[], None]) -> None:
         self._registry, self._save = registry, save
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._arriving: dict[str, ModelConfig] = {}
 
     async def apply(self, release: Release, *, force: bool) -> str:
         """Return what was done, in a word or two."""
         model = release.config.model_id
-        async with self._locks[model]:
+        async with self._locks[model], self._claiming_ids(release.config):
             if not (old := self._registry.models.get(model)):
                 await self._add(release)
                 return "added"
@@ -96,6 +97,23 @@ class Rollouts:
                 pass
         names = [apps.ROUTER_APP, *await asyncio.to_thread(apps.own_apps)]
         await asyncio.gather(*(asyncio.to_thread(apps.delete_app, name) for name in names))
+
+    @asynccontextmanager
+    async def _claiming_ids(self, config: ModelConfig) -> AsyncIterator[None]:
+        running = (entry.release.config for entry in self._registry.models.values())
+        for other in (*running, *self._arriving.values()):
+            if other.model_id != config.model_id and (taken := {*other.served_ids} & {*config.served_ids}):
+                name = min(taken)
+                holder = "a running model" if name == other.model_id else f"an adapter of {other.model_id}"
+                raise SetupError(
+                    f"{config.model_id}: the id {name!r} is already used by {holder}. "
+                    "Give each model and adapter its own, or remove the other first."
+                )
+        self._arriving[config.model_id] = config
+        try:
+            yield
+        finally:
+            del self._arriving[config.model_id]
 
     def _refuse_if_closing(self) -> None:
         if self._registry.closing:
