@@ -3,7 +3,7 @@ MODEL ?= models/SmolLM2-135M-Instruct.yaml
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: install run test test-slow lint
+.PHONY: install run test test-slow gpu lint
 
 install: .venv/installed
 
@@ -22,6 +22,10 @@ test: install
 
 test-slow: install
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m slow
+
+# The GPU tests and benchmark, with the Python that the machine has. They need neither Ray nor a download.
+gpu:
+	$(PYTHON) -m tests.gpu
 
 lint: install
 	$(BIN)/ruff check
