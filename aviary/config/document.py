@@ -1,7 +1,9 @@
 """Reads a YAML file as people save it, and remembers where each value stood."""
 
 import codecs
+import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,7 +28,7 @@ _PASTED_INDENT = re.compile("^[ \u00a0]+|(?<=:)\u00a0", re.MULTILINE)
 
 @dataclass
 class Document:
-    path: Path
+    name: str
     is_secret: bool  # Messages then quote nothing from it: a secret may have been put where a key goes.
     data: Any = None
     lines: dict[KeyPath, int] = field(default_factory=dict)
@@ -36,31 +38,57 @@ class Document:
         """Name the file and the line of `keys`, or of the nearest section around them."""
         while keys and keys not in self.lines:
             keys = keys[:-1]
-        return f"{self.path}:{self.lines.get(keys, 1)}"
+        return f"{self.name}:{self.lines[keys]}" if self.lines else self.name
 
 
 def read_document(path: Path, *, is_secret: bool = False) -> Document:
-    text = _PASTED_INDENT.sub(lambda spaces: " " * len(spaces[0]), _read_text(path))
-    document = Document(path, is_secret)
+    return parse_document(_read_text(path), str(path), is_secret=is_secret)
+
+
+def parse_document(text: str, name: str, *, is_secret: bool = False) -> Document:
+    if len(text) > MAX_BYTES:
+        raise SetupError(f"{name}: larger than the limit of {MAX_BYTES >> 20} MiB")
+    text = _PASTED_INDENT.sub(lambda spaces: " " * len(spaces[0]), text)
+    document = Document(name, is_secret)
     try:
         roots = [root for root in yaml.compose_all(text, yaml.SafeLoader) if root.value != ""]
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         known = (fix for sign, fix in _COMMON_MISTAKES.items() if sign in str(error.problem))
         problem = next(known, "check its quotes, brackets and indentation" if is_secret else error.problem)
-        raise SetupError(f"{path}:{line}: not valid YAML: {problem}") from None
+        raise SetupError(f"{name}:{line}: not valid YAML: {problem}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
-        raise SetupError(f"{path}:{line}: remove the control character U+{error.character:04X}") from None
+        raise SetupError(f"{name}:{line}: remove the control character U+{error.character:04X}") from None
     except RecursionError:
-        raise SetupError(f"{path}: nested deeper than {MAX_DEPTH} levels") from None
+        raise SetupError(f"{name}: nested deeper than {MAX_DEPTH} levels") from None
     if len(roots) > 1:
         raise SetupError(
-            f"{path}:{roots[1].start_mark.line + 1}: a second YAML document; give it its own file"
+            f"{name}:{roots[1].start_mark.line + 1}: a second YAML document; give it its own file"
         )
     if not roots:
-        raise SetupError(f"{path}: the file is empty")
+        raise SetupError(f"{name}: the file is empty")
     document.data = _convert(roots[0], (), document)
+    return document
+
+
+def document_of(mapping: Mapping[str, Any], name: str) -> Document:
+    """Copy settings that were given as Python values."""
+    document = Document(name, is_secret=False)
+    budget = iter(range(MAX_VALUES))
+
+    def copy(value: Any, keys: KeyPath) -> Any:
+        if len(keys) > MAX_DEPTH or next(budget, None) is None:
+            raise SetupError(f"{name}: more than {MAX_VALUES:,} values, or deeper than {MAX_DEPTH} levels")
+        if isinstance(value, Mapping):
+            return {str(key): copy(inner, (*keys, str(key))) for key, inner in value.items()}
+        if isinstance(value, list | tuple):
+            return [copy(inner, (*keys, index)) for index, inner in enumerate(value)]
+        if isinstance(value, int | float):
+            document.spellings[keys] = str(value)
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    document.data = copy(mapping, ())
     return document
 
 
@@ -85,7 +113,7 @@ def _convert(node: yaml.Node, keys: KeyPath, document: Document) -> Any:
     if len(keys) > MAX_DEPTH:
         raise SetupError(f"{document.place(keys)}: nested deeper than {MAX_DEPTH} levels")
     if len(document.lines) > MAX_VALUES:
-        raise SetupError(f"{document.path}: more than {MAX_VALUES:,} values")
+        raise SetupError(f"{document.name}: more than {MAX_VALUES:,} values")
     if isinstance(node, yaml.SequenceNode):
         return [_convert(item, (*keys, index), document) for index, item in enumerate(node.value)]
     if isinstance(node, yaml.MappingNode):
@@ -104,7 +132,7 @@ def _convert(node: yaml.Node, keys: KeyPath, document: Document) -> Any:
 def _convert_mapping(node: yaml.MappingNode, keys: KeyPath, document: Document) -> dict[str, Any]:
     own: dict[str, Any] = {}
     for key, value in node.value:
-        place = f"{document.path}:{key.start_mark.line + 1}"
+        place = f"{document.name}:{key.start_mark.line + 1}"
         if not isinstance(key, yaml.ScalarNode):
             raise SetupError(f"{place}: a key must be plain text; put text with braces in quotes")
         inner = (*keys, key.value)

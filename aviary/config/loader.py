@@ -1,25 +1,34 @@
 """Turns `--model` arguments into model configs."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from pathlib import Path
+from typing import Any
 
-from aviary.config.document import read_document
+from aviary.config.document import Document, document_of, parse_document, read_document
 from aviary.config.schema import EngineConfig, ModelConfig
 from aviary.config.validate import restore_text, validate
 from aviary.errors import SetupError
 
 _SUFFIXES = (".yaml", ".yml", ".json")
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_YAML_TEXT = re.compile(r"\s*\{|\w+: |.*\n")
+
+ModelSource = str | Path | Mapping[str, Any] | ModelConfig
 
 
 def load_models(arguments: Iterable[str]) -> list[ModelConfig]:
     """Read YAML files, folders of them, Hub ids and model folders. Disabled models are left out."""
+    return models_from(arguments)
+
+
+def models_from(items: Iterable[ModelSource]) -> list[ModelConfig]:
+    """Like `load_models`; an item may also be a model file's text, its mapping, or a finished config."""
     origins: dict[str, str] = {}
     configs = []
-    for argument in arguments:
-        for origin, config in _expand(argument):
+    for number, item in enumerate(items, 1):
+        for origin, config in _read_item(item, f"inline model {number}"):
             if not config.enabled:
                 continue
             for name in config.served_ids:
@@ -33,6 +42,18 @@ def load_models(arguments: Iterable[str]) -> list[ModelConfig]:
     if not configs:
         raise SetupError("Every model file has `enabled: false`, so there is nothing to serve.")
     return configs
+
+
+def _read_item(item: ModelSource, name: str) -> Iterable[tuple[str, ModelConfig]]:
+    if isinstance(item, ModelConfig):
+        return [(name, item)]
+    if isinstance(item, Mapping):
+        return [_read(document_of(item, name), Path())]
+    if isinstance(item, str) and _YAML_TEXT.match(item):
+        return [_read(parse_document(item, name), Path())]
+    if not isinstance(item, str | Path):
+        raise SetupError(f"{name}: must be a path, a Hub id, YAML text or a mapping")
+    return _expand(str(item))
 
 
 def _expand(argument: str) -> Iterator[tuple[str, ModelConfig]]:
@@ -66,7 +87,10 @@ def _model_files(folder: Path) -> Iterator[Path]:
 
 
 def _read_file(path: Path) -> tuple[str, ModelConfig]:
-    document = read_document(path)
+    return _read(read_document(path), path.parent)
+
+
+def _read(document: Document, base: Path) -> tuple[str, ModelConfig]:
     if ("engine_config", "type") in document.lines:
         raise SetupError(
             f"{document.place(('engine_config', 'type'))}: engine_config.type: files of Aviary 0.2 "
@@ -76,7 +100,7 @@ def _read_file(path: Path) -> tuple[str, ModelConfig]:
         if keys[-3:-1] == ("runtime_env", "env_vars"):
             restore_text(document, keys)
     config = validate(document, ModelConfig)
-    return document.place(("engine_config", "model_id")), _anchor_folders(config, path.parent)
+    return document.place(("engine_config", "model_id")), _anchor_folders(config, base)
 
 
 def _anchor_folders(config: ModelConfig, base: Path) -> ModelConfig:
