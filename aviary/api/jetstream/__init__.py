@@ -1,0 +1,1 @@
+"""JetStream's gRPC service."""

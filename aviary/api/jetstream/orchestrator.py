@@ -1,0 +1,128 @@
+"""Answers JetStream's two calls."""
+
+from collections.abc import AsyncIterator, Sequence
+from http import HTTPStatus
+from typing import Any, Protocol
+
+from google.protobuf.message import DecodeError
+from grpc import StatusCode
+
+from aviary.api.backend import Backend, ModelCard
+from aviary.api.call import Call
+from aviary.api.gate import as_known_error, authenticate
+from aviary.api.jetstream.stubs import DecodeRequest, DecodeResponse, HealthCheckResponse
+from aviary.api.single_model import RANDOM_SETTINGS, choose_sampling, file_sampling, only_model, with_adapter
+from aviary.config.service import ServiceConfig
+from aviary.engine.request import MAX_REQUEST_TOKENS, Request, Tokens
+from aviary.errors import AviaryError, BodyTooLarge, ContextTooLong, InvalidRequest, ModelNotFound
+
+MAX_SAMPLES = 128
+
+_MAX_DETAILS = 600  # Characters. Clients refuse trailers over 8 KiB, and escaping one takes up to 12 bytes.
+_CODES = {
+    HTTPStatus.BAD_REQUEST: StatusCode.INVALID_ARGUMENT,
+    HTTPStatus.UNAUTHORIZED: StatusCode.UNAUTHENTICATED,
+    HTTPStatus.NOT_FOUND: StatusCode.NOT_FOUND,
+    HTTPStatus.REQUEST_ENTITY_TOO_LARGE: StatusCode.RESOURCE_EXHAUSTED,
+    HTTPStatus.TOO_MANY_REQUESTS: StatusCode.RESOURCE_EXHAUSTED,
+    HTTPStatus.SERVICE_UNAVAILABLE: StatusCode.UNAVAILABLE,
+}
+
+
+class Context(Protocol):
+    """What gRPC's own context and Serve's have in common."""
+
+    def invocation_metadata(self) -> Sequence[tuple[str, str]]: ...
+
+    def set_code(self, code: StatusCode) -> None: ...
+
+    def set_details(self, details: str) -> None: ...
+
+    def set_trailing_metadata(self, trailing_metadata: list[tuple[str, str]]) -> None: ...
+
+
+class Orchestrator:
+    def __init__(self, backend: Backend, service: ServiceConfig) -> None:
+        self._backend, self._service = backend, service
+
+    async def Decode(self, request: bytes, context: Context) -> AsyncIterator[Any]:
+        call, samples = Call(self._backend, self._service), 1
+        metadata = dict(context.invocation_metadata())
+        try:
+            with call.cleanup:
+                if self._service.keys:
+                    call.key = authenticate(self._service.keys, metadata.get("authorization", ""))
+                message = _parse(request, self._service.max_body_bytes)
+                name = metadata.get("model")
+                card = call.model(name) if name else only_model(call, "in the metadata, as `model: ID`")
+                card = with_adapter(call, card, message.lora_adapter_id, "lora_adapter_id")
+                output = await call.start(card.id, await _to_request(message, card, self._backend))
+                context.set_trailing_metadata(list(call.headers.items()))
+                samples, wants_text = len(output.prepared.jobs), message.HasField("text_content")
+                async for index, delta in output:
+                    response = _empty_response(samples)
+                    sample = response.stream_content.samples[index]
+                    sample.token_ids.extend(delta.tokens[:-1] if delta.finish == "stop" else delta.tokens)
+                    sample.text = delta.text if wants_text else ""
+                    yield response
+        except Exception as error:
+            _fail(context, as_known_error(error))
+            # Serve passes a status on only with a message, or with an exception, which it would log.
+            yield _empty_response(samples)
+
+    async def HealthCheck(self, request: bytes, context: Context) -> Any:
+        """Like /health, it needs no key and wakes no model."""
+        cards, name = self._backend.models(), dict(context.invocation_metadata()).get("model")
+        if name and name not in cards:
+            _fail(context, ModelNotFound("There is no such model."))
+        is_live = any(card.healthy for card in cards.values() if not name or card.id == name)
+        return HealthCheckResponse(is_live=is_live)
+
+
+def _parse(request: bytes, limit: int) -> Any:
+    if len(request) > limit:
+        raise BodyTooLarge(f"The message is larger than the limit of {limit:,} bytes. Send less at a time.")
+    try:
+        message = DecodeRequest.FromString(request)
+    except DecodeError:
+        raise InvalidRequest("The message is not a DecodeRequest.") from None
+    if not message.WhichOneof("content"):
+        raise InvalidRequest("Set text_content or token_content. Clients before JetStream 0.2.2 cannot.")
+    if message.max_tokens < 0:
+        raise InvalidRequest("max_tokens must not be negative.")
+    if not 0 <= message.num_samples <= MAX_SAMPLES:
+        raise InvalidRequest(f"num_samples must be between 0 and {MAX_SAMPLES}.")
+    if (count := len(message.token_content.token_ids)) > MAX_REQUEST_TOKENS:
+        raise ContextTooLong(f"A request may have {MAX_REQUEST_TOKENS:,} tokens, and this one has {count:,}.")
+    return message
+
+
+async def _to_request(message: Any, card: ModelCard, backend: Backend) -> Request:
+    settings = file_sampling(card)
+    at_random = bool(settings.keys() & RANDOM_SETTINGS) and settings.get("temperature") != 0
+    given = {"max_tokens": message.max_tokens} if message.max_tokens else {}
+    return Request(
+        prompts=(await _read_prompt(message, card.id, backend),),
+        param=message.WhichOneof("content"),
+        choices=message.num_samples or 1,
+        sampling=choose_sampling(card, given, at_random=at_random or message.num_samples > 1),
+    )
+
+
+async def _read_prompt(message: Any, model: str, backend: Backend) -> str | Tokens:
+    if message.HasField("text_content"):
+        text: str = message.text_content.text
+        return await backend.tokenize(model, text, False) if message.has_bos else text
+    tokens = tuple(message.token_content.token_ids)
+    bos = () if message.has_bos else (await backend.tokenize(model, "", True))[:1]
+    return tokens if tokens[:1] == bos else bos + tokens
+
+
+def _empty_response(samples: int) -> Any:
+    return DecodeResponse(stream_content={"samples": [{}] * samples})
+
+
+def _fail(context: Context, error: AviaryError) -> None:
+    context.set_code(_CODES.get(error.status, StatusCode.INTERNAL))
+    context.set_details(str(error)[:_MAX_DETAILS])
+    context.set_trailing_metadata(list(error.headers.items()))

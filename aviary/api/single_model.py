@@ -1,0 +1,46 @@
+"""What TGI's and JetStream's protocols share. Both were made for a server with one model."""
+
+from typing import Any
+
+from aviary.api.backend import ModelCard
+from aviary.api.call import Call
+from aviary.config.schema import SamplingDefaults
+from aviary.errors import ModelNotFound
+
+RANDOM_SETTINGS = frozenset({"temperature", "top_k", "top_p", "min_p", "typical_p"})
+
+# These servers never applied a checkpoint's own sampling settings.
+_NEUTRAL = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "typical_p": 1.0, "repetition_penalty": 1.0}
+
+
+def only_model(call: Call, how_to_name: str) -> ModelCard:
+    """Return the one model that generates text, of those that the key may use."""
+    cards = {card.id: card for card in call.models() if card.task != "embed"}
+    bases = [card for card in cards.values() if card.parent not in cards]
+    if len(bases) == 1:
+        return bases[0]
+    if not bases:
+        raise ModelNotFound("No model that generates text is deployed.", param="model")
+    raise ModelNotFound(f"Name a model {how_to_name}. The models are: {', '.join(cards)}.", param="model")
+
+
+def with_adapter(call: Call, card: ModelCard, adapter: str | None, param: str) -> ModelCard:
+    if not adapter:
+        return card
+    base = card.parent or card.id
+    adapters = {other.id: other for other in call.models() if other.parent == base}
+    if adapter not in adapters:
+        known = f"Its adapters are: {', '.join(adapters)}." if adapters else "It has none."
+        raise ModelNotFound(f"{param}: {base} has no adapter {adapter[:200]!r}. {known}", param=param)
+    return adapters[adapter]
+
+
+def file_sampling(card: ModelCard) -> dict[str, Any]:
+    return card.config.engine_config.generation.generate_kwargs.model_dump(exclude_none=True)
+
+
+def choose_sampling(card: ModelCard, given: dict[str, Any], *, at_random: bool) -> SamplingDefaults:
+    """What a request gives beats the model's file."""
+    defaults = _NEUTRAL | file_sampling(card)
+    defaults["temperature"] = (defaults.get("temperature") or 1.0) if at_random else 0.0
+    return SamplingDefaults.model_construct(**(defaults | given))
