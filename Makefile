@@ -2,6 +2,8 @@ PYTHON ?= python3
 MODEL ?= models/SmolLM2-135M-Instruct.yaml
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+# Tests use these clients, whose own requirements would downgrade ours.
+OLD_CLIENTS := text-generation==0.7.0 google-jetstream==0.2.2
 
 .PHONY: install run test test-slow gpu lint
 
@@ -12,6 +14,7 @@ install: .venv/installed
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(PIP) torch
 	$(PIP) --editable '.[test]' --config-settings cmake.define.AVIARY_EMULATE_AVX512=ON
+	$(PIP) --no-deps --upgrade --target .venv/clients $(OLD_CLIENTS)
 	touch $@
 
 run: install

@@ -1,0 +1,1 @@
+"""Writes the files that other tools deploy Aviary from."""

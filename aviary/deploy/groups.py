@@ -1,0 +1,114 @@
+"""Sizes a group of pods for a model."""
+
+import math
+import re
+from collections import Counter
+from dataclasses import dataclass
+from hashlib import sha256
+
+from aviary.config.schema import ModelConfig, ScalingConfig
+from aviary.deploy.options import Options
+from aviary.errors import SetupError
+
+_GIB = 1 << 30
+_POD_GIB = 2  # Ray's processes, a proxy, a replica and /dev/shm.
+_PROCESS_GIB = 1.5
+_HEADROOM = 1.5  # Times a worker's weights: loading takes more than running, and the KV cache takes the rest.
+_GPU_WORKER_GIB = 12
+_MOST_GPUS = 8  # On one machine.
+_RESOURCE_NAME = re.compile(r"[\w.:/-]+", re.ASCII)  # KubeRay puts it into a shell command.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Group:
+    name: str
+    config: ModelConfig  # Tied to the group.
+    cpus: int
+    gpus: int
+    memory_gib: int
+    resources: dict[str, int]
+    least_pods: int
+    first_pods: int
+    most_pods: int
+
+
+def plan_group(config: ModelConfig, options: Options) -> Group:
+    name = _group_name(config.model_id)
+    config = _tied_to(name, config, gpu=options.gpu)
+    scaling, deployment = config.scaling_config, config.deployment_config
+    replicas, actor = deployment.autoscaling_config, deployment.ray_actor_options
+    most_replicas = 2 * replicas.most_replicas  # A rollover runs two versions at once.
+    workers = _workers_per_pod(scaling, most_replicas)
+    actors = math.ceil(workers / scaling.num_workers)
+
+    needs: Counter[str] = Counter()
+    for_worker = {"CPU": scaling.num_cpus_per_worker or options.cpus, "GPU": scaling.num_gpus_per_worker or 0}
+    for_actor = {"CPU": actor.num_cpus, "GPU": actor.num_gpus, "memory": (actor.memory or 0) / _GIB}
+    for_worker["memory"] = options.memory_gib or _worker_gib(config)
+    if actor.accelerator_type:
+        for_actor[f"accelerator_type:{actor.accelerator_type}"] = 0.001
+    for count, bundle in (
+        (workers, for_worker | scaling.resources_per_worker),
+        (actors, for_actor | actor.resources),
+    ):
+        needs.update({key: count * amount for key, amount in bundle.items()})
+    whole = {key: math.ceil(round(amount, 6)) for key, amount in needs.items() if amount}
+    if odd := [key for key in whole if not _RESOURCE_NAME.fullmatch(key)]:
+        raise SetupError(
+            f"{config.model_id}: rename the resource {odd[0]!r}, with only letters, digits and . : / _ -"
+        )
+
+    def pods(count: int) -> int:
+        return math.ceil(count * scaling.num_workers / workers)
+
+    return Group(
+        name=name,
+        config=config,
+        cpus=whole.pop("CPU"),
+        gpus=whole.pop("GPU", 0),
+        memory_gib=whole.pop("memory") + _POD_GIB,
+        resources=whole,
+        least_pods=pods(replicas.min_replicas),
+        first_pods=pods(replicas.first_replicas),
+        most_pods=pods(most_replicas),
+    )
+
+
+def _group_name(model_id: str) -> str:
+    """A DNS label that depends on no other model: KubeRay replaces the cluster when a group is renamed."""
+    words = re.findall("[a-z0-9]+", model_id.rpartition("/")[2].lower())
+    return f"{'-'.join(words)[:24].rstrip('-') or 'model'}-{sha256(model_id.encode()).hexdigest()[:6]}"
+
+
+def _tied_to(group: str, config: ModelConfig, *, gpu: bool) -> ModelConfig:
+    """Give each worker a resource that only the group's pods have.
+
+    Otherwise Ray would put a worker wherever its memory fits, and a busy model would never get a new pod.
+    """
+    scaling = config.scaling_config
+    changes: dict[str, object] = {"resources_per_worker": scaling.resources_per_worker | {group: 1.0}}
+    if "num_gpus_per_worker" not in scaling.model_fields_set:  # The default follows the pods that are up.
+        changes["num_gpus_per_worker"] = float(gpu)
+    return config.model_copy(update={"scaling_config": scaling.model_copy(update=changes)})
+
+
+def _workers_per_pod(scaling: ScalingConfig, most_replicas: int) -> int:
+    if 0 < (share := scaling.num_gpus_per_worker or 0) < 1:  # Kubernetes hands out whole GPUs.
+        return min(math.floor(round(1 / share, 6)), most_replicas)
+    if scaling.placement_strategy == "STRICT_PACK":
+        return scaling.num_workers
+    if scaling.placement_strategy == "PACK":
+        stage = scaling.num_workers // scaling.pipeline_stages
+        return max(count for count in range(1, _MOST_GPUS + 1) if stage % count == 0)
+    return 1
+
+
+def _worker_gib(config: ModelConfig) -> float:
+    if config.scaling_config.num_gpus_per_worker:
+        return _GPU_WORKER_GIB
+    from aviary.engine.footprint import estimate_footprint
+
+    try:
+        return max(estimate_footprint(config).worker_bytes) * _HEADROOM / _GIB + _PROCESS_GIB
+    except SetupError as error:
+        raise SetupError(f"{error}\nTo size its pods without the checkpoint, pass --memory-gib.") from None

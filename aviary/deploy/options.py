@@ -1,0 +1,35 @@
+"""What a manifest needs to know that model files do not say."""
+
+import re
+from dataclasses import dataclass
+
+from aviary.errors import SetupError
+
+_NAME = re.compile(r"[a-z]([a-z0-9-]{0,45}[a-z0-9])?")  # KubeRay adds 16 characters to make a service's name.
+_CLAIM = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")
+_IMAGE = re.compile(r"\w[\w.:/@-]*", re.ASCII)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Options:
+    name: str
+    image: str
+    gpu_image: str
+    gpu: bool
+    cpus: int
+    memory_gib: int | None
+    weights_claim: str | None
+    state: str | None
+
+    def __post_init__(self) -> None:
+        if not _NAME.fullmatch(self.name):
+            raise SetupError(
+                "--name must have at most 47 lower-case letters, digits and hyphens, and begin with a letter."
+            )
+        if self.weights_claim is not None and not _CLAIM.fullmatch(self.weights_claim):
+            raise SetupError("--weights-claim must be the name of a PersistentVolumeClaim.")
+        for flag, image in (("--image", self.image), ("--gpu-image", self.gpu_image)):
+            if not _IMAGE.fullmatch(image):
+                raise SetupError(f"{flag} must look like REGISTRY/NAME:TAG.")
+        if self.state is not None and not self.state.startswith(("s3://", "/")):
+            raise SetupError("--state must be an s3:// URI, or an absolute path in the head pod.")

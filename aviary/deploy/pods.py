@@ -1,0 +1,126 @@
+"""The head's and the workers' parts of a RayCluster."""
+
+import json
+import math
+import shlex
+from typing import Any
+
+from aviary.deploy.groups import Group
+from aviary.deploy.options import Options
+
+Spec = dict[str, Any]
+
+API_PORT = 8000
+DASHBOARD_PORT = 8265
+CONTAINER_SECURITY: Spec = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+
+_USER = 1000  # As in docker/Dockerfile, like the folder below.
+_WEIGHTS_FOLDER = "/weights"
+_KEYS_FOLDER = "/etc/aviary"
+_NODE_HEALTH = {"path": "/api/healthz", "port": 52365}
+_PROXY_HEALTH = {"path": "/-/healthz", "port": API_PORT}
+_START = {"object-store-memory": str(512 << 20)}  # It holds only large request bodies.
+_HEAD_DRAIN_S = 30  # KubeRay starts no new head until the old one has gone.
+_EXIT_S = 30
+_VARIABLES = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    "RAY_SERVE_PROXY_USE_GRPC": "1",
+    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),
+    "RAY_worker_niceness": "0",
+}
+
+
+def labels(options: Options) -> dict[str, str]:
+    return {"app.kubernetes.io/instance": options.name, "app.kubernetes.io/part-of": "aviary"}
+
+
+def drain_s(group: Group) -> int:
+    return math.ceil(group.config.deployment_config.graceful_shutdown_timeout_s)
+
+
+def head_spec(options: Options) -> Spec:
+    """The head has the secrets, and hands the workers what they need of them."""
+    resources = {"requests": {"cpu": 2, "memory": "6Gi"}, "limits": {"memory": "6Gi"}}
+    pod = _pod(options, options.image, resources, readiness=_NODE_HEALTH, drain_s=_HEAD_DRAIN_S)
+    container = pod["spec"]["containers"][0]
+    container["ports"] += [
+        {"name": "gcs-server", "containerPort": 6379},
+        {"name": "dashboard", "containerPort": DASHBOARD_PORT},
+    ]
+    container["env"].append({"name": "AVIARY_API_KEYS_FILE", "value": f"{_KEYS_FOLDER}/keys.yaml"})
+    container["envFrom"] = [{"secretRef": {"name": f"{options.name}-credentials", "optional": True}}]
+    container["volumeMounts"].append({"name": "keys", "mountPath": _KEYS_FOLDER, "readOnly": True})
+    pod["spec"]["volumes"].append({"name": "keys", "secret": {"secretName": f"{options.name}-api-keys"}})
+    return {"rayStartParams": {"num-cpus": "0", "memory": "0"} | _START, "template": pod}
+
+
+def worker_spec(group: Group, options: Options) -> Spec:
+    size: Spec = {"cpu": group.cpus, "memory": f"{group.memory_gib}Gi"}
+    size |= {"nvidia.com/gpu": group.gpus} if group.gpus else {}
+    image = options.gpu_image if group.gpus else options.image
+    # KubeRay sends requests to every worker pod that is ready, and not all of them have a proxy.
+    pod = _pod(options, image, {"requests": size, "limits": size}, _PROXY_HEALTH, drain_s(group))
+    pod["spec"]["automountServiceAccountToken"] = False
+    if group.gpus:
+        pod["spec"]["tolerations"] = [{"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}]
+    if group.config.scaling_config.placement_strategy.endswith("SPREAD"):
+        peers = {"matchLabels": labels(options) | {"ray.io/group": group.name}}
+        term = {"labelSelector": peers, "topologyKey": "kubernetes.io/hostname"}
+        apart = {
+            "preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": term}]
+        }
+        pod["spec"]["affinity"] = {"podAntiAffinity": apart}
+    return {
+        "groupName": group.name,
+        "replicas": group.first_pods,
+        "minReplicas": group.least_pods,
+        "maxReplicas": group.most_pods,
+        "rayStartParams": {"resources": shlex.quote(json.dumps(group.resources))} | _START,
+        "template": pod,
+    }
+
+
+def _pod(options: Options, image: str, resources: Spec, readiness: Spec, drain_s: int) -> Spec:
+    # On SIGTERM, Ray lets the node's proxy and replicas finish their requests for this long.
+    variables = _VARIABLES | {"RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": str(drain_s)}
+    container = {
+        "name": "ray",
+        "image": image,
+        "resources": resources,
+        "ports": [{"name": "serve", "containerPort": API_PORT}],
+        "env": [{"name": name, "value": value} for name, value in variables.items()],
+        "startupProbe": _probe(_NODE_HEALTH, failures=60),
+        "livenessProbe": _probe(_NODE_HEALTH, failures=24),
+        "readinessProbe": _probe(readiness, failures=2),
+        "securityContext": CONTAINER_SECURITY,
+        "volumeMounts": [
+            {"name": "shm", "mountPath": "/dev/shm"},
+            {"name": "weights", "mountPath": _WEIGHTS_FOLDER},
+        ],
+    }
+    claim = options.weights_claim
+    weights: Spec = {"persistentVolumeClaim": {"claimName": claim}} if claim else {"emptyDir": {}}
+    return {
+        "metadata": {"labels": labels(options)},
+        "spec": {
+            "terminationGracePeriodSeconds": drain_s + _EXIT_S,
+            "enableServiceLinks": False,  # A Service named aviary would set AVIARY_ variables.
+            "securityContext": {
+                "runAsNonRoot": True,
+                "runAsUser": _USER,
+                "fsGroup": _USER,
+                "fsGroupChangePolicy": "OnRootMismatch",
+                "seccompProfile": {"type": "RuntimeDefault"},
+            },
+            "containers": [container],
+            "volumes": [
+                {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "2Gi"}},
+                {"name": "weights"} | weights,
+            ],
+        },
+    }
+
+
+def _probe(target: Spec, failures: int) -> Spec:
+    return {"httpGet": target, "periodSeconds": 5, "timeoutSeconds": 5, "failureThreshold": failures}

@@ -1,0 +1,289 @@
+# Printed by `aviary deploy kuberay`. It needs the Secrets aviary-ray-token and aviary-api-keys:
+# see docs/deployment.md.
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: aviary
+  labels:
+    app.kubernetes.io/instance: aviary
+    app.kubernetes.io/part-of: aviary
+spec:
+  serveConfigV2: |
+    http_options:
+      host: '0.0.0.0'
+      port: 8000
+    logging_config:
+      enable_access_log: false
+    applications:
+    - name: aviary
+      route_prefix: /
+      import_path: aviary.backend:router_application
+      args:
+        models:
+        - engine_config:
+            model_id: Qwen/Qwen2.5-72B-Instruct
+          scaling_config:
+            num_workers: 8
+            pipeline_stages: 2
+            num_gpus_per_worker: 1.0
+            resources_per_worker:
+              qwen2-5-72b-instruct-1a67e1: 1.0
+            pg_timeout_s: 1800.0
+          deployment_config:
+            autoscaling_config:
+              min_replicas: 1
+              max_replicas: 2
+        log_format: json
+  rayClusterDeletionDelaySeconds: 600
+  rayClusterConfig:
+    rayVersion: '2.61.0'
+    authOptions:
+      mode: token
+      secretName: aviary-ray-token
+    enableInTreeAutoscaling: true
+    autoscalerOptions:
+      version: v2
+      securityContext:
+        allowPrivilegeEscalation: false
+        capabilities:
+          drop:
+          - ALL
+    headGroupSpec:
+      rayStartParams:
+        num-cpus: '0'
+        memory: '0'
+        object-store-memory: '536870912'
+      template:
+        metadata:
+          labels:
+            app.kubernetes.io/instance: aviary
+            app.kubernetes.io/part-of: aviary
+        spec:
+          terminationGracePeriodSeconds: 60
+          enableServiceLinks: false
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 1000
+            fsGroup: 1000
+            fsGroupChangePolicy: OnRootMismatch
+            seccompProfile:
+              type: RuntimeDefault
+          containers:
+          - name: ray
+            image: aviary:cpu
+            resources:
+              requests:
+                cpu: 2
+                memory: 6Gi
+              limits:
+                memory: 6Gi
+            ports:
+            - name: serve
+              containerPort: 8000
+            - name: gcs-server
+              containerPort: 6379
+            - name: dashboard
+              containerPort: 8265
+            env:
+            - name: RAY_USAGE_STATS_ENABLED
+              value: '0'
+            - name: RAY_USAGE_STATS_REPORT_URL
+              value: disabled
+            - name: RAY_SERVE_PROXY_USE_GRPC
+              value: '1'
+            - name: RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH
+              value: '2147483647'
+            - name: RAY_worker_niceness
+              value: '0'
+            - name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S
+              value: '30'
+            - name: AVIARY_API_KEYS_FILE
+              value: /etc/aviary/keys.yaml
+            startupProbe:
+              httpGet:
+                path: /api/healthz
+                port: 52365
+              periodSeconds: 5
+              timeoutSeconds: 5
+              failureThreshold: 60
+            livenessProbe:
+              httpGet:
+                path: /api/healthz
+                port: 52365
+              periodSeconds: 5
+              timeoutSeconds: 5
+              failureThreshold: 24
+            readinessProbe:
+              httpGet:
+                path: /api/healthz
+                port: 52365
+              periodSeconds: 5
+              timeoutSeconds: 5
+              failureThreshold: 2
+            securityContext:
+              allowPrivilegeEscalation: false
+              capabilities:
+                drop:
+                - ALL
+            volumeMounts:
+            - name: shm
+              mountPath: /dev/shm
+            - name: weights
+              mountPath: /weights
+            - name: keys
+              mountPath: /etc/aviary
+              readOnly: true
+            envFrom:
+            - secretRef:
+                name: aviary-credentials
+                optional: true
+          volumes:
+          - name: shm
+            emptyDir:
+              medium: Memory
+              sizeLimit: 2Gi
+          - name: weights
+            emptyDir: {}
+          - name: keys
+            secret:
+              secretName: aviary-api-keys
+    workerGroupSpecs:
+    - groupName: qwen2-5-72b-instruct-1a67e1
+      replicas: 2
+      minReplicas: 2
+      maxReplicas: 8
+      rayStartParams:
+        resources: '''{"qwen2-5-72b-instruct-1a67e1": 4}'''
+        object-store-memory: '536870912'
+      template:
+        metadata:
+          labels:
+            app.kubernetes.io/instance: aviary
+            app.kubernetes.io/part-of: aviary
+        spec:
+          terminationGracePeriodSeconds: 630
+          enableServiceLinks: false
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 1000
+            fsGroup: 1000
+            fsGroupChangePolicy: OnRootMismatch
+            seccompProfile:
+              type: RuntimeDefault
+          containers:
+          - name: ray
+            image: aviary:cuda
+            resources:
+              requests:
+                cpu: 16
+                memory: 50Gi
+                nvidia.com/gpu: 4
+              limits:
+                cpu: 16
+                memory: 50Gi
+                nvidia.com/gpu: 4
+            ports:
+            - name: serve
+              containerPort: 8000
+            env:
+            - name: RAY_USAGE_STATS_ENABLED
+              value: '0'
+            - name: RAY_USAGE_STATS_REPORT_URL
+              value: disabled
+            - name: RAY_SERVE_PROXY_USE_GRPC
+              value: '1'
+            - name: RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH
+              value: '2147483647'
+            - name: RAY_worker_niceness
+              value: '0'
+            - name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S
+              value: '600'
+            startupProbe:
+              httpGet:
+                path: /api/healthz
+                port: 52365
+              periodSeconds: 5
+              timeoutSeconds: 5
+              failureThreshold: 60
+            livenessProbe:
+              httpGet:
+                path: /api/healthz
+                port: 52365
+              periodSeconds: 5
+              timeoutSeconds: 5
+              failureThreshold: 24
+            readinessProbe:
+              httpGet:
+                path: /-/healthz
+                port: 8000
+              periodSeconds: 5
+              timeoutSeconds: 5
+              failureThreshold: 2
+            securityContext:
+              allowPrivilegeEscalation: false
+              capabilities:
+                drop:
+                - ALL
+            volumeMounts:
+            - name: shm
+              mountPath: /dev/shm
+            - name: weights
+              mountPath: /weights
+          volumes:
+          - name: shm
+            emptyDir:
+              medium: Memory
+              sizeLimit: 2Gi
+          - name: weights
+            emptyDir: {}
+          automountServiceAccountToken: false
+          tolerations:
+          - key: nvidia.com/gpu
+            operator: Exists
+            effect: NoSchedule
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: aviary
+  labels:
+    app.kubernetes.io/instance: aviary
+    app.kubernetes.io/part-of: aviary
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/instance: aviary
+      app.kubernetes.io/part-of: aviary
+      ray.io/node-type: head
+  minAvailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: aviary
+  labels:
+    app.kubernetes.io/instance: aviary
+    app.kubernetes.io/part-of: aviary
+spec:
+  podSelector:
+    matchLabels:
+      app.kubernetes.io/instance: aviary
+      app.kubernetes.io/part-of: aviary
+  policyTypes:
+  - Ingress
+  ingress:
+  - ports:
+    - port: 8000
+  - from:
+    - podSelector:
+        matchLabels:
+          app.kubernetes.io/instance: aviary
+          app.kubernetes.io/part-of: aviary
+  - from:
+    - namespaceSelector: {}
+      podSelector:
+        matchLabels:
+          app.kubernetes.io/component: kuberay-operator
+    ports:
+    - port: 8265
