@@ -1,9 +1,137 @@
-"""Text Generation Inference's protocol."""
+"""TGI's routes, under /tgi/{model}, and at the root for a service with one model."""
 
-from aviary.api.backend import Backend
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Request, Response
+
+from aviary import __version__
+from aviary.api.backend import Backend, ModelCard
 from aviary.api.mount import Mount
+from aviary.api.openai import chat, completions
+from aviary.api.openai.fields import MAX_JOBS
+from aviary.api.openai.wire import json_response
+from aviary.api.routing import CurrentCall, new_router
+from aviary.api.single_model import only_model
+from aviary.api.tgi import generate
+from aviary.api.tgi.body import MAX_BEST_OF, MAX_STOPS, GenerateBody
+from aviary.api.tgi.errors import error_response
 from aviary.config.service import ServiceConfig
+from aviary.errors import AviaryError, ModelNotFound
+
+_BASE = "/tgi/{model:path}"
+_AT_ROOT = ("/", "/generate", "/generate_stream", "/info", "/ping")  # /health and /tokenize are taken.
+_OPENAI = ("/v1/chat/completions", "/v1/completions")
+
+
+async def _chosen_model(request: Request, call: CurrentCall) -> ModelCard:
+    if "model" in request.path_params:
+        return call.model(request.path_params["model"])
+    return only_model(call, "in the base URL, as /tgi/ID")
+
+
+ChosenModel = Annotated[ModelCard, Depends(_chosen_model)]
+
+
+async def generate_either_way(body: GenerateBody, card: ChosenModel, call: CurrentCall) -> Response:
+    if body.stream:
+        return await generate.stream(call, card, body, full_text=True)
+    answers: Any = [await generate.whole(call, card, body, full_text=True)]
+    return json_response(answers)
+
+
+async def generate_whole(body: GenerateBody, card: ChosenModel, call: CurrentCall) -> Response:
+    return json_response(await generate.whole(call, card, body, full_text=False))
+
+
+async def generate_stream(body: GenerateBody, card: ChosenModel, call: CurrentCall) -> Response:
+    return await generate.stream(call, card, body, full_text=False)
+
+
+async def tokenize(body: GenerateBody, card: ChosenModel, call: CurrentCall) -> Response:
+    await call.admit(card.id)
+    spans = await call.backend.locate_tokens(card.id, body.inputs)
+    tokens: Any = [
+        {"id": token, "text": body.inputs[start:stop], "start": start, "stop": stop}
+        for token, start, stop in spans[-(body.parameters.truncate or 0) :]
+    ]
+    return json_response(tokens)
+
+
+async def info(card: ChosenModel) -> Response:
+    settings = card.config.deployment_config
+    return json_response(
+        {
+            "model_id": card.id,
+            "model_sha": None,
+            "model_pipeline_tag": "feature-extraction" if card.task == "embed" else "text-generation",
+            "max_concurrent_requests": settings.max_ongoing_requests + settings.max_queued_requests,
+            "max_best_of": MAX_BEST_OF,
+            "max_stop_sequences": MAX_STOPS,
+            "max_input_tokens": card.max_input,
+            "max_total_tokens": card.context,
+            "validation_workers": 1,
+            "max_client_batch_size": MAX_JOBS,
+            "router": "aviary",
+            "version": __version__,
+            "sha": None,
+            "docker_label": None,
+        }
+    )
+
+
+async def health(request: Request, call: CurrentCall) -> Response:
+    name = request.path_params.get("model")
+    cards = [card for card in call.models() if name in (None, card.id)]
+    if name is not None and not cards:
+        raise ModelNotFound("There is no such model.")  # Listing the others needs a key.
+    if any(card.healthy for card in cards):
+        return Response()
+    return json_response({"error": "unhealthy", "error_type": "healthcheck"}, 503)
+
+
+async def _name_model_in_body(model: str, call: CurrentCall) -> None:
+    """TGI's clients send any name, or none."""
+    if call.body is not None:
+        call.body["model"] = model
+
+
+def _router() -> APIRouter:
+    router = new_router()
+    # The path takes any model id, so the base URL itself comes last.
+    for method, path, handler in (
+        ("POST", "/generate", generate_whole),
+        ("POST", "/generate_stream", generate_stream),
+        ("POST", "/tokenize", tokenize),
+        ("POST", _OPENAI[0], chat.create_chat_completion),
+        ("POST", _OPENAI[1], completions.create_completion),
+        ("GET", "/info", info),
+        ("GET", "/health", health),
+        ("GET", "/ping", health),
+        ("GET", "/", health),
+        ("GET", "", health),
+        ("POST", "/", generate_either_way),
+        ("POST", "", generate_either_way),
+    ):
+        options: dict[str, Any] = {"endpoint": handler, "methods": [method]}
+        router.add_api_route(
+            _BASE + path,
+            dependencies=[Depends(_name_model_in_body)],
+            include_in_schema=path not in ("", *_OPENAI),
+            **options,
+        )
+        if path in _AT_ROOT and (method, path) != ("GET", "/"):
+            router.add_api_route(path, include_in_schema=False, **options)
+    return router
+
+
+def _is_probe(path: str) -> bool:
+    return path == "/ping" or (path.startswith("/tgi/") and path.endswith(("/health", "/ping")))
+
+
+def _render_error(path: str, error: AviaryError) -> Response | None:
+    is_ours = path in _AT_ROOT or (path.startswith("/tgi/") and not path.endswith(_OPENAI))
+    return error_response(error) if is_ours else None
 
 
 def mount(backend: Backend, service: ServiceConfig) -> Mount:
-    return Mount()
+    return Mount(routers=[_router()], is_open=_is_probe, render_error=_render_error)

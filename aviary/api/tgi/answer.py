@@ -1,0 +1,88 @@
+"""One generated sequence, in TGI's shapes."""
+
+import codecs
+from statistics import fmean
+
+from aviary.api.openai.wire import Json
+from aviary.engine.request import Delta, Job, Logprob
+
+
+class Sequence:
+    """TGI's text is that of its tokens, so a stop string stays in it."""
+
+    def __init__(self, job: Job, prefix: str) -> None:
+        self._job, self._prefix = job, prefix
+        self._whole = Delta()
+        self._tokens: list[Json] = []
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    @property
+    def generated_tokens(self) -> int:
+        return len(self._whole.tokens)
+
+    @property
+    def mean_logprob(self) -> float:
+        return fmean([token["logprob"] for token in self._tokens] or [0.0])
+
+    def push(self, delta: Delta) -> None:
+        self._whole.extend(delta)
+        # The end token, if there is one, comes too late to take an unfinished character.
+        last_shown = max((index for index, entry in enumerate(delta.logprobs) if entry.shown), default=None)
+        for index, (token, entry) in enumerate(zip(delta.tokens, delta.logprobs, strict=False)):
+            described = _describe(token, entry.piece, entry.logprob, entry.shown)
+            if entry.shown:
+                is_last = delta.finish is not None and index == last_shown
+                described["text"] = self._decoder.decode(entry.piece, final=is_last)
+            self._tokens.append(described)
+
+    def events(self, delta: Delta, *, details: bool) -> list[Json]:
+        """Push a delta, and return an event for each of its tokens."""
+        start = len(self._tokens)
+        self.push(delta)
+        events: list[Json] = [
+            {"index": index + 1, "token": self._tokens[index], "generated_text": None, "details": None}
+            | ({"top_tokens": _alternatives(entry)} if entry.top else {})
+            for index, entry in enumerate(delta.logprobs, start)
+        ]
+        if delta.finish and events:
+            summary = self._summary() | {"input_length": len(self._job.prompt)}
+            events[-1] |= {"generated_text": self.text(), "details": summary if details else None}
+        return events
+
+    def text(self) -> str:
+        return self._prefix + (self._spelt() if self._tokens else self._whole.text)
+
+    def details(self) -> Json:
+        prefill = [
+            {"id": token, "text": entry.piece.decode(errors="replace"), "logprob": entry.logprob}
+            for token, entry in zip(self._job.prompt, self._whole.prompt_logprobs, strict=False)
+        ]
+        details = self._summary() | {"prefill": prefill, "tokens": self._tokens}
+        if self._job.sampling.logprobs:
+            details["top_tokens"] = list(map(_alternatives, self._whole.logprobs))
+        return details
+
+    def _spelt(self) -> str:
+        return b"".join(entry.piece for entry in self._whole.logprobs if entry.shown).decode(errors="replace")
+
+    def _summary(self) -> Json:
+        reason = "length"
+        if self._whole.finish == "stop":  # The engine's text is the shorter if it has cut a stop string.
+            reason = "stop_sequence" if len(self._whole.text) < len(self._spelt()) else "eos_token"
+        sampling = self._job.sampling
+        return {
+            "finish_reason": reason,
+            "generated_tokens": self.generated_tokens,
+            "seed": sampling.seed % 2**64 if sampling.temperature else None,
+        }
+
+
+def _describe(token: int, piece: bytes, logprob: float | None, shown: bool) -> Json:
+    return {"id": token, "text": piece.decode(errors="replace"), "logprob": logprob, "special": not shown}
+
+
+def _alternatives(entry: Logprob) -> list[Json]:
+    return [
+        _describe(token, piece, logprob, shown)
+        for token, (piece, logprob), shown in zip(entry.top_tokens, entry.top, entry.top_shown, strict=True)
+    ]

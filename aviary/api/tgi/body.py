@@ -1,0 +1,120 @@
+"""TGI's request, and the internal one that it becomes."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+import pydantic_core
+from pydantic import Field
+
+from aviary.api.backend import ModelCard
+from aviary.api.openai.fields import Body, Stop
+from aviary.api.single_model import RANDOM_SETTINGS, choose_sampling
+from aviary.config.base import Amount, Count, Integer, Number, PositiveCount, Section
+from aviary.config.schema import Penalty, SamplingDefaults, Share
+from aviary.engine.request import Constraint, Request
+from aviary.errors import InvalidRequest
+
+MAX_BEST_OF = 16
+MAX_STOPS = 32
+MAX_TOP_TOKENS = 20
+
+_GRAMMAR = "parameters.grammar"
+
+
+class Grammar(Section):
+    type: Literal["json", "json_schema", "regex"]
+    value: str | dict[str, Any]
+
+    def constraint(self) -> Constraint:
+        value: Any = self.value
+        if self.type == "regex":
+            if not isinstance(value, str):
+                raise InvalidRequest(f"{_GRAMMAR}.value must be a regular expression, as text.")
+            return Constraint("regex", value, _GRAMMAR)
+        try:
+            value = pydantic_core.from_json(value, allow_inf_nan=False) if isinstance(value, str) else value
+        except ValueError as error:
+            raise InvalidRequest(f"{_GRAMMAR}.value is not valid JSON: {error}.") from None
+        if self.type == "json_schema" and isinstance(value, dict):
+            value = value.get("schema", value)
+        if not isinstance(value, dict):
+            raise InvalidRequest(f"{_GRAMMAR}.value must be a JSON Schema object.")
+        return Constraint("json", value, _GRAMMAR)
+
+
+class Parameters(Body):
+    IGNORED: ClassVar[tuple[str, ...]] = ()
+
+    max_new_tokens: PositiveCount | None = None
+    do_sample: bool = False
+    temperature: Amount | None = None
+    top_k: Count | None = None
+    top_p: Annotated[Share, Field(gt=0)] | None = None
+    typical_p: Annotated[Share, Field(gt=0)] | None = None
+    repetition_penalty: Annotated[Number, Field(ge=1e-3, le=1e3)] | None = None
+    frequency_penalty: Penalty | None = None
+    seed: Annotated[Integer, Field(ge=0, lt=2**64)] | None = None
+    watermark: bool = False
+    stop: Annotated[list[Stop], Field(max_length=MAX_STOPS)] = Field(default_factory=list)
+    grammar: Grammar | None = None
+    truncate: PositiveCount | None = None
+    best_of: Annotated[PositiveCount, Field(le=MAX_BEST_OF)] = 1
+    adapter_id: str | None = None
+    return_full_text: bool | None = None
+    details: bool = False
+    decoder_input_details: bool = False
+    top_n_tokens: Annotated[Count, Field(le=MAX_TOP_TOKENS)] = 0
+
+    @property
+    def at_random(self) -> bool:
+        return self.temperature != 0 and (self.do_sample or bool(self.model_fields_set & RANDOM_SETTINGS))
+
+    @property
+    def wants_details(self) -> bool:
+        return self.details or self.decoder_input_details
+
+
+class GenerateBody(Body):
+    IGNORED: ClassVar[tuple[str, ...]] = ("options",)  # Caching and waiting, on Hugging Face's hosted API.
+
+    inputs: Annotated[str, Field(min_length=1)]
+    parameters: Parameters = Parameters(do_sample=True)
+    stream: bool = False  # Only the base URL reads it. The other routes' names say which they do.
+
+    def to_request(self, card: ModelCard, *, streaming: bool) -> Request:
+        given = self.parameters
+        _refuse_conflicts(given, card, streaming=streaming)
+        sampling = given.model_dump(include=set(SamplingDefaults.model_fields), exclude_defaults=True)
+        if given.max_new_tokens:
+            sampling["max_tokens"] = given.max_new_tokens
+        # Log-probabilities cost time, but only they come with each token's text.
+        by_token = streaming or given.wants_details or given.best_of > 1 or _has_stops(given, card)
+        return Request(
+            prompts=(self.inputs,) * given.best_of,  # Unlike a choice, each prompt has a seed of its own.
+            param="inputs",
+            sampling=choose_sampling(card, sampling, at_random=given.at_random),
+            stop=tuple(filter(None, given.stop)),
+            constraint=given.grammar.constraint() if given.grammar else None,
+            keep_last_tokens=given.truncate,
+            logprobs=given.top_n_tokens if by_token else None,
+            echo=given.decoder_input_details,
+        )
+
+
+def _has_stops(given: Parameters, card: ModelCard) -> bool:
+    return bool(given.stop or card.config.engine_config.generation.stopping_sequences)
+
+
+def _refuse_conflicts(given: Parameters, card: ModelCard, *, streaming: bool) -> None:
+    several = given.best_of > 1
+    conflicts = {
+        "best_of above 1 needs sampling. Set do_sample.": several and not given.at_random,
+        "best_of above 1 cannot be combined with seed.": several and given.seed is not None,
+        "best_of above 1 cannot be streamed: the best is known only at the end.": several and streaming,
+        "decoder_input_details cannot be streamed.": given.decoder_input_details and streaming,
+        f"truncate must be at most {card.max_input}, the longest prompt that this model takes.": (
+            card.max_input and (given.truncate or 0) > card.max_input
+        ),
+    }
+    for message, found in conflicts.items():
+        if found:
+            raise InvalidRequest(f"parameters.{message}")

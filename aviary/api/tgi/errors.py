@@ -1,0 +1,27 @@
+"""TGI's error envelope. Its clients choose an exception by `error_type`."""
+
+from http import HTTPStatus
+
+from fastapi import Response
+
+from aviary.api.openai.wire import Json, json_response
+from aviary.errors import AviaryError
+
+_KINDS = {
+    HTTPStatus.BAD_REQUEST: (HTTPStatus.UNPROCESSABLE_ENTITY, "validation"),
+    HTTPStatus.REQUEST_ENTITY_TOO_LARGE: (HTTPStatus.REQUEST_ENTITY_TOO_LARGE, "validation"),
+    HTTPStatus.TOO_MANY_REQUESTS: (HTTPStatus.TOO_MANY_REQUESTS, "overloaded"),
+    HTTPStatus.INTERNAL_SERVER_ERROR: (HTTPStatus.FAILED_DEPENDENCY, "generation"),
+}
+
+
+def _kind(error: AviaryError) -> tuple[HTTPStatus, str | None]:
+    return _KINDS.get(error.status, (error.status, error.code))
+
+
+def error_body(error: AviaryError) -> Json:
+    return {"error": str(error), "error_type": _kind(error)[1]}
+
+
+def error_response(error: AviaryError) -> Response:
+    return json_response(error_body(error), _kind(error)[0], error.headers)

@@ -1,0 +1,67 @@
+"""Runs a TGI request, and answers whole or as a stream."""
+
+import time
+from collections.abc import AsyncIterator
+
+from fastapi import Response
+
+from aviary.api.backend import ModelCard
+from aviary.api.call import Call, Output
+from aviary.api.gate import as_known_error
+from aviary.api.openai.wire import Json, event, event_stream
+from aviary.api.single_model import with_adapter
+from aviary.api.tgi.answer import Sequence
+from aviary.api.tgi.body import GenerateBody
+from aviary.api.tgi.errors import error_body
+from aviary.errors import ContextTooLong
+
+
+async def whole(call: Call, card: ModelCard, body: GenerateBody, *, full_text: bool) -> Json:
+    """`full_text` is the route's default for `return_full_text`."""
+    began = time.monotonic()
+    output, sequences = await _start(call, card, body, full_text=full_text, streaming=False)
+    async for index, delta in output:
+        sequences[index].push(delta)
+    best, *others = sorted(sequences, key=lambda sequence: -sequence.mean_logprob)
+    seconds = time.monotonic() - began
+    call.headers |= {
+        "x-prompt-tokens": str(len(output.prepared.jobs[0].prompt)),
+        "x-generated-tokens": str(best.generated_tokens),
+        "x-compute-characters": str(len(body.inputs)),
+        "x-compute-time": f"{seconds:.6f}",
+        "x-total-time": str(round(seconds * 1000)),
+    }
+    answer: Json = {"generated_text": best.text()}
+    if body.parameters.wants_details:
+        rest = [{"generated_text": other.text()} | other.details() for other in others]
+        answer["details"] = best.details() | ({"best_of_sequences": rest} if rest else {})
+    return answer
+
+
+async def stream(call: Call, card: ModelCard, body: GenerateBody, *, full_text: bool) -> Response:
+    output, [sequence] = await _start(call, card, body, full_text=full_text, streaming=True)
+
+    async def events() -> AsyncIterator[bytes]:
+        try:
+            async for _, delta in output:
+                yield b"".join(map(event, sequence.events(delta, details=body.parameters.details)))
+        except Exception as error:
+            yield event(error_body(as_known_error(error)))
+
+    return event_stream(events(), call.service.keep_alive_s)
+
+
+async def _start(
+    call: Call, card: ModelCard, body: GenerateBody, *, full_text: bool, streaming: bool
+) -> tuple[Output, list[Sequence]]:
+    given = body.parameters
+    card = with_adapter(call, card, given.adapter_id, "parameters.adapter_id")
+    output = await call.start(card.id, body.to_request(card, streaming=streaming))
+    first = output.prepared.jobs[0]
+    if (room := first.sampling.max_tokens) < (given.max_new_tokens or 0):
+        raise ContextTooLong(
+            f"inputs has {len(first.prompt)} tokens, which leaves room for {room} more. "
+            "Lower max_new_tokens to that, or shorten inputs."
+        )
+    repeats_prompt = full_text if given.return_full_text is None else given.return_full_text
+    return output, [Sequence(job, body.inputs if repeats_prompt else "") for job in output.prepared.jobs]
