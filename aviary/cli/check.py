@@ -1,17 +1,22 @@
 """`aviary check`."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 from aviary.cli.console import note, say, say_json
-from aviary.config.loader import load_models
+from aviary.config.loader import Loaded, read_models
 from aviary.config.schema import ModelConfig
 from aviary.machine import format_bytes
 
 
 def check_files(arguments: Sequence[str], address: str | None, *, config_only: bool, as_json: bool) -> None:
-    configs = load_models(arguments)
-    models: dict[str, dict[str, Any]] = {config.model_id: {"config": config.public()} for config in configs}
+    loaded = read_models(arguments)
+    configs = [model.config for model in loaded]
+    models = {model.config.model_id: _describe(model) for model in loaded}
+    if not as_json:  # First, since a translated key may be why a model does not fit.
+        for each in loaded:
+            _say_translation(each)
     notes = [] if config_only else _check_fit(configs, address, models)
     if as_json:
         return say_json({"ok": True, "models": models, "notes": notes})
@@ -24,6 +29,23 @@ def check_files(arguments: Sequence[str], address: str | None, *, config_only: b
     for line in notes:
         note(f"Note: {line}")
     return None
+
+
+def _describe(model: Loaded) -> dict[str, Any]:
+    changes = [{"key": change.key, "change": change.what} for change in model.changes]
+    return {"config": model.config.public(), "dialect": model.dialect, "translated": changes}
+
+
+def _say_translation(model: Loaded) -> None:
+    if not model.dialect:
+        return
+    sections: defaultdict[str, list[str]] = defaultdict(list)
+    for change in model.changes:
+        section, _, name = change.key.rpartition(".")
+        sections[section].append(f"{name} {change.what}")
+    say(f"{model.config.model_id}: translated from {model.dialect}")
+    for section, lines in sorted(sections.items()):
+        say("\n    ".join([f"  {section or 'top level'}", *lines]))
 
 
 def _check_fit(

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -26,6 +26,12 @@ _COMMON_MISTAKES = {"'\\t'": "a tab; indent with spaces", "'`'": "a backtick; re
 _PASTED_INDENT = re.compile("^[ \u00a0]+|(?<=:)\u00a0", re.MULTILINE)
 
 
+class Repeat(NamedTuple):
+    keys: KeyPath
+    first_line: int
+    line: int
+
+
 @dataclass
 class Document:
     name: str
@@ -33,19 +39,41 @@ class Document:
     data: Any = None
     lines: dict[KeyPath, int] = field(default_factory=dict)
     spellings: dict[KeyPath, str] = field(default_factory=dict)  # Of scalars read as numbers or booleans.
+    repeats: list[Repeat] = field(default_factory=list)  # Keys given twice. `data` has the last value.
+    origins: dict[KeyPath, KeyPath] = field(default_factory=dict)  # Of values that have been moved.
+
+    def as_written(self, keys: KeyPath) -> KeyPath:
+        for length in range(len(keys), 0, -1):
+            if origin := self.origins.get(keys[:length]):
+                return origin + keys[length:]
+        return keys
+
+    def record_move(self, old: KeyPath, new: KeyPath) -> None:
+        self.origins[new] = self.as_written(old)
+        for keys in [keys for keys in self.spellings if keys[: len(old)] == old]:
+            self.spellings[new + keys[len(old) :]] = self.spellings.pop(keys)
+
+    def refuse_repeats(self) -> None:
+        for keys, first_line, line in self.repeats:
+            key = "this key" if self.is_secret else repr(keys[-1])
+            raise SetupError(f"{self.name}:{line}: {key} is already on line {first_line}; keep one")
 
     def place(self, keys: KeyPath) -> str:
         """Name the file and the line of `keys`, or of the nearest section around them."""
+        keys = self.as_written(keys)
         while keys and keys not in self.lines:
             keys = keys[:-1]
         return f"{self.name}:{self.lines[keys]}" if self.lines else self.name
 
 
 def read_document(path: Path, *, is_secret: bool = False) -> Document:
-    return parse_document(_read_text(path), str(path), is_secret=is_secret)
+    document = parse_document(read_text(path), str(path), is_secret=is_secret)
+    document.refuse_repeats()
+    return document
 
 
 def parse_document(text: str, name: str, *, is_secret: bool = False) -> Document:
+    """Repeated keys are left to the caller."""
     if len(text) > MAX_BYTES:
         raise SetupError(f"{name}: larger than the limit of {MAX_BYTES >> 20} MiB")
     text = _PASTED_INDENT.sub(lambda spaces: " " * len(spaces[0]), text)
@@ -92,7 +120,7 @@ def document_of(mapping: Mapping[str, Any], name: str) -> Document:
     return document
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -112,7 +140,7 @@ def _convert(node: yaml.Node, keys: KeyPath, document: Document) -> Any:
     document.lines.setdefault(keys, node.start_mark.line + 1)
     if len(keys) > MAX_DEPTH:
         raise SetupError(f"{document.place(keys)}: nested deeper than {MAX_DEPTH} levels")
-    if len(document.lines) > MAX_VALUES:
+    if len(document.lines) + len(document.repeats) > MAX_VALUES:
         raise SetupError(f"{document.name}: more than {MAX_VALUES:,} values")
     if isinstance(node, yaml.SequenceNode):
         return [_convert(item, (*keys, index), document) for index, item in enumerate(node.value)]
@@ -130,17 +158,20 @@ def _convert(node: yaml.Node, keys: KeyPath, document: Document) -> Any:
 
 
 def _convert_mapping(node: yaml.MappingNode, keys: KeyPath, document: Document) -> dict[str, Any]:
-    own: dict[str, Any] = {}
+    entries: dict[str, tuple[int, yaml.Node]] = {}
     for key, value in node.value:
-        place = f"{document.name}:{key.start_mark.line + 1}"
+        line = key.start_mark.line + 1
         if not isinstance(key, yaml.ScalarNode):
-            raise SetupError(f"{place}: a key must be plain text; put text with braces in quotes")
-        inner = (*keys, key.value)
-        if key.value in own:
-            name = "this key" if document.is_secret else repr(key.value)
-            raise SetupError(f"{place}: {name} is already on line {document.lines[inner]}; keep one")
-        document.lines[inner] = key.start_mark.line + 1
-        own[key.value] = _convert(value, inner, document)
+            raise SetupError(
+                f"{document.name}:{line}: a key must be plain text; put text with braces in quotes"
+            )
+        if key.value in entries:
+            document.repeats.append(Repeat((*keys, key.value), entries[key.value][0], line))
+        entries[key.value] = line, value
+    own: dict[str, Any] = {}
+    for name, (line, value) in entries.items():
+        document.lines[(*keys, name)] = line
+        own[name] = _convert(value, (*keys, name), document)
     merged = own.pop("<<", [])
     for defaults in merged if isinstance(merged, list) else [merged]:
         if not isinstance(defaults, dict):

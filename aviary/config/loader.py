@@ -1,21 +1,36 @@
 """Turns `--model` arguments into model configs."""
 
+import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from aviary.config.document import Document, document_of, parse_document, read_document
+from pydantic import BaseModel
+
+from aviary.config.catalog import catalog_files
+from aviary.config.dialects import translate
+from aviary.config.dialects.translation import Change
+from aviary.config.document import Document, document_of, parse_document, read_text
 from aviary.config.schema import EngineConfig, ModelConfig
 from aviary.config.validate import restore_text, validate
 from aviary.errors import SetupError
+
+logger = logging.getLogger(__name__)
 
 _SUFFIXES = (".yaml", ".yml", ".json")
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _YAML_TEXT = re.compile(r"\s*\{|\w+: |.*\n")
 
-ModelSource = str | Path | Mapping[str, Any] | ModelConfig
+ModelSource = str | Path | Mapping[str, Any] | BaseModel
+
+
+class Loaded(NamedTuple):
+    origin: str
+    config: ModelConfig
+    dialect: str | None = None  # None for a file of ours.
+    changes: tuple[Change, ...] = ()
 
 
 def load_models(arguments: Iterable[str]) -> list[ModelConfig]:
@@ -25,28 +40,42 @@ def load_models(arguments: Iterable[str]) -> list[ModelConfig]:
 
 def models_from(items: Iterable[ModelSource]) -> list[ModelConfig]:
     """Like `load_models`; an item may also be a model file's text, its mapping, or a finished config."""
+    models = read_models(items)
+    for model in models:
+        if model.dialect:
+            logger.warning(
+                "%s: read as a file of %s. `aviary check` lists what was translated or dropped.",
+                model.config.model_id,
+                model.dialect,
+            )
+    return [model.config for model in models]
+
+
+def read_models(items: Iterable[ModelSource]) -> list[Loaded]:
     origins: dict[str, str] = {}
-    configs = []
+    models = []
     for number, item in enumerate(items, 1):
-        for origin, config in _read_item(item, f"inline model {number}"):
-            if not config.enabled:
+        for model in _read_item(item, f"inline model {number}"):
+            if not model.config.enabled:
                 continue
-            for name in config.served_ids:
+            for name in model.config.served_ids:
                 if name in origins:
                     raise SetupError(
-                        f"{origin}: engine_config.model_id: {name!r} is already used by "
+                        f"{model.origin}: engine_config.model_id: {name!r} is already used by "
                         f"{origins[name]}; give each model its own"
                     )
-                origins[name] = origin
-            configs.append(config)
-    if not configs:
+                origins[name] = model.origin
+            models.append(model)
+    if not models:
         raise SetupError("Every model file has `enabled: false`, so there is nothing to serve.")
-    return configs
+    return models
 
 
-def _read_item(item: ModelSource, name: str) -> Iterable[tuple[str, ModelConfig]]:
+def _read_item(item: ModelSource, name: str) -> Iterable[Loaded]:
     if isinstance(item, ModelConfig):
-        return [(name, item)]
+        return [Loaded(name, item)]
+    if isinstance(item, BaseModel):  # Ray's LLMConfig.
+        item = item.model_dump(include=item.model_fields_set)
     if isinstance(item, Mapping):
         return [_read(document_of(item, name), Path())]
     if isinstance(item, str) and _YAML_TEXT.match(item):
@@ -56,21 +85,24 @@ def _read_item(item: ModelSource, name: str) -> Iterable[tuple[str, ModelConfig]
     return _expand(str(item))
 
 
-def _expand(argument: str) -> Iterator[tuple[str, ModelConfig]]:
+def _expand(argument: str) -> Iterator[Loaded]:
     path = Path(argument).expanduser()
     if (path / "config.json").is_file():
         engine = EngineConfig(model_id=path.absolute().name, hf_model_id=str(path.resolve()))
-        yield argument, ModelConfig(engine_config=engine)
+        yield Loaded(argument, ModelConfig(engine_config=engine))
     elif path.is_dir():
         if not (files := sorted(_model_files(path))):
             raise SetupError(f"{argument}: the folder has neither a model's config.json nor any .yaml file")
         yield from map(_read_file, files)
     elif path.exists():
         yield _read_file(path)
+    elif listed := catalog_files().get(argument):
+        yield _read_file(listed)
     elif path.suffix.lower() not in _SUFFIXES and _HUB_ID.fullmatch(argument):
-        yield argument, ModelConfig(engine_config=EngineConfig(model_id=argument))
+        yield Loaded(argument, ModelConfig(engine_config=EngineConfig(model_id=argument)))
     else:
         nearest = get_close_matches(str(path), map(str, path.parent.glob("*")), n=1, cutoff=0.8)
+        nearest = [path.stem] if path.stem in catalog_files() else nearest
         raise SetupError(
             f"{argument}: no such file or folder" + "".join(f"; did you mean {n}?" for n in nearest)
         )
@@ -86,21 +118,17 @@ def _model_files(folder: Path) -> Iterator[Path]:
             yield entry
 
 
-def _read_file(path: Path) -> tuple[str, ModelConfig]:
-    return _read(read_document(path), path.parent)
+def _read_file(path: Path) -> Loaded:
+    return _read(parse_document(read_text(path), str(path)), path.parent)
 
 
-def _read(document: Document, base: Path) -> tuple[str, ModelConfig]:
-    if ("engine_config", "type") in document.lines:
-        raise SetupError(
-            f"{document.place(('engine_config', 'type'))}: engine_config.type: files of Aviary 0.2 "
-            "and RayLLM are not read; remove this key and follow docs/configuration.md"
-        )
+def _read(document: Document, base: Path) -> Loaded:
     for keys in list(document.spellings):
         if keys[-3:-1] == ("runtime_env", "env_vars"):
             restore_text(document, keys)
-    config = validate(document, ModelConfig)
-    return document.place(("engine_config", "model_id")), _anchor_folders(config, base)
+    dialect, changes = translate(document)
+    config = _anchor_folders(validate(document, ModelConfig), base)
+    return Loaded(document.place(("engine_config", "model_id")), config, dialect, changes)
 
 
 def _anchor_folders(config: ModelConfig, base: Path) -> ModelConfig:

@@ -37,10 +37,13 @@ def restore_text(document: Document, keys: KeyPath) -> bool:
     """Put a scalar back as it was written. Returns whether there was one to put back."""
     if not keys or keys not in document.spellings:
         return False
-    parent = document.data
-    for key in keys[:-1]:
-        parent = parent[key]
-    parent[keys[-1]] = document.spellings.pop(keys)
+    text, parent = document.spellings.pop(keys), document.data
+    try:
+        for key in keys[:-1]:
+            parent = parent[key]
+    except (LookupError, TypeError):  # A merge or a translation has taken its section away.
+        return False
+    parent[keys[-1]] = text
     return True
 
 
@@ -67,7 +70,7 @@ def _describe(mistake: ErrorDetails, document: Document, schema: type[BaseModel]
                 problem += f"; did you mean {nearest!r}?"
         case "value_error" if isinstance(context["error"], Conflict):
             keys = (*keys, context["error"].key)
-    shown = keys[:-1] if name_is_secret else keys
+    shown = keys[:-1] if name_is_secret else document.as_written(keys)
     name = ".".join(str(key) if str(key).isprintable() else ascii(key) for key in shown)
     return f"{document.place(keys)}: {name or 'the file'}: {problem}"
 

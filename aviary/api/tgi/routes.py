@@ -1,10 +1,10 @@
 """TGI's routes, under /tgi/{model}, and at the root for a service with one model."""
 
+from importlib.metadata import version
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Request, Response
 
-from aviary import __version__
 from aviary.api.backend import Backend, ModelCard
 from aviary.api.mount import Mount
 from aviary.api.openai import chat, completions
@@ -72,7 +72,7 @@ async def info(card: ChosenModel) -> Response:
             "validation_workers": 1,
             "max_client_batch_size": MAX_JOBS,
             "router": "aviary",
-            "version": __version__,
+            "version": version("aviary-serve"),
             "sha": None,
             "docker_label": None,
         }
@@ -89,9 +89,8 @@ async def health(request: Request, call: CurrentCall) -> Response:
     return json_response({"error": "unhealthy", "error_type": "healthcheck"}, 503)
 
 
-async def _name_model_in_body(model: str, call: CurrentCall) -> None:
-    """TGI's clients send any name, or none."""
-    if call.body is not None:
+async def _take_model(model: str, request: Request, call: CurrentCall) -> None:
+    if request.scope["path"].endswith(_OPENAI):  # TGI's clients put any name in the body, or none.
         call.body["model"] = model
 
 
@@ -115,7 +114,7 @@ def _router() -> APIRouter:
         options: dict[str, Any] = {"endpoint": handler, "methods": [method]}
         router.add_api_route(
             _BASE + path,
-            dependencies=[Depends(_name_model_in_body)],
+            dependencies=[Depends(_take_model)],
             include_in_schema=path not in ("", *_OPENAI),
             **options,
         )

@@ -1,0 +1,121 @@
+"""Edits a document, and keeps a record. A mistake is still reported where its author wrote it."""
+
+import json
+from collections.abc import Collection
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from aviary.config.document import Document, KeyPath
+from aviary.errors import SetupError
+
+Value = TypeVar("Value")
+
+_NO_EFFECT = "it had no effect"
+
+
+class Change(NamedTuple):
+    key: str
+    what: str
+
+
+def _split(key: str) -> KeyPath:
+    return tuple(key.split(".")) if key else ()
+
+
+def _seen_from(old: str, new: str) -> str:
+    """A key of the same section needs no path."""
+    section, _, name = new.rpartition(".")
+    return name if section == old.rpartition(".")[0] else new
+
+
+class Translation:
+    """Keys are dotted paths. A null is the same as a key left out."""
+
+    def __init__(self, document: Document) -> None:
+        self.changes: list[Change] = []
+        self._document = document
+
+    def get(self, key: str) -> Any:
+        value = self._document.data
+        for name in _split(key):
+            value = value.get(name) if isinstance(value, dict) else None
+        return value
+
+    def has(self, key: str) -> bool:
+        return self.get(key) is not None
+
+    def read(self, key: str, kind: type[Value]) -> Value | None:
+        """Return a value that the translation depends on, or refuse it."""
+        try:
+            return TypeAdapter(kind).validate_python(self.get(key)) if self.has(key) else None
+        except ValidationError as error:
+            self.refuse(key, error.errors()[0]["msg"].replace("Input should be", "must be"))
+
+    def section(self, key: str) -> dict[str, Any]:
+        """Return the section itself, not a copy, or an empty one if it is absent."""
+        section = self.get(key)
+        if not isinstance(section, dict | None):
+            self.refuse(key, "must be a section of indented `key: value` lines")
+        return section or {}
+
+    def pop(self, key: str) -> Any:
+        parent, _, name = key.rpartition(".")
+        section = self.get(parent)
+        return section.pop(name, None) if isinstance(section, dict) else None
+
+    def put(self, key: str, value: Any) -> None:
+        parent, _, name = key.rpartition(".")
+        if not (section := self.section(parent)) and parent:
+            self.put(parent, section)
+        section[name] = value
+
+    def note(self, key: str, what: str) -> None:
+        self.changes.append(Change(self._as_written(key), what))
+
+    def refuse(self, key: str, reason: str) -> NoReturn:
+        raise SetupError(f"{self._document.place(_split(key))}: {self._as_written(key)}: {reason}")
+
+    def drop(self, key: str, why: str = _NO_EFFECT) -> None:
+        if self.pop(key) is not None:
+            self.note(key, f"is dropped: {why}")
+
+    def drop_unknown(self, key: str, schema: type[BaseModel]) -> None:
+        for name in [name for name in self.section(key) if name not in schema.model_fields]:
+            del self.section(key)[name]
+            self.note(f"{key}.{name}".lstrip("."), f"is dropped: {_NO_EFFECT}")
+
+    def refuse_if_set(self, key: str, reason: str, harmless: Collection[Any] = ()) -> None:
+        """Empty values, and `harmless` ones, ask for nothing."""
+        if (value := self.pop(key)) and value not in harmless:
+            self.refuse(key, f"is not supported: {reason}")
+
+    def move(self, old: str, new: str) -> None:
+        if (value := self.pop(old)) is None:
+            return
+        if self.has(new):
+            self.refuse(old, f"means the same as {self._as_written(new)}; keep one")
+        self.put(new, value)
+        self.note(old, f"is now {_seen_from(old, new)}")
+        self._document.record_move(_split(old), _split(new))
+
+    def replace(self, old: str, settings: dict[str, Any], why: str = "") -> None:
+        """Put `settings` in the place of a key."""
+        self.pop(old)
+        shown = " and ".join(
+            ("" if new == old else f"{_seen_from(old, new)}: ") + json.dumps(value, default=str)
+            for new, value in settings.items()
+        )
+        self.note(old, f"is now {shown}" + (f" ({why})" if why else ""))
+        written = self._document.as_written(_split(old))
+        for new, value in settings.items():
+            self.put(new, value)
+            self._document.origins[_split(new)] = written
+
+    def default(self, key: str, value: Any) -> None:
+        if not self.has(key):
+            self.put(key, value)
+            self.note(key, f"is set to its old default, {json.dumps(value)}")
+
+    def _as_written(self, key: str) -> str:
+        return ".".join(map(str, self._document.as_written(_split(key))))
