@@ -18,6 +18,12 @@ async def service_health(call: CurrentCall) -> JSONResponse:
     return JSONResponse({"status": "ok" if healthy else "unavailable"}, 200 if healthy else 503)
 
 
+@router.get("/v1/health_check")
+async def health_check() -> bool:
+    """The original Aviary's probe. It says that the router is up, and nothing about the models."""
+    return True
+
+
 @router.get("/health/{model:path}")
 async def model_health(model: str, call: CurrentCall) -> JSONResponse:
     if not (card := call.backend.models().get(model)):

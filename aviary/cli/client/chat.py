@@ -1,0 +1,155 @@
+"""`aviary chat`."""
+
+import json
+import re
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import typer
+
+from aviary.cli.client.output import Printer
+from aviary.cli.console import note, printable
+from aviary.client import calls
+from aviary.client.endpoint import Endpoint, Json, ResponseError
+from aviary.client.settings import OPENAI_PREFIX, locate
+from aviary.errors import AviaryError, InvalidRequest
+
+_QUOTES = '"""'
+_COMMAND = re.compile(r"/([a-z]+|\?)(?:\s+(.*))?", re.DOTALL)  # Not /etc/hosts.
+_HELP = f"""\
+/model [ID]     Go on with another model, or list them.
+/system [TEXT]  Set the system message, or remove it.
+/retry          Answer the last message again.
+/clear          Forget the conversation.
+/save FILE      Save its messages as JSON.
+/exit           Leave, as Ctrl-D does. Ctrl-C stops an answer.
+{_QUOTES}             Begins and ends a message of several lines."""
+
+
+class Chat:
+    def __init__(self, service: Endpoint, model: str | None, system: str | None, options: Json) -> None:
+        self._service, self._system, self._options = service, system, options
+        self._interactive = sys.stdin.isatty()
+        self._turns: list[Json] = []
+        self._model = self._check(model) if model else self._choose()
+
+    def run(self) -> None:
+        if self._interactive:
+            with suppress(ImportError):
+                import readline  # noqa: F401  Importing it gives `input` editing and history.
+            _aside(f"Chatting with {self._model}. /help lists the commands, and Ctrl-D leaves.")
+        while True:
+            try:
+                line = self._read()
+                if command := _COMMAND.fullmatch(line):
+                    self._obey(command[1], command[2] or "")
+                elif line:
+                    self._answer([*self._turns, {"role": "user", "content": _unquoted(line)}])
+            except EOFError:
+                return
+            except (KeyboardInterrupt, AviaryError) as error:
+                if not self._interactive:
+                    raise
+                if isinstance(error, AviaryError):
+                    note(f"Error: {error}")
+                else:
+                    _aside("\nCtrl-D or /exit leaves.")
+
+    def _read(self) -> str:
+        text = input("\n>>> " if self._interactive else "").lstrip()
+        if text.startswith(_QUOTES):
+            with suppress(EOFError):
+                while text.count(_QUOTES) < 2:
+                    text += "\n" + input("... " if self._interactive else "")
+        return text.rstrip()
+
+    def _obey(self, command: str, argument: str) -> None:
+        match command:
+            case "exit" | "quit" | "bye":
+                raise EOFError
+            case "help" | "?":
+                note(_HELP)
+            case "model" if argument:
+                self._model = self._check(argument)
+                _aside(f"Chatting with {self._model}.")
+            case "model":
+                note("\n".join(f"{'*' if each == self._model else ' '} {each}" for each in self._models()))
+            case "system":
+                self._system = argument
+                _aside(f"The system message is {'set' if argument else 'removed'}.")
+            case "retry" if self._turns:
+                self._answer(self._turns[:-1])
+            case "retry":
+                raise InvalidRequest("There is no answer to try again.")
+            case "clear":
+                self._turns = []
+                _aside("The conversation is forgotten.")
+            case "save":
+                self._save(argument)
+            case _:
+                raise InvalidRequest(f"There is no command /{command}. /help lists them.")
+
+    def _answer(self, turns: list[Json]) -> None:
+        """A message that fails leaves the conversation as it was."""
+        printer = Printer()
+        try:
+            printer.show(
+                calls.stream(*locate(self._model, self._service), self._framed(turns), self._options)
+            )
+            if self._interactive:
+                _aside(printer.summary())
+        except KeyboardInterrupt:
+            if not self._interactive:
+                raise
+            _aside("Stopped.")
+            if not printer.text:
+                return
+        except ResponseError as error:
+            if error.param == "messages" and self._turns:
+                raise ResponseError(f"{error} /clear starts a new conversation.") from None
+            raise
+        self._turns = [*turns, {"role": "assistant", "content": printer.text}]
+
+    def _framed(self, turns: list[Json]) -> list[Json]:
+        return [{"role": "system", "content": self._system}, *turns] if self._system else turns
+
+    def _save(self, name: str) -> None:
+        if not name:
+            raise InvalidRequest("Name a file, as in /save chat.json.")
+        try:
+            with Path(name).expanduser().open("x") as file:
+                print(json.dumps(self._framed(self._turns), indent=2), file=file)
+        except OSError as error:
+            raise InvalidRequest(f"{name}: {error.strerror}. Name another file.") from None
+        _aside(f"Saved in {name}.")
+
+    def _models(self) -> list[str]:
+        cards = calls.list_models(self._service)
+        return [str(card["id"]) for card in cards if card.get("task") in ("chat", None)]
+
+    def _check(self, model: str) -> str:
+        if model.startswith(OPENAI_PREFIX) or model in (models := self._models()):
+            return model
+        raise InvalidRequest(f"{model!r} is not a chat model here. These are: {', '.join(models) or 'none'}.")
+
+    def _choose(self) -> str:
+        if len(models := self._models()) == 1:
+            return models[0]
+        if not (models and self._interactive):
+            raise InvalidRequest(
+                f"Choose a model with --model. The chat models are: {', '.join(models) or 'none'}."
+            )
+        note("\n".join(f"{number:>3}  {model}" for number, model in enumerate(models, 1)))
+        numbered = {str(number): model for number, model in enumerate(models, 1)}
+        while (choice := typer.prompt("Which model", default="1").strip()) not in (*numbered, *models):
+            note(f"Give a number from 1 to {len(models)}.")
+        return str(numbered.get(choice, choice))
+
+
+def _unquoted(text: str) -> str:
+    return text.removeprefix(_QUOTES).removesuffix(_QUOTES).strip("\n") if text.startswith(_QUOTES) else text
+
+
+def _aside(text: str) -> None:
+    typer.secho(printable(text), dim=True, err=True)

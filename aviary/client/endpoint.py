@@ -1,0 +1,159 @@
+"""Calls an OpenAI-compatible server."""
+
+import ipaddress
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import urlsplit
+
+import urllib3
+from urllib3.exceptions import ConnectTimeoutError, HTTPError, SSLError
+
+from aviary.errors import AviaryError
+
+Json = dict[str, Any]
+
+_CONNECT_S = 10
+
+
+class ResponseError(AviaryError):
+    """A request got no answer, or an error. `status_code` is None if there was no HTTP status."""
+
+    def __init__(self, message: str, status_code: int | None = None, param: str | None = None) -> None:
+        super().__init__(message, param=param)
+        self.status_code = status_code
+
+
+class NoService(ResponseError):
+    """Nothing answers at the URL."""
+
+
+class URLNotSetException(AviaryError):
+    """The service's URL is not one that can be used."""
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """`backend_url` ends in /v1."""
+
+    backend_url: str
+    token: str = field(default="", repr=False)
+    # What to tell the user when nothing answers, and when the key is refused.
+    url_hint: str = field(default="", repr=False)
+    key_hint: str = field(default="", repr=False)
+    timeout_s: float = field(default=3600, repr=False)  # A model may have to wake before it answers.
+
+    @property
+    def bearer(self) -> str:
+        return f"Bearer {self.token}" if self.token else ""
+
+    def call(self, path: str, body: Json | None = None) -> Json:
+        with self._open(path, body) as response:
+            return self._parse(response.data)
+
+    def events(self, path: str, body: Json) -> Iterator[Json]:
+        """Closing the iterator hangs up, which stops the answer."""
+        with self._open(path, body) as response:
+            for line in response:
+                name, _, data = line.partition(b":")
+                if name == b"data" and data.strip() == b"[DONE]":
+                    return
+                if name == b"data":
+                    yield self._parse(data)
+        raise ResponseError(f"The stream from {self.backend_url} ended before its answer did.")
+
+    def foreign(self) -> ResponseError:
+        return ResponseError(f"{self.backend_url} does not answer in OpenAI's format. {self.url_hint}")
+
+    @contextmanager
+    def _open(self, path: str, body: Json | None) -> Iterator[urllib3.BaseHTTPResponse]:
+        if not (self.token.isascii() and self.token.isprintable()):
+            raise ResponseError(f"The API key has a character that HTTP cannot carry. {self.key_hint}")
+        headers = {"content-type": "application/json"} | (
+            {"authorization": self.bearer} if self.token else {}
+        )
+        try:
+            with (
+                _pool_for(self.backend_url) as pool,
+                pool.request(
+                    "GET" if body is None else "POST",
+                    self.backend_url + path,
+                    body=None if body is None else json.dumps(body),
+                    headers=headers,
+                    timeout=urllib3.Timeout(connect=min(_CONNECT_S, self.timeout_s), read=self.timeout_s),
+                    retries=False,
+                    preload_content=False,
+                ) as response,
+            ):
+                if response.status != 200:
+                    raise self._refusal(response)
+                yield response
+        except ConnectTimeoutError:  # Refused connections and unknown names are of this class too.
+            raise NoService(f"No service answers at {self.backend_url}. {self.url_hint}") from None
+        except SSLError as error:
+            raise NoService(f"No secure connection to {self.backend_url}: {error}") from None
+        except HTTPError as error:
+            reason = type(error).__name__
+            raise ResponseError(f"The connection to {self.backend_url} broke ({reason}).") from None
+
+    def _parse(self, data: bytes) -> Json:
+        try:
+            body = json.loads(data)
+        except (ValueError, RecursionError):
+            raise self.foreign() from None
+        if not isinstance(body, dict):
+            raise self.foreign()
+        if error := body.get("error"):
+            details = error if isinstance(error, dict) else {}
+            raise ResponseError(str(details.get("message") or error), param=details.get("param"))
+        return body
+
+    def _refusal(self, response: urllib3.BaseHTTPResponse) -> ResponseError:
+        status, data = response.status, response.read(100_000)
+        if status == 401:
+            problem = "refused the API key" if self.token else "needs an API key"
+            return ResponseError(f"{self.backend_url} {problem}. {self.key_hint}", status)
+        if location := response.get_redirect_location():
+            return ResponseError(f"{self.backend_url} redirects to {location}. Use that address.", status)
+        try:
+            error = json.loads(data)["error"]
+            return ResponseError(str(error["message"]), status, error.get("param"))
+        except (ValueError, LookupError, TypeError, RecursionError):
+            text = " ".join(data.decode(errors="replace").split())[:200]
+            return ResponseError(f"{self.backend_url} answered {status}: {text}", status)
+
+
+def api_root(url: str, source: str) -> str:
+    """Complete a URL as people write it. `source` is the flag or variable that it came from."""
+    url = url.strip()
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable or parts.query or parts.fragment or "@" in parts.netloc or " " in url:
+        raise URLNotSetException(f"{source} must look like http://HOST:PORT, with no password or query.")
+    return parts.geturl().rstrip("/").removesuffix("/v1") + "/v1"
+
+
+def _pool_for(url: str) -> urllib3.PoolManager:
+    parts = urlsplit(url)
+    if _is_loopback(parts.hostname or ""):
+        return urllib3.PoolManager()
+    from urllib.request import getproxies, proxy_bypass
+
+    if not (proxy := getproxies().get(parts.scheme)) or proxy_bypass(parts.netloc):
+        return urllib3.PoolManager()
+    address = urllib3.util.parse_url(proxy if "://" in proxy else f"http://{proxy}")
+    return urllib3.ProxyManager(
+        address.url, proxy_headers=urllib3.make_headers(proxy_basic_auth=address.auth)
+    )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
