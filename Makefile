@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint const
 # Tests use these clients, whose own requirements would downgrade ours.
 OLD_CLIENTS := text-generation==0.7.0 google-jetstream==0.2.2
 
-.PHONY: install run test test-slow gpu lint
+.PHONY: install run test test-slow test-install gpu lint generated
 
 install: .venv/installed
 
@@ -26,6 +26,10 @@ test: install
 test-slow: install
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m slow
 
+# Builds the committed code three times, and installs its dependencies afresh.
+test-install: install
+	tests/install/run.sh
+
 # The GPU tests and benchmark, with the Python that the machine has. They need neither Ray nor a download.
 gpu:
 	$(PYTHON) -m tests.gpu
@@ -35,3 +39,10 @@ lint: install
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Tests fail when one of these files is stale.
+generated: install
+	$(BIN)/aviary schema > docs/model.schema.json
+	for name in cpu gpu sharded; do \
+		$(BIN)/aviary deploy kuberay --model deploy/kuberay/models/$$name.yaml > deploy/kuberay/$$name.yaml || exit; \
+	done

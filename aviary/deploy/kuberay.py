@@ -109,8 +109,8 @@ def _variables(config: ModelConfig) -> set[str]:
 def _refuse_secrets(config: ModelConfig, options: Options) -> None:
     if secrets := sorted(_variables(config) & _SECRETS):
         raise SetupError(
-            f"{config.model_id}: runtime_env.env_vars.{secrets[0]} is a secret, and a manifest is plain text. "
-            f"Move it to the Secret {options.name}-credentials."
+            f"{config.model_id}: runtime_env.env_vars.{secrets[0]} is a secret, and a manifest is plain "
+            f"text. Move it to the Secret {options.name}-credentials."
         )
 
 

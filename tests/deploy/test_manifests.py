@@ -1,0 +1,156 @@
+"""What `aviary deploy kuberay` prints, as Ray's own autoscaler and Serve read it."""
+
+import pytest
+import yaml
+from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
+from ray.autoscaler._private.util import validate_config
+from ray.serve.schema import ServeDeploySchema
+
+from aviary.config.loader import models_from
+from aviary.engine.footprint import estimate_footprint
+from aviary.serving.placement import Demand, find_shortfall
+from tests.support.manifests import ROOT, find_all, print_manifest, ray_service
+
+GPU = {"num_gpus_per_worker": 1}
+
+
+def model(name="owl", engine=None, deployment=None, **scaling):
+    return {
+        "engine_config": {"model_id": name} | (engine or {}),
+        "scaling_config": scaling,
+        "deployment_config": deployment or {},
+    }
+
+
+def replicas(least, most):
+    return {"autoscaling_config": {"min_replicas": least, "max_replicas": most}}
+
+
+def served(service):
+    config = ServeDeploySchema.model_validate(yaml.safe_load(service["serveConfigV2"]))
+    return models_from(config.applications[0].args["models"])
+
+
+def nodes(service, count):
+    """The resources of the head, and of each group's `min_workers` or `max_workers`."""
+    cluster = {"metadata": {"name": "a", "namespace": "b"}, "spec": service["rayClusterConfig"]}
+    kinds = _derive_autoscaling_config_from_ray_cr(cluster)["available_node_types"]
+    return [kinds.pop("headgroup")["resources"]] + [
+        kind["resources"] for kind in kinds.values() for _ in range(kind[count])
+    ]
+
+
+def limits(service):
+    groups = service["rayClusterConfig"]["workerGroupSpecs"]
+    return [next(find_all(group, "limits")) for group in groups]
+
+
+@pytest.mark.parametrize("name", ["cpu", "gpu", "sharded"])
+def test_the_shipped_manifests_are_what_the_command_prints(name, smol):
+    printed = print_manifest(ROOT / f"deploy/kuberay/models/{name}.yaml").stdout
+    assert (ROOT / f"deploy/kuberay/{name}.yaml").read_text() == printed, "run `make generated`"
+
+
+@pytest.mark.parametrize(
+    ("scaling", "pods", "cpus", "gpus"),
+    [
+        ({}, 2, 4, None),
+        ({"num_cpus_per_worker": 0.5}, 2, 1, None),
+        ({"num_workers": 2, "num_cpus_per_worker": 3}, 2, 6, None),
+        (GPU, 2, 4, 1),
+        ({"num_gpus_per_worker": 0.25}, 1, 16, 1),
+        ({"num_gpus_per_worker": 0.6}, 2, 4, 1),
+        (GPU | {"num_workers": 8, "pipeline_stages": 2}, 4, 16, 4),
+        (GPU | {"num_workers": 8, "pipeline_stages": 2, "placement_strategy": "STRICT_PACK"}, 2, 32, 8),
+        (GPU | {"num_workers": 12}, 4, 24, 6),
+        (GPU | {"num_workers": 3, "placement_strategy": "STRICT_SPREAD"}, 6, 4, 1),
+        (GPU | {"resources_per_worker": {"accelerator_type_a10": 0.01}}, 2, 4, 1),
+    ],
+)
+def test_the_pods_hold_the_replicas_and_a_rollover(scaling, pods, cpus, gpus):
+    file = model(deployment=replicas(2, 3), **scaling)
+    service = ray_service(print_manifest(file, flags=["--memory-gib", "2"]).stdout)
+    (config,), (size,) = served(service), limits(service)
+    least, most = nodes(service, "min_workers"), nodes(service, "max_workers")
+    assert (len(least) - 1, size["cpu"], size.get("nvidia.com/gpu")) == (pods, cpus, gpus)
+    assert find_shortfall([Demand(config, None, 2)], least) is None
+    assert find_shortfall([Demand(config, None, 2)], least[:-1]), "a pod is spare"
+    assert find_shortfall([Demand(config, None, 6)], most) is None
+
+
+def test_each_model_has_pods_of_its_own(smol):
+    actor = {"num_cpus": 1, "memory": 2**30, "accelerator_type": "L4", "resources": {"licence": 2}}
+    cached = {"hf_model_id": str(smol), "scheduler": {"policy": {"max_batch_total_tokens": 400_000}}}
+    result = print_manifest(
+        model("a/owl", cached, num_gpus_per_worker=0),
+        model("b/owl", deployment=replicas(0, 1) | {"ray_actor_options": actor}),
+        flags=["--gpu", "--image", "r/a:1", "--gpu-image", "r/a:2"],
+    )
+    service = ray_service(result.stdout)
+    warm, cold = served(service)
+    assert list(find_all(service, "image")) == ["r/a:1", "r/a:1", "r/a:2"]
+    assert [each.scaling_config.num_gpus_per_worker for each in (warm, cold)] == [0, 1]
+    demands = [Demand(warm, estimate_footprint(warm), 1), Demand(cold, None, 1)]
+    assert demands[0].footprint.worker_bytes[0] > 9e9
+    assert len(least := nodes(service, "min_workers")) == 2
+    assert find_shortfall(demands[:1], least) is None
+    assert find_shortfall([Demand(warm, None, 2)], least), "a second replica must bring a second pod"
+    assert find_shortfall(demands, nodes(service, "max_workers")) is None
+    assert f"{smol} must be at that path in every pod" in result.stderr
+    assert "accelerator_type:L4, licence" in result.stderr
+
+
+def test_an_edit_that_needs_no_other_pods_changes_only_the_serve_config():
+    before, after = (
+        ray_service(print_manifest(model(engine=engine, **GPU)).stdout)
+        for engine in ({}, {"model_init_kwargs": {"revision": "v2"}})
+    )
+    assert before["rayClusterConfig"] == after["rayClusterConfig"]
+    assert served(after)[0].engine_config.model_init_kwargs.revision == "v2"
+
+
+def test_streams_have_their_models_time_to_drain():
+    files = [model(f"m{s}", deployment={"graceful_shutdown_timeout_s": s}, **GPU) for s in (10, 900)]
+    service = ray_service(print_manifest(*files).stdout)
+    assert service["rayClusterDeletionDelaySeconds"] == 900
+    for group, seconds in zip(service["rayClusterConfig"]["workerGroupSpecs"], (10, 900), strict=True):
+        assert {"name": "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S", "value": str(seconds)} in next(
+            find_all(group, "env")
+        )
+        assert group["template"]["spec"]["terminationGracePeriodSeconds"] > seconds
+
+
+def test_a_files_text_reaches_the_service_unchanged():
+    stops = ["y", "1e3", "0o17", "\n\nUser: ", " a\n---\nb ", "é\u2028\x1b", "$(ls) '\""]
+    engine = {"generation": {"stopping_sequences": stops}, "model_init_kwargs": {"revision": "12e456"}}
+    text = print_manifest(model("鳥", engine, **GPU)).stdout
+    (config,) = served(ray_service(text))
+    assert (config.model_id, list(config.engine_config.generation.stopping_sequences)) == ("鳥", stops)
+    assert "revision: '12e456'" in text, "Go's parser would read a number"
+
+
+@pytest.mark.parametrize(
+    ("file", "flags", "message"),
+    [
+        (model(**GPU), ["--name", "My_Service"], "--name must"),
+        (model(**GPU), ["--name", "a" * 48], "at most 47"),
+        (model(**GPU), ["--image", "two words"], "--image must"),
+        (model(**GPU), ["--weights-claim", "/weights"], "--weights-claim must"),
+        (model(**GPU), ["--state", "here"], "--state must"),
+        (model(resources_per_worker={"it's": 1}, **GPU), [], "rename the resource"),
+        (model(engine={"runtime_env": {"env_vars": {"HF_TOKEN": "hf_x1"}}}, **GPU), [], "aviary-credentials"),
+        (model(engine={"hf_model_id": "/weights/absent"}), [], "pass --memory-gib"),
+    ],
+)
+def test_mistakes_are_named_and_nothing_is_printed(file, flags, message):
+    result = print_manifest(file, flags=flags, status=1)
+    assert message in result.stderr
+    assert result.stdout == "" and "hf_x1" not in result.stderr
+
+
+def test_rays_launcher_accepts_the_aws_file():
+    config = yaml.safe_load((ROOT / "deploy/aws/cluster.yaml").read_text())
+    validate_config(config)
+    config["docker"]["imag"] = "a"
+    with pytest.raises(Exception, match="imag"):
+        validate_config(config)

@@ -1,0 +1,98 @@
+"""Runs the README's commands in order, as a reader would. Blocks of output there need a language."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.manifests import ROOT
+from tests.support.markdown import steps
+from tests.support.service import eventually
+
+SETS_STATE = re.compile(r"(source|\.|export) |\w+=\S*$")
+SERVES = re.compile(r"(make|aviary) run\b")
+NEEDS_OTHER_MACHINES = ("docker ", "kubectl ", "helm ", "git clone ", "pip install ", "cd ")
+
+
+class Reader:
+    """Works in a folder of links to the checkout, so that what the commands write is left there."""
+
+    def __init__(self, folder):
+        self._folder, self._preamble = folder, []
+        self._service = ExitStack()
+        for entry in ROOT.iterdir():
+            (folder / entry.name).symlink_to(entry)
+        own = str(Path(sys.executable).parent)
+        path = os.pathsep.join(each for each in os.environ["PATH"].split(os.pathsep) if each != own)
+        private = {name: str(folder / "private") for name in ("AVIARY_CACHE", "XDG_DATA_HOME")}
+        self._env = os.environ | private | {"PATH": path, "no_proxy": "127.0.0.1,localhost"}
+
+    def follow(self, command):
+        """Return what it printed."""
+        if SETS_STATE.match(command):
+            self._preamble.append(command)
+            return ""
+        if command.startswith("make ") and not SERVES.match(command):  # This is one of the tests.
+            command = command.replace("make ", "make --dry-run ", 1)
+        if SERVES.match(command):
+            self.stop_service()
+        output = self._folder / f"output-{len(list(self._folder.iterdir()))}"
+        with output.open("w") as file:
+            process = subprocess.Popen(
+                ["bash", "-eo", "pipefail", "-c", "\n".join([*self._preamble, command])],
+                cwd=self._folder,
+                env=self._env,
+                stdin=subprocess.DEVNULL,
+                stdout=file,
+                stderr=file,
+                start_new_session=True,
+            )
+        self._service.callback(_interrupt, process)
+        if "--no-blocking" in command:
+            shutdown = [ROOT / ".venv/bin/aviary", "shutdown", "--address", "http://127.0.0.1:8000"]
+            self._service.callback(subprocess.run, shutdown, env=self._env, capture_output=True, timeout=120)
+        stays = SERVES.match(command) and "--no-blocking" not in command
+        eventually(lambda: process.poll() is not None or (stays and "is ready at" in output.read_text()), 600)
+        assert process.poll() == (None if stays else 0), f"{command}\n{output.read_text()}"
+        return output.read_text()
+
+    def stop_service(self):
+        self._service.close()
+
+
+def _interrupt(process):
+    if process.poll() is None:
+        everything = psutil.Process(process.pid).children(recursive=True)
+        os.killpg(process.pid, signal.SIGINT)
+        process.wait(60)
+        for left in psutil.wait_procs(everything, timeout=60)[1]:
+            with suppress(psutil.Error):
+                left.kill()
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_the_readmes_commands_work(tmp_path, smol):
+    if subprocess.run(["make", "--question", "install"], cwd=ROOT).returncode:
+        pytest.skip("`make run` would install again; run `make install` first")
+    try:
+        socket.create_server(("127.0.0.1", 8000)).close()
+    except OSError:
+        pytest.skip("the README's port, 8000, is in use")
+    commands = [each for each in steps(ROOT / "README.md") if not each.startswith(NEEDS_OTHER_MACHINES)]
+    reader = Reader(tmp_path)
+    try:
+        printed = [(command, reader.follow(command)) for command in commands]
+    finally:
+        reader.stop_service()
+    assert commands[0].startswith("make run")
+    answers = [text for command, text in printed if command.startswith("curl")]
+    assert answers[0].count('"chat.completion.chunk"') > 2 and "data: [DONE]" in answers[0]
+    assert not any('"error"' in answer for answer in answers), answers

@@ -1,0 +1,63 @@
+"""Checks the Aviary in the virtual environment $INSTALLED, from outside the checkout. run.sh calls this."""
+
+import json
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import httpx
+import pytest
+
+from aviary.config.catalog import catalog_files
+from aviary.kernels.select import instruction_sets
+from tests.support import checkpoints, service
+from tests.support.manifests import ROOT
+
+VENV = Path(os.environ["INSTALLED"])
+(PACKAGE,) = VENV.glob("lib/*/site-packages/aviary")
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.setattr(service, "AVIARY", str(VENV / "bin/aviary"))
+
+
+def test_it_has_every_file_and_no_kernels_meant_for_tests():
+    listing = subprocess.check_output(
+        ["git", "ls-tree", "-r", "--name-only", "HEAD:aviary"], cwd=ROOT, text=True
+    )
+    assert [name for name in listing.split() if not (PACKAGE / name).is_file()] == []
+    assert not list(PACKAGE.glob("kernels/*emulated*"))
+
+
+def test_its_dependencies_cover_every_module():
+    paths = [path.relative_to(PACKAGE.parent).with_suffix("") for path in PACKAGE.rglob("*.py")]
+    names = [".".join(path.parts).removesuffix(".__init__") for path in paths if path.name != "__main__"]
+    # Triton comes with the builds of torch that have a use for it.
+    code = "for name in sys.argv[1:]:\n try: __import__(name)\n except ImportError as e: print(e.name)"
+    missing = subprocess.check_output([VENV / "bin/python", "-c", f"import sys\n{code}", *names], text=True)
+    assert set(missing.split()) <= {"triton"}
+
+
+def test_it_serves_as_the_image_does(tmp_path, smol):
+    dockerfile = (ROOT / "docker/Dockerfile").read_text()
+    health, command = map(json.loads, re.findall(r"CMD (\[.*\])", dockerfile))
+    with service.Service(tmp_path, {"AVIARY_STATE": str(tmp_path / "state")}) as running:
+        assert running.command("catalog").split() == list(catalog_files())
+        running.start(command[command.index("--model") + 1])
+        subprocess.run([part.replace(":8000", f":{running.port}") for part in health], check=True)
+
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+        chunks = running.client().chat.completions.create(
+            model=checkpoints.SMOL, messages=question, temperature=0, max_tokens=16, stream=True
+        )
+        assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+        (replica,) = json.loads(running.command("status", "--json"))["models"][checkpoints.SMOL]["replicas"]
+        assert replica["workers"][0]["kernels"] == instruction_sets()[0]
+
+        page = httpx.get(f"{running.url}/explorer", follow_redirects=True, trust_env=False)
+        files = re.findall(r'(?:src|href)="([^"]+\.(?:js|css))"', page.raise_for_status().text)
+        assert files and all(httpx.get(page.url.join(name), trust_env=False).is_success for name in files)
