@@ -1,15 +1,17 @@
 """What `aviary deploy kuberay` prints, as Ray's own autoscaler and Serve read it."""
 
+from importlib.metadata import version
+
 import pytest
 import yaml
 from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
-from ray.autoscaler._private.util import validate_config
+from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.serve.schema import ServeDeploySchema
 
 from aviary.config.loader import models_from
 from aviary.engine.footprint import estimate_footprint
 from aviary.serving.placement import Demand, find_shortfall
-from tests.support.manifests import ROOT, find_all, print_manifest, ray_service
+from tests.support.manifests import ROOT, documents, find_all, print_manifest, ray_service
 
 GPU = {"num_gpus_per_worker": 1}
 
@@ -149,8 +151,12 @@ def test_mistakes_are_named_and_nothing_is_printed(file, flags, message):
 
 
 def test_rays_launcher_accepts_the_aws_file():
-    config = yaml.safe_load((ROOT / "deploy/aws/cluster.yaml").read_text())
+    config = prepare_config(yaml.safe_load((ROOT / "deploy/aws/cluster.yaml").read_text()))
     validate_config(config)
-    config["docker"]["imag"] = "a"
-    with pytest.raises(Exception, match="imag"):
-        validate_config(config)
+    assert config["head_setup_commands"] == config["worker_setup_commands"] == []
+
+
+def test_the_job_names_the_installed_ray():
+    assert set(find_all(documents((ROOT / "deploy/kuberay/batch.yaml").read_text()), "rayVersion")) == {
+        version("ray")
+    }

@@ -1,0 +1,81 @@
+# Answers a file of requests on GPUs, then deletes its cluster. It needs the Secrets aviary-ray-token and
+# aviary-credentials: see docs/deployment.md.
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: aviary-batch
+spec:
+  entrypoint: >-
+    aviary batch --model Qwen/Qwen2.5-7B-Instruct
+    --input s3://BUCKET/requests.jsonl --output s3://BUCKET/answers.jsonl
+  submissionMode: HTTPMode # The operator submits it, so no other pod needs the dashboard.
+  backoffLimit: 2
+  shutdownAfterJobFinishes: true
+  ttlSecondsAfterFinished: 300
+  rayClusterSpec:
+    rayVersion: "2.61.0"
+    authOptions: {mode: token, secretName: aviary-ray-token}
+    headGroupSpec:
+      rayStartParams: {num-cpus: "0", memory: "0"}
+      template:
+        metadata:
+          labels: &labels {app.kubernetes.io/instance: aviary-batch, app.kubernetes.io/part-of: aviary}
+        spec:
+          automountServiceAccountToken: false
+          securityContext: &pod-security
+            runAsNonRoot: true
+            runAsUser: 1000
+            fsGroup: 1000
+            seccompProfile: {type: RuntimeDefault}
+          volumes: &volumes
+            - {name: shm, emptyDir: {medium: Memory}}
+            - {name: weights, emptyDir: {}}
+          containers:
+            - name: ray
+              image: aviary:cpu
+              resources: {requests: {cpu: 2, memory: 8Gi}, limits: {memory: 8Gi}}
+              env: &env
+                - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
+                - {name: RAY_USAGE_STATS_REPORT_URL, value: disabled}
+              envFrom: &credentials [{secretRef: {name: aviary-credentials}}]
+              securityContext: &security {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
+              volumeMounts: &mounts
+                - {name: shm, mountPath: /dev/shm}
+                - {name: weights, mountPath: /weights}
+    workerGroupSpecs:
+      - groupName: gpu
+        replicas: 2
+        minReplicas: 2
+        maxReplicas: 2
+        rayStartParams: {}
+        template:
+          metadata:
+            labels: *labels
+          spec:
+            automountServiceAccountToken: false
+            securityContext: *pod-security
+            volumes: *volumes
+            tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
+            containers:
+              - name: ray
+                image: aviary:cuda
+                resources: {limits: {cpu: 4, memory: 24Gi, nvidia.com/gpu: 1}}
+                env: *env
+                envFrom: *credentials
+                securityContext: *security
+                volumeMounts: *mounts
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: aviary-batch
+spec:
+  podSelector: &own
+    matchLabels: {app.kubernetes.io/instance: aviary-batch, app.kubernetes.io/part-of: aviary}
+  policyTypes: [Ingress]
+  ingress:
+    - from: [{podSelector: *own}]
+    - from:
+        - namespaceSelector: {}
+          podSelector: {matchLabels: {app.kubernetes.io/component: kuberay-operator}}
+      ports: [{port: 8265}]
