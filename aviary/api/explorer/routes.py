@@ -1,9 +1,108 @@
-"""The Explorer: a page for trying and comparing models."""
+"""The Explorer's data: the models' state, votes and the leaderboard. The page gets its answers from /v1."""
 
-from aviary.api.backend import Backend
+import asyncio
+from typing import Annotated, Any
+
+from fastapi import Header, Response
+from pydantic import Field
+
+from aviary.api.backend import Backend, ModelCard
+from aviary.api.explorer.pages import is_page, page_router
+from aviary.api.explorer.ratings import rate
+from aviary.api.explorer.votes import Entry, Votes
 from aviary.api.mount import Mount
+from aviary.api.openai.wire import Json, json_response
+from aviary.api.routing import CurrentCall, new_router
+from aviary.config.base import Amount, Section
 from aviary.config.service import ServiceConfig
+from aviary.errors import InvalidRequest
+
+_FRESH = {"cache-control": "no-store"}
+
+Measure = Annotated[Amount, Field(le=1e6)]
+
+
+class Contestant(Section):
+    model: str
+    first_token_s: Measure | None = None
+    tokens_per_s: Measure | None = None
+
+
+class Ballot(Section):
+    id: Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,64}$")]
+    answers: Annotated[list[Contestant], Field(min_length=2, max_length=3)]
+    winner: str | None = None
 
 
 def mount(backend: Backend, service: ServiceConfig) -> Mount:
-    return Mount()
+    router = new_router()
+    votes = Votes(service.state_folder / "votes.sqlite3")
+
+    @router.get("/explorer/api/models")
+    async def explorer_models(call: CurrentCall) -> Response:
+        status = await backend.status()
+        models = [_describe(card, status.get(card.parent or card.id, {})) for card in call.models()]
+        return json_response({"models": models}, headers=_FRESH)
+
+    @router.post("/explorer/api/votes", status_code=204)
+    async def cast_vote(
+        ballot: Ballot,
+        call: CurrentCall,
+        sec_fetch_site: Annotated[str, Header(include_in_schema=False)] = "same-origin",
+    ) -> None:
+        if sec_fetch_site != "same-origin":  # A browser lets any page post to a service that has no keys.
+            raise InvalidRequest("Another site's page cannot vote. Open /explorer on this service.")
+        entries = [Entry(call.model(a.model).id, a.first_token_s, a.tokens_per_s) for a in ballot.answers]
+        models = {entry.model for entry in entries}
+        if len(models) < len(entries):
+            raise InvalidRequest("Each of the answers must be from another model.", param="answers")
+        if ballot.winner is not None and ballot.winner not in models:
+            raise InvalidRequest(
+                "winner must be one of the answers' models, or null for a tie.", param="winner"
+            )
+        voter = call.key.tenant if call.key else ""
+        await asyncio.to_thread(votes.cast, voter, ballot.id, entries, ballot.winner)
+
+    @router.get("/explorer/api/leaderboard")
+    async def leaderboard(call: CurrentCall) -> Response:
+        rows = await asyncio.to_thread(_rank, votes)
+        allowed = call.key.models if call.key else None
+        visible = [row for row in rows if allowed is None or row["model"] in allowed]
+        return json_response({"models": visible}, headers=_FRESH)
+
+    return Mount(routers=[page_router(), router], is_open=is_page)
+
+
+def _rank(votes: Votes) -> list[Json]:
+    records, points = votes.tally()
+    ratings = rate([record.model for record in records], points)
+    rows = [record._asdict() | {"rating": ratings[record.model]} for record in records]
+    return sorted(rows, key=lambda row: (-row["rating"], -row["contests"], row["model"]))
+
+
+def _describe(card: ModelCard, status: dict[str, Any]) -> Json:
+    """Leaves out what only an operator should see: nodes, processes, paths and the causes of failures."""
+    deployment, load = card.config.deployment_config, status.get("load", {})
+    replicas = [*status.get("replicas", ()), *status.get("rollover_replicas", ())]
+    return {
+        "id": card.id,
+        "description": card.description,
+        "url": card.url,
+        "task": card.task,
+        "parent": card.parent,
+        "context_length": card.context,
+        "state": card.state,
+        "load": {name: load.get(name, 0) for name in ("running", "queued", "kv_tokens_in_use")},
+        "max_ongoing_requests": deployment.max_ongoing_requests,
+        "max_replicas": deployment.autoscaling_config.most_replicas,
+        "replicas": [
+            {
+                "state": replica["state"],
+                "running": replica["load"]["running"],
+                "workers": len(replica["workers"]),
+                "kernels": sorted({worker["kernels"] for worker in replica["workers"]}),
+                "weight_bytes": sum(worker["weight_bytes"] for worker in replica["workers"]),
+            }
+            for replica in replicas
+        ],
+    }

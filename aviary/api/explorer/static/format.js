@@ -1,0 +1,16 @@
+// Numbers and names, as they are shown.
+
+export const count = (number) => number.toLocaleString("en");
+export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
+export const seconds = (time) => (time < 1 ? `${Math.round(time * 1000)} ms` : `${time.toFixed(1)} s`);
+export const speed = (rate) => (rate < 100 ? rate.toFixed(1) : count(Math.round(rate)));
+
+export function bytes(size) {
+  return size < 1e9 ? `${(size / 1e6).toFixed(size < 1e7 ? 1 : 0)} MB` : `${(size / 1e9).toFixed(1)} GB`;
+}
+
+// Drops the owner from an id, unless that is what tells it from another.
+export function shortName(id, ids) {
+  const tail = (each) => each.split("/").at(-1) || each;
+  return ids.some((other) => other !== id && tail(other) === tail(id)) ? id : tail(id);
+}

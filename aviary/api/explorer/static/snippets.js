@@ -1,0 +1,71 @@
+// A request as a curl command or a Python program, and the dialog that shows them.
+
+import { hasKey, root } from "./api.js";
+import { copyText } from "./dom.js";
+
+const EXTENSIONS = ["top_k", "repetition_penalty"]; // OpenAI's client takes these only in extra_body.
+
+const shellQuoted = (text) => `'${text.replaceAll("'", `'\\''`)}'`;
+
+// JSON's strings, numbers, lists and objects are Python's too.
+function literal(value, indent) {
+  if (Array.isArray(value) && typeof value[0] === "object") {
+    const lines = value.map((item) => `${indent}${literal(item)}`);
+    return `[\n${lines.map((line) => indent + line).join(",\n")}\n${indent}]`;
+  }
+  if (typeof value !== "object" || Array.isArray(value)) return JSON.stringify(value);
+  return `{${Object.entries(value).map(([name, item]) => `"${name}": ${literal(item)}`).join(", ")}}`;
+}
+
+function curl({ path, body }) {
+  const fields = Object.entries(body).map(([name, value]) => `  "${name}": ${literal(value, "  ")}`);
+  return [
+    `curl ${shellQuoted(`${root}v1/${path}`)}`,
+    "-H 'Content-Type: application/json'",
+    ...(hasKey() ? ['-H "Authorization: Bearer $AVIARY_API_KEY"'] : []),
+    `-d ${shellQuoted(`{\n${fields.join(",\n")}\n}`)}`,
+  ].join(" \\\n  ");
+}
+
+function python({ path, body }) {
+  const entries = Object.entries(body);
+  const fields = entries.filter(([name]) => !EXTENSIONS.includes(name));
+  const extras = entries.filter(([name]) => EXTENSIONS.includes(name));
+  if (extras.length) fields.push(["extra_body", Object.fromEntries(extras)]);
+  const key = hasKey() ? 'os.environ["AVIARY_API_KEY"]' : '"none"';
+  return [
+    ...(hasKey() ? ["import os", ""] : []),
+    "from openai import OpenAI",
+    "",
+    `client = OpenAI(base_url=${literal(`${root}v1`)}, api_key=${key})`,
+    `stream = client.${path.replace("/", ".")}.create(`,
+    ...fields.map(([name, value]) => `    ${name}=${literal(value, "    ")},`),
+    "    stream=True,",
+    ")",
+    "for chunk in stream:",
+    `    print(chunk.choices[0].${body.messages ? 'delta.content or ""' : "text"}, end="", flush=True)`,
+  ].join("\n");
+}
+
+const dialog = document.getElementById("code-dialog");
+const [form, listing] = [dialog.querySelector("form"), dialog.querySelector("pre")];
+const { language, copy, close } = form.elements;
+let shown;
+
+function render() {
+  listing.textContent = { curl, python }[language.value](shown);
+  copy.textContent = "Copy";
+}
+
+form.addEventListener("change", render);
+form.addEventListener("submit", (event) => event.preventDefault());
+close.addEventListener("click", () => dialog.close());
+copy.addEventListener("click", async () => {
+  copy.textContent = (await copyText(listing.textContent)) ? "Copied" : "Could not copy";
+});
+
+export function showCode(request) {
+  shown = request;
+  render();
+  dialog.showModal();
+}
