@@ -102,6 +102,16 @@ def test_each_model_has_pods_of_its_own(smol):
     assert "accelerator_type:L4, licence" in result.stderr
 
 
+@pytest.mark.parametrize("folder", ["aviary-0.2-models", "rayllm-0.5-models"])
+def test_older_files_keep_their_meaning(folder):
+    if not (paths := sorted((ROOT.parent / "shared/data" / folder).glob("meta-llama*.yaml"))):
+        pytest.skip(f"needs ../shared/data/{folder}")
+    service = ray_service(print_manifest(*paths).stdout)
+    for original, config in zip(models_from(paths), served(service), strict=True):
+        assert config.model_copy(update={"scaling_config": original.scaling_config}) == original
+        assert find_shortfall([Demand(config, None, 1)], nodes(service, "max_workers")) is None
+
+
 def test_an_edit_that_needs_no_other_pods_changes_only_the_serve_config():
     before, after = (
         ray_service(print_manifest(model(engine=engine, **GPU)).stdout)
