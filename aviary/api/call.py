@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from aviary.api.backend import Backend, ModelCard, Run
+from aviary.api.observability.records import annotate
 from aviary.config.service import ApiKey, ServiceConfig
 from aviary.engine.request import Delta, Request
 from aviary.errors import ModelNotFound
@@ -55,13 +56,14 @@ class Call:
     def model(self, name: str) -> ModelCard:
         """A model that the key may not use looks like one that does not exist."""
         cards = {card.id: card for card in self.models()}
-        if card := cards.get(name):
+        if card := cards.get(name) or cards.get(name.replace("--", "/")):  # As Aviary 0.2 spells it.
             return card
         known = f"The models are: {', '.join(cards)}." if cards else "No model is deployed."
         raise ModelNotFound(f"The model {name[:200]!r} does not exist. {known}", param="model")
 
     async def admit(self, model: str) -> ModelCard:
         card = self.model(model)
+        annotate(model=card.id)
         if self.key and (self.key.requests_per_minute or self.key.tokens_per_minute):
             self.headers |= await self.backend.admit(self.key)
         return card

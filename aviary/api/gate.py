@@ -16,6 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from aviary.api.backend import Backend
 from aviary.api.call import Call
 from aviary.api.mount import Mount
+from aviary.api.observability.records import annotate
 from aviary.config.service import ApiKey, ServiceConfig, digest_key
 from aviary.errors import AviaryError, BadKey, BodyTooLarge, InvalidRequest
 
@@ -25,10 +26,23 @@ MAX_NESTING = 200  # The JSON parser's own limit.
 
 
 def as_known_error(error: Exception) -> AviaryError:
-    if isinstance(error, AviaryError):
-        return error
-    logger.error("A request failed unexpectedly.", exc_info=error)
-    return AviaryError("The server failed on this request. Its log has the cause.")
+    """Every protocol reports a failure through here, so this is where the request's record learns of it."""
+    if not isinstance(error, AviaryError):
+        logger.error("A request failed unexpectedly.", exc_info=error)
+        error = AviaryError("The server failed on this request. Its log has the cause.")
+    annotate(error=error.code)
+    return error
+
+
+def authenticate(keys: Sequence[ApiKey], authorization: str) -> ApiKey:
+    scheme, _, token = authorization.partition(" ")
+    given = digest_key(token.strip().encode("latin-1"))
+    matches = [key for key in keys if hmac.compare_digest(key.digest, given)]
+    if scheme.lower() == "bearer" and matches:
+        annotate(key=matches[0].name)
+        return matches[0]
+    problem = "The API key is not valid." if token else "This service needs an API key."
+    raise BadKey(f"{problem} Send it as `Authorization: Bearer KEY`.", headers={"www-authenticate": "Bearer"})
 
 
 class Gate:
@@ -52,6 +66,7 @@ class Gate:
             return await send({"type": "websocket.close"})
         headers, path = Headers(scope=scope), scope["path"]
         call = Call(self._backend, self._service)
+        inner = {**scope, "aviary.call": call}
         started = False
 
         async def send_with_headers(message: Message) -> None:
@@ -64,32 +79,23 @@ class Gate:
         try:
             is_open = scope["method"] in ("GET", "HEAD") and any(m.is_open(path) for m in self._mounts)
             if self._service.keys and not is_open:
-                call.key = self._authenticate(headers)
+                call.key = authenticate(self._service.keys, headers.get("authorization", ""))
             if scope["method"] == "POST" and any(mount.reads_body(path) for mount in self._mounts):
                 with call.cleanup:
-                    return await self._app({**scope, "aviary.call": call}, receive, send_with_headers)
+                    return await self._app(inner, receive, send_with_headers)
             if scope["method"] == "POST":
                 call.body = _parse_json(await self._read_body(Request(scope, receive)))
-                MutableHeaders(scope=scope)["content-type"] = "application/json"  # `curl -d` calls it a form.
+                MutableHeaders(scope=inner)["content-type"] = "application/json"  # `curl -d` calls it a form.
             with call.cleanup:
-                await self._run_while_connected({**scope, "aviary.call": call}, receive, send_with_headers)
+                await self._run_while_connected(inner, receive, send_with_headers)
         except ClientDisconnect:
             pass
         except Exception as error:
             response = self._render(path, as_known_error(error))
             if not started:
                 await response(scope, receive, send_with_headers)
-
-    def _authenticate(self, headers: Headers) -> ApiKey:
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        given = digest_key(token.strip().encode("latin-1"))
-        matches = [key for key in self._service.keys if hmac.compare_digest(key.digest, given)]
-        if scheme.lower() == "bearer" and matches:
-            return matches[0]
-        problem = "The API key is not valid." if token else "This service needs an API key."
-        raise BadKey(
-            f"{problem} Send it as `Authorization: Bearer KEY`.", headers={"www-authenticate": "Bearer"}
-        )
+        finally:
+            annotate(route=getattr(inner.get("route"), "path", ""))
 
     async def _read_body(self, request: Request) -> bytearray:
         limit, declared = self._service.max_body_bytes, request.headers.get("content-length", "")

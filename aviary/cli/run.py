@@ -18,6 +18,7 @@ from aviary.config.service import ServiceConfig
 from aviary.errors import SetupError
 from aviary.kernels.select import instruction_sets
 from aviary.serving.connection import PrivateCluster, check_port, join_cluster
+from aviary.serving.environment import set_defaults
 
 if TYPE_CHECKING:
     from aviary.serving.service import Service
@@ -56,12 +57,18 @@ def run_service(
     profile: Path | None,
 ) -> None:
     configs = load_models(arguments)
+    if settings.grpc_port == port:
+        raise SetupError(f"--port and --grpc-port are both {port}. Give each its own.")
     if not address:
         check_port(host, port)
+    if not address and settings.grpc_port:
+        check_port(host, settings.grpc_port, "--grpc-port")
+        # Serve's proxy would take in 2 GiB before the router could refuse it.
+        set_defaults({"RAY_SERVE_GRPC_MAX_MESSAGE_SIZE": str(max(settings.max_body_bytes, 1 << 20))})
     _warn(host, settings)
     if not address and not blocking:
         continue_in_background()
-    for name in ("AVIARY_API_KEY", "AVIARY_API_KEYS"):  # Only their digests go any further.
+    for name in ("AVIARY_API_KEY", "AVIARY_API_KEYS", *settings.telemetry):  # Ray's processes need none.
         os.environ.pop(name, None)
     _catch_signals()
     with suppress(KeyboardInterrupt), ExitStack() as cleanup:
@@ -89,23 +96,33 @@ def run_service(
             note("Starting a private Ray cluster on loopback.")
             cleanup.enter_context(private.running(url_of(host, port), capacity.nodes[0]))
         _catch_signals()  # Ray has put in its own.
-        service, narrator = Service.create(host, port, profile and profile.absolute()), Narrator()
+        service, narrator = (
+            Service.create(host, port, settings.grpc_port, profile and profile.absolute()),
+            Narrator(),
+        )
         deletion = cleanup.enter_context(ExitStack())
         if not private:
             deletion.callback(service.delete)
         service.start(settings, preflight.releases, narrator)
         say(_welcome(url_of(host, port), preflight.releases[0], settings))
         announce_ready()
-        if not (private or blocking) or not _attend(service, narrator, drain_s):
+        if not (private or blocking) or not _attend(service, narrator, drain_s, show_requests=blocking):
             deletion.pop_all()
 
 
-def _attend(service: "Service", narrator: Narrator, drain_s: float) -> bool:
+def _attend(service: "Service", narrator: Narrator, drain_s: float, *, show_requests: bool) -> bool:
     """Stay until told to stop. Returns whether the service is still there."""
+
+    def show_lines() -> None:
+        if show_requests and (lines := service.take_lines()):
+            with suppress(OSError):  # Serving goes on though nobody reads.
+                say("\n".join(lines))
+
     try:
         while True:
             time.sleep(1)
             narrator(service.status())
+            show_lines()
     except SetupError:
         note("Aviary was shut down.")
         return False
@@ -114,6 +131,7 @@ def _attend(service: "Service", narrator: Narrator, drain_s: float) -> bool:
             note("Stopping.")
         with suppress(SetupError):
             service.drain(drain_s if isinstance(interruption, _Terminated) else 0)
+            show_lines()
         time.sleep(0.3)  # For the streams' last events to pass the proxy.
         return True
 
@@ -138,4 +156,9 @@ def _welcome(url: str, release: "Release", settings: ServiceConfig) -> str:
         route, body = "completions", {"prompt": "Once upon a time"}
     key = ' -H "Authorization: Bearer $AVIARY_API_KEY"' if settings.keys else ""
     data = shlex.quote(json.dumps({"model": release.config.model_id} | body))
-    return f"\nAviary is ready at {url}/v1\n\n  curl {url}/v1/{route}{key} -d {data}\n"
+    host = url.removeprefix("http://").rpartition(":")[0]
+    grpc = f"JetStream's gRPC service is at {host}:{settings.grpc_port}\n" if settings.grpc_port else ""
+    return (
+        f"\nAviary is ready at {url}/v1\n{grpc}\n  curl {url}/v1/{route}{key} -d {data}\n\n"
+        f"Or try it in a browser, at {url}/explorer\n"
+    )

@@ -49,16 +49,26 @@ class _KeyFile(Section):
     keys: Annotated[tuple[Annotated[_KeyEntry, BeforeValidator(_bare_key)], ...], Field(min_length=1)]
 
 
-class ServiceConfig(Section):
-    keys: tuple[ApiKey, ...] = ()
-    cors_origins: tuple[str, ...] = ()
+def _split_at_commas(value: Any) -> Any:
+    return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+
+
+class ServiceOptions(Section):
+    """What a Serve config may say as well as the command line."""
+
+    cors_origins: Annotated[tuple[str, ...], BeforeValidator(_split_at_commas)] = ()
     max_body_bytes: PositiveCount = 16_000_000
     keep_alive_s: PositiveAmount = 10
-    routers: PositiveCount = 1
+    routers: Annotated[PositiveCount, Field(le=64)] = 1
     state: Name | None = None  # A folder or an s3:// URI, for uploads, batches and votes.
     max_upload_bytes: PositiveCount = 200_000_000
-    grpc_port: Annotated[PositiveCount, Field(le=65535)] | None = None
     log_format: Literal["text", "json"] = "text"
+
+
+class ServiceConfig(ServiceOptions):
+    keys: tuple[ApiKey, ...] = ()
+    grpc_port: Annotated[PositiveCount, Field(le=65535)] | None = None
+    telemetry: dict[str, str] = Field(default_factory=dict, repr=False)  # OTEL_ variables, if traces are on.
 
     @property
     def state_folder(self) -> Path:
@@ -66,6 +76,29 @@ class ServiceConfig(Section):
         if self.state and not self.state.startswith("s3://"):
             return Path(self.state)
         return Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share").expanduser() / "aviary"
+
+
+def anchor_state(state: str | None) -> str | None:
+    """Routers have other working directories."""
+    if not state or state.startswith("s3://"):
+        return state or None
+    return str(Path(state).expanduser().resolve())
+
+
+def read_telemetry() -> dict[str, str]:
+    variables = {name: value for name, value in os.environ.items() if name.startswith("OTEL_") and value}
+
+    def setting(name: str) -> str | None:
+        return variables.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}", variables.get(f"OTEL_EXPORTER_OTLP_{name}"))
+
+    if not (endpoint := setting("ENDPOINT")) or variables.get("OTEL_TRACES_EXPORTER") == "none":
+        return {}
+    if setting("PROTOCOL") not in (None, "http/protobuf") or not endpoint.startswith(("http://", "https://")):
+        raise SetupError(
+            "Traces are sent as OTLP over HTTP. Set OTEL_EXPORTER_OTLP_ENDPOINT to a URL such as "
+            "http://collector:4318, and OTEL_EXPORTER_OTLP_PROTOCOL to http/protobuf or not at all."
+        )
+    return variables
 
 
 def digest_key(key: bytes) -> bytes:

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -14,9 +15,10 @@ from aviary.serving import ray_private
 from aviary.serving.dispatch import MODEL_DEPLOYMENT
 from aviary.serving.environment import QUICK_REPLICAS
 from aviary.serving.replica import ModelReplica
-from aviary.serving.table import Release
+from aviary.serving.table import Owner, Release
 
 ROUTER_APP = "aviary-router"
+OWN_ROUTERS = Owner(ROUTER_APP, "router")  # Those of `aviary run`.
 MODEL_APP_PREFIX = "aviary-model-"
 
 _DEPLOYING = threading.Lock()  # Serve changes cloudpickle's global settings while it builds a deployment.
@@ -27,13 +29,24 @@ _COMMON: dict[str, Any] = {
 }
 
 
-def _runtime_env(*layers: dict[str, Any]) -> dict[str, Any]:
-    variables = {name: value for name, value in QUICK_REPLICAS.items() if name not in os.environ}
-    merged: dict[str, Any] = {}
-    for layer in layers:
-        merged |= layer
-        variables |= layer.get("env_vars", {})
+def merge_runtime_envs(*layers: dict[str, Any]) -> dict[str, Any]:
+    merged = {key: value for layer in layers for key, value in layer.items() if key != "env_vars"}
+    variables = {name: value for layer in layers for name, value in layer.get("env_vars", {}).items()}
     return merged | ({"env_vars": variables} if variables else {})
+
+
+def _runtime_env(*layers: dict[str, Any]) -> dict[str, Any]:
+    """What the cluster's operator has set wins over the defaults."""
+    quick = {name: os.environ.get(name, value) for name, value in QUICK_REPLICAS.items()}
+    return merge_runtime_envs({"env_vars": quick}, *layers)
+
+
+def router_deployment(router: type, replicas: int, **more: Any) -> Any:
+    # On the head node, since a stream cannot outlive its router, and other nodes come and go.
+    options = {"num_cpus": 0, "resources": ray_private.HEAD_NODE, "runtime_env": _runtime_env()}
+    return serve.deployment(
+        name=OWN_ROUTERS.deployment, num_replicas=replicas, ray_actor_options=options, **_COMMON | more
+    )(serve.ingress()(router))
 
 
 def _submit(target: serve.RunTarget) -> None:
@@ -43,13 +56,9 @@ def _submit(target: serve.RunTarget) -> None:
 def deploy_router(service: ServiceConfig) -> None:
     from aviary.serving.router import Router
 
-    # On the head node, since a stream cannot outlive its router, and other nodes come and go.
-    options = {"num_cpus": 0, "resources": ray_private.HEAD_NODE, "runtime_env": _runtime_env()}
     try:
         with _DEPLOYING:
-            deployment = serve.deployment(
-                name="router", num_replicas=service.routers, ray_actor_options=options, **_COMMON
-            )(serve.ingress()(Router))
+            deployment = router_deployment(Router, service.routers)
             _submit(serve.RunTarget(deployment.bind(service), ROUTER_APP, route_prefix="/"))
     except RayServeException as error:  # Another app may have the route.
         raise SetupError(f"The router could not start: {str(error).strip().splitlines()[-1]}") from None
@@ -95,6 +104,16 @@ def app_state(app: str) -> str:
 
 def own_apps() -> list[str]:
     return [name for name in serve.status().applications if name.startswith(MODEL_APP_PREFIX)]
+
+
+def deleted(owners: Iterable[Owner]) -> list[Owner]:
+    """An app that is being built lists no deployments."""
+    present = {name: app.deployments for name, app in serve.status().applications.items()}
+    return [
+        owner
+        for owner in owners
+        if owner.app not in present or (present[owner.app] and owner.deployment not in present[owner.app])
+    ]
 
 
 def delete_app(app: str) -> None:

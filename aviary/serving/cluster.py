@@ -15,6 +15,10 @@ from aviary.serving.placement import Demand, Resources, find_shortfall
 _MOST_NEW_NODES = 256  # Of one kind. Stands in for "any number".
 
 
+class NoRoom(SetupError):
+    """More nodes would mend it."""
+
+
 class Capacity(NamedTuple):
     nodes: list[Resources]
     addable: list[Resources]  # By the autoscaler.
@@ -24,7 +28,7 @@ class Capacity(NamedTuple):
         if not (shortfall := find_shortfall(demands, self.nodes)):
             return None
         if lasting := find_shortfall(demands, self.nodes + self.addable):
-            raise SetupError(lasting)
+            raise NoRoom(lasting)
         needs = "; ".join(line.rpartition(". Change ")[0] for line in shortfall.splitlines())
         return f"waiting for the autoscaler to add nodes: {needs}"
 
@@ -48,7 +52,7 @@ def connected_cluster() -> Capacity:
     return Capacity([dict(node["Resources"]) for node in alive], addable)
 
 
-def has_room_for(demand: Demand) -> bool:
-    """Whether it can start beside all that is running, on nodes that exist or can be added."""
+def has_room_for(*demands: Demand) -> bool:
+    """Whether they can start beside all that is running, on nodes that exist or can be added."""
     nodes = [*ray_private.free_resources().values(), *connected_cluster().addable]
-    return find_shortfall([demand], nodes) is None
+    return find_shortfall(demands, nodes) is None

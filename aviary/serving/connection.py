@@ -7,7 +7,7 @@ import shutil
 import socket
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,13 +22,13 @@ _OBJECT_STORE_BYTES = 512 << 20  # It holds only large request bodies, and is to
 _LONGEST_FOLDER = 35  # Ray's sockets lie about 70 characters below it, and a socket's path may have 107.
 
 
-def check_port(host: str, port: int) -> None:
+def check_port(host: str, port: int, flag: str = "--port") -> None:
     try:
         socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
         raise SetupError(
-            f"Cannot listen on {host}:{port}: {cause}. Choose another --port or --host."
+            f"Cannot listen on {host}:{port}: {cause}. Choose another {flag} or --host."
         ) from None
 
 
@@ -44,7 +44,8 @@ class PrivateCluster:
         prepare_for_private_cluster(str(self._token_path))
 
     @contextmanager
-    def running(self, url: str, resources: dict[str, float]) -> Iterator[None]:
+    def running(self, url: str | None, resources: dict[str, float]) -> Iterator[None]:
+        """Without a URL it is no service, and the managing commands do not find it."""
         import ray
 
         from aviary.serving import ray_private
@@ -59,7 +60,8 @@ class PrivateCluster:
                 **_QUIET,
             )
         address, logs = context.address_info["gcs_address"], f"{context.address_info['session_dir']}/logs"
-        with recorded(url=url, address=address, token_path=str(self._token_path), logs=logs):
+        token_path = str(self._token_path)
+        with recorded(url=url, address=address, token_path=token_path, logs=logs) if url else nullcontext():
             yield
 
     def close(self) -> None:

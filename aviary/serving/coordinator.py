@@ -4,24 +4,30 @@ import asyncio
 import pickle
 import time
 from collections.abc import Awaitable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import ray
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
 
+from aviary.api.observability.metrics import Series
 from aviary.api.rate_limits import RateLimiter
 from aviary.config.service import ApiKey, ServiceConfig
 from aviary.errors import AviaryError
 from aviary.serving import apps, ray_private
 from aviary.serving.channel import Address, listen
+from aviary.serving.declarations import Declarations
 from aviary.serving.registry import Registry
 from aviary.serving.rollout import Rollouts
 from aviary.serving.status import describe_models
-from aviary.serving.table import Release
-from aviary.serving.uplink import REPORT_PERIOD_S
+from aviary.serving.table import Owner, Release
+from aviary.serving.uplink import REPORT_PERIOD_S, find_coordinator
 
-_SAVED_MODELS = "models-v1"
+_SAVED_MODELS = "models-v2"
+_FOLLOW_PERIOD_S = 2
 
 Result = TypeVar("Result")
 
@@ -40,11 +46,14 @@ class Coordinator:
         self._limiter = RateLimiter()
         self._registry = Registry()
         self._rollouts = Rollouts(self._registry, self._save)
+        self._declarations = Declarations(self._registry, self._rollouts, self._save)
         self._server, self._address = await listen(ray.util.get_node_ip_address(), self._registry.attend)
-        self._tasks = [asyncio.create_task(self._registry.watch())]
+        self._tasks = [
+            asyncio.create_task(job()) for job in (self._registry.watch, self._follow_applications)
+        ]
         saved = ray_private.load_from_cluster(_SAVED_MODELS)
         if saved and ray.get_runtime_context().was_current_actor_reconstructed:
-            self._registry.models, self._registry.apps = pickle.loads(saved)
+            self._registry.models, self._registry.apps, self._registry.declared = pickle.loads(saved)
             self._registry.publishing = False
             self._tasks.append(asyncio.create_task(self._recover()))
         else:
@@ -60,6 +69,15 @@ class Coordinator:
         release = replace(release, trace_folder=self._trace_folder)
         return await _or_error(self._rollouts.apply(release, force=force))
 
+    async def enter(self, owner: Owner, build: str, has_keys: bool) -> list[Release] | None:
+        await asyncio.to_thread(ray_private.end_with_serve, find_coordinator())
+        return self._declarations.enter(owner, build, has_keys=has_keys)
+
+    async def declare(
+        self, owner: Owner, build: str, releases: list[Release], has_keys: bool
+    ) -> AviaryError | None:
+        return await _or_error(self._declarations.declare(owner, build, releases, has_keys=has_keys))
+
     async def remove(self, model: str) -> AviaryError | None:
         return await _or_error(self._rollouts.remove(model))
 
@@ -74,6 +92,13 @@ class Coordinator:
             "routers": len(self._registry.routers()),
             "models": describe_models(self._registry),
         }
+
+    async def totals(self) -> dict[Series, float]:
+        return await self._registry.totals()
+
+    async def take_lines(self) -> list[str]:
+        lines = self._registry.lines
+        return [lines.popleft() for _ in range(len(lines))]
 
     async def admit(self, key: ApiKey) -> dict[str, str] | AviaryError:
         try:
@@ -95,7 +120,24 @@ class Coordinator:
         ray_private.save_in_cluster(_SAVED_MODELS, None)
 
     def _save(self) -> None:
-        ray_private.save_in_cluster(_SAVED_MODELS, pickle.dumps((self._registry.models, self._registry.apps)))
+        registry = self._registry
+        state = registry.models, registry.apps, registry.declared
+        ray_private.save_in_cluster(_SAVED_MODELS, pickle.dumps(state))
+
+    async def _follow_applications(self) -> None:
+        """Take away the models of a deleted Serve app, and after the last one, everything."""
+        registry = self._registry
+        while True:
+            await asyncio.sleep(_FOLLOW_PERIOD_S)
+            if registry.closing or not (owners := registry.declared.keys() - {apps.OWN_ROUTERS}):
+                continue
+            with suppress(RayError, RayServeException):  # Serve's controller may be restarting.
+                await asyncio.to_thread(ray_private.end_with_serve, find_coordinator())
+                for owner in await asyncio.to_thread(apps.deleted, owners):
+                    await self._declarations.withdraw(owner)
+                if not registry.declared:
+                    await self.delete_apps()
+                    ray.kill(find_coordinator())
 
     async def _recover(self) -> None:
         """Undo or finish what an earlier coordinator was in the middle of."""

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import ray
 from ray import serve
 
+from aviary.api.observability.metrics import Tally
 from aviary.engine.request import Delta
 from aviary.serving import ray_private
 from aviary.serving.admission import Admission
@@ -35,7 +36,9 @@ class Dispatcher:
         self.recipients: dict[str, Recipient] = {}  # By ticket.
         self.requests: Counter[str] = Counter()  # By app.
         self.loads: Counter[str] = Counter()  # Sequences, by replica.
-        self.waiting: defaultdict[str, Admission] = defaultdict(Admission)  # For a worker, by model.
+        # For a worker, by model and by whether it is background work.
+        self.waiting: defaultdict[tuple[str, bool], Admission] = defaultdict(Admission)
+        self.tally = Tally()
         self._handles: dict[str, Any] = {}
 
     async def open(self) -> None:

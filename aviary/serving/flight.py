@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
+from aviary.api.observability.metrics import FAILOVERS
 from aviary.engine.request import Delta, Prepared, Request, Tokens
 from aviary.errors import AviaryError, ModelNotFound, Overloaded, SetupError, Unavailable, WeightsGone
 from aviary.serving.attempt import Attempt
@@ -89,8 +90,12 @@ class Flight:
         ready = dispatcher.table.ready.get(self._app, frozenset())
         with self._waiting:
             if not ready and not self._weights:  # No replica is there to bound the queue.
-                tenant = self._work.tenant if isinstance(self._work, Request) else ""
-                self._waiting.enter_context(dispatcher.waiting[self._model].hold(tenant, 1, self._settings))
+                work = self._work
+                tenant, background = (
+                    (work.tenant, work.background) if isinstance(work, Request) else ("", False)
+                )
+                admission = dispatcher.waiting[self._model, background]
+                self._waiting.enter_context(admission.hold(tenant, 1, self._settings))
             if not self._app:
                 await dispatcher.changed.wait()
                 return Retry()
@@ -149,6 +154,7 @@ class Flight:
             self._pinned = self._attempt.replica if self._strikes >= SUSPECT_AFTER else None
         if max(self._strikes, len(self._dead_replicas)) >= GIVE_UP_AFTER or self._losses >= MOST_LOSSES:
             raise AviaryError("Workers kept failing while they ran this request, so it is not tried again.")
+        self._dispatcher.tally.add(FAILOVERS, self._model, retry.lost_worker)
 
     def _accept(self, accepted: Accepted) -> None:
         if not self._deadline.expired():

@@ -9,6 +9,8 @@ from aviary.engine.request import Conversation, Delta, Job, Prepared, Request, T
 from aviary.errors import AviaryError
 from aviary.serving.channel import Address
 
+IMPORT_SILENCE_S = 60  # A process that is starting may be silent this long: an import holds its interpreter.
+
 JobKey = tuple[str, int]  # A ticket's id, and the job's index in its request.
 
 

@@ -47,6 +47,53 @@ def keep_replica_on_node_address() -> None:
     module.add_port_to_grpc_server = lambda server, _: add_port(server, address)
 
 
+def grpc_options(host: str, port: int, servicer: str) -> Any:
+    """Serve's gRPC ingress would listen on every interface. Each proxy unpickles these before it binds."""
+    from ray.serve.config import gRPCOptions
+
+    class HostedOptions(gRPCOptions):
+        def __reduce__(self) -> Any:
+            return _options_on_host, (host, self.port, servicer)
+
+    return HostedOptions(port=port, grpc_servicer_functions=[servicer])
+
+
+def _options_on_host(host: str, port: int, servicer: str) -> Any:
+    from ray.serve._private import default_impl
+
+    module: Any = default_impl
+    prefix = f"[{host}]" if ":" in host else host
+    module.add_grpc_address = lambda server, address: server.add_insecure_port(
+        address.replace("[::]", prefix)
+    )
+    return grpc_options(host, port, servicer)
+
+
+def serve_grpc_port(servicer: str) -> int | None:
+    """Where a running Serve answers with this servicer, if it does."""
+    options: Any = ray.get(_serve_controller().get_grpc_config.remote())
+    return options.port if servicer in options.grpc_servicer_functions else None
+
+
+def end_with_serve(actor: Any) -> None:
+    """Have `serve shutdown` kill it. Serve's controller forgets this if it restarts."""
+    ray.get(_serve_controller()._register_shutdown_cleanup_actor.remote(actor))
+
+
+def _serve_controller() -> Any:
+    from ray.serve.context import _get_global_client
+
+    client: Any = _get_global_client()
+    return client._controller
+
+
+def request_id() -> str:
+    """Of the request that a replica is answering."""
+    from ray.serve.context import _get_serve_request_context
+
+    return str(_get_serve_request_context().request_id)
+
+
 def kill_replica(actor_name: str) -> None:
     from ray.serve._private.constants import SERVE_NAMESPACE
 
@@ -81,6 +128,10 @@ def serve_http_address() -> tuple[str, int] | None:
 def free_resources() -> dict[str, dict[str, float]]:
     """By node id."""
     return dict(state.available_resources_per_node())
+
+
+def draining_nodes() -> set[str]:
+    return set(state.state.get_draining_nodes())
 
 
 def autoscaler_node_types() -> list[tuple[str, dict[str, float], int]]:

@@ -2,27 +2,38 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from aviary.api.backend import ModelCard
+from aviary.api.observability.metrics import Series, Tally
 from aviary.serving import ray_private
 from aviary.serving.channel import Channel
 from aviary.serving.cluster import connected_cluster
+from aviary.serving.messages import IMPORT_SILENCE_S
+from aviary.serving.request_log import MOST_UNREAD_LINES
 from aviary.serving.sharing import choose_who_gives_way, is_optional
-from aviary.serving.table import Release, ReplicaReport, Room, Route, RouterReport, Table
+from aviary.serving.table import Owner, Release, ReplicaReport, Room, Route, RouterReport, Table
+from aviary.serving.totals import add_gauges, count_news
 from aviary.serving.uplink import REPORT_PERIOD_S
 
-_STARTING_SILENCE_S = 60  # An import can hold the interpreter for a long time.
 _ROUTER_SILENCE_S = 30
+_SCRAPE_WAIT_S = 2
 
 
 class Entry(NamedTuple):
     release: Release
     app: str | None  # None while one version makes room for the next.
     created: int
+
+
+class Declaration(NamedTuple):
+    build: str = ""  # The last that was applied in full.
+    models: frozenset[str] = frozenset()
+    has_keys: bool = False
 
 
 @dataclass(slots=True)
@@ -37,6 +48,9 @@ class Registry:
     def __init__(self) -> None:
         self.models: dict[str, Entry] = {}
         self.apps: dict[str, Release] = {}  # Those that are starting or draining too.
+        self.declared: dict[Owner, Declaration] = {}
+        self.tally = Tally()
+        self.lines: deque[str] = deque(maxlen=MOST_UNREAD_LINES)  # Of the routers' request logs.
         self.closing = False
         self.table = Table(revision=time.time_ns())  # Above any revision of an earlier coordinator.
         self.publishing = True
@@ -63,7 +77,7 @@ class Registry:
                 return state
         return "idle" if is_optional(release) else "starting"
 
-    def publish(self) -> None:
+    def publish(self, *, always: bool = False) -> None:
         """Tell the routers, if anything that they act on has changed."""
         table = Table(
             revision=self.table.revision,
@@ -72,8 +86,9 @@ class Registry:
                 app: frozenset(r.id for r in self.replicas(app) if r.state == "ready") for app in self.apps
             },
             closing=self.closing,
+            guarded=frozenset(owner.app for owner, each in self.declared.items() if each.has_keys),
         )
-        if self.publishing and table != self.table:
+        if self.publishing and (always or table != self.table):
             self.table = replace(table, revision=table.revision + 1)
             for channel in self._routers:
                 channel.send(self.table)
@@ -93,6 +108,19 @@ class Registry:
         revision = self.table.revision
         await self.until(lambda: all(router.revision >= revision for router in self.routers()))
 
+    async def totals(self) -> dict[Series, float]:
+        """Routers answer a table with a report, so this has every request that has ended."""
+        self.publish(always=True)
+        revision = self.table.revision
+        await self.until(lambda: all(each.revision >= revision for each in self.routers()), _SCRAPE_WAIT_S)
+        totals = Tally()
+        totals.merge(self.tally.values)
+        for model in self.models:
+            apps = [app for app, release in self.apps.items() if release.config.model_id == model]
+            replicas = (replica for app in apps for replica in self.replicas(app))
+            add_gauges(totals, model, replicas, healthy=self._route(model).card.healthy)
+        return totals.take()
+
     async def attend(self, channel: Channel) -> None:
         report: ReplicaReport | RouterReport
         async for report in channel:
@@ -100,6 +128,11 @@ class Registry:
             if peers is self._routers and channel not in peers and self.publishing:
                 channel.send(self.table)
             peer = peers.setdefault(channel, _Peer(channel, report))
+            if isinstance(report, RouterReport):
+                self.tally.merge(report.counts)
+                self.lines += report.lines
+            elif release := self.apps.get(report.app):
+                count_news(self.tally, release.config.model_id, peer.report, report)
             peer.report, peer.silent_s = report, 0
             if report.requests:
                 peer.busy_at = time.monotonic()
@@ -115,6 +148,7 @@ class Registry:
                 peer.silent_s += REPORT_PERIOD_S
             self._end_frozen_replicas()
             self._share_room()
+            self._leave_draining_nodes()
             self.publish()
 
     def _route(self, model: str) -> Route:
@@ -147,11 +181,19 @@ class Registry:
             release = self.apps.get(peer.report.app)
             timeout = release.config.deployment_config.health_check_timeout_s if release else 0
             if not release or peer.report.state != "ready":
-                timeout = max(timeout, _STARTING_SILENCE_S)
+                timeout = max(timeout, IMPORT_SILENCE_S)
             if peer.silent_s > timeout + REPORT_PERIOD_S:
                 del self._replicas[channel]
                 channel.close()
                 ray_private.kill_replica(peer.report.actor_name)
+
+    def _leave_draining_nodes(self) -> None:
+        """Serve moves a replica off such a node, but knows nothing of its workers."""
+        away = [p for p in self._replicas.values() if {w.node for w in p.report.workers} - {p.report.node}]
+        draining = ray_private.draining_nodes() if away else set()
+        for peer in away:
+            if peer.report.node not in draining and any(w.node in draining for w in peer.report.workers):
+                peer.channel.send(Room(keep=False, reason="its workers' node is being drained"))
 
     def _share_room(self) -> None:
         peers = sorted(self._replicas.values(), key=lambda peer: peer.busy_at)

@@ -61,7 +61,7 @@ class ModelReplica:
         self._outboxes: dict[Address, Outbox] = {}
         self._listeners: set[asyncio.Task[None]] = set()
         self._connecting, self._probation = asyncio.Lock(), asyncio.Lock()
-        self._admission = Admission()
+        self._live, self._background = Admission(), Admission()  # Batches leave live requests their room.
         self._uplink = Uplink(self._describe, lambda room: self._supervisor.obey(room))
         self._supervisor: Supervisor = Supervisor(release, self._deliver, self._uplink.report)
         self._supervising = asyncio.create_task(self._supervisor.run())
@@ -86,7 +86,7 @@ class ModelReplica:
                 case Resume() as resume:
                     return await self._resume(ticket, resume, group)
                 case query:
-                    with self._admission.hold("", 1, self._settings):
+                    with self._live.hold("", 1, self._settings):
                         return Answered(await asyncio.to_thread(self._answer, query))
         except AviaryError as error:
             return error
@@ -99,7 +99,8 @@ class ModelReplica:
         return intake.tokenizer.vocabulary.decode(query.tokens, keep_special=True)
 
     async def _begin(self, ticket: Ticket, request: Request, group: WorkerGroup) -> Outcome:
-        with self._admission.hold(request.tenant, len(request.prompts) * request.choices, self._settings):
+        admission = self._background if request.background else self._live
+        with admission.hold(request.tenant, len(request.prompts) * request.choices, self._settings):
             prepared = await asyncio.to_thread(
                 self._supervisor.intake.prepare, request, group.workers[0].limits
             )
@@ -108,8 +109,9 @@ class ModelReplica:
     async def _resume(self, ticket: Ticket, resume: Resume, group: WorkerGroup) -> Outcome:
         if resume.weights != group.workers[0].weights:
             raise WeightsGone("No worker still has the weights that this answer began on. Send it again.")
-        tenant = next(iter(resume.jobs.values())).tenant
-        with self._admission.hold(tenant, len(resume.jobs), None), ExitStack() as probation:
+        job = next(iter(resume.jobs.values()))
+        admission = self._background if job.background else self._live
+        with admission.hold(job.tenant, len(resume.jobs), None), ExitStack() as probation:
             if resume.suspect:  # One at a time, so that the next crash tells which is to blame.
                 await self._probation.acquire()
                 probation.callback(self._probation.release)

@@ -7,13 +7,14 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
+from aviary.api.observability.metrics import ROLLOVERS
 from aviary.config.schema import ModelConfig
 from aviary.config.service import ServiceConfig
 from aviary.errors import ModelNotFound, SetupError
 from aviary.serving import apps
 from aviary.serving.cluster import has_room_for
 from aviary.serving.placement import Demand
-from aviary.serving.registry import Entry, Registry
+from aviary.serving.registry import Declaration, Entry, Registry
 from aviary.serving.table import Release
 
 
@@ -39,12 +40,12 @@ class Rollouts:
             if not force and _apart_from_scale(old.release.config) == _apart_from_scale(release.config):
                 await self._rescale(old, release, replicas)
                 return "rescaled"
-            if has_room_for(Demand(release.config, release.footprint, replicas)):
-                app = await self._launch(release, replicas)
-                await self._point(model, old._replace(release=release, app=app))
-                await self.retire(old.app)
-            else:
-                await self._swap(old, release, replicas, present)
+            outcome = "failed"
+            try:
+                await self._roll_over(old, release, replicas, present)
+                outcome = "done"
+            finally:
+                self._registry.tally.add(ROLLOVERS, model, label=outcome)
             return "rolled over"
 
     async def remove(self, model: str) -> None:
@@ -83,6 +84,8 @@ class Rollouts:
         async with self._locks[""]:
             self._refuse_if_closing()
             await asyncio.to_thread(apps.deploy_router, service)
+            self._registry.declared[apps.OWN_ROUTERS] = Declaration(has_keys=bool(service.keys))
+            self._save()
             while (state := await asyncio.to_thread(apps.app_state, apps.ROUTER_APP)) != "RUNNING":
                 self._refuse_if_closing()
                 if state == "DEPLOY_FAILED":
@@ -95,7 +98,7 @@ class Rollouts:
         for lock in list(self._locks.values()):
             async with lock:  # Whatever was being deployed has now given up.
                 pass
-        names = [apps.ROUTER_APP, *await asyncio.to_thread(apps.own_apps)]
+        names = {owner.app for owner in self._registry.declared} | {*await asyncio.to_thread(apps.own_apps)}
         await asyncio.gather(*(asyncio.to_thread(apps.delete_app, name) for name in names))
 
     @asynccontextmanager
@@ -155,6 +158,14 @@ class Rollouts:
             raise
         await self._point(release.config.model_id, old._replace(release=release))
         await self._registry.until(lambda: len(self._registry.replicas(app)) <= most)
+
+    async def _roll_over(self, old: Entry, release: Release, replicas: int, present: int) -> None:
+        if has_room_for(Demand(release.config, release.footprint, replicas)):
+            app = await self._launch(release, replicas)
+            await self._point(release.config.model_id, old._replace(release=release, app=app))
+            await self.retire(old.app)
+        else:
+            await self._swap(old, release, replicas, present)
 
     async def _swap(self, old: Entry, release: Release, replicas: int, present: int) -> None:
         model = release.config.model_id

@@ -1,96 +1,113 @@
-"""The router's Serve deployment: the HTTP application, with the cluster's models behind it."""
+"""The router's Serve deployment: the protocols, with the cluster's models behind them."""
 
-import asyncio
 import logging
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+import os
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
-from ray.exceptions import RayError
-from starlette.types import ASGIApp
+from ray import serve
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from aviary.api.app import create_app
-from aviary.api.backend import ModelCard
-from aviary.config.service import ApiKey, ServiceConfig
-from aviary.engine.request import Conversation, Request, Tokens
-from aviary.errors import AviaryError, Unavailable
+from aviary.api.observability.journal import Journal, JournalMiddleware
+from aviary.api.observability.observed import ObservedBackend
+from aviary.api.openai.errors import error_response
+from aviary.config.service import ServiceConfig
+from aviary.errors import BadKey
 from aviary.serving import ray_private
+from aviary.serving.cluster_backend import ClusterBackend
 from aviary.serving.dispatch import Dispatcher
-from aviary.serving.flight import Flight
-from aviary.serving.messages import Detokenize, Tokenize
+from aviary.serving.request_log import RequestLog
 from aviary.serving.table import RouterReport, Table
-from aviary.serving.uplink import Uplink, find_coordinator
+from aviary.serving.uplink import Uplink
 
-
-class ClusterBackend:
-    def __init__(self, dispatcher: Dispatcher) -> None:
-        self._dispatcher = dispatcher
-        self._coordinator = find_coordinator()
-
-    def models(self) -> Mapping[str, ModelCard]:
-        routes = self._dispatcher.table.routes.values()
-        return {card.id: card for route in routes for card in route.card.with_adapters()}
-
-    async def status(self) -> dict[str, Any]:
-        try:
-            return dict((await self._coordinator.status.remote())["models"])
-        except RayError:
-            raise Unavailable("The status cannot be read just now.", headers={"retry-after": "1"}) from None
-
-    def _deployed_as(self, model: str) -> str:
-        card = None if model in self._dispatcher.table.routes else self.models().get(model)
-        return (card and card.parent) or model
-
-    async def start(self, model: str, request: Request) -> Flight:
-        base = self._deployed_as(model)
-        flight = Flight(self._dispatcher, base, request if base == model else replace(request, adapter=model))
-        try:
-            await flight.accepted()
-        except asyncio.CancelledError:
-            flight.close()
-            raise
-        return flight
-
-    async def tokenize(self, model: str, prompt: str | Conversation, add_special_tokens: bool) -> Tokens:
-        query = Tokenize(prompt, add_special_tokens)
-        tokens = await Flight(self._dispatcher, self._deployed_as(model), query).answer()
-        assert isinstance(tokens, tuple)
-        return tokens
-
-    async def detokenize(self, model: str, tokens: Tokens) -> str:
-        return str(await Flight(self._dispatcher, self._deployed_as(model), Detokenize(tokens)).answer())
-
-    async def admit(self, key: ApiKey) -> dict[str, str]:
-        try:
-            verdict: dict[str, str] | AviaryError = await self._coordinator.admit.remote(key)
-        except RayError:
-            raise Unavailable(
-                "Rate limits cannot be checked just now.", headers={"retry-after": "1"}
-            ) from None
-        if isinstance(verdict, AviaryError):
-            raise verdict
-        return verdict
-
-    def charge(self, key: ApiKey, tokens: int) -> None:
-        self._coordinator.charge.remote(key, tokens)
+if TYPE_CHECKING:
+    from aviary.api.jetstream.orchestrator import Orchestrator
 
 
 class Router:
     async def __init__(self, service: ServiceConfig) -> None:  # type: ignore[misc]
         ray_private.keep_replica_on_node_address()
         logging.getLogger("aviary").handlers = logging.getLogger("ray.serve").handlers
-        self._service = service
-        self._dispatcher = Dispatcher()
-        await self._dispatcher.open()
+        context = serve.get_replica_context()
+        self._service, self._app_name = service, context.app_name
+        self._dispatcher = dispatcher = Dispatcher()
+        name = f"aviary-requests-{context.replica_id.unique_id}.log"
+        self._log = RequestLog(ray_private.session_folder() / "logs" / name)
+        self._journal = _open_journal(self._log, service)
+        self._cluster = ClusterBackend(dispatcher)
+        self._backend = ObservedBackend(self._cluster, dispatcher.tally, self._journal, self._cluster.totals)
+        await dispatcher.open()
         self._uplink = Uplink(self._describe, self._adopt)
-        await self._dispatcher.changed.wait()
+        await dispatcher.changed.wait()
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
-        return create_app(ClusterBackend(self._dispatcher), self._service)
+        app = create_app(self._backend, self._service)
+        app.add_middleware(JournalMiddleware, journal=self._journal)
+        app.add_middleware(_Entrance, refusal=self._refusal)
+        return app
+
+    def __del__(self) -> None:
+        if hasattr(self, "_uplink"):  # Serve calls this after a failed start too.
+            self._uplink.report()
+            self._journal.close()
+
+    async def Decode(self, request: bytes, grpc_context: Any) -> AsyncIterator[Any]:
+        metadata = dict(grpc_context.invocation_metadata()) | {"x-request-id": ray_private.request_id()}
+        with self._journal.request("grpc", "Decode", metadata) as record:
+            record.route = record.path
+            if refusal := self._refusal():
+                raise refusal
+            async with aclosing(self._jetstream.Decode(request, grpc_context)) as responses:  # type: ignore[type-var]
+                async for response in responses:
+                    yield response
+
+    async def HealthCheck(self, request: bytes, grpc_context: Any) -> Any:
+        return await self._jetstream.HealthCheck(request, grpc_context)
+
+    @cached_property
+    def _jetstream(self) -> "Orchestrator":
+        from aviary.api.jetstream.orchestrator import Orchestrator  # It claims JetStream's protobuf names.
+
+        return Orchestrator(self._backend, self._service)
+
+    def _refusal(self) -> BadKey | None:
+        """A cluster's routers share its models, so one without keys would be a way around another's."""
+        if self._service.keys or not self._dispatcher.table.guarded - {self._app_name}:
+            return None
+        return BadKey(
+            "Another Aviary app on this cluster asks for keys, and this one has none. Set its api_keys."
+        )
 
     def _describe(self) -> RouterReport:
-        return RouterReport(self._dispatcher.table.revision, dict(self._dispatcher.requests))
+        dispatcher = self._dispatcher
+        requests = dict(dispatcher.requests)
+        return RouterReport(dispatcher.table.revision, requests, dispatcher.tally.take(), self._log.take())
 
     def _adopt(self, table: Table) -> None:
         self._dispatcher.update(table)
         self._uplink.report()
+
+
+def _open_journal(log: RequestLog, service: ServiceConfig) -> Journal:
+    if not service.telemetry:
+        return Journal(log.write, service.log_format)
+    os.environ.update(service.telemetry)
+    from aviary.api.observability.traces import Tracer
+
+    return Journal(log.write, service.log_format, Tracer())
+
+
+class _Entrance:
+    def __init__(self, app: ASGIApp, refusal: Callable[[], BadKey | None]) -> None:
+        self._app, self._refusal = app, refusal
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and (refusal := self._refusal()):
+            return await error_response(refusal)(scope, receive, send)
+        if prefix := scope.get("root_path"):  # Serve leaves the app's route prefix on the path.
+            path = scope["path"].removeprefix(prefix) or "/"
+            scope = {**scope, "path": path, "root_path": "", "app_root_path": prefix}
+        return await self._app(scope, receive, send)

@@ -12,18 +12,34 @@ from ray.exceptions import RayError
 from aviary.config.service import ServiceConfig
 from aviary.errors import AviaryError, SetupError
 from aviary.serving import ray_private
-from aviary.serving.table import Release
+from aviary.serving.table import Owner, Release
 from aviary.serving.uplink import COORDINATOR_NAME, NAMESPACE, find_coordinator
 
 Status = dict[str, Any]
 Watcher = Callable[[Status], None]
 
 _POLL_S = 0.5
+_JETSTREAM = "aviary.backend.add_jetstream"
 
 
 def url_of(host: str, port: int) -> str:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _start_coordinator(url: str, trace_folder: Path | None, *, get_if_exists: bool = False) -> Any:
+    from aviary.serving.coordinator import Coordinator
+
+    actor_class: Any = ray.remote(Coordinator)
+    return actor_class.options(
+        name=COORDINATOR_NAME,
+        namespace=NAMESPACE,
+        lifetime="detached",
+        num_cpus=0,
+        resources=ray_private.HEAD_NODE,
+        max_restarts=-1,
+        get_if_exists=get_if_exists,
+    ).remote(url, trace_folder)
 
 
 class Service:
@@ -37,10 +53,15 @@ class Service:
         return None
 
     @classmethod
-    def create(cls, host: str, port: int, trace_folder: Path | None) -> "Service":
-        from ray import serve
+    def for_serve(cls) -> "Service":
+        """Find it, or start it on a Serve that is running."""
+        listening = ray_private.serve_http_address()
+        assert listening
+        return cls(_start_coordinator(url_of(*listening), None, get_if_exists=True))
 
-        from aviary.serving.coordinator import Coordinator
+    @classmethod
+    def create(cls, host: str, port: int, grpc_port: int | None, trace_folder: Path | None) -> "Service":
+        from ray import serve
 
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
         if (listening := ray_private.serve_http_address()) and listening != (host, port):
@@ -48,26 +69,25 @@ class Service:
                 f"Serve already listens on {listening[0]}:{listening[1]} on this cluster. "
                 f"Use --host {listening[0]} --port {listening[1]}."
             )
-        actor_class: Any = ray.remote(Coordinator)
-        coordinator = actor_class.options(
-            name=COORDINATOR_NAME,
-            namespace=NAMESPACE,
-            lifetime="detached",
-            num_cpus=0,
-            resources=ray_private.HEAD_NODE,
-            max_restarts=-1,
-        ).remote(url_of(host, port), trace_folder)
+        if listening and grpc_port and ray_private.serve_grpc_port(_JETSTREAM) != grpc_port:
+            raise SetupError(
+                f"Serve is already running on this cluster, without JetStream on port {grpc_port}, and "
+                "cannot add it. Leave out --grpc-port, or run `serve shutdown` first."
+            )
+        coordinator = _start_coordinator(url_of(host, port), trace_folder)
         try:
             if not listening:
                 http, quiet = {"host": host, "port": port}, {"enable_access_log": False}
-                serve.start(proxy_location="EveryNode", http_options=http, logging_config=quiet)
+                grpc = ray_private.grpc_options(host, grpc_port, _JETSTREAM) if grpc_port else None
+                serve.start("EveryNode", http_options=http, grpc_options=grpc, logging_config=quiet)
         except BaseException as error:
             ray.kill(coordinator)
             if not isinstance(error, Exception):
                 raise
             serve.shutdown()
             raise SetupError(
-                f"Serve could not listen on {host}:{port}. Choose another --port or --host."
+                f"Serve could not listen on {host}:{port}{f' and {grpc_port}' if grpc_port else ''}. "
+                f"Choose another --port{', --grpc-port' if grpc_port else ''} or --host."
             ) from None
         return cls(coordinator)
 
@@ -77,6 +97,18 @@ class Service:
 
     def apply(self, release: Release, *, force: bool, watch: Watcher) -> str:
         return str(self._await([self._coordinator.apply.remote(release, force)], watch)[0])
+
+    def enter(self, owner: Owner, build: str, *, has_keys: bool) -> list[Release] | None:
+        call = self._coordinator.enter.options(max_task_retries=-1).remote(owner, build, has_keys)
+        staying: list[Release] | None = self._await([call])[0]
+        return staying
+
+    def declare(self, owner: Owner, build: str, releases: Sequence[Release], *, has_keys: bool) -> None:
+        self._await([self._coordinator.declare.remote(owner, build, releases, has_keys)])
+
+    def take_lines(self) -> list[str]:
+        """The requests' log lines since the last call."""
+        return list(self._await([self._coordinator.take_lines.options(max_task_retries=-1).remote()])[0])
 
     def remove(self, model: str) -> None:
         self._await([self._coordinator.remove.remote(model)])

@@ -72,7 +72,7 @@ class Supervisor:
         if room.keep:
             self._wanted.set()
         elif self.state == "ready" and time.monotonic() - self._ready_since > _TURN_S:
-            self._enter("parked", "another model needed the room")
+            self._enter("parked", room.reason)
             self._giving_way.set_result(None)
 
     async def run(self) -> None:

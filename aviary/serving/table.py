@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from aviary.api.backend import ModelCard
+from aviary.api.observability.metrics import Series
 from aviary.config.schema import DeploymentConfig, ModelConfig
 from aviary.engine.footprint import Footprint
 from aviary.engine.interface import Load
@@ -41,12 +42,22 @@ class ReplicaReport(NamedTuple):
 class RouterReport(NamedTuple):
     revision: int  # Of the table that it routes by.
     requests: dict[str, int]  # Unfinished, by Serve app.
+    counts: dict[Series, float]  # Since its last report, as are the lines.
+    lines: list[str]
+
+
+class Owner(NamedTuple):
+    """A deployment of routers whose arguments list models."""
+
+    app: str
+    deployment: str
 
 
 class Room(NamedTuple):
     """Tells a replica to free its room for a model that has none, or to take it back."""
 
     keep: bool
+    reason: str = "another model needed the room"
 
 
 class Route(NamedTuple):
@@ -62,3 +73,4 @@ class Table:
     # The ready replicas of every app that may run requests, those that are draining included.
     ready: dict[str, frozenset[str]] = field(default_factory=dict)
     closing: bool = False
+    guarded: frozenset[str] = frozenset()  # The routers' apps that ask for keys.

@@ -39,6 +39,7 @@ class Uplink:
                 self.report()
                 async for message in self._channel:
                     self._receive(message)
+            self._channel = None  # Counts wait for the next one.
             await asyncio.sleep(REPORT_PERIOD_S)
 
     async def _keep_reporting(self) -> None:

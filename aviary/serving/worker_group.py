@@ -17,12 +17,10 @@ from aviary.engine.vocabulary import Vocabulary
 from aviary.errors import SetupError
 from aviary.modeling.sharding import Place
 from aviary.serving.channel import Channel, listen
-from aviary.serving.messages import Cancel, Failed, Heartbeat, Loaded, News, Submit
+from aviary.serving.messages import IMPORT_SILENCE_S, Cancel, Failed, Heartbeat, Loaded, News, Submit
 from aviary.serving.placement import Resources
 from aviary.serving.table import Release
 from aviary.serving.worker import HEARTBEAT_S, Assignment, Worker
-
-_LOADING_SILENCE_S = 60  # An import can hold the interpreter for a long time.
 
 Result = TypeVar("Result")
 
@@ -194,7 +192,7 @@ class WorkerGroup:
             await asyncio.sleep(HEARTBEAT_S)
             for index, rank in self._ranks.items():
                 rank.silent_s += HEARTBEAT_S
-                if rank.silent_s > (timeout if rank.loaded else max(timeout, _LOADING_SILENCE_S)):
+                if rank.silent_s > (timeout if rank.loaded else max(timeout, IMPORT_SILENCE_S)):
                     self._lose(f"Worker {index} stopped answering.")
             before = progress
             progress = sum(rank.heartbeat.progress for rank in self._ranks.values() if rank.heartbeat)

@@ -41,7 +41,7 @@ def test_case_43_every_route_but_the_probes_needs_a_key(service):
             service.api(key=key).http.request(method, path, json={}).status_code
             for key in (None, "sk-wrong", "sk-first-key")
         ]
-        is_probe = method == "get" and path.startswith("/health")
+        is_probe = method == "get" and ("/health" in path or path.endswith("/ping"))
         assert statuses[:2] == ([200, 200] if is_probe else [401, 401]), path
         assert statuses[2] != 401
 

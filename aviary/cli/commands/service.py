@@ -47,7 +47,7 @@ def run(
 ) -> None:
     """Serve models. Without --address, on a private cluster that listens on loopback."""
     from aviary.cli.run import run_service
-    from aviary.config.service import ServiceConfig, load_keys
+    from aviary.config.service import ServiceConfig, anchor_state, load_keys, read_telemetry
 
     with reporting_errors():
         settings = ServiceConfig(
@@ -56,12 +56,11 @@ def run(
             routers=routers,
             max_body_bytes=max_body_bytes,
             keep_alive_s=keep_alive_s,
-            state=state
-            if not state or state.startswith("s3://")
-            else str(Path(state).expanduser().resolve()),
+            state=anchor_state(state),
             max_upload_bytes=max_upload_bytes,
             grpc_port=grpc_port,
             log_format=log_format,
+            telemetry=read_telemetry(),
         )
         run_service(
             model,

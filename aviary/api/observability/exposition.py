@@ -1,0 +1,50 @@
+"""Prometheus's text format."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from itertools import accumulate
+
+from prometheus_client import core, generate_latest
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from aviary.api.observability.metrics import METRICS, SUM, Metric, Series
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_Parts = Mapping[str | int, float]
+
+
+def render(values: Mapping[Series, float], models: Collection[str]) -> bytes:
+    """Show these models only."""
+    return generate_latest(_Snapshot(values, models))
+
+
+class _Snapshot(Collector):
+    def __init__(self, values: Mapping[Series, float], models: Collection[str]) -> None:
+        self._models = sorted(models)
+        self._parts: defaultdict[tuple[str, str], dict[str | int, float]] = defaultdict(dict)
+        for (name, model, part), value in values.items():
+            self._parts[name, model][part] = value
+
+    def collect(self) -> Iterator[core.Metric]:
+        for metric in METRICS:
+            family = core.Metric(metric.name, metric.help, metric.kind)
+            for model in self._models:
+                for suffix, labels, value in _samples(metric, self._parts[metric.name, model]):
+                    family.add_sample(metric.name + suffix, {"model_id": model} | labels, value)
+            yield family
+
+
+def _samples(metric: Metric, parts: _Parts) -> Iterator[tuple[str, dict[str, str], float]]:
+    if metric.kind == "gauge":
+        yield from (("", {}, value) for value in parts.values())
+    elif metric.kind == "counter":
+        for label in dict.fromkeys([*metric.values, *parts]):
+            yield "_total", {metric.label: str(label)} if metric.label else {}, parts.get(label, 0)
+    else:
+        counts = list(accumulate(parts.get(bucket, 0) for bucket in range(len(metric.bounds) + 1)))
+        for bound, count in zip([*metric.bounds, float("inf")], counts, strict=True):
+            yield "_bucket", {"le": floatToGoString(bound)}, count  # type: ignore[no-untyped-call]
+        yield "_count", {}, counts[-1]
+        yield "_sum", {}, parts.get(SUM, 0)

@@ -1,0 +1,109 @@
+"""Gives each request one log line, and a trace if those are on."""
+
+import json
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Any
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from aviary.api.health import is_probe
+from aviary.api.observability.records import CANCELLED, OK, RequestRecord, current_request
+from aviary.errors import AviaryError
+
+if TYPE_CHECKING:
+    from aviary.api.observability.traces import Tracer
+
+_LONGEST_TEXT = 200  # Of what a caller chooses: the id and the path.
+_PLAIN = re.compile(r"[\w./:+@-]+", re.ASCII)
+
+
+def outcome_of(error: BaseException) -> str:
+    if not isinstance(error, Exception):
+        return CANCELLED
+    return str(error.code if isinstance(error, AviaryError) else AviaryError.code)
+
+
+class Journal:
+    def __init__(self, write: Callable[[str], None], log_format: str, tracer: "Tracer | None" = None) -> None:
+        self._write, self._tracer = write, tracer
+        self._format = json.dumps if log_format == "json" else _as_text
+
+    @contextmanager
+    def request(self, method: str, path: str, headers: Mapping[str, str]) -> Iterator[RequestRecord]:
+        """The runs that start inside belong to it."""
+        record = RequestRecord(method=method[:_LONGEST_TEXT], path=path[:_LONGEST_TEXT], headers=headers)
+        record.id = headers.get("x-request-id", "")[:_LONGEST_TEXT] or record.id
+        current_request.set(record)  # Not reset: a generator may be closed from another task.
+        try:
+            yield record
+        except BaseException as error:
+            record.error = record.error or outcome_of(error)
+            raise
+        finally:
+            self.finish(record)
+
+    def finish(self, record: RequestRecord) -> None:
+        record.is_over = True
+        if record.outcome == OK and (record.path == "/metrics" or is_probe(record.path)):
+            return
+        trace = self._tracer.export(record) if self._tracer else None
+        fields = _describe(record) | {"trace_id": trace}
+        self._write(self._format({name: value for name, value in fields.items() if value is not None}))
+
+    def close(self) -> None:
+        if self._tracer:
+            self._tracer.close()
+
+
+class JournalMiddleware:
+    def __init__(self, app: ASGIApp, journal: Journal) -> None:
+        self._app, self._journal = app, journal
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+
+        async def send_and_note(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                record.status = message["status"]
+            await send(message)
+
+        with self._journal.request(scope["method"], scope["path"], Headers(scope=scope)) as record:
+            await self._app(scope, receive, send_and_note)
+            if record.status is None:
+                record.error = CANCELLED
+        return None
+
+
+def _describe(record: RequestRecord) -> dict[str, Any]:
+    fields: dict[str, Any] = {
+        "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
+        "request_id": record.id,
+        "method": record.method,
+        "path": record.path or None,
+        "status": record.status,
+        "outcome": record.outcome,
+        "model": record.model,
+        "key": record.key,
+        "duration_s": round(time.monotonic() - record.began, 4),
+    }
+    if runs := record.runs:
+        fields["model"] = runs[0].model
+        for name in ("queue_s", "first_token_s"):
+            fields[name] = (seconds := getattr(runs[0], name)) and round(seconds, 4)
+        for name in ("prompt_tokens", "cached_tokens", "completion_tokens"):
+            fields[name] = sum(getattr(run, name) for run in runs)
+    return fields
+
+
+def _as_text(fields: Mapping[str, Any]) -> str:
+    """logfmt. Quoting keeps a caller's text from passing as another field or another line."""
+    return " ".join(
+        f"{name}={value if _PLAIN.fullmatch(str(value)) else json.dumps(value)}"
+        for name, value in fields.items()
+    )

@@ -1,0 +1,119 @@
+"""A backend that measures its requests. Every protocol starts its runs here, so each is counted once."""
+
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from typing import Any
+
+from aviary.api.backend import Backend, Run
+from aviary.api.observability import metrics
+from aviary.api.observability.journal import Journal, outcome_of
+from aviary.api.observability.metrics import Series, Tally
+from aviary.api.observability.records import CANCELLED, OK, RequestRecord, RunRecord, current_request
+from aviary.engine.request import Delta, Prepared, Request
+
+
+class ObservedBackend:
+    def __init__(
+        self,
+        backend: Backend,
+        tally: Tally,
+        journal: Journal,
+        read_totals: Callable[[], Awaitable[Mapping[Series, float]]],
+    ) -> None:
+        """`read_totals` gives the whole service's, of which `tally` is this process's part."""
+        self._backend, self._tally, self._journal = backend, tally, journal
+        self.read_totals = read_totals
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._backend, name)
+
+    async def start(self, model: str, request: Request) -> Run:
+        run = _ObservedRun(self._tally, self._journal, model, request)
+        await run.begin(self._backend.start(model, request))
+        return run
+
+
+class _ObservedRun:
+    prepared: Prepared
+
+    def __init__(self, tally: Tally, journal: Journal, model: str, request: Request) -> None:
+        self._tally, self._journal, self._model = tally, journal, model
+        self._record = RunRecord(model=model, task=request.task)
+        self._choices = request.choices
+        self._is_timed = not request.background  # That work waits by design, and would drown the rest.
+        self._heard: dict[int, float] = {}  # When each job last had news.
+        # A batch's task may have inherited the record of the request that created it.
+        owner = None if request.background else current_request.get()
+        self._is_alone = not owner or owner.is_over
+        self._owner = owner if owner and not self._is_alone else RequestRecord(method="batch")
+        self._owner.runs.append(self._record)
+
+    async def begin(self, starting: Awaitable[Run]) -> None:
+        self._tally.add(metrics.STARTED, self._model)
+        try:
+            self._run = await starting
+        except BaseException as error:
+            self._end(outcome_of(error))
+            raise
+        self.prepared = self._run.prepared
+        self._record.prompt_tokens = self.prepared.prompt_tokens
+        self._tally.add(metrics.INPUT, self._model, self.prepared.prompt_tokens)
+
+    async def deltas(self) -> AsyncIterator[tuple[int, Delta]]:
+        unfinished = len(self.prepared.jobs)
+        try:
+            async for index, delta in self._run.deltas():
+                self._count(index, delta)
+                if delta.finish and not (unfinished := unfinished - 1):
+                    self._end(OK)
+                yield index, delta
+        except Exception as error:
+            self._end(outcome_of(error))
+            raise
+        self._end(OK)
+
+    def close(self) -> None:
+        self._run.close()
+        self._end(CANCELLED)
+
+    def _count(self, index: int, delta: Delta) -> None:
+        now, count = time.monotonic(), len(delta.tokens)
+        if index not in self._heard:
+            self._count_first(index, delta, now)
+        elif count and self._is_timed:  # Tokens that come together share the wait for them.
+            self._tally.observe(metrics.BETWEEN_TOKENS, self._model, now - self._heard[index], count)
+        self._heard[index] = now
+        self._record.completion_tokens += count
+        self._tally.add(metrics.GENERATED, self._model, count)
+
+    def _count_first(self, index: int, delta: Delta, now: float) -> None:
+        record = self._record
+        if index % self._choices == 0:
+            record.cached_tokens += delta.cached_tokens
+            self._tally.add(metrics.CACHED, self._model, delta.cached_tokens)
+        if self._heard:
+            return
+        record.queue_s = max(now - record.began - getattr(delta, "prefill_s", 0), 0)
+        self._observe(metrics.QUEUE_TIME, record.queue_s)
+        if delta.tokens:
+            record.first_token_s = now - record.began
+            self._observe(metrics.FIRST_TOKEN, record.first_token_s)
+
+    def _observe(self, metric: metrics.Metric, seconds: float) -> None:
+        if self._is_timed:
+            self._tally.observe(metric, self._model, seconds)
+
+    def _end(self, outcome: str) -> None:
+        record = self._record
+        if record.outcome:
+            return
+        record.outcome, record.duration_s = outcome, time.monotonic() - record.began
+        if outcome == OK:
+            self._tally.add(metrics.FINISHED, self._model)
+            self._observe(metrics.DURATION, record.duration_s)
+        elif outcome == CANCELLED:
+            self._tally.add(metrics.CANCELLED, self._model)
+        else:
+            self._tally.add(metrics.ERRORED, self._model, label=outcome)
+        if self._is_alone:
+            self._journal.finish(self._owner)

@@ -1,0 +1,56 @@
+"""What is noted of a request while it runs, for its log line and its trace. No text of its own is kept."""
+
+import secrets
+import time
+from collections.abc import Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+OK, CANCELLED = "ok", "cancelled"  # Any other outcome is an error's code.
+
+
+@dataclass(slots=True, kw_only=True)
+class RunRecord:
+    """One use of a model. The lengths of time count from `began`."""
+
+    model: str
+    task: str
+    began: float = field(default_factory=time.monotonic)
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    queue_s: float | None = None
+    first_token_s: float | None = None
+    duration_s: float = 0
+    outcome: str | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class RequestRecord:
+    method: str  # HTTP's, or the way in: "grpc", "handle" or "batch".
+    path: str = ""
+    route: str = ""  # The path's template.
+    headers: Mapping[str, str] = field(default_factory=dict, repr=False)
+    id: str = field(default_factory=lambda: secrets.token_hex(16))
+    began: float = field(default_factory=time.monotonic)
+    status: int | None = None
+    key: str | None = None  # Its name.
+    model: str | None = None
+    error: str | None = None
+    runs: list[RunRecord] = field(default_factory=list)
+    is_over: bool = False
+
+    @property
+    def outcome(self) -> str:
+        mishaps = (run.outcome or CANCELLED for run in self.runs if run.outcome != OK)
+        return self.error or next(mishaps, "invalid_value" if (self.status or 0) >= 400 else OK)
+
+
+current_request: ContextVar[RequestRecord | None] = ContextVar("current_request", default=None)
+
+
+def annotate(**fields: str | None) -> None:
+    """Set fields of the current request's record, if it is being observed."""
+    if record := current_request.get():
+        for name, value in fields.items():
+            setattr(record, name, value)

@@ -1,0 +1,87 @@
+"""The `args` of a Serve application. docs/ray-serve.md describes each."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import BeforeValidator
+
+from aviary.config.document import document_of
+from aviary.config.loader import models_from
+from aviary.config.schema import ModelConfig, Name
+from aviary.config.service import ServiceConfig, ServiceOptions, anchor_state, load_keys, read_telemetry
+from aviary.config.validate import validate
+from aviary.errors import SetupError
+
+# Beside `models`: RayLLM's two, and Ray Serve LLM's.
+MODEL_LISTS = ("models", "embedding_models", "trtllm_models", "llm_configs")
+_SECTIONS_OF_A_MODEL = {"engine_config", "model_loading_config"}
+
+
+class _Arguments(ServiceOptions):
+    api_keys: Name | None = None
+    revision: Annotated[str, BeforeValidator(str)] = ""  # Unread. Serve builds an app anew if it changes.
+    # So that a misspelling gets the right hint.
+    model: None = None
+    models: None = None
+
+
+class Application(NamedTuple):
+    models: list[ModelConfig]
+    service: ServiceConfig
+    key_file: Path | None
+
+    def complete_service(self) -> ServiceConfig:
+        """Call on the head node, which has the secrets. The builder may have run on any node, or none."""
+        keys = (*self.service.keys, *load_keys(self.key_file or _key_file(None)))
+        added = {
+            "keys": tuple({key.digest: key for key in keys}.values()),
+            "state": self.service.state or _state(None),
+            "telemetry": read_telemetry() | self.service.telemetry,
+        }
+        return self.service.model_copy(update=added)
+
+
+def read_arguments(args: Mapping[str, Any], model_keys: tuple[str, ...]) -> Application:
+    for key in {"model", *MODEL_LISTS} - {*model_keys}:
+        if key in args:
+            raise SetupError(f"args: {key}: this application takes `{model_keys[0]}`")
+    settings = {key: value for key, value in args.items() if key not in model_keys}
+    if "keys" in settings:
+        raise SetupError(
+            "args: keys: Ray logs the arguments. Set AVIARY_API_KEYS, or name a file as api_keys."
+        )
+    if "grpc_port" in settings:
+        raise SetupError("args: grpc_port: set the Serve config's grpc_options, as docs/ray-serve.md shows")
+    arguments = validate(document_of(settings, "args"), _Arguments)
+    groups = [_read_models(key, args[key]) for key in model_keys if args.get(key)]
+    if not groups:
+        raise SetupError(f"args: {model_keys[0]}: give a model file's path, a Hub id or an inline model")
+    options = arguments.model_dump(include=set(ServiceOptions.model_fields)) | {
+        "state": _state(arguments.state)
+    }
+    service = ServiceConfig(**options, keys=load_keys(None), telemetry=read_telemetry())
+    models = models_from(config for group in groups for config in group)
+    return Application(models, service, _key_file(arguments.api_keys))
+
+
+def _read_models(key: str, value: Any) -> list[ModelConfig]:
+    if not isinstance(value, Mapping) or value.keys() & _SECTIONS_OF_A_MODEL:
+        return models_from(value if isinstance(value, list | tuple) else [value])
+    if not all(isinstance(item, str | Path) for item in value.values()):
+        return models_from([value])  # An inline model with a mistake, which the loader words.
+    configs = models_from(value.values())  # Aviary 0.2 maps each id to its file.
+    for name, config in zip(value, configs, strict=False):
+        if len(configs) == len(value) and config.model_id not in (name, str(name).replace("--", "/")):
+            raise SetupError(f"args: {key}: {name!r} names a file whose model_id is {config.model_id!r}")
+    return configs
+
+
+def _key_file(path: str | None) -> Path | None:
+    path = path or os.environ.get("AVIARY_API_KEYS_FILE")
+    return Path(path).expanduser().absolute() if path else None
+
+
+def _state(state: str | None) -> str | None:
+    return anchor_state(state or os.environ.get("AVIARY_STATE"))

@@ -1,0 +1,69 @@
+"""The router of a Serve config or of `serve run`. It brings up its own models."""
+
+import asyncio
+import sys
+import time
+from collections.abc import Sequence
+
+import ray
+from ray import serve
+
+from aviary.config.application import Application
+from aviary.config.schema import ModelConfig
+from aviary.serving.apps import merge_runtime_envs
+from aviary.serving.cluster import NoRoom, connected_cluster
+from aviary.serving.environment import QUICK_REPLICAS, prepare_process
+from aviary.serving.preflight import Preflight, check_models
+from aviary.serving.router import Router
+from aviary.serving.service import Service
+from aviary.serving.table import Owner, Release
+
+
+class DeclaringRouter(Router):
+    async def __init__(self, application: Application, build: str) -> None:  # type: ignore[misc]
+        """Serve calls the app running once this returns. If it raises, the routers before it serve on."""
+        prepare_process()
+        service, context = application.complete_service(), serve.get_replica_context()
+        owner = Owner(context.app_name, context.deployment)
+        configs = [_within_own_environment(config) for config in application.models]
+        await asyncio.to_thread(_declare, owner, build, configs, bool(service.keys))
+        await super().__init__(service)  # type: ignore[misc]
+
+
+def _declare(owner: Owner, build: str, configs: Sequence[ModelConfig], has_keys: bool) -> None:
+    service = Service.for_serve()
+    if (staying := service.enter(owner, build, has_keys=has_keys)) is None:
+        return
+    preflight = _check_once_nodes_have_joined(configs, staying)
+    for line in preflight.notes:
+        _tell(f"Note: {line}")
+    _tell(f"Starting {', '.join(config.model_id for config in configs)}.")
+    service.declare(owner, build, preflight.releases, has_keys=has_keys)
+
+
+def _check_once_nodes_have_joined(configs: Sequence[ModelConfig], staying: Sequence[Release]) -> Preflight:
+    """KubeRay deploys as soon as the head is up."""
+    deadline = time.monotonic() + max(config.scaling_config.pg_timeout_s for config in configs)
+    while True:
+        capacity = connected_cluster()
+        try:
+            return check_models(configs, capacity, staying, strict=False)
+        except NoRoom as error:
+            _tell(f"Waiting for nodes to join. {error}")
+            while connected_cluster() == capacity:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(1)
+
+
+def _within_own_environment(config: ModelConfig) -> ModelConfig:
+    """The app's runtime_env is the models' too."""
+    own = dict(ray.get_runtime_context().runtime_env)
+    variables = {name: value for name, value in own.pop("env_vars", {}).items() if name not in QUICK_REPLICAS}
+    engine = config.engine_config
+    merged = merge_runtime_envs(own, {"env_vars": variables}, engine.runtime_env)
+    return config.model_copy(update={"engine_config": engine.model_copy(update={"runtime_env": merged})})
+
+
+def _tell(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)  # `serve run` shows it.

@@ -1,0 +1,93 @@
+"""Keeps the models in step with the Serve applications that list them.
+
+A model's own Serve apps are made by the coordinator, so a Serve config neither restarts nor deletes them. An
+edit reaches them as a rollover.
+"""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from aviary.errors import AviaryError, ModelNotFound, SetupError
+from aviary.serving.cluster import has_room_for
+from aviary.serving.placement import Demand
+from aviary.serving.registry import Declaration, Registry
+from aviary.serving.rollout import Rollouts
+from aviary.serving.table import Owner, Release
+
+
+class Declarations:
+    def __init__(self, registry: Registry, rollouts: Rollouts, save: Callable[[], None]) -> None:
+        self._registry, self._rollouts, self._save = registry, rollouts, save
+        self._locks: defaultdict[Owner, asyncio.Lock] = defaultdict(asyncio.Lock)
+
+    def enter(self, owner: Owner, build: str, *, has_keys: bool) -> list[Release] | None:
+        """Return the models that stay whatever it lists, or None if this build is applied already.
+
+        So a router that restarts undoes nothing that `aviary apply` has done since.
+        """
+        known = self._registry.declared.get(owner, Declaration())
+        self._record(owner, known._replace(has_keys=has_keys or known.has_keys))
+        if known.build == build:
+            return None
+        leaving = known.models - self._wanted_by_others(owner)
+        return [entry.release for model, entry in self._registry.models.items() if model not in leaving]
+
+    async def declare(self, owner: Owner, build: str, releases: Sequence[Release], *, has_keys: bool) -> None:
+        async with self._locks[owner]:
+            known = self._registry.declared.get(owner, Declaration())
+            if known.build == build:
+                return
+            wanted = frozenset(release.config.model_id for release in releases)
+            self._record(owner, known._replace(models=known.models | wanted))  # Whichever way this ends.
+            dropped = known.models - wanted
+            if dropped and self._stand_in_the_way(dropped, releases):
+                await self._remove(owner, dropped)
+            applying = (self._rollouts.apply(release, force=False) for release in releases)
+            errors = [
+                e for e in await asyncio.gather(*applying, return_exceptions=True) if not isinstance(e, str)
+            ]
+            for error in errors:
+                if not isinstance(error, AviaryError):
+                    raise error
+            if errors:
+                raise SetupError("\n".join(map(str, errors)))
+            await self._remove(owner, dropped)
+            self._record(owner, Declaration(build, wanted, has_keys))
+
+    async def withdraw(self, owner: Owner) -> None:
+        """Its application has been deleted."""
+        async with self._locks[owner]:
+            await self._remove(owner, self._registry.declared[owner].models)
+            del self._registry.declared[owner]
+            self._save()
+
+    def _record(self, owner: Owner, declaration: Declaration) -> None:
+        self._registry.declared[owner] = declaration
+        self._save()
+        self._registry.publish()
+
+    def _wanted_by_others(self, owner: Owner) -> set[str]:
+        others = (each for other, each in self._registry.declared.items() if other != owner)
+        return {model for each in others for model in each.models}
+
+    def _stand_in_the_way(self, dropped: frozenset[str], releases: Sequence[Release]) -> bool:
+        """Otherwise they serve on until their successors are ready."""
+        running = {model: entry.release.config for model, entry in self._registry.models.items()}
+        taken = {name for model in dropped & running.keys() for name in running[model].served_ids}
+        new = [release for release in releases if release.config != running.get(release.config.model_id)]
+        demands = (
+            Demand(
+                each.config, each.footprint, each.config.deployment_config.autoscaling_config.first_replicas
+            )
+            for each in new
+        )
+        return any(taken & {*each.config.served_ids} for each in new) or not has_room_for(*demands)
+
+    async def _remove(self, owner: Owner, models: frozenset[str]) -> None:
+        async def remove(model: str) -> None:
+            with suppress(ModelNotFound):
+                await self._rollouts.remove(model)
+
+        await asyncio.gather(*map(remove, models - self._wanted_by_others(owner)))
