@@ -1,0 +1,32 @@
+"""Other projects' clients and model files."""
+
+import importlib
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+CLIENTS = Path(sys.prefix) / "clients"  # `make install` puts them here, without their dependencies.
+
+# These files are not ours to ship. Where they lie beside the checkout, they are used.
+OLD_FILES = Path(__file__).parents[3] / "shared/data"
+needs_old_files = pytest.mark.skipif(not OLD_FILES.is_dir(), reason="the original model files are not here")
+
+
+def import_client(name):
+    """The folder does not stay on the path: it also has a package named `benchmarks`."""
+    assert CLIENTS.is_dir(), "run `make install`"
+    sys.path.append(str(CLIENTS))
+    try:
+        return importlib.import_module(name)
+    finally:
+        sys.path.remove(str(CLIENTS))
+
+
+def old_llama(folder, weights):
+    """A Llama 2 file with only its weights and its resources changed."""
+    file = yaml.safe_load((OLD_FILES / folder / "meta-llama--Llama-2-7b-chat-hf.yaml").read_text())
+    file["engine_config"]["hf_model_id"] = str(weights)
+    file["scaling_config"] |= {"num_gpus_per_worker": 0, "num_cpus_per_worker": 1}
+    return file
