@@ -68,11 +68,12 @@ def test_the_text_generation_client(tgi, url, model):
         list(client.generate_stream(PROMPT, max_new_tokens=5000))
 
 
-def test_the_hubs_inference_client(url, base):
+def test_the_hubs_inference_client(url, base, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)  # It refuses loopback too.
     client = huggingface_hub.InferenceClient(base, provider="hf-inference", token="none")
     text = completion(url)
     assert client.text_generation(PROMPT, max_new_tokens=12, return_full_text=False) == text
-    assert client.text_generation(PROMPT, max_new_tokens=12) == PROMPT + text
+    assert huggingface_hub.InferenceClient(base).text_generation(PROMPT, max_new_tokens=12) == PROMPT + text
     *_, last = client.text_generation(PROMPT, max_new_tokens=12, stream=True, details=True)
     assert (last.index, last.details.finish_reason) == (12, "length")
     grammar = {"type": "regex", "value": "(owl|wren)"}
