@@ -1,0 +1,132 @@
+"""/v1/batches. Plain functions block on the store, so FastAPI runs them on its threads."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from http import HTTPStatus
+from typing import IO, Annotated, Literal
+
+from fastapi import APIRouter, Query, Response
+from pydantic import Field
+
+from aviary.api.batches.files import Lifetime
+from aviary.api.batches.lines import Line, read_lines
+from aviary.api.batches.paging import page
+from aviary.api.batches.rows import error_record, read_entries, read_requests
+from aviary.api.batches.state import ENDS, Batch, NotFound, State, new_id, owner_of
+from aviary.api.call import Call
+from aviary.api.openai.fields import Body
+from aviary.api.openai.wire import Json, json_response
+from aviary.api.routing import CurrentCall, new_router
+from aviary.errors import AviaryError, InvalidRequest, Overloaded
+
+MAX_LINES = 1_000_000
+MAX_UNFINISHED = 1000  # For each key.
+
+_MOST_ERRORS = 100
+_STAGES = ("in_progress", "finalizing", "cancelling", *ENDS)
+
+
+class AlreadyOver(AviaryError):
+    status, code = HTTPStatus.CONFLICT, "batch_not_cancellable"
+
+
+class BatchBody(Body):
+    input_file_id: str
+    endpoint: Literal["/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses"]
+    completion_window: Annotated[str, Field(pattern=r"^[1-9][0-9]{0,3}h$")]
+    metadata: Annotated[
+        dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]] | None,
+        Field(max_length=16),
+    ] = None
+    output_expires_after: Lifetime | None = None
+
+
+def batch_routes(state: State, wake_runner: Callable[[], None]) -> APIRouter:
+    router = new_router()
+
+    @router.post("/v1/batches")
+    def create_batch(body: BatchBody, call: CurrentCall) -> Response:
+        owner = owner_of(call.key)
+        if sum(other == owner for other, _ in state.queue()) >= MAX_UNFINISHED:
+            raise Overloaded(f"A key may have {MAX_UNFINISHED} unfinished batches. Wait, or cancel some.")
+        try:
+            content = state.content(owner, body.input_file_id)
+        except NotFound as error:
+            raise NotFound(str(error), param="input_file_id") from None
+        batch = _new_batch(owner, body)
+        with content:
+            if errors := _survey(batch, content, call):
+                batch.shown["errors"] = {"object": "list", "data": errors}
+                batch.enter("failed")
+        state.add_batch(batch)
+        wake_runner()
+        return json_response(batch.shown)
+
+    @router.get("/v1/batches")
+    def list_batches(
+        call: CurrentCall, after: str | None = None, limit: Annotated[int, Query(ge=1, le=100)] = 20
+    ) -> Response:
+        def describe(name: str) -> Json:
+            return state.batch(owner_of(call.key), name).shown
+
+        ids = state.ids("batches", owner_of(call.key))
+        return json_response(page(ids, describe, after=after, limit=limit, newest_first=True))
+
+    @router.get("/v1/batches/{batch_id}")
+    def retrieve_batch(batch_id: str, call: CurrentCall) -> Response:
+        return json_response(state.batch(owner_of(call.key), batch_id).shown)
+
+    @router.post("/v1/batches/{batch_id}/cancel")
+    def cancel_batch(batch_id: str, call: CurrentCall) -> Response:
+        batch = state.batch(owner_of(call.key), batch_id)
+        if not batch.is_over:
+            state.cancel(batch)
+            wake_runner()
+        elif (status := batch.shown["status"]) != "cancelled":
+            raise AlreadyOver(f"The batch cannot be cancelled, as its status is {status}.")
+        return json_response(batch.shown)
+
+    return router
+
+
+def _new_batch(owner: str, body: BatchBody) -> Batch:
+    now = int(time.time())
+    shown = {
+        "id": new_id("batch_"),
+        "object": "batch",
+        **body.model_dump(exclude={"output_expires_after"}),
+        "status": "validating",
+        "created_at": now,
+        "expires_at": now + int(body.completion_window.removesuffix("h")) * 3600,
+        "request_counts": {"total": 0, "completed": 0, "failed": 0},
+        **dict.fromkeys(["model", "errors", "output_file_id", "error_file_id"]),
+        **dict.fromkeys(f"{stage}_at" for stage in _STAGES),
+    }
+    return Batch(owner, shown, body.output_expires_after.seconds if body.output_expires_after else None)
+
+
+def _survey(batch: Batch, content: IO[bytes], call: Call) -> list[Json]:
+    """Count the rows and find the model. Return errors if no row at all can be run."""
+    limit, errors = call.service.max_body_bytes, list[Json]()
+    try:
+        total = sum(not line.is_blank for line in _bounded(read_lines(content, limit)))
+    except InvalidRequest as error:
+        return [{"code": "too_many_requests", "message": str(error), "param": None, "line": MAX_LINES + 1}]
+    for row in read_requests(read_entries(read_lines(content, limit)), batch.shown["endpoint"]):
+        try:
+            if row.error or not isinstance(model := row.body.get("model"), str):
+                raise row.error or InvalidRequest("body.model is required.", param="model")
+            batch.shown["model"] = call.model(model).id
+        except AviaryError as error:
+            errors += [error_record(row, error)][: _MOST_ERRORS - len(errors)]
+        else:
+            batch.shown["request_counts"]["total"] = total
+            return []
+    return errors or [{"code": "empty_file", "message": "The file is empty.", "param": None, "line": None}]
+
+
+def _bounded(lines: Iterable[Line]) -> Iterator[Line]:
+    for line in lines:
+        if line.number > MAX_LINES:
+            raise InvalidRequest(f"A batch may have {MAX_LINES:,} lines. Split the file.")
+        yield line

@@ -1,0 +1,136 @@
+"""/v1/files. Plain functions block on the store, so FastAPI runs them on its threads."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterator
+from typing import IO, Annotated, Literal
+
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import StreamingResponse
+from pydantic import Field
+from starlette.datastructures import FormData, UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
+
+from aviary.api.batches.paging import page
+from aviary.api.batches.state import State, new_id, owner_of
+from aviary.api.batches.validation import validated
+from aviary.api.openai.fields import Body
+from aviary.api.openai.wire import Json, json_response
+from aviary.api.routing import CurrentCall, new_router
+from aviary.config.base import Integer, Section
+from aviary.errors import BodyTooLarge, InvalidRequest
+
+_FORM_BYTES = 1 << 16  # For all of an upload but its file.
+_PIECE_BYTES = 1 << 20
+_MAX_NAME_LENGTH = 255
+
+
+class Lifetime(Section):
+    anchor: Literal["created_at"]
+    seconds: Annotated[Integer, Field(ge=3600, le=30 * 86400)]
+
+
+class _Upload(Body):
+    purpose: Literal["batch"]
+    expires_after: Lifetime | None = None
+
+
+def file_routes(state: State) -> APIRouter:
+    router = new_router()
+
+    @router.post("/v1/files")
+    async def upload_file(request: Request, call: CurrentCall) -> Response:
+        limit = call.service.max_upload_bytes
+        form = await _read_form(request, limit)
+        try:
+            if not isinstance(file := form.get("file"), UploadFile):
+                raise InvalidRequest("The form needs a file in its field `file`.", param="file")
+            if (file.size or 0) > limit:
+                raise _too_large(limit)
+            lifetime = _read_fields(form).expires_after
+            shown = await asyncio.to_thread(
+                state.add_file,
+                owner_of(call.key),
+                new_id("file-"),
+                file.file,
+                filename=(file.filename or "upload")[:_MAX_NAME_LENGTH],
+                purpose="batch",
+                lifetime_s=lifetime.seconds if lifetime else None,
+            )
+        finally:
+            await form.close()
+        return json_response(shown)
+
+    @router.get("/v1/files")
+    def list_files(
+        call: CurrentCall,
+        after: str | None = None,
+        limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
+        order: Literal["asc", "desc"] = "desc",
+        purpose: str | None = None,
+    ) -> Response:
+        def describe(name: str) -> Json | None:
+            shown = state.file(owner_of(call.key), name)
+            return shown if purpose in (None, shown["purpose"]) else None
+
+        ids = state.ids("files", owner_of(call.key))
+        return json_response(page(ids, describe, after=after, limit=limit, newest_first=order == "desc"))
+
+    @router.get("/v1/files/{file_id}")
+    def retrieve_file(file_id: str, call: CurrentCall) -> Response:
+        return json_response(state.file(owner_of(call.key), file_id))
+
+    @router.get("/v1/files/{file_id}/content")
+    def download_file(file_id: str, call: CurrentCall) -> Response:
+        content = call.cleanup.enter_context(state.content(owner_of(call.key), file_id))
+        headers = {"content-disposition": "attachment", "x-content-type-options": "nosniff"}
+        headers["content-length"] = str(content.seek(0, 2))
+        return StreamingResponse(_pieces(content), headers=headers, media_type="application/octet-stream")
+
+    @router.delete("/v1/files/{file_id}")
+    def delete_file(file_id: str, call: CurrentCall) -> Response:
+        state.file(owner_of(call.key), file_id)
+        state.delete_file(owner_of(call.key), file_id)
+        return json_response({"id": file_id, "object": "file", "deleted": True})
+
+    return router
+
+
+def _pieces(content: IO[bytes]) -> Iterator[bytes]:
+    content.seek(0)
+    return iter(lambda: content.read(_PIECE_BYTES), b"")
+
+
+def _too_large(limit: int) -> BodyTooLarge:
+    return BodyTooLarge(f"The file is larger than the limit of {limit:,} bytes. Split it.", param="file")
+
+
+async def _read_form(request: Request, limit: int) -> FormData:
+    async def bounded() -> AsyncGenerator[bytes]:
+        size = 0
+        async for piece in request.stream():
+            if (size := size + len(piece)) > limit + _FORM_BYTES:
+                raise _too_large(limit)
+            yield piece
+
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and int(declared) > limit + _FORM_BYTES:
+        raise _too_large(limit)
+    advice = "Send the fields `purpose` and `file` as multipart/form-data."
+    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        raise InvalidRequest(advice)
+    parser = MultiPartParser(request.headers, bounded(), max_files=1, max_fields=8, max_part_size=1024)
+    try:
+        return await parser.parse()
+    except (MultiPartException, ValueError) as error:
+        raise InvalidRequest(f"The form cannot be read: {str(error).rstrip('.')}. {advice}") from None
+
+
+def _read_fields(form: FormData) -> _Upload:
+    fields: Json = {}
+    lifetime: Json = {}
+    for name, value in form.items():
+        if name.startswith("expires_after["):
+            lifetime[name.removeprefix("expires_after[").removesuffix("]")] = value
+        elif name != "file":
+            fields[name] = value
+    return validated(_Upload, {"expires_after": lifetime or None} | fields)

@@ -1,0 +1,100 @@
+"""Each router's search for batches that nobody is running.
+
+A router holds a batch by a lease that it keeps renewing. If it dies, the lease runs out and another takes
+over. Two may believe that they hold one until the next renewal; that only repeats a few rows.
+"""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from aviary.api.backend import Backend
+from aviary.api.batches.execution import Execution
+from aviary.api.batches.state import Batch, NotFound, State, owner_of
+from aviary.api.batches.store import StorageError
+from aviary.config.service import ServiceConfig
+
+logger = logging.getLogger(__name__)
+
+POLL_S = 3
+MOST_AT_ONCE = 4  # For each key, on each router.
+
+_SWEEP_S = 600
+
+
+class Runner:
+    def __init__(self, state: State, backend: Backend, service: ServiceConfig) -> None:
+        self._state, self._backend, self._service = state, backend, service
+        self._name = secrets.token_hex(8)
+        self._keys = {owner_of(key): key for key in service.keys or [None]}
+        self._running: dict[tuple[str, str], asyncio.Task[None]] = {}
+        self._woken = asyncio.Event()
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._complaint = ""
+
+    @asynccontextmanager
+    async def lifespan(self, _: object) -> AsyncIterator[None]:
+        self._loop = asyncio.get_running_loop()
+        searching = asyncio.create_task(self._search())
+        yield
+        tasks = [searching, *self._running.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+
+    def wake(self) -> None:
+        """Call from any thread."""
+        if self._loop:
+            self._loop.call_soon_threadsafe(self._woken.set)
+
+    async def _search(self) -> None:
+        swept = 0.0
+        while True:
+            self._woken.clear()
+            try:
+                models = set(self._backend.models())
+                for batch in await asyncio.to_thread(self._find_free, set(self._running), models):
+                    self._running[batch.owner, batch.id] = asyncio.create_task(self._run(batch))
+                if time.time() - swept > _SWEEP_S:
+                    await asyncio.to_thread(self._state.delete_expired_files)
+                    swept = time.time()
+            except Exception as error:
+                self._complain(error)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._woken.wait(), POLL_S)
+
+    def _find_free(self, running: set[tuple[str, str]], models: set[str]) -> list[Batch]:
+        """A batch waits for its key and its model: they may come back, or be another service's."""
+        found, counts = [], Counter(owner for owner, _ in running)
+        for owner, name in self._state.queue():
+            if (owner, name) in running or owner not in self._keys:
+                continue
+            if (lease := self._state.lease(owner, name)) is None or lease.until > time.time():
+                continue
+            with suppress(NotFound):  # It is still being created.
+                batch = self._state.batch(owner, name)
+                is_due = counts[owner] < MOST_AT_ONCE and batch.shown["model"] in models
+                if is_due or batch.is_over or batch.must_stop:
+                    counts[owner] += 1
+                    found.append(batch)
+        return found
+
+    async def _run(self, batch: Batch) -> None:
+        key = self._keys[batch.owner]
+        try:
+            await Execution(batch, self._name, self._state, self._backend, self._service, key).run()
+            self._woken.set()
+        except Exception as error:
+            self._complain(error)
+        finally:
+            del self._running[batch.owner, batch.id]
+
+    def _complain(self, error: Exception) -> None:
+        if self._complaint != repr(error):
+            self._complaint = repr(error)
+            is_known = isinstance(error, StorageError)
+            logger.error("Batches are held up: %s", error, exc_info=None if is_known else error)

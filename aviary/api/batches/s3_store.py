@@ -1,0 +1,86 @@
+"""A store on S3. Credentials and the endpoint come from the usual AWS variables and files."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import IO, Any
+
+import boto3
+from boto3.exceptions import Boto3Error
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+
+from aviary.api.batches.store import StorageError, Store
+
+_IN_MEMORY_BYTES = 1 << 20
+_MOST_DELETED = 1000  # In one call; S3's limit.
+
+
+class S3Store(Store):
+    def __init__(self, uri: str) -> None:
+        self._bucket, _, prefix = uri.removeprefix("s3://").strip("/").partition("/")
+        self._prefix = f"{prefix}/" if prefix else ""
+
+    @cached_property
+    def _client(self) -> Any:
+        return boto3.Session().client("s3", config=Config(connect_timeout=5, retries={"max_attempts": 2}))
+
+    @contextmanager
+    def _key(self, name: str, *, may_be_missing: bool = False) -> Iterator[str]:
+        uri = f"s3://{self._bucket}/{self._prefix}{name}"
+        try:
+            yield self._prefix + name
+        except ClientError as error:
+            cause = error.response["Error"].get("Code", "an error")
+            if not (may_be_missing and cause in ("NoSuchKey", "404")):
+                raise StorageError(
+                    f"{uri}: S3 answered {cause}. Check the URI and the AWS credentials."
+                ) from None
+        except (BotoCoreError, Boto3Error, OSError, ValueError) as error:
+            raise StorageError(f"{uri}: {error}.") from None
+
+    def put(self, name: str, content: IO[bytes]) -> None:
+        with self._key(name) as key:
+            self._client.upload_fileobj(content, self._bucket, key)
+
+    def open(self, name: str) -> IO[bytes] | None:
+        with self._key(name, may_be_missing=True) as key:
+            body = self._client.get_object(Bucket=self._bucket, Key=key)["Body"]
+            file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
+            for piece in body.iter_chunks(_IN_MEMORY_BYTES):
+                file.write(piece)
+            file.seek(0)
+            return file
+        return None
+
+    def copy(self, name: str, target: str) -> None:
+        with self._key(name) as key:
+            source = {"Bucket": self._bucket, "Key": key}
+            self._client.copy_object(Bucket=self._bucket, Key=self._prefix + target, CopySource=source)
+
+    def _keys(self, prefix: str, **options: str) -> list[str]:
+        pages = self._client.get_paginator("list_objects_v2").paginate(
+            Bucket=self._bucket, Prefix=prefix, **options
+        )
+        return [entry["Key"] for page in pages for entry in page.get("Contents", ())]
+
+    def names(self, folder: str) -> list[str]:
+        with self._key(f"{folder}/") as prefix:
+            return sorted(filter(None, (key[len(prefix) :] for key in self._keys(prefix, Delimiter="/"))))
+
+    def size(self, name: str) -> int | None:
+        with self._key(name, may_be_missing=True) as key:
+            return int(self._client.head_object(Bucket=self._bucket, Key=key)["ContentLength"])
+        return None
+
+    def delete(self, name: str) -> None:
+        with self._key(name) as key:
+            self._client.delete_object(Bucket=self._bucket, Key=key)
+
+    def delete_folder(self, folder: str) -> None:
+        with self._key(f"{folder}/") as prefix:
+            objects = [{"Key": key} for key in self._keys(prefix)]
+            for start in range(0, len(objects), _MOST_DELETED):
+                some = objects[start : start + _MOST_DELETED]
+                self._client.delete_objects(Bucket=self._bucket, Delete={"Objects": some})

@@ -1,0 +1,123 @@
+"""Named blobs in a folder or on S3. A blob appears whole or not at all."""
+
+import io
+import os
+import secrets
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from aviary.errors import Unavailable
+
+
+class StorageError(Unavailable):
+    code = "storage_unavailable"
+
+
+class Store(ABC):
+    """Names are paths with `/`. Every method blocks, and is safe to use from several threads."""
+
+    @abstractmethod
+    def put(self, name: str, content: IO[bytes]) -> None: ...
+
+    @abstractmethod
+    def open(self, name: str) -> IO[bytes] | None:
+        """The file can seek, and outlives the blob."""
+
+    @abstractmethod
+    def copy(self, name: str, target: str) -> None: ...
+
+    @abstractmethod
+    def names(self, folder: str) -> list[str]:
+        """Return the names directly in a folder, sorted and without the folder's."""
+
+    @abstractmethod
+    def size(self, name: str) -> int | None: ...
+
+    @abstractmethod
+    def delete(self, name: str) -> None: ...
+
+    @abstractmethod
+    def delete_folder(self, folder: str) -> None: ...
+
+    def write(self, name: str, content: bytes) -> None:
+        self.put(name, io.BytesIO(content))
+
+    def read(self, name: str) -> bytes | None:
+        if (file := self.open(name)) is None:
+            return None
+        with file:
+            return file.read()
+
+
+def open_store(location: str) -> Store:
+    if location.startswith("s3://"):
+        from aviary.api.batches.s3_store import S3Store  # boto3 is slow to import.
+
+        return S3Store(location)
+    return FolderStore(Path(location))
+
+
+class FolderStore(Store):
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    @contextmanager
+    def _path(self, name: str) -> Iterator[Path]:
+        try:
+            yield self._root / name
+        except OSError as error:
+            raise StorageError(f"{self._root / name}: {error.strerror}.") from None
+
+    def _make_parents(self, name: str) -> None:
+        self._root.mkdir(parents=True, exist_ok=True)
+        for folder in reversed(Path(name).parents):
+            (self._root / folder).mkdir(0o700, exist_ok=True)  # They hold prompts.
+
+    def put(self, name: str, content: IO[bytes]) -> None:
+        with self._path(name) as path:
+            self._make_parents(name)
+            partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+            try:
+                with partial.open("wb") as file:
+                    shutil.copyfileobj(content, file)
+                    file.flush()
+                    os.fsync(file.fileno())
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
+
+    def open(self, name: str) -> IO[bytes] | None:
+        with self._path(name) as path, suppress(FileNotFoundError):
+            return path.open("rb")
+        return None
+
+    def copy(self, name: str, target: str) -> None:
+        with self._path(name) as path:
+            self._make_parents(target)
+            try:
+                os.link(path, self._root / target)
+            except OSError:  # Not every file system has links.
+                with path.open("rb") as file:
+                    self.put(target, file)
+
+    def names(self, folder: str) -> list[str]:
+        with self._path(folder) as path, suppress(FileNotFoundError):
+            return sorted(entry.name for entry in path.iterdir() if not entry.name.startswith("."))
+        return []
+
+    def size(self, name: str) -> int | None:
+        with self._path(name) as path, suppress(FileNotFoundError):
+            return path.stat().st_size
+        return None
+
+    def delete(self, name: str) -> None:
+        with self._path(name) as path:
+            path.unlink(missing_ok=True)
+
+    def delete_folder(self, folder: str) -> None:
+        with self._path(folder) as path, suppress(FileNotFoundError):
+            shutil.rmtree(path)
