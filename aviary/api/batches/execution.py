@@ -190,14 +190,18 @@ class Execution:
             batch.enter("finalizing")
         batch.result_ids = batch.result_ids or [new_id("file-"), new_id("file-")]
         self._save()
-        written = [self._write_results(kind, name) for kind, name in zip(_KINDS, batch.result_ids, strict=True)]
+        written = [
+            self._write_results(kind, name) for kind, name in zip(_KINDS, batch.result_ids, strict=True)
+        ]
         batch.shown |= {f"{kind}_file_id": name for kind, name in zip(_KINDS, written, strict=True)}
         batch.enter(end)
         self._save()
 
     def _write_results(self, kind: str, name: str) -> str | None:
         with tempfile.TemporaryFile() as file:
-            file.writelines(f"{record}\n".encode() for record in self._journal.records(failed=kind == "error"))
+            file.writelines(
+                f"{record}\n".encode() for record in self._journal.records(failed=kind == "error")
+            )
             if not file.tell():
                 return None
             self._state.add_file(

@@ -8,7 +8,12 @@ from aviary.api.openai.wire import Json
 
 
 def page(
-    ids: list[str], describe: Callable[[str], Json | None], *, after: str | None, limit: int, newest_first: bool
+    ids: list[str],
+    describe: Callable[[str], Json | None],
+    *,
+    after: str | None,
+    limit: int,
+    newest_first: bool,
 ) -> Json:
     """`ids` are oldest first. The cursor need not exist any more: clients delete as they list."""
     if after:

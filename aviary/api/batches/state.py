@@ -89,7 +89,14 @@ class State:
         return self.store.names(f"{_ROOT}/{kind}/{owner}")
 
     def add_file(
-        self, owner: str, name: str, content: IO[bytes], *, filename: str, purpose: str, lifetime_s: int | None
+        self,
+        owner: str,
+        name: str,
+        content: IO[bytes],
+        *,
+        filename: str,
+        purpose: str,
+        lifetime_s: int | None,
     ) -> Json:
         now = int(time.time())
         shown = {"id": name, "object": "file", "bytes": content.seek(0, 2), "created_at": now}

@@ -1,0 +1,219 @@
+"""`aviary.LLM`: a model in a Python program, with no server. docs/python.md is its manual."""
+
+import sys
+import tempfile
+import uuid
+import warnings
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Self, get_args
+
+from tqdm.auto import tqdm
+
+from aviary.config.schema import ModelConfig
+from aviary.engine.request import Prepared, Request
+from aviary.errors import AviaryError, InvalidRequest, ModelNotFound, SetupError
+from aviary.offline.child import ChildStepper
+from aviary.offline.parameters import as_plain, is_conversation, read_request
+from aviary.offline.results import Form, Reader, Result, Update, make_result
+from aviary.offline.session import Session
+from aviary.offline.source import one_model, save_checkpoint
+from aviary.serving.environment import prepare_process
+from aviary.weights.fetch import cache_folder
+
+__all__ = ["LLM"]
+
+
+class LLM:
+    """A model and its engine. Use it from one thread at a time.
+
+    `model` is a model file, a Hub id, a folder, a mapping in the model file's layout, or a transformers
+    model, which needs `tokenizer`. `settings` has that layout too, and is laid over it; `dtype`, `quantize`,
+    `max_total_tokens` and `num_workers` are short for its keys of those names. With `isolated`, the model
+    runs in a child process. Several workers run on the Ray cluster at `address`, on the one that this
+    process has joined, or else on a private one.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any = None,
+        *,
+        isolated: bool = False,
+        dtype: str | None = None,
+        quantize: str | None = None,
+        max_total_tokens: int | None = None,
+        num_workers: int | None = None,
+        settings: Mapping[str, Any] | None = None,
+        address: str | None = None,
+    ) -> None:
+        prepare_process()
+        self._added: dict[str, tuple[Hashable, dict[int, Reader]]] = {}  # By ticket, with unfinished jobs.
+        self._tickets: dict[Hashable, str] = {}
+        with ExitStack() as cleanup:
+            if hasattr(model, "save_pretrained"):
+                cache_folder().mkdir(parents=True, exist_ok=True)  # /tmp may be memory.
+                folder = cleanup.enter_context(tempfile.TemporaryDirectory("", "model-", cache_folder()))
+                model = save_checkpoint(model, tokenizer, Path(folder).absolute())
+            elif tokenizer is not None:
+                raise SetupError("tokenizer goes with a model in memory. A checkpoint has its own.")
+            init = {"dtype": dtype and str(dtype).removeprefix("torch."), "quantize": quantize}
+            engine = {
+                "model_init_kwargs": init,
+                "scheduler": {"policy": {"max_total_tokens": max_total_tokens}},
+            }
+            shorthands = {"engine_config": engine, "scaling_config": {"num_workers": num_workers}}
+            self._config = one_model(one_model(model, settings), shorthands)
+            self._open: Session | None = _open_session(self._config, isolated, address)
+            cleanup.callback(self._open.close)
+            self._cleanup = cleanup.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Give the model's memory back. Unfinished requests are dropped."""
+        self._open, self._added, self._tickets = None, {}, {}
+        self._cleanup.close()
+
+    def generate(
+        self,
+        prompts: str | Iterable[Any],
+        *,
+        output: Form = "both",
+        progress: bool = True,
+        per_prompt: Sequence[Mapping[str, Any]] | None = None,
+        **parameters: Any,
+    ) -> list[Result]:
+        """Continue each text or list of token ids as it is, and return the results in the same order.
+
+        `parameters` are those of /v1/completions, and `per_prompt` has each prompt's changes to them.
+        """
+        return self._answer(prompts, False, output, progress, per_prompt, parameters)
+
+    def chat(
+        self,
+        conversations: str | Iterable[Any],
+        *,
+        output: Form = "both",
+        progress: bool = True,
+        per_prompt: Sequence[Mapping[str, Any]] | None = None,
+        **parameters: Any,
+    ) -> list[Result]:
+        """Like `generate`, with the chat template. Each is a list of messages, or a user's one text."""
+        return self._answer(conversations, True, output, progress, per_prompt, parameters)
+
+    def add_request(self, prompt: Any, *, request_id: Hashable = None, **parameters: Any) -> Hashable:
+        """Queue a text, a list of token ids or a list of messages for `step`, and return its id."""
+        if request_id in self._tickets:
+            raise InvalidRequest(f"The request {request_id!r} is still unfinished.", param="request_id")
+        request_id = uuid.uuid4().hex if request_id is None else request_id
+        prompt = as_plain(prompt)
+        request, prepared = self._prepare(prompt, is_conversation(prompt), parameters)
+        ticket = self._tickets[request_id] = self._session.submit(prepared)
+        self._added[ticket] = request_id, {i: Reader(request, prepared, i) for i in range(request.choices)}
+        return request_id
+
+    def step(self) -> list[Update]:
+        """Run one batch, and return what the answers have gained. That may be nothing, as in a prefill."""
+        session, updates = self._session, []
+        for (ticket, index), delta in session.step(self._added.__contains__) if self._added else ():
+            request_id, readers = self._added[ticket]
+            updates.append(Update(request_id=request_id, **readers[index].read(delta)))
+            if delta.is_last:
+                del readers[index]
+            if not readers:
+                del self._added[ticket], self._tickets[request_id]
+                session.forget(ticket)
+        return updates
+
+    def abort(self, request_id: Hashable) -> None:
+        """Drop a request, if it is unfinished. It gets no more updates."""
+        if (ticket := self._tickets.pop(request_id, None)) is not None:
+            del self._added[ticket]
+            self._session.cancel(ticket)
+
+    def has_unfinished_requests(self) -> bool:
+        return bool(self._added)
+
+    @property
+    def _session(self) -> Session:
+        if not self._open:
+            raise AviaryError("This LLM is closed. Make a new one.")
+        return self._open
+
+    def _prepare(self, prompt: Any, chat: bool, parameters: Mapping[str, Any]) -> tuple[Request, Prepared]:
+        parameters, adapters = dict(parameters), self._config.served_ids[1:]
+        if (adapter := parameters.pop("adapter", None) or "") not in ("", *adapters):
+            known = ", ".join(adapters) or "none"
+            raise ModelNotFound(f"There is no adapter {adapter!r}. The model has: {known}.", param="adapter")
+        request = replace(read_request(prompt, parameters, chat=chat), adapter=adapter)
+        return request, self._session.prepare(request)
+
+    def _answer(
+        self,
+        given: Any,
+        chat: bool,
+        form: Form,
+        progress: bool,
+        per_prompt: Sequence[Mapping[str, Any]] | None,
+        parameters: Mapping[str, Any],
+    ) -> list[Result]:
+        session, prompts = self._session, as_plain(given)
+        if not isinstance(prompts, list) or (prompts and isinstance(prompts[0], int | Mapping)):
+            prompts = [prompts]
+        if form not in get_args(Form):
+            raise InvalidRequest('output must be "text", "token_ids" or "both".', param="output")
+        if per_prompt is not None and len(per_prompt) != len(prompts):
+            raise InvalidRequest(f"per_prompt must have {len(prompts)} entries.", param="per_prompt")
+        work = []  # All are checked before any runs, so that a bad one wastes nothing.
+        for position, prompt in enumerate(prompts):
+            try:
+                own = {**parameters, **per_prompt[position]} if per_prompt else parameters
+                work.append(self._prepare(prompt, chat, own))
+            except InvalidRequest as error:
+                raise type(error)(f"Prompt {position}: {error}", param=error.param) from None
+        results: dict[int, Result] = {}
+        window = 2 * self._config.deployment_config.max_ongoing_requests
+        with (
+            _Bar(len(work), progress) as bar,
+            closing(session.run([prepared for _, prepared in work], window, bar.count_tokens)) as ended,
+        ):
+            for position, wholes in ended:
+                results[position] = make_result(prompts[position], *work[position], wholes, form)
+                bar.update()
+        if errors := [output.error for each in results.values() for output in each.outputs if output.error]:
+            warnings.warn(f"{len(errors)} outputs have an error. The first: {errors[0]}", stacklevel=3)
+        return [results[position] for position in range(len(work))]
+
+
+class _Bar(tqdm):  # type: ignore[misc]
+    def __init__(self, total: int, is_shown: bool) -> None:
+        super().__init__(total=total, unit="prompt", miniters=0, disable=not is_shown)
+        self._tokens = 0
+
+    def count_tokens(self, count: int) -> None:
+        self._tokens += count
+        if not self.disable and (seconds := self.format_dict["elapsed"]):
+            self.set_postfix_str(f"{self._tokens / seconds:,.0f} tokens/s", refresh=False)
+            self.update(0)
+
+
+def _open_session(config: ModelConfig, isolated: bool, address: str | None) -> Session:
+    if config.scaling_config.num_workers > 1:  # In a child, since Ray takes over its process's settings.
+        if not address and (ray := sys.modules.get("ray")) and ray.is_initialized():
+            address = ray.get_runtime_context().gcs_address
+        return Session(partial(ChildStepper, config, address), interruptible=True)
+    if address:
+        raise SetupError("address applies only to several workers. One runs here, without Ray.")
+    if isolated:
+        return Session(partial(ChildStepper, config, None), interruptible=True)
+    from aviary.offline.local import LocalStepper
+
+    return Session(partial(LocalStepper, config), interruptible=False)

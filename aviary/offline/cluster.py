@@ -1,0 +1,36 @@
+"""The Ray cluster of a batch job or a sharded `LLM`: the one named, or a private one."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING
+
+from aviary.errors import SetupError
+from aviary.serving.connection import PrivateCluster, join_cluster
+
+if TYPE_CHECKING:
+    from aviary.serving.cluster import Capacity
+
+
+class Cluster:
+    """Make it before Ray is imported. A private one starts only with `start`, and ends all our children."""
+
+    def __init__(self, address: str | None, cleanup: ExitStack) -> None:
+        self._cleanup = cleanup
+        self._private = None if address else PrivateCluster()
+        if self._private:
+            cleanup.callback(self._private.close)
+        elif not join_cluster(address)[0]:
+            raise SetupError("No Ray cluster is running on this machine. Give no address for a private one.")
+        from aviary.serving.cluster import connected_cluster, this_machine
+
+        self.capacity: Capacity = this_machine() if self._private else connected_cluster()
+
+    def start(self) -> None:
+        if self._private:
+            self._cleanup.enter_context(self._private.running(None, self.capacity.nodes[0]))
+
+
+@contextmanager
+def open_cluster(address: str | None) -> Iterator[Cluster]:
+    with ExitStack() as cleanup:
+        yield Cluster(address, cleanup)

@@ -1,0 +1,57 @@
+"""One worker's engine in this process, with no Ray."""
+
+import ctypes
+import gc
+from contextlib import suppress
+
+import torch
+
+from aviary.config.schema import ModelConfig
+from aviary.engine.intake import Intake
+from aviary.engine.loading import load_engine
+from aviary.engine.request import Delta, Job, Prepared, Request
+from aviary.errors import SetupError
+from aviary.machine import usable_cores
+from aviary.serving.environment import overridden
+from aviary.serving.messages import JobKey
+from aviary.weights.fetch import fetch
+
+
+class LocalStepper:
+    def __init__(self, config: ModelConfig) -> None:
+        environment, scaling = config.engine_config.runtime_env, config.scaling_config
+        if needs_ray := sorted(environment.keys() - {"env_vars"}):
+            raise SetupError(
+                f"engine_config.runtime_env.{needs_ray[0]} needs a Ray worker, and one worker runs without. "
+                "Remove it, and install what it names here."
+            )
+        if "num_gpus_per_worker" not in scaling.model_fields_set and torch.cuda.is_available():
+            scaling = scaling.model_copy(update={"num_gpus_per_worker": 1})
+            config = config.model_copy(update={"scaling_config": scaling})
+        threads = max(1, min(int(scaling.num_cpus_per_worker or usable_cores()), usable_cores()))
+        with overridden(environment.get("env_vars", {})):
+            folder = fetch(config.engine_config, weights=True)
+            self._intake = Intake(config, folder)
+            self._engine = load_engine(config, folder, self._intake.tokenizer.vocabulary, threads=threads)
+
+    def prepare(self, request: Request) -> Prepared:
+        return self._intake.prepare(request, self._engine.limits)
+
+    def submit(self, ticket: str, jobs: tuple[Job, ...]) -> None:
+        for index, prepared in enumerate([self._engine.prepare(job) for job in jobs]):
+            self._engine.add((ticket, index), prepared)
+
+    def cancel(self, ticket: str, jobs: int) -> None:
+        for index in range(jobs):
+            self._engine.abort((ticket, index))
+
+    def step(self) -> list[tuple[JobKey, Delta]]:
+        return self._engine.step()
+
+    def close(self) -> None:
+        del self._engine, self._intake
+        gc.collect()
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
+        with suppress(AttributeError, OSError):  # glibc keeps what was freed, unless asked.
+            ctypes.CDLL(None).malloc_trim(0)

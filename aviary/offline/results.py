@@ -1,0 +1,96 @@
+"""What a Python caller gets back, and how deltas become that."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from aviary.api.answer import Answer
+from aviary.engine.request import Conversation, Delta, Prepared, Request
+
+Form = Literal["text", "token_ids", "both"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Output:
+    """One of a prompt's `n` answers."""
+
+    index: int
+    text: str | None
+    token_ids: list[int] | None  # With the token that ended it, which `text` leaves out.
+    finish_reason: str | None  # "stop", "length", "tool_calls" or "error".
+    logprobs: list[float] | None = None  # Of each token.
+    top_logprobs: list[dict[int, float]] | None = None  # By token id, at each position.
+    reasoning: str = ""
+    tool_calls: tuple[dict[str, Any], ...] = ()  # In OpenAI's shape.
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Update(Output):
+    """What an answer has gained in a step. Its last update has the `finish_reason` and the `tool_calls`."""
+
+    request_id: Hashable
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Result:
+    """A prompt, as it was given, and its answers."""
+
+    prompt: Any
+    prompt_token_ids: list[int] | None
+    outputs: list[Output]
+
+    @property
+    def text(self) -> str | None:
+        """The first answer's."""
+        return self.outputs[0].text
+
+
+class Reader:
+    """Reads one job's deltas, as they come or all as one."""
+
+    def __init__(self, request: Request, prepared: Prepared, index: int) -> None:
+        prompt = request.prompts[0]
+        self._answer = Answer(prepared, prompt.tools) if isinstance(prompt, Conversation) else None
+        self._index, self._wants_logprobs = index, request.logprobs is not None
+        self._calls: list[dict[str, Any]] = []
+
+    def read(self, delta: Delta) -> dict[str, Any]:
+        """Return the fields of an `Output`."""
+        fields: dict[str, Any] = {"index": self._index, "token_ids": delta.tokens}
+        fields |= self._read_chat(self._answer, delta) if self._answer else {"text": delta.text}
+        fields["finish_reason"] = self._answer.finish if self._answer else delta.finish
+        if self._wants_logprobs:
+            fields["logprobs"] = [entry.logprob for entry in delta.logprobs]
+            fields["top_logprobs"] = [
+                {token: logprob for token, (_, logprob) in zip(entry.top_tokens, entry.top, strict=True)}
+                for entry in delta.logprobs
+            ]
+        return fields | ({"finish_reason": "error", "error": str(delta.error)} if delta.error else {})
+
+    def _read_chat(self, answer: Answer, delta: Delta) -> dict[str, Any]:
+        texts = {"content": "", "reasoning": ""}
+        for kind, text, call_id in answer.push(delta):
+            if kind == "call":
+                function = {"name": text, "arguments": ""}
+                self._calls.append({"id": call_id, "type": "function", "function": function})
+            elif kind == "arguments":
+                self._calls[-1]["function"]["arguments"] += text
+            else:
+                texts[kind] += text
+        calls = tuple(self._calls) if delta.is_last else ()
+        return {"text": texts["content"], "reasoning": texts["reasoning"], "tool_calls": calls}
+
+
+def make_result(
+    prompt: Any, request: Request, prepared: Prepared, wholes: list[Delta], form: Form = "both"
+) -> Result:
+    """`wholes` has all of each job's deltas, added up."""
+    outputs = [Output(**Reader(request, prepared, index).read(whole)) for index, whole in enumerate(wholes)]
+    if form == "text":
+        return Result(
+            prompt=prompt, prompt_token_ids=None, outputs=[replace(o, token_ids=None) for o in outputs]
+        )
+    if form == "token_ids":
+        outputs = [replace(output, text=None) for output in outputs]
+    return Result(prompt=prompt, prompt_token_ids=list(prepared.jobs[0].prompt), outputs=outputs)

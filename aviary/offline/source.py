@@ -1,0 +1,42 @@
+"""From the ways to name one model to its config."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from aviary.config.loader import ModelSource, models_from
+from aviary.config.schema import ModelConfig
+from aviary.errors import SetupError
+
+
+def one_model(source: ModelSource, changes: Mapping[str, Any] | None = None) -> ModelConfig:
+    """`changes` has the model file's layout, and is laid over it. A None in it changes nothing."""
+    config, *others = models_from([source])
+    if others:
+        raise SetupError(f"{source}: this holds {len(others) + 1} models. Name the file of one.")
+    given = config.model_dump(mode="json", exclude_unset=True)
+    changed = _overlay(given, changes or {})
+    return config if changed == given else models_from([changed])[0]
+
+
+def _overlay(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        if isinstance(value, Mapping) and isinstance(inner := base.get(key) or {}, Mapping):
+            value = _overlay(inner, value) or None
+        if value is not None:
+            merged[key] = value
+    return merged
+
+
+def save_checkpoint(model: Any, tokenizer: Any, folder: Path) -> dict[str, Any]:
+    """Return the model file of a transformers model. The engine packs its own copy, and reads from disk."""
+    if not hasattr(tokenizer, "save_pretrained"):
+        raise SetupError("A model in memory needs its tokenizer too: LLM(model, tokenizer).")
+    if hasattr(model, "merge_and_unload"):
+        raise SetupError("This is a PEFT model. Pass the result of its merge_and_unload().")
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    precision = {"dtype": str(model.dtype).removeprefix("torch.")}
+    name = model.name_or_path or type(model).__name__
+    return {"engine_config": {"model_id": name, "hf_model_id": str(folder), "model_init_kwargs": precision}}
