@@ -44,7 +44,8 @@ async function refresh() {
 }
 
 async function navigate() {
-  const [name, model] = location.hash.slice(1).split("/");
+  const [name, query] = location.hash.slice(1).split("?");
+  const model = new URLSearchParams(query).get("model");
   current = Object.hasOwn(REFRESH_S, name) ? name : "chat";
   for (const tab of document.querySelectorAll("nav a")) {
     const isCurrent = tab.hash === `#${current}`;
@@ -56,7 +57,7 @@ async function navigate() {
   showSettings(Boolean(playground));
   playground?.focus();
   await refresh();
-  if (model) playground?.lanes.lead(decodeURIComponent(model));
+  if (model) playground?.lanes.lead(model);
 }
 
 onNewKey(navigate);

@@ -5,11 +5,12 @@ import { copyButton, h, link } from "./dom.js";
 const MAX_DEPTH = 8;
 const MAX_COLUMNS = 32;
 
-const FENCE = /^( {0,3})(`{3,}(?!.*`)|~{3,})[ \t]*([\w+#.-]*)/;
+const FENCE = /^( {0,3})(`{3,20}(?!.*`)|~{3,})[ \t]*([\w+#.-]*)/;
 const HEADING = /^ {0,3}(#{1,6})[ \t]+(.*)/;
 const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
 const QUOTE = /^ {0,3}> ?/;
 const ITEM = /^( *)(?:[-*+]|(\d{1,9})[.)])[ \t]+/;
+const STARTS = [FENCE, HEADING, RULE, QUOTE, ITEM];
 
 // Every span has a longest length, so that unclosed marks cannot make a long answer slow.
 const SPAN = new RegExp(
@@ -66,7 +67,7 @@ function block(lines, at, depth) {
 }
 
 function endOf(lines, at, belongs) {
-  while (at < lines.length && belongs(lines[at])) at++;
+  while (at < lines.length && belongs(lines[at], at)) at++;
   return at;
 }
 
@@ -87,7 +88,8 @@ function list(lines, at, depth) {
   const element = first ? h("ol", { start: Number(first) }) : h("ul");
   for (let item; at < lines.length && (item = ITEM.exec(lines[at])); ) {
     if (Boolean(item[2]) !== Boolean(first) || RULE.test(lines[at])) break;
-    const end = endOf(lines, at + 1, (line) => !line.trim() || indentOf(line) > indent + 1);
+    const runsOn = (line, index) => lines[index - 1].trim() && !STARTS.some((start) => start.test(line));
+    const end = endOf(lines, at + 1, (line, index) => !line.trim() || indentOf(line) > indent + 1 || runsOn(line, index));
     const inner = lines.slice(at + 1, end).map((line) => dedent(line, item[0].length));
     element.append(h("li", {}, blocks([lines[at].slice(item[0].length), ...inner], depth + 1)));
     at = end;

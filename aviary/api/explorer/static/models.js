@@ -40,7 +40,7 @@ function describe(model, name) {
     "KV tokens": format.count(load.kv_tokens_in_use),
   };
   const figure = ([label, value]) => h("div", {}, h("dt", {}, label), h("dd", {}, value));
-  const tryIt = h("a", { href: `#chat/${encodeURIComponent(model.id)}`, class: "button" }, "Try it");
+  const tryIt = h("a", { href: `#chat?model=${encodeURIComponent(model.id)}`, class: "button" }, "Try it");
   return [
     h("header", {}, h("h3", {}, name), badge(model.state)),
     h(

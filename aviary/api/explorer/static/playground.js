@@ -28,7 +28,8 @@ export class Playground {
     Object.assign(this, { view, title, subtitle, lanes: new Lanes(view.id, ...lanes) });
     const settings = iconButton("sliders", "Settings", toggleSettings);
     settings.setAttribute("aria-controls", "settings");
-    const tools = h("div", { class: "tools" }, iconButton("new", "New conversation", () => this.#clear()), settings);
+    const fresh = { class: "quiet", "aria-label": "New conversation", onclick: () => this.#clear() };
+    const tools = h("div", { class: "tools" }, h("button", fresh, icon("new"), h("span", {}, "New")), settings);
     const composer = h("form", { class: "composer" }, this.#input, this.#submit);
     const keys = h("p", { class: "keys hint" }, "Enter sends · Shift+Enter adds a line · Esc stops");
     view.append(h("div", { class: "toolbar" }, this.lanes.element, tools), this.#scroller, composer, keys, this.#progress);

@@ -92,7 +92,10 @@ panel.addEventListener("keydown", (event) => {
   event.stopPropagation();
   toggleSettings();
 });
-// On a narrow screen the panel would cover the page.
+// On a narrow screen the panel covers the page, so it gives way.
+addEventListener("pointerdown", ({ target }) => {
+  if (!wide.matches && !panel.hidden && !target.closest("#settings, [aria-controls=settings]")) toggleSettings();
+});
 wide.addEventListener("change", () => {
   isOpen &&= wide.matches;
   showSettings(!panel.hidden);

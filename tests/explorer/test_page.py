@@ -1,0 +1,182 @@
+"""The page in a real browser, over tiny models."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+from playwright.sync_api import expect
+
+from aviary.config.service import ApiKey, digest_key
+from tests.support.browser import Explorer, chromium
+from tests.support.local import serving
+
+KEY = "sk-explorer"
+
+MARKDOWN = {
+    "# Owls\n**a** *b* ***c*** ~~d~~ `<e>`": (
+        "<h3>Owls</h3><p><strong>a</strong> <em>b</em> <strong><em>c</em></strong> <del>d</del> "
+        "<code>&lt;e&gt;</code></p>"
+    ),
+    "**a *b* c** \\*d\\*": "<p><strong>a <em>b</em> c</strong> *d*</p>",
+    "2 * 3 * 4, a*b*c, snake_case_name, __init__, **open": (
+        "<p>2 * 3 * 4, a*b*c, snake_case_name, __init__, **open</p>"
+    ),
+    "3. a\nb\n\n   - c\n4. d\n\ne": (
+        '<ol start="3"><li><p>a\nb</p><ul><li><p>c</p></li></ul></li><li><p>d</p></li></ol><p>e</p>'
+    ),
+    "> a\n> b\n\n---": "<blockquote><p>a\nb</p></blockquote><hr>",
+    "a | b\n-|-:\n1 | x \\| y": (
+        '<table><thead><tr><th>a</th><th class="right">b</th></tr></thead>'
+        '<tbody><tr><td>1</td><td class="right">x | y</td></tr></tbody></table>'
+    ),
+    "[a](javascript:alert(1)) [b](data:text/html,x) [c](//a.test)": (
+        "<p>[a](javascript:alert(1)) [b](data:text/html,x) [c](//a.test)</p>"
+    ),
+    '![a](https://a.test/"x)': (
+        '<p><a href="https://a.test/&quot;x" title="https://a.test/&quot;x" target="_blank" '
+        'rel="noopener noreferrer">a</a></p>'
+    ),
+}
+RENDER = """async (text) => {
+  const { renderMarkdown } = await import("./explorer/static/markdown.js");
+  return renderMarkdown(text).map((element) => element.outerHTML).join("");
+}"""
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="module")
+def url(flock, tmp_path_factory):
+    keys = (ApiKey(digest=digest_key(KEY.encode())),)
+    with serving(flock, keys=keys, state=str(tmp_path_factory.mktemp("state"))) as url:
+        yield url
+
+
+@pytest.fixture
+def explorer(browser, url):
+    with Explorer(browser, url) as explorer:
+        explorer.open("chat")
+        explorer.sign_in(KEY)
+        expect(explorer.page.get_by_role("combobox")).to_be_visible()
+        explorer.page.get_by_label("Max tokens").fill("6")
+        yield explorer
+
+
+def test_markup_stays_text_and_markdown_is_drawn(explorer):
+    page, markup = explorer.page, "<script>alert(1)</script><img src=x onerror=alert(1)>"
+    answer = explorer.make_say(f"{markup}\n```html\n  <b>*x*</b>")  # The fence is still open.
+    assert answer.locator(".prose p").inner_text() == markup
+    explorer.button("Copy code").click()
+    expect(page.get_by_text("Copied")).to_be_visible()
+    assert explorer.clipboard() == "  <b>*x*</b>"
+    assert {text: page.evaluate(RENDER, text) for text in MARKDOWN} == MARKDOWN
+    for piece in (">", "- ", "*a ", "[", "`", " ", "[a](", "_a "):
+        assert "end" in page.evaluate(RENDER, piece * 10_000 + "end")
+
+    explorer.open("models")
+    owl = page.get_by_role("article", name="<b>owl's")
+    expect(owl).to_contain_text("<img src=x onerror=alert(1)>")
+    assert owl.get_by_role("link").all_inner_texts() == ["Try it"]
+    owl.get_by_role("link").click()
+    expect(page.get_by_role("combobox")).to_have_value("<b>owl's")
+    assert page.locator("main script, main b b, main img:not([src$='logo.svg'])").count() == 0
+
+
+def test_settings_reach_the_model_and_the_copied_code_runs(explorer):
+    page, prompt = explorer.page, 'It\'s "$HOME" `pwd` \\n\n! é 🐦'
+    settings = {"System message": "Be brief.", "Temperature": "0", "Top-k": "5", "Stop at": "zzz\n\\n\\n"}
+    for label, value in settings.items():
+        page.get_by_label(label).fill(value)
+    explorer.make_say("First.")
+    explorer.ask(prompt)
+    explorer.button("Copy answer").last.click()
+    expect(page.get_by_text("Copied")).to_be_visible()
+    text, sent = explorer.clipboard(), explorer.requests[-1]
+    assert [turn["content"] for turn in sent["messages"]] == ["Be brief.", "Say it.", "First.", prompt]
+    assert [sent.get(name) for name in ("temperature", "top_k", "top_p", "stop")] == [
+        0,
+        5,
+        None,
+        ["zzz", "\n\n"],
+    ]
+
+    def run_copy(language, *interpreter):
+        page.get_by_text(language, exact=True).click()
+        explorer.button("Copy").click()
+        expect(explorer.button("Copied")).to_be_visible()
+        code = explorer.clipboard()
+        assert KEY not in code
+        env = os.environ | {"AVIARY_API_KEY": KEY, "no_proxy": "127.0.0.1"}
+        return subprocess.run([*interpreter, "-c", code], env=env, capture_output=True, check=True).stdout
+
+    explorer.button("Copy as curl or Python").last.click()
+    assert json.loads(run_copy("curl", "sh"))["choices"][0]["message"]["content"] == text
+    assert run_copy("Python", sys.executable).decode() == text
+
+
+def test_three_models_keep_their_own_threads_and_errors(explorer):
+    page = explorer.page
+    explorer.open("compare")
+    explorer.button("Add model").click()
+    expect(explorer.button("Add model")).to_be_hidden()
+    page.get_by_label("Model 3", exact=True).select_option("dodo")
+    expect(explorer.ask("Once", ignore_eos=True)).to_contain_text(["Reached the token limit"] * 3)
+    explorer.requests.clear()
+    answers = explorer.ask("upon " * 3000)
+    sent = {request["model"]: request for request in explorer.requests}
+    assert sent["birds/wren"]["messages"][1] != sent["birds/lark"]["messages"][1]
+    assert sent["dodo"]["prompt"].startswith("upon")
+    expect(answers.get_by_role("alert")).to_contain_text(["tokens"] * 3)
+    assert page.get_by_role("group", name="Vote").count() == 1  # There is no vote on errors.
+
+    page.route("**/chat/completions", lambda route: route.fulfill(body=": the connection is cut\n\n"))
+    explorer.button("Answer again").first.click()
+    expect(answers.first.get_by_role("alert")).to_contain_text("connection broke")
+
+
+def test_by_keyboard_at_phone_width(browser, url):
+    with Explorer(browser, url, viewport={"width": 320, "height": 640}, color_scheme="dark") as explorer:
+        page, keys = explorer.page, explorer.page.keyboard
+
+        def press(target):
+            for _ in range(40):
+                if target.evaluate("(element) => element === document.activeElement"):
+                    return keys.press("Enter")
+                keys.press("Tab")
+            pytest.fail(f"Tab never reaches {target}.")
+
+        explorer.open("chat")
+        explorer.sign_in("sk-wrong")
+        expect(page.get_by_text("does not know that key")).to_be_visible()
+        explorer.sign_in(f" {KEY} ")
+        expect(page.get_by_role("dialog")).to_be_hidden()
+        press(page.get_by_role("link", name="Compare"))
+        expect(page.get_by_label("Model 2")).to_be_visible()
+        press(explorer.button("Settings"))
+        page.get_by_label("Max tokens").fill("6")
+        keys.press("Escape")
+        expect(explorer.button("Settings")).to_be_focused()
+        explorer.ask("w" * 200, ignore_eos=True)
+        press(explorer.button("A tie"))
+        expect(explorer.button("A tie")).to_have_attribute("aria-pressed", "true")
+
+        too_wide = """() => [...document.querySelectorAll("html, .report, .scroller")]
+            .filter((box) => box.scrollWidth > box.clientWidth).length"""
+        for view, words in (("Compare", "Counted"), ("Models", "Replicas"), ("Leaderboard", "1000")):
+            press(page.get_by_role("link", name=view, exact=True))
+            expect(page.get_by_role("region", name=view)).to_contain_text(words)
+            assert page.evaluate(too_wide) == 0
+
+        dark, light = (re.compile(rf"rgb\({digits},") for digits in (r"\d\d", r"2\d\d"))
+        expect(page.locator("body")).to_have_css("background-color", dark)
+        press(explorer.button("Switch theme"))
+        page.reload()
+        expect(page.locator("body")).to_have_css("background-color", light)
+        expect(page.get_by_role("row")).to_have_count(2)  # The tab still has its key.

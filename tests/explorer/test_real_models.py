@@ -1,0 +1,55 @@
+"""The whole way: Chromium, two routers, and two real models behind a key."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.browser import Explorer, chromium
+from tests.support.checkpoints import SMOL, download
+from tests.support.service import Service
+
+LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+KEY = "sk-explorer"
+
+
+@pytest.mark.slow
+def test_compare_stop_vote_and_see_the_leaderboard(tmp_path_factory, smol):
+    folder = tmp_path_factory.mktemp("explorer")
+    with chromium() as browser, Service(folder, {"AVIARY_API_KEY": KEY}) as service:
+        download(LARGER)
+        service.start(SMOL, LARGER, flags=["--routers", "2", "--state", str(folder / "state")])
+        with Explorer(browser, service.url) as explorer:
+            page = explorer.page
+            explorer.open("compare")
+            explorer.sign_in(KEY)
+            page.get_by_label("Temperature").fill("0")
+
+            answers = explorer.ask("What is the capital of France?", max_tokens=24)
+            expect(answers.locator(".prose")).to_contain_text(["Paris", "Paris"])
+            timed = re.compile(r"\d m?s to first token.*\d tokens/s")
+            expect(answers.locator(".stats")).to_contain_text([timed, timed])
+            explorer.button("SmolLM2-360M-Instruct").click()
+            expect(page.locator(".winner")).to_have_attribute("aria-label", LARGER)
+
+            script = "<script>document.title = 'ran'</script>"
+            expect(explorer.make_say(script).locator(".prose")).to_have_text([script, script])
+            assert (page.locator("main script").count(), page.title()) == (0, "Compare · Aviary Explorer")
+
+            answers = explorer.send("Tell a long story.", ignore_eos=True, max_tokens=8000)
+            expect(answers.locator(".stats")).to_contain_text(["tokens/s", "tokens/s"])
+            explorer.open("models")
+            card = page.get_by_role("article", name=LARGER)
+            expect(card).to_contain_text(re.compile("ready.*Replicas1 of 1Running1.*1 worker"))
+            explorer.open("compare")
+            explorer.button("Stop").click()
+            expect(answers.locator(".ending")).to_have_text(["Stopped", "Stopped"])
+            assert all(answers.locator(".prose").all_inner_texts())
+            explorer.open("models")
+            expect(page.locator(".model dl")).to_contain_text(["Running0", "Running0"], timeout=30_000)
+
+            explorer.open("leaderboard")
+            rows = page.locator(".board tbody tr")
+            expect(rows).to_contain_text(["360M", "135M"])
+            assert rows.first.locator("td").all_inner_texts()[2:5] == ["1", "100%", "0"]
+        assert (folder / "state/votes.sqlite3").is_file()

@@ -1,0 +1,90 @@
+"""Drives the Explorer in a headless Chromium that can reach only loopback."""
+
+import json
+import shutil
+from contextlib import contextmanager
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+_FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--no-proxy-server",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+
+expect.set_options(timeout=90_000)
+
+
+@contextmanager
+def chromium():
+    if not (path := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("Chromium is not on PATH.")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=_FLAGS)
+
+
+class Explorer:
+    """On leaving, checks that no script failed, and that the page kept to its policy and its origin."""
+
+    def __init__(self, browser, url, **context):
+        self.url, self.requests, self._faults, self._extra = url, [], [], {}
+        permissions = ["clipboard-read", "clipboard-write"]
+        self.page = browser.new_context(permissions=permissions, **context).new_page()
+        self.page.on("pageerror", self._faults.append)
+        self.page.on("dialog", self._faults.append)
+        self.page.on("request", lambda sent: sent.url.startswith(url) or self._faults.append(sent.url))
+        self.page.on("console", self._hear)
+        self.page.route("**/completions", self._amend)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.page.context.close()
+        assert self._faults == []
+
+    def _hear(self, message):
+        if message.type == "error" and not message.text.startswith("Failed to load resource"):
+            self._faults.append(message.text)
+
+    def _amend(self, route):
+        self.requests.append(route.request.post_data_json)
+        route.continue_(post_data=json.dumps(self.requests[-1] | self._extra))
+
+    def open(self, view):
+        self.page.goto(f"{self.url}/explorer#{view}")
+
+    def button(self, name):
+        return self.page.get_by_role("button", name=name, exact=True)
+
+    def sign_in(self, key):
+        self.page.get_by_placeholder("Paste your key").fill(key)
+        self.page.keyboard.press("Enter")
+
+    def send(self, prompt, **extra):
+        """`extra` is added to the requests on their way. Returns the round's answers."""
+        self._extra = extra
+        expect(self.page.get_by_role("combobox").first).to_be_visible()
+        self.page.get_by_role("textbox", name="Message", exact=True).fill(prompt)
+        self.page.keyboard.press("Enter")
+        latest = self.page.locator(".round:visible").last
+        expect(latest.locator(".prompt")).to_have_text(prompt)
+        return latest.get_by_role("article")
+
+    def ask(self, prompt, **extra):
+        answers = self.send(prompt, **extra)
+        expect(self.button("Send")).to_be_visible()
+        return answers
+
+    def make_say(self, text):
+        """A grammar leaves the models no other answer."""
+        return self.ask("Say it.", structured_outputs={"choice": [text]}, max_tokens=1500)
+
+    def clipboard(self):
+        return self.page.evaluate("navigator.clipboard.readText()")
