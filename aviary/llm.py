@@ -15,9 +15,9 @@ from tqdm.auto import tqdm
 
 from aviary.config.schema import ModelConfig
 from aviary.engine.request import Prepared, Request
-from aviary.errors import AviaryError, InvalidRequest, ModelNotFound, SetupError
+from aviary.errors import AviaryError, InvalidRequest, SetupError
 from aviary.offline.child import ChildStepper
-from aviary.offline.parameters import as_plain, is_conversation, read_request
+from aviary.offline.parameters import as_plain, check_adapter, is_conversation, read_request
 from aviary.offline.results import Form, Reader, Result, Update, make_result
 from aviary.offline.session import Session
 from aviary.offline.source import one_model, save_checkpoint
@@ -149,10 +149,8 @@ class LLM:
         return self._open
 
     def _prepare(self, prompt: Any, chat: bool, parameters: Mapping[str, Any]) -> tuple[Request, Prepared]:
-        parameters, adapters = dict(parameters), self._config.served_ids[1:]
-        if (adapter := parameters.pop("adapter", None) or "") not in ("", *adapters):
-            known = ", ".join(adapters) or "none"
-            raise ModelNotFound(f"There is no adapter {adapter!r}. The model has: {known}.", param="adapter")
+        parameters = dict(parameters)
+        adapter = check_adapter(parameters.pop("adapter", None), self._config.served_ids[1:])
         request = replace(read_request(prompt, parameters, chat=chat), adapter=adapter)
         return request, self._session.prepare(request)
 

@@ -17,7 +17,7 @@ from typing import Any
 from aviary.config.schema import ModelConfig
 from aviary.engine.request import Delta, Job, Prepared, Request
 from aviary.errors import AviaryError, SetupError, Unavailable
-from aviary.offline.cluster import open_cluster
+from aviary.offline.cluster import Cluster
 from aviary.offline.stepper import Stepper
 from aviary.serving.messages import JobKey
 
@@ -90,7 +90,7 @@ def _load(config: ModelConfig, address: str | None, cleanup: ExitStack) -> Stepp
         from aviary.offline.local import LocalStepper
 
         return LocalStepper(config)
-    cluster = cleanup.enter_context(open_cluster(address))
+    cluster = Cluster(address, cleanup)
     from aviary.offline.sharded import ShardedStepper
     from aviary.serving.preflight import check_models
 

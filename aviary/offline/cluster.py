@@ -1,7 +1,6 @@
 """The Ray cluster of a batch job or a sharded `LLM`: the one named, or a private one."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from aviary.errors import SetupError
@@ -25,12 +24,12 @@ class Cluster:
 
         self.capacity: Capacity = this_machine() if self._private else connected_cluster()
 
+    def free_nodes(self) -> list[dict[str, float]]:
+        """What nobody has reserved, and what the autoscaler may add."""
+        from aviary.serving.ray_private import free_resources
+
+        return self.capacity.nodes if self._private else [*free_resources().values(), *self.capacity.addable]
+
     def start(self) -> None:
         if self._private:
             self._cleanup.enter_context(self._private.running(None, self.capacity.nodes[0]))
-
-
-@contextmanager
-def open_cluster(address: str | None) -> Iterator[Cluster]:
-    with ExitStack() as cleanup:
-        yield Cluster(address, cleanup)

@@ -1,6 +1,6 @@
 """From a Python caller's prompt and keywords to the internal request. They are those of the HTTP routes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -17,7 +17,7 @@ from aviary.api.openai.messages import (
     read_tools,
 )
 from aviary.engine.request import Request
-from aviary.errors import InvalidRequest, UnsupportedParameter
+from aviary.errors import InvalidRequest, ModelNotFound, UnsupportedParameter
 
 _DEFAULT_MAX_TOKENS = 16  # As on /v1/completions.
 _NOT_KEYWORDS = ("model", "prompt", "messages", "stream", "stream_options")
@@ -52,6 +52,13 @@ def is_conversation(prompt: Any) -> bool:
 
 def as_conversation(prompt: Any) -> Any:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def check_adapter(adapter: Any, known: Sequence[str]) -> str:
+    if adapter is not None and adapter not in known:
+        listed = ", ".join(known) or "none"
+        raise ModelNotFound(f"There is no adapter {adapter!r}. The model has: {listed}.", param="adapter")
+    return adapter or ""
 
 
 def read_request(prompt: Any, parameters: Mapping[str, Any], *, chat: bool) -> Request:

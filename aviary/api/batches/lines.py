@@ -34,10 +34,14 @@ class Line(NamedTuple):
     def is_blank(self) -> bool:
         return not self.text.strip().strip("\0\x1a")
 
+    @property
+    def is_decoded(self) -> bool:
+        return _UNDECODABLE not in self.text
+
     def checked(self) -> str:
         if len(self.text) > self.limit:
             raise InvalidRequest(f"The line is longer than the limit of {self.limit:,} characters.")
-        if _UNDECODABLE in self.text:
+        if not self.is_decoded:
             raise InvalidRequest("The line is not valid UTF-8. Save the file as UTF-8.")
         return self.text
 

@@ -1,0 +1,66 @@
+"""Records as Arrow columns."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import parquet
+
+from aviary.api.batches.lines import json_line
+from aviary.api.openai.wire import Json
+
+_ERROR = pa.struct({"code": pa.string(), "message": pa.string(), "param": pa.string(), "line": pa.int64()})
+_TYPES = {
+    "text": pa.string(),
+    "texts": pa.list_(pa.string()),
+    "count": pa.int64(),
+    "vector": pa.list_(pa.float32()),
+    "error": _ERROR,
+    "json": None,
+}
+_MISFITS = (pa.ArrowException, OverflowError, TypeError)
+
+Types = Mapping[str, pa.DataType | None]  # None stands for JSON text.
+
+
+def result_types(kinds: Mapping[str, str]) -> Types:
+    return {name: _TYPES[kind] for name, kind in kinds.items()}
+
+
+def with_columns(table: pa.Table | None, rows: Sequence[Json], types: Types) -> pa.Table:
+    columns = {name: _array([row.get(name) for row in rows], kind) for name, kind in types.items()}
+    if table is None:
+        return pa.table(columns)
+    for name, column in columns.items():
+        table = table.append_column(name, column)
+    return table
+
+
+def _array(values: list[Any], kind: pa.DataType | None) -> pa.Array:
+    if kind is None:
+        values = [value if value is None or isinstance(value, str) else json_line(value) for value in values]
+    return pa.array(values, pa.string() if kind is None else kind)
+
+
+def infer_types(chunks: Callable[[], Iterable[Sequence[Json]]]) -> Types:
+    """A column whose values have no one type that Parquet can hold becomes JSON text."""
+    types: dict[str, pa.DataType | None] = {}
+    for check in (_widened, _confirmed):
+        for rows in chunks():
+            for name in dict.fromkeys(name for row in rows for name in row):
+                kind, types[name] = types.get(name, pa.null()), None
+                if kind is not None:
+                    with suppress(*_MISFITS):
+                        types[name] = check(kind, [row.get(name) for row in rows])
+    return types
+
+
+def _widened(kind: pa.DataType, values: list[Any]) -> pa.DataType:
+    schemas = [pa.schema({"column": each}) for each in (kind, pa.array(values).type)]
+    return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
+
+
+def _confirmed(kind: pa.DataType, values: list[Any]) -> pa.DataType:
+    parquet.write_table(pa.table({"column": pa.array(values, kind)}), pa.MockOutputStream())
+    return kind

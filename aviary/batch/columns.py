@@ -1,0 +1,30 @@
+"""Finds a column by its name, in any case."""
+
+from collections.abc import Iterable, Sequence
+
+from aviary.errors import InvalidRequest
+
+DEFAULT_COLUMNS = ("prompt", "messages")
+
+_MOST_LISTED = 20
+
+
+def fold(name: str) -> str:
+    return name.strip().casefold()
+
+
+def find_columns(names: Iterable[str], wanted: Sequence[str]) -> dict[str, str]:
+    """Return the wanted columns that are there, each with its name as it is spelt."""
+    names = list(names)
+    spellings = {fold(name): name for name in names}
+    return {
+        name: name if name in names else spellings[fold(name)] for name in wanted if fold(name) in spellings
+    }
+
+
+def no_such_column(wanted: Sequence[str], names: Iterable[str], option: str = "--column") -> InvalidRequest:
+    listed = ", ".join(repr(name[:40]) for name in list(names)[:_MOST_LISTED]) or "none"
+    return InvalidRequest(
+        f"there is no column {' or '.join(map(repr, wanted))}. The columns are: {listed}. "
+        f"Name the one with the prompts in {option}."
+    )

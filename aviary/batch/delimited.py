@@ -1,0 +1,94 @@
+"""CSV, with whatever a spreadsheet puts between its cells and above its header."""
+
+import csv
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+from typing import NamedTuple
+
+from aviary.api.batches.lines import Line
+from aviary.api.batches.rows import Entry
+from aviary.batch.columns import fold, no_such_column
+from aviary.errors import InvalidRequest
+
+_DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"  # With one column there is no telling, and a comma is part of the prompt.
+_HEADER_WITHIN = 20  # Lines.
+
+
+class Header(NamedTuple):
+    line: int
+    names: list[str]
+    delimiter: str
+    is_spaced: bool  # A space follows each delimiter.
+
+
+def find_header(lines: Sequence[Line], wanted: Sequence[str]) -> Header | None:
+    for line in lines:
+        for delimiter in (_NO_DELIMITER, *_DELIMITERS):
+            try:
+                cells = next(csv.reader([line.text], delimiter=delimiter, skipinitialspace=True), [])
+            except csv.Error:
+                continue
+            if {*map(fold, cells)} & {*map(fold, wanted)}:
+                return Header(
+                    line.number, [cell.strip() for cell in cells], delimiter, f"{delimiter} " in line.text
+                )
+    return None
+
+
+def read_table(lines: Iterator[Line], wanted: Sequence[str]) -> Iterator[Entry]:
+    if not (top := list(islice((line for line in lines if not line.is_blank), 1))):
+        return
+    top += islice(lines, _HEADER_WITHIN)
+    csv.field_size_limit(top[0].limit)
+    if not (header := find_header(top, wanted)):
+        delimiter = max(_DELIMITERS, key=top[0].text.count)
+        raise no_such_column(wanted, [cell.strip(' "') for cell in top[0].text.split(delimiter)])
+    if repeated := [name for name, count in Counter(header.names).items() if name and count > 1]:
+        raise InvalidRequest(f"line {header.line}: two columns are named {repeated[0]!r}. Rename one.")
+    body = chain((line for line in top if line.number > header.line), lines)
+    for number, cells in _records(body, header):
+        if isinstance(cells, InvalidRequest):
+            yield Entry(number, {}, cells)
+        elif any(cell.strip() for cell in cells) and [cell.strip() for cell in cells] != header.names:
+            yield _entry(number, cells, header)
+
+
+def _entry(number: int, cells: list[str], header: Header) -> Entry:
+    names = header.names
+    if any(cell.strip() for cell in cells[len(names) :]):
+        problem = f"The row has {len(cells)} cells, and the header {len(names)}."
+        return Entry(number, {}, InvalidRequest(f"{problem} Quote cells that have a {header.delimiter!r}."))
+    padded = zip(names, chain(cells, [""] * len(names)), strict=False)
+    values = {name or f"column_{n}": cell for n, (name, cell) in enumerate(padded, 1) if name or cell}
+    return Entry(number, values)
+
+
+def _records(lines: Iterator[Line], header: Header) -> Iterator[tuple[int, list[str] | InvalidRequest]]:
+    """A quote that is never closed spoils only its own line: those that it swallowed are read again."""
+    again: deque[Line] = deque()
+    taken: list[Line] = []
+
+    def texts() -> Iterator[str]:
+        while line := again.popleft() if again else next(lines, None):
+            if taken or not line.is_blank:
+                taken.append(line)
+                yield f"{line.checked()}\n"
+
+    while True:
+        try:
+            for cells in csv.reader(
+                texts(), delimiter=header.delimiter, skipinitialspace=header.is_spaced, strict=True
+            ):
+                yield taken[0].number, cells
+                taken.clear()
+            return
+        except InvalidRequest as error:
+            yield taken[0].number, error
+        except csv.Error as error:
+            cause = "a cell is too long" if "field limit" in str(error) else "its quotes do not pair up"
+            advice = 'Quote a whole cell, and write a " inside it twice.'
+            yield taken[0].number, InvalidRequest(f"The row is not valid CSV: {cause}. {advice}")
+            again.extendleft(reversed(taken[1:]))
+        taken.clear()

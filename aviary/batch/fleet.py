@@ -1,0 +1,156 @@
+"""Shares rows among a job's instances, one at a time, so that no block's boundary leaves an engine idle."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RuntimeEnvSetupError
+
+from aviary.api.batches.journal import Finished
+from aviary.api.batches.rows import Row, Shape, finish
+from aviary.batch.instance import Standing
+from aviary.config.schema import ModelConfig
+from aviary.errors import AviaryError, SetupError
+from aviary.serving.channel import Address, Channel, listen
+
+# Losses of an engine with the row in it. A suspect runs alone, so that the next loss tells who is to blame.
+SUSPECT_AFTER = 2
+GIVE_UP_AFTER = 3
+
+Notice = Finished | Standing | SetupError
+
+
+def rows_in_flight(config: ModelConfig) -> int:
+    """For each instance: a full batch, and enough behind it to cover the way there and back."""
+    return config.deployment_config.max_ongoing_requests * 3 // 2 + 1
+
+
+@dataclass(slots=True)
+class _Task:
+    row: Row
+    done: asyncio.Future[Finished] = field(default_factory=asyncio.Future)
+    losses: int = 0
+
+
+@dataclass(slots=True)
+class _Link:
+    standing: Standing
+    channel: Channel | None = None
+    tasks: dict[int, _Task] = field(default_factory=dict)
+
+    @property
+    def has_suspect(self) -> bool:
+        return len(self.tasks) == 1 and next(iter(self.tasks.values())).losses >= SUSPECT_AFTER
+
+
+class Fleet:
+    def __init__(
+        self, instances: Sequence[Any], window: int, shape: Shape, notify: Callable[[Notice], None]
+    ) -> None:
+        self._instances, self._window, self._shape, self._notify = instances, window, shape, notify
+        self._links = [_Link(Standing(number, "starting", "")) for number in range(len(instances))]
+        self._queue: deque[_Task] = deque()
+        self._keys = count()
+        self._failure: SetupError | None = None
+
+    async def open(self) -> None:
+        self._server, address = await listen(ray.util.get_node_ip_address(), self._attend)
+        self._calls = [asyncio.create_task(self._call(n, address)) for n in range(len(self._instances))]
+
+    async def answer(self, rows: Sequence[Row]) -> list[Finished]:
+        if self._failure:
+            raise self._failure
+        tasks = [_Task(row) for row in rows]
+        for task in tasks:
+            if task.row.error:
+                self._finish(task, finish(task.row, task.row.error, self._shape))
+            else:
+                self._queue.append(task)
+        self._fill()
+        return await asyncio.gather(*(task.done for task in tasks))
+
+    def fail(self, error: SetupError) -> None:
+        self._failure = error
+        self._notify(error)
+        for task in [*self._queue, *(task for link in self._links for task in link.tasks.values())]:
+            if not task.done.done():
+                task.done.set_exception(error)
+        self._queue.clear()
+
+    async def _call(self, number: int, address: Address) -> None:
+        """Ray makes the call again if it restarts the instance. It returns if the connection breaks."""
+        try:
+            while True:
+                await self._instances[number].attend.remote(address, self._shape)
+        except (RayError, OSError) as error:
+            is_environment = isinstance(error, RuntimeEnvSetupError)  # Its text may quote secrets.
+            cause = (
+                "runtime_env could not be set up" if is_environment else str(error).strip().splitlines()[-1]
+            )
+            self._update(Standing(number, "failed", cause))
+
+    async def _attend(self, channel: Channel) -> None:
+        messages = aiter(channel)
+        with suppress(StopAsyncIteration):
+            first: Standing = await anext(messages)
+            link = self._links[first.instance]
+            self._disconnect(link)  # A node that froze never closed its connection.
+            link.channel = channel
+            self._update(first)
+            async for message in messages:
+                if link.channel is not channel:
+                    return
+                if isinstance(message, Standing):
+                    self._update(message)
+                elif task := link.tasks.pop(message[0], None):
+                    self._finish(task, message[1])
+                    self._fill()
+            if link.channel is channel:
+                self._disconnect(link)
+
+    def _disconnect(self, link: _Link) -> None:
+        if link.channel:
+            link.channel.close()
+            link.channel = None
+            self._update(Standing(link.standing.instance, "lost", "Its rows go to the others."))
+
+    def _update(self, standing: Standing) -> None:
+        link = self._links[standing.instance]
+        if standing != link.standing:
+            link.standing = standing
+            self._notify(standing)
+        if standing.state != "ready":
+            self._take_back(link)
+        if all(each.standing.state == "failed" for each in self._links):
+            self.fail(SetupError(f"The model cannot start: {standing.detail}"))
+        self._fill()
+
+    def _take_back(self, link: _Link) -> None:
+        tasks, link.tasks = link.tasks, {}
+        for task in reversed(tasks.values()):
+            task.losses += 1
+            if task.losses < GIVE_UP_AFTER:
+                self._queue.appendleft(task)
+            else:
+                error = AviaryError("Workers kept failing while they ran this row, so it is not tried again.")
+                self._finish(task, finish(task.row, error, self._shape))
+
+    def _finish(self, task: _Task, finished: Finished) -> None:
+        if not task.done.done():
+            task.done.set_result(finished)
+            self._notify(finished)
+
+    def _fill(self) -> None:
+        while self._queue:
+            ready = [link for link in self._links if link.standing.state == "ready" and not link.has_suspect]
+            link = min(ready, key=lambda each: len(each.tasks), default=None)
+            room = 1 if self._queue[0].losses >= SUSPECT_AFTER else self._window
+            if not link or not link.channel or len(link.tasks) >= room:
+                return
+            task = link.tasks[key := next(self._keys)] = self._queue.popleft()
+            link.channel.send((key, task.row))

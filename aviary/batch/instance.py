@@ -1,0 +1,171 @@
+"""One of a job's engines: a Ray actor that owns a worker group, and answers rows as the routes would."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from typing import Any, NamedTuple, cast
+
+import ray
+
+from aviary.api.backend import Backend, ModelCard
+from aviary.api.batches.rows import Row, Shape, answer, finish
+from aviary.api.call import Call
+from aviary.api.gate import as_known_error
+from aviary.api.openai.wire import Json
+from aviary.config.service import ServiceConfig
+from aviary.engine.request import Delta, Prepared, Request
+from aviary.errors import AviaryError
+from aviary.serving.channel import Address, Channel, connect
+from aviary.serving.environment import prepare_process
+from aviary.serving.messages import Cancel, News, Submit
+from aviary.serving.supervisor import Supervisor
+from aviary.serving.table import Release
+
+_REPORT_S = 2
+
+
+class Standing(NamedTuple):
+    """An instance that is not ready has dropped its rows."""
+
+    instance: int
+    state: str
+    detail: str
+
+
+def start_instances(release: Release, count: int) -> list[Any]:
+    """They reserve nothing, their workers do, so Ray can always restart one whose node is lost."""
+    actor_class: Any = ray.remote(Instance)
+    actor_class = actor_class.options(
+        num_cpus=0,
+        max_restarts=-1,
+        max_task_retries=-1,
+        scheduling_strategy="SPREAD",
+        runtime_env=release.config.engine_config.runtime_env or None,
+    )
+    return [actor_class.remote(release, number) for number in range(count)]
+
+
+class _Run:
+    """Nobody reads a row before its end, so its deltas are only added up."""
+
+    def __init__(self, prepared: Prepared, on_close: Callable[[bool], None]) -> None:
+        self.prepared = prepared
+        self._wholes = [Delta() for _ in prepared.jobs]
+        self._unfinished = len(prepared.jobs)
+        self._ended = asyncio.Event()
+        self._on_close = on_close
+
+    def receive(self, index: int, delta: Delta) -> None:
+        self._wholes[index].extend(delta)
+        self._unfinished -= delta.is_last
+        if delta.error or not self._unfinished:
+            self._ended.set()
+
+    async def deltas(self) -> AsyncIterator[tuple[int, Delta]]:
+        await self._ended.wait()
+        if error := next((whole.error for whole in self._wholes if whole.error), None):
+            raise error
+        for news in enumerate(self._wholes):
+            yield news
+
+    def close(self) -> None:
+        self._on_close(self._unfinished > 0)
+
+
+class _Engine:
+    """The part of a `Backend` that the generating routes use."""
+
+    def __init__(self, release: Release, on_change: Callable[[], None]) -> None:
+        self.supervisor = Supervisor(release, self._deliver, on_change)
+        self._supervising = asyncio.create_task(self.supervisor.run())
+        self._runs: dict[str, _Run] = {}
+        self._tickets = map(str, count())
+        config, footprint = release.config, release.footprint
+        assert footprint
+        card = ModelCard(
+            id=config.model_id,
+            created=0,
+            context=footprint.limits.context,
+            description=None,
+            url=None,
+            state="ready",
+            healthy=True,
+            config=config,
+            max_input=footprint.limits.max_input,
+            task=footprint.task,
+        )
+        self._cards = {each.id: each for each in card.with_adapters()}
+
+    def models(self) -> Mapping[str, ModelCard]:
+        return self._cards
+
+    async def start(self, model: str, request: Request) -> _Run:
+        group, ticket = self.supervisor.group, next(self._tickets)
+        assert group
+        request = replace(request, adapter=model) if self._cards[model].parent else request
+        prepare = partial(self.supervisor.intake.prepare, request, group.workers[0].limits)
+        prepared = await asyncio.to_thread(prepare)
+
+        def close(is_running: bool) -> None:
+            del self._runs[ticket]
+            if is_running:
+                group.send(Cancel(ticket))
+
+        self._runs[ticket] = _Run(prepared, close)
+        group.send(Submit(ticket, dict(enumerate(prepared.jobs))))
+        return self._runs[ticket]
+
+    def _deliver(self, news: News) -> None:
+        for (ticket, index), delta in news.deltas:
+            if run := self._runs.get(ticket):
+                run.receive(index, delta)
+
+
+class Instance:
+    async def __init__(self, release: Release, number: int) -> None:  # type: ignore[misc]
+        prepare_process()
+        os.environ.update(release.credentials)
+        self._number, self._service = number, ServiceConfig()
+        self._channel: Channel | None = None
+        self._rows: set[asyncio.Task[None]] = set()
+        self._engine: _Engine = _Engine(release, self._report)
+
+    async def attend(self, address: Address, shape: Shape) -> None:
+        """Answer a fleet's rows until it hangs up."""
+        self._drop_rows()
+        channel = self._channel = await connect(address)
+        reporting = asyncio.create_task(self._keep_reporting())
+        try:
+            async for key, row in channel:
+                if self._engine.supervisor.state == "ready":
+                    self._rows.add(task := asyncio.create_task(self._answer(key, row, shape, channel)))
+                    task.add_done_callback(self._rows.discard)
+        finally:
+            reporting.cancel()
+
+    async def _answer(self, key: int, row: Row, shape: Shape, channel: Channel) -> None:
+        outcome: Json | AviaryError
+        try:
+            outcome = await answer(row, Call(cast(Backend, self._engine), self._service))
+        except Exception as error:
+            outcome = as_known_error(error)
+        channel.send((key, finish(row, outcome, shape)))
+
+    async def _keep_reporting(self) -> None:
+        while True:
+            self._report()
+            await asyncio.sleep(_REPORT_S)
+
+    def _report(self) -> None:
+        supervisor = self._engine.supervisor
+        if supervisor.state != "ready":
+            self._drop_rows()
+        if self._channel:
+            self._channel.send(Standing(self._number, supervisor.state, supervisor.detail))
+
+    def _drop_rows(self) -> None:
+        for task in self._rows:
+            task.cancel()

@@ -1,0 +1,196 @@
+"""`aviary batch`: from an input file to an output file, with every finished row saved on the way."""
+
+import hashlib
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from filelock import FileLock, Timeout
+
+from aviary.api.batches.journal import Journal
+from aviary.api.batches.rows import Row
+from aviary.batch.checkpoint import Checkpoint, describe_model
+from aviary.batch.columns import DEFAULT_COLUMNS
+from aviary.batch.layouts import Layout
+from aviary.batch.location import Location
+from aviary.batch.output import output_format, write_output
+from aviary.batch.source import Source
+from aviary.batch.survey import choose_layout, count_rows
+from aviary.errors import InvalidRequest, SetupError
+from aviary.offline.cluster import Cluster
+from aviary.offline.source import one_model
+from aviary.weights.fetch import cache_folder
+
+if TYPE_CHECKING:
+    from aviary.batch.instance import Standing
+    from aviary.serving.table import Release
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Job:
+    model: str
+    input: str
+    output: str
+    parameters: Mapping[str, Any]
+    instances: int = 1
+    column: str | None = None
+    chat: bool = False
+    encoding: str | None = None
+    restart: bool = False
+    address: str | None = None
+
+
+@dataclass(slots=True, kw_only=True)
+class Progress:
+    """The tokens and seconds are this run's."""
+
+    rows: int
+    saved_rows: int
+    failed_rows: int
+    resumed_rows: int
+    input_tokens: int = 0
+    output_tokens: int = 0
+    generating_s: float = 0  # Since the first engine was ready.
+
+
+class Watcher(Protocol):
+    def note(self, text: str) -> None: ...
+
+    def show(self, progress: Progress) -> None: ...
+
+
+def run_job(job: Job, watcher: Watcher) -> Progress:
+    given, output = Location(job.input), Location(job.output)
+    output_format(output)
+    if given.absolute == output.absolute:
+        raise InvalidRequest(f"{job.output} is the input too. Choose another --output.")
+    config = one_model(job.model)
+    with ExitStack() as files, ExitStack() as processes:
+        scratch = files.enter_context(_scratch_file(output))
+        cluster = Cluster(job.address, processes)  # Its settings hold for S3 too.
+        from aviary.batch.plan import plan_release
+
+        with _blaming(given):
+            columns = [job.column] if job.column else DEFAULT_COLUMNS
+            source = files.enter_context(closing(Source(given, columns, job.encoding)))
+        release = plan_release(config, cluster.capacity, job.instances)
+        with _blaming(given):
+            layout = choose_layout(source, release, job.parameters, job.column, job.chat, watcher.note)
+            total = count_rows(source, layout, config, watcher.note)
+        settings = {
+            "input": source.digest,
+            "--column": job.column,
+            "--chat": job.chat,
+            "--encoding": job.encoding,
+        }
+        settings |= describe_model(config) | {
+            f"parameter {name}": value for name, value in job.parameters.items()
+        }
+        checkpoint = Checkpoint(output, settings, restart=job.restart)
+        if ending := checkpoint.ending:
+            watcher.note("This job has already finished. Add --restart to run it again.")
+            return Progress(
+                rows=total, saved_rows=total, failed_rows=ending["failed_rows"], resumed_rows=total
+            )
+        journal = files.enter_context(closing(checkpoint.open_journal()))
+        if output.store.size(output.stored_as) is not None:
+            watcher.note(f"Note: {job.output} will be replaced when the job has finished.")
+        tally = _Tally(journal, total, watcher)
+        if journal.rows < total:
+            rows = (row for row in layout.rows(source.entries()) if row.position not in journal)
+            _generate(rows, scratch, cluster, release, job.instances, layout, tally)
+        processes.close()
+        if journal.rows < total:
+            raise SetupError("Some rows were lost on their way. Run the command again to finish them.")
+        size = write_output(output, source, layout, journal.records())
+        checkpoint.finish(rows=total, failed_rows=journal.failed_rows, size=size)
+        return tally.progress
+
+
+class _Tally:
+    def __init__(self, journal: Journal, total: int, watcher: Watcher) -> None:
+        self.journal, self._watcher, self._before = journal, watcher, journal.usage
+        self._began: float | None = None
+        saved = journal.rows
+        self.progress = Progress(
+            rows=total, saved_rows=saved, failed_rows=journal.failed_rows, resumed_rows=saved
+        )
+        if saved:
+            watcher.note(f"Resuming: {saved:,} of {total:,} rows were saved before.")
+
+    def __call__(self, standing: "Standing | None") -> None:
+        if standing:
+            self._watcher.note(f"Instance {standing.instance}: {standing.state}. {standing.detail}".strip())
+            self._began = self._began or (time.monotonic() if standing.state == "ready" else None)
+        elif self._began:
+            self.progress = replace(
+                self.progress,
+                saved_rows=self.journal.rows,
+                failed_rows=self.journal.failed_rows,
+                input_tokens=self.journal.usage.input_tokens - self._before.input_tokens,
+                output_tokens=self.journal.usage.output_tokens - self._before.output_tokens,
+                generating_s=time.monotonic() - self._began,
+            )
+            self._watcher.show(self.progress)
+
+
+def _generate(
+    rows: Iterator[Row],
+    scratch: Path,
+    cluster: Cluster,
+    release: "Release",
+    count: int,
+    layout: Layout,
+    tally: _Tally,
+) -> None:
+    import ray
+
+    from aviary.batch.instance import start_instances
+    from aviary.batch.plan import share_cores
+
+    cluster.start()
+    release = replace(release, config=share_cores(release, cluster.free_nodes(), count))
+    instances = start_instances(release, count)  # They load while Ray Data is imported and starts.
+    try:
+        from aviary.batch.blocks import Blocks
+        from aviary.batch.pipeline import Collector, run_blocks
+        from aviary.batch.stage import block_rows
+
+        blocks = Blocks(scratch, rows, block_rows(release.config, count))
+        collector = Collector(tally.journal, tally.progress.rows, tally)
+        run_blocks(blocks, release.config, instances, layout.record, collector)
+    finally:
+        for instance in instances:
+            ray.kill(instance)
+
+
+@contextmanager
+def _blaming(given: Location) -> Iterator[None]:
+    try:
+        yield
+    except InvalidRequest as error:
+        raise error if error.param else InvalidRequest(f"{given.given}: {error}") from None
+
+
+@contextmanager
+def _scratch_file(output: Location) -> Iterator[Path]:
+    """Named after the output, so that a rerun replaces what a killed job left, and two cannot run at once."""
+    folder = cache_folder().absolute() / "batch-v1"
+    path = folder / hashlib.sha256(output.absolute.encode(errors="replace")).hexdigest()[:32]
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        lock = FileLock(f"{path}.lock").acquire(timeout=0)
+    except Timeout:
+        raise SetupError(f"Another job is writing {output.given}. Wait for it, or stop it.") from None
+    except OSError as error:
+        raise SetupError(
+            f"{folder}: {error.strerror}. Set AVIARY_CACHE to a folder that you can write."
+        ) from None
+    with lock:
+        try:
+            yield path
+        finally:
+            path.unlink(missing_ok=True)

@@ -1,0 +1,130 @@
+"""Runs a job's blocks on Ray Data. Rows come back over a socket as they finish, long before their block."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+import pyarrow as pa
+import ray
+import ray.data
+
+from aviary.api.batches.journal import Finished, Journal
+from aviary.api.batches.rows import Shape
+from aviary.batch.blocks import Blocks, rows_of
+from aviary.batch.fleet import Notice
+from aviary.batch.instance import Standing
+from aviary.batch.stage import Stage, add_stage, on_this_node
+from aviary.config.schema import ModelConfig
+from aviary.errors import AviaryError, SetupError
+from aviary.serving.channel import Address, Channel, connect, listen
+
+_TICK_S = 0.2
+_LAST_ROWS_S = 30
+
+
+class Answer(Stage):
+    def __init__(self, config: ModelConfig, instances: Sequence[Any], shape: Shape, driver: Address) -> None:
+        super().__init__(config, instances, shape)
+        self._address = driver
+
+    async def open(self) -> None:
+        self._driver = await connect(self._address)
+        self._watching = asyncio.create_task(self._watch_driver())
+        await super().open()
+
+    async def _watch_driver(self) -> None:
+        async for _ in self._driver:
+            pass
+        self.fleet.fail(SetupError("The job was stopped."))
+
+    def notify(self, notice: Notice) -> None:
+        self._driver.send(notice)
+
+    async def __call__(self, block: pa.Table) -> pa.Table:
+        return pa.table({"rows": [len(await self.answer(rows_of(block)))]})
+
+
+class Collector:
+    """Saves the rows, on a thread of its own. If it cannot, it hangs up, and that ends the dataset."""
+
+    def __init__(self, journal: Journal, total: int, report: Callable[[Standing | None], None]) -> None:
+        self.failure: AviaryError | None = None
+        self._journal, self._total, self._report = journal, total, report
+        self._channels: list[Channel] = []
+        self._deadline: float | None = None
+        listening: Future[Address] = Future()
+        self._thread = threading.Thread(target=lambda: asyncio.run(self._collect(listening)), daemon=True)
+        self._thread.start()
+        self.address = listening.result()
+
+    def stop(self, patience_s: float) -> None:
+        """Wait so long for the rows that are still on their way."""
+        self._deadline = time.monotonic() + patience_s
+        self._thread.join()
+
+    def _may_end(self) -> bool:
+        if self._deadline is None:
+            return False
+        return self._journal.rows >= self._total or time.monotonic() >= self._deadline
+
+    async def _collect(self, listening: "Future[Address]") -> None:
+        server, address = await listen(ray.util.get_node_ip_address(), self._attend)
+        listening.set_result(address)
+        journal = self._journal
+        try:
+            while not self._may_end():
+                await asyncio.sleep(_TICK_S)
+                is_last = journal.rows + journal.unsaved_rows >= self._total
+                if journal.rows < self._total and (journal.is_due or is_last):
+                    await asyncio.to_thread(journal.save)
+                    self._report(None)
+            await asyncio.to_thread(journal.save)
+        except AviaryError as error:
+            self.failure = error
+        finally:
+            server.close()
+            for channel in self._channels:
+                channel.close()
+            await asyncio.sleep(0.01)  # For their readers to end.
+
+    async def _attend(self, channel: Channel) -> None:
+        self._channels.append(channel)
+        notice: Notice
+        async for notice in channel:
+            if isinstance(notice, Finished):
+                self._journal.add(notice)
+            elif isinstance(notice, Standing):
+                self._report(notice)
+            else:
+                self.failure = self.failure or notice
+
+
+def run_blocks(
+    blocks: Blocks, config: ModelConfig, instances: Sequence[Any], shape: Shape, collector: Collector
+) -> None:
+    _quieten()
+    try:
+        dataset = ray.data.read_datasource(blocks, override_num_blocks=len(blocks.spans), **on_this_node())
+        add_stage(dataset, Answer, None, config, instances, shape, collector.address).take_all()
+        collector.stop(_LAST_ROWS_S)
+    except Exception as error:
+        collector.stop(1)
+        cause = str(error).strip().rpartition("\n")[2]
+        raise collector.failure or SetupError(
+            f"Ray Data failed with {type(error).__name__}: {cause}"
+        ) from None
+    finally:
+        collector.stop(0)
+    if collector.failure:
+        raise collector.failure
+
+
+def _quieten() -> None:
+    """The command has its own progress and errors."""
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = context.print_on_execution_start = False
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)

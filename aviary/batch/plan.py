@@ -1,0 +1,38 @@
+"""Fits a job's engines to a cluster."""
+
+from aviary.config.schema import ModelConfig
+from aviary.errors import SetupError
+from aviary.serving.cluster import Capacity
+from aviary.serving.placement import Demand, Resources, find_shortfall
+from aviary.serving.preflight import check_models
+from aviary.serving.table import Release
+
+_SERVING_ONLY = {"autoscaling_config", "ray_actor_options"}
+_ONE_THREAD = 0.01  # As a worker's CPUs.
+
+
+def plan_release(config: ModelConfig, capacity: Capacity, instances: int) -> Release:
+    settings = config.deployment_config
+    settings = type(settings)(**settings.model_dump(exclude=_SERVING_ONLY))
+    release = check_models([config.model_copy(update={"deployment_config": settings})], capacity).releases[0]
+    try:
+        capacity.check([Demand(release.config, release.footprint, instances)])
+    except SetupError as error:
+        key = "deployment_config.autoscaling_config.min_replicas"
+        raise SetupError(str(error).replace(key, "the number of instances")) from None
+    return release
+
+
+def share_cores(release: Release, nodes: list[Resources], instances: int) -> ModelConfig:
+    """Left to itself, each engine would start a thread on every core of its node."""
+    config, scaling = release.config, release.config.scaling_config
+    if instances == 1 or scaling.num_gpus_per_worker or scaling.num_cpus_per_worker is not None:
+        return config
+    most = int(max(node.get("CPU", 0) for node in nodes))
+    for cores in [*range(most, 0, -1), _ONE_THREAD]:
+        shared = config.model_copy(
+            update={"scaling_config": scaling.model_copy(update={"num_cpus_per_worker": cores})}
+        )
+        if not find_shortfall([Demand(shared, release.footprint, instances)], nodes):
+            return shared
+    return config
