@@ -146,25 +146,19 @@ def _generate(
     layout: Layout,
     tally: _Tally,
 ) -> None:
-    import ray
-
     from aviary.batch.instance import start_instances
     from aviary.batch.plan import share_cores
 
     cluster.start()
     release = replace(release, config=share_cores(release, cluster.free_nodes(), count))
     instances = start_instances(release, count)  # They load while Ray Data is imported and starts.
-    try:
-        from aviary.batch.blocks import Blocks
-        from aviary.batch.pipeline import Collector, run_blocks
-        from aviary.batch.stage import block_rows
+    from aviary.batch.blocks import Blocks
+    from aviary.batch.pipeline import Collector, run_blocks
+    from aviary.batch.stage import block_rows
 
-        blocks = Blocks(scratch, rows, block_rows(release.config, count))
-        collector = Collector(tally.journal, tally.progress.rows, tally)
-        run_blocks(blocks, release.config, instances, layout.record, collector)
-    finally:
-        for instance in instances:
-            ray.kill(instance)
+    blocks = Blocks(scratch, rows, block_rows(release.config, count))
+    collector = Collector(tally.journal, tally.progress.rows, tally)
+    run_blocks(blocks, release.config, instances, layout.record, collector)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import shutil
 import tempfile
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import IO
@@ -163,11 +163,10 @@ def _text_entry(line: Line) -> Entry:
 
 def _copy(location: Location) -> IO[bytes]:
     copy = tempfile.TemporaryFile()  # noqa: SIM115
-    with closing(location.open()) as original:
+    with location.open() as original:
+        is_packed = location.name.lower().endswith(".gz")
         try:
-            shutil.copyfileobj(
-                gzip.open(original) if location.name.lower().endswith(".gz") else original, copy
-            )  # noqa: SIM115
+            shutil.copyfileobj(gzip.GzipFile(fileobj=original, mode="rb") if is_packed else original, copy)
         except (OSError, EOFError, zlib.error) as error:
             raise InvalidRequest(f"the file cannot be read: {error}.") from None
     copy.seek(0)

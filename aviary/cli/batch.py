@@ -90,9 +90,8 @@ def run_batch(job: Job, *, as_json: bool) -> None:
         summary = {name: getattr(ended, name) for name in counts} | {n: round(t, 2) for n, t in times.items()}
         say_json({"ok": ended.failed_rows < ended.rows, "output": job.output, **summary})
     else:
-        say(
-            f"{job.output}: {ended.rows:,} rows, {ended.failed_rows:,} failed, {ended.resumed_rows:,} resumed."
-        )
+        rows = f"{ended.rows:,} rows, {ended.failed_rows:,} failed, {ended.resumed_rows:,} resumed"
+        say(f"{job.output}: {rows}.")
         tokens = f"{ended.input_tokens:,} tokens in and {ended.output_tokens:,} out"
         say(f"{tokens}, at {_rate(ended):,.0f} tokens/s. It took {seconds:,.0f} s.")
     if ended.failed_rows:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from aviary.errors import SetupError
 from aviary.serving.connection import PrivateCluster, join_cluster
+from aviary.serving.environment import set_defaults
 
 if TYPE_CHECKING:
     from aviary.serving.cluster import Capacity
@@ -18,10 +19,16 @@ class Cluster:
         self._private = None if address else PrivateCluster()
         if self._private:
             cleanup.callback(self._private.close)
+            # Ray Data makes Ray's core log a harmless error, and a private cluster's logs are not kept.
+            set_defaults({"RAY_BACKEND_LOG_LEVEL": "fatal"})
         elif not join_cluster(address)[0]:
             raise SetupError("No Ray cluster is running on this machine. Give no address for a private one.")
+        import ray
+
         from aviary.serving.cluster import connected_cluster, this_machine
 
+        if not self._private:
+            cleanup.callback(ray.shutdown)  # Our actors and placement groups go with the connection.
         self.capacity: Capacity = this_machine() if self._private else connected_cluster()
 
     def free_nodes(self) -> list[dict[str, float]]:
