@@ -1,14 +1,15 @@
-"""Runs a printed manifest's pods as processes, started as KubeRay starts them."""
+"""Runs a printed manifest's pods as processes, started as KubeRay starts them.
+
+`ray start` joins a cluster only on a real address, so they get a network namespace that leads nowhere.
+"""
 
 import json
 import os
-import secrets
 import shutil
 import signal
 import subprocess
 import sys
-import tempfile
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -16,40 +17,37 @@ import openai
 import psutil
 import pytest
 import yaml
-from huggingface_hub.constants import HF_HOME
 
 from tests.support.engines import model_file
-from tests.support.manifests import print_manifest, ray_service
+from tests.support.manifests import ROOT, print_manifest, ray_service
+from tests.support.rest_nodes import RestNodes
 from tests.support.service import AVIARY, eventually, free_port, with_faults
 from tests.support.streams import stream
 
-pytestmark = pytest.mark.slow
+NETWORK = "ip link set lo up && ip address add 10.0.0.1 dev lo && ip route add default dev lo src 10.0.0.1"
+ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", f'{NETWORK} && exec "$@"', "isolated"]
+SETTINGS = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "RAY_SERVE_PROXY_MIN_DRAINING_PERIOD_S": "1"}
 
 
-class Cluster:
-    """Pods would have an address each. Here they have a port each, on loopback."""
+class Pods(RestNodes):
+    """Pods would have an address each. Here they have a port each."""
 
-    def __init__(self, cleanup):
-        self._cleanup, self.folder = cleanup, Path(tempfile.mkdtemp(prefix="pods-", dir="/tmp"))
-        cleanup.callback(shutil.rmtree, self.folder, ignore_errors=True)
-        (self.folder / "ray_bootstrap_config.yaml").write_text("{}")  # As in the image.
-        (self.folder / "keys.yaml").write_text("keys: [sk-test]")
-        self.port, self.dashboard, self.token = free_port(), free_port(), secrets.token_hex()
-        self.env = os.environ | {
-            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-            "HOME": str(self.folder),
-            "HF_HOME": HF_HOME,
-            "RAY_TMPDIR": str(self.folder),
-            "RAY_ADDRESS": f"127.0.0.1:{self.port}",
-            "RAY_AUTH_MODE": "token",
-            "RAY_AUTH_TOKEN": self.token,
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-            "RAY_enable_worker_prestart": "0",
-            "RAY_prestart_worker_first_driver": "0",
-            "SERVE_SOCKET_REUSE_PORT_ENABLED": "0",
-            "RAY_SERVE_WORKER_PROXY_HTTP_PORT": "0",
-            "no_proxy": "*",
-        }
+    def __enter__(self):
+        self._pods = []
+        (self._folder / "keys.yaml").write_text("keys: [sk-test]")
+        path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+        self.env = os.environ | self.env | self._node_env | {"no_proxy": "*"}
+        self.env |= {"PATH": path, "RAY_ADDRESS": "10.0.0.1:6379"}
+        return self
+
+    def __exit__(self, *_):
+        for pod in self._pods:
+            if pod.poll() is None:
+                for process in [pod, *psutil.Process(pod.pid).children(recursive=True)]:
+                    with suppress(psutil.Error):
+                        process.kill()
+                pod.wait()
+        shutil.rmtree(self._folder, ignore_errors=True)
 
     def start(self, group):
         """Return once the pod's startup probe passes."""
@@ -61,76 +59,63 @@ class Cluster:
             role = f"--address={env['RAY_ADDRESS']}"
             flags |= {"num-cpus": size["cpu"], "memory": int(size["memory"].removesuffix("Gi")) << 30}
         else:
-            role = "--head --no-monitor"
-            flags |= {
-                "port": self.port,
-                "dashboard-port": self.dashboard,
-                "ray-client-server-port": free_port(),
-            }
-            env["AVIARY_API_KEYS_FILE"] = str(self.folder / Path(env["AVIARY_API_KEYS_FILE"]).name)
+            role = f"--head --no-monitor --dashboard-port={self._port}"
+            env["AVIARY_API_KEYS_FILE"] = str(self._folder / Path(env["AVIARY_API_KEYS_FILE"]).name)
         words = " ".join(f"--{name}={value}" for name, value in (flags | group["rayStartParams"]).items())
-        pod = subprocess.Popen(["bash", "-c", f"exec ray start {role} --block {words}"], env=env)
-        self._cleanup.callback(_kill, pod)
-        probe = f"http://127.0.0.1:{agent}{container['startupProbe']['httpGet']['path']}"
-        eventually(lambda: pod.poll() is not None or passes(probe), 180)
+        pod = subprocess.Popen(["bash", "-c", f"ulimit -n 65536; ray start {role} --block {words}"], env=env)
+        self._pods.append(pod)
+        eventually(lambda: pod.poll() is not None or passes(container["startupProbe"], agent), 180)
         assert pod.poll() is None
         return pod
 
-    def serve_api(self, method, body=None):
-        url = f"http://127.0.0.1:{self.dashboard}/api/serve/applications/"
-        headers = {"authorization": f"Bearer {self.token}"}
-        return httpx.request(method, url, json=body, headers=headers, timeout=120, trust_env=False)
+    def pod_of_worker(self):
+        output = subprocess.check_output([AVIARY, "status", "--json"], env=self.env, timeout=120)
+        (replica,) = json.loads(output)["models"]["tiny"]["replicas"]
+        parents = [parent.pid for parent in psutil.Process(replica["workers"][0]["pid"]).parents()]
+        return next(pod for pod in self._pods if pod.pid in parents)
 
 
-def passes(url):
+def passes(probe, port):
     with suppress(httpx.TransportError):
-        return httpx.get(url, trust_env=False).is_success
+        return httpx.get(f"http://10.0.0.1:{port}{probe['httpGet']['path']}", trust_env=False).is_success
 
 
-def _kill(pod):
-    if pod.poll() is None:
-        for process in [pod, *psutil.Process(pod.pid).children(recursive=True)]:
-            with suppress(psutil.Error):
-                process.kill()
-    pod.wait()
-
-
+@pytest.mark.slow
 @pytest.mark.timeout(900)
-def test_the_pods_serve_and_a_stream_outlives_a_deleted_one(tiny):
-    drain = {"graceful_shutdown_timeout_s": 2}
-    file = model_file(tiny, runtime_env=with_faults(step_delay_s=0.05), deployment=drain)
+def test_the_pods_serve_and_a_deleted_one_finishes_its_stream(tiny):
+    if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"]).returncode:
+        pytest.skip("needs `ip`, and leave to make a network namespace")
+    subprocess.run([*ISOLATED, sys.executable, "-m", "tests.deploy.test_pods", tiny], cwd=ROOT, check=True)
+
+
+def serve_and_delete_a_pod(tiny):
+    file = model_file(tiny, runtime_env=with_faults(step_delay_s=0.05))
     service = ray_service(print_manifest(file, flags=["--cpus=1"]).stdout)
     (group,), config = (
         service["rayClusterConfig"]["workerGroupSpecs"],
         yaml.safe_load(service["serveConfigV2"]),
     )
-    config["http_options"] = {"host": "127.0.0.1", "port": free_port()}
-    url = f"http://127.0.0.1:{config['http_options']['port']}"
-    with ExitStack() as cleanup:
-        cluster = Cluster(cleanup)
-        cluster.start(service["rayClusterConfig"]["headGroupSpec"])
-        first = cluster.start(group)
-        cluster.serve_api("PUT", config).raise_for_status()
-
-        def outcome():
-            state = cluster.serve_api("GET").json()["applications"]["aviary"]
-            return state["status"] in ("RUNNING", "DEPLOY_FAILED") and state
-
-        assert (state := eventually(outcome, 300))["status"] == "RUNNING", state["message"]
-        readiness = group["template"]["spec"]["containers"][0]["readinessProbe"]["httpGet"]["path"]
-        eventually(lambda: passes(url + readiness))
-        client = openai.OpenAI(base_url=f"{url}/v1", api_key="sk-test", max_retries=0, timeout=240)
+    port = config["http_options"]["port"]
+    with Pods(SETTINGS) as pods:
+        pods.start(service["rayClusterConfig"]["headGroupSpec"])
+        pods.rest("PUT", config)  # KubeRay does not wait for the workers.
+        first = pods.start(group)
+        assert (outcome := pods.outcome("aviary"))["status"] == "RUNNING", outcome["message"]
+        eventually(lambda: passes(group["template"]["spec"]["containers"][0]["readinessProbe"], port))
+        client = openai.OpenAI(
+            base_url=f"http://10.0.0.1:{port}/v1", api_key="sk-test", max_retries=0, timeout=240
+        )
         with pytest.raises(openai.AuthenticationError):
             client.with_options(api_key="other").models.list()
+        assert pods.pod_of_worker() is first
 
-        status = json.loads(
-            subprocess.check_output([AVIARY, "status", "--json"], env=cluster.env, timeout=120)
-        )
-        (replica,) = status["models"]["tiny"]["replicas"]
-        assert first.pid in [each.pid for each in psutil.Process(replica["workers"][0]["pid"]).parents()]
+        second = pods.start(group)
+        drained = stream(client, max_tokens=150, disturb=lambda: first.send_signal(signal.SIGTERM))
+        first.wait(group["template"]["spec"]["terminationGracePeriodSeconds"] / 4)  # It leaves once idle.
+        assert stream(client, max_tokens=150).same_answer(drained)
+        assert pods.pod_of_worker() is second
 
-        cluster.start(group)
-        undisturbed = stream(client, max_tokens=150)
-        disturbed = stream(client, max_tokens=150, disturb=lambda: first.send_signal(signal.SIGTERM))
-        assert disturbed.same_answer(undisturbed)
-        first.wait(group["template"]["spec"]["terminationGracePeriodSeconds"])
+
+if __name__ == "__main__":
+    os.environ["no_proxy"] = "*"
+    serve_and_delete_a_pod(sys.argv[1])

@@ -34,7 +34,7 @@ def kuberay(
     weights_claim: Annotated[
         str | None, typer.Option(help="A PersistentVolumeClaim that all pods keep the weights on.")
     ] = None,
-    state: Annotated[str | None, typer.Option(help="An s3:// URI for uploads, batches and votes.")] = None,
+    state: Annotated[str | None, typer.Option(help="An s3:// URI for uploads and batches.")] = None,
 ) -> None:
     """Print a KubeRay RayService, with a group of pods sized for each model."""
     from aviary.config.loader import load_models
