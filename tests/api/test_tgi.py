@@ -194,6 +194,7 @@ def test_tokenize_gives_places_in_characters(base, tiny):
         ({"best_of": 2, "do_sample": True, "seed": 1}, "seed"),
         ({"best_of": 2, "do_sample": True, "route": "/generate_stream"}, "cannot be streamed"),
         ({"decoder_input_details": True, "route": "/generate_stream"}, "cannot be streamed"),
+        ({"inputs": "é" * 500_001, "route": "/tokenize"}, "1,000,000 bytes"),
         ({"truncate": 2048}, "at most 2047"),
         ({"stop": ["a"] * 33}, "at most 32"),
         ({"grammar": {"type": "json", "value": "{"}}, "not valid JSON"),

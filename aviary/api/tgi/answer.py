@@ -26,11 +26,11 @@ class Sequence:
 
     def push(self, delta: Delta) -> None:
         self._whole.extend(delta)
-        # The end token, if there is one, comes too late to take an unfinished character.
         last_shown = max((index for index, entry in enumerate(delta.logprobs) if entry.shown), default=None)
         for index, (token, entry) in enumerate(zip(delta.tokens, delta.logprobs, strict=False)):
             described = _describe(token, entry.piece, entry.logprob, entry.shown)
             if entry.shown:
+                # An unfinished character waits for the next token, if there will be one.
                 is_last = delta.finish is not None and index == last_shown
                 described["text"] = self._decoder.decode(entry.piece, final=is_last)
             self._tokens.append(described)

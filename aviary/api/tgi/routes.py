@@ -1,5 +1,7 @@
 """TGI's routes, under /tgi/{model}, and at the root for a service with one model."""
 
+import asyncio
+import json
 from importlib.metadata import version
 from typing import Annotated, Any
 
@@ -16,7 +18,9 @@ from aviary.api.tgi import generate
 from aviary.api.tgi.body import MAX_BEST_OF, MAX_STOPS, GenerateBody
 from aviary.api.tgi.errors import error_response
 from aviary.config.service import ServiceConfig
-from aviary.errors import AviaryError, ModelNotFound
+from aviary.errors import AviaryError, InvalidRequest, ModelNotFound
+
+MAX_TOKENIZED_BYTES = 1_000_000  # The answer is up to sixty times as large.
 
 _BASE = "/tgi/{model:path}"
 _AT_ROOT = ("/", "/generate", "/generate_stream", "/info", "/ping")  # /health and /tokenize are taken.
@@ -48,13 +52,16 @@ async def generate_stream(body: GenerateBody, card: ChosenModel, call: CurrentCa
 
 
 async def tokenize(body: GenerateBody, card: ChosenModel, call: CurrentCall) -> Response:
+    if len(body.inputs.encode()) > MAX_TOKENIZED_BYTES:
+        raise InvalidRequest(f"At most {MAX_TOKENIZED_BYTES:,} bytes can be tokenized at once.")
     await call.admit(card.id)
-    spans = await call.backend.locate_tokens(card.id, body.inputs)
-    tokens: Any = [
-        {"id": token, "text": body.inputs[start:stop], "start": start, "stop": stop}
-        for token, start, stop in spans[-(body.parameters.truncate or 0) :]
-    ]
-    return json_response(tokens)
+    spans = (await call.backend.locate_tokens(card.id, body.inputs))[-(body.parameters.truncate or 0) :]
+    # One token at a time, so that the thread lets other streams go on.
+    tokens = (
+        json.dumps({"id": token, "text": body.inputs[start:stop], "start": start, "stop": stop})
+        for token, start, stop in spans
+    )
+    return Response(f"[{await asyncio.to_thread(','.join, tokens)}]", media_type="application/json")
 
 
 async def info(card: ChosenModel) -> Response:
@@ -81,7 +88,7 @@ async def info(card: ChosenModel) -> Response:
 
 async def health(request: Request, call: CurrentCall) -> Response:
     name = request.path_params.get("model")
-    cards = [card for card in call.models() if name in (None, card.id)]
+    cards = [card for card in call.models() if name in (None, card.id, card.id.replace("/", "--"))]
     if name is not None and not cards:
         raise ModelNotFound("There is no such model.")  # Listing the others needs a key.
     if any(card.healthy for card in cards):
