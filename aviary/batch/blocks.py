@@ -23,7 +23,7 @@ class _Span(NamedTuple):
 
 class Blocks(Datasource):
     def __init__(self, path: Path, rows: Iterator[Row], block_rows: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._path, self.spans = path, list[_Span]()
         with path.open("wb") as file:
             start = count = 0

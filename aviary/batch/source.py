@@ -49,7 +49,7 @@ class Source:
         except LookupError:
             raise InvalidRequest(f"--encoding {encoding} is not known. Windows uses cp1252.") from None
         self._file = _copy(location)
-        self.digest = hashlib.file_digest(self._file, "sha256").hexdigest()  # type: ignore[arg-type]
+        self.digest = hashlib.file_digest(self._file, "sha256").hexdigest()  # type: ignore[call-overload]
         self.format = self._detect(Path(location.name.lower().removesuffix(".gz")).suffix)
 
     def close(self) -> None:
@@ -100,7 +100,7 @@ class Source:
         if suffix == ".json" or opening in ("[", "{"):
             return "json"
         with suppress(InvalidRequest):  # An array under the wrong name, or else a first line that is broken.
-            if opening.startswith("[") and sum(1 for _ in self._read_document()):
+            if opening.startswith("[") and list(self._read_document()):
                 return "json"
         return "jsonl"
 
@@ -156,7 +156,7 @@ def _skip(text: str, at: int) -> int:
 
 def _text_entry(line: Line) -> Entry:
     try:
-        return Entry(line.number, line.checked())
+        return Entry(line.number, line.checked().rstrip())
     except InvalidRequest as error:
         return Entry(line.number, {}, error)
 
