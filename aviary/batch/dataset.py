@@ -10,7 +10,7 @@ from ray.data import Dataset
 from aviary.api.batches.rows import CHAT, COMPLETIONS, EMBEDDINGS
 from aviary.batch.arrow import result_types, with_columns
 from aviary.batch.columns import DEFAULT_COLUMNS, find_columns, no_such_column
-from aviary.batch.instance import start_instances
+from aviary.batch.instance import start_instance
 from aviary.batch.layouts import Table, check_parameters, choose_model
 from aviary.batch.plan import plan_release
 from aviary.batch.stage import Stage, add_stage, block_rows
@@ -56,7 +56,8 @@ class Generate(Stage):
     """The instances are its own, and end with it."""
 
     def __init__(self, release: Release, instances: int, layout: Table) -> None:
-        super().__init__(release.config, start_instances(release, instances), layout.record)
+        started = [start_instance(release, number) for number in range(instances)]
+        super().__init__(release, started, layout.record)
         self._layout = layout
 
     async def __call__(self, block: pa.Table) -> pa.Table:

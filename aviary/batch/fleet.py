@@ -13,14 +13,17 @@ from ray.exceptions import RayError, RuntimeEnvSetupError
 
 from aviary.api.batches.journal import Finished
 from aviary.api.batches.rows import Row, Shape, finish
-from aviary.batch.instance import Standing
+from aviary.batch.instance import Standing, start_instance
 from aviary.config.schema import ModelConfig
 from aviary.errors import AviaryError, SetupError
 from aviary.serving.channel import Address, Channel, listen
+from aviary.serving.table import Release
 
 # Losses of an engine with the row in it. A suspect runs alone, so that the next loss tells who is to blame.
 SUSPECT_AFTER = 2
 GIVE_UP_AFTER = 3
+
+_MOST_ATTEMPTS = 3
 
 Notice = Finished | Standing | SetupError
 
@@ -41,6 +44,7 @@ class _Task:
 class _Link:
     standing: Standing
     channel: Channel | None = None
+    attempts: int = 0  # Since it last connected.
     tasks: dict[int, _Task] = field(default_factory=dict)
 
     @property
@@ -50,9 +54,10 @@ class _Link:
 
 class Fleet:
     def __init__(
-        self, instances: Sequence[Any], window: int, shape: Shape, notify: Callable[[Notice], None]
+        self, release: Release, instances: Sequence[Any], shape: Shape, notify: Callable[[Notice], None]
     ) -> None:
-        self._instances, self._window, self._shape, self._notify = instances, window, shape, notify
+        self._release, self._instances, self._shape, self._notify = release, instances, shape, notify
+        self._window = rows_in_flight(release.config)
         self._links = [_Link(Standing(number, "starting", "")) for number in range(len(instances))]
         self._queue: deque[_Task] = deque()
         self._keys = count()
@@ -60,7 +65,9 @@ class Fleet:
 
     async def open(self) -> None:
         self._server, address = await listen(ray.util.get_node_ip_address(), self._attend)
-        self._calls = [asyncio.create_task(self._call(n, address)) for n in range(len(self._instances))]
+        self._keepers = [
+            asyncio.create_task(self._keep(*each, address)) for each in enumerate(self._instances)
+        ]
 
     async def answer(self, rows: Sequence[Row]) -> list[Finished]:
         if self._failure:
@@ -82,25 +89,27 @@ class Fleet:
                 task.done.set_exception(error)
         self._queue.clear()
 
-    async def _call(self, number: int, address: Address) -> None:
-        """Ray makes the call again if it restarts the instance. It returns if the connection breaks."""
-        try:
-            while True:
-                await self._instances[number].attend.remote(address, self._shape)
-        except (RayError, OSError) as error:
-            is_environment = isinstance(error, RuntimeEnvSetupError)  # Its text may quote secrets.
-            cause = (
-                "runtime_env could not be set up" if is_environment else str(error).strip().splitlines()[-1]
-            )
-            self._update(Standing(number, "failed", cause))
+    async def _keep(self, number: int, instance: Any, address: Address) -> None:
+        """Replace the instance whenever it is lost, unless its replacements never connect."""
+        link = self._links[number]
+        while True:
+            link.attempts += 1
+            try:
+                await instance.attend.remote(address, self._shape)
+            except (RayError, OSError) as error:
+                ray.kill(instance)
+                self._disconnect(link)  # A node that froze never closes its connections.
+                if link.attempts >= _MOST_ATTEMPTS:
+                    return self._update(Standing(number, "failed", _explain(error)))
+                instance = start_instance(self._release, number)
 
     async def _attend(self, channel: Channel) -> None:
         messages = aiter(channel)
         with suppress(StopAsyncIteration):
             first: Standing = await anext(messages)
             link = self._links[first.instance]
-            self._disconnect(link)  # A node that froze never closed its connection.
-            link.channel = channel
+            self._disconnect(link)
+            link.channel, link.attempts = channel, 0
             self._update(first)
             async for message in messages:
                 if link.channel is not channel:
@@ -154,3 +163,9 @@ class Fleet:
                 return
             task = link.tasks[key := next(self._keys)] = self._queue.popleft()
             link.channel.send((key, task.row))
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, RuntimeEnvSetupError):  # Its text may quote the environment's secrets.
+        return "engine_config.runtime_env could not be set up. Ray's runtime_env_setup log has the cause."
+    return str(error).strip().rpartition("\n")[2]

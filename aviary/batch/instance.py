@@ -35,17 +35,12 @@ class Standing(NamedTuple):
     detail: str
 
 
-def start_instances(release: Release, count: int) -> list[Any]:
-    """They reserve nothing, their workers do, so Ray can always restart one whose node is lost."""
+def start_instance(release: Release, number: int) -> Any:
+    """Ray must not restart it: its placement group would outlive it, and take the others' room."""
     actor_class: Any = ray.remote(Instance)
-    actor_class = actor_class.options(
-        num_cpus=0,
-        max_restarts=-1,
-        max_task_retries=-1,
-        scheduling_strategy="SPREAD",
-        runtime_env=release.config.engine_config.runtime_env or None,
-    )
-    return [actor_class.remote(release, number) for number in range(count)]
+    environment = release.config.engine_config.runtime_env or None
+    options = {"num_cpus": 0, "scheduling_strategy": "SPREAD", "runtime_env": environment}
+    return actor_class.options(**options).remote(release, number)
 
 
 class _Run:

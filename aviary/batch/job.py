@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, Protocol
 from filelock import FileLock, Timeout
 
 from aviary.api.batches.journal import Journal
-from aviary.api.batches.rows import Row
 from aviary.batch.checkpoint import Checkpoint, describe_model
 from aviary.batch.columns import DEFAULT_COLUMNS
 from aviary.batch.layouts import Layout
@@ -100,11 +99,8 @@ def run_job(job: Job, watcher: Watcher) -> Progress:
             watcher.note(f"Note: {job.output} will be replaced when the job has finished.")
         tally = _Tally(journal, total, watcher)
         if journal.rows < total:
-            rows = (row for row in layout.rows(source.entries()) if row.position not in journal)
-            _generate(rows, scratch, cluster, release, job.instances, layout, tally)
+            _generate(source, scratch, cluster, release, job.instances, layout, tally)
         processes.close()
-        if journal.rows < total:
-            raise SetupError("Some rows were lost on their way. Run the command again to finish them.")
         size = write_output(output, source, layout, journal.records())
         checkpoint.finish(rows=total, failed_rows=journal.failed_rows, size=size)
         return tally.progress
@@ -138,7 +134,7 @@ class _Tally:
 
 
 def _generate(
-    rows: Iterator[Row],
+    source: Source,
     scratch: Path,
     cluster: Cluster,
     release: "Release",
@@ -146,19 +142,23 @@ def _generate(
     layout: Layout,
     tally: _Tally,
 ) -> None:
-    from aviary.batch.instance import start_instances
+    from aviary.batch.instance import start_instance
     from aviary.batch.plan import share_cores
 
     cluster.start()
     release = replace(release, config=share_cores(release, cluster.free_nodes(), count))
-    instances = start_instances(release, count)  # They load while Ray Data is imported and starts.
+    instances = [start_instance(release, number) for number in range(count)]  # They load while Ray Data does.
     from aviary.batch.blocks import Blocks
     from aviary.batch.pipeline import Collector, run_blocks
     from aviary.batch.stage import block_rows
 
-    blocks = Blocks(scratch, rows, block_rows(release.config, count))
-    collector = Collector(tally.journal, tally.progress.rows, tally)
-    run_blocks(blocks, release.config, instances, layout.record, collector)
+    journal, total = tally.journal, tally.progress.rows
+    while (before := journal.rows) < total:
+        rows = (row for row in layout.rows(source.entries()) if row.position not in journal)
+        blocks = Blocks(scratch, rows, block_rows(release.config, count))
+        cause = run_blocks(blocks, release, instances, layout.record, Collector(journal, total, tally))
+        if journal.rows == before:
+            raise SetupError(f"Ray Data failed before it finished a row. {cause}")
 
 
 @contextmanager

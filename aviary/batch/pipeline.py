@@ -4,6 +4,7 @@ import asyncio
 import logging
 import threading
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -18,17 +19,17 @@ from aviary.batch.blocks import Blocks, rows_of
 from aviary.batch.fleet import Notice
 from aviary.batch.instance import Standing
 from aviary.batch.stage import Stage, add_stage, on_this_node
-from aviary.config.schema import ModelConfig
 from aviary.errors import AviaryError, SetupError
 from aviary.serving.channel import Address, Channel, connect, listen
+from aviary.serving.table import Release
 
 _TICK_S = 0.2
 _LAST_ROWS_S = 30
 
 
 class Answer(Stage):
-    def __init__(self, config: ModelConfig, instances: Sequence[Any], shape: Shape, driver: Address) -> None:
-        super().__init__(config, instances, shape)
+    def __init__(self, release: Release, instances: Sequence[Any], shape: Shape, driver: Address) -> None:
+        super().__init__(release, instances, shape)
         self._address = driver
 
     async def open(self) -> None:
@@ -104,27 +105,29 @@ class Collector:
 
 
 def run_blocks(
-    blocks: Blocks, config: ModelConfig, instances: Sequence[Any], shape: Shape, collector: Collector
-) -> None:
+    blocks: Blocks, release: Release, instances: Sequence[Any], shape: Shape, collector: Collector
+) -> str | None:
+    """If Ray Data fails, return why. The caller goes on from the saved rows, which Ray's retry would redo."""
     _quieten()
     try:
         dataset = ray.data.read_datasource(blocks, override_num_blocks=len(blocks.spans), **on_this_node())
-        add_stage(dataset, Answer, None, config, instances, shape, collector.address).take_all()
+        arguments = release, instances, shape, collector.address
+        add_stage(dataset, Answer, None, *arguments, max_restarts=0).take_all()
         collector.stop(_LAST_ROWS_S)
+        cause = None
     except Exception as error:
         collector.stop(1)
-        cause = str(error).strip().rpartition("\n")[2]
-        raise collector.failure or SetupError(
-            f"Ray Data failed with {type(error).__name__}: {cause}"
-        ) from None
+        cause = f"{type(error).__name__}: " + str(error).strip().rpartition("\n")[2]
     finally:
         collector.stop(0)
     if collector.failure:
         raise collector.failure
+    return cause
 
 
 def _quieten() -> None:
     """The command has its own progress and errors."""
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
+    warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")  # Nothing else names max_restarts.
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)

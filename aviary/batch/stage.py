@@ -11,6 +11,7 @@ from aviary.api.batches.journal import Finished
 from aviary.api.batches.rows import Row, Shape
 from aviary.batch.fleet import Fleet, Notice, rows_in_flight
 from aviary.config.schema import ModelConfig
+from aviary.serving.table import Release
 
 _BLOCKS_AT_ONCE = 4
 _LEAST_BLOCK_ROWS = 1024
@@ -25,7 +26,9 @@ def on_this_node() -> dict[str, Any]:
     return {"num_cpus": 0, "label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()}}
 
 
-def add_stage(dataset: Dataset, kind: "type[Stage]", batch_size: int | None, *arguments: object) -> Dataset:
+def add_stage(
+    dataset: Dataset, kind: "type[Stage]", batch_size: int | None, *arguments: object, **options: Any
+) -> Dataset:
     pool = ActorPoolStrategy(
         size=1, max_concurrent_calls_per_actor=_BLOCKS_AT_ONCE, max_tasks_in_flight_per_actor=_BLOCKS_AT_ONCE
     )
@@ -36,6 +39,7 @@ def add_stage(dataset: Dataset, kind: "type[Stage]", batch_size: int | None, *ar
         batch_format="pyarrow",
         compute=pool,
         **on_this_node(),
+        **options,
     )
     # A block may take hours. The instances watch their own engines for a hang.
     staged.context.execution_no_progress_timeout_s = -1
@@ -43,8 +47,8 @@ def add_stage(dataset: Dataset, kind: "type[Stage]", batch_size: int | None, *ar
 
 
 class Stage:
-    def __init__(self, config: ModelConfig, instances: Sequence[Any], shape: Shape) -> None:
-        self.fleet = Fleet(instances, rows_in_flight(config), shape, self.notify)
+    def __init__(self, release: Release, instances: Sequence[Any], shape: Shape) -> None:
+        self.fleet = Fleet(release, instances, shape, self.notify)
         self._opening: asyncio.Task[None] | None = None
 
     def notify(self, notice: Notice) -> None:

@@ -40,7 +40,7 @@ class _Display:
 
     def __init__(self) -> None:
         self._bar: Any = None
-        self._shown = 0.0
+        self._shown, self._rows = 0.0, 0
 
     def note(self, text: str) -> None:
         with suppress(OSError):
@@ -53,8 +53,8 @@ class _Display:
                 self._bar = tqdm(total=progress.rows, initial=progress.resumed_rows, unit="row", smoothing=0)
             self._bar.n = progress.saved_rows
             self._bar.set_postfix_str(details)
-        elif time.monotonic() - self._shown >= _LINE_PERIOD_S:
-            self._shown = time.monotonic()
+        elif progress.saved_rows > self._rows and time.monotonic() - self._shown >= _LINE_PERIOD_S:
+            self._shown, self._rows = time.monotonic(), progress.saved_rows
             self.note(f"{progress.saved_rows:,} of {progress.rows:,} rows saved, {details}")
 
     def close(self) -> None:

@@ -1,11 +1,11 @@
 """The Ray cluster of a batch job or a sharded `LLM`: the one named, or a private one."""
 
+import signal
 from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from aviary.errors import SetupError
 from aviary.serving.connection import PrivateCluster, join_cluster
-from aviary.serving.environment import set_defaults
 
 if TYPE_CHECKING:
     from aviary.serving.cluster import Capacity
@@ -15,12 +15,10 @@ class Cluster:
     """Make it before Ray is imported. A private one starts only with `start`, and ends all our children."""
 
     def __init__(self, address: str | None, cleanup: ExitStack) -> None:
-        self._cleanup = cleanup
+        self._cleanup, self._on_sigterm = cleanup, signal.getsignal(signal.SIGTERM)
         self._private = None if address else PrivateCluster()
         if self._private:
             cleanup.callback(self._private.close)
-            # Ray Data makes Ray's core log a harmless error, and a private cluster's logs are not kept.
-            set_defaults({"RAY_BACKEND_LOG_LEVEL": "fatal"})
         elif not join_cluster(address)[0]:
             raise SetupError("No Ray cluster is running on this machine. Give no address for a private one.")
         import ray
@@ -40,3 +38,4 @@ class Cluster:
     def start(self) -> None:
         if self._private:
             self._cleanup.enter_context(self._private.running(None, self.capacity.nodes[0]))
+        signal.signal(signal.SIGTERM, self._on_sigterm)  # Ray has put in its own, which prints a C++ stack.

@@ -141,6 +141,7 @@ def test_two_instances_outlive_a_node_and_a_row_that_kills_workers(tmp_path, tin
         command.await_rows(process, len(command.saved()) + 8)
         nodes.signal(second, signal.SIGKILL)
         hurry.touch()
+        eventually(lambda: "lost." in command.log)
         assert command.summary(process)["failed_rows"] == 1
     records = parse((tmp_path / "out.jsonl").read_text())
     assert [record["custom_id"] for record in records] == [row["custom_id"] for row in rows]
