@@ -7,9 +7,9 @@ metadata:
 spec:
   entrypoint: >-
     aviary batch --model Qwen/Qwen2.5-7B-Instruct
-    --input s3://BUCKET/requests.jsonl --output s3://BUCKET/answers.jsonl
+    --input s3://BUCKET/requests.jsonl --output s3://BUCKET/answers.jsonl --instances 2
   submissionMode: HTTPMode # The operator submits it, so no other pod needs the dashboard.
-  backoffLimit: 2
+  backoffLimit: 2 # A new try resumes from the bucket.
   shutdownAfterJobFinishes: true
   ttlSecondsAfterFinished: 300
   rayClusterSpec:
