@@ -12,7 +12,7 @@ _NULL = {"type": "null"}
 
 
 def model_file_schema() -> dict[str, Any]:
-    schema = _with_standard_bounds(ModelConfig.model_json_schema())
+    schema: dict[str, Any] = _with_standard_bounds(ModelConfig.model_json_schema())
     sections = schema["$defs"]
     stops = sections["Generation"]["properties"]
     stops["stopping_sequences"] = {"anyOf": [stops["stopping_sequences"], {"type": "string"}]}

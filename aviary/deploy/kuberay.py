@@ -54,7 +54,7 @@ def _ray_service(groups: Sequence[Group], options: Options) -> Spec:
             "authOptions": {"mode": "token", "secretName": f"{options.name}-ray-token"},
             "enableInTreeAutoscaling": True,
             "autoscalerOptions": {"version": "v2", "securityContext": pods.CONTAINER_SECURITY},
-            "headGroupSpec": pods.head_spec(options),
+            "headGroupSpec": pods.head_spec(len(groups), options),
             "workerGroupSpecs": [pods.worker_spec(group, options) for group in groups],
         },
     }

@@ -39,9 +39,11 @@ def drain_s(group: Group) -> int:
     return math.ceil(group.config.deployment_config.graceful_shutdown_timeout_s)
 
 
-def head_spec(options: Options) -> Spec:
+def head_spec(models: int, options: Options) -> Spec:
     """The head has the secrets, and hands the workers what they need of them."""
-    resources = {"requests": {"cpu": 2, "memory": "6Gi"}, "limits": {"memory": "6Gi"}}
+    # Each model may have a replica here. The size goes in steps, since a new size means a new cluster.
+    memory = f"{4 + 2 * math.ceil(models / 4)}Gi"
+    resources = {"requests": {"cpu": 2, "memory": memory}, "limits": {"memory": memory}}
     pod = _pod(options, options.image, resources, readiness=_NODE_HEALTH, drain_s=_HEAD_DRAIN_S)
     container = pod["spec"]["containers"][0]
     container["ports"] += [

@@ -121,6 +121,14 @@ def test_an_edit_that_needs_no_other_pods_changes_only_the_serve_config():
     assert served(after)[0].engine_config.model_init_kwargs.revision == "v2"
 
 
+def test_the_head_grows_in_steps():
+    services = [
+        ray_service(print_manifest(*(model(f"m{n}", **GPU) for n in range(count))).stdout)
+        for count in (1, 4, 5)
+    ]
+    assert [next(find_all(each, "limits"))["memory"] for each in services] == ["6Gi", "6Gi", "8Gi"]
+
+
 def test_streams_have_their_models_time_to_drain():
     files = [model(f"m{s}", deployment={"graceful_shutdown_timeout_s": s}, **GPU) for s in (10, 900)]
     service = ray_service(print_manifest(*files).stdout)

@@ -84,7 +84,7 @@ def passes(probe, port):
 @pytest.mark.timeout(900)
 def test_the_pods_serve_and_a_deleted_one_finishes_its_stream(tiny):
     if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"]).returncode:
-        pytest.skip("needs `ip`, and leave to make a network namespace")
+        pytest.skip("needs `ip`, and permission to make a network namespace")
     subprocess.run([*ISOLATED, sys.executable, "-m", "tests.deploy.test_pods", tiny], cwd=ROOT, check=True)
 
 
