@@ -41,6 +41,6 @@ def file_sampling(card: ModelCard) -> dict[str, Any]:
 
 def choose_sampling(card: ModelCard, given: dict[str, Any], *, at_random: bool) -> SamplingDefaults:
     """What a request gives beats the model's file."""
-    defaults = _NEUTRAL | file_sampling(card)
+    defaults: dict[str, Any] = _NEUTRAL | file_sampling(card)
     defaults["temperature"] = (defaults.get("temperature") or 1.0) if at_random else 0.0
     return SamplingDefaults.model_construct(**(defaults | given))

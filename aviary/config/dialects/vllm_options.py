@@ -51,7 +51,7 @@ _NEEDLESS = {
         "tokenizer_pool_size",
     ),
 }
-_REFUSED = {
+_REFUSED: dict[str, tuple[str, list[object]]] = {
     "kv_cache_dtype": (f"set {INIT}.kv_cache_dtype to int8 for a smaller cache", ["auto"]),
     "load_format": ("safetensors files are read", ["auto", "safetensors", "runai_streamer"]),
     "tokenizer_mode": ("the checkpoint's fast tokenizer is used", ["auto"]),

@@ -22,7 +22,7 @@ _CHECKPOINT_FORMATS = (
 def translate_quantization(file: Translation, key: str, at_load: Mapping[str, str]) -> None:
     """`at_load` has our nearest to each of the dialect's ways of rounding weights as they load."""
     method = file.read(key, str)
-    if method in at_load:
+    if method and method in at_load:
         file.replace(key, {f"{INIT}.quantize": at_load[method]}, f"the nearest to {method}")
     elif method in _CHECKPOINT_FORMATS:
         file.drop(key, f"{method} is the checkpoint's format; `aviary check` says whether that can be read")
