@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import urllib3
-from urllib3.exceptions import ConnectTimeoutError, HTTPError, SSLError
+from urllib3.exceptions import ConnectTimeoutError, HTTPError, LocationValueError, SSLError
 
 from aviary.errors import AviaryError
 
@@ -80,7 +80,7 @@ class Endpoint:
                 pool.request(
                     "GET" if body is None else "POST",
                     self.backend_url + path,
-                    body=None if body is None else json.dumps(body),
+                    body=None if body is None else _encode(body),
                     headers=headers,
                     timeout=urllib3.Timeout(connect=min(_CONNECT_S, self.timeout_s), read=self.timeout_s),
                     retries=False,
@@ -90,7 +90,7 @@ class Endpoint:
                 if response.status != 200:
                     raise self._refusal(response)
                 yield response
-        except ConnectTimeoutError:  # Refused connections and unknown names are of this class too.
+        except (ConnectTimeoutError, LocationValueError):  # Also refused connections and unknown names.
             raise NoService(f"No service answers at {self.backend_url}. {self.url_hint}") from None
         except SSLError as error:
             raise NoService(f"No secure connection to {self.backend_url}: {error}") from None
@@ -136,6 +136,13 @@ def api_root(url: str, source: str) -> str:
     if not usable or parts.query or parts.fragment or "@" in parts.netloc or " " in url:
         raise URLNotSetException(f"{source} must look like http://HOST:PORT, with no password or query.")
     return parts.geturl().rstrip("/").removesuffix("/v1") + "/v1"
+
+
+def _encode(body: Json) -> bytes:
+    try:
+        return json.dumps(body, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise ResponseError("The prompt has bytes that are not UTF-8 text. Convert it to UTF-8.") from None
 
 
 def _pool_for(url: str) -> urllib3.PoolManager:

@@ -4,6 +4,8 @@ import codecs
 import json
 import os
 import re
+import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from aviary.client.endpoint import Json
@@ -45,9 +47,10 @@ def read_answers(path: Path) -> Answers:
 
 def check_writable(path: Path, source: Path | None) -> None:
     """Fail before the work is done, not after."""
-    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+    exists = os.access(path, os.F_OK)
+    if not os.access(path if exists else f"{path.parent}/", os.W_OK) or (exists and path.is_dir()):
         raise InvalidRequest(f"{path}: cannot be written. Name a file in a folder that you can write.")
-    if source and path.is_file() and path.samefile(source):
+    if source and exists and path.is_file() and path.samefile(source):
         raise InvalidRequest(f"{path}: this is also the input. Name another file.")
 
 
@@ -60,9 +63,12 @@ def write_answers(path: Path, answers: Answers) -> None:
             path.write_bytes(data)  # A pipe or a device cannot be replaced.
             return
         draft.write_bytes(data)
+        if target.exists():
+            shutil.copymode(target, draft)
         draft.replace(target)
     except OSError as error:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            draft.unlink()
         raise InvalidRequest(f"{path}: {error.strerror}.") from None
 
 

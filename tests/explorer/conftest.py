@@ -12,6 +12,6 @@ def flock(tmp_path_factory, tiny, other_tiny):
     return LocalBackend(
         model_file(tiny, "birds/wren"),
         model_file(other_tiny, "birds/lark"),
-        model_file(tiny, "<b>owl's", **marked),
+        model_file(tiny, "night/<b>owl's", **marked),
         model_file(make_tiny(tmp_path_factory.mktemp("base"), template=None), "dodo"),
     )

@@ -85,7 +85,7 @@ def test_markup_stays_text_and_markdown_is_drawn(explorer):
     expect(owl).to_contain_text("<img src=x onerror=alert(1)>")
     assert owl.get_by_role("link").all_inner_texts() == ["Try it"]
     owl.get_by_role("link").click()
-    expect(page.get_by_role("combobox")).to_have_value("<b>owl's")
+    expect(page.get_by_role("combobox")).to_have_value("night/<b>owl's")
     assert page.locator("main script, main b b, main img:not([src$='logo.svg'])").count() == 0
 
 

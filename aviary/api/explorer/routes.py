@@ -41,7 +41,8 @@ def mount(backend: Backend, service: ServiceConfig) -> Mount:
     @router.get("/explorer/api/models")
     async def explorer_models(call: CurrentCall) -> Response:
         status = await backend.status()
-        models = [_describe(card, status.get(card.parent or card.id, {})) for card in call.models()]
+        cards = sorted(call.models(), key=lambda card: card.id.casefold())
+        models = [_describe(card, status.get(card.parent or card.id, {})) for card in cards]
         return json_response({"models": models}, headers=_FRESH)
 
     @router.post("/explorer/api/votes", status_code=204)

@@ -55,7 +55,7 @@ def _print_table(prompt: str, entries: list[Json]) -> None:
 
     table = Table(box=box.HORIZONTALS, show_lines=True, pad_edge=False)
     for heading in ("Model", "Rank", "Response"):
-        table.add_column(heading, overflow="fold")
+        table.add_column(heading, overflow="fold", no_wrap=heading != "Response")
     for entry in sorted(entries, key=lambda entry: entry["rank"]):
         table.add_row(*(Text(harmless(str(entry[key]))) for key in ("model", "rank", "result")))
     Console().print(Text(harmless(prompt), style="bold"), table)

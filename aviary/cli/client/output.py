@@ -10,17 +10,18 @@ from aviary.client.calls import text_of
 from aviary.client.endpoint import Json
 
 # Unlike `printable`, this leaves tabs, joined emoji and unusual spaces as they are.
-_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def harmless(text: str) -> str:
-    """A model must not be able to drive the terminal."""
-    return _CONTROLS.sub(lambda control: ascii(control[0])[1:-1], text.replace("\r\n", "\n"))
+    """Escape what would drive the terminal, and what its encoding lacks."""
+    text = _CONTROLS.sub(lambda control: ascii(control[0])[1:-1], text.replace("\r\n", "\n"))
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def write(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    print(harmless(text).encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
+    print(harmless(text), end="", flush=True)
 
 
 @dataclass

@@ -39,7 +39,11 @@ def _served_models(context: typer.Context, incomplete: str) -> list[str]:
 
 
 def _piped(prompt: str) -> str:
-    return sys.stdin.buffer.read().decode("utf-8-sig", "replace").strip() if prompt == "-" else prompt
+    if prompt != "-":
+        return prompt
+    if not (text := sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape").strip()):
+        raise InvalidRequest("`--prompt -` reads standard input, and that is empty.")
+    return text
 
 
 _MODEL = typer.Option("--model", "-m", autocompletion=_served_models, help="A served model's id.")

@@ -1,7 +1,8 @@
 // One model's answer: it streams, times itself, and draws its card.
 
 import { streamChunks } from "./api.js";
-import { copyButton, h, icon, iconButton, patch } from "./dom.js";
+import { copyButton, h, iconButton, patch } from "./dom.js";
+import { icon } from "./icons.js";
 import * as format from "./format.js";
 import { renderMarkdown } from "./markdown.js";
 import { showCode } from "./snippets.js";

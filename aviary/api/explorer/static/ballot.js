@@ -1,7 +1,8 @@
 // The buttons under a round of answers. Voting again changes the vote.
 
 import { castVote } from "./api.js";
-import { h, icon, toast } from "./dom.js";
+import { h, toast } from "./dom.js";
+import { icon } from "./icons.js";
 
 export function ballotFor(answers) {
   // crypto.randomUUID exists only on secure pages.

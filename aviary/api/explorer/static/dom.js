@@ -1,5 +1,7 @@
 // Builds elements. Strings always become text: nothing in the Explorer parses HTML.
 
+import { icon } from "./icons.js";
+
 export function h(tag, attributes = {}, ...children) {
   const element = document.createElement(tag);
   for (const [name, value] of Object.entries(attributes)) {
@@ -9,14 +11,6 @@ export function h(tag, attributes = {}, ...children) {
   }
   for (const child of children.flat()) if (child || child === 0) element.append(child);
   return element;
-}
-
-export function icon(name) {
-  const [svg, use] = ["svg", "use"].map((tag) => document.createElementNS("http://www.w3.org/2000/svg", tag));
-  use.setAttribute("href", `explorer/static/icons.svg#${name}`);
-  svg.setAttribute("aria-hidden", "true");
-  svg.append(use);
-  return svg;
 }
 
 export function iconButton(name, label, onclick) {

@@ -1,6 +1,7 @@
 // The pickers that choose which models answer.
 
-import { h, icon, iconButton } from "./dom.js";
+import { h, iconButton } from "./dom.js";
+import { icon } from "./icons.js";
 import { shortName } from "./format.js";
 import { lasting } from "./storage.js";
 

@@ -2,7 +2,8 @@
 
 import { Answer } from "./answer.js";
 import { ballotFor } from "./ballot.js";
-import { h, icon, iconButton, placeholder } from "./dom.js";
+import { h, iconButton, placeholder } from "./dom.js";
+import { icon } from "./icons.js";
 import { Lanes } from "./lanes.js";
 import { readSettings, toggleSettings } from "./settings.js";
 
@@ -71,7 +72,8 @@ export class Playground {
       top = scroller.scrollTop;
     });
     const follow = () => this.#following && this.#rounds.length && (scroller.scrollTop = scroller.scrollHeight);
-    new ResizeObserver(follow).observe(this.#thread);
+    const observer = new ResizeObserver(follow);
+    for (const box of [this.#thread, scroller]) observer.observe(box);
   }
 
   #greet() {
