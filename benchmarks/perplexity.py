@@ -13,6 +13,7 @@ from aviary.config.loader import load_models
 from aviary.config.schema import ModelInit
 from aviary.engine.tokenizer import ModelTokenizer
 from aviary.kernels.batch import BLOCK_TOKENS, Chunk, make_batch
+from aviary.kernels.interface import Capacity
 from aviary.kernels.select import select_kernels
 from aviary.machine import usable_cores
 from aviary.modeling.decoder import Decoder
@@ -30,7 +31,7 @@ PRECISIONS = {
 def perplexity(folder, init, windows):
     decoder = Decoder(folder, select_kernels("bfloat16", usable_cores()), init)
     blocks = range(WINDOW // BLOCK_TOKENS)
-    decoder.allocate(num_blocks=len(blocks), max_rows=WINDOW, max_positions=WINDOW)
+    decoder.allocate(len(blocks), Capacity(WINDOW, WINDOW, WINDOW))
     losses = []
     for window in windows:
         logits = decoder.forward(make_batch([Chunk(window[:-1], 0, blocks, WINDOW - 1)]))

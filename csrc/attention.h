@@ -1,14 +1,14 @@
 // Rotary embedding, the write to the paged KV cache, and causal attention that reads it in place.
 //
 // A query's scores, softmax and weighted sum run over positions in order, and positions past its
-// own add exact zeros. So its result does not depend on the queries that share its tile.
+// own or before its window add exact zeros. So its result does not depend on the queries that share its tile.
 #pragma once
 
 #include <cmath>
 #include <limits>
 
 #include "cache_formats.h"
-#include "step.h"
+#include "rowwise.h"
 
 namespace aviary::AVIARY_ISA {
 
@@ -24,8 +24,12 @@ struct Attention {
     Rows qkv;
     Word* cache;
     const float* rotations;  // For each position, its cosines and then its sines.
+    int rotated;             // How many of a head's dimensions they turn.
     int heads, kv_heads, head_dim;
     float scale;
+    int window;     // 0 is none.
+    float softcap;  // 0 is none.
+    Norm query_norm, key_norm;
     Rows out;
 
     static constexpr int value_pairs(int head_dim) { return round_up(head_dim / 2, kLanes); }
@@ -76,13 +80,18 @@ private:
     }
 
     void rotate_and_cache(float* row, int position, int slot) const {
-        const int half = head_dim / 2, block = slot / kBlockTokens, token = slot % kBlockTokens;
-        const float *cos = rotations + size_t(position) * head_dim, *sin = cos + half;
-        for (float* head = row; head < row + (heads + kv_heads) * head_dim; head += head_dim) {
-            for (int i = 0; i < half; ++i) {
-                const float a = head[i], b = head[half + i];
+        const int half = head_dim / 2, turned = rotated / 2, block = slot / kBlockTokens, token = slot % kBlockTokens;
+        const float *cos = rotations + size_t(position) * rotated, *sin = cos + turned;
+        for (int index = 0; index < heads + kv_heads; ++index) {
+            float* head = row + index * head_dim;
+            if (const Norm& norm = index < heads ? query_norm : key_norm; norm.scales) {
+                const float factor = norm.of(head, head_dim).factor;
+                for (int i = 0; i < head_dim; ++i) head[i] *= factor * norm.scales[i];
+            }
+            for (int i = 0; i < turned; ++i) {
+                const float a = head[i], b = head[turned + i];
                 head[i] = a * cos[i] - b * sin[i];
-                head[half + i] = b * cos[i] + a * sin[i];
+                head[turned + i] = b * cos[i] + a * sin[i];
             }
         }
         for (int head = 0; head < kv_heads; ++head) {
@@ -96,8 +105,12 @@ private:
     }
 
     template <int Size>
-    void attend(const Tile& tile, const int32_t* positions) const {
-        const int length = positions[(tile.first + Size - 1) / group()] + 1;
+    void attend(Tile tile, const int32_t* positions) const {
+        // Blocks before every query's window are skipped, and positions count from the first that is not.
+        const int skipped = window ? std::max(positions[tile.first / group()] + 1 - window, 0) / kBlockTokens : 0;
+        tile.blocks += skipped;
+        const auto end_of = [&](int q) { return positions[(tile.first + q) / group()] + 1 - skipped * kBlockTokens; };
+        const int length = end_of(Size - 1);
         const int blocks = divide_up(length, kBlockTokens), pairs = value_pairs(head_dim);
         thread_local Scratch scratch;
         float* sums = scratch.get<float>(Size * (4 * pairs + blocks * kBlockTokens));  // [pair vector][query][2]
@@ -116,9 +129,11 @@ private:
             score<Size>(queries, keys(tile.blocks[block], tile.kv_head), next, scores + block * Size * kBlockTokens);
             apply_units<Size>(units(tile.blocks[block], tile.kv_head), scores + block * Size * kBlockTokens);
         }
+        for (int i = 0; softcap && i < blocks * Size * kBlockTokens; i += kLanes)
+            store(scores + i, softcap - 2 * softcap / (exp(load(scores + i) * (2 / softcap)) + 1.f));
         float totals[Size];
         for (int q = 0; q < Size; ++q)
-            totals[q] = exponentiate(scores + q * kBlockTokens, Size * kBlockTokens, blocks, positions[row_of(q)] + 1);
+            totals[q] = exponentiate(scores + q * kBlockTokens, Size * kBlockTokens, blocks, window ? end_of(q) - window : 0, end_of(q));
         std::fill_n(sums, Size * 2 * pairs, 0.f);
         for (int block = 0; block < blocks; ++block) {
             const int tokens = std::min(kBlockTokens, length - block * kBlockTokens);
@@ -159,12 +174,13 @@ private:
         }
     }
 
-    // Turns one query's first `length` scores into softmax numerators, the rest into zeros. Returns their sum.
-    static float exponentiate(float* scores, int stride, int blocks, int length) {
+    // Turns one query's scores from `begin` to `length` into softmax numerators, the rest into zeros. Returns their sum.
+    static float exponentiate(float* scores, int stride, int blocks, int begin, int length) {
         constexpr float kNever = -std::numeric_limits<float>::infinity();
         const auto at = [&](int vector) { return scores + vector / kBlockVectors * stride + vector % kBlockVectors * kLanes; };
         const int vectors = blocks * kBlockVectors;
         for (int v = length / kLanes; v < vectors; ++v) store(at(v), keep_first(load(at(v)), length - v * kLanes, kNever));
+        for (int token = 0; token < begin; ++token) at(token / kLanes)[token % kLanes] = kNever;
         Floats most = splat(kNever), total{};
         for (int v = 0; v < vectors; ++v) most = larger(load(at(v)), most);
         most = splat(max_of(most));

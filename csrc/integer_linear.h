@@ -106,18 +106,18 @@ struct IntegerLinear {
 private:
     void round_row(const float* row, uint32_t* to) const {
         const int width = 2 * weight.pairs;
-        const auto value_at = [&](int i) { return product.norm ? load(row + i) * load(product.norm + i) : load(row + i); };
+        const auto normed = product.norm.of(row, product.x.width);
         Floats largest{}, total{};
         for (int i = 0; i < width; i += kLanes) {
-            const Floats size = larger(value_at(i), -value_at(i));
+            const Floats size = larger(normed.at(i), -normed.at(i));
             largest = larger(size, largest);
             total += size;
         }
         // Each value must fit 16 bits, and their sum times the largest weight, 32. Rounding may add to each.
         const float most_total = 0x1.fp30f / Matrix::kLargest - width / 2;
         const float unit = std::max({sum_of(total) / most_total, max_of(largest) / 32767, 1e-30f});
-        for (int i = 0; i < width; i += kLanes) store(to + i / 2, round_to_shorts(value_at(i) * (1 / unit)));
-        store(to + weight.pairs, unit * product.norm_factor(row));
+        for (int i = 0; i < width; i += kLanes) store(to + i / 2, round_to_shorts(normed.at(i) * (1 / unit)));
+        store(to + weight.pairs, unit);
     }
 
     [[gnu::noinline]] static void decode(const int8_t* packed, int pairs, Shorts* to) {

@@ -34,7 +34,7 @@ struct Linear {
         if (step.rows == 0) return;
         const Input* inputs = reinterpret_cast<const Input*>(product.x.data);
         size_t stride = product.x.stride;
-        if (product.norm || kPairedInputs) {
+        if (product.norm.scales || kPairedInputs) {
             stride = 2 * weight.pairs + kCacheLine / sizeof(Input);  // Keeps rows out of one cache set.
             Input* prepared = step.scratch.get<Input>(step.rows * stride);
             step.for_each_row([&](int row) { prepare(product.x[row], prepared + row * stride); });
@@ -48,10 +48,10 @@ struct Linear {
 
 private:
     void prepare(const float* row, Input* to) const {
-        const float factor = product.norm_factor(row), *norm = product.norm;
-        for (int i = 0; i < 2 * weight.pairs; ++i) {
-            const float value = norm ? row[i] * factor * norm[i] : row[i];
-            to[i] = kPairedInputs ? to_bfloat16(value) : value;
+        const auto normed = product.norm.of(row, product.x.width);
+        for (int i = 0; i < 2 * weight.pairs; i += kLanes) {
+            const Floats values = normed.at(i);
+            for (int lane = 0; lane < kLanes; ++lane) to[i + lane] = kPairedInputs ? to_bfloat16(values[lane]) : values[lane];
         }
     }
 

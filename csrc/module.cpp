@@ -12,6 +12,7 @@
 #include "attention.h"
 #include "integer_linear.h"
 #include "linear.h"
+#include "mixture.h"
 #include "sample.h"
 
 namespace nb = nanobind;
@@ -26,16 +27,32 @@ using IntArray = nb::ndarray<int32_t, nb::c_contig, nb::device::cpu>;
 Rows rows_of(const FloatRows& array) { return {array.data(), int(array.shape(1)), size_t(array.stride(0))}; }
 const float* data_of(const std::optional<FloatArray>& array) { return array ? array->data() : nullptr; }
 
-// The fields of aviary.kernels.packing.Packed: its bytes, bits, input pairs, scales, bias, and whether it is gated.
-using Packed = std::tuple<ByteArray, int, int, std::optional<FloatArray>, std::optional<FloatArray>, bool>;
+// The fields of aviary.kernels.packing.Packed: its bytes, bits, input pairs, scales, bias, gating and outputs.
+using Packed = std::tuple<ByteArray, int, int, std::optional<FloatArray>, std::optional<FloatArray>, bool, int>;
+using NormFields = std::optional<std::tuple<FloatArray, float, std::optional<FloatArray>>>;
+
+Norm norm_of(const NormFields& fields) {
+    return fields ? Norm{std::get<0>(*fields).data(), data_of(std::get<2>(*fields)), std::get<1>(*fields)} : Norm{};
+}
 
 template <class Body>
 void with_matrix(const Packed& packed, const Body& body) {
-    const auto& [bytes, bits, pairs, scales, bias, gated] = packed;
+    const auto& [bytes, bits, pairs, scales, bias, gated, outputs] = packed;
     const int panels = bytes.shape(0);
     if (bits == 16) body(Matrix{reinterpret_cast<const uint32_t*>(bytes.data()), panels, pairs});
     if (bits == 8) body(Int8Matrix{bytes.data(), data_of(scales), panels, pairs});
     if (bits == 4) body(Int4Matrix{bytes.data(), data_of(scales), panels, pairs});
+}
+
+std::function<void(Step&)> product_of(Rows x, const Packed& weight, Norm norm, Rows extra, int activation, bool add, Rows out) {
+    const Finish finish = std::get<5>(weight) ? Finish::gate : add ? Finish::add : Finish::store;
+    const Product product{x, data_of(std::get<4>(weight)), norm, extra, Activation(activation), finish, out};
+    std::function<void(Step&)> operation;
+    with_matrix(weight, [&]<class Weight>(Weight matrix) {
+        if constexpr (std::is_same_v<Weight, Matrix>) operation = Linear{product, matrix};
+        else operation = IntegerLinear<Weight>{product, matrix};
+    });
+    return operation;
 }
 
 // A forward pass, recorded once, so that no Python runs between its operations.
@@ -53,29 +70,51 @@ struct Program {
 
     explicit Program(Pool& pool) : pool(pool) {}
 
-    void embed(const Packed& table, int first_token, int num_tokens, FloatRows out) {
+    void embed(const Packed& table, int first_token, int num_tokens, float scale, std::optional<FloatArray> positions, FloatRows out) {
         with_matrix(table, [&]<class Table>(Table matrix) {
             if constexpr (std::is_same_v<Table, Int4Matrix>) throw nb::value_error("Embeddings have at least 8 bits.");
-            else operations.push_back({"other", Embed<Table>{matrix, first_token, num_tokens, rows_of(out)}});
+            else operations.push_back({"other", Embed<Table>{matrix, first_token, num_tokens, scale, data_of(positions), rows_of(out)}});
         });
     }
 
-    void linear(FloatRows x, const Packed& weight, std::optional<FloatArray> norm, float epsilon, bool add, FloatRows out) {
-        const Finish finish = std::get<5>(weight) ? Finish::gate : add ? Finish::add : Finish::store;
-        const Product product{rows_of(x), data_of(std::get<4>(weight)), data_of(norm), epsilon, finish, rows_of(out)};
-        with_matrix(weight, [&]<class Weight>(Weight matrix) {
-            if constexpr (std::is_same_v<Weight, Matrix>) operations.push_back({"products", Linear{product, matrix}});
-            else operations.push_back({"products", IntegerLinear<Weight>{product, matrix}});
-        });
+    void linear(FloatRows x, const Packed& weight, const NormFields& norm, std::optional<FloatRows> extra, int activation,
+                bool add, FloatRows out) {
+        const Rows addend = extra ? rows_of(*extra) : Rows{};
+        operations.push_back({"products", product_of(rows_of(x), weight, norm_of(norm), addend, activation, add, rows_of(out))});
     }
 
-    void attention(FloatRows qkv, ByteArray cache, bool int8, FloatArray rotations, int heads, int kv_heads, int head_dim,
-                   float scale, FloatRows out) {
+    void mixture(FloatRows x, const std::vector<std::tuple<Packed, Packed>>& branches, const NormFields& norm, int activation,
+                 std::optional<std::tuple<FloatRows, int, bool>> routing, std::tuple<FloatRows, FloatRows, FloatRows> spares,
+                 FloatRows out) {
+        const Rows inputs = rows_of(std::get<0>(spares)), middle = rows_of(std::get<1>(spares)), results = rows_of(std::get<2>(spares));
+        Mixture mixture{rows_of(x), inputs, results, rows_of(out)};
+        if (routing) mixture.routing = {rows_of(std::get<0>(*routing)), std::get<1>(*routing), std::get<2>(*routing)};
+        for (const auto& [first, second] : branches) {
+            mixture.branches.push_back({product_of(inputs, first, norm_of(norm), {}, activation, false, middle),
+                                        product_of(middle, second, {}, {}, 0, false, results)});
+        }
+        operations.push_back({"products", std::move(mixture)});
+    }
+
+    void attention(FloatRows qkv, ByteArray cache, bool int8, FloatArray rotations, std::tuple<int, int, int> heads,
+                   std::tuple<float, int, float> settings, const NormFields& query_norm, const NormFields& key_norm, FloatRows out) {
         const auto record = [&]<class Format>(Format) {
             const auto words = reinterpret_cast<typename Format::Word*>(cache.data());
-            operations.push_back({"attention", Attention<Format>{rows_of(qkv), words, rotations.data(), heads, kv_heads, head_dim, scale, rows_of(out)}});
+            const auto [query_heads, kv_heads, head_dim] = heads;
+            const auto [scale, window, softcap] = settings;
+            operations.push_back({"attention", Attention<Format>{rows_of(qkv), words, rotations.data(), int(rotations.shape(1)),
+                                                                 query_heads, kv_heads, head_dim, scale, window, softcap,
+                                                                 norm_of(query_norm), norm_of(key_norm), rows_of(out)}});
         };
         int8 ? record(Int8Cache{}) : record(Bfloat16Cache{});
+    }
+
+    void add(FloatRows x, const NormFields& norm, FloatRows out) {
+        operations.push_back({"other", Add{rows_of(x), norm_of(norm), rows_of(out)}});
+    }
+
+    void reorder(FloatRows x, IntArray columns, FloatRows out) {
+        operations.push_back({"other", Reorder{rows_of(x), columns.data(), rows_of(out)}});
     }
 
     void keep_output_rows(const std::vector<FloatRows>& arrays) {
@@ -83,6 +122,7 @@ struct Program {
         for (const auto& array : arrays) buffers.push_back(rows_of(array));
         operations.push_back({"other", [buffers](Step& step) {
             step.rows = step.batch.num_outputs;
+            step.only_outputs = true;
             for (const Rows& buffer : buffers) {
                 for (int row = 0; row < step.rows; ++row)
                     std::memmove(buffer[row], buffer[step.batch.output_rows[row]], buffer.width * sizeof(float));
@@ -97,9 +137,10 @@ struct Program {
         }});
     }
 
-    void run(IntArray tokens, IntArray positions, IntArray slots, IntArray starts, IntArray tables, IntArray outputs) {
+    void run(IntArray tokens, IntArray positions, IntArray slots, IntArray starts, IntArray tables, IntArray outputs,
+             IntArray adapters) {
         const Batch batch{tokens.data(), positions.data(), slots.data(), starts.data(), tables.data(), outputs.data(),
-                          int(tables.shape(0)), int(tables.shape(1)), int(outputs.size())};
+                          adapters.data(), int(tables.shape(0)), int(tables.shape(1)), int(outputs.size())};
         Step step{pool, scratch, batch, int(tokens.size())};
         nb::gil_scoped_release native;
         auto before = std::chrono::steady_clock::now();
@@ -155,8 +196,10 @@ void bind(nb::module_& module) {
     nb::class_<Program>(module, "Program")
         .def(nb::init<Pool&>(), nb::keep_alive<1, 2>())
         .def("embed", &Program::embed)
-        .def("linear", &Program::linear, nb::arg("x"), nb::arg("weight"), nb::arg("norm").none(), nb::arg("epsilon"),
-             nb::arg("add"), nb::arg("out"))
+        .def("linear", &Program::linear)
+        .def("mixture", &Program::mixture)
+        .def("add", &Program::add)
+        .def("reorder", &Program::reorder)
         .def("attention", &Program::attention)
         .def("keep_output_rows", &Program::keep_output_rows)
         .def("call", &Program::call)

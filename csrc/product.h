@@ -1,9 +1,7 @@
 // What a matrix product does before and after it multiplies, whatever its weights are made of.
 #pragma once
 
-#include <cmath>
-
-#include "step.h"
+#include "rowwise.h"
 
 namespace aviary::AVIARY_ISA {
 
@@ -43,18 +41,11 @@ struct Tile {
 struct Product {
     Rows x;
     const float* bias;  // In the order of the packed columns, or null.
-    const float* norm;  // RMS norm scales, padded like a row, or null.
-    float epsilon;
+    Norm norm;
+    Rows extra;  // Added like a bias, but a row's own and with its gates first. Its data may be null.
+    Activation activation;
     Finish finish;
     Rows out;
-
-    // What to multiply a row by, besides the norm's scales.
-    float norm_factor(const float* row) const {
-        if (!norm) return 1;
-        Floats squares{};
-        for (int i = 0; i < x.width; i += kLanes) squares = mul_add(load(row + i), load(row + i), squares);
-        return 1 / std::sqrt(sum_of(squares) / x.width + epsilon);
-    }
 
     AVIARY_INLINE void write(int row, int column, Floats left, Floats right) const {
         float* to = out[row];
@@ -62,7 +53,15 @@ struct Product {
             left += load(bias + column);
             right += load(bias + column + kLanes);
         }
-        if (finish == Finish::gate) return store(to + column / 2, left / (1.f + exp(-left)) * right);
+        if (extra.data) {
+            left += load(extra[row] + (finish == Finish::gate ? column / 2 : column));
+            right += load(extra[row] + (finish == Finish::gate ? out.width + column / 2 : column + kLanes));
+        }
+        if (activation != Activation::none) {
+            left = activate(activation, left);
+            if (finish == Finish::gate) return store(to + column / 2, left * right);
+            right = activate(activation, right);
+        }
         if (finish == Finish::add) {
             left += load(to + column);
             right += load(to + column + kLanes);
@@ -115,14 +114,17 @@ template <class Matrix>
 struct Embed {
     Matrix table;
     int first_token, num_tokens;  // This rank's share of the vocabulary. Other tokens give zeros.
+    float scale;
+    const float* positions;  // A row to add for each position, or null.
     Rows out;
 
     void operator()(Step& step) const {
         step.for_each_row([&](int row) {
             const int column = step.batch.tokens[row] - first_token;
             std::fill_n(out[row], out.stride, 0.f);
+            if (positions) std::copy_n(positions + size_t(step.batch.positions[row]) * out.width, out.width, out[row]);
             if (column < 0 || column >= num_tokens) return;
-            for (int i = 0; i < out.width; ++i) out[row][i] = table.at(column, i);
+            for (int i = 0; i < out.width; ++i) out[row][i] += table.at(column, i) * scale;
         });
     }
 };

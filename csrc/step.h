@@ -9,7 +9,7 @@
 
 namespace aviary::AVIARY_ISA {
 
-// Float rows, one a token. Each is padded to a multiple of 64 with finite values.
+// Float rows, one a token. Each is padded to a multiple of 64 with zeros.
 struct Rows {
     float* data;
     int width;
@@ -18,9 +18,9 @@ struct Rows {
     float* operator[](int row) const { return data + row * stride; }
 };
 
-// The arrays of aviary.kernels.interface.Batch.
+// The arrays of aviary.kernels.batch.Batch.
 struct Batch {
-    const int32_t *tokens, *positions, *slots, *starts, *block_tables, *output_rows;
+    const int32_t *tokens, *positions, *slots, *starts, *block_tables, *output_rows, *adapters;
     int num_sequences, table_width, num_outputs;
 };
 
@@ -46,6 +46,9 @@ struct Step {
     Scratch& scratch;
     Batch batch;
     int rows;  // All the batch's tokens at first; later, those that need logits.
+    bool only_outputs = false;
+
+    int adapter(int row) const { return batch.adapters[only_outputs ? batch.output_rows[row] : row]; }
 
     template <class Body>
     void for_each_row(const Body& body) const {

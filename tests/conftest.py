@@ -1,9 +1,11 @@
 import os
+from functools import cache
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
-from tests.support import checkpoints
+from tests.support import checkpoints, families
 
 os.environ |= {
     "AWS_EC2_METADATA_DISABLED": "true",
@@ -11,8 +13,12 @@ os.environ |= {
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
     "OMP_WAIT_POLICY": "PASSIVE",  # Spinning threads would starve the tests that run beside them.
 }
-for name in ("RAY_ADDRESS", "AVIARY_API_KEY", "AVIARY_API_KEYS", "AVIARY_API_KEYS_FILE", "AVIARY_KERNELS"):
-    os.environ.pop(name, None)
+for name in [*os.environ]:
+    if name.startswith(("AVIARY_", "OPENAI_", "OTEL_")) or name in ("RAY_ADDRESS", "GPT4_API_KEY"):
+        os.environ.pop(name, None)
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported.
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -26,6 +32,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         folder = item.path.parent.name
         item.add_marker(pytest.mark.xdist_group(folder if folder == "http" else f"{folder}-{item.path.stem}"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_data_folder(tmp_path_factory):
+    os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))
 
 
 @pytest.fixture(scope="session")
@@ -44,6 +55,12 @@ def heron(tmp_path_factory):
     """A 256-token model with a tokenizer like Llama 2's."""
     folder = tmp_path_factory.mktemp("heron")
     return checkpoints.make_tiny(folder, sentencepiece=True, max_position_embeddings=256)
+
+
+@pytest.fixture(scope="session")
+def variant(tmp_path_factory):
+    """Makes a tiny checkpoint of one of `families.VARIANTS`."""
+    return cache(lambda name: families.make_variant(tmp_path_factory.mktemp(name), name))
 
 
 @pytest.fixture(scope="session")

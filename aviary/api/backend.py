@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from aviary.config.schema import ModelConfig
 from aviary.config.service import ApiKey
-from aviary.engine.request import Conversation, Delta, Prepared, Request, Tokens
+from aviary.engine.request import Conversation, Delta, Prepared, Request, Spans, Tokens
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -51,6 +51,8 @@ class Backend(Protocol):
         """Return once the request is validated and queued."""
 
     async def tokenize(self, model: str, prompt: str | Conversation, add_special_tokens: bool) -> Tokens: ...
+
+    async def locate_tokens(self, model: str, text: str) -> Spans: ...
 
     async def detokenize(self, model: str, tokens: Tokens) -> str: ...
 

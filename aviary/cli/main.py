@@ -7,7 +7,6 @@ from aviary.cli.commands import client, deploy, offline, service
 app = typer.Typer(
     help="Serve many language models from one OpenAI-compatible endpoint.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,  # Its tracebacks show local variables, which may be secrets.
 )
 

@@ -19,6 +19,7 @@ from aviary.config.base import (
 Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=1024)]
 Share = Annotated[Number, Field(ge=0, le=1)]
 Penalty = Annotated[Number, Field(ge=-2, le=2)]
+TokenId = Annotated[StrictInt, Field(ge=0)]
 Seed = Annotated[Integer, Field(ge=-(2**63), lt=2**64)]
 
 
@@ -129,7 +130,12 @@ class PromptFormat(Section):
 class Generation(Section):
     generate_kwargs: SamplingDefaults = SamplingDefaults()
     stopping_sequences: Annotated[
-        tuple[Annotated[str, Field(min_length=1)] | Annotated[StrictInt, Field(ge=0)], ...],
+        tuple[
+            Annotated[str, Field(min_length=1)]
+            | TokenId
+            | Annotated[tuple[TokenId, ...], Field(min_length=1)],
+            ...,
+        ],
         BeforeValidator(_list_of_one),
     ] = ()
     prompt_format: PromptFormat | None = None
@@ -199,6 +205,10 @@ class ScalingConfig(Section):
     placement_strategy: Literal["PACK", "STRICT_PACK", "SPREAD", "STRICT_SPREAD"] = "PACK"
     resources_per_worker: dict[str, Amount] = Field(default_factory=dict)
     pg_timeout_s: PositiveAmount = 600
+
+    @property
+    def leaves_device_open(self) -> bool:
+        return "num_gpus_per_worker" not in self.model_fields_set
 
     @model_validator(mode="after")
     def _stages_divide(self) -> Self:
@@ -274,6 +284,10 @@ class ModelConfig(Section):
     @property
     def served_ids(self) -> tuple[str, ...]:
         return self.model_id, *(adapter.model_id for adapter in self.engine_config.lora_adapters)
+
+    def on_gpus(self, share: float) -> Self:
+        scaling = self.scaling_config.model_copy(update={"num_gpus_per_worker": share})
+        return self.model_copy(update={"scaling_config": scaling})
 
     def public(self) -> dict[str, Any]:
         """Return the settings as JSON, less the runtime environments, which may hold secrets."""

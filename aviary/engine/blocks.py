@@ -40,6 +40,11 @@ class BlockPool:
             self._holders[block] = self._holders.get(block, 0) + 1
         return block
 
+    def share(self, blocks: list[int]) -> list[int]:
+        for block in blocks:
+            self._holders[block] += 1
+        return blocks
+
     def publish(self, block: int, digest: bytes) -> None:
         """Offer a full block to others. The digest covers its tokens and all before them."""
         if self._by_digest.setdefault(digest, block) == block:

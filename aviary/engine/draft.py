@@ -6,8 +6,10 @@ from itertools import takewhile
 
 from aviary.engine.generation import Generation
 from aviary.engine.limits import Limits
+from aviary.engine.logits import Edits
 from aviary.engine.scheduler import blocks_for
 from aviary.kernels.batch import Chunk, make_batch
+from aviary.kernels.interface import Capacity
 from aviary.modeling.decoder import Decoder
 
 _SLOTS = 3  # With more sequences than this, a step has no free row.
@@ -38,9 +40,7 @@ class DraftGuesser:
         self._context = min(limits.context, decoder.spec.max_positions)
         width = blocks_for(self._context)
         self._slots = [_Slot(range(index * width, (index + 1) * width)) for index in range(_SLOTS)]
-        decoder.allocate(
-            num_blocks=_SLOTS * width, max_rows=_SLOTS * self._chunk_tokens, max_positions=self._context
-        )
+        decoder.allocate(_SLOTS * width, Capacity(_SLOTS * self._chunk_tokens, _SLOTS, self._context))
 
     def progress(self) -> int:
         return self._decoder.progress()
@@ -59,11 +59,17 @@ class DraftGuesser:
             logits = self._decoder.forward(make_batch(list(chunks.values())))
             # One that is still reading a long prompt goes on at the next step, and holds nobody up.
             drawing = [generation for generation, chunk in chunks.items() if chunk.outputs]
+            if not drawing:
+                break
+            edits = Edits()
             for row, generation in enumerate(drawing):
-                generation.steer_draft(logits[row].numpy(), is_next=not guesses[generation])
+                generation.steer_draft(edits, row, is_next=not guesses[generation])
+            edits.apply(logits)
             # The large model will draw with the same noise, so similar logits mostly give the same token.
             draws = [each.draw(row, each.generated + len(guesses[each])) for row, each in enumerate(drawing)]
-            for generation, token in zip(drawing, self._decoder.kernels.sample(logits, draws), strict=True):
+            for generation, token in zip(
+                drawing, self._decoder.kernels.sample(logits, draws).tolist(), strict=True
+            ):
                 guesses[generation].append(token)
             slots = {each: slots[each] for each in drawing if len(guesses[each]) < wanted[each]}
         return guesses

@@ -1,5 +1,6 @@
 """An engine for sentence-transformers models: inputs from any requests share a batch."""
 
+import time
 from collections.abc import Hashable
 from itertools import islice, zip_longest
 from pathlib import Path
@@ -54,18 +55,16 @@ class EmbeddingEngine:
     def step(self) -> list[tuple[Any, Delta]]:
         if not (keys := self._next_batch()):
             return []
+        began = time.monotonic()
         inputs = [torch.tensor(self._waiting.pop(key).prompt, device=self._model.device) for key in keys]
         tokens = pad_sequence(inputs, batch_first=True, padding_value=self._model.config.pad_token_id or 0)
         mask = pad_sequence([torch.ones_like(row) for row in inputs], batch_first=True)
         states = self._model(input_ids=tokens, attention_mask=mask).last_hidden_state.float().cpu()
+        vectors = [self._pool(rows[: len(given)]) for rows, given in zip(states, inputs, strict=True)]
+        seconds = time.monotonic() - began
         return [
-            (
-                key,
-                Delta(
-                    embedding=self._pool(rows[: len(given)]).numpy().astype("<f4").tobytes(), finish="stop"
-                ),
-            )
-            for key, rows, given in zip(keys, states, inputs, strict=True)
+            (key, Delta(embedding=vector.numpy().astype("<f4").tobytes(), prefill_s=seconds, finish="stop"))
+            for key, vector in zip(keys, vectors, strict=True)
         ]
 
     def _next_batch(self) -> list[Hashable]:

@@ -2,18 +2,20 @@
 
 import struct
 from contextlib import suppress
+from copy import copy
+from dataclasses import replace
 from hashlib import blake2b
 
-import numpy as np
-from numpy.typing import NDArray
+import torch
 
 from aviary.engine.grammar import Matcher
-from aviary.engine.logits import Adjustments, Distribution
+from aviary.engine.logits import Adjustments, Edits, Score, log_probabilities, read_scores
 from aviary.engine.request import Delta, Finish, Job, Logprob
 from aviary.engine.scheduler import Sequence
 from aviary.engine.speculation import HitRate
 from aviary.engine.text import TextStream
 from aviary.engine.vocabulary import Vocabulary
+from aviary.engine.watermark import Watermark
 from aviary.errors import AviaryError
 from aviary.kernels.interface import Draw
 
@@ -26,7 +28,7 @@ class Generation:
         self._sampling = sampling = job.sampling
         self._vocabulary, self._matcher = vocabulary, matcher
         self._adjustments = Adjustments(sampling, job.prompt)
-        self._stop_tokens = {
+        self.stop_tokens = {
             *sampling.stop_token_ids,
             *(() if sampling.ignore_eos else vocabulary.end_tokens),
         }
@@ -37,11 +39,14 @@ class Generation:
             strip_first_space=opens_text and vocabulary.marks_words and matcher is None,
         )
         self.scoring = sampling.prompt_logprobs and not job.generated  # Until the prompt has its logprobs.
+        # An adapter changes the keys and values, so its blocks are its own.
+        scope = f"{job.adapter}\0{job.cache_scope}"
         self.sequence = Sequence(
-            list(job.prompt), job.tenant, job.cache_scope, job.priority, skip_cache=self.scoring
+            list(job.prompt), job.tenant, scope, job.priority, job.background, self.scoring
         )
         self.hit_rate = HitRate()
-        self._distribution: Distribution | None = None
+        self.began = 0.0  # When its first step did.
+        self._watermark = Watermark(len(vocabulary.pieces)) if sampling.watermark else None
         self._delta = Delta()
         # Replaying rebuilds the penalties, the grammar and the text held back. The client has the rest.
         for token in job.generated:
@@ -56,35 +61,50 @@ class Generation:
     def is_over(self) -> bool:
         return self._delta.is_last
 
-    def score_prompt(self, start: int, logits: NDArray[np.float32]) -> None:
+    def fork(self) -> "Generation":
+        """Return a copy to go on with another token. Its sequence has no blocks yet."""
+        twin = copy(self)
+        twin.sequence = replace(
+            self.sequence, tokens=self.sequence.tokens.copy(), blocks=[], digests=[], computed=0
+        )
+        twin._adjustments, twin._text = self._adjustments.fork(), self._text.fork()
+        twin._matcher = self._matcher and self._matcher.fork()
+        twin._delta = Delta()
+        twin._delta.extend(self._delta)
+        return twin
+
+    def score_prompt(self, start: int, logits: torch.Tensor) -> None:
         """Take the logits of the prompt's positions from `start` on. A preempted job sees some twice."""
-        prompt, scores = self.job.prompt, self._delta.prompt_logprobs
-        if not scores:
-            scores.append(self._describe(prompt[0], None))
-        for position in range(len(scores), min(start + len(logits) + 1, len(prompt))):
-            scores.append(self._describe(prompt[position], Distribution(logits[position - 1 - start])))
+        prompt, entries = self.job.prompt, self._delta.prompt_logprobs
+        if not entries:
+            entries.append(self._describe(prompt[0], None))
+        if tokens := prompt[len(entries) : start + len(logits) + 1]:
+            rows = log_probabilities(logits[len(entries) - 1 - start :][: len(tokens)])
+            scores = read_scores(rows, tokens, [self._sampling.logprobs or 0] * len(tokens))
+            entries += map(self._describe, tokens, scores)
         self.scoring = self.sequence.skip_cache = start + len(logits) < len(prompt)
 
-    def prepare_draw(self, logits: NDArray[np.float32], row: int) -> Draw | None:
-        """Adjust the row in place, and say how to draw from it. Returns None if no token is wanted."""
+    def wants_token(self) -> bool:
         if self._sampling.max_tokens == 0:
             self._finish("length")
-            return None
-        if self._sampling.logprobs is not None:
-            self._distribution = Distribution(logits[row])
-        self._adjustments.apply(logits[row])
-        if self.generated < self._sampling.min_tokens:
-            logits[row, list(self._stop_tokens)] = -np.inf
-        if self._matcher:
-            self._matcher.restrict(logits[row])
-        return self.draw(row, self.generated)
+        return not self.is_over
 
-    def steer_draft(self, logits: NDArray[np.float32], *, is_next: bool) -> None:
-        """Adjust a draft model's row as ours will be, as far as that is known."""
-        self._adjustments.apply(logits)
-        if self._matcher and is_next:
-            with suppress(AviaryError):  # It is raised again at our own draw.
-                self._matcher.restrict(logits)
+    def describe_edits(self, edits: Edits, row: int) -> None:
+        self._adjustments.describe(edits, row)
+        if self.generated < self._sampling.min_tokens:
+            edits.penalties.add(row, self.stop_tokens, -torch.inf)
+        if self._watermark:
+            edits.penalties.add(row, *self._watermark.favoured(self.sequence.tokens[-1]))
+        if self._matcher:
+            edits.allowed[row] = self._matcher.allowed()
+
+    def steer_draft(self, edits: Edits, row: int, *, is_next: bool) -> None:
+        """Edit a draft model's row as ours will be, as far as that is known."""
+        if not is_next:
+            return self._adjustments.describe(edits, row)
+        with suppress(AviaryError):  # It is raised again at our own draw.
+            self.describe_edits(edits, row)
+        return None
 
     def draw(self, row: int, position: int) -> Draw:
         sampling = self._sampling
@@ -99,20 +119,18 @@ class Generation:
             int.from_bytes(blake2b(counter, digest_size=8).digest(), "little"),
         )
 
-    def accept(self, token: int) -> None:
+    def accept(self, token: int, score: Score | None = None) -> None:
         self.sequence.tokens.append(token)
         self.sequence.generating = True
         self._adjustments.record(token)
         if self._matcher:
             self._matcher.accept(token)
-        delta, ends = self._delta, token in self._stop_tokens
+        delta, ends = self._delta, token in self.stop_tokens
         shown = not ends and self._is_shown(token)
         piece = self._text.trim(self._vocabulary.pieces[token]) if shown else self._vocabulary.pieces[token]
         delta.tokens.append(token)
-        if self._distribution:
-            delta.logprobs.append(
-                self._describe(token, self._distribution)._replace(piece=piece, shown=shown)
-            )
+        if score:
+            delta.logprobs.append(self._describe(token, score)._replace(piece=piece, shown=shown))
         if shown:
             delta.text += self._text.push(piece, may_stop=self.generated > self._sampling.min_tokens)
         if ends or self._text.stopped or (self._matcher and self._matcher.is_complete):
@@ -136,10 +154,11 @@ class Generation:
     def _is_shown(self, token: int) -> bool:
         return token not in self._vocabulary.special or token in self._sampling.shown_tokens
 
-    def _describe(self, token: int, distribution: Distribution | None) -> Logprob:
-        pieces = self._vocabulary.pieces
-        if distribution is None:
-            return Logprob(pieces[token], None, (), self._is_shown(token))
-        best = dict(distribution.top(self._sampling.logprobs or 0))
-        top = tuple((pieces[other], logprob) for other, logprob in best.items())
-        return Logprob(pieces[token], distribution.of(token), top, self._is_shown(token), tuple(best))
+    def _describe(self, token: int, score: Score | None) -> Logprob:
+        pieces, shown = self._vocabulary.pieces, self._is_shown(token)
+        if score is None:
+            return Logprob(pieces[token], None, (), shown)
+        top = tuple((pieces[other], logprob) for other, logprob in score.top.items())
+        return Logprob(
+            pieces[token], score.logprob, top, shown, tuple(score.top), tuple(map(self._is_shown, score.top))
+        )

@@ -2,12 +2,11 @@
 
 import json
 import re
+from copy import copy
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
-from numpy.typing import NDArray
 
 from aviary.engine.request import Constraint
 from aviary.engine.vocabulary import Vocabulary
@@ -52,11 +51,16 @@ class Matcher:
     def is_complete(self) -> bool:
         return self._matcher.is_stopped()
 
-    def restrict(self, logits: NDArray[np.float32]) -> None:
+    def allowed(self) -> bytes:
+        """Return a bit for each token."""
         self._mask = self._mask or self._matcher.compute_bitmask()
         self._check()
-        allowed = np.unpackbits(np.frombuffer(self._mask, np.uint8), count=len(logits), bitorder="little")
-        np.putmask(logits, allowed == 0, -np.inf)
+        return self._mask
+
+    def fork(self) -> "Matcher":
+        twin = copy(self)
+        twin._matcher = self._matcher.deep_copy()
+        return twin
 
     def accept(self, token: int) -> None:
         self._mask = b""

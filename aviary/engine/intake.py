@@ -24,10 +24,11 @@ from aviary.engine.request import (
 from aviary.engine.tokenizer import ModelTokenizer, read_generation_config
 from aviary.engine.tool_formats import END_THINK, THINK
 from aviary.engine.tool_grammar import tool_grammar
-from aviary.errors import ContextTooLong, InvalidRequest, SetupError
+from aviary.errors import ContextTooLong, InvalidRequest, SetupError, UnsupportedParameter
 from aviary.modeling.embedding_spec import is_embedding_model
 
 _CHECKPOINT_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
+_NOT_FOR_BEAMS = {"temperature": (0, 1), "top_k": (0, -1), "top_p": (1,), "min_p": (0,), "typical_p": (1,)}
 
 
 class Intake:
@@ -35,7 +36,11 @@ class Intake:
 
     def __init__(self, config: ModelConfig, folder: Path) -> None:
         engine = config.engine_config
-        self.tokenizer = ModelTokenizer(folder, engine.generation.prompt_format)
+        self.tokenizer = ModelTokenizer(
+            folder,
+            engine.generation.prompt_format,
+            trust_remote_code=engine.model_init_kwargs.trust_remote_code,
+        )
         self._model_id = config.model_id
         self._task = "embed" if is_embedding_model(folder) else "generate"
         self._prefix_caching = engine.scheduler.prefix_caching
@@ -43,14 +48,15 @@ class Intake:
         self._defaults = _checkpoint_defaults(folder) | engine.generation.generate_kwargs.model_dump(
             exclude_none=True
         )
-        self._stop = tuple(stop for stop in engine.generation.stopping_sequences if isinstance(stop, str))
-        self._stop_tokens = tuple(
-            stop for stop in engine.generation.stopping_sequences if isinstance(stop, int)
-        )
+        stops = engine.generation.stopping_sequences
+        self._stop_tokens = tuple(stop for stop in stops if isinstance(stop, int))
+        spelt = [stop for stop in stops if isinstance(stop, tuple)]
         try:
-            self.check_tokens(self._stop_tokens, "generation.stopping_sequences")
+            self.check_tokens(sum(spelt, self._stop_tokens), "generation.stopping_sequences")
         except InvalidRequest as error:
             raise SetupError(str(error)) from None
+        texts = (self.tokenizer.vocabulary.decode(tokens, keep_special=True) for tokens in spelt)
+        self._stop = (*(stop for stop in stops if isinstance(stop, str)), *filter(None, texts))
 
     def prepare(self, request: Request, limits: Limits) -> Prepared:
         if request.task != self._task:
@@ -89,7 +95,7 @@ class Intake:
             job = Job(
                 prompt=tokens,
                 sampling=own,
-                starts_text=chat is not None,
+                starts_text=chat is not None or self.tokenizer.has_encoder,
                 tenant=request.tenant,
                 cache_scope=scope,
                 adapter=request.adapter,
@@ -135,6 +141,12 @@ class Intake:
         return prompt
 
     def _sampling(self, request: Request, tools: Tools | None, *, is_chat: bool) -> Sampling:
+        _check_beams(request)
+        if self.tokenizer.has_encoder and request.echo and request.logprobs is not None:
+            raise UnsupportedParameter(
+                "An encoder-decoder model gives its prompt no probabilities. Leave out echo or logprobs.",
+                param="echo",
+            )
         self.check_tokens(tuple(request.logit_bias), "logit_bias")
         self.check_tokens(request.stop_token_ids, "stop_token_ids")
         fallback = {
@@ -157,6 +169,8 @@ class Intake:
             markers += [self.tokenizer.chat.tool_format.opener, self.tokenizer.chat.tool_format.closer]
         return Sampling(
             **settings,
+            beam_width=request.beam_width,
+            length_penalty=request.length_penalty,
             stop=stop,
             # A special token is left out of the text, where a stop string could never match it.
             stop_token_ids=self._stop_tokens + request.stop_token_ids + self._special_tokens(stop),
@@ -187,6 +201,20 @@ class Intake:
             if grammar := tool_grammar(tools, layout, self.tokenizer.added_tokens, schema):
                 self._grammars.check(grammar, "tools")
         return grammar
+
+
+def _check_beams(request: Request) -> None:
+    if request.beam_width == 1:
+        if request.length_penalty != 1:
+            raise InvalidRequest(
+                "length_penalty applies only with a beam_width above 1.", param="length_penalty"
+            )
+        return
+    if request.choices > request.beam_width:
+        raise InvalidRequest(f"n must be at most beam_width, {request.beam_width}.", param="n")
+    for name, harmless in _NOT_FOR_BEAMS.items():
+        if getattr(request.sampling, name) not in (None, *harmless):
+            raise InvalidRequest(f"Beam search does not sample. Leave out {name}.", param=name)
 
 
 def _too_long(count: str, limits: Limits, param: str) -> ContextTooLong:

@@ -1,5 +1,6 @@
 """A model's limits: what its file says, and otherwise what the checkpoint and the machine allow."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from aviary.config.schema import ModelConfig
@@ -21,17 +22,19 @@ class Limits:
     max_sequences: int
 
 
-def resolve_dtype(config: ModelConfig) -> str:
-    dtype = config.engine_config.model_init_kwargs.dtype
-    return "bfloat16" if dtype == "auto" else dtype
+def resolve_dtype(config: ModelConfig, *, fallback: bool = False) -> str:
+    if (dtype := config.engine_config.model_init_kwargs.dtype) != "auto":
+        return dtype
+    # torch's own bfloat16 products are slow on most CPUs.
+    return "float32" if fallback and not config.scaling_config.num_gpus_per_worker else "bfloat16"
 
 
 def resolve_limits(
-    config: ModelConfig, max_positions: int, affordable_kv_tokens: int | None = None
+    config: ModelConfig, max_positions: int, affordable_kv_tokens: int | None = None, *, usual: int = 0
 ) -> Limits:
-    """`affordable_kv_tokens` is the KV budget to use if the file gives none."""
+    """`affordable_kv_tokens` is the KV budget, and `usual` the context, to use if the file gives none."""
     policy, sequences = config.engine_config.scheduler.policy, config.deployment_config.max_ongoing_requests
-    context = policy.max_total_tokens or max_positions
+    context = policy.max_total_tokens or usual or max_positions
     if context > max_positions:
         raise SetupError(
             f"The model has {max_positions} positions. Lower scheduler.policy.max_total_tokens to that."
@@ -63,20 +66,28 @@ def resolve_limits(
     )
 
 
+def refuse_native_keys(config: ModelConfig, what: str, also: Mapping[str, object] = {}) -> None:
+    engine = config.engine_config
+    unused = {
+        "scaling_config.num_workers": config.scaling_config.num_workers > 1,
+        "engine_config.speculation": engine.speculation,
+        "engine_config.lora_adapters": engine.lora_adapters,
+        "model_init_kwargs.quantize": engine.model_init_kwargs.quantize,
+        "model_init_kwargs.kv_cache_dtype": engine.model_init_kwargs.kv_cache_dtype != "auto",
+    }
+    for key, given in {**unused, **also}.items():
+        if given:
+            raise SetupError(f"{key} does not apply to {what}. Remove it.")
+
+
 def embedding_limits(config: ModelConfig, max_tokens: int) -> Limits:
     """An embedding model has no answer to leave room for, and no KV cache."""
     engine, policy = config.engine_config, config.engine_config.scheduler.policy
-    unused = {
-        "scaling_config.num_workers": config.scaling_config.num_workers > 1,
+    also = {
         "engine_config.generation": "generation" in engine.model_fields_set,
-        "engine_config.speculation": engine.speculation,
-        "model_init_kwargs.quantize": engine.model_init_kwargs.quantize,
-        "model_init_kwargs.kv_cache_dtype": engine.model_init_kwargs.kv_cache_dtype != "auto",
         "scheduler.policy.max_batch_total_tokens": policy.max_batch_total_tokens,
     }
-    for key, given in unused.items():
-        if given:
-            raise SetupError(f"{key} does not apply to an embedding model. Remove it.")
+    refuse_native_keys(config, "an embedding model", also)
     context = min(policy.max_total_tokens or max_tokens, policy.max_input_length or max_tokens, max_tokens)
     return Limits(
         context=context,

@@ -6,42 +6,43 @@ from typing import Any
 import torch
 
 from aviary.config.schema import EngineConfig, ModelConfig
+from aviary.engine.devices import kv_budget, pick_device, return_memory, with_own_gpu
 from aviary.engine.draft import DraftGuesser
 from aviary.engine.engine import GenerationEngine
+from aviary.engine.footprint import choose_path
 from aviary.engine.interface import Engine
 from aviary.engine.limits import Limits, resolve_dtype, resolve_limits
+from aviary.engine.runner import DecoderRunner, Runner
+from aviary.engine.scheduler import SCORED_TOKENS
 from aviary.engine.speculation import MOST_ROWS, Guesser, NgramGuesser
 from aviary.engine.trace import Trace
 from aviary.engine.vocabulary import Vocabulary
 from aviary.errors import SetupError
 from aviary.kernels.batch import BLOCK_TOKENS, Chunk, make_batch
-from aviary.kernels.interface import Kernels
+from aviary.kernels.interface import Capacity, Draw, Kernels
 from aviary.kernels.select import select_kernels
-from aviary.machine import available_memory
+from aviary.machine import format_bytes
 from aviary.modeling.decoder import Decoder
 from aviary.modeling.embedding_spec import is_embedding_model
+from aviary.modeling.fallback_spec import FallbackSpec
 from aviary.modeling.group import Group
-from aviary.weights.fetch import fetch
-from aviary.weights.snapshot import Progress
-
-# Of the memory that is free once the weights are in. Other models and programs share a CPU's.
-_KV_SHARE = {"cpu": 0.25, "cuda": 0.8}
+from aviary.weights.fetch import fetch, fetch_adapters
+from aviary.weights.snapshot import ADAPTER, Progress, fingerprint
 
 
-def pick_device(config: ModelConfig) -> str:
-    if not config.scaling_config.num_gpus_per_worker:
-        return "cpu"
-    if not torch.cuda.is_available():
-        raise SetupError(
-            "scaling_config.num_gpus_per_worker asks for a GPU, but torch finds none. Set it to 0."
-        )
-    torch.cuda.set_per_process_memory_fraction(float(config.scaling_config.num_gpus_per_worker))
-    return "cuda"
-
-
-def precision_of(config: ModelConfig) -> str:
-    init = config.engine_config.model_init_kwargs
-    return f"{resolve_dtype(config)} {init.quantize} {init.kv_cache_dtype}"
+def identify_weights(config: ModelConfig, folder: Path) -> str:
+    """Tell one set of weights, at one precision, from another."""
+    init, adapters = (
+        config.engine_config.model_init_kwargs,
+        fetch_adapters(config.engine_config, weights=True),
+    )
+    named = [
+        f"{name}={fingerprint(each, ADAPTER)}"
+        for name, each in zip(config.served_ids[1:], adapters, strict=True)
+    ]
+    return " ".join(
+        [fingerprint(folder), resolve_dtype(config), str(init.quantize), init.kv_cache_dtype, *named]
+    )
 
 
 def load_engine(
@@ -54,42 +55,89 @@ def load_engine(
     progress: Progress = lambda *_: None,
     trace_folder: Path | None = None,
 ) -> Engine:
-    device, group = pick_device(config), group or Group()
+    config, group = with_own_gpu(config), group or Group()
+    device, settings = pick_device(config), config.engine_config
     if is_embedding_model(folder):
         from aviary.engine.embedder import EmbeddingEngine  # transformers' models are slow to import.
 
         torch.set_num_threads(threads)
         return EmbeddingEngine(config, folder, device)
-    kernels, settings = select_kernels(resolve_dtype(config), threads, device), config.engine_config
-    decoder = Decoder(folder, kernels, settings.model_init_kwargs, group, progress)
-    affordable_blocks = group.minimum(
-        int(_free_memory(config, device) * _KV_SHARE[device]) // decoder.block_bytes
-    )
-    limits = resolve_limits(config, decoder.spec.max_positions, affordable_blocks * BLOCK_TOKENS)
-    decoder.allocate(
-        num_blocks=limits.kv_tokens // BLOCK_TOKENS,
-        max_rows=limits.prefill_tokens + limits.max_sequences + MOST_ROWS,
-        max_positions=limits.context,
-    )
+    runner: Runner
+    guesser = None
+    try:
+        if isinstance(spec := choose_path(config, folder).spec, FallbackSpec):
+            runner, limits = _load_fallback(config, folder, spec, device, threads, len(vocabulary.pieces))
+        else:
+            kernels = select_kernels(resolve_dtype(config), threads, device)
+            adapters = fetch_adapters(settings, weights=True)
+            decoder = Decoder(folder, kernels, settings.model_init_kwargs, group, progress, adapters)
+            draft = None if group.place.rank else _load_draft(settings, kernels)
+            runner, limits = DecoderRunner(decoder, group), _allocate(config, decoder, group, folder)
+            if not group.place.rank:
+                guesser = _make_guesser(settings, draft, limits)
+    except torch.OutOfMemoryError:
+        size = torch.cuda.mem_get_info()[1] * config.scaling_config.num_gpus_per_worker
+        raise SetupError(
+            f"The model does not fit its {format_bytes(size)} of GPU memory. Raise "
+            "scaling_config.num_workers or num_gpus_per_worker, set model_init_kwargs.quantize, "
+            "or lower the scheduler.policy's token limits."
+        ) from None
+    trace = Trace() if group.place.rank else Trace(trace_folder, config.model_id)
+    return GenerationEngine(runner, vocabulary, limits, guesser, trace, config.served_ids[1:])
+
+
+def _capacity(limits: Limits) -> Capacity:
+    decoding = limits.max_sequences + MOST_ROWS
+    scored = min(limits.prefill_tokens, SCORED_TOKENS)
+    return Capacity(limits.prefill_tokens + decoding, scored + decoding, limits.context)
+
+
+def _allocate(config: ModelConfig, decoder: Decoder, group: Group, folder: Path) -> Limits:
+    spec, device = decoder.spec, decoder.kernels.device
+    if (
+        device != "cpu"
+    ):  # Buffers, graphs, cuBLAS and NCCL take their share first. What they leave is measured.
+        decoder.allocate(1, _capacity(resolve_limits(config, spec.max_positions, usual=spec.usual_context)))
+    blocks = group.minimum(kv_budget(config, device) // decoder.block_bytes)
+    if device != "cpu":
+        decoder.release()
+        return_memory(device)
+    limits = resolve_limits(config, spec.max_positions, blocks * BLOCK_TOKENS, usual=spec.usual_context)
+    decoder.allocate(limits.kv_tokens // BLOCK_TOKENS, _capacity(limits))
     logits = decoder.forward(make_batch([Chunk([0], 0, [0], outputs=1)]))
     if not logits.isfinite().all():
         raise SetupError(f"{folder}: the model's logits are not finite. Check the weights and the dtype.")
-    if group.place.rank > 0:
-        return GenerationEngine(decoder, group, vocabulary, limits, None, Trace())
-    guesser = _load_guesser(settings, kernels, limits)
-    return GenerationEngine(decoder, group, vocabulary, limits, guesser, Trace(trace_folder, config.model_id))
+    if not group.place.rank:
+        decoder.kernels.sample(logits, [Draw(0, 0, 0, 1, 0, 1, 0)])  # A GPU compiles its sampler now.
+    return limits
 
 
-def _load_guesser(settings: EngineConfig, kernels: Kernels[Any], limits: Limits) -> Guesser | None:
+def _load_draft(settings: EngineConfig, kernels: Kernels[Any]) -> Decoder | None:
     if not (draft := settings.draft):
-        return NgramGuesser() if settings.speculation else None
+        return None
     # The torch reference restores quantized weights at every step, which would only be slower.
     init = None if kernels.name == "torch" else draft.model_init_kwargs
-    return DraftGuesser(Decoder(fetch(draft, weights=True), kernels, init), limits)
+    return Decoder(fetch(draft, weights=True), kernels, init)
 
 
-def _free_memory(config: ModelConfig, device: str) -> float:
-    if device == "cpu":
-        return available_memory()
-    free, total = torch.cuda.mem_get_info()
-    return min(free, total * config.scaling_config.num_gpus_per_worker - torch.cuda.memory_reserved())
+def _make_guesser(settings: EngineConfig, draft: Decoder | None, limits: Limits) -> Guesser | None:
+    if draft:
+        return DraftGuesser(draft, limits)
+    return NgramGuesser() if settings.speculation else None
+
+
+def _load_fallback(
+    config: ModelConfig, folder: Path, spec: FallbackSpec, device: str, threads: int, vocab_size: int
+) -> tuple[Runner, Limits]:
+    from aviary.engine.fallback_runner import FallbackRunner
+    from aviary.modeling.fallback import FallbackModel
+
+    samplers = select_kernels("bfloat16", 1, device)
+    torch.set_num_threads(threads)
+    model = FallbackModel(
+        folder, resolve_dtype(config, fallback=True), device, has_own_code=spec.has_own_code
+    )
+    # A step holds the keys and values up to three times over.
+    affordable = kv_budget(config, device) // (3 * model.token_bytes) if model.token_bytes else None
+    limits = resolve_limits(config, spec.max_positions, affordable, usual=spec.usual_context)
+    return FallbackRunner(model, samplers, _capacity(limits), vocab_size), limits

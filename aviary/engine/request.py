@@ -15,6 +15,7 @@ from aviary.errors import AviaryError
 MAX_REQUEST_TOKENS = 1_000_000  # Over all of a request's prompts and choices.
 
 Tokens = tuple[int, ...]
+Spans = tuple[tuple[int, int, int], ...]  # Each token, and the characters where it starts and stops.
 Finish = Literal["stop", "length"]
 
 
@@ -120,6 +121,7 @@ class Logprob(NamedTuple):
     top: tuple[tuple[bytes, float], ...]
     shown: bool  # Whether the piece is part of the text.
     top_tokens: Tokens = ()  # The ids of `top`.
+    top_shown: tuple[bool, ...] = ()
 
 
 @dataclass(slots=True)
@@ -131,6 +133,7 @@ class Delta:
     logprobs: list[Logprob] = field(default_factory=list)
     prompt_logprobs: list[Logprob] = field(default_factory=list)
     cached_tokens: int = 0  # Of the prompt.
+    prefill_s: float = 0  # In a job's first delta: the time since its first step began.
     embedding: bytes = b""  # Little-endian float32.
     finish: Finish | None = None
     error: AviaryError | None = None
@@ -145,5 +148,6 @@ class Delta:
         self.logprobs += later.logprobs
         self.prompt_logprobs += later.prompt_logprobs
         self.cached_tokens = max(self.cached_tokens, later.cached_tokens)
+        self.prefill_s = self.prefill_s or later.prefill_s
         self.embedding += later.embedding
         self.finish, self.error = later.finish, later.error

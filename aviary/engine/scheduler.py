@@ -18,6 +18,10 @@ from aviary.kernels.batch import BLOCK_TOKENS
 
 # A priority moves a sequence's arrival by this many steps a level, so a low one waits but never starves.
 STEPS_PER_PRIORITY = 1000
+SCORED_TOKENS = 256  # The most prompt tokens that get logits in one step, which bounds their buffer.
+# Background work fills a step only up to these parts of the prefill quota. Alone, it keeps short the step
+# that a live request may have to wait for. Beside live requests, it takes rows that are nearly free.
+_BACKGROUND_PART, _SHARED_BACKGROUND_PART = 8, 32
 
 _by_order = attrgetter("order")
 
@@ -28,6 +32,7 @@ class Sequence:
     tenant: str = ""
     cache_scope: str = ""
     priority: int = 0
+    background: bool = False
     skip_cache: bool = False  # Every prompt token needs logits.
     generating: bool = False  # The last token was sampled, not given.
     computed: int = 0
@@ -56,30 +61,49 @@ def blocks_for(tokens: int) -> int:
 
 
 class Scheduler:
-    def __init__(self, *, num_blocks: int, max_sequences: int, prefill_tokens: int) -> None:
+    def __init__(
+        self, *, num_blocks: int, max_sequences: int, prefill_tokens: int, shares_prefixes: bool = True
+    ) -> None:
         self.pool = BlockPool(num_blocks)
         self.running: dict[Sequence, None] = {}  # Those that hold blocks.
         self.size = 0
         self.preemptions = 0
         self._max_sequences = max_sequences
         self._prefill_tokens = prefill_tokens
-        self._queues: dict[str, list[Sequence]] = {}  # By tenant, the longest unserved first.
+        self._shares_prefixes = shares_prefixes
+        # Live work, and then background work. Each is by tenant, the longest unserved first.
+        self._queues: tuple[dict[str, list[Sequence]], ...] = ({}, {})
         self._steps = 0
         self._arrivals = count()
 
     def add(self, sequence: Sequence) -> None:
-        sequence.order = (self._steps + sequence.priority * STEPS_PER_PRIORITY, next(self._arrivals))
-        insort(self._queues.setdefault(sequence.tenant, []), sequence, key=_by_order)
-        self.size += 1
+        self._enqueue(sequence, self._steps + sequence.priority * STEPS_PER_PRIORITY)
+
+    def fork(self, parent: Sequence, child: Sequence) -> None:
+        """Add a sequence that continues another, in its place and on its full blocks, if it has any."""
+        self._enqueue(child, parent.order[0])
+        whole, begun = divmod(parent.computed, BLOCK_TOKENS)
+        child.blocks = self.pool.share(parent.blocks[:whole])
+        child.digests, child.published, child.computed = (
+            parent.digests.copy(),
+            parent.published,
+            whole * BLOCK_TOKENS,
+        )
+        if begun and self.pool.free:
+            child.blocks.append(self.pool.take())
+            child.computed = parent.computed
+        if child.blocks:
+            self.running[child] = None
 
     def remove(self, sequence: Sequence) -> None:
-        queue = self._queues[sequence.tenant]
+        queues = self._queues[sequence.background]
+        queue = queues[sequence.tenant]
         del queue[bisect_left(queue, sequence.order, key=_by_order)]
         self.size -= 1
         if not queue:
-            del self._queues[sequence.tenant]
+            del queues[sequence.tenant]
         elif sequence.blocks:
-            self._queues[sequence.tenant] = self._queues.pop(sequence.tenant)  # It has had a turn.
+            queues[sequence.tenant] = queues.pop(sequence.tenant)  # It has had a turn.
         self._release(sequence)
 
     def schedule(self) -> list[Grant]:
@@ -88,17 +112,21 @@ class Scheduler:
         ranked = self._rank()
         for outranked in self.running.keys() - set(ranked):
             self._preempt(outranked)
-        budget = self._prefill_tokens
+        budget, scorable = self._prefill_tokens, SCORED_TOKENS
+        spare = max(budget // (_SHARED_BACKGROUND_PART if self._queues[0] else _BACKGROUND_PART), 1)
         grants = []
         while ranked:
             sequence = ranked.popleft()
             decoding = sequence.generating and sequence.computed == len(sequence.tokens) - 1
-            if not decoding and budget == 0:
+            most = 1 if decoding else min(budget, scorable) if sequence.skip_cache else budget
+            if (most := min(most, spare) if sequence.background else most) <= 0:
                 continue
             if not self._reserve(sequence, ranked):
                 break  # Going on would let short prompts starve this one.
-            size = 1 if decoding else min(len(sequence.tokens) - sequence.computed, budget)
+            size = min(len(sequence.tokens) - sequence.computed, most)
             budget -= 0 if decoding else size
+            scorable -= size * sequence.skip_cache
+            spare -= size
             grants.append(Grant(sequence, sequence.computed, sequence.computed + size))
             sequence.computed += size
             self._publish(sequence)
@@ -110,14 +138,20 @@ class Scheduler:
         sequence.blocks += [self.pool.take() for _ in range(min(needed, self.pool.free))]
         return min(guesses, len(sequence.blocks) * BLOCK_TOKENS - len(sequence.tokens))
 
+    def _enqueue(self, sequence: Sequence, arrival: int) -> None:
+        sequence.order = (arrival, next(self._arrivals))
+        insort(self._queues[sequence.background].setdefault(sequence.tenant, []), sequence, key=_by_order)
+        self.size += 1
+
     def _rank(self) -> deque[Sequence]:
         """Take every tenant's first sequence, then every tenant's second, until the batch is full."""
         ranked: deque[Sequence] = deque()
-        turns = deque(map(iter, islice(self._queues.values(), self._max_sequences)))
-        while turns and len(ranked) < self._max_sequences:
-            if sequence := next(turn := turns.popleft(), None):
-                ranked.append(sequence)
-                turns.append(turn)
+        for queues in self._queues:
+            turns = deque(map(iter, islice(queues.values(), self._max_sequences)))
+            while turns and len(ranked) < self._max_sequences:
+                if sequence := next(turn := turns.popleft(), None):
+                    ranked.append(sequence)
+                    turns.append(turn)
         return ranked
 
     def _reserve(self, sequence: Sequence, lower: deque[Sequence]) -> bool:
@@ -150,7 +184,7 @@ class Scheduler:
 
     def _publish(self, sequence: Sequence) -> None:
         # Before the step runs, so that requests that arrive together share their prefix.
-        while sequence.published < sequence.computed // BLOCK_TOKENS:
+        while self._shares_prefixes and sequence.published < sequence.computed // BLOCK_TOKENS:
             self.pool.publish(sequence.blocks[sequence.published], sequence.digest(sequence.published))
             sequence.published += 1
 

@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Sequence
+from copy import copy
 
 
 def split_at_possible_start(text: str, markers: Sequence[str]) -> tuple[str, str]:
@@ -25,6 +26,11 @@ class TextStream:
         self._held = ""
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._decoder.decode(before)
+
+    def fork(self) -> "TextStream":
+        twin = copy(self)
+        twin._decoder = copy(self._decoder)
+        return twin
 
     def trim(self, piece: bytes) -> bytes:
         """Return a piece as the text will have it."""

@@ -8,9 +8,10 @@ from transformers import AutoTokenizer
 
 from aviary.config.schema import PromptFormat
 from aviary.engine.chat import ChatRenderer
-from aviary.engine.request import Conversation, Tokens
+from aviary.engine.request import Conversation, Spans, Tokens
 from aviary.engine.vocabulary import read_vocabulary
 from aviary.errors import InvalidRequest, SetupError
+from aviary.modeling.model_config import read_config
 from aviary.weights.snapshot import read_json
 
 MAX_TOKENIZED_CHARACTERS = 4_000_000  # The library takes hundreds of bytes for each.
@@ -24,17 +25,24 @@ def read_generation_config(folder: Path) -> dict[str, Any]:
 class ModelTokenizer:
     """Safe to use from several threads."""
 
-    def __init__(self, folder: Path, prompt_format: PromptFormat | None = None) -> None:
+    def __init__(
+        self, folder: Path, prompt_format: PromptFormat | None = None, *, trust_remote_code: bool = False
+    ) -> None:
+        settings = folder / "tokenizer_config.json"
+        # Otherwise the model's own code would be imported too, and with it torch.
+        trusted = trust_remote_code and settings.is_file() and "auto_map" in read_json(settings)
         try:
             tokenizer: Any = AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=False, local_files_only=True
+                folder, trust_remote_code=trusted, local_files_only=True
             )
             self._backend: Tokenizer = tokenizer.backend_tokenizer
         except Exception as error:  # The tokenizers library raises plain exceptions.
             raise SetupError(f"{folder}: the tokenizer cannot be loaded: {error}") from None
         self._backend.no_truncation()
         self._backend.no_padding()
-        config = read_json(folder / "config.json")
+        config = read_config(folder)
+        size = config.get("vocab_size") or self._backend.get_vocab_size()
+        self.has_encoder = bool(config.get("is_encoder_decoder"))
         # Each of these may name end tokens that the others do not.
         named = (
             tokenizer.eos_token_id,
@@ -44,9 +52,9 @@ class ModelTokenizer:
         end_tokens = [
             token for ids in named if ids is not None for token in (ids if isinstance(ids, list) else [ids])
         ]
-        self.vocabulary = read_vocabulary(self._backend, config["vocab_size"], end_tokens)
+        self.vocabulary = read_vocabulary(self._backend, size, end_tokens)
         self.added_tokens: dict[str, int] = {
-            text: token for text, token in tokenizer.get_added_vocab().items() if token < config["vocab_size"]
+            text: token for text, token in tokenizer.get_added_vocab().items() if token < size
         }
         self.chat = ChatRenderer(tokenizer, prompt_format)
         self.longest_piece = max(map(len, self.vocabulary.pieces))
@@ -65,8 +73,17 @@ class ModelTokenizer:
 
     def tokenize(self, prompt: str | Conversation, *, add_special_tokens: bool) -> Tokens:
         text = prompt if isinstance(prompt, str) else self.chat.render(prompt)
-        if len(text) > MAX_TOKENIZED_CHARACTERS:
-            raise InvalidRequest(f"At most {MAX_TOKENIZED_CHARACTERS:,} characters can be tokenized at once.")
+        _check_size(text)
         if isinstance(prompt, str):
             return self.encode(text, add_special_tokens=add_special_tokens)
         return self.encode_chat(text)
+
+    def locate(self, text: str) -> Spans:
+        _check_size(text)
+        encoding = self._backend.encode_batch([text])[0]
+        return tuple((token, *span) for token, span in zip(encoding.ids, encoding.offsets, strict=True))
+
+
+def _check_size(text: str) -> None:
+    if len(text) > MAX_TOKENIZED_CHARACTERS:
+        raise InvalidRequest(f"At most {MAX_TOKENIZED_CHARACTERS:,} characters can be tokenized at once.")

@@ -1,1 +1,1 @@
-"""One kernel interface, with a torch reference and native CPU code behind it."""
+"""One kernel interface, with a torch reference, C++ for CPUs and Triton for GPUs behind it."""

@@ -16,6 +16,7 @@ class Chunk(NamedTuple):
     position: int  # Of the first token.
     blocks: Sequence[int]  # The sequence's KV blocks, from position 0.
     outputs: int  # How many of the last tokens need logits.
+    adapter: int = -1
 
 
 class Batch(NamedTuple):
@@ -25,6 +26,7 @@ class Batch(NamedTuple):
     starts: NDArray[np.int32]  # Each sequence's first row, and then the number of rows.
     block_tables: NDArray[np.int32]  # A padded row for each sequence.
     output_rows: NDArray[np.int32]  # Ascending.
+    adapters: NDArray[np.int32]  # For each token. -1 is none.
 
 
 def make_batch(chunks: Sequence[Chunk]) -> Batch:
@@ -32,6 +34,7 @@ def make_batch(chunks: Sequence[Chunk]) -> Batch:
     positions: list[int] = []
     slots: list[int] = []
     output_rows: list[int] = []
+    adapters: list[int] = []
     starts = [0]
     tables = np.zeros((len(chunks), max(len(chunk.blocks) for chunk in chunks)), np.int32)
     for index, chunk in enumerate(chunks):
@@ -40,6 +43,7 @@ def make_batch(chunks: Sequence[Chunk]) -> Batch:
         positions += span
         slots += [chunk.blocks[at // BLOCK_TOKENS] * BLOCK_TOKENS + at % BLOCK_TOKENS for at in span]
         output_rows += range(len(tokens) - chunk.outputs, len(tokens))
+        adapters += [chunk.adapter] * len(span)
         starts.append(len(tokens))
         tables[index, : len(chunk.blocks)] = chunk.blocks
     return Batch(
@@ -49,4 +53,5 @@ def make_batch(chunks: Sequence[Chunk]) -> Batch:
         starts=np.array(starts, np.int32),
         block_tables=tables,
         output_rows=np.array(output_rows, np.int32),
+        adapters=np.array(adapters, np.int32),
     )

@@ -6,20 +6,31 @@ A decoder records its forward pass once, as a `Program` over fixed buffers, and 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 import torch
 
 from aviary.kernels.batch import Batch
+from aviary.kernels.quantize import Grouped
 
 Matrix = TypeVar("Matrix")
+Activation = Literal["silu", "gelu", "gelu_tanh"]
+
+
+class Capacity(NamedTuple):
+    """The largest batch."""
+
+    rows: int
+    outputs: int  # Rows that need logits. There are no more sequences than this, either.
+    positions: int
 
 
 class Norm(NamedTuple):
-    """An RMS norm."""
+    """An RMS norm, or with shifts a layer norm."""
 
     scales: torch.Tensor
     epsilon: float
+    shifts: torch.Tensor | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +39,25 @@ class Heads:
     kv: int
     dim: int
     int8_cache: bool = False
+
+
+class Attention(NamedTuple):
+    """How one layer attends."""
+
+    # For each position, its cosines and then its sines. Dimensions beyond its width are not rotated.
+    rotations: torch.Tensor
+    scale: float
+    window: int = 0  # How many tokens a query sees, its own included. 0 is all.
+    softcap: float = 0
+    norms: tuple[Norm, Norm] | None = None  # RMS norms of each query head and each key head.
+
+
+class Routing(NamedTuple):
+    """Each row takes the branches with the `count` best scores, weighted by the scores' softmax."""
+
+    scores: torch.Tensor
+    count: int
+    normalize: bool  # Whether the weights taken are made to add up to one.
 
 
 class Draw(NamedTuple):
@@ -48,12 +78,23 @@ class Program(ABC, Generic[Matrix]):
     """A recorded list of operations. Each works on the live rows of its buffers: at first, one a token."""
 
     @abstractmethod
-    def buffer(self, width: int) -> torch.Tensor:
-        """Return float32 rows for the largest batch."""
+    def buffer(self, width: int, *, logits: bool = False) -> torch.Tensor:
+        """Return rows for the largest batch. Those for logits are float32, and only for its outputs."""
 
     @abstractmethod
-    def embed(self, table: Matrix, tokens: range, out: torch.Tensor) -> None:
-        """Look the batch up in a table that holds `tokens`. Other tokens give zeros."""
+    def embed(
+        self,
+        table: Matrix,
+        tokens: range,
+        out: torch.Tensor,
+        *,
+        scale: float = 1,
+        positions: torch.Tensor | None = None,
+    ) -> None:
+        """Look the batch up in a table that holds `tokens`, and add each position's row.
+
+        Other tokens give zeros.
+        """
 
     @abstractmethod
     def linear(
@@ -63,26 +104,56 @@ class Program(ABC, Generic[Matrix]):
         out: torch.Tensor,
         *,
         norm: Norm | None = None,
+        extra: torch.Tensor | None = None,
+        activation: Activation | None = None,
         add: bool = False,
     ) -> None:
-        """Normalise `x`, multiply it, and store the result in `out` or add it there."""
+        """Normalise `x`, multiply it, add `extra`, activate that, and store it in `out` or add it there."""
+
+    @abstractmethod
+    def mixture(
+        self,
+        x: torch.Tensor,
+        branches: Sequence[tuple[Matrix, Matrix]],
+        out: torch.Tensor,
+        *,
+        norm: Norm | None = None,
+        activation: Activation | None = None,
+        routing: Routing | None = None,
+    ) -> None:
+        """Send each row through both matrices of its own branches, and store their weighted sum.
+
+        The branches are experts, or without `routing` the batch's LoRA adapters. They have one shape, and no
+        bias. A row with no branch gives zeros.
+        """
 
     @abstractmethod
     def attention(
-        self, qkv: torch.Tensor, cache: torch.Tensor, rotations: torch.Tensor, heads: Heads, out: torch.Tensor
+        self, qkv: torch.Tensor, cache: torch.Tensor, heads: Heads, style: Attention, out: torch.Tensor
     ) -> None:
-        """Rotate queries and keys, cache the keys and values of all rows, and then attend causally.
+        """Rotate queries and keys, cache the keys and values of all rows, and then attend causally."""
 
-        `rotations` has a row for each position: its cosines, then its sines.
-        """
+    @abstractmethod
+    def add(self, x: torch.Tensor, out: torch.Tensor, *, norm: Norm | None = None) -> None:
+        """Normalise `x`, and add it to `out`."""
+
+    @abstractmethod
+    def reorder(self, x: torch.Tensor, columns: torch.Tensor, out: torch.Tensor) -> None:
+        """Copy these columns of `x`. A negative one gives zeros."""
 
     @abstractmethod
     def keep_output_rows(self, *buffers: torch.Tensor) -> None:
         """Move the batch's output rows to the top of `buffers`. From here on only they are live."""
 
     @abstractmethod
-    def call(self, function: Callable[[int], None]) -> None:
-        """Call back with the number of live rows, to exchange them with other ranks."""
+    def call(self, function: Callable[[int], None], *, replayable: bool = True) -> None:
+        """Call back with a number of rows that covers the live ones, to exchange them with other ranks.
+
+        A GPU records what a replayable function does, and does not call it again.
+        """
+
+    def compile(self) -> None:
+        """End the recording, and do whatever would make a first run slow. All ranks do so together."""
 
     @abstractmethod
     def run(self, batch: Batch) -> None: ...
@@ -103,12 +174,17 @@ class Kernels(ABC, Generic[Matrix]):
 
     @abstractmethod
     def pack(
-        self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, gated: bool = False, bits: int = 16
+        self,
+        weight: torch.Tensor | Grouped,
+        bias: torch.Tensor | None = None,
+        *,
+        gated: bool = False,
+        bits: int = 16,
     ) -> Matrix:
         """Copy an [outputs, inputs] matrix into the kernels' layout.
 
-        A gated matrix has its gate rows above its up rows, and yields silu(gate) * up.
-        With 8 or 4 `bits` it is quantized.
+        A gated matrix has its gate rows above its up rows, and yields activation(gate) * up.
+        With 8 or 4 `bits`, a tensor is quantized.
         """
 
     @abstractmethod
@@ -117,11 +193,11 @@ class Kernels(ABC, Generic[Matrix]):
 
     @abstractmethod
     def new_cache(self, num_blocks: int, heads: Heads) -> torch.Tensor:
-        """Reserve one layer's KV blocks. Memory is touched only as they are used."""
+        """Reserve one layer's KV blocks, one a row. A CPU's memory is touched only as they are used."""
 
     @abstractmethod
-    def new_program(self, max_rows: int) -> Program[Matrix]: ...
+    def new_program(self, capacity: Capacity) -> Program[Matrix]: ...
 
     @abstractmethod
-    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[int]:
-        """Pick a token for each draw. `logits` is the top of one of a program's buffers."""
+    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
+        """Pick a token for each draw, on the device. `logits` is the top of one of a program's buffers."""

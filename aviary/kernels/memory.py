@@ -1,10 +1,12 @@
-"""Zeroed memory that costs nothing until it is touched."""
+"""Zeroed memory that costs nothing until it is touched, and copies to a GPU that cost no wait."""
 
 import math
 import mmap
 from contextlib import suppress
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 
 _ARENA_BYTES = 1 << 30
 _ALIGNMENT = 256
@@ -16,6 +18,11 @@ def _map(size: int) -> mmap.mmap:
 
 def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     return torch.frombuffer(_map(math.prod(shape) * dtype.itemsize), dtype=dtype).view(shape)
+
+
+def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
+    tensor = torch.from_numpy(array)
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
 class Arena:

@@ -8,11 +8,30 @@ import torch
 from torch.nn.functional import pad
 
 from aviary.kernels.batch import Batch
-from aviary.kernels.interface import Draw, Heads, Kernels, Norm, Program
+from aviary.kernels.interface import (
+    Activation,
+    Attention,
+    Capacity,
+    Draw,
+    Heads,
+    Kernels,
+    Norm,
+    Program,
+    Routing,
+)
 from aviary.kernels.memory import lazy_zeros
 from aviary.kernels.packing import Packed, Packer
+from aviary.kernels.quantize import Grouped
 
 _ROW_PADDING = 64  # The widest panel: kernels write whole panels.
+_ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh")  # Activation in csrc/product.h.
+
+
+def _padded(norm: Norm | None) -> Norm | None:
+    if norm is None:
+        return None
+    shifts = None if norm.shifts is None else pad(norm.shifts.float(), (0, _ROW_PADDING))
+    return Norm(pad(norm.scales.float(), (0, _ROW_PADDING)), norm.epsilon, shifts)
 
 
 class NativeProgram(Program[Packed]):
@@ -20,18 +39,28 @@ class NativeProgram(Program[Packed]):
         self._recording = recording
         self._max_rows = max_rows
         self._operands: list[object] = []  # The recording holds bare pointers to these.
+        self._spares: dict[tuple[str, int], torch.Tensor] = {}
 
     def _record(self, operation: str, *operands: object) -> None:
         self._operands.append(operands)
         getattr(self._recording, operation)(*operands)
 
-    def buffer(self, width: int) -> torch.Tensor:
+    def buffer(self, width: int, *, logits: bool = False) -> torch.Tensor:
         # One more cache line keeps the rows of a power-of-two width out of one cache set.
         stride = width + -width % _ROW_PADDING + 16
         return lazy_zeros((self._max_rows, stride), torch.float32)[:, :width]
 
-    def embed(self, table: Packed, tokens: range, out: torch.Tensor) -> None:
-        self._record("embed", table, tokens.start, len(tokens), out)
+    def embed(
+        self,
+        table: Packed,
+        tokens: range,
+        out: torch.Tensor,
+        *,
+        scale: float = 1,
+        positions: torch.Tensor | None = None,
+    ) -> None:
+        positions = None if positions is None else positions.float().contiguous()
+        self._record("embed", table, tokens.start, len(tokens), float(scale), positions, out)
 
     def linear(
         self,
@@ -40,21 +69,47 @@ class NativeProgram(Program[Packed]):
         out: torch.Tensor,
         *,
         norm: Norm | None = None,
+        extra: torch.Tensor | None = None,
+        activation: Activation | None = None,
         add: bool = False,
     ) -> None:
-        scales, epsilon = (pad(norm.scales.float(), (0, _ROW_PADDING)), norm.epsilon) if norm else (None, 0.0)
-        self._record("linear", x, weight, scales, epsilon, add, out)
+        self._record("linear", x, weight, _padded(norm), extra, _ACTIVATIONS.index(activation), add, out)
+
+    def mixture(
+        self,
+        x: torch.Tensor,
+        branches: Sequence[tuple[Packed, Packed]],
+        out: torch.Tensor,
+        *,
+        norm: Norm | None = None,
+        activation: Activation | None = None,
+        routing: Routing | None = None,
+    ) -> None:
+        widths = {"inputs": x.shape[1], "middle": branches[0][0].outputs, "results": out.shape[1]}
+        spares = tuple(self._spares.setdefault(use, self.buffer(use[1])) for use in widths.items())
+        kind = _ACTIVATIONS.index(activation)
+        self._record("mixture", x, list(branches), _padded(norm), kind, routing, spares, out)
 
     def attention(
-        self, qkv: torch.Tensor, cache: torch.Tensor, rotations: torch.Tensor, heads: Heads, out: torch.Tensor
+        self, qkv: torch.Tensor, cache: torch.Tensor, heads: Heads, style: Attention, out: torch.Tensor
     ) -> None:
-        shape = (heads.query, heads.kv, heads.dim)
-        self._record("attention", qkv, cache, heads.int8_cache, rotations, *shape, heads.dim**-0.5, out)
+        norms = [_padded(norm) for norm in style.norms or (None, None)]
+        shape, settings = (
+            (heads.query, heads.kv, heads.dim),
+            (style.scale, style.window, float(style.softcap)),
+        )
+        self._record("attention", qkv, cache, heads.int8_cache, style.rotations, shape, settings, *norms, out)
+
+    def add(self, x: torch.Tensor, out: torch.Tensor, *, norm: Norm | None = None) -> None:
+        self._record("add", x, _padded(norm), out)
+
+    def reorder(self, x: torch.Tensor, columns: torch.Tensor, out: torch.Tensor) -> None:
+        self._record("reorder", x, columns.int(), out)
 
     def keep_output_rows(self, *buffers: torch.Tensor) -> None:
         self._record("keep_output_rows", list(buffers))
 
-    def call(self, function: Callable[[int], None]) -> None:
+    def call(self, function: Callable[[int], None], *, replayable: bool = True) -> None:
         self._record("call", function)
 
     def run(self, batch: Batch) -> None:
@@ -77,7 +132,12 @@ class NativeKernels(Kernels[Packed]):
         self._packer = Packer(self._module.LANES)
 
     def pack(
-        self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, gated: bool = False, bits: int = 16
+        self,
+        weight: torch.Tensor | Grouped,
+        bias: torch.Tensor | None = None,
+        *,
+        gated: bool = False,
+        bits: int = 16,
     ) -> Packed:
         packed = self._packer.pack(weight, bias, gated, bits)
         self.weight_bytes += packed.panels.nbytes
@@ -89,9 +149,8 @@ class NativeKernels(Kernels[Packed]):
     def new_cache(self, num_blocks: int, heads: Heads) -> torch.Tensor:
         return lazy_zeros((num_blocks, self.block_bytes(heads)), torch.int8)
 
-    def new_program(self, max_rows: int) -> NativeProgram:
-        return NativeProgram(self._module.Program(self._pool), max_rows)
+    def new_program(self, capacity: Capacity) -> NativeProgram:
+        return NativeProgram(self._module.Program(self._pool), capacity.rows)
 
-    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[int]:
-        tokens: list[int] = self._pool.sample(logits, draws)
-        return tokens
+    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
+        return torch.tensor(self._pool.sample(logits, draws))

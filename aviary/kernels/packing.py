@@ -6,7 +6,7 @@ import torch
 from torch.nn.functional import pad
 
 from aviary.kernels.memory import Arena
-from aviary.kernels.quantize import GROUP, Quantized, quantize
+from aviary.kernels.quantize import GROUP, Grouped, Quantized, quantize, regroup
 
 _PANEL_VECTORS = 4
 
@@ -18,6 +18,7 @@ class Packed(NamedTuple):
     scales: torch.Tensor | None
     bias: torch.Tensor | None
     gated: bool
+    outputs: int  # After gating.
 
 
 def _pad_rows(matrix: torch.Tensor, multiple: int) -> torch.Tensor:
@@ -30,22 +31,26 @@ class Packer:
         self._lanes, self._columns = lanes, lanes * _PANEL_VECTORS
         self._arena = Arena()
 
-    def pack(self, weight: torch.Tensor, bias: torch.Tensor | None, gated: bool, bits: int) -> Packed:
-        weight, scales = self._order_outputs(weight, gated), None
-        if missing := -weight.shape[1] % GROUP:
-            weight = pad(weight, (0, missing))
-        if bits == 16:
+    def pack(
+        self, weight: torch.Tensor | Grouped, bias: torch.Tensor | None, gated: bool, bits: int
+    ) -> Packed:
+        outputs, inputs = weight.shape
+        inputs, scales = inputs + -inputs % GROUP, None
+        if isinstance(weight, Grouped):
+            quantized = regroup(Grouped(*(self._order_outputs(part, gated) for part in weight)))
+            bits, scales, panels = 4, quantized.scales, self._by_groups(quantized)
+        elif bits == 16:
+            weight = self._order_outputs(weight, gated)
+            weight = pad(weight, (0, missing)) if (missing := inputs - weight.shape[1]) else weight
             panels = self._by_pairs(weight.to(torch.bfloat16).contiguous().view(torch.int32))
         else:
-            quantized = quantize(weight, bits)
-            scales = quantized.scales
-            panels = (
-                self._by_pairs(quantized.codes.view(torch.int16)) if bits == 8 else self._by_groups(quantized)
-            )
-        packed = self._arena.zeros(tuple(panels.shape), panels.dtype).copy_(panels)
+            quantized = quantize(self._order_outputs(weight, gated), bits)
+            scales, codes = quantized.scales, quantized.codes.contiguous()
+            panels = self._by_pairs(codes.view(torch.int16)) if bits == 8 else self._by_groups(quantized)
+        packed = self._arena.zeros(tuple(panels.shape), panels.dtype).copy_(panels).flatten(1)
         if bias is not None:
             bias = self._order_outputs(bias.float()[:, None], gated).flatten().clone()
-        return Packed(packed.flatten(1).view(torch.int8), bits, weight.shape[1] // 2, scales, bias, gated)
+        return Packed(packed.view(torch.int8), bits, inputs // 2, scales, bias, gated, outputs >> gated)
 
     def _order_outputs(self, matrix: torch.Tensor, gated: bool) -> torch.Tensor:
         if gated:

@@ -39,9 +39,38 @@ class Quantized(NamedTuple):
         ]
 
 
+class Grouped(NamedTuple):
+    """Four-bit weights as AWQ and GPTQ define them: (code - zero) * step, for groups of 32 inputs or more."""
+
+    codes: torch.Tensor  # uint8 [outputs, inputs]
+    steps: torch.Tensor  # float32 [outputs, groups]
+    zeros: torch.Tensor  # float32 [outputs, groups]
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.codes.shape
+
+    def restore(self) -> torch.Tensor:
+        groups: torch.Tensor = self.codes.unflatten(1, (self.steps.shape[1], -1))
+        return ((groups - self.zeros[..., None]) * self.steps[..., None]).flatten(1)
+
+
+def regroup(weight: Grouped) -> Quantized:
+    """Keep the codes, and round their steps and zeros to our one-byte ones."""
+    repeats = weight.shape[1] // weight.steps.shape[1] // GROUP
+    steps, zeros = (part.repeat_interleave(repeats, dim=1) for part in weight[1:])
+    codes = weight.codes.unflatten(1, (-1, GROUP))
+    codes = torch.where(steps[..., None] < 0, 15 - codes, codes).flatten(1)
+    middles, steps = (7.5 - zeros) * steps, steps.abs()
+    scales = _row_scales(middles.abs() + 7.5 * steps, _INT4_REACH)
+    steps = (steps / scales[:, None]).round()
+    offsets = ((middles / scales[:, None] - 7.5 * steps) / 8).round().clamp(-128, 127)
+    return Quantized(scales, codes[:, ::2] | codes[:, 1::2] << 4, steps.byte(), offsets.char())
+
+
 def quantize(weight: torch.Tensor, bits: int) -> Quantized:
     round_rows = _to_int8 if bits == 8 else _to_int4
-    chunks = weight.split(max(_CHUNK_WEIGHTS // weight.shape[1], 1))
+    chunks = weight.split(max(_CHUNK_WEIGHTS * (1 if weight.is_cpu else 256) // weight.shape[1], 1))
     parts = [round_rows(pad(chunk.float(), (0, -weight.shape[1] % GROUP))) for chunk in chunks]
     return Quantized(*(torch.cat(field) for field in zip(*parts, strict=True)))
 
@@ -58,7 +87,7 @@ def _to_int8(rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
 def _to_int4(rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
     scales = _row_scales(rows, _INT4_REACH)
     # Groups run along the last axis, and their members along the first: sums over that one vectorise.
-    groups = (rows / scales[:, None]).view(-1, GROUP).T.contiguous()
+    groups = (rows / scales[:, None]).reshape(-1, GROUP).T.contiguous()
     low, mean = groups.amin(0), groups.mean(0)
     step = (groups.amax(0) - low) / 15
 

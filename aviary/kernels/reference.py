@@ -1,6 +1,7 @@
-"""The kernels in plain torch: the check on the native ones, float32 and float16, and the fallback."""
+"""The kernels in plain torch: the check on the native ones, float32 and float16, and the last resort."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,13 +10,31 @@ from numpy.typing import NDArray
 from torch.nn import functional
 
 from aviary.kernels.batch import BLOCK_TOKENS, Batch
-from aviary.kernels.interface import Draw, Heads, Kernels, Norm, Program
+from aviary.kernels.interface import (
+    Activation,
+    Attention,
+    Capacity,
+    Draw,
+    Heads,
+    Kernels,
+    Norm,
+    Program,
+    Routing,
+)
 from aviary.kernels.memory import lazy_zeros
-from aviary.kernels.quantize import Quantized, quantize
+from aviary.kernels.quantize import Grouped, Quantized, quantize
+from aviary.kernels.reference_sampler import draw_token
+
+_ACTIVATIONS: dict[Activation | None, Callable[[torch.Tensor], torch.Tensor]] = {
+    None: lambda rows: rows,
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
 
 
 class Dense(NamedTuple):
-    stored: torch.Tensor | Quantized
+    stored: torch.Tensor | Quantized | Grouped
     inputs: int
     bias: torch.Tensor | None
     gated: bool
@@ -23,9 +42,28 @@ class Dense(NamedTuple):
     def weight(self, rows: torch.Tensor | slice = slice(None)) -> torch.Tensor:
         if isinstance(self.stored, torch.Tensor):
             return self.stored[rows]
-        return Quantized(*(part[rows] for part in self.stored if part is not None)).restore()[
-            :, : self.inputs
-        ]
+        parts = (part[rows] for part in self.stored if part is not None)
+        return type(self.stored)(*parts).restore()[:, : self.inputs]
+
+    def apply(
+        self, rows: torch.Tensor, activation: Activation | None = None, extra: torch.Tensor | float = 0
+    ) -> torch.Tensor:
+        matrix, activate = self.weight(), _ACTIVATIONS[activation]
+        rows = functional.linear(rows.to(matrix.dtype), matrix, self.bias).float() + extra
+        if not self.gated:
+            return activate(rows)
+        gate, up = rows.chunk(2, dim=1)
+        return activate(gate) * up
+
+
+def _normalizer(norm: Norm | None, device: str) -> Callable[[torch.Tensor], torch.Tensor]:
+    if norm is None:
+        return lambda rows: rows
+    scales = norm.scales.to(device, torch.float32, copy=True)
+    if norm.shifts is None:
+        return lambda rows: functional.rms_norm(rows, scales.shape, scales, norm.epsilon)
+    shifts = norm.shifts.to(device, torch.float32, copy=True)
+    return lambda rows: functional.layer_norm(rows, scales.shape, scales, shifts, norm.epsilon)
 
 
 def _encode(vectors: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -52,19 +90,32 @@ class ReferenceProgram(Program[Dense]):
         self._device = device
         self._operations: list[Callable[[Batch], None]] = []
         self._rows = 0
+        self._adapters = torch.empty(0)
         self._progress = 0
 
     def _tensor(self, array: NDArray[np.int32]) -> torch.Tensor:
         return torch.from_numpy(array).to(self._device)
 
-    def buffer(self, width: int) -> torch.Tensor:
+    def buffer(self, width: int, *, logits: bool = False) -> torch.Tensor:
         return _zeros((self._max_rows, width), torch.float32, self._device)
 
-    def embed(self, table: Dense, tokens: range, out: torch.Tensor) -> None:
+    def embed(
+        self,
+        table: Dense,
+        tokens: range,
+        out: torch.Tensor,
+        *,
+        scale: float = 1,
+        positions: torch.Tensor | None = None,
+    ) -> None:
+        places = None if positions is None else positions.to(self._device)
+
         def operation(batch: Batch) -> None:
             indexes = self._tensor(batch.tokens) - tokens.start
             held = indexes.clamp(0, len(tokens) - 1)
-            out[: self._rows] = table.weight(held) * (held == indexes)[:, None]
+            out[: self._rows] = table.weight(held).float() * scale * (held == indexes)[:, None]
+            if places is not None:
+                out[: self._rows] += places[self._tensor(batch.positions)]
 
         self._operations.append(operation)
 
@@ -75,58 +126,95 @@ class ReferenceProgram(Program[Dense]):
         out: torch.Tensor,
         *,
         norm: Norm | None = None,
+        extra: torch.Tensor | None = None,
+        activation: Activation | None = None,
         add: bool = False,
     ) -> None:
-        scales = norm.scales.to(self._device, torch.float32, copy=True) if norm else None
-        epsilon = norm.epsilon if norm else 0.0
+        normalize = _normalizer(norm, self._device)
 
         def operation(_: Batch) -> None:
-            rows = x[: self._rows]
-            if scales is not None:
-                rows = functional.rms_norm(rows, scales.shape, scales, epsilon)
-            matrix = weight.weight()
-            rows = functional.linear(rows.to(matrix.dtype), matrix, weight.bias).float()
-            if weight.gated:
-                gate, up = rows.chunk(2, dim=1)
-                rows = functional.silu(gate) * up
-            out[: self._rows] = out[: self._rows] + rows if add else rows
+            live = slice(self._rows)
+            rows = weight.apply(normalize(x[live]), activation, 0 if extra is None else extra[live])
+            out[live] = out[live] + rows if add else rows
+
+        self._operations.append(operation)
+
+    def mixture(
+        self,
+        x: torch.Tensor,
+        branches: Sequence[tuple[Dense, Dense]],
+        out: torch.Tensor,
+        *,
+        norm: Norm | None = None,
+        activation: Activation | None = None,
+        routing: Routing | None = None,
+    ) -> None:
+        normalize = _normalizer(norm, self._device)
+
+        def operation(_: Batch) -> None:
+            choices = self._adapters[:, None]
+            weights = torch.ones_like(choices)
+            if routing:
+                weights, choices = routing.scores[: self._rows].softmax(1).topk(routing.count)
+                weights /= weights.sum(1, keepdim=True) if routing.normalize else 1
+            inputs = normalize(x[: self._rows])
+            out[: self._rows] = 0
+            for branch in set(choices.flatten().tolist()) - {-1}:
+                (first, second), (rows, ranks) = branches[branch], torch.where(choices == branch)
+                out[rows] += second.apply(first.apply(inputs[rows], activation)) * weights[rows, ranks, None]
 
         self._operations.append(operation)
 
     def attention(
-        self, qkv: torch.Tensor, cache: torch.Tensor, rotations: torch.Tensor, heads: Heads, out: torch.Tensor
+        self, qkv: torch.Tensor, cache: torch.Tensor, heads: Heads, style: Attention, out: torch.Tensor
     ) -> None:
-        rotations = rotations.to(self._device)
+        rotations = style.rotations.to(self._device)
+        for_queries, for_keys = (_normalizer(norm, self._device) for norm in style.norms or (None, None))
 
         def operation(batch: Batch) -> None:
             positions = self._tensor(batch.positions)
             vectors = qkv[: self._rows].unflatten(1, (-1, heads.dim))
-            cos, sin = rotations[positions, None].chunk(2, dim=2)
-            low, high = vectors[:, : -heads.kv].chunk(2, dim=2)
-            rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2)
-            queries, keys = rotated.split([heads.query, heads.kv], dim=1)
-            entries = torch.stack([keys, vectors[:, -heads.kv :]], dim=1)
-            cache.flatten(0, 1)[self._tensor(batch.slots)] = _encode(entries, cache.dtype)
+            queries, keys, values = vectors.split([heads.query, heads.kv, heads.kv], dim=1)
+            angles = rotations[positions, None]
+            queries, keys = _rotate(for_queries(queries), angles), _rotate(for_keys(keys), angles)
+            entries = _encode(torch.stack([keys, values], dim=1), cache.dtype)
+            cache.flatten(0, 1)[self._tensor(batch.slots)] = entries
             for start, end, blocks in zip(batch.starts, batch.starts[1:], batch.block_tables, strict=False):
-                out[start:end] = _attend(
-                    queries[start:end], positions[start:end], cache, self._tensor(blocks)
-                )
+                rows = slice(start, end)
+                out[rows] = _attend(queries[rows], positions[rows], cache, self._tensor(blocks), style)
+
+        self._operations.append(operation)
+
+    def add(self, x: torch.Tensor, out: torch.Tensor, *, norm: Norm | None = None) -> None:
+        normalize = _normalizer(norm, self._device)
+
+        def operation(_: Batch) -> None:
+            out[: self._rows] += normalize(x[: self._rows])
+
+        self._operations.append(operation)
+
+    def reorder(self, x: torch.Tensor, columns: torch.Tensor, out: torch.Tensor) -> None:
+        columns = columns.to(self._device)
+
+        def operation(_: Batch) -> None:
+            out[: self._rows] = x[: self._rows, columns] * (columns >= 0)
 
         self._operations.append(operation)
 
     def keep_output_rows(self, *buffers: torch.Tensor) -> None:
         def operation(batch: Batch) -> None:
             self._rows = len(batch.output_rows)
+            self._adapters = self._tensor(batch.adapters[batch.output_rows])
             for buffer in buffers:
                 buffer[: self._rows] = buffer[self._tensor(batch.output_rows)]
 
         self._operations.append(operation)
 
-    def call(self, function: Callable[[int], None]) -> None:
+    def call(self, function: Callable[[int], None], *, replayable: bool = True) -> None:
         self._operations.append(lambda _: function(self._rows))
 
     def run(self, batch: Batch) -> None:
-        self._rows = len(batch.tokens)
+        self._rows, self._adapters = len(batch.tokens), self._tensor(batch.adapters)
         for operation in self._operations:
             operation(batch)
             self._progress += 1
@@ -135,47 +223,29 @@ class ReferenceProgram(Program[Dense]):
         return self._progress
 
 
+def _rotate(vectors: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
+    half = angles.shape[2] // 2
+    cos, sin = angles[..., :half], angles[..., half:]
+    low, high, rest = vectors.split([half, half, vectors.shape[2] - 2 * half], dim=2)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=2)
+
+
 def _attend(
-    queries: torch.Tensor, positions: torch.Tensor, cache: torch.Tensor, blocks: torch.Tensor
+    queries: torch.Tensor,
+    positions: torch.Tensor,
+    cache: torch.Tensor,
+    blocks: torch.Tensor,
+    style: Attention,
 ) -> torch.Tensor:
     length = int(positions[-1]) + 1
     entries = _decode(cache[blocks[: -(-length // BLOCK_TOKENS)]].flatten(0, 1)[:length])
-    keys, values = entries.permute(1, 2, 0, 3)[:, None]
-    visible = torch.arange(length, device=positions.device) <= positions[:, None]
-    attended = functional.scaled_dot_product_attention(
-        queries.transpose(0, 1)[None], keys, values, visible, enable_gqa=True
-    )
-    return attended[0].transpose(0, 1).flatten(1)
-
-
-def _keep_best(weights: torch.Tensor, merits: torch.Tensor, share: float) -> torch.Tensor:
-    """Keep the fewest tokens, best first, that hold `share` of the weight, and any that tie with the last."""
-    ranked, order = merits.sort(descending=True)
-    last = (weights[order].cumsum(0) < share * weights.sum()).sum().clamp(max=len(weights) - 1)
-    return weights * (merits >= ranked[last])
-
-
-def _waiting_times(key: int, count: int) -> torch.Tensor:
-    """Return an exponential variate for each token, from SplitMix64 as in csrc/sample.h."""
-    bits = np.arange(count, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
-    bits = (bits ^ bits >> 30) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ bits >> 27) * np.uint64(0x94D049BB133111EB)
-    return torch.from_numpy(-np.log1p(((bits ^ bits >> 31) >> 11) * -(2.0**-53)))
-
-
-def _sample(logits: torch.Tensor, draw: Draw) -> int:
-    if draw.temperature == 0 or not logits.max().isfinite():
-        return int(logits.argmax())
-    weights = ((logits.double() - logits.max()) / draw.temperature).exp()
-    if 0 < draw.top_k < len(weights):
-        weights *= weights >= weights.topk(draw.top_k).values[-1]
-    if draw.top_p < 1:
-        weights = _keep_best(weights, weights, draw.top_p)
-    weights *= weights >= draw.min_p
-    if draw.typical_p < 1:
-        expected = torch.xlogy(weights / weights.sum(), weights).sum()
-        weights = _keep_best(weights, -(weights.log() - expected).abs(), draw.typical_p)
-    return int((weights / _waiting_times(draw.key, len(weights))).argmax())
+    keys, values = entries.permute(1, 2, 0, 3)[:, :, None]
+    scores = queries.transpose(0, 1).unflatten(0, (len(keys), -1)) @ keys.mT * style.scale
+    if style.softcap:
+        scores = (scores / style.softcap).tanh() * style.softcap
+    ages = positions[:, None] - torch.arange(length, device=positions.device)
+    scores.masked_fill_((ages < 0) | (ages >= (style.window or length)), -torch.inf)
+    return (scores.softmax(-1) @ values).flatten(0, 1).transpose(0, 1).flatten(1)
 
 
 class ReferenceKernels(Kernels[Dense]):
@@ -186,10 +256,18 @@ class ReferenceKernels(Kernels[Dense]):
         self.device = device
 
     def pack(
-        self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, gated: bool = False, bits: int = 16
+        self,
+        weight: torch.Tensor | Grouped,
+        bias: torch.Tensor | None = None,
+        *,
+        gated: bool = False,
+        bits: int = 16,
     ) -> Dense:
-        stored: torch.Tensor | Quantized
-        if bits == 16:
+        stored: torch.Tensor | Quantized | Grouped
+        if isinstance(weight, Grouped):
+            bits, stored = 4, Grouped(*(part.to(self.device, copy=True) for part in weight))
+            self.weight_bytes += sum(part.nbytes for part in stored)
+        elif bits == 16:
             stored = weight.to(self.device, self._dtype, copy=True, memory_format=torch.contiguous_format)
             self.weight_bytes += stored.nbytes
         else:
@@ -206,8 +284,8 @@ class ReferenceKernels(Kernels[Dense]):
         width, dtype = (heads.dim + 4, torch.int8) if heads.int8_cache else (heads.dim, self._dtype)
         return _zeros((num_blocks, BLOCK_TOKENS, 2, heads.kv, width), dtype, self.device)
 
-    def new_program(self, max_rows: int) -> ReferenceProgram:
-        return ReferenceProgram(max_rows, self.device)
+    def new_program(self, capacity: Capacity) -> ReferenceProgram:
+        return ReferenceProgram(capacity.rows, self.device)
 
-    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[int]:
-        return [_sample(logits[draw.row], draw) for draw in draws]
+    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
+        return torch.tensor([draw_token(logits[draw.row], draw) for draw in draws], device=logits.device)

@@ -2,6 +2,8 @@
 
 import os
 from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from aviary.errors import SetupError
@@ -18,20 +20,37 @@ def instruction_sets() -> list[str]:
         return []
 
 
+def forced_kernels() -> str:
+    return os.environ.get("AVIARY_KERNELS", "")
+
+
+def torch_has_cuda() -> bool:
+    """Whether this is a CUDA build of torch. Importing it to ask would take seconds."""
+    found = find_spec("torch")
+    return bool(found and found.origin and any(Path(found.origin).parent.glob("lib/*torch_cuda.*")))
+
+
 def select_kernels(dtype: str, threads: int, device: str = "cpu") -> "Kernels[Any]":
-    """The environment variable AVIARY_KERNELS overrides the choice."""
     import torch
 
     from aviary.kernels.native import NativeKernels
     from aviary.kernels.reference import ReferenceKernels
 
-    native = instruction_sets() if dtype == "bfloat16" and device == "cpu" else []
-    name = os.environ.get("AVIARY_KERNELS") or [*native, "torch"][0]
+    best = instruction_sets() if dtype == "bfloat16" and device == "cpu" else []
+    if device != "cpu" and find_spec("triton") and torch.cuda.get_device_capability() >= (8, 0):
+        best = ["triton"]
+    choices = [*best, "torch"]
+    name = choices[0] if forced_kernels() in ("", "transformers") else forced_kernels()
+    if name not in choices:
+        raise SetupError(
+            f"AVIARY_KERNELS is {name!r}, but {dtype} on this machine has only: {', '.join(choices)}."
+        )
     if name == "torch":
         torch.set_num_threads(threads)
         return ReferenceKernels(getattr(torch, dtype), device)
-    if name not in native:
-        choices = ", ".join([*native, "torch"])
-        raise SetupError(f"AVIARY_KERNELS is {name!r}, but {dtype} on this machine has only: {choices}.")
     torch.set_num_threads(1)  # Idle OpenMP threads would spin on the kernels' cores.
+    if name == "triton":
+        from aviary.kernels.gpu.kernels import TritonKernels
+
+        return TritonKernels(getattr(torch, dtype), device)
     return NativeKernels(name, threads)

@@ -20,7 +20,7 @@ class Group:
     def __init__(self, place: Place = Place(), store: Any = None, device: str = "cpu") -> None:  # noqa: B008
         self.place = place
         self._device = device
-        if place.workers == 1:
+        if store is None:
             return
         backend = "gloo" if device == "cpu" else "cpu:gloo,cuda:nccl"
         dist.init_process_group(
@@ -58,16 +58,16 @@ class Group:
         dist.all_gather(parts, rows, self._stage)
         return parts
 
-    def total(self, rows: torch.Tensor) -> torch.Tensor:
-        """Add up the rows of every rank in this stage."""
+    def total(self, rows: torch.Tensor) -> None:
+        """Add the rows of the other ranks in this stage."""
         if self._device != "cpu":
-            dist.all_reduce(rows := rows.contiguous(), group=self._stage)
-            return rows
+            dist.all_reduce(rows, group=self._stage)
+            return
         # Gloo's all-reduce adds in an order that depends on a row's place in the batch.
         first, *others = self.gather(rows)
         for other in others:
             first += other
-        return first
+        rows.copy_(first)
 
     def send_on(self, rows: torch.Tensor) -> None:
         """Send to the next stage; the last sends to the first."""

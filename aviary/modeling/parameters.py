@@ -1,90 +1,198 @@
 """Loads one rank's share of a checkpoint into the kernels' layout."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch.nn.functional import pad
 
+from aviary.errors import SetupError
 from aviary.kernels.interface import Kernels, Norm
-from aviary.modeling.checkpoint import Checkpoint
+from aviary.kernels.quantize import Grouped
+from aviary.modeling.adapter import Adapter
+from aviary.modeling.checkpoint import Checkpoint, Part
+from aviary.modeling.prequantized import read_grouped
 from aviary.modeling.sharding import Shard
-from aviary.modeling.spec import ModelSpec
+from aviary.modeling.spec import LayerSpec, ModelSpec
 from aviary.weights.snapshot import Progress
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Layer:
+class Projection(NamedTuple):
+    weight: Any
+    outputs: int  # Before gating.
+    order: torch.Tensor | None  # The order in which it needs its inputs, if not their own.
+    adapters: list[tuple[Any, Any]]  # Two matrices for each adapter, unless none touches it.
+
+
+class Mlp(NamedTuple):
+    up: Projection
+    down: Projection
+
+
+class Mixture(NamedTuple):
+    router: Any
+    experts: list[tuple[Any, Any]]
+
+
+class Layer(NamedTuple):
     attention_norm: Norm
-    qkv: Any
-    attention_out: Any
+    qkv: Projection
+    head_norms: tuple[Norm, Norm] | None
+    attention_out: Projection
     mlp_norm: Norm
-    gate_up: Any
-    down: Any
+    mlp: Mlp | Mixture
+    result_norms: tuple[Norm, Norm] | None
+
+
+def _rows(span: range, width: int = 1) -> torch.Tensor:
+    return torch.arange(span.start * width, span.stop * width)
+
+
+def _side_by_side(names: Sequence[str], sizes: Sequence[int], rows: Sequence[torch.Tensor]) -> list[Part]:
+    """Describe projections of one input, which a checkpoint keeps apart or in one matrix."""
+    if len(names) == len(sizes):
+        return list(map(Part, names, sizes, rows))
+    return [Part(names[0], sum(sizes), torch.cat([own + sum(sizes[:at]) for at, own in enumerate(rows)]))]
 
 
 class Parameters:
     def __init__(
         self,
         checkpoint: Checkpoint,
+        adapters: Sequence[Adapter],
         spec: ModelSpec,
         shard: Shard,
         kernels: Kernels[Any],
         bits: int,
         progress: Progress,
     ) -> None:
-        self._checkpoint, self._spec, self._shard, self._kernels = checkpoint, spec, shard, kernels
-        names = spec.architecture
-        self._bits = max(bits, 8)  # Four bits in these two cost more accuracy than in all the layers.
+        self._checkpoint, self._adapters, self._spec, self._shard = checkpoint, adapters, spec, shard
+        self._kernels, self._bits, family = kernels, bits, spec.family
+        roots = (root for root in family.roots if f"{root}{family.embedding}.weight" in checkpoint)
+        root = next(roots, family.roots[0])
+        self.positions = None
         if shard.vocab:
-            self.embedding = self.head = self._by_outputs([(names.embedding, spec.vocab_size, shard.vocab)])
-            self.final_norm = self._norm(names.final_norm)
+            self.embedding = self.head = self._table(root + family.embedding)
+            self.final_norm = self._norm(root + family.final_norm, spec.hidden_size)
             if not spec.tied_head:
-                self.head = self._by_outputs([(names.head, spec.vocab_size, shard.vocab)])
-        self._bits = bits
+                heads = (head for head in family.heads if f"{head}.weight" in checkpoint)
+                self.head = self._table(next(heads, family.heads[0]))
+            if family.positions and shard.vocab.start == 0:
+                shape = (spec.max_positions, spec.hidden_size)
+                self.positions = checkpoint.read(f"{root}{family.positions}.weight", shape).clone()
         self.layers: list[Layer] = []
         for index in shard.layers:
-            self.layers.append(self._layer(names.layer.format(index)))
+            self.layers.append(self._layer(root + family.layer.format(index), spec.layers[index]))
             progress(len(self.layers), len(shard.layers))
 
-    def _layer(self, prefix: str) -> Layer:
-        spec, shard, names = self._spec, self._shard, self._spec.architecture
-        queries, kv = (
-            (count * spec.head_dim, range(held.start * spec.head_dim, held.stop * spec.head_dim))
-            for count, held in ((spec.heads, shard.heads), (spec.kv_heads, shard.kv_heads))
-        )
-        mlp = (spec.mlp_size, shard.mlp)
+    def _table(self, name: str) -> Any:
+        shape = (self._spec.vocab_size, self._spec.hidden_size)
+        table = self._checkpoint.read(f"{name}.weight", shape, self._shard.vocab)
+        # Four bits in these two cost more accuracy than in all the layers.
+        return self._kernels.pack(table, bits=max(self._bits, 8))
+
+    def _layer(self, prefix: str, layer: LayerSpec) -> Layer:
+        spec, family, heads = self._spec, self._spec.family, self._shard.heads
+
+        def pair(names: tuple[str, str] | None, size: int) -> tuple[Norm, Norm] | None:
+            return names and (self._norm(prefix + names[0], size), self._norm(prefix + names[1], size))
+
+        attended = range(heads.start * spec.head_dim, heads.stop * spec.head_dim)
         return Layer(
-            attention_norm=self._norm(prefix + names.attention_norm),
-            qkv=self._by_outputs(
-                [(prefix + n, *part) for n, part in zip(names.qkv, (queries, kv, kv), strict=True)]
+            attention_norm=self._norm(prefix + family.attention_norm, spec.hidden_size),
+            qkv=self._by_outputs(self._qkv_parts([prefix + name for name in family.qkv])),
+            head_norms=pair(family.head_norms, spec.head_dim),
+            attention_out=self._by_inputs(
+                prefix + family.attention_out, spec.heads * spec.head_dim, attended
             ),
-            attention_out=self._by_inputs(prefix + names.attention_out, *queries),
-            mlp_norm=self._norm(prefix + names.mlp_norm),
-            gate_up=self._by_outputs([(prefix + name, *mlp) for name in names.gate_up], gated=True),
-            down=self._by_inputs(prefix + names.down, *mlp),
+            mlp_norm=self._norm(prefix + family.mlp_norm, spec.hidden_size),
+            mlp=self._mixture(prefix, layer)
+            if layer.experts
+            else self._mlp(prefix, family.up, family.down, layer),
+            result_norms=pair(family.result_norms, spec.hidden_size),
         )
 
-    def _norm(self, name: str) -> Norm:
-        scales = self._checkpoint.read(f"{name}.weight", (self._spec.hidden_size,))
-        return Norm(scales.clone(), self._spec.norm_epsilon)
+    def _qkv_parts(self, names: Sequence[str]) -> list[Part]:
+        spec, shard, dim = self._spec, self._shard, self._spec.head_dim
+        if spec.family.qkv_order == "by_head":
+            rows = _rows(shard.heads, 3 * dim).view(-1, 3, dim).transpose(0, 1).flatten()
+            return [Part(names[0], 3 * spec.heads * dim, rows)]
+        sizes = [count * dim for count in (spec.heads, spec.kv_heads, spec.kv_heads)]
+        return _side_by_side(
+            names, sizes, [_rows(s, dim) for s in (shard.heads, shard.kv_heads, shard.kv_heads)]
+        )
 
-    def _by_outputs(self, parts: Sequence[tuple[str, int, range]], *, gated: bool = False) -> Any:
-        """Fuse projections of the hidden state, each given as its name, its outputs and our share of them."""
-        read, hidden = self._checkpoint.read, self._spec.hidden_size
-        weights = [read(f"{name}.weight", (outputs, hidden), held) for name, outputs, held in parts]
+    def _mlp(self, prefix: str, up: Sequence[str], down: str, layer: LayerSpec) -> Mlp:
+        size, gated = layer.mlp_size, self._spec.family.gated
+        held, count = self._shard.mlp(size), 1 + gated
+        parts = _side_by_side([prefix + name for name in up], [size] * count, [_rows(held)] * count)
+        return Mlp(self._by_outputs(parts, gated=gated), self._by_inputs(prefix + down, size, held))
+
+    def _mixture(self, prefix: str, layer: LayerSpec) -> Mixture:
+        names, experts = self._spec.family.experts, []
+        assert names
+        for number in range(layer.experts):
+            up, down = self._mlp(
+                prefix, [n.format(number) for n in names.gate_up], names.down.format(number), layer
+            )
+            if up.order is not None or down.order is not None:
+                raise SetupError(
+                    f"{self._checkpoint.folder}: experts quantized with desc_act cannot be run. "
+                    "Use a checkpoint made without it."
+                )
+            experts.append((up.weight, down.weight))
+        hidden, part = (
+            self._spec.hidden_size,
+            Part(prefix + names.router, layer.experts, torch.arange(layer.experts)),
+        )
+        router, order = self._matrix([part], hidden, range(hidden))
+        if isinstance(router, Grouped):
+            router = router.restore()[:, slice(None) if order is None else order.argsort()]
+        return Mixture(self._kernels.pack(router), experts)  # Small, and a wrong turn is costly.
+
+    def _norm(self, name: str, size: int) -> Norm:
+        read, spec = self._checkpoint.read, self._spec
+        shifts = read(f"{name}.bias", (size,)).clone() if f"{name}.bias" in self._checkpoint else None
+        return Norm(
+            read(f"{name}.weight", (size,)).float() + spec.family.norm_offset, spec.norm_epsilon, shifts
+        )
+
+    def _by_outputs(self, parts: Sequence[Part], *, gated: bool = False) -> Projection:
+        """Fuse our share of some projections of the hidden state."""
+        return self._projection(parts, self._spec.hidden_size, range(self._spec.hidden_size), gated=gated)
+
+    def _by_inputs(self, name: str, inputs: int, held: range) -> Projection:
+        """Load a projection back to the hidden state. The ranks' results are summed."""
+        hidden = self._spec.hidden_size
+        return self._projection([Part(name, hidden, torch.arange(hidden))], inputs, held, gated=False)
+
+    def _projection(self, parts: Sequence[Part], inputs: int, held: range, *, gated: bool) -> Projection:
         bias = None
-        if f"{parts[0][0]}.bias" in self._checkpoint:
-            bias = torch.cat([read(f"{name}.bias", (outputs,), held) for name, outputs, held in parts])
-        return self._kernels.pack(
-            torch.cat(weights) if len(parts) > 1 else weights[0], bias, gated=gated, bits=self._bits
-        )
+        if held.start == 0 and f"{parts[0].module}.bias" in self._checkpoint:  # One rank adds it.
+            bias = torch.cat([self._checkpoint.read(f"{p.module}.bias", (p.outputs,))[p.rows] for p in parts])
+        matrix, order = self._matrix(parts, inputs, held)
+        pack = self._kernels.pack
+        pairs = [adapter.read(parts, inputs, held) for adapter in self._adapters]
+        rank = max((len(first) for first, _ in pairs), default=0)
+        rank += -rank % 16
+        adapters = [
+            (pack(pad(first, (0, 0, 0, rank - len(first)))), pack(pad(second, (0, rank - len(first)))))
+            for first, second in (pairs if rank else ())
+        ]
+        return Projection(pack(matrix, bias, gated=gated, bits=self._bits), matrix.shape[0], order, adapters)
 
-    def _by_inputs(self, name: str, inputs: int, held: range) -> Any:
-        """Load a projection back to the hidden state. The ranks' results are summed, so one has the bias."""
-        read, hidden = self._checkpoint.read, self._spec.hidden_size
-        has_bias = held.start == 0 and f"{name}.bias" in self._checkpoint
-        bias = read(f"{name}.bias", (hidden,)) if has_bias else None
-        return self._kernels.pack(
-            read(f"{name}.weight", (hidden, inputs), range(hidden), held), bias, bits=self._bits
-        )
+    def _matrix(
+        self, parts: Sequence[Part], inputs: int, held: range
+    ) -> tuple[torch.Tensor | Grouped, torch.Tensor | None]:
+        checkpoint, how = self._checkpoint, self._spec.quantization
+        if how and f"{parts[0].module}.qweight" in checkpoint:
+            return read_grouped(checkpoint, how, parts, inputs, held, self._kernels.device)
+        pieces = []
+        for part in parts:
+            name, span = f"{part.module}.weight", part.span
+            if self._spec.family.transposed:
+                piece = checkpoint.read(name, (inputs, part.outputs), held, span).T
+            else:
+                piece = checkpoint.read(name, (part.outputs, inputs), span, held)
+            pieces.append(part.pick(piece, span.start).to(self._kernels.device))
+        return torch.cat(pieces) if len(pieces) > 1 else pieces[0], None

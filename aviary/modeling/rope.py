@@ -1,24 +1,53 @@
 """Rotary position embeddings."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 
-from aviary.modeling.spec import ModelSpec
 
-
-def rotation_table(spec: ModelSpec, positions: int) -> torch.Tensor:
+def rotation_table(rope: Mapping[str, Any], head_dim: int, positions: int) -> torch.Tensor:
     """Return a row for each position: its cosines, then its sines."""
-    rope = spec.rope
-    frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, spec.head_dim, 2).float() / spec.head_dim)
-    if rope["rope_type"] == "linear":
-        frequencies = frequencies / rope["factor"]
-    elif rope["rope_type"] == "llama3":
-        # Slow frequencies are stretched, fast ones are kept, and those between are blended.
-        turns = frequencies * rope["original_max_position_embeddings"] / (2 * math.pi)
-        low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-        frequencies = torch.lerp(
-            frequencies / rope["factor"], frequencies, ((turns - low) / (high - low)).clamp(0, 1)
-        )
+    if not rope:
+        return torch.empty(positions, 0)
+    rotated = int(head_dim * rope.get("partial_rotary_factor", 1))
+    frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, rotated, 2).float() / rotated)
+    factor, trained, gain = rope["factor"], rope["original_max_position_embeddings"], 1.0
+    match rope["rope_type"]:  # "dynamic" changes nothing within the model's own positions.
+        case "linear":
+            frequencies = frequencies / factor
+        case "llama3":
+            # Slow frequencies are stretched, fast ones are kept, and those between are blended.
+            turns = frequencies * trained / (2 * math.pi)
+            low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+            kept = ((turns - low) / (high - low)).clamp(0, 1)
+            frequencies = torch.lerp(frequencies / factor, frequencies, kept)
+        case "yarn":
+            frequencies = torch.lerp(frequencies, frequencies / factor, _yarn_blend(rope, rotated))
+            growth = 0.1 * math.log(max(factor, 1))
+            gain = 1 + growth
+            if rope.get("mscale") and rope.get("mscale_all_dim"):
+                gain = (1 + growth * rope["mscale"]) / (1 + growth * rope["mscale_all_dim"])
+        case "longrope":
+            # Cached keys cannot be turned again, so the context chooses, and not each text's length.
+            frequencies = frequencies / torch.tensor(
+                rope["long_factor" if positions > trained else "short_factor"]
+            )
+            gain = math.sqrt(1 + math.log(max(factor, 1)) / math.log(trained))
     angles = torch.outer(torch.arange(positions).float(), frequencies)
-    return torch.cat([angles.cos(), angles.sin()], dim=1)
+    return torch.cat([angles.cos(), angles.sin()], dim=1) * float(rope.get("attention_factor", gain))
+
+
+def _yarn_blend(rope: Mapping[str, Any], rotated: int) -> torch.Tensor:
+    """Return how far each frequency is stretched, by how often it turned in training."""
+
+    def index_that_turns(times: float) -> float:
+        period = rope["original_max_position_embeddings"] / (2 * math.pi * times)
+        return rotated / 2 * math.log(period, rope["rope_theta"])
+
+    fast, slow = index_that_turns(rope.get("beta_fast") or 32), index_that_turns(rope.get("beta_slow") or 1)
+    if rope.get("truncate", True):
+        fast, slow = math.floor(fast), math.ceil(slow)
+    fast, slow = max(fast, 0), min(slow, rotated - 1)
+    return ((torch.arange(rotated // 2) - fast) / (slow - fast or 1e-3)).clamp(0, 1)

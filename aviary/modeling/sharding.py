@@ -33,13 +33,20 @@ class Shard:
     layers: range
     heads: range
     kv_heads: range
-    mlp: range
     # The first stage holds both the embedding and the output head, so that tied weights are kept once.
     vocab: range
+    place: Place
+    grain: int  # The MLP is shared out in runs of so many, which keeps quantized groups whole.
+
+    def mlp(self, size: int) -> range:
+        runs = share(-(-size // self.grain), self.place.column, self.place.width)
+        return range(runs.start * self.grain, min(runs.stop * self.grain, size))
 
     def layer_parameters(self, spec: ModelSpec) -> int:
         attention = 2 * (len(self.heads) + len(self.kv_heads)) * spec.head_dim
-        return spec.hidden_size * len(self.layers) * (attention + 3 * len(self.mlp))
+        layers = spec.layers[self.layers.start : self.layers.stop]
+        mlps = sum(max(layer.experts, 1) * len(self.mlp(layer.mlp_size)) for layer in layers)
+        return spec.hidden_size * (len(layers) * attention + (2 + spec.family.gated) * mlps)
 
     def table_parameters(self, spec: ModelSpec) -> int:
         return spec.hidden_size * len(self.vocab) * (1 if spec.tied_head else 2)
@@ -50,8 +57,8 @@ def share(count: int, part: int, parts: int) -> range:
 
 
 def plan_shard(spec: ModelSpec, place: Place) -> Shard:
-    if place.stages > spec.layers:
-        raise SetupError(f"The model has {spec.layers} layers. Lower scaling_config.pipeline_stages.")
+    if place.stages > len(spec.layers):
+        raise SetupError(f"The model has {len(spec.layers)} layers. Lower scaling_config.pipeline_stages.")
     if place.width > spec.heads:
         raise SetupError(
             f"{place.width} workers cannot share {spec.heads} attention heads. "
@@ -59,11 +66,12 @@ def plan_shard(spec: ModelSpec, place: Place) -> Shard:
         )
     heads, kv_heads = _share_heads(spec, place.column, place.width)
     return Shard(
-        layers=share(spec.layers, place.stage, place.stages),
+        layers=share(len(spec.layers), place.stage, place.stages),
         heads=heads,
         kv_heads=kv_heads,
-        mlp=share(spec.mlp_size, place.column, place.width),
         vocab=share(spec.vocab_size, place.column, place.width) if place.stage == 0 else range(0),
+        place=place,
+        grain=32 if spec.quantization else 1,
     )
 
 

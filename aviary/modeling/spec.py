@@ -1,86 +1,159 @@
-"""A checkpoint's shape, read from its config.json without torch, so that checks are quick."""
+"""A checkpoint's shape, as the one decoder sees it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Final
+from typing import Any, Literal, NamedTuple
 
 from aviary.errors import SetupError
-from aviary.weights.snapshot import read_json
+from aviary.modeling.families import FAMILIES, Config, Family
+from aviary.modeling.model_config import read_config
 
-_ROPE_TYPES = ("default", "linear", "llama3")
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Architecture:
-    """Where a family keeps its tensors. The defaults are Llama's."""
-
-    embedding: str = "model.embed_tokens"
-    layer: str = "model.layers.{}."
-    attention_norm: str = "input_layernorm"
-    qkv: tuple[str, str, str] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-    attention_out: str = "self_attn.o_proj"
-    mlp_norm: str = "post_attention_layernorm"
-    gate_up: tuple[str, str] = ("mlp.gate_proj", "mlp.up_proj")
-    down: str = "mlp.down_proj"
-    final_norm: str = "model.norm"
-    head: str = "lm_head"
+_ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
+_ACTIVATIONS: Mapping[str, Literal["silu", "gelu", "gelu_tanh"]] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
 
 
-ARCHITECTURES: Final[Mapping[str, Architecture]] = {"llama": Architecture()}  # By the config's model_type.
+class NotNative(SetupError):
+    """The one decoder cannot run a checkpoint. The message says what stands in the way."""
+
+
+class Quantization(NamedTuple):
+    method: Literal["awq", "gptq", "gptq_v2"]
+    group: int  # 0 is all of a matrix's inputs.
+
+
+class LayerSpec(NamedTuple):
+    window: int  # 0 is none.
+    rope: Mapping[str, Any]  # Empty with learned positions.
+    experts: int  # 0 is a plain MLP.
+    mlp_size: int  # Of each expert, if it has any.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ModelSpec:
-    architecture: Architecture
+    name: str
+    family: Family
     vocab_size: int
     hidden_size: int
-    mlp_size: int
-    layers: int
+    layers: tuple[LayerSpec, ...]
     heads: int
     kv_heads: int
     head_dim: int
     max_positions: int
+    usual_context: int  # If the model file gives none.
     norm_epsilon: float
-    rope: Mapping[str, Any]
+    activation: Literal["silu", "gelu", "gelu_tanh"]
+    attention_scale: float
+    attention_softcap: float
+    logit_softcap: float
+    parallel: bool  # The MLP reads the hidden state as it was before attention.
+    experts_per_token: int
+    normalize_routing: bool
     tied_head: bool
+    quantization: Quantization | None
 
 
 def read_spec(folder: Path) -> ModelSpec:
-    path = folder / "config.json"
-    config = {key: value for key, value in read_json(path).items() if value is not None}
-    family = config.get("model_type", "")
-    if family not in ARCHITECTURES:
-        raise SetupError(
-            f"{path}: model_type {family!r} is not supported. Supported: {', '.join(ARCHITECTURES)}."
-        )
-    if "quantization_config" in config:
-        raise SetupError(
-            f"{path}: checkpoints that are already quantized are not supported. Use the original."
-        )
-    if config.get("hidden_act", "silu") != "silu":
-        raise SetupError(f"{path}: hidden_act {config['hidden_act']!r} is not supported, only 'silu'.")
-    # transformers 5 writes rope_parameters; earlier releases wrote rope_theta and rope_scaling.
-    rope = {"rope_theta": config.get("rope_theta", 10000.0)} | config.get("rope_scaling", {})
-    rope |= config.get("rope_parameters", {})
-    rope.setdefault("rope_type", rope.get("type", "default"))
-    if rope["rope_type"] not in _ROPE_TYPES:
-        raise SetupError(f"{path}: RoPE type {rope['rope_type']!r} is not one of {', '.join(_ROPE_TYPES)}.")
+    config = read_config(folder)
+    if not (family := FAMILIES.get(name := config["model_type"])):
+        raise NotNative(f"model_type {name!r} is not a native family")
+    for key, value in family.required.items():
+        if config.get(key, value) != value:
+            raise NotNative(f"{key} is {config[key]}")
+    if (activation := config.get("hidden_act", "silu")) not in _ACTIVATIONS:
+        raise NotNative(f"its activation is {activation!r}")
     try:
-        heads = config["num_attention_heads"]
+        heads, positions = config["num_attention_heads"], config.setdefault("max_position_embeddings", 2048)
+        head_dim = config.get("head_dim", config["hidden_size"] // heads)
+        layers = tuple(_read_layer(config, family, index) for index in range(config["num_hidden_layers"]))
+        rope = layers[-1].rope
+        trained = rope.get("original_max_position_embeddings", positions)
+        if rope.get("rope_type") == "yarn":  # Those who turn it on seldom raise max_position_embeddings.
+            positions = max(positions, int(trained * rope["factor"]))
         return ModelSpec(
-            architecture=ARCHITECTURES[family],
+            name=name,
+            family=family,
             vocab_size=config["vocab_size"],
             hidden_size=config["hidden_size"],
-            mlp_size=config["intermediate_size"],
-            layers=config["num_hidden_layers"],
+            layers=layers,
             heads=heads,
             kv_heads=config.get("num_key_value_heads", heads),
-            head_dim=config.get("head_dim", config["hidden_size"] // heads),
-            max_positions=config.get("max_position_embeddings", 2048),
+            head_dim=head_dim,
+            max_positions=positions,
+            # LongRoPE's factors for long texts make short ones worse, so they have to be asked for.
+            usual_context=min(trained, positions) if rope.get("rope_type") == "longrope" else positions,
             norm_epsilon=config.get("rms_norm_eps", 1e-6),
-            rope=rope,
+            activation=_ACTIVATIONS[activation],
+            attention_scale=config.get("query_pre_attn_scalar", head_dim) ** -0.5,
+            attention_softcap=config.get("attn_logit_softcapping", 0),
+            logit_softcap=config.get("final_logit_softcapping", 0),
+            parallel=config.get("use_parallel_residual", False),
+            experts_per_token=config["num_experts_per_tok"] if family.experts else 0,
+            normalize_routing=config.get("norm_topk_prob", False),
             tied_head=config.get("tie_word_embeddings", False),
+            quantization=_read_quantization(config.get("quantization_config")),
         )
     except KeyError as error:
-        raise SetupError(f"{path} has no {error}.") from None
+        raise SetupError(f"{folder / 'config.json'} has no {error}.") from None
+
+
+def _read_layer(config: Config, family: Family, index: int) -> LayerSpec:
+    slides = family.slides(config, index)
+    if "layer_types" in config:
+        slides = config["layer_types"][index] == "sliding_attention"
+    sparse = (
+        family.experts
+        and index not in config.get("mlp_only_layers", ())
+        and (index + 1) % config.get("decoder_sparse_step", 1) == 0
+    )
+    mlp_size = config.get("intermediate_size", 4 * config["hidden_size"])
+    return LayerSpec(
+        window=config.get("sliding_window", 0) if slides else 0,
+        rope={} if family.positions else _read_rope(config, slides=slides),
+        experts=config["num_experts"] if sparse else 0,
+        mlp_size=config.get("moe_intermediate_size", mlp_size) if sparse else mlp_size,
+    )
+
+
+def _read_rope(config: Config, *, slides: bool) -> dict[str, Any]:
+    """transformers 5 writes rope_parameters; earlier releases wrote rope_theta and rope_scaling."""
+    rope = {"rope_theta": 1e4, "original_max_position_embeddings": config["max_position_embeddings"]}
+    shared = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
+    rope |= {key: config[key] for key in shared if key in config}
+    if slides and "rope_local_base_freq" in config:
+        rope["rope_theta"] = config["rope_local_base_freq"]
+    else:
+        rope |= config.get("rope_scaling", {})
+    parameters = config.get("rope_parameters", {})
+    rope |= parameters.get("sliding_attention" if slides else "full_attention", parameters)
+    rope = {key: value for key, value in rope.items() if value is not None}
+    rope.setdefault("factor", config["max_position_embeddings"] / rope["original_max_position_embeddings"])
+    # Phi-3 has had three names for LongRoPE.
+    rope["rope_type"] = (
+        "longrope" if "long_factor" in rope else rope.get("rope_type", rope.get("type", "default"))
+    )
+    if rope["rope_type"] not in _ROPE_TYPES:
+        raise NotNative(f"its RoPE type is {rope['rope_type']!r}")
+    return rope
+
+
+def _read_quantization(given: Config | None) -> Quantization | None:
+    if not given:
+        return None
+    method, bits, group = given.get("quant_method"), given.get("bits"), max(given.get("group_size") or 0, 0)
+    layout = str(given.get("version", "gemm") if method == "awq" else given.get("checkpoint_format", method))
+    if bits != 4 or group % 32 or given.get("dynamic"):
+        layout = "another"
+    match method, layout.lower():
+        case "awq", "gemm" if given.get("zero_point", True):
+            return Quantization("awq", group)
+        case "gptq", ("gptq" | "gptq_v2") as version:
+            return Quantization(version, group)  # type: ignore[arg-type]
+    raise NotNative(f"its weights are quantized by {method}, and not in plain 4-bit AWQ or GPTQ groups")

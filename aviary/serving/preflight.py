@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from aviary.config.schema import ModelConfig
 from aviary.engine.footprint import estimate_footprint
 from aviary.errors import SetupError
+from aviary.kernels.select import torch_has_cuda
 from aviary.serving.cluster import Capacity
 from aviary.serving.environment import overridden, read_credentials
+from aviary.serving.gpu_sharing import assign_gpus
 from aviary.serving.placement import Demand
 from aviary.serving.table import Release
 
@@ -29,7 +31,12 @@ def check_models(
     releases: list[Release] = []
     notes: list[str] = []
     problems: list[str] = []
-    for config in configs:
+    gpus = sum(node.get("GPU", 0) for node in capacity.nodes)
+    placed = assign_gpus(configs, [release.config for release in running], gpus if torch_has_cuda() else 0)
+    for given, config in zip(configs, placed, strict=True):
+        if gpus and given.scaling_config.leaves_device_open and not config.scaling_config.num_gpus_per_worker:
+            cause = "too few GPUs are free" if torch_has_cuda() else "this build of torch has no CUDA"
+            notes.append(f"{config.model_id} runs on CPUs, because {cause}.")
         footprint = None
         with overridden(config.engine_config.runtime_env.get("env_vars", {})):
             credentials = read_credentials()

@@ -25,7 +25,6 @@ from aviary.serving.environment import prepare_process, set_defaults
 from aviary.serving.messages import Failed, Heartbeat, Loaded
 from aviary.serving.table import Release
 from aviary.weights.fetch import fetch
-from aviary.weights.snapshot import fingerprint
 
 HEARTBEAT_S = 0.5
 _DOWNLOAD_TIMEOUT = timedelta(days=1)  # How long a rank waits for the others.
@@ -73,8 +72,10 @@ class Worker:
             self._channel.send(Failed(f"Worker {assignment.place.rank} raised {summary}"))
 
     def _serve(self, assignment: Assignment) -> None:
-        from aviary.engine.engine import GenerationEngine  # Replicas import this module, and need no torch.
-        from aviary.engine.loading import load_engine, pick_device, precision_of
+        from aviary.engine.devices import pick_device  # Replicas import this module, and need no torch.
+        from aviary.engine.engine import GenerationEngine
+        from aviary.engine.loading import identify_weights, load_engine
+        from aviary.engine.runner import DecoderRunner
         from aviary.modeling.group import Group
 
         config, place = assignment.release.config, assignment.place
@@ -90,15 +91,15 @@ class Worker:
             trace_folder=assignment.release.trace_folder,
         )
         self._engine, self._loop = engine, EngineLoop(engine, self._channel.send)
-        weights = f"{fingerprint(folder)} {precision_of(config)}"
+        weights = identify_weights(config, folder)
         node = ray.get_runtime_context().get_node_id()
         self._channel.send(
             Loaded(os.getpid(), node, engine.kernels, engine.weight_bytes, weights, engine.limits)
         )
         if place.rank == 0:
             self._loop.run()
-        assert isinstance(engine, GenerationEngine)
-        engine.follow()
+        assert isinstance(engine, GenerationEngine) and isinstance(engine.runner, DecoderRunner)
+        engine.runner.follow()
 
     @staticmethod
     def _count_threads(assignment: Assignment) -> int:

@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from aviary.config.schema import EngineConfig
+from aviary.config.schema import EngineConfig, S3Mirror
 from aviary.errors import SetupError
-from aviary.weights.snapshot import Progress, find_gap
+from aviary.weights.snapshot import ADAPTER, MODEL, Layout, Progress, find_gap
 
 
 def cache_folder() -> Path:
@@ -15,19 +15,45 @@ def cache_folder() -> Path:
 
 def fetch(config: EngineConfig, *, weights: bool, progress: Progress = lambda *_: None) -> Path:
     """Return a local folder with the config and tokenizer, and with the weights if asked."""
-    if config.s3_mirror_config:
+    source = (config.source, config.model_init_kwargs.revision, config.s3_mirror_config)
+    return _fetch(*source, MODEL, weights=weights, progress=progress)
+
+
+def fetch_adapters(config: EngineConfig, *, weights: bool) -> list[Path]:
+    return [
+        _fetch(
+            each.source,
+            each.revision,
+            each.s3_mirror_config,
+            ADAPTER,
+            weights=weights,
+            progress=lambda *_: None,
+        )
+        for each in config.lora_adapters
+    ]
+
+
+def _fetch(
+    source: str,
+    revision: str | None,
+    mirror: S3Mirror | None,
+    layout: Layout,
+    *,
+    weights: bool,
+    progress: Progress,
+) -> Path:
+    if mirror:
         from aviary.weights.s3 import fetch_from_s3  # boto3 is slow to import.
 
-        return fetch_from_s3(config.s3_mirror_config, cache_folder(), weights=weights, progress=progress)
-    folder = Path(config.source).expanduser()
-    if folder.is_absolute() or config.source.startswith("."):
+        return fetch_from_s3(mirror, cache_folder(), layout, weights=weights, progress=progress)
+    folder = Path(source).expanduser()
+    if folder.is_absolute() or source.startswith("."):
         if not folder.is_dir():
-            raise SetupError(f"{folder}: no such folder. Check engine_config.hf_model_id.")
-        if gap := find_gap(folder, weights=True):
+            section = "engine_config" if layout is MODEL else "engine_config.lora_adapters"
+            raise SetupError(f"{folder}: no such folder. Check {section}.hf_model_id.")
+        if gap := find_gap(folder, layout, weights=True):
             raise SetupError(f"{folder}: {gap}.")
         return folder
     from aviary.weights.hub import fetch_from_hub
 
-    return fetch_from_hub(
-        config.source, config.model_init_kwargs.revision, weights=weights, progress=progress
-    )
+    return fetch_from_hub(source, revision, layout, weights=weights, progress=progress)

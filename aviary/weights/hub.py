@@ -9,18 +9,28 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils.tqdm import tqdm
 
 from aviary.errors import SetupError
-from aviary.weights.snapshot import Progress, find_gap, is_damaged, metadata_names, weight_names
+from aviary.weights.snapshot import (
+    MODEL,
+    Layout,
+    Progress,
+    find_gap,
+    is_damaged,
+    metadata_names,
+    weight_names,
+)
 from aviary.weights.transfer import Advance, download_all
 
 
-def fetch_from_hub(repo: str, revision: str | None, *, weights: bool, progress: Progress) -> Path:
+def fetch_from_hub(
+    repo: str, revision: str | None, layout: Layout = MODEL, *, weights: bool, progress: Progress
+) -> Path:
     """Use the cache, with no network, if it has what is needed."""
     cache = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
     cached = _cached_snapshot(cache, revision or "main")
-    if cached and _is_complete(cached):
+    if cached and not find_gap(cached, layout, weights=True):
         return cached
     try:
-        return _download(repo, revision or "main", cache, weights=weights, progress=progress)
+        return _download(repo, revision or "main", cache, layout, weights=weights, progress=progress)
     except errors.GatedRepoError:
         raise SetupError(
             f"{repo} is gated. Ask for access at https://huggingface.co/{repo}, "
@@ -39,7 +49,7 @@ def fetch_from_hub(repo: str, revision: str | None, *, weights: bool, progress: 
         ) from None
     except (OSError, errors.HTTPError) as error:  # type: ignore[attr-defined]
         # A tool that downloads by commit leaves no ref.
-        whole = [folder for folder in cache.glob("snapshots/*") if _is_complete(folder)]
+        whole = [folder for folder in cache.glob("snapshots/*") if not find_gap(folder, layout, weights=True)]
         if revision is None and len(whole) == 1:
             return whole[0]
         raise SetupError(
@@ -53,11 +63,9 @@ def _cached_snapshot(cache: Path, revision: str) -> Path | None:
     return cache / "snapshots" / commit if re.fullmatch(r"[0-9a-f]{40}", commit) else None
 
 
-def _is_complete(folder: Path) -> bool:
-    return find_gap(folder, weights=True) is None
-
-
-def _download(repo: str, revision: str, cache: Path, *, weights: bool, progress: Progress) -> Path:
+def _download(
+    repo: str, revision: str, cache: Path, layout: Layout, *, weights: bool, progress: Progress
+) -> Path:
     info = huggingface_hub.model_info(repo, revision=revision, files_metadata=True, timeout=30)
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
     folder = cache / "snapshots" / str(info.sha)
@@ -74,12 +82,13 @@ def _download(repo: str, revision: str, cache: Path, *, weights: bool, progress:
         huggingface_hub.hf_hub_download(repo, name, revision=info.sha, tqdm_class=Bar, force_download=damaged)
 
     # The weights come last, so a snapshot that has them has everything.
-    download_all({name: sizes[name] for name in metadata_names(sizes)}, download, lambda *_: None)
-    if missing := [name for name in weight_names(folder) if name not in sizes]:
-        raise SetupError(f"{repo} has no {missing[0]}. Only safetensors weights are read.")
+    download_all({name: sizes[name] for name in metadata_names(sizes, layout)}, download, lambda *_: None)
+    names = weight_names(folder, layout, sizes)
+    if missing := [name for name in names if name not in sizes]:
+        raise SetupError(f"{repo} has no {missing[0]}. Weights must be safetensors or PyTorch files.")
     if weights:
-        download_all({name: sizes[name] for name in weight_names(folder)}, download, progress)
-    if gap := find_gap(folder, weights=weights):
+        download_all({name: sizes[name] for name in names}, download, progress)
+    if gap := find_gap(folder, layout, weights=weights):
         raise SetupError(f"{repo}: {gap}.")
     if revision != info.sha:
         ref = cache / "refs" / revision

@@ -20,7 +20,7 @@ from s3transfer.exceptions import RetriesExceededError
 
 from aviary.config.schema import S3Mirror
 from aviary.errors import SetupError
-from aviary.weights.snapshot import Progress, find_gap, metadata_names, weight_names
+from aviary.weights.snapshot import MODEL, Layout, Progress, find_gap, metadata_names, weight_names
 from aviary.weights.transfer import Advance, download_all
 
 
@@ -29,19 +29,21 @@ class _Object(NamedTuple):
     etag: str
 
 
-def fetch_from_s3(mirror: S3Mirror, cache: Path, *, weights: bool, progress: Progress) -> Path:
+def fetch_from_s3(
+    mirror: S3Mirror, cache: Path, layout: Layout = MODEL, *, weights: bool, progress: Progress
+) -> Path:
     uri = mirror.bucket_uri.rstrip("/")
     home = cache / "s3-v1" / _digest([mirror.endpoint_url, uri])
     try:
         home.mkdir(parents=True, exist_ok=True)
-        return _Bucket(mirror).copy_to(home, weights=weights, progress=progress)
+        return _Bucket(mirror).copy_to(home, layout, weights=weights, progress=progress)
     except exceptions.ClientError as error:
         cause = error.response["Error"].get("Code", "an error")
         raise SetupError(f"{uri}: S3 answered {cause}. Check the URI and the AWS credentials.") from None
     except (exceptions.BotoCoreError, Boto3Error, OSError, ValueError) as error:
         if (home / "current").is_file():
             folder = home / (home / "current").read_text()
-            if find_gap(folder, weights=True) is None and _is_offline(error):
+            if find_gap(folder, layout, weights=True) is None and _is_offline(error):
                 return folder
         hint = " For a public bucket, set s3_mirror_config.anonymous." if "credentials" in str(error) else ""
         raise SetupError(f"{uri}: the download failed: {error}.{hint}") from None
@@ -66,7 +68,7 @@ class _Bucket:
         config = Config(connect_timeout=5, retries={"max_attempts": 1}, max_pool_connections=80, **options)
         self._client = boto3.Session().client("s3", endpoint_url=mirror.endpoint_url, config=config)
 
-    def copy_to(self, home: Path, *, weights: bool, progress: Progress) -> Path:
+    def copy_to(self, home: Path, layout: Layout, *, weights: bool, progress: Progress) -> Path:
         pages = self._client.get_paginator("list_objects_v2").paginate(Bucket=self._name, Prefix=self._prefix)
         objects = {
             entry["Key"].removeprefix(self._prefix): _Object(entry["Size"], entry["ETag"])
@@ -74,18 +76,20 @@ class _Bucket:
             for entry in page.get("Contents", ())
         }
         if not objects:
-            raise SetupError(
-                f"{self._uri} is empty. It must directly hold config.json, a tokenizer and weights."
-            )
+            needed = layout.config + ", a tokenizer" * layout.has_tokenizer
+            raise SetupError(f"{self._uri} is empty. It must directly hold {needed} and weights.")
         folder = home / _digest(objects)
-        self._download(metadata_names(objects), objects, folder, lambda *_: None)
-        if gap := find_gap(folder, weights=False):
+        self._download(metadata_names(objects, layout), objects, folder, lambda *_: None)
+        if gap := find_gap(folder, layout, weights=False):
             raise SetupError(f"{self._uri}: {gap}.")
-        if missing := [name for name in weight_names(folder) if name not in objects]:
-            raise SetupError(f"{self._uri}: {missing[0]} is missing (only safetensors weights are read).")
+        names = weight_names(folder, layout, objects)
+        if missing := [name for name in names if name not in objects]:
+            raise SetupError(
+                f"{self._uri}: {missing[0]} is missing. Weights must be safetensors or PyTorch files."
+            )
         if weights:
-            self._download(weight_names(folder), objects, folder, progress)
-            if gap := find_gap(folder, weights=True):
+            self._download(names, objects, folder, progress)
+            if gap := find_gap(folder, layout, weights=True):
                 raise SetupError(f"{self._uri}: {gap}. Upload it again.")
             pointer = home / f"current.{os.getpid()}"
             pointer.write_text(folder.name)

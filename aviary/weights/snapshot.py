@@ -2,37 +2,67 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable
+import zipfile
+from collections.abc import Callable, Container, Iterable
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from aviary.errors import SetupError
 
 Progress = Callable[[int, int], None]  # Done, and in all. Some mirrors give no total, and it is 0.
 
-INDEX = "model.safetensors.index.json"
-SINGLE_FILE = "model.safetensors"
-_METADATA = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer*",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "additional_chat_templates/*.jinja",
-    "vocab.*",
-    "merges.txt",
-    "modules.json",
-    "sentence_bert_config.json",
-    "[0-9]_*/config.json",
-    INDEX,
+_TOKENIZERS = (
+    ("tokenizer.json",),
+    ("tokenizer.model",),
+    ("spiece.model",),
+    ("vocab.txt",),
+    ("vocab.json", "merges.txt"),
 )
-_TOKENIZERS = (("tokenizer.json",), ("tokenizer.model",), ("vocab.txt",), ("vocab.json", "merges.txt"))
 
 
-def metadata_names(names: Iterable[str]) -> list[str]:
-    return [name for name in names if _is_inside(name) and any(fnmatch(name, wanted) for wanted in _METADATA)]
+class Layout(NamedTuple):
+    config: str
+    metadata: tuple[str, ...]  # Patterns for the other small files.
+    weights: tuple[str, ...]  # Where the weights or their index may be, the best first.
+    has_tokenizer: bool
+
+
+MODEL = Layout(
+    "config.json",
+    (
+        "generation_config.json",
+        "tokenizer*",
+        "special_tokens_map.json",
+        "added_tokens.json",
+        "chat_template.jinja",
+        "additional_chat_templates/*.jinja",
+        "vocab.*",
+        "merges.txt",
+        "spiece.model",
+        "modules.json",
+        "sentence_bert_config.json",
+        "[0-9]_*/config.json",
+        "*.py",  # Run only with trust_remote_code.
+        "model.safetensors.index.json",
+        "pytorch_model.bin.index.json",
+    ),
+    (
+        "model.safetensors.index.json",
+        "model.safetensors",
+        "pytorch_model.bin.index.json",
+        "pytorch_model.bin",
+    ),
+    has_tokenizer=True,
+)
+ADAPTER = Layout(
+    "adapter_config.json", (), ("adapter_model.safetensors", "adapter_model.bin"), has_tokenizer=False
+)
+
+
+def metadata_names(names: Iterable[str], layout: Layout) -> list[str]:
+    wanted = (layout.config, *layout.metadata)
+    return [name for name in names if _is_inside(name) and any(fnmatch(name, each) for each in wanted)]
 
 
 def _is_inside(name: str) -> bool:
@@ -48,30 +78,34 @@ def read_json(path: Path) -> Any:
         raise SetupError(f"{path} is not valid JSON: {error}") from None
 
 
-def weight_names(folder: Path) -> list[str]:
-    if not (folder / INDEX).exists():
-        return [SINGLE_FILE]
-    names = sorted(set(read_json(folder / INDEX).get("weight_map", {}).values()))
+def weight_names(folder: Path, layout: Layout = MODEL, offered: Container[str] = ()) -> list[str]:
+    """`offered` are the files that can still be downloaded."""
+    found = (name for name in layout.weights if name in offered or (folder / name).exists())
+    if not (first := next(found, None)) or not first.endswith(".json"):
+        return [first or next(name for name in layout.weights if not name.endswith(".json"))]
+    names = sorted(set(read_json(folder / first).get("weight_map", {}).values()))
     if not names or not all(map(_is_inside, names)):
-        raise SetupError(f"{folder / INDEX} must list files in its own folder.")
+        raise SetupError(f"{folder / first} must list files in its own folder.")
     return names
 
 
-def find_gap(folder: Path, *, weights: bool) -> str | None:
+def find_gap(folder: Path, layout: Layout = MODEL, *, weights: bool) -> str | None:
     """Say what keeps `folder` from being a usable checkpoint, if anything does."""
-    if not (folder / "config.json").is_file():
-        return "config.json is missing"
-    if not any(all((folder / name).is_file() for name in names) for names in _TOKENIZERS):
+    if not (folder / layout.config).is_file():
+        return f"{layout.config} is missing"
+    if layout.has_tokenizer and not any(all((folder / n).is_file() for n in names) for names in _TOKENIZERS):
         return "tokenizer.json is missing"
-    for name in weight_names(folder) if weights else ():
+    for name in weight_names(folder, layout) if weights else ():
         if not (folder / name).is_file():
-            return f"{name} is missing (only safetensors weights are read)"
+            return f"{name} is missing"
         if is_damaged(folder / name):
-            return f"{name} is cut short or damaged"
+            return f"{name} is cut short or damaged" + ", or older than torch 1.6" * name.endswith(".bin")
     return None
 
 
 def is_damaged(path: Path) -> bool:
+    if path.suffix == ".bin":  # A zip archive, whose directory comes last.
+        return path.is_file() and not zipfile.is_zipfile(path)
     return path.suffix == ".safetensors" and path.is_file() and _tensor_spans(path) is None
 
 
@@ -91,10 +125,14 @@ def _tensor_spans(path: Path) -> dict[str, range] | None:
     return spans if spans and max(span.stop for span in spans.values()) == size else None
 
 
-def fingerprint(folder: Path) -> str:
+def fingerprint(folder: Path, layout: Layout = MODEL) -> str:
     """Identify the weights by the config and by both ends of every tensor, which is quick at any size."""
-    digest = hashlib.sha256((folder / "config.json").read_bytes())
-    for name in weight_names(folder):
+    digest = hashlib.sha256((folder / layout.config).read_bytes())
+    for name in weight_names(folder, layout):
+        if name.endswith(".bin"):
+            with zipfile.ZipFile(folder / name) as archive:
+                digest.update(repr([entry.CRC for entry in archive.infolist()]).encode())
+            continue
         with (folder / name).open("rb") as file:
             for tensor, span in sorted((_tensor_spans(folder / name) or {}).items()):
                 digest.update(tensor.encode())

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from aviary.engine import loading
-from aviary.engine.generation import Generation
+from aviary.engine.drawing import draw_tokens
 from aviary.engine.grammar import grammar_for
 from aviary.engine.request import Constraint
 from aviary.errors import Unavailable
@@ -29,12 +29,12 @@ OTHERS = [job(prompt_of(3 + 5 * seed, seed), 5 + 3 * seed, seed=seed) for seed i
 @pytest.fixture
 def logits_of(monkeypatch):
     """Run jobs, and return the bytes of every row that the watched one drew from."""
-    rows, prepare_draw = [], Generation.prepare_draw
+    rows = []
 
-    def record(generation, logits, row):
-        if generation.job.sampling.seed == SEED:
-            rows.append(logits[row].tobytes())
-        return prepare_draw(generation, logits, row)
+    def record(runner, logits, generations):
+        watched = (row for row, generation in generations.items() if generation.job.sampling.seed == SEED)
+        rows.extend(logits[row].numpy().tobytes() for row in watched)
+        draw_tokens(runner, logits, generations)
 
     def logits_of(engine, *jobs):
         rows.clear()
@@ -42,7 +42,7 @@ def logits_of(monkeypatch):
         assert len(rows) == 24
         return list(rows)
 
-    monkeypatch.setattr(Generation, "prepare_draw", record)
+    monkeypatch.setattr("aviary.engine.engine.draw_tokens", record)
     return logits_of
 
 

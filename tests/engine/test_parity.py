@@ -5,19 +5,19 @@ from dataclasses import replace
 
 import pytest
 import torch
+from transformers import AutoTokenizer, WatermarkDetector, WatermarkingConfig
 
-from aviary.config.schema import ModelInit
 from aviary.engine.request import Conversation
-from aviary.kernels.batch import Chunk, make_batch
 from aviary.kernels.native import NativeKernels
 from aviary.kernels.reference import ReferenceKernels
-from aviary.modeling.decoder import Decoder
-from tests.support.checkpoints import make_tiny
+from tests.support.checkpoints import download
 from tests.support.engines import (
     NATIVE,
     QUANTIZED,
+    all_logits,
     job,
     make_engine,
+    reference_greedy,
     reference_logits,
     reference_model,
     run,
@@ -35,12 +35,6 @@ PROMPTS = [
 
 def chat_tokens(folder, text):
     return tokenizer_of(folder).tokenize(Conversation(messages=tuple(user(text))), add_special_tokens=True)
-
-
-def all_logits(folder, kernels, tokens, **init):
-    decoder = Decoder(folder, kernels, ModelInit(**init))
-    decoder.allocate(num_blocks=32, max_rows=len(tokens), max_positions=len(tokens))
-    return decoder.forward(make_batch([Chunk(tokens, 0, range(32), len(tokens))])).clone()
 
 
 def test_float32_greedy_output_equals_transformers_on_real_prompts(smol):
@@ -65,27 +59,25 @@ def test_bfloat16_logits_are_within_the_stated_tolerance(smol, name):
 
 
 @pytest.mark.parametrize(
-    "shape",
+    ("repo", "kernels"),
     [
-        {"tie_word_embeddings": True, "num_key_value_heads": 1},
-        {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 6},
-        {"head_dim": 24, "intermediate_size": 77, "shard_size": "200KB"},
-        {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}},
-        {
-            "rope_parameters": {"rope_type": "llama3", "factor": 8.0, "rope_theta": 5e4}
-            | {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
-        },
+        ("openai-community/gpt2", "torch"),
+        ("EleutherAI/pythia-70m", "torch"),
+        ("google/flan-t5-small", "transformers"),
     ],
-    ids=["tied", "biases", "odd-sizes", "linear-rope", "llama3-rope"],
 )
-def test_llama_variants_match(tmp_path, shape):
-    folder, tokens = make_tiny(tmp_path, **shape), random.Random(0).choices(range(300), k=90)
-    expected = reference_logits(folder, tokens)
-    torch.testing.assert_close(
-        all_logits(folder, ReferenceKernels(torch.float32), tokens), expected, atol=1e-4, rtol=0
-    )
-    for kernels in (ReferenceKernels(torch.float16), *(NativeKernels(name, 2) for name in NATIVE)):
-        torch.testing.assert_close(all_logits(folder, kernels, tokens), expected, atol=0.1, rtol=0)
+def test_other_real_checkpoints_match_greedy_output(repo, kernels):
+    folder = download(repo)
+    engine, tokenizer = make_engine(folder, init={"dtype": "float32"}), tokenizer_of(folder)
+    prompts = [
+        tokenizer.encode(text) for text in ("Translate to German: The heron is tall.", "Once upon a time")
+    ]
+    outputs = run(engine, *(job(prompt, 16, temperature=0, ignore_eos=False) for prompt in prompts))
+    assert engine.kernels == kernels
+    for prompt, output in zip(prompts, outputs, strict=True):
+        expected = reference_greedy(folder, prompt, 16, eos_token_id=[*tokenizer.vocabulary.end_tokens])
+        assert output.tokens == expected
+        assert output.text == AutoTokenizer.from_pretrained(folder).decode(expected, skip_special_tokens=True)
 
 
 @pytest.mark.parametrize(("precision", "least_loss"), [("int8", 0.01), ("int4", 0.1), ("int8-cache", 0.003)])
@@ -115,3 +107,10 @@ def test_frequency_and_presence_penalties_follow_openais_formula(tiny):
         counts = torch.bincount(torch.tensor(output.tokens[:position], dtype=int), minlength=logits.shape[1])
         assert token == (logits[position] - 0.3 * counts + 1.0 * (counts > 0)).argmax()
     assert len(set(output.tokens)) < 60
+
+
+def test_transformers_detects_the_watermark(tiny):
+    jobs = [job([7], 300, seed=1, watermark=watermark) for watermark in (True, False)]
+    tokens = torch.tensor([output.tokens for output in run(make_engine(tiny), *jobs)])
+    detector = WatermarkDetector(reference_model(tiny).config, "cpu", WatermarkingConfig())
+    assert detector(tokens).tolist() == [True, False]

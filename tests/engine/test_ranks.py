@@ -1,63 +1,91 @@
-"""Quantized weights and caches on two ranks, over gloo and without Ray."""
+"""Every family, quantized weights and adapters on two ranks, over gloo and without Ray."""
 
-import json
-import random
+import pickle
 import subprocess
 import sys
+from pathlib import Path
 
+import pytest
 import torch
 
-from aviary.config.schema import ModelInit
-from aviary.kernels.batch import Chunk, make_batch
 from aviary.kernels.native import NativeKernels
 from aviary.kernels.reference import ReferenceKernels
-from aviary.modeling.decoder import Decoder
 from aviary.modeling.group import Group
 from aviary.modeling.sharding import Place
-from tests.support.engines import NATIVE, QUANTIZED
+from tests.support.adapters import make_adapter, peft_logits
+from tests.support.engines import NATIVE, QUANTIZED, all_logits, reference_logits
+from tests.support.families import TOKENS, VARIANTS
+from tests.support.prequantized import make_prequantized
 
-TOKENS = random.Random(0).choices(range(300), k=40)
 KERNELS = [*NATIVE, "avx512_emulated"]
+ADAPTED = ["llama-biases", "gpt_neox", "phi3"]
+FORMATS = {"awq": {"method": "awq"}, "gptq-act-order": {"method": "gptq", "act_order": True}}
 
 
-def logits_in_chunks(folder, kernels, precision, group, size):
-    decoder = Decoder(folder, kernels, ModelInit(**QUANTIZED[precision]), group)
-    decoder.allocate(num_blocks=3, max_rows=40, max_positions=40)
-    chunks = [Chunk(TOKENS[at : at + size], at, range(3), size) for at in range(0, 40, size)]
-    return torch.cat([decoder.forward(make_batch([chunk])).clone() for chunk in chunks])
+def compute_on_this_rank(folder, rank):
+    group, results = Group(Place(rank, 2, 1), torch.distributed.FileStore(str(folder / "store"), 2)), {}
+    for case, (model, name, options) in pickle.loads((folder / "cases").read_bytes()).items():
+        kernels = ReferenceKernels(torch.float32) if name == "torch" else NativeKernels(name, 1)
+        results[case] = all_logits(model, kernels, TOKENS, group=group, **options)
+    torch.save(results, folder / f"results-{rank}")
 
 
-def compare_on_this_rank(folder, store, rank):
-    group, report = Group(Place(rank, 2, 1), torch.distributed.FileStore(store, 2)), {}
-    for precision in QUANTIZED:
-        expected = logits_in_chunks(folder, ReferenceKernels(torch.float32), precision, group, 40)
-        for name in KERNELS:
-            whole, pieces = (
-                logits_in_chunks(folder, NativeKernels(name, 1), precision, group, n) for n in (40, 2)
-            )
-            report[f"{precision} {name}"] = [
-                float((whole - expected).abs().mean()),
-                torch.equal(whole, pieces),
-            ]
-    print(json.dumps(report))
+@pytest.fixture(scope="module")
+def extras(tmp_path_factory, variant):
+    adapters = {name: make_adapter(tmp_path_factory.mktemp("adapter"), variant(name)) for name in ADAPTED}
+    return adapters | {
+        name: make_prequantized(tmp_path_factory.mktemp(name), **how) for name, how in FORMATS.items()
+    }
 
 
-def test_two_ranks_match_the_torch_reference_and_ignore_chunking(tiny, tmp_path, monkeypatch, pytestconfig):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    command = [sys.executable, "-m", "tests.engine.test_ranks", str(tiny), str(tmp_path / "store")]
-    ranks = [
-        subprocess.Popen([*command, rank], stdout=subprocess.PIPE, cwd=pytestconfig.rootpath) for rank in "01"
-    ]
+@pytest.fixture(scope="module")
+def results(tmp_path_factory, pytestconfig, tiny, variant, extras):
+    cases = {name: (variant(name), "torch", {}) for name in VARIANTS}
+    for name in ADAPTED:
+        cases["adapted", name] = (variant(name), "torch", {"adapters": [extras[name]], "adapter": 0})
+    cases |= {name: (extras[name].quantized, "torch", {}) for name in FORMATS}
+    for precision, init in QUANTIZED.items():
+        cases |= {(precision, name): (tiny, name, init) for name in ["torch", *KERNELS]}
+        cases |= {(precision, name, "chunked"): (tiny, name, init | {"chunk": 7}) for name in KERNELS}
+    folder = tmp_path_factory.mktemp("ranks")
+    (folder / "cases").write_bytes(pickle.dumps(cases))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        patch.setenv("OMP_NUM_THREADS", "1")
+        command = [sys.executable, "-m", "tests.engine.test_ranks", str(folder)]
+        ranks = [subprocess.Popen([*command, rank], cwd=pytestconfig.rootpath) for rank in "01"]
     try:
-        report = json.loads(ranks[0].communicate(timeout=120)[0].splitlines()[-1])
+        assert ranks[0].wait(300) == 0
     finally:
         for rank in ranks:
             rank.kill()
-    assert len(report) == 3 * len(KERNELS)
-    assert {case for case, (error, invariant) in report.items() if error > 0.01 or not invariant} == set()
+    return torch.load(folder / "results-0")
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_each_family_matches_transformers(results, variant, name):
+    torch.testing.assert_close(results[name], reference_logits(variant(name), TOKENS), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ADAPTED)
+def test_an_adapter_matches_peft(results, variant, extras, name):
+    expected = peft_logits(variant(name), extras[name], TOKENS)
+    torch.testing.assert_close(results["adapted", name], expected, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_quantized_checkpoint_may_be_cut_within_its_groups(results, extras, name):
+    torch.testing.assert_close(
+        results[name], reference_logits(extras[name].restored, TOKENS), atol=2e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize("precision", QUANTIZED)
+@pytest.mark.parametrize("name", KERNELS)
+def test_native_kernels_match_the_torch_reference_and_ignore_chunking(results, precision, name):
+    assert (results[precision, name] - results[precision, "torch"]).abs().mean() < 0.01
+    assert torch.equal(results[precision, name], results[precision, name, "chunked"])
 
 
 if __name__ == "__main__":
-    from pathlib import Path
-
-    compare_on_this_rank(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]))
+    compute_on_this_rank(Path(sys.argv[1]), int(sys.argv[2]))

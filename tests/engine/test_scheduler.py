@@ -114,3 +114,17 @@ def test_priority_goes_first_but_a_low_one_is_served_under_endless_arrivals():
         scheduler.remove(served[-1])
         assert len(served) <= STEPS_PER_PRIORITY + 1
     assert len(served) > 1
+
+
+def test_background_work_takes_only_what_live_requests_leave():
+    simulation = Simulation(num_blocks=12, max_sequences=4, prefill_tokens=256)
+    scheduler = simulation.scheduler
+    for number in range(9):
+        scheduler.add(Sequence([number] * 40, "batch", priority=-100, background=True))
+    for _ in range(8):
+        simulation.step()
+    scheduler.add(live := Sequence([20] * 100, "batch"))
+    assert simulation.step() == [live]  # It has the step, and as many blocks as it needs, to itself.
+    assert live in (caught_up := simulation.step()) and len(caught_up) > 1
+    scheduler.remove(live)
+    assert sum(stop - start for _, start, stop in scheduler.schedule()) == 32

@@ -5,7 +5,7 @@ import torch
 
 from aviary.errors import SetupError
 from aviary.kernels.batch import Chunk, make_batch
-from aviary.kernels.interface import Heads, Norm
+from aviary.kernels.interface import Attention, Capacity, Heads, Norm
 from aviary.kernels.quantize import quantize
 from aviary.kernels.reference import ReferenceKernels
 from aviary.kernels.select import select_kernels
@@ -39,7 +39,7 @@ def test_linear_matches_the_reference(native, rows, outputs, inputs, finish, bit
     before, norm = rounded(rows, width), Norm(rounded(inputs), 1e-5) if finish == "norm" else None
     results = []
     for kernels in (native, ReferenceKernels(torch.float32)):
-        program = kernels.new_program(rows)
+        program = kernels.new_program(Capacity(rows, rows, 128))
         source, out = program.buffer(inputs), program.buffer(width)
         source[:], out[:] = x, before
         program.linear(
@@ -47,6 +47,7 @@ def test_linear_matches_the_reference(native, rows, outputs, inputs, finish, bit
             kernels.pack(weight, bias, gated=finish == "gated", bits=bits),
             out,
             norm=norm,
+            activation="silu" if finish == "gated" else None,
             add=finish == "add",
         )
         program.run(make_batch([Chunk([0] * rows, 0, range(rows), 0)]))
@@ -74,9 +75,11 @@ def test_paged_attention_matches_the_reference(native, heads, int8_cache):
     inputs = rounded(len(steps), 40, width)
     results = []
     for kernels in (native, ReferenceKernels(torch.bfloat16)):
-        program = kernels.new_program(40)
+        program = kernels.new_program(Capacity(40, 40, 128))
         qkv, out = program.buffer(width), program.buffer(heads.query * heads.dim)
-        program.attention(qkv, kernels.new_cache(10, heads), rotations, heads, out)
+        program.attention(
+            qkv, kernels.new_cache(10, heads), heads, Attention(rotations, heads.dim**-0.5), out
+        )
         results.append([])
         for chunks, rows in zip(steps, inputs, strict=True):
             qkv[:] = rows
@@ -87,7 +90,7 @@ def test_paged_attention_matches_the_reference(native, heads, int8_cache):
 
 @pytest.mark.parametrize("bits", [16, 8])
 def test_embeddings_come_from_the_packed_table_and_are_zero_outside_the_shard(native, bits):
-    table, program = rounded(100, 50), native.new_program(4)
+    table, program = rounded(100, 50), native.new_program(Capacity(4, 4, 128))
     out = program.buffer(50)
     program.embed(native.pack(table, bits=bits), range(10, 110), out)
     table = table if bits == 16 else quantize(table, bits).restore()[:, :50]

@@ -5,7 +5,7 @@ import torch
 import transformers
 from scipy.stats import chisquare
 
-from aviary.kernels.interface import Draw
+from aviary.kernels.interface import Capacity, Draw
 from aviary.kernels.reference import ReferenceKernels
 
 WARPERS = {
@@ -26,10 +26,12 @@ SETTINGS = [
 
 
 def sample(kernels, logits, settings, count):
-    buffer, keys = kernels.new_program(1).buffer(len(logits)), random.Random(0)
+    buffer, keys = kernels.new_program(Capacity(1, 1, 128)).buffer(len(logits)), random.Random(0)
     buffer[0] = logits
     fields = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "typical_p": 1.0} | settings
-    return kernels.sample(buffer, [Draw(row=0, key=keys.getrandbits(64), **fields) for _ in range(count)])
+    return kernels.sample(
+        buffer, [Draw(row=0, key=keys.getrandbits(64), **fields) for _ in range(count)]
+    ).tolist()
 
 
 @pytest.fixture

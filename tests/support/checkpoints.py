@@ -70,9 +70,19 @@ def _sentencepiece():
     return tokenizer
 
 
-def make_tiny(folder, *, seed=0, sentencepiece=False, template=TEMPLATE, shard_size="1GB", **overrides):
+def make_tiny(
+    folder,
+    *,
+    seed=0,
+    sentencepiece=False,
+    template=TEMPLATE,
+    model_type="llama",
+    shard_size="1GB",
+    **overrides,
+):
+    """An override of `...` leaves a setting to the family."""
     import torch
-    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
 
     backend = _sentencepiece() if sentencepiece else _byte_level()
     backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
@@ -91,12 +101,21 @@ def make_tiny(folder, *, seed=0, sentencepiece=False, template=TEMPLATE, shard_s
         "initializer_range": 0.1,  # At the default, greedy output is one token over and over.
     }
     torch.manual_seed(seed)
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=backend.get_vocab_size(), **shape | overrides))
-    for name, parameter in model.named_parameters():
-        if (
-            name.endswith("bias") or "norm" in name
-        ):  # They start as zeros and ones, which would hide mistakes.
+    shape = {key: value for key, value in (shape | overrides).items() if value is not ...}
+    shape |= {
+        "vocab_size": backend.get_vocab_size(),
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        "pad_token_id": None,
+    }
+    config = AutoConfig.for_model(
+        model_type, **shape | {key: overrides[key] for key in overrides.keys() & shape}
+    )
+    model = (AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM).from_config(config)
+    for parameter in model.parameters():
+        if parameter.ndim == 1:  # Biases and norms start as zeros and ones, which would hide mistakes.
             parameter.data += 0.1 * torch.randn_like(parameter)
     model.to(torch.bfloat16).save_pretrained(folder, max_shard_size=shard_size)
-    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": END_TOKENS[1:]}))
+    start = {"decoder_start_token_id": 0} if config.is_encoder_decoder else {}
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": END_TOKENS[1:]} | start))
     return folder

@@ -3,11 +3,16 @@
 from collections import defaultdict
 from functools import cache
 
-from aviary.config.schema import ModelConfig
+import torch
+
+from aviary.config.schema import ModelConfig, ModelInit
 from aviary.engine.loading import load_engine
 from aviary.engine.request import Delta, Job, Sampling
 from aviary.engine.tokenizer import ModelTokenizer
+from aviary.kernels.batch import Chunk, make_batch
+from aviary.kernels.interface import Capacity
 from aviary.kernels.select import instruction_sets
+from aviary.modeling.decoder import Decoder
 
 NATIVE = instruction_sets()
 
@@ -34,9 +39,11 @@ def make_engine(folder, *, threads=2, **settings):
     return load_engine(config, folder, tokenizer_of(folder).vocabulary, threads=threads)
 
 
-def job(prompt, max_tokens=16, *, generated=(), tenant="", **sampling):
+def job(prompt, max_tokens=16, *, generated=(), tenant="", adapter="", **sampling):
     sampling = Sampling(max_tokens=max_tokens, **{"ignore_eos": True} | sampling)
-    return Job(prompt=tuple(prompt), sampling=sampling, generated=tuple(generated), tenant=tenant)
+    return Job(
+        prompt=tuple(prompt), sampling=sampling, generated=tuple(generated), tenant=tenant, adapter=adapter
+    )
 
 
 def run(engine, *jobs):
@@ -50,15 +57,35 @@ def run(engine, *jobs):
     return [wholes[key] for key in range(len(jobs))]
 
 
+def all_logits(folder, kernels, tokens, *, chunk=None, group=None, adapters=(), adapter=-1, **init):
+    decoder, size = (
+        Decoder(folder, kernels, ModelInit(**init), group, adapters=adapters),
+        chunk or len(tokens),
+    )
+    blocks = range(len(tokens) // 16, -1, -1)
+    decoder.allocate(len(blocks), Capacity(size, size, len(tokens)))
+    pieces = {at: tokens[at : at + size] for at in range(0, len(tokens), size)}
+    batches = (make_batch([Chunk(piece, at, blocks, len(piece), adapter)]) for at, piece in pieces.items())
+    return torch.cat([decoder.forward(batch).to("cpu", copy=True) for batch in batches])
+
+
 @cache
 def reference_model(folder):
-    import torch
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+    config = AutoConfig.from_pretrained(folder)
+    auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+    # The others leave out Gemma 2's softcap.
+    eager = {"attn_implementation": "eager"} if config.model_type == "gemma2" else {}
+    return auto.from_pretrained(folder, dtype=torch.float32, **eager).requires_grad_(False)
+
+
+def reference_greedy(folder, prompt, count, **options):
+    model = reference_model(folder)
+    options = {"max_new_tokens": count, "do_sample": False, "eos_token_id": None, "pad_token_id": 0} | options
+    tokens = model.generate(ids := torch.tensor([prompt]), attention_mask=torch.ones_like(ids), **options)
+    return tokens[0, 1 if model.config.is_encoder_decoder else len(prompt) :].tolist()
 
 
 def reference_logits(folder, tokens):
-    import torch
-
     return reference_model(folder)(torch.tensor([list(tokens)])).logits[0]

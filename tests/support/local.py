@@ -93,6 +93,9 @@ class LocalBackend:
     async def tokenize(self, model, prompt, add_special_tokens):
         return self._models[model].intake.tokenizer.tokenize(prompt, add_special_tokens=add_special_tokens)
 
+    async def locate_tokens(self, model, text):
+        return self._models[model].intake.tokenizer.locate(text)
+
     async def detokenize(self, model, tokens):
         return self._models[model].intake.tokenizer.vocabulary.decode(tokens, keep_special=True)
 

@@ -52,6 +52,7 @@ class Service:
         self.env = (
             os.environ
             | {"AVIARY_CACHE": str(folder / "cache"), "RAY_TMPDIR": str(folder), "no_proxy": "127.0.0.1"}
+            | {"XDG_DATA_HOME": str(folder / "data")}
             | (env or {})
         )
         self.process = self._probe = None

@@ -37,6 +37,8 @@ async def create_completion(body: LegacyBody, call: CurrentCall) -> Response:
     ranked = candidates > body.n
     if candidates < body.n:
         raise InvalidRequest("best_of must be at least n.", param="best_of")
+    if ranked and body.beam_width > 1:
+        raise InvalidRequest("best_of cannot be combined with beam_width.", param="best_of")
     if ranked and body.stream:
         raise InvalidRequest(
             "best_of cannot be streamed: the best is known only at the end.", param="best_of"

@@ -137,6 +137,18 @@ class GenerationBody(Body, SamplingDefaults):
 class CompletionBody(GenerationBody):
     n: Choices = 1
     response_format: ResponseFormat = ResponseFormat(type="text")
+    beam_width: Annotated[Integer, Field(ge=1, le=32)] = 1
+    length_penalty: Annotated[Number, Field(ge=-10, le=10)] = 1
+
+    def to_request(
+        self, constraint: Constraint | None, max_tokens: int | None = None, **fields: Any
+    ) -> Request:
+        if self.beam_width > 1 and self.stream:
+            raise InvalidRequest(
+                "Beam search cannot be streamed: the best beam is known only at the end.", param="beam_width"
+            )
+        beams = {"beam_width": self.beam_width, "length_penalty": self.length_penalty}
+        return super().to_request(constraint, max_tokens, **beams, **fields)
 
 
 # These concern OpenAI's billing, storage, abuse monitoring and cache placement.

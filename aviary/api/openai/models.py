@@ -29,4 +29,16 @@ def _describe(card: ModelCard) -> Json:
         "max_model_len": card.context,  # vLLM's name, which some clients look for.
         "description": card.description,
         "url": card.url,
+        "task": card.task,
+        "parent": card.parent,
+        # What the original Aviary's clients read.
+        "permission": [],
+        "aviary_metadata": {
+            "engine_config": {
+                "model_id": card.id,
+                "model_url": card.url,
+                "model_description": card.description,
+                "generation": card.config.engine_config.generation.model_dump(mode="json", exclude_none=True),
+            }
+        },
     }

@@ -1,0 +1,50 @@
+"""Lays matrices out as products.py reads them."""
+
+from typing import NamedTuple
+
+import torch
+from torch.nn.functional import pad
+
+from aviary.kernels.quantize import Grouped, quantize
+
+
+class Matrix(NamedTuple):
+    """With 4 bits, `data` is [tile, output, byte]: a tile's first inputs in the low nibbles, its others in
+    the high ones. `scales` then is [group, output], with a float16 step and zero in each word.
+    """
+
+    data: torch.Tensor  # Otherwise [output, input].
+    scales: torch.Tensor | None  # With 8 bits, one for each output.
+    bits: int
+    group: int
+    outputs: int
+    bias: torch.Tensor | None
+    gated: bool
+
+
+def pack_matrix(
+    weight: torch.Tensor | Grouped,
+    bias: torch.Tensor | None,
+    *,
+    gated: bool,
+    bits: int,
+    dtype: torch.dtype,
+    device: str,
+) -> Matrix:
+    common = (weight.shape[0], None if bias is None else bias.to(device, dtype, copy=True), gated)
+    if isinstance(weight, torch.Tensor):
+        if bits == 16:
+            data = weight.to(device, dtype, copy=True, memory_format=torch.contiguous_format)
+            return Matrix(data, None, 16, 0, *common)
+        rounded = quantize(weight.to(device), bits)
+        if rounded.steps is None or rounded.offsets is None:
+            return Matrix(rounded.codes.contiguous(), rounded.scales, 8, 0, *common)
+        steps = rounded.steps.float()
+        weight = Grouped(rounded.nibbles(), steps * rounded.scales[:, None], -8.0 * rounded.offsets / steps)
+    codes, steps, zeros = (part.to(device) for part in weight)
+    group = codes.shape[1] // steps.shape[1]
+    half = min(group, 64)
+    missing = -codes.shape[1] % (2 * half)
+    low, high = pad(codes, (0, missing)).unflatten(1, (-1, 2, half)).unbind(2)
+    words = pad(torch.stack([steps, zeros], dim=2).half().view(torch.int32)[..., 0], (0, missing // group))
+    return Matrix((low | high << 4).transpose(0, 1).contiguous(), words.T.contiguous(), 4, group, *common)

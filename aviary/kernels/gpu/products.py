@@ -1,0 +1,201 @@
+# mypy: disable-error-code="untyped-decorator"
+"""Products that cuBLAS cannot do: with quantized weights, into float32, or with a matrix for each row."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from aviary.kernels.gpu.matrix import Matrix
+from aviary.kernels.gpu.rowwise import finish
+from aviary.kernels.interface import Activation
+
+_MOST_SPLITS = 8
+
+
+class Branches(NamedTuple):
+    """Matrices of one shape, found by their distances from the first."""
+
+    first: Matrix
+    offsets: torch.Tensor  # int64 [branch, 2]: of the data and of the scales, in their own items.
+
+    @classmethod
+    def of(cls, matrices: Sequence[Matrix]) -> "Branches":
+        def distance(to: torch.Tensor | None, base: torch.Tensor | None) -> int:
+            return 0 if to is None or base is None else (to.data_ptr() - base.data_ptr()) // base.itemsize
+
+        first = matrices[0]
+        offsets = [
+            (distance(each.data, first.data), distance(each.scales, first.scales)) for each in matrices
+        ]
+        return cls(first, torch.tensor(offsets, device=first.data.device))
+
+
+class Members(NamedTuple):
+    """Which results each branch has to make. A row of inputs has `per_row` results in turn."""
+
+    results: torch.Tensor  # [branch, place]
+    counts: torch.Tensor
+    per_row: int
+
+
+@triton.jit
+def _restore(codes: tl.tensor, words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    step = (words & 0xFFFF).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32).to(dtype)
+    zero = (words >> 16).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32).to(dtype)
+    # Set into the low bits of a float, a code needs none of the GPU's few integer converters.
+    if dtype == tl.bfloat16:
+        values = (codes.to(tl.uint16) | 0x4300).to(tl.uint16).to(dtype, bitcast=True) - tl.full(
+            (), 128, dtype
+        )
+    elif dtype == tl.float16:
+        values = (codes.to(tl.uint16) | 0x6400).to(tl.uint16).to(dtype, bitcast=True) - tl.full(
+            (), 1024, dtype
+        )
+    else:
+        values = codes.to(dtype)
+    return (values - zero[:, None]) * step[:, None]
+
+
+@triton.jit
+def _dot(
+    weights: tl.tensor, rows: tl.tensor, live: tl.tensor, at: tl.tensor, inputs: tl.tensor, sums: tl.tensor
+) -> tl.tensor:
+    # The weights go on the left, where tensor cores take them from registers, and few rows waste least.
+    x = tl.load(rows[:, None] + at[None, :], live[:, None] & (at < inputs)[None, :], 0)
+    return tl.dot(weights, tl.trans(x), sums, input_precision="ieee")
+
+
+@triton.jit(do_not_specialize=["rows", "splits", "per_row", "places"])
+def _multiply(
+    x: tl.tensor,
+    data: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    offsets: tl.tensor,
+    members: tl.tensor,
+    counts: tl.tensor,
+    rows: tl.tensor,
+    splits: tl.tensor,
+    per_row: tl.tensor,
+    places: tl.tensor,
+    inputs: tl.tensor,
+    outputs: tl.tensor,
+    data_stride: tl.tensor,
+    out_stride: tl.tensor,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    branch, split = tl.program_id(2) // splits, tl.program_id(2) % splits
+    count = rows
+    if members is not None:
+        count = tl.load(counts + branch)
+        data += tl.multiple_of(tl.load(offsets + 2 * branch), 16)
+        if scales is not None:
+            scales += tl.multiple_of(tl.load(offsets + 2 * branch + 1), 16)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    real = columns < outputs
+    dtype: tl.constexpr = x.dtype.element_ty
+    tiles = tl.cdiv(inputs, DEPTH)
+    for first in range(tl.program_id(0) * ROWS, count, tl.num_programs(0) * ROWS):
+        results = first + tl.arange(0, ROWS)
+        live = results < count
+        if members is not None:
+            results = tl.load(members + branch * places + results, live, 0)
+        sources = x + (results // per_row).to(tl.int64) * inputs
+        sums = tl.zeros((COLUMNS, ROWS), tl.float32)
+        for tile in range(tiles * split // splits, tiles * (split + 1) // splits):
+            if BITS == 4:
+                half = tl.arange(0, DEPTH // 2)
+                codes = tl.load(
+                    data + (tile * outputs + columns[:, None]) * (DEPTH // 2) + half[None, :],
+                    real[:, None],
+                    0,
+                )
+                for nibble in tl.static_range(2):
+                    start = tile * DEPTH + nibble * (DEPTH // 2)
+                    words = tl.load(scales + start // GROUP * outputs + columns, real, 0)
+                    weights = _restore((codes >> 4 * nibble) & 15, words, dtype)
+                    sums = _dot(weights, sources, live, start + half, inputs, sums)
+            else:
+                at = tile * DEPTH + tl.arange(0, DEPTH)
+                held = real[:, None] & (at < inputs)[None, :]
+                weights = tl.load(data + columns[:, None].to(tl.int64) * data_stride + at[None, :], held, 0)
+                sums = _dot(weights.to(dtype), sources, live, at, inputs, sums)
+        if BITS == 8:
+            sums *= tl.load(scales + columns, real, 0)[:, None]
+        to = out + (split * rows + results).to(tl.int64)[None, :] * out_stride + columns[:, None]
+        tl.store(to, sums, real[:, None] & live[None, :])
+
+
+class _Tiling(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
+def _tiling(matrix: Matrix, rows: int, itemsize: int) -> _Tiling:
+    """Each fits the 99 KB of shared memory that the smaller Ampere and Ada GPUs have."""
+    if rows > 64 and itemsize == 2:
+        tiling = _Tiling(128, 128, 64, 8, 3)
+    else:
+        height = min(max(triton.next_power_of_2(rows), 16), 64)
+        tiling = _Tiling(height, 64, 256 // itemsize, 4, 3 if height == 64 else 4)
+    if matrix.bits == 4:
+        depth = 2 * matrix.data.shape[2]
+        return tiling._replace(
+            depth=depth, stages=2 if tiling.rows * depth * itemsize > 1 << 14 else tiling.stages
+        )
+    return tiling
+
+
+def multiply(
+    x: torch.Tensor,
+    weight: Matrix | Branches,
+    out: torch.Tensor,
+    processors: int,
+    *,
+    members: Members | None = None,
+    extra: torch.Tensor | None = None,
+    activation: Activation | None = None,
+    add: bool = False,
+) -> None:
+    matrix, offsets = weight if isinstance(weight, Branches) else (weight, None)
+    bias, rows, is_bare = matrix.bias, len(out), extra is None and not activation
+    if matrix.bits == 16 and members is None and out.dtype == x.dtype:
+        if is_bare and bias is None:
+            out.addmm_(x, matrix.data.T, beta=int(add))
+            return
+        if is_bare and bias is not None and not add:
+            torch.addmm(bias, x, matrix.data.T, out=out)
+            return
+        sums = (x @ matrix.data.T)[None]
+    else:
+        branches = 1 if offsets is None else len(offsets)
+        each = triton.cdiv(rows, branches)
+        tiling = _tiling(matrix, each, x.itemsize)
+        grid = (triton.cdiv(each, tiling.rows), triton.cdiv(matrix.outputs, tiling.columns))
+        # Few rows leave most of the GPU idle, unless the inputs are shared out too.
+        wanted = (4 if tiling.warps == 4 else 1) * processors // (grid[0] * grid[1] * min(branches, rows))
+        splits = max(min(wanted, _MOST_SPLITS, x.shape[1] // (2 * tiling.depth)), 1)
+        is_direct = splits == 1 and is_bare and bias is None and not add
+        dtype = x.dtype if splits == 1 and out.dtype == x.dtype else torch.float32
+        sums = out[None] if is_direct else x.new_empty((splits, rows, matrix.outputs), dtype=dtype)
+        results, counts, per_row = members or (None, None, 1)
+        _multiply[*grid, branches * splits](
+            *(x, matrix.data, matrix.scales, sums, offsets, results, counts, rows, splits, per_row),
+            *(0 if results is None else results.shape[1], x.shape[1], matrix.outputs),
+            *(matrix.data.stride(0), sums.stride(1), matrix.bits, matrix.group, *tiling[:3]),
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
+        )
+        if is_direct:
+            return
+    finish(sums, out, bias=bias, extra=extra, activation=activation, add=add)

@@ -1,0 +1,171 @@
+# mypy: disable-error-code="untyped-decorator"
+"""What is done to one row at a time: embeddings, norms, and what follows a product."""
+
+import torch
+import triton
+import triton.language as tl
+
+from aviary.kernels.interface import Activation, Norm
+
+COLUMNS = 1024  # For each program of a kernel that can split a row.
+
+
+def norm_on(device: str, norm: Norm | None) -> Norm | None:
+    if norm is None:
+        return None
+    shifts = None if norm.shifts is None else norm.shifts.to(device, torch.float32)
+    return Norm(norm.scales.to(device, torch.float32), norm.epsilon, shifts)
+
+
+@triton.jit
+def _embed(
+    table: tl.tensor,
+    units: tl.tensor,
+    places: tl.tensor,
+    tokens: tl.tensor,
+    positions: tl.tensor,
+    out: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    scale: tl.tensor,
+    table_stride: tl.tensor,
+    width: tl.tensor,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, columns = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    index = tl.load(tokens + row).to(tl.int64) - first
+    held = (index >= 0) & (index < count)
+    values = (
+        tl.load(table + index * table_stride + columns, columns < tl.where(held, width, 0), 0).to(tl.float32)
+        * scale
+    )
+    if units is not None:
+        values *= tl.load(units + index, held, 0)
+    if places is not None:
+        values += tl.load(places + tl.load(positions + row) * width + columns, columns < width, 0)
+    tl.store(out + row * width + columns, values, columns < width)
+
+
+def embed(
+    table: tuple[torch.Tensor, torch.Tensor | None],
+    held: range,
+    scale: float,
+    places: torch.Tensor | None,
+    batch: tuple[torch.Tensor, torch.Tensor],
+    out: torch.Tensor,
+) -> None:
+    """`table` is the rows and, in int8, their units. `batch` is the tokens and their positions."""
+    rows, width = out.shape
+    _embed[rows, triton.cdiv(width, COLUMNS)](
+        *table, places, *batch, out, held.start, len(held), float(scale), table[0].stride(0), width, COLUMNS
+    )
+
+
+@triton.jit
+def _normalize(
+    x: tl.tensor,
+    scales: tl.tensor,
+    epsilon: tl.tensor,
+    shifts: tl.tensor,
+    out: tl.tensor,
+    width: tl.tensor,
+    ADD: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    columns = tl.arange(0, COLUMNS)
+    at, real = tl.program_id(0) * width + columns, columns < width
+    values, factors = tl.load(x + at, real, 0).to(tl.float32), tl.load(scales + columns, real, 0)
+    if shifts is not None:
+        values = tl.where(real, values - tl.sum(values) / width, 0)
+    values *= tl.rsqrt(tl.sum(values * values) / width + epsilon) * factors
+    if shifts is not None:
+        values += tl.load(shifts + columns, real, 0)
+    if ADD:
+        values += tl.load(out + at, real, 0)
+    tl.store(out + at, values, real)
+
+
+def normalize(x: torch.Tensor, norm: Norm | None, add_to: torch.Tensor | None = None) -> torch.Tensor:
+    if norm is None:
+        return x if add_to is None else add_to.add_(x)
+    out, columns = torch.empty_like(x) if add_to is None else add_to, triton.next_power_of_2(x.shape[1])
+    _normalize[(len(x),)](x, *norm, out, x.shape[1], add_to is not None, columns, num_warps=8)
+    return out
+
+
+@triton.jit
+def _gather_sums(
+    sums: tl.tensor,
+    bias: tl.tensor,
+    extra: tl.tensor,
+    columns: tl.tensor,
+    real: tl.tensor,
+    outputs: tl.tensor,
+    splits: tl.tensor,
+) -> tl.tensor:
+    at = tl.program_id(0).to(tl.int64) * outputs + columns
+    values = tl.load(sums + at, real, 0).to(tl.float32)
+    for split in range(1, splits):
+        values += tl.load(sums + split * tl.num_programs(0) * outputs + at, real, 0)
+    if bias is not None:
+        values += tl.load(bias + columns, real, 0)
+    if extra is not None:
+        values += tl.load(extra + at, real, 0)
+    return values
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _finish(
+    sums: tl.tensor,
+    bias: tl.tensor,
+    extra: tl.tensor,
+    out: tl.tensor,
+    splits: tl.tensor,
+    width: tl.tensor,
+    out_stride: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    ADD: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    real, outputs = columns < width, width * (2 if GATED else 1)
+    values = _gather_sums(sums, bias, extra, columns, real, outputs, splits)
+    if ACTIVATION == "silu":
+        values *= tl.sigmoid(values)
+    elif ACTIVATION == "gelu":
+        values *= 0.5 + 0.5 * tl.erf(values * 0.70710678)
+    elif ACTIVATION == "gelu_tanh":
+        values *= tl.sigmoid(1.59576912 * values * (1 + 0.044715 * values * values))
+    if GATED:
+        values *= _gather_sums(sums, bias, extra, width + columns, real, outputs, splits)
+    to = out + tl.program_id(0).to(tl.int64) * out_stride + columns
+    if ADD:
+        values += tl.load(to, real, 0)
+    tl.store(to, values, real)
+
+
+def finish(
+    sums: torch.Tensor,
+    out: torch.Tensor,
+    *,
+    bias: torch.Tensor | None = None,
+    extra: torch.Tensor | None = None,
+    activation: Activation | None = None,
+    add: bool = False,
+) -> None:
+    """Add up a product's [split, row, output] sums, and activate them. Twice `out`'s width means gated."""
+    rows, width = out.shape
+    _finish[rows, triton.cdiv(width, COLUMNS)](
+        sums,
+        bias,
+        extra,
+        out,
+        len(sums),
+        width,
+        out.stride(0),
+        activation or "",
+        sums.shape[2] > width,
+        add,
+        COLUMNS,
+    )

@@ -1,0 +1,117 @@
+"""Brings a batch to the GPU in one copy, at the fixed addresses that CUDA graphs need.
+
+It also plans attention, as items of (first row, rows, place in the block tables, split, splits). A long
+chunk's rows go in tiles. A short chunk's go one by one, with their keys split into pieces that are merged
+afterwards, so that a few long sequences still fill the GPU.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from aviary.kernels.batch import BLOCK_TOKENS, Batch
+from aviary.kernels.interface import Capacity
+
+SHORT_CHUNK = 8
+MOST_SPLITS = 64
+_LEAST_PIECE_TOKENS = 128
+
+Ints = NDArray[np.integer]
+
+
+class Shape(NamedTuple):
+    tile_tokens: int = 1
+    pieces: int = 1  # How many fill the GPU. No more rows than this are split, into no more than twice it.
+
+
+def _spread(counts: Ints) -> tuple[Ints, Ints]:
+    """For each of `counts.sum()` items, return whose it is and which of theirs."""
+    owners = np.repeat(np.arange(len(counts)), counts)
+    return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
+
+
+def plan_attention(batch: Batch, shape: Shape) -> tuple[Ints, Ints, Ints]:
+    """Return the tiles, the pieces, and the merges as (row, first piece, pieces). The longest go first."""
+    sizes, stride = np.diff(batch.starts), batch.block_tables.shape[1]
+    is_short = sizes <= SHORT_CHUNK
+    tiles = np.empty((0, 5), np.int32)
+    if not is_short.all():
+        owners, numbers = _spread(np.where(is_short, 0, -(-sizes // shape.tile_tokens)))
+        rows = batch.starts[owners] + numbers * shape.tile_tokens
+        counts, zeros = np.minimum(batch.starts[owners + 1] - rows, shape.tile_tokens), np.zeros_like(rows)
+        tiles = np.array([rows, counts, owners * stride, zeros, zeros + 1]).T[
+            np.argsort(-batch.positions[rows])
+        ]
+    owners, numbers = _spread(sizes * is_short)
+    rows = batch.starts[owners] + numbers
+    order = np.argsort(-batch.positions[rows])
+    rows, owners = rows[order], owners[order]
+    lengths = batch.positions[rows] + 1
+    span = max(-(-int(lengths.sum()) // shape.pieces), _LEAST_PIECE_TOKENS)
+    splits = np.minimum(-(-lengths // span), MOST_SPLITS)
+    parents, numbers = _spread(splits)
+    pieces = np.array(
+        [rows[parents], np.ones_like(parents), owners[parents] * stride, numbers, splits[parents]]
+    ).T
+    return tiles, pieces, np.array([rows, splits.cumsum() - splits, splits]).T[splits > 1]
+
+
+class Staging:
+    """Maps a section's name to its device tensor. Before the first batch, all rows are padding."""
+
+    def __init__(self, capacity: Capacity, shape: Shape, device: str) -> None:
+        self.shape = shape
+        rows, outputs = capacity.rows, capacity.outputs
+        sizes = dict.fromkeys(("row_count", "output_count", "tile_count", "piece_count", "merge_count"), 1)
+        sizes |= dict.fromkeys(("tokens", "positions", "slots", "adapters"), rows)
+        sizes |= {"output_rows": outputs, "output_adapters": outputs, "merges": 3 * shape.pieces}
+        sizes |= {
+            "tiles": 5 * (rows // min(shape.tile_tokens, SHORT_CHUNK) * 2),
+            "pieces": 5 * (rows + shape.pieces),
+        }
+        sizes["tables"] = outputs * (capacity.positions // BLOCK_TOKENS + 2)
+        aligned = [size + -size % 16 for size in sizes.values()]
+        self._host = torch.zeros(sum(aligned), dtype=torch.int32, pin_memory=device != "cpu")
+        self._device = torch.empty_like(self._host, device=device)
+        self._arrays = {
+            name: part.numpy() for name, part in zip(sizes, self._host.split(aligned), strict=True)
+        }
+        self._tensors = dict(zip(sizes, self._device.split(aligned), strict=True))
+        self._head = sum(aligned[:-1])
+        self._copied = None if device == "cpu" else torch.cuda.Event()
+        for name in ("slots", "adapters", "output_adapters"):
+            self._arrays[name][:] = -1
+        self._device.copy_(self._host)
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        return self._tensors[name]
+
+    def load(self, batch: Batch) -> None:
+        tiles, pieces, merges = plan_attention(batch, self.shape)
+        if self._copied:
+            self._copied.synchronize()  # Waits only if we are a whole step ahead, as a following rank may be.
+        for name, values, count in (
+            ("tokens", batch.tokens, "row_count"),
+            ("positions", batch.positions, None),
+            ("output_rows", batch.output_rows, "output_count"),
+            ("tiles", tiles, "tile_count"),
+            ("pieces", pieces, "piece_count"),
+            ("merges", merges, "merge_count"),
+            ("tables", batch.block_tables, None),
+        ):
+            self._arrays[name][: values.size] = values.ravel()
+            if count:
+                self._arrays[count][0] = len(values)
+        for name, values in (
+            ("slots", batch.slots),
+            ("adapters", batch.adapters),
+            ("output_adapters", batch.adapters[batch.output_rows]),
+        ):
+            self._arrays[name][: len(values)] = values
+            self._arrays[name][len(values) :] = -1
+        used = self._head + batch.block_tables.size
+        self._device[:used].copy_(self._host[:used], non_blocking=True)
+        if self._copied:
+            self._copied.record()

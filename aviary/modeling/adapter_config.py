@@ -1,0 +1,55 @@
+"""What a PEFT adapter's config says, and whether we can follow it."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from aviary.errors import SetupError
+from aviary.weights.snapshot import ADAPTER, read_json
+
+# Each changes more than the sum of two matrices does.
+_UNSUPPORTED = (
+    "use_dora",
+    "use_qalora",
+    "use_bdlora",
+    "lora_bias",
+    "modules_to_save",
+    "trainable_token_indices",
+    "target_parameters",
+    "layer_replication",
+    "alora_invocation_tokens",
+    "arrow_config",
+)
+
+
+class AdapterConfig(NamedTuple):
+    alpha: float
+    alphas: dict[str, float]  # By a pattern for the end of a module's name.
+    rank_stabilized: bool
+
+    def scale(self, module: str, rank: int) -> float:
+        own = (
+            alpha for pattern, alpha in self.alphas.items() if re.fullmatch(rf"(.*\.)?({pattern})", module)
+        )
+        return float(next(own, self.alpha) / rank ** (0.5 if self.rank_stabilized else 1))
+
+
+def read_adapter_config(folder: Path) -> AdapterConfig:
+    path = folder / ADAPTER.config
+    config = read_json(path)
+    if config.get("peft_type") != "LORA":
+        raise SetupError(
+            f"{path}: peft_type is {config.get('peft_type')!r}. Only LORA adapters can be served."
+        )
+    beyond = [key for key in _UNSUPPORTED if config.get(key)]
+    beyond += ["bias"] * (config.get("bias", "none") != "none")
+    # These initialisations subtract from the base model's weights.
+    if str(config.get("init_lora_weights")).startswith(("pissa", "olora", "corda", "loftq", "lora_ga")):
+        beyond.append("init_lora_weights")
+    if beyond:
+        raise SetupError(
+            f"{path}: {beyond[0]} is not supported. Merge the adapter into its model, and serve the result."
+        )
+    return AdapterConfig(
+        config.get("lora_alpha", 8), config.get("alpha_pattern") or {}, bool(config.get("use_rslora"))
+    )

@@ -1,0 +1,72 @@
+"""What a model that runs on transformers will need, from its config.json alone."""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from aviary.errors import SetupError
+from aviary.modeling.model_config import read_config
+
+LACKS = (
+    "sharding",
+    "prefix caching",
+    "quantization",
+    "LoRA adapters",
+    "speculation",
+    "Aviary's faster kernels",
+)
+
+_GENERATING = ("CausalLM", "LMHeadModel", "ConditionalGeneration", "MTModel")
+_DEFAULT_CONTEXT = 2048
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class FallbackSpec:
+    max_positions: int
+    usual_context: int
+    parameters: int  # An estimate, for a plain transformer.
+    has_own_code: bool  # transformers does not know it, and it brings its code.
+
+
+def read_fallback_spec(folder: Path, *, trust_remote_code: bool) -> FallbackSpec:
+    path, config = folder / "config.json", read_config(folder)
+    kinds, name = config.get("architectures", ()), config["model_type"]
+    if not name:
+        raise SetupError(f"{path} has no model_type.")
+    if kinds and not any(kind.endswith(_GENERATING) for kind in kinds):
+        raise SetupError(
+            f"{path}: a {kinds[0]} does not generate text. For embeddings, use a sentence-transformers model."
+        )
+    has_own_code = "auto_map" in config and not _is_built_in(name)
+    if has_own_code and not trust_remote_code:
+        raise SetupError(
+            f"{path}: transformers does not know model_type {name!r}, and the checkpoint brings code for it. "
+            "If you trust that code, set model_init_kwargs.trust_remote_code to true."
+        )
+
+    def first(*keys: str, default: Any = None) -> Any:
+        return next((config[key] for key in keys if isinstance(config.get(key), int)), default)
+
+    hidden = first("hidden_size", "n_embd", "n_embed", "d_model", default=1024)
+    layers = first("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers", default=24)
+    layers *= 2 if config.get("is_encoder_decoder") else 1
+    positions = first("max_position_embeddings", "max_seq_len", "n_positions", "context_length")
+    # Without a table of positions, only a model's training bounds its context.
+    is_bounded = positions and "relative_attention_num_buckets" not in config
+    return FallbackSpec(
+        max_positions=positions if is_bounded else 2**31,
+        usual_context=positions or first("seq_length", default=_DEFAULT_CONTEXT),
+        parameters=hidden * (first("vocab_size", default=0) + 12 * hidden * layers),
+        has_own_code=has_own_code,
+    )
+
+
+def _is_built_in(model_type: str) -> bool:
+    """Looks at the files: importing transformers' models would import torch."""
+    found = find_spec("transformers")
+    return bool(
+        found
+        and found.origin
+        and (Path(found.origin).parent / "models" / model_type.replace("-", "_")).is_dir()
+    )

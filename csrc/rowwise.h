@@ -1,0 +1,80 @@
+// What is done to one row at a time: norms, activations and copies.
+#pragma once
+
+#include <cmath>
+
+#include "step.h"
+
+namespace aviary::AVIARY_ISA {
+
+// An RMS norm, or with shifts a layer norm. Without scales it does nothing. Both are padded like a row.
+struct Norm {
+    const float *scales = nullptr, *shifts = nullptr;
+    float epsilon = 0;
+
+    // The norm of one row.
+    struct Of {
+        const float *row, *scales, *shifts;
+        float mean, factor;
+
+        AVIARY_INLINE Floats at(int i) const {
+            if (!scales) return load(row + i);
+            const Floats scaled = (load(row + i) - mean) * factor * load(scales + i);
+            return shifts ? scaled + load(shifts + i) : scaled;
+        }
+    };
+
+    Of of(const float* row, int width) const {
+        Floats total{}, squares{};
+        for (int i = 0; shifts && i < width; i += kLanes) total += keep_first(load(row + i), width - i, 0);
+        const float mean = sum_of(total) / width;
+        for (int i = 0; scales && i < width; i += kLanes) {
+            const Floats deviation = keep_first(load(row + i) - mean, width - i, 0);
+            squares = mul_add(deviation, deviation, squares);
+        }
+        return {row, scales, shifts, mean, 1 / std::sqrt(sum_of(squares) / width + epsilon)};
+    }
+};
+
+enum class Activation { none, silu, gelu, gelu_tanh };
+
+// The error function is Abramowitz and Stegun's 7.1.26, which is within 1.5e-7.
+inline Floats gelu(Floats x) {
+    const Floats size = larger(x, -x) * 0.70710678f, t = 1.f / (1.f + 0.3275911f * size);
+    Floats series = splat(1.061405429f);
+    for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) series = mul_add(series, t, splat(term));
+    const Floats tail = 0.5f * series * t * exp(-size * size);
+    return x * (x < 0.f ? tail : 1.f - tail);
+}
+
+inline Floats activate(Activation kind, Floats x) {
+    if (kind == Activation::gelu) return gelu(x);
+    return x / (1.f + exp(kind == Activation::silu ? -x : -1.59576912f * x * (1.f + 0.044715f * x * x)));
+}
+
+struct Add {
+    Rows x;
+    Norm norm;
+    Rows out;
+
+    void operator()(Step& step) const {
+        step.for_each_row([&](int row) {
+            const auto normed = norm.of(x[row], x.width);
+            for (int i = 0; i < x.width; i += kLanes) store(out[row] + i, load(out[row] + i) + normed.at(i));
+        });
+    }
+};
+
+struct Reorder {
+    Rows x;
+    const int32_t* columns;  // A negative one gives zero.
+    Rows out;
+
+    void operator()(Step& step) const {
+        step.for_each_row([&](int row) {
+            for (int i = 0; i < out.width; ++i) out[row][i] = columns[i] < 0 ? 0 : x[row][columns[i]];
+        });
+    }
+};
+
+}  // namespace aviary::AVIARY_ISA

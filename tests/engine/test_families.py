@@ -1,0 +1,151 @@
+"""Each native family against transformers. test_ranks.py does the same on two ranks."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from aviary.config.schema import ModelConfig
+from aviary.engine.footprint import estimate_footprint
+from aviary.errors import SetupError
+from aviary.kernels.batch import Chunk, make_batch
+from aviary.kernels.interface import Capacity
+from aviary.kernels.native import NativeKernels
+from aviary.kernels.reference import ReferenceKernels
+from aviary.modeling.decoder import Decoder
+from aviary.modeling.families import FAMILIES
+from aviary.modeling.spec import read_spec
+from aviary.weights.snapshot import find_gap, fingerprint
+from tests.support.engines import NATIVE, all_logits, job, make_engine, model_file, reference_logits, run
+from tests.support.families import TOKENS, VARIANTS, edit_config
+from tests.support.prequantized import make_prequantized
+
+KERNELS = [*NATIVE, "avx512_emulated"]
+
+
+def assert_float32_matches(folder, reference=None, **options):
+    logits = all_logits(folder, ReferenceKernels(torch.float32), TOKENS, **options)
+    torch.testing.assert_close(logits, reference_logits(reference or folder, TOKENS), atol=2e-4, rtol=0)
+
+
+def footprint_of(folder, **settings):
+    return estimate_footprint(ModelConfig.model_validate(model_file(folder, **settings)))
+
+
+def test_every_family_has_a_variant():
+    assert {shape.get("model_type", "llama") for shape in VARIANTS.values()} == FAMILIES.keys() - {"gemma3"}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_float32_logits_match(variant, name):
+    assert_float32_matches(variant(name), chunk=29)
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_sixteen_bit_logits_are_within_tolerance(variant, name):
+    expected = reference_logits(variant(name), TOKENS)
+    for kernels in (ReferenceKernels(torch.float16), *(NativeKernels(each, 1) for each in KERNELS)):
+        errors = (all_logits(variant(name), kernels, TOKENS) - expected).abs().amax(1)
+        # Rounding may send a token to another expert.
+        assert (errors.quantile(0.8) if read_spec(variant(name)).experts_per_token else errors.max()) < 0.1
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("kernels", KERNELS)
+def test_native_logits_do_not_depend_on_the_batch(variant, name, kernels):
+    decoder = Decoder(variant(name), NativeKernels(kernels, 2))
+    decoder.allocate(10, Capacity(64, 64, len(TOKENS)))
+    other, pieces = TOKENS[::-1], []
+    for start, stop in [(0, 1), (1, 18), (18, 47), (47, 48), (48, 50), (50, 70)]:
+        chunks = [
+            Chunk(other[start:stop], start, range(5), 1),
+            Chunk(TOKENS[start:stop], start, range(5, 10), stop - start),
+        ]
+        pieces.append(decoder.forward(make_batch(chunks))[1:].clone())
+    assert torch.equal(torch.cat(pieces), all_logits(variant(name), NativeKernels(kernels, 1), TOKENS))
+
+
+@pytest.mark.parametrize("name", ["gpt2", "gemma2", "mixtral"])
+@pytest.mark.parametrize("quantize", ["int8", "int4"])
+def test_quantizing_at_load_matches_the_reference(variant, name, quantize):
+    native, reference = (
+        all_logits(variant(name), kernels, TOKENS, quantize=quantize)
+        for kernels in (NativeKernels(NATIVE[0], 1), ReferenceKernels(torch.float32))
+    )
+    assert (native - reference).abs().median() < 0.01
+
+
+@pytest.mark.parametrize(
+    ("name", "older"),
+    [
+        ("gemma3", {"sliding_window_pattern": 3, "rope_scaling": {"rope_type": "linear", "factor": 8.0}}),
+        ("gemma2", {}),
+        ("qwen2", {"rope_theta": 1e6}),
+        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}}),
+        ("mistral", {"sliding_window": None}),
+        ("mixtral", {}),
+        ("gpt_neox", {"rotary_pct": 0.5, "rotary_emb_base": 900}),
+    ],
+)
+def test_configs_of_earlier_transformers_read_the_same(variant, tmp_path, name, older):
+    folder = shutil.copytree(variant(name), tmp_path / name)
+    assert_float32_matches(
+        edit_config(folder, without=("rope_parameters", "layer_types", "tie_word_embeddings"), **older)
+    )
+
+
+def test_gemma_3_runs_without_its_vision_tower(variant, tmp_path):
+    text = json.loads((variant("gemma3") / "config.json").read_text())
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    folder = shutil.copytree(variant("gemma3"), tmp_path / "whole")
+    config = transformers.Gemma3Config(text_config=text, vision_config=vision)
+    transformers.Gemma3ForConditionalGeneration(config).save_pretrained(folder)
+    assert_float32_matches(folder)
+    assert len(run(make_engine(folder), job([7, 8], 3))[0].tokens) == 3
+
+
+def test_longrope_keeps_to_its_short_context_unless_asked(variant):
+    assert footprint_of(variant("phi3-long")).limits.context == 64
+    assert footprint_of(variant("phi3-long"), policy={"max_total_tokens": 2000}).limits.context == 2000
+
+
+def test_pytorch_files_load_like_safetensors(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "older")
+    tensors = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    torch.save(tensors, path := folder / "pytorch_model.bin")
+    assert_float32_matches(folder, tiny)
+    before = fingerprint(folder)
+    torch.save(tensors | {"model.norm.weight": tmp_path}, path)
+    assert fingerprint(folder) != before
+    with pytest.raises(SetupError, match="holds more than tensors"):
+        make_engine(folder)
+    path.write_bytes(path.read_bytes()[:-100])
+    assert "cut short" in find_gap(folder, weights=True)
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        {"method": "awq"},
+        {"method": "awq", "model_type": "mixtral", "num_local_experts": 4},
+        {"method": "gptq", "group": 32, "attention_bias": True},
+        {"method": "gptq", "act_order": True},
+        {"method": "gptq_v2", "group": -1},
+    ],
+    ids=str,
+)
+def test_awq_and_gptq_checkpoints_load_onto_the_int4_path(tmp_path, how):
+    quantized, restored = make_prequantized(tmp_path, **how)
+    assert_float32_matches(quantized, restored)
+    expected = reference_logits(restored, TOKENS)
+    for name in KERNELS:
+        kernels, plain = NativeKernels(name, 1), NativeKernels(name, 1)
+        assert (all_logits(quantized, kernels, TOKENS) - expected).abs().median() < 0.05
+        Decoder(restored, plain)
+        assert kernels.weight_bytes < 0.45 * plain.weight_bytes
+    with pytest.raises(SetupError, match="four bits already"):
+        footprint_of(quantized, init={"quantize": "int8"})

@@ -1,0 +1,84 @@
+"""Compiles the kernels ahead of time, as real models' shapes launch them. It needs no GPU."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+_SHARED_BYTES = {80: 101_376, 90: 232_448}  # sm_86 and sm_89 run sm_80's plan, with less than its memory.
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", _SHARED_BYTES)
+def test_every_kernel_compiles_and_fits_shared_memory(capability, tmp_path, pytestconfig):
+    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-m", "tests.gpu.test_compilation", str(capability)]
+    shared = json.loads(subprocess.check_output(command, env=env, cwd=pytestconfig.rootpath))
+    sources = "".join(
+        path.read_text() for path in (pytestconfig.rootpath / "aviary/kernels/gpu").glob("*.py")
+    )
+    assert len(shared) == len(set(re.findall(r"^\s+(_\w+)\[", sources, re.MULTILINE))) == 10
+    assert max(shared.values()) <= _SHARED_BYTES[capability], shared
+
+
+def compile_all(capability):
+    """Return the most shared memory that each kernel takes."""
+    from types import SimpleNamespace
+
+    import torch
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from aviary.kernels.batch import Chunk, make_batch
+    from aviary.kernels.gpu.kernels import TritonKernels
+    from aviary.kernels.interface import Attention, Capacity, Draw, Heads, Norm, Routing
+    from aviary.kernels.quantize import Grouped
+
+    shared, launch = {}, triton.JITFunction.run
+
+    def only_compile(kernel, *arguments, **options):
+        compiled, name = launch(kernel, *arguments, **options | {"warmup": True}), kernel.fn.__name__
+        assert compiled.asm["cubin"]
+        shared[name] = max(shared.get(name, 0), compiled.metadata.shared)
+
+    triton.JITFunction.run = only_compile
+    target = GPUTarget("cuda", capability, 32)
+    triton.runtime.driver.set_active(
+        SimpleNamespace(get_current_target=lambda: target, get_current_device=int, get_current_stream=int)
+    )
+    weight, norm = torch.ones(256, 256), Norm(torch.ones(256), 1e-5)
+    awq = Grouped(weight.byte(), torch.ones(256, 2), torch.ones(256, 2))
+    for dtype, heads in (
+        (torch.bfloat16, Heads(8, 2, 128)),
+        (torch.float16, Heads(4, 2, 256, int8_cache=True)),
+    ):
+        kernels = TritonKernels(dtype, "cpu", processors=108)
+        program = kernels.new_program(Capacity(256, 256, 64))
+        x, scores, logits = program.buffer(256), program.buffer(2), program.buffer(256, logits=True)
+        qkv, out = (
+            program.buffer((heads.query + 2 * heads.kv) * heads.dim),
+            program.buffer(heads.query * heads.dim),
+        )
+        style = Attention(torch.ones(64, heads.dim), 0.1)
+        if heads.int8_cache:
+            style = style._replace(softcap=50, norms=(norm, norm))
+            program.linear(x, kernels.pack(weight, bits=8), x, activation="gelu")
+            program.linear(x, kernels.pack(weight, bits=4), x, add=True)
+        else:
+            program.embed(plain := kernels.pack(weight), range(256), x)
+            program.linear(x, plain, logits, norm=norm)
+            program.linear(x, kernels.pack(awq), x, add=True)
+            program.mixture(x, [(plain, plain)] * 2, x, activation="silu", routing=Routing(scores, 1, True))
+        program.attention(qkv, kernels.new_cache(4, heads), heads, style, out)
+        program.compile()
+        for rows in (1, 64, 256):
+            program.run(make_batch([Chunk([0], 0, [0], 0)] * rows))
+    kernels.sample(torch.ones(1, 32000), [Draw(0, 1, 0, 1, 0, 1, 0)])
+    return shared
+
+
+if __name__ == "__main__":
+    print(json.dumps(compile_all(int(sys.argv[1]))))

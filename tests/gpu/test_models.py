@@ -1,0 +1,35 @@
+"""Whole models on the Triton kernels, against transformers."""
+
+import pytest
+import torch
+
+from aviary.modeling.spec import read_spec
+from tests.gpu.conftest import HAS_GPU, assert_near, triton_kernels
+from tests.support.adapters import make_adapter, peft_logits
+from tests.support.engines import all_logits, reference_logits
+from tests.support.families import TOKENS, VARIANTS
+from tests.support.prequantized import make_prequantized
+
+TEXT = TOKENS if HAS_GPU else TOKENS[:11]  # The interpreter is slow.
+
+
+@pytest.mark.parametrize("name", VARIANTS if HAS_GPU else ["gemma3", "gpt2"])
+def test_each_family_matches(variant, dtype, name):
+    folder = variant(name)
+    logits, expected = (
+        all_logits(folder, triton_kernels(dtype), TEXT, chunk=min(33, len(TEXT))),
+        reference_logits(folder, TEXT),
+    )
+    if (
+        read_spec(folder).experts_per_token and dtype != torch.float32
+    ):  # Rounding may send a token to another expert.
+        kept = (logits - expected).norm(dim=1).argsort()[: len(TEXT) // 2]
+        logits, expected = logits[kept], expected[kept]
+    assert_near(logits, expected, dtype, slack=4)
+
+
+def test_an_adapter_on_a_reordered_gptq_checkpoint_matches_peft(tmp_path, dtype):
+    quantized, restored = make_prequantized(tmp_path, "gptq", act_order=True, num_hidden_layers=1)
+    adapter = make_adapter(tmp_path / "adapter", restored)
+    logits = all_logits(quantized, triton_kernels(dtype), TEXT, adapters=[adapter], adapter=0)
+    assert_near(logits, peft_logits(restored, adapter, TEXT), dtype, slack=4)
