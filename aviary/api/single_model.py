@@ -40,7 +40,8 @@ def file_sampling(card: ModelCard) -> dict[str, Any]:
 
 
 def choose_sampling(card: ModelCard, given: dict[str, Any], *, at_random: bool) -> SamplingDefaults:
-    """What a request gives beats the model's file."""
-    defaults: dict[str, Any] = _NEUTRAL | file_sampling(card)
-    defaults["temperature"] = (defaults.get("temperature") or 1.0) if at_random else 0.0
+    """What a request gives beats the model's file, which the engine applies."""
+    in_file = file_sampling(card)
+    defaults: dict[str, Any] = {name: value for name, value in _NEUTRAL.items() if name not in in_file}
+    defaults["temperature"] = (in_file.get("temperature") or 1.0) if at_random else 0.0
     return SamplingDefaults.model_construct(**(defaults | given))

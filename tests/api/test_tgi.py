@@ -271,7 +271,10 @@ def test_the_files_sampling_settings_apply_and_the_checkpoints_do_not(tiny, base
         if file.name != "generation_config.json":
             (tmp_path / file.name).symlink_to(file)
     (tmp_path / "generation_config.json").write_text('{"top_k": 1, "repetition_penalty": 9}')
-    models = [model_file(tmp_path, "a"), model_file(tiny, "b", generation={"generate_kwargs": {"top_k": 1}})]
+    models = [
+        model_file(tmp_path, "a"),
+        model_file(tiny, "b", generation={"generate_kwargs": {"top_k": 1, "min_tokens": 50}}),
+    ]
     sampled = {"do_sample": True, "seed": 1, "details": False}
     with serving(LocalBackend(*models)) as url:
         assert generate(f"{url}/tgi/a", **sampled) == generate(base, **sampled)

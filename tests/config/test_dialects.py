@@ -1,6 +1,7 @@
 import json
 import re
 
+import pydantic
 import pytest
 import yaml
 from hypothesis import given, settings
@@ -167,6 +168,15 @@ def test_an_llm_config_with_a_mirror_and_bundles(source):
         "placement_strategy": "SPREAD",
         "resources_per_worker": {"disk": 1},
     }
+
+
+def test_an_llm_config_may_be_an_object():
+    class LLMConfig(pydantic.BaseModel):  # Ray's own cannot be imported without vLLM.
+        model_loading_config: dict
+        callback_config: dict = pydantic.Field({"raise_error_on_callback": True})
+
+    config = load(LLMConfig(model_loading_config={"model_id": "a/b"}))
+    assert config.model_dump(exclude_unset=True) == {"engine_config": {"model_id": "a/b"}}
 
 
 def prompt(kind, layout, *turns):
