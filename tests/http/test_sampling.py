@@ -142,3 +142,15 @@ def test_min_tokens_and_stop_token_ids(api):
     assert api.complete("owl", **body)["usage"]["completion_tokens"] == 1
     answer = api.post("/v1/chat/completions", messages=user("owl"), min_tokens=5, **body)
     assert (answer["usage"]["completion_tokens"], answer["choices"][0]["finish_reason"]) == (6, "stop")
+
+
+def test_beam_search_returns_the_best_beams_first_and_is_not_streamed(api):
+    beams = {"beam_width": 4, "max_tokens": 8, "ignore_eos": True}
+    choices = api.complete("owl", n=3, logprobs=0, **beams)["choices"]
+    totals = [sum(choice["logprobs"]["token_logprobs"]) for choice in choices]
+    assert totals == sorted(set(totals), reverse=True)
+    assert api.text("owl", **beams) == choices[0]["text"]
+    assert api.chat(user("owl"), **beams)["usage"]["completion_tokens"] == 8
+    for bad, param in [({"stream": True}, "beam_width"), ({"n": 5}, "n"), ({"top_p": 0.5}, "top_p")]:
+        assert api.complete("owl", 400, **beams | bad)["error"]["param"] == param
+    assert api.complete("owl", 400, length_penalty=2)["error"]["param"] == "length_penalty"

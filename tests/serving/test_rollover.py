@@ -1,5 +1,6 @@
 """One service, changed step by step under steady load. The tests run in order."""
 
+import json
 import os
 import shutil
 import signal
@@ -8,11 +9,16 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 import torch
+import yaml
 from safetensors.torch import load_file, save_file
 
-from tests.support.engines import model_file
+from tests.support.adapters import make_adapter, peft_logits
+from tests.support.checkpoints import download
+from tests.support.engines import model_file, reference_logits
+from tests.support.families import TOKENS
 from tests.support.service import Service, eventually, is_running, with_faults
 from tests.support.streams import SteadyLoad, stream
+from tests.support.wire import user
 
 
 def version(folder, model="tiny", **settings):
@@ -114,6 +120,49 @@ def test_case_39_scaling_up_and_down_restarts_nothing_and_fails_no_request(servi
         assert "rescaled" in service.apply(version(other_tiny))
     assert [answer.result().usage[1] for answer in long_answers] == [200] * 4
     assert workers(service)[0] in both
+
+
+def test_case_24_adapters_share_no_prefix_with_each_other_or_with_their_old_weights(service, tiny, tmp_path):
+    folders = {
+        name: make_adapter(tmp_path / name, tiny, seed=seed) for seed, name in enumerate(["wren", "lark"])
+    }
+    adapters = [{"model_id": name, "hf_model_id": name} for name in folders]
+    (path := tmp_path / "base.yaml").write_text(
+        json.dumps(model_file(tiny, "base", init={"dtype": "float32"}, lora_adapters=adapters))
+    )
+    prompt = (TOKENS * 2)[:100]
+
+    def check(name):
+        logits = (
+            peft_logits(tiny, folders[name], prompt) if name in folders else reference_logits(tiny, prompt)
+        )
+        for cached in (0, 96):
+            answer = service.api(name).complete(prompt, max_tokens=1, temperature=0, logprobs=0)
+            assert (answer["model"], answer["usage"]["prompt_tokens_details"]["cached_tokens"]) == (
+                name,
+                cached,
+            )
+            [logprob] = answer["choices"][0]["logprobs"]["token_logprobs"]
+            assert logprob == pytest.approx(float(logits[-1].log_softmax(0).max()), abs=1e-4)
+
+    service.apply(path)
+    assert service.api().get("/v1/models/lark")["parent"] == "base"
+    for name in ("base", "wren", "lark"):
+        check(name)
+    make_adapter(folders["wren"], tiny, seed=2)
+    service.apply(path, flags=["--force"])
+    check("wren")
+    service.command("remove", "base")
+
+
+def test_the_catalogs_fallback_model_streams_a_chat(service, pytestconfig):
+    settings = yaml.safe_load((pytestconfig.rootpath / "models/flan-t5-base.yaml").read_text())
+    settings["engine_config"] |= {"model_id": "flan", "hf_model_id": str(download("google/flan-t5-small"))}
+    service.apply(settings)
+    chunks = service.api("flan").chunks(user("Translate to German: Good morning."))
+    assert "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks) == "Gute Morgen."
+    assert service.replicas("flan")[0]["workers"][0]["kernels"] == "transformers"
+    service.command("remove", "flan")
 
 
 def test_an_answer_whose_weights_are_gone_ends_with_an_error(service, tiny, other_tiny, tmp_path):

@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 import threading
 from hashlib import sha256
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -12,8 +14,14 @@ COMMIT, OLD_COMMIT = "a" * 40, "b" * 40
 
 
 @pytest.fixture(scope="module")
-def hub(tiny):
+def hub(tiny, tmp_path_factory):
     """A Hub with one model, acme/gated, which needs a token. `hub.paths` lists the requests."""
+    repo = shutil.copytree(tiny, tmp_path_factory.mktemp("hub") / "repo")
+    for name, source in {
+        "adapter_config.json": "config.json",
+        "adapter_model.safetensors": "model.safetensors",
+    }.items():
+        shutil.copy(tiny / source, repo / name)
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -27,12 +35,12 @@ def hub(tiny):
             elif "/revision/none" in path:
                 self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
             elif path.startswith("/api/"):
-                files = [{"rfilename": file.name, "size": file.stat().st_size} for file in tiny.iterdir()]
+                files = [{"rfilename": file.name, "size": file.stat().st_size} for file in repo.iterdir()]
                 self.answer(
                     200, json.dumps({"id": "acme/gated", "sha": commit, "siblings": files}).encode(), {}
                 )
             else:
-                content = (tiny / path.rpartition("/")[2]).read_bytes()
+                content = (repo / path.rpartition("/")[2]).read_bytes()
                 self.answer(
                     200, content, {"X-Repo-Commit": commit, "ETag": f'"{sha256(content).hexdigest()}"'}
                 )
@@ -81,6 +89,18 @@ def test_an_unknown_or_gated_model_is_one_message(service, model, words):
     [line] = service.command("run", "--model", model, "--port", str(service.port), status=1).splitlines()
     assert line.startswith(f"Error: {model} is ")
     assert words in line
+
+
+def test_an_adapter_comes_from_the_hub_without_the_repositorys_other_files(service):
+    program = (
+        "from aviary.config.schema import EngineConfig; from aviary.weights.fetch import fetch_adapters;"
+        "config = EngineConfig(model_id='base', lora_adapters=[{'model_id': 'acme/gated', 'revision': 'old'}]);"
+        "[folder] = fetch_adapters(config, weights=True); print(folder.name, *sorted(p.name for p in folder.iterdir()))"
+    )
+    listing = subprocess.check_output(
+        [sys.executable, "-c", program], env=service.env | {"HF_TOKEN": "hf_right"}, text=True
+    )
+    assert listing.split() == [OLD_COMMIT, "adapter_config.json", "adapter_model.safetensors"]
 
 
 def test_check_downloads_no_weights_and_the_token_and_revision_reach_the_workers(service, hub):
