@@ -141,13 +141,13 @@ def main():
                 engine.weight_bytes - unread + count * (length + STEPS // 2) * token_bytes
                 for count, length in DECODING
             ]
-            name += f", {engine.weight_bytes / 1e9:.1f} GB of weights, {engine.limits.kv_tokens:,} tokens of cache"
+            weights, cache = engine.weight_bytes / 1e9, engine.limits.kv_tokens
+            name += f", {weights:.1f} GB of weights, {cache:,} tokens of cache"
             report(name, *time_engine(engine), [size / bandwidth for size in read])
             jobs = [job(_prompts.randint(64, 1024), _prompts.randint(32, 256)) for _ in range(512)]
             elapsed, outputs = drive(engine, jobs, 128)
-            print(
-                f"  512 mixed requests, 128 at a time: {sum(map(len, outputs)) / elapsed:,.0f} output tokens/s"
-            )
+            rate = sum(map(len, outputs)) / elapsed
+            print(f"  512 mixed requests, 128 at a time: {rate:,.0f} output tokens/s")
             del engine
 
 

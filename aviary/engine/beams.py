@@ -52,7 +52,8 @@ class Search:
 
     def advance(self) -> dict[Generation, Generation]:
         """Once all have proposed, return the next beams, each with its parent. None are left at the end."""
-        width, parents = self._sampling.beam_width, {}
+        width = self._sampling.beam_width
+        parents: dict[Generation, Generation] = {}
         candidates, self._candidates = sorted(self._candidates, key=lambda each: -each.total), []
         for rank, (total, parent, token, score) in enumerate(candidates):
             if len(parents) == width:

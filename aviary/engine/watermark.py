@@ -14,5 +14,5 @@ class Watermark:
 
     def favoured(self, previous: int) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
         """Return the tokens to favour after this one, and by how much."""
-        boosts = self._processor(torch.tensor([[previous]]), torch.zeros(1, self._vocab_size))[0].numpy()  # type: ignore[arg-type]
+        boosts = self._processor(torch.tensor([[previous]]), torch.zeros(1, self._vocab_size))[0].numpy()
         return (tokens := np.flatnonzero(boosts)), boosts[tokens]

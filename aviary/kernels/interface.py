@@ -53,10 +53,10 @@ class Attention(NamedTuple):
 
 
 class Routing(NamedTuple):
-    """Each row takes the branches with the `count` best scores, weighted by the scores' softmax."""
+    """Each row takes the branches with the `chosen` best scores, weighted by the scores' softmax."""
 
     scores: torch.Tensor
-    count: int
+    chosen: int
     normalize: bool  # Whether the weights taken are made to add up to one.
 
 

@@ -155,7 +155,7 @@ class ReferenceProgram(Program[Dense]):
             choices = self._adapters[:, None]
             weights = torch.ones_like(choices)
             if routing:
-                weights, choices = routing.scores[: self._rows].softmax(1).topk(routing.count)
+                weights, choices = routing.scores[: self._rows].softmax(1).topk(routing.chosen)
                 weights /= weights.sum(1, keepdim=True) if routing.normalize else 1
             inputs = normalize(x[: self._rows])
             out[: self._rows] = 0
@@ -245,7 +245,8 @@ def _attend(
         scores = (scores / style.softcap).tanh() * style.softcap
     ages = positions[:, None] - torch.arange(length, device=positions.device)
     scores.masked_fill_((ages < 0) | (ages >= (style.window or length)), -torch.inf)
-    return (scores.softmax(-1) @ values).flatten(0, 1).transpose(0, 1).flatten(1)
+    attended: torch.Tensor = scores.softmax(-1) @ values
+    return attended.flatten(0, 1).transpose(0, 1).flatten(1)
 
 
 class ReferenceKernels(Kernels[Dense]):

@@ -29,7 +29,7 @@ class _Row(NamedTuple):
     """One sequence's part of some tensors, whose last axis but one runs over tokens."""
 
     tensors: tuple[torch.Tensor, ...]
-    index: int
+    place: int
     length: int
 
 
@@ -47,18 +47,18 @@ class Memory(NamedTuple):
 def _stack(rows: Sequence[_Row]) -> tuple[tuple[torch.Tensor, ...], torch.Tensor]:
     """Return the rows as one batch, and its mask. A batch whose members are unchanged is not copied."""
     tensors, longest = rows[0].tensors, max(row.length for row in rows)
-    is_unchanged = all(row.tensors is tensors and row.index == index for index, row in enumerate(rows))
+    is_unchanged = all(row.tensors is tensors and row.place == index for index, row in enumerate(rows))
     if not is_unchanged or (len(tensors[0]), tensors[0].shape[-2]) != (len(rows), longest):
         tensors = tuple(t.new_zeros(len(rows), *t.shape[1:-2], longest, t.shape[-1]) for t in tensors)
         for index, row in enumerate(rows):
             for tensor, source in zip(tensors, row.tensors, strict=True):
-                tensor[index, ..., -row.length :, :] = source[row.index, ..., -row.length :, :]
+                tensor[index, ..., -row.length :, :] = source[row.place, ..., -row.length :, :]
     mask = torch.arange(longest, 0, -1) <= torch.tensor([[row.length] for row in rows])
     return tensors, mask.long().to(tensors[0].device)
 
 
-def _to_cache(tensors: Sequence[torch.Tensor]) -> DynamicCache:
-    cache = DynamicCache()
+def _to_cache(tensors: Sequence[torch.Tensor]) -> Any:
+    cache: Any = DynamicCache()
     for index, (keys, values) in enumerate(zip(tensors[::2], tensors[1::2], strict=True)):
         cache.update(keys[..., :0, :], values[..., :0, :], index)  # Updating with them would copy them.
         cache.layers[index].keys, cache.layers[index].values = keys, values
@@ -75,7 +75,7 @@ class FallbackModel:
         try:
             config = transformers.AutoConfig.from_pretrained(folder, **options)
             self.has_encoder = bool(config.is_encoder_decoder)
-            auto = (
+            auto: Any = (
                 transformers.AutoModelForSeq2SeqLM if self.has_encoder else transformers.AutoModelForCausalLM
             )
             model, report = auto.from_pretrained(folder, dtype=dtype, output_loading_info=True, **options)
@@ -121,7 +121,7 @@ class FallbackModel:
         new, prefix = torch.tensor(tokens, device=self._model.device), "decoder_" * self.has_encoder
         inputs: dict[str, Any] = {f"{prefix}input_ids": new, "use_cache": True}
         owns = [memory.own for memory in memories if memory.own]
-        state = DynamicCache() if self.batches else memories[0].opaque
+        state: Any = DynamicCache() if self.batches else memories[0].opaque
         if owns:
             tensors, mask = _stack(owns)
             state, mask = _to_cache(tensors), torch.cat([mask, torch.ones_like(new)], dim=1)
@@ -130,7 +130,7 @@ class FallbackModel:
                 inputs[f"{prefix}position_ids"] = mask.cumsum(1)[:, -new.shape[1] :] - 1
         if encodeds := [memory.encoded for memory in memories if memory.encoded]:
             (encoded, *crossing), inputs["attention_mask"] = _stack(encodeds)
-            inputs["encoder_outputs"] = BaseModelOutput(encoded)  # type: ignore[arg-type]
+            inputs["encoder_outputs"] = BaseModelOutput(encoded)
             state = EncoderDecoderCache(state, _to_cache(crossing)) if self.batches else state
         if "logits_to_keep" in self._arguments:
             inputs["logits_to_keep"] = max(outputs, 1)

@@ -59,7 +59,9 @@ def _read_part(
 
     def unpack(packed: torch.Tensor) -> torch.Tensor:
         octets = packed.contiguous().view(torch.uint8)
-        nibbles = torch.stack([octets & 15, octets >> 4], dim=2).unflatten(1, (-1, 4)).flatten(2)
+        nibbles: torch.Tensor = (
+            torch.stack([octets & 15, octets >> 4], dim=2).unflatten(1, (-1, 4)).flatten(2)
+        )
         return (nibbles[..., _NIBBLES[how.method]] if how.method in _NIBBLES else nibbles).flatten(1)
 
     steps = read("scales", (groups, part.outputs), range(groups), outputs).T

@@ -155,5 +155,5 @@ def _read_quantization(given: Config | None) -> Quantization | None:
         case "awq", "gemm" if given.get("zero_point", True):
             return Quantization("awq", group)
         case "gptq", ("gptq" | "gptq_v2") as version:
-            return Quantization(version, group)  # type: ignore[arg-type]
+            return Quantization(version, group)
     raise NotNative(f"its weights are quantized by {method}, and not in plain 4-bit AWQ or GPTQ groups")

@@ -3,7 +3,7 @@ import torch
 
 pytest.importorskip("triton")
 
-from aviary.kernels.gpu.kernels import TritonKernels  # noqa: E402
+from aviary.kernels.gpu.kernels import TritonKernels
 
 HAS_GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")

@@ -85,7 +85,7 @@ def test_a_step_waits_for_the_gpu_only_to_read_its_tokens(variant, name):
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
         try:
-            assert all([engine.step() for _ in range(10)])
+            assert all(engine.step() for _ in range(10))
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert sum("synchronizing CUDA operation" in str(each.message) for each in waits) == 10

@@ -94,8 +94,9 @@ def test_an_unknown_or_gated_model_is_one_message(service, model, words):
 def test_an_adapter_comes_from_the_hub_without_the_repositorys_other_files(service):
     program = (
         "from aviary.config.schema import EngineConfig; from aviary.weights.fetch import fetch_adapters;"
-        "config = EngineConfig(model_id='base', lora_adapters=[{'model_id': 'acme/gated', 'revision': 'old'}]);"
-        "[folder] = fetch_adapters(config, weights=True); print(folder.name, *sorted(p.name for p in folder.iterdir()))"
+        "adapters = [{'model_id': 'acme/gated', 'revision': 'old'}];"
+        "[folder] = fetch_adapters(EngineConfig(model_id='base', lora_adapters=adapters), weights=True);"
+        "print(folder.name, *sorted(path.name for path in folder.iterdir()))"
     )
     listing = subprocess.check_output(
         [sys.executable, "-c", program], env=service.env | {"HF_TOKEN": "hf_right"}, text=True

@@ -139,15 +139,16 @@ class _Tiling(NamedTuple):
     depth: int
     warps: int
     stages: int
+    per_processor: int  # How many programs keep one busy.
 
 
 def _tiling(matrix: Matrix, rows: int, itemsize: int) -> _Tiling:
     """Each fits the 99 KB of shared memory that the smaller Ampere and Ada GPUs have."""
     if rows > 64 and itemsize == 2:
-        tiling = _Tiling(128, 128, 64, 8, 3)
+        tiling = _Tiling(128, 128, 64, 8, 3, 1)
     else:
         height = min(max(triton.next_power_of_2(rows), 16), 64)
-        tiling = _Tiling(height, 64, 256 // itemsize, 4, 3 if height == 64 else 4)
+        tiling = _Tiling(height, 64, 256 // itemsize, 4, 3 if height == 64 else 4, 4)
     if matrix.bits == 4:
         depth = 2 * matrix.data.shape[2]
         return tiling._replace(
@@ -183,7 +184,7 @@ def multiply(
         tiling = _tiling(matrix, each, x.itemsize)
         grid = (triton.cdiv(each, tiling.rows), triton.cdiv(matrix.outputs, tiling.columns))
         # Few rows leave most of the GPU idle, unless the inputs are shared out too.
-        wanted = (4 if tiling.warps == 4 else 1) * processors // (grid[0] * grid[1] * min(branches, rows))
+        wanted = tiling.per_processor * processors // (grid[0] * grid[1] * min(branches, rows))
         splits = max(min(wanted, _MOST_SPLITS, x.shape[1] // (2 * tiling.depth)), 1)
         is_direct = splits == 1 and is_bare and bias is None and not add
         dtype = x.dtype if splits == 1 and out.dtype == x.dtype else torch.float32

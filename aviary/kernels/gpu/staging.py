@@ -78,7 +78,7 @@ class Staging:
         self._arrays = {
             name: part.numpy() for name, part in zip(sizes, self._host.split(aligned), strict=True)
         }
-        self._tensors = dict(zip(sizes, self._device.split(aligned), strict=True))
+        self._tensors: dict[str, torch.Tensor] = dict(zip(sizes, self._device.split(aligned), strict=True))
         self._head = sum(aligned[:-1])
         self._copied = None if device == "cpu" else torch.cuda.Event()
         for name in ("slots", "adapters", "output_adapters"):
