@@ -1,14 +1,23 @@
 """Aviary as Ray Serve applications, for `serve run` and Serve config files. See docs/ray-serve.md."""
 
+import asyncio
 import secrets
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from ray.serve import Application
 from ray.serve.exceptions import RayServeException
 
+from aviary.api.call import Call
 from aviary.config.application import MODEL_LISTS, read_arguments
-from aviary.errors import SetupError
+from aviary.engine.request import Request
+from aviary.errors import InvalidRequest, ModelNotFound, SetupError
+from aviary.offline.parameters import as_plain, is_conversation, read_request
+from aviary.offline.results import Reader, Result, Update, make_result
+from aviary.serving import ray_private
+from aviary.serving.application import DeclaringRouter
+from aviary.serving.apps import router_deployment
 
 __all__ = ["add_jetstream", "llm_application", "router_application"]
 
@@ -30,17 +39,84 @@ def add_jetstream(servicer: Any, server: Any) -> None:
     add_to_server(servicer, server)
 
 
-def _build(args: Mapping[str, Any], model_keys: tuple[str, ...]) -> Application:
-    from aviary.serving.application import DeclaringRouter  # Proxies import this module, and need none of it.
-    from aviary.serving.apps import router_deployment
+class _Ingress(DeclaringRouter):
+    """What a Serve handle offers. Its caller is inside the cluster, and needs no key."""
 
+    async def generate(self, prompt: Any, *, model: str | None = None, **parameters: Any) -> Result:
+        """Continue a text or a list of token ids, or answer a list of messages."""
+        with self._call("generate") as call:
+            return await _answer(call, self._choose(model), prompt, _read(prompt, parameters))
+
+    async def batch_generate(
+        self, prompts: Iterable[Any], *, model: str | None = None, **parameters: Any
+    ) -> list[Result]:
+        """Return the results in the prompts' order. If one fails, the others are stopped."""
+        with self._call("batch_generate") as call:
+            card, prompts = call.model(self._choose(model)), as_plain(prompts)
+            if not isinstance(prompts, list):
+                raise InvalidRequest("prompts must be a list. Use `generate` for one.", param="prompts")
+            requests = [_read(prompt, parameters) for prompt in prompts]
+            room = card.config.deployment_config.max_ongoing_requests // (
+                requests[0].choices if requests else 1
+            )
+            turns = asyncio.Semaphore(max(room, 1))  # More would only fill the model's queue.
+
+            async def answer(prompt: Any, request: Request) -> Result:
+                async with turns:
+                    return await _answer(call, card.id, prompt, request)
+
+            tasks = [asyncio.create_task(answer(*each)) for each in zip(prompts, requests, strict=True)]
+            try:
+                return await asyncio.gather(*tasks)
+            finally:
+                for task in tasks:
+                    task.cancel()
+
+    async def stream(
+        self, prompt: Any, *, model: str | None = None, **parameters: Any
+    ) -> AsyncIterator[Update]:
+        """Like `generate`, piece by piece. It needs `handle.options(stream=True)`."""
+        with self._call("stream") as call:
+            request = _read(prompt, parameters)
+            output = await call.start(self._choose(model), request)
+            readers = [Reader(request, output.prepared, index) for index in range(request.choices)]
+            request_id = ray_private.request_id()
+            async for index, delta in output:
+                yield Update(request_id=request_id, **readers[index].read(delta))
+
+    @contextmanager
+    def _call(self, method: str) -> Iterator[Call]:
+        call = Call(self._backend, self._service)
+        with (
+            self._journal.request("handle", method, {"x-request-id": ray_private.request_id()}),
+            call.cleanup,
+        ):
+            yield call
+
+    def _choose(self, model: str | None) -> str:
+        if model is None and len(self._own_models) > 1:
+            known = ", ".join(self._own_models)
+            raise ModelNotFound(f"Name a model, as model=ID. The models are: {known}.", param="model")
+        return self._own_models[0] if model is None else str(model)
+
+
+def _read(prompt: Any, parameters: Mapping[str, Any]) -> Request:
+    return read_request(prompt, parameters, chat=is_conversation(as_plain(prompt)))
+
+
+async def _answer(call: Call, model: str, prompt: Any, request: Request) -> Result:
+    output = await call.start(model, request)
+    return make_result(prompt, request, output.prepared, await output.whole())
+
+
+def _build(args: Mapping[str, Any], model_keys: tuple[str, ...]) -> Application:
     try:
         application = read_arguments(args, model_keys)
     except SetupError as error:
         raise RayServeException(str(error)) from None  # Serve would try any other kind three more times.
     drain_s = max(config.deployment_config.graceful_shutdown_timeout_s for config in application.models)
     deployment = router_deployment(
-        DeclaringRouter,
+        _Ingress,
         application.service.routers,
         max_surge_percent=100,  # The old routers stay until the new ones are ready,
         graceful_shutdown_wait_loop_s=2,  # and until the proxies have heard of it.

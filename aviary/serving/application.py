@@ -1,16 +1,16 @@
 """The router of a Serve config or of `serve run`. It brings up its own models."""
 
 import asyncio
+import logging
 import sys
 import time
 from collections.abc import Sequence
 
-import ray
 from ray import serve
 
 from aviary.config.application import Application
 from aviary.config.schema import ModelConfig
-from aviary.serving.apps import merge_runtime_envs
+from aviary.serving.apps import merge_runtime_envs, own_runtime_env
 from aviary.serving.cluster import NoRoom, connected_cluster
 from aviary.serving.environment import QUICK_REPLICAS, prepare_process
 from aviary.serving.preflight import Preflight, check_models
@@ -26,6 +26,7 @@ class DeclaringRouter(Router):
         service, context = application.complete_service(), serve.get_replica_context()
         owner = Owner(context.app_name, context.deployment)
         configs = [_within_own_environment(config) for config in application.models]
+        self._own_models = [config.model_id for config in configs]
         await asyncio.to_thread(_declare, owner, build, configs, bool(service.keys))
         await super().__init__(service)  # type: ignore[misc]
 
@@ -58,7 +59,7 @@ def _check_once_nodes_have_joined(configs: Sequence[ModelConfig], staying: Seque
 
 def _within_own_environment(config: ModelConfig) -> ModelConfig:
     """The app's runtime_env is the models' too."""
-    own = dict(ray.get_runtime_context().runtime_env)
+    own = own_runtime_env()
     variables = {name: value for name, value in own.pop("env_vars", {}).items() if name not in QUICK_REPLICAS}
     engine = config.engine_config
     merged = merge_runtime_envs(own, {"env_vars": variables}, engine.runtime_env)
@@ -66,4 +67,5 @@ def _within_own_environment(config: ModelConfig) -> ModelConfig:
 
 
 def _tell(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)  # `serve run` shows it.
+    logging.getLogger("ray.serve").info(text, extra={"log_to_stderr": False})
+    print(text, file=sys.__stderr__, flush=True)  # The real one, which `serve run` shows.

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+import ray
 from ray import serve
 from ray.serve.exceptions import RayServeException
 
@@ -41,9 +42,15 @@ def _runtime_env(*layers: dict[str, Any]) -> dict[str, Any]:
     return merge_runtime_envs({"env_vars": quick}, *layers)
 
 
+def own_runtime_env() -> dict[str, Any]:
+    return dict(ray.get_runtime_context().runtime_env) if ray.is_initialized() else {}
+
+
 def router_deployment(router: type, replicas: int, **more: Any) -> Any:
     # On the head node, since a stream cannot outlive its router, and other nodes come and go.
-    options = {"num_cpus": 0, "resources": ray_private.HEAD_NODE, "runtime_env": _runtime_env()}
+    options: dict[str, Any] = {"num_cpus": 0, "resources": ray_private.HEAD_NODE}
+    # Serve gives the app's environment only to a deployment that has none of its own.
+    options["runtime_env"] = _runtime_env(own_runtime_env())
     return serve.deployment(
         name=OWN_ROUTERS.deployment, num_replicas=replicas, ray_actor_options=options, **_COMMON | more
     )(serve.ingress()(router))

@@ -54,6 +54,8 @@ class Dispatcher:
         self.changed = asyncio.Event()
 
     def call(self, app: str, ticket: Ticket) -> Any:
+        """Call from a task of the ticket's own."""
+        ray_private.begin_own_request(ticket.id)
         if app not in self._handles:
             self._handles[app] = ray_private.by_actor_call(serve.get_deployment_handle(MODEL_DEPLOYMENT, app))
         return self._handles[app].remote(ticket)

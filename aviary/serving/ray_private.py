@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -92,6 +93,14 @@ def request_id() -> str:
     from ray.serve.context import _get_serve_request_context
 
     return str(_get_serve_request_context().request_id)
+
+
+def begin_own_request(request: str) -> None:
+    """For the current task. Serve's router spins if calls that wait together came from one request."""
+    from ray.serve import context
+
+    inherited = context._get_serve_request_context()
+    context._serve_request_context.set(replace(inherited, _internal_request_id=request))
 
 
 def kill_replica(actor_name: str) -> None:

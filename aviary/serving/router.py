@@ -56,8 +56,7 @@ class Router:
 
     async def Decode(self, request: bytes, grpc_context: Any) -> AsyncIterator[Any]:
         metadata = dict(grpc_context.invocation_metadata()) | {"x-request-id": ray_private.request_id()}
-        with self._journal.request("grpc", "Decode", metadata) as record:
-            record.route = record.path
+        with self._journal.request("grpc", "Decode", metadata):
             if refusal := self._refusal():
                 raise refusal
             async with aclosing(self._jetstream.Decode(request, grpc_context)) as responses:  # type: ignore[type-var]

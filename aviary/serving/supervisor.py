@@ -112,7 +112,7 @@ class Supervisor:
     async def _start_group(self) -> WorkerGroup:
         config = self._release.config
         folder = await asyncio.to_thread(fetch, config.engine_config, weights=False)
-        footprint = await asyncio.to_thread(estimate_footprint, config)
+        footprint = self._release.footprint or await asyncio.to_thread(estimate_footprint, config)
         awaited = connected_cluster().check([Demand(config, footprint, 1)])
         self.group = group = WorkerGroup(self._release, worker_bundles(config, footprint), self._deliver)
         # A failed replica stays so while it tries again, so that its callers get the cause at once.

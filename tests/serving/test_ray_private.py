@@ -1,10 +1,12 @@
 """Fails when Ray changes what ray_private replaces. Its other calls run in the service tests."""
 
 import inspect
+import pickle
+from unittest.mock import Mock
 
 from ray import serve
 from ray._private import node, services
-from ray.serve._private import client, replica
+from ray.serve._private import client, default_impl, grpc_util, replica
 
 from aviary.serving import ray_private
 
@@ -32,3 +34,13 @@ def test_a_replica_opens_its_port_through_the_function_that_we_replace():
 def test_a_code_version_reaches_the_controller():
     assert ray_private.with_code_version(serve.deployment(name="a")(object), "v").version == "v"
     assert "deployment._version or" in inspect.getsource(client)
+
+
+def test_the_grpc_ingress_binds_through_the_function_that_we_replace(monkeypatch):
+    source = inspect.getsource(grpc_util.start_grpc_server)
+    assert "from ray.serve._private.default_impl import add_grpc_address" in source
+    assert 'add_grpc_address(server, f"[::]:{grpc_options.port}")' in source
+    monkeypatch.setattr(default_impl, "add_grpc_address", default_impl.add_grpc_address)
+    options = pickle.loads(pickle.dumps(ray_private.grpc_options("::1", 9000, "a.b")))
+    default_impl.add_grpc_address(server := Mock(), f"[::]:{options.port}")
+    server.add_insecure_port.assert_called_once_with("[::1]:9000")

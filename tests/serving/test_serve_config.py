@@ -111,11 +111,12 @@ def test_an_edit_rolls_over_with_no_failed_request(nodes, service, config):
     assert load.errors == lists.errors == []
     assert list(dict.fromkeys(load.answers)) == [before, before.partition(" France")[0]]
     assert not is_running(old["pid"])
-    assert f'aviary_rollovers_total{{model_id="{SMOL}",outcome="done"}} 1.0' in metrics(service)
+    assert metric(service, f'rollovers_total{{model_id="{SMOL}",outcome="done"}}') == 1
 
 
-def metrics(service):
-    return httpx.get(f"{service.url}/metrics", headers={"authorization": f"Bearer {KEY}"}).text
+def metric(service, series):
+    text = httpx.get(f"{service.url}/metrics", headers={"authorization": f"Bearer {KEY}"}).text
+    return float(text.partition(f"aviary_{series} ")[2].split()[0])
 
 
 def test_a_bad_edit_fails_the_app_and_the_old_version_serves_on(nodes, service, config):
@@ -142,14 +143,58 @@ def test_the_original_layout_of_an_app_a_model_and_a_router(nodes, service, conf
     config["applications"][0] |= shared | {"args": {"models": {"birds/tiny": str(path)}}}
     own = {"name": "tiny", "route_prefix": "/birds--tiny", "import_path": "aviary.backend:llm_application"}
     config["applications"].append(own | shared | {"args": {"model": str(path)}})
+    no_keys = {"env_vars": {"AVIARY_API_KEYS_FILE": ""}}
+    cold = model_file(tiny, "cold", deployment={"autoscaling_config": {"min_replicas": 0}})
+    keyless = {"name": "keyless", "route_prefix": "/keyless", "runtime_env": no_keys, "args": {"model": cold}}
+    config["applications"].append(own | keyless)
     nodes.rest("PUT", config)
-    assert [nodes.outcome(name)["status"] for name in ("aviary", "tiny")] == ["RUNNING"] * 2
-    assert served(service) == ["birds/tiny"]
+    assert [nodes.outcome(app["name"])["status"] for app in config["applications"]] == ["RUNNING"] * 3
+    assert sorted(served(service)) == ["birds/tiny", "cold"]
     assert len(workers(service, "birds/tiny")) == 1
     below = service.client(KEY).with_options(base_url=f"{service.url}/birds--tiny/v1")
     assert stream(below, "birds/tiny", max_tokens=5).usage[1] == 5
     assert httpx.get(f"{service.url}/birds--tiny/health").status_code == 200
     assert httpx.get(f"{service.url}/birds--tiny/v1/models").status_code == 401
+    assert "Set its api_keys" in httpx.get(f"{service.url}/keyless/v1/models").json()["error"]["message"]
+
+
+_CALLER = """
+import json, ray
+from ray import serve
+from aviary.errors import ContextTooLong, InvalidRequest
+
+ray.init(log_to_driver=False)
+handle, settings = serve.get_app_handle("tiny"), {"max_tokens": 6, "temperature": 0}
+chat = [{"role": "user", "content": "owl"}]
+found = {
+    "text": handle.generate.remote("owl", **settings).result().text,
+    "batch": [each.text for each in handle.batch_generate.remote([chat, "owl"] * 200, **settings).result()],
+    "stream": "".join(each.text for each in handle.options(stream=True).stream.remote(chat, **settings)),
+}
+for name, call, kind in [
+    ("too long", handle.batch_generate.remote(["owl", "owl " * 3000]), ContextTooLong),
+    ("misspelt", handle.generate.remote("owl", temprature=1), InvalidRequest),
+]:
+    try:
+        call.result()
+    except kind as error:
+        found[name] = str(error)
+print(json.dumps(found))
+"""
+
+
+def test_a_handle_generates_what_the_routes_do(service, folder):
+    (folder / "hurry").touch()
+    output = subprocess.check_output([sys.executable, "-c", _CALLER], env=service.env, timeout=240)
+    (folder / "hurry").unlink()
+    found, client = json.loads(output.splitlines()[-1]), service.client(KEY)
+    settings = {"model": "birds/tiny", "max_tokens": 6, "temperature": 0}
+    text = client.completions.create(prompt="owl", **settings).choices[0].text
+    chat = client.chat.completions.create(messages=user("owl"), **settings).choices[0].message.content
+    assert (found["text"], found["stream"]) == (text, chat)
+    assert found["batch"] == [chat, text] * 200  # More than the model's queue holds.
+    assert "2048" in found["too long"] or "2047" in found["too long"]
+    assert "temprature" in found["misspelt"]
 
 
 def test_a_stream_outlives_its_worker_and_an_edit(nodes, service, config, folder):
@@ -160,6 +205,7 @@ def test_a_stream_outlives_its_worker_and_an_edit(nodes, service, config, folder
 
     def disturb():
         arguments(config)["revision"] = 2
+        del config["applications"][2]
         nodes.rest("PUT", config)
         eventually(lambda: nodes.applications()["aviary"]["deployments"] and "STOPPING" in routers(), 120)
         assert workers(service, "birds/tiny") == [worker]
@@ -167,9 +213,11 @@ def test_a_stream_outlives_its_worker_and_an_edit(nodes, service, config, folder
         (folder / "hurry").touch()
 
     disturbed = stream(service.client(KEY), "birds/tiny", max_tokens=2000, disturb=disturb)
+    assert workers(service, "birds/tiny") != [worker]
     assert disturbed.same_answer(stream(service.client(KEY), "birds/tiny", max_tokens=2000))
     assert nodes.outcome("aviary")["status"] == "RUNNING"
-    assert 'aviary_failovers_total{model_id="birds/tiny"} 1.0' in metrics(service)
+    assert served(service) == ["birds/tiny"]  # A deleted app's model has gone with it.
+    assert metric(service, 'failovers_total{model_id="birds/tiny"}') == 1, disturbed.pause_s
 
 
 def test_a_config_without_aviary_takes_all_of_it_away(nodes, service, config):

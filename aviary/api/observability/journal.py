@@ -37,6 +37,7 @@ class Journal:
     def request(self, method: str, path: str, headers: Mapping[str, str]) -> Iterator[RequestRecord]:
         """The runs that start inside belong to it."""
         record = RequestRecord(method=method[:_LONGEST_TEXT], path=path[:_LONGEST_TEXT], headers=headers)
+        record.route = "" if path.startswith("/") else path  # The gate learns a URL's, once it is matched.
         record.id = headers.get("x-request-id", "")[:_LONGEST_TEXT] or record.id
         current_request.set(record)  # Not reset: a generator may be closed from another task.
         try:
