@@ -71,7 +71,7 @@ def test_a_bad_vote_is_refused_and_not_counted(http):
         (vote(http, "a", WREN, (WREN, "roc")), 404, "does not exist"),
         (vote(http, "a" * 65, WREN), 400, "id"),
         (vote(http, "a", WREN, tokens_per_s=-1), 400, "tokens_per_s"),
-        (vote(http, "a", WREN, headers={"sec-fetch-site": "cross-site"}), 400, "Another site"),
+        (vote(http, "a", WREN, headers={"origin": "http://a.test"}), 400, "Another site"),
     ]
     for response, status, words in refusals:
         assert (response.status_code, words in response.json()["error"]["message"]) == (status, True), words

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Annotated, Any
 
-from fastapi import Header, Response
+from fastapi import Request, Response
 from pydantic import Field
 
 from aviary.api.backend import Backend, ModelCard
@@ -46,12 +46,9 @@ def mount(backend: Backend, service: ServiceConfig) -> Mount:
         return json_response({"models": models}, headers=_FRESH)
 
     @router.post("/explorer/api/votes", status_code=204)
-    async def cast_vote(
-        ballot: Ballot,
-        call: CurrentCall,
-        sec_fetch_site: Annotated[str, Header(include_in_schema=False)] = "same-origin",
-    ) -> None:
-        if sec_fetch_site != "same-origin":  # A browser lets any page post to a service that has no keys.
+    async def cast_vote(ballot: Ballot, call: CurrentCall, request: Request) -> None:
+        # Any page can post to a service that has no keys, but it cannot add a header unless CORS allows it.
+        if "origin" in request.headers and "x-requested-with" not in request.headers:
             raise InvalidRequest("Another site's page cannot vote. Open /explorer on this service.")
         entries = [Entry(call.model(a.model).id, a.first_token_s, a.tokens_per_s) for a in ballot.answers]
         models = {entry.model for entry in entries}

@@ -21,7 +21,8 @@ export class ApiError extends Error {
 }
 
 async function send(path, body, signal) {
-  const headers = { "content-type": "application/json", ...(key && { authorization: `Bearer ${key}` }) };
+  const headers = { "content-type": "application/json", "x-requested-with": "explorer" };
+  if (key) headers.authorization = `Bearer ${key}`;
   let response;
   try {
     response = await fetch(root + path, { method: body ? "POST" : "GET", headers, body: JSON.stringify(body), signal });
