@@ -4,7 +4,10 @@ The names below, `aviary.sdk`, `aviary.batch` and `aviary.backend` are public. O
 """
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from aviary.llm import LLM as LLM
 
 # Each is imported when it is first used, so that the command starts quickly.
 _EXPORTS = {

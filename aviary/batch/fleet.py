@@ -24,6 +24,7 @@ SUSPECT_AFTER = 2
 GIVE_UP_AFTER = 3
 
 _MOST_ATTEMPTS = 3
+_MOST_GIVEN_UP = 5  # In a row. Then the rows are not to blame.
 
 Notice = Finished | Standing | SetupError
 
@@ -61,6 +62,7 @@ class Fleet:
         self._links = [_Link(Standing(number, "starting", "")) for number in range(len(instances))]
         self._queue: deque[_Task] = deque()
         self._keys = count()
+        self._given_up = 0
         self._failure: SetupError | None = None
 
     async def open(self) -> None:
@@ -82,6 +84,8 @@ class Fleet:
         return await asyncio.gather(*(task.done for task in tasks))
 
     def fail(self, error: SetupError) -> None:
+        if self._failure:
+            return
         self._failure = error
         self._notify(error)
         for task in [*self._queue, *(task for link in self._links for task in link.tasks.values())]:
@@ -117,6 +121,7 @@ class Fleet:
                 if isinstance(message, Standing):
                     self._update(message)
                 elif task := link.tasks.pop(message[0], None):
+                    self._given_up = 0
                     self._finish(task, message[1])
                     self._fill()
             if link.channel is channel:
@@ -137,6 +142,8 @@ class Fleet:
             self._take_back(link)
         if all(each.standing.state == "failed" for each in self._links):
             self.fail(SetupError(f"The model cannot start: {standing.detail}"))
+        elif self._given_up >= _MOST_GIVEN_UP:
+            self.fail(SetupError(f"The engines fail on every row: {standing.detail}"))
         self._fill()
 
     def _take_back(self, link: _Link) -> None:
@@ -146,6 +153,7 @@ class Fleet:
             if task.losses < GIVE_UP_AFTER:
                 self._queue.appendleft(task)
             else:
+                self._given_up += 1
                 error = AviaryError("Workers kept failing while they ran this row, so it is not tried again.")
                 self._finish(task, finish(task.row, error, self._shape))
 

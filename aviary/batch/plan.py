@@ -28,7 +28,7 @@ def share_cores(release: Release, nodes: list[Resources], instances: int) -> Mod
     config, scaling = release.config, release.config.scaling_config
     if instances == 1 or scaling.num_gpus_per_worker or scaling.num_cpus_per_worker is not None:
         return config
-    most = int(max(node.get("CPU", 0) for node in nodes))
+    most = int(max((node.get("CPU", 0) for node in nodes), default=0))
     for cores in [*range(most, 0, -1), _ONE_THREAD]:
         shared = config.model_copy(
             update={"scaling_config": scaling.model_copy(update={"num_cpus_per_worker": cores})}

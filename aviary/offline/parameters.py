@@ -16,6 +16,7 @@ from aviary.api.openai.messages import (
     read_conversation,
     read_tools,
 )
+from aviary.config.base import Count
 from aviary.engine.request import Request
 from aviary.errors import InvalidRequest, ModelNotFound, UnsupportedParameter
 
@@ -30,6 +31,7 @@ class _Plain(CompletionBody):
 
 class _Chat(CompletionBody):
     messages: Messages
+    max_completion_tokens: Count | None = None
     logprobs: TopLogprobs | None = None
     tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
     tool_choice: ToolChoice = "auto"
@@ -38,12 +40,12 @@ class _Chat(CompletionBody):
 
 
 def as_plain(value: Any) -> Any:
-    """Tensors, arrays, series and other iterables become lists."""
+    """Tensors, arrays, series and other iterables become lists, and their scalars numbers."""
     if hasattr(value, "tolist"):
         return value.tolist()
-    return (
-        value if isinstance(value, str | bytes | Mapping) or not hasattr(value, "__iter__") else list(value)
-    )
+    if isinstance(value, str | bytes | Mapping) or not hasattr(value, "__iter__"):
+        return value
+    return [item.item() if getattr(item, "ndim", None) == 0 else item for item in value]
 
 
 def is_conversation(prompt: Any) -> bool:
@@ -73,6 +75,7 @@ def read_request(prompt: Any, parameters: Mapping[str, Any], *, chat: bool) -> R
         tools = read_tools([tool.function for tool in body.tools], body.tool_choice, body.parallel_tool_calls)
         conversation = read_conversation(body.messages, tools, body.chat_template_kwargs)
         own: dict[str, Any] = {"prompts": (conversation,), "param": "messages"}
+        own["max_tokens"] = body.max_completion_tokens
     elif is_conversation(prompt):
         raise InvalidRequest("The prompt is a list of messages. Use `chat` for those.", param="prompt")
     else:

@@ -8,7 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
@@ -87,8 +87,12 @@ def test_case_44_a_killed_job_redoes_no_saved_row(tmp_path, tiny, llm):
     with command.running() as process:
         command.await_rows(process, 25)
         others = psutil.Process(process.pid).children(recursive=True)
+        agents = [other for other in others if "Agent" in " ".join(other.cmdline())]
         process.kill()
-    eventually(lambda: not any(is_running(other.pid) for other in others))
+    eventually(lambda: not any(is_running(other.pid) for other in others if other not in agents))
+    for agent in agents:  # Ray's own, which take a minute or two to notice.
+        with suppress(psutil.Error):
+            agent.kill()
     saved = command.saved()
     assert len(saved) < 60 and not (tmp_path / "out.jsonl").exists()
 
@@ -153,9 +157,9 @@ def test_two_instances_outlive_a_node_and_a_row_that_kills_workers(tmp_path, tin
 
 
 @needs_s3
-def test_a_sharded_instance_turns_a_table_on_s3_into_parquet(tmp_path, tiny, nodes):
+def test_a_sharded_instance_turns_a_table_on_s3_into_parquet(tmp_path, tmp_path_factory, tiny, nodes):
     model = model_file(tiny, scaling={"num_workers": 2}, init={"dtype": "float32"})
-    with running_s3(tmp_path) as (port, s3):
+    with running_s3(tmp_path_factory.mktemp("s3")) as (port, s3):
         env = on(nodes) | CREDENTIALS | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}"}
         command = Command(tmp_path, model, env)
         command.input, command.output = "s3://private/in.csv", "s3://private/jobs/out.parquet"

@@ -64,7 +64,7 @@ def test_results_keep_the_order_and_the_prompts(llm, capsys):
 def test_token_ids_go_in_and_come_out(llm):
     [both] = llm.generate("The heron", logprobs=2, **SEEDED)
     ids, output = both.prompt_token_ids, both.outputs[0]
-    for given in (ids, [ids], torch.tensor([ids]), [torch.tensor(ids)]):
+    for given in (ids, [ids], torch.tensor([ids]), [torch.tensor(ids)], list(torch.tensor(ids))):
         [result] = llm.generate(given, output="token_ids", **SEEDED)
         assert (result.text, result.outputs[0].token_ids) == (None, output.token_ids)
     [result] = llm.generate("The heron", output="text", **SEEDED)
