@@ -26,6 +26,9 @@ def check_files(arguments: Sequence[str], address: str | None, *, config_only: b
         else:
             sizes = " + ".join(map(format_bytes, found["worker_bytes"]))
             say(f"{model}: fits. Context: {found['context']} tokens. Memory for each replica: {sizes}.")
+            say(f"  Path: {found['path']}")
+            if found["lacks"]:
+                say(f"  Lacks: {', '.join(found['lacks'])}")
     for line in notes:
         note(f"Note: {line}")
     return None
@@ -65,7 +68,12 @@ def _check_fit(
     capacity = connected_cluster() if joined else this_machine()
     preflight = check_models(configs, capacity, service.releases() if service else ())
     for release in preflight.releases:
-        assert release.footprint
-        needs = {"context": release.footprint.limits.context, "worker_bytes": release.footprint.worker_bytes}
-        models[release.config.model_id] |= needs
+        footprint = release.footprint
+        assert footprint
+        models[release.config.model_id] |= {
+            "context": footprint.limits.context,
+            "worker_bytes": footprint.worker_bytes,
+            "path": footprint.path,
+            "lacks": footprint.lacks,
+        }
     return preflight.notes

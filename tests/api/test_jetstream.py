@@ -11,6 +11,7 @@ from grpc_tools import protoc
 from aviary.api.jetstream import stubs
 from aviary.api.jetstream.orchestrator import Orchestrator
 from aviary.config.service import ApiKey, ServiceConfig, digest_key
+from tests.support.adapters import make_adapter
 from tests.support.checkpoints import END_TOKENS
 from tests.support.engines import job, make_engine, model_file, run, tokenizer_of
 from tests.support.local import LocalBackend
@@ -19,9 +20,10 @@ PROMPT = "The heron stood"
 
 
 @pytest.fixture(scope="module")
-def channel(tiny):
+def channel(tiny, tmp_path_factory):
+    wren = {"model_id": "wren", "hf_model_id": str(make_adapter(tmp_path_factory.mktemp("wren"), tiny))}
     wild = {"generate_kwargs": {"temperature": 50, "seed": 3}}
-    backend = LocalBackend(model_file(tiny), model_file(tiny, "wild", generation=wild))
+    backend = LocalBackend(model_file(tiny, lora_adapters=[wren]), model_file(tiny, "wild", generation=wild))
     keys = ApiKey(digest=digest_key(b"sk-all")), ApiKey(digest=digest_key(b"sk-one"), models=("tiny",))
     service = ServiceConfig(keys=keys, max_body_bytes=100_000)
 
@@ -79,6 +81,12 @@ def test_several_samples_differ(channel):
     )
 
 
+def test_an_adapter_is_chosen_by_field_or_by_metadata(channel):
+    prompt = {"text_content": {"text": PROMPT}}
+    adapted = decode(channel, lora_adapter_id="wren", **prompt)
+    assert adapted == decode(channel, "wren", **prompt) != decode(channel, **prompt)
+
+
 def test_a_key_with_one_model_need_not_name_it(channel):
     prompt = {"text": PROMPT}
     assert decode(channel, "", "sk-one", text_content=prompt) == decode(channel, text_content=prompt)
@@ -88,8 +96,9 @@ def test_a_key_with_one_model_need_not_name_it(channel):
     ("fields", "code", "words"),
     [
         ({"key": "sk-wrong"}, "UNAUTHENTICATED", "not valid"),
-        ({"model": ""}, "NOT_FOUND", "as `model: ID`. The models are: tiny, wild."),
+        ({"model": ""}, "NOT_FOUND", "as `model: ID`. The models are: tiny, wren, wild."),
         ({"model": "wild", "key": "sk-one"}, "NOT_FOUND", "does not exist"),
+        ({"lora_adapter_id": "wren", "key": "sk-one"}, "NOT_FOUND", "has no adapter 'wren'. It has none."),
         ({"lora_adapter_id": "🦉" * 5000}, "NOT_FOUND", "has no adapter"),
         ({"text_content": None}, "INVALID_ARGUMENT", "Set text_content or token_content"),
         ({"max_tokens": -1}, "INVALID_ARGUMENT", "max_tokens"),

@@ -5,11 +5,14 @@ from dataclasses import replace
 import httpx
 import huggingface_hub
 import pytest
+import torch
+from transformers import WatermarkDetector, WatermarkingConfig
 
 from aviary.config.service import ApiKey, digest_key
 from aviary.errors import AviaryError, Overloaded
+from tests.support.adapters import make_adapter
 from tests.support.checkpoints import END_TOKENS
-from tests.support.engines import model_file, reference_logits, tokenizer_of
+from tests.support.engines import model_file, reference_logits, reference_model, tokenizer_of
 from tests.support.foreign import import_client
 from tests.support.local import LocalBackend, serving
 
@@ -281,3 +284,21 @@ def test_the_files_sampling_settings_apply_and_the_checkpoints_do_not(tiny, base
         assert (
             generate(f"{url}/tgi/b", **sampled) == generate(base, details=False) != generate(base, **sampled)
         )
+
+
+def test_an_adapter_is_chosen_by_parameter_or_by_url(tiny, base, tmp_path):
+    adapters = [{"model_id": "wren", "hf_model_id": str(make_adapter(tmp_path, tiny))}]
+    with serving(LocalBackend(model_file(tiny, lora_adapters=adapters))) as url:
+        assert generate(url, adapter_id="wren") == generate(f"{url}/tgi/wren") != generate(url)
+        assert generate(url)["generated_text"] == generate(base)["generated_text"]
+
+
+def test_transformers_detects_the_watermark(tiny):
+    endless = model_file(tiny, generation={"generate_kwargs": {"ignore_eos": True}})
+    with serving(LocalBackend(endless)) as url:
+        answers = [
+            generate(url, do_sample=True, seed=1, max_new_tokens=300, watermark=on) for on in (True, False)
+        ]
+    tokens = torch.tensor([[token["id"] for token in answer["details"]["tokens"]] for answer in answers])
+    detector = WatermarkDetector(reference_model(tiny).config, "cpu", WatermarkingConfig())
+    assert detector(tokens).tolist() == [True, False]

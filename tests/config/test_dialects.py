@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 
 import pydantic
 import pytest
@@ -12,7 +13,9 @@ from aviary.cli.main import app
 from aviary.config.loader import models_from, read_models
 from aviary.engine.chat import apply_prompt_format
 from aviary.errors import SetupError
+from tests.support.families import edit_config
 from tests.support.foreign import OLD_FILES, needs_old_files
+from tests.support.service import Service
 
 AVIARY = """\
 deployment_config:
@@ -35,7 +38,7 @@ engine_config:
     policy: {max_total_tokens: 512, waiting_served_ratio: 1.5}
   generation:
     generate_kwargs: {do_sample: no, temperature: 0.7, max_new_tokens: 40, ignore_eos_token: true}
-    stopping_sequences: [END, "7", [8], 9]
+    stopping_sequences: [END, "7", [8], 9, [10, "11"]]
 scaling_config:
   num_workers: 2
   resources_per_worker: {accelerator_type_a100_80g: 0.01, disk: 1}
@@ -101,7 +104,7 @@ def test_an_aviary_file_gets_todays_names_and_its_own_defaults():
             "generation": {
                 "generate_kwargs": {"temperature": 0, "max_tokens": 40, "ignore_eos": True}
                 | {"top_k": 0, "top_p": 1, "repetition_penalty": 1},
-                "stopping_sequences": ["END", 7, 8, 9],
+                "stopping_sequences": ["END", 7, 8, 9, [10, 11]],
             },
         },
         "scaling_config": {"num_workers": 2, "num_gpus_per_worker": 1, "num_cpus_per_worker": 1}
@@ -312,6 +315,22 @@ def test_check_prints_what_it_translated(tmp_path):
     assert {"key": "engine_config.colour", "change": "is dropped: it had no effect"} in described[
         "translated"
     ]
+
+
+def test_check_names_each_models_path_and_what_it_lacks(tiny, tmp_path):
+    odd = edit_config(shutil.copytree(tiny, tmp_path / "odd"), hidden_act="relu")
+    old = yaml.safe_load(RAYLLM)
+    old["engine_config"]["hf_model_id"] = str(odd)
+    command = Service(tmp_path)
+    arguments = ["check", *command.model_arguments(tiny, old)]
+    printed = command.command(*arguments)
+    assert "  Path: native: llama\nacme/wren: fits" in printed
+    assert (
+        "  Path: transformers, because its activation is 'relu'\n  Lacks: sharding, prefix caching" in printed
+    )
+    models = json.loads(command.command(*arguments, "--json"))["models"]
+    assert (models[tiny.name]["path"], models[tiny.name]["lacks"]) == ("native: llama", [])
+    assert "sharding" in models["acme/wren"]["lacks"]
 
 
 @needs_old_files
