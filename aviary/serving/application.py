@@ -28,7 +28,7 @@ class DeclaringRouter(Router):
         configs = [_within_own_environment(config) for config in application.models]
         self._own_models = [config.model_id for config in configs]
         await asyncio.to_thread(_declare, owner, build, configs, bool(service.keys))
-        await super().__init__(service)  # type: ignore[misc]
+        await super().__init__(service)
 
 
 def _declare(owner: Owner, build: str, configs: Sequence[ModelConfig], has_keys: bool) -> None:

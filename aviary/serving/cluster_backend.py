@@ -10,11 +10,11 @@ from ray.exceptions import RayError
 from aviary.api.backend import ModelCard
 from aviary.api.observability.metrics import Series
 from aviary.config.service import ApiKey
-from aviary.engine.request import Conversation, Request, Tokens
+from aviary.engine.request import Conversation, Request, Spans, Tokens
 from aviary.errors import AviaryError, Unavailable
 from aviary.serving.dispatch import Dispatcher
 from aviary.serving.flight import Flight
-from aviary.serving.messages import Detokenize, Tokenize
+from aviary.serving.messages import Detokenize, Locate, Query, Tokenize
 from aviary.serving.uplink import find_coordinator
 
 
@@ -55,13 +55,17 @@ class ClusterBackend:
         return flight
 
     async def tokenize(self, model: str, prompt: str | Conversation, add_special_tokens: bool) -> Tokens:
-        query = Tokenize(prompt, add_special_tokens)
-        tokens = await Flight(self._dispatcher, self._deployed_as(model), query).answer()
-        assert isinstance(tokens, tuple)
-        return tokens
+        return tuple(await self._query(model, Tokenize(prompt, add_special_tokens)))
+
+    async def locate_tokens(self, model: str, text: str) -> Spans:
+        spans: Spans = await self._query(model, Locate(text))
+        return spans
 
     async def detokenize(self, model: str, tokens: Tokens) -> str:
-        return str(await Flight(self._dispatcher, self._deployed_as(model), Detokenize(tokens)).answer())
+        return str(await self._query(model, Detokenize(tokens)))
+
+    async def _query(self, model: str, query: Query) -> Any:
+        return await Flight(self._dispatcher, self._deployed_as(model), query).answer()
 
     async def admit(self, key: ApiKey) -> dict[str, str]:
         verdict: dict[str, str] | AviaryError = await _ask(self._coordinator.admit.remote(key), "Rate limits")

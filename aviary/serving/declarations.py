@@ -64,6 +64,7 @@ class Declarations:
             self._save()
 
     def _record(self, owner: Owner, declaration: Declaration) -> None:
+        self._rollouts.refuse_if_closing()  # A newcomer would be deleted with the rest. Serve tries it again.
         self._registry.declared[owner] = declaration
         self._save()
         self._registry.publish()

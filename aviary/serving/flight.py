@@ -5,14 +5,15 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from typing import Any
 
 from aviary.api.observability.metrics import FAILOVERS
-from aviary.engine.request import Delta, Prepared, Request, Tokens
+from aviary.engine.request import Delta, Prepared, Request
 from aviary.errors import AviaryError, ModelNotFound, Overloaded, SetupError, Unavailable, WeightsGone
 from aviary.serving.attempt import Attempt
 from aviary.serving.balancing import choose_replica, prefix_key
 from aviary.serving.dispatch import Dispatcher
-from aviary.serving.messages import Accepted, Answered, Detokenize, Outcome, Resume, Retry, Tokenize
+from aviary.serving.messages import Accepted, Answered, Outcome, Query, Resume, Retry
 from aviary.serving.table import Route
 
 # Losses in a row with no token between them. A suspect stays on its replica, so that it can kill no other.
@@ -24,7 +25,7 @@ MOST_LOSSES = 10
 class Flight:
     prepared: Prepared
 
-    def __init__(self, dispatcher: Dispatcher, model: str, work: Request | Tokenize | Detokenize) -> None:
+    def __init__(self, dispatcher: Dispatcher, model: str, work: Request | Query) -> None:
         self._dispatcher, self._model, self._work = dispatcher, model, work
         self._settings = self._route().settings
         self._prefix = prefix_key(work) if isinstance(work, Request) else None
@@ -47,7 +48,7 @@ class Flight:
         if not self._weights:
             self._task.result()
 
-    async def answer(self) -> Tokens | str | None:
+    async def answer(self) -> Any:
         return await self._task
 
     async def deltas(self) -> AsyncIterator[tuple[int, Delta]]:
@@ -67,7 +68,7 @@ class Flight:
         if not task.cancelled():
             task.exception()  # Nobody may be left to read it.
 
-    async def _fly(self) -> Tokens | str | None:
+    async def _fly(self) -> object:
         patience = self._settings.worker_wait_timeout_s
         try:
             async with asyncio.timeout(patience) as self._deadline:
@@ -135,7 +136,7 @@ class Flight:
         requests -= Counter([self._app])
         self._app = app
 
-    def _remaining_work(self) -> Request | Tokenize | Detokenize | Resume:
+    def _remaining_work(self) -> Request | Query | Resume:
         if not self._weights:
             return self._work
         jobs = {

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from aviary.engine.interface import Load
 from aviary.engine.limits import Limits
-from aviary.engine.request import Conversation, Delta, Job, Prepared, Request, Tokens
+from aviary.engine.request import Conversation, Delta, Job, Prepared, Request, Spans, Tokens
 from aviary.errors import AviaryError
 from aviary.serving.channel import Address
 
@@ -29,6 +29,13 @@ class Detokenize(NamedTuple):
     tokens: Tokens
 
 
+class Locate(NamedTuple):
+    text: str
+
+
+Query = Tokenize | Detokenize | Locate
+
+
 @dataclass(frozen=True, slots=True)
 class Ticket:
     """One attempt at a request. Its Serve call lasts as long as it does, so that Serve sees the load."""
@@ -36,11 +43,11 @@ class Ticket:
     id: str
     inbox: Address
     replica: str | None  # Where it should go. With none ready, any will hold it for a moment.
-    work: Request | Resume | Tokenize | Detokenize = field(repr=False)
+    work: Request | Resume | Query = field(repr=False)
 
 
 class Answered(NamedTuple):
-    value: Tokens | str
+    value: Tokens | Spans | str
 
 
 class Retry(NamedTuple):

@@ -100,7 +100,8 @@ def begin_own_request(request: str) -> None:
     from ray.serve import context
 
     inherited = context._get_serve_request_context()
-    context._serve_request_context.set(replace(inherited, _internal_request_id=request))
+    variable: Any = context._serve_request_context
+    variable.set(replace(inherited, _internal_request_id=request))
 
 
 def kill_replica(actor_name: str) -> None:

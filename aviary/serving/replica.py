@@ -9,7 +9,7 @@ import ray
 from ray import serve
 
 from aviary.engine.interface import Load
-from aviary.engine.request import Job, Prepared, Request, Tokens
+from aviary.engine.request import Job, Prepared, Request, Spans, Tokens
 from aviary.errors import AviaryError, SetupError, WeightsGone
 from aviary.serving import ray_private
 from aviary.serving.admission import Admission
@@ -19,9 +19,10 @@ from aviary.serving.messages import (
     Accepted,
     Answered,
     Cancel,
-    Detokenize,
+    Locate,
     News,
     Outcome,
+    Query,
     Resume,
     Retry,
     Submit,
@@ -91,10 +92,12 @@ class ModelReplica:
         except AviaryError as error:
             return error
 
-    def _answer(self, query: Tokenize | Detokenize) -> Tokens | str:
+    def _answer(self, query: Query) -> Tokens | Spans | str:
         intake = self._supervisor.intake
         if isinstance(query, Tokenize):
             return intake.tokenizer.tokenize(query.prompt, add_special_tokens=query.add_special_tokens)
+        if isinstance(query, Locate):
+            return intake.tokenizer.locate(query.text)
         intake.check_tokens(query.tokens, "tokens")
         return intake.tokenizer.vocabulary.decode(query.tokens, keep_special=True)
 

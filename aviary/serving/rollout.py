@@ -82,12 +82,12 @@ class Rollouts:
 
     async def start_routers(self, service: ServiceConfig) -> None:
         async with self._locks[""]:
-            self._refuse_if_closing()
+            self.refuse_if_closing()
             await asyncio.to_thread(apps.deploy_router, service)
             self._registry.declared[apps.OWN_ROUTERS] = Declaration(has_keys=bool(service.keys))
             self._save()
             while (state := await asyncio.to_thread(apps.app_state, apps.ROUTER_APP)) != "RUNNING":
-                self._refuse_if_closing()
+                self.refuse_if_closing()
                 if state == "DEPLOY_FAILED":
                     raise SetupError("The router could not start. The Serve controller's log has the cause.")
                 await asyncio.sleep(0.2)
@@ -98,7 +98,8 @@ class Rollouts:
         for lock in list(self._locks.values()):
             async with lock:  # Whatever was being deployed has now given up.
                 pass
-        names = {owner.app for owner in self._registry.declared} | {*await asyncio.to_thread(apps.own_apps)}
+        names = {apps.ROUTER_APP, *(owner.app for owner in self._registry.declared)}
+        names.update(await asyncio.to_thread(apps.own_apps))
         await asyncio.gather(*(asyncio.to_thread(apps.delete_app, name) for name in names))
 
     @asynccontextmanager
@@ -118,7 +119,7 @@ class Rollouts:
         finally:
             del self._arriving[config.model_id]
 
-    def _refuse_if_closing(self) -> None:
+    def refuse_if_closing(self) -> None:
         if self._registry.closing:
             raise SetupError("The service is shutting down.")
 
@@ -181,7 +182,7 @@ class Rollouts:
         await self._point(model, old._replace(release=release, app=app))
 
     async def _deploy(self, release: Release, replicas: int) -> str:
-        self._refuse_if_closing()
+        self.refuse_if_closing()
         app = apps.MODEL_APP_PREFIX + secrets.token_hex(6)
         await asyncio.to_thread(apps.deploy_model, app, release, replicas)
         self._registry.apps[app] = release
@@ -205,7 +206,7 @@ class Rollouts:
 
         while not await registry.until(lambda: registry.count_ready(app) >= wanted or failures(), 2):
             state = await asyncio.to_thread(apps.app_state, app)
-            self._refuse_if_closing()
+            self.refuse_if_closing()
             if state == "DEPLOY_FAILED":  # Serve's own message may quote the environment's secrets.
                 raise SetupError(
                     f"Ray could not start a replica of {config.model_id}. Check its runtime_env and "

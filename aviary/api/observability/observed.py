@@ -93,7 +93,7 @@ class _ObservedRun:
             self._tally.add(metrics.CACHED, self._model, delta.cached_tokens)
         if self._heard:
             return
-        record.queue_s = max(now - record.began - getattr(delta, "prefill_s", 0), 0)
+        record.queue_s = max(now - record.began - delta.prefill_s, 0)
         self._observe(metrics.QUEUE_TIME, record.queue_s)
         if delta.tokens:
             record.first_token_s = now - record.began
