@@ -72,7 +72,8 @@ def test_other_real_checkpoints_match_greedy_output(repo, kernels):
     prompts = [
         tokenizer.encode(text) for text in ("Translate to German: The heron is tall.", "Once upon a time")
     ]
-    outputs = run(engine, *(job(prompt, 16, temperature=0, ignore_eos=False) for prompt in prompts))
+    jobs = (job(prompt, 16, temperature=0, ignore_eos=False) for prompt in prompts)
+    outputs = run(engine, *(replace(each, starts_text=tokenizer.has_encoder) for each in jobs))
     assert engine.kernels == kernels
     for prompt, output in zip(prompts, outputs, strict=True):
         expected = reference_greedy(folder, prompt, 16, eos_token_id=[*tokenizer.vocabulary.end_tokens])

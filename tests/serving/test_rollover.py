@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.adapters import make_adapter, peft_logits
 from tests.support.checkpoints import download
-from tests.support.engines import model_file, reference_logits
+from tests.support.engines import model_file, reference_greedy, reference_logits, tokenizer_of
 from tests.support.families import TOKENS
 from tests.support.service import Service, eventually, is_running, with_faults
 from tests.support.streams import SteadyLoad, stream
@@ -157,10 +157,13 @@ def test_case_24_adapters_share_no_prefix_with_each_other_or_with_their_old_weig
 
 def test_the_catalogs_fallback_model_streams_a_chat(service, pytestconfig):
     settings = yaml.safe_load((pytestconfig.rootpath / "models/flan-t5-base.yaml").read_text())
-    settings["engine_config"] |= {"model_id": "flan", "hf_model_id": str(download("google/flan-t5-small"))}
+    folder, question = download("google/flan-t5-small"), "What is the capital of Germany?"
+    settings["engine_config"] |= {"model_id": "flan", "hf_model_id": str(folder)}
     service.apply(settings)
-    chunks = service.api("flan").chunks(user("Translate to German: Good morning."))
-    assert "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks) == "Gute Morgen."
+    chunks, tokenizer = service.api("flan").chunks(user(question)), tokenizer_of(folder)
+    expected = reference_greedy(folder, tokenizer.encode(f"{question}\n"), 40, eos_token_id=1)
+    text = "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks)
+    assert text == tokenizer.vocabulary.decode(expected) != ""
     assert service.replicas("flan")[0]["workers"][0]["kernels"] == "transformers"
     service.command("remove", "flan")
 
