@@ -13,8 +13,8 @@ from aviary.api.openai.wire import Json
 from aviary.batch.location import Location
 from aviary.config.schema import ModelConfig
 from aviary.errors import SetupError
-from aviary.weights.fetch import fetch
-from aviary.weights.snapshot import fingerprint
+from aviary.weights.fetch import fetch, fetch_adapters
+from aviary.weights.snapshot import ADAPTER, MODEL, Layout, fingerprint
 
 VERSION = 1
 
@@ -22,14 +22,21 @@ VERSION = 1
 def describe_model(config: ModelConfig) -> Json:
     """Defaults are left out, so that a release that adds a key can resume an older one's job."""
     engine = config.engine_config
-    folder = fetch(engine, weights=False)
-    decisive = {"model_id", "model_init_kwargs", "generation", "lora_adapters"}
+    adapters = zip(engine.lora_adapters, fetch_adapters(engine, weights=False), strict=True)
+    decisive = {"model_id", "model_init_kwargs", "generation"}
     return engine.model_dump(mode="json", include=decisive, exclude_defaults=True) | {
-        # A downloaded checkpoint's folder is named after its revision.
-        "weights": fingerprint(folder) if folder == Path(engine.source).expanduser() else folder.name,
+        "weights": _identify(engine.source, fetch(engine, weights=False), MODEL),
+        "lora_adapters": {
+            each.model_id: _identify(each.source, folder, ADAPTER) for each, folder in adapters
+        },
         "max_input_length": engine.scheduler.policy.max_input_length,
         "max_total_tokens": engine.scheduler.policy.max_total_tokens,
     }
+
+
+def _identify(source: str, folder: Path, layout: Layout) -> str:
+    """A downloaded checkpoint's folder is named after its revision."""
+    return fingerprint(folder, layout) if folder == Path(source).expanduser() else folder.name
 
 
 class Checkpoint:

@@ -1,6 +1,7 @@
 """`aviary.batch.generate`: from a Ray Dataset of prompts to one with their answers."""
 
 import json
+import logging
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +22,8 @@ from aviary.serving.cluster import connected_cluster
 from aviary.serving.environment import prepare_process
 from aviary.serving.table import Release
 
+logger = logging.getLogger(__name__)
+
 
 def generate(
     dataset: Dataset,
@@ -38,7 +41,7 @@ def generate(
     if not isinstance(instances, int) or instances < 1:
         raise InvalidRequest("instances must be a whole number, and at least 1.", param="instances")
     prepare_process()
-    release = plan_release(one_model(model), connected_cluster(), instances)
+    release = plan_release(one_model(model), connected_cluster(), instances, logger.warning)
     embeds = release.footprint is not None and release.footprint.task == "embed"
     name, parameters = choose_model(release.config, parameters)
     try:

@@ -75,7 +75,7 @@ def run_job(job: Job, watcher: Watcher) -> Progress:
         with _blaming(given):
             columns = [job.column] if job.column else DEFAULT_COLUMNS
             source = files.enter_context(closing(Source(given, columns, job.encoding)))
-        release = plan_release(config, cluster.capacity, job.instances)
+        release = plan_release(config, cluster.capacity, job.instances, watcher.note)
         with _blaming(given):
             layout = choose_layout(source, release, job.parameters, job.column, job.chat, watcher.note)
             total = count_rows(source, layout, config, watcher.note)

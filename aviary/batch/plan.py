@@ -1,5 +1,7 @@
 """Fits a job's engines to a cluster."""
 
+from collections.abc import Callable
+
 from aviary.config.schema import ModelConfig
 from aviary.errors import SetupError
 from aviary.serving.cluster import Capacity
@@ -11,15 +13,20 @@ _SERVING_ONLY = {"autoscaling_config", "ray_actor_options"}
 _ONE_THREAD = 0.01  # As a worker's CPUs.
 
 
-def plan_release(config: ModelConfig, capacity: Capacity, instances: int) -> Release:
+def plan_release(
+    config: ModelConfig, capacity: Capacity, instances: int, note: Callable[[str], None]
+) -> Release:
     settings = config.deployment_config
-    settings = type(settings)(**settings.model_dump(exclude=_SERVING_ONLY))
-    release = check_models([config.model_copy(update={"deployment_config": settings})], capacity).releases[0]
+    settings = type(settings)(**settings.model_dump(exclude=_SERVING_ONLY, exclude_unset=True))
+    preflight = check_models([config.model_copy(update={"deployment_config": settings})], capacity)
+    [release] = preflight.releases
     try:
         capacity.check([Demand(release.config, release.footprint, instances)])
     except SetupError as error:
         key = "deployment_config.autoscaling_config.min_replicas"
         raise SetupError(str(error).replace(key, "the number of instances")) from None
+    for line in preflight.notes:
+        note(f"Note: {line}")
     return release
 
 

@@ -25,9 +25,6 @@ class LocalStepper:
                 f"engine_config.runtime_env.{needs_ray[0]} needs a Ray worker, and one worker runs without. "
                 "Remove it, and install what it names here."
             )
-        if "num_gpus_per_worker" not in scaling.model_fields_set and torch.cuda.is_available():
-            scaling = scaling.model_copy(update={"num_gpus_per_worker": 1})
-            config = config.model_copy(update={"scaling_config": scaling})
         threads = max(1, min(int(scaling.num_cpus_per_worker or usable_cores()), usable_cores()))
         with overridden(environment.get("env_vars", {})):
             folder = fetch(config.engine_config, weights=True)

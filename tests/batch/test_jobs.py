@@ -131,7 +131,17 @@ def on(nodes):
     return nodes.env | {"RAY_ADDRESS": nodes.address}
 
 
-def test_two_instances_outlive_a_node_and_a_row_that_kills_workers(tmp_path, tiny, llm, nodes):
+def kill_actors(title):
+    killed = 0
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            if title in " ".join(process.cmdline()):
+                process.kill()
+                killed += 1
+    assert killed
+
+
+def test_two_instances_outlive_a_node_their_actors_and_a_row_that_kills_workers(tmp_path, tiny, llm, nodes):
     second, hurry = nodes.add(num_cpus=2, resources={"perch": 1}), tmp_path / "hurry"
     one_a_node = {"resources_per_worker": {"perch": 1}}  # So the lost instance cannot come back.
     model = model_file(tiny, runtime_env=with_faults(0.1, hurry), scaling=one_a_node, deployment=FEW_AT_ONCE)
@@ -144,8 +154,10 @@ def test_two_instances_outlive_a_node_and_a_row_that_kills_workers(tmp_path, tin
         eventually(lambda: command.log.count(": ready.") == 2 or process.poll() is not None, 240)
         command.await_rows(process, len(command.saved()) + 8)
         nodes.signal(second, signal.SIGKILL)
+        for title in ("ray::MapWorker", "ray::Instance"):  # Neither need have been on that node.
+            command.await_rows(process, len(command.saved()) + 8)
+            kill_actors(title)
         hurry.touch()
-        eventually(lambda: "lost." in command.log)
         assert command.summary(process)["failed_rows"] == 1
     records = parse((tmp_path / "out.jsonl").read_text())
     assert [record["custom_id"] for record in records] == [row["custom_id"] for row in rows]

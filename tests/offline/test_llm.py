@@ -72,6 +72,14 @@ def test_token_ids_go_in_and_come_out(llm):
     assert len(output.logprobs) == len(output.token_ids) and {*map(len, output.top_logprobs)} == {2}
 
 
+def test_beams_come_best_first_as_over_http(llm, tiny):
+    beams = {"beam_width": 4, "n": 3, "max_tokens": 8, "length_penalty": 0.5}
+    with serving(LocalBackend(model_file(tiny))) as url:
+        wanted = [choice["text"] for choice in Api(url, "tiny").complete("The heron", **beams)["choices"]]
+    assert [output.text for output in llm.generate("The heron", **beams)[0].outputs] == wanted
+    assert len(set(wanted)) == 3
+
+
 def test_constraints_and_tools_work(llm):
     assert llm.chat("Hi", **saying("a lark"))[0].text == "a lark"
     tool = {"type": "function", "function": {"name": "feed", "parameters": {"const": {"seeds": 4}}}}

@@ -1,38 +1,21 @@
 """Case 40, against SeaweedFS on loopback."""
 
-import json
-import shutil
-import subprocess
 import threading
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import boto3
 import pytest
-from botocore.config import Config
 
 from aviary.config.schema import EngineConfig
 from aviary.errors import SetupError
 from aviary.weights.fetch import fetch
 from tests.support.checkpoints import make_tiny
-from tests.support.service import Service, eventually, free_port
+from tests.support.s3 import CREDENTIALS, needs_s3, running_s3
+from tests.support.service import Service
 
-pytestmark = pytest.mark.skipif(not shutil.which("weed"), reason="needs SeaweedFS's `weed` on the PATH")
+pytestmark = needs_s3
 
-CREDENTIALS = {
-    "AWS_ACCESS_KEY_ID": "keeper",
-    "AWS_SECRET_ACCESS_KEY": "made-up-secret",
-    "AWS_DEFAULT_REGION": "us-east-1",
-}
-IDENTITIES = [
-    {
-        "name": "keeper",
-        "credentials": [{"accessKey": "keeper", "secretKey": "made-up-secret"}],
-        "actions": ["Admin"],
-    },
-    {"name": "anonymous", "actions": ["Read:public", "List:public"]},
-]
 SECOND_SHARD = "model-00002-of-00003.safetensors"
 
 
@@ -45,52 +28,11 @@ def sharded(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def s3_port(tmp_path_factory, sharded):
-    folder, port = tmp_path_factory.mktemp("weed"), free_port()
-    (folder / "s3.json").write_text(json.dumps({"identities": IDENTITIES}))
-    flags = [
-        "-ip=127.0.0.1",
-        "-ip.bind=127.0.0.1",
-        "-master.telemetry=false",
-        "-master.peers=none",
-        f"-dir={folder}",
-        "-s3",
-        f"-s3.port={port}",
-    ]
-    flags += [
-        f"-s3.config={folder}/s3.json",
-        "-s3.port.iceberg=0",
-        "-master.volumeSizeLimitMB=16",
-        "-volume.max=100",
-    ]
-    names = ["master.port", "volume.port", "filer.port"]
-    flags += [
-        f"-{name}={free_port()}" for name in (*names, *(f"{name}.grpc" for name in names), "s3.port.grpc")
-    ]
-    client = boto3.client(
-        "s3",
-        "us-east-1",
-        endpoint_url=f"http://127.0.0.1:{port}",
-        aws_access_key_id="keeper",
-        aws_secret_access_key="made-up-secret",
-        config=Config(retries={"max_attempts": 0}),
-    )
-
-    def has_started():
-        with suppress(Exception):
-            return client.list_buckets()
-
-    with (folder / "log").open("w") as log:
-        server = subprocess.Popen(["weed", "server", *flags], stdout=log, stderr=log, cwd=folder)
-    try:
-        eventually(has_started)
+    with running_s3(tmp_path_factory.mktemp("weed")) as (port, client):
         for bucket in ("private", "public"):
-            client.create_bucket(Bucket=bucket)
             for file in sharded.iterdir():
                 client.put_object(Bucket=bucket, Key=f"wren/{file.name}", Body=file.read_bytes())
         yield port
-    finally:
-        server.kill()
-        server.wait()
 
 
 @contextmanager
