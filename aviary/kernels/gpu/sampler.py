@@ -60,7 +60,7 @@ def _least_merit(
             sizes += tl.where(taken, tl.exp(logs) if WEIGHED else 1.0, 0.0)
             above = tl.minimum(above, tl.where(taken, merits, 0.0))
             below = tl.maximum(below, tl.where(taken, _NEVER, merits))
-        reached = tl.sum(sizes) >= tl.maximum(target, 1e-38)
+        reached = tl.sum(sizes) >= tl.maximum(target, 1e-37)
         low, high = tl.where(reached, tl.min(above), low), tl.where(reached, high, tl.max(below))
     return low
 
@@ -93,13 +93,13 @@ def _sample(
         best, winners = tl.where(values > best, values, best), tl.where(values > best, first + lanes, winners)
     most, temperature = tl.max(best), tl.load(floats)
     if (temperature > 0) & (tl.abs(most) < 1e38):
-        row, floor = (logits, size, most, temperature), tl.full((), -87.0, tl.float32)
+        row, floor = (logits, size, most, temperature), tl.full((), -85.0, tl.float32)
         top_k, top_p, typical_p = tl.load(integers + 1), tl.load(floats + 1), tl.load(floats + 3)
         if top_k > 0:
             floor = _least_merit(row, floor, 0.0, top_k.to(tl.float32), False, WIDTH)
         if top_p < 1:
             floor = _least_merit(row, floor, 0.0, top_p * _totals(row, floor, WIDTH)[0], True, WIDTH)
-        floor = tl.maximum(floor, tl.log(tl.maximum(tl.load(floats + 2), 1e-38)))
+        floor = tl.maximum(floor, tl.log(tl.maximum(tl.load(floats + 2), 1e-37)))
         center, least = tl.zeros((), tl.float32), floor
         if typical_p < 1:
             total, center = _totals(row, floor, WIDTH)
