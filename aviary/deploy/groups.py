@@ -42,7 +42,7 @@ def plan_group(config: ModelConfig, options: Options) -> Group:
     actors = math.ceil(workers / scaling.num_workers)
 
     needs: Counter[str] = Counter()
-    for_worker = {"CPU": scaling.num_cpus_per_worker or options.cpus, "GPU": scaling.num_gpus_per_worker or 0}
+    for_worker = {"CPU": scaling.num_cpus_per_worker or options.cpus, "GPU": scaling.num_gpus_per_worker}
     for_actor = {"CPU": actor.num_cpus, "GPU": actor.num_gpus, "memory": (actor.memory or 0) / _GIB}
     for_worker["memory"] = options.memory_gib or _worker_gib(config)
     if actor.accelerator_type:
@@ -87,13 +87,13 @@ def _tied_to(group: str, config: ModelConfig, *, gpu: bool) -> ModelConfig:
     """
     scaling = config.scaling_config
     changes: dict[str, object] = {"resources_per_worker": scaling.resources_per_worker | {group: 1.0}}
-    if "num_gpus_per_worker" not in scaling.model_fields_set:  # The default follows the pods that are up.
+    if scaling.leaves_device_open:  # The default follows the pods that are up.
         changes["num_gpus_per_worker"] = float(gpu)
     return config.model_copy(update={"scaling_config": scaling.model_copy(update=changes)})
 
 
 def _workers_per_pod(scaling: ScalingConfig, most_replicas: int) -> int:
-    if 0 < (share := scaling.num_gpus_per_worker or 0) < 1:  # Kubernetes hands out whole GPUs.
+    if 0 < (share := scaling.num_gpus_per_worker) < 1:  # Kubernetes hands out whole GPUs.
         return min(math.floor(round(1 / share, 6)), most_replicas)
     if scaling.placement_strategy == "STRICT_PACK":
         return scaling.num_workers
