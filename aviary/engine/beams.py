@@ -1,6 +1,7 @@
 """Beam search, by the rules of transformers' `generate`. Each live beam is a sequence in the scheduler."""
 
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -20,7 +21,7 @@ class _Candidate(NamedTuple):
 
 def search_key(job: Job) -> Hashable:
     """The choices of one request are ranks in one search."""
-    return job.prompt, repr(job.sampling), job.starts_text, job.tenant, job.cache_scope, job.adapter
+    return repr(replace(job, choice=0))
 
 
 class Search:
@@ -42,7 +43,8 @@ class Search:
         logprobs, tokens = (part.tolist() for part in edited[0].topk(count))
         scores: list[Score] | list[None] = [None] * count
         if self._sampling.logprobs is not None:
-            scores = read_scores(own.expand(count, -1), tokens, [self._sampling.logprobs] * count)
+            [likeliest] = read_scores(own, tokens[:1], [self._sampling.logprobs])
+            scores = [Score(logprob, likeliest.top) for logprob in own[0, tokens].tolist()]
         total = self.pending.pop(beam)
         self._candidates += [
             _Candidate(total + logprob, beam, token, score)
@@ -58,6 +60,8 @@ class Search:
         for rank, (total, parent, token, score) in enumerate(candidates):
             if len(parents) == width:
                 break
+            if rank >= width and token in parent.stop_tokens:
+                continue
             child = parent.fork()
             child.accept(token, score)
             if not child.is_over:

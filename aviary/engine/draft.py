@@ -13,6 +13,7 @@ from aviary.kernels.interface import Capacity
 from aviary.modeling.decoder import Decoder
 
 _SLOTS = 3  # With more sequences than this, a step has no free row.
+_GPU_CONTEXT = 8192  # A GPU's memory is taken whether or not it is used. Longer texts get no guesses.
 
 
 @dataclass(eq=False, slots=True)
@@ -38,6 +39,8 @@ class DraftGuesser:
     def __init__(self, decoder: Decoder, limits: Limits) -> None:
         self._decoder, self._chunk_tokens = decoder, limits.prefill_tokens
         self._context = min(limits.context, decoder.spec.max_positions)
+        if decoder.kernels.device != "cpu":
+            self._context = min(self._context, _GPU_CONTEXT)
         width = blocks_for(self._context)
         self._slots = [_Slot(range(index * width, (index + 1) * width)) for index in range(_SLOTS)]
         decoder.allocate(_SLOTS * width, Capacity(_SLOTS * self._chunk_tokens, _SLOTS, self._context))

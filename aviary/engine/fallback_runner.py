@@ -1,5 +1,6 @@
 """Runs the engine's chunks on a transformers model. The scheduler's blocks then only count tokens."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from collections.abc import Sequence as Many
 from typing import Any, NamedTuple
@@ -11,6 +12,8 @@ from aviary.engine.scheduler import Sequence
 from aviary.kernels.batch import Chunk
 from aviary.kernels.interface import Capacity, Draw, Kernels
 from aviary.modeling.fallback import FallbackModel, Memory
+
+_SHORT_TOKENS = 128  # Sequences of up to twice this share a batch, whatever their lengths.
 
 
 class _State(NamedTuple):
@@ -32,9 +35,12 @@ class FallbackRunner:
 
     def forward(self, work: Mapping[Generation, Chunk]) -> torch.Tensor:
         self._states = {sequence: state for sequence, state in self._states.items() if sequence.blocks}
-        decoding = [each for each, chunk in work.items() if self._joins_batch(each.sequence, chunk)]
+        batches: defaultdict[int, list[Generation]] = defaultdict(list)
+        for generation, chunk in work.items():
+            if self._joins_batch(generation.sequence, chunk):  # With others at most twice as long.
+                batches[max(chunk.position, _SHORT_TOKENS).bit_length()].append(generation)
         results = {}
-        if decoding:
+        for decoding in batches.values():
             states = [self._states[each.sequence] for each in decoding]
             logits, memories = self._model.step(
                 [s.memory for s in states], [work[e].tokens for e in decoding], 1

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+from tokenizers import Tokenizer
 
 from aviary.engine.request import Constraint
 from aviary.engine.vocabulary import Vocabulary
@@ -82,9 +83,10 @@ class GrammarCompiler:
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
         vocabulary = self._vocabulary
-        return LLTokenizer(
-            vocabulary.tokenizer_json, len(vocabulary.pieces), sorted(vocabulary.end_tokens) or None
-        )
+        # A tokenizer may have more tokens than its model, as Gemma 3's does. Masks are cut to the model's.
+        known = Tokenizer.from_str(vocabulary.tokenizer_json).get_vocab_size()
+        size = max(known, len(vocabulary.pieces))
+        return LLTokenizer(vocabulary.tokenizer_json, size, sorted(vocabulary.end_tokens) or None)
 
     def check(self, grammar: str, param: str) -> None:
         if len(grammar.encode()) > MAX_GRAMMAR_BYTES:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from aviary.config.schema import EngineConfig, ModelConfig
+from aviary.config.schema import ModelConfig
 from aviary.engine.devices import kv_budget, pick_device, return_memory, with_own_gpu
 from aviary.engine.draft import DraftGuesser
 from aviary.engine.engine import GenerationEngine
@@ -71,10 +71,8 @@ def load_engine(
             kernels = select_kernels(resolve_dtype(config), threads, device)
             adapters = fetch_adapters(settings, weights=True)
             decoder = Decoder(folder, kernels, settings.model_init_kwargs, group, progress, adapters)
-            draft = None if group.place.rank else _load_draft(settings, kernels)
+            guesser = None if group.place.rank else _load_guesser(config, decoder)
             runner, limits = DecoderRunner(decoder, group), _allocate(config, decoder, group, folder)
-            if not group.place.rank:
-                guesser = _make_guesser(settings, draft, limits)
     except torch.OutOfMemoryError:
         size = torch.cuda.mem_get_info()[1] * config.scaling_config.num_gpus_per_worker
         raise SetupError(
@@ -107,23 +105,24 @@ def _allocate(config: ModelConfig, decoder: Decoder, group: Group, folder: Path)
     logits = decoder.forward(make_batch([Chunk([0], 0, [0], outputs=1)]))
     if not logits.isfinite().all():
         raise SetupError(f"{folder}: the model's logits are not finite. Check the weights and the dtype.")
-    if not group.place.rank:
-        decoder.kernels.sample(logits, [Draw(0, 0, 0, 1, 0, 1, 0)])  # A GPU compiles its sampler now.
+    _warm_sampler(decoder.kernels, logits)
     return limits
 
 
-def _load_draft(settings: EngineConfig, kernels: Kernels[Any]) -> Decoder | None:
-    if not (draft := settings.draft):
-        return None
+def _warm_sampler(kernels: Kernels[Any], logits: torch.Tensor) -> None:
+    """A GPU compiles it now, and not for the first request."""
+    if logits.numel():
+        kernels.sample(logits, [Draw(0, 0, 0, 1, 0, 1, 0)])
+
+
+def _load_guesser(config: ModelConfig, decoder: Decoder) -> Guesser | None:
+    if not (draft := config.engine_config.draft):
+        return NgramGuesser() if config.engine_config.speculation else None
+    kernels, spec = decoder.kernels, decoder.spec
     # The torch reference restores quantized weights at every step, which would only be slower.
     init = None if kernels.name == "torch" else draft.model_init_kwargs
-    return Decoder(fetch(draft, weights=True), kernels, init)
-
-
-def _make_guesser(settings: EngineConfig, draft: Decoder | None, limits: Limits) -> Guesser | None:
-    if draft:
-        return DraftGuesser(draft, limits)
-    return NgramGuesser() if settings.speculation else None
+    limits = resolve_limits(config, spec.max_positions, usual=spec.usual_context)
+    return DraftGuesser(Decoder(fetch(draft, weights=True), kernels, init), limits)
 
 
 def _load_fallback(
@@ -133,11 +132,12 @@ def _load_fallback(
     from aviary.modeling.fallback import FallbackModel
 
     samplers = select_kernels("bfloat16", 1, device)
+    _warm_sampler(samplers, samplers.new_program(Capacity(1, 1, 1)).buffer(vocab_size, logits=True))
     torch.set_num_threads(threads)
     model = FallbackModel(
         folder, resolve_dtype(config, fallback=True), device, has_own_code=spec.has_own_code
     )
-    # A step holds the keys and values up to three times over.
-    affordable = kv_budget(config, device) // (3 * model.token_bytes) if model.token_bytes else None
+    # A step holds the keys and values three times over, each padded to at most twice their size.
+    affordable = kv_budget(config, device) // (6 * model.token_bytes) if model.token_bytes else None
     limits = resolve_limits(config, spec.max_positions, affordable, usual=spec.usual_context)
     return FallbackRunner(model, samplers, _capacity(limits), vocab_size), limits

@@ -10,6 +10,8 @@ from safetensors.torch import load_file
 
 from aviary.config.schema import ModelConfig
 from aviary.engine.footprint import estimate_footprint
+from aviary.engine.grammar import grammar_for
+from aviary.engine.request import Constraint
 from aviary.errors import SetupError
 from aviary.kernels.batch import Chunk, make_batch
 from aviary.kernels.interface import Capacity
@@ -149,3 +151,12 @@ def test_awq_and_gptq_checkpoints_load_onto_the_int4_path(tmp_path, how):
         assert kernels.weight_bytes < 0.45 * plain.weight_bytes
     with pytest.raises(SetupError, match="four bits already"):
         footprint_of(quantized, init={"quantize": "int8"})
+
+
+def test_a_tokenizer_with_more_tokens_than_its_model_can_follow_a_grammar(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "wider")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<image>"]})
+    tokenizer.save_pretrained(folder)
+    grammar = grammar_for(Constraint("choice", ["owl"], ""))
+    assert run(make_engine(folder), job([7], grammar=grammar, ignore_eos=False))[0].text == "owl"

@@ -9,6 +9,5 @@ if not torch.cuda.is_available():
     sys.exit("torch finds no GPU. `make test` runs these kernels in Triton's interpreter.")
 # Most of the tests' time goes to compiling kernels, which processes can share out.
 tests = ["pytest", "tests/gpu", "--quiet", "-m", "not slow", "--numprocesses", "auto", "--maxprocesses", "12"]
-for arguments in (tests, ["benchmarks.gpu"]):
-    if status := subprocess.call([sys.executable, "-m", *arguments]):
-        sys.exit(status)
+statuses = [subprocess.call([sys.executable, "-m", *arguments]) for arguments in (tests, ["benchmarks.gpu"])]
+sys.exit(any(statuses))

@@ -1,7 +1,10 @@
 """Runs a list of operations as one CUDA graph. There is a graph for each of some numbers of rows."""
 
+import gc
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -36,25 +39,43 @@ class Segment:
 
     def warm_up(self) -> None:
         """Compile every kernel that a batch could need."""
-        for size in self._sizes:
+        for size in reversed(self._sizes):  # The smaller ones then fit the largest one's memory.
             self._launch(size)
 
     def _launch(self, rows: int) -> None:
         for operation in self.operations:
             operation(rows)
 
+    def _capture(self, pool: Any) -> None:
+        for size in reversed(self._sizes) if self.operations else ():
+            graph = self._graphs[size] = torch.cuda.CUDAGraph()
+            graph.capture_begin(pool, capture_error_mode="thread_local")  # NCCL has threads of its own.
+            try:
+                self._launch(size)
+            finally:
+                graph.capture_end()
+
     @staticmethod
     def capture(segments: Sequence["Segment"]) -> None:
-        stream, pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
         torch.cuda.synchronize()
-        with torch.cuda.stream(stream):
-            for segment in filter(lambda each: each.operations, segments):
+        with torch.cuda.stream(torch.cuda.Stream()), _garbage_held_back():
+            for segment in segments:
                 segment.warm_up()
-                for size in reversed(segment._sizes):  # The smaller ones then fit the largest one's memory.
-                    graph = segment._graphs[size] = torch.cuda.CUDAGraph()
-                    graph.capture_begin(
-                        pool, capture_error_mode="thread_local"
-                    )  # NCCL has threads of its own.
-                    segment._launch(size)
-                    graph.capture_end()
-        torch.cuda.synchronize()
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()  # Graphs cannot use the blocks that the warm-up left.
+            pool = torch.cuda.graph_pool_handle()
+            for segment in segments:
+                segment._capture(pool)
+
+
+@contextmanager
+def _garbage_held_back() -> Iterator[None]:
+    """Freeing an old graph would spoil the one being captured."""
+    was_enabled = gc.isenabled()
+    gc.collect()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
