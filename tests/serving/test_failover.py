@@ -11,6 +11,8 @@ from tests.support.faults.sitecustomize import HANGING_SEED, POISON_SEED, RAISIN
 from tests.support.service import Service, eventually, is_running, with_faults
 from tests.support.streams import stream
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"health_check_timeout_s": 3}
 WORDS = {"type": "array", "items": {"enum": ["wren", "lark", "owl"]}, "minItems": 40, "maxItems": 40}
 LIST_TOOL = {"name": "list", "parameters": {"properties": {"birds": WORDS}, "required": ["birds"]}}

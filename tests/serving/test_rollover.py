@@ -20,6 +20,8 @@ from tests.support.service import Service, eventually, is_running, with_faults
 from tests.support.streams import SteadyLoad, stream
 from tests.support.wire import user
 
+pytestmark = pytest.mark.slow
+
 
 def version(folder, model="tiny", **settings):
     return model_file(folder, model, runtime_env=with_faults(0.03, folder.parent / "hurry"), **settings)
