@@ -18,11 +18,13 @@ def _first_set(*names: str) -> tuple[str, str]:
 def service_endpoint(url: str | None = None, key: str | None = None, *, announce: bool = False) -> Endpoint:
     """`announce` tells of a URL that comes from the environment, where it is easily forgotten."""
     source, url = ("--url", url) if url else _first_set("AVIARY_URL", "OPENAI_API_BASE")
+    # That variable may be left over from another provider, which must not get an Aviary key.
+    own_keys = () if source == "OPENAI_API_BASE" else ("AVIARY_TOKEN", "AVIARY_API_KEY")
     endpoint = Endpoint(
         api_root(url or _LOCAL_URL, source),
-        (key or _first_set("AVIARY_TOKEN", "AVIARY_API_KEY", "OPENAI_API_KEY")[1]).strip(),
+        (key or _first_set(*own_keys, "OPENAI_API_KEY")[1]).strip(),
         url_hint=f"Start one with `aviary run`, or {f'check {source}' if source else 'set AVIARY_URL'}.",
-        key_hint="Check --api-key." if key else "Put a valid one in AVIARY_TOKEN.",
+        key_hint="Check --api-key." if key else f"Put a valid one in {(*own_keys, 'OPENAI_API_KEY')[0]}.",
     )
     if announce and source not in ("", "--url") and os.environ.get("AVIARY_SILENT", "0") == "0":
         print(f"Using {endpoint.backend_url}, from {source}.", file=sys.stderr)

@@ -69,7 +69,7 @@ def test_leaving_a_stream_stops_its_answer(backend, monkeypatch):
         ({}, "http://127.0.0.1:8000/v1", ""),
         ({"AVIARY_URL": " localhost:9/ ", "AVIARY_TOKEN": "a\r\n"}, "http://localhost:9/v1", "Bearer a"),
         (
-            {"OPENAI_API_BASE": "https://a.test/x/v1/", "OPENAI_API_KEY": "b"},
+            {"OPENAI_API_BASE": "https://a.test/x/v1/", "OPENAI_API_KEY": "b", "AVIARY_TOKEN": "ours"},
             "https://a.test/x/v1",
             "Bearer b",
         ),

@@ -97,7 +97,8 @@ async def health(request: Request, call: CurrentCall) -> Response:
 
 
 async def _take_model(model: str, request: Request, call: CurrentCall) -> None:
-    if request.scope["path"].endswith(_OPENAI):  # TGI's clients put any name in the body, or none.
+    # TGI's clients put any name in the body, or none.
+    if request.method == "POST" and request.scope["path"].endswith(_OPENAI):
         call.body["model"] = model
 
 
