@@ -12,6 +12,7 @@ from aviary.api.batches.rows import CHAT, COMPLETIONS, EMBEDDINGS
 from aviary.batch.arrow import result_types, with_columns
 from aviary.batch.columns import DEFAULT_COLUMNS, find_columns, no_such_column
 from aviary.batch.instance import start_instance
+from aviary.batch.janitor import hire_janitor
 from aviary.batch.layouts import Table, check_parameters, choose_model
 from aviary.batch.plan import plan_release
 from aviary.batch.stage import Stage, add_stage, block_rows
@@ -52,6 +53,7 @@ def generate(
         check_parameters(COMPLETIONS, parameters)
     columns = [column] if column else DEFAULT_COLUMNS
     layout = Table(model=name, parameters=parameters, columns=columns, chat=chat, embeds=embeds)
+    hire_janitor()
     return add_stage(dataset, Generate, block_rows(release.config, instances), release, instances, layout)
 
 

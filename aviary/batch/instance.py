@@ -15,6 +15,7 @@ from aviary.api.batches.rows import Row, Shape, answer, finish
 from aviary.api.call import Call
 from aviary.api.gate import as_known_error
 from aviary.api.openai.wire import Json
+from aviary.batch.janitor import entrust
 from aviary.config.service import ServiceConfig
 from aviary.engine.request import Delta, Prepared, Request
 from aviary.errors import AviaryError
@@ -25,6 +26,7 @@ from aviary.serving.supervisor import Supervisor
 from aviary.serving.table import Release
 
 _REPORT_S = 2
+_PLACEMENT_POLL_S = 0.1
 
 
 class Standing(NamedTuple):
@@ -36,7 +38,7 @@ class Standing(NamedTuple):
 
 
 def start_instance(release: Release, number: int) -> Any:
-    """Ray must not restart it: its placement group would outlive it, and take the others' room."""
+    """It reserves nothing, its workers do. If it is lost, the fleet starts another."""
     actor_class: Any = ray.remote(Instance)
     environment = release.config.engine_config.runtime_env or None
     options = {"num_cpus": 0, "scheduling_strategy": "SPREAD", "runtime_env": environment}
@@ -127,6 +129,11 @@ class Instance:
         self._channel: Channel | None = None
         self._rows: set[asyncio.Task[None]] = set()
         self._engine: _Engine = _Engine(release, self._report)
+        self._entrusting = asyncio.create_task(self._keep_entrusting())
+
+    async def live(self) -> None:
+        """The call fails when the instance dies."""
+        await asyncio.Event().wait()
 
     async def attend(self, address: Address, shape: Shape) -> None:
         """Answer a fleet's rows until it hangs up."""
@@ -148,6 +155,14 @@ class Instance:
         except Exception as error:
             outcome = as_known_error(error)
         channel.send((key, finish(row, outcome, shape)))
+
+    async def _keep_entrusting(self) -> None:
+        entrusted = None
+        while True:
+            group = self._engine.supervisor.group
+            if group and (placement := group._placement) and placement is not entrusted:
+                entrust(entrusted := placement)
+            await asyncio.sleep(_PLACEMENT_POLL_S)
 
     async def _keep_reporting(self) -> None:
         while True:

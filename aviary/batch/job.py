@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from filelock import FileLock, Timeout
 
 from aviary.api.batches.journal import Journal
+from aviary.batch.blocks import write_blocks
 from aviary.batch.checkpoint import Checkpoint, describe_model
 from aviary.batch.columns import DEFAULT_COLUMNS
 from aviary.batch.layouts import Layout
@@ -143,20 +144,23 @@ def _generate(
     tally: _Tally,
 ) -> None:
     from aviary.batch.instance import start_instance
+    from aviary.batch.janitor import hire_janitor
     from aviary.batch.plan import share_cores
 
     cluster.start()
+    hire_janitor()
     release = replace(release, config=share_cores(release, cluster.free_nodes(), count))
     instances = [start_instance(release, number) for number in range(count)]  # They load while Ray Data does.
-    from aviary.batch.blocks import Blocks
     from aviary.batch.pipeline import Collector, run_blocks
     from aviary.batch.stage import block_rows
 
     journal, total = tally.journal, tally.progress.rows
     while (before := journal.rows) < total:
         rows = (row for row in layout.rows(source.entries()) if row.position not in journal)
-        blocks = Blocks(scratch, rows, block_rows(release.config, count))
-        cause = run_blocks(blocks, release, instances, layout.record, Collector(journal, total, tally))
+        spans = write_blocks(scratch, rows, block_rows(release.config, count))
+        cause = run_blocks(
+            scratch, spans, release, instances, layout.record, Collector(journal, total, tally)
+        )
         if journal.rows == before:
             raise SetupError(f"Ray Data failed before it finished a row. {cause}")
 

@@ -7,6 +7,7 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -15,10 +16,10 @@ import ray.data
 
 from aviary.api.batches.journal import Finished, Journal
 from aviary.api.batches.rows import Shape
-from aviary.batch.blocks import Blocks, rows_of
+from aviary.batch.blocks import read_block
 from aviary.batch.fleet import Notice
 from aviary.batch.instance import Standing
-from aviary.batch.stage import Stage, add_stage, on_this_node
+from aviary.batch.stage import Stage, add_stage
 from aviary.errors import AviaryError, SetupError
 from aviary.serving.channel import Address, Channel, connect, listen
 from aviary.serving.table import Release
@@ -28,9 +29,11 @@ _LAST_ROWS_S = 30
 
 
 class Answer(Stage):
-    def __init__(self, release: Release, instances: Sequence[Any], shape: Shape, driver: Address) -> None:
+    def __init__(
+        self, release: Release, instances: Sequence[Any], shape: Shape, driver: Address, path: Path
+    ) -> None:
         super().__init__(release, instances, shape)
-        self._address = driver
+        self._address, self._path = driver, path
 
     async def open(self) -> None:
         self._driver = await connect(self._address)
@@ -46,7 +49,8 @@ class Answer(Stage):
         self._driver.send(notice)
 
     async def __call__(self, block: pa.Table) -> pa.Table:
-        return pa.table({"rows": [len(await self.answer(rows_of(block)))]})
+        rows = [row for span in block.to_pylist() for row in read_block(self._path, **span)]
+        return pa.table({"rows": [len(await self.answer(rows))]})
 
 
 class Collector:
@@ -105,13 +109,18 @@ class Collector:
 
 
 def run_blocks(
-    blocks: Blocks, release: Release, instances: Sequence[Any], shape: Shape, collector: Collector
+    path: Path,
+    spans: list[dict[str, int]],
+    release: Release,
+    instances: Sequence[Any],
+    shape: Shape,
+    collector: Collector,
 ) -> str | None:
     """If Ray Data fails, return why. The caller goes on from the saved rows, which Ray's retry would redo."""
     _quieten()
     try:
-        dataset = ray.data.read_datasource(blocks, override_num_blocks=len(blocks.spans), **on_this_node())
-        arguments = release, instances, shape, collector.address
+        dataset = ray.data.from_items(spans, override_num_blocks=len(spans))
+        arguments = release, instances, shape, collector.address, path
         add_stage(dataset, Answer, None, *arguments, max_restarts=0).take_all()
         collector.stop(_LAST_ROWS_S)
         cause = None

@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Sequence
 from typing import Any
 
-import ray
 from ray.data import ActorPoolStrategy, Dataset
 
 from aviary.api.batches.journal import Finished
 from aviary.api.batches.rows import Row, Shape
 from aviary.batch.fleet import Fleet, Notice, rows_in_flight
+from aviary.batch.janitor import on_this_node
 from aviary.config.schema import ModelConfig
 from aviary.serving.table import Release
 
@@ -20,10 +20,6 @@ _LEAST_BLOCK_ROWS = 1024
 def block_rows(config: ModelConfig, instances: int) -> int:
     """So many that the blocks under way fill the engines, though the oldest waits for one long answer."""
     return max(_LEAST_BLOCK_ROWS, 4 * instances * rows_in_flight(config))
-
-
-def on_this_node() -> dict[str, Any]:
-    return {"num_cpus": 0, "label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()}}
 
 
 def add_stage(

@@ -198,16 +198,22 @@ def test_a_sharded_instance_turns_a_table_on_s3_into_parquet(tmp_path, tmp_path_
 
 
 _DATASET_PROGRAM = """
-import json, sys, ray
+import json, sys, time, ray
 from aviary.batch import generate
 
 rows, model = json.load(sys.stdin)
 answers = generate(ray.data.from_items(rows), model, seed=3, max_tokens=8).take_all()
+for _ in range(600):
+    if all(group["state"] == "REMOVED" for group in ray.util.placement_group_table().values()):
+        break
+    time.sleep(0.1)
+else:
+    sys.exit("The instance's room was never freed.")
 print("answers", json.dumps(sorted(answers, key=lambda row: row["n"])))
 """
 
 
-def test_a_dataset_gains_the_answers(tiny, llm, nodes):
+def test_a_dataset_gains_the_answers_and_frees_its_room(tiny, llm, nodes):
     rows = [{"n": n, "error": "theirs", "messages": user(f"Bird {n}") if n else None} for n in range(5)]
     printed = subprocess.check_output(
         [sys.executable, "-c", _DATASET_PROGRAM],

@@ -1,0 +1,49 @@
+"""Frees the room of instances that have died. Ray keeps a placement group until its creator's job ends."""
+
+import asyncio
+from contextlib import suppress
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.util.placement_group import PlacementGroup
+
+_hired: dict[str, Any] = {}  # An actor lives as long as its handle.
+
+
+def _name() -> str:
+    return f"aviary-janitor-{ray.get_runtime_context().get_job_id()}"
+
+
+def on_this_node() -> dict[str, Any]:
+    return {"num_cpus": 0, "label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()}}
+
+
+def hire_janitor() -> None:
+    """Call in the driver, before any instance starts. One serves all of a driver's instances."""
+    actor_class: Any = ray.remote(Janitor)
+    _hired[_name()] = actor_class.options(name=_name(), get_if_exists=True, **on_this_node()).remote()
+
+
+def entrust(placement: PlacementGroup) -> None:
+    """Call in an instance. Its earlier groups are its own to remove."""
+    context, janitor = ray.get_runtime_context(), ray.get_actor(_name())
+    janitor.keep.remote(context.get_actor_id(), context.current_actor, placement)
+
+
+class Janitor:
+    def __init__(self) -> None:
+        self._placements: dict[str, PlacementGroup] = {}
+        self._watchers: set[asyncio.Task[None]] = set()
+
+    async def keep(self, name: str, instance: Any, placement: PlacementGroup) -> None:
+        if name not in self._placements:
+            self._watchers.add(watcher := asyncio.create_task(self._watch(name, instance)))
+            watcher.add_done_callback(self._watchers.discard)
+        self._placements[name] = placement
+
+    async def _watch(self, name: str, instance: Any) -> None:
+        with suppress(RayError):
+            await instance.live.remote()
+        ray.kill(instance)  # It may only be out of reach.
+        ray.util.remove_placement_group(self._placements.pop(name))
