@@ -118,9 +118,10 @@ def _build(args: Mapping[str, Any], model_keys: tuple[str, ...]) -> Application:
     deployment = router_deployment(
         _Ingress,
         application.service.routers,
+        build=secrets.token_hex(8),
         max_surge_percent=100,  # The old routers stay until the new ones are ready,
         graceful_shutdown_wait_loop_s=2,  # and until the proxies have heard of it.
         graceful_shutdown_timeout_s=drain_s,
     )
-    bound: Application = deployment.bind(application, secrets.token_hex(8))
+    bound: Application = deployment.bind(application)
     return bound

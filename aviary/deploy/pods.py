@@ -23,6 +23,7 @@ _START = {"object-store-memory": str(512 << 20)}  # It holds only large request 
 _HEAD_DRAIN_S = 30  # KubeRay starts no new head until the old one has gone.
 _EXIT_S = 30
 _VARIABLES = {
+    "AVIARY_AUTOSCALED": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     "RAY_SERVE_PROXY_USE_GRPC": "1",
@@ -63,6 +64,8 @@ def worker_spec(group: Group, options: Options) -> Spec:
     image = options.gpu_image if group.gpus else options.image
     # KubeRay sends requests to every worker pod that is ready, and not all of them have a proxy.
     pod = _pod(options, image, {"requests": size, "limits": size}, _PROXY_HEALTH, drain_s(group))
+    # KubeRay ignores an edit that changes only a group's bounds.
+    pod["metadata"]["annotations"] = {"aviary/pods": f"{group.least_pods} to {group.most_pods}"}
     pod["spec"]["automountServiceAccountToken"] = False
     if group.gpus:
         pod["spec"]["tolerations"] = [{"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}]

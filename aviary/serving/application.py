@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import sys
 import time
 from collections.abc import Sequence
@@ -10,7 +11,8 @@ from ray import serve
 
 from aviary.config.application import Application
 from aviary.config.schema import ModelConfig
-from aviary.serving.apps import merge_runtime_envs, own_runtime_env
+from aviary.errors import InvalidRequest, ModelNotFound
+from aviary.serving.apps import BUILD_VARIABLE, merge_runtime_envs, own_runtime_env
 from aviary.serving.cluster import NoRoom, connected_cluster
 from aviary.serving.environment import QUICK_REPLICAS, prepare_process
 from aviary.serving.preflight import Preflight, check_models
@@ -20,10 +22,12 @@ from aviary.serving.table import Owner, Release
 
 
 class DeclaringRouter(Router):
-    async def __init__(self, application: Application, build: str) -> None:  # type: ignore[misc]
+    async def __init__(self, application: Application) -> None:  # type: ignore[misc]
         """Serve calls the app running once this returns. If it raises, the routers before it serve on."""
         prepare_process()
+        logging.getLogger("ray.serve").addFilter(_is_not_a_callers_error)
         service, context = application.complete_service(), serve.get_replica_context()
+        build = os.environ[BUILD_VARIABLE]
         owner = Owner(context.app_name, context.deployment)
         configs = [_within_own_environment(config) for config in application.models]
         self._own_models = [config.model_id for config in configs]
@@ -60,10 +64,19 @@ def _check_once_nodes_have_joined(configs: Sequence[ModelConfig], staying: Seque
 def _within_own_environment(config: ModelConfig) -> ModelConfig:
     """The app's runtime_env is the models' too."""
     own = own_runtime_env()
-    variables = {name: value for name, value in own.pop("env_vars", {}).items() if name not in QUICK_REPLICAS}
+    variables = {
+        name: value
+        for name, value in own.pop("env_vars", {}).items()
+        if name not in (*QUICK_REPLICAS, BUILD_VARIABLE)
+    }
     engine = config.engine_config
     merged = merge_runtime_envs(own, {"env_vars": variables}, engine.runtime_env)
     return config.model_copy(update={"engine_config": engine.model_copy(update={"runtime_env": merged})})
+
+
+def _is_not_a_callers_error(record: logging.LogRecord) -> bool:
+    """Serve logs whatever a handle's method raises, and a refusal may quote the request."""
+    return not (record.exc_info and isinstance(record.exc_info[1], InvalidRequest | ModelNotFound))
 
 
 def _tell(text: str) -> None:

@@ -20,6 +20,8 @@ from aviary.serving.table import Owner, Release
 
 ROUTER_APP = "aviary-router"
 OWN_ROUTERS = Owner(ROUTER_APP, "router")  # Those of `aviary run`.
+# Serve compares replicas' environments, but not their arguments. Undoing a failed edit must restart them too.
+BUILD_VARIABLE = "AVIARY_BUILD"
 MODEL_APP_PREFIX = "aviary-model-"
 
 _DEPLOYING = threading.Lock()  # Serve changes cloudpickle's global settings while it builds a deployment.
@@ -46,11 +48,11 @@ def own_runtime_env() -> dict[str, Any]:
     return dict(ray.get_runtime_context().runtime_env) if ray.is_initialized() else {}
 
 
-def router_deployment(router: type, replicas: int, **more: Any) -> Any:
+def router_deployment(router: type, replicas: int, build: str = "", **more: Any) -> Any:
     # On the head node, since a stream cannot outlive its router, and other nodes come and go.
     options: dict[str, Any] = {"num_cpus": 0, "resources": ray_private.HEAD_NODE}
     # Serve gives the app's environment only to a deployment that has none of its own.
-    options["runtime_env"] = _runtime_env(own_runtime_env())
+    options["runtime_env"] = _runtime_env(own_runtime_env(), {"env_vars": {BUILD_VARIABLE: build}})
     return serve.deployment(
         name=OWN_ROUTERS.deployment, num_replicas=replicas, ray_actor_options=options, **_COMMON | more
     )(serve.ingress()(router))

@@ -5,7 +5,7 @@ edit reaches them as a rollover.
 """
 
 import asyncio
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
@@ -21,6 +21,8 @@ class Declarations:
     def __init__(self, registry: Registry, rollouts: Rollouts, save: Callable[[], None]) -> None:
         self._registry, self._rollouts, self._save = registry, rollouts, save
         self._locks: defaultdict[Owner, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._entries: Counter[Owner] = Counter()
+        self._failed_edits: dict[Owner, tuple[str, SetupError]] = {}  # With their builds.
 
     def enter(self, owner: Owner, build: str, *, has_keys: bool) -> list[Release] | None:
         """Return the models that stay whatever it lists, or None if this build is applied already.
@@ -29,6 +31,7 @@ class Declarations:
         """
         known = self._registry.declared.get(owner, Declaration())
         self._record(owner, known._replace(has_keys=has_keys or known.has_keys))
+        self._entries[owner] += 1
         if known.build == build:
             return None
         leaving = known.models - self._wanted_by_others(owner)
@@ -39,6 +42,10 @@ class Declarations:
             known = self._registry.declared.get(owner, Declaration())
             if known.build == build:
                 return
+            # Serve starts a failed router again, and each try could stop a model that is serving.
+            if (failed := self._failed_edits.get(owner)) and failed[0] == build:
+                raise failed[1]
+            is_edit = bool(known.models & self._registry.models.keys())
             wanted = frozenset(release.config.model_id for release in releases)
             self._record(owner, known._replace(models=known.models | wanted))  # Whichever way this ends.
             dropped = known.models - wanted
@@ -52,15 +59,21 @@ class Declarations:
                 if not isinstance(error, AviaryError):
                     raise error
             if errors:
-                raise SetupError("\n".join(map(str, errors)))
+                failure = SetupError("\n".join(map(str, errors)))
+                if is_edit:
+                    self._failed_edits[owner] = build, failure
+                raise failure
             await self._remove(owner, dropped)
             self._record(owner, Declaration(build, wanted, has_keys))
 
     async def withdraw(self, owner: Owner) -> None:
         """Its application has been deleted."""
+        entries, declared = self._entries[owner], self._registry.declared
         async with self._locks[owner]:
-            await self._remove(owner, self._registry.declared[owner].models)
-            del self._registry.declared[owner]
+            if self._entries[owner] == entries:
+                await self._remove(owner, declared[owner].models)
+            if self._entries[owner] == entries:  # Otherwise an app of that name has come meanwhile.
+                del declared[owner]
             self._save()
 
     def _record(self, owner: Owner, declaration: Declaration) -> None:

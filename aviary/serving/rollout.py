@@ -73,12 +73,14 @@ class Rollouts:
             await self.drain(app)
             await asyncio.to_thread(apps.delete_app, app)
 
-    async def restore(self, entry: Entry, replicas: int) -> None:
-        """Bring a version back. It is the model's even if it fails, so that callers are told the cause."""
+    async def restore(self, entry: Entry, replicas: int) -> bool:
+        """Return whether it started. It is the model's even if not, so that callers are told the cause."""
         app = await self._deploy(entry.release, replicas)
         await self._point(entry.release.config.model_id, entry._replace(app=app))
         with suppress(SetupError):
             await self._await_replicas(app, replicas)
+            return True
+        return False
 
     async def start_routers(self, service: ServiceConfig) -> None:
         async with self._locks[""]:
@@ -175,10 +177,13 @@ class Rollouts:
         try:
             app = await self._launch(release, replicas)
         except Exception as error:
-            await self.restore(
+            is_back = await self.restore(
                 old, max(present, old.release.config.deployment_config.autoscaling_config.min_replicas)
             )
-            raise SetupError(f"{error}\nThe previous version has been restored.") from None
+            fate = (
+                "has been restored" if is_back else "could not be restored either, and is being tried again"
+            )
+            raise SetupError(f"{error}\nThe previous version {fate}.") from None
         await self._point(model, old._replace(release=release, app=app))
 
     async def _deploy(self, release: Release, replicas: int) -> str:

@@ -11,6 +11,7 @@ from ray import serve
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from aviary.api.app import create_app
+from aviary.api.gate import as_known_error
 from aviary.api.observability.journal import Journal, JournalMiddleware
 from aviary.api.observability.observed import ObservedBackend
 from aviary.api.openai.errors import error_response
@@ -45,8 +46,9 @@ class Router:
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         app = create_app(self._backend, self._service)
+        app.add_middleware(_Guard, refusal=self._refusal)  # The last added is the first to run.
         app.add_middleware(JournalMiddleware, journal=self._journal)
-        app.add_middleware(_Entrance, refusal=self._refusal)
+        app.add_middleware(_BelowRoutePrefix)
         return app
 
     def __del__(self) -> None:
@@ -99,14 +101,23 @@ def _open_journal(log: RequestLog, service: ServiceConfig) -> Journal:
     return Journal(log.write, service.log_format, Tracer())
 
 
-class _Entrance:
+class _Guard:
     def __init__(self, app: ASGIApp, refusal: Callable[[], BadKey | None]) -> None:
         self._app, self._refusal = app, refusal
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "http" and (refusal := self._refusal()):
-            return await error_response(refusal)(scope, receive, send)
-        if prefix := scope.get("root_path"):  # Serve leaves the app's route prefix on the path.
+        refusal = self._refusal() if scope["type"] == "http" else None
+        await (error_response(as_known_error(refusal)) if refusal else self._app)(scope, receive, send)
+
+
+class _BelowRoutePrefix:
+    """Serve leaves the app's route prefix on the path, where the gate's rules would not expect it."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if prefix := scope.get("root_path"):
             path = scope["path"].removeprefix(prefix) or "/"
             scope = {**scope, "path": path, "root_path": "", "app_root_path": prefix}
-        return await self._app(scope, receive, send)
+        await self._app(scope, receive, send)

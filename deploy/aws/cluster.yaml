@@ -20,6 +20,7 @@ docker:
     - --no-healthcheck
     - --ulimit nofile=65536:65536
     - --volume aviary-weights:/weights
+    - --env AVIARY_AUTOSCALED=1
     - --env RAY_AUTH_MODE=token
     - --env RAY_AUTH_TOKEN_PATH=/home/aviary/cluster/ray-token
     - --env RAY_USAGE_STATS_ENABLED=0

@@ -83,6 +83,8 @@ spec:
             - name: dashboard
               containerPort: 8265
             env:
+            - name: AVIARY_AUTOSCALED
+              value: '1'
             - name: RAY_USAGE_STATS_ENABLED
               value: '0'
             - name: RAY_USAGE_STATS_REPORT_URL
@@ -158,6 +160,8 @@ spec:
           labels:
             app.kubernetes.io/instance: aviary
             app.kubernetes.io/part-of: aviary
+          annotations:
+            aviary/pods: 1 to 8
         spec:
           terminationGracePeriodSeconds: 630
           enableServiceLinks: false
@@ -182,6 +186,8 @@ spec:
             - name: serve
               containerPort: 8000
             env:
+            - name: AVIARY_AUTOSCALED
+              value: '1'
             - name: RAY_USAGE_STATS_ENABLED
               value: '0'
             - name: RAY_USAGE_STATS_REPORT_URL

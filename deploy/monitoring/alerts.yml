@@ -57,4 +57,4 @@ groups:
         expr: increase(aviary_rollovers_total{outcome="failed"}[15m]) > 0
         labels: {severity: warning}
         annotations:
-          summary: "A new version of {{ $labels.model_id }} could not start. The old one still serves."
+          summary: "A new version of {{ $labels.model_id }} could not start. Check that the old one serves."

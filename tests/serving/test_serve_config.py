@@ -136,6 +136,18 @@ def test_a_bad_edit_fails_the_app_and_the_old_version_serves_on(nodes, service, 
     assert workers(service, SMOL) == before
 
 
+def test_undoing_a_failed_edit_starts_routers_that_apply_it(nodes, service, config):
+    def router():
+        [replica] = nodes.applications()["aviary"]["deployments"]["router"]["replicas"]
+        return replica["replica_id"]
+
+    before = workers(service, SMOL), router()
+    nodes.rest("PUT", config)
+    assert nodes.outcome("aviary")["status"] == "RUNNING"
+    assert workers(service, SMOL) == before[0]
+    assert router() != before[1]
+
+
 def test_the_original_layout_of_an_app_a_model_and_a_router(nodes, service, config, tiny, folder):
     path = folder / "tiny.yaml"
     path.write_text(yaml.safe_dump(model_file(tiny, "birds/tiny")))

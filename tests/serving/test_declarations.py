@@ -1,0 +1,77 @@
+"""The order of events between a Serve app's routers and the coordinator."""
+
+import asyncio
+
+import pytest
+
+from aviary.config.schema import ModelConfig
+from aviary.errors import SetupError
+from aviary.serving.cluster import Capacity, NoRoom
+from aviary.serving.declarations import Declarations
+from aviary.serving.placement import Demand
+from aviary.serving.registry import Entry, Registry
+from aviary.serving.table import Owner, Release
+
+APP = Owner("app", "router")
+OWL = Release(config=ModelConfig(engine_config={"model_id": "owl"}), footprint=None)
+
+
+class Rollouts:
+    """The first version starts and later ones fail. A removal lasts until `drained` is set."""
+
+    def __init__(self):
+        self.registry, self.applied, self.drained = Registry(), 0, asyncio.Event()
+        self.declarations = Declarations(self.registry, self, lambda: None)
+
+    def refuse_if_closing(self):
+        pass
+
+    async def apply(self, release, force):
+        self.applied += 1
+        if self.registry.models:
+            raise SetupError("It cannot load.")
+        self.registry.models["owl"] = Entry(release, "owl-app", 0)
+        return "added"
+
+    async def remove(self, model):
+        del self.registry.models[model]
+        await self.drained.wait()
+
+    async def deploy(self, build):
+        self.declarations.enter(APP, build, has_keys=False)
+        await self.declarations.declare(APP, build, [OWL], has_keys=False)
+
+
+def test_a_failed_edit_is_carried_out_once():
+    async def scenario():
+        await rollouts.deploy("first")
+        for _ in range(3):
+            with pytest.raises(SetupError, match="cannot load"):
+                await rollouts.deploy("second")
+
+    rollouts = Rollouts()
+    asyncio.run(scenario())
+    assert rollouts.applied == 2
+
+
+def test_an_app_that_returns_while_its_models_drain_is_kept():
+    async def scenario():
+        await rollouts.deploy("first")
+        leaving = asyncio.create_task(rollouts.declarations.withdraw(APP))
+        await asyncio.sleep(0)
+        rollouts.declarations.enter(APP, "second", has_keys=False)
+        rollouts.drained.set()
+        await leaving
+        assert APP in rollouts.registry.declared
+        await rollouts.deploy("second")
+
+    rollouts = Rollouts()
+    asyncio.run(scenario())
+    assert list(rollouts.registry.models) == ["owl"]
+
+
+def test_a_cluster_that_can_grow_is_waited_for():
+    demands = [Demand(OWL.config, None, 1)]
+    assert Capacity([], [], can_grow=True).check(demands).startswith("waiting for the autoscaler")
+    with pytest.raises(NoRoom):
+        Capacity([], []).check(demands)
