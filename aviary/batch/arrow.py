@@ -39,7 +39,7 @@ def with_columns(table: pa.Table | None, rows: Sequence[Json], types: Types) -> 
 
 def _array(values: list[Any], kind: pa.DataType | None) -> pa.Array:
     if kind is None:
-        values = [value if value is None or isinstance(value, str) else json_line(value) for value in values]
+        values = [value if value is None else json_line(value) for value in values]
     return pa.array(values, pa.string() if kind is None else kind)
 
 
@@ -57,6 +57,8 @@ def infer_types(chunks: Callable[[], Iterable[Sequence[Json]]]) -> Types:
 
 
 def _widened(kind: pa.DataType, values: list[Any]) -> pa.DataType:
+    if len({type(value) is bool for value in values if value is not None}) > 1:
+        raise TypeError("Arrow would turn true into 1.0.")
     schemas = [pa.schema({"column": each}) for each in (kind, pa.array(values).type)]
     return pa.unify_schemas(schemas, promote_options="permissive").field(0).type
 

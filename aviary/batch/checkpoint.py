@@ -4,17 +4,20 @@
 output is written the parts go, and `job.json` notes how the job ended.
 """
 
+import hashlib
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from aviary.api.batches.journal import Journal
+from aviary.api.batches.store import StorageError
 from aviary.api.openai.wire import Json
 from aviary.batch.location import Location
 from aviary.config.schema import ModelConfig
 from aviary.errors import SetupError
 from aviary.weights.fetch import fetch, fetch_adapters
-from aviary.weights.snapshot import ADAPTER, MODEL, Layout, fingerprint
+from aviary.weights.snapshot import ADAPTER, MODEL, Layout, fingerprint, metadata_names
 
 VERSION = 1
 
@@ -36,7 +39,13 @@ def describe_model(config: ModelConfig) -> Json:
 
 def _identify(source: str, folder: Path, layout: Layout) -> str:
     """A downloaded checkpoint's folder is named after its revision."""
-    return fingerprint(folder, layout) if folder == Path(source).expanduser() else folder.name
+    if folder != Path(source).expanduser():
+        return folder.name
+    digest = hashlib.sha256(fingerprint(folder, layout).encode())
+    files = [path for pattern in ("*", "*/*") for path in folder.glob(pattern) if path.is_file()]
+    for name in metadata_names(sorted(str(path.relative_to(folder)) for path in files), layout):
+        digest.update(name.encode() + (folder / name).read_bytes())  # The tokenizer and the template.
+    return digest.hexdigest()[:16]
 
 
 class Checkpoint:
@@ -56,7 +65,8 @@ class Checkpoint:
     def finish(self, *, rows: int, failed_rows: int, size: int) -> None:
         ending = {"rows": rows, "failed_rows": failed_rows, "size": size}
         self._store.write(f"{self._folder}/job.json", json.dumps(self._job | {"ending": ending}).encode())
-        self._store.delete_folder(f"{self._folder}/parts")
+        with suppress(StorageError):  # The job is done all the same.
+            self._store.delete_folder(f"{self._folder}/parts")
 
     def _read(self) -> Any:
         try:

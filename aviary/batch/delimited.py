@@ -3,6 +3,7 @@
 import csv
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -23,18 +24,35 @@ class Header(NamedTuple):
     is_spaced: bool  # A space follows each delimiter.
 
 
+def _cells(line: Line, delimiter: str) -> list[str]:
+    with suppress(csv.Error):
+        row = next(csv.reader([line.text], delimiter=delimiter, skipinitialspace=True), [])
+        return [cell.strip() for cell in row]
+    return []
+
+
+def _width(line: Line, delimiter: str) -> int:
+    return sum(map(bool, _cells(line, delimiter)))
+
+
 def find_header(lines: Sequence[Line], wanted: Sequence[str]) -> Header | None:
-    for line in lines:
-        for delimiter in (_NO_DELIMITER, *_DELIMITERS):
-            try:
-                cells = next(csv.reader([line.text], delimiter=delimiter, skipinitialspace=True), [])
-            except csv.Error:
+    """A line with a wanted name is the header only if those above it are too narrow to be rows."""
+    lines = [line for line in lines if not line.is_blank and not line.text.startswith("sep=")]
+    names = set(map(fold, wanted))
+    is_single = bool(lines) and bool(names & set(map(fold, _cells(lines[0], _NO_DELIMITER))))
+    for at, line in enumerate(lines):
+        for delimiter in _DELIMITERS:
+            cells = _cells(line, delimiter)
+            if len(cells) < 2 or not names & set(map(fold, cells)):
                 continue
-            if {*map(fold, cells)} & {*map(fold, wanted)}:
-                return Header(
-                    line.number, [cell.strip() for cell in cells], delimiter, f"{delimiter} " in line.text
-                )
-    return None
+            if any(_width(above, delimiter) >= max(_width(line, delimiter), 2) for above in lines[:at]):
+                continue
+            below = [len(_cells(row, delimiter)) for row in lines[at + 1 : at + 2]]
+            if not is_single or (at == 1 and below == [len(cells)]):  # Then the first line was a title.
+                return Header(line.number, cells, delimiter, f"{delimiter} " in line.text)
+    return (
+        Header(lines[0].number, _cells(lines[0], _NO_DELIMITER), _NO_DELIMITER, False) if is_single else None
+    )
 
 
 def read_table(lines: Iterator[Line], wanted: Sequence[str]) -> Iterator[Entry]:

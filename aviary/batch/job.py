@@ -82,6 +82,7 @@ def run_job(job: Job, watcher: Watcher) -> Progress:
             total = count_rows(source, layout, config, watcher.note)
         settings = {
             "input": source.digest,
+            "input format": source.format,
             "--column": job.column,
             "--chat": job.chat,
             "--encoding": job.encoding,

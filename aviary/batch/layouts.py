@@ -21,7 +21,7 @@ from aviary.api.batches.rows import (
 from aviary.api.openai.wire import Json
 from aviary.config.schema import ModelConfig
 from aviary.errors import AviaryError, InvalidRequest
-from aviary.offline.parameters import as_conversation, check_adapter, is_conversation
+from aviary.offline.parameters import as_conversation, as_plain, check_adapter, is_conversation
 
 _SAMPLE_PROMPTS = {CHAT: {"messages": as_conversation("Hi")}, COMPLETIONS: {"prompt": "Hi"}}
 
@@ -106,7 +106,8 @@ class Table:
         return kinds | {"prompt_tokens": "count", "completion_tokens": "count", "error": "error"}
 
     def _prompt(self, values: Json) -> Any:
-        given = [name for name in self.columns if not _is_empty(values.get(name))]
+        values = {name: as_plain(values.get(name)) for name in self.columns}
+        given = [name for name in self.columns if not _is_empty(values[name])]
         if not given:
             raise InvalidRequest(f"The row has no {' or '.join(self.columns)}.", param=self.columns[0])
         if len(given) > 1:

@@ -13,7 +13,7 @@ class Location:
         self._path = None if given.startswith("s3://") else Path(given).expanduser()
         if self._path and "://" in given:
             raise InvalidRequest(f"{given}: only paths and s3:// URIs can be used.")
-        self.absolute = str(self._path.resolve()) if self._path else given
+        self.absolute = str(self._path.resolve()) if self._path else _tidy(given)
         self.name = (str(self._path) if self._path else given).rpartition("/")[2]
         folder, _, self.stored_as = self.absolute.rpartition("/")
         if not self.name or folder == "s3:/" or (self._path and self._path.is_dir()):
@@ -28,3 +28,9 @@ class Location:
         if file is None:
             raise InvalidRequest("No such object.")
         return file
+
+
+def _tidy(uri: str) -> str:
+    """As the store reads it: with no slashes around the key's folder."""
+    folder, slash, name = uri.removeprefix("s3://").rpartition("/")
+    return f"s3://{folder.strip('/')}{slash}{name}"

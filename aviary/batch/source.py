@@ -20,7 +20,7 @@ from pyarrow import parquet
 from aviary.api.batches.lines import Line, read_lines
 from aviary.api.batches.rows import Entry, read_entries
 from aviary.batch.columns import find_columns
-from aviary.batch.delimited import find_header, read_table
+from aviary.batch.delimited import Header, find_header, read_table
 from aviary.batch.location import Location
 from aviary.errors import InvalidRequest
 
@@ -93,8 +93,7 @@ class Source:
         opening, first = top[0].text.strip(), next(read_entries(top, allow_nan=True))
         is_object = isinstance(first.value, dict) and not first.error
         if suffix not in (".json", ".jsonl", ".ndjson") and not is_object and opening not in ("[", "{"):
-            header = find_header(top[:1], self._wanted)
-            return "csv" if header and len(header.names) > 1 else "text"  # Excel's tabbed text is a .txt.
+            return "csv" if _is_table(find_header(top[:1], self._wanted)) else "text"
         if is_object or not opening.startswith(("[", "{")) or (len(top) > 1 and not first.error):
             return "jsonl"
         if suffix == ".json" or opening in ("[", "{"):
@@ -147,6 +146,13 @@ class Source:
             except (RecursionError, ValueError):
                 raise InvalidRequest(f"line {number} is nested too deeply, or has a huge number.") from None
             yield from read_entries([Line(number, text[counted:at], MAX_ROW_LENGTH)], allow_nan=True)
+
+
+def _is_table(header: Header | None) -> bool:
+    """Excel saves a tabbed table as .txt. A sentence with commas is no header."""
+    if not header or len(header.names) < 2:
+        return False
+    return header.delimiter == "\t" or not (header.is_spaced or any(" " in name for name in header.names))
 
 
 def _skip(text: str, at: int) -> int:

@@ -205,6 +205,17 @@ def test_cancelling_keeps_the_finished_rows_and_a_batch_sends_only_a_few_ahead(c
     assert client.batches.cancel(batch.id).status == "cancelled"
 
 
+def test_batches_of_one_model_do_not_hold_up_those_of_another(client, backend):
+    backend.reset(allowance=0)
+    made = [
+        submit(client, jsonl([request(1, prompt="Hi", model=model)])) for model in [*["tiny"] * 5, "other"]
+    ]
+    eventually(lambda: client.batches.retrieve(made[5].id).status == "in_progress")
+    assert client.batches.retrieve(made[4].id).status == "validating"
+    client.batches.cancel(made[4].id)
+    wait_for(client, made[4], "cancelled")
+
+
 def test_batches_and_files_expire(client, backend, monkeypatch):
     backend.reset(allowance=2)
     lifetime = {"anchor": "created_at", "seconds": 3600}

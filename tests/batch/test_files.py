@@ -3,16 +3,19 @@
 import datetime
 import gzip
 import json
+import shutil
 from decimal import Decimal
 from types import SimpleNamespace
 
+import numpy as np
 import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
 from aviary.api.batches.journal import Finished, Usage
 from aviary.api.batches.rows import finish
-from aviary.batch.checkpoint import Checkpoint
+from aviary.api.batches.s3_store import S3Store
+from aviary.batch.checkpoint import Checkpoint, describe_model
 from aviary.batch.columns import DEFAULT_COLUMNS
 from aviary.batch.location import Location
 from aviary.batch.output import write_output
@@ -71,6 +74,7 @@ def test_a_file_reads_the_same_however_it_was_saved(read, name, text, save):
         ("a.CSV", "sep=,\nMy prompts,\n,\n" + CSV),
         ("a.csv", CSV.replace("id,", "id, ").replace(',"', ', "')),
         ("a.txt", CSV.replace("id,", "id\t").replace(',"', '\t"').encode("utf-16")),
+        ("a.csv", "Messages\n" + CSV.replace("two\nlines", "two\r\nlines")),
         ("a.csv.gz", gzip.compress(CSV.encode())),
         ("a.json", JSONL),
         ("a.txt", JSONL),
@@ -137,6 +141,8 @@ def test_a_bad_row_spoils_only_itself(read):
     ("name", "content", "words"),
     [
         ("a.csv", "id;text\n1;Hi", "no column 'prompt' or 'messages'. The columns are: 'id', 'text'"),
+        ("a.csv", "id,text,kind\n1,Hi,answer\n2,Yo,prompt\n3,Hey,answer", "no column"),
+        ("a.csv", "text\nHi\nprompt\nHey", "no column"),
         ("a.jsonl", '{"text": "Hi"}', "The columns are: 'text'"),
         ("a.csv", CSV.encode("cp1252"), "line 2 is not valid UTF-8.*--encoding"),
         ("a.csv", "prompt,id,id\nHi,1,2", "two columns are named 'id'"),
@@ -149,7 +155,7 @@ def test_a_bad_row_spoils_only_itself(read):
         ("a.jsonl", "\n", "no row that can be run"),
         ("a.jsonl", jsonl([{"prompt": "Hi", "messages": user("Hi")}]), "Line 1: .*both.*--column"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_a_file_that_cannot_run_is_refused_with_the_cause(read, name, content, words):
     with pytest.raises(AviaryError, match=words):
@@ -215,3 +221,41 @@ def test_a_checkpoint_resumes_only_its_own_job(tmp_path):
     (tmp_path / ".out.jsonl.resume/job.json").write_text('{"version": 2}')
     with pytest.raises(AviaryError, match="another version"):
         saved({"seed": 2})
+
+
+def test_a_sentence_with_the_word_prompt_is_no_header(read):
+    lines = ["Use these in a sentence: quick, prompt, late", "Hi"]
+    assert [value["prompt"] for value in read("a.txt", "\n".join(lines)).values] == lines
+    assert [value["prompt"] for value in read("a.csv", "\n".join(["prompt", *lines])).values] == lines
+
+
+def test_token_ids_may_be_an_array(read):
+    assert read("a.txt", "Hi").layout.row(0, None, {"prompt": np.array([1, 2])}).body["prompt"] == [1, 2]
+
+
+def test_mixed_columns_stay_apart_and_a_private_output_stays_private(read, tmp_path):
+    (path := tmp_path / "b.parquet").touch(0o600)
+    rows = [{"prompt": "Hi", "a": 1.5, "b": "1"}, {"prompt": "Hi", "a": True, "b": 1}]
+    table = parquet.read_table(write(read("a.jsonl", jsonl(rows)), path))
+    assert (table["a"].to_pylist(), table["b"].to_pylist()) == (["1.5", "true"], ['"1"', "1"])
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_changed_template_is_another_model(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "tiny")
+    config = ModelConfig(engine_config={"model_id": "tiny", "hf_model_id": str(folder)})
+    before = describe_model(config)
+    (folder / "chat_template.jinja").write_text("{{ messages }}")
+    assert describe_model(config) != before
+
+
+def test_spellings_of_one_s3_object_are_equal():
+    assert Location("s3://b//x.jsonl").absolute == Location("s3://b/x.jsonl").absolute
+
+
+def test_a_delete_that_s3_refuses_is_an_error(monkeypatch):
+    store = S3Store("s3://b")
+    store._client = SimpleNamespace(delete_objects=lambda **_: {"Errors": [{"Code": "AccessDenied"}]})
+    monkeypatch.setattr(store, "_keys", lambda _: ["parts/1"])
+    with pytest.raises(AviaryError, match="AccessDenied"):
+        store.delete_folder("parts")

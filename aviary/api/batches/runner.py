@@ -21,9 +21,11 @@ from aviary.config.service import ServiceConfig
 logger = logging.getLogger(__name__)
 
 POLL_S = 3
-MOST_AT_ONCE = 4  # For each key, on each router.
+MOST_AT_ONCE = 4  # On each router: for each key and model, and of those that only have to be wound up.
 
 _SWEEP_S = 600
+
+_Lane = tuple[str, str] | None
 
 
 class Runner:
@@ -32,6 +34,7 @@ class Runner:
         self._name = secrets.token_hex(8)
         self._keys = {owner_of(key): key for key in service.keys or [None]}
         self._running: dict[tuple[str, str], asyncio.Task[None]] = {}
+        self._lanes: Counter[_Lane] = Counter()
         self._woken = asyncio.Event()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._complaint = ""
@@ -57,8 +60,12 @@ class Runner:
             self._woken.clear()
             try:
                 models = set(self._backend.models())
-                for batch in await asyncio.to_thread(self._find_free, set(self._running), models):
-                    self._running[batch.owner, batch.id] = asyncio.create_task(self._run(batch))
+                free = await asyncio.to_thread(
+                    self._find_free, set(self._running), self._lanes.copy(), models
+                )
+                for batch, lane in free:
+                    self._lanes[lane] += 1
+                    self._running[batch.owner, batch.id] = asyncio.create_task(self._run(batch, lane))
                 if time.time() - swept > _SWEEP_S:
                     await asyncio.to_thread(self._state.delete_expired_files)
                     swept = time.time()
@@ -67,9 +74,11 @@ class Runner:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._woken.wait(), POLL_S)
 
-    def _find_free(self, running: set[tuple[str, str]], models: set[str]) -> list[Batch]:
+    def _find_free(
+        self, running: set[tuple[str, str]], lanes: Counter[_Lane], models: set[str]
+    ) -> list[tuple[Batch, _Lane]]:
         """A batch waits for its key and its model: they may come back, or be another service's."""
-        found, counts = [], Counter(owner for owner, _ in running)
+        found = []
         for owner, name in self._state.queue():
             if (owner, name) in running or owner not in self._keys:
                 continue
@@ -77,13 +86,13 @@ class Runner:
                 continue
             with suppress(NotFound):  # It is still being created.
                 batch = self._state.batch(owner, name)
-                is_due = counts[owner] < MOST_AT_ONCE and batch.shown["model"] in models
-                if is_due or batch.is_over or batch.must_stop:
-                    counts[owner] += 1
-                    found.append(batch)
+                lane = None if batch.is_over or batch.must_stop else (owner, batch.shown["model"])
+                if lanes[lane] < MOST_AT_ONCE and (lane is None or lane[1] in models):
+                    lanes[lane] += 1
+                    found.append((batch, lane))
         return found
 
-    async def _run(self, batch: Batch) -> None:
+    async def _run(self, batch: Batch, lane: _Lane) -> None:
         key = self._keys[batch.owner]
         try:
             await Execution(batch, self._name, self._state, self._backend, self._service, key).run()
@@ -92,6 +101,7 @@ class Runner:
             self._complain(error)
         finally:
             del self._running[batch.owner, batch.id]
+            self._lanes[lane] -= 1
 
     def _complain(self, error: Exception) -> None:
         if self._complaint != repr(error):

@@ -83,4 +83,6 @@ class S3Store(Store):
             objects = [{"Key": key} for key in self._keys(prefix)]
             for start in range(0, len(objects), _MOST_DELETED):
                 some = objects[start : start + _MOST_DELETED]
-                self._client.delete_objects(Bucket=self._bucket, Delete={"Objects": some})
+                answer = self._client.delete_objects(Bucket=self._bucket, Delete={"Objects": some})
+                if errors := answer.get("Errors"):  # They come with the status 200.
+                    raise ClientError({"Error": errors[0]}, "DeleteObjects")

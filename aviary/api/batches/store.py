@@ -83,6 +83,8 @@ class FolderStore(Store):
             partial = path.with_name(f".{secrets.token_hex(8)}.partial")
             try:
                 with partial.open("wb") as file:
+                    with suppress(OSError):  # A file that is replaced stays as private as it was.
+                        shutil.copymode(path, partial)
                     shutil.copyfileobj(content, file)
                     file.flush()
                     os.fsync(file.fileno())
