@@ -57,6 +57,8 @@ def job(length, outputs):
 def time_transformers(model):
     """Return the seconds of each decoding step, and of the prefill."""
 
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It makes a new plan for each length, at every step.
+
     def generate(sequences, length, outputs):
         tokens = torch.tensor([prompt(length) for _ in range(sequences)], device="cuda")
         options = {"max_new_tokens": outputs, "do_sample": True, "top_k": 0, "eos_token_id": None} | SAMPLING

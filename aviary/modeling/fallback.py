@@ -84,6 +84,8 @@ class FallbackModel:
         if missing := sorted(report["missing_keys"]):
             raise SetupError(f"{folder}: the weights have no tensor {missing[0]}.")
         self._model: Any = model.to(device).requires_grad_(False)
+        if device != "cpu":
+            torch.backends.cuda.enable_cudnn_sdp(False)  # It makes a new plan for each length, at every step.
         self._arguments = inspect.signature(model.forward).parameters
         self._state_name = next((name for name in _STATE_NAMES if name in self._arguments), None)
         settings = model.generation_config

@@ -20,7 +20,7 @@ def test_every_kernel_compiles_and_fits_shared_memory(capability, tmp_path, pyte
     sources = "".join(
         path.read_text() for path in (pytestconfig.rootpath / "aviary/kernels/gpu").glob("*.py")
     )
-    assert len(shared) == len(set(re.findall(r"^\s+(_\w+)\[", sources, re.MULTILINE))) == 10
+    assert len(shared) == len(set(re.findall(r"^\s+(_\w+)\[", sources, re.MULTILINE))) == 12
     assert max(shared.values()) <= _SHARED_BYTES[capability], shared
 
 
@@ -74,7 +74,7 @@ def compile_all(capability):
             program.mixture(x, [(plain, plain)] * 2, x, activation="silu", routing=Routing(scores, 1, True))
         program.attention(qkv, kernels.new_cache(4, heads), heads, style, out)
         program.compile()
-        for rows in (1, 64, 256):
+        for rows in (1, 64, 128, 256):
             program.run(make_batch([Chunk([0], 0, [0], 0)] * rows))
     kernels.sample(torch.ones(1, 32000), [Draw(0, 1, 0, 1, 0, 1, 0)])
     return shared

@@ -78,7 +78,7 @@ def test_linear(dtype, kind, finish):
     compare(
         dtype,
         record,
-        [[Chunk([0] * count, 0, range(count), count)] for count in (70 * SCALE, 3, 40)],
+        [[Chunk([0] * count, 0, range(count), count)] for count in (200 * SCALE, 3, 40, 70)],
         slack=2,
     )
 

@@ -165,6 +165,6 @@ def test_generated_requests_never_get_a_5xx(api):
                 statuses.append(case.call(base_url=str(api.http.base_url)).status_code)
                 assert statuses[-1] < 500
 
-            if mode.is_positive or operation.method.lower() == "post":
+            if mode.is_positive or operation.body:  # Without a body, there is nothing to get wrong.
                 send()
     assert statuses.count(200) > 10

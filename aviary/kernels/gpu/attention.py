@@ -15,7 +15,7 @@ _MOST_ROW_PROGRAMS = 256  # Each takes several items if there are more.
 def shape_work(heads: Heads, itemsize: int, processors: int) -> Shape:
     group = heads.query // heads.kv
     height = max(128 if heads.dim * itemsize <= 256 else 32, triton.next_power_of_2(group))
-    return Shape(tile_tokens=height // group, pieces=max(4 * processors // heads.kv, 1))
+    return Shape(tile_tokens=height // group, pieces=max(3 * processors // heads.kv, 1))
 
 
 @triton.jit
@@ -149,16 +149,26 @@ def attend(
         _attend[heads.kv, rows // tile_tokens + 4](
             *(*common, batch["tiles"], batch["tile_count"], out, None, None, *settings, height, width, keys),
             num_warps=8 if height >= 128 else 4,
-            num_stages=3,
+            num_stages=5 if height >= 128 else 3,
         )
     partials = [
         qkv.new_empty((2 * pieces, heads.query, size), dtype=torch.float32) for size in (heads.dim, 1)
     ]
     height = max(triton.next_power_of_2(group), 16)
     _attend[heads.kv, min(rows * MOST_SPLITS, min(rows, _MOST_ROW_PROGRAMS) + pieces)](
-        *(*common, batch["pieces"], batch["piece_count"], out, *partials, *settings, height, width, keys),
-        num_warps=4,
-        num_stages=3,
+        *(
+            *common,
+            batch["pieces"],
+            batch["piece_count"],
+            out,
+            *partials,
+            *settings,
+            height,
+            width,
+            min(keys, 32),
+        ),
+        num_warps=2 if height * width <= 2048 else 4,
+        num_stages=5,
     )
     _merge[heads.query, min(rows, pieces)](
         *partials, batch["merges"], batch["merge_count"], out, heads.dim, MOST_SPLITS, width

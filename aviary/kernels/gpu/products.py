@@ -13,6 +13,7 @@ from aviary.kernels.gpu.rowwise import finish
 from aviary.kernels.interface import Activation
 
 _MOST_SPLITS = 8
+_MOST_QUANTIZED_ROWS = 192  # For more, it is quicker to restore the whole matrix for cuBLAS.
 
 
 class Branches(NamedTuple):
@@ -133,6 +134,48 @@ def _multiply(
         tl.store(to, sums, real[:, None] & live[None, :])
 
 
+@triton.jit
+def _restore_all(
+    data: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    inputs: tl.tensor,
+    outputs: tl.tensor,
+    data_stride: tl.tensor,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    tile, columns = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    real, to = columns < outputs, out + columns[:, None].to(tl.int64) * inputs
+    if BITS == 4:
+        half = tl.arange(0, DEPTH // 2)[None, :]
+        codes = tl.load(data + (tile * outputs + columns[:, None]) * (DEPTH // 2) + half, real[:, None], 0)
+        for nibble in tl.static_range(2):
+            start = tile * DEPTH + nibble * (DEPTH // 2)
+            words = tl.load(scales + start // GROUP * outputs + columns, real, 0)
+            weights = _restore((codes >> 4 * nibble) & 15, words, out.dtype.element_ty)
+            tl.store(to + start + half, weights, real[:, None] & (start + half < inputs))
+    else:
+        at = tile * DEPTH + tl.arange(0, DEPTH)[None, :]
+        held = real[:, None] & (at < inputs)
+        codes = tl.load(data + columns[:, None].to(tl.int64) * data_stride + at, held, 0)
+        tl.store(to + at, codes.to(tl.float32) * tl.load(scales + columns, real, 0)[:, None], held)
+
+
+def _restored(matrix: Matrix, x: torch.Tensor) -> Matrix:
+    out, depth = (
+        x.new_empty((matrix.outputs, x.shape[1])),
+        2 * matrix.data.shape[2] if matrix.bits == 4 else 128,
+    )
+    _restore_all[triton.cdiv(x.shape[1], depth), triton.cdiv(matrix.outputs, 64)](
+        *(matrix.data, matrix.scales, out, x.shape[1], matrix.outputs, matrix.data.stride(0)),
+        *(matrix.bits, matrix.group, 64, depth),
+    )
+    return matrix._replace(data=out, scales=None, bits=16)
+
+
 class _Tiling(NamedTuple):
     rows: int
     columns: int
@@ -143,12 +186,12 @@ class _Tiling(NamedTuple):
 
 
 def _tiling(matrix: Matrix, rows: int, itemsize: int) -> _Tiling:
-    """Each fits the 99 KB of shared memory that the smaller Ampere and Ada GPUs have."""
+    """Tuned on an H200, within the 99 KB of shared memory that the smaller Ampere and Ada GPUs have."""
     if rows > 64 and itemsize == 2:
         tiling = _Tiling(128, 128, 64, 8, 3, 1)
     else:
-        height = min(max(triton.next_power_of_2(rows), 16), 64)
-        tiling = _Tiling(height, 64, 256 // itemsize, 4, 3 if height == 64 else 4, 4)
+        height, columns = min(max(triton.next_power_of_2(rows), 16), 64), 128 if matrix.bits == 4 else 64
+        tiling = _Tiling(height, columns, 256 // itemsize, 4, 3, 4 if matrix.bits == 16 else 2)
     if matrix.bits == 4:
         depth = 2 * matrix.data.shape[2]
         return tiling._replace(
@@ -170,7 +213,10 @@ def multiply(
 ) -> None:
     matrix, offsets = weight if isinstance(weight, Branches) else (weight, None)
     bias, rows, is_bare = matrix.bias, len(out), extra is None and not activation
-    if matrix.bits == 16 and members is None and out.dtype == x.dtype:
+    suits_cublas = members is None and out.dtype == x.dtype
+    if suits_cublas and matrix.bits < 16 and rows > _MOST_QUANTIZED_ROWS:
+        matrix = _restored(matrix, x)
+    if suits_cublas and matrix.bits == 16:
         if is_bare and bias is None:
             out.addmm_(x, matrix.data.T, beta=int(add))
             return

@@ -50,7 +50,7 @@ def plan_attention(batch: Batch, shape: Shape) -> tuple[Ints, Ints, Ints]:
     rows, owners = rows[order], owners[order]
     lengths = batch.positions[rows] + 1
     span = max(-(-int(lengths.sum()) // shape.pieces), _LEAST_PIECE_TOKENS)
-    splits = np.minimum(-(-lengths // span), MOST_SPLITS)
+    splits = np.clip(lengths // span, 1, MOST_SPLITS)
     parents, numbers = _spread(splits)
     pieces = np.array(
         [rows[parents], np.ones_like(parents), owners[parents] * stride, numbers, splits[parents]]
