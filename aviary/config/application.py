@@ -8,7 +8,7 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import BeforeValidator
 
 from aviary.config.document import document_of
-from aviary.config.loader import models_from
+from aviary.config.loader import load_models
 from aviary.config.schema import ModelConfig, Name
 from aviary.config.service import ServiceConfig, ServiceOptions, anchor_state, load_keys, read_telemetry
 from aviary.config.validate import validate
@@ -62,16 +62,16 @@ def read_arguments(args: Mapping[str, Any], model_keys: tuple[str, ...]) -> Appl
         "state": _state(arguments.state)
     }
     service = ServiceConfig(**options, keys=load_keys(None), telemetry=read_telemetry())
-    models = models_from(config for group in groups for config in group)
+    models = load_models(config for group in groups for config in group)
     return Application(models, service, _key_file(arguments.api_keys))
 
 
 def _read_models(key: str, value: Any) -> list[ModelConfig]:
     if not isinstance(value, Mapping) or value.keys() & _SECTIONS_OF_A_MODEL:
-        return models_from(value if isinstance(value, list | tuple) else [value])
+        return load_models(value if isinstance(value, list | tuple) else [value])
     if not all(isinstance(item, str | Path) for item in value.values()):
-        return models_from([value])  # An inline model with a mistake, which the loader words.
-    configs = models_from(value.values())  # Aviary 0.2 maps each id to its file.
+        return load_models([value])  # An inline model with a mistake, which the loader words.
+    configs = load_models(value.values())  # Aviary 0.2 maps each id to its file.
     for name, config in zip(value, configs, strict=False):
         if len(configs) == len(value) and config.model_id not in (name, str(name).replace("--", "/")):
             raise SetupError(f"args: {key}: {name!r} names a file whose model_id is {config.model_id!r}")

@@ -33,13 +33,8 @@ class Loaded(NamedTuple):
     changes: tuple[Change, ...] = ()
 
 
-def load_models(arguments: Iterable[str]) -> list[ModelConfig]:
-    """Read YAML files, folders of them, Hub ids and model folders. Disabled models are left out."""
-    return models_from(arguments)
-
-
-def models_from(items: Iterable[ModelSource]) -> list[ModelConfig]:
-    """Like `load_models`; an item may also be a model file's text, its mapping, or a finished config."""
+def load_models(items: Iterable[ModelSource]) -> list[ModelConfig]:
+    """Read what `--model` takes, a model file's text, its mapping or a config. Disabled ones are left out."""
     models = read_models(items)
     for model in models:
         if model.dialect:

@@ -4,19 +4,19 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from aviary.config.loader import ModelSource, models_from
+from aviary.config.loader import ModelSource, load_models
 from aviary.config.schema import ModelConfig
 from aviary.errors import SetupError
 
 
 def one_model(source: ModelSource, changes: Mapping[str, Any] | None = None) -> ModelConfig:
     """`changes` has the model file's layout, and is laid over it. A None in it changes nothing."""
-    config, *others = models_from([source])
+    config, *others = load_models([source])
     if others:
         raise SetupError(f"{source}: this holds {len(others) + 1} models. Name the file of one.")
     given = config.model_dump(mode="json", exclude_unset=True)
     changed = _overlay(given, changes or {})
-    return config if changed == given else models_from([changed])[0]
+    return config if changed == given else load_models([changed])[0]
 
 
 def _overlay(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

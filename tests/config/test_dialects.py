@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from typer.testing import CliRunner
 
 from aviary.cli.main import app
-from aviary.config.loader import models_from, read_models
+from aviary.config.loader import load_models, read_models
 from aviary.engine.chat import apply_prompt_format
 from aviary.errors import SetupError
 from tests.support.families import edit_config
@@ -82,7 +82,7 @@ deployment_config:
 
 
 def load(text):
-    [config] = models_from([text])
+    [config] = load_models([text])
     return config
 
 
@@ -296,7 +296,7 @@ def test_inline_models_are_read_like_files_and_left_as_they_were(tmp_path):
     assert all(load(item) == from_file for item in (RAYLLM, mapping, json.dumps(mapping), from_file, again))
     assert mapping == yaml.safe_load(RAYLLM)
     with pytest.raises(SetupError, match="inline model 2: must be a path"):
-        models_from([RAYLLM, 7])
+        load_models([RAYLLM, 7])
 
 
 def check(path, *flags):

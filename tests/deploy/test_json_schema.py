@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from aviary.cli.main import app
 from aviary.config.catalog import catalog_files
-from aviary.config.loader import models_from
+from aviary.config.loader import load_models
 from aviary.errors import SetupError
 from tests.support.manifests import ROOT
 
@@ -44,7 +44,7 @@ def test_it_agrees_with_the_loader(engine, rest, is_valid):
     file = yaml.safe_load(f"engine_config: {{model_id: a, {engine}}}\n{rest}")
     assert Draft202012Validator(SCHEMA).is_valid(file) == is_valid
     if is_valid:
-        models_from([file])
+        load_models([file])
     else:
         with pytest.raises(SetupError):
-            models_from([file])
+            load_models([file])

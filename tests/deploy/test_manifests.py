@@ -8,7 +8,7 @@ from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscali
 from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.serve.schema import ServeDeploySchema
 
-from aviary.config.loader import models_from
+from aviary.config.loader import load_models
 from aviary.engine.footprint import estimate_footprint
 from aviary.serving.placement import Demand, find_shortfall
 from tests.support.manifests import ROOT, documents, find_all, print_manifest, ray_service
@@ -30,7 +30,7 @@ def replicas(least, most):
 
 def served(service):
     config = ServeDeploySchema.model_validate(yaml.safe_load(service["serveConfigV2"]))
-    return models_from(config.applications[0].args["models"])
+    return load_models(config.applications[0].args["models"])
 
 
 def nodes(service, count):
@@ -107,7 +107,7 @@ def test_older_files_keep_their_meaning(folder):
     if not (paths := sorted((ROOT.parent / "shared/data" / folder).glob("meta-llama*.yaml"))):
         pytest.skip(f"needs ../shared/data/{folder}")
     service = ray_service(print_manifest(*paths).stdout)
-    for original, config in zip(models_from(paths), served(service), strict=True):
+    for original, config in zip(load_models(paths), served(service), strict=True):
         assert config.model_copy(update={"scaling_config": original.scaling_config}) == original
         assert find_shortfall([Demand(config, None, 1)], nodes(service, "max_workers")) is None
 

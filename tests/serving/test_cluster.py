@@ -12,7 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.engines import job, make_engine, model_file, run
+from tests.support import engines
+from tests.support.engines import job, make_engine, run
 from tests.support.nodes import Nodes
 from tests.support.service import Service, eventually, with_faults
 from tests.support.streams import SteadyLoad, stream
@@ -26,6 +27,11 @@ options = {"num_cpus": 0, "resources": {"head": 1}}
 hello = serve.deployment(name="hello", ray_actor_options=options)(lambda _: "hello")
 serve.run(hello.bind(), name="neighbour", route_prefix="/neighbour")
 """
+
+
+def model_file(*names, scaling=None, **settings):
+    """The nodes' GPUs are only declared, so no model may take one unasked."""
+    return engines.model_file(*names, scaling={"num_gpus_per_worker": 0} | (scaling or {}), **settings)
 
 
 @pytest.fixture(scope="module")

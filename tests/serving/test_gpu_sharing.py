@@ -1,5 +1,10 @@
+import pytest
+
 from aviary.config.schema import ModelConfig
+from aviary.serving import preflight
+from aviary.serving.cluster import Capacity
 from aviary.serving.gpu_sharing import assign_gpus
+from tests.support.engines import model_file
 
 
 def model(name, replicas=1, **scaling):
@@ -28,3 +33,13 @@ def test_lone_workers_share_when_there_are_too_few():
 def test_a_rollover_stays_on_its_device_and_a_newcomer_takes_nobodys():
     running = [model("a").on_gpus(0.5), model("b").on_gpus(0.5)]
     assert shares(1, model("a"), model("c"), running=running) == [0.5, 0]
+
+
+@pytest.mark.parametrize("has_cuda", [True, False])
+def test_the_checks_place_a_model_and_say_why_it_gets_no_gpu(tiny, monkeypatch, has_cuda):
+    monkeypatch.setattr(preflight, "torch_has_cuda", lambda: has_cuda)
+    config, node = ModelConfig.model_validate(model_file(tiny)), {"CPU": 2, "GPU": 1, "memory": 1e10}
+    checked = preflight.check_models([config], Capacity([node], []))
+    [release], notes = checked.releases, checked.notes
+    assert release.config.scaling_config.num_gpus_per_worker == has_cuda
+    assert notes == ([] if has_cuda else ["tiny runs on CPUs, because this build of torch has no CUDA."])
