@@ -90,7 +90,7 @@ struct IntegerLinear {
             Shorts decoded[kRunPairs * kPanelVectors];
             for_each_tile(begin, end, weight.panel(panel), weight.pairs, Matrix::kPairBytes, [&]<int Height, int Vectors>(const Tile& tile) {
                 const int8_t* packed = weight.panel(panel) + tile.first_pair * Matrix::kPairBytes;
-                const auto with = [&](auto reader) { multiply<Height, Vectors>(tile, inputs + tile.row * stride, stride, panel, reader); };
+                const auto with = [&](auto reader) { multiply<Height, Vectors>(tile, inputs + tile.row * stride, stride, reader); };
                 if constexpr (std::is_same_v<Matrix, Int8Matrix>) {
                     with(Int8Matrix::Reader{packed + tile.vector * 2 * kLanes});
                 } else if (Vectors == kPanelVectors && end - begin == Height) {
@@ -99,6 +99,11 @@ struct IntegerLinear {
                     if (tile.row == begin && tile.vector == 0) decode(packed, tile.end_pair - tile.first_pair, decoded);
                     with(ShortsReader{decoded + tile.vector});
                 }
+                if (tile.end_pair < weight.pairs) return;
+                product.write(tile, Height, Vectors, panel, [&](int row, int column, Floats sum) {
+                    const float unit = load<float>(inputs + row * stride + weight.pairs);
+                    return __builtin_convertvector((Ints)sum, Floats) * (load(weight.scales + column) * unit);
+                });
             });
         });
     }
@@ -131,7 +136,7 @@ private:
     }
 
     template <int Height, int Vectors, class Reader>
-    [[gnu::noinline]] void multiply(const Tile& tile, const uint32_t* inputs, size_t stride, int panel, Reader reader) const {
+    [[gnu::noinline]] void multiply(const Tile& tile, const uint32_t* inputs, size_t stride, Reader reader) const {
         constexpr int kLines = divide_up(Matrix::kPairBytes * Vectors / kPanelVectors, kCacheLine);
         Ints sums[Height][Vectors];
         tile.resume(sums);
@@ -150,16 +155,7 @@ private:
                 }
             }
         }
-        if (tile.end_pair < weight.pairs) return tile.carry(sums);
-        AVIARY_UNROLL for (int r = 0; r < Height; ++r) {
-            const auto scaled = [&](Ints sum, int column) {
-                return __builtin_convertvector(sum, Floats) * (load(weight.scales + column) * load<float>(in + r * stride));
-            };
-            AVIARY_UNROLL for (int v = 0; v < Vectors; v += 2) {
-                const int column = panel * kPanelColumns + (tile.vector + v) * kLanes;
-                product.write(tile.row + r, column, scaled(sums[r][v], column), scaled(sums[r][v + 1], column + kLanes));
-            }
-        }
+        tile.carry(sums);
     }
 };
 

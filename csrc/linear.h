@@ -41,8 +41,10 @@ struct Linear {
             inputs = prepared;
         }
         for_each_panel(step, weight.panels, stride * sizeof(Input), [&](int panel, int begin, int end) {
-            for_each_tile(begin, end, weight.panel(panel), weight.pairs, kPanelColumns * 4,
-                          [&]<int Height, int Vectors>(const Tile& tile) { multiply<Height, Vectors>(tile, inputs, stride, panel); });
+            for_each_tile(begin, end, weight.panel(panel), weight.pairs, kPanelColumns * 4, [&]<int Height, int Vectors>(const Tile& tile) {
+                multiply<Height, Vectors>(tile, inputs, stride, panel);
+                if (tile.end_pair == weight.pairs) product.write(tile, Height, Vectors, panel, [](int, int, Floats sum) { return sum; });
+            });
         });
     }
 
@@ -66,11 +68,7 @@ private:
             AVIARY_UNROLL for (int line = 0; line < kLines; ++line) __builtin_prefetch(ahead + line * kCacheLine, 0, 2);
             accumulate(sums, in, stride, weights);
         }
-        if (tile.end_pair < weight.pairs) return tile.carry(sums);
-        const int column = panel * kPanelColumns + tile.vector * kLanes;
-        AVIARY_UNROLL for (int r = 0; r < Height; ++r) {
-            AVIARY_UNROLL for (int v = 0; v < Vectors; v += 2) product.write(tile.row + r, column + v * kLanes, sums[r][v], sums[r][v + 1]);
-        }
+        tile.carry(sums);
     }
 
     template <int Height, int Vectors>
@@ -89,11 +87,11 @@ private:
             Floats column[Vectors];
             AVIARY_UNROLL for (int v = 0; v < Vectors; ++v) {
                 const auto pairs = load<Pairs>(weights + v * kLanes);
-                column[v] = half ? second_of(pairs) : first_of(pairs);
+                column[v] = half ? second_in_place(pairs) : first_of(pairs);
             }
             AVIARY_UNROLL for (int r = 0; r < Height; ++r) {
                 const Floats value = splat(in[r * stride + half]);
-                AVIARY_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = mul_add(column[v], value, sums[r][v]);
+                AVIARY_UNROLL for (int v = 0; v < Vectors; ++v) mul_add_in_place(column[v], value, sums[r][v]);
             }
         }
     }

@@ -18,7 +18,7 @@ enum class Finish { store, add, gate };
 // One pass over some rows, some of a panel's vectors and some of its input pairs.
 struct Tile {
     int row, vector, first_pair, end_pair;
-    Floats* carried;       // The sums between one run of pairs and the next, [row][panel vector].
+    Floats* carried;       // The sums between one run of pairs and the next, and at the end, [row][panel vector].
     const char* prefetch;  // The weights to fetch meanwhile: `prefetch_step` more bytes for each pair.
     int prefetch_step;
 
@@ -46,6 +46,19 @@ struct Product {
     Activation activation;
     Finish finish;
     Rows out;
+
+    // Writes the sums that a tile has carried, as `value(row, column, sum)` gives them. It is kept out of the
+    // functions that multiply: its calls would make the compiler keep one of their sums in memory.
+    template <class Value>
+    [[gnu::noinline]] void write(const Tile& tile, int height, int vectors, int panel, const Value& value) const {
+        for (int r = 0; r < height; ++r) {
+            for (int v = 0; v < vectors; v += 2) {
+                const int row = tile.row + r, column = panel * kPanelColumns + (tile.vector + v) * kLanes;
+                const Floats* sums = tile.carried + r * kPanelVectors + v;
+                write(row, column, value(row, column, sums[0]), value(row, column + kLanes, sums[1]));
+            }
+        }
+    }
 
     AVIARY_INLINE void write(int row, int column, Floats left, Floats right) const {
         float* to = out[row];

@@ -58,6 +58,28 @@ AVIARY_INLINE Floats mul_add(Floats a, Floats b, Floats sum) {
 #endif
 }
 
+// `mul_add` for a loop that needs every register. Free to move a sum, the compiler would spill some.
+AVIARY_INLINE void mul_add_in_place(Floats a, Floats b, Floats& sum) {
+#if defined(AVIARY_AVX2)
+    Floats total = sum;
+    asm volatile("vfmadd231ps %2, %1, %0" : "+x"(total) : "x"(a), "x"(b));
+    sum = total;
+#else
+    sum = mul_add(a, b, sum);
+#endif
+}
+
+// `second_of` for such a loop: its mask stays in memory.
+AVIARY_INLINE Floats second_in_place(Pairs pairs) {
+#if defined(AVIARY_AVX2)
+    static constexpr Pairs kMask = Pairs{} + 0xffff0000u;
+    asm volatile("vpand %1, %0, %0" : "+x"(pairs) : "m"(kMask));
+    return (Floats)pairs;
+#else
+    return second_of(pairs);
+#endif
+}
+
 AVIARY_INLINE Floats dot_pairs(Pairs a, Pairs b, Floats sum) {
 #if defined(AVIARY_AVX512)
     return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
