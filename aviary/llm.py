@@ -16,13 +16,13 @@ from tqdm.auto import tqdm
 from aviary.config.schema import ModelConfig
 from aviary.engine.request import Prepared, Request
 from aviary.errors import AviaryError, InvalidRequest, SetupError
+from aviary.machine import cache_folder
 from aviary.offline.child import ChildStepper
 from aviary.offline.parameters import as_plain, check_adapter, is_conversation, read_request
 from aviary.offline.results import Form, Reader, Result, Update, make_result
 from aviary.offline.session import Session
 from aviary.offline.source import one_model, save_checkpoint
 from aviary.serving.environment import prepare_process
-from aviary.weights.fetch import cache_folder
 
 __all__ = ["LLM"]
 

@@ -1,4 +1,4 @@
-"""The cores and memory that this process may use, container limits included."""
+"""What this process may use of its machine: cores and memory, within a container's limits, and a cache."""
 
 import math
 import os
@@ -26,6 +26,11 @@ def available_memory() -> int:
         usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
         available = min(available, int((_CGROUP / "memory.max").read_text()) - int(usage["anon"]))
     return available
+
+
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "aviary"
+    return Path(os.environ.get("AVIARY_CACHE") or default)
 
 
 def format_bytes(count: float) -> str:

@@ -19,6 +19,7 @@ from aviary.api.mount import Mount
 from aviary.api.observability.records import annotate
 from aviary.config.service import ApiKey, ServiceConfig, digest_key
 from aviary.errors import AviaryError, BadKey, BodyTooLarge, InvalidRequest
+from aviary.files import UTF16_MARKS
 
 logger = logging.getLogger(__name__)
 
@@ -133,7 +134,7 @@ class Gate:
 
 def _parse_json(body: bytearray) -> Any:
     try:
-        if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # As Windows PowerShell saves files.
+        if body.startswith(UTF16_MARKS):
             body = bytearray(body.decode("utf-16").encode())
         parsed = pydantic_core.from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
     except ValueError as error:

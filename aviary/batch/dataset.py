@@ -43,7 +43,7 @@ def generate(
         raise InvalidRequest("instances must be a whole number, and at least 1.", param="instances")
     prepare_process()
     release = plan_release(one_model(model), connected_cluster(), instances, logger.warning)
-    embeds = release.footprint is not None and release.footprint.task == "embed"
+    embeds = release.embeds
     name, parameters = choose_model(release.config, parameters)
     try:
         check_parameters(EMBEDDINGS if embeds else CHAT, parameters)

@@ -17,11 +17,9 @@ from aviary.batch.instance import Standing, start_instance
 from aviary.config.schema import ModelConfig
 from aviary.errors import AviaryError, SetupError
 from aviary.serving.channel import Address, Channel, listen
+from aviary.serving.messages import GIVE_UP_AFTER, SUSPECT_AFTER
 from aviary.serving.table import Release
-
-# Losses of an engine with the row in it. A suspect runs alone, so that the next loss tells who is to blame.
-SUSPECT_AFTER = 2
-GIVE_UP_AFTER = 3
+from aviary.serving.worker_group import NO_RUNTIME_ENV
 
 _MOST_ATTEMPTS = 3
 _MOST_GIVEN_UP = 5  # In a row. Then the rows are not to blame.
@@ -174,6 +172,6 @@ class Fleet:
 
 
 def _explain(error: Exception) -> str:
-    if isinstance(error, RuntimeEnvSetupError):  # Its text may quote the environment's secrets.
-        return "engine_config.runtime_env could not be set up. Ray's runtime_env_setup log has the cause."
+    if isinstance(error, RuntimeEnvSetupError):
+        return NO_RUNTIME_ENV
     return str(error).strip().rpartition("\n")[2]

@@ -160,7 +160,7 @@ class Instance:
         entrusted = None
         while True:
             group = self._engine.supervisor.group
-            if group and (placement := group._placement) and placement is not entrusted:
+            if group and (placement := group.placement) and placement is not entrusted:
                 entrust(entrusted := placement)
             await asyncio.sleep(_PLACEMENT_POLL_S)
 

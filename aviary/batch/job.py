@@ -20,9 +20,9 @@ from aviary.batch.output import output_format, write_output
 from aviary.batch.source import Source
 from aviary.batch.survey import choose_layout, count_rows
 from aviary.errors import InvalidRequest, SetupError
+from aviary.machine import cache_folder
 from aviary.offline.cluster import Cluster
 from aviary.offline.source import one_model
-from aviary.weights.fetch import cache_folder
 
 if TYPE_CHECKING:
     from aviary.batch.instance import Standing

@@ -21,7 +21,7 @@ def plan_release(
     preflight = check_models([config.model_copy(update={"deployment_config": settings})], capacity)
     [release] = preflight.releases
     try:
-        capacity.check([Demand(release.config, release.footprint, instances)])
+        capacity.check([release.demand(instances)])
     except SetupError as error:
         key = "deployment_config.autoscaling_config.min_replicas"
         raise SetupError(str(error).replace(key, "the number of instances")) from None

@@ -24,7 +24,7 @@ def choose_layout(
     chat: bool,
     note: Callable[[str], None],
 ) -> Layout:
-    config, embeds = release.config, release.footprint is not None and release.footprint.task == "embed"
+    config, embeds = release.config, release.embeds
     model, parameters = choose_model(config, given)
     names: dict[str, None] = {}
     requests = rows = 0

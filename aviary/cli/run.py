@@ -1,6 +1,5 @@
 """`aviary run`."""
 
-import ipaddress
 import json
 import os
 import shlex
@@ -11,6 +10,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from aviary.addresses import is_loopback
 from aviary.cli.background import announce_ready, continue_in_background
 from aviary.cli.console import Narrator, note, say
 from aviary.config.loader import load_models
@@ -96,10 +96,8 @@ def run_service(
             note("Starting a private Ray cluster on loopback.")
             cleanup.enter_context(private.running(url_of(host, port), capacity.nodes[0]))
         _catch_signals()  # Ray has put in its own.
-        service, narrator = (
-            Service.create(host, port, settings.grpc_port, profile and profile.absolute()),
-            Narrator(),
-        )
+        service = Service.create(host, port, settings.grpc_port, profile and profile.absolute())
+        narrator = Narrator()
         deletion = cleanup.enter_context(ExitStack())
         if not private:
             deletion.callback(service.delete)
@@ -141,16 +139,13 @@ def _warn(host: str, settings: ServiceConfig) -> None:
         note(
             "Warning: the native kernels were not built, so CPUs use slower ones. Install g++, and reinstall."
         )
-    is_loopback = host == "localhost"
-    with suppress(ValueError):
-        is_loopback = ipaddress.ip_address(host).is_loopback
-    if not is_loopback and not settings.keys:
+    if not is_loopback(host) and not settings.keys:
         note(f"Warning: anyone who can reach {host} can use the models. Set AVIARY_API_KEY or --api-keys.")
 
 
 def _welcome(url: str, release: "Release", settings: ServiceConfig) -> str:
     route, body = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
-    if release.footprint and release.footprint.task == "embed":
+    if release.embeds:
         route, body = "embeddings", {"input": "Hello!"}
     elif release.footprint and release.footprint.task == "complete":
         route, body = "completions", {"prompt": "Once upon a time"}

@@ -1,6 +1,5 @@
 """Calls an OpenAI-compatible server."""
 
-import ipaddress
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from urllib.parse import urlsplit
 import urllib3
 from urllib3.exceptions import ConnectTimeoutError, HTTPError, LocationValueError, SSLError
 
+from aviary.addresses import is_loopback
 from aviary.errors import AviaryError
 
 Json = dict[str, Any]
@@ -147,7 +147,7 @@ def _encode(body: Json) -> bytes:
 
 def _pool_for(url: str) -> urllib3.PoolManager:
     parts = urlsplit(url)
-    if _is_loopback(parts.hostname or ""):
+    if is_loopback(parts.hostname or ""):
         return urllib3.PoolManager()
     from urllib.request import getproxies, proxy_bypass
 
@@ -157,10 +157,3 @@ def _pool_for(url: str) -> urllib3.PoolManager:
     return urllib3.ProxyManager(
         address.url, proxy_headers=urllib3.make_headers(proxy_basic_auth=address.auth)
     )
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -1,15 +1,13 @@
 """The files of `aviary query` and `aviary evaluate`, in the original Aviary's formats."""
 
-import codecs
 import json
 import os
 import re
-import shutil
-from contextlib import suppress
 from pathlib import Path
 
 from aviary.client.endpoint import Json
 from aviary.errors import InvalidRequest
+from aviary.files import read_text, replacing
 
 MAX_BYTES = 256 << 20
 
@@ -57,18 +55,13 @@ def check_writable(path: Path, source: Path | None) -> None:
 def write_answers(path: Path, answers: Answers) -> None:
     data = (json.dumps(answers, indent=2) + "\n").encode()
     target = path.resolve()
-    draft = target.with_name(f".{target.name}.{os.getpid()}")
     try:
         if (path.exists() and not path.is_file()) or not os.access(target.parent, os.W_OK):
             path.write_bytes(data)  # A pipe or a device cannot be replaced.
             return
-        draft.write_bytes(data)
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
+        with replacing(target) as file:
+            file.write(data)
     except OSError as error:
-        with suppress(OSError):
-            draft.unlink()
         raise InvalidRequest(f"{path}: {error.strerror}.") from None
 
 
@@ -77,20 +70,6 @@ def _is_answer(entry: object) -> bool:
 
 
 def _read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InvalidRequest(f"{path}: {error.strerror}.") from None
-    if len(data) > MAX_BYTES:
-        raise InvalidRequest(f"{path}: larger than the limit of {MAX_BYTES >> 20} MiB. Split it.")
-    try:
-        text = data.decode(
-            "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-        )
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InvalidRequest(f"{path}:{line}: not UTF-8 text. Save the file as UTF-8.") from None
-    if "\0" in text:
+    if "\0" in (text := read_text(path, MAX_BYTES)):
         raise InvalidRequest(f"{path}: not a text file. Save it as UTF-8.")
     return text

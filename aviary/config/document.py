@@ -1,6 +1,5 @@
 """Reads a YAML file as people save it, and remembers where each value stood."""
 
-import codecs
 import os
 import re
 from collections.abc import Mapping
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from aviary.errors import SetupError
+from aviary.files import read_text
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 32
@@ -67,7 +67,7 @@ class Document:
 
 
 def read_document(path: Path, *, is_secret: bool = False) -> Document:
-    document = parse_document(read_text(path), str(path), is_secret=is_secret)
+    document = parse_document(read_text(path, MAX_BYTES), str(path), is_secret=is_secret)
     document.refuse_repeats()
     return document
 
@@ -118,22 +118,6 @@ def document_of(mapping: Mapping[str, Any], name: str) -> Document:
 
     document.data = copy(mapping, ())
     return document
-
-
-def read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise SetupError(f"{path}: {error.strerror}") from None
-    if len(raw) > MAX_BYTES:
-        raise SetupError(f"{path}: larger than the limit of {MAX_BYTES >> 20} MiB")
-    encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        return raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise SetupError(f"{path}:{line}: not UTF-8 text; save the file as UTF-8") from None
 
 
 def _convert(node: yaml.Node, keys: KeyPath, document: Document) -> Any:

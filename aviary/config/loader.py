@@ -12,10 +12,11 @@ from pydantic import BaseModel
 from aviary.config.catalog import catalog_files
 from aviary.config.dialects import translate
 from aviary.config.dialects.translation import Change
-from aviary.config.document import Document, document_of, parse_document, read_text
+from aviary.config.document import MAX_BYTES, Document, document_of, parse_document
 from aviary.config.schema import EngineConfig, ModelConfig
 from aviary.config.validate import restore_text, validate
 from aviary.errors import SetupError
+from aviary.files import read_text
 
 logger = logging.getLogger(__name__)
 
@@ -114,7 +115,7 @@ def _model_files(folder: Path) -> Iterator[Path]:
 
 
 def _read_file(path: Path) -> Loaded:
-    return _read(parse_document(read_text(path), str(path)), path.parent)
+    return _read(parse_document(read_text(path, MAX_BYTES), str(path)), path.parent)
 
 
 def _read(document: Document, base: Path) -> Loaded:

@@ -282,6 +282,10 @@ class ModelConfig(Section):
         return self.engine_config.model_id
 
     @property
+    def autoscaling(self) -> Autoscaling:
+        return self.deployment_config.autoscaling_config
+
+    @property
     def served_ids(self) -> tuple[str, ...]:
         return self.model_id, *(adapter.model_id for adapter in self.engine_config.lora_adapters)
 

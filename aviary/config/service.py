@@ -38,9 +38,8 @@ class _KeyEntry(KeyLimits):
 
 
 def _bare_key(entry: Any) -> Any:
-    if (
-        isinstance(entry, dict) and entry.get("models", ()) is None
-    ):  # Read as left out, it would allow them all.
+    # Read as left out, it would allow them all.
+    if isinstance(entry, dict) and entry.get("models", ()) is None:
         raise ValueError("models is empty; list the models, or remove it to allow all")
     return {"key": entry} if isinstance(entry, str) else entry
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from aviary.deploy.groups import Group
 from aviary.deploy.options import Options
+from aviary.serving.environment import NO_USAGE_STATS, QUICK_NODES
 
 Spec = dict[str, Any]
 
@@ -22,14 +23,7 @@ _PROXY_HEALTH = {"path": "/-/healthz", "port": API_PORT}
 _START = {"object-store-memory": str(512 << 20)}  # It holds only large request bodies.
 _HEAD_DRAIN_S = 30  # KubeRay starts no new head until the old one has gone.
 _EXIT_S = 30
-_VARIABLES = {
-    "AVIARY_AUTOSCALED": "1",
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_USAGE_STATS_REPORT_URL": "disabled",
-    "RAY_SERVE_PROXY_USE_GRPC": "1",
-    "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),
-    "RAY_worker_niceness": "0",
-}
+_VARIABLES = {"AVIARY_AUTOSCALED": "1"} | NO_USAGE_STATS | QUICK_NODES
 
 
 def labels(options: Options) -> dict[str, str]:

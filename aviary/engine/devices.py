@@ -1,12 +1,14 @@
-"""The device that a worker runs on, and how much of its memory is free."""
+"""The device that a worker runs on, its threads, and how much of its memory is free."""
 
+import ctypes
 import gc
+from contextlib import suppress
 
 import torch
 
 from aviary.config.schema import ModelConfig
 from aviary.errors import SetupError
-from aviary.machine import available_memory
+from aviary.machine import available_memory, usable_cores
 
 # Of the memory that is free once a model runs. Other models and programs share a CPU's.
 _KV_SHARE = {"cpu": 0.25, "cuda": 0.9}
@@ -32,17 +34,26 @@ def pick_device(config: ModelConfig) -> str:
     return "cuda"
 
 
-def return_memory(device: str) -> None:
-    if device != "cpu":
-        gc.collect()
+def count_threads(config: ModelConfig, neighbours: int = 1) -> int:
+    """`neighbours` are the group's workers on this node, this one included."""
+    reserved = config.scaling_config.num_cpus_per_worker
+    return max(1, min(int(reserved or usable_cores()), usable_cores() // neighbours))
+
+
+def return_memory() -> None:
+    """Give back what has been freed, which torch and glibc keep unless asked."""
+    gc.collect()
+    if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
+    with suppress(AttributeError, OSError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def kv_budget(config: ModelConfig, device: str) -> int:
     """In bytes."""
     if device == "cpu":
         return int(available_memory() * _KV_SHARE[device])
-    return_memory(device)
+    return_memory()
     free, total = torch.cuda.mem_get_info()
     own = total * config.scaling_config.num_gpus_per_worker - torch.cuda.memory_reserved()
     return int(min(free, own) * _KV_SHARE[device])

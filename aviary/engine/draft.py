@@ -27,10 +27,8 @@ class _Slot:
     def shared_with(self, generation: Generation) -> int:
         if self.scope != generation.job.cache_scope:
             return 0
-        equal = map(
-            operator.eq, self.tokens, generation.sequence.tokens[:-1]
-        )  # The last is needed for its logits.
-        return sum(takewhile(bool, equal))
+        reusable = generation.sequence.tokens[:-1]  # The last is needed for its logits.
+        return sum(takewhile(bool, map(operator.eq, self.tokens, reusable)))
 
 
 class DraftGuesser:

@@ -46,16 +46,13 @@ class FallbackRunner:
                 [s.memory for s in states], [work[e].tokens for e in decoding], 1
             )
             for generation, state, rows, memory in zip(decoding, states, logits, memories, strict=True):
-                results[generation], self._states[generation.sequence] = (
-                    rows,
-                    _State(state.computed + 1, memory),
-                )
+                results[generation] = rows
+                self._states[generation.sequence] = _State(state.computed + 1, memory)
         row = 0
         for generation, chunk in work.items():
-            if (
-                rows := results[generation] if generation in results else self._run_alone(generation, chunk)
-            ) is not None:
-                self._logits[row : row + chunk.outputs] = rows[:, : self._logits.shape[1]]
+            own = results[generation] if generation in results else self._run_alone(generation, chunk)
+            if own is not None:
+                self._logits[row : row + chunk.outputs] = own[:, : self._logits.shape[1]]
                 row += chunk.outputs
         return self._logits[:row]
 
@@ -74,14 +71,11 @@ class FallbackRunner:
         if state and state.computed <= chunk.position and (model.batches or state.computed == stop - 1):
             memory, tokens = state.memory, sequence.tokens[state.computed : stop]
         else:
-            memory, tokens = (
-                model.begin(prompt),
-                model.opening + sequence.tokens[len(prompt) * model.has_encoder : stop],
-            )
+            memory = model.begin(prompt)
+            tokens = model.opening + sequence.tokens[len(prompt) * model.has_encoder : stop]
         logits, [memory] = model.step([memory], [tokens], chunk.outputs)
-        if (
-            memory.own or memory.opaque is not None
-        ):  # A model that keeps nothing reads its whole text each time.
+        # A model that keeps nothing reads its whole text each time.
+        if memory.own or memory.opaque is not None:
             self._states[sequence] = _State(stop, memory)
         return logits[0]
 

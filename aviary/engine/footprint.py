@@ -65,11 +65,9 @@ def estimate_footprint(config: ModelConfig) -> Footprint:
 
 
 def _native_bytes(config: ModelConfig, spec: ModelSpec, folder: Path) -> tuple[int, ...]:
-    engine, scaling, policy = (
-        config.engine_config,
-        config.scaling_config,
-        config.engine_config.scheduler.policy,
-    )
+    engine = config.engine_config
+    scaling = config.scaling_config
+    policy = config.engine_config.scheduler.policy
     if spec.quantization and engine.model_init_kwargs.quantize == "int8":
         raise SetupError("The checkpoint has four bits already. Remove model_init_kwargs.quantize.")
     for adapter in fetch_adapters(engine, weights=False):

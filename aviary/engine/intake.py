@@ -66,7 +66,7 @@ class Intake:
             )
         first = request.prompts[0]
         chat = first if isinstance(first, Conversation) else None
-        tools = chat.tools if chat and chat.tools and chat.tools.mode != "none" else None
+        tools = request.tools if request.tools and request.tools.mode != "none" else None
         sampling = self._sampling(request, tools, is_chat=chat is not None)
         prompts, thinking = request.prompts, False
         if chat:

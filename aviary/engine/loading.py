@@ -1,5 +1,6 @@
 """Builds one rank's engine from a config and a local checkpoint, and warms it up."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +31,9 @@ from aviary.weights.fetch import fetch, fetch_adapters
 from aviary.weights.snapshot import ADAPTER, Progress, fingerprint
 
 
-def identify_weights(config: ModelConfig, folder: Path) -> str:
+def identify_weights(config: ModelConfig, folder: Path, adapters: Sequence[Path]) -> str:
     """Tell one set of weights, at one precision, from another."""
-    init, adapters = (
-        config.engine_config.model_init_kwargs,
-        fetch_adapters(config.engine_config, weights=True),
-    )
+    init = config.engine_config.model_init_kwargs
     named = [
         f"{name}={fingerprint(each, ADAPTER)}"
         for name, each in zip(config.served_ids[1:], adapters, strict=True)
@@ -51,10 +49,12 @@ def load_engine(
     vocabulary: Vocabulary,
     *,
     threads: int,
+    adapters: Sequence[Path] | None = None,
     group: Group | None = None,
     progress: Progress = lambda *_: None,
     trace_folder: Path | None = None,
 ) -> Engine:
+    """Without `adapters`, their folders are fetched here."""
     config, group = with_own_gpu(config), group or Group()
     device, settings = pick_device(config), config.engine_config
     if is_embedding_model(folder):
@@ -69,7 +69,7 @@ def load_engine(
             runner, limits = _load_fallback(config, folder, spec, device, threads, len(vocabulary.pieces))
         else:
             kernels = select_kernels(resolve_dtype(config), threads, device)
-            adapters = fetch_adapters(settings, weights=True)
+            adapters = fetch_adapters(settings, weights=True) if adapters is None else adapters
             decoder = Decoder(folder, kernels, settings.model_init_kwargs, group, progress, adapters)
             guesser = None if group.place.rank else _load_guesser(config, decoder)
             runner, limits = DecoderRunner(decoder, group), _allocate(config, decoder, group, folder)
@@ -92,14 +92,13 @@ def _capacity(limits: Limits) -> Capacity:
 
 def _allocate(config: ModelConfig, decoder: Decoder, group: Group, folder: Path) -> Limits:
     spec, device = decoder.spec, decoder.kernels.device
-    if (
-        device != "cpu"
-    ):  # Buffers, graphs, cuBLAS and NCCL take their share first. What they leave is measured.
+    # Buffers, graphs, cuBLAS and NCCL take their share first. What they leave is measured.
+    if device != "cpu":
         decoder.allocate(1, _capacity(resolve_limits(config, spec.max_positions, usual=spec.usual_context)))
     blocks = group.minimum(kv_budget(config, device) // decoder.block_bytes)
     if device != "cpu":
         decoder.release()
-        return_memory(device)
+        return_memory()
     limits = resolve_limits(config, spec.max_positions, blocks * BLOCK_TOKENS, usual=spec.usual_context)
     decoder.allocate(limits.kv_tokens // BLOCK_TOKENS, _capacity(limits))
     logits = decoder.forward(make_batch([Chunk([0], 0, [0], outputs=1)]))

@@ -65,6 +65,10 @@ class Request:
     background: bool = False  # It takes only what live requests leave.
     tenant: str = ""
 
+    @property
+    def tools(self) -> Tools | None:
+        return self.prompts[0].tools if isinstance(self.prompts[0], Conversation) else None
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sampling:

@@ -84,11 +84,9 @@ class Scheduler:
         self._enqueue(child, parent.order[0])
         whole, begun = divmod(parent.computed, BLOCK_TOKENS)
         child.blocks = self.pool.share(parent.blocks[:whole])
-        child.digests, child.published, child.computed = (
-            parent.digests.copy(),
-            parent.published,
-            whole * BLOCK_TOKENS,
-        )
+        child.digests = parent.digests.copy()
+        child.published = parent.published
+        child.computed = whole * BLOCK_TOKENS
         if begun and self.pool.free:
             child.blocks.append(self.pool.take())
             child.computed = parent.computed

@@ -94,10 +94,8 @@ class NativeProgram(Program[Packed]):
         self, qkv: torch.Tensor, cache: torch.Tensor, heads: Heads, style: Attention, out: torch.Tensor
     ) -> None:
         norms = [_padded(norm) for norm in style.norms or (None, None)]
-        shape, settings = (
-            (heads.query, heads.kv, heads.dim),
-            (style.scale, style.window, float(style.softcap)),
-        )
+        shape = (heads.query, heads.kv, heads.dim)
+        settings = (style.scale, style.window, float(style.softcap))
         self._record("attention", qkv, cache, heads.int8_cache, style.rotations, shape, settings, *norms, out)
 
     def add(self, x: torch.Tensor, out: torch.Tensor, *, norm: Norm | None = None) -> None:

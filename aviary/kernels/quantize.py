@@ -21,9 +21,8 @@ class Quantized(NamedTuple):
     """Inputs are padded with zeros to whole groups."""
 
     scales: torch.Tensor  # float32 [outputs]
-    codes: (
-        torch.Tensor
-    )  # int8 [outputs, inputs]; or uint8 [outputs, inputs / 2], the even input's nibble low.
+    # int8 [outputs, inputs]; or uint8 [outputs, inputs / 2], the even input's nibble low.
+    codes: torch.Tensor
     steps: torch.Tensor | None = None  # uint8 [outputs, groups]
     offsets: torch.Tensor | None = None  # int8 [outputs, groups]
 
@@ -34,9 +33,8 @@ class Quantized(NamedTuple):
         if self.steps is None or self.offsets is None:
             return self.codes * self.scales[:, None]
         groups: torch.Tensor = self.nibbles().unflatten(1, (-1, GROUP)).float()
-        return (groups * self.steps[..., None] + 8.0 * self.offsets[..., None]).flatten(1) * self.scales[
-            :, None
-        ]
+        integers = groups * self.steps[..., None] + 8.0 * self.offsets[..., None]
+        return integers.flatten(1) * self.scales[:, None]
 
 
 class Grouped(NamedTuple):

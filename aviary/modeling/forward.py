@@ -46,10 +46,8 @@ class Recorder:
 
     def _layer(self, layer: Layer, shape: LayerSpec, cache: torch.Tensor, *, is_last: bool) -> None:
         program, spec, heads, hidden, mlp = self._program, self._spec, self._heads, self._hidden, layer.mlp
-        qkv, attended = (
-            self._buffer("qkv", layer.qkv.outputs),
-            self._buffer("attended", heads.query * heads.dim),
-        )
+        qkv = self._buffer("qkv", layer.qkv.outputs)
+        attended = self._buffer("attended", heads.query * heads.dim)
         if (rope := repr(shape.rope)) not in self._rotations:
             self._rotations[rope] = rotation_table(shape.rope, heads.dim, self._positions)
         style = Attention(
@@ -106,10 +104,8 @@ class Recorder:
 
     def _add_experts(self, mixture: Mixture, norm: Norm) -> None:
         program, spec, hidden = self._program, self._spec, self._hidden
-        scores, result = (
-            self._buffer("scores", len(mixture.experts)),
-            self._buffer("result", spec.hidden_size),
-        )
+        scores = self._buffer("scores", len(mixture.experts))
+        result = self._buffer("result", spec.hidden_size)
         program.linear(hidden, mixture.router, scores, norm=norm)
         routing = Routing(scores, spec.experts_per_token, spec.normalize_routing)
         program.mixture(

@@ -141,10 +141,8 @@ class Parameters:
                     "Use a checkpoint made without it."
                 )
             experts.append((up.weight, down.weight))
-        hidden, part = (
-            self._spec.hidden_size,
-            Part(prefix + names.router, layer.experts, torch.arange(layer.experts)),
-        )
+        hidden = self._spec.hidden_size
+        part = Part(prefix + names.router, layer.experts, torch.arange(layer.experts))
         router, order = self._matrix([part], hidden, range(hidden))
         if isinstance(router, Grouped):
             router = router.restore()[:, slice(None) if order is None else order.argsort()]

@@ -9,9 +9,8 @@ from aviary.kernels.quantize import GROUP, Grouped
 from aviary.modeling.checkpoint import Checkpoint, Part
 from aviary.modeling.spec import Quantization
 
-_NIBBLES = {
-    "awq": (0, 4, 1, 5, 2, 6, 3, 7)
-}  # Which nibble of a word holds each of its values. GPTQ's are in order.
+# Which nibble of a word holds each of its values. GPTQ's are in order.
+_NIBBLES = {"awq": (0, 4, 1, 5, 2, 6, 3, 7)}
 _LARGEST_GROUP = 128
 
 

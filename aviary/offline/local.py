@@ -1,17 +1,11 @@
 """One worker's engine in this process, with no Ray."""
 
-import ctypes
-import gc
-from contextlib import suppress
-
-import torch
-
 from aviary.config.schema import ModelConfig
+from aviary.engine.devices import count_threads, return_memory
 from aviary.engine.intake import Intake
 from aviary.engine.loading import load_engine
 from aviary.engine.request import Delta, Job, Prepared, Request
 from aviary.errors import SetupError
-from aviary.machine import usable_cores
 from aviary.serving.environment import overridden
 from aviary.serving.messages import JobKey
 from aviary.weights.fetch import fetch
@@ -19,13 +13,13 @@ from aviary.weights.fetch import fetch
 
 class LocalStepper:
     def __init__(self, config: ModelConfig) -> None:
-        environment, scaling = config.engine_config.runtime_env, config.scaling_config
+        environment = config.engine_config.runtime_env
         if needs_ray := sorted(environment.keys() - {"env_vars"}):
             raise SetupError(
                 f"engine_config.runtime_env.{needs_ray[0]} needs a Ray worker, and one worker runs without. "
                 "Remove it, and install what it names here."
             )
-        threads = max(1, min(int(scaling.num_cpus_per_worker or usable_cores()), usable_cores()))
+        threads = count_threads(config)
         with overridden(environment.get("env_vars", {})):
             folder = fetch(config.engine_config, weights=True)
             self._intake = Intake(config, folder)
@@ -47,8 +41,4 @@ class LocalStepper:
 
     def close(self) -> None:
         del self._engine, self._intake
-        gc.collect()
-        if torch.cuda.is_initialized():
-            torch.cuda.empty_cache()
-        with suppress(AttributeError, OSError):  # glibc keeps what was freed, unless asked.
-            ctypes.CDLL(None).malloc_trim(0)
+        return_memory()

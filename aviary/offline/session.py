@@ -48,11 +48,8 @@ class Session:
         self._stepping.exception()  # If this wait is interrupted, the next call takes it up.
         stepped, self._stepping = self._stepping, None
         for (ticket, index), delta in stepped.result():
-            if (
-                ticket in self._sizes
-                and (earlier := self._unread[ticket].setdefault(index, delta)) is not delta
-            ):
-                earlier.extend(delta)
+            if ticket in self._sizes:
+                self._unread[ticket].setdefault(index, Delta()).extend(delta)
         tickets = list(filter(is_wanted, self._unread))
         return [((ticket, i), delta) for ticket in tickets for i, delta in self._unread.pop(ticket).items()]
 

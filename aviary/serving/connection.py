@@ -13,6 +13,7 @@ from typing import Any
 
 import psutil
 
+from aviary.addresses import listening_socket
 from aviary.errors import SetupError
 from aviary.serving.environment import prepare_for_private_cluster, prepare_process
 from aviary.serving.records import Record, find_record, recorded
@@ -24,7 +25,7 @@ _LONGEST_FOLDER = 35  # Ray's sockets lie about 70 characters below it, and a so
 
 def check_port(host: str, port: int, flag: str = "--port") -> None:
     try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+        listening_socket(host, port).close()
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
         raise SetupError(

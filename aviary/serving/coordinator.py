@@ -150,5 +150,5 @@ class Coordinator:
         await asyncio.gather(*(self._rollouts.retire(app) for app in strays))
         for entry in list(registry.models.values()):
             if entry.app is None:
-                scaling = entry.release.config.deployment_config.autoscaling_config
+                scaling = entry.release.config.autoscaling
                 await self._rollouts.restore(entry, scaling.first_replicas)

@@ -11,7 +11,6 @@ from contextlib import suppress
 
 from aviary.errors import AviaryError, ModelNotFound, SetupError
 from aviary.serving.cluster import has_room_for
-from aviary.serving.placement import Demand
 from aviary.serving.registry import Declaration, Registry
 from aviary.serving.rollout import Rollouts
 from aviary.serving.table import Owner, Release
@@ -91,12 +90,7 @@ class Declarations:
         running = {model: entry.release.config for model, entry in self._registry.models.items()}
         taken = {name for model in dropped & running.keys() for name in running[model].served_ids}
         new = [release for release in releases if release.config != running.get(release.config.model_id)]
-        demands = (
-            Demand(
-                each.config, each.footprint, each.config.deployment_config.autoscaling_config.first_replicas
-            )
-            for each in new
-        )
+        demands = (each.demand() for each in new)
         return any(taken & {*each.config.served_ids} for each in new) or not has_room_for(*demands)
 
     async def _remove(self, owner: Owner, models: frozenset[str]) -> None:

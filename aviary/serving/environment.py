@@ -15,11 +15,14 @@ QUICK_REPLICAS = {
     "RAY_SERVE_REPLICA_AUTOSCALING_METRIC_PUSH_INTERVAL_S": "1",
 }
 
-_QUIET_CLUSTER = {
+QUICK_NODES = {
     "RAY_SERVE_PROXY_USE_GRPC": "1",
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),  # A whole response may be one message.
-    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
     "RAY_worker_niceness": "0",  # By default the engine would rank below Ray's daemons.
+}
+NO_USAGE_STATS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disabled"}
+_QUIET_CLUSTER = QUICK_NODES | {
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_memory_monitor_refresh_ms": "0",
@@ -30,10 +33,8 @@ _QUIET_CLUSTER = {
     "RAY_raylet_check_gc_period_milliseconds": "1000",
 }
 
-_CONTACT_NOTHING = {
+_CONTACT_NOTHING = NO_USAGE_STATS | {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Makes the node's address loopback, on Linux too.
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_USAGE_STATS_REPORT_URL": "disabled",
     "RAY_AUTH_MODE": "token",
 }
 

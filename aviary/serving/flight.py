@@ -13,12 +13,18 @@ from aviary.errors import AviaryError, ModelNotFound, Overloaded, SetupError, Un
 from aviary.serving.attempt import Attempt
 from aviary.serving.balancing import choose_replica, prefix_key
 from aviary.serving.dispatch import Dispatcher
-from aviary.serving.messages import Accepted, Answered, Outcome, Query, Resume, Retry
+from aviary.serving.messages import (
+    GIVE_UP_AFTER,
+    SUSPECT_AFTER,
+    Accepted,
+    Answered,
+    Outcome,
+    Query,
+    Resume,
+    Retry,
+)
 from aviary.serving.table import Route
 
-# Losses in a row with no token between them. A suspect stays on its replica, so that it can kill no other.
-SUSPECT_AFTER = 2
-GIVE_UP_AFTER = 3
 MOST_LOSSES = 10
 
 
@@ -91,12 +97,9 @@ class Flight:
         ready = dispatcher.table.ready.get(self._app, frozenset())
         with self._waiting:
             if not ready and not self._weights:  # No replica is there to bound the queue.
-                work = self._work
-                tenant, background = (
-                    (work.tenant, work.background) if isinstance(work, Request) else ("", False)
-                )
-                admission = dispatcher.waiting[self._model, background]
-                self._waiting.enter_context(admission.hold(tenant, 1, self._settings))
+                request = self._work if isinstance(self._work, Request) else Request(prompts=())
+                admission = dispatcher.waiting[self._model, request.background]
+                self._waiting.enter_context(admission.hold(request.tenant, 1, self._settings))
             if not self._app:
                 await dispatcher.changed.wait()
                 return Retry()
@@ -152,6 +155,7 @@ class Flight:
             self._losses += 1
             self._strikes = max(self._strikes + 1, SUSPECT_AFTER if retry.crashed else 0)
             self._shunned = {self._attempt.replica}
+            # A suspect stays on its replica, so that it can kill no other.
             self._pinned = self._attempt.replica if self._strikes >= SUSPECT_AFTER else None
         if max(self._strikes, len(self._dead_replicas)) >= GIVE_UP_AFTER or self._losses >= MOST_LOSSES:
             raise AviaryError("Workers kept failing while they ran this request, so it is not tried again.")

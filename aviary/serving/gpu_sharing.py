@@ -7,7 +7,7 @@ from aviary.config.schema import ModelConfig
 
 
 def _workers(config: ModelConfig) -> int:
-    replicas = config.deployment_config.autoscaling_config.first_replicas
+    replicas = config.autoscaling.first_replicas
     return config.scaling_config.num_workers * max(replicas, 1)
 
 

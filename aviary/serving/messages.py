@@ -11,6 +11,9 @@ from aviary.serving.channel import Address
 
 IMPORT_SILENCE_S = 60  # A process that is starting may be silent this long: an import holds its interpreter.
 
+# Workers lost in a row with a request in them, and no token between. Suspects are kept apart, so that the
+# next loss tells which is to blame.
+SUSPECT_AFTER, GIVE_UP_AFTER = 2, 3
 JobKey = tuple[str, int]  # A ticket's id, and the job's index in its request.
 
 

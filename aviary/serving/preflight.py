@@ -10,7 +10,6 @@ from aviary.kernels.select import torch_has_cuda
 from aviary.serving.cluster import Capacity
 from aviary.serving.environment import overridden, read_credentials
 from aviary.serving.gpu_sharing import assign_gpus
-from aviary.serving.placement import Demand
 from aviary.serving.table import Release
 
 
@@ -46,18 +45,14 @@ def check_models(
                 message = (
                     str(error) if str(error).startswith(config.model_id) else f"{config.model_id}: {error}"
                 )
-                (problems if strict or _first_replicas(config) else notes).append(message)
+                (problems if strict or config.autoscaling.first_replicas else notes).append(message)
         releases.append(Release(config=config, footprint=footprint, credentials=credentials))
     if problems:
         raise SetupError("\n".join(problems))
     replaced = {config.model_id for config in configs}
     together = [release for release in running if release.config.model_id not in replaced] + releases
-    warm = [Demand(r.config, r.footprint, count) for r in together if (count := _first_replicas(r.config))]
-    cold = [Demand(r.config, r.footprint, 1) for r in releases if not _first_replicas(r.config)]
+    warm = [release.demand() for release in together if release.demand().replicas]
+    cold = [release.demand(1) for release in releases if not release.demand().replicas]
     # Models that scale to zero can take turns, so each needs room only beside those that do not.
     waits = [capacity.check(demands) for demands in [warm, *([*warm, demand] for demand in cold)]]
     return Preflight(releases, notes + list(dict.fromkeys(filter(None, waits))))
-
-
-def _first_replicas(config: ModelConfig) -> int:
-    return config.deployment_config.autoscaling_config.first_replicas

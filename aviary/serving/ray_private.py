@@ -11,6 +11,8 @@ import ray
 from ray._private import node, state, utils, worker
 from ray.experimental import internal_kv
 
+from aviary.addresses import with_port
+
 HEAD_NODE = {"node:__internal_head__": 0.001}  # As an actor's resources, this keeps it on the head node.
 
 
@@ -41,8 +43,7 @@ def keep_replica_on_node_address() -> None:
     """Call in a replica's constructor. Its gRPC server would listen on every interface."""
     from ray.serve._private import replica
 
-    host = ray.util.get_node_ip_address()
-    address = f"[{host}]:0" if ":" in host else f"{host}:0"
+    address = with_port(ray.util.get_node_ip_address(), 0)
     module: Any = replica
     add_port = module.add_port_to_grpc_server
     module.add_port_to_grpc_server = lambda server, _: add_port(server, address)
@@ -63,9 +64,8 @@ def _options_on_host(host: str, port: int, servicer: str) -> Any:
     from ray.serve._private import default_impl
 
     module: Any = default_impl
-    prefix = f"[{host}]" if ":" in host else host
     module.add_grpc_address = lambda server, address: server.add_insecure_port(
-        address.replace("[::]", prefix)
+        address.replace("[::]:", with_port(host, ""))
     )
     return grpc_options(host, port, servicer)
 

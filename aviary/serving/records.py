@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 
 from aviary.errors import SetupError
-from aviary.weights.fetch import cache_folder
+from aviary.machine import cache_folder
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

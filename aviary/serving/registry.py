@@ -153,11 +153,9 @@ class Registry:
 
     def _route(self, model: str) -> Route:
         release, app, created = self.models[model]
-        engine, settings, state = (
-            release.config.engine_config,
-            release.config.deployment_config,
-            self.state_of(model),
-        )
+        engine = release.config.engine_config
+        settings = release.config.deployment_config
+        state = self.state_of(model)
         loaded = [worker.limits for replica in self.replicas(app) for worker in replica.workers]
         limits = loaded or ([release.footprint.limits] if release.footprint else [])
         wakes_on_demand = is_optional(release) and state not in ("failed", "stopping")

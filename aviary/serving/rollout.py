@@ -13,7 +13,6 @@ from aviary.config.service import ServiceConfig
 from aviary.errors import ModelNotFound, SetupError
 from aviary.serving import apps
 from aviary.serving.cluster import has_room_for
-from aviary.serving.placement import Demand
 from aviary.serving.registry import Declaration, Entry, Registry
 from aviary.serving.table import Release
 
@@ -34,7 +33,7 @@ class Rollouts:
             force = force or old.app is None
             if not force and old.release.config.model_dump() == release.config.model_dump():
                 return "unchanged"
-            scaling = release.config.deployment_config.autoscaling_config
+            scaling = release.config.autoscaling
             present = sum(replica.state != "parked" for replica in self._registry.replicas(old.app))
             replicas = max(scaling.first_replicas, min(present, scaling.most_replicas))
             if not force and _apart_from_scale(old.release.config) == _apart_from_scale(release.config):
@@ -134,10 +133,8 @@ class Rollouts:
         await self._registry.announce()
 
     async def _add(self, release: Release) -> None:
-        model, replicas = (
-            release.config.model_id,
-            release.config.deployment_config.autoscaling_config.first_replicas,
-        )
+        model = release.config.model_id
+        replicas = release.config.autoscaling.first_replicas
         entry = Entry(release, await self._deploy(release, replicas), int(time.time()))
         await self._point(model, entry)  # Listed as starting. Early requests wait for it.
         try:
@@ -149,21 +146,21 @@ class Rollouts:
         await self._registry.announce()
 
     async def _rescale(self, old: Entry, release: Release, replicas: int) -> None:
-        app, most = str(old.app), release.config.deployment_config.autoscaling_config.most_replicas
+        app, most = str(old.app), release.config.autoscaling.most_replicas
         await asyncio.to_thread(apps.deploy_model, app, release, replicas)
         self._registry.apps[app] = release
         try:
             await self._await_replicas(app, replicas)
         except SetupError:
             self._registry.apps[app] = old.release
-            scaling = old.release.config.deployment_config.autoscaling_config
+            scaling = old.release.config.autoscaling
             await asyncio.to_thread(apps.deploy_model, app, old.release, scaling.first_replicas)
             raise
         await self._point(release.config.model_id, old._replace(release=release))
         await self._registry.until(lambda: len(self._registry.replicas(app)) <= most)
 
     async def _roll_over(self, old: Entry, release: Release, replicas: int, present: int) -> None:
-        if has_room_for(Demand(release.config, release.footprint, replicas)):
+        if has_room_for(release.demand(replicas)):
             app = await self._launch(release, replicas)
             await self._point(release.config.model_id, old._replace(release=release, app=app))
             await self.retire(old.app)
@@ -177,9 +174,7 @@ class Rollouts:
         try:
             app = await self._launch(release, replicas)
         except Exception as error:
-            is_back = await self.restore(
-                old, max(present, old.release.config.deployment_config.autoscaling_config.min_replicas)
-            )
+            is_back = await self.restore(old, max(present, old.release.config.autoscaling.min_replicas))
             fate = (
                 "has been restored" if is_back else "could not be restored either, and is being tried again"
             )
@@ -217,7 +212,7 @@ class Rollouts:
                     f"Ray could not start a replica of {config.model_id}. Check its runtime_env and "
                     "ray_actor_options; the Serve controller's log has the cause."
                 )
-            scaling, present = config.deployment_config.autoscaling_config, registry.replicas(app)
+            scaling, present = config.autoscaling, registry.replicas(app)
             if state == "RUNNING" and scaling.min_replicas <= registry.count_ready(app) == len(present):
                 return  # The autoscaler has settled for fewer.
             if len(present) < wanted and time.monotonic() > deadline:

@@ -9,6 +9,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
+from aviary.addresses import with_port
 from aviary.config.service import ServiceConfig
 from aviary.errors import AviaryError, SetupError
 from aviary.serving import ray_private
@@ -24,7 +25,7 @@ _JETSTREAM = "aviary.backend.add_jetstream"
 
 def url_of(host: str, port: int) -> str:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"http://{with_port(host, port)}"
 
 
 def _start_coordinator(url: str, trace_folder: Path | None, *, get_if_exists: bool = False) -> Any:

@@ -51,4 +51,4 @@ def choose_who_gives_way(
 
 
 def is_optional(release: Release) -> bool:
-    return release.config.deployment_config.autoscaling_config.min_replicas == 0
+    return release.config.autoscaling.min_replicas == 0

@@ -10,6 +10,7 @@ from aviary.config.schema import DeploymentConfig, ModelConfig
 from aviary.engine.footprint import Footprint
 from aviary.engine.interface import Load
 from aviary.serving.messages import Loaded
+from aviary.serving.placement import Demand
 
 # "waiting" is for room in the cluster. A "parked" replica has given its room to another model.
 ReplicaState = Literal["starting", "waiting", "ready", "recovering", "failed", "parked"]
@@ -23,6 +24,15 @@ class Release:
     footprint: Footprint | None  # None if the checkpoint could not be read, for a model that starts cold.
     credentials: dict[str, str] = field(default_factory=dict, repr=False)
     trace_folder: Path | None = None
+
+    @property
+    def embeds(self) -> bool:
+        return self.footprint is not None and self.footprint.task == "embed"
+
+    def demand(self, replicas: int | None = None) -> Demand:
+        """By default, of the replicas that it starts with."""
+        count = self.config.autoscaling.first_replicas if replicas is None else replicas
+        return Demand(self.config, self.footprint, count)
 
 
 class ReplicaReport(NamedTuple):

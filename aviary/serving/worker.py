@@ -2,7 +2,6 @@
 
 import os
 import secrets
-import socket
 import threading
 import time
 import traceback
@@ -13,10 +12,11 @@ from typing import Any, NamedTuple
 import psutil
 import ray
 
+from aviary.addresses import listening_socket
 from aviary.engine.interface import Engine, Load
 from aviary.engine.vocabulary import Vocabulary
 from aviary.errors import AviaryError
-from aviary.machine import format_bytes, usable_cores
+from aviary.machine import format_bytes
 from aviary.modeling.sharding import Place
 from aviary.serving import ray_private
 from aviary.serving.channel import Address, BlockingChannel
@@ -24,7 +24,7 @@ from aviary.serving.engine_loop import EngineLoop
 from aviary.serving.environment import prepare_process, set_defaults
 from aviary.serving.messages import Failed, Heartbeat, Loaded
 from aviary.serving.table import Release
-from aviary.weights.fetch import fetch
+from aviary.weights.fetch import fetch, fetch_adapters
 
 HEARTBEAT_S = 0.5
 _DOWNLOAD_TIMEOUT = timedelta(days=1)  # How long a rank waits for the others.
@@ -50,8 +50,7 @@ class Worker:
         if one_node:  # torch's TCP store asks DNS for its peers' names, even on loopback.
             return str(ray_private.session_folder() / f"aviary-group-{secrets.token_hex(8)}")
         # Left to itself, it would listen on every interface.
-        family = socket.AF_INET6 if ":" in self._host else socket.AF_INET
-        self._store_socket = socket.create_server((self._host, 0), family=family)
+        self._store_socket = listening_socket(self._host, 0)
         return self._host, self._store_socket.getsockname()[1]
 
     def run(self, assignment: Assignment) -> None:
@@ -72,7 +71,8 @@ class Worker:
             self._channel.send(Failed(f"Worker {assignment.place.rank} raised {summary}"))
 
     def _serve(self, assignment: Assignment) -> None:
-        from aviary.engine.devices import pick_device  # Replicas import this module, and need no torch.
+        # Replicas import this module, and need no torch.
+        from aviary.engine.devices import count_threads, pick_device
         from aviary.engine.engine import GenerationEngine
         from aviary.engine.loading import identify_weights, load_engine
         from aviary.engine.runner import DecoderRunner
@@ -80,18 +80,20 @@ class Worker:
 
         config, place = assignment.release.config, assignment.place
         folder = fetch(config.engine_config, weights=True, progress=self._show_download)
+        adapters = fetch_adapters(config.engine_config, weights=True)
         self._activity = "loading"
         engine = load_engine(
             config,
             folder,
             self._vocabulary.get(),
-            threads=self._count_threads(assignment),
+            threads=count_threads(config, assignment.neighbours),
+            adapters=adapters,
             group=Group(place, self._join_store(assignment), pick_device(config)),
             progress=self._show_loading,
             trace_folder=assignment.release.trace_folder,
         )
         self._engine, self._loop = engine, EngineLoop(engine, self._channel.send)
-        weights = identify_weights(config, folder)
+        weights = identify_weights(config, folder, adapters)
         node = ray.get_runtime_context().get_node_id()
         self._channel.send(
             Loaded(os.getpid(), node, engine.kernels, engine.weight_bytes, weights, engine.limits)
@@ -100,11 +102,6 @@ class Worker:
             self._loop.run()
         assert isinstance(engine, GenerationEngine) and isinstance(engine.runner, DecoderRunner)
         engine.runner.follow()
-
-    @staticmethod
-    def _count_threads(assignment: Assignment) -> int:
-        reserved = assignment.release.config.scaling_config.num_cpus_per_worker
-        return max(1, min(int(reserved or usable_cores()), usable_cores() // assignment.neighbours))
 
     def _join_store(self, assignment: Assignment) -> Any:
         if not assignment.store:

@@ -22,6 +22,8 @@ from aviary.serving.placement import Resources
 from aviary.serving.table import Release
 from aviary.serving.worker import HEARTBEAT_S, Assignment, Worker
 
+# In place of Ray's own text, which may quote the environment's secrets.
+NO_RUNTIME_ENV = "engine_config.runtime_env could not be set up. Ray's runtime_env_setup log has the cause."
 Result = TypeVar("Result")
 
 
@@ -47,7 +49,7 @@ class WorkerGroup:
         self._ranks: dict[int, _Rank] = {}
         self._actors: list[Any] = []
         self._tasks: set[asyncio.Task[None]] = set()
-        self._placement: PlacementGroup | None = None
+        self.placement: PlacementGroup | None = None
         self._server: asyncio.Server | None = None
         self._all_loaded = asyncio.Event()
         self.lost: asyncio.Future[Loss] = asyncio.Future()
@@ -70,7 +72,7 @@ class WorkerGroup:
         self._ranks[0].channel.send(message)
 
     async def reserve(self) -> None:
-        self._placement = ray.util.placement_group(self._bundles, self._scaling.placement_strategy)
+        self.placement = ray.util.placement_group(self._bundles, self._scaling.placement_strategy)
         deadline = asyncio.get_running_loop().time() + self._scaling.pg_timeout_s
         while self._describe_placement()["state"] != "CREATED":
             if asyncio.get_running_loop().time() > deadline:
@@ -109,15 +111,15 @@ class WorkerGroup:
             ray.kill(actor)
         if self._server:
             self._server.close()
-        if self._placement:
-            ray.util.remove_placement_group(self._placement)
-        self._actors, self._placement = [], None
+        if self.placement:
+            ray.util.remove_placement_group(self.placement)
+        self._actors, self.placement = [], None
 
     def _describe_placement(self) -> dict[str, Any]:
-        return dict(ray.util.placement_group_table(self._placement))
+        return dict(ray.util.placement_group_table(self.placement))
 
     def _create_actor(self, rank: int) -> Any:
-        assert self._placement
+        assert self.placement
         resources = dict(self._bundles[rank])
         actor_class: Any = ray.remote(Worker)
         return actor_class.options(
@@ -126,7 +128,7 @@ class WorkerGroup:
             memory=resources.pop("memory"),
             resources=resources,
             runtime_env=self._release.config.engine_config.runtime_env or None,
-            scheduling_strategy=PlacementGroupSchedulingStrategy(self._placement, rank),
+            scheduling_strategy=PlacementGroupSchedulingStrategy(self.placement, rank),
         ).remote()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
@@ -203,6 +205,6 @@ class WorkerGroup:
 
 
 def _explain_death(rank: int, error: RayError | None = None) -> str:
-    if isinstance(error, RuntimeEnvSetupError):  # Its text may quote the environment's secrets.
-        return "engine_config.runtime_env could not be set up. Ray's runtime_env_setup log has the cause."
+    if isinstance(error, RuntimeEnvSetupError):
+        return NO_RUNTIME_ENV
     return f"Worker {rank} died. If that happens again, check whether its node runs out of memory."

@@ -1,16 +1,11 @@
 """Finds a model's files, wherever its config says they are."""
 
-import os
 from pathlib import Path
 
 from aviary.config.schema import EngineConfig, S3Mirror
 from aviary.errors import SetupError
+from aviary.machine import cache_folder
 from aviary.weights.snapshot import ADAPTER, MODEL, Layout, Progress, find_gap
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "aviary"
-    return Path(os.environ.get("AVIARY_CACHE") or default)
 
 
 def fetch(config: EngineConfig, *, weights: bool, progress: Progress = lambda *_: None) -> Path:

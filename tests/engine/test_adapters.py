@@ -76,9 +76,8 @@ def test_an_adapter_runs_on_a_quantized_checkpoint(tmp_path):
 
 def test_new_adapter_weights_are_new_weights(tiny, adapters):
     def identify(folder):
-        return identify_weights(
-            ModelConfig.model_validate(model_file(tiny, lora_adapters=listed({"wren": folder}))), tiny
-        )
+        config = ModelConfig.model_validate(model_file(tiny, lora_adapters=listed({"wren": folder})))
+        return identify_weights(config, tiny, [folder])
 
     assert identify(adapters["wren"]) != identify(adapters["lark"])
 

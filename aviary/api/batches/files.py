@@ -12,8 +12,8 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 
 from aviary.api.batches.paging import page
 from aviary.api.batches.state import State, new_id, owner_of
-from aviary.api.batches.validation import validated
 from aviary.api.openai.fields import Body
+from aviary.api.openai.validation import validated
 from aviary.api.openai.wire import Json, json_response
 from aviary.api.routing import CurrentCall, new_router
 from aviary.config.base import Integer, Section

@@ -12,12 +12,12 @@ from fastapi import Response
 
 from aviary.api.batches.journal import Finished, Usage
 from aviary.api.batches.lines import Line, json_line
-from aviary.api.batches.validation import validated
 from aviary.api.call import Call, Output
 from aviary.api.openai import chat, completions, embeddings, responses
 from aviary.api.openai.errors import error_body
 from aviary.api.openai.fields import Body
 from aviary.api.openai.responses_input import ResponsesBody
+from aviary.api.openai.validation import validated
 from aviary.api.openai.wire import Json
 from aviary.engine.request import Request
 from aviary.errors import AviaryError, InvalidRequest, UnsupportedParameter

@@ -2,7 +2,6 @@
 
 import io
 import os
-import secrets
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import IO
 
 from aviary.errors import Unavailable
+from aviary.files import replacing
 
 
 class StorageError(Unavailable):
@@ -80,17 +80,8 @@ class FolderStore(Store):
     def put(self, name: str, content: IO[bytes]) -> None:
         with self._path(name) as path:
             self._make_parents(name)
-            partial = path.with_name(f".{secrets.token_hex(8)}.partial")
-            try:
-                with partial.open("wb") as file:
-                    with suppress(OSError):  # A file that is replaced stays as private as it was.
-                        shutil.copymode(path, partial)
-                    shutil.copyfileobj(content, file)
-                    file.flush()
-                    os.fsync(file.fileno())
-                partial.replace(path)
-            finally:
-                partial.unlink(missing_ok=True)
+            with replacing(path) as file:
+                shutil.copyfileobj(content, file)
 
     def open(self, name: str) -> IO[bytes] | None:
         with self._path(name) as path, suppress(FileNotFoundError):

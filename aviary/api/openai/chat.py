@@ -1,35 +1,25 @@
 """POST /v1/chat/completions."""
 
 from collections.abc import AsyncIterator, Mapping
-from typing import Annotated, ClassVar
+from typing import ClassVar
 
 from fastapi import Response
-from pydantic import Field
 
 from aviary.api.answer import Answer
 from aviary.api.call import Output
 from aviary.api.openai.envelope import Envelope
-from aviary.api.openai.fields import BOOKKEEPING, CompletionBody, Refusal, TopLogprobs
+from aviary.api.openai.fields import BOOKKEEPING, Refusal, TopLogprobs
 from aviary.api.openai.logprobs import chat_logprobs
-from aviary.api.openai.messages import (
-    MAX_TOOLS,
-    Messages,
-    TemplateOptions,
-    Tool,
-    ToolChoice,
-    read_conversation,
-    read_tools,
-)
+from aviary.api.openai.messages import ChatRequest
 from aviary.api.openai.wire import Json
 from aviary.api.routing import CurrentCall, new_router
-from aviary.config.base import Count
 from aviary.engine.request import Delta
 from aviary.errors import InvalidRequest
 
 router = new_router()
 
 
-class ChatBody(CompletionBody):
+class ChatBody(ChatRequest):
     IGNORED: ClassVar[tuple[str, ...]] = (*BOOKKEEPING, "metadata", "prediction")
     REFUSED: ClassVar[Mapping[str, Refusal]] = {
         "audio": Refusal("the models write only text"),
@@ -42,32 +32,18 @@ class ChatBody(CompletionBody):
         "web_search_options": Refusal("there are no built-in tools"),
     }
 
-    messages: Messages
-    max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
-    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
-    tool_choice: ToolChoice = "auto"
-    parallel_tool_calls: bool = True
-    chat_template_kwargs: TemplateOptions = Field(default_factory=dict)
 
 
 @router.post("/v1/chat/completions")
 async def create_chat_completion(body: ChatBody, call: CurrentCall) -> Response:
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("top_logprobs needs logprobs to be true.", param="top_logprobs")
-    tools = read_tools([tool.function for tool in body.tools], body.tool_choice, body.parallel_tool_calls)
-    request = body.to_request(
-        body.response_format.constraint(),
-        body.max_completion_tokens,
-        prompts=(read_conversation(body.messages, tools, body.chat_template_kwargs),),
-        param="messages",
-        choices=body.n,
-        logprobs=body.top_logprobs if body.logprobs else None,
-    )
+    request = body.read_request(body.top_logprobs if body.logprobs else None)
     output = await call.start(body.model, request)
     envelope = Envelope("chatcmpl", body, output)
-    choices = [_Choice(index, Answer(output.prepared, tools), body.logprobs) for index in range(body.n)]
+    choices = [_Choice(n, Answer(output.prepared, request.tools), body.logprobs) for n in range(body.n)]
     if body.stream:
         return envelope.stream("chat.completion.chunk", _chunks(output, choices), call)
     wholes = zip(choices, await output.whole(), strict=True)

@@ -8,7 +8,15 @@ from fastapi import Response
 
 from aviary.api.call import Output
 from aviary.api.openai.envelope import Envelope
-from aviary.api.openai.fields import MAX_JOBS, Choices, CompletionBody, Prompts, Refusal, TopLogprobs
+from aviary.api.openai.fields import (
+    LEGACY_MAX_TOKENS,
+    MAX_JOBS,
+    Choices,
+    CompletionBody,
+    Prompts,
+    Refusal,
+    TopLogprobs,
+)
 from aviary.api.openai.logprobs import LegacyLogprobs
 from aviary.api.openai.wire import Json
 from aviary.api.routing import CurrentCall, new_router
@@ -16,8 +24,6 @@ from aviary.engine.request import Delta
 from aviary.errors import InvalidRequest
 
 router = new_router()
-
-_DEFAULT_MAX_TOKENS = 16  # OpenAI's.
 
 
 class LegacyBody(CompletionBody):
@@ -51,7 +57,7 @@ async def create_completion(body: LegacyBody, call: CurrentCall) -> Response:
         body.response_format.constraint(),
         prompts=body.prompt,
         choices=candidates,
-        fallback_max_tokens=_DEFAULT_MAX_TOKENS,
+        fallback_max_tokens=LEGACY_MAX_TOKENS,
         logprobs=(body.logprobs or 0) if ranked else body.logprobs,
         echo=body.echo,
     )

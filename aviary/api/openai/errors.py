@@ -25,9 +25,8 @@ def explain_invalid(mistakes: Sequence[Any]) -> InvalidRequest:
     """Word pydantic's complaint. Of a union's alternatives, the one that got furthest is the one meant."""
     field = mistakes[0]["loc"][:2]
     mistake = max((m for m in mistakes if m["loc"][:2] == field), key=lambda m: len(_path(m["loc"])))
-    param = "".join(f"[{key}]" if isinstance(key, int) else f".{key[:100]}" for key in _path(mistake["loc"]))[
-        1:
-    ]
+    steps = (f"[{key}]" if isinstance(key, int) else f".{key[:100]}" for key in _path(mistake["loc"]))
+    param = "".join(steps)[1:]
     if mistake["type"] == "missing":
         return InvalidRequest(f"The parameter {param} is required.", param=param)
     if mistake["type"] == "extra_forbidden":

@@ -1,6 +1,7 @@
 """The request fields that OpenAI's routes share. docs/api.md has the table of them all."""
 
 from collections.abc import Mapping
+from itertools import islice
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import ConfigDict, Field, PlainValidator, StrictInt, model_validator
@@ -11,6 +12,8 @@ from aviary.engine.request import MAX_REQUEST_TOKENS, Constraint, Request, Token
 from aviary.errors import ContextTooLong, InvalidRequest, UnsupportedParameter
 
 MAX_JOBS = 2048  # Prompts times choices.
+LEGACY_MAX_TOKENS = 16  # OpenAI's default on /v1/completions.
+_MOST_FIELDS = 100  # More than any body has. Each unknown one costs an error.
 
 Choices = Annotated[Integer, Field(ge=1, le=128)]
 TopLogprobs = Annotated[Integer, Field(ge=0, le=20)]
@@ -39,9 +42,7 @@ class Body(Section):
                 raise UnsupportedParameter(f"{name} is not supported: {reason}.", param=name)
         dropped = {*cls.IGNORED, *cls.REFUSED}
         kept = {key: value for key, value in data.items() if value is not None and key not in dropped}
-        return dict(
-            list(kept.items())[:100]
-        )  # More than any body has fields; each unknown one costs an error.
+        return dict(islice(kept.items(), _MOST_FIELDS))
 
 
 class Lenient(Section):

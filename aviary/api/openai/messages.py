@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from aviary.api.openai.fields import Lenient
-from aviary.config.base import Section
-from aviary.engine.request import Conversation, Tools
+from aviary.api.openai.fields import CompletionBody, Lenient
+from aviary.config.base import Count, Section
+from aviary.engine.request import Conversation, Request, Tools
 from aviary.errors import InvalidRequest, UnsupportedParameter
 
 MAX_MESSAGES = 10_000
@@ -144,8 +144,32 @@ def read_tools(functions: Sequence[Function], choice: ToolChoice, parallel: bool
     return Tools(functions=described, mode=mode, allowed=tuple(allowed), parallel=parallel)
 
 
-def read_conversation(
-    messages: Sequence[Message], tools: Tools | None, template_options: TemplateOptions
-) -> Conversation:
-    rendered = tuple(message.for_template(f"messages[{index}]") for index, message in enumerate(messages))
-    return Conversation(messages=rendered, tools=tools, template_options=template_options)
+class ChatFields(Section):
+    """What stands beside `messages` wherever a chat is asked for."""
+
+    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
+    chat_template_kwargs: TemplateOptions = Field(default_factory=dict)
+
+    def read_conversation(
+        self, messages: Sequence[Message], choice: ToolChoice = "auto", parallel: bool = True
+    ) -> Conversation:
+        tools = read_tools([tool.function for tool in self.tools], choice, parallel)
+        rendered = tuple(each.for_template(f"messages[{index}]") for index, each in enumerate(messages))
+        return Conversation(messages=rendered, tools=tools, template_options=self.chat_template_kwargs)
+
+
+class ChatRequest(CompletionBody, ChatFields):
+    messages: Messages
+    max_completion_tokens: Count | None = None
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+
+    def read_request(self, logprobs: int | None) -> Request:
+        return self.to_request(
+            self.response_format.constraint(),
+            self.max_completion_tokens,
+            prompts=(self.read_conversation(self.messages, self.tool_choice, self.parallel_tool_calls),),
+            param="messages",
+            choices=self.n,
+            logprobs=logprobs,
+        )

@@ -6,14 +6,7 @@ from fastapi import Response
 from pydantic import Field, StrictInt
 
 from aviary.api.openai.fields import Body
-from aviary.api.openai.messages import (
-    MAX_TOOLS,
-    Messages,
-    TemplateOptions,
-    Tool,
-    read_conversation,
-    read_tools,
-)
+from aviary.api.openai.messages import ChatFields, Messages
 from aviary.api.openai.wire import json_response
 from aviary.api.routing import CurrentCall, new_router
 from aviary.engine.request import MAX_REQUEST_TOKENS, Conversation
@@ -22,13 +15,11 @@ from aviary.errors import InvalidRequest
 router = new_router()
 
 
-class TokenizeBody(Body):
+class TokenizeBody(Body, ChatFields):
     model: str
     prompt: str | None = None
     add_special_tokens: bool = True
     messages: Messages | None = None
-    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
-    chat_template_kwargs: TemplateOptions = Field(default_factory=dict)
 
 
 class DetokenizeBody(Body):
@@ -40,8 +31,7 @@ class DetokenizeBody(Body):
 async def tokenize(body: TokenizeBody, call: CurrentCall) -> Response:
     prompt: str | Conversation
     if body.messages and body.prompt is None:
-        tools = read_tools([tool.function for tool in body.tools], "auto", parallel=True)
-        prompt = read_conversation(body.messages, tools, body.chat_template_kwargs)
+        prompt = body.read_conversation(body.messages)
     elif body.prompt is not None and not body.messages:
         prompt = body.prompt
     else:

@@ -44,11 +44,9 @@ def _attend(
     kv_head, dims, lanes = tl.program_id(0), tl.arange(0, WIDTH)[None, :], tl.arange(0, HEIGHT)
     heads = kv_head * GROUP + lanes % GROUP
     for item in range(tl.program_id(1), tl.load(item_count), tl.num_programs(1)):
-        row, rows, table = (
-            tl.load(items + 5 * item),
-            tl.load(items + 5 * item + 1),
-            tl.load(items + 5 * item + 2),
-        )
+        row = tl.load(items + 5 * item)
+        rows = tl.load(items + 5 * item + 1)
+        table = tl.load(items + 5 * item + 2)
         split, splits = tl.load(items + 5 * item + 3), tl.load(items + 5 * item + 4)
         position, real = tl.load(positions + row), lanes < rows * GROUP
         own_positions = (position + lanes // GROUP)[:, None]
@@ -70,9 +68,8 @@ def _attend(
             entries, wanted = cache + (starts + indexes * DIM)[:, None] + dims, exists[:, None] & (dims < DIM)
             keys = tl.load(entries, wanted, 0).to(query.dtype)
             values = tl.load(entries + KV_HEADS * TOKENS * DIM, wanted, 0).to(query.dtype)
-            scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * (
-                scale * 1.44269504
-            )  # In base 2.
+            # Scores are in base 2.
+            scores = tl.dot(query, tl.trans(keys), input_precision="ieee") * (scale * 1.44269504)
             if units is not None:
                 scores *= tl.load(units + starts // 4 + indexes, exists, 0)[None, :]
             if SOFTCAP > 0:
@@ -109,11 +106,9 @@ def _merge(
 ) -> None:
     head, heads, merge = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
     if merge < tl.load(merge_count):
-        row, first, count = (
-            tl.load(merges + 3 * merge),
-            tl.load(merges + 3 * merge + 1),
-            tl.load(merges + 3 * merge + 2),
-        )
+        row = tl.load(merges + 3 * merge)
+        first = tl.load(merges + 3 * merge + 1)
+        count = tl.load(merges + 3 * merge + 2)
         splits, dims = tl.arange(0, SPLITS), tl.arange(0, WIDTH)
         places, real = (first + splits) * heads + head, splits < count
         logs = tl.load(partial_weights + places, real, float("-inf"))

@@ -165,10 +165,8 @@ def _restore_all(
 
 
 def _restored(matrix: Matrix, x: torch.Tensor) -> Matrix:
-    out, depth = (
-        x.new_empty((matrix.outputs, x.shape[1])),
-        2 * matrix.data.shape[2] if matrix.bits == 4 else 128,
-    )
+    out = x.new_empty((matrix.outputs, x.shape[1]))
+    depth = 2 * matrix.data.shape[2] if matrix.bits == 4 else 128
     _restore_all[triton.cdiv(x.shape[1], depth), triton.cdiv(matrix.outputs, 64)](
         *(matrix.data, matrix.scales, out, x.shape[1], matrix.outputs, matrix.data.stride(0)),
         *(matrix.bits, matrix.group, 64, depth),
