@@ -35,6 +35,7 @@ MARKDOWN = {
     "[a](javascript:alert(1)) [b](data:text/html,x) [c](//a.test)": (
         "<p>[a](javascript:alert(1)) [b](data:text/html,x) [c](//a.test)</p>"
     ),
+    " def f():\n    a = 1\n\n\treturn a ": "<p>def f():\n    a = 1</p><p>\treturn a</p>",
     '![a](https://a.test/"x)': (
         '<p><a href="https://a.test/&quot;x" title="https://a.test/&quot;x" target="_blank" '
         'rel="noopener noreferrer">a</a></p>'
@@ -43,6 +44,9 @@ MARKDOWN = {
 RENDER = """async (text) => {
   const { renderMarkdown } = await import("./explorer/static/markdown.js");
   return renderMarkdown(text).map((element) => element.outerHTML).join("");
+}"""
+BLOCK_STORAGE = """for (const area of ["localStorage", "sessionStorage"]) {
+  Object.defineProperty(window, area, { get() { throw new DOMException("", "SecurityError"); } });
 }"""
 
 
@@ -77,7 +81,7 @@ def test_markup_stays_text_and_markdown_is_drawn(explorer):
     expect(page.get_by_text("Copied")).to_be_visible()
     assert explorer.clipboard() == "  <b>*x*</b>"
     assert {text: page.evaluate(RENDER, text) for text in MARKDOWN} == MARKDOWN
-    for piece in (">", "- ", "*a ", "[", "`", " ", "[a](", "_a "):
+    for piece in (">", "- ", "*a ", "[", "`", " ", "[a](", "_a ", "http://a(", "http://(.)"):
         assert "end" in page.evaluate(RENDER, piece * 10_000 + "end")
 
     explorer.open("models")
@@ -87,6 +91,43 @@ def test_markup_stays_text_and_markdown_is_drawn(explorer):
     owl.get_by_role("link").click()
     expect(page.get_by_role("combobox")).to_have_value("night/<b>owl's")
     assert page.locator("main script, main b b, main img:not([src$='logo.svg'])").count() == 0
+
+
+def test_a_bare_address_keeps_only_its_own_parentheses(explorer):
+    heron, wren = "https://a.test/wiki/Heron_(bird)", "https://a.test/wren"
+    drawn = explorer.page.evaluate(RENDER, f"{heron}. ({heron}) {heron}#Diet, ({wren}) {wren}(open")
+    assert re.findall(r'href="(.*?)"', drawn) == [heron, heron, f"{heron}#Diet", wren, wren]
+
+
+def test_a_mistyped_key_leaves_the_working_one(explorer):
+    page = explorer.page
+    explorer.button("API key").click()
+    explorer.sign_in("sk-wrong")
+    expect(page.get_by_text("does not know that key")).to_be_visible()
+    page.keyboard.press("Escape")
+    assert explorer.make_say("Still here.").locator(".prose").inner_text() == "Still here."
+    page.reload()
+    expect(page.get_by_role("combobox")).to_be_visible()
+
+
+def test_the_theme_switches_where_storage_is_blocked(browser, url):
+    with Explorer(browser, url, color_scheme="light") as explorer:
+        explorer.page.add_init_script(BLOCK_STORAGE)
+        explorer.open("chat")
+        explorer.sign_in(KEY)
+        explorer.button("Switch theme").click()
+        expect(explorer.page.locator("html")).to_have_attribute("data-theme", "dark")
+
+
+def test_clearing_during_an_answer_clears_its_status(explorer):
+    held, status = [], explorer.page.get_by_role("region", name="Chat").get_by_role("status")
+    explorer.page.route("**/chat/completions", lambda route: held.append(route))
+    explorer.send("Hello")
+    expect(status).to_have_text("Answering.")
+    explorer.button("New conversation").click()
+    assert status.text_content() == ""
+    for route in held:
+        route.abort()
 
 
 def test_settings_reach_the_model_and_the_copied_code_runs(explorer):

@@ -20,9 +20,9 @@ export class ApiError extends Error {
   }
 }
 
-async function send(path, body, signal) {
+async function send(path, body, signal, bearer = key) {
   const headers = { "content-type": "application/json", "x-requested-with": "explorer" };
-  if (key) headers.authorization = `Bearer ${key}`;
+  if (bearer) headers.authorization = `Bearer ${bearer}`;
   let response;
   try {
     response = await fetch(root + path, { method: body ? "POST" : "GET", headers, body: JSON.stringify(body), signal });
@@ -34,9 +34,13 @@ async function send(path, body, signal) {
   throw new ApiError(reply?.error?.message ?? `The service answered ${response.status}.`, response.status);
 }
 
-const read = async (path) => (await (await send(path, undefined, AbortSignal.timeout(20000))).json()).models;
+async function read(path, bearer) {
+  const response = await send(path, undefined, AbortSignal.timeout(20000), bearer);
+  return (await response.json()).models;
+}
 
 export const fetchModels = () => read("explorer/api/models");
+export const checkKey = (value) => read("explorer/api/models", value);
 export const fetchLeaderboard = () => read("explorer/api/leaderboard");
 export const castVote = (ballot) => send("explorer/api/votes", ballot);
 

@@ -1,6 +1,6 @@
 // The dialog that asks for an API key.
 
-import { fetchModels, hasKey, setKey } from "./api.js";
+import { checkKey, hasKey, setKey } from "./api.js";
 
 const dialog = document.getElementById("key-dialog");
 const button = document.getElementById("key-button");
@@ -25,13 +25,12 @@ export function onNewKey(listener) {
     event.preventDefault();
     const value = key.value.trim();
     if (!/^[ -~]+$/.test(value)) return complain(value ? "That has a character that no key has." : "Paste a key.");
-    setKey(value);
     try {
-      await fetchModels();
+      await checkKey(value);
     } catch ({ status, message }) {
-      if (status === 401) setKey("");
       return complain(status === 401 ? "The service does not know that key." : message);
     }
+    setKey(value);
     form.reset();
     dialog.close();
     listener();

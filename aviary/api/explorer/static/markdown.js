@@ -18,7 +18,7 @@ const SPAN = new RegExp(
     /\\(?<escaped>[\\`*_~|[\]<>#])/,
     /(?<!`)(?<ticks>`{1,3})(?!`)(?<code>.{1,1000}?)(?<!`)\k<ticks>(?!`)/,
     /!?\[(?<label>[^[\]\n]{0,300})\]\((?<address>(?:[^\s()]|\([^\s()]{0,100}\)){1,1000})(?: "[^"\n]{0,300}")?\)/,
-    /(?<bare>\bhttps?:\/\/[^\s<>()"`*]{0,1000}[\w/=])/,
+    /(?<bare>\bhttps?:\/\/(?:[^\s<>()"`*]|\([^\s<>()"`*]{0,100}\)){0,1000}(?:[\w/=]|\([^\s<>()"`*]{0,100}\)))/,
     /(?<!\w)(?<mark>\*{1,3}|~~)(?![\s*~])(?<marked>.{1,1000}?)(?<![\s*])\k<mark>(?!\*)/,
     /(?<!\w)(?<bar>_{1,3})(?![\s_])(?<barred>.{1,1000}?)(?<![\s_])\k<bar>(?!\w)/,
   ]
@@ -42,7 +42,7 @@ function blocks(lines, depth) {
   for (let at = 0; at < lines.length; ) {
     const found = lines[at].trim() && block(lines, at, depth);
     if (found || !lines[at].trim()) endParagraph();
-    else paragraph.push(lines[at].trim());
+    else paragraph.push(lines[at].trimEnd().replace(/^ (?=\S)/, "")); // Code may come without a fence.
     if (found) elements.push(found.element);
     at = found ? found.end : at + 1;
   }

@@ -93,6 +93,7 @@ export class Playground {
   #clear() {
     this.stop();
     this.#setRunning(null);
+    this.#progress.textContent = "";
     this.#rounds = [];
     this.#greeted = null;
     this.#greet();
@@ -131,7 +132,7 @@ export class Playground {
       "div",
       { class: "round" },
       h("p", { class: "prompt" }, prompt),
-      h("div", { class: "answers", "data-count": answers.length }, answers.map((answer) => answer.element)),
+      h("div", { class: "answers" }, answers.map((answer) => answer.element)),
     );
     for (const answer of this.#rounds.at(-1)?.answers ?? []) answer.retry.remove();
     this.#rounds.push({ prompt, answers, element });

@@ -11,7 +11,11 @@
       const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
       const next = (root.dataset.theme || system) === "dark" ? "light" : "dark";
       root.dataset.theme = next === system ? "" : next;
-      localStorage.setItem("aviary-v1-theme", root.dataset.theme);
+      try {
+        localStorage.setItem("aviary-v1-theme", root.dataset.theme);
+      } catch {
+        // The choice then lasts until the page is loaded again.
+      }
     });
   });
 }
