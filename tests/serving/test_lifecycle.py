@@ -17,7 +17,7 @@ from aviary.serving.connection import check_port
 from tests.support.checkpoints import SMOL
 from tests.support.engines import model_file
 from tests.support.service import Service, eventually, is_running, with_faults
-from tests.support.streams import stream
+from tests.support.streams import LONG, SLOW_STEP_S, hurry_once_draining, stream
 
 
 @pytest.fixture
@@ -86,17 +86,24 @@ def test_sigterm_lets_streams_finish_and_leaves_the_profile_but_no_process(servi
 
 
 def test_no_blocking_returns_and_shutdown_drains(service, tiny):
-    arguments = service.model_arguments(model_file(tiny, runtime_env=with_faults(0.02)))
+    hurry = service.folder / "hurry"
+    arguments = service.model_arguments(model_file(tiny, runtime_env=with_faults(SLOW_STEP_S, hurry)))
     printed = service.command("run", *arguments, "--port", str(service.port), "--no-blocking")
     owner = psutil.Process(int(re.search(r"runs as process (\d+)", printed)[1]))
     processes = [owner, *owner.children(recursive=True)]
     try:
         with ThreadPoolExecutor() as pool:
-            stopping = []
-            answer = stream(
-                service.client(), disturb=lambda: stopping.append(pool.submit(service.command, "shutdown"))
-            )
-        assert answer.usage[1] == 200
+            api, stopping = service.api("tiny"), []
+
+            def is_refusing():
+                return "shutting down" in api.send("/v1/completions", prompt="owl", max_tokens=1).text
+
+            def shut_down():
+                stopping.append(pool.submit(service.command, "shutdown"))
+                hurry_once_draining(stopping[0], is_refusing, hurry)
+
+            answer = stream(service.client(), max_tokens=LONG, disturb=shut_down)
+        assert answer.usage[1] == LONG
         assert "stopped" in stopping[0].result()
         eventually(lambda: not any(is_running(process.pid) for process in processes), 15)
     finally:

@@ -16,15 +16,18 @@ from tests.support.adapters import make_adapter, peft_logits
 from tests.support.checkpoints import download
 from tests.support.engines import model_file, reference_greedy, reference_logits, tokenizer_of
 from tests.support.families import TOKENS
+from tests.support.paths import ROOT
 from tests.support.service import Service, eventually, is_running, with_faults
-from tests.support.streams import SteadyLoad, stream
+from tests.support.streams import LONG, SLOW_STEP_S, SteadyLoad, hurry_once_draining, stream
 from tests.support.wire import user
 
 pytestmark = pytest.mark.slow
 
 
 def version(folder, model="tiny", **settings):
-    return model_file(folder, model, runtime_env=with_faults(0.03, folder.parent / "hurry"), **settings)
+    return model_file(
+        folder, model, runtime_env=with_faults(SLOW_STEP_S, folder.parent / "hurry"), **settings
+    )
 
 
 @pytest.fixture(scope="module")
@@ -40,6 +43,13 @@ def broken(tmp_path_factory, tiny):
     tensors = load_file(folder / "model.safetensors")
     save_file(tensors | {"model.norm.weight": torch.ones(5)}, folder / "model.safetensors")
     return folder
+
+
+@pytest.fixture
+def hurry(tiny):
+    """While this file exists, the models run at full speed."""
+    yield (path := tiny.parent / "hurry")
+    path.unlink(missing_ok=True)
 
 
 def ask(service, model="tiny"):
@@ -64,9 +74,11 @@ def test_an_unchanged_file_does_nothing(service, tiny):
     assert workers(service) == before
 
 
-def test_case_39_a_rollover_fails_no_request_and_mixes_no_weights(service, other_tiny, load):
+def test_case_39_a_rollover_fails_no_request_and_mixes_no_weights(service, other_tiny, load, hurry):
     old_text, [old_worker], client = ask(service), workers(service), service.client()
-    hurry = other_tiny.parent / "hurry"
+    hurry.touch()
+    expected = stream(client, max_tokens=LONG)
+    hurry.unlink()
     with ThreadPoolExecutor() as pool:
         applying = []
 
@@ -78,11 +90,11 @@ def test_case_39_a_rollover_fails_no_request_and_mixes_no_weights(service, other
             os.kill(old_worker, signal.SIGKILL)  # Even while it drains, a version gets new workers.
             hurry.touch()
 
-        long_answer = stream(client, max_tokens=2000, disturb=roll_over)
-    hurry.unlink()
+        long_answer = stream(client, max_tokens=LONG, disturb=roll_over)
     assert "tiny: rolled over" in applying[0].result()
     assert long_answer.texts[0].startswith(old_text[:-2])
-    assert long_answer.usage[1] == 2000
+    assert long_answer.same_answer(expected)
+    assert long_answer.usage[1] == LONG
     assert set(load.answers) == {old_text, ask(service)}
     assert service.status()["placement_groups"] == 1
 
@@ -95,14 +107,18 @@ def test_case_39_a_version_that_cannot_load_leaves_the_old_one_serving(service, 
     assert service.status()["placement_groups"] == 1
 
 
-def test_adding_and_removing_disturb_no_other_model(service, tiny, load):
+def test_adding_and_removing_disturb_no_other_model(service, tiny, load, hurry):
     before = workers(service)
     assert "second: added" in service.apply(version(tiny, "second"))
     [added] = workers(service, "second")
     with ThreadPoolExecutor() as pool:
-        removal = []
-        remove = lambda: removal.append(pool.submit(service.command, "remove", "second"))  # noqa: E731
-        assert stream(service.client(), "second", max_tokens=200, disturb=remove).usage[1] == 200
+        api, removal = service.api(), []
+
+        def remove():
+            removal.append(pool.submit(service.command, "remove", "second"))
+            hurry_once_draining(removal[0], lambda: api.http.get("/health/second").status_code == 404, hurry)
+
+        assert stream(service.client(), "second", max_tokens=LONG, disturb=remove).usage[1] == LONG
     assert removal[0].result() == "second: removed\n"
     eventually(lambda: not is_running(added), 15)
     service.api("second").complete("owl", 404)
@@ -110,17 +126,28 @@ def test_adding_and_removing_disturb_no_other_model(service, tiny, load):
     assert workers(service) == before
 
 
-def test_case_39_scaling_up_and_down_restarts_nothing_and_fails_no_request(service, other_tiny, load):
+def test_case_39_scaling_up_and_down_restarts_nothing_and_fails_no_request(service, other_tiny, load, hurry):
     [first] = workers(service)
     assert "rescaled" in service.apply(
         version(other_tiny, deployment={"autoscaling_config": {"min_replicas": 2}})
     )
     both = workers(service, count=2)
     assert first in both
-    with ThreadPoolExecutor() as pool:
-        long_answers = [pool.submit(stream, service.client(), max_tokens=200) for _ in range(4)]
-        assert "rescaled" in service.apply(version(other_tiny))
-    assert [answer.result().usage[1] for answer in long_answers] == [200] * 4
+    api = service.api()
+
+    def is_scaling_down():
+        [card] = api.http.get("/explorer/api/models").json()["models"]
+        return card["max_replicas"] == 1
+
+    with ThreadPoolExecutor(9) as pool:
+        long_answers = [pool.submit(stream, service.client(), max_tokens=LONG) for _ in range(8)]
+        # The steady load is three requests, so whichever replica goes has a long answer.
+        eventually(lambda: all(each["load"]["running"] > 3 for each in service.replicas("tiny", 2)))
+        assert not is_scaling_down()
+        scaling = pool.submit(service.apply, version(other_tiny))
+        hurry_once_draining(scaling, is_scaling_down, hurry)
+    assert "rescaled" in scaling.result()
+    assert [answer.result().usage[1] for answer in long_answers] == [LONG] * 8
     assert workers(service)[0] in both
 
 
@@ -157,8 +184,8 @@ def test_case_24_adapters_share_no_prefix_with_each_other_or_with_their_old_weig
     service.command("remove", "base")
 
 
-def test_the_catalogs_fallback_model_streams_a_chat(service, pytestconfig):
-    settings = yaml.safe_load((pytestconfig.rootpath / "models/flan-t5-base.yaml").read_text())
+def test_the_catalogs_fallback_model_streams_a_chat(service):
+    settings = yaml.safe_load((ROOT / "models/flan-t5-base.yaml").read_text())
     folder, question = download("google/flan-t5-small"), "What is the capital of Germany?"
     settings["engine_config"] |= {"model_id": "flan", "hf_model_id": str(folder)}
     service.apply(settings)
@@ -183,7 +210,7 @@ def test_an_answer_whose_weights_are_gone_ends_with_an_error(service, tiny, othe
 
     with pytest.raises(openai.APIError, match="weights that this answer began on"):
         stream(service.client(), "changing", disturb=lambda: replace_weights(other_tiny))
-    # Case 9: no worker comes back.
+    # No worker comes back.
     with pytest.raises(openai.APIError, match="No worker of changing was ready within 20 s"):
         stream(service.client(), "changing", disturb=lambda: replace_weights(None))
     assert "model.safetensors is missing" in service.api("changing").complete("owl", 503)["error"]["message"]

@@ -3,10 +3,15 @@
 import threading
 import time
 from collections import defaultdict
+from concurrent.futures import wait
 from itertools import count
 from typing import NamedTuple
 
+from tests.support.service import eventually
 from tests.support.wire import user
+
+# With this delay, so many tokens take over a minute unless they are hurried.
+SLOW_STEP_S, LONG = 0.03, 2000
 
 
 class Streamed(NamedTuple):
@@ -19,8 +24,8 @@ class Streamed(NamedTuple):
         return self[:3] == other[:3]
 
 
-def stream(client, model="tiny", *, prompt="owl", disturb=None, after=10, **body):
-    """Call `disturb` once `after` chunks have come."""
+def stream(client, model="tiny", *, prompt="owl", disturb=None, **body):
+    """Call `disturb` once ten chunks have come."""
     body = {"seed": 731, "max_tokens": 200, "ignore_eos": True} | body
     texts, finishes, usage, pause_s, last = defaultdict(str), {}, None, 0, None
     chunks = client.chat.completions.create(
@@ -39,12 +44,21 @@ def stream(client, model="tiny", *, prompt="owl", disturb=None, after=10, **body
             texts[choice.index] += (choice.delta.content or "") + "".join(calls)
             finishes[choice.index] = choice.finish_reason
         usage = chunk.usage and (chunk.usage.prompt_tokens, chunk.usage.completion_tokens)
-        if disturb and number == after:
+        if disturb and number == 10:
             assert not any(finishes.values())
             disturb()
             disturb = None
     assert disturb is None
     return Streamed(dict(texts), finishes, usage, pause_s)
+
+
+def hurry_once_draining(command, is_draining, hurry):
+    """Keep `LONG` streams slow until `command`, a future, has been seen to wait for them."""
+    try:
+        eventually(lambda: command.done() or is_draining(), 50)  # The streams cannot end this soon.
+        assert not wait([command], 3).done, command.result()
+    finally:
+        hurry.touch()
 
 
 class SteadyLoad:
