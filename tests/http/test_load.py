@@ -65,15 +65,18 @@ def test_case_30_dropped_connections_free_everything(service, api):
 
 def test_case_31_overload_is_refused_and_harms_nothing(service, api):
     [before] = service.replicas("slow")
-    flowing = api.lines("/v1/completions", **ENDLESS)
+    flowing, blocker = (api.lines("/v1/completions", **ENDLESS) for _ in range(2))
     next(flowing)
+    next(blocker)  # Until it is closed, nothing leaves the queue.
     with ThreadPoolExecutor(21) as pool:
         huge = pool.submit(api.send, "/v1/completions", model="slow", prompt="owl " * 750_000)
-        answers = pool.map(lambda _: api.send("/v1/completions", **ENDLESS | {"max_tokens": 50}), range(20))
-        assert api.http.get("/health/slow", timeout=1).status_code == 200
-        answers = list(answers)
-    refused = [answer for answer in answers if answer.status_code != 200]
-    assert 13 <= len(refused) <= 16
+        sent = [pool.submit(api.send, "/v1/completions", **ENDLESS | {"max_tokens": 50}) for _ in range(20)]
+        eventually(lambda: sum(each.done() for each in sent) >= 16)
+        assert api.http.get("/health/slow").status_code == 200
+        assert not any(each.done() and each.result().is_success for each in sent)  # The queue is still full.
+        blocker.close()
+    refused = [each.result() for each in sent if each.result().status_code != 200]
+    assert len(refused) in (16, 17)  # The huge prompt may have held a place.
     assert all(answer.status_code == 429 and answer.headers["retry-after"] for answer in refused)
     assert huge.result().status_code in (400, 429)
     assert sum(next(flowing).startswith("data: {") for _ in range(100)) > 80

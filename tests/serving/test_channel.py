@@ -1,11 +1,12 @@
 import asyncio
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from aviary.engine.request import Delta
 from aviary.serving.channel import connect, listen
-from aviary.serving.outbox import MERGE_FROM_STREAMS, Outbox
+from aviary.serving.outbox import MERGE_FROM_STREAMS, MERGE_WINDOW_S, Outbox
 
 
 def test_only_a_caller_with_the_secret_is_heard():
@@ -26,7 +27,9 @@ def test_only_a_caller_with_the_secret_is_heard():
     asyncio.run(scenario())
 
 
-def test_under_load_tokens_share_a_message_but_a_first_or_last_one_never_waits():
+def test_under_load_tokens_share_a_message_but_a_first_or_last_one_never_waits(monkeypatch):
+    monkeypatch.setattr("aviary.serving.outbox.time", SimpleNamespace(monotonic=lambda: 1000.0))
+
     class Recorder(list):
         send = list.append
 
@@ -40,7 +43,7 @@ def test_under_load_tokens_share_a_message_but_a_first_or_last_one_never_waits()
             return [news.deltas[0][1].tokens for news in sent]
 
         assert [step(token) for token in range(3)] == [[[0]]] * 3
-        await asyncio.sleep(0.1)
+        await asyncio.sleep(2 * MERGE_WINDOW_S)  # The loop runs its timers in order.
         assert step(3, finish="stop") == [[0], [1, 2], [3]]
 
     asyncio.run(scenario())
