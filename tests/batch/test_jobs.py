@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import warnings
 from contextlib import contextmanager, suppress
 
 import psutil
@@ -18,6 +19,7 @@ from pyarrow import parquet
 import aviary
 from tests.support.batches import case_44, check_case_44, jsonl, parse, saved_records, text_of
 from tests.support.engines import model_file
+from tests.support.faults.sitecustomize import POISON_SEED
 from tests.support.nodes import Nodes
 from tests.support.s3 import CREDENTIALS, needs_s3, running_s3
 from tests.support.service import AVIARY, eventually, is_running, with_faults
@@ -25,7 +27,6 @@ from tests.support.wire import user
 
 pytestmark = pytest.mark.slow
 
-POISON_SEED = 6660  # It kills its worker; see tests/support/faults.
 FEW_AT_ONCE = {"max_ongoing_requests": 4}
 
 
@@ -115,6 +116,8 @@ def test_case_44_a_killed_job_redoes_no_saved_row(tmp_path, tiny, llm):
     if shutil.which("strace"):
         hosts = re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', (tmp_path / "trace").read_text())
         assert hosts and set(hosts) <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    else:
+        warnings.warn("needs strace to check that a job contacts only loopback", stacklevel=1)
 
     assert command.run()["resumed_rows"] == 60
     assert parse((tmp_path / "out.jsonl").read_text()) == records and command.saved() == []

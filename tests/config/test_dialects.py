@@ -14,7 +14,8 @@ from aviary.config.loader import load_models, read_models
 from aviary.engine.chat import apply_prompt_format
 from aviary.errors import SetupError
 from tests.support.families import edit_config
-from tests.support.foreign import OLD_FILES, needs_old_files
+from tests.support.foreign import needs_old_files
+from tests.support.paths import DATA
 from tests.support.service import Service
 
 AVIARY = """\
@@ -335,7 +336,7 @@ def test_check_names_each_models_path_and_what_it_lacks(tiny, tmp_path):
 
 @needs_old_files
 def test_the_original_files_pass_and_only_tensorrt_is_refused():
-    results = {path: check(path) for path in OLD_FILES.glob("*-models/*.yaml")}
+    results = {path: check(path) for path in DATA.glob("*-models/*.yaml")}
     assert len(results) >= 11
     [(path, refusal)] = [(path, result) for path, result in results.items() if result.exit_code]
     assert path.name.startswith("trtllm")

@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import grpc
 import psutil
@@ -14,7 +13,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 from aviary.api.jetstream import stubs
 from tests.support.engines import model_file, tokenizer_of
-from tests.support.foreign import OLD_FILES, import_client, needs_old_files, old_llama
+from tests.support.foreign import HAS_OLD_FILES, import_client, needs_old_files, old_llama
+from tests.support.paths import ROOT
 from tests.support.service import Service, eventually, free_port, with_faults
 
 pytestmark = pytest.mark.slow
@@ -35,7 +35,7 @@ def service(tmp_path_factory, tiny, smol, port):
     (folder / "keys.yaml").write_text(KEYS)
     endless = {"generate_kwargs": {"ignore_eos": True}}
     models = [model_file(tiny, runtime_env=with_faults(0.05), generation=endless)]
-    models += [old_llama("aviary-0.2-models", smol)] if OLD_FILES.is_dir() else []
+    models += [old_llama("aviary-0.2-models", smol)] if HAS_OLD_FILES else []
     with Service(folder) as service:
         yield service.start(
             *models, flags=["--api-keys", str(folder / "keys.yaml"), "--grpc-port", str(port)]
@@ -81,7 +81,7 @@ def test_jetstreams_own_stubs_under_keys_and_limits(service, port, tiny):
         (text, rare),
         (text, rare),
     ]
-    program = Path(__file__).parents[1] / "support/jetstream_client.py"
+    program = ROOT / "tests/support/jetstream_client.py"
     command = [sys.executable, "-P", program, f"127.0.0.1:{port}", json.dumps(calls)]
     result = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=240).stdout)
     assert result["is_live"]

@@ -3,7 +3,6 @@
 import gzip
 import json
 from functools import cache
-from pathlib import Path
 
 import httpx
 import jsonschema
@@ -11,8 +10,10 @@ import pydantic
 from openai import types
 from openai.types import chat, responses
 
-# OpenAI's OpenAPI description is not ours to ship. Where it lies beside the checkout, it is used.
-_DESCRIPTION = Path(__file__).parents[3] / "shared/data/openai/openapi.json.gz"
+from tests.support.paths import DATA
+
+# OpenAI's OpenAPI description is not ours to ship. Without it, tests/http/test_wire.py is skipped.
+DESCRIPTION = DATA / "openai/openapi.json.gz"
 
 _SHAPES = {
     "chat.completion": (chat.ChatCompletion, "CreateChatCompletionResponse"),
@@ -40,14 +41,14 @@ def _allow_marked_nulls(node):
 
 @cache
 def _components():
-    return _allow_marked_nulls(json.loads(gzip.decompress(_DESCRIPTION.read_bytes()))["components"])
+    return _allow_marked_nulls(json.loads(gzip.decompress(DESCRIPTION.read_bytes()))["components"])
 
 
 @cache
 def _checkers(kind):
     sdk_type, name = _SHAPES[kind]
     checkers = [pydantic.TypeAdapter(sdk_type).validate_python]
-    if _DESCRIPTION.exists():
+    if DESCRIPTION.exists():
         schema = {"$ref": f"#/components/schemas/{name}", "components": _components()}
         checkers.append(jsonschema.Draft202012Validator(schema).validate)
     return checkers
