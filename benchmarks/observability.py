@@ -8,13 +8,9 @@ time of all other processes, as a share of the plain service's whole.
 """
 
 import asyncio
-import os
-import socket
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -24,38 +20,21 @@ from aiohttp import web
 
 from aviary.bench.measure import connect
 from aviary.bench.workloads import WORKLOADS
+from tests.support.service import Service, free_port
 
 SCRAPE_PERIOD_S = 5
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
 @contextmanager
-def service(model, env):
-    port = free_port()
-    command = [Path(sys.executable).with_name("aviary"), "run", "--model", model, "--port", str(port)]
-    with tempfile.TemporaryDirectory() as folder, (log := Path(folder) / "output").open("w") as output:
-        command += ["--log-format", "json", "--state", folder]
-        process = psutil.Popen(command, env=os.environ | env, stdout=output, stderr=subprocess.STDOUT)
-        try:
-            deadline = time.monotonic() + 600
-            while "Aviary is ready" not in log.read_text():
-                if process.poll() is not None or time.monotonic() > deadline:
-                    raise SystemExit(log.read_text())
-                time.sleep(0.5)
-            yield process, f"http://127.0.0.1:{port}"
-        finally:
-            process.terminate()
-            process.wait(60)
+def running_service(model, env):
+    with tempfile.TemporaryDirectory() as folder, Service(Path(folder), env) as service:
+        yield service.start(model, flags=["--log-format", "json", "--state", folder])
 
 
-def cpu_seconds(owner):
+def cpu_seconds(service):
     """Return the engine's, and that of the rest."""
     seconds = [0.0, 0.0]
-    for process in [owner, *owner.children(recursive=True)]:
+    for process in service.processes():
         with suppress(psutil.Error):
             seconds["ray::Worker" not in "".join(process.cmdline())] += sum(process.cpu_times()[:2])
     return seconds
@@ -69,14 +48,14 @@ async def scrape(url):
             await asyncio.sleep(SCRAPE_PERIOD_S)
 
 
-async def measure(owner, url, seed, *, observed):
+async def measure(service, seed, *, observed):
     """Return tokens a second, and milliseconds of CPU a request: the engine's and the rest."""
-    scraping = asyncio.create_task(scrape(url) if observed else asyncio.sleep(0))
-    async with connect(url, None) as target:
-        before = cpu_seconds(owner)
+    scraping = asyncio.create_task(scrape(service.url) if observed else asyncio.sleep(0))
+    async with connect(service.url, None) as target:
+        before = cpu_seconds(service)
         result = await target.measure(await target.only_model(), WORKLOADS["chat"], seed)
         await asyncio.sleep(1.5)  # For the last spans and lines.
-        after = cpu_seconds(owner)
+        after = cpu_seconds(service)
     if result["failed"] or (scraping.done() and scraping.exception()):
         raise SystemExit(result["first_failure"] or "A scrape failed.")
     scraping.cancel()
@@ -104,10 +83,12 @@ async def main(model, rounds="5"):
     }
     results = {name: [] for name in environments}
     with ExitStack() as running:
-        services = {name: running.enter_context(service(model, env)) for name, env in environments.items()}
+        services = {
+            name: running.enter_context(running_service(model, env)) for name, env in environments.items()
+        }
         for number in range(int(rounds) + 1):
             for name in sorted(services, reverse=number % 2):
-                results[name].append(await measure(*services[name], number, observed=name == "observed"))
+                results[name].append(await measure(services[name], number, observed=name == "observed"))
     await runner.cleanup()
     if not exports:
         raise SystemExit("No trace arrived.")
