@@ -13,12 +13,13 @@ from tests.support.checkpoints import SMOL
 from tests.support.engines import model_file
 from tests.support.local import LocalBackend, serving
 from tests.support.nodes import Nodes
+from tests.support.paths import ROOT
 
 pytestmark = pytest.mark.slow
 
 
 def examples(page):
-    text = (Path(__file__).parents[2] / "docs" / page).read_text()
+    text = (ROOT / "docs" / page).read_text()
     return re.findall(r"^```\w*\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
 
 

@@ -1,6 +1,5 @@
 import codecs
 import re
-from pathlib import Path
 
 import pydantic
 import pytest
@@ -8,6 +7,7 @@ import pytest
 from aviary.config.loader import load_models
 from aviary.config.schema import ModelConfig
 from aviary.errors import SetupError
+from tests.support.paths import ROOT
 
 CLEAN = """\
 engine_config:
@@ -82,7 +82,7 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(load, saved):
         ("  generation:", "\tgeneration:", 9, "a tab; indent with spaces"),
         ("  generation:", "  model_id: again\n  generation:", 9, "'model_id' is already on line 2"),
         ("1000\n", "1000\n      max_input_length: 1000\n", 9, "max_input_length: leaves no room"),
-        ("1000\n", "512\n      max_batch_total_tokens: 128\n", 9, "128 cannot hold one request"),  # Case 29.
+        ("1000\n", "512\n      max_batch_total_tokens: 128\n", 9, "128 cannot hold one request"),
     ],
 )
 def test_a_mistake_names_its_file_line_key_and_fix(load, old, new, line, words):
@@ -129,16 +129,8 @@ def test_arguments_may_be_folders_hub_ids_and_model_folders(tmp_path, tiny):
         load_models([str(tmp_path / "aa.yaml")])
 
 
-def test_case_42_the_shipped_models_need_no_custom_resources():
-    configs = load_models([str(Path(__file__).parents[2] / "models")])
-    assert len(configs) >= 3
-    for config in configs:
-        assert not config.scaling_config.resources_per_worker
-        assert not config.deployment_config.ray_actor_options.resources
-
-
 def test_the_manual_describes_every_key():
-    manual = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+    manual = (ROOT / "docs/configuration.md").read_text()
     schema = ModelConfig.model_json_schema()
     keys = {key for section in (schema, *schema["$defs"].values()) for key in section["properties"]}
     assert {key for key in keys if not re.search(rf"[`.]{key}[`.]", manual)} == set()

@@ -4,7 +4,7 @@ from typer.testing import CliRunner
 from aviary.cli.main import app
 from aviary.config.loader import load_models
 from aviary.errors import SetupError
-from tests.support.manifests import ROOT
+from tests.support.paths import ROOT
 
 NAME = "SmolLM2-135M-Instruct"
 

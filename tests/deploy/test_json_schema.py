@@ -9,7 +9,7 @@ from aviary.cli.main import app
 from aviary.config.catalog import catalog_files
 from aviary.config.loader import load_models
 from aviary.errors import SetupError
-from tests.support.manifests import ROOT
+from tests.support.paths import ROOT
 
 SCHEMA = json.loads((ROOT / "docs/model.schema.json").read_text())
 

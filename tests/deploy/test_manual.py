@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from tests.support.manifests import ROOT
+from tests.support.paths import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

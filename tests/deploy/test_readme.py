@@ -12,13 +12,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.manifests import ROOT
 from tests.support.markdown import steps
+from tests.support.paths import ROOT
 from tests.support.service import eventually
 
 SETS_STATE = re.compile(r"(source|\.|export) |\w+=\S*$")
 SERVES = re.compile(r"(make|aviary) run\b")
-NEEDS_OTHER_MACHINES = ("docker ", "kubectl ", "helm ", "git clone ", "pip install ", "cd ")
 
 
 class Reader:
@@ -86,7 +85,7 @@ def test_the_readmes_commands_work(tmp_path, smol):
         socket.create_server(("127.0.0.1", 8000)).close()
     except OSError:
         pytest.skip("the README's port, 8000, is in use")
-    commands = [each for each in steps(ROOT / "README.md") if not each.startswith(NEEDS_OTHER_MACHINES)]
+    commands = list(steps(ROOT / "README.md"))
     reader = Reader(tmp_path)
     try:
         printed = [(command, reader.follow(command)) for command in commands]

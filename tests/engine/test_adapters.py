@@ -12,7 +12,16 @@ from aviary.errors import SetupError
 from aviary.kernels.native import NativeKernels
 from aviary.kernels.reference import ReferenceKernels
 from tests.support.adapters import make_adapter, peft_logits
-from tests.support.engines import NATIVE, all_logits, job, make_engine, model_file, reference_logits, run
+from tests.support.engines import (
+    KERNELS,
+    NATIVE,
+    all_logits,
+    job,
+    make_engine,
+    model_file,
+    reference_logits,
+    run,
+)
 from tests.support.families import TOKENS
 from tests.support.prequantized import make_prequantized
 
@@ -61,7 +70,7 @@ def test_every_layout_of_projections_matches_peft(variant, tmp_path, name):
     assert (expected - reference_logits(variant(name), TOKENS)).abs().mean() > 0.1
     logits = all_logits(variant(name), ReferenceKernels(torch.float32), TOKENS, **options)
     torch.testing.assert_close(logits, expected, atol=2e-4, rtol=0)
-    for kernels in [*NATIVE, "avx512_emulated"]:
+    for kernels in KERNELS:
         assert (
             all_logits(variant(name), NativeKernels(kernels, 1), TOKENS, **options) - expected
         ).abs().median() < 0.02

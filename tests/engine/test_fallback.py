@@ -8,12 +8,17 @@ from functools import cache
 
 import pytest
 
-from aviary.config.schema import ModelConfig
-from aviary.engine.footprint import estimate_footprint
 from aviary.errors import SetupError
 from aviary.modeling.fallback import FallbackModel
 from tests.support.checkpoints import make_tiny
-from tests.support.engines import job, make_engine, model_file, reference_greedy, reference_logits, run
+from tests.support.engines import (
+    footprint_of,
+    job,
+    make_engine,
+    reference_greedy,
+    reference_logits,
+    run,
+)
 from tests.support.families import TOKENS, edit_config
 
 _BARE = dict.fromkeys(("num_key_value_heads", "intermediate_size"), ...)
@@ -44,10 +49,6 @@ PROMPTS = [TOKENS[:5], TOKENS[5:45], TOKENS[45:46], TOKENS[5:45]]
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
     return cache(lambda name: make_tiny(tmp_path_factory.mktemp(name), model_type=name, **MODELS[name][0]))
-
-
-def footprint_of(folder, **settings):
-    return estimate_footprint(ModelConfig.model_validate(model_file(folder, **settings)))
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -8,8 +8,6 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from aviary.config.schema import ModelConfig
-from aviary.engine.footprint import estimate_footprint
 from aviary.engine.grammar import grammar_for
 from aviary.engine.request import Constraint
 from aviary.errors import SetupError
@@ -21,20 +19,23 @@ from aviary.modeling.decoder import Decoder
 from aviary.modeling.families import FAMILIES
 from aviary.modeling.spec import read_spec
 from aviary.weights.snapshot import find_gap, fingerprint
-from tests.support.engines import NATIVE, all_logits, job, make_engine, model_file, reference_logits, run
+from tests.support.engines import (
+    KERNELS,
+    NATIVE,
+    all_logits,
+    footprint_of,
+    job,
+    make_engine,
+    reference_logits,
+    run,
+)
 from tests.support.families import TOKENS, VARIANTS, edit_config
 from tests.support.prequantized import make_prequantized
-
-KERNELS = [*NATIVE, "avx512_emulated"]
 
 
 def assert_float32_matches(folder, reference=None, **options):
     logits = all_logits(folder, ReferenceKernels(torch.float32), TOKENS, **options)
     torch.testing.assert_close(logits, reference_logits(reference or folder, TOKENS), atol=2e-4, rtol=0)
-
-
-def footprint_of(folder, **settings):
-    return estimate_footprint(ModelConfig.model_validate(model_file(folder, **settings)))
 
 
 def test_every_family_has_a_variant():

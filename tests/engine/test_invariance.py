@@ -13,7 +13,7 @@ from aviary.engine.request import Constraint
 from aviary.errors import Unavailable
 from aviary.kernels.native import NativeKernels
 from tests.support import engines
-from tests.support.engines import NATIVE, QUANTIZED, job, make_engine, run
+from tests.support.engines import KERNELS, QUANTIZED, job, make_engine, run
 
 SEED = 731
 
@@ -46,7 +46,7 @@ def logits_of(monkeypatch):
     return logits_of
 
 
-@pytest.mark.parametrize("name", [*NATIVE, "avx512_emulated"])
+@pytest.mark.parametrize("name", KERNELS)
 @pytest.mark.parametrize("precision", ["bfloat16", *QUANTIZED])
 def test_logits_are_the_same_however_the_request_is_scheduled(tiny, logits_of, monkeypatch, name, precision):
     make_engine = partial(engines.make_engine, init=QUANTIZED.get(precision))

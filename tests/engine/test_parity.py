@@ -12,7 +12,7 @@ from aviary.kernels.native import NativeKernels
 from aviary.kernels.reference import ReferenceKernels
 from tests.support.checkpoints import download
 from tests.support.engines import (
-    NATIVE,
+    KERNELS,
     QUANTIZED,
     all_logits,
     job,
@@ -50,7 +50,7 @@ def test_float32_greedy_output_equals_transformers_on_real_prompts(smol):
     assert "Paris" in outputs[0].text
 
 
-@pytest.mark.parametrize("name", [*NATIVE, "avx512_emulated"])
+@pytest.mark.parametrize("name", KERNELS)
 def test_bfloat16_logits_are_within_the_stated_tolerance(smol, name):
     tokens = chat_tokens(smol, PROMPTS[1])
     errors = (all_logits(smol, NativeKernels(name, 2), tokens) - reference_logits(smol, tokens)).abs()
@@ -86,7 +86,7 @@ def test_quantized_logits_match_the_torch_reference_on_every_instruction_set(tin
     tokens, init = random.Random(0).choices(range(300), k=90), QUANTIZED[precision]
     expected = all_logits(tiny, ReferenceKernels(torch.float32), tokens, **init)
     assert least_loss < (expected - reference_logits(tiny, tokens)).abs().mean() < 5 * least_loss
-    for name in [*NATIVE, "avx512_emulated"]:
+    for name in KERNELS:
         assert (all_logits(tiny, NativeKernels(name, 2), tokens, **init) - expected).abs().mean() < 0.01
 
 

@@ -13,11 +13,11 @@ from aviary.kernels.reference import ReferenceKernels
 from aviary.modeling.group import Group
 from aviary.modeling.sharding import Place
 from tests.support.adapters import make_adapter, peft_logits
-from tests.support.engines import NATIVE, QUANTIZED, all_logits, reference_logits
+from tests.support.engines import KERNELS, QUANTIZED, all_logits, reference_logits
 from tests.support.families import TOKENS, VARIANTS
+from tests.support.paths import ROOT
 from tests.support.prequantized import make_prequantized
 
-KERNELS = [*NATIVE, "avx512_emulated"]
 ADAPTED = ["llama-biases", "gpt_neox", "phi3"]
 FORMATS = {"awq": {"method": "awq"}, "gptq-act-order": {"method": "gptq", "act_order": True}}
 
@@ -39,7 +39,7 @@ def extras(tmp_path_factory, variant):
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory, pytestconfig, tiny, variant, extras):
+def results(tmp_path_factory, tiny, variant, extras):
     cases = {name: (variant(name), "torch", {}) for name in VARIANTS}
     for name in ADAPTED:
         cases["adapted", name] = (variant(name), "torch", {"adapters": [extras[name]], "adapter": 0})
@@ -53,7 +53,7 @@ def results(tmp_path_factory, pytestconfig, tiny, variant, extras):
         patch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
         patch.setenv("OMP_NUM_THREADS", "1")
         command = [sys.executable, "-m", "tests.engine.test_ranks", str(folder)]
-        ranks = [subprocess.Popen([*command, rank], cwd=pytestconfig.rootpath) for rank in "01"]
+        ranks = [subprocess.Popen([*command, rank], cwd=ROOT) for rank in "01"]
     try:
         assert ranks[0].wait(300) == 0
     finally:

@@ -8,9 +8,10 @@ from playwright.sync_api import expect
 from tests.explorer.test_real_models import LARGER
 from tests.support.browser import Explorer, chromium
 from tests.support.checkpoints import SMOL
+from tests.support.paths import ROOT
 from tests.support.service import Service
 
-PICTURE = Path(__file__).parents[2] / "docs/explorer.png"
+PICTURE = ROOT / "docs/explorer.png"
 PROMPT = "Give me three short tips for watching birds."
 
 

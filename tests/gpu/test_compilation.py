@@ -8,18 +8,18 @@ import sys
 
 import pytest
 
+from tests.support.paths import ROOT
+
 _SHARED_BYTES = {80: 101_376, 90: 232_448}  # sm_86 and sm_89 run sm_80's plan, with less than its memory.
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", _SHARED_BYTES)
-def test_every_kernel_compiles_and_fits_shared_memory(capability, tmp_path, pytestconfig):
+def test_every_kernel_compiles_and_fits_shared_memory(capability, tmp_path):
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "tests.gpu.test_compilation", str(capability)]
-    shared = json.loads(subprocess.check_output(command, env=env, cwd=pytestconfig.rootpath))
-    sources = "".join(
-        path.read_text() for path in (pytestconfig.rootpath / "aviary/kernels/gpu").glob("*.py")
-    )
+    shared = json.loads(subprocess.check_output(command, env=env, cwd=ROOT))
+    sources = "".join(path.read_text() for path in (ROOT / "aviary/kernels/gpu").glob("*.py"))
     assert len(shared) == len(set(re.findall(r"^\s+(_\w+)\[", sources, re.MULTILINE))) == 12
     assert max(shared.values()) <= _SHARED_BYTES[capability], shared
 

@@ -10,12 +10,9 @@ from aviary.kernels.interface import Attention, Capacity, Draw, Heads, Norm, Rou
 from aviary.kernels.quantize import Grouped
 from aviary.kernels.reference import ReferenceKernels
 from tests.gpu.conftest import HAS_GPU, assert_near, triton_kernels
+from tests.support.tensors import rounded
 
 SCALE = 8 if HAS_GPU else 1  # A GPU has time for sizes that span many tiles.
-
-
-def rounded(*shape):
-    return torch.randn(shape).bfloat16().float()
 
 
 def compare(dtype, record, steps, slack=1):

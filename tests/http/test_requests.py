@@ -1,7 +1,6 @@
 import codecs
 import json
 import re
-from pathlib import Path
 
 import pytest
 import schemathesis
@@ -12,6 +11,7 @@ from aviary.api.openai.completions import LegacyBody
 from aviary.api.openai.embeddings import EmbeddingBody
 from aviary.api.openai.responses_input import ResponsesBody
 from tests.support.checkpoints import MINILM, SMOL
+from tests.support.paths import ROOT
 from tests.support.wire import check_shape, user
 
 SEEDED = {"seed": 1, "max_tokens": 8}
@@ -145,7 +145,7 @@ def test_fields_that_cannot_change_an_answer_are_accepted(api):
 
 
 def test_the_manual_has_every_parameter():
-    manual = (Path(__file__).parents[2] / "docs/api.md").read_text()
+    manual = (ROOT / "docs/api.md").read_text()
     bodies = (ChatBody, LegacyBody, ResponsesBody, EmbeddingBody)
     names = {name for body in bodies for name in (*body.model_fields, *body.IGNORED, *body.REFUSED)}
     assert {name for name in names if f"`{name}`" not in manual} == set()

@@ -1,9 +1,9 @@
 import pytest
 
 from aviary.kernels.native import NativeKernels
-from tests.support.engines import NATIVE
+from tests.support.engines import KERNELS
 
 
-@pytest.fixture(params=[*NATIVE, "avx512_emulated"])
+@pytest.fixture(params=KERNELS)
 def native(request):
     return NativeKernels(request.param, threads=2)

@@ -10,10 +10,7 @@ from aviary.kernels.quantize import quantize
 from aviary.kernels.reference import ReferenceKernels
 from aviary.kernels.select import select_kernels
 from tests.support.engines import NATIVE
-
-
-def rounded(*shape):
-    return torch.randn(shape).bfloat16().float()
+from tests.support.tensors import rounded
 
 
 def test_the_native_kernels_were_built_and_can_be_forced(monkeypatch):

@@ -149,9 +149,9 @@ def test_case_35_a_hung_engine_is_replaced_though_its_process_answers(service):
 
 
 @pytest.mark.parametrize(
-    ("seed", "restarts"), [(POISON_SEED, [1, 2]), (RAISING_SEED, [0, 3])], ids=["dies", "raises"]
+    ("seed", "spares_a_replica"), [(POISON_SEED, False), (RAISING_SEED, True)], ids=["dies", "raises"]
 )
-def test_a_request_that_kills_workers_fails_alone(service, client, seed, restarts):
+def test_a_request_that_kills_workers_fails_alone(service, client, seed, spares_a_replica):
     before = {replica["id"]: replica["restarts"] for replica in service.replicas("twins", 2)}
 
     def poison():
@@ -164,8 +164,8 @@ def test_a_request_that_kills_workers_fails_alone(service, client, seed, restart
     poisoned[0].result()
     after = service.replicas("twins", 2)
     assert neighbour.same_answer(stream(client, "twins"))
-    assert sum(replica["restarts"] - before[replica["id"]] for replica in after) <= sum(restarts)
-    if not restarts[0]:
+    assert sum(replica["restarts"] - before[replica["id"]] for replica in after) <= 3
+    if spares_a_replica:
         assert any(replica["restarts"] == before[replica["id"]] for replica in after)
     assert "words from a prompt" not in service.logs()
 

@@ -19,13 +19,13 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from aviary.api.observability.metrics import METRICS
 from tests.support.engines import model_file
+from tests.support.paths import ROOT
 from tests.support.service import Service, eventually, free_port, with_faults
 from tests.support.streams import stream
 from tests.support.wire import user
 
 pytestmark = pytest.mark.slow
 
-ROOT = Path(__file__).parents[2]
 MONITORING = ROOT / "deploy/monitoring"
 KEY, COLLECTOR_SECRET = "key-of-prometheus", "secret-of-the-collector"
 SHARED = "A wren and a lark sang at dawn. " * 12

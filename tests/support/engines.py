@@ -6,6 +6,7 @@ from functools import cache
 import torch
 
 from aviary.config.schema import ModelConfig, ModelInit
+from aviary.engine.footprint import estimate_footprint
 from aviary.engine.loading import load_engine
 from aviary.engine.request import Delta, Job, Sampling
 from aviary.engine.tokenizer import ModelTokenizer
@@ -15,6 +16,7 @@ from aviary.kernels.select import instruction_sets
 from aviary.modeling.decoder import Decoder
 
 NATIVE = instruction_sets()
+KERNELS = [*NATIVE, "avx512_emulated"]
 
 QUANTIZED = {
     "int8": {"quantize": "int8"},
@@ -34,16 +36,18 @@ def model_file(folder, model_id="tiny", *, init=None, policy=None, scaling=None,
     return {"engine_config": engine, "scaling_config": scaling or {}, "deployment_config": deployment or {}}
 
 
+def footprint_of(folder, **settings):
+    return estimate_footprint(ModelConfig.model_validate(model_file(folder, **settings)))
+
+
 def make_engine(folder, *, threads=2, **settings):
     config = ModelConfig.model_validate(model_file(folder, **settings))
     return load_engine(config, folder, tokenizer_of(folder).vocabulary, threads=threads)
 
 
-def job(prompt, max_tokens=16, *, generated=(), tenant="", adapter="", **sampling):
+def job(prompt, max_tokens=16, *, adapter="", **sampling):
     sampling = Sampling(max_tokens=max_tokens, **{"ignore_eos": True} | sampling)
-    return Job(
-        prompt=tuple(prompt), sampling=sampling, generated=tuple(generated), tenant=tenant, adapter=adapter
-    )
+    return Job(prompt=tuple(prompt), sampling=sampling, adapter=adapter)
 
 
 def run(engine, *jobs):

@@ -1,14 +1,12 @@
 """Prints and reads Kubernetes manifests."""
 
 import json
-from pathlib import Path
 
 import yaml
 from typer.testing import CliRunner
 
 from aviary.cli.main import app
-
-ROOT = Path(__file__).parents[2]
+from tests.support.paths import ROOT as ROOT
 
 
 def print_manifest(*models, flags=(), status=0):
