@@ -12,9 +12,9 @@ from aviary.api.batches import batches, execution
 from aviary.config.service import ApiKey, digest_key
 from aviary.errors import Overloaded
 from tests.support.batches import (
-    case_44,
-    check_case_44,
+    check_flawed_rows,
     download,
+    flawed_rows,
     jsonl,
     request,
     saved_records,
@@ -81,11 +81,11 @@ def done(client, batch):
 
 def test_bad_rows_become_errors_and_the_rest_are_what_the_route_gives(client, backend, tmp_path):
     backend.reset(refusals=3)
-    batch = submit(client, jsonl(case_44()), metadata={"flock": "wrens"})
+    batch = submit(client, jsonl(flawed_rows()), metadata={"flock": "wrens"})
     client.files.delete(batch.input_file_id)
     batch = wait_for(client, batch)
     results = download(client, batch.output_file_id)
-    check_case_44(results + download(client, batch.error_file_id))
+    check_flawed_rows(results + download(client, batch.error_file_id))
     assert [int(record["custom_id"]) for record in results] == [n for n in range(1, 61) if n not in (11, 23)]
     assert batch.request_counts.model_dump() == {"total": 60, "completed": 58, "failed": 2}
     assert (batch.model, batch.metadata, batch.usage.output_tokens) == ("tiny", {"flock": "wrens"}, 58 * 40)
@@ -236,14 +236,14 @@ def restart_halfway(backend, state):
     """Return the finished batch's records."""
     with serving(backend, state=state) as url:
         backend.reset(allowance=30)
-        batch = submit(client := connect(url), jsonl(case_44(4)))
+        batch = submit(client := connect(url), jsonl(flawed_rows(4)))
         eventually(lambda: done(client, batch) == 31)
     backend.reset()
     with serving(backend, state=state) as first, serving(backend, state=state) as second:
         batch = wait_for(connect(first), batch)
         client = connect(second)
         assert [file.purpose for file in client.files.list()] == ["batch_output", "batch_output", "batch"]
-        check_case_44(download(client, batch.output_file_id) + download(client, batch.error_file_id))
+        check_flawed_rows(download(client, batch.output_file_id) + download(client, batch.error_file_id))
     assert len(backend.started) == 29
 
 

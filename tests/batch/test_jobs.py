@@ -17,7 +17,7 @@ import yaml
 from pyarrow import parquet
 
 import aviary
-from tests.support.batches import case_44, check_case_44, jsonl, parse, saved_records, text_of
+from tests.support.batches import check_flawed_rows, flawed_rows, jsonl, parse, saved_records, text_of
 from tests.support.engines import model_file
 from tests.support.faults.sitecustomize import POISON_SEED
 from tests.support.nodes import Nodes
@@ -80,8 +80,8 @@ def llm(tiny):
         yield llm
 
 
-def test_case_44_a_killed_job_redoes_no_saved_row(tmp_path, tiny, llm):
-    hurry, rows = tmp_path / "hurry", case_44()
+def test_a_killed_job_redoes_no_saved_row(tmp_path, tiny, llm):
+    hurry, rows = tmp_path / "hurry", flawed_rows()
     model = model_file(tiny, runtime_env=with_faults(0.015, hurry), deployment=FEW_AT_ONCE)
     command = Command(tmp_path, model)
     (tmp_path / "in.jsonl").write_bytes(jsonl(rows))
@@ -109,7 +109,7 @@ def test_case_44_a_killed_job_redoes_no_saved_row(tmp_path, tiny, llm):
     assert (summary["rows"], summary["failed_rows"], summary["resumed_rows"]) == (60, 2, len(saved))
     assert summary["output_tokens"] == 40 * (58 - sum(not record["error"] for record in saved))
     records = parse((tmp_path / "out.jsonl").read_text())
-    check_case_44(records)
+    check_flawed_rows(records)
     assert [record["custom_id"] for record in records] == [str(n) for n in range(1, 61)]
     assert all(record in records for record in saved)  # A row that was redone would have new ids.
     assert text_of(records[59]) == llm.generate("Bird 60", max_tokens=40, seed=60, ignore_eos=True)[0].text
@@ -149,7 +149,7 @@ def test_two_instances_outlive_a_node_their_actors_and_a_row_that_kills_workers(
     one_a_node = {"resources_per_worker": {"perch": 1}}  # So the lost instance cannot come back.
     model = model_file(tiny, runtime_env=with_faults(0.1, hurry), scaling=one_a_node, deployment=FEW_AT_ONCE)
     command = Command(tmp_path, model, on(nodes))
-    rows = [row for row in case_44(20) if isinstance(row, dict) and row["custom_id"] != "11"] * 40
+    rows = [row for row in flawed_rows(20) if isinstance(row, dict) and row["custom_id"] != "11"] * 40
     rows = [row | {"custom_id": str(n)} for n, row in enumerate(rows)]  # More than two blocks.
     rows[2000] = rows[2000] | {"body": rows[2000]["body"] | {"seed": POISON_SEED}}
     (tmp_path / "in.jsonl").write_bytes(jsonl(rows))

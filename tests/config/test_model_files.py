@@ -35,7 +35,7 @@ def load(tmp_path):
     return load
 
 
-def test_case_41_false_takes_effect(load):
+def test_a_key_set_to_false_takes_effect(load):
     assert load(CLEAN).engine_config.scheduler.prefix_caching is False
     assert load("engine_config: {model_id: a}").engine_config.scheduler.prefix_caching is True
 
@@ -110,7 +110,7 @@ def test_limits_are_stated(load, content, words):
         load(content)
 
 
-def test_case_41_a_repeated_id_names_both_files(tmp_path):
+def test_a_repeated_id_names_both_files(tmp_path):
     for name in ("a.yaml", "b.yml"):
         (tmp_path / name).write_text(CLEAN)
     with pytest.raises(

@@ -32,7 +32,7 @@ def test_max_input_length_is_honoured(tiny):
         prepare(tiny, Request(prompts=((11,) * 11,)), policy={"max_input_length": 10})
 
 
-def test_case_29_the_context_shrinks_to_a_small_kv_pool(tiny):
+def test_the_context_shrinks_to_a_small_kv_pool(tiny):
     policy = {"max_batch_total_tokens": 128}
     with pytest.raises(ContextTooLong, match="128"):
         prepare(tiny, Request(prompts=((11,) * 200,)), policy=policy)
@@ -51,7 +51,7 @@ def test_choices_share_their_prompts_blocks(tiny):
 
 
 @pytest.mark.parametrize(("caching", "cached"), [(True, 32), (False, 0)])
-def test_case_41_prefix_caching_can_be_turned_off(tiny, caching, cached):
+def test_prefix_caching_can_be_turned_off(tiny, caching, cached):
     engine, request = (
         make_engine(tiny),
         Request(prompts=((11,) * 40,), sampling=SamplingDefaults(max_tokens=1)),

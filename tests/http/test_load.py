@@ -17,7 +17,7 @@ def is_idle(service, model):
     return load["running"] == load["queued"] == load["kv_tokens_in_use"] == 0
 
 
-def test_case_10_comments_keep_a_queued_stream_open(service):
+def test_comments_keep_a_queued_stream_open(service):
     api = service.api("slow")
     api.http.timeout = 3
     blockers = [api.lines("/v1/completions", **ENDLESS) for _ in range(2)]
@@ -30,7 +30,7 @@ def test_case_10_comments_keep_a_queued_stream_open(service):
     assert list(queued)[-1] == "data: [DONE]"
 
 
-def test_case_28_a_request_id_is_only_a_label(api):
+def test_a_request_id_is_only_a_label(api):
     def ask(number):
         body = {"prompt": f"owl {number}", "seed": 1, "ignore_eos": True, "max_tokens": 300}
         lines = api.lines("/v1/completions", headers={"x-request-id": "nest-1"}, **body)
@@ -46,7 +46,7 @@ def test_case_28_a_request_id_is_only_a_label(api):
         assert list(pool.map(ask, range(8))) == [None] + [True] * 7
 
 
-def test_case_30_dropped_connections_free_everything(service, api):
+def test_dropped_connections_free_everything(service, api):
     def drop(number):
         chance = random.Random(number)
         prompt = [chance.randrange(10, 300) for _ in range(chance.choice([3, 900]))]
@@ -63,7 +63,7 @@ def test_case_30_dropped_connections_free_everything(service, api):
         assert len(list(pool.map(lambda _: api.complete("owl", model="slow"), range(6)))) == 6
 
 
-def test_case_31_overload_is_refused_and_harms_nothing(service, api):
+def test_overload_is_refused_and_harms_nothing(service, api):
     [before] = service.replicas("slow")
     flowing, blocker = (api.lines("/v1/completions", **ENDLESS) for _ in range(2))
     next(flowing)

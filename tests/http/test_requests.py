@@ -36,12 +36,12 @@ def test_models_and_health(api):
     "name",
     ["temperature", "top_p", "stop", "seed", "n", "max_tokens", "logit_bias", "tools", "stream_options"],
 )
-def test_case_12_null_is_the_same_as_left_out(api, name):
+def test_null_is_the_same_as_left_out(api, name):
     body = {"model": "heron", "top_k": 1}
     assert api.chat("owl", **body, **{name: None})["choices"] == api.chat("owl", **body)["choices"]
 
 
-def test_case_13_content_parts_and_the_developer_role(api):
+def test_content_parts_and_the_developer_role(api):
     def parts(role, *texts):
         return {"role": role, "content": [{"type": "text", "text": text} for text in texts]}
 
@@ -56,12 +56,12 @@ def test_case_13_content_parts_and_the_developer_role(api):
     assert "image_url" in error["message"]
 
 
-def test_case_14_max_completion_tokens(api):
+def test_max_completion_tokens(api):
     answer = api.chat("owl", max_completion_tokens=3, ignore_eos=True)
     assert (answer["usage"]["completion_tokens"], answer["choices"][0]["finish_reason"]) == (3, "length")
 
 
-def test_case_15_an_overlong_prompt_is_refused_in_words_that_litellm_knows(service, api):
+def test_an_overlong_prompt_is_refused_in_words_that_litellm_knows(service, api):
     import litellm
 
     assert api.complete([11] * 255, model="heron", max_tokens=1)["usage"]["total_tokens"] == 256
@@ -72,12 +72,12 @@ def test_case_15_an_overlong_prompt_is_refused_in_words_that_litellm_knows(servi
         litellm.completion("openai/heron", user("owl " * 300), api_base=f"{service.url}/v1", api_key="none")
 
 
-def test_case_16_a_huge_max_tokens_is_a_ceiling(api):
+def test_a_huge_max_tokens_is_a_ceiling(api):
     answer = api.complete([11] * 200, model="heron", max_tokens=9000, ignore_eos=True)
     assert (answer["usage"]["completion_tokens"], answer["choices"][0]["finish_reason"]) == (56, "length")
 
 
-def test_case_17_a_missing_or_unknown_model(api):
+def test_a_missing_or_unknown_model(api):
     assert api.complete("owl", 400, model=None)["error"]["param"] == "model"
     error = api.complete("owl", 404, model="acme/dodo")["error"]
     assert error["code"] == "model_not_found"
@@ -87,7 +87,7 @@ def test_case_17_a_missing_or_unknown_model(api):
 @pytest.mark.parametrize(
     "body", [{"prompt": "", "model": SMOL}, {"prompt": []}, {"prompt": [[]]}, {"prompt": "tern \ud83e"}]
 )
-def test_case_26_empty_and_broken_prompts(api, body):
+def test_empty_and_broken_prompts(api, body):
     assert api.post("/v1/completions", 400, **body)["error"]["type"] == "invalid_request_error"
     assert api.chat([], 400)["error"]["param"] == "messages"
     assert api.complete("", max_tokens=1)["usage"]["prompt_tokens"] == 1

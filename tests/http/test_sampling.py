@@ -16,7 +16,7 @@ def together(*calls):
 
 
 @pytest.mark.parametrize("max_tokens", [0, 1])
-def test_case_18_prompts_are_scored_cold_and_warm(api, tiny, max_tokens):
+def test_prompts_are_scored_cold_and_warm(api, tiny, max_tokens):
     prompts = [list(range(40 + max_tokens, 45 + max_tokens)), list(range(20 + max_tokens, 90 + max_tokens))]
     for _ in range(2):
         answer = api.complete(prompts, echo=True, logprobs=2, max_tokens=max_tokens, temperature=0)
@@ -35,7 +35,7 @@ def test_case_18_prompts_are_scored_cold_and_warm(api, tiny, max_tokens):
                 assert choice["text"][offset:].startswith(token)
 
 
-def test_case_19_logprobs_are_finite(api):
+def test_logprobs_are_finite(api):
     one_value = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"enum": ["only"]}}}
     for extra in ({}, {"response_format": one_value}):
         answer = api.chat("owl", top_p=0.05, logprobs=True, top_logprobs=8, max_tokens=9, seed=0, **extra)
@@ -45,7 +45,7 @@ def test_case_19_logprobs_are_finite(api):
         ]
 
 
-def test_case_20_logprob_bytes_spell_the_content(api):
+def test_logprob_bytes_spell_the_content(api):
     body = saying("🦉") | {"logprobs": True}
     streamed = [chunk["choices"][0]["logprobs"] for chunk in api.chunks("owl", **body)]
     for logprobs in ([api.chat("owl", **body)["choices"][0]["logprobs"]], filter(None, streamed)):
@@ -65,18 +65,18 @@ def test_case_20_logprob_bytes_spell_the_content(api):
         {"min_p": 1},
     ],
 )
-def test_case_21_tiny_values_are_greedy(api, edge):
+def test_tiny_sampling_values_are_greedy(api, edge):
     assert api.text("owl", **edge) == api.text("owl", temperature=0)
 
 
-def test_case_21_the_widest_filters_change_nothing(api):
+def test_the_widest_filters_change_nothing(api):
     widest = {"top_p": 1, "top_k": 800, "min_p": 0, "typical_p": 1}
     assert api.text("owl", seed=1, **widest, **LONG) == api.text("owl", seed=1, **LONG)
 
 
 @pytest.mark.parametrize("seed", [0, 731])
 @pytest.mark.parametrize("route", ["complete", "chat"])
-def test_case_22_draws_depend_only_on_the_request(api, route, seed):
+def test_draws_depend_only_on_the_request(api, route, seed):
     def ask(prompt="owl", **body):
         return lambda: getattr(api, route)(prompt, **LONG, **body)["choices"]
 
@@ -88,7 +88,7 @@ def test_case_22_draws_depend_only_on_the_request(api, route, seed):
     assert len({str(choice | {"index": 0}) for choice in four}) == 4
 
 
-def test_case_23_a_neighbours_options_change_nothing(api):
+def test_a_neighbours_options_change_nothing(api):
     options = [{"frequency_penalty": 1.5}, {}, {"logprobs": 4}]
     calls = [
         lambda extra=extra: api.complete("owl", temperature=0, **LONG, **extra)["choices"]
@@ -99,7 +99,7 @@ def test_case_23_a_neighbours_options_change_nothing(api):
     assert alone[0] != alone[1]
 
 
-def test_case_25_ids_out_of_range_harm_no_neighbour(api, tiny):
+def test_ids_out_of_range_harm_no_neighbour(api, tiny):
     size, body = len(tokenizer_of(tiny).vocabulary.pieces), {"model": "slow", "seed": 1}
 
     def send_bad_ids():

@@ -25,7 +25,7 @@ def names_in(message):
     return [call["function"]["name"] for call in message.get("tool_calls", ())]
 
 
-def test_case_27_a_bad_schema_is_refused_and_whitespace_is_bounded(api):
+def test_a_bad_schema_is_refused_and_whitespace_is_bounded(api):
     assert (
         api.chat("owl", 400, response_format=schema_format({"type": "feather"}))["error"]["param"]
         == "response_format"
@@ -85,7 +85,7 @@ def test_a_bad_constraint_is_refused_by_name(api, constraint):
     )
 
 
-def test_case_32_streamed_parallel_calls(service, api):
+def test_streamed_parallel_calls(service, api):
     body = {"tools": TOOLS, "tool_choice": "required", "max_tokens": 500}
     body["temperature"] = 100  # Every allowed token is then as likely as the next.
     body["seed"] = next(
@@ -112,7 +112,7 @@ def test_case_32_streamed_parallel_calls(service, api):
     ]
 
 
-def test_case_33_a_call_that_is_cut_is_never_complete(api):
+def test_a_call_that_is_cut_is_never_complete(api):
     body = {"tools": TOOLS, "tool_choice": "required", "parallel_tool_calls": False, "seed": 0}
     whole = api.chat("owl", max_tokens=200, **body)
     assert whole["choices"][0]["finish_reason"] == "tool_calls"
@@ -124,7 +124,7 @@ def test_case_33_a_call_that_is_cut_is_never_complete(api):
         assert not any(chunk["delta"].get("content") for chunk in chunks)
 
 
-def test_case_34_the_second_turn_is_rendered_with_arguments_as_a_mapping(api, tiny):
+def test_the_second_turn_is_rendered_with_arguments_as_a_mapping(api, tiny):
     ours = api.message("owl", tools=TOOLS, tool_choice=FEED, max_tokens=200)
     [call] = ours["tool_calls"]
     result = {"role": "tool", "tool_call_id": call["id"], "content": "Fed."}

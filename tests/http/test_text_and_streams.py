@@ -15,7 +15,7 @@ def tokens(api):
     return api.complete(PROMPT, logprobs=0, **GREEDY)["choices"][0]["logprobs"]["tokens"]
 
 
-def test_case_1_no_part_of_a_stop_string_is_sent(api, tokens):
+def test_no_part_of_a_stop_string_is_sent(api, tokens):
     whole = "".join(tokens)
     start = next(len("".join(tokens[:at])) + 1 for at in range(2, 8) if len(tokens[at]) > 1)
     stop = whole[start : start + 8]
@@ -33,14 +33,14 @@ def test_case_1_no_part_of_a_stop_string_is_sent(api, tokens):
 
 
 @pytest.mark.parametrize("model", ["tiny", "heron"])
-def test_case_2_characters_arrive_whole(api, model):
+def test_characters_arrive_whole(api, model):
     text = "鸚鵡🦜ñ"
     assert "".join(api.pieces("owl", model=model, **saying(text))) == text
     cut = saying(text) | {"model": model, "max_tokens": 8}
     assert "".join(api.pieces("owl", **cut)) == api.text("owl", **cut) == "鸚鵡\ufffd"
 
 
-def test_case_3_sentencepiece_spaces_survive(api, heron):
+def test_sentencepiece_spaces_survive(api, heron):
     tokenizer, prompt = AutoTokenizer.from_pretrained(heron), "The heron stood"
     words = tokenizer.convert_tokens_to_ids(["▁the", "▁and"])
     body = {"model": "heron", "max_tokens": 6, "seed": 1, "logit_bias": dict.fromkeys(words, 100)}
@@ -51,13 +51,13 @@ def test_case_3_sentencepiece_spaces_survive(api, heron):
 
 
 @pytest.mark.parametrize("token", END_TOKENS)
-def test_case_4_every_end_token_ends_the_answer(api, token):
+def test_every_end_token_ends_the_answer(api, token):
     [choice] = api.complete("owl", logit_bias={token: 100})["choices"]
     assert (choice["text"], choice["finish_reason"]) == ("", "stop")
     assert api.complete("owl", logit_bias={token: 100}, ignore_eos=True)["usage"]["completion_tokens"] == 16
 
 
-def test_case_5_there_is_exactly_one_bos(api, tiny):
+def test_there_is_exactly_one_bos(api, tiny):
     tokenizer = AutoTokenizer.from_pretrained(tiny)
     templated = tokenizer.apply_chat_template(user("owl"), add_generation_prompt=True, return_dict=False)
     assert api.chat("owl", max_tokens=1)["usage"]["prompt_tokens"] == len(templated)
@@ -71,7 +71,7 @@ def test_case_5_there_is_exactly_one_bos(api, tiny):
     ("path", "body"),
     [("/v1/completions", {"prompt": "owl"}), ("/v1/chat/completions", {"messages": user("owl")})],
 )
-def test_case_6_the_usage_chunk(api, path, body):
+def test_the_usage_chunk(api, path, body):
     body = body | {"max_tokens": 7, "ignore_eos": True}
     *chunks, last = api.events(path, stream_options={"include_usage": True}, **body)
     usage = api.post(path, **body)["usage"]
@@ -84,7 +84,7 @@ def test_case_6_the_usage_chunk(api, path, body):
     assert all(chunk["choices"] for chunk in api.events(path, **body))
 
 
-def test_case_7_each_choice_finishes_once(api):
+def test_each_choice_finishes_once(api):
     chunks = api.chunks("owl", n=3, seed=3, stop=["e", "a"], max_tokens=200)
     assert len({chunk["id"] for chunk in chunks}) == 1
     texts = set()
@@ -96,12 +96,12 @@ def test_case_7_each_choice_finishes_once(api):
     assert len(texts) > 1
 
 
-def test_case_8_an_invalid_stream_is_refused_before_it_starts(api):
+def test_an_invalid_stream_is_refused_before_it_starts(api):
     body = {"model": "heron", "status": 400}
     assert api.complete([11] * 300, stream=True, **body) == api.complete([11] * 300, **body)
 
 
-def test_case_11_line_separators_are_escaped(api):
+def test_line_separators_are_escaped(api):
     text = "up\u2028down\u0085left\u2029"
     lines = list(api.lines("/v1/completions", prompt=text, echo=True, **saying(text)))
     assert all(line.isascii() for line in lines)

@@ -39,7 +39,7 @@ def stays_cold_while_polled(service):
         time.sleep(0.2)
 
 
-def test_case_37_models_wake_for_requests_only_and_go_back_to_zero(service):
+def test_models_wake_for_requests_only_and_go_back_to_zero(service):
     stays_cold_while_polled(service)
     with pytest.raises(httpx.TimeoutException):
         service.api().http.post("/v1/completions", json={"model": "good", "prompt": "owl"}, timeout=0.5)

@@ -81,7 +81,7 @@ def test_four_ranks_on_two_nodes_give_one_workers_tokens(service, nodes, tiny):
     service.command("remove", "grid")
 
 
-def test_case_42_what_can_never_fit_is_refused_with_the_key_to_change(service, tiny):
+def test_what_can_never_fit_is_refused_with_the_key_to_change(service, tiny):
     greedy = model_file(
         tiny, scaling={"num_cpus_per_worker": 6, "resources_per_worker": {"accelerator_type_a10": 0.01}}
     )
@@ -117,7 +117,7 @@ def test_with_no_room_for_both_requests_wait_through_the_swap(service, tiny, oth
     service.command("remove", "tiny")
 
 
-def test_case_38_two_cold_models_take_turns_in_one_place(service, tiny):
+def test_two_cold_models_take_turns_in_one_place(service, tiny):
     names = ["finch", "robin"]
     service.apply(*(perched(tiny, name, autoscaling_config={"min_replicas": 0}) for name in names))
     with ThreadPoolExecutor() as pool:

@@ -42,7 +42,7 @@ def busy_replica(service, model):
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["kill", "stop"])
 @pytest.mark.parametrize("rank", [0, 1])
-def test_cases_9_35_36_a_stream_outlives_its_worker(service, client, rank, number, record_property):
+def test_a_stream_outlives_its_worker(service, client, rank, number, record_property):
     [replica] = service.replicas("pair")
     pids = [worker["pid"] for worker in replica["workers"]]
     undisturbed = stream(client, "pair", max_tokens=80)
@@ -132,13 +132,13 @@ def test_requests_go_by_load_and_by_shared_prefix(service):
         lines.close()
 
 
-def test_case_35_a_slow_step_is_healthy(service, client):
+def test_a_slow_step_is_healthy(service, client):
     before = service.replicas("twins", 2)
     assert stream(client, "twins", seed=SLOW_SEED, max_tokens=3).usage[1] == 3
     assert [each["workers"] for each in service.replicas("twins", 2)] == [each["workers"] for each in before]
 
 
-def test_case_35_a_hung_engine_is_replaced_though_its_process_answers(service):
+def test_a_hung_engine_is_replaced_though_its_process_answers(service):
     before = sum(replica["restarts"] for replica in service.replicas("twins", 2))
     lines = service.api("twins").lines("/v1/completions", prompt="owl", seed=HANGING_SEED)
     next(lines)

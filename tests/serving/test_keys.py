@@ -30,7 +30,7 @@ def service(tmp_path_factory, tiny):
         yield service.start(model, flags=flags)
 
 
-def test_case_43_every_route_but_the_probes_needs_a_key(service):
+def test_every_route_but_the_probes_needs_a_key(service):
     paths = service.api(key="sk-first-key").http.get("/openapi.json").json()["paths"]
     routes = [
         (method, path.replace("{model}", "tiny")) for path, methods in paths.items() for method in methods
@@ -99,7 +99,7 @@ def test_a_key_is_served_while_another_fills_the_queue(service):
     stream.close()
 
 
-def test_case_30_dropped_connections_are_freed_with_keys_on(service):
+def test_dropped_connections_are_freed_with_keys_on(service):
     body = {"model": "tiny", "prompt": "owl", "max_tokens": 2000, "ignore_eos": True}
     eventually(lambda: not service.model("tiny")["load"]["running"], 15)
     with socket.create_connection(("127.0.0.1", service.port)) as connection:
@@ -124,7 +124,7 @@ def test_cors_allows_only_the_configured_origin(service):
     assert (allowed("http://app.test"), allowed("http://other.test")) == ("http://app.test", None)
 
 
-def test_case_43_secrets_and_prompts_stay_out_of_logs_status_and_errors(service):
+def test_secrets_and_prompts_stay_out_of_logs_status_and_errors(service):
     api = service.api("tiny", "sk-first-key")
     api.complete(PROMPT)
     api.complete(PROMPT * 500, 400)

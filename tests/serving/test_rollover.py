@@ -74,7 +74,7 @@ def test_an_unchanged_file_does_nothing(service, tiny):
     assert workers(service) == before
 
 
-def test_case_39_a_rollover_fails_no_request_and_mixes_no_weights(service, other_tiny, load, hurry):
+def test_a_rollover_fails_no_request_and_mixes_no_weights(service, other_tiny, load, hurry):
     old_text, [old_worker], client = ask(service), workers(service), service.client()
     hurry.touch()
     expected = stream(client, max_tokens=LONG)
@@ -99,7 +99,7 @@ def test_case_39_a_rollover_fails_no_request_and_mixes_no_weights(service, other
     assert service.status()["placement_groups"] == 1
 
 
-def test_case_39_a_version_that_cannot_load_leaves_the_old_one_serving(service, broken, load):
+def test_a_version_that_cannot_load_leaves_the_old_one_serving(service, broken, load):
     before = workers(service)
     assert "model.norm.weight has the shape [5]" in service.apply(version(broken), status=1)
     assert workers(service) == before
@@ -126,7 +126,7 @@ def test_adding_and_removing_disturb_no_other_model(service, tiny, load, hurry):
     assert workers(service) == before
 
 
-def test_case_39_scaling_up_and_down_restarts_nothing_and_fails_no_request(service, other_tiny, load, hurry):
+def test_scaling_up_and_down_restarts_nothing_and_fails_no_request(service, other_tiny, load, hurry):
     [first] = workers(service)
     assert "rescaled" in service.apply(
         version(other_tiny, deployment={"autoscaling_config": {"min_replicas": 2}})
@@ -151,7 +151,7 @@ def test_case_39_scaling_up_and_down_restarts_nothing_and_fails_no_request(servi
     assert workers(service)[0] in both
 
 
-def test_case_24_adapters_share_no_prefix_with_each_other_or_with_their_old_weights(service, tiny, tmp_path):
+def test_adapters_share_no_prefix_with_each_other_or_with_their_old_weights(service, tiny, tmp_path):
     folders = {
         name: make_adapter(tmp_path / name, tiny, seed=seed) for seed, name in enumerate(["wren", "lark"])
     }

@@ -1,4 +1,4 @@
-"""Files in OpenAI's batch format, and case 44's."""
+"""Files in OpenAI's batch format, and their results."""
 
 import json
 
@@ -22,7 +22,7 @@ def text_of(record):
     return choice["message"]["content"] if "message" in choice else choice["text"]
 
 
-def case_44(max_tokens=40):
+def flawed_rows(max_tokens=40):
     """60 rows, of which the 11th is too long and the 23rd is cut short."""
     rows = [
         request(n, prompt=f"Bird {n}", max_tokens=max_tokens, seed=n, ignore_eos=True) for n in range(1, 61)
@@ -32,7 +32,7 @@ def case_44(max_tokens=40):
     return rows
 
 
-def check_case_44(records):
+def check_flawed_rows(records):
     assert sorted(int(record["custom_id"]) for record in records) == list(range(1, 61))
     errors = {record["error"]["line"]: record["error"]["code"] for record in records if record["error"]}
     assert errors == {11: "context_length_exceeded", 23: "invalid_value"}
