@@ -1,7 +1,6 @@
 """One of a job's engines: a Ray actor that owns a worker group, and answers rows as the routes would."""
 
 import asyncio
-import os
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import replace
 from functools import partial
@@ -20,7 +19,7 @@ from aviary.config.service import ServiceConfig
 from aviary.engine.request import Delta, Prepared, Request
 from aviary.errors import AviaryError
 from aviary.serving.channel import Address, Channel, connect
-from aviary.serving.environment import prepare_process
+from aviary.serving.environment import adopt_credentials, prepare_process
 from aviary.serving.messages import Cancel, News, Submit
 from aviary.serving.supervisor import Supervisor
 from aviary.serving.table import Release
@@ -124,7 +123,7 @@ class _Engine:
 class Instance:
     async def __init__(self, release: Release, number: int) -> None:  # type: ignore[misc]
         prepare_process()
-        os.environ.update(release.credentials)
+        adopt_credentials(release.credentials)
         self._number, self._service = number, ServiceConfig()
         self._channel: Channel | None = None
         self._rows: set[asyncio.Task[None]] = set()

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 
 # Serve's defaults cost about four times as much CPU for each token.
 QUICK_REPLICAS = {
@@ -38,6 +39,7 @@ _CONTACT_NOTHING = NO_USAGE_STATS | {
     "RAY_AUTH_MODE": "token",
 }
 
+_HUB_LOGIN = "hub login"
 _CREDENTIALS = (
     "HF_TOKEN",
     "HF_ENDPOINT",
@@ -83,8 +85,30 @@ def read_credentials() -> dict[str, str]:
     """They travel as actors' arguments. Ray would write a runtime environment into its logs."""
     from huggingface_hub import get_token
 
-    found = {name: os.environ.get(name) for name in _CREDENTIALS} | {"HF_TOKEN": get_token()}
+    found = {name: os.environ.get(name) for name in _CREDENTIALS}
+    is_login = not (found["HF_TOKEN"] or os.environ.get("HUGGING_FACE_HUB_TOKEN"))
+    found[_HUB_LOGIN if is_login else "HF_TOKEN"] = get_token()
     return {name: value for name, value in found.items() if value}
+
+
+def adopt_credentials(credentials: Mapping[str, str]) -> None:
+    """Use what `read_credentials` found, which may have been on another machine."""
+    given = dict(credentials)
+    login, profile = given.pop(_HUB_LOGIN, None), given.pop("AWS_PROFILE", None)
+    if "AWS_ACCESS_KEY_ID" in given:  # The node's own token belongs to another key.
+        for name in ("AWS_SESSION_TOKEN", "AWS_SECURITY_TOKEN"):
+            os.environ.pop(name, None)
+    os.environ.update(given)
+    if profile:
+        from botocore.session import Session
+
+        if profile in Session().available_profiles:  # boto3 refuses to start with one that is missing.
+            os.environ["AWS_PROFILE"] = profile
+    if login:
+        from huggingface_hub import constants
+
+        if not Path(constants.HF_TOKEN_PATH).is_file():  # A login expires, and only its file renews it.
+            os.environ["HF_TOKEN"] = login
 
 
 @contextmanager

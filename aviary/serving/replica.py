@@ -14,7 +14,7 @@ from aviary.errors import AviaryError, SetupError, WeightsGone
 from aviary.serving import ray_private
 from aviary.serving.admission import Admission
 from aviary.serving.channel import Address, connect
-from aviary.serving.environment import prepare_process
+from aviary.serving.environment import adopt_credentials, prepare_process
 from aviary.serving.messages import (
     Accepted,
     Answered,
@@ -51,7 +51,7 @@ class ModelReplica:
     async def __init__(self, release: Release) -> None:  # type: ignore[misc]
         """Never raises: Serve would retry and give up, where a failed replica can tell callers the cause."""
         prepare_process()
-        os.environ.update(release.credentials)
+        adopt_credentials(release.credentials)
         ray_private.keep_replica_on_node_address()
         self._settings = release.config.deployment_config
         self._context = serve.get_replica_context()

@@ -21,7 +21,7 @@ from aviary.modeling.sharding import Place
 from aviary.serving import ray_private
 from aviary.serving.channel import Address, BlockingChannel
 from aviary.serving.engine_loop import EngineLoop
-from aviary.serving.environment import prepare_process, set_defaults
+from aviary.serving.environment import adopt_credentials, prepare_process, set_defaults
 from aviary.serving.messages import Failed, Heartbeat, Loaded
 from aviary.serving.table import Release
 from aviary.weights.fetch import fetch, fetch_adapters
@@ -55,7 +55,7 @@ class Worker:
 
     def run(self, assignment: Assignment) -> None:
         prepare_process()
-        os.environ.update(assignment.release.credentials)
+        adopt_credentials(assignment.release.credentials)
         self._channel = BlockingChannel(assignment.replica)
         self._channel.send(assignment.place.rank)
         for job in (self._beat, self._read):

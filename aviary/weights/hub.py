@@ -1,14 +1,25 @@
-"""Checkpoints on the Hugging Face Hub, through its standard cache."""
+"""Checkpoints on the Hugging Face Hub, through its standard cache.
 
+That cache fills file by file, and cannot tell whether another tool left out a chat template. So each commit's
+list of files is kept in <cache>/hub-v1/<commit>.json, and a snapshot is checked against that.
+"""
+
+import json
+import logging
+import os
 import re
+import time
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
-from huggingface_hub import constants, errors
+from huggingface_hub import HfApi, constants, errors
 from huggingface_hub.utils.tqdm import tqdm
 
 from aviary.errors import SetupError
+from aviary.files import replacing
+from aviary.machine import cache_folder
 from aviary.weights.snapshot import (
     MODEL,
     Layout,
@@ -20,78 +31,149 @@ from aviary.weights.snapshot import (
 )
 from aviary.weights.transfer import Advance, download_all
 
+logger = logging.getLogger(__name__)
+
+_PATIENCE_S, _PATIENCE_WITH_A_COPY_S = 30, 3
+_ABANDONED_AFTER_S = 3600
+# Xet raises RuntimeError, and a proxy's page in place of JSON is a ValueError.
+_FAILURES = (OSError, RuntimeError, ValueError, errors.HTTPError)  # type: ignore[attr-defined]
+
 
 def fetch_from_hub(
-    repo: str, revision: str | None, layout: Layout = MODEL, *, weights: bool, progress: Progress
+    name: str, revision: str | None, layout: Layout = MODEL, *, weights: bool, progress: Progress
 ) -> Path:
-    """Use the cache, with no network, if it has what is needed."""
-    cache = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}"
-    cached = _cached_snapshot(cache, revision or "main")
-    if cached and not find_gap(cached, layout, weights=True):
+    """A cached snapshot that has its weights stays in use, though the branch may have moved on."""
+    repo = _Repository(name, layout)
+    cached = repo.snapshot(revision or "main")
+    is_checked = cached is not None and repo.has_all_metadata(cached)
+    has_weights = cached is not None and not find_gap(cached, layout, weights=True)
+    if cached and is_checked and has_weights:
         return cached
+    is_enough = has_weights or (is_checked and not weights)
+    wanted = cached.name if cached and has_weights else revision or "main"
     try:
-        return _download(repo, revision or "main", cache, layout, weights=weights, progress=progress)
-    except errors.GatedRepoError:
+        return repo.download(wanted, _PATIENCE_WITH_A_COPY_S if is_enough else _PATIENCE_S, weights, progress)
+    except _FAILURES as error:
+        if cached and is_enough:
+            return cached
+        if refusal := _explain_refusal(error, name, revision):
+            raise SetupError(refusal) from None
+        if revision is None and (unnamed := repo.only_unnamed_snapshot()):
+            logger.warning("%s: the Hub does not answer, so the cached %s is used.", name, unnamed.name)
+            return unnamed
+        cause = str(error).strip().partition("\n")[0]
         raise SetupError(
-            f"{repo} is gated. Ask for access at https://huggingface.co/{repo}, "
-            "then set HF_TOKEN or run `hf auth login`."
-        ) from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        raise SetupError(
-            f"{repo} is neither a folder nor a model on the Hub. Check the spelling; "
-            "for a private model, set HF_TOKEN."
-        ) from None
-    except errors.RevisionNotFoundError:
-        raise SetupError(f"{repo} has no revision {revision!r}. Check model_init_kwargs.revision.") from None
-    except errors.HfHubHTTPError as error:
-        raise SetupError(
-            f"The Hub answered {error.response.status_code} for {repo}. Check the spelling and HF_TOKEN."
-        ) from None
-    except (OSError, errors.HTTPError) as error:  # type: ignore[attr-defined]
-        # A tool that downloads by commit leaves no ref.
-        whole = [folder for folder in cache.glob("snapshots/*") if not find_gap(folder, layout, weights=True)]
-        if revision is None and len(whole) == 1:
-            return whole[0]
-        raise SetupError(
-            f"{repo} is not in the cache at {cache.parent}, and the download failed: {error}"
+            f"{name} is not in the cache at {constants.HF_HUB_CACHE}, and the download failed: {cause}"
         ) from None
 
 
-def _cached_snapshot(cache: Path, revision: str) -> Path | None:
-    ref = cache / "refs" / revision
-    commit = ref.read_text().strip() if ref.is_file() else revision
-    return cache / "snapshots" / commit if re.fullmatch(r"[0-9a-f]{40}", commit) else None
+def _explain_refusal(error: Exception, name: str, revision: str | None) -> str | None:
+    """Return None for a failure that may pass."""
+    match error:
+        case errors.GatedRepoError():
+            return (
+                f"{name} is gated. Ask for access at https://huggingface.co/{name}, "
+                "then set HF_TOKEN or run `hf auth login`."
+            )
+        case errors.RepositoryNotFoundError() | errors.HFValidationError():
+            return (
+                f"{name} is neither a folder nor a model on the Hub. Check the spelling; "
+                "for a private model, set HF_TOKEN."
+            )
+        case errors.RevisionNotFoundError():
+            return f"{name} has no revision {revision!r}. Check model_init_kwargs.revision."
+        case errors.HfHubHTTPError() if (status := error.response.status_code) < 500 and status != 429:
+            return f"The Hub answered {status} for {name}. Check the spelling and HF_TOKEN."
+    return None
 
 
-def _download(
-    repo: str, revision: str, cache: Path, layout: Layout, *, weights: bool, progress: Progress
-) -> Path:
-    info = huggingface_hub.model_info(repo, revision=revision, files_metadata=True, timeout=30)
-    sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
-    folder = cache / "snapshots" / str(info.sha)
+class _Bar(tqdm):
+    """Passes the library's progress on, and shows nothing."""
 
-    def download(name: str, advance: Advance) -> None:
-        class Bar(tqdm):
-            def __init__(self, *args: Any, **kwargs: Any) -> None:
-                super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
+    advance: Advance
 
-            def update(self, n: float | None = 1) -> None:
-                advance(int(n or 0))
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
 
-        damaged = is_damaged(folder / name)
-        huggingface_hub.hf_hub_download(repo, name, revision=info.sha, tqdm_class=Bar, force_download=damaged)
+    def update(self, n: float | None = 1) -> None:
+        type(self).advance(int(n or 0))
 
-    # The weights come last, so a snapshot that has them has everything.
-    download_all({name: sizes[name] for name in metadata_names(sizes, layout)}, download, lambda *_: None)
-    names = weight_names(folder, layout, sizes)
-    if missing := [name for name in names if name not in sizes]:
-        raise SetupError(f"{repo} has no {missing[0]}. Weights must be safetensors or PyTorch files.")
-    if weights:
-        download_all({name: sizes[name] for name in names}, download, progress)
-    if gap := find_gap(folder, layout, weights=weights):
-        raise SetupError(f"{repo}: {gap}.")
-    if revision != info.sha:
-        ref = cache / "refs" / revision
-        ref.parent.mkdir(parents=True, exist_ok=True)
-        ref.write_text(str(info.sha))
-    return folder
+    def update_transfer(self, *_: object, **__: object) -> None:
+        """Without this, Xet reports each byte twice: as it arrives, and as it is written."""
+
+    set_transfer_postfix_str = update_transfer
+
+
+def _listing_path(commit: str) -> Path:
+    return cache_folder() / "hub-v1" / f"{commit}.json"
+
+
+class _Repository:
+    def __init__(self, name: str, layout: Layout) -> None:
+        self._name, self._layout = name, layout
+        self._cache = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
+        # The library reads this once, at import, and a model file may have set it since.
+        self._api = HfApi(endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None)
+
+    def snapshot(self, revision: str) -> Path | None:
+        ref = self._cache / "refs" / revision
+        commit = ref.read_text().strip() if ref.is_file() else revision
+        return self._cache / "snapshots" / commit if re.fullmatch(r"[0-9a-f]{40}", commit) else None
+
+    def only_unnamed_snapshot(self) -> Path | None:
+        """A tool that downloads by commit leaves no ref."""
+        named = {ref.read_text().strip() for ref in self._cache.glob("refs/**/*") if ref.is_file()}
+        unnamed = (folder for folder in self._cache.glob("snapshots/*") if folder.name not in named)
+        whole = [folder for folder in unnamed if not find_gap(folder, self._layout, weights=True)]
+        return whole[0] if len(whole) == 1 else None
+
+    def has_all_metadata(self, snapshot: Path) -> bool:
+        with suppress(OSError, ValueError):
+            names = metadata_names(json.loads(_listing_path(snapshot.name).read_bytes()), self._layout)
+            return bool(names) and all((snapshot / name).is_file() for name in names)
+        return False
+
+    def download(self, revision: str, patience_s: float, weights: bool, progress: Progress) -> Path:
+        info = self._api.model_info(self._name, revision=revision, files_metadata=True, timeout=patience_s)
+        sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+        folder = self._cache / "snapshots" / str(info.sha)
+        download = partial(self._download_file, folder)
+        metadata = metadata_names(sizes, self._layout)
+        download_all({name: sizes[name] for name in metadata}, download, lambda *_: None)
+        names = weight_names(folder, self._layout, sizes)
+        if missing := [name for name in names if name not in sizes]:
+            raise SetupError(
+                f"{self._name} has no {missing[0]}. Weights must be safetensors or PyTorch files."
+            )
+        if weights:
+            self._delete_abandoned_files()
+            download_all({name: sizes[name] for name in names}, download, progress)
+        if gap := find_gap(folder, self._layout, weights=weights):
+            raise SetupError(f"{self._name}: {gap}.")
+        if revision != info.sha:
+            _write(self._cache / "refs" / revision, folder.name)
+        with suppress(OSError):  # Then the Hub is asked again next time.
+            _write(_listing_path(folder.name), json.dumps(list(sizes)))
+        return folder
+
+    def _download_file(self, folder: Path, name: str, advance: Advance) -> None:
+        self._api.hf_hub_download(
+            self._name,
+            name,
+            revision=folder.name,
+            tqdm_class=type("Bar", (_Bar,), {"advance": advance}),
+            force_download=is_damaged(folder / name),
+        )
+
+    def _delete_abandoned_files(self) -> None:
+        """A killed download leaves one for each shard, and the library never resumes or removes them."""
+        for path in self._cache.glob("blobs/*.incomplete"):
+            with suppress(OSError):
+                if time.time() - path.stat().st_mtime > _ABANDONED_AFTER_S:
+                    path.unlink()
+
+
+def _write(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as file:
+        file.write(text.encode())

@@ -7,21 +7,27 @@ names the last copy that was complete, for starts without the network.
 
 import hashlib
 import json
-import os
+import logging
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import boto3
 from boto3.exceptions import Boto3Error
-from botocore import UNSIGNED, exceptions
-from botocore.config import Config
+from botocore import exceptions
 from filelock import FileLock
-from s3transfer.exceptions import RetriesExceededError
 
+from aviary.buckets import explain_answer, is_passing, new_client, split_uri
 from aviary.config.schema import S3Mirror
 from aviary.errors import SetupError
+from aviary.files import replacing
 from aviary.weights.snapshot import MODEL, Layout, Progress, find_gap, metadata_names, weight_names
 from aviary.weights.transfer import Advance, download_all
+
+logger = logging.getLogger(__name__)
+
+# A large model takes thousands of requests, of which a few always fail. A listing must give up soon, so
+# that a start without the network is quick.
+_LISTING_ATTEMPTS, _DOWNLOAD_ATTEMPTS = 2, 8
 
 
 class _Object(NamedTuple):
@@ -37,20 +43,29 @@ def fetch_from_s3(
     try:
         home.mkdir(parents=True, exist_ok=True)
         return _Bucket(mirror).copy_to(home, layout, weights=weights, progress=progress)
-    except exceptions.ClientError as error:
-        cause = error.response["Error"].get("Code", "an error")
-        raise SetupError(f"{uri}: S3 answered {cause}. Check the URI and the AWS credentials.") from None
-    except (exceptions.BotoCoreError, Boto3Error, OSError, ValueError) as error:
-        if (home / "current").is_file():
+    except (exceptions.ClientError, exceptions.BotoCoreError, Boto3Error, OSError, ValueError) as error:
+        if _is_out_of_reach(error) and (home / "current").is_file():
             folder = home / (home / "current").read_text()
-            if find_gap(folder, layout, weights=True) is None and _is_offline(error):
+            if find_gap(folder, layout, weights=True) is None:
+                logger.warning("%s: the last complete copy is used. %s", uri, _explain(error))
                 return folder
-        hint = " For a public bucket, set s3_mirror_config.anonymous." if "credentials" in str(error) else ""
-        raise SetupError(f"{uri}: the download failed: {error}.{hint}") from None
+        raise SetupError(f"{uri}: {_explain(error)}") from None
 
 
-def _is_offline(error: Exception) -> bool:
-    return isinstance(error, exceptions.ConnectionError | exceptions.NoCredentialsError)
+def _is_out_of_reach(error: Exception) -> bool:
+    """A machine that is cut off has lost its role's credentials too."""
+    if isinstance(error, exceptions.ClientError):
+        return is_passing(error)
+    return isinstance(
+        error, exceptions.ConnectionError | exceptions.HTTPClientError | exceptions.NoCredentialsError
+    )
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, exceptions.ClientError):
+        return explain_answer(error)
+    hint = " For a public bucket, set s3_mirror_config.anonymous." if "credentials" in str(error) else ""
+    return f"the download failed: {getattr(error, 'last_exception', error)}.{hint}"
 
 
 def _digest(value: object) -> str:
@@ -60,16 +75,18 @@ def _digest(value: object) -> str:
 class _Bucket:
     def __init__(self, mirror: S3Mirror) -> None:
         self._uri = mirror.bucket_uri.rstrip("/")
-        address, _, prefix = self._uri.removeprefix("s3://").partition("/")
+        address, self._prefix = split_uri(self._uri)
         self._name = address.removeprefix("anonymous@")
-        self._prefix = f"{prefix}/" if prefix else ""
-        anonymous = mirror.anonymous or mirror.s3_sync_args or address != self._name
-        options: dict[str, Any] = {"signature_version": UNSIGNED} if anonymous else {}
-        config = Config(connect_timeout=5, retries={"max_attempts": 1}, max_pool_connections=80, **options)
-        self._client = boto3.Session().client("s3", endpoint_url=mirror.endpoint_url, config=config)
+        anonymous = bool(mirror.anonymous or mirror.s3_sync_args or address != self._name)
+        self._new_client = partial(new_client, endpoint_url=mirror.endpoint_url, anonymous=anonymous)
+
+    @cached_property
+    def _client(self) -> Any:
+        return self._new_client(attempts=_DOWNLOAD_ATTEMPTS)
 
     def copy_to(self, home: Path, layout: Layout, *, weights: bool, progress: Progress) -> Path:
-        pages = self._client.get_paginator("list_objects_v2").paginate(Bucket=self._name, Prefix=self._prefix)
+        lister = self._new_client(attempts=_LISTING_ATTEMPTS).get_paginator("list_objects_v2")
+        pages = lister.paginate(Bucket=self._name, Prefix=self._prefix)
         objects = {
             entry["Key"].removeprefix(self._prefix): _Object(entry["Size"], entry["ETag"])
             for page in pages
@@ -91,9 +108,8 @@ class _Bucket:
             self._download(names, objects, folder, progress)
             if gap := find_gap(folder, layout, weights=True):
                 raise SetupError(f"{self._uri}: {gap}. Upload it again.")
-            pointer = home / f"current.{os.getpid()}"
-            pointer.write_text(folder.name)
-            pointer.replace(home / "current")
+            with replacing(home / "current") as pointer:
+                pointer.write(folder.name.encode())
         return folder
 
     def _download(
@@ -105,16 +121,24 @@ class _Bucket:
             with FileLock(target.with_name(f".{target.name}.lock")):
                 if target.is_file() and target.stat().st_size == size:
                     return advance(size)
-                partial = target.with_name(f".{target.name}.partial")
-                with partial.open("wb") as file:
-                    try:
-                        self._client.download_fileobj(self._name, self._prefix + name, file, Callback=advance)
-                    except (Boto3Error, RetriesExceededError) as error:
-                        cause = getattr(error, "last_exception", error)
-                        raise SetupError(f"{self._uri}/{name}: the download failed: {cause}.") from None
-                if partial.stat().st_size != size:
-                    raise SetupError(f"{self._uri}/{name}: got {partial.stat().st_size} of {size} bytes.")
-                partial.replace(target)
+                # Named after its target, so that the next try writes over what a killed worker has left.
+                unfinished = target.with_name(f".{target.name}.partial")
+                self._copy(name, objects[name], unfinished, advance)
+                unfinished.replace(target)
                 return None
 
         download_all({name: objects[name].size for name in names}, download, progress)
+
+    def _copy(self, name: str, listed: _Object, path: Path, advance: Advance) -> None:
+        uri, key = f"{self._uri}/{name}", self._prefix + name
+        try:
+            with path.open("wb") as file:
+                self._client.download_fileobj(self._name, key, file, Callback=advance)
+            etag = self._client.head_object(Bucket=self._name, Key=key)["ETag"]
+        except Exception as error:  # s3transfer's own errors have no common base.
+            raise SetupError(f"{uri}: {_explain(error)}") from None
+        # Another fine-tune's shards have the same sizes.
+        if etag.strip('"') != listed.etag.strip('"'):
+            raise SetupError(f"{uri} changed during the download. Try again when its upload is done.")
+        if path.stat().st_size != listed.size:
+            raise SetupError(f"{uri}: got {path.stat().st_size} of {listed.size} bytes.")

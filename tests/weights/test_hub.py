@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -7,7 +8,10 @@ from hashlib import sha256
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from huggingface_hub import constants
 
+from aviary.errors import SetupError
+from aviary.weights.hub import fetch_from_hub
 from tests.support.service import Service
 
 COMMIT, OLD_COMMIT = "a" * 40, "b" * 40
@@ -28,7 +32,9 @@ def hub(tiny, tmp_path_factory):
             path = self.path.partition("?")[0]
             server.paths.append(path)
             commit = OLD_COMMIT if "/old" in path or OLD_COMMIT in path else COMMIT
-            if "acme/gated" not in path:
+            if server.trouble:
+                self.answer(*server.trouble, {})
+            elif "acme/gated" not in path:
                 self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
             elif self.headers["authorization"] != "Bearer hf_right":
                 self.answer(403, b"", {"X-Error-Code": "GatedRepo"})
@@ -58,7 +64,7 @@ def hub(tiny, tmp_path_factory):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.paths = []
+        server.paths, server.trouble = [], None
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
@@ -66,7 +72,7 @@ def hub(tiny, tmp_path_factory):
 
 @pytest.fixture
 def service(tmp_path, hub):
-    hub.paths.clear()
+    hub.paths, hub.trouble = [], None
     env = {
         "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
         "HF_HOME": str(tmp_path / "hf"),
@@ -138,3 +144,59 @@ def test_a_cache_that_another_tool_filled_needs_no_hub(service, hub, tiny, tmp_p
     with (cache / "snapshots" / COMMIT / "model.safetensors").open("r+b") as file:
         file.truncate(50_000)
     assert "the download failed" in service.command("check", "--model", "acme/wren", status=1)
+
+
+@pytest.fixture
+def fetch(hub, tmp_path, monkeypatch):
+    """In this process, whose Hub library has long read its settings."""
+    hub.paths, hub.trouble = [], None
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
+    monkeypatch.setenv("HF_TOKEN", "hf_right")
+    monkeypatch.setenv("AVIARY_CACHE", str(tmp_path / "aviary"))
+
+    def fetch(revision=None, *, weights=True, progress=lambda *_: None):
+        return fetch_from_hub("acme/gated", revision, weights=weights, progress=progress)
+
+    return fetch
+
+
+def test_what_another_tool_left_out_is_fetched_once_at_the_cached_commit(fetch, hub, tiny, tmp_path):
+    cache = tmp_path / "hub/models--acme--gated"
+    shutil.copytree(tiny, cache / "snapshots" / OLD_COMMIT, ignore=shutil.ignore_patterns("generation_*"))
+    (cache / "refs").mkdir()
+    (cache / "refs/main").write_text(OLD_COMMIT)
+    folder = fetch()
+    assert folder.name == OLD_COMMIT
+    assert (folder / "generation_config.json").is_file()
+    assert not any("safetensors" in path for path in hub.paths)
+    hub.paths.clear()
+    assert fetch() == folder
+    assert hub.paths == []
+
+
+def test_another_revision_never_stands_in_for_main(fetch, hub):
+    fetch("old")
+    hub.trouble = 503, b""
+    with pytest.raises(SetupError, match="the download failed"):
+        fetch()
+
+
+@pytest.mark.parametrize("trouble", [(429, b""), (503, b""), (200, b"<html>A proxy's page</html>")])
+def test_a_node_without_the_weights_needs_the_hub_only_for_those(fetch, hub, trouble):
+    folder = fetch(weights=False)
+    hub.trouble = trouble
+    assert fetch(weights=False) == folder
+    with pytest.raises(SetupError, match="the download failed"):
+        fetch()
+
+
+def test_a_download_counts_its_bytes_and_clears_what_killed_ones_left(fetch, tiny):
+    blobs, seen = fetch(weights=False).parents[1] / "blobs", []
+    for name, age in (("old.incomplete", 0), ("under-way.incomplete", None)):
+        (blobs / name).touch()
+        os.utime(blobs / name, None if age is None else (age, age))
+    fetch(progress=lambda *counts: seen.append(counts))
+    assert [path.name for path in blobs.glob("*.incomplete")] == ["under-way.incomplete"]
+    assert seen[-1] == ((tiny / "model.safetensors").stat().st_size,) * 2

@@ -6,12 +6,11 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import IO, Any
 
-import boto3
 from boto3.exceptions import Boto3Error
-from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
 from aviary.api.batches.store import StorageError, Store
+from aviary.buckets import explain_answer, new_client, split_uri
 
 _IN_MEMORY_BYTES = 1 << 20
 _MOST_DELETED = 1000  # In one call; S3's limit.
@@ -19,12 +18,11 @@ _MOST_DELETED = 1000  # In one call; S3's limit.
 
 class S3Store(Store):
     def __init__(self, uri: str) -> None:
-        self._bucket, _, prefix = uri.removeprefix("s3://").strip("/").partition("/")
-        self._prefix = f"{prefix}/" if prefix else ""
+        self._bucket, self._prefix = split_uri(uri)
 
     @cached_property
     def _client(self) -> Any:
-        return boto3.Session().client("s3", config=Config(connect_timeout=5, retries={"max_attempts": 2}))
+        return new_client(attempts=3)
 
     @contextmanager
     def _key(self, name: str, *, may_be_missing: bool = False) -> Iterator[str]:
@@ -32,11 +30,8 @@ class S3Store(Store):
         try:
             yield self._prefix + name
         except ClientError as error:
-            cause = error.response["Error"].get("Code", "an error")
-            if not (may_be_missing and cause in ("NoSuchKey", "404")):
-                raise StorageError(
-                    f"{uri}: S3 answered {cause}. Check the URI and the AWS credentials."
-                ) from None
+            if not (may_be_missing and error.response["Error"].get("Code") in ("NoSuchKey", "404")):
+                raise StorageError(f"{uri}: {explain_answer(error)}") from None
         except (BotoCoreError, Boto3Error, OSError, ValueError) as error:
             raise StorageError(f"{uri}: {error}.") from None
 
