@@ -13,8 +13,10 @@ from transformers import AutoModel
 from aviary.config.schema import ModelConfig
 from aviary.engine.interface import Load
 from aviary.engine.limits import embedding_limits
-from aviary.engine.request import Delta, Job
+from aviary.engine.request import Delta, Job, Tokens
+from aviary.errors import SetupError
 from aviary.modeling.embedding_spec import read_embedding_spec
+from aviary.modeling.pretrained import load_pretrained
 
 
 class EmbeddingEngine:
@@ -23,15 +25,22 @@ class EmbeddingEngine:
     def __init__(self, config: ModelConfig, folder: Path, device: str) -> None:
         self._spec = read_embedding_spec(folder)
         self.limits = embedding_limits(config, self._spec.max_tokens)
-        dtype = config.engine_config.model_init_kwargs.dtype
-        self._model = AutoModel.from_pretrained(folder, dtype="float32" if dtype == "auto" else dtype).to(
-            device
+        init = config.engine_config.model_init_kwargs
+        dtype = "float32" if init.dtype == "auto" else init.dtype
+        model = load_pretrained(
+            AutoModel, folder, dtype, trust_remote_code=init.trust_remote_code, unused=("pooler.",)
         )
+        self._model = model.to(device)
         self.weight_bytes = sum(parameter.nbytes for parameter in self._model.parameters())
         self._waiting: dict[Hashable, Job] = {}
         self._progress = 0
         for module in self._model.modules():
             module.register_forward_hook(self._count_progress)
+        try:  # Otherwise every request would kill a worker.
+            self._embed([(0, 0)])
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0]
+            raise SetupError(f"{folder}: the model cannot embed a text: {cause}") from None
 
     def _count_progress(self, *_: object) -> None:
         self._progress += 1
@@ -51,21 +60,25 @@ class EmbeddingEngine:
     def progress(self) -> int:
         return self._progress
 
-    @torch.inference_mode()
     def step(self) -> list[tuple[Any, Delta]]:
         if not (keys := self._next_batch()):
             return []
         began = time.monotonic()
-        inputs = [torch.tensor(self._waiting.pop(key).prompt, device=self._model.device) for key in keys]
-        tokens = pad_sequence(inputs, batch_first=True, padding_value=self._model.config.pad_token_id or 0)
-        mask = pad_sequence([torch.ones_like(row) for row in inputs], batch_first=True)
-        states = self._model(input_ids=tokens, attention_mask=mask).last_hidden_state.float().cpu()
-        vectors = [self._pool(rows[: len(given)]) for rows, given in zip(states, inputs, strict=True)]
+        vectors = self._embed([self._waiting.pop(key).prompt for key in keys])
         seconds = time.monotonic() - began
         return [
             (key, Delta(embedding=vector.numpy().astype("<f4").tobytes(), prefill_s=seconds, finish="stop"))
             for key, vector in zip(keys, vectors, strict=True)
         ]
+
+    @torch.inference_mode()
+    def _embed(self, prompts: list[Tokens]) -> list[torch.Tensor]:
+        inputs = [torch.tensor(prompt, device=self._model.device) for prompt in prompts]
+        padding = getattr(self._model.config, "pad_token_id", None) or 0
+        tokens = pad_sequence(inputs, batch_first=True, padding_value=padding)
+        mask = pad_sequence([torch.ones_like(row) for row in inputs], batch_first=True)
+        states = self._model(input_ids=tokens, attention_mask=mask)[0].float().cpu()
+        return [self._pool(rows[: len(given)]) for rows, given in zip(states, inputs, strict=True)]
 
     def _next_batch(self) -> list[Hashable]:
         """Take inputs from each tenant in turn, until the padded batch would pass the token quota."""

@@ -10,7 +10,7 @@ from aviary.errors import SetupError
 from aviary.kernels.select import forced_kernels
 from aviary.modeling.adapter_config import read_adapter_config
 from aviary.modeling.embedding_spec import is_embedding_model, read_embedding_spec
-from aviary.modeling.fallback_spec import LACKS, FallbackSpec, read_fallback_spec
+from aviary.modeling.fallback_spec import LACKS, FallbackSpec, needs_own_code, read_fallback_spec
 from aviary.modeling.sharding import Place, plan_shard
 from aviary.modeling.spec import ModelSpec, NotNative, read_spec
 from aviary.weights.fetch import fetch, fetch_adapters
@@ -51,6 +51,7 @@ def estimate_footprint(config: ModelConfig) -> Footprint:
     folder = fetch(engine, weights=False)
     if is_embedding_model(folder):
         encoder = read_embedding_spec(folder)
+        needs_own_code(folder, trust_remote_code=engine.model_init_kwargs.trust_remote_code)
         limits = embedding_limits(config, encoder.max_tokens)
         return Footprint("embed", limits, (encoder.parameters * 4,), "transformers, as an embedding model")
     spec, path = choose_path(config, folder)

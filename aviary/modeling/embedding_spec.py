@@ -14,7 +14,6 @@ class EmbeddingSpec:
     pooling: str
     normalize: bool
     max_tokens: int
-    vocab_size: int
     parameters: int  # An estimate, for a plain encoder.
 
 
@@ -45,6 +44,5 @@ def read_embedding_spec(folder: Path) -> EmbeddingSpec:
         pooling=modes[0],
         normalize="Normalize" in modules,
         max_tokens=trained_length or config.get("max_position_embeddings", 512),
-        vocab_size=config["vocab_size"],
-        parameters=hidden * (config["vocab_size"] + 12 * hidden * config.get("num_hidden_layers", 24)),
+        parameters=hidden * (config.get("vocab_size", 0) + 12 * hidden * config.get("num_hidden_layers", 24)),
     )

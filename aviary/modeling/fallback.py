@@ -21,6 +21,8 @@ from transformers.cache_utils import (
 from transformers.modeling_outputs import BaseModelOutput
 
 from aviary.errors import SetupError
+from aviary.modeling.model_config import read_config
+from aviary.modeling.pretrained import load_pretrained
 
 _STATE_NAMES = ("past_key_values", "cache", "cache_params", "state")
 
@@ -71,19 +73,10 @@ def _from_cache(cache: Any) -> tuple[torch.Tensor, ...]:
 
 class FallbackModel:
     def __init__(self, folder: Path, dtype: str, device: str, *, has_own_code: bool) -> None:
-        options: dict[str, Any] = {"trust_remote_code": has_own_code, "local_files_only": True}
-        try:
-            config = transformers.AutoConfig.from_pretrained(folder, **options)
-            self.has_encoder = bool(config.is_encoder_decoder)
-            auto: Any = (
-                transformers.AutoModelForSeq2SeqLM if self.has_encoder else transformers.AutoModelForCausalLM
-            )
-            model, report = auto.from_pretrained(folder, dtype=dtype, output_loading_info=True, **options)
-        except Exception as error:  # A checkpoint's own code may raise anything.
-            raise SetupError(f"{folder}: transformers cannot load it: {str(error).splitlines()[0]}") from None
-        if missing := sorted(report["missing_keys"]):
-            raise SetupError(f"{folder}: the weights have no tensor {missing[0]}.")
-        self._model: Any = model.to(device).requires_grad_(False)
+        self.has_encoder = bool(read_config(folder).get("is_encoder_decoder"))
+        auto = transformers.AutoModelForSeq2SeqLM if self.has_encoder else transformers.AutoModelForCausalLM
+        model = load_pretrained(auto, folder, dtype, trust_remote_code=has_own_code)
+        self._model: Any = model.to(device)
         if device != "cpu":
             torch.backends.cuda.enable_cudnn_sdp(False)  # It makes a new plan for each length, at every step.
         self._arguments = inspect.signature(model.forward).parameters

@@ -38,12 +38,7 @@ def read_fallback_spec(folder: Path, *, trust_remote_code: bool) -> FallbackSpec
         raise SetupError(
             f"{path}: a {kinds[0]} does not generate text. For embeddings, use a sentence-transformers model."
         )
-    has_own_code = "auto_map" in config and not _is_built_in(name)
-    if has_own_code and not trust_remote_code:
-        raise SetupError(
-            f"{path}: transformers does not know model_type {name!r}, and the checkpoint brings code for it. "
-            "If you trust that code, set model_init_kwargs.trust_remote_code to true."
-        )
+    has_own_code = needs_own_code(folder, trust_remote_code=trust_remote_code)
 
     def first(*keys: str, default: Any = None) -> Any:
         return next((config[key] for key in keys if isinstance(config.get(key), int)), default)
@@ -60,6 +55,19 @@ def read_fallback_spec(folder: Path, *, trust_remote_code: bool) -> FallbackSpec
         parameters=hidden * (first("vocab_size", default=0) + 12 * hidden * layers),
         has_own_code=has_own_code,
     )
+
+
+def needs_own_code(folder: Path, *, trust_remote_code: bool) -> bool:
+    """Raise if it does, and is not trusted."""
+    config = read_config(folder)
+    is_needed = "auto_map" in config and not _is_built_in(config["model_type"])
+    if is_needed and not trust_remote_code:
+        raise SetupError(
+            f"{folder / 'config.json'}: transformers does not know model_type {config['model_type']!r}, and "
+            "the checkpoint brings code for it. "
+            "If you trust that code, set model_init_kwargs.trust_remote_code to true."
+        )
+    return is_needed
 
 
 def _is_built_in(model_type: str) -> bool:

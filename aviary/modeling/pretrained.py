@@ -1,0 +1,26 @@
+"""Loads a checkpoint with transformers."""
+
+from pathlib import Path
+from typing import Any
+
+from aviary.errors import SetupError
+
+
+def load_pretrained(
+    auto: Any, folder: Path, dtype: str, *, trust_remote_code: bool, unused: tuple[str, ...] = ()
+) -> Any:
+    """transformers would fill missing tensors at random. Only those that begin with `unused` may be."""
+    try:
+        model, report = auto.from_pretrained(
+            folder,
+            dtype=dtype,
+            trust_remote_code=trust_remote_code,
+            local_files_only=True,
+            output_loading_info=True,
+        )
+    except Exception as error:  # A checkpoint's own code may raise anything.
+        cause = str(error).strip().partition("\n")[0]
+        raise SetupError(f"{folder}: transformers cannot load it: {cause}") from None
+    if missing := sorted(name for name in report["missing_keys"] if not name.startswith(unused)):
+        raise SetupError(f"{folder}: the weights have no tensor {missing[0]}.")
+    return model.requires_grad_(False)
