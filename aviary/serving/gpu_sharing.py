@@ -15,20 +15,18 @@ def assign_gpus(
     configs: Sequence[ModelConfig], running: Sequence[ModelConfig], gpus: float
 ) -> list[ModelConfig]:
     """A worker gets a whole GPU if there are enough. Otherwise lone workers share, and the rest use CPUs."""
-    before = {config.model_id: config for config in running}
-    shares = {}
+    others = {config.model_id: config for config in running}
+    shares, held = {}, {}
     for config in configs:
-        old = before.pop(config.model_id, None)
+        old = others.pop(config.model_id, None)
         if not config.scaling_config.leaves_device_open:
             shares[config.model_id] = config.scaling_config.num_gpus_per_worker
-        elif (
-            old
-            and _workers(old) == _workers(config)
-            and old.scaling_config.num_workers == config.scaling_config.num_workers
-        ):
-            shares[config.model_id] = old.scaling_config.num_gpus_per_worker  # A rollover stays where it is.
+        elif old and old.scaling_config.num_workers == config.scaling_config.num_workers:
+            held[config.model_id] = old.scaling_config.num_gpus_per_worker
+            if _workers(old) == _workers(config):  # A rollover stays where it is.
+                shares[config.model_id] = held[config.model_id]
     taken = sum(_workers(config) * shares.get(config.model_id, 0) for config in configs)
-    taken += sum(_workers(config) * config.scaling_config.num_gpus_per_worker for config in before.values())
+    taken += sum(_workers(config) * config.scaling_config.num_gpus_per_worker for config in others.values())
     free = math.floor(gpus - taken + 1e-6)
     undecided = [config for config in configs if config.model_id not in shares]
     lone = [config for config in undecided if config.scaling_config.num_workers == 1]
@@ -38,4 +36,5 @@ def assign_gpus(
     if lone and free > 0:
         share = math.floor(1000 / math.ceil(sum(map(_workers, lone)) / free)) / 1000
         shares |= {config.model_id: share for config in lone}
-    return [config.on_gpus(shares.get(config.model_id, 0)) for config in configs]
+    # More replicas than there are GPUs for are refused later. They must not move a running model to CPUs.
+    return [config.on_gpus((held | shares).get(config.model_id, 0)) for config in configs]

@@ -35,6 +35,14 @@ def test_a_rollover_stays_on_its_device_and_a_newcomer_takes_nobodys():
     assert shares(1, model("a"), model("c"), running=running) == [0.5, 0]
 
 
+def test_more_replicas_never_move_a_running_model_to_cpus():
+    pair = model("a", num_workers=2).on_gpus(1)
+    assert shares(2, model("a", replicas=2, num_workers=2), running=[pair]) == [1]
+    halves = [model("a").on_gpus(0.5), model("b").on_gpus(0.5)]
+    assert shares(1, model("a", replicas=2), running=halves) == [0.5]
+    assert shares(1, model("a", replicas=2), running=[model("a").on_gpus(1)]) == [0.5]
+
+
 @pytest.mark.parametrize("has_cuda", [True, False])
 def test_the_checks_place_a_model_and_say_why_it_gets_no_gpu(tiny, monkeypatch, has_cuda):
     monkeypatch.setattr(preflight, "torch_has_cuda", lambda: has_cuda)
