@@ -48,6 +48,7 @@ class Call:
     body: Any = None
     headers: dict[str, str] = field(default_factory=dict)  # For the response.
     cleanup: ExitStack = field(default_factory=ExitStack)  # Runs however the request ends.
+    _is_admitted: bool = field(default=False, init=False)
 
     def models(self) -> list[ModelCard]:
         allowed = self.key.models if self.key else None
@@ -62,10 +63,12 @@ class Call:
         raise ModelNotFound(f"The model {name[:200]!r} does not exist. {known}", param="model")
 
     async def admit(self, model: str) -> ModelCard:
-        card = self.model(model)
+        """Call before any work. A request counts against its key's limits once."""
+        card, key = self.model(model), self.key
         annotate(model=card.id)
-        if self.key and (self.key.requests_per_minute or self.key.tokens_per_minute):
-            self.headers |= await self.backend.admit(self.key)
+        if key and (key.requests_per_minute or key.tokens_per_minute) and not self._is_admitted:
+            self.headers |= await self.backend.admit(key)
+        self._is_admitted = True
         return card
 
     async def start(self, model: str, request: Request) -> Output:

@@ -10,6 +10,7 @@ from grpc_tools import protoc
 
 from aviary.api.jetstream import stubs
 from aviary.api.jetstream.orchestrator import Orchestrator
+from aviary.api.rate_limits import RateLimiter
 from aviary.config.service import ApiKey, ServiceConfig, digest_key
 from tests.support.adapters import make_adapter
 from tests.support.checkpoints import END_TOKENS
@@ -19,12 +20,26 @@ from tests.support.local import LocalBackend
 PROMPT = "The heron stood"
 
 
+class LimitedBackend(LocalBackend):
+    limiter, tokenized = RateLimiter(), 0
+
+    async def admit(self, key):
+        return self.limiter.admit(key, now=0)
+
+    async def tokenize(self, *arguments):
+        LimitedBackend.tokenized += 1
+        return await super().tokenize(*arguments)
+
+
 @pytest.fixture(scope="module")
 def channel(tiny, tmp_path_factory):
     wren = {"model_id": "wren", "hf_model_id": str(make_adapter(tmp_path_factory.mktemp("wren"), tiny))}
     wild = {"generate_kwargs": {"temperature": 50, "seed": 3}}
-    backend = LocalBackend(model_file(tiny, lora_adapters=[wren]), model_file(tiny, "wild", generation=wild))
+    backend = LimitedBackend(
+        model_file(tiny, lora_adapters=[wren]), model_file(tiny, "wild", generation=wild)
+    )
     keys = ApiKey(digest=digest_key(b"sk-all")), ApiKey(digest=digest_key(b"sk-one"), models=("tiny",))
+    keys += (ApiKey(digest=digest_key(b"sk-two-a-minute"), requests_per_minute=2),)
     service = ServiceConfig(keys=keys, max_body_bytes=100_000)
 
     async def start():
@@ -114,6 +129,15 @@ def test_mistakes_get_a_status_and_a_reason(channel, fields, code, words):
         decode(channel, **{"text_content": {"text": PROMPT}} | fields)
     assert caught.value.code().name == code
     assert words in caught.value.details()
+
+
+def test_a_call_counts_once_and_one_over_the_limit_is_not_even_tokenized(channel):
+    fields = {"key": "sk-two-a-minute", "text_content": {"text": PROMPT}, "has_bos": True}
+    assert decode(channel, **fields) == decode(channel, **fields)
+    before = LimitedBackend.tokenized
+    with pytest.raises(grpc.RpcError, match="2 requests a minute"):
+        decode(channel, **fields)
+    assert LimitedBackend.tokenized == before
 
 
 def test_health_needs_no_key(channel):

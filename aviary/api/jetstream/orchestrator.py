@@ -56,6 +56,7 @@ class Orchestrator:
                 name = metadata.get("model")
                 card = call.model(name) if name else only_model(call, "in the metadata, as `model: ID`")
                 card = with_adapter(call, card, message.lora_adapter_id, "lora_adapter_id")
+                await call.admit(card.id)  # Reading the prompt may mean tokenizing it.
                 output = await call.start(card.id, await _to_request(message, card, self._backend))
                 context.set_trailing_metadata(list(call.headers.items()))
                 samples, wants_text = len(output.prepared.jobs), message.HasField("text_content")
