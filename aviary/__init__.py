@@ -1,6 +1,7 @@
 """Aviary serves many language models from one OpenAI-compatible endpoint.
 
-The names below, `aviary.sdk`, `aviary.batch` and `aviary.backend` are public. Other modules are internal.
+The names below, `aviary.sdk`, `aviary.batch`, `aviary.backend` and `aviary.errors` are public. Other modules
+are internal.
 """
 
 from importlib import import_module

@@ -41,7 +41,8 @@ RUN apt-get update \
 ENV PATH=/opt/aviary/bin:$PATH \
     HF_HOME=/weights/huggingface \
     AVIARY_CACHE=/weights/aviary \
-    AVIARY_STATE=/state
+    AVIARY_STATE=/state \
+    RAY_USAGE_STATS_ENABLED=0
 USER 1000
 WORKDIR /home/aviary
 VOLUME /weights
@@ -59,7 +60,9 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*
 USER 1000
+# GKE mounts the driver in these folders, and does not tell the loader.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
     TRITON_CACHE_DIR=/weights/triton
 COPY --from=build-cuda /opt/aviary /opt/aviary
 

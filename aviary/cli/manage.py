@@ -73,7 +73,7 @@ def _print_table(status: dict[str, Any]) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for heading in ("Model", "State", "Running", "Queued", "Rank", "PID", "Node", "Kernels", "Weights"):
         table.add_column(heading, overflow="fold")
-    details = []
+    details = [f"The app {app} has yet to start: {cause}" for app, cause in status.get("delays", {}).items()]
     for model, description in status["models"].items():
         replicas = description["replicas"] + description["rollover_replicas"]
         rows: list[list[object]] = [] if replicas else [[model, description["state"]]]

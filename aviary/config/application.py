@@ -21,6 +21,7 @@ _SECTIONS_OF_A_MODEL = {"engine_config", "model_loading_config"}
 
 class _Arguments(ServiceOptions):
     api_keys: Name | None = None
+    keep_trying: bool = False
     revision: Annotated[str, BeforeValidator(str)] = ""  # Unread. Serve builds an app anew if it changes.
     # So that a misspelling gets the right hint.
     model: None = None
@@ -31,6 +32,7 @@ class Application(NamedTuple):
     models: list[ModelConfig]
     service: ServiceConfig
     key_file: Path | None
+    keep_trying: bool
 
     def complete_service(self) -> ServiceConfig:
         """Call on the head node, which has the secrets. The builder may have run on any node, or none."""
@@ -58,12 +60,11 @@ def read_arguments(args: Mapping[str, Any], model_keys: tuple[str, ...]) -> Appl
     groups = [_read_models(key, args[key]) for key in model_keys if args.get(key)]
     if not groups:
         raise SetupError(f"args: {model_keys[0]}: give a model file's path, a Hub id or an inline model")
-    options = arguments.model_dump(include=set(ServiceOptions.model_fields)) | {
-        "state": _state(arguments.state)
-    }
+    options = arguments.model_dump(include=set(ServiceOptions.model_fields))
+    options["state"] = _state(arguments.state)
     service = ServiceConfig(**options, keys=load_keys(None), telemetry=read_telemetry())
     models = load_models(config for group in groups for config in group)
-    return Application(models, service, _key_file(arguments.api_keys))
+    return Application(models, service, _key_file(arguments.api_keys), arguments.keep_trying)
 
 
 def _read_models(key: str, value: Any) -> list[ModelConfig]:

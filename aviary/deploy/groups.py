@@ -16,6 +16,9 @@ _PROCESS_GIB = 1.5
 _HEADROOM = 1.5  # Times a worker's weights: loading takes more than running, and the KV cache takes the rest.
 _GPU_WORKER_GIB = 12
 _MOST_GPUS = 8  # On one machine.
+# Serve bounds the replicas, and so the pods. A group's own ceiling goes in steps of so many replicas, since a
+# new one means a new cluster.
+_CEILING_STEP = 64
 _RESOURCE_NAME = re.compile(r"[\w.:/-]+", re.ASCII)  # KubeRay puts it into a shell command.
 
 
@@ -70,7 +73,7 @@ def plan_group(config: ModelConfig, options: Options) -> Group:
         resources=whole,
         least_pods=pods(replicas.min_replicas),
         first_pods=pods(replicas.first_replicas),
-        most_pods=pods(most_replicas),
+        most_pods=pods(math.ceil(most_replicas / _CEILING_STEP) * _CEILING_STEP),
     )
 
 
@@ -80,16 +83,23 @@ def _group_name(model_id: str) -> str:
     return f"{'-'.join(words)[:24].rstrip('-') or 'model'}-{sha256(model_id.encode()).hexdigest()[:6]}"
 
 
-def _tied_to(group: str, config: ModelConfig, *, gpu: bool) -> ModelConfig:
-    """Give each worker a resource that only the group's pods have.
+def replica_resource(group: str) -> str:
+    return f"{group}-replica"
 
-    Otherwise Ray would put a worker wherever its memory fits, and a busy model would never get a new pod.
+
+def _tied_to(group: str, config: ModelConfig, *, gpu: bool) -> ModelConfig:
+    """Give each worker and each replica a resource that only the group's pods have.
+
+    Otherwise Ray would put a worker wherever its memory fits, and a busy model would never get a new pod. It
+    would put a replica anywhere at all, and the autoscaler could never remove that pod.
     """
-    scaling = config.scaling_config
-    changes: dict[str, object] = {"resources_per_worker": scaling.resources_per_worker | {group: 1.0}}
-    if scaling.leaves_device_open:  # The default follows the pods that are up.
-        changes["num_gpus_per_worker"] = float(gpu)
-    return config.model_copy(update={"scaling_config": scaling.model_copy(update=changes)})
+    file = config.model_dump(exclude_unset=True)
+    scaling = file.setdefault("scaling_config", {})
+    scaling.setdefault("resources_per_worker", {})[group] = 1.0
+    scaling.setdefault("num_gpus_per_worker", float(gpu))  # The default follows the pods that are up.
+    actor = file.setdefault("deployment_config", {}).setdefault("ray_actor_options", {})
+    actor.setdefault("resources", {})[replica_resource(group)] = 1.0
+    return ModelConfig.model_validate(file)
 
 
 def _workers_per_pod(scaling: ScalingConfig, most_replicas: int) -> int:

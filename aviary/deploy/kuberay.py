@@ -10,7 +10,7 @@ import yaml
 
 from aviary.config.schema import ModelConfig
 from aviary.deploy import pods
-from aviary.deploy.groups import Group, plan_group
+from aviary.deploy.groups import Group, plan_group, replica_resource
 from aviary.deploy.options import Options
 from aviary.deploy.pods import Spec
 from aviary.errors import SetupError
@@ -62,12 +62,13 @@ def _ray_service(groups: Sequence[Group], options: Options) -> Spec:
 
 def _serve_config(groups: Sequence[Group], options: Options) -> Spec:
     models = [group.config.model_dump(mode="json", exclude_unset=True) for group in groups]
+    # KubeRay never submits a failed app again.
+    arguments = {"models": models, "log_format": "json", "keep_trying": True}
     application = {
         "name": "aviary",
         "route_prefix": "/",
         "import_path": "aviary.backend:router_application",
-        "args": {"models": models, "log_format": "json"}
-        | ({"state": options.state} if options.state else {}),
+        "args": arguments | ({"state": options.state} if options.state else {}),
     }
     return {
         "http_options": {"host": "0.0.0.0", "port": pods.API_PORT},
@@ -77,9 +78,12 @@ def _serve_config(groups: Sequence[Group], options: Options) -> Spec:
 
 
 def _disruption_budget(options: Options) -> Spec:
-    """Streams move off a worker that is evicted, but none outlives the head."""
+    """Streams move off a worker that is evicted, but none outlives the head.
+
+    An upgrade has two heads, of which the new one is ready long before it serves. So neither may go.
+    """
     head = pods.labels(options) | {"ray.io/node-type": "head"}
-    return {"selector": {"matchLabels": head}, "minAvailable": 1, "unhealthyPodEvictionPolicy": "AlwaysAllow"}
+    return {"selector": {"matchLabels": head}, "minAvailable": 2, "unhealthyPodEvictionPolicy": "AlwaysAllow"}
 
 
 def _network_policy(options: Options) -> Spec:
@@ -121,7 +125,7 @@ def _notes(group: Group) -> Iterator[str]:
             yield f"{engine.model_id}: the folder {part.source} must be at that path in every pod."
     if variables := sorted(_variables(group.config)):
         yield f"{engine.model_id}: the manifest shows the values of {', '.join(variables)}."
-    if custom := sorted(group.resources.keys() - {group.name}):
+    if custom := sorted(group.resources.keys() - {group.name, replica_resource(group.name)}):
         yield (
             f"{engine.model_id}: its pods claim to have {', '.join(custom)}. "
             f"Give the group {group.name} a nodeSelector that makes it so."

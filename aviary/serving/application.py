@@ -5,13 +5,14 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from ray import serve
 
 from aviary.config.application import Application
 from aviary.config.schema import ModelConfig
-from aviary.errors import InvalidRequest, ModelNotFound
+from aviary.errors import InvalidRequest, ModelNotFound, SetupError
 from aviary.serving.apps import BUILD_VARIABLE, merge_runtime_envs, own_runtime_env
 from aviary.serving.cluster import NoRoom, connected_cluster
 from aviary.serving.environment import QUICK_REPLICAS, prepare_process
@@ -19,6 +20,8 @@ from aviary.serving.preflight import Preflight, check_models
 from aviary.serving.router import Router
 from aviary.serving.service import Service
 from aviary.serving.table import Owner, Release
+
+_LONGEST_BACKOFF_S = 60
 
 
 class DeclaringRouter(Router):
@@ -31,8 +34,23 @@ class DeclaringRouter(Router):
         owner = Owner(context.app_name, context.deployment)
         configs = [_within_own_environment(config) for config in application.models]
         self._own_models = [config.model_id for config in configs]
-        await asyncio.to_thread(_declare, owner, build, configs, bool(service.keys))
+        declare = partial(_declare, owner, build, configs, bool(service.keys))
+        await (_until_it_works(owner, declare) if application.keep_trying else asyncio.to_thread(declare))
         await super().__init__(service)
+
+
+async def _until_it_works(owner: Owner, declare: Callable[[], None]) -> None:
+    """Serve gives a router three tries, which a short outage of the Hub would use up for good."""
+    wait_s = 1
+    while True:
+        try:
+            return await asyncio.to_thread(declare)
+        except SetupError as error:
+            service = await asyncio.to_thread(Service.for_serve)
+            if not await asyncio.to_thread(service.put_off, owner, str(error)):
+                raise
+            _tell(f"Trying again soon. {error}")
+        await asyncio.sleep(wait_s := min(2 * wait_s, _LONGEST_BACKOFF_S))
 
 
 def _declare(owner: Owner, build: str, configs: Sequence[ModelConfig], has_keys: bool) -> None:

@@ -78,6 +78,9 @@ class Coordinator:
     ) -> AviaryError | None:
         return await _or_error(self._declarations.declare(owner, build, releases, has_keys=has_keys))
 
+    async def put_off(self, owner: Owner, cause: str) -> bool:
+        return self._declarations.put_off(owner, cause)
+
     async def remove(self, model: str) -> AviaryError | None:
         return await _or_error(self._rollouts.remove(model))
 
@@ -91,6 +94,7 @@ class Coordinator:
             "url": self._url,
             "routers": len(self._registry.routers()),
             "models": describe_models(self._registry),
+            "delays": {owner.app: cause for owner, cause in self._declarations.delays.items()},
         }
 
     async def totals(self) -> dict[Series, float]:

@@ -22,6 +22,7 @@ class Declarations:
         self._locks: defaultdict[Owner, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._entries: Counter[Owner] = Counter()
         self._failed_edits: dict[Owner, tuple[str, SetupError]] = {}  # With their builds.
+        self.delays: dict[Owner, str] = {}  # Why an app has yet to start.
 
     def enter(self, owner: Owner, build: str, *, has_keys: bool) -> list[Release] | None:
         """Return the models that stay whatever it lists, or None if this build is applied already.
@@ -44,7 +45,6 @@ class Declarations:
             # Serve starts a failed router again, and each try could stop a model that is serving.
             if (failed := self._failed_edits.get(owner)) and failed[0] == build:
                 raise failed[1]
-            is_edit = bool(known.models & self._registry.models.keys())
             wanted = frozenset(release.config.model_id for release in releases)
             self._record(owner, known._replace(models=known.models | wanted))  # Whichever way this ends.
             dropped = known.models - wanted
@@ -59,11 +59,19 @@ class Declarations:
                     raise error
             if errors:
                 failure = SetupError("\n".join(map(str, errors)))
-                if is_edit:
+                if known.build:
                     self._failed_edits[owner] = build, failure
                 raise failure
             await self._remove(owner, dropped)
             self._record(owner, Declaration(build, wanted, has_keys))
+            self.delays.pop(owner, None)
+
+    def put_off(self, owner: Owner, cause: str) -> bool:
+        """Return whether to try a failed start again. An edit is not: the version before it serves on."""
+        if self._registry.closing or self._registry.declared.get(owner, Declaration()).build:
+            return False
+        self.delays[owner] = cause
+        return True
 
     async def withdraw(self, owner: Owner) -> None:
         """Its application has been deleted."""
@@ -73,6 +81,7 @@ class Declarations:
                 await self._remove(owner, declared[owner].models)
             if self._entries[owner] == entries:  # Otherwise an app of that name has come meanwhile.
                 del declared[owner]
+                self.delays.pop(owner, None)
             self._save()
 
     def _record(self, owner: Owner, declaration: Declaration) -> None:

@@ -107,6 +107,9 @@ class Service:
     def declare(self, owner: Owner, build: str, releases: Sequence[Release], *, has_keys: bool) -> None:
         self._await([self._coordinator.declare.remote(owner, build, releases, has_keys)])
 
+    def put_off(self, owner: Owner, cause: str) -> bool:
+        return bool(self._await([self._coordinator.put_off.remote(owner, cause)])[0])
+
     def take_lines(self) -> list[str]:
         """The requests' log lines since the last call."""
         return list(self._await([self._coordinator.take_lines.options(max_task_retries=-1).remote()])[0])

@@ -48,6 +48,8 @@ available_node_types:
     node_config:
       InstanceType: g6e.2xlarge
       ImageId: *ami
+      # The launcher gives only the head a role. For weights in a private bucket, name one that can read it:
+      # IamInstanceProfile: {Arn: ARN}
       BlockDeviceMappings: *disk
 
 # The images have everything. Left out, these would be Ray's defaults, which install packages.

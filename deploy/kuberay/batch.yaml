@@ -1,5 +1,5 @@
-# Answers a file of requests on GPUs, then deletes its cluster. It needs the Secrets aviary-ray-token and
-# aviary-credentials: see docs/deployment.md.
+# Answers a file of requests on GPUs, then deletes its cluster. It needs the Secret aviary-ray-token, and
+# reads aviary-credentials: see docs/deployment.md.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -32,12 +32,12 @@ spec:
             - {name: weights, emptyDir: {}}
           containers:
             - name: ray
-              image: aviary:cpu
+              image: aviary:cuda # The job runs here, and plans for GPUs only if its torch has CUDA.
               resources: {requests: {cpu: 2, memory: 8Gi}, limits: {memory: 8Gi}}
               env: &env
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
                 - {name: RAY_USAGE_STATS_REPORT_URL, value: disabled}
-              envFrom: &credentials [{secretRef: {name: aviary-credentials}}]
+              envFrom: &credentials [{secretRef: {name: aviary-credentials, optional: true}}]
               securityContext: &security {allowPrivilegeEscalation: false, capabilities: {drop: [ALL]}}
               volumeMounts: &mounts
                 - {name: shm, mountPath: /dev/shm}

@@ -31,7 +31,11 @@ spec:
             autoscaling_config:
               min_replicas: 1
               max_replicas: 4
+            ray_actor_options:
+              resources:
+                smollm2-135m-instruct-b68b30-replica: 1.0
         log_format: json
+        keep_trying: true
   rayClusterDeletionDelaySeconds: 600
   rayClusterConfig:
     rayVersion: '2.61.0'
@@ -151,9 +155,9 @@ spec:
     - groupName: smollm2-135m-instruct-b68b30
       replicas: 1
       minReplicas: 1
-      maxReplicas: 8
+      maxReplicas: 64
       rayStartParams:
-        resources: '''{"smollm2-135m-instruct-b68b30": 1}'''
+        resources: '''{"smollm2-135m-instruct-b68b30": 1, "smollm2-135m-instruct-b68b30-replica": 1}'''
         object-store-memory: '536870912'
       template:
         metadata:
@@ -161,7 +165,7 @@ spec:
             app.kubernetes.io/instance: aviary
             app.kubernetes.io/part-of: aviary
           annotations:
-            aviary/pods: 1 to 8
+            aviary/pods: 1 to 64
         spec:
           terminationGracePeriodSeconds: 630
           enableServiceLinks: false
@@ -253,7 +257,7 @@ spec:
       app.kubernetes.io/instance: aviary
       app.kubernetes.io/part-of: aviary
       ray.io/node-type: head
-  minAvailable: 1
+  minAvailable: 2
   unhealthyPodEvictionPolicy: AlwaysAllow
 ---
 apiVersion: networking.k8s.io/v1

@@ -30,7 +30,11 @@ spec:
             autoscaling_config:
               min_replicas: 1
               max_replicas: 4
+            ray_actor_options:
+              resources:
+                qwen2-5-7b-instruct-0311af-replica: 1.0
         log_format: json
+        keep_trying: true
   rayClusterDeletionDelaySeconds: 600
   rayClusterConfig:
     rayVersion: '2.61.0'
@@ -150,9 +154,9 @@ spec:
     - groupName: qwen2-5-7b-instruct-0311af
       replicas: 1
       minReplicas: 1
-      maxReplicas: 8
+      maxReplicas: 64
       rayStartParams:
-        resources: '''{"qwen2-5-7b-instruct-0311af": 1}'''
+        resources: '''{"qwen2-5-7b-instruct-0311af": 1, "qwen2-5-7b-instruct-0311af-replica": 1}'''
         object-store-memory: '536870912'
       template:
         metadata:
@@ -160,7 +164,7 @@ spec:
             app.kubernetes.io/instance: aviary
             app.kubernetes.io/part-of: aviary
           annotations:
-            aviary/pods: 1 to 8
+            aviary/pods: 1 to 64
         spec:
           terminationGracePeriodSeconds: 630
           enableServiceLinks: false
@@ -258,7 +262,7 @@ spec:
       app.kubernetes.io/instance: aviary
       app.kubernetes.io/part-of: aviary
       ray.io/node-type: head
-  minAvailable: 1
+  minAvailable: 2
   unhealthyPodEvictionPolicy: AlwaysAllow
 ---
 apiVersion: networking.k8s.io/v1

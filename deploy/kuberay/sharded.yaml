@@ -33,7 +33,11 @@ spec:
             autoscaling_config:
               min_replicas: 1
               max_replicas: 2
+            ray_actor_options:
+              resources:
+                qwen2-5-72b-instruct-1a67e1-replica: 1.0
         log_format: json
+        keep_trying: true
   rayClusterDeletionDelaySeconds: 600
   rayClusterConfig:
     rayVersion: '2.61.0'
@@ -153,9 +157,9 @@ spec:
     - groupName: qwen2-5-72b-instruct-1a67e1
       replicas: 2
       minReplicas: 2
-      maxReplicas: 8
+      maxReplicas: 128
       rayStartParams:
-        resources: '''{"qwen2-5-72b-instruct-1a67e1": 4}'''
+        resources: '''{"qwen2-5-72b-instruct-1a67e1": 4, "qwen2-5-72b-instruct-1a67e1-replica": 1}'''
         object-store-memory: '536870912'
       template:
         metadata:
@@ -163,7 +167,7 @@ spec:
             app.kubernetes.io/instance: aviary
             app.kubernetes.io/part-of: aviary
           annotations:
-            aviary/pods: 2 to 8
+            aviary/pods: 2 to 128
         spec:
           terminationGracePeriodSeconds: 630
           enableServiceLinks: false
@@ -261,7 +265,7 @@ spec:
       app.kubernetes.io/instance: aviary
       app.kubernetes.io/part-of: aviary
       ray.io/node-type: head
-  minAvailable: 1
+  minAvailable: 2
   unhealthyPodEvictionPolicy: AlwaysAllow
 ---
 apiVersion: networking.k8s.io/v1

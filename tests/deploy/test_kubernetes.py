@@ -12,15 +12,16 @@ import pytest
 
 from tests.support.manifests import ROOT, documents, find_all, print_manifest, ray_service
 from tests.support.markdown import steps
+from tests.support.paths import DATA
 from tests.support.service import eventually, free_port
 
-CRDS = sorted((ROOT.parent / "shared/data/kuberay").glob("*.crd.yaml.gz"))
+CRDS = sorted((DATA / "kuberay").glob("*.crd.yaml.gz"))
 SHIPPED = sorted((ROOT / "deploy/kuberay").glob("*.yaml"))
 TOOLS = ("etcd", "kube-apiserver", "kubectl", "openssl")
 
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.skipif(not CRDS, reason="needs KubeRay's CRDs in ../shared/data/kuberay"),
+    pytest.mark.skipif(not CRDS, reason="needs KubeRay's CRDs in TEST_DATA"),
     pytest.mark.skipif(not all(map(shutil.which, TOOLS)), reason=f"needs {', '.join(TOOLS)}"),
 ]
 

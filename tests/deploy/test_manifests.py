@@ -12,6 +12,7 @@ from aviary.config.loader import load_models
 from aviary.engine.footprint import estimate_footprint
 from aviary.serving.placement import Demand, find_shortfall
 from tests.support.manifests import ROOT, documents, find_all, print_manifest, ray_service
+from tests.support.paths import DATA
 
 GPU = {"num_gpus_per_worker": 1}
 
@@ -104,21 +105,30 @@ def test_each_model_has_pods_of_its_own(smol):
 
 @pytest.mark.parametrize("folder", ["aviary-0.2-models", "rayllm-0.5-models"])
 def test_older_files_keep_their_meaning(folder):
-    if not (paths := sorted((ROOT.parent / "shared/data" / folder).glob("meta-llama*.yaml"))):
-        pytest.skip(f"needs ../shared/data/{folder}")
+    if not (paths := sorted((DATA / folder).glob("meta-llama*.yaml"))):
+        pytest.skip(f"needs {folder} in TEST_DATA")
     service = ray_service(print_manifest(*paths).stdout)
     for original, config in zip(load_models(paths), served(service), strict=True):
-        assert config.model_copy(update={"scaling_config": original.scaling_config}) == original
+        placing = {"scaling_config": True, "deployment_config": {"ray_actor_options": {"resources"}}}
+        assert config.model_dump(exclude=placing) == original.model_dump(exclude=placing)
         assert find_shortfall([Demand(config, None, 1)], nodes(service, "max_workers")) is None
 
 
 def test_an_edit_that_needs_no_other_pods_changes_only_the_serve_config():
-    before, after = (
-        ray_service(print_manifest(model(engine=engine, **GPU)).stdout)
-        for engine in ({}, {"model_init_kwargs": {"revision": "v2"}})
-    )
+    edited = model(engine={"model_init_kwargs": {"revision": "v2"}}, deployment=replicas(1, 32), **GPU)
+    before, after = (ray_service(print_manifest(file).stdout) for file in (model(**GPU), edited))
     assert before["rayClusterConfig"] == after["rayClusterConfig"]
     assert served(after)[0].engine_config.model_init_kwargs.revision == "v2"
+
+
+def test_a_replica_runs_only_in_its_own_models_pods_and_one_in_each():
+    service = ray_service(print_manifest(model("owl", **GPU), model("wren", **GPU)).stdout)
+    head, *pods = nodes(service, "min_workers")
+    for config, own in zip(served(service), pods, strict=True):
+        [(resource, amount)] = config.deployment_config.ray_actor_options.resources.items()
+        assert (
+            [node.get(resource) for node in (head, *pods) if resource in node] == [own[resource]] == [amount]
+        )
 
 
 def test_the_head_grows_in_steps():

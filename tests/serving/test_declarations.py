@@ -54,6 +54,23 @@ def test_a_failed_edit_is_carried_out_once():
     assert rollouts.applied == 2
 
 
+def test_a_first_start_is_tried_again_though_some_of_its_models_are_up():
+    async def scenario():
+        rollouts.registry.models["owl"] = Entry(OWL, "owl-app", 0)
+        for _ in range(3):
+            with pytest.raises(SetupError, match="cannot load"):
+                await rollouts.deploy("first")
+            assert rollouts.declarations.put_off(APP, "It cannot load.")
+        assert rollouts.declarations.delays == {APP: "It cannot load."}
+        rollouts.registry.models.clear()
+        await rollouts.deploy("first")
+
+    rollouts = Rollouts()
+    asyncio.run(scenario())
+    assert (rollouts.applied, rollouts.declarations.delays) == (4, {})
+    assert not rollouts.declarations.put_off(APP, "An edit failed.")
+
+
 def test_an_app_that_returns_while_its_models_drain_is_kept():
     async def scenario():
         await rollouts.deploy("first")

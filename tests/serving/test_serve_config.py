@@ -18,6 +18,7 @@ import yaml
 
 from tests.support.checkpoints import SMOL
 from tests.support.engines import model_file
+from tests.support.paths import ROOT
 from tests.support.rest_nodes import RestNodes
 from tests.support.service import Service, eventually, is_running, with_faults
 from tests.support.streams import SteadyLoad, stream
@@ -26,7 +27,7 @@ from tests.support.wire import user
 pytestmark = pytest.mark.slow
 
 KEY = "a-key-from-a-secret"
-SPEC = next(yaml.safe_load_all((Path(__file__).parents[2] / "deploy/kuberay/cpu.yaml").read_text()))["spec"]
+SPEC = next(yaml.safe_load_all((ROOT / "deploy/kuberay/cpu.yaml").read_text()))["spec"]
 
 
 @pytest.fixture(scope="module")
@@ -237,6 +238,26 @@ def test_a_config_without_aviary_takes_all_of_it_away(nodes, service, config):
     eventually(lambda: not nodes.applications())
     eventually(lambda: "Coordinator" not in service.status()["actors"].values())
     assert service.status()["placement_groups"] == 0
+
+
+def test_a_first_start_outlasts_its_causes_and_gives_way_to_an_edit(nodes, service, config, tiny, folder):
+    def deploy(name):
+        args = {"models": [model_file(folder / name, name)], "keep_trying": True}
+        app = {"name": "aviary", "import_path": "aviary.backend:router_application", "args": args}
+        nodes.rest("PUT", config | {"applications": [app]})
+        eventually(
+            lambda: f"{name}: no such folder" in service.status().get("delays", {}).get("aviary", ""), 120
+        )
+
+    deploy("mistyped")
+    deploy("late")
+    assert "The app aviary has yet to start: late" in service.command("status")
+    assert nodes.applications()["aviary"]["status"] == "DEPLOYING"
+    for name in ("mistyped", "late"):
+        (folder / name).symlink_to(tiny)
+    assert nodes.outcome("aviary")["status"] == "RUNNING"
+    assert (served(service), service.status()["delays"]) == (["late"], {})
+    test_a_config_without_aviary_takes_all_of_it_away(nodes, service, config)
 
 
 def test_serve_run_the_managing_commands_and_serve_shutdown(nodes, service, folder):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from aviary.cli.console import reporting_errors, say_json
+from aviary.cli.console import note, reporting_errors, say_json
 from aviary.cli.options import Json
 from aviary.errors import AviaryError, InvalidRequest
 
@@ -111,6 +111,8 @@ def query(
         prompts = read_prompts(prompt_file, separator) if prompt_file else list(map(_piped, prompt or ()))
         if not prompts:
             raise InvalidRequest("Give a prompt with --prompt, or a file of them with --prompt-file.")
+        if prompt and prompt_file:
+            note("Note: --prompt is left out, as --prompt-file takes its place.")
         check_writable(output_file, prompt_file)
         options = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
         service = _service(url, api_key)
@@ -209,7 +211,7 @@ def bench(
     seed: Annotated[
         int | None, typer.Option(help="For the prompts. Used twice, it hits the prefix cache.")
     ] = None,
-    api_key: Annotated[str | None, typer.Option(envvar="AVIARY_API_KEY")] = None,
+    api_key: Annotated[str | None, typer.Option(envvar=["AVIARY_API_KEY", "AVIARY_TOKEN"])] = None,
     as_json: Json = False,
 ) -> None:
     """Load any OpenAI-compatible server, and report its throughput and latency."""
