@@ -56,7 +56,7 @@ def test_it_serves_as_the_image_does(tmp_path, smol):
         )
         assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
         (replica,) = json.loads(running.command("status", "--json"))["models"][checkpoints.SMOL]["replicas"]
-        assert replica["workers"][0]["kernels"] == instruction_sets()[0]
+        assert replica["workers"][0]["kernels"] == os.environ.get("KERNELS", instruction_sets()[0])
 
         page = httpx.get(f"{running.url}/explorer", follow_redirects=True, trust_env=False)
         files = re.findall(r'(?:src|href)="([^"]+\.(?:js|css))"', page.raise_for_status().text)

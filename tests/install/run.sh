@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Installs the last commit as a wheel, as an sdist and from git, and serves a model from each.
-# The wheel goes in through the image's own scripts. The three share its dependencies, and nothing else.
+# Installs the last commit as a wheel, as an sdist, from git and with no compiler, and serves a model from each.
+# The wheel goes in through the image's own scripts. The others share its dependencies, and nothing else.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 work=$(mktemp -d)
@@ -30,3 +30,6 @@ check "the sdist"
 
 "$INSTALLED/bin/pip" install --no-cache-dir "git+file://$work/checkout"
 check "the git URL"
+
+CXX=false "$INSTALLED/bin/pip" install --no-cache-dir "$work"/aviary_serve-*.tar.gz
+KERNELS=torch check "the sdist, with no compiler"
