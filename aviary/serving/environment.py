@@ -1,9 +1,9 @@
 """The environment variables of Aviary's Ray processes. Ray reads most of them once, at import."""
 
 import os
+import socket
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 
 # Serve's defaults cost about four times as much CPU for each token.
 QUICK_REPLICAS = {
@@ -39,9 +39,9 @@ _CONTACT_NOTHING = NO_USAGE_STATS | {
     "RAY_AUTH_MODE": "token",
 }
 
+_HUB_TOKENS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 _HUB_LOGIN = "hub login"
 _CREDENTIALS = (
-    "HF_TOKEN",
     "HF_ENDPOINT",
     "AWS_ACCESS_KEY_ID",
     "AWS_SECRET_ACCESS_KEY",
@@ -49,6 +49,7 @@ _CREDENTIALS = (
     "AWS_PROFILE",
     "AWS_REGION",
     "AWS_DEFAULT_REGION",
+    "AWS_MAX_ATTEMPTS",
     "AWS_ENDPOINT_URL",
     "AWS_ENDPOINT_URL_S3",
 )
@@ -85,9 +86,9 @@ def read_credentials() -> dict[str, str]:
     """They travel as actors' arguments. Ray would write a runtime environment into its logs."""
     from huggingface_hub import get_token
 
-    found = {name: os.environ.get(name) for name in _CREDENTIALS}
-    is_login = not (found["HF_TOKEN"] or os.environ.get("HUGGING_FACE_HUB_TOKEN"))
-    found[_HUB_LOGIN if is_login else "HF_TOKEN"] = get_token()
+    found = {name: os.environ.get(name) for name in _CREDENTIALS} | {"HF_TOKEN": get_token()}
+    if found["HF_TOKEN"] and not any(map(os.environ.get, _HUB_TOKENS)):
+        found[_HUB_LOGIN] = _login_file()
     return {name: value for name, value in found.items() if value}
 
 
@@ -104,11 +105,15 @@ def adopt_credentials(credentials: Mapping[str, str]) -> None:
 
         if profile in Session().available_profiles:  # boto3 refuses to start with one that is missing.
             os.environ["AWS_PROFILE"] = profile
-    if login:
-        from huggingface_hub import constants
+    if login and login == _login_file():  # A login may expire, and only its own file renews it.
+        for name in _HUB_TOKENS:
+            os.environ.pop(name, None)
 
-        if not Path(constants.HF_TOKEN_PATH).is_file():  # A login expires, and only its file renews it.
-            os.environ["HF_TOKEN"] = login
+
+def _login_file() -> str:
+    from huggingface_hub import constants
+
+    return f"{socket.gethostname()}:{constants.HF_TOKEN_PATH}"
 
 
 @contextmanager

@@ -9,6 +9,7 @@ import logging
 import os
 import re
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -34,7 +35,7 @@ from aviary.weights.transfer import Advance, download_all
 logger = logging.getLogger(__name__)
 
 _PATIENCE_S, _PATIENCE_WITH_A_COPY_S = 30, 3
-_ABANDONED_AFTER_S = 3600
+_ABANDONED_AFTER_S = _ASK_AGAIN_AFTER_S = 3600
 # Xet raises RuntimeError, and a proxy's page in place of JSON is a ValueError.
 _FAILURES = (OSError, RuntimeError, ValueError, errors.HTTPError)  # type: ignore[attr-defined]
 
@@ -45,17 +46,16 @@ def fetch_from_hub(
     """A cached snapshot that has its weights stays in use, though the branch may have moved on."""
     repo = _Repository(name, layout)
     cached = repo.snapshot(revision or "main")
-    is_checked = cached is not None and repo.has_all_metadata(cached)
-    has_weights = cached is not None and not find_gap(cached, layout, weights=True)
-    if cached and is_checked and has_weights:
+    if cached and not find_gap(cached, layout, weights=True):
+        repo.complete(cached)
         return cached
-    is_enough = has_weights or (is_checked and not weights)
-    wanted = cached.name if cached and has_weights else revision or "main"
+    will_do = cached if cached and not weights and repo.has_all_metadata(cached) else None
     try:
-        return repo.download(wanted, _PATIENCE_WITH_A_COPY_S if is_enough else _PATIENCE_S, weights, progress)
+        patience_s = _PATIENCE_WITH_A_COPY_S if will_do else _PATIENCE_S
+        return repo.download(revision or "main", patience_s, weights, progress)
     except _FAILURES as error:
-        if cached and is_enough:
-            return cached
+        if will_do:
+            return will_do
         if refusal := _explain_refusal(error, name, revision):
             raise SetupError(refusal) from None
         if revision is None and (unnamed := repo.only_unnamed_snapshot()):
@@ -129,17 +129,28 @@ class _Repository:
 
     def has_all_metadata(self, snapshot: Path) -> bool:
         with suppress(OSError, ValueError):
-            names = metadata_names(json.loads(_listing_path(snapshot.name).read_bytes()), self._layout)
+            names = self._beside_weights(json.loads(_listing_path(snapshot.name).read_bytes()))
             return bool(names) and all((snapshot / name).is_file() for name in names)
         return False
 
+    def complete(self, snapshot: Path) -> None:
+        """Fetch the small files that a usable snapshot lacks. If that fails, it serves as it is."""
+        if not self._layout.metadata or self.has_all_metadata(snapshot):
+            return
+        last_try = _listing_path(snapshot.name).with_suffix(".tried")
+        with suppress(OSError):  # Behind a firewall, every process would wait in its turn.
+            if time.time() - last_try.stat().st_mtime < _ASK_AGAIN_AFTER_S:
+                return
+        try:
+            _, sizes = self._list(snapshot.name, _PATIENCE_WITH_A_COPY_S)
+            self._download_metadata(snapshot, self._beside_weights(sizes), sizes)
+        except _FAILURES:
+            with suppress(OSError):
+                _write(last_try, "")
+
     def download(self, revision: str, patience_s: float, weights: bool, progress: Progress) -> Path:
-        info = self._api.model_info(self._name, revision=revision, files_metadata=True, timeout=patience_s)
-        sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
-        folder = self._cache / "snapshots" / str(info.sha)
-        download = partial(self._download_file, folder)
-        metadata = metadata_names(sizes, self._layout)
-        download_all({name: sizes[name] for name in metadata}, download, lambda *_: None)
+        folder, sizes = self._list(revision, patience_s)
+        self._download_metadata(folder, metadata_names(sizes, self._layout), sizes)
         names = weight_names(folder, self._layout, sizes)
         if missing := [name for name in names if name not in sizes]:
             raise SetupError(
@@ -147,14 +158,30 @@ class _Repository:
             )
         if weights:
             self._delete_abandoned_files()
-            download_all({name: sizes[name] for name in names}, download, progress)
+            download_all(
+                {name: sizes[name] for name in names}, partial(self._download_file, folder), progress
+            )
         if gap := find_gap(folder, self._layout, weights=weights):
             raise SetupError(f"{self._name}: {gap}.")
-        if revision != info.sha:
+        if revision != folder.name:
             _write(self._cache / "refs" / revision, folder.name)
+        return folder
+
+    def _beside_weights(self, names: Iterable[str]) -> list[str]:
+        """An index of other weights would hide those that the snapshot has."""
+        return [name for name in metadata_names(names, self._layout) if name not in self._layout.weights]
+
+    def _list(self, revision: str, patience_s: float) -> tuple[Path, dict[str, int]]:
+        """Return the revision's folder, and the sizes of its files."""
+        info = self._api.model_info(self._name, revision=revision, files_metadata=True, timeout=patience_s)
+        sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
+        return self._cache / "snapshots" / str(info.sha), sizes
+
+    def _download_metadata(self, folder: Path, names: list[str], sizes: dict[str, int]) -> None:
+        missing = {name: sizes[name] for name in names if not (folder / name).is_file()}
+        download_all(missing, partial(self._download_file, folder), lambda *_: None)
         with suppress(OSError):  # Then the Hub is asked again next time.
             _write(_listing_path(folder.name), json.dumps(list(sizes)))
-        return folder
 
     def _download_file(self, folder: Path, name: str, advance: Advance) -> None:
         self._api.hf_hub_download(

@@ -1,6 +1,7 @@
 """What a worker makes of credentials that were read on another machine."""
 
 import os
+import socket
 
 import pytest
 from huggingface_hub import constants, get_token
@@ -32,12 +33,12 @@ def test_a_profile_is_used_only_where_it_exists(tmp_path):
     assert os.environ["AWS_PROFILE"] == "laptop"
 
 
-def test_a_hub_login_is_passed_on_and_stays_renewable_where_its_file_is(tmp_path):
+def test_a_hub_login_is_passed_on_and_stays_renewable_where_its_file_is(tmp_path, monkeypatch):
     (tmp_path / "token").write_text("hf_first")
     credentials = read_credentials()
     (tmp_path / "token").write_text("hf_renewed")
     adopt_credentials(credentials)
     assert get_token() == "hf_renewed"
-    (tmp_path / "token").unlink()
+    monkeypatch.setattr(socket, "gethostname", lambda: "a-node-with-another-login")
     adopt_credentials(credentials)
     assert get_token() == "hf_first"

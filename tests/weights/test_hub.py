@@ -8,7 +8,9 @@ from hashlib import sha256
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import torch
 from huggingface_hub import constants
+from safetensors.torch import load_file
 
 from aviary.errors import SetupError
 from aviary.weights.hub import fetch_from_hub
@@ -42,6 +44,7 @@ def hub(tiny, tmp_path_factory):
                 self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
             elif path.startswith("/api/"):
                 files = [{"rfilename": file.name, "size": file.stat().st_size} for file in repo.iterdir()]
+                files += [{"rfilename": name} for name in server.also_listed]
                 self.answer(
                     200, json.dumps({"id": "acme/gated", "sha": commit, "siblings": files}).encode(), {}
                 )
@@ -64,7 +67,7 @@ def hub(tiny, tmp_path_factory):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.paths, server.trouble = [], None
+        server.paths, server.trouble, server.also_listed = [], None, []
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
@@ -72,7 +75,7 @@ def hub(tiny, tmp_path_factory):
 
 @pytest.fixture
 def service(tmp_path, hub):
-    hub.paths, hub.trouble = [], None
+    hub.paths, hub.trouble, hub.also_listed = [], None, []
     env = {
         "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
         "HF_HOME": str(tmp_path / "hf"),
@@ -149,7 +152,7 @@ def test_a_cache_that_another_tool_filled_needs_no_hub(service, hub, tiny, tmp_p
 @pytest.fixture
 def fetch(hub, tmp_path, monkeypatch):
     """In this process, whose Hub library has long read its settings."""
-    hub.paths, hub.trouble = [], None
+    hub.paths, hub.trouble, hub.also_listed = [], None, []
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
@@ -162,18 +165,32 @@ def fetch(hub, tmp_path, monkeypatch):
     return fetch
 
 
-def test_what_another_tool_left_out_is_fetched_once_at_the_cached_commit(fetch, hub, tiny, tmp_path):
+@pytest.fixture
+def foreign_snapshot(tiny, tmp_path):
+    """It lacks the generation config, and has its weights in a form that the Hub's repository does not."""
     cache = tmp_path / "hub/models--acme--gated"
-    shutil.copytree(tiny, cache / "snapshots" / OLD_COMMIT, ignore=shutil.ignore_patterns("generation_*"))
+    folder = shutil.copytree(tiny, cache / "snapshots" / OLD_COMMIT, ignore=shutil.ignore_patterns("gener*"))
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
     (cache / "refs").mkdir()
     (cache / "refs/main").write_text(OLD_COMMIT)
-    folder = fetch()
-    assert folder.name == OLD_COMMIT
-    assert (folder / "generation_config.json").is_file()
-    assert not any("safetensors" in path for path in hub.paths)
+    return folder
+
+
+def test_what_another_tool_left_out_is_fetched_once_and_its_weights_stay(fetch, hub, foreign_snapshot):
+    hub.also_listed = ["model.safetensors.index.json"]
+    assert fetch() == foreign_snapshot
+    assert {path.rpartition("/")[2] for path in hub.paths} == {OLD_COMMIT, "generation_config.json"}
+    assert (foreign_snapshot / "generation_config.json").is_file()
     hub.paths.clear()
-    assert fetch() == folder
+    assert fetch() == foreign_snapshot
     assert hub.paths == []
+
+
+def test_a_hub_that_cannot_complete_a_snapshot_is_not_asked_again_at_once(fetch, hub, foreign_snapshot):
+    hub.trouble = 503, b""
+    assert fetch() == fetch() == foreign_snapshot
+    assert len(hub.paths) == 1
 
 
 def test_another_revision_never_stands_in_for_main(fetch, hub):
