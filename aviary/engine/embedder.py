@@ -14,9 +14,9 @@ from aviary.config.schema import ModelConfig
 from aviary.engine.interface import Load
 from aviary.engine.limits import embedding_limits
 from aviary.engine.request import Delta, Job, Tokens
-from aviary.errors import SetupError
 from aviary.modeling.embedding_spec import read_embedding_spec
-from aviary.modeling.pretrained import load_pretrained
+from aviary.modeling.fallback_spec import needs_own_code
+from aviary.modeling.pretrained import explaining, load_pretrained
 
 
 class EmbeddingEngine:
@@ -27,20 +27,16 @@ class EmbeddingEngine:
         self.limits = embedding_limits(config, self._spec.max_tokens)
         init = config.engine_config.model_init_kwargs
         dtype = "float32" if init.dtype == "auto" else init.dtype
-        model = load_pretrained(
-            AutoModel, folder, dtype, trust_remote_code=init.trust_remote_code, unused=("pooler.",)
-        )
+        own_code = needs_own_code(folder, trust_remote_code=init.trust_remote_code)
+        model = load_pretrained(AutoModel, folder, dtype, trust_remote_code=own_code, unused=("pooler.",))
         self._model = model.to(device)
         self.weight_bytes = sum(parameter.nbytes for parameter in self._model.parameters())
         self._waiting: dict[Hashable, Job] = {}
         self._progress = 0
         for module in self._model.modules():
             module.register_forward_hook(self._count_progress)
-        try:  # Otherwise every request would kill a worker.
+        with explaining(f"{folder}: the model cannot embed a text"):  # Else each request would kill a worker.
             self._embed([(0, 0)])
-        except Exception as error:
-            cause = str(error).strip().partition("\n")[0]
-            raise SetupError(f"{folder}: the model cannot embed a text: {cause}") from None
 
     def _count_progress(self, *_: object) -> None:
         self._progress += 1

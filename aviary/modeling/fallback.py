@@ -21,8 +21,7 @@ from transformers.cache_utils import (
 from transformers.modeling_outputs import BaseModelOutput
 
 from aviary.errors import SetupError
-from aviary.modeling.model_config import read_config
-from aviary.modeling.pretrained import load_pretrained
+from aviary.modeling.pretrained import is_encoder_decoder, load_pretrained
 
 _STATE_NAMES = ("past_key_values", "cache", "cache_params", "state")
 
@@ -73,7 +72,7 @@ def _from_cache(cache: Any) -> tuple[torch.Tensor, ...]:
 
 class FallbackModel:
     def __init__(self, folder: Path, dtype: str, device: str, *, has_own_code: bool) -> None:
-        self.has_encoder = bool(read_config(folder).get("is_encoder_decoder"))
+        self.has_encoder = is_encoder_decoder(folder, trust_remote_code=has_own_code)
         auto = transformers.AutoModelForSeq2SeqLM if self.has_encoder else transformers.AutoModelForCausalLM
         model = load_pretrained(auto, folder, dtype, trust_remote_code=has_own_code)
         self._model: Any = model.to(device)
