@@ -10,6 +10,7 @@ from aviary.config.schema import ModelConfig, ScalingConfig
 from aviary.deploy.options import Options
 from aviary.errors import SetupError
 
+HEAD_RESOURCE = "aviary-head"
 _GIB = 1 << 30
 _POD_GIB = 2  # Ray's processes, a proxy, a replica and /dev/shm.
 _PROCESS_GIB = 1.5
@@ -56,6 +57,7 @@ def plan_group(config: ModelConfig, options: Options) -> Group:
     ):
         needs.update({key: count * amount for key, amount in bundle.items()})
     whole = {key: math.ceil(round(amount, 6)) for key, amount in needs.items() if amount}
+    whole.pop(HEAD_RESOURCE, None)
     if odd := [key for key in whole if not _RESOURCE_NAME.fullmatch(key)]:
         raise SetupError(
             f"{config.model_id}: rename the resource {odd[0]!r}, with only letters, digits and . : / _ -"
@@ -88,7 +90,7 @@ def replica_resource(group: str) -> str:
 
 
 def _tied_to(group: str, config: ModelConfig, *, gpu: bool) -> ModelConfig:
-    """Give each worker and each replica a resource that only the group's pods have.
+    """Give each worker a resource that only the group's pods have, and each replica a place too.
 
     Otherwise Ray would put a worker wherever its memory fits, and a busy model would never get a new pod. It
     would put a replica anywhere at all, and the autoscaler could never remove that pod.
@@ -98,7 +100,11 @@ def _tied_to(group: str, config: ModelConfig, *, gpu: bool) -> ModelConfig:
     scaling.setdefault("resources_per_worker", {})[group] = 1.0
     scaling.setdefault("num_gpus_per_worker", float(gpu))  # The default follows the pods that are up.
     actor = file.setdefault("deployment_config", {}).setdefault("ray_actor_options", {})
-    actor.setdefault("resources", {})[replica_resource(group)] = 1.0
+    # One that spans pods would leave room in them for its successor, which would then hold one up.
+    spans_pods = _workers_per_pod(config.scaling_config, 1) < config.scaling_config.num_workers
+    asks_for_nothing = not any(value for key, value in actor.items() if key != "runtime_env")
+    home = {HEAD_RESOURCE: 0.001} if spans_pods and asks_for_nothing else {replica_resource(group): 1.0}
+    actor["resources"] = actor.get("resources", {}) | home
     return ModelConfig.model_validate(file)
 
 

@@ -5,7 +5,7 @@ import math
 import shlex
 from typing import Any
 
-from aviary.deploy.groups import Group
+from aviary.deploy.groups import HEAD_RESOURCE, Group
 from aviary.deploy.options import Options
 from aviary.serving.environment import NO_USAGE_STATS, QUICK_NODES
 
@@ -20,7 +20,7 @@ _WEIGHTS_FOLDER = "/weights"
 _KEYS_FOLDER = "/etc/aviary"
 _NODE_HEALTH = {"path": "/api/healthz", "port": 52365}
 _PROXY_HEALTH = {"path": "/-/healthz", "port": API_PORT}
-_START = {"object-store-memory": str(512 << 20)}  # It holds only large request bodies.
+_OBJECT_STORE_BYTES = 512 << 20  # It holds only large request bodies.
 _HEAD_DRAIN_S = 30  # KubeRay starts no new head until the old one has gone.
 _EXIT_S = 30
 _VARIABLES = {"AVIARY_AUTOSCALED": "1"} | NO_USAGE_STATS | QUICK_NODES
@@ -49,7 +49,8 @@ def head_spec(models: int, options: Options) -> Spec:
     container["envFrom"] = [{"secretRef": {"name": f"{options.name}-credentials", "optional": True}}]
     container["volumeMounts"].append({"name": "keys", "mountPath": _KEYS_FOLDER, "readOnly": True})
     pod["spec"]["volumes"].append({"name": "keys", "secret": {"secretName": f"{options.name}-api-keys"}})
-    return {"rayStartParams": {"num-cpus": "0", "memory": "0"} | _START, "template": pod}
+    start = {"num-cpus": "0", "memory": "0"} | _start_params({HEAD_RESOURCE: 1})
+    return {"rayStartParams": start, "template": pod}
 
 
 def worker_spec(group: Group, options: Options) -> Spec:
@@ -75,9 +76,13 @@ def worker_spec(group: Group, options: Options) -> Spec:
         "replicas": group.first_pods,
         "minReplicas": group.least_pods,
         "maxReplicas": group.most_pods,
-        "rayStartParams": {"resources": shlex.quote(json.dumps(group.resources))} | _START,
+        "rayStartParams": _start_params(group.resources),
         "template": pod,
     }
+
+
+def _start_params(resources: dict[str, int]) -> Spec:
+    return {"resources": shlex.quote(json.dumps(resources)), "object-store-memory": str(_OBJECT_STORE_BYTES)}
 
 
 def _pod(options: Options, image: str, resources: Spec, readiness: Spec, drain_s: int) -> Spec:

@@ -54,6 +54,7 @@ spec:
       rayStartParams:
         num-cpus: '0'
         memory: '0'
+        resources: '''{"aviary-head": 1}'''
         object-store-memory: '536870912'
       template:
         metadata:

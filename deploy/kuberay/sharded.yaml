@@ -35,7 +35,7 @@ spec:
               max_replicas: 2
             ray_actor_options:
               resources:
-                qwen2-5-72b-instruct-1a67e1-replica: 1.0
+                aviary-head: 0.001
         log_format: json
         keep_trying: true
   rayClusterDeletionDelaySeconds: 600
@@ -56,6 +56,7 @@ spec:
       rayStartParams:
         num-cpus: '0'
         memory: '0'
+        resources: '''{"aviary-head": 1}'''
         object-store-memory: '536870912'
       template:
         metadata:
@@ -159,7 +160,7 @@ spec:
       minReplicas: 2
       maxReplicas: 128
       rayStartParams:
-        resources: '''{"qwen2-5-72b-instruct-1a67e1": 4, "qwen2-5-72b-instruct-1a67e1-replica": 1}'''
+        resources: '''{"qwen2-5-72b-instruct-1a67e1": 4}'''
         object-store-memory: '536870912'
       template:
         metadata:

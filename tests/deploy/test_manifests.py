@@ -131,6 +131,21 @@ def test_a_replica_runs_only_in_its_own_models_pods_and_one_in_each():
         )
 
 
+def test_a_replica_that_spans_pods_runs_on_the_head_unless_it_asks_for_room():
+    wide, hungry = GPU | {"num_workers": 2, "pipeline_stages": 2}, {"ray_actor_options": {"num_cpus": 1}}
+    service = ray_service(
+        print_manifest(model("owl", **wide), model("wren", deployment=hungry, **wide)).stdout
+    )
+    homes = [
+        [
+            config.deployment_config.ray_actor_options.resources.keys() <= node.keys()
+            for config in served(service)
+        ]
+        for node in nodes(service, "min_workers")
+    ]
+    assert homes == [[True, False], [False, False], [False, False], [False, True], [False, True]]
+
+
 def test_the_head_grows_in_steps():
     services = [
         ray_service(print_manifest(*(model(f"m{n}", **GPU) for n in range(count))).stdout)
