@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.manifests import ROOT, find_all, print_manifest, ray_service
+from tests.support.manifests import find_all, print_manifest, ray_service
+from tests.support.paths import ROOT
 
 
 def run(tool, *arguments, env=None):

@@ -10,9 +10,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support.manifests import ROOT, documents, find_all, print_manifest, ray_service
+from tests.support.manifests import documents, find_all, print_manifest, ray_service
 from tests.support.markdown import steps
-from tests.support.paths import DATA
+from tests.support.paths import DATA, ROOT
 from tests.support.service import eventually, free_port
 
 CRDS = sorted((DATA / "kuberay").glob("*.crd.yaml.gz"))

@@ -11,8 +11,8 @@ from ray.serve.schema import ServeDeploySchema
 from aviary.config.loader import load_models
 from aviary.engine.footprint import estimate_footprint
 from aviary.serving.placement import Demand, find_shortfall
-from tests.support.manifests import ROOT, documents, find_all, print_manifest, ray_service
-from tests.support.paths import DATA
+from tests.support.manifests import documents, find_all, print_manifest, ray_service
+from tests.support.paths import DATA, ROOT
 
 GPU = {"num_gpus_per_worker": 1}
 

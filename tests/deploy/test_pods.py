@@ -19,7 +19,8 @@ import pytest
 import yaml
 
 from tests.support.engines import model_file
-from tests.support.manifests import ROOT, print_manifest, ray_service
+from tests.support.manifests import print_manifest, ray_service
+from tests.support.paths import ROOT
 from tests.support.rest_nodes import RestNodes
 from tests.support.service import AVIARY, eventually, free_port, with_faults
 from tests.support.streams import stream

@@ -12,7 +12,7 @@ import pytest
 from aviary.config.catalog import catalog_files
 from aviary.kernels.select import instruction_sets
 from tests.support import checkpoints, service
-from tests.support.manifests import ROOT
+from tests.support.paths import ROOT
 
 VENV = Path(os.environ["INSTALLED"])
 (PACKAGE,) = VENV.glob("lib/*/site-packages/aviary")

@@ -6,7 +6,6 @@ import yaml
 from typer.testing import CliRunner
 
 from aviary.cli.main import app
-from tests.support.paths import ROOT as ROOT
 
 
 def print_manifest(*models, flags=(), status=0):
