@@ -1,7 +1,7 @@
 """Checkpoints on the Hugging Face Hub, through its standard cache.
 
 That cache fills file by file, and cannot tell whether another tool left out a chat template. So each commit's
-list of files is kept in <cache>/hub-v1/<commit>.json, and a snapshot is checked against that.
+list of files is kept in the model's folder there, as .aviary-v1/<commit>.json, to check snapshots by.
 """
 
 import json
@@ -20,7 +20,6 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from aviary.errors import SetupError
 from aviary.files import replacing
-from aviary.machine import cache_folder
 from aviary.weights.snapshot import (
     MODEL,
     Layout,
@@ -104,8 +103,8 @@ class _Bar(tqdm):
     set_transfer_postfix_str = update_transfer
 
 
-def _listing_path(commit: str) -> Path:
-    return cache_folder() / "hub-v1" / f"{commit}.json"
+def _listing_path(snapshot: Path) -> Path:
+    return snapshot.parents[1] / ".aviary-v1" / f"{snapshot.name}.json"
 
 
 class _Repository:
@@ -129,15 +128,19 @@ class _Repository:
 
     def has_all_metadata(self, snapshot: Path) -> bool:
         with suppress(OSError, ValueError):
-            names = self._beside_weights(json.loads(_listing_path(snapshot.name).read_bytes()))
+            names = self._beside_weights(json.loads(_listing_path(snapshot).read_bytes()))
             return bool(names) and all((snapshot / name).is_file() for name in names)
         return False
 
     def complete(self, snapshot: Path) -> None:
         """Fetch the small files that a usable snapshot lacks. If that fails, it serves as it is."""
-        if not self._layout.metadata or self.has_all_metadata(snapshot):
+        if (
+            not self._layout.metadata
+            or not os.access(self._cache, os.W_OK)
+            or self.has_all_metadata(snapshot)
+        ):
             return
-        last_try = _listing_path(snapshot.name).with_suffix(".tried")
+        last_try = _listing_path(snapshot).with_suffix(".tried")
         with suppress(OSError):  # Behind a firewall, every process would wait in its turn.
             if time.time() - last_try.stat().st_mtime < _ASK_AGAIN_AFTER_S:
                 return
@@ -181,7 +184,7 @@ class _Repository:
         missing = {name: sizes[name] for name in names if not (folder / name).is_file()}
         download_all(missing, partial(self._download_file, folder), lambda *_: None)
         with suppress(OSError):  # Then the Hub is asked again next time.
-            _write(_listing_path(folder.name), json.dumps(list(sizes)))
+            _write(_listing_path(folder), json.dumps(list(sizes)))
 
     def _download_file(self, folder: Path, name: str, advance: Advance) -> None:
         self._api.hf_hub_download(

@@ -23,6 +23,7 @@ from aviary.batch.source import Source
 from aviary.batch.survey import choose_layout, count_rows
 from aviary.config.schema import ModelConfig
 from aviary.errors import AviaryError
+from aviary.serving.table import Release
 from tests.support.batches import jsonl, parse, request
 from tests.support.wire import user
 
@@ -37,7 +38,7 @@ def read(tmp_path):
     def read(name, content, column=None, encoding=None, chat=False, **parameters):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
         source = Source(Location(str(tmp_path / name)), [column] if column else DEFAULT_COLUMNS, encoding)
-        release, notes = SimpleNamespace(config=CONFIG, footprint=None), []
+        release, notes = Release(config=CONFIG, footprint=None), []
         layout = choose_layout(source, release, parameters, column, chat, notes.append)
         count_rows(source, layout, CONFIG, notes.append)
         rows, values = list(layout.rows(source.entries())), [entry.value for entry in source.entries()]

@@ -9,7 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
-from huggingface_hub import constants
+from huggingface_hub import constants, scan_cache_dir
 from safetensors.torch import load_file
 
 from aviary.errors import SetupError
@@ -157,7 +157,6 @@ def fetch(hub, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
     monkeypatch.setenv("HF_TOKEN", "hf_right")
-    monkeypatch.setenv("AVIARY_CACHE", str(tmp_path / "aviary"))
 
     def fetch(revision=None, *, weights=True, progress=lambda *_: None):
         return fetch_from_hub("acme/gated", revision, weights=weights, progress=progress)
@@ -216,4 +215,5 @@ def test_a_download_counts_its_bytes_and_clears_what_killed_ones_left(fetch, tin
         os.utime(blobs / name, None if age is None else (age, age))
     fetch(progress=lambda *counts: seen.append(counts))
     assert [path.name for path in blobs.glob("*.incomplete")] == ["under-way.incomplete"]
+    assert scan_cache_dir(constants.HF_HUB_CACHE).warnings == []  # Our list of files is in nobody's way.
     assert seen[-1] == ((tiny / "model.safetensors").stat().st_size,) * 2
