@@ -111,6 +111,8 @@ def test_older_files_keep_their_meaning(folder):
     for original, config in zip(load_models(paths), served(service), strict=True):
         placing = {"scaling_config": True, "deployment_config": {"ray_actor_options": {"resources"}}}
         assert config.model_dump(exclude=placing) == original.model_dump(exclude=placing)
+        own, printed = (each.deployment_config.ray_actor_options.resources for each in (original, config))
+        assert own.items() < printed.items() and len(printed) == len(own) + 1  # That one ties it to its pods.
         assert find_shortfall([Demand(config, None, 1)], nodes(service, "max_workers")) is None
 
 
