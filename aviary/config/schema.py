@@ -16,6 +16,8 @@ from aviary.config.base import (
     Section,
 )
 
+HUB_TOKENS = frozenset({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"})  # Environment variables.
+
 Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=1024)]
 Share = Annotated[Number, Field(ge=0, le=1)]
 Penalty = Annotated[Number, Field(ge=-2, le=2)]

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from aviary.config.schema import ModelConfig
+from aviary.config.schema import HUB_TOKENS, ModelConfig
 from aviary.deploy import pods
 from aviary.deploy.groups import Group, plan_group, replica_resource
 from aviary.deploy.options import Options
 from aviary.deploy.pods import Spec
 from aviary.errors import SetupError
 
-_SECRETS = {"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"}
+_SECRETS = HUB_TOKENS | {"AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"}
 
 
 class Manifest(NamedTuple):

@@ -5,6 +5,8 @@ import socket
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
+from aviary.config.schema import HUB_TOKENS
+
 # Serve's defaults cost about four times as much CPU for each token.
 QUICK_REPLICAS = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
@@ -39,7 +41,6 @@ _CONTACT_NOTHING = NO_USAGE_STATS | {
     "RAY_AUTH_MODE": "token",
 }
 
-_HUB_TOKENS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 _HUB_LOGIN = "hub login"
 _CREDENTIALS = (
     "HF_ENDPOINT",
@@ -87,7 +88,7 @@ def read_credentials() -> dict[str, str]:
     from huggingface_hub import get_token
 
     found = {name: os.environ.get(name) for name in _CREDENTIALS} | {"HF_TOKEN": get_token()}
-    if found["HF_TOKEN"] and not any(map(os.environ.get, _HUB_TOKENS)):
+    if found["HF_TOKEN"] and not any(map(os.environ.get, HUB_TOKENS)):
         found[_HUB_LOGIN] = _login_file()
     return {name: value for name, value in found.items() if value}
 
@@ -106,7 +107,7 @@ def adopt_credentials(credentials: Mapping[str, str]) -> None:
         if profile in Session().available_profiles:  # boto3 refuses to start with one that is missing.
             os.environ["AWS_PROFILE"] = profile
     if login and login == _login_file():  # A login may expire, and only its own file renews it.
-        for name in _HUB_TOKENS:
+        for name in HUB_TOKENS:
             os.environ.pop(name, None)
 
 

@@ -97,9 +97,11 @@ class Flight:
         ready = dispatcher.table.ready.get(self._app, frozenset())
         with self._waiting:
             if not ready and not self._weights:  # No replica is there to bound the queue.
-                request = self._work if isinstance(self._work, Request) else Request(prompts=())
-                admission = dispatcher.waiting[self._model, request.background]
-                self._waiting.enter_context(admission.hold(request.tenant, 1, self._settings))
+                tenant, background = "", False
+                if isinstance(self._work, Request):
+                    tenant, background = self._work.tenant, self._work.background
+                admission = dispatcher.waiting[self._model, background]
+                self._waiting.enter_context(admission.hold(tenant, 1, self._settings))
             if not self._app:
                 await dispatcher.changed.wait()
                 return Retry()

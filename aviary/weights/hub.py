@@ -86,21 +86,22 @@ def _explain_refusal(error: Exception, name: str, revision: str | None) -> str |
     return None
 
 
-class _Bar(tqdm):
-    """Passes the library's progress on, and shows nothing."""
+def _bar_class(advance: Advance) -> type[tqdm]:
+    """The library reports its progress only to a bar. This one passes it on, and shows nothing."""
 
-    advance: Advance
+    class Bar(tqdm):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
+        def update(self, n: float | None = 1) -> None:
+            advance(int(n or 0))
 
-    def update(self, n: float | None = 1) -> None:
-        type(self).advance(int(n or 0))
+        def update_transfer(self, *_: object, **__: object) -> None:
+            """Without this, Xet reports each byte twice: as it arrives, and as it is written."""
 
-    def update_transfer(self, *_: object, **__: object) -> None:
-        """Without this, Xet reports each byte twice: as it arrives, and as it is written."""
+        set_transfer_postfix_str = update_transfer
 
-    set_transfer_postfix_str = update_transfer
+    return Bar
 
 
 def _listing_path(snapshot: Path) -> Path:
@@ -191,7 +192,7 @@ class _Repository:
             self._name,
             name,
             revision=folder.name,
-            tqdm_class=type("Bar", (_Bar,), {"advance": advance}),
+            tqdm_class=_bar_class(advance),
             force_download=is_damaged(folder / name),
         )
 

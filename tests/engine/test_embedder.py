@@ -1,6 +1,5 @@
 """Embedding models that are not as transformers expects them. tests/http has the ones that are."""
 
-import json
 import shutil
 
 import numpy as np
@@ -9,10 +8,10 @@ from safetensors.torch import load_file, save_file
 
 from aviary.config.schema import ModelConfig
 from aviary.engine.embedder import EmbeddingEngine
-from aviary.engine.footprint import estimate_footprint
-from aviary.engine.request import Job, Sampling
 from aviary.errors import SetupError
 from tests.support.checkpoints import MINILM, download
+from tests.support.engines import footprint_of, job, model_file
+from tests.support.families import edit_config
 
 OWN_CODE = """
 from transformers import BertConfig, BertModel
@@ -29,17 +28,14 @@ class MirrorModel(BertModel):
 
 
 @pytest.fixture
-def folder(tmp_path):
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     return shutil.copytree(download(MINILM), tmp_path / "model")
 
 
-def config_of(folder, **init):
-    return ModelConfig(engine_config={"model_id": "m", "hf_model_id": str(folder), "model_init_kwargs": init})
-
-
 def embed(folder, **init):
-    engine = EmbeddingEngine(config_of(folder, **init), folder, "cpu")
-    engine.add("key", Job(prompt=(101, 13547, 102), sampling=Sampling(max_tokens=0)))
+    engine = EmbeddingEngine(ModelConfig.model_validate(model_file(folder, init=init)), folder, "cpu")
+    engine.add("key", job([101, 13547, 102], 0))
     [(_, delta)] = engine.step()
     return np.frombuffer(delta.embedding, "<f4")
 
@@ -52,8 +48,7 @@ def drop_tensors(folder, word):
 def add_own_code(folder, code):
     (folder / "mirror.py").write_text(code)
     classes = {"AutoConfig": "mirror.MirrorConfig", "AutoModel": "mirror.MirrorModel"}
-    config = json.loads((folder / "config.json").read_text()) | {"model_type": "mirror", "auto_map": classes}
-    (folder / "config.json").write_text(json.dumps(config))
+    edit_config(folder, model_type="mirror", auto_map=classes)
 
 
 def test_a_missing_tensor_is_refused_unless_it_is_never_used(folder):
@@ -69,7 +64,7 @@ def test_a_checkpoints_own_code_runs_only_if_it_is_trusted(folder):
     plain = embed(folder)
     add_own_code(folder, OWN_CODE)
     with pytest.raises(SetupError, match="trust_remote_code"):
-        estimate_footprint(config_of(folder))
+        footprint_of(folder)
     np.testing.assert_allclose(embed(folder, trust_remote_code=True), -plain, atol=1e-6)
 
 

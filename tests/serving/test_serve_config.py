@@ -233,11 +233,15 @@ def test_a_stream_outlives_its_worker_and_an_edit(nodes, service, config, folder
     assert metric(service, 'failovers_total{model_id="birds/tiny"}') == 1, disturbed.pause_s
 
 
-def test_a_config_without_aviary_takes_all_of_it_away(nodes, service, config):
+def take_aviary_away(nodes, service, config):
     nodes.rest("PUT", config | {"applications": []})
     eventually(lambda: not nodes.applications())
     eventually(lambda: "Coordinator" not in service.status()["actors"].values())
     assert service.status()["placement_groups"] == 0
+
+
+def test_a_config_without_aviary_takes_all_of_it_away(nodes, service, config):
+    take_aviary_away(nodes, service, config)
 
 
 def test_a_first_start_outlasts_its_causes_and_gives_way_to_an_edit(nodes, service, config, tiny, folder):
@@ -257,7 +261,7 @@ def test_a_first_start_outlasts_its_causes_and_gives_way_to_an_edit(nodes, servi
         (folder / name).symlink_to(tiny)
     assert nodes.outcome("aviary")["status"] == "RUNNING"
     assert (served(service), service.status()["delays"]) == (["late"], {})
-    test_a_config_without_aviary_takes_all_of_it_away(nodes, service, config)
+    take_aviary_away(nodes, service, config)
 
 
 def test_serve_run_the_managing_commands_and_serve_shutdown(nodes, service, folder):

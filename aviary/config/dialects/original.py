@@ -34,7 +34,6 @@ _SAMPLING_NAMES = {
 }
 _QUANTIZERS = {"bitsandbytes": "int8", "bitsandbytes-nf4": "int4", "bitsandbytes-fp4": "int4"}
 _TOKEN_ID = re.compile(r"\s*\+?[0-9]{1,18}\s*")
-_HUB_TOKENS = {"HUGGING_FACE_HUB_TOKEN", "HF_TOKEN"}
 
 
 def from_aviary(file: Translation) -> None:
@@ -79,7 +78,7 @@ def _translate_rayllm_engine(file: Translation, *, context: int) -> None:
     file.drop("engine_config.model_type", "the checkpoint says what it does")
     file.refuse_if_set("engine_config.gcs_mirror_config", ONLY_S3)
     variables = "engine_config.env_vars_to_propogate"
-    if others := set(file.read(variables, list[str]) or ()) - _HUB_TOKENS:
+    if others := set(file.read(variables, list[str]) or ()) - schema.HUB_TOKENS:
         file.refuse(
             variables, f"is not supported: set {min(others)} on the nodes, or in runtime_env.env_vars"
         )
