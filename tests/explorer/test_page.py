@@ -48,6 +48,11 @@ RENDER = """async (text) => {
 BLOCK_STORAGE = """for (const area of ["localStorage", "sessionStorage"]) {
   Object.defineProperty(window, area, { get() { throw new DOMException("", "SecurityError"); } });
 }"""
+SLOW_KEY_CHECK = """const fetchNow = fetch;
+window.fetch = async (...request) => {
+  if (document.querySelector("dialog[open]")) await new Promise((resolve) => setTimeout(resolve, 500));
+  return fetchNow(...request);
+};"""
 
 
 @pytest.fixture(scope="module")
@@ -102,7 +107,7 @@ def test_a_bare_address_keeps_only_its_own_parentheses(explorer):
 def test_a_mistyped_key_leaves_the_working_one(explorer):
     page = explorer.page
     explorer.button("API key").click()
-    explorer.sign_in("sk-wrong")
+    explorer.offer_key("sk-wrong")
     expect(page.get_by_text("does not know that key")).to_be_visible()
     page.keyboard.press("Escape")
     assert explorer.make_say("Still here.").locator(".prose").inner_text() == "Still here."
@@ -194,10 +199,9 @@ def test_by_keyboard_at_phone_width(browser, url):
             pytest.fail(f"Tab never reaches {target}.")
 
         explorer.open("chat")
-        explorer.sign_in("sk-wrong")
+        explorer.offer_key("sk-wrong")
         expect(page.get_by_text("does not know that key")).to_be_visible()
         explorer.sign_in(f" {KEY} ")
-        expect(page.get_by_role("dialog")).to_be_hidden()
         press(page.get_by_role("link", name="Compare"))
         expect(page.get_by_label("Model 2")).to_be_visible()
         press(explorer.button("Settings"))
@@ -221,3 +225,13 @@ def test_by_keyboard_at_phone_width(browser, url):
         page.reload()
         expect(page.locator("body")).to_have_css("background-color", light)
         expect(page.get_by_role("row")).to_have_count(2)  # The tab still has its key.
+
+
+def test_a_setting_made_after_a_slow_sign_in_is_sent(browser, url):
+    with Explorer(browser, url) as explorer:
+        explorer.page.add_init_script(SLOW_KEY_CHECK)
+        explorer.open("chat")
+        explorer.sign_in(KEY)
+        explorer.page.get_by_label("Temperature").fill("0")
+        explorer.ask("Hello", max_tokens=1)
+        assert explorer.requests[-1].get("temperature") == 0

@@ -26,6 +26,7 @@ def test_compare_stop_vote_and_see_the_leaderboard(tmp_path_factory, smol):
             page.get_by_label("Temperature").fill("0")
 
             answers = explorer.ask("What is the capital of France?", max_tokens=24)
+            assert [sent.get("temperature") for sent in explorer.requests] == [0, 0]
             expect(answers.locator(".prose")).to_contain_text(["Paris", "Paris"])
             timed = re.compile(r"\d m?s to first token.*\d tokens/s")
             expect(answers.locator(".stats")).to_contain_text([timed, timed])

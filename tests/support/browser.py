@@ -63,9 +63,14 @@ class Explorer:
     def button(self, name):
         return self.page.get_by_role("button", name=name, exact=True)
 
-    def sign_in(self, key):
+    def offer_key(self, key):
         self.page.get_by_placeholder("Paste your key").fill(key)
         self.page.keyboard.press("Enter")
+
+    def sign_in(self, key):
+        self.offer_key(key)
+        # Until the service has checked the key, the dialog takes what is typed, and `fill` does not notice.
+        expect(self.page.get_by_role("dialog")).to_be_hidden()
 
     def send(self, prompt, **extra):
         """`extra` is added to the requests on their way. Returns the round's answers."""
