@@ -105,8 +105,18 @@ def _records(lines: Iterator[Line], header: Header) -> Iterator[tuple[int, list[
         except InvalidRequest as error:
             yield taken[0].number, error
         except csv.Error as error:
-            cause = "a cell is too long" if "field limit" in str(error) else "its quotes do not pair up"
-            advice = 'Quote a whole cell, and write a " inside it twice.'
-            yield taken[0].number, InvalidRequest(f"The row is not valid CSV: {cause}. {advice}")
+            yield taken[0].number, _without_quoting(taken, header, str(error))
             again.extendleft(reversed(taken[1:]))
         taken.clear()
+
+
+def _without_quoting(taken: Sequence[Line], header: Header, fault: str) -> list[str] | InvalidRequest:
+    """Scripts and databases write TSV with no quoting, where a cell may be: "Hi," she said."""
+    cells = taken[0].text.split("\t")
+    is_closed_early = len(taken) == 1 and "expected after" in fault
+    if header.delimiter == "\t" and is_closed_early and len(cells) == len(header.names):
+        return cells
+    cause = "a cell is too long" if "field limit" in fault else "its quotes do not pair up"
+    return InvalidRequest(
+        f'The row is not valid CSV: {cause}. Quote a whole cell, and write a " inside it twice.'
+    )

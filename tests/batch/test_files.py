@@ -117,6 +117,14 @@ def test_requests_for_another_model_run_only_if_none_names_ours(read):
     assert read("a.jsonl", jsonl([foreign, request(2, prompt="Hi")])).rows[0].body["model"] == "gpt"
 
 
+def test_a_tsv_without_quoting_keeps_its_quotes(read):
+    prompts = ['"Hi," she said.', 'A 5" egg', '"Wren" or "lark"']
+    table = "id\tprompt\n" + "".join(f"{n}\t{prompt}\n" for n, prompt in enumerate(prompts))
+    assert [value["prompt"] for value in read("a.tsv", table).values] == prompts
+    cut_short = read("a.tsv", table + '3\t"The first of two lines').rows[-1]
+    assert "quotes do not pair up" in str(cut_short.error)
+
+
 def test_a_bad_row_spoils_only_itself(read):
     def faults(name, content):
         return [(row.line, str(row.error).split(".")[0].split(":")[0]) for row in read(name, content).rows]
