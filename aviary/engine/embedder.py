@@ -36,7 +36,7 @@ class EmbeddingEngine:
         for module in self._model.modules():
             module.register_forward_hook(self._count_progress)
         with explaining(f"{folder}: the model cannot embed a text"):  # Else each request would kill a worker.
-            self._embed([(0, 0)])
+            self._encode([(0, 0)])
 
     def _count_progress(self, *_: object) -> None:
         self._progress += 1
@@ -60,7 +60,9 @@ class EmbeddingEngine:
         if not (keys := self._next_batch()):
             return []
         began = time.monotonic()
-        vectors = self._embed([self._waiting.pop(key).prompt for key in keys])
+        jobs = [self._waiting.pop(key) for key in keys]
+        states = self._encode([job.prompt for job in jobs])
+        vectors = [self._pool(rows[job.unpooled :]) for rows, job in zip(states, jobs, strict=True)]
         seconds = time.monotonic() - began
         return [
             (key, Delta(embedding=vector.numpy().astype("<f4").tobytes(), prefill_s=seconds, finish="stop"))
@@ -68,13 +70,13 @@ class EmbeddingEngine:
         ]
 
     @torch.inference_mode()
-    def _embed(self, prompts: list[Tokens]) -> list[torch.Tensor]:
+    def _encode(self, prompts: list[Tokens]) -> list[torch.Tensor]:
         inputs = [torch.tensor(prompt, device=self._model.device) for prompt in prompts]
         padding = getattr(self._model.config, "pad_token_id", None) or 0
         tokens = pad_sequence(inputs, batch_first=True, padding_value=padding)
         mask = pad_sequence([torch.ones_like(row) for row in inputs], batch_first=True)
         states = self._model(input_ids=tokens, attention_mask=mask)[0].float().cpu()
-        return [self._pool(rows[: len(given)]) for rows, given in zip(states, inputs, strict=True)]
+        return [rows[: len(given)] for rows, given in zip(states, inputs, strict=True)]
 
     def _next_batch(self) -> list[Hashable]:
         """Take inputs from each tenant in turn, until the padded batch would pass the token quota."""
@@ -99,4 +101,6 @@ class EmbeddingEngine:
                 vector = states.amax(0)
             case mode:
                 vector = states[0 if mode == "cls" else -1]
-        return torch.nn.functional.normalize(vector, dim=0) if self._spec.normalize else vector
+        if self._spec.normalize:
+            vector = torch.nn.functional.normalize(vector, dim=0)
+        return vector[: self._spec.dimensions]

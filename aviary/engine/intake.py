@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from aviary.config.schema import ModelConfig, SamplingDefaults
+from aviary.engine.embedding_input import EmbeddingInput
 from aviary.engine.grammar import GrammarCompiler, grammar_for
 from aviary.engine.limits import Limits
 from aviary.engine.request import (
@@ -25,7 +26,7 @@ from aviary.engine.tokenizer import ModelTokenizer, read_generation_config
 from aviary.engine.tool_formats import END_THINK, THINK
 from aviary.engine.tool_grammar import tool_grammar
 from aviary.errors import ContextTooLong, InvalidRequest, SetupError, UnsupportedParameter
-from aviary.modeling.embedding_spec import is_embedding_model
+from aviary.modeling.embedding_spec import is_embedding_model, read_embedding_spec
 
 _CHECKPOINT_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
 _NOT_FOR_BEAMS = {"temperature": (0, 1), "top_k": (0, -1), "top_p": (1,), "min_p": (0,), "typical_p": (1,)}
@@ -42,7 +43,12 @@ class Intake:
             trust_remote_code=engine.model_init_kwargs.trust_remote_code,
         )
         self._model_id = config.model_id
-        self._task = "embed" if is_embedding_model(folder) else "generate"
+        self._embedding = (
+            EmbeddingInput(read_embedding_spec(folder), self.tokenizer)
+            if is_embedding_model(folder)
+            else None
+        )
+        self._task = "embed" if self._embedding else "generate"
         self._prefix_caching = engine.scheduler.prefix_caching
         self._grammars = GrammarCompiler(self.tokenizer.vocabulary)
         self._defaults = _checkpoint_defaults(folder) | engine.generation.generate_kwargs.model_dump(
@@ -80,7 +86,11 @@ class Intake:
         jobs: list[Job] = []
         total = 0
         for prompt in prompts:
-            tokens = self._tokens(prompt, limits, request, is_chat=chat is not None)
+            if self._embedding and isinstance(prompt, str):
+                tokens = self._tokens(self._embedding.text(prompt), limits, request, is_chat=False)
+                unpooled = self._embedding.unpooled(len(tokens))
+            else:
+                tokens, unpooled = self._tokens(prompt, limits, request, is_chat=chat is not None), 0
             total += len(tokens)
             if total * request.choices > MAX_REQUEST_TOKENS:
                 raise InvalidRequest(
@@ -101,6 +111,7 @@ class Intake:
                 adapter=request.adapter,
                 priority=request.priority,
                 background=request.background,
+                unpooled=unpooled,
             )
             jobs += [replace(job, choice=choice) for choice in range(request.choices)]
         return Prepared(

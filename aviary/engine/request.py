@@ -108,6 +108,7 @@ class Job:
     adapter: str = ""
     priority: int = 0
     background: bool = False
+    unpooled: int = 0  # An embedding leaves out the states of so many first tokens.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

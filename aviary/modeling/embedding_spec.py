@@ -1,7 +1,8 @@
-"""What a sentence-transformers folder says to do with its encoder's output."""
+"""What a sentence-transformers folder says to do before and after its encoder."""
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from aviary.errors import SetupError
 from aviary.weights.snapshot import read_json
@@ -11,8 +12,12 @@ _POOLINGS = ("cls", "mean", "max", "lasttoken")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EmbeddingSpec:
+    prefix: str  # The library's default prompt.
+    lower_case: bool
     pooling: str
+    pools_prefix: bool
     normalize: bool
+    dimensions: int | None  # The vector is cut to so many, once it is normalized.
     max_tokens: int
     parameters: int  # An estimate, for a plain encoder.
 
@@ -37,12 +42,35 @@ def read_embedding_spec(folder: Path) -> EmbeddingSpec:
     ] or [pooling.get("pooling_mode")]
     if len(modes) > 1 or modes[0] not in _POOLINGS:
         raise SetupError(f"{folder} pools by {modes}. Supported: one of {', '.join(_POOLINGS)}.")
-    config, settings = read_json(folder / "config.json"), folder / "sentence_bert_config.json"
-    trained_length = read_json(settings).get("max_seq_length") if settings.is_file() else None
+    config, encoder = read_json(folder / "config.json"), _settings(folder / "sentence_bert_config.json")
+    if "message" in encoder.get("modality_config", ()):
+        raise SetupError(
+            f"{folder} passes its inputs through a chat template, which is not supported. To format them "
+            "yourself, remove modality_config.message from sentence_bert_config.json."
+        )
+    model = _settings(folder / "config_sentence_transformers.json")
     hidden = config.get("hidden_size", 1024)
     return EmbeddingSpec(
+        prefix=(model.get("prompts") or {}).get(model.get("default_prompt_name")) or "",
+        lower_case=bool(encoder.get("do_lower_case")),
         pooling=modes[0],
+        pools_prefix=pooling.get("include_prompt", True),
         normalize="Normalize" in modules,
-        max_tokens=trained_length or config.get("max_position_embeddings", 512),
+        dimensions=model.get("truncate_dim"),
+        max_tokens=encoder.get("max_seq_length") or _longest_input(folder, config),
         parameters=hidden * (config.get("vocab_size", 0) + 12 * hidden * config.get("num_hidden_layers", 24)),
     )
+
+
+def _settings(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.is_file() else {}
+
+
+def _longest_input(folder: Path, config: dict[str, Any]) -> int:
+    """Newer folders keep the trained length with the tokenizer. RoBERTa has two positions more than that."""
+    limits = (
+        _settings(folder / "tokenizer_config.json").get("model_max_length"),
+        config.get("max_position_embeddings"),
+    )
+    # "No limit" is written as -1 or as 1e30.
+    return min((int(limit) for limit in limits if limit and 0 < limit < 2**31), default=512)

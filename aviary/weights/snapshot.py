@@ -42,6 +42,7 @@ MODEL = Layout(
         "spiece.model",
         "modules.json",
         "sentence_bert_config.json",
+        "config_sentence_transformers.json",
         "[0-9]_*/config.json",
         "*.py",  # Run only with trust_remote_code.
         "model.safetensors.index.json",

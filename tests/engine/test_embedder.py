@@ -1,5 +1,6 @@
-"""Embedding models that are not as transformers expects them. tests/http has the ones that are."""
+"""Embedding models with unusual settings, tensors or code. tests/http has the plain one."""
 
+import json
 import shutil
 
 import numpy as np
@@ -8,9 +9,11 @@ from safetensors.torch import load_file, save_file
 
 from aviary.config.schema import ModelConfig
 from aviary.engine.embedder import EmbeddingEngine
+from aviary.engine.intake import Intake
+from aviary.engine.request import Request
 from aviary.errors import SetupError
 from tests.support.checkpoints import MINILM, download
-from tests.support.engines import footprint_of, job, model_file
+from tests.support.engines import footprint_of, model_file, run
 from tests.support.families import edit_config
 
 OWN_CODE = """
@@ -26,6 +29,24 @@ class MirrorModel(BertModel):
         return (-super().forward(input_ids=input_ids, attention_mask=attention_mask)[0],)
 """
 
+TEXTS = ("The Owl hunts at NIGHT.", "a", "", "The heron stood in the river. " * 5)
+PROMPTED = {
+    "config_sentence_transformers.json": {
+        "prompts": {"query": "Find birds: "},
+        "default_prompt_name": "query",
+    }
+}
+PROMPT_UNPOOLED = PROMPTED | {"1_Pooling/config.json": {"include_prompt": False}}
+SETTINGS = {
+    "a default prompt": PROMPTED,
+    "a prompt that is not pooled": PROMPT_UNPOOLED,
+    "lower case": {
+        "sentence_bert_config.json": {"do_lower_case": True},
+        "tokenizer_config.json": {"do_lower_case": False},
+    },
+    "a shortened vector": {"config_sentence_transformers.json": {"truncate_dim": 64}},
+}
+
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
@@ -33,11 +54,17 @@ def folder(tmp_path, monkeypatch):
     return shutil.copytree(download(MINILM), tmp_path / "model")
 
 
-def embed(folder, **init):
-    engine = EmbeddingEngine(ModelConfig.model_validate(model_file(folder, init=init)), folder, "cpu")
-    engine.add("key", job([101, 13547, 102], 0))
-    [(_, delta)] = engine.step()
-    return np.frombuffer(delta.embedding, "<f4")
+def embed(folder, prompts=("owl",), **init):
+    config = ModelConfig.model_validate(model_file(folder, init=init))
+    engine = EmbeddingEngine(config, folder, "cpu")
+    jobs = Intake(config, folder).prepare(Request(task="embed", prompts=prompts), engine.limits).jobs
+    return np.array([np.frombuffer(whole.embedding, "<f4") for whole in run(engine, *jobs)])
+
+
+def amend(folder, changes):
+    for name, settings in changes.items():
+        before = json.loads((folder / name).read_text()) if (folder / name).exists() else {}
+        (folder / name).write_text(json.dumps(before | settings))
 
 
 def drop_tensors(folder, word):
@@ -49,6 +76,36 @@ def add_own_code(folder, code):
     (folder / "mirror.py").write_text(code)
     classes = {"AutoConfig": "mirror.MirrorConfig", "AutoModel": "mirror.MirrorModel"}
     edit_config(folder, model_type="mirror", auto_map=classes)
+
+
+@pytest.mark.parametrize("changes", SETTINGS.values(), ids=SETTINGS)
+def test_a_checkpoints_settings_mean_what_they_do_to_sentence_transformers(folder, changes):
+    from sentence_transformers import SentenceTransformer
+
+    amend(folder, changes)
+    expected = SentenceTransformer(str(folder), device="cpu").encode(list(TEXTS))
+    np.testing.assert_allclose(embed(folder, TEXTS), expected, atol=1e-5)
+
+
+def test_token_ids_get_no_prompt(folder):
+    plain = embed(folder)
+    amend(folder, PROMPT_UNPOOLED)
+    np.testing.assert_array_equal(embed(folder, [(101, 13547, 102)]), plain)
+
+
+def test_a_folder_that_the_library_saves_keeps_its_length(folder, tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    model = SentenceTransformer(str(folder), device="cpu")
+    model.save(str(saved := tmp_path / "saved"), create_model_card=False)
+    assert footprint_of(saved).limits.max_input == model.max_seq_length == 256
+    np.testing.assert_allclose(embed(saved, TEXTS), model.encode(list(TEXTS)), atol=1e-5)
+
+
+def test_a_model_whose_inputs_are_messages_is_refused(folder):
+    amend(folder, {"sentence_bert_config.json": {"modality_config": {"text": {}, "message": {}}}})
+    with pytest.raises(SetupError, match="chat template"):
+        footprint_of(folder)
 
 
 def test_a_missing_tensor_is_refused_unless_it_is_never_used(folder):
