@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import signal
+import threading
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -24,13 +25,13 @@ if TYPE_CHECKING:
     from aviary.serving.service import Service
     from aviary.serving.table import Release
 
-
-class _Terminated(KeyboardInterrupt):
-    """SIGTERM or SIGHUP."""
+# By SIGTERM or SIGHUP. An exception's class could not say so: Ray replaces one that interrupts its calls.
+_terminated = threading.Event()
 
 
 def _terminate(*_: object) -> None:
-    raise _Terminated
+    _terminated.set()
+    raise KeyboardInterrupt
 
 
 def _catch_signals() -> None:
@@ -106,6 +107,8 @@ def run_service(
         announce_ready()
         if not (private or blocking) or not _attend(service, narrator, drain_s, show_requests=blocking):
             deletion.pop_all()
+        elif private:  # Its proxy is about to be killed.
+            _let_last_events_out(url_of(host, port))
 
 
 def _attend(service: "Service", narrator: Narrator, drain_s: float, *, show_requests: bool) -> bool:
@@ -124,14 +127,22 @@ def _attend(service: "Service", narrator: Narrator, drain_s: float, *, show_requ
     except SetupError:
         note("Aviary was shut down.")
         return False
-    except KeyboardInterrupt as interruption:
+    except KeyboardInterrupt:
         with suppress(OSError):  # The terminal may be gone.
             note("Stopping.")
         with suppress(SetupError):
-            service.drain(drain_s if isinstance(interruption, _Terminated) else 0)
+            service.drain(drain_s if _terminated.is_set() else 0)
             show_lines()
-        time.sleep(0.3)  # For the streams' last events to pass the proxy.
         return True
+
+
+def _let_last_events_out(url: str) -> None:
+    """A request that comes back has been through the proxy and a router, behind the streams' last events."""
+    import httpx
+
+    with suppress(httpx.HTTPError):
+        httpx.get(f"{url}/health", timeout=10, trust_env=False)
+    time.sleep(0.3)
 
 
 def _warn(host: str, settings: ServiceConfig) -> None:

@@ -6,8 +6,10 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 
 import openai
 import psutil
@@ -47,12 +49,11 @@ def test_a_local_run_uses_loopback_only_and_ctrl_c_leaves_no_process(tmp_path, s
             {"engine_config": {"model_id": SMOL}, "scaling_config": {"num_workers": 2}}, wrapper=strace
         )
         processes = service.processes()
-        listeners = {
-            each.laddr.ip
-            for process in processes
-            for each in process.net_connections()
-            if each.status == "LISTEN"
-        }
+        listeners = set()
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):  # The trace has its calls.
+                listeners |= {each.laddr.ip for each in process.net_connections() if each.status == "LISTEN"}
+        assert listeners
         assert listeners <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
         with pytest.raises(openai.APIError, match="shutting down"):
             stream(
@@ -83,6 +84,50 @@ def test_sigterm_lets_streams_finish_and_leaves_the_profile_but_no_process(servi
     [trace] = traces.iterdir()
     phases = Counter(event["name"] for event in json.loads(trace.read_text()))
     assert [phases[name] for name in ("schedule", "forward", "sample")] == [400] * 3
+
+
+@contextmanager
+def frozen(service, actor):
+    [pid] = [int(pid) for pid, kind in service.status()["actors"].items() if kind == actor]
+    service.close_probe()
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGCONT)
+
+
+@pytest.mark.slow
+def test_sigterm_lets_streams_finish_though_it_interrupts_a_call_to_ray(service, tiny):
+    hurry = service.folder / "hurry"
+    service.start(model_file(tiny, runtime_env=with_faults(SLOW_STEP_S, hurry)), flags=["--drain-s", "200"])
+
+    def terminate():
+        with frozen(service, "Coordinator"):
+            time.sleep(2)  # Each second the command asks for the status, and now it waits for the answer.
+            service.process.terminate()
+            eventually(lambda: "Stopping." in service.output)
+        eventually(lambda: service.api().http.get("/health").status_code == 503)
+        hurry.touch()
+
+    assert stream(service.client(), max_tokens=LONG, disturb=terminate).usage[1] == LONG
+    assert service.process.wait(30) == 0
+
+
+@pytest.mark.slow
+def test_ctrl_c_waits_for_a_busy_proxy_to_pass_on_the_error(service, tiny):
+    service.start(model_file(tiny, runtime_env=with_faults(SLOW_STEP_S)))
+
+    def interrupt():
+        with frozen(service, "ProxyActor"):
+            service.process.send_signal(signal.SIGINT)
+            eventually(lambda: "Stopping." in service.output)
+            time.sleep(2)
+
+    with pytest.raises(openai.APIError, match="shutting down"):
+        stream(service.client(), max_tokens=LONG, disturb=interrupt)
+    assert service.process.wait(30) == 0
 
 
 def test_no_blocking_returns_and_shutdown_drains(service, tiny):
