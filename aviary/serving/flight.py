@@ -117,7 +117,8 @@ class Flight:
                 return Retry()
             if self._weights and isinstance(outcome, SetupError):  # A replacement may yet come.
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(dispatcher.changed.wait(), 1)
+                    async with asyncio.timeout(1):
+                        await dispatcher.changed.wait()
                 return Retry()
         return outcome
 

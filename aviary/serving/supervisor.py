@@ -66,7 +66,8 @@ class Supervisor:
         """Wait until the workers are ready or have failed, waking them if they are parked."""
         self._wanted.set()
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._settled.wait(), timeout_s)
+            async with asyncio.timeout(timeout_s):
+                await self._settled.wait()
 
     def obey(self, room: Room) -> None:
         if room.keep:

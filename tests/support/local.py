@@ -120,4 +120,5 @@ def serving(backend, **settings):
             yield url
         finally:
             server.should_exit = True
-            thread.join(10)
+            thread.join(60)
+        assert not thread.is_alive()

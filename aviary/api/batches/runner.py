@@ -72,7 +72,8 @@ class Runner:
             except Exception as error:
                 self._complain(error)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._woken.wait(), POLL_S)
+                async with asyncio.timeout(POLL_S):  # Python 3.11's wait_for can swallow a cancellation.
+                    await self._woken.wait()
 
     def _find_free(
         self, running: set[tuple[str, str]], lanes: Counter[_Lane], models: set[str]
