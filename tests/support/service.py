@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from itertools import cycle, islice
 from pathlib import Path
 
 import openai
@@ -18,9 +19,18 @@ from tests.support.wire import Api
 AVIARY = str(Path(sys.executable).with_name("aviary"))
 
 
+# The system lends ports from 32768 up to whoever asks, and Ray's workers take theirs below 20000.
+_FIRST_PORT = 20_000 + 1000 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")) % 12)
+_PORTS = range(_FIRST_PORT, _FIRST_PORT + 1000)
+_next_ports = islice(cycle(_PORTS), os.getpid() % len(_PORTS), None)
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """It stays free until the caller's server gets round to it: each test process has its own."""
+    for port in islice(_next_ports, len(_PORTS)):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError(f"No port is free in {_PORTS}.")
 
 
 def eventually(condition, timeout_s=60):
