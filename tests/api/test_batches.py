@@ -36,14 +36,19 @@ class Watched(LocalBackend):
 
     def reset(self, allowance=float("inf"), refusals=0):
         self.started, self.held, self.allowance, self.refusals = [], 0, allowance, refusals
+        self.waiting = 0
 
     async def start(self, model, request):
         if self.refusals:
             self.refusals -= 1
             raise Overloaded("The model's queue is full.")
         self.held += len(self.started) >= self.allowance
-        while len(self.started) >= self.allowance:
-            await asyncio.sleep(0.05)
+        self.waiting += 1
+        try:
+            while len(self.started) >= self.allowance:
+                await asyncio.sleep(0.05)
+        finally:
+            self.waiting -= 1
         self.started.append(request)
         return await super().start(model, request)
 
@@ -258,9 +263,12 @@ def test_a_router_that_has_lost_its_lease_stops(client, backend, tmp_path, monke
     eventually(lambda: done(client, batch) == 2)
     [lease] = tmp_path.glob("batches-v1/queue/[0-9a-f]*")
     before = saved_records(tmp_path / f"batches-v1/work/{batch.id}/parts")
-    for _ in range(10):  # A renewal may be under way.
-        lease.write_text(json.dumps(["another", time.time() + 1]))
-        time.sleep(0.05)
+
+    def has_stopped():
+        lease.write_text(json.dumps(["another", time.time() + 1]))  # A renewal under way may undo this.
+        return not backend.waiting
+
+    eventually(has_stopped)
     eventually(lambda: backend.held == 8)  # It has taken the batch again, since the other did not renew.
     backend.allowance = 100
     results = download(client, wait_for(client, batch).output_file_id)

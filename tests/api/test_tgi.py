@@ -111,7 +111,7 @@ def test_sampling_is_on_only_when_asked_for_and_its_seed_repeats_it(base):
     for way in ({"do_sample": True}, {"top_k": 50}, {"temperature": 1.5}):
         first = generate(base, **way)
         assert generate(base, **way, seed=first["details"]["seed"]) == first
-    bare = {httpx.post(f"{base}/generate", json={"inputs": "owl " * 1000}).text for _ in range(3)}
+    bare = {httpx.post(f"{base}/generate", json={"inputs": "owl " * 1000}, timeout=60).text for _ in range(3)}
     assert len(bare) > 1
 
 

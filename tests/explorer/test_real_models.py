@@ -28,8 +28,6 @@ def test_compare_stop_vote_and_see_the_leaderboard(tmp_path_factory, smol):
             answers = explorer.ask("What is the capital of France?", max_tokens=24)
             assert [sent.get("temperature") for sent in explorer.requests] == [0, 0]
             expect(answers.locator(".prose")).to_contain_text(["Paris", "Paris"])
-            timed = re.compile(r"\d m?s to first token.*\d tokens/s")
-            expect(answers.locator(".stats")).to_contain_text([timed, timed])
             explorer.button("SmolLM2-360M-Instruct").click()
             expect(page.locator(".winner")).to_have_attribute("aria-label", LARGER)
 
@@ -38,13 +36,15 @@ def test_compare_stop_vote_and_see_the_leaderboard(tmp_path_factory, smol):
             assert (page.locator("main script").count(), page.title()) == (0, "Compare · Aviary Explorer")
 
             answers = explorer.send("Tell a long story.", ignore_eos=True, max_tokens=8000)
-            expect(answers.locator(".stats")).to_contain_text(["tokens/s", "tokens/s"])
+            timed = re.compile(r"\d m?s to first token.*\d tokens/s")  # A short answer may come all at once.
+            expect(answers.locator(".stats")).to_contain_text([timed, timed])
             explorer.open("models")
             card = page.get_by_role("article", name=LARGER)
             expect(card).to_contain_text(re.compile("ready.*Replicas1 of 1Running1.*1 worker"))
             explorer.open("compare")
             explorer.button("Stop").click()
             expect(answers.locator(".ending")).to_have_text(["Stopped", "Stopped"])
+            expect(answers.locator(".stats")).to_contain_text([timed, timed])
             assert all(answers.locator(".prose").all_inner_texts())
             explorer.open("models")
             expect(page.locator(".model dl")).to_contain_text(["Running0", "Running0"], timeout=30_000)

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import subprocess
-from itertools import pairwise
 from typing import Literal
 
 import openai
@@ -11,6 +10,7 @@ import pydantic
 import pytest
 
 from tests.support.checkpoints import SMOL
+from tests.support.service import eventually
 from tests.support.wire import check_shape, user
 
 QUESTION = {
@@ -40,20 +40,25 @@ def test_the_sdk_lists_chats_and_streams(service):
 
 
 def test_two_models_answer_side_by_side_through_the_async_sdk(service):
-    async def ask(client, model, order):
+    order = []
+
+    async def ask(client, model, max_tokens):
         async for chunk in await client.completions.create(
-            model=model, prompt="owl", max_tokens=40, stream=True, extra_body={"ignore_eos": True}
+            model=model, prompt="owl", max_tokens=max_tokens, stream=True, extra_body={"ignore_eos": True}
         ):
             order.append(chunk.model)
 
     async def both():
-        order = []
         async with service.client(kind=openai.AsyncOpenAI) as client:
-            await asyncio.gather(ask(client, SMOL, order), ask(client, "slow", order))
-        return order
+            long = asyncio.create_task(ask(client, "slow", 2000))
+            await asyncio.to_thread(eventually, lambda: order)
+            await ask(client, SMOL, 40)
+            await asyncio.to_thread(eventually, lambda: order[-1] == "slow")
+            assert long.cancel()  # It was still running.
+            await asyncio.wait([long])
 
-    order = asyncio.run(both())
-    assert sum(before != after for before, after in pairwise(order)) > 2
+    asyncio.run(both())
+    assert SMOL in order
 
 
 def test_parse_and_the_stream_helpers(service):

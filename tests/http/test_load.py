@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -55,9 +56,23 @@ def test_dropped_connections_free_everything(service, api):
             connection.sendall(raw_post(body))
             time.sleep(chance.choice([0, 0.002, 0.01, 0.05, 0.2]))
 
+    def counts():
+        found = re.findall(r'aviary_requests_(\w+)_total\{.*"slow".*\} (\S+)', api.http.get("/metrics").text)
+        return {name: sum(float(n) for each, n in found if each == name) for name, _ in found}
+
+    def settled_counts():
+        seen = counts()
+        time.sleep(1)
+        ended = seen["finished"] + seen["cancelled"] + seen["errored"]
+        return seen["started"] == ended and counts() == seen and seen
+
+    before = counts()
     with ThreadPoolExecutor(5) as pool:
         list(pool.map(drop, range(200)))
-    time.sleep(2)  # The gauges are a second or so old. One leaked request would run for 20 s more.
+    after = eventually(settled_counts)
+    assert after["cancelled"] > before["cancelled"]
+    assert after["finished"] == before["finished"]
+    time.sleep(1)  # The gauges are a second or so old. One leaked request would run for 20 s more.
     eventually(lambda: is_idle(service, "slow"), 5)
     with ThreadPoolExecutor(6) as pool:
         assert len(list(pool.map(lambda _: api.complete("owl", model="slow"), range(6)))) == 6

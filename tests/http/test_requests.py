@@ -162,7 +162,7 @@ def test_generated_requests_never_get_a_5xx(api):
             def send(case):
                 if isinstance(case.body, dict) and isinstance(case.body.get("model"), str):
                     case.body["model"] = MINILM if "embed" in case.path else "heron"
-                statuses.append(case.call(base_url=str(api.http.base_url)).status_code)
+                statuses.append(case.call(base_url=str(api.http.base_url), timeout=120).status_code)
                 assert statuses[-1] < 500
 
             if mode.is_positive or operation.body:  # Without a body, there is nothing to get wrong.

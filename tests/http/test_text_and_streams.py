@@ -24,9 +24,14 @@ def test_no_part_of_a_stop_string_is_sent(api, tokens):
     assert all(pieces[:-1])
 
     near_miss = stop[:-1] + "\x07"
-    pieces = api.pieces(PROMPT, stop=[near_miss], **GREEDY)
-    assert "".join(pieces) == whole
-    assert pieces[0] == tokens[0]
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    chunks = api.events("/v1/completions", prompt=PROMPT, stop=[near_miss], stream_options=options, **GREEDY)
+    sent = ""
+    for chunk in chunks[:-1]:  # One may hold several tokens. Only what could begin the stop string waits.
+        sent += chunk["choices"][0]["text"]
+        made = "".join(tokens[: chunk["usage"]["completion_tokens"]])
+        assert made.startswith(sent) and near_miss.startswith(made.removeprefix(sent))
+    assert sent == whole
     for limit in range(3, 9):
         cut = GREEDY | {"max_tokens": limit, "stop": near_miss}
         assert "".join(api.pieces(PROMPT, **cut)) == api.text(PROMPT, **cut) == "".join(tokens[:limit])

@@ -9,7 +9,7 @@ import pytest
 from tests.support.engines import model_file
 from tests.support.faults.sitecustomize import HANGING_SEED, POISON_SEED, RAISING_SEED, SLOW_SEED
 from tests.support.service import Service, eventually, is_running, with_faults
-from tests.support.streams import stream
+from tests.support.streams import stream, stream_through_failover
 
 pytestmark = pytest.mark.slow
 
@@ -50,7 +50,9 @@ def test_a_stream_outlives_its_worker(service, client, rank, number, record_prop
         unready = pool.submit(
             eventually, lambda: service.api().http.get("/health/pair").status_code == 503, 20
         )
-        disturbed = stream(client, "pair", max_tokens=80, disturb=lambda: os.kill(pids[rank], number))
+        disturbed = stream_through_failover(
+            client, "pair", lambda: os.kill(pids[rank], number), max_tokens=80
+        )
     record_property("pause_s", disturbed.pause_s)
     assert disturbed.same_answer(undisturbed)
     assert unready.result()
@@ -62,7 +64,9 @@ def test_a_stream_outlives_its_worker(service, client, rank, number, record_prop
 def test_a_stream_outlives_its_only_replica(service, client, record_property):
     [replica] = service.replicas("pair")
     undisturbed = stream(client, "pair", max_tokens=80)
-    disturbed = stream(client, "pair", max_tokens=80, disturb=lambda: os.kill(replica["pid"], signal.SIGKILL))
+    disturbed = stream_through_failover(
+        client, "pair", lambda: os.kill(replica["pid"], signal.SIGKILL), max_tokens=80
+    )
     record_property("pause_s", disturbed.pause_s)
     assert disturbed.same_answer(undisturbed)
     assert not any(is_running(worker["pid"]) for worker in replica["workers"])

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -21,7 +22,7 @@ from aviary.api.observability.metrics import METRICS
 from tests.support.engines import model_file
 from tests.support.paths import ROOT
 from tests.support.service import Service, eventually, free_port, with_faults
-from tests.support.streams import stream
+from tests.support.streams import stream, stream_through_failover
 from tests.support.wire import user
 
 pytestmark = pytest.mark.slow
@@ -128,7 +129,11 @@ def scrape(service, key=KEY):
 
 
 def values(prometheus, query):
-    return [float(each["value"][1]) for each in prometheus("query", query=query)["result"]]
+    for _ in range(100):  # A scrape that takes over its second leaves every series stale until the next.
+        if found := prometheus("query", query=query)["result"]:
+            break
+        time.sleep(0.2)
+    return [float(each["value"][1]) for each in found]
 
 
 def lines(service):
@@ -204,13 +209,16 @@ def test_preemptions_failovers_and_rollovers_are_counted(service, tiny):
     stream(client, n=4, max_tokens=200)  # Together they outgrow the cache.
     preemptions = eventually(lambda: scrape(service)["preemptions_total",])
 
-    def kill_workers():
-        eventually(lambda: scrape(service)["kv_tokens_in_use",])
-        for replica in service.model("tiny")["replicas"]:
-            if replica["load"]["running"]:
-                os.kill(replica["workers"][0]["pid"], signal.SIGKILL)
+    def busy():
+        return [replica for replica in service.model("tiny")["replicas"] if replica["load"]["running"]]
 
-    assert stream(client, n=8, max_tokens=400, disturb=kill_workers).usage[1] == 3200
+    def kill_worker():
+        eventually(lambda: scrape(service)["kv_tokens_in_use",])
+        [replica] = eventually(busy)
+        os.kill(replica["workers"][0]["pid"], signal.SIGKILL)
+
+    eventually(lambda: not busy())  # Loads are a second or so old.
+    assert stream_through_failover(client, "tiny", kill_worker, n=8, max_tokens=400).usage[1] == 3200
     assert "rolled over" in service.apply(version(tiny, 1, model_description="New"))
     counts = scrape(service)
     assert counts["failovers_total",] == counts["worker_restarts_total",] == 1

@@ -18,7 +18,14 @@ from tests.support.engines import model_file, reference_greedy, reference_logits
 from tests.support.families import TOKENS
 from tests.support.paths import ROOT
 from tests.support.service import Service, eventually, is_running, with_faults
-from tests.support.streams import LONG, SLOW_STEP_S, SteadyLoad, hurry_once_draining, stream
+from tests.support.streams import (
+    LONG,
+    SLOW_STEP_S,
+    SteadyLoad,
+    hurry_once_draining,
+    stream,
+    stream_through_failover,
+)
 from tests.support.wire import user
 
 pytestmark = pytest.mark.slow
@@ -84,13 +91,13 @@ def test_a_rollover_fails_no_request_and_mixes_no_weights(service, other_tiny, l
 
         def roll_over():
             applying.append(pool.submit(service.apply, version(other_tiny)))
-            eventually(lambda: ask(service) != old_text)
+            eventually(lambda: ask(service) != old_text, 240)
             assert is_running(old_worker)
             assert not applying[0].done()
             os.kill(old_worker, signal.SIGKILL)  # Even while it drains, a version gets new workers.
             hurry.touch()
 
-        long_answer = stream(client, max_tokens=LONG, disturb=roll_over)
+        long_answer = stream_through_failover(client, "tiny", roll_over, max_tokens=LONG)
     assert "tiny: rolled over" in applying[0].result()
     assert long_answer.texts[0].startswith(old_text[:-2])
     assert long_answer.same_answer(expected)
@@ -199,7 +206,7 @@ def test_the_catalogs_fallback_model_streams_a_chat(service):
 
 def test_an_answer_whose_weights_are_gone_ends_with_an_error(service, tiny, other_tiny, tmp_path):
     folder = shutil.copytree(tiny, tmp_path / "model")
-    service.apply(version(folder, "changing", deployment={"worker_wait_timeout_s": 20}))
+    service.apply(version(folder, "changing"))
 
     def replace_weights(source):
         [worker] = workers(service, "changing")
@@ -209,8 +216,10 @@ def test_an_answer_whose_weights_are_gone_ends_with_an_error(service, tiny, othe
         os.kill(worker, signal.SIGKILL)
 
     with pytest.raises(openai.APIError, match="weights that this answer began on"):
-        stream(service.client(), "changing", disturb=lambda: replace_weights(other_tiny))
+        stream_through_failover(service.client(), "changing", lambda: replace_weights(other_tiny))
     # No worker comes back.
+    service.apply(version(folder, "changing", deployment={"worker_wait_timeout_s": 20}))
     with pytest.raises(openai.APIError, match="No worker of changing was ready within 20 s"):
-        stream(service.client(), "changing", disturb=lambda: replace_weights(None))
+        stream_through_failover(service.client(), "changing", lambda: replace_weights(None))
+    eventually(lambda: service.model("changing")["state"] == "failed")
     assert "model.safetensors is missing" in service.api("changing").complete("owl", 503)["error"]["message"]

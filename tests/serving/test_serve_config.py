@@ -21,7 +21,7 @@ from tests.support.engines import model_file
 from tests.support.paths import ROOT
 from tests.support.rest_nodes import RestNodes
 from tests.support.service import Service, eventually, is_running, with_faults
-from tests.support.streams import SteadyLoad, stream
+from tests.support.streams import SteadyLoad, stream, stream_through_failover
 from tests.support.wire import user
 
 pytestmark = pytest.mark.slow
@@ -139,14 +139,15 @@ def test_a_bad_edit_fails_the_app_and_the_old_version_serves_on(nodes, service, 
 
 def test_undoing_a_failed_edit_starts_routers_that_apply_it(nodes, service, config):
     def router():
-        [replica] = nodes.applications()["aviary"]["deployments"]["router"]["replicas"]
-        return replica["replica_id"]
+        """The one before it, or one that failed, may still be stopping."""
+        replicas = nodes.applications()["aviary"]["deployments"]["router"]["replicas"]
+        return len(replicas) == 1 and replicas[0]["replica_id"]
 
-    before = workers(service, SMOL), router()
+    before = workers(service, SMOL), eventually(router)
     nodes.rest("PUT", config)
     assert nodes.outcome("aviary")["status"] == "RUNNING"
     assert workers(service, SMOL) == before[0]
-    assert router() != before[1]
+    assert eventually(router) != before[1]
 
 
 def test_the_original_layout_of_an_app_a_model_and_a_router(nodes, service, config, tiny, folder):
@@ -225,7 +226,7 @@ def test_a_stream_outlives_its_worker_and_an_edit(nodes, service, config, folder
         os.kill(worker["pid"], signal.SIGKILL)
         (folder / "hurry").touch()
 
-    disturbed = stream(service.client(KEY), "birds/tiny", max_tokens=2000, disturb=disturb)
+    disturbed = stream_through_failover(service.client(KEY), "birds/tiny", disturb, max_tokens=2000)
     assert workers(service, "birds/tiny") != [worker]
     assert disturbed.same_answer(stream(service.client(KEY), "birds/tiny", max_tokens=2000))
     assert nodes.outcome("aviary")["status"] == "RUNNING"

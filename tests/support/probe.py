@@ -3,6 +3,7 @@
 import json
 import sys
 
+from aviary.errors import SetupError
 from aviary.serving.connection import join_cluster
 
 join_cluster(sys.argv[1])
@@ -11,7 +12,8 @@ import ray  # noqa: E402
 
 from aviary.serving.service import Service  # noqa: E402
 
-for _ in sys.stdin:
+
+def look():
     groups = [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
     actors = [actor for actor in ray._private.state.actors().values() if actor["State"] != "DEAD"]
     service = Service.find()
@@ -19,4 +21,12 @@ for _ in sys.stdin:
         "placement_groups": len(groups),
         "actors": {actor["Pid"]: actor["ActorClassName"] for actor in actors},
     }
-    print("status", json.dumps((service.status() if service else {}) | extras), flush=True)
+    return (service.status() if service else {}) | extras
+
+
+for _ in sys.stdin:
+    try:
+        status = look()
+    except SetupError:  # The coordinator was ended while it was being asked.
+        status = look()
+    print("status", json.dumps(status), flush=True)

@@ -7,6 +7,7 @@ from concurrent.futures import wait
 from itertools import count
 from typing import NamedTuple
 
+from tests.support.faults.sitecustomize import STALLING_PRIORITY
 from tests.support.service import eventually
 from tests.support.wire import user
 
@@ -25,17 +26,17 @@ class Streamed(NamedTuple):
 
 
 def stream(client, model="tiny", *, prompt="owl", disturb=None, **body):
-    """Call `disturb` once ten chunks have come."""
+    """Call `disturb` once ten tokens have come."""
     body = {"seed": 731, "max_tokens": 200, "ignore_eos": True} | body
     texts, finishes, usage, pause_s, last = defaultdict(str), {}, None, 0, None
     chunks = client.chat.completions.create(
         model=model,
         messages=user(prompt),
         stream=True,
-        stream_options={"include_usage": True},
+        stream_options={"include_usage": True, "continuous_usage_stats": True},
         extra_body=body,
     )
-    for number, chunk in enumerate(chunks):
+    for chunk in chunks:
         pause_s, last = max(pause_s, time.monotonic() - (last or time.monotonic())), time.monotonic()
         for choice in chunk.choices:
             calls = [
@@ -44,12 +45,17 @@ def stream(client, model="tiny", *, prompt="owl", disturb=None, **body):
             texts[choice.index] += (choice.delta.content or "") + "".join(calls)
             finishes[choice.index] = choice.finish_reason
         usage = chunk.usage and (chunk.usage.prompt_tokens, chunk.usage.completion_tokens)
-        if disturb and number == 10:
+        if disturb and usage and usage[1] >= 10:
             assert not any(finishes.values())
             disturb()
             disturb = None
     assert disturb is None
     return Streamed(dict(texts), finishes, usage, pause_s)
+
+
+def stream_through_failover(client, model, disturb, **body):
+    """It cannot end before `disturb` has made it lose its worker, which must be one `with_faults`."""
+    return stream(client, model, disturb=disturb, priority=STALLING_PRIORITY, **body)
 
 
 def hurry_once_draining(command, is_draining, hurry):

@@ -7,6 +7,8 @@ from pathlib import Path
 from aviary.serving.engine_loop import EngineLoop
 
 POISON_SEED, RAISING_SEED, HANGING_SEED, SLOW_SEED = 6660, 6661, 6662, 6663
+# The worker that begins such a job silently drops it before its last token. A seed would change the answer.
+STALLING_PRIORITY = 66
 
 _PROMPT = "words from a prompt"
 _construct = EngineLoop.__init__
@@ -14,9 +16,13 @@ _construct = EngineLoop.__init__
 
 def _construct_faulty(loop, engine, send):
     step, add, progress, seeds, extra = engine.step, engine.add, engine.progress, set(), [0]
+    tokens_left = {}
 
     def add_and_note(key, generation):
-        seeds.add(generation.job.sampling.seed)
+        job = generation.job
+        seeds.add(job.sampling.seed)
+        if job.priority == STALLING_PRIORITY and not job.generated:
+            tokens_left[key] = job.sampling.max_tokens - 1
         add(key, generation)
 
     def faulty_step():
@@ -32,7 +38,13 @@ def _construct_faulty(loop, engine, send):
             time.sleep(0.1)
             extra[0] += 1
         seeds.clear()
-        return step()
+        deltas = step()
+        for key, delta in deltas:
+            if key in tokens_left:
+                tokens_left[key] -= len(delta.tokens)
+                if tokens_left[key] <= 0:
+                    engine.abort(key)
+        return deltas
 
     engine.add, engine.step, engine.progress = add_and_note, faulty_step, lambda: progress() + extra[0]
     _construct(loop, engine, send)
