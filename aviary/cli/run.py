@@ -4,7 +4,6 @@ import json
 import os
 import shlex
 import signal
-import threading
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -26,11 +25,12 @@ if TYPE_CHECKING:
     from aviary.serving.table import Release
 
 # By SIGTERM or SIGHUP. An exception's class could not say so: Ray replaces one that interrupts its calls.
-_terminated = threading.Event()
+_terminated = False
 
 
 def _terminate(*_: object) -> None:
-    _terminated.set()
+    global _terminated
+    _terminated = True
     raise KeyboardInterrupt
 
 
@@ -131,17 +131,17 @@ def _attend(service: "Service", narrator: Narrator, drain_s: float, *, show_requ
         with suppress(OSError):  # The terminal may be gone.
             note("Stopping.")
         with suppress(SetupError):
-            service.drain(drain_s if _terminated.is_set() else 0)
+            service.drain(drain_s if _terminated else 0)
             show_lines()
         return True
 
 
 def _let_last_events_out(url: str) -> None:
     """A request that comes back has been through the proxy and a router, behind the streams' last events."""
-    import httpx
+    import urllib3
 
-    with suppress(httpx.HTTPError):
-        httpx.get(f"{url}/health", timeout=10, trust_env=False)
+    with suppress(urllib3.exceptions.HTTPError):
+        urllib3.request("GET", f"{url}/health", timeout=10, retries=False)
     time.sleep(0.3)
 
 
