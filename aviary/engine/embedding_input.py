@@ -6,14 +6,12 @@ from aviary.modeling.embedding_spec import EmbeddingSpec
 
 class EmbeddingInput:
     def __init__(self, spec: EmbeddingSpec, tokenizer: ModelTokenizer) -> None:
-        self._spec, self._unpooled = spec, 0
-        if spec.prefix and not spec.pools_prefix and (tokens := tokenizer.encode(self.text(""))):
+        self.prefix, self._unpooled = spec.prefix, 0
+        if spec.lower_case:
+            tokenizer.ignore_case()
+        if spec.prefix and not spec.pools_prefix and (tokens := tokenizer.encode(spec.prefix)):
             # A closing token, such as [SEP], moves to the end of the whole text.
             self._unpooled = len(tokens) - (tokens[-1] in tokenizer.vocabulary.special)
-
-    def text(self, given: str) -> str:
-        text = self._spec.prefix + given
-        return text.lower() if self._spec.lower_case else text
 
     def unpooled(self, length: int) -> int:
         """A short text may merge into the prefix's last token, and something must be left to pool."""

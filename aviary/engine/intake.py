@@ -87,7 +87,7 @@ class Intake:
         total = 0
         for prompt in prompts:
             if self._embedding and isinstance(prompt, str):
-                tokens = self._tokens(self._embedding.text(prompt), limits, request, is_chat=False)
+                tokens = self._tokens(self._embedding.prefix + prompt, limits, request, is_chat=False)
                 unpooled = self._embedding.unpooled(len(tokens))
             else:
                 tokens, unpooled = self._tokens(prompt, limits, request, is_chat=chat is not None), 0

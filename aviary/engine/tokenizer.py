@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, normalizers
 from transformers import AutoTokenizer
 
 from aviary.config.schema import PromptFormat
@@ -58,6 +58,11 @@ class ModelTokenizer:
         }
         self.chat = ChatRenderer(tokenizer, prompt_format)
         self.longest_piece = max(map(len, self.vocabulary.pieces))
+
+    def ignore_case(self) -> None:
+        """Call before any use. Special tokens are matched first, and so keep their capitals."""
+        steps = filter(None, [normalizers.Lowercase(), self._backend.normalizer])
+        self._backend.normalizer = normalizers.Sequence(list(steps))
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> Tokens:
         # Unlike `encode`, this lets other threads run meanwhile.

@@ -29,7 +29,7 @@ class MirrorModel(BertModel):
         return (-super().forward(input_ids=input_ids, attention_mask=attention_mask)[0],)
 """
 
-TEXTS = ("The Owl hunts at NIGHT.", "a", "", "The heron stood in the river. " * 5)
+TEXTS = ("The Owl hunts at NIGHT.", "a", "", "Wrens [SEP] ΟΔΟΣ", "The heron stood in the river. " * 5)
 PROMPTED = {
     "config_sentence_transformers.json": {
         "prompts": {"query": "Find birds: "},
