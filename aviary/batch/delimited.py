@@ -22,6 +22,7 @@ class Header(NamedTuple):
     names: list[str]
     delimiter: str
     is_spaced: bool  # A space follows each delimiter.
+    is_bare: bool = False  # Tabs and no quotes, as scripts and databases write it.
 
 
 def _cells(line: Line, delimiter: str) -> list[str]:
@@ -49,7 +50,8 @@ def find_header(lines: Sequence[Line], wanted: Sequence[str]) -> Header | None:
                 continue
             below = [len(_cells(row, delimiter)) for row in lines[at + 1 : at + 2]]
             if not is_single or (at == 1 and below == [len(cells)]):  # Then the first line was a title.
-                return Header(line.number, cells, delimiter, f"{delimiter} " in line.text)
+                is_bare = delimiter == "\t" and '"' not in line.text
+                return Header(line.number, cells, delimiter, f"{delimiter} " in line.text, is_bare)
     return (
         Header(lines[0].number, _cells(lines[0], _NO_DELIMITER), _NO_DELIMITER, False) if is_single else None
     )
@@ -111,10 +113,10 @@ def _records(lines: Iterator[Line], header: Header) -> Iterator[tuple[int, list[
 
 
 def _without_quoting(taken: Sequence[Line], header: Header, fault: str) -> list[str] | InvalidRequest:
-    """Scripts and databases write TSV with no quoting, where a cell may be: "Hi," she said."""
+    """In a bare table, a cell may be: "Hi," she said."""
     cells = taken[0].text.split("\t")
     is_closed_early = len(taken) == 1 and "expected after" in fault
-    if header.delimiter == "\t" and is_closed_early and len(cells) == len(header.names):
+    if header.is_bare and is_closed_early and not any(cell.count('"') % 2 for cell in cells):
         return cells
     cause = "a cell is too long" if "field limit" in fault else "its quotes do not pair up"
     return InvalidRequest(

@@ -121,8 +121,10 @@ def test_a_tsv_without_quoting_keeps_its_quotes(read):
     prompts = ['"Hi," she said.', 'A 5" egg', '"Wren" or "lark"']
     table = "id\tprompt\n" + "".join(f"{n}\t{prompt}\n" for n, prompt in enumerate(prompts))
     assert [value["prompt"] for value in read("a.tsv", table).values] == prompts
-    cut_short = read("a.tsv", table + '3\t"The first of two lines').rows[-1]
-    assert "quotes do not pair up" in str(cut_short.error)
+    for broken in ('3\t"The first of two lines', '3\t"He said "hi"\nand left"'):
+        assert "quotes do not pair up" in str(read("a.tsv", table + broken).rows[3].error)
+    with pytest.raises(AviaryError, match="quotes do not pair up"):
+        read("a.tsv", '"id"\t"prompt"\n"a1"\t"He said \\"hi\\""')  # As R writes it.
 
 
 def test_a_bad_row_spoils_only_itself(read):
