@@ -28,6 +28,7 @@ def test_compare_stop_vote_and_see_the_leaderboard(tmp_path_factory, smol):
             answers = explorer.ask("What is the capital of France?", max_tokens=24)
             assert [sent.get("temperature") for sent in explorer.requests] == [0, 0]
             expect(answers.locator(".prose")).to_contain_text(["Paris", "Paris"])
+            expect(answers.locator(".stats")).to_contain_text([re.compile(r"\d m?s to first token")] * 2)
             explorer.button("SmolLM2-360M-Instruct").click()
             expect(page.locator(".winner")).to_have_attribute("aria-label", LARGER)
 

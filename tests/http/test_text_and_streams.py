@@ -1,4 +1,5 @@
 import json
+from contextlib import closing
 
 import pytest
 from transformers import AutoTokenizer
@@ -35,6 +36,13 @@ def test_no_part_of_a_stop_string_is_sent(api, tokens):
     for limit in range(3, 9):
         cut = GREEDY | {"max_tokens": limit, "stop": near_miss}
         assert "".join(api.pieces(PROMPT, **cut)) == api.text(PROMPT, **cut) == "".join(tokens[:limit])
+
+
+def test_a_stop_string_holds_back_no_other_text(api):
+    body = {"model": "slow", "prompt": "owl", "max_tokens": 2000, "ignore_eos": True, "seed": 1}
+    with closing(api.lines("/v1/completions", stop="\x07" * 9, **body)) as lines:
+        [first] = json.loads(next(line for line in lines if line.startswith("data: "))[6:])["choices"]
+    assert first["text"] and first["finish_reason"] is None
 
 
 @pytest.mark.parametrize("model", ["tiny", "heron"])

@@ -44,8 +44,8 @@ def stream(client, model="tiny", *, prompt="owl", disturb=None, **body):
             ]
             texts[choice.index] += (choice.delta.content or "") + "".join(calls)
             finishes[choice.index] = choice.finish_reason
-        usage = chunk.usage and (chunk.usage.prompt_tokens, chunk.usage.completion_tokens)
-        if disturb and usage and usage[1] >= 10:
+        usage = None if chunk.choices else (chunk.usage.prompt_tokens, chunk.usage.completion_tokens)
+        if disturb and chunk.usage.completion_tokens >= 10:
             assert not any(finishes.values())
             disturb()
             disturb = None
