@@ -61,3 +61,6 @@ def test_it_serves_as_the_image_does(tmp_path, smol):
         page = httpx.get(f"{running.url}/explorer", follow_redirects=True, trust_env=False)
         files = re.findall(r'(?:src|href)="([^"]+\.(?:js|css))"', page.raise_for_status().text)
         assert files and all(httpx.get(page.url.join(name), trust_env=False).is_success for name in files)
+
+        running.process.terminate()
+        assert running.process.wait(60) == 0, running.output
