@@ -14,7 +14,7 @@ from aviary.modeling.fallback_spec import LACKS, FallbackSpec, needs_own_code, r
 from aviary.modeling.sharding import Place, plan_shard
 from aviary.modeling.spec import ModelSpec, NotNative, read_spec
 from aviary.weights.fetch import fetch, fetch_adapters
-from aviary.weights.snapshot import read_json
+from aviary.weights.snapshot import read_json, read_optional_json
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,6 +111,5 @@ def _check_same_tokens(draft: Path, folder: Path, name: str) -> None:
 
 
 def _has_chat_template(folder: Path) -> bool:
-    settings = folder / "tokenizer_config.json"
-    in_settings = settings.is_file() and read_json(settings).get("chat_template")
+    in_settings = read_optional_json(folder / "tokenizer_config.json").get("chat_template")
     return bool(in_settings) or (folder / "chat_template.jinja").is_file()

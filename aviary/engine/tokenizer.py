@@ -12,14 +12,13 @@ from aviary.engine.request import Conversation, Spans, Tokens
 from aviary.engine.vocabulary import read_vocabulary
 from aviary.errors import InvalidRequest, SetupError
 from aviary.modeling.model_config import read_config
-from aviary.weights.snapshot import read_json
+from aviary.weights.snapshot import read_optional_json
 
 MAX_TOKENIZED_CHARACTERS = 4_000_000  # The library takes hundreds of bytes for each.
 
 
 def read_generation_config(folder: Path) -> dict[str, Any]:
-    path = folder / "generation_config.json"
-    return dict(read_json(path)) if path.is_file() else {}
+    return read_optional_json(folder / "generation_config.json")
 
 
 class ModelTokenizer:
@@ -28,9 +27,8 @@ class ModelTokenizer:
     def __init__(
         self, folder: Path, prompt_format: PromptFormat | None = None, *, trust_remote_code: bool = False
     ) -> None:
-        settings = folder / "tokenizer_config.json"
         # Otherwise the model's own code would be imported too, and with it torch.
-        trusted = trust_remote_code and settings.is_file() and "auto_map" in read_json(settings)
+        trusted = trust_remote_code and "auto_map" in read_optional_json(folder / "tokenizer_config.json")
         try:
             tokenizer: Any = AutoTokenizer.from_pretrained(
                 folder, trust_remote_code=trusted, local_files_only=True

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from aviary.errors import SetupError
-from aviary.weights.snapshot import read_json
+from aviary.weights.snapshot import read_json, read_optional_json
 
 _POOLINGS = ("cls", "mean", "max", "lasttoken")
 
@@ -42,13 +42,14 @@ def read_embedding_spec(folder: Path) -> EmbeddingSpec:
     ] or [pooling.get("pooling_mode")]
     if len(modes) > 1 or modes[0] not in _POOLINGS:
         raise SetupError(f"{folder} pools by {modes}. Supported: one of {', '.join(_POOLINGS)}.")
-    config, encoder = read_json(folder / "config.json"), _settings(folder / "sentence_bert_config.json")
+    config = read_json(folder / "config.json")
+    encoder = read_optional_json(folder / "sentence_bert_config.json")
     if "message" in encoder.get("modality_config", ()):
         raise SetupError(
             f"{folder} passes its inputs through a chat template, which is not supported. To format them "
             "yourself, remove modality_config.message from sentence_bert_config.json."
         )
-    model = _settings(folder / "config_sentence_transformers.json")
+    model = read_optional_json(folder / "config_sentence_transformers.json")
     hidden = config.get("hidden_size", 1024)
     return EmbeddingSpec(
         prefix=(model.get("prompts") or {}).get(model.get("default_prompt_name")) or "",
@@ -62,14 +63,10 @@ def read_embedding_spec(folder: Path) -> EmbeddingSpec:
     )
 
 
-def _settings(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.is_file() else {}
-
-
 def _longest_input(folder: Path, config: dict[str, Any]) -> int:
     """Newer folders keep the trained length with the tokenizer. RoBERTa has two positions more than that."""
     limits = (
-        _settings(folder / "tokenizer_config.json").get("model_max_length"),
+        read_optional_json(folder / "tokenizer_config.json").get("model_max_length"),
         config.get("max_position_embeddings"),
     )
     # "No limit" is written as -1 or as 1e30.

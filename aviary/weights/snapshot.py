@@ -79,6 +79,10 @@ def read_json(path: Path) -> Any:
         raise SetupError(f"{path} is not valid JSON: {error}") from None
 
 
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return dict(read_json(path)) if path.is_file() else {}
+
+
 def weight_names(folder: Path, layout: Layout = MODEL, offered: Container[str] = ()) -> list[str]:
     """`offered` are the files that can still be downloaded."""
     found = (name for name in layout.weights if name in offered or (folder / name).exists())
