@@ -69,11 +69,11 @@ def test_dropped_connections_free_everything(service, api):
     before = counts()
     with ThreadPoolExecutor(5) as pool:
         list(pool.map(drop, range(200)))
-    after = eventually(settled_counts)
+    time.sleep(2)  # The gauges are a second or so old. One leaked request would run for 20 s more.
+    eventually(lambda: is_idle(service, "slow"), 5)
+    after = eventually(settled_counts)  # Late arrivals hold places that the gauges do not count.
     assert after["cancelled"] > before["cancelled"]
     assert after["finished"] == before["finished"]
-    time.sleep(1)  # The gauges are a second or so old. One leaked request would run for 20 s more.
-    eventually(lambda: is_idle(service, "slow"), 5)
     with ThreadPoolExecutor(6) as pool:
         assert len(list(pool.map(lambda _: api.complete("owl", model="slow"), range(6)))) == 6
 
