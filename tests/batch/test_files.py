@@ -68,21 +68,22 @@ def test_a_file_reads_the_same_however_it_was_saved(read, name, text, save):
     assert read(name, save(text)).values == ROWS
 
 
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("a.csv", CSV.replace("id,", "id;").replace(',"', ';"') + ";\n"),
-        ("a.CSV", "sep=,\nMy prompts,\n,\n" + CSV),
-        ("a.csv", CSV.replace("id,", "id, ").replace(',"', ', "')),
-        ("a.txt", CSV.replace("id,", "id\t").replace(',"', '\t"').encode("utf-16")),
-        ("a.csv", "Messages\n" + CSV.replace("two\nlines", "two\r\nlines")),
-        ("a.csv.gz", gzip.compress(CSV.encode())),
-        ("a.json", JSONL),
-        ("a.txt", JSONL),
-        ("a.jsonl", json.dumps(ROWS)),
-        ("a.jsonl", "\n".join(json.dumps(row, indent=2) for row in ROWS)),
-    ],
-)
+SPELLINGS = {
+    "semicolons": ("a.csv", CSV.replace("id,", "id;").replace(',"', ';"') + ";\n"),
+    "excel-preamble": ("a.CSV", "sep=,\nMy prompts,\n,\n" + CSV),
+    "spaces": ("a.csv", CSV.replace("id,", "id, ").replace(',"', ', "')),
+    "utf-16-tabs": ("a.txt", CSV.replace("id,", "id\t").replace(',"', '\t"').encode("utf-16")),
+    "title": ("a.csv", "Messages\n" + CSV.replace("two\nlines", "two\r\nlines")),
+    "gzip": ("a.csv.gz", gzip.compress(CSV.encode())),
+    "lines-named-json": ("a.json", JSONL),
+    "lines-named-txt": ("a.txt", JSONL),
+    "array-named-jsonl": ("a.jsonl", json.dumps(ROWS)),
+    "indented-lines": ("a.jsonl", "\n".join(json.dumps(row, indent=2) for row in ROWS)),
+}
+
+
+# Without ids, gzip's timestamp would be in one, and xdist's workers would disagree.
+@pytest.mark.parametrize(("name", "content"), SPELLINGS.values(), ids=SPELLINGS)
 def test_other_spellings_of_a_format(read, name, content):
     assert read(name, content).values == ROWS
 
