@@ -1,27 +1,30 @@
-// Products with int8 and int4 matrices. aviary/kernels/quantize.py defines the two formats.
+// Products with int4 matrices, and with int8 ones where bytes cannot be multiplied directly.
+// aviary/kernels/quantize.py defines the two formats.
 //
 // Both decode to 16-bit integers with one scale a column, and a row of inputs is rounded to 16 bits with
-// one scale of its own. The sums are then exact, so their order cannot matter, and the outliers that
-// ruin 8-bit inputs cost nothing.
+// one scale of its own. The sums are then exact, so their order cannot matter.
 #pragma once
 
 #include "product.h"
 
 namespace aviary::AVIARY_ISA {
 
+constexpr int kGroupPairs = kGroupInputs / 2;
+
 // Laid out [panel][input pair][column][2].
 struct Int8Matrix {
     static constexpr int kLargest = 127;
-    static constexpr int kPairBytes = kPanelColumns * 2;
+    static constexpr int kLineBytes = kPanelColumns * 2;
 
     const int8_t* data;
     const float* scales;
     int panels, pairs;
 
-    const int8_t* panel(int index) const { return data + size_t(index) * pairs * kPairBytes; }
+    const int8_t* lines(int panel) const { return data + size_t(panel) * pairs * kLineBytes; }
 
-    float at(int column, int input) const {
-        return scales[column] * panel(column / kPanelColumns)[input / 2 * kPairBytes + column % kPanelColumns * 2 + input % 2];
+    void read_column(int column, float* to) const {
+        const int8_t* bytes = lines(column / kPanelColumns) + column % kPanelColumns * 2;
+        for (int i = 0; i < 2 * pairs; ++i) to[i] = scales[column] * bytes[i / 2 * kLineBytes + i % 2];
     }
 
     struct Reader {
@@ -29,7 +32,7 @@ struct Int8Matrix {
 
         AVIARY_INLINE void begin_group() {}
         AVIARY_INLINE Shorts vector(int index) const { return widen_bytes(at + index * 2 * kLanes); }
-        AVIARY_INLINE void next_pair() { at += kPairBytes; }
+        AVIARY_INLINE void next_pair() { at += kLineBytes; }
     };
 };
 
@@ -37,13 +40,13 @@ struct Int8Matrix {
 // each input pair, whose four nibbles a value belong to the panel's four vectors.
 struct Int4Matrix {
     static constexpr int kLargest = 1200;
-    static constexpr int kPairBytes = (kPanelColumns * 2 + kGroupPairs * sizeof(Shorts)) / kGroupPairs;
+    static constexpr int kLineBytes = (kPanelColumns * 2 + kGroupPairs * sizeof(Shorts)) / kGroupPairs;
 
     const int8_t* data;
     const float* scales;
     int panels, pairs;
 
-    const int8_t* panel(int index) const { return data + size_t(index) * pairs * kPairBytes; }
+    const int8_t* lines(int panel) const { return data + size_t(panel) * pairs * kLineBytes; }
 
     struct Reader {
         const int8_t* at;
@@ -87,19 +90,19 @@ struct IntegerLinear {
         uint32_t* inputs = step.scratch.get<uint32_t>(step.rows * stride);
         step.for_each_row([&](int row) { round_row(product.x[row], inputs + row * stride); });
         for_each_panel(step, weight.panels, stride * sizeof(uint32_t), [&](int panel, int begin, int end) {
-            Shorts decoded[kRunPairs * kPanelVectors];
-            for_each_tile(begin, end, weight.panel(panel), weight.pairs, Matrix::kPairBytes, [&]<int Height, int Vectors>(const Tile& tile) {
-                const int8_t* packed = weight.panel(panel) + tile.first_pair * Matrix::kPairBytes;
+            Shorts decoded[kLongRun * kPanelVectors];
+            for_each_tile(begin, end, {weight.lines(panel), weight.pairs, Matrix::kLineBytes, kGroupPairs}, [&]<int Height, int Vectors>(const Tile& tile) {
+                const int8_t* packed = weight.lines(panel) + tile.first_line * Matrix::kLineBytes;
                 const auto with = [&](auto reader) { multiply<Height, Vectors>(tile, inputs + tile.row * stride, stride, reader); };
                 if constexpr (std::is_same_v<Matrix, Int8Matrix>) {
                     with(Int8Matrix::Reader{packed + tile.vector * 2 * kLanes});
                 } else if (Vectors == kPanelVectors && end - begin == Height) {
                     with(Int4Matrix::Reader{packed});
                 } else {
-                    if (tile.row == begin && tile.vector == 0) decode(packed, tile.end_pair - tile.first_pair, decoded);
+                    if (tile.row == begin && tile.vector == 0) decode(packed, tile.end_line - tile.first_line, decoded);
                     with(ShortsReader{decoded + tile.vector});
                 }
-                if (tile.end_pair < weight.pairs) return;
+                if (tile.end_line < weight.pairs) return;
                 product.write(tile, Height, Vectors, panel, [&](int row, int column, Floats sum) {
                     const float unit = load<float>(inputs + row * stride + weight.pairs);
                     return __builtin_convertvector((Ints)sum, Floats) * (load(weight.scales + column) * unit);
@@ -137,15 +140,14 @@ private:
 
     template <int Height, int Vectors, class Reader>
     [[gnu::noinline]] void multiply(const Tile& tile, const uint32_t* inputs, size_t stride, Reader reader) const {
-        constexpr int kLines = divide_up(Matrix::kPairBytes * Vectors / kPanelVectors, kCacheLine);
         Ints sums[Height][Vectors];
         tile.resume(sums);
-        const uint32_t* in = inputs + tile.first_pair;
+        const uint32_t* in = inputs + tile.first_line;
         const char* ahead = tile.prefetch;
-        while (in < inputs + tile.end_pair) {
+        while (in < inputs + tile.end_line) {
             reader.begin_group();
             _Pragma("GCC unroll 2") for (int pair = 0; pair < kGroupPairs; ++pair, ++in, reader.next_pair()) {
-                AVIARY_UNROLL for (int line = 0; line < kLines; ++line) __builtin_prefetch(ahead + line * kCacheLine, 0, 2);
+                fetch<Matrix::kLineBytes * Vectors / kPanelVectors>(ahead);
                 ahead += tile.prefetch_step;
                 Shorts column[Vectors];
                 AVIARY_UNROLL for (int v = 0; v < Vectors; ++v) column[v] = reader.vector(v);

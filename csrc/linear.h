@@ -1,99 +1,117 @@
-// Products with packed bfloat16 matrices.
+// Products with bfloat16 matrices, plain or compact.
 //
 // Every output is one chain of multiply-adds over its inputs, first to last. Tile shapes and
 // threads decide only which chains run together, so a row never depends on its neighbours.
 #pragma once
 
-#include <type_traits>
-
-#include "product.h"
+#include "compact.h"
 
 namespace aviary::AVIARY_ISA {
 
-// AVX-512 multiplies bfloat16 pairs directly. The others widen the weights and keep float inputs.
-constexpr bool kPairedInputs = kLanes == 16;
-using Input = std::conditional_t<kPairedInputs, uint16_t, float>;
-
 // Laid out [panel][input pair][column].
-struct Matrix {
+struct PlainMatrix {
+    static constexpr int kLineBytes = 4 * kPanelColumns;
+
     const uint32_t* data;
     int panels, pairs;
 
-    const uint32_t* panel(int index) const { return data + size_t(index) * pairs * kPanelColumns; }
+    const uint32_t* lines(int panel) const { return data + size_t(panel) * pairs * kPanelColumns; }
 
-    float at(int column, int input) const {
-        return from_bfloat16(panel(column / kPanelColumns)[input / 2 * kPanelColumns + column % kPanelColumns] >> input % 2 * 16);
+    void read_column(int column, float* to) const {
+        const uint32_t* words = lines(column / kPanelColumns) + column % kPanelColumns;
+        for (int i = 0; i < 2 * pairs; ++i) to[i] = from_bfloat16(words[i / 2 * kPanelColumns] >> i % 2 * 16);
     }
 };
 
+template <class Matrix>
 struct Linear {
     Product product;
     Matrix weight;
 
     void operator()(Step& step) const {
         if (step.rows == 0) return;
-        const Input* inputs = reinterpret_cast<const Input*>(product.x.data);
+        const Operand* inputs = reinterpret_cast<const Operand*>(product.x.data);
         size_t stride = product.x.stride;
-        if (product.norm.scales || kPairedInputs) {
-            stride = 2 * weight.pairs + kCacheLine / sizeof(Input);  // Keeps rows out of one cache set.
-            Input* prepared = step.scratch.get<Input>(step.rows * stride);
-            step.for_each_row([&](int row) { prepare(product.x[row], prepared + row * stride); });
+        if (product.norm.scales || kHasDots) {
+            stride = 2 * weight.pairs + kCacheLine / sizeof(Operand);  // Keeps rows out of one cache set.
+            Operand* prepared = step.scratch.get<Operand>(step.rows * stride);
+            step.for_each_row([&](int row) {
+                const auto normed = product.norm.of(product.x[row], product.x.width);
+                Operand* to = prepared + row * stride;
+                for (int i = 0, width = 2 * weight.pairs; i < width; i += kLanes) store_operands(to + i, normed.at(i));
+            });
             inputs = prepared;
         }
-        for_each_panel(step, weight.panels, stride * sizeof(Input), [&](int panel, int begin, int end) {
-            for_each_tile(begin, end, weight.panel(panel), weight.pairs, kPanelColumns * 4, [&]<int Height, int Vectors>(const Tile& tile) {
-                multiply<Height, Vectors>(tile, inputs, stride, panel);
-                if (tile.end_pair == weight.pairs) product.write(tile, Height, Vectors, panel, [](int, int, Floats sum) { return sum; });
-            });
-        });
+        for_each_panel(step, weight.panels, stride * sizeof(Operand), [&](int panel, int begin, int end) { multiply_panel(inputs, stride, panel, begin, end); });
     }
 
 private:
-    void prepare(const float* row, Input* to) const {
-        const auto normed = product.norm.of(row, product.x.width);
-        for (int i = 0; i < 2 * weight.pairs; i += kLanes) {
-            const Floats values = normed.at(i);
-            for (int lane = 0; lane < kLanes; ++lane) to[i + lane] = kPairedInputs ? to_bfloat16(values[lane]) : values[lane];
-        }
+    static constexpr bool kCompact = std::is_same_v<Matrix, CompactMatrix>;
+
+    void multiply_panel(const Operand* inputs, size_t stride, int panel, int begin, int end) const {
+        alignas(kCacheLine) uint32_t unpacked[kCompact ? kLongRun * kPanelColumns : 1];
+        CompactMatrix::Reader reader{};
+        if constexpr (kCompact) reader = weight.reader(panel);
+        for_each_tile(begin, end, {weight.lines(panel), weight.pairs, Matrix::kLineBytes, 1}, [&]<int Height, int Vectors>(const Tile& tile) {
+            const Operand* in = inputs + tile.row * stride + 2 * tile.first_line;
+            if (tile.end_line == weight.pairs) product.claim(tile, Height, Vectors, panel);
+            if constexpr (!kCompact) {
+                multiply<Height, Vectors>(tile, in, stride, weight.lines(panel) + tile.first_line * kPanelColumns);
+            } else {
+                if (end - begin == Height) multiply_compact<Height, false>(tile, in, stride, reader, nullptr);
+                else if (tile.row == begin) multiply_compact<Height, true>(tile, in, stride, reader, unpacked);
+                else multiply<Height, Vectors>(tile, in, stride, unpacked);
+            }
+            if (tile.end_line == weight.pairs) product.write(tile, Height, Vectors, panel, [](int, int, Floats sum) { return sum; });
+        });
     }
 
     template <int Height, int Vectors>
-    [[gnu::noinline]] void multiply(const Tile& tile, const Input* inputs, size_t stride, int panel) const {
-        constexpr int kLines = divide_up(Vectors * sizeof(Pairs), kCacheLine);
+    [[gnu::noinline]] static void multiply(const Tile& tile, const Operand* in, size_t stride, const uint32_t* weights) {
         Floats sums[Height][Vectors];
         tile.resume(sums);
-        const uint32_t* weights = weight.panel(panel) + tile.first_pair * kPanelColumns + tile.vector * kLanes;
-        const Input *in = inputs + tile.row * stride + 2 * tile.first_pair, *end = inputs + tile.row * stride + 2 * tile.end_pair;
-        for (const char* ahead = tile.prefetch; in < end; in += 2, weights += kPanelColumns, ahead += tile.prefetch_step) {
-            AVIARY_UNROLL for (int line = 0; line < kLines; ++line) __builtin_prefetch(ahead + line * kCacheLine, 0, 2);
-            accumulate(sums, in, stride, weights);
-        }
+        weights += tile.vector * kLanes;
+        const Operand* end = in + 2 * (tile.end_line - tile.first_line);
+        const char* ahead = tile.prefetch;
+        const size_t step = tile.prefetch_step;
+        const auto loop = [&]<int Fetched>() {
+            for (; in < end; in += 2, weights += kPanelColumns, ahead += step) {
+                fetch<Fetched>(ahead);
+                accumulate<Bfloat16Pairs>(sums, in, stride, [&](int v) { return weights + v * kLanes; });
+            }
+        };
+        step > kCacheLine ? loop.template operator()<Matrix::kLineBytes * Vectors / kPanelVectors>() : loop.template operator()<1>();
         tile.carry(sums);
     }
 
-    template <int Height, int Vectors>
-    AVIARY_INLINE static void accumulate(Floats (&sums)[Height][Vectors], const uint16_t* in, size_t stride, const uint32_t* weights) {
-        AVIARY_UNROLL for (int r = 0; r < Height; ++r) {
-            const Pairs pair = load<uint32_t>(in + r * stride) + Pairs{};
-            AVIARY_UNROLL for (int v = 0; v < Vectors; ++v)
-                sums[r][v] = dot_pairs(load<Pairs>(weights + v * kLanes), pair, sums[r][v]);
-        }
-    }
-
-    template <int Height, int Vectors>
-    AVIARY_INLINE static void accumulate(Floats (&sums)[Height][Vectors], const float* in, size_t stride, const uint32_t* weights) {
-        AVIARY_UNROLL for (int half = 0; half < 2; ++half) {
-            asm("" : "+r"(weights));  // Load the pairs again: keeping them would spill a sum.
-            Floats column[Vectors];
-            AVIARY_UNROLL for (int v = 0; v < Vectors; ++v) {
-                const auto pairs = load<Pairs>(weights + v * kLanes);
-                column[v] = half ? second_in_place(pairs) : first_of(pairs);
+    // A run's first pass unpacks as it multiplies. With `Keep`, it leaves plain lines for the others.
+    template <int Height, bool Keep>
+    [[gnu::noinline]] static void multiply_compact(const Tile& tile, const Operand* in, size_t stride, CompactMatrix::Reader& shared, uint32_t* kept) {
+        Floats sums[Height][kPanelVectors];
+        tile.resume(sums);
+        CompactMatrix::Reader reader = shared;
+        const char* ahead = tile.prefetch;
+        const size_t step = tile.prefetch_step;
+        const auto multiply_line = [&](const Words (&words)[kPanelVectors]) __attribute__((always_inline)) {
+            fetch<CompactMatrix::kLineBytes>(ahead);
+            AVIARY_UNROLL for (int v = 0; Keep && v < kPanelVectors; ++v, kept += kLanes) store(kept, words[v]);
+            accumulate<Bfloat16Pairs>(sums, in, stride, [&](int v) { return reinterpret_cast<const uint32_t*>(words + v); });
+            in += 2, ahead += step;
+        };
+        for (int line = tile.first_line, end = tile.end_line; line < end; ++line) {
+            for (const int stop = std::min<uint32_t>(end, reader.exception->place / CompactMatrix::kLineWords); line < stop; ++line) {
+                Words words[kPanelVectors];
+                reader.decode(line, words);
+                multiply_line(words);
             }
-            AVIARY_UNROLL for (int r = 0; r < Height; ++r) {
-                const Floats value = splat(in[r * stride + half]);
-                AVIARY_UNROLL for (int v = 0; v < Vectors; ++v) mul_add_in_place(column[v], value, sums[r][v]);
-            }
+            if (line == end) break;
+            Words patched[kPanelVectors];  // Unlike `words`, these go through memory.
+            reader.decode(line, patched);
+            reader.patch(line, patched);
+            multiply_line(patched);
         }
+        shared.exception = reader.exception;
+        tile.carry(sums);
     }
 };
 

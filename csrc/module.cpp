@@ -9,7 +9,12 @@
 
 #include <functional>
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 #include "attention.h"
+#include "byte_linear.h"
 #include "integer_linear.h"
 #include "linear.h"
 #include "mixture.h"
@@ -23,12 +28,14 @@ using FloatRows = nb::ndarray<float, nb::ndim<2>, nb::device::cpu>;
 using FloatArray = nb::ndarray<float, nb::c_contig, nb::device::cpu>;
 using ByteArray = nb::ndarray<int8_t, nb::c_contig, nb::device::cpu>;
 using IntArray = nb::ndarray<int32_t, nb::c_contig, nb::device::cpu>;
+using LongArray = nb::ndarray<int64_t, nb::c_contig, nb::device::cpu>;
 
 Rows rows_of(const FloatRows& array) { return {array.data(), int(array.shape(1)), size_t(array.stride(0))}; }
 const float* data_of(const std::optional<FloatArray>& array) { return array ? array->data() : nullptr; }
 
-// The fields of aviary.kernels.packing.Packed: its bytes, bits, input pairs, scales, bias, gating and outputs.
-using Packed = std::tuple<ByteArray, int, int, std::optional<FloatArray>, std::optional<FloatArray>, bool, int>;
+// The fields of aviary.kernels.packing.Packed.
+using Packed = std::tuple<ByteArray, int, int, int, std::optional<LongArray>, std::optional<FloatArray>, std::optional<FloatArray>,
+                          std::optional<FloatArray>, bool, int>;
 using NormFields = std::optional<std::tuple<FloatArray, float, std::optional<FloatArray>>>;
 
 Norm norm_of(const NormFields& fields) {
@@ -37,22 +44,42 @@ Norm norm_of(const NormFields& fields) {
 
 template <class Body>
 void with_matrix(const Packed& packed, const Body& body) {
-    const auto& [bytes, bits, pairs, scales, bias, gated, outputs] = packed;
-    const int panels = bytes.shape(0);
-    if (bits == 16) body(Matrix{reinterpret_cast<const uint32_t*>(bytes.data()), panels, pairs});
-    if (bits == 8) body(Int8Matrix{bytes.data(), data_of(scales), panels, pairs});
-    if (bits == 4) body(Int4Matrix{bytes.data(), data_of(scales), panels, pairs});
+    const auto& [bytes, bits, panels, inputs, starts, scales, gains, bias, gated, outputs] = packed;
+    if (bits == 16) body(PlainMatrix{reinterpret_cast<const uint32_t*>(bytes.data()), panels, inputs / 2});
+    if constexpr (kCompacts) {
+        if (bits == 12) body(CompactMatrix{reinterpret_cast<const char*>(bytes.data()), starts->data(), panels, inputs / 2});
+    }
+    if constexpr (kHasDots) {
+        if (bits == 8) body(ByteMatrix{bytes.data(), data_of(scales), {data_of(gains)}, panels, inputs / 4});
+    } else {
+        if (bits == 8) body(Int8Matrix{bytes.data(), data_of(scales), panels, inputs / 2});
+    }
+    if (bits == 4) body(Int4Matrix{bytes.data(), data_of(scales), panels, inputs / 2});
 }
 
 std::function<void(Step&)> product_of(Rows x, const Packed& weight, Norm norm, Rows extra, int activation, bool add, Rows out) {
-    const Finish finish = std::get<5>(weight) ? Finish::gate : add ? Finish::add : Finish::store;
-    const Product product{x, data_of(std::get<4>(weight)), norm, extra, Activation(activation), finish, out};
+    const Finish finish = std::get<8>(weight) ? Finish::gate : add ? Finish::add : Finish::store;
+    const Product product{x, data_of(std::get<7>(weight)), norm, extra, Activation(activation), finish, out};
     std::function<void(Step&)> operation;
     with_matrix(weight, [&]<class Weight>(Weight matrix) {
-        if constexpr (std::is_same_v<Weight, Matrix>) operation = Linear{product, matrix};
+        if constexpr (std::is_same_v<Weight, PlainMatrix> || std::is_same_v<Weight, CompactMatrix>) operation = Linear<Weight>{product, matrix};
+        else if constexpr (std::is_same_v<Weight, ByteMatrix>) operation = ByteLinear{product, matrix};
         else operation = IntegerLinear<Weight>{product, matrix};
     });
     return operation;
+}
+
+// Writes plain panels compactly, and where each starts. Returns false if they do not fit `to`.
+bool compact(ByteArray plain, ByteArray to, LongArray starts) {
+    const int pairs = plain.shape(1) / PlainMatrix::kLineBytes;
+    nb::gil_scoped_release native;
+    int64_t* start = starts.data();
+    for (size_t panel = 0; panel < plain.shape(0); ++panel, ++start) {
+        const Compactor compactor(reinterpret_cast<const uint16_t*>(plain.data() + panel * plain.shape(1)), pairs);
+        if (size_t(start[1] = start[0] + compactor.bytes()) > to.size()) return false;
+        compactor.write(reinterpret_cast<char*>(to.data()) + start[0]);
+    }
+    return true;
 }
 
 // A forward pass, recorded once, so that no Python runs between its operations.
@@ -99,14 +126,12 @@ struct Program {
     void attention(FloatRows qkv, ByteArray cache, bool int8, FloatArray rotations, std::tuple<int, int, int> heads,
                    std::tuple<float, int, float> settings, const NormFields& query_norm, const NormFields& key_norm, FloatRows out) {
         const auto record = [&]<class Format>(Format) {
-            const auto words = reinterpret_cast<typename Format::Word*>(cache.data());
-            const auto [query_heads, kv_heads, head_dim] = heads;
+            const KvCache<Format> pages{reinterpret_cast<typename Format::Word*>(cache.data()), {std::get<0>(heads), std::get<1>(heads), std::get<2>(heads)}};
+            const Rotary rotary{rotations.data(), int(rotations.shape(1)), norm_of(query_norm), norm_of(key_norm)};
             const auto [scale, window, softcap] = settings;
-            operations.push_back({"attention", Attention<Format>{rows_of(qkv), words, rotations.data(), int(rotations.shape(1)),
-                                                                 query_heads, kv_heads, head_dim, scale, window, softcap,
-                                                                 norm_of(query_norm), norm_of(key_norm), rows_of(out)}});
+            operations.push_back({"attention", Attention<Format>{rows_of(qkv), pages, rotary, scale, window, softcap, rows_of(out)}});
         };
-        int8 ? record(Int8Cache{}) : record(Bfloat16Cache{});
+        int8 ? record(Int8Pairs{}) : record(Bfloat16Pairs{});
     }
 
     void add(FloatRows x, const NormFields& norm, FloatRows out) {
@@ -181,6 +206,8 @@ std::vector<std::string> instruction_sets() {
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
         names.push_back("avx512");
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) names.push_back("avx2");
+#elif defined(__aarch64__) && defined(__linux__)
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP && getauxval(AT_HWCAP2) & HWCAP2_BF16) names.push_back("arm");
 #endif
     names.push_back("portable");
     return names;
@@ -188,10 +215,15 @@ std::vector<std::string> instruction_sets() {
 
 void bind(nb::module_& module) {
     module.attr("LANES") = kLanes;
+    module.attr("COMPACTS") = kCompacts;
+    module.attr("HAS_DOTS") = kHasDots;
+    module.attr("BYTE_BIAS") = kByteBias;
     module.def("instruction_sets", instruction_sets);
     module.def("page_bytes", [](int head_dim, bool int8) {
-        return int8 ? Attention<Int8Cache>::page_bytes(head_dim) : Attention<Bfloat16Cache>::page_bytes(head_dim);
+        const Heads heads{1, 1, head_dim};
+        return int8 ? KvCache<Int8Pairs>{nullptr, heads}.page_bytes() : KvCache<Bfloat16Pairs>{nullptr, heads}.page_bytes();
     });
+    module.def("compact", compact);
     nb::class_<Pool>(module, "Pool").def(nb::init<int>()).def("sample", sample);
     nb::class_<Program>(module, "Program")
         .def(nb::init<Pool&>(), nb::keep_alive<1, 2>())

@@ -23,7 +23,7 @@ public:
 
     ~Pool() {
         stopping_ = true;
-        wake();
+        announce();
         for (auto& helper : helpers_) helper.join();
     }
 
@@ -38,12 +38,12 @@ public:
         }
         body_ = &body;
         call_ = [](const void* body, int piece) { (*static_cast<const Body*>(body))(piece); };
-        unfinished_ = pieces;
+        unfinished_.store(pieces, std::memory_order_relaxed);
         for (int id = 0; id < threads(); ++id) {
             const uint64_t begin = int64_t{pieces} * id / threads(), end = int64_t{pieces} * (id + 1) / threads();
-            ranges_[id].bounds = end << 32 | begin;
+            ranges_[id].bounds.store(end << 32 | begin, std::memory_order_release);
         }
-        if (sleepers_ > 0) wake();
+        announce();
         work(0);
         for (int spins = 0; unfinished_ > 0; ++spins) relax(spins);
     }
@@ -52,8 +52,9 @@ private:
     using Clock = std::chrono::steady_clock;
     // Long enough to span the Python between two engine steps.
     static constexpr auto kSpinBeforeSleep = std::chrono::microseconds(500);
+    static constexpr int kApart = 2 * kCacheLine;  // Lines are fetched in twos.
 
-    struct alignas(kCacheLine) Range {
+    struct alignas(kApart) Range {
         std::atomic<uint64_t> bounds{0};  // End in the upper half, begin in the lower.
 
         // The owner takes from the front and the others from the back. Returns -1 when empty.
@@ -68,50 +69,53 @@ private:
     };
 
     // The job is read only while holding a piece of it, so it cannot have been replaced.
-    bool work(int id) {
+    void work(int id) {
         int done = 0;
         for (int offset = 0; offset < threads(); ++offset) {
             Range& range = ranges_[(id + offset) % threads()];
             for (int piece; (piece = range.take(offset == 0)) >= 0; ++done) call_(body_, piece);
         }
         if (done) unfinished_ -= done;
-        return done;
     }
 
+    // An idle thread watches one line. Watching the ranges would take each from its owner at every piece.
     void help(int id) {
-        while (!stopping_) {
+        for (int seen = 0; !stopping_;) {
             const auto deadline = Clock::now() + kSpinBeforeSleep;
-            for (int spins = 0; !work(id); ++spins) {
+            for (int spins = 0; jobs_ == seen; ++spins) {
                 relax(spins);
                 if (spins % 64 != 63 || Clock::now() < deadline) continue;
-                const int alarm = alarm_;
                 ++sleepers_;
-                if (!stopping_ && !work(id)) alarm_.wait(alarm);
+                jobs_.wait(seen);
                 --sleepers_;
-                break;
             }
+            seen = jobs_;
+            work(id);
         }
     }
 
-    void wake() {
-        ++alarm_;
-        alarm_.notify_all();
+    void announce() {
+        ++jobs_;
+        if (sleepers_ > 0) jobs_.notify_all();
     }
 
     static void relax(int spins) {
         if (spins > 256) return std::this_thread::yield();
 #if defined(__x86_64__)
         __builtin_ia32_pause();
+#elif defined(__aarch64__)
+        asm volatile("yield");
 #endif
     }
 
     std::vector<Range> ranges_;
     std::vector<std::thread> helpers_;
+    std::atomic<bool> stopping_{false};
+    alignas(kApart) std::atomic<int> jobs_{0};
     const void* body_ = nullptr;
     void (*call_)(const void*, int) = nullptr;
-    alignas(kCacheLine) std::atomic<int> unfinished_{0};
-    alignas(kCacheLine) std::atomic<int> sleepers_{0}, alarm_{0};
-    std::atomic<bool> stopping_{false};
+    alignas(kApart) std::atomic<int> unfinished_{0};
+    alignas(kApart) std::atomic<int> sleepers_{0};
 };
 
 }  // namespace aviary::AVIARY_ISA

@@ -7,6 +7,8 @@
 
 #if defined(__x86_64__)
 #include <immintrin.h>
+#elif defined(AVIARY_ARM)
+#include <arm_neon.h>
 #endif
 
 #define AVIARY_INLINE [[gnu::always_inline]] inline
@@ -21,13 +23,22 @@ constexpr int kLanes = 8;
 #else
 constexpr int kLanes = 4;
 #endif
+// These instruction sets multiply pairs of bfloat16s and quads of bytes directly, and have 32 registers.
+#if defined(AVIARY_AVX512) || defined(AVIARY_AVX512_EMULATED) || defined(AVIARY_ARM)
+constexpr bool kHasDots = true;
+#else
+constexpr bool kHasDots = false;
+#endif
 constexpr int kCacheLine = 64;
 constexpr float kRounder = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Bytes = int8_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint16_t __attribute__((vector_size(4 * kLanes)));
 using HalfShorts = int16_t __attribute__((vector_size(2 * kLanes)));
+using QuarterBytes = int8_t __attribute__((vector_size(kLanes)));
 // Two bfloat16 values a lane. A bfloat16 is the upper half of a float.
 using Pairs = uint32_t __attribute__((vector_size(4 * kLanes)));
 
@@ -47,12 +58,32 @@ AVIARY_INLINE Floats splat(float value) { return value - Floats{}; }
 AVIARY_INLINE Floats first_of(Pairs pairs) { return (Floats)(pairs << 16); }
 AVIARY_INLINE Floats second_of(Pairs pairs) { return (Floats)(pairs & 0xffff0000u); }
 AVIARY_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+AVIARY_INLINE Floats smaller(Floats a, Floats b) { return a < b ? a : b; }
+
+AVIARY_INLINE Ints lane_numbers() {
+    static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return load<Ints>(kNumbers);
+}
+
+// Lane i takes the value of lane i ^ Distance.
+template <int Distance>
+AVIARY_INLINE Floats swap_lanes(Floats values) {
+#if defined(__clang__)
+    return [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
+        return __builtin_shufflevector(values, values, (Lane ^ Distance)...);
+    }(std::make_integer_sequence<int, kLanes>{});
+#else
+    return __builtin_shuffle(values, lane_numbers() ^ Distance);
+#endif
+}
 
 AVIARY_INLINE Floats mul_add(Floats a, Floats b, Floats sum) {
 #if defined(AVIARY_AVX512)
     return _mm512_fmadd_ps(a, b, sum);
 #elif defined(AVIARY_AVX2)
     return _mm256_fmadd_ps(a, b, sum);
+#elif defined(AVIARY_ARM)
+    return vfmaq_f32(sum, a, b);
 #else
     return a * b + sum;
 #endif
@@ -83,9 +114,30 @@ AVIARY_INLINE Floats second_in_place(Pairs pairs) {
 AVIARY_INLINE Floats dot_pairs(Pairs a, Pairs b, Floats sum) {
 #if defined(AVIARY_AVX512)
     return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+#elif defined(AVIARY_ARM)
+    return vbfdotq_f32(sum, (bfloat16x8_t)a, (bfloat16x8_t)b);
 #else
     return mul_add(first_of(a), first_of(b), mul_add(second_of(a), second_of(b), sum));
 #endif
+}
+
+// x86 multiplies unsigned bytes by signed ones, so there the weights are stored with this added.
+#if defined(AVIARY_ARM)
+constexpr int kByteBias = 0;
+#else
+constexpr int kByteBias = 128;
+#endif
+
+// Adds the products of each lane's four bytes.
+AVIARY_INLINE Ints dot_bytes(Bytes weights, Bytes inputs, Ints sum) {
+#if defined(AVIARY_AVX512)
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(inputs));  // With the intrinsic, GCC 12 copies every sum.
+#elif defined(AVIARY_ARM)
+    sum = vdotq_s32(sum, (int8x16_t)weights, (int8x16_t)inputs);
+#else
+    for (int shift = 0; shift < 32; shift += 8) sum += (Ints)((Pairs)weights << shift >> 24) * ((Ints)((Pairs)inputs << shift) >> 24);
+#endif
+    return sum;
 }
 
 // Adds the products of each lane's two 16-bit values.
@@ -98,6 +150,8 @@ AVIARY_INLINE Ints dot_shorts(Shorts a, Shorts b, Ints sum) {
     return sum;
 #elif defined(AVIARY_PORTABLE) && defined(__x86_64__)
     return sum + (Ints)_mm_madd_epi16((__m128i)a, (__m128i)b);
+#elif defined(AVIARY_ARM)
+    return sum + vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
 #else
     const auto low = [](Shorts pairs) { return (Ints)((Pairs)pairs << 16) >> 16; };
     return sum + low(a) * low(b) + ((Ints)a >> 16) * ((Ints)b >> 16);
@@ -110,8 +164,8 @@ AVIARY_INLINE Shorts widen_bytes(const void* from) {
 #elif defined(AVIARY_AVX2)
     return (Shorts)_mm256_cvtepi8_epi16(load<__m128i>(from));
 #else
-    using Bytes = int8_t __attribute__((vector_size(2 * kLanes)));
-    return __builtin_convertvector(load<Bytes>(from), Shorts);
+    using HalfBytes = int8_t __attribute__((vector_size(2 * kLanes)));
+    return __builtin_convertvector(load<HalfBytes>(from), Shorts);
 #endif
 }
 
@@ -127,9 +181,32 @@ AVIARY_INLINE Ints widen_shorts(const void* from) {
 
 AVIARY_INLINE HalfShorts round_to_shorts(Floats values) { return __builtin_convertvector((Ints)(values + kRounder), HalfShorts); }
 
-AVIARY_INLINE uint16_t to_bfloat16(float value) {
-    const auto bits = load<uint32_t>(&value);
-    return (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+AVIARY_INLINE QuarterBytes round_to_bytes(Floats values) {
+#if defined(AVIARY_AVX512)
+    return (QuarterBytes)_mm512_maskz_cvtepi32_epi8(0xffff, (__m512i)(values + kRounder));
+#else
+    return __builtin_convertvector(round_to_shorts(values), QuarterBytes);
+#endif
+}
+
+AVIARY_INLINE HalfShorts to_bfloat16(Floats values) {
+#if defined(AVIARY_AVX512)
+    return (HalfShorts)_mm512_cvtneps_pbh(values);
+#elif defined(AVIARY_ARM)
+    return (HalfShorts)vcvt_bf16_f32(values);
+#else
+    return __builtin_convertvector(((Pairs)values + 0x7fff + ((Pairs)values >> 16 & 1)) >> 16, HalfShorts);
+#endif
+}
+
+// The lanes of `low`, and then those of `high`.
+AVIARY_INLINE Pairs to_bfloat16(Floats low, Floats high) {
+#if defined(AVIARY_AVX512)
+    return (Pairs)_mm512_cvtne2ps_pbh(high, low);
+#else
+    const HalfShorts halves[] = {to_bfloat16(low), to_bfloat16(high)};
+    return load<Pairs>(halves);
+#endif
 }
 
 AVIARY_INLINE float from_bfloat16(uint16_t value) {
@@ -137,23 +214,20 @@ AVIARY_INLINE float from_bfloat16(uint16_t value) {
     return load<float>(&bits);
 }
 
+template <int Distance = kLanes / 2>
 AVIARY_INLINE float sum_of(Floats values) {
-    float sum = 0;
-    for (int lane = 0; lane < kLanes; ++lane) sum += values[lane];
-    return sum;
+    if constexpr (Distance == 0) return values[0];
+    else return sum_of<Distance / 2>(values + swap_lanes<Distance>(values));
 }
 
+template <int Distance = kLanes / 2>
 AVIARY_INLINE float max_of(Floats values) {
-    float most = values[0];
-    for (int lane = 1; lane < kLanes; ++lane) most = values[lane] > most ? values[lane] : most;
-    return most;
+    if constexpr (Distance == 0) return values[0];
+    else return max_of<Distance / 2>(larger(values, swap_lanes<Distance>(values)));
 }
 
 // `values` in the first `count` lanes, and `filler` in the rest.
-AVIARY_INLINE Floats keep_first(Floats values, int count, float filler) {
-    static constexpr int32_t kIndexes[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return load<Ints>(kIndexes) < count ? values : splat(filler);
-}
+AVIARY_INLINE Floats keep_first(Floats values, int count, float filler) { return lane_numbers() < count ? values : splat(filler); }
 
 // e^x as 2^n * e^r with |r| <= ln(2) / 2. Exactly 0 below -87, and for NaN.
 AVIARY_INLINE Floats exp(Floats x) {

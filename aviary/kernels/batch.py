@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-BLOCK_TOKENS = 16  # kBlockTokens in csrc/attention.h.
+BLOCK_TOKENS = 16  # kBlockTokens in csrc/kv_cache.h.
 
 
 class Chunk(NamedTuple):

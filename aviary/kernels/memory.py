@@ -12,12 +12,14 @@ _ARENA_BYTES = 1 << 30
 _ALIGNMENT = 256
 
 
-def _map(size: int) -> mmap.mmap:
-    return mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-
-
-def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    return torch.frombuffer(_map(math.prod(shape) * dtype.itemsize), dtype=dtype).view(shape)
+def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, *, huge: bool = False) -> torch.Tensor:
+    """`huge` pages spare the TLB, and are touched 2 MB at a time."""
+    size = max(math.prod(shape) * dtype.itemsize, 1)
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    if huge:
+        with suppress(AttributeError, OSError):  # Only Linux has them, and it may have them off.
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(pages, dtype=dtype).view(shape)
 
 
 def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
@@ -34,9 +36,6 @@ class Arena:
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         size = math.prod(shape) * dtype.itemsize
         if size > len(self._free):
-            pages = _map(max(size, _ARENA_BYTES))
-            with suppress(AttributeError, OSError):  # Only Linux has them, and it may have them off.
-                pages.madvise(mmap.MADV_HUGEPAGE)
-            self._free = torch.frombuffer(pages, dtype=torch.uint8)
+            self._free = lazy_zeros((max(size, _ARENA_BYTES),), torch.uint8, huge=True)
         taken, self._free = self._free[:size], self._free[size + -size % _ALIGNMENT :]
         return taken.view(dtype).view(shape)

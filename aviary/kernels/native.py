@@ -123,11 +123,12 @@ class NativeProgram(Program[Packed]):
 
 
 class NativeKernels(Kernels[Packed]):
-    def __init__(self, instruction_set: str, threads: int) -> None:
+    def __init__(self, instruction_set: str, threads: int, *, compacts: bool = True) -> None:
         self.name = instruction_set
         self._module = import_module(f"aviary.kernels._cpu_{instruction_set}")
+        self.rounds_inputs: bool = self._module.HAS_DOTS  # To bfloat16, or for int8 weights to 8 bits.
         self._pool = self._module.Pool(threads)
-        self._packer = Packer(self._module.LANES)
+        self._packer = Packer(self._module, compacts=compacts and self._module.COMPACTS)
 
     def pack(
         self,
@@ -138,14 +139,14 @@ class NativeKernels(Kernels[Packed]):
         bits: int = 16,
     ) -> Packed:
         packed = self._packer.pack(weight, bias, gated, bits)
-        self.weight_bytes += packed.panels.nbytes
+        self.weight_bytes += packed.data.nbytes
         return packed
 
     def block_bytes(self, heads: Heads) -> int:
         return heads.kv * int(self._module.page_bytes(heads.dim, heads.int8_cache))
 
     def new_cache(self, num_blocks: int, heads: Heads) -> torch.Tensor:
-        return lazy_zeros((num_blocks, self.block_bytes(heads)), torch.int8)
+        return lazy_zeros((num_blocks, self.block_bytes(heads)), torch.int8, huge=True)
 
     def new_program(self, capacity: Capacity) -> NativeProgram:
         return NativeProgram(self._module.Program(self._pool), capacity.rows)

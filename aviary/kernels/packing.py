@@ -1,21 +1,25 @@
-"""Lays matrices out as csrc/linear.h and csrc/integer_linear.h read them."""
+"""Lays matrices out as the products in csrc/ read them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.functional import pad
 
 from aviary.kernels.memory import Arena
-from aviary.kernels.quantize import GROUP, Grouped, Quantized, quantize, regroup
+from aviary.kernels.quantize import GROUP, Grouped, Quantized, quantize, quantize_rotated, regroup
 
 _PANEL_VECTORS = 4
+_COMPACT_SHARE = 0.8  # A compact matrix that is any larger has too many exceptions to be quicker.
 
 
 class Packed(NamedTuple):
-    panels: torch.Tensor  # int8 [panel, byte]
-    bits: int
-    pairs: int  # Of inputs, padded to whole groups.
+    data: torch.Tensor  # int8
+    bits: int  # 12 is bfloat16 in the compact form.
+    panels: int
+    inputs: int  # Padded to whole groups.
+    starts: torch.Tensor | None  # Of compact panels, which differ in size.
     scales: torch.Tensor | None
+    gains: torch.Tensor | None  # Of the inputs, if the matrix is rotated.
     bias: torch.Tensor | None
     gated: bool
     outputs: int  # After gating.
@@ -27,30 +31,43 @@ def _pad_rows(matrix: torch.Tensor, multiple: int) -> torch.Tensor:
 
 
 class Packer:
-    def __init__(self, lanes: int) -> None:
-        self._lanes, self._columns = lanes, lanes * _PANEL_VECTORS
+    def __init__(self, module: Any, *, compacts: bool) -> None:
+        self._module, self._compacts = module, compacts
+        self._lanes, self._columns = module.LANES, module.LANES * _PANEL_VECTORS
         self._arena = Arena()
 
     def pack(
         self, weight: torch.Tensor | Grouped, bias: torch.Tensor | None, gated: bool, bits: int
     ) -> Packed:
         outputs, inputs = weight.shape
-        inputs, scales = inputs + -inputs % GROUP, None
+        inputs, starts, scales, gains = inputs + -inputs % GROUP, None, None, None
         if isinstance(weight, Grouped):
             quantized = regroup(Grouped(*(self._order_outputs(part, gated) for part in weight)))
             bits, scales, panels = 4, quantized.scales, self._by_groups(quantized)
         elif bits == 16:
             weight = self._order_outputs(weight, gated)
             weight = pad(weight, (0, missing)) if (missing := inputs - weight.shape[1]) else weight
-            panels = self._by_pairs(weight.to(torch.bfloat16).contiguous().view(torch.int32))
+            panels = self._by_lines(weight.to(torch.bfloat16).contiguous().view(torch.int32))
+        elif bits == 8 and self._module.HAS_DOTS:
+            (scales, codes, *_), gains = quantize_rotated(self._order_outputs(weight, gated))
+            panels = self._by_lines((codes.view(torch.uint8) ^ self._module.BYTE_BIAS).view(torch.int32))
         else:
             quantized = quantize(self._order_outputs(weight, gated), bits)
             scales, codes = quantized.scales, quantized.codes.contiguous()
-            panels = self._by_pairs(codes.view(torch.int16)) if bits == 8 else self._by_groups(quantized)
-        packed = self._arena.zeros(tuple(panels.shape), panels.dtype).copy_(panels).flatten(1)
+            panels = self._by_lines(codes.view(torch.int16)) if bits == 8 else self._by_groups(quantized)
+        count = len(panels)
+        if bits == 16 and self._compacts and (compact := self._compact(panels)):
+            bits, (panels, starts) = 12, compact
+        data = self._arena.zeros(tuple(panels.shape), panels.dtype).copy_(panels).flatten().view(torch.int8)
         if bias is not None:
             bias = self._order_outputs(bias.float()[:, None], gated).flatten().clone()
-        return Packed(packed.view(torch.int8), bits, inputs // 2, scales, bias, gated, outputs >> gated)
+        return Packed(data, bits, count, inputs, starts, scales, gains, bias, gated, outputs >> gated)
+
+    def _compact(self, panels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
+        plain = panels.contiguous().flatten(1).view(torch.int8)
+        data = torch.empty(int(plain.nbytes * _COMPACT_SHARE), dtype=torch.int8)
+        starts = torch.zeros(len(plain) + 1, dtype=torch.int64)
+        return (data[: starts[-1]], starts) if self._module.compact(plain, data, starts) else None
 
     def _order_outputs(self, matrix: torch.Tensor, gated: bool) -> torch.Tensor:
         if gated:
@@ -60,8 +77,8 @@ class Packer:
             matrix = torch.stack(halves, dim=1).flatten(0, 2)
         return _pad_rows(matrix, self._columns)
 
-    def _by_pairs(self, pairs: torch.Tensor) -> torch.Tensor:
-        return pairs.view(-1, self._columns, pairs.shape[1]).transpose(1, 2)
+    def _by_lines(self, words: torch.Tensor) -> torch.Tensor:
+        return words.view(-1, self._columns, words.shape[1]).transpose(1, 2)
 
     def _by_groups(self, quantized: Quantized) -> torch.Tensor:
         assert quantized.steps is not None and quantized.offsets is not None
@@ -71,4 +88,4 @@ class Packer:
         quads = [a & 15 | b << 4, c & 15 | d << 4, a >> 4 | b & 240, c >> 4 | d & 240]
         vectors = torch.stack(quads, dim=3).view(torch.int32)[..., 0].transpose(1, 2)  # [panel, pair, lane]
         groups = vectors.reshape(len(vectors), -1, GROUP // 2 * self._lanes).view(torch.int16)
-        return torch.cat([self._by_pairs(headers.view(torch.int16)[..., 0]), groups], dim=2)
+        return torch.cat([self._by_lines(headers.view(torch.int16)[..., 0]), groups], dim=2)

@@ -4,6 +4,7 @@ In both formats a weight is an integer times its row's scale. With 8 bits the in
 it is code * step + 8 * offset, where each group of 32 inputs has a step and an offset of one byte each.
 """
 
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -68,9 +69,32 @@ def regroup(weight: Grouped) -> Quantized:
 
 def quantize(weight: torch.Tensor, bits: int) -> Quantized:
     round_rows = _to_int8 if bits == 8 else _to_int4
-    chunks = weight.split(max(_CHUNK_WEIGHTS * (1 if weight.is_cpu else 256) // weight.shape[1], 1))
-    parts = [round_rows(pad(chunk.float(), (0, -weight.shape[1] % GROUP))) for chunk in chunks]
+    parts = [round_rows(pad(chunk.float(), (0, -weight.shape[1] % GROUP))) for chunk in _chunks(weight)]
     return Quantized(*(torch.cat(field) for field in zip(*parts, strict=True)))
+
+
+def rotate(rows: torch.Tensor) -> torch.Tensor:
+    """Multiply each group by a Hadamard matrix. Doing so twice multiplies by `GROUP`."""
+    matrix = reduce(torch.kron, [torch.tensor([[1.0, 1.0], [1.0, -1.0]])] * (GROUP.bit_length() - 1))
+    return (rows.reshape(-1, GROUP) @ matrix).view(rows.shape)
+
+
+def quantize_rotated(weight: torch.Tensor) -> tuple[Quantized, torch.Tensor]:
+    """Round to 8 bits for inputs of 8 bits, which must be multiplied by the gains returned, and rotated.
+
+    The rotation spreads an outlier over its group. An input with small weights tends to be a large one, so
+    the gains share that imbalance between the two sides first.
+    """
+    chunks, missing = _chunks(weight), -weight.shape[1] % GROUP
+    sizes = torch.stack([chunk.float().square().sum(0) for chunk in chunks]).sum(0).sqrt()
+    sizes = sizes / sizes.mean().clamp(min=1e-30)
+    gains = pad(sizes.clamp(min=1 / 16).sqrt(), (0, missing), value=1)
+    parts = [_to_int8(rotate(pad(chunk.float(), (0, missing)) / (gains * GROUP))) for chunk in chunks]
+    return Quantized(*map(torch.cat, zip(*parts, strict=True))), gains
+
+
+def _chunks(weight: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return tuple(weight.split(max(_CHUNK_WEIGHTS * (1 if weight.is_cpu else 256) // weight.shape[1], 1)))
 
 
 def _row_scales(rows: torch.Tensor, largest: int) -> torch.Tensor:

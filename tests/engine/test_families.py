@@ -19,6 +19,7 @@ from aviary.modeling.decoder import Decoder
 from aviary.modeling.families import FAMILIES
 from aviary.modeling.spec import read_spec
 from aviary.weights.snapshot import find_gap, fingerprint
+from tests.support.checkpoints import make_tiny
 from tests.support.engines import (
     KERNELS,
     NATIVE,
@@ -31,6 +32,7 @@ from tests.support.engines import (
 )
 from tests.support.families import TOKENS, VARIANTS, edit_config
 from tests.support.prequantized import make_prequantized
+from tests.support.rounding import assert_rounds_like, reference_for
 
 
 def assert_float32_matches(folder, reference=None, **options):
@@ -73,12 +75,15 @@ def test_native_logits_do_not_depend_on_the_batch(variant, name, kernels):
 
 @pytest.mark.parametrize("name", ["gpt2", "gemma2", "mixtral"])
 @pytest.mark.parametrize("quantize", ["int8", "int4"])
-def test_quantizing_at_load_matches_the_reference(variant, name, quantize):
-    native, reference = (
-        all_logits(variant(name), kernels, TOKENS, quantize=quantize)
-        for kernels in (NativeKernels(NATIVE[0], 1), ReferenceKernels(torch.float32))
+def test_quantizing_at_load_matches_the_reference(tmp_path, name, quantize):
+    # With every expert chosen, rounding cannot change a route.
+    folder = make_tiny(tmp_path, **VARIANTS[name] | ({"num_experts_per_tok": 4} if name == "mixtral" else {}))
+    native = NativeKernels(NATIVE[0], 1)
+    logits, expected = (
+        all_logits(folder, each, TOKENS, quantize=quantize) for each in (native, reference_for(native))
     )
-    assert (native - reference).abs().median() < 0.01
+    has_bytes = native.rounds_inputs and quantize == "int8"
+    assert_rounds_like(logits, expected, reference_logits(folder, TOKENS), has_byte_inputs=has_bytes)
 
 
 @pytest.mark.parametrize(

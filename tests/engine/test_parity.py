@@ -10,7 +10,7 @@ from transformers import AutoTokenizer, WatermarkDetector, WatermarkingConfig
 from aviary.engine.request import Conversation
 from aviary.kernels.native import NativeKernels
 from aviary.kernels.reference import ReferenceKernels
-from tests.support.checkpoints import download
+from tests.support.checkpoints import download, make_tiny
 from tests.support.engines import (
     KERNELS,
     QUANTIZED,
@@ -23,6 +23,7 @@ from tests.support.engines import (
     run,
     tokenizer_of,
 )
+from tests.support.rounding import assert_rounds_like, reference_for
 from tests.support.wire import user
 
 PROMPTS = [
@@ -53,9 +54,27 @@ def test_float32_greedy_output_equals_transformers_on_real_prompts(smol):
 @pytest.mark.parametrize("name", KERNELS)
 def test_bfloat16_logits_are_within_the_stated_tolerance(smol, name):
     tokens = chat_tokens(smol, PROMPTS[1])
-    errors = (all_logits(smol, NativeKernels(name, 2), tokens) - reference_logits(smol, tokens)).abs()
-    assert errors.mean() < (0.1 if name.startswith("avx512") else 0.05)  # AVX-512 rounds its inputs, too.
+    errors = (
+        all_logits(smol, native := NativeKernels(name, 2), tokens) - reference_logits(smol, tokens)
+    ).abs()
+    assert errors.mean() < (0.1 if native.rounds_inputs else 0.05)
     assert errors.max() < 1
+
+
+@pytest.fixture(scope="module")
+def long_text(tmp_path_factory):
+    shape = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 2}
+    folder = make_tiny(tmp_path_factory.mktemp("long"), max_position_embeddings=8192, **shape)
+    tokens = random.Random(0).choices(range(300), k=8000)
+    return folder, tokens, reference_logits(folder, tokens)
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_logits_of_8000_tokens_match_and_do_not_depend_on_the_chunks(long_text, name):
+    folder, tokens, expected = long_text
+    logits = all_logits(folder, NativeKernels(name, 2), tokens, chunk=500)
+    assert (logits - expected).abs().max() < 0.03
+    assert torch.equal(all_logits(folder, NativeKernels(name, 3), tokens, chunk=23), logits)
 
 
 @pytest.mark.parametrize(
@@ -85,9 +104,15 @@ def test_other_real_checkpoints_match_greedy_output(repo, kernels):
 def test_quantized_logits_match_the_torch_reference_on_every_instruction_set(tiny, precision, least_loss):
     tokens, init = random.Random(0).choices(range(300), k=90), QUANTIZED[precision]
     expected = all_logits(tiny, ReferenceKernels(torch.float32), tokens, **init)
-    assert least_loss < (expected - reference_logits(tiny, tokens)).abs().mean() < 5 * least_loss
+    exact = reference_logits(tiny, tokens)
+    assert least_loss < (expected - exact).abs().mean() < 5 * least_loss
     for name in KERNELS:
-        assert (all_logits(tiny, NativeKernels(name, 2), tokens, **init) - expected).abs().mean() < 0.01
+        logits = all_logits(tiny, native := NativeKernels(name, 2), tokens, **init)
+        assert (logits - exact).abs().mean() < 5 * least_loss
+        expected = all_logits(tiny, reference_for(native), tokens, **init)
+        assert_rounds_like(
+            logits, expected, exact, has_byte_inputs=native.rounds_inputs and precision == "int8"
+        )
 
 
 def test_the_repetition_penalty_matches(tiny):

@@ -17,6 +17,7 @@ from tests.support.engines import KERNELS, QUANTIZED, all_logits, reference_logi
 from tests.support.families import TOKENS, VARIANTS
 from tests.support.paths import ROOT
 from tests.support.prequantized import make_prequantized
+from tests.support.rounding import assert_rounds_like, reference_for
 
 ADAPTED = ["llama-biases", "gpt_neox", "phi3"]
 FORMATS = {"awq": {"method": "awq"}, "gptq-act-order": {"method": "gptq", "act_order": True}}
@@ -26,6 +27,7 @@ def compute_on_this_rank(folder, rank):
     group, results = Group(Place(rank, 2, 1), torch.distributed.FileStore(str(folder / "store"), 2)), {}
     for case, (model, name, options) in pickle.loads((folder / "cases").read_bytes()).items():
         kernels = ReferenceKernels(torch.float32) if name == "torch" else NativeKernels(name, 1)
+        kernels = reference_for(kernels) if case[-1] == "reference" else kernels
         results[case] = all_logits(model, kernels, TOKENS, group=group, **options)
     torch.save(results, folder / f"results-{rank}")
 
@@ -45,7 +47,8 @@ def results(tmp_path_factory, tiny, variant, extras):
         cases["adapted", name] = (variant(name), "torch", {"adapters": [extras[name]], "adapter": 0})
     cases |= {name: (extras[name].quantized, "torch", {}) for name in FORMATS}
     for precision, init in QUANTIZED.items():
-        cases |= {(precision, name): (tiny, name, init) for name in ["torch", *KERNELS]}
+        cases |= {(precision, name): (tiny, name, init) for name in KERNELS}
+        cases |= {(precision, name, "reference"): (tiny, name, init) for name in KERNELS}
         cases |= {(precision, name, "chunked"): (tiny, name, init | {"chunk": 7}) for name in KERNELS}
     folder = tmp_path_factory.mktemp("ranks")
     (folder / "cases").write_bytes(pickle.dumps(cases))
@@ -82,8 +85,10 @@ def test_a_quantized_checkpoint_may_be_cut_within_its_groups(results, extras, na
 
 @pytest.mark.parametrize("precision", QUANTIZED)
 @pytest.mark.parametrize("name", KERNELS)
-def test_native_kernels_match_the_torch_reference_and_ignore_chunking(results, precision, name):
-    assert (results[precision, name] - results[precision, "torch"]).abs().mean() < 0.01
+def test_native_kernels_match_the_torch_reference_and_ignore_chunking(results, tiny, precision, name):
+    logits, expected = results[precision, name], results[precision, name, "reference"]
+    has_bytes = NativeKernels(name, 1).rounds_inputs and precision == "int8"
+    assert_rounds_like(logits, expected, reference_logits(tiny, TOKENS), has_byte_inputs=has_bytes)
     assert torch.equal(results[precision, name], results[precision, name, "chunked"])
 
 

@@ -63,7 +63,7 @@ def test_the_text_is_the_same_with_and_without(tiny, speculation, kind):
 
 
 def test_several_sequences_in_a_cramped_cache_give_the_same_text(tiny, speculation):
-    policy = {"max_total_tokens": 160, "max_batch_total_tokens": 304, "max_batch_prefill_tokens": 16}
+    policy = {"max_total_tokens": 160, "max_batch_total_tokens": 240, "max_batch_prefill_tokens": 16}
     bias = FEW_WORDS if speculation["method"] == "ngram" else {}
     jobs = [job(PROMPT + PROMPT[:seed], 120, seed=seed, logit_bias=bias) for seed in range(3)]
     engine, expected = (

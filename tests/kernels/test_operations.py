@@ -1,3 +1,4 @@
+import math
 from dataclasses import replace
 
 import pytest
@@ -6,10 +7,11 @@ import torch
 from aviary.errors import SetupError
 from aviary.kernels.batch import Chunk, make_batch
 from aviary.kernels.interface import Attention, Capacity, Heads, Norm
-from aviary.kernels.quantize import quantize
+from aviary.kernels.native import NativeKernels
 from aviary.kernels.reference import ReferenceKernels
 from aviary.kernels.select import select_kernels
-from tests.support.engines import NATIVE
+from tests.support.engines import KERNELS, NATIVE
+from tests.support.rounding import reference_for
 from tests.support.tensors import rounded
 
 
@@ -35,7 +37,7 @@ def test_linear_matches_the_reference(native, rows, outputs, inputs, finish, bit
     width = outputs // 2 if finish == "gated" else outputs
     before, norm = rounded(rows, width), Norm(rounded(inputs), 1e-5) if finish == "norm" else None
     results = []
-    for kernels in (native, ReferenceKernels(torch.float32)):
+    for kernels in (native, reference_for(native)):
         program = kernels.new_program(Capacity(rows, rows, 128))
         source, out = program.buffer(inputs), program.buffer(width)
         source[:], out[:] = x, before
@@ -49,9 +51,8 @@ def test_linear_matches_the_reference(native, rows, outputs, inputs, finish, bit
         )
         program.run(make_batch([Chunk([0] * rows, 0, range(rows), 0)]))
         results.append(out.clone())
-    # AVX-512 rounds the normalised inputs to bfloat16.
-    tolerance = 3e-2 if norm and native.name.startswith("avx512") else 1e-4
-    tolerance = tolerance if bits == 16 else 1e-2  # The inputs are rounded to 16-bit integers.
+    tolerance = 3e-2 if norm and native.rounds_inputs else 1e-4
+    tolerance = tolerance if bits == 16 else 1e-2  # The inputs are rounded to integers.
     torch.testing.assert_close(*results, atol=tolerance, rtol=1e-4)
 
 
@@ -82,7 +83,90 @@ def test_paged_attention_matches_the_reference(native, heads, int8_cache):
             qkv[:] = rows
             program.run(make_batch(chunks))
             results[-1].append(out.clone())
-    torch.testing.assert_close(*results, atol=2e-3, rtol=1e-3)
+    # Rounding queries and weights costs about 2**-8 of the values. The next test has none of that.
+    torch.testing.assert_close(*results, atol=2e-2 if native.rounds_inputs else 2e-3, rtol=1e-3)
+
+
+def attend(kernels, heads, style, inputs, chunk):
+    """Return the last 300 rows' results. The earlier rows only fill the cache, with their keys and values."""
+    program, blocks = kernels.new_program(Capacity(len(inputs), 1, 128)), range(len(inputs) // 16, -1, -1)
+    qkv, out = program.buffer(inputs.shape[1]), program.buffer(heads.query * heads.dim)
+    program.attention(qkv, kernels.new_cache(len(blocks), heads), heads, style, out)
+
+    def run(start, count):
+        rows = inputs[start : start + count]
+        qkv[: len(rows)] = rows
+        batch = make_batch([Chunk([0] * len(rows), start, blocks, 0)])
+        program.run(batch if start else batch._replace(positions=0 * batch.positions))
+        return out[: len(rows)].clone()
+
+    run(0, len(inputs) - 300)
+    return torch.cat([run(start, chunk) for start in range(len(inputs) - 300, len(inputs), chunk)])
+
+
+@pytest.mark.parametrize("window", [0, 700])
+@pytest.mark.parametrize("int8_cache", [False, True])
+def test_attention_over_8000_tokens_is_exact_where_nothing_needs_rounding(native, window, int8_cache):
+    """Whole scores in base 2 give weights that bfloat16 holds."""
+    torch.manual_seed(0)
+    heads, style = Heads(3, 1, 40, int8_cache), Attention(torch.empty(8000, 0), math.log(2), window)
+    inputs = torch.cat([torch.randint(-1, 2, (8000, 160)), torch.randint(-127, 128, (8000, 40)) / 64], dim=1)
+    inputs[:, -1] = 127 / 64
+    expected = attend(ReferenceKernels(torch.float32), heads, style, inputs, 300)
+    torch.testing.assert_close(attend(native, heads, style, inputs, 300), expected, atol=3e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("window", "softcap"), [(0, 0), (700, 5)])
+@pytest.mark.parametrize("int8_cache", [False, True])
+def test_attention_over_8000_tokens_is_the_same_in_any_chunks_and_threads(
+    native, window, softcap, int8_cache
+):
+    torch.manual_seed(0)
+    heads, inputs = Heads(3, 1, 40, int8_cache), torch.randn(8000, 200)
+    style = Attention(torch.empty(8000, 0), 0.3, window, softcap)
+    whole = attend(NativeKernels(native.name, 1), heads, style, inputs, 300)
+    for threads, chunk in [(2, 1), (5, 7), (2, 101)]:
+        assert torch.equal(attend(NativeKernels(native.name, threads), heads, style, inputs, chunk), whole)
+
+
+@pytest.mark.parametrize("int8_cache", [False, True])
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_what_a_blocks_last_owner_left_changes_nothing(native, int8_cache, poison):
+    heads, program = Heads(1, 1, 16, int8_cache), native.new_program(Capacity(16, 1, 128))
+    qkv, out, inputs = program.buffer(48), program.buffer(16), rounded(3, 48)
+    program.attention(qkv, native.new_cache(1, heads), heads, Attention(torch.empty(16, 0), 0.25), out)
+
+    def run(rows):
+        qkv[: len(rows)] = rows
+        program.run(make_batch([Chunk([0] * len(rows), 0, [0], 0)]))
+        return out[: len(rows)].clone()
+
+    clean = run(inputs)
+    run(torch.full((16, 48), poison))
+    assert torch.equal(run(inputs), clean)
+
+
+@pytest.mark.parametrize("name", [name for name in KERNELS if name.startswith("avx512")])
+@pytest.mark.parametrize("rows", [1, 6, 16, 100])
+def test_compact_weights_take_12_bits_and_lose_nothing(name, rows):
+    torch.manual_seed(0)
+    weight, x, results = rounded(200, 1600) * torch.logspace(-20, 3, 200)[:, None], rounded(rows, 1600), []
+    weight = weight.bfloat16()
+    weight[7, :9], weight[8, -1], weight[9, 5], weight[10] = 0, -1e-38, 0.5, -0.0
+    compact, plain = (NativeKernels(name, 2, compacts=compacts) for compacts in (True, False))
+    for kernels in (compact, plain):
+        program, packed = kernels.new_program(Capacity(200, 1, 128)), kernels.pack(weight)
+        source, out, embedded = program.buffer(1600), program.buffer(200), program.buffer(1600)
+        source[:rows] = x
+        program.linear(source, packed, out)
+        program.embed(packed, range(200), embedded)
+        program.run(make_batch([Chunk(range(7, 7 + rows), 0, range(rows), 0)]))
+        assert torch.equal(embedded[:rows], weight[7 : 7 + rows].float())
+        results.append(out.clone())
+    assert torch.equal(*results)
+    assert compact.weight_bytes < 0.78 * plain.weight_bytes
+    pruned = weight * (torch.rand(200, 1600) < 0.5)
+    assert compact.pack(pruned).bits == 16  # Every zero would be an exception.
 
 
 @pytest.mark.parametrize("bits", [16, 8])
@@ -90,6 +174,8 @@ def test_embeddings_come_from_the_packed_table_and_are_zero_outside_the_shard(na
     table, program = rounded(100, 50), native.new_program(Capacity(4, 4, 128))
     out = program.buffer(50)
     program.embed(native.pack(table, bits=bits), range(10, 110), out)
-    table = table if bits == 16 else quantize(table, bits).restore()[:, :50]
+    table = reference_for(native).pack(table, bits=bits).weight()
     program.run(make_batch([Chunk([10, 109, 9, 110], 0, [0], 0)]))
-    assert torch.equal(out, torch.stack([table[0], table[99], torch.zeros(50), torch.zeros(50)]))
+    expected = torch.stack([table[0], table[99], torch.zeros(50), torch.zeros(50)])
+    rotation_error = 1e-6 if bits == 8 and native.rounds_inputs else 0
+    torch.testing.assert_close(out, expected, atol=rotation_error, rtol=0)
