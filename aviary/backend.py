@@ -10,14 +10,14 @@ from ray.serve import Application
 from ray.serve.exceptions import RayServeException
 
 from aviary.api.call import Call
+from aviary.cluster import ray_private
 from aviary.config.application import MODEL_LISTS, read_arguments
 from aviary.engine.request import Request
 from aviary.errors import InvalidRequest, ModelNotFound, SetupError
 from aviary.offline.parameters import as_plain, is_conversation, read_request
 from aviary.offline.results import Reader, Result, Update, make_result
-from aviary.serving import ray_private
 from aviary.serving.application import DeclaringRouter
-from aviary.serving.apps import router_deployment
+from aviary.serving.control.apps import router_deployment
 
 __all__ = ["add_jetstream", "llm_application", "router_application"]
 

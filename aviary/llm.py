@@ -13,6 +13,7 @@ from typing import Any, Self, get_args
 
 from tqdm.auto import tqdm
 
+from aviary.cluster.environment import prepare_process
 from aviary.config.schema import ModelConfig
 from aviary.engine.request import Prepared, Request
 from aviary.errors import AviaryError, InvalidRequest, SetupError
@@ -22,7 +23,6 @@ from aviary.offline.parameters import as_plain, check_adapter, is_conversation, 
 from aviary.offline.results import Form, Reader, Result, Update, make_result
 from aviary.offline.session import Session
 from aviary.offline.source import one_model, save_checkpoint
-from aviary.serving.environment import prepare_process
 
 __all__ = ["LLM"]
 

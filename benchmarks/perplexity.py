@@ -11,9 +11,9 @@ import torch
 
 from aviary.config.loader import load_models
 from aviary.config.schema import ModelInit
-from aviary.engine.tokenizer import ModelTokenizer
+from aviary.engine.inputs.tokenizer import ModelTokenizer
 from aviary.kernels.batch import BLOCK_TOKENS, Chunk, make_batch
-from aviary.kernels.interface import Capacity
+from aviary.kernels.interface import BatchLimits
 from aviary.kernels.select import select_kernels
 from aviary.machine import usable_cores
 from aviary.modeling.decoder import Decoder
@@ -31,7 +31,7 @@ PRECISIONS = {
 def perplexity(folder, init, windows):
     decoder = Decoder(folder, select_kernels("bfloat16", usable_cores()), init)
     blocks = range(WINDOW // BLOCK_TOKENS)
-    decoder.allocate(len(blocks), Capacity(WINDOW, WINDOW, WINDOW))
+    decoder.allocate(len(blocks), BatchLimits(WINDOW, WINDOW, WINDOW))
     losses = []
     for window in windows:
         logits = decoder.forward(make_batch([Chunk(window[:-1], 0, blocks, WINDOW - 1)]))

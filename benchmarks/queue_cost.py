@@ -11,9 +11,9 @@ from pathlib import Path
 
 from aviary.config.loader import load_models
 from aviary.config.schema import DeploymentConfig
+from aviary.engine.inputs.tokenizer import ModelTokenizer
 from aviary.engine.loading import load_engine
 from aviary.engine.request import Job, Sampling
-from aviary.engine.tokenizer import ModelTokenizer
 from aviary.machine import usable_cores
 from aviary.weights.fetch import fetch
 

@@ -10,7 +10,7 @@ import time
 from aviary.config.loader import load_models
 from aviary.engine.limits import resolve_dtype
 from aviary.kernels.batch import BLOCK_TOKENS, Chunk, make_batch
-from aviary.kernels.interface import Capacity
+from aviary.kernels.interface import BatchLimits
 from aviary.kernels.select import select_kernels
 from aviary.machine import usable_cores
 from aviary.modeling.decoder import Decoder
@@ -32,7 +32,7 @@ def main():
     decoder = Decoder(
         fetch(config.engine_config, weights=True), kernels, config.engine_config.model_init_kwargs
     )
-    decoder.allocate(1024, Capacity(1024, 1024, 8192))
+    decoder.allocate(1024, BatchLimits(1024, 1024, 8192))
     spec = decoder.spec
     head = spec.vocab_size * spec.hidden_size
     body = plan_shard(spec, Place()).layer_parameters(spec)

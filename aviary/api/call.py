@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from aviary.api.backend import Backend, ModelCard, Run
-from aviary.api.observability.records import annotate
+from aviary.api.records import annotate
 from aviary.config.service import ApiKey, ServiceConfig
 from aviary.engine.request import Delta, Request
 from aviary.errors import ModelNotFound
 
 
-class Output:
+class RunOutput:
     """A run's deltas, and the usage that they add up to."""
 
     def __init__(self, run: Run, choices: int) -> None:
@@ -71,11 +71,11 @@ class Call:
         self._is_admitted = True
         return card
 
-    async def start(self, model: str, request: Request) -> Output:
+    async def start(self, model: str, request: Request) -> RunOutput:
         card, key = await self.admit(model), self.key
         run = await self.backend.start(card.id, replace(request, tenant=key.tenant if key else ""))
         self.cleanup.callback(run.close)
-        output = Output(run, request.choices)
+        output = RunOutput(run, request.choices)
         if key and key.tokens_per_minute:
             self.backend.charge(key, run.prepared.prompt_tokens)
             self.cleanup.callback(lambda: self.backend.charge(key, output.completion_tokens))

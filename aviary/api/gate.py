@@ -16,7 +16,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from aviary.api.backend import Backend
 from aviary.api.call import Call
 from aviary.api.mount import Mount
-from aviary.api.observability.records import annotate
+from aviary.api.records import annotate
 from aviary.config.service import ApiKey, ServiceConfig, digest_key
 from aviary.errors import AviaryError, BadKey, BodyTooLarge, InvalidRequest
 from aviary.files import UTF16_MARKS

@@ -8,7 +8,7 @@ from aviary.errors import RateLimited
 
 
 @dataclass(slots=True)
-class _Bucket:
+class _TokenBucket:
     """Holds a minute's worth. It can go into debt, since an answer's size is known only afterwards."""
 
     limit: int
@@ -21,7 +21,7 @@ class _Bucket:
 
 class RateLimiter:
     def __init__(self) -> None:
-        self._buckets: dict[tuple[str, str], _Bucket] = {}
+        self._buckets: dict[tuple[str, str], _TokenBucket] = {}
 
     def admit(self, key: ApiKey, now: float) -> dict[str, str]:
         buckets = self._refill(key, now)
@@ -46,12 +46,12 @@ class RateLimiter:
         if bucket := self._refill(key, now).get("tokens"):
             bucket.level -= tokens
 
-    def _refill(self, key: ApiKey, now: float) -> dict[str, _Bucket]:
+    def _refill(self, key: ApiKey, now: float) -> dict[str, _TokenBucket]:
         buckets = {}
         for kind, limit in (("requests", key.requests_per_minute), ("tokens", key.tokens_per_minute)):
             if limit:
                 bucket = buckets[kind] = self._buckets.setdefault(
-                    (key.tenant, kind), _Bucket(limit, limit, now)
+                    (key.tenant, kind), _TokenBucket(limit, limit, now)
                 )
                 bucket.level = min(bucket.level + (now - bucket.updated) * limit / 60, limit)
                 bucket.updated = now

@@ -13,7 +13,7 @@ from typing import Any
 from aviary.api.batches.journal import Journal
 from aviary.api.batches.store import StorageError
 from aviary.api.openai.wire import Json
-from aviary.batch.location import Location
+from aviary.batch.files.location import Location
 from aviary.config.schema import ModelConfig
 from aviary.errors import SetupError
 from aviary.weights.fetch import fetch, fetch_adapters
@@ -48,7 +48,7 @@ def _identify(source: str, folder: Path, layout: Layout) -> str:
     return digest.hexdigest()[:16]
 
 
-class Checkpoint:
+class JobCheckpoint:
     def __init__(self, output: Location, settings: Json, *, restart: bool) -> None:
         self._output, self._store = output, output.store
         self._folder = f".{output.stored_as}.resume"

@@ -9,19 +9,19 @@ import pyarrow as pa
 from ray.data import Dataset
 
 from aviary.api.batches.rows import CHAT, COMPLETIONS, EMBEDDINGS
-from aviary.batch.arrow import result_types, with_columns
-from aviary.batch.columns import DEFAULT_COLUMNS, find_columns, no_such_column
+from aviary.batch.files.arrow import result_types, with_columns
+from aviary.batch.files.columns import DEFAULT_COLUMNS, find_columns, no_such_column
+from aviary.batch.files.layouts import TableLayout, check_parameters, choose_model
 from aviary.batch.instance import start_instance
 from aviary.batch.janitor import hire_janitor
-from aviary.batch.layouts import Table, check_parameters, choose_model
 from aviary.batch.plan import plan_release
 from aviary.batch.stage import Stage, add_stage, block_rows
+from aviary.cluster.environment import prepare_process
+from aviary.cluster.nodes import connected_cluster
+from aviary.cluster.version import ModelVersion
 from aviary.config.loader import ModelSource
 from aviary.errors import InvalidRequest
 from aviary.offline.source import one_model
-from aviary.serving.cluster import connected_cluster
-from aviary.serving.environment import prepare_process
-from aviary.serving.table import Release
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ def generate(
             raise
         check_parameters(COMPLETIONS, parameters)
     columns = [column] if column else DEFAULT_COLUMNS
-    layout = Table(model=name, parameters=parameters, columns=columns, chat=chat, embeds=embeds)
+    layout = TableLayout(model=name, parameters=parameters, columns=columns, chat=chat, embeds=embeds)
     hire_janitor()
     return add_stage(dataset, Generate, block_rows(release.config, instances), release, instances, layout)
 
@@ -60,7 +60,7 @@ def generate(
 class Generate(Stage):
     """The instances are its own, and end with it."""
 
-    def __init__(self, release: Release, instances: int, layout: Table) -> None:
+    def __init__(self, release: ModelVersion, instances: int, layout: TableLayout) -> None:
         started = [start_instance(release, number) for number in range(instances)]
         super().__init__(release, started, layout.record)
         self._layout = layout

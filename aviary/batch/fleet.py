@@ -14,12 +14,12 @@ from ray.exceptions import RayError, RuntimeEnvSetupError
 from aviary.api.batches.journal import Finished
 from aviary.api.batches.rows import Row, Shape, finish
 from aviary.batch.instance import Standing, start_instance
+from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
 from aviary.errors import AviaryError, SetupError
-from aviary.serving.channel import Address, Channel, listen
-from aviary.serving.messages import GIVE_UP_AFTER, SUSPECT_AFTER
-from aviary.serving.table import Release
-from aviary.serving.worker_group import NO_RUNTIME_ENV
+from aviary.workers.channel import Address, Channel, listen
+from aviary.workers.group import NO_RUNTIME_ENV
+from aviary.workers.messages import GIVE_UP_AFTER, SUSPECT_AFTER
 
 _MOST_ATTEMPTS = 3
 _MOST_GIVEN_UP = 5  # In a row. Then the rows are not to blame.
@@ -53,7 +53,7 @@ class _Link:
 
 class Fleet:
     def __init__(
-        self, release: Release, instances: Sequence[Any], shape: Shape, notify: Callable[[Notice], None]
+        self, release: ModelVersion, instances: Sequence[Any], shape: Shape, notify: Callable[[Notice], None]
     ) -> None:
         self._release, self._instances, self._shape, self._notify = release, instances, shape, notify
         self._window = rows_in_flight(release.config)

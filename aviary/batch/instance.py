@@ -15,14 +15,14 @@ from aviary.api.call import Call
 from aviary.api.gate import as_known_error
 from aviary.api.openai.wire import Json
 from aviary.batch.janitor import entrust
+from aviary.cluster.environment import adopt_credentials, prepare_process
+from aviary.cluster.version import ModelVersion
 from aviary.config.service import ServiceConfig
 from aviary.engine.request import Delta, Prepared, Request
 from aviary.errors import AviaryError
-from aviary.serving.channel import Address, Channel, connect
-from aviary.serving.environment import adopt_credentials, prepare_process
-from aviary.serving.messages import Cancel, News, Submit
-from aviary.serving.supervisor import Supervisor
-from aviary.serving.table import Release
+from aviary.workers.channel import Address, Channel, connect
+from aviary.workers.messages import Cancel, Outputs, Submit
+from aviary.workers.supervisor import Supervisor
 
 _REPORT_S = 2
 _PLACEMENT_POLL_S = 0.1
@@ -36,7 +36,7 @@ class Standing(NamedTuple):
     detail: str
 
 
-def start_instance(release: Release, number: int) -> Any:
+def start_instance(release: ModelVersion, number: int) -> Any:
     """It reserves nothing, its workers do. If it is lost, the fleet starts another."""
     actor_class: Any = ray.remote(Instance)
     environment = release.config.engine_config.runtime_env or None
@@ -74,7 +74,7 @@ class _Run:
 class _Engine:
     """The part of a `Backend` that the generating routes use."""
 
-    def __init__(self, release: Release, on_change: Callable[[], None]) -> None:
+    def __init__(self, release: ModelVersion, on_change: Callable[[], None]) -> None:
         self.supervisor = Supervisor(release, self._deliver, on_change)
         self._supervising = asyncio.create_task(self.supervisor.run())
         self._runs: dict[str, _Run] = {}
@@ -114,14 +114,14 @@ class _Engine:
         group.send(Submit(ticket, dict(enumerate(prepared.jobs))))
         return self._runs[ticket]
 
-    def _deliver(self, news: News) -> None:
+    def _deliver(self, news: Outputs) -> None:
         for (ticket, index), delta in news.deltas:
             if run := self._runs.get(ticket):
                 run.receive(index, delta)
 
 
 class Instance:
-    async def __init__(self, release: Release, number: int) -> None:  # type: ignore[misc]
+    async def __init__(self, release: ModelVersion, number: int) -> None:  # type: ignore[misc]
         prepare_process()
         adopt_credentials(release.credentials)
         self._number, self._service = number, ServiceConfig()

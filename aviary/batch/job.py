@@ -12,25 +12,25 @@ from filelock import FileLock, Timeout
 
 from aviary.api.batches.journal import Journal
 from aviary.batch.blocks import write_blocks
-from aviary.batch.checkpoint import Checkpoint, describe_model
-from aviary.batch.columns import DEFAULT_COLUMNS
-from aviary.batch.layouts import Layout
-from aviary.batch.location import Location
-from aviary.batch.output import output_format, write_output
-from aviary.batch.source import Source
-from aviary.batch.survey import choose_layout, count_rows
+from aviary.batch.checkpoint import JobCheckpoint, describe_model
+from aviary.batch.files.columns import DEFAULT_COLUMNS
+from aviary.batch.files.layouts import Layout
+from aviary.batch.files.location import Location
+from aviary.batch.files.output import output_format, write_output
+from aviary.batch.files.source import Source
+from aviary.batch.files.survey import choose_layout, count_rows
+from aviary.cluster.job import JobCluster
 from aviary.errors import InvalidRequest, SetupError
 from aviary.machine import cache_folder
-from aviary.offline.cluster import Cluster
 from aviary.offline.source import one_model
 
 if TYPE_CHECKING:
     from aviary.batch.instance import Standing
-    from aviary.serving.table import Release
+    from aviary.cluster.version import ModelVersion
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Job:
+class BatchJob:
     model: str
     input: str
     output: str
@@ -62,7 +62,7 @@ class Watcher(Protocol):
     def show(self, progress: Progress) -> None: ...
 
 
-def run_job(job: Job, watcher: Watcher) -> Progress:
+def run_job(job: BatchJob, watcher: Watcher) -> Progress:
     given, output = Location(job.input), Location(job.output)
     output_format(output)
     if given.absolute == output.absolute:
@@ -70,7 +70,7 @@ def run_job(job: Job, watcher: Watcher) -> Progress:
     config = one_model(job.model)
     with ExitStack() as files, ExitStack() as processes:
         scratch = files.enter_context(_scratch_file(output))
-        cluster = Cluster(job.address, processes)  # Its settings hold for S3 too.
+        cluster = JobCluster(job.address, processes)  # Its settings hold for S3 too.
         from aviary.batch.plan import plan_release
 
         with _blaming(given):
@@ -90,7 +90,7 @@ def run_job(job: Job, watcher: Watcher) -> Progress:
         settings |= describe_model(config) | {
             f"parameter {name}": value for name, value in job.parameters.items()
         }
-        checkpoint = Checkpoint(output, settings, restart=job.restart)
+        checkpoint = JobCheckpoint(output, settings, restart=job.restart)
         if ending := checkpoint.ending:
             watcher.note("This job has already finished. Add --restart to run it again.")
             return Progress(
@@ -138,8 +138,8 @@ class _Tally:
 def _generate(
     source: Source,
     scratch: Path,
-    cluster: Cluster,
-    release: "Release",
+    cluster: JobCluster,
+    release: "ModelVersion",
     count: int,
     layout: Layout,
     tally: _Tally,

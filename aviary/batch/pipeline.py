@@ -20,9 +20,9 @@ from aviary.batch.blocks import read_block
 from aviary.batch.fleet import Notice
 from aviary.batch.instance import Standing
 from aviary.batch.stage import Stage, add_stage
+from aviary.cluster.version import ModelVersion
 from aviary.errors import AviaryError, SetupError
-from aviary.serving.channel import Address, Channel, connect, listen
-from aviary.serving.table import Release
+from aviary.workers.channel import Address, Channel, connect, listen
 
 _TICK_S = 0.2
 _LAST_ROWS_S = 30
@@ -30,7 +30,7 @@ _LAST_ROWS_S = 30
 
 class Answer(Stage):
     def __init__(
-        self, release: Release, instances: Sequence[Any], shape: Shape, driver: Address, path: Path
+        self, release: ModelVersion, instances: Sequence[Any], shape: Shape, driver: Address, path: Path
     ) -> None:
         super().__init__(release, instances, shape)
         self._address, self._path = driver, path
@@ -111,7 +111,7 @@ class Collector:
 def run_blocks(
     path: Path,
     spans: list[dict[str, int]],
-    release: Release,
+    release: ModelVersion,
     instances: Sequence[Any],
     shape: Shape,
     collector: Collector,

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
+from aviary.cluster.nodes import Capacity
+from aviary.cluster.placement import Demand, Resources, find_shortfall
+from aviary.cluster.preflight import check_models
+from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
 from aviary.errors import SetupError
-from aviary.serving.cluster import Capacity
-from aviary.serving.placement import Demand, Resources, find_shortfall
-from aviary.serving.preflight import check_models
-from aviary.serving.table import Release
 
 _SERVING_ONLY = {"autoscaling_config", "ray_actor_options"}
 _ONE_THREAD = 0.01  # As a worker's CPUs.
@@ -15,7 +15,7 @@ _ONE_THREAD = 0.01  # As a worker's CPUs.
 
 def plan_release(
     config: ModelConfig, capacity: Capacity, instances: int, note: Callable[[str], None]
-) -> Release:
+) -> ModelVersion:
     settings = config.deployment_config
     settings = type(settings)(**settings.model_dump(exclude=_SERVING_ONLY, exclude_unset=True))
     preflight = check_models([config.model_copy(update={"deployment_config": settings})], capacity)
@@ -30,7 +30,7 @@ def plan_release(
     return release
 
 
-def share_cores(release: Release, nodes: list[Resources], instances: int) -> ModelConfig:
+def share_cores(release: ModelVersion, nodes: list[Resources], instances: int) -> ModelConfig:
     """Left to itself, each engine would start a thread on every core of its node."""
     config, scaling = release.config, release.config.scaling_config
     if instances == 1 or scaling.num_gpus_per_worker or scaling.num_cpus_per_worker is not None:

@@ -10,8 +10,8 @@ from aviary.api.batches.journal import Finished
 from aviary.api.batches.rows import Row, Shape
 from aviary.batch.fleet import Fleet, Notice, rows_in_flight
 from aviary.batch.janitor import on_this_node
+from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
-from aviary.serving.table import Release
 
 _BLOCKS_AT_ONCE = 4
 _LEAST_BLOCK_ROWS = 1024
@@ -43,7 +43,7 @@ def add_stage(
 
 
 class Stage:
-    def __init__(self, release: Release, instances: Sequence[Any], shape: Shape) -> None:
+    def __init__(self, release: ModelVersion, instances: Sequence[Any], shape: Shape) -> None:
         self.fleet = Fleet(release, instances, shape, self.notify)
         self._opening: asyncio.Task[None] | None = None
 

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic_core import from_json
 from tqdm import tqdm
 
-from aviary.batch.job import Job, Progress, run_job
+from aviary.batch.job import BatchJob, Progress, run_job
 from aviary.cli.console import note, printable, say, say_json
 from aviary.errors import InvalidRequest, SetupError
 
@@ -68,7 +68,7 @@ def _rate(progress: Progress) -> float:
     return tokens / progress.generating_s if progress.generating_s else 0
 
 
-def run_batch(job: Job, *, as_json: bool) -> None:
+def run_batch(job: BatchJob, *, as_json: bool) -> None:
     began = time.monotonic()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from aviary.cli.console import note, say, say_json
-from aviary.config.loader import Loaded, read_models
+from aviary.config.loader import LoadedFile, read_models
 from aviary.config.schema import ModelConfig
 from aviary.machine import format_bytes
 
@@ -34,12 +34,12 @@ def check_files(arguments: Sequence[str], address: str | None, *, config_only: b
     return None
 
 
-def _describe(model: Loaded) -> dict[str, Any]:
+def _describe(model: LoadedFile) -> dict[str, Any]:
     changes = [{"key": change.key, "change": change.what} for change in model.changes]
     return {"config": model.config.public(), "dialect": model.dialect, "translated": changes}
 
 
-def _say_translation(model: Loaded) -> None:
+def _say_translation(model: LoadedFile) -> None:
     if not model.dialect:
         return
     sections: defaultdict[str, list[str]] = defaultdict(list)
@@ -54,15 +54,15 @@ def _say_translation(model: Loaded) -> None:
 def _check_fit(
     configs: Sequence[ModelConfig], address: str | None, models: dict[str, dict[str, Any]]
 ) -> list[str]:
-    from aviary.serving.connection import join_cluster
-    from aviary.serving.environment import prepare_for_private_cluster
+    from aviary.cluster.connection import join_cluster
+    from aviary.cluster.environment import prepare_for_private_cluster
 
     joined, _ = join_cluster(address)
     if not joined:
         prepare_for_private_cluster()
-    from aviary.serving.cluster import connected_cluster, this_machine
-    from aviary.serving.preflight import check_models
-    from aviary.serving.service import Service
+    from aviary.cluster.nodes import connected_cluster, this_machine
+    from aviary.cluster.preflight import check_models
+    from aviary.serving.control.service import Service
 
     service = Service.find() if joined else None
     capacity = connected_cluster() if joined else this_machine()

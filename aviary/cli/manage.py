@@ -5,19 +5,19 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from aviary.cli.console import Narrator, note, printable, say, say_json
+from aviary.cluster.connection import join_cluster
+from aviary.cluster.records import ServiceRecord
 from aviary.config.loader import load_models
 from aviary.errors import SetupError
 from aviary.machine import format_bytes
-from aviary.serving.connection import join_cluster
-from aviary.serving.records import Record
 
 if TYPE_CHECKING:
-    from aviary.serving.service import Service
+    from aviary.serving.control.service import Service
 
 
-def _find_service(address: str | None) -> tuple["Service", Record | None]:
+def _find_service(address: str | None) -> tuple["Service", ServiceRecord | None]:
     joined, record = join_cluster(address)
-    from aviary.serving.service import Service
+    from aviary.serving.control.service import Service
 
     if not joined or not (service := Service.find()):
         raise SetupError(
@@ -29,8 +29,8 @@ def _find_service(address: str | None) -> tuple["Service", Record | None]:
 def apply_models(arguments: Sequence[str], address: str | None, *, force: bool) -> None:
     configs = load_models(arguments)
     service, _ = _find_service(address)
-    from aviary.serving.cluster import connected_cluster
-    from aviary.serving.preflight import check_models
+    from aviary.cluster.nodes import connected_cluster
+    from aviary.cluster.preflight import check_models
 
     preflight = check_models(configs, connected_cluster(), service.releases())
     for line in preflight.notes:

@@ -13,16 +13,16 @@ from typing import TYPE_CHECKING
 from aviary.addresses import is_loopback
 from aviary.cli.background import announce_ready, continue_in_background
 from aviary.cli.console import Narrator, note, say
+from aviary.cluster.connection import PrivateCluster, check_port, join_cluster
+from aviary.cluster.environment import set_defaults
 from aviary.config.loader import load_models
 from aviary.config.service import ServiceConfig
 from aviary.errors import SetupError
 from aviary.kernels.select import instruction_sets
-from aviary.serving.connection import PrivateCluster, check_port, join_cluster
-from aviary.serving.environment import set_defaults
 
 if TYPE_CHECKING:
-    from aviary.serving.service import Service
-    from aviary.serving.table import Release
+    from aviary.cluster.version import ModelVersion
+    from aviary.serving.control.service import Service
 
 # By SIGTERM or SIGHUP. An exception's class could not say so: Ray replaces one that interrupts its calls.
 _terminated = False
@@ -81,9 +81,9 @@ def run_service(
             raise SetupError(
                 "No Ray cluster is running on this machine. Leave out --address for a private one."
             )
-        from aviary.serving.cluster import connected_cluster, this_machine
-        from aviary.serving.preflight import check_models
-        from aviary.serving.service import Service, url_of
+        from aviary.cluster.nodes import connected_cluster, this_machine
+        from aviary.cluster.preflight import check_models
+        from aviary.serving.control.service import Service, url_of
 
         if not private and Service.find():
             raise SetupError(
@@ -154,7 +154,7 @@ def _warn(host: str, settings: ServiceConfig) -> None:
         note(f"Warning: anyone who can reach {host} can use the models. Set AVIARY_API_KEY or --api-keys.")
 
 
-def _welcome(url: str, release: "Release", settings: ServiceConfig) -> str:
+def _welcome(url: str, release: "ModelVersion", settings: ServiceConfig) -> str:
     route, body = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
     if release.embeds:
         route, body = "embeddings", {"input": "Hello!"}

@@ -27,7 +27,7 @@ _YAML_TEXT = re.compile(r"\s*\{|\w+: |.*\n")
 ModelSource = str | Path | Mapping[str, Any] | BaseModel
 
 
-class Loaded(NamedTuple):
+class LoadedFile(NamedTuple):
     origin: str
     config: ModelConfig
     dialect: str | None = None  # None for a file of ours.
@@ -47,7 +47,7 @@ def load_models(items: Iterable[ModelSource]) -> list[ModelConfig]:
     return [model.config for model in models]
 
 
-def read_models(items: Iterable[ModelSource]) -> list[Loaded]:
+def read_models(items: Iterable[ModelSource]) -> list[LoadedFile]:
     origins: dict[str, str] = {}
     models = []
     for number, item in enumerate(items, 1):
@@ -67,9 +67,9 @@ def read_models(items: Iterable[ModelSource]) -> list[Loaded]:
     return models
 
 
-def _read_item(item: ModelSource, name: str) -> Iterable[Loaded]:
+def _read_item(item: ModelSource, name: str) -> Iterable[LoadedFile]:
     if isinstance(item, ModelConfig):
-        return [Loaded(name, item)]
+        return [LoadedFile(name, item)]
     if isinstance(item, BaseModel):  # Ray's LLMConfig.
         item = item.model_dump(include=item.model_fields_set)
     if isinstance(item, Mapping):
@@ -81,11 +81,11 @@ def _read_item(item: ModelSource, name: str) -> Iterable[Loaded]:
     return _expand(str(item))
 
 
-def _expand(argument: str) -> Iterator[Loaded]:
+def _expand(argument: str) -> Iterator[LoadedFile]:
     path = Path(argument).expanduser()
     if (path / "config.json").is_file():
         engine = EngineConfig(model_id=path.absolute().name, hf_model_id=str(path.resolve()))
-        yield Loaded(argument, ModelConfig(engine_config=engine))
+        yield LoadedFile(argument, ModelConfig(engine_config=engine))
     elif path.is_dir():
         if not (files := sorted(_model_files(path))):
             raise SetupError(f"{argument}: the folder has neither a model's config.json nor any .yaml file")
@@ -95,7 +95,7 @@ def _expand(argument: str) -> Iterator[Loaded]:
     elif listed := catalog_files().get(argument):
         yield _read_file(listed)
     elif path.suffix.lower() not in _SUFFIXES and _HUB_ID.fullmatch(argument):
-        yield Loaded(argument, ModelConfig(engine_config=EngineConfig(model_id=argument)))
+        yield LoadedFile(argument, ModelConfig(engine_config=EngineConfig(model_id=argument)))
     else:
         nearest = get_close_matches(str(path), map(str, path.parent.glob("*")), n=1, cutoff=0.8)
         nearest = [path.stem] if path.stem in catalog_files() else nearest
@@ -114,17 +114,17 @@ def _model_files(folder: Path) -> Iterator[Path]:
             yield entry
 
 
-def _read_file(path: Path) -> Loaded:
+def _read_file(path: Path) -> LoadedFile:
     return _read(parse_document(read_text(path, MAX_BYTES), str(path)), path.parent)
 
 
-def _read(document: Document, base: Path) -> Loaded:
+def _read(document: Document, base: Path) -> LoadedFile:
     for keys in list(document.spellings):
         if keys[-3:-1] == ("runtime_env", "env_vars"):
             restore_text(document, keys)
     dialect, changes = translate(document)
     config = _anchor_folders(validate(document, ModelConfig), base)
-    return Loaded(document.place(("engine_config", "model_id")), config, dialect, changes)
+    return LoadedFile(document.place(("engine_config", "model_id")), config, dialect, changes)
 
 
 def _anchor_folders(config: ModelConfig, base: Path) -> ModelConfig:

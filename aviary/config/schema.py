@@ -80,7 +80,7 @@ class Policy(Section):
         return self
 
 
-class Scheduler(Section):
+class SchedulerConfig(Section):
     policy: Policy = Policy()
     prefix_caching: bool = True
 
@@ -129,7 +129,7 @@ class PromptFormat(Section):
         return self
 
 
-class Generation(Section):
+class GenerationConfig(Section):
     generate_kwargs: SamplingDefaults = SamplingDefaults()
     stopping_sequences: Annotated[
         tuple[
@@ -158,7 +158,7 @@ class Speculation(Section):
         return self
 
 
-class Adapter(Section):
+class AdapterSource(Section):
     model_id: Annotated[Name, AfterValidator(_printable)]
     hf_model_id: Name | None = None
     revision: Name | None = None
@@ -177,10 +177,10 @@ class EngineConfig(Section):
     s3_mirror_config: S3Mirror | None = None
     runtime_env: dict[str, Any] = Field(default_factory=dict)
     model_init_kwargs: ModelInit = ModelInit()
-    scheduler: Scheduler = Scheduler()
-    generation: Generation = Generation()
+    scheduler: SchedulerConfig = SchedulerConfig()
+    generation: GenerationConfig = GenerationConfig()
     speculation: Speculation | None = None
-    lora_adapters: Annotated[tuple[Adapter, ...], Field(max_length=256)] = ()
+    lora_adapters: Annotated[tuple[AdapterSource, ...], Field(max_length=256)] = ()
 
     @property
     def draft(self) -> "EngineConfig | None":

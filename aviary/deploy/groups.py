@@ -24,7 +24,7 @@ _RESOURCE_NAME = re.compile(r"[\w.:/-]+", re.ASCII)  # KubeRay puts it into a sh
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Group:
+class PodGroup:
     name: str
     config: ModelConfig  # Tied to the group.
     cpus: int
@@ -36,7 +36,7 @@ class Group:
     most_pods: int
 
 
-def plan_group(config: ModelConfig, options: Options) -> Group:
+def plan_group(config: ModelConfig, options: Options) -> PodGroup:
     name = _group_name(config.model_id)
     config = _tied_to(name, config, gpu=options.gpu)
     scaling, deployment = config.scaling_config, config.deployment_config
@@ -66,7 +66,7 @@ def plan_group(config: ModelConfig, options: Options) -> Group:
     def pods(count: int) -> int:
         return math.ceil(count * scaling.num_workers / workers)
 
-    return Group(
+    return PodGroup(
         name=name,
         config=config,
         cpus=whole.pop("CPU"),

@@ -10,7 +10,7 @@ import yaml
 
 from aviary.config.schema import HUB_TOKENS, ModelConfig
 from aviary.deploy import pods
-from aviary.deploy.groups import Group, plan_group, replica_resource
+from aviary.deploy.groups import PodGroup, plan_group, replica_resource
 from aviary.deploy.options import Options
 from aviary.deploy.pods import Spec
 from aviary.errors import SetupError
@@ -44,7 +44,7 @@ def _document(api: str, kind: str, spec: Spec, options: Options) -> Spec:
     return {"apiVersion": api, "kind": kind, "metadata": metadata, "spec": spec}
 
 
-def _ray_service(groups: Sequence[Group], options: Options) -> Spec:
+def _ray_service(groups: Sequence[PodGroup], options: Options) -> Spec:
     return {
         "serveConfigV2": _to_yaml(_serve_config(groups, options)),
         # After an upgrade, the old cluster stays this long for its streams.
@@ -60,7 +60,7 @@ def _ray_service(groups: Sequence[Group], options: Options) -> Spec:
     }
 
 
-def _serve_config(groups: Sequence[Group], options: Options) -> Spec:
+def _serve_config(groups: Sequence[PodGroup], options: Options) -> Spec:
     models = [group.config.model_dump(mode="json", exclude_unset=True) for group in groups]
     # KubeRay never submits a failed app again.
     arguments = {"models": models, "log_format": "json", "keep_trying": True}
@@ -118,7 +118,7 @@ def _refuse_secrets(config: ModelConfig, options: Options) -> None:
         )
 
 
-def _notes(group: Group) -> Iterator[str]:
+def _notes(group: PodGroup) -> Iterator[str]:
     engine = group.config.engine_config
     for part in filter(None, (engine, engine.draft, *engine.lora_adapters)):
         if Path(part.source).is_absolute() and not part.s3_mirror_config:

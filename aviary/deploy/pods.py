@@ -5,9 +5,9 @@ import math
 import shlex
 from typing import Any
 
-from aviary.deploy.groups import HEAD_RESOURCE, Group
+from aviary.cluster.environment import NO_USAGE_STATS, QUICK_NODES
+from aviary.deploy.groups import HEAD_RESOURCE, PodGroup
 from aviary.deploy.options import Options
-from aviary.serving.environment import NO_USAGE_STATS, QUICK_NODES
 
 Spec = dict[str, Any]
 
@@ -30,7 +30,7 @@ def labels(options: Options) -> dict[str, str]:
     return {"app.kubernetes.io/instance": options.name, "app.kubernetes.io/part-of": "aviary"}
 
 
-def drain_s(group: Group) -> int:
+def drain_s(group: PodGroup) -> int:
     return math.ceil(group.config.deployment_config.graceful_shutdown_timeout_s)
 
 
@@ -53,7 +53,7 @@ def head_spec(models: int, options: Options) -> Spec:
     return {"rayStartParams": start, "template": pod}
 
 
-def worker_spec(group: Group, options: Options) -> Spec:
+def worker_spec(group: PodGroup, options: Options) -> Spec:
     size: Spec = {"cpu": group.cpus, "memory": f"{group.memory_gib}Gi"}
     size |= {"nvidia.com/gpu": group.gpus} if group.gpus else {}
     image = options.gpu_image if group.gpus else options.image

@@ -8,9 +8,9 @@ from aviary.config.schema import ModelConfig, ModelInit
 from aviary.engine.limits import Limits, embedding_limits, refuse_native_keys, resolve_dtype, resolve_limits
 from aviary.errors import SetupError
 from aviary.kernels.select import forced_kernels
-from aviary.modeling.adapter_config import read_adapter_config
-from aviary.modeling.embedding_spec import is_embedding_model, read_embedding_spec
-from aviary.modeling.fallback_spec import LACKS, FallbackSpec, needs_own_code, read_fallback_spec
+from aviary.modeling.lora.config import read_adapter_config
+from aviary.modeling.pretrained.embedding_spec import is_embedding_model, read_embedding_spec
+from aviary.modeling.pretrained.fallback_spec import LACKS, FallbackSpec, needs_own_code, read_fallback_spec
 from aviary.modeling.sharding import Place, plan_shard
 from aviary.modeling.spec import ModelSpec, NotNative, read_spec
 from aviary.weights.fetch import fetch, fetch_adapters

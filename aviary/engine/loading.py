@@ -7,26 +7,26 @@ from typing import Any
 import torch
 
 from aviary.config.schema import ModelConfig
+from aviary.engine.core.engine import GenerationEngine
+from aviary.engine.core.scheduler import SCORED_TOKENS
 from aviary.engine.devices import kv_budget, pick_device, return_memory, with_own_gpu
-from aviary.engine.draft import DraftGuesser
-from aviary.engine.engine import GenerationEngine
 from aviary.engine.footprint import choose_path
 from aviary.engine.interface import Engine
 from aviary.engine.limits import Limits, resolve_dtype, resolve_limits
-from aviary.engine.runner import DecoderRunner, Runner
-from aviary.engine.scheduler import SCORED_TOKENS
-from aviary.engine.speculation import MOST_ROWS, Guesser, NgramGuesser
+from aviary.engine.runners.decoder import DecoderRunner, Runner
+from aviary.engine.spec_decode.draft import DraftGuesser
+from aviary.engine.spec_decode.policy import MOST_ROWS, Guesser, NgramGuesser
 from aviary.engine.trace import Trace
 from aviary.engine.vocabulary import Vocabulary
 from aviary.errors import SetupError
 from aviary.kernels.batch import BLOCK_TOKENS, Chunk, make_batch
-from aviary.kernels.interface import Capacity, Draw, Kernels
+from aviary.kernels.interface import BatchLimits, Draw, Kernels
 from aviary.kernels.select import select_kernels
 from aviary.machine import format_bytes
 from aviary.modeling.decoder import Decoder
-from aviary.modeling.embedding_spec import is_embedding_model
-from aviary.modeling.fallback_spec import FallbackSpec
-from aviary.modeling.group import Group
+from aviary.modeling.group import RankGroup
+from aviary.modeling.pretrained.embedding_spec import is_embedding_model
+from aviary.modeling.pretrained.fallback_spec import FallbackSpec
 from aviary.weights.fetch import fetch, fetch_adapters
 from aviary.weights.snapshot import ADAPTER, Progress, fingerprint
 
@@ -50,18 +50,18 @@ def load_engine(
     *,
     threads: int,
     adapters: Sequence[Path] | None = None,
-    group: Group | None = None,
+    group: RankGroup | None = None,
     progress: Progress = lambda *_: None,
     trace_folder: Path | None = None,
 ) -> Engine:
     """Without `adapters`, their folders are fetched here."""
-    config, group = with_own_gpu(config), group or Group()
+    config, group = with_own_gpu(config), group or RankGroup()
     device, settings = pick_device(config), config.engine_config
     if is_embedding_model(folder):
-        from aviary.engine.embedder import EmbeddingEngine  # transformers' models are slow to import.
+        from aviary.engine.runners.pooling import PoolingEngine  # transformers' models are slow to import.
 
         torch.set_num_threads(threads)
-        return EmbeddingEngine(config, folder, device)
+        return PoolingEngine(config, folder, device)
     runner: Runner
     guesser = None
     try:
@@ -84,13 +84,13 @@ def load_engine(
     return GenerationEngine(runner, vocabulary, limits, guesser, trace, config.served_ids[1:])
 
 
-def _capacity(limits: Limits) -> Capacity:
+def _capacity(limits: Limits) -> BatchLimits:
     decoding = limits.max_sequences + MOST_ROWS
     scored = min(limits.prefill_tokens, SCORED_TOKENS)
-    return Capacity(limits.prefill_tokens + decoding, scored + decoding, limits.context)
+    return BatchLimits(limits.prefill_tokens + decoding, scored + decoding, limits.context)
 
 
-def _allocate(config: ModelConfig, decoder: Decoder, group: Group, folder: Path) -> Limits:
+def _allocate(config: ModelConfig, decoder: Decoder, group: RankGroup, folder: Path) -> Limits:
     spec, device = decoder.spec, decoder.kernels.device
     # Buffers, graphs, cuBLAS and NCCL take their share first. What they leave is measured.
     if device != "cpu":
@@ -127,11 +127,11 @@ def _load_guesser(config: ModelConfig, decoder: Decoder) -> Guesser | None:
 def _load_fallback(
     config: ModelConfig, folder: Path, spec: FallbackSpec, device: str, threads: int, vocab_size: int
 ) -> tuple[Runner, Limits]:
-    from aviary.engine.fallback_runner import FallbackRunner
-    from aviary.modeling.fallback import FallbackModel
+    from aviary.engine.runners.fallback import FallbackRunner
+    from aviary.modeling.pretrained.fallback import FallbackModel
 
     samplers = select_kernels("bfloat16", 1, device)
-    _warm_sampler(samplers, samplers.new_program(Capacity(1, 1, 1)).buffer(vocab_size, logits=True))
+    _warm_sampler(samplers, samplers.new_program(BatchLimits(1, 1, 1)).buffer(vocab_size, logits=True))
     torch.set_num_threads(threads)
     model = FallbackModel(
         folder, resolve_dtype(config, fallback=True), device, has_own_code=spec.has_own_code

@@ -17,7 +17,7 @@ Matrix = TypeVar("Matrix")
 Activation = Literal["silu", "gelu", "gelu_tanh"]
 
 
-class Capacity(NamedTuple):
+class BatchLimits(NamedTuple):
     """The largest batch."""
 
     rows: int
@@ -196,7 +196,7 @@ class Kernels(ABC, Generic[Matrix]):
         """Reserve one layer's KV blocks, one a row. A CPU's memory is touched only as they are used."""
 
     @abstractmethod
-    def new_program(self, capacity: Capacity) -> Program[Matrix]: ...
+    def new_program(self, capacity: BatchLimits) -> Program[Matrix]: ...
 
     @abstractmethod
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:

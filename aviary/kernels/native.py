@@ -11,7 +11,7 @@ from aviary.kernels.batch import Batch
 from aviary.kernels.interface import (
     Activation,
     Attention,
-    Capacity,
+    BatchLimits,
     Draw,
     Heads,
     Kernels,
@@ -148,7 +148,7 @@ class NativeKernels(Kernels[Packed]):
     def new_cache(self, num_blocks: int, heads: Heads) -> torch.Tensor:
         return lazy_zeros((num_blocks, self.block_bytes(heads)), torch.int8, huge=True)
 
-    def new_program(self, capacity: Capacity) -> NativeProgram:
+    def new_program(self, capacity: BatchLimits) -> NativeProgram:
         return NativeProgram(self._module.Program(self._pool), capacity.rows)
 
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:

@@ -13,7 +13,7 @@ from aviary.kernels.batch import BLOCK_TOKENS, Batch
 from aviary.kernels.interface import (
     Activation,
     Attention,
-    Capacity,
+    BatchLimits,
     Draw,
     Heads,
     Kernels,
@@ -285,7 +285,7 @@ class ReferenceKernels(Kernels[Dense]):
         width, dtype = (heads.dim + 4, torch.int8) if heads.int8_cache else (heads.dim, self._dtype)
         return _zeros((num_blocks, BLOCK_TOKENS, 2, heads.kv, width), dtype, self.device)
 
-    def new_program(self, capacity: Capacity) -> ReferenceProgram:
+    def new_program(self, capacity: BatchLimits) -> ReferenceProgram:
         return ReferenceProgram(capacity.rows, self.device)
 
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:

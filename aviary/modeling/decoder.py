@@ -8,14 +8,14 @@ import torch
 
 from aviary.config.schema import ModelInit
 from aviary.kernels.batch import Batch
-from aviary.kernels.interface import Capacity, Heads, Kernels, Program
-from aviary.modeling.adapter import Adapter
-from aviary.modeling.checkpoint import Checkpoint
+from aviary.kernels.interface import BatchLimits, Heads, Kernels, Program
 from aviary.modeling.forward import Recorder
-from aviary.modeling.group import Group
+from aviary.modeling.group import RankGroup
+from aviary.modeling.lora.adapter import Adapter
 from aviary.modeling.parameters import Parameters
 from aviary.modeling.sharding import plan_shard
 from aviary.modeling.spec import read_spec
+from aviary.modeling.tensors import TensorStore
 from aviary.weights.snapshot import Progress
 
 
@@ -29,27 +29,27 @@ class Decoder:
         folder: Path,
         kernels: Kernels[Any],
         init: ModelInit | None = None,
-        group: Group | None = None,
+        group: RankGroup | None = None,
         progress: Progress = lambda *_: None,
         adapters: Sequence[Path] = (),
     ) -> None:
         self.spec = spec = read_spec(folder)
         self.kernels = kernels
-        self._group, init = group or Group(), init or ModelInit()
+        self._group, init = group or RankGroup(), init or ModelInit()
         self._shard = shard = plan_shard(spec, self._group.place)
         self._heads = Heads(
             len(shard.heads), len(shard.kv_heads), spec.head_dim, init.kv_cache_dtype == "int8"
         )
         opened = [Adapter(adapter, spec) for adapter in adapters]
         self._parameters = Parameters(
-            Checkpoint(folder), opened, spec, shard, kernels, init.weight_bits, progress
+            TensorStore(folder), opened, spec, shard, kernels, init.weight_bits, progress
         )
 
     @property
     def block_bytes(self) -> int:
         return len(self._shard.layers) * self.kernels.block_bytes(self._heads)
 
-    def allocate(self, num_blocks: int, capacity: Capacity) -> None:
+    def allocate(self, num_blocks: int, capacity: BatchLimits) -> None:
         self._program = program = self.kernels.new_program(capacity)
         self._caches = [self.kernels.new_cache(num_blocks, self._heads) for _ in self._shard.layers]
         recorder = Recorder(program, self.spec, self._shard, self._heads, self._group, capacity.positions)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from aviary.kernels.interface import Activation, Attention, Heads, Norm, Program, Routing
-from aviary.modeling.group import Group
+from aviary.modeling.group import RankGroup
 from aviary.modeling.parameters import Layer, Mixture, Parameters, Projection
 from aviary.modeling.rope import rotation_table
 from aviary.modeling.sharding import Shard, share
@@ -15,7 +15,13 @@ from aviary.modeling.spec import LayerSpec, ModelSpec
 
 class Recorder:
     def __init__(
-        self, program: Program[Any], spec: ModelSpec, shard: Shard, heads: Heads, group: Group, positions: int
+        self,
+        program: Program[Any],
+        spec: ModelSpec,
+        shard: Shard,
+        heads: Heads,
+        group: RankGroup,
+        positions: int,
     ) -> None:
         self._program, self._spec, self._shard, self._heads, self._group = program, spec, shard, heads, group
         self._positions = positions

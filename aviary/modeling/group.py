@@ -14,7 +14,7 @@ _NO_TIMEOUT = timedelta(days=3650)
 _FIRST_FRAME_BYTES = 4096
 
 
-class Group:
+class RankGroup:
     """With the default place it is a group of one, and needs no store."""
 
     def __init__(self, place: Place = Place(), store: Any = None, device: str = "cpu") -> None:  # noqa: B008

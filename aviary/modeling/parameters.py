@@ -9,11 +9,11 @@ from torch.nn.functional import pad
 from aviary.errors import SetupError
 from aviary.kernels.interface import Kernels, Norm
 from aviary.kernels.quantize import Grouped
-from aviary.modeling.adapter import Adapter
-from aviary.modeling.checkpoint import Checkpoint, Part
-from aviary.modeling.prequantized import read_grouped
+from aviary.modeling.formats.grouped import read_grouped
+from aviary.modeling.lora.adapter import Adapter
 from aviary.modeling.sharding import Shard
 from aviary.modeling.spec import LayerSpec, ModelSpec
+from aviary.modeling.tensors import OutputRows, TensorStore
 from aviary.weights.snapshot import Progress
 
 
@@ -48,17 +48,21 @@ def _rows(span: range, width: int = 1) -> torch.Tensor:
     return torch.arange(span.start * width, span.stop * width)
 
 
-def _side_by_side(names: Sequence[str], sizes: Sequence[int], rows: Sequence[torch.Tensor]) -> list[Part]:
+def _side_by_side(
+    names: Sequence[str], sizes: Sequence[int], rows: Sequence[torch.Tensor]
+) -> list[OutputRows]:
     """Describe projections of one input, which a checkpoint keeps apart or in one matrix."""
     if len(names) == len(sizes):
-        return list(map(Part, names, sizes, rows))
-    return [Part(names[0], sum(sizes), torch.cat([own + sum(sizes[:at]) for at, own in enumerate(rows)]))]
+        return list(map(OutputRows, names, sizes, rows))
+    return [
+        OutputRows(names[0], sum(sizes), torch.cat([own + sum(sizes[:at]) for at, own in enumerate(rows)]))
+    ]
 
 
 class Parameters:
     def __init__(
         self,
-        checkpoint: Checkpoint,
+        checkpoint: TensorStore,
         adapters: Sequence[Adapter],
         spec: ModelSpec,
         shard: Shard,
@@ -112,11 +116,11 @@ class Parameters:
             result_norms=pair(family.result_norms, spec.hidden_size),
         )
 
-    def _qkv_parts(self, names: Sequence[str]) -> list[Part]:
+    def _qkv_parts(self, names: Sequence[str]) -> list[OutputRows]:
         spec, shard, dim = self._spec, self._shard, self._spec.head_dim
         if spec.family.qkv_order == "by_head":
             rows = _rows(shard.heads, 3 * dim).view(-1, 3, dim).transpose(0, 1).flatten()
-            return [Part(names[0], 3 * spec.heads * dim, rows)]
+            return [OutputRows(names[0], 3 * spec.heads * dim, rows)]
         sizes = [count * dim for count in (spec.heads, spec.kv_heads, spec.kv_heads)]
         return _side_by_side(
             names, sizes, [_rows(s, dim) for s in (shard.heads, shard.kv_heads, shard.kv_heads)]
@@ -142,7 +146,7 @@ class Parameters:
                 )
             experts.append((up.weight, down.weight))
         hidden = self._spec.hidden_size
-        part = Part(prefix + names.router, layer.experts, torch.arange(layer.experts))
+        part = OutputRows(prefix + names.router, layer.experts, torch.arange(layer.experts))
         router, order = self._matrix([part], hidden, range(hidden))
         if isinstance(router, Grouped):
             router = router.restore()[:, slice(None) if order is None else order.argsort()]
@@ -155,16 +159,18 @@ class Parameters:
             read(f"{name}.weight", (size,)).float() + spec.family.norm_offset, spec.norm_epsilon, shifts
         )
 
-    def _by_outputs(self, parts: Sequence[Part], *, gated: bool = False) -> Projection:
+    def _by_outputs(self, parts: Sequence[OutputRows], *, gated: bool = False) -> Projection:
         """Fuse our share of some projections of the hidden state."""
         return self._projection(parts, self._spec.hidden_size, range(self._spec.hidden_size), gated=gated)
 
     def _by_inputs(self, name: str, inputs: int, held: range) -> Projection:
         """Load a projection back to the hidden state. The ranks' results are summed."""
         hidden = self._spec.hidden_size
-        return self._projection([Part(name, hidden, torch.arange(hidden))], inputs, held, gated=False)
+        return self._projection([OutputRows(name, hidden, torch.arange(hidden))], inputs, held, gated=False)
 
-    def _projection(self, parts: Sequence[Part], inputs: int, held: range, *, gated: bool) -> Projection:
+    def _projection(
+        self, parts: Sequence[OutputRows], inputs: int, held: range, *, gated: bool
+    ) -> Projection:
         bias = None
         if held.start == 0 and f"{parts[0].module}.bias" in self._checkpoint:  # One rank adds it.
             bias = torch.cat([self._checkpoint.read(f"{p.module}.bias", (p.outputs,))[p.rows] for p in parts])
@@ -180,7 +186,7 @@ class Parameters:
         return Projection(pack(matrix, bias, gated=gated, bits=self._bits), matrix.shape[0], order, adapters)
 
     def _matrix(
-        self, parts: Sequence[Part], inputs: int, held: range
+        self, parts: Sequence[OutputRows], inputs: int, held: range
     ) -> tuple[torch.Tensor | Grouped, torch.Tensor | None]:
         checkpoint, how = self._checkpoint, self._spec.quantization
         if how and f"{parts[0].module}.qweight" in checkpoint:

@@ -14,12 +14,12 @@ from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
+from aviary.cluster.job import JobCluster
 from aviary.config.schema import ModelConfig
 from aviary.engine.request import Delta, Job, Prepared, Request
 from aviary.errors import AviaryError, SetupError, Unavailable
-from aviary.offline.cluster import Cluster
 from aviary.offline.stepper import Stepper
-from aviary.serving.messages import JobKey
+from aviary.workers.messages import JobKey
 
 _GRACE_S = 30
 
@@ -90,9 +90,9 @@ def _load(config: ModelConfig, address: str | None, cleanup: ExitStack) -> Stepp
         from aviary.offline.local import LocalStepper
 
         return LocalStepper(config)
-    cluster = Cluster(address, cleanup)
+    cluster = JobCluster(address, cleanup)
+    from aviary.cluster.preflight import check_models
     from aviary.offline.sharded import ShardedStepper
-    from aviary.serving.preflight import check_models
 
     release = check_models([config], cluster.capacity).releases[0]
     cluster.start()

@@ -1,14 +1,14 @@
 """One worker's engine in this process, with no Ray."""
 
+from aviary.cluster.environment import overridden
 from aviary.config.schema import ModelConfig
 from aviary.engine.devices import count_threads, return_memory
-from aviary.engine.intake import Intake
+from aviary.engine.inputs.processor import InputProcessor
 from aviary.engine.loading import load_engine
 from aviary.engine.request import Delta, Job, Prepared, Request
 from aviary.errors import SetupError
-from aviary.serving.environment import overridden
-from aviary.serving.messages import JobKey
 from aviary.weights.fetch import fetch
+from aviary.workers.messages import JobKey
 
 
 class LocalStepper:
@@ -22,7 +22,7 @@ class LocalStepper:
         threads = count_threads(config)
         with overridden(environment.get("env_vars", {})):
             folder = fetch(config.engine_config, weights=True)
-            self._intake = Intake(config, folder)
+            self._intake = InputProcessor(config, folder)
             self._engine = load_engine(config, folder, self._intake.tokenizer.vocabulary, threads=threads)
 
     def prepare(self, request: Request) -> Prepared:

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from aviary.api.answer import Answer
+from aviary.engine.outputs.answer import Answer
 from aviary.engine.request import Conversation, Delta, Prepared, Request
 
 Form = Literal["text", "token_ids", "both"]

@@ -7,7 +7,7 @@ from itertools import count, islice
 
 from aviary.engine.request import Delta, Prepared, Request
 from aviary.offline.stepper import Stepper
-from aviary.serving.messages import JobKey
+from aviary.workers.messages import JobKey
 
 
 class Session:

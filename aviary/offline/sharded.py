@@ -7,12 +7,12 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
+from aviary.cluster.version import ModelVersion
 from aviary.engine.request import Delta, Job, Prepared, Request
 from aviary.errors import SetupError, Unavailable
-from aviary.serving.messages import Cancel, JobKey, News, Submit
-from aviary.serving.supervisor import Supervisor
-from aviary.serving.table import Release
-from aviary.serving.worker_group import WorkerGroup
+from aviary.workers.group import WorkerGroup
+from aviary.workers.messages import Cancel, JobKey, Outputs, Submit
+from aviary.workers.supervisor import Supervisor
 
 _LONGEST_STEP_S = 0.5
 
@@ -22,7 +22,7 @@ Value = TypeVar("Value")
 class ShardedStepper:
     """The process must have joined its cluster."""
 
-    def __init__(self, release: Release) -> None:
+    def __init__(self, release: ModelVersion) -> None:
         self._news: SimpleQueue[tuple[JobKey, Delta]] = SimpleQueue()
         self._unfinished: set[JobKey] = set()
         self._loop = asyncio.new_event_loop()
@@ -51,7 +51,7 @@ class ShardedStepper:
     def _run(self, work: Coroutine[Any, Any, Value]) -> Value:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
-    async def _start(self, release: Release) -> None:
+    async def _start(self, release: ModelVersion) -> None:
         self._supervisor = Supervisor(release, self._deliver, self._fail_lost_jobs)
         self._supervising = asyncio.create_task(self._supervisor.run())
         await self._group()
@@ -75,7 +75,7 @@ class ShardedStepper:
         if self._supervisor.state == "ready" and self._supervisor.group:
             self._supervisor.group.send(Cancel(ticket))
 
-    def _deliver(self, news: News) -> None:
+    def _deliver(self, news: Outputs) -> None:
         for key, delta in news.deltas:
             self._news.put((key, delta))
             if delta.is_last:
@@ -84,4 +84,4 @@ class ShardedStepper:
     def _fail_lost_jobs(self) -> None:
         if self._supervisor.state != "ready":
             error = Unavailable(f"{self._supervisor.detail} The workers are being replaced.")
-            self._deliver(News([(key, Delta(error=error)) for key in self._unfinished]))
+            self._deliver(Outputs([(key, Delta(error=error)) for key in self._unfinished]))

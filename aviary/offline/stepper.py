@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from aviary.engine.request import Delta, Job, Prepared, Request
-from aviary.serving.messages import JobKey
+from aviary.workers.messages import JobKey
 
 
 class Stepper(Protocol):

@@ -10,16 +10,17 @@ from functools import partial
 
 from ray import serve
 
+from aviary.cluster.environment import QUICK_REPLICAS, prepare_process
+from aviary.cluster.nodes import NoRoom, connected_cluster
+from aviary.cluster.preflight import Preflight, check_models
+from aviary.cluster.version import ModelVersion
 from aviary.config.application import Application
 from aviary.config.schema import ModelConfig
 from aviary.errors import InvalidRequest, ModelNotFound, SetupError
-from aviary.serving.apps import BUILD_VARIABLE, merge_runtime_envs, own_runtime_env
-from aviary.serving.cluster import NoRoom, connected_cluster
-from aviary.serving.environment import QUICK_REPLICAS, prepare_process
-from aviary.serving.preflight import Preflight, check_models
-from aviary.serving.router import Router
-from aviary.serving.service import Service
-from aviary.serving.table import Owner, Release
+from aviary.serving.control.apps import BUILD_VARIABLE, merge_runtime_envs, own_runtime_env
+from aviary.serving.control.service import Service
+from aviary.serving.router.deployment import Router
+from aviary.serving.table import Owner
 
 _LONGEST_BACKOFF_S = 60
 
@@ -64,7 +65,9 @@ def _declare(owner: Owner, build: str, configs: Sequence[ModelConfig], has_keys:
     service.declare(owner, build, preflight.releases, has_keys=has_keys)
 
 
-def _check_once_nodes_have_joined(configs: Sequence[ModelConfig], staying: Sequence[Release]) -> Preflight:
+def _check_once_nodes_have_joined(
+    configs: Sequence[ModelConfig], staying: Sequence[ModelVersion]
+) -> Preflight:
     """KubeRay deploys as soon as the head is up."""
     deadline = time.monotonic() + max(config.scaling_config.pg_timeout_s for config in configs)
     while True:

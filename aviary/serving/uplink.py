@@ -8,7 +8,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from aviary.serving.channel import Channel, connect
+from aviary.workers.channel import Channel, connect
 
 COORDINATOR_NAME, NAMESPACE = "coordinator", "aviary"
 REPORT_PERIOD_S = 1.0

@@ -30,7 +30,7 @@ logger = logging.getLogger(__name__)
 _LISTING_ATTEMPTS, _DOWNLOAD_ATTEMPTS = 2, 8
 
 
-class _Object(NamedTuple):
+class _StoredObject(NamedTuple):
     size: int
     etag: str
 
@@ -88,7 +88,7 @@ class _Bucket:
         lister = self._new_client(attempts=_LISTING_ATTEMPTS).get_paginator("list_objects_v2")
         pages = lister.paginate(Bucket=self._name, Prefix=self._prefix)
         objects = {
-            entry["Key"].removeprefix(self._prefix): _Object(entry["Size"], entry["ETag"])
+            entry["Key"].removeprefix(self._prefix): _StoredObject(entry["Size"], entry["ETag"])
             for page in pages
             for entry in page.get("Contents", ())
         }
@@ -113,7 +113,7 @@ class _Bucket:
         return folder
 
     def _download(
-        self, names: list[str], objects: dict[str, _Object], folder: Path, progress: Progress
+        self, names: list[str], objects: dict[str, _StoredObject], folder: Path, progress: Progress
     ) -> None:
         def download(name: str, advance: Advance) -> None:
             target, size = folder / name, objects[name].size
@@ -129,7 +129,7 @@ class _Bucket:
 
         download_all({name: objects[name].size for name in names}, download, progress)
 
-    def _copy(self, name: str, listed: _Object, path: Path, advance: Advance) -> None:
+    def _copy(self, name: str, listed: _StoredObject, path: Path, advance: Advance) -> None:
         uri, key = f"{self._uri}/{name}", self._prefix + name
         try:
             with path.open("wb") as file:

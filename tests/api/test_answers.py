@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from aviary.api.answer import Answer, join_parts
+from aviary.engine.inputs.tool_grammar import tool_grammar
+from aviary.engine.outputs.answer import Answer, join_parts
 from aviary.engine.request import Delta, Prepared, Tools
 from aviary.engine.tool_formats import HERMES, LLAMA3, MISTRAL, detect_tool_format
-from aviary.engine.tool_grammar import tool_grammar
 from tests.support.engines import job, make_engine, run, tokenizer_of
 
 FEED = {"name": "feed", "parameters": {"properties": {"seeds": {"enum": [1, 4]}}, "required": ["seeds"]}}

@@ -8,7 +8,7 @@ import pytest
 from aviary.api.app import create_app
 from aviary.api.observability import metrics
 from aviary.api.observability.exposition import render
-from aviary.api.observability.journal import Journal, JournalMiddleware
+from aviary.api.observability.journal import JournalMiddleware, RequestJournal
 from aviary.api.observability.observed import ObservedBackend
 from tests.support import local
 from tests.support.engines import model_file
@@ -38,7 +38,7 @@ class Watched:
 @pytest.fixture
 def watched(backend, monkeypatch, tmp_path):
     watched = Watched()
-    journal = Journal(watched.lines.append, "text")
+    journal = RequestJournal(watched.lines.append, "text")
 
     def create_logged_app(*arguments):
         app = create_app(*arguments)

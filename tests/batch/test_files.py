@@ -15,15 +15,15 @@ from pyarrow import parquet
 from aviary.api.batches.journal import Finished, Usage
 from aviary.api.batches.rows import finish
 from aviary.api.batches.s3_store import S3Store
-from aviary.batch.checkpoint import Checkpoint, describe_model
-from aviary.batch.columns import DEFAULT_COLUMNS
-from aviary.batch.location import Location
-from aviary.batch.output import write_output
-from aviary.batch.source import Source
-from aviary.batch.survey import choose_layout, count_rows
+from aviary.batch.checkpoint import JobCheckpoint, describe_model
+from aviary.batch.files.columns import DEFAULT_COLUMNS
+from aviary.batch.files.location import Location
+from aviary.batch.files.output import write_output
+from aviary.batch.files.source import Source
+from aviary.batch.files.survey import choose_layout, count_rows
+from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
 from aviary.errors import AviaryError
-from aviary.serving.table import Release
 from tests.support.batches import jsonl, parse, request
 from tests.support.wire import user
 
@@ -38,7 +38,7 @@ def read(tmp_path):
     def read(name, content, column=None, encoding=None, chat=False, **parameters):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
         source = Source(Location(str(tmp_path / name)), [column] if column else DEFAULT_COLUMNS, encoding)
-        release, notes = Release(config=CONFIG, footprint=None), []
+        release, notes = ModelVersion(config=CONFIG, footprint=None), []
         layout = choose_layout(source, release, parameters, column, chat, notes.append)
         count_rows(source, layout, CONFIG, notes.append)
         rows, values = list(layout.rows(source.entries())), [entry.value for entry in source.entries()]
@@ -218,7 +218,7 @@ def test_parquet_columns_keep_their_types(read, tmp_path):
 
 def test_a_checkpoint_resumes_only_its_own_job(tmp_path):
     def saved(settings, restart=False):
-        return Checkpoint(output, settings, restart=restart).open_journal()
+        return JobCheckpoint(output, settings, restart=restart).open_journal()
 
     output = Location(str(tmp_path / "out.jsonl"))
     saved({"seed": 0})  # It saves no row, so it holds up nothing.

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from aviary.cli.main import app
 from aviary.config.loader import load_models, read_models
-from aviary.engine.chat import apply_prompt_format
+from aviary.engine.inputs.chat import apply_prompt_format
 from aviary.errors import SetupError
 from tests.support.families import edit_config
 from tests.support.foreign import needs_old_files

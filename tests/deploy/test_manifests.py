@@ -8,9 +8,9 @@ from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscali
 from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.serve.schema import ServeDeploySchema
 
+from aviary.cluster.placement import Demand, find_shortfall
 from aviary.config.loader import load_models
 from aviary.engine.footprint import estimate_footprint
-from aviary.serving.placement import Demand, find_shortfall
 from tests.support.manifests import documents, find_all, print_manifest, ray_service
 from tests.support.paths import DATA, ROOT
 

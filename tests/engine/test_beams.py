@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from aviary.engine.grammar import grammar_for
 from aviary.engine.request import Constraint
+from aviary.engine.sampling.grammar import grammar_for
 from tests.support.checkpoints import END_TOKENS, make_tiny
 from tests.support.engines import job, make_engine, reference_model, run
 from tests.support.families import TOKENS

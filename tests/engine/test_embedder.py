@@ -8,9 +8,9 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from aviary.config.schema import ModelConfig
-from aviary.engine.embedder import EmbeddingEngine
-from aviary.engine.intake import Intake
+from aviary.engine.inputs.processor import InputProcessor
 from aviary.engine.request import Request
+from aviary.engine.runners.pooling import PoolingEngine
 from aviary.errors import SetupError
 from tests.support.checkpoints import MINILM, download
 from tests.support.engines import footprint_of, model_file, run
@@ -56,8 +56,8 @@ def folder(tmp_path, monkeypatch):
 
 def embed(folder, prompts=("owl",), **init):
     config = ModelConfig.model_validate(model_file(folder, init=init))
-    engine = EmbeddingEngine(config, folder, "cpu")
-    jobs = Intake(config, folder).prepare(Request(task="embed", prompts=prompts), engine.limits).jobs
+    engine = PoolingEngine(config, folder, "cpu")
+    jobs = InputProcessor(config, folder).prepare(Request(task="embed", prompts=prompts), engine.limits).jobs
     return np.array([np.frombuffer(whole.embedding, "<f4") for whole in run(engine, *jobs)])
 
 

@@ -9,7 +9,7 @@ from functools import cache
 import pytest
 
 from aviary.errors import SetupError
-from aviary.modeling.fallback import FallbackModel
+from aviary.modeling.pretrained.fallback import FallbackModel
 from tests.support.checkpoints import make_tiny
 from tests.support.engines import (
     footprint_of,

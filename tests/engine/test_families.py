@@ -8,11 +8,11 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from aviary.engine.grammar import grammar_for
 from aviary.engine.request import Constraint
+from aviary.engine.sampling.grammar import grammar_for
 from aviary.errors import SetupError
 from aviary.kernels.batch import Chunk, make_batch
-from aviary.kernels.interface import Capacity
+from aviary.kernels.interface import BatchLimits
 from aviary.kernels.native import NativeKernels
 from aviary.kernels.reference import ReferenceKernels
 from aviary.modeling.decoder import Decoder
@@ -62,7 +62,7 @@ def test_sixteen_bit_logits_are_within_tolerance(variant, name):
 @pytest.mark.parametrize("kernels", KERNELS)
 def test_native_logits_do_not_depend_on_the_batch(variant, name, kernels):
     decoder = Decoder(variant(name), NativeKernels(kernels, 2))
-    decoder.allocate(10, Capacity(64, 64, len(TOKENS)))
+    decoder.allocate(10, BatchLimits(64, 64, len(TOKENS)))
     other, pieces = TOKENS[::-1], []
     for start, stop in [(0, 1), (1, 18), (18, 47), (47, 48), (48, 50), (50, 70)]:
         chunks = [

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from aviary.config.schema import ModelConfig, SamplingDefaults
-from aviary.engine.intake import Intake
+from aviary.engine.inputs.processor import InputProcessor
 from aviary.engine.limits import resolve_limits
 from aviary.engine.request import Conversation, Request
 from aviary.errors import ContextTooLong
@@ -13,7 +13,7 @@ from tests.support.engines import make_engine, model_file, run
 
 def prepare(folder, request, **settings):
     config = ModelConfig.model_validate(model_file(folder, **settings))
-    return Intake(config, folder).prepare(request, resolve_limits(config, 2048))
+    return InputProcessor(config, folder).prepare(request, resolve_limits(config, 2048))
 
 
 def test_defaults_come_from_the_request_then_the_file_then_the_checkpoint(tiny, tmp_path):

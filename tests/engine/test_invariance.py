@@ -7,9 +7,9 @@ from functools import partial
 import pytest
 
 from aviary.engine import loading
-from aviary.engine.drawing import draw_tokens
-from aviary.engine.grammar import grammar_for
 from aviary.engine.request import Constraint
+from aviary.engine.runners.sampler import draw_tokens
+from aviary.engine.sampling.grammar import grammar_for
 from aviary.errors import Unavailable
 from aviary.kernels.native import NativeKernels
 from tests.support import engines
@@ -42,7 +42,7 @@ def logits_of(monkeypatch):
         assert len(rows) == 24
         return list(rows)
 
-    monkeypatch.setattr("aviary.engine.engine.draw_tokens", record)
+    monkeypatch.setattr("aviary.engine.core.engine.draw_tokens", record)
     return logits_of
 
 

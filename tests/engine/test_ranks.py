@@ -10,7 +10,7 @@ import torch
 
 from aviary.kernels.native import NativeKernels
 from aviary.kernels.reference import ReferenceKernels
-from aviary.modeling.group import Group
+from aviary.modeling.group import RankGroup
 from aviary.modeling.sharding import Place
 from tests.support.adapters import make_adapter, peft_logits
 from tests.support.engines import KERNELS, QUANTIZED, all_logits, reference_logits
@@ -24,7 +24,7 @@ FORMATS = {"awq": {"method": "awq"}, "gptq-act-order": {"method": "gptq", "act_o
 
 
 def compute_on_this_rank(folder, rank):
-    group, results = Group(Place(rank, 2, 1), torch.distributed.FileStore(str(folder / "store"), 2)), {}
+    group, results = RankGroup(Place(rank, 2, 1), torch.distributed.FileStore(str(folder / "store"), 2)), {}
     for case, (model, name, options) in pickle.loads((folder / "cases").read_bytes()).items():
         kernels = ReferenceKernels(torch.float32) if name == "torch" else NativeKernels(name, 1)
         kernels = reference_for(kernels) if case[-1] == "reference" else kernels

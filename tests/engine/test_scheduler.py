@@ -3,7 +3,7 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from aviary.engine.scheduler import STEPS_PER_PRIORITY, Scheduler, Sequence
+from aviary.engine.core.scheduler import STEPS_PER_PRIORITY, Scheduler, Sequence
 from aviary.kernels.batch import BLOCK_TOKENS
 
 requests = st.fixed_dictionaries(

@@ -7,9 +7,9 @@ from safetensors.torch import load_file, save_file
 
 from aviary.config.schema import ModelConfig
 from aviary.engine.footprint import estimate_footprint
-from aviary.engine.grammar import grammar_for
 from aviary.engine.request import Constraint
-from aviary.engine.speculation import MOST_ROWS, look_up
+from aviary.engine.sampling.grammar import grammar_for
+from aviary.engine.spec_decode.policy import MOST_ROWS, look_up
 from aviary.errors import SetupError
 from tests.support.engines import job, make_engine, model_file, run, tokenizer_of
 

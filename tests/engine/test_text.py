@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from aviary.engine.text import TextStream
+from aviary.engine.outputs.text import TextStream
 from tests.support.engines import tokenizer_of
 
 texts = st.text("abé🦜", max_size=20)

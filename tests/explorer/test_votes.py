@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from aviary.api.explorer.ratings import rate
-from aviary.api.explorer.votes import MAX_VOTES_PER_MINUTE, Entry, Votes
+from aviary.api.explorer.votes import MAX_VOTES_PER_MINUTE, BallotEntry, Votes
 from aviary.config.service import ApiKey, digest_key
 from aviary.errors import RateLimited
 from tests.support.local import serving
@@ -79,7 +79,7 @@ def test_a_bad_vote_is_refused_and_not_counted(http):
 
 
 def test_a_key_has_a_limit_of_votes(tmp_path):
-    votes, entries = Votes(tmp_path / "votes"), [Entry("a", None, None), Entry("b", None, None)]
+    votes, entries = Votes(tmp_path / "votes"), [BallotEntry("a", None, None), BallotEntry("b", None, None)]
     votes.cast("eager", "first", entries, "a")
     with closing(sqlite3.connect(tmp_path / "votes")) as database, database:
         copies = [(str(number),) for number in range(MAX_VOTES_PER_MINUTE - 1)]

@@ -34,7 +34,7 @@ def compile_all(capability):
 
     from aviary.kernels.batch import Chunk, make_batch
     from aviary.kernels.gpu.kernels import TritonKernels
-    from aviary.kernels.interface import Attention, Capacity, Draw, Heads, Norm, Routing
+    from aviary.kernels.interface import Attention, BatchLimits, Draw, Heads, Norm, Routing
     from aviary.kernels.quantize import Grouped
 
     shared, launch = {}, triton.JITFunction.run
@@ -56,7 +56,7 @@ def compile_all(capability):
         (torch.float16, Heads(4, 2, 256, int8_cache=True)),
     ):
         kernels = TritonKernels(dtype, "cpu", processors=108)
-        program = kernels.new_program(Capacity(256, 256, 64))
+        program = kernels.new_program(BatchLimits(256, 256, 64))
         x, scores, logits = program.buffer(256), program.buffer(2), program.buffer(256, logits=True)
         qkv, out = (
             program.buffer((heads.query + 2 * heads.kv) * heads.dim),

@@ -8,12 +8,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from aviary.engine.grammar import grammar_for
 from aviary.engine.request import Constraint
+from aviary.engine.sampling.grammar import grammar_for
 from aviary.errors import SetupError
 from aviary.kernels.batch import Chunk, make_batch
-from aviary.kernels.interface import Capacity
-from aviary.modeling.group import Group
+from aviary.kernels.interface import BatchLimits
+from aviary.modeling.group import RankGroup
 from tests.engine.test_beams import expected_beams, search
 from tests.gpu.conftest import needs_gpu, triton_kernels
 from tests.support.adapters import make_adapter
@@ -109,8 +109,8 @@ def test_the_kv_cache_takes_most_of_what_is_free_in_the_workers_share(tmp_path):
 def test_a_one_rank_nccl_group_works_inside_a_graph(tmp_path, monkeypatch):
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         monkeypatch.setenv(name, "lo")
-    group = Group(store=dist.FileStore(str(tmp_path / "store"), 1), device="cuda")
-    program, calls = triton_kernels(torch.bfloat16).new_program(Capacity(20, 20, 32)), []
+    group = RankGroup(store=dist.FileStore(str(tmp_path / "store"), 1), device="cuda")
+    program, calls = triton_kernels(torch.bfloat16).new_program(BatchLimits(20, 20, 32)), []
     rows, gathered = program.buffer(64), program.buffer(64)
 
     def exchange(count):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from aviary.kernels.batch import Chunk, make_batch
-from aviary.kernels.interface import Attention, Capacity, Draw, Heads, Norm, Routing
+from aviary.kernels.interface import Attention, BatchLimits, Draw, Heads, Norm, Routing
 from aviary.kernels.quantize import Grouped
 from aviary.kernels.reference import ReferenceKernels
 from tests.gpu.conftest import HAS_GPU, assert_near, triton_kernels
@@ -21,7 +21,7 @@ def compare(dtype, record, steps, slack=1):
     # The reference is on the same device, since quantizing breaks ties as the device rounds.
     for kernels in (tested := triton_kernels(dtype), ReferenceKernels(torch.float32, tested.device)):
         torch.manual_seed(0)
-        program = kernels.new_program(Capacity(most, most, 1024 * SCALE))
+        program = kernels.new_program(BatchLimits(most, most, 1024 * SCALE))
         buffers, outputs = record(kernels, program), []
         program.compile()
         for batch in map(make_batch, steps):

@@ -6,7 +6,7 @@ import torch
 
 from aviary.errors import SetupError
 from aviary.kernels.batch import Chunk, make_batch
-from aviary.kernels.interface import Attention, Capacity, Heads, Norm
+from aviary.kernels.interface import Attention, BatchLimits, Heads, Norm
 from aviary.kernels.native import NativeKernels
 from aviary.kernels.reference import ReferenceKernels
 from aviary.kernels.select import select_kernels
@@ -38,7 +38,7 @@ def test_linear_matches_the_reference(native, rows, outputs, inputs, finish, bit
     before, norm = rounded(rows, width), Norm(rounded(inputs), 1e-5) if finish == "norm" else None
     results = []
     for kernels in (native, reference_for(native)):
-        program = kernels.new_program(Capacity(rows, rows, 128))
+        program = kernels.new_program(BatchLimits(rows, rows, 128))
         source, out = program.buffer(inputs), program.buffer(width)
         source[:], out[:] = x, before
         program.linear(
@@ -73,7 +73,7 @@ def test_paged_attention_matches_the_reference(native, heads, int8_cache):
     inputs = rounded(len(steps), 40, width)
     results = []
     for kernels in (native, ReferenceKernels(torch.bfloat16)):
-        program = kernels.new_program(Capacity(40, 40, 128))
+        program = kernels.new_program(BatchLimits(40, 40, 128))
         qkv, out = program.buffer(width), program.buffer(heads.query * heads.dim)
         program.attention(
             qkv, kernels.new_cache(10, heads), heads, Attention(rotations, heads.dim**-0.5), out
@@ -89,7 +89,7 @@ def test_paged_attention_matches_the_reference(native, heads, int8_cache):
 
 def attend(kernels, heads, style, inputs, chunk):
     """Return the last 300 rows' results. The earlier rows only fill the cache, with their keys and values."""
-    program, blocks = kernels.new_program(Capacity(len(inputs), 1, 128)), range(len(inputs) // 16, -1, -1)
+    program, blocks = kernels.new_program(BatchLimits(len(inputs), 1, 128)), range(len(inputs) // 16, -1, -1)
     qkv, out = program.buffer(inputs.shape[1]), program.buffer(heads.query * heads.dim)
     program.attention(qkv, kernels.new_cache(len(blocks), heads), heads, style, out)
 
@@ -132,7 +132,7 @@ def test_attention_over_8000_tokens_is_the_same_in_any_chunks_and_threads(
 @pytest.mark.parametrize("int8_cache", [False, True])
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_what_a_blocks_last_owner_left_changes_nothing(native, int8_cache, poison):
-    heads, program = Heads(1, 1, 16, int8_cache), native.new_program(Capacity(16, 1, 128))
+    heads, program = Heads(1, 1, 16, int8_cache), native.new_program(BatchLimits(16, 1, 128))
     qkv, out, inputs = program.buffer(48), program.buffer(16), rounded(3, 48)
     program.attention(qkv, native.new_cache(1, heads), heads, Attention(torch.empty(16, 0), 0.25), out)
 
@@ -155,7 +155,7 @@ def test_compact_weights_take_12_bits_and_lose_nothing(name, rows):
     weight[7, :9], weight[8, -1], weight[9, 5], weight[10] = 0, -1e-38, 0.5, -0.0
     compact, plain = (NativeKernels(name, 2, compacts=compacts) for compacts in (True, False))
     for kernels in (compact, plain):
-        program, packed = kernels.new_program(Capacity(200, 1, 128)), kernels.pack(weight)
+        program, packed = kernels.new_program(BatchLimits(200, 1, 128)), kernels.pack(weight)
         source, out, embedded = program.buffer(1600), program.buffer(200), program.buffer(1600)
         source[:rows] = x
         program.linear(source, packed, out)
@@ -171,7 +171,7 @@ def test_compact_weights_take_12_bits_and_lose_nothing(name, rows):
 
 @pytest.mark.parametrize("bits", [16, 8])
 def test_embeddings_come_from_the_packed_table_and_are_zero_outside_the_shard(native, bits):
-    table, program = rounded(100, 50), native.new_program(Capacity(4, 4, 128))
+    table, program = rounded(100, 50), native.new_program(BatchLimits(4, 4, 128))
     out = program.buffer(50)
     program.embed(native.pack(table, bits=bits), range(10, 110), out)
     table = reference_for(native).pack(table, bits=bits).weight()

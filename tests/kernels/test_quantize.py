@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from aviary.kernels.batch import Chunk, make_batch
-from aviary.kernels.interface import Capacity
+from aviary.kernels.interface import BatchLimits
 from aviary.kernels.quantize import quantize
 
 
@@ -23,7 +23,7 @@ def test_odd_rows_stay_close(bits):
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("rows", [1, 8])
 def test_the_largest_sums_do_not_overflow(native, bits, rows):
-    weight, program = torch.ones(4, 32768), native.new_program(Capacity(rows, rows, 128))
+    weight, program = torch.ones(4, 32768), native.new_program(BatchLimits(rows, rows, 128))
     weight[1] = -1
     x, out = program.buffer(32768), program.buffer(4)
     x[:] = 1e3

@@ -5,7 +5,7 @@ import torch
 import transformers
 from scipy.stats import chisquare
 
-from aviary.kernels.interface import Capacity, Draw
+from aviary.kernels.interface import BatchLimits, Draw
 from aviary.kernels.reference import ReferenceKernels
 
 WARPERS = {
@@ -26,7 +26,7 @@ SETTINGS = [
 
 
 def sample(kernels, logits, settings, count):
-    buffer, keys = kernels.new_program(Capacity(1, 1, 128)).buffer(len(logits)), random.Random(0)
+    buffer, keys = kernels.new_program(BatchLimits(1, 1, 128)).buffer(len(logits)), random.Random(0)
     buffer[0] = logits
     fields = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "typical_p": 1.0} | settings
     return kernels.sample(

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from aviary.engine.request import Delta
-from aviary.serving.channel import connect, listen
-from aviary.serving.outbox import MERGE_FROM_STREAMS, MERGE_WINDOW_S, Outbox
+from aviary.serving.replica.outbox import MERGE_FROM_STREAMS, MERGE_WINDOW_S, Outbox
+from aviary.workers.channel import connect, listen
 
 
 def test_only_a_caller_with_the_secret_is_heard():
@@ -28,7 +28,7 @@ def test_only_a_caller_with_the_secret_is_heard():
 
 
 def test_under_load_tokens_share_a_message_but_a_first_or_last_one_never_waits(monkeypatch):
-    monkeypatch.setattr("aviary.serving.outbox.time", SimpleNamespace(monotonic=lambda: 1000.0))
+    monkeypatch.setattr("aviary.serving.replica.outbox.time", SimpleNamespace(monotonic=lambda: 1000.0))
 
     class Recorder(list):
         send = list.append

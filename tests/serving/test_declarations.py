@@ -4,16 +4,17 @@ import asyncio
 
 import pytest
 
+from aviary.cluster.nodes import Capacity, NoRoom
+from aviary.cluster.placement import Demand
+from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
 from aviary.errors import SetupError
-from aviary.serving.cluster import Capacity, NoRoom
-from aviary.serving.declarations import Declarations
-from aviary.serving.placement import Demand
-from aviary.serving.registry import Entry, Registry
-from aviary.serving.table import Owner, Release
+from aviary.serving.control.declarations import Declarations
+from aviary.serving.control.registry import ModelEntry, Registry
+from aviary.serving.table import Owner
 
 APP = Owner("app", "router")
-OWL = Release(config=ModelConfig(engine_config={"model_id": "owl"}), footprint=None)
+OWL = ModelVersion(config=ModelConfig(engine_config={"model_id": "owl"}), footprint=None)
 
 
 class Rollouts:
@@ -30,7 +31,7 @@ class Rollouts:
         self.applied += 1
         if self.registry.models:
             raise SetupError("It cannot load.")
-        self.registry.models["owl"] = Entry(release, "owl-app", 0)
+        self.registry.models["owl"] = ModelEntry(release, "owl-app", 0)
         return "added"
 
     async def remove(self, model):
@@ -56,7 +57,7 @@ def test_a_failed_edit_is_carried_out_once():
 
 def test_a_first_start_is_tried_again_though_some_of_its_models_are_up():
     async def scenario():
-        rollouts.registry.models["owl"] = Entry(OWL, "owl-app", 0)
+        rollouts.registry.models["owl"] = ModelEntry(OWL, "owl-app", 0)
         for _ in range(3):
             with pytest.raises(SetupError, match="cannot load"):
                 await rollouts.deploy("first")

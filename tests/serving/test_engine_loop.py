@@ -3,9 +3,9 @@ from queue import SimpleQueue
 
 import pytest
 
-from aviary.engine.grammar import GrammarCompiler
-from aviary.serving.engine_loop import EngineLoop
-from aviary.serving.messages import Cancel, Submit
+from aviary.engine.sampling.grammar import GrammarCompiler
+from aviary.workers.engine_loop import EngineLoop
+from aviary.workers.messages import Cancel, Submit
 from tests.support.engines import job, make_engine
 
 

@@ -1,9 +1,9 @@
 import pytest
 
+from aviary.cluster import preflight
+from aviary.cluster.gpu_sharing import assign_gpus
+from aviary.cluster.nodes import Capacity
 from aviary.config.schema import ModelConfig
-from aviary.serving import preflight
-from aviary.serving.cluster import Capacity
-from aviary.serving.gpu_sharing import assign_gpus
 from tests.support.engines import model_file
 
 

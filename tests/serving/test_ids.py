@@ -4,21 +4,21 @@ import asyncio
 
 import pytest
 
+from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
 from aviary.errors import SetupError
-from aviary.serving.registry import Entry, Registry
-from aviary.serving.rollout import Rollouts
-from aviary.serving.table import Release
+from aviary.serving.control.registry import ModelEntry, Registry
+from aviary.serving.control.rollout import Rollouts
 
 
 def release(model, *adapters):
     engine = {"model_id": model, "lora_adapters": [{"model_id": adapter} for adapter in adapters]}
-    return Release(config=ModelConfig(engine_config=engine), footprint=None)
+    return ModelVersion(config=ModelConfig(engine_config=engine), footprint=None)
 
 
 def apply_beside_owl(new):
     registry = Registry()
-    registry.models["owl"] = Entry(release("owl", "owl-sql"), "app", 0)
+    registry.models["owl"] = ModelEntry(release("owl", "owl-sql"), "app", 0)
     return asyncio.run(Rollouts(registry, lambda: None).apply(new, force=False))
 
 

@@ -15,7 +15,7 @@ import openai
 import psutil
 import pytest
 
-from aviary.serving.connection import check_port
+from aviary.cluster.connection import check_port
 from tests.support.checkpoints import SMOL
 from tests.support.engines import model_file
 from tests.support.service import Service, eventually, is_running, with_faults

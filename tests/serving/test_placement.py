@@ -1,11 +1,12 @@
 import pytest
 
+from aviary.cluster.placement import Demand, find_shortfall
+from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
 from aviary.engine.interface import Load
-from aviary.serving.messages import Loaded
-from aviary.serving.placement import Demand, find_shortfall
-from aviary.serving.sharing import choose_who_gives_way
-from aviary.serving.table import Release, ReplicaReport
+from aviary.serving.control.sharing import choose_who_gives_way
+from aviary.serving.table import ReplicaReport
+from aviary.workers.messages import WorkerInfo
 from tests.support.engines import model_file
 
 NODES = [{"CPU": 4, "GPU": 1, "memory": 8e9}, {"CPU": 4, "memory": 8e9}]
@@ -60,9 +61,10 @@ def test_only_a_replica_whose_room_would_help_gives_way():
     }
     files = {app: model_file("/m", app, scaling=scaling, deployment=cold) for app, scaling in needs.items()}
     releases = {
-        app: Release(config=ModelConfig.model_validate(file), footprint=None) for app, file in files.items()
+        app: ModelVersion(config=ModelConfig.model_validate(file), footprint=None)
+        for app, file in files.items()
     }
-    worker, free = Loaded(1, "node", "avx2", 0, "", None), {"node": {"memory": 8e9}}
+    worker, free = WorkerInfo(1, "node", "avx2", 0, "", None), {"node": {"memory": 8e9}}
     cpu, gpu, woken = (
         ReplicaReport(app, app, "", 1, "node", state, "", (worker,) * (state == "ready"), Load(), 0, 0)
         for app, state in (("cpu", "ready"), ("gpu", "ready"), ("woken", "waiting"))

@@ -8,7 +8,7 @@ from ray import serve
 from ray._private import node, services
 from ray.serve._private import client, default_impl, grpc_util, replica
 
-from aviary.serving import ray_private
+from aviary.cluster import ray_private
 
 
 def test_the_dashboard_and_monitors_start_only_through_the_methods_that_we_replace():

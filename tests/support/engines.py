@@ -7,11 +7,11 @@ import torch
 
 from aviary.config.schema import ModelConfig, ModelInit
 from aviary.engine.footprint import estimate_footprint
+from aviary.engine.inputs.tokenizer import ModelTokenizer
 from aviary.engine.loading import load_engine
 from aviary.engine.request import Delta, Job, Sampling
-from aviary.engine.tokenizer import ModelTokenizer
 from aviary.kernels.batch import Chunk, make_batch
-from aviary.kernels.interface import Capacity
+from aviary.kernels.interface import BatchLimits
 from aviary.kernels.select import instruction_sets
 from aviary.modeling.decoder import Decoder
 
@@ -67,7 +67,7 @@ def all_logits(folder, kernels, tokens, *, chunk=None, group=None, adapters=(), 
         chunk or len(tokens),
     )
     blocks = range(len(tokens) // 16, -1, -1)
-    decoder.allocate(len(blocks), Capacity(size, size, len(tokens)))
+    decoder.allocate(len(blocks), BatchLimits(size, size, len(tokens)))
     pieces = {at: tokens[at : at + size] for at in range(0, len(tokens), size)}
     batches = (make_batch([Chunk(piece, at, blocks, len(piece), adapter)]) for at, piece in pieces.items())
     return torch.cat([decoder.forward(batch).to("cpu", copy=True) for batch in batches])

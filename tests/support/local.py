@@ -15,10 +15,10 @@ from aviary.api.backend import ModelCard
 from aviary.config.schema import ModelConfig
 from aviary.config.service import ServiceConfig
 from aviary.engine.footprint import estimate_footprint
-from aviary.engine.intake import Intake
+from aviary.engine.inputs.processor import InputProcessor
 from aviary.engine.loading import load_engine
-from aviary.serving.engine_loop import EngineLoop
-from aviary.serving.messages import Cancel, Submit
+from aviary.workers.engine_loop import EngineLoop
+from aviary.workers.messages import Cancel, Submit
 from tests.support.service import eventually
 
 _tickets = map(str, count())
@@ -27,7 +27,7 @@ _tickets = map(str, count())
 class _Model:
     def __init__(self, config):
         folder = Path(config.engine_config.source)
-        self.intake, self.runs = Intake(config, folder), {}
+        self.intake, self.runs = InputProcessor(config, folder), {}
         self.engine = load_engine(config, folder, self.intake.tokenizer.vocabulary, threads=1)
         self.loop = EngineLoop(self.engine, self._deliver)
         self.card = ModelCard(

@@ -76,7 +76,7 @@ def _obey():
     from ray.cluster_utils import Cluster
     from ray.core.generated.autoscaler_pb2 import ClusterConfig, NodeGroupConfig
 
-    from aviary.serving.ray_private import without_dashboard
+    from aviary.cluster.ray_private import without_dashboard
 
     cluster = Cluster()
     for line in sys.stdin:

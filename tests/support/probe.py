@@ -3,14 +3,14 @@
 import json
 import sys
 
+from aviary.cluster.connection import join_cluster
 from aviary.errors import SetupError
-from aviary.serving.connection import join_cluster
 
 join_cluster(sys.argv[1])
 
 import ray  # noqa: E402
 
-from aviary.serving.service import Service  # noqa: E402
+from aviary.serving.control.service import Service  # noqa: E402
 
 
 def look():

@@ -6,7 +6,7 @@ import socket
 import pytest
 from huggingface_hub import constants, get_token
 
-from aviary.serving.environment import adopt_credentials, read_credentials
+from aviary.cluster.environment import adopt_credentials, read_credentials
 
 
 @pytest.fixture(autouse=True)

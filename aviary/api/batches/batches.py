@@ -12,7 +12,7 @@ from aviary.api.batches.files import Lifetime
 from aviary.api.batches.lines import Line, read_lines
 from aviary.api.batches.paging import page
 from aviary.api.batches.rows import error_record, read_entries, read_requests
-from aviary.api.batches.state import ENDS, Batch, NotFound, State, new_id, owner_of
+from aviary.api.batches.state import ENDS, NotFound, State, StoredBatch, new_id, owner_of
 from aviary.api.call import Call
 from aviary.api.openai.fields import Body
 from aviary.api.openai.wire import Json, json_response
@@ -89,7 +89,7 @@ def batch_routes(state: State, wake_runner: Callable[[], None]) -> APIRouter:
     return router
 
 
-def _new_batch(owner: str, body: BatchBody) -> Batch:
+def _new_batch(owner: str, body: BatchBody) -> StoredBatch:
     now = int(time.time())
     shown = {
         "id": new_id("batch_"),
@@ -102,10 +102,10 @@ def _new_batch(owner: str, body: BatchBody) -> Batch:
         **dict.fromkeys(["model", "errors", "output_file_id", "error_file_id"]),
         **dict.fromkeys(f"{stage}_at" for stage in _STAGES),
     }
-    return Batch(owner, shown, body.output_expires_after.seconds if body.output_expires_after else None)
+    return StoredBatch(owner, shown, body.output_expires_after.seconds if body.output_expires_after else None)
 
 
-def _survey(batch: Batch, content: IO[bytes], call: Call) -> list[Json]:
+def _survey(batch: StoredBatch, content: IO[bytes], call: Call) -> list[Json]:
     """Count the rows and find the model. Return errors if no row at all can be run."""
     limit, errors = call.service.max_body_bytes, list[Json]()
     try:

@@ -12,7 +12,7 @@ from aviary.api.backend import Backend
 from aviary.api.batches.journal import Journal
 from aviary.api.batches.lines import read_lines
 from aviary.api.batches.rows import BackgroundCall, Row, answer, finish, read_entries, read_requests
-from aviary.api.batches.state import Batch, Lease, State, new_id
+from aviary.api.batches.state import Lease, State, StoredBatch, new_id
 from aviary.api.batches.store import StorageError
 from aviary.api.gate import as_known_error
 from aviary.api.openai.wire import Json
@@ -41,7 +41,7 @@ class Execution:
 
     def __init__(
         self,
-        batch: Batch,
+        batch: StoredBatch,
         holder: str,
         state: State,
         backend: Backend,

@@ -5,16 +5,16 @@ from fastapi import APIRouter
 from aviary.api.backend import Backend
 from aviary.api.batches.batches import batch_routes
 from aviary.api.batches.files import file_routes
-from aviary.api.batches.runner import Runner
+from aviary.api.batches.runner import BatchRunner
 from aviary.api.batches.state import State
-from aviary.api.batches.store import open_store
+from aviary.api.batches.stores import open_store
 from aviary.api.mount import Mount
 from aviary.config.service import ServiceConfig
 
 
 def mount(backend: Backend, service: ServiceConfig) -> Mount:
     state = State(open_store(service.state or str(service.state_folder)))
-    runner = Runner(state, backend, service)
+    runner = BatchRunner(state, backend, service)
     routers = [file_routes(state), batch_routes(state, runner.wake), APIRouter(lifespan=runner.lifespan)]
     return Mount(routers=routers, reads_body=_is_not_json)
 

@@ -12,7 +12,7 @@ from fastapi import Response
 
 from aviary.api.batches.journal import Finished, Usage
 from aviary.api.batches.lines import Line, json_line
-from aviary.api.call import Call, Output
+from aviary.api.call import Call, RunOutput
 from aviary.api.openai import chat, completions, embeddings, responses
 from aviary.api.openai.errors import error_body
 from aviary.api.openai.fields import Body
@@ -34,7 +34,7 @@ MAX_ID_LENGTH = 512
 _CUSTOM_ID = re.compile(rf'"custom_id"\s*:\s*"([^"\\\udcff]{{1,{MAX_ID_LENGTH}}})"')
 
 
-class Entry(NamedTuple):
+class InputEntry(NamedTuple):
     """What a file holds for one row."""
 
     line: int
@@ -54,18 +54,18 @@ class Row(NamedTuple):
 Shape = Callable[[Row, Json | AviaryError], Json]  # From a row's answer to its record.
 
 
-def read_entries(lines: Iterable[Line], *, allow_nan: bool = False) -> Iterator[Entry]:
+def read_entries(lines: Iterable[Line], *, allow_nan: bool = False) -> Iterator[InputEntry]:
     for line in lines:
         if line.is_blank:
             continue
         try:
-            yield Entry(line.number, line.json(allow_nan=allow_nan))
+            yield InputEntry(line.number, line.json(allow_nan=allow_nan))
         except InvalidRequest as error:
             found = _CUSTOM_ID.search(line.text)
-            yield Entry(line.number, {"custom_id": found[1]} if found else {}, error)
+            yield InputEntry(line.number, {"custom_id": found[1]} if found else {}, error)
 
 
-def read_requests(entries: Iterable[Entry], endpoint: str | None = None) -> Iterator[Row]:
+def read_requests(entries: Iterable[InputEntry], endpoint: str | None = None) -> Iterator[Row]:
     """A repeated id is left out of its record, so that each id is found once."""
     seen: set[bytes] = set()
     for position, (line, value, error) in enumerate(entries):
@@ -109,7 +109,7 @@ def parse_body(url: str, body: Json) -> Body:
 
 
 class BackgroundCall(Call):
-    async def start(self, model: str, request: Request) -> Output:
+    async def start(self, model: str, request: Request) -> RunOutput:
         return await super().start(model, replace(request, background=True))
 
 

@@ -14,7 +14,7 @@ from contextlib import asynccontextmanager, suppress
 
 from aviary.api.backend import Backend
 from aviary.api.batches.execution import Execution
-from aviary.api.batches.state import Batch, NotFound, State, owner_of
+from aviary.api.batches.state import NotFound, State, StoredBatch, owner_of
 from aviary.api.batches.store import StorageError
 from aviary.config.service import ServiceConfig
 
@@ -28,7 +28,7 @@ _SWEEP_S = 600
 _Lane = tuple[str, str] | None
 
 
-class Runner:
+class BatchRunner:
     def __init__(self, state: State, backend: Backend, service: ServiceConfig) -> None:
         self._state, self._backend, self._service = state, backend, service
         self._name = secrets.token_hex(8)
@@ -77,7 +77,7 @@ class Runner:
 
     def _find_free(
         self, running: set[tuple[str, str]], lanes: Counter[_Lane], models: set[str]
-    ) -> list[tuple[Batch, _Lane]]:
+    ) -> list[tuple[StoredBatch, _Lane]]:
         """A batch waits for its key and its model: they may come back, or be another service's."""
         found = []
         for owner, name in self._state.queue():
@@ -93,7 +93,7 @@ class Runner:
                     found.append((batch, lane))
         return found
 
-    async def _run(self, batch: Batch, lane: _Lane) -> None:
+    async def _run(self, batch: StoredBatch, lane: _Lane) -> None:
         key = self._keys[batch.owner]
         try:
             await Execution(batch, self._name, self._state, self._backend, self._service, key).run()

@@ -42,7 +42,7 @@ def new_id(prefix: Literal["file-", "batch_"]) -> str:
 
 
 @dataclass
-class Batch:
+class StoredBatch:
     owner: str
     shown: Json  # OpenAI's batch object.
     output_lifetime_s: int | None = None
@@ -132,7 +132,7 @@ class State:
                 self.delete_file(owner, name)
                 self.store.delete(f"{_ROOT}/expiries/{entry}")
 
-    def add_batch(self, batch: Batch) -> None:
+    def add_batch(self, batch: StoredBatch) -> None:
         """The batch keeps a copy of its input, which its owner may then delete."""
         if not batch.is_over:
             source = f"{_ROOT}/contents/{batch.owner}/{batch.shown['input_file_id']}"
@@ -140,20 +140,20 @@ class State:
             self.set_lease(batch, Lease())
         self.save(batch)
 
-    def save(self, batch: Batch) -> None:
+    def save(self, batch: StoredBatch) -> None:
         self.store.write(f"{_ROOT}/batches/{batch.owner}/{batch.id}", json.dumps(asdict(batch)).encode())
 
-    def batch(self, owner: str, name: str) -> Batch:
-        batch = Batch(**self._read("batches", owner, name))
+    def batch(self, owner: str, name: str) -> StoredBatch:
+        batch = StoredBatch(**self._read("batches", owner, name))
         self.notice_cancel(batch)
         return batch
 
-    def cancel(self, batch: Batch) -> None:
+    def cancel(self, batch: StoredBatch) -> None:
         """Only a batch's holder writes its description, so this is a blob of its own."""
         batch.enter("cancelling")
         self.store.write(batch.work("cancel"), str(batch.shown["cancelling_at"]).encode())
 
-    def notice_cancel(self, batch: Batch) -> None:
+    def notice_cancel(self, batch: StoredBatch) -> None:
         if not batch.is_over and (when := self.store.read(batch.work("cancel"))):
             batch.shown |= {"status": "cancelling", "cancelling_at": int(when)}
 
@@ -167,10 +167,10 @@ class State:
         content = self.store.read(f"{_ROOT}/queue/{owner}.{name}")
         return Lease(*json.loads(content)) if content else None
 
-    def set_lease(self, batch: Batch, lease: Lease) -> None:
+    def set_lease(self, batch: StoredBatch, lease: Lease) -> None:
         self.store.write(f"{_ROOT}/queue/{batch.owner}.{batch.id}", json.dumps(lease).encode())
 
-    def retire(self, batch: Batch) -> None:
+    def retire(self, batch: StoredBatch) -> None:
         self.store.delete_folder(batch.work())
         self.store.delete(f"{_ROOT}/queue/{batch.owner}.{batch.id}")
 

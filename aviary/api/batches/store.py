@@ -53,14 +53,6 @@ class Store(ABC):
             return file.read()
 
 
-def open_store(location: str) -> Store:
-    if location.startswith("s3://"):
-        from aviary.api.batches.s3_store import S3Store  # boto3 is slow to import.
-
-        return S3Store(location)
-    return FolderStore(Path(location))
-
-
 class FolderStore(Store):
     def __init__(self, root: Path) -> None:
         self._root = root

@@ -9,7 +9,7 @@ from pydantic import Field
 from aviary.api.backend import Backend, ModelCard
 from aviary.api.explorer.pages import is_page, page_router
 from aviary.api.explorer.ratings import rate
-from aviary.api.explorer.votes import Entry, Votes
+from aviary.api.explorer.votes import BallotEntry, Votes
 from aviary.api.mount import Mount
 from aviary.api.openai.wire import Json, json_response
 from aviary.api.routing import CurrentCall, new_router
@@ -50,7 +50,9 @@ def mount(backend: Backend, service: ServiceConfig) -> Mount:
         # Any page can post to a service that has no keys, but it cannot add a header unless CORS allows it.
         if "origin" in request.headers and "x-requested-with" not in request.headers:
             raise InvalidRequest("Another site's page cannot vote. Open /explorer on this service.")
-        entries = [Entry(call.model(a.model).id, a.first_token_s, a.tokens_per_s) for a in ballot.answers]
+        entries = [
+            BallotEntry(call.model(a.model).id, a.first_token_s, a.tokens_per_s) for a in ballot.answers
+        ]
         models = {entry.model for entry in entries}
         if len(models) < len(entries):
             raise InvalidRequest("Each of the answers must be from another model.", param="answers")

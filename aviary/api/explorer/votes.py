@@ -48,13 +48,13 @@ _POINTS = """
 """
 
 
-class Entry(NamedTuple):
+class BallotEntry(NamedTuple):
     model: str
     first_token_s: float | None
     tokens_per_s: float | None
 
 
-class Record(NamedTuple):
+class VoteRecord(NamedTuple):
     model: str
     contests: int
     wins: int
@@ -72,7 +72,7 @@ class Votes:
     def __init__(self, path: Path) -> None:
         self._path = path
 
-    def cast(self, voter: str, ballot: str, entries: Sequence[Entry], winner: str | None) -> None:
+    def cast(self, voter: str, ballot: str, entries: Sequence[BallotEntry], winner: str | None) -> None:
         """A ballot that is sent again replaces its vote. No winner is a tie."""
         with self._transaction(writes=True) as database:
             now = time.time()
@@ -94,9 +94,9 @@ class Votes:
                 "INSERT INTO entries VALUES (?, ?, ?, ?)", [(vote, *each) for each in entries]
             )
 
-    def tally(self) -> tuple[list[Record], Points]:
+    def tally(self) -> tuple[list[VoteRecord], Points]:
         with self._transaction(writes=False) as database:
-            records = [Record(*row) for row in database.execute(_RECORDS)]
+            records = [VoteRecord(*row) for row in database.execute(_RECORDS)]
             return records, {(one, other): points for one, other, points in database.execute(_POINTS)}
 
     @contextmanager

@@ -12,7 +12,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from aviary.api.health import is_probe
-from aviary.api.observability.records import CANCELLED, OK, RequestRecord, current_request
+from aviary.api.records import CANCELLED, OK, RequestRecord, current_request
 from aviary.errors import AviaryError
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def outcome_of(error: BaseException) -> str:
     return str(error.code if isinstance(error, AviaryError) else AviaryError.code)
 
 
-class Journal:
+class RequestJournal:
     def __init__(self, write: Callable[[str], None], log_format: str, tracer: "Tracer | None" = None) -> None:
         self._write, self._tracer = write, tracer
         self._format = json.dumps if log_format == "json" else _as_text
@@ -62,7 +62,7 @@ class Journal:
 
 
 class JournalMiddleware:
-    def __init__(self, app: ASGIApp, journal: Journal) -> None:
+    def __init__(self, app: ASGIApp, journal: RequestJournal) -> None:
         self._app, self._journal = app, journal
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -6,9 +6,9 @@ from typing import Any
 
 from aviary.api.backend import Backend, Run
 from aviary.api.observability import metrics
-from aviary.api.observability.journal import Journal, outcome_of
+from aviary.api.observability.journal import RequestJournal, outcome_of
 from aviary.api.observability.metrics import Series, Tally
-from aviary.api.observability.records import CANCELLED, OK, RequestRecord, RunRecord, current_request
+from aviary.api.records import CANCELLED, OK, RequestRecord, RunRecord, current_request
 from aviary.engine.request import Delta, Prepared, Request
 
 
@@ -17,7 +17,7 @@ class ObservedBackend:
         self,
         backend: Backend,
         tally: Tally,
-        journal: Journal,
+        journal: RequestJournal,
         read_totals: Callable[[], Awaitable[Mapping[Series, float]]],
     ) -> None:
         """`read_totals` gives the whole service's, of which `tally` is this process's part."""
@@ -36,7 +36,7 @@ class ObservedBackend:
 class _ObservedRun:
     prepared: Prepared
 
-    def __init__(self, tally: Tally, journal: Journal, model: str, request: Request) -> None:
+    def __init__(self, tally: Tally, journal: RequestJournal, model: str, request: Request) -> None:
         self._tally, self._journal, self._model = tally, journal, model
         self._record = RunRecord(model=model, task=request.task)
         self._choices = request.choices

@@ -12,7 +12,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import Span, SpanKind, StatusCode, format_trace_id, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from aviary.api.observability.records import RequestRecord, RunRecord
+from aviary.api.records import RequestRecord, RunRecord
 from aviary.errors import AviaryError, Unavailable
 
 _OUR_FAULTS = (AviaryError.code, Unavailable.code)

@@ -5,14 +5,14 @@ from typing import ClassVar
 
 from fastapi import Response
 
-from aviary.api.answer import Answer
-from aviary.api.call import Output
+from aviary.api.call import RunOutput
 from aviary.api.openai.envelope import Envelope
 from aviary.api.openai.fields import BOOKKEEPING, Refusal, TopLogprobs
 from aviary.api.openai.logprobs import chat_logprobs
 from aviary.api.openai.messages import ChatRequest
 from aviary.api.openai.wire import Json
 from aviary.api.routing import CurrentCall, new_router
+from aviary.engine.outputs.answer import Answer
 from aviary.engine.request import Delta
 from aviary.errors import InvalidRequest
 
@@ -43,14 +43,14 @@ async def create_chat_completion(body: ChatBody, call: CurrentCall) -> Response:
     request = body.read_request(body.top_logprobs if body.logprobs else None)
     output = await call.start(body.model, request)
     envelope = Envelope("chatcmpl", body, output)
-    choices = [_Choice(n, Answer(output.prepared, request.tools), body.logprobs) for n in range(body.n)]
+    choices = [_ChatChoice(n, Answer(output.prepared, request.tools), body.logprobs) for n in range(body.n)]
     if body.stream:
         return envelope.stream("chat.completion.chunk", _chunks(output, choices), call)
     wholes = zip(choices, await output.whole(), strict=True)
     return envelope.whole("chat.completion", [choice.whole(delta) for choice, delta in wholes])
 
 
-class _Choice:
+class _ChatChoice:
     def __init__(self, index: int, answer: Answer, logprobs: bool) -> None:
         self._index, self._answer, self._wants_logprobs = index, answer, logprobs
         self._calls = 0
@@ -106,7 +106,7 @@ class _Choice:
         return changes, {"content": chat_logprobs(self._answer.logprobs(delta)), "refusal": None}
 
 
-async def _chunks(output: Output, choices: list[_Choice]) -> AsyncIterator[Json]:
+async def _chunks(output: RunOutput, choices: list[_ChatChoice]) -> AsyncIterator[Json]:
     async for index, delta in output:
         for chunk in choices[index].chunks(delta):
             yield chunk

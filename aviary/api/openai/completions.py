@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from fastapi import Response
 
-from aviary.api.call import Output
+from aviary.api.call import RunOutput
 from aviary.api.openai.envelope import Envelope
 from aviary.api.openai.fields import (
     LEGACY_MAX_TOKENS,
@@ -66,7 +66,8 @@ async def create_completion(body: LegacyBody, call: CurrentCall) -> Response:
     echoes = output.prepared.echoes or [""] * len(body.prompt)
     wants_logprobs = body.logprobs is not None
     choices = [
-        _Choice(index, echoes[index // body.n], wants_logprobs) for index in range(len(echoes) * body.n)
+        _CompletionChoice(index, echoes[index // body.n], wants_logprobs)
+        for index in range(len(echoes) * body.n)
     ]
     if body.stream:
         return envelope.stream("text_completion", _chunks(output, choices), call)
@@ -85,7 +86,7 @@ def _mean_logprob(whole: Delta) -> float:
     return fmean([entry.logprob or 0.0 for entry in whole.logprobs] or [0.0])
 
 
-class _Choice:
+class _CompletionChoice:
     def __init__(self, index: int, echo: str, logprobs: bool) -> None:
         self._index, self._echo = index, echo
         self._logprobs = LegacyLogprobs() if logprobs else None
@@ -105,7 +106,7 @@ class _Choice:
         }
 
 
-async def _chunks(output: Output, choices: list[_Choice]) -> AsyncIterator[Json]:
+async def _chunks(output: RunOutput, choices: list[_CompletionChoice]) -> AsyncIterator[Json]:
     async for index, delta in output:
         chunk = choices[index].render(delta)
         if chunk["text"] or chunk["logprobs"] or delta.finish:

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 
 from fastapi import Response
 
-from aviary.api.call import Call, Output
+from aviary.api.call import Call, RunOutput
 from aviary.api.gate import as_known_error
 from aviary.api.openai.errors import error_body
 from aviary.api.openai.fields import CompletionBody
@@ -14,7 +14,7 @@ from aviary.api.openai.wire import Json, event, event_stream, json_response
 
 
 class Envelope:
-    def __init__(self, id_prefix: str, body: CompletionBody, output: Output) -> None:
+    def __init__(self, id_prefix: str, body: CompletionBody, output: RunOutput) -> None:
         self._head = {
             "id": f"{id_prefix}-{secrets.token_hex(12)}",
             "created": int(time.time()),

@@ -7,15 +7,15 @@ from itertools import count
 
 from fastapi import Response
 
-from aviary.api.answer import Answer
-from aviary.api.call import Output
+from aviary.api.call import RunOutput
 from aviary.api.gate import as_known_error
 from aviary.api.openai.errors import error_body
 from aviary.api.openai.logprobs import chat_logprobs
 from aviary.api.openai.responses_input import ResponsesBody
 from aviary.api.openai.wire import Json, event, event_stream, json_response
 from aviary.api.routing import CurrentCall, new_router
-from aviary.api.tool_calls import Part
+from aviary.engine.outputs.answer import Answer
+from aviary.engine.outputs.tool_calls import Part
 
 router = new_router()
 
@@ -52,7 +52,7 @@ def _new_id(prefix: str) -> str:
 class _Builder:
     """Its events share the growing response, so each must be encoded before the next is made."""
 
-    def __init__(self, body: ResponsesBody, output: Output, answer: Answer) -> None:
+    def __init__(self, body: ResponsesBody, output: RunOutput, answer: Answer) -> None:
         self._output, self._answer = output, answer
         self._items: list[Json] = []
         self._open: Json | None = None

@@ -7,7 +7,7 @@ from aviary.api.openai.wire import Json
 from aviary.engine.request import Delta, Job, Logprob
 
 
-class Sequence:
+class TgiSequence:
     """TGI's text is that of its tokens, so a stop string stays in it."""
 
     def __init__(self, job: Job, prefix: str) -> None:

@@ -41,7 +41,7 @@ class Grammar(Section):
         return Constraint("json", value, _GRAMMAR)
 
 
-class Parameters(Body):
+class GenerateParameters(Body):
     IGNORED: ClassVar[tuple[str, ...]] = ()
 
     max_new_tokens: PositiveCount | None = None
@@ -77,7 +77,7 @@ class GenerateBody(Body):
     IGNORED: ClassVar[tuple[str, ...]] = ("options",)  # Caching and waiting, on Hugging Face's hosted API.
 
     inputs: Annotated[str, Field(min_length=1)]
-    parameters: Parameters = Parameters(do_sample=True)
+    parameters: GenerateParameters = GenerateParameters(do_sample=True)
     stream: bool = False  # Only the base URL reads it. The other routes' names say which they do.
 
     def to_request(self, card: ModelCard, *, streaming: bool) -> Request:
@@ -100,11 +100,11 @@ class GenerateBody(Body):
         )
 
 
-def _has_stops(given: Parameters, card: ModelCard) -> bool:
+def _has_stops(given: GenerateParameters, card: ModelCard) -> bool:
     return bool(given.stop or card.config.engine_config.generation.stopping_sequences)
 
 
-def _refuse_conflicts(given: Parameters, card: ModelCard, *, streaming: bool) -> None:
+def _refuse_conflicts(given: GenerateParameters, card: ModelCard, *, streaming: bool) -> None:
     several = given.best_of > 1
     conflicts = {
         "best_of above 1 needs sampling. Set do_sample.": several and not given.at_random,

@@ -6,11 +6,11 @@ from collections.abc import AsyncIterator
 from fastapi import Response
 
 from aviary.api.backend import ModelCard
-from aviary.api.call import Call, Output
+from aviary.api.call import Call, RunOutput
 from aviary.api.gate import as_known_error
 from aviary.api.openai.wire import Json, event, event_stream
 from aviary.api.single_model import with_adapter
-from aviary.api.tgi.answer import Sequence
+from aviary.api.tgi.answer import TgiSequence
 from aviary.api.tgi.body import GenerateBody
 from aviary.api.tgi.errors import error_body
 from aviary.errors import ContextTooLong
@@ -53,7 +53,7 @@ async def stream(call: Call, card: ModelCard, body: GenerateBody, *, full_text: 
 
 async def _start(
     call: Call, card: ModelCard, body: GenerateBody, *, full_text: bool, streaming: bool
-) -> tuple[Output, list[Sequence]]:
+) -> tuple[RunOutput, list[TgiSequence]]:
     given = body.parameters
     card = with_adapter(call, card, given.adapter_id, "parameters.adapter_id")
     output = await call.start(card.id, body.to_request(card, streaming=streaming))
@@ -64,4 +64,4 @@ async def _start(
             "Lower max_new_tokens to that, or shorten inputs."
         )
     repeats_prompt = full_text if given.return_full_text is None else given.return_full_text
-    return output, [Sequence(job, body.inputs if repeats_prompt else "") for job in output.prepared.jobs]
+    return output, [TgiSequence(job, body.inputs if repeats_prompt else "") for job in output.prepared.jobs]

@@ -37,10 +37,10 @@ def kuberay(
     state: Annotated[str | None, typer.Option(help="An s3:// URI for uploads and batches.")] = None,
 ) -> None:
     """Print a KubeRay RayService, with a group of pods sized for each model."""
+    from aviary.cluster.environment import prepare_process
     from aviary.config.loader import load_models
     from aviary.deploy.kuberay import write_manifest
     from aviary.deploy.options import Options
-    from aviary.serving.environment import prepare_process
 
     prepare_process()
     with reporting_errors():

@@ -44,12 +44,12 @@ def batch(
     as_json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
 ) -> None:
     """Answer a file of prompts. Run it again after an interruption, and it goes on where it was."""
-    from aviary.batch.job import Job
+    from aviary.batch.job import BatchJob
     from aviary.cli.batch import read_parameters, run_batch
 
     with reporting_errors(as_json=as_json):
         named = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed}
-        job = Job(
+        job = BatchJob(
             model=model,
             input=input_file,
             output=output,

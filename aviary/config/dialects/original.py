@@ -118,7 +118,7 @@ def _translate_policy(file: Translation) -> None:
 
 
 def _translate_generation(file: Translation) -> None:
-    file.drop_unknown(_GENERATION, schema.Generation)
+    file.drop_unknown(_GENERATION, schema.GenerationConfig)
     file.drop_unknown(_SAMPLING, schema.SamplingDefaults)
     # Left out, these would now come from the checkpoint.
     for name, neutral in {"temperature": 1, "top_k": 0, "top_p": 1, "repetition_penalty": 1}.items():

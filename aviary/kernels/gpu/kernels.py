@@ -8,7 +8,7 @@ from aviary.kernels.gpu import sampler
 from aviary.kernels.gpu.cache import block_items
 from aviary.kernels.gpu.matrix import Matrix, pack_matrix
 from aviary.kernels.gpu.program import TritonProgram
-from aviary.kernels.interface import Capacity, Draw, Heads, Kernels
+from aviary.kernels.interface import BatchLimits, Draw, Heads, Kernels
 from aviary.kernels.quantize import Grouped
 
 
@@ -39,7 +39,7 @@ class TritonKernels(Kernels[Matrix]):
         dtype = torch.int8 if heads.int8_cache else self._dtype
         return torch.empty((num_blocks, block_items(heads)), dtype=dtype, device=self.device)
 
-    def new_program(self, capacity: Capacity) -> TritonProgram:
+    def new_program(self, capacity: BatchLimits) -> TritonProgram:
         return TritonProgram(capacity, self._dtype, self.device, self._processors)
 
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:

@@ -12,13 +12,13 @@ from aviary.kernels.gpu.matrix import Matrix
 from aviary.kernels.gpu.mixture import mix, route
 from aviary.kernels.gpu.products import Branches, multiply
 from aviary.kernels.gpu.staging import Shape, Staging
-from aviary.kernels.interface import Activation, Attention, Capacity, Heads, Norm, Program, Routing
+from aviary.kernels.interface import Activation, Attention, BatchLimits, Heads, Norm, Program, Routing
 
 
 class TritonProgram(Program[Matrix]):
     _batch: Staging  # Made by `compile`.
 
-    def __init__(self, capacity: Capacity, dtype: torch.dtype, device: str, processors: int) -> None:
+    def __init__(self, capacity: BatchLimits, dtype: torch.dtype, device: str, processors: int) -> None:
         self._capacity, self._dtype, self._device, self._processors = capacity, dtype, device, processors
         self._for_all, self._for_outputs = Segment(capacity.rows), Segment(capacity.outputs)
         self._segment = self._for_all

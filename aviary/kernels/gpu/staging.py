@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from aviary.kernels.batch import BLOCK_TOKENS, Batch
-from aviary.kernels.interface import Capacity
+from aviary.kernels.interface import BatchLimits
 
 SHORT_CHUNK = 8
 MOST_SPLITS = 64
@@ -61,7 +61,7 @@ def plan_attention(batch: Batch, shape: Shape) -> tuple[Ints, Ints, Ints]:
 class Staging:
     """Maps a section's name to its device tensor. Before the first batch, all rows are padding."""
 
-    def __init__(self, capacity: Capacity, shape: Shape, device: str) -> None:
+    def __init__(self, capacity: BatchLimits, shape: Shape, device: str) -> None:
         self.shape = shape
         rows, outputs = capacity.rows, capacity.outputs
         sizes = dict.fromkeys(("row_count", "output_count", "tile_count", "piece_count", "merge_count"), 1)

@@ -4,7 +4,7 @@ import os
 import time
 from pathlib import Path
 
-from aviary.serving.engine_loop import EngineLoop
+from aviary.workers.engine_loop import EngineLoop
 
 POISON_SEED, RAISING_SEED, HANGING_SEED, SLOW_SEED = 6660, 6661, 6662, 6663
 # The worker that begins such a job silently drops it before its last token. A seed would change the answer.

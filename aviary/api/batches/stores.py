@@ -1,0 +1,13 @@
+"""Chooses a store by its location."""
+
+from pathlib import Path
+
+from aviary.api.batches.store import FolderStore, Store
+
+
+def open_store(location: str) -> Store:
+    if location.startswith("s3://"):
+        from aviary.api.batches.s3_store import S3Store  # boto3 is slow to import.
+
+        return S3Store(location)
+    return FolderStore(Path(location))

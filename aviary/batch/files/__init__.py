@@ -1,0 +1,1 @@
+"""A job's input and output, in every format."""

@@ -1,0 +1,151 @@
+"""How an input's rows become requests, and their answers records: as a table, or in OpenAI's format."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_core import from_json
+
+from aviary.api.batches.rows import (
+    CHAT,
+    COMPLETIONS,
+    EMBEDDINGS,
+    InputEntry,
+    Row,
+    error_record,
+    openai_record,
+    parse_body,
+    read_requests,
+)
+from aviary.api.openai.wire import Json
+from aviary.config.schema import ModelConfig
+from aviary.errors import AviaryError, InvalidRequest
+from aviary.offline.parameters import as_conversation, as_plain, check_adapter, is_conversation
+
+_SAMPLE_PROMPTS = {CHAT: {"messages": as_conversation("Hi")}, COMPLETIONS: {"prompt": "Hi"}}
+
+
+def choose_model(config: ModelConfig, given: Mapping[str, Any]) -> tuple[str, Json]:
+    """Return the id that rows run on, and the other parameters."""
+    parameters, adapters = dict(given), config.served_ids[1:]
+    if "model" in parameters:
+        raise InvalidRequest("The parameter model does not apply here. Remove it.", param="model")
+    return check_adapter(parameters.pop("adapter", None), adapters) or config.model_id, parameters
+
+
+def check_parameters(url: str, parameters: Mapping[str, Any]) -> None:
+    """Find at once what would fail every row."""
+    sample = _SAMPLE_PROMPTS.get(url, {"input": "Hi"})
+    if taken := sample.keys() & parameters.keys():
+        name = taken.pop()
+        raise InvalidRequest(f"The parameter {name} comes from the rows. Remove it.", param=name)
+    parse_body(url, {"model": "", **sample, **parameters})
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Requests:
+    """OpenAI's batch format. `parameters` are for the bodies that leave them out."""
+
+    model: str
+    parameters: Mapping[str, Any]
+    replaces_models: bool
+
+    def rows(self, entries: Iterable[InputEntry]) -> Iterator[Row]:
+        for row in read_requests(entries):
+            body = {"model": self.model, **self.parameters, **row.body}
+            yield row._replace(body=body | {"model": self.model} if self.replaces_models else body)
+
+    def record(self, row: Row, outcome: Json | AviaryError) -> Json:
+        return openai_record(row, outcome)
+
+    def result_kinds(self) -> dict[str, str]:
+        return {"id": "text", "custom_id": "text", "response": "json", "error": "error"}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TableLayout:
+    model: str
+    parameters: Mapping[str, Any]
+    columns: Sequence[str]  # Where a row's prompt may be.
+    chat: bool
+    embeds: bool
+    taken: frozenset[str] = frozenset()  # The input's columns.
+
+    def rows(self, entries: Iterable[InputEntry]) -> Iterator[Row]:
+        return (self.row(position, *entry) for position, entry in enumerate(entries))
+
+    def row(self, position: int, line: int | None, values: Json, error: AviaryError | None = None) -> Row:
+        try:
+            if not error:
+                url, prompt = self._route(self._prompt(values))
+                return Row(position, line, None, url, {"model": self.model, **self.parameters, **prompt})
+        except InvalidRequest as fault:
+            error = fault
+        return Row(position, line, None, "", {}, error)
+
+    def record(self, row: Row, outcome: Json | AviaryError) -> Json:
+        found = {"error": error_record(row, outcome)} if isinstance(outcome, AviaryError) else _read(outcome)
+        kinds, names = self._kinds(), self.result_kinds()
+        return {name: found.get(key) for key, name in zip(kinds, names, strict=True)}
+
+    def result_kinds(self) -> dict[str, str]:
+        """The names get a number if the input has any of them, as an earlier job's output does."""
+        kinds, suffix, number = self._kinds(), "", 1
+        while any(name + suffix in self.taken for name in kinds):
+            suffix = f"_{(number := number + 1)}"
+        return {name + suffix: kind for name, kind in kinds.items()}
+
+    def _kinds(self) -> dict[str, str]:
+        if self.embeds:
+            kind = "text" if self.parameters.get("encoding_format") == "base64" else "vector"
+            return {"embedding": kind, "prompt_tokens": "count", "error": "error"}
+        text = "texts" if int(float(self.parameters.get("n") or 1)) > 1 else "text"
+        kinds = dict.fromkeys(["generated_text", "reasoning_text", "finish_reason"], text)
+        kinds |= {"choices": "json"} if self.parameters.keys() & {"tools", "logprobs"} else {}
+        return kinds | {"prompt_tokens": "count", "completion_tokens": "count", "error": "error"}
+
+    def _prompt(self, values: Json) -> Any:
+        values = {name: as_plain(values.get(name)) for name in self.columns}
+        given = [name for name in self.columns if not _is_empty(values[name])]
+        if not given:
+            raise InvalidRequest(f"The row has no {' or '.join(self.columns)}.", param=self.columns[0])
+        if len(given) > 1:
+            raise InvalidRequest("The row has both a prompt and messages. Choose one with --column.")
+        prompt = values[name := given[0]]
+        if name != "prompt" and isinstance(prompt, str) and prompt.lstrip().startswith("["):
+            with suppress(ValueError):  # A CSV cell can only hold them as text.
+                if is_conversation(parsed := from_json(prompt)) and "role" in parsed[0]:
+                    return parsed
+        if name == "messages" and not is_conversation(prompt):
+            raise InvalidRequest("messages must be a JSON list of objects with role and content.", param=name)
+        is_tokens = isinstance(prompt, list) and all(type(token) is int for token in prompt)
+        if not (isinstance(prompt, str) or is_tokens or is_conversation(prompt)):
+            raise InvalidRequest(f"{name} must be a text, a list of token ids or of messages.", param=name)
+        return prompt
+
+    def _route(self, prompt: Any) -> tuple[str, Json]:
+        if self.chat or is_conversation(prompt):
+            return CHAT, {"messages": as_conversation(prompt)}
+        return (EMBEDDINGS, {"input": prompt}) if self.embeds else (COMPLETIONS, {"prompt": prompt})
+
+
+Layout = Requests | TableLayout
+
+
+def _is_empty(value: Any) -> bool:
+    return value is None or value == [] or (isinstance(value, str) and not value.strip())
+
+
+def _read(body: Json) -> Json:
+    if "data" in body:
+        return {"embedding": body["data"][0]["embedding"], **body["usage"]}
+    choices = body["choices"]
+    messages = [choice.get("message") or {"content": choice["text"]} for choice in choices]
+    columns = {
+        "generated_text": [message["content"] for message in messages],
+        "reasoning_text": [message.get("reasoning_content") for message in messages],
+        "finish_reason": [choice["finish_reason"] for choice in choices],
+    }
+    found = {name: values if len(values) > 1 else values[0] for name, values in columns.items()}
+    return found | {"choices": choices, **body["usage"]}

@@ -1,0 +1,37 @@
+"""A file on the command line: a path, or an s3:// URI."""
+
+from pathlib import Path
+from typing import IO
+
+from aviary.api.batches.store import Store
+from aviary.api.batches.stores import open_store
+from aviary.errors import InvalidRequest
+
+
+class Location:
+    def __init__(self, given: str) -> None:
+        self.given = given
+        self._path = None if given.startswith("s3://") else Path(given).expanduser()
+        if self._path and "://" in given:
+            raise InvalidRequest(f"{given}: only paths and s3:// URIs can be used.")
+        self.absolute = str(self._path.resolve()) if self._path else _tidy(given)
+        self.name = (str(self._path) if self._path else given).rpartition("/")[2]
+        folder, _, self.stored_as = self.absolute.rpartition("/")
+        if not self.name or folder == "s3:/" or (self._path and self._path.is_dir()):
+            raise InvalidRequest(f"{given}: this is a folder. Name a file.")
+        self.store: Store = open_store(folder or "/")
+
+    def open(self) -> IO[bytes]:
+        try:
+            file = self._path.open("rb") if self._path else self.store.open(self.stored_as)
+        except OSError as error:
+            raise InvalidRequest(f"{error.strerror}.") from None
+        if file is None:
+            raise InvalidRequest("No such object.")
+        return file
+
+
+def _tidy(uri: str) -> str:
+    """As the store reads it: with no slashes around the key's folder."""
+    folder, slash, name = uri.removeprefix("s3://").rpartition("/")
+    return f"s3://{folder.strip('/')}{slash}{name}"

@@ -1,0 +1,82 @@
+"""Writes a finished job's output: each input row's columns, then its results."""
+
+import json
+import tempfile
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import IO
+
+import pyarrow as pa
+from pyarrow import parquet
+
+from aviary.api.batches.lines import json_line
+from aviary.api.openai.wire import Json
+from aviary.batch.files.arrow import infer_types, result_types, with_columns
+from aviary.batch.files.layouts import Layout, Requests
+from aviary.batch.files.location import Location
+from aviary.batch.files.source import CHUNK_ROWS, Source
+from aviary.errors import InvalidRequest
+
+_FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".parquet": "parquet"}
+
+
+def output_format(location: Location) -> str:
+    if found := _FORMATS.get(Path(location.name).suffix.lower()):
+        return found
+    raise InvalidRequest(f"{location.given}: the output's name must end in .jsonl, .json or .parquet.")
+
+
+def write_output(location: Location, source: Source, layout: Layout, records: Iterator[str]) -> int:
+    """Return its size. It replaces an earlier file only once it is whole."""
+    with tempfile.TemporaryFile() as file:
+        if (kind := output_format(location)) == "parquet":
+            _write_parquet(file, _tables(source, layout, map(json.loads, records)))
+        else:
+            lines = records if isinstance(layout, Requests) else _joined(source, records)
+            file.writelines(piece.encode() for piece in (_array(lines) if kind == "json" else _lines(lines)))
+        size = file.tell()
+        file.seek(0)
+        location.store.put(location.stored_as, file)
+    return size
+
+
+def _joined(source: Source, records: Iterable[str]) -> Iterator[str]:
+    for entry, record in zip(source.entries(), records, strict=True):
+        yield json_line(entry.value | json.loads(record))
+
+
+def _lines(lines: Iterable[str]) -> Iterator[str]:
+    return (f"{line}\n" for line in lines)
+
+
+def _array(lines: Iterable[str]) -> Iterator[str]:
+    yield "["
+    yield from (f"{',' if number else ''}\n{line}" for number, line in enumerate(lines))
+    yield "\n]\n"
+
+
+def _chunks(rows: Iterator[Json]) -> Iterator[list[Json]]:
+    return iter(lambda: list(islice(rows, CHUNK_ROWS)), [])
+
+
+def _tables(source: Source, layout: Layout, results: Iterator[Json]) -> Iterator[pa.Table]:
+    types = result_types(layout.result_kinds())
+    if isinstance(layout, Requests):
+        yield from (with_columns(None, chunk, types) for chunk in _chunks(results))
+    elif source.format == "parquet":  # Its columns keep their types.
+        for batch in source.batches():
+            yield with_columns(pa.table(batch), list(islice(results, len(batch))), types)
+    else:
+        kept = infer_types(lambda: _chunks(entry.value for entry in source.entries()))
+        for chunk in _chunks(
+            entry.value | result for entry, result in zip(source.entries(), results, strict=True)
+        ):
+            yield with_columns(None, chunk, {**kept, **types})
+
+
+def _write_parquet(file: IO[bytes], tables: Iterator[pa.Table]) -> None:
+    first = next(tables)
+    with parquet.ParquetWriter(file, first.schema) as writer:
+        for table in chain([first], tables):
+            writer.write_table(table)

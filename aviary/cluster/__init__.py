@@ -1,0 +1,1 @@
+"""Starting or joining Ray, and fitting models to its nodes."""

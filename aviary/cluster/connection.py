@@ -1,0 +1,122 @@
+"""Starts a private Ray cluster, or joins one that exists. Ray is imported only once its settings are made."""
+
+import logging
+import os
+import secrets
+import shutil
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from aviary.addresses import listening_socket
+from aviary.cluster.environment import prepare_for_private_cluster, prepare_process
+from aviary.cluster.records import ServiceRecord, find_record, recorded
+from aviary.errors import SetupError
+
+_QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False, "namespace": "aviary"}
+_OBJECT_STORE_BYTES = 512 << 20  # It holds only large request bodies, and is touched as it is used.
+_LONGEST_FOLDER = 35  # Ray's sockets lie about 70 characters below it, and a socket's path may have 107.
+
+
+def check_port(host: str, port: int, flag: str = "--port") -> None:
+    try:
+        listening_socket(host, port).close()
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
+        raise SetupError(
+            f"Cannot listen on {host}:{port}: {cause}. Choose another {flag} or --host."
+        ) from None
+
+
+class PrivateCluster:
+    """On loopback, with its own token. Making one sets this process's environment."""
+
+    def __init__(self) -> None:
+        parent = None if len(tempfile.gettempdir()) < _LONGEST_FOLDER - 16 else "/tmp"
+        self._folder = Path(tempfile.mkdtemp(prefix="aviary-", dir=parent))
+        self._token_path = self._folder / "token"
+        self._token_path.write_text(secrets.token_hex())
+        prepare_process()
+        prepare_for_private_cluster(str(self._token_path))
+
+    @contextmanager
+    def running(self, url: str | None, resources: dict[str, float]) -> Iterator[None]:
+        """Without a URL it is no service, and the managing commands do not find it."""
+        import ray
+
+        from aviary.cluster import ray_private
+
+        with ray_private.without_dashboard():
+            context: Any = ray.init(
+                "local",
+                num_cpus=int(resources["CPU"]),
+                include_dashboard=False,
+                object_store_memory=_OBJECT_STORE_BYTES,
+                **ray_private.node_options(self._folder, int(resources["memory"])),
+                **_QUIET,
+            )
+        address, logs = context.address_info["gcs_address"], f"{context.address_info['session_dir']}/logs"
+        token_path = str(self._token_path)
+        with recorded(url=url, address=address, token_path=token_path, logs=logs) if url else nullcontext():
+            yield
+
+    def close(self) -> None:
+        """End every process that this one has started. Ray's own shutdown leaves workers to notice it."""
+        processes = psutil.Process().children(recursive=True)
+        import ray
+
+        ray.shutdown()
+        for process in processes:
+            with suppress(psutil.Error):
+                process.kill()
+        psutil.wait_procs(processes, timeout=1)
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def join_cluster(address: str | None) -> tuple[bool, ServiceRecord | None]:
+    """Return whether there was a cluster to join, and its record if it is a private one."""
+    prepare_process()
+    if record := find_record(address):
+        prepare_for_private_cluster(record.token_path)
+    import ray
+
+    target = record.address if record else address or "auto"
+    if target != "auto":
+        _check_reachable(target)
+    elif not _ray_start_has_run():
+        return False, None
+    try:
+        ray.init(target, **_QUIET)
+    except Exception as error:  # Ray has many kinds for this, its authentication's among them.
+        reason = str(error).strip().partition("\n")[0]
+        raise SetupError(f"Cannot join the Ray cluster at {target}: {reason}") from None
+    return True, record
+
+
+def _ray_start_has_run() -> bool:
+    from aviary.cluster import ray_private
+
+    if not (address := ray_private.address_of_ray_start()):
+        return False
+    with suppress(SetupError):  # The file outlives a cluster that was killed.
+        _check_reachable(address)
+        return True
+    return False
+
+
+def _check_reachable(address: str) -> None:
+    """Ray would keep trying for minutes."""
+    host, _, port = address.rpartition(":")
+    if "://" in address or not port.isdecimal():
+        raise SetupError(
+            f"{address} is neither a running service's URL nor a Ray head's HOST:PORT, nor `auto`."
+        )
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+    except (OSError, OverflowError):
+        raise SetupError(f"No Ray cluster answers at {address}. Check --address and RAY_ADDRESS.") from None

@@ -1,0 +1,58 @@
+"""Checks models against their checkpoints and a cluster, in seconds and without the weights."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from aviary.cluster.environment import overridden, read_credentials
+from aviary.cluster.gpu_sharing import assign_gpus
+from aviary.cluster.nodes import Capacity
+from aviary.cluster.version import ModelVersion
+from aviary.config.schema import ModelConfig
+from aviary.engine.footprint import estimate_footprint
+from aviary.errors import SetupError
+from aviary.kernels.select import torch_has_cuda
+
+
+@dataclass(frozen=True, slots=True)
+class Preflight:
+    releases: list[ModelVersion]
+    notes: list[str]
+
+
+def check_models(
+    configs: Sequence[ModelConfig],
+    capacity: Capacity,
+    running: Sequence[ModelVersion] = (),
+    *,
+    strict: bool = True,
+) -> Preflight:
+    """Unless `strict`, an unreadable model that starts cold is only noted: it must not hold up the rest."""
+    releases: list[ModelVersion] = []
+    notes: list[str] = []
+    problems: list[str] = []
+    gpus = sum(node.get("GPU", 0) for node in capacity.nodes)
+    placed = assign_gpus(configs, [release.config for release in running], gpus if torch_has_cuda() else 0)
+    for given, config in zip(configs, placed, strict=True):
+        if gpus and given.scaling_config.leaves_device_open and not config.scaling_config.num_gpus_per_worker:
+            cause = "too few GPUs are free" if torch_has_cuda() else "this build of torch has no CUDA"
+            notes.append(f"{config.model_id} runs on CPUs, because {cause}.")
+        footprint = None
+        with overridden(config.engine_config.runtime_env.get("env_vars", {})):
+            credentials = read_credentials()
+            try:
+                footprint = estimate_footprint(config)
+            except SetupError as error:
+                message = (
+                    str(error) if str(error).startswith(config.model_id) else f"{config.model_id}: {error}"
+                )
+                (problems if strict or config.autoscaling.first_replicas else notes).append(message)
+        releases.append(ModelVersion(config=config, footprint=footprint, credentials=credentials))
+    if problems:
+        raise SetupError("\n".join(problems))
+    replaced = {config.model_id for config in configs}
+    together = [release for release in running if release.config.model_id not in replaced] + releases
+    warm = [release.demand() for release in together if release.demand().replicas]
+    cold = [release.demand(1) for release in releases if not release.demand().replicas]
+    # Models that scale to zero can take turns, so each needs room only beside those that do not.
+    waits = [capacity.check(demands) for demands in [warm, *([*warm, demand] for demand in cold)]]
+    return Preflight(releases, notes + list(dict.fromkeys(filter(None, waits))))

@@ -1,0 +1,27 @@
+"""One version of a model, as the processes that run it are told of it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from aviary.cluster.placement import Demand
+from aviary.config.schema import ModelConfig
+from aviary.engine.footprint import Footprint
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ModelVersion:
+    """A model file as it was applied."""
+
+    config: ModelConfig
+    footprint: Footprint | None  # None if the checkpoint could not be read, for a model that starts cold.
+    credentials: dict[str, str] = field(default_factory=dict, repr=False)
+    trace_folder: Path | None = None
+
+    @property
+    def embeds(self) -> bool:
+        return self.footprint is not None and self.footprint.task == "embed"
+
+    def demand(self, replicas: int | None = None) -> Demand:
+        """By default, of the replicas that it starts with."""
+        count = self.config.autoscaling.first_replicas if replicas is None else replicas
+        return Demand(self.config, self.footprint, count)

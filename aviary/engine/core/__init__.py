@@ -1,0 +1,1 @@
+"""The scheduler, the KV cache manager and the step. Nothing here sees a device tensor."""

@@ -1,0 +1,86 @@
+"""Beam search, by the rules of transformers' `generate`. Each live beam is a sequence in the scheduler."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from aviary.engine.core.generation import Generation
+from aviary.engine.request import Delta, Job
+from aviary.engine.sampling.logits import Edits, Score, log_probabilities, read_scores
+from aviary.errors import InvalidRequest
+
+
+class _Candidate(NamedTuple):
+    total: float  # The sum of the log-probabilities of the beam's tokens and this one.
+    parent: Generation
+    token: int
+    score: Score | None
+
+
+def search_key(job: Job) -> Hashable:
+    """The choices of one request are ranks in one search."""
+    return repr(replace(job, choice=0))
+
+
+class Search:
+    def __init__(self, root: Generation) -> None:
+        self.key = search_key(root.job)
+        self.ranks: dict[Hashable, int] = {}  # Which beam each job wants.
+        self.pending = {root: 0.0}  # The beams that have yet to propose, and their totals.
+        self._sampling = root.job.sampling
+        self._candidates: list[_Candidate] = []
+        self._finished: list[tuple[float, Generation]] = []
+
+    def propose(self, beam: Generation, logits: torch.Tensor) -> None:
+        """Take a beam's one row of logits."""
+        own, edits = log_probabilities(logits), Edits()
+        beam.describe_edits(edits, 0)
+        edits.apply(edited := own.clone())
+        # So many that the width is left even if every end token is among them.
+        count = min(self._sampling.beam_width * max(2, 1 + len(beam.stop_tokens)), own.shape[1])
+        logprobs, tokens = (part.tolist() for part in edited[0].topk(count))
+        scores: list[Score] | list[None] = [None] * count
+        if self._sampling.logprobs is not None:
+            [likeliest] = read_scores(own, tokens[:1], [self._sampling.logprobs])
+            scores = [Score(logprob, likeliest.top) for logprob in own[0, tokens].tolist()]
+        total = self.pending.pop(beam)
+        self._candidates += [
+            _Candidate(total + logprob, beam, token, score)
+            for logprob, token, score in zip(logprobs, tokens, scores, strict=True)
+            if logprob > -torch.inf
+        ]
+
+    def advance(self) -> dict[Generation, Generation]:
+        """Once all have proposed, return the next beams, each with its parent. None are left at the end."""
+        width = self._sampling.beam_width
+        parents: dict[Generation, Generation] = {}
+        candidates, self._candidates = sorted(self._candidates, key=lambda each: -each.total), []
+        for rank, (total, parent, token, score) in enumerate(candidates):
+            if len(parents) == width:
+                break
+            if rank >= width and token in parent.stop_tokens:
+                continue
+            child = parent.fork()
+            child.accept(token, score)
+            if not child.is_over:
+                parents[child], self.pending[child] = parent, total
+            elif rank < width:
+                self._finished.append((self._merit(child, total), child))
+        self._finished = sorted(self._finished, key=lambda each: -each[0])[:width]
+        hopes = (self._merit(beam, total) for beam, total in self.pending.items())
+        if len(self._finished) == width and next(hopes, -torch.inf) <= self._finished[-1][0]:
+            self.pending.clear()
+            return {}
+        return parents
+
+    def result(self, rank: int) -> Delta:
+        if rank < len(self._finished):
+            return self._finished[rank][1].fork().take_delta()
+        return Delta(
+            error=InvalidRequest(f"Only {len(self._finished)} answers are possible. Lower n.", param="n")
+        )
+
+    def _merit(self, beam: Generation, total: float) -> float:
+        return float(total / beam.generated**self._sampling.length_penalty)

@@ -1,0 +1,164 @@
+"""One job inside the engine: how its next token is drawn, and when it ends."""
+
+import struct
+from contextlib import suppress
+from copy import copy
+from dataclasses import replace
+from hashlib import blake2b
+
+import torch
+
+from aviary.engine.core.scheduler import Sequence
+from aviary.engine.outputs.text import TextStream
+from aviary.engine.request import Delta, Finish, Job, Logprob
+from aviary.engine.sampling.grammar import Matcher
+from aviary.engine.sampling.logits import Adjustments, Edits, Score, log_probabilities, read_scores
+from aviary.engine.sampling.watermark import Watermark
+from aviary.engine.spec_decode.policy import HitRate
+from aviary.engine.vocabulary import Vocabulary
+from aviary.errors import AviaryError
+from aviary.kernels.interface import Draw
+
+_GREEDY_BELOW = 1e-4
+
+
+class Generation:
+    def __init__(self, job: Job, vocabulary: Vocabulary, matcher: Matcher | None) -> None:
+        self.job = job
+        self._sampling = sampling = job.sampling
+        self._vocabulary, self._matcher = vocabulary, matcher
+        self._adjustments = Adjustments(sampling, job.prompt)
+        self.stop_tokens = {
+            *sampling.stop_token_ids,
+            *(() if sampling.ignore_eos else vocabulary.end_tokens),
+        }
+        opens_text = job.starts_text or all(token in vocabulary.special for token in job.prompt)
+        self._text = TextStream(
+            sampling.stop,
+            before=b"" if opens_text else b"".join(vocabulary.pieces[token] for token in job.prompt[-4:]),
+            strip_first_space=opens_text and vocabulary.marks_words and matcher is None,
+        )
+        self.scoring = sampling.prompt_logprobs and not job.generated  # Until the prompt has its logprobs.
+        # An adapter changes the keys and values, so its blocks are its own.
+        scope = f"{job.adapter}\0{job.cache_scope}"
+        self.sequence = Sequence(
+            list(job.prompt), job.tenant, scope, job.priority, job.background, self.scoring
+        )
+        self.hit_rate = HitRate()
+        self.began = 0.0  # When its first step did.
+        self._watermark = Watermark(len(vocabulary.pieces)) if sampling.watermark else None
+        self._delta = Delta()
+        # Replaying rebuilds the penalties, the grammar and the text held back. The client has the rest.
+        for token in job.generated:
+            self.accept(token)
+        self._delta = Delta(finish=self._delta.finish)
+
+    @property
+    def generated(self) -> int:
+        return len(self.sequence.tokens) - len(self.job.prompt)
+
+    @property
+    def is_over(self) -> bool:
+        return self._delta.is_last
+
+    def fork(self) -> "Generation":
+        """Return a copy to go on with another token. Its sequence has no blocks yet."""
+        twin = copy(self)
+        twin.sequence = replace(
+            self.sequence, tokens=self.sequence.tokens.copy(), blocks=[], digests=[], computed=0
+        )
+        twin._adjustments, twin._text = self._adjustments.fork(), self._text.fork()
+        twin._matcher = self._matcher and self._matcher.fork()
+        twin._delta = Delta()
+        twin._delta.extend(self._delta)
+        return twin
+
+    def score_prompt(self, start: int, logits: torch.Tensor) -> None:
+        """Take the logits of the prompt's positions from `start` on. A preempted job sees some twice."""
+        prompt, entries = self.job.prompt, self._delta.prompt_logprobs
+        if not entries:
+            entries.append(self._describe(prompt[0], None))
+        if tokens := prompt[len(entries) : start + len(logits) + 1]:
+            rows = log_probabilities(logits[len(entries) - 1 - start :][: len(tokens)])
+            scores = read_scores(rows, tokens, [self._sampling.logprobs or 0] * len(tokens))
+            entries += map(self._describe, tokens, scores)
+        self.scoring = self.sequence.skip_cache = start + len(logits) < len(prompt)
+
+    def wants_token(self) -> bool:
+        if self._sampling.max_tokens == 0:
+            self._finish("length")
+        return not self.is_over
+
+    def describe_edits(self, edits: Edits, row: int) -> None:
+        self._adjustments.describe(edits, row)
+        if self.generated < self._sampling.min_tokens:
+            edits.penalties.add(row, self.stop_tokens, -torch.inf)
+        if self._watermark:
+            edits.penalties.add(row, *self._watermark.favoured(self.sequence.tokens[-1]))
+        if self._matcher:
+            edits.allowed[row] = self._matcher.allowed()
+
+    def steer_draft(self, edits: Edits, row: int, *, is_next: bool) -> None:
+        """Edit a draft model's row as ours will be, as far as that is known."""
+        if not is_next:
+            return self._adjustments.describe(edits, row)
+        with suppress(AviaryError):  # It is raised again at our own draw.
+            self.describe_edits(edits, row)
+        return None
+
+    def draw(self, row: int, position: int) -> Draw:
+        sampling = self._sampling
+        counter = struct.pack("<3Q", sampling.seed % 2**64, self.job.choice, position)
+        return Draw(
+            row,
+            sampling.temperature if sampling.temperature >= _GREEDY_BELOW else 0.0,
+            sampling.top_k if 0 < sampling.top_k < len(self._vocabulary.pieces) else 0,
+            sampling.top_p,
+            sampling.min_p,
+            sampling.typical_p,
+            int.from_bytes(blake2b(counter, digest_size=8).digest(), "little"),
+        )
+
+    def accept(self, token: int, score: Score | None = None) -> None:
+        self.sequence.tokens.append(token)
+        self.sequence.generating = True
+        self._adjustments.record(token)
+        if self._matcher:
+            self._matcher.accept(token)
+        delta, ends = self._delta, token in self.stop_tokens
+        shown = not ends and self._is_shown(token)
+        piece = self._text.trim(self._vocabulary.pieces[token]) if shown else self._vocabulary.pieces[token]
+        delta.tokens.append(token)
+        if score:
+            delta.logprobs.append(self._describe(token, score)._replace(piece=piece, shown=shown))
+        if shown:
+            delta.text += self._text.push(piece, may_stop=self.generated > self._sampling.min_tokens)
+        if ends or self._text.stopped or (self._matcher and self._matcher.is_complete):
+            self._finish("stop")
+        elif self.generated >= self._sampling.max_tokens:
+            self._finish("length")
+
+    def fail(self, error: AviaryError) -> None:
+        self._delta.error = error
+
+    def take_delta(self) -> Delta:
+        delta, self._delta = self._delta, Delta()
+        if not self.job.generated:
+            delta.cached_tokens = self.sequence.cached_tokens or 0
+        return delta
+
+    def _finish(self, reason: Finish) -> None:
+        self._delta.text += self._text.flush()
+        self._delta.finish = reason
+
+    def _is_shown(self, token: int) -> bool:
+        return token not in self._vocabulary.special or token in self._sampling.shown_tokens
+
+    def _describe(self, token: int, score: Score | None) -> Logprob:
+        pieces, shown = self._vocabulary.pieces, self._is_shown(token)
+        if score is None:
+            return Logprob(pieces[token], None, (), shown)
+        top = tuple((pieces[other], logprob) for other, logprob in score.top.items())
+        return Logprob(
+            pieces[token], score.logprob, top, shown, tuple(score.top), tuple(map(self._is_shown, score.top))
+        )

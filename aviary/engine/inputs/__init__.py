@@ -1,0 +1,1 @@
+"""From a request to jobs: templates, tokens, tools and checks."""

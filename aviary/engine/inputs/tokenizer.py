@@ -1,0 +1,92 @@
+"""A checkpoint's tokenizer and chat template."""
+
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer, normalizers
+from transformers import AutoTokenizer
+
+from aviary.config.schema import PromptFormat
+from aviary.engine.inputs.chat import ChatRenderer
+from aviary.engine.request import Conversation, Spans, Tokens
+from aviary.engine.vocabulary import read_vocabulary
+from aviary.errors import InvalidRequest, SetupError
+from aviary.modeling.model_config import read_config
+from aviary.weights.snapshot import read_optional_json
+
+MAX_TOKENIZED_CHARACTERS = 4_000_000  # The library takes hundreds of bytes for each.
+
+
+def read_generation_config(folder: Path) -> dict[str, Any]:
+    return read_optional_json(folder / "generation_config.json")
+
+
+class ModelTokenizer:
+    """Safe to use from several threads."""
+
+    def __init__(
+        self, folder: Path, prompt_format: PromptFormat | None = None, *, trust_remote_code: bool = False
+    ) -> None:
+        # Otherwise the model's own code would be imported too, and with it torch.
+        trusted = trust_remote_code and "auto_map" in read_optional_json(folder / "tokenizer_config.json")
+        try:
+            tokenizer: Any = AutoTokenizer.from_pretrained(
+                folder, trust_remote_code=trusted, local_files_only=True
+            )
+            self._backend: Tokenizer = tokenizer.backend_tokenizer
+        except Exception as error:  # The tokenizers library raises plain exceptions.
+            raise SetupError(f"{folder}: the tokenizer cannot be loaded: {error}") from None
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        config = read_config(folder)
+        size = config.get("vocab_size") or self._backend.get_vocab_size()
+        self.has_encoder = bool(config.get("is_encoder_decoder"))
+        # Each of these may name end tokens that the others do not.
+        named = (
+            tokenizer.eos_token_id,
+            config.get("eos_token_id"),
+            read_generation_config(folder).get("eos_token_id"),
+        )
+        end_tokens = [
+            token for ids in named if ids is not None for token in (ids if isinstance(ids, list) else [ids])
+        ]
+        self.vocabulary = read_vocabulary(self._backend, size, end_tokens)
+        self.added_tokens: dict[str, int] = {
+            text: token for text, token in tokenizer.get_added_vocab().items() if token < size
+        }
+        self.chat = ChatRenderer(tokenizer, prompt_format)
+        self.longest_piece = max(map(len, self.vocabulary.pieces))
+
+    def ignore_case(self) -> None:
+        """Call before any use. Special tokens are matched first, and so keep their capitals."""
+        steps = filter(None, [normalizers.Lowercase(), self._backend.normalizer])
+        self._backend.normalizer = normalizers.Sequence(list(steps))
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> Tokens:
+        # Unlike `encode`, this lets other threads run meanwhile.
+        return tuple(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def encode_chat(self, text: str) -> Tokens:
+        """Encode a rendered conversation, with exactly one BOS if the model takes one."""
+        if self.chat.writes_special_tokens:
+            return self.encode(text, add_special_tokens=False)
+        tokens = self.encode(text)
+        doubled = len(tokens) > 1 and tokens[0] == tokens[1] and tokens[:1] == self.encode("")
+        return tokens[1:] if doubled else tokens
+
+    def tokenize(self, prompt: str | Conversation, *, add_special_tokens: bool) -> Tokens:
+        text = prompt if isinstance(prompt, str) else self.chat.render(prompt)
+        _check_size(text)
+        if isinstance(prompt, str):
+            return self.encode(text, add_special_tokens=add_special_tokens)
+        return self.encode_chat(text)
+
+    def locate(self, text: str) -> Spans:
+        _check_size(text)
+        encoding = self._backend.encode_batch([text])[0]
+        return tuple((token, *span) for token, span in zip(encoding.ids, encoding.offsets, strict=True))
+
+
+def _check_size(text: str) -> None:
+    if len(text) > MAX_TOKENIZED_CHARACTERS:
+        raise InvalidRequest(f"At most {MAX_TOKENIZED_CHARACTERS:,} characters can be tokenized at once.")

@@ -1,0 +1,1 @@
+"""What carries out a step plan on a device."""

@@ -1,0 +1,1 @@
+"""What a job asks of the sampler: biases, penalties, grammars and watermarks."""

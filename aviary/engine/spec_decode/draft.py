@@ -1,0 +1,92 @@
+"""Guesses with a small model that shares the large one's tokenizer."""
+
+import operator
+from dataclasses import dataclass, field
+from itertools import takewhile
+
+from aviary.engine.core.generation import Generation
+from aviary.engine.core.scheduler import blocks_for
+from aviary.engine.limits import Limits
+from aviary.engine.sampling.logits import Edits
+from aviary.kernels.batch import Chunk, make_batch
+from aviary.kernels.interface import BatchLimits
+from aviary.modeling.decoder import Decoder
+
+_SLOTS = 3  # With more sequences than this, a step has no free row.
+_GPU_CONTEXT = 8192  # A GPU's memory is taken whether or not it is used. Longer texts get no guesses.
+
+
+@dataclass(eq=False, slots=True)
+class _Slot:
+    """KV blocks for one sequence. They are filled only when guesses are wanted, so load costs nothing."""
+
+    blocks: range
+    scope: str = ""
+    tokens: list[int] = field(default_factory=list)
+
+    def shared_with(self, generation: Generation) -> int:
+        if self.scope != generation.job.cache_scope:
+            return 0
+        reusable = generation.sequence.tokens[:-1]  # The last is needed for its logits.
+        return sum(takewhile(bool, map(operator.eq, self.tokens, reusable)))
+
+
+class DraftGuesser:
+    least_odds = 0.15
+
+    def __init__(self, decoder: Decoder, limits: Limits) -> None:
+        self._decoder, self._chunk_tokens = decoder, limits.prefill_tokens
+        self._context = min(limits.context, decoder.spec.max_positions)
+        if decoder.kernels.device != "cpu":
+            self._context = min(self._context, _GPU_CONTEXT)
+        width = blocks_for(self._context)
+        self._slots = [_Slot(range(index * width, (index + 1) * width)) for index in range(_SLOTS)]
+        decoder.allocate(_SLOTS * width, BatchLimits(_SLOTS * self._chunk_tokens, _SLOTS, self._context))
+
+    def progress(self) -> int:
+        return self._decoder.progress()
+
+    def guess(self, wanted: dict[Generation, int]) -> dict[Generation, list[int]]:
+        fitting = [
+            each for each, count in wanted.items() if len(each.sequence.tokens) + count <= self._context
+        ]
+        slots = self._assign(fitting[:_SLOTS])
+        guesses: dict[Generation, list[int]] = {generation: [] for generation in slots}
+        while slots:
+            chunks = {
+                each: self._advance(slot, each.sequence.tokens + guesses[each])
+                for each, slot in slots.items()
+            }
+            logits = self._decoder.forward(make_batch(list(chunks.values())))
+            # One that is still reading a long prompt goes on at the next step, and holds nobody up.
+            drawing = [generation for generation, chunk in chunks.items() if chunk.outputs]
+            if not drawing:
+                break
+            edits = Edits()
+            for row, generation in enumerate(drawing):
+                generation.steer_draft(edits, row, is_next=not guesses[generation])
+            edits.apply(logits)
+            # The large model will draw with the same noise, so similar logits mostly give the same token.
+            draws = [each.draw(row, each.generated + len(guesses[each])) for row, each in enumerate(drawing)]
+            for generation, token in zip(
+                drawing, self._decoder.kernels.sample(logits, draws).tolist(), strict=True
+            ):
+                guesses[generation].append(token)
+            slots = {each: slots[each] for each in drawing if len(guesses[each]) < wanted[each]}
+        return guesses
+
+    def _assign(self, generations: list[Generation]) -> dict[Generation, _Slot]:
+        """Give each the slot that has most of its tokens already."""
+        matches = [(slot.shared_with(each), each, slot) for each in generations for slot in self._slots]
+        assigned: dict[Generation, _Slot] = {}
+        for shared, generation, slot in sorted(matches, key=lambda match: -match[0]):
+            if generation not in assigned and slot not in assigned.values():
+                assigned[generation], slot.scope = slot, generation.job.cache_scope
+                del slot.tokens[shared:]
+        return assigned
+
+    def _advance(self, slot: _Slot, known: list[int]) -> Chunk:
+        start = len(slot.tokens)
+        slot.tokens += known[start : start + self._chunk_tokens]
+        blocks = slot.blocks[: blocks_for(len(slot.tokens))]
+        return Chunk(slot.tokens[start:], start, blocks, outputs=int(len(slot.tokens) == len(known)))

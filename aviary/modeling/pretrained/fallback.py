@@ -1,0 +1,168 @@
+"""Any model that transformers can generate with, a few sequences at a time.
+
+Each sequence has a `Memory` of its own. Plain keys and values are padded on the left into one batch.
+Any other state, such as a recurrent model's, stays as the model made it, and its sequences take turns.
+"""
+
+import inspect
+from collections.abc import Sequence
+from copy import deepcopy
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from transformers.cache_utils import (
+    DynamicCache,
+    DynamicLayer,
+    DynamicSlidingWindowLayer,
+    EncoderDecoderCache,
+)
+from transformers.modeling_outputs import BaseModelOutput
+
+from aviary.errors import SetupError
+from aviary.modeling.pretrained.loading import is_encoder_decoder, load_pretrained
+
+_STATE_NAMES = ("past_key_values", "cache", "cache_params", "state")
+
+
+class _Row(NamedTuple):
+    """One sequence's part of some tensors, whose last axis but one runs over tokens."""
+
+    tensors: tuple[torch.Tensor, ...]
+    place: int
+    length: int
+
+
+class Memory(NamedTuple):
+    """Never changed by a step, unless it is `opaque`."""
+
+    own: _Row | None = None  # Each layer's keys and values.
+    encoded: _Row | None = None  # An encoder's output, and then each layer's keys and values for it.
+    opaque: Any = None
+
+    def fork(self) -> "Memory":
+        return self._replace(opaque=deepcopy(self.opaque))
+
+
+def _stack(rows: Sequence[_Row]) -> tuple[tuple[torch.Tensor, ...], torch.Tensor]:
+    """Return the rows as one batch, and its mask. A batch whose members are unchanged is not copied."""
+    tensors, longest = rows[0].tensors, max(row.length for row in rows)
+    is_unchanged = all(row.tensors is tensors and row.place == index for index, row in enumerate(rows))
+    if not is_unchanged or (len(tensors[0]), tensors[0].shape[-2]) != (len(rows), longest):
+        tensors = tuple(t.new_zeros(len(rows), *t.shape[1:-2], longest, t.shape[-1]) for t in tensors)
+        for index, row in enumerate(rows):
+            for tensor, source in zip(tensors, row.tensors, strict=True):
+                tensor[index, ..., -row.length :, :] = source[row.place, ..., -row.length :, :]
+    mask = torch.arange(longest, 0, -1) <= torch.tensor([[row.length] for row in rows])
+    return tensors, mask.long().to(tensors[0].device)
+
+
+def _to_cache(tensors: Sequence[torch.Tensor]) -> Any:
+    cache: Any = DynamicCache()
+    for index, (keys, values) in enumerate(zip(tensors[::2], tensors[1::2], strict=True)):
+        cache.update(keys[..., :0, :], values[..., :0, :], index)  # Updating with them would copy them.
+        cache.layers[index].keys, cache.layers[index].values = keys, values
+    return cache
+
+
+def _from_cache(cache: Any) -> tuple[torch.Tensor, ...]:
+    return tuple(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))
+
+
+class FallbackModel:
+    def __init__(self, folder: Path, dtype: str, device: str, *, has_own_code: bool) -> None:
+        self.has_encoder = is_encoder_decoder(folder, trust_remote_code=has_own_code)
+        auto = transformers.AutoModelForSeq2SeqLM if self.has_encoder else transformers.AutoModelForCausalLM
+        model = load_pretrained(auto, folder, dtype, trust_remote_code=has_own_code)
+        self._model: Any = model.to(device)
+        if device != "cpu":
+            torch.backends.cuda.enable_cudnn_sdp(False)  # It makes a new plan for each length, at every step.
+        self._arguments = inspect.signature(model.forward).parameters
+        self._state_name = next((name for name in _STATE_NAMES if name in self._arguments), None)
+        settings = model.generation_config
+        start = (
+            settings.bos_token_id
+            if settings.decoder_start_token_id is None
+            else settings.decoder_start_token_id
+        )
+        # What an encoder-decoder's answer begins with.
+        self.opening = [t for t in (start, settings.forced_bos_token_id) if t is not None] * self.has_encoder
+        self.weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
+        self.progress = 0
+        for module in model.modules():
+            if any(isinstance(child, torch.nn.Linear) for child in module.children()):
+                module.register_forward_hook(self._count_progress)
+        self.batches = False
+        self.token_bytes = self._probe()
+
+    def _count_progress(self, *_: object) -> None:
+        self.progress += 1
+
+    def begin(self, prompt: Sequence[int]) -> Memory:
+        """Return the memory to start from. Only an encoder reads the prompt here."""
+        if not self.has_encoder:
+            return Memory()
+        with torch.inference_mode():
+            encoded = self._model.get_encoder()(torch.tensor([prompt], device=self._model.device))[0]
+        return Memory(encoded=_Row((encoded,), 0, len(prompt)))
+
+    @torch.inference_mode()
+    def step(
+        self, memories: Sequence[Memory], tokens: Sequence[Sequence[int]], outputs: int
+    ) -> tuple[torch.Tensor, list[Memory]]:
+        """Continue each memory with equally many tokens. Returns [sequence, output, token] logits."""
+        new, prefix = torch.tensor(tokens, device=self._model.device), "decoder_" * self.has_encoder
+        inputs: dict[str, Any] = {f"{prefix}input_ids": new, "use_cache": True}
+        owns = [memory.own for memory in memories if memory.own]
+        state: Any = DynamicCache() if self.batches else memories[0].opaque
+        if owns:
+            tensors, mask = _stack(owns)
+            state, mask = _to_cache(tensors), torch.cat([mask, torch.ones_like(new)], dim=1)
+            inputs[f"{prefix}attention_mask"] = mask
+            if f"{prefix}position_ids" in self._arguments:
+                inputs[f"{prefix}position_ids"] = mask.cumsum(1)[:, -new.shape[1] :] - 1
+        if encodeds := [memory.encoded for memory in memories if memory.encoded]:
+            (encoded, *crossing), inputs["attention_mask"] = _stack(encodeds)
+            inputs["encoder_outputs"] = BaseModelOutput(encoded)
+            state = EncoderDecoderCache(state, _to_cache(crossing)) if self.batches else state
+        if "logits_to_keep" in self._arguments:
+            inputs["logits_to_keep"] = max(outputs, 1)
+        if self._state_name and state is not None:
+            inputs[self._state_name] = state
+        result = self._model(**inputs)
+        logits = result.logits[:, result.logits.shape[1] - outputs :]
+        state = result.get(self._state_name) if self._state_name else None
+        if not self.batches:
+            return logits, [memories[0]._replace(opaque=state)]
+        own = _from_cache(state.self_attention_cache if encodeds else state)
+        shared = (encoded, *_from_cache(state.cross_attention_cache)) if encodeds else ()
+        return logits, [
+            Memory(
+                _Row(own, index, (memory.own.length if memory.own else 0) + new.shape[1]),
+                memory.encoded and _Row(shared, index, memory.encoded.length),
+            )
+            for index, memory in enumerate(memories)
+        ]
+
+    def _probe(self) -> int:
+        """Batch only if padding is seen to change nothing. Returns the bytes that a token keeps."""
+        texts = [list(range(20, 23)), list(range(30, 41))]
+        alone = [self.step([self.begin(text)], [[*self.opening, *text, 7]], 1) for text in texts]
+        if not all(logits.isfinite().all() for logits, _ in alone):
+            raise SetupError("The model's logits are not finite. Check the weights and the dtype.")
+        state = alone[0][1][0].opaque
+        cache = state.self_attention_cache if type(state) is EncoderDecoderCache else state
+        layers = cache.layers if type(cache) is DynamicCache else []
+        if not layers or any(
+            type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers
+        ):
+            return 0
+        try:
+            self.batches, expected = True, torch.cat([logits for logits, _ in alone]).float()
+            memories = [self.step([self.begin(text)], [[*self.opening, *text]], 0)[1][0] for text in texts]
+            error = (self.step(memories, [[7], [7]], 1)[0] - expected).std() / expected.std()
+            self.batches = bool(error < (1e-3 if self._model.dtype == torch.float32 else 0.05))
+        except Exception:  # It does not take our cache.
+            self.batches = False
+        return sum(tensor.nbytes // tensor.shape[-2] for tensor in _from_cache(cache) if tensor is not None)

@@ -1,0 +1,162 @@
+"""The one actor that manages the service. Requests do not pass through it, and outlive its restart."""
+
+import asyncio
+import pickle
+import time
+from collections.abc import Awaitable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+import ray
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+
+from aviary.api.observability.metrics import Series
+from aviary.api.rate_limits import RateLimiter
+from aviary.cluster import ray_private
+from aviary.cluster.version import ModelVersion
+from aviary.config.service import ApiKey, ServiceConfig
+from aviary.errors import AviaryError
+from aviary.serving.control import apps
+from aviary.serving.control.declarations import Declarations
+from aviary.serving.control.registry import Registry
+from aviary.serving.control.rollout import Rollouts
+from aviary.serving.control.status import describe_models
+from aviary.serving.table import Owner
+from aviary.serving.uplink import REPORT_PERIOD_S, find_coordinator
+from aviary.workers.channel import Address, listen
+
+_SAVED_MODELS = "models-v2"
+_FOLLOW_PERIOD_S = 2
+
+Result = TypeVar("Result")
+
+
+async def _or_error(work: Awaitable[Result]) -> Result | AviaryError:
+    """Ray would wrap a raised error in a traceback."""
+    try:
+        return await work
+    except AviaryError as error:
+        return error
+
+
+class Coordinator:
+    async def __init__(self, url: str, trace_folder: Path | None) -> None:  # type: ignore[misc]
+        self._url, self._trace_folder = url, trace_folder
+        self._limiter = RateLimiter()
+        self._registry = Registry()
+        self._rollouts = Rollouts(self._registry, self._save)
+        self._declarations = Declarations(self._registry, self._rollouts, self._save)
+        self._server, self._address = await listen(ray.util.get_node_ip_address(), self._registry.attend)
+        self._tasks = [
+            asyncio.create_task(job()) for job in (self._registry.watch, self._follow_applications)
+        ]
+        saved = ray_private.load_from_cluster(_SAVED_MODELS)
+        if saved and ray.get_runtime_context().was_current_actor_reconstructed:
+            self._registry.models, self._registry.apps, self._registry.declared = pickle.loads(saved)
+            self._registry.publishing = False
+            self._tasks.append(asyncio.create_task(self._recover()))
+        else:
+            self._save()
+
+    async def address(self) -> Address:
+        return self._address
+
+    async def start_routers(self, service: ServiceConfig) -> AviaryError | None:
+        return await _or_error(self._rollouts.start_routers(service))
+
+    async def apply(self, release: ModelVersion, force: bool) -> str | AviaryError:
+        release = replace(release, trace_folder=self._trace_folder)
+        return await _or_error(self._rollouts.apply(release, force=force))
+
+    async def enter(self, owner: Owner, build: str, has_keys: bool) -> list[ModelVersion] | None:
+        await asyncio.to_thread(ray_private.end_with_serve, find_coordinator())
+        return self._declarations.enter(owner, build, has_keys=has_keys)
+
+    async def declare(
+        self, owner: Owner, build: str, releases: list[ModelVersion], has_keys: bool
+    ) -> AviaryError | None:
+        return await _or_error(self._declarations.declare(owner, build, releases, has_keys=has_keys))
+
+    async def put_off(self, owner: Owner, cause: str) -> bool:
+        return self._declarations.put_off(owner, cause)
+
+    async def remove(self, model: str) -> AviaryError | None:
+        return await _or_error(self._rollouts.remove(model))
+
+    async def releases(self) -> list[ModelVersion]:
+        """Without their credentials."""
+        entries = self._registry.models.values()
+        return [
+            ModelVersion(config=entry.release.config, footprint=entry.release.footprint) for entry in entries
+        ]
+
+    async def status(self) -> dict[str, Any]:
+        return {
+            "url": self._url,
+            "routers": len(self._registry.routers()),
+            "models": describe_models(self._registry),
+            "delays": {owner.app: cause for owner, cause in self._declarations.delays.items()},
+        }
+
+    async def totals(self) -> dict[Series, float]:
+        return await self._registry.totals()
+
+    async def take_lines(self) -> list[str]:
+        lines = self._registry.lines
+        return [lines.popleft() for _ in range(len(lines))]
+
+    async def admit(self, key: ApiKey) -> dict[str, str] | AviaryError:
+        try:
+            return self._limiter.admit(key, time.monotonic())
+        except AviaryError as error:
+            return error
+
+    async def charge(self, key: ApiKey, tokens: int) -> None:
+        self._limiter.charge(key, tokens, time.monotonic())
+
+    async def drain(self, timeout_s: float | None) -> None:
+        """Refuse new requests, and wait for the others."""
+        self._registry.closing = True
+        await self._registry.announce()
+        await asyncio.gather(*(self._rollouts.drain(app, timeout_s) for app in list(self._registry.apps)))
+
+    async def delete_apps(self) -> None:
+        await self._rollouts.delete_all()
+        ray_private.save_in_cluster(_SAVED_MODELS, None)
+
+    def _save(self) -> None:
+        registry = self._registry
+        state = registry.models, registry.apps, registry.declared
+        ray_private.save_in_cluster(_SAVED_MODELS, pickle.dumps(state))
+
+    async def _follow_applications(self) -> None:
+        """Take away the models of a deleted Serve app, and after the last one, everything."""
+        registry = self._registry
+        while True:
+            await asyncio.sleep(_FOLLOW_PERIOD_S)
+            if registry.closing or not (owners := registry.declared.keys() - {apps.OWN_ROUTERS}):
+                continue
+            with suppress(RayError, RayServeException):  # Serve's controller may be restarting.
+                await asyncio.to_thread(ray_private.end_with_serve, find_coordinator())
+                for owner in await asyncio.to_thread(apps.deleted, owners):
+                    await self._declarations.withdraw(owner)
+                if not registry.declared:
+                    await self.delete_apps()
+                    ray.kill(find_coordinator())
+
+    async def _recover(self) -> None:
+        """Undo or finish what an earlier coordinator was in the middle of."""
+        registry = self._registry
+        strays = {*await asyncio.to_thread(apps.own_apps), *registry.apps}
+        strays -= {entry.app for entry in registry.models.values()}
+        await asyncio.sleep(3 * REPORT_PERIOD_S)  # A table made before the replicas report would have none.
+        registry.publishing = True
+        await registry.announce()
+        await asyncio.gather(*(self._rollouts.retire(app) for app in strays))
+        for entry in list(registry.models.values()):
+            if entry.app is None:
+                scaling = entry.release.config.autoscaling
+                await self._rollouts.restore(entry, scaling.first_replicas)

@@ -1,0 +1,55 @@
+"""Lets models that scale to zero take turns, where the cluster has room for only some of them."""
+
+from collections.abc import Mapping, Sequence
+
+from aviary.cluster.placement import Demand, Resources, find_shortfall, total, worker_bundles
+from aviary.cluster.version import ModelVersion
+from aviary.config.schema import DeploymentConfig
+from aviary.serving.table import ReplicaReport
+
+
+def choose_who_gives_way(
+    replicas: Sequence[ReplicaReport],
+    releases: Mapping[str, ModelVersion],
+    free: Mapping[str, Resources],
+    addable: Sequence[Resources],
+) -> ReplicaReport | None:
+    """Pick a replica whose room a stranded model needs. `replicas` has the longest idle first."""
+    if any(replica.state == "parked" and replica.workers for replica in replicas):
+        return None  # One is already leaving.
+    served = {replica.app for replica in replicas if replica.state == "ready"}
+    holders = [
+        replica for replica in replicas if replica.state == "ready" and is_optional(releases[replica.app])
+    ]
+
+    def fits(demand: Demand, leaving: Sequence[ReplicaReport]) -> bool:
+        nodes = {node: dict(resources) for node, resources in free.items()}
+        for holder in leaving:
+            release = releases[holder.app]
+            for worker, bundle in zip(
+                holder.workers, worker_bundles(release.config, release.footprint), strict=True
+            ):
+                nodes[worker.node] = total([nodes.get(worker.node, {}), bundle])
+        return find_shortfall([demand], [*nodes.values(), *addable]) is None
+
+    for stranded in replicas:
+        if stranded.state != "waiting" or stranded.app in served:
+            continue
+        release = releases[stranded.app]
+        # Its own process has its room already.
+        demand = Demand(
+            release.config.model_copy(update={"deployment_config": DeploymentConfig()}), release.footprint, 1
+        )
+        leaving = [each for each in holders if releases[each.app].config.model_id != release.config.model_id]
+        if not fits(demand, leaving):
+            continue
+        for spared in reversed(list(leaving)):
+            if fits(demand, rest := [holder for holder in leaving if holder is not spared]):
+                leaving = rest
+        if leaving:
+            return leaving[0]
+    return None
+
+
+def is_optional(release: ModelVersion) -> bool:
+    return release.config.autoscaling.min_replicas == 0

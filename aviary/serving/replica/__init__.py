@@ -1,0 +1,1 @@
+"""The process of one replica of a model's Serve deployment."""

@@ -1,0 +1,1 @@
+"""The router's process: one request's life, from choosing a replica to its last token."""

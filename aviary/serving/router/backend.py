@@ -1,0 +1,79 @@
+"""The API's backend in a router: the cluster's models."""
+
+import asyncio
+from collections.abc import Awaitable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from ray.exceptions import RayError
+
+from aviary.api.backend import ModelCard
+from aviary.api.observability.metrics import Series
+from aviary.config.service import ApiKey
+from aviary.engine.request import Conversation, Request, Spans, Tokens
+from aviary.errors import AviaryError, Unavailable
+from aviary.serving.router.dispatch import Dispatcher
+from aviary.serving.router.run import RoutedRun
+from aviary.serving.uplink import find_coordinator
+from aviary.workers.messages import Detokenize, Locate, Query, Tokenize
+
+
+async def _ask(call: Awaitable[Any], subject: str) -> Any:
+    try:
+        return await call
+    except RayError:
+        raise Unavailable(f"{subject} cannot be read just now.", headers={"retry-after": "1"}) from None
+
+
+class ClusterBackend:
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+        self._coordinator = find_coordinator()
+
+    def models(self) -> Mapping[str, ModelCard]:
+        routes = self._dispatcher.table.routes.values()
+        return {card.id: card for route in routes for card in route.card.with_adapters()}
+
+    async def status(self) -> dict[str, Any]:
+        return dict((await _ask(self._coordinator.status.remote(), "The status"))["models"])
+
+    async def totals(self) -> dict[Series, float]:
+        return dict(await _ask(self._coordinator.totals.remote(), "The metrics"))
+
+    def _deployed_as(self, model: str) -> str:
+        card = None if model in self._dispatcher.table.routes else self.models().get(model)
+        return (card and card.parent) or model
+
+    async def start(self, model: str, request: Request) -> RoutedRun:
+        base = self._deployed_as(model)
+        flight = RoutedRun(
+            self._dispatcher, base, request if base == model else replace(request, adapter=model)
+        )
+        try:
+            await flight.accepted()
+        except asyncio.CancelledError:
+            flight.close()
+            raise
+        return flight
+
+    async def tokenize(self, model: str, prompt: str | Conversation, add_special_tokens: bool) -> Tokens:
+        return tuple(await self._query(model, Tokenize(prompt, add_special_tokens)))
+
+    async def locate_tokens(self, model: str, text: str) -> Spans:
+        spans: Spans = await self._query(model, Locate(text))
+        return spans
+
+    async def detokenize(self, model: str, tokens: Tokens) -> str:
+        return str(await self._query(model, Detokenize(tokens)))
+
+    async def _query(self, model: str, query: Query) -> Any:
+        return await RoutedRun(self._dispatcher, self._deployed_as(model), query).answer()
+
+    async def admit(self, key: ApiKey) -> dict[str, str]:
+        verdict: dict[str, str] | AviaryError = await _ask(self._coordinator.admit.remote(key), "Rate limits")
+        if isinstance(verdict, AviaryError):
+            raise verdict
+        return verdict
+
+    def charge(self, key: ApiKey, tokens: int) -> None:
+        self._coordinator.charge.remote(key, tokens)

@@ -1,0 +1,1 @@
+"""A worker group, its ranks, and the one client of its engine."""

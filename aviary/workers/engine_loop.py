@@ -1,0 +1,70 @@
+"""Rank 0's loop: takes jobs from a channel, steps the engine, and sends each step's news back."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from queue import SimpleQueue
+
+from aviary.engine.interface import Engine, Load
+from aviary.engine.request import Delta
+from aviary.errors import AviaryError
+from aviary.workers.messages import Cancel, Outputs, Submit
+
+
+class EngineLoop:
+    def __init__(self, engine: Engine, send: Callable[[Outputs], None]) -> None:
+        self.load = Load()
+        self._engine, self._send = engine, send
+        self._chores: SimpleQueue[Callable[[], None]] = SimpleQueue()  # For the loop's thread, between steps.
+        self._unfinished: dict[str, set[int]] = {}
+        self._compilers = ThreadPoolExecutor(4, "grammar")
+
+    def receive(self, message: Submit | Cancel) -> None:
+        """Call from one other thread."""
+        if isinstance(message, Cancel):
+            self._chores.put(partial(self._cancel, message.ticket))
+            return
+        self._chores.put(partial(self._unfinished.update, {message.ticket: set(message.jobs)}))
+        if any(job.sampling.grammar for job in message.jobs.values()):
+            self._compilers.submit(self._prepare, message)
+        else:
+            self._prepare(message)
+
+    def run(self) -> None:
+        while True:
+            self.load = self._engine.load()
+            if not (self.load.running or self.load.queued):
+                self._chores.get()()
+            while not self._chores.empty():
+                self._chores.get()()
+            self.load = self._engine.load()
+            if deltas := self._engine.step():
+                self._send(Outputs(deltas))
+            for (ticket, index), delta in deltas:
+                if delta.is_last:
+                    self._unfinished[ticket].remove(index)
+                    if not self._unfinished[ticket]:
+                        del self._unfinished[ticket]
+
+    def _prepare(self, submit: Submit) -> None:
+        try:
+            prepared = {index: self._engine.prepare(job) for index, job in submit.jobs.items()}
+        except Exception as error:
+            known = (
+                error
+                if isinstance(error, AviaryError)
+                else AviaryError(f"{type(error).__name__} in a worker.")
+            )
+            self._chores.put(partial(self._cancel, submit.ticket))
+            self._send(Outputs([((submit.ticket, index), Delta(error=known)) for index in submit.jobs]))
+        else:
+            self._chores.put(partial(self._add, submit.ticket, prepared))
+
+    def _add(self, ticket: str, prepared: dict[int, object]) -> None:
+        if ticket in self._unfinished:  # Not cancelled while its grammar compiled.
+            for index, job in prepared.items():
+                self._engine.add((ticket, index), job)
+
+    def _cancel(self, ticket: str) -> None:
+        for index in self._unfinished.pop(ticket, ()):
+            self._engine.abort((ticket, index))

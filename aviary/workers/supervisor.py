@@ -1,0 +1,157 @@
+"""Keeps one replica supplied with a worker group."""
+
+import asyncio
+import logging
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from aviary.cluster.nodes import connected_cluster
+from aviary.cluster.placement import Demand, worker_bundles
+from aviary.cluster.version import ModelVersion
+from aviary.engine.footprint import estimate_footprint
+from aviary.engine.vocabulary import Vocabulary
+from aviary.errors import SetupError
+from aviary.weights.fetch import fetch
+from aviary.workers.group import WorkerGroup
+from aviary.workers.messages import Outputs
+from aviary.workers.state import ReplicaState, Room
+
+if TYPE_CHECKING:
+    from aviary.engine.inputs.processor import InputProcessor
+
+logger = logging.getLogger("ray.serve")
+
+_TURN_S = 5  # A model that has just started keeps its room this long, to take the requests that woke it.
+_LONGEST_BACKOFF_S = 30
+
+
+@contextmanager
+def _torch_hidden() -> Iterator[None]:
+    """transformers imports torch if it can find it. A replica only tokenizes, and is spared 250 MB."""
+    modules: dict[str, Any] = sys.modules
+    is_hidden = modules.setdefault("torch", None) is None
+    try:
+        yield
+    finally:
+        if is_hidden:
+            del modules["torch"]
+
+
+class Supervisor:
+    intake: "InputProcessor"  # Set once the state has been "ready".
+
+    def __init__(
+        self, release: ModelVersion, deliver: Callable[[Outputs], None], on_change: Callable[[], None]
+    ) -> None:
+        self.state: ReplicaState = "starting"
+        self.group: WorkerGroup | None = None
+        self.restarts = 0
+        self.idle = asyncio.Event()  # The owner keeps this true to its requests.
+        self.idle.set()
+        self._release, self._deliver, self._on_change = release, deliver, on_change
+        self._detail = ""
+        self._settled = asyncio.Event()
+        self._wanted = asyncio.Event()
+        self._ready_since = 0.0
+        self._giving_way: asyncio.Future[None] = asyncio.Future()
+
+    @property
+    def detail(self) -> str:
+        return self._detail or (self.group.activity if self.group and self.state != "ready" else "")
+
+    async def settle(self, timeout_s: float | None = None) -> None:
+        """Wait until the workers are ready or have failed, waking them if they are parked."""
+        self._wanted.set()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                await self._settled.wait()
+
+    def obey(self, room: Room) -> None:
+        if room.keep:
+            self._wanted.set()
+        elif self.state == "ready" and time.monotonic() - self._ready_since > _TURN_S:
+            self._enter("parked", room.reason)
+            self._giving_way.set_result(None)
+
+    async def run(self) -> None:
+        failures = 0
+        while True:
+            try:
+                group = await self._start_group()
+                failures = 0
+                await self._serve(group)
+            except Exception as error:
+                failures += 1
+                if not isinstance(error, SetupError):
+                    logger.exception("The workers could not be started.")
+                # A replacement that is itself lost gets a second chance before callers are refused.
+                state: ReplicaState = "recovering" if self.restarts and failures == 1 else "failed"
+                self._enter(state, str(error) if isinstance(error, SetupError) else repr(error))
+            finally:
+                self.stop()
+            if self.state == "parked":
+                await self._wanted.wait()
+            elif self.state == "failed":
+                await asyncio.sleep(min(2**failures, _LONGEST_BACKOFF_S))
+
+    def stop(self) -> None:
+        if self.group:
+            self.group.stop()
+            self.group = None
+
+    def _enter(self, state: ReplicaState, detail: str = "") -> None:
+        self.state, self._detail = state, detail
+        if state in ("ready", "failed"):
+            self._settled.set()
+        else:
+            self._settled.clear()
+        self._on_change()
+
+    async def _start_group(self) -> WorkerGroup:
+        config = self._release.config
+        folder = await asyncio.to_thread(fetch, config.engine_config, weights=False)
+        footprint = self._release.footprint or await asyncio.to_thread(estimate_footprint, config)
+        awaited = connected_cluster().check([Demand(config, footprint, 1)])
+        self.group = group = WorkerGroup(self._release, worker_bundles(config, footprint), self._deliver)
+        # A failed replica stays so while it tries again, so that its callers get the cause at once.
+        resuming = (self.state, self._detail) if self.state in ("failed", "recovering") else ("starting", "")
+        waiting = asyncio.get_running_loop().call_later(
+            1, self._enter, "waiting", awaited or "waiting for room"
+        )
+        try:
+            await group.reserve()
+        finally:
+            waiting.cancel()
+        self._enter(*resuming)  # type: ignore[arg-type]
+        await group.start(asyncio.create_task(asyncio.to_thread(self._load_intake, folder)))
+        return group
+
+    def _load_intake(self, folder: Path) -> Vocabulary:
+        with _torch_hidden():
+            from aviary.engine.inputs.processor import (
+                InputProcessor,  # Seconds of imports, which overlap the workers' own.
+            )
+
+        try:
+            self.intake = InputProcessor(self._release.config, folder)
+        except SetupError:
+            raise
+        except Exception as error:
+            raise SetupError(f"{folder}: the tokenizer cannot be loaded: {error!r}") from None
+        return self.intake.tokenizer.vocabulary
+
+    async def _serve(self, group: WorkerGroup) -> None:
+        self._ready_since, self._giving_way = time.monotonic(), asyncio.Future()
+        self._enter("ready")
+        await asyncio.wait([group.lost, self._giving_way], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+        if self._giving_way.done():
+            self._wanted.clear()
+            await self.idle.wait()
+            return
+        self.restarts += 1
+        logger.warning("%s Replacing the workers.", group.lost.result().reason)
+        self._enter("recovering", group.lost.result().reason)
