@@ -60,7 +60,7 @@ def main():
         results.append((seconds, outputs))
         load = engine.load()
         speed = sum(map(len, outputs)) / seconds
-        print(f"{speed:.1f} tokens/s, {load.right_guesses} of {load.guesses} guesses right")
+        print(f"{speed:.1f} tokens/s, {load.accepted_tokens} of {load.draft_tokens} draft tokens accepted")
         del engine
     print(f"{results[0][0] / results[1][0]:.2f}x, same text: {results[0][1] == results[1][1]}")
 

@@ -13,10 +13,11 @@ struct Attention {
     float scale;
     int window;     // 0 is none.
     float softcap;  // 0 is none.
+    int cache_group;
     Rows out;
 
     void operator()(Step& step) const {
-        const Batch& batch = step.batch;
+        const Batch batch = step.batch.of_group(cache_group);
         const Heads heads = cache.heads;
         // All writes come first: a sequence may read blocks that another fills in this same step.
         step.for_each_row([&](int row) {

@@ -124,12 +124,12 @@ struct Program {
     }
 
     void attention(FloatRows qkv, ByteArray cache, bool int8, FloatArray rotations, std::tuple<int, int, int> heads,
-                   std::tuple<float, int, float> settings, const NormFields& query_norm, const NormFields& key_norm, FloatRows out) {
+                   std::tuple<float, int, float, int> settings, const NormFields& query_norm, const NormFields& key_norm, FloatRows out) {
         const auto record = [&]<class Format>(Format) {
             const KvCache<Format> pages{reinterpret_cast<typename Format::Word*>(cache.data()), {std::get<0>(heads), std::get<1>(heads), std::get<2>(heads)}};
             const Rotary rotary{rotations.data(), int(rotations.shape(1)), norm_of(query_norm), norm_of(key_norm)};
-            const auto [scale, window, softcap] = settings;
-            operations.push_back({"attention", Attention<Format>{rows_of(qkv), pages, rotary, scale, window, softcap, rows_of(out)}});
+            const auto [scale, window, softcap, group] = settings;
+            operations.push_back({"attention", Attention<Format>{rows_of(qkv), pages, rotary, scale, window, softcap, group, rows_of(out)}});
         };
         int8 ? record(Int8Pairs{}) : record(Bfloat16Pairs{});
     }
@@ -165,7 +165,7 @@ struct Program {
     void run(IntArray tokens, IntArray positions, IntArray slots, IntArray starts, IntArray tables, IntArray outputs,
              IntArray adapters) {
         const Batch batch{tokens.data(), positions.data(), slots.data(), starts.data(), tables.data(), outputs.data(),
-                          adapters.data(), int(tables.shape(0)), int(tables.shape(1)), int(outputs.size())};
+                          adapters.data(), int(tokens.size()), int(tables.shape(1)), int(tables.shape(2)), int(outputs.size())};
         Step step{pool, scratch, batch, int(tokens.size())};
         nb::gil_scoped_release native;
         auto before = std::chrono::steady_clock::now();

@@ -21,7 +21,15 @@ struct Rows {
 // The arrays of aviary.kernels.batch.Batch.
 struct Batch {
     const int32_t *tokens, *positions, *slots, *starts, *block_tables, *output_rows, *adapters;
-    int num_sequences, table_width, num_outputs;
+    int num_tokens, num_sequences, table_width, num_outputs;
+
+    // With the slots and the block tables of one group of layers.
+    Batch of_group(int group) const {
+        Batch own = *this;
+        own.slots += size_t(group) * num_tokens;
+        own.block_tables += size_t(group) * num_sequences * table_width;
+        return own;
+    }
 };
 
 // Memory that grows to the largest size asked for.

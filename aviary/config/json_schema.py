@@ -14,7 +14,7 @@ _NULL = {"type": "null"}
 def model_file_schema() -> dict[str, Any]:
     schema: dict[str, Any] = _with_standard_bounds(ModelConfig.model_json_schema())
     sections = schema["$defs"]
-    stops = sections["Generation"]["properties"]
+    stops = sections["GenerationConfig"]["properties"]
     stops["stopping_sequences"] = {"anyOf": [stops["stopping_sequences"], {"type": "string"}]}
     for section in (schema, *sections.values()):
         required = section.get("required", ())

@@ -1,4 +1,4 @@
-"""The device that a worker runs on, its threads, and how much of its memory is free."""
+"""The device that a worker runs on, and its threads."""
 
 import ctypes
 import gc
@@ -8,10 +8,7 @@ import torch
 
 from aviary.config.schema import ModelConfig
 from aviary.errors import SetupError
-from aviary.machine import available_memory, usable_cores
-
-# Of the memory that is free once a model runs. Other models and programs share a CPU's.
-_KV_SHARE = {"cpu": 0.25, "cuda": 0.9}
+from aviary.machine import usable_cores
 
 
 def with_own_gpu(config: ModelConfig) -> ModelConfig:
@@ -47,13 +44,3 @@ def return_memory() -> None:
         torch.cuda.empty_cache()
     with suppress(AttributeError, OSError):
         ctypes.CDLL(None).malloc_trim(0)
-
-
-def kv_budget(config: ModelConfig, device: str) -> int:
-    """In bytes."""
-    if device == "cpu":
-        return int(available_memory() * _KV_SHARE[device])
-    return_memory()
-    free, total = torch.cuda.mem_get_info()
-    own = total * config.scaling_config.num_gpus_per_worker - torch.cuda.memory_reserved()
-    return int(min(free, own) * _KV_SHARE[device])

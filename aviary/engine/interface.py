@@ -12,8 +12,8 @@ class Load(NamedTuple):
     queued: int = 0
     kv_tokens_in_use: int = 0
     preemptions: int = 0
-    guesses: int = 0
-    right_guesses: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class Engine(Protocol):
@@ -26,13 +26,14 @@ class Engine(Protocol):
     def prepare(self, job: Job) -> Any:
         """Do the slow part of adding a job."""
 
-    def add(self, key: Hashable, prepared: Any) -> None: ...
+    def add(self, key: Hashable, prepared: Any, index: int = 0) -> None:
+        """`index` is the job's place in its request."""
 
     def abort(self, key: Hashable) -> None:
         """Drop a job, if it is still here."""
 
     def step(self) -> list[tuple[Any, Delta]]:
-        """Run one batch, and return the keys of the jobs that have news, each with its delta."""
+        """Run one batch, and return the keys of the jobs that have output, each with its delta."""
 
     def load(self) -> Load: ...
 

@@ -3,23 +3,27 @@
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
 from aviary.config.schema import ModelConfig
+from aviary.engine.core.drafting import MOST_ROWS, Proposer
 from aviary.engine.core.engine import GenerationEngine
 from aviary.engine.core.scheduler import SCORED_TOKENS
-from aviary.engine.devices import kv_budget, pick_device, return_memory, with_own_gpu
+from aviary.engine.devices import pick_device, return_memory, with_own_gpu
 from aviary.engine.footprint import choose_path
 from aviary.engine.interface import Engine
+from aviary.engine.kv_budget import KVBudget
 from aviary.engine.limits import Limits, resolve_dtype, resolve_limits
-from aviary.engine.runners.decoder import DecoderRunner, Runner
-from aviary.engine.spec_decode.draft import DraftGuesser
-from aviary.engine.spec_decode.policy import MOST_ROWS, Guesser, NgramGuesser
+from aviary.engine.plan import Runner
+from aviary.engine.runners.decoder import DecoderRunner
+from aviary.engine.spec_decode.draft import DraftModelProposer
+from aviary.engine.spec_decode.ngram import NgramProposer
 from aviary.engine.trace import Trace
 from aviary.engine.vocabulary import Vocabulary
 from aviary.errors import SetupError
-from aviary.kernels.batch import BLOCK_TOKENS, Chunk, make_batch
+from aviary.kernels.batch import BLOCK_TOKENS, Chunk, blocks_for, make_batch
 from aviary.kernels.interface import BatchLimits, Draw, Kernels
 from aviary.kernels.select import select_kernels
 from aviary.machine import format_bytes
@@ -29,6 +33,8 @@ from aviary.modeling.pretrained.embedding_spec import is_embedding_model
 from aviary.modeling.pretrained.fallback_spec import FallbackSpec
 from aviary.weights.fetch import fetch, fetch_adapters
 from aviary.weights.snapshot import ADAPTER, Progress, fingerprint
+
+_BUDGETS: WeakKeyDictionary[Engine, KVBudget] = WeakKeyDictionary()  # Each lasts as long as its engine.
 
 
 def identify_weights(config: ModelConfig, folder: Path, adapters: Sequence[Path]) -> str:
@@ -63,16 +69,19 @@ def load_engine(
         torch.set_num_threads(threads)
         return PoolingEngine(config, folder, device)
     runner: Runner
-    guesser = None
+    proposer = None
     try:
         if isinstance(spec := choose_path(config, folder).spec, FallbackSpec):
-            runner, limits = _load_fallback(config, folder, spec, device, threads, len(vocabulary.pieces))
+            runner, limits, budget = _load_fallback(
+                config, folder, spec, device, threads, len(vocabulary.pieces)
+            )
         else:
             kernels = select_kernels(resolve_dtype(config), threads, device)
             adapters = fetch_adapters(settings, weights=True) if adapters is None else adapters
             decoder = Decoder(folder, kernels, settings.model_init_kwargs, group, progress, adapters)
-            guesser = None if group.place.rank else _load_guesser(config, decoder)
-            runner, limits = DecoderRunner(decoder, group), _allocate(config, decoder, group, folder)
+            proposer = None if group.place.rank else _load_proposer(config, decoder)
+            limits, budget = _allocate(config, decoder, group, folder)
+            runner = DecoderRunner(decoder, group)
     except torch.OutOfMemoryError:
         size = torch.cuda.mem_get_info()[1] * config.scaling_config.num_gpus_per_worker
         raise SetupError(
@@ -81,7 +90,9 @@ def load_engine(
             "or lower the scheduler.policy's token limits."
         ) from None
     trace = Trace() if group.place.rank else Trace(trace_folder, config.model_id)
-    return GenerationEngine(runner, vocabulary, limits, guesser, trace, config.served_ids[1:])
+    engine = GenerationEngine(runner, vocabulary, limits, proposer, trace, config.served_ids[1:])
+    _BUDGETS[engine] = budget
+    return engine
 
 
 def _capacity(limits: Limits) -> BatchLimits:
@@ -90,22 +101,32 @@ def _capacity(limits: Limits) -> BatchLimits:
     return BatchLimits(limits.prefill_tokens + decoding, scored + decoding, limits.context)
 
 
-def _allocate(config: ModelConfig, decoder: Decoder, group: RankGroup, folder: Path) -> Limits:
+def _allocate(
+    config: ModelConfig, decoder: Decoder, group: RankGroup, folder: Path
+) -> tuple[Limits, KVBudget]:
     spec, device = decoder.spec, decoder.kernels.device
+    wanted = resolve_limits(config, spec.max_positions, usual=spec.usual_context)
+    decoder.free_passed_windows(wanted.context)
+    groups = len(decoder.layout.groups)
     # Buffers, graphs, cuBLAS and NCCL take their share first. What they leave is measured.
     if device != "cpu":
-        decoder.allocate(1, _capacity(resolve_limits(config, spec.max_positions, usual=spec.usual_context)))
-    blocks = group.minimum(kv_budget(config, device) // decoder.block_bytes)
+        decoder.allocate(1, _capacity(wanted))
+    column_bytes = groups * decoder.block_bytes  # A block's worth of tokens, in every layer.
+    budget = KVBudget(config, device, blocks_for(wanted.context) * column_bytes)
+    columns = group.minimum(budget.bytes // column_bytes)
     if device != "cpu":
         decoder.release()
         return_memory()
-    limits = resolve_limits(config, spec.max_positions, blocks * BLOCK_TOKENS, usual=spec.usual_context)
-    decoder.allocate(limits.kv_tokens // BLOCK_TOKENS, _capacity(limits))
-    logits = decoder.forward(make_batch([Chunk([0], 0, [0], outputs=1)]))
+    limits = resolve_limits(config, spec.max_positions, columns * BLOCK_TOKENS, usual=spec.usual_context)
+    budget.use(limits.kv_tokens // BLOCK_TOKENS * column_bytes)
+    decoder.allocate(limits.kv_tokens // BLOCK_TOKENS * groups, _capacity(limits))
+    batch = make_batch([Chunk([0], 0, [0], outputs=1)])
+    tables, slots = batch.block_tables.repeat(groups, 0), batch.slots.repeat(groups, 0)
+    logits = decoder.forward(batch._replace(block_tables=tables, slots=slots))
     if not logits.isfinite().all():
         raise SetupError(f"{folder}: the model's logits are not finite. Check the weights and the dtype.")
     _warm_sampler(decoder.kernels, logits)
-    return limits
+    return limits, budget
 
 
 def _warm_sampler(kernels: Kernels[Any], logits: torch.Tensor) -> None:
@@ -114,19 +135,19 @@ def _warm_sampler(kernels: Kernels[Any], logits: torch.Tensor) -> None:
         kernels.sample(logits, [Draw(0, 0, 0, 1, 0, 1, 0)])
 
 
-def _load_guesser(config: ModelConfig, decoder: Decoder) -> Guesser | None:
+def _load_proposer(config: ModelConfig, decoder: Decoder) -> Proposer | None:
     if not (draft := config.engine_config.draft):
-        return NgramGuesser() if config.engine_config.speculation else None
+        return NgramProposer() if config.engine_config.speculation else None
     kernels, spec = decoder.kernels, decoder.spec
     # The torch reference restores quantized weights at every step, which would only be slower.
     init = None if kernels.name == "torch" else draft.model_init_kwargs
     limits = resolve_limits(config, spec.max_positions, usual=spec.usual_context)
-    return DraftGuesser(Decoder(fetch(draft, weights=True), kernels, init), limits)
+    return DraftModelProposer(Decoder(fetch(draft, weights=True), kernels, init), limits)
 
 
 def _load_fallback(
     config: ModelConfig, folder: Path, spec: FallbackSpec, device: str, threads: int, vocab_size: int
-) -> tuple[Runner, Limits]:
+) -> tuple[Runner, Limits, KVBudget]:
     from aviary.engine.runners.fallback import FallbackRunner
     from aviary.modeling.pretrained.fallback import FallbackModel
 
@@ -137,6 +158,13 @@ def _load_fallback(
         folder, resolve_dtype(config, fallback=True), device, has_own_code=spec.has_own_code
     )
     # A step holds the keys and values three times over, each padded to at most twice their size.
-    affordable = kv_budget(config, device) // (6 * model.token_bytes) if model.token_bytes else None
+    token_bytes = 6 * model.token_bytes
+    budget = KVBudget(
+        config,
+        device,
+        token_bytes * resolve_limits(config, spec.max_positions, usual=spec.usual_context).context,
+    )
+    affordable = budget.bytes // token_bytes if token_bytes else None
     limits = resolve_limits(config, spec.max_positions, affordable, usual=spec.usual_context)
-    return FallbackRunner(model, samplers, _capacity(limits), vocab_size), limits
+    budget.use(limits.kv_tokens * token_bytes)
+    return FallbackRunner(model, samplers, _capacity(limits), vocab_size), limits, budget

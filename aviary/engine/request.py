@@ -103,6 +103,7 @@ class Job:
     choice: int = 0
     generated: Tokens = ()
     starts_text: bool = False  # The output is a text of its own, not the continuation of the prompt's.
+    starts_in_reasoning: bool = False
     tenant: str = ""
     cache_scope: str = ""  # Only jobs of one scope share KV blocks.
     adapter: str = ""
@@ -138,6 +139,7 @@ class Delta:
     logprobs: list[Logprob] = field(default_factory=list)
     prompt_logprobs: list[Logprob] = field(default_factory=list)
     cached_tokens: int = 0  # Of the prompt.
+    reasoning_tokens: int = 0
     prefill_s: float = 0  # In a job's first delta: the time since its first step began.
     embedding: bytes = b""  # Little-endian float32.
     finish: Finish | None = None
@@ -153,6 +155,7 @@ class Delta:
         self.logprobs += later.logprobs
         self.prompt_logprobs += later.prompt_logprobs
         self.cached_tokens = max(self.cached_tokens, later.cached_tokens)
+        self.reasoning_tokens += later.reasoning_tokens
         self.prefill_s = self.prefill_s or later.prefill_s
         self.embedding += later.embedding
         self.finish, self.error = later.finish, later.error

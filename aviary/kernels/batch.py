@@ -22,14 +22,21 @@ class Chunk(NamedTuple):
 class Batch(NamedTuple):
     tokens: NDArray[np.int32]
     positions: NDArray[np.int32]
-    slots: NDArray[np.int32]  # Where each token's key and value go: block * BLOCK_TOKENS + offset.
+    # For each group of layers, where each token's key and value go: block * BLOCK_TOKENS + offset.
+    slots: NDArray[np.int32]
     starts: NDArray[np.int32]  # Each sequence's first row, and then the number of rows.
-    block_tables: NDArray[np.int32]  # A padded row for each sequence.
+    # For each group, a row for each sequence. Blocks that none of its queries reads may be anyone's.
+    block_tables: NDArray[np.int32]
     output_rows: NDArray[np.int32]  # Ascending.
     adapters: NDArray[np.int32]  # For each token. -1 is none.
 
 
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
+
 def make_batch(chunks: Sequence[Chunk]) -> Batch:
+    """For a cache with one group of layers."""
     tokens: list[int] = []
     positions: list[int] = []
     slots: list[int] = []
@@ -49,9 +56,9 @@ def make_batch(chunks: Sequence[Chunk]) -> Batch:
     return Batch(
         tokens=np.array(tokens, np.int32),
         positions=np.array(positions, np.int32),
-        slots=np.array(slots, np.int32),
+        slots=np.array([slots], np.int32),
         starts=np.array(starts, np.int32),
-        block_tables=tables,
+        block_tables=tables[None],
         output_rows=np.array(output_rows, np.int32),
         adapters=np.array(adapters, np.int32),
     )

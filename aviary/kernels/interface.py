@@ -50,6 +50,7 @@ class Attention(NamedTuple):
     window: int = 0  # How many tokens a query sees, its own included. 0 is all.
     softcap: float = 0
     norms: tuple[Norm, Norm] | None = None  # RMS norms of each query head and each key head.
+    cache_group: int = 0  # Which of a batch's block tables it uses.
 
 
 class Routing(NamedTuple):
@@ -70,7 +71,7 @@ class Draw(NamedTuple):
     min_p: float
     typical_p: float
     # 64 random bits that give each token its own noise. Similar logits then mostly pick the same token,
-    # which is what lets a draft model guess sampled text.
+    # which is what lets a draft model predict sampled text.
     key: int
 
 

@@ -95,7 +95,7 @@ class NativeProgram(Program[Packed]):
     ) -> None:
         norms = [_padded(norm) for norm in style.norms or (None, None)]
         shape = (heads.query, heads.kv, heads.dim)
-        settings = (style.scale, style.window, float(style.softcap))
+        settings = (style.scale, style.window, float(style.softcap), style.cache_group)
         self._record("attention", qkv, cache, heads.int8_cache, style.rotations, shape, settings, *norms, out)
 
     def add(self, x: torch.Tensor, out: torch.Tensor, *, norm: Norm | None = None) -> None:

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch.nn import functional
 
-from aviary.kernels.batch import BLOCK_TOKENS, Batch
+from aviary.kernels.batch import BLOCK_TOKENS, Batch, blocks_for
 from aviary.kernels.interface import (
     Activation,
     Attention,
@@ -178,8 +178,9 @@ class ReferenceProgram(Program[Dense]):
             angles = rotations[positions, None]
             queries, keys = _rotate(for_queries(queries), angles), _rotate(for_keys(keys), angles)
             entries = _encode(torch.stack([keys, values], dim=1), cache.dtype)
-            cache.flatten(0, 1)[self._tensor(batch.slots)] = entries
-            for start, end, blocks in zip(batch.starts, batch.starts[1:], batch.block_tables, strict=False):
+            cache.flatten(0, 1)[self._tensor(batch.slots[style.cache_group])] = entries
+            tables = batch.block_tables[style.cache_group]
+            for start, end, blocks in zip(batch.starts, batch.starts[1:], tables, strict=False):
                 rows = slice(start, end)
                 out[rows] = _attend(queries[rows], positions[rows], cache, self._tensor(blocks), style)
 
@@ -238,12 +239,14 @@ def _attend(
     style: Attention,
 ) -> torch.Tensor:
     length = int(positions[-1]) + 1
-    entries = _decode(cache[blocks[: -(-length // BLOCK_TOKENS)]].flatten(0, 1)[:length])
+    first = max(int(positions[0]) + 1 - (style.window or length), 0)
+    pages = cache[blocks[first // BLOCK_TOKENS : blocks_for(length)]].flatten(0, 1)
+    entries = _decode(pages[first % BLOCK_TOKENS :][: length - first])
     keys, values = entries.permute(1, 2, 0, 3)[:, :, None]
     scores = queries.transpose(0, 1).unflatten(0, (len(keys), -1)) @ keys.mT * style.scale
     if style.softcap:
         scores = (scores / style.softcap).tanh() * style.softcap
-    ages = positions[:, None] - torch.arange(length, device=positions.device)
+    ages = positions[:, None] - torch.arange(first, length, device=positions.device)
     scores.masked_fill_((ages < 0) | (ages >= (style.window or length)), -torch.inf)
     attended: torch.Tensor = scores.softmax(-1) @ values
     return attended.flatten(0, 1).transpose(0, 1).flatten(1)

@@ -9,7 +9,8 @@ import torch
 from aviary.config.schema import ModelInit
 from aviary.kernels.batch import Batch
 from aviary.kernels.interface import BatchLimits, Heads, Kernels, Program
-from aviary.modeling.forward import Recorder
+from aviary.modeling.cache_layout import CacheLayout, CacheSpec
+from aviary.modeling.forward import LayerCache, Recorder
 from aviary.modeling.group import RankGroup
 from aviary.modeling.lora.adapter import Adapter
 from aviary.modeling.parameters import Parameters
@@ -40,20 +41,29 @@ class Decoder:
         self._heads = Heads(
             len(shard.heads), len(shard.kv_heads), spec.head_dim, init.kv_cache_dtype == "int8"
         )
+        self.layout = CacheLayout.uniform(len(spec.layers))
         opened = [Adapter(adapter, spec) for adapter in adapters]
         self._parameters = Parameters(
             TensorStore(folder), opened, spec, shard, kernels, init.weight_bits, progress
         )
 
+    def free_passed_windows(self, context: int) -> None:
+        """Lay the cache out so that windows shorter than the context have blocks of their own."""
+        windows = (layer.window if layer.window < context else 0 for layer in self.spec.layers)
+        self.layout = CacheLayout.of([CacheSpec(window) for window in windows])
+
     @property
     def block_bytes(self) -> int:
-        return len(self._shard.layers) * self.kernels.block_bytes(self._heads)
+        return (max(self.layout.places(self._shard.layers)) + 1) * self.kernels.block_bytes(self._heads)
 
     def allocate(self, num_blocks: int, capacity: BatchLimits) -> None:
         self._program = program = self.kernels.new_program(capacity)
-        self._caches = [self.kernels.new_cache(num_blocks, self._heads) for _ in self._shard.layers]
+        places = self.layout.places(self._shard.layers)
+        self._caches = [self.kernels.new_cache(num_blocks, self._heads) for _ in range(max(places) + 1)]
+        groups = [self.layout.layer_groups[layer] for layer in self._shard.layers]
+        caches = [LayerCache(self._caches[place], group) for place, group in zip(places, groups, strict=True)]
         recorder = Recorder(program, self.spec, self._shard, self._heads, self._group, capacity.positions)
-        self._logits = recorder.record(self._parameters, self._caches)
+        self._logits = recorder.record(self._parameters, caches)
         program.compile()
 
     def release(self) -> None:

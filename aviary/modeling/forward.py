@@ -1,7 +1,7 @@
 """Records the one decoder's forward pass, for one rank."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,6 +11,11 @@ from aviary.modeling.parameters import Layer, Mixture, Parameters, Projection
 from aviary.modeling.rope import rotation_table
 from aviary.modeling.sharding import Shard, share
 from aviary.modeling.spec import LayerSpec, ModelSpec
+
+
+class LayerCache(NamedTuple):
+    blocks: torch.Tensor  # Layers of other groups keep theirs in it too.
+    group: int
 
 
 class Recorder:
@@ -30,7 +35,7 @@ class Recorder:
         self._hidden = program.buffer(spec.hidden_size)
         self._shared = group.place.width > 1
 
-    def record(self, parameters: Parameters, caches: Sequence[torch.Tensor]) -> torch.Tensor:
+    def record(self, parameters: Parameters, caches: Sequence[LayerCache]) -> torch.Tensor:
         """Return the buffer of logits. Only the first stage's has any width."""
         program, group, hidden, spec = self._program, self._group, self._hidden, self._spec
         if group.place.stage == 0:
@@ -50,7 +55,7 @@ class Recorder:
                 self._exchange(group.receive, hidden, replayable=False)
         return self._head(parameters) if group.place.stage == 0 else hidden[:, :0]
 
-    def _layer(self, layer: Layer, shape: LayerSpec, cache: torch.Tensor, *, is_last: bool) -> None:
+    def _layer(self, layer: Layer, shape: LayerSpec, cache: LayerCache, *, is_last: bool) -> None:
         program, spec, heads, hidden, mlp = self._program, self._spec, self._heads, self._hidden, layer.mlp
         qkv = self._buffer("qkv", layer.qkv.outputs)
         attended = self._buffer("attended", heads.query * heads.dim)
@@ -62,11 +67,12 @@ class Recorder:
             shape.window,
             spec.attention_softcap,
             layer.head_norms,
+            cache.group,
         )
         after_attention, after_mlp = layer.result_norms or (None, None)
 
         self._project(hidden, layer.qkv, qkv, norm=layer.attention_norm)
-        program.attention(qkv, cache, heads, style, attended)
+        program.attention(qkv, cache.blocks, heads, style, attended)
         if is_last:
             program.keep_output_rows(hidden, attended)  # The other rows have left their keys and values.
         if not spec.parallel:

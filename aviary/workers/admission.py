@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from aviary.config.schema import DeploymentConfig
 from aviary.errors import Overloaded
 
+_REQUESTS_TO_FILL = 8  # However large a request is, it takes so many to fill the queue.
+
 
 class Admission:
     """A full queue still takes a tenant up to its equal share, so one that floods cannot shut others out."""
@@ -17,17 +19,19 @@ class Admission:
     @contextmanager
     def hold(self, tenant: str, sequences: int, settings: DeploymentConfig | None) -> Iterator[None]:
         """Without `settings` there is no bound: a request that was admitted once is never turned away."""
+        weight = sequences
         if settings:
             capacity = settings.max_ongoing_requests + settings.max_queued_requests
+            weight = min(sequences, max(capacity // _REQUESTS_TO_FILL, 1))
             share = capacity / len(self._held.keys() | {tenant})
             if self._held.total() >= capacity and self._held[tenant] >= share:
                 raise Overloaded(
                     "The model's queue is full. Try again shortly.", headers={"retry-after": "1"}
                 )
-        self._held[tenant] += sequences
+        self._held[tenant] += weight
         try:
             yield
         finally:
-            self._held[tenant] -= sequences
+            self._held[tenant] -= weight
             if not self._held[tenant]:
                 del self._held[tenant]

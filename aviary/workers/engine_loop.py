@@ -62,8 +62,8 @@ class EngineLoop:
 
     def _add(self, ticket: str, prepared: dict[int, object]) -> None:
         if ticket in self._unfinished:  # Not cancelled while its grammar compiled.
-            for index, job in prepared.items():
-                self._engine.add((ticket, index), job)
+            for place, (index, job) in enumerate(prepared.items()):
+                self._engine.add((ticket, index), job, place)
 
     def _cancel(self, ticket: str) -> None:
         for index in self._unfinished.pop(ticket, ()):

@@ -7,11 +7,13 @@ from functools import partial
 import pytest
 
 from aviary.engine import loading
+from aviary.engine.core.generation import Generation
 from aviary.engine.request import Constraint
-from aviary.engine.runners.sampler import draw_tokens
+from aviary.engine.runners.sampler import Sampler
 from aviary.engine.sampling.grammar import grammar_for
 from aviary.errors import Unavailable
 from aviary.kernels.native import NativeKernels
+from aviary.modeling.decoder import Decoder
 from tests.support import engines
 from tests.support.engines import KERNELS, QUANTIZED, job, make_engine, run
 
@@ -29,12 +31,15 @@ OTHERS = [job(prompt_of(3 + 5 * seed, seed), 5 + 3 * seed, seed=seed) for seed i
 @pytest.fixture
 def logits_of(monkeypatch):
     """Run jobs, and return the bytes of every row that the watched one drew from."""
-    rows = []
+    rows, watched, draw, launch = [], [], Generation.draw, Sampler.launch
 
-    def record(runner, logits, generations):
-        watched = (row for row, generation in generations.items() if generation.job.sampling.seed == SEED)
-        rows.extend(logits[row].numpy().tobytes() for row in watched)
-        draw_tokens(runner, logits, generations)
+    def note_row(generation, row, position):
+        watched.extend([row] * (generation.job.sampling.seed == SEED))
+        return draw(generation, row, position)
+
+    def record(sampler, logits, plan):
+        rows.extend(logits[watched.pop()].numpy().tobytes() for _ in range(len(watched)))
+        launch(sampler, logits, plan)
 
     def logits_of(engine, *jobs):
         rows.clear()
@@ -42,7 +47,8 @@ def logits_of(monkeypatch):
         assert len(rows) == 24
         return list(rows)
 
-    monkeypatch.setattr("aviary.engine.core.engine.draw_tokens", record)
+    monkeypatch.setattr(Generation, "draw", note_row)
+    monkeypatch.setattr(Sampler, "launch", record)
     return logits_of
 
 
@@ -75,6 +81,20 @@ def test_real_logits_are_the_same_alone_and_among_15_others(smol, logits_of, ini
     make_engine = partial(engines.make_engine, init=init)
     crowded = make_engine(smol, policy={"max_batch_prefill_tokens": 50})
     assert logits_of(crowded, *OTHERS[:7], WATCHED, *OTHERS[7:]) == logits_of(make_engine(smol), WATCHED)
+
+
+@pytest.mark.parametrize("name", ["gemma2", "gemma3", "mistral", "qwen2"])
+def test_logits_are_the_same_when_windows_free_their_blocks(variant, logits_of, monkeypatch, name):
+    with monkeypatch.context() as patch:
+        patch.setattr(Decoder, "free_passed_windows", lambda *_: None)
+        keeping_all = logits_of(make_engine(variant(name)), WATCHED)
+    engine = make_engine(variant(name), policy={"max_batch_prefill_tokens": 16})
+    assert any(group.window for group in engine.runner.cache_groups)
+    assert logits_of(engine, *OTHERS, WATCHED) == keeping_all
+    assert logits_of(engine, WATCHED) == keeping_all
+    assert run(engine, WATCHED)[0].cached_tokens == 64
+    cramped = make_engine(variant(name), policy={"max_batch_total_tokens": 112, "max_total_tokens": 112})
+    assert logits_of(cramped, *OTHERS[:9], WATCHED) == keeping_all
 
 
 def test_a_job_continues_on_a_worker_with_a_smaller_context(tiny):

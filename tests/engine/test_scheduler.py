@@ -1,10 +1,10 @@
-from collections import Counter
-
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from aviary.engine.core.scheduler import STEPS_PER_PRIORITY, Scheduler, Sequence
-from aviary.kernels.batch import BLOCK_TOKENS
+from aviary.engine.core.queue import STEPS_PER_PRIORITY
+from aviary.engine.core.sequence import Sequence
+from tests.support.simulation import Simulation
 
 requests = st.fixed_dictionaries(
     {
@@ -15,64 +15,40 @@ requests = st.fixed_dictionaries(
         "output": st.integers(1, 25),
         "tenant": st.sampled_from("abc"),
         "priority": st.integers(-1, 1),
+        "background": st.booleans(),
+        "forks_at": st.none() | st.integers(1, 20),
         "cancelled_after": st.none() | st.integers(0, 20),
     }
 )
 
 
-class Simulation:
-    """Stands in for the KV cache: each slot remembers the scope and the tokens that produced it."""
-
-    def __init__(self, **limits):
-        self.scheduler, self.limits, self.slots = Scheduler(**limits), limits, {}
-
-    def step(self):
-        grants = self.scheduler.schedule()
-        prefill = [g.stop - g.start for g in grants if not (g.sequence.generating and g.stop - g.start == 1)]
-        assert sum(prefill) <= self.limits["prefill_tokens"]
-        assert len(grants) <= len(self.scheduler.running) <= self.limits["max_sequences"]
-        written = Counter(self._slot(g.sequence, at) for g in grants for at in range(g.start, g.stop))
-        assert set(written.values()) <= {1}
-        for sequence, start, stop in grants:
-            self.slots |= {self._slot(sequence, at): self._content(sequence, at) for at in range(start, stop)}
-        for sequence in self.scheduler.running:
-            assert all(
-                self.slots[self._slot(sequence, at)] == self._content(sequence, at)
-                for at in range(sequence.computed)
-            )
-        held = {block for sequence in self.scheduler.running for block in sequence.blocks}
-        assert len(held) == self.scheduler.pool.in_use
-        assert held <= set(range(self.limits["num_blocks"]))
-        caught_up = [sequence for sequence, _, stop in grants if stop == len(sequence.tokens)]
-        for sequence in caught_up:
-            sequence.tokens.append(len(sequence.tokens) % 7)
-            sequence.generating = True
-        return caught_up
-
-    @staticmethod
-    def _slot(sequence, at):
-        return sequence.blocks[at // BLOCK_TOKENS], at % BLOCK_TOKENS
-
-    @staticmethod
-    def _content(sequence, at):
-        return sequence.cache_scope, sequence.tokens[: at + 1]
-
-
-@settings(max_examples=150)
-@given(st.lists(requests, min_size=1, max_size=12), st.integers(6, 24), st.integers(1, 6), st.integers(3, 64))
+@settings(max_examples=200)
+@given(
+    arrivals=st.lists(requests, min_size=1, max_size=12),
+    columns=st.integers(7, 24),
+    max_sequences=st.integers(1, 6),
+    prefill_tokens=st.integers(3, 64),
+    windows=st.sampled_from([(0,), (0, 20), (0, 5, 33), (16,)]),
+    drafts=st.integers(0, 4),
+)
 def test_no_block_leaks_or_is_shared_wrongly_no_quota_is_broken_and_nobody_starves(
-    arrivals, num_blocks, max_sequences, prefill_tokens
+    arrivals, columns, max_sequences, prefill_tokens, windows, drafts
 ):
-    simulation = Simulation(num_blocks=num_blocks, max_sequences=max_sequences, prefill_tokens=prefill_tokens)
-    scheduler, live = simulation.scheduler, {}
-    for step in range(2000):
+    num_blocks = columns * len(windows)
+    simulation = Simulation(num_blocks, max_sequences, prefill_tokens, windows)
+    scheduler, live, forks = simulation.scheduler, {}, {}
+    for step in range(5000):
         for number, request in enumerate(arrivals):
             if request["arrives"] == step:
                 tokens = [request["family"]] * request["shared"] + [10 + number] * request["own"]
-                sequence = Sequence(tokens, request["tenant"], request["tenant"], request["priority"])
+                owner = request["tenant"], request["tenant"], request["priority"], request["background"]
+                scheduler.add(sequence := Sequence(tokens, *owner))
                 live[sequence] = len(tokens) + request["output"], step + (request["cancelled_after"] or 10**6)
-                scheduler.add(sequence)
-        simulation.step()
+                forks[sequence] = len(tokens) + (request["forks_at"] or 10**6)
+        for sequence in simulation.step(drafts, accepted=step % 5):
+            if len(sequence.tokens) >= forks.get(sequence, 10**6):
+                del forks[sequence]
+                live[simulation.fork(sequence, 99)] = live[sequence]
         for sequence, (length, cancelled_at) in list(live.items()):
             if len(sequence.tokens) >= length or step >= cancelled_at:
                 scheduler.remove(sequence)
@@ -80,8 +56,8 @@ def test_no_block_leaks_or_is_shared_wrongly_no_quota_is_broken_and_nobody_starv
         if step > 30 and not live:
             break
     assert not live
-    assert (scheduler.size, scheduler.pool.free) == (0, num_blocks)
-    assert len({scheduler.pool.take() for _ in range(num_blocks)}) == num_blocks
+    assert (scheduler.size, simulation.cache.pool.free) == (0, num_blocks)
+    assert len({simulation.cache.pool.take() for _ in range(num_blocks)}) == num_blocks
 
 
 def test_requests_that_arrive_together_share_their_prefix():
@@ -91,7 +67,7 @@ def test_requests_that_arrive_together_share_their_prefix():
         simulation.scheduler.add(sequence)
     assert simulation.step() == sequences
     assert [sequence.cached_tokens for sequence in sequences] == [0] + [64] * 7
-    assert simulation.scheduler.pool.in_use == 4 + 8
+    assert simulation.cache.pool.in_use == 4 + 8
 
 
 def test_a_key_is_served_at_once_while_another_floods_the_queue():
@@ -105,12 +81,12 @@ def test_a_key_is_served_at_once_while_another_floods_the_queue():
 
 
 def test_priority_goes_first_but_a_low_one_is_served_under_endless_arrivals():
-    scheduler = Scheduler(num_blocks=4, max_sequences=1, prefill_tokens=16)
+    scheduler = Simulation(num_blocks=4, max_sequences=1, prefill_tokens=16).scheduler
     scheduler.add(patient := Sequence([1], priority=1))
     served = []
     while patient not in served:
         scheduler.add(Sequence([2]))
-        served += [grant.sequence for grant in scheduler.schedule()]
+        served += [sequence for sequence, _, _ in scheduler.schedule()]
         scheduler.remove(served[-1])
         assert len(served) <= STEPS_PER_PRIORITY + 1
     assert len(served) > 1
@@ -128,3 +104,42 @@ def test_background_work_takes_only_what_live_requests_leave():
     assert live in (caught_up := simulation.step()) and len(caught_up) > 1
     scheduler.remove(live)
     assert sum(stop - start for _, start, stop in scheduler.schedule()) == 32
+
+
+@pytest.mark.parametrize("owner", ["a", "b", "c"])
+def test_nothing_is_preempted_for_a_prompt_that_still_cannot_fit(owner):
+    simulation = Simulation(num_blocks=100, max_sequences=16, prefill_tokens=2048)
+    running = [Sequence([1] * 900, "a"), *(Sequence([2 + n] * 60, "b") for n in range(5))]
+    for sequence in running:
+        simulation.scheduler.add(sequence)
+    simulation.step()
+    simulation.scheduler.add(Sequence([9] * (800 if owner == "a" else 1500), owner))
+    for _ in range(30):
+        assert set(simulation.step()) == set(running)
+    assert simulation.scheduler.preemptions == 0
+
+
+@pytest.mark.parametrize("owner", ["a", "b"])
+def test_a_short_prompt_passes_a_long_one(owner):
+    simulation = Simulation(num_blocks=600, max_sequences=16, prefill_tokens=256)
+    simulation.scheduler.add(Sequence([1] * 8000, "a"))
+    simulation.step()
+    simulation.scheduler.add(short := Sequence([2] * 10, owner))
+    assert simulation.step() == [short]
+
+
+def test_two_keys_share_the_prefill_equally():
+    scheduler = Simulation(num_blocks=1100, max_sequences=16, prefill_tokens=256).scheduler
+    scheduler.add(Sequence([1] * 8000, "a"))
+    scheduler.schedule()
+    scheduler.add(Sequence([2] * 8000, "b"))
+    assert [stop - start for _, start, stop in scheduler.schedule()] == [128, 128]
+
+
+def test_a_small_request_does_not_wait_for_all_of_a_large_one_of_its_key():
+    simulation = Simulation(num_blocks=100, max_sequences=16, prefill_tokens=256)
+    for index in range(384):
+        simulation.scheduler.add(Sequence([index] * 5), index)
+    simulation.step()
+    simulation.scheduler.add(small := Sequence([1000] * 5))
+    assert small in simulation.step()

@@ -6,10 +6,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from aviary.config.schema import ModelConfig
+from aviary.engine.core.drafting import MOST_ROWS
 from aviary.engine.footprint import estimate_footprint
 from aviary.engine.request import Constraint
 from aviary.engine.sampling.grammar import grammar_for
-from aviary.engine.spec_decode.policy import MOST_ROWS, look_up
+from aviary.engine.spec_decode.ngram import look_up
 from aviary.errors import SetupError
 from tests.support.engines import job, make_engine, model_file, run, tokenizer_of
 
@@ -58,7 +59,7 @@ def test_the_text_is_the_same_with_and_without(tiny, speculation, kind):
         )
         assert output.logprobs == expected.logprobs
         assert kind != "stop" or output.finish == "stop"
-    assert 0 < engine.load().right_guesses < engine.load().guesses
+    assert 0 < engine.load().accepted_tokens < engine.load().draft_tokens
     assert engine.load().kv_tokens_in_use == 0
 
 
@@ -72,20 +73,20 @@ def test_several_sequences_in_a_cramped_cache_give_the_same_text(tiny, speculati
     )
     outputs = run(engine, *jobs)
     assert [output.tokens for output in outputs] == [output.tokens for output in expected]
-    assert engine.load().right_guesses
+    assert engine.load().accepted_tokens
     assert engine.load().preemptions
-    # Blocks that once held wrong guesses are now in the prefix cache.
+    # Blocks that once held rejected draft tokens are now in the prefix cache.
     again = job([*jobs[2].prompt, *outputs[2].tokens[:100]], 10)
     [warm], [cold] = run(engine, again), run(make_engine(tiny), again)
     assert (warm.tokens, warm.cached_tokens > 100) == (cold.tokens, True)
 
 
-def test_it_backs_off_under_load_and_when_guesses_miss(tiny, other_tiny):
+def test_it_backs_off_under_load_and_when_drafts_miss(tiny, other_tiny):
     engine = make_engine(tiny, speculation={"method": "draft", "model_id": str(other_tiny)})
     run(engine, *(job([20 + seed], 50, seed=seed) for seed in range(MOST_ROWS)))
-    assert engine.load().guesses == 0
+    assert engine.load().draft_tokens == 0
     run(engine, job(PROMPT, 400, temperature=0))
-    assert 0 < engine.load().guesses < 100
+    assert 0 < engine.load().draft_tokens < 100
 
 
 def test_ngrams_copy_a_real_text_in_few_steps(smol):
@@ -93,7 +94,7 @@ def test_ngrams_copy_a_real_text_in_few_steps(smol):
     line = "The heron stood in the shallow water, and waited for the fish that the weir sent down.\n"
     [output] = run(engine, job(tokenizer_of(smol).encode(line * 4 + "The heron"), 40, temperature=0))
     assert output.text.startswith(line.removeprefix("The heron"))
-    assert engine.load().right_guesses > 25
+    assert engine.load().accepted_tokens > 25
 
 
 def test_the_longest_and_latest_match_is_followed():

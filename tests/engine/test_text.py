@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
+from aviary.engine.outputs.reasoning import ReasoningCounter
 from aviary.engine.outputs.text import TextStream
 from tests.support.engines import tokenizer_of
 
@@ -36,3 +37,18 @@ def test_the_vocabulary_decodes_as_transformers_does(request, model):
         assert ours.vocabulary.decode(tokens) == theirs.decode(tokens, skip_special_tokens=True)
 
     check()
+
+
+@pytest.mark.parametrize(
+    ("pieces", "has_begun", "count"),
+    [
+        (["<think>", "a", "b", "</think>", "c"], False, 4),
+        (["\n", "<th", "ink>", "a</thi", "nk>c", "d"], False, 5),
+        (["a", "</think>", "<think>", "b"], True, 2),
+        (["a", "<think>", "b"], False, 0),
+        (["<think>", "a"], False, 2),
+    ],
+)
+def test_reasoning_is_counted_from_the_tokens(pieces, has_begun, count):
+    counter = ReasoningCounter(has_begun)
+    assert sum(counter.count(piece.encode()) for piece in pieces if not counter.is_over) == count

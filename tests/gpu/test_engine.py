@@ -63,7 +63,7 @@ def test_beams_match_transformers(tiny):
 def test_a_draft_model_changes_no_token(tiny):
     engine = make_engine(tiny, speculation={"method": "draft", "model_id": str(tiny)}, **FLOAT32)
     assert run(engine, job(TOKENS, 40, temperature=0))[0].tokens == reference_greedy(tiny, TOKENS, 40)
-    assert engine.load().right_guesses > 10
+    assert engine.load().accepted_tokens > 10
 
 
 def test_the_fallback_runs_on_it(tmp_path):

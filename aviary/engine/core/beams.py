@@ -1,18 +1,18 @@
 """Beam search, by the rules of transformers' `generate`. Each live beam is a sequence in the scheduler."""
 
+import math
 from collections.abc import Hashable
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
-
 from aviary.engine.core.generation import Generation
+from aviary.engine.plan import BeamQuery, Candidate, Score
 from aviary.engine.request import Delta, Job
-from aviary.engine.sampling.logits import Edits, Score, log_probabilities, read_scores
+from aviary.engine.sampling.edits import Edits
 from aviary.errors import InvalidRequest
 
 
-class _Candidate(NamedTuple):
+class _Extension(NamedTuple):
     total: float  # The sum of the log-probabilities of the beam's tokens and this one.
     parent: Generation
     token: int
@@ -30,26 +30,19 @@ class Search:
         self.ranks: dict[Hashable, int] = {}  # Which beam each job wants.
         self.pending = {root: 0.0}  # The beams that have yet to propose, and their totals.
         self._sampling = root.job.sampling
-        self._candidates: list[_Candidate] = []
+        self._candidates: list[_Extension] = []
         self._finished: list[tuple[float, Generation]] = []
 
-    def propose(self, beam: Generation, logits: torch.Tensor) -> None:
-        """Take a beam's one row of logits."""
-        own, edits = log_probabilities(logits), Edits()
-        beam.describe_edits(edits, 0)
-        edits.apply(edited := own.clone())
+    def ask(self, beam: Generation, row: int) -> BeamQuery:
+        beam.describe_edits(edits := Edits(), 0)
         # So many that the width is left even if every end token is among them.
-        count = min(self._sampling.beam_width * max(2, 1 + len(beam.stop_tokens)), own.shape[1])
-        logprobs, tokens = (part.tolist() for part in edited[0].topk(count))
-        scores: list[Score] | list[None] = [None] * count
-        if self._sampling.logprobs is not None:
-            [likeliest] = read_scores(own, tokens[:1], [self._sampling.logprobs])
-            scores = [Score(logprob, likeliest.top) for logprob in own[0, tokens].tolist()]
+        most = self._sampling.beam_width * max(2, 1 + len(beam.stop_tokens))
+        return BeamQuery(row, most, edits, self._sampling.logprobs)
+
+    def propose(self, beam: Generation, candidates: list[Candidate]) -> None:
         total = self.pending.pop(beam)
         self._candidates += [
-            _Candidate(total + logprob, beam, token, score)
-            for logprob, token, score in zip(logprobs, tokens, scores, strict=True)
-            if logprob > -torch.inf
+            _Extension(total + each.logprob, beam, each.token, each.score) for each in candidates
         ]
 
     def advance(self) -> dict[Generation, Generation]:
@@ -70,7 +63,7 @@ class Search:
                 self._finished.append((self._merit(child, total), child))
         self._finished = sorted(self._finished, key=lambda each: -each[0])[:width]
         hopes = (self._merit(beam, total) for beam, total in self.pending.items())
-        if len(self._finished) == width and next(hopes, -torch.inf) <= self._finished[-1][0]:
+        if len(self._finished) == width and next(hopes, -math.inf) <= self._finished[-1][0]:
             self.pending.clear()
             return {}
         return parents

@@ -1,6 +1,7 @@
 """Hands out KV blocks, and finds them again by the tokens they hold."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
+from collections.abc import Hashable, Iterable
 
 
 class BlockPool:
@@ -10,8 +11,8 @@ class BlockPool:
         self._blank: list[int] = []
         self._touched = 0  # Blocks from here on have never been used, and so take no memory yet.
         self._idle: OrderedDict[int, None] = OrderedDict()  # Cached and held by nobody, oldest first.
-        self._by_digest: dict[bytes, int] = {}
-        self._digests: dict[int, bytes] = {}
+        self._by_digest: dict[Hashable, int] = {}
+        self._digests: dict[int, Hashable] = {}
 
     @property
     def in_use(self) -> int:
@@ -33,20 +34,20 @@ class BlockPool:
         self._holders[block] = 1
         return block
 
-    def take_cached(self, digest: bytes) -> int | None:
-        block = self._by_digest.get(digest)
-        if block is not None:
+    def find(self, digest: Hashable) -> int | None:
+        return self._by_digest.get(digest)
+
+    def share(self, blocks: Iterable[int]) -> None:
+        """Hold blocks that are in use or cached."""
+        for block in blocks:
             self._idle.pop(block, None)
             self._holders[block] = self._holders.get(block, 0) + 1
-        return block
 
-    def share(self, blocks: list[int]) -> list[int]:
-        for block in blocks:
-            self._holders[block] += 1
-        return blocks
+    def freed_by(self, releases: Iterable[int]) -> int:
+        return sum(self._holders[block] == count for block, count in Counter(releases).items())
 
-    def publish(self, block: int, digest: bytes) -> None:
-        """Offer a full block to others. The digest covers its tokens and all before them."""
+    def publish(self, block: int, digest: Hashable) -> None:
+        """Offer a full block to others."""
         if self._by_digest.setdefault(digest, block) == block:
             self._digests[block] = digest
 

@@ -1,20 +1,21 @@
 """One job inside the engine: how its next token is drawn, and when it ends."""
 
+import math
 import struct
+from collections.abc import Hashable
 from contextlib import suppress
 from copy import copy
-from dataclasses import replace
 from hashlib import blake2b
 
-import torch
-
-from aviary.engine.core.scheduler import Sequence
+from aviary.engine.core.acceptance import AcceptanceRate
+from aviary.engine.core.sequence import Sequence
+from aviary.engine.outputs.reasoning import ReasoningCounter
 from aviary.engine.outputs.text import TextStream
+from aviary.engine.plan import PromptQuery, SamplingPlan, Score
 from aviary.engine.request import Delta, Finish, Job, Logprob
+from aviary.engine.sampling.edits import Adjustments, Edits
 from aviary.engine.sampling.grammar import Matcher
-from aviary.engine.sampling.logits import Adjustments, Edits, Score, log_probabilities, read_scores
 from aviary.engine.sampling.watermark import Watermark
-from aviary.engine.spec_decode.policy import HitRate
 from aviary.engine.vocabulary import Vocabulary
 from aviary.errors import AviaryError
 from aviary.kernels.interface import Draw
@@ -23,8 +24,9 @@ _GREEDY_BELOW = 1e-4
 
 
 class Generation:
-    def __init__(self, job: Job, vocabulary: Vocabulary, matcher: Matcher | None) -> None:
-        self.job = job
+    def __init__(self, job: Job, vocabulary: Vocabulary, matcher: Matcher | None, adapter: int) -> None:
+        self.job, self.adapter = job, adapter
+        self.key: Hashable = None  # What the engine reports it by.
         self._sampling = sampling = job.sampling
         self._vocabulary, self._matcher = vocabulary, matcher
         self._adjustments = Adjustments(sampling, job.prompt)
@@ -44,9 +46,21 @@ class Generation:
         self.sequence = Sequence(
             list(job.prompt), job.tenant, scope, job.priority, job.background, self.scoring
         )
-        self.hit_rate = HitRate()
+        self.acceptance = AcceptanceRate()
         self.began = 0.0  # When its first step did.
         self._watermark = Watermark(len(vocabulary.pieces)) if sampling.watermark else None
+        self._reasoning = ReasoningCounter(job.starts_in_reasoning) if job.starts_text else None
+        self._adjusts = bool(self._adjustments)
+        self._has_edits = bool(self._adjusts or sampling.min_tokens or self._watermark or matcher)
+        self._filters = (
+            sampling.temperature if sampling.temperature >= _GREEDY_BELOW else 0.0,
+            sampling.top_k if 0 < sampling.top_k < len(vocabulary.pieces) else 0,
+            sampling.top_p,
+            sampling.min_p,
+            sampling.typical_p,
+        )
+        self._noise_seed = struct.pack("<2Q", sampling.seed % 2**64, job.choice)
+        self._prompt_length = len(job.prompt)
         self._delta = Delta()
         # Replaying rebuilds the penalties, the grammar and the text held back. The client has the rest.
         for token in job.generated:
@@ -55,44 +69,65 @@ class Generation:
 
     @property
     def generated(self) -> int:
-        return len(self.sequence.tokens) - len(self.job.prompt)
+        return len(self.sequence.tokens) - self._prompt_length
 
     @property
     def is_over(self) -> bool:
         return self._delta.is_last
 
+    @property
+    def error(self) -> AviaryError | None:
+        return self._delta.error
+
     def fork(self) -> "Generation":
         """Return a copy to go on with another token. Its sequence has no blocks yet."""
         twin = copy(self)
-        twin.sequence = replace(
-            self.sequence, tokens=self.sequence.tokens.copy(), blocks=[], digests=[], computed=0
-        )
+        twin.sequence, twin._reasoning = self.sequence.fork(), copy(self._reasoning)
         twin._adjustments, twin._text = self._adjustments.fork(), self._text.fork()
         twin._matcher = self._matcher and self._matcher.fork()
         twin._delta = Delta()
         twin._delta.extend(self._delta)
         return twin
 
-    def score_prompt(self, start: int, logits: torch.Tensor) -> None:
-        """Take the logits of the prompt's positions from `start` on. A preempted job sees some twice."""
+    def ask_prompt_scores(self, row: int, start: int, stop: int) -> PromptQuery | None:
+        """The logits of these positions of the prompt begin at `row`. A preempted job sees some twice."""
         prompt, entries = self.job.prompt, self._delta.prompt_logprobs
+        if not self.scoring:
+            return None
         if not entries:
             entries.append(self._describe(prompt[0], None))
-        if tokens := prompt[len(entries) : start + len(logits) + 1]:
-            rows = log_probabilities(logits[len(entries) - 1 - start :][: len(tokens)])
-            scores = read_scores(rows, tokens, [self._sampling.logprobs or 0] * len(tokens))
-            entries += map(self._describe, tokens, scores)
-        self.scoring = self.sequence.skip_cache = start + len(logits) < len(prompt)
+        self.scoring = self.sequence.skip_cache = stop < len(prompt)
+        tokens = prompt[len(entries) : stop + 1]
+        return (
+            PromptQuery(row + len(entries) - 1 - start, tokens, self._sampling.logprobs or 0)
+            if tokens
+            else None
+        )
 
-    def wants_token(self) -> bool:
-        if self._sampling.max_tokens == 0:
+    def accept_prompt_scores(self, scores: list[Score]) -> None:
+        entries = self._delta.prompt_logprobs
+        entries += list(map(self._describe, self.job.prompt[len(entries) :], scores))
+
+    def ask_for_token(self, plan: SamplingPlan, row: int) -> bool:
+        """Add a draw to the plan, unless the job wants no token."""
+        sampling, draws, position = self._sampling, plan.draws, self.generated
+        if sampling.max_tokens == 0:
             self._finish("length")
-        return not self.is_over
+        if self._delta.finish:
+            return False
+        if self._has_edits:
+            self.describe_edits(plan.edits, row)
+        if sampling.logprobs is not None:
+            plan.alternatives[len(draws)] = sampling.logprobs
+        if position + 1 < sampling.max_tokens:
+            self.sequence.placeholder = ~len(draws)
+        draws.append(self.draw(row, position))
+        return True
 
     def describe_edits(self, edits: Edits, row: int) -> None:
         self._adjustments.describe(edits, row)
         if self.generated < self._sampling.min_tokens:
-            edits.penalties.add(row, self.stop_tokens, -torch.inf)
+            edits.penalties.add(row, self.stop_tokens, -math.inf)
         if self._watermark:
             edits.penalties.add(row, *self._watermark.favoured(self.sequence.tokens[-1]))
         if self._matcher:
@@ -107,22 +142,14 @@ class Generation:
         return None
 
     def draw(self, row: int, position: int) -> Draw:
-        sampling = self._sampling
-        counter = struct.pack("<3Q", sampling.seed % 2**64, self.job.choice, position)
-        return Draw(
-            row,
-            sampling.temperature if sampling.temperature >= _GREEDY_BELOW else 0.0,
-            sampling.top_k if 0 < sampling.top_k < len(self._vocabulary.pieces) else 0,
-            sampling.top_p,
-            sampling.min_p,
-            sampling.typical_p,
-            int.from_bytes(blake2b(counter, digest_size=8).digest(), "little"),
-        )
+        noise = blake2b(self._noise_seed + position.to_bytes(8, "little"), digest_size=8).digest()
+        return Draw(row, *self._filters, int.from_bytes(noise, "little"))
 
     def accept(self, token: int, score: Score | None = None) -> None:
         self.sequence.tokens.append(token)
         self.sequence.generating = True
-        self._adjustments.record(token)
+        if self._adjusts:
+            self._adjustments.record(token)
         if self._matcher:
             self._matcher.accept(token)
         delta, ends = self._delta, token in self.stop_tokens
@@ -131,11 +158,15 @@ class Generation:
         delta.tokens.append(token)
         if score:
             delta.logprobs.append(self._describe(token, score)._replace(piece=piece, shown=shown))
+        generated = self.generated
         if shown:
-            delta.text += self._text.push(piece, may_stop=self.generated > self._sampling.min_tokens)
+            delta.text += self._text.push(piece, may_stop=generated > self._sampling.min_tokens)
+        if self._reasoning:
+            delta.reasoning_tokens += self._reasoning.count(piece if shown else b"")
+            self._reasoning = None if self._reasoning.is_over else self._reasoning
         if ends or self._text.stopped or (self._matcher and self._matcher.is_complete):
             self._finish("stop")
-        elif self.generated >= self._sampling.max_tokens:
+        elif generated >= self._sampling.max_tokens:
             self._finish("length")
 
     def fail(self, error: AviaryError) -> None:

@@ -4,193 +4,146 @@ There is no prefill or decode phase. Each sequence's computed tokens catch up wi
 tokens, which makes chunked prefill, prefix hits, preemption and resuming one case.
 """
 
-from array import array
-from bisect import bisect_left, insort
 from collections import deque
-from dataclasses import dataclass, field
-from hashlib import sha256
-from itertools import count, islice
-from operator import attrgetter
-from typing import NamedTuple
 
-from aviary.engine.core.blocks import BlockPool
+from aviary.engine.core.kv_cache import KVCacheManager
+from aviary.engine.core.queue import FairQueue
+from aviary.engine.core.sequence import Sequence
 from aviary.kernels.batch import BLOCK_TOKENS
 
-# A priority moves a sequence's arrival by this many steps a level, so a low one waits but never starves.
-STEPS_PER_PRIORITY = 1000
 SCORED_TOKENS = 256  # The most prompt tokens that get logits in one step, which bounds their buffer.
 # Background work fills a step only up to these parts of the prefill quota. Alone, it keeps short the step
 # that a live request may have to wait for. Beside live requests, it takes rows that are nearly free.
-_BACKGROUND_PART, _SHARED_BACKGROUND_PART = 8, 32
+BACKGROUND_PART, _SHARED_BACKGROUND_PART = 8, 32
 
-_by_order = attrgetter("order")
-
-
-@dataclass(eq=False, slots=True)
-class Sequence:
-    tokens: list[int]
-    tenant: str = ""
-    cache_scope: str = ""
-    priority: int = 0
-    background: bool = False
-    skip_cache: bool = False  # Every prompt token needs logits.
-    generating: bool = False  # The last token was sampled, not given.
-    computed: int = 0
-    cached_tokens: int | None = None  # Found in the cache at the first admission.
-    blocks: list[int] = field(default_factory=list)
-    published: int = 0
-    digests: list[bytes] = field(default_factory=list)
-    order: tuple[int, int] = (0, 0)
-
-    def digest(self, block: int) -> bytes:
-        while (index := len(self.digests)) <= block:
-            before = self.digests[-1] if index else sha256(self.cache_scope.encode()).digest()
-            tokens = array("i", self.tokens[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS])
-            self.digests.append(sha256(before + tokens.tobytes()).digest())
-        return self.digests[block]
+ScheduledTokens = tuple[Sequence, int, int]  # From a position, up to another.
 
 
-class Grant(NamedTuple):
-    sequence: Sequence
-    start: int
-    stop: int
-
-
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS)
+def _is_decoding(sequence: Sequence) -> bool:
+    if sequence.placeholder:
+        return sequence.computed == len(sequence.tokens)
+    return sequence.generating and sequence.computed == len(sequence.tokens) - 1
 
 
 class Scheduler:
-    def __init__(
-        self, *, num_blocks: int, max_sequences: int, prefill_tokens: int, shares_prefixes: bool = True
-    ) -> None:
-        self.pool = BlockPool(num_blocks)
-        self.running: dict[Sequence, None] = {}  # Those that hold blocks.
-        self.size = 0
+    def __init__(self, cache: KVCacheManager, *, max_sequences: int, prefill_tokens: int) -> None:
+        self.cache = cache
+        self.running: set[Sequence] = set()  # Those that hold blocks.
         self.preemptions = 0
-        self._max_sequences = max_sequences
         self._prefill_tokens = prefill_tokens
-        self._shares_prefixes = shares_prefixes
-        # Live work, and then background work. Each is by tenant, the longest unserved first.
-        self._queues: tuple[dict[str, list[Sequence]], ...] = ({}, {})
-        self._steps = 0
-        self._arrivals = count()
+        self._queue: FairQueue[Sequence] = FairQueue(max_sequences)
+        self._blocked: set[Sequence] = set()  # Those that the last step had no blocks for.
 
-    def add(self, sequence: Sequence) -> None:
-        self._enqueue(sequence, self._steps + sequence.priority * STEPS_PER_PRIORITY)
+    @property
+    def size(self) -> int:
+        return len(self._queue)
 
-    def fork(self, parent: Sequence, child: Sequence) -> None:
-        """Add a sequence that continues another, in its place and on its full blocks, if it has any."""
-        self._enqueue(child, parent.order[0])
-        whole, begun = divmod(parent.computed, BLOCK_TOKENS)
-        child.blocks = self.pool.share(parent.blocks[:whole])
-        child.digests = parent.digests.copy()
-        child.published = parent.published
-        child.computed = whole * BLOCK_TOKENS
-        if begun and self.pool.free:
-            child.blocks.append(self.pool.take())
-            child.computed = parent.computed
-        if child.blocks:
-            self.running[child] = None
+    def add(self, sequence: Sequence, index: int = 0) -> None:
+        self._queue.add(sequence, sequence.tenant, sequence.priority, sequence.background, index)
+
+    def fork(self, parent: Sequence, child: Sequence, beside: Sequence) -> None:
+        """Add a sequence that continues another, on its blocks if it has any, and in the rank of `beside`."""
+        self._queue.add_beside(child, beside)
+        self.cache.fork(parent, child)
+        if child.id:
+            self.running.add(child)
 
     def remove(self, sequence: Sequence) -> None:
-        queues = self._queues[sequence.background]
-        queue = queues[sequence.tenant]
-        del queue[bisect_left(queue, sequence.order, key=_by_order)]
-        self.size -= 1
-        if not queue:
-            del queues[sequence.tenant]
-        elif sequence.blocks:
-            queues[sequence.tenant] = queues.pop(sequence.tenant)  # It has had a turn.
+        self._queue.remove(sequence, had_turn=bool(sequence.id))
         self._release(sequence)
 
-    def schedule(self) -> list[Grant]:
-        """Grant tokens in rank order, preempting from the tail. The caller must compute every grant."""
-        self._steps += 1
-        ranked = self._rank()
-        for outranked in self.running.keys() - set(ranked):
+    def schedule(self) -> list[ScheduledTokens]:
+        """Go in rank order, preempting from the tail. The caller must compute all that this returns."""
+        ranked = deque(self._queue.next_batch())
+        for outranked in self.running.difference(ranked):
             self._preempt(outranked)
-        budget, scorable = self._prefill_tokens, SCORED_TOKENS
-        spare = max(budget // (_SHARED_BACKGROUND_PART if self._queues[0] else _BACKGROUND_PART), 1)
-        grants = []
+        prompts = dict.fromkeys(each for each in ranked if not _is_decoding(each))
+        shares = self._share_prefill(list(prompts))
+        budget, promised, scorable = self._prefill_tokens, sum(shares.values()), SCORED_TOKENS
+        part = _SHARED_BACKGROUND_PART if self._queue.has_live_work else BACKGROUND_PART
+        spare = max(budget // part, 1)
+        blocked_before, self._blocked = self._blocked, set()
+        scheduled = []
         while ranked:
             sequence = ranked.popleft()
-            decoding = sequence.generating and sequence.computed == len(sequence.tokens) - 1
-            most = 1 if decoding else min(budget, scorable) if sequence.skip_cache else budget
-            if (most := min(most, spare) if sequence.background else most) <= 0:
+            if sequence.background and spare <= 0:
                 continue
-            if not self._reserve(sequence, ranked):
-                break  # Going on would let short prompts starve this one.
-            size = min(len(sequence.tokens) - sequence.computed, most)
-            budget -= 0 if decoding else size
-            scorable -= size * sequence.skip_cache
+            if sequence not in prompts:
+                if sequence.computed >= sequence.room and not self._reserve(sequence, ranked, 1):
+                    continue
+                size = 1
+            else:
+                promised -= shares.get(sequence, 0)
+                most = min(budget - promised, spare if sequence.background else budget)
+                most = min(most, scorable) if sequence.skip_cache else most
+                if most <= 0 and sequence not in blocked_before:
+                    continue
+                if not self._reserve(sequence, ranked, self._prefill_tokens):
+                    continue
+                if (size := min(sequence.length - sequence.computed, most)) <= 0:
+                    continue
+                budget -= size
+                scorable -= size * sequence.skip_cache
             spare -= size
-            grants.append(Grant(sequence, sequence.computed, sequence.computed + size))
-            sequence.computed += size
-            self._publish(sequence)
-        return grants
+            start = sequence.computed
+            sequence.computed = stop = start + size
+            scheduled.append((sequence, start, stop))
+            if stop // BLOCK_TOKENS > sequence.published:
+                self.cache.publish(sequence)
+        return scheduled
 
-    def make_room(self, sequence: Sequence, guesses: int) -> int:
-        """Take free blocks for guesses after a granted sequence's tokens. Returns how many fit."""
-        needed = blocks_for(len(sequence.tokens) + guesses) - len(sequence.blocks)
-        sequence.blocks += [self.pool.take() for _ in range(min(needed, self.pool.free))]
-        return min(guesses, len(sequence.blocks) * BLOCK_TOKENS - len(sequence.tokens))
+    def _share_prefill(self, prompts: list[Sequence]) -> dict[Sequence, int]:
+        """Return the tokens of the quota that each may count on. What is left goes in rank order.
 
-    def _enqueue(self, sequence: Sequence, arrival: int) -> None:
-        sequence.order = (arrival, next(self._arrivals))
-        insort(self._queues[sequence.background].setdefault(sequence.tenant, []), sequence, key=_by_order)
-        self.size += 1
+        Short prompts get up to half of it. Each tenant's first long one gets an equal part of the rest: if a
+        tenant's second had a part too, it would compute their common prefix again.
+        """
+        shares: dict[Sequence, int] = {}
+        longs: dict[str, tuple[int, Sequence]] = {}
+        left, for_short = self._prefill_tokens, self._prefill_tokens // 2
+        for sequence in prompts if len(prompts) > 1 else ():
+            remaining = sequence.length - sequence.computed
+            if sequence.background or sequence in self._blocked or not remaining:
+                continue
+            if not sequence.id and 0 < for_short < remaining:
+                is_nearly_cached = self.cache.has_prefix(sequence, remaining - for_short)
+                remaining = for_short if is_nearly_cached else remaining
+            if remaining <= for_short:
+                shares[sequence] = remaining
+                left, for_short = left - remaining, for_short - remaining
+            else:
+                longs.setdefault(sequence.tenant, (remaining, sequence))
+        shortest_first = sorted(longs.values(), key=lambda each: each[0])
+        for done, (remaining, sequence) in enumerate(shortest_first):
+            shares[sequence] = min(remaining, -(-left // (len(longs) - done)))
+            left -= shares[sequence]
+        return shares
 
-    def _rank(self) -> deque[Sequence]:
-        """Take every tenant's first sequence, then every tenant's second, until the batch is full."""
-        ranked: deque[Sequence] = deque()
-        for queues in self._queues:
-            turns = deque(map(iter, islice(queues.values(), self._max_sequences)))
-            while turns and len(ranked) < self._max_sequences:
-                if sequence := next(turn := turns.popleft(), None):
-                    ranked.append(sequence)
-                    turns.append(turn)
-        return ranked
-
-    def _reserve(self, sequence: Sequence, lower: deque[Sequence]) -> bool:
-        """Get blocks for all known tokens, so that a prompt once begun is not stuck halfway."""
-        admitting = not sequence.blocks
-        if admitting:
-            self._take_prefix(sequence)
-        needed = blocks_for(len(sequence.tokens)) - len(sequence.blocks)
-        while needed > self.pool.free and lower:
-            if (victim := lower.pop()).blocks:
-                self._preempt(victim)
-        if needed > self.pool.free:
+    def _reserve(self, sequence: Sequence, lower: deque[Sequence], chunk: int) -> bool:
+        """Get its blocks, at the cost of lower ranks only if that is enough."""
+        cache, admitting = self.cache, not sequence.id
+        if admitting and self._blocked and sum(cache.blocks_wanted(sequence, chunk)) > cache.pool.free:
+            return False  # It may pass one that waits only on free blocks, which that one can take from it.
+        cache.take_prefix(sequence) if admitting else cache.free_passed(sequence)
+        needed = sum(wanted := cache.blocks_wanted(sequence, chunk))
+        if needed > cache.pool.free and not cache.freed_by(lower, needed - cache.pool.free):
+            self._blocked.add(sequence)
             if admitting:
-                self._release(sequence)
+                cache.release(sequence)
             return False
-        sequence.blocks += [self.pool.take() for _ in range(needed)]
-        self.running[sequence] = None
+        while needed > cache.pool.free:
+            if (victim := lower.pop()).id:
+                self._preempt(victim)
+        cache.allocate(sequence, wanted)
+        self.running.add(sequence)
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
         return True
-
-    def _take_prefix(self, sequence: Sequence) -> None:
-        # The last token is always computed, for its logits.
-        for index in range(0 if sequence.skip_cache else (len(sequence.tokens) - 1) // BLOCK_TOKENS):
-            if (block := self.pool.take_cached(sequence.digest(index))) is None:
-                break
-            sequence.blocks.append(block)
-        sequence.published = len(sequence.blocks)
-        sequence.computed = sequence.published * BLOCK_TOKENS
-
-    def _publish(self, sequence: Sequence) -> None:
-        # Before the step runs, so that requests that arrive together share their prefix.
-        while self._shares_prefixes and sequence.published < sequence.computed // BLOCK_TOKENS:
-            self.pool.publish(sequence.blocks[sequence.published], sequence.digest(sequence.published))
-            sequence.published += 1
 
     def _preempt(self, sequence: Sequence) -> None:
         self.preemptions += 1
         self._release(sequence)
 
     def _release(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.blocks)
-        self.running.pop(sequence, None)
-        sequence.blocks, sequence.computed, sequence.published = [], 0, 0
+        self.cache.release(sequence)
+        self.running.discard(sequence)

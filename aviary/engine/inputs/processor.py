@@ -105,6 +105,7 @@ class InputProcessor:
             job = Job(
                 prompt=tokens,
                 sampling=own,
+                starts_in_reasoning=thinking,
                 starts_text=chat is not None or self.tokenizer.has_encoder,
                 tenant=request.tenant,
                 cache_scope=scope,

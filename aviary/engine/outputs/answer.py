@@ -21,10 +21,8 @@ class Answer:
         self._bytes_ahead = 0  # Of the text, past the tokens whose logprobs have gone out.
 
     def push(self, delta: Delta) -> list[Part]:
-        was_reasoning = self._stage == "reasoning"
         parts = list(self._split(delta.text, last=delta.finish is not None))
-        if was_reasoning or any(part.kind == "reasoning" for part in parts):
-            self.reasoning_tokens += len(delta.tokens)
+        self.reasoning_tokens += delta.reasoning_tokens
         self.finish = delta.finish
         if delta.finish and self._calls:
             parts += self._calls.finish(cut=delta.finish == "length")

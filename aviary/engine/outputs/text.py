@@ -41,6 +41,8 @@ class TextStream:
 
     def push(self, piece: bytes, *, may_stop: bool = True) -> str:
         text = self._held + self._decoder.decode(piece)
+        if not self._stops:
+            return text
         if may_stop and (starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]):
             self.stopped = True
             return text[: min(starts)]

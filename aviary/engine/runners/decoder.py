@@ -1,70 +1,54 @@
-"""What the engine asks of a model, and the one decoder's answer."""
-
-from collections.abc import Mapping
-from collections.abc import Sequence as Many
-from typing import Protocol
+"""Runs step plans on the one decoder. Rank 0 is asked, and the other ranks only `follow`."""
 
 import torch
 
-from aviary.engine.core.generation import Generation
-from aviary.engine.core.scheduler import Sequence
-from aviary.kernels.batch import BLOCK_TOKENS, Chunk, make_batch
-from aviary.kernels.interface import Draw
+from aviary.engine.plan import Sampled, SamplingPlan, StepPlan
+from aviary.engine.runners.block_tables import BlockTables
+from aviary.engine.runners.sampler import Sampler
+from aviary.kernels.batch import Batch
 from aviary.modeling.decoder import Decoder
 from aviary.modeling.group import RankGroup
 
 
-class Runner(Protocol):
-    kernels: str
-    weight_bytes: int
-    shares_prefixes: bool  # Whether one sequence can read another's KV blocks.
-
-    def forward(self, work: Mapping[Generation, Chunk]) -> torch.Tensor:
-        """Return the logits of the chunks' outputs, which the next call overwrites."""
-
-    def sample(self, logits: torch.Tensor, draws: Many[Draw]) -> torch.Tensor: ...
-
-    def fork(self, parent: Sequence, child: Sequence) -> None:
-        """Give the child what the scheduler has just counted as computed for it."""
-
-    def progress(self) -> int: ...
-
-    def timings(self) -> dict[str, float]: ...
-
-
 class DecoderRunner:
-    """Rank 0 is asked. The other ranks only `follow`."""
-
     shares_prefixes = True
 
     def __init__(self, decoder: Decoder, group: RankGroup) -> None:
         self.kernels, self.weight_bytes = decoder.kernels.name, decoder.kernels.weight_bytes
+        self.cache_groups = decoder.layout.groups
+        self.is_asynchronous = decoder.kernels.device != "cpu"
         self._decoder, self._group = decoder, group
-        self._copies: dict[int, int] = {}  # Made before the next step writes anything.
+        self._tables, self._sampler = BlockTables(len(self.cache_groups)), Sampler(decoder.kernels)
+        self._logits = torch.empty(0)
 
-    def forward(self, work: Mapping[Generation, Chunk]) -> torch.Tensor:
-        copies, self._copies = self._copies, {}
-        return self._run(*self._group.broadcast((list(work.values()), copies)))
+    def start(self, plan: StepPlan) -> None:
+        batch = self._prepare(plan)  # While the last step may still be running.
+        self._sampler.fill_in(plan.tokens)
+        self._group.broadcast(plan)
+        self._forward(plan, batch)
 
     def follow(self) -> None:
         while True:
-            self._run(*self._group.broadcast())
+            plan = self._group.broadcast()
+            self._forward(plan, self._prepare(plan))
 
-    def _run(self, chunks: list[Chunk], copies: dict[int, int]) -> torch.Tensor:
-        if copies:
-            self._decoder.copy_blocks(copies)
-        return self._decoder.forward(make_batch(chunks))
+    def sample(self, plan: SamplingPlan) -> None:
+        self._sampler.launch(self._logits, plan)
 
-    def sample(self, logits: torch.Tensor, draws: Many[Draw]) -> torch.Tensor:
-        return self._decoder.kernels.sample(logits, draws)
-
-    def fork(self, parent: Sequence, child: Sequence) -> None:
-        index, begun = divmod(child.computed, BLOCK_TOKENS)
-        if begun:
-            self._copies[child.blocks[index]] = parent.blocks[index]
+    def finish(self) -> Sampled:
+        return self._sampler.settle()
 
     def progress(self) -> int:
         return self._decoder.progress()
 
     def timings(self) -> dict[str, float]:
         return self._decoder.timings()
+
+    def _prepare(self, plan: StepPlan) -> Batch:
+        self._tables.update(plan.changes)
+        return self._tables.make_batch(plan)
+
+    def _forward(self, plan: StepPlan, batch: Batch) -> None:
+        if plan.changes.copies:
+            self._decoder.copy_blocks(plan.changes.copies)
+        self._logits = self._decoder.forward(batch)

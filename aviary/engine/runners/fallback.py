@@ -1,93 +1,114 @@
-"""Runs the engine's chunks on a transformers model. The scheduler's blocks then only count tokens."""
+"""Runs step plans on a transformers model. The cache manager's blocks then only count tokens."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from collections.abc import Sequence as Many
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 
-from aviary.engine.core.generation import Generation
-from aviary.engine.core.scheduler import Sequence
-from aviary.kernels.batch import Chunk
-from aviary.kernels.interface import BatchLimits, Draw, Kernels
+from aviary.engine.plan import Sampled, SamplingPlan, StepPlan
+from aviary.engine.runners.sampler import Sampler
+from aviary.kernels.interface import BatchLimits, Kernels
+from aviary.modeling.cache_layout import CacheSpec
 from aviary.modeling.pretrained.fallback import FallbackModel, Memory
 
 _SHORT_TOKENS = 128  # Sequences of up to twice this share a batch, whatever their lengths.
 
 
-class _State(NamedTuple):
-    computed: int
-    memory: Memory
+@dataclass(eq=False, slots=True)
+class _State:
+    prompt_length: int
+    tokens: list[int]
+    memory: Memory | None = None
+    remembered: int = 0  # The tokens that the memory has read.
+
+
+class _Work(NamedTuple):
+    state: _State  # Its tokens end with this step's.
+    position: int
+    outputs: int
 
 
 class FallbackRunner:
     kernels = "transformers"
-    shares_prefixes = False
+    cache_groups: tuple[CacheSpec, ...] = (CacheSpec(),)
+    shares_prefixes = is_asynchronous = False
 
     def __init__(
         self, model: FallbackModel, samplers: Kernels[Any], capacity: BatchLimits, vocab_size: int
     ) -> None:
         self.weight_bytes = model.weight_bytes
-        self._model, self._samplers = model, samplers
-        self._logits = samplers.new_program(capacity).buffer(vocab_size, logits=True)
-        self._states: dict[Sequence, _State] = {}
+        self._model, self._sampler = model, Sampler(samplers)
+        self._logits = self._buffer = samplers.new_program(capacity).buffer(vocab_size, logits=True)
+        self._states: dict[int, _State] = {}
 
-    def forward(self, work: Mapping[Generation, Chunk]) -> torch.Tensor:
-        self._states = {sequence: state for sequence, state in self._states.items() if sequence.blocks}
-        batches: defaultdict[int, list[Generation]] = defaultdict(list)
-        for generation, chunk in work.items():
-            if self._joins_batch(generation.sequence, chunk):  # With others at most twice as long.
-                batches[max(chunk.position, _SHORT_TOKENS).bit_length()].append(generation)
+    def start(self, plan: StepPlan) -> None:
+        self._sampler.fill_in(plan.tokens)
+        works = self._read(plan)
+        batches: defaultdict[int, list[_State]] = defaultdict(list)
+        for work in filter(self._joins_batch, works):  # With others at most twice as long.
+            batches[max(work.position, _SHORT_TOKENS).bit_length()].append(work.state)
         results = {}
-        for decoding in batches.values():
-            states = [self._states[each.sequence] for each in decoding]
-            logits, memories = self._model.step(
-                [s.memory for s in states], [work[e].tokens for e in decoding], 1
-            )
-            for generation, state, rows, memory in zip(decoding, states, logits, memories, strict=True):
-                results[generation] = rows
-                self._states[generation.sequence] = _State(state.computed + 1, memory)
+        for states in batches.values():
+            before = [state.memory for state in states if state.memory is not None]
+            logits, memories = self._model.step(before, [state.tokens[-1:] for state in states], 1)
+            for state, rows, memory in zip(states, logits, memories, strict=True):
+                results[state], state.memory, state.remembered = rows, memory, len(state.tokens)
         row = 0
-        for generation, chunk in work.items():
-            own = results[generation] if generation in results else self._run_alone(generation, chunk)
+        for work in works:
+            own = results[work.state] if work.state in results else self._run_alone(work)
             if own is not None:
-                self._logits[row : row + chunk.outputs] = own[:, : self._logits.shape[1]]
-                row += chunk.outputs
-        return self._logits[:row]
+                self._buffer[row : row + work.outputs] = own[:, : self._buffer.shape[1]]
+                row += work.outputs
+        self._logits = self._buffer[:row]
 
-    def _joins_batch(self, sequence: Sequence, chunk: Chunk) -> bool:
-        state = self._states.get(sequence)
-        is_next = state and state.computed == chunk.position
-        return bool(self._model.batches and is_next and len(chunk.tokens) == chunk.outputs == 1)
+    def sample(self, plan: SamplingPlan) -> None:
+        self._sampler.launch(self._logits, plan)
 
-    def _run_alone(self, generation: Generation, chunk: Chunk) -> torch.Tensor | None:
-        model, sequence, prompt = self._model, generation.sequence, generation.job.prompt
-        stop = chunk.position + len(chunk.tokens)
-        # An encoder needs the whole prompt, and some states can be continued by only one token at a time.
-        if not chunk.outputs and (model.has_encoder or not model.batches):
-            return None
-        state = self._states.get(sequence)
-        if state and state.computed <= chunk.position and (model.batches or state.computed == stop - 1):
-            memory, tokens = state.memory, sequence.tokens[state.computed : stop]
-        else:
-            memory = model.begin(prompt)
-            tokens = model.opening + sequence.tokens[len(prompt) * model.has_encoder : stop]
-        logits, [memory] = model.step([memory], [tokens], chunk.outputs)
-        # A model that keeps nothing reads its whole text each time.
-        if memory.own or memory.opaque is not None:
-            self._states[sequence] = _State(stop, memory)
-        return logits[0]
-
-    def sample(self, logits: torch.Tensor, draws: Many[Draw]) -> torch.Tensor:
-        return self._samplers.sample(logits, draws)
-
-    def fork(self, parent: Sequence, child: Sequence) -> None:
-        if state := self._states.get(parent):
-            self._states[child] = _State(state.computed, state.memory.fork())
+    def finish(self) -> Sampled:
+        return self._sampler.settle()
 
     def progress(self) -> int:
         return self._model.progress
 
     def timings(self) -> dict[str, float]:
         return {}
+
+    def _read(self, plan: StepPlan) -> list[_Work]:
+        states = self._states
+        for parent, child in plan.changes.forks:
+            memory = None if (own := states[parent].memory) is None else own.fork()
+            states[child] = replace(states[parent], tokens=states[parent].tokens.copy(), memory=memory)
+        for released in plan.changes.released:
+            states.pop(released, None)
+        states |= {sequence: _State(length, []) for sequence, length in plan.prompt_lengths.items()}
+        works, row, tokens = [], 0, plan.tokens.tolist()
+        for sequence, position, count, outputs, _ in plan.sequences.T.tolist():
+            states[sequence].tokens[position:] = tokens[row : row + count]
+            works.append(_Work(states[sequence], position, outputs))
+            row += count
+        return works
+
+    def _joins_batch(self, work: _Work) -> bool:
+        state, position, outputs = work
+        is_next = state.memory is not None and state.remembered == position == len(state.tokens) - 1
+        return self._model.batches and is_next and outputs == 1
+
+    def _run_alone(self, work: _Work) -> torch.Tensor | None:
+        model, (state, position, outputs) = self._model, work
+        # An encoder needs the whole prompt, and some states can be continued by only one token at a time.
+        if not outputs and (model.has_encoder or not model.batches):
+            return None
+        goes_on = state.remembered <= position and (
+            model.batches or state.remembered == len(state.tokens) - 1
+        )
+        if state.memory is not None and goes_on:
+            memory, tokens = state.memory, state.tokens[state.remembered :]
+        else:
+            memory = model.begin(state.tokens[: state.prompt_length])
+            tokens = model.opening + state.tokens[state.prompt_length * model.has_encoder :]
+        logits, [memory] = model.step([memory], [tokens], outputs)
+        # A model that keeps nothing reads its whole text each time.
+        if memory.own or memory.opaque is not None:
+            state.memory, state.remembered = memory, len(state.tokens)
+        return logits[0]

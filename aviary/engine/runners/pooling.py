@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Hashable
-from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,8 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModel
 
 from aviary.config.schema import ModelConfig
+from aviary.engine.core.queue import FairQueue
+from aviary.engine.core.scheduler import BACKGROUND_PART
 from aviary.engine.interface import Load
 from aviary.engine.limits import embedding_limits
 from aviary.engine.request import Delta, Job, Tokens
@@ -32,6 +33,7 @@ class PoolingEngine:
         self._model = model.to(device)
         self.weight_bytes = sum(parameter.nbytes for parameter in self._model.parameters())
         self._waiting: dict[Hashable, Job] = {}
+        self._queue: FairQueue[Hashable] = FairQueue(self.limits.max_sequences)
         self._progress = 0
         for module in self._model.modules():
             module.register_forward_hook(self._count_progress)
@@ -44,11 +46,13 @@ class PoolingEngine:
     def prepare(self, job: Job) -> Job:
         return job
 
-    def add(self, key: Hashable, prepared: Job) -> None:
+    def add(self, key: Hashable, prepared: Job, index: int = 0) -> None:
         self._waiting[key] = prepared
+        self._queue.add(key, prepared.tenant, prepared.priority, prepared.background, index)
 
     def abort(self, key: Hashable) -> None:
-        self._waiting.pop(key, None)
+        if self._waiting.pop(key, None):
+            self._queue.remove(key, had_turn=False)
 
     def load(self) -> Load:
         return Load(queued=len(self._waiting))
@@ -61,6 +65,8 @@ class PoolingEngine:
             return []
         began = time.monotonic()
         jobs = [self._waiting.pop(key) for key in keys]
+        for key in keys:
+            self._queue.remove(key, had_turn=True)
         states = self._encode([job.prompt for job in jobs])
         vectors = [self._pool(rows[job.unpooled :]) for rows, job in zip(states, jobs, strict=True)]
         seconds = time.monotonic() - began
@@ -79,16 +85,14 @@ class PoolingEngine:
         return [rows[: len(given)] for rows, given in zip(states, inputs, strict=True)]
 
     def _next_batch(self) -> list[Hashable]:
-        """Take inputs from each tenant in turn, until the padded batch would pass the token quota."""
-        by_tenant: dict[str, list[Hashable]] = {}
-        for key, job in self._waiting.items():
-            by_tenant.setdefault(job.tenant, []).append(key)
-        in_turns = (key for turn in zip_longest(*by_tenant.values()) for key in turn if key is not None)
+        """Take inputs until the padded batch would pass the token quota. Live ones wait for no others."""
         keys: list[Hashable] = []
         longest = 0
-        for key in islice(in_turns, self.limits.max_sequences):
-            longest = max(longest, len(self._waiting[key].prompt))
-            if keys and longest * (len(keys) + 1) > self.limits.prefill_tokens:
+        for key in self._queue.next_batch():
+            job = self._waiting[key]
+            longest = max(longest, len(job.prompt))
+            quota = self.limits.prefill_tokens // (BACKGROUND_PART if job.background else 1)
+            if (job.background and self._queue.has_live_work) or (keys and longest * (len(keys) + 1) > quota):
                 break
             keys.append(key)
         return keys

@@ -1,39 +1,101 @@
-"""Draws the next token of many jobs at once. The host waits for the device once, to read them."""
+"""Carries out sampling plans on torch's logits. For plain draws the host waits for the device once."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from aviary.engine.core.generation import Generation
-from aviary.engine.runners.decoder import Runner
-from aviary.engine.sampling.logits import Edits, log_probabilities, pick_rows, read_scores
-from aviary.errors import AviaryError
+from aviary.engine.plan import BeamQuery, Candidate, PromptQuery, Sampled, SamplingPlan, Score
+from aviary.engine.sampling.edits import Edits
+from aviary.kernels.interface import Kernels
+from aviary.kernels.memory import upload
+
+LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot hold.
 
 
-def draw_tokens(runner: Runner, logits: torch.Tensor, generations: Mapping[int, Generation]) -> None:
-    """`generations` are by their rows."""
-    edits, drawing = Edits(), {}
-    for row, generation in generations.items():
-        try:
-            if generation.wants_token():
-                generation.describe_edits(edits, row)
-                drawing[row] = generation
-        except AviaryError as error:
-            generation.fail(error)
-    if not drawing:
-        return
-    scored = {
-        row: count for row, each in drawing.items() if (count := each.job.sampling.logprobs) is not None
-    }
-    logprobs = log_probabilities(pick_rows(logits, list(scored))) if scored else None
-    edits.apply(logits)
-    drawn = runner.sample(logits, [each.draw(row, each.generated) for row, each in drawing.items()])
-    tokens, scores = dict(zip(drawing, drawn.tolist(), strict=True)), {}
-    if logprobs is not None:
-        read = read_scores(logprobs, [tokens[row] for row in scored], list(scored.values()))
-        scores = dict(zip(scored, read, strict=True))
-    for row, generation in drawing.items():
-        try:
-            generation.accept(tokens[row], scores.get(row))
-        except AviaryError as error:
-            generation.fail(error)
+class Sampler:
+    def __init__(self, kernels: Kernels[Any]) -> None:
+        self._kernels = kernels
+        self._sampled = Sampled()
+        self._drawn: torch.Tensor | None = None
+        self._scored: tuple[torch.Tensor, dict[int, int]] | None = None
+
+    def launch(self, logits: torch.Tensor, plan: SamplingPlan) -> None:
+        self._sampled = Sampled(
+            prompts=[_score_prompt(logits, query) for query in plan.prompts],
+            beams=[_best_tokens(logits, query) for query in plan.beams],
+        )
+        if plan.alternatives:
+            rows = [plan.draws[draw].row for draw in plan.alternatives]
+            self._scored = log_probabilities(pick_rows(logits, rows)), plan.alternatives
+        apply_edits(plan.edits, logits)
+        self._drawn = self._kernels.sample(logits, plan.draws) if plan.draws else None
+
+    def settle(self) -> Sampled:
+        """Bring the answers to the host. Once another pass is queued, that would wait for it too."""
+        sampled = self._sampled
+        if self._drawn is not None:
+            sampled.tokens, self._drawn = self._drawn.tolist(), None
+        if self._scored:
+            (logprobs, wanted), self._scored = self._scored, None
+            scores = read_scores(logprobs, [sampled.tokens[draw] for draw in wanted], list(wanted.values()))
+            sampled.scores = dict(zip(wanted, scores, strict=True))
+        return sampled
+
+    def fill_in(self, tokens: NDArray[np.int32]) -> None:
+        """Settle, and put the tokens drawn in the place of a plan's placeholders."""
+        drawn = self.settle().tokens
+        if (placeholders := tokens < 0).any():
+            tokens[placeholders] = np.array(drawn, np.int32)[~tokens[placeholders]]
+
+
+def _score_prompt(logits: torch.Tensor, query: PromptQuery) -> list[Score]:
+    rows = log_probabilities(logits[query.row : query.row + len(query.tokens)])
+    return read_scores(rows, query.tokens, [query.alternatives] * len(query.tokens))
+
+
+def _best_tokens(logits: torch.Tensor, query: BeamQuery) -> list[Candidate]:
+    own = log_probabilities(logits[query.row : query.row + 1])
+    apply_edits(query.edits, edited := own.clone())
+    logprobs, tokens = (part.tolist() for part in edited[0].topk(min(query.most, own.shape[1])))
+    scores: list[Score] | list[None] = [None] * len(tokens)
+    if query.alternatives is not None:
+        [likeliest] = read_scores(own, tokens[:1], [query.alternatives])
+        scores = [Score(logprob, likeliest.top) for logprob in own[0, tokens].tolist()]
+    return [each for each in map(Candidate, logprobs, tokens, scores) if each.logprob > -torch.inf]
+
+
+def apply_edits(edits: Edits, logits: torch.Tensor) -> None:
+    for entries in filter(lambda each: each.parts, (edits.biases, edits.repeats, edits.penalties)):
+        flat = logits.as_strided([(len(logits) - 1) * logits.stride(0) + logits.shape[1]], [1])
+        at, tokens, amounts = map(np.concatenate, zip(*entries.parts, strict=True))
+        places, values = upload(at * logits.stride(0) + tokens, logits.device), upload(amounts, logits.device)
+        if entries is edits.repeats:
+            before = flat.index_select(0, places)
+            flat.index_copy_(0, places, torch.where(before > 0, before / values, before * values))
+        else:
+            flat.index_add_(0, places, values)
+    if edits.allowed:
+        masks = np.stack([np.frombuffer(mask, np.uint8) for mask in edits.allowed.values()])
+        bits = upload(1 << np.arange(8, dtype=np.uint8), logits.device)
+        banned = (upload(masks, logits.device)[..., None] & bits == 0).flatten(1)[:, : logits.shape[1]]
+        rows = upload(np.array(list(edits.allowed)), logits.device)
+        logits.index_copy_(0, rows, logits.index_select(0, rows).masked_fill_(banned, -torch.inf))
+
+
+def pick_rows(tensor: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
+    return tensor.index_select(0, upload(np.array(rows, np.int64), tensor.device))
+
+
+def log_probabilities(logits: torch.Tensor) -> torch.Tensor:
+    return logits.log_softmax(1).nan_to_num_(LOWEST_LOGPROB).clamp_(min=LOWEST_LOGPROB)
+
+
+def read_scores(logprobs: torch.Tensor, tokens: Sequence[int], alternatives: Sequence[int]) -> list[Score]:
+    """Score a token in each row, with so many of its likeliest alternatives."""
+    own = logprobs.gather(1, upload(np.array(tokens, np.int64), logprobs.device)[:, None])[:, 0]
+    values, best = logprobs.topk(min(max(alternatives), logprobs.shape[1]))
+    rows = zip(own.tolist(), best.tolist(), values.tolist(), alternatives, strict=True)
+    return [Score(logprob, dict(zip(ids[:count], odds, strict=False))) for logprob, ids, odds, count in rows]

@@ -1,24 +1,24 @@
-"""Guesses with a small model that shares the large one's tokenizer."""
+"""Drafts with a small model that shares the large one's tokenizer."""
 
 import operator
 from dataclasses import dataclass, field
 from itertools import takewhile
 
 from aviary.engine.core.generation import Generation
-from aviary.engine.core.scheduler import blocks_for
 from aviary.engine.limits import Limits
-from aviary.engine.sampling.logits import Edits
-from aviary.kernels.batch import Chunk, make_batch
+from aviary.engine.runners.sampler import apply_edits
+from aviary.engine.sampling.edits import Edits
+from aviary.kernels.batch import Chunk, blocks_for, make_batch
 from aviary.kernels.interface import BatchLimits
 from aviary.modeling.decoder import Decoder
 
 _SLOTS = 3  # With more sequences than this, a step has no free row.
-_GPU_CONTEXT = 8192  # A GPU's memory is taken whether or not it is used. Longer texts get no guesses.
+_GPU_CONTEXT = 8192  # A GPU's memory is taken whether or not it is used. Longer texts get no drafts.
 
 
 @dataclass(eq=False, slots=True)
 class _Slot:
-    """KV blocks for one sequence. They are filled only when guesses are wanted, so load costs nothing."""
+    """KV blocks for one sequence. They are filled only when drafts are wanted, so load costs nothing."""
 
     blocks: range
     scope: str = ""
@@ -31,7 +31,7 @@ class _Slot:
         return sum(takewhile(bool, map(operator.eq, self.tokens, reusable)))
 
 
-class DraftGuesser:
+class DraftModelProposer:
     least_odds = 0.15
 
     def __init__(self, decoder: Decoder, limits: Limits) -> None:
@@ -46,16 +46,15 @@ class DraftGuesser:
     def progress(self) -> int:
         return self._decoder.progress()
 
-    def guess(self, wanted: dict[Generation, int]) -> dict[Generation, list[int]]:
+    def propose(self, wanted: dict[Generation, int]) -> dict[Generation, list[int]]:
         fitting = [
             each for each, count in wanted.items() if len(each.sequence.tokens) + count <= self._context
         ]
         slots = self._assign(fitting[:_SLOTS])
-        guesses: dict[Generation, list[int]] = {generation: [] for generation in slots}
+        drafts: dict[Generation, list[int]] = {generation: [] for generation in slots}
         while slots:
             chunks = {
-                each: self._advance(slot, each.sequence.tokens + guesses[each])
-                for each, slot in slots.items()
+                each: self._advance(slot, each.sequence.tokens + drafts[each]) for each, slot in slots.items()
             }
             logits = self._decoder.forward(make_batch(list(chunks.values())))
             # One that is still reading a long prompt goes on at the next step, and holds nobody up.
@@ -64,16 +63,16 @@ class DraftGuesser:
                 break
             edits = Edits()
             for row, generation in enumerate(drawing):
-                generation.steer_draft(edits, row, is_next=not guesses[generation])
-            edits.apply(logits)
+                generation.steer_draft(edits, row, is_next=not drafts[generation])
+            apply_edits(edits, logits)
             # The large model will draw with the same noise, so similar logits mostly give the same token.
-            draws = [each.draw(row, each.generated + len(guesses[each])) for row, each in enumerate(drawing)]
+            draws = [each.draw(row, each.generated + len(drafts[each])) for row, each in enumerate(drawing)]
             for generation, token in zip(
                 drawing, self._decoder.kernels.sample(logits, draws).tolist(), strict=True
             ):
-                guesses[generation].append(token)
-            slots = {each: slots[each] for each in drawing if len(guesses[each]) < wanted[each]}
-        return guesses
+                drafts[generation].append(token)
+            slots = {each: slots[each] for each in drawing if len(drafts[each]) < wanted[each]}
+        return drafts
 
     def _assign(self, generations: list[Generation]) -> dict[Generation, _Slot]:
         """Give each the slot that has most of its tokens already."""

@@ -128,7 +128,7 @@ def attend(
     (tile_tokens, pieces), rows, group = batch.shape, len(qkv), heads.query // heads.kv
     width = max(triton.next_power_of_2(heads.dim), 16)
     keys = min(64, (1 << 14) // (width * qkv.itemsize))  # Two stages of them fit 99 KB of shared memory.
-    common = (queries, cache, units_of(cache, heads), batch["positions"], batch["tables"])
+    common = (queries, cache, units_of(cache, heads), batch["positions"], batch[f"tables{style.cache_group}"])
     settings = (
         style.scale,
         style.window or 1 << 30,

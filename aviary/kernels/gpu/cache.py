@@ -126,7 +126,7 @@ def rotate_and_cache(
             cache,
             units_of(cache, heads),
             batch["positions"],
-            batch["slots"],
+            batch[f"slots{style.cache_group}"],
             style.rotations,
             *norms,
         ),

@@ -22,7 +22,7 @@ class TritonProgram(Program[Matrix]):
         self._capacity, self._dtype, self._device, self._processors = capacity, dtype, device, processors
         self._for_all, self._for_outputs = Segment(capacity.rows), Segment(capacity.outputs)
         self._segment = self._for_all
-        self._shape = Shape()
+        self._shape, self._cache_groups = Shape(), 1
         self._rotations: dict[torch.Tensor, torch.Tensor] = {}
         self._replayable = True
         self._runs = 0
@@ -110,6 +110,7 @@ class TritonProgram(Program[Matrix]):
         self, qkv: torch.Tensor, cache: torch.Tensor, heads: Heads, style: Attention, out: torch.Tensor
     ) -> None:
         self._shape = shape_work(heads, self._dtype.itemsize, self._processors)
+        self._cache_groups = max(self._cache_groups, style.cache_group + 1)
         if style.rotations not in self._rotations:
             self._rotations[style.rotations] = style.rotations.to(self._device)
         norms = style.norms and tuple(rowwise.norm_on(self._device, norm) for norm in style.norms)
@@ -141,7 +142,7 @@ class TritonProgram(Program[Matrix]):
         self._segment.operations.append(function)
 
     def compile(self) -> None:
-        self._batch = Staging(self._capacity, self._shape, self._device)
+        self._batch = Staging(self._capacity, self._shape, self._cache_groups, self._device)
         if self._device != "cpu" and self._replayable:
             Segment.capture([self._for_all, self._for_outputs])
         elif self._device != "cpu":

@@ -34,7 +34,7 @@ def _spread(counts: Ints) -> tuple[Ints, Ints]:
 
 def plan_attention(batch: Batch, shape: Shape) -> tuple[Ints, Ints, Ints]:
     """Return the tiles, the pieces, and the merges as (row, first piece, pieces). The longest go first."""
-    sizes, stride = np.diff(batch.starts), batch.block_tables.shape[1]
+    sizes, stride = np.diff(batch.starts), batch.block_tables.shape[2]
     is_short = sizes <= SHORT_CHUNK
     tiles = np.empty((0, 5), np.int32)
     if not is_short.all():
@@ -61,17 +61,19 @@ def plan_attention(batch: Batch, shape: Shape) -> tuple[Ints, Ints, Ints]:
 class Staging:
     """Maps a section's name to its device tensor. Before the first batch, all rows are padding."""
 
-    def __init__(self, capacity: BatchLimits, shape: Shape, device: str) -> None:
-        self.shape = shape
+    def __init__(self, capacity: BatchLimits, shape: Shape, cache_groups: int, device: str) -> None:
+        self.shape, self._groups = shape, range(cache_groups)
         rows, outputs = capacity.rows, capacity.outputs
         sizes = dict.fromkeys(("row_count", "output_count", "tile_count", "piece_count", "merge_count"), 1)
-        sizes |= dict.fromkeys(("tokens", "positions", "slots", "adapters"), rows)
+        sizes |= dict.fromkeys(("tokens", "positions", "adapters"), rows)
+        sizes |= {f"slots{group}": rows for group in self._groups}
         sizes |= {"output_rows": outputs, "output_adapters": outputs, "merges": 3 * shape.pieces}
         sizes |= {
             "tiles": 5 * (rows // min(shape.tile_tokens, SHORT_CHUNK) * 2),
             "pieces": 5 * (rows + shape.pieces),
         }
-        sizes["tables"] = outputs * (capacity.positions // BLOCK_TOKENS + 2)
+        table = outputs * (capacity.positions // BLOCK_TOKENS + 2)
+        sizes |= {f"tables{group}": table for group in self._groups}
         aligned = [size + -size % 16 for size in sizes.values()]
         self._host = torch.zeros(sum(aligned), dtype=torch.int32, pin_memory=device != "cpu")
         self._device = torch.empty_like(self._host, device=device)
@@ -79,9 +81,9 @@ class Staging:
             name: part.numpy() for name, part in zip(sizes, self._host.split(aligned), strict=True)
         }
         self._tensors: dict[str, torch.Tensor] = dict(zip(sizes, self._device.split(aligned), strict=True))
-        self._head = sum(aligned[:-1])
+        self._table_starts = [sum(aligned[: group - cache_groups]) for group in self._groups]
         self._copied = None if device == "cpu" else torch.cuda.Event()
-        for name in ("slots", "adapters", "output_adapters"):
+        for name in ("adapters", "output_adapters", *(f"slots{group}" for group in self._groups)):
             self._arrays[name][:] = -1
         self._device.copy_(self._host)
 
@@ -99,19 +101,20 @@ class Staging:
             ("tiles", tiles, "tile_count"),
             ("pieces", pieces, "piece_count"),
             ("merges", merges, "merge_count"),
-            ("tables", batch.block_tables, None),
+            *((f"tables{group}", batch.block_tables[group], None) for group in self._groups),
         ):
             self._arrays[name][: values.size] = values.ravel()
             if count:
                 self._arrays[count][0] = len(values)
         for name, values in (
-            ("slots", batch.slots),
+            *((f"slots{group}", batch.slots[group]) for group in self._groups),
             ("adapters", batch.adapters),
             ("output_adapters", batch.adapters[batch.output_rows]),
         ):
             self._arrays[name][: len(values)] = values
             self._arrays[name][len(values) :] = -1
-        used = self._head + batch.block_tables.size
-        self._device[:used].copy_(self._host[:used], non_blocking=True)
+        for group, start in enumerate(self._table_starts):  # The first copy brings the other sections too.
+            used = slice(start if group else 0, start + batch.block_tables[group].size)
+            self._device[used].copy_(self._host[used], non_blocking=True)
         if self._copied:
             self._copied.record()

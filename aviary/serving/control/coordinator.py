@@ -21,6 +21,7 @@ from aviary.config.service import ApiKey, ServiceConfig
 from aviary.errors import AviaryError
 from aviary.serving.control import apps
 from aviary.serving.control.declarations import Declarations
+from aviary.serving.control.periodic import repeat
 from aviary.serving.control.registry import Registry
 from aviary.serving.control.rollout import Rollouts
 from aviary.serving.control.status import describe_models
@@ -50,9 +51,8 @@ class Coordinator:
         self._rollouts = Rollouts(self._registry, self._save)
         self._declarations = Declarations(self._registry, self._rollouts, self._save)
         self._server, self._address = await listen(ray.util.get_node_ip_address(), self._registry.attend)
-        self._tasks = [
-            asyncio.create_task(job()) for job in (self._registry.watch, self._follow_applications)
-        ]
+        watches = self._registry.watch(), repeat(_FOLLOW_PERIOD_S, self._follow_applications)
+        self._tasks = [asyncio.create_task(watch) for watch in watches]
         saved = ray_private.load_from_cluster(_SAVED_MODELS)
         if saved and ray.get_runtime_context().was_current_actor_reconstructed:
             self._registry.models, self._registry.apps, self._registry.declared = pickle.loads(saved)
@@ -135,17 +135,15 @@ class Coordinator:
     async def _follow_applications(self) -> None:
         """Take away the models of a deleted Serve app, and after the last one, everything."""
         registry = self._registry
-        while True:
-            await asyncio.sleep(_FOLLOW_PERIOD_S)
-            if registry.closing or not (owners := registry.declared.keys() - {apps.OWN_ROUTERS}):
-                continue
-            with suppress(RayError, RayServeException):  # Serve's controller may be restarting.
-                await asyncio.to_thread(ray_private.end_with_serve, find_coordinator())
-                for owner in await asyncio.to_thread(apps.deleted, owners):
-                    await self._declarations.withdraw(owner)
-                if not registry.declared:
-                    await self.delete_apps()
-                    ray.kill(find_coordinator())
+        if registry.closing or not (owners := registry.declared.keys() - {apps.OWN_ROUTERS}):
+            return
+        with suppress(RayError, RayServeException):  # Serve's controller may be restarting.
+            await asyncio.to_thread(ray_private.end_with_serve, find_coordinator())
+            for owner in await asyncio.to_thread(apps.deleted, owners):
+                await self._declarations.withdraw(owner)
+            if not registry.declared:
+                await self.delete_apps()
+                ray.kill(find_coordinator())
 
     async def _recover(self) -> None:
         """Undo or finish what an earlier coordinator was in the middle of."""

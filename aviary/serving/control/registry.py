@@ -13,8 +13,9 @@ from aviary.api.observability.metrics import Series, Tally
 from aviary.cluster import ray_private
 from aviary.cluster.nodes import connected_cluster
 from aviary.cluster.version import ModelVersion
+from aviary.serving.control.periodic import repeat
 from aviary.serving.control.sharing import choose_who_gives_way, is_optional
-from aviary.serving.control.totals import add_gauges, count_news
+from aviary.serving.control.totals import add_gauges, count_changes
 from aviary.serving.router.request_log import MOST_UNREAD_LINES
 from aviary.serving.table import Owner, ReplicaReport, Route, RouterReport, RoutingTable
 from aviary.serving.uplink import REPORT_PERIOD_S
@@ -134,7 +135,7 @@ class Registry:
                 self.tally.merge(report.counts)
                 self.lines += report.lines
             elif release := self.apps.get(report.app):
-                count_news(self.tally, release.config.model_id, peer.report, report)
+                count_changes(self.tally, release.config.model_id, peer.report, report)
             peer.report, peer.silent_s = report, 0
             if report.requests:
                 peer.busy_at = time.monotonic()
@@ -144,14 +145,12 @@ class Registry:
         self.publish()
 
     async def watch(self) -> None:
-        while True:
-            await asyncio.sleep(REPORT_PERIOD_S)
-            for peer in (*self._routers.values(), *self._replicas.values()):
-                peer.silent_s += REPORT_PERIOD_S
-            self._end_frozen_replicas()
-            self._share_room()
-            self._leave_draining_nodes()
-            self.publish()
+        chores = self._end_frozen_replicas, self._share_room, self._leave_draining_nodes, self.publish
+        await repeat(REPORT_PERIOD_S, self._count_silence, *chores)
+
+    def _count_silence(self) -> None:
+        for peer in (*self._routers.values(), *self._replicas.values()):
+            peer.silent_s += REPORT_PERIOD_S
 
     def _route(self, model: str) -> Route:
         release, app, created = self.models[model]

@@ -16,7 +16,7 @@ def describe_models(registry: Registry) -> dict[str, Any]:
         loads = [replica.load for replica in current + passing]
         models[model] = {
             "state": registry.state_of(model),
-            "load": {name: sum(load[index] for load in loads) for index, name in enumerate(Load._fields)},
+            "load": _describe_load(Load(*map(sum, zip(*loads, strict=True)))),
             "replicas": [_describe_replica(replica) for replica in current],
             "rollover_replicas": [_describe_replica(replica) for replica in passing],
         }
@@ -27,9 +27,14 @@ def _describe_replica(replica: ReplicaReport) -> dict[str, Any]:
     fields = ("id", "state", "detail", "pid", "node", "restarts")
     worker_fields = ("pid", "node", "kernels", "weight_bytes")
     return {name: getattr(replica, name) for name in fields} | {
-        "load": replica.load._asdict(),
+        "load": _describe_load(replica.load),
         "workers": [
             {"rank": rank} | {name: getattr(worker, name) for name in worker_fields}
             for rank, worker in enumerate(replica.workers)
         ],
     }
+
+
+def _describe_load(load: Load) -> dict[str, int]:
+    """Two counts also have the names that the first release gave them."""
+    return load._asdict() | {"guesses": load.draft_tokens, "right_guesses": load.accepted_tokens}

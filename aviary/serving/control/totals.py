@@ -9,12 +9,12 @@ from aviary.serving.table import ReplicaReport
 
 _ENGINE_COUNTS = {
     "preemptions": metrics.PREEMPTIONS,
-    "guesses": metrics.GUESSED,
-    "right_guesses": metrics.GUESSED_RIGHT,
+    "draft_tokens": metrics.DRAFT_TOKENS,
+    "accepted_tokens": metrics.ACCEPTED_TOKENS,
 }
 
 
-def count_news(tally: Tally, model: str, before: ReplicaReport, report: ReplicaReport) -> None:
+def count_changes(tally: Tally, model: str, before: ReplicaReport, report: ReplicaReport) -> None:
     """An engine counts from its own start. Between two engines, a report shows none."""
     tally.add(metrics.WORKER_RESTARTS, model, report.restarts - before.restarts)
     earlier = before.load if before.workers == report.workers else Load()

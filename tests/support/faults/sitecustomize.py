@@ -18,12 +18,12 @@ def _construct_faulty(loop, engine, send):
     step, add, progress, seeds, extra = engine.step, engine.add, engine.progress, set(), [0]
     tokens_left = {}
 
-    def add_and_note(key, generation):
+    def add_and_note(key, generation, index):
         job = generation.job
         seeds.add(job.sampling.seed)
         if job.priority == STALLING_PRIORITY and not job.generated:
             tokens_left[key] = job.sampling.max_tokens - 1
-        add(key, generation)
+        add(key, generation, index)
 
     def faulty_step():
         if not Path(os.environ["HURRY_FILE"]).is_file():

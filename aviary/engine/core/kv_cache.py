@@ -1,0 +1,152 @@
+"""The KV cache manager: allocation, prefix lookup and eviction, for every kind of layer."""
+
+from collections.abc import Collection, Iterator
+from itertools import count
+
+from aviary.engine.core.blocks import BlockPool
+from aviary.engine.core.sequence import Sequence
+from aviary.engine.plan import CacheChanges
+from aviary.kernels.batch import BLOCK_TOKENS, blocks_for
+from aviary.modeling.cache_layout import CacheSpec
+
+
+class KVCacheManager:
+    def __init__(
+        self, num_blocks: int, groups: tuple[CacheSpec, ...] = (CacheSpec(),), *, shares_prefixes: bool = True
+    ) -> None:
+        self.pool, self.groups = BlockPool(num_blocks), groups
+        self._shares_prefixes = shares_prefixes
+        self._ids = count(1)
+        self._changes = CacheChanges()
+
+    @property
+    def tokens_in_use(self) -> int:
+        """A token counts in full if every layer keeps it."""
+        return self.pool.in_use * BLOCK_TOKENS // len(self.groups)
+
+    def take_changes(self) -> CacheChanges:
+        """Return what runners have yet to hear."""
+        changes, self._changes = self._changes, CacheChanges()
+        return changes
+
+    def take_prefix(self, sequence: Sequence) -> None:
+        """Start a sequence on the longest prefix that every group has."""
+        hit = self._longest_hit(sequence)
+        sequence.passed = [spec.first_block(hit * BLOCK_TOKENS) for spec in self.groups]
+        sequence.tables = [
+            [0] * first + [self.pool.find((group, sequence.digest(at))) or 0 for at in range(first, hit)]
+            for group, first in enumerate(sequence.passed)
+        ]
+        self.pool.share(self._held(sequence))
+        sequence.published, sequence.computed = hit, hit * BLOCK_TOKENS
+
+    def has_prefix(self, sequence: Sequence, tokens: int) -> bool:
+        """A quick guess: it looks at one block."""
+        last = blocks_for(tokens) - 1
+        if sequence.skip_cache or last >= len(sequence.tokens) // BLOCK_TOKENS:
+            return False
+        return self.pool.find((0, sequence.digest(last))) is not None
+
+    def blocks_wanted(self, sequence: Sequence, chunk: int) -> list[int]:
+        """By group: for all known tokens, or all that a window holds, so that no prompt sticks halfway."""
+        length, tables = sequence.length, sequence.tables or [[]] * len(self.groups)
+        return [
+            max(blocks_for(int(min(length, spec.reach(sequence.computed) + chunk))) - len(table), 0)
+            for spec, table in zip(self.groups, tables, strict=True)
+        ]
+
+    def allocate(self, sequence: Sequence, wanted: list[int]) -> None:
+        is_new, sequence.id = not sequence.id, sequence.id or next(self._ids)
+        for group, (table, blocks) in enumerate(zip(sequence.tables, wanted, strict=True)):
+            first = sequence.passed[group] if is_new else len(table)
+            table += [self.pool.take() for _ in range(blocks)]
+            if first < len(table):
+                self._changes.tables.append((sequence.id, group, first, table[first:]))
+        sequence.room = min(map(len, sequence.tables)) * BLOCK_TOKENS
+
+    def make_room(self, sequence: Sequence, drafts: int) -> int:
+        """Take free blocks for draft tokens after a sequence's own. Returns how many fit."""
+        if (length := len(sequence.tokens) + drafts) > sequence.room:
+            wanted = [max(blocks_for(length) - len(table), 0) for table in sequence.tables]
+            if sum(wanted) <= self.pool.free:
+                self.allocate(sequence, wanted)
+        return min(drafts, sequence.room - len(sequence.tokens))
+
+    def publish(self, sequence: Sequence) -> None:
+        """Offer the blocks that are full once the step being planned has run.
+
+        A layer writes the whole batch before it reads, so requests that come together share their prefix.
+        """
+        full = min(sequence.computed, len(sequence.tokens)) // BLOCK_TOKENS
+        for index in range(sequence.published, full) if self._shares_prefixes else ():
+            for group, table in enumerate(sequence.tables):
+                self.pool.publish(table[index], (group, sequence.digest(index)))
+        sequence.published = full
+
+    def free_passed(self, sequence: Sequence) -> None:
+        """Let go of the blocks that no later token of the sequence reads. They stay cached."""
+        for group, spec in enumerate(self.groups):
+            first = min(spec.first_block(sequence.computed), sequence.published)
+            if first > sequence.passed[group]:
+                self.pool.release(sequence.tables[group][sequence.passed[group] : first])
+                sequence.passed[group] = first
+
+    def freed_by(self, sequences: Collection[Sequence], at_least: int) -> bool:
+        """Return whether releasing them all would free so many blocks."""
+        held = sum(sum(map(len, each.tables)) - sum(each.passed) for each in sequences)
+        blocks = (block for each in sequences for block in self._held(each))
+        return held >= at_least and self.pool.freed_by(blocks) >= at_least
+
+    def fork(self, parent: Sequence, child: Sequence) -> None:
+        """Give the child its parent's full blocks, and if there is room a copy of the one begun."""
+        if not parent.id:
+            return
+        whole, begun = divmod(parent.computed, BLOCK_TOKENS)
+        copies = bool(begun) and self.pool.free >= len(self.groups)
+        # Without the copy, it goes back to tokens whose window the parent may have passed.
+        child.computed = parent.computed if copies else whole * BLOCK_TOKENS
+        firsts = zip(self.groups, parent.passed, strict=True)
+        if not child.computed or any(spec.first_block(child.computed) < passed for spec, passed in firsts):
+            child.computed = 0
+            return
+        child.tables, child.passed = [table[:whole] for table in parent.tables], parent.passed.copy()
+        child.published = parent.published
+        self.pool.share(self._held(child))
+        self.allocate(child, [copies] * len(self.groups))
+        self._changes.forks.append((parent.id, child.id))
+        for own, theirs in zip(child.tables, parent.tables, strict=True) if copies else ():
+            self._changes.copies[own[whole]] = theirs[whole]
+
+    def release(self, sequence: Sequence) -> None:
+        self.pool.release(list(self._held(sequence)))
+        if sequence.id:
+            self._changes.released.append(sequence.id)
+        sequence.tables, sequence.passed = [], []
+        sequence.id = sequence.room = sequence.computed = sequence.published = 0
+
+    @staticmethod
+    def _held(sequence: Sequence) -> Iterator[int]:
+        for table, passed in zip(sequence.tables, sequence.passed, strict=True):
+            yield from table[passed:]
+
+    def _longest_hit(self, sequence: Sequence) -> int:
+        """In blocks. The last token is always computed, for its logits."""
+        hit = 0 if sequence.skip_cache else (len(sequence.tokens) - 1) // BLOCK_TOKENS
+        while True:
+            before = hit
+            for group, spec in enumerate(self.groups):
+                hit = self._cached_up_to(sequence, group, spec, hit)
+            if hit == before or len(self.groups) == 1:
+                return hit
+
+    def _cached_up_to(self, sequence: Sequence, group: int, spec: CacheSpec, most: int) -> int:
+        def is_missing(index: int) -> bool:
+            return self.pool.find((group, sequence.digest(index))) is None
+
+        if not spec.window:
+            return next(filter(is_missing, range(most)), most)
+        for index in reversed(range(most)):
+            if index < spec.first_block(most * BLOCK_TOKENS):
+                break
+            most = index if is_missing(index) else most
+        return most

@@ -1,0 +1,80 @@
+"""The order in which work is served, by generating and embedding engines alike. Pure."""
+
+from bisect import bisect_left, insort
+from collections import deque
+from collections.abc import Hashable
+from itertools import count, islice
+from typing import Generic, NamedTuple, TypeVar
+
+# A priority moves an arrival by this many steps a level, so a low one waits but never starves.
+STEPS_PER_PRIORITY = 1000
+_WAVES_A_BATCH = 4
+
+Item = TypeVar("Item", bound=Hashable)
+
+
+class _Entry(NamedTuple):
+    arrival: int
+    number: int
+    tenant: str
+    background: bool
+
+
+class FairQueue(Generic[Item]):
+    """Live work goes before background work. Tenants take turns, and each has its own order of arrival.
+
+    A large request joins in waves of a quarter of a batch, each a priority behind the one before. So a small
+    request does not wait for all of it.
+    """
+
+    def __init__(self, batch_size: int) -> None:
+        self._batch_size = batch_size
+        self._entries: dict[Item, _Entry] = {}
+        # Live work, and then background work. Each is by tenant, the longest unserved first.
+        self._queues: tuple[dict[str, list[Item]], ...] = ({}, {})
+        self._steps = 0
+        self._numbers = count()
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    @property
+    def has_live_work(self) -> bool:
+        return bool(self._queues[0])
+
+    def add(self, item: Item, tenant: str, priority: int, background: bool, index: int) -> None:
+        """`index` is its place among the jobs of its request."""
+        wave = index // max(self._batch_size // _WAVES_A_BATCH, 1)
+        arrival = self._steps + (priority + wave) * STEPS_PER_PRIORITY
+        self._insert(item, _Entry(arrival, next(self._numbers), tenant, background))
+
+    def add_beside(self, item: Item, other: Item) -> None:
+        self._insert(item, self._entries[other]._replace(number=next(self._numbers)))
+
+    def remove(self, item: Item, *, had_turn: bool) -> None:
+        entry = self._entries[item]
+        queues = self._queues[entry.background]
+        queue = queues[entry.tenant]
+        del queue[bisect_left(queue, entry, key=self._entries.__getitem__)], self._entries[item]
+        if not queue:
+            del queues[entry.tenant]
+        elif had_turn:
+            queues[entry.tenant] = queues.pop(entry.tenant)
+
+    def next_batch(self) -> list[Item]:
+        """Take every tenant's first item, then every tenant's second, until the batch is full."""
+        self._steps += 1
+        ranked: list[Item] = []
+        for queues in self._queues:
+            turns = deque(map(iter, islice(queues.values(), self._batch_size)))
+            while len(turns) > 1 and len(ranked) < self._batch_size:
+                if (item := next(turn := turns.popleft(), None)) is not None:
+                    ranked.append(item)
+                    turns.append(turn)
+            ranked += islice(turns[0], self._batch_size - len(ranked)) if turns else ()
+        return ranked
+
+    def _insert(self, item: Item, entry: _Entry) -> None:
+        self._entries[item] = entry
+        queue = self._queues[entry.background].setdefault(entry.tenant, [])
+        insort(queue, item, key=self._entries.__getitem__)

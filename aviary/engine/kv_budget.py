@@ -1,0 +1,70 @@
+"""How much memory a rank's KV cache may take."""
+
+import fcntl
+import os
+import tempfile
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import torch
+
+from aviary.config.schema import ModelConfig
+from aviary.engine.devices import return_memory
+from aviary.machine import available_memory
+
+# Of the memory that is free once a model runs. Other models and programs share a CPU's.
+_CPU_SHARE, _GPU_SHARE = 0.25, 0.9
+
+
+class KVBudget:
+    """A CPU's cache is touched only as it fills, so free memory does not show what others have been promised.
+
+    Each budget is therefore written in a file, which counts for as long as its owner holds a lock on it.
+    """
+
+    def __init__(self, config: ModelConfig, device: str, one_context: int = 0) -> None:
+        """`one_context` is in bytes. Among many models, it is granted as long as any memory is left."""
+        self._claim: int | None = None
+        if device != "cpu":
+            return_memory()
+            free, total = torch.cuda.mem_get_info()
+            own = total * config.scaling_config.num_gpus_per_worker - torch.cuda.memory_reserved()
+            self.bytes = int(min(free, own) * _GPU_SHARE)
+            return
+        with _ledger() as folder:
+            available = available_memory()
+            left = max(available - sum(map(_read_claim, folder.iterdir())), 0)
+            self.bytes = int(max(left * _CPU_SHARE, min(one_context, left, available * _CPU_SHARE)))
+            self._claim, _ = tempfile.mkstemp(dir=folder)
+            weakref.finalize(self, os.close, self._claim)
+            fcntl.flock(self._claim, fcntl.LOCK_EX)
+            self.use(self.bytes)
+
+    def use(self, size: int) -> None:
+        """Say how large the cache turned out."""
+        self.bytes = size
+        if self._claim is not None:
+            os.pwrite(self._claim, b"%20d" % size, 0)
+
+
+@contextmanager
+def _ledger() -> Iterator[Path]:
+    folder = Path(tempfile.gettempdir()) / f"aviary-kv-{os.getuid()}"
+    folder.mkdir(mode=0o700, exist_ok=True)
+    lock = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield folder
+    finally:
+        os.close(lock)
+
+
+def _read_claim(path: Path) -> int:
+    with path.open("rb") as file:
+        with suppress(BlockingIOError):
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            path.unlink()  # Its owner is gone.
+            return 0
+        return int(file.read())

@@ -1,0 +1,107 @@
+"""What the engine and a runner say to each other. It is all plain data, with no device tensor."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aviary.engine.sampling.edits import Edits
+from aviary.kernels.interface import Draw
+from aviary.modeling.cache_layout import CacheSpec
+
+
+@dataclass(slots=True)
+class CacheChanges:
+    """Since the last step. They apply in the order of the fields, before anything is computed."""
+
+    # A sequence's id, a group of layers, a column of their block table, and the blocks from there on.
+    tables: list[tuple[int, int, int, list[int]]] = field(default_factory=list)
+    forks: list[tuple[int, int]] = field(default_factory=list)  # The ids of a parent and of its child.
+    copies: dict[int, int] = field(default_factory=dict)  # Each block is filled from the one that it maps to.
+    released: list[int] = field(default_factory=list)
+
+
+class StepPlan(NamedTuple):
+    """A run of tokens for each of some sequences. Every rank gets it."""
+
+    # A row each for the sequences' ids, first positions, tokens, last tokens that need logits, and adapters.
+    sequences: NDArray[np.int32]
+    # End to end. ~n stands for the token of draw n of the last `sample`, which the engine has yet to see.
+    tokens: NDArray[np.int32]
+    changes: CacheChanges
+    prompt_lengths: dict[int, int]  # By id, for the sequences that start here at position 0.
+
+
+class Score(NamedTuple):
+    """Of the model's own distribution, before any edit."""
+
+    logprob: float
+    top: dict[int, float]
+
+
+class PromptQuery(NamedTuple):
+    """Asks for the scores of known tokens, in consecutive rows."""
+
+    row: int
+    tokens: tuple[int, ...]
+    alternatives: int
+
+
+class BeamQuery(NamedTuple):
+    """Asks for a row's likeliest tokens. The edits are to row 0, and apply to log-probabilities."""
+
+    row: int
+    most: int
+    edits: Edits
+    alternatives: int | None
+
+
+class Candidate(NamedTuple):
+    logprob: float  # After the edits.
+    token: int
+    score: Score | None
+
+
+@dataclass(slots=True)
+class SamplingPlan:
+    """What to read from the last step's logits."""
+
+    draws: list[Draw] = field(default_factory=list)
+    edits: Edits = field(default_factory=Edits)
+    alternatives: dict[int, int] = field(default_factory=dict)  # By draw, for those that need a score.
+    prompts: list[PromptQuery] = field(default_factory=list)
+    beams: list[BeamQuery] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Sampled:
+    """The answers to a `SamplingPlan`, in its order."""
+
+    tokens: list[int] = field(default_factory=list)
+    scores: dict[int, Score] = field(default_factory=dict)
+    prompts: list[list[Score]] = field(default_factory=list)
+    beams: list[list[Candidate]] = field(default_factory=list)
+
+
+class Runner(Protocol):
+    """A step is `start`, `sample`, `finish`. The next `start` may come before that `finish`."""
+
+    kernels: str
+    weight_bytes: int
+    cache_groups: tuple[CacheSpec, ...]
+    shares_prefixes: bool  # Whether one sequence can read another's KV blocks.
+    is_asynchronous: bool  # Whether the device works on after `start` has returned.
+
+    def start(self, plan: StepPlan) -> None:
+        """Begin a forward pass."""
+
+    def sample(self, plan: SamplingPlan) -> None:
+        """Begin to read the last pass's logits. After `finish`, other rows of them can be read."""
+
+    def finish(self) -> Sampled:
+        """Wait for the last `sample`."""
+
+    def progress(self) -> int: ...
+
+    def timings(self) -> dict[str, float]: ...

@@ -1,0 +1,41 @@
+"""A rank's own copy of the block tables, which plans keep up to date, and the batches made from it."""
+
+import numpy as np
+
+from aviary.engine.plan import CacheChanges, StepPlan
+from aviary.kernels.batch import BLOCK_TOKENS, Batch, blocks_for
+
+
+class BlockTables:
+    def __init__(self, groups: int) -> None:
+        self._tables = np.zeros((groups, 1, 1), np.int32)  # By group, row and column. It grows as needed.
+        self._rows: dict[int, int] = {}  # By the sequence's id.
+        self._free_rows: list[int] = []
+
+    def update(self, changes: CacheChanges) -> None:
+        for sequence, group, first, blocks in changes.tables:
+            if sequence not in self._rows:
+                self._rows[sequence] = self._free_rows.pop() if self._free_rows else len(self._rows)
+            row, end = self._rows[sequence], first + len(blocks)
+            _, rows, columns = self._tables.shape
+            if row >= rows or end > columns:
+                more = (0, 0), (0, rows if row >= rows else 0), (0, end if end > columns else 0)
+                self._tables = np.pad(self._tables, more)
+            self._tables[group, row, first:end] = blocks
+        self._free_rows += map(self._rows.pop, changes.released)
+
+    def make_batch(self, plan: StepPlan) -> Batch:
+        """It shares the plan's array of tokens."""
+        ids, firsts, counts, outputs, adapters = plan.sequences
+        rows = np.fromiter(map(self._rows.__getitem__, ids.tolist()), np.intp, len(ids))
+        starts = np.zeros(len(ids) + 1, np.int32)
+        np.cumsum(counts, out=starts[1:])
+        owners = np.repeat(np.arange(len(ids)), counts)
+        token_rows = np.arange(len(owners), dtype=np.int32)
+        positions = token_rows + (firsts - starts[:-1])[owners]
+        tables = np.ascontiguousarray(self._tables[:, rows, : blocks_for(int(positions.max()) + 1)])
+        slots = tables[:, owners, positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS
+        output_rows = token_rows[token_rows >= (starts[1:] - outputs)[owners]]
+        return Batch(
+            plan.tokens, positions, np.ascontiguousarray(slots), starts, tables, output_rows, adapters[owners]
+        )

@@ -1,0 +1,75 @@
+"""What windows save, and how much memory the cache may take."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from aviary.config.schema import ModelConfig
+from aviary.engine import kv_budget
+from aviary.engine.kv_budget import KVBudget
+from aviary.modeling.cache_layout import CacheLayout, CacheSpec
+from aviary.modeling.decoder import Decoder
+from tests.support.checkpoints import make_tiny
+from tests.support.engines import job, make_engine, model_file, run
+
+CONTEXT = 32_768
+
+
+@pytest.fixture(scope="module")
+def gemma(tmp_path_factory):
+    """Gemma 3's layers and window, at the least width."""
+    shape = {"num_hidden_layers": 6, "sliding_window": 1024, "sliding_window_pattern": 6, "head_dim": 16}
+    heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "hidden_size": 32, "intermediate_size": 32}
+    folder = tmp_path_factory.mktemp("gemma")
+    return make_tiny(folder, model_type="gemma3_text", max_position_embeddings=CONTEXT, **shape, **heads)
+
+
+def test_a_gemma_shape_holds_four_long_sequences_where_one_fitted(gemma, monkeypatch):
+    def run_together(engine, jobs):
+        """Return the most that were past their prompts at once, and each job's log-probabilities."""
+        logprobs, most = [[] for _ in jobs], 0
+        for key, each in enumerate(jobs):
+            engine.add(key, engine.prepare(each))
+        while engine.load().running or engine.load().queued:
+            most = max(most, len(deltas := engine.step()))
+            for key, delta in deltas:
+                logprobs[key] += delta.logprobs
+        return most, logprobs
+
+    def long_job(seed):
+        prompt = random.Random(seed).choices(range(10, 380), k=CONTEXT - 24)
+        return job(prompt, 24, seed=seed, logprobs=20)
+
+    jobs = [replace(long_job(seed), tenant=str(seed)) for seed in range(4)]
+    policy = {"max_batch_total_tokens": CONTEXT}  # The memory in which every layer keeps one sequence.
+    engine = make_engine(gemma, policy=policy)
+    most, logprobs = run_together(engine, jobs)
+    assert (most, engine.load().preemptions) == (4, 0)
+    [again] = run(engine, jobs[3])
+    assert (again.cached_tokens, again.logprobs) == (CONTEXT - 32, logprobs[3])
+
+    monkeypatch.setattr(Decoder, "free_passed_windows", lambda *_: None)
+    assert run_together(make_engine(gemma, policy=policy), jobs[:2]) == (1, logprobs[:2])
+
+
+@pytest.mark.parametrize(("layers", "period"), [(26, 6), (62, 6), (42, 2), (36, 4), (48, 48)])
+def test_layers_are_dealt_into_few_groups_of_one_kind_and_about_one_size(layers, period):
+    specs = [CacheSpec(1024 if (layer + 1) % period else 0) for layer in range(layers)]
+    layout = CacheLayout.of(specs)
+    assert [layout.groups[group] for group in layout.layer_groups] == specs
+    assert len(layout.groups) <= 8
+    places = layout.places(range(layers))
+    assert len(set(zip(layout.layer_groups, places, strict=True))) == layers
+    assert (max(places) + 1) * len(layout.groups) <= 1.2 * layers
+
+
+def test_budgets_that_are_made_together_add_up_to_what_the_machine_has(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr(kv_budget, "available_memory", lambda: 1600)
+    config = ModelConfig.model_validate(model_file(tiny))
+    budgets = [KVBudget(config, "cpu") for _ in range(12)]
+    assert [budget.bytes for budget in budgets[:3]] == [400, 300, 225]
+    assert sum(budget.bytes for budget in budgets) <= 1600
+    budgets.clear()
+    assert KVBudget(config, "cpu").bytes == 400
