@@ -13,16 +13,21 @@ from typing import Any, Self, get_args
 
 from tqdm.auto import tqdm
 
+from aviary.cluster.capacity import without_ray
 from aviary.cluster.environment import prepare_process
+from aviary.cluster.preflight import check_models
+from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
 from aviary.engine.request import Prepared, Request
 from aviary.errors import AviaryError, InvalidRequest, SetupError
 from aviary.machine import cache_folder
-from aviary.offline.child import ChildStepper
 from aviary.offline.parameters import as_plain, check_adapter, is_conversation, read_request
 from aviary.offline.results import Form, Reader, Result, Update, make_result
 from aviary.offline.session import Session
 from aviary.offline.source import one_model, save_checkpoint
+from aviary.workers.launchers.processes import ProcessLauncher, keys_for_ray
+from aviary.workers.launchers.relay import RelayLauncher
+from aviary.workers.launchers.thread import ThreadLauncher
 
 __all__ = ["LLM"]
 
@@ -34,7 +39,7 @@ class LLM:
     model, which needs `tokenizer`. `settings` has that layout too, and is laid over it; `dtype`, `quantize`,
     `max_total_tokens` and `num_workers` are short for its keys of those names. With `isolated`, the model
     runs in a child process. Several workers run on the Ray cluster at `address`, on the one that this
-    process has joined, or else on a private one.
+    process has joined, or else in child processes.
     """
 
     def __init__(
@@ -51,8 +56,8 @@ class LLM:
         address: str | None = None,
     ) -> None:
         prepare_process()
-        self._added: dict[str, tuple[Hashable, dict[int, Reader]]] = {}  # By ticket, with unfinished jobs.
-        self._tickets: dict[Hashable, str] = {}
+        self._added: dict[int, tuple[Hashable, dict[int, Reader]]] = {}  # By ticket, with unfinished jobs.
+        self._tickets: dict[Hashable, int] = {}
         with ExitStack() as cleanup:
             if hasattr(model, "save_pretrained"):
                 cache_folder().mkdir(parents=True, exist_ok=True)  # /tmp may be memory.
@@ -123,14 +128,13 @@ class LLM:
     def step(self) -> list[Update]:
         """Run one batch, and return what the answers have gained. That may be nothing, as in a prefill."""
         session, updates = self._session, []
-        for (ticket, index), delta in session.step(self._added.__contains__) if self._added else ():
+        for (ticket, index), delta in session.step(self._added) if self._added else ():
             request_id, readers = self._added[ticket]
             updates.append(Update(request_id=request_id, **readers[index].read(delta)))
             if delta.is_last:
                 del readers[index]
             if not readers:
                 del self._added[ticket], self._tickets[request_id]
-                session.forget(ticket)
         return updates
 
     def abort(self, request_id: Hashable) -> None:
@@ -204,14 +208,18 @@ class _Bar(tqdm):  # type: ignore[misc]
 
 
 def _open_session(config: ModelConfig, isolated: bool, address: str | None) -> Session:
-    if config.scaling_config.num_workers > 1:  # In a child, since Ray takes over its process's settings.
+    version, needs_ray = ModelVersion(config=config, footprint=None), keys_for_ray(config)
+    if config.scaling_config.num_workers > 1:
         if not address and (ray := sys.modules.get("ray")) and ray.is_initialized():
             address = ray.get_runtime_context().gcs_address
-        return Session(partial(ChildStepper, config, address), interruptible=True)
+        if address or needs_ray:
+            return Session(version, partial(RelayLauncher, cluster=address))
+        return Session(check_models([config], without_ray()).versions[0], ProcessLauncher)
     if address:
         raise SetupError("address applies only to several workers. One runs here, without Ray.")
-    if isolated:
-        return Session(partial(ChildStepper, config, None), interruptible=True)
-    from aviary.offline.local import LocalStepper
-
-    return Session(partial(LocalStepper, config), interruptible=False)
+    if needs_ray and "runtime_env" in needs_ray[0]:
+        raise SetupError(
+            f"{needs_ray[0]} needs a Ray worker, and one worker runs without. "
+            "Remove it, and install what it names here."
+        )
+    return Session(version, ProcessLauncher if isolated else ThreadLauncher)

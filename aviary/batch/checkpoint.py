@@ -23,7 +23,7 @@ VERSION = 1
 
 
 def describe_model(config: ModelConfig) -> Json:
-    """Defaults are left out, so that a release that adds a key can resume an older one's job."""
+    """Defaults are left out, so that a version that adds a key can resume an older one's job."""
     engine = config.engine_config
     adapters = zip(engine.lora_adapters, fetch_adapters(engine, weights=False), strict=True)
     decisive = {"model_id", "model_init_kwargs", "generation"}

@@ -1,21 +1,22 @@
 """`aviary.batch.generate`: from a Ray Dataset of prompts to one with their answers."""
 
+import asyncio
 import json
 import logging
 from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
-from ray.data import Dataset
+from ray.data import ActorPoolStrategy, Dataset
 
 from aviary.api.batches.rows import CHAT, COMPLETIONS, EMBEDDINGS
 from aviary.batch.files.arrow import result_types, with_columns
 from aviary.batch.files.columns import DEFAULT_COLUMNS, find_columns, no_such_column
 from aviary.batch.files.layouts import TableLayout, check_parameters, choose_model
+from aviary.batch.fleet import Fleet, rows_in_flight
 from aviary.batch.instance import start_instance
-from aviary.batch.janitor import hire_janitor
-from aviary.batch.plan import plan_release
-from aviary.batch.stage import Stage, add_stage, block_rows
+from aviary.batch.janitor import hire_janitor, on_this_node
+from aviary.batch.plan import plan_version
 from aviary.cluster.environment import prepare_process
 from aviary.cluster.nodes import connected_cluster
 from aviary.cluster.version import ModelVersion
@@ -24,6 +25,9 @@ from aviary.errors import InvalidRequest
 from aviary.offline.source import one_model
 
 logger = logging.getLogger(__name__)
+
+_BLOCKS_AT_ONCE = 4
+_LEAST_BLOCK_ROWS = 1024
 
 
 def generate(
@@ -42,9 +46,9 @@ def generate(
     if not isinstance(instances, int) or instances < 1:
         raise InvalidRequest("instances must be a whole number, and at least 1.", param="instances")
     prepare_process()
-    release = plan_release(one_model(model), connected_cluster(), instances, logger.warning)
-    embeds = release.embeds
-    name, parameters = choose_model(release.config, parameters)
+    version = plan_version(one_model(model), connected_cluster(), instances, logger.warning)
+    embeds = version.embeds
+    name, parameters = choose_model(version.config, parameters)
     try:
         check_parameters(EMBEDDINGS if embeds else CHAT, parameters)
     except InvalidRequest:  # Only the rows will tell which of the two routes is meant.
@@ -54,23 +58,39 @@ def generate(
     columns = [column] if column else DEFAULT_COLUMNS
     layout = TableLayout(model=name, parameters=parameters, columns=columns, chat=chat, embeds=embeds)
     hire_janitor()
-    return add_stage(dataset, Generate, block_rows(release.config, instances), release, instances, layout)
+    pool = ActorPoolStrategy(
+        size=1, max_concurrent_calls_per_actor=_BLOCKS_AT_ONCE, max_tasks_in_flight_per_actor=_BLOCKS_AT_ONCE
+    )
+    answered: Dataset = dataset.map_batches(
+        Generate,
+        fn_constructor_args=(version, instances, layout),
+        # So many that the blocks under way fill the engines, though the oldest waits for one long answer.
+        batch_size=max(_LEAST_BLOCK_ROWS, 4 * instances * rows_in_flight(version.config)),
+        batch_format="pyarrow",
+        compute=pool,
+        **on_this_node(),
+    )
+    # A block may take hours. The instances watch their own engines for a hang.
+    answered.context.execution_no_progress_timeout_s = -1
+    return answered
 
 
-class Generate(Stage):
-    """The instances are its own, and end with it."""
+class Generate:
+    """Feeds a fleet of its own. It is one actor, on the driver's node, which must live anyway."""
 
-    def __init__(self, release: ModelVersion, instances: int, layout: TableLayout) -> None:
-        started = [start_instance(release, number) for number in range(instances)]
-        super().__init__(release, started, layout.record)
-        self._layout = layout
+    def __init__(self, version: ModelVersion, instances: int, layout: TableLayout) -> None:
+        started = [start_instance(version, number) for number in range(instances)]
+        self._fleet, self._layout = Fleet(version, started, layout.record, lambda _: None), layout
+        self._opening: asyncio.Task[None] | None = None
 
     async def __call__(self, block: pa.Table) -> pa.Table:
+        self._opening = self._opening or asyncio.create_task(self._fleet.open())  # Only now is there a loop.
+        await self._opening
         layout = self._layout
         if not (found := find_columns(block.column_names, layout.columns)):
             raise no_such_column(layout.columns, block.column_names, "`column`")
         prompts = pa.table({name: block[spelt] for name, spelt in found.items()}).to_pylist()
-        finished = await self.answer([layout.row(n, None, values) for n, values in enumerate(prompts)])
+        finished = await self._fleet.answer([layout.row(n, None, values) for n, values in enumerate(prompts)])
         kinds = replace(layout, taken=frozenset(block.column_names)).result_kinds()
         records = [dict(zip(kinds, json.loads(each.record).values(), strict=True)) for each in finished]
         return with_columns(block, records, result_types(kinds))

@@ -13,18 +13,19 @@ from ray.exceptions import RayError, RuntimeEnvSetupError
 
 from aviary.api.batches.journal import Finished
 from aviary.api.batches.rows import Row, Shape, finish
-from aviary.batch.instance import Standing, start_instance
+from aviary.batch.instance import KEEPING_ROWS, RowResult, Standing, start_instance
 from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
-from aviary.errors import AviaryError, SetupError
+from aviary.errors import SetupError
 from aviary.workers.channel import Address, Channel, listen
-from aviary.workers.group import NO_RUNTIME_ENV
-from aviary.workers.messages import GIVE_UP_AFTER, SUSPECT_AFTER
+from aviary.workers.launchers.actors import NO_RUNTIME_ENV
+from aviary.workers.messages import Retry
+from aviary.workers.resuming import GaveUp, Losses
 
 _MOST_ATTEMPTS = 3
 _MOST_GIVEN_UP = 5  # In a row. Then the rows are not to blame.
 
-Notice = Finished | Standing | SetupError
+Notice = Finished | Standing
 
 
 def rows_in_flight(config: ModelConfig) -> int:
@@ -36,7 +37,7 @@ def rows_in_flight(config: ModelConfig) -> int:
 class _Task:
     row: Row
     done: asyncio.Future[Finished] = field(default_factory=asyncio.Future)
-    losses: int = 0
+    losses: Losses = field(default_factory=Losses)  # Of whole instances, not of their workers.
 
 
 @dataclass(slots=True)
@@ -48,19 +49,21 @@ class _Link:
 
     @property
     def has_suspect(self) -> bool:
-        return len(self.tasks) == 1 and next(iter(self.tasks.values())).losses >= SUSPECT_AFTER
+        return len(self.tasks) == 1 and next(iter(self.tasks.values())).losses.is_suspect
 
 
 class Fleet:
     def __init__(
-        self, release: ModelVersion, instances: Sequence[Any], shape: Shape, notify: Callable[[Notice], None]
+        self, version: ModelVersion, instances: Sequence[Any], shape: Shape, notify: Callable[[Notice], None]
     ) -> None:
-        self._release, self._instances, self._shape, self._notify = release, instances, shape, notify
-        self._window = rows_in_flight(release.config)
+        self._version, self._instances, self._shape, self._notify = version, instances, shape, notify
+        self._window = rows_in_flight(version.config)
         self._links = [_Link(Standing(number, "starting", "")) for number in range(len(instances))]
         self._queue: deque[_Task] = deque()
         self._keys = count()
-        self._given_up = 0
+        self._keepers: list[asyncio.Task[None]] = []
+        self._given_up, self._last_loss = 0, ""
+        self.wants_rows = asyncio.Event()
         self._failure: SetupError | None = None
 
     async def open(self) -> None:
@@ -68,6 +71,14 @@ class Fleet:
         self._keepers = [
             asyncio.create_task(self._keep(*each, address)) for each in enumerate(self._instances)
         ]
+
+    def close(self) -> None:
+        for keeper in self._keepers:
+            keeper.cancel()
+        for link in self._links:
+            if channel := link.channel:
+                link.channel = None
+                channel.close()
 
     async def answer(self, rows: Sequence[Row]) -> list[Finished]:
         if self._failure:
@@ -81,15 +92,15 @@ class Fleet:
         self._fill()
         return await asyncio.gather(*(task.done for task in tasks))
 
-    def fail(self, error: SetupError) -> None:
+    def _fail(self, error: SetupError) -> None:
         if self._failure:
             return
         self._failure = error
-        self._notify(error)
         for task in [*self._queue, *(task for link in self._links for task in link.tasks.values())]:
             if not task.done.done():
                 task.done.set_exception(error)
         self._queue.clear()
+        self.wants_rows.set()
 
     async def _keep(self, number: int, instance: Any, address: Address) -> None:
         """Replace the instance whenever it is lost, unless its replacements never connect."""
@@ -103,7 +114,7 @@ class Fleet:
                 self._disconnect(link)  # A node that froze never closes its connections.
                 if link.attempts >= _MOST_ATTEMPTS:
                     return self._update(Standing(number, "failed", _explain(error)))
-                instance = start_instance(self._release, number)
+                instance = start_instance(self._version, number)
 
     async def _attend(self, channel: Channel) -> None:
         messages = aiter(channel)
@@ -113,15 +124,16 @@ class Fleet:
             self._disconnect(link)
             link.channel, link.attempts = channel, 0
             self._update(first)
+            message: Standing | RowResult
             async for message in messages:
                 if link.channel is not channel:
                     return
                 if isinstance(message, Standing):
                     self._update(message)
-                elif task := link.tasks.pop(message[0], None):
-                    self._given_up = 0
-                    self._finish(task, message[1])
-                    self._fill()
+                elif task := link.tasks.pop(message.key, None):
+                    self._given_up = self._given_up + 1 if message.killed_workers else 0
+                    self._finish(task, message.finished)
+                    self._update(link.standing)
             if link.channel is channel:
                 self._disconnect(link)
 
@@ -136,23 +148,23 @@ class Fleet:
         if standing != link.standing:
             link.standing = standing
             self._notify(standing)
-        if standing.state != "ready":
+            self._last_loss = standing.detail or self._last_loss
+        if standing.state not in KEEPING_ROWS:
             self._take_back(link)
         if all(each.standing.state == "failed" for each in self._links):
-            self.fail(SetupError(f"The model cannot start: {standing.detail}"))
+            self._fail(SetupError(f"The model cannot start: {standing.detail}"))
         elif self._given_up >= _MOST_GIVEN_UP:
-            self.fail(SetupError(f"The engines fail on every row: {standing.detail}"))
+            self._fail(SetupError(f"The engines fail on every row: {self._last_loss}"))
         self._fill()
 
     def _take_back(self, link: _Link) -> None:
         tasks, link.tasks = link.tasks, {}
         for task in reversed(tasks.values()):
-            task.losses += 1
-            if task.losses < GIVE_UP_AFTER:
+            try:
+                task.losses.count(Retry(lost_worker=True))
                 self._queue.appendleft(task)
-            else:
+            except GaveUp as error:
                 self._given_up += 1
-                error = AviaryError("Workers kept failing while they ran this row, so it is not tried again.")
                 self._finish(task, finish(task.row, error, self._shape))
 
     def _finish(self, task: _Task, finished: Finished) -> None:
@@ -161,10 +173,15 @@ class Fleet:
             self._notify(finished)
 
     def _fill(self) -> None:
+        self._deal()
+        if len(self._queue) < self._window * len(self._links):
+            self.wants_rows.set()
+
+    def _deal(self) -> None:
         while self._queue:
             ready = [link for link in self._links if link.standing.state == "ready" and not link.has_suspect]
             link = min(ready, key=lambda each: len(each.tasks), default=None)
-            room = 1 if self._queue[0].losses >= SUSPECT_AFTER else self._window
+            room = 1 if self._queue[0].losses.is_suspect else self._window
             if not link or not link.channel or len(link.tasks) >= room:
                 return
             task = link.tasks[key := next(self._keys)] = self._queue.popleft()

@@ -5,13 +5,11 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from filelock import FileLock, Timeout
 
 from aviary.api.batches.journal import Journal
-from aviary.batch.blocks import write_blocks
 from aviary.batch.checkpoint import JobCheckpoint, describe_model
 from aviary.batch.files.columns import DEFAULT_COLUMNS
 from aviary.batch.files.layouts import Layout
@@ -69,16 +67,16 @@ def run_job(job: BatchJob, watcher: Watcher) -> Progress:
         raise InvalidRequest(f"{job.output} is the input too. Choose another --output.")
     config = one_model(job.model)
     with ExitStack() as files, ExitStack() as processes:
-        scratch = files.enter_context(_scratch_file(output))
+        files.enter_context(_sole_writer(output))
         cluster = JobCluster(job.address, processes)  # Its settings hold for S3 too.
-        from aviary.batch.plan import plan_release
+        from aviary.batch.plan import plan_version
 
         with _blaming(given):
             columns = [job.column] if job.column else DEFAULT_COLUMNS
             source = files.enter_context(closing(Source(given, columns, job.encoding)))
-        release = plan_release(config, cluster.capacity, job.instances, watcher.note)
+        version = plan_version(config, cluster.capacity, job.instances, watcher.note)
         with _blaming(given):
-            layout = choose_layout(source, release, job.parameters, job.column, job.chat, watcher.note)
+            layout = choose_layout(source, version, job.parameters, job.column, job.chat, watcher.note)
             total = count_rows(source, layout, config, watcher.note)
         settings = {
             "input": source.digest,
@@ -101,7 +99,7 @@ def run_job(job: BatchJob, watcher: Watcher) -> Progress:
             watcher.note(f"Note: {job.output} will be replaced when the job has finished.")
         tally = _Tally(journal, total, watcher)
         if journal.rows < total:
-            _generate(source, scratch, cluster, release, job.instances, layout, tally)
+            _generate(source, cluster, version, job.instances, layout, tally)
         processes.close()
         size = write_output(output, source, layout, journal.records())
         checkpoint.finish(rows=total, failed_rows=journal.failed_rows, size=size)
@@ -137,33 +135,21 @@ class _Tally:
 
 def _generate(
     source: Source,
-    scratch: Path,
     cluster: JobCluster,
-    release: "ModelVersion",
+    version: "ModelVersion",
     count: int,
     layout: Layout,
     tally: _Tally,
 ) -> None:
-    from aviary.batch.instance import start_instance
+    from aviary.batch.driver import run_rows
     from aviary.batch.janitor import hire_janitor
     from aviary.batch.plan import share_cores
 
     cluster.start()
     hire_janitor()
-    release = replace(release, config=share_cores(release, cluster.free_nodes(), count))
-    instances = [start_instance(release, number) for number in range(count)]  # They load while Ray Data does.
-    from aviary.batch.pipeline import Collector, run_blocks
-    from aviary.batch.stage import block_rows
-
-    journal, total = tally.journal, tally.progress.rows
-    while (before := journal.rows) < total:
-        rows = (row for row in layout.rows(source.entries()) if row.position not in journal)
-        spans = write_blocks(scratch, rows, block_rows(release.config, count))
-        cause = run_blocks(
-            scratch, spans, release, instances, layout.record, Collector(journal, total, tally)
-        )
-        if journal.rows == before:
-            raise SetupError(f"Ray Data failed before it finished a row. {cause}")
+    version = replace(version, config=share_cores(version, cluster.free_nodes(), count))
+    rows = (row for row in layout.rows(source.entries()) if row.position not in tally.journal)
+    run_rows(rows, version, count, layout.record, tally.journal, tally)
 
 
 @contextmanager
@@ -175,8 +161,8 @@ def _blaming(given: Location) -> Iterator[None]:
 
 
 @contextmanager
-def _scratch_file(output: Location) -> Iterator[Path]:
-    """Named after the output, so that a rerun replaces what a killed job left, and two cannot run at once."""
+def _sole_writer(output: Location) -> Iterator[None]:
+    """A lock that is named after the output keeps two jobs from running at once."""
     folder = cache_folder().absolute() / "batch-v1"
     path = folder / hashlib.sha256(output.absolute.encode(errors="replace")).hexdigest()[:32]
     try:
@@ -189,7 +175,5 @@ def _scratch_file(output: Location) -> Iterator[Path]:
             f"{folder}: {error.strerror}. Set AVIARY_CACHE to a folder that you can write."
         ) from None
     with lock:
-        try:
-            yield path
-        finally:
-            path.unlink(missing_ok=True)
+        path.unlink(missing_ok=True)  # A copy of the input, if a job of the first release was killed.
+        yield

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from aviary.cluster.nodes import Capacity
+from aviary.cluster.capacity import Capacity
 from aviary.cluster.placement import Demand, Resources, find_shortfall
 from aviary.cluster.preflight import check_models
 from aviary.cluster.version import ModelVersion
@@ -13,26 +13,26 @@ _SERVING_ONLY = {"autoscaling_config", "ray_actor_options"}
 _ONE_THREAD = 0.01  # As a worker's CPUs.
 
 
-def plan_release(
+def plan_version(
     config: ModelConfig, capacity: Capacity, instances: int, note: Callable[[str], None]
 ) -> ModelVersion:
     settings = config.deployment_config
     settings = type(settings)(**settings.model_dump(exclude=_SERVING_ONLY, exclude_unset=True))
     preflight = check_models([config.model_copy(update={"deployment_config": settings})], capacity)
-    [release] = preflight.releases
+    [version] = preflight.versions
     try:
-        capacity.check([release.demand(instances)])
+        capacity.check([version.demand(instances)])
     except SetupError as error:
         key = "deployment_config.autoscaling_config.min_replicas"
         raise SetupError(str(error).replace(key, "the number of instances")) from None
     for line in preflight.notes:
         note(f"Note: {line}")
-    return release
+    return version
 
 
-def share_cores(release: ModelVersion, nodes: list[Resources], instances: int) -> ModelConfig:
+def share_cores(version: ModelVersion, nodes: list[Resources], instances: int) -> ModelConfig:
     """Left to itself, each engine would start a thread on every core of its node."""
-    config, scaling = release.config, release.config.scaling_config
+    config, scaling = version.config, version.config.scaling_config
     if instances == 1 or scaling.num_gpus_per_worker or scaling.num_cpus_per_worker is not None:
         return config
     most = int(max((node.get("CPU", 0) for node in nodes), default=0))
@@ -40,6 +40,6 @@ def share_cores(release: ModelVersion, nodes: list[Resources], instances: int) -
         shared = config.model_copy(
             update={"scaling_config": scaling.model_copy(update={"num_cpus_per_worker": cores})}
         )
-        if not find_shortfall([Demand(shared, release.footprint, instances)], nodes):
+        if not find_shortfall([Demand(shared, version.footprint, instances)], nodes):
             return shared
     return config

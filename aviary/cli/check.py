@@ -2,12 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from aviary.cli.console import note, say, say_json
+from aviary.cli.manage import check_for_embedded
+from aviary.cluster.records import find_record
 from aviary.config.loader import LoadedFile, read_models
 from aviary.config.schema import ModelConfig
 from aviary.machine import format_bytes
+
+if TYPE_CHECKING:
+    from aviary.cluster.preflight import Preflight
 
 
 def check_files(arguments: Sequence[str], address: str | None, *, config_only: bool, as_json: bool) -> None:
@@ -54,6 +59,22 @@ def _say_translation(model: LoadedFile) -> None:
 def _check_fit(
     configs: Sequence[ModelConfig], address: str | None, models: dict[str, dict[str, Any]]
 ) -> list[str]:
+    preflight = _preflight(configs, address)
+    for version in preflight.versions:
+        footprint = version.footprint
+        assert footprint
+        models[version.config.model_id] |= {
+            "context": footprint.limits.context,
+            "worker_bytes": footprint.worker_bytes,
+            "path": footprint.path,
+            "lacks": footprint.lacks,
+        }
+    return preflight.notes
+
+
+def _preflight(configs: Sequence[ModelConfig], address: str | None) -> "Preflight":
+    if (record := find_record(address)) and record.is_embedded:
+        return check_for_embedded(configs, record)
     from aviary.cluster.connection import join_cluster
     from aviary.cluster.environment import prepare_for_private_cluster
 
@@ -66,14 +87,4 @@ def _check_fit(
 
     service = Service.find() if joined else None
     capacity = connected_cluster() if joined else this_machine()
-    preflight = check_models(configs, capacity, service.releases() if service else ())
-    for release in preflight.releases:
-        footprint = release.footprint
-        assert footprint
-        models[release.config.model_id] |= {
-            "context": footprint.limits.context,
-            "worker_bytes": footprint.worker_bytes,
-            "path": footprint.path,
-            "lacks": footprint.lacks,
-        }
-    return preflight.notes
+    return check_models(configs, capacity, service.versions() if service else ())

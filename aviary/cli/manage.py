@@ -6,16 +6,24 @@ from typing import TYPE_CHECKING, Any
 
 from aviary.cli.console import Narrator, note, printable, say, say_json
 from aviary.cluster.connection import join_cluster
-from aviary.cluster.records import ServiceRecord
+from aviary.cluster.environment import NO_CLOUD_METADATA, prepare_process, set_defaults
+from aviary.cluster.records import ServiceRecord, find_record
 from aviary.config.loader import load_models
+from aviary.config.schema import ModelConfig
 from aviary.errors import SetupError
 from aviary.machine import format_bytes
 
 if TYPE_CHECKING:
+    from aviary.cluster.preflight import Preflight
+    from aviary.embedded.control import RemoteService
     from aviary.serving.control.service import Service
 
 
-def _find_service(address: str | None) -> tuple["Service", ServiceRecord | None]:
+def _find_service(address: str | None) -> tuple["Service | RemoteService", ServiceRecord | None]:
+    if (record := find_record(address)) and record.is_embedded:
+        from aviary.embedded.control import RemoteService
+
+        return RemoteService(record), record
     joined, record = join_cluster(address)
     from aviary.serving.control.service import Service
 
@@ -26,18 +34,41 @@ def _find_service(address: str | None) -> tuple["Service", ServiceRecord | None]
     return service, record
 
 
+def check_for_embedded(configs: Sequence[ModelConfig], record: ServiceRecord) -> "Preflight":
+    prepare_process()
+    set_defaults(NO_CLOUD_METADATA)
+    from aviary.cluster.capacity import without_ray
+    from aviary.cluster.placement import total, worker_bundles
+    from aviary.cluster.preflight import check_models
+    from aviary.embedded.control import RemoteService
+    from aviary.embedded.models import refuse_cluster_keys
+
+    refuse_cluster_keys(configs)
+    running = RemoteService(record).versions()
+    # What is free now leaves out what the running models hold, and they are counted again.
+    capacity, bundles = (
+        without_ray(),
+        [b for each in running for b in worker_bundles(each.config, each.footprint)],
+    )
+    capacity.nodes[0]["memory"] += total(bundles).get("memory", 0)
+    return check_models(configs, capacity, running)
+
+
 def apply_models(arguments: Sequence[str], address: str | None, *, force: bool) -> None:
     configs = load_models(arguments)
-    service, _ = _find_service(address)
-    from aviary.cluster.nodes import connected_cluster
-    from aviary.cluster.preflight import check_models
+    service, record = _find_service(address)
+    if record and record.is_embedded:
+        preflight = check_for_embedded(configs, record)
+    else:
+        from aviary.cluster.nodes import connected_cluster
+        from aviary.cluster.preflight import check_models
 
-    preflight = check_models(configs, connected_cluster(), service.releases())
+        preflight = check_models(configs, connected_cluster(), service.versions())
     for line in preflight.notes:
         note(f"Note: {line}")
     narrator = Narrator(known=service.status())
-    for release in preflight.releases:
-        say(f"{release.config.model_id}: {service.apply(release, force=force, watch=narrator)}")
+    for version in preflight.versions:
+        say(f"{version.config.model_id}: {service.apply(version, force=force, watch=narrator)}")
 
 
 def remove_model(model: str, address: str | None) -> None:
@@ -57,7 +88,7 @@ def shut_down(address: str | None, drain_s: float | None) -> None:
 
 def show_status(address: str | None, *, as_json: bool) -> None:
     service, record = _find_service(address)
-    status = service.status() | ({"logs": record.logs} if record else {})
+    status = service.status() | ({"logs": record.logs} if record and record.logs else {})
     if as_json:
         say_json(status)
     else:

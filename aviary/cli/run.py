@@ -10,18 +10,20 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from aviary.addresses import is_loopback
+from aviary.addresses import is_loopback, url_of
 from aviary.cli.background import announce_ready, continue_in_background
 from aviary.cli.console import Narrator, note, say
 from aviary.cluster.connection import PrivateCluster, check_port, join_cluster
-from aviary.cluster.environment import set_defaults
+from aviary.cluster.environment import NO_CLOUD_METADATA, prepare_process, set_defaults
 from aviary.config.loader import load_models
+from aviary.config.schema import ModelConfig
 from aviary.config.service import ServiceConfig
 from aviary.errors import SetupError
 from aviary.kernels.select import instruction_sets
 
 if TYPE_CHECKING:
     from aviary.cluster.version import ModelVersion
+    from aviary.embedded.service import EmbeddedService
     from aviary.serving.control.service import Service
 
 # By SIGTERM or SIGHUP. An exception's class could not say so: Ray replaces one that interrupts its calls.
@@ -56,8 +58,11 @@ def run_service(
     blocking: bool,
     drain_s: float,
     profile: Path | None,
+    embedded: bool = False,
 ) -> None:
-    configs = load_models(arguments)
+    configs, trace_folder = load_models(arguments), profile and profile.absolute()
+    if embedded:
+        _refuse_cluster_settings(configs, settings, address)
     if settings.grpc_port == port:
         raise SetupError(f"--port and --grpc-port are both {port}. Give each its own.")
     if not address:
@@ -69,10 +74,14 @@ def run_service(
     _warn(host, settings)
     if not address and not blocking:
         continue_in_background()
-    for name in ("AVIARY_API_KEY", "AVIARY_API_KEYS", *settings.telemetry):  # Ray's processes need none.
+    for name in ("AVIARY_API_KEY", "AVIARY_API_KEYS", *settings.telemetry):  # Workers need none.
         os.environ.pop(name, None)
     _catch_signals()
     with suppress(KeyboardInterrupt), ExitStack() as cleanup:
+        if embedded:
+            local = _start_embedded(configs, settings, (host, port), trace_folder, cleanup)
+            _attend(*local, drain_s, show_requests=blocking)
+            return
         private = None if address else PrivateCluster()
         if private:
             cleanup.callback(private.close)
@@ -83,7 +92,7 @@ def run_service(
             )
         from aviary.cluster.nodes import connected_cluster, this_machine
         from aviary.cluster.preflight import check_models
-        from aviary.serving.control.service import Service, url_of
+        from aviary.serving.control.service import Service
 
         if not private and Service.find():
             raise SetupError(
@@ -97,13 +106,13 @@ def run_service(
             note("Starting a private Ray cluster on loopback.")
             cleanup.enter_context(private.running(url_of(host, port), capacity.nodes[0]))
         _catch_signals()  # Ray has put in its own.
-        service = Service.create(host, port, settings.grpc_port, profile and profile.absolute())
+        service = Service.create(host, port, settings.grpc_port, trace_folder)
         narrator = Narrator()
         deletion = cleanup.enter_context(ExitStack())
         if not private:
             deletion.callback(service.delete)
-        service.start(settings, preflight.releases, narrator)
-        say(_welcome(url_of(host, port), preflight.releases[0], settings))
+        service.start(settings, preflight.versions, narrator)
+        say(_welcome(url_of(host, port), preflight.versions[0], settings))
         announce_ready()
         if not (private or blocking) or not _attend(service, narrator, drain_s, show_requests=blocking):
             deletion.pop_all()
@@ -111,7 +120,45 @@ def run_service(
             _let_last_events_out(url_of(host, port))
 
 
-def _attend(service: "Service", narrator: Narrator, drain_s: float, *, show_requests: bool) -> bool:
+def _refuse_cluster_settings(
+    configs: Sequence[ModelConfig], settings: ServiceConfig, address: str | None
+) -> None:
+    from aviary.embedded.models import refuse_cluster_keys
+
+    for flag, is_given in {"--address (or RAY_ADDRESS)": address, "--routers": settings.routers > 1}.items():
+        if is_given:
+            raise SetupError(f"{flag} needs a Ray cluster, and --embedded runs without one. Leave one out.")
+    refuse_cluster_keys(configs)
+
+
+def _start_embedded(
+    configs: Sequence[ModelConfig],
+    settings: ServiceConfig,
+    place: tuple[str, int],
+    trace_folder: Path | None,
+    cleanup: ExitStack,
+) -> tuple["EmbeddedService", Narrator]:
+    prepare_process()
+    set_defaults(NO_CLOUD_METADATA)
+    from aviary.cluster.capacity import without_ray
+    from aviary.cluster.preflight import check_models
+    from aviary.embedded.service import EmbeddedService
+
+    preflight = check_models(configs, without_ray())
+    for line in preflight.notes:
+        note(f"Note: {line}")
+    service, narrator = EmbeddedService(*place, trace_folder), Narrator()
+    cleanup.callback(service.close)
+    cleanup.callback(_ignore_signals)
+    service.start(settings, preflight.versions, narrator)
+    say(_welcome(url_of(*place), preflight.versions[0], settings))
+    announce_ready()
+    return service, narrator
+
+
+def _attend(
+    service: "Service | EmbeddedService", narrator: Narrator, drain_s: float, *, show_requests: bool
+) -> bool:
     """Stay until told to stop. Returns whether the service is still there."""
 
     def show_lines() -> None:
@@ -154,14 +201,14 @@ def _warn(host: str, settings: ServiceConfig) -> None:
         note(f"Warning: anyone who can reach {host} can use the models. Set AVIARY_API_KEY or --api-keys.")
 
 
-def _welcome(url: str, release: "ModelVersion", settings: ServiceConfig) -> str:
+def _welcome(url: str, version: "ModelVersion", settings: ServiceConfig) -> str:
     route, body = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
-    if release.embeds:
+    if version.embeds:
         route, body = "embeddings", {"input": "Hello!"}
-    elif release.footprint and release.footprint.task == "complete":
+    elif version.footprint and version.footprint.task == "complete":
         route, body = "completions", {"prompt": "Once upon a time"}
     key = ' -H "Authorization: Bearer $AVIARY_API_KEY"' if settings.keys else ""
-    data = shlex.quote(json.dumps({"model": release.config.model_id} | body))
+    data = shlex.quote(json.dumps({"model": version.config.model_id} | body))
     host = url.removeprefix("http://").rpartition(":")[0]
     grpc = f"JetStream's gRPC service is at {host}:{settings.grpc_port}\n" if settings.grpc_port else ""
     return (

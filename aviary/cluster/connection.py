@@ -81,7 +81,11 @@ class PrivateCluster:
 def join_cluster(address: str | None) -> tuple[bool, ServiceRecord | None]:
     """Return whether there was a cluster to join, and its record if it is a private one."""
     prepare_process()
-    if record := find_record(address):
+    if (record := find_record(address)) and record.is_embedded:
+        if address:
+            raise SetupError(f"The service at {record.url} runs with --embedded, and has no Ray cluster.")
+        record = None
+    if record:
         prepare_for_private_cluster(record.token_path)
     import ray
 

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
@@ -36,10 +37,14 @@ _QUIET_CLUSTER = QUICK_NODES | {
     "RAY_raylet_check_gc_period_milliseconds": "1000",
 }
 
+# On EC2, a user who wants the instance's role sets this to false.
+NO_CLOUD_METADATA = {"AWS_EC2_METADATA_DISABLED": "true"}
 _CONTACT_NOTHING = NO_USAGE_STATS | {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Makes the node's address loopback, on Linux too.
     "RAY_AUTH_MODE": "token",
 }
+
+_overriding = threading.RLock()
 
 _HUB_LOGIN = "hub login"
 _CREDENTIALS = (
@@ -75,8 +80,7 @@ def prepare_process() -> None:
 
 def prepare_for_private_cluster(token_path: str | None = None) -> None:
     """Call before Ray is imported, to start a private cluster or to join one."""
-    # On EC2, a user who wants the instance's role sets this to false.
-    set_defaults({"AWS_EC2_METADATA_DISABLED": "true"} | QUICK_REPLICAS | _QUIET_CLUSTER)
+    set_defaults(NO_CLOUD_METADATA | QUICK_REPLICAS | _QUIET_CLUSTER)
     os.environ.update(_CONTACT_NOTHING)
     if token_path:
         os.environ.pop("RAY_AUTH_TOKEN", None)
@@ -119,11 +123,13 @@ def _login_file() -> str:
 
 @contextmanager
 def overridden(variables: Mapping[str, str]) -> Iterator[None]:
-    before = dict(os.environ)
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in variables:
-            del os.environ[name]
-        os.environ.update(before)
+    """One thread at a time, so that no model sees another's variables."""
+    with _overriding:
+        before = {name: os.environ[name] for name in variables if name in os.environ}
+        os.environ.update(variables)
+        try:
+            yield
+        finally:
+            for name in variables:
+                del os.environ[name]
+            os.environ.update(before)

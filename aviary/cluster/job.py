@@ -8,7 +8,7 @@ from aviary.cluster.connection import PrivateCluster, join_cluster
 from aviary.errors import SetupError
 
 if TYPE_CHECKING:
-    from aviary.cluster.nodes import Capacity
+    from aviary.cluster.capacity import Capacity
 
 
 class JobCluster:

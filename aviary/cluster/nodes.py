@@ -2,44 +2,19 @@
 
 import os
 from collections import Counter
-from collections.abc import Sequence
-from typing import NamedTuple
 
 import ray
 
 from aviary.cluster import ray_private
-from aviary.cluster.placement import Demand, Resources, find_shortfall
-from aviary.errors import SetupError
-from aviary.machine import available_memory
+from aviary.cluster.capacity import Capacity, one_machine
+from aviary.cluster.placement import Demand, find_shortfall
 
 _MOST_NEW_NODES = 256  # Of one kind. Stands in for "any number".
 
 
-class NoRoom(SetupError):
-    """More nodes would mend it."""
-
-
-class Capacity(NamedTuple):
-    nodes: list[Resources]
-    addable: list[Resources]  # By the autoscaler.
-    can_grow: bool = False  # There is an autoscaler, which has not said what it can add.
-
-    def check(self, demands: Sequence[Demand]) -> str | None:
-        """Raise if the demands can never be met. If they need more nodes, say what for."""
-        if not (shortfall := find_shortfall(demands, self.nodes)):
-            return None
-        if not self.can_grow and (lasting := find_shortfall(demands, self.nodes + self.addable)):
-            raise NoRoom(lasting)
-        needs = "; ".join(line.rpartition(". Change ")[0] for line in shortfall.splitlines())
-        return f"waiting for the autoscaler to add nodes: {needs}"
-
-
 def this_machine() -> Capacity:
     """What a private cluster would have."""
-    node: Resources = {"CPU": os.cpu_count() or 1, "memory": available_memory()}
-    if hasattr(os, "sched_getaffinity"):
-        node["CPU"] = len(os.sched_getaffinity(0))
-    return Capacity([node | ray_private.local_accelerators()], [])
+    return one_machine(ray_private.local_accelerators())
 
 
 def connected_cluster() -> Capacity:

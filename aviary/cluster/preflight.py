@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from aviary.cluster.capacity import Capacity
 from aviary.cluster.environment import overridden, read_credentials
 from aviary.cluster.gpu_sharing import assign_gpus
-from aviary.cluster.nodes import Capacity
 from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
 from aviary.engine.footprint import estimate_footprint
@@ -15,7 +15,7 @@ from aviary.kernels.select import torch_has_cuda
 
 @dataclass(frozen=True, slots=True)
 class Preflight:
-    releases: list[ModelVersion]
+    versions: list[ModelVersion]
     notes: list[str]
 
 
@@ -27,17 +27,17 @@ def check_models(
     strict: bool = True,
 ) -> Preflight:
     """Unless `strict`, an unreadable model that starts cold is only noted: it must not hold up the rest."""
-    releases: list[ModelVersion] = []
+    versions: list[ModelVersion] = []
     notes: list[str] = []
     problems: list[str] = []
     gpus = sum(node.get("GPU", 0) for node in capacity.nodes)
-    placed = assign_gpus(configs, [release.config for release in running], gpus if torch_has_cuda() else 0)
+    placed = assign_gpus(configs, [version.config for version in running], gpus if torch_has_cuda() else 0)
     for given, config in zip(configs, placed, strict=True):
         if gpus and given.scaling_config.leaves_device_open and not config.scaling_config.num_gpus_per_worker:
             cause = "too few GPUs are free" if torch_has_cuda() else "this build of torch has no CUDA"
             notes.append(f"{config.model_id} runs on CPUs, because {cause}.")
         footprint = None
-        with overridden(config.engine_config.runtime_env.get("env_vars", {})):
+        with overridden(config.engine_config.env_vars):
             credentials = read_credentials()
             try:
                 footprint = estimate_footprint(config)
@@ -46,13 +46,13 @@ def check_models(
                     str(error) if str(error).startswith(config.model_id) else f"{config.model_id}: {error}"
                 )
                 (problems if strict or config.autoscaling.first_replicas else notes).append(message)
-        releases.append(ModelVersion(config=config, footprint=footprint, credentials=credentials))
+        versions.append(ModelVersion(config=config, footprint=footprint, credentials=credentials))
     if problems:
         raise SetupError("\n".join(problems))
     replaced = {config.model_id for config in configs}
-    together = [release for release in running if release.config.model_id not in replaced] + releases
-    warm = [release.demand() for release in together if release.demand().replicas]
-    cold = [release.demand(1) for release in releases if not release.demand().replicas]
+    together = [version for version in running if version.config.model_id not in replaced] + versions
+    warm = [version.demand() for version in together if version.demand().replicas]
+    cold = [version.demand(1) for version in versions if not version.demand().replicas]
     # Models that scale to zero can take turns, so each needs room only beside those that do not.
     waits = [capacity.check(demands) for demands in [warm, *([*warm, demand] for demand in cold)]]
-    return Preflight(releases, notes + list(dict.fromkeys(filter(None, waits))))
+    return Preflight(versions, notes + list(dict.fromkeys(filter(None, waits))))

@@ -1,4 +1,4 @@
-"""How the managing commands find a private cluster: its owner leaves a record in the cache folder."""
+"""How the managing commands find a private cluster or an embedded service: it leaves a record."""
 
 import json
 import os
@@ -12,6 +12,8 @@ import psutil
 from aviary.errors import SetupError
 from aviary.machine import cache_folder
 
+EMBEDDED = "embedded:"  # With its control port, this is the address of a service that has no Ray.
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ServiceRecord:
@@ -21,6 +23,10 @@ class ServiceRecord:
     address: str
     token_path: str
     logs: str
+
+    @property
+    def is_embedded(self) -> bool:
+        return self.address.startswith(EMBEDDED)
 
     def is_alive(self) -> bool:
         with suppress(psutil.Error):

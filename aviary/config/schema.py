@@ -194,6 +194,10 @@ class EngineConfig(Section):
         )
 
     @property
+    def env_vars(self) -> dict[str, str]:
+        return dict(self.runtime_env.get("env_vars", {}))
+
+    @property
     def source(self) -> str:
         """The Hub id or folder of the weights."""
         return self.hf_model_id or self.model_id

@@ -1,84 +1,172 @@
-"""The requests that one `LLM` has in its engine."""
+"""The requests that one `LLM` has in its engine, for a caller that blocks."""
 
-from collections import defaultdict
-from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+import asyncio
+import os
+import threading
+import weakref
+from collections.abc import Callable, Collection, Generator, Sequence
+from concurrent.futures import Future
 from itertools import count, islice
 
+from aviary.cluster.version import ModelVersion
 from aviary.engine.request import Delta, Prepared, Request
-from aviary.offline.stepper import Stepper
-from aviary.workers.messages import JobKey
+from aviary.errors import AviaryError
+from aviary.workers.client import EngineClient
+from aviary.workers.launchers.base import Launcher
+from aviary.workers.loop_thread import LoopThread
+from aviary.workers.resuming import ClientRun
+
+Deltas = list[tuple[tuple[int, int], Delta]]  # By a request's number, and the job's index in it.
+
+
+class _SeparateJobs(ClientRun):
+    """An error is its job's last delta, and the other jobs go on."""
+
+    def take_unread(self) -> dict[int, Delta]:
+        if self.task.done() and (error := self.task.exception()):
+            assert isinstance(self._work, Prepared)
+            for index in self._generated if self._weights else range(len(self._work.jobs)):
+                self._unread.setdefault(index, Delta()).error = (
+                    error if isinstance(error, AviaryError) else AviaryError(repr(error))
+                )
+        return super().take_unread()
+
+    def _fail(self, index: int, delta: Delta) -> None:
+        self._keep(index, delta)
+
+
+class _Requests:
+    """The part that lives on the event loop."""
+
+    def __init__(self) -> None:
+        self.client: EngineClient | None = None
+        self._runs: dict[int, _SeparateJobs] = {}
+        self._changed = asyncio.Event()
+
+    async def open(self, version: ModelVersion, launcher: Callable[[ModelVersion], Launcher]) -> None:
+        self.client = client = EngineClient(
+            version, launcher, on_step=self._changed.set, is_bounded=False, owns_process=False
+        )
+        client.pause()
+        await client.wait_ready()
+
+    async def submit(self, requests: dict[int, Prepared]) -> None:
+        assert self.client
+        for number, prepared in requests.items():
+            run = self._runs[number] = _SeparateJobs(self.client, prepared)
+            run.task.add_done_callback(lambda _: self._changed.set())
+
+    async def cancel(self, numbers: Collection[int]) -> None:
+        for number in self._runs.keys() & numbers:
+            self._runs.pop(number).close()
+
+    async def pause(self, is_paused: bool) -> None:
+        assert self.client
+        self._changed.set()  # For a `collect` whose caller was interrupted.
+        self.client.pause(is_paused)
+
+    async def step(self, numbers: Collection[int]) -> Deltas:
+        assert self.client
+        await self.client.step()
+        return self._take(numbers)
+
+    async def collect(self, new: dict[int, Prepared], numbers: Collection[int]) -> Deltas:
+        await self.submit(new)
+        while not (deltas := self._take(numbers)) and not self._runs.keys().isdisjoint(numbers):
+            self._changed.clear()
+            await self._changed.wait()
+        return deltas
+
+    async def close(self) -> None:
+        await self.cancel(set(self._runs))
+        if client := self.client:
+            self.client = None
+            await client.close()
+
+    def _take(self, numbers: Collection[int]) -> Deltas:
+        deltas: Deltas = []
+        for number in numbers:
+            if run := self._runs.get(number):
+                deltas += [((number, index), delta) for index, delta in run.take_unread().items()]
+                if run.task.done() or run.is_complete:
+                    del self._runs[number]
+        return deltas
 
 
 class Session:
-    """The engine has its own thread. Ctrl-C must not stop a step halfway, with its KV blocks unwritten."""
+    """The engine is not on the caller's thread, so Ctrl-C never stops a step halfway."""
 
-    def __init__(self, load: Callable[[], Stepper], *, interruptible: bool) -> None:
-        self._thread = ThreadPoolExecutor(1, "aviary")
-        self._stepper = load() if interruptible else self._thread.submit(load).result()
-        self._tickets = map(str, count())
-        self._sizes: dict[str, int] = {}
-        self._stepping: Future[list[tuple[JobKey, Delta]]] | None = None
-        self._unread: defaultdict[str, dict[int, Delta]] = defaultdict(dict)
+    def __init__(self, version: ModelVersion, launcher: Callable[[ModelVersion], Launcher]) -> None:
+        self._loop, self._requests = LoopThread(), _Requests()
+        self._numbers = count()
+        self._stepping: Future[Deltas] | None = None
+        self._abandon = weakref.finalize(self, _abandon, self._loop, self._requests, os.getpid())
+        try:
+            self._loop.call(self._requests.open(version, launcher))
+        except BaseException:
+            self.close()
+            raise
 
     def prepare(self, request: Request) -> Prepared:
-        return self._thread.submit(self._stepper.prepare, request).result()
+        assert self._requests.client
+        return self._requests.client.prepare(request)
 
-    def submit(self, prepared: Prepared) -> str:
-        ticket = next(self._tickets)
-        self._sizes[ticket] = len(prepared.jobs)
-        try:
-            self._thread.submit(self._stepper.submit, ticket, prepared.jobs).result()
-        except BaseException:
-            self.cancel(ticket)
-            raise
-        return ticket
+    def submit(self, prepared: Prepared) -> int:
+        """It runs at `step`, or beside the requests of `run`."""
+        self._loop.call(self._requests.submit({(number := next(self._numbers)): prepared}))
+        return number
 
-    def cancel(self, ticket: str) -> None:
-        self._thread.submit(self._stepper.cancel, ticket, self._sizes[ticket])
-        self.forget(ticket)
+    def cancel(self, number: int) -> None:
+        self._loop.call(self._requests.cancel([number]))
 
-    def forget(self, ticket: str) -> None:
-        del self._sizes[ticket]
-        self._unread.pop(ticket, None)
-
-    def step(self, is_wanted: Callable[[str], bool]) -> list[tuple[JobKey, Delta]]:
-        """Return the news of the wanted tickets. That of the others is kept for them."""
-        self._stepping = self._stepping or self._thread.submit(self._stepper.step)
+    def step(self, numbers: Collection[int]) -> Deltas:
+        self._stepping = self._stepping or self._loop.start(self._requests.step(list(numbers)))
         self._stepping.exception()  # If this wait is interrupted, the next call takes it up.
         stepped, self._stepping = self._stepping, None
-        for (ticket, index), delta in stepped.result():
-            if ticket in self._sizes:
-                self._unread[ticket].setdefault(index, Delta()).extend(delta)
-        tickets = list(filter(is_wanted, self._unread))
-        return [((ticket, i), delta) for ticket in tickets for i, delta in self._unread.pop(ticket).items()]
+        return [each for each in stepped.result() if each[0][0] in numbers]
 
     def run(
         self, requests: Sequence[Prepared], window: int, on_step: Callable[[int], None]
     ) -> Generator[tuple[int, list[Delta]], None, None]:
         """Yield each request's position and whole deltas as it ends. `on_step` gets the new tokens' count."""
         waiting = enumerate(requests)
-        running: dict[str, tuple[int, list[Delta]]] = {}
+        running: dict[int, tuple[int, list[Delta]]] = {}
+        if self._stepping:
+            self._stepping.exception()
         try:
+            self._loop.call(self._requests.pause(False))
             while True:
+                new = {}
                 for position, prepared in islice(waiting, window - len(running)):
-                    running[self.submit(prepared)] = position, [Delta() for _ in prepared.jobs]
+                    new[number := next(self._numbers)] = prepared
+                    running[number] = position, [Delta() for _ in prepared.jobs]
                 if not running:
                     return
-                news = self.step(running.__contains__)
-                on_step(sum(len(delta.tokens) for _, delta in news))
-                for (ticket, index), delta in news:
-                    wholes = running[ticket][1]
+                deltas = self._loop.call(self._requests.collect(new, list(running)))
+                on_step(sum(len(delta.tokens) for _, delta in deltas))
+                for (number, index), delta in deltas:
+                    wholes = running[number][1]
                     wholes[index].extend(delta)
                     if delta.is_last and all(whole.is_last for whole in wholes):
-                        ended = running.pop(ticket)
-                        self.forget(ticket)
-                        yield ended
+                        yield running.pop(number)
         finally:
-            for ticket in running:
-                self.cancel(ticket)
+            self._loop.start(self._requests.cancel(set(running)))
+            self._loop.start(self._requests.pause(True))
 
     def close(self) -> None:
-        self._thread.shutdown()
-        self._stepping = None
-        self._stepper.close()
+        if self._abandon.detach():
+            _end(self._loop, self._requests).result()
+
+
+def _end(loop: LoopThread, requests: _Requests) -> Future[None]:
+    closing = loop.start(requests.close())
+    closing.add_done_callback(lambda _: loop.stop())
+    return closing
+
+
+def _abandon(loop: LoopThread, requests: _Requests, owner: int) -> None:
+    """At exit or in the garbage collector, which may run on the very threads that must do the work."""
+    if os.getpid() == owner:  # Not a fork, such as a data loader's worker.
+        closing = _end(loop, requests)
+        if threading.current_thread() is threading.main_thread():
+            closing.result()

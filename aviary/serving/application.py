@@ -10,8 +10,9 @@ from functools import partial
 
 from ray import serve
 
+from aviary.cluster.capacity import NoRoom
 from aviary.cluster.environment import QUICK_REPLICAS, prepare_process
-from aviary.cluster.nodes import NoRoom, connected_cluster
+from aviary.cluster.nodes import connected_cluster
 from aviary.cluster.preflight import Preflight, check_models
 from aviary.cluster.version import ModelVersion
 from aviary.config.application import Application
@@ -62,7 +63,7 @@ def _declare(owner: Owner, build: str, configs: Sequence[ModelConfig], has_keys:
     for line in preflight.notes:
         _tell(f"Note: {line}")
     _tell(f"Starting {', '.join(config.model_id for config in configs)}.")
-    service.declare(owner, build, preflight.releases, has_keys=has_keys)
+    service.declare(owner, build, preflight.versions, has_keys=has_keys)
 
 
 def _check_once_nodes_have_joined(

@@ -6,23 +6,6 @@ from typing import NamedTuple
 from aviary.api.backend import ModelCard
 from aviary.api.observability.metrics import Series
 from aviary.config.schema import DeploymentConfig
-from aviary.engine.interface import Load
-from aviary.workers.messages import WorkerInfo
-from aviary.workers.state import ReplicaState
-
-
-class ReplicaReport(NamedTuple):
-    id: str
-    app: str
-    actor_name: str
-    pid: int
-    node: str
-    state: ReplicaState
-    detail: str
-    workers: tuple[WorkerInfo, ...]
-    load: Load
-    requests: int
-    restarts: int
 
 
 class RouterReport(NamedTuple):

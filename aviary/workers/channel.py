@@ -1,7 +1,8 @@
 """Pickled messages over TCP. Tokens travel this way, so that a step makes no Ray call.
 
-Both ends prove that they know the listener's secret before anything is unpickled. The secret itself is
-handed out through Ray, whose own authentication therefore decides who can connect.
+Both ends prove that they know the listener's secret before anything is unpickled. The secret is handed out
+through Ray, whose own authentication therefore decides who can connect, or else through a pipe or a file
+that only its owner can read.
 """
 
 import asyncio
@@ -14,7 +15,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
-from typing import Any
+from typing import Any, Protocol
 
 _PROOF_BYTES = 32
 _HEADER_BYTES = 8
@@ -40,9 +41,25 @@ def _frame(message: object) -> bytes:
     return len(payload).to_bytes(_HEADER_BYTES, "little") + payload
 
 
-class Channel:
+class Channel(Protocol):
     """A closed channel ends its messages and drops what is sent, so only the reader handles a loss."""
 
+    def send(self, message: object) -> None: ...
+
+    def close(self) -> None: ...
+
+    def __aiter__(self) -> AsyncIterator[Any]: ...
+
+
+class BlockingChannel(Protocol):
+    """The same for threads: any may send, and one reads."""
+
+    def send(self, message: object) -> None: ...
+
+    def __iter__(self) -> Iterator[Any]: ...
+
+
+class _SocketChannel:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
 
@@ -70,7 +87,7 @@ async def listen(host: str, attend: Callable[[Channel], Awaitable[None]]) -> tup
             writer.close()
             return
         writer.write(address.proof(b"listener"))
-        await attend(Channel(reader, writer))
+        await attend(_SocketChannel(reader, writer))
 
     server = await asyncio.start_server(greet, host, 0)
     address = Address(host, server.sockets[0].getsockname()[1], secrets.token_bytes())
@@ -86,12 +103,10 @@ async def connect(address: Address) -> Channel:
             address.verify(b"listener", await reader.readexactly(_PROOF_BYTES))
         except EOFError:
             raise ConnectionError(f"Port {address.port} hung up.") from None
-    return Channel(reader, writer)
+    return _SocketChannel(reader, writer)
 
 
-class BlockingChannel:
-    """The caller's end for threads: any may send, and one reads."""
-
+class BlockingSocketChannel:
     def __init__(self, address: Address) -> None:
         self._socket = socket.create_connection((address.host, address.port))
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -104,6 +119,10 @@ class BlockingChannel:
         frame = _frame(message)
         with self._sending, suppress(OSError):
             self._socket.sendall(frame)
+
+    def close(self) -> None:
+        self._incoming.close()
+        self._socket.close()
 
     def __iter__(self) -> Iterator[Any]:
         with suppress(OSError):

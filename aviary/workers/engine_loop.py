@@ -1,5 +1,6 @@
-"""Rank 0's loop: takes jobs from a channel, steps the engine, and sends each step's news back."""
+"""Rank 0's loop: takes jobs from a channel, steps the engine, and sends each step's outputs back."""
 
+import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -8,43 +9,64 @@ from queue import SimpleQueue
 from aviary.engine.interface import Engine, Load
 from aviary.engine.request import Delta
 from aviary.errors import AviaryError
-from aviary.workers.messages import Cancel, Outputs, Submit
+from aviary.workers.messages import Allow, Cancel, Outputs, Paused, Submit
 
 
 class EngineLoop:
-    def __init__(self, engine: Engine, send: Callable[[Outputs], None]) -> None:
-        self.load = Load()
+    def __init__(self, engine: Engine, send: Callable[[Outputs | Paused], None]) -> None:
+        self.load, self.is_stepping = Load(), False
+        self._allowed, self._is_stopped = math.inf, False
         self._engine, self._send = engine, send
         self._chores: SimpleQueue[Callable[[], None]] = SimpleQueue()  # For the loop's thread, between steps.
         self._unfinished: dict[str, set[int]] = {}
         self._compilers = ThreadPoolExecutor(4, "grammar")
 
-    def receive(self, message: Submit | Cancel) -> None:
+    def receive(self, message: Submit | Cancel | Allow) -> None:
         """Call from one other thread."""
-        if isinstance(message, Cancel):
-            self._chores.put(partial(self._cancel, message.ticket))
-            return
+        match message:
+            case Submit():
+                self._submit(message)
+            case Cancel(ticket):
+                self._chores.put(partial(self._cancel, ticket))
+            case Allow(steps):
+                self._chores.put(partial(setattr, self, "_allowed", steps))
+
+    def stop(self) -> None:
+        self._chores.put(partial(setattr, self, "_is_stopped", True))
+
+    def run(self) -> None:
+        while not self._is_stopped:
+            self.load = self._engine.load()
+            is_idle = not (self.load.running or self.load.queued)
+            if not self._allowed or (is_idle and self._allowed == math.inf):
+                self.is_stepping = False
+                self._chores.get()()
+            while not self._chores.empty():
+                self._chores.get()()
+            if self._allowed:
+                self.load, self.is_stepping = self._engine.load(), True
+                self._step()
+        self._compilers.shutdown(cancel_futures=True)
+
+    def _step(self) -> None:
+        deltas = self._engine.step()
+        for (ticket, index), delta in deltas:
+            if delta.is_last:
+                self._unfinished[ticket].remove(index)
+                if not self._unfinished[ticket]:
+                    del self._unfinished[ticket]
+        if deltas:
+            self._send(Outputs(deltas))
+        self._allowed -= 1
+        if not self._allowed:
+            self._send(Paused())
+
+    def _submit(self, message: Submit) -> None:
         self._chores.put(partial(self._unfinished.update, {message.ticket: set(message.jobs)}))
         if any(job.sampling.grammar for job in message.jobs.values()):
             self._compilers.submit(self._prepare, message)
         else:
             self._prepare(message)
-
-    def run(self) -> None:
-        while True:
-            self.load = self._engine.load()
-            if not (self.load.running or self.load.queued):
-                self._chores.get()()
-            while not self._chores.empty():
-                self._chores.get()()
-            self.load = self._engine.load()
-            if deltas := self._engine.step():
-                self._send(Outputs(deltas))
-            for (ticket, index), delta in deltas:
-                if delta.is_last:
-                    self._unfinished[ticket].remove(index)
-                    if not self._unfinished[ticket]:
-                        del self._unfinished[ticket]
 
     def _prepare(self, submit: Submit) -> None:
         try:

@@ -9,11 +9,9 @@ from aviary.engine.request import Conversation, Delta, Job, Prepared, Request, S
 from aviary.errors import AviaryError
 from aviary.workers.channel import Address
 
+HEARTBEAT_S = 0.5
 IMPORT_SILENCE_S = 60  # A process that is starting may be silent this long: an import holds its interpreter.
 
-# Workers lost in a row with a request in them, and no token between. Suspects are kept apart, so that the
-# next loss tells which is to blame.
-SUSPECT_AFTER, GIVE_UP_AFTER = 2, 3
 JobKey = tuple[str, int]  # A ticket's id, and the job's index in its request.
 
 
@@ -37,6 +35,7 @@ class Locate(NamedTuple):
 
 
 Query = Tokenize | Detokenize | Locate
+Work = Request | Prepared | Resume | Query
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,7 +45,7 @@ class Ticket:
     id: str
     inbox: Address
     replica: str | None  # Where it should go. With none ready, any will hold it for a moment.
-    work: Request | Resume | Query = field(repr=False)
+    work: Work = field(repr=False)
 
 
 class Answered(NamedTuple):
@@ -80,6 +79,16 @@ class Cancel(NamedTuple):
     ticket: str
 
 
+class Allow(NamedTuple):
+    """An engine runs freely until it is told otherwise."""
+
+    steps: float
+
+
+class Paused(NamedTuple):
+    """The engine has taken the steps that it was allowed."""
+
+
 class Outputs(NamedTuple):
     deltas: list[tuple[JobKey, Delta]]
 
@@ -88,6 +97,7 @@ class Heartbeat(NamedTuple):
     activity: str  # While loading.
     progress: int
     load: Load
+    is_stepping: bool
 
 
 class WorkerInfo(NamedTuple):

@@ -1,58 +1,65 @@
-"""Keeps one replica supplied with a worker group."""
+"""Keeps one engine client supplied with a worker group."""
 
 import asyncio
 import logging
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from aviary.cluster.nodes import connected_cluster
-from aviary.cluster.placement import Demand, worker_bundles
-from aviary.cluster.version import ModelVersion
-from aviary.engine.footprint import estimate_footprint
 from aviary.engine.vocabulary import Vocabulary
 from aviary.errors import SetupError
-from aviary.weights.fetch import fetch
 from aviary.workers.group import WorkerGroup
+from aviary.workers.launchers.base import Launcher
 from aviary.workers.messages import Outputs
 from aviary.workers.state import ReplicaState, Room
 
 if TYPE_CHECKING:
     from aviary.engine.inputs.processor import InputProcessor
 
-logger = logging.getLogger("ray.serve")
+logger = logging.getLogger(__name__)
 
 _TURN_S = 5  # A model that has just started keeps its room this long, to take the requests that woke it.
 _LONGEST_BACKOFF_S = 30
+_hiding = threading.Lock()
 
 
 @contextmanager
 def _torch_hidden() -> Iterator[None]:
     """transformers imports torch if it can find it. A replica only tokenizes, and is spared 250 MB."""
     modules: dict[str, Any] = sys.modules
-    is_hidden = modules.setdefault("torch", None) is None
-    try:
-        yield
-    finally:
-        if is_hidden:
-            del modules["torch"]
+    with _hiding:
+        is_hidden = modules.setdefault("torch", None) is None
+        try:
+            yield
+        finally:
+            if is_hidden:
+                del modules["torch"]
 
 
 class Supervisor:
-    intake: "InputProcessor"  # Set once the state has been "ready".
+    processor: "InputProcessor"  # Set once the state has been "ready".
 
     def __init__(
-        self, release: ModelVersion, deliver: Callable[[Outputs], None], on_change: Callable[[], None]
+        self,
+        new_launcher: Callable[[], Launcher],
+        deliver: Callable[[Outputs], None],
+        on_change: Callable[[], None],
+        *,
+        owns_process: bool,
     ) -> None:
+        """`owns_process` says that nothing else here can want torch."""
         self.state: ReplicaState = "starting"
         self.group: WorkerGroup | None = None
         self.restarts = 0
         self.idle = asyncio.Event()  # The owner keeps this true to its requests.
         self.idle.set()
-        self._release, self._deliver, self._on_change = release, deliver, on_change
+        self._new_launcher, self._deliver, self._on_change = new_launcher, deliver, on_change
+        self._owns_process = owns_process
         self._detail = ""
         self._settled = asyncio.Event()
         self._wanted = asyncio.Event()
@@ -80,8 +87,9 @@ class Supervisor:
     async def run(self) -> None:
         failures = 0
         while True:
+            self.group = group = WorkerGroup(self._new_launcher(), self._deliver)
             try:
-                group = await self._start_group()
+                await self._start(group)
                 failures = 0
                 await self._serve(group)
             except Exception as error:
@@ -93,6 +101,7 @@ class Supervisor:
                 self._enter(state, str(error) if isinstance(error, SetupError) else repr(error))
             finally:
                 self.stop()
+                await group.launcher.wait_stopped()
             if self.state == "parked":
                 await self._wanted.wait()
             elif self.state == "failed":
@@ -111,38 +120,27 @@ class Supervisor:
             self._settled.clear()
         self._on_change()
 
-    async def _start_group(self) -> WorkerGroup:
-        config = self._release.config
-        folder = await asyncio.to_thread(fetch, config.engine_config, weights=False)
-        footprint = self._release.footprint or await asyncio.to_thread(estimate_footprint, config)
-        awaited = connected_cluster().check([Demand(config, footprint, 1)])
-        self.group = group = WorkerGroup(self._release, worker_bundles(config, footprint), self._deliver)
+    async def _start(self, group: WorkerGroup) -> None:
+        launcher = group.launcher
+        folder = await asyncio.to_thread(launcher.prepare)
         # A failed replica stays so while it tries again, so that its callers get the cause at once.
         resuming = (self.state, self._detail) if self.state in ("failed", "recovering") else ("starting", "")
-        waiting = asyncio.get_running_loop().call_later(
-            1, self._enter, "waiting", awaited or "waiting for room"
-        )
-        try:
-            await group.reserve()
-        finally:
-            waiting.cancel()
+        await launcher.reserve(partial(self._enter, "waiting"))
         self._enter(*resuming)  # type: ignore[arg-type]
-        await group.start(asyncio.create_task(asyncio.to_thread(self._load_intake, folder)))
-        return group
+        await group.start(asyncio.create_task(asyncio.to_thread(self._load_processor, launcher, folder)))
 
-    def _load_intake(self, folder: Path) -> Vocabulary:
-        with _torch_hidden():
-            from aviary.engine.inputs.processor import (
-                InputProcessor,  # Seconds of imports, which overlap the workers' own.
-            )
+    def _load_processor(self, launcher: Launcher, folder: Path) -> Vocabulary:
+        with _torch_hidden() if self._owns_process else nullcontext():
+            # Seconds of imports, which overlap the workers' own.
+            from aviary.engine.inputs.processor import InputProcessor
 
         try:
-            self.intake = InputProcessor(self._release.config, folder)
+            self.processor = InputProcessor(launcher.version.config, folder)
         except SetupError:
             raise
         except Exception as error:
             raise SetupError(f"{folder}: the tokenizer cannot be loaded: {error!r}") from None
-        return self.intake.tokenizer.vocabulary
+        return self.processor.tokenizer.vocabulary
 
     async def _serve(self, group: WorkerGroup) -> None:
         self._ready_since, self._giving_way = time.monotonic(), asyncio.Future()

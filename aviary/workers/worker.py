@@ -1,20 +1,17 @@
-"""One rank of a worker group: a Ray actor that loads its shard and then never returns to Ray."""
+"""One rank of a worker group. It loads its shard, and works until its channel closes."""
 
 import os
-import secrets
+import socket
 import threading
-import time
 import traceback
+from collections.abc import Callable
 from datetime import timedelta
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 import psutil
-import ray
 
-from aviary.addresses import listening_socket
-from aviary.cluster import ray_private
-from aviary.cluster.environment import adopt_credentials, prepare_process, set_defaults
+from aviary.cluster.environment import adopt_credentials, overridden, prepare_process, set_defaults
 from aviary.cluster.version import ModelVersion
 from aviary.engine.interface import Engine, Load
 from aviary.engine.vocabulary import Vocabulary
@@ -22,122 +19,145 @@ from aviary.errors import AviaryError
 from aviary.machine import format_bytes
 from aviary.modeling.sharding import Place
 from aviary.weights.fetch import fetch, fetch_adapters
-from aviary.workers.channel import Address, BlockingChannel
+from aviary.workers.channel import Address, BlockingChannel, BlockingSocketChannel
 from aviary.workers.engine_loop import EngineLoop
-from aviary.workers.messages import Failed, Heartbeat, WorkerInfo
+from aviary.workers.messages import HEARTBEAT_S, Failed, Heartbeat, WorkerInfo
 
-HEARTBEAT_S = 0.5
 _DOWNLOAD_TIMEOUT = timedelta(days=1)  # How long a rank waits for the others.
 
 
 class Assignment(NamedTuple):
-    release: ModelVersion
-    place: Place
-    replica: Address
-    store: tuple[str, int] | str | None  # Where several ranks meet: a port, or on one node a file.
-    neighbours: int  # The group's workers on this node, this one included.
+    version: ModelVersion
+    place: Place = Place()
+    store: tuple[str, int] | str | None = None  # Where several ranks meet: a port, or on one node a file.
+    neighbours: int = 1  # The group's workers on this node, this one included.
+
+
+class Site(NamedTuple):
+    """Where a worker finds itself."""
+
+    node: str = "local"
+    host: str = "127.0.0.1"
+    store_socket: socket.socket | None = None  # Rank 0's, if the ranks meet at a port.
+
+
+def work_in_this_process(assignment: Assignment, group: Address, site: Site) -> None:
+    """The process ends when the group hangs up, since the main thread may be in a collective."""
+    prepare_process()
+    adopt_credentials(assignment.version.credentials)
+    Worker(assignment, BlockingSocketChannel(group), site, lambda: os._exit(0)).run()
 
 
 class Worker:
-    def __init__(self) -> None:
-        self._host = ray.util.get_node_ip_address()
+    def __init__(
+        self, assignment: Assignment, channel: BlockingChannel, site: Site, on_hang_up: Callable[[], None]
+    ) -> None:
+        self._assignment, self._channel, self._site, self._on_hang_up = assignment, channel, site, on_hang_up
         self._activity = "starting workers"
         self._engine: Engine | None = None
         self._loop: EngineLoop | None = None
-        self._vocabulary: SimpleQueue[Vocabulary] = SimpleQueue()
+        self._vocabulary: SimpleQueue[Vocabulary | None] = SimpleQueue()
+        self._hung_up = threading.Event()
 
-    def open_store(self, *, one_node: bool) -> tuple[str, int] | str:
-        if one_node:  # torch's TCP store asks DNS for its peers' names, even on loopback.
-            return str(ray_private.session_folder() / f"aviary-group-{secrets.token_hex(8)}")
-        # Left to itself, it would listen on every interface.
-        self._store_socket = listening_socket(self._host, 0)
-        return self._host, self._store_socket.getsockname()[1]
-
-    def run(self, assignment: Assignment) -> None:
-        prepare_process()
-        adopt_credentials(assignment.release.credentials)
-        self._channel = BlockingChannel(assignment.replica)
-        self._channel.send(assignment.place.rank)
-        for job in (self._beat, self._read):
-            threading.Thread(target=job, daemon=True).start()
+    def run(self, variables: dict[str, str] | None = None) -> None:
+        """`variables` are in the environment while the model loads."""
+        rank = self._assignment.place.rank
+        self._channel.send(rank)
+        helpers = [threading.Thread(target=job, daemon=True) for job in (self._beat, self._read)]
+        for helper in helpers:
+            helper.start()
         try:
-            self._serve(assignment)
+            with overridden(variables or {}):
+                self._load()
+            self._serve()
         except AviaryError as error:
             self._channel.send(Failed(str(error)))
         except Exception as error:
             # Once requests run, an exception's text could quote one.
             summary = type(error).__name__ if self._engine else f"{type(error).__name__}: {error}"
-            print("".join(traceback.format_tb(error.__traceback__)) + summary, flush=True)
-            self._channel.send(Failed(f"Worker {assignment.place.rank} raised {summary}"))
+            os.write(2, f"{''.join(traceback.format_tb(error.__traceback__))}{summary}\n".encode())
+            self._channel.send(Failed(f"Worker {rank} raised {summary}"))
+        for helper in helpers:
+            helper.join()
 
-    def _serve(self, assignment: Assignment) -> None:
-        # Replicas import this module, and need no torch.
-        from aviary.engine.core.engine import GenerationEngine
+    def _load(self) -> None:
+        # A group's owner imports this module, and needs no torch.
         from aviary.engine.devices import count_threads, pick_device
         from aviary.engine.loading import identify_weights, load_engine
-        from aviary.engine.runners.decoder import DecoderRunner
         from aviary.modeling.group import RankGroup
 
-        config, place = assignment.release.config, assignment.place
+        version, place, _, neighbours = self._assignment
+        config = version.config
         folder = fetch(config.engine_config, weights=True, progress=self._show_download)
         adapters = fetch_adapters(config.engine_config, weights=True)
-        self._activity = "loading"
+        vocabulary = self._vocabulary.get()
+        self._show("loading")
+        assert vocabulary
         engine = load_engine(
             config,
             folder,
-            self._vocabulary.get(),
-            threads=count_threads(config, assignment.neighbours),
+            vocabulary,
+            threads=count_threads(config, neighbours),
             adapters=adapters,
-            group=RankGroup(place, self._join_store(assignment), pick_device(config)),
-            progress=self._show_loading,
-            trace_folder=assignment.release.trace_folder,
+            group=RankGroup(place, self._join_store(), pick_device(config)),
+            progress=lambda done, total: self._show(f"loading: layer {done} of {total}"),
+            trace_folder=version.trace_folder,
         )
         self._engine, self._loop = engine, EngineLoop(engine, self._channel.send)
-        weights = identify_weights(config, folder, adapters)
-        node = ray.get_runtime_context().get_node_id()
+        self._show("loaded")
+        weights, node = identify_weights(config, folder, adapters), self._site.node
         self._channel.send(
             WorkerInfo(os.getpid(), node, engine.kernels, engine.weight_bytes, weights, engine.limits)
         )
-        if place.rank == 0:
-            self._loop.run()
-        assert isinstance(engine, GenerationEngine) and isinstance(engine.runner, DecoderRunner)
-        engine.runner.follow()
 
-    def _join_store(self, assignment: Assignment) -> Any:
-        if not assignment.store:
+    def _serve(self) -> None:
+        from aviary.engine.core.engine import GenerationEngine
+        from aviary.engine.runners.decoder import DecoderRunner
+
+        if self._loop and self._assignment.place.rank == 0:
+            self._loop.run()
+        else:
+            assert isinstance(self._engine, GenerationEngine) and isinstance(
+                self._engine.runner, DecoderRunner
+            )
+            self._engine.runner.follow()
+
+    def _join_store(self) -> Any:
+        _, place, meeting, _ = self._assignment
+        if not meeting:
             return None
         import torch.distributed
 
-        # Gloo would pick the interface by the host's name, which may not be the one that Ray uses.
+        # Gloo would pick the interface by the host's name, which may not be the one that we use.
         for interface, addresses in psutil.net_if_addrs().items():
-            if any(address.address == self._host for address in addresses):
+            if any(address.address == self._site.host for address in addresses):
                 set_defaults({"GLOO_SOCKET_IFNAME": interface})
-        place = assignment.place
-        if isinstance(assignment.store, str):
-            store = torch.distributed.FileStore(assignment.store, place.workers)  # type: ignore[attr-defined]
+        if isinstance(meeting, str):
+            store = torch.distributed.FileStore(meeting, place.workers)  # type: ignore[attr-defined]
             store.set_timeout(_DOWNLOAD_TIMEOUT)
             return store
         return torch.distributed.TCPStore(  # type: ignore[attr-defined]
-            *assignment.store,
+            *meeting,
             world_size=place.workers,
             is_master=place.rank == 0,
             timeout=_DOWNLOAD_TIMEOUT,
-            master_listen_fd=self._store_socket.detach() if place.rank == 0 else None,
+            master_listen_fd=self._site.store_socket.detach() if self._site.store_socket else None,
         )
 
     def _show_download(self, done: int, total: int) -> None:
-        self._activity = f"downloading: {format_bytes(done)}" + (
-            f" of {format_bytes(total)}" if total else ""
-        )
+        self._show(f"downloading: {format_bytes(done)}" + (f" of {format_bytes(total)}" if total else ""))
 
-    def _show_loading(self, done: int, total: int) -> None:
-        self._activity = f"loading: layer {done} of {total}"
+    def _show(self, activity: str) -> None:
+        if self._hung_up.is_set():
+            raise AviaryError("Nobody waits for this worker any more.")
+        self._activity = activity
 
     def _beat(self) -> None:
-        while True:
+        while not self._hung_up.is_set():
             progress = self._engine.progress() if self._engine else 0
-            self._channel.send(Heartbeat(self._activity, progress, self._loop.load if self._loop else Load()))
-            time.sleep(HEARTBEAT_S)
+            load, is_stepping = (self._loop.load, self._loop.is_stepping) if self._loop else (Load(), False)
+            self._channel.send(Heartbeat(self._activity, progress, load, is_stepping))
+            self._hung_up.wait(HEARTBEAT_S)
 
     def _read(self) -> None:
         try:
@@ -147,4 +167,8 @@ class Worker:
                 elif self._loop:
                     self._loop.receive(message)
         finally:
-            os._exit(0)  # The replica is gone or done with us, and the main thread may be in a collective.
+            self._on_hang_up()
+            self._hung_up.set()
+            self._vocabulary.put(None)
+            if self._loop:
+                self._loop.stop()

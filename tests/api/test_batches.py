@@ -23,7 +23,7 @@ from tests.support.batches import (
     wait_for,
 )
 from tests.support.engines import model_file
-from tests.support.local import LocalBackend, serving
+from tests.support.local import ThreadBackend, serving
 from tests.support.s3 import CREDENTIALS, needs_s3, running_s3
 from tests.support.service import eventually
 from tests.support.wire import user
@@ -31,7 +31,7 @@ from tests.support.wire import user
 KEYS = (ApiKey(digest=digest_key(b"wren")), ApiKey(digest=digest_key(b"owl"), models=("other",)))
 
 
-class Watched(LocalBackend):
+class Watched(ThreadBackend):
     """Notes the requests, and holds back those past `allowance`."""
 
     def reset(self, allowance=float("inf"), refusals=0):

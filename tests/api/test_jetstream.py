@@ -1,7 +1,5 @@
 """The adapter on a plain gRPC server. tests/serving/test_drop_in.py has it behind Serve."""
 
-import asyncio
-import threading
 from pathlib import Path
 
 import grpc
@@ -12,15 +10,16 @@ from aviary.api.jetstream import stubs
 from aviary.api.jetstream.orchestrator import Orchestrator
 from aviary.api.rate_limits import RateLimiter
 from aviary.config.service import ApiKey, ServiceConfig, digest_key
+from aviary.embedded.listeners import serving_grpc
 from tests.support.adapters import make_adapter
 from tests.support.checkpoints import END_TOKENS
 from tests.support.engines import job, make_engine, model_file, run, tokenizer_of
-from tests.support.local import LocalBackend
+from tests.support.local import ThreadBackend, entered
 
 PROMPT = "The heron stood"
 
 
-class LimitedBackend(LocalBackend):
+class LimitedBackend(ThreadBackend):
     limiter, tokenized = RateLimiter(), 0
 
     async def admit(self, key):
@@ -42,20 +41,12 @@ def channel(tiny, tmp_path_factory):
     keys += (ApiKey(digest=digest_key(b"sk-two-a-minute"), requests_per_minute=2),)
     service = ServiceConfig(keys=keys, max_body_bytes=100_000)
 
-    async def start():
-        server = grpc.aio.server()
-        stubs.add_to_server(Orchestrator(backend, service), server)
-        port = server.add_insecure_port("127.0.0.1:0")
-        await server.start()
-        return server, port
-
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    server, port = asyncio.run_coroutine_threadsafe(start(), loop).result(60)
-    with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
+    server = serving_grpc(Orchestrator(backend, service), "127.0.0.1:0", service.max_body_bytes)
+    with (
+        entered(server) as port,
+        grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel,
+    ):
         yield channel
-    asyncio.run_coroutine_threadsafe(server.stop(0), loop).result(60)
-    loop.call_soon_threadsafe(loop.stop)
 
 
 def decode(channel, model="tiny", key="sk-all", raw=None, **fields):

@@ -17,7 +17,7 @@ from tests.support.service import eventually
 
 @pytest.fixture(scope="module")
 def backend(tiny):
-    return local.LocalBackend(model_file(tiny))
+    return local.ThreadBackend(model_file(tiny))
 
 
 class Watched:

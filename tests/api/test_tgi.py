@@ -14,14 +14,14 @@ from tests.support.adapters import make_adapter
 from tests.support.checkpoints import END_TOKENS
 from tests.support.engines import model_file, reference_logits, reference_model, tokenizer_of
 from tests.support.foreign import import_client
-from tests.support.local import LocalBackend, serving
+from tests.support.local import ThreadBackend, serving
 
 PROMPT = "The heron stood"
 
 
 @pytest.fixture(scope="module")
 def backend(tiny, heron):
-    return LocalBackend(model_file(tiny, "acme/tiny"), model_file(heron, "heron"))
+    return ThreadBackend(model_file(tiny, "acme/tiny"), model_file(heron, "heron"))
 
 
 @pytest.fixture(scope="module")
@@ -279,7 +279,7 @@ def test_the_files_sampling_settings_apply_and_the_checkpoints_do_not(tiny, base
         model_file(tiny, "b", generation={"generate_kwargs": {"top_k": 1, "min_tokens": 50}}),
     ]
     sampled = {"do_sample": True, "seed": 1, "details": False}
-    with serving(LocalBackend(*models)) as url:
+    with serving(ThreadBackend(*models)) as url:
         assert generate(f"{url}/tgi/a", **sampled) == generate(base, **sampled)
         assert (
             generate(f"{url}/tgi/b", **sampled) == generate(base, details=False) != generate(base, **sampled)
@@ -288,14 +288,14 @@ def test_the_files_sampling_settings_apply_and_the_checkpoints_do_not(tiny, base
 
 def test_an_adapter_is_chosen_by_parameter_or_by_url(tiny, base, tmp_path):
     adapters = [{"model_id": "wren", "hf_model_id": str(make_adapter(tmp_path, tiny))}]
-    with serving(LocalBackend(model_file(tiny, lora_adapters=adapters))) as url:
+    with serving(ThreadBackend(model_file(tiny, lora_adapters=adapters))) as url:
         assert generate(url, adapter_id="wren") == generate(f"{url}/tgi/wren") != generate(url)
         assert generate(url)["generated_text"] == generate(base)["generated_text"]
 
 
 def test_transformers_detects_the_watermark(tiny):
     endless = model_file(tiny, generation={"generate_kwargs": {"ignore_eos": True}})
-    with serving(LocalBackend(endless)) as url:
+    with serving(ThreadBackend(endless)) as url:
         answers = [
             generate(url, do_sample=True, seed=1, max_new_tokens=300, watermark=on) for on in (True, False)
         ]

@@ -155,16 +155,15 @@ def test_two_instances_outlive_a_node_their_actors_and_a_row_that_kills_workers(
     model = model_file(tiny, runtime_env=with_faults(0.1, hurry), scaling=one_a_node, deployment=FEW_AT_ONCE)
     command = Command(tmp_path, model, on(nodes))
     rows = [row for row in flawed_rows(20) if isinstance(row, dict) and row["custom_id"] != "11"] * 40
-    rows = [row | {"custom_id": str(n)} for n, row in enumerate(rows)]  # More than two blocks.
+    rows = [row | {"custom_id": str(n)} for n, row in enumerate(rows)]
     rows[2000] = rows[2000] | {"body": rows[2000]["body"] | {"seed": POISON_SEED}}
     (tmp_path / "in.jsonl").write_bytes(jsonl(rows))
     with command.running("--instances", "2") as process:
         eventually(lambda: command.log.count(": ready.") == 2 or process.poll() is not None, 240)
         command.await_rows(process, len(command.saved()) + 8)
         nodes.signal(second, signal.SIGKILL)
-        for title in ("ray::MapWorker", "ray::Instance"):  # Neither need have been on that node.
-            command.await_rows(process, len(command.saved()) + 8)
-            kill_actors(title)
+        command.await_rows(process, len(command.saved()) + 8)
+        kill_actors("ray::Instance")  # It need not have been on that node.
         hurry.touch()
         assert command.summary(process)["failed_rows"] == 1
     records = parse((tmp_path / "out.jsonl").read_text())

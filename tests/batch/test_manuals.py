@@ -11,7 +11,7 @@ import pytest
 from tests.support.batches import parse, text_of
 from tests.support.checkpoints import SMOL
 from tests.support.engines import model_file
-from tests.support.local import LocalBackend, serving
+from tests.support.local import ThreadBackend, serving
 from tests.support.nodes import Nodes
 from tests.support.paths import ROOT
 
@@ -46,6 +46,6 @@ def test_the_batch_page(tmp_path, smol):
         assert run(tmp_path, sys.executable, "-c", dataset, env=env).count(" None\n") == 2
     heron, wren = parse((tmp_path / "answers.jsonl").read_text())
     assert (heron["id"], wren["id"]) == ("1", "2") and heron["generated_text"] and wren["generated_text"]
-    with serving(LocalBackend(model_file(smol, SMOL)), state=str(tmp_path)) as url:
+    with serving(ThreadBackend(model_file(smol, SMOL)), state=str(tmp_path)) as url:
         printed = run(tmp_path, sys.executable, "-c", client.replace("http://127.0.0.1:8000", url))
     assert text_of(parse(printed.strip())[0])

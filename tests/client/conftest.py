@@ -6,7 +6,7 @@ import pytest
 
 from aviary.config.service import ApiKey, digest_key
 from tests.support.engines import model_file
-from tests.support.local import LocalBackend, serving
+from tests.support.local import ThreadBackend, serving
 
 KEY = "sk-client"
 
@@ -14,7 +14,7 @@ KEY = "sk-client"
 @pytest.fixture(scope="session")
 def backend(tiny, other_tiny):
     short = {"generate_kwargs": {"max_tokens": 20, "temperature": 0, "ignore_eos": True}}
-    return LocalBackend(
+    return ThreadBackend(
         model_file(tiny, "birds/wren", generation=short, model_description="Small and loud."),
         model_file(other_tiny, "lark", generation=short),
     )

@@ -1,4 +1,4 @@
-"""One real service, with several models side by side, for all the tests that only send requests."""
+"""One embedded service, with several models side by side, for all the tests that only send requests."""
 
 import pytest
 
@@ -19,7 +19,7 @@ def service(tmp_path_factory, tiny, heron, smol):
         model_file(tiny, "slow", runtime_env=with_faults(0.02), deployment=slow),
     ]
     with Service(tmp_path_factory.mktemp("service")) as service:
-        yield service.start(*models, flags=["--keep-alive-s", "1"])
+        yield service.start(*models, flags=["--embedded", "--keep-alive-s", "1"])
 
 
 @pytest.fixture(scope="package")

@@ -3,6 +3,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 import psutil
 import pytest
@@ -13,11 +14,12 @@ from transformers import AutoTokenizer
 import aviary
 from aviary.errors import ContextTooLong
 from tests.support.engines import model_file, reference_model
-from tests.support.local import LocalBackend, serving
+from tests.support.local import ThreadBackend, serving
 from tests.support.service import is_running
 from tests.support.wire import Api, saying, user
 
 SEEDED = {"seed": 7, "max_tokens": 24, "temperature": 0.9}
+LONG = {"max_tokens": 40, "temperature": 0, "ignore_eos": True}
 PROMPTS = ["The heron", "A wren and a lark"]
 
 
@@ -31,13 +33,22 @@ def children():
     return set(psutil.Process().children(recursive=True))
 
 
+def check_outlives(llm, worker, wanted):
+    llm.add_request("Hi", **LONG)
+    updates = [update for _ in range(5) for update in llm.step()]
+    worker.kill()
+    while llm.has_unfinished_requests():
+        updates += llm.step()
+    assert ("".join(update.text for update in updates), updates[-1].finish_reason) == (wanted, "length")
+
+
 def test_the_package_and_the_class_import_neither_torch_nor_ray():
     code = "import aviary, sys; aviary.LLM; print({'torch', 'ray', 'transformers'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
 def test_a_seeded_request_gives_the_text_that_http_gives(llm, tiny):
-    with serving(LocalBackend(model_file(tiny))) as url:
+    with serving(ThreadBackend(model_file(tiny))) as url:
         api = Api(url, "tiny")
         [result] = llm.generate("The heron", n=3, **SEEDED)
         choices = api.complete("The heron", n=3, **SEEDED)["choices"]
@@ -74,7 +85,7 @@ def test_token_ids_go_in_and_come_out(llm):
 
 def test_beams_come_best_first_as_over_http(llm, tiny):
     beams = {"beam_width": 4, "n": 3, "max_tokens": 8, "length_penalty": 0.5}
-    with serving(LocalBackend(model_file(tiny))) as url:
+    with serving(ThreadBackend(model_file(tiny))) as url:
         wanted = [choice["text"] for choice in Api(url, "tiny").complete("The heron", **beams)["choices"]]
     assert [output.text for output in llm.generate("The heron", **beams)[0].outputs] == wanted
     assert len(set(wanted)) == 3
@@ -164,7 +175,7 @@ def test_closing_gives_the_memory_back(llm, smol):
     assert taken > 250e6 and used() - before < taken / 5
 
 
-def test_an_isolated_model_gives_the_same_and_ends_with_its_process(llm, tiny, tmp_path):
+def test_an_isolated_model_gives_the_same_and_outlives_its_process(llm, tiny, tmp_path):
     (path := tmp_path / "tiny.yaml").write_text(yaml.safe_dump(model_file(tiny)))
     others = children()
     with aviary.LLM(path, isolated=True) as isolated:
@@ -172,29 +183,50 @@ def test_an_isolated_model_gives_the_same_and_ends_with_its_process(llm, tiny, t
         assert isolated.generate(PROMPTS, **SEEDED) == llm.generate(PROMPTS, **SEEDED)
         with pytest.raises(ContextTooLong):
             isolated.generate("heron " * 5000)
-        child.kill()
-        with pytest.raises(aviary.AviaryError, match="process ended with status -9"):
-            isolated.generate("Hi")
+        check_outlives(isolated, child, llm.generate("Hi", **LONG)[0].text)
     assert children() == others
 
 
-@pytest.mark.slow
-def test_two_workers_give_the_same_and_outlive_the_loss_of_one(tiny):
-    greedy = {"max_tokens": 12, "temperature": 0}
+def test_a_step_is_one_batch_and_nothing_runs_between_steps(llm):
+    llm.add_request("Hi", request_id="paced", **LONG)
+    for _ in range(3):
+        time.sleep(0.1)
+        assert [len(update.token_ids) for update in llm.step()] == [1]
+    llm.abort("paced")
+
+
+def test_a_model_that_is_dropped_or_left_open_ends_its_worker(tiny):
+    code = f"""
+import aviary, psutil
+aviary.LLM({str(tiny)!r}, isolated=True).generate("Hi")
+assert not psutil.Process().children()
+left_open = aviary.LLM({str(tiny)!r})
+left_open.add_request("Hi")
+"""
+    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
+    assert ended.returncode == 0 and "Traceback" not in ended.stderr, ended.stderr
+
+
+@pytest.mark.parametrize(
+    ("settings", "title"),
+    [
+        pytest.param({}, "launchers.processes", id="children"),
+        pytest.param(
+            {"runtime_env": {"config": {"setup_timeout_seconds": 60}}},
+            "ray::Worker",
+            id="ray",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_two_workers_give_the_same_and_outlive_the_loss_of_one(tiny, settings, title):
     with aviary.LLM(tiny, dtype="float32") as single:
-        wanted = single.generate(PROMPTS, **greedy)
+        wanted = single.generate(["Hi", *PROMPTS], **LONG)
     others = children()
-    with aviary.LLM(tiny, dtype="float32", num_workers=2) as sharded:
-        assert sharded.generate(PROMPTS, **greedy) == wanted
-        workers = [each for each in children() - others if "ray::Worker" in " ".join(each.cmdline())]
+    with aviary.LLM(tiny, dtype="float32", num_workers=2, settings={"engine_config": settings}) as sharded:
+        assert sharded.generate(["Hi", *PROMPTS], **LONG) == wanted
+        workers = [each for each in children() - others if title in " ".join(each.cmdline())]
         assert len(workers) == 2
-        workers[1].suspend()
-        sharded.add_request("Hi")
-        workers[1].kill()
-        updates = []
-        while sharded.has_unfinished_requests():
-            updates += sharded.step()
-        assert updates[-1].finish_reason == "error" and "being replaced" in updates[-1].error
-        assert sharded.generate(PROMPTS, **greedy) == wanted
+        check_outlives(sharded, workers[1], wanted[0].text)
         processes = children() - others
     assert [process for process in processes if is_running(process.pid)] == []

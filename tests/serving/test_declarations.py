@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from aviary.cluster.nodes import Capacity, NoRoom
+from aviary.cluster.capacity import Capacity, NoRoom
 from aviary.cluster.placement import Demand
 from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig

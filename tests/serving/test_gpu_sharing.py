@@ -1,8 +1,8 @@
 import pytest
 
 from aviary.cluster import preflight
+from aviary.cluster.capacity import Capacity
 from aviary.cluster.gpu_sharing import assign_gpus
-from aviary.cluster.nodes import Capacity
 from aviary.config.schema import ModelConfig
 from tests.support.engines import model_file
 
@@ -48,6 +48,6 @@ def test_the_checks_place_a_model_and_say_why_it_gets_no_gpu(tiny, monkeypatch, 
     monkeypatch.setattr(preflight, "torch_has_cuda", lambda: has_cuda)
     config, node = ModelConfig.model_validate(model_file(tiny)), {"CPU": 2, "GPU": 1, "memory": 1e10}
     checked = preflight.check_models([config], Capacity([node], []))
-    [release], notes = checked.releases, checked.notes
+    [release], notes = checked.versions, checked.notes
     assert release.config.scaling_config.num_gpus_per_worker == has_cuda
     assert notes == ([] if has_cuda else ["tiny runs on CPUs, because this build of torch has no CUDA."])

@@ -5,8 +5,8 @@ from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
 from aviary.engine.interface import Load
 from aviary.serving.control.sharing import choose_who_gives_way
-from aviary.serving.table import ReplicaReport
 from aviary.workers.messages import WorkerInfo
+from aviary.workers.reports import ReplicaReport
 from tests.support.engines import model_file
 
 NODES = [{"CPU": 4, "GPU": 1, "memory": 8e9}, {"CPU": 4, "memory": 8e9}]

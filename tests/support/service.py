@@ -14,6 +14,8 @@ import openai
 import psutil
 import yaml
 
+from aviary.cluster.records import ServiceRecord
+from aviary.embedded.control import RemoteService
 from tests.support.wire import Api
 
 AVIARY = str(Path(sys.executable).with_name("aviary"))
@@ -67,7 +69,7 @@ class Service:
         )
         self.process = self._probe = None
         self._address = address or self.url
-        self._files = 0
+        self._files, self._is_embedded = 0, False
 
     def __enter__(self):
         return self
@@ -96,6 +98,7 @@ class Service:
 
     def start(self, *models, flags=(), wrapper=()):
         command = [*wrapper, AVIARY, "run", *self.model_arguments(*models), "--port", str(self.port), *flags]
+        self._is_embedded = "--embedded" in flags
         with (self.folder / "output").open("w") as output:
             self.process = subprocess.Popen(
                 command, env=self.env, stdout=output, stderr=output, start_new_session=True
@@ -125,6 +128,9 @@ class Service:
         return self.command("apply", *self.model_arguments(*models), *flags, status=status)
 
     def status(self):
+        if self._is_embedded:
+            [record] = (self.folder / "cache/services-v1").iterdir()
+            return RemoteService(ServiceRecord(**json.loads(record.read_text()))).status()
         if not self._probe:
             command = [sys.executable, str(Path(__file__).with_name("probe.py")), self._address]
             pipe = subprocess.PIPE

@@ -1,6 +1,7 @@
 """Gives each request one log line, and a trace if those are on."""
 
 import json
+import os
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -8,11 +9,12 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from aviary.api.health import is_probe
 from aviary.api.records import CANCELLED, OK, RequestRecord, current_request
+from aviary.config.service import ServiceConfig
 from aviary.errors import AviaryError
 
 if TYPE_CHECKING:
@@ -61,9 +63,19 @@ class RequestJournal:
             self._tracer.close()
 
 
+def open_journal(write: Callable[[str], None], service: ServiceConfig) -> RequestJournal:
+    if not service.telemetry:
+        return RequestJournal(write, service.log_format)
+    os.environ.update(service.telemetry)
+    from aviary.api.observability.traces import Tracer
+
+    return RequestJournal(write, service.log_format, Tracer())
+
+
 class JournalMiddleware:
-    def __init__(self, app: ASGIApp, journal: RequestJournal) -> None:
-        self._app, self._journal = app, journal
+    def __init__(self, app: ASGIApp, journal: RequestJournal, *, sends_id: bool = False) -> None:
+        """Behind Serve, its proxy sends the request's id."""
+        self._app, self._journal, self._sends_id = app, journal, sends_id
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -72,6 +84,8 @@ class JournalMiddleware:
         async def send_and_note(message: Message) -> None:
             if message["type"] == "http.response.start":
                 record.status = message["status"]
+                if self._sends_id:
+                    MutableHeaders(scope=message)["x-request-id"] = record.id
             await send(message)
 
         with self._journal.request(scope["method"], scope["path"], Headers(scope=scope)) as record:

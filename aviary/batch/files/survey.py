@@ -18,13 +18,13 @@ _MOST_COLUMNS = 10_000
 
 def choose_layout(
     source: Source,
-    release: "ModelVersion",
+    version: "ModelVersion",
     given: Mapping[str, Any],
     column: str | None,
     chat: bool,
     note: Callable[[str], None],
 ) -> Layout:
-    config, embeds = release.config, release.embeds
+    config, embeds = version.config, version.embeds
     model, parameters = choose_model(config, given)
     names: dict[str, None] = {}
     requests = rows = 0

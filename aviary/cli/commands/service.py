@@ -44,6 +44,9 @@ def run(
     log_format: Annotated[
         Literal["text", "json"], typer.Option(envvar="AVIARY_LOG_FORMAT", help="Of each request's line.")
     ] = "text",
+    embedded: Annotated[
+        bool, typer.Option("--embedded", help="Run one replica of each model on this machine, without Ray.")
+    ] = False,
 ) -> None:
     """Serve models. Without --address, on a private cluster that listens on loopback."""
     from aviary.cli.run import run_service
@@ -71,6 +74,7 @@ def run(
             blocking=blocking,
             drain_s=drain_s,
             profile=profile,
+            embedded=embedded,
         )
 
 

@@ -74,13 +74,13 @@ def deploy_router(service: ServiceConfig) -> None:
         raise SetupError(f"The router could not start: {str(error).strip().splitlines()[-1]}") from None
 
 
-def deploy_model(app: str, release: ModelVersion, replicas: int) -> None:
+def deploy_model(app: str, version: ModelVersion, replicas: int) -> None:
     """Deploying an app again changes only its number of replicas."""
-    settings = release.config.deployment_config
+    settings = version.config.deployment_config
     scaling = settings.autoscaling_config
     options = settings.ray_actor_options.model_dump(exclude_none=True)
     # The replica reads the tokenizer, so it needs the workers' environment too.
-    options["runtime_env"] = _runtime_env(release.config.engine_config.runtime_env, options["runtime_env"])
+    options["runtime_env"] = _runtime_env(version.config.engine_config.runtime_env, options["runtime_env"])
     count: dict[str, Any] = {"num_replicas": scaling.min_replicas}
     if scaling.min_replicas < scaling.most_replicas:
         limits = {
@@ -103,10 +103,10 @@ def deploy_model(app: str, release: ModelVersion, replicas: int) -> None:
                 **count,
                 **_COMMON,
             )(ModelReplica)
-            bound = ray_private.with_code_version(deployment, app).bind(release)
+            bound = ray_private.with_code_version(deployment, app).bind(version)
             _submit(serve.RunTarget(bound, app, route_prefix=None))
     except (ValueError, TypeError) as error:
-        raise SetupError(f"Ray refused the settings of {release.config.model_id}: {error}") from None
+        raise SetupError(f"Ray refused the settings of {version.config.model_id}: {error}") from None
 
 
 def app_state(app: str) -> str:

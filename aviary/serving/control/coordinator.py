@@ -24,7 +24,6 @@ from aviary.serving.control.declarations import Declarations
 from aviary.serving.control.periodic import repeat
 from aviary.serving.control.registry import Registry
 from aviary.serving.control.rollout import Rollouts
-from aviary.serving.control.status import describe_models
 from aviary.serving.table import Owner
 from aviary.serving.uplink import REPORT_PERIOD_S, find_coordinator
 from aviary.workers.channel import Address, listen
@@ -67,18 +66,18 @@ class Coordinator:
     async def start_routers(self, service: ServiceConfig) -> AviaryError | None:
         return await _or_error(self._rollouts.start_routers(service))
 
-    async def apply(self, release: ModelVersion, force: bool) -> str | AviaryError:
-        release = replace(release, trace_folder=self._trace_folder)
-        return await _or_error(self._rollouts.apply(release, force=force))
+    async def apply(self, version: ModelVersion, force: bool) -> str | AviaryError:
+        version = replace(version, trace_folder=self._trace_folder)
+        return await _or_error(self._rollouts.apply(version, force=force))
 
     async def enter(self, owner: Owner, build: str, has_keys: bool) -> list[ModelVersion] | None:
         await asyncio.to_thread(ray_private.end_with_serve, find_coordinator())
         return self._declarations.enter(owner, build, has_keys=has_keys)
 
     async def declare(
-        self, owner: Owner, build: str, releases: list[ModelVersion], has_keys: bool
+        self, owner: Owner, build: str, versions: list[ModelVersion], has_keys: bool
     ) -> AviaryError | None:
-        return await _or_error(self._declarations.declare(owner, build, releases, has_keys=has_keys))
+        return await _or_error(self._declarations.declare(owner, build, versions, has_keys=has_keys))
 
     async def put_off(self, owner: Owner, cause: str) -> bool:
         return self._declarations.put_off(owner, cause)
@@ -86,18 +85,18 @@ class Coordinator:
     async def remove(self, model: str) -> AviaryError | None:
         return await _or_error(self._rollouts.remove(model))
 
-    async def releases(self) -> list[ModelVersion]:
+    async def versions(self) -> list[ModelVersion]:
         """Without their credentials."""
         entries = self._registry.models.values()
         return [
-            ModelVersion(config=entry.release.config, footprint=entry.release.footprint) for entry in entries
+            ModelVersion(config=entry.version.config, footprint=entry.version.footprint) for entry in entries
         ]
 
     async def status(self) -> dict[str, Any]:
         return {
             "url": self._url,
             "routers": len(self._registry.routers()),
-            "models": describe_models(self._registry),
+            "models": {model: self._registry.describe(model) for model in self._registry.models},
             "delays": {owner.app: cause for owner, cause in self._declarations.delays.items()},
         }
 
@@ -156,5 +155,5 @@ class Coordinator:
         await asyncio.gather(*(self._rollouts.retire(app) for app in strays))
         for entry in list(registry.models.values()):
             if entry.app is None:
-                scaling = entry.release.config.autoscaling
+                scaling = entry.version.config.autoscaling
                 await self._rollouts.restore(entry, scaling.first_replicas)

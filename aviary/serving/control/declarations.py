@@ -36,10 +36,10 @@ class Declarations:
         if known.build == build:
             return None
         leaving = known.models - self._wanted_by_others(owner)
-        return [entry.release for model, entry in self._registry.models.items() if model not in leaving]
+        return [entry.version for model, entry in self._registry.models.items() if model not in leaving]
 
     async def declare(
-        self, owner: Owner, build: str, releases: Sequence[ModelVersion], *, has_keys: bool
+        self, owner: Owner, build: str, versions: Sequence[ModelVersion], *, has_keys: bool
     ) -> None:
         async with self._locks[owner]:
             known = self._registry.declared.get(owner, Declaration())
@@ -48,12 +48,12 @@ class Declarations:
             # Serve starts a failed router again, and each try could stop a model that is serving.
             if (failed := self._failed_edits.get(owner)) and failed[0] == build:
                 raise failed[1]
-            wanted = frozenset(release.config.model_id for release in releases)
+            wanted = frozenset(version.config.model_id for version in versions)
             self._record(owner, known._replace(models=known.models | wanted))  # Whichever way this ends.
             dropped = known.models - wanted
-            if dropped and self._stand_in_the_way(dropped, releases):
+            if dropped and self._stand_in_the_way(dropped, versions):
                 await self._remove(owner, dropped)
-            applying = (self._rollouts.apply(release, force=False) for release in releases)
+            applying = (self._rollouts.apply(version, force=False) for version in versions)
             errors = [
                 e for e in await asyncio.gather(*applying, return_exceptions=True) if not isinstance(e, str)
             ]
@@ -97,11 +97,11 @@ class Declarations:
         others = (each for other, each in self._registry.declared.items() if other != owner)
         return {model for each in others for model in each.models}
 
-    def _stand_in_the_way(self, dropped: frozenset[str], releases: Sequence[ModelVersion]) -> bool:
+    def _stand_in_the_way(self, dropped: frozenset[str], versions: Sequence[ModelVersion]) -> bool:
         """Otherwise they serve on until their successors are ready."""
-        running = {model: entry.release.config for model, entry in self._registry.models.items()}
+        running = {model: entry.version.config for model, entry in self._registry.models.items()}
         taken = {name for model in dropped & running.keys() for name in running[model].served_ids}
-        new = [release for release in releases if release.config != running.get(release.config.model_id)]
+        new = [version for version in versions if version.config != running.get(version.config.model_id)]
         demands = (each.demand() for each in new)
         return any(taken & {*each.config.served_ids} for each in new) or not has_room_for(*demands)
 

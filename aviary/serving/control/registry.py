@@ -8,19 +8,18 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from aviary.api.backend import ModelCard
 from aviary.api.observability.metrics import Series, Tally
 from aviary.cluster import ray_private
 from aviary.cluster.nodes import connected_cluster
 from aviary.cluster.version import ModelVersion
 from aviary.serving.control.periodic import repeat
 from aviary.serving.control.sharing import choose_who_gives_way, is_optional
-from aviary.serving.control.totals import add_gauges, count_changes
 from aviary.serving.router.request_log import MOST_UNREAD_LINES
-from aviary.serving.table import Owner, ReplicaReport, Route, RouterReport, RoutingTable
+from aviary.serving.table import Owner, Route, RouterReport, RoutingTable
 from aviary.serving.uplink import REPORT_PERIOD_S
 from aviary.workers.channel import Channel
 from aviary.workers.messages import IMPORT_SILENCE_S
+from aviary.workers.reports import ReplicaReport, add_gauges, count_changes, describe_model, model_card
 from aviary.workers.state import Room
 
 _ROUTER_SILENCE_S = 30
@@ -28,7 +27,7 @@ _SCRAPE_WAIT_S = 2
 
 
 class ModelEntry(NamedTuple):
-    release: ModelVersion
+    version: ModelVersion
     app: str | None  # None while one version makes room for the next.
     created: int
 
@@ -71,14 +70,22 @@ class Registry:
         return [peer.report for peer in self._routers.values() if peer.silent_s < _ROUTER_SILENCE_S]
 
     def state_of(self, model: str) -> str:
-        release, app, _ = self.models[model]
+        version, app, _ = self.models[model]
         if self.closing or app is None:
             return "stopping" if self.closing else "swapping"
         states = {replica.state for replica in self.replicas(app)}
         for state in ("ready", "recovering", "starting", "waiting", "failed"):
             if state in states:
                 return state
-        return "idle" if is_optional(release) else "starting"
+        return "idle" if is_optional(version) else "starting"
+
+    def describe(self, model: str) -> dict[str, Any]:
+        own = self.models[model].app
+        others = [
+            app for app, version in self.apps.items() if version.config.model_id == model and app != own
+        ]
+        passing = [replica for app in others for replica in self.replicas(app)]
+        return describe_model(self.state_of(model), self.replicas(own), passing)
 
     def publish(self, *, always: bool = False) -> None:
         """Tell the routers, if anything that they act on has changed."""
@@ -119,7 +126,7 @@ class Registry:
         totals = Tally()
         totals.merge(self.tally.values)
         for model in self.models:
-            apps = [app for app, release in self.apps.items() if release.config.model_id == model]
+            apps = [app for app, version in self.apps.items() if version.config.model_id == model]
             replicas = (replica for app in apps for replica in self.replicas(app))
             add_gauges(totals, model, replicas, healthy=self._route(model).card.healthy)
         return totals.take()
@@ -134,8 +141,8 @@ class Registry:
             if isinstance(report, RouterReport):
                 self.tally.merge(report.counts)
                 self.lines += report.lines
-            elif release := self.apps.get(report.app):
-                count_changes(self.tally, release.config.model_id, peer.report, report)
+            elif version := self.apps.get(report.app):
+                count_changes(self.tally, version.config.model_id, peer.report, report)
             peer.report, peer.silent_s = report, 0
             if report.requests:
                 peer.busy_at = time.monotonic()
@@ -153,33 +160,19 @@ class Registry:
             peer.silent_s += REPORT_PERIOD_S
 
     def _route(self, model: str) -> Route:
-        release, app, created = self.models[model]
-        engine = release.config.engine_config
-        settings = release.config.deployment_config
+        version, app, created = self.models[model]
         state = self.state_of(model)
         loaded = [worker.limits for replica in self.replicas(app) for worker in replica.workers]
-        limits = loaded or ([release.footprint.limits] if release.footprint else [])
-        wakes_on_demand = is_optional(release) and state not in ("failed", "stopping")
-        card = ModelCard(
-            id=model,
-            created=created,
-            context=min((each.context for each in limits), default=None),
-            description=engine.model_description,
-            url=engine.model_url,
-            state=state,
-            healthy=state == "ready" or wakes_on_demand,
-            config=release.config,
-            max_input=min((each.max_input for each in limits), default=None),
-            task=release.footprint.task if release.footprint else None,
-        )
-        return Route(card, app, settings)
+        wakes_on_demand = is_optional(version) and state not in ("failed", "stopping")
+        card = model_card(version, created, state, loaded, healthy=state == "ready" or wakes_on_demand)
+        return Route(card, app, version.config.deployment_config)
 
     def _end_frozen_replicas(self) -> None:
         """Serve would notice only after three long checks, and then wait for the replica to drain."""
         for channel, peer in list(self._replicas.items()):
-            release = self.apps.get(peer.report.app)
-            timeout = release.config.deployment_config.health_check_timeout_s if release else 0
-            if not release or peer.report.state != "ready":
+            version = self.apps.get(peer.report.app)
+            timeout = version.config.deployment_config.health_check_timeout_s if version else 0
+            if not version or peer.report.state != "ready":
                 timeout = max(timeout, IMPORT_SILENCE_S)
             if peer.silent_s > timeout + REPORT_PERIOD_S:
                 del self._replicas[channel]

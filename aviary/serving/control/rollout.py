@@ -23,25 +23,25 @@ class Rollouts:
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._arriving: dict[str, ModelConfig] = {}
 
-    async def apply(self, release: ModelVersion, *, force: bool) -> str:
+    async def apply(self, version: ModelVersion, *, force: bool) -> str:
         """Return what was done, in a word or two."""
-        model = release.config.model_id
-        async with self._locks[model], self._claiming_ids(release.config):
+        model = version.config.model_id
+        async with self._locks[model], self._claiming_ids(version.config):
             if not (old := self._registry.models.get(model)):
-                await self._add(release)
+                await self._add(version)
                 return "added"
             force = force or old.app is None
-            if not force and old.release.config.model_dump() == release.config.model_dump():
+            if not force and old.version.config.model_dump() == version.config.model_dump():
                 return "unchanged"
-            scaling = release.config.autoscaling
+            scaling = version.config.autoscaling
             present = sum(replica.state != "parked" for replica in self._registry.replicas(old.app))
             replicas = max(scaling.first_replicas, min(present, scaling.most_replicas))
-            if not force and _apart_from_scale(old.release.config) == _apart_from_scale(release.config):
-                await self._rescale(old, release, replicas)
+            if not force and _apart_from_scale(old.version.config) == _apart_from_scale(version.config):
+                await self._rescale(old, version, replicas)
                 return "rescaled"
             outcome = "failed"
             try:
-                await self._roll_over(old, release, replicas, present)
+                await self._roll_over(old, version, replicas, present)
                 outcome = "done"
             finally:
                 self._registry.tally.add(ROLLOVERS, model, label=outcome)
@@ -58,8 +58,8 @@ class Rollouts:
     async def drain(self, app: str, timeout_s: float | None = None) -> None:
         """Wait for the app's requests. Any that outlast the wait move on, or end with an error."""
         registry = self._registry
-        if release := registry.apps.get(app):
-            limit = release.config.deployment_config.graceful_shutdown_timeout_s
+        if version := registry.apps.get(app):
+            limit = version.config.deployment_config.graceful_shutdown_timeout_s
             await registry.until(
                 lambda: not any(router.requests.get(app) for router in registry.routers()),
                 limit if timeout_s is None else min(limit, timeout_s),
@@ -74,8 +74,8 @@ class Rollouts:
 
     async def restore(self, entry: ModelEntry, replicas: int) -> bool:
         """Return whether it started. It is the model's even if not, so that callers are told the cause."""
-        app = await self._deploy(entry.release, replicas)
-        await self._point(entry.release.config.model_id, entry._replace(app=app))
+        app = await self._deploy(entry.version, replicas)
+        await self._point(entry.version.config.model_id, entry._replace(app=app))
         with suppress(SetupError):
             await self._await_replicas(app, replicas)
             return True
@@ -105,7 +105,7 @@ class Rollouts:
 
     @asynccontextmanager
     async def _claiming_ids(self, config: ModelConfig) -> AsyncIterator[None]:
-        running = (entry.release.config for entry in self._registry.models.values())
+        running = (entry.version.config for entry in self._registry.models.values())
         for other in (*running, *self._arriving.values()):
             if other.model_id != config.model_id and (taken := {*other.served_ids} & {*config.served_ids}):
                 name = min(taken)
@@ -132,10 +132,10 @@ class Rollouts:
         self._save()
         await self._registry.announce()
 
-    async def _add(self, release: ModelVersion) -> None:
-        model = release.config.model_id
-        replicas = release.config.autoscaling.first_replicas
-        entry = ModelEntry(release, await self._deploy(release, replicas), int(time.time()))
+    async def _add(self, version: ModelVersion) -> None:
+        model = version.config.model_id
+        replicas = version.config.autoscaling.first_replicas
+        entry = ModelEntry(version, await self._deploy(version, replicas), int(time.time()))
         await self._point(model, entry)  # Listed as starting. Early requests wait for it.
         try:
             await self._await_replicas(str(entry.app), replicas)
@@ -145,51 +145,51 @@ class Rollouts:
             raise
         await self._registry.announce()
 
-    async def _rescale(self, old: ModelEntry, release: ModelVersion, replicas: int) -> None:
-        app, most = str(old.app), release.config.autoscaling.most_replicas
-        await asyncio.to_thread(apps.deploy_model, app, release, replicas)
-        self._registry.apps[app] = release
+    async def _rescale(self, old: ModelEntry, version: ModelVersion, replicas: int) -> None:
+        app, most = str(old.app), version.config.autoscaling.most_replicas
+        await asyncio.to_thread(apps.deploy_model, app, version, replicas)
+        self._registry.apps[app] = version
         try:
             await self._await_replicas(app, replicas)
         except SetupError:
-            self._registry.apps[app] = old.release
-            scaling = old.release.config.autoscaling
-            await asyncio.to_thread(apps.deploy_model, app, old.release, scaling.first_replicas)
+            self._registry.apps[app] = old.version
+            scaling = old.version.config.autoscaling
+            await asyncio.to_thread(apps.deploy_model, app, old.version, scaling.first_replicas)
             raise
-        await self._point(release.config.model_id, old._replace(release=release))
+        await self._point(version.config.model_id, old._replace(version=version))
         await self._registry.until(lambda: len(self._registry.replicas(app)) <= most)
 
-    async def _roll_over(self, old: ModelEntry, release: ModelVersion, replicas: int, present: int) -> None:
-        if has_room_for(release.demand(replicas)):
-            app = await self._launch(release, replicas)
-            await self._point(release.config.model_id, old._replace(release=release, app=app))
+    async def _roll_over(self, old: ModelEntry, version: ModelVersion, replicas: int, present: int) -> None:
+        if has_room_for(version.demand(replicas)):
+            app = await self._launch(version, replicas)
+            await self._point(version.config.model_id, old._replace(version=version, app=app))
             await self.retire(old.app)
         else:
-            await self._swap(old, release, replicas, present)
+            await self._swap(old, version, replicas, present)
 
-    async def _swap(self, old: ModelEntry, release: ModelVersion, replicas: int, present: int) -> None:
-        model = release.config.model_id
+    async def _swap(self, old: ModelEntry, version: ModelVersion, replicas: int, present: int) -> None:
+        model = version.config.model_id
         await self._point(model, old._replace(app=None))
         await self.retire(old.app)
         try:
-            app = await self._launch(release, replicas)
+            app = await self._launch(version, replicas)
         except Exception as error:
-            is_back = await self.restore(old, max(present, old.release.config.autoscaling.min_replicas))
+            is_back = await self.restore(old, max(present, old.version.config.autoscaling.min_replicas))
             fate = (
                 "has been restored" if is_back else "could not be restored either, and is being tried again"
             )
             raise SetupError(f"{error}\nThe previous version {fate}.") from None
-        await self._point(model, old._replace(release=release, app=app))
+        await self._point(model, old._replace(version=version, app=app))
 
-    async def _deploy(self, release: ModelVersion, replicas: int) -> str:
+    async def _deploy(self, version: ModelVersion, replicas: int) -> str:
         self.refuse_if_closing()
         app = apps.MODEL_APP_PREFIX + secrets.token_hex(6)
-        await asyncio.to_thread(apps.deploy_model, app, release, replicas)
-        self._registry.apps[app] = release
+        await asyncio.to_thread(apps.deploy_model, app, version, replicas)
+        self._registry.apps[app] = version
         return app
 
-    async def _launch(self, release: ModelVersion, replicas: int) -> str:
-        app = await self._deploy(release, replicas)
+    async def _launch(self, version: ModelVersion, replicas: int) -> str:
+        app = await self._deploy(version, replicas)
         try:
             await self._await_replicas(app, replicas)
         except SetupError:

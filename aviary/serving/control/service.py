@@ -9,7 +9,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from aviary.addresses import with_port
+from aviary.addresses import url_of
 from aviary.cluster import ray_private
 from aviary.cluster.version import ModelVersion
 from aviary.config.service import ServiceConfig
@@ -22,11 +22,6 @@ Watcher = Callable[[Status], None]
 
 _POLL_S = 0.5
 _JETSTREAM = "aviary.backend.add_jetstream"
-
-
-def url_of(host: str, port: int) -> str:
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://{with_port(host, port)}"
 
 
 def _start_coordinator(url: str, trace_folder: Path | None, *, get_if_exists: bool = False) -> Any:
@@ -93,20 +88,20 @@ class Service:
             ) from None
         return cls(coordinator)
 
-    def start(self, settings: ServiceConfig, releases: Sequence[ModelVersion], watch: Watcher) -> None:
-        calls = [self._coordinator.apply.remote(release, False) for release in releases]
+    def start(self, settings: ServiceConfig, versions: Sequence[ModelVersion], watch: Watcher) -> None:
+        calls = [self._coordinator.apply.remote(version, False) for version in versions]
         self._await([*calls, self._coordinator.start_routers.remote(settings)], watch)
 
-    def apply(self, release: ModelVersion, *, force: bool, watch: Watcher) -> str:
-        return str(self._await([self._coordinator.apply.remote(release, force)], watch)[0])
+    def apply(self, version: ModelVersion, *, force: bool, watch: Watcher) -> str:
+        return str(self._await([self._coordinator.apply.remote(version, force)], watch)[0])
 
     def enter(self, owner: Owner, build: str, *, has_keys: bool) -> list[ModelVersion] | None:
         call = self._coordinator.enter.options(max_task_retries=-1).remote(owner, build, has_keys)
         staying: list[ModelVersion] | None = self._await([call])[0]
         return staying
 
-    def declare(self, owner: Owner, build: str, releases: Sequence[ModelVersion], *, has_keys: bool) -> None:
-        self._await([self._coordinator.declare.remote(owner, build, releases, has_keys)])
+    def declare(self, owner: Owner, build: str, versions: Sequence[ModelVersion], *, has_keys: bool) -> None:
+        self._await([self._coordinator.declare.remote(owner, build, versions, has_keys)])
 
     def put_off(self, owner: Owner, cause: str) -> bool:
         return bool(self._await([self._coordinator.put_off.remote(owner, cause)])[0])
@@ -118,8 +113,8 @@ class Service:
     def remove(self, model: str) -> None:
         self._await([self._coordinator.remove.remote(model)])
 
-    def releases(self) -> list[ModelVersion]:
-        return list(self._await([self._coordinator.releases.remote()])[0])
+    def versions(self) -> list[ModelVersion]:
+        return list(self._await([self._coordinator.versions.remote()])[0])
 
     def status(self) -> Status:
         return dict(self._await([self._coordinator.status.options(max_task_retries=-1).remote()])[0])

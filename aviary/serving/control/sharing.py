@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from aviary.cluster.placement import Demand, Resources, find_shortfall, total, worker_bundles
 from aviary.cluster.version import ModelVersion
 from aviary.config.schema import DeploymentConfig
-from aviary.serving.table import ReplicaReport
+from aviary.workers.reports import ReplicaReport
 
 
 def choose_who_gives_way(
     replicas: Sequence[ReplicaReport],
-    releases: Mapping[str, ModelVersion],
+    versions: Mapping[str, ModelVersion],
     free: Mapping[str, Resources],
     addable: Sequence[Resources],
 ) -> ReplicaReport | None:
@@ -19,15 +19,15 @@ def choose_who_gives_way(
         return None  # One is already leaving.
     served = {replica.app for replica in replicas if replica.state == "ready"}
     holders = [
-        replica for replica in replicas if replica.state == "ready" and is_optional(releases[replica.app])
+        replica for replica in replicas if replica.state == "ready" and is_optional(versions[replica.app])
     ]
 
     def fits(demand: Demand, leaving: Sequence[ReplicaReport]) -> bool:
         nodes = {node: dict(resources) for node, resources in free.items()}
         for holder in leaving:
-            release = releases[holder.app]
+            version = versions[holder.app]
             for worker, bundle in zip(
-                holder.workers, worker_bundles(release.config, release.footprint), strict=True
+                holder.workers, worker_bundles(version.config, version.footprint), strict=True
             ):
                 nodes[worker.node] = total([nodes.get(worker.node, {}), bundle])
         return find_shortfall([demand], [*nodes.values(), *addable]) is None
@@ -35,12 +35,12 @@ def choose_who_gives_way(
     for stranded in replicas:
         if stranded.state != "waiting" or stranded.app in served:
             continue
-        release = releases[stranded.app]
+        version = versions[stranded.app]
         # Its own process has its room already.
         demand = Demand(
-            release.config.model_copy(update={"deployment_config": DeploymentConfig()}), release.footprint, 1
+            version.config.model_copy(update={"deployment_config": DeploymentConfig()}), version.footprint, 1
         )
-        leaving = [each for each in holders if releases[each.app].config.model_id != release.config.model_id]
+        leaving = [each for each in holders if versions[each.app].config.model_id != version.config.model_id]
         if not fits(demand, leaving):
             continue
         for spared in reversed(list(leaving)):
@@ -51,5 +51,5 @@ def choose_who_gives_way(
     return None
 
 
-def is_optional(release: ModelVersion) -> bool:
-    return release.config.autoscaling.min_replicas == 0
+def is_optional(version: ModelVersion) -> bool:
+    return version.config.autoscaling.min_replicas == 0

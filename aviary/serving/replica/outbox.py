@@ -1,4 +1,4 @@
-"""A replica's line to one router, which carries the news of all their requests together."""
+"""A replica's line to one router, which carries the outputs of all their requests together."""
 
 import asyncio
 import time
@@ -15,6 +15,7 @@ MERGE_FROM_STREAMS = 4
 class Outbox:
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
+        self.tickets: set[str] = set()
         self._held: dict[JobKey, Delta] = {}
         self._urgent = False
         self._last_sent = 0.0
@@ -28,6 +29,8 @@ class Outbox:
             self._held[key] = delta
 
     def end_step(self) -> None:
+        if not self._held:
+            return
         wait = self._last_sent + MERGE_WINDOW_S - time.monotonic()
         if self._urgent or wait <= 0 or len(self._held) < MERGE_FROM_STREAMS:
             self._flush()

@@ -2,8 +2,6 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable
-from typing import Any
 
 from ray.exceptions import ActorDiedError, RayError, RayTaskError
 from ray.serve.exceptions import RayServeException
@@ -12,7 +10,8 @@ from aviary.engine.request import Delta
 from aviary.errors import AviaryError
 from aviary.serving.router.dispatch import Dispatcher
 from aviary.workers.channel import Channel
-from aviary.workers.messages import Accepted, Cancel, Outcome, Retry, Ticket
+from aviary.workers.client import Receiver
+from aviary.workers.messages import Accepted, Cancel, Outcome, Retry, Ticket, Work
 
 
 class Attempt:
@@ -24,17 +23,16 @@ class Attempt:
         model: str,
         app: str,
         replica: str | None,
-        on_accept: Callable[[Accepted], None],
-        on_delta: Callable[[int, Delta], None],
+        receiver: Receiver,
     ) -> None:
         self.replica = replica
         self._dispatcher, self._model, self._app = dispatcher, model, app
-        self._on_accept, self._on_delta = on_accept, on_delta
+        self._receiver = receiver
         self._was_current = self._is_current()
         self._channel: Channel | None = None
         self._outcome: asyncio.Future[Outcome] = asyncio.Future()
 
-    async def run(self, work: Any, sequences: int) -> Outcome:
+    async def run(self, work: Work, sequences: int) -> Outcome:
         dispatcher, chosen = self._dispatcher, self.replica or ""
         ticket = Ticket(secrets.token_hex(12), dispatcher.inbox, self.replica, work)
         dispatcher.recipients[ticket.id] = self
@@ -61,11 +59,11 @@ class Attempt:
             channel.send(Cancel(accepted.ticket))
         else:
             self._channel, self.replica = channel, accepted.replica
-            self._on_accept(accepted)
+            self._receiver.accept(accepted.weights, accepted.prepared)
 
     def receive(self, index: int, delta: Delta) -> None:
         if not self._outcome.done():
-            self._on_delta(index, delta)
+            self._receiver.receive(index, delta)
 
     def disconnect(self, channel: Channel) -> None:
         if channel is self._channel:

@@ -1,6 +1,5 @@
 """The API's backend in a router: the cluster's models."""
 
-import asyncio
 from collections.abc import Awaitable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -46,15 +45,9 @@ class ClusterBackend:
 
     async def start(self, model: str, request: Request) -> RoutedRun:
         base = self._deployed_as(model)
-        flight = RoutedRun(
-            self._dispatcher, base, request if base == model else replace(request, adapter=model)
-        )
-        try:
-            await flight.accepted()
-        except asyncio.CancelledError:
-            flight.close()
-            raise
-        return flight
+        run = RoutedRun(self._dispatcher, base, request if base == model else replace(request, adapter=model))
+        await run.accepted()
+        return run
 
     async def tokenize(self, model: str, prompt: str | Conversation, add_special_tokens: bool) -> Tokens:
         return tuple(await self._query(model, Tokenize(prompt, add_special_tokens)))

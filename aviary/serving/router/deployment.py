@@ -1,7 +1,6 @@
 """The router's Serve deployment: the protocols, with the cluster's models behind them."""
 
 import logging
-import os
 from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing
 from functools import cached_property
@@ -12,7 +11,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from aviary.api.app import create_app
 from aviary.api.gate import as_known_error
-from aviary.api.observability.journal import JournalMiddleware, RequestJournal
+from aviary.api.observability.journal import JournalMiddleware, open_journal
 from aviary.api.observability.observed import ObservedBackend
 from aviary.api.openai.errors import error_response
 from aviary.cluster import ray_private
@@ -37,7 +36,7 @@ class Router:
         self._dispatcher = dispatcher = Dispatcher()
         name = f"aviary-requests-{context.replica_id.unique_id}.log"
         self._log = RequestLog(ray_private.session_folder() / "logs" / name)
-        self._journal = _open_journal(self._log, service)
+        self._journal = open_journal(self._log.write, service)
         self._cluster = ClusterBackend(dispatcher)
         self._backend = ObservedBackend(self._cluster, dispatcher.tally, self._journal, self._cluster.totals)
         await dispatcher.open()
@@ -90,15 +89,6 @@ class Router:
     def _adopt(self, table: RoutingTable) -> None:
         self._dispatcher.update(table)
         self._uplink.report()
-
-
-def _open_journal(log: RequestLog, service: ServiceConfig) -> RequestJournal:
-    if not service.telemetry:
-        return RequestJournal(log.write, service.log_format)
-    os.environ.update(service.telemetry)
-    from aviary.api.observability.traces import Tracer
-
-    return RequestJournal(log.write, service.log_format, Tracer())
 
 
 class _Guard:

@@ -1,0 +1,68 @@
+"""Feeds a job's rows to its fleet, and saves them as they finish."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from itertools import islice
+
+from aviary.api.batches.journal import Finished, Journal
+from aviary.api.batches.rows import Row, Shape
+from aviary.batch.fleet import Fleet, Notice, rows_in_flight
+from aviary.batch.instance import Standing, start_instance
+from aviary.cluster.version import ModelVersion
+from aviary.workers.loop_thread import LoopThread
+
+_TICK_S = 0.2
+
+Report = Callable[[Standing | None], None]  # None follows each save.
+
+
+def run_rows(
+    rows: Iterator[Row], version: ModelVersion, instances: int, shape: Shape, journal: Journal, report: Report
+) -> None:
+    """On a thread of its own, so that Ctrl-C cannot fall in the middle of a save."""
+    loop, stopped = LoopThread(), asyncio.Event()
+
+    async def stop() -> None:
+        stopped.set()
+
+    def notify(notice: Notice) -> None:
+        journal.add(notice) if isinstance(notice, Finished) else report(notice)
+
+    async def drive() -> None:
+        fleet = Fleet(
+            version, [start_instance(version, number) for number in range(instances)], shape, notify
+        )
+        feeding = asyncio.create_task(_feed(fleet, rows, instances * rows_in_flight(version.config)))
+        try:
+            is_last = False
+            while not is_last:
+                await asyncio.wait([feeding], timeout=_TICK_S)
+                is_last = feeding.done() or stopped.is_set()
+                if journal.is_due or is_last:
+                    await asyncio.to_thread(journal.save)
+                    report(None)
+            if feeding.done():
+                feeding.result()
+        finally:
+            feeding.cancel()
+            fleet.close()
+
+    driving = loop.start(drive())
+    try:
+        driving.result()
+    finally:
+        loop.call(stop())
+        driving.exception()
+        loop.stop()
+
+
+async def _feed(fleet: Fleet, rows: Iterator[Row], at_once: int) -> None:
+    await fleet.open()
+    try:
+        async with asyncio.TaskGroup() as answers:
+            while chunk := await asyncio.to_thread(list[Row], islice(rows, at_once)):
+                fleet.wants_rows.clear()
+                answers.create_task(fleet.answer(chunk))
+                await fleet.wants_rows.wait()
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None

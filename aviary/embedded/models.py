@@ -1,0 +1,131 @@
+"""Adds, rolls over and removes an embedded service's models."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from aviary.api.observability.metrics import ROLLOVERS
+from aviary.cluster.capacity import without_ray
+from aviary.cluster.placement import find_shortfall
+from aviary.cluster.version import ModelVersion
+from aviary.config.schema import ActorOptions, ModelConfig
+from aviary.errors import ModelNotFound, SetupError, Unavailable, WeightsGone
+from aviary.workers.backend import LocalBackend, LocalReplica
+from aviary.workers.launchers.base import Launcher
+from aviary.workers.launchers.processes import keys_for_ray
+
+
+def refuse_cluster_keys(configs: Sequence[ModelConfig]) -> None:
+    for config in configs:
+        scaling, options = config.autoscaling, config.deployment_config.ray_actor_options
+        counts = {"min_replicas": scaling.min_replicas, "max_replicas": scaling.most_replicas}
+        keys = [f"deployment_config.autoscaling_config.{key}" for key, count in counts.items() if count != 1]
+        keys += [
+            f"deployment_config.ray_actor_options.{key}"
+            for key, usual in ActorOptions()
+            if getattr(options, key) != usual
+        ]
+        if keys := keys + keys_for_ray(config):
+            raise SetupError(
+                f"{config.model_id}: {keys[0]} needs a Ray cluster, and --embedded runs one replica of each "
+                "model without one. Remove that key, or run without --embedded."
+            )
+
+
+class Models:
+    """One change at a time."""
+
+    def __init__(
+        self, backend: LocalBackend, launcher: Callable[[ModelVersion], Launcher], trace_folder: Path | None
+    ) -> None:
+        self._backend, self._launcher, self._trace_folder = backend, launcher, trace_folder
+        self._changing = asyncio.Lock()
+
+    def begin(self, version: ModelVersion) -> LocalReplica:
+        """List a new model, and start its workers."""
+        replica = self._backend.replicas[version.config.model_id] = self._start(version)
+        return replica
+
+    async def apply(self, version: ModelVersion, force: bool) -> str:
+        """Return what was done, in a word or two."""
+        backend, config = self._backend, version.config
+        refuse_cluster_keys([config])
+        async with self._changing:
+            self._refuse_taken_ids(config)
+            if not (old := backend.replicas.get(config.model_id)):
+                try:
+                    await wait_ready(self.begin(version))
+                except SetupError:
+                    await backend.replicas.pop(config.model_id).client.close()
+                    raise
+                return "added"
+            if not force and old.config.model_dump() == config.model_dump():
+                return "unchanged"
+            outcome = "failed"
+            try:
+                await self._roll_over(old, version)
+                outcome = "done"
+            finally:
+                backend.tally.add(ROLLOVERS, config.model_id, label=outcome)
+        await self._retire(old, WeightsGone("The model was replaced before the answer ended. Send it again."))
+        return "rolled over"
+
+    async def remove(self, model: str) -> None:
+        async with self._changing:
+            if not (old := self._backend.replicas.pop(model, None)):
+                known = ", ".join(self._backend.replicas) or "none"
+                raise ModelNotFound(f"There is no model {model!r}. The models are: {known}.")
+        await self._retire(old, Unavailable(f"The model {model!r} has been removed."))
+
+    async def drain(self, timeout_s: float | None) -> None:
+        """Refuse new requests, and wait for the others."""
+        self._backend.is_closing, error = True, Unavailable("The service is shutting down.")
+        await asyncio.gather(*(replica.drain(timeout_s, error) for replica in self._all()))
+
+    async def close(self) -> None:
+        await asyncio.gather(*(replica.client.close() for replica in self._all()))
+
+    def _all(self) -> list[LocalReplica]:
+        return [*self._backend.replicas.values(), *self._backend.passing]
+
+    def _start(self, version: ModelVersion) -> LocalReplica:
+        if self._backend.is_closing:
+            raise Unavailable("The service is shutting down.")
+        return LocalReplica(replace(version, trace_folder=self._trace_folder), self._launcher)
+
+    def _refuse_taken_ids(self, config: ModelConfig) -> None:
+        for model, replica in self._backend.replicas.items():
+            if model != config.model_id and (taken := {*replica.config.served_ids} & {*config.served_ids}):
+                raise SetupError(f"The id {min(taken)!r} belongs to {model}. Choose another model_id.")
+
+    async def _roll_over(self, old: LocalReplica, version: ModelVersion) -> None:
+        model, [node] = version.config.model_id, (await asyncio.to_thread(without_ray)).nodes
+        for replica in self._all() if "GPU" in node else ():
+            scaling = replica.config.scaling_config
+            node["GPU"] -= scaling.num_workers * scaling.num_gpus_per_worker
+        if find_shortfall([version.demand(1)], [node]):
+            raise SetupError(f"{model}: there is no room for both versions. Use `aviary remove` first.")
+        self._backend.passing.add(new := self._start(version))
+        try:
+            await wait_ready(new)
+        except SetupError as error:
+            await new.client.close()
+            raise SetupError(f"{error} The old version is still serving.") from None
+        finally:
+            self._backend.passing.remove(new)
+        new.created, self._backend.replicas[model] = old.created, new
+
+    async def _retire(self, replica: LocalReplica, error: Unavailable) -> None:
+        self._backend.passing.add(replica)
+        await replica.drain(None, error)
+        replica.count(self._backend.tally)
+        await replica.client.close()
+        self._backend.passing.remove(replica)
+
+
+async def wait_ready(replica: LocalReplica) -> None:
+    try:
+        await replica.client.wait_ready()
+    except SetupError as error:
+        raise SetupError(f"{replica.config.model_id}: {error}") from None

@@ -1,0 +1,234 @@
+"""The one way into an engine: submit, stream, abort and load. Serving, batches and `LLM` all come here."""
+
+import asyncio
+import math
+import os
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Protocol
+
+from aviary.cluster.version import ModelVersion
+from aviary.engine.interface import Load
+from aviary.engine.limits import Limits
+from aviary.engine.request import Delta, Job, Prepared, Request, Spans, Tokens
+from aviary.errors import AviaryError, SetupError, WeightsGone
+from aviary.workers.admission import Admission
+from aviary.workers.group import WorkerGroup
+from aviary.workers.launchers.base import Launcher
+from aviary.workers.messages import (
+    Allow,
+    Answered,
+    Cancel,
+    Locate,
+    Outcome,
+    Outputs,
+    Query,
+    Resume,
+    Retry,
+    Submit,
+    Tokenize,
+    Work,
+)
+from aviary.workers.reports import ReplicaReport
+from aviary.workers.supervisor import Supervisor
+
+_HOLD_S = 1  # Then the caller chooses again: another replica may have become ready.
+
+
+class Receiver(Protocol):
+    """Where one attempt's outputs go."""
+
+    def accept(self, weights: str, prepared: Prepared | None) -> None:
+        """The engine has the jobs. For a resumed request, the receiver knows them already."""
+
+    def receive(self, index: int, delta: Delta) -> None: ...
+
+
+@dataclass(slots=True)
+class _Attempt:
+    ticket: str
+    receiver: Receiver
+    unstarted: set[int] = field(default_factory=set)
+    unfinished: int = 0
+    done: asyncio.Future[None] = field(default_factory=asyncio.Future)
+    probation: ExitStack = field(default_factory=ExitStack)  # Closed once every job has shown progress.
+
+
+class EngineClient:
+    """It starts its workers when made, and replaces them when they are lost. Use it from one event loop."""
+
+    def __init__(
+        self,
+        version: ModelVersion,
+        launcher: Callable[[ModelVersion], Launcher],
+        *,
+        on_change: Callable[[], None] = lambda: None,
+        on_step: Callable[[], None] = lambda: None,
+        is_bounded: bool = True,
+        owns_process: bool = True,
+    ) -> None:
+        """`on_step` follows each step's outputs. Unless it `is_bounded`, the queue refuses nothing."""
+        self.version, self._on_change, self._on_step = version, on_change, on_step
+        self.limits: Limits | None = None  # Of the last workers that were ready.
+        self.bounds = version.config.deployment_config if is_bounded else None
+        self._attempts: dict[str, _Attempt] = {}
+        self._probation = asyncio.Lock()
+        self._live, self._background = Admission(), Admission()  # Batches leave live requests their room.
+        self._is_paused = False
+        self.supervisor = Supervisor(
+            partial(launcher, version), self._deliver, self._note_change, owns_process=owns_process
+        )
+        self._supervising = asyncio.create_task(self.supervisor.run())
+
+    def report(self, name: str, node: str) -> ReplicaReport:
+        supervisor, group = self.supervisor, self.supervisor.group
+        return ReplicaReport(
+            id=name,
+            app="",
+            actor_name="",
+            pid=os.getpid(),
+            node=node,
+            state=supervisor.state,
+            detail=supervisor.detail,
+            workers=group.workers if group else (),
+            load=group.load if group else Load(),
+            requests=len(self._attempts),
+            restarts=supervisor.restarts,
+        )
+
+    async def wait_ready(self) -> None:
+        """Raises the cause if the workers cannot start."""
+        await self.supervisor.settle()
+        if self.supervisor.state == "failed":
+            raise SetupError(self.supervisor.detail)
+
+    def prepare(self, request: Request) -> Prepared:
+        """Check and tokenize, on any thread. The workers must have been ready once."""
+        assert self.limits
+        return self.supervisor.processor.prepare(request, self.limits)
+
+    async def submit(self, ticket: str, work: Work, receiver: Receiver) -> Outcome:
+        """Make one attempt. It gives None after its last delta or an abort, and raises no error of ours."""
+        attempt = self._attempts[ticket] = _Attempt(ticket, receiver)
+        try:
+            if self.supervisor.state != "ready":
+                await self.supervisor.settle(_HOLD_S)
+            if self.supervisor.state == "failed":
+                raise SetupError(f"The model cannot start: {self.supervisor.detail}")
+            if not (group := self._ready_group()):
+                return Retry()
+            match work:
+                case Request():
+                    return await self._begin(attempt, work, group)
+                case Prepared():
+                    return await self._relay(attempt, group, dict(enumerate(work.jobs)), work)
+                case Resume():
+                    return await self._resume(attempt, work, group)
+                case query:
+                    with self._live.hold("", 1, self.bounds):
+                        return Answered(await asyncio.to_thread(self._answer, query))
+        except AviaryError as error:
+            return error
+        finally:
+            attempt.probation.close()
+            del self._attempts[ticket]
+            if not self._attempts:
+                self.supervisor.idle.set()
+
+    def abort(self, ticket: str) -> None:
+        if (attempt := self._attempts.get(ticket)) and not attempt.done.done():
+            attempt.done.set_result(None)
+
+    def pause(self, is_paused: bool = True) -> None:
+        """A paused engine moves only at `step`."""
+        self._is_paused = is_paused
+        if group := self._ready_group():
+            group.send(Allow(0 if is_paused else math.inf))
+
+    async def step(self) -> None:
+        """Return once the receivers have one more step's outputs, or after a wait for new workers."""
+        if group := self._ready_group():
+            await group.step()
+        else:
+            await asyncio.sleep(0.05)
+
+    def stop(self) -> None:
+        self._supervising.cancel()
+        self.supervisor.stop()
+
+    async def close(self) -> None:
+        """Stop, and wait until the workers are gone."""
+        self.stop()
+        with suppress(asyncio.CancelledError):
+            await self._supervising
+
+    def _ready_group(self) -> WorkerGroup | None:
+        group = self.supervisor.group
+        return group if group and self.supervisor.state == "ready" and not group.lost.done() else None
+
+    def _note_change(self) -> None:
+        if group := self._ready_group():
+            self.limits = group.workers[0].limits
+            if self._is_paused:
+                self.pause()
+        self._on_change()
+
+    def _answer(self, query: Query) -> Tokens | Spans | str:
+        processor = self.supervisor.processor
+        if isinstance(query, Tokenize):
+            return processor.tokenizer.tokenize(query.prompt, add_special_tokens=query.add_special_tokens)
+        if isinstance(query, Locate):
+            return processor.tokenizer.locate(query.text)
+        processor.check_tokens(query.tokens, "tokens")
+        return processor.tokenizer.vocabulary.decode(query.tokens, keep_special=True)
+
+    async def _begin(self, attempt: _Attempt, request: Request, group: WorkerGroup) -> Outcome:
+        admission = self._background if request.background else self._live
+        with admission.hold(request.tenant, len(request.prompts) * request.choices, self.bounds):
+            prepared = await asyncio.to_thread(self.prepare, request)
+            return await self._relay(attempt, group, dict(enumerate(prepared.jobs)), prepared)
+
+    async def _resume(self, attempt: _Attempt, resume: Resume, group: WorkerGroup) -> Outcome:
+        if resume.weights != group.workers[0].weights:
+            raise WeightsGone("No worker still has the weights that this answer began on. Send it again.")
+        job = next(iter(resume.jobs.values()))
+        admission = self._background if job.background else self._live
+        with admission.hold(job.tenant, len(resume.jobs), None):
+            if resume.suspect:  # One at a time, so that the next crash tells which is to blame.
+                await self._probation.acquire()
+                attempt.probation.callback(self._probation.release)
+            return await self._relay(attempt, group, resume.jobs, None)
+
+    async def _relay(
+        self, attempt: _Attempt, group: WorkerGroup, jobs: dict[int, Job], prepared: Prepared | None
+    ) -> Outcome:
+        if attempt.done.done():
+            return None
+        if group is not self._ready_group():
+            return Retry()
+        attempt.unstarted, attempt.unfinished = set(jobs), len(jobs)
+        self.supervisor.idle.clear()
+        try:
+            group.send(Submit(attempt.ticket, jobs))
+            attempt.receiver.accept(group.workers[0].weights, prepared)
+            await asyncio.wait([attempt.done, group.lost], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+            return None if attempt.done.done() else Retry(True, group.lost.result().crashed)
+        finally:
+            if attempt.unfinished:
+                group.send(Cancel(attempt.ticket))
+
+    def _deliver(self, outputs: Outputs) -> None:
+        for (ticket, index), delta in outputs.deltas:
+            if not (attempt := self._attempts.get(ticket)) or attempt.done.done():
+                continue
+            attempt.unfinished -= delta.is_last
+            attempt.receiver.receive(index, delta)
+            if attempt.unstarted:
+                attempt.unstarted.discard(index)
+                if not attempt.unstarted:
+                    attempt.probation.close()
+            if not attempt.unfinished:
+                self.abort(ticket)
+        self._on_step()

@@ -1,0 +1,138 @@
+"""Workers as Ray actors, in a placement group."""
+
+import asyncio
+import secrets
+import socket
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RuntimeEnvSetupError
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from aviary.addresses import listening_socket
+from aviary.cluster import ray_private
+from aviary.cluster.nodes import connected_cluster
+from aviary.cluster.placement import Demand, worker_bundles
+from aviary.cluster.version import ModelVersion
+from aviary.engine.footprint import estimate_footprint
+from aviary.errors import SetupError
+from aviary.weights.fetch import fetch
+from aviary.workers.channel import Address, listen
+from aviary.workers.launchers.base import Attend, Launcher, Lose, explain_death
+from aviary.workers.worker import Assignment, Site, work_in_this_process
+
+# In place of Ray's own text, which may quote the environment's secrets.
+NO_RUNTIME_ENV = "engine_config.runtime_env could not be set up. Ray's runtime_env_setup log has the cause."
+_QUIET_WAIT_S = 1
+
+
+class WorkerActor:
+    def __init__(self) -> None:
+        self._host = ray.util.get_node_ip_address()
+        self._store_socket: socket.socket | None = None
+
+    def open_store(self, *, one_node: bool) -> tuple[str, int] | str:
+        if one_node:  # torch's TCP store asks DNS for its peers' names, even on loopback.
+            return str(ray_private.session_folder() / f"aviary-group-{secrets.token_hex(8)}")
+        # Left to itself, it would listen on every interface.
+        self._store_socket = listening_socket(self._host, 0)
+        return self._host, self._store_socket.getsockname()[1]
+
+    def run(self, assignment: Assignment, group: Address) -> None:
+        """It never returns to Ray."""
+        site = Site(ray.get_runtime_context().get_node_id(), self._host, self._store_socket)
+        work_in_this_process(assignment, group, site)
+
+
+class ActorLauncher(Launcher):
+    """The process must have joined its cluster."""
+
+    def __init__(self, version: ModelVersion) -> None:
+        super().__init__(version)
+        self.placement: PlacementGroup | None = None
+        self._footprint = version.footprint
+        self._actors: list[Any] = []
+        self._watchers: list[asyncio.Task[None]] = []
+        self._server: asyncio.Server | None = None
+
+    def prepare(self) -> Path:
+        """Ray has given this process the model's environment."""
+        self._footprint = self._footprint or estimate_footprint(self.version.config)
+        return fetch(self.version.config.engine_config, weights=False)
+
+    async def reserve(self, on_wait: Callable[[str], None]) -> None:
+        config, timeout_s = self.version.config, self._scaling.pg_timeout_s
+        awaited = connected_cluster().check([Demand(config, self._footprint, 1)])
+        self._bundles = worker_bundles(config, self._footprint)
+        self.placement = ray.util.placement_group(self._bundles, self._scaling.placement_strategy)
+        waiting = asyncio.get_running_loop().call_later(_QUIET_WAIT_S, on_wait, awaited or "waiting for room")
+        try:
+            async with asyncio.timeout(timeout_s):
+                while self._describe_placement()["state"] != "CREATED":
+                    await asyncio.sleep(0.1)
+        except TimeoutError:
+            raise SetupError(
+                f"The cluster had no room for the workers within {timeout_s:g} s. "
+                "Free some, or raise scaling_config.pg_timeout_s."
+            ) from None
+        finally:
+            waiting.cancel()
+
+    async def launch(self, attend: Attend, lose: Lose) -> None:
+        self._server, address = await listen(ray.util.get_node_ip_address(), attend)
+        self._actors = [self._create_actor(rank) for rank in range(self._scaling.num_workers)]
+        nodes = self._describe_placement()["bundles_to_node_id"]
+        neighbours, store = Counter(nodes.values()), None
+        if len(self._actors) > 1:
+            try:
+                store = await self._actors[0].open_store.remote(one_node=len(neighbours) == 1)
+            except RayError as error:
+                raise SetupError(_explain(0, error)) from None
+        for rank, actor in enumerate(self._actors):
+            assignment = Assignment(self.version, self._place(rank), store, neighbours[nodes[rank]])
+            self._watchers.append(
+                asyncio.create_task(_watch(rank, actor.run.remote(assignment, address), lose))
+            )
+
+    def stop(self) -> None:
+        for watcher in self._watchers:
+            watcher.cancel()
+        for actor in self._actors:
+            ray.kill(actor)
+        if self._server:
+            self._server.close()
+        if self.placement:
+            ray.util.remove_placement_group(self.placement)
+        self._actors, self.placement = [], None
+
+    def _describe_placement(self) -> dict[str, Any]:
+        return dict(ray.util.placement_group_table(self.placement))
+
+    def _create_actor(self, rank: int) -> Any:
+        assert self.placement
+        resources = dict(self._bundles[rank])
+        actor_class: Any = ray.remote(WorkerActor)
+        return actor_class.options(
+            num_cpus=resources.pop("CPU", 0),
+            num_gpus=resources.pop("GPU", 0),
+            memory=resources.pop("memory"),
+            resources=resources,
+            runtime_env=self.version.config.engine_config.runtime_env or None,
+            scheduling_strategy=PlacementGroupSchedulingStrategy(self.placement, rank),
+        ).remote()
+
+
+async def _watch(rank: int, call: Awaitable[None], lose: Lose) -> None:
+    """Covers a worker that dies before it connects."""
+    try:
+        await call
+    except RayError as error:
+        lose(_explain(rank, error))
+
+
+def _explain(rank: int, error: RayError) -> str:
+    return NO_RUNTIME_ENV if isinstance(error, RuntimeEnvSetupError) else explain_death(rank)

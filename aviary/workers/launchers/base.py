@@ -1,0 +1,51 @@
+"""What a worker group asks of the place where its workers run."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import ClassVar
+
+from aviary.cluster.environment import overridden
+from aviary.cluster.version import ModelVersion
+from aviary.modeling.sharding import Place
+from aviary.weights.fetch import fetch
+from aviary.workers.channel import Channel
+
+Attend = Callable[[Channel], Awaitable[None]]
+Lose = Callable[[str], None]
+
+
+class Launcher(ABC):
+    """It starts one group's workers, once. Each opens a channel, and first sends its rank."""
+
+    shares_interpreter: ClassVar[bool] = False  # Then they cannot be killed, or import beside us.
+
+    def __init__(self, version: ModelVersion) -> None:
+        self.version, self._scaling = version, version.config.scaling_config
+
+    def prepare(self) -> Path:
+        """Return the folder of the checkpoint's small files. It may block."""
+        engine = self.version.config.engine_config
+        with overridden(engine.env_vars):
+            return fetch(engine, weights=False)
+
+    async def reserve(self, on_wait: Callable[[str], None]) -> None:  # noqa: B027
+        """Get room for the workers. If that takes long, say what is awaited."""
+
+    @abstractmethod
+    async def launch(self, attend: Attend, lose: Lose) -> None:
+        """Call `attend` with each worker's channel, and `lose` with the reason if one ends."""
+
+    @abstractmethod
+    def stop(self) -> None:
+        """The channels have been closed."""
+
+    async def wait_stopped(self) -> None:  # noqa: B027
+        """Return once the workers' room is free, if nothing else would make their successors wait."""
+
+    def _place(self, rank: int) -> Place:
+        return Place(rank, self._scaling.num_workers, self._scaling.pipeline_stages)
+
+
+def explain_death(rank: int) -> str:
+    return f"Worker {rank} died. If that happens again, check whether its node runs out of memory."

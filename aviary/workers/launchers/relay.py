@@ -1,0 +1,90 @@
+"""Ray actors for a program that must not join a cluster itself, since Ray takes over a process's settings.
+
+A child process joins in its place, and passes the workers' messages on.
+"""
+
+import asyncio
+import os
+import pickle
+import signal
+import sys
+import threading
+from contextlib import ExitStack, suppress
+
+from aviary.cluster.job import JobCluster
+from aviary.cluster.version import ModelVersion
+from aviary.errors import AviaryError
+from aviary.workers.channel import Address, BlockingSocketChannel, Channel, connect, listen
+from aviary.workers.launchers.base import Attend, Lose
+from aviary.workers.launchers.processes import ProcessLauncher
+from aviary.workers.messages import Failed
+
+
+class RelayLauncher(ProcessLauncher):
+    def __init__(self, version: ModelVersion, cluster: str | None) -> None:
+        """Without a cluster's address, the child starts a private one."""
+        super().__init__(version)
+        self._cluster = cluster
+
+    async def launch(self, attend: Attend, lose: Lose) -> None:
+        server, address = await listen("127.0.0.1", attend)
+        self._cleanup.callback(server.close)
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        await self._spawn(__name__, (self.version, self._cluster, address), environment, lose)
+
+    def _end(self, process: asyncio.subprocess.Process) -> None:
+        process.terminate()  # It has a cluster to stop.
+
+
+async def _relay(version: ModelVersion, owner: Address) -> str:
+    """Return the reason once the workers are lost."""
+    from aviary.workers.launchers.actors import ActorLauncher
+
+    async def pass_on(source: Channel, target: Channel) -> None:
+        async for message in source:
+            target.send(message)
+        target.close()
+
+    async def attend(worker: Channel) -> None:
+        line = await connect(owner)
+        await asyncio.gather(pass_on(worker, line), pass_on(line, worker))
+
+    losses: asyncio.Queue[str] = asyncio.Queue()
+    launcher = ActorLauncher(version)
+    await launcher.reserve(lambda _: None)
+    await launcher.launch(attend, losses.put_nowait)
+    return await losses.get()
+
+
+def _end_with_owner() -> None:
+    os.read(0, 1)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def _leave(*_: object) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    sys.exit()
+
+
+def _main(version: ModelVersion, address: str | None, owner: Address) -> None:
+    signal.signal(signal.SIGTERM, _leave)
+    threading.Thread(target=_end_with_owner, daemon=True).start()
+    with ExitStack() as cleanup:
+        try:
+            cluster = JobCluster(address, cleanup)
+            from aviary.cluster.preflight import check_models
+
+            [version] = check_models([version.config], cluster.capacity).versions
+            cluster.start()
+            reason = asyncio.new_event_loop().run_until_complete(_relay(version, owner))
+        except AviaryError as error:
+            reason = str(error)
+        with suppress(OSError):
+            line = BlockingSocketChannel(owner)
+            line.send(0)
+            line.send(Failed(reason))
+        signal.pause()
+
+
+if __name__ == "__main__":
+    _main(*pickle.load(sys.stdin.buffer))

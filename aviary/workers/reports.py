@@ -1,0 +1,98 @@
+"""What replicas report of themselves, and the status, model cards and metrics that are made of it."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from aviary.api.backend import ModelCard
+from aviary.api.observability import metrics
+from aviary.api.observability.metrics import Tally
+from aviary.cluster.version import ModelVersion
+from aviary.engine.interface import Load
+from aviary.engine.limits import Limits
+from aviary.workers.messages import WorkerInfo
+from aviary.workers.state import ReplicaState
+
+_ENGINE_COUNTS = {
+    "preemptions": metrics.PREEMPTIONS,
+    "draft_tokens": metrics.DRAFT_TOKENS,
+    "accepted_tokens": metrics.ACCEPTED_TOKENS,
+}
+
+
+class ReplicaReport(NamedTuple):
+    id: str
+    app: str
+    actor_name: str
+    pid: int
+    node: str
+    state: ReplicaState
+    detail: str
+    workers: tuple[WorkerInfo, ...]
+    load: Load
+    requests: int
+    restarts: int
+
+
+def count_changes(tally: Tally, model: str, before: ReplicaReport, report: ReplicaReport) -> None:
+    """An engine counts from its own start. Between two engines, a report shows none."""
+    tally.add(metrics.WORKER_RESTARTS, model, report.restarts - before.restarts)
+    earlier = before.load if before.workers == report.workers else Load()
+    for name, metric in _ENGINE_COUNTS.items():
+        tally.add(metric, model, max(getattr(report.load, name) - getattr(earlier, name), 0))
+
+
+def add_gauges(tally: Tally, model: str, replicas: Iterable[ReplicaReport], *, healthy: bool) -> None:
+    ready = [replica for replica in replicas if replica.workers and replica.state in ("ready", "parked")]
+    tally.add(metrics.HEALTHY, model, healthy)
+    tally.add(metrics.REPLICAS_READY, model, sum(replica.state == "ready" for replica in ready))
+    tally.add(metrics.RUNNING, model, sum(replica.load.running for replica in ready))
+    tally.add(metrics.QUEUED, model, sum(replica.load.queued for replica in ready))
+    tally.add(metrics.KV_IN_USE, model, sum(replica.load.kv_tokens_in_use for replica in ready))
+    tally.add(metrics.KV_CAPACITY, model, sum(replica.workers[0].limits.kv_tokens for replica in ready))
+
+
+def model_card(
+    version: ModelVersion, created: int, state: str, loaded: Sequence[Limits], *, healthy: bool
+) -> ModelCard:
+    config, footprint = version.config, version.footprint
+    limits = loaded or ([footprint.limits] if footprint else [])
+    return ModelCard(
+        id=config.model_id,
+        created=created,
+        context=min((each.context for each in limits), default=None),
+        description=config.engine_config.model_description,
+        url=config.engine_config.model_url,
+        state=state,
+        healthy=healthy,
+        config=config,
+        max_input=min((each.max_input for each in limits), default=None),
+        task=footprint.task if footprint else None,
+    )
+
+
+def describe_model(state: str, current: list[ReplicaReport], passing: list[ReplicaReport]) -> dict[str, Any]:
+    """A model's part of `aviary status --json`. `passing` are the replicas of its other versions."""
+    loads = [replica.load for replica in current + passing]
+    return {
+        "state": state,
+        "load": _describe_load(Load(*map(sum, zip(*loads, strict=True)))),
+        "replicas": [_describe_replica(replica) for replica in current],
+        "rollover_replicas": [_describe_replica(replica) for replica in passing],
+    }
+
+
+def _describe_replica(replica: ReplicaReport) -> dict[str, Any]:
+    fields = ("id", "state", "detail", "pid", "node", "restarts")
+    worker_fields = ("pid", "node", "kernels", "weight_bytes")
+    return {name: getattr(replica, name) for name in fields} | {
+        "load": _describe_load(replica.load),
+        "workers": [
+            {"rank": rank} | {name: getattr(worker, name) for name in worker_fields}
+            for rank, worker in enumerate(replica.workers)
+        ],
+    }
+
+
+def _describe_load(load: Load) -> dict[str, int]:
+    """Two counts also have the names that the first release gave them."""
+    return load._asdict() | {"guesses": load.draft_tokens, "right_guesses": load.accepted_tokens}

@@ -1,0 +1,197 @@
+"""The one policy for a lost worker. A run keeps its tokens so far, and so outlives any worker."""
+
+import asyncio
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
+from typing import Any
+
+from aviary.config.schema import DeploymentConfig
+from aviary.engine.request import Delta, Prepared, Request
+from aviary.errors import AviaryError, SetupError, Unavailable
+from aviary.workers.client import EngineClient
+from aviary.workers.messages import Answered, Outcome, Query, Resume, Retry, Work
+
+# Workers lost in a row with a request in them, and no token between. Suspects are kept apart, so that the
+# next loss tells which is to blame.
+SUSPECT_AFTER, GIVE_UP_AFTER = 2, 3
+MOST_LOSSES = 10
+_RETRY_S = 1
+
+
+class GaveUp(AviaryError):
+    """The request seems to be what kills its workers."""
+
+
+class Losses:
+    """What one request has been through."""
+
+    def __init__(self) -> None:
+        self._in_all = self._in_a_row = 0
+        self._dead_replicas: set[str] = set()
+
+    @property
+    def is_suspect(self) -> bool:
+        return self._in_a_row >= SUSPECT_AFTER
+
+    def forgive(self) -> None:
+        """It has made progress."""
+        self._in_a_row = 0
+
+    def count(self, retry: Retry) -> None:
+        if retry.dead_replica:
+            self._dead_replicas.add(retry.dead_replica)
+        if retry.lost_worker:
+            self._in_all += 1
+            self._in_a_row = max(self._in_a_row + 1, SUSPECT_AFTER if retry.crashed else 0)
+        if max(self._in_a_row, len(self._dead_replicas)) >= GIVE_UP_AFTER or self._in_all >= MOST_LOSSES:
+            raise GaveUp("Workers kept failing while they ran this request, so it is not tried again.")
+
+
+class ResumingRun(ABC):
+    """It begins when made, and makes attempts until its request has ended. A subclass says where they go."""
+
+    prepared: Prepared
+
+    def __init__(self, model: str, settings: DeploymentConfig, work: Request | Prepared | Query) -> None:
+        self._model, self._settings, self._work = model, settings, work
+        self._weights = ""  # Known once a worker has accepted it.
+        self._generated: dict[int, list[int]] = {}  # For each unfinished job.
+        self._unread: dict[int, Delta] = {}
+        self._has_news = asyncio.Event()
+        self._losses = Losses()
+        self.task = asyncio.create_task(self._run())
+        self.task.add_done_callback(self._on_end)
+
+    @property
+    def is_complete(self) -> bool:
+        return bool(self._weights) and not self._generated
+
+    async def accepted(self) -> None:
+        """Raises if it is refused. If this wait is cancelled, so is the run."""
+        try:
+            await self._has_news.wait()
+        except asyncio.CancelledError:
+            self.close()
+            raise
+        if not self._weights:
+            self.task.result()
+
+    async def answer(self) -> Any:
+        """For a query."""
+        return await self.task
+
+    def take_unread(self) -> dict[int, Delta]:
+        unread, self._unread = self._unread, {}
+        return unread
+
+    async def deltas(self) -> AsyncIterator[tuple[int, Delta]]:
+        while self._unread or not self.task.done():
+            await self._has_news.wait()
+            self._has_news.clear()
+            for output in self.take_unread().items():
+                yield output
+        self.task.result()
+
+    def close(self) -> None:
+        self.task.cancel()
+
+    def accept(self, weights: str, prepared: Prepared | None) -> None:
+        if not self._deadline.expired():
+            self._deadline.reschedule(None)
+        if prepared:
+            self.prepared, self._weights = prepared, weights
+            self._generated = {index: [] for index in range(len(prepared.jobs))}
+            self._has_news.set()
+
+    def receive(self, index: int, delta: Delta) -> None:
+        if delta.error:
+            return self._fail(index, delta)
+        return self._keep(index, delta)
+
+    @abstractmethod
+    async def _attempt(self, work: Work) -> Outcome: ...
+
+    @abstractmethod
+    def _fail(self, index: int, delta: Delta) -> None:
+        """A job has ended with an error."""
+
+    @abstractmethod
+    def _note_lost_worker(self) -> None: ...
+
+    def _keep(self, index: int, delta: Delta) -> None:
+        self._losses.forgive()
+        self._generated[index] += delta.tokens
+        if index in self._unread:
+            self._unread[index].extend(delta)
+        else:
+            self._unread[index] = delta
+        self._has_news.set()
+        if delta.is_last:
+            del self._generated[index]
+
+    def _on_end(self, task: asyncio.Task[object]) -> None:
+        self._has_news.set()
+        if not task.cancelled():
+            task.exception()  # Nobody may be left to read it.
+
+    async def _run(self) -> object:
+        patience = self._settings.worker_wait_timeout_s
+        try:
+            async with asyncio.timeout(patience) as self._deadline:
+                while isinstance(outcome := await self._attempt(self._remaining_work()), Retry):
+                    self._losses.count(outcome)
+                    if outcome.lost_worker:
+                        self._note_lost_worker()
+                    if self._deadline.when() is None:
+                        self._deadline.reschedule(asyncio.get_running_loop().time() + patience)
+        except TimeoutError:
+            raise Unavailable(f"No worker of {self._model} was ready within {patience:g} s.") from None
+        if isinstance(outcome, AviaryError):
+            raise outcome
+        return outcome.value if isinstance(outcome, Answered) else None
+
+    def _remaining_work(self) -> Work:
+        if not self._weights:
+            return self._work
+        jobs = {
+            index: replace(self.prepared.jobs[index], generated=tuple(tokens))
+            for index, tokens in self._generated.items()
+        }
+        return Resume(jobs, self._weights, suspect=self._losses.is_suspect)
+
+
+class ClientRun(ResumingRun):
+    """A run on an engine client of this process."""
+
+    def __init__(
+        self,
+        client: EngineClient,
+        work: Request | Prepared | Query,
+        on_loss: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._client, self._on_loss = client, on_loss
+        self._error: AviaryError | None = None
+        self._ticket = ""
+        config = client.version.config
+        super().__init__(config.model_id, config.deployment_config, work)
+
+    def fail(self, error: AviaryError) -> None:
+        self._error = error
+        self._client.abort(self._ticket)
+
+    async def _attempt(self, work: Work) -> Outcome:
+        self._ticket = secrets.token_hex(12)
+        outcome = self._error or await self._client.submit(self._ticket, work, self)
+        if self._weights and isinstance(outcome, SetupError):  # A replacement may yet come.
+            await asyncio.sleep(_RETRY_S)
+            outcome = Retry()
+        return self._error or outcome
+
+    def _fail(self, index: int, delta: Delta) -> None:
+        assert delta.error
+        self.fail(delta.error)
+
+    def _note_lost_worker(self) -> None:
+        self._on_loss()
