@@ -27,9 +27,9 @@ from aviary.kernels.batch import BLOCK_TOKENS, Chunk, blocks_for, make_batch
 from aviary.kernels.interface import BatchLimits, Draw, Kernels
 from aviary.kernels.select import select_kernels
 from aviary.machine import format_bytes
+from aviary.modeling.checkpoint import Checkpoint
 from aviary.modeling.decoder import Decoder
 from aviary.modeling.group import RankGroup
-from aviary.modeling.pretrained.embedding_spec import is_embedding_model
 from aviary.modeling.pretrained.fallback_spec import FallbackSpec
 from aviary.weights.fetch import fetch, fetch_adapters
 from aviary.weights.snapshot import ADAPTER, Progress, fingerprint
@@ -63,7 +63,7 @@ def load_engine(
     """Without `adapters`, their folders are fetched here."""
     config, group = with_own_gpu(config), group or RankGroup()
     device, settings = pick_device(config), config.engine_config
-    if is_embedding_model(folder):
+    if (checkpoint := Checkpoint(folder)).is_embedding_model:
         from aviary.engine.runners.pooling import PoolingEngine  # transformers' models are slow to import.
 
         torch.set_num_threads(threads)
@@ -71,7 +71,7 @@ def load_engine(
     runner: Runner
     proposer = None
     try:
-        if isinstance(spec := choose_path(config, folder).spec, FallbackSpec):
+        if isinstance(spec := choose_path(config, checkpoint).spec, FallbackSpec):
             runner, limits, budget = _load_fallback(
                 config, folder, spec, device, threads, len(vocabulary.pieces)
             )

@@ -10,13 +10,14 @@ from aviary.config.schema import ModelInit
 from aviary.kernels.batch import Batch
 from aviary.kernels.interface import BatchLimits, Heads, Kernels, Program
 from aviary.modeling.cache_layout import CacheLayout, CacheSpec
+from aviary.modeling.checkpoint import Checkpoint
 from aviary.modeling.forward import LayerCache, Recorder
 from aviary.modeling.group import RankGroup
 from aviary.modeling.lora.adapter import Adapter
 from aviary.modeling.parameters import Parameters
 from aviary.modeling.sharding import plan_shard
 from aviary.modeling.spec import read_spec
-from aviary.modeling.tensors import TensorStore
+from aviary.modeling.unread import refuse_unread
 from aviary.weights.snapshot import Progress
 
 
@@ -34,7 +35,8 @@ class Decoder:
         progress: Progress = lambda *_: None,
         adapters: Sequence[Path] = (),
     ) -> None:
-        self.spec = spec = read_spec(folder)
+        checkpoint = Checkpoint(folder)
+        self.spec = spec = read_spec(checkpoint)
         self.kernels = kernels
         self._group, init = group or RankGroup(), init or ModelInit()
         self._shard = shard = plan_shard(spec, self._group.place)
@@ -44,8 +46,9 @@ class Decoder:
         self.layout = CacheLayout.uniform(len(spec.layers))
         opened = [Adapter(adapter, spec) for adapter in adapters]
         self._parameters = Parameters(
-            TensorStore(folder), opened, spec, shard, kernels, init.weight_bits, progress
+            checkpoint.tensors, opened, spec, shard, kernels, init.weight_bits, progress
         )
+        refuse_unread(checkpoint, self._parameters.unread)
 
     def free_passed_windows(self, context: int) -> None:
         """Lay the cache out so that windows shorter than the context have blocks of their own."""

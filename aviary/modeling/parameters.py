@@ -9,7 +9,6 @@ from torch.nn.functional import pad
 from aviary.errors import SetupError
 from aviary.kernels.interface import Kernels, Norm
 from aviary.kernels.quantize import Grouped
-from aviary.modeling.formats.grouped import read_grouped
 from aviary.modeling.lora.adapter import Adapter
 from aviary.modeling.sharding import Shard
 from aviary.modeling.spec import LayerSpec, ModelSpec
@@ -62,7 +61,7 @@ def _side_by_side(
 class Parameters:
     def __init__(
         self,
-        checkpoint: TensorStore,
+        tensors: TensorStore,
         adapters: Sequence[Adapter],
         spec: ModelSpec,
         shard: Shard,
@@ -70,28 +69,43 @@ class Parameters:
         bits: int,
         progress: Progress,
     ) -> None:
-        self._checkpoint, self._adapters, self._spec, self._shard = checkpoint, adapters, spec, shard
+        self._tensors, self._adapters, self._spec, self._shard = tensors, adapters, spec, shard
         self._kernels, self._bits, family = kernels, bits, spec.family
-        roots = (root for root in family.roots if f"{root}{family.embedding}.weight" in checkpoint)
+        roots = (root for root in family.roots if f"{root}{family.embedding}.weight" in tensors)
         root = next(roots, family.roots[0])
         self.positions = None
         if shard.vocab:
             self.embedding = self.head = self._table(root + family.embedding)
             self.final_norm = self._norm(root + family.final_norm, spec.hidden_size)
-            if not spec.tied_head:
-                heads = (head for head in family.heads if f"{head}.weight" in checkpoint)
-                self.head = self._table(next(heads, family.heads[0]))
-            if family.positions and shard.vocab.start == 0:
+            head = next((head for head in family.heads if f"{head}.weight" in tensors), None)
+            if not spec.tied_head or (head and self._differ(head, root + family.embedding)):
+                self.head = self._table(head or family.heads[0])
+            if family.positions:
                 shape = (spec.max_positions, spec.hidden_size)
-                self.positions = checkpoint.read(f"{root}{family.positions}.weight", shape).clone()
+                positions = tensors.read(f"{root}{family.positions}.weight", shape)
+                self.positions = positions.clone() if shard.vocab.start == 0 else None
         self.layers: list[Layer] = []
         for index in shard.layers:
             self.layers.append(self._layer(root + family.layer.format(index), spec.layers[index]))
             progress(len(self.layers), len(shard.layers))
+        layers = [root + family.layer.format(index) for index in range(len(spec.layers))]
+        own, every = tuple(layers[shard.layers.start : shard.layers.stop]), tuple(layers)
+        # Of this stage's share: its layers, and in the first stage all that is in no layer.
+        self.unread = [
+            name
+            for name in tensors.shapes.keys() - tensors.used
+            if name.startswith(own) or (shard.vocab and not name.startswith(every))
+        ]
+
+    def _differ(self, *names: str) -> bool:
+        """A config may say that the head is tied, though training has made it its own."""
+        shape = (self._spec.vocab_size, self._spec.hidden_size)
+        first, second = (self._tensors.read(f"{name}.weight", shape)[::61].float() for name in names)
+        return not torch.equal(first, second)
 
     def _table(self, name: str) -> Any:
         shape = (self._spec.vocab_size, self._spec.hidden_size)
-        table = self._checkpoint.read(f"{name}.weight", shape, self._shard.vocab)
+        table = self._tensors.read(f"{name}.weight", shape, self._shard.vocab)
         # Four bits in these two cost more accuracy than in all the layers.
         return self._kernels.pack(table, bits=max(self._bits, 8))
 
@@ -141,7 +155,7 @@ class Parameters:
             )
             if up.order is not None or down.order is not None:
                 raise SetupError(
-                    f"{self._checkpoint.folder}: experts quantized with desc_act cannot be run. "
+                    f"{self._tensors.folder}: experts quantized with desc_act cannot be run. "
                     "Use a checkpoint made without it."
                 )
             experts.append((up.weight, down.weight))
@@ -153,8 +167,8 @@ class Parameters:
         return Mixture(self._kernels.pack(router), experts)  # Small, and a wrong turn is costly.
 
     def _norm(self, name: str, size: int) -> Norm:
-        read, spec = self._checkpoint.read, self._spec
-        shifts = read(f"{name}.bias", (size,)).clone() if f"{name}.bias" in self._checkpoint else None
+        read, spec = self._tensors.read, self._spec
+        shifts = read(f"{name}.bias", (size,)).clone() if f"{name}.bias" in self._tensors else None
         return Norm(
             read(f"{name}.weight", (size,)).float() + spec.family.norm_offset, spec.norm_epsilon, shifts
         )
@@ -172,8 +186,9 @@ class Parameters:
         self, parts: Sequence[OutputRows], inputs: int, held: range, *, gated: bool
     ) -> Projection:
         bias = None
-        if held.start == 0 and f"{parts[0].module}.bias" in self._checkpoint:  # One rank adds it.
-            bias = torch.cat([self._checkpoint.read(f"{p.module}.bias", (p.outputs,))[p.rows] for p in parts])
+        if f"{parts[0].module}.bias" in self._tensors:
+            bias = torch.cat([self._tensors.read(f"{p.module}.bias", (p.outputs,))[p.rows] for p in parts])
+            bias = None if held.start else bias  # One rank adds it.
         matrix, order = self._matrix(parts, inputs, held)
         pack = self._kernels.pack
         pairs = [adapter.read(parts, inputs, held) for adapter in self._adapters]
@@ -188,15 +203,15 @@ class Parameters:
     def _matrix(
         self, parts: Sequence[OutputRows], inputs: int, held: range
     ) -> tuple[torch.Tensor | Grouped, torch.Tensor | None]:
-        checkpoint, how = self._checkpoint, self._spec.quantization
-        if how and f"{parts[0].module}.qweight" in checkpoint:
-            return read_grouped(checkpoint, how, parts, inputs, held, self._kernels.device)
+        tensors, how = self._tensors, self._spec.weight_format
+        if how and how.holds(tensors, parts[0].module):
+            return how.read(tensors, parts, inputs, held, self._kernels.device)
         pieces = []
         for part in parts:
             name, span = f"{part.module}.weight", part.span
             if self._spec.family.transposed:
-                piece = checkpoint.read(name, (inputs, part.outputs), held, span).T
+                piece = tensors.read(name, (inputs, part.outputs), held, span).T
             else:
-                piece = checkpoint.read(name, (part.outputs, inputs), span, held)
+                piece = tensors.read(name, (part.outputs, inputs), span, held)
             pieces.append(part.pick(piece, span.start).to(self._kernels.device))
         return torch.cat(pieces) if len(pieces) > 1 else pieces[0], None

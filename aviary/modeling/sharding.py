@@ -71,7 +71,7 @@ def plan_shard(spec: ModelSpec, place: Place) -> Shard:
         kv_heads=kv_heads,
         vocab=share(spec.vocab_size, place.column, place.width) if place.stage == 0 else range(0),
         place=place,
-        grain=32 if spec.quantization else 1,
+        grain=spec.weight_format.grain if spec.weight_format else 1,
     )
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from aviary.errors import SetupError
+from aviary.modeling.checkpoint import Checkpoint
 from aviary.modeling.families import FAMILIES, Config, Family
-from aviary.modeling.model_config import read_config
+from aviary.modeling.formats.table import FORMATS, Quantization, WeightFormat
 
 _ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
 _ACTIVATIONS: Mapping[str, Literal["silu", "gelu", "gelu_tanh"]] = {
@@ -22,11 +22,6 @@ _ACTIVATIONS: Mapping[str, Literal["silu", "gelu", "gelu_tanh"]] = {
 
 class NotNative(SetupError):
     """The one decoder cannot run a checkpoint. The message says what stands in the way."""
-
-
-class Quantization(NamedTuple):
-    method: Literal["awq", "gptq", "gptq_v2"]
-    group: int  # 0 is all of a matrix's inputs.
 
 
 class LayerSpec(NamedTuple):
@@ -57,11 +52,11 @@ class ModelSpec:
     experts_per_token: int
     normalize_routing: bool
     tied_head: bool
-    quantization: Quantization | None
+    weight_format: WeightFormat | None
 
 
-def read_spec(folder: Path) -> ModelSpec:
-    config = read_config(folder)
+def read_spec(checkpoint: Checkpoint) -> ModelSpec:
+    config = dict(checkpoint.config)
     if not (family := FAMILIES.get(name := config["model_type"])):
         raise NotNative(f"model_type {name!r} is not a native family")
     for key, value in family.required.items():
@@ -98,10 +93,10 @@ def read_spec(folder: Path) -> ModelSpec:
             experts_per_token=config["num_experts_per_tok"] if family.experts else 0,
             normalize_routing=config.get("norm_topk_prob", False),
             tied_head=config.get("tie_word_embeddings", False),
-            quantization=_read_quantization(config.get("quantization_config")),
+            weight_format=_read_format(checkpoint.quantization),
         )
     except KeyError as error:
-        raise SetupError(f"{folder / 'config.json'} has no {error}.") from None
+        raise SetupError(f"{checkpoint.folder / 'config.json'} has no {error}.") from None
 
 
 def _read_layer(config: Config, family: Family, index: int) -> LayerSpec:
@@ -144,16 +139,9 @@ def _read_rope(config: Config, *, slides: bool) -> dict[str, Any]:
     return rope
 
 
-def _read_quantization(given: Config | None) -> Quantization | None:
+def _read_format(given: Quantization | None) -> WeightFormat | None:
     if not given:
         return None
-    method, bits, group = given.get("quant_method"), given.get("bits"), max(given.get("group_size") or 0, 0)
-    layout = str(given.get("version", "gemm") if method == "awq" else given.get("checkpoint_format", method))
-    if bits != 4 or group % 32 or given.get("dynamic"):
-        layout = "another"
-    match method, layout.lower():
-        case "awq", "gemm" if given.get("zero_point", True):
-            return Quantization("awq", group)
-        case "gptq", ("gptq" | "gptq_v2") as version:
-            return Quantization(version, group)
-    raise NotNative(f"its weights are quantized by {method}, and not in plain 4-bit AWQ or GPTQ groups")
+    if (kind := FORMATS.get(given.method)) and (found := kind.parse(given.settings)):
+        return found
+    raise NotNative(f"its weights are quantized by {given.name}, and not in plain 4-bit AWQ or GPTQ groups")

@@ -55,6 +55,7 @@ class TensorStore:
         self.folder = folder
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._files: dict[str, Path] = {}
+        self.used: set[str] = set()
         for name in weight_names(folder, layout):
             with _open(folder / name) as tensors:
                 self.shapes |= {key: _shape(tensor) for key, tensor in tensors.items()}
@@ -72,6 +73,7 @@ class TensorStore:
                 f"{self.folder}: {name} has the shape {list(self.shapes[name])}, "
                 f"but the model's config.json implies {list(shape)}."
             )
+        self.used.add(name)
         slices = tuple(slice(span.start, span.stop) for span in spans) or slice(None)
         # Opened anew each time: the pages of a mapping that stayed open would count as a second copy.
         part: torch.Tensor

@@ -32,6 +32,7 @@ MODEL = Layout(
     "config.json",
     (
         "generation_config.json",
+        "hf_quant_config.json",
         "tokenizer*",
         "special_tokens_map.json",
         "added_tokens.json",
@@ -77,10 +78,6 @@ def read_json(path: Path) -> Any:
         raise SetupError(f"{path}: {error.strerror}") from None
     except ValueError as error:
         raise SetupError(f"{path} is not valid JSON: {error}") from None
-
-
-def read_optional_json(path: Path) -> dict[str, Any]:
-    return dict(read_json(path)) if path.is_file() else {}
 
 
 def weight_names(folder: Path, layout: Layout = MODEL, offered: Container[str] = ()) -> list[str]:

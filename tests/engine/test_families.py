@@ -15,6 +15,7 @@ from aviary.kernels.batch import Chunk, make_batch
 from aviary.kernels.interface import BatchLimits
 from aviary.kernels.native import NativeKernels
 from aviary.kernels.reference import ReferenceKernels
+from aviary.modeling.checkpoint import Checkpoint
 from aviary.modeling.decoder import Decoder
 from aviary.modeling.families import FAMILIES
 from aviary.modeling.spec import read_spec
@@ -55,7 +56,9 @@ def test_sixteen_bit_logits_are_within_tolerance(variant, name):
     for kernels in (ReferenceKernels(torch.float16), *(NativeKernels(each, 1) for each in KERNELS)):
         errors = (all_logits(variant(name), kernels, TOKENS) - expected).abs().amax(1)
         # Rounding may send a token to another expert.
-        assert (errors.quantile(0.8) if read_spec(variant(name)).experts_per_token else errors.max()) < 0.1
+        assert (
+            errors.quantile(0.8) if read_spec(Checkpoint(variant(name))).experts_per_token else errors.max()
+        ) < 0.1
 
 
 @pytest.mark.parametrize("name", VARIANTS)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from aviary.modeling.checkpoint import Checkpoint
 from aviary.modeling.spec import read_spec
 from tests.gpu.conftest import HAS_GPU, assert_near, triton_kernels
 from tests.support.adapters import make_adapter, peft_logits
@@ -21,7 +22,7 @@ def test_each_family_matches(variant, dtype, name):
         reference_logits(folder, TEXT),
     )
     if (
-        read_spec(folder).experts_per_token and dtype != torch.float32
+        read_spec(Checkpoint(folder)).experts_per_token and dtype != torch.float32
     ):  # Rounding may send a token to another expert.
         kept = (logits - expected).norm(dim=1).argsort()[: len(TEXT) // 2]
         logits, expected = logits[kept], expected[kept]

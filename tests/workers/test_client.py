@@ -1,8 +1,8 @@
 """Resuming, admission and the supervisor, over a transport that the test plays."""
 
-from types import SimpleNamespace
 import asyncio
 from functools import wraps
+from types import SimpleNamespace
 
 import pytest
 

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from aviary.config.schema import ModelConfig, SamplingDefaults
 from aviary.engine.inputs.embedding_input import EmbeddingInput
-from aviary.engine.inputs.tokenizer import ModelTokenizer, read_generation_config
+from aviary.engine.inputs.tokenizer import ModelTokenizer
 from aviary.engine.inputs.tool_grammar import tool_grammar
 from aviary.engine.limits import Limits
 from aviary.engine.request import (
@@ -26,7 +26,8 @@ from aviary.engine.request import (
 from aviary.engine.sampling.grammar import GrammarCompiler, grammar_for
 from aviary.engine.tool_formats import END_THINK, THINK
 from aviary.errors import ContextTooLong, InvalidRequest, SetupError, UnsupportedParameter
-from aviary.modeling.pretrained.embedding_spec import is_embedding_model, read_embedding_spec
+from aviary.modeling.checkpoint import Checkpoint
+from aviary.modeling.pretrained.embedding_spec import read_embedding_spec
 
 _CHECKPOINT_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
 _NOT_FOR_BEAMS = {"temperature": (0, 1), "top_k": (0, -1), "top_p": (1,), "min_p": (0,), "typical_p": (1,)}
@@ -42,16 +43,16 @@ class InputProcessor:
             engine.generation.prompt_format,
             trust_remote_code=engine.model_init_kwargs.trust_remote_code,
         )
-        self._model_id = config.model_id
+        self._model_id, checkpoint = config.model_id, self.tokenizer.checkpoint
         self._embedding = (
-            EmbeddingInput(read_embedding_spec(folder), self.tokenizer)
-            if is_embedding_model(folder)
+            EmbeddingInput(read_embedding_spec(checkpoint), self.tokenizer)
+            if checkpoint.is_embedding_model
             else None
         )
         self._task = "embed" if self._embedding else "generate"
         self._prefix_caching = engine.scheduler.prefix_caching
         self._grammars = GrammarCompiler(self.tokenizer.vocabulary)
-        self._defaults = _checkpoint_defaults(folder) | engine.generation.generate_kwargs.model_dump(
+        self._defaults = _checkpoint_defaults(checkpoint) | engine.generation.generate_kwargs.model_dump(
             exclude_none=True
         )
         stops = engine.generation.stopping_sequences
@@ -238,8 +239,8 @@ def _too_long(count: str, limits: Limits, param: str) -> ContextTooLong:
     )
 
 
-def _checkpoint_defaults(folder: Path) -> dict[str, Any]:
-    given = read_generation_config(folder)
+def _checkpoint_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
+    given, folder = checkpoint.generation_config, checkpoint.folder
     defaults = {key: given.get(key) for key in _CHECKPOINT_DEFAULTS}
     if given.get("do_sample") is False:
         defaults["temperature"] = 0

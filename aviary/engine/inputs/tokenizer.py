@@ -11,14 +11,9 @@ from aviary.engine.inputs.chat import ChatRenderer
 from aviary.engine.request import Conversation, Spans, Tokens
 from aviary.engine.vocabulary import read_vocabulary
 from aviary.errors import InvalidRequest, SetupError
-from aviary.modeling.model_config import read_config
-from aviary.weights.snapshot import read_optional_json
+from aviary.modeling.checkpoint import Checkpoint
 
 MAX_TOKENIZED_CHARACTERS = 4_000_000  # The library takes hundreds of bytes for each.
-
-
-def read_generation_config(folder: Path) -> dict[str, Any]:
-    return read_optional_json(folder / "generation_config.json")
 
 
 class ModelTokenizer:
@@ -27,8 +22,9 @@ class ModelTokenizer:
     def __init__(
         self, folder: Path, prompt_format: PromptFormat | None = None, *, trust_remote_code: bool = False
     ) -> None:
+        self.checkpoint = checkpoint = Checkpoint(folder)
         # Otherwise the model's own code would be imported too, and with it torch.
-        trusted = trust_remote_code and "auto_map" in read_optional_json(folder / "tokenizer_config.json")
+        trusted = trust_remote_code and "auto_map" in checkpoint.tokenizer_config
         try:
             tokenizer: Any = AutoTokenizer.from_pretrained(
                 folder, trust_remote_code=trusted, local_files_only=True
@@ -38,14 +34,14 @@ class ModelTokenizer:
             raise SetupError(f"{folder}: the tokenizer cannot be loaded: {error}") from None
         self._backend.no_truncation()
         self._backend.no_padding()
-        config = read_config(folder)
+        config = checkpoint.config
         size = config.get("vocab_size") or self._backend.get_vocab_size()
         self.has_encoder = bool(config.get("is_encoder_decoder"))
         # Each of these may name end tokens that the others do not.
         named = (
             tokenizer.eos_token_id,
             config.get("eos_token_id"),
-            read_generation_config(folder).get("eos_token_id"),
+            checkpoint.generation_config.get("eos_token_id"),
         )
         end_tokens = [
             token for ids in named if ids is not None for token in (ids if isinstance(ids, list) else [ids])

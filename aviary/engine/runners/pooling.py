@@ -15,21 +15,24 @@ from aviary.engine.core.scheduler import BACKGROUND_PART
 from aviary.engine.interface import Load
 from aviary.engine.limits import embedding_limits
 from aviary.engine.request import Delta, Job, Tokens
+from aviary.modeling.checkpoint import Checkpoint
 from aviary.modeling.pretrained.embedding_spec import read_embedding_spec
 from aviary.modeling.pretrained.fallback_spec import needs_own_code
 from aviary.modeling.pretrained.loading import explaining, load_pretrained
+
+_HEADS = ("pooler.", "cls.", "lm_head.", "classifier.", "vocab_", "score.")  # They come after the states.
 
 
 class PoolingEngine:
     kernels = "transformers"
 
     def __init__(self, config: ModelConfig, folder: Path, device: str) -> None:
-        self._spec = read_embedding_spec(folder)
+        self._spec = read_embedding_spec(checkpoint := Checkpoint(folder))
         self.limits = embedding_limits(config, self._spec.max_tokens)
         init = config.engine_config.model_init_kwargs
         dtype = "float32" if init.dtype == "auto" else init.dtype
-        own_code = needs_own_code(folder, trust_remote_code=init.trust_remote_code)
-        model = load_pretrained(AutoModel, folder, dtype, trust_remote_code=own_code, unused=("pooler.",))
+        own_code = needs_own_code(checkpoint, trust_remote_code=init.trust_remote_code)
+        model = load_pretrained(AutoModel, folder, dtype, trust_remote_code=own_code, unused=_HEADS)
         self._model = model.to(device)
         self.weight_bytes = sum(parameter.nbytes for parameter in self._model.parameters())
         self._waiting: dict[Hashable, Job] = {}

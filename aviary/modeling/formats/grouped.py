@@ -1,36 +1,44 @@
 """Reads the 4-bit matrices of AWQ and GPTQ checkpoints."""
 
 from collections.abc import Sequence
+from typing import ClassVar, Protocol
 
 import torch
 
 from aviary.errors import SetupError
 from aviary.kernels.quantize import GROUP, Grouped
-from aviary.modeling.spec import Quantization
 from aviary.modeling.tensors import OutputRows, TensorStore
 
-# Which nibble of a word holds each of its values. GPTQ's are in order.
-_NIBBLES = {"awq": (0, 4, 1, 5, 2, 6, 3, 7)}
 _LARGEST_GROUP = 128
 
 
+class GroupLayout(Protocol):
+    nibbles: ClassVar[tuple[int, ...] | None]
+    packs_inputs: ClassVar[bool]
+
+    @property
+    def group(self) -> int: ...
+
+    @property
+    def zero_offset(self) -> int: ...
+
+
 def read_grouped(
-    checkpoint: TensorStore,
-    how: Quantization,
+    tensors: TensorStore,
+    how: GroupLayout,
     parts: Sequence[OutputRows],
     inputs: int,
     held: range,
     device: str,
 ) -> tuple[Grouped, torch.Tensor | None]:
-    """Return the parts' rows for the inputs `held`, and the order of those, if it is not their own."""
     size = how.group or inputs
     groups = [torch.arange(held.start, held.stop) // size] * len(parts)
-    if how.method != "awq" and f"{parts[0].module}.g_idx" in checkpoint:
-        groups = [checkpoint.read(f"{part.module}.g_idx", (inputs,), held).long() for part in parts]
+    if how.packs_inputs and f"{parts[0].module}.g_idx" in tensors:
+        groups = [tensors.read(f"{part.module}.g_idx", (inputs,), held).long() for part in parts]
     if not all(torch.equal(other, groups[0]) for other in groups):
-        raise SetupError(f"{checkpoint.folder}: {parts[0].module} and {parts[-1].module} differ in g_idx.")
+        raise SetupError(f"{tensors.folder}: {parts[0].module} and {parts[-1].module} differ in g_idx.")
     order, owners = _line_up(groups[0])
-    read = [_read_part(checkpoint, how, part, inputs, held, device) for part in parts]
+    read = [_read_part(tensors, how, part, inputs, held, device) for part in parts]
     codes, steps, zeros = (torch.cat(field) for field in zip(*read, strict=True))
     is_lined_up = torch.equal(order, torch.arange(len(held)))
     codes = codes.contiguous() if is_lined_up else codes[:, order.to(device)]
@@ -53,26 +61,25 @@ def _line_up(groups: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _read_part(
-    checkpoint: TensorStore, how: Quantization, part: OutputRows, inputs: int, held: range, device: str
+    tensors: TensorStore, how: GroupLayout, part: OutputRows, inputs: int, held: range, device: str
 ) -> Grouped:
     groups, words = -(-inputs // (how.group or inputs)), range(part.span.start // 8, -(-part.span.stop // 8))
     outputs = range(8 * words.start, 8 * words.stop)
 
     def read(name: str, shape: tuple[int, int], *spans: range) -> torch.Tensor:
-        return checkpoint.read(f"{part.module}.{name}", shape, *spans).to(device)
+        return tensors.read(f"{part.module}.{name}", shape, *spans).to(device)
 
     def unpack(packed: torch.Tensor) -> torch.Tensor:
         octets = packed.contiguous().view(torch.uint8)
         nibbles: torch.Tensor = (
             torch.stack([octets & 15, octets >> 4], dim=2).unflatten(1, (-1, 4)).flatten(2)
         )
-        return (nibbles[..., _NIBBLES[how.method]] if how.method in _NIBBLES else nibbles).flatten(1)
+        return (nibbles[..., how.nibbles] if how.nibbles else nibbles).flatten(1)
 
     steps = read("scales", (groups, part.outputs), range(groups), outputs).T
     zeros = unpack(read("qzeros", (groups, part.outputs // 8), range(groups), words)).T
-    if how.method == "gptq":  # Its first format stores each zero less one.
-        zeros = zeros + 1 & 15
-    if how.method == "awq":
+    zeros = zeros + how.zero_offset & 15
+    if not how.packs_inputs:
         codes = unpack(read("qweight", (inputs, part.outputs // 8), held, words)).T
     else:
         packed = read(

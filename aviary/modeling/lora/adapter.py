@@ -15,7 +15,7 @@ from aviary.weights.snapshot import ADAPTER
 
 class Adapter:
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
-        self._config, self._checkpoint = read_adapter_config(folder), TensorStore(folder, ADAPTER)
+        self._config, self._tensors = read_adapter_config(folder), TensorStore(folder, ADAPTER)
         family = spec.family
         targets = {
             family.layer.format(index) + module
@@ -28,7 +28,7 @@ class Adapter:
         }
         self._in_layer = re.compile(r"\b" + re.escape(family.layer).replace(r"\{\}", r"\d+") + ".*")
         self._modules: dict[str, str] = {}  # PEFT's names, by their ends.
-        for name in self._checkpoint.shapes:
+        for name in self._tensors.shapes:
             if "vision_tower" in name:  # Text does not pass through it.
                 continue
             module = name.removesuffix(".lora_A.weight").removesuffix(".lora_B.weight")
@@ -47,9 +47,9 @@ class Adapter:
         for part in parts:
             first, second = torch.empty(0, len(held)), torch.empty(len(part.rows), 0)
             if module := self._modules.get(self._end_of(part.module)):
-                rank = self._checkpoint.shapes.get(f"{module}.lora_A.weight", (0,))[0]
-                first = self._checkpoint.read(f"{module}.lora_A.weight", (rank, inputs), range(rank), held)
-                second = self._checkpoint.read(f"{module}.lora_B.weight", (part.outputs, rank))[part.rows]
+                rank = self._tensors.shapes.get(f"{module}.lora_A.weight", (0,))[0]
+                first = self._tensors.read(f"{module}.lora_A.weight", (rank, inputs), range(rank), held)
+                second = self._tensors.read(f"{module}.lora_B.weight", (part.outputs, rank))[part.rows]
                 second = second.float() * self._config.scale(module.removeprefix("base_model.model."), rank)
             firsts.append(first.float())
             seconds.append(second)

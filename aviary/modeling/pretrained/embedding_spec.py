@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from aviary.errors import SetupError
-from aviary.weights.snapshot import read_json, read_optional_json
+from aviary.modeling.checkpoint import Checkpoint
+from aviary.weights.snapshot import read_json
 
 _POOLINGS = ("cls", "mean", "max", "lasttoken")
 
@@ -22,11 +22,8 @@ class EmbeddingSpec:
     parameters: int  # An estimate, for a plain encoder.
 
 
-def is_embedding_model(folder: Path) -> bool:
-    return (folder / "modules.json").is_file()
-
-
-def read_embedding_spec(folder: Path) -> EmbeddingSpec:
+def read_embedding_spec(checkpoint: Checkpoint) -> EmbeddingSpec:
+    folder = checkpoint.folder
     modules = {
         entry["type"].rpartition(".")[2]: entry["path"] for entry in read_json(folder / "modules.json")
     }
@@ -34,22 +31,22 @@ def read_embedding_spec(folder: Path) -> EmbeddingSpec:
         raise SetupError(
             f"{folder} has the modules {', '.join(modules)}. Supported: Transformer, Pooling and Normalize."
         )
-    pooling = read_json(folder / modules["Pooling"] / "config.json")
+    pooling = checkpoint.settings(str(Path(modules["Pooling"], "config.json")), required=True)
     modes = [
         key.removeprefix("pooling_mode_").removesuffix("_tokens").removesuffix("_token")
         for key, value in pooling.items()
         if key.startswith("pooling_mode_") and value
-    ] or [pooling.get("pooling_mode")]
+    ] or [str(pooling.get("pooling_mode"))]
     if len(modes) > 1 or modes[0] not in _POOLINGS:
         raise SetupError(f"{folder} pools by {modes}. Supported: one of {', '.join(_POOLINGS)}.")
-    config = read_json(folder / "config.json")
-    encoder = read_optional_json(folder / "sentence_bert_config.json")
+    config = checkpoint.config
+    encoder = checkpoint.settings("sentence_bert_config.json")
     if "message" in encoder.get("modality_config", ()):
         raise SetupError(
             f"{folder} passes its inputs through a chat template, which is not supported. To format them "
             "yourself, remove modality_config.message from sentence_bert_config.json."
         )
-    model = read_optional_json(folder / "config_sentence_transformers.json")
+    model = checkpoint.settings("config_sentence_transformers.json")
     hidden = config.get("hidden_size", 1024)
     return EmbeddingSpec(
         prefix=(model.get("prompts") or {}).get(model.get("default_prompt_name")) or "",
@@ -58,16 +55,16 @@ def read_embedding_spec(folder: Path) -> EmbeddingSpec:
         pools_prefix=pooling.get("include_prompt", True),
         normalize="Normalize" in modules,
         dimensions=model.get("truncate_dim"),
-        max_tokens=encoder.get("max_seq_length") or _longest_input(folder, config),
+        max_tokens=encoder.get("max_seq_length") or _longest_input(checkpoint),
         parameters=hidden * (config.get("vocab_size", 0) + 12 * hidden * config.get("num_hidden_layers", 24)),
     )
 
 
-def _longest_input(folder: Path, config: dict[str, Any]) -> int:
+def _longest_input(checkpoint: Checkpoint) -> int:
     """Newer folders keep the trained length with the tokenizer. RoBERTa has two positions more than that."""
     limits = (
-        read_optional_json(folder / "tokenizer_config.json").get("model_max_length"),
-        config.get("max_position_embeddings"),
+        checkpoint.tokenizer_config.get("model_max_length"),
+        checkpoint.config.get("max_position_embeddings"),
     )
     # "No limit" is written as -1 or as 1e30.
     return min((int(limit) for limit in limits if limit and 0 < limit < 2**31), default=512)

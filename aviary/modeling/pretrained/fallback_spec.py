@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from aviary.errors import SetupError
-from aviary.modeling.model_config import read_config
+from aviary.modeling.checkpoint import Checkpoint
+from aviary.modeling.formats.table import TRANSFORMERS_METHODS
 
 LACKS = (
     "sharding",
@@ -29,8 +30,8 @@ class FallbackSpec:
     has_own_code: bool  # transformers does not know it, and it brings its code.
 
 
-def read_fallback_spec(folder: Path, *, trust_remote_code: bool) -> FallbackSpec:
-    path, config = folder / "config.json", read_config(folder)
+def read_fallback_spec(checkpoint: Checkpoint, *, trust_remote_code: bool) -> FallbackSpec:
+    path, config = checkpoint.folder / "config.json", checkpoint.config
     kinds, name = config.get("architectures", ()), config["model_type"]
     if not name:
         raise SetupError(f"{path} has no model_type.")
@@ -38,7 +39,12 @@ def read_fallback_spec(folder: Path, *, trust_remote_code: bool) -> FallbackSpec
         raise SetupError(
             f"{path}: a {kinds[0]} does not generate text. For embeddings, use a sentence-transformers model."
         )
-    has_own_code = needs_own_code(folder, trust_remote_code=trust_remote_code)
+    if (quantization := checkpoint.quantization) and quantization.method not in TRANSFORMERS_METHODS:
+        raise SetupError(
+            f"{checkpoint.folder / quantization.source}: the weights are quantized by {quantization.name}, "
+            "which cannot be read. Use the model's plain, AWQ or GPTQ checkpoint."
+        )
+    has_own_code = needs_own_code(checkpoint, trust_remote_code=trust_remote_code)
 
     def first(*keys: str, default: Any = None) -> Any:
         return next((config[key] for key in keys if isinstance(config.get(key), int)), default)
@@ -57,14 +63,14 @@ def read_fallback_spec(folder: Path, *, trust_remote_code: bool) -> FallbackSpec
     )
 
 
-def needs_own_code(folder: Path, *, trust_remote_code: bool) -> bool:
+def needs_own_code(checkpoint: Checkpoint, *, trust_remote_code: bool) -> bool:
     """Raise if it does, and is not trusted."""
-    config = read_config(folder)
+    config = checkpoint.config
     is_needed = "auto_map" in config and not _is_built_in(config["model_type"])
     if is_needed and not trust_remote_code:
         raise SetupError(
-            f"{folder / 'config.json'}: transformers does not know model_type {config['model_type']!r}, and "
-            "the checkpoint brings code for it. "
+            f"{checkpoint.folder / 'config.json'}: transformers does not know model_type "
+            f"{config['model_type']!r}, and the checkpoint brings code for it. "
             "If you trust that code, set model_init_kwargs.trust_remote_code to true."
         )
     return is_needed

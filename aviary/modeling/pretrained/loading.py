@@ -8,6 +8,8 @@ from typing import Any
 from transformers import AutoConfig
 
 from aviary.errors import SetupError
+from aviary.modeling.checkpoint import Checkpoint
+from aviary.modeling.unread import refuse_unread
 
 
 @contextmanager
@@ -30,7 +32,7 @@ def is_encoder_decoder(folder: Path, *, trust_remote_code: bool) -> bool:
 def load_pretrained(
     auto: Any, folder: Path, dtype: str, *, trust_remote_code: bool, unused: tuple[str, ...] = ()
 ) -> Any:
-    """transformers would fill missing tensors at random. Only those that begin with `unused` may be."""
+    """transformers would fill missing tensors at random. Those that begin with `unused` do not matter."""
     with explaining(f"{folder}: transformers cannot load it"):
         model, report = auto.from_pretrained(
             folder,
@@ -41,4 +43,6 @@ def load_pretrained(
         )
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith(unused)):
         raise SetupError(f"{folder}: the weights have no tensor {missing[0]}.")
+    extra = (name for name in report["unexpected_keys"] if not name.startswith(unused))
+    refuse_unread(Checkpoint(folder), extra)
     return model.requires_grad_(False)

@@ -1,0 +1,76 @@
+"""What a checkpoint is: its config, tokenizer settings, template, weight format and tensors.
+
+Only the tensors need torch, so checks are quick. Each file is read when it is first asked for.
+"""
+
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from aviary.errors import SetupError
+from aviary.modeling.families import FAMILIES, Family
+from aviary.modeling.formats.table import Quantization, find_quantization
+from aviary.weights.snapshot import read_json
+
+if TYPE_CHECKING:
+    from aviary.modeling.tensors import TensorStore
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def settings(self, name: str, *, required: bool = False) -> dict[str, Any]:
+        """Read one of its JSON objects."""
+        path = self.folder / name
+        if not isinstance(given := read_json(path) if required or path.is_file() else {}, dict):
+            raise SetupError(f"{path} must hold a JSON object.")
+        return given
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """The language model's settings, with a native family's under Llama's names."""
+        given = self.settings("config.json", required=True)
+        kind = given.get("model_type", "")
+        family = FAMILIES.get(kind, Family())
+        given |= (given.get("text_config") or {}) | {"model_type": kind}
+        renamed = {
+            ours: given[theirs] for theirs, ours in family.renamed.items() if given.get(theirs) is not None
+        }
+        # Only now: an explicit null switches a default off.
+        merged = {**family.defaults, **given, **renamed}
+        return {key: value for key, value in merged.items() if value is not None}
+
+    @cached_property
+    def generation_config(self) -> dict[str, Any]:
+        return self.settings("generation_config.json")
+
+    @cached_property
+    def tokenizer_config(self) -> dict[str, Any]:
+        return self.settings("tokenizer_config.json")
+
+    @property
+    def tokens(self) -> object:
+        """What the tokenizer's ids stand for, to compare with another's."""
+        return self.settings("tokenizer.json").get("model", {}).get("vocab")
+
+    @property
+    def has_chat_template(self) -> bool:
+        return (
+            bool(self.tokenizer_config.get("chat_template"))
+            or (self.folder / "chat_template.jinja").is_file()
+        )
+
+    @property
+    def is_embedding_model(self) -> bool:
+        return (self.folder / "modules.json").is_file()
+
+    @cached_property
+    def quantization(self) -> Quantization | None:
+        return find_quantization(self.config, self.settings)
+
+    @cached_property
+    def tensors(self) -> "TensorStore":
+        from aviary.modeling.tensors import TensorStore
+
+        return TensorStore(self.folder)

@@ -1,0 +1,35 @@
+"""A tensor that nothing reads may be a scale or a bias, without which the answers would be wrong."""
+
+import re
+from collections.abc import Iterable
+
+from aviary.errors import SetupError
+from aviary.modeling.checkpoint import Checkpoint
+
+_DERIVED = r"(inv_freq|cos_cached|sin_cached|masked_bias|position_ids|causal_mask|\.(attn|attention)\.bias)$"
+_FP8_CACHE_SCALES = r"\.(k|v|kv|q|prob)_scale$"  # The cache is not kept in FP8.
+_OTHER_SENSES = r"(^|\.)(vision_\w+|visual|audio_\w+|embed_(vision|audio)|(multi_modal|mm)_projector)\."
+_OTHER_HEADS = r"(^|\.)(mtp\w*|medusa_head|draft_model|v_head|multiple_choice_head)\."
+_HARMLESS = re.compile("|".join((_DERIVED, _FP8_CACHE_SCALES, _OTHER_SENSES, _OTHER_HEADS)))
+
+
+def refuse_unread(checkpoint: Checkpoint, names: Iterable[str]) -> None:
+    config = checkpoint.config
+    layers, drafting = config.get("num_hidden_layers", 0), config.get("num_nextn_predict_layers", 0)
+    draft_layers = [f"layers.{layer}." for layer in range(layers, layers + drafting)]
+
+    def matters(name: str) -> bool:
+        if _HARMLESS.search(name) or any(layer in name for layer in draft_layers):
+            return False
+        # Quantizers write a bias of zeros for a projection that has none.
+        tensors = checkpoint.tensors
+        is_bias = name.endswith(".bias") and name in tensors
+        return not is_bias or bool(tensors.read(name, tensors.shapes[name]).any())
+
+    if unread := sorted(filter(matters, names)):
+        more = f" and {len(unread) - 1} more" if len(unread) > 1 else ""
+        raise SetupError(
+            f"{checkpoint.folder}: the weights have the tensor {unread[0]}{more}, which this model does not "
+            "use, so its answers would be wrong. Check that config.json belongs to these weights, and that "
+            "it names their quantization."
+        )
