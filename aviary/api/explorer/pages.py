@@ -29,7 +29,8 @@ def is_page(path: str) -> bool:
 def page_router() -> APIRouter:
     router = APIRouter(include_in_schema=False)
     folder = Path(__file__).with_name("static")
-    files = {path.name: path.read_bytes() for path in folder.iterdir() if path.suffix in _TYPES}
+    # They are served by name alone, whatever their folder.
+    files = {path.name: path.read_bytes() for path in folder.rglob("*") if path.suffix in _TYPES}
     page = files.pop("index.html")
 
     # Every address in the page is relative, so that it works behind a proxy that adds a prefix.

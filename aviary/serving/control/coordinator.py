@@ -1,7 +1,6 @@
 """The one actor that manages the service. Requests do not pass through it, and outlive its restart."""
 
 import asyncio
-import pickle
 import time
 from collections.abc import Awaitable
 from contextlib import suppress
@@ -19,7 +18,7 @@ from aviary.cluster import ray_private
 from aviary.cluster.version import ModelVersion
 from aviary.config.service import ApiKey, ServiceConfig
 from aviary.errors import AviaryError
-from aviary.serving.control import apps
+from aviary.serving.control import apps, saved
 from aviary.serving.control.declarations import Declarations
 from aviary.serving.control.periodic import repeat
 from aviary.serving.control.registry import Registry
@@ -28,7 +27,6 @@ from aviary.serving.table import Owner
 from aviary.serving.uplink import REPORT_PERIOD_S, find_coordinator
 from aviary.workers.channel import Address, listen
 
-_SAVED_MODELS = "models-v2"
 _FOLLOW_PERIOD_S = 2
 
 Result = TypeVar("Result")
@@ -52,9 +50,9 @@ class Coordinator:
         self._server, self._address = await listen(ray.util.get_node_ip_address(), self._registry.attend)
         watches = self._registry.watch(), repeat(_FOLLOW_PERIOD_S, self._follow_applications)
         self._tasks = [asyncio.create_task(watch) for watch in watches]
-        saved = ray_private.load_from_cluster(_SAVED_MODELS)
-        if saved and ray.get_runtime_context().was_current_actor_reconstructed:
-            self._registry.models, self._registry.apps, self._registry.declared = pickle.loads(saved)
+        content = ray_private.load_from_cluster(saved.KEY) or ray_private.load_from_cluster(saved.OLDER_KEY)
+        if content and ray.get_runtime_context().was_current_actor_reconstructed:
+            self._registry.models, self._registry.apps, self._registry.declared = saved.load_models(content)
             self._registry.publishing = False
             self._tasks.append(asyncio.create_task(self._recover()))
         else:
@@ -124,12 +122,13 @@ class Coordinator:
 
     async def delete_apps(self) -> None:
         await self._rollouts.delete_all()
-        ray_private.save_in_cluster(_SAVED_MODELS, None)
+        for key in (saved.KEY, saved.OLDER_KEY):
+            ray_private.save_in_cluster(key, None)
 
     def _save(self) -> None:
         registry = self._registry
         state = registry.models, registry.apps, registry.declared
-        ray_private.save_in_cluster(_SAVED_MODELS, pickle.dumps(state))
+        ray_private.save_in_cluster(saved.KEY, saved.dump_models(state))
 
     async def _follow_applications(self) -> None:
         """Take away the models of a deleted Serve app, and after the last one, everything."""
