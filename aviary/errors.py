@@ -40,6 +40,10 @@ class ModelNotFound(AviaryError):
     status, code = HTTPStatus.NOT_FOUND, "model_not_found"
 
 
+class NotFound(AviaryError):
+    status, code = HTTPStatus.NOT_FOUND, "not_found"
+
+
 class Overloaded(AviaryError):
     status, code = HTTPStatus.TOO_MANY_REQUESTS, "queue_full"
 

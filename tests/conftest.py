@@ -14,7 +14,10 @@ os.environ |= {
     "OMP_WAIT_POLICY": "PASSIVE",  # Spinning threads would starve the tests that run beside them.
 }
 for name in [*os.environ]:
-    if name.startswith(("AVIARY_", "OPENAI_", "OTEL_")) or name in ("RAY_ADDRESS", "GPT4_API_KEY"):
+    if name.startswith(("ANTHROPIC_", "AVIARY_", "OPENAI_", "OTEL_")) or name in (
+        "RAY_ADDRESS",
+        "GPT4_API_KEY",
+    ):
         os.environ.pop(name, None)
 
 if not torch.cuda.is_available():
@@ -28,10 +31,12 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A file's tests share their fixtures, and all of tests/http shares one service."""
+    """A file's tests share their fixtures, and tests/http and tests/agentic have one service each."""
     for item in items:
         folder = item.path.parent.name
-        item.add_marker(pytest.mark.xdist_group(folder if folder == "http" else f"{folder}-{item.path.stem}"))
+        item.add_marker(
+            pytest.mark.xdist_group(folder if folder in ("http", "agentic") else f"{folder}-{item.path.stem}")
+        )
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -6,15 +6,17 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from aviary.api import health
+from aviary.api.anthropic import routes as anthropic
 from aviary.api.backend import Backend
 from aviary.api.batches import routes as batches
 from aviary.api.explorer import routes as explorer
 from aviary.api.gate import Gate
 from aviary.api.mount import Mount
 from aviary.api.observability import routes as observability
-from aviary.api.openai import chat, completions, embeddings, models, responses, tokenize
+from aviary.api.openai import chat, completions, embeddings, fim, models, tokenize
 from aviary.api.openai.errors import error_body, error_response, explain_invalid
 from aviary.api.openai.wire import json_response
+from aviary.api.responses import routes as responses
 from aviary.api.tgi import routes as tgi
 from aviary.config.service import ServiceConfig
 from aviary.errors import AviaryError, InvalidRequest
@@ -23,9 +25,10 @@ from aviary.errors import AviaryError, InvalidRequest
 def create_app(backend: Backend, service: ServiceConfig) -> FastAPI:
     # FastAPI's documentation pages load scripts from a CDN.
     app = FastAPI(title="Aviary", docs_url=None, redoc_url=None, redirect_slashes=False)
-    modules = (completions, chat, responses, embeddings, tokenize, models, health)
+    modules = (completions, chat, fim, embeddings, tokenize, models, health)
     mounts = [Mount(routers=[module.router for module in modules], is_open=health.is_probe)]
-    mounts += [routes.mount(backend, service) for routes in (batches, explorer, observability, tgi)]
+    protocols = (responses, anthropic, batches, explorer, observability, tgi)
+    mounts += [routes.mount(backend, service) for routes in protocols]
     for mount in mounts:
         for router in mount.routers:
             app.include_router(router)

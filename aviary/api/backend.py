@@ -60,3 +60,8 @@ class Backend(Protocol):
         """Count a request against a key's rate limits, and return the headers that report them."""
 
     def charge(self, key: ApiKey, tokens: int) -> None: ...
+
+    async def remember(self, owner: str, name: str, content: bytes | None) -> None:
+        """Hold it for a while in the service's memory. None removes it."""
+
+    async def recall(self, owner: str, name: str) -> bytes | None: ...

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from aviary.api.backend import Backend, ModelCard, Run
+from aviary.api.notices import note_ignored, note_warnings
 from aviary.api.records import annotate
 from aviary.config.service import ApiKey, ServiceConfig
 from aviary.engine.request import Delta, Request
@@ -48,6 +49,7 @@ class Call:
     body: Any = None
     headers: dict[str, str] = field(default_factory=dict)  # For the response.
     cleanup: ExitStack = field(default_factory=ExitStack)  # Runs however the request ends.
+    keeps_answers: bool = True  # A batch's rows have their own file.
     _is_admitted: bool = field(default=False, init=False)
 
     def models(self) -> list[ModelCard]:
@@ -62,6 +64,9 @@ class Call:
         known = f"The models are: {', '.join(cards)}." if cards else "No model is deployed."
         raise ModelNotFound(f"The model {name[:200]!r} does not exist. {known}", param="model")
 
+    def ignore(self, *names: str) -> None:
+        note_ignored(self.headers, names)
+
     async def admit(self, model: str) -> ModelCard:
         """Call before any work. A request counts against its key's limits once."""
         card, key = self.model(model), self.key
@@ -75,6 +80,8 @@ class Call:
         card, key = await self.admit(model), self.key
         run = await self.backend.start(card.id, replace(request, tenant=key.tenant if key else ""))
         self.cleanup.callback(run.close)
+        self.ignore(*run.prepared.ignored)
+        note_warnings(self.headers, run.prepared.warnings)
         output = RunOutput(run, request.choices)
         if key and key.tokens_per_minute:
             self.backend.charge(key, run.prepared.prompt_tokens)

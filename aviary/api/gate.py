@@ -5,6 +5,7 @@ import codecs
 import hmac
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import pydantic_core
@@ -46,6 +47,14 @@ def authenticate(keys: Sequence[ApiKey], authorization: str) -> ApiKey:
     raise BadKey(f"{problem} Send it as `Authorization: Bearer KEY`.", headers={"www-authenticate": "Bearer"})
 
 
+def _authenticate_headers(keys: Sequence[ApiKey], headers: Headers) -> ApiKey:
+    """Anthropic's clients send x-api-key, and some send a placeholder in the other header."""
+    if "x-api-key" in headers:
+        with suppress(BadKey):
+            return authenticate(keys, f"Bearer {headers['x-api-key']}")
+    return authenticate(keys, headers.get("authorization") or f"Bearer {headers.get('x-api-key', '')}")
+
+
 class Gate:
     """Plain ASGI: Starlette's BaseHTTPMiddleware hides disconnects."""
 
@@ -80,7 +89,7 @@ class Gate:
         try:
             is_open = scope["method"] in ("GET", "HEAD") and any(m.is_open(path) for m in self._mounts)
             if self._service.keys and not is_open:
-                call.key = authenticate(self._service.keys, headers.get("authorization", ""))
+                call.key = _authenticate_headers(self._service.keys, headers)
             if scope["method"] == "POST" and any(mount.reads_body(path) for mount in self._mounts):
                 with call.cleanup:
                     return await self._app(inner, receive, send_with_headers)

@@ -1,11 +1,12 @@
 """Joins FastAPI's routes to what the gate has already done."""
 
 from collections.abc import Callable, Coroutine
-from typing import Annotated, Any
+from typing import Annotated, Any, get_type_hints
 
 from fastapi import APIRouter, Depends, Request, Response
 from fastapi.routing import APIRoute
 
+from aviary.api.bodies import Body
 from aviary.api.call import Call
 
 
@@ -28,8 +29,14 @@ class _ParsedRequest(Request):
 class _ParsedRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
+        kind = get_type_hints(self.endpoint).get("body")
+        body_type = kind if isinstance(kind, type) and issubclass(kind, Body) else None
 
         async def handle_parsed(request: Request) -> Response:
+            call = await _current_call(request)
+            if body_type and not call.service.strict_requests:
+                call.body, unknown = body_type.set_aside_unknown(call.body)
+                call.ignore(*unknown)
             return await handle(_ParsedRequest(request.scope, request.receive))
 
         return handle_parsed

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from aviary.api.batches.journal import Journal
-from aviary.api.batches.store import StorageError
 from aviary.api.openai.wire import Json
 from aviary.batch.files.location import Location
 from aviary.config.schema import ModelConfig
 from aviary.errors import SetupError
+from aviary.storage.store import StorageError
 from aviary.weights.fetch import fetch, fetch_adapters
 from aviary.weights.snapshot import ADAPTER, MODEL, Layout, fingerprint, metadata_names
 

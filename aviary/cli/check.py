@@ -32,6 +32,9 @@ def check_files(arguments: Sequence[str], address: str | None, *, config_only: b
             sizes = " + ".join(map(format_bytes, found["worker_bytes"]))
             say(f"{model}: fits. Context: {found['context']} tokens. Memory for each replica: {sizes}.")
             say(f"  Path: {found['path']}")
+            if chat := found.get("chat"):
+                say(f"  Tool calls: {chat['tool_format']}, such as {chat['tool_call']!r}")
+                say(f"  Reasoning: {chat['reasoning'] or 'none known'}")
             if found["lacks"]:
                 say(f"  Lacks: {', '.join(found['lacks'])}")
     for line in notes:
@@ -68,8 +71,25 @@ def _check_fit(
             "worker_bytes": footprint.worker_bytes,
             "path": footprint.path,
             "lacks": footprint.lacks,
+            "chat": _describe_chat(version.config) if footprint.task == "chat" else None,
         }
     return preflight.notes
+
+
+def _describe_chat(config: ModelConfig) -> dict[str, Any]:
+    from aviary.cluster.environment import overridden
+    from aviary.engine.inputs.processor import InputProcessor
+    from aviary.weights.fetch import fetch
+
+    with overridden(config.engine_config.env_vars):
+        folder = fetch(config.engine_config, weights=False)
+    layout, traits, origin = InputProcessor(config, folder).tokenizer.chat.findings
+    return {
+        "tool_format": origin,
+        "tool_call": layout.tools.write([("NAME", {"KEY": "VALUE"})]).strip(),
+        "reasoning": "...".join(map(str.strip, layout.reasoning)) if layout.reasons else None,
+        "reasoning_switch": traits.switch,
+    }
 
 
 def _preflight(configs: Sequence[ModelConfig], address: str | None) -> "Preflight":

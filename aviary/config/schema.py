@@ -129,6 +129,26 @@ class PromptFormat(Section):
         return self
 
 
+ToolFormatName = Literal[
+    "hermes",
+    "llama3",
+    "mistral",
+    "granite",
+    "firefunction",
+    "pythonic",
+    "lfm2",
+    "qwen3_coder",
+    "deepseek",
+    "kimi",
+    "harmony",
+]
+
+
+class ReasoningMarkers(Section):
+    start: str  # If it is empty, every answer begins with reasoning.
+    end: Annotated[str, Field(pattern=r"\S")]
+
+
 class GenerationConfig(Section):
     generate_kwargs: SamplingDefaults = SamplingDefaults()
     stopping_sequences: Annotated[
@@ -141,6 +161,19 @@ class GenerationConfig(Section):
         BeforeValidator(_list_of_one),
     ] = ()
     prompt_format: PromptFormat | None = None
+    chat_template: Annotated[str, Field(min_length=1)] | None = None
+    chat_template_kwargs: dict[str, bool | int | float | str] = Field(default_factory=dict)
+    tool_format: ToolFormatName | None = None
+    reasoning_format: ReasoningMarkers | None = None
+
+    @model_validator(mode="after")
+    def _has_one_layout(self) -> Self:
+        for key in ("chat_template", "chat_template_kwargs"):
+            if self.prompt_format and getattr(self, key):
+                raise Conflict(key, "cannot be combined with prompt_format; keep one")
+        if self.chat_template and not any(mark in self.chat_template for mark in ("{{", "{%")):
+            raise Conflict("chat_template", "must be the Jinja text itself, not a file's name")
+        return self
 
 
 class Speculation(Section):

@@ -33,6 +33,10 @@ class ApiKey(KeyLimits):
         return sha256(self.digest).hexdigest()[:16]
 
 
+def owner_of(key: ApiKey | None) -> str:
+    return key.tenant if key else "everyone"
+
+
 class _KeyEntry(KeyLimits):
     key: Name
 
@@ -59,15 +63,20 @@ class ServiceOptions(Section):
     max_body_bytes: PositiveCount = 16_000_000
     keep_alive_s: PositiveAmount = 10
     routers: Annotated[PositiveCount, Field(le=64)] = 1
-    state: Name | None = None  # A folder or an s3:// URI, for uploads, batches and votes.
+    state: Name | None = None  # A folder or an s3:// URI, for uploads, batches, responses and votes.
     max_upload_bytes: PositiveCount = 200_000_000
     log_format: Literal["text", "json"] = "text"
+    strict_requests: bool = False
 
 
 class ServiceConfig(ServiceOptions):
     keys: tuple[ApiKey, ...] = ()
     grpc_port: Annotated[PositiveCount, Field(le=65535)] | None = None
     telemetry: dict[str, str] = Field(default_factory=dict, repr=False)  # OTEL_ variables, if traces are on.
+
+    @property
+    def state_location(self) -> str:
+        return self.state or str(self.state_folder)
 
     @property
     def state_folder(self) -> Path:

@@ -55,9 +55,8 @@ def estimate_footprint(config: ModelConfig) -> Footprint:
         return Footprint("embed", limits, (encoder.parameters * 4,), "transformers, as an embedding model")
     spec, path = choose_path(config, checkpoint)
     limits = resolve_limits(config, spec.max_positions, usual=spec.usual_context)
-    task: Literal["chat", "complete"] = (
-        "chat" if engine.generation.prompt_format or checkpoint.has_chat_template else "complete"
-    )
+    chats = engine.generation.prompt_format or engine.generation.chat_template or checkpoint.has_chat_template
+    task: Literal["chat", "complete"] = "chat" if chats else "complete"
     if isinstance(spec, FallbackSpec):
         size = spec.parameters * (4 if resolve_dtype(config, fallback=True) == "float32" else 2)
         return Footprint(task, limits, (size,), path, LACKS)

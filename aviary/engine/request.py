@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from aviary.config.schema import SamplingDefaults
-from aviary.engine.tool_formats import ToolFormat
+from aviary.engine.formats.description import ChatFormat
 from aviary.errors import AviaryError
 
 MAX_REQUEST_TOKENS = 1_000_000  # Over all of a request's prompts and choices.
@@ -23,6 +23,7 @@ class Constraint(NamedTuple):
     kind: Literal["json", "regex", "choice", "grammar"]
     value: Any
     param: str  # The request field to blame.
+    is_strict: bool = True  # Otherwise what cannot be enforced is left free.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -33,11 +34,28 @@ class Tools:
     parallel: bool
 
 
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+class Thinking(NamedTuple):
+    """What a request asks of the model's reasoning."""
+
+    effort: Effort | None = None
+    budget: int | None = None  # In tokens.
+    is_wanted: bool = False
+    params: tuple[str, ...] = ()  # The request fields that ask for it.
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Conversation:
     messages: tuple[dict[str, Any], ...]  # As chat templates take them.
     tools: Tools | None = None
     template_options: Mapping[str, Any] = field(default_factory=dict)
+    # "turn" begins the assistant's, "continue" goes on with the last message, and "none" adds nothing.
+    ending: Literal["turn", "continue", "none"] = "turn"
+    answer_schema: Mapping[str, Any] | None = None  # For the model to read.
+    thinking: Thinking = Thinking()  # noqa: RUF009
+    may_truncate: bool = False  # Leave out the oldest turns, and do not refuse a long one.
 
 
 Prompt = str | Tokens | Conversation
@@ -55,9 +73,15 @@ class Request:
     stop_token_ids: Tokens = ()
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     logprobs: int | None = None  # How many alternatives to list with each token's log-probability.
+    prompt_logprobs: int | None = None  # The same for the prompt.
     echo: bool = False
+    suffix: str | None = None  # The text after the one to be written.
+    keeps_stop: bool = False  # The text ends with its stop string.
+    shows_special: bool = False
+    cache_salt: str = ""  # Only requests with the same one share cached prefixes.
+    session: str = ""  # Requests with the same one are best sent to one replica.
     constraint: Constraint | None = None
-    keep_last_tokens: int | None = None  # Cut a longer prompt to its end, and do not refuse it.
+    keep_last_tokens: int | None = None  # Cut a longer prompt to its end. -1 is the most that fit.
     beam_width: int = 1  # Above 1, the choices are the best beams, best first, and come all at once.
     length_penalty: float = 1.0
     adapter: str = ""  # A LoRA adapter's model id.
@@ -91,9 +115,22 @@ class Sampling:
     stop_token_ids: Tokens = ()
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     logprobs: int | None = None
-    prompt_logprobs: bool = False
+    prompt_logprobs: int | None = None
     grammar: str | None = None
     shown_tokens: Tokens = ()  # Special tokens that a later parser needs to see in the text.
+    shows_special: bool = False  # All of them.
+    tokens_in_stops: Tokens = ()  # Special tokens that are part of a stop string.
+    keeps_stop: bool = False
+
+
+class Reasoning(NamedTuple):
+    """How the engine knows an answer's reasoning, to count it and to end it."""
+
+    opener: str
+    closer: str
+    has_begun: bool = False
+    budget: int | None = None
+    closing: Tokens = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -103,7 +140,7 @@ class Job:
     choice: int = 0
     generated: Tokens = ()
     starts_text: bool = False  # The output is a text of its own, not the continuation of the prompt's.
-    starts_in_reasoning: bool = False
+    reasoning: Reasoning | None = None
     tenant: str = ""
     cache_scope: str = ""  # Only jobs of one scope share KV blocks.
     adapter: str = ""
@@ -117,8 +154,10 @@ class Prepared:
     jobs: tuple[Job, ...]  # The first prompt's choices, then the second's.
     prompt_tokens: int
     echoes: tuple[str, ...] = ()
-    tool_format: ToolFormat | None = None
-    starts_in_reasoning: bool = False
+    chat_format: ChatFormat | None = None
+    begins: Literal["turn", "reasoning", "content"] = "turn"  # Where in its turn the prompt leaves the model.
+    ignored: tuple[str, ...] = ()  # What the request asked for, to no effect on this model.
+    warnings: tuple[str, ...] = ()
 
 
 class Logprob(NamedTuple):
@@ -143,6 +182,7 @@ class Delta:
     prefill_s: float = 0  # In a job's first delta: the time since its first step began.
     embedding: bytes = b""  # Little-endian float32.
     finish: Finish | None = None
+    stop_string: str | None = None  # The one that ended it.
     error: AviaryError | None = None
 
     @property
@@ -158,4 +198,4 @@ class Delta:
         self.reasoning_tokens += later.reasoning_tokens
         self.prefill_s = self.prefill_s or later.prefill_s
         self.embedding += later.embedding
-        self.finish, self.error = later.finish, later.error
+        self.finish, self.stop_string, self.error = later.finish, later.stop_string, later.error

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from aviary.api.backend import ModelCard, Run
+from aviary.api.memory import Memory
 from aviary.api.observability.metrics import FAILOVERS, Series, Tally
 from aviary.api.rate_limits import RateLimiter
 from aviary.cluster.version import ModelVersion
@@ -65,7 +66,7 @@ class LocalBackend:
         self.passing: set[LocalReplica] = set()  # Versions that are starting or draining.
         self.tally = Tally()
         self.is_closing = False
-        self._limiter = RateLimiter()
+        self._limiter, self._memory = RateLimiter(), Memory()
 
     def models(self) -> Mapping[str, ModelCard]:
         cards = map(self._card, self.replicas.values())
@@ -115,6 +116,12 @@ class LocalBackend:
 
     def charge(self, key: ApiKey, tokens: int) -> None:
         self._limiter.charge(key, tokens, time.monotonic())
+
+    async def remember(self, owner: str, name: str, content: bytes | None) -> None:
+        self._memory.put(owner, name, content, time.monotonic())
+
+    async def recall(self, owner: str, name: str) -> bytes | None:
+        return self._memory.get(owner, name, time.monotonic())
 
     def _find(self, model: str) -> LocalReplica:
         if self.is_closing:

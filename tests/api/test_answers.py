@@ -7,12 +7,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from aviary.engine.inputs.tool_grammar import tool_grammar
+from aviary.engine.formats.description import ChatFormat, pieces
+from aviary.engine.formats.known import TOOL_FORMATS
+from aviary.engine.inputs.turn_grammar import turn_grammar
 from aviary.engine.outputs.answer import Answer, join_parts
 from aviary.engine.request import Delta, Prepared, Tools
-from aviary.engine.tool_formats import HERMES, LLAMA3, MISTRAL, detect_tool_format
 from tests.support.engines import job, make_engine, run, tokenizer_of
 
+HERMES, MISTRAL, LLAMA3, XML = map(TOOL_FORMATS.get, ("hermes", "mistral", "llama3", "qwen3_coder"))
 FEED = {"name": "feed", "parameters": {"properties": {"seeds": {"enum": [1, 4]}}, "required": ["seeds"]}}
 CALLS = [("call", "feed"), ("arguments", '{"seeds": "a}\\"{"}'), ("call", "ring"), ("arguments", "{}")]
 FEED_CALL, RING_CALL = '{"name": "feed", "arguments": {"seeds": "a}\\"{"}}', '{"name": "ring"}'
@@ -22,9 +24,11 @@ def tools(mode="auto", parallel=True):
     return Tools(functions=(FEED, {"name": "ring"}), mode=mode, allowed=("feed", "ring"), parallel=parallel)
 
 
-def read(layout, pieces, finish="stop", given_tools=None):
-    answer = Answer(Prepared(jobs=(), prompt_tokens=0, tool_format=layout), given_tools or tools())
-    parts = [part for piece in pieces for part in answer.push(Delta(text=piece))] + answer.push(
+def read(layout, texts, finish="stop", given_tools=None):
+    answer = Answer(
+        Prepared(jobs=(), prompt_tokens=0, chat_format=ChatFormat(tools=layout)), given_tools or tools()
+    )
+    parts = [part for piece in texts for part in answer.push(Delta(text=piece))] + answer.push(
         Delta(finish=finish)
     )
     return [(part.kind, part.text) for part in join_parts(parts)], answer.finish
@@ -48,6 +52,17 @@ def read(layout, pieces, finish="stop", given_tools=None):
             "<think>a < b</think>So <think> stays.",
             [("reasoning", "a < b"), ("content", "So <think> stays.")],
         ),
+        (
+            HERMES,
+            f"<think>Try <tool_call>{RING_CALL}</tool_call>?</think>No.",
+            [("reasoning", f"Try <tool_call>{RING_CALL}</tool_call>?"), ("content", "No.")],
+        ),
+        (
+            XML,
+            "<tool_call>\n<function=ring>\n<parameter=a>\n</parameter> b\n\n</parameter>"
+            "\n<parameter=c>\nTrue\n</parameter>",
+            [("call", "ring"), ("arguments", '{"a": "</parameter> b\\n", "c": true}')],
+        ),
         (HERMES, "1 <tool 2 <tool_call> no call ", None),
         (HERMES, '<tool_call>{"name": "unknown"}</tool_call>', None),
         (LLAMA3, '{"answer": 42} is JSON', None),
@@ -61,8 +76,10 @@ def test_an_answer_is_split_the_same_way_wherever_it_is_cut(layout, text, parts)
     @given(st.sets(st.integers(0, len(text))))
     def check(cuts):
         edges = sorted({0, len(text), *cuts})
-        pieces = [text[start:stop] for start, stop in pairwise(edges)]
-        assert read(layout, pieces) == (parts, "tool_calls" if parts[-1][0] == "arguments" else "stop")
+        assert read(layout, [text[start:stop] for start, stop in pairwise(edges)]) == (
+            parts,
+            "tool_calls" if parts[-1][0] == "arguments" else "stop",
+        )
 
     check()
 
@@ -72,22 +89,36 @@ def test_without_parallel_calls_only_the_first_is_kept():
     assert read(MISTRAL, [text], given_tools=tools(parallel=False)) == (CALLS[:2], "tool_calls")
 
 
-@pytest.mark.parametrize(
-    ("template", "layout"),
-    [
-        ("{% if tools %}<tool_call>", HERMES),
-        ("{% if tools %}[AVAILABLE_TOOLS] [TOOL_CALLS]", MISTRAL),
-        ("{% if tools %}<|start_header_id|>ipython<|end_header_id|>", LLAMA3),
-        ("{{ messages }}", None),
-    ],
-)
-def test_the_format_is_picked_from_the_template(template, layout):
-    assert detect_tool_format(template) is layout
+@pytest.mark.parametrize("name", TOOL_FORMATS)
+def test_a_turn_that_is_cut_anywhere_shows_no_markup(name):
+    layout = TOOL_FORMATS[name]
+    text = layout.write([("feed", {"seeds": 4}), ("ring", {})][: 2 if layout.between else 1])
+    assert read(layout, text)[0][:2] == [("call", "feed"), ("arguments", '{"seeds": 4}')]
+    for stop in range(len(text)):
+        parts, finish = read(layout, text[:stop], "length", tools("required"))
+        assert finish == "length" and all(kind != "content" for kind, _ in parts), text[:stop]
 
 
-@pytest.mark.parametrize("layout", [HERMES, MISTRAL, LLAMA3], ids=["hermes", "mistral", "llama3"])
+@pytest.mark.parametrize("name", TOOL_FORMATS)
+def test_any_mixture_of_markup_is_read_the_same_way_whole_and_in_pieces(name):
+    layout = TOOL_FORMATS[name]
+    words = [*pieces(layout.write([("feed", {"seeds": "a"}), ("ring", {})])), "<think>", "</think>", "x"]
+    starts = [layout.write([("feed", {"seeds": "a"})])[:stop] for stop in range(0, 100, 9)]
+
+    @settings(max_examples=150)
+    @given(st.lists(st.sampled_from(words + starts), max_size=12), st.sampled_from(["stop", "length"]))
+    def check(chosen, finish):
+        text = "".join(chosen)
+        assert read(layout, [text], finish) == read(layout, text, finish) == read(layout, chosen, finish)
+
+    check()
+
+
+@pytest.mark.parametrize("layout", TOOL_FORMATS.values(), ids=TOOL_FORMATS)
 def test_a_random_model_makes_valid_required_calls_in_every_format(tiny, layout):
-    grammar = tool_grammar(tools("required"), layout, tokenizer_of(tiny).added_tokens, None)
+    grammar = turn_grammar(
+        ChatFormat(tools=layout), tokenizer_of(tiny).added_tokens, tools("required"), None, "none"
+    )
     jobs = [
         job([11], 1000, seed=seed, grammar=grammar, ignore_eos=False, shown_tokens=(6, 7))
         for seed in range(8)

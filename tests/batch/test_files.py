@@ -14,7 +14,6 @@ from pyarrow import parquet
 
 from aviary.api.batches.journal import Finished, Usage
 from aviary.api.batches.rows import finish
-from aviary.api.batches.s3_store import S3Store
 from aviary.batch.checkpoint import JobCheckpoint, describe_model
 from aviary.batch.files.columns import DEFAULT_COLUMNS
 from aviary.batch.files.location import Location
@@ -24,6 +23,7 @@ from aviary.batch.files.survey import choose_layout, count_rows
 from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
 from aviary.errors import AviaryError
+from aviary.storage.s3_store import S3Store
 from tests.support.batches import jsonl, parse, request
 from tests.support.wire import user
 

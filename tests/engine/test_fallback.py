@@ -80,7 +80,7 @@ def test_a_sequence_survives_preemption_and_continues_on_another_engine(checkpoi
 @pytest.mark.parametrize("name", ["bloom", "mamba"])
 def test_prompts_are_scored(checkpoint, name):
     engine = make_engine(checkpoint(name), policy={"max_batch_prefill_tokens": 16})
-    [output] = run(engine, job(TOKENS[:40], 0, logprobs=0, prompt_logprobs=True))
+    [output] = run(engine, job(TOKENS[:40], 0, logprobs=0, prompt_logprobs=0))
     logprobs = reference_logits(checkpoint(name), TOKENS[:40]).log_softmax(1)
     expected = [float(logprobs[at, token]) for at, token in enumerate(TOKENS[1:40])]
     assert [entry.logprob for entry in output.prompt_logprobs[1:]] == pytest.approx(expected, abs=1e-4)

@@ -13,7 +13,7 @@ from tests.support.engines import job, make_engine, run
 WORDS = {"type": "array", "items": {"type": "string", "maxLength": 5}, "minItems": 3, "maxItems": 3}
 KINDS = [
     {},
-    {"temperature": 0, "logprobs": 2, "prompt_logprobs": True},
+    {"temperature": 0, "logprobs": 2, "prompt_logprobs": 2},
     {"frequency_penalty": 1.0, "repetition_penalty": 1.3, "min_tokens": 9, "stop": ("e", "a")},
     {"grammar": grammar_for(Constraint("json", WORDS, "test")), "ignore_eos": False},
     {"stop_token_ids": tuple(range(100, 140)), "watermark": True},

@@ -1,13 +1,15 @@
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 
 from aviary.config.schema import ModelConfig, SamplingDefaults
 from aviary.engine.inputs.processor import InputProcessor
 from aviary.engine.limits import resolve_limits
-from aviary.engine.request import Conversation, Request
-from aviary.errors import ContextTooLong
+from aviary.engine.outputs.answer import Answer
+from aviary.engine.request import Conversation, Delta, Request, Tools
+from aviary.errors import ContextTooLong, SetupError
 from tests.support.engines import make_engine, model_file, run
 
 
@@ -69,3 +71,27 @@ def test_a_prompt_format_replaces_the_template(tiny):
     assert prepare(tiny, request, generation={"prompt_format": layout}).echoes == (
         "[Be brief]Q:x A:x Q:x A:",
     )
+
+
+def test_the_model_file_can_give_the_template_its_variables_and_the_formats(tiny):
+    generation = {
+        "chat_template": "{{ greeting }} {{ messages[-1].content }}",
+        "chat_template_kwargs": {"greeting": "Hello"},
+        "tool_format": "pythonic",
+        "reasoning_format": {"start": "<hm>", "end": "</hm>"},
+    }
+    tools = Tools(functions=({"name": "ring"},), mode="auto", allowed=("ring",), parallel=True)
+    chat = Conversation(messages=({"role": "user", "content": "owl"},), tools=tools)
+    prepared = prepare(tiny, Request(prompts=(chat,), echo=True), generation=generation)
+    assert (
+        prepared.echoes[0].startswith("Hello You can call")
+        and '[function_name(parameter="value")]' in prepared.echoes[0]
+    )
+    parts = Answer(prepared, tools).push(Delta(text="<hm>So.</hm>[ring()]", finish="stop"))
+    assert [part.text for part in parts] == ["So.", "ring", "{}"]
+    overriding = Request(
+        prompts=(replace(chat, tools=None, template_options={"greeting": "Bye"}),), echo=True
+    )
+    assert prepare(tiny, overriding, generation=generation).echoes == ("Bye owl",)
+    with pytest.raises(SetupError, match="chat_template cannot be rendered"):
+        prepare(tiny, overriding, generation={"chat_template": "{% if %}"})

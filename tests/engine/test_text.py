@@ -5,6 +5,7 @@ from transformers import AutoTokenizer
 
 from aviary.engine.outputs.reasoning import ReasoningCounter
 from aviary.engine.outputs.text import TextStream
+from aviary.engine.request import Reasoning
 from tests.support.engines import tokenizer_of
 
 texts = st.text("abé🦜", max_size=20)
@@ -16,7 +17,7 @@ def test_a_stream_sends_the_text_before_the_first_stop_and_holds_back_only_what_
     for end in range(1, len(data) + 1):
         sent += stream.push(data[end - 1 : end])
         known = data[:end].decode(errors="ignore")
-        if stream.stopped:
+        if stream.stop_string:
             assert sent == known[: min(known.find(stop) for stop in stops if stop in known)]
             return
         assert not any(stop in known for stop in stops)
@@ -50,5 +51,5 @@ def test_the_vocabulary_decodes_as_transformers_does(request, model):
     ],
 )
 def test_reasoning_is_counted_from_the_tokens(pieces, has_begun, count):
-    counter = ReasoningCounter(has_begun)
+    counter = ReasoningCounter(Reasoning("<think>", "</think>", has_begun))
     assert sum(counter.count(piece.encode()) for piece in pieces if not counter.is_over) == count

@@ -42,7 +42,7 @@ def test_the_gpu_is_chosen_and_gives_the_cpus_answers(tiny, tmp_path):
     settings = FLOAT32 | {
         "lora_adapters": [{"model_id": "wren", "hf_model_id": str(make_adapter(tmp_path, tiny))}]
     }
-    jobs = busy_jobs() + busy_jobs(adapter="wren", logprobs=2, prompt_logprobs=True)
+    jobs = busy_jobs() + busy_jobs(adapter="wren", logprobs=2, prompt_logprobs=0)
     engine = make_engine(tiny, policy={"max_batch_total_tokens": 2048}, **settings)
     outputs, expected = run(engine, *jobs), run(make_engine(tiny, **ON_CPU, **settings), *jobs)
     assert (engine.kernels, engine.load().preemptions > 0) == ("triton", True)

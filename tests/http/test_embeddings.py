@@ -48,3 +48,21 @@ def test_mistakes_are_named(api):
     )
     assert "/v1/completions" in api.post("/v1/embeddings", 400, input="owl")["error"]["message"]
     assert "/v1/embeddings" in api.chat("owl", 400, model=MINILM)["error"]["message"]
+
+
+def test_the_input_that_is_too_long_is_named(api):
+    inputs = ["owl"] * 500
+    inputs[317] = "owl " * 300
+    assert "input[317] has" in api.post("/v1/embeddings", 400, model=MINILM, input=inputs)["error"]["message"]
+
+
+def test_another_tokenizers_ids_get_advice(service, api):
+    advice = "check_embedding_ctx_length=False"
+    assert advice in api.post("/v1/embeddings", 400, model=MINILM, input=[[67474]])["error"]["message"]
+    assert (
+        advice in api.send("/v1/embeddings", model=MINILM, input=[[2000, 3000]]).headers["x-aviary-warning"]
+    )
+    assert advice in service.output
+    assert (
+        "x-aviary-warning" not in api.send("/v1/embeddings", model=MINILM, input=[[101, 3000, 102]]).headers
+    )

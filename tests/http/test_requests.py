@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from aviary.api.openai.chat import ChatBody
 from aviary.api.openai.completions import LegacyBody
 from aviary.api.openai.embeddings import EmbeddingBody
-from aviary.api.openai.responses_input import ResponsesBody
+from aviary.api.responses.body import ResponsesBody
 from tests.support.checkpoints import MINILM, SMOL
 from tests.support.paths import ROOT
 from tests.support.wire import check_shape, user

@@ -74,14 +74,3 @@ def test_structured_output(api):
         api, text={"format": {"type": "json_schema", "name": "x", "schema": {"enum": ["wren"]}}}
     )
     assert (response["status"], response["output"][0]["content"][0]["text"]) == ("completed", '"wren"')
-
-
-@pytest.mark.parametrize(
-    ("body", "param"),
-    [
-        ({"previous_response_id": "resp_1"}, "previous_response_id"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0]"),
-    ],
-)
-def test_state_and_built_in_tools_are_refused_by_name(api, body, param):
-    assert respond(api, 400, **body)["error"]["param"] == param

@@ -47,7 +47,7 @@ def test_two_ranks_give_one_workers_greedy_tokens_in_float32(service, smol):
 
 def test_two_ranks_give_one_workers_logprobs_on_the_native_kernels(service, smol):
     single, tokens = make_engine(smol), tokenizer_of(smol).encode(PROMPTS[1])[:100]
-    [output] = run(single, job(tokens, 0, logprobs=0, prompt_logprobs=True))
+    [output] = run(single, job(tokens, 0, logprobs=0, prompt_logprobs=0))
     expected = torch.tensor([entry.logprob for entry in output.prompt_logprobs[1:]])
     for layout, tolerance in (("tensor", 0.1), ("pipeline", 0)):
         [choice] = service.api(f"{layout}-bfloat16").complete(tokens, max_tokens=0, echo=True, logprobs=0)[

@@ -78,6 +78,7 @@ def make_tiny(
     template=TEMPLATE,
     model_type="llama",
     shard_size="1GB",
+    added=(),
     **overrides,
 ):
     """An override of `...` leaves a setting to the family."""
@@ -85,6 +86,7 @@ def make_tiny(
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
 
     backend = _sentencepiece() if sentencepiece else _byte_level()
+    backend.add_special_tokens(list(added))
     backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=backend, bos_token="<s>", eos_token="</s>", pad_token="<pad>"

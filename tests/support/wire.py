@@ -22,6 +22,7 @@ _SHAPES = {
     "embeddings": (types.CreateEmbeddingResponse, "CreateEmbeddingResponse"),
     "model": (types.Model, "Model"),
     "response": (responses.Response, "Response"),
+    "items": (responses.ResponseItemList, "ResponseItemList"),
     "event": (responses.ResponseStreamEvent, "ResponseStreamEvent"),
     "error": (types.ErrorObject, "Error"),
 }
@@ -70,10 +71,12 @@ def check_shape(body):
     checked, kind = body, body.get("object")
     if "sequence_number" in body:
         kind = "event"
-    elif body.get("error"):
+    elif body.get("error") and body.get("type") != "error":
         checked, kind = body["error"], "error"
     elif kind == "text_completion":
         checked = _without_legacy_nulls(body)
+    elif kind == "list" and "has_more" in body:
+        kind = "items"
     elif kind == "list" and "usage" not in body:
         return body | {"data": list(map(check_shape, body["data"]))}
     elif kind == "list" and not isinstance(body["data"][0]["embedding"], str):
@@ -129,7 +132,7 @@ class Api:
 
     def events(self, path, **body):
         data = [line.removeprefix("data: ") for line in self.lines(path, **body) if line.startswith("data: ")]
-        if path != "/v1/responses":
+        if path not in ("/v1/responses", "/v1/messages"):
             assert data.pop() == "[DONE]"
         return list(map(_parse, data))
 

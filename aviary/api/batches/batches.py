@@ -12,12 +12,13 @@ from aviary.api.batches.files import Lifetime
 from aviary.api.batches.lines import Line, read_lines
 from aviary.api.batches.paging import page
 from aviary.api.batches.rows import error_record, read_entries, read_requests
-from aviary.api.batches.state import ENDS, NotFound, State, StoredBatch, new_id, owner_of
+from aviary.api.batches.state import ENDS, State, StoredBatch, new_id
+from aviary.api.bodies import Body
 from aviary.api.call import Call
-from aviary.api.openai.fields import Body
 from aviary.api.openai.wire import Json, json_response
 from aviary.api.routing import CurrentCall, new_router
-from aviary.errors import AviaryError, InvalidRequest, Overloaded
+from aviary.config.service import owner_of
+from aviary.errors import AviaryError, InvalidRequest, NotFound, Overloaded
 
 MAX_LINES = 1_000_000
 MAX_UNFINISHED = 1000  # For each key.

@@ -13,11 +13,11 @@ from aviary.api.batches.journal import Journal
 from aviary.api.batches.lines import read_lines
 from aviary.api.batches.rows import BackgroundCall, Row, answer, finish, read_entries, read_requests
 from aviary.api.batches.state import Lease, State, StoredBatch, new_id
-from aviary.api.batches.store import StorageError
 from aviary.api.gate import as_known_error
 from aviary.api.openai.wire import Json
 from aviary.config.service import ApiKey, ServiceConfig
 from aviary.errors import AviaryError, ModelNotFound, Overloaded, Unavailable
+from aviary.storage.store import StorageError
 
 LEASE_S = 15
 TICK_S = 1

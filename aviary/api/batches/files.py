@@ -11,12 +11,13 @@ from starlette.datastructures import FormData, UploadFile
 from starlette.formparsers import MultiPartException, MultiPartParser
 
 from aviary.api.batches.paging import page
-from aviary.api.batches.state import State, new_id, owner_of
-from aviary.api.openai.fields import Body
+from aviary.api.batches.state import State, new_id
+from aviary.api.bodies import Body
 from aviary.api.openai.validation import validated
 from aviary.api.openai.wire import Json, json_response
 from aviary.api.routing import CurrentCall, new_router
 from aviary.config.base import Integer, Section
+from aviary.config.service import owner_of
 from aviary.errors import BodyTooLarge, InvalidRequest
 
 _FORM_BYTES = 1 << 16  # For all of an upload but its file.

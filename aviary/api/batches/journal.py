@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 from operator import add
 from typing import NamedTuple
 
-from aviary.api.batches.store import StorageError, Store
+from aviary.storage.store import StorageError, Store
 
 # A young job saves often, for its progress to show. An old one would leave too many parts.
 _YOUNG_S, _YOUNG_PERIOD_S, _PERIOD_S = 60, 1, 5

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from contextlib import suppress
 
-from aviary.api.batches.state import NotFound
 from aviary.api.openai.wire import Json
+from aviary.errors import NotFound
 
 
 def page(

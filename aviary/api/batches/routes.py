@@ -7,13 +7,13 @@ from aviary.api.batches.batches import batch_routes
 from aviary.api.batches.files import file_routes
 from aviary.api.batches.runner import BatchRunner
 from aviary.api.batches.state import State
-from aviary.api.batches.stores import open_store
 from aviary.api.mount import Mount
 from aviary.config.service import ServiceConfig
+from aviary.storage.stores import open_store
 
 
 def mount(backend: Backend, service: ServiceConfig) -> Mount:
-    state = State(open_store(service.state or str(service.state_folder)))
+    state = State(open_store(service.state_location))
     runner = BatchRunner(state, backend, service)
     routers = [file_routes(state), batch_routes(state, runner.wake), APIRouter(lifespan=runner.lifespan)]
     return Mount(routers=routers, reads_body=_is_not_json)

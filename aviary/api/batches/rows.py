@@ -12,13 +12,14 @@ from fastapi import Response
 
 from aviary.api.batches.journal import Finished, Usage
 from aviary.api.batches.lines import Line, json_line
+from aviary.api.bodies import Body
 from aviary.api.call import Call, RunOutput
-from aviary.api.openai import chat, completions, embeddings, responses
+from aviary.api.openai import chat, completions, embeddings
 from aviary.api.openai.errors import error_body
-from aviary.api.openai.fields import Body
-from aviary.api.openai.responses_input import ResponsesBody
 from aviary.api.openai.validation import validated
 from aviary.api.openai.wire import Json
+from aviary.api.responses import routes as responses
+from aviary.api.responses.body import ResponsesBody
 from aviary.engine.request import Request
 from aviary.errors import AviaryError, InvalidRequest, UnsupportedParameter
 
@@ -117,6 +118,7 @@ async def answer(row: Row, call: Call) -> Json:
     """Return what the row's route would over HTTP, or raise its error."""
     if row.error:
         raise row.error
+    call.keeps_answers = False
     with call.cleanup:
         response = await ROUTES[row.url][1](parse_body(row.url, row.body), call)
     return dict(json.loads(bytes(response.body)))

@@ -14,9 +14,10 @@ from contextlib import asynccontextmanager, suppress
 
 from aviary.api.backend import Backend
 from aviary.api.batches.execution import Execution
-from aviary.api.batches.state import NotFound, State, StoredBatch, owner_of
-from aviary.api.batches.store import StorageError
-from aviary.config.service import ServiceConfig
+from aviary.api.batches.state import State, StoredBatch
+from aviary.config.service import ServiceConfig, owner_of
+from aviary.errors import NotFound
+from aviary.storage.store import StorageError
 
 logger = logging.getLogger(__name__)
 

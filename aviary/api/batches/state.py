@@ -14,26 +14,16 @@ import secrets
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
-from http import HTTPStatus
 from typing import IO, Any, Literal, NamedTuple
 
-from aviary.api.batches.store import Store
 from aviary.api.openai.wire import Json
-from aviary.config.service import ApiKey
-from aviary.errors import AviaryError
+from aviary.errors import NotFound
+from aviary.storage.store import Store
 
 ENDS = ("completed", "failed", "expired", "cancelled")
 
 _ROOT = "batches-v1"
 _ID = re.compile(r"(file-|batch_)[0-9a-f]{32}")
-
-
-class NotFound(AviaryError):
-    status, code = HTTPStatus.NOT_FOUND, "not_found"
-
-
-def owner_of(key: ApiKey | None) -> str:
-    return key.tenant if key else "everyone"
 
 
 def new_id(prefix: Literal["file-", "batch_"]) -> str:

@@ -1,18 +1,20 @@
-"""POST /v1/chat/completions."""
+"""/v1/chat/completions."""
 
 from collections.abc import AsyncIterator, Mapping
-from typing import ClassVar
+from typing import Any, ClassVar, Literal
 
 from fastapi import Response
 
-from aviary.api.call import RunOutput
+from aviary.api.archive import Archive
+from aviary.api.bodies import Refusal
 from aviary.api.openai.envelope import Envelope
-from aviary.api.openai.fields import BOOKKEEPING, Refusal, TopLogprobs
-from aviary.api.openai.logprobs import chat_logprobs
+from aviary.api.openai.fields import BOOKKEEPING, TopLogprobs
+from aviary.api.openai.logprobs import chat_logprobs, prompt_logprobs, refuse_streamed_prompt_logprobs
 from aviary.api.openai.messages import ChatRequest
-from aviary.api.openai.wire import Json
+from aviary.api.openai.wire import Json, json_response
 from aviary.api.routing import CurrentCall, new_router
 from aviary.engine.outputs.answer import Answer
+from aviary.engine.outputs.tool_calls import Part
 from aviary.engine.request import Delta
 from aviary.errors import InvalidRequest
 
@@ -20,44 +22,83 @@ router = new_router()
 
 
 class ChatBody(ChatRequest):
-    IGNORED: ClassVar[tuple[str, ...]] = (*BOOKKEEPING, "metadata", "prediction")
+    IGNORED: ClassVar[tuple[str, ...]] = (*BOOKKEEPING, "prediction")
     REFUSED: ClassVar[Mapping[str, Refusal]] = {
         "audio": Refusal("the models write only text"),
         "modalities": Refusal("the models write only text", (["text"],)),
         "functions": Refusal("use tools", ([],)),
         "function_call": Refusal("use tool_choice", ("none",)),
         "moderation": Refusal("there is no moderation model"),
-        "reasoning_effort": Refusal("a model's own switch goes in chat_template_kwargs"),
-        "verbosity": Refusal("ask for it in the prompt", ("medium",)),
-        "web_search_options": Refusal("there are no built-in tools"),
     }
 
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
+    prompt_logprobs: TopLogprobs | None = None
+    store: bool = False
+    metadata: Any = None
+    verbosity: Literal["low", "medium", "high"] | None = None
+    web_search_options: dict[str, Any] | None = None
 
 
 @router.post("/v1/chat/completions")
 async def create_chat_completion(body: ChatBody, call: CurrentCall) -> Response:
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("top_logprobs needs logprobs to be true.", param="top_logprobs")
-    request = body.read_request(body.top_logprobs if body.logprobs else None)
+    refuse_streamed_prompt_logprobs(body.prompt_logprobs, body.stream)
+    call.ignore(*(name for name in ("verbosity", "web_search_options") if getattr(body, name) is not None))
+    request = body.read_request(body.top_logprobs if body.logprobs else None, body.prompt_logprobs)
     output = await call.start(body.model, request)
-    envelope = Envelope("chatcmpl", body, output)
-    choices = [_ChatChoice(n, Answer(output.prepared, request.tools), body.logprobs) for n in range(body.n)]
+    envelope, is_stored = Envelope("chatcmpl", body, output), body.store and call.keeps_answers
+    answers = (Answer(output.prepared, request.tools) for _ in range(body.n))
+    choices = [_ChatChoice(*each, body.logprobs, is_stored or not body.stream) for each in enumerate(answers)]
+
+    async def conclude() -> Json:
+        whole = envelope.whole("chat.completion", [choice.whole() for choice in choices])
+        if is_stored:
+            await Archive(call).save(whole["id"], whole | {"metadata": body.metadata or {}}, is_lasting=True)
+        return whole
+
+    async def chunks() -> AsyncIterator[Json]:
+        async for index, delta in output:
+            for chunk in choices[index].chunks(delta):
+                yield chunk
+        if is_stored:
+            await conclude()
+
     if body.stream:
-        return envelope.stream("chat.completion.chunk", _chunks(output, choices), call)
-    wholes = zip(choices, await output.whole(), strict=True)
-    return envelope.whole("chat.completion", [choice.whole(delta) for choice, delta in wholes])
+        return envelope.stream("chat.completion.chunk", chunks(), call)
+    wholes = await output.whole()
+    for choice, delta in zip(choices, wholes, strict=True):
+        choice.read(delta)
+    if body.prompt_logprobs is None:
+        return json_response(await conclude())
+    scores = prompt_logprobs(output.prepared.jobs[0].prompt, wholes[0].prompt_logprobs)
+    return json_response(await conclude() | {"prompt_logprobs": scores})
+
+
+@router.get("/v1/chat/completions/{completion_id}")
+async def retrieve_chat_completion(completion_id: str, call: CurrentCall) -> Response:
+    return json_response(await Archive(call).load(completion_id, "chatcmpl-"))
+
+
+@router.delete("/v1/chat/completions/{completion_id}")
+async def delete_chat_completion(completion_id: str, call: CurrentCall) -> Response:
+    await Archive(call).delete(completion_id, "chatcmpl-")
+    return json_response({"id": completion_id, "object": "chat.completion.deleted", "deleted": True})
 
 
 class _ChatChoice:
-    def __init__(self, index: int, answer: Answer, logprobs: bool) -> None:
+    def __init__(self, index: int, answer: Answer, logprobs: bool, keeps_all: bool) -> None:
         self._index, self._answer, self._wants_logprobs = index, answer, logprobs
         self._calls = 0
+        self._kept: list[tuple[list[Part], list[Json]]] | None = [] if keeps_all else None
         self._started = False
 
-    def whole(self, delta: Delta) -> Json:
-        changes, logprobs = self._read(delta)
+    def whole(self) -> Json:
+        assert self._kept is not None
+        self._calls = 0
+        changes = self._describe([part for parts, _ in self._kept for part in parts])
+        logprobs = self._wrap([entry for _, entries in self._kept for entry in entries])
         for call in changes.get("tool_calls", ()):
             del call["index"]
         message = {"role": "assistant", "content": None if self._calls else "", "refusal": None} | changes
@@ -69,7 +110,8 @@ class _ChatChoice:
         }
 
     def chunks(self, delta: Delta) -> list[Json]:
-        changes, logprobs = self._read(delta)
+        parts, entries = self.read(delta)
+        changes, logprobs = self._describe(parts), self._wrap(entries)
         if not (changes or self._answer.finish or (logprobs and logprobs["content"])):
             return []
         chunks = []
@@ -87,9 +129,19 @@ class _ChatChoice:
             chunks.append({"index": self._index, "delta": {}, "logprobs": None, "finish_reason": finish})
         return chunks
 
-    def _read(self, delta: Delta) -> tuple[Json, Json | None]:
+    def read(self, delta: Delta) -> tuple[list[Part], list[Json]]:
+        parts = self._answer.push(delta)
+        entries = chat_logprobs(self._answer.logprobs(delta)) if self._wants_logprobs else []
+        if self._kept is not None:
+            self._kept.append((parts, entries))
+        return parts, entries
+
+    def _wrap(self, entries: list[Json]) -> Json | None:
+        return {"content": entries, "refusal": None} if self._wants_logprobs else None
+
+    def _describe(self, parts: list[Part]) -> Json:
         changes: Json = {}
-        for kind, text, call_id in self._answer.push(delta):
+        for kind, text, call_id in parts:
             if kind == "call":
                 function = {"name": text, "arguments": ""}
                 call = {"index": self._calls, "id": call_id, "type": "function", "function": function}
@@ -101,12 +153,4 @@ class _ChatChoice:
             else:
                 field = "content" if kind == "content" else "reasoning_content"
                 changes[field] = changes.get(field, "") + text
-        if not self._wants_logprobs:
-            return changes, None
-        return changes, {"content": chat_logprobs(self._answer.logprobs(delta)), "refusal": None}
-
-
-async def _chunks(output: RunOutput, choices: list[_ChatChoice]) -> AsyncIterator[Json]:
-    async for index, delta in output:
-        for chunk in choices[index].chunks(delta):
-            yield chunk
+        return changes

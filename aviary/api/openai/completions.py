@@ -1,8 +1,7 @@
 """POST /v1/completions."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from statistics import fmean
-from typing import ClassVar
 
 from fastapi import Response
 
@@ -14,11 +13,10 @@ from aviary.api.openai.fields import (
     Choices,
     CompletionBody,
     Prompts,
-    Refusal,
     TopLogprobs,
 )
-from aviary.api.openai.logprobs import LegacyLogprobs
-from aviary.api.openai.wire import Json
+from aviary.api.openai.logprobs import LegacyLogprobs, prompt_logprobs, refuse_streamed_prompt_logprobs
+from aviary.api.openai.wire import Json, json_response
 from aviary.api.routing import CurrentCall, new_router
 from aviary.engine.request import Delta
 from aviary.errors import InvalidRequest
@@ -27,14 +25,12 @@ router = new_router()
 
 
 class LegacyBody(CompletionBody):
-    REFUSED: ClassVar[Mapping[str, Refusal]] = {
-        "suffix": Refusal("write the model's own fill-in-the-middle tokens into the prompt", ("",)),
-    }
-
     prompt: Prompts
     best_of: Choices | None = None
     echo: bool = False
     logprobs: TopLogprobs | None = None
+    prompt_logprobs: TopLogprobs | None = None
+    suffix: str = ""
 
 
 @router.post("/v1/completions")
@@ -53,20 +49,25 @@ async def create_completion(body: LegacyBody, call: CurrentCall) -> Response:
         raise InvalidRequest(
             f"The prompts, times the choices, pass {MAX_JOBS}. Split the request.", param="prompt"
         )
+    if body.suffix and body.echo:
+        raise InvalidRequest("suffix cannot be combined with echo.", param="suffix")
+    refuse_streamed_prompt_logprobs(body.prompt_logprobs, body.stream)
     request = body.to_request(
         body.response_format.constraint(),
         prompts=body.prompt,
         choices=candidates,
         fallback_max_tokens=LEGACY_MAX_TOKENS,
         logprobs=(body.logprobs or 0) if ranked else body.logprobs,
+        prompt_logprobs=body.prompt_logprobs,
         echo=body.echo,
+        suffix=body.suffix or None,
     )
     output = await call.start(body.model, request)
     envelope = Envelope("cmpl", body, output)
     echoes = output.prepared.echoes or [""] * len(body.prompt)
     wants_logprobs = body.logprobs is not None
     choices = [
-        _CompletionChoice(index, echoes[index // body.n], wants_logprobs)
+        _CompletionChoice(index, echoes[index // body.n], wants_logprobs, body.echo)
         for index in range(len(echoes) * body.n)
     ]
     if body.stream:
@@ -77,9 +78,11 @@ async def create_completion(body: LegacyBody, call: CurrentCall) -> Response:
         wholes = [
             best for group in groups for best in sorted(group, key=_mean_logprob, reverse=True)[: body.n]
         ]
-    return envelope.whole(
-        "text_completion", [c.render(whole) for c, whole in zip(choices, wholes, strict=True)]
-    )
+    rendered = [choice.render(whole) for choice, whole in zip(choices, wholes, strict=True)]
+    for index, whole in enumerate(wholes) if body.prompt_logprobs is not None else ():
+        prompt = output.prepared.jobs[index // body.n * candidates].prompt
+        rendered[index]["prompt_logprobs"] = prompt_logprobs(prompt, whole.prompt_logprobs)
+    return json_response(envelope.whole("text_completion", rendered))
 
 
 def _mean_logprob(whole: Delta) -> float:
@@ -87,15 +90,15 @@ def _mean_logprob(whole: Delta) -> float:
 
 
 class _CompletionChoice:
-    def __init__(self, index: int, echo: str, logprobs: bool) -> None:
-        self._index, self._echo = index, echo
+    def __init__(self, index: int, echo: str, logprobs: bool, shows_prompt: bool) -> None:
+        self._index, self._echo, self._shows_prompt = index, echo, shows_prompt
         self._logprobs = LegacyLogprobs() if logprobs else None
 
     def render(self, delta: Delta) -> Json:
         echo, self._echo = self._echo, ""
         arrays = None
         if self._logprobs:
-            arrays = self._logprobs.render(delta.prompt_logprobs)
+            arrays = self._logprobs.render(delta.prompt_logprobs if self._shows_prompt else ())
             self._logprobs.offset = len(echo) or self._logprobs.offset
             self._logprobs.render(delta.logprobs, arrays)
         return {

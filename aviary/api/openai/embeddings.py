@@ -6,7 +6,8 @@ from typing import Literal
 import numpy as np
 from fastapi import Response
 
-from aviary.api.openai.fields import Body, Prompts
+from aviary.api.bodies import Body
+from aviary.api.openai.fields import Prompts
 from aviary.api.openai.wire import json_response
 from aviary.api.routing import CurrentCall, new_router
 from aviary.config.base import PositiveCount

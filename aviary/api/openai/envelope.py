@@ -1,29 +1,29 @@
 """The frame around the choices of chat and legacy completions, streamed or whole."""
 
-import secrets
 import time
 from collections.abc import AsyncIterator
 
 from fastapi import Response
 
+from aviary.api.archive import new_id
 from aviary.api.call import Call, RunOutput
 from aviary.api.gate import as_known_error
 from aviary.api.openai.errors import error_body
 from aviary.api.openai.fields import CompletionBody
-from aviary.api.openai.wire import Json, event, event_stream, json_response
+from aviary.api.openai.wire import Json, event, event_stream
 
 
 class Envelope:
     def __init__(self, id_prefix: str, body: CompletionBody, output: RunOutput) -> None:
         self._head = {
-            "id": f"{id_prefix}-{secrets.token_hex(12)}",
+            "id": new_id(f"{id_prefix}-"),
             "created": int(time.time()),
             "model": body.model,
         }
         self._options, self._output = body.stream_options, output
 
-    def whole(self, kind: str, choices: list[Json]) -> Response:
-        return json_response(self._head | {"object": kind, "choices": choices, "usage": self._usage()})
+    def whole(self, kind: str, choices: list[Json]) -> Json:
+        return self._head | {"object": kind, "choices": choices, "usage": self._usage()}
 
     def stream(self, kind: str, choices: AsyncIterator[Json], call: Call) -> Response:
         return event_stream(self._events(self._head | {"object": kind}, choices), call.service.keep_alive_s)

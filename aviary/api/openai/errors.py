@@ -5,6 +5,7 @@ from typing import Any
 
 from fastapi import Response
 
+from aviary.api.bodies import NearMiss, Refusal
 from aviary.api.openai.wire import json_response
 from aviary.errors import AviaryError, InvalidRequest, UnsupportedParameter
 
@@ -22,15 +23,26 @@ def error_response(error: AviaryError) -> Response:
 
 
 def explain_invalid(mistakes: Sequence[Any]) -> InvalidRequest:
-    """Word pydantic's complaint. Of a union's alternatives, the one that got furthest is the one meant."""
-    field = mistakes[0]["loc"][:2]
-    mistake = max((m for m in mistakes if m["loc"][:2] == field), key=lambda m: len(_path(m["loc"])))
+    """Word pydantic's complaints, one for each field. The first is the error's `param`."""
+    by_field: dict[object, list[Any]] = {}
+    for mistake in mistakes:
+        by_field.setdefault(tuple(mistake["loc"][:2]), []).append(mistake)
+    first, *others = map(_explain_field, by_field.values())
+    return type(first)(" ".join(map(str, [first, *others])), param=first.param)
+
+
+def _explain_field(mistakes: Sequence[Any]) -> InvalidRequest:
+    """Of a union's alternatives, the one that got furthest is the one meant."""
+    mistake = max(mistakes, key=lambda each: len(_path(each["loc"])))
     steps = (f"[{key}]" if isinstance(key, int) else f".{key[:100]}" for key in _path(mistake["loc"]))
-    param = "".join(steps)[1:]
+    param, given = "".join(steps)[1:], mistake.get("input")
     if mistake["type"] == "missing":
         return InvalidRequest(f"The parameter {param} is required.", param=param)
+    if isinstance(given, Refusal):
+        return UnsupportedParameter(f"{param} is not supported: {given.reason}.", param=param)
     if mistake["type"] == "extra_forbidden":
-        return UnsupportedParameter(f"The parameter {param} is not known. Remove it.", param=param)
+        advice = f"Did you mean {given.meant}?" if isinstance(given, NearMiss) else "Remove it."
+        return UnsupportedParameter(f"The parameter {param} is not known. {advice}", param=param)
     return InvalidRequest(
         f"{param or 'The body'}: {mistake['msg'].removeprefix('Value error, ')}.", param=param or None
     )

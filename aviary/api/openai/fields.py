@@ -1,54 +1,24 @@
 """The request fields that OpenAI's routes share. docs/api.md has the table of them all."""
 
-from collections.abc import Mapping
-from itertools import islice
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, PlainValidator, StrictInt, model_validator
+from pydantic import Field, Json, PlainValidator, StrictInt
 
+from aviary.api.bodies import Body
 from aviary.config.base import Integer, Number, Section
 from aviary.config.schema import SamplingDefaults
 from aviary.engine.request import MAX_REQUEST_TOKENS, Constraint, Request, Tokens
-from aviary.errors import ContextTooLong, InvalidRequest, UnsupportedParameter
+from aviary.errors import ContextTooLong, InvalidRequest
 
 MAX_JOBS = 2048  # Prompts times choices.
 LEGACY_MAX_TOKENS = 16  # OpenAI's default on /v1/completions.
-_MOST_FIELDS = 100  # More than any body has. Each unknown one costs an error.
+_KINDS: tuple[Literal["json", "regex", "choice", "grammar"], ...] = ("json", "regex", "choice", "grammar")
 
 Choices = Annotated[Integer, Field(ge=1, le=128)]
 TopLogprobs = Annotated[Integer, Field(ge=0, le=20)]
+Label = Annotated[str, Field(max_length=1024)]
 Stop = Annotated[str, Field(max_length=1000)]
 Texts = Annotated[list[str], Field(min_length=1, max_length=10_000, fail_fast=True)]
-
-
-class Refusal(NamedTuple):
-    reason: str
-    harmless: tuple[Any, ...] = ()  # Values that ask for what happens anyway.
-
-
-class Body(Section):
-    """A parameter is honoured, or refused by name, or listed as one that cannot change an answer."""
-
-    IGNORED: ClassVar[tuple[str, ...]] = ("user",)
-    REFUSED: ClassVar[Mapping[str, Refusal]] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _screen(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        for name, (reason, harmless) in cls.REFUSED.items():
-            if data.get(name) is not None and data[name] not in harmless:
-                raise UnsupportedParameter(f"{name} is not supported: {reason}.", param=name)
-        dropped = {*cls.IGNORED, *cls.REFUSED}
-        kept = {key: value for key, value in data.items() if value is not None and key not in dropped}
-        return dict(islice(kept.items(), _MOST_FIELDS))
-
-
-class Lenient(Section):
-    """For what clients copy back from our answers, with fields of their own added."""
-
-    model_config = ConfigDict(extra="ignore")
 
 
 def _read_prompts(value: Any) -> tuple[str | Tokens, ...]:
@@ -73,8 +43,13 @@ Prompts = Annotated[
 class JsonSchema(Section):
     name: str = ""
     description: str | None = None
-    strict: bool | None = None  # A schema is always enforced.
+    strict: bool | None = None
     schema_: dict[str, Any] = Field(default_factory=lambda: {"type": "object"}, alias="schema")
+
+    @property
+    def described(self) -> dict[str, Any]:
+        """For the model to read."""
+        return ({"description": self.description} if self.description else {}) | self.schema_
 
 
 class ResponseFormat(Section):
@@ -85,7 +60,8 @@ class ResponseFormat(Section):
         if self.type == "json_schema" and not self.json_schema:
             raise InvalidRequest("response_format.json_schema is required.", param="response_format")
         schema = self.json_schema.schema_ if self.json_schema else {"type": "object"}
-        return None if self.type == "text" else Constraint("json", schema, "response_format")
+        is_strict = bool(self.json_schema and self.json_schema.strict)
+        return None if self.type == "text" else Constraint("json", schema, "response_format", is_strict)
 
 
 class StructuredOutputs(Section):
@@ -110,13 +86,26 @@ class GenerationBody(Body, SamplingDefaults):
     logit_bias: dict[int, Annotated[Number, Field(ge=-100, le=100)]] = Field(default_factory=dict)
     priority: Annotated[Integer, Field(ge=-100, le=100)] = 0
     structured_outputs: StructuredOutputs = StructuredOutputs()
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    cache_salt: Label = ""
+    prompt_cache_key: Label = ""
+    # vLLM's older spellings of structured_outputs.
+    guided_json: Json[dict[str, Any]] | dict[str, Any] | None = None
+    guided_regex: str | None = None
+    guided_choice: Texts | None = None
+    guided_grammar: str | None = None
 
     def to_request(
         self, constraint: Constraint | None, max_tokens: int | None = None, **fields: Any
     ) -> Request:
         """`max_tokens` is the route's own spelling of that field, which wins."""
         given = self.structured_outputs.model_dump(by_alias=True, exclude_none=True)
-        constraints = [Constraint(kind, value, f"structured_outputs.{kind}") for kind, value in given.items()]  # type: ignore[arg-type]
+        constraints = [
+            Constraint(kind, given[kind], f"structured_outputs.{kind}") for kind in _KINDS if kind in given
+        ]
+        guided = (Constraint(kind, getattr(self, f"guided_{kind}"), f"guided_{kind}") for kind in _KINDS)
+        constraints += [each for each in guided if each.value is not None]
         constraints += [constraint] if constraint else []
         if len(constraints) > 1:
             first, second = (constraint.param for constraint in constraints[:2])
@@ -130,6 +119,10 @@ class GenerationBody(Body, SamplingDefaults):
             stop_token_ids=tuple(self.stop_token_ids),
             logit_bias=self.logit_bias,
             priority=self.priority,
+            shows_special=not self.skip_special_tokens,
+            keeps_stop=self.include_stop_str_in_output,
+            cache_salt=self.cache_salt,
+            session=self.prompt_cache_key,
             constraint=constraints[0] if constraints else None,
             **fields,
         )
@@ -140,6 +133,7 @@ class CompletionBody(GenerationBody):
     response_format: ResponseFormat = ResponseFormat(type="text")
     beam_width: Annotated[Integer, Field(ge=1, le=32)] = 1
     length_penalty: Annotated[Number, Field(ge=-10, le=10)] = 1
+    truncate_prompt_tokens: Annotated[Integer, Field(ge=-1, lt=2**31)] | None = None
 
     def to_request(
         self, constraint: Constraint | None, max_tokens: int | None = None, **fields: Any
@@ -149,16 +143,15 @@ class CompletionBody(GenerationBody):
                 "Beam search cannot be streamed: the best beam is known only at the end.", param="beam_width"
             )
         beams = {"beam_width": self.beam_width, "length_penalty": self.length_penalty}
-        return super().to_request(constraint, max_tokens, **beams, **fields)
+        kept = self.truncate_prompt_tokens
+        return super().to_request(constraint, max_tokens, keep_last_tokens=kept, **beams, **fields)
 
 
-# These concern OpenAI's billing, storage, abuse monitoring and cache placement.
+# These concern OpenAI's billing, abuse monitoring and cache placement.
 BOOKKEEPING = (
     "user",
     "safety_identifier",
     "service_tier",
-    "store",
-    "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",
 )

@@ -2,9 +2,11 @@
 
 import codecs
 from collections.abc import Iterable
+from itertools import count
 
 from aviary.api.openai.wire import Json
-from aviary.engine.request import Logprob
+from aviary.engine.request import Logprob, Tokens
+from aviary.errors import InvalidRequest
 
 
 def _spell(piece: bytes) -> str:
@@ -24,6 +26,26 @@ def chat_logprobs(entries: Iterable[Logprob]) -> list[Json]:
         _describe(entry.piece, entry.logprob) | {"top_logprobs": [_describe(*other) for other in entry.top]}
         for entry in entries
     ]
+
+
+def prompt_logprobs(tokens: Tokens, entries: Iterable[Logprob]) -> list[Json | None]:
+    """In vLLM's shape. A token that is not among the likeliest has no rank."""
+
+    def describe(token: int, entry: Logprob) -> Json:
+        ranked = [(token, (entry.piece, entry.logprob), None)]
+        others = zip(entry.top_tokens, entry.top, count(1), strict=False)
+        return {
+            str(each): {"logprob": logprob, "rank": rank, "decoded_token": _spell(piece)}
+            for each, (piece, logprob), rank in (*ranked, *others)
+        }
+
+    pairs = zip(tokens, entries, strict=False)
+    return [None if entry.logprob is None else describe(token, entry) for token, entry in pairs]
+
+
+def refuse_streamed_prompt_logprobs(wanted: int | None, stream: bool) -> None:
+    if wanted is not None and stream:
+        raise InvalidRequest("prompt_logprobs cannot be streamed. Leave out one.", param="prompt_logprobs")
 
 
 class LegacyLogprobs:

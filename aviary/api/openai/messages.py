@@ -2,17 +2,19 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from aviary.api.openai.fields import CompletionBody, Lenient
+from aviary.api.bodies import Lenient
+from aviary.api.openai.fields import CompletionBody
 from aviary.config.base import Count, Section
-from aviary.engine.request import Conversation, Request, Tools
+from aviary.engine.request import Conversation, Effort, Request, Thinking, Tools
 from aviary.errors import InvalidRequest, UnsupportedParameter
 
 MAX_MESSAGES = 10_000
-MAX_TOOLS = 128
+MAX_TOOLS = 1024
 
 TemplateOptions = Annotated[dict[str, bool | int | float | str | None], Field(max_length=32)]
 
@@ -69,6 +71,7 @@ class Message(Lenient):
     content: Content | None = None
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: Any = None  # vLLM's and OpenRouter's name for it.
     tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] = Field(default_factory=list)
     tool_call_id: str | None = None
 
@@ -78,6 +81,8 @@ class Message(Lenient):
         message = self.model_dump(include={"name", "reasoning_content", "tool_call_id"}, exclude_none=True)
         message["role"] = "system" if self.role == "developer" else self.role
         message["content"] = content_text(self.content, f"{param}.content")
+        if isinstance(self.reasoning, str):
+            message.setdefault("reasoning_content", self.reasoning)
         if self.tool_calls:
             message["tool_calls"] = [call.for_template() for call in self.tool_calls]
         return message
@@ -86,8 +91,11 @@ class Message(Lenient):
 Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
 
 
+FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+
+
 class Function(Section):
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+    name: FunctionName
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
@@ -144,18 +152,58 @@ def read_tools(functions: Sequence[Function], choice: ToolChoice, parallel: bool
     return Tools(functions=described, mode=mode, allowed=tuple(allowed), parallel=parallel)
 
 
-class ChatFields(Section):
+class ReasoningOptions(Lenient):
+    effort: Effort | None = None
+    enabled: bool | None = None  # OpenRouter's, as is the next.
+    max_tokens: Count | None = None
+
+
+class ThinkingFields(Section):
+    chat_template_kwargs: TemplateOptions = Field(default_factory=dict)
+    reasoning_effort: Effort | None = None
+    reasoning: ReasoningOptions = ReasoningOptions()
+    thinking_token_budget: Count | None = None
+
+    def read_thinking(self) -> Thinking:
+        options, budget = self.reasoning, self.thinking_token_budget
+        effort = self.reasoning_effort or ("none" if options.enabled is False else options.effort)
+        asked = {
+            "reasoning_effort": self.reasoning_effort,
+            "thinking_token_budget": budget,
+            "reasoning.effort": options.effort,
+            "reasoning.max_tokens": options.max_tokens,
+        }
+        params = tuple(name for name, value in asked.items() if value is not None)
+        return Thinking(
+            effort, options.max_tokens if budget is None else budget, bool(options.enabled), params
+        )
+
+
+class ChatFields(ThinkingFields):
     """What stands beside `messages` wherever a chat is asked for."""
 
     tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
-    chat_template_kwargs: TemplateOptions = Field(default_factory=dict)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
 
     def read_conversation(
         self, messages: Sequence[Message], choice: ToolChoice = "auto", parallel: bool = True
     ) -> Conversation:
         tools = read_tools([tool.function for tool in self.tools], choice, parallel)
         rendered = tuple(each.for_template(f"messages[{index}]") for index, each in enumerate(messages))
-        return Conversation(messages=rendered, tools=tools, template_options=self.chat_template_kwargs)
+        if self.continue_final_message and (self.add_generation_prompt or not rendered[-1]["content"]):
+            raise InvalidRequest(
+                "continue_final_message needs a last message with a text, and no add_generation_prompt.",
+                param="continue_final_message",
+            )
+        usual: Literal["turn", "none"] = "none" if self.add_generation_prompt is False else "turn"
+        return Conversation(
+            messages=rendered,
+            tools=tools,
+            template_options=self.chat_template_kwargs,
+            ending="continue" if self.continue_final_message else usual,
+            thinking=self.read_thinking(),
+        )
 
 
 class ChatRequest(CompletionBody, ChatFields):
@@ -164,12 +212,15 @@ class ChatRequest(CompletionBody, ChatFields):
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
 
-    def read_request(self, logprobs: int | None) -> Request:
+    def read_request(self, logprobs: int | None, prompt_logprobs: int | None = None) -> Request:
+        chat = self.read_conversation(self.messages, self.tool_choice, self.parallel_tool_calls)
+        schema = self.response_format.json_schema if self.response_format.type == "json_schema" else None
         return self.to_request(
             self.response_format.constraint(),
             self.max_completion_tokens,
-            prompts=(self.read_conversation(self.messages, self.tool_choice, self.parallel_tool_calls),),
+            prompts=(replace(chat, answer_schema=schema.described if schema else None),),
             param="messages",
             choices=self.n,
             logprobs=logprobs,
+            prompt_logprobs=prompt_logprobs,
         )

@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import Response
 from pydantic import Field, StrictInt
 
-from aviary.api.openai.fields import Body
+from aviary.api.bodies import Body
 from aviary.api.openai.messages import ChatFields, Messages
 from aviary.api.openai.wire import json_response
 from aviary.api.routing import CurrentCall, new_router

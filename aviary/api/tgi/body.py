@@ -6,7 +6,8 @@ import pydantic_core
 from pydantic import Field
 
 from aviary.api.backend import ModelCard
-from aviary.api.openai.fields import Body, Stop
+from aviary.api.bodies import Body
+from aviary.api.openai.fields import Stop
 from aviary.api.single_model import RANDOM_SETTINGS, choose_sampling
 from aviary.config.base import Amount, Count, Integer, Number, PositiveCount, Section
 from aviary.config.schema import Penalty, SamplingDefaults, Share

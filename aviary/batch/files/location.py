@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import IO
 
-from aviary.api.batches.store import Store
-from aviary.api.batches.stores import open_store
 from aviary.errors import InvalidRequest
+from aviary.storage.store import Store
+from aviary.storage.stores import open_store
 
 
 class Location:

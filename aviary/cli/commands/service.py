@@ -35,7 +35,7 @@ def run(
     ] = None,
     state: Annotated[
         str | None,
-        typer.Option(envvar="AVIARY_STATE", help="A folder or an s3:// URI for uploads, batches and votes."),
+        typer.Option(envvar="AVIARY_STATE", help="A folder or an s3:// URI for what the service stores."),
     ] = None,
     max_upload_bytes: Annotated[int, typer.Option(min=1, max=2**31 - 1)] = 200_000_000,
     grpc_port: Annotated[
@@ -44,6 +44,9 @@ def run(
     log_format: Annotated[
         Literal["text", "json"], typer.Option(envvar="AVIARY_LOG_FORMAT", help="Of each request's line.")
     ] = "text",
+    strict_requests: Annotated[
+        bool, typer.Option("--strict-requests", help="Refuse a request that has a field which is not known.")
+    ] = False,
     embedded: Annotated[
         bool, typer.Option("--embedded", help="Run one replica of each model on this machine, without Ray.")
     ] = False,
@@ -63,6 +66,7 @@ def run(
             max_upload_bytes=max_upload_bytes,
             grpc_port=grpc_port,
             log_format=log_format,
+            strict_requests=strict_requests,
             telemetry=read_telemetry(),
         )
         run_service(

@@ -39,8 +39,12 @@ class Generation:
             sampling.stop,
             before=b"" if opens_text else b"".join(vocabulary.pieces[token] for token in job.prompt[-4:]),
             strip_first_space=opens_text and vocabulary.marks_words and matcher is None,
+            keeps_stop=sampling.keeps_stop,
+            hidden=[vocabulary.pieces[token] for token in sampling.tokens_in_stops],
         )
-        self.scoring = sampling.prompt_logprobs and not job.generated  # Until the prompt has its logprobs.
+        self.scoring = (
+            sampling.prompt_logprobs is not None and not job.generated
+        )  # Until the prompt has its logprobs.
         # An adapter changes the keys and values, so its blocks are its own.
         scope = f"{job.adapter}\0{job.cache_scope}"
         self.sequence = Sequence(
@@ -49,9 +53,12 @@ class Generation:
         self.acceptance = AcceptanceRate()
         self.began = 0.0  # When its first step did.
         self._watermark = Watermark(len(vocabulary.pieces)) if sampling.watermark else None
-        self._reasoning = ReasoningCounter(job.starts_in_reasoning) if job.starts_text else None
+        self._reasoning = job.reasoning and ReasoningCounter(job.reasoning)
         self._adjusts = bool(self._adjustments)
-        self._has_edits = bool(self._adjusts or sampling.min_tokens or self._watermark or matcher)
+        has_budget = job.reasoning and job.reasoning.budget is not None
+        self._has_edits = bool(
+            self._adjusts or sampling.min_tokens or self._watermark or matcher or has_budget
+        )
         self._filters = (
             sampling.temperature if sampling.temperature >= _GREEDY_BELOW else 0.0,
             sampling.top_k if 0 < sampling.top_k < len(vocabulary.pieces) else 0,
@@ -65,7 +72,7 @@ class Generation:
         # Replaying rebuilds the penalties, the grammar and the text held back. The client has the rest.
         for token in job.generated:
             self.accept(token)
-        self._delta = Delta(finish=self._delta.finish)
+        self._delta = Delta(finish=self._delta.finish, stop_string=self._delta.stop_string)
 
     @property
     def generated(self) -> int:
@@ -99,7 +106,7 @@ class Generation:
         self.scoring = self.sequence.skip_cache = stop < len(prompt)
         tokens = prompt[len(entries) : stop + 1]
         return (
-            PromptQuery(row + len(entries) - 1 - start, tokens, self._sampling.logprobs or 0)
+            PromptQuery(row + len(entries) - 1 - start, tokens, self._sampling.prompt_logprobs or 0)
             if tokens
             else None
         )
@@ -130,7 +137,9 @@ class Generation:
             edits.penalties.add(row, self.stop_tokens, -math.inf)
         if self._watermark:
             edits.penalties.add(row, *self._watermark.favoured(self.sequence.tokens[-1]))
-        if self._matcher:
+        if self._reasoning and (forced := self._reasoning.forced_token) is not None:
+            edits.allowed[row] = (1 << forced).to_bytes(-(-len(self._vocabulary.pieces) // 8), "little")
+        elif self._matcher:
             edits.allowed[row] = self._matcher.allowed()
 
     def steer_draft(self, edits: Edits, row: int, *, is_next: bool) -> None:
@@ -159,12 +168,16 @@ class Generation:
         if score:
             delta.logprobs.append(self._describe(token, score)._replace(piece=piece, shown=shown))
         generated = self.generated
-        if shown:
-            delta.text += self._text.push(piece, may_stop=generated > self._sampling.min_tokens)
+        if not ends:
+            delta.text += self._text.push(
+                piece, may_stop=generated > self._sampling.min_tokens, is_shown=shown
+            )
+        elif self._sampling.keeps_stop and self._is_shown(token):
+            delta.text += self._text.push(piece, may_stop=False)
         if self._reasoning:
             delta.reasoning_tokens += self._reasoning.count(piece if shown else b"")
             self._reasoning = None if self._reasoning.is_over else self._reasoning
-        if ends or self._text.stopped or (self._matcher and self._matcher.is_complete):
+        if ends or self._text.stop_string or (self._matcher and self._matcher.is_complete):
             self._finish("stop")
         elif generated >= self._sampling.max_tokens:
             self._finish("length")
@@ -180,10 +193,13 @@ class Generation:
 
     def _finish(self, reason: Finish) -> None:
         self._delta.text += self._text.flush()
-        self._delta.finish = reason
+        self._delta.finish, self._delta.stop_string = reason, self._text.stop_string
 
     def _is_shown(self, token: int) -> bool:
-        return token not in self._vocabulary.special or token in self._sampling.shown_tokens
+        sampling = self._sampling
+        return (
+            token not in self._vocabulary.special or token in sampling.shown_tokens or sampling.shows_special
+        )
 
     def _describe(self, token: int, score: Score | None) -> Logprob:
         pieces, shown = self._vocabulary.pieces, self._is_shown(token)

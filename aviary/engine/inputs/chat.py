@@ -2,100 +2,145 @@
 
 import inspect
 import json
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, Literal, NamedTuple
 
-from aviary.config.schema import PromptFormat
-from aviary.engine.request import Conversation, Tools
-from aviary.engine.tool_formats import HERMES, ToolFormat, detect_tool_format
-from aviary.errors import InvalidRequest
+from aviary.config.schema import GenerationConfig, PromptFormat
+from aviary.engine.formats.calls import ARGUMENTS, NAMES
+from aviary.engine.formats.description import ChatFormat, ReasoningFormat, ToolFormat
+from aviary.engine.formats.known import HARMONY, TOOL_FORMATS
+from aviary.engine.formats.probing import Findings, Message, Prober
+from aviary.engine.formats.traits import Traits
+from aviary.engine.inputs.fitting import fittings, tell_schema
+from aviary.engine.outputs.answer import Answer
+from aviary.engine.request import Conversation, Delta, Prepared, Thinking, Tools
+from aviary.errors import InvalidRequest, SetupError
 
-Message = dict[str, Any]
+# For a model that reasons, but whose template takes no effort. The higher ones set no bound.
+_BUDGETS = {"minimal": 128, "low": 1024, "medium": 4096}
+_TEMPLATE_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
-_TOOL_INSTRUCTIONS = """You can call these functions:
-{functions}
 
-To call one, answer in exactly this form:
-<tool_call>
-{{"name": "the function's name", "arguments": {{"a parameter": "its value"}}}}
-</tool_call>"""
+class ChatPrompt(NamedTuple):
+    text: str
+    begins: Literal["turn", "reasoning", "content"]
+    may_think: bool
+    budget: int | None
+    ignored: tuple[str, ...]
 
 
 class ChatRenderer:
-    def __init__(self, tokenizer: Any, prompt_format: PromptFormat | None) -> None:
-        self._tokenizer, self._prompt_format = tokenizer, prompt_format
-        templates = {} if prompt_format else tokenizer.chat_template or {}
-        self._templates: dict[str, str] = {"default": templates} if isinstance(templates, str) else templates
-        self._own_format = detect_tool_format(
-            self._templates.get("tool_use") or self._templates.get("default", "")
-        )
+    def __init__(self, tokenizer: Any, settings: GenerationConfig, end_texts: Collection[str]) -> None:
+        self._tokenizer, self._settings, self._end_texts = tokenizer, settings, end_texts
+        # These would replace the template or change what comes back.
+        self._reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
+        tokenizer.chat_template = settings.chat_template or tokenizer.chat_template
+        templates = {} if settings.prompt_format else tokenizer.chat_template or {}
+        self._source = templates if isinstance(templates, str) else "\n".join(templates.values())
+        if taken := self._reserved & settings.chat_template_kwargs.keys():
+            raise SetupError(f"generation.chat_template_kwargs cannot set {taken.pop()}. Remove it.")
+        if settings.chat_template:
+            try:
+                self._apply([{"role": "user", "content": "Hello"}])
+            except Exception as error:
+                raise SetupError(f"generation.chat_template cannot be rendered: {error}") from None
 
-    @property
-    def tool_format(self) -> ToolFormat:
-        return self._own_format or HERMES
+    @cached_property
+    def findings(self) -> Findings:
+        found = Findings(ChatFormat(tools=TOOL_FORMATS["hermes"]), Traits(), "hermes, as it has no template")
+        if self._source:
+            found = Prober(self._apply, self._source, self._end_texts).find(_reads_back)
+        layout, traits, origin = found
+        if (name := self._settings.tool_format) and TOOL_FORMATS[name] != layout.tools:
+            layout = HARMONY if name == "harmony" else replace(layout, tools=TOOL_FORMATS[name])
+            origin = f"{name}, as the model file says"
+        if markers := self._settings.reasoning_format:
+            layout = replace(layout, reasoning=ReasoningFormat(markers.start, markers.end), reasons=True)
+        return Findings(layout, traits, origin)
 
     @property
     def writes_special_tokens(self) -> bool:
         """A chat template writes its own BOS. A prompt format leaves that to the tokenizer."""
-        return self._prompt_format is None
+        return self._settings.prompt_format is None
 
-    def render(self, conversation: Conversation) -> str:
-        messages, tools = list(conversation.messages), conversation.tools
-        if self._own_format is None:
-            messages, tools = _spell_out_tools(messages, tools), None
-        if self._prompt_format:
-            return apply_prompt_format(self._prompt_format, messages)
-        if not self._templates:
+    def render(self, conversation: Conversation) -> ChatPrompt:
+        if not self._source and not self._settings.prompt_format:
             raise InvalidRequest(
-                "This model has no chat template. Use /v1/completions, or set generation.prompt_format.",
+                "This model has no chat template. Use /v1/completions, or set generation.chat_template.",
                 param="messages",
             )
-        # These would replace the template or change what comes back.
-        reserved = {"messages", *inspect.signature(self._tokenizer.apply_chat_template).parameters}
-        if taken := reserved & conversation.template_options.keys():
+        if taken := self._reserved & conversation.template_options.keys():
             raise InvalidRequest(
                 f"chat_template_kwargs cannot set {taken.pop()}.", param="chat_template_kwargs"
             )
-        functions = (
-            [{"type": "function", "function": function} for function in tools.functions] if tools else None
+        (layout, traits, _), thinking = self.findings, conversation.thinking
+        text = self._render(conversation, _thinking_variables(thinking, traits))
+        opener, closer = (markup.strip() for markup in layout.reasoning)
+        reasons = layout.reasons or bool(traits.switch)
+        ignored = () if reasons or thinking.effort == "none" else thinking.params
+        budget = _BUDGETS.get(thinking.effort or "") if reasons and not traits.takes_effort else None
+        budget = budget if thinking.budget is None or not reasons else thinking.budget
+        if conversation.ending != "turn":
+            said = conversation.messages[-1]["content"] if conversation.ending == "continue" else ""
+            is_open = bool(opener) and opener in said and closer not in said
+            return ChatPrompt(text, "reasoning" if is_open else "content", False, budget, ignored)
+        has_begun = text.rstrip().endswith(opener)
+        has_ended = text.rstrip().endswith(closer) and not layout.turn_opens_with_closer
+        if thinking.effort == "none" and (has_begun or (reasons and not traits.switch and not has_ended)):
+            text += ("" if has_begun else layout.reasoning.opener) + layout.reasoning.closer
+            has_ended = True
+        if has_begun and not has_ended:
+            return ChatPrompt(text, "reasoning", True, budget, ignored)
+        return ChatPrompt(text, "turn", reasons and not has_ended, budget, ignored)
+
+    def _apply(self, messages: list[Message], **variables: Any) -> str:
+        variables = {"add_generation_prompt": True} | self._settings.chat_template_kwargs | variables
+        return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **variables))
+
+    def _render(self, conversation: Conversation, variables: dict[str, Any]) -> str:
+        messages, tools, ending = conversation.messages, conversation.tools, conversation.ending
+        functions = tools.functions if tools and tools.mode != "none" else ()
+        told = tell_schema(messages, conversation.answer_schema) if conversation.answer_schema else messages
+        variables |= conversation.template_options
+        variables |= {
+            "add_generation_prompt": ending == "turn",
+            "continue_final_message": ending == "continue",
+        }
+        refusals = []
+        for fitted, listed in fittings(told, functions, self.findings.traits, self.findings.format.tools):
+            if layout := self._settings.prompt_format:
+                begun = fitted.pop()["content"] if ending == "continue" else ""
+                text = apply_prompt_format(layout, fitted)
+                return text.removesuffix(layout.trailing_assistant) if ending == "none" else text + begun
+            try:
+                return self._apply(fitted, **variables | listed)
+            except Exception as error:  # A template is a program: odd messages can make it raise anything.
+                refusals.append(error)
+        raise InvalidRequest(
+            f"The model's chat template refused the messages: {refusals[0]}", param="messages"
         )
-        try:
-            text: str = self._tokenizer.apply_chat_template(
-                messages,
-                tools=functions,
-                tokenize=False,
-                add_generation_prompt=True,
-                **conversation.template_options,
-            )
-        except Exception as error:  # A template is a program: odd messages can make it raise anything.
-            raise InvalidRequest(
-                f"The model's chat template refused the messages: {error}", param="messages"
-            ) from None
-        return text
 
 
-def _spell_out_tools(messages: Sequence[Message], tools: Tools | None) -> list[Message]:
-    """Put tools, calls and results into plain turns, for a template that knows none of them."""
-    plain: list[Message] = []
-    after_result = False
-    for message in messages:
-        role, parts = message["role"], [message["content"]] if message["content"] else []
-        for call in message.get("tool_calls", ()):
-            parts.append(f"<tool_call>\n{json.dumps(call['function'], ensure_ascii=False)}\n</tool_call>")
-        if role == "tool":
-            parts = [plain.pop()["content"]] if after_result else []
-            parts.append(f"<tool_response>\n{message['content']}\n</tool_response>")
-        after_result = role == "tool"
-        plain.append(message | {"role": "user" if after_result else role, "content": "\n".join(parts)})
-        plain[-1].pop("tool_calls", None)
-    if tools and tools.mode != "none":
-        listing = "\n".join(json.dumps(function, ensure_ascii=False) for function in tools.functions)
-        # Into the first turn, whatever its role: some templates refuse a system turn.
-        instructions, first = _TOOL_INSTRUCTIONS.format(functions=listing), plain[0]["content"]
-        plain[0]["content"] = "\n\n".join(
-            (first, instructions) if plain[0]["role"] == "system" else (instructions, first)
-        )
-    return plain
+def _thinking_variables(thinking: Thinking, traits: Traits) -> dict[str, Any]:
+    variables: dict[str, Any] = {}
+    if traits.switch and (thinking.effort or thinking.is_wanted):
+        variables[traits.switch] = thinking.effort != "none"
+    if traits.takes_effort and thinking.effort:
+        variables["reasoning_effort"] = _TEMPLATE_EFFORTS.get(thinking.effort, thinking.effort)
+    return variables
+
+
+def _reads_back(layout: ToolFormat, turn: str) -> bool:
+    tools = Tools(functions=({"name": NAMES[0]},), mode="auto", allowed=NAMES[:1], parallel=True)
+    answer = Answer(Prepared(jobs=(), prompt_tokens=0, chat_format=ChatFormat(tools=layout)), tools)
+    parts = answer.push(Delta(text=turn, finish="stop"))
+    return [part.text for part in parts[:1]] == [NAMES[0]] and len(parts) == 2 and _is_probe(parts[1].text)
+
+
+def _is_probe(arguments: str) -> bool:
+    return "".join(arguments.split()) == json.dumps(ARGUMENTS, separators=(",", ":"))
 
 
 def apply_prompt_format(layout: PromptFormat, messages: Sequence[Message]) -> str:
@@ -103,8 +148,6 @@ def apply_prompt_format(layout: PromptFormat, messages: Sequence[Message]) -> st
         return text.strip() if layout.strip_whitespace else text
 
     systems = [message["content"] for message in messages if message["role"] == "system"]
-    if len(systems) > 1:
-        raise InvalidRequest("This model's prompt format takes at most one system message.", param="messages")
     system = systems[0] if systems else layout.default_system_message
     always = layout.add_system_tags_even_if_message_is_empty
     parts, for_first_user = [], ""

@@ -1,6 +1,7 @@
 """Checks a request against one model, and turns it into jobs."""
 
 import secrets
+from bisect import bisect_left
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from aviary.config.schema import ModelConfig, SamplingDefaults
-from aviary.engine.inputs.embedding_input import EmbeddingInput
+from aviary.engine.inputs.chat import ChatPrompt
+from aviary.engine.inputs.constraints import Constraints
+from aviary.engine.inputs.embedding_input import FOREIGN_IDS_ADVICE, EmbeddingInput
+from aviary.engine.inputs.infill import Infill
 from aviary.engine.inputs.tokenizer import ModelTokenizer
-from aviary.engine.inputs.tool_grammar import tool_grammar
 from aviary.engine.limits import Limits
 from aviary.engine.request import (
     MAX_REQUEST_TOKENS,
@@ -18,13 +21,11 @@ from aviary.engine.request import (
     Job,
     Prepared,
     Prompt,
+    Reasoning,
     Request,
     Sampling,
     Tokens,
-    Tools,
 )
-from aviary.engine.sampling.grammar import GrammarCompiler, grammar_for
-from aviary.engine.tool_formats import END_THINK, THINK
 from aviary.errors import ContextTooLong, InvalidRequest, SetupError, UnsupportedParameter
 from aviary.modeling.checkpoint import Checkpoint
 from aviary.modeling.pretrained.embedding_spec import read_embedding_spec
@@ -40,7 +41,7 @@ class InputProcessor:
         engine = config.engine_config
         self.tokenizer = ModelTokenizer(
             folder,
-            engine.generation.prompt_format,
+            engine.generation,
             trust_remote_code=engine.model_init_kwargs.trust_remote_code,
         )
         self._model_id, checkpoint = config.model_id, self.tokenizer.checkpoint
@@ -51,7 +52,7 @@ class InputProcessor:
         )
         self._task = "embed" if self._embedding else "generate"
         self._prefix_caching = engine.scheduler.prefix_caching
-        self._grammars = GrammarCompiler(self.tokenizer.vocabulary)
+        self._constraints = Constraints(self.tokenizer)
         self._defaults = _checkpoint_defaults(checkpoint) | engine.generation.generate_kwargs.model_dump(
             exclude_none=True
         )
@@ -71,27 +72,32 @@ class InputProcessor:
             raise InvalidRequest(
                 f"{self._model_id} cannot {request.task}. Use it with {route}.", param="model"
             )
-        first = request.prompts[0]
-        chat = first if isinstance(first, Conversation) else None
+        first, prompts = request.prompts[0], request.prompts
         tools = request.tools if request.tools and request.tools.mode != "none" else None
-        sampling = self._sampling(request, tools, is_chat=chat is not None)
-        prompts, thinking = request.prompts, False
-        if chat:
-            text = self.tokenizer.chat.render(chat)
-            thinking = text.rstrip().endswith(THINK)
-            if thinking and sampling.grammar:  # The grammar has no room for thoughts.
-                text, thinking = f"{text}{END_THINK}\n\n", False
-            prompts = (text,)
-        scope = request.tenant if self._prefix_caching else secrets.token_hex()
+        chat = self._render(first, limits, request) if isinstance(first, Conversation) else None
+        bound = self._constraints.bind(request.constraint, tools, chat)
+        sampling = self._sampling(request, bound.grammar)
+        layout = self.tokenizer.chat.findings.format if chat else None
+        reasoning = None
+        if chat and layout:
+            prompts, markup = (chat.text,), layout.markup(with_tools=bool(tools))
+            sampling = replace(sampling, shown_tokens=tuple(self.tokenizer.added_tokens_in(markup).values()))
+            reasoning = self._reasoning(chat)
+        elif request.suffix is not None:
+            infill = Infill(self.tokenizer)
+            prompts = tuple(infill.write(self._text_of(prompt), request.suffix) for prompt in prompts)
+            sampling = replace(sampling, stop_token_ids=sampling.stop_token_ids + infill.end_tokens)
+        scope = f"{request.tenant}\0{request.cache_salt}" if self._prefix_caching else secrets.token_hex()
         seeded = request.sampling.seed is not None or "seed" in self._defaults
         jobs: list[Job] = []
         total = 0
-        for prompt in prompts:
+        for index, prompt in enumerate(prompts):
+            param = f"{request.param}[{index}]" if len(prompts) > 1 else request.param
             if self._embedding and isinstance(prompt, str):
-                tokens = self._tokens(self._embedding.prefix + prompt, limits, request, is_chat=False)
+                tokens = self._tokens(self._embedding.prefix + prompt, limits, request, param)
                 unpooled = self._embedding.unpooled(len(tokens))
             else:
-                tokens, unpooled = self._tokens(prompt, limits, request, is_chat=chat is not None), 0
+                tokens, unpooled = self._tokens(prompt, limits, request, param), 0
             total += len(tokens)
             if total * request.choices > MAX_REQUEST_TOKENS:
                 raise InvalidRequest(
@@ -106,8 +112,9 @@ class InputProcessor:
             job = Job(
                 prompt=tokens,
                 sampling=own,
-                starts_in_reasoning=thinking,
-                starts_text=chat is not None or self.tokenizer.has_encoder,
+                reasoning=reasoning,
+                starts_text=(isinstance(first, Conversation) and first.ending != "continue")
+                or self.tokenizer.has_encoder,
                 tenant=request.tenant,
                 cache_scope=scope,
                 adapter=request.adapter,
@@ -120,24 +127,58 @@ class InputProcessor:
             jobs=tuple(jobs),
             prompt_tokens=total,
             echoes=tuple(map(self._text_of, prompts)) if request.echo else (),
-            tool_format=self.tokenizer.chat.tool_format if tools else None,
-            starts_in_reasoning=thinking,
+            chat_format=layout,
+            begins=chat.begins if chat else "turn",
+            ignored=(chat.ignored if chat else ()) + bound.ignored,
+            warnings=self._embedding.warnings(prompts) if self._embedding else (),
         )
+
+    def _render(self, conversation: Conversation, limits: Limits, request: Request) -> ChatPrompt:
+        """With `may_truncate`, the fewest of the oldest exchanges are left out that leave room to answer."""
+        render, messages = self.tokenizer.chat.render, conversation.messages
+        if not conversation.may_truncate:
+            return render(conversation)
+        starts = [0, *[at for at, message in enumerate(messages) if message["role"] == "user"][1:]]
+        answer = min(request.sampling.max_tokens or limits.context, limits.context // 4)
+        room = min(limits.max_input, limits.context - answer)
+
+        def starting_at(start: int) -> ChatPrompt:
+            standing = tuple(message for message in messages[:start] if message["role"] == "system")
+            return render(replace(conversation, messages=standing + messages[start:]))
+
+        def fits(start: int) -> bool:
+            text = starting_at(start).text
+            return (
+                len(text) // self.tokenizer.longest_piece <= room and len(self.tokenizer.encode(text)) <= room
+            )
+
+        return starting_at(starts[0 if fits(0) else bisect_left(starts, True, hi=len(starts) - 1, key=fits)])
+
+    def _reasoning(self, chat: ChatPrompt) -> Reasoning | None:
+        markers = self.tokenizer.chat.findings.format.reasoning
+        if chat.begins == "content" or not (markers.opener or chat.begins == "reasoning"):
+            return None
+        closing = (
+            () if chat.budget is None else self.tokenizer.encode(markers.closer, add_special_tokens=False)
+        )
+        return Reasoning(*markers, chat.begins == "reasoning", chat.budget, closing)
 
     def check_tokens(self, tokens: Tokens, param: str) -> None:
         size = len(self.tokenizer.vocabulary.pieces)
         if tokens and not 0 <= min(tokens) <= max(tokens) < size:
             bad = min(tokens) if min(tokens) < 0 else max(tokens)
+            advice = f" {FOREIGN_IDS_ADVICE}" if self._embedding else ""
             raise InvalidRequest(
-                f"{param} has the token id {bad}; this model's go from 0 to {size - 1}.", param=param
+                f"{param} has the token id {bad}; this model's go from 0 to {size - 1}.{advice}", param=param
             )
 
     def _text_of(self, prompt: Prompt) -> str:
         return self.tokenizer.vocabulary.decode(prompt) if isinstance(prompt, tuple) else str(prompt)
 
-    def _tokens(self, prompt: Prompt, limits: Limits, request: Request, *, is_chat: bool) -> Tokens:
+    def _tokens(self, prompt: Prompt, limits: Limits, request: Request, param: str) -> Tokens:
         assert not isinstance(prompt, Conversation)
-        param, kept = request.param, request.keep_last_tokens
+        kept, is_chat = request.keep_last_tokens, isinstance(request.prompts[0], Conversation)
+        kept = limits.max_input if kept == -1 else kept
         if isinstance(prompt, str):
             if kept:
                 prompt = prompt[-(min(kept, limits.max_input) + 8) * self.tokenizer.longest_piece :]
@@ -153,9 +194,12 @@ class InputProcessor:
         self.check_tokens(prompt, param)
         return prompt
 
-    def _sampling(self, request: Request, tools: Tools | None, *, is_chat: bool) -> Sampling:
+    def _sampling(self, request: Request, grammar: str | None) -> Sampling:
         _check_beams(request)
-        if self.tokenizer.has_encoder and request.echo and request.logprobs is not None:
+        scored = (
+            request.logprobs if request.echo and request.logprobs is not None else request.prompt_logprobs
+        )
+        if self.tokenizer.has_encoder and scored is not None:
             raise UnsupportedParameter(
                 "An encoder-decoder model gives its prompt no probabilities. Leave out echo or logprobs.",
                 param="echo",
@@ -170,50 +214,29 @@ class InputProcessor:
             raise InvalidRequest(
                 f"min_tokens exceeds max_tokens, {settings['max_tokens']}.", param="min_tokens"
             )
-        if grammar := self._grammar(request, tools):
+        if grammar:
             if request.sampling.min_tokens:
                 raise InvalidRequest(
                     "min_tokens cannot be combined with constrained output.", param="min_tokens"
                 )
             settings["min_tokens"] = 0
         stop = tuple(dict.fromkeys(self._stop + request.stop))
-        markers = [THINK, END_THINK] if is_chat else []
-        if tools:
-            markers += [self.tokenizer.chat.tool_format.opener, self.tokenizer.chat.tool_format.closer]
+        # A special token is left out of the text, where a stop string could never match it.
+        within = {} if request.shows_special else self.tokenizer.find_special_tokens("\0".join(stop))
         return Sampling(
             **settings,
             beam_width=request.beam_width,
             length_penalty=request.length_penalty,
             stop=stop,
-            # A special token is left out of the text, where a stop string could never match it.
-            stop_token_ids=self._stop_tokens + request.stop_token_ids + self._special_tokens(stop),
+            stop_token_ids=self._stop_tokens + request.stop_token_ids,
+            tokens_in_stops=tuple(within.values()),
+            keeps_stop=request.keeps_stop,
+            shows_special=request.shows_special,
             logit_bias=request.logit_bias,
             logprobs=request.logprobs,
-            prompt_logprobs=request.echo and request.logprobs is not None,
+            prompt_logprobs=scored,
             grammar=grammar,
-            shown_tokens=self._special_tokens(tuple(markers)),
         )
-
-    def _special_tokens(self, texts: tuple[str, ...]) -> Tokens:
-        tokens = (self.tokenizer.added_tokens.get(text) for text in texts)
-        return tuple(
-            token for token in tokens if token is not None and token in self.tokenizer.vocabulary.special
-        )
-
-    def _grammar(self, request: Request, tools: Tools | None) -> str | None:
-        constraint = request.constraint
-        grammar = grammar_for(constraint) if constraint else None
-        if constraint and grammar:
-            self._grammars.check(grammar, constraint.param)
-        if tools:
-            if constraint and constraint.kind != "json":
-                raise InvalidRequest(
-                    f"{constraint.param} cannot be combined with tools.", param=constraint.param
-                )
-            layout, schema = self.tokenizer.chat.tool_format, constraint.value if constraint else None
-            if grammar := tool_grammar(tools, layout, self.tokenizer.added_tokens, schema):
-                self._grammars.check(grammar, "tools")
-        return grammar
 
 
 def _check_beams(request: Request) -> None:
@@ -231,10 +254,11 @@ def _check_beams(request: Request) -> None:
 
 
 def _too_long(count: str, limits: Limits, param: str) -> ContextTooLong:
+    whose = param if param.endswith("]") else "Yours"
     # Clients such as LiteLLM recognise this error by OpenAI's opening words.
     return ContextTooLong(
         f"This model's maximum context length is {limits.context} tokens, and a prompt may have "
-        f"{limits.max_input}. Yours has {count} tokens. Shorten it.",
+        f"{limits.max_input}. {whose} has {count} tokens. Shorten it.",
         param=param,
     )
 

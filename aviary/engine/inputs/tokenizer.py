@@ -1,12 +1,13 @@
 """A checkpoint's tokenizer and chat template."""
 
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer, normalizers
 from transformers import AutoTokenizer
 
-from aviary.config.schema import PromptFormat
+from aviary.config.schema import GenerationConfig
 from aviary.engine.inputs.chat import ChatRenderer
 from aviary.engine.request import Conversation, Spans, Tokens
 from aviary.engine.vocabulary import read_vocabulary
@@ -20,7 +21,7 @@ class ModelTokenizer:
     """Safe to use from several threads."""
 
     def __init__(
-        self, folder: Path, prompt_format: PromptFormat | None = None, *, trust_remote_code: bool = False
+        self, folder: Path, settings: GenerationConfig | None = None, *, trust_remote_code: bool = False
     ) -> None:
         self.checkpoint = checkpoint = Checkpoint(folder)
         # Otherwise the model's own code would be imported too, and with it torch.
@@ -50,7 +51,9 @@ class ModelTokenizer:
         self.added_tokens: dict[str, int] = {
             text: token for text, token in tokenizer.get_added_vocab().items() if token < size
         }
-        self.chat = ChatRenderer(tokenizer, prompt_format)
+        end_texts = [text for text, token in self.added_tokens.items() if token in self.vocabulary.end_tokens]
+        self.chat = ChatRenderer(tokenizer, settings or GenerationConfig(), end_texts)
+        self.added_tokens_in = lru_cache(8)(self._find_added_tokens)  # A model's markup is always the same.
         self.longest_piece = max(map(len, self.vocabulary.pieces))
 
     def ignore_case(self) -> None:
@@ -71,11 +74,18 @@ class ModelTokenizer:
         return tokens[1:] if doubled else tokens
 
     def tokenize(self, prompt: str | Conversation, *, add_special_tokens: bool) -> Tokens:
-        text = prompt if isinstance(prompt, str) else self.chat.render(prompt)
+        text = prompt if isinstance(prompt, str) else self.chat.render(prompt).text
         _check_size(text)
         if isinstance(prompt, str):
             return self.encode(text, add_special_tokens=add_special_tokens)
         return self.encode_chat(text)
+
+    def _find_added_tokens(self, text: str) -> dict[str, int]:
+        return {name: token for name, token in self.added_tokens.items() if name.strip() and name in text}
+
+    def find_special_tokens(self, text: str) -> dict[str, int]:
+        found = self._find_added_tokens(text) if text else {}
+        return {name: token for name, token in found.items() if token in self.vocabulary.special}
 
     def locate(self, text: str) -> Spans:
         _check_size(text)

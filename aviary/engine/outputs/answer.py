@@ -1,34 +1,43 @@
 """Splits one chat answer, as it streams, into reasoning, content and tool calls."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
-from aviary.engine.outputs.text import split_at_possible_start
+from aviary.engine.formats.description import ChatFormat
+from aviary.engine.outputs.reading import SPACES, Reading, TextReader, loosely
 from aviary.engine.outputs.tool_calls import Part, ToolCallParser
 from aviary.engine.request import Delta, Logprob, Prepared, Tools
-from aviary.engine.tool_formats import END_THINK, THINK
+
+_LONGEST_HEAD = 200
 
 
 class Answer:
     def __init__(self, prepared: Prepared, tools: Tools | None) -> None:
+        assert prepared.chat_format
         self.finish: str | None = None
+        self.stop_string: str | None = None
         self.reasoning_tokens = 0
-        self._calls = ToolCallParser(prepared.tool_format, tools) if prepared.tool_format and tools else None
-        self._stage = "reasoning" if prepared.starts_in_reasoning else "opening"
-        self._held = ""
-        self._skip_spaces = prepared.starts_in_reasoning
+        self._reader, self._parts = TextReader(), list[Part]()
+        self._calls: ToolCallParser | None = None
+        if tools and tools.mode != "none":
+            self._calls = ToolCallParser(self._reader, prepared.chat_format, tools, self._parts.append)
+        self._must_call = tools is not None and tools.mode == "required"
+        self._parsing = self._parse(prepared.chat_format, prepared.begins)
         self._logprobs: deque[Logprob] = deque()
         self._bytes_ahead = 0  # Of the text, past the tokens whose logprobs have gone out.
 
     def push(self, delta: Delta) -> list[Part]:
-        parts = list(self._split(delta.text, last=delta.finish is not None))
+        reader, calls = self._reader, self._calls
+        reader.rest += delta.text
+        reader.has_ended, reader.was_cut = delta.finish is not None, delta.finish == "length"
+        next(self._parsing, None)
         self.reasoning_tokens += delta.reasoning_tokens
-        self.finish = delta.finish
-        if delta.finish and self._calls:
-            parts += self._calls.finish(cut=delta.finish == "length")
-            if delta.finish == "stop" and self._calls.calls and not self._calls.is_mid_call:
-                self.finish = "tool_calls"
-        return join_parts(parts)
+        self.finish, self.stop_string = delta.finish, delta.stop_string
+        if delta.finish == "stop" and calls and calls.calls and not calls.is_mid_call:
+            self.finish = "tool_calls"
+        parts = join_parts(self._parts)
+        self._parts.clear()
+        return parts
 
     def logprobs(self, delta: Delta) -> list[Logprob]:
         """Return the logprobs of the tokens that the text has reached, so that none betrays a stop string."""
@@ -40,31 +49,60 @@ class Answer:
             self._bytes_ahead -= len(reached[-1].piece)
         return reached
 
-    def _split(self, text: str, *, last: bool) -> Iterator[Part]:
-        text, self._held = self._held + text, ""
-        if self._stage == "opening":
-            if text.lstrip().startswith(THINK):
-                self._stage, self._skip_spaces, text = "reasoning", True, text.lstrip().removeprefix(THINK)
-            elif THINK.startswith(text.lstrip()) and not last:
-                self._held = text
-                return
-            else:
-                self._stage = "content"
-        if self._stage == "reasoning":
-            thought, end, text = self._trim_start(text).partition(END_THINK)
-            if end:
-                self._stage, self._skip_spaces = "content", True
-            elif not last:
-                thought, self._held = split_at_possible_start(thought, [END_THINK])
-            yield Part("reasoning", thought)
-        text = self._trim_start(text)
-        yield from self._calls.push(text) if self._calls else [Part("content", text)]
+    def _parse(self, layout: ChatFormat, begins: str) -> Reading[None]:
+        reader, (opener, closer) = self._reader, layout.reasoning
+        if begins == "reasoning" or (
+            begins == "turn" and opener and (yield from reader.take(SPACES + loosely(opener)))
+        ):
+            yield from self._read_reasoning(closer)
+        if begins != "content":
+            if layout.answer_opener and (yield from reader.take(SPACES + loosely(layout.answer_opener))):
+                yield from reader.take(r"\n?")
+            elif self._calls:
+                was_call = yield from self._calls.read(self._calls.first_head)
+                if not was_call and reader.was_cut and self._must_call:
+                    reader.take_all()
+        yield from self._read_content(layout.dropped)
 
-    def _trim_start(self, text: str) -> str:
-        if self._skip_spaces:
-            text = text.lstrip()
-            self._skip_spaces = not text
-        return text
+    def _read_reasoning(self, closer: str) -> Reading[None]:
+        """A model may draft a call as it reasons. That counts only if the reasoning never ends."""
+        reader, end, held = self._reader, f"(?P<end>{loosely(closer)})", list[str]()
+        yield from reader.take(r"\s*")
+        head = self._calls and self._calls.head
+        found = yield from reader.pass_until(f"{end}|{head}" if head else end, self._reason)
+        if found and not found["end"]:
+            if not (found := (yield from reader.pass_until(end, held.append))) and not reader.was_cut:
+                reader.rest = "".join(held) + reader.rest
+                return
+            self._reason("".join(held))
+        if found:
+            yield from reader.take(rf"{end}\s*")
+        else:
+            self._reason(reader.take_all())
+
+    def _read_content(self, dropped: tuple[str, ...]) -> Reading[None]:
+        reader, head = self._reader, self._calls.head if self._calls else ""
+        marks = "|".join(filter(None, [f"(?P<call>{head})" * bool(head), *map(loosely, dropped)]))
+        while not marks and not reader.has_ended:
+            self._say(reader.take_all())
+            yield
+        while marks and (found := (yield from reader.pass_until(f"{SPACES}(?:{marks})", self._say))):
+            if not (self._calls and head and found["call"] is not None):
+                reader.rest = reader.rest[found.end() :]
+            elif not (yield from self._calls.read(head)):
+                if reader.was_cut and len(reader.rest) < _LONGEST_HEAD:
+                    break
+                self._say(reader.rest[: found.end()])
+                reader.rest = reader.rest[found.end() :]
+        # Markup that `max_tokens` has cut is neither a call nor something to show.
+        if not (marks and reader.was_cut and reader.rest.strip()):
+            self._say(reader.take_all())
+
+    def _say(self, text: str) -> None:
+        self._parts.append(Part("content", text))
+
+    def _reason(self, text: str) -> None:
+        self._parts.append(Part("reasoning", text))
 
 
 def join_parts(parts: Iterable[Part]) -> list[Part]:

@@ -1,29 +1,39 @@
-"""Counts an answer's reasoning token by token, so that the count does not depend on how it is delivered."""
+"""Follows an answer's reasoning token by token, so that its count does not depend on how it is delivered."""
 
-from aviary.engine.tool_formats import END_THINK, THINK
-
-_OPEN, _CLOSE = THINK.encode(), END_THINK.encode()
+from aviary.engine.request import Reasoning
 
 
 class ReasoningCounter:
     """The tokens that open and close the reasoning are part of it."""
 
-    def __init__(self, has_begun: bool) -> None:
+    def __init__(self, reasoning: Reasoning) -> None:
         self.is_over = False
-        self._has_begun = has_begun
+        self._open, self._close = reasoning.opener.strip().encode(), reasoning.closer.strip().encode()
+        self._has_begun, self._left, self._closing = reasoning.has_begun, reasoning.budget, reasoning.closing
         self._tail = b""
-        self._uncounted = 0
+        self._uncounted = self._forced = 0
+
+    @property
+    def forced_token(self) -> int | None:
+        """Once the budget is spent, and the last character is whole, the closer is written for the model."""
+        if self._left is None or self._left > 0 or not self._has_begun or self._forced >= len(self._closing):
+            return None
+        is_mid_character = self._tail.decode(errors="replace").endswith("\ufffd") and self._left > -4
+        return None if is_mid_character and not self._forced else self._closing[self._forced]
 
     def count(self, piece: bytes) -> int:
         """Take the next token. Returns how many more tokens are now known to be reasoning."""
+        self._forced += self.forced_token is not None
         text = self._tail + piece
         self._uncounted += 1
         if not self._has_begun:
             self._tail = text = text.lstrip()
-            self._has_begun = text.startswith(_OPEN)
+            self._has_begun = text.startswith(self._open)
             if not self._has_begun:
-                self.is_over = not _OPEN.startswith(text)
+                self.is_over = not self._open.startswith(text)
                 return 0
-        self.is_over, self._tail = _CLOSE in text, text[-len(_CLOSE) :]
+        self.is_over, self._tail = self._close in text, text[-len(self._close) - 4 :]
         counted, self._uncounted = self._uncounted, 0
+        if self._left is not None:
+            self._left -= counted
         return counted

@@ -1,11 +1,13 @@
 """Turns token bytes into text that is safe to send: whole characters, and no part of a stop string."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from copy import copy
 
+_NONCHARACTERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]  # Unicode keeps them for such uses.
 
-def split_at_possible_start(text: str, markers: Sequence[str]) -> tuple[str, str]:
+
+def split_at_possible_start(text: str, markers: Collection[str]) -> tuple[str, str]:
     """Split off the longest tail of `text` that could still grow into a marker."""
     longest = max(map(len, markers), default=0)
     for start in range(max(len(text) - longest + 1, 0), len(text)):
@@ -17,15 +19,31 @@ def split_at_possible_start(text: str, markers: Sequence[str]) -> tuple[str, str
 
 class TextStream:
     def __init__(
-        self, stops: Sequence[str] = (), *, before: bytes = b"", strip_first_space: bool = False
+        self,
+        stops: Sequence[str] = (),
+        *,
+        before: bytes = b"",
+        strip_first_space: bool = False,
+        keeps_stop: bool = False,
+        hidden: Sequence[bytes] = (),
     ) -> None:
-        """`before` is the end of the prompt, which may stop in the middle of a character."""
-        self.stopped = False
-        self._stops = stops
+        """`before` is the end of the prompt, which may stop in the middle of a character.
+
+        `hidden` are special tokens that the text leaves out, but that are part of a stop string.
+        """
+        self.stop_string: str | None = None
+        self._keeps_stop = keeps_stop
+        self._stand_ins = dict(zip(hidden, _NONCHARACTERS, strict=False))
+        self._stops = {stop: stop for stop in stops} | {self._disguise(stop): stop for stop in stops}
         self._strip_space = strip_first_space
         self._held = ""
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._decoder.decode(before)
+
+    def _disguise(self, stop: str) -> str:
+        for piece, stand_in in self._stand_ins.items():
+            stop = stop.replace(piece.decode(), stand_in)
+        return stop
 
     def fork(self) -> "TextStream":
         twin = copy(self)
@@ -39,15 +57,21 @@ class TextStream:
             return piece.removeprefix(b" ")
         return piece
 
-    def push(self, piece: bytes, *, may_stop: bool = True) -> str:
-        text = self._held + self._decoder.decode(piece)
+    def push(self, piece: bytes, *, may_stop: bool = True, is_shown: bool = True) -> str:
+        text = self._held + (self._decoder.decode(piece) if is_shown else self._stand_ins.get(piece, ""))
         if not self._stops:
             return text
-        if may_stop and (starts := [start for stop in self._stops if (start := text.find(stop)) >= 0]):
-            self.stopped = True
-            return text[: min(starts)]
+        if may_stop and (starts := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]):
+            start, stop = min(starts)
+            self.stop_string = self._stops[stop]
+            return self._reveal(text[:start]) + self.stop_string * self._keeps_stop
         text, self._held = split_at_possible_start(text, self._stops)
-        return text
+        return self._reveal(text)
 
     def flush(self) -> str:
-        return "" if self.stopped else self._held + self._decoder.decode(b"", final=True)
+        return "" if self.stop_string else self._reveal(self._held) + self._decoder.decode(b"", final=True)
+
+    def _reveal(self, text: str) -> str:
+        for stand_in in self._stand_ins.values():
+            text = text.replace(stand_in, "")
+        return text

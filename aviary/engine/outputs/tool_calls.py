@@ -1,15 +1,19 @@
-"""Finds tool calls in an answer as it streams. The result does not depend on how the text is cut."""
+"""Reads a turn's tool calls as they arrive."""
 
 import json
 import secrets
 import string
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-from aviary.engine.outputs.text import split_at_possible_start
+from aviary.engine.formats.description import CallObject, ChatFormat
+from aviary.engine.outputs.arguments import read_bare, read_json, read_nested, read_python, read_tagged
+from aviary.engine.outputs.reading import SPACES, Reading, TextReader, loosely
 from aviary.engine.request import Tools
-from aviary.engine.tool_formats import ToolFormat
+
+_NAME = r"(?P<name>[\w.:/-]{1,128}?)"
+_NAME_ENDS = r"(?![\w.:/-])"
 
 
 class Part(NamedTuple):
@@ -20,137 +24,128 @@ class Part(NamedTuple):
     call_id: str = ""
 
 
-def _read_json(text: str) -> Any:
-    with suppress(ValueError, RecursionError):
-        return json.loads(text)
-    return None
-
-
-class _CallScanner:
-    """Follows one JSON object, a character at a time, and picks out its name and arguments."""
-
-    def __init__(self) -> None:
-        self.name: Any = None
-        self.arguments = ""  # Not yet taken.
-        self.has_arguments = self.closed = False
-        self._key: Any = None
-        self._segment = ""
-        self._depth = 0
-        self._in_string = self._escaped = False
-
-    def push(self, char: str) -> None:
-        outer_depth, quoted = self._depth, self._in_string
-        if quoted:
-            self._in_string = self._escaped or char != '"'
-            self._escaped = char == "\\" and not self._escaped
-        else:
-            self._in_string = char == '"'
-            self._depth += (char in "{[") - (char in "}]")
-        in_arguments = self._key in ("arguments", "parameters")
-        if in_arguments and max(outer_depth, self._depth) > 1:
-            self.arguments += char
-            self.has_arguments = True
-        elif not quoted and outer_depth == 1 and char in ":,}]":
-            value, self._segment = _read_json(self._segment), ""
-            if self._key == "name":
-                self.name = value
-            elif in_arguments and isinstance(value, str) and value:  # Some models quote the object.
-                self.arguments, self.has_arguments = value, True
-            self._key = value if char == ":" else None
-            self.closed = self._depth == 0
-        elif outer_depth:
-            self._segment += char
-
-
 class ToolCallParser:
-    def __init__(self, layout: ToolFormat, tools: Tools) -> None:
-        self.calls = 0
-        self._layout, self._tools = layout, tools
-        self._in_markup = not layout.opener
-        self._scanner: _CallScanner | None = None
-        self._announced = False
-        self._unproven = ""  # Markup that is plain text after all, unless a call comes of it.
-        self._held = ""  # Might begin a marker.
-        self._spaces = ""  # Dropped if a call follows.
-
-    @property
-    def is_mid_call(self) -> bool:
-        return self._announced
-
-    def push(self, text: str) -> Iterator[Part]:
-        for char in text:
-            if self._scanner:
-                yield from self._push_call(self._scanner, char)
-            elif self._in_markup:
-                yield from self._push_markup(char)
-            else:
-                yield from self._push_text(char)
-
-    def finish(self, *, cut: bool) -> Iterator[Part]:
-        """Markup that `max_tokens` has cut is dropped: it is neither a call nor something to show."""
-        was_call = self._in_markup and (self._layout.opener or self._tools.mode == "required")
-        if not self.calls and not (cut and was_call) and (rest := self._spaces + self._unproven):
-            yield Part("content", rest)
-        if self._held and not cut:
-            yield Part("content", self._held)
-
-    def _push_text(self, char: str) -> Iterator[Part]:
-        opener = self._layout.opener
-        if opener and (self._held + char).endswith(opener):
-            self._in_markup, self._unproven, self._held = True, self._held + char, ""
-            return
-        text, self._held = split_at_possible_start(self._held + char, [opener])
-        if text.strip():
-            yield Part("content", self._spaces + text)
-            self._spaces = ""
-        else:
-            self._spaces += text
-
-    def _push_markup(self, char: str) -> Iterator[Part]:
+    def __init__(
+        self, reader: TextReader, chat: ChatFormat, tools: Tools, emit: Callable[[Part], None]
+    ) -> None:
+        self.calls, self.is_mid_call = 0, False
+        self._reader, self._chat, self._layout, self._tools, self._emit = (
+            reader,
+            chat,
+            chat.tools,
+            tools,
+            emit,
+        )
         layout = self._layout
-        punctuation = string.whitespace + layout.before + (layout.between or "") + layout.after
-        if layout.closer.startswith(self._held + char):
-            self._held += char
-            if self._held == layout.closer:
-                yield from self._give_up(self._held if self._unproven else "")
-        elif self._held or (char != "{" and char not in punctuation):
-            rest = self._held + char
-            yield from self._give_up("")
-            yield from self.push(rest)
-        else:
-            self._unproven += char if self._unproven or char == "{" or not self.calls else ""
-            if char == "{":
-                self._scanner = _CallScanner()
-                self._scanner.push(char)
+        self._call = r"(?=\{)" if layout.keys else _NAME + (self._after_name() or _NAME_ENDS)
+        heads = [f"{loosely(each)}{SPACES}{self._call}" for each in (layout.opener, layout.opener_after_text)]
+        has_marker = bool(layout.opener.strip(string.whitespace + "["))
+        anywhere = [heads[0] * has_marker, heads[1] * bool(layout.opener_after_text), layout.other_head]
+        # The patterns that begin a call: within a text, and at the very start of an answer.
+        self.head = "|".join(filter(None, anywhere))
+        self.first_head = "|".join(filter(None, [heads[0], self.head]))
 
-    def _push_call(self, scanner: _CallScanner, char: str) -> Iterator[Part]:
-        scanner.push(char)
-        if not self._announced:
-            self._unproven += char
-            if scanner.name is None and not scanner.closed:
-                return
-            if scanner.name not in self._tools.allowed:
-                yield from self._give_up("")
-                return
-            self._announced, self._unproven, self._spaces = True, "", ""
-            self.calls += 1
-            if self._is_wanted:
-                letters = (secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
-                yield Part("call", scanner.name, self._layout.id_prefix + "".join(letters))
-        arguments = "{}" if scanner.closed and not scanner.has_arguments else scanner.arguments
-        scanner.arguments = ""
-        if arguments and self._is_wanted:
-            yield Part("arguments", arguments)
-        if scanner.closed:
-            self._scanner, self._announced = None, False
+    def read(self, head: str) -> Reading[bool]:
+        """Read the calls that begin here. If there turns out to be none, the text is left as it was."""
+        if not (yield from self._read_call(head)):
+            return False
+        between = self._layout.between
+        while not self.is_mid_call and between is not None:
+            if not (yield from self._read_call(f"{loosely(between)}{SPACES}{self._call}")):
+                break
+        if not self.is_mid_call:
+            yield from self._reader.take(loosely(self._layout.closer, or_part=True) + SPACES)
+        if self._reader.has_ended and (self.is_mid_call or self._is_cut_in_markup()):
+            self._reader.take_all()
+        return True
 
-    @property
-    def _is_wanted(self) -> bool:
-        return self._tools.parallel or self.calls == 1
+    def _is_cut_in_markup(self) -> bool:
+        markup = f"{self._layout.between or ''}{self._layout.closer}"
+        return self._reader.was_cut and self._reader.rest.lstrip()[:1] in markup + "{"
 
-    def _give_up(self, more: str) -> Iterator[Part]:
-        """Leave the markup. What did not turn out to be a call is text."""
-        if self._unproven:
-            yield Part("content", self._spaces + self._unproven + more)
-            self._spaces = ""
-        self._in_markup, self._scanner, self._unproven, self._held = False, None, "", ""
+    def _after_name(self) -> str:
+        markup = loosely(self._layout.after_name)
+        return markup and f"{SPACES}{markup}"
+
+    def _read_call(self, head: str) -> Reading[bool]:
+        reader, layout = self._reader, self._layout
+        if not (found := (yield from reader.peek(f"{SPACES}(?:{head})"))):
+            return False
+        if layout.keys:
+            unproven = [found[0]]
+            reader.rest = reader.rest[found.end() :]
+            if not (is_call := (yield from self._read_object(layout.keys, unproven))):
+                reader.rest = "".join(unproven) + reader.rest
+            return is_call
+        if found["name"] not in self._tools.allowed:
+            return False
+        reader.rest = reader.rest[found.end() :]
+        self._announce(name := found["name"])
+        match layout.arguments:
+            case "json":
+                is_whole = yield from read_json(reader, self._emit_arguments)
+            case "bare":
+                is_whole = yield from read_bare(reader, self._emit_arguments, layout.quote)
+            case "python":
+                is_whole = yield from read_python(reader, self._emit_arguments)
+            case "tags":
+                schema = next(each for each in self._tools.functions if each["name"] == name).get(
+                    "parameters"
+                )
+                is_whole = yield from read_tagged(reader, self._emit_arguments, layout, schema or {})
+        self.is_mid_call = not is_whole
+        return True
+
+    def _read_object(self, keys: CallObject, unproven: list[str]) -> Reading[bool]:
+        """Its members may come in any order. What is read before the name is known goes to `unproven`."""
+        reader, early, has_arguments = self._reader, list[str](), False
+        while member := (
+            yield from reader.take(rf'{SPACES}[{{,]{SPACES}"(?P<key>\w{{1,64}})"{SPACES}:{SPACES}')
+        ):
+            unproven.append(member[0])
+            if member["key"] in (keys.arguments, "arguments", "parameters") and self.is_mid_call:
+                if not (yield from read_json(reader, self._emit_arguments)):
+                    return True
+                has_arguments = True
+                continue
+            value: list[str] = []
+            if scalar := (yield from reader.take(r"[\w.+-]{1,64}")):
+                value.append(scalar[0])
+            else:
+                yield from read_nested(reader, value.append)
+            unproven += value
+            if member["key"] in (keys.arguments, "arguments", "parameters"):
+                early = value
+            elif member["key"] == keys.name and not self.is_mid_call:
+                if (name := _read_text("".join(value))) not in self._tools.allowed:
+                    return False
+                self._announce(str(name))
+                if early:
+                    self._emit_arguments(_read_text("".join(early)) or "".join(early))
+                    has_arguments = True
+        if not self.is_mid_call:
+            return False
+        is_closed = yield from reader.take(rf"{SPACES}\}}")
+        if is_closed or not reader.was_cut:
+            self._emit_arguments("" if has_arguments else "{}")
+            self.is_mid_call = False
+        return True
+
+    def _announce(self, name: str) -> None:
+        self.calls, self.is_mid_call = self.calls + 1, True
+        letters = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+        self._emit_wanted(Part("call", name, self._chat.id_prefix + letters))
+
+    def _emit_arguments(self, text: str) -> None:
+        self._emit_wanted(Part("arguments", text))
+
+    def _emit_wanted(self, part: Part) -> None:
+        if self._tools.parallel or self.calls == 1:
+            self._emit(part)
+
+
+def _read_text(quoted: str) -> str | None:
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(quoted), str):
+            return value
+    return None

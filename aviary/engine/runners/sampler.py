@@ -78,7 +78,8 @@ def apply_edits(edits: Edits, logits: torch.Tensor) -> None:
         else:
             flat.index_add_(0, places, values)
     if edits.allowed:
-        masks = np.stack([np.frombuffer(mask, np.uint8) for mask in edits.allowed.values()])
+        width = -(-logits.shape[1] // 8)
+        masks = np.stack([np.frombuffer(mask, np.uint8, width) for mask in edits.allowed.values()])
         bits = upload(1 << np.arange(8, dtype=np.uint8), logits.device)
         banned = (upload(masks, logits.device)[..., None] & bits == 0).flatten(1)[:, : logits.shape[1]]
         rows = upload(np.array(list(edits.allowed)), logits.device)

@@ -43,6 +43,14 @@ def grammar_for(constraint: Constraint) -> str:
                 raise InvalidRequest(f"{constraint.param}: {error}", param=constraint.param) from None
 
 
+def why_invalid(grammar: str, tokenizer: LLTokenizer | None = None) -> str:
+    try:
+        failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, tokenizer, limits=_LIMITS)
+    except ValueError as error:
+        failed, messages = True, [str(error)]
+    return messages[0].partition("\n")[0] if failed else ""
+
+
 class Matcher:
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
@@ -93,14 +101,7 @@ class GrammarCompiler:
             raise InvalidRequest(
                 f"{param} is larger than the limit of {MAX_GRAMMAR_BYTES >> 10} KiB.", param=param
             )
-        try:
-            failed, messages = LLMatcher.validate_grammar_with_warnings(
-                grammar, self._tokenizer, limits=_LIMITS
-            )
-        except ValueError as error:
-            failed, messages = True, [str(error)]
-        if failed:
-            reason = messages[0].partition("\n")[0]
+        if reason := why_invalid(grammar, self._tokenizer):
             raise InvalidRequest(f"{param} cannot be enforced: {reason}", param=param)
 
     def compile(self, grammar: str) -> Matcher:

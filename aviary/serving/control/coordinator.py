@@ -12,6 +12,7 @@ import ray
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
+from aviary.api.memory import Memory
 from aviary.api.observability.metrics import Series
 from aviary.api.rate_limits import RateLimiter
 from aviary.cluster import ray_private
@@ -43,7 +44,7 @@ async def _or_error(work: Awaitable[Result]) -> Result | AviaryError:
 class Coordinator:
     async def __init__(self, url: str, trace_folder: Path | None) -> None:  # type: ignore[misc]
         self._url, self._trace_folder = url, trace_folder
-        self._limiter = RateLimiter()
+        self._limiter, self._memory = RateLimiter(), Memory()
         self._registry = Registry()
         self._rollouts = Rollouts(self._registry, self._save)
         self._declarations = Declarations(self._registry, self._rollouts, self._save)
@@ -113,6 +114,12 @@ class Coordinator:
 
     async def charge(self, key: ApiKey, tokens: int) -> None:
         self._limiter.charge(key, tokens, time.monotonic())
+
+    async def remember(self, owner: str, name: str, content: bytes | None) -> None:
+        self._memory.put(owner, name, content, time.monotonic())
+
+    async def recall(self, owner: str, name: str) -> bytes | None:
+        return self._memory.get(owner, name, time.monotonic())
 
     async def drain(self, timeout_s: float | None) -> None:
         """Refuse new requests, and wait for the others."""

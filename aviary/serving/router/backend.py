@@ -1,6 +1,8 @@
 """The API's backend in a router: the cluster's models."""
 
+import asyncio
 from collections.abc import Awaitable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +17,8 @@ from aviary.serving.router.dispatch import Dispatcher
 from aviary.serving.router.run import RoutedRun
 from aviary.serving.uplink import find_coordinator
 from aviary.workers.messages import Detokenize, Locate, Query, Tokenize
+
+_MEMORY_WAIT_S = 2
 
 
 async def _ask(call: Awaitable[Any], subject: str) -> Any:
@@ -70,3 +74,11 @@ class ClusterBackend:
 
     def charge(self, key: ApiKey, tokens: int) -> None:
         self._coordinator.charge.remote(key, tokens)
+
+    async def remember(self, owner: str, name: str, content: bytes | None) -> None:
+        with suppress(RayError, TimeoutError):  # An answer is not held up while the coordinator restarts.
+            await asyncio.wait_for(self._coordinator.remember.remote(owner, name, content), _MEMORY_WAIT_S)
+
+    async def recall(self, owner: str, name: str) -> bytes | None:
+        content: bytes | None = await _ask(self._coordinator.recall.remote(owner, name), "Earlier responses")
+        return content

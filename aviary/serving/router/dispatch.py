@@ -10,6 +10,7 @@ from ray import serve
 from aviary.api.observability.metrics import Tally
 from aviary.cluster import ray_private
 from aviary.engine.request import Delta
+from aviary.serving.router.balancing import Balancer
 from aviary.serving.table import RoutingTable
 from aviary.workers.admission import Admission
 from aviary.workers.channel import Channel, listen
@@ -38,7 +39,7 @@ class Dispatcher:
         self.loads: Counter[str] = Counter()  # Sequences, by replica.
         # For a worker, by model and by whether it is background work.
         self.waiting: defaultdict[tuple[str, bool], Admission] = defaultdict(Admission)
-        self.tally = Tally()
+        self.tally, self.balancer = Tally(), Balancer()
         self._handles: dict[str, Any] = {}
 
     async def open(self) -> None:

@@ -8,7 +8,7 @@ from aviary.api.observability.metrics import FAILOVERS
 from aviary.engine.request import Delta, Prepared, Request
 from aviary.errors import ModelNotFound, Overloaded, SetupError, Unavailable, WeightsGone
 from aviary.serving.router.attempt import Attempt
-from aviary.serving.router.balancing import choose_replica, prefix_key
+from aviary.serving.router.balancing import affinity_of
 from aviary.serving.router.dispatch import Dispatcher
 from aviary.serving.table import Route
 from aviary.workers.messages import Outcome, Query, Retry, Work
@@ -20,7 +20,7 @@ class RoutedRun(ResumingRun):
 
     def __init__(self, dispatcher: Dispatcher, model: str, work: Request | Query) -> None:
         self._dispatcher, self._model = dispatcher, model
-        self._prefix = prefix_key(work) if isinstance(work, Request) else None
+        self._affinity = affinity_of(work) if isinstance(work, Request) else None
         self._sequences = len(work.prompts) * work.choices if isinstance(work, Request) else 1
         self._app = ""
         self._shunned: set[str | None] = set()  # Replicas that have turned it away.
@@ -69,7 +69,9 @@ class RoutedRun(ResumingRun):
                 return Retry()
             replica = self._pinned
             if ready and not replica:
-                replica = choose_replica(ready - self._shunned or ready, dispatcher.loads, self._prefix)
+                replica = dispatcher.balancer.choose(
+                    ready - self._shunned or ready, dispatcher.loads, self._affinity
+                )
             self._current = Attempt(dispatcher, self._model, self._app, replica, self)
             outcome = await self._current.run(work, self._sequences)
         if isinstance(outcome, Overloaded | SetupError | WeightsGone):

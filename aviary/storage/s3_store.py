@@ -9,8 +9,8 @@ from typing import IO, Any
 from boto3.exceptions import Boto3Error
 from botocore.exceptions import BotoCoreError, ClientError
 
-from aviary.api.batches.store import StorageError, Store
 from aviary.buckets import explain_answer, new_client, split_uri
+from aviary.storage.store import StorageError, Store
 
 _IN_MEMORY_BYTES = 1 << 20
 _MOST_DELETED = 1000  # In one call; S3's limit.

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from aviary.api.batches.store import FolderStore, Store
+from aviary.storage.store import FolderStore, Store
 
 
 def open_store(location: str) -> Store:
     if location.startswith("s3://"):
-        from aviary.api.batches.s3_store import S3Store  # boto3 is slow to import.
+        from aviary.storage.s3_store import S3Store  # boto3 is slow to import.
 
         return S3Store(location)
     return FolderStore(Path(location))

@@ -1,66 +1,38 @@
-"""POST /v1/responses. The whole response is the last event of its stream."""
+"""A response, built event by event. The whole of it is the last event."""
 
-import secrets
 import time
 from collections.abc import AsyncIterator, Iterator
-from itertools import count
 
-from fastapi import Response
-
+from aviary.api.archive import new_id
 from aviary.api.call import RunOutput
-from aviary.api.gate import as_known_error
-from aviary.api.openai.errors import error_body
 from aviary.api.openai.logprobs import chat_logprobs
-from aviary.api.openai.responses_input import ResponsesBody
-from aviary.api.openai.wire import Json, event, event_stream, json_response
-from aviary.api.routing import CurrentCall, new_router
+from aviary.api.openai.wire import Json
+from aviary.api.responses.body import ResponsesBody
+from aviary.api.responses.tools import Toolbox, custom_input
 from aviary.engine.outputs.answer import Answer
 from aviary.engine.outputs.tool_calls import Part
 
-router = new_router()
+_CALLS = ("function_call", "custom_tool_call")
 
 
-@router.post("/v1/responses")
-async def create_response(body: ResponsesBody, call: CurrentCall) -> Response:
-    tools = body.read_tools()
-    output = await call.start(body.model, body.read_request(tools))
-    events = _Builder(body, output, Answer(output.prepared, tools)).events()
-    if body.stream:
-        return event_stream(_numbered(events), call.service.keep_alive_s)
-    async for last in events:  # noqa: B007
-        pass
-    return json_response(last["response"])
+def response_of(item_id: str) -> str:
+    """An output item's id holds its response's."""
+    return f"resp_{item_id.partition('_')[2][:32]}"
 
 
-async def _numbered(events: AsyncIterator[Json]) -> AsyncIterator[bytes]:
-    numbers = count()
-    try:
-        async for body in events:
-            yield event(body | {"sequence_number": next(numbers)}, body["type"])
-    except Exception as error:
-        # The flat fields are this protocol's. The envelope beside them is what makes the SDK raise.
-        envelope = error_body(as_known_error(error))
-        yield event(
-            envelope["error"] | envelope | {"type": "error", "sequence_number": next(numbers)}, "error"
-        )
-
-
-def _new_id(prefix: str) -> str:
-    return f"{prefix}_{secrets.token_hex(12)}"
-
-
-class _Builder:
+class ResponseBuilder:
     """Its events share the growing response, so each must be encoded before the next is made."""
 
-    def __init__(self, body: ResponsesBody, output: RunOutput, answer: Answer) -> None:
-        self._output, self._answer = output, answer
+    def __init__(self, body: ResponsesBody, output: RunOutput, toolbox: Toolbox, is_kept: bool) -> None:
+        self._output, self._answer = output, Answer(output.prepared, toolbox.tools)
+        self._targets, self._custom_arguments = toolbox.targets, ""
         self._items: list[Json] = []
         self._open: Json | None = None
         self._logprobs: list[Json] = []  # Waiting for their text.
         sampling = output.prepared.jobs[0].sampling
-        layout = body.text.format
+        layout, choice = body.text.format, body.tool_choice
         self._response: Json = {
-            "id": _new_id("resp"),
+            "id": new_id("resp_"),
             "object": "response",
             "created_at": int(time.time()),
             "status": "in_progress",
@@ -70,10 +42,13 @@ class _Builder:
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "text": {"format": layout.model_dump(by_alias=True, exclude_unset=True) | {"type": layout.type}},
-            "store": False,
+            "store": is_kept,
+            "tools": [tool.shown() for tool in body.tools],
+            "tool_choice": choice if isinstance(choice, str) else choice.model_dump(exclude_unset=True),
+            "reasoning": {"effort": body.read_thinking().effort, "summary": None},
         } | body.model_dump(
             include={"model", "instructions", "max_output_tokens", "metadata"}
-            | {"tools", "tool_choice", "parallel_tool_calls"}
+            | {"parallel_tool_calls", "previous_response_id", "truncation"}
         )
 
     async def events(self) -> AsyncIterator[Json]:
@@ -101,13 +76,15 @@ class _Builder:
         yield {"type": f"response.{status}", "response": response}
 
     def _add(self, part: Part) -> Iterator[Json]:
-        wanted = {"reasoning": "reasoning", "content": "message"}.get(part.kind, "function_call")
-        if part.kind == "call" or not self._open or self._open["type"] != wanted:
+        wanted = {"reasoning": "reasoning", "content": "message"}.get(part.kind, "call")
+        if part.kind != "arguments" and (not self._open or self._open["type"] != wanted):
             yield from self._close("completed")
             yield from self._begin(wanted, part)
         item = self._items[-1]
         logprobs, self._logprobs = self._logprobs, []
-        if part.kind == "arguments":
+        if part.kind == "arguments" and item["type"] == "custom_tool_call":
+            self._custom_arguments += part.text
+        elif part.kind == "arguments":
             item["arguments"] += part.text
             yield self._event("function_call_arguments.delta", delta=part.text)
         elif part.kind != "call":
@@ -122,13 +99,16 @@ class _Builder:
     def _begin(self, kind: str, part: Part) -> Iterator[Json]:
         item: Json
         content: Json | None = None
-        if kind == "function_call":
-            item = {"id": _new_id("fc"), "call_id": part.call_id, "name": part.text, "arguments": ""}
+        if kind == "call":
+            name, namespace, is_custom = self._targets[part.text]
+            kind, text = _CALLS[is_custom], "input" if is_custom else "arguments"
+            item = {"id": self._item_id("ctc" if is_custom else "fc"), "call_id": part.call_id, "name": name}
+            item |= {text: ""} | ({"namespace": namespace} if namespace else {})
         elif kind == "reasoning":
-            item = {"id": _new_id("rs"), "summary": [], "content": []}
+            item = {"id": self._item_id("rs"), "summary": [], "content": []}
             content = {"type": "reasoning_text", "text": ""}
         else:
-            item = {"id": _new_id("msg"), "role": "assistant", "content": []}
+            item = {"id": self._item_id("msg"), "role": "assistant", "content": []}
             content = {"type": "output_text", "text": "", "annotations": [], "logprobs": []}
         self._open = item = item | {"type": kind, "status": "in_progress"}
         self._items.append(item)
@@ -143,12 +123,19 @@ class _Builder:
         self._open, item["status"] = None, status
         if item["type"] == "function_call":
             yield self._event("function_call_arguments.done", name=item["name"], arguments=item["arguments"])
+        elif item["type"] == "custom_tool_call":
+            item["input"], self._custom_arguments = custom_input(self._custom_arguments), ""
+            yield self._event("custom_tool_call_input.delta", delta=item["input"])
+            yield self._event("custom_tool_call_input.done", input=item["input"])
         else:
             content = item["content"][0]
             extra = {"logprobs": content["logprobs"]} if "logprobs" in content else {}
             yield self._event(f"{content['type']}.done", content_index=0, text=content["text"], **extra)
             yield self._event("content_part.done", content_index=0, part=content)
         yield {"type": "response.output_item.done", "output_index": len(self._items) - 1, "item": item}
+
+    def _item_id(self, prefix: str) -> str:
+        return f"{prefix}_{self._response['id'].removeprefix('resp_')}{len(self._items):02x}"
 
     def _event(self, name: str, /, **fields: object) -> Json:
         place = {"item_id": self._items[-1]["id"], "output_index": len(self._items) - 1}

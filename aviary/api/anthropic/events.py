@@ -1,0 +1,100 @@
+"""A message, built event by event."""
+
+import secrets
+from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
+from hashlib import sha256
+
+from pydantic_core import from_json
+
+from aviary.api.call import RunOutput
+from aviary.api.openai.wire import Json
+from aviary.engine.outputs.answer import Answer
+from aviary.engine.outputs.tool_calls import Part
+
+_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_BLOCKS = {"reasoning": "thinking", "content": "text", "call": "tool_use"}
+
+
+class MessageBuilder:
+    """Its events share the growing message, so each must be encoded before the next is made."""
+
+    def __init__(self, model: str, output: RunOutput, answer: Answer) -> None:
+        self._output, self._answer = output, answer
+        self._blocks: list[Json] = []
+        self._arguments = ""
+        self.message: Json = {
+            "id": f"msg_{secrets.token_hex(12)}",
+            "type": "message",
+            "role": "assistant",
+            "model": model,
+            "content": self._blocks,
+            "stop_reason": None,
+            "stop_sequence": None,
+        }
+
+    async def events(self) -> AsyncIterator[Json]:
+        message, answer = self.message, self._answer
+        async for _, delta in self._output:
+            if "usage" not in message:  # Only the first token tells how much of the prompt was cached.
+                message["usage"] = self._usage() | {"output_tokens": 0}
+                yield {"type": "message_start", "message": message}
+            for part in answer.push(delta):
+                for each in self._add(part):
+                    yield each
+        for each in self._close():
+            yield each
+        stop = answer.stop_string if answer.finish == "stop" else None
+        ending = {
+            "stop_reason": "stop_sequence" if stop else _STOP_REASONS[answer.finish or ""],
+            "stop_sequence": stop,
+        }
+        message |= ending | {"usage": self._usage()}
+        yield {"type": "message_delta", "delta": ending, "usage": message["usage"]}
+        yield {"type": "message_stop"}
+
+    def _usage(self) -> Json:
+        output = self._output
+        return {
+            "input_tokens": output.prepared.prompt_tokens - output.cached_tokens,
+            "cache_read_input_tokens": output.cached_tokens,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": output.completion_tokens,
+        }
+
+    def _add(self, part: Part) -> Iterator[Json]:
+        if part.kind == "arguments":
+            self._arguments += part.text
+            yield self._delta(type="input_json_delta", partial_json=part.text)
+            return
+        kind = _BLOCKS[part.kind]
+        if kind == "tool_use" or not self._blocks or self._blocks[-1]["type"] != kind:
+            yield from self._close()
+            fields: dict[str, Json] = {
+                "thinking": {"thinking": "", "signature": ""},
+                "text": {"text": ""},
+                "tool_use": {"id": part.call_id.replace("call_", "toolu_"), "name": part.text, "input": {}},
+            }
+            self._blocks.append(block := {"type": kind} | fields[kind])
+            yield {"type": "content_block_start", "index": len(self._blocks) - 1, "content_block": block}
+        if kind != "tool_use":
+            self._blocks[-1][kind] += part.text
+            yield self._delta(type=f"{kind}_delta", **{kind: part.text})
+
+    def _close(self) -> Iterator[Json]:
+        if not self._blocks:
+            return
+        block = self._blocks[-1]
+        if block["type"] == "thinking":  # Clients drop a block that has none. It is never checked.
+            block["signature"] = sha256(block["thinking"].encode()).hexdigest()
+            yield self._delta(type="signature_delta", signature=block["signature"])
+        elif block["type"] == "tool_use":
+            arguments, self._arguments = self._arguments, ""
+            with suppress(ValueError, RecursionError):  # A call that was cut short has no input.
+                block["input"] = (
+                    given if isinstance(given := from_json(arguments, allow_inf_nan=False), dict) else {}
+                )
+        yield {"type": "content_block_stop", "index": len(self._blocks) - 1}
+
+    def _delta(self, **delta: str) -> Json:
+        return {"type": "content_block_delta", "index": len(self._blocks) - 1, "delta": delta}

@@ -1,0 +1,76 @@
+"""/v1/messages."""
+
+from collections.abc import AsyncIterator
+
+from fastapi import Response
+
+from aviary.api.anthropic.body import CountBody, MessagesBody
+from aviary.api.anthropic.events import MessageBuilder
+from aviary.api.backend import Backend
+from aviary.api.gate import as_known_error
+from aviary.api.mount import Mount
+from aviary.api.openai.wire import Json, event, event_stream, json_response
+from aviary.api.routing import CurrentCall, new_router
+from aviary.config.service import ServiceConfig
+from aviary.engine.outputs.answer import Answer
+from aviary.errors import AviaryError, ContextTooLong
+
+router = new_router()
+
+_ERROR_TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+
+
+def mount(backend: Backend, service: ServiceConfig) -> Mount:
+    return Mount(routers=[router], render_error=_render_error)
+
+
+@router.post("/v1/messages")
+async def create_message(body: MessagesBody, call: CurrentCall) -> Response:
+    request = body.read_request()
+    call.ignore(*body.ignored)
+    output = await call.start(body.model, request)
+    builder = MessageBuilder(body.model, output, Answer(output.prepared, request.tools))
+    if body.stream:
+        return event_stream(_encoded(builder.events()), call.service.keep_alive_s, {"type": "ping"})
+    async for _ in builder.events():
+        pass
+    return json_response(builder.message)
+
+
+@router.post("/v1/messages/count_tokens")
+async def count_message_tokens(body: CountBody, call: CurrentCall) -> Response:
+    conversation, card = body.read_conversation(), await call.admit(body.model)
+    call.ignore(*body.ignored)
+    return json_response({"input_tokens": len(await call.backend.tokenize(card.id, conversation, True))})
+
+
+async def _encoded(events: AsyncIterator[Json]) -> AsyncIterator[bytes]:
+    try:
+        async for each in events:
+            yield event(each, each["type"])
+    except Exception as error:
+        yield event(_error_body(as_known_error(error)), "error")
+
+
+def _error_body(error: AviaryError) -> Json:
+    # Claude Code compacts its conversation when it reads these words.
+    message = f"prompt is too long: {error}" if isinstance(error, ContextTooLong) else str(error)
+    return {
+        "type": "error",
+        "error": {"type": _ERROR_TYPES.get(error.status, "api_error"), "message": message},
+    }
+
+
+def _render_error(path: str, error: AviaryError) -> Response | None:
+    return (
+        json_response(_error_body(error), error.status, error.headers)
+        if path.startswith("/v1/messages")
+        else None
+    )

@@ -1,0 +1,36 @@
+"""Tells a caller, in headers, what its request had to no effect. The log hears of each thing once."""
+
+import logging
+from collections.abc import Iterable
+from urllib.parse import quote
+
+logger = logging.getLogger(__name__)
+
+IGNORED_HEADER, WARNING_HEADER = "x-aviary-ignored", "x-aviary-warning"
+_MOST_NAMES, _LONGEST_NAME, _MOST_LOGGED = 30, 64, 1000
+
+_logged: set[str] = set()
+
+
+def note_ignored(headers: dict[str, str], names: Iterable[str]) -> None:
+    """The names are a caller's text."""
+    escaped = [
+        quote(name[:_LONGEST_NAME], safe="[]:", errors="replace")[: 3 * _LONGEST_NAME] for name in names
+    ]
+    listed = list(dict.fromkeys(filter(None, [*headers.get(IGNORED_HEADER, "").split(", "), *escaped])))
+    if listed:
+        headers[IGNORED_HEADER] = ", ".join(listed[:_MOST_NAMES])
+    for name in escaped[:_MOST_NAMES]:
+        _log_once(f"A request had {name}, which has no effect here.")
+
+
+def note_warnings(headers: dict[str, str], warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        headers[WARNING_HEADER] = warning
+        _log_once(warning)
+
+
+def _log_once(line: str) -> None:
+    if line not in _logged and len(_logged) < _MOST_LOGGED:
+        _logged.add(line)
+        logger.warning("%s", line)

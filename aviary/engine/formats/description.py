@@ -1,0 +1,130 @@
+"""A model's markup, as plain data."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+# In markup, these stand for a call's id and for its number.
+ID, NUMBER = "\0", "\1"
+
+_PIECE = re.compile(r"<[^<>\s]+>|\[/?[A-Z][A-Z_ ]*\]|\s+|\w+|.", re.DOTALL)
+
+
+def pieces(markup: str) -> list[str]:
+    """Cut it into markers, words, spaces and single signs. Markup is never compared in smaller parts."""
+    return _PIECE.findall(markup)
+
+
+def is_marker(piece: str) -> bool:
+    return len(piece) > 2 and piece[0] in "<["
+
+
+class Tags(NamedTuple):
+    """Around each argument, where arguments are not one JSON object. A text stands bare, the rest as JSON."""
+
+    before_key: str
+    before_text: str
+    after_text: str
+    before_value: str
+    after_value: str
+    separator: str = ""
+
+
+class CallObject(NamedTuple):
+    """The keys of a call that is one JSON object."""
+
+    name: str = "name"
+    arguments: str = "arguments"
+    lead: str = ""  # Members that come before the name.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ToolFormat:
+    """A turn's calls are: opener, call, [between, call, ...], closer.
+
+    A call is a JSON object if there are `keys`. Otherwise it is its name, `after_name` and its arguments.
+    """
+
+    opener: str = ""  # If there is none, calls can only begin the answer.
+    opener_after_text: str = ""  # Where that differs.
+    between: str | None = None  # None: a turn has one call.
+    closer: str = ""
+    keys: CallObject | None = None
+    after_name: str = ""
+    # "bare" is JSON with bare keys and another `quote`. "python" is keyword arguments in parentheses.
+    arguments: Literal["json", "tags", "bare", "python"] = "json"
+    tags: Tags | None = None
+    quote: str = '"'
+    other_head: str = ""  # A regular expression for another way to begin a call, with the group `name`.
+
+    @property
+    def markup(self) -> str:
+        around = (self.opener, self.opener_after_text, self.between or "", self.closer, self.after_name)
+        return "\n".join((*around, *(self.tags or ()), self.quote))
+
+    def write(self, calls: list[tuple[str, Any]]) -> str:
+        """Write names and arguments as the model would."""
+        text = ""
+        for number, (name, arguments) in enumerate(calls):
+            joint = f"{self.closer}\n{self.opener}" if self.between is None else self.between
+            own = (joint if number else self.opener) + self._write_call(name, arguments)
+            text += own.replace(NUMBER, str(number)).replace(ID, f"call{number:05}")
+        return text + self.closer
+
+    def _write_call(self, name: str, arguments: Any) -> str:
+        if keys := self.keys:
+            return f'{{{keys.lead}"{keys.name}": "{name}", "{keys.arguments}": {_as_json(arguments)}}}'
+        if self.arguments == "json" or not isinstance(arguments, Mapping):
+            written = _as_json(arguments)
+        elif tags := self.tags:
+            written = tags.separator.join(_write_tagged(tags, *argument) for argument in arguments.items())
+        elif self.arguments == "python":
+            written = f"({', '.join(f'{key}={_as_python(value)}' for key, value in arguments.items())})"
+        else:
+            written = self._write_bare(arguments)
+        return name + self.after_name + written
+
+    def _write_bare(self, value: Any) -> str:
+        if isinstance(value, Mapping):
+            return "{" + ",".join(f"{key}:{self._write_bare(each)}" for key, each in value.items()) + "}"
+        if isinstance(value, list):
+            return f"[{','.join(map(self._write_bare, value))}]"
+        return self.quote + value + self.quote if isinstance(value, str) else _as_json(value)
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _as_python(value: Any) -> str:
+    return repr(value) if isinstance(value, bool | None) else _as_json(value)
+
+
+def _write_tagged(tags: Tags, key: str, value: Any) -> str:
+    if isinstance(value, str):
+        return tags.before_key + key + tags.before_text + value + tags.after_text
+    return tags.before_key + key + tags.before_value + _as_json(value) + tags.after_value
+
+
+class ReasoningFormat(NamedTuple):
+    opener: str  # If there is none, every answer begins with reasoning.
+    closer: str
+
+
+THINK = ReasoningFormat("<think>", "</think>")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ChatFormat:
+    tools: ToolFormat
+    reasoning: ReasoningFormat = THINK
+    reasons: bool = False  # Its template shows that it does. Any model's leading block is returned apart.
+    turn_opens_with_closer: bool = False  # So a prompt that ends with it has not ended any reasoning.
+    answer_opener: str = ""  # Before an answer that is not a call.
+    dropped: tuple[str, ...] = ()  # Markup that may stand anywhere in an answer.
+    id_prefix: str = "call_"  # Nine letters and digits follow.
+
+    def markup(self, *, with_tools: bool) -> str:
+        return "\n".join((*self.reasoning, self.answer_opener, *self.dropped, self.tools.markup * with_tools))

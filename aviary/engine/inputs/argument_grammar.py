@@ -1,0 +1,100 @@
+"""Grammars for a call's arguments, in each of their styles."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from aviary.engine.formats.description import Tags, ToolFormat
+from aviary.engine.formats.schemas import branches, choices_of, resolve, types_of
+from aviary.engine.inputs.lark import ANY_TEXT, Rules, one_of, quoted
+from aviary.engine.sampling.grammar import json_rule
+
+Schema = Mapping[str, Any]
+
+_ANY_KEY = "/[A-Za-z_][A-Za-z0-9_]{0,40}/"
+_ANY_VALUE = {"type": ["string", "number", "boolean", "null", "array", "object"]}
+
+
+class ArgumentGrammar:
+    def __init__(self, rules: Rules, layout: ToolFormat, schema: Schema) -> None:
+        self._rules, self._layout, self._root = rules, layout, schema
+        self._bare_rules: dict[int, str] = {}  # By the schema's id, since one may refer to itself.
+
+    def expression(self) -> str:
+        layout, root = self._layout, self._root
+        if layout.arguments == "json":
+            return self._json(root)
+        if layout.arguments == "bare":
+            return self._bare(root)
+        if tags := layout.tags:
+            return self._members(root, lambda key, value: self._tagged(tags, key, value), tags.separator)
+        keywords = self._members(root, lambda key, value: f'{key} "=" {self._python(value)}', ", ")
+        return f'"(" {keywords} ")"'
+
+    def _json(self, schema: Any) -> str:
+        shared = {key: self._root[key] for key in ("$defs", "definitions") if key in self._root}
+        return self._rules.add(json_rule(shared | (dict(schema) if isinstance(schema, dict) else {})))
+
+    def _python(self, schema: Any) -> str:
+        kinds = types_of(schema, self._root)
+        words = ['"True"', '"False"'] * ("boolean" in kinds) + ['"None"'] * ("null" in kinds)
+        return one_of([self._json(schema), *words])
+
+    def _members(self, schema: Schema, write: Callable[[str, Any], str], separator: str) -> str:
+        """An object's, in the schema's order. `write` takes a key's expression and its value's schema."""
+        rules, schema = self._rules, resolve(schema, self._root)
+        joint, properties = rules.literal(separator), schema.get("properties")
+        if not isinstance(properties, dict):
+            if (values := schema.get("additionalProperties", True)) is False:
+                return ""
+            member = rules.add(write(_ANY_KEY, values))
+            return f"({member} ({joint} {member})*)?"
+        first = later = rules.add('""')  # The members from here on: with none before them, and with some.
+        for key, value in reversed(properties.items()):
+            member, is_required = rules.add(write(quoted(key), value)), key in (schema.get("required") or ())
+            first = rules.add(f"{member} {later}" + f" | {first}" * (not is_required))
+            later = rules.add(f"({joint} {member}){'?' * (not is_required)} {later}")
+        return first
+
+    def _text(self, schema: Schema, closer: str) -> str:
+        if choices := [choice for choice in choices_of(schema) if isinstance(choice, str)]:
+            return f"{one_of(map(quoted, choices))} {self._rules.literal(closer)}"
+        text = ANY_TEXT
+        if isinstance(pattern := schema.get("pattern"), str):
+            start, end = "" if pattern.startswith("^") else ".*", "" if pattern.endswith("$") else ".*"
+            inner = pattern.removeprefix("^").removesuffix("$").replace("\\/", "/").replace("/", "\\/")
+            text = f"/{start}({inner}){end}/"
+        elif "minLength" in schema or "maxLength" in schema:
+            text = rf"/(.|\n){{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}}/"
+        return self._rules.until(closer, text)
+
+    def _tagged(self, tags: Tags, key: str, schema: Any) -> str:
+        literal, options = self._rules.literal, []
+        for branch in branches(schema, self._root):
+            if types_of(branch, self._root) <= {"string"}:
+                options.append(f"{literal(tags.before_text)} {self._text(branch, tags.after_text)}")
+            else:
+                options.append(
+                    f"{literal(tags.before_value)} {self._json(branch)} {literal(tags.after_value)}"
+                )
+        return f"{literal(tags.before_key)} {key} {one_of(options)}"
+
+    def _bare(self, schema: Any) -> str:
+        own = resolve(schema, self._root) or _ANY_VALUE
+        if not (name := self._bare_rules.get(id(own))):
+            name = self._bare_rules[id(own)] = self._rules.add()
+            self._rules.define(name, one_of(map(self._bare_branch, branches(own, self._root))))
+        return name
+
+    def _bare_branch(self, schema: Schema) -> str:
+        kinds, quote = types_of(schema, self._root), self._layout.quote
+        if "object" in kinds or "properties" in schema:
+            members = self._members(schema, lambda key, value: f'{key} ":" {self._bare(value)}', ",")
+            return f'"{{" {members} "}}"'
+        if "array" in kinds:
+            item = self._bare(schema.get("items"))
+            least, most = schema.get("minItems", 0), schema.get("maxItems")
+            more = f'("," {item}){{{max(least - 1, 0)},{"" if most is None else max(most - 1, 0)}}}'
+            return '"[]"' if most == 0 else f'"[" ({item} {more * (most != 1)}){"?" * (not least)} "]"'
+        if kinds <= {"string"}:
+            return f"{self._rules.literal(quote)} {self._text(schema, quote)}"
+        return self._json(schema)

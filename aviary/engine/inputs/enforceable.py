@@ -1,0 +1,102 @@
+"""Leaves out of a JSON schema the keywords that a grammar cannot enforce."""
+
+import json
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from aviary.engine.sampling.grammar import json_rule, why_invalid
+
+_MAPS = ("properties", "patternProperties", "$defs", "definitions")
+_INNER = ("items", "prefixItems", "additionalProperties", "anyOf", "allOf")
+_NEVER = (
+    *("not", "if", "then", "else", "contains", "minContains", "maxContains", "uniqueItems", "propertyNames"),
+    *("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties", "unevaluatedItems"),
+)
+_SOMETIMES = {
+    "format": "string",
+    "pattern": "string",
+    "multipleOf": "number",
+    "minProperties": "object",
+    "maxProperties": "object",
+}
+# Libraries write these for ordinary types, and their own validators ask no more than is left.
+_FORGIVEN = ("format", "uniqueItems", "propertyNames")
+
+
+class Enforceable(NamedTuple):
+    schema: dict[str, Any]
+    left_out: tuple[str, ...]
+
+    @property
+    def lost(self) -> list[str]:
+        """What a strict schema cannot do without."""
+        return [keyword for keyword in self.left_out if keyword not in _FORGIVEN]
+
+
+@lru_cache(4096)
+def _compiles(schema: str) -> bool:
+    return not why_invalid(f"start: {json_rule(json.loads(schema))}")
+
+
+def compiles(schema: dict[str, Any]) -> bool:
+    text = json.dumps(schema)
+    return (_compiles if len(text) < 4096 else _compiles.__wrapped__)(text)
+
+
+def make_enforceable(schema: dict[str, Any]) -> Enforceable:
+    if compiles(schema):
+        return Enforceable(schema, ())
+    left_out: list[str] = []
+    return Enforceable(_simplify(schema, left_out), tuple(dict.fromkeys(left_out)))
+
+
+def _simplify(node: Any, left_out: list[str]) -> Any:
+    if isinstance(node, list):
+        return [_simplify(item, left_out) for item in node]
+    if not isinstance(node, dict):
+        return node
+    node = _reword(dict(node))
+    for keyword, value in list(node.items()):
+        kind = _SOMETIMES.get(keyword)
+        if keyword in _NEVER or (kind and not compiles({"type": kind, keyword: value})):
+            del node[keyword]
+            # Beside a format, a pattern is one library's spelling of it.
+            left_out += [] if value is False else ["format" if kind and "format" in node else keyword]
+        elif keyword in _MAPS and isinstance(value, dict):
+            node[keyword] = {name: _simplify(inner, left_out) for name, inner in value.items()}
+        elif keyword == "anyOf" and isinstance(value, list):
+            node[keyword] = _simplify_options(value, left_out)
+        elif keyword in _INNER:
+            node[keyword] = _simplify(value, left_out)
+    return node
+
+
+def _simplify_options(options: list[Any], left_out: list[str]) -> list[Any]:
+    """An answer that fits some of the options fits the whole, so those that would lose a keyword can go."""
+    results = [(_simplify(option, lost := list[str]()), lost) for option in options if option != {"not": {}}]
+    whole = [(option, lost) for option, lost in results if set(lost) <= set(_FORGIVEN)]
+    kept = whole if any(option != {"type": "null"} for option, _ in whole) else results
+    left_out += [keyword for _, lost in kept for keyword in lost]
+    return [option for option, _ in kept]
+
+
+def _reword(node: dict[str, Any]) -> dict[str, Any]:
+    """Say the same, or something narrower, in keywords that can be enforced."""
+    if "oneOf" in node and "anyOf" not in node:  # Libraries use it for unions that a tag tells apart.
+        node["anyOf"] = node.pop("oneOf")
+    if isinstance(node.get("items"), list):  # Draft 7's tuples.
+        node["prefixItems"], node["items"] = node["items"], node.pop("additionalItems", False)
+    names, values = node.get("propertyNames"), node.get("additionalProperties", True)
+    if isinstance(names, dict) and "properties" not in node:
+        if isinstance(names.get("enum"), list):
+            node |= {
+                "properties": dict.fromkeys(map(str, names["enum"]), values),
+                "additionalProperties": False,
+            }
+        elif compiles(keyed := {"patternProperties": {str(names.get("pattern", "(")): True}}):
+            node |= {"patternProperties": dict.fromkeys(keyed["patternProperties"], values)}
+            node["additionalProperties"] = False
+        elif names.keys() - {"type"}:
+            return node
+        del node["propertyNames"]
+    return node

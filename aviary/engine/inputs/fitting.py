@@ -1,0 +1,192 @@
+"""Rewrites a history that is valid for OpenAI into one that a given chat template can take. Pure."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from hashlib import sha256
+from typing import Any
+
+from aviary.engine.formats.description import ToolFormat
+from aviary.engine.formats.probing import Message, with_reasoning
+from aviary.engine.formats.traits import Traits
+
+Functions = Sequence[Mapping[str, Any]]
+
+_TOOL_INSTRUCTIONS = """You can call these functions:
+{functions}
+
+To call one, answer in exactly this form:
+{example}
+
+Call a function only if you need its result. Once you have the result, answer the user in plain words."""
+_AFTER_RESULTS = "Use this to answer my question in plain words. Call a function again only if you need more."
+_SCHEMA_INSTRUCTIONS = "Answer with JSON that fits this schema:\n{schema}"
+
+
+def fittings(
+    messages: Sequence[Message], functions: Functions, traits: Traits, layout: ToolFormat
+) -> Iterator[tuple[list[Message], dict[str, Any]]]:
+    """Yield messages and template variables, each further from what was sent, until a template takes one."""
+    plain = Traits(first_system=traits.first_system)
+    for own, is_strict in ((traits, False), (replace(traits, later_system=False), True), (plain, True)):
+        fitted = _name_results(messages, own)
+        if own.writes_calls and not own.writes_several_calls:
+            fitted = _one_call_a_turn(fitted)
+        fitted = [_fit_turn(message, own, layout, is_strict) for message in fitted]
+        if not own.writes_results:
+            fitted = _results_as_user(fitted, urges=not own.tools_variable)
+        # A template that was made for tools may need a list, though it be empty.
+        variables: dict[str, Any] = {"tools": []} if is_strict and traits.tools_variable else {}
+        if functions and own.tools_variable:
+            if all(message["role"] == "system" for message in fitted):  # Some list them in a user's turn.
+                fitted.append({"role": "user", "content": ""})
+            usual = (
+                {"description": "", "parameters": {"type": "object", "properties": {}}} if is_strict else {}
+            )
+            variables[own.tools_variable] = [
+                {"type": "function", "function": {**function, **usual, **function}} for function in functions
+            ]
+        elif functions:
+            listing = "\n".join(json.dumps(function, ensure_ascii=False) for function in functions)
+            example = layout.write([("function_name", {"parameter": "value"})]).strip()
+            fitted = instruct(fitted, _TOOL_INSTRUCTIONS.format(functions=listing, example=example))
+        fitted = _fit_system(fitted, own)
+        yield _alternate(fitted) if is_strict else fitted, variables
+
+
+def tell_schema(messages: Sequence[Message], schema: Mapping[str, Any]) -> list[Message]:
+    return instruct(messages, _SCHEMA_INSTRUCTIONS.format(schema=json.dumps(schema, ensure_ascii=False)))
+
+
+def instruct(messages: Sequence[Message], instructions: str) -> list[Message]:
+    """Into the first turn: a system turn of ours would displace the template's own."""
+    first, *rest = messages
+    if first["role"] == "system":
+        return [first | {"content": _join(first["content"], instructions)}, *rest]
+    if first["role"] == "user":
+        return [first | {"content": _join(instructions, first["content"])}, *rest]
+    return [{"role": "user", "content": instructions}, *messages]
+
+
+def _join(*texts: str | None) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def _name_results(messages: Sequence[Message], traits: Traits) -> list[Message]:
+    """Give each result its function's name, and each call an id of the template's kind."""
+    fitted: list[Message] = []
+    calls: dict[str, Message] = {}
+    for message in messages:
+        if given := message.get("tool_calls"):
+            ids = {
+                "any": [call["id"] for call in given],
+                "short": [_short_id(call["id"]) for call in given],
+                "named": [
+                    f"functions.{c['function']['name']}:{at}" for at, c in enumerate(given, len(calls))
+                ],
+            }[traits.ids]
+            message = message | {
+                "tool_calls": [call | {"id": own} for call, own in zip(given, ids, strict=True)]
+            }
+            calls |= zip((call["id"] for call in given), message["tool_calls"], strict=True)
+        elif message["role"] == "tool" and (call := calls.get(message.get("tool_call_id", ""))):
+            message = {"name": call["function"]["name"]} | message | {"tool_call_id": call["id"]}
+        fitted.append(message)
+    return fitted
+
+
+def _short_id(given: str) -> str:
+    is_fit = len(given) == 9 and given.isascii() and given.isalnum()
+    return given if is_fit else sha256(given.encode()).hexdigest()[:9]
+
+
+def _one_call_a_turn(messages: list[Message]) -> list[Message]:
+    """Each call is then followed by its own result."""
+    fitted: list[Message] = []
+    waiting: list[Message] = []
+    results: list[Message] = []
+    for message in [*messages, {"role": ""}]:
+        if message["role"] == "tool" and waiting:
+            results.append(message)
+            continue
+        for turn in waiting:
+            own = next((r for r in results if r.get("tool_call_id") == turn["tool_calls"][0]["id"]), None)
+            fitted += [turn, results.pop(results.index(own))] if own else [turn]
+        fitted, waiting, results = [*fitted, *results] if results else fitted, [], []
+        if len(calls := message.get("tool_calls", ())) > 1:
+            turns = [message, *[{"role": "assistant", "content": ""}] * (len(calls) - 1)]
+            waiting = [turn | {"tool_calls": [call]} for turn, call in zip(turns, calls, strict=True)]
+        else:
+            fitted.append(message)
+    return fitted[:-1]
+
+
+def _fit_turn(message: Message, traits: Traits, layout: ToolFormat, is_strict: bool) -> Message:
+    message, calls = dict(message), message.get("tool_calls")
+    thought = message.pop("reasoning_content", None)
+    if calls and not traits.writes_calls:
+        written = layout.write([(call["function"]["name"], call["function"]["arguments"]) for call in calls])
+        message["content"] = "\n".join(filter(None, [message["content"], written.strip()]))
+        del message["tool_calls"]
+    elif calls:
+        message["tool_calls"] = [_fit_arguments(call, as_text=traits.arguments_as_text) for call in calls]
+        message["content"] = None if traits.null_beside_calls else message["content"]
+    if thought and traits.reasoning_key and not (is_strict and calls and message["content"]):
+        return with_reasoning(message, traits.reasoning_key, thought)
+    return message | {"reasoning_content": thought} if thought and not is_strict else message
+
+
+def _fit_arguments(call: Message, *, as_text: bool) -> Message:
+    """Those of a call that was cut short are a text."""
+    given = call["function"]["arguments"]
+    if as_text:
+        given = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+    elif not isinstance(given, dict):
+        given = {"arguments": given}
+    return call | {"function": call["function"] | {"arguments": given}}
+
+
+def _results_as_user(messages: list[Message], *, urges: bool) -> list[Message]:
+    """A model that was not trained on tools has to be told to answer."""
+    fitted: list[Message] = []
+    results: list[str] = []
+    for message in [*messages, {"role": ""}]:
+        if message["role"] == "tool":
+            results.append(f"<tool_response>\n{message['content']}\n</tool_response>")
+            continue
+        if results:
+            fitted.append({"role": "user", "content": "\n".join(results + [_AFTER_RESULTS] * urges)})
+        fitted.append(message)
+        results = []
+    return fitted[:-1]
+
+
+def _fit_system(messages: list[Message], traits: Traits) -> list[Message]:
+    """A later one stays in its place, so that the turns before it are still found in the cache."""
+    if traits.later_system and traits.first_system:
+        return messages
+    count = next((at for at, message in enumerate(messages) if message["role"] != "system"), len(messages))
+    rest = [each | {"role": "user"} if each["role"] == "system" else each for each in messages[count:]]
+    if not count:
+        return rest
+    text = _join(*(message["content"] for message in messages[:count]))
+    if traits.first_system:
+        return [messages[0] | {"content": text}, *rest]
+    return instruct(rest, text) if rest else [{"role": "user", "content": text}]
+
+
+def _alternate(messages: list[Message]) -> list[Message]:
+    """The user speaks first, and never twice in a row. After results, the assistant speaks."""
+    fitted: list[Message] = []
+    for message in messages:
+        role, before = message["role"], fitted[-1] if fitted else {"role": "system"}
+        are_texts = isinstance(before.get("content"), str) and isinstance(message["content"], str | None)
+        if role == before["role"] in ("user", "assistant") and are_texts and "tool_calls" not in before:
+            fitted[-1] = before | message | {"content": _join(before["content"], message["content"])}
+            continue
+        if before["role"] == "system" and role not in ("system", "user"):
+            fitted.append({"role": "user", "content": ""})
+        elif before["role"] == "tool" and role == "user":
+            fitted.append({"role": "assistant", "content": "OK."})
+        fitted.append(message)
+    return [*fitted, {"role": "user", "content": ""}] if fitted[-1]["role"] == "system" else fitted

@@ -1,0 +1,57 @@
+"""Builds a Lark grammar around a model's markup, whose added tokens can be written only as themselves."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+
+from aviary.engine.formats.description import ID, NUMBER
+
+ANY_TEXT = r"/(.|\n)*/"
+_WILDCARDS = {ID: "/[a-zA-Z0-9]{9}/", NUMBER: "/[0-9]{1,3}/"}
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def one_of(options: Iterable[str]) -> str:
+    return f"({' | '.join(options)})"
+
+
+class Rules:
+    def __init__(self, tokens: Mapping[str, int]) -> None:
+        """`tokens` are the added tokens that the markup holds."""
+        self._tokens, self._rules = tokens, list[str]()
+        self._unit = re.compile(
+            f"({'|'.join(map(re.escape, sorted([*tokens, *_WILDCARDS], key=len)[::-1]))})"
+        )
+
+    def grammar(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._rules])
+
+    def add(self, body: str = "", attributes: str = "") -> str:
+        """Return the new rule's name. A rule that refers to itself gets its body from `define`."""
+        self._rules.append(f"{(name := f'rule_{len(self._rules)}')}{attributes}: {body}")
+        return name
+
+    def define(self, name: str, body: str) -> None:
+        self._rules[int(name.removeprefix("rule_"))] += body
+
+    def literal(self, markup: str) -> str:
+        return " ".join(map(self._write, self._split(markup)))
+
+    def until(self, markup: str, text: str = ANY_TEXT) -> str:
+        """Return an expression for a text that the markup ends. Spaces before the markup are the text's."""
+        first, *rest = self._split(markup.lstrip() if text == ANY_TEXT else markup)
+        if first.isspace() and rest:
+            text, first, *rest = f"{text} {quoted(first)}", *rest
+        ended = f"{text} {self._write(first)}"
+        return " ".join(
+            [ended if first in self._tokens else self.add(ended, "[lazy]"), *map(self._write, rest)]
+        )
+
+    def _split(self, markup: str) -> list[str]:
+        return list(filter(None, self._unit.split(markup)))
+
+    def _write(self, unit: str) -> str:
+        return f"<[{self._tokens[unit]}]>" if unit in self._tokens else _WILDCARDS.get(unit) or quoted(unit)

@@ -1,0 +1,171 @@
+"""Turns a call's arguments, in any of their styles, into JSON as they arrive.
+
+Each reader returns whether the arguments were whole.
+"""
+
+import ast
+import json
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import regex
+
+from aviary.engine.formats.description import Tags, ToolFormat
+from aviary.engine.formats.schemas import types_of
+from aviary.engine.outputs.reading import SPACES, Reading, TextReader, loosely
+
+Emit = Callable[[str], None]
+
+_KEY = r"(?P<key>[^<>\n]{1,200}?)"
+_JSON_TYPES = {
+    type(None): "null",
+    bool: "boolean",
+    int: "integer",
+    float: "number",
+    list: "array",
+    dict: "object",
+}
+_JSON_WORDS = {"true": True, "false": False, "null": None}
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, allow_nan=False)
+
+
+def _escaping(emit: Emit) -> Emit:
+    return lambda text: emit(_as_json(text)[1:-1])
+
+
+def read_nested(reader: TextReader, emit: Emit, quotes: str = '"') -> Reading[bool]:
+    """Pass on one bracketed or quoted value as it is."""
+    depth, quote, is_escaped = 0, "", False
+    while reader.rest or not reader.has_ended:
+        for at, char in enumerate(reader.rest):
+            if quote:
+                quote, is_escaped = (
+                    "" if char == quote and not is_escaped else quote,
+                    char == "\\" and not is_escaped,
+                )
+            elif char in quotes:
+                quote = char
+            else:
+                depth += (char in "{[(") - (char in "}])")
+            if depth <= 0 and not quote:
+                emit(reader.rest[: at + 1])
+                reader.rest = reader.rest[at + 1 :]
+                return True
+        emit(reader.take_all())
+        if not reader.has_ended:
+            yield
+    return False
+
+
+def read_json(reader: TextReader, emit: Emit) -> Reading[bool]:
+    yield from reader.take(SPACES)
+    if (yield from reader.peek(r"\{")):
+        return (yield from read_nested(reader, emit))
+    quoted: list[str] = []  # Some models quote the object.
+    if (yield from reader.peek('"')) and (yield from read_nested(reader, quoted.append)):
+        with suppress(ValueError):
+            emit(json.loads("".join(quoted)) or "{}")
+            return True
+    if reader.was_cut and not reader.rest:
+        return False
+    yield from reader.take("null")
+    emit("{}")
+    return True
+
+
+def read_bare(reader: TextReader, emit: Emit, quote: str) -> Reading[bool]:
+    depth, mark = 0, regex.escape(quote)
+    word = rf"(?P<word>[^\s:,{{}}\[\]<]{{1,200}}){SPACES}(?P<colon>:)?"
+    while found := (yield from reader.take(rf"{SPACES}(?:(?P<quote>{mark})|(?P<sign>[{{}}\[\],:])|{word})")):
+        if found["quote"]:
+            emit('"')
+            if not (yield from reader.pass_until(mark, _escaping(emit))):
+                return False
+            reader.rest = reader.rest.removeprefix(quote)
+            emit('"')
+        elif sign := found["sign"]:
+            emit(f"{sign} " if sign in ",:" else sign)
+            if not (depth := depth + (sign in "{[") - (sign in "}]")):
+                return True
+        else:
+            emit(f"{_as_json(found['word'])}: " if found["colon"] else _as_json(_read_value(found["word"])))
+    return False
+
+
+def read_python(reader: TextReader, emit: Emit) -> Reading[bool]:
+    written: list[str] = []
+    if not (yield from reader.peek(r"\(")) or not (yield from read_nested(reader, written.append, "\"'")):
+        return False
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        call = ast.parse("f" + "".join(written), mode="eval").body
+        if isinstance(call, ast.Call) and not call.args:
+            emit(_as_json({keyword.arg: _literal(keyword.value) for keyword in call.keywords}))
+            return True
+    emit("".join(written))  # The client's error then shows the model what it wrote.
+    return True
+
+
+class _JsonWords(ast.NodeTransformer):
+    def visit_Name(self, node: ast.Name) -> ast.AST:
+        return ast.Constant(_JSON_WORDS[node.id]) if node.id in _JSON_WORDS else node
+
+
+def _literal(node: ast.AST) -> Any:
+    return ast.literal_eval(_JsonWords().visit(node))
+
+
+def _read_value(text: str, allowed: frozenset[str] = frozenset()) -> Any:
+    """Templates write values as JSON or as Python does. What is of no allowed type stays a text."""
+    for read in (json.loads, lambda text: _literal(ast.parse(text.strip(), mode="eval").body)):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            value = json.loads(_as_json(read(text)))
+            kind = _JSON_TYPES.get(type(value))
+            fits = kind in allowed or (kind == "integer" and "number" in allowed)
+            return value if fits or (kind and "string" not in allowed) else text
+    return text
+
+
+def read_tagged(
+    reader: TextReader, emit: Emit, layout: ToolFormat, schema: Mapping[str, Any]
+) -> Reading[bool]:
+    tags, properties = layout.tags, schema.get("properties")
+    assert tags
+    key_opener = f"{SPACES}{loosely(tags.separator, or_part=True)}{SPACES}{loosely(tags.before_key)}"
+    marks = f"(?:(?P<text>{_exact_end(tags.before_text)})|{_exact_end(tags.before_value)})"
+    # A value may hold its own closing tag. That ends it only before what can follow a value.
+    following = "|".join(filter(None, (key_opener, loosely(layout.between or ""), loosely(layout.closer))))
+    ending, joint = rf"{loosely(layout.closer, or_part=True)}\s*\Z", "{"
+    while found := (yield from reader.take(f"{key_opener}{_KEY}{marks}")):
+        emit(f"{joint}{_as_json(key := found['key'].strip())}: ")
+        allowed = types_of(properties.get(key) if isinstance(properties, dict) else None, schema)
+        if _marks_texts(tags):
+            allowed = frozenset(["string"] if found["text"] is not None else ())
+        closer = tags.after_text if found["text"] is not None else tags.after_value
+        end = f"(?P<own>{_exact_start(closer)}){SPACES}(?:{following}|{ending})"
+        is_text, written = allowed == {"string"}, list[str]()
+        emit('"' * is_text)
+        if not (ended := (yield from reader.pass_until(end, _escaping(emit) if is_text else written.append))):
+            return False
+        reader.rest, joint = reader.rest[ended.end("own") :], ", "
+        emit('"' if is_text else _as_json(_read_value("".join(written), allowed)))
+    if reader.was_cut and not (yield from reader.peek(f"{SPACES}(?:{following})")):
+        return False
+    emit("{}" if joint == "{" else "}")
+    return True
+
+
+def _marks_texts(tags: Tags) -> bool:
+    return tags.before_text.strip() != tags.before_value.strip()
+
+
+def _exact_end(markup: str) -> str:
+    """Any space past the markup's own belongs to the value."""
+    return f"{SPACES}{loosely(markup)}(?:{regex.escape(markup[len(markup.rstrip()) :])})?"
+
+
+def _exact_start(markup: str) -> str:
+    return f"(?:{regex.escape(markup[: len(markup) - len(markup.lstrip())])})?{loosely(markup)}"

@@ -1,0 +1,139 @@
+"""Agent frameworks and coding agents, unchanged."""
+
+import asyncio
+import os
+import shutil
+import subprocess
+
+import agents
+import anthropic
+import openai
+import pydantic
+import pydantic_ai
+import pytest
+from pydantic_ai.models.anthropic import AnthropicModel
+from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
+from pydantic_ai.providers.anthropic import AnthropicProvider
+from pydantic_ai.providers.openai import OpenAIProvider
+
+from tests.agentic.conftest import KEY, KEYS
+from tests.support.script import call
+from tests.support.service import Service
+from tests.support.wire import user
+
+agents.set_tracing_disabled(True)
+
+
+class Report(pydantic.BaseModel):
+    city: str
+    degrees: int
+
+
+REPORT = Report(city="Oslo", degrees=7)
+
+
+def weather(city: str) -> str:
+    """Say how warm a city is."""
+    return f"7 degrees in {city}"
+
+
+@pytest.fixture
+def forecasting(script):
+    script.says(
+        f"<think>Ask.</think>{call('weather', city='Oslo')}", after_result='{"city": "Oslo", "degrees": 7}'
+    )
+    yield
+    assert "7 degrees in Oslo" in script.last_prompt
+
+
+@pytest.mark.parametrize("kind", [agents.OpenAIResponsesModel, agents.OpenAIChatCompletionsModel])
+def test_openai_agents(service, forecasting, kind):
+    model = kind("wren", service.client(KEY, openai.AsyncOpenAI))
+    agent = agents.Agent("Forecaster", model=model, tools=[agents.function_tool(weather)], output_type=Report)
+    assert asyncio.run(agents.Runner.run(agent, "Oslo?")).final_output == REPORT
+
+
+@pytest.mark.parametrize("kind", [OpenAIChatModel, OpenAIResponsesModel, AnthropicModel])
+def test_pydantic_ai(service, script, kind):
+    script.says(call("weather", city="Oslo"), after_result=call("final_result", city="Oslo", degrees=7))
+    if kind is AnthropicModel:
+        provider = AnthropicProvider(base_url=service.url, api_key=KEY)
+    else:
+        provider = OpenAIProvider(base_url=f"{service.url}/v1", api_key=KEY)
+    agent = pydantic_ai.Agent(kind("wren", provider=provider), tools=[weather], output_type=Report)
+    assert asyncio.run(agent.run("Oslo?")).output == REPORT
+    assert "7 degrees in Oslo" in script.last_prompt
+
+
+def test_anthropics_tool_runner(claude, forecasting):
+    body = {"model": "wren", "max_tokens": 500, "messages": user("Oslo?"), "output_format": Report}
+    runner = claude.beta.messages.tool_runner(**body, tools=[anthropic.beta_tool(weather)])
+    assert runner.until_done().parsed_output == REPORT
+
+
+@pytest.fixture(scope="module")
+def cut_off(tmp_path_factory, script):
+    """A service in a network namespace that has only loopback, and a way to run a command beside it."""
+    alone = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    if not shutil.which("unshare") or subprocess.run([*alone, "true"], capture_output=True).returncode:
+        pytest.skip("needs `ip`, and permission to make a network namespace")
+    with Service(tmp_path_factory.mktemp("cut-off"), KEYS) as service:
+        service.start(script.model(), flags=["--embedded"], wrapper=alone)
+
+        def run(folder, command, variables):
+            if not shutil.which(command[0]):
+                pytest.skip(f"needs `{command[0]}` on the PATH")
+            env = {"PATH": os.environ["PATH"], "HOME": str(folder)} | variables
+            beside = ["nsenter", f"--net=/proc/{service.process.pid}/ns/net", *command]
+            ended = subprocess.run(
+                beside,
+                env=env,
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                timeout=240,
+            )
+            assert ended.returncode == 0, ended.stdout + ended.stderr + service.output
+            return ended.stdout
+
+        yield service.url, run
+
+
+@pytest.mark.slow
+def test_codex_edits_a_file(cut_off, script, tmp_path):
+    (url, run), file = cut_off, tmp_path / "bird.txt"
+    file.write_text("An owl.\n")
+    edit = call("exec_command", cmd="sed -i s/owl/eagle/ bird.txt", login=False)
+    script.says(f"<think>Edit it.</think>{edit}", after_result="It is an eagle now.")
+    provider = f'model_providers.aviary={{name="Aviary", base_url="{url}/v1", env_key="AVIARY_API_KEY"}}'
+    settings = ["-m", "wren", "-c", "model_provider=aviary", "-c", provider, "-c", "analytics.enabled=false"]
+    # Its own sandbox needs rights that a container lacks.
+    command = [
+        "codex",
+        "exec",
+        "--skip-git-repo-check",
+        "--sandbox",
+        "danger-full-access",
+        *settings,
+        "Edit it.",
+    ]
+    assert "It is an eagle now." in run(tmp_path, command, {"AVIARY_API_KEY": KEY})
+    assert file.read_text() == "An eagle.\n"
+
+
+@pytest.mark.slow
+def test_claude_code_edits_a_file(cut_off, script, tmp_path):
+    (url, run), file = cut_off, tmp_path / "bird.txt"
+    file.write_text("An owl.\n")
+    edit = call("Edit", file_path=str(file), old_string="owl", new_string="eagle", replace_all=False)
+    script.says(
+        f"<think>Edit it.</think>{call('Read', file_path=str(file))}{edit}",
+        after_result="It is an eagle now.",
+    )
+    settings = {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_API_KEY": KEY, "ANTHROPIC_MODEL": "wren"}
+    command = ["claude", "--print", "Edit it.", "--permission-mode", "acceptEdits"]
+    assert "It is an eagle now." in run(
+        tmp_path, command, settings | {"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1"}
+    )
+    assert file.read_text() == "An eagle.\n"

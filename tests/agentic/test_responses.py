@@ -1,0 +1,144 @@
+"""What /v1/responses keeps, and its kinds of tools."""
+
+import time
+
+import pytest
+
+from aviary.api import archive, memory
+from aviary.api.memory import Memory
+from tests.agentic.conftest import KEY, KEYS, OTHER_KEY
+from tests.support.script import call
+from tests.support.service import Service
+from tests.support.wire import user
+
+
+def respond(api, status=200, **body):
+    return api.post("/v1/responses", status, **{"input": "Hi"} | body)
+
+
+def stored_files(service):
+    return sorted(path.name.partition(".")[0] for path in service.folder.glob("data/aviary/responses-v1/*"))
+
+
+def test_a_conversation_goes_on_from_an_id_or_a_reference_and_only_store_true_is_written(
+    service, api, script
+):
+    script.says("<think>Hm.</think>Hoot.")
+    first = respond(api, instructions="Only once.")
+    second = respond(api, input="More", previous_response_id=first["id"], store=True)
+    wanted = script.last_prompt
+    assert (
+        "Hi<|im_end|><|im_start|>assistant\n<think>Hm.</think>Hoot." in wanted and "Only once" not in wanted
+    )
+    references = [{"type": "item_reference", "id": item["id"]} for item in first["output"]]
+    unkept = respond(api, input=[*user("Hi"), *references, *user("More")], store=False)
+    assert script.last_prompt == wanted and stored_files(service) == [second["id"]]
+    assert [api.get(f"/v1/responses/{each['id']}") for each in (first, second)] == [first, second]
+    assert respond(api, 404, previous_response_id=unkept["id"])["error"]["param"] == "previous_response_id"
+
+    assert api.get(f"/v1/responses/{second['id']}/input_items")["data"][0]["content"][0]["text"] == "More"
+    pages = service.client(KEY).responses.input_items.list(second["id"], order="asc", limit=1)
+    assert [item.type for item in pages] == ["message", "reasoning", "message", "message"]
+    for each in (first, second):
+        service.api("wren", OTHER_KEY).get(path := f"/v1/responses/{each['id']}", 404)
+        respond(service.api("wren", OTHER_KEY), 404, previous_response_id=each["id"])
+        assert service.api("wren", OTHER_KEY).http.delete(path).status_code == 404
+        assert api.http.delete(path).json()["deleted"]
+        api.get(path, 404)
+    assert stored_files(service) == []
+    api.get("/v1/responses/..%2Fvotes.sqlite3", 404)
+
+
+def test_what_was_stored_opens_after_a_restart(tmp_path, script):
+    script.says("Hoot.")
+    with Service(tmp_path, KEYS).start(script.model(), flags=["--embedded"]) as service:
+        api = service.api("wren", KEY)
+        response = api.events("/v1/responses", input="Hi", store=True)[-1]["response"]
+        chat = api.chunks("Hi", store=True)[0]["id"]
+    with Service(tmp_path, KEYS).start(script.model(), flags=["--embedded"]) as service:
+        for path in (f"/v1/responses/{response['id']}", f"/v1/chat/completions/{chat}"):
+            service.api("wren", OTHER_KEY).get(path, 404)
+        api = service.api("wren", KEY)
+        assert api.get(f"/v1/responses/{response['id']}") == response
+        assert api.get(f"/v1/chat/completions/{chat}")["choices"][0]["message"]["content"] == "Hoot."
+
+
+def test_stored_answers_expire(tmp_path, monkeypatch):
+    (folder := tmp_path / "responses-v1").mkdir()
+    (folder / f"{archive.new_id('resp_')}.everyone").touch()
+    now = time.time()
+    monkeypatch.setattr(time, "time", lambda: now + archive.KEPT_S + 1)
+    (fresh := folder / f"{archive.new_id('resp_')}.everyone").touch()
+    archive.delete_expired(str(tmp_path))
+    assert list(folder.iterdir()) == [fresh]
+
+
+def test_memory_lasts_an_hour_and_a_flood_displaces_only_its_own():
+    held = Memory(10_000)
+    held.put("polite", "a", b"kept", now=0)
+    for number in range(100):
+        held.put("flood", str(number), bytes(1000), now=1)
+    assert [held.get("flood", name, 2) for name in ("0", "99")] == [None, bytes(1000)]
+    assert [held.get("polite", "a", now) for now in (memory.HELD_S - 1, memory.HELD_S)] == [b"kept", None]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_custom_and_namespaced_tools_go_out_and_come_back(api, script, stream):
+    inner = {
+        "type": "function",
+        "name": "feed",
+        "output_schema": {},
+        "defer_loading": True,
+        "allowed_callers": ["direct"],
+    }
+    tools = [
+        {"type": "custom", "name": "patch"},
+        {"type": "namespace", "name": "birds", "description": "", "tools": [inner]},
+    ]
+    script.says(calls := call("patch", input='a "b"\nc') + call("birds.feed", seeds=4))
+    body = {"input": "Hi", "tools": tools}
+    patch, feed = (api.events("/v1/responses", **body)[-1]["response"] if stream else respond(api, **body))[
+        "output"
+    ]
+    assert (patch["type"], patch["input"]) == ("custom_tool_call", 'a "b"\nc')
+    assert (feed["namespace"], feed["name"], feed["arguments"]) == ("birds", "feed", '{"seeds": 4}')
+    results = [
+        {"type": f"{each['type']}_output", "call_id": each["call_id"], "output": "OK"}
+        for each in (patch, feed)
+    ]
+    respond(api, input=[*user("Hi"), patch, feed, *results], tools=tools)
+    assert calls in script.last_prompt
+
+
+def test_a_hosted_tool_is_left_out_unless_it_is_forced(api, script):
+    script.says("Hoot.")
+    body = {
+        "input": "Hi",
+        "tools": [{"type": "web_search"}],
+        "reasoning": {"summary": "auto"},
+        "client_metadata": {},
+    }
+    answer = api.send("/v1/responses", **body, text={"verbosity": "low"})
+    assert answer.headers["x-aviary-ignored"] == "client_metadata, tools:web_search, text.verbosity"
+    assert answer.status_code == 200 and "web_search" not in script.last_prompt
+    for choice in ({"type": "web_search"}, "required"):
+        assert respond(api, 400, **body, tool_choice=choice)["error"]["param"] == "tool_choice"
+
+
+def test_truncation_leaves_out_the_oldest_turns(api, script):
+    script.says("Hoot.")
+    turns = [{"role": role, "content": f"<{n}>"} for n in range(30) for role in ("user", "assistant")][:-1]
+    body = {"model": "short", "input": turns, "instructions": "Kept.", "max_output_tokens": 10}
+    assert respond(api, 400, **body)["error"]["code"] == "context_length_exceeded"
+    assert 150 < respond(api, **body, truncation="auto")["usage"]["input_tokens"] <= 190
+    assert "Kept.<|im_end|><|im_start|>user" in script.last_prompt and "<29>" in script.last_prompt
+
+
+def test_a_stream_outlives_its_worker(service, script, kill_worker):
+    script.says(f"<think>{'x' * 40}</think>Hoot.")
+    with service.client(KEY).responses.stream(model="wren", input="slowly") as stream:
+        for _ in range(8):
+            next(stream)
+        kill_worker()
+        response = stream.get_final_response()
+    assert (response.output[0].content[0].text, response.output_text) == ("x" * 40, "Hoot.")
