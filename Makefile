@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint const
 # Tests use these clients, whose own requirements would downgrade ours.
 OLD_CLIENTS := text-generation==0.7.0 google-jetstream==0.2.2
 
-.PHONY: install run test test-slow test-install gpu lint generated
+.PHONY: install run test test-slow test-install test-arm gpu lint generated
 
 install: .venv/installed
 
@@ -29,6 +29,10 @@ test-slow: install
 # Builds the committed code three times, and installs its dependencies afresh.
 test-install: install
 	tests/install/run.sh
+
+# The Arm kernels' tests, under QEMU.
+test-arm: install
+	tests/arm/run.sh
 
 # The GPU tests and benchmark, with the Python that the machine has. They need neither Ray nor a download.
 gpu:

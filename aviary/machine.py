@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-_CGROUP = Path("/sys/fs/cgroup")
+_CGROUP, _NODES = Path("/sys/fs/cgroup"), Path("/sys/devices/system/node")
 
 
 def usable_cores() -> int:
@@ -18,6 +18,20 @@ def usable_cores() -> int:
         quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
         cores = min(cores, math.ceil(quota / period))
     return cores
+
+
+def keep_to_numa_node(place: int, workers: int) -> None:
+    """Give each of a machine's workers the cores of one NUMA node, if they divide evenly among the nodes.
+
+    Call before any thread that computes has started. Memory then comes from the node that first touches it.
+    """
+    if not hasattr(os, "sched_getaffinity"):
+        return
+    allowed = os.sched_getaffinity(0)
+    listed = ({int(cpu.name[3:]) for cpu in node.glob("cpu[0-9]*")} for node in _NODES.glob("node[0-9]*"))
+    nodes = sorted(filter(None, (cpus & allowed for cpus in listed)), key=min)
+    if len(nodes) > 1 and workers % len(nodes) == 0 and len(set(map(len, nodes))) == 1:
+        os.sched_setaffinity(0, nodes[place * len(nodes) // workers])
 
 
 def available_memory() -> int:

@@ -28,6 +28,17 @@ _DECISIVE = frozenset(
 )
 
 
+# These ask for something even when they are false or 0.
+_DECISIVE_WHEN_OFF = (
+    *("add_generation_prompt", "add_special_tokens", "do_sample", "enable_thinking", "normalize"),
+    *("reasoning_budget", "think", "thinking"),
+)
+
+
+def _is_decisive(name: str, value: Any) -> bool:
+    return name in _DECISIVE_WHEN_OFF or (name in _DECISIVE and bool(value))
+
+
 class Refusal(NamedTuple):
     reason: str
     harmless: tuple[Any, ...] = ()  # Values that ask for what happens anyway.
@@ -45,7 +56,7 @@ class Body(Section):
         known = {*cls.model_fields, *cls.IGNORED, *cls.REFUSED}
         given = islice((name for name, value in data.items() if value is not None), _MOST_FIELDS)
         unknown = [name for name in given if name not in known]
-        idle = [name for name in unknown if not cls._meant(name) and not (name in _DECISIVE and data[name])]
+        idle = [name for name in unknown if not cls._meant(name) and not _is_decisive(name, data[name])]
         return {name: value for name, value in data.items() if name not in idle} if idle else data, idle
 
     @classmethod

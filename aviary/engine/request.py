@@ -6,6 +6,7 @@ state there is, so any worker with the same weights can continue it.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 from aviary.config.schema import SamplingDefaults
@@ -185,6 +186,11 @@ class Delta:
     stop_string: str | None = None  # The one that ended it.
     error: AviaryError | None = None
 
+    def __reduce__(self) -> tuple[type["Delta"], tuple[Any, ...]]:
+        """One is sent for every token, and most have nothing else."""
+        values = _delta_values(self)
+        return Delta, values[:2] if values[2:] == _NOTHING_ELSE else values
+
     @property
     def is_last(self) -> bool:
         return self.finish is not None or self.error is not None
@@ -199,3 +205,7 @@ class Delta:
         self.prefill_s = self.prefill_s or later.prefill_s
         self.embedding += later.embedding
         self.finish, self.stop_string, self.error = later.finish, later.stop_string, later.error
+
+
+_delta_values = attrgetter(*Delta.__slots__)
+_NOTHING_ELSE = _delta_values(Delta())[2:]

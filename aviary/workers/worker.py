@@ -16,7 +16,7 @@ from aviary.cluster.version import ModelVersion
 from aviary.engine.interface import Engine, Load
 from aviary.engine.vocabulary import Vocabulary
 from aviary.errors import AviaryError
-from aviary.machine import format_bytes
+from aviary.machine import format_bytes, keep_to_numa_node
 from aviary.modeling.sharding import Place
 from aviary.weights.fetch import fetch, fetch_adapters
 from aviary.workers.channel import Address, BlockingChannel, BlockingSocketChannel
@@ -31,6 +31,7 @@ class Assignment(NamedTuple):
     place: Place = Place()
     store: tuple[str, int] | str | None = None  # Where several ranks meet: a port, or on one node a file.
     neighbours: int = 1  # The group's workers on this node, this one included.
+    place_on_node: int = 0
 
 
 class Site(NamedTuple):
@@ -86,20 +87,23 @@ class Worker:
         from aviary.engine.loading import identify_weights, load_engine
         from aviary.modeling.group import RankGroup
 
-        version, place, _, neighbours = self._assignment
+        version, place, _, neighbours, place_on_node = self._assignment
         config = version.config
         folder = fetch(config.engine_config, weights=True, progress=self._show_download)
         adapters = fetch_adapters(config.engine_config, weights=True)
         vocabulary = self._vocabulary.get()
         self._show("loading")
         assert vocabulary
+        threads, device = count_threads(config, neighbours), pick_device(config)
+        if device == "cpu":
+            keep_to_numa_node(place_on_node, neighbours)
         engine = load_engine(
             config,
             folder,
             vocabulary,
-            threads=count_threads(config, neighbours),
+            threads=threads,
             adapters=adapters,
-            group=RankGroup(place, self._join_store(), pick_device(config)),
+            group=RankGroup(place, self._join_store(), device),
             progress=lambda done, total: self._show(f"loading: layer {done} of {total}"),
             trace_folder=version.trace_folder,
         )
@@ -123,7 +127,7 @@ class Worker:
             self._engine.runner.follow()
 
     def _join_store(self) -> Any:
-        _, place, meeting, _ = self._assignment
+        place, meeting = self._assignment.place, self._assignment.store
         if not meeting:
             return None
         import torch.distributed

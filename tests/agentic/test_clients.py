@@ -17,6 +17,7 @@ from pydantic_ai.providers.anthropic import AnthropicProvider
 from pydantic_ai.providers.openai import OpenAIProvider
 
 from tests.agentic.conftest import KEY, KEYS
+from tests.support.checkpoints import download
 from tests.support.script import call
 from tests.support.service import Service
 from tests.support.wire import user
@@ -63,6 +64,27 @@ def test_pydantic_ai(service, script, kind):
     agent = pydantic_ai.Agent(kind("wren", provider=provider), tools=[weather], output_type=Report)
     assert asyncio.run(agent.run("Oslo?")).output == REPORT
     assert "7 degrees in Oslo" in script.last_prompt
+
+
+@pytest.mark.slow
+def test_a_real_model_with_no_tool_format_answers_once_it_has_the_result(tmp_path):
+    name, asked = "HuggingFaceTB/SmolLM2-1.7B-Instruct", []
+    download(name)
+
+    def get_weather(city: str) -> str:
+        """Get the current weather in a city."""
+        return asked.append(city) or "Sunny, 7 degrees."
+
+    with Service(tmp_path).start(name, flags=["--embedded"]) as service:
+        model = agents.OpenAIResponsesModel(name, service.client(kind=openai.AsyncOpenAI))
+        settings = agents.ModelSettings(temperature=0, max_tokens=80)
+        agent = agents.Agent(
+            "Forecaster", model=model, tools=[agents.function_tool(get_weather)], model_settings=settings
+        )
+        answer = asyncio.run(
+            agents.Runner.run(agent, "What is the weather in Oslo?", max_turns=3)
+        ).final_output
+    assert asked == ["Oslo"] and "7" in answer and "<tool" not in answer
 
 
 def test_anthropics_tool_runner(claude, forecasting):

@@ -50,6 +50,12 @@ def test_near_misses_and_parameters_that_would_change_the_answer_are_all_named(a
     assert [words for words in wanted if words not in error["message"]] == []
 
 
+def test_another_servers_parameter_is_ignored_only_where_it_asks_for_nothing(api, script):
+    script.says("Hoot.")
+    assert chat(api, bad_words=[], use_beam_search=False).status_code == 200
+    assert chat(api, enable_thinking=False).json()["error"]["param"] == "enable_thinking"
+
+
 def test_strict_requests_refuse_any_unknown_field_and_a_plain_model_names_the_effort(tiny):
     with serving(ThreadBackend(model_file(tiny)), strict_requests=True) as url:
         api = Api(url, "tiny")

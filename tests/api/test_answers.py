@@ -1,6 +1,7 @@
 """Tool calls and reasoning, in each family's format and however the text is cut."""
 
 import json
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -62,6 +63,16 @@ def read(layout, texts, finish="stop", given_tools=None):
             "<tool_call>\n<function=ring>\n<parameter=a>\n</parameter> b\n\n</parameter>"
             "\n<parameter=c>\nTrue\n</parameter>",
             [("call", "ring"), ("arguments", '{"a": "</parameter> b\\n", "c": true}')],
+        ),
+        (
+            TOOL_FORMATS["pythonic"],
+            "[ring(\n  a='x\n\\'y', b=[true, None])]",
+            [("call", "ring"), ("arguments", '{"a": "x\\n\'y", "b": [true, null]}')],
+        ),
+        (
+            replace(XML, has_cdata=True),
+            "<tool_call><function=ring><parameter=a><![CDATA[<b>]]></parameter></function></tool_call>",
+            [("call", "ring"), ("arguments", '{"a": "<b>"}')],
         ),
         (HERMES, "1 <tool 2 <tool_call> no call ", None),
         (HERMES, '<tool_call>{"name": "unknown"}</tool_call>', None),

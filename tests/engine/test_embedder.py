@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -129,3 +130,17 @@ def test_a_model_that_cannot_run_fails_at_its_start(folder):
     add_own_code(folder, OWN_CODE.replace("attention_mask):", "pictures):"))
     with pytest.raises(SetupError, match="cannot embed a text"):
         embed(folder, trust_remote_code=True)
+
+
+def test_live_inputs_go_before_a_batchs_and_a_small_request_passes_a_large_one(folder):
+    config = ModelConfig.model_validate(model_file(folder))
+    engine = PoolingEngine(config, folder, "cpu")
+    [job] = (
+        InputProcessor(config, folder).prepare(Request(task="embed", prompts=("owl",)), engine.limits).jobs
+    )
+    for index in range(320):
+        engine.add(("batch", index), replace(job, background=True), index)
+        engine.add(("large", index), job, index)
+    engine.add(("small", 0), job)
+    steps = [{name for (name, _), _ in engine.step()} for _ in range(7)]
+    assert steps == [{"large", "small"}, *[{"large"}] * 5, {"batch"}]

@@ -70,7 +70,7 @@ class Search:
 
     def result(self, rank: int) -> Delta:
         if rank < len(self._finished):
-            return self._finished[rank][1].fork().take_delta()
+            return self._finished[rank][1].fork().take_delta(0)
         return Delta(
             error=InvalidRequest(f"Only {len(self._finished)} answers are possible. Lower n.", param="n")
         )

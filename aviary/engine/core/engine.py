@@ -145,11 +145,11 @@ class GenerationEngine:
             step.accept(self.runner.finish(), live)
         self._steps += 1
         now = time.monotonic()
-        deltas = [
-            self._report(each.key, each.take_delta(), now - each.began)
-            for each in step.caught_up
-            if each.sequence in live
+        deltas: Deltas = [
+            (each.key, each.take_delta(now)) for each in step.caught_up if each.sequence in live
         ]
+        for key in [key for key, delta in deltas if delta.finish or delta.error]:
+            self.abort(key)
         by_search = defaultdict(list)
         for beam in step.beams:
             by_search[self._beams[beam]].append(beam)
@@ -177,7 +177,10 @@ class GenerationEngine:
             key: Delta(error=failure) if failure else search.result(rank)
             for key, rank in search.ranks.items()
         }
-        return [self._report(key, delta, now - beams[0].began) for key, delta in results.items()]
+        for key, delta in results.items():
+            delta.prefill_s = now - beams[0].began
+            self.abort(key)
+        return list(results.items())
 
     def _propose(self, scheduled: list[ScheduledTokens], proposer: Proposer) -> dict[Generation, list[int]]:
         if self._searches or not len(scheduled) == self._scheduler.size < MOST_ROWS:
@@ -200,12 +203,6 @@ class GenerationEngine:
         self._draft_tokens += (count := sum(map(len, drafts.values())))
         self._trace.end("guess", tokens=count)
         return drafts
-
-    def _report(self, key: Hashable, delta: Delta, seconds: float) -> tuple[Hashable, Delta]:
-        delta.prefill_s = seconds
-        if delta.finish or delta.error:
-            self.abort(key)
-        return key, delta
 
     def _drop(self, generation: Generation) -> None:
         self._beams.pop(generation, None)

@@ -66,9 +66,9 @@ class Generation:
             sampling.min_p,
             sampling.typical_p,
         )
-        self._noise_seed = struct.pack("<2Q", sampling.seed % 2**64, job.choice)
+        self._noise = blake2b(struct.pack("<2Q", sampling.seed % 2**64, job.choice), digest_size=8)
         self._prompt_length = len(job.prompt)
-        self._delta = Delta()
+        self._delta, self._is_unreported = Delta(), True
         # Replaying rebuilds the penalties, the grammar and the text held back. The client has the rest.
         for token in job.generated:
             self.accept(token)
@@ -151,8 +151,9 @@ class Generation:
         return None
 
     def draw(self, row: int, position: int) -> Draw:
-        noise = blake2b(self._noise_seed + position.to_bytes(8, "little"), digest_size=8).digest()
-        return Draw(row, *self._filters, int.from_bytes(noise, "little"))
+        noise = self._noise.copy()
+        noise.update(position.to_bytes(8, "little"))
+        return Draw._make((row, *self._filters, int.from_bytes(noise.digest(), "little")))
 
     def accept(self, token: int, score: Score | None = None) -> None:
         self.sequence.tokens.append(token)
@@ -162,8 +163,8 @@ class Generation:
         if self._matcher:
             self._matcher.accept(token)
         delta, ends = self._delta, token in self.stop_tokens
-        shown = not ends and self._is_shown(token)
-        piece = self._text.trim(self._vocabulary.pieces[token]) if shown else self._vocabulary.pieces[token]
+        shown, piece = not ends and self._is_shown(token), self._vocabulary.pieces[token]
+        piece = self._text.trim(piece) if shown else piece
         delta.tokens.append(token)
         if score:
             delta.logprobs.append(self._describe(token, score)._replace(piece=piece, shown=shown))
@@ -185,10 +186,11 @@ class Generation:
     def fail(self, error: AviaryError) -> None:
         self._delta.error = error
 
-    def take_delta(self) -> Delta:
+    def take_delta(self, now: float) -> Delta:
         delta, self._delta = self._delta, Delta()
-        if not self.job.generated:
-            delta.cached_tokens = self.sequence.cached_tokens or 0
+        if self._is_unreported:
+            self._is_unreported, delta.prefill_s = False, now - self.began
+            delta.cached_tokens = 0 if self.job.generated else self.sequence.cached_tokens or 0
         return delta
 
     def _finish(self, reason: Finish) -> None:

@@ -19,12 +19,6 @@ BACKGROUND_PART, _SHARED_BACKGROUND_PART = 8, 32
 ScheduledTokens = tuple[Sequence, int, int]  # From a position, up to another.
 
 
-def _is_decoding(sequence: Sequence) -> bool:
-    if sequence.placeholder:
-        return sequence.computed == len(sequence.tokens)
-    return sequence.generating and sequence.computed == len(sequence.tokens) - 1
-
-
 class Scheduler:
     def __init__(self, cache: KVCacheManager, *, max_sequences: int, prefill_tokens: int) -> None:
         self.cache = cache
@@ -57,7 +51,12 @@ class Scheduler:
         ranked = deque(self._queue.next_batch())
         for outranked in self.running.difference(ranked):
             self._preempt(outranked)
-        prompts = dict.fromkeys(each for each in ranked if not _is_decoding(each))
+        # The others are decoding: they have one token to compute, and it was sampled.
+        prompts = {
+            each: None
+            for each in ranked
+            if len(each.tokens) - each.computed != (0 if each.placeholder else 1 if each.generating else -1)
+        }
         shares = self._share_prefill(list(prompts))
         budget, promised, scorable = self._prefill_tokens, sum(shares.values()), SCORED_TOKENS
         part = _SHARED_BACKGROUND_PART if self._queue.has_live_work else BACKGROUND_PART

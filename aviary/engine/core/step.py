@@ -36,7 +36,14 @@ class Step:
         tokens: list[int] = []
         prompt_lengths, row = {}, 0
         for sequence, start, stop in scheduled:
-            generation, before = generations[sequence], len(tokens)
+            generation = generations[sequence]
+            if sequence.generating and stop - start == 1 and stop >= len(sequence.tokens) and not self.drafts:
+                tokens.append(sequence.placeholder or sequence.tokens[start])  # Most rows, kept quick.
+                columns += sequence.id, start, 1, 1, generation.adapter
+                self.caught_up[generation] = row
+                generation.began, row = generation.began or now, row + 1
+                continue
+            before = len(tokens)
             if stop > (known := len(sequence.tokens)):
                 tokens.append(sequence.placeholder)
             else:
@@ -51,13 +58,12 @@ class Step:
             if drafts := self.drafts.get(generation):
                 tokens += drafts
                 row, outputs = row + len(drafts), outputs + len(drafts)
-            if not generation.began:
-                generation.began = now
+            generation.began = generation.began or now
             if not start:
                 prompt_lengths[sequence.id] = len(generation.job.prompt)
             columns += sequence.id, start, len(tokens) - before, outputs, generation.adapter
-        sequences = np.array(columns, np.int32).reshape(-1, 5).T
-        return StepPlan(sequences, np.array(tokens, np.int32), changes, prompt_lengths)
+        sequences = np.fromiter(columns, np.int32, len(columns)).reshape(-1, 5).T
+        return StepPlan(sequences, np.fromiter(tokens, np.int32, len(tokens)), changes, prompt_lengths)
 
     def ask(self, live: Container[Sequence], searches: Mapping[Generation, Search]) -> SamplingPlan:
         """Call once the step before has finished: edits depend on its tokens."""

@@ -77,7 +77,8 @@ def _read_call(turn: str, number: int, start: int = 0) -> tuple[ToolFormat, int,
     if not (found := re.compile("(.*?)".join(["", *words]), re.DOTALL).match(turn, after)):
         return None
     layout, length = _read_arguments(*found.groups(), turn[found.end() :])
-    return layout, named, found.end() + length
+    has_ends = layout.tags.after_text if layout.tags else layout.quote
+    return (layout, named, found.end() + length) if has_ends else None
 
 
 def _read_arguments(*gaps: str) -> tuple[ToolFormat, int]:

@@ -57,6 +57,7 @@ class ToolFormat:
     arguments: Literal["json", "tags", "bare", "python"] = "json"
     tags: Tags | None = None
     quote: str = '"'
+    has_cdata: bool = False  # A tagged text may be wrapped as XML's CDATA.
     other_head: str = ""  # A regular expression for another way to begin a call, with the group `name`.
 
     @property

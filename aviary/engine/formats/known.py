@@ -62,7 +62,7 @@ TOOL_FORMATS: Final[Mapping[str, ToolFormat]] = {
         opener="<|channel|>commentary to=functions.",
         after_name=" <|constrain|>json<|message|>",
         other_head=r"(<\|channel\|>\w+ )?to=functions\.(?P<name>[\w.:/-]+) ?(<\|channel\|>\w+)?"
-        r" ?(<\|constrain\|>)?\w*<\|message\|>",
+        r" ?(<\|constrain\|> ?)?\w*<\|message\|>",
     ),
 }
 

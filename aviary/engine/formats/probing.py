@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from itertools import product
@@ -119,12 +120,13 @@ class Prober:
 
     def _try(self, messages: list[Message], **variables: Any) -> str:
         """A template is a program, and may raise anything."""
-        try:
-            return self._render(
-                messages, **{"tools": self._tools, "add_generation_prompt": False} | variables
-            )
-        except Exception:
-            return ""
+        # Some demand reasoning of every turn.
+        for turns in (messages, [{"reasoning_content": ""} | message for message in messages]):
+            with suppress(Exception):
+                return self._render(
+                    turns, **{"tools": self._tools, "add_generation_prompt": False} | variables
+                )
+        return ""
 
     def _turn(self, *answers: Message, **variables: Any) -> str:
         return self._try([_USER, *answers], **variables).rpartition(_ASKED)[2]
@@ -183,7 +185,7 @@ class Prober:
         _, spoke, rest = self._turn(style.turn(1) | {"content": _ANSWER}).partition(_ANSWER)
         if spoke and not layout.opener.strip() and (start := call_start(rest)):
             layout = replace(layout, opener_after_text=rest[:start].strip())
-        return style, layout
+        return style, replace(layout, has_cdata="<![CDATA[" in self._source)
 
     def _choose_tools(self, written: ToolFormat | None) -> tuple[ToolFormat, str]:
         for text, name in known.NOT_DERIVED.items():

@@ -1,5 +1,6 @@
 """Chooses the grammar of a request, from its constraint, its tools and the model's markup."""
 
+import json
 from typing import NamedTuple
 
 from aviary.engine.inputs.chat import ChatPrompt
@@ -7,7 +8,12 @@ from aviary.engine.inputs.enforceable import make_enforceable
 from aviary.engine.inputs.tokenizer import ModelTokenizer
 from aviary.engine.inputs.turn_grammar import Thought, binds_calls, turn_grammar
 from aviary.engine.request import Constraint, Tools
-from aviary.engine.sampling.grammar import MAX_GRAMMAR_BYTES, GrammarCompiler, grammar_for, json_rule
+from aviary.engine.sampling.grammar import (
+    GrammarCompiler,
+    grammar_for,
+    json_rule,
+    refuse_large,
+)
 from aviary.errors import InvalidRequest
 
 
@@ -34,6 +40,8 @@ class Constraints:
         thought: Thought = "has begun" if chat.begins == "reasoning" else "may" if chat.may_think else "none"
         is_framed = thought != "none" or (layout.answer_opener and chat.begins == "turn")
         if (tools and (answer or binds_calls(tools))) or (answer and is_framed):
+            schemas = [each.get("parameters") for each in tools.functions] if tools else []
+            refuse_large(json.dumps(schemas), "tools")
             tokens = self._tokenizer.added_tokens_in(layout.markup(with_tools=True))
             grammar = turn_grammar(layout, tokens, tools, answer, thought)
             self._compiler.check(grammar, constraint.param if constraint and not tools else "tools")
@@ -41,8 +49,9 @@ class Constraints:
 
 
 def _enforceable(constraint: Constraint) -> tuple[Constraint, tuple[str, ...]]:
-    if constraint.kind != "json" or len(grammar_for(constraint)) > MAX_GRAMMAR_BYTES:
+    if constraint.kind != "json":
         return constraint, ()
+    refuse_large(grammar_for(constraint), constraint.param)
     found, param = make_enforceable(constraint.value), constraint.param
     if found.lost and constraint.is_strict:
         raise InvalidRequest(

@@ -133,7 +133,9 @@ def _fit_turn(message: Message, traits: Traits, layout: ToolFormat, is_strict: b
         message["content"] = None if traits.null_beside_calls else message["content"]
     if thought and traits.reasoning_key and not (is_strict and calls and message["content"]):
         return with_reasoning(message, traits.reasoning_key, thought)
-    return message | {"reasoning_content": thought} if thought and not is_strict else message
+    if is_strict:  # Some demand the key of every turn.
+        return message | {"reasoning_content": ""} if message["role"] == "assistant" else message
+    return message | {"reasoning_content": thought} if thought else message
 
 
 def _fit_arguments(call: Message, *, as_text: bool) -> Message:

@@ -26,6 +26,7 @@ _JSON_TYPES = {
     list: "array",
     dict: "object",
 }
+_PYTHON_TEXT = regex.compile(r"""('''|\"{3}|['"])(?:\\.|[^\\])*?\1""", regex.DOTALL)
 _JSON_WORDS = {"true": True, "false": False, "null": None}
 
 
@@ -101,7 +102,9 @@ def read_python(reader: TextReader, emit: Emit) -> Reading[bool]:
     if not (yield from reader.peek(r"\(")) or not (yield from read_nested(reader, written.append, "\"'")):
         return False
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        call = ast.parse("f" + "".join(written), mode="eval").body
+        # Some templates leave a text's line breaks as they are.
+        source = _PYTHON_TEXT.sub(lambda text: text[0].replace("\n", "\\n"), "".join(written))
+        call = ast.parse(f"f{source}", mode="eval").body
         if isinstance(call, ast.Call) and not call.args:
             emit(_as_json({keyword.arg: _literal(keyword.value) for keyword in call.keywords}))
             return True
@@ -145,6 +148,8 @@ def read_tagged(
         if _marks_texts(tags):
             allowed = frozenset(["string"] if found["text"] is not None else ())
         closer = tags.after_text if found["text"] is not None else tags.after_value
+        if layout.has_cdata and (yield from reader.take(regex.escape("<![CDATA["))):
+            closer, allowed = f"]]>{closer}", frozenset(["string"])
         end = f"(?P<own>{_exact_start(closer)}){SPACES}(?:{following}|{ending})"
         is_text, written = allowed == {"string"}, list[str]()
         emit('"' * is_text)

@@ -26,6 +26,8 @@ class BlockTables:
 
     def make_batch(self, plan: StepPlan) -> Batch:
         """It shares the plan's array of tokens."""
+        if len(plan.tokens) == 1:
+            return self._batch_of_one(plan)
         ids, firsts, counts, outputs, adapters = plan.sequences
         rows = np.fromiter(map(self._rows.__getitem__, ids.tolist()), np.intp, len(ids))
         starts = np.zeros(len(ids) + 1, np.int32)
@@ -38,4 +40,21 @@ class BlockTables:
         output_rows = token_rows[token_rows >= (starts[1:] - outputs)[owners]]
         return Batch(
             plan.tokens, positions, np.ascontiguousarray(slots), starts, tables, output_rows, adapters[owners]
+        )
+
+    def _batch_of_one(self, plan: StepPlan) -> Batch:
+        """A step leaves the processor's caches cold, and numpy's calls would then cost a lone stream 2%."""
+        [[sequence], [position], _, [outputs], [adapter]] = plan.sequences.tolist()
+        row, (column, offset) = self._rows[sequence], divmod(position, BLOCK_TOKENS)
+        tables = self._tables[:, row : row + 1, : column + 1].copy()
+        slots = [block * BLOCK_TOKENS + offset for block in tables[:, 0, column].tolist()]
+        numbers = np.array([position, adapter, 0, 1, *slots], np.int32)
+        return Batch(
+            plan.tokens,
+            numbers[:1],
+            numbers[4:, None],
+            numbers[2:4],
+            tables,
+            numbers[2 : 2 + outputs],
+            numbers[1:2],
         )

@@ -23,7 +23,8 @@ class DecoderRunner:
 
     def start(self, plan: StepPlan) -> None:
         batch = self._prepare(plan)  # While the last step may still be running.
-        self._sampler.fill_in(plan.tokens)
+        if self.is_asynchronous:
+            self._sampler.fill_in(plan.tokens)
         self._group.broadcast(plan)
         self._forward(plan, batch)
 

@@ -43,6 +43,13 @@ def grammar_for(constraint: Constraint) -> str:
                 raise InvalidRequest(f"{constraint.param}: {error}", param=constraint.param) from None
 
 
+def refuse_large(grammar: str, param: str) -> None:
+    if len(grammar.encode()) > MAX_GRAMMAR_BYTES:
+        raise InvalidRequest(
+            f"{param} is larger than the limit of {MAX_GRAMMAR_BYTES >> 10} KiB.", param=param
+        )
+
+
 def why_invalid(grammar: str, tokenizer: LLTokenizer | None = None) -> str:
     try:
         failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, tokenizer, limits=_LIMITS)
@@ -97,10 +104,7 @@ class GrammarCompiler:
         return LLTokenizer(vocabulary.tokenizer_json, size, sorted(vocabulary.end_tokens) or None)
 
     def check(self, grammar: str, param: str) -> None:
-        if len(grammar.encode()) > MAX_GRAMMAR_BYTES:
-            raise InvalidRequest(
-                f"{param} is larger than the limit of {MAX_GRAMMAR_BYTES >> 10} KiB.", param=param
-            )
+        refuse_large(grammar, param)
         if reason := why_invalid(grammar, self._tokenizer):
             raise InvalidRequest(f"{param} cannot be enforced: {reason}", param=param)
 

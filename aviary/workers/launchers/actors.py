@@ -93,7 +93,8 @@ class ActorLauncher(Launcher):
             except RayError as error:
                 raise SetupError(_explain(0, error)) from None
         for rank, actor in enumerate(self._actors):
-            assignment = Assignment(self.version, self._place(rank), store, neighbours[nodes[rank]])
+            before = sum(nodes[other] == nodes[rank] for other in range(rank))
+            assignment = Assignment(self.version, self._place(rank), store, neighbours[nodes[rank]], before)
             self._watchers.append(
                 asyncio.create_task(_watch(rank, actor.run.remote(assignment, address), lose))
             )

@@ -51,7 +51,7 @@ class ProcessLauncher(Launcher):
         if count > 1:
             store = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="aviary-")) + "/store"
         for rank in range(count):
-            orders = Assignment(self.version, self._place(rank), store, count), address
+            orders = Assignment(self.version, self._place(rank), store, count, rank), address
             await self._spawn(__name__, orders, self._environment | self._claim_gpu(), lose)
 
     def stop(self) -> None:
