@@ -7,7 +7,7 @@ MOST_BYTES = 256 << 20
 _ENTRY_BYTES = 400
 
 
-class Memory:
+class HeldAnswers:
     """When it is full, the owner that holds most loses its oldest."""
 
     def __init__(self, most_bytes: int = MOST_BYTES) -> None:

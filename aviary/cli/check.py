@@ -32,11 +32,11 @@ def check_files(arguments: Sequence[str], address: str | None, *, config_only: b
             sizes = " + ".join(map(format_bytes, found["worker_bytes"]))
             say(f"{model}: fits. Context: {found['context']} tokens. Memory for each replica: {sizes}.")
             say(f"  Path: {found['path']}")
+            if found["lacks"]:
+                say(f"  Lacks: {', '.join(found['lacks'])}")
             if chat := found.get("chat"):
                 say(f"  Tool calls: {chat['tool_format']}, such as {chat['tool_call']!r}")
                 say(f"  Reasoning: {chat['reasoning'] or 'none known'}")
-            if found["lacks"]:
-                say(f"  Lacks: {', '.join(found['lacks'])}")
     for line in notes:
         note(f"Note: {line}")
     return None

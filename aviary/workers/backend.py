@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from aviary.api.backend import ModelCard, Run
-from aviary.api.memory import Memory
+from aviary.api.memory import HeldAnswers
 from aviary.api.observability.metrics import FAILOVERS, Series, Tally
 from aviary.api.rate_limits import RateLimiter
 from aviary.cluster.version import ModelVersion
@@ -66,7 +66,7 @@ class LocalBackend:
         self.passing: set[LocalReplica] = set()  # Versions that are starting or draining.
         self.tally = Tally()
         self.is_closing = False
-        self._limiter, self._memory = RateLimiter(), Memory()
+        self._limiter, self._memory = RateLimiter(), HeldAnswers()
 
     def models(self) -> Mapping[str, ModelCard]:
         cards = map(self._card, self.replicas.values())

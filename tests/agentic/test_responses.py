@@ -5,7 +5,7 @@ import time
 import pytest
 
 from aviary.api import archive, memory
-from aviary.api.memory import Memory
+from aviary.api.memory import HeldAnswers
 from tests.agentic.conftest import KEY, KEYS, OTHER_KEY
 from tests.support.script import call
 from tests.support.service import Service
@@ -74,7 +74,7 @@ def test_stored_answers_expire(tmp_path, monkeypatch):
 
 
 def test_memory_lasts_an_hour_and_a_flood_displaces_only_its_own():
-    held = Memory(10_000)
+    held = HeldAnswers(10_000)
     held.put("polite", "a", b"kept", now=0)
     for number in range(100):
         held.put("flood", str(number), bytes(1000), now=1)

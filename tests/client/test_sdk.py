@@ -37,8 +37,8 @@ def test_a_stream_is_the_whole_answer_on_both_routes():
     assert whole.usage.completion_tokens == 20
     with pytest.deprecated_call():
         assert sdk.query(WREN, "Hi", max_tokens=3, top_k=None).usage.completion_tokens == 3
-    with pytest.raises(sdk.ResponseError, match="colour is not known"):
-        sdk.completions(WREN, "Hi", colour="red")
+    with pytest.raises(sdk.ResponseError, match="Did you mean temperature"):
+        sdk.completions(WREN, "Hi", temprature=1)
 
 
 def test_leaving_a_stream_stops_its_answer(backend, monkeypatch):

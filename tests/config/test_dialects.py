@@ -325,7 +325,8 @@ def test_check_names_each_models_path_and_what_it_lacks(tiny, tmp_path):
     command = Service(tmp_path)
     arguments = ["check", *command.model_arguments(tiny, old)]
     printed = command.command(*arguments)
-    assert "  Path: native: llama\nacme/wren: fits" in printed
+    assert "  Path: native: llama\n  Tool calls: hermes, " in printed
+    assert "  Reasoning: none known\nacme/wren: fits" in printed
     assert (
         "  Path: transformers, because its activation is 'relu'\n  Lacks: sharding, prefix caching" in printed
     )

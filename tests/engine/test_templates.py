@@ -87,7 +87,7 @@ class Model:
         plain = render({"role": "assistant", "content": "\a"})
         starts = [common_start(whole, each) for each in (plain, render(add_generation_prompt=True))]
         start = max(starts, key=len)
-        return END_OF_TURN.split(whole[len(start) :])[0].rstrip()
+        return END_OF_TURN.split(whole[len(start) :])[0].partition("<|START_OF_TURN_TOKEN|>")[0].rstrip()
 
     def read(self, text, prepared=None, tools=TOOLS):
         """Parse it whole and token by token, as the engine would show it."""

@@ -92,7 +92,7 @@ def test_a_key_has_a_limit_of_votes(tmp_path):
 
 def test_processes_share_a_new_file(tmp_path):
     program = (
-        "import sys, pathlib; from aviary.api.explorer.votes import Entry, Votes\n"
+        "import sys, pathlib; from aviary.api.explorer.votes import BallotEntry as Entry, Votes\n"
         "votes, entries = Votes(pathlib.Path(sys.argv[1])), [Entry('a', 1, 1), Entry('b', 1, 1)]\n"
         "print(flush=True); input()\n"
         "for ballot in range(15): votes.tally(); votes.cast(sys.argv[2], str(ballot), entries, 'a')"

@@ -1,5 +1,6 @@
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 
@@ -88,15 +89,18 @@ def test_a_key_is_served_while_another_fills_the_queue(service):
         service.api("tiny", "sk-first-key"),
         {"prompt": "owl", "max_tokens": 2000, "ignore_eos": True},
     )
-    stream = flood.lines("/v1/completions", n=8, **body)
-    next(stream)
+    streams = ExitStack()
+    for _ in range(8):
+        streams.enter_context(
+            flood.http.stream("POST", "/v1/completions", json=body | {"model": "tiny", "stream": True})
+        )
     assert flood.post("/v1/completions", 429, **body)["error"]["code"] == "queue_full"
     assert (
         service.api("tiny", "sk-second-key").complete("wren", ignore_eos=True)["usage"]["completion_tokens"]
         == 16
     )
     assert eventually(lambda: service.model("tiny")["load"]["queued"] >= 6, 5)  # The flood has barely begun.
-    stream.close()
+    streams.close()
 
 
 def test_dropped_connections_are_freed_with_keys_on(service):

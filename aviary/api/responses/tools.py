@@ -35,15 +35,18 @@ class ResponseTool(PlainTool):
     tools: Annotated[list[PlainTool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
 
 
-class ChosenTool(Lenient):
+class ToolName(Lenient):
     type: str
     name: str = ""
     namespace: str | None = None
+
+
+class ChosenTool(ToolName):
     mode: Literal["auto", "required"] = "auto"
-    tools: Annotated[list["ChosenTool"], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
+    tools: Annotated[list[ToolName], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
 
 
-class Target(NamedTuple):
+class ToolTarget(NamedTuple):
     """What a function of the model's stands for."""
 
     name: str
@@ -63,7 +66,7 @@ def custom_input(arguments: str) -> str:
 
 class Toolbox:
     def __init__(self, given: Sequence[ResponseTool], choice: ToolMode | ChosenTool, parallel: bool) -> None:
-        self.targets: dict[str, Target] = {}
+        self.targets: dict[str, ToolTarget] = {}
         self.ignored: list[str] = []
         functions = [each for index, tool in enumerate(given) for each in self._read(tool, f"tools[{index}]")]
         if len(functions) > MAX_TOOLS:
@@ -88,7 +91,7 @@ class Toolbox:
                 "A tool's name and namespace may have 127 characters.", param=f"{param}.name"
             )
         else:
-            self.targets[name] = Target(tool.name or "", namespace, tool.type == "custom")
+            self.targets[name] = ToolTarget(tool.name or "", namespace, tool.type == "custom")
             parameters = self._custom_parameters(tool) if tool.type == "custom" else tool.parameters
             yield Function(name=name, description=tool.description, parameters=parameters, strict=tool.strict)
 

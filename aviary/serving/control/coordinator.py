@@ -12,7 +12,7 @@ import ray
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
-from aviary.api.memory import Memory
+from aviary.api.memory import HeldAnswers
 from aviary.api.observability.metrics import Series
 from aviary.api.rate_limits import RateLimiter
 from aviary.cluster import ray_private
@@ -44,7 +44,7 @@ async def _or_error(work: Awaitable[Result]) -> Result | AviaryError:
 class Coordinator:
     async def __init__(self, url: str, trace_folder: Path | None) -> None:  # type: ignore[misc]
         self._url, self._trace_folder = url, trace_folder
-        self._limiter, self._memory = RateLimiter(), Memory()
+        self._limiter, self._memory = RateLimiter(), HeldAnswers()
         self._registry = Registry()
         self._rollouts = Rollouts(self._registry, self._save)
         self._declarations = Declarations(self._registry, self._rollouts, self._save)
