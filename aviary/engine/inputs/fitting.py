@@ -19,7 +19,9 @@ To call one, answer in exactly this form:
 {example}
 
 Call a function only if you need its result. Once you have the result, answer the user in plain words."""
-_AFTER_RESULTS = "Use this to answer my question in plain words. Call a function again only if you need more."
+_RESULT = "<tool_response>\n{}\n</tool_response>"
+# SmolLM2 calls again if this so much as mentions functions.
+_AFTER_RESULTS = "Now tell me the answer in a plain sentence."
 _SCHEMA_INSTRUCTIONS = "Answer with JSON that fits this schema:\n{schema}"
 
 
@@ -154,7 +156,7 @@ def _results_as_user(messages: list[Message], *, urges: bool) -> list[Message]:
     results: list[str] = []
     for message in [*messages, {"role": ""}]:
         if message["role"] == "tool":
-            results.append(f"<tool_response>\n{message['content']}\n</tool_response>")
+            results.append(_RESULT.format(message["content"]))
             continue
         if results:
             fitted.append({"role": "user", "content": "\n".join(results + [_AFTER_RESULTS] * urges)})
