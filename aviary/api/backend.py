@@ -34,7 +34,7 @@ class Run(Protocol):
     prepared: Prepared
 
     def deltas(self) -> AsyncIterator[tuple[int, Delta]]:
-        """Yield each job's index and news until all have finished. Raises if one cannot."""
+        """Yield each job's index and delta until all have finished. Raises if one cannot."""
 
     def close(self) -> None:
         """Stop whatever is still running."""

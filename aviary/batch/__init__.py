@@ -1,4 +1,4 @@
-"""Offline jobs on Ray Data. `generate` is public; docs/batch.md is its manual."""
+"""Offline jobs on Ray. `generate` is public; docs/batch.md is its manual."""
 
 from typing import Any
 

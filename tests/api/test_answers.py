@@ -74,6 +74,7 @@ def read(layout, texts, finish="stop", given_tools=None):
             "<tool_call><function=ring><parameter=a><![CDATA[<b>]]></parameter></function></tool_call>",
             [("call", "ring"), ("arguments", '{"a": "<b>"}')],
         ),
+        (HERMES, "</think>\n\nHoot.", [("content", "Hoot.")]),
         (HERMES, "1 <tool 2 <tool_call> no call ", None),
         (HERMES, '<tool_call>{"name": "unknown"}</tool_call>', None),
         (LLAMA3, '{"answer": 42} is JSON', None),

@@ -129,6 +129,17 @@ def test_it_ends_cleanly(tmp_path, tiny, ending):
         assert "Traceback" not in service.output
 
 
+def test_no_blocking_returns_and_leaves_it_serving(tmp_path, tiny):
+    service = Service(tmp_path)
+    service.command(
+        "run", "--embedded", "--no-blocking", *service.model_arguments(tiny), "--port", str(service.port)
+    )
+    try:
+        assert service.api().get("/health") == {"status": "ok"}
+    finally:
+        assert "Aviary has stopped" in service.command("shutdown")
+
+
 def test_a_model_that_cannot_start_ends_the_command_with_the_cause(service, tiny):
     arguments = service.model_arguments(model_file(tiny, generation={"stopping_sequences": [99999]}))
     printed = service.command("run", "--embedded", *arguments, "--port", str(free_port()), status=1)

@@ -171,6 +171,12 @@ def test_formats_that_are_only_taught(model, name, text):
     assert model(name).read(text) == as_parts(CALLS[1:])
 
 
+@pytest.mark.parametrize("joint", ["; ", "\n"])
+def test_llamas_two_calls_come_back_though_its_template_writes_one(model, joint):
+    own = model("meta-llama-Llama-3.1-8B-Instruct")
+    assert own.read(joint.join(own.own_turn([each]) for each in CALLS)) == as_parts(CALLS)
+
+
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_any_valid_history_is_rendered_and_nothing_in_it_is_lost(model, name):
     def said(role, text, **more):
@@ -290,6 +296,13 @@ def test_reasoning_goes_back_where_the_template_wants_it(model, name):
     turn = assistant(CALLS[1:]) | {"reasoning_content": "Owls hoot."}
     result = {"role": "tool", "tool_call_id": "call_Zx81hQm20LpA", "content": "Done."}
     assert "Owls hoot." in model(name).prompt(USER, turn, result)
+
+
+def test_an_opener_that_the_prompt_has_already_written_is_not_reasoning(model):
+    assert model("Qwen3.5-4B").read("<think>\nHm.</think>Hoot.") == [
+        ("reasoning", "Hm."),
+        ("content", "Hoot."),
+    ]
 
 
 def test_effort_goes_to_a_template_that_takes_it_and_is_otherwise_a_budget_or_named_as_ignored(model):

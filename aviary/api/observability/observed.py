@@ -41,7 +41,7 @@ class _ObservedRun:
         self._record = RunRecord(model=model, task=request.task)
         self._choices = request.choices
         self._is_timed = not request.background  # That work waits by design, and would drown the rest.
-        self._heard: dict[int, float] = {}  # When each job last had news.
+        self._heard: dict[int, float] = {}  # When each job last had a delta.
         # A batch's task may have inherited the record of the request that created it.
         owner = None if request.background else current_request.get()
         self._is_alone = not owner or owner.is_over

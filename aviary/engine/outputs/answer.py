@@ -51,11 +51,11 @@ class Answer:
 
     def _parse(self, layout: ChatFormat, begins: str) -> Reading[None]:
         reader, (opener, closer) = self._reader, layout.reasoning
-        if begins == "reasoning" or (
-            begins == "turn" and opener and (yield from reader.take(SPACES + loosely(opener)))
-        ):
-            yield from self._read_reasoning(closer)
         if begins != "content":
+            # A model may repeat the markup that its prompt ended with.
+            has_opened = opener and (yield from reader.take(SPACES + loosely(opener)))
+            if has_opened or begins == "reasoning" or (yield from reader.peek(SPACES + loosely(closer))):
+                yield from self._read_reasoning(closer)
             if layout.answer_opener and (yield from reader.take(SPACES + loosely(layout.answer_opener))):
                 yield from reader.take(r"\n?")
             elif self._calls:
@@ -95,7 +95,9 @@ class Answer:
                 self._say(reader.rest[: found.end()])
                 reader.rest = reader.rest[found.end() :]
         # Markup that `max_tokens` has cut is neither a call nor something to show.
-        if not (marks and reader.was_cut and reader.rest.strip()):
+        is_cut_markup = marks and reader.was_cut and reader.rest.strip()
+        is_space_after_calls = self._calls and self._calls.calls and reader.rest.isspace()
+        if not (is_cut_markup or is_space_after_calls):
             self._say(reader.take_all())
 
     def _say(self, text: str) -> None:

@@ -44,15 +44,16 @@ class ToolCallParser:
         # The patterns that begin a call: within a text, and at the very start of an answer.
         self.head = "|".join(filter(None, anywhere))
         self.first_head = "|".join(filter(None, [heads[0], self.head]))
+        # A model may make several calls though its template writes one. They go back as several turns.
+        joint = loosely(layout.between) if layout.between is not None else "[;,]?" if layout.keys else "(?!)"
+        self._next_head = f"{joint}{SPACES}{self._call}"
 
     def read(self, head: str) -> Reading[bool]:
         """Read the calls that begin here. If there turns out to be none, the text is left as it was."""
         if not (yield from self._read_call(head)):
             return False
-        between = self._layout.between
-        while not self.is_mid_call and between is not None:
-            if not (yield from self._read_call(f"{loosely(between)}{SPACES}{self._call}")):
-                break
+        while not self.is_mid_call and (yield from self._read_call(self._next_head)):
+            pass
         if not self.is_mid_call:
             yield from self._reader.take(loosely(self._layout.closer, or_part=True) + SPACES)
         if self._reader.has_ended and (self.is_mid_call or self._is_cut_in_markup()):
