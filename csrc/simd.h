@@ -115,6 +115,7 @@ AVIARY_INLINE Floats dot_pairs(Pairs a, Pairs b, Floats sum) {
 #if defined(AVIARY_AVX512)
     return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
 #elif defined(AVIARY_ARM)
+    asm("" : "+w"(b));  // GCC 12 would write a constant as float16.
     return vbfdotq_f32(sum, (bfloat16x8_t)a, (bfloat16x8_t)b);
 #else
     return mul_add(first_of(a), first_of(b), mul_add(second_of(a), second_of(b), sum));
