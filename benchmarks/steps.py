@@ -15,6 +15,7 @@ from aviary.kernels.select import select_kernels
 from aviary.machine import usable_cores
 from aviary.modeling.decoder import Decoder
 from aviary.modeling.sharding import Place, plan_shard
+from aviary.modeling.sizes import layer_parameters
 from aviary.weights.fetch import fetch
 
 # Sequences, new tokens each, and the tokens before them.
@@ -35,7 +36,7 @@ def main():
     decoder.allocate(1024, BatchLimits(1024, 1024, 8192))
     spec = decoder.spec
     head = spec.vocab_size * spec.hidden_size
-    body = plan_shard(spec, Place()).layer_parameters(spec)
+    body = layer_parameters(spec, plan_shard(spec, Place()))
     print(f"{kernels.name}: sequences, tokens, context, ms, GB/s of weights, GFLOP/s, ms in attention")
     for shape in args.shapes.split():
         sequences, tokens, before = map(int, shape.split(","))

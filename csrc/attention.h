@@ -14,6 +14,8 @@ struct Attention {
     int window;     // 0 is none.
     float softcap;  // 0 is none.
     int cache_group;
+    bool chunked, borrows;
+    const float* sinks;  // For each query head, or null.
     Rows out;
 
     void operator()(Step& step) const {
@@ -22,7 +24,7 @@ struct Attention {
         // All writes come first: a sequence may read blocks that another fills in this same step.
         step.for_each_row([&](int row) {
             rotary.apply(qkv[row], heads, batch.positions[row]);
-            for (int head = 0; head < heads.kv; ++head) {
+            for (int head = 0; !borrows && head < heads.kv; ++head) {
                 const float* key = qkv[row] + (heads.query + head) * heads.dim;
                 cache.write(batch.slots[row], head, key, key + heads.kv * heads.dim);
             }
@@ -52,7 +54,12 @@ private:
 
     Sight sight_of(int query, const Batch& batch) const {
         const int end = batch.positions[query / cache.heads.group()] + 1;
-        return {window ? std::max(end - window, 0) : 0, end};
+        return {!window ? 0 : chunked ? (end - 1) / window * window : std::max(end - window, 0), end};
+    }
+
+    void finish(Partial total, const Task& task, int q) const {
+        const int group = cache.heads.group();
+        total.finish(head_of(out, task, q), cache.heads.dim, sinks ? sinks + task.kv_head * group + (task.first + q) % group : nullptr);
     }
 
     float* head_of(const Rows& rows, const Task& task, int q) const {
@@ -128,7 +135,7 @@ private:
                 span.is_cold = false;
             }
         }
-        for (int q = 0; task.kept < 0 && q < task.size; ++q) totals[q].finish(head_of(out, task, q), cache.heads.dim);
+        for (int q = 0; task.kept < 0 && q < task.size; ++q) finish(totals[q], task, q);
     }
 
     void merge_pieces(const Task& task, Partial kept) const {
@@ -137,7 +144,7 @@ private:
         for (int q = 0; task.kept >= 0 && q < task.size; ++q) {
             total.clear();
             for (int span = 0; span < task.end_span - task.first_span; ++span) total.merge(kept[task.kept + span * task.size + q]);
-            total.finish(head_of(out, task, q), cache.heads.dim);
+            finish(total, task, q);
         }
     }
 };

@@ -25,12 +25,13 @@ struct KvCache {
 
     Word* data;
     Heads heads;
+    size_t block_bytes = 0;  // A block may have room for a larger layer's pages.
 
     int key_words() const { return kBlockTokens * heads.dim / 2; }
     int value_words() const { return kBlockTokens / 2 * heads.padded_dim(); }
     int page_bytes() const { return (key_words() + value_words()) * sizeof(Word) + Format::kScaled * 2 * kBlockTokens * sizeof(float); }
 
-    Word* keys(int block, int head) const { return data + (size_t(block) * heads.kv + head) * (page_bytes() / sizeof(Word)); }
+    Word* keys(int block, int head) const { return data + (block * block_bytes + head * page_bytes()) / sizeof(Word); }
     Word* values(int block, int head) const { return keys(block, head) + key_words(); }
     float* key_units(int block, int head) const { return reinterpret_cast<float*>(values(block, head) + value_words()); }
     float* value_units(int block, int head) const { return key_units(block, head) + kBlockTokens; }
@@ -61,22 +62,18 @@ struct Rotary {
     const float* table;  // For each position, its cosines and then its sines.
     int rotated;         // How many of a head's dimensions they turn.
     Norm query_norm, key_norm;
+    const float* gains;  // Of the queries, for each position. Or null.
 
     // In place, on a row's queries and keys.
     void apply(float* row, Heads heads, int position) const {
-        const int half = rotated / 2;
-        const float *cos = table + size_t(position) * rotated, *sin = cos + half;
         for (int index = 0; index < heads.query + heads.kv; ++index) {
             float* head = row + index * heads.dim;
             if (const Norm& norm = index < heads.query ? query_norm : key_norm; norm.scales) {
                 const float factor = norm.of(head, heads.dim).factor;
                 for (int i = 0; i < heads.dim; ++i) head[i] *= factor * norm.scales[i];
             }
-            for (int i = 0; i < half; ++i) {
-                const float a = head[i], b = head[half + i];
-                head[i] = a * cos[i] - b * sin[i];
-                head[half + i] = b * cos[i] + a * sin[i];
-            }
+            rotate_halves(head, table + size_t(position) * rotated, rotated);
+            for (int i = 0; gains && index < heads.query && i < heads.dim; ++i) head[i] *= gains[position];
         }
     }
 };

@@ -7,14 +7,19 @@
 #include <functional>
 #include <numeric>
 
-#include "step.h"
+#include "rowwise.h"
 
 namespace aviary::AVIARY_ISA {
 
+// The fields of aviary.kernels.interface.Routing.
 struct Routing {
     Rows scores{};
     int count = 0;  // With none, rows go by their adapters.
-    bool normalize = false;
+    bool normalize = false, sigmoid = false;
+    const float *biases = nullptr, *gains = nullptr;
+    int groups = 1, kept_groups = 1;
+    bool weighs_inputs = false;
+    int first = 0;
 };
 
 struct Mixture {
@@ -44,28 +49,55 @@ struct Mixture {
             if (members.empty()) continue;
             Step own{step.pool, step.scratch, step.batch, int(members.size())};
             const Member* member = members.data();
-            own.for_each_row([&](int row) { std::copy_n(x[member[row].row], x.width, inputs[row]); });
+            own.for_each_row([&](int row) {
+                const float gain = routing.weighs_inputs ? member[row].weight : 1;
+                for (int i = 0; i < x.width; i += kLanes) store(inputs[row] + i, load(x[member[row].row] + i) * gain);
+            });
             first(own);
             second(own);
             own.for_each_row([&](int row) {
                 float* to = out[member[row].row];
-                for (int i = 0; i < out.width; i += kLanes) store(to + i, load(to + i) + load(results[row] + i) * member[row].weight);
+                const float gain = routing.weighs_inputs ? 1 : member[row].weight;
+                for (int i = 0; i < out.width; i += kLanes) store(to + i, load(to + i) + load(results[row] + i) * gain);
             });
         }
     }
 
 private:
+    using Ranked = std::vector<std::pair<float, int>>;  // Scores negated, so that the best sort first.
+
     void route(int row) {
         const float* scores = routing.scores[row];
-        thread_local std::vector<int> ranked;
-        ranked.resize(branches.size());
-        std::iota(ranked.begin(), ranked.end(), 0);
-        std::partial_sort(ranked.begin(), ranked.begin() + routing.count, ranked.end(),
-                          [&](int a, int b) { return scores[a] > scores[b] || (scores[a] == scores[b] && a < b); });
-        const auto weight = [&](int rank) { return std::exp(scores[ranked[rank]] - scores[ranked[0]]); };
-        float total = 0;
-        for (int rank = 0; rank < (routing.normalize ? routing.count : int(ranked.size())); ++rank) total += weight(rank);
-        for (int rank = 0; rank < routing.count; ++rank) branches[ranked[rank]].members.push_back({row, weight(rank) / total});
+        const int experts = routing.scores.width;
+        const float most = *std::max_element(scores, scores + experts);
+        const auto weight = [&](int expert) { return routing.sigmoid ? 1 / (1 + std::exp(-scores[expert])) : std::exp(scores[expert] - most); };
+        thread_local Ranked ranked;
+        ranked.clear();
+        for (int expert = 0; expert < experts; ++expert)
+            ranked.emplace_back(-orderable(routing.biases ? weight(expert) + routing.biases[expert] : scores[expert]), expert);
+        if (routing.kept_groups < routing.groups) keep_best_groups(ranked);
+        std::partial_sort(ranked.begin(), ranked.begin() + routing.count, ranked.end());
+        float total = routing.sigmoid && !routing.normalize ? 1 : 1e-20f;
+        for (int rank = 0; rank < (routing.normalize ? routing.count : routing.sigmoid ? 0 : experts); ++rank) total += weight(ranked[rank].second);
+        for (int rank = 0; rank < routing.count; ++rank) {
+            const int expert = ranked[rank].second;
+            if (size_t(expert - routing.first) < branches.size())
+                branches[expert - routing.first].members.push_back({row, weight(expert) / total * (routing.gains ? routing.gains[expert] : 1)});
+        }
+    }
+
+    // A group is as good as its two best experts.
+    void keep_best_groups(Ranked& ranked) const {
+        const int size = ranked.size() / routing.groups;
+        Ranked groups;
+        for (int first = 0; first < routing.groups * size; first += size) {
+            std::partial_sort(&ranked[first], &ranked[first] + std::min(size, 2), &ranked[first] + size);
+            groups.emplace_back(orderable(ranked[first].first + ranked[first + (size > 1)].first), first);
+        }
+        std::sort(groups.begin(), groups.end());
+        for (int rank = routing.kept_groups; rank < routing.groups; ++rank) {
+            for (int i = 0; i < size; ++i) ranked[groups[rank].second + i].first = INFINITY;
+        }
     }
 };
 

@@ -14,10 +14,13 @@
 #endif
 
 #include "attention.h"
+#include "block_linear.h"
 #include "byte_linear.h"
 #include "integer_linear.h"
+#include "latent.h"
 #include "linear.h"
 #include "mixture.h"
+#include "recurrent.h"
 #include "sample.h"
 
 namespace nb = nanobind;
@@ -25,6 +28,7 @@ namespace nb = nanobind;
 namespace aviary::AVIARY_ISA {
 
 using FloatRows = nb::ndarray<float, nb::ndim<2>, nb::device::cpu>;
+using ByteRows = nb::ndarray<int8_t, nb::ndim<2>, nb::device::cpu>;
 using FloatArray = nb::ndarray<float, nb::c_contig, nb::device::cpu>;
 using ByteArray = nb::ndarray<int8_t, nb::c_contig, nb::device::cpu>;
 using IntArray = nb::ndarray<int32_t, nb::c_contig, nb::device::cpu>;
@@ -35,16 +39,28 @@ const float* data_of(const std::optional<FloatArray>& array) { return array ? ar
 
 // The fields of aviary.kernels.packing.Packed.
 using Packed = std::tuple<ByteArray, int, int, int, std::optional<LongArray>, std::optional<FloatArray>, std::optional<FloatArray>,
-                          std::optional<FloatArray>, bool, int>;
+                          std::optional<FloatArray>, bool, int, std::optional<std::tuple<int, int, bool>>>;
+using ActivationFields = std::tuple<int, float, float>;
+using RoutingFields = std::tuple<FloatRows, int, bool, bool, std::optional<FloatArray>, std::optional<FloatArray>, int, int, bool, int>;
 using NormFields = std::optional<std::tuple<FloatArray, float, std::optional<FloatArray>>>;
 
 Norm norm_of(const NormFields& fields) {
     return fields ? Norm{std::get<0>(*fields).data(), data_of(std::get<2>(*fields)), std::get<1>(*fields)} : Norm{};
 }
 
+Activation activation_of(const ActivationFields& fields) { return {Activation::Kind(std::get<0>(fields)), std::get<1>(fields), std::get<2>(fields)}; }
+
+LatentCache latents_of(const ByteRows& cache, const FloatRows& entries) {
+    return {reinterpret_cast<char*>(cache.data()), size_t(cache.stride(0)), int(entries.shape(1))};
+}
+
 template <class Body>
 void with_matrix(const Packed& packed, const Body& body) {
-    const auto& [bytes, bits, panels, inputs, starts, scales, gains, bias, gated, outputs] = packed;
+    const auto& [bytes, bits, panels, inputs, starts, scales, gains, bias, gated, outputs, blocks] = packed;
+    if (blocks) {
+        const auto [kind, group, has_offsets] = *blocks;
+        return body(BlockMatrix{reinterpret_cast<const char*>(bytes.data()), data_of(scales), panels, inputs / 2, bits, BlockMatrix::Kind(kind), group / 2, has_offsets});
+    }
     if (bits == 16) body(PlainMatrix{reinterpret_cast<const uint32_t*>(bytes.data()), panels, inputs / 2});
     if constexpr (kCompacts) {
         if (bits == 12) body(CompactMatrix{reinterpret_cast<const char*>(bytes.data()), starts->data(), panels, inputs / 2});
@@ -57,13 +73,14 @@ void with_matrix(const Packed& packed, const Body& body) {
     if (bits == 4) body(Int4Matrix{bytes.data(), data_of(scales), panels, inputs / 2});
 }
 
-std::function<void(Step&)> product_of(Rows x, const Packed& weight, Norm norm, Rows extra, int activation, bool add, Rows out) {
+std::function<void(Step&)> product_of(Rows x, const Packed& weight, Norm norm, Rows extra, ActivationFields activation, bool add, Rows out) {
     const Finish finish = std::get<8>(weight) ? Finish::gate : add ? Finish::add : Finish::store;
-    const Product product{x, data_of(std::get<7>(weight)), norm, extra, Activation(activation), finish, out};
+    const Product product{x, data_of(std::get<7>(weight)), norm, extra, activation_of(activation), finish, out};
     std::function<void(Step&)> operation;
     with_matrix(weight, [&]<class Weight>(Weight matrix) {
         if constexpr (std::is_same_v<Weight, PlainMatrix> || std::is_same_v<Weight, CompactMatrix>) operation = Linear<Weight>{product, matrix};
         else if constexpr (std::is_same_v<Weight, ByteMatrix>) operation = ByteLinear{product, matrix};
+        else if constexpr (std::is_same_v<Weight, BlockMatrix>) operation = BlockLinear{product, matrix};
         else operation = IntegerLinear<Weight>{product, matrix};
     });
     return operation;
@@ -93,6 +110,7 @@ struct Program {
     Pool& pool;
     std::vector<Operation> operations;
     Scratch scratch;
+    Selection selection;
     std::atomic<uint64_t> progress{0};
 
     explicit Program(Pool& pool) : pool(pool) {}
@@ -104,38 +122,71 @@ struct Program {
         });
     }
 
-    void linear(FloatRows x, const Packed& weight, const NormFields& norm, std::optional<FloatRows> extra, int activation,
+    void linear(FloatRows x, const Packed& weight, const NormFields& norm, std::optional<FloatRows> extra, ActivationFields activation,
                 bool add, FloatRows out) {
         const Rows addend = extra ? rows_of(*extra) : Rows{};
         operations.push_back({"products", product_of(rows_of(x), weight, norm_of(norm), addend, activation, add, rows_of(out))});
     }
 
-    void mixture(FloatRows x, const std::vector<std::tuple<Packed, Packed>>& branches, const NormFields& norm, int activation,
-                 std::optional<std::tuple<FloatRows, int, bool>> routing, std::tuple<FloatRows, FloatRows, FloatRows> spares,
+    void mixture(FloatRows x, const std::vector<std::tuple<Packed, Packed>>& branches, const NormFields& norm, ActivationFields activation,
+                 std::optional<RoutingFields> routing, std::tuple<FloatRows, FloatRows, FloatRows> spares,
                  FloatRows out) {
         const Rows inputs = rows_of(std::get<0>(spares)), middle = rows_of(std::get<1>(spares)), results = rows_of(std::get<2>(spares));
         Mixture mixture{rows_of(x), inputs, results, rows_of(out)};
-        if (routing) mixture.routing = {rows_of(std::get<0>(*routing)), std::get<1>(*routing), std::get<2>(*routing)};
+        if (routing) {
+            const auto& [scores, count, normalize, sigmoid, biases, gains, groups, kept_groups, weighs_inputs, first] = *routing;
+            mixture.routing = {rows_of(scores), count, normalize, sigmoid, data_of(biases), data_of(gains), groups, kept_groups, weighs_inputs, first};
+        }
         for (const auto& [first, second] : branches) {
             mixture.branches.push_back({product_of(inputs, first, norm_of(norm), {}, activation, false, middle),
-                                        product_of(middle, second, {}, {}, 0, false, results)});
+                                        product_of(middle, second, {}, {}, {}, false, results)});
         }
         operations.push_back({"products", std::move(mixture)});
     }
 
-    void attention(FloatRows qkv, ByteArray cache, bool int8, FloatArray rotations, std::tuple<int, int, int> heads,
-                   std::tuple<float, int, float, int> settings, const NormFields& query_norm, const NormFields& key_norm, FloatRows out) {
+    void attention(FloatRows qkv, ByteRows cache, bool int8, FloatArray rotations, std::tuple<int, int, int> heads,
+                   std::tuple<float, int, float, int, bool, bool> settings, const NormFields& query_norm, const NormFields& key_norm,
+                   std::optional<FloatArray> sinks, std::optional<FloatArray> gains, FloatRows out) {
         const auto record = [&]<class Format>(Format) {
-            const KvCache<Format> pages{reinterpret_cast<typename Format::Word*>(cache.data()), {std::get<0>(heads), std::get<1>(heads), std::get<2>(heads)}};
-            const Rotary rotary{rotations.data(), int(rotations.shape(1)), norm_of(query_norm), norm_of(key_norm)};
-            const auto [scale, window, softcap, group] = settings;
-            operations.push_back({"attention", Attention<Format>{rows_of(qkv), pages, rotary, scale, window, softcap, group, rows_of(out)}});
+            const KvCache<Format> pages{reinterpret_cast<typename Format::Word*>(cache.data()), {std::get<0>(heads), std::get<1>(heads), std::get<2>(heads)}, size_t(cache.stride(0))};
+            const Rotary rotary{rotations.data(), int(rotations.shape(1)), norm_of(query_norm), norm_of(key_norm), data_of(gains)};
+            const auto [scale, window, softcap, group, chunked, borrows] = settings;
+            operations.push_back({"attention", Attention<Format>{rows_of(qkv), pages, rotary, scale, window, softcap, group, chunked, borrows, data_of(sinks), rows_of(out)}});
         };
         int8 ? record(Int8Pairs{}) : record(Bfloat16Pairs{});
     }
 
-    void add(FloatRows x, const NormFields& norm, FloatRows out) {
-        operations.push_back({"other", Add{rows_of(x), norm_of(norm), rows_of(out)}});
+    void select(FloatRows queries, FloatRows keys, FloatRows weights, ByteRows cache, int count, int group) {
+        operations.push_back({"attention", Indexer{rows_of(queries), rows_of(keys), rows_of(weights), latents_of(cache, keys), count, group, &selection}});
+    }
+
+    void latent_attention(FloatRows queries, FloatRows rotated, FloatRows entries, ByteRows cache, std::tuple<int, float, int, bool> style, FloatRows out) {
+        const auto [heads, scale, group, sparse] = style;
+        operations.push_back({"attention", LatentAttention{rows_of(queries), rows_of(rotated), rows_of(entries), latents_of(cache, entries), heads, scale, group,
+                                                           sparse ? &selection : nullptr, rows_of(out)}});
+    }
+
+    void recur(FloatRows x, FloatRows rates, FloatRows states, std::tuple<int, int, int, int> shape, FloatRows taps, FloatArray decays,
+               FloatArray rate_biases, std::optional<FloatArray> skips, FloatRows out) {
+        const auto [key_heads, heads, key_dim, value_dim] = shape;
+        operations.push_back({"attention", Recurrence{rows_of(x), rows_of(rates), rows_of(states), rows_of(out), key_heads, heads, key_dim, value_dim,
+                                                      rows_of(taps), int(taps.shape(0)) - 1, decays.data(), rate_biases.data(), data_of(skips)}});
+    }
+
+    void add(FloatRows x, const NormFields& norm, float factor, FloatRows out) {
+        operations.push_back({"other", Add{rows_of(x), norm_of(norm), factor, rows_of(out)}});
+    }
+
+    void normalize(FloatRows x, const NormFields& norm, int size) { operations.push_back({"other", Normalize{rows_of(x), norm_of(norm), size}}); }
+
+    void gate(FloatRows x, FloatRows gates, ActivationFields activation) {
+        operations.push_back({"other", Gate{rows_of(x), rows_of(gates), activation_of(activation)}});
+    }
+
+    void look_up(FloatRows table, FloatRows out) { operations.push_back({"other", LookUp{rows_of(table), rows_of(out)}}); }
+
+    void rotate(FloatRows x, FloatArray rotations, int dim) {
+        operations.push_back({"other", Rotate{rows_of(x), rotations.data(), int(rotations.shape(1)), dim}});
     }
 
     void reorder(FloatRows x, IntArray columns, FloatRows out) {
@@ -163,9 +214,9 @@ struct Program {
     }
 
     void run(IntArray tokens, IntArray positions, IntArray slots, IntArray starts, IntArray tables, IntArray outputs,
-             IntArray adapters) {
+             IntArray adapters, std::optional<IntArray> states) {
         const Batch batch{tokens.data(), positions.data(), slots.data(), starts.data(), tables.data(), outputs.data(),
-                          adapters.data(), int(tokens.size()), int(tables.shape(1)), int(tables.shape(2)), int(outputs.size())};
+                          adapters.data(), states ? states->data() : nullptr, int(tokens.size()), int(tables.shape(1)), int(tables.shape(2)), int(outputs.size())};
         Step step{pool, scratch, batch, int(tokens.size())};
         nb::gil_scoped_release native;
         auto before = std::chrono::steady_clock::now();
@@ -233,6 +284,13 @@ void bind(nb::module_& module) {
         .def("add", &Program::add)
         .def("reorder", &Program::reorder)
         .def("attention", &Program::attention)
+        .def("select", &Program::select)
+        .def("latent_attention", &Program::latent_attention)
+        .def("recur", &Program::recur)
+        .def("normalize", &Program::normalize)
+        .def("gate", &Program::gate)
+        .def("look_up", &Program::look_up)
+        .def("rotate", &Program::rotate)
         .def("keep_output_rows", &Program::keep_output_rows)
         .def("call", &Program::call)
         .def("run", &Program::run)

@@ -87,8 +87,9 @@ struct Product {
             left += load(extra[row] + (finish == Finish::gate ? column / 2 : column));
             right += load(extra[row] + (finish == Finish::gate ? out.width + column / 2 : column + kLanes));
         }
-        if (activation != Activation::none) {
+        if (activation.kind != Activation::none) {
             left = activate(activation, left);
+            if (activation.kind == Activation::swiglu) right = larger(smaller(right, splat(activation.limit)), splat(-activation.limit)) + 1.f;
             if (finish == Finish::gate) return store(to + column / 2, left * right);
             right = activate(activation, right);
         }

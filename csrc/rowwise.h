@@ -36,7 +36,13 @@ struct Norm {
     }
 };
 
-enum class Activation { none, silu, gelu, gelu_tanh };
+struct Activation {
+    enum Kind { none, silu, gelu, gelu_tanh, relu2, sigmoid, swiglu } kind;
+    float alpha = 0, limit = 0;  // Of gpt-oss's SwiGLU.
+};
+
+// Sorting needs an order, which NaNs do not have.
+inline float orderable(float value) { return value == value ? value : -INFINITY; }
 
 // The error function is Abramowitz and Stegun's 7.1.26, which is within 1.5e-7.
 inline Floats gelu(Floats x) {
@@ -47,20 +53,87 @@ inline Floats gelu(Floats x) {
     return x * (x < 0.f ? tail : 1.f - tail);
 }
 
-inline Floats activate(Activation kind, Floats x) {
-    if (kind == Activation::gelu) return gelu(x);
-    return x / (1.f + exp(kind == Activation::silu ? -x : -1.59576912f * x * (1.f + 0.044715f * x * x)));
+inline Floats activate(Activation how, Floats x) {
+    switch (how.kind) {
+    case Activation::none: return x;
+    case Activation::silu: return x / (1.f + exp(-x));
+    case Activation::gelu: return gelu(x);
+    case Activation::relu2: return larger(x, Floats{}) * x;
+    case Activation::sigmoid: return 1.f / (1.f + exp(-x));
+    case Activation::swiglu: return x = smaller(x, splat(how.limit)), x / (1.f + exp(-how.alpha * x));
+    default: return x / (1.f + exp(-1.59576912f * x * (1.f + 0.044715f * x * x)));
+    }
+}
+
+inline void rotate_halves(float* head, const float* angles, int rotated) {
+    const int half = rotated / 2;
+    for (int i = 0; i < half; ++i) {
+        const float a = head[i], b = head[half + i];
+        head[i] = a * angles[i] - b * angles[half + i];
+        head[half + i] = b * angles[i] + a * angles[half + i];
+    }
 }
 
 struct Add {
     Rows x;
     Norm norm;
+    float factor;
     Rows out;
 
     void operator()(Step& step) const {
         step.for_each_row([&](int row) {
             const auto normed = norm.of(x[row], x.width);
-            for (int i = 0; i < x.width; i += kLanes) store(out[row] + i, load(out[row] + i) + normed.at(i));
+            for (int i = 0; i < x.width; i += kLanes) store(out[row] + i, (load(out[row] + i) + normed.at(i)) * factor);
+        });
+    }
+};
+
+// In place, in runs of `size` values.
+struct Normalize {
+    Rows x;
+    Norm norm;
+    int size;
+
+    void operator()(Step& step) const {
+        step.for_each_row([&](int row) {
+            for (int first = 0; first < x.width; first += size) {
+                float* values = x[row];
+                const auto own = norm.of(values + first, size);
+                for (int i = first; i < first + size; ++i) values[i] = (values[i] - own.mean) * own.factor * norm.scales[i] + (norm.shifts ? norm.shifts[i] : 0);
+            }
+        });
+    }
+};
+
+struct Gate {
+    Rows x, gates;  // A row may have one gate for all its values.
+    Activation activation;
+
+    void operator()(Step& step) const {
+        step.for_each_row([&](int row) {
+            for (int i = 0; i < x.width; i += kLanes)
+                store(x[row] + i, load(x[row] + i) * activate(activation, gates.width == 1 ? splat(gates[row][0]) : load(gates[row] + i)));
+        });
+    }
+};
+
+// The table's first row is for rows with no adapter.
+struct LookUp {
+    Rows table, out;
+
+    void operator()(Step& step) const {
+        step.for_each_row([&](int row) { std::copy_n(table[step.adapter(row) + 1], out.width, out[row]); });
+    }
+};
+
+struct Rotate {
+    Rows x;
+    const float* table;
+    int rotated, dim;
+
+    void operator()(Step& step) const {
+        step.for_each_row([&](int row) {
+            for (int i = 0; i < x.width; i += dim) rotate_halves(x[row] + i, table + size_t(step.batch.positions[row]) * rotated, rotated);
         });
     }
 };

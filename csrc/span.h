@@ -39,8 +39,9 @@ struct Partial {
         power() = most;
     }
 
-    void finish(float* to, int count) const {
-        const float share = 1 / sum_of(load(weights()));
+    // A sink is one more score, with no value.
+    void finish(float* to, int count, const float* sink) const {
+        const float share = 1 / (sum_of(load(weights())) + (sink ? std::exp2(*sink * kLog2E - power()) : 0));
         for (int i = 0; i < count; ++i) to[i] = sums[i] * share;
     }
 
@@ -133,7 +134,8 @@ private:
         _Pragma("GCC unroll 2") for (int i = begin; i < end; i += 2 * kLanes) {
             Floats low = two_to_less(load(scores + i), power), high = two_to_less(load(scores + i + kLanes), power);
             if constexpr (Format::kScaled || !kHasDots) total += low + high;
-            if constexpr (Format::kScaled) low *= units(i, 1), high *= units(i + kLanes, 1);
+            // A layer of another shape may have left anything in the place of a unit that is not read.
+            if constexpr (Format::kScaled) low = low > 0 ? low * units(i, 1) : low, high = high > 0 ? high * units(i + kLanes, 1) : high;
             if constexpr (kHasDots) {
                 const Pairs rounded = to_bfloat16(low, high);
                 if constexpr (!Format::kScaled) total = dot_pairs(rounded, Pairs{} + 0x3f803f80u, total);  // Times ones.

@@ -20,8 +20,12 @@ struct Rows {
 
 // The arrays of aviary.kernels.batch.Batch.
 struct Batch {
-    const int32_t *tokens, *positions, *slots, *starts, *block_tables, *output_rows, *adapters;
+    const int32_t *tokens, *positions, *slots, *starts, *block_tables, *output_rows, *adapters, *states;
     int num_tokens, num_sequences, table_width, num_outputs;
+
+    int source(int sequence) const { return states[starts[sequence]]; }
+    int target(int row) const { return states[num_tokens + row]; }
+    const int32_t* table_of(int row) const { return block_tables + (std::upper_bound(starts, starts + num_sequences, row) - starts - 1) * table_width; }
 
     // With the slots and the block tables of one group of layers.
     Batch of_group(int group) const {

@@ -9,10 +9,12 @@ from aviary.cli.manage import check_for_embedded
 from aviary.cluster.records import find_record
 from aviary.config.loader import LoadedFile, read_models
 from aviary.config.schema import ModelConfig
+from aviary.errors import SetupError
 from aviary.machine import format_bytes
 
 if TYPE_CHECKING:
     from aviary.cluster.preflight import Preflight
+    from aviary.engine.footprint import Footprint
 
 
 def check_files(arguments: Sequence[str], address: str | None, *, config_only: bool, as_json: bool) -> None:
@@ -22,7 +24,16 @@ def check_files(arguments: Sequence[str], address: str | None, *, config_only: b
     if not as_json:  # First, since a translated key may be why a model does not fit.
         for each in loaded:
             _say_translation(each)
-    notes = [] if config_only else _check_fit(configs, address, models)
+    try:
+        notes = [] if config_only else _check_fit(configs, address, models)
+    except SetupError as error:
+        if not as_json:
+            raise
+        for config in configs:
+            models[config.model_id] |= _read_config_alone(config)
+        say_json({"ok": False, "error": str(error), "models": models})
+        note(f"Error: {error}")
+        raise SystemExit(1) from None
     if as_json:
         return say_json({"ok": True, "models": models, "notes": notes})
     for model, found in models.items():
@@ -32,6 +43,8 @@ def check_files(arguments: Sequence[str], address: str | None, *, config_only: b
             sizes = " + ".join(map(format_bytes, found["worker_bytes"]))
             say(f"{model}: fits. Context: {found['context']} tokens. Memory for each replica: {sizes}.")
             say(f"  Path: {found['path']}")
+            if found["weight_format"] != "plain":
+                say(f"  Weights: {found['weight_format']}")
             if found["lacks"]:
                 say(f"  Lacks: {', '.join(found['lacks'])}")
             if chat := found.get("chat"):
@@ -66,14 +79,32 @@ def _check_fit(
     for version in preflight.versions:
         footprint = version.footprint
         assert footprint
-        models[version.config.model_id] |= {
-            "context": footprint.limits.context,
-            "worker_bytes": footprint.worker_bytes,
-            "path": footprint.path,
-            "lacks": footprint.lacks,
-            "chat": _describe_chat(version.config) if footprint.task == "chat" else None,
-        }
+        chat = _describe_chat(version.config) if footprint.task == "chat" else None
+        models[version.config.model_id] |= _describe_footprint(footprint) | {"chat": chat}
     return preflight.notes
+
+
+def _describe_footprint(footprint: "Footprint") -> dict[str, Any]:
+    names = ("worker_bytes", "path", "weight_format", "lacks")
+    return {"context": footprint.limits.context} | {name: getattr(footprint, name) for name in names}
+
+
+def _read_config_alone(config: ModelConfig) -> dict[str, Any]:
+    """Return as much as can be said of a model that may not run."""
+    from aviary.cluster.environment import overridden
+    from aviary.engine.footprint import estimate_footprint, name_path
+    from aviary.modeling.checkpoint import Checkpoint
+    from aviary.weights.fetch import fetch_config
+
+    found: dict[str, Any] = {}
+    with overridden(config.engine_config.env_vars):
+        try:
+            checkpoint = Checkpoint(fetch_config(config.engine_config))
+            found |= {"weight_format": checkpoint.weight_format}
+            found |= {"path": name_path(checkpoint)[1]}
+            return _describe_footprint(estimate_footprint(config, checkpoint.folder))
+        except SetupError as error:
+            return found | {"error": str(error)}
 
 
 def _describe_chat(config: ModelConfig) -> dict[str, Any]:

@@ -21,7 +21,9 @@ from aviary.files import read_text
 logger = logging.getLogger(__name__)
 
 _SUFFIXES = (".yaml", ".yml", ".json")
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_HUB_ID = re.compile(
+    r"(\w[\w.-]*/)?\w[\w.-]*(:\w[\w.-]*)?", re.ASCII
+)  # Perhaps with a GGUF file's quantization.
 _YAML_TEXT = re.compile(r"\s*\{|\w+: |.*\n")
 
 ModelSource = str | Path | Mapping[str, Any] | BaseModel
@@ -86,6 +88,11 @@ def _expand(argument: str) -> Iterator[LoadedFile]:
     if (path / "config.json").is_file():
         engine = EngineConfig(model_id=path.absolute().name, hf_model_id=str(path.resolve()))
         yield LoadedFile(argument, ModelConfig(engine_config=engine))
+    elif _is_gguf(path):
+        name = re.sub(r"-\d{5}-of-\d{5}$", "", path.stem)
+        yield LoadedFile(
+            argument, ModelConfig(engine_config=EngineConfig(model_id=name, hf_model_id=str(path.absolute())))
+        )
     elif path.is_dir():
         if not (files := sorted(_model_files(path))):
             raise SetupError(f"{argument}: the folder has neither a model's config.json nor any .yaml file")
@@ -94,7 +101,9 @@ def _expand(argument: str) -> Iterator[LoadedFile]:
         yield _read_file(path)
     elif listed := catalog_files().get(argument):
         yield _read_file(listed)
-    elif path.suffix.lower() not in _SUFFIXES and _HUB_ID.fullmatch(argument):
+    elif (":" in argument or path.suffix.lower() not in (*_SUFFIXES, ".gguf")) and _HUB_ID.fullmatch(
+        argument
+    ):
         yield LoadedFile(argument, ModelConfig(engine_config=EngineConfig(model_id=argument)))
     else:
         nearest = get_close_matches(str(path), map(str, path.parent.glob("*")), n=1, cutoff=0.8)
@@ -102,6 +111,10 @@ def _expand(argument: str) -> Iterator[LoadedFile]:
         raise SetupError(
             f"{argument}: no such file or folder" + "".join(f"; did you mean {n}?" for n in nearest)
         )
+
+
+def _is_gguf(path: Path) -> bool:
+    return path.suffix.lower() == ".gguf" and path.is_file()
 
 
 def _model_files(folder: Path) -> Iterator[Path]:
@@ -148,4 +161,6 @@ def _anchor_folders(config: ModelConfig, base: Path) -> ModelConfig:
 
 def _find_folder(source: str, base: Path, marker: str = "config.json") -> str | None:
     path = Path(source).expanduser()
+    if file := next(filter(_is_gguf, (base / path, path)), None):
+        return str(file.absolute())  # In the Hub's cache it is a link, whose target has no suffix.
     return next((str(each.resolve()) for each in (base / path, path) if (each / marker).is_file()), None)

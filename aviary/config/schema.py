@@ -207,6 +207,7 @@ class EngineConfig(Section):
     hf_model_id: Name | None = None
     model_url: str | None = None
     model_description: str | None = None
+    task: Literal["generate", "embed"] | None = None  # A checkpoint that does the other is refused.
     s3_mirror_config: S3Mirror | None = None
     runtime_env: dict[str, Any] = Field(default_factory=dict)
     model_init_kwargs: ModelInit = ModelInit()

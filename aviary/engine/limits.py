@@ -20,6 +20,7 @@ class Limits:
     kv_tokens: int
     prefill_tokens: int
     max_sequences: int
+    state_slots: int = 0  # How many states its recurrent layers keep.
 
 
 def resolve_dtype(config: ModelConfig, *, fallback: bool = False) -> str:

@@ -1,8 +1,9 @@
 """Builds one rank's engine from a config and a local checkpoint, and warms it up."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -31,9 +32,14 @@ from aviary.modeling.checkpoint import Checkpoint
 from aviary.modeling.decoder import Decoder
 from aviary.modeling.group import RankGroup
 from aviary.modeling.pretrained.fallback_spec import FallbackSpec
+from aviary.modeling.shapes import ModelSpec
 from aviary.weights.fetch import fetch, fetch_adapters
 from aviary.weights.snapshot import ADAPTER, Progress, fingerprint
 
+if TYPE_CHECKING:
+    from aviary.modeling.pretrained.paged import PagedModel
+
+_LEAST_WANTED_STATES = 64
 _BUDGETS: WeakKeyDictionary[Engine, KVBudget] = WeakKeyDictionary()  # Each lasts as long as its engine.
 
 
@@ -73,14 +79,14 @@ def load_engine(
     try:
         if isinstance(spec := choose_path(config, checkpoint).spec, FallbackSpec):
             runner, limits, budget = _load_fallback(
-                config, folder, spec, device, threads, len(vocabulary.pieces)
+                config, folder, spec, group, threads, len(vocabulary.pieces)
             )
         else:
             kernels = select_kernels(resolve_dtype(config), threads, device)
             adapters = fetch_adapters(settings, weights=True) if adapters is None else adapters
             decoder = Decoder(folder, kernels, settings.model_init_kwargs, group, progress, adapters)
             proposer = None if group.place.rank else _load_proposer(config, decoder)
-            limits, budget = _allocate(config, decoder, group, folder)
+            limits, budget = _allocate(config, decoder, decoder.spec, group, folder)
             runner = DecoderRunner(decoder, group)
     except torch.OutOfMemoryError:
         size = torch.cuda.mem_get_info()[1] * config.scaling_config.num_gpus_per_worker
@@ -102,31 +108,47 @@ def _capacity(limits: Limits) -> BatchLimits:
 
 
 def _allocate(
-    config: ModelConfig, decoder: Decoder, group: RankGroup, folder: Path
+    config: ModelConfig,
+    decoder: "Decoder | PagedModel",
+    spec: ModelSpec | FallbackSpec,
+    group: RankGroup,
+    folder: Path,
 ) -> tuple[Limits, KVBudget]:
-    spec, device = decoder.spec, decoder.kernels.device
+    device = decoder.kernels.device
     wanted = resolve_limits(config, spec.max_positions, usual=spec.usual_context)
     decoder.free_passed_windows(wanted.context)
     groups = len(decoder.layout.groups)
     # Buffers, graphs, cuBLAS and NCCL take their share first. What they leave is measured.
     if device != "cpu":
         decoder.allocate(1, _capacity(wanted))
-    column_bytes = groups * decoder.block_bytes  # A block's worth of tokens, in every layer.
+    column_bytes = max(groups * decoder.block_bytes, 1)  # A block's worth of tokens, in every layer.
     budget = KVBudget(config, device, blocks_for(wanted.context) * column_bytes)
-    columns = group.minimum(budget.bytes // column_bytes)
+    slots = (
+        group.minimum(_count_states(wanted, decoder.state_bytes, budget.bytes)) if spec.is_recurrent else 0
+    )
+    columns = group.minimum(max(budget.bytes - slots * decoder.state_bytes, 0) // column_bytes)
     if device != "cpu":
         decoder.release()
         return_memory()
     limits = resolve_limits(config, spec.max_positions, columns * BLOCK_TOKENS, usual=spec.usual_context)
-    budget.use(limits.kv_tokens // BLOCK_TOKENS * column_bytes)
-    decoder.allocate(limits.kv_tokens // BLOCK_TOKENS * groups, _capacity(limits))
+    if slots:
+        sequences = min(limits.max_sequences, (slots - MOST_ROWS) // 2)
+        limits = replace(limits, max_sequences=sequences, state_slots=slots)
+    budget.use(limits.kv_tokens // BLOCK_TOKENS * column_bytes + slots * decoder.state_bytes)
+    decoder.allocate(limits.kv_tokens // BLOCK_TOKENS * groups, _capacity(limits), max(slots, 1))
     batch = make_batch([Chunk([0], 0, [0], outputs=1)])
-    tables, slots = batch.block_tables.repeat(groups, 0), batch.slots.repeat(groups, 0)
-    logits = decoder.forward(batch._replace(block_tables=tables, slots=slots))
+    tables, places = batch.block_tables.repeat(groups, 0), batch.slots.repeat(groups, 0)
+    logits = decoder.forward(batch._replace(block_tables=tables, slots=places))
     if not logits.isfinite().all():
         raise SetupError(f"{folder}: the model's logits are not finite. Check the weights and the dtype.")
     _warm_sampler(decoder.kernels, logits)
     return limits, budget
+
+
+def _count_states(limits: Limits, state_bytes: int, budget: int) -> int:
+    """States get up to half of the memory. Those that running sequences do not need are the prefix cache."""
+    wanted = max(3 * limits.max_sequences + MOST_ROWS, _LEAST_WANTED_STATES)
+    return max(min(wanted, budget // 2 // max(state_bytes, 1)), 2 + MOST_ROWS)
 
 
 def _warm_sampler(kernels: Kernels[Any], logits: torch.Tensor) -> None:
@@ -142,21 +164,33 @@ def _load_proposer(config: ModelConfig, decoder: Decoder) -> Proposer | None:
     # The torch reference restores quantized weights at every step, which would only be slower.
     init = None if kernels.name == "torch" else draft.model_init_kwargs
     limits = resolve_limits(config, spec.max_positions, usual=spec.usual_context)
-    return DraftModelProposer(Decoder(fetch(draft, weights=True), kernels, init), limits)
+    return DraftModelProposer(Decoder(fetch(draft, weights=True), kernels, init), limits, spec.vocab_size)
 
 
 def _load_fallback(
-    config: ModelConfig, folder: Path, spec: FallbackSpec, device: str, threads: int, vocab_size: int
+    config: ModelConfig, folder: Path, spec: FallbackSpec, group: RankGroup, threads: int, vocab_size: int
 ) -> tuple[Runner, Limits, KVBudget]:
     from aviary.engine.runners.fallback import FallbackRunner
     from aviary.modeling.pretrained.fallback import FallbackModel
+    from aviary.modeling.pretrained.loading import load_generator
+    from aviary.modeling.pretrained.paged import PagedModel
 
+    device, dtype, ranks = pick_device(config), resolve_dtype(config, fallback=True), group.place.workers
+    # The native kernels' idle threads would spin on the cores that torch needs.
+    attention = select_kernels(dtype, 1, device)
     samplers = select_kernels("bfloat16", 1, device)
     _warm_sampler(samplers, samplers.new_program(BatchLimits(1, 1, 1)).buffer(vocab_size, logits=True))
     torch.set_num_threads(threads)
-    model = FallbackModel(
-        folder, resolve_dtype(config, fallback=True), device, has_own_code=spec.has_own_code
-    )
+    loaded = load_generator(folder, dtype, device, has_own_code=spec.has_own_code, ranks=ranks)
+    if spec.is_paged and (paged := PagedModel(loaded, samplers, attention, vocab_size)).adopt():
+        limits, budget = _allocate(config, paged, spec, group, folder)
+        return DecoderRunner(paged, group), limits, budget
+    if ranks > 1:
+        raise SetupError(
+            f"{folder}: this model's attention cannot use the paged cache, so it cannot be sharded. "
+            "Set scaling_config.num_workers to 1."
+        )
+    model = FallbackModel(loaded)
     # A step holds the keys and values three times over, each padded to at most twice their size.
     token_bytes = 6 * model.token_bytes
     budget = KVBudget(

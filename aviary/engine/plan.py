@@ -31,6 +31,7 @@ class StepPlan(NamedTuple):
     tokens: NDArray[np.int32]
     changes: CacheChanges
     prompt_lengths: dict[int, int]  # By id, for the sequences that start here at position 0.
+    states: NDArray[np.int32] | None = None  # As in a `Batch`, if the model has recurrent layers.
 
 
 class Score(NamedTuple):

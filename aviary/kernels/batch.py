@@ -17,6 +17,7 @@ class Chunk(NamedTuple):
     blocks: Sequence[int]  # The sequence's KV blocks, from position 0.
     outputs: int  # How many of the last tokens need logits.
     adapter: int = -1
+    state: int = 0  # Where its recurrent layers keep theirs.
 
 
 class Batch(NamedTuple):
@@ -29,6 +30,9 @@ class Batch(NamedTuple):
     block_tables: NDArray[np.int32]
     output_rows: NDArray[np.int32]  # Ascending.
     adapters: NDArray[np.int32]  # For each token. -1 is none.
+    # For recurrent layers, two rows with a place for each token. At a sequence's first token, the state that
+    # it goes on from; and at any token, where to keep the state after it. -1 is none.
+    states: NDArray[np.int32] | None = None
 
 
 def blocks_for(tokens: int) -> int:
@@ -53,6 +57,9 @@ def make_batch(chunks: Sequence[Chunk]) -> Batch:
         adapters += [chunk.adapter] * len(span)
         starts.append(len(tokens))
         tables[index, : len(chunk.blocks)] = chunk.blocks
+    states = np.full((2, len(tokens)), -1, np.int32)
+    states[0, starts[:-1]] = [chunk.state if chunk.position else -1 for chunk in chunks]
+    states[1, np.array(starts[1:]) - 1] = [chunk.state for chunk in chunks]
     return Batch(
         tokens=np.array(tokens, np.int32),
         positions=np.array(positions, np.int32),
@@ -61,4 +68,5 @@ def make_batch(chunks: Sequence[Chunk]) -> Batch:
         block_tables=tables[None],
         output_rows=np.array(output_rows, np.int32),
         adapters=np.array(adapters, np.int32),
+        states=states,
     )

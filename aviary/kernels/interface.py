@@ -10,11 +10,23 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 
 import torch
 
-from aviary.kernels.batch import Batch
+from aviary.kernels.batch import BLOCK_TOKENS, Batch
+from aviary.kernels.blocks import Blocks
+from aviary.kernels.memory import lazy_zeros
 from aviary.kernels.quantize import Grouped
 
 Matrix = TypeVar("Matrix")
-Activation = Literal["silu", "gelu", "gelu_tanh"]
+Weight = torch.Tensor | Grouped | Blocks
+
+
+class Swiglu(NamedTuple):
+    """gpt-oss's: gate * sigmoid(alpha * gate) * (up + 1), with both held to the limit first."""
+
+    alpha: float
+    limit: float
+
+
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu2", "sigmoid"] | Swiglu
 
 
 class BatchLimits(NamedTuple):
@@ -51,14 +63,53 @@ class Attention(NamedTuple):
     softcap: float = 0
     norms: tuple[Norm, Norm] | None = None  # RMS norms of each query head and each key head.
     cache_group: int = 0  # Which of a batch's block tables it uses.
+    chunked: bool = False  # A query sees back only to the last multiple of the window.
+    borrows: bool = False  # An earlier layer has filled the cache, and the rows have only queries.
+    sinks: torch.Tensor | None = None  # For each query head, a score that takes weight and has no value.
+    gains: torch.Tensor | None = None  # For each position, a factor of its queries.
+
+
+class Latents(NamedTuple):
+    """How one layer attends to a cache with one vector for each token, which is its key and its value."""
+
+    heads: int
+    scale: float
+    cache_group: int = 0
+    sparse: bool = False  # A row reads only the tokens that the last `select` chose for it.
+
+
+class Recurrence(NamedTuple):
+    """A short convolution, and then a [key, value] matrix for each head, which fades and is added to."""
+
+    key_heads: int  # Each has a query and a key, for some of the heads.
+    heads: int
+    key_dim: int
+    value_dim: int
+    taps: torch.Tensor  # [tap, channel], and then a row of biases.
+    decays: torch.Tensor  # For each head: the logarithm of what is kept, for each unit of its rate.
+    rate_biases: torch.Tensor
+    skips: torch.Tensor | None  # Mamba-2 adds so much of the value. Without them it is the gated delta rule.
+
+    @property
+    def state_floats(self) -> int:
+        taps, channels = len(self.taps) - 1, self.taps.shape[1]
+        matrices = self.heads * self.key_dim * (self.value_dim + -self.value_dim % 16)
+        return (taps - 1) * (channels + -channels % 16) + matrices
 
 
 class Routing(NamedTuple):
-    """Each row takes the branches with the `chosen` best scores, weighted by the scores' softmax."""
+    """Each row takes the experts with the `chosen` best scores, weighted by their softmax or sigmoid."""
 
     scores: torch.Tensor
     chosen: int
     normalize: bool  # Whether the weights taken are made to add up to one.
+    sigmoid: bool = False
+    biases: torch.Tensor | None = None  # Added to the sigmoids, for the choice alone.
+    gains: torch.Tensor | None = None  # For each expert's weight.
+    groups: int = 1
+    kept_groups: int = 1  # The choice is among so many groups: those whose two best experts are best.
+    weighs_inputs: bool = False  # And not the results.
+    first: int = 0  # The expert that is the first branch. Those that are no branch are other ranks'.
 
 
 class Draw(NamedTuple):
@@ -79,8 +130,8 @@ class Program(ABC, Generic[Matrix]):
     """A recorded list of operations. Each works on the live rows of its buffers: at first, one a token."""
 
     @abstractmethod
-    def buffer(self, width: int, *, logits: bool = False) -> torch.Tensor:
-        """Return rows for the largest batch. Those for logits are float32, and only for its outputs."""
+    def buffer(self, width: int, *, logits: bool = False, precise: bool = False) -> torch.Tensor:
+        """Return rows for the largest batch, or for logits only its outputs. Both options mean float32."""
 
     @abstractmethod
     def embed(
@@ -124,9 +175,13 @@ class Program(ABC, Generic[Matrix]):
     ) -> None:
         """Send each row through both matrices of its own branches, and store their weighted sum.
 
-        The branches are experts, or without `routing` the batch's LoRA adapters. They have one shape, and no
-        bias. A row with no branch gives zeros.
+        The branches are experts, or without `routing` the batch's LoRA adapters. They have one shape and one
+        format. A row with no branch gives zeros.
         """
+
+    @abstractmethod
+    def linear_by_head(self, x: torch.Tensor, weights: Matrix, out: torch.Tensor) -> None:
+        """Multiply each head of `x` by its own matrix, of those that `pack_heads` made."""
 
     @abstractmethod
     def attention(
@@ -135,8 +190,57 @@ class Program(ABC, Generic[Matrix]):
         """Rotate queries and keys, cache the keys and values of all rows, and then attend causally."""
 
     @abstractmethod
-    def add(self, x: torch.Tensor, out: torch.Tensor, *, norm: Norm | None = None) -> None:
-        """Normalise `x`, and add it to `out`."""
+    def select(
+        self,
+        queries: torch.Tensor,
+        keys: torch.Tensor,
+        weights: torch.Tensor,
+        cache: torch.Tensor,
+        count: int,
+        cache_group: int,
+    ) -> None:
+        """Cache the keys, and choose each row's best tokens: by its heads' scores above zero, weighted."""
+
+    @abstractmethod
+    def latent_attention(
+        self,
+        queries: torch.Tensor,
+        rotated: torch.Tensor,
+        entries: torch.Tensor,
+        cache: torch.Tensor,
+        style: Latents,
+        out: torch.Tensor,
+    ) -> None:
+        """Cache the entries, and attend. An entry is a value, and then the part that `rotated` meets."""
+
+    @abstractmethod
+    def recur(
+        self, x: torch.Tensor, rates: torch.Tensor, states: torch.Tensor, how: Recurrence, out: torch.Tensor
+    ) -> None:
+        """Take each sequence on from its state. `x` has queries, keys and values, and is overwritten.
+
+        `rates` has a value for each head, and for the delta rule then a gate for each.
+        """
+
+    @abstractmethod
+    def add(self, x: torch.Tensor, out: torch.Tensor, *, norm: Norm | None = None, factor: float = 1) -> None:
+        """Normalise `x`, add it to `out`, and multiply the sum."""
+
+    @abstractmethod
+    def normalize(self, x: torch.Tensor, norm: Norm, size: int) -> None:
+        """In place, in runs of `size` columns. The scales are for all columns."""
+
+    @abstractmethod
+    def gate(self, x: torch.Tensor, gates: torch.Tensor, activation: Activation | None) -> None:
+        """Multiply `x` by the activated gates, of which a row may have just one."""
+
+    @abstractmethod
+    def look_up(self, table: torch.Tensor, out: torch.Tensor) -> None:
+        """Give each row its adapter's row of the table. The first is for those with none."""
+
+    @abstractmethod
+    def rotate(self, x: torch.Tensor, rotations: torch.Tensor, dim: int) -> None:
+        """Apply rotary embeddings in place, to heads of `dim` columns."""
 
     @abstractmethod
     def reorder(self, x: torch.Tensor, columns: torch.Tensor, out: torch.Tensor) -> None:
@@ -171,12 +275,13 @@ class Program(ABC, Generic[Matrix]):
 class Kernels(ABC, Generic[Matrix]):
     name: str
     device: str = "cpu"
+    dtype: torch.dtype = torch.bfloat16
     weight_bytes: int = 0  # Of all that `pack` has returned.
 
     @abstractmethod
     def pack(
         self,
-        weight: torch.Tensor | Grouped,
+        weight: Weight,
         bias: torch.Tensor | None = None,
         *,
         gated: bool = False,
@@ -189,12 +294,26 @@ class Kernels(ABC, Generic[Matrix]):
         """
 
     @abstractmethod
+    def pack_heads(self, weights: torch.Tensor) -> Matrix:
+        """Copy [head, output, input] matrices."""
+
+    @abstractmethod
     def block_bytes(self, heads: Heads) -> int:
         """Return the size of one KV block of one layer."""
 
-    @abstractmethod
+    def latent_bytes(self, width: int) -> int:
+        """Return the size of one block of vectors that have this width."""
+        return BLOCK_TOKENS * width * self.dtype.itemsize
+
+    def reserve(self, count: int, size: int) -> torch.Tensor:
+        """Return rows of so many bytes. A CPU's memory is touched only as they are used."""
+        if self.device == "cpu":
+            return lazy_zeros((count, size), torch.int8, huge=True)
+        return torch.zeros((count, size), dtype=torch.int8, device=self.device)
+
     def new_cache(self, num_blocks: int, heads: Heads) -> torch.Tensor:
-        """Reserve one layer's KV blocks, one a row. A CPU's memory is touched only as they are used."""
+        """Reserve one layer's KV blocks, one a row. Operations also take some columns of wider rows."""
+        return self.reserve(num_blocks, self.block_bytes(heads))
 
     @abstractmethod
     def new_program(self, capacity: BatchLimits) -> Program[Matrix]: ...

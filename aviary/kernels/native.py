@@ -15,16 +15,25 @@ from aviary.kernels.interface import (
     Draw,
     Heads,
     Kernels,
+    Latents,
     Norm,
     Program,
+    Recurrence,
     Routing,
+    Swiglu,
+    Weight,
 )
 from aviary.kernels.memory import lazy_zeros
 from aviary.kernels.packing import Packed, Packer
-from aviary.kernels.quantize import Grouped
 
 _ROW_PADDING = 64  # The widest panel: kernels write whole panels.
-_ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh")  # Activation in csrc/product.h.
+_ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh", "relu2", "sigmoid")  # Activation in csrc/rowwise.h.
+
+
+def _fields(activation: Activation | None) -> tuple[int, float, float]:
+    if isinstance(activation, Swiglu):
+        return len(_ACTIVATIONS), float(activation.alpha), float(activation.limit)
+    return _ACTIVATIONS.index(activation), 0.0, 0.0
 
 
 def _padded(norm: Norm | None) -> Norm | None:
@@ -34,7 +43,7 @@ def _padded(norm: Norm | None) -> Norm | None:
     return Norm(pad(norm.scales.float(), (0, _ROW_PADDING)), norm.epsilon, shifts)
 
 
-class NativeProgram(Program[Packed]):
+class NativeProgram(Program[Any]):
     def __init__(self, recording: Any, max_rows: int) -> None:
         self._recording = recording
         self._max_rows = max_rows
@@ -45,9 +54,9 @@ class NativeProgram(Program[Packed]):
         self._operands.append(operands)
         getattr(self._recording, operation)(*operands)
 
-    def buffer(self, width: int, *, logits: bool = False) -> torch.Tensor:
-        # One more cache line keeps the rows of a power-of-two width out of one cache set.
-        stride = width + -width % _ROW_PADDING + 16
+    def buffer(self, width: int, *, logits: bool = False, precise: bool = False) -> torch.Tensor:
+        # A product may start at any column. An odd number of cache lines keeps the rows out of one cache set.
+        stride = width + -width % _ROW_PADDING + _ROW_PADDING + 16
         return lazy_zeros((self._max_rows, stride), torch.float32)[:, :width]
 
     def embed(
@@ -73,7 +82,7 @@ class NativeProgram(Program[Packed]):
         activation: Activation | None = None,
         add: bool = False,
     ) -> None:
-        self._record("linear", x, weight, _padded(norm), extra, _ACTIVATIONS.index(activation), add, out)
+        self._record("linear", x, weight, _padded(norm), extra, _fields(activation), add, out)
 
     def mixture(
         self,
@@ -87,19 +96,66 @@ class NativeProgram(Program[Packed]):
     ) -> None:
         widths = {"inputs": x.shape[1], "middle": branches[0][0].outputs, "results": out.shape[1]}
         spares = tuple(self._spares.setdefault(use, self.buffer(use[1])) for use in widths.items())
-        kind = _ACTIVATIONS.index(activation)
-        self._record("mixture", x, list(branches), _padded(norm), kind, routing, spares, out)
+        self._record("mixture", x, list(branches), _padded(norm), _fields(activation), routing, spares, out)
+
+    def linear_by_head(self, x: torch.Tensor, weights: list[Packed], out: torch.Tensor) -> None:
+        # From left to right: each writes zeros beyond its own columns.
+        for own, weight, to in zip(
+            x.chunk(len(weights), 1), weights, out.chunk(len(weights), 1), strict=True
+        ):
+            self.linear(own, weight, to)
 
     def attention(
         self, qkv: torch.Tensor, cache: torch.Tensor, heads: Heads, style: Attention, out: torch.Tensor
     ) -> None:
         norms = [_padded(norm) for norm in style.norms or (None, None)]
         shape = (heads.query, heads.kv, heads.dim)
-        settings = (style.scale, style.window, float(style.softcap), style.cache_group)
-        self._record("attention", qkv, cache, heads.int8_cache, style.rotations, shape, settings, *norms, out)
+        sight = (style.window, float(style.softcap), style.cache_group, style.chunked, style.borrows)
+        more = ((float(style.scale), *sight), *norms, style.sinks, style.gains)
+        self._record("attention", qkv, cache, heads.int8_cache, style.rotations, shape, *more, out)
 
-    def add(self, x: torch.Tensor, out: torch.Tensor, *, norm: Norm | None = None) -> None:
-        self._record("add", x, _padded(norm), out)
+    def select(
+        self,
+        queries: torch.Tensor,
+        keys: torch.Tensor,
+        weights: torch.Tensor,
+        cache: torch.Tensor,
+        count: int,
+        cache_group: int,
+    ) -> None:
+        self._record("select", queries, keys, weights, cache, count, cache_group)
+
+    def latent_attention(
+        self,
+        queries: torch.Tensor,
+        rotated: torch.Tensor,
+        entries: torch.Tensor,
+        cache: torch.Tensor,
+        style: Latents,
+        out: torch.Tensor,
+    ) -> None:
+        self._record("latent_attention", queries, rotated, entries, cache, style, out)
+
+    def recur(
+        self, x: torch.Tensor, rates: torch.Tensor, states: torch.Tensor, how: Recurrence, out: torch.Tensor
+    ) -> None:
+        taps = pad(how.taps, (0, _ROW_PADDING)).contiguous()
+        self._record("recur", x, rates, states.view(torch.float32), how[:4], taps, *how[5:], out)
+
+    def add(self, x: torch.Tensor, out: torch.Tensor, *, norm: Norm | None = None, factor: float = 1) -> None:
+        self._record("add", x, _padded(norm), float(factor), out)
+
+    def normalize(self, x: torch.Tensor, norm: Norm, size: int) -> None:
+        self._record("normalize", x, _padded(norm), size)
+
+    def gate(self, x: torch.Tensor, gates: torch.Tensor, activation: Activation | None) -> None:
+        self._record("gate", x, gates, _fields(activation))
+
+    def look_up(self, table: torch.Tensor, out: torch.Tensor) -> None:
+        self._record("look_up", table.float().contiguous(), out)
+
+    def rotate(self, x: torch.Tensor, rotations: torch.Tensor, dim: int) -> None:
+        self._record("rotate", x, rotations, dim)
 
     def reorder(self, x: torch.Tensor, columns: torch.Tensor, out: torch.Tensor) -> None:
         self._record("reorder", x, columns.int(), out)
@@ -122,7 +178,7 @@ class NativeProgram(Program[Packed]):
         return dict(self._recording.timings())
 
 
-class NativeKernels(Kernels[Packed]):
+class NativeKernels(Kernels[Any]):
     def __init__(self, instruction_set: str, threads: int, *, compacts: bool = True) -> None:
         self.name = instruction_set
         self._module = import_module(f"aviary.kernels._cpu_{instruction_set}")
@@ -132,7 +188,7 @@ class NativeKernels(Kernels[Packed]):
 
     def pack(
         self,
-        weight: torch.Tensor | Grouped,
+        weight: Weight,
         bias: torch.Tensor | None = None,
         *,
         gated: bool = False,
@@ -142,11 +198,11 @@ class NativeKernels(Kernels[Packed]):
         self.weight_bytes += packed.data.nbytes
         return packed
 
+    def pack_heads(self, weights: torch.Tensor) -> list[Packed]:
+        return list(map(self.pack, weights))
+
     def block_bytes(self, heads: Heads) -> int:
         return heads.kv * int(self._module.page_bytes(heads.dim, heads.int8_cache))
-
-    def new_cache(self, num_blocks: int, heads: Heads) -> torch.Tensor:
-        return lazy_zeros((num_blocks, self.block_bytes(heads)), torch.int8, huge=True)
 
     def new_program(self, capacity: BatchLimits) -> NativeProgram:
         return NativeProgram(self._module.Program(self._pool), capacity.rows)

@@ -1,10 +1,12 @@
 """Lays matrices out as the products in csrc/ read them."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import torch
 from torch.nn.functional import pad
 
+from aviary.kernels.blocks import Blocks, Kind
+from aviary.kernels.interface import Weight
 from aviary.kernels.memory import Arena
 from aviary.kernels.quantize import GROUP, Grouped, Quantized, quantize, quantize_rotated, regroup
 
@@ -23,6 +25,7 @@ class Packed(NamedTuple):
     bias: torch.Tensor | None
     gated: bool
     outputs: int  # After gating.
+    blocks: tuple[int, int, bool] | None = None  # Their kind and group, and whether they have offsets.
 
 
 def _pad_rows(matrix: torch.Tensor, multiple: int) -> torch.Tensor:
@@ -36,12 +39,14 @@ class Packer:
         self._lanes, self._columns = module.LANES, module.LANES * _PANEL_VECTORS
         self._arena = Arena()
 
-    def pack(
-        self, weight: torch.Tensor | Grouped, bias: torch.Tensor | None, gated: bool, bits: int
-    ) -> Packed:
+    def pack(self, weight: Weight, bias: torch.Tensor | None, gated: bool, bits: int) -> Packed:
         outputs, inputs = weight.shape
         inputs, starts, scales, gains = inputs + -inputs % GROUP, None, None, None
-        if isinstance(weight, Grouped):
+        blocks = None
+        if isinstance(weight, Blocks):
+            blocks = (get_args(Kind).index(weight.kind), weight.group, weight.offsets is not None)
+            bits, (panels, scales) = weight.bits, self._by_quads(weight.padded(), gated)
+        elif isinstance(weight, Grouped):
             quantized = regroup(Grouped(*(self._order_outputs(part, gated) for part in weight)))
             bits, scales, panels = 4, quantized.scales, self._by_groups(quantized)
         elif bits == 16:
@@ -61,7 +66,7 @@ class Packer:
         data = self._arena.zeros(tuple(panels.shape), panels.dtype).copy_(panels).flatten().view(torch.int8)
         if bias is not None:
             bias = self._order_outputs(bias.float()[:, None], gated).flatten().clone()
-        return Packed(data, bits, count, inputs, starts, scales, gains, bias, gated, outputs >> gated)
+        return Packed(data, bits, count, inputs, starts, scales, gains, bias, gated, outputs >> gated, blocks)
 
     def _compact(self, panels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
         plain = panels.contiguous().flatten(1).view(torch.int8)
@@ -89,3 +94,52 @@ class Packer:
         vectors = torch.stack(quads, dim=3).view(torch.int32)[..., 0].transpose(1, 2)  # [panel, pair, lane]
         groups = vectors.reshape(len(vectors), -1, GROUP // 2 * self._lanes).view(torch.int16)
         return torch.cat([self._by_lines(headers.view(torch.int16)[..., 0]), groups], dim=2)
+
+    def _by_quads(self, weight: Blocks, gated: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        """As csrc/block_linear.h says. Returns the panels and the scales."""
+        headers, scales = weight.headers()
+        scales = scales / 2 if weight.kind == "fp4" else scales
+        headers = self._order_outputs(headers.flatten(1), gated).view(-1, self._columns, *headers.shape[1:])
+        codes = self._order_outputs(_recode(weight), gated)
+        if weight.bits == 8:
+            quads = self._by_lines(codes.contiguous().view(torch.int16))
+        else:
+            # [panel, quad, pair, vector, lane and input of the pair]
+            cells = codes.reshape(len(headers), _PANEL_VECTORS, self._lanes, -1, 4, 2).permute(
+                0, 3, 4, 1, 2, 5
+            )
+            cells = cells.flatten(4)
+            quads = _interleave(cells & 15, 4)
+            if high := weight.bits - 4:
+                quads = torch.cat(
+                    [quads, _interleave((cells >> 4).flatten(2, 3).unflatten(2, (high, -1)), high)], 2
+                )
+        groups = [
+            part.contiguous().view(torch.uint8).view(len(headers), headers.shape[2], -1)
+            for part in (headers.permute(0, 2, 3, 1).flatten(), quads)
+        ]
+        return torch.cat(groups, dim=2), self._order_outputs(scales[:, None], gated).flatten()
+
+
+def _interleave(fields: torch.Tensor, bits: int) -> torch.Tensor:
+    """Put the last axis but one into 16-bit words, the first field lowest."""
+    words = torch.zeros_like(fields[..., 0, :], dtype=torch.int16)
+    for index, field in enumerate(fields.unbind(-2)):
+        words |= field.short() << index * bits
+    return words
+
+
+def _recode(weight: Blocks) -> torch.Tensor:
+    """Choose the codes that are quickest to decode."""
+    if weight.kind == "integer":
+        return weight.codes ^ 128 if weight.bits == 8 else weight.codes
+    if weight.kind == "fp4":
+        table = [*range(7, 15), *range(7, -1, -1)]
+    else:  # The four least of FP8's 126 sizes move a little, by under 1/100,000 of the largest.
+        sizes = [0, 0, 0, 1, 1, 2, 4, 6, *range(8, 127), 0]
+        table = [*sizes, *(size and size + 128 for size in sizes)]
+    return (
+        torch.tensor(table, dtype=torch.uint8)
+        .index_select(0, weight.codes.flatten().int())
+        .view(weight.shape)
+    )

@@ -34,7 +34,7 @@ def select_kernels(dtype: str, threads: int, device: str = "cpu") -> "Kernels[An
     import torch
 
     from aviary.kernels.native import NativeKernels
-    from aviary.kernels.reference import ReferenceKernels
+    from aviary.kernels.reference.kernels import ReferenceKernels
 
     best = instruction_sets() if dtype == "bfloat16" and device == "cpu" else []
     if device != "cpu" and find_spec("triton") and torch.cuda.get_device_capability() >= (8, 0):

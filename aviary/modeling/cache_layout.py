@@ -29,20 +29,16 @@ class CacheSpec(NamedTuple):
 
 class CacheLayout(NamedTuple):
     groups: tuple[CacheSpec, ...]  # Those that keep most come first.
-    layer_groups: tuple[int, ...]
+    layer_groups: tuple[int, ...]  # -1 for a layer that keeps no blocks.
 
     @classmethod
-    def uniform(cls, layers: int) -> "CacheLayout":
-        return cls((CacheSpec(),), (0,) * layers)
-
-    @classmethod
-    def of(cls, layers: Sequence[CacheSpec]) -> "CacheLayout":
-        counts = Counter(layers)
+    def of(cls, layers: Sequence[CacheSpec | None]) -> "CacheLayout":
+        counts = Counter(layer for layer in layers if layer is not None) or Counter([CacheSpec()])
         size = min(counts.values())
         while sum(-(-count // size) for count in counts.values()) > max(_MOST_GROUPS, len(counts)):
             size += 1
         groups: list[CacheSpec] = []
-        layer_groups = [0] * len(layers)
+        layer_groups = [-1] * len(layers)
         for kind in sorted(counts, key=lambda kind: -kind.reach(0)):
             own = -(-counts[kind] // size)
             # In turns, so that each pipeline stage has about as many layers of every group.
@@ -52,6 +48,6 @@ class CacheLayout(NamedTuple):
         return cls(tuple(groups), tuple(layer_groups))
 
     def places(self, layers: range) -> list[int]:
-        """Return which part of a block each of a rank's layers has."""
+        """Return which part of a block each of a rank's layers has, or -1."""
         groups = self.layer_groups[layers.start : layers.stop]
-        return [groups[:index].count(group) for index, group in enumerate(groups)]
+        return [groups[:index].count(group) if group >= 0 else -1 for index, group in enumerate(groups)]

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from aviary.errors import SetupError
-from aviary.modeling.families import FAMILIES, Family
+from aviary.modeling.families.table import language_config
 from aviary.modeling.formats.table import Quantization, find_quantization
-from aviary.weights.snapshot import read_json
+from aviary.weights.snapshot import GGUF_INDEX, read_json
 
 if TYPE_CHECKING:
     from aviary.modeling.tensors import TensorStore
@@ -30,16 +30,7 @@ class Checkpoint:
     @cached_property
     def config(self) -> dict[str, Any]:
         """The language model's settings, with a native family's under Llama's names."""
-        given = self.settings("config.json", required=True)
-        kind = given.get("model_type", "")
-        family = FAMILIES.get(kind, Family())
-        given |= (given.get("text_config") or {}) | {"model_type": kind}
-        renamed = {
-            ours: given[theirs] for theirs, ours in family.renamed.items() if given.get(theirs) is not None
-        }
-        # Only now: an explicit null switches a default off.
-        merged = {**family.defaults, **given, **renamed}
-        return {key: value for key, value in merged.items() if value is not None}
+        return language_config(self.settings("config.json", required=True))
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:
@@ -55,10 +46,12 @@ class Checkpoint:
         return self.settings("tokenizer.json").get("model", {}).get("vocab")
 
     @property
-    def has_chat_template(self) -> bool:
-        return (
-            bool(self.tokenizer_config.get("chat_template"))
-            or (self.folder / "chat_template.jinja").is_file()
+    def chat_template(self) -> Any:
+        """Its text, or a list of named ones. A processor keeps it in a file of its own."""
+        if (path := self.folder / "chat_template.jinja").is_file():
+            return path.read_text(encoding="utf-8")
+        return self.tokenizer_config.get("chat_template") or self.settings("chat_template.json").get(
+            "chat_template"
         )
 
     @property
@@ -69,8 +62,16 @@ class Checkpoint:
     def quantization(self) -> Quantization | None:
         return find_quantization(self.config, self.settings)
 
+    @property
+    def weight_format(self) -> str:
+        return self.quantization.format_name if self.quantization else "plain"
+
     @cached_property
     def tensors(self) -> "TensorStore":
         from aviary.modeling.tensors import TensorStore
 
+        if (self.folder / GGUF_INDEX).is_file():
+            from aviary.modeling.formats.gguf import GgufStore
+
+            return GgufStore(self.folder)
         return TensorStore(self.folder)

@@ -8,17 +8,27 @@ import torch
 
 from aviary.config.schema import ModelInit
 from aviary.kernels.batch import Batch
-from aviary.kernels.interface import BatchLimits, Heads, Kernels, Program
+from aviary.kernels.interface import BatchLimits, Kernels, Program
 from aviary.modeling.cache_layout import CacheLayout, CacheSpec
 from aviary.modeling.checkpoint import Checkpoint
-from aviary.modeling.forward import LayerCache, Recorder
 from aviary.modeling.group import RankGroup
+from aviary.modeling.layers.ends import Ends
+from aviary.modeling.layers.layer import Layer
+from aviary.modeling.layers.recurrent import RecurrentMixer
 from aviary.modeling.lora.adapter import Adapter
-from aviary.modeling.parameters import Parameters
+from aviary.modeling.reader import Reader
+from aviary.modeling.recorder import LayerCache, Recorder
+from aviary.modeling.shapes import AttentionSpec, LatentSpec, LayerSpec
 from aviary.modeling.sharding import plan_shard
 from aviary.modeling.spec import read_spec
 from aviary.modeling.unread import refuse_unread
 from aviary.weights.snapshot import Progress
+
+
+def _cache_spec(layer: LayerSpec, context: int) -> CacheSpec | None:
+    if isinstance(mixer := layer.mixer, AttentionSpec) and mixer.lender is None:
+        return CacheSpec(mixer.window if mixer.window < context else 0)
+    return CacheSpec() if isinstance(mixer, LatentSpec) else None
 
 
 class Decoder:
@@ -40,34 +50,100 @@ class Decoder:
         self.kernels = kernels
         self._group, init = group or RankGroup(), init or ModelInit()
         self._shard = shard = plan_shard(spec, self._group.place)
-        self._heads = Heads(
-            len(shard.heads), len(shard.kv_heads), spec.head_dim, init.kv_cache_dtype == "int8"
+        self.layout = CacheLayout.of([_cache_spec(layer, 0) for layer in spec.layers])
+        tensors, family = checkpoint.tensors, spec.family
+        reader = Reader(
+            tensors, [Adapter(each, spec) for each in adapters], spec, shard, kernels, init.weight_bits
         )
-        self.layout = CacheLayout.uniform(len(spec.layers))
-        opened = [Adapter(adapter, spec) for adapter in adapters]
-        self._parameters = Parameters(
-            checkpoint.tensors, opened, spec, shard, kernels, init.weight_bits, progress
-        )
-        refuse_unread(checkpoint, self._parameters.unread)
+        roots = (root for root in family.roots if f"{root}{family.embedding}.weight" in tensors)
+        root = next(roots, family.roots[0])
+        self._ends = Ends(reader, root) if shard.vocab else None
+        self._layers: dict[int, Layer] = {}
+        names = [family.layer.format(index) for index in range(len(spec.layers))]
+        if any(name.startswith(f"{root}blocks.0.") for name in tensors.shapes):  # transformers saves Kimi so.
+            names = [name.replace("layers", "blocks") for name in names]
+        for index in shard.layers:
+            self._layers[index] = Layer(
+                reader, root + names[index], index, int8_cache=init.kv_cache_dtype == "int8"
+            )
+            progress(len(self._layers), len(shard.layers))
+        own, every = tuple(names[shard.layers.start : shard.layers.stop]), tuple(names)
+
+        def is_ours(name: str) -> bool:
+            """A stage has its layers, and the first also all that is in no layer."""
+            return name.startswith(own) or bool(shard.vocab and not name.startswith(every))
+
+        unread = (name for name in tensors.shapes.keys() - tensors.used if not reader.is_left_to_others(name))
+        refuse_unread(checkpoint, (name for name in unread if is_ours(name.removeprefix(root))))
+        for adapter in reader.adapters:
+            adapter.refuse_unread(is_ours)
+        tensors.close()
+
+    @property
+    def name(self) -> str:
+        return self.kernels.name
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.kernels.weight_bytes
 
     def free_passed_windows(self, context: int) -> None:
         """Lay the cache out so that windows shorter than the context have blocks of their own."""
-        windows = (layer.window if layer.window < context else 0 for layer in self.spec.layers)
-        self.layout = CacheLayout.of([CacheSpec(window) for window in windows])
+        self.layout = CacheLayout.of([_cache_spec(layer, context) for layer in self.spec.layers])
 
     @property
     def block_bytes(self) -> int:
-        return (max(self.layout.places(self._shard.layers)) + 1) * self.kernels.block_bytes(self._heads)
+        return sum(self._place_bytes())
 
-    def allocate(self, num_blocks: int, capacity: BatchLimits) -> None:
-        self._program = program = self.kernels.new_program(capacity)
+    @property
+    def state_bytes(self) -> int:
+        """Of all recurrent layers, for one sequence."""
+        return sum(
+            each.mixer.cache_bytes for each in self._layers.values() if isinstance(each.mixer, RecurrentMixer)
+        )
+
+    def _place_bytes(self) -> list[int]:
+        """Each part of a block has room for the largest layer that uses it."""
         places = self.layout.places(self._shard.layers)
-        self._caches = [self.kernels.new_cache(num_blocks, self._heads) for _ in range(max(places) + 1)]
-        groups = [self.layout.layer_groups[layer] for layer in self._shard.layers]
-        caches = [LayerCache(self._caches[place], group) for place, group in zip(places, groups, strict=True)]
-        recorder = Recorder(program, self.spec, self._shard, self._heads, self._group, capacity.positions)
-        self._logits = recorder.record(self._parameters, caches)
-        program.compile()
+        sizes = [0] * (max(places) + 1)
+        for place, layer in zip(places, self._layers.values(), strict=True):
+            if place >= 0 and layer.mixer:
+                sizes[place] = max(sizes[place], layer.mixer.cache_bytes)
+        return sizes
+
+    def allocate(self, num_blocks: int, capacity: BatchLimits, num_states: int = 1) -> None:
+        self._caches = [self.kernels.reserve(num_blocks, size) for size in self._place_bytes()]
+        caches: dict[int, LayerCache] = {}
+        for (index, layer), place in zip(
+            self._layers.items(), self.layout.places(self._shard.layers), strict=True
+        ):
+            if isinstance(layer.mixer, RecurrentMixer):
+                caches[index] = LayerCache(self.kernels.reserve(num_states, layer.mixer.cache_bytes), 0)
+            elif layer.mixer and place >= 0:
+                rows = self._caches[place][:, : layer.mixer.cache_bytes]
+                caches[index] = LayerCache(rows, self.layout.layer_groups[index])
+            elif (shape := self.spec.layers[index].mixer) and shape.lender is not None:
+                caches[index] = caches[shape.lender]
+        self._program = self.kernels.new_program(capacity)
+        self._logits = self._record(
+            Recorder(self._program, self.spec, self._group, capacity.positions), caches
+        )
+        self._program.compile()
+
+    def _record(self, recorder: Recorder, caches: Mapping[int, LayerCache]) -> torch.Tensor:
+        """Return the buffer of logits. Only the first stage's has any width."""
+        group, hidden, ends = self._group, recorder.hidden, self._ends
+        inputs = ends.record_input(recorder) if ends else None
+        if not ends:
+            recorder.exchange(group.receive, hidden, replayable=False)
+        for index, layer in self._layers.items():
+            layer.record(recorder, caches.get(index), inputs)
+        if group.place.stages > 1:
+            recorder.exchange(group.send_on, hidden, replayable=False)
+            if ends:
+                recorder.program.keep_output_rows()
+                recorder.exchange(group.receive, hidden, replayable=False)
+        return ends.record_output(recorder) if ends else hidden[:, :0]
 
     def release(self) -> None:
         """Undo `allocate`."""

@@ -12,11 +12,18 @@ def rotation_table(rope: Mapping[str, Any], head_dim: int, positions: int) -> to
     if not rope:
         return torch.empty(positions, 0)
     rotated = int(head_dim * rope.get("partial_rotary_factor", 1))
+    turning = rotated // 2
+    if (
+        rope["rope_type"] == "proportional"
+    ):  # The whole head sets the frequencies, and the slow ones stand still.
+        rotated = head_dim
     frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, rotated, 2).float() / rotated)
     factor, trained, gain = rope["factor"], rope["original_max_position_embeddings"], 1.0
     match rope["rope_type"]:  # "dynamic" changes nothing within the model's own positions.
         case "linear":
             frequencies = frequencies / factor
+        case "proportional":
+            frequencies = frequencies / factor * (torch.arange(len(frequencies)) < turning)
         case "llama3":
             # Slow frequencies are stretched, fast ones are kept, and those between are blended.
             turns = frequencies * trained / (2 * math.pi)
@@ -29,12 +36,14 @@ def rotation_table(rope: Mapping[str, Any], head_dim: int, positions: int) -> to
             gain = 1 + growth
             if rope.get("mscale") and rope.get("mscale_all_dim"):
                 gain = (1 + growth * rope["mscale"]) / (1 + growth * rope["mscale_all_dim"])
+            gain *= rope.get("attn_factor", 1)
         case "longrope":
             # Cached keys cannot be turned again, so the context chooses, and not each text's length.
             frequencies = frequencies / torch.tensor(
                 rope["long_factor" if positions > trained else "short_factor"]
             )
             gain = math.sqrt(1 + math.log(max(factor, 1)) / math.log(trained))
+    frequencies = frequencies / torch.tensor(rope.get("divisors", 1))  # GGUF files bring Llama 3's so.
     angles = torch.outer(torch.arange(positions).float(), frequencies)
     return torch.cat([angles.cos(), angles.sin()], dim=1) * float(rope.get("attention_factor", gain))
 
@@ -51,3 +60,8 @@ def _yarn_blend(rope: Mapping[str, Any], rotated: int) -> torch.Tensor:
         fast, slow = math.floor(fast), math.ceil(slow)
     fast, slow = max(fast, 0), min(slow, rotated - 1)
     return ((torch.arange(rotated // 2) - fast) / (slow - fast or 1e-3)).clamp(0, 1)
+
+
+def halves_first(size: int) -> torch.Tensor:
+    """Return the order that makes a head's neighbouring pairs its two halves, which the kernels turn."""
+    return torch.arange(size).view(-1, 2).T.flatten()

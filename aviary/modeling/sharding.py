@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from aviary.errors import SetupError
-from aviary.modeling.spec import ModelSpec
+from aviary.modeling.shapes import AttentionSpec, LatentSpec, ModelSpec, RecurrentSpec
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,25 +31,35 @@ class Place:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Shard:
     layers: range
-    heads: range
-    kv_heads: range
     # The first stage holds both the embedding and the output head, so that tied weights are kept once.
     vocab: range
     place: Place
     grain: int  # The MLP is shared out in runs of so many, which keeps quantized groups whole.
 
     def mlp(self, size: int) -> range:
-        runs = share(-(-size // self.grain), self.place.column, self.place.width)
-        return range(runs.start * self.grain, min(runs.stop * self.grain, size))
+        width, grain = self.place.width, self.grain
+        grain = grain if size >= 2 * width * grain else min(grain, 32)
+        runs = share(-(-size // grain), self.place.column, width)
+        return range(runs.start * grain, min(runs.stop * grain, size))
 
-    def layer_parameters(self, spec: ModelSpec) -> int:
-        attention = 2 * (len(self.heads) + len(self.kv_heads)) * spec.head_dim
-        layers = spec.layers[self.layers.start : self.layers.stop]
-        mlps = sum(max(layer.experts, 1) * len(self.mlp(layer.mlp_size)) for layer in layers)
-        return spec.hidden_size * (len(layers) * attention + (2 + spec.family.gated) * mlps)
+    def experts(self, number: int, size: int) -> tuple[range, range]:
+        """Return our experts, and our part of each. They are dealt whole, if that comes out even."""
+        if number % self.place.width:
+            return range(number), self.mlp(size)
+        return share(number, self.place.column, self.place.width), range(size)
 
-    def table_parameters(self, spec: ModelSpec) -> int:
-        return spec.hidden_size * len(self.vocab) * (1 if spec.tied_head else 2)
+    def heads(self, heads: int, kv_heads: int = 1) -> tuple[range, range]:
+        column, width, group = self.place.column, self.place.width, heads // kv_heads
+        if width <= kv_heads:
+            own = share(kv_heads, column, width)
+            return range(own.start * group, own.stop * group), own
+        # More ranks than KV heads: several keep a copy of one, and split its query heads.
+        kv_head = next(head for head in range(kv_heads) if column in share(width, head, kv_heads))
+        holders = share(width, kv_head, kv_heads)
+        within = share(group, column - holders.start, len(holders))
+        return range(kv_head * group + within.start, kv_head * group + within.stop), range(
+            kv_head, kv_head + 1
+        )
 
 
 def share(count: int, part: int, parts: int) -> range:
@@ -57,31 +67,33 @@ def share(count: int, part: int, parts: int) -> range:
 
 
 def plan_shard(spec: ModelSpec, place: Place) -> Shard:
-    if place.stages > len(spec.layers):
-        raise SetupError(f"The model has {len(spec.layers)} layers. Lower scaling_config.pipeline_stages.")
-    if place.width > spec.heads:
-        raise SetupError(
-            f"{place.width} workers cannot share {spec.heads} attention heads. "
-            "Lower scaling_config.num_workers, or raise pipeline_stages."
-        )
-    heads, kv_heads = _share_heads(spec, place.column, place.width)
+    for mixer, *_ in spec.layers:
+        if isinstance(mixer, AttentionSpec | LatentSpec):
+            most, what = mixer.heads, "attention heads"
+        elif isinstance(mixer, RecurrentSpec):
+            most, what = mixer.key_heads, "groups of recurrent heads"
+        if mixer and place.width > most:
+            raise SetupError(
+                f"{place.width} workers cannot share {most} {what}. "
+                "Lower scaling_config.num_workers, or raise pipeline_stages."
+            )
     return Shard(
-        layers=share(len(spec.layers), place.stage, place.stages),
-        heads=heads,
-        kv_heads=kv_heads,
+        layers=_stage_layers(spec, place),
         vocab=share(spec.vocab_size, place.column, place.width) if place.stage == 0 else range(0),
         place=place,
         grain=spec.weight_format.grain if spec.weight_format else 1,
     )
 
 
-def _share_heads(spec: ModelSpec, column: int, width: int) -> tuple[range, range]:
-    group = spec.heads // spec.kv_heads
-    if width <= spec.kv_heads:
-        kv_heads = share(spec.kv_heads, column, width)
-        return range(kv_heads.start * group, kv_heads.stop * group), kv_heads
-    # More ranks than KV heads: several keep a copy of one, and split its query heads.
-    kv_head = next(head for head in range(spec.kv_heads) if column in share(width, head, spec.kv_heads))
-    holders = share(width, kv_head, spec.kv_heads)
-    within = share(group, column - holders.start, len(holders))
-    return range(kv_head * group + within.start, kv_head * group + within.stop), range(kv_head, kv_head + 1)
+def _stage_layers(spec: ModelSpec, place: Place) -> range:
+    """A layer stays in the stage of one that it borrows from."""
+    count, cuts = len(spec.layers), set(range(len(spec.layers) + 1))
+    for index, (mixer, *_) in enumerate(spec.layers):
+        if mixer and mixer.lender is not None:
+            cuts -= set(range(mixer.lender + 1, index + 1))
+    starts = [0, count] if spec.layer_input_size else sorted(cuts)
+    if place.stages >= len(starts):
+        parts = f"{count} layers" + f", in {len(starts) - 1} runs that cannot be cut" * (len(starts) <= count)
+        raise SetupError(f"The model has {parts}. Lower scaling_config.pipeline_stages.")
+    own = share(len(starts) - 1, place.stage, place.stages)
+    return range(starts[own.start], starts[own.stop])

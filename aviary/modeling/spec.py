@@ -1,119 +1,193 @@
-"""A checkpoint's shape, as the one decoder sees it."""
+"""Reads a checkpoint's shape from its config."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 from aviary.errors import SetupError
 from aviary.modeling.checkpoint import Checkpoint
-from aviary.modeling.families import FAMILIES, Config, Family
-from aviary.modeling.formats.table import FORMATS, Quantization, WeightFormat
+from aviary.modeling.families.family import Config, Family
+from aviary.modeling.families.table import family_of
+from aviary.modeling.formats.base import WeightFormat
+from aviary.modeling.formats.table import Quantization, parse_format
+from aviary.modeling.shapes import (
+    ActivationName,
+    AttentionSpec,
+    ExpertsSpec,
+    IndexerSpec,
+    LatentSpec,
+    LayerSpec,
+    ModelSpec,
+    RecurrentSpec,
+)
 
-_ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope")
-_ACTIVATIONS: Mapping[str, Literal["silu", "gelu", "gelu_tanh"]] = {
+_ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional", "mrope")
+_ACTIVATIONS: Mapping[str, ActivationName] = {
     "silu": "silu",
     "swish": "silu",
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
+    "relu2": "relu2",
 }
+_MOST_TAPS = 8  # kMostTaps in csrc/recurrent.h.
+_LONGEST_USUAL_CONTEXT = 1 << 20  # Tables of positions take memory, used or not.
 
 
 class NotNative(SetupError):
     """The one decoder cannot run a checkpoint. The message says what stands in the way."""
 
 
-class LayerSpec(NamedTuple):
-    window: int  # 0 is none.
-    rope: Mapping[str, Any]  # Empty with learned positions.
-    experts: int  # 0 is a plain MLP.
-    mlp_size: int  # Of each expert, if it has any.
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class ModelSpec:
-    name: str
-    family: Family
-    vocab_size: int
-    hidden_size: int
-    layers: tuple[LayerSpec, ...]
-    heads: int
-    kv_heads: int
-    head_dim: int
-    max_positions: int
-    usual_context: int  # If the model file gives none.
-    norm_epsilon: float
-    activation: Literal["silu", "gelu", "gelu_tanh"]
-    attention_scale: float
-    attention_softcap: float
-    logit_softcap: float
-    parallel: bool  # The MLP reads the hidden state as it was before attention.
-    experts_per_token: int
-    normalize_routing: bool
-    tied_head: bool
-    weight_format: WeightFormat | None
-
-
 def read_spec(checkpoint: Checkpoint) -> ModelSpec:
-    config = dict(checkpoint.config)
-    if not (family := FAMILIES.get(name := config["model_type"])):
-        raise NotNative(f"model_type {name!r} is not a native family")
+    config = {"max_position_embeddings": 2048, **checkpoint.config}
+    if not (family := family_of(config)):
+        raise NotNative(f"model_type {config['model_type']!r} is not a native family")
     for key, value in family.required.items():
         if config.get(key, value) != value:
             raise NotNative(f"{key} is {config[key]}")
     if (activation := config.get("hidden_act", "silu")) not in _ACTIVATIONS:
         raise NotNative(f"its activation is {activation!r}")
     try:
-        heads, positions = config["num_attention_heads"], config.setdefault("max_position_embeddings", 2048)
-        head_dim = config.get("head_dim", config["hidden_size"] // heads)
-        layers = tuple(_read_layer(config, family, index) for index in range(config["num_hidden_layers"]))
-        rope = layers[-1].rope
+        if (
+            config.get("hidden_size_per_layer_input")
+            and config.get("vocab_size_per_layer_input", 262144) != config["vocab_size"]
+        ):
+            raise NotNative("its embeddings for each layer have another vocabulary")
+        layers: list[LayerSpec] = []
+        for index in range(config["num_hidden_layers"]):
+            layers.append(_read_layer({**config, **family.of_layer(config, index)}, family, layers))
+        ropes = (
+            each.mixer.rope for each in layers[::-1] if isinstance(each.mixer, AttentionSpec | LatentSpec)
+        )
+        rope: Config = next(filter(None, ropes), {})
+        positions = config["max_position_embeddings"]
         trained = rope.get("original_max_position_embeddings", positions)
         if rope.get("rope_type") == "yarn":  # Those who turn it on seldom raise max_position_embeddings.
             positions = max(positions, int(trained * rope["factor"]))
         return ModelSpec(
-            name=name,
+            name=config["model_type"],
             family=family,
             vocab_size=config["vocab_size"],
             hidden_size=config["hidden_size"],
-            layers=layers,
-            heads=heads,
-            kv_heads=config.get("num_key_value_heads", heads),
-            head_dim=head_dim,
+            layers=tuple(layers),
             max_positions=positions,
             # LongRoPE's factors for long texts make short ones worse, so they have to be asked for.
-            usual_context=min(trained, positions) if rope.get("rope_type") == "longrope" else positions,
+            usual_context=min(
+                positions, trained if rope.get("rope_type") == "longrope" else _LONGEST_USUAL_CONTEXT
+            ),
             norm_epsilon=config.get("rms_norm_eps", 1e-6),
             activation=_ACTIVATIONS[activation],
-            attention_scale=config.get("query_pre_attn_scalar", head_dim) ** -0.5,
-            attention_softcap=config.get("attn_logit_softcapping", 0),
+            swiglu=(config["swiglu_alpha"], config["swiglu_limit"])
+            if "swiglu_alpha" in family.defaults
+            else None,
             logit_softcap=config.get("final_logit_softcapping", 0),
             parallel=config.get("use_parallel_residual", False),
-            experts_per_token=config["num_experts_per_tok"] if family.experts else 0,
-            normalize_routing=config.get("norm_topk_prob", False),
+            layer_input_size=config.get("hidden_size_per_layer_input", 0),
             tied_head=config.get("tie_word_embeddings", False),
             weight_format=_read_format(checkpoint.quantization),
         )
     except KeyError as error:
         raise SetupError(f"{checkpoint.folder / 'config.json'} has no {error}.") from None
+    except IndexError:
+        raise SetupError(
+            f"{checkpoint.folder / 'config.json'} lists fewer layers than num_hidden_layers."
+        ) from None
 
 
-def _read_layer(config: Config, family: Family, index: int) -> LayerSpec:
-    slides = family.slides(config, index)
-    if "layer_types" in config:
-        slides = config["layer_types"][index] == "sliding_attention"
-    sparse = (
-        family.experts
-        and index not in config.get("mlp_only_layers", ())
-        and (index + 1) % config.get("decoder_sparse_step", 1) == 0
+def _read_layer(config: Config, family: Family, earlier: list[LayerSpec]) -> LayerSpec:
+    mixer: AttentionSpec | LatentSpec | RecurrentSpec | None = None
+    match config.get("mixer", "attention"):
+        case "attention":
+            mixer = _read_attention(config, family, earlier)
+        case "latent" | "sparse_latent":
+            mixer = _read_latent(config, earlier)
+        case "delta" | "mamba":
+            keys = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
+            key_heads, heads, key_dim, value_dim, taps = (config[f"linear_{key}"] for key in keys)
+            if (limit := config.get("time_step_limit")) and (limit[0] or float(limit[1]) < 1e30):
+                raise NotNative(f"time_step_limit is {limit}")
+            if not 1 < taps <= _MOST_TAPS:
+                raise NotNative(f"its convolution has {taps} taps")
+            mixer = RecurrentSpec(key_heads, heads, key_dim, value_dim, taps, config["mixer"] == "mamba")
+    size = config.get("intermediate_size", 4 * config["hidden_size"])
+    if not family.experts or not config["num_experts"]:
+        return LayerSpec(mixer, size, None)
+    experts = ExpertsSpec(
+        number=config["num_experts"],
+        size=config.get("moe_intermediate_size", size),
+        width=config.get("moe_latent_size", config["hidden_size"]),
+        is_latent="moe_latent_size" in config,
+        chosen=config["num_experts_per_tok"],
+        normalize=config.get("norm_topk_prob", False),
+        groups=config.get("n_group", 1),
+        kept_groups=config.get("topk_group", 1),
+        scale=config.get("routed_scaling_factor", 1),
     )
-    mlp_size = config.get("intermediate_size", 4 * config["hidden_size"])
     return LayerSpec(
-        window=config.get("sliding_window", 0) if slides else 0,
-        rope={} if family.positions else _read_rope(config, slides=slides),
-        experts=config["num_experts"] if sparse else 0,
-        mlp_size=config.get("moe_intermediate_size", mlp_size) if sparse else mlp_size,
+        mixer, config["shared_expert_intermediate_size"] if family.experts.shared else 0, experts
+    )
+
+
+def _read_attention(config: Config, family: Family, earlier: list[LayerSpec]) -> AttentionSpec:
+    heads, index = config["num_attention_heads"], len(earlier)
+    head_dim = config.get("head_dim", config["hidden_size"] // heads)
+    slides, chunked = family.slides(config, index), config.get("is_chunked", False)
+    if kinds := config.get("layer_types"):
+        slides, chunked = kinds[index] == "sliding_attention", kinds[index] == "chunked_attention"
+    window = (
+        config.get("attention_chunk_size" if chunked else "sliding_window", 0) if slides or chunked else 0
+    )
+    rope = _read_rope(config, slides=slides) if config.get("has_rope", not family.positions) else {}
+    beta, lender = rope.get("llama_4_scaling_beta"), None
+    if config.get("borrows"):
+        lender = max(
+            at
+            for at, (mixer, *_) in enumerate(earlier)
+            if isinstance(mixer, AttentionSpec) and mixer.window == window and mixer.lender is None
+        )
+    is_normed = family.head_norms and config.get("has_head_norms", True)
+    return AttentionSpec(
+        heads=heads,
+        kv_heads=config.get("num_key_value_heads", heads),
+        head_dim=head_dim,
+        scale=config.get("query_pre_attn_scalar", head_dim) ** -0.5,
+        softcap=config.get("attn_logit_softcapping", 0),
+        window=window,
+        chunked=bool(chunked and window),
+        rope=rope,
+        interleaved=family.defaults.get("rope_interleave", False),
+        head_norms="learned" if is_normed else "plain" if config.get("plain_head_norms") else None,
+        key_is_value=bool(config.get("key_is_value")),
+        temperature=(beta, rope["original_max_position_embeddings"], 0)
+        if beta
+        else config.get("temperature_by_position"),
+        lender=lender,
+    )
+
+
+def _read_latent(config: Config, earlier: list[LayerSpec]) -> LatentSpec:
+    rope, indexer, lender = _read_rope(config, slides=False), None, None
+    scale = (config["qk_nope_head_dim"] + config["qk_rope_head_dim"]) ** -0.5
+    if rope["rope_type"] != "default":
+        scale *= (1 + 0.1 * rope.get("mscale_all_dim", 0) * math.log(max(rope["factor"], 1))) ** 2
+    if config.get("borrows") and earlier:
+        lender = max(at for at, layer in enumerate(earlier) if layer.mixer and layer.mixer.lender is None)
+    elif config["mixer"] == "sparse_latent":
+        shape = (config["index_n_heads"], config["index_head_dim"], config["index_topk"])
+        indexer = IndexerSpec(*shape, config.get("indexer_rope_interleave", False))
+    return LatentSpec(
+        heads=config["num_attention_heads"],
+        query_rank=config.get("q_lora_rank", 0),
+        rank=config["kv_lora_rank"],
+        rope_dim=config["qk_rope_head_dim"],
+        plain_dim=config["qk_nope_head_dim"],
+        value_dim=config["v_head_dim"],
+        scale=scale,
+        rope=rope,
+        interleaved=config.get("rope_interleave", False),
+        indexer=indexer,
+        lender=lender,
     )
 
 
@@ -129,6 +203,8 @@ def _read_rope(config: Config, *, slides: bool) -> dict[str, Any]:
     parameters = config.get("rope_parameters", {})
     rope |= parameters.get("sliding_attention" if slides else "full_attention", parameters)
     rope = {key: value for key, value in rope.items() if value is not None}
+    if rope.get("rope_type") == "proportional":
+        rope.setdefault("factor", 1)
     rope.setdefault("factor", config["max_position_embeddings"] / rope["original_max_position_embeddings"])
     # Phi-3 has had three names for LongRoPE.
     rope["rope_type"] = (
@@ -142,6 +218,6 @@ def _read_rope(config: Config, *, slides: bool) -> dict[str, Any]:
 def _read_format(given: Quantization | None) -> WeightFormat | None:
     if not given:
         return None
-    if (kind := FORMATS.get(given.method)) and (found := kind.parse(given.settings)):
+    if found := parse_format(given):
         return found
-    raise NotNative(f"its weights are quantized by {given.name}, and not in plain 4-bit AWQ or GPTQ groups")
+    raise NotNative(f"its weights are quantized by {given.name}, in a form that has no native kernels")

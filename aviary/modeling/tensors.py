@@ -19,6 +19,13 @@ class OutputRows(NamedTuple):
     module: str
     outputs: int  # In all.
     rows: torch.Tensor
+    expert: int | None = None  # If the module is one tensor for all experts.
+    transposed: bool = False  # It is stored as [inputs, outputs].
+
+    def name(self, field: str = "weight") -> str:
+        if self.expert is None:
+            return f"{self.module}.{field}"
+        return self.module + {"weight": "", "weight_scale_inv": "_scale_inv"}.get(field, f"_{field}")
 
     @property
     def span(self) -> range:
@@ -29,6 +36,9 @@ class OutputRows(NamedTuple):
         rows = self.rows - first
         is_whole = torch.equal(rows, torch.arange(len(matrix)))
         return matrix if is_whole else matrix[rows.to(matrix.device)]
+
+
+_REOPEN_AFTER_BYTES = 1 << 26
 
 
 @contextmanager
@@ -56,31 +66,69 @@ class TensorStore:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._files: dict[str, Path] = {}
         self.used: set[str] = set()
+        self._last: tuple[Path, Any] | None = None
+        self._bytes_read = 0
         for name in weight_names(folder, layout):
             with _open(folder / name) as tensors:
                 self.shapes |= {key: _shape(tensor) for key, tensor in tensors.items()}
                 self._files |= dict.fromkeys(tensors, folder / name)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self.shapes
 
     def read(self, name: str, shape: tuple[int, ...], *spans: range) -> torch.Tensor:
         """Return a span of each leading dimension of a tensor, whose whole shape must be `shape`."""
-        if name not in self._files:
+        self.check(name, shape)
+        self.used.add(name)
+        return self._read(name, tuple(slice(span.start, span.stop) for span in spans))
+
+    def check(self, name: str, shape: tuple[int, ...]) -> None:
+        if name not in self.shapes:
             raise SetupError(f"{self.folder}: the weights have no tensor {name}.")
         if self.shapes[name] != shape:
             raise SetupError(
                 f"{self.folder}: {name} has the shape {list(self.shapes[name])}, "
                 f"but the model's config.json implies {list(shape)}."
             )
-        self.used.add(name)
-        slices = tuple(slice(span.start, span.stop) for span in spans) or slice(None)
-        # Opened anew each time: the pages of a mapping that stayed open would count as a second copy.
-        part: torch.Tensor
-        if (path := self._files[name]).suffix == ".safetensors":
-            with safe_open(path, "pt") as file:
-                part = file.get_slice(name)[slices]
+
+    def field(self, part: OutputRows, field: str) -> torch.Tensor | None:
+        """Return the whole of one of a projection's tensors, if it has that."""
+        own: torch.Tensor
+        if (name := part.name(field)) not in self:
+            return None
+        if part.expert is None or not self.shapes[name]:
+            return self.read(name, self.shapes[name])
+        own = self.read(name, self.shapes[name], range(part.expert, part.expert + 1))[0]
+        return own.transpose(0, 1) if part.transposed and own.ndim == 2 else own
+
+    def matrix(self, part: OutputRows, inputs: int, held: range) -> torch.Tensor:
+        """Return some rows and columns of a plain matrix."""
+        name, shape, spans = part.name(), [part.outputs, inputs], [part.span, held]
+        if part.transposed:
+            shape, spans = shape[::-1], spans[::-1]
+        if part.expert is None:
+            piece: torch.Tensor = self.read(name, tuple(shape), *spans)
         else:
+            stacked = (*self.shapes.get(name, ())[:1], *shape)
+            piece = self.read(name, stacked, range(part.expert, part.expert + 1), *spans)[0]
+        if piece.itemsize == 1 or not piece.is_floating_point():
+            raise SetupError(
+                f"{self.folder}: {name} is stored as {piece.dtype}, with no scales that are known."
+            )
+        return part.pick(piece.t() if part.transposed else piece, part.span.start)
+
+    def close(self) -> None:
+        self._last, self._bytes_read = None, 0
+
+    def _read(self, name: str, slices: tuple[slice, ...]) -> torch.Tensor:
+        if (path := self._files[name]).suffix != ".safetensors":
             with _open(path) as tensors:
-                part = tensors[name][slices].detach()
+                return torch.as_tensor(tensors[name][slices]).detach()
+        # The pages of a mapping that stayed open would count as a second copy.
+        if not self._last or self._last[0] != path or self._bytes_read > _REOPEN_AFTER_BYTES:
+            self._last, self._bytes_read = (path, safe_open(path, "pt")), 0
+        part: torch.Tensor = (
+            self._last[1].get_slice(name)[slices] if slices else self._last[1].get_tensor(name)
+        )
+        self._bytes_read += part.nbytes
         return part

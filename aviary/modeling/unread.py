@@ -7,10 +7,17 @@ from aviary.errors import SetupError
 from aviary.modeling.checkpoint import Checkpoint
 
 _DERIVED = r"(inv_freq|cos_cached|sin_cached|masked_bias|position_ids|causal_mask|\.(attn|attention)\.bias)$"
-_FP8_CACHE_SCALES = r"\.(k|v|kv|q|prob)_scale$"  # The cache is not kept in FP8.
-_OTHER_SENSES = r"(^|\.)(vision_\w+|visual|audio_\w+|embed_(vision|audio)|(multi_modal|mm)_projector)\."
+_FP8_CACHE_SCALES = r"\.(k|v|kv|q|prob)_(scale|zero_point)$"  # The cache is not kept in FP8.
+_ACTIVATION_SCALES = (
+    r"[._](input_(global_)?scale|(input|output)_zero_point|activation_scale|output_scale|input_scale_ub)$"
+)
+_OTHER_SENSES = (
+    r"(^|\.)(vision_\w+|visual|audio_\w+|connector|embed_(vision|audio)|(multi_modal|mm)_projector)\."
+)
 _OTHER_HEADS = r"(^|\.)(mtp\w*|medusa_head|draft_model|v_head|multiple_choice_head)\."
-_HARMLESS = re.compile("|".join((_DERIVED, _FP8_CACHE_SCALES, _OTHER_SENSES, _OTHER_HEADS)))
+_HARMLESS = re.compile(
+    "|".join((_DERIVED, _FP8_CACHE_SCALES, _ACTIVATION_SCALES, _OTHER_SENSES, _OTHER_HEADS))
+)
 
 
 def refuse_unread(checkpoint: Checkpoint, names: Iterable[str]) -> None:

@@ -20,6 +20,7 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from aviary.errors import SetupError
 from aviary.files import replacing
+from aviary.weights.gguf.folder import SPLIT, parts_of
 from aviary.weights.snapshot import (
     MODEL,
     Layout,
@@ -34,6 +35,7 @@ from aviary.weights.transfer import Advance, download_all
 logger = logging.getLogger(__name__)
 
 _PATIENCE_S, _PATIENCE_WITH_A_COPY_S = 30, 3
+_LISTING_TRIES, _LONGEST_WAIT_S = 5, 60
 _ABANDONED_AFTER_S = _ASK_AGAIN_AFTER_S = 3600
 # Xet raises RuntimeError, and a proxy's page in place of JSON is a ValueError.
 _FAILURES = (OSError, RuntimeError, ValueError, errors.HTTPError)  # type: ignore[attr-defined]
@@ -60,10 +62,32 @@ def fetch_from_hub(
         if revision is None and (unnamed := repo.only_unnamed_snapshot()):
             logger.warning("%s: the Hub does not answer, so the cached %s is used.", name, unnamed.name)
             return unnamed
-        cause = str(error).strip().partition("\n")[0]
-        raise SetupError(
-            f"{name} is not in the cache at {constants.HF_HUB_CACHE}, and the download failed: {cause}"
-        ) from None
+        raise SetupError(_explain_failure(error, name)) from None
+
+
+def fetch_gguf(name: str, kind: str, revision: str | None, progress: Progress) -> Path:
+    """`kind` is a quantization, such as Q4_K_M, or a file's name."""
+    repo = _Repository(name, MODEL)
+    if cached := repo.snapshot(revision or "main"):
+        held = [str(path.relative_to(cached)) for path in cached.rglob("*.gguf") if path.is_file()]
+        if (found := _match_gguf(held, kind)) and set(parts_of(found)) <= set(held):
+            return cached / found
+    try:
+        return repo.download_gguf(revision or "main", kind, progress)
+    except _FAILURES as error:
+        raise SetupError(_explain_refusal(error, name, revision) or _explain_failure(error, name)) from None
+
+
+def _match_gguf(names: Iterable[str], kind: str) -> str | None:
+    """The shortest name wins: Q4_K_M is not UD-Q4_K_M."""
+    pattern = re.compile(rf"(^|[-._/]){re.escape(kind.removesuffix('.gguf'))}\.gguf$", re.IGNORECASE)
+    found = (name for name in names if pattern.search(SPLIT.sub(".gguf", name)) and "mmproj" not in name)
+    return min(found, key=lambda name: (len(name), name), default=None)
+
+
+def _explain_failure(error: Exception, name: str) -> str:
+    cause = str(error).strip().partition("\n")[0]
+    return f"{name} is not in the cache at {constants.HF_HUB_CACHE}, and the download failed: {cause}"
 
 
 def _explain_refusal(error: Exception, name: str, revision: str | None) -> str | None:
@@ -157,9 +181,10 @@ class _Repository:
         self._download_metadata(folder, metadata_names(sizes, self._layout), sizes)
         names = weight_names(folder, self._layout, sizes)
         if missing := [name for name in names if name not in sizes]:
-            raise SetupError(
-                f"{self._name} has no {missing[0]}. Weights must be safetensors or PyTorch files."
-            )
+            advice = "Weights must be safetensors or PyTorch files."
+            if any(name.endswith(".gguf") for name in sizes):
+                advice = f"For a GGUF file, add its quantization to the name, as in {self._name}:Q4_K_M."
+            raise SetupError(f"{self._name} has no {missing[0]}. {advice}")
         if weights:
             self._delete_abandoned_files()
             download_all(
@@ -171,13 +196,40 @@ class _Repository:
             _write(self._cache / "refs" / revision, folder.name)
         return folder
 
+    def download_gguf(self, revision: str, kind: str, progress: Progress) -> Path:
+        folder, sizes = self._list(revision, _PATIENCE_S)
+        offered = metadata_names(sizes, MODEL._replace(config="*.gguf", metadata=()))
+        if not (found := _match_gguf(offered, kind)):
+            raise SetupError(
+                f"{self._name} has no GGUF file for {kind}. It has: {', '.join(offered) or 'none'}."
+            )
+        self._delete_abandoned_files()
+        download_all(
+            {name: sizes.get(name, 0) for name in parts_of(found)},
+            partial(self._download_file, folder),
+            progress,
+        )
+        if revision != folder.name:
+            _write(self._cache / "refs" / revision, folder.name)
+        return folder / found
+
     def _beside_weights(self, names: Iterable[str]) -> list[str]:
         """An index of other weights would hide those that the snapshot has."""
         return [name for name in metadata_names(names, self._layout) if name not in self._layout.weights]
 
     def _list(self, revision: str, patience_s: float) -> tuple[Path, dict[str, int]]:
         """Return the revision's folder, and the sizes of its files."""
-        info = self._api.model_info(self._name, revision=revision, files_metadata=True, timeout=patience_s)
+        for attempt in range(1, _LISTING_TRIES + 1):
+            try:
+                info = self._api.model_info(
+                    self._name, revision=revision, files_metadata=True, timeout=patience_s
+                )
+                break
+            except errors.HfHubHTTPError as error:
+                if error.response.status_code != 429 or attempt == _LISTING_TRIES or patience_s < _PATIENCE_S:
+                    raise
+                asked = error.response.headers.get("Retry-After", "")
+                time.sleep(min(int(asked) if asked.isdecimal() else 2**attempt, _LONGEST_WAIT_S))
         sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
         return self._cache / "snapshots" / str(info.sha), sizes
 

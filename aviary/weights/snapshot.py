@@ -12,10 +12,12 @@ from aviary.errors import SetupError
 
 Progress = Callable[[int, int], None]  # Done, and in all. Some mirrors give no total, and it is 0.
 
+GGUF_INDEX = "model.gguf.index.json"
 _TOKENIZERS = (
     ("tokenizer.json",),
     ("tokenizer.model",),
     ("spiece.model",),
+    ("tekken.json",),
     ("vocab.txt",),
     ("vocab.json", "merges.txt"),
 )
@@ -37,6 +39,8 @@ MODEL = Layout(
         "special_tokens_map.json",
         "added_tokens.json",
         "chat_template.jinja",
+        "chat_template.json",
+        "tekken.json",
         "additional_chat_templates/*.jinja",
         "vocab.*",
         "merges.txt",
@@ -54,11 +58,18 @@ MODEL = Layout(
         "model.safetensors",
         "pytorch_model.bin.index.json",
         "pytorch_model.bin",
+        GGUF_INDEX,
     ),
     has_tokenizer=True,
 )
 ADAPTER = Layout(
-    "adapter_config.json", (), ("adapter_model.safetensors", "adapter_model.bin"), has_tokenizer=False
+    "adapter_config.json",
+    ("chat_template.jinja", "tokenizer_config.json"),
+    ("adapter_model.safetensors", "adapter_model.bin"),
+    has_tokenizer=False,
+)
+CONFIG = MODEL._replace(
+    metadata=("hf_quant_config.json", "modules.json", "*.index.json"), has_tokenizer=False
 )
 
 
@@ -71,9 +82,18 @@ def _is_inside(name: str) -> bool:
     return not name.startswith("/") and ".." not in name.split("/")
 
 
+def _untag(fields: dict[str, Any]) -> Any:
+    """transformers writes infinity as an object."""
+    return (
+        float(fields["__float__"])
+        if fields.keys() == {"__float__"} and isinstance(fields["__float__"], str)
+        else fields
+    )
+
+
 def read_json(path: Path) -> Any:
     try:
-        return json.loads(path.read_bytes())
+        return json.loads(path.read_bytes(), object_hook=_untag)
     except OSError as error:
         raise SetupError(f"{path}: {error.strerror}") from None
     except ValueError as error:

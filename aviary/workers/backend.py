@@ -103,7 +103,9 @@ class LocalBackend:
         return run
 
     async def tokenize(self, model: str, prompt: str | Conversation, add_special_tokens: bool) -> Tokens:
-        return tuple(await self._begin(self._find(model), Tokenize(prompt, add_special_tokens)).answer())
+        return tuple(
+            await self._begin(self._find(model), Tokenize(prompt, add_special_tokens, model)).answer()
+        )
 
     async def locate_tokens(self, model: str, text: str) -> Spans:
         return tuple(await self._begin(self._find(model), Locate(text)).answer())

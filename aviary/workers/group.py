@@ -119,8 +119,10 @@ class WorkerGroup:
     async def _send_vocabulary(self, channel: Channel) -> None:
         try:
             channel.send(await asyncio.shield(self._vocabulary))
-        except SetupError as error:
-            self._lose(str(error))
+        except Exception as error:
+            self._lose(
+                str(error) if isinstance(error, SetupError) else f"The tokenizer was not loaded: {error!r}"
+            )
 
     async def _attend(self, channel: Channel) -> None:
         messages = aiter(channel)

@@ -24,6 +24,7 @@ class Resume(NamedTuple):
 class Tokenize(NamedTuple):
     prompt: str | Conversation
     add_special_tokens: bool
+    model: str = ""  # An adapter may have a chat template of its own.
 
 
 class Detokenize(NamedTuple):

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 from aviary.cli.main import app
 from aviary.config.loader import load_models, read_models
+from aviary.engine.footprint import estimate_footprint
 from aviary.engine.inputs.chat import apply_prompt_format
 from aviary.errors import SetupError
 from tests.support.families import edit_config
@@ -342,3 +343,30 @@ def test_the_original_files_pass_and_only_tensorrt_is_refused():
     [(path, refusal)] = [(path, result) for path, result in results.items() if result.exit_code]
     assert path.name.startswith("trtllm")
     assert "TensorRT" in refusal.stderr
+
+
+def with_engine_kwargs(source="acme/wren", deployment=None, **given):
+    loading = {"model_id": "wren", "model_source": str(source)}
+    [config] = load_models(
+        [{"model_loading_config": loading, "engine_kwargs": given, "deployment_config": deployment}]
+    )
+    return config
+
+
+def test_what_people_put_in_engine_kwargs_loads():
+    assert with_engine_kwargs(device="auto", use_v2_block_manager=True, task="auto") == with_engine_kwargs()
+    assert with_engine_kwargs(device="cpu").scaling_config.num_gpus_per_worker == 0
+    assert with_engine_kwargs(device="cuda").scaling_config.num_gpus_per_worker == 1
+    assert with_engine_kwargs(data_parallel_size=2).autoscaling.first_replicas == 2
+    scaled = with_engine_kwargs(
+        deployment={"autoscaling_config": {"min_replicas": 2, "max_replicas": 3}}, data_parallel_size=2
+    )
+    assert (scaled.autoscaling.min_replicas, scaled.autoscaling.max_replicas) == (4, 6)
+
+
+def test_a_task_that_the_checkpoint_cannot_do_is_refused(tiny):
+    assert estimate_footprint(with_engine_kwargs(tiny, task="generate")).task == "chat"
+    with pytest.raises(SetupError, match="task is embed, but this checkpoint can only generate"):
+        estimate_footprint(with_engine_kwargs(tiny, task="embed"))
+    with pytest.raises(SetupError, match=r"engine_kwargs\.task: reward is not supported"):
+        with_engine_kwargs(task="reward")

@@ -7,10 +7,13 @@ import pytest
 import torch
 
 from aviary.config.schema import ModelConfig
+from aviary.engine.inputs.processor import InputProcessor
+from aviary.engine.limits import resolve_limits
 from aviary.engine.loading import identify_weights
+from aviary.engine.request import Conversation, Request
 from aviary.errors import SetupError
 from aviary.kernels.native import NativeKernels
-from aviary.kernels.reference import ReferenceKernels
+from aviary.kernels.reference.kernels import ReferenceKernels
 from tests.support.adapters import make_adapter, peft_logits
 from tests.support.engines import (
     KERNELS,
@@ -93,7 +96,7 @@ def test_new_adapter_weights_are_new_weights(tiny, adapters):
 
 @pytest.mark.parametrize(
     "change",
-    [{"use_dora": True}, {"modules_to_save": ["lm_head"]}, {"bias": "all"}, {"peft_type": "IA3"}],
+    [{"lora_bias": True}, {"modules_to_save": ["norm"]}, {"bias": "all"}, {"peft_type": "IA3"}],
     ids=str,
 )
 def test_what_is_more_than_lora_is_refused_by_name(tiny, adapters, tmp_path, change):
@@ -112,3 +115,35 @@ def test_an_adapter_that_does_not_fit_is_refused(tiny, variant, adapters, tmp_pa
         )
     with pytest.raises(SetupError, match=r"adapter_config\.json is missing"):
         make_engine(tiny, lora_adapters=listed({"wren": tiny}))
+
+
+@pytest.mark.parametrize("name", ["llama-biases", "gpt2"])
+@pytest.mark.parametrize(
+    "more", [{"use_dora": True}, {"modules_to_save": ["embed_tokens", "wte", "lm_head"]}], ids=str
+)
+def test_dora_and_saved_embeddings_match_peft_and_leave_others_alone(variant, tmp_path, name, more):
+    base = variant(name)
+    folders = [make_adapter(tmp_path / "plain", base), make_adapter(tmp_path / "more", base, seed=1, **more)]
+    wanted = [reference_logits(base, TOKENS), *(peft_logits(base, folder, TOKENS) for folder in folders)]
+    for adapter, expected in enumerate(wanted, -1):
+        for kernels, bound in ((ReferenceKernels(torch.float32), 2e-4), (NativeKernels(NATIVE[0], 1), 0.2)):
+            logits = all_logits(base, kernels, TOKENS, adapters=folders, adapter=adapter)
+            torch.testing.assert_close(logits, expected, atol=bound, rtol=0)
+
+
+def test_an_adapter_s_own_chat_template_is_used(tiny, adapters, tmp_path):
+    own = shutil.copytree(adapters["wren"], tmp_path / "wren")
+    (own / "chat_template.jinja").write_text("Wren: {{ messages[0].content }}")
+    config = ModelConfig.model_validate(model_file(tiny, lora_adapters=listed(adapters | {"wren": own})))
+    processor, chat = (
+        InputProcessor(config, tiny),
+        Conversation(messages=({"role": "user", "content": "Hi"},)),
+    )
+
+    def prompt(adapter):
+        [job] = processor.prepare(Request(prompts=(chat,), adapter=adapter), resolve_limits(config, 99)).jobs
+        assert job.prompt == processor.tokenizer_of(adapter).tokenize(chat, add_special_tokens=True)
+        return processor.tokenizer.vocabulary.decode(job.prompt, keep_special=True)
+
+    assert prompt("wren") == "Wren: Hi"
+    assert prompt("lark") == prompt("") != "Wren: Hi"

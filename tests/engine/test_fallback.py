@@ -10,6 +10,7 @@ import pytest
 
 from aviary.errors import SetupError
 from aviary.modeling.pretrained.fallback import FallbackModel
+from aviary.modeling.pretrained.paged import PagedModel
 from tests.support.checkpoints import make_tiny
 from tests.support.engines import (
     footprint_of,
@@ -33,22 +34,34 @@ _BART = {"decoder_layers": 2, "decoder_attention_heads": 6, "encoder_ffn_dim": 6
 # Each one's settings, and whether its sequences share a forward pass.
 MODELS = {
     "falcon": (_BARE, True),
-    "gptj": (_BARE | {"rotary_dim": 8}, True),
     "bloom": (_BARE | {"max_position_embeddings": ...}, True),
     "mpt": (_BARE | {"max_position_embeddings": ...}, True),
-    "starcoder2": ({"sliding_window": 12}, True),
     "t5": (_BARE | _T5, True),
     "bart": (_BARE | _BART | {"init_std": 0.2, "forced_eos_token_id": None}, False),
     "mamba": (_BARE | {"num_attention_heads": ...}, False),
     "lfm2": ({"layer_types": ["conv", "full_attention", "conv"]}, False),
     "openai-gpt": (_BARE, False),
 }
+PAGED = {
+    "gptj": _BARE | {"rotary_dim": 8},
+    "olmo2": {"num_key_value_heads": 2},
+    "starcoder2": {"sliding_window": 12},
+    "cohere2": {
+        "sliding_window": 20,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    },
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
+}
 PROMPTS = [TOKENS[:5], TOKENS[5:45], TOKENS[45:46], TOKENS[5:45]]
 
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
-    return cache(lambda name: make_tiny(tmp_path_factory.mktemp(name), model_type=name, **MODELS[name][0]))
+    return cache(
+        lambda name: make_tiny(
+            tmp_path_factory.mktemp(name), model_type=name, **PAGED.get(name) or MODELS[name][0]
+        )
+    )
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -67,7 +80,38 @@ def test_requests_join_and_leave_a_batch_and_match_transformers(checkpoint, monk
     assert (engine.kernels, max(sizes) > 1) == ("transformers", MODELS[name][1])
 
 
-@pytest.mark.parametrize("name", ["gptj", "t5", "mamba"])
+@pytest.mark.parametrize("name", PAGED)
+def test_standard_attention_runs_on_the_paged_cache(checkpoint, monkeypatch, name):
+    folder, sizes, forward = checkpoint(name), [], PagedModel.forward
+    engine = make_engine(folder, policy={"max_batch_prefill_tokens": 16})
+    monkeypatch.setattr(
+        PagedModel, "forward", lambda self, batch: sizes.append(len(batch.starts) - 1) or forward(self, batch)
+    )
+    outputs = run(engine, *(job(prompt, 20, temperature=0) for prompt in PROMPTS))
+    assert [output.tokens for output in outputs] == [
+        reference_greedy(folder, prompt, 20) for prompt in PROMPTS
+    ]
+    [again] = run(engine, job(PROMPTS[1], 20, temperature=0))
+    assert (again.cached_tokens, again.tokens, max(sizes)) == (32, outputs[1].tokens, 4)
+    assert "prefix caching" not in footprint_of(folder).lacks
+
+
+def test_a_model_whose_logits_the_paged_cache_would_change_keeps_its_own(checkpoint, monkeypatch):
+    monkeypatch.setattr("aviary.modeling.pretrained.paged._window_of", lambda *_: 0)
+    engine = make_engine(folder := checkpoint("starcoder2"))
+    assert not engine.runner.shares_prefixes
+    assert run(engine, job(PROMPTS[1], 9, temperature=0))[0].tokens == reference_greedy(folder, PROMPTS[1], 9)
+
+
+def test_experts_are_counted_and_a_hybrid_s_keys_are_bounded(checkpoint, monkeypatch):
+    folder = checkpoint("olmoe")
+    assert footprint_of(folder).worker_bytes[0] == pytest.approx(make_engine(folder).weight_bytes, rel=0.05)
+    monkeypatch.setattr("aviary.engine.kv_budget.available_memory", lambda: 40_000_000)
+    monkeypatch.setattr("aviary.engine.kv_budget._read_claim", lambda _: 0)
+    assert make_engine(checkpoint("lfm2")).limits.kv_tokens < 5000
+
+
+@pytest.mark.parametrize("name", ["falcon", "t5", "mamba", "olmo2"])
 def test_a_sequence_survives_preemption_and_continues_on_another_engine(checkpoint, name):
     jobs = [job(prompt, 24, seed=3, temperature=2) for prompt in PROMPTS]
     expected = [output.tokens for output in run(make_engine(checkpoint(name)), *jobs)]
@@ -94,7 +138,15 @@ def test_the_path_and_what_it_lacks_are_known_from_the_config_alone(checkpoint, 
     odd = edit_config(shutil.copytree(tiny, tmp_path / "odd"), hidden_act="relu")
     assert footprint_of(odd).path == "transformers, because its activation is 'relu'"
     with pytest.raises(SetupError, match=r"num_workers does not apply .* runs on transformers"):
-        footprint_of(odd, scaling={"num_workers": 2})
+        footprint_of(checkpoint("falcon"), scaling={"num_workers": 2})
+    with pytest.raises(SetupError, match="cannot generate from text alone with model_type 'blip-2'"):
+        footprint_of(edit_config(odd, model_type="blip-2", architectures=["Blip2ForConditionalGeneration"]))
+    with pytest.raises(SetupError, match="a Qwen3ForSequenceClassification does not generate text"):
+        footprint_of(
+            edit_config(
+                odd, model_type="qwen3", hidden_act="silu", architectures=["Qwen3ForSequenceClassification"]
+            )
+        )
     with pytest.raises(SetupError, match="does not generate text"):
         footprint_of(edit_config(odd, model_type="bert", architectures=["BertForMaskedLM"]))
 

@@ -1,6 +1,7 @@
 """Each native family against transformers. test_ranks.py does the same on two ranks."""
 
 import json
+import math
 import shutil
 
 import pytest
@@ -14,13 +15,13 @@ from aviary.errors import SetupError
 from aviary.kernels.batch import Chunk, make_batch
 from aviary.kernels.interface import BatchLimits
 from aviary.kernels.native import NativeKernels
-from aviary.kernels.reference import ReferenceKernels
+from aviary.kernels.reference.kernels import ReferenceKernels
 from aviary.modeling.checkpoint import Checkpoint
 from aviary.modeling.decoder import Decoder
-from aviary.modeling.families import FAMILIES
+from aviary.modeling.families.table import FAMILIES, WRAPPERS
 from aviary.modeling.spec import read_spec
 from aviary.weights.snapshot import find_gap, fingerprint
-from tests.support.checkpoints import make_tiny
+from tests.support.checkpoints import make_tiny, perturb
 from tests.support.engines import (
     KERNELS,
     NATIVE,
@@ -31,7 +32,7 @@ from tests.support.engines import (
     reference_logits,
     run,
 )
-from tests.support.families import TOKENS, VARIANTS, edit_config
+from tests.support.families import CLASSIC, RECENT, TOKENS, VARIANTS, edit_config, take_every_choice
 from tests.support.prequantized import make_prequantized
 from tests.support.rounding import assert_rounds_like, reference_for
 
@@ -41,8 +42,36 @@ def assert_float32_matches(folder, reference=None, **options):
     torch.testing.assert_close(logits, reference_logits(reference or folder, TOKENS), atol=2e-4, rtol=0)
 
 
-def test_every_family_has_a_variant():
-    assert {shape.get("model_type", "llama") for shape in VARIANTS.values()} == FAMILIES.keys() - {"gemma3"}
+# Models that also see, and the shape of the language model in each.
+WRAPPED = {
+    "gemma3": "gemma3",
+    "gemma4": "gemma4_moe",
+    "idefics3": "llama-tied",
+    "kimi_k25": "deepseek_v3",
+    "llama4": "llama4",
+    "mistral3": "ministral3",
+    "qwen2_vl": "qwen2-yarn",
+    "qwen2_5_vl": "qwen2-yarn",
+    "qwen3_5": "qwen3_5",
+    "qwen3_5_moe": "qwen3_5_moe",
+    "qwen3_vl": "qwen3",
+    "qwen3_vl_moe": "qwen3_moe-normalized",
+}
+ALIASES = {"kimi_k2": "deepseek_v3", "mimo": "qwen2"}  # transformers has them under the other name.
+
+
+def test_every_family_is_tested():
+    tested = {shape.get("model_type", "llama") for shape in VARIANTS.values()}
+    assert tested | ALIASES.keys() | {WRAPPERS[name] for name in WRAPPED} == FAMILIES.keys()
+
+
+@pytest.mark.parametrize("name", ALIASES)
+def test_a_family_may_have_another_name(variant, tmp_path, name):
+    folder = shutil.copytree(original := variant(ALIASES[name]), tmp_path / name)
+    assert_float32_matches(
+        edit_config(folder, model_type=name, auto_map={"AutoConfig": "own.Config"}), original
+    )
+    assert footprint_of(folder).path == f"native: {name}"
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -50,14 +79,26 @@ def test_float32_logits_match(variant, name):
     assert_float32_matches(variant(name), chunk=29)
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", RECENT)
+def test_native_kernels_lose_no_more_than_bfloat16_does(variant, tmp_path, name):
+    """With every expert and token chosen, rounding cannot change a choice."""
+    folder = take_every_choice(shutil.copytree(variant(name), tmp_path / name))
+    expected = all_logits(folder, ReferenceKernels(torch.float32), TOKENS)
+    rounded, *native = (
+        (all_logits(folder, kernels, TOKENS) - expected).abs().mean()
+        for kernels in (ReferenceKernels(torch.bfloat16), *(NativeKernels(each, 1) for each in KERNELS))
+    )
+    assert max(native) < 1.5 * rounded
+
+
+@pytest.mark.parametrize("name", CLASSIC)
 def test_sixteen_bit_logits_are_within_tolerance(variant, name):
     expected = reference_logits(variant(name), TOKENS)
     for kernels in (ReferenceKernels(torch.float16), *(NativeKernels(each, 1) for each in KERNELS)):
         errors = (all_logits(variant(name), kernels, TOKENS) - expected).abs().amax(1)
         # Rounding may send a token to another expert.
         assert (
-            errors.quantile(0.8) if read_spec(Checkpoint(variant(name))).experts_per_token else errors.max()
+            errors.quantile(0.8) if read_spec(Checkpoint(variant(name))).has_experts else errors.max()
         ) < 0.1
 
 
@@ -65,11 +106,11 @@ def test_sixteen_bit_logits_are_within_tolerance(variant, name):
 @pytest.mark.parametrize("kernels", KERNELS)
 def test_native_logits_do_not_depend_on_the_batch(variant, name, kernels):
     decoder = Decoder(variant(name), NativeKernels(kernels, 2))
-    decoder.allocate(10, BatchLimits(64, 64, len(TOKENS)))
+    decoder.allocate(10, BatchLimits(64, 64, len(TOKENS)), 2)
     other, pieces = TOKENS[::-1], []
     for start, stop in [(0, 1), (1, 18), (18, 47), (47, 48), (48, 50), (50, 70)]:
         chunks = [
-            Chunk(other[start:stop], start, range(5), 1),
+            Chunk(other[start:stop], start, range(5), 1, state=1),
             Chunk(TOKENS[start:stop], start, range(5, 10), stop - start),
         ]
         pieces.append(decoder.forward(make_batch(chunks))[1:].clone())
@@ -108,14 +149,43 @@ def test_configs_of_earlier_transformers_read_the_same(variant, tmp_path, name, 
     )
 
 
-def test_gemma_3_runs_without_its_vision_tower(variant, tmp_path):
-    text = json.loads((variant("gemma3") / "config.json").read_text())
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    folder = shutil.copytree(variant("gemma3"), tmp_path / "whole")
-    config = transformers.Gemma3Config(text_config=text, vision_config=vision)
-    transformers.Gemma3ForConditionalGeneration(config).save_pretrained(folder)
-    assert_float32_matches(folder)
+@pytest.mark.parametrize("name", WRAPPED)
+def test_a_model_that_sees_runs_without_its_vision_tower(variant, tmp_path, name):
+    folder = shutil.copytree(variant(WRAPPED[name]), tmp_path / "whole")
+    text = json.loads((folder / "config.json").read_text()) | {"model_type": WRAPPERS[name]}
+    text |= {"model_type": "ministral3"} if name == "mistral3" else {}
+    text |= {"pad_token_id": 0}
+    if "_vl" in name:
+        half = text.get("head_dim", 16) // 2
+        text["rope_parameters"] |= {"mrope_section": [half - 4, 2, 2]}
+    sizes = ("hidden_size", "intermediate_size", "embed_dim", "out_hidden_size", "vision_output_dim")
+    vision = dict.fromkeys((*sizes, "projector_input_dim", "projector_output_dim"), 16)
+    vision |= {
+        "num_hidden_layers": 1,
+        "depth": 1,
+        "num_attention_heads": 2,
+        "num_heads": 2,
+        "num_key_value_heads": 2,
+    }
+    vision |= {"head_dim": 8} if name == "gemma4" else {}
+    config = transformers.AutoConfig.for_model(
+        name, text_config=text, vision_config=vision, tie_word_embeddings=text["tie_word_embeddings"]
+    )
+    torch.manual_seed(0)
+    perturb(model := transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32).eval())
+    model.save_pretrained(folder)
+    logits = all_logits(folder, ReferenceKernels(torch.float32), TOKENS)
+    torch.testing.assert_close(logits, model(torch.tensor([TOKENS])).logits[0], atol=2e-4, rtol=0)
     assert len(run(make_engine(folder), job([7, 8], 3))[0].tokens) == 3
+
+
+def test_yarn_s_attn_factor_scales_its_own(variant, tmp_path):
+    def with_rope(name, **more):
+        folder = shutil.copytree(variant("qwen2-yarn"), tmp_path / name)
+        return edit_config(folder, rope_parameters=VARIANTS["qwen2-yarn"]["rope_parameters"] | more)
+
+    gain = 0.8 * (1 + 0.1 * math.log(32))  # transformers has only this form.
+    assert_float32_matches(with_rope("given", attn_factor=0.8), with_rope("same", attention_factor=gain))
 
 
 def test_longrope_keeps_to_its_short_context_unless_asked(variant):

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer, WatermarkDetector, WatermarkingConfig
 
 from aviary.engine.request import Conversation
 from aviary.kernels.native import NativeKernels
-from aviary.kernels.reference import ReferenceKernels
+from aviary.kernels.reference.kernels import ReferenceKernels
 from tests.support.checkpoints import download, make_tiny
 from tests.support.engines import (
     KERNELS,

@@ -12,7 +12,8 @@ from aviary.engine.request import Constraint
 from aviary.engine.sampling.grammar import grammar_for
 from aviary.engine.spec_decode.ngram import look_up
 from aviary.errors import SetupError
-from tests.support.engines import job, make_engine, model_file, run, tokenizer_of
+from tests.support.checkpoints import make_tiny
+from tests.support.engines import footprint_of, job, make_engine, model_file, run, tokenizer_of
 
 PROMPT = random.Random(0).choices(range(10, 380), k=30)
 FEW_WORDS = dict.fromkeys(range(300, 303), 8.0)  # So that a random model repeats itself.
@@ -110,3 +111,14 @@ def test_a_draft_with_another_vocabulary_is_refused(tiny, heron):
     )
     with pytest.raises(SetupError, match=r"speculation\.model_id: .* another vocabulary"):
         estimate_footprint(config)
+
+
+@pytest.mark.parametrize(("large", "small"), [(448, 384), (384, 448)])
+def test_a_draft_may_pad_its_vocabulary_differently(tmp_path, large, small):
+    target, draft = (make_tiny(tmp_path / str(size), vocab_size=size) for size in (large, small))
+    settings = {"speculation": {"method": "draft", "model_id": str(draft)}}
+    assert footprint_of(target, **settings).path == "native: llama"
+    asked = job([7, 8], 40, seed=1, temperature=3, logit_bias={large - 1: 1})
+    engine = make_engine(target, **settings)
+    assert run(engine, asked)[0].tokens == run(make_engine(target), asked)[0].tokens
+    assert engine.load().draft_tokens

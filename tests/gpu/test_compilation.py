@@ -20,7 +20,7 @@ def test_every_kernel_compiles_and_fits_shared_memory(capability, tmp_path):
     command = [sys.executable, "-m", "tests.gpu.test_compilation", str(capability)]
     shared = json.loads(subprocess.check_output(command, env=env, cwd=ROOT))
     sources = "".join(path.read_text() for path in (ROOT / "aviary/kernels/gpu").glob("*.py"))
-    assert len(shared) == len(set(re.findall(r"^\s+(_\w+)\[", sources, re.MULTILINE))) == 12
+    assert len(shared) == len(set(re.findall(r"^\s+(_\w+)\[", sources, re.MULTILINE))) == 17
     assert max(shared.values()) <= _SHARED_BYTES[capability], shared
 
 
@@ -76,8 +76,44 @@ def compile_all(capability):
         program.compile()
         for rows in (1, 64, 128, 256):
             program.run(make_batch([Chunk([0], 0, [0], 0)] * rows))
+    kernels = TritonKernels(torch.bfloat16, "cpu", processors=108)
+    program = kernels.new_program(BatchLimits(256, 256, 64))
+    _record_recent_families(kernels, program)
+    program.compile()
+    for rows in (1, 256):
+        program.run(make_batch([Chunk([0], 0, [0], 0)] * rows))
     kernels.sample(torch.ones(1, 32000), [Draw(0, 1, 0, 1, 0, 1, 0)])
     return shared
+
+
+def _record_recent_families(kernels, program):
+    """At the sizes of Gemma 4, DeepSeek-V3.2, Qwen3.5 and Nemotron-H."""
+    import torch
+
+    from aviary.kernels.interface import Attention, Heads, Latents, Recurrence, Routing, Swiglu
+    from tests.support.tensors import random_blocks
+
+    buffer, heads, ones = program.buffer, Heads(16, 2, 512), torch.ones
+    style = Attention(ones(64, 512), 1, window=8, chunked=True, sinks=ones(16), gains=ones(64))
+    program.attention(buffer(20 * 512), kernels.new_cache(4, heads), heads, style, buffer(16 * 512))
+    keys, latents = (kernels.reserve(4, kernels.latent_bytes(width)) for width in (128, 576))
+    program.select(buffer(64 * 128), buffer(128), buffer(64, precise=True), keys, 2048, 0)
+    queries = buffer(16 * 512)
+    program.latent_attention(
+        queries, buffer(16 * 64), buffer(576), latents, Latents(16, 0.1, sparse=True), queries
+    )
+    for skips in (None, ones(4)):
+        how = Recurrence(2, 4, 128, 128, ones(5, 1024), ones(4), ones(4), skips)
+        program.recur(
+            buffer(1024), buffer(8, precise=True), kernels.reserve(1, 4 * how.state_floats), how, buffer(512)
+        )
+    x, routing = buffer(256), Routing(buffer(2, precise=True), 1, True)
+    fp8, fp4 = random_blocks(256, 256, "fp8", 8, 128, False), random_blocks(256, 256, "fp4", 4, 16, False)
+    program.embed(packed := kernels.pack(fp8), range(256), x)
+    program.linear(x, packed, x)
+    program.mixture(
+        x, [(kernels.pack(fp4, ones(256)),) * 2] * 2, x, activation=Swiglu(1.7, 7), routing=routing
+    )
 
 
 if __name__ == "__main__":

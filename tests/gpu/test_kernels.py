@@ -8,7 +8,7 @@ import torch
 from aviary.kernels.batch import Chunk, make_batch
 from aviary.kernels.interface import Attention, BatchLimits, Draw, Heads, Norm, Routing
 from aviary.kernels.quantize import Grouped
-from aviary.kernels.reference import ReferenceKernels
+from aviary.kernels.reference.kernels import ReferenceKernels
 from tests.gpu.conftest import HAS_GPU, assert_near, triton_kernels
 from tests.support.tensors import rounded
 

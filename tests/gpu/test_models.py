@@ -8,13 +8,13 @@ from aviary.modeling.spec import read_spec
 from tests.gpu.conftest import HAS_GPU, assert_near, triton_kernels
 from tests.support.adapters import make_adapter, peft_logits
 from tests.support.engines import all_logits, reference_logits
-from tests.support.families import TOKENS, VARIANTS
+from tests.support.families import CLASSIC, RECENT, TOKENS
 from tests.support.prequantized import make_prequantized
 
 TEXT = TOKENS if HAS_GPU else TOKENS[:11]  # The interpreter is slow.
 
 
-@pytest.mark.parametrize("name", VARIANTS if HAS_GPU else ["gemma3", "gpt2"])
+@pytest.mark.parametrize("name", CLASSIC if HAS_GPU else ["gemma3", "gpt2"])
 def test_each_family_matches(variant, dtype, name):
     folder = variant(name)
     logits, expected = (
@@ -22,11 +22,18 @@ def test_each_family_matches(variant, dtype, name):
         reference_logits(folder, TEXT),
     )
     if (
-        read_spec(Checkpoint(folder)).experts_per_token and dtype != torch.float32
+        read_spec(Checkpoint(folder)).has_experts and dtype != torch.float32
     ):  # Rounding may send a token to another expert.
         kept = (logits - expected).norm(dim=1).argsort()[: len(TEXT) // 2]
         logits, expected = logits[kept], expected[kept]
     assert_near(logits, expected, dtype, slack=4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RECENT)
+def test_each_recent_family_matches_on_every_row(variant, name):
+    logits = all_logits(variant(name), triton_kernels(torch.float32), TEXT, chunk=len(TEXT) - 2)
+    assert_near(logits, reference_logits(variant(name), TEXT), torch.float32)
 
 
 def test_an_adapter_on_a_reordered_gptq_checkpoint_matches_peft(tmp_path, dtype):

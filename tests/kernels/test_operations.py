@@ -8,7 +8,7 @@ from aviary.errors import SetupError
 from aviary.kernels.batch import Chunk, make_batch
 from aviary.kernels.interface import Attention, BatchLimits, Heads, Norm
 from aviary.kernels.native import NativeKernels
-from aviary.kernels.reference import ReferenceKernels
+from aviary.kernels.reference.kernels import ReferenceKernels
 from aviary.kernels.select import select_kernels
 from tests.support.engines import KERNELS, NATIVE
 from tests.support.rounding import reference_for

@@ -6,7 +6,7 @@ import transformers
 from scipy.stats import chisquare
 
 from aviary.kernels.interface import BatchLimits, Draw
-from aviary.kernels.reference import ReferenceKernels
+from aviary.kernels.reference.kernels import ReferenceKernels
 
 WARPERS = {
     "temperature": transformers.TemperatureLogitsWarper,

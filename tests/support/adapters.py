@@ -14,7 +14,11 @@ def make_adapter(folder, base, *, seed=0, **settings):
 
     torch.manual_seed(seed)
     defaults = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear", "init_lora_weights": False}
-    get_peft_model(_fresh_model(base), LoraConfig(**defaults | settings)).save_pretrained(folder)
+    model = get_peft_model(_fresh_model(base), LoraConfig(**defaults | settings))
+    for name, parameter in model.named_parameters():
+        if "magnitude" in name or "modules_to_save" in name:  # As training would.
+            parameter.data *= 1 + 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
     return folder
 
 

@@ -70,6 +70,18 @@ def _sentencepiece():
     return tokenizer
 
 
+def perturb(model):
+    """Biases, norms and some routers start as zeros and ones, which would hide mistakes."""
+    import torch
+
+    buffers = [
+        each for name, each in model.named_buffers() if name.endswith(("correction_bias", "layer_scalar"))
+    ]
+    for parameter in (*model.parameters(), *buffers):
+        if parameter.ndim == 1 or not parameter.any():
+            parameter.data += 0.1 * torch.randn_like(parameter)
+
+
 def make_tiny(
     folder,
     *,
@@ -114,9 +126,7 @@ def make_tiny(
         model_type, **shape | {key: overrides[key] for key in overrides.keys() & shape}
     )
     model = (AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM).from_config(config)
-    for parameter in model.parameters():
-        if parameter.ndim == 1:  # Biases and norms start as zeros and ones, which would hide mistakes.
-            parameter.data += 0.1 * torch.randn_like(parameter)
+    perturb(model)
     model.to(torch.bfloat16).save_pretrained(folder, max_shard_size=shard_size)
     start = {"decoder_start_token_id": 0} if config.is_encoder_decoder else {}
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": END_TOKENS[1:]} | start))

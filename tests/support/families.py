@@ -18,8 +18,35 @@ _GEMMA = {"head_dim": 32, "sliding_window": 19, "query_pre_attn_scalar": 20}
 _GEMMA3 = _GEMMA | {"model_type": "gemma3_text", "sliding_window_pattern": 3}
 _NO_GQA = {"num_key_value_heads": ...}
 _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+_SIGMOID = {
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 40,
+    "first_k_dense_replace": 1,
+}
+_SIGMOID |= {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.7}
+_LATENT = _SIGMOID | {"kv_lora_rank": 40, "q_lora_rank": 48, "qk_rope_head_dim": 8, "num_key_value_heads": 6}
+_LATENT |= {"qk_nope_head_dim": 20, "v_head_dim": 24}
+_INDEXED = _LATENT | {"index_n_heads": 24, "index_head_dim": 16, "index_topk": 37}
+_DELTA = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 20,
+}
+_DELTA |= {"head_dim": 32, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+_MAMBA = {
+    "model_type": "nemotron_h",
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 16,
+    "ssm_state_size": 20,
+    "n_groups": 2,
+}
+_MAMBA |= {"head_dim": 16, "chunk_size": 16, "num_hidden_layers": ...}
+_GEMMA4 = {"model_type": "gemma4_text", "head_dim": 16, "global_head_dim": 32, "sliding_window": 19}
+_LOCAL = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64, "head_dim": 16}
 
-VARIANTS = {
+CLASSIC = {
     "llama-tied": {"tie_word_embeddings": True, "num_key_value_heads": 1},
     "llama-biases": {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 6},
     "llama-odd-sizes": {"head_dim": 24, "intermediate_size": 77, "shard_size": "200KB"},
@@ -50,6 +77,55 @@ VARIANTS = {
     "gpt_neox-serial": {"model_type": "gpt_neox", "use_parallel_residual": False, "hidden_act": "gelu_fast"}
     | _NO_GQA,
 }
+RECENT = {
+    "smollm3": {"model_type": "smollm3", "no_rope_layer_interval": 2},
+    "ministral3": {"model_type": "ministral3", "head_dim": 16}
+    | rope(
+        "yarn",
+        factor=128.0,
+        original_max_position_embeddings=16,
+        llama_4_scaling_beta=0.3,
+        mscale=1.0,
+        mscale_all_dim=1.0,
+    ),
+    "glm4_moe": {"model_type": "glm4_moe", "use_qk_norm": True, "attention_bias": True} | _SIGMOID,
+    "minimax_m2": {"model_type": "minimax_m2", "rotary_dim": 8} | _LOCAL | {"num_key_value_heads": 1},
+    "gpt_oss": {"model_type": "gpt_oss", "sliding_window": 19, "swiglu_limit": 1.5} | _LOCAL,
+    "llama4": {"model_type": "llama4_text", "attention_chunk_size": 24, "floor_scale": 16, "attn_scale": 0.3}
+    | {"no_rope_layer_interval": 2, "moe_layers": [0, 2], "intermediate_size_mlp": 80}
+    | _LOCAL,
+    "gemma4_moe": _GEMMA4
+    | {
+        "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+        "hidden_size_per_layer_input": 0,
+    }
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "final_logit_softcapping": 4.0}
+    | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 40},
+    "gemma4_shared": _GEMMA4
+    | {
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+    }
+    | {"hidden_size_per_layer_input": 24, "vocab_size_per_layer_input": 380, "use_double_wide_mlp": True},
+    "deepseek_v3": {"model_type": "deepseek_v3"}
+    | _LATENT
+    | rope("yarn", factor=32.0, mscale=1.0, mscale_all_dim=1.0, **_TRAINED),
+    "deepseek_v3-wide-queries": {"model_type": "deepseek_v3", "rope_interleave": False}
+    | _LATENT
+    | {"q_lora_rank": None, "n_routed_experts": 5, "n_group": 1, "topk_group": 1, "norm_topk_prob": False},
+    "deepseek_v32": {"model_type": "deepseek_v32"} | _INDEXED,
+    "glm_moe_dsa": {"model_type": "glm_moe_dsa", "indexer_types": ["full", "shared", "full"]} | _INDEXED,
+    "qwen3_5": {"model_type": "qwen3_5_text"} | _DELTA,
+    "qwen3_5_moe": {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 48}
+    | _DELTA
+    | _EXPERTS,
+    "nemotron_h": _MAMBA | {"hybrid_override_pattern": "M-*M"},
+    "nemotron_h-experts": _MAMBA
+    | _SIGMOID
+    | {"hybrid_override_pattern": "ME*E", "moe_latent_size": 48, "moe_shared_expert_intermediate_size": 56},
+}
+VARIANTS = CLASSIC | RECENT
 
 
 def make_variant(folder, name):
@@ -61,3 +137,12 @@ def edit_config(folder, *, without=(), **changes):
     kept = {key: value for key, value in config.items() if key not in without}
     (folder / "config.json").write_text(json.dumps(kept | changes))
     return folder
+
+
+def take_every_choice(folder):
+    config = json.loads((folder / "config.json").read_text())
+    experts = next(filter(None, map(config.get, ("n_routed_experts", "num_local_experts", "num_experts"))), 0)
+    groups = config.get("n_group", 1)
+    return edit_config(
+        folder, num_experts_per_tok=experts, top_k_experts=experts, topk_group=groups, index_topk=999
+    )

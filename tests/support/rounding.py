@@ -4,7 +4,8 @@ import torch
 from torch.nn.functional import pad
 
 from aviary.kernels.quantize import GROUP, quantize_rotated, rotate
-from aviary.kernels.reference import Dense, ReferenceKernels
+from aviary.kernels.reference.kernels import ReferenceKernels
+from aviary.kernels.reference.program import Dense
 
 STRETCH = 256
 

@@ -11,11 +11,11 @@ from aviary.modeling.cache_layout import CacheSpec
 class Simulation:
     """Like a rank, it learns the block tables from the changes alone. Each step checks every promise."""
 
-    def __init__(self, num_blocks, max_sequences, prefill_tokens, windows=(0,)):
-        self.cache = KVCacheManager(num_blocks, tuple(map(CacheSpec, windows)))
+    def __init__(self, num_blocks, max_sequences, prefill_tokens, windows=(0,), state_slots=0):
+        self.cache = KVCacheManager(num_blocks, tuple(map(CacheSpec, windows)), state_slots=state_slots)
         self.scheduler = Scheduler(self.cache, max_sequences=max_sequences, prefill_tokens=prefill_tokens)
         self._max_sequences, self._prefill_tokens = max_sequences, prefill_tokens
-        self._tables, self._slots = {}, {}
+        self._tables, self._slots, self._states = {}, {}, {}
 
     def step(self, drafts=0, accepted=0):
         """Return the sequences that got a token. Each is offered `drafts`, of which the first are right."""
@@ -32,6 +32,8 @@ class Simulation:
             tokens = sequence.tokens + [at % 7 if at < stop + accepted else -1 for at in drafted]
             runs.append((sequence, tokens, start, drafted.stop))
         self._compute(runs)
+        if self.cache.states:
+            self._recur(runs)
         for sequence in caught_up:
             kept = min(accepted, room.get(sequence, 0))
             sequence.tokens += [at % 7 for at in range(sequence.computed, sequence.computed + kept + 1)]
@@ -75,6 +77,20 @@ class Simulation:
                 first = max(start + 1 - spec.window, 0) if spec.window else 0
                 for slot, content in cells(sequence, tokens, group, first, stop):
                     assert self._slots[slot] == content
+
+    def _recur(self, runs):
+        """Sequences run side by side, so none may write what another reads."""
+        sources, targets = self.cache.states.place(
+            (each, start, stop - start) for each, _, start, stop in runs
+        ).tolist()
+        written, row = [slot for slot in targets if slot >= 0], 0
+        assert len(written) == len(set(written))
+        for _, tokens, start, stop in runs:
+            own = targets[row : row + stop - start]
+            assert self._states.get(sources[row], []) == tokens[:start]
+            assert sources[row] not in written or (sources[row] in own and sources.count(sources[row]) == 1)
+            self._states |= {slot: tokens[:at] for at, slot in enumerate(own, start + 1) if slot >= 0}
+            row += stop - start
 
     def _check_blocks(self):
         held = {

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 
 from aviary.errors import SetupError
 from aviary.weights.hub import fetch_from_hub
+from tests.support.ggufs import write_gguf
 from tests.support.service import Service
 
 COMMIT, OLD_COMMIT = "a" * 40, "b" * 40
@@ -28,13 +29,19 @@ def hub(tiny, tmp_path_factory):
         "adapter_model.safetensors": "model.safetensors",
     }.items():
         shutil.copy(tiny / source, repo / name)
+    write_gguf(tiny, repo / "tiny-BF16.gguf")
+    (repo / "chat_template.json").write_text("{}")
+    (repo / "tekken.json").write_text("{}")
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             path = self.path.partition("?")[0]
             server.paths.append(path)
             commit = OLD_COMMIT if "/old" in path or OLD_COMMIT in path else COMMIT
-            if server.trouble:
+            if server.busy_for and path.startswith("/api/"):
+                server.busy_for -= 1
+                self.answer(429, b"", {"Retry-After": 0})
+            elif server.trouble:
                 self.answer(*server.trouble, {})
             elif "acme/gated" not in path:
                 self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
@@ -75,7 +82,7 @@ def hub(tiny, tmp_path_factory):
 
 @pytest.fixture
 def service(tmp_path, hub):
-    hub.paths, hub.trouble, hub.also_listed = [], None, []
+    hub.paths, hub.trouble, hub.also_listed, hub.busy_for = [], None, [], 0
     env = {
         "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
         "HF_HOME": str(tmp_path / "hf"),
@@ -110,7 +117,13 @@ def test_an_adapter_comes_from_the_hub_without_the_repositorys_other_files(servi
     listing = subprocess.check_output(
         [sys.executable, "-c", program], env=service.env | {"HF_TOKEN": "hf_right"}, text=True
     )
-    assert listing.split() == [OLD_COMMIT, "adapter_config.json", "adapter_model.safetensors"]
+    assert listing.split() == [
+        OLD_COMMIT,
+        "adapter_config.json",
+        "adapter_model.safetensors",
+        "chat_template.jinja",
+        "tokenizer_config.json",
+    ]
 
 
 def test_check_downloads_no_weights_and_the_token_and_revision_reach_the_workers(service, hub):
@@ -217,3 +230,19 @@ def test_a_download_counts_its_bytes_and_clears_what_killed_ones_left(fetch, tin
     assert [path.name for path in blobs.glob("*.incomplete")] == ["under-way.incomplete"]
     assert scan_cache_dir(constants.HF_HUB_CACHE).warnings == []  # Our list of files is in nobody's way.
     assert seen[-1] == ((tiny / "model.safetensors").stat().st_size,) * 2
+
+
+def test_a_busy_hub_is_asked_again_and_mistral_s_files_are_fetched(service, hub):
+    service.env["HF_TOKEN"], hub.busy_for = "hf_right", 3
+    assert "fits" in service.command("check", "--model", "acme/gated")
+    assert {"tekken.json", "chat_template.json"} <= {path.rpartition("/")[2] for path in hub.paths}
+
+
+def test_a_gguf_file_is_named_by_its_quantization_and_then_needs_no_hub(service, hub):
+    service.env["HF_TOKEN"] = "hf_right"
+    assert "It has: tiny-BF16.gguf" in service.command("check", "--model", "acme/gated:F16", status=1)
+    assert "Weights: gguf" in service.command("check", "--model", "acme/gated:bf16")
+    assert {path.rpartition("/")[2] for path in hub.paths if "resolve" in path} == {"tiny-BF16.gguf"}
+    hub.trouble = (500, b"")
+    service.start("acme/gated:bf16", flags=["--embedded"])
+    assert service.api("acme/gated:bf16").complete("owl", max_tokens=1)["usage"]["completion_tokens"] == 1

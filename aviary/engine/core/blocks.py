@@ -43,6 +43,13 @@ class BlockPool:
             self._idle.pop(block, None)
             self._holders[block] = self._holders.get(block, 0) + 1
 
+    def is_private(self, block: int) -> bool:
+        return self._holders[block] == 1 and block not in self._digests
+
+    def evict_first(self, digest: Hashable) -> None:
+        if (block := self._by_digest.get(digest, -1)) in self._idle:
+            self._idle.move_to_end(block, last=False)
+
     def freed_by(self, releases: Iterable[int]) -> int:
         return sum(self._holders[block] == count for block, count in Counter(releases).items())
 

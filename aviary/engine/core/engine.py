@@ -42,7 +42,12 @@ class GenerationEngine:
         self._adapters = {name: index for index, name in enumerate(("", *adapters), -1)}
         self._grammars = GrammarCompiler(vocabulary)
         blocks = limits.kv_tokens // BLOCK_TOKENS * len(runner.cache_groups)
-        self._cache = KVCacheManager(blocks, runner.cache_groups, shares_prefixes=runner.shares_prefixes)
+        self._cache = KVCacheManager(
+            blocks,
+            runner.cache_groups,
+            shares_prefixes=runner.shares_prefixes,
+            state_slots=limits.state_slots,
+        )
         self._scheduler = Scheduler(
             self._cache, max_sequences=limits.max_sequences, prefill_tokens=limits.prefill_tokens
         )
@@ -130,6 +135,9 @@ class GenerationEngine:
         trace.end("schedule", sequences=len(scheduled), queued=self._scheduler.size - len(scheduled))
         step = Step(self._propose(scheduled, self._proposer) if self._proposer else {})
         plan = step.plan(scheduled, self._generations, self._cache.take_changes(), now)
+        if states := self._cache.states:
+            runs = zip((sequence for sequence, _, _ in scheduled), *plan.sequences[1:3].tolist(), strict=True)
+            plan = plan._replace(states=states.place(runs))
         self.runner.start(plan)
         if trace:
             kinds = {f"{kind}_ms": round(seconds * 1e3, 3) for kind, seconds in self.runner.timings().items()}

@@ -5,6 +5,7 @@ from itertools import count
 
 from aviary.engine.core.blocks import BlockPool
 from aviary.engine.core.sequence import Sequence
+from aviary.engine.core.states import StateCache
 from aviary.engine.plan import CacheChanges
 from aviary.kernels.batch import BLOCK_TOKENS, blocks_for
 from aviary.modeling.cache_layout import CacheSpec
@@ -12,9 +13,15 @@ from aviary.modeling.cache_layout import CacheSpec
 
 class KVCacheManager:
     def __init__(
-        self, num_blocks: int, groups: tuple[CacheSpec, ...] = (CacheSpec(),), *, shares_prefixes: bool = True
+        self,
+        num_blocks: int,
+        groups: tuple[CacheSpec, ...] = (CacheSpec(),),
+        *,
+        shares_prefixes: bool = True,
+        state_slots: int = 0,
     ) -> None:
         self.pool, self.groups = BlockPool(num_blocks), groups
+        self.states = StateCache(state_slots) if state_slots else None
         self._shares_prefixes = shares_prefixes
         self._ids = count(1)
         self._changes = CacheChanges()
@@ -31,7 +38,14 @@ class KVCacheManager:
 
     def take_prefix(self, sequence: Sequence) -> None:
         """Start a sequence on the longest prefix that every group has."""
-        hit = self._longest_hit(sequence)
+        most = (
+            0 if sequence.skip_cache else (len(sequence.tokens) - 1) // BLOCK_TOKENS
+        )  # The last gives logits.
+        hit = shared = self._longest_hit(sequence, most)
+        if self.states:
+            while (lower := self.states.cached_up_to(sequence, hit)) < hit:
+                hit = self._longest_hit(sequence, lower)
+            self.states.take_prefix(sequence, hit, shared)
         sequence.passed = [spec.first_block(hit * BLOCK_TOKENS) for spec in self.groups]
         sequence.tables = [
             [0] * first + [self.pool.find((group, sequence.digest(at))) or 0 for at in range(first, hit)]
@@ -106,12 +120,17 @@ class KVCacheManager:
         # Without the copy, it goes back to tokens whose window the parent may have passed.
         child.computed = parent.computed if copies else whole * BLOCK_TOKENS
         firsts = zip(self.groups, parent.passed, strict=True)
-        if not child.computed or any(spec.first_block(child.computed) < passed for spec, passed in firsts):
+        has_state = not self.states or child.computed == parent.computed
+        if not (child.computed and has_state) or any(
+            spec.first_block(child.computed) < passed for spec, passed in firsts
+        ):
             child.computed = 0
             return
         child.tables, child.passed = [table[:whole] for table in parent.tables], parent.passed.copy()
         child.published = parent.published
         self.pool.share(self._held(child))
+        if self.states:
+            self.states.fork(parent, child)
         self.allocate(child, [copies] * len(self.groups))
         self._changes.forks.append((parent.id, child.id))
         for own, theirs in zip(child.tables, parent.tables, strict=True) if copies else ():
@@ -119,6 +138,8 @@ class KVCacheManager:
 
     def release(self, sequence: Sequence) -> None:
         self.pool.release(list(self._held(sequence)))
+        if self.states:
+            self.states.release(sequence)
         if sequence.id:
             self._changes.released.append(sequence.id)
         sequence.tables, sequence.passed = [], []
@@ -129,9 +150,8 @@ class KVCacheManager:
         for table, passed in zip(sequence.tables, sequence.passed, strict=True):
             yield from table[passed:]
 
-    def _longest_hit(self, sequence: Sequence) -> int:
-        """In blocks. The last token is always computed, for its logits."""
-        hit = 0 if sequence.skip_cache else (len(sequence.tokens) - 1) // BLOCK_TOKENS
+    def _longest_hit(self, sequence: Sequence, hit: int) -> int:
+        """In blocks, and no more than given."""
         while True:
             before = hit
             for group, spec in enumerate(self.groups):

@@ -48,6 +48,8 @@ class Scheduler:
 
     def schedule(self) -> list[ScheduledTokens]:
         """Go in rank order, preempting from the tail. The caller must compute all that this returns."""
+        if self.cache.states:
+            self.cache.states.settle()
         ranked = deque(self._queue.next_batch())
         for outranked in self.running.difference(ranked):
             self._preempt(outranked)

@@ -27,6 +27,9 @@ class Sequence:
     passed: list[int] = field(default_factory=list)  # How many of each table's first blocks it does not hold.
     room: int = 0  # The tokens that every table covers.
     published: int = 0  # In blocks.
+    states: dict[int, int] = field(default_factory=dict)  # Its recurrent layers' slots, by position.
+    landmarks: set[int] = field(default_factory=set)  # In blocks, where a state is most worth keeping.
+    last_kept: int = 0  # In blocks.
 
     @property
     def length(self) -> int:

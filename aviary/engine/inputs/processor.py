@@ -29,6 +29,7 @@ from aviary.engine.request import (
 from aviary.errors import ContextTooLong, InvalidRequest, SetupError, UnsupportedParameter
 from aviary.modeling.checkpoint import Checkpoint
 from aviary.modeling.pretrained.embedding_spec import read_embedding_spec
+from aviary.weights.fetch import fetch_adapters
 
 _CHECKPOINT_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
 _NOT_FOR_BEAMS = {"temperature": (0, 1), "top_k": (0, -1), "top_p": (1,), "min_p": (0,), "typical_p": (1,)}
@@ -65,8 +66,14 @@ class InputProcessor:
             raise SetupError(str(error)) from None
         texts = (self.tokenizer.vocabulary.decode(tokens, keep_special=True) for tokens in spelt)
         self._stop = (*(stop for stop in stops if isinstance(stop, str)), *filter(None, texts))
+        self._adapted = _for_adapters(config, folder, checkpoint)
+
+    def tokenizer_of(self, adapter: str) -> ModelTokenizer:
+        return self._adapted.get(adapter, self).tokenizer
 
     def prepare(self, request: Request, limits: Limits) -> Prepared:
+        if own_processor := self._adapted.get(request.adapter):
+            return own_processor.prepare(request, limits)
         if request.task != self._task:
             route = "/v1/embeddings" if self._task == "embed" else "/v1/chat/completions or /v1/completions"
             raise InvalidRequest(
@@ -261,6 +268,23 @@ def _too_long(count: str, limits: Limits, param: str) -> ContextTooLong:
         f"{limits.max_input}. {whose} has {count} tokens. Shorten it.",
         param=param,
     )
+
+
+def _for_adapters(config: ModelConfig, folder: Path, base: Checkpoint) -> dict[str, InputProcessor]:
+    """An adapter may have been trained with a chat template of its own. The model file's comes first."""
+    engine, by_template, processors = config.engine_config, {}, {}
+    if engine.generation.chat_template or engine.generation.prompt_format:
+        return {}
+    for name, adapter in zip(config.served_ids[1:], fetch_adapters(engine, weights=False), strict=True):
+        if isinstance(template := Checkpoint(adapter).chat_template, str) and template != base.chat_template:
+            if template not in by_template:
+                generation = engine.generation.model_copy(update={"chat_template": template})
+                own = config.model_copy(
+                    update={"engine_config": engine.model_copy(update={"generation": generation})}
+                )
+                by_template[template] = InputProcessor(own, folder)
+            processors[name] = by_template[template]
+    return processors
 
 
 def _checkpoint_defaults(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer, normalizers
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, TokenizersBackend
 
 from aviary.config.schema import GenerationConfig
 from aviary.engine.inputs.chat import ChatRenderer
@@ -27,9 +27,7 @@ class ModelTokenizer:
         # Otherwise the model's own code would be imported too, and with it torch.
         trusted = trust_remote_code and "auto_map" in checkpoint.tokenizer_config
         try:
-            tokenizer: Any = AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=trusted, local_files_only=True
-            )
+            tokenizer = _load(checkpoint, trusted=trusted)
             self._backend: Tokenizer = tokenizer.backend_tokenizer
         except Exception as error:  # The tokenizers library raises plain exceptions.
             raise SetupError(f"{folder}: the tokenizer cannot be loaded: {error}") from None
@@ -52,6 +50,7 @@ class ModelTokenizer:
             text: token for text, token in tokenizer.get_added_vocab().items() if token < size
         }
         end_texts = [text for text, token in self.added_tokens.items() if token in self.vocabulary.end_tokens]
+        tokenizer.chat_template = tokenizer.chat_template or checkpoint.chat_template
         self.chat = ChatRenderer(tokenizer, settings or GenerationConfig(), end_texts)
         self.added_tokens_in = lru_cache(8)(self._find_added_tokens)  # A model's markup is always the same.
         self.longest_piece = max(map(len, self.vocabulary.pieces))
@@ -91,6 +90,20 @@ class ModelTokenizer:
         _check_size(text)
         encoding = self._backend.encode_batch([text])[0]
         return tuple((token, *span) for token, span in zip(encoding.ids, encoding.offsets, strict=True))
+
+
+def _load(checkpoint: Checkpoint, *, trusted: bool) -> Any:
+    if (quantization := checkpoint.quantization) and quantization.method == "gguf":
+        return TokenizersBackend.from_pretrained(checkpoint.folder)  # A family's class would rebuild it.
+    # Some of Mistral's were published with another model's way of splitting words.
+    fix = (
+        {"fix_mistral_regex": True}
+        if checkpoint.config["model_type"].startswith(("mistral", "ministral"))
+        else {}
+    )
+    return AutoTokenizer.from_pretrained(
+        checkpoint.folder, trust_remote_code=trusted, local_files_only=True, **fix
+    )
 
 
 def _check_size(text: str) -> None:

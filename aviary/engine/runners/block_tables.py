@@ -39,7 +39,14 @@ class BlockTables:
         slots = tables[:, owners, positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS
         output_rows = token_rows[token_rows >= (starts[1:] - outputs)[owners]]
         return Batch(
-            plan.tokens, positions, np.ascontiguousarray(slots), starts, tables, output_rows, adapters[owners]
+            plan.tokens,
+            positions,
+            np.ascontiguousarray(slots),
+            starts,
+            tables,
+            output_rows,
+            adapters[owners],
+            plan.states,
         )
 
     def _batch_of_one(self, plan: StepPlan) -> Batch:
@@ -57,4 +64,5 @@ class BlockTables:
             tables,
             numbers[2 : 2 + outputs],
             numbers[1:2],
+            plan.states,
         )

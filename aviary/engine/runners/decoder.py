@@ -1,4 +1,6 @@
-"""Runs step plans on the one decoder. Rank 0 is asked, and the other ranks only `follow`."""
+"""Runs step plans on a model that has the paged cache. Rank 0 is asked, and the other ranks only `follow`."""
+
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -9,12 +11,15 @@ from aviary.kernels.batch import Batch
 from aviary.modeling.decoder import Decoder
 from aviary.modeling.group import RankGroup
 
+if TYPE_CHECKING:
+    from aviary.modeling.pretrained.paged import PagedModel
+
 
 class DecoderRunner:
     shares_prefixes = True
 
-    def __init__(self, decoder: Decoder, group: RankGroup) -> None:
-        self.kernels, self.weight_bytes = decoder.kernels.name, decoder.kernels.weight_bytes
+    def __init__(self, decoder: "Decoder | PagedModel", group: RankGroup) -> None:
+        self.kernels, self.weight_bytes = decoder.name, decoder.weight_bytes
         self.cache_groups = decoder.layout.groups
         self.is_asynchronous = decoder.kernels.device != "cpu"
         self._decoder, self._group = decoder, group

@@ -69,7 +69,7 @@ class FallbackRunner:
         return self._sampler.settle()
 
     def progress(self) -> int:
-        return self._model.progress
+        return self._model.progress()
 
     def timings(self) -> dict[str, float]:
         return {}

@@ -1,5 +1,6 @@
 """Drafts with a small model that shares the large one's tokenizer."""
 
+import math
 import operator
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -34,11 +35,15 @@ class _Slot:
 class DraftModelProposer:
     least_odds = 0.15
 
-    def __init__(self, decoder: Decoder, limits: Limits) -> None:
+    def __init__(self, decoder: Decoder, limits: Limits, vocab_size: int) -> None:
         self._decoder, self._chunk_tokens = decoder, limits.prefill_tokens
         self._context = min(limits.context, decoder.spec.max_positions)
         if decoder.kernels.device != "cpu":
             self._context = min(self._context, _GPU_CONTEXT)
+        self._resized = None  # Models with one tokenizer may pad it to different sizes.
+        if vocab_size != decoder.spec.vocab_size:
+            program = decoder.kernels.new_program(BatchLimits(_SLOTS, _SLOTS, 1))
+            self._resized = program.buffer(vocab_size, logits=True)
         width = blocks_for(self._context)
         self._slots = [_Slot(range(index * width, (index + 1) * width)) for index in range(_SLOTS)]
         decoder.allocate(_SLOTS * width, BatchLimits(_SLOTS * self._chunk_tokens, _SLOTS, self._context))
@@ -61,6 +66,12 @@ class DraftModelProposer:
             drawing = [generation for generation, chunk in chunks.items() if chunk.outputs]
             if not drawing:
                 break
+            if self._resized is not None:
+                own, logits = (
+                    logits[:, : self._resized.shape[1]],
+                    self._resized[: len(logits)].fill_(-math.inf),
+                )
+                logits[:, : own.shape[1]] = own
             edits = Edits()
             for row, generation in enumerate(drawing):
                 generation.steer_draft(edits, row, is_next=not drafts[generation])

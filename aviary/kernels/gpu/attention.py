@@ -5,7 +5,7 @@ import torch
 import triton
 import triton.language as tl
 
-from aviary.kernels.gpu.cache import TOKENS, block_items, rotate_and_cache, units_of
+from aviary.kernels.gpu.cache import TOKENS, rotate_and_cache, units_of
 from aviary.kernels.gpu.staging import MOST_SPLITS, SHORT_CHUNK, Shape, Staging
 from aviary.kernels.interface import Attention, Heads
 
@@ -30,8 +30,10 @@ def _attend(
     out: tl.tensor,
     partial_sums: tl.tensor,
     partial_weights: tl.tensor,
+    sinks: tl.tensor,
     scale: tl.tensor,
     window: tl.tensor,
+    CHUNKED: tl.constexpr,
     SOFTCAP: tl.constexpr,
     BLOCK_ITEMS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -54,11 +56,15 @@ def _attend(
         held = real[:, None] & (dims < DIM)
         query = tl.load(queries + at, held, 0)
 
-        begin = tl.maximum(position + 1 - window, 0)
+        begin = position // window * window if CHUNKED else tl.maximum(position + 1 - window, 0)
         span = tl.cdiv(tl.cdiv(position + rows - begin, splits), KEYS) * KEYS
         begin += split * span
         end = tl.minimum(begin + span, position + rows)
         most, total = tl.full((HEIGHT,), -1e30, tl.float32), tl.zeros((HEIGHT,), tl.float32)
+        if sinks is not None:  # The first split takes them.
+            most = tl.where(split == 0, tl.load(sinks + heads) * 1.44269504, most)
+            total += (split == 0).to(tl.float32)
+        reach = own_positions % window + 1 if CHUNKED else window
         sums = tl.zeros((HEIGHT, WIDTH), tl.float32)
         for first in range(begin, end, KEYS):
             tokens = first + tl.arange(0, KEYS)
@@ -75,7 +81,7 @@ def _attend(
             if SOFTCAP > 0:
                 scores = SOFTCAP * 1.44269504 * (1 - 2 / (tl.exp2(scores * (2 / SOFTCAP)) + 1))
             ages = own_positions - tokens[None, :]
-            scores = tl.where((ages >= 0) & (ages < window), scores, float("-inf"))
+            scores = tl.where((ages >= 0) & (ages < reach), scores, float("-inf"))
             new_most = tl.maximum(most, tl.max(scores, 1))
             weights, fade = tl.exp2(scores - new_most[:, None]), tl.exp2(most - new_most)
             most, total = new_most, total * fade + tl.sum(weights, 1)
@@ -127,13 +133,16 @@ def attend(
     queries = rotate_and_cache(qkv, cache, heads, style, batch)
     (tile_tokens, pieces), rows, group = batch.shape, len(qkv), heads.query // heads.kv
     width = max(triton.next_power_of_2(heads.dim), 16)
-    keys = min(64, (1 << 14) // (width * qkv.itemsize))  # Two stages of them fit 99 KB of shared memory.
+    keys = min(64, max((1 << 14) // (width * qkv.itemsize), 16))  # Two stages fit 99 KB of shared memory.
+    is_wide = width * qkv.itemsize > 512
     common = (queries, cache, units_of(cache, heads), batch["positions"], batch[f"tables{style.cache_group}"])
     settings = (
-        style.scale,
+        style.sinks,
+        float(style.scale),
         style.window or 1 << 30,
+        style.chunked,
         float(style.softcap),
-        block_items(heads),
+        cache.stride(0),
         heads.kv,
         group,
         heads.dim,
@@ -144,7 +153,7 @@ def attend(
         _attend[heads.kv, rows // tile_tokens + 4](
             *(*common, batch["tiles"], batch["tile_count"], out, None, None, *settings, height, width, keys),
             num_warps=8 if height >= 128 else 4,
-            num_stages=5 if height >= 128 else 3,
+            num_stages=1 if is_wide else 5 if height >= 128 else 3,
         )
     partials = [
         qkv.new_empty((2 * pieces, heads.query, size), dtype=torch.float32) for size in (heads.dim, 1)
@@ -163,7 +172,7 @@ def attend(
             min(keys, 32),
         ),
         num_warps=2 if height * width <= 2048 else 4,
-        num_stages=5,
+        num_stages=1 if is_wide else 5,
     )
     _merge[heads.query, min(rows, pieces)](
         *partials, batch["merges"], batch["merge_count"], out, heads.dim, MOST_SPLITS, width

@@ -80,9 +80,11 @@ def _rotate_and_cache(
     positions: tl.tensor,
     slots: tl.tensor,
     rotations: tl.tensor,
+    gains: tl.tensor,
     query_scales: tl.tensor,
     key_scales: tl.tensor,
     epsilon: tl.tensor,
+    BORROWS: tl.constexpr,
     BLOCK_ITEMS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -92,12 +94,14 @@ def _rotate_and_cache(
     WIDTH: tl.constexpr,
 ) -> None:
     row, head = tl.program_id(0), tl.program_id(1)
-    slot, angles = tl.load(slots + row), rotations + tl.load(positions + row) * ROTATED
+    slot, angles = tl.load(slots + row), rotations + tl.load(positions + row).to(tl.int64) * ROTATED
     if slot >= 0:
         source, dims = qkv + row * (GROUP + 2) * KV_HEADS * DIM, tl.arange(0, WIDTH)[None, :]
         members, one = tl.arange(0, HEIGHT)[:, None], tl.arange(0, 1)[:, None]
         own = (head * GROUP + members) * DIM
         turned = _rotate(source + own, members < GROUP, query_scales, epsilon, angles, DIM, ROTATED, WIDTH)
+        if gains is not None:
+            turned *= tl.load(gains + tl.load(positions + row))
         tl.store(
             queries + row * GROUP * KV_HEADS * DIM + own + dims, turned, (members < GROUP) & (dims < DIM)
         )
@@ -105,8 +109,9 @@ def _rotate_and_cache(
         key = _rotate(key_at, one == 0, key_scales, epsilon, angles, DIM, ROTATED, WIDTH)
         value = tl.load(key_at + KV_HEADS * DIM + dims, dims < DIM, 0).to(tl.float32)
         start, index = (slot // TOKENS).to(tl.int64) * BLOCK_ITEMS, head * TOKENS + slot % TOKENS
-        _keep(key, cache, units, start, index, DIM, WIDTH)
-        _keep(value, cache, units, start, index + KV_HEADS * TOKENS, DIM, WIDTH)
+        if not BORROWS:
+            _keep(key, cache, units, start, index, DIM, WIDTH)
+            _keep(value, cache, units, start, index + KV_HEADS * TOKENS, DIM, WIDTH)
 
 
 def rotate_and_cache(
@@ -128,9 +133,10 @@ def rotate_and_cache(
             batch["positions"],
             batch[f"slots{style.cache_group}"],
             style.rotations,
+            style.gains,
             *norms,
         ),
-        *(block_items(heads), heads.kv, group, heads.dim, style.rotations.shape[1]),
+        *(style.borrows, cache.stride(0), heads.kv, group, heads.dim, style.rotations.shape[1]),
         *(triton.next_power_of_2(group), triton.next_power_of_2(heads.dim)),
         num_warps=1 if group * heads.dim <= 512 else 4,
     )

@@ -8,8 +8,7 @@ from aviary.kernels.gpu import sampler
 from aviary.kernels.gpu.cache import block_items
 from aviary.kernels.gpu.matrix import Matrix, pack_matrix
 from aviary.kernels.gpu.program import TritonProgram
-from aviary.kernels.interface import BatchLimits, Draw, Heads, Kernels
-from aviary.kernels.quantize import Grouped
+from aviary.kernels.interface import BatchLimits, Draw, Heads, Kernels, Weight
 
 
 class TritonKernels(Kernels[Matrix]):
@@ -17,30 +16,29 @@ class TritonKernels(Kernels[Matrix]):
 
     def __init__(self, dtype: torch.dtype, device: str = "cuda", processors: int = 0) -> None:
         """Without a GPU, `processors` says how many to plan for."""
-        self._dtype, self.device = dtype, device
+        self.dtype, self.device = dtype, device
         self._processors = processors or torch.cuda.get_device_properties(device).multi_processor_count
 
     def pack(
         self,
-        weight: torch.Tensor | Grouped,
+        weight: Weight,
         bias: torch.Tensor | None = None,
         *,
         gated: bool = False,
         bits: int = 16,
     ) -> Matrix:
-        matrix = pack_matrix(weight, bias, gated=gated, bits=bits, dtype=self._dtype, device=self.device)
+        matrix = pack_matrix(weight, bias, gated=gated, bits=bits, dtype=self.dtype, device=self.device)
         self.weight_bytes += sum(part.nbytes for part in matrix[:2] if isinstance(part, torch.Tensor))
         return matrix
 
-    def block_bytes(self, heads: Heads) -> int:
-        return block_items(heads) * (1 if heads.int8_cache else self._dtype.itemsize)
+    def pack_heads(self, weights: torch.Tensor) -> Matrix:
+        return self.pack(weights)
 
-    def new_cache(self, num_blocks: int, heads: Heads) -> torch.Tensor:
-        dtype = torch.int8 if heads.int8_cache else self._dtype
-        return torch.empty((num_blocks, block_items(heads)), dtype=dtype, device=self.device)
+    def block_bytes(self, heads: Heads) -> int:
+        return block_items(heads) * (1 if heads.int8_cache else self.dtype.itemsize)
 
     def new_program(self, capacity: BatchLimits) -> TritonProgram:
-        return TritonProgram(capacity, self._dtype, self.device, self._processors)
+        return TritonProgram(capacity, self.dtype, self.device, self._processors)
 
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
         return sampler.sample(logits, draws)

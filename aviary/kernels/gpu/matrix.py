@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch.nn.functional import pad
 
+from aviary.kernels.blocks import Blocks
+from aviary.kernels.interface import Weight
 from aviary.kernels.quantize import Grouped, quantize
 
 
@@ -20,10 +22,13 @@ class Matrix(NamedTuple):
     outputs: int
     bias: torch.Tensor | None
     gated: bool
+    # Blocks are [output, byte], with their headers as `scales`. Codes of over four bits take a byte.
+    blocks: tuple[str, int, int] = ("", 0, 0)  # Their kind, the bits of a code and the fields of a header.
+    units: torch.Tensor | None = None  # Their rows' scales.
 
 
 def pack_matrix(
-    weight: torch.Tensor | Grouped,
+    weight: Weight,
     bias: torch.Tensor | None,
     *,
     gated: bool,
@@ -32,6 +37,12 @@ def pack_matrix(
     device: str,
 ) -> Matrix:
     common = (weight.shape[0], None if bias is None else bias.to(device, dtype, copy=True), gated)
+    if isinstance(weight, Blocks):
+        weight = weight.to(device).padded()
+        (headers, units), data = weight.headers(), weight.codes
+        data = data[:, ::2] | data[:, 1::2] << 4 if weight.bits == 4 else data
+        how = (weight.kind, weight.bits, headers.shape[2])
+        return Matrix(data.contiguous(), headers.contiguous(), 8, weight.group, *common, how, units)
     if isinstance(weight, torch.Tensor):
         if bits == 16:
             data = weight.to(device, dtype, copy=True, memory_format=torch.contiguous_format)

@@ -8,6 +8,7 @@ import triton.language as tl
 from aviary.kernels.gpu.products import Branches, Members, multiply
 from aviary.kernels.gpu.rowwise import COLUMNS
 from aviary.kernels.interface import Activation, Routing
+from aviary.kernels.rows import route as route_rows
 
 
 @triton.jit
@@ -37,12 +38,16 @@ def _route(
 
 
 def route(routing: Routing, rows: int, live_rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return each row's branches and their weights."""
-    scores, count, normalize = routing
+    """Return each row's branches and their weights. Other ranks' experts are numbers beyond ours."""
+    scores, count, normalize = routing[:3]
+    if routing.sigmoid or routing.gains is not None:
+        choices, weights = route_rows(routing, rows)
+        is_live = torch.arange(rows, device=scores.device)[:, None] < live_rows[:1]
+        return torch.where(is_live, choices, -1).int() - routing.first, weights
     choices, weights = (scores.new_empty((rows, count), dtype=kind) for kind in (torch.int32, torch.float32))
     width = triton.next_power_of_2(branches := scores.shape[1])
     _route[(rows,)](scores, live_rows, choices, weights, branches, count, normalize, width, num_warps=1)
-    return choices, weights
+    return choices - routing.first if routing.first else choices, weights
 
 
 @triton.jit(do_not_specialize=["total", "places"])
@@ -70,6 +75,7 @@ def _combine(
     weights: tl.tensor,
     out: tl.tensor,
     width: tl.tensor,
+    branches: tl.tensor,
     COUNT: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -77,9 +83,9 @@ def _combine(
     total = tl.zeros((COLUMNS,), tl.float32)
     for rank in tl.static_range(COUNT):
         at = row * COUNT + rank
-        values = tl.load(
-            results + at * width + columns, columns < tl.where(tl.load(choices + at) < 0, 0, width), 0
-        )
+        choice = tl.load(choices + at)
+        is_ours = (choice >= 0) & (choice < branches)
+        values = tl.load(results + at * width + columns, columns < tl.where(is_ours, width, 0), 0)
         total += values if weights is None else values * tl.load(weights + at)
     tl.store(out + row * width + columns, total, columns < width)
 
@@ -91,13 +97,20 @@ def mix(
     activation: Activation | None,
     out: torch.Tensor,
     processors: int,
+    *,
+    weighs_inputs: bool = False,
 ) -> None:
     (first, second), (choices, weights) = matrices, routes
     (rows, count), branches, width = choices.shape, len(first.offsets), out.shape[1]
     members = Members(choices.new_empty((branches, rows)), choices.new_empty(branches), count)
     _list_members[(branches,)](choices, members.results, members.counts, rows * count, rows, COLUMNS)
+    if weighs_inputs and weights is not None:
+        x = (x[:, None] * weights[..., None]).flatten(0, 1).to(x.dtype)
+        members, weights = members._replace(per_row=1), None
     middle = x.new_empty((rows * count, first.first.outputs >> first.first.gated))
     multiply(x, first, middle, processors, members=members, activation=activation)
     results = x.new_empty((rows * count, width))
     multiply(middle, second, results, processors, members=members._replace(per_row=1))
-    _combine[rows, triton.cdiv(width, COLUMNS)](results, choices, weights, out, width, count, COLUMNS)
+    _combine[rows, triton.cdiv(width, COLUMNS)](
+        results, choices, weights, out, width, branches, count, COLUMNS
+    )

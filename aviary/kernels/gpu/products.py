@@ -2,12 +2,13 @@
 """Products that cuBLAS cannot do: with quantized weights, into float32, or with a matrix for each row."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
+from aviary.kernels.gpu.blocks import decode
 from aviary.kernels.gpu.matrix import Matrix
 from aviary.kernels.gpu.rowwise import finish
 from aviary.kernels.interface import Activation
@@ -19,7 +20,7 @@ _MOST_QUANTIZED_ROWS = 192  # For more, it is quicker to restore the whole matri
 class Branches(NamedTuple):
     """Matrices of one shape, found by their distances from the first."""
 
-    first: Matrix
+    first: Matrix  # With the biases and units of all.
     offsets: torch.Tensor  # int64 [branch, 2]: of the data and of the scales, in their own items.
 
     @classmethod
@@ -31,7 +32,12 @@ class Branches(NamedTuple):
         offsets = [
             (distance(each.data, first.data), distance(each.scales, first.scales)) for each in matrices
         ]
-        return cls(first, torch.tensor(offsets, device=first.data.device))
+        stacked: dict[str, Any] = {
+            field: torch.stack([getattr(each, field) for each in matrices])
+            for field in ("bias", "units")
+            if getattr(first, field) is not None
+        }
+        return cls(first._replace(**stacked), torch.tensor(offsets, device=first.data.device))
 
 
 class Members(NamedTuple):
@@ -74,6 +80,8 @@ def _multiply(
     x: tl.tensor,
     data: tl.tensor,
     scales: tl.tensor,
+    units: tl.tensor,
+    biases: tl.tensor,
     out: tl.tensor,
     offsets: tl.tensor,
     members: tl.tensor,
@@ -88,6 +96,9 @@ def _multiply(
     out_stride: tl.tensor,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
+    KIND: tl.constexpr,
+    CODE_BITS: tl.constexpr,
+    FIELDS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -126,10 +137,22 @@ def _multiply(
             else:
                 at = tile * DEPTH + tl.arange(0, DEPTH)
                 held = real[:, None] & (at < inputs)[None, :]
-                weights = tl.load(data + columns[:, None].to(tl.int64) * data_stride + at[None, :], held, 0)
+                own = columns[:, None].to(tl.int64)
+                if units is not None:
+                    weights = decode(
+                        data, scales, own, at[None, :], held, data_stride, KIND, CODE_BITS, GROUP, FIELDS
+                    )
+                else:
+                    weights = tl.load(data + own * data_stride + at[None, :], held, 0)
                 sums = _dot(weights.to(dtype), sources, live, at, inputs, sums)
-        if BITS == 8:
+        if units is not None:
+            sums *= tl.load(units + branch * outputs + columns, real, 0)[:, None]
+        elif BITS == 8:
             sums *= tl.load(scales + columns, real, 0)[:, None]
+        if biases is not None:
+            sums += tl.load(
+                biases + branch * outputs + columns, columns < tl.where(split == 0, outputs, 0), 0
+            )[:, None]
         to = out + (split * rows + results).to(tl.int64)[None, :] * out_stride + columns[:, None]
         tl.store(to, sums, real[:, None] & live[None, :])
 
@@ -138,12 +161,16 @@ def _multiply(
 def _restore_all(
     data: tl.tensor,
     scales: tl.tensor,
+    units: tl.tensor,
     out: tl.tensor,
     inputs: tl.tensor,
     outputs: tl.tensor,
     data_stride: tl.tensor,
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
+    KIND: tl.constexpr,
+    CODE_BITS: tl.constexpr,
+    FIELDS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
@@ -160,18 +187,24 @@ def _restore_all(
     else:
         at = tile * DEPTH + tl.arange(0, DEPTH)[None, :]
         held = real[:, None] & (at < inputs)
-        codes = tl.load(data + columns[:, None].to(tl.int64) * data_stride + at, held, 0)
-        tl.store(to + at, codes.to(tl.float32) * tl.load(scales + columns, real, 0)[:, None], held)
+        own = columns[:, None].to(tl.int64)
+        if units is not None:
+            values = decode(data, scales, own, at, held, data_stride, KIND, CODE_BITS, GROUP, FIELDS)
+            values *= tl.load(units + columns, real, 0)[:, None]
+        else:
+            values = tl.load(data + own * data_stride + at, held, 0).to(tl.float32)
+            values *= tl.load(scales + columns, real, 0)[:, None]
+        tl.store(to + at, values, held)
 
 
 def _restored(matrix: Matrix, x: torch.Tensor) -> Matrix:
     out = x.new_empty((matrix.outputs, x.shape[1]))
     depth = 2 * matrix.data.shape[2] if matrix.bits == 4 else 128
     _restore_all[triton.cdiv(x.shape[1], depth), triton.cdiv(matrix.outputs, 64)](
-        *(matrix.data, matrix.scales, out, x.shape[1], matrix.outputs, matrix.data.stride(0)),
-        *(matrix.bits, matrix.group, 64, depth),
+        *(matrix.data, matrix.scales, matrix.units, out, x.shape[1], matrix.outputs, matrix.data.stride(0)),
+        *(matrix.bits, matrix.group, *matrix.blocks, 64, depth),
     )
-    return matrix._replace(data=out, scales=None, bits=16)
+    return matrix._replace(data=out, scales=None, bits=16, units=None)
 
 
 class _Tiling(NamedTuple):
@@ -190,6 +223,8 @@ def _tiling(matrix: Matrix, rows: int, itemsize: int) -> _Tiling:
     else:
         height, columns = min(max(triton.next_power_of_2(rows), 16), 64), 128 if matrix.bits == 4 else 64
         tiling = _Tiling(height, columns, 256 // itemsize, 4, 3, 4 if matrix.bits == 16 else 2)
+    if matrix.units is not None:  # Not tuned: each stage holds headers too.
+        return tiling._replace(depth=64, stages=2)
     if matrix.bits == 4:
         depth = 2 * matrix.data.shape[2]
         return tiling._replace(
@@ -210,7 +245,8 @@ def multiply(
     add: bool = False,
 ) -> None:
     matrix, offsets = weight if isinstance(weight, Branches) else (weight, None)
-    bias, rows, is_bare = matrix.bias, len(out), extra is None and not activation
+    bias, biases = (matrix.bias, None) if offsets is None else (None, matrix.bias)
+    rows, is_bare = len(out), extra is None and not activation
     suits_cublas = members is None and out.dtype == x.dtype
     if suits_cublas and matrix.bits < 16 and rows > _MOST_QUANTIZED_ROWS:
         matrix = _restored(matrix, x)
@@ -235,9 +271,10 @@ def multiply(
         sums = out[None] if is_direct else x.new_empty((splits, rows, matrix.outputs), dtype=dtype)
         results, counts, per_row = members or (None, None, 1)
         _multiply[*grid, branches * splits](
-            *(x, matrix.data, matrix.scales, sums, offsets, results, counts, rows, splits, per_row),
+            *(x, matrix.data, matrix.scales, matrix.units, biases),
+            *(sums, offsets, results, counts, rows, splits, per_row),
             *(0 if results is None else results.shape[1], x.shape[1], matrix.outputs),
-            *(matrix.data.stride(0), sums.stride(1), matrix.bits, matrix.group, *tiling[:3]),
+            *(matrix.data.stride(0), sums.stride(1), matrix.bits, matrix.group, *matrix.blocks, *tiling[:3]),
             num_warps=tiling.warps,
             num_stages=tiling.stages,
         )

@@ -8,11 +8,24 @@ from aviary.kernels.batch import Batch
 from aviary.kernels.gpu import rowwise
 from aviary.kernels.gpu.attention import attend, shape_work
 from aviary.kernels.gpu.graphs import Segment
+from aviary.kernels.gpu.latent import attend_latents, select
 from aviary.kernels.gpu.matrix import Matrix
 from aviary.kernels.gpu.mixture import mix, route
 from aviary.kernels.gpu.products import Branches, multiply
+from aviary.kernels.gpu.recurrent import recur
 from aviary.kernels.gpu.staging import Shape, Staging
-from aviary.kernels.interface import Activation, Attention, BatchLimits, Heads, Norm, Program, Routing
+from aviary.kernels.interface import (
+    Activation,
+    Attention,
+    BatchLimits,
+    Heads,
+    Latents,
+    Norm,
+    Program,
+    Recurrence,
+    Routing,
+)
+from aviary.kernels.rows import activate, multiply_heads, norm_on, normalize, on, recurrence_on, rotate
 
 
 class TritonProgram(Program[Matrix]):
@@ -23,15 +36,23 @@ class TritonProgram(Program[Matrix]):
         self._for_all, self._for_outputs = Segment(capacity.rows), Segment(capacity.outputs)
         self._segment = self._for_all
         self._shape, self._cache_groups = Shape(), 1
-        self._rotations: dict[torch.Tensor, torch.Tensor] = {}
+        self._has_attention = self._has_latents = self._has_states = False
+        self._chosen: torch.Tensor | None = None  # By the last `select`.
+        self._tables: dict[torch.Tensor, torch.Tensor] = {}
         self._replayable = True
         self._runs = 0
 
-    def buffer(self, width: int, *, logits: bool = False) -> torch.Tensor:
-        rows, dtype = (
-            (self._capacity.outputs, torch.float32) if logits else (self._capacity.rows, self._dtype)
+    def _table(self, table: torch.Tensor) -> torch.Tensor:
+        """Layers share their tables of positions."""
+        if table not in self._tables:
+            self._tables[table] = table.to(self._device)
+        return self._tables[table]
+
+    def buffer(self, width: int, *, logits: bool = False, precise: bool = False) -> torch.Tensor:
+        rows = self._capacity.outputs if logits else self._capacity.rows
+        return torch.zeros(
+            (rows, width), dtype=torch.float32 if logits or precise else self._dtype, device=self._device
         )
-        return torch.zeros((rows, width), dtype=dtype, device=self._device)
 
     def embed(
         self,
@@ -46,7 +67,7 @@ class TritonProgram(Program[Matrix]):
 
         def operation(rows: int) -> None:
             batch = (self._batch["tokens"], self._batch["positions"])
-            rowwise.embed((table.data, table.scales), tokens, scale, places, batch, out[:rows])
+            rowwise.embed(table, tokens, scale, places, batch, out[:rows])
 
         self._segment.operations.append(operation)
 
@@ -61,7 +82,7 @@ class TritonProgram(Program[Matrix]):
         activation: Activation | None = None,
         add: bool = False,
     ) -> None:
-        norm = rowwise.norm_on(self._device, norm)
+        norm = norm_on(self._device, norm)
 
         def operation(rows: int) -> None:
             inputs = rowwise.normalize(x[:rows], norm)
@@ -81,7 +102,11 @@ class TritonProgram(Program[Matrix]):
         activation: Activation | None = None,
         routing: Routing | None = None,
     ) -> None:
-        norm = rowwise.norm_on(self._device, norm)
+        norm = norm_on(self._device, norm)
+        if routing:
+            routing = routing._replace(
+                biases=on(self._device, routing.biases), gains=on(self._device, routing.gains)
+            )
         first, second = map(Branches.of, zip(*branches, strict=True))
         count, adapters = (
             ("row_count", "adapters")
@@ -102,26 +127,98 @@ class TritonProgram(Program[Matrix]):
                 activation,
                 out[:rows],
                 self._processors,
+                weighs_inputs=bool(routing and routing.weighs_inputs),
             )
 
         self._segment.operations.append(operation)
 
+    def linear_by_head(self, x: torch.Tensor, weights: Matrix, out: torch.Tensor) -> None:
+        self._segment.operations.append(lambda rows: out[:rows].copy_(multiply_heads(x[:rows], weights.data)))
+
     def attention(
         self, qkv: torch.Tensor, cache: torch.Tensor, heads: Heads, style: Attention, out: torch.Tensor
     ) -> None:
-        self._shape = shape_work(heads, self._dtype.itemsize, self._processors)
-        self._cache_groups = max(self._cache_groups, style.cache_group + 1)
-        if style.rotations not in self._rotations:
-            self._rotations[style.rotations] = style.rotations.to(self._device)
-        norms = style.norms and tuple(rowwise.norm_on(self._device, norm) for norm in style.norms)
-        style = style._replace(rotations=self._rotations[style.rotations], norms=norms)  # type: ignore[arg-type]
+        own = shape_work(heads, self._dtype.itemsize, self._processors)  # One plan serves all layers.
+        self._shape = min(own, self._shape) if self._has_attention else own
+        self._has_attention, self._cache_groups = True, max(self._cache_groups, style.cache_group + 1)
+        norms = style.norms and tuple(norm_on(self._device, norm) for norm in style.norms)
+        style = style._replace(
+            rotations=self._table(style.rotations),
+            norms=norms,  # type: ignore[arg-type]
+            sinks=on(self._device, style.sinks),
+            gains=None if style.gains is None else self._table(style.gains),
+        )
+        cache = cache if heads.int8_cache else cache.view(self._dtype)
         self._segment.operations.append(
             lambda rows: attend(qkv[:rows], cache, heads, style, self._batch, out)
         )
 
-    def add(self, x: torch.Tensor, out: torch.Tensor, *, norm: Norm | None = None) -> None:
-        norm = rowwise.norm_on(self._device, norm)
+    def select(
+        self,
+        queries: torch.Tensor,
+        keys: torch.Tensor,
+        weights: torch.Tensor,
+        cache: torch.Tensor,
+        count: int,
+        cache_group: int,
+    ) -> None:
+        if self._chosen is None:
+            self._chosen = torch.zeros((self._capacity.rows, count), dtype=torch.int32, device=self._device)
+        cache, where = cache.view(self._dtype), (cache_group, self._capacity.positions, self._chosen)
+        self._segment.operations.append(
+            lambda rows: select(queries, keys[:rows], weights, cache, self._batch, *where)
+        )
+
+    def latent_attention(
+        self,
+        queries: torch.Tensor,
+        rotated: torch.Tensor,
+        entries: torch.Tensor,
+        cache: torch.Tensor,
+        style: Latents,
+        out: torch.Tensor,
+    ) -> None:
+        self._has_latents, self._cache_groups = True, max(self._cache_groups, style.cache_group + 1)
+        cache, chosen = cache.view(self._dtype), self._chosen if style.sparse else None
+        self._segment.operations.append(
+            lambda rows: attend_latents(
+                queries, rotated, entries[:rows], cache, style, self._batch, chosen, out
+            )
+        )
+
+    def recur(
+        self, x: torch.Tensor, rates: torch.Tensor, states: torch.Tensor, how: Recurrence, out: torch.Tensor
+    ) -> None:
+        self._has_states, how, states = True, recurrence_on(self._device, how), states.view(torch.float32)
+        self._segment.operations.append(lambda rows: recur(x[:rows], rates, states, how, self._batch, out))
+
+    def add(self, x: torch.Tensor, out: torch.Tensor, *, norm: Norm | None = None, factor: float = 1) -> None:
+        norm = norm_on(self._device, norm)
         self._segment.operations.append(lambda rows: rowwise.normalize(x[:rows], norm, out[:rows]))
+        if factor != 1:
+            self._segment.operations.append(lambda rows: out[:rows].mul_(factor))
+
+    def normalize(self, x: torch.Tensor, norm: Norm, size: int) -> None:
+        own = norm_on(self._device, norm)
+        self._segment.operations.append(lambda rows: x[:rows].copy_(normalize(x[:rows], own, size)))
+
+    def gate(self, x: torch.Tensor, gates: torch.Tensor, activation: Activation | None) -> None:
+        self._segment.operations.append(lambda rows: x[:rows].mul_(activate(gates[:rows], activation)))
+
+    def look_up(self, table: torch.Tensor, out: torch.Tensor) -> None:
+        table = table.to(self._device)
+        adapters = "adapters" if self._segment is self._for_all else "output_adapters"
+        self._segment.operations.append(
+            lambda rows: out[:rows].copy_(table.index_select(0, self._batch[adapters][:rows] + 1))
+        )
+
+    def rotate(self, x: torch.Tensor, rotations: torch.Tensor, dim: int) -> None:
+        heads, table = x.unflatten(1, (-1, dim)), self._table(rotations)
+
+        def operation(rows: int) -> None:
+            heads[:rows] = rotate(heads[:rows], table.index_select(0, self._batch["positions"][:rows]))
+
+        self._segment.operations.append(operation)
 
     def reorder(self, x: torch.Tensor, columns: torch.Tensor, out: torch.Tensor) -> None:
         kept, columns = (columns >= 0).to(self._device), columns.clamp(min=0).to(self._device)
@@ -142,7 +239,14 @@ class TritonProgram(Program[Matrix]):
         self._segment.operations.append(function)
 
     def compile(self) -> None:
-        self._batch = Staging(self._capacity, self._shape, self._cache_groups, self._device)
+        self._batch = Staging(
+            self._capacity,
+            self._shape,
+            self._cache_groups,
+            self._device,
+            latents=self._has_latents,
+            states=self._has_states,
+        )
         if self._device != "cpu" and self._replayable:
             Segment.capture([self._for_all, self._for_outputs])
         elif self._device != "cpu":

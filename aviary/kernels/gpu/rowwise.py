@@ -5,21 +5,17 @@ import torch
 import triton
 import triton.language as tl
 
-from aviary.kernels.interface import Activation, Norm
+from aviary.kernels.gpu.blocks import decode
+from aviary.kernels.gpu.matrix import Matrix
+from aviary.kernels.interface import Activation, Norm, Swiglu
 
 COLUMNS = 1024  # For each program of a kernel that can split a row.
-
-
-def norm_on(device: str, norm: Norm | None) -> Norm | None:
-    if norm is None:
-        return None
-    shifts = None if norm.shifts is None else norm.shifts.to(device, torch.float32)
-    return Norm(norm.scales.to(device, torch.float32), norm.epsilon, shifts)
 
 
 @triton.jit
 def _embed(
     table: tl.tensor,
+    scales: tl.tensor,
     units: tl.tensor,
     places: tl.tensor,
     tokens: tl.tensor,
@@ -30,34 +26,41 @@ def _embed(
     scale: tl.tensor,
     table_stride: tl.tensor,
     width: tl.tensor,
+    GROUP: tl.constexpr,
+    KIND: tl.constexpr,
+    CODE_BITS: tl.constexpr,
+    FIELDS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     row, columns = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     index = tl.load(tokens + row).to(tl.int64) - first
     held = (index >= 0) & (index < count)
-    values = (
-        tl.load(table + index * table_stride + columns, columns < tl.where(held, width, 0), 0).to(tl.float32)
-        * scale
-    )
+    real = columns < tl.where(held, width, 0)
     if units is not None:
-        values *= tl.load(units + index, held, 0)
+        values = decode(table, scales, index, columns, real, table_stride, KIND, CODE_BITS, GROUP, FIELDS)
+        values *= tl.load(units + index, held, 0) * scale
+    else:
+        values = tl.load(table + index * table_stride + columns, real, 0).to(tl.float32) * scale
+        if scales is not None:
+            values *= tl.load(scales + index, held, 0)
     if places is not None:
         values += tl.load(places + tl.load(positions + row) * width + columns, columns < width, 0)
     tl.store(out + row * width + columns, values, columns < width)
 
 
 def embed(
-    table: tuple[torch.Tensor, torch.Tensor | None],
+    table: Matrix,
     held: range,
     scale: float,
     places: torch.Tensor | None,
     batch: tuple[torch.Tensor, torch.Tensor],
     out: torch.Tensor,
 ) -> None:
-    """`table` is the rows and, in int8, their units. `batch` is the tokens and their positions."""
+    """`batch` is the tokens and their positions."""
     rows, width = out.shape
     _embed[rows, triton.cdiv(width, COLUMNS)](
-        *table, places, *batch, out, held.start, len(held), float(scale), table[0].stride(0), width, COLUMNS
+        *(table.data, table.scales, table.units, places, *batch, out, held.start, len(held), float(scale)),
+        *(table.data.stride(0), width, table.group, *table.blocks, COLUMNS),
     )
 
 
@@ -124,6 +127,8 @@ def _finish(
     width: tl.tensor,
     out_stride: tl.tensor,
     ACTIVATION: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
     GATED: tl.constexpr,
     ADD: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -137,8 +142,14 @@ def _finish(
         values *= 0.5 + 0.5 * tl.erf(values * 0.70710678)
     elif ACTIVATION == "gelu_tanh":
         values *= tl.sigmoid(1.59576912 * values * (1 + 0.044715 * values * values))
+    elif ACTIVATION == "relu2":
+        values *= tl.maximum(values, 0)
+    elif ACTIVATION == "swiglu":
+        values = tl.minimum(values, LIMIT)
+        values *= tl.sigmoid(ALPHA * values)
     if GATED:
-        values *= _gather_sums(sums, bias, extra, width + columns, real, outputs, splits)
+        ups = _gather_sums(sums, bias, extra, width + columns, real, outputs, splits)
+        values *= tl.clamp(ups, -LIMIT, LIMIT) + 1 if ACTIVATION == "swiglu" else ups
     to = out + tl.program_id(0).to(tl.int64) * out_stride + columns
     if ADD:
         values += tl.load(to, real, 0)
@@ -164,7 +175,11 @@ def finish(
         len(sums),
         width,
         out.stride(0),
-        activation or "",
+        *(
+            ("swiglu", *map(float, activation))
+            if isinstance(activation, Swiglu)
+            else (activation or "", 0, 0)
+        ),
         sums.shape[2] > width,
         add,
         COLUMNS,

@@ -5,6 +5,7 @@ chunk's rows go in tiles. A short chunk's go one by one, with their keys split i
 afterwards, so that a few long sequences still fill the GPU.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -61,11 +62,24 @@ def plan_attention(batch: Batch, shape: Shape) -> tuple[Ints, Ints, Ints]:
 class Staging:
     """Maps a section's name to its device tensor. Before the first batch, all rows are padding."""
 
-    def __init__(self, capacity: BatchLimits, shape: Shape, cache_groups: int, device: str) -> None:
+    def __init__(
+        self,
+        capacity: BatchLimits,
+        shape: Shape,
+        cache_groups: int,
+        device: str,
+        *,
+        latents: bool,
+        states: bool,
+    ) -> None:
         self.shape, self._groups = shape, range(cache_groups)
         rows, outputs = capacity.rows, capacity.outputs
         sizes = dict.fromkeys(("row_count", "output_count", "tile_count", "piece_count", "merge_count"), 1)
         sizes |= dict.fromkeys(("tokens", "positions", "adapters"), rows)
+        self._extras = {"owners": rows} if latents else {}  # Each row's place in the block tables.
+        if states:
+            self._extras |= {"sequence_count": 1, "starts": rows + 1, "sources": rows, "targets": rows}
+        sizes |= self._extras
         sizes |= {f"slots{group}": rows for group in self._groups}
         sizes |= {"output_rows": outputs, "output_adapters": outputs, "merges": 3 * shape.pieces}
         sizes |= {
@@ -101,6 +115,7 @@ class Staging:
             ("tiles", tiles, "tile_count"),
             ("pieces", pieces, "piece_count"),
             ("merges", merges, "merge_count"),
+            *self._list_extras(batch),
             *((f"tables{group}", batch.block_tables[group], None) for group in self._groups),
         ):
             self._arrays[name][: values.size] = values.ravel()
@@ -118,3 +133,12 @@ class Staging:
             self._device[used].copy_(self._host[used], non_blocking=True)
         if self._copied:
             self._copied.record()
+
+    def _list_extras(self, batch: Batch) -> Iterator[tuple[str, Ints, None]]:
+        if "owners" in self._extras:
+            yield "owners", _spread(np.diff(batch.starts))[0] * batch.block_tables.shape[2], None
+        if "starts" in self._extras and batch.states is not None:
+            yield "sequence_count", np.array([len(batch.starts) - 1]), None
+            yield from zip(
+                ("starts", "sources", "targets"), (batch.starts, *batch.states), [None] * 3, strict=True
+            )

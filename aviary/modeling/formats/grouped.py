@@ -37,14 +37,16 @@ def read_grouped(
         groups = [tensors.read(f"{part.module}.g_idx", (inputs,), held).long() for part in parts]
     if not all(torch.equal(other, groups[0]) for other in groups):
         raise SetupError(f"{tensors.folder}: {parts[0].module} and {parts[-1].module} differ in g_idx.")
-    order, owners = _line_up(groups[0])
-    read = [_read_part(tensors, how, part, inputs, held, device) for part in parts]
-    codes, steps, zeros = (torch.cat(field) for field in zip(*read, strict=True))
-    is_lined_up = torch.equal(order, torch.arange(len(held)))
-    codes = codes.contiguous() if is_lined_up else codes[:, order.to(device)]
-    return Grouped(
-        codes, steps[:, owners.to(device)], zeros[:, owners.to(device)]
-    ), None if is_lined_up else order
+    return join_grouped([_read_part(tensors, how, part, inputs, held, device) for part in parts], groups[0])
+
+
+def join_grouped(parts: Sequence[Grouped], groups: torch.Tensor) -> tuple[Grouped, torch.Tensor | None]:
+    """`groups` says which group each input is in. Returns the order that puts those together, if need be."""
+    order, owners = _line_up(groups)
+    codes, steps, zeros = (torch.cat(field) for field in zip(*parts, strict=True))
+    is_lined_up, owners = torch.equal(order, torch.arange(len(groups))), owners.to(codes.device)
+    codes = codes.contiguous() if is_lined_up else codes[:, order.to(codes.device)]
+    return Grouped(codes, steps[:, owners], zeros[:, owners]), None if is_lined_up else order
 
 
 def _line_up(groups: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

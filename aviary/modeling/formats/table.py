@@ -1,17 +1,20 @@
-"""The weight formats. Recognising one needs only the config; reading one needs torch."""
+"""The weight formats, as configs name them."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Final, NamedTuple, Self
+from typing import TYPE_CHECKING, ClassVar, Final, NamedTuple, Self
+
+from aviary.modeling.formats.base import EVERY_LAYER, Rule, Settings, WeightFormat
 
 if TYPE_CHECKING:
     import torch
 
-    from aviary.kernels.quantize import Grouped
+    from aviary.kernels.interface import Weight
     from aviary.modeling.tensors import OutputRows, TensorStore
 
-Settings = Mapping[str, Any]
+_FP8_BITS, _FP4_BITS = 8.125, 4.5
+_MODELOPT_BITS = dict.fromkeys(("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8"), _FP8_BITS)
+_MODELOPT_BITS |= dict.fromkeys(("NVFP4", "W4A16_NVFP4"), _FP4_BITS)
 
 # The values of quant_method that transformers acts on. It would load any other as if it were not quantized.
 TRANSFORMERS_METHODS: Final = frozenset(
@@ -32,6 +35,16 @@ class Quantization(NamedTuple):
         algorithm = self.settings.get("quant_algo")
         return f"{self.method} ({algorithm})" if algorithm else self.method
 
+    @property
+    def format_name(self) -> str:
+        """What `aviary check` calls it."""
+        algorithm = str(self.settings.get("quant_algo", "")) if self.method == "modelopt" else ""
+        if algorithm == "MIXED_PRECISION":
+            return "mixed"
+        if algorithm in _MODELOPT_BITS:
+            return "nvfp4" if "NVFP4" in algorithm else "fp8"
+        return "fp8" if self.method == "fbgemm_fp8" else self.method
+
 
 def find_quantization(config: Settings, read_file: Callable[[str], Settings]) -> Quantization | None:
     """Each tool has its own place to say it."""
@@ -48,30 +61,18 @@ def find_quantization(config: Settings, read_file: Callable[[str], Settings]) ->
     return None
 
 
-class WeightFormat(ABC):
-    """How the matrices of a checkpoint's layers are stored. Any one of them may be left plain."""
+def _rules(settings: Settings, bits: float) -> tuple[Rule, ...]:
+    return Rule.of(_left_plain(settings), 0), Rule(EVERY_LAYER, bits)
 
-    bits: ClassVar[float]  # For each weight, once it is loaded.
-    grain: ClassVar[int]  # Ranks share a matrix's inputs in runs of so many.
 
-    @classmethod
-    @abstractmethod
-    def parse(cls, settings: Settings) -> Self | None:
-        """Return None for a variant that it cannot read."""
-
-    @abstractmethod
-    def holds(self, tensors: "TensorStore", module: str) -> bool: ...
-
-    @abstractmethod
-    def read(
-        self, tensors: "TensorStore", parts: "Sequence[OutputRows]", inputs: int, held: range, device: str
-    ) -> "tuple[torch.Tensor | Grouped, torch.Tensor | None]":
-        """Return the parts' rows for the inputs `held`, and the order of those, if it is not their own."""
+def _left_plain(settings: Settings) -> list[str]:
+    keys = ("modules_to_not_convert", "ignored_layers", "exclude_modules", "ignore")
+    return [pattern for key in keys for pattern in settings.get(key) or ()]
 
 
 @dataclass(frozen=True)
 class FourBitGroups(WeightFormat):
-    bits, grain = 4.5, 32
+    grain = 32
     nibbles: ClassVar[tuple[int, ...] | None] = None  # Which of a word holds each value, if not in order.
     packs_inputs: ClassVar[bool]  # A word of codes holds eight inputs, and not eight outputs.
 
@@ -83,12 +84,12 @@ class FourBitGroups(WeightFormat):
         group = max(settings.get("group_size") or 0, 0)
         return group if settings.get("bits") == 4 and not group % 32 and not settings.get("dynamic") else None
 
-    def holds(self, tensors: "TensorStore", module: str) -> bool:
-        return f"{module}.qweight" in tensors
+    def holds(self, tensors: "TensorStore", part: "OutputRows") -> bool:
+        return part.name("qweight") in tensors
 
     def read(
         self, tensors: "TensorStore", parts: "Sequence[OutputRows]", inputs: int, held: range, device: str
-    ) -> "tuple[Grouped, torch.Tensor | None]":
+    ) -> "tuple[Weight, torch.Tensor | None]":
         from aviary.modeling.formats.grouped import read_grouped
 
         return read_grouped(tensors, self, parts, inputs, held, device)
@@ -100,7 +101,11 @@ class Awq(FourBitGroups):
     @classmethod
     def parse(cls, settings: Settings) -> Self | None:
         is_plain = str(settings.get("version", "gemm")).lower() == "gemm" and settings.get("zero_point", True)
-        return cls(group) if is_plain and (group := cls._group_of(settings)) is not None else None
+        return (
+            cls(group, rules=_rules(settings, 4.5))
+            if is_plain and (group := cls._group_of(settings)) is not None
+            else None
+        )
 
 
 class Gptq(FourBitGroups):
@@ -109,8 +114,126 @@ class Gptq(FourBitGroups):
     @classmethod
     def parse(cls, settings: Settings) -> Self | None:
         offset = {"gptq": 1, "gptq_v2": 0}.get(str(settings.get("checkpoint_format", "gptq")).lower())
-        return None if offset is None or (group := cls._group_of(settings)) is None else cls(group, offset)
+        return (
+            None
+            if offset is None or (group := cls._group_of(settings)) is None
+            else cls(group, offset, rules=_rules(settings, 4.5))
+        )
+
+
+@dataclass(frozen=True)
+class ScaledCodes(WeightFormat):
+    """Codes with scales beside them. The tools agree on enough for the tensors' names to tell them apart."""
+
+    block: tuple[int, int] | None = None  # The outputs and inputs that share a scale, if the config says.
+
+    def holds(self, tensors: "TensorStore", part: "OutputRows") -> bool:
+        return any(part.name(field) in tensors for field in ("weight_scale", "weight_scale_inv", "scales"))
+
+    def read(
+        self, tensors: "TensorStore", parts: "Sequence[OutputRows]", inputs: int, held: range, device: str
+    ) -> "tuple[Weight, torch.Tensor | None]":
+        from aviary.modeling.formats.scaled import read_scaled
+
+        return read_scaled(tensors, self.block, parts, inputs, held)
+
+
+class Fp8(ScaledCodes):
+    @classmethod
+    def parse(cls, settings: Settings) -> Self | None:
+        block = settings.get("weight_block_size")
+        return (
+            cls(block and tuple(block), rules=_rules(settings, _FP8_BITS))
+            if "e4m3" in settings.get("fmt", "e4m3")
+            else None
+        )
+
+
+class Mxfp4(ScaledCodes):
+    @classmethod
+    def parse(cls, settings: Settings) -> Self:
+        return cls(rules=(Rule.of(["experts"], 4.25),))
+
+
+class ModelOpt(ScaledCodes):
+    @classmethod
+    def parse(cls, settings: Settings) -> Self | None:
+        if (algorithm := settings.get("quant_algo")) != "MIXED_PRECISION":
+            return (
+                cls(rules=_rules(settings, _MODELOPT_BITS[algorithm]))
+                if algorithm in _MODELOPT_BITS
+                else None
+            )
+        modules: dict[str, list[str]] = {}
+        for module, own in settings.get("quantized_layers", {}).items():
+            if ".experts." not in module or ".experts.0." in module:  # One expert stands for all.
+                modules.setdefault(own.get("quant_algo"), []).append(module)
+        if modules.keys() - _MODELOPT_BITS.keys():
+            return None
+        return cls(rules=tuple(Rule.of(names, _MODELOPT_BITS[name]) for name, names in modules.items()))
+
+
+class CompressedTensors(ScaledCodes):
+    @classmethod
+    def parse(cls, settings: Settings) -> Self | None:
+        is_dense = (settings.get("sparsity_config") or {}).get("format", "dense") == "dense"
+        if not is_dense or settings.get("transform_config") or settings.get("format") == "marlin-24":
+            return None
+        rules, block = [Rule.of(_left_plain(settings), 0)], None
+        for group in sorted(
+            (settings.get("config_groups") or {}).values(), key=lambda each: "Linear" in each["targets"]
+        ):
+            if not (weights := group.get("weights")):
+                continue
+            if (bits := weights["num_bits"]) not in (4, 8):
+                return None
+            header = (
+                8 if (bits, weights["type"]) == (4, "float") else 16 if weights.get("symmetric", True) else 32
+            )
+            bits += (
+                header / min(weights.get("group_size") or 128, 128)
+                if weights.get("strategy") != "channel"
+                else header / 128
+            )
+            rules.append(
+                Rule(EVERY_LAYER, bits) if "Linear" in group["targets"] else Rule.of(group["targets"], bits)
+            )
+            block = weights.get("block_structure") or block
+        return cls(block and tuple(block), rules=tuple(rules))
+
+
+class Gguf(WeightFormat):
+    """Its settings are those that aviary/weights/gguf writes beside the file."""
+
+    quantizes_embeddings = True
+
+    @classmethod
+    def parse(cls, settings: Settings) -> Self:
+        return cls(rules=tuple(Rule.of(modules, float(bits)) for bits, modules in settings["bits"].items()))
+
+    def holds(self, tensors: "TensorStore", part: "OutputRows") -> bool:
+        return True
+
+    def read(
+        self, tensors: "TensorStore", parts: "Sequence[OutputRows]", inputs: int, held: range, device: str
+    ) -> "tuple[Weight, None]":
+        from aviary.modeling.formats.gguf import read_gguf
+
+        return read_gguf(tensors, parts, inputs, held), None
 
 
 # By quant_method.
-FORMATS: Final[Mapping[str, type[WeightFormat]]] = {"awq": Awq, "gptq": Gptq}
+FORMATS: Final[Mapping[str, type[WeightFormat]]] = {
+    "awq": Awq,
+    "gptq": Gptq,
+    "fp8": Fp8,
+    "fbgemm_fp8": Fp8,
+    "mxfp4": Mxfp4,
+    "modelopt": ModelOpt,
+    "compressed-tensors": CompressedTensors,
+    "gguf": Gguf,
+}
+
+
+def parse_format(given: Quantization) -> WeightFormat | None:
+    return FORMATS[given.method].parse(given.settings) if given.method in FORMATS else None

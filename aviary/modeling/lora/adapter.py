@@ -1,43 +1,63 @@
 """Reads a PEFT LoRA adapter's matrices."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 
 from aviary.errors import SetupError
 from aviary.modeling.lora.config import read_adapter_config
-from aviary.modeling.spec import ModelSpec
+from aviary.modeling.shapes import ModelSpec
 from aviary.modeling.tensors import OutputRows, TensorStore
 from aviary.weights.snapshot import ADAPTER
+
+_OTHER_SENSES = re.compile(r"\.(vision_\w+|visual|audio_\w+)\.")  # Text does not pass through them.
 
 
 class Adapter:
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
         self._config, self._tensors = read_adapter_config(folder), TensorStore(folder, ADAPTER)
-        family = spec.family
-        targets = {
-            family.layer.format(index) + module
-            for index, layer in enumerate(spec.layers)
-            for module in (
-                *family.qkv,
-                family.attention_out,
-                *(() if layer.experts else (*family.up, family.down)),
-            )
-        }
-        self._in_layer = re.compile(r"\b" + re.escape(family.layer).replace(r"\{\}", r"\d+") + ".*")
+        self._in_layer = re.compile(r"\b" + re.escape(spec.family.layer).replace(r"\{\}", r"\d+") + ".*")
         self._modules: dict[str, str] = {}  # PEFT's names, by their ends.
-        for name in self._tensors.shapes:
-            if "vision_tower" in name:  # Text does not pass through it.
-                continue
-            module = name.removesuffix(".lora_A.weight").removesuffix(".lora_B.weight")
-            if self._end_of(module) not in targets:
+        self._names = [name for name in self._tensors.shapes if not _OTHER_SENSES.search(name)]
+        for name in self._names:
+            if name.endswith(".lora_A.weight"):
+                module = name.removesuffix(".lora_A.weight")
+                self._modules[self._end_of(module)] = module
+        self.has_magnitudes = any(name.endswith(".lora_magnitude_vector") for name in self._names)
+
+    def refuse_unread(self, is_ours: Callable[[str], bool]) -> None:
+        for name in self._names:
+            if name not in self._tensors.used and is_ours(self._end_of(name)):
                 raise SetupError(
-                    f"{folder}: {name} is not the LoRA matrix of one of this model's attention or MLP "
-                    "projections. Check that it is this model's adapter, or merge it and serve the result."
+                    f"{self._tensors.folder}: {name} is not the LoRA matrix of one of this model's "
+                    "attention or MLP projections. Check that it is this model's adapter, "
+                    "or merge it and serve the result."
                 )
-            self._modules[self._end_of(module)] = module
+
+    def table(self, names: Sequence[str], shape: tuple[int, int], tokens: range) -> torch.Tensor | None:
+        """Return some rows of an embedding or a head that it has saved whole, if it has."""
+        ends = tuple(f".{name}.weight" for name in names)
+        found = next((name for name in self._names if name.endswith(ends)), None)
+        return self._tensors.read(found, shape, tokens) if found else None
+
+    def gains(self, parts: Sequence[OutputRows], weights: torch.Tensor) -> torch.Tensor:
+        """DoRA gives each row of the adapted matrix a length of its own. Return the factors that do so."""
+        first, second = self.read(parts, weights.shape[1], range(weights.shape[1]))
+        lengths = (
+            (weights.float().cpu() + second @ first).norm(dim=1).split([len(part.rows) for part in parts])
+        )
+        gains = []
+        for part, own in zip(parts, lengths, strict=True):
+            name = f"{self._modules.get(self._end_of(part.module))}.lora_magnitude_vector"
+            has_own = name in self._tensors
+            gains.append(
+                self._tensors.read(name, (part.outputs,))[part.rows] / own
+                if has_own
+                else torch.ones_like(own)
+            )
+        return torch.cat(gains)
 
     def read(
         self, parts: Sequence[OutputRows], inputs: int, held: range
@@ -57,4 +77,4 @@ class Adapter:
 
     def _end_of(self, module: str) -> str:
         found = self._in_layer.search(module)
-        return found[0] if found else module
+        return found[0] if found else re.sub(r"^.*\bmodel\.|^.*language_model\.", "", module)

@@ -9,11 +9,9 @@ from aviary.weights.snapshot import ADAPTER, read_json
 
 # Each changes more than the sum of two matrices does.
 _UNSUPPORTED = (
-    "use_dora",
     "use_qalora",
     "use_bdlora",
     "lora_bias",
-    "modules_to_save",
     "trainable_token_indices",
     "target_parameters",
     "layer_replication",
@@ -42,6 +40,12 @@ def read_adapter_config(folder: Path) -> AdapterConfig:
             f"{path}: peft_type is {config.get('peft_type')!r}. Only LORA adapters can be served."
         )
     beyond = [key for key in _UNSUPPORTED if config.get(key)]
+    tables = ("embed_tokens", "embeddings", "embed_in", "wte", "lm_head", "embed_out")
+    beyond += [
+        f"modules_to_save of {name}"
+        for name in config.get("modules_to_save") or ()
+        if not name.endswith(tables)
+    ]
     beyond += ["bias"] * (config.get("bias", "none") != "none")
     # These initialisations subtract from the base model's weights.
     if str(config.get("init_lora_weights")).startswith(("pissa", "olora", "corda", "loftq", "lora_ga")):

@@ -7,11 +7,9 @@ Any other state, such as a recurrent model's, stays as the model made it, and it
 import inspect
 from collections.abc import Sequence
 from copy import deepcopy
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import transformers
 from transformers.cache_utils import (
     DynamicCache,
     DynamicLayer,
@@ -21,7 +19,7 @@ from transformers.cache_utils import (
 from transformers.modeling_outputs import BaseModelOutput
 
 from aviary.errors import SetupError
-from aviary.modeling.pretrained.loading import is_encoder_decoder, load_pretrained
+from aviary.modeling.pretrained.loading import count_progress
 
 _STATE_NAMES = ("past_key_values", "cache", "cache_params", "state")
 
@@ -71,13 +69,8 @@ def _from_cache(cache: Any) -> tuple[torch.Tensor, ...]:
 
 
 class FallbackModel:
-    def __init__(self, folder: Path, dtype: str, device: str, *, has_own_code: bool) -> None:
-        self.has_encoder = is_encoder_decoder(folder, trust_remote_code=has_own_code)
-        auto = transformers.AutoModelForSeq2SeqLM if self.has_encoder else transformers.AutoModelForCausalLM
-        model = load_pretrained(auto, folder, dtype, trust_remote_code=has_own_code)
-        self._model: Any = model.to(device)
-        if device != "cpu":
-            torch.backends.cuda.enable_cudnn_sdp(False)  # It makes a new plan for each length, at every step.
+    def __init__(self, model: Any) -> None:
+        self._model, self.has_encoder = model, bool(model.config.is_encoder_decoder)
         self._arguments = inspect.signature(model.forward).parameters
         self._state_name = next((name for name in _STATE_NAMES if name in self._arguments), None)
         settings = model.generation_config
@@ -89,15 +82,9 @@ class FallbackModel:
         # What an encoder-decoder's answer begins with.
         self.opening = [t for t in (start, settings.forced_bos_token_id) if t is not None] * self.has_encoder
         self.weight_bytes = sum(parameter.nbytes for parameter in model.parameters())
-        self.progress = 0
-        for module in model.modules():
-            if any(isinstance(child, torch.nn.Linear) for child in module.children()):
-                module.register_forward_hook(self._count_progress)
+        self.progress = count_progress(model)
         self.batches = False
         self.token_bytes = self._probe()
-
-    def _count_progress(self, *_: object) -> None:
-        self.progress += 1
 
     def begin(self, prompt: Sequence[int]) -> Memory:
         """Return the memory to start from. Only an encoder reads the prompt here."""
@@ -153,11 +140,14 @@ class FallbackModel:
             raise SetupError("The model's logits are not finite. Check the weights and the dtype.")
         state = alone[0][1][0].opaque
         cache = state.self_attention_cache if type(state) is EncoderDecoderCache else state
-        layers = cache.layers if type(cache) is DynamicCache else []
-        if not layers or any(
-            type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers
-        ):
-            return 0
+        layers = getattr(cache, "layers", [])
+        kept = (getattr(layer, name, None) for layer in layers for name in ("keys", "values"))
+        token_bytes = sum(
+            each.nbytes // each.shape[-2] for each in kept if isinstance(each, torch.Tensor) and each.numel()
+        )
+        is_plain = all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
+        if not (layers and is_plain and type(cache) is DynamicCache):
+            return token_bytes
         try:
             self.batches, expected = True, torch.cat([logits for logits, _ in alone]).float()
             memories = [self.step([self.begin(text)], [[*self.opening, *text]], 0)[1][0] for text in texts]
@@ -165,4 +155,4 @@ class FallbackModel:
             self.batches = bool(error < (1e-3 if self._model.dtype == torch.float32 else 0.05))
         except Exception:  # It does not take our cache.
             self.batches = False
-        return sum(tensor.nbytes // tensor.shape[-2] for tensor in _from_cache(cache) if tensor is not None)
+        return token_bytes

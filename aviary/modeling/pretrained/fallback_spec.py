@@ -1,5 +1,6 @@
 """What a model that runs on transformers will need, from its config.json alone."""
 
+import re
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -8,15 +9,6 @@ from typing import Any
 from aviary.errors import SetupError
 from aviary.modeling.checkpoint import Checkpoint
 from aviary.modeling.formats.table import TRANSFORMERS_METHODS
-
-LACKS = (
-    "sharding",
-    "prefix caching",
-    "quantization",
-    "LoRA adapters",
-    "speculation",
-    "Aviary's faster kernels",
-)
 
 _GENERATING = ("CausalLM", "LMHeadModel", "ConditionalGeneration", "MTModel")
 _DEFAULT_CONTEXT = 2048
@@ -28,6 +20,14 @@ class FallbackSpec:
     usual_context: int
     parameters: int  # An estimate, for a plain transformer.
     has_own_code: bool  # transformers does not know it, and it brings its code.
+    is_paged: bool  # Its attention goes through transformers' interface, and is all that it remembers.
+    can_shard: bool
+    is_recurrent: bool = False
+
+    @property
+    def lacks(self) -> tuple[str, ...]:
+        own = ("sharding",) * (not self.can_shard) + ("prefix caching",) * (not self.is_paged)
+        return (*own, "quantization", "LoRA adapters", "speculation", "Aviary's faster kernels")
 
 
 def read_fallback_spec(checkpoint: Checkpoint, *, trust_remote_code: bool) -> FallbackSpec:
@@ -42,9 +42,21 @@ def read_fallback_spec(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Fa
     if (quantization := checkpoint.quantization) and quantization.method not in TRANSFORMERS_METHODS:
         raise SetupError(
             f"{checkpoint.folder / quantization.source}: the weights are quantized by {quantization.name}, "
-            "which cannot be read. Use the model's plain, AWQ or GPTQ checkpoint."
+            "which cannot be read for this model. Use its plain checkpoint."
         )
     has_own_code = needs_own_code(checkpoint, trust_remote_code=trust_remote_code)
+    source = "" if has_own_code else _source_of(name)
+    if (
+        not has_own_code
+        and not config.get("is_encoder_decoder")
+        and not re.search(r"class \w+(CausalLM|LMHeadModel)\(", source)
+    ):
+        raise SetupError(
+            f"{path}: the installed transformers cannot generate from text alone with model_type {name!r}."
+        )
+    others = {*config.get("layer_types", ())} - {"full_attention", "sliding_attention"}
+    is_paged = "_supports_attention_backend = True" in source and "_is_stateful = True" not in source
+    is_paged &= not others and not config.get("is_encoder_decoder")
 
     def first(*keys: str, default: Any = None) -> Any:
         return next((config[key] for key in keys if isinstance(config.get(key), int)), default)
@@ -55,18 +67,29 @@ def read_fallback_spec(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Fa
     positions = first("max_position_embeddings", "max_seq_len", "n_positions", "context_length")
     # Without a table of positions, only a model's training bounds its context.
     is_bounded = positions and "relative_attention_num_buckets" not in config
+    tables, mlp = 1 if config.get("tie_word_embeddings", True) else 2, 8 * hidden
+    if size := first("moe_intermediate_size", "intermediate_size"):
+        mlp = (
+            3
+            * size
+            * max(
+                first("n_routed_experts", "num_local_experts", "num_experts", "moe_num_experts", default=1), 1
+            )
+        )
     return FallbackSpec(
         max_positions=positions if is_bounded else 2**31,
         usual_context=positions or first("seq_length", default=_DEFAULT_CONTEXT),
-        parameters=hidden * (first("vocab_size", default=0) + 12 * hidden * layers),
+        parameters=hidden * (tables * first("vocab_size", default=0) + (4 * hidden + mlp) * layers),
         has_own_code=has_own_code,
+        is_paged=is_paged,
+        can_shard=is_paged and "base_model_tp_plan = {" in source,
     )
 
 
 def needs_own_code(checkpoint: Checkpoint, *, trust_remote_code: bool) -> bool:
     """Raise if it does, and is not trusted."""
     config = checkpoint.config
-    is_needed = "auto_map" in config and not _is_built_in(config["model_type"])
+    is_needed = "auto_map" in config and not _source_of(config["model_type"])
     if is_needed and not trust_remote_code:
         raise SetupError(
             f"{checkpoint.folder / 'config.json'}: transformers does not know model_type "
@@ -76,11 +99,15 @@ def needs_own_code(checkpoint: Checkpoint, *, trust_remote_code: bool) -> bool:
     return is_needed
 
 
-def _is_built_in(model_type: str) -> bool:
-    """Looks at the files: importing transformers' models would import torch."""
+def _source_of(model_type: str) -> str:
+    """Return transformers' code for it, if there is any. Importing that would bring torch."""
     found = find_spec("transformers")
-    return bool(
-        found
-        and found.origin
-        and (Path(found.origin).parent / "models" / model_type.replace("-", "_")).is_dir()
+    assert found and found.origin
+    models = Path(found.origin).parent / "models"
+    mappings = (models / "auto/auto_mappings.py").read_text(encoding="utf-8")
+    elsewhere = re.search(rf'\("{re.escape(model_type)}", "([a-z0-9_]+)"\)', mappings)
+    folder = models / (elsewhere[1] if elsewhere else model_type.replace("-", "_"))
+    files = (
+        [*folder.glob("configuration_*.py"), *folder.glob("modeling_*.py")] if folder.parent == models else []
     )
+    return "".join(file.read_text(encoding="utf-8") for file in files)

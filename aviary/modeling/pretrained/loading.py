@@ -1,11 +1,12 @@
 """Loads a checkpoint with transformers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from aviary.errors import SetupError
 from aviary.modeling.checkpoint import Checkpoint
@@ -21,7 +22,7 @@ def explaining(failure: str) -> Iterator[None]:
         raise SetupError(f"{failure}: {cause}") from None
 
 
-def is_encoder_decoder(folder: Path, *, trust_remote_code: bool) -> bool:
+def _is_encoder_decoder(folder: Path, *, trust_remote_code: bool) -> bool:
     with explaining(f"{folder}: transformers cannot load it"):
         config = AutoConfig.from_pretrained(
             folder, trust_remote_code=trust_remote_code, local_files_only=True
@@ -30,7 +31,13 @@ def is_encoder_decoder(folder: Path, *, trust_remote_code: bool) -> bool:
 
 
 def load_pretrained(
-    auto: Any, folder: Path, dtype: str, *, trust_remote_code: bool, unused: tuple[str, ...] = ()
+    auto: Any,
+    folder: Path,
+    dtype: str,
+    *,
+    trust_remote_code: bool,
+    unused: tuple[str, ...] = (),
+    **options: Any,
 ) -> Any:
     """transformers would fill missing tensors at random. Those that begin with `unused` do not matter."""
     with explaining(f"{folder}: transformers cannot load it"):
@@ -40,9 +47,39 @@ def load_pretrained(
             trust_remote_code=trust_remote_code,
             local_files_only=True,
             output_loading_info=True,
+            **options,
         )
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith(unused)):
         raise SetupError(f"{folder}: the weights have no tensor {missing[0]}.")
     extra = (name for name in report["unexpected_keys"] if not name.startswith(unused))
     refuse_unread(Checkpoint(folder), extra)
     return model.requires_grad_(False)
+
+
+def load_generator(folder: Path, dtype: str, device: str, *, has_own_code: bool, ranks: int = 1) -> Any:
+    """Each of several ranks loads the share that the model's own tp_plan gives it."""
+    auto = (
+        AutoModelForSeq2SeqLM
+        if _is_encoder_decoder(folder, trust_remote_code=has_own_code)
+        else AutoModelForCausalLM
+    )
+    options: dict[str, Any] = {} if device == "cpu" else {"device_map": device}
+    if ranks > 1:
+        options = {"distributed_config": {"tp_size": ranks, "tp_plan": "auto"}}
+    if device != "cpu":
+        torch.backends.cuda.enable_cudnn_sdp(False)  # It makes a new plan for each length, at every step.
+    return load_pretrained(auto, folder, dtype, trust_remote_code=has_own_code, **options)
+
+
+def count_progress(model: Any) -> Callable[[], int]:
+    """Return a count that grows during a forward pass."""
+    count = 0
+
+    def advance(*_: object) -> None:
+        nonlocal count
+        count += 1
+
+    for module in model.modules():
+        if any(isinstance(child, torch.nn.Linear) for child in module.children()):
+            module.register_forward_hook(advance)
+    return lambda: count

@@ -54,7 +54,7 @@ class ClusterBackend:
         return run
 
     async def tokenize(self, model: str, prompt: str | Conversation, add_special_tokens: bool) -> Tokens:
-        return tuple(await self._query(model, Tokenize(prompt, add_special_tokens)))
+        return tuple(await self._query(model, Tokenize(prompt, add_special_tokens, model)))
 
     async def locate_tokens(self, model: str, text: str) -> Spans:
         spans: Spans = await self._query(model, Locate(text))

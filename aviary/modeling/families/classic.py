@@ -1,49 +1,27 @@
-"""The families that the one decoder runs: where each keeps its tensors, and how it differs from Llama."""
+"""Families whose layers are all plain attention, with an MLP or with experts chosen by a softmax."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, Final, Literal, NamedTuple
+from dataclasses import replace
 
-Config = Mapping[str, Any]
+from aviary.modeling.families.family import HEAD_NORMS, Config, Experts, Family
 
 
-class Experts(NamedTuple):
-    router: str
-    gate_up: tuple[str, str]  # With a place for the expert's number.
-    down: str
+def _sparse_qwen_layer(config: Config, index: int) -> Config:
+    is_dense = index in config.get("mlp_only_layers", ()) or (index + 1) % config.get(
+        "decoder_sparse_step", 1
+    )
+    return {"num_experts": 0} if is_dense else {}
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Family:
-    roots: tuple[str, ...] = ("model.", "")  # What may stand before all names but the head's.
-    embedding: str = "embed_tokens"
-    positions: str | None = None  # Learned ones, in place of RoPE.
-    layer: str = "layers.{}."
-    attention_norm: str = "input_layernorm"
-    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # Or all in one.
-    qkv_order: Literal["by_kind", "by_head"] = "by_kind"  # Of the rows, if they are all in one.
-    head_norms: tuple[str, str] | None = None
-    attention_out: str = "self_attn.o_proj"
-    mlp_norm: str = "post_attention_layernorm"
-    up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")  # Or both in one, or with no gate.
-    gated: bool = True
-    down: str = "mlp.down_proj"
-    experts: Experts | None = None
-    result_norms: tuple[str, str] | None = None  # Of what attention and the MLP add to the hidden state.
-    final_norm: str = "norm"
-    heads: tuple[str, ...] = ("lm_head",)  # The first that exists.
-    transposed: bool = False  # A layer's matrices are [inputs, outputs].
-    norm_offset: float = 0  # Added to each norm's scales.
-    scales_embedding: bool = False  # By the root of the hidden size.
-    # Whether a layer has the sliding window, if config.json lists no layer_types.
-    slides: Callable[[Config, int], bool] = lambda *_: False
-    renamed: Mapping[str, str] = field(default_factory=dict)  # Its keys in config.json, and Llama's for them.
-    defaults: Config = field(default_factory=dict)  # For the keys that a config.json may leave out.
-    required: Config = field(default_factory=dict)  # With another value, the model goes to transformers.
+def _smol_layer(config: Config, index: int) -> Config:
+    return {"has_rope": has_rope(config, index)}
 
 
-_HEAD_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
+def has_rope(config: Config, index: int) -> bool:
+    listed = config.get("no_rope_layers")  # Despite its name.
+    return bool(listed[index] if listed else (index + 1) % config.get("no_rope_layer_interval", 4))
 
+
+MIXTRAL_EXPERTS = Experts("block_sparse_moe.gate", "block_sparse_moe.experts", ("w1", "w3"), "w2")
 _MISTRAL = Family(
     slides=lambda *_: True,
     defaults={"sliding_window": 4096, "num_key_value_heads": 8, "max_position_embeddings": 131072},
@@ -52,7 +30,7 @@ _QWEN2 = Family(
     slides=lambda config, layer: config["use_sliding_window"] and layer >= config["max_window_layers"],
     defaults={"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28},
 )
-_GEMMA2 = Family(
+GEMMA2 = Family(
     mlp_norm="pre_feedforward_layernorm",
     result_norms=("post_attention_layernorm", "post_feedforward_layernorm"),
     norm_offset=1,
@@ -75,13 +53,11 @@ _GEMMA2 = Family(
     required={"use_bidirectional_attention": False},
 )
 _GEMMA3 = replace(
-    _GEMMA2,
-    roots=("model.", "language_model.model.", "model.language_model."),
-    heads=("lm_head", "language_model.lm_head"),
-    head_norms=_HEAD_NORMS,
+    GEMMA2,
+    head_norms=HEAD_NORMS,
     slides=lambda config, layer: (layer + 1) % config["sliding_window_pattern"] > 0,
     defaults={
-        **_GEMMA2.defaults,
+        **GEMMA2.defaults,
         "vocab_size": 262208,
         "max_position_embeddings": 131072,
         "sliding_window_pattern": 6,
@@ -92,17 +68,22 @@ _GEMMA3 = replace(
     },
 )
 
-# By the config's model_type.
-FAMILIES: Final[Mapping[str, Family]] = {
+_QWEN3 = replace(_QWEN2, head_norms=HEAD_NORMS, defaults={**_QWEN2.defaults, "head_dim": 128})
+_QWEN3_MOE = replace(
+    _QWEN2,
+    head_norms=HEAD_NORMS,
+    experts=Experts(),
+    slides=lambda config, _: config["use_sliding_window"],
+    of_layer=_sparse_qwen_layer,
+    renamed={"num_local_experts": "num_experts"},
+)
+
+CLASSIC = {
     "llama": Family(),
     "mistral": _MISTRAL,
     "mixtral": replace(
         _MISTRAL,
-        experts=Experts(
-            "block_sparse_moe.gate",
-            ("block_sparse_moe.experts.{}.w1", "block_sparse_moe.experts.{}.w3"),
-            "block_sparse_moe.experts.{}.w2",
-        ),
+        experts=MIXTRAL_EXPERTS,
         renamed={"num_local_experts": "num_experts"},
         defaults={
             **_MISTRAL.defaults,
@@ -113,19 +94,27 @@ FAMILIES: Final[Mapping[str, Family]] = {
         },
     ),
     "qwen2": _QWEN2,
-    "qwen3": replace(_QWEN2, head_norms=_HEAD_NORMS, defaults={**_QWEN2.defaults, "head_dim": 128}),
-    "qwen3_moe": replace(
-        _QWEN2,
-        head_norms=_HEAD_NORMS,
-        experts=Experts(
-            "mlp.gate", ("mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj"), "mlp.experts.{}.down_proj"
-        ),
-        slides=lambda config, _: config["use_sliding_window"],
-        renamed={"num_local_experts": "num_experts"},
+    "mimo": _QWEN2,
+    "qwen3": _QWEN3,
+    "qwen3_moe": _QWEN3_MOE,
+    # Text has the same position on all three axes of their RoPE.
+    "qwen2_vl_text": _QWEN2,
+    "qwen2_5_vl_text": _QWEN2,
+    "qwen3_vl_text": replace(_QWEN3, defaults={**_QWEN3.defaults, "rope_theta": 5e5}),
+    "qwen3_vl_moe_text": replace(
+        _QWEN3_MOE, defaults={**_QWEN2.defaults, "rope_theta": 5e5, "norm_topk_prob": True}
     ),
-    "gemma2": _GEMMA2,
+    "ministral3": replace(
+        _MISTRAL,
+        defaults={**_MISTRAL.defaults, "sliding_window": None, "head_dim": 128, "rms_norm_eps": 1e-5},
+    ),
+    "smollm3": Family(
+        slides=lambda config, layer: config.get("use_sliding_window", False) and not has_rope(config, layer),
+        of_layer=_smol_layer,
+        defaults={"rope_theta": 2e6, "tie_word_embeddings": True},
+    ),
+    "gemma2": GEMMA2,
     "gemma3_text": _GEMMA3,
-    "gemma3": _GEMMA3,  # Its vision tower is left out.
     "phi3": Family(
         qkv=("self_attn.qkv_proj",),
         up=("mlp.gate_up_proj",),

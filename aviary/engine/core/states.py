@@ -1,0 +1,93 @@
+"""The states of recurrent layers. Unlike keys, a state serves only the one position that it was kept at.
+
+So some are kept at block boundaries, where later prompts can find them. One that others may read is never
+written again: its sequence goes on in another slot.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aviary.engine.core.blocks import BlockPool
+from aviary.engine.core.sequence import Sequence
+from aviary.kernels.batch import BLOCK_TOKENS
+
+_REWRITTEN_TOKENS = 8  # A chat's next turn may differ in the last few of this prompt's tokens.
+
+
+class StateCache:
+    def __init__(self, slots: int) -> None:
+        """There must be two slots for each running sequence, and one for each draft token."""
+        self.pool = BlockPool(slots)
+        self._unsettled: set[Sequence] = set()
+
+    def cached_up_to(self, sequence: Sequence, most: int) -> int:
+        """In blocks."""
+        return next((hit for hit in range(most, 0, -1) if self._find(sequence, hit) is not None), 0)
+
+    def take_prefix(self, sequence: Sequence, hit: int, shared: int) -> None:
+        """Other prompts have begun with the first `shared` blocks too, so more may come."""
+        sequence.landmarks = {shared, (len(sequence.tokens) - _REWRITTEN_TOKENS) // BLOCK_TOKENS}
+        if hit and (slot := self._find(sequence, hit)) is not None:
+            self.pool.share([slot])
+            sequence.states[hit * BLOCK_TOKENS] = slot
+            sequence.landmarks.add(hit)
+
+    def place(self, runs: Iterable[tuple[Sequence, int, int]]) -> NDArray[np.int32]:
+        """Return a batch's `states`, for sequences with their first positions and their numbers of tokens."""
+        sources: list[int] = []
+        targets: list[int] = []
+        wishes = []
+        for sequence, start, count in runs:
+            source, own = sequence.states.get(start, -1), sequence.states
+            reusable = [own.pop(start)] if source >= 0 and self.pool.is_private(source) else []
+            for position in range(sequence.computed, start + count + 1):  # Draft tokens follow.
+                own[position] = reusable.pop() if reusable else self.pool.take()
+            row = len(targets) - start - 1
+            sources += [source] + [-1] * (count - 1)
+            targets += [-1] * (sequence.computed - start - 1)
+            targets += [own[position] for position in range(sequence.computed, start + count + 1)]
+            boundaries = (
+                BLOCK_TOKENS * each for each in {*sequence.landmarks, sequence.computed // BLOCK_TOKENS}
+            )
+            wishes += [(sequence, at, row + at) for at in boundaries if start < at < sequence.computed]
+            self._unsettled.add(sequence)
+        for sequence, position, row in wishes[: self.pool.free]:
+            targets[row] = sequence.states[position] = self.pool.take()
+        return np.array([sources, targets], np.int32)
+
+    def settle(self) -> None:
+        """Call between steps, once it is known which draft tokens were right."""
+        for sequence in self._unsettled:
+            self._settle(sequence)
+        self._unsettled.clear()
+
+    def fork(self, parent: Sequence, child: Sequence) -> None:
+        child.states = {parent.computed: parent.states[parent.computed]}
+        self.pool.share(child.states.values())
+
+    def release(self, sequence: Sequence) -> None:
+        self._settle(sequence)
+        self._unsettled.discard(sequence)
+        self.pool.release(list(sequence.states.values()))
+        sequence.states, sequence.last_kept = {}, 0
+
+    def _settle(self, sequence: Sequence) -> None:
+        for position, slot in sorted(sequence.states.items()):
+            blocks, begun = divmod(position, BLOCK_TOKENS)
+            if (
+                not begun
+                and blocks > sequence.last_kept
+                and position <= min(sequence.computed, len(sequence.tokens))
+            ):
+                self.pool.publish(slot, sequence.digest(blocks - 1))
+                # Or one long answer would push out every other conversation's state.
+                if sequence.last_kept and sequence.last_kept not in sequence.landmarks:
+                    self.pool.evict_first(sequence.digest(sequence.last_kept - 1))
+                sequence.last_kept = blocks
+            if position != sequence.computed:
+                self.pool.release([sequence.states.pop(position)])
+
+    def _find(self, sequence: Sequence, blocks: int) -> int | None:
+        return self.pool.find(sequence.digest(blocks - 1))

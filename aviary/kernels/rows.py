@@ -1,0 +1,82 @@
+"""What is done to each row by itself, in plain torch. Shapes are fixed, so a CUDA graph can record it."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch.nn import functional
+
+from aviary.kernels.interface import Activation, Norm, Recurrence, Routing, Swiglu
+
+_ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
+    None: lambda rows: rows,
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu2": lambda rows: rows.relu().square(),
+    "sigmoid": torch.sigmoid,
+}
+
+
+def on(device: str, values: torch.Tensor | None) -> torch.Tensor | None:
+    return None if values is None else values.to(device, torch.float32)
+
+
+def norm_on(device: str, norm: Norm | None) -> Norm | None:
+    return norm and Norm(norm.scales.to(device, torch.float32), norm.epsilon, on(device, norm.shifts))
+
+
+def recurrence_on(device: str, how: Recurrence) -> Recurrence:
+    taps, decays, biases = (part.to(device).contiguous() for part in (how.taps, how.decays, how.rate_biases))
+    return how._replace(taps=taps, decays=decays, rate_biases=biases, skips=on(device, how.skips))
+
+
+def activate(rows: torch.Tensor, activation: Activation | None, *, gated: bool = False) -> torch.Tensor:
+    gate, up = rows.chunk(2, dim=1) if gated else (rows, rows)
+    if isinstance(activation, Swiglu):
+        gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
+        return gate * torch.sigmoid(activation.alpha * gate) * (up + 1)
+    return _ACTIVATIONS[activation](gate) * up if gated else _ACTIVATIONS[activation](rows)
+
+
+def normalize(rows: torch.Tensor, norm: Norm | None, size: int = 0) -> torch.Tensor:
+    """In runs of `size` along the last axis, or with 0 whole."""
+    if norm is None:
+        return rows
+    runs = rows.float().unflatten(-1, (-1, size or rows.shape[-1]))
+    if norm.shifts is None:
+        return functional.rms_norm(runs, runs.shape[-1:], eps=norm.epsilon).flatten(-2) * norm.scales
+    normed = functional.layer_norm(runs, runs.shape[-1:], eps=norm.epsilon)
+    return normed.flatten(-2) * norm.scales + norm.shifts
+
+
+def rotate(vectors: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
+    """`vectors` is [row, head, dimension], and `angles` has each row's cosines and sines."""
+    half = angles.shape[1] // 2
+    cos, sin = angles[:, None, :half], angles[:, None, half:]
+    low, high, rest = vectors.split([half, half, vectors.shape[2] - 2 * half], dim=2)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=2)
+
+
+def multiply_heads(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    heads: torch.Tensor = x.unflatten(1, (len(weights), -1)).transpose(0, 1).to(weights.dtype)
+    return (heads @ weights.mT).transpose(0, 1).flatten(1)
+
+
+def route(routing: Routing, rows: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return each row's experts, and their weights."""
+    scores = routing.scores[:rows].float()
+    weights = scores.sigmoid() if routing.sigmoid else scores.softmax(1)
+    merits = scores if routing.biases is None else weights + routing.biases
+    if routing.kept_groups < routing.groups:
+        groups = merits.unflatten(1, (routing.groups, -1))
+        totals = groups.topk(min(groups.shape[2], 2)).values.sum(2)
+        kept = torch.zeros_like(totals, dtype=torch.bool).scatter_(
+            1, totals.topk(routing.kept_groups).indices, 1
+        )
+        merits = groups.masked_fill(~kept[..., None], -torch.inf).flatten(1)
+    choices = merits.topk(routing.chosen).indices
+    weights = weights.gather(1, choices)
+    if routing.normalize:
+        weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+    return choices, weights if routing.gains is None else weights * routing.gains[choices]

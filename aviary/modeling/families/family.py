@@ -1,0 +1,72 @@
+"""What describes a family."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+Config = Mapping[str, Any]
+
+
+class Experts(NamedTuple):
+    """A checkpoint may also stack all experts of a layer, as gate_up_proj or up_proj, and down_proj."""
+
+    router: str = "mlp.gate"
+    module: str = "mlp.experts"
+    up: tuple[str, ...] = ("gate_proj", "up_proj")
+    down: str = "down_proj"
+    shared: str = ""  # What stands before the names of a shared expert's projections.
+    shared_gate: str | None = None
+    sigmoid: bool = False
+    biases: str | None = None  # For the choice of experts.
+    weighs_inputs: bool = False
+    interleaved: bool = False  # Stacked gate and up rows alternate.
+    latent: tuple[str, str] | None = None  # Into the experts' smaller space, and back.
+    # Gemma 4's experts run beside the MLP. These norm their input, the MLP's result and their own.
+    norms: tuple[str, str, str] | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Family:
+    # What may stand before all names but the head's.
+    roots: tuple[str, ...] = (
+        "model.",
+        "model.language_model.",
+        "language_model.model.",
+        "model.text_model.",
+        "",
+    )
+    embedding: str = "embed_tokens"
+    positions: str | None = None  # Learned ones, in place of RoPE.
+    layer: str = "layers.{}."
+    attention_norm: str = "input_layernorm"
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # Or all in one.
+    qkv_order: Literal["by_kind", "by_head"] = "by_kind"  # Of the rows, if they are all in one.
+    gates_attention: bool = False  # Each head's query is followed by a gate for its result.
+    norms_all_heads: bool = False  # Together, and not each by itself.
+    norms_values: bool = False
+    sinks: str | None = None
+    recurrent: str = "linear_attn."
+    layer_factor: str | None = None  # Of the hidden state after a layer.
+    head_norms: tuple[str, str] | None = None
+    attention_out: str = "self_attn.o_proj"
+    mlp_norm: str = "post_attention_layernorm"
+    up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")  # Or both in one, or with no gate.
+    gated: bool = True
+    down: str = "mlp.down_proj"
+    experts: Experts | None = None
+    result_norms: tuple[str, str] | None = None  # Of what attention and the MLP add to the hidden state.
+    final_norm: str = "norm"
+    heads: tuple[str, ...] = ("lm_head", "language_model.lm_head")  # The first that exists.
+    transposed: bool = False  # A layer's matrices are [inputs, outputs].
+    norm_offset: float = 0  # Added to each norm's scales.
+    scales_embedding: bool = False  # By the root of the hidden size.
+    # Whether a layer has the sliding window, if config.json lists no layer_types.
+    slides: Callable[[Config, int], bool] = lambda *_: False
+    # The keys that differ for one layer. spec.py names those that it reads.
+    of_layer: Callable[[Config, int], Config] = lambda *_: {}
+    renamed: Mapping[str, str] = field(default_factory=dict)  # Its keys in config.json, and Llama's for them.
+    defaults: Config = field(default_factory=dict)  # For the keys that a config.json may leave out.
+    required: Config = field(default_factory=dict)  # With another value, the model goes to transformers.
+
+
+HEAD_NORMS = ("self_attn.q_norm", "self_attn.k_norm")

@@ -1,0 +1,42 @@
+"""Finds a checkpoint's family."""
+
+from collections.abc import Mapping
+from typing import Any, Final
+
+from aviary.modeling.families.classic import CLASSIC
+from aviary.modeling.families.family import Config, Family
+from aviary.modeling.families.hybrid import HYBRID
+from aviary.modeling.families.routed import ROUTED
+
+FAMILIES: Final[Mapping[str, Family]] = CLASSIC | ROUTED | HYBRID  # By the config's model_type.
+
+# Models that also see or hear, and their language model, unless its config names another. Only that is run.
+WRAPPERS: Final = {
+    "mistral3": "mistral",
+    "kimi_k25": "deepseek_v3",
+    "idefics3": "llama",
+    "smolvlm": "llama",
+} | {name.removesuffix("_text"): name for name in FAMILIES if name.endswith("_text")}
+
+
+def family_of(given: Config) -> Family | None:
+    kind: str = given.get("model_type", "")
+    if kind in WRAPPERS:
+        kind = (given.get("text_config") or {}).get("model_type") or WRAPPERS[kind]
+    return FAMILIES.get(WRAPPERS.get(kind, kind))
+
+
+def language_config(given: Config) -> dict[str, Any]:
+    """Return the language model's settings, with a native family's under Llama's names."""
+    family, text = family_of(given) or Family(), given.get("text_config") or {}
+    outer = {
+        key: given[key]
+        for key in ("architectures", "quantization_config", "tie_word_embeddings")
+        if given.get(key)
+    }
+    own = {**given, **text, **outer, "model_type": given.get("model_type", "")}
+    renamed = {ours: own[theirs] for theirs, ours in family.renamed.items() if own.get(theirs) is not None}
+    merged = {**family.defaults, **own, **renamed}  # An explicit null switches a default off.
+    if "layer_kinds" in merged:
+        merged["num_hidden_layers"] = len(merged["layer_kinds"])
+    return {key: value for key, value in merged.items() if value is not None}

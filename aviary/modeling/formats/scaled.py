@@ -1,0 +1,105 @@
+"""Reads FP8, MXFP4, NVFP4 and integer matrices, which the tools store in much the same way."""
+
+from collections.abc import Sequence
+
+import torch
+
+from aviary.errors import SetupError
+from aviary.kernels.blocks import Blocks, Kind, stack
+from aviary.kernels.interface import Weight
+from aviary.kernels.quantize import Grouped
+from aviary.modeling.formats.grouped import join_grouped
+from aviary.modeling.tensors import OutputRows, TensorStore
+
+
+def read_scaled(
+    tensors: TensorStore, block: tuple[int, int] | None, parts: Sequence[OutputRows], inputs: int, held: range
+) -> tuple[Weight, torch.Tensor | None]:
+    read = [_read_part(tensors, block, part, inputs) for part in parts]
+    groups = [tensors.field(part, "weight_g_idx") for part in parts]
+    if groups[0] is None or (groups[0] < 0).any():
+        pairs = zip(parts, read, strict=True)
+        return stack(
+            [own.columns(held) if own else tensors.matrix(part, inputs, held) for part, own in pairs]
+        ), None
+    reordered = []
+    for own, other in zip(read, groups, strict=True):
+        if not own or own.bits != 4 or other is None or not torch.equal(other, groups[0]):
+            raise SetupError(
+                f"{tensors.folder}: {parts[0].module} has an actorder that cannot be run. "
+                "Quantize with actorder=weight."
+            )
+        zeros = torch.full_like(own.steps, 8) - (
+            0 if own.offsets is None else (own.offsets / own.steps).nan_to_num()
+        )
+        reordered.append(Grouped(own.codes[:, held.start : held.stop], own.steps, zeros))
+    return join_grouped(reordered, groups[0][held.start : held.stop].long())
+
+
+def _nibbles(packed: torch.Tensor) -> torch.Tensor:
+    return torch.stack([packed & 15, packed >> 4], dim=2).flatten(1)
+
+
+def _unpack(words: torch.Tensor, bits: int) -> torch.Tensor:
+    octets = words.contiguous().view(torch.uint8)
+    return _nibbles(octets) if bits == 4 else octets
+
+
+def _read_part(
+    tensors: TensorStore, block: tuple[int, int] | None, part: OutputRows, inputs: int
+) -> Blocks | None:
+    def first(*fields: str) -> torch.Tensor | None:
+        return next((own for field in fields if (own := tensors.field(part, field)) is not None), None)
+
+    if (steps := first("weight_scale", "weight_scale_inv", "scales")) is None:
+        return None
+    if (stored := first("weight_packed", "blocks", "weight")) is None:
+        raise SetupError(f"{tensors.folder}: the weights have no tensor {part.name()}.")
+    first("weight_shape")
+    if stored.ndim < 2 or len(stored) != part.outputs:
+        raise _misshapen(tensors, part, inputs)
+    stored = stored.flatten(1)
+    if stored.dtype != torch.float8_e4m3fn:
+        stored = part.pick(stored, 0)
+    else:
+        stored = part.pick(stored.view(torch.uint8), 0).view(stored.dtype)
+    kind: Kind
+    match stored.dtype:
+        case torch.float8_e4m3fn:
+            kind, bits, codes = "fp8", 8, stored.view(torch.uint8)
+        case torch.uint8:
+            kind, bits, codes = "fp4", 4, _nibbles(stored)
+        case torch.int8:
+            kind, bits, codes = "integer", 8, stored.view(torch.uint8) ^ 128
+        case torch.int32:
+            bits = 4 if stored.shape[1] == -(-inputs // 8) else 8
+            kind, codes = "integer", _unpack(stored, bits)
+        case _:
+            raise SetupError(f"{tensors.folder}: {part.module} has scales, but is stored as {stored.dtype}.")
+    if not 0 <= codes.shape[1] - inputs < 8:
+        raise _misshapen(tensors, part, inputs)
+    steps = (steps.float() - 127).exp2() if steps.dtype == torch.uint8 else steps.float()
+    steps = steps.reshape(len(steps) if steps.ndim else 1, -1)
+    # So many outputs, and so many inputs, share a step.
+    height, group = (
+        given if given and count == -(-size // given) else -(-size // count)
+        for size, count, given in zip((part.outputs, inputs), steps.shape, block or (0, 0), strict=True)
+    )
+    offsets, owners = None, part.rows // height
+    if (zeros := first("weight_zero_point")) is not None:
+        if zeros.dtype == torch.int32:  # These are packed along the outputs.
+            zeros = _unpack(zeros.T, bits).T[: len(steps)].float() - (1 << bits - 1)
+        offsets = -(zeros.float().reshape(steps.shape) * steps)[owners] if zeros.float().any() else None
+    scale = torch.ones(())
+    if (factor := first("weight_scale_2")) is not None:
+        scale = factor.float().reshape(())
+    elif (divisor := first("weight_global_scale")) is not None:
+        scale = 1 / divisor.float().reshape(())
+    return Blocks(codes[:, :inputs], steps[owners], offsets, scale.repeat(len(codes)), kind, bits, group)
+
+
+def _misshapen(tensors: TensorStore, part: OutputRows, inputs: int) -> SetupError:
+    return SetupError(
+        f"{tensors.folder}: {part.module} does not hold the {part.outputs} x {inputs} weights "
+        "that the model's config.json implies."
+    )

@@ -1,0 +1,1 @@
+"""The parts of the one decoder. Each loads its share of the weights, and records its operations."""

@@ -1,0 +1,111 @@
+"""Where tokens come in and logits go out. The first pipeline stage has both."""
+
+import torch
+
+from aviary.modeling.reader import Reader, whole
+from aviary.modeling.recorder import Recorder
+from aviary.modeling.sharding import share
+from aviary.modeling.tensors import OutputRows
+
+
+class Ends:
+    def __init__(self, reader: Reader, root: str) -> None:
+        spec, family, tensors, self._vocab = (
+            reader.spec,
+            reader.spec.family,
+            reader.tensors,
+            reader.shard.vocab,
+        )
+        hidden, layers, embedding = spec.hidden_size, len(spec.layers), root + family.embedding
+        self._embedding = self._head = reader.table(embedding, hidden)
+        self._norm = reader.norm(root + family.final_norm)
+        head = next(
+            (
+                head
+                for head in family.heads
+                if f"{head}.weight" in tensors or f"{head}.weight_packed" in tensors
+            ),
+            None,
+        )
+        if not spec.tied_head or (head and _differ(reader, head, embedding)):
+            self._head = reader.table(head or family.heads[0], hidden)
+        self._positions = self._layer_inputs = None
+        if family.positions:
+            positions = reader.vector(f"{root}{family.positions}.weight", spec.max_positions, hidden)
+            self._positions = None if self._vocab.start else positions
+        if size := spec.layer_input_size:
+            norm = reader.norm(root + "per_layer_projection_norm", size)
+            self._layer_inputs = (
+                reader.table(root + "embed_tokens_per_layer", layers * size),
+                reader.by_outputs(whole(root + "per_layer_model_projection", layers * size)),
+                # As if its input were divided by the root of the hidden size.
+                norm._replace(scales=norm.scales.repeat(layers), epsilon=norm.epsilon * hidden),
+            )
+        self._adapters = len(reader.adapters)
+        self._own_embeddings, self._own_heads = (
+            {
+                index: reader.kernels.pack(table, bits=max(reader.bits, 8))
+                for index, adapter in enumerate(reader.adapters)
+                if (table := adapter.table(names, (spec.vocab_size, hidden), self._vocab)) is not None
+            }
+            for names in ([family.embedding], family.heads)
+        )
+
+    def record_input(self, recorder: Recorder) -> torch.Tensor | None:
+        """Fill the hidden state. Returns the embeddings for each layer, if there are such."""
+        program, spec, hidden = recorder.program, recorder.spec, recorder.hidden
+        scale = spec.hidden_size**0.5 if spec.family.scales_embedding else 1
+        program.embed(self._embedding, self._vocab, hidden, scale=scale, positions=self._positions)
+        for adapter, table in self._own_embeddings.items():
+            own = recorder.buffer("result", spec.hidden_size)
+            program.embed(table, self._vocab, own, scale=scale, positions=self._positions)
+            self._replace(recorder, adapter, hidden, own)
+        recorder.total(hidden)
+        if not self._layer_inputs:
+            return None
+        (table, projection, norm), size = self._layer_inputs, spec.layer_input_size
+        program.embed(
+            table, self._vocab, inputs := recorder.buffer("layer inputs", projection.outputs), scale=size**0.5
+        )
+        recorder.total(inputs)
+        program.normalize(projected := recorder.projected("projected inputs", hidden, projection), norm, size)
+        program.add(projected, inputs, factor=0.5**0.5)
+        return inputs
+
+    def record_output(self, recorder: Recorder) -> torch.Tensor:
+        """Return the buffer of logits."""
+        program, group, vocab = recorder.program, recorder.group, recorder.spec.vocab_size
+        width = group.place.width
+        own = program.buffer(-(-vocab // width), logits=True)
+        program.linear(recorder.hidden, self._head, held := own[:, : len(self._vocab)], norm=self._norm)
+        spare = program.buffer(len(self._vocab), logits=True) if self._own_heads else held
+        for adapter, head in self._own_heads.items():
+            program.linear(recorder.hidden, head, spare, norm=self._norm)
+            self._replace(recorder, adapter, held, spare)
+        if not recorder.is_shared:
+            return own
+        logits = program.buffer(vocab, logits=True)
+
+        def join(rows: torch.Tensor) -> None:
+            for column, part in enumerate(group.gather(rows)):
+                tokens = share(vocab, column, width)
+                logits[: len(rows), tokens.start : tokens.stop] = part[:, : len(tokens)]
+
+        recorder.exchange(join, own)
+        return logits
+
+    def _replace(self, recorder: Recorder, adapter: int, rows: torch.Tensor, own: torch.Tensor) -> None:
+        """In one adapter's rows."""
+        is_own = torch.eye(self._adapters + 1)[:, adapter + 1, None]
+        recorder.program.gate(rows, recorder.by_adapter(1 - is_own), None)
+        recorder.program.gate(own, recorder.by_adapter(is_own), None)
+        recorder.program.add(own, rows)
+
+
+def _differ(reader: Reader, *names: str) -> bool:
+    """A config may say that the head is tied, though training has made it its own."""
+    vocab, hidden = reader.spec.vocab_size, reader.spec.hidden_size
+    first, second = (
+        reader.plain([OutputRows(name, vocab, torch.arange(0, vocab, 61))], hidden) for name in names
+    )
+    return not torch.equal(first.float(), second.float())

@@ -1,0 +1,72 @@
+"""Layers that keep a state of fixed size: Qwen's gated delta rule, and Mamba-2."""
+
+import torch
+
+from aviary.kernels.interface import Norm, Recurrence
+from aviary.modeling.reader import Reader, rows_of
+from aviary.modeling.recorder import LayerCache, Recorder
+from aviary.modeling.shapes import RecurrentSpec
+from aviary.modeling.tensors import OutputRows
+
+
+class RecurrentMixer:
+    def __init__(self, reader: Reader, prefix: str, shape: RecurrentSpec) -> None:
+        prefix, self._shape = prefix + reader.spec.family.recurrent, shape
+        own, own_keys = reader.shard.heads(shape.heads, shape.key_heads)
+        all_keys, all_values = shape.key_heads * shape.key_dim, shape.heads * shape.value_dim
+        heads, keys, values = rows_of(own), rows_of(own_keys, shape.key_dim), rows_of(own, shape.value_dim)
+        channels = 2 * all_keys + all_values
+        if shape.is_mamba:  # Its x, B and C are the values, keys and queries.
+            order = torch.cat([all_values + all_keys + keys, all_values + keys, values])
+            inputs, gate, *rates = (
+                OutputRows(prefix + "in_proj", all_values + channels + shape.heads, rows)
+                for rows in (all_values + order, values, all_values + channels + heads)
+            )
+            scales = reader.vector(prefix + "norm.weight", all_values)[values]
+        else:
+            order = torch.cat([keys, all_keys + keys, 2 * all_keys + values])
+            inputs, gate = (
+                OutputRows(prefix + "in_proj_qkv", channels, order),
+                OutputRows(prefix + "in_proj_z", all_values, values),
+            )
+            rates = [OutputRows(prefix + name, shape.heads, heads) for name in ("in_proj_a", "in_proj_b")]
+            scales = reader.vector(prefix + "norm.weight", shape.value_dim).repeat(len(own))
+        self._inputs, self._gate, self._rates = (
+            reader.by_outputs(inputs),
+            reader.by_outputs(gate),
+            reader.by_outputs(*rates),
+        )
+        self._norm = Norm(scales, reader.spec.norm_epsilon)
+        held = range(own.start * shape.value_dim, own.stop * shape.value_dim)
+        self.out = reader.by_inputs(prefix + "out_proj", all_values, held)
+        taps = reader.vector(prefix + "conv1d.weight", channels, 1, shape.taps)[order, 0].T
+        bias = reader.bias([OutputRows(prefix + "conv1d", channels, order)])
+        self._how = Recurrence(
+            len(own_keys),
+            len(own),
+            shape.key_dim,
+            shape.value_dim,
+            torch.cat([taps, torch.zeros(1, len(order)) if bias is None else bias[None]]),
+            -reader.vector(prefix + "A_log", shape.heads)[heads].exp(),
+            reader.vector(prefix + "dt_bias", shape.heads)[heads],
+            reader.vector(prefix + "D", shape.heads)[heads] if shape.is_mamba else None,
+        )
+        self.cache_bytes = 4 * self._how.state_floats
+
+    def record(self, recorder: Recorder, norm: Norm, cache: LayerCache) -> torch.Tensor:
+        program, hidden, how = recorder.program, recorder.hidden, self._how
+        inputs, gate = (
+            recorder.projected("qkv", hidden, self._inputs, norm),
+            recorder.projected("gate", hidden, self._gate, norm),
+        )
+        rates = recorder.projected("rates", hidden, self._rates, norm, precise=True)
+        program.recur(
+            inputs, rates, cache.rows, how, results := recorder.buffer("attended", how.heads * how.value_dim)
+        )
+        if self._shape.is_mamba:
+            program.gate(results, gate, "silu")
+            program.normalize(results, self._norm, results.shape[1] // how.key_heads)
+        else:
+            program.normalize(results, self._norm, how.value_dim)
+            program.gate(results, gate, "silu")
+        return results

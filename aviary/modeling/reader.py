@@ -1,0 +1,142 @@
+"""Loads one rank's share of a checkpoint's tensors into the kernels' layout."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.functional import pad
+
+from aviary.kernels.interface import Kernels, Norm, Weight
+from aviary.kernels.quantize import Grouped
+from aviary.modeling.lora.adapter import Adapter
+from aviary.modeling.shapes import ModelSpec
+from aviary.modeling.sharding import Shard
+from aviary.modeling.tensors import OutputRows, TensorStore
+
+
+class Projection(NamedTuple):
+    weight: Any
+    outputs: int  # Before gating.
+    order: torch.Tensor | None  # The order in which it needs its inputs, if not their own.
+    adapters: list[tuple[Any, Any]]  # Two matrices for each adapter, unless none touches it.
+    # With DoRA, what each adapter multiplies the outputs by, and then adds. Gating is then left to be done.
+    magnitudes: tuple[torch.Tensor, torch.Tensor] | None = None
+
+
+def rows_of(span: range, width: int = 1) -> torch.Tensor:
+    return torch.arange(span.start * width, span.stop * width)
+
+
+def whole(module: str, outputs: int) -> OutputRows:
+    return OutputRows(module, outputs, torch.arange(outputs))
+
+
+def side_by_side(
+    names: Sequence[str], sizes: Sequence[int], rows: Sequence[torch.Tensor]
+) -> list[OutputRows]:
+    """Describe projections of one input, which a checkpoint keeps apart or in one matrix."""
+    if len(names) == len(sizes):
+        return list(map(OutputRows, names, sizes, rows))
+    return [
+        OutputRows(names[0], sum(sizes), torch.cat([own + sum(sizes[:at]) for at, own in enumerate(rows)]))
+    ]
+
+
+class Reader:
+    def __init__(
+        self,
+        tensors: TensorStore,
+        adapters: Sequence[Adapter],
+        spec: ModelSpec,
+        shard: Shard,
+        kernels: Kernels[Any],
+        bits: int,
+    ) -> None:
+        self.tensors, self.adapters, self.spec, self.shard = tensors, adapters, spec, shard
+        self.kernels, self.bits = kernels, bits
+        self.left_to_others: set[str] = set()  # Experts that other ranks read.
+
+    def is_left_to_others(self, name: str) -> bool:
+        return name.rsplit(".", 2)[0] in self.left_to_others
+
+    def vector(self, name: str, *shape: int) -> torch.Tensor:
+        return self.tensors.read(name, shape).to(torch.float32, copy=True)
+
+    def norm(self, name: str, size: int = 0) -> Norm:
+        size, spec = size or self.spec.hidden_size, self.spec
+        shifts = self.vector(f"{name}.bias", size) if f"{name}.bias" in self.tensors else None
+        return Norm(self.vector(f"{name}.weight", size) + spec.family.norm_offset, spec.norm_epsilon, shifts)
+
+    def plain_norm(self, size: int) -> Norm:
+        return Norm(torch.ones(size), self.spec.norm_epsilon)
+
+    def table(self, name: str, width: int) -> Any:
+        """Load our rows of a matrix that has one for each token."""
+        part = OutputRows(name, self.spec.vocab_size, rows_of(self.shard.vocab))
+        table, order = self.matrix([part], width, range(width))
+        if isinstance(table, Grouped):
+            table = _restore(table, order)
+        # Four bits in these cost more accuracy than in all the layers.
+        return self.kernels.pack(table, bits=max(self.bits, 8))
+
+    def by_outputs(self, *parts: OutputRows, inputs: int = 0, gated: bool = False) -> Projection:
+        """Fuse our share of some projections of one input, by default the hidden state."""
+        inputs = inputs or self.spec.hidden_size
+        return self.projection(parts, inputs, range(inputs), gated=gated)
+
+    def by_inputs(self, name: str, inputs: int, held: range) -> Projection:
+        """Load a projection back to the hidden state. The ranks' results are summed."""
+        return self.projection([whole(name, self.spec.hidden_size)], inputs, held)
+
+    def projection(
+        self, parts: Sequence[OutputRows], inputs: int, held: range, *, gated: bool = False
+    ) -> Projection:
+        if self.spec.family.transposed:
+            parts = [part._replace(transposed=True) for part in parts]
+        (matrix, order), pack = self.matrix(parts, inputs, held), self.kernels.pack
+        bias = None if (own := self.bias(parts)) is None or held.start else own  # One rank adds it.
+        pairs = [adapter.read(parts, inputs, held) for adapter in self.adapters]
+        rank = max((len(first) for first, _ in pairs), default=0)
+        rank += -rank % 16
+        adapters = [
+            (pack(pad(first, (0, 0, 0, rank - len(first)))), pack(pad(second, (0, rank - len(first)))))
+            for first, second in (pairs if rank else ())
+        ]
+        magnitudes = None
+        if rank and any(adapter.has_magnitudes for adapter in self.adapters):
+            gains = [each.gains(parts, self.plain(parts, inputs)) for each in self.adapters]
+            table = torch.stack([torch.ones(matrix.shape[0]), *gains])
+            magnitudes, gated = (table, (1 - table) * (0 if bias is None else bias)), False
+        return Projection(
+            pack(matrix, bias, gated=gated, bits=self.bits), matrix.shape[0], order, adapters, magnitudes
+        )
+
+    def bias(self, parts: Sequence[OutputRows]) -> torch.Tensor | None:
+        biases = [self.tensors.field(part, "bias") for part in parts]
+        if all(bias is None for bias in biases):
+            return None
+        for part, bias in zip(parts, biases, strict=True):
+            if bias is not None and part.expert is None:
+                self.tensors.check(part.name("bias"), (part.outputs,))
+        pairs = zip(parts, biases, strict=True)
+        return torch.cat(
+            [torch.zeros(len(part.rows)) if own is None else own[part.rows] for part, own in pairs]
+        )
+
+    def plain(self, parts: Sequence[OutputRows], inputs: int) -> torch.Tensor:
+        """Return the weights themselves, however they are stored."""
+        return _restore(*self.matrix(parts, inputs, range(inputs)))
+
+    def matrix(
+        self, parts: Sequence[OutputRows], inputs: int, held: range
+    ) -> tuple[Weight, torch.Tensor | None]:
+        tensors, how, device = self.tensors, self.spec.weight_format, self.kernels.device
+        if how and any(how.holds(tensors, part) for part in parts):
+            return how.read(tensors, parts, inputs, held, device)
+        pieces = [tensors.matrix(part, inputs, held).to(device) for part in parts]
+        return torch.cat(pieces) if len(pieces) > 1 else pieces[0], None
+
+
+def _restore(matrix: Weight, order: torch.Tensor | None) -> torch.Tensor:
+    plain = matrix if isinstance(matrix, torch.Tensor) else matrix.restore()
+    return plain if order is None else plain[:, order.argsort()[int((order < 0).sum()) :]]

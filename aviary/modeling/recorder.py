@@ -1,0 +1,130 @@
+"""What the parts of the decoder share while they record a rank's forward pass."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from aviary.kernels.interface import Activation, Norm, Program
+from aviary.modeling.group import RankGroup
+from aviary.modeling.reader import Projection
+from aviary.modeling.rope import rotation_table
+from aviary.modeling.shapes import ModelSpec
+
+
+class LayerCache(NamedTuple):
+    """KV blocks, or for a recurrent layer its states."""
+
+    rows: torch.Tensor  # Layers of other groups keep theirs in it too.
+    group: int
+
+
+class Recorder:
+    def __init__(self, program: Program[Any], spec: ModelSpec, group: RankGroup, positions: int) -> None:
+        self.program, self.spec, self.group = program, spec, group
+        self.hidden = program.buffer(spec.hidden_size)
+        self.is_shared = group.place.width > 1
+        self._positions = positions
+        self._buffers: dict[tuple[str, int], torch.Tensor] = {}
+        self._tables: dict[str, torch.Tensor] = {}
+
+    def buffer(self, use: str, width: int, *, precise: bool = False) -> torch.Tensor:
+        if (use, width) not in self._buffers:
+            self._buffers[use, width] = self.program.buffer(width, precise=precise)
+        return self._buffers[use, width]
+
+    def rotations(self, rope: Mapping[str, Any], dim: int) -> torch.Tensor:
+        if (key := repr((rope, dim))) not in self._tables:
+            self._tables[key] = rotation_table(rope, dim, self._positions)
+        return self._tables[key]
+
+    def temperatures(self, growth: float, period: int, offset: int) -> torch.Tensor:
+        if (key := repr((growth, period, offset))) not in self._tables:
+            self._tables[key] = 1 + growth * ((torch.arange(self._positions) + offset) // period).log1p()
+        return self._tables[key]
+
+    def projected(
+        self,
+        use: str,
+        x: torch.Tensor,
+        projection: Projection,
+        norm: Norm | None = None,
+        *,
+        precise: bool = False,
+    ) -> torch.Tensor:
+        self.project(x, projection, out := self.buffer(use, projection.outputs, precise=precise), norm=norm)
+        return out
+
+    def picked(self, use: str, x: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+        self.program.reorder(x, columns, out := self.buffer(use, len(columns)))
+        return out
+
+    def by_adapter(self, table: torch.Tensor) -> torch.Tensor:
+        self.program.look_up(table, out := self.buffer("by adapter", table.shape[1]))
+        return out
+
+    def project(
+        self,
+        x: torch.Tensor,
+        projection: Projection,
+        out: torch.Tensor,
+        *,
+        norm: Norm | None = None,
+        activation: Activation | None = None,
+        add: bool = False,
+    ) -> None:
+        program, extra = self.program, None
+        if projection.adapters:
+            extra = self.buffer("adapted", projection.outputs)
+            program.mixture(x, projection.adapters, extra, norm=norm)
+        if (order := projection.order) is not None:
+            x = self.picked("reordered", x, order)
+            if norm:
+                norm = Norm(
+                    norm.scales[order], norm.epsilon, None if norm.shifts is None else norm.shifts[order]
+                )
+        if projection.magnitudes is None:
+            return program.linear(
+                x, projection.weight, out, norm=norm, extra=extra, activation=activation, add=add
+            )
+        sums, (gains, shifts), width = (
+            self.buffer("sums", projection.outputs),
+            projection.magnitudes,
+            out.shape[1],
+        )
+        program.linear(x, projection.weight, sums, norm=norm, extra=extra)
+        program.gate(sums, self.by_adapter(gains), None)
+        program.add(self.by_adapter(shifts), sums)
+        if add:
+            return program.add(sums, out)
+        if activation and projection.outputs == width:
+            program.look_up(torch.ones_like(gains), out)
+        else:
+            program.reorder(sums, torch.arange(projection.outputs - width, projection.outputs), out)
+        return (
+            program.gate(out, self.picked("gates", sums, torch.arange(width)), activation)
+            if activation
+            else None
+        )
+
+    def add_projection(
+        self, x: torch.Tensor, projection: Projection, norm: Norm | None, factor: float = 1
+    ) -> None:
+        """Add the sum of the ranks' results to the hidden state."""
+        if not (self.is_shared or norm or factor != 1):
+            return self.project(x, projection, self.hidden, add=True)
+        self.total(result := self.projected("result", x, projection))
+        return self.program.add(result, self.hidden, norm=norm, factor=factor)
+
+    def total(self, buffer: torch.Tensor) -> None:
+        if self.is_shared:
+            self.exchange(self.group.total, buffer)
+
+    def exchange(
+        self, function: Callable[[torch.Tensor], None], buffer: torch.Tensor, *, replayable: bool = True
+    ) -> None:
+        def on_live_rows(rows: int) -> None:
+            if rows:
+                function(buffer[:rows])
+
+        self.program.call(on_live_rows, replayable=replayable)

@@ -1,0 +1,102 @@
+"""A checkpoint's shape, as the one decoder sees it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from aviary.modeling.families.family import Family
+from aviary.modeling.formats.base import WeightFormat
+
+ActivationName = Literal["silu", "gelu", "gelu_tanh", "relu2"]
+
+
+class AttentionSpec(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    softcap: float
+    window: int  # 0 is none.
+    chunked: bool  # The window is a fixed chunk of positions.
+    rope: Mapping[str, Any]  # Empty for none.
+    interleaved: bool  # RoPE turns neighbours, and not a head's two halves.
+    head_norms: Literal["learned", "plain", None]
+    key_is_value: bool
+    temperature: tuple[float, int, int] | None  # Queries grow by so much of log(1 + (position + c) // b).
+    lender: int | None  # The earlier layer whose keys and values it reads, if it has none of its own.
+
+
+class IndexerSpec(NamedTuple):
+    heads: int
+    dim: int
+    tokens: int  # How many a row reads.
+    interleaved: bool
+
+
+class LatentSpec(NamedTuple):
+    heads: int
+    query_rank: int  # 0 if queries are made in one step.
+    rank: int
+    rope_dim: int
+    plain_dim: int  # Of a query, beside the rotated part.
+    value_dim: int
+    scale: float
+    rope: Mapping[str, Any]
+    interleaved: bool
+    indexer: IndexerSpec | None
+    lender: int | None  # The earlier layer whose choice of tokens it takes.
+
+
+class RecurrentSpec(NamedTuple):
+    key_heads: int
+    heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+    is_mamba: bool
+    lender: None = None
+
+
+class ExpertsSpec(NamedTuple):
+    number: int
+    size: int
+    width: int  # Of their inputs and outputs.
+    is_latent: bool
+    chosen: int
+    normalize: bool
+    groups: int
+    kept_groups: int
+    scale: float
+
+
+class LayerSpec(NamedTuple):
+    mixer: AttentionSpec | LatentSpec | RecurrentSpec | None
+    mlp_size: int  # Beside experts, that of the shared one. 0 is none.
+    experts: ExpertsSpec | None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ModelSpec:
+    name: str
+    family: Family
+    vocab_size: int
+    hidden_size: int
+    layers: tuple[LayerSpec, ...]
+    max_positions: int
+    usual_context: int  # If the model file gives none.
+    norm_epsilon: float
+    activation: ActivationName
+    swiglu: tuple[float, float] | None  # Its alpha and limit, in place of the activation.
+    logit_softcap: float
+    parallel: bool  # The MLP reads the hidden state as it was before attention.
+    layer_input_size: int  # Each layer has an embedding of its own, of this width.
+    tied_head: bool
+    weight_format: WeightFormat | None
+
+    @property
+    def has_experts(self) -> bool:
+        return any(layer.experts for layer in self.layers)
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(isinstance(layer.mixer, RecurrentSpec) for layer in self.layers)

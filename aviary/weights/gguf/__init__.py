@@ -1,0 +1,1 @@
+"""GGUF files, which are given the small files of an ordinary checkpoint."""

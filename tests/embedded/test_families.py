@@ -1,0 +1,60 @@
+"""A recurrent model, and one that is not native, through `aviary run`."""
+
+import os
+import signal
+
+import pytest
+
+from tests.support.checkpoints import make_tiny
+from tests.support.engines import model_file, reference_greedy, tokenizer_of
+from tests.support.families import TOKENS
+from tests.support.service import Service, with_faults
+
+
+@pytest.fixture(scope="module")
+def olmo(tmp_path_factory):
+    return make_tiny(tmp_path_factory.mktemp("olmo"), model_type="olmo2", num_key_value_heads=2)
+
+
+@pytest.fixture(scope="module")
+def service(tmp_path_factory, variant, olmo):
+    models = (
+        model_file(variant("qwen3_5_moe"), "hybrid", runtime_env=with_faults()),
+        model_file(olmo, "olmo", scaling={"num_workers": 2}),
+    )
+    with Service(tmp_path_factory.mktemp("families")) as service:
+        yield service.start(*models, flags=["--embedded"])
+
+
+def test_a_recurrent_stream_outlives_its_worker_and_its_next_turn_hits_the_cache(service):
+    create = service.client().completions.create
+    asked = {"model": "hybrid", "max_tokens": 150, "seed": 3, "extra_body": {"ignore_eos": True}}
+    whole = create(prompt=TOKENS, **asked).choices[0].text
+    chunks = create(prompt=TOKENS, stream=True, **asked)
+    first = next(chunks).choices[0].text
+    os.kill(killed := service.replicas("hybrid")[0]["workers"][0]["pid"], signal.SIGKILL)
+    assert first + "".join(chunk.choices[0].text for chunk in chunks) == whole
+    assert service.replicas("hybrid")[0]["workers"][0]["pid"] != killed
+    messages = [{"role": "user", "content": "The heron stood in the shallow water. " * 8}]
+    turn = service.client().chat.completions.create(model="hybrid", messages=messages, max_tokens=9)
+    messages += [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": "And the owl?"}]
+    second = service.client().chat.completions.create(model="hybrid", messages=messages, max_tokens=9)
+    assert second.usage.prompt_tokens_details.cached_tokens > turn.usage.prompt_tokens - 24
+
+
+def test_a_model_that_is_not_native_is_sharded_by_its_own_plan(service, olmo):
+    asked = {
+        "model": "olmo",
+        "prompt": TOKENS,
+        "max_tokens": 12,
+        "temperature": 0,
+        "extra_body": {"ignore_eos": True},
+    }
+    first, second = (service.client().completions.create(**asked) for _ in range(2))
+    wanted = tokenizer_of(olmo).vocabulary.decode(reference_greedy(olmo, TOKENS, 12))
+    assert first.choices[0].text == second.choices[0].text == wanted
+    assert second.usage.prompt_tokens_details.cached_tokens == 64
+    whole = 2 * (olmo / "model.safetensors").stat().st_size  # In float32.
+    assert [worker["weight_bytes"] < 0.65 * whole for worker in service.replicas("olmo")[0]["workers"]] == [
+        True
+    ] * 2

@@ -1,0 +1,141 @@
+"""GGUF files, as llama.cpp's tools write them."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from aviary.config.loader import load_models
+from aviary.engine.request import Conversation
+from aviary.errors import SetupError
+from aviary.kernels.native import NativeKernels
+from aviary.kernels.reference.kernels import ReferenceKernels
+from aviary.weights.fetch import fetch
+from aviary.weights.snapshot import fingerprint
+from tests.support.checkpoints import make_tiny
+from tests.support.engines import (
+    NATIVE,
+    all_logits,
+    footprint_of,
+    make_engine,
+    reference_logits,
+    tokenizer_of,
+)
+from tests.support.families import TOKENS, VARIANTS
+from tests.support.ggufs import dequantize, needs_llama_cpp, quantize, write_gguf
+from tests.support.service import Service
+
+TEXT = "The héron's 12345 fish,\n\n  and  the owl 🦉<|eot|> slept."
+_GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 19}
+SHAPES = {name: VARIANTS[name] for name in ("llama-tied", "llama-biases", "mixtral", "qwen3")} | {
+    "qwen2": {"model_type": "qwen2"},
+    "qwen3_moe": VARIANTS["qwen3_moe-normalized"],
+    "smollm3": {"model_type": "smollm3", "num_hidden_layers": 4},
+    "gemma2": _GEMMA | {"model_type": "gemma2"},
+    "gemma3": _GEMMA | {"model_type": "gemma3_text", "num_hidden_layers": 6},
+}
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("AVIARY_CACHE", str(tmp_path / "cache"))
+
+
+def open_gguf(path):
+    return fetch(load_models([str(path)])[0].engine_config, weights=True)
+
+
+def assert_matches(folder, reference):
+    logits = all_logits(folder, ReferenceKernels(torch.float32), TOKENS)
+    torch.testing.assert_close(logits, reference_logits(reference, TOKENS), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_each_architecture_matches_its_checkpoint(tmp_path, name):
+    original = make_tiny(tmp_path / name, **SHAPES[name])
+    assert_matches(open_gguf(write_gguf(original, tmp_path / "model.gguf")), original)
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """K-quants need rows of 256."""
+    folder = tmp_path_factory.mktemp("wide")
+    shape = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "num_key_value_heads": 2}
+    original = make_tiny(folder / "original", **shape, num_hidden_layers=2, initializer_range=0.05)
+    return original, write_gguf(original, folder / "model.gguf")
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(
+    "kind",
+    ["F16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "Q6_K", "IQ4_XS"],
+)
+def test_each_type_gives_the_weights_that_the_gguf_package_reads(wide, tmp_path, kind):
+    original, whole = wide
+    folder, restored = (
+        open_gguf(path := quantize(whole, kind)),
+        dequantize(path, original, tmp_path / "restored"),
+    )
+    if not kind.startswith("IQ"):  # Those are rounded to 8 bits.
+        assert_matches(folder, restored)
+    kernels = NativeKernels(NATIVE[0], 1, compacts=False)
+    assert (all_logits(folder, kernels, TOKENS) - reference_logits(restored, TOKENS)).abs().max() < 0.06
+    footprint = footprint_of(path)
+    assert (footprint.weight_format, footprint.worker_bytes) == (
+        "gguf",
+        (pytest.approx(kernels.weight_bytes, rel=0.1),),
+    )
+    assert kind[:2] in ("Q2", "Q3", "IQ") or kernels.weight_bytes < 1.2 * path.stat().st_size
+
+
+@pytest.mark.parametrize("sentencepiece", [False, True])
+def test_the_tokenizer_and_the_template_come_from_the_file(tmp_path, sentencepiece):
+    original = make_tiny(tmp_path / "original", sentencepiece=sentencepiece)
+    theirs, ours = map(tokenizer_of, (original, open_gguf(write_gguf(original, tmp_path / "model.gguf"))))
+    for prompt in (TEXT, Conversation(messages=({"role": "user", "content": TEXT},))):
+        assert ours.tokenize(prompt, add_special_tokens=True) == theirs.tokenize(
+            prompt, add_special_tokens=True
+        )
+    assert ours.vocabulary.pieces == theirs.vocabulary.pieces
+
+
+def test_a_split_file_loads_and_a_changed_one_is_read_again(tiny, tmp_path):
+    write_gguf(tiny, tmp_path / "owl.gguf", split_max_tensors=12)
+    first, _, last = sorted(tmp_path.glob("owl*.gguf"))
+    assert load_models([str(first)])[0].model_id == "owl"
+    assert_matches(folder := open_gguf(first), tiny)
+    last.write_bytes(last.read_bytes()[:-64] + bytes(64))
+    assert fingerprint(open_gguf(first)) != fingerprint(folder)
+    last.unlink()
+    with pytest.raises(SetupError, match=r"00003-of-00003\.gguf: no such file"):
+        open_gguf(first)
+
+
+def test_what_cannot_be_read_is_refused_by_name(tiny, variant, tmp_path):
+    content = write_gguf(tiny, path := tmp_path / "model.gguf").read_bytes()
+    for damaged in (content[:-999], content[:999], b"<html>Sign in</html>", b""):
+        path.write_bytes(damaged)
+        with pytest.raises(SetupError, match="cut short, damaged or not a GGUF file"):
+            open_gguf(path)
+    with pytest.raises(SetupError, match="pre-tokenizer, 'auk', is not known"):
+        open_gguf(write_gguf(tiny, path, pre="auk"))
+    with pytest.raises(SetupError, match="architecture 'phi3' cannot be read"):
+        open_gguf(write_gguf(variant("phi3"), path, tensors={}))
+    more = load_file(tiny / "model.safetensors") | {"blk.0.attn_sinks.weight": torch.ones(6)}
+    with pytest.raises(SetupError, match="attn_sinks"):
+        make_engine(open_gguf(write_gguf(tiny, path, tensors=more)))
+    with pytest.raises(SetupError, match="no such file"):
+        load_models(["absent.gguf"])
+
+
+@pytest.mark.slow
+@needs_llama_cpp
+def test_a_real_q4_k_m_file_answers(smol, tmp_path):
+    path = quantize(write_gguf(smol, tmp_path / "model.gguf", pre="smollm"), "Q4_K_M")
+    assert tokenizer_of(open_gguf(path)).encode(TEXT) == tokenizer_of(smol).encode(TEXT)
+    with Service(tmp_path) as service:
+        service.start({"engine_config": {"model_id": "smol", "hf_model_id": str(path)}}, flags=["--embedded"])
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+        [choice] = (
+            service.client().chat.completions.create(model="smol", messages=question, temperature=0).choices
+        )
+    assert ("Paris" in choice.message.content, choice.finish_reason) == (True, "stop")
