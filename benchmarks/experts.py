@@ -58,9 +58,7 @@ def main():
     unread = 2 * (LAYERS * (EXPERTS - CHOSEN) * 3 * HIDDEN * SIZE + VOCAB * HIDDEN)
     needed, seconds = (stored - unread) * decoder.weight_bytes / stored, statistics.median(times)
     print(f"{decoder.name}: {stored / 1e9:.2f} GB stored, {needed / 1e6:.0f} MB a step")
-    print(
-        f"{seconds * 1e3:.1f} ms, {needed / seconds / 1e9:.1f} GB/s of {limit / 1e9:.1f}: {needed / seconds / limit:.0%}"
-    )
+    print(f"{seconds * 1e3:.1f} ms, of memory's {limit / 1e9:.1f} GB/s: {needed / seconds / limit:.0%}")
 
 
 if __name__ == "__main__":

@@ -9,9 +9,9 @@ import transformers
 from typer.testing import CliRunner
 
 from aviary.cli.main import app
-from tests.support.paths import ROOT
+from tests.support.paths import DATA
 
-CONFIGS = ROOT.parent / "shared/data/checkpoint-configs"
+CONFIGS = DATA / "checkpoint-configs"
 pytestmark = pytest.mark.skipif(not CONFIGS.is_dir(), reason="needs the published configs")
 
 

@@ -192,7 +192,12 @@ def foreign_snapshot(tiny, tmp_path):
 def test_what_another_tool_left_out_is_fetched_once_and_its_weights_stay(fetch, hub, foreign_snapshot):
     hub.also_listed = ["model.safetensors.index.json"]
     assert fetch() == foreign_snapshot
-    assert {path.rpartition("/")[2] for path in hub.paths} == {OLD_COMMIT, "generation_config.json"}
+    assert {path.rpartition("/")[2] for path in hub.paths} == {
+        OLD_COMMIT,
+        "generation_config.json",
+        "tekken.json",
+        "chat_template.json",
+    }
     assert (foreign_snapshot / "generation_config.json").is_file()
     hub.paths.clear()
     assert fetch() == foreign_snapshot

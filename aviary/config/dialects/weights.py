@@ -12,9 +12,13 @@ _CHECKPOINT_FORMATS = (
     "awq",
     "awq_marlin",
     "compressed-tensors",
+    "gguf",
     "gptq",
     "gptq_marlin",
     "marlin",
+    "modelopt",
+    "modelopt_fp4",
+    "mxfp4",
     "squeezellm",
 )
 
