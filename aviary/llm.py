@@ -4,6 +4,7 @@ import sys
 import tempfile
 import uuid
 import warnings
+from array import array
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -13,12 +14,16 @@ from typing import Any, Self, get_args
 
 from tqdm.auto import tqdm
 
+from aviary.api.openai.embeddings import EmbeddingBody
+from aviary.api.openai.validation import validated
+from aviary.api.tasks.audio import AudioFields
+from aviary.api.tasks.rerank import RerankBody
 from aviary.cluster.capacity import without_ray
 from aviary.cluster.environment import prepare_process
 from aviary.cluster.preflight import check_models
 from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
-from aviary.engine.request import Prepared, Request
+from aviary.engine.request import Delta, Prepared, Request, Transcript
 from aviary.errors import AviaryError, InvalidRequest, SetupError
 from aviary.machine import cache_folder
 from aviary.offline.parameters import as_plain, check_adapter, is_conversation, read_request
@@ -101,6 +106,35 @@ class LLM:
         `parameters` are those of /v1/completions, and `per_prompt` has each prompt's changes to them.
         """
         return self._answer(prompts, False, output, progress, per_prompt, parameters)
+
+    def embed(self, texts: str | Iterable[Any], **parameters: Any) -> list[list[float]]:
+        """Return each text's vector. `parameters` are `input_type` and `truncate_prompt_tokens`."""
+        body = validated(EmbeddingBody, {"model": "", "input": as_plain(texts), **parameters})
+        return [array("f", whole.embedding).tolist() for whole in self._run_whole(body.read_request())]
+
+    def rerank(self, query: str, documents: Iterable[str], **parameters: Any) -> list[float]:
+        """Return each document's score, in their own order. `parameters` are those of /v1/rerank."""
+        body = validated(
+            RerankBody, {"model": "", "query": query, "documents": list(documents), **parameters}
+        )
+        return [array("f", whole.embedding)[0] for whole in self._run_whole(body.read_request())]
+
+    def transcribe(
+        self, audio: bytes | str | Path, *, translate: bool = False, **parameters: Any
+    ) -> Transcript:
+        """`audio` is a file, or its bytes. `parameters` are `language`, `prompt` and `temperature`."""
+        content = audio if isinstance(audio, bytes) else Path(audio).read_bytes()
+        [whole] = self._run_whole(
+            validated(AudioFields, {"model": "", **parameters}).read_request(content, translates=translate)
+        )
+        assert whole.transcript
+        return whole.transcript
+
+    def _run_whole(self, request: Request) -> list[Delta]:
+        [(_, wholes)] = self._session.run([self._session.prepare(request)], 1, lambda _: None)
+        if error := next((whole.error for whole in wholes if whole.error), None):
+            raise error
+        return wholes
 
     def chat(
         self,

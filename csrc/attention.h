@@ -14,7 +14,7 @@ struct Attention {
     int window;     // 0 is none.
     float softcap;  // 0 is none.
     int cache_group;
-    bool chunked, borrows;
+    bool chunked, borrows, sees_ahead;
     const float* sinks;  // For each query head, or null.
     Rows out;
 
@@ -23,7 +23,7 @@ struct Attention {
         const Heads heads = cache.heads;
         // All writes come first: a sequence may read blocks that another fills in this same step.
         step.for_each_row([&](int row) {
-            rotary.apply(qkv[row], heads, batch.positions[row]);
+            rotary.apply(qkv[row], heads, batch.positions[row], batch.turns[row]);
             for (int head = 0; !borrows && head < heads.kv; ++head) {
                 const float* key = qkv[row] + (heads.query + head) * heads.dim;
                 cache.write(batch.slots[row], head, key, key + heads.kv * heads.dim);
@@ -53,8 +53,8 @@ private:
     };
 
     Sight sight_of(int query, const Batch& batch) const {
-        const int end = batch.positions[query / cache.heads.group()] + 1;
-        return {!window ? 0 : chunked ? (end - 1) / window * window : std::max(end - window, 0), end};
+        const int row = query / cache.heads.group(), end = batch.positions[row] + 1;
+        return {!window ? 0 : chunked ? (end - 1) / window * window : std::max(end - window, 0), sees_ahead && batch.sights ? batch.sights[row] : end};
     }
 
     void finish(Partial total, const Task& task, int q) const {

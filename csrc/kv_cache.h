@@ -65,14 +65,14 @@ struct Rotary {
     const float* gains;  // Of the queries, for each position. Or null.
 
     // In place, on a row's queries and keys.
-    void apply(float* row, Heads heads, int position) const {
+    void apply(float* row, Heads heads, int position, int turn) const {
         for (int index = 0; index < heads.query + heads.kv; ++index) {
             float* head = row + index * heads.dim;
             if (const Norm& norm = index < heads.query ? query_norm : key_norm; norm.scales) {
                 const float factor = norm.of(head, heads.dim).factor;
                 for (int i = 0; i < heads.dim; ++i) head[i] *= factor * norm.scales[i];
             }
-            rotate_halves(head, table + size_t(position) * rotated, rotated);
+            rotate_halves(head, table + size_t(turn) * rotated, rotated);
             for (int i = 0; gains && index < heads.query && i < heads.dim; ++i) head[i] *= gains[position];
         }
     }

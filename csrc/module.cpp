@@ -145,13 +145,13 @@ struct Program {
     }
 
     void attention(FloatRows qkv, ByteRows cache, bool int8, FloatArray rotations, std::tuple<int, int, int> heads,
-                   std::tuple<float, int, float, int, bool, bool> settings, const NormFields& query_norm, const NormFields& key_norm,
+                   std::tuple<float, int, float, int, bool, bool, bool> settings, const NormFields& query_norm, const NormFields& key_norm,
                    std::optional<FloatArray> sinks, std::optional<FloatArray> gains, FloatRows out) {
         const auto record = [&]<class Format>(Format) {
             const KvCache<Format> pages{reinterpret_cast<typename Format::Word*>(cache.data()), {std::get<0>(heads), std::get<1>(heads), std::get<2>(heads)}, size_t(cache.stride(0))};
             const Rotary rotary{rotations.data(), int(rotations.shape(1)), norm_of(query_norm), norm_of(key_norm), data_of(gains)};
-            const auto [scale, window, softcap, group, chunked, borrows] = settings;
-            operations.push_back({"attention", Attention<Format>{rows_of(qkv), pages, rotary, scale, window, softcap, group, chunked, borrows, data_of(sinks), rows_of(out)}});
+            const auto [scale, window, softcap, group, chunked, borrows, sees_ahead] = settings;
+            operations.push_back({"attention", Attention<Format>{rows_of(qkv), pages, rotary, scale, window, softcap, group, chunked, borrows, sees_ahead, data_of(sinks), rows_of(out)}});
         };
         int8 ? record(Int8Pairs{}) : record(Bfloat16Pairs{});
     }
@@ -214,9 +214,10 @@ struct Program {
     }
 
     void run(IntArray tokens, IntArray positions, IntArray slots, IntArray starts, IntArray tables, IntArray outputs,
-             IntArray adapters, std::optional<IntArray> states) {
+             IntArray adapters, std::optional<IntArray> states, std::optional<IntArray> turns, std::optional<IntArray> sights) {
         const Batch batch{tokens.data(), positions.data(), slots.data(), starts.data(), tables.data(), outputs.data(),
-                          adapters.data(), states ? states->data() : nullptr, int(tokens.size()), int(tables.shape(1)), int(tables.shape(2)), int(outputs.size())};
+                          adapters.data(), states ? states->data() : nullptr, turns ? turns->data() : positions.data(),
+                          sights ? sights->data() : nullptr, int(tokens.size()), int(tables.shape(1)), int(tables.shape(2)), int(outputs.size())};
         Step step{pool, scratch, batch, int(tokens.size())};
         nb::gil_scoped_release native;
         auto before = std::chrono::steady_clock::now();

@@ -20,7 +20,7 @@ struct Rows {
 
 // The arrays of aviary.kernels.batch.Batch.
 struct Batch {
-    const int32_t *tokens, *positions, *slots, *starts, *block_tables, *output_rows, *adapters, *states;
+    const int32_t *tokens, *positions, *slots, *starts, *block_tables, *output_rows, *adapters, *states, *turns, *sights;
     int num_tokens, num_sequences, table_width, num_outputs;
 
     int source(int sequence) const { return states[starts[sequence]]; }

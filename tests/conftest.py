@@ -31,11 +31,13 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A file's tests share their fixtures, and tests/http and tests/agentic have one service each."""
+    """A file's tests share their fixtures, and some folders have one service each."""
     for item in items:
         folder = item.path.parent.name
         item.add_marker(
-            pytest.mark.xdist_group(folder if folder in ("http", "agentic") else f"{folder}-{item.path.stem}")
+            pytest.mark.xdist_group(
+                folder if folder in ("http", "agentic", "tasks") else f"{folder}-{item.path.stem}"
+            )
         )
 
 

@@ -17,6 +17,7 @@ from aviary.api.openai import chat, completions, embeddings, fim, models, tokeni
 from aviary.api.openai.errors import error_body, error_response, explain_invalid
 from aviary.api.openai.wire import json_response
 from aviary.api.responses import routes as responses
+from aviary.api.tasks import audio, rerank
 from aviary.api.tgi import routes as tgi
 from aviary.config.service import ServiceConfig
 from aviary.errors import AviaryError, InvalidRequest
@@ -25,8 +26,14 @@ from aviary.errors import AviaryError, InvalidRequest
 def create_app(backend: Backend, service: ServiceConfig) -> FastAPI:
     # FastAPI's documentation pages load scripts from a CDN.
     app = FastAPI(title="Aviary", docs_url=None, redoc_url=None, redirect_slashes=False)
-    modules = (completions, chat, fim, embeddings, tokenize, models, health)
-    mounts = [Mount(routers=[module.router for module in modules], is_open=health.is_probe)]
+    modules = (completions, chat, fim, embeddings, rerank, audio, tokenize, models, health)
+    mounts = [
+        Mount(
+            routers=[module.router for module in modules],
+            is_open=health.is_probe,
+            reads_body=audio.PATHS.__contains__,
+        )
+    ]
     protocols = (responses, anthropic, batches, explorer, observability, tgi)
     mounts += [routes.mount(backend, service) for routes in protocols]
     for mount in mounts:

@@ -1,15 +1,17 @@
 """One HTTP request's access to the models, on behalf of its key."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
+from typing import IO, Any
 
 from aviary.api.backend import Backend, ModelCard, Run
+from aviary.api.images import fetch_images
 from aviary.api.notices import note_ignored, note_warnings
 from aviary.api.records import annotate
-from aviary.config.service import ApiKey, ServiceConfig
-from aviary.engine.request import Delta, Request
+from aviary.config.service import ApiKey, ServiceConfig, owner_of
+from aviary.engine.request import Conversation, Delta, Request
 from aviary.errors import ModelNotFound
 
 
@@ -50,6 +52,7 @@ class Call:
     headers: dict[str, str] = field(default_factory=dict)  # For the response.
     cleanup: ExitStack = field(default_factory=ExitStack)  # Runs however the request ends.
     keeps_answers: bool = True  # A batch's rows have their own file.
+    open_file: Callable[[str, str], IO[bytes]] | None = None
     _is_admitted: bool = field(default=False, init=False)
 
     def models(self) -> list[ModelCard]:
@@ -76,8 +79,14 @@ class Call:
         self._is_admitted = True
         return card
 
+    async def with_images(self, conversation: Conversation, param: str = "messages") -> Conversation:
+        open_file = self.open_file and partial(self.open_file, owner_of(self.key))
+        return await fetch_images(conversation, self.service.image_hosts, open_file, param)
+
     async def start(self, model: str, request: Request) -> RunOutput:
         card, key = await self.admit(model), self.key
+        if isinstance(first := request.prompts[0], Conversation):
+            request = replace(request, prompts=(await self.with_images(first, request.param),))
         run = await self.backend.start(card.id, replace(request, tenant=key.tenant if key else ""))
         self.cleanup.callback(run.close)
         self.ignore(*run.prepared.ignored)

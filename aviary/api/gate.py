@@ -75,7 +75,11 @@ class Gate:
         if scope["type"] != "http":
             return await send({"type": "websocket.close"})
         headers, path = Headers(scope=scope), scope["path"]
-        call = Call(self._backend, self._service)
+        call = Call(
+            self._backend,
+            self._service,
+            open_file=next(filter(None, (m.open_file for m in self._mounts)), None),
+        )
         inner = {**scope, "aviary.call": call}
         started = False
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import IO
 
 from fastapi import APIRouter, Response
 
@@ -17,5 +18,7 @@ class Mount:
     is_open: Callable[[str], bool] = lambda _: False
     # Whether a POST's route reads the body itself, under a limit of its own. Otherwise it is a JSON object.
     reads_body: Callable[[str], bool] = lambda _: False
+    # Opens an uploaded file, by its owner and its id.
+    open_file: Callable[[str, str], IO[bytes]] | None = None
     # Returns None for another protocol's path. Errors that nobody claims take OpenAI's shape.
     render_error: Callable[[str, AviaryError], Response | None] = lambda *_: None

@@ -15,7 +15,7 @@ _NEUTRAL = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "typical_p": 1.0, "repetitio
 
 def only_model(call: Call, how_to_name: str) -> ModelCard:
     """Return the one model that generates text, of those that the key may use."""
-    cards = {card.id: card for card in call.models() if card.task != "embed"}
+    cards = {card.id: card for card in call.models() if card.task in ("chat", "complete", None)}
     bases = [card for card in cards.values() if card.parent not in cards]
     if len(bases) == 1:
         return bases[0]

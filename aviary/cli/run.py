@@ -205,13 +205,20 @@ def _welcome(url: str, version: "ModelVersion", settings: ServiceConfig) -> str:
     route, body = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
     if version.embeds:
         route, body = "embeddings", {"input": "Hello!"}
+    elif version.footprint and version.footprint.task == "rerank":
+        route, body = "rerank", {"query": "Who hunts at night?", "documents": ["Wrens sing.", "Owls hunt."]}
     elif version.footprint and version.footprint.task == "complete":
         route, body = "completions", {"prompt": "Once upon a time"}
     key = ' -H "Authorization: Bearer $AVIARY_API_KEY"' if settings.keys else ""
-    data = shlex.quote(json.dumps({"model": version.config.model_id} | body))
+    data = "-d " + shlex.quote(json.dumps({"model": version.config.model_id} | body))
+    if version.footprint and version.footprint.task == "transcribe":
+        route, data = (
+            "audio/transcriptions",
+            f"-F {shlex.quote(f'model={version.config.model_id}')} -F file=@speech.mp3",
+        )
     host = url.removeprefix("http://").rpartition(":")[0]
     grpc = f"JetStream's gRPC service is at {host}:{settings.grpc_port}\n" if settings.grpc_port else ""
     return (
-        f"\nAviary is ready at {url}/v1\n{grpc}\n  curl {url}/v1/{route}{key} -d {data}\n\n"
+        f"\nAviary is ready at {url}/v1\n{grpc}\n  curl {url}/v1/{route}{key} {data}\n\n"
         f"Or try it in a browser, at {url}/explorer\n"
     )

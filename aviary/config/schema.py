@@ -202,12 +202,23 @@ class AdapterSource(Section):
         return self.hf_model_id or self.model_id
 
 
+def _not_zero(count: int) -> int:
+    if not count:
+        raise ValueError("must be at least 1, or -1 for the model's limit")
+    return count
+
+
+Truncation = Annotated[Integer, Field(ge=-1), AfterValidator(_not_zero)]
+
+
 class EngineConfig(Section):
     model_id: Annotated[Name, AfterValidator(_printable)]
     hf_model_id: Name | None = None
     model_url: str | None = None
     model_description: str | None = None
-    task: Literal["generate", "embed"] | None = None  # A checkpoint that does the other is refused.
+    task: Literal["generate", "embed", "rerank", "transcribe"] | None = None
+    truncate_prompt_tokens: Truncation | None = None
+    rerank_prompt: Annotated[str, Field(pattern=r"\{document\}")] | None = None
     s3_mirror_config: S3Mirror | None = None
     runtime_env: dict[str, Any] = Field(default_factory=dict)
     model_init_kwargs: ModelInit = ModelInit()

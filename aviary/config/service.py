@@ -67,6 +67,7 @@ class ServiceOptions(Section):
     max_upload_bytes: PositiveCount = 200_000_000
     log_format: Literal["text", "json"] = "text"
     strict_requests: bool = False
+    image_hosts: Annotated[tuple[str, ...], BeforeValidator(_split_at_commas)] = ()
 
 
 class ServiceConfig(ServiceOptions):

@@ -6,23 +6,30 @@ from typing import Literal, NamedTuple
 
 from aviary.config.schema import ModelConfig, ModelInit
 from aviary.engine.limits import Limits, embedding_limits, refuse_native_keys, resolve_dtype, resolve_limits
+from aviary.engine.tasks import own_task, task_of
 from aviary.errors import SetupError
-from aviary.kernels.select import forced_kernels
+from aviary.extras import missing_extra
+from aviary.kernels.select import forced_kernels, instruction_sets
 from aviary.modeling.checkpoint import Checkpoint
+from aviary.modeling.encoders.table import native_encoder
 from aviary.modeling.formats.table import FourBitGroups
 from aviary.modeling.lora.config import read_adapter_config
-from aviary.modeling.pretrained.embedding_spec import read_embedding_spec
+from aviary.modeling.pretrained.embedding_spec import estimate_parameters, read_embedding_spec
 from aviary.modeling.pretrained.fallback_spec import FallbackSpec, needs_own_code, read_fallback_spec
+from aviary.modeling.pretrained.rerank_spec import read_rerank_spec
 from aviary.modeling.shapes import LatentSpec, ModelSpec
 from aviary.modeling.sharding import Place, plan_shard
 from aviary.modeling.sizes import token_bytes, weight_bytes
 from aviary.modeling.spec import NotNative, read_spec
+from aviary.modeling.vision.families import read_vision
 from aviary.weights.fetch import fetch, fetch_adapters
 
 
 @dataclass(frozen=True, slots=True)
 class Footprint:
-    task: Literal["chat", "complete", "embed"]  # The most that the model can be asked to do.
+    task: Literal[
+        "chat", "complete", "embed", "rerank", "transcribe"
+    ]  # The most that the model can be asked to do.
     limits: Limits  # With all the KV cache that the model could use.
     worker_bytes: tuple[int, ...]  # For each rank: its weights, and the KV cache that the file insists on.
     path: str = ""  # What runs it.
@@ -35,14 +42,11 @@ class Choice(NamedTuple):
     path: str
 
 
-_EMBEDDING_PATH = "transformers, as an embedding model"
-_CLASSIFIERS = ("Classification", "ForQuestionAnswering", "RewardModel")
-
-
 def name_path(checkpoint: Checkpoint) -> tuple[ModelSpec | None, str]:
     """Say what would run it, from its config alone."""
-    if checkpoint.is_embedding_model:
-        return None, _EMBEDDING_PATH
+    if (task := own_task(checkpoint)) != "generate":
+        is_native = task != "transcribe" and native_encoder(checkpoint)
+        return None, _other_path(checkpoint, task, is_native=bool(is_native))
     if forced_kernels() == "transformers":
         return None, "transformers, because AVIARY_KERNELS says so"
     try:
@@ -52,10 +56,6 @@ def name_path(checkpoint: Checkpoint) -> tuple[ModelSpec | None, str]:
 
 
 def choose_path(config: ModelConfig, checkpoint: Checkpoint) -> Choice:
-    if kind := next(
-        (each for each in checkpoint.config.get("architectures", ()) if each.endswith(_CLASSIFIERS)), None
-    ):
-        raise SetupError(f"{checkpoint.folder / 'config.json'}: a {kind} does not generate text.")
     spec, path = name_path(checkpoint)
     if spec:
         return Choice(spec, path)
@@ -75,16 +75,8 @@ def estimate_footprint(config: ModelConfig, folder: Path | None = None) -> Footp
     """Without a folder, it fetches the config files, if need be."""
     engine = config.engine_config
     checkpoint = Checkpoint(folder or fetch(engine, weights=False))
-    if engine.task not in (None, able := "embed" if checkpoint.is_embedding_model else "generate"):
-        raise SetupError(
-            f"engine_config.task is {engine.task}, but this checkpoint can only {able}. "
-            "An embedding model is one that sentence-transformers has saved."
-        )
-    if checkpoint.is_embedding_model:
-        encoder = read_embedding_spec(checkpoint)
-        needs_own_code(checkpoint, trust_remote_code=engine.model_init_kwargs.trust_remote_code)
-        limits = embedding_limits(config, encoder.max_tokens)
-        return Footprint("embed", limits, (encoder.parameters * 4,), _EMBEDDING_PATH)
+    if (own := task_of(config, checkpoint)) != "generate":
+        return _other_footprint(config, checkpoint, own)
     spec, path = choose_path(config, checkpoint)
     limits = resolve_limits(config, spec.max_positions, usual=spec.usual_context)
     chats = engine.generation.prompt_format or engine.generation.chat_template or checkpoint.chat_template
@@ -98,6 +90,47 @@ def estimate_footprint(config: ModelConfig, folder: Path | None = None) -> Footp
     return Footprint(
         task, limits, _native_bytes(config, spec, checkpoint), path, (), checkpoint.weight_format
     )
+
+
+def runs_natively(config: ModelConfig, checkpoint: Checkpoint) -> bool:
+    """Whether an embedder or a reranker does. In float32, transformers is quicker than the reference."""
+    is_possible = native_encoder(checkpoint) is not None and forced_kernels() != "transformers"
+    needs_head = not (checkpoint.is_classifier or own_task(checkpoint) == "embed")
+    if needs_head and not is_possible:
+        raise SetupError(f"{checkpoint.folder}: only a native family's language model can rerank.")
+    has_kernels = config.scaling_config.num_gpus_per_worker or (
+        resolve_dtype(config) == "bfloat16" and instruction_sets()
+    )
+    return is_possible and bool(has_kernels or needs_head or forced_kernels())
+
+
+def _other_path(checkpoint: Checkpoint, task: str, *, is_native: bool) -> str:
+    kind = {"embed": "an embedding model", "rerank": "a reranker", "transcribe": "a speech model"}[task]
+    return (
+        f"native: {checkpoint.config['model_type']}, as {kind}" if is_native else f"transformers, as {kind}"
+    )
+
+
+def _other_footprint(
+    config: ModelConfig, checkpoint: Checkpoint, task: Literal["embed", "rerank", "transcribe"]
+) -> Footprint:
+    engine, is_native = config.engine_config, task != "transcribe" and runs_natively(config, checkpoint)
+    if not is_native:
+        needs_own_code(checkpoint, trust_remote_code=engine.model_init_kwargs.trust_remote_code)
+    if task == "transcribe":
+        if missing := missing_extra("audio"):
+            raise SetupError(missing)
+        longest = checkpoint.config["max_target_positions"]
+    else:
+        longest = (
+            read_embedding_spec(checkpoint) if task == "embed" else read_rerank_spec(checkpoint, None)
+        ).max_tokens
+    size = estimate_parameters(checkpoint) * (2 if is_native else 4)
+    limits, path = (
+        embedding_limits(config, longest, is_native=is_native),
+        _other_path(checkpoint, task, is_native=is_native),
+    )
+    return Footprint(task, limits, (size,), path, (), checkpoint.weight_format)
 
 
 def _native_bytes(config: ModelConfig, spec: ModelSpec, checkpoint: Checkpoint) -> tuple[int, ...]:
@@ -123,6 +156,8 @@ def _native_bytes(config: ModelConfig, spec: ModelSpec, checkpoint: Checkpoint) 
         Place(rank, scaling.num_workers, scaling.pipeline_stages) for rank in range(scaling.num_workers)
     )
     sizes = [_shard_bytes(spec, place, engine.model_init_kwargs, kv_tokens) for place in places]
+    if vision := read_vision(checkpoint):
+        sizes[0] += vision.parameters * (2 if scaling.num_gpus_per_worker else 4)
     if engine.draft:
         draft = Checkpoint(fetch(engine.draft, weights=False))
         try:

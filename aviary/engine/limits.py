@@ -21,6 +21,7 @@ class Limits:
     prefill_tokens: int
     max_sequences: int
     state_slots: int = 0  # How many states its recurrent layers keep.
+    whole_tokens: int = 0  # How far a step may pass `prefill_tokens`, to finish an image.
 
 
 def resolve_dtype(config: ModelConfig, *, fallback: bool = False) -> str:
@@ -81,14 +82,15 @@ def refuse_native_keys(config: ModelConfig, what: str, also: Mapping[str, object
             raise SetupError(f"{key} does not apply to {what}. Remove it.")
 
 
-def embedding_limits(config: ModelConfig, max_tokens: int) -> Limits:
-    """An embedding model has no answer to leave room for, and no KV cache."""
+def embedding_limits(config: ModelConfig, max_tokens: int, *, is_native: bool = False) -> Limits:
+    """A model that embeds, reranks or transcribes has no answer to leave room for, and no KV cache."""
     engine, policy = config.engine_config, config.engine_config.scheduler.policy
-    also = {
+    also: dict[str, object] = {
         "engine_config.generation": "generation" in engine.model_fields_set,
         "scheduler.policy.max_batch_total_tokens": policy.max_batch_total_tokens,
     }
-    refuse_native_keys(config, "an embedding model", also)
+    also |= {"model_init_kwargs.quantize": None} if is_native else {}
+    refuse_native_keys(config, "a model that does not generate text", also)
     context = min(policy.max_total_tokens or max_tokens, policy.max_input_length or max_tokens, max_tokens)
     return Limits(
         context=context,

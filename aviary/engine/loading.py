@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
@@ -11,6 +12,7 @@ import torch
 from aviary.config.schema import ModelConfig
 from aviary.engine.core.drafting import MOST_ROWS, Proposer
 from aviary.engine.core.engine import GenerationEngine
+from aviary.engine.core.images import ImageEncoder
 from aviary.engine.core.scheduler import SCORED_TOKENS
 from aviary.engine.devices import pick_device, return_memory, with_own_gpu
 from aviary.engine.footprint import choose_path
@@ -21,9 +23,11 @@ from aviary.engine.plan import Runner
 from aviary.engine.runners.decoder import DecoderRunner
 from aviary.engine.spec_decode.draft import DraftModelProposer
 from aviary.engine.spec_decode.ngram import NgramProposer
+from aviary.engine.tasks import task_of
 from aviary.engine.trace import Trace
 from aviary.engine.vocabulary import Vocabulary
 from aviary.errors import SetupError
+from aviary.extras import missing_extra
 from aviary.kernels.batch import BLOCK_TOKENS, Chunk, blocks_for, make_batch
 from aviary.kernels.interface import BatchLimits, Draw, Kernels
 from aviary.kernels.select import select_kernels
@@ -33,6 +37,7 @@ from aviary.modeling.decoder import Decoder
 from aviary.modeling.group import RankGroup
 from aviary.modeling.pretrained.fallback_spec import FallbackSpec
 from aviary.modeling.shapes import ModelSpec
+from aviary.modeling.vision.families import Vision, read_vision
 from aviary.weights.fetch import fetch, fetch_adapters
 from aviary.weights.snapshot import ADAPTER, Progress, fingerprint
 
@@ -69,13 +74,16 @@ def load_engine(
     """Without `adapters`, their folders are fetched here."""
     config, group = with_own_gpu(config), group or RankGroup()
     device, settings = pick_device(config), config.engine_config
-    if (checkpoint := Checkpoint(folder)).is_embedding_model:
-        from aviary.engine.runners.pooling import PoolingEngine  # transformers' models are slow to import.
+    if (task := task_of(config, checkpoint := Checkpoint(folder))) == "transcribe":
+        from aviary.engine.runners.speech import SpeechEngine  # transformers' models are slow to import.
 
-        torch.set_num_threads(threads)
-        return PoolingEngine(config, folder, device)
+        return SpeechEngine(config, folder, device, threads)
+    if task != "generate":
+        from aviary.engine.runners.pooling import PoolingEngine
+
+        return PoolingEngine(config, folder, device, threads, vocabulary)
     runner: Runner
-    proposer = None
+    proposer = encoder = None
     try:
         if isinstance(spec := choose_path(config, checkpoint).spec, FallbackSpec):
             runner, limits, budget = _load_fallback(
@@ -84,9 +92,16 @@ def load_engine(
         else:
             kernels = select_kernels(resolve_dtype(config), threads, device)
             adapters = fetch_adapters(settings, weights=True) if adapters is None else adapters
-            decoder = Decoder(folder, kernels, settings.model_init_kwargs, group, progress, adapters)
+            vision = None if missing_extra("vision") else read_vision(checkpoint)
+            decoder = Decoder(
+                folder, kernels, settings.model_init_kwargs, group, progress, adapters, vision=vision
+            )
+            if vision and not group.place.rank:
+                encoder = _load_encoder(config, folder, vision, threads)
             proposer = None if group.place.rank else _load_proposer(config, decoder)
-            limits, budget = _allocate(config, decoder, decoder.spec, group, folder)
+            limits, budget = _allocate(
+                config, decoder, decoder.spec, group, folder, vision.whole_tokens if vision else 0
+            )
             runner = DecoderRunner(decoder, group)
     except torch.OutOfMemoryError:
         size = torch.cuda.mem_get_info()[1] * config.scaling_config.num_gpus_per_worker
@@ -96,7 +111,7 @@ def load_engine(
             "or lower the scheduler.policy's token limits."
         ) from None
     trace = Trace() if group.place.rank else Trace(trace_folder, config.model_id)
-    engine = GenerationEngine(runner, vocabulary, limits, proposer, trace, config.served_ids[1:])
+    engine = GenerationEngine(runner, vocabulary, limits, proposer, trace, config.served_ids[1:], encoder)
     _BUDGETS[engine] = budget
     return engine
 
@@ -104,7 +119,9 @@ def load_engine(
 def _capacity(limits: Limits) -> BatchLimits:
     decoding = limits.max_sequences + MOST_ROWS
     scored = min(limits.prefill_tokens, SCORED_TOKENS)
-    return BatchLimits(limits.prefill_tokens + decoding, scored + decoding, limits.context)
+    return BatchLimits(
+        limits.prefill_tokens + limits.whole_tokens + decoding, scored + decoding, limits.context
+    )
 
 
 def _allocate(
@@ -113,6 +130,7 @@ def _allocate(
     spec: ModelSpec | FallbackSpec,
     group: RankGroup,
     folder: Path,
+    whole_tokens: int = 0,
 ) -> tuple[Limits, KVBudget]:
     device = decoder.kernels.device
     wanted = resolve_limits(config, spec.max_positions, usual=spec.usual_context)
@@ -120,7 +138,7 @@ def _allocate(
     groups = len(decoder.layout.groups)
     # Buffers, graphs, cuBLAS and NCCL take their share first. What they leave is measured.
     if device != "cpu":
-        decoder.allocate(1, _capacity(wanted))
+        decoder.allocate(1, _capacity(replace(wanted, whole_tokens=whole_tokens)))
     column_bytes = max(groups * decoder.block_bytes, 1)  # A block's worth of tokens, in every layer.
     budget = KVBudget(config, device, blocks_for(wanted.context) * column_bytes)
     slots = (
@@ -131,6 +149,7 @@ def _allocate(
         decoder.release()
         return_memory()
     limits = resolve_limits(config, spec.max_positions, columns * BLOCK_TOKENS, usual=spec.usual_context)
+    limits = replace(limits, whole_tokens=whole_tokens)
     if slots:
         sequences = min(limits.max_sequences, (slots - MOST_ROWS) // 2)
         limits = replace(limits, max_sequences=sequences, state_slots=slots)
@@ -155,6 +174,13 @@ def _warm_sampler(kernels: Kernels[Any], logits: torch.Tensor) -> None:
     """A GPU compiles it now, and not for the first request."""
     if logits.numel():
         kernels.sample(logits, [Draw(0, 0, 0, 1, 0, 1, 0)])
+
+
+def _load_encoder(config: ModelConfig, folder: Path, vision: Vision, threads: int) -> ImageEncoder:
+    from aviary.modeling.vision.tower import Tower
+
+    tower = Tower(folder, vision, resolve_dtype(config, fallback=True), pick_device(config))
+    return ImageEncoder(tower, vision.whole_tokens, partial(torch.set_num_threads, max(threads // 2, 1)))
 
 
 def _load_proposer(config: ModelConfig, decoder: Decoder) -> Proposer | None:

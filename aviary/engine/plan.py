@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from aviary.engine.sampling.edits import Edits
 from aviary.kernels.interface import Draw
 from aviary.modeling.cache_layout import CacheSpec
+from aviary.modeling.vision.rows import ImageRows
 
 
 @dataclass(slots=True)
@@ -32,6 +33,7 @@ class StepPlan(NamedTuple):
     changes: CacheChanges
     prompt_lengths: dict[int, int]  # By id, for the sequences that start here at position 0.
     states: NDArray[np.int32] | None = None  # As in a `Batch`, if the model has recurrent layers.
+    images: ImageRows | None = None
 
 
 class Score(NamedTuple):

@@ -4,8 +4,10 @@ A `Request` is prepared into `Job`s, one a choice. A job and the tokens it has g
 state there is, so any worker with the same weights can continue it.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from hashlib import sha256
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
@@ -14,6 +16,8 @@ from aviary.engine.formats.description import ChatFormat
 from aviary.errors import AviaryError
 
 MAX_REQUEST_TOKENS = 1_000_000  # Over all of a request's prompts and choices.
+
+MAX_IMAGES, MAX_IMAGE_BYTES = 64, 20_000_000
 
 Tokens = tuple[int, ...]
 Spans = tuple[tuple[int, int, int], ...]  # Each token, and the characters where it starts and stops.
@@ -38,6 +42,14 @@ class Tools:
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
+def image_mark(source: str) -> str:
+    """An image is this mark in a message's content, and its URL or bytes under the mark in its `images`."""
+    return f"\ufffc{sha256(source.encode(errors='replace')).hexdigest()[:32]}\ufffc"
+
+
+IMAGE_MARK = re.compile("(\ufffc[0-9a-f]{32}\ufffc)")
+
+
 class Thinking(NamedTuple):
     """What a request asks of the model's reasoning."""
 
@@ -49,7 +61,7 @@ class Thinking(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Conversation:
-    messages: tuple[dict[str, Any], ...]  # As chat templates take them.
+    messages: tuple[dict[str, Any], ...]  # As chat templates take them. See `image_mark`.
     tools: Tools | None = None
     template_options: Mapping[str, Any] = field(default_factory=dict)
     # "turn" begins the assistant's, "continue" goes on with the last message, and "none" adds nothing.
@@ -57,15 +69,34 @@ class Conversation:
     answer_schema: Mapping[str, Any] | None = None  # For the model to read.
     thinking: Thinking = Thinking()  # noqa: RUF009
     may_truncate: bool = False  # Leave out the oldest turns, and do not refuse a long one.
+    image_text: str = ""  # What a template writes for an image, once the marks are known to be images.
+
+
+class Recording(NamedTuple):
+    content: bytes  # The file, in any container.
+    language: str | None = None
+    translates: bool = False
+    prompt: str = ""
+    temperature: float = 0
+
+
+class PromptImage(NamedTuple):
+    content: bytes  # The file.
+    digest: bytes
+    runs: tuple[range, ...]  # The positions of the prompt that its features take.
+    grid: tuple[int, int]  # The rows and columns of those, where the model's positions need them.
 
 
 Prompt = str | Tokens | Conversation
+Task = Literal["generate", "embed", "rerank", "transcribe"]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
-    task: Literal["generate", "embed"] = "generate"
-    prompts: tuple[Prompt, ...]
+    task: Task = "generate"
+    prompts: tuple[Prompt, ...]  # To rerank, the documents. A recording has one, which is empty.
+    queries: tuple[str, ...] = ()  # To rerank, one for each document.
+    recording: Recording | None = None
     param: str = "prompt"  # The request field that held the prompts.
     choices: int = 1  # For each prompt.
     sampling: SamplingDefaults = field(default_factory=SamplingDefaults)
@@ -83,6 +114,10 @@ class Request:
     session: str = ""  # Requests with the same one are best sent to one replica.
     constraint: Constraint | None = None
     keep_last_tokens: int | None = None  # Cut a longer prompt to its end. -1 is the most that fit.
+    keep_first_tokens: int | None = None  # The same for the beginning of a text to embed or rerank.
+    document_tokens: int | None = None  # The most of each document to rerank.
+    input_type: str | None = None  # Names one of an embedding model's prompts.
+    instruction: str | None = None  # For a reranker that takes one.
     beam_width: int = 1  # Above 1, the choices are the best beams, best first, and come all at once.
     length_penalty: float = 1.0
     adapter: str = ""  # A LoRA adapter's model id.
@@ -148,6 +183,9 @@ class Job:
     priority: int = 0
     background: bool = False
     unpooled: int = 0  # An embedding leaves out the states of so many first tokens.
+    first_text: int = 0  # The tokens of the first of two texts, for a model that tells them apart.
+    images: tuple[PromptImage, ...] = ()
+    recording: Recording | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -170,6 +208,13 @@ class Logprob(NamedTuple):
     top_shown: tuple[bool, ...] = ()
 
 
+class Transcript(NamedTuple):
+    text: str
+    language: str
+    seconds: float
+    segments: tuple[tuple[float, float, str], ...]  # Each one's start, end and text.
+
+
 @dataclass(slots=True)
 class Delta:
     """What a job has produced since its last delta."""
@@ -181,10 +226,11 @@ class Delta:
     cached_tokens: int = 0  # Of the prompt.
     reasoning_tokens: int = 0
     prefill_s: float = 0  # In a job's first delta: the time since its first step began.
-    embedding: bytes = b""  # Little-endian float32.
+    embedding: bytes = b""  # Little-endian float32. A reranker's has one value.
     finish: Finish | None = None
     stop_string: str | None = None  # The one that ended it.
     error: AviaryError | None = None
+    transcript: Transcript | None = None
 
     def __reduce__(self) -> tuple[type["Delta"], tuple[Any, ...]]:
         """One is sent for every token, and most have nothing else."""
@@ -204,6 +250,7 @@ class Delta:
         self.reasoning_tokens += later.reasoning_tokens
         self.prefill_s = self.prefill_s or later.prefill_s
         self.embedding += later.embedding
+        self.transcript = later.transcript or self.transcript
         self.finish, self.stop_string, self.error = later.finish, later.stop_string, later.error
 
 

@@ -33,6 +33,8 @@ class Batch(NamedTuple):
     # For recurrent layers, two rows with a place for each token. At a sequence's first token, the state that
     # it goes on from; and at any token, where to keep the state after it. -1 is none.
     states: NDArray[np.int32] | None = None
+    turns: NDArray[np.int32] | None = None  # Each token's row of attention's rotations, if not its position.
+    sights: NDArray[np.int32] | None = None  # Where each token's view ends, in layers that see ahead.
 
 
 def blocks_for(tokens: int) -> int:

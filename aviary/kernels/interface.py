@@ -67,6 +67,7 @@ class Attention(NamedTuple):
     borrows: bool = False  # An earlier layer has filled the cache, and the rows have only queries.
     sinks: torch.Tensor | None = None  # For each query head, a score that takes weight and has no value.
     gains: torch.Tensor | None = None  # For each position, a factor of its queries.
+    sees_ahead: bool = False  # As far as the batch's `sights`, which end within each sequence's rows.
 
 
 class Latents(NamedTuple):

@@ -110,7 +110,14 @@ class NativeProgram(Program[Any]):
     ) -> None:
         norms = [_padded(norm) for norm in style.norms or (None, None)]
         shape = (heads.query, heads.kv, heads.dim)
-        sight = (style.window, float(style.softcap), style.cache_group, style.chunked, style.borrows)
+        sight = (
+            style.window,
+            float(style.softcap),
+            style.cache_group,
+            style.chunked,
+            style.borrows,
+            style.sees_ahead,
+        )
         more = ((float(style.scale), *sight), *norms, style.sinks, style.gains)
         self._record("attention", qkv, cache, heads.int8_cache, style.rotations, shape, *more, out)
 

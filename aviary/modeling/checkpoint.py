@@ -58,6 +58,12 @@ class Checkpoint:
     def is_embedding_model(self) -> bool:
         return (self.folder / "modules.json").is_file()
 
+    @property
+    def is_classifier(self) -> bool:
+        return any(
+            kind.endswith("ForSequenceClassification") for kind in self.config.get("architectures", ())
+        )
+
     @cached_property
     def quantization(self) -> Quantization | None:
         return find_quantization(self.config, self.settings)

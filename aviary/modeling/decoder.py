@@ -22,6 +22,8 @@ from aviary.modeling.shapes import AttentionSpec, LatentSpec, LayerSpec
 from aviary.modeling.sharding import plan_shard
 from aviary.modeling.spec import read_spec
 from aviary.modeling.unread import refuse_unread
+from aviary.modeling.vision.families import Vision
+from aviary.modeling.vision.rows import ImageInputs, ImageRows
 from aviary.weights.snapshot import Progress
 
 
@@ -44,10 +46,14 @@ class Decoder:
         group: RankGroup | None = None,
         progress: Progress = lambda *_: None,
         adapters: Sequence[Path] = (),
+        *,
+        heads: tuple[str, ...] = (),
+        vision: Vision | None = None,
     ) -> None:
+        """With the names of `heads` to leave out, it gives its last states in place of logits."""
         checkpoint = Checkpoint(folder)
         self.spec = spec = read_spec(checkpoint)
-        self.kernels = kernels
+        self.kernels, self._vision, self._softcap = kernels, vision, 0 if heads else spec.logit_softcap
         self._group, init = group or RankGroup(), init or ModelInit()
         self._shard = shard = plan_shard(spec, self._group.place)
         self.layout = CacheLayout.of([_cache_spec(layer, 0) for layer in spec.layers])
@@ -57,7 +63,7 @@ class Decoder:
         )
         roots = (root for root in family.roots if f"{root}{family.embedding}.weight" in tensors)
         root = next(roots, family.roots[0])
-        self._ends = Ends(reader, root) if shard.vocab else None
+        self._ends = Ends(reader, root, has_head=not heads) if shard.vocab else None
         self._layers: dict[int, Layer] = {}
         names = [family.layer.format(index) for index in range(len(spec.layers))]
         if any(name.startswith(f"{root}blocks.0.") for name in tensors.shapes):  # transformers saves Kimi so.
@@ -74,7 +80,10 @@ class Decoder:
             return name.startswith(own) or bool(shard.vocab and not name.startswith(every))
 
         unread = (name for name in tensors.shapes.keys() - tensors.used if not reader.is_left_to_others(name))
-        refuse_unread(checkpoint, (name for name in unread if is_ours(name.removeprefix(root))))
+        refuse_unread(
+            checkpoint,
+            (name for name in unread if is_ours(name.removeprefix(root)) and not name.startswith(heads)),
+        )
         for adapter in reader.adapters:
             adapter.refuse_unread(is_ours)
         tensors.close()
@@ -125,19 +134,21 @@ class Decoder:
             elif (shape := self.spec.layers[index].mixer) and shape.lender is not None:
                 caches[index] = caches[shape.lender]
         self._program = self.kernels.new_program(capacity)
-        self._logits = self._record(
-            Recorder(self._program, self.spec, self._group, capacity.positions), caches
-        )
+        recorder = Recorder(self._program, self.spec, self._group, capacity.positions)
+        self._images = self._vision and ImageInputs(recorder, self._vision, capacity, self.kernels.device)
+        self._logits = self._record(recorder, caches)
         self._program.compile()
 
     def _record(self, recorder: Recorder, caches: Mapping[int, LayerCache]) -> torch.Tensor:
         """Return the buffer of logits. Only the first stage's has any width."""
         group, hidden, ends = self._group, recorder.hidden, self._ends
-        inputs = ends.record_input(recorder) if ends else None
+        inputs = ends.record_input(recorder, self._images) if ends else None
         if not ends:
             recorder.exchange(group.receive, hidden, replayable=False)
         for index, layer in self._layers.items():
             layer.record(recorder, caches.get(index), inputs)
+            if self._images:
+                self._images.record_after(index)
         if group.place.stages > 1:
             recorder.exchange(group.send_on, hidden, replayable=False)
             if ends:
@@ -147,7 +158,7 @@ class Decoder:
 
     def release(self) -> None:
         """Undo `allocate`."""
-        del self._program, self._caches, self._logits
+        del self._program, self._caches, self._logits, self._images
 
     def copy_blocks(self, sources: Mapping[int, int]) -> None:
         """Fill each KV block from the one that it maps to."""
@@ -155,11 +166,11 @@ class Decoder:
         for cache in self._caches:
             cache[to] = cache[of]
 
-    def forward(self, batch: Batch) -> torch.Tensor:
+    def forward(self, batch: Batch, images: ImageRows | None = None) -> torch.Tensor:
         """Return the output rows' logits on the first stage's device. The next call overwrites them."""
-        self._program.run(batch)
+        self._program.run(self._images.load(batch, images) if self._images else batch)
         logits = self._logits[: len(batch.output_rows)]
-        if cap := self.spec.logit_softcap:
+        if cap := self._softcap:
             logits.div_(cap).tanh_().mul_(cap)
         return logits
 

@@ -24,6 +24,7 @@ class Recorder:
         self.program, self.spec, self.group = program, spec, group
         self.hidden = program.buffer(spec.hidden_size)
         self.is_shared = group.place.width > 1
+        self.sees_ahead: Callable[[int], bool] = lambda _: False  # Within an image, by a layer's window.
         self._positions = positions
         self._buffers: dict[tuple[str, int], torch.Tensor] = {}
         self._tables: dict[str, torch.Tensor] = {}
@@ -37,6 +38,9 @@ class Recorder:
         if (key := repr((rope, dim))) not in self._tables:
             self._tables[key] = rotation_table(rope, dim, self._positions)
         return self._tables[key]
+
+    def use_rotations(self, rope: Mapping[str, Any], dim: int, table: torch.Tensor) -> None:
+        self._tables[repr((rope, dim))] = table
 
     def temperatures(self, growth: float, period: int, offset: int) -> torch.Tensor:
         if (key := repr((growth, period, offset))) not in self._tables:

@@ -22,7 +22,7 @@ from aviary.modeling.shapes import (
 )
 
 _ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional", "mrope")
-_ACTIVATIONS: Mapping[str, ActivationName] = {
+ACTIVATIONS: Mapping[str, ActivationName] = {
     "silu": "silu",
     "swish": "silu",
     "gelu": "gelu",
@@ -46,7 +46,7 @@ def read_spec(checkpoint: Checkpoint) -> ModelSpec:
     for key, value in family.required.items():
         if config.get(key, value) != value:
             raise NotNative(f"{key} is {config[key]}")
-    if (activation := config.get("hidden_act", "silu")) not in _ACTIVATIONS:
+    if (activation := config.get("hidden_act", "silu")) not in ACTIVATIONS:
         raise NotNative(f"its activation is {activation!r}")
     try:
         if (
@@ -77,7 +77,7 @@ def read_spec(checkpoint: Checkpoint) -> ModelSpec:
                 positions, trained if rope.get("rope_type") == "longrope" else _LONGEST_USUAL_CONTEXT
             ),
             norm_epsilon=config.get("rms_norm_eps", 1e-6),
-            activation=_ACTIVATIONS[activation],
+            activation=ACTIVATIONS[activation],
             swiglu=(config["swiglu_alpha"], config["swiglu_limit"])
             if "swiglu_alpha" in family.defaults
             else None,

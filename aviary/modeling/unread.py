@@ -15,6 +15,7 @@ _OTHER_SENSES = (
     r"(^|\.)(vision_\w+|visual|audio_\w+|connector|embed_(vision|audio)|(multi_modal|mm)_projector)\."
 )
 _OTHER_HEADS = r"(^|\.)(mtp\w*|medusa_head|draft_model|v_head|multiple_choice_head)\."
+OTHER_SENSES = re.compile(_OTHER_SENSES)
 _HARMLESS = re.compile(
     "|".join((_DERIVED, _FP8_CACHE_SCALES, _ACTIVATION_SCALES, _OTHER_SENSES, _OTHER_HEADS))
 )

@@ -49,6 +49,10 @@ MODEL = Layout(
         "sentence_bert_config.json",
         "config_sentence_transformers.json",
         "[0-9]_*/config.json",
+        "[0-9]_Dense/model.safetensors",
+        "preprocessor_config.json",
+        "processor_config.json",
+        "normalizer.json",
         "*.py",  # Run only with trust_remote_code.
         "model.safetensors.index.json",
         "pytorch_model.bin.index.json",

@@ -178,9 +178,7 @@ class EngineClient:
     def _answer(self, query: Query) -> Tokens | Spans | str:
         processor = self.supervisor.processor
         if isinstance(query, Tokenize):
-            return processor.tokenizer_of(query.model).tokenize(
-                query.prompt, add_special_tokens=query.add_special_tokens
-            )
+            return processor.tokenize(query.prompt, query.model, add_special_tokens=query.add_special_tokens)
         if isinstance(query, Locate):
             return processor.tokenizer.locate(query.text)
         processor.check_tokens(query.tokens, "tokens")

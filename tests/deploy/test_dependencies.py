@@ -10,7 +10,7 @@ from packaging.utils import canonicalize_name
 
 from tests.support.paths import ROOT
 
-BROUGHT_ALONG = {"pydantic_core", "triton"}  # By pydantic, and by torch's CUDA build.
+BROUGHT_ALONG = {"pydantic_core", "yarl", "triton"}  # By pydantic, by aiohttp, and by torch's CUDA build.
 
 
 def imported_packages(path):
@@ -22,7 +22,9 @@ def imported_packages(path):
 
 
 def test_the_source_imports_only_what_an_install_brings():
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = (lines for name, lines in project["optional-dependencies"].items() if name != "test")
+    listed = sum(extras, project["dependencies"])
     declared = {canonicalize_name(Requirement(line).name) for line in listed}
     installed = {
         package

@@ -142,7 +142,7 @@ def test_an_adapter_s_own_chat_template_is_used(tiny, adapters, tmp_path):
 
     def prompt(adapter):
         [job] = processor.prepare(Request(prompts=(chat,), adapter=adapter), resolve_limits(config, 99)).jobs
-        assert job.prompt == processor.tokenizer_of(adapter).tokenize(chat, add_special_tokens=True)
+        assert job.prompt == processor.tokenize(chat, adapter, add_special_tokens=True)
         return processor.tokenizer.vocabulary.decode(job.prompt, keep_special=True)
 
     assert prompt("wren") == "Wren: Hi"

@@ -56,7 +56,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def embed(folder, prompts=("owl",), **init):
-    config = ModelConfig.model_validate(model_file(folder, init=init))
+    config = ModelConfig.model_validate(model_file(folder, init={"dtype": "float32"} | init))
     engine = PoolingEngine(config, folder, "cpu")
     jobs = InputProcessor(config, folder).prepare(Request(task="embed", prompts=prompts), engine.limits).jobs
     return np.array([np.frombuffer(whole.embedding, "<f4") for whole in run(engine, *jobs)])

@@ -1,6 +1,5 @@
 """Each native family against transformers. test_ranks.py does the same on two ranks."""
 
-import json
 import math
 import shutil
 
@@ -21,7 +20,7 @@ from aviary.modeling.decoder import Decoder
 from aviary.modeling.families.table import FAMILIES, WRAPPERS
 from aviary.modeling.spec import read_spec
 from aviary.weights.snapshot import find_gap, fingerprint
-from tests.support.checkpoints import make_tiny, perturb
+from tests.support.checkpoints import make_tiny
 from tests.support.engines import (
     KERNELS,
     NATIVE,
@@ -35,6 +34,7 @@ from tests.support.engines import (
 from tests.support.families import CLASSIC, RECENT, TOKENS, VARIANTS, edit_config, take_every_choice
 from tests.support.prequantized import make_prequantized
 from tests.support.rounding import assert_rounds_like, reference_for
+from tests.support.seeing import WRAPPED, make_seeing
 
 
 def assert_float32_matches(folder, reference=None, **options):
@@ -42,21 +42,6 @@ def assert_float32_matches(folder, reference=None, **options):
     torch.testing.assert_close(logits, reference_logits(reference or folder, TOKENS), atol=2e-4, rtol=0)
 
 
-# Models that also see, and the shape of the language model in each.
-WRAPPED = {
-    "gemma3": "gemma3",
-    "gemma4": "gemma4_moe",
-    "idefics3": "llama-tied",
-    "kimi_k25": "deepseek_v3",
-    "llama4": "llama4",
-    "mistral3": "ministral3",
-    "qwen2_vl": "qwen2-yarn",
-    "qwen2_5_vl": "qwen2-yarn",
-    "qwen3_5": "qwen3_5",
-    "qwen3_5_moe": "qwen3_5_moe",
-    "qwen3_vl": "qwen3",
-    "qwen3_vl_moe": "qwen3_moe-normalized",
-}
 ALIASES = {"kimi_k2": "deepseek_v3", "mimo": "qwen2"}  # transformers has them under the other name.
 
 
@@ -151,29 +136,7 @@ def test_configs_of_earlier_transformers_read_the_same(variant, tmp_path, name, 
 
 @pytest.mark.parametrize("name", WRAPPED)
 def test_a_model_that_sees_runs_without_its_vision_tower(variant, tmp_path, name):
-    folder = shutil.copytree(variant(WRAPPED[name]), tmp_path / "whole")
-    text = json.loads((folder / "config.json").read_text()) | {"model_type": WRAPPERS[name]}
-    text |= {"model_type": "ministral3"} if name == "mistral3" else {}
-    text |= {"pad_token_id": 0}
-    if "_vl" in name:
-        half = text.get("head_dim", 16) // 2
-        text["rope_parameters"] |= {"mrope_section": [half - 4, 2, 2]}
-    sizes = ("hidden_size", "intermediate_size", "embed_dim", "out_hidden_size", "vision_output_dim")
-    vision = dict.fromkeys((*sizes, "projector_input_dim", "projector_output_dim"), 16)
-    vision |= {
-        "num_hidden_layers": 1,
-        "depth": 1,
-        "num_attention_heads": 2,
-        "num_heads": 2,
-        "num_key_value_heads": 2,
-    }
-    vision |= {"head_dim": 8} if name == "gemma4" else {}
-    config = transformers.AutoConfig.for_model(
-        name, text_config=text, vision_config=vision, tie_word_embeddings=text["tie_word_embeddings"]
-    )
-    torch.manual_seed(0)
-    perturb(model := transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float32).eval())
-    model.save_pretrained(folder)
+    model = make_seeing(folder := tmp_path / "whole", name, has_processor=False)
     logits = all_logits(folder, ReferenceKernels(torch.float32), TOKENS)
     torch.testing.assert_close(logits, model(torch.tensor([TOKENS])).logits[0], atol=2e-4, rtol=0)
     assert len(run(make_engine(folder), job([7, 8], 3))[0].tokens) == 3

@@ -9,11 +9,10 @@ from tests.support.service import Service, with_faults
 
 @pytest.fixture(scope="package")
 def service(tmp_path_factory, tiny, heron, smol):
-    download(MINILM)
     slow = {"max_ongoing_requests": 2, "max_queued_requests": 4}
     models = [
         SMOL,
-        MINILM,
+        model_file(download(MINILM), MINILM, init={"dtype": "float32"}),
         model_file(tiny, "tiny"),
         model_file(heron, "heron"),
         model_file(tiny, "slow", runtime_env=with_faults(0.02), deployment=slow),

@@ -52,8 +52,9 @@ def test_content_parts_and_the_developer_role(api):
     assert api.message([parts("user", "wren", "lark")], **SEEDED) == api.message("wren\nlark", **SEEDED)
     image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}
     error = api.chat([image], 400)["error"]
-    assert error["param"] == "messages[0].content[0]"
-    assert "image_url" in error["message"]
+    assert (error["param"], "cannot see images" in error["message"]) == ("messages", True)
+    error = api.chat([{"role": "user", "content": [{"type": "input_audio"}]}], 400)["error"]
+    assert (error["param"], "input_audio" in error["message"]) == ("messages[0].content[0]", True)
 
 
 def test_max_completion_tokens(api):

@@ -9,6 +9,8 @@ from aviary.weights.fetch import fetch
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+WHISPER = "openai/whisper-tiny"
 
 SPECIAL = [
     "<pad>",

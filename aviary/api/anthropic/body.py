@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from aviary.api.bodies import Body, Lenient, Refusal
+from aviary.api.images import FILE_SCHEME
 from aviary.api.openai.fields import GenerationBody, Stop
 from aviary.api.openai.messages import (
     MAX_MESSAGES,
@@ -15,11 +16,12 @@ from aviary.api.openai.messages import (
     NamedTool,
     TemplateOptions,
     ToolChoice,
+    join_content,
     read_tools,
 )
 from aviary.api.openai.wire import Json
 from aviary.config.base import Count
-from aviary.engine.request import Constraint, Conversation, Effort, Request, Thinking, Tools
+from aviary.engine.request import Constraint, Conversation, Effort, Request, Thinking, Tools, image_mark
 from aviary.errors import InvalidRequest, UnsupportedParameter
 
 _BILLING = (
@@ -41,7 +43,20 @@ class Block(Lenient):
     content: "Blocks | dict[str, Any]" = ""
     source: Any = None
 
-    def as_text(self, param: str) -> str:
+    def as_text(self, param: str, images: dict[str, str] | None = None) -> str:
+        """An image gives its mark, and is added to `images`."""
+        if self.type == "image" and images is not None:
+            given = self.source if isinstance(self.source, dict) else {}
+            forms = {
+                "base64": ("data:;base64,", "data"),
+                "url": ("", "url"),
+                "file": (FILE_SCHEME, "file_id"),
+            }
+            scheme, key = forms.get(str(given.get("type")), ("", ""))
+            if not isinstance(given.get(key), str):
+                raise InvalidRequest(f"{param}.source needs base64 data, a url or a file_id.", param=param)
+            images[mark := image_mark(scheme + given[key])] = scheme + given[key]
+            return mark
         if self.type == "document" and isinstance(self.source, dict) and self.source.get("type") == "text":
             return str(self.source.get("data", ""))
         if self.type == "tool_reference":
@@ -50,7 +65,7 @@ class Block(Lenient):
             return _text_of(self.content, f"{param}.content")
         if self.type != "text":
             raise UnsupportedParameter(
-                f"{param} is of type {self.type[:50]!r}, but only text is supported.", param=param
+                f"{param} is of type {self.type[:50]!r}, which is not supported there.", param=param
             )
         return "" if self.text.startswith(_BILLING) else self.text
 
@@ -58,10 +73,12 @@ class Block(Lenient):
 Blocks = str | Annotated[list[Block], Field(fail_fast=True)]
 
 
-def _text_of(content: Blocks | dict[str, Any], param: str) -> str:
+def _text_of(content: Blocks | dict[str, Any], param: str, images: dict[str, str] | None = None) -> str:
     if not isinstance(content, list):
         return str(content)
-    return "\n".join(filter(None, (block.as_text(f"{param}[{at}]") for at, block in enumerate(content))))
+    return "\n".join(
+        filter(None, (block.as_text(f"{param}[{at}]", images) for at, block in enumerate(content)))
+    )
 
 
 class Turn(Lenient):
@@ -71,12 +88,14 @@ class Turn(Lenient):
     def messages(self, param: str) -> Iterator[Json]:
         blocks = [Block(type="text", text=self.content)] if isinstance(self.content, str) else self.content
         message: Json = {"role": self.role}
-        texts, has_results = [], False
+        texts, images, has_results = [], dict[str, str](), False
         for index, block in enumerate(blocks):
             place = f"{param}.content[{index}]"
             if block.type == "tool_result":
-                result = "Error: " * block.is_error + _text_of(block.content, f"{place}.content")
-                yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": result}
+                result = "Error: " * block.is_error + _text_of(
+                    block.content, f"{place}.content", shown := dict[str, str]()
+                )
+                yield {"role": "tool", "tool_call_id": block.tool_use_id} | join_content([result], shown)
                 has_results = True
             elif block.type == "tool_use" and self.role == "assistant":
                 function = {"name": block.name, "arguments": block.input or {}}
@@ -86,9 +105,9 @@ class Turn(Lenient):
             elif block.type == "thinking":
                 message["reasoning_content"] = message.get("reasoning_content", "") + block.thinking
             elif block.type not in _SKIPPED:
-                texts.append(block.as_text(place))
+                texts.append(block.as_text(place, images))
         if texts or not has_results:
-            yield message | {"content": "\n".join(filter(None, texts))}
+            yield message | join_content(list(filter(None, texts)), images)
 
 
 class MessagesTool(Lenient):

@@ -48,6 +48,7 @@ async def create_message(body: MessagesBody, call: CurrentCall) -> Response:
 async def count_message_tokens(body: CountBody, call: CurrentCall) -> Response:
     conversation, card = body.read_conversation(), await call.admit(body.model)
     call.ignore(*body.ignored)
+    conversation = await call.with_images(conversation)
     return json_response({"input_tokens": len(await call.backend.tokenize(card.id, conversation, True))})
 
 

@@ -33,7 +33,14 @@ class AlreadyOver(AviaryError):
 
 class BatchBody(Body):
     input_file_id: str
-    endpoint: Literal["/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses"]
+    endpoint: Literal[
+        "/v1/chat/completions",
+        "/v1/completions",
+        "/v1/embeddings",
+        "/v1/responses",
+        "/v1/rerank",
+        "/v1/score",
+    ]
     completion_window: Annotated[str, Field(pattern=r"^[1-9][0-9]{0,3}h$")]
     metadata: Annotated[
         dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]] | None,

@@ -148,7 +148,10 @@ class Execution:
         outcome: Json | AviaryError
         while True:
             try:
-                outcome = await answer(row, BackgroundCall(self._backend, self._service, self._key))
+                outcome = await answer(
+                    row,
+                    BackgroundCall(self._backend, self._service, self._key, open_file=self._state.content),
+                )
             except Exception as error:
                 outcome = as_known_error(error)
             is_away = self._batch.shown["model"] not in self._backend.models()

@@ -1,26 +1,24 @@
 """/v1/files. Plain functions block on the store, so FastAPI runs them on its threads."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import Iterator
 from typing import IO, Annotated, Literal
 
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import Field
-from starlette.datastructures import FormData, UploadFile
-from starlette.formparsers import MultiPartException, MultiPartParser
+from starlette.datastructures import FormData
 
 from aviary.api.batches.paging import page
 from aviary.api.batches.state import State, new_id
 from aviary.api.bodies import Body
+from aviary.api.forms import read_form
 from aviary.api.openai.validation import validated
 from aviary.api.openai.wire import Json, json_response
 from aviary.api.routing import CurrentCall, new_router
 from aviary.config.base import Integer, Section
 from aviary.config.service import owner_of
-from aviary.errors import BodyTooLarge, InvalidRequest
 
-_FORM_BYTES = 1 << 16  # For all of an upload but its file.
 _PIECE_BYTES = 1 << 20
 _MAX_NAME_LENGTH = 255
 
@@ -31,7 +29,7 @@ class Lifetime(Section):
 
 
 class _Upload(Body):
-    purpose: Literal["batch"]
+    purpose: Literal["batch", "vision", "user_data"]
     expires_after: Lifetime | None = None
 
 
@@ -40,25 +38,17 @@ def file_routes(state: State) -> APIRouter:
 
     @router.post("/v1/files")
     async def upload_file(request: Request, call: CurrentCall) -> Response:
-        limit = call.service.max_upload_bytes
-        form = await _read_form(request, limit)
-        try:
-            if not isinstance(file := form.get("file"), UploadFile):
-                raise InvalidRequest("The form needs a file in its field `file`.", param="file")
-            if (file.size or 0) > limit:
-                raise _too_large(limit)
-            lifetime = _read_fields(form).expires_after
+        async with read_form(request, call.service.max_upload_bytes, "purpose") as (form, file):
+            fields = _read_fields(form)
             shown = await asyncio.to_thread(
                 state.add_file,
                 owner_of(call.key),
                 new_id("file-"),
                 file.file,
                 filename=(file.filename or "upload")[:_MAX_NAME_LENGTH],
-                purpose="batch",
-                lifetime_s=lifetime.seconds if lifetime else None,
+                purpose=fields.purpose,
+                lifetime_s=fields.expires_after.seconds if fields.expires_after else None,
             )
-        finally:
-            await form.close()
         return json_response(shown)
 
     @router.get("/v1/files")
@@ -99,31 +89,6 @@ def file_routes(state: State) -> APIRouter:
 def _pieces(content: IO[bytes]) -> Iterator[bytes]:
     content.seek(0)
     return iter(lambda: content.read(_PIECE_BYTES), b"")
-
-
-def _too_large(limit: int) -> BodyTooLarge:
-    return BodyTooLarge(f"The file is larger than the limit of {limit:,} bytes. Split it.", param="file")
-
-
-async def _read_form(request: Request, limit: int) -> FormData:
-    async def bounded() -> AsyncGenerator[bytes]:
-        size = 0
-        async for piece in request.stream():
-            if (size := size + len(piece)) > limit + _FORM_BYTES:
-                raise _too_large(limit)
-            yield piece
-
-    declared = request.headers.get("content-length", "")
-    if declared.isdecimal() and int(declared) > limit + _FORM_BYTES:
-        raise _too_large(limit)
-    advice = "Send the fields `purpose` and `file` as multipart/form-data."
-    if not request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
-        raise InvalidRequest(advice)
-    parser = MultiPartParser(request.headers, bounded(), max_files=1, max_fields=8, max_part_size=1024)
-    try:
-        return await parser.parse()
-    except (MultiPartException, ValueError) as error:
-        raise InvalidRequest(f"The form cannot be read: {str(error).rstrip('.')}. {advice}") from None
 
 
 def _read_fields(form: FormData) -> _Upload:

@@ -16,7 +16,7 @@ def mount(backend: Backend, service: ServiceConfig) -> Mount:
     state = State(open_store(service.state_location))
     runner = BatchRunner(state, backend, service)
     routers = [file_routes(state), batch_routes(state, runner.wake), APIRouter(lifespan=runner.lifespan)]
-    return Mount(routers=routers, reads_body=_is_not_json)
+    return Mount(routers=routers, reads_body=_is_not_json, open_file=state.content)
 
 
 def _is_not_json(path: str) -> bool:

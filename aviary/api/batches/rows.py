@@ -20,6 +20,7 @@ from aviary.api.openai.validation import validated
 from aviary.api.openai.wire import Json
 from aviary.api.responses import routes as responses
 from aviary.api.responses.body import ResponsesBody
+from aviary.api.tasks import rerank
 from aviary.engine.request import Request
 from aviary.errors import AviaryError, InvalidRequest, UnsupportedParameter
 
@@ -28,6 +29,8 @@ ROUTES: Mapping[str, tuple[type[Body], Callable[[Any, Call], Awaitable[Response]
     CHAT: (chat.ChatBody, chat.create_chat_completion),
     COMPLETIONS: (completions.LegacyBody, completions.create_completion),
     EMBEDDINGS: (embeddings.EmbeddingBody, embeddings.create_embeddings),
+    "/v1/rerank": (rerank.RerankBody, rerank.rerank),
+    "/v1/score": (rerank.ScoreBody, rerank.score),
     "/v1/responses": (ResponsesBody, responses.create_response),
 }
 MAX_ID_LENGTH = 512

@@ -1,16 +1,18 @@
 """POST /v1/embeddings."""
 
 import base64
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
 from fastapi import Response
+from pydantic import Field
 
 from aviary.api.bodies import Body
 from aviary.api.openai.fields import Prompts
 from aviary.api.openai.wire import json_response
 from aviary.api.routing import CurrentCall, new_router
 from aviary.config.base import PositiveCount
+from aviary.config.schema import Truncation
 from aviary.engine.request import Request
 from aviary.errors import UnsupportedParameter
 
@@ -22,11 +24,22 @@ class EmbeddingBody(Body):
     input: Prompts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: PositiveCount | None = None
+    input_type: Annotated[str, Field(min_length=1, max_length=100)] | None = None
+    truncate_prompt_tokens: Truncation | None = None
+
+    def read_request(self) -> Request:
+        return Request(
+            task="embed",
+            prompts=self.input,
+            param="input",
+            input_type=self.input_type,
+            keep_first_tokens=self.truncate_prompt_tokens,
+        )
 
 
 @router.post("/v1/embeddings")
 async def create_embeddings(body: EmbeddingBody, call: CurrentCall) -> Response:
-    output = await call.start(body.model, Request(task="embed", prompts=body.input, param="input"))
+    output = await call.start(body.model, body.read_request())
     data = []
     for index, whole in enumerate(await output.whole()):
         vector = np.frombuffer(whole.embedding, "<f4")

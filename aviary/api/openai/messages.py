@@ -3,18 +3,21 @@
 import json
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from aviary.api.bodies import Lenient
+from aviary.api.images import FILE_SCHEME
 from aviary.api.openai.fields import CompletionBody
 from aviary.config.base import Count, Section
-from aviary.engine.request import Conversation, Effort, Request, Thinking, Tools
+from aviary.engine.request import Conversation, Effort, Request, Thinking, Tools, image_mark
 from aviary.errors import InvalidRequest, UnsupportedParameter
 
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 1024
+_IMAGE_PARTS = ("image_url", "input_image", "file")
 
 TemplateOptions = Annotated[dict[str, bool | int | float | str | None], Field(max_length=32)]
 
@@ -23,25 +26,50 @@ class ContentPart(Lenient):
     type: str
     text: str | None = None
     refusal: str | None = None
+    image_url: str | dict[str, Any] | None = None
+    file_id: str | None = None
+    file: dict[str, Any] | None = None
+
+    def image(self, param: str) -> str:
+        """Return its URL, or its upload's."""
+        link = self.image_url.get("url") if isinstance(self.image_url, dict) else self.image_url
+        file = self.file or {}
+        upload = self.file_id or file.get("file_id")
+        source = link or file.get("file_data") or (upload and f"{FILE_SCHEME}{upload}")
+        if not isinstance(source, str) or not source:
+            raise InvalidRequest(f"{param} has no image_url or file_id.", param=param)
+        return source
 
 
 Content = str | Annotated[list[ContentPart], Field(fail_fast=True)]
 
 
-def content_text(content: Content | None, param: str) -> str:
+def read_content(content: Content | None, param: str) -> dict[str, Any]:
+    """Return a message's content, and its images if it has any."""
     if not isinstance(content, list):
-        return content or ""
-    texts = []
+        return {"content": content or ""}
+    texts, images = [], {}
     for index, part in enumerate(content):
+        if part.type in _IMAGE_PARTS:
+            texts.append(mark := image_mark(source := part.image(f"{param}[{index}]")))
+            images[mark] = source
+            continue
         if part.type not in ("text", "input_text", "output_text", "refusal"):
             raise UnsupportedParameter(
-                f"{param}[{index}] is of type {part.type[:50]!r}, but only text is supported.",
+                f"{param}[{index}] is of type {part.type[:50]!r}, but only text and images are supported.",
                 param=f"{param}[{index}]",
             )
         if (text := part.refusal if part.type == "refusal" else part.text) is None:
             raise InvalidRequest(f"{param}[{index}] has no text.", param=f"{param}[{index}]")
         texts.append(text)
-    return "\n".join(texts)
+    return join_content(texts, images)
+
+
+def join_content(texts: Sequence[str], images: dict[str, str]) -> dict[str, Any]:
+    """Texts get a line each, and an image's mark none."""
+    runs = groupby(texts, images.__contains__)
+    content = "".join(("" if is_image else "\n").join(run) for is_image, run in runs)
+    return {"content": content} | ({"images": images} if images else {})
 
 
 class CalledFunction(Lenient):
@@ -80,7 +108,7 @@ class Message(Lenient):
             raise InvalidRequest(f"{param}.content is required.", param=f"{param}.content")
         message = self.model_dump(include={"name", "reasoning_content", "tool_call_id"}, exclude_none=True)
         message["role"] = "system" if self.role == "developer" else self.role
-        message["content"] = content_text(self.content, f"{param}.content")
+        message |= read_content(self.content, f"{param}.content")
         if isinstance(self.reasoning, str):
             message.setdefault("reasoning_content", self.reasoning)
         if self.tool_calls:

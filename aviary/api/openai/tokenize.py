@@ -37,6 +37,7 @@ async def tokenize(body: TokenizeBody, call: CurrentCall) -> Response:
     else:
         raise InvalidRequest("Send either prompt or messages.", param="prompt")
     card = await call.admit(body.model)
+    prompt = prompt if isinstance(prompt, str) else await call.with_images(prompt)
     tokens = await call.backend.tokenize(card.id, prompt, body.add_special_tokens)
     return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": card.context})
 

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from aviary.api.bodies import Lenient
-from aviary.api.openai.messages import CalledFunction, Content, ContentPart, ToolCall, content_text
+from aviary.api.openai.messages import CalledFunction, Content, ContentPart, ToolCall, read_content
 from aviary.api.openai.wire import Json
 from aviary.api.responses.tools import function_name
+from aviary.engine.request import IMAGE_MARK
 from aviary.errors import InvalidRequest, UnsupportedParameter
 
 _REQUIRED = {
@@ -51,13 +52,22 @@ class Item(Lenient):
 
     def listed(self, name: str) -> Json:
         """As `input_items` shows it."""
-        item = {"id": name, "status": "completed"} | self.model_dump(exclude_none=True) | {"type": self.kind}
+        item: Json = (
+            {"id": name, "status": "completed"} | self.model_dump(exclude_none=True) | {"type": self.kind}
+        )
         if self.kind == "message":
-            text = content_text(self.content, "")
+            said = read_content(self.content, "")
+            text = IMAGE_MARK.sub("", said["content"]) if "images" in said else said["content"]
             part: Json = {"type": "output_text", "annotations": [], "logprobs": []}
             item["content"] = [
                 (part if self.role == "assistant" else {"type": "input_text"}) | {"text": text}
             ]
+            images = (
+                each
+                for each in self.content or ()
+                if isinstance(each, ContentPart) and each.type == "input_image"
+            )
+            item["content"] += [{"detail": "auto"} | each.model_dump(exclude_none=True) for each in images]
         return item
 
 
@@ -74,13 +84,13 @@ def read_messages(items: Sequence[Item], earlier: int) -> list[Json]:
     for index, item in enumerate(items, -earlier):
         param = f"input[{index}]"
         if item.kind == "message" and item.role == "assistant":
-            open_turn("content")["content"] = content_text(item.content, f"{param}.content")
+            open_turn("content").update(read_content(item.content, f"{param}.content"))
         elif item.kind == "message":
             role = "system" if item.role == "developer" else item.role
-            messages.append({"role": role, "content": content_text(item.content, f"{param}.content")})
+            messages.append({"role": role} | read_content(item.content, f"{param}.content"))
         elif item.kind.endswith("_output"):
-            result = content_text(item.output, f"{param}.output")
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": result})
+            result = read_content(item.output, f"{param}.output")
+            messages.append({"role": "tool", "tool_call_id": item.call_id} | result)
         elif item.kind in ("function_call", "custom_tool_call"):
             open_turn().setdefault("tool_calls", []).append(_read_call(item))
         elif item.kind == "reasoning" and (thought := _read_thought(item)):

@@ -47,6 +47,10 @@ def run(
     strict_requests: Annotated[
         bool, typer.Option("--strict-requests", help="Refuse a request that has a field which is not known.")
     ] = False,
+    image_host: Annotated[
+        list[str] | None,
+        typer.Option(help="Fetch images from this host, when a request links them. Repeatable."),
+    ] = None,
     embedded: Annotated[
         bool, typer.Option("--embedded", help="Run one replica of each model on this machine, without Ray.")
     ] = False,
@@ -59,6 +63,7 @@ def run(
         settings = ServiceConfig(
             keys=load_keys(api_keys),
             cors_origins=tuple(cors_origin or ()),
+            image_hosts=tuple(image_host or ()),
             routers=routers,
             max_body_bytes=max_body_bytes,
             keep_alive_s=keep_alive_s,

@@ -14,13 +14,18 @@ _RENAMED = {
     "max_num_batched_tokens": f"{POLICY}.max_batch_prefill_tokens",
     "enable_prefix_caching": "engine_config.scheduler.prefix_caching",
 }
-_TASKS = {"generate": "generate", "embed": "embed", "embedding": "embed", "pooling": "embed"}
+_TASKS = {
+    "generate": "generate",
+    "embed": "embed",
+    "embedding": "embed",
+    "score": "rerank",
+    "transcription": "transcribe",
+}
 _DTYPES = {"half": "float16", "float": "float32"}
 _NEEDLESS = {
     "the KV budget is found at warm-up; max_batch_total_tokens sets it": ("gpu_memory_utilization",),
-    "only text is taken": (
+    "Aviary has its own limits and cache for images": (
         "limit_mm_per_prompt",
-        "mm_processor_kwargs",
         "mm_processor_cache_gb",
         "language_model_only",
     ),
@@ -101,10 +106,10 @@ def translate_vllm_options(file: Translation, section: str) -> None:
 
 def _translate_task(file: Translation, section: str) -> None:
     for key in (f"{section}.task", f"{section}.runner"):
-        if (task := file.read(key, str)) in (None, "auto"):
+        if (task := file.read(key, str)) in (None, "auto", "pooling"):
             file.drop(key, "the checkpoint says what it does")
         elif task not in _TASKS:
-            file.refuse(key, f"{task} is not supported; a model generates or embeds")
+            file.refuse(key, f"{task} is not supported; a model generates, embeds, scores or transcribes")
         else:
             file.replace(key, {"engine_config.task": _TASKS[task]})
 

@@ -3,12 +3,14 @@
 import time
 from collections import defaultdict
 from collections.abc import Hashable
+from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
 from aviary.engine.core.beams import Search, search_key
 from aviary.engine.core.drafting import MOST_ROWS, Proposer, share_rows
 from aviary.engine.core.generation import Generation
+from aviary.engine.core.images import ImageEncoder, PromptImages, image_rows
 from aviary.engine.core.kv_cache import KVCacheManager
 from aviary.engine.core.scheduler import ScheduledTokens, Scheduler
 from aviary.engine.core.sequence import Sequence
@@ -23,6 +25,7 @@ from aviary.engine.vocabulary import Vocabulary
 from aviary.errors import AviaryError, Unavailable, WeightsGone
 from aviary.kernels.batch import BLOCK_TOKENS
 
+_ENCODER_PATIENCE_S = 0.01  # With nothing else to do, a step waits so long for an image.
 Deltas = list[tuple[Any, Delta]]
 
 
@@ -35,6 +38,7 @@ class GenerationEngine:
         proposer: Proposer | None,
         trace: Trace,
         adapters: tuple[str, ...],
+        encoder: ImageEncoder | None = None,
     ) -> None:
         self.runner, self.limits = runner, limits
         self.kernels, self.weight_bytes = runner.kernels, runner.weight_bytes
@@ -55,6 +59,10 @@ class GenerationEngine:
         self._work: dict[Hashable, Generation | Search] = {}
         self._searches: dict[Hashable, Search] = {}
         self._beams: dict[Generation, Search] = {}
+        self.encoder = encoder
+        self._unseen: dict[
+            Hashable, tuple[Future[PromptImages], Generation, int]
+        ] = {}  # Until their images are encoded.
         self._in_flight: Step | None = None
         self._steps = self._draft_tokens = self._accepted_tokens = 0
 
@@ -73,6 +81,9 @@ class GenerationEngine:
 
     def add(self, key: Hashable, prepared: Generation, index: int = 0) -> None:
         job, prepared.key = prepared.job, key
+        if self.encoder and job.images and not prepared.images:
+            self._unseen[key] = self.encoder.submit(job), prepared, index
+            return
         if job.sampling.beam_width == 1 or job.sampling.max_tokens == 0:
             self._work[key] = prepared
         else:
@@ -85,6 +96,8 @@ class GenerationEngine:
         self._scheduler.add(prepared.sequence, index)
 
     def abort(self, key: Hashable) -> None:
+        if unseen := self._unseen.pop(key, None):
+            unseen[0].cancel()
         match self._work.pop(key, None):
             case Generation() as generation:
                 self._drop(generation)
@@ -99,7 +112,7 @@ class GenerationEngine:
         scheduler = self._scheduler
         return Load(
             running=len(scheduler.running),
-            queued=scheduler.size - len(scheduler.running),
+            queued=scheduler.size - len(scheduler.running) + len(self._unseen),
             kv_tokens_in_use=self._cache.tokens_in_use,
             preemptions=scheduler.preemptions,
             draft_tokens=self._draft_tokens,
@@ -107,10 +120,14 @@ class GenerationEngine:
         )
 
     def progress(self) -> int:
-        return self.runner.progress() + self._steps + (self._proposer.progress() if self._proposer else 0)
+        return self._steps + sum(
+            each.progress() for each in (self.runner, self._proposer, self.encoder) if each
+        )
 
     def step(self) -> Deltas:
         """An asynchronous runner is kept a step ahead, and computes while the last tokens are handled."""
+        if self._unseen and (failures := self._admit_seen()):
+            return failures
         self._trace.begin()
         earlier, self._in_flight = self._in_flight, None
         # Beams and drafts are made from tokens that the host has seen.
@@ -128,6 +145,27 @@ class GenerationEngine:
             self._trace.end("sample")
         return deltas
 
+    def _admit_seen(self) -> Deltas:
+        """Add the jobs whose images are ready. Returns those that have failed."""
+        assert self.encoder
+        if not self._scheduler.size:
+            self.encoder.finished.wait(_ENCODER_PATIENCE_S)
+        self.encoder.finished.clear()
+        failures = []
+        for key in [key for key, (future, _, _) in self._unseen.items() if future.done()]:
+            future, generation, index = self._unseen.pop(key)
+            try:
+                generation.images = future.result()
+            except AviaryError as error:
+                failures.append((key, Delta(error=error)))
+                continue
+            if self.encoder.sees_ahead:
+                generation.sequence.whole_runs = tuple(
+                    run for image in generation.job.images for run in image.runs
+                )
+            self.add(key, generation, index)
+        return failures
+
     def _start(self) -> Step | None:
         trace, now = self._trace, time.monotonic()
         if not (scheduled := self._scheduler.schedule()):
@@ -138,6 +176,8 @@ class GenerationEngine:
         if states := self._cache.states:
             runs = zip((sequence for sequence, _, _ in scheduled), *plan.sequences[1:3].tolist(), strict=True)
             plan = plan._replace(states=states.place(runs))
+        if self.encoder and any(images := [self._generations[each].images for each, _, _ in scheduled]):
+            plan = plan._replace(images=image_rows(zip(images, *plan.sequences[1:3].tolist(), strict=True)))
         self.runner.start(plan)
         if trace:
             kinds = {f"{kind}_ms": round(seconds * 1e3, 3) for kind, seconds in self.runner.timings().items()}

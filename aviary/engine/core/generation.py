@@ -8,6 +8,7 @@ from copy import copy
 from hashlib import blake2b
 
 from aviary.engine.core.acceptance import AcceptanceRate
+from aviary.engine.core.images import PromptImages
 from aviary.engine.core.sequence import Sequence
 from aviary.engine.outputs.reasoning import ReasoningCounter
 from aviary.engine.outputs.text import TextStream
@@ -18,6 +19,7 @@ from aviary.engine.sampling.grammar import Matcher
 from aviary.engine.sampling.watermark import Watermark
 from aviary.engine.vocabulary import Vocabulary
 from aviary.errors import AviaryError
+from aviary.kernels.batch import BLOCK_TOKENS
 from aviary.kernels.interface import Draw
 
 _GREEDY_BELOW = 1e-4
@@ -50,6 +52,10 @@ class Generation:
         self.sequence = Sequence(
             list(job.prompt), job.tenant, scope, job.priority, job.background, self.scoring
         )
+        self.images: PromptImages | None = None  # Once they are encoded.
+        for image in job.images:
+            block = image.runs[0].start // BLOCK_TOKENS
+            self.sequence.salts[block] = self.sequence.salts.get(block, b"") + image.digest
         self.acceptance = AcceptanceRate()
         self.began = 0.0  # When its first step did.
         self._watermark = Watermark(len(vocabulary.pieces)) if sampling.watermark else None

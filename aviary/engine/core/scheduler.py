@@ -79,10 +79,14 @@ class Scheduler:
                 most = min(most, scorable) if sequence.skip_cache else most
                 if most <= 0 and sequence not in blocked_before:
                     continue
-                if not self._reserve(sequence, ranked, self._prefill_tokens):
+                if not self._reserve(
+                    sequence, ranked, self._prefill_tokens + max(map(len, sequence.whole_runs), default=0)
+                ):
                     continue
                 if (size := min(sequence.length - sequence.computed, most)) <= 0:
                     continue
+                end = sequence.computed + size  # One sequence in a step may pass the quota, to end an image.
+                size += next((run.stop - end for run in sequence.whole_runs if run.start < end < run.stop), 0)
                 budget -= size
                 scorable -= size * sequence.skip_cache
             spare -= size

@@ -20,6 +20,10 @@ class Sequence:
     computed: int = 0
     cached_tokens: int | None = None  # Found in the cache at the first admission.
     digests: list[bytes] = field(default_factory=list)
+    salts: dict[int, bytes] = field(
+        default_factory=dict
+    )  # By block, the hashes of the images that begin in it.
+    whole_runs: tuple[range, ...] = ()  # Tokens that see each other, and so cannot be cut between steps.
 
     # The cache manager's, from an admission to the release that follows it.
     id: int = 0  # What runners know it by. 0 while it holds nothing.
@@ -40,7 +44,7 @@ class Sequence:
         while (index := len(self.digests)) <= block:
             before = self.digests[-1] if index else sha256(self.cache_scope.encode()).digest()
             tokens = array("i", self.tokens[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS])
-            self.digests.append(sha256(before + tokens.tobytes()).digest())
+            self.digests.append(sha256(before + tokens.tobytes() + self.salts.get(index, b"")).digest())
         return self.digests[block]
 
     def fork(self) -> "Sequence":
@@ -53,4 +57,6 @@ class Sequence:
             self.generating,
             cached_tokens=self.cached_tokens,
             digests=self.digests.copy(),
+            salts=self.salts,
+            whole_runs=self.whole_runs,
         )

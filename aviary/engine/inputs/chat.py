@@ -15,7 +15,7 @@ from aviary.engine.formats.probing import Findings, Message, Prober
 from aviary.engine.formats.traits import Traits
 from aviary.engine.inputs.fitting import fittings, tell_schema
 from aviary.engine.outputs.answer import Answer
-from aviary.engine.request import Conversation, Delta, Prepared, Thinking, Tools
+from aviary.engine.request import IMAGE_MARK, Conversation, Delta, Prepared, Thinking, Tools
 from aviary.errors import InvalidRequest, SetupError
 
 # For a model that reasons, but whose template takes no effort. The higher ones set no bound.
@@ -29,6 +29,7 @@ class ChatPrompt(NamedTuple):
     may_think: bool
     budget: int | None
     ignored: tuple[str, ...]
+    marks: tuple[str, ...] = ()  # Of its images, in order.
 
 
 class ChatRenderer:
@@ -66,6 +67,10 @@ class ChatRenderer:
         return self._settings.prompt_format is None
 
     def render(self, conversation: Conversation) -> ChatPrompt:
+        texts = (message["content"] for message in conversation.messages if conversation.image_text)
+        return self._render_turn(conversation)._replace(marks=tuple(IMAGE_MARK.findall("".join(texts))))
+
+    def _render_turn(self, conversation: Conversation) -> ChatPrompt:
         if not self._source and not self._settings.prompt_format:
             raise InvalidRequest(
                 "This model has no chat template. Use /v1/completions, or set generation.chat_template.",
@@ -97,7 +102,28 @@ class ChatRenderer:
 
     def _apply(self, messages: list[Message], **variables: Any) -> str:
         variables = {"add_generation_prompt": True} | self._settings.chat_template_kwargs | variables
+        if self._needs_parts:
+            messages = [
+                each | {"content": [{"type": "text", "text": each["content"]}]}
+                if isinstance(each.get("content"), str)
+                else each
+                for each in messages
+            ]
         return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **variables))
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some templates of models that see show nothing of a content that is plain text."""
+
+        def shows(content: object) -> bool:
+            try:
+                return "Owl?" in self._tokenizer.apply_chat_template(
+                    [{"role": "user", "content": content}], tokenize=False
+                )
+            except Exception:
+                return False
+
+        return not shows("Owl?") and shows([{"type": "text", "text": "Owl?"}])
 
     def _render(self, conversation: Conversation, variables: dict[str, Any]) -> str:
         messages, tools, ending = conversation.messages, conversation.tools, conversation.ending
@@ -110,6 +136,11 @@ class ChatRenderer:
         }
         refusals = []
         for fitted, listed in fittings(told, functions, self.findings.traits, self.findings.format.tools):
+            if conversation.image_text:
+                fitted = [
+                    _show_images(each, conversation.image_text, as_parts=bool(self._source))
+                    for each in fitted
+                ]
             if layout := self._settings.prompt_format:
                 begun = fitted.pop()["content"] if ending == "continue" else ""
                 text = apply_prompt_format(layout, fitted)
@@ -121,6 +152,20 @@ class ChatRenderer:
         raise InvalidRequest(
             f"The model's chat template refused the messages: {refusals[0]}", param="messages"
         )
+
+
+def _show_images(message: Message, image_text: str, *, as_parts: bool) -> Message:
+    """Templates take a list of parts from the user, and from others often only text."""
+    if len(pieces := IMAGE_MARK.split(message["content"] or "")) == 1:
+        return message
+    if message["role"] != "user" or not as_parts:
+        return message | {"content": image_text.join(pieces[::2])}
+    parts = [
+        {"type": "image"} if at % 2 else {"type": "text", "text": piece}
+        for at, piece in enumerate(pieces)
+        if piece
+    ]
+    return message | {"content": parts}
 
 
 def _thinking_variables(thinking: Thinking, traits: Traits) -> dict[str, Any]:

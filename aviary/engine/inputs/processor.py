@@ -9,10 +9,13 @@ from typing import Any
 from pydantic import ValidationError
 
 from aviary.config.schema import ModelConfig, SamplingDefaults
+from aviary.engine.footprint import name_path
 from aviary.engine.inputs.chat import ChatPrompt
 from aviary.engine.inputs.constraints import Constraints
 from aviary.engine.inputs.embedding_input import FOREIGN_IDS_ADVICE, EmbeddingInput
+from aviary.engine.inputs.images import ImageInput, Picture
 from aviary.engine.inputs.infill import Infill
+from aviary.engine.inputs.pairs import PairInput
 from aviary.engine.inputs.tokenizer import ModelTokenizer
 from aviary.engine.limits import Limits
 from aviary.engine.request import (
@@ -26,9 +29,12 @@ from aviary.engine.request import (
     Sampling,
     Tokens,
 )
+from aviary.engine.tasks import ROUTES, task_of
 from aviary.errors import ContextTooLong, InvalidRequest, SetupError, UnsupportedParameter
 from aviary.modeling.checkpoint import Checkpoint
 from aviary.modeling.pretrained.embedding_spec import read_embedding_spec
+from aviary.modeling.pretrained.rerank_spec import read_rerank_spec
+from aviary.modeling.vision.families import read_vision
 from aviary.weights.fetch import fetch_adapters
 
 _CHECKPOINT_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
@@ -46,12 +52,17 @@ class InputProcessor:
             trust_remote_code=engine.model_init_kwargs.trust_remote_code,
         )
         self._model_id, checkpoint = config.model_id, self.tokenizer.checkpoint
+        self._task, self._truncation = task_of(config, checkpoint), engine.truncate_prompt_tokens
         self._embedding = (
-            EmbeddingInput(read_embedding_spec(checkpoint), self.tokenizer)
-            if checkpoint.is_embedding_model
+            EmbeddingInput(read_embedding_spec(checkpoint), self.tokenizer) if self._task == "embed" else None
+        )
+        self._pairs = (
+            PairInput(read_rerank_spec(checkpoint, engine.rerank_prompt), self.tokenizer)
+            if self._task == "rerank"
             else None
         )
-        self._task = "embed" if self._embedding else "generate"
+        sees = self._task == "generate" and name_path(checkpoint)[0] and read_vision(checkpoint)
+        self._images = ImageInput(config.model_id, self.tokenizer, sees or None)
         self._prefix_caching = engine.scheduler.prefix_caching
         self._constraints = Constraints(self.tokenizer)
         self._defaults = _checkpoint_defaults(checkpoint) | engine.generation.generate_kwargs.model_dump(
@@ -68,18 +79,32 @@ class InputProcessor:
         self._stop = (*(stop for stop in stops if isinstance(stop, str)), *filter(None, texts))
         self._adapted = _for_adapters(config, folder, checkpoint)
 
-    def tokenizer_of(self, adapter: str) -> ModelTokenizer:
-        return self._adapted.get(adapter, self).tokenizer
+    def tokenize(self, prompt: str | Conversation, adapter: str, *, add_special_tokens: bool) -> Tokens:
+        own = self._adapted.get(adapter, self)
+        if isinstance(prompt, Conversation):
+            prompt, pictures = own._images.read(prompt, "messages")
+            if pictures:
+                chat = own.tokenizer.chat.render(prompt)
+                return own.tokenizer.encode_chat(
+                    own._images.expand(chat.text, chat.marks, pictures, "messages")
+                )
+        return own.tokenizer.tokenize(prompt, add_special_tokens=add_special_tokens)
 
     def prepare(self, request: Request, limits: Limits) -> Prepared:
         if own_processor := self._adapted.get(request.adapter):
             return own_processor.prepare(request, limits)
         if request.task != self._task:
-            route = "/v1/embeddings" if self._task == "embed" else "/v1/chat/completions or /v1/completions"
             raise InvalidRequest(
-                f"{self._model_id} cannot {request.task}. Use it with {route}.", param="model"
+                f"{self._model_id} cannot {request.task}. Use it with {ROUTES[self._task]}.", param="model"
             )
-        first, prompts = request.prompts[0], request.prompts
+        if self._task != "generate":
+            return self._prepare_whole(request, limits)
+        first, prompts, pictures = request.prompts[0], request.prompts, dict[str, Picture]()
+        if isinstance(first, Conversation):
+            first, pictures = self._images.read(first, request.param)
+        if pictures and (request.keep_last_tokens or request.prompt_logprobs is not None):
+            name = "truncate_prompt_tokens" if request.keep_last_tokens else "prompt_logprobs"
+            raise UnsupportedParameter(f"{name} does not work with images. Remove it.", param=name)
         tools = request.tools if request.tools and request.tools.mode != "none" else None
         chat = self._render(first, limits, request) if isinstance(first, Conversation) else None
         bound = self._constraints.bind(request.constraint, tools, chat)
@@ -87,7 +112,10 @@ class InputProcessor:
         layout = self.tokenizer.chat.findings.format if chat else None
         reasoning = None
         if chat and layout:
-            prompts, markup = (chat.text,), layout.markup(with_tools=bool(tools))
+            text = (
+                self._images.expand(chat.text, chat.marks, pictures, request.param) if pictures else chat.text
+            )
+            prompts, markup = (text,), layout.markup(with_tools=bool(tools))
             sampling = replace(sampling, shown_tokens=tuple(self.tokenizer.added_tokens_in(markup).values()))
             reasoning = self._reasoning(chat)
         elif request.suffix is not None:
@@ -100,17 +128,9 @@ class InputProcessor:
         total = 0
         for index, prompt in enumerate(prompts):
             param = f"{request.param}[{index}]" if len(prompts) > 1 else request.param
-            if self._embedding and isinstance(prompt, str):
-                tokens = self._tokens(self._embedding.prefix + prompt, limits, request, param)
-                unpooled = self._embedding.unpooled(len(tokens))
-            else:
-                tokens, unpooled = self._tokens(prompt, limits, request, param), 0
+            tokens = self._tokens(prompt, limits, request, param)
             total += len(tokens)
-            if total * request.choices > MAX_REQUEST_TOKENS:
-                raise InvalidRequest(
-                    f"The prompts, times the choices, pass {MAX_REQUEST_TOKENS:,} tokens. Split the request.",
-                    param=request.param,
-                )
+            _check_total(total * request.choices, request)
             own = replace(
                 sampling,
                 max_tokens=min(sampling.max_tokens, limits.context - len(tokens)),
@@ -127,7 +147,9 @@ class InputProcessor:
                 adapter=request.adapter,
                 priority=request.priority,
                 background=request.background,
-                unpooled=unpooled,
+                images=self._images.place(tokens, [pictures[mark] for mark in chat.marks])
+                if chat and pictures
+                else (),
             )
             jobs += [replace(job, choice=choice) for choice in range(request.choices)]
         return Prepared(
@@ -137,7 +159,49 @@ class InputProcessor:
             chat_format=layout,
             begins=chat.begins if chat else "turn",
             ignored=(chat.ignored if chat else ()) + bound.ignored,
-            warnings=self._embedding.warnings(prompts) if self._embedding else (),
+        )
+
+    def _prepare_whole(self, request: Request, limits: Limits) -> Prepared:
+        """For a model that reads each input once, and draws no tokens."""
+        blank = Job(
+            prompt=(),
+            sampling=Sampling(max_tokens=0),
+            tenant=request.tenant,
+            priority=request.priority,
+            background=request.background,
+        )
+        if request.recording:
+            from aviary.engine.inputs.audio import check_recording  # It needs an extra.
+
+            check_recording(request.recording, self.tokenizer.checkpoint)
+            return Prepared(jobs=(replace(blank, recording=request.recording),), prompt_tokens=0)
+        kept = request.keep_first_tokens or self._truncation
+        most = min(kept, limits.max_input) if kept and kept > 0 else limits.max_input
+        prefix, jobs, total = self._embedding.prefix(request.input_type) if self._embedding else "", [], 0
+        for index, prompt in enumerate(request.prompts):
+            param = f"{request.param}[{index}]" if len(request.prompts) > 1 else request.param
+            first = unpooled = 0
+            if self._pairs:
+                if request.document_tokens:
+                    prompt = self.tokenizer.cut(str(prompt), min(request.document_tokens, most))
+                prompt, first = self._pairs.encode(
+                    request.queries[index], str(prompt), request.instruction, most
+                )
+            elif isinstance(prompt, str):
+                prompt = self.tokenizer.encode_beginning(prefix + prompt, most) if kept else prefix + prompt
+            elif kept and isinstance(prompt, tuple):
+                prompt = prompt[:most]
+            tokens = self._tokens(prompt, limits, request, param)
+            if self._embedding and isinstance(request.prompts[index], str):
+                unpooled = self._embedding.unpooled(prefix, len(tokens))
+            _check_total(total := total + len(tokens), request)
+            jobs.append(replace(blank, prompt=tokens, first_text=first, unpooled=unpooled))
+        is_idle = request.instruction and self._pairs and not self._pairs.takes_instruction
+        return Prepared(
+            jobs=tuple(jobs),
+            prompt_tokens=total,
+            ignored=("instruction",) if is_idle else (),
+            warnings=self._embedding.warnings(request.prompts) if self._embedding else (),
         )
 
     def _render(self, conversation: Conversation, limits: Limits, request: Request) -> ChatPrompt:
@@ -268,6 +332,14 @@ def _too_long(count: str, limits: Limits, param: str) -> ContextTooLong:
         f"{limits.max_input}. {whose} has {count} tokens. Shorten it.",
         param=param,
     )
+
+
+def _check_total(total: int, request: Request) -> None:
+    if total > MAX_REQUEST_TOKENS:
+        raise InvalidRequest(
+            f"The prompts, times the choices, pass {MAX_REQUEST_TOKENS:,} tokens. Split the request.",
+            param=request.param,
+        )
 
 
 def _for_adapters(config: ModelConfig, folder: Path, base: Checkpoint) -> dict[str, InputProcessor]:

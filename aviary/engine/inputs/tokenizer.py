@@ -31,6 +31,7 @@ class ModelTokenizer:
             self._backend: Tokenizer = tokenizer.backend_tokenizer
         except Exception as error:  # The tokenizers library raises plain exceptions.
             raise SetupError(f"{folder}: the tokenizer cannot be loaded: {error}") from None
+        self._has_token_types = "token_type_ids" in tokenizer.model_input_names
         self._backend.no_truncation()
         self._backend.no_padding()
         config = checkpoint.config
@@ -63,6 +64,38 @@ class ModelTokenizer:
     def encode(self, text: str, *, add_special_tokens: bool = True) -> Tokens:
         # Unlike `encode`, this lets other threads run meanwhile.
         return tuple(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def token_text(self, token: int) -> str:
+        return self._backend.id_to_token(token) or ""
+
+    def encode_beginning(self, text: str, most: int) -> Tokens:
+        """Cut it to so many tokens, and keep those that close it."""
+        encoding = self._backend.encode_batch(
+            [text[: (most + 8) * self.longest_piece * 4]], add_special_tokens=False
+        )[0]
+        encoding.truncate(max(most - self._backend.num_special_tokens_to_add(False), 1))
+        return tuple(self._backend.post_process(encoding).ids)
+
+    def cut(self, text: str, most: int) -> str:
+        """Return as much of its beginning as so many tokens hold."""
+        text = text[: (most + 8) * self.longest_piece * 4]
+        offsets = self._backend.encode_batch([text], add_special_tokens=False)[0].offsets
+        return text[: offsets[most - 1][1]] if len(offsets) > most else text
+
+    def encode_pair(self, first: str, second: str, most: int) -> tuple[Tokens, int]:
+        """The longer is cut first. Returns the tokens, and a job's `first_text`."""
+        room, longest = (
+            max(most - self._backend.num_special_tokens_to_add(True), 2),
+            (most + 8) * self.longest_piece * 4,
+        )
+        pair = self._backend.encode_batch([first[:longest], second[:longest]], add_special_tokens=False)
+        shorter, longer = sorted(pair, key=len)
+        shorter.truncate(max(room // 2, room - len(longer)))
+        longer.truncate(room - len(shorter))
+        encoding = self._backend.post_process(pair[0], pair[1])
+        return tuple(encoding.ids), encoding.type_ids.count(0) if self._has_token_types and any(
+            encoding.type_ids
+        ) else 0
 
     def encode_chat(self, text: str) -> Tokens:
         """Encode a rendered conversation, with exactly one BOS if the model takes one."""

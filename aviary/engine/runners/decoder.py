@@ -57,4 +57,4 @@ class DecoderRunner:
     def _forward(self, plan: StepPlan, batch: Batch) -> None:
         if plan.changes.copies:
             self._decoder.copy_blocks(plan.changes.copies)
-        self._logits = self._decoder.forward(batch)
+        self._logits = self._decoder.forward(batch, plan.images)

@@ -1,4 +1,4 @@
-"""An engine for sentence-transformers models: inputs from any requests share a batch."""
+"""An engine for models that embed or rerank: inputs from any requests share a batch."""
 
 import time
 from collections.abc import Hashable
@@ -6,45 +6,94 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModel
 
 from aviary.config.schema import ModelConfig
 from aviary.engine.core.queue import FairQueue
 from aviary.engine.core.scheduler import BACKGROUND_PART
+from aviary.engine.footprint import runs_natively
 from aviary.engine.interface import Load
-from aviary.engine.limits import embedding_limits
-from aviary.engine.request import Delta, Job, Tokens
+from aviary.engine.limits import embedding_limits, resolve_dtype
+from aviary.engine.request import Delta, Job
+from aviary.engine.tasks import task_of
+from aviary.engine.vocabulary import Vocabulary
+from aviary.errors import SetupError
+from aviary.kernels.interface import BatchLimits
+from aviary.kernels.select import select_kernels
 from aviary.modeling.checkpoint import Checkpoint
+from aviary.modeling.encoders.bert import BertEncoder
+from aviary.modeling.encoders.decoder import DecoderEncoder
+from aviary.modeling.encoders.heads import Head, read_classifier, read_dense, read_verdict
+from aviary.modeling.encoders.packing import Encoder, Text
+from aviary.modeling.encoders.table import native_encoder
 from aviary.modeling.pretrained.embedding_spec import read_embedding_spec
 from aviary.modeling.pretrained.fallback_spec import needs_own_code
-from aviary.modeling.pretrained.loading import explaining, load_pretrained
-
-_HEADS = ("pooler.", "cls.", "lm_head.", "classifier.", "vocab_", "score.")  # They come after the states.
+from aviary.modeling.pretrained.rerank_spec import ANSWERS, read_rerank_spec
+from aviary.modeling.spec import read_spec
 
 
 class PoolingEngine:
-    kernels = "transformers"
+    _encoder: Encoder
 
-    def __init__(self, config: ModelConfig, folder: Path, device: str) -> None:
-        self._spec = read_embedding_spec(checkpoint := Checkpoint(folder))
-        self.limits = embedding_limits(config, self._spec.max_tokens)
-        init = config.engine_config.model_init_kwargs
-        dtype = "float32" if init.dtype == "auto" else init.dtype
-        own_code = needs_own_code(checkpoint, trust_remote_code=init.trust_remote_code)
-        model = load_pretrained(AutoModel, folder, dtype, trust_remote_code=own_code, unused=_HEADS)
-        self._model = model.to(device)
-        self.weight_bytes = sum(parameter.nbytes for parameter in self._model.parameters())
+    def __init__(
+        self,
+        config: ModelConfig,
+        folder: Path,
+        device: str,
+        threads: int = 1,
+        vocabulary: Vocabulary | None = None,
+    ) -> None:
+        self._is_native = runs_natively(config, checkpoint := Checkpoint(folder))
+        self._normalizes, self._dimensions, self._heads = False, None, []
+        if embeds := task_of(config, checkpoint) == "embed":
+            spec = read_embedding_spec(checkpoint)
+            self._pooling, self._normalizes, self._dimensions = spec.pooling, spec.normalize, spec.dimensions
+            self._heads, longest = [read_dense(checkpoint, module) for module in spec.dense], spec.max_tokens
+        else:
+            scoring = read_rerank_spec(checkpoint, None)
+            self._pooling, longest = (
+                "cls" if native_encoder(checkpoint) == "bert" else "lasttoken",
+                scoring.max_tokens,
+            )
+            self._heads = _read_scorer(checkpoint, vocabulary) if self._is_native else []
+            self._heads += [Head(torch.ones(1, 1), None, "Sigmoid")] * scoring.sigmoid
+        self.limits = embedding_limits(config, longest, is_native=self._is_native)
         self._waiting: dict[Hashable, Job] = {}
         self._queue: FairQueue[Hashable] = FairQueue(self.limits.max_sequences)
-        self._progress = 0
-        for module in self._model.modules():
-            module.register_forward_hook(self._count_progress)
-        with explaining(f"{folder}: the model cannot embed a text"):  # Else each request would kill a worker.
-            self._encode([(0, 0)])
+        if self._is_native:
+            self._load_native(config, checkpoint, device, threads)
+        else:
+            self._load_pretrained(config, checkpoint, device, threads, classifies=not embeds)
+        try:  # Else each request would kill a worker.
+            self._finish(self._encoder.encode([Text((0, 0))])[0][:1])
+        except Exception as error:
+            raise SetupError(
+                f"{folder}: the model cannot embed a text: {str(error).partition(chr(10))[0]}"
+            ) from None
 
-    def _count_progress(self, *_: object) -> None:
-        self._progress += 1
+    def _load_native(self, config: ModelConfig, checkpoint: Checkpoint, device: str, threads: int) -> None:
+        limits, init = self.limits, config.engine_config.model_init_kwargs
+        kernels = select_kernels(resolve_dtype(config), threads, device)
+        capacity = BatchLimits(limits.prefill_tokens, limits.max_sequences, limits.context)
+        if native_encoder(checkpoint) == "bert":
+            capacity = capacity._replace(rows=max(capacity.rows, limits.context))
+            self._encoder = BertEncoder(checkpoint, kernels, init.weight_bits, capacity)
+        else:
+            self._encoder = DecoderEncoder(checkpoint.folder, kernels, init, capacity)
+        self.kernels, self.weight_bytes = kernels.name, kernels.weight_bytes
+
+    def _load_pretrained(
+        self, config: ModelConfig, checkpoint: Checkpoint, device: str, threads: int, *, classifies: bool
+    ) -> None:
+        from aviary.modeling.encoders.pretrained import PretrainedEncoder  # It is slow to import.
+
+        init = config.engine_config.model_init_kwargs
+        own_code = needs_own_code(checkpoint, trust_remote_code=init.trust_remote_code)
+        torch.set_num_threads(threads)
+        dtype = "float32" if init.dtype == "auto" else init.dtype
+        self._encoder = model = PretrainedEncoder(
+            checkpoint.folder, dtype, device, classifies=classifies, has_own_code=own_code
+        )
+        self.kernels, self.weight_bytes = "transformers", model.weight_bytes
 
     def prepare(self, job: Job) -> Job:
         return job
@@ -61,7 +110,7 @@ class PoolingEngine:
         return Load(queued=len(self._waiting))
 
     def progress(self) -> int:
-        return self._progress
+        return self._encoder.progress()
 
     def step(self) -> list[tuple[Any, Delta]]:
         if not (keys := self._next_batch()):
@@ -70,44 +119,53 @@ class PoolingEngine:
         jobs = [self._waiting.pop(key) for key in keys]
         for key in keys:
             self._queue.remove(key, had_turn=True)
-        states = self._encode([job.prompt for job in jobs])
-        vectors = [self._pool(rows[job.unpooled :]) for rows, job in zip(states, jobs, strict=True)]
-        seconds = time.monotonic() - began
+        states = self._encoder.encode([Text(job.prompt, job.first_text) for job in jobs])
+        pooled = torch.stack(
+            [self._pool(rows[job.unpooled :]) for rows, job in zip(states, jobs, strict=True)]
+        )
+        vectors, seconds = self._finish(pooled).numpy().astype("<f4"), time.monotonic() - began
         return [
-            (key, Delta(embedding=vector.numpy().astype("<f4").tobytes(), prefill_s=seconds, finish="stop"))
+            (key, Delta(embedding=vector.tobytes(), prefill_s=seconds, finish="stop"))
             for key, vector in zip(keys, vectors, strict=True)
         ]
 
-    @torch.inference_mode()
-    def _encode(self, prompts: list[Tokens]) -> list[torch.Tensor]:
-        inputs = [torch.tensor(prompt, device=self._model.device) for prompt in prompts]
-        padding = getattr(self._model.config, "pad_token_id", None) or 0
-        tokens = pad_sequence(inputs, batch_first=True, padding_value=padding)
-        mask = pad_sequence([torch.ones_like(row) for row in inputs], batch_first=True)
-        states = self._model(input_ids=tokens, attention_mask=mask)[0].float().cpu()
-        return [rows[: len(given)] for rows, given in zip(states, inputs, strict=True)]
-
     def _next_batch(self) -> list[Hashable]:
-        """Take inputs until the padded batch would pass the token quota. Live ones wait for no others."""
+        """Take inputs until the batch would pass the token quota. Live ones wait for no others."""
         keys: list[Hashable] = []
-        longest = 0
+        longest = total = 0
         for key in self._queue.next_batch():
             job = self._waiting[key]
-            longest = max(longest, len(job.prompt))
+            longest, total = max(longest, len(job.prompt)), total + len(job.prompt)
+            size = total if self._is_native else longest * (len(keys) + 1)  # With its padding.
             quota = self.limits.prefill_tokens // (BACKGROUND_PART if job.background else 1)
-            if (job.background and self._queue.has_live_work) or (keys and longest * (len(keys) + 1) > quota):
+            if (job.background and self._queue.has_live_work) or (keys and size > quota):
                 break
             keys.append(key)
         return keys
 
     def _pool(self, states: torch.Tensor) -> torch.Tensor:
-        match self._spec.pooling:
-            case "mean":
-                vector = states.mean(0)
-            case "max":
-                vector = states.amax(0)
-            case mode:
-                vector = states[0 if mode == "cls" else -1]
-        if self._spec.normalize:
-            vector = torch.nn.functional.normalize(vector, dim=0)
-        return vector[: self._spec.dimensions]
+        if self._pooling in ("mean", "max"):
+            return states.mean(0) if self._pooling == "mean" else states.amax(0)
+        return states[0 if self._pooling == "cls" else -1]
+
+    def _finish(self, vectors: torch.Tensor) -> torch.Tensor:
+        for head in self._heads:
+            vectors = head(vectors)
+        return (torch.nn.functional.normalize(vectors) if self._normalizes else vectors)[
+            :, : self._dimensions
+        ]
+
+
+def _read_scorer(checkpoint: Checkpoint, vocabulary: Vocabulary | None) -> list[Head]:
+    if checkpoint.is_classifier:
+        return read_classifier(checkpoint)
+    pieces = vocabulary.pieces if vocabulary else ()
+    if not all(answer.encode() in pieces for answer in ANSWERS):
+        raise SetupError(
+            f"{checkpoint.folder}: to rerank, a language model needs a token for yes and one for no."
+        )
+    return [
+        read_verdict(
+            checkpoint, read_spec(checkpoint).family, [pieces.index(each.encode()) for each in ANSWERS]
+        )
+    ]

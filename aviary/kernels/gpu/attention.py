@@ -30,6 +30,7 @@ def _attend(
     out: tl.tensor,
     partial_sums: tl.tensor,
     partial_weights: tl.tensor,
+    sights: tl.tensor,
     sinks: tl.tensor,
     scale: tl.tensor,
     window: tl.tensor,
@@ -57,9 +58,13 @@ def _attend(
         query = tl.load(queries + at, held, 0)
 
         begin = position // window * window if CHUNKED else tl.maximum(position + 1 - window, 0)
-        span = tl.cdiv(tl.cdiv(position + rows - begin, splits), KEYS) * KEYS
+        own_ends, last = own_positions + 1, position + rows
+        if sights is not None:
+            own_ends = tl.load(sights + row + lanes // GROUP, real, 0)[:, None]
+            last = tl.load(sights + row + rows - 1)
+        span = tl.cdiv(tl.cdiv(last - begin, splits), KEYS) * KEYS
         begin += split * span
-        end = tl.minimum(begin + span, position + rows)
+        end = tl.minimum(begin + span, last)
         most, total = tl.full((HEIGHT,), -1e30, tl.float32), tl.zeros((HEIGHT,), tl.float32)
         if sinks is not None:  # The first split takes them.
             most = tl.where(split == 0, tl.load(sinks + heads) * 1.44269504, most)
@@ -81,7 +86,7 @@ def _attend(
             if SOFTCAP > 0:
                 scores = SOFTCAP * 1.44269504 * (1 - 2 / (tl.exp2(scores * (2 / SOFTCAP)) + 1))
             ages = own_positions - tokens[None, :]
-            scores = tl.where((ages >= 0) & (ages < reach), scores, float("-inf"))
+            scores = tl.where((tokens[None, :] < own_ends) & (ages < reach), scores, float("-inf"))
             new_most = tl.maximum(most, tl.max(scores, 1))
             weights, fade = tl.exp2(scores - new_most[:, None]), tl.exp2(most - new_most)
             most, total = new_most, total * fade + tl.sum(weights, 1)
@@ -137,6 +142,7 @@ def attend(
     is_wide = width * qkv.itemsize > 512
     common = (queries, cache, units_of(cache, heads), batch["positions"], batch[f"tables{style.cache_group}"])
     settings = (
+        batch["sights"] if style.sees_ahead else None,
         style.sinks,
         float(style.scale),
         style.window or 1 << 30,

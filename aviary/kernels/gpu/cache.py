@@ -78,6 +78,7 @@ def _rotate_and_cache(
     cache: tl.tensor,
     units: tl.tensor,
     positions: tl.tensor,
+    turns: tl.tensor,
     slots: tl.tensor,
     rotations: tl.tensor,
     gains: tl.tensor,
@@ -94,7 +95,7 @@ def _rotate_and_cache(
     WIDTH: tl.constexpr,
 ) -> None:
     row, head = tl.program_id(0), tl.program_id(1)
-    slot, angles = tl.load(slots + row), rotations + tl.load(positions + row).to(tl.int64) * ROTATED
+    slot, angles = tl.load(slots + row), rotations + tl.load(turns + row).to(tl.int64) * ROTATED
     if slot >= 0:
         source, dims = qkv + row * (GROUP + 2) * KV_HEADS * DIM, tl.arange(0, WIDTH)[None, :]
         members, one = tl.arange(0, HEIGHT)[:, None], tl.arange(0, 1)[:, None]
@@ -131,6 +132,7 @@ def rotate_and_cache(
             cache,
             units_of(cache, heads),
             batch["positions"],
+            batch["turns"],
             batch[f"slots{style.cache_group}"],
             style.rotations,
             style.gains,

@@ -75,7 +75,7 @@ class Staging:
         self.shape, self._groups = shape, range(cache_groups)
         rows, outputs = capacity.rows, capacity.outputs
         sizes = dict.fromkeys(("row_count", "output_count", "tile_count", "piece_count", "merge_count"), 1)
-        sizes |= dict.fromkeys(("tokens", "positions", "adapters"), rows)
+        sizes |= dict.fromkeys(("tokens", "positions", "turns", "sights", "adapters"), rows)
         self._extras = {"owners": rows} if latents else {}  # Each row's place in the block tables.
         if states:
             self._extras |= {"sequence_count": 1, "starts": rows + 1, "sources": rows, "targets": rows}
@@ -111,6 +111,8 @@ class Staging:
         for name, values, count in (
             ("tokens", batch.tokens, "row_count"),
             ("positions", batch.positions, None),
+            ("turns", batch.positions if batch.turns is None else batch.turns, None),
+            ("sights", batch.positions + 1 if batch.sights is None else batch.sights, None),
             ("output_rows", batch.output_rows, "output_count"),
             ("tiles", tiles, "tile_count"),
             ("pieces", pieces, "piece_count"),

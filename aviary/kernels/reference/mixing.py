@@ -53,7 +53,7 @@ def attend(
     if style.softcap:
         scores = (scores / style.softcap).tanh() * style.softcap
     reach = positions[:, None] % style.window + 1 if style.chunked else style.window or len(entries)
-    scores.masked_fill_((ages < 0) | (ages >= reach), -torch.inf)
+    scores.masked_fill_(ages >= reach, -torch.inf)
     attended: torch.Tensor = scores.softmax(-1) @ values
     if style.sinks is not None:
         attended *= (scores.logsumexp(-1, keepdim=True) - style.sinks.view(len(keys), -1, 1, 1)).sigmoid()

@@ -26,6 +26,8 @@ from aviary.kernels.quantize import Quantized
 from aviary.kernels.reference.mixing import Pages, attend, recur
 from aviary.kernels.rows import activate, multiply_heads, norm_on, normalize, on, recurrence_on, rotate, route
 
+_UNSEEN = 1 << 30  # An age that no window reaches.
+
 
 class Dense(NamedTuple):
     stored: Weight | Quantized
@@ -161,14 +163,21 @@ class ReferenceProgram(Program[Dense]):
 
         def operation(batch: Batch) -> None:
             positions, pages = self._tensor(batch.positions), Pages(cache, batch, style.cache_group)
-            vectors, angles = qkv[: self._rows].unflatten(1, (-1, heads.dim)), rotations[positions]
+            vectors, angles = (
+                qkv[: self._rows].unflatten(1, (-1, heads.dim)),
+                rotations[positions if batch.turns is None else self._tensor(batch.turns)],
+            )
             queries, keys, values = vectors.split([heads.query, heads.kv, heads.kv], dim=1)
             queries = rotate(normalize(queries, for_queries), angles)
             if gains is not None:
                 queries *= gains[positions, None, None]
             if not style.borrows:
                 pages.write(torch.stack([rotate(normalize(keys, for_keys), angles), values], dim=1))
+            least = torch.zeros_like(positions)
+            if style.sees_ahead and batch.sights is not None:
+                least = positions + 1 - self._tensor(batch.sights)
             for rows, entries, ages in pages.sequences(style.window):
+                ages = ages.masked_fill(ages < least[rows, None], _UNSEEN)
                 out[rows] = attend(queries[rows], positions[rows], entries, ages, style)
 
         self._operations.append(operation)

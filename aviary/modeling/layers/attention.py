@@ -79,6 +79,7 @@ class SelfAttention:
             shape.lender is not None,
             self._sinks,
             recorder.temperatures(*shape.temperature) if shape.temperature else None,
+            recorder.sees_ahead(shape.window),
         )
         program.attention(
             qkv, cache.rows, heads, style, attended := recorder.buffer("attended", heads.query * heads.dim)

@@ -6,10 +6,11 @@ from aviary.modeling.reader import Reader, whole
 from aviary.modeling.recorder import Recorder
 from aviary.modeling.sharding import share
 from aviary.modeling.tensors import OutputRows
+from aviary.modeling.vision.rows import ImageInputs
 
 
 class Ends:
-    def __init__(self, reader: Reader, root: str) -> None:
+    def __init__(self, reader: Reader, root: str, *, has_head: bool) -> None:
         spec, family, tensors, self._vocab = (
             reader.spec,
             reader.spec.family,
@@ -27,7 +28,8 @@ class Ends:
             ),
             None,
         )
-        if not spec.tied_head or (head and _differ(reader, head, embedding)):
+        self._has_head = has_head
+        if has_head and (not spec.tied_head or (head and _differ(reader, head, embedding))):
             self._head = reader.table(head or family.heads[0], hidden)
         self._positions = self._layer_inputs = None
         if family.positions:
@@ -51,7 +53,7 @@ class Ends:
             for names in ([family.embedding], family.heads)
         )
 
-    def record_input(self, recorder: Recorder) -> torch.Tensor | None:
+    def record_input(self, recorder: Recorder, images: ImageInputs | None) -> torch.Tensor | None:
         """Fill the hidden state. Returns the embeddings for each layer, if there are such."""
         program, spec, hidden = recorder.program, recorder.spec, recorder.hidden
         scale = spec.hidden_size**0.5 if spec.family.scales_embedding else 1
@@ -61,6 +63,8 @@ class Ends:
             program.embed(table, self._vocab, own, scale=scale, positions=self._positions)
             self._replace(recorder, adapter, hidden, own)
         recorder.total(hidden)
+        if images:
+            images.record_embeddings()
         if not self._layer_inputs:
             return None
         (table, projection, norm), size = self._layer_inputs, spec.layer_input_size
@@ -75,6 +79,9 @@ class Ends:
     def record_output(self, recorder: Recorder) -> torch.Tensor:
         """Return the buffer of logits."""
         program, group, vocab = recorder.program, recorder.group, recorder.spec.vocab_size
+        if not self._has_head:
+            program.normalize(recorder.hidden, self._norm, recorder.spec.hidden_size)
+            return recorder.hidden
         width = group.place.width
         own = program.buffer(-(-vocab // width), logits=True)
         program.linear(recorder.hidden, self._head, held := own[:, : len(self._vocab)], norm=self._norm)

@@ -1,5 +1,7 @@
 """What a sentence-transformers folder says to do before and after its encoder."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +15,8 @@ _POOLINGS = ("cls", "mean", "max", "lasttoken")
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EmbeddingSpec:
     prefix: str  # The library's default prompt.
+    prompts: Mapping[str, str]  # By name.
+    dense: tuple[str, ...]  # The folders of the layers that follow the pooling.
     lower_case: bool
     pooling: str
     pools_prefix: bool
@@ -24,12 +28,13 @@ class EmbeddingSpec:
 
 def read_embedding_spec(checkpoint: Checkpoint) -> EmbeddingSpec:
     folder = checkpoint.folder
-    modules = {
-        entry["type"].rpartition(".")[2]: entry["path"] for entry in read_json(folder / "modules.json")
-    }
-    if "Pooling" not in modules or modules.keys() - {"Transformer", "Pooling", "Normalize"}:
+    listed = [
+        (entry["type"].rpartition(".")[2], entry["path"]) for entry in read_json(folder / "modules.json")
+    ]
+    modules, order = dict(listed), " ".join(kind for kind, _ in listed)
+    if not re.fullmatch(r"Transformer Pooling( Dense)*( Normalize)?", order):
         raise SetupError(
-            f"{folder} has the modules {', '.join(modules)}. Supported: Transformer, Pooling and Normalize."
+            f"{folder} has the modules {order}. Supported: Transformer, Pooling, any Dense, and Normalize."
         )
     pooling = checkpoint.settings(str(Path(modules["Pooling"], "config.json")), required=True)
     modes = [
@@ -39,7 +44,6 @@ def read_embedding_spec(checkpoint: Checkpoint) -> EmbeddingSpec:
     ] or [str(pooling.get("pooling_mode"))]
     if len(modes) > 1 or modes[0] not in _POOLINGS:
         raise SetupError(f"{folder} pools by {modes}. Supported: one of {', '.join(_POOLINGS)}.")
-    config = checkpoint.config
     encoder = checkpoint.settings("sentence_bert_config.json")
     if "message" in encoder.get("modality_config", ()):
         raise SetupError(
@@ -47,20 +51,21 @@ def read_embedding_spec(checkpoint: Checkpoint) -> EmbeddingSpec:
             "yourself, remove modality_config.message from sentence_bert_config.json."
         )
     model = checkpoint.settings("config_sentence_transformers.json")
-    hidden = config.get("hidden_size", 1024)
     return EmbeddingSpec(
         prefix=(model.get("prompts") or {}).get(model.get("default_prompt_name")) or "",
+        prompts=model.get("prompts") or {},
+        dense=tuple(path for kind, path in listed if kind == "Dense"),
         lower_case=bool(encoder.get("do_lower_case")),
         pooling=modes[0],
         pools_prefix=pooling.get("include_prompt", True),
         normalize="Normalize" in modules,
         dimensions=model.get("truncate_dim"),
-        max_tokens=encoder.get("max_seq_length") or _longest_input(checkpoint),
-        parameters=hidden * (config.get("vocab_size", 0) + 12 * hidden * config.get("num_hidden_layers", 24)),
+        max_tokens=encoder.get("max_seq_length") or longest_input(checkpoint),
+        parameters=estimate_parameters(checkpoint),
     )
 
 
-def _longest_input(checkpoint: Checkpoint) -> int:
+def longest_input(checkpoint: Checkpoint) -> int:
     """Newer folders keep the trained length with the tokenizer. RoBERTa has two positions more than that."""
     limits = (
         checkpoint.tokenizer_config.get("model_max_length"),
@@ -68,3 +73,10 @@ def _longest_input(checkpoint: Checkpoint) -> int:
     )
     # "No limit" is written as -1 or as 1e30.
     return min((int(limit) for limit in limits if limit and 0 < limit < 2**31), default=512)
+
+
+def estimate_parameters(checkpoint: Checkpoint) -> int:
+    config = checkpoint.config
+    hidden = config.get("hidden_size") or config.get("d_model", 1024)
+    layers = config.get("num_hidden_layers", 24) + config.get("decoder_layers", 0)
+    return int(hidden * (config.get("vocab_size", 0) + 12 * hidden * layers))

@@ -111,7 +111,7 @@ class PagedModel:
         for cache in self._caches:
             cache[to] = cache[of]
 
-    def forward(self, batch: Batch) -> torch.Tensor:
+    def forward(self, batch: Batch, images: object = None) -> torch.Tensor:
         return self._logits[: len(batch.output_rows)].copy_(self._run(batch)[:, : self._vocab_size])
 
     def timings(self) -> dict[str, float]:

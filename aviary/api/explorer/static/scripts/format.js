@@ -14,3 +14,5 @@ export function shortName(id, ids) {
   const tail = (each) => each.split("/").at(-1) || each;
   return ids.some((other) => other !== id && tail(other) === tail(id)) ? id : tail(id);
 }
+
+export const writes = (model) => ["chat", "complete"].includes(model.task ?? "chat");

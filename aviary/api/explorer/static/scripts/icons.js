@@ -7,6 +7,7 @@ const PATHS = {
   code: "M8 7l-5 5 5 5M16 7l5 5-5 5",
   retry: "M20 13a8 8 0 1 1-2.4-6.7L20 9M20 4v5h-5",
   add: "M12 5v14M5 12h14",
+  image: "M4 5h16v14H4zM4 16l5-5 4 4 2-2 5 5M15.5 9h.01",
   close: "M6 6l12 12M18 6L6 18",
   new: "M4 20l1-4L16 5l3 3L8 19zM13 20h7",
   sliders: "M4 8h11M19 8h1M15 5v6M4 16h1M9 16h11M9 13v6",

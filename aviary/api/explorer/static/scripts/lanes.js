@@ -4,6 +4,7 @@ import { h, iconButton } from "./dom.js";
 import { icon } from "./icons.js";
 import { shortName } from "./format.js";
 import { lasting } from "./storage.js";
+import { writes } from "./format.js";
 
 export class Lanes {
   element = h("div", { class: "lanes" });
@@ -26,7 +27,7 @@ export class Lanes {
 
   update(models) {
     const chatsFirst = (one, other) => (other.task === "chat") - (one.task === "chat");
-    this.#models = models.filter((model) => model.task !== "embed").sort(chatsFirst);
+    this.#models = models.filter(writes).sort(chatsFirst);
     this.#settle(this.#ids);
   }
 

@@ -2,8 +2,9 @@
 
 import { h, link, patch, placeholder } from "./dom.js";
 import * as format from "./format.js";
+import { writes } from "./format.js";
 
-const TASKS = { chat: "Chat", complete: "Continues text", embed: "Embeddings" };
+const TASKS = { chat: "Chat", complete: "Continues text", embed: "Embeddings", rerank: "Reranking", transcribe: "Speech to text" };
 
 const cards = h("div", { class: "model-cards" });
 const heading = [h("h2", {}, "Models"), h("p", { class: "hint" }, "What this service is running now.")];
@@ -54,7 +55,7 @@ function describe(model, name) {
     replicas.length
       ? h("ul", { "aria-label": "Replicas" }, replicas.map((replica) => replicaRow(replica, model)))
       : h("p", { class: "hint" }, model.state === "idle" && "Asleep. The next request wakes it."),
-    h("footer", {}, model.task !== "embed" && tryIt, link(model.url, "About this model")),
+    h("footer", {}, writes(model) && tryIt, link(model.url, "About this model")),
   ];
 }
 

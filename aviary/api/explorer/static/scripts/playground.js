@@ -14,6 +14,17 @@ const EXAMPLES = [
   "Give me three tips for a first job interview.",
 ];
 
+function dataUrlOf(file) {
+  const reader = new FileReader();
+  reader.readAsDataURL(file);
+  return new Promise((resolve) => (reader.onload = () => resolve(reader.result)));
+}
+
+function contentOf({ prompt, images }) {
+  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
+  return parts.length ? [...parts, { type: "text", text: prompt }] : prompt;
+}
+
 export class Playground {
   #rounds = [];
   #running = null;
@@ -21,6 +32,8 @@ export class Playground {
   #thread = h("div", { class: "thread" });
   #scroller = h("div", { class: "scroller", tabindex: 0, role: "region", "aria-label": "Conversation" }, this.#thread);
   #input = h("textarea", { rows: 1, "aria-label": "Message", placeholder: "Ask anything" });
+  #images = []; // Data URLs, for the next message.
+  #previews = h("div", { class: "previews" });
   #submit = h("button", { class: "primary" });
   #progress = h("span", { class: "unseen", role: "status" });
   #greeted;
@@ -31,7 +44,11 @@ export class Playground {
     settings.setAttribute("aria-controls", "settings");
     const fresh = { class: "quiet", "aria-label": "New conversation", onclick: () => this.#clear() };
     const tools = h("div", { class: "tools" }, h("button", fresh, icon("new"), h("span", {}, "New")), settings);
-    const composer = h("form", { class: "composer" }, this.#input, this.#submit);
+    const chooser = h("input", { type: "file", accept: "image/*", multiple: true, hidden: true });
+    chooser.addEventListener("change", () => this.#attach([...chooser.files]).then(() => (chooser.value = "")));
+    this.#input.addEventListener("paste", (event) => this.#attach([...event.clipboardData.files]));
+    const attach = iconButton("image", "Attach an image", () => chooser.click());
+    const composer = h("form", { class: "composer" }, chooser, attach, this.#previews, this.#input, this.#submit);
     const keys = h("p", { class: "keys hint" }, "Enter sends · Shift+Enter adds a line · Esc stops");
     view.append(h("div", { class: "toolbar" }, this.lanes.element, tools), this.#scroller, composer, keys, this.#progress);
     composer.addEventListener("submit", (event) => {
@@ -111,31 +128,46 @@ export class Playground {
     this.view.classList.toggle("running", Boolean(controller));
   }
 
+  async #attach(files) {
+    const images = files.filter((file) => file.type.startsWith("image/"));
+    this.#setImages([...this.#images, ...(await Promise.all(images.map(dataUrlOf)))]);
+  }
+
+  #setImages(images) {
+    this.#images = images;
+    const preview = (src, index) => {
+      const onclick = () => this.#setImages(images.toSpliced(index, 1));
+      return h("button", { type: "button", class: "quiet square", title: "Remove", onclick }, h("img", { src, alt: "Remove this image" }));
+    };
+    this.#previews.replaceChildren(...images.map(preview));
+  }
+
   #send() {
-    if (!this.#ask(this.#input.value.trim())) return;
+    if (!this.#ask(this.#input.value.trim(), { images: this.#images })) return;
+    this.#setImages([]);
     this.#input.value = "";
     this.#fitInput();
   }
 
   // Returns whether the prompt was sent.
-  #ask(prompt, { replacing = false } = {}) {
-    const [models, settings] = [this.lanes.chosen, prompt && !this.#running && readSettings()];
+  #ask(prompt, { images = [], replacing = false } = {}) {
+    const [models, settings] = [this.lanes.chosen, (prompt || images.length) && !this.#running && readSettings()];
     if (!settings || !models.length) return false;
     if (replacing) this.#rounds.pop().element.remove();
     if (!this.#rounds.length) this.#thread.replaceChildren();
-    const onRetry = () => this.#ask(prompt, { replacing: true });
+    const onRetry = () => this.#ask(prompt, { images, replacing: true });
     const answers = models.map((model, lane) => {
-      const request = this.#request(model, lane, prompt, settings);
+      const request = this.#request(model, lane, { prompt, images }, settings);
       return new Answer({ model, lane, request, onRetry, name: this.lanes.nameOf(model.id) });
     });
     const element = h(
       "div",
       { class: "round" },
-      h("p", { class: "prompt" }, prompt),
+      h("p", { class: "prompt" }, images.map((src) => h("img", { src, alt: "Attached image" })), prompt),
       h("div", { class: "answers" }, answers.map((answer) => answer.element)),
     );
     for (const answer of this.#rounds.at(-1)?.answers ?? []) answer.retry.remove();
-    this.#rounds.push({ prompt, answers, element });
+    this.#rounds.push({ prompt, images, answers, element });
     this.#thread.append(element);
     this.#following = true;
     this.focus();
@@ -144,14 +176,14 @@ export class Playground {
   }
 
   // Each model goes on from its own answers. One that joins later takes over its lane's, or else the first's.
-  #request(model, lane, prompt, { system, sampling }) {
-    if (model.task === "complete") return { path: "completions", body: { model: model.id, prompt, ...sampling } };
+  #request(model, lane, turn, { system, sampling }) {
+    if (model.task === "complete") return { path: "completions", body: { model: model.id, prompt: turn.prompt, ...sampling } };
     const messages = system ? [{ role: "system", content: system }] : [];
-    for (const { prompt: asked, answers } of this.#rounds) {
+    for (const { answers, ...asked } of this.#rounds) {
       const { text } = answers.find((answer) => answer.model === model.id) ?? answers[lane] ?? answers[0];
-      if (text) messages.push({ role: "user", content: asked }, { role: "assistant", content: text });
+      if (text) messages.push({ role: "user", content: contentOf(asked) }, { role: "assistant", content: text });
     }
-    messages.push({ role: "user", content: prompt });
+    messages.push({ role: "user", content: contentOf(turn) });
     return { path: "chat/completions", body: { model: model.id, messages, ...sampling } };
   }
 

@@ -1,0 +1,87 @@
+"""Fetches the images that a conversation only names: uploaded files, and URLs on the operator's hosts."""
+
+import asyncio
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import IO
+
+import aiohttp
+from yarl import URL
+
+from aviary.engine.request import MAX_IMAGE_BYTES, MAX_IMAGES, Conversation
+from aviary.errors import InvalidRequest
+
+FILE_SCHEME = "upload:"  # Before a file's id.
+_PATIENCE_S, _MOST_REDIRECTS = 15, 3
+_MOST_FETCHED_BYTES = 100_000_000  # For one request.
+
+
+async def fetch_images(
+    conversation: Conversation,
+    hosts: Collection[str],
+    open_file: Callable[[str], IO[bytes]] | None,
+    param: str,
+) -> Conversation:
+    sources = {each for message in conversation.messages for each in message.get("images", {}).values()}
+    named = [each for each in sources if isinstance(each, str) and each[:5].lower() != "data:"]
+    if not named:
+        return conversation
+    if len(sources) > MAX_IMAGES:
+        raise InvalidRequest(f"A request may have {MAX_IMAGES} images. Leave out the oldest.", param=param)
+
+    def read_file(name: str) -> bytes:
+        if not open_file:
+            raise InvalidRequest(
+                "There are no uploaded files here. Send the image as a data URL.", param=param
+            )
+        with open_file(name) as file:
+            return file.read(MAX_IMAGE_BYTES + 1)
+
+    contents: dict[str, bytes] = {}
+    for source in named:
+        if source.startswith(FILE_SCHEME):
+            contents[source] = await asyncio.to_thread(read_file, source.removeprefix(FILE_SCHEME))
+        else:
+            contents[source] = await _download(source, hosts, param)
+        if sum(map(len, contents.values())) > _MOST_FETCHED_BYTES:
+            raise InvalidRequest(
+                f"A request's images may have {_MOST_FETCHED_BYTES:,} bytes in all.", param=param
+            )
+    messages = (
+        each | {"images": {mark: contents.get(source, source) for mark, source in each["images"].items()}}
+        if "images" in each
+        else each
+        for each in conversation.messages
+    )
+    return replace(conversation, messages=tuple(messages))
+
+
+async def _download(source: str, hosts: Collection[str], param: str) -> bytes:
+    """Returns at most one byte over the limit."""
+    allowed = {host.lower() for host in hosts}
+    try:
+        url = URL(source)
+        async with (
+            asyncio.timeout(_PATIENCE_S),
+            aiohttp.ClientSession(auto_decompress=False, headers={"accept-encoding": "identity"}) as session,
+        ):
+            for _ in range(_MOST_REDIRECTS + 1):
+                if url.scheme not in ("http", "https") or not allowed & {url.host, f"{url.host}:{url.port}"}:
+                    raise InvalidRequest(
+                        "Images are fetched only from the hosts that the service lists with --image-host. "
+                        "Send this one as a data URL, or upload it.",
+                        param=param,
+                    )
+                async with session.get(url, allow_redirects=False) as response:
+                    if response.status in (301, 302, 303, 307, 308):
+                        url = url.join(URL(response.headers.get("location", "")))
+                        continue
+                    if response.status != 200:
+                        raise InvalidRequest(f"An image's host answered {response.status}.", param=param)
+                    try:
+                        return await response.content.readexactly(MAX_IMAGE_BYTES + 1)
+                    except asyncio.IncompleteReadError as whole:
+                        return whole.partial
+    except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+        raise InvalidRequest(f"An image could not be fetched: {type(error).__name__}.", param=param) from None
+    raise InvalidRequest(f"An image's URL redirects more than {_MOST_REDIRECTS} times.", param=param)

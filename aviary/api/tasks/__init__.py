@@ -1,0 +1,1 @@
+"""Routes for models that rerank or transcribe."""

@@ -1,0 +1,128 @@
+"""A prompt's images: their encoding, which runs beside the steps, and their place in each step."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from aviary.engine.request import Job
+from aviary.errors import AviaryError
+from aviary.modeling.vision.rows import ImageRows
+
+Features = NDArray[np.float32]
+_CACHED_BYTES = 512 << 20
+
+
+class ImageModel(Protocol):
+    def encode(self, content: bytes) -> Features: ...
+
+    def progress(self) -> int: ...
+
+
+class PromptImages(NamedTuple):
+    positions: NDArray[np.int64]  # Of all their tokens, ascending.
+    features: Features
+    places: NDArray[np.int32]  # As in `ImageRows`, for the prompt. The answer goes on from its last place.
+    sights: NDArray[np.int32]
+
+    @classmethod
+    def of(cls, job: Job, features: Features) -> "PromptImages":
+        places, sights = (
+            np.tile(np.arange(len(job.prompt), dtype=np.int32), (3, 1)),
+            np.arange(1, len(job.prompt) + 1, dtype=np.int32),
+        )
+        for image in job.images:
+            for run in image.runs:
+                sights[run.start : run.stop] = run.stop
+            if image.grid[0] * image.grid[1] == len(run := image.runs[0]):
+                places[:, run.start : run.stop] = places[0, run.start] + np.indices((1, *image.grid)).reshape(
+                    3, -1
+                )
+                places[:, run.stop :] -= len(run) - max(image.grid)
+        positions = np.concatenate(
+            [np.arange(run.start, run.stop) for image in job.images for run in image.runs]
+        )
+        if len(positions) != len(features):
+            raise AviaryError("The model's vision tower and its image processor disagree on an image's size.")
+        return cls(positions, features, places, sights)
+
+
+def image_rows(runs: Iterable[tuple[PromptImages | None, int, int]]) -> ImageRows:
+    """For each of a step's sequences: its images, its first position and its number of tokens."""
+    rows, features, places, sights, row = [], [], [], [], 0
+    for images, start, count in runs:
+        positions = np.arange(start, start + count, dtype=np.int32)
+        places.append(np.tile(positions, (3, 1)))
+        sights.append(positions + 1)
+        if images:
+            known = np.minimum(positions, len(images.sights) - 1)
+            places[-1] = images.places[:, known] + (positions - known)
+            sights[-1] = np.maximum(images.sights[known], positions + 1)
+            own = slice(*images.positions.searchsorted([start, start + count]))
+            rows.append(images.positions[own] - start + row)
+            features.append(images.features[own])
+        row += count
+    return ImageRows(
+        np.concatenate(rows), np.concatenate(features), np.concatenate(places, axis=1), np.concatenate(sights)
+    )
+
+
+class ImageEncoder:
+    """One image is encoded at a time, on a thread with part of the cores. Requests take turns."""
+
+    def __init__(self, model: ImageModel, whole_tokens: int, begin: Callable[[], None]) -> None:
+        self.progress, self.sees_ahead, self._model = model.progress, bool(whole_tokens), model
+        self._thread = ThreadPoolExecutor(1, "images", begin)
+        self._cache: OrderedDict[tuple[str, bytes], Features] = OrderedDict()
+        self.encoded = 0
+        self.finished = threading.Event()
+
+    def submit(self, job: Job) -> "Future[PromptImages]":
+        """It can be cancelled until it is done."""
+        result: Future[PromptImages] = Future()
+        result.add_done_callback(lambda _: self.finished.set())
+        known = [self._cache.get((job.cache_scope, image.digest)) for image in job.images]
+        if any(each is None for each in known):
+            self._thread.submit(self._go_on, job, [], result)
+        else:  # A conversation's next turn waits for nobody else's image.
+            self._finish(job, [each for each in known if each is not None], result)
+        return result
+
+    def _go_on(self, job: Job, done: list[Features], result: "Future[PromptImages]") -> None:
+        if result.cancelled():
+            return
+        try:
+            done.append(self._encode(job.cache_scope, *job.images[len(done)][:2]))
+        except Exception as error:  # One request's image must not end the worker.
+            known = (
+                error
+                if isinstance(error, AviaryError)
+                else AviaryError(f"{type(error).__name__} in the vision tower.")
+            )
+            if result.set_running_or_notify_cancel():
+                result.set_exception(known)
+            return
+        if len(done) < len(job.images):
+            self._thread.submit(self._go_on, job, done, result)
+        else:
+            self._finish(job, done, result)
+
+    @staticmethod
+    def _finish(job: Job, features: list[Features], result: "Future[PromptImages]") -> None:
+        if result.set_running_or_notify_cancel():
+            try:
+                result.set_result(PromptImages.of(job, np.concatenate(features)))
+            except AviaryError as error:
+                result.set_exception(error)
+
+    def _encode(self, scope: str, content: bytes, digest: bytes) -> Features:
+        if (features := self._cache.get((scope, digest))) is None:
+            features = self._cache[scope, digest] = self._model.encode(content)
+            self.encoded += 1
+            while sum(each.nbytes for each in self._cache.values()) > _CACHED_BYTES:
+                self._cache.popitem(last=False)
+        return features

@@ -1,0 +1,46 @@
+"""What a checkpoint is for."""
+
+from aviary.config.schema import ModelConfig
+from aviary.engine.request import Task
+from aviary.errors import SetupError
+from aviary.modeling.checkpoint import Checkpoint
+
+ROUTES = {
+    "generate": "/v1/chat/completions or /v1/completions",
+    "embed": "/v1/embeddings",
+    "rerank": "/v1/rerank or /v1/score",
+    "transcribe": "/v1/audio/transcriptions",
+}
+_CLASSIFIERS = ("Classification", "ForQuestionAnswering", "RewardModel")
+
+
+def own_task(checkpoint: Checkpoint) -> Task:
+    config = checkpoint.config
+    if config["model_type"] == "whisper":
+        return "transcribe"
+    if checkpoint.settings("config_sentence_transformers.json").get("model_type") == "CrossEncoder":
+        return "rerank"
+    if checkpoint.is_embedding_model:
+        return "embed"
+    has_one_label = config.get("num_labels", len(config.get("id2label", "01"))) == 1
+    return "rerank" if checkpoint.is_classifier and has_one_label else "generate"
+
+
+def task_of(config: ModelConfig, checkpoint: Checkpoint) -> Task:
+    """A language model reranks if its file says so."""
+    engine, able = config.engine_config, own_task(checkpoint)
+    kinds = checkpoint.config.get("architectures", ())
+    if able == "generate" and (kind := next((each for each in kinds if each.endswith(_CLASSIFIERS)), None)):
+        raise SetupError(
+            f"{checkpoint.folder / 'config.json'}: a {kind} does not generate text, "
+            "and a reranker has one label."
+        )
+    if (task := engine.task or able) != able and (task, able) != ("rerank", "generate"):
+        advice = " An embedding model is one that sentence-transformers has saved." * (task == "embed")
+        raise SetupError(f"engine_config.task is {task}, but this checkpoint can only {able}.{advice}")
+    for key, tasks in (("truncate_prompt_tokens", ("embed", "rerank")), ("rerank_prompt", ("rerank",))):
+        if getattr(engine, key) and task not in tasks:
+            raise SetupError(
+                f"engine_config.{key} does not apply to a model whose task is {task}. Remove it."
+            )
+    return task

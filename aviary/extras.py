@@ -1,0 +1,14 @@
+"""Heavy dependencies that only some models need."""
+
+from importlib.util import find_spec
+from typing import Literal
+
+Extra = Literal["audio", "vision"]
+_MODULES = {"audio": "av", "vision": "PIL"}
+
+
+def missing_extra(extra: Extra) -> str | None:
+    """Say how to install it, if it is missing."""
+    if find_spec(_MODULES[extra]):
+        return None
+    return f"The {extra} extra is not installed on the server. Run: pip install 'aviary-serve[{extra}]'"

@@ -1,0 +1,1 @@
+"""Models that turn whole texts into states, for embeddings and reranking."""

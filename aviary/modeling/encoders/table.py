@@ -1,0 +1,28 @@
+"""Which encoders run on Aviary's kernels. Telling needs no torch."""
+
+from typing import Literal
+
+from aviary.modeling.checkpoint import Checkpoint
+from aviary.modeling.spec import ACTIVATIONS, NotNative, read_spec
+
+BERTS = ("bert", "roberta", "xlm-roberta", "camembert")
+
+
+def native_encoder(checkpoint: Checkpoint) -> Literal["bert", "decoder", None]:
+    config = checkpoint.config
+    if config["model_type"] in BERTS:
+        is_plain = config.get("position_embedding_type", "absolute") == "absolute" and not config.get(
+            "is_decoder"
+        )
+        return (
+            "bert"
+            if is_plain and config.get("hidden_act", "gelu") in ACTIVATIONS and not checkpoint.quantization
+            else None
+        )
+    # A checkpoint with code of its own has often made its attention see ahead.
+    if "auto_map" in config or not config.get("is_causal", True):
+        return None
+    try:
+        return None if read_spec(checkpoint).is_recurrent else "decoder"
+    except NotNative:
+        return None

@@ -1,0 +1,1 @@
+"""Images. transformers' processors and towers make features, which take the place of tokens."""

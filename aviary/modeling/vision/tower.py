@@ -1,0 +1,86 @@
+"""A checkpoint's vision tower and projector, on transformers."""
+
+from inspect import signature
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers.utils import logging
+
+from aviary.errors import SetupError
+from aviary.modeling.pretrained.loading import count_progress, explaining
+from aviary.modeling.unread import OTHER_SENSES
+from aviary.modeling.vision.families import Vision
+from aviary.modeling.vision.pictures import PictureProcessor
+
+
+class Tower:
+    def __init__(self, folder: Path, vision: Vision, dtype: str, device: str) -> None:
+        with explaining(f"{folder}: its vision tower cannot be loaded"):
+            self._process, (model, report) = (
+                PictureProcessor(folder, vision),
+                _load_without_text(folder, dtype),
+            )
+        wrong = (
+            *report["missing_keys"],
+            *report["unexpected_keys"],
+            *(each[0] for each in report["mismatched_keys"]),
+        )
+        if name := next((name for name in wrong if OTHER_SENSES.search(name) and "audio" not in name), None):
+            raise SetupError(
+                f"{folder}: the vision tower's {name} is missing, quantized or of another shape."
+            )
+        self._model, self._device = model.model.requires_grad_(False).to(device), device
+        self._arguments = signature(self._model.get_image_features).parameters
+        self.progress = count_progress(self._model)
+
+    @torch.inference_mode()
+    def encode(self, content: bytes) -> NDArray[np.float32]:
+        """Return [token, depth, hidden] features."""
+        given = (
+            (name, torch.as_tensor(np.asarray(value)))
+            for name, value in self._process(content).items()
+            if name in self._arguments
+        )
+        inputs = {
+            name: each.to(self._device, self._model.dtype if each.is_floating_point() else None)
+            for name, each in given
+        }
+        output = self._model.get_image_features(**inputs, return_dict=True)
+        layers = (output.pooler_output, *(output.get("deepstack_features") or ()))
+        return (
+            torch.stack([torch.cat(list(each)).flatten(0, -2) for each in layers], dim=1)
+            .float()
+            .cpu()
+            .numpy()
+        )
+
+
+def _load_without_text(folder: Path, dtype: str) -> Any:
+    config = AutoConfig.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+    text = config.text_config
+    for each in (config, text):
+        vars(each).pop("quantization_config", None)
+    text.vocab_size, text.pad_token_id, text.hidden_size_per_layer_input, text.num_kv_shared_layers = (
+        1,
+        None,
+        0,
+        0,
+    )
+    text.num_hidden_layers, config.audio_config = 0, None
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # It would list every tensor of the language model.
+    try:
+        return AutoModelForImageTextToText.from_pretrained(
+            folder,
+            config=config,
+            dtype=dtype,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            local_files_only=True,
+        )
+    finally:
+        logging.set_verbosity(verbosity)
