@@ -6,7 +6,8 @@ wheels=$(mktemp -d)
 trap 'rm -r "$wheels"' EXIT
 
 "$1/bin/pip" wheel --no-deps --wheel-dir "$wheels" "$checkout"
-"$1/bin/pip" install --constraint "$checkout/constraints.txt" "$wheels"/*.whl
+wheel=("$wheels"/*.whl)
+"$1/bin/pip" install --constraint "$checkout/constraints.txt" "${wheel[0]}[audio,vision]"
 "$1/bin/pip" check
 # A build whose compiler fails still makes a wheel, without the kernels. An image must have them.
 "$1/bin/python" -I -c 'import aviary.kernels._cpu_portable'

@@ -104,8 +104,9 @@ def test_errors_have_anthropics_shape(claude, api):
         "authentication_error": lambda: claude.with_options(api_key="wrong").messages.create(**ASK),
         "not_found_error": lambda: claude.messages.create(**ASK | {"model": "dodo"}),
         "prompt is too long": lambda: claude.messages.create(**ASK | {"model": "short", "system": "x" * 300}),
+        "cannot see images": lambda: claude.messages.create(**ASK | {"messages": user(image)}),
         r"messages\[0\].content\[0\] is of type": lambda: claude.messages.create(
-            **ASK | {"messages": user(image)}
+            **ASK | {"messages": user([{"type": "container_upload", "file_id": "a"}])}
         ),
     }
     for words, mistake in mistakes.items():

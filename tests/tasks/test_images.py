@@ -6,7 +6,9 @@ import anthropic
 import openai
 import pytest
 from PIL import Image
+from playwright.sync_api import expect
 
+from tests.support.browser import Explorer, chromium
 from tests.support.seeing import asking, data_url, picture, saved
 
 FILE = saved(picture(0))
@@ -79,3 +81,18 @@ def test_bad_files_are_refused_while_a_stream_goes_on_and_outlives_its_worker(se
         service.client().audio.transcriptions.create(model="ear", file=("notes.mp3", b"Buy seed.\n" * 999))
     os.kill(service.replicas("eye")[0]["workers"][0]["pid"], signal.SIGKILL)
     assert first + "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole
+
+
+def test_the_explorer_sends_an_attached_image_in_every_turn(service):
+    with chromium() as browser, Explorer(browser, service.url) as explorer:
+        explorer.open("chat")
+        files = [{"name": "a.png", "mimeType": "image/png", "buffer": saved(picture(n))} for n in range(2)]
+        explorer.page.locator("input[type=file]").first.set_input_files(files)
+        explorer.button("Remove this image").first.click()
+        for prompt in ("What is it?", "And now?"):
+            answers = explorer.ask(prompt, structured_outputs={"choice": ["yes"]})
+            expect(answers).to_contain_text("yes")
+        expect(explorer.page.get_by_alt_text("Attached image")).to_have_js_property("complete", True)
+    first, _, second = (message["content"] for message in explorer.requests[-1]["messages"])
+    assert [part["type"] for part in first] == ["image_url", "text"] and second == "And now?"
+    assert base64.b64decode(first[0]["image_url"]["url"].partition(",")[2]) == files[1]["buffer"]

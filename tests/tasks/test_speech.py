@@ -16,11 +16,13 @@ from tests.support.checkpoints import WHISPER, download
 from tests.support.engines import footprint_of
 
 pytestmark = pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs espeak-ng")
-SENTENCE = "Good morning. The weather is very nice today."
+SENTENCE = "Hello, how are you? This is a test."
 
 
 def speak(text, folder):
-    subprocess.run(["espeak-ng", "-s", "130", "-w", path := folder / "speech.wav", text], check=True)
+    subprocess.run(
+        ["espeak-ng", "-v", "en-us", "-s", "130", "-w", path := folder / "speech.wav", text], check=True
+    )
     return path.read_bytes()
 
 
@@ -64,12 +66,12 @@ def test_openai_s_response_formats(service, wav):
     verbose = audio.transcriptions.create(
         **asked, response_format="verbose_json", timestamp_granularities=["segment"]
     )
-    assert ("weather" in verbose.text, verbose.language, round(verbose.duration)) == (True, "english", 4)
+    assert ("a test" in verbose.text, verbose.language, round(verbose.duration)) == (True, "english", 4)
     assert "".join(segment.text for segment in verbose.segments).strip() == verbose.text
     subtitles = audio.transcriptions.create(
-        **asked, response_format="srt", language="en", prompt="A forecast."
+        **asked, response_format="srt", language="en", prompt="A greeting."
     )
-    assert re.match(r"1\n00:00:00,000 --> 00:00:0\d,\d{3}\nGood morning", subtitles)
+    assert re.match(r"1\n00:00:00,000 --> 00:00:0\d,\d{3}\nHello", subtitles)
     assert audio.translations.create(**asked, response_format="vtt").startswith("WEBVTT\n\n00:00:00.000 --> ")
     for wrong in ({"language": "elvish"}, {"timestamp_granularities": ["word"]}, {"response_format": "xml"}):
         with pytest.raises(openai.BadRequestError, match=next(iter(wrong))):
@@ -106,4 +108,4 @@ def test_two_minutes_are_transcribed_as_the_pipeline_does(service, wav, tmp_path
     )
     assert text.strip() == wanted["text"].strip()
     with aviary.LLM(WHISPER) as llm:
-        assert "weather" in llm.transcribe(wav).text
+        assert "a test" in llm.transcribe(wav).text

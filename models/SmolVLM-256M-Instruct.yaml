@@ -1,0 +1,2 @@
+engine_config:
+  model_id: HuggingFaceTB/SmolVLM-256M-Instruct

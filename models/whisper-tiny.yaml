@@ -1,0 +1,2 @@
+engine_config:
+  model_id: openai/whisper-tiny
