@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 from aviary.config.schema import SamplingDefaults
 from aviary.engine.formats.description import ChatFormat
-from aviary.errors import AviaryError
+from aviary.errors import AviaryError, InvalidRequest
 
 MAX_REQUEST_TOKENS = 1_000_000  # Over all of a request's prompts and choices.
 
@@ -128,6 +128,13 @@ class Request:
     @property
     def tools(self) -> Tools | None:
         return self.prompts[0].tools if isinstance(self.prompts[0], Conversation) else None
+
+    def check_total(self, tokens: int) -> None:
+        if tokens > MAX_REQUEST_TOKENS:
+            raise InvalidRequest(
+                f"The prompts, times the choices, pass {MAX_REQUEST_TOKENS:,} tokens. Split the request.",
+                param=self.param,
+            )
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -85,7 +85,9 @@ def test_standard_attention_runs_on_the_paged_cache(checkpoint, monkeypatch, nam
     folder, sizes, forward = checkpoint(name), [], PagedModel.forward
     engine = make_engine(folder, policy={"max_batch_prefill_tokens": 16})
     monkeypatch.setattr(
-        PagedModel, "forward", lambda self, batch: sizes.append(len(batch.starts) - 1) or forward(self, batch)
+        PagedModel,
+        "forward",
+        lambda self, batch, _: sizes.append(len(batch.starts) - 1) or forward(self, batch),
     )
     outputs = run(engine, *(job(prompt, 20, temperature=0) for prompt in PROMPTS))
     assert [output.tokens for output in outputs] == [

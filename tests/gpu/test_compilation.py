@@ -64,7 +64,7 @@ def compile_all(capability):
         )
         style = Attention(torch.ones(64, heads.dim), 0.1)
         if heads.int8_cache:
-            style = style._replace(softcap=50, norms=(norm, norm))
+            style = style._replace(softcap=50, norms=(norm, norm), sees_ahead=True)
             program.linear(x, kernels.pack(weight, bits=8), x, activation="gelu")
             program.linear(x, kernels.pack(weight, bits=4), x, add=True)
         else:

@@ -72,6 +72,7 @@ def test_a_local_run_uses_loopback_only_and_ctrl_c_leaves_no_process(tmp_path, s
     assert {call for call in calls if call[2] not in ("127.0.0.1", "::ffff:127.0.0.1", "::1")} == set()
 
 
+@pytest.mark.slow
 def test_sigterm_lets_streams_finish_and_leaves_the_profile_but_no_process(service, tiny):
     traces = service.folder / "traces"
     service.start(model_file(tiny, runtime_env=with_faults()), flags=["--profile", str(traces)])
@@ -130,6 +131,7 @@ def test_ctrl_c_waits_for_a_busy_proxy_to_pass_on_the_error(service, tiny):
     assert service.process.wait(30) == 0
 
 
+@pytest.mark.slow
 def test_no_blocking_returns_and_shutdown_drains(service, tiny):
     hurry = service.folder / "hurry"
     arguments = service.model_arguments(model_file(tiny, runtime_env=with_faults(SLOW_STEP_S, hurry)))

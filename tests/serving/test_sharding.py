@@ -6,6 +6,8 @@ import torch
 from tests.support.engines import NATIVE, job, make_engine, model_file, run, tokenizer_of
 from tests.support.service import Service
 
+pytestmark = pytest.mark.slow
+
 LAYOUTS = {"tensor": {"num_workers": 2}, "pipeline": {"num_workers": 2, "pipeline_stages": 2}}
 PROMPTS = ["The capital of France is", "We counted the herons by the weir. " * 10]
 

@@ -126,6 +126,7 @@ def test_an_adapter_comes_from_the_hub_without_the_repositorys_other_files(servi
     ]
 
 
+@pytest.mark.slow
 def test_check_downloads_no_weights_and_the_token_and_revision_reach_the_workers(service, hub):
     service.env["HF_TOKEN"] = "hf_right"
     assert "no revision 'none'" in service.command(

@@ -117,6 +117,7 @@ def test_a_partial_download_is_never_trusted(s3_port):
         copy(mirrored(way.url))
 
 
+@pytest.mark.slow
 def test_two_replicas_share_one_download_and_a_complete_cache_starts_offline(s3_port, sharded, tmp_path):
     with Service(tmp_path) as service:
         with relay(s3_port) as way:

@@ -5,6 +5,7 @@ tokens, which makes chunked prefill, prefix hits, preemption and resuming one ca
 """
 
 from collections import deque
+from operator import attrgetter
 
 from aviary.engine.core.kv_cache import KVCacheManager
 from aviary.engine.core.queue import FairQueue
@@ -51,7 +52,7 @@ class Scheduler:
         if self.cache.states:
             self.cache.states.settle()
         ranked = deque(self._queue.next_batch())
-        for outranked in self.running.difference(ranked):
+        for outranked in sorted(self.running.difference(ranked), key=attrgetter("id")):
             self._preempt(outranked)
         # The others are decoding: they have one token to compute, and it was sampled.
         prompts = {

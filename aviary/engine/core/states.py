@@ -20,7 +20,7 @@ class StateCache:
     def __init__(self, slots: int) -> None:
         """There must be two slots for each running sequence, and one for each draft token."""
         self.pool = BlockPool(slots)
-        self._unsettled: set[Sequence] = set()
+        self._unsettled: dict[Sequence, None] = {}  # In order, so that evictions can be repeated.
 
     def cached_up_to(self, sequence: Sequence, most: int) -> int:
         """In blocks."""
@@ -52,7 +52,7 @@ class StateCache:
                 BLOCK_TOKENS * each for each in {*sequence.landmarks, sequence.computed // BLOCK_TOKENS}
             )
             wishes += [(sequence, at, row + at) for at in boundaries if start < at < sequence.computed]
-            self._unsettled.add(sequence)
+            self._unsettled[sequence] = None
         for sequence, position, row in wishes[: self.pool.free]:
             targets[row] = sequence.states[position] = self.pool.take()
         return np.array([sources, targets], np.int32)
@@ -69,7 +69,7 @@ class StateCache:
 
     def release(self, sequence: Sequence) -> None:
         self._settle(sequence)
-        self._unsettled.discard(sequence)
+        self._unsettled.pop(sequence, None)
         self.pool.release(list(sequence.states.values()))
         sequence.states, sequence.last_kept = {}, 0
 

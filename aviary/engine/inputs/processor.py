@@ -12,14 +12,13 @@ from aviary.config.schema import ModelConfig, SamplingDefaults
 from aviary.engine.footprint import name_path
 from aviary.engine.inputs.chat import ChatPrompt
 from aviary.engine.inputs.constraints import Constraints
-from aviary.engine.inputs.embedding_input import FOREIGN_IDS_ADVICE, EmbeddingInput
+from aviary.engine.inputs.embedding_input import FOREIGN_IDS_ADVICE
 from aviary.engine.inputs.images import ImageInput, Picture
 from aviary.engine.inputs.infill import Infill
-from aviary.engine.inputs.pairs import PairInput
 from aviary.engine.inputs.tokenizer import ModelTokenizer
+from aviary.engine.inputs.whole import WholeInput
 from aviary.engine.limits import Limits
 from aviary.engine.request import (
-    MAX_REQUEST_TOKENS,
     Conversation,
     Job,
     Prepared,
@@ -32,8 +31,6 @@ from aviary.engine.request import (
 from aviary.engine.tasks import ROUTES, task_of
 from aviary.errors import ContextTooLong, InvalidRequest, SetupError, UnsupportedParameter
 from aviary.modeling.checkpoint import Checkpoint
-from aviary.modeling.pretrained.embedding_spec import read_embedding_spec
-from aviary.modeling.pretrained.rerank_spec import read_rerank_spec
 from aviary.modeling.vision.families import read_vision
 from aviary.weights.fetch import fetch_adapters
 
@@ -52,15 +49,8 @@ class InputProcessor:
             trust_remote_code=engine.model_init_kwargs.trust_remote_code,
         )
         self._model_id, checkpoint = config.model_id, self.tokenizer.checkpoint
-        self._task, self._truncation = task_of(config, checkpoint), engine.truncate_prompt_tokens
-        self._embedding = (
-            EmbeddingInput(read_embedding_spec(checkpoint), self.tokenizer) if self._task == "embed" else None
-        )
-        self._pairs = (
-            PairInput(read_rerank_spec(checkpoint, engine.rerank_prompt), self.tokenizer)
-            if self._task == "rerank"
-            else None
-        )
+        self._task = task_of(config, checkpoint)
+        self._whole = WholeInput(engine, self._task, self.tokenizer)
         sees = self._task == "generate" and name_path(checkpoint)[0] and read_vision(checkpoint)
         self._images = ImageInput(config.model_id, self.tokenizer, sees or None)
         self._prefix_caching = engine.scheduler.prefix_caching
@@ -98,7 +88,7 @@ class InputProcessor:
                 f"{self._model_id} cannot {request.task}. Use it with {ROUTES[self._task]}.", param="model"
             )
         if self._task != "generate":
-            return self._prepare_whole(request, limits)
+            return self._whole.prepare(request, limits, self._tokens)
         first, prompts, pictures = request.prompts[0], request.prompts, dict[str, Picture]()
         if isinstance(first, Conversation):
             first, pictures = self._images.read(first, request.param)
@@ -130,7 +120,7 @@ class InputProcessor:
             param = f"{request.param}[{index}]" if len(prompts) > 1 else request.param
             tokens = self._tokens(prompt, limits, request, param)
             total += len(tokens)
-            _check_total(total * request.choices, request)
+            request.check_total(total * request.choices)
             own = replace(
                 sampling,
                 max_tokens=min(sampling.max_tokens, limits.context - len(tokens)),
@@ -159,49 +149,6 @@ class InputProcessor:
             chat_format=layout,
             begins=chat.begins if chat else "turn",
             ignored=(chat.ignored if chat else ()) + bound.ignored,
-        )
-
-    def _prepare_whole(self, request: Request, limits: Limits) -> Prepared:
-        """For a model that reads each input once, and draws no tokens."""
-        blank = Job(
-            prompt=(),
-            sampling=Sampling(max_tokens=0),
-            tenant=request.tenant,
-            priority=request.priority,
-            background=request.background,
-        )
-        if request.recording:
-            from aviary.engine.inputs.audio import check_recording  # It needs an extra.
-
-            check_recording(request.recording, self.tokenizer.checkpoint)
-            return Prepared(jobs=(replace(blank, recording=request.recording),), prompt_tokens=0)
-        kept = request.keep_first_tokens or self._truncation
-        most = min(kept, limits.max_input) if kept and kept > 0 else limits.max_input
-        prefix, jobs, total = self._embedding.prefix(request.input_type) if self._embedding else "", [], 0
-        for index, prompt in enumerate(request.prompts):
-            param = f"{request.param}[{index}]" if len(request.prompts) > 1 else request.param
-            first = unpooled = 0
-            if self._pairs:
-                if request.document_tokens:
-                    prompt = self.tokenizer.cut(str(prompt), min(request.document_tokens, most))
-                prompt, first = self._pairs.encode(
-                    request.queries[index], str(prompt), request.instruction, most
-                )
-            elif isinstance(prompt, str):
-                prompt = self.tokenizer.encode_beginning(prefix + prompt, most) if kept else prefix + prompt
-            elif kept and isinstance(prompt, tuple):
-                prompt = prompt[:most]
-            tokens = self._tokens(prompt, limits, request, param)
-            if self._embedding and isinstance(request.prompts[index], str):
-                unpooled = self._embedding.unpooled(prefix, len(tokens))
-            _check_total(total := total + len(tokens), request)
-            jobs.append(replace(blank, prompt=tokens, first_text=first, unpooled=unpooled))
-        is_idle = request.instruction and self._pairs and not self._pairs.takes_instruction
-        return Prepared(
-            jobs=tuple(jobs),
-            prompt_tokens=total,
-            ignored=("instruction",) if is_idle else (),
-            warnings=self._embedding.warnings(request.prompts) if self._embedding else (),
         )
 
     def _render(self, conversation: Conversation, limits: Limits, request: Request) -> ChatPrompt:
@@ -238,7 +185,7 @@ class InputProcessor:
         size = len(self.tokenizer.vocabulary.pieces)
         if tokens and not 0 <= min(tokens) <= max(tokens) < size:
             bad = min(tokens) if min(tokens) < 0 else max(tokens)
-            advice = f" {FOREIGN_IDS_ADVICE}" if self._embedding else ""
+            advice = f" {FOREIGN_IDS_ADVICE}" if self._task == "embed" else ""
             raise InvalidRequest(
                 f"{param} has the token id {bad}; this model's go from 0 to {size - 1}.{advice}", param=param
             )
@@ -332,14 +279,6 @@ def _too_long(count: str, limits: Limits, param: str) -> ContextTooLong:
         f"{limits.max_input}. {whose} has {count} tokens. Shorten it.",
         param=param,
     )
-
-
-def _check_total(total: int, request: Request) -> None:
-    if total > MAX_REQUEST_TOKENS:
-        raise InvalidRequest(
-            f"The prompts, times the choices, pass {MAX_REQUEST_TOKENS:,} tokens. Split the request.",
-            param=request.param,
-        )
 
 
 def _for_adapters(config: ModelConfig, folder: Path, base: Checkpoint) -> dict[str, InputProcessor]:
