@@ -3,6 +3,8 @@
 import ipaddress
 import socket
 
+BACKLOG = 4096
+
 
 def is_loopback(host: str) -> bool:
     try:
@@ -20,5 +22,6 @@ def url_of(host: str, port: int) -> str:
     return f"http://{with_port(host, port)}"
 
 
-def listening_socket(host: str, port: int) -> socket.socket:
-    return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+def listening_socket(host: str, port: int, *, is_shared: bool = False) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return socket.create_server((host, port), family=family, backlog=BACKLOG, reuse_port=is_shared)

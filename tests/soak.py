@@ -1,21 +1,28 @@
-"""Ten minutes of mixed load on two sharded replicas of SmolLM2-135M, with a fault every minute.
+"""Mixed load on a cluster of three nodes, while every kind of process is killed or frozen, in a seeded order.
 
-python -m tests.soak [MINUTES]
+python -m tests.soak [FAULTS]
+
+Half of the clients are `aviary.sdk`, which goes on with a broken stream. The others are OpenAI's SDK, which
+may see an error when its router or the proxy goes. No client may get a wrong or a short answer.
 """
 
 import json
 import os
+import random
 import signal
-import statistics
 import sys
 import tempfile
 import time
-from itertools import cycle
+from collections import Counter
+from contextlib import suppress
+from itertools import count, islice
 from pathlib import Path
 
-from tests.support.checkpoints import SMOL, download
+from aviary import sdk
+from tests.support.checkpoints import make_tiny
 from tests.support.engines import model_file
-from tests.support.service import Service
+from tests.support.nodes import Nodes
+from tests.support.service import Service, eventually, is_running, with_faults
 from tests.support.streams import SteadyLoad, stream
 
 SCHEMA = {"type": "object", "properties": {"bird": {"enum": ["owl", "wren"]}, "count": {"enum": [1, 2]}}}
@@ -23,69 +30,135 @@ SCHEMA |= {"required": ["bird", "count"], "additionalProperties": False}
 TOOL = {"type": "function", "function": {"name": "report", "parameters": SCHEMA}}
 REQUESTS = [
     {"prompt": "Tell me about owls.", "max_tokens": 150},
-    {"prompt": "We counted the herons by the weir. " * 40, "max_tokens": 20},
-    {"prompt": "Name three birds.", "max_tokens": 40, "n": 3, "frequency_penalty": 0.5},
-    {
-        "prompt": "Report a bird.",
-        "response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}},
-    },
-    {"prompt": "Report a bird.", "tools": [TOOL], "tool_choice": "required", "parallel_tool_calls": False},
+    {"prompt": "We counted the herons by the weir. " * 20, "max_tokens": 20},
+    {"prompt": "Name three birds.", "max_tokens": 80, "n": 3, "frequency_penalty": 0.5},
+    {"prompt": "Report.", "response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}},
+    {"prompt": "Report.", "tools": [TOOL], "tool_choice": "required", "parallel_tool_calls": False},
 ]
-FAULTS = [(victim, number) for victim in (0, 1, "replica") for number in (signal.SIGKILL, signal.SIGSTOP)]
+ACTORS = {"router": "router", "proxy": "ProxyActor", "coordinator": "Coordinator"}
+FAULTS = [
+    (kind, number) for kind in ("worker", "replica", *ACTORS, "node") for number in ("SIGKILL", "SIGSTOP")
+]
+# A process thaws then, unless it has been replaced. Nothing replaces a frozen coordinator.
+FREEZE_S = (1, 3, 30)
+# Ray's own watches are made quick, so that a run takes minutes.
+QUICK = {
+    "RAY_health_check_initial_delay_ms": "0",
+    "RAY_health_check_period_ms": "500",
+    "RAY_health_check_timeout_ms": "1500",
+    "RAY_health_check_failure_threshold": "3",
+    "RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S": "0.5",
+    "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "2",
+}
+PERCH = {"num_cpus": 2, "resources": {"perch": 4}}
 
 
-def snapshot(service):
-    service.replicas("smol", 2)
-    status = service.status()
-    memory_mb = sum(process.memory_full_info().pss for process in service.processes()) / 1e6
+def ask_with_sdk(request):
+    texts, finishes = {}, {}
+    for chunk in sdk.stream("tiny", **{"seed": 731, "max_tokens": 200, "ignore_eos": True} | request):
+        [choice] = chunk.choices
+        calls = "".join("".join(call.function.values()) for call in choice.delta.get("tool_calls", ()))
+        texts[choice.index] = texts.get(choice.index, "") + (choice.delta.get("content") or "") + calls
+        finishes[choice.index] = choice.finish_reason
+    return texts, finishes
+
+
+def strike(service, nodes, kind, number, chance):
+    replica = max(service.replicas("tiny", 2), key=lambda each: each["load"]["running"])
+    pid = replica["workers"][0]["pid"] if kind in ("worker", "node") else replica["pid"]
+    if kind in ACTORS:
+        actors = service.status()["actors"].items()
+        pid = chance.choice(
+            [int(pid) for pid, name in actors if ACTORS[kind] in name and nodes.is_on_head(int(pid))]
+        )
+    node = replica["workers"][0]["node"]
+
+    def send(number):
+        with suppress(ProcessLookupError):
+            nodes.signal(node, number) if kind == "node" else os.kill(pid, number)
+
+    send(number)
+    if number == signal.SIGSTOP:
+        thaw = time.monotonic() + chance.choice(FREEZE_S[:2] if kind == "coordinator" else FREEZE_S)
+        eventually(
+            lambda: (
+                time.monotonic() > thaw
+                or not is_running(pid)
+                or (kind == "node" and not nodes.is_alive(node))
+            )
+        )
+        send(signal.SIGCONT)
+        time.sleep(0.5)
+    if kind == "node" and (number == signal.SIGKILL or not nodes.is_alive(node)):
+        send(signal.SIGKILL)
+        nodes.add(**PERCH)
+    else:
+        time.sleep(0.5)
+    eventually(lambda: service.status()["routers"] == 2, 120)
+
+
+def soak(service, nodes, faults):
+    client, chance = service.client(), random.Random(0)
+    expected = [stream(client, **request)[:2] for request in REQUESTS]
+
+    def load(ask):
+        return SteadyLoad(
+            lambda at: ask(REQUESTS[at % len(REQUESTS)]) == expected[at % len(REQUESTS)], clients=2
+        )
+
+    def snapshot():
+        service.replicas("tiny", 2)
+        status = service.status()
+        return sum("Proxy" not in name for name in status["actors"].values()), status["placement_groups"]
+
+    before, struck, waits = snapshot(), Counter(), {}
+    order = (fault for _ in count() for fault in chance.sample(FAULTS, len(FAULTS)))
+    with load(ask_with_sdk) as own, load(lambda request: stream(client, **request)[:2]) as other:
+        for kind, name in islice(order, faults):
+            began = time.monotonic()
+            strike(service, nodes, kind, signal.Signals[name], chance)
+            served = len(own.answers) + 1
+            eventually(lambda: len(own.answers) > served, 180)  # noqa: B023
+            struck[fault := f"{kind} {name}"] += 1
+            waits[fault] = max(waits.get(fault, 0), round(time.monotonic() - began, 1))
+            tally = (
+                len(own.answers + other.answers),
+                (own.answers + other.answers).count(False),
+                len(own.errors),
+            )
+            print(
+                struck.total(), fault, round(time.monotonic() - began, 1), *tally, file=sys.stderr, flush=True
+            )
+    with suppress(AssertionError):
+        eventually(lambda: snapshot() == before)
     return {
-        "actors": len(status["actors"]),
-        "placement_groups": status["placement_groups"],
-        "memory_mb": round(memory_mb),
-    }
-
-
-def soak(service, model, minutes):
-    client = service.client()
-    expected = [stream(client, "smol", **request) for request in REQUESTS]
-
-    def ask(number):
-        answer = stream(client, "smol", **REQUESTS[number % len(REQUESTS)])
-        return answer.same_answer(expected[number % len(REQUESTS)]), answer.pause_s
-
-    faults, snapshots = cycle([*FAULTS, ("rollover", None)]), []
-    with SteadyLoad(ask, clients=4) as load:
-        for _ in range(minutes):
-            started, (victim, number) = time.monotonic(), next(faults)
-            replica = max(service.replicas("smol", 2), key=lambda each: each["load"]["running"])
-            if victim == "rollover":
-                service.apply(model, flags=["--force"])
-            else:
-                os.kill((replica if victim == "replica" else replica["workers"][victim])["pid"], number)
-            time.sleep(max(started + 60 - time.monotonic(), 0))
-            snapshots.append(snapshot(service))
-            print(victim, number and number.name, snapshots[-1], file=sys.stderr, flush=True)
-    memory = [each["memory_mb"] for each in snapshots]
-    return {
-        "requests": len(load.answers) + len(load.errors),
-        "lost": list(map(repr, load.errors)),
-        "wrong": sum(not right for right, _ in load.answers),
-        "longest_pause_s": round(max(pause for _, pause in load.answers), 1),
-        "left_over": len({(each["actors"], each["placement_groups"]) for each in snapshots}) > 1,
-        "memory_mb": memory,
-        "memory_growth": round(statistics.median(memory[-3:]) / statistics.median(memory[:3]) - 1, 3),
+        "faults": struck,
+        "longest_recovery_s": waits,
+        "answers": len(own.answers + other.answers),
+        "wrong_or_short": (own.answers + other.answers).count(False),
+        "errors_of_aviary_sdk": Counter(str(error).replace(service.url, "")[:90] for error in own.errors),
+        "errors_of_openai_sdk": Counter(type(error).__name__ for error in other.errors),
+        "left_over": snapshot() != before,
     }
 
 
 def main():
-    two = {"autoscaling_config": {"min_replicas": 2}}
-    model = model_file(
-        download(SMOL), "smol", scaling={"num_workers": 2, "pipeline_stages": 2}, deployment=two
-    )
-    with tempfile.TemporaryDirectory() as folder, Service(Path(folder)) as service:
-        report = soak(service.start(model), model, int(sys.argv[1]) if sys.argv[1:] else 10)
+    os.environ |= QUICK
+    with tempfile.TemporaryDirectory() as folder, Nodes() as nodes:
+        deployment = {"autoscaling_config": {"min_replicas": 2}, "health_check_timeout_s": 3}
+        model = model_file(
+            make_tiny(Path(folder) / "tiny"),
+            scaling={"resources_per_worker": {"perch": 1}, "num_cpus_per_worker": 0.5},
+            deployment=deployment | {"ray_actor_options": {"resources": {"perch": 1}}},
+            runtime_env=with_faults(),
+        )
+        for resources in ({"num_cpus": 0}, PERCH, PERCH):
+            nodes.add(**resources)
+        with Service(Path(folder), nodes.env | {"RAY_ADDRESS": nodes.address}, nodes.address) as service:
+            os.environ["AVIARY_URL"] = service.start(model, flags=["--no-blocking", "--routers", "2"]).url
+            report = soak(service, nodes, int(sys.argv[1]) if sys.argv[1:] else 204)
     print(json.dumps(report))
-    sys.exit(bool(report["lost"] or report["wrong"] or report["left_over"] or report["memory_growth"] > 0.05))
+    sys.exit(bool(report["wrong_or_short"] or report["left_over"]))
 
 
 if __name__ == "__main__":

@@ -15,10 +15,10 @@ from aviary.api.mount import Mount
 from aviary.api.observability import routes as observability
 from aviary.api.openai import chat, completions, embeddings, fim, models, tokenize
 from aviary.api.openai.errors import error_body, error_response, explain_invalid
-from aviary.api.openai.wire import json_response
 from aviary.api.responses import routes as responses
 from aviary.api.tasks import audio, rerank
 from aviary.api.tgi import routes as tgi
+from aviary.api.wire.encoding import json_response
 from aviary.config.service import ServiceConfig
 from aviary.errors import AviaryError, InvalidRequest
 

@@ -15,6 +15,7 @@ from functools import lru_cache
 from typing import Any
 
 from aviary.api.call import Call
+from aviary.api.wire.encoding import encode_whole
 from aviary.config.service import ServiceConfig, owner_of
 from aviary.errors import NotFound
 from aviary.storage.store import StorageError, Store
@@ -50,7 +51,7 @@ class Archive:
         )
 
     async def save(self, name: str, record: dict[str, Any], *, is_lasting: bool) -> None:
-        content = json.dumps(record).encode()
+        content = await encode_whole(record)
         if is_lasting:
             await asyncio.to_thread(lambda: self._store.write(self._path(name), content))
         else:

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+from aviary.api.metrics import Tally
 from aviary.config.schema import ModelConfig
 from aviary.config.service import ApiKey
 from aviary.engine.request import Conversation, Delta, Prepared, Request, Spans, Tokens
@@ -32,6 +33,7 @@ class Run(Protocol):
     """A request that a model has accepted."""
 
     prepared: Prepared
+    replica: str  # The one that accepted it, where there are several.
 
     def deltas(self) -> AsyncIterator[tuple[int, Delta]]:
         """Yield each job's index and delta until all have finished. Raises if one cannot."""
@@ -41,6 +43,8 @@ class Run(Protocol):
 
 
 class Backend(Protocol):
+    tally: Tally  # This process's part of the metrics.
+
     def models(self) -> Mapping[str, ModelCard]:
         """Adapters are among them. The other calls take an adapter's id as well."""
 

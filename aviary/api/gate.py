@@ -18,6 +18,8 @@ from aviary.api.backend import Backend
 from aviary.api.call import Call
 from aviary.api.mount import Mount
 from aviary.api.records import annotate
+from aviary.api.shedding import Shedder
+from aviary.api.wire.bookmarks import Bookmark
 from aviary.config.service import ApiKey, ServiceConfig, digest_key
 from aviary.errors import AviaryError, BadKey, BodyTooLarge, InvalidRequest
 from aviary.files import UTF16_MARKS
@@ -66,7 +68,8 @@ class Gate:
         mounts: Sequence[Mount],
         render: Callable[[str, AviaryError], Response],
     ) -> None:
-        self._mounts = mounts
+        self._mounts, self._shedder = mounts, Shedder()
+        self._open_file = next(filter(None, (mount.open_file for mount in mounts)), None)
         self._app, self._backend, self._service, self._render = app, backend, service, render
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -75,11 +78,7 @@ class Gate:
         if scope["type"] != "http":
             return await send({"type": "websocket.close"})
         headers, path = Headers(scope=scope), scope["path"]
-        call = Call(
-            self._backend,
-            self._service,
-            open_file=next(filter(None, (m.open_file for m in self._mounts)), None),
-        )
+        call = Call(self._backend, self._service, open_file=self._open_file)
         inner = {**scope, "aviary.call": call}
         started = False
 
@@ -87,7 +86,8 @@ class Gate:
             nonlocal started
             if message["type"] == "http.response.start":
                 started = True
-                MutableHeaders(scope=message).update(call.headers)
+                if call.headers:
+                    MutableHeaders(scope=message).update(call.headers)
             await send(message)
 
         try:
@@ -97,10 +97,15 @@ class Gate:
             if scope["method"] == "POST" and any(mount.reads_body(path) for mount in self._mounts):
                 with call.cleanup:
                     return await self._app(inner, receive, send_with_headers)
-            if scope["method"] == "POST":
-                call.body = _parse_json(await self._read_body(Request(scope, receive)))
-                MutableHeaders(scope=inner)["content-type"] = "application/json"  # `curl -d` calls it a form.
             with call.cleanup:
+                if scope["method"] == "POST":
+                    call.body = _parse_json(await self._read_body(Request(scope, receive)))
+                    MutableHeaders(scope=inner)["content-type"] = (
+                        "application/json"  # `curl -d` calls it a form.
+                    )
+                    call.bookmark = Bookmark.parse(last) if (last := headers.get("last-event-id")) else None
+                    call.cleanup.enter_context(self._shedder.hold(call))
+                    await self._shedder.take_turn()
                 await self._run_while_connected(inner, receive, send_with_headers)
         except ClientDisconnect:
             pass

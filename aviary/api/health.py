@@ -14,7 +14,11 @@ def is_probe(path: str) -> bool:
 
 @router.get("/health")
 async def service_health(call: CurrentCall) -> JSONResponse:
-    healthy = any(card.healthy for card in call.backend.models().values())
+    cards = call.backend.models().values()
+    # A model that sleeps by choice counts only if no other is starting or failing.
+    healthy = any(card.state == "ready" for card in cards) or (
+        bool(cards) and all(card.healthy for card in cards)
+    )
     return JSONResponse({"status": "ok" if healthy else "unavailable"}, 200 if healthy else 503)
 
 

@@ -1,6 +1,7 @@
 """Token buckets for API keys. One instance serves all routers."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from aviary.config.service import ApiKey
@@ -45,6 +46,12 @@ class RateLimiter:
     def charge(self, key: ApiKey, tokens: int, now: float) -> None:
         if bucket := self._refill(key, now).get("tokens"):
             bucket.level -= tokens
+
+    def follow(self, key: ApiKey, headers: Mapping[str, str], now: float) -> None:
+        """Take over the counts in another limiter's verdict."""
+        for kind, bucket in self._refill(key, now).items():
+            full_in_s = float(headers[f"x-ratelimit-reset-{kind}"].removesuffix("s"))
+            bucket.level = bucket.limit * (1 - full_in_s / 60)
 
     def _refill(self, key: ApiKey, now: float) -> dict[str, _TokenBucket]:
         buckets = {}

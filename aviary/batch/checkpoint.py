@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from aviary.api.batches.journal import Journal
-from aviary.api.openai.wire import Json
+from aviary.api.wire.encoding import Json
 from aviary.batch.files.location import Location
 from aviary.config.schema import ModelConfig
 from aviary.errors import SetupError

@@ -9,7 +9,7 @@ from aviary.api.batches.journal import Finished
 from aviary.api.batches.rows import Row, Shape, answer, finish
 from aviary.api.call import Call
 from aviary.api.gate import as_known_error
-from aviary.api.openai.wire import Json
+from aviary.api.wire.encoding import Json
 from aviary.batch.janitor import entrust
 from aviary.cluster.environment import adopt_credentials, prepare_process
 from aviary.cluster.version import ModelVersion

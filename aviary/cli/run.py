@@ -69,8 +69,6 @@ def run_service(
         check_port(host, port)
     if not address and settings.grpc_port:
         check_port(host, settings.grpc_port, "--grpc-port")
-        # Serve's proxy would take in 2 GiB before the router could refuse it.
-        set_defaults({"RAY_SERVE_GRPC_MAX_MESSAGE_SIZE": str(max(settings.max_body_bytes, 1 << 20))})
     _warn(host, settings)
     if not address and not blocking:
         continue_in_background()
@@ -93,6 +91,7 @@ def run_service(
         from aviary.cluster.nodes import connected_cluster, this_machine
         from aviary.cluster.preflight import check_models
         from aviary.serving.control.service import Service
+        from aviary.serving.door import keeping_door
 
         if not private and Service.find():
             raise SetupError(
@@ -106,7 +105,11 @@ def run_service(
             note("Starting a private Ray cluster on loopback.")
             cleanup.enter_context(private.running(url_of(host, port), capacity.nodes[0]))
         _catch_signals()  # Ray has put in its own.
-        service = Service.create(host, port, settings.grpc_port, trace_folder)
+        if private:
+            door = cleanup.enter_context(keeping_door(host, port, private.folder))
+            service = Service.create_behind(door, trace_folder)
+        else:
+            service = Service.create(host, port, settings.grpc_port, trace_folder)
         narrator = Narrator()
         deletion = cleanup.enter_context(ExitStack())
         if not private:
@@ -116,7 +119,7 @@ def run_service(
         announce_ready()
         if not (private or blocking) or not _attend(service, narrator, drain_s, show_requests=blocking):
             deletion.pop_all()
-        elif private:  # Its proxy is about to be killed.
+        elif private:  # Its routers are about to be killed.
             _let_last_events_out(url_of(host, port))
 
 
@@ -169,6 +172,7 @@ def _attend(
     try:
         while True:
             time.sleep(1)
+            service.await_events()
             narrator(service.status())
             show_lines()
     except SetupError:
@@ -184,7 +188,7 @@ def _attend(
 
 
 def _let_last_events_out(url: str) -> None:
-    """A request that comes back has been through the proxy and a router, behind the streams' last events."""
+    """A request that comes back has been through a router, behind the streams' last events."""
     import urllib3
 
     with suppress(urllib3.exceptions.HTTPError):

@@ -1,6 +1,7 @@
 """Calls an OpenAI-compatible server."""
 
 import json
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import urllib3
-from urllib3.exceptions import ConnectTimeoutError, HTTPError, LocationValueError, SSLError
+from urllib3.exceptions import ConnectTimeoutError, HTTPError, LocationValueError, ProtocolError, SSLError
 
 from aviary.addresses import is_loopback
 from aviary.errors import AviaryError
@@ -16,6 +17,9 @@ from aviary.errors import AviaryError
 Json = dict[str, Any]
 
 _CONNECT_S = 10
+_RESUME_S, _RESUME_PAUSE_S = 60, 0.25  # How long a broken stream is asked for again.
+_MOST_FRESH_TRIES = 3  # For a stream that broke before its first event.
+_OWN_ID = "av1."  # Another server would answer a repeated request from the start.
 
 
 class ResponseError(AviaryError):
@@ -28,6 +32,10 @@ class ResponseError(AviaryError):
 
 class NoService(ResponseError):
     """Nothing answers at the URL."""
+
+
+class _Broken(ResponseError):
+    """The connection ended before the answer did."""
 
 
 class URLNotSetException(AviaryError):
@@ -50,29 +58,59 @@ class Endpoint:
         return f"Bearer {self.token}" if self.token else ""
 
     def call(self, path: str, body: Json | None = None) -> Json:
-        with self._open(path, body) as response:
+        with self._open(path, body, {}) as response:
             return self._parse(response.data)
 
     def events(self, path: str, body: Json) -> Iterator[Json]:
-        """Closing the iterator hangs up, which stops the answer."""
-        with self._open(path, body) as response:
+        """Closing the iterator hangs up, which stops the answer. A broken stream goes on where it was."""
+        last_id, has_begun, tries, deadline = "", False, 0, None
+        while True:
+            tries += 1
+            try:
+                for event_id, chunk in self._read_events(path, body, last_id):
+                    last_id, has_begun, deadline = event_id, True, None
+                    yield chunk
+                return
+            except ResponseError as error:
+                deadline = deadline or time.monotonic() + _RESUME_S
+                is_passing = isinstance(error, _Broken | NoService) or error.status_code in (
+                    429,
+                    500,
+                    502,
+                    503,
+                    504,
+                )
+                may_resume = last_id.startswith(_OWN_ID) and is_passing and time.monotonic() < deadline
+                may_repeat = not has_begun and isinstance(error, _Broken) and tries < _MOST_FRESH_TRIES
+                if not (may_resume or may_repeat):
+                    raise
+            time.sleep(_RESUME_PAUSE_S)
+
+    def _read_events(self, path: str, body: Json, last_id: str) -> Iterator[tuple[str, Json]]:
+        with self._open(path, body, {"last-event-id": last_id} if last_id else {}) as response:
             for line in response:
                 name, _, data = line.partition(b":")
                 if name == b"data" and data.strip() == b"[DONE]":
                     return
-                if name == b"data":
-                    yield self._parse(data)
-        raise ResponseError(f"The stream from {self.backend_url} ended before its answer did.")
+                if name == b"id":
+                    last_id = data.strip().decode("ascii", errors="replace")
+                elif name == b"data" and data.endswith(b"\n"):
+                    yield last_id, self._parse(data)
+        raise _Broken(f"The stream from {self.backend_url} ended before its answer did.")
 
     def foreign(self) -> ResponseError:
         return ResponseError(f"{self.backend_url} does not answer in OpenAI's format. {self.url_hint}")
 
     @contextmanager
-    def _open(self, path: str, body: Json | None) -> Iterator[urllib3.BaseHTTPResponse]:
+    def _open(
+        self, path: str, body: Json | None, headers: dict[str, str]
+    ) -> Iterator[urllib3.BaseHTTPResponse]:
         if not (self.token.isascii() and self.token.isprintable()):
             raise ResponseError(f"The API key has a character that HTTP cannot carry. {self.key_hint}")
-        headers = {"content-type": "application/json"} | (
-            {"authorization": self.bearer} if self.token else {}
+        headers = (
+            headers
+            | {"content-type": "application/json"}
+            | ({"authorization": self.bearer} if self.token else {})
         )
         try:
             with (
@@ -95,8 +133,8 @@ class Endpoint:
         except SSLError as error:
             raise NoService(f"No secure connection to {self.backend_url}: {error}") from None
         except HTTPError as error:
-            reason = type(error).__name__
-            raise ResponseError(f"The connection to {self.backend_url} broke ({reason}).") from None
+            kind = _Broken if isinstance(error, ProtocolError) else ResponseError
+            raise kind(f"The connection to {self.backend_url} broke ({type(error).__name__}).") from None
 
     def _parse(self, data: bytes) -> Json:
         try:

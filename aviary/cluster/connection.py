@@ -5,7 +5,9 @@ import os
 import secrets
 import shutil
 import socket
+import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -15,11 +17,12 @@ import psutil
 
 from aviary.addresses import listening_socket
 from aviary.cluster.environment import prepare_for_private_cluster, prepare_process
-from aviary.cluster.records import ServiceRecord, find_record, recorded
+from aviary.cluster.records import ServiceRecord, find_record, forget_record, is_running, recorded
 from aviary.errors import SetupError
 
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False, "namespace": "aviary"}
 _OBJECT_STORE_BYTES = 512 << 20  # It holds only large request bodies, and is touched as it is used.
+_WATCH_S = 1
 _LONGEST_FOLDER = 35  # Ray's sockets lie about 70 characters below it, and a socket's path may have 107.
 
 
@@ -38,9 +41,10 @@ class PrivateCluster:
 
     def __init__(self) -> None:
         parent = None if len(tempfile.gettempdir()) < _LONGEST_FOLDER - 16 else "/tmp"
-        self._folder = Path(tempfile.mkdtemp(prefix="aviary-", dir=parent))
-        self._token_path = self._folder / "token"
+        self.folder = Path(tempfile.mkdtemp(prefix="aviary-", dir=parent))
+        self._token_path = self.folder / "token"
         self._token_path.write_text(secrets.token_hex())
+        self._closing = threading.Event()
         prepare_process()
         prepare_for_private_cluster(str(self._token_path))
 
@@ -57,25 +61,56 @@ class PrivateCluster:
                 num_cpus=int(resources["CPU"]),
                 include_dashboard=False,
                 object_store_memory=_OBJECT_STORE_BYTES,
-                **ray_private.node_options(self._folder, int(resources["memory"])),
+                **ray_private.node_options(self.folder, int(resources["memory"])),
                 **_QUIET,
             )
         address, logs = context.address_info["gcs_address"], f"{context.address_info['session_dir']}/logs"
         token_path = str(self._token_path)
         with recorded(url=url, address=address, token_path=token_path, logs=logs) if url else nullcontext():
+            if url:
+                threading.Thread(
+                    target=self._end_with, args=[ray_private.vital_processes()], daemon=True
+                ).start()
             yield
 
     def close(self) -> None:
         """End every process that this one has started. Ray's own shutdown leaves workers to notice it."""
+        self._closing.set()
         processes = psutil.Process().children(recursive=True)
         import ray
 
         ray.shutdown()
+        self._remove(processes)
+
+    def _end_with(self, vital: dict[str, int]) -> None:
+        """Ray cannot replace these on a head node, and its calls would then hang."""
+        watched = {name: psutil.Process(pid) for name, pid in vital.items()}
+        while not self._closing.wait(_WATCH_S):
+            if dead := [name for name, process in watched.items() if not is_running(process)]:
+                print(
+                    f"Error: Ray's {dead[0]} died, so the service has stopped. Start it again.",
+                    file=sys.stderr,
+                )
+                self._remove(_processes_of(str(self._token_path)))
+                forget_record(os.getpid())
+                os._exit(1)
+
+    def _remove(self, processes: list[psutil.Process]) -> None:
         for process in processes:
             with suppress(psutil.Error):
                 process.kill()
         psutil.wait_procs(processes, timeout=1)
-        shutil.rmtree(self._folder, ignore_errors=True)
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _processes_of(token_path: str) -> list[psutil.Process]:
+    """This one's descendants, and the workers that a dead raylet has orphaned."""
+    own, found = psutil.Process(), []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            is_worker = "".join(process.cmdline()[:1]).startswith("ray::")
+            found += [process] * (is_worker and process.environ().get("RAY_AUTH_TOKEN_PATH") == token_path)
+    return found + own.children(recursive=True)
 
 
 def join_cluster(address: str | None) -> tuple[bool, ServiceRecord | None]:

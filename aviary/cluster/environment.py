@@ -22,19 +22,29 @@ QUICK_REPLICAS = {
 QUICK_NODES = {
     "RAY_SERVE_PROXY_USE_GRPC": "1",
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),  # A whole response may be one message.
+    "RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S": "0.5",  # Or a dead proxy stays so for half a minute.
     "RAY_worker_niceness": "0",  # By default the engine would rank below Ray's daemons.
 }
 NO_USAGE_STATS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disabled"}
 _QUIET_CLUSTER = QUICK_NODES | {
-    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_memory_monitor_refresh_ms": "0",
     "RAY_task_events_report_interval_ms": "0",
     "RAY_event_stats": "0",
     "RAY_enable_metrics_collection": "0",
-    "RAY_raylet_report_resources_period_milliseconds": "250",
-    "RAY_raylet_check_gc_period_milliseconds": "1000",
+    "RAY_raylet_report_resources_period_milliseconds": "500",
+    "RAY_raylet_check_gc_period_milliseconds": "5000",
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "60000",  # For an autoscaler, and there is none.
+    "RAY_health_check_period_ms": "10000",  # `aviary run` watches its one raylet itself.
+    "RAY_io_context_monitor_probe_interval_ms": "30000",
+    "RAY_kill_idle_workers_interval_ms": "2000",
+    "RAY_local_fs_monitor_interval_ms": "5000",
+    "RAY_report_worker_backlog_interval_ms": "10000",
+    "RAY_debug_dump_period_milliseconds": "0",
+    "REPORTER_UPDATE_INTERVAL_MS": "600000",  # For the dashboard, and there is none.
+    "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
 }
 
 # On EC2, a user who wants the instance's role sets this to false.

@@ -117,14 +117,15 @@ def session_folder() -> Path:
     return Path(own_node.get_session_dir_path())
 
 
+def vital_processes() -> dict[str, int]:
+    """The pids of the raylet and the GCS that this process has started."""
+    own_node: Any = worker.global_worker.node
+    return {name: own_node.all_processes[name][0].process.pid for name in ("raylet", "gcs_server")}
+
+
 def with_code_version(deployment: Any, version: str) -> Any:
     """Deploying the same version again changes the number of replicas, and restarts none."""
     return deployment.options(version=version, _internal=True)
-
-
-def by_actor_call(handle: Any) -> Any:
-    """A cluster may have set handles to use gRPC, which refuses messages over 4 MiB."""
-    return handle.options(_by_reference=True)
 
 
 def serve_http_address() -> tuple[str, int] | None:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
@@ -31,8 +32,18 @@ class ServiceRecord:
     def is_alive(self) -> bool:
         with suppress(psutil.Error):
             owner = psutil.Process(self.pid)
-            return abs(owner.create_time() - self.started) < 2 and owner.status() != psutil.STATUS_ZOMBIE
+            return abs(owner.create_time() - self.started) < 2 and is_running(owner)
         return False
+
+
+def is_running(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def forget_record(pid: int) -> None:
+    (_folder() / f"{pid}.json").unlink(missing_ok=True)
 
 
 def _folder() -> Path:
@@ -46,6 +57,7 @@ def recorded(*, url: str, address: str, token_path: str, logs: str) -> Iterator[
         pid=pid, started=started, url=url, address=address, token_path=token_path, logs=logs
     )
     path = _folder() / f"{pid}.json"
+    _clear_leftovers()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(asdict(record)))
@@ -54,21 +66,35 @@ def recorded(*, url: str, address: str, token_path: str, logs: str) -> Iterator[
             f"{path}: {error.strerror}. Set AVIARY_CACHE to a folder that you can write."
         ) from None
     try:
-        # Serve shares its port with any later Serve, and two that start together both find it free.
+        # Two that start together both find the port free.
         if any(other.url == url and other.pid < pid for other in _live_records()):
             raise SetupError(f"Another Aviary is starting at {url}. Choose another --port.")
         yield
     finally:
-        path.unlink(missing_ok=True)
+        forget_record(pid)
 
 
-def _live_records() -> list[ServiceRecord]:
+def _records() -> list[ServiceRecord]:
     records = []
     for path in sorted(_folder().glob("*.json")):
         with suppress(OSError, ValueError, TypeError):
-            if (record := ServiceRecord(**json.loads(path.read_text()))).is_alive():
-                records.append(record)
+            records.append(ServiceRecord(**json.loads(path.read_text())))
     return records
+
+
+def _live_records() -> list[ServiceRecord]:
+    return [record for record in _records() if record.is_alive()]
+
+
+def _clear_leftovers() -> None:
+    """Of services that were killed. Each had a temporary folder, with its token in it."""
+    for record in _records():
+        if not record.is_alive():
+            token = Path(record.token_path)
+            if token.name == "token" and token.parent.name.startswith("aviary-"):
+                shutil.rmtree(token.parent, ignore_errors=True)
+            with suppress(OSError):
+                forget_record(record.pid)
 
 
 def find_record(address: str | None) -> ServiceRecord | None:

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
+from aviary.config.base import PositiveCount
 from aviary.config.document import document_of
 from aviary.config.loader import load_models
 from aviary.config.schema import ModelConfig, Name
@@ -22,6 +23,7 @@ _SECTIONS_OF_A_MODEL = {"engine_config", "model_loading_config"}
 class _Arguments(ServiceOptions):
     api_keys: Name | None = None
     keep_trying: bool = False
+    direct_port: Annotated[PositiveCount, Field(le=65535)] | None = None
     revision: Annotated[str, BeforeValidator(str)] = ""  # Unread. Serve builds an app anew if it changes.
     # So that a misspelling gets the right hint.
     model: None = None
@@ -33,6 +35,7 @@ class Application(NamedTuple):
     service: ServiceConfig
     key_file: Path | None
     keep_trying: bool
+    direct_port: int | None
 
     def complete_service(self) -> ServiceConfig:
         """Call on the head node, which has the secrets. The builder may have run on any node, or none."""
@@ -64,7 +67,9 @@ def read_arguments(args: Mapping[str, Any], model_keys: tuple[str, ...]) -> Appl
     options["state"] = _state(arguments.state)
     service = ServiceConfig(**options, keys=load_keys(None), telemetry=read_telemetry())
     models = load_models(config for group in groups for config in group)
-    return Application(models, service, _key_file(arguments.api_keys), arguments.keep_trying)
+    return Application(
+        models, service, _key_file(arguments.api_keys), arguments.keep_trying, arguments.direct_port
+    )
 
 
 def _read_models(key: str, value: Any) -> list[ModelConfig]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from aviary.api.observability.metrics import ROLLOVERS
+from aviary.api.metrics import ROLLOVERS
 from aviary.cluster.capacity import without_ray
 from aviary.cluster.placement import find_shortfall
 from aviary.cluster.version import ModelVersion

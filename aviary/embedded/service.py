@@ -45,6 +45,9 @@ class EmbeddedService:
             raise SetupError("The service was shut down.")
         return self._loop.call(self._status())
 
+    def await_events(self) -> None:
+        """Its status costs too little to wait for."""
+
     def take_lines(self) -> list[str]:
         return [self._lines.popleft() for _ in range(len(self._lines))]
 

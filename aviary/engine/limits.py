@@ -9,6 +9,7 @@ from aviary.kernels.batch import BLOCK_TOKENS
 
 # On a CPU, products are near their top speed by this many rows. Longer chunks only stall other streams.
 _CPU_PREFILL_TOKENS = 256
+_CPU_SHARED_PREFILL_TOKENS = 64  # With the streams' own rows, such a step is still bound by arithmetic.
 _GPU_PREFILL_TOKENS = 2048
 _MOST_PREFILL_TOKENS = 4096  # Bounds the buffers. The quota is a ceiling, so a lower one honours it.
 
@@ -22,6 +23,7 @@ class Limits:
     max_sequences: int
     state_slots: int = 0  # How many states its recurrent layers keep.
     whole_tokens: int = 0  # How far a step may pass `prefill_tokens`, to finish an image.
+    shared_prefill_tokens: int = 0  # A lower quota for steps that live streams wait for.
 
 
 def resolve_dtype(config: ModelConfig, *, fallback: bool = False) -> str:
@@ -56,15 +58,17 @@ def resolve_limits(
         raise SetupError(
             f"The context is {context} tokens. Lower scheduler.policy.max_input_length below that."
         )
-    default_prefill = (
-        _GPU_PREFILL_TOKENS if config.scaling_config.num_gpus_per_worker else _CPU_PREFILL_TOKENS
-    )
+    is_cpu = not config.scaling_config.num_gpus_per_worker
+    default_prefill = _CPU_PREFILL_TOKENS if is_cpu else _GPU_PREFILL_TOKENS
     return Limits(
         context=context,
         max_input=policy.max_input_length or context - 1,
         kv_tokens=kv_tokens,
         prefill_tokens=min(policy.max_batch_prefill_tokens or default_prefill, _MOST_PREFILL_TOKENS),
         max_sequences=sequences,
+        shared_prefill_tokens=_CPU_SHARED_PREFILL_TOKENS
+        if is_cpu and not policy.max_batch_prefill_tokens
+        else 0,
     )
 
 

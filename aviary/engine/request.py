@@ -8,7 +8,6 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from hashlib import sha256
-from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 from aviary.config.schema import SamplingDefaults
@@ -124,6 +123,9 @@ class Request:
     priority: int = 0
     background: bool = False  # It takes only what live requests leave.
     tenant: str = ""
+    stream: str = ""  # Names a stream that its client may ask for again. Unless it is seeded, this seeds it.
+    seen: tuple[int, ...] = ()  # When it does: how many of each job's tokens it has,
+    replica: str = ""  # and which replica drew them.
 
     @property
     def tools(self) -> Tools | None:
@@ -182,6 +184,8 @@ class Job:
     sampling: Sampling
     choice: int = 0
     generated: Tokens = ()
+    retold: Tokens = ()  # With none generated yet, it begins with these, and reports them as if it drew them.
+    stream: str = ""
     starts_text: bool = False  # The output is a text of its own, not the continuation of the prompt's.
     reasoning: Reasoning | None = None
     tenant: str = ""
@@ -193,6 +197,11 @@ class Job:
     first_text: int = 0  # The tokens of the first of two texts, for a model that tells them apart.
     images: tuple[PromptImage, ...] = ()
     recording: Recording | None = None
+
+    @property
+    def borrows_scores(self) -> bool:
+        """A prompt is scored once, for its first choice."""
+        return self.choice > 0 and self.sampling.prompt_logprobs is not None and self.sampling.beam_width == 1
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -239,11 +248,6 @@ class Delta:
     error: AviaryError | None = None
     transcript: Transcript | None = None
 
-    def __reduce__(self) -> tuple[type["Delta"], tuple[Any, ...]]:
-        """One is sent for every token, and most have nothing else."""
-        values = _delta_values(self)
-        return Delta, values[:2] if values[2:] == _NOTHING_ELSE else values
-
     @property
     def is_last(self) -> bool:
         return self.finish is not None or self.error is not None
@@ -259,7 +263,3 @@ class Delta:
         self.embedding += later.embedding
         self.transcript = later.transcript or self.transcript
         self.finish, self.stop_string, self.error = later.finish, later.stop_string, later.error
-
-
-_delta_values = attrgetter(*Delta.__slots__)
-_NOTHING_ELSE = _delta_values(Delta())[2:]

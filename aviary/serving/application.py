@@ -10,6 +10,7 @@ from functools import partial
 
 from ray import serve
 
+from aviary.cluster import ray_private
 from aviary.cluster.capacity import NoRoom
 from aviary.cluster.environment import QUICK_REPLICAS, prepare_process
 from aviary.cluster.nodes import connected_cluster
@@ -20,6 +21,7 @@ from aviary.config.schema import ModelConfig
 from aviary.errors import InvalidRequest, ModelNotFound, SetupError
 from aviary.serving.control.apps import BUILD_VARIABLE, merge_runtime_envs, own_runtime_env
 from aviary.serving.control.service import Service
+from aviary.serving.door import Door
 from aviary.serving.router.deployment import Router
 from aviary.serving.table import Owner
 
@@ -38,7 +40,8 @@ class DeclaringRouter(Router):
         self._own_models = [config.model_id for config in configs]
         declare = partial(_declare, owner, build, configs, bool(service.keys))
         await (_until_it_works(owner, declare) if application.keep_trying else asyncio.to_thread(declare))
-        await super().__init__(service)
+        listening, port = await asyncio.to_thread(ray_private.serve_http_address), application.direct_port
+        await super().__init__(service, Door(listening[0], port) if listening and port else None)
 
 
 async def _until_it_works(owner: Owner, declare: Callable[[], None]) -> None:

@@ -1,11 +1,14 @@
 """What the coordinator knows of the service, and tells the routers."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from aviary.api.backend import ModelCard
-from aviary.api.observability.metrics import Series
+from aviary.api.metrics import Series
 from aviary.config.schema import DeploymentConfig
+from aviary.workers.channel import Address
+
+Entry = TypeVar("Entry")
 
 
 class RouterReport(NamedTuple):
@@ -13,6 +16,7 @@ class RouterReport(NamedTuple):
     requests: dict[str, int]  # Unfinished, by Serve app.
     counts: dict[Series, float]  # Since its last report, as are the lines.
     lines: list[str]
+    actor_name: str
 
 
 class Owner(NamedTuple):
@@ -28,11 +32,51 @@ class Route(NamedTuple):
     settings: DeploymentConfig
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+class Replicas(NamedTuple):
+    """Of one Serve app."""
+
+    addresses: dict[str, Address]  # Of all that may be running requests.
+    ready: frozenset[str]  # Those that take new ones.
+
+
+class TableChange(NamedTuple):
+    """None removes an entry."""
+
+    revision: int
+    routes: dict[str, Route | None]
+    apps: dict[str, Replicas | None]
+    closing: bool
+    guarded: frozenset[str]
+    is_whole: bool = False  # What it does not list is gone.
+
+
+@dataclass(slots=True, kw_only=True)
 class RoutingTable:
     revision: int = 0
     routes: dict[str, Route] = field(default_factory=dict)  # By model id.
-    # The ready replicas of every app that may run requests, those that are draining included.
-    ready: dict[str, frozenset[str]] = field(default_factory=dict)
+    apps: dict[str, Replicas] = field(default_factory=dict)  # Those that are starting or draining too.
     closing: bool = False
     guarded: frozenset[str] = frozenset()  # The routers' apps that ask for keys.
+
+    def whole(self) -> TableChange:
+        return TableChange(self.revision, {**self.routes}, {**self.apps}, self.closing, self.guarded, True)
+
+    def change_to(self, new: "RoutingTable") -> TableChange:
+        routes, apps = _differences(self.routes, new.routes), _differences(self.apps, new.apps)
+        return TableChange(new.revision, routes, apps, new.closing, new.guarded)
+
+    def apply(self, change: TableChange) -> None:
+        self.revision, self.closing, self.guarded = change.revision, change.closing, change.guarded
+        self.routes = _changed({} if change.is_whole else self.routes, change.routes)
+        self.apps = _changed({} if change.is_whole else self.apps, change.apps)
+
+
+def _differences(old: dict[str, Entry], new: dict[str, Entry]) -> dict[str, Entry | None]:
+    gone: dict[str, Entry | None] = dict.fromkeys(old.keys() - new.keys())
+    return gone | {key: entry for key, entry in new.items() if old.get(key) != entry}
+
+
+def _changed(old: dict[str, Entry], differences: dict[str, Entry | None]) -> dict[str, Entry]:
+    if not differences:
+        return old
+    return {key: entry for key, entry in (old | differences).items() if entry is not None}

@@ -9,15 +9,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from aviary.api.admission import Admission
 from aviary.api.backend import ModelCard, Run
 from aviary.api.memory import HeldAnswers
-from aviary.api.observability.metrics import FAILOVERS, Series, Tally
+from aviary.api.metrics import FAILOVERS, Series, Tally
 from aviary.api.rate_limits import RateLimiter
 from aviary.cluster.version import ModelVersion
 from aviary.config.service import ApiKey
 from aviary.engine.request import Conversation, Request, Spans, Tokens
 from aviary.errors import AviaryError, ModelNotFound, Unavailable
-from aviary.workers.admission import Admission
 from aviary.workers.client import EngineClient
 from aviary.workers.launchers.base import Launcher
 from aviary.workers.messages import Detokenize, Locate, Query, Tokenize

@@ -1,21 +1,21 @@
-"""Pickled messages over TCP. Tokens travel this way, so that a step makes no Ray call.
+"""Messages over TCP. Requests and tokens travel this way, so that neither makes a Ray call.
 
-Both ends prove that they know the listener's secret before anything is unpickled. The secret is handed out
-through Ray, whose own authentication therefore decides who can connect, or else through a pipe or a file
+Each end answers a fresh challenge with the listener's secret before any message is read. The secret is handed
+out through Ray, whose own authentication therefore decides who can connect, or else through a pipe or a file
 that only its owner can read.
 """
 
 import asyncio
 import hmac
-import pickle
 import secrets
 import socket
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from hashlib import sha256
 from typing import Any, Protocol
+
+from aviary.workers.wire import decode, encode
 
 _PROOF_BYTES = 32
 _HEADER_BYTES = 8
@@ -28,16 +28,21 @@ class Address:
     port: int
     secret: bytes = field(repr=False)
 
-    def proof(self, role: bytes) -> bytes:
-        return sha256(role + self.secret).digest()
+    def proof(self, role: bytes, challenges: bytes) -> bytes:
+        return hmac.digest(self.secret, role + challenges, "sha256")
 
-    def verify(self, role: bytes, proof: bytes) -> None:
-        if not hmac.compare_digest(proof, self.proof(role)):
+    def verify(self, role: bytes, challenges: bytes, proof: bytes) -> None:
+        if not hmac.compare_digest(proof, self.proof(role, challenges)):
             raise ConnectionError(f"The other end of port {self.port} is not Aviary.")
+
+    def answer(self, challenge: bytes) -> tuple[bytes, bytes]:
+        """Return both ends' challenges, and what a caller replies to the listener's."""
+        own = secrets.token_bytes(_PROOF_BYTES)
+        return challenge + own, own + self.proof(b"caller", challenge + own)
 
 
 def _frame(message: object) -> bytes:
-    payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    payload = encode(message)
     return len(payload).to_bytes(_HEADER_BYTES, "little") + payload
 
 
@@ -71,22 +76,27 @@ class _SocketChannel:
         self._writer.close()
 
     async def __aiter__(self) -> AsyncIterator[Any]:
-        with suppress(EOFError, OSError):
+        try:
             while True:
                 size = int.from_bytes(await self._reader.readexactly(_HEADER_BYTES), "little")
-                yield pickle.loads(await self._reader.readexactly(size))
-        self.close()
+                yield decode(await self._reader.readexactly(size))
+        except (EOFError, OSError):
+            pass
+        finally:
+            self.close()
 
 
 async def listen(host: str, attend: Callable[[Channel], Awaitable[None]]) -> tuple[asyncio.Server, Address]:
     async def greet(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        writer.write(challenges := secrets.token_bytes(_PROOF_BYTES))
         try:
             async with asyncio.timeout(_HANDSHAKE_TIMEOUT_S):
-                address.verify(b"caller", await reader.readexactly(_PROOF_BYTES))
+                challenges += await reader.readexactly(_PROOF_BYTES)
+                address.verify(b"caller", challenges, await reader.readexactly(_PROOF_BYTES))
         except (EOFError, OSError):
             writer.close()
             return
-        writer.write(address.proof(b"listener"))
+        writer.write(address.proof(b"listener", challenges))
         await attend(_SocketChannel(reader, writer))
 
     server = await asyncio.start_server(greet, host, 0)
@@ -98,9 +108,10 @@ async def connect(address: Address) -> Channel:
     """Raises OSError if the listener is gone."""
     async with asyncio.timeout(_HANDSHAKE_TIMEOUT_S):
         reader, writer = await asyncio.open_connection(address.host, address.port)
-        writer.write(address.proof(b"caller"))
         try:
-            address.verify(b"listener", await reader.readexactly(_PROOF_BYTES))
+            challenges, reply = address.answer(await reader.readexactly(_PROOF_BYTES))
+            writer.write(reply)
+            address.verify(b"listener", challenges, await reader.readexactly(_PROOF_BYTES))
         except EOFError:
             raise ConnectionError(f"Port {address.port} hung up.") from None
     return _SocketChannel(reader, writer)
@@ -112,8 +123,9 @@ class BlockingSocketChannel:
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._incoming = self._socket.makefile("rb")
         self._sending = threading.Lock()
-        self._socket.sendall(address.proof(b"caller"))
-        address.verify(b"listener", self._incoming.read(_PROOF_BYTES))
+        challenges, reply = address.answer(self._incoming.read(_PROOF_BYTES))
+        self._socket.sendall(reply)
+        address.verify(b"listener", challenges, self._incoming.read(_PROOF_BYTES))
 
     def send(self, message: object) -> None:
         frame = _frame(message)
@@ -129,4 +141,4 @@ class BlockingSocketChannel:
             while size := int.from_bytes(self._incoming.read(_HEADER_BYTES), "little"):
                 if len(payload := self._incoming.read(size)) < size:
                     return
-                yield pickle.loads(payload)
+                yield decode(payload)

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
+from aviary.api.admission import Admission
 from aviary.cluster.version import ModelVersion
 from aviary.engine.interface import Load
 from aviary.engine.limits import Limits
 from aviary.engine.request import Delta, Job, Prepared, Request, Spans, Tokens
 from aviary.errors import AviaryError, SetupError, WeightsGone
-from aviary.workers.admission import Admission
 from aviary.workers.group import WorkerGroup
 from aviary.workers.launchers.base import Launcher
 from aviary.workers.messages import (
@@ -30,7 +30,10 @@ from aviary.workers.messages import (
     Submit,
     Tokenize,
     Work,
+    fold,
+    unfold,
 )
+from aviary.workers.recent import RecentStreams, Streamed
 from aviary.workers.reports import ReplicaReport
 from aviary.workers.supervisor import Supervisor
 
@@ -52,6 +55,7 @@ class _Attempt:
     receiver: Receiver
     unstarted: set[int] = field(default_factory=set)
     unfinished: int = 0
+    streamed: Streamed | None = None
     done: asyncio.Future[None] = field(default_factory=asyncio.Future)
     probation: ExitStack = field(default_factory=ExitStack)  # Closed once every job has shown progress.
 
@@ -77,6 +81,7 @@ class EngineClient:
         self._probation = asyncio.Lock()
         self._live, self._background = Admission(), Admission()  # Batches leave live requests their room.
         self._is_paused = False
+        self._recent = RecentStreams()
         self.supervisor = Supervisor(
             partial(launcher, version), self._deliver, self._note_change, owns_process=owns_process
         )
@@ -104,6 +109,13 @@ class EngineClient:
         if self.supervisor.state == "failed":
             raise SetupError(self.supervisor.detail)
 
+    async def hold(self) -> None:
+        """Wake the workers, and wait a moment for them. Raises the cause if they cannot start."""
+        if self.supervisor.state != "ready":
+            await self.supervisor.settle(_HOLD_S)
+        if self.supervisor.state == "failed":
+            raise SetupError(f"The model cannot start: {self.supervisor.detail}")
+
     def prepare(self, request: Request) -> Prepared:
         """Check and tokenize, on any thread. The workers must have been ready once."""
         assert self.limits
@@ -113,10 +125,7 @@ class EngineClient:
         """Make one attempt. It gives None after its last delta or an abort, and raises no error of ours."""
         attempt = self._attempts[ticket] = _Attempt(ticket, receiver)
         try:
-            if self.supervisor.state != "ready":
-                await self.supervisor.settle(_HOLD_S)
-            if self.supervisor.state == "failed":
-                raise SetupError(f"The model cannot start: {self.supervisor.detail}")
+            await self.hold()
             if not (group := self._ready_group()):
                 return Retry()
             match work:
@@ -188,18 +197,20 @@ class EngineClient:
         admission = self._background if request.background else self._live
         with admission.hold(request.tenant, len(request.prompts) * request.choices, self.bounds):
             prepared = await asyncio.to_thread(self.prepare, request)
+            if request.seen:
+                prepared = self._recent.recall(request, prepared)
             return await self._relay(attempt, group, dict(enumerate(prepared.jobs)), prepared)
 
     async def _resume(self, attempt: _Attempt, resume: Resume, group: WorkerGroup) -> Outcome:
         if resume.weights != group.workers[0].weights:
             raise WeightsGone("No worker still has the weights that this answer began on. Send it again.")
-        job = next(iter(resume.jobs.values()))
+        job, jobs = resume.jobs[0].first, unfold(resume.jobs)
         admission = self._background if job.background else self._live
-        with admission.hold(job.tenant, len(resume.jobs), None):
+        with admission.hold(job.tenant, len(jobs), None):
             if resume.suspect:  # One at a time, so that the next crash tells which is to blame.
                 await self._probation.acquire()
                 attempt.probation.callback(self._probation.release)
-            return await self._relay(attempt, group, resume.jobs, None)
+            return await self._relay(attempt, group, jobs, None)
 
     async def _relay(
         self, attempt: _Attempt, group: WorkerGroup, jobs: dict[int, Job], prepared: Prepared | None
@@ -211,9 +222,10 @@ class EngineClient:
         attempt.unstarted, attempt.unfinished = set(jobs), len(jobs)
         self.supervisor.idle.clear()
         try:
-            group.send(Submit(attempt.ticket, jobs))
+            group.send(Submit(attempt.ticket, fold(jobs)))
             attempt.receiver.accept(group.workers[0].weights, prepared)
-            await asyncio.wait([attempt.done, group.lost], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+            with self._recent.keep(jobs) as attempt.streamed:
+                await asyncio.wait([attempt.done, group.lost], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
             return None if attempt.done.done() else Retry(True, group.lost.result().crashed)
         finally:
             if attempt.unfinished:
@@ -224,6 +236,8 @@ class EngineClient:
             if not (attempt := self._attempts.get(ticket)) or attempt.done.done():
                 continue
             attempt.unfinished -= delta.is_last
+            if attempt.streamed:
+                attempt.streamed[index] += delta.tokens
             attempt.receiver.receive(index, delta)
             if attempt.unstarted:
                 attempt.unstarted.discard(index)

@@ -7,9 +7,9 @@ from functools import partial
 from queue import SimpleQueue
 
 from aviary.engine.interface import Engine, Load
-from aviary.engine.request import Delta
+from aviary.engine.request import Delta, Job
 from aviary.errors import AviaryError
-from aviary.workers.messages import Allow, Cancel, Outputs, Paused, Submit
+from aviary.workers.messages import Allow, Cancel, Outputs, Paused, Submit, unfold
 
 
 class EngineLoop:
@@ -25,7 +25,7 @@ class EngineLoop:
         """Call from one other thread."""
         match message:
             case Submit():
-                self._submit(message)
+                self._submit(message.ticket, unfold(message.jobs))
             case Cancel(ticket):
                 self._chores.put(partial(self._cancel, ticket))
             case Allow(steps):
@@ -61,26 +61,26 @@ class EngineLoop:
         if not self._allowed:
             self._send(Paused())
 
-    def _submit(self, message: Submit) -> None:
-        self._chores.put(partial(self._unfinished.update, {message.ticket: set(message.jobs)}))
-        if any(job.sampling.grammar for job in message.jobs.values()):
-            self._compilers.submit(self._prepare, message)
+    def _submit(self, ticket: str, jobs: dict[int, Job]) -> None:
+        self._chores.put(partial(self._unfinished.update, {ticket: set(jobs)}))
+        if any(job.sampling.grammar for job in jobs.values()):
+            self._compilers.submit(self._prepare, ticket, jobs)
         else:
-            self._prepare(message)
+            self._prepare(ticket, jobs)
 
-    def _prepare(self, submit: Submit) -> None:
+    def _prepare(self, ticket: str, jobs: dict[int, Job]) -> None:
         try:
-            prepared = {index: self._engine.prepare(job) for index, job in submit.jobs.items()}
+            prepared = {index: self._engine.prepare(job) for index, job in jobs.items()}
         except Exception as error:
             known = (
                 error
                 if isinstance(error, AviaryError)
                 else AviaryError(f"{type(error).__name__} in a worker.")
             )
-            self._chores.put(partial(self._cancel, submit.ticket))
-            self._send(Outputs([((submit.ticket, index), Delta(error=known)) for index in submit.jobs]))
+            self._chores.put(partial(self._cancel, ticket))
+            self._send(Outputs([((ticket, index), Delta(error=known)) for index in jobs]))
         else:
-            self._chores.put(partial(self._add, submit.ticket, prepared))
+            self._chores.put(partial(self._add, ticket, prepared))
 
     def _add(self, ticket: str, prepared: dict[int, object]) -> None:
         if ticket in self._unfinished:  # Not cancelled while its grammar compiled.

@@ -1,13 +1,13 @@
 """What routers, replicas and workers say to each other about requests."""
 
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from aviary.engine.interface import Load
 from aviary.engine.limits import Limits
-from aviary.engine.request import Conversation, Delta, Job, Prepared, Request, Spans, Tokens
+from aviary.engine.request import Conversation, Delta, Job, Prepared, Request, Tokens
 from aviary.errors import AviaryError
-from aviary.workers.channel import Address
 
 HEARTBEAT_S = 0.5
 IMPORT_SILENCE_S = 60  # A process that is starting may be silent this long: an import holds its interpreter.
@@ -15,8 +15,33 @@ IMPORT_SILENCE_S = 60  # A process that is starting may be silent this long: an 
 JobKey = tuple[str, int]  # A ticket's id, and the job's index in its request.
 
 
+class Choices(NamedTuple):
+    """Jobs that share a prompt. It may hold images, and is sent once."""
+
+    first: Job
+    each: list[tuple[int, int, Tokens]]  # A job's index, its choice and its tokens so far.
+
+
+def fold(jobs: Mapping[int, Job]) -> list[Choices]:
+    folded: list[Choices] = []
+    for index, job in jobs.items():
+        first = folded[-1].first if folded and job.choice else None
+        if not first or replace(job, choice=first.choice, generated=first.generated) != first:
+            folded.append(Choices(job, []))
+        folded[-1].each.append((index, job.choice, job.generated))
+    return folded
+
+
+def unfold(folded: Iterable[Choices]) -> dict[int, Job]:
+    return {
+        index: first if choice == first.choice else replace(first, choice=choice, generated=generated)
+        for first, each in folded
+        for index, choice, generated in each
+    }
+
+
 class Resume(NamedTuple):
-    jobs: dict[int, Job]  # The unfinished ones, with their tokens so far.
+    jobs: list[Choices]  # The unfinished ones, with their tokens so far.
     weights: str
     suspect: bool  # It may be what killed its workers.
 
@@ -39,18 +64,8 @@ Query = Tokenize | Detokenize | Locate
 Work = Request | Prepared | Resume | Query
 
 
-@dataclass(frozen=True, slots=True)
-class Ticket:
-    """One attempt at a request. Its Serve call lasts as long as it does, so that Serve sees the load."""
-
-    id: str
-    inbox: Address
-    replica: str | None  # Where it should go. With none ready, any will hold it for a moment.
-    work: Work = field(repr=False)
-
-
 class Answered(NamedTuple):
-    value: Tokens | Spans | str
+    value: Any  # Tokens, their spans, or a text.
 
 
 class Retry(NamedTuple):
@@ -66,14 +81,14 @@ Outcome = Answered | Retry | AviaryError | None
 
 class Accepted(NamedTuple):
     ticket: str
-    replica: str
     weights: str
-    prepared: Prepared | None  # The router already has it for a resumed request.
+    prepared: Prepared | None  # Without its jobs. The router already has it for a resumed request.
+    jobs: list[Choices]
 
 
 class Submit(NamedTuple):
     ticket: str
-    jobs: dict[int, Job]
+    jobs: list[Choices]
 
 
 class Cancel(NamedTuple):

@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from aviary.api import metrics
 from aviary.api.backend import ModelCard
-from aviary.api.observability import metrics
-from aviary.api.observability.metrics import Tally
+from aviary.api.metrics import Tally
 from aviary.cluster.version import ModelVersion
 from aviary.engine.interface import Load
 from aviary.engine.limits import Limits
+from aviary.workers.channel import Address
 from aviary.workers.messages import WorkerInfo
 from aviary.workers.state import ReplicaState
 
@@ -31,6 +32,8 @@ class ReplicaReport(NamedTuple):
     load: Load
     requests: int
     restarts: int
+    address: Address | None = None  # Where routers send it requests.
+    is_draining: bool = False
 
 
 def count_changes(tally: Tally, model: str, before: ReplicaReport, report: ReplicaReport) -> None:

@@ -1,23 +1,27 @@
 """The one policy for a lost worker. A run keeps its tokens so far, and so outlives any worker."""
 
 import asyncio
+import math
 import secrets
+import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
 from dataclasses import replace
 from typing import Any
 
 from aviary.config.schema import DeploymentConfig
-from aviary.engine.request import Delta, Prepared, Request
+from aviary.engine.request import Delta, Logprob, Prepared, Request
 from aviary.errors import AviaryError, SetupError, Unavailable
 from aviary.workers.client import EngineClient
-from aviary.workers.messages import Answered, Outcome, Query, Resume, Retry, Work
+from aviary.workers.messages import Answered, Outcome, Query, Resume, Retry, Work, fold
 
 # Workers lost in a row with a request in them, and no token between. Suspects are kept apart, so that the
 # next loss tells which is to blame.
 SUSPECT_AFTER, GIVE_UP_AFTER = 2, 3
 MOST_LOSSES = 10
 _RETRY_S = 1
+# A run whose reader has been away so long, and has so many tokens waiting, gives up its place in the engine.
+_PAUSE_AFTER_S, _PAUSE_AFTER_TOKENS = 1, 256
 
 
 class GaveUp(AviaryError):
@@ -53,6 +57,7 @@ class ResumingRun(ABC):
     """It begins when made, and makes attempts until its request has ended. A subclass says where they go."""
 
     prepared: Prepared
+    replica = ""
 
     def __init__(self, model: str, settings: DeploymentConfig, work: Request | Prepared | Query) -> None:
         self._model, self._settings, self._work = model, settings, work
@@ -61,6 +66,11 @@ class ResumingRun(ABC):
         self._unread: dict[int, Delta] = {}
         self._has_news = asyncio.Event()
         self._losses = Losses()
+        self._scores: dict[int, list[Logprob]] = {}  # Of each prompt, by the index of its first job.
+        self._early: dict[int, Delta | None] = {}  # Of the jobs that have yet to get their prompt's scores.
+        self._away_since, self._missed_tokens = math.inf, 0  # Of the reader of `deltas`.
+        self._is_wanted = asyncio.Event()
+        self._is_wanted.set()
         self.task = asyncio.create_task(self._run())
         self.task.add_done_callback(self._on_end)
 
@@ -90,8 +100,11 @@ class ResumingRun(ABC):
         while self._unread or not self.task.done():
             await self._has_news.wait()
             self._has_news.clear()
+            self._away_since, self._missed_tokens = time.monotonic(), 0
             for output in self.take_unread().items():
                 yield output
+            self._away_since = math.inf
+            self._is_wanted.set()
         self.task.result()
 
     def close(self) -> None:
@@ -103,6 +116,7 @@ class ResumingRun(ABC):
         if prepared:
             self.prepared, self._weights = prepared, weights
             self._generated = {index: [] for index in range(len(prepared.jobs))}
+            self._early = {index: None for index, job in enumerate(prepared.jobs) if job.borrows_scores}
             self._has_news.set()
 
     def receive(self, index: int, delta: Delta) -> None:
@@ -114,6 +128,10 @@ class ResumingRun(ABC):
     async def _attempt(self, work: Work) -> Outcome: ...
 
     @abstractmethod
+    def _interrupt(self) -> None:
+        """End the present attempt with a `Retry`."""
+
+    @abstractmethod
     def _fail(self, index: int, delta: Delta) -> None:
         """A job has ended with an error."""
 
@@ -123,13 +141,41 @@ class ResumingRun(ABC):
     def _keep(self, index: int, delta: Delta) -> None:
         self._losses.forgive()
         self._generated[index] += delta.tokens
+        self._missed_tokens += len(delta.tokens)
+        if delta.is_last:
+            del self._generated[index]
+        if self._early:
+            self._share_scores(index, delta)
+        else:
+            self._offer(index, delta)
+        is_far_behind = self._missed_tokens > _PAUSE_AFTER_TOKENS and self._generated
+        if is_far_behind and time.monotonic() - self._away_since > _PAUSE_AFTER_S:
+            self._is_wanted.clear()
+            self._interrupt()
+
+    def _offer(self, index: int, delta: Delta) -> None:
         if index in self._unread:
             self._unread[index].extend(delta)
         else:
             self._unread[index] = delta
         self._has_news.set()
-        if delta.is_last:
-            del self._generated[index]
+
+    def _share_scores(self, index: int, delta: Delta) -> None:
+        """A choice's first delta waits for its prompt's scores, which come in the first choice's."""
+        if delta.prompt_logprobs:
+            self._scores[index] = delta.prompt_logprobs
+        if index not in self._early:
+            self._offer(index, delta)
+        elif earlier := self._early[index]:
+            earlier.extend(delta)
+        else:
+            self._early[index] = delta
+        for each in list(self._early) if delta.prompt_logprobs else {index} & self._early.keys():
+            scores, held = self._scores.get(each - self.prepared.jobs[each].choice), self._early[each]
+            if scores and held:
+                held.prompt_logprobs = scores
+                del self._early[each]
+                self._offer(each, held)
 
     def _on_end(self, task: asyncio.Task[object]) -> None:
         self._has_news.set()
@@ -144,6 +190,7 @@ class ResumingRun(ABC):
                     self._losses.count(outcome)
                     if outcome.lost_worker:
                         self._note_lost_worker()
+                    await self._is_wanted.wait()
                     if self._deadline.when() is None:
                         self._deadline.reschedule(asyncio.get_running_loop().time() + patience)
         except TimeoutError:
@@ -159,7 +206,7 @@ class ResumingRun(ABC):
             index: replace(self.prepared.jobs[index], generated=tuple(tokens))
             for index, tokens in self._generated.items()
         }
-        return Resume(jobs, self._weights, suspect=self._losses.is_suspect)
+        return Resume(fold(jobs), self._weights, suspect=self._losses.is_suspect)
 
 
 class ClientRun(ResumingRun):
@@ -179,6 +226,7 @@ class ClientRun(ResumingRun):
 
     def fail(self, error: AviaryError) -> None:
         self._error = error
+        self._is_wanted.set()
         self._client.abort(self._ticket)
 
     async def _attempt(self, work: Work) -> Outcome:
@@ -187,7 +235,10 @@ class ClientRun(ResumingRun):
         if self._weights and isinstance(outcome, SetupError):  # A replacement may yet come.
             await asyncio.sleep(_RETRY_S)
             outcome = Retry()
-        return self._error or outcome
+        return self._error or outcome or (Retry() if self._generated else None)
+
+    def _interrupt(self) -> None:
+        self._client.abort(self._ticket)
 
     def _fail(self, index: int, delta: Delta) -> None:
         assert delta.error

@@ -5,8 +5,8 @@ import json
 import httpx
 import pytest
 
+from aviary.api import metrics
 from aviary.api.app import create_app
-from aviary.api.observability import metrics
 from aviary.api.observability.exposition import render
 from aviary.api.observability.journal import JournalMiddleware, RequestJournal
 from aviary.api.observability.observed import ObservedBackend

@@ -56,6 +56,8 @@ SAVED = {
     "no last line end": lambda text: text.rstrip().encode(),
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16 unmarked": lambda text: text.encode("utf-16-be"),
+    "fenced": lambda text: f"```\n{text}\n```\n\n".encode(),
+    "fenced with a language": lambda text: f"\n```csv\r\n{text}\n```".encode(),
     "capitals": lambda text: text.replace("prompt", "PROMPT").encode(),
 }
 
@@ -66,6 +68,11 @@ SAVED = {
 )
 def test_a_file_reads_the_same_however_it_was_saved(read, name, text, save):
     assert read(name, save(text)).values == ROWS
+
+
+def test_a_fence_inside_a_file_is_text(read):
+    assert [row["prompt"] for row in read("a.txt", "```\na\n```\n\nb\n```\n").values] == ["a", "```", "b"]
+    assert [row["prompt"] for row in read("a.txt", "a\n```\n").values] == ["a", "```"]
 
 
 SPELLINGS = {

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from pathlib import Path
 
 import grpc
 import openai
@@ -162,3 +163,15 @@ def test_workers_are_dealt_over_the_gpus_that_are_visible(tmp_path, tiny, monkey
     for launcher in launchers:
         launcher.stop()
     assert dealt == ["2", "0", "2"]
+
+
+def test_a_start_clears_what_a_killed_run_left(tmp_path, tiny):
+    with Service(tmp_path) as service:
+        service.start(model_file(tiny), flags=["--embedded"])
+        [record] = (tmp_path / "cache/services-v1").iterdir()
+        folder = Path(json.loads(record.read_text())["token_path"]).parent
+        service.process.kill()
+        service.process.wait()
+        assert record.exists() and folder.exists()
+        service.start(model_file(tiny), flags=["--embedded"])
+        assert not record.exists() and not folder.exists()

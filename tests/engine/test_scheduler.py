@@ -2,8 +2,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from aviary.engine.core.kv_cache import KVCacheManager
 from aviary.engine.core.queue import STEPS_PER_PRIORITY
+from aviary.engine.core.scheduler import Scheduler
 from aviary.engine.core.sequence import Sequence
+from aviary.modeling.cache_layout import CacheSpec
 from tests.support.simulation import Simulation
 
 requests = st.fixed_dictionaries(
@@ -143,3 +146,24 @@ def test_a_small_request_does_not_wait_for_all_of_a_large_one_of_its_key():
     simulation.step()
     simulation.scheduler.add(small := Sequence([1000] * 5))
     assert small in simulation.step()
+
+
+def test_a_prompt_takes_smaller_steps_while_a_stream_waits_for_them():
+    scheduler = Scheduler(
+        KVCacheManager(100, (CacheSpec(0),)), max_sequences=4, prefill_tokens=256, shared_prefill_tokens=64
+    )
+
+    def step():
+        scheduled = scheduler.schedule()
+        for sequence, _, stop in scheduled:
+            if stop == len(sequence.tokens):
+                sequence.tokens.append(1)
+                sequence.generating = True
+        return sorted(stop - start for _, start, stop in scheduled)
+
+    scheduler.add(stream := Sequence([2] * 300, "a", "a", 0, False))
+    assert [step(), step()] == [[256], [44]]
+    scheduler.add(Sequence([3] * 500, "a", "a", 0, False))
+    assert [step(), step()] == [[1, 64], [1, 64]]
+    scheduler.remove(stream)
+    assert step() == [256]

@@ -104,6 +104,26 @@ def test_a_bare_address_keeps_only_its_own_parentheses(explorer):
     assert re.findall(r'href="(.*?)"', drawn) == [heron, heron, f"{heron}#Diet", wren, wren]
 
 
+BREAK_TWO_STREAMS = """() => {
+  const fetchWhole = fetch;
+  window.sentIds = [];
+  window.fetch = async (url, options) => {
+    const response = await fetchWhole(url, options);
+    if (!url.endsWith("/completions") || sentIds.push(options.headers["last-event-id"]) > 2) return response;
+    const events = (await response.text()).split("\\n\\n");
+    return new Response(`${events[0]}\\n\\n${events[1].slice(0, -9)}`);
+  };
+}"""
+
+
+def test_a_broken_stream_goes_on_where_it_was(explorer):
+    explorer.page.evaluate(BREAK_TWO_STREAMS)
+    answer = explorer.make_say(text := "Owls hunt at night, and wrens sing by day.")
+    expect(answer.locator("p").first).to_have_text(text)
+    first, *later = explorer.page.evaluate("sentIds")
+    assert first is None and len(set(later)) == 2 and all(later)
+
+
 def test_a_mistyped_key_leaves_the_working_one(explorer):
     page = explorer.page
     explorer.button("API key").click()

@@ -89,7 +89,7 @@ def test_sigterm_lets_streams_finish_and_leaves_the_profile_but_no_process(servi
 
 @contextmanager
 def frozen(service, actor):
-    [pid] = [int(pid) for pid, kind in service.status()["actors"].items() if kind == actor]
+    [pid] = [int(pid) for pid, kind in service.status()["actors"].items() if kind.startswith(actor)]
     service.close_probe()
     os.kill(pid, signal.SIGSTOP)
     try:
@@ -117,11 +117,11 @@ def test_sigterm_lets_streams_finish_though_it_interrupts_a_call_to_ray(service,
 
 
 @pytest.mark.slow
-def test_ctrl_c_waits_for_a_busy_proxy_to_pass_on_the_error(service, tiny):
+def test_ctrl_c_waits_for_a_busy_router_to_pass_on_the_error(service, tiny):
     service.start(model_file(tiny, runtime_env=with_faults(SLOW_STEP_S)))
 
     def interrupt():
-        with frozen(service, "ProxyActor"):
+        with frozen(service, "ServeReplica:aviary-router"):
             service.process.send_signal(signal.SIGINT)
             eventually(lambda: "Stopping." in service.output)
             time.sleep(2)

@@ -18,7 +18,7 @@ import yaml
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from prometheus_client.parser import text_string_to_metric_families
 
-from aviary.api.observability.metrics import METRICS
+from aviary.api.metrics import METRICS
 from tests.support.engines import model_file
 from tests.support.paths import ROOT
 from tests.support.service import Service, eventually, free_port, with_faults

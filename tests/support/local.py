@@ -6,10 +6,10 @@ from contextlib import AsyncExitStack, contextmanager
 from functools import cache
 
 from aviary.api.app import create_app
+from aviary.api.servers import serving_http
 from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
 from aviary.config.service import ServiceConfig
-from aviary.embedded.listeners import serving_http
 from aviary.engine.footprint import estimate_footprint
 from aviary.workers.backend import LocalBackend, LocalReplica
 from aviary.workers.launchers.thread import ThreadLauncher

@@ -66,6 +66,13 @@ class Nodes:
             with suppress(psutil.Error):
                 process.send_signal(number)
 
+    def is_on_head(self, pid):
+        return psutil.Process(pid).ppid() == next(iter(self._raylets.values()))
+
+    def is_alive(self, node):
+        """As the cluster sees it."""
+        return node in self._ask("list")
+
     def offer(self, **resources):
         """Tell the cluster, as an autoscaler does, that it may have nodes like this."""
         self._ask("offer", **resources)
@@ -86,6 +93,9 @@ def _obey():
             with without_dashboard():
                 node = cluster.add_node(include_dashboard=False, **arguments)
             answer = [node.node_id, cluster.address, node.all_processes["raylet"][0].process.pid]
+        elif action == "list":
+            nodes = GcsClient(address=cluster.address).get_all_node_info()
+            answer = [node.hex() for node, info in nodes.items() if info.state == info.ALIVE]
         else:
             config = ClusterConfig(
                 node_group_configs=[NodeGroupConfig(name="more", resources=arguments, max_count=2)]

@@ -1,5 +1,6 @@
 """Streams read through the openai client, and steady load made of them."""
 
+import json
 import threading
 import time
 from collections import defaultdict
@@ -51,6 +52,17 @@ def stream(client, model="tiny", *, prompt="owl", disturb=None, **body):
             disturb = None
     assert disturb is None
     return Streamed(dict(texts), finishes, usage, pause_s)
+
+
+def read_events(api, path, last_id=None, **body):
+    """Return each event but the pings, with its id."""
+    events, event_id = [], None
+    for line in api.lines(path, {"last-event-id": last_id} if last_id else None, **body):
+        if line.startswith("id: "):
+            event_id = line[4:]
+        elif line.startswith("data: {") and (event := json.loads(line[6:])).get("type") != "ping":
+            events.append((event_id, event))
+    return events
 
 
 def stream_through_failover(client, model, disturb, **body):

@@ -10,7 +10,7 @@ from aviary.engine.interface import Load
 from aviary.engine.request import Request
 from aviary.errors import Overloaded, SetupError, Unavailable, WeightsGone
 from aviary.workers import group, supervisor
-from aviary.workers.messages import Cancel, Failed, Heartbeat, Submit
+from aviary.workers.messages import Cancel, Failed, Heartbeat, Submit, unfold
 from aviary.workers.resuming import MOST_LOSSES, ClientRun, GaveUp
 from aviary.workers.state import Room
 from tests.support.fake_workers import FakeWorkers
@@ -41,8 +41,8 @@ async def test_only_unfinished_jobs_resume_and_from_their_tokens(tiny):
     first.close()
     second = await workers.next()
     again = await second.next(Submit)
-    assert {index: job.generated for index, job in again.jobs.items()} == {1: (21, 22)}
-    assert again.jobs[1].sampling == submit.jobs[1].sampling
+    assert {index: job.generated for index, job in unfold(again.jobs).items()} == {1: (21, 22)}
+    assert unfold(again.jobs)[1].sampling == unfold(submit.jobs)[1].sampling
     second.emit(again, 23, index=1, finish="length")
     assert await read(run) == {0: [11, 12], 1: [21, 22, 23]}
     assert (workers.client.supervisor.restarts, workers.states[-3:]) == (1, ["recovering"] * 2 + ["ready"])

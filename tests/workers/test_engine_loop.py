@@ -5,7 +5,7 @@ import pytest
 
 from aviary.engine.sampling.grammar import GrammarCompiler
 from aviary.workers.engine_loop import EngineLoop
-from aviary.workers.messages import Cancel, Submit
+from aviary.workers.messages import Cancel, Submit, fold
 from tests.support.engines import job, make_engine
 
 
@@ -33,8 +33,8 @@ def test_a_grammar_that_is_compiling_stalls_no_other_stream_and_can_be_cancelled
                     return tickets
 
     for ticket in ("cancelled", "constrained"):
-        loop.receive(Submit(ticket, {0: job([11], grammar="start: /[a-z]{9}/", ignore_eos=False)}))
-    loop.receive(Submit("plain", {0: job([11])}))
+        loop.receive(Submit(ticket, fold({0: job([11], grammar="start: /[a-z]{9}/", ignore_eos=False)})))
+    loop.receive(Submit("plain", fold({0: job([11])})))
     loop.receive(Cancel("cancelled"))
     assert tickets_until_one_ends() == {"plain"}
     compiling.set()

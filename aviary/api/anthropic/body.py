@@ -19,7 +19,7 @@ from aviary.api.openai.messages import (
     join_content,
     read_tools,
 )
-from aviary.api.openai.wire import Json
+from aviary.api.wire.encoding import Json
 from aviary.config.base import Count
 from aviary.engine.request import Constraint, Conversation, Effort, Request, Thinking, Tools, image_mark
 from aviary.errors import InvalidRequest, UnsupportedParameter

@@ -1,6 +1,5 @@
 """A message, built event by event."""
 
-import secrets
 from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
 from hashlib import sha256
@@ -8,7 +7,7 @@ from hashlib import sha256
 from pydantic_core import from_json
 
 from aviary.api.call import RunOutput
-from aviary.api.openai.wire import Json
+from aviary.api.wire.encoding import Json
 from aviary.engine.outputs.answer import Answer
 from aviary.engine.outputs.tool_calls import Part
 
@@ -19,12 +18,12 @@ _BLOCKS = {"reasoning": "thinking", "content": "text", "call": "tool_use"}
 class MessageBuilder:
     """Its events share the growing message, so each must be encoded before the next is made."""
 
-    def __init__(self, model: str, output: RunOutput, answer: Answer) -> None:
+    def __init__(self, name: str, model: str, output: RunOutput, answer: Answer) -> None:
         self._output, self._answer = output, answer
         self._blocks: list[Json] = []
         self._arguments = ""
         self.message: Json = {
-            "id": f"msg_{secrets.token_hex(12)}",
+            "id": f"msg_{name}",
             "type": "message",
             "role": "assistant",
             "model": model,

@@ -9,8 +9,10 @@ from aviary.api.anthropic.events import MessageBuilder
 from aviary.api.backend import Backend
 from aviary.api.gate import as_known_error
 from aviary.api.mount import Mount
-from aviary.api.openai.wire import Json, event, event_stream, json_response
 from aviary.api.routing import CurrentCall, new_router
+from aviary.api.wire.bookmarks import Progress
+from aviary.api.wire.encoding import Json, json_response
+from aviary.api.wire.events import EventStream, event
 from aviary.config.service import ServiceConfig
 from aviary.engine.outputs.answer import Answer
 from aviary.errors import AviaryError, ContextTooLong
@@ -35,10 +37,14 @@ def mount(backend: Backend, service: ServiceConfig) -> Mount:
 async def create_message(body: MessagesBody, call: CurrentCall) -> Response:
     request = body.read_request()
     call.ignore(*body.ignored)
-    output = await call.start(body.model, request)
-    builder = MessageBuilder(body.model, output, Answer(output.prepared, request.tools))
+    output = await call.start(body.model, request, has_ids=body.stream)
+    builder = MessageBuilder(
+        call.answer_id, body.model, output, Answer(output.prepared, request.tools, call.answer_id)
+    )
     if body.stream:
-        return event_stream(_encoded(builder.events()), call.service.keep_alive_s, {"type": "ping"})
+        return EventStream(
+            _encoded(builder.events(), output.progress), call.service.keep_alive_s, {"type": "ping"}
+        )
     async for _ in builder.events():
         pass
     return json_response(builder.message)
@@ -52,12 +58,13 @@ async def count_message_tokens(body: CountBody, call: CurrentCall) -> Response:
     return json_response({"input_tokens": len(await call.backend.tokenize(card.id, conversation, True))})
 
 
-async def _encoded(events: AsyncIterator[Json]) -> AsyncIterator[bytes]:
+async def _encoded(events: AsyncIterator[Json], progress: Progress | None) -> AsyncIterator[bytes]:
     try:
         async for each in events:
-            yield event(each, each["type"])
+            for piece in event(each, each["type"], progress):
+                yield piece
     except Exception as error:
-        yield event(_error_body(as_known_error(error)), "error")
+        yield b"".join(event(_error_body(as_known_error(error)), "error"))
 
 
 def _error_body(error: AviaryError) -> Json:

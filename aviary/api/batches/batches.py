@@ -15,8 +15,8 @@ from aviary.api.batches.rows import error_record, read_entries, read_requests
 from aviary.api.batches.state import ENDS, State, StoredBatch, new_id
 from aviary.api.bodies import Body
 from aviary.api.call import Call
-from aviary.api.openai.wire import Json, json_response
 from aviary.api.routing import CurrentCall, new_router
+from aviary.api.wire.encoding import Json, json_response
 from aviary.config.service import owner_of
 from aviary.errors import AviaryError, InvalidRequest, NotFound, Overloaded
 

@@ -14,7 +14,7 @@ from aviary.api.batches.lines import read_lines
 from aviary.api.batches.rows import BackgroundCall, Row, answer, finish, read_entries, read_requests
 from aviary.api.batches.state import Lease, State, StoredBatch, new_id
 from aviary.api.gate import as_known_error
-from aviary.api.openai.wire import Json
+from aviary.api.wire.encoding import Json
 from aviary.config.service import ApiKey, ServiceConfig
 from aviary.errors import AviaryError, ModelNotFound, Overloaded, Unavailable
 from aviary.storage.store import StorageError

@@ -14,8 +14,8 @@ from aviary.api.batches.state import State, new_id
 from aviary.api.bodies import Body
 from aviary.api.forms import read_form
 from aviary.api.openai.validation import validated
-from aviary.api.openai.wire import Json, json_response
 from aviary.api.routing import CurrentCall, new_router
+from aviary.api.wire.encoding import Json, json_response
 from aviary.config.base import Integer, Section
 from aviary.config.service import owner_of
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 
-from aviary.api.openai.wire import Json
+from aviary.api.wire.encoding import Json
 from aviary.errors import NotFound
 
 

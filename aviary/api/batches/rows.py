@@ -17,10 +17,10 @@ from aviary.api.call import Call, RunOutput
 from aviary.api.openai import chat, completions, embeddings
 from aviary.api.openai.errors import error_body
 from aviary.api.openai.validation import validated
-from aviary.api.openai.wire import Json
 from aviary.api.responses import routes as responses
 from aviary.api.responses.body import ResponsesBody
 from aviary.api.tasks import rerank
+from aviary.api.wire.encoding import Json, read_body
 from aviary.engine.request import Request
 from aviary.errors import AviaryError, InvalidRequest, UnsupportedParameter
 
@@ -113,7 +113,7 @@ def parse_body(url: str, body: Json) -> Body:
 
 
 class BackgroundCall(Call):
-    async def start(self, model: str, request: Request) -> RunOutput:
+    async def start(self, model: str, request: Request, *, has_ids: bool = False) -> RunOutput:
         return await super().start(model, replace(request, background=True))
 
 
@@ -124,7 +124,7 @@ async def answer(row: Row, call: Call) -> Json:
     call.keeps_answers = False
     with call.cleanup:
         response = await ROUTES[row.url][1](parse_body(row.url, row.body), call)
-    return dict(json.loads(bytes(response.body)))
+    return dict(json.loads(await read_body(response)))
 
 
 def error_record(row: Row, error: AviaryError) -> Json:

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import IO, Any, Literal, NamedTuple
 
-from aviary.api.openai.wire import Json
+from aviary.api.wire.encoding import Json
 from aviary.errors import NotFound
 from aviary.storage.store import Store
 

@@ -11,8 +11,8 @@ from aviary.api.explorer.pages import is_page, page_router
 from aviary.api.explorer.ratings import rate
 from aviary.api.explorer.votes import BallotEntry, Votes
 from aviary.api.mount import Mount
-from aviary.api.openai.wire import Json, json_response
 from aviary.api.routing import CurrentCall, new_router
+from aviary.api.wire.encoding import Json, json_response
 from aviary.config.base import Amount, Section
 from aviary.config.service import ServiceConfig
 from aviary.errors import InvalidRequest

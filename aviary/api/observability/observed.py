@@ -4,10 +4,10 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any
 
+from aviary.api import metrics
 from aviary.api.backend import Backend, Run
-from aviary.api.observability import metrics
+from aviary.api.metrics import Series, Tally
 from aviary.api.observability.journal import RequestJournal, outcome_of
-from aviary.api.observability.metrics import Series, Tally
 from aviary.api.records import CANCELLED, OK, RequestRecord, RunRecord, current_request
 from aviary.engine.request import Delta, Prepared, Request
 
@@ -35,6 +35,7 @@ class ObservedBackend:
 
 class _ObservedRun:
     prepared: Prepared
+    replica: str
 
     def __init__(self, tally: Tally, journal: RequestJournal, model: str, request: Request) -> None:
         self._tally, self._journal, self._model = tally, journal, model
@@ -55,7 +56,7 @@ class _ObservedRun:
         except BaseException as error:
             self._end(outcome_of(error))
             raise
-        self.prepared = self._run.prepared
+        self.prepared, self.replica = self._run.prepared, self._run.replica
         self._record.prompt_tokens = self.prepared.prompt_tokens
         self._tally.add(metrics.INPUT, self._model, self.prepared.prompt_tokens)
 

@@ -1,5 +1,6 @@
 """/v1/chat/completions."""
 
+import asyncio
 from collections.abc import AsyncIterator, Mapping
 from typing import Any, ClassVar, Literal
 
@@ -11,11 +12,11 @@ from aviary.api.openai.envelope import Envelope
 from aviary.api.openai.fields import BOOKKEEPING, TopLogprobs
 from aviary.api.openai.logprobs import chat_logprobs, prompt_logprobs, refuse_streamed_prompt_logprobs
 from aviary.api.openai.messages import ChatRequest
-from aviary.api.openai.wire import Json, json_response
 from aviary.api.routing import CurrentCall, new_router
+from aviary.api.wire.encoding import Json, json_response
 from aviary.engine.outputs.answer import Answer
 from aviary.engine.outputs.tool_calls import Part
-from aviary.engine.request import Delta
+from aviary.engine.request import Delta, Logprob
 from aviary.errors import InvalidRequest
 
 router = new_router()
@@ -47,9 +48,9 @@ async def create_chat_completion(body: ChatBody, call: CurrentCall) -> Response:
     refuse_streamed_prompt_logprobs(body.prompt_logprobs, body.stream)
     call.ignore(*(name for name in ("verbosity", "web_search_options") if getattr(body, name) is not None))
     request = body.read_request(body.top_logprobs if body.logprobs else None, body.prompt_logprobs)
-    output = await call.start(body.model, request)
-    envelope, is_stored = Envelope("chatcmpl", body, output), body.store and call.keeps_answers
-    answers = (Answer(output.prepared, request.tools) for _ in range(body.n))
+    output = await call.start(body.model, request, has_ids=body.stream)
+    envelope, is_stored = Envelope("chatcmpl", body, output, call), body.store and call.keeps_answers
+    answers = (Answer(output.prepared, request.tools, f"{call.answer_id}{index}") for index in range(body.n))
     choices = [_ChatChoice(*each, body.logprobs, is_stored or not body.stream) for each in enumerate(answers)]
 
     async def conclude() -> Json:
@@ -66,10 +67,12 @@ async def create_chat_completion(body: ChatBody, call: CurrentCall) -> Response:
             await conclude()
 
     if body.stream:
-        return envelope.stream("chat.completion.chunk", chunks(), call)
+        return envelope.stream("chat.completion.chunk", chunks())
     wholes = await output.whole()
     for choice, delta in zip(choices, wholes, strict=True):
         choice.read(delta)
+        if body.n > 1:
+            await asyncio.sleep(0)
     if body.prompt_logprobs is None:
         return json_response(await conclude())
     scores = prompt_logprobs(output.prepared.jobs[0].prompt, wholes[0].prompt_logprobs)
@@ -91,7 +94,7 @@ class _ChatChoice:
     def __init__(self, index: int, answer: Answer, logprobs: bool, keeps_all: bool) -> None:
         self._index, self._answer, self._wants_logprobs = index, answer, logprobs
         self._calls = 0
-        self._kept: list[tuple[list[Part], list[Json]]] | None = [] if keeps_all else None
+        self._kept: list[tuple[list[Part], list[Logprob]]] | None = [] if keeps_all else None
         self._started = False
 
     def whole(self) -> Json:
@@ -112,7 +115,7 @@ class _ChatChoice:
     def chunks(self, delta: Delta) -> list[Json]:
         parts, entries = self.read(delta)
         changes, logprobs = self._describe(parts), self._wrap(entries)
-        if not (changes or self._answer.finish or (logprobs and logprobs["content"])):
+        if not (changes or self._answer.finish or entries):
             return []
         chunks = []
         if not self._started:
@@ -121,7 +124,7 @@ class _ChatChoice:
             chunks.append({"index": self._index, "delta": opening, "logprobs": None, "finish_reason": None})
             self._started = True
         # Some clients read nothing else from the chunk that has the reason.
-        if changes or (logprobs and logprobs["content"]):
+        if changes or entries:
             chunks.append(
                 {"index": self._index, "delta": changes, "logprobs": logprobs, "finish_reason": None}
             )
@@ -129,15 +132,15 @@ class _ChatChoice:
             chunks.append({"index": self._index, "delta": {}, "logprobs": None, "finish_reason": finish})
         return chunks
 
-    def read(self, delta: Delta) -> tuple[list[Part], list[Json]]:
+    def read(self, delta: Delta) -> tuple[list[Part], list[Logprob]]:
         parts = self._answer.push(delta)
-        entries = chat_logprobs(self._answer.logprobs(delta)) if self._wants_logprobs else []
+        entries = self._answer.logprobs(delta) if self._wants_logprobs else []
         if self._kept is not None:
             self._kept.append((parts, entries))
         return parts, entries
 
-    def _wrap(self, entries: list[Json]) -> Json | None:
-        return {"content": entries, "refusal": None} if self._wants_logprobs else None
+    def _wrap(self, entries: list[Logprob]) -> Json | None:
+        return {"content": chat_logprobs(entries), "refusal": None} if self._wants_logprobs else None
 
     def _describe(self, parts: list[Part]) -> Json:
         changes: Json = {}

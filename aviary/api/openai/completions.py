@@ -1,5 +1,6 @@
 """POST /v1/completions."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from statistics import fmean
 
@@ -16,8 +17,8 @@ from aviary.api.openai.fields import (
     TopLogprobs,
 )
 from aviary.api.openai.logprobs import LegacyLogprobs, prompt_logprobs, refuse_streamed_prompt_logprobs
-from aviary.api.openai.wire import Json, json_response
 from aviary.api.routing import CurrentCall, new_router
+from aviary.api.wire.encoding import Json, json_response
 from aviary.engine.request import Delta
 from aviary.errors import InvalidRequest
 
@@ -62,8 +63,8 @@ async def create_completion(body: LegacyBody, call: CurrentCall) -> Response:
         echo=body.echo,
         suffix=body.suffix or None,
     )
-    output = await call.start(body.model, request)
-    envelope = Envelope("cmpl", body, output)
+    output = await call.start(body.model, request, has_ids=body.stream)
+    envelope = Envelope("cmpl", body, output, call)
     echoes = output.prepared.echoes or [""] * len(body.prompt)
     wants_logprobs = body.logprobs is not None
     choices = [
@@ -71,14 +72,18 @@ async def create_completion(body: LegacyBody, call: CurrentCall) -> Response:
         for index in range(len(echoes) * body.n)
     ]
     if body.stream:
-        return envelope.stream("text_completion", _chunks(output, choices), call)
+        return envelope.stream("text_completion", _chunks(output, choices))
     wholes = await output.whole()
     if ranked:
         groups = (wholes[start : start + candidates] for start in range(0, len(wholes), candidates))
         wholes = [
             best for group in groups for best in sorted(group, key=_mean_logprob, reverse=True)[: body.n]
         ]
-    rendered = [choice.render(whole) for choice, whole in zip(choices, wholes, strict=True)]
+    rendered = []
+    for choice, whole in zip(choices, wholes, strict=True):
+        rendered.append(choice.render(whole))
+        if wants_logprobs:
+            await asyncio.sleep(0)
     for index, whole in enumerate(wholes) if body.prompt_logprobs is not None else ():
         prompt = output.prepared.jobs[index // body.n * candidates].prompt
         rendered[index]["prompt_logprobs"] = prompt_logprobs(prompt, whole.prompt_logprobs)

@@ -9,8 +9,8 @@ from pydantic import Field
 
 from aviary.api.bodies import Body
 from aviary.api.openai.fields import Prompts
-from aviary.api.openai.wire import json_response
 from aviary.api.routing import CurrentCall, new_router
+from aviary.api.wire.encoding import Json, LazyArray, json_response
 from aviary.config.base import PositiveCount
 from aviary.config.schema import Truncation
 from aviary.engine.request import Request
@@ -40,19 +40,19 @@ class EmbeddingBody(Body):
 @router.post("/v1/embeddings")
 async def create_embeddings(body: EmbeddingBody, call: CurrentCall) -> Response:
     output = await call.start(body.model, body.read_request())
-    data = []
-    for index, whole in enumerate(await output.whole()):
-        vector = np.frombuffer(whole.embedding, "<f4")
-        if body.dimensions not in (None, len(vector)):
-            raise UnsupportedParameter(
-                f"dimensions must be {len(vector)}: shortening suits only models trained for it.",
-                param="dimensions",
-            )
-        encoded = (
-            base64.b64encode(whole.embedding).decode()
-            if body.encoding_format == "base64"
-            else vector.tolist()
+    vectors = [np.frombuffer(whole.embedding, "<f4") for whole in await output.whole()]
+    if body.dimensions not in (None, len(vectors[0])):
+        raise UnsupportedParameter(
+            f"dimensions must be {len(vectors[0])}: shortening suits only models trained for it.",
+            param="dimensions",
         )
-        data.append({"object": "embedding", "index": index, "embedding": encoded})
+
+    def describe(index: int) -> Json:
+        vector = vectors[index]
+        is_packed = body.encoding_format == "base64"
+        encoded = base64.b64encode(vector.tobytes()).decode() if is_packed else vector.tolist()
+        return {"object": "embedding", "index": index, "embedding": encoded}
+
+    data = LazyArray(describe, range(len(vectors)))
     usage = {"prompt_tokens": output.prepared.prompt_tokens, "total_tokens": output.prepared.prompt_tokens}
     return json_response({"object": "list", "model": body.model, "data": data, "usage": usage})

@@ -6,7 +6,7 @@ from typing import Any
 from fastapi import Response
 
 from aviary.api.bodies import NearMiss, Refusal
-from aviary.api.openai.wire import json_response
+from aviary.api.wire.encoding import json_response
 from aviary.errors import AviaryError, InvalidRequest, UnsupportedParameter
 
 

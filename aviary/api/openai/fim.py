@@ -8,8 +8,8 @@ from pydantic import Field
 
 from aviary.api.openai.envelope import Envelope
 from aviary.api.openai.fields import CompletionBody
-from aviary.api.openai.wire import Json, json_response
 from aviary.api.routing import CurrentCall, new_router
+from aviary.api.wire.encoding import Json, json_response
 from aviary.config.schema import Seed
 from aviary.engine.request import Delta
 
@@ -29,8 +29,8 @@ async def create_fim_completion(body: FimBody, call: CurrentCall) -> Response:
     body = body if body.random_seed is None else body.model_copy(update={"seed": body.random_seed})
     constraint = body.response_format.constraint()
     request = body.to_request(constraint, prompts=(body.prompt,), suffix=body.suffix, choices=body.n)
-    output = await call.start(body.model, request)
-    envelope = Envelope("fim", body, output)
+    output = await call.start(body.model, request, has_ids=body.stream)
+    envelope = Envelope("fim", body, output, call)
 
     async def chunks() -> AsyncIterator[Json]:
         async for index, delta in output:
@@ -38,7 +38,7 @@ async def create_fim_completion(body: FimBody, call: CurrentCall) -> Response:
                 yield _choice(index, "delta", delta)
 
     if body.stream:
-        return envelope.stream("chat.completion.chunk", chunks(), call)
+        return envelope.stream("chat.completion.chunk", chunks())
     choices = [_choice(index, "message", whole) for index, whole in enumerate(await output.whole())]
     return json_response(envelope.whole("chat.completion", choices))
 

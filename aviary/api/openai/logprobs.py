@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Iterable
 from itertools import count
 
-from aviary.api.openai.wire import Json
+from aviary.api.wire.encoding import Json, LazyArray
 from aviary.engine.request import Logprob, Tokens
 from aviary.errors import InvalidRequest
 
@@ -21,17 +21,23 @@ def _describe(piece: bytes, logprob: float | None) -> Json:
     return {"token": _spell(piece), "logprob": logprob, "bytes": list(piece)}
 
 
-def chat_logprobs(entries: Iterable[Logprob]) -> list[Json]:
-    return [
-        _describe(entry.piece, entry.logprob) | {"top_logprobs": [_describe(*other) for other in entry.top]}
-        for entry in entries
-    ]
+def _with_alternatives(entry: Logprob) -> Json:
+    return _describe(entry.piece, entry.logprob) | {
+        "top_logprobs": [_describe(*other) for other in entry.top]
+    }
 
 
-def prompt_logprobs(tokens: Tokens, entries: Iterable[Logprob]) -> list[Json | None]:
+def chat_logprobs(entries: Iterable[Logprob] = ()) -> LazyArray:
+    return LazyArray(_with_alternatives, entries)
+
+
+def prompt_logprobs(tokens: Tokens, entries: Iterable[Logprob]) -> LazyArray:
     """In vLLM's shape. A token that is not among the likeliest has no rank."""
 
-    def describe(token: int, entry: Logprob) -> Json:
+    def describe(pair: tuple[int, Logprob]) -> Json | None:
+        token, entry = pair
+        if entry.logprob is None:
+            return None
         ranked = [(token, (entry.piece, entry.logprob), None)]
         others = zip(entry.top_tokens, entry.top, count(1), strict=False)
         return {
@@ -39,8 +45,15 @@ def prompt_logprobs(tokens: Tokens, entries: Iterable[Logprob]) -> list[Json | N
             for each, (piece, logprob), rank in (*ranked, *others)
         }
 
-    pairs = zip(tokens, entries, strict=False)
-    return [None if entry.logprob is None else describe(token, entry) for token, entry in pairs]
+    return LazyArray(describe, zip(tokens, entries, strict=False))
+
+
+def _by_spelling(entry: Logprob) -> Json | None:
+    """Best first, so that of two tokens with one spelling the likelier stays."""
+    top: Json = {}
+    for piece, logprob in (*entry.top, (entry.piece, entry.logprob)):
+        top.setdefault(_spell(piece), logprob)
+    return None if entry.logprob is None else top
 
 
 def refuse_streamed_prompt_logprobs(wanted: int | None, stream: bool) -> None:
@@ -56,16 +69,16 @@ class LegacyLogprobs:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def render(self, entries: Iterable[Logprob], arrays: Json | None = None) -> Json:
-        arrays = arrays or {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        arrays = arrays or {
+            "tokens": [],
+            "token_logprobs": [],
+            "top_logprobs": LazyArray(_by_spelling),
+            "text_offset": [],
+        }
         for entry in entries:
-            token = _spell(entry.piece)
-            # Best first, so that of two tokens with one spelling the likelier stays.
-            top: dict[str, float | None] = {}
-            for piece, logprob in (*entry.top, (entry.piece, entry.logprob)):
-                top.setdefault(_spell(piece), logprob)
-            arrays["tokens"].append(token)
+            arrays["tokens"].append(_spell(entry.piece))
             arrays["token_logprobs"].append(entry.logprob)
-            arrays["top_logprobs"].append(None if entry.logprob is None else top)
+            arrays["top_logprobs"].values.append(entry)
             arrays["text_offset"].append(self.offset)
             self.offset += len(self._decoder.decode(entry.piece)) if entry.shown else 0
         return arrays

@@ -3,8 +3,8 @@
 from fastapi import Response
 
 from aviary.api.backend import ModelCard
-from aviary.api.openai.wire import Json, json_response
 from aviary.api.routing import CurrentCall, new_router
+from aviary.api.wire.encoding import Json, json_response
 
 router = new_router()
 

@@ -7,8 +7,8 @@ from pydantic import Field, StrictInt
 
 from aviary.api.bodies import Body
 from aviary.api.openai.messages import ChatFields, Messages
-from aviary.api.openai.wire import json_response
 from aviary.api.routing import CurrentCall, new_router
+from aviary.api.wire.encoding import json_response
 from aviary.engine.request import MAX_REQUEST_TOKENS, Conversation
 from aviary.errors import InvalidRequest
 

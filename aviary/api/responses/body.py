@@ -8,9 +8,9 @@ from pydantic import Field
 from aviary.api.bodies import Refusal
 from aviary.api.openai.fields import BOOKKEEPING, GenerationBody, JsonSchema, Label, TopLogprobs
 from aviary.api.openai.messages import MAX_MESSAGES, MAX_TOOLS, ThinkingFields, ToolMode
-from aviary.api.openai.wire import Json
 from aviary.api.responses.items import Item
 from aviary.api.responses.tools import ChosenTool, ResponseTool
+from aviary.api.wire.encoding import Json
 from aviary.config.base import Count, Section
 from aviary.engine.request import Constraint, Conversation, Request, Tools
 from aviary.errors import InvalidRequest

@@ -1,16 +1,15 @@
 """A response, built event by event. The whole of it is the last event."""
 
-import time
 from collections.abc import AsyncIterator, Iterator
 
-from aviary.api.archive import new_id
-from aviary.api.call import RunOutput
+from aviary.api.call import Call, RunOutput
 from aviary.api.openai.logprobs import chat_logprobs
-from aviary.api.openai.wire import Json
 from aviary.api.responses.body import ResponsesBody
 from aviary.api.responses.tools import Toolbox, custom_input
+from aviary.api.wire.encoding import Json
 from aviary.engine.outputs.answer import Answer
 from aviary.engine.outputs.tool_calls import Part
+from aviary.engine.request import Logprob
 
 _CALLS = ("function_call", "custom_tool_call")
 
@@ -23,18 +22,20 @@ def response_of(item_id: str) -> str:
 class ResponseBuilder:
     """Its events share the growing response, so each must be encoded before the next is made."""
 
-    def __init__(self, body: ResponsesBody, output: RunOutput, toolbox: Toolbox, is_kept: bool) -> None:
-        self._output, self._answer = output, Answer(output.prepared, toolbox.tools)
+    def __init__(
+        self, body: ResponsesBody, output: RunOutput, toolbox: Toolbox, call: Call, is_kept: bool
+    ) -> None:
+        self._output, self._answer = output, Answer(output.prepared, toolbox.tools, call.answer_id)
         self._targets, self._custom_arguments = toolbox.targets, ""
         self._items: list[Json] = []
         self._open: Json | None = None
-        self._logprobs: list[Json] = []  # Waiting for their text.
+        self._logprobs: list[Logprob] = []  # Waiting for their text.
         sampling = output.prepared.jobs[0].sampling
         layout, choice = body.text.format, body.tool_choice
         self._response: Json = {
-            "id": new_id("resp_"),
+            "id": f"resp_{call.answer_id}",
             "object": "response",
-            "created_at": int(time.time()),
+            "created_at": call.created,
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
@@ -56,7 +57,7 @@ class ResponseBuilder:
         yield {"type": "response.created", "response": response}
         yield {"type": "response.in_progress", "response": response}
         async for _, delta in self._output:
-            self._logprobs += chat_logprobs(self._answer.logprobs(delta))
+            self._logprobs += self._answer.logprobs(delta)
             for part in self._answer.push(delta):
                 for body in self._add(part):
                     yield body
@@ -92,8 +93,8 @@ class ResponseBuilder:
             content["text"] += part.text
             extra = {}
             if part.kind == "content":
-                content["logprobs"] += logprobs
-                extra["logprobs"] = logprobs
+                content["logprobs"].values += logprobs
+                extra["logprobs"] = chat_logprobs(logprobs)
             yield self._event(f"{content['type']}.delta", content_index=0, delta=part.text, **extra)
 
     def _begin(self, kind: str, part: Part) -> Iterator[Json]:
@@ -109,7 +110,7 @@ class ResponseBuilder:
             content = {"type": "reasoning_text", "text": ""}
         else:
             item = {"id": self._item_id("msg"), "role": "assistant", "content": []}
-            content = {"type": "output_text", "text": "", "annotations": [], "logprobs": []}
+            content = {"type": "output_text", "text": "", "annotations": [], "logprobs": chat_logprobs()}
         self._open = item = item | {"type": kind, "status": "in_progress"}
         self._items.append(item)
         yield {"type": "response.output_item.added", "output_index": len(self._items) - 1, "item": item}

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from aviary.api.bodies import Lenient
 from aviary.api.openai.messages import CalledFunction, Content, ContentPart, ToolCall, read_content
-from aviary.api.openai.wire import Json
 from aviary.api.responses.tools import function_name
+from aviary.api.wire.encoding import Json
 from aviary.engine.request import IMAGE_MARK
 from aviary.errors import InvalidRequest, UnsupportedParameter
 

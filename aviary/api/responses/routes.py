@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator
 from functools import partial
-from itertools import count
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Response
@@ -13,12 +12,14 @@ from aviary.api.gate import as_known_error
 from aviary.api.mount import Mount
 from aviary.api.openai.errors import error_body
 from aviary.api.openai.messages import MAX_MESSAGES
-from aviary.api.openai.wire import Json, event, event_stream, json_response
 from aviary.api.responses.body import ResponsesBody
 from aviary.api.responses.events import ResponseBuilder, response_of
 from aviary.api.responses.items import Item, read_messages
 from aviary.api.responses.tools import Toolbox
 from aviary.api.routing import CurrentCall, new_router
+from aviary.api.wire.bookmarks import Progress
+from aviary.api.wire.encoding import Json, json_response
+from aviary.api.wire.events import EventStream, event
 from aviary.config.service import ServiceConfig
 from aviary.errors import InvalidRequest, NotFound
 
@@ -42,21 +43,20 @@ async def create_response(body: ResponsesBody, call: CurrentCall) -> Response:
         raise InvalidRequest(
             f"A conversation may have {MAX_MESSAGES:,} items. Begin a new one.", param="input"
         )
-    output = await call.start(
-        body.model, body.read_request(read_messages(items, len(earlier)), toolbox.tools)
-    )
+    request = body.read_request(read_messages(items, len(earlier)), toolbox.tools)
+    output = await call.start(body.model, request, has_ids=body.stream)
     is_kept = call.keeps_answers and body.store is not False
 
     async def events() -> AsyncIterator[Json]:
-        async for each in ResponseBuilder(body, output, toolbox, is_kept).events():
+        async for each in ResponseBuilder(body, output, toolbox, call, is_kept).events():
             if is_kept and "usage" in (response := each.get("response", {})):  # Before the client can ask.
                 listed = [item.listed(item.id or new_id("item_")) for item in items]
                 record = {"response": response, "input": listed}
                 await archive.save(response["id"], record, is_lasting=bool(body.store))
             yield each
 
-    if body.stream:
-        return event_stream(_numbered(events()), call.service.keep_alive_s)
+    if output.progress:
+        return EventStream(_numbered(events(), output.progress), call.service.keep_alive_s)
     async for last in events():  # noqa: B007
         pass
     return json_response(last["response"])
@@ -115,14 +115,13 @@ async def _own_items(body: ResponsesBody, archive: Archive) -> list[Item]:
     return items
 
 
-async def _numbered(events: AsyncIterator[Json]) -> AsyncIterator[bytes]:
-    numbers = count()
+async def _numbered(events: AsyncIterator[Json], progress: Progress) -> AsyncIterator[bytes]:
     try:
         async for body in events:
-            yield event(body | {"sequence_number": next(numbers)}, body["type"])
+            for piece in event(body | {"sequence_number": progress.total}, body["type"], progress):
+                yield piece
     except Exception as error:
         # The flat fields are this protocol's. The envelope beside them is what makes the SDK raise.
         envelope = error_body(as_known_error(error))
-        yield event(
-            envelope["error"] | envelope | {"type": "error", "sequence_number": next(numbers)}, "error"
-        )
+        flat = envelope["error"] | {"type": "error", "sequence_number": progress.total}
+        yield b"".join(event(flat | envelope, "error"))

@@ -13,8 +13,8 @@ from aviary.api.bodies import Body, Refusal
 from aviary.api.call import Call
 from aviary.api.forms import read_form
 from aviary.api.openai.validation import validated
-from aviary.api.openai.wire import Json, json_response
 from aviary.api.routing import CurrentCall, new_router
+from aviary.api.wire.encoding import Json, json_response
 from aviary.engine.request import Recording, Request, Transcript
 
 MAX_FILE_BYTES = 100_000_000

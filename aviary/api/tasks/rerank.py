@@ -11,8 +11,8 @@ from pydantic import Field
 
 from aviary.api.bodies import Body, Refusal
 from aviary.api.call import Call
-from aviary.api.openai.wire import json_response
 from aviary.api.routing import CurrentCall, new_router
+from aviary.api.wire.encoding import json_response
 from aviary.config.base import PositiveCount
 from aviary.config.schema import Truncation
 from aviary.engine.request import Request

@@ -3,7 +3,7 @@
 import codecs
 from statistics import fmean
 
-from aviary.api.openai.wire import Json
+from aviary.api.wire.encoding import Json
 from aviary.engine.request import Delta, Job, Logprob
 
 

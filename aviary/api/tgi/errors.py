@@ -4,7 +4,7 @@ from http import HTTPStatus
 
 from fastapi import Response
 
-from aviary.api.openai.wire import Json, json_response
+from aviary.api.wire.encoding import Json, json_response
 from aviary.errors import AviaryError
 
 _KINDS = {

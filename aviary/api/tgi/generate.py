@@ -8,11 +8,12 @@ from fastapi import Response
 from aviary.api.backend import ModelCard
 from aviary.api.call import Call, RunOutput
 from aviary.api.gate import as_known_error
-from aviary.api.openai.wire import Json, event, event_stream
 from aviary.api.single_model import with_adapter
 from aviary.api.tgi.answer import TgiSequence
 from aviary.api.tgi.body import GenerateBody
 from aviary.api.tgi.errors import error_body
+from aviary.api.wire.encoding import Json
+from aviary.api.wire.events import EventStream, event
 from aviary.errors import ContextTooLong
 
 
@@ -44,11 +45,12 @@ async def stream(call: Call, card: ModelCard, body: GenerateBody, *, full_text: 
     async def events() -> AsyncIterator[bytes]:
         try:
             async for _, delta in output:
-                yield b"".join(map(event, sequence.events(delta, details=body.parameters.details)))
+                bodies = sequence.events(delta, details=body.parameters.details)
+                yield b"".join(piece for each in bodies for piece in event(each))
         except Exception as error:
-            yield event(error_body(as_known_error(error)))
+            yield b"".join(event(error_body(as_known_error(error))))
 
-    return event_stream(events(), call.service.keep_alive_s)
+    return EventStream(events(), call.service.keep_alive_s)
 
 
 async def _start(

@@ -11,12 +11,12 @@ from aviary.api.backend import Backend, ModelCard
 from aviary.api.mount import Mount
 from aviary.api.openai import chat, completions
 from aviary.api.openai.fields import MAX_JOBS
-from aviary.api.openai.wire import json_response
 from aviary.api.routing import CurrentCall, new_router
 from aviary.api.single_model import only_model
 from aviary.api.tgi import generate
 from aviary.api.tgi.body import MAX_BEST_OF, MAX_STOPS, GenerateBody
 from aviary.api.tgi.errors import error_response
+from aviary.api.wire.encoding import json_response
 from aviary.config.service import ServiceConfig
 from aviary.errors import AviaryError, InvalidRequest, ModelNotFound
 

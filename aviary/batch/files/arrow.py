@@ -8,7 +8,7 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from aviary.api.batches.lines import json_line
-from aviary.api.openai.wire import Json
+from aviary.api.wire.encoding import Json
 
 _ERROR = pa.struct({"code": pa.string(), "message": pa.string(), "param": pa.string(), "line": pa.int64()})
 _TYPES = {

@@ -18,7 +18,7 @@ from aviary.api.batches.rows import (
     parse_body,
     read_requests,
 )
-from aviary.api.openai.wire import Json
+from aviary.api.wire.encoding import Json
 from aviary.config.schema import ModelConfig
 from aviary.errors import AviaryError, InvalidRequest
 from aviary.offline.parameters import as_conversation, as_plain, check_adapter, is_conversation

@@ -11,7 +11,7 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from aviary.api.batches.lines import json_line
-from aviary.api.openai.wire import Json
+from aviary.api.wire.encoding import Json
 from aviary.batch.files.arrow import infer_types, result_types, with_columns
 from aviary.batch.files.layouts import Layout, Requests
 from aviary.batch.files.location import Location

@@ -36,6 +36,7 @@ _OTHER_FORMATS = {
     b"\xfd7zXZ": "compressed with xz",
     b"ARROW1": "an Arrow file",
 }
+_FENCE = re.compile(r"\s*(`{3,}|~{3,})\s*(?:csv|tsv|jsonl?|ndjson|te?xt|plaintext)?\s*", re.IGNORECASE)
 _BETWEEN_VALUES = re.compile(r"[\s,\0\x1a]*")
 
 
@@ -75,7 +76,7 @@ class Source:
             raise InvalidRequest(f"the Parquet file is damaged or cut short: {error}") from None
 
     def _lines(self) -> Iterator[Line]:
-        return read_lines(self._file, MAX_ROW_LENGTH, self._encoding)
+        return _unfenced(read_lines(self._file, MAX_ROW_LENGTH, self._encoding))
 
     def _detect(self, suffix: str) -> str:
         self._file.seek(0)
@@ -129,7 +130,7 @@ class Source:
         """An array of rows, or rows that follow each other, each on any number of lines."""
         if self._file.seek(0, 2) > MAX_DOCUMENT_BYTES:
             raise InvalidRequest(f"a JSON file may have {MAX_DOCUMENT_BYTES:,} bytes. Use JSONL or Parquet.")
-        lines = read_lines(self._file, MAX_DOCUMENT_BYTES, self._encoding)
+        lines = _unfenced(read_lines(self._file, MAX_DOCUMENT_BYTES, self._encoding))
         text = "\n".join(line.text for line in lines).rstrip().rstrip("\0\x1a").rstrip()
         at, end, number, counted = len(text) - len(text.lstrip()), len(text), 1, 0
         if text.startswith("[", at):
@@ -146,6 +147,28 @@ class Source:
             except (RecursionError, ValueError):
                 raise InvalidRequest(f"line {number} is nested too deeply, or has a huge number.") from None
             yield from read_entries([Line(number, text[counted:at], MAX_ROW_LENGTH)], allow_nan=True)
+
+
+def _unfenced(lines: Iterator[Line]) -> Iterator[Line]:
+    """A file copied from a chat may begin and end with a Markdown fence. Both become blank lines."""
+    top = next((line for line in lines if not line.is_blank), None)
+    if not top:
+        return
+    yield from (top._replace(number=number, text="") for number in range(1, top.number))
+    if not (opening := _FENCE.fullmatch(top.text)):
+        yield top
+        yield from lines
+        return
+    yield top._replace(text="")
+    held: list[Line] = []  # A fence, and blank lines after it. It closes the file only if nothing follows.
+    for line in lines:
+        if not line.is_blank:
+            yield from held
+            held = []
+        if held or line.text.strip() == opening[1]:
+            held.append(line)
+        else:
+            yield line
 
 
 def _is_table(header: Header | None) -> bool:

@@ -53,7 +53,10 @@ class GenerationEngine:
             state_slots=limits.state_slots,
         )
         self._scheduler = Scheduler(
-            self._cache, max_sequences=limits.max_sequences, prefill_tokens=limits.prefill_tokens
+            self._cache,
+            max_sequences=limits.max_sequences,
+            prefill_tokens=limits.prefill_tokens,
+            shared_prefill_tokens=limits.shared_prefill_tokens,
         )
         self._generations: dict[Sequence, Generation] = {}
         self._work: dict[Hashable, Generation | Search] = {}

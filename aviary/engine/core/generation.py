@@ -44,9 +44,8 @@ class Generation:
             keeps_stop=sampling.keeps_stop,
             hidden=[vocabulary.pieces[token] for token in sampling.tokens_in_stops],
         )
-        self.scoring = (
-            sampling.prompt_logprobs is not None and not job.generated
-        )  # Until the prompt has its logprobs.
+        # Until the prompt has its logprobs.
+        self.scoring = sampling.prompt_logprobs is not None and not (job.generated or job.borrows_scores)
         # An adapter changes the keys and values, so its blocks are its own.
         scope = f"{job.adapter}\0{job.cache_scope}"
         self.sequence = Sequence(
@@ -76,9 +75,10 @@ class Generation:
         self._prompt_length = len(job.prompt)
         self._delta, self._is_unreported = Delta(), True
         # Replaying rebuilds the penalties, the grammar and the text held back. The client has the rest.
-        for token in job.generated:
+        for token in job.generated or job.retold:
             self.accept(token)
-        self._delta = Delta(finish=self._delta.finish, stop_string=self._delta.stop_string)
+        if job.generated:
+            self._delta = Delta(finish=self._delta.finish, stop_string=self._delta.stop_string)
 
     @property
     def generated(self) -> int:
@@ -195,8 +195,8 @@ class Generation:
     def take_delta(self, now: float) -> Delta:
         delta, self._delta = self._delta, Delta()
         if self._is_unreported:
-            self._is_unreported, delta.prefill_s = False, now - self.began
-            delta.cached_tokens = 0 if self.job.generated else self.sequence.cached_tokens or 0
+            self._is_unreported, delta.prefill_s, most = False, now - self.began, self._prompt_length - 1
+            delta.cached_tokens = 0 if self.job.generated else min(self.sequence.cached_tokens or 0, most)
         return delta
 
     def _finish(self, reason: Finish) -> None:

@@ -21,11 +21,18 @@ ScheduledTokens = tuple[Sequence, int, int]  # From a position, up to another.
 
 
 class Scheduler:
-    def __init__(self, cache: KVCacheManager, *, max_sequences: int, prefill_tokens: int) -> None:
+    def __init__(
+        self,
+        cache: KVCacheManager,
+        *,
+        max_sequences: int,
+        prefill_tokens: int,
+        shared_prefill_tokens: int = 0,
+    ) -> None:
         self.cache = cache
         self.running: set[Sequence] = set()  # Those that hold blocks.
         self.preemptions = 0
-        self._prefill_tokens = prefill_tokens
+        self._prefill_tokens, self._shared_prefill_tokens = prefill_tokens, shared_prefill_tokens
         self._queue: FairQueue[Sequence] = FairQueue(max_sequences)
         self._blocked: set[Sequence] = set()  # Those that the last step had no blocks for.
 
@@ -60,10 +67,13 @@ class Scheduler:
             for each in ranked
             if len(each.tokens) - each.computed != (0 if each.placeholder else 1 if each.generating else -1)
         }
-        shares = self._share_prefill(list(prompts))
-        budget, promised, scorable = self._prefill_tokens, sum(shares.values()), SCORED_TOKENS
+        budget = self._prefill_tokens
+        if prompts and any(each not in prompts and not each.background for each in ranked):
+            budget = self._shared_prefill_tokens or budget
+        shares = self._share_prefill(list(prompts), budget)
+        promised, scorable = sum(shares.values()), SCORED_TOKENS
         part = _SHARED_BACKGROUND_PART if self._queue.has_live_work else BACKGROUND_PART
-        spare = max(budget // part, 1)
+        spare = max(self._prefill_tokens // part, 1)
         blocked_before, self._blocked = self._blocked, set()
         scheduled = []
         while ranked:
@@ -98,7 +108,7 @@ class Scheduler:
                 self.cache.publish(sequence)
         return scheduled
 
-    def _share_prefill(self, prompts: list[Sequence]) -> dict[Sequence, int]:
+    def _share_prefill(self, prompts: list[Sequence], quota: int) -> dict[Sequence, int]:
         """Return the tokens of the quota that each may count on. What is left goes in rank order.
 
         Short prompts get up to half of it. Each tenant's first long one gets an equal part of the rest: if a
@@ -106,7 +116,7 @@ class Scheduler:
         """
         shares: dict[Sequence, int] = {}
         longs: dict[str, tuple[int, Sequence]] = {}
-        left, for_short = self._prefill_tokens, self._prefill_tokens // 2
+        left, for_short = quota, quota // 2
         for sequence in prompts if len(prompts) > 1 else ():
             remaining = sequence.length - sequence.computed
             if sequence.background or sequence in self._blocked or not remaining:

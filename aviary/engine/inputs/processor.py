@@ -114,6 +114,7 @@ class InputProcessor:
             sampling = replace(sampling, stop_token_ids=sampling.stop_token_ids + infill.end_tokens)
         scope = f"{request.tenant}\0{request.cache_salt}" if self._prefix_caching else secrets.token_hex()
         seeded = request.sampling.seed is not None or "seed" in self._defaults
+        fresh_seed = int(request.stream, 16) if request.stream else secrets.randbits(64)
         jobs: list[Job] = []
         total = 0
         for index, prompt in enumerate(prompts):
@@ -124,7 +125,7 @@ class InputProcessor:
             own = replace(
                 sampling,
                 max_tokens=min(sampling.max_tokens, limits.context - len(tokens)),
-                seed=sampling.seed if seeded else secrets.randbits(64),
+                seed=sampling.seed if seeded else (fresh_seed + index) % 2**64,
             )
             job = Job(
                 prompt=tokens,
@@ -133,6 +134,7 @@ class InputProcessor:
                 starts_text=(isinstance(first, Conversation) and first.ending != "continue")
                 or self.tokenizer.has_encoder,
                 tenant=request.tenant,
+                stream=request.stream,
                 cache_scope=scope,
                 adapter=request.adapter,
                 priority=request.priority,
@@ -141,7 +143,7 @@ class InputProcessor:
                 if chat and pictures
                 else (),
             )
-            jobs += [replace(job, choice=choice) for choice in range(request.choices)]
+            jobs += [job, *(replace(job, choice=choice) for choice in range(1, request.choices))]
         return Prepared(
             jobs=tuple(jobs),
             prompt_tokens=total,

@@ -12,7 +12,8 @@ _LONGEST_HEAD = 200
 
 
 class Answer:
-    def __init__(self, prepared: Prepared, tools: Tools | None) -> None:
+    def __init__(self, prepared: Prepared, tools: Tools | None, name: str | None = None) -> None:
+        """Answers of one name give their calls the same ids."""
         assert prepared.chat_format
         self.finish: str | None = None
         self.stop_string: str | None = None
@@ -20,7 +21,7 @@ class Answer:
         self._reader, self._parts = TextReader(), list[Part]()
         self._calls: ToolCallParser | None = None
         if tools and tools.mode != "none":
-            self._calls = ToolCallParser(self._reader, prepared.chat_format, tools, self._parts.append)
+            self._calls = ToolCallParser(self._reader, prepared.chat_format, tools, self._parts.append, name)
         self._must_call = tools is not None and tools.mode == "required"
         self._parsing = self._parse(prepared.chat_format, prepared.begins)
         self._logprobs: deque[Logprob] = deque()

@@ -1,10 +1,10 @@
 """Reads a turn's tool calls as they arrive."""
 
 import json
-import secrets
 import string
 from collections.abc import Callable
 from contextlib import suppress
+from random import Random
 from typing import Literal, NamedTuple
 
 from aviary.engine.formats.description import CallObject, ChatFormat
@@ -26,8 +26,14 @@ class Part(NamedTuple):
 
 class ToolCallParser:
     def __init__(
-        self, reader: TextReader, chat: ChatFormat, tools: Tools, emit: Callable[[Part], None]
+        self,
+        reader: TextReader,
+        chat: ChatFormat,
+        tools: Tools,
+        emit: Callable[[Part], None],
+        name: str | None,
     ) -> None:
+        self._random = Random(name)
         self.calls, self.is_mid_call = 0, False
         self._reader, self._chat, self._layout, self._tools, self._emit = (
             reader,
@@ -134,7 +140,7 @@ class ToolCallParser:
 
     def _announce(self, name: str) -> None:
         self.calls, self.is_mid_call = self.calls + 1, True
-        letters = "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))
+        letters = "".join(self._random.choices(string.ascii_letters + string.digits, k=9))
         self._emit_wanted(Part("call", name, self._chat.id_prefix + letters))
 
     def _emit_arguments(self, text: str) -> None:

@@ -15,6 +15,9 @@ from aviary.cluster.environment import QUICK_REPLICAS
 from aviary.cluster.version import ModelVersion
 from aviary.config.service import ServiceConfig
 from aviary.errors import SetupError
+from aviary.serving.door import Door
+from aviary.serving.health import CHECK_PERIOD_S
+from aviary.serving.replica.autoscaling import count_replicas
 from aviary.serving.replica.deployment import ModelReplica
 from aviary.serving.router.dispatch import MODEL_DEPLOYMENT
 from aviary.serving.table import Owner
@@ -29,6 +32,7 @@ _DEPLOYING = threading.Lock()  # Serve changes cloudpickle's global settings whi
 _COMMON: dict[str, Any] = {
     "max_ongoing_requests": 1_000_000,  # Aviary bounds its own queues, fairly and with a 429.
     "graceful_shutdown_wait_loop_s": 0.2,
+    "health_check_period_s": CHECK_PERIOD_S,
     "logging_config": {"enable_access_log": False},
 }
 
@@ -50,7 +54,7 @@ def own_runtime_env() -> dict[str, Any]:
 
 
 def router_deployment(router: type, replicas: int, build: str = "", **more: Any) -> Any:
-    # On the head node, since a stream cannot outlive its router, and other nodes come and go.
+    # On the head node, which has the key file and the state folder.
     options: dict[str, Any] = {"num_cpus": 0, "resources": ray_private.HEAD_NODE}
     # Serve gives the app's environment only to a deployment that has none of its own.
     options["runtime_env"] = _runtime_env(own_runtime_env(), {"env_vars": {BUILD_VARIABLE: build}})
@@ -63,13 +67,13 @@ def _submit(target: serve.RunTarget) -> None:
     serve.run_many([target], wait_for_applications_running=False)
 
 
-def deploy_router(service: ServiceConfig) -> None:
+def deploy_router(service: ServiceConfig, door: Door | None) -> None:
     from aviary.serving.router.deployment import Router
 
     try:
         with _DEPLOYING:
             deployment = router_deployment(Router, service.routers)
-            _submit(serve.RunTarget(deployment.bind(service), ROUTER_APP, route_prefix="/"))
+            _submit(serve.RunTarget(deployment.bind(service, door), ROUTER_APP, route_prefix="/"))
     except RayServeException as error:  # Another app may have the route.
         raise SetupError(f"The router could not start: {str(error).strip().splitlines()[-1]}") from None
 
@@ -88,6 +92,7 @@ def deploy_model(app: str, version: ModelVersion, replicas: int) -> None:
             "initial_replicas": replicas,
             "target_ongoing_requests": scaling.target_ongoing_requests or settings.max_ongoing_requests / 2,
             "metrics_interval_s": min(1, scaling.look_back_period_s / 2),
+            "policy": {"policy_function": count_replicas},
         }
         count = {"autoscaling_config": scaling.model_dump(exclude_none=True) | limits}
     try:
@@ -96,10 +101,6 @@ def deploy_model(app: str, version: ModelVersion, replicas: int) -> None:
                 name=MODEL_DEPLOYMENT,
                 ray_actor_options=options,
                 graceful_shutdown_timeout_s=settings.graceful_shutdown_timeout_s,
-                health_check_period_s=1,  # This is how Serve learns that a replica has died.
-                request_router_config={
-                    "request_router_class": "aviary.serving.router.balancing:TicketRouter"
-                },
                 **count,
                 **_COMMON,
             )(ModelReplica)

@@ -13,7 +13,7 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
 from aviary.api.memory import HeldAnswers
-from aviary.api.observability.metrics import Series
+from aviary.api.metrics import Series
 from aviary.api.rate_limits import RateLimiter
 from aviary.cluster import ray_private
 from aviary.cluster.version import ModelVersion
@@ -24,11 +24,12 @@ from aviary.serving.control.declarations import Declarations
 from aviary.serving.control.periodic import repeat
 from aviary.serving.control.registry import Registry
 from aviary.serving.control.rollout import Rollouts
+from aviary.serving.door import Door
 from aviary.serving.table import Owner
 from aviary.serving.uplink import REPORT_PERIOD_S, find_coordinator
 from aviary.workers.channel import Address, listen
 
-_FOLLOW_PERIOD_S = 2
+_FOLLOW_PERIOD_S, _LONG_POLL_S = 2, 20
 
 Result = TypeVar("Result")
 
@@ -62,8 +63,8 @@ class Coordinator:
     async def address(self) -> Address:
         return self._address
 
-    async def start_routers(self, service: ServiceConfig) -> AviaryError | None:
-        return await _or_error(self._rollouts.start_routers(service))
+    async def start_routers(self, service: ServiceConfig, door: Door | None) -> AviaryError | None:
+        return await _or_error(self._rollouts.start_routers(service, door))
 
     async def apply(self, version: ModelVersion, force: bool) -> str | AviaryError:
         version = replace(version, trace_folder=self._trace_folder)
@@ -95,12 +96,16 @@ class Coordinator:
         return {
             "url": self._url,
             "routers": len(self._registry.routers()),
-            "models": {model: self._registry.describe(model) for model in self._registry.models},
+            "models": self._registry.describe(),
             "delays": {owner.app: cause for owner, cause in self._declarations.delays.items()},
         }
 
     async def totals(self) -> dict[Series, float]:
         return await self._registry.totals()
+
+    async def await_events(self, seen: int) -> int:
+        await self._registry.until(lambda: self._registry.events != seen, _LONG_POLL_S)
+        return self._registry.events
 
     async def take_lines(self) -> list[str]:
         lines = self._registry.lines

@@ -2,27 +2,28 @@
 
 import asyncio
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple
 
-from aviary.api.observability.metrics import Series, Tally
+from aviary.api.metrics import Series, Tally
 from aviary.cluster import ray_private
 from aviary.cluster.nodes import connected_cluster
 from aviary.cluster.version import ModelVersion
 from aviary.serving.control.periodic import repeat
 from aviary.serving.control.sharing import choose_who_gives_way, is_optional
 from aviary.serving.router.request_log import MOST_UNREAD_LINES
-from aviary.serving.table import Owner, Route, RouterReport, RoutingTable
+from aviary.serving.table import Owner, Replicas, Route, RouterReport, RoutingTable
 from aviary.serving.uplink import REPORT_PERIOD_S
 from aviary.workers.channel import Channel
 from aviary.workers.messages import IMPORT_SILENCE_S
 from aviary.workers.reports import ReplicaReport, add_gauges, count_changes, describe_model, model_card
 from aviary.workers.state import Room
 
-_ROUTER_SILENCE_S = 30
+_ROUTER_SILENCE_S = 10
 _SCRAPE_WAIT_S = 2
 
 
@@ -46,6 +47,9 @@ class _Peer:
     busy_at: float = field(default_factory=time.monotonic)
 
 
+_routed_by = attrgetter("state", "workers", "is_draining")
+
+
 class Registry:
     def __init__(self) -> None:
         self.models: dict[str, ModelEntry] = {}
@@ -53,21 +57,24 @@ class Registry:
         self.declared: dict[Owner, Declaration] = {}
         self.tally = Tally()
         self.lines: deque[str] = deque(maxlen=MOST_UNREAD_LINES)  # Of the routers' request logs.
+        self.events = 0  # Counts what whoever attends the service would be shown.
         self.closing = False
         self.table = RoutingTable(revision=time.time_ns())  # Above any revision of an earlier coordinator.
         self.publishing = True
+        self._has_published = False  # Until then, routers have an earlier coordinator's table.
         self._replicas: dict[Channel, _Peer] = {}
         self._routers: dict[Channel, _Peer] = {}
+        self._by_app: dict[str | None, dict[Channel, _Peer]] = {}
         self._changed = asyncio.Event()
 
     def replicas(self, app: str | None) -> list[ReplicaReport]:
-        return [peer.report for peer in self._replicas.values() if peer.report.app == app]
+        return [peer.report for peer in self._by_app.get(app, {}).values()]
 
     def count_ready(self, app: str) -> int:
         return sum(replica.state == "ready" for replica in self.replicas(app))
 
     def routers(self) -> list[RouterReport]:
-        return [peer.report for peer in self._routers.values() if peer.silent_s < _ROUTER_SILENCE_S]
+        return [peer.report for peer in self._routers.values()]
 
     def state_of(self, model: str) -> str:
         version, app, _ = self.models[model]
@@ -79,31 +86,29 @@ class Registry:
                 return state
         return "idle" if is_optional(version) else "starting"
 
-    def describe(self, model: str) -> dict[str, Any]:
-        own = self.models[model].app
-        others = [
-            app for app, version in self.apps.items() if version.config.model_id == model and app != own
-        ]
-        passing = [replica for app in others for replica in self.replicas(app)]
-        return describe_model(self.state_of(model), self.replicas(own), passing)
+    def describe(self) -> dict[str, Any]:
+        passing = self._passing_replicas()
+        return {
+            model: describe_model(self.state_of(model), self.replicas(entry.app), passing[model])
+            for model, entry in self.models.items()
+        }
 
     def publish(self, *, always: bool = False) -> None:
-        """Tell the routers, if anything that they act on has changed."""
+        """Tell the routers what has changed, of the things that they act on."""
         table = RoutingTable(
             revision=self.table.revision,
             routes={model: self._route(model) for model in self.models},
-            ready={
-                app: frozenset(r.id for r in self.replicas(app) if r.state == "ready") for app in self.apps
-            },
+            apps={app: self._list_replicas(app) for app in self.apps},
             closing=self.closing,
             guarded=frozenset(owner.app for owner, each in self.declared.items() if each.has_keys),
         )
         if self.publishing and (always or table != self.table):
-            self.table = replace(table, revision=table.revision + 1)
+            table.revision += 1
+            change, self.table = self.table.change_to(table), table
             for channel in self._routers:
-                channel.send(self.table)
-        self._changed.set()
-        self._changed = asyncio.Event()
+                channel.send(change._replace(is_whole=not self._has_published))
+            self._has_published = True
+        self._wake()
 
     async def until(self, condition: Callable[[], object], timeout_s: float | None = None) -> bool:
         with suppress(TimeoutError):
@@ -125,35 +130,75 @@ class Registry:
         await self.until(lambda: all(each.revision >= revision for each in self.routers()), _SCRAPE_WAIT_S)
         totals = Tally()
         totals.merge(self.tally.values)
-        for model in self.models:
-            apps = [app for app, version in self.apps.items() if version.config.model_id == model]
-            replicas = (replica for app in apps for replica in self.replicas(app))
+        passing = self._passing_replicas()
+        for model, entry in self.models.items():
+            replicas = self.replicas(entry.app) + passing[model]
             add_gauges(totals, model, replicas, healthy=self._route(model).card.healthy)
         return totals.take()
 
     async def attend(self, channel: Channel) -> None:
         report: ReplicaReport | RouterReport
         async for report in channel:
-            peers = self._routers if isinstance(report, RouterReport) else self._replicas
-            if peers is self._routers and channel not in peers and self.publishing:
-                channel.send(self.table)
-            peer = peers.setdefault(channel, _Peer(channel, report))
             if isinstance(report, RouterReport):
-                self.tally.merge(report.counts)
-                self.lines += report.lines
-            elif version := self.apps.get(report.app):
-                count_changes(self.tally, version.config.model_id, peer.report, report)
-            peer.report, peer.silent_s = report, 0
-            if report.requests:
-                peer.busy_at = time.monotonic()
-            self.publish()
-        self._routers.pop(channel, None)
-        self._replicas.pop(channel, None)
-        self.publish()
+                self._hear_router(channel, report)
+            else:
+                self._hear_replica(channel, report)
+            self._wake()
+        self._drop(channel)
 
     async def watch(self) -> None:
-        chores = self._end_frozen_replicas, self._share_room, self._leave_draining_nodes, self.publish
+        chores = self._end_frozen_peers, self._share_room, self._leave_draining_nodes, self.publish
         await repeat(REPORT_PERIOD_S, self._count_silence, *chores)
+
+    def _hear_router(self, channel: Channel, report: RouterReport) -> None:
+        if channel not in self._routers and self.publishing:
+            channel.send(self.table.whole())
+        self._routers[channel] = _Peer(channel, report)
+        self.tally.merge(report.counts)
+        self.lines += report.lines
+        self.events += len(report.lines)
+
+    def _hear_replica(self, channel: Channel, report: ReplicaReport) -> None:
+        """Most reports change only the load, which is not in the table."""
+        if is_new := not (peer := self._replicas.get(channel)):
+            peer = self._by_app.setdefault(report.app, {})[channel] = _Peer(channel, report)
+            self._replicas[channel] = peer
+        assert peer
+        before, peer.report, peer.silent_s = peer.report, report, 0
+        if report.requests:
+            peer.busy_at = time.monotonic()
+        if before != report and (version := self.apps.get(report.app)):
+            count_changes(self.tally, version.config.model_id, before, report)
+        self.events += is_new or (before.state, before.detail) != (report.state, report.detail)
+        if is_new or _routed_by(before) != _routed_by(report):
+            self.publish()
+
+    def _drop(self, channel: Channel) -> None:
+        self._routers.pop(channel, None)
+        if peer := self._replicas.pop(channel, None):
+            del self._by_app[peer.report.app][channel]
+            if not self._by_app[peer.report.app]:
+                del self._by_app[peer.report.app]
+        self.publish()
+
+    def _wake(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def _passing_replicas(self) -> defaultdict[str, list[ReplicaReport]]:
+        """By model, those of the versions that are starting or draining."""
+        passing: defaultdict[str, list[ReplicaReport]] = defaultdict(list)
+        for app in self._by_app.keys() - {entry.app for entry in self.models.values()}:
+            if version := self.apps.get(str(app)):
+                passing[version.config.model_id] += self.replicas(app)
+        return passing
+
+    def _list_replicas(self, app: str) -> Replicas:
+        replicas = self.replicas(app)
+        return Replicas(
+            {each.id: each.address for each in replicas if each.address},
+            frozenset(each.id for each in replicas if each.state == "ready" and not each.is_draining),
+        )
 
     def _count_silence(self) -> None:
         for peer in (*self._routers.values(), *self._replicas.values()):
@@ -167,17 +212,19 @@ class Registry:
         card = model_card(version, created, state, loaded, healthy=state == "ready" or wakes_on_demand)
         return Route(card, app, version.config.deployment_config)
 
-    def _end_frozen_replicas(self) -> None:
+    def _end_frozen_peers(self) -> None:
         """Serve would notice only after three long checks, and then wait for the replica to drain."""
-        for channel, peer in list(self._replicas.items()):
+        frozen = [peer for peer in self._routers.values() if peer.silent_s > _ROUTER_SILENCE_S]
+        for peer in self._replicas.values():
             version = self.apps.get(peer.report.app)
             timeout = version.config.deployment_config.health_check_timeout_s if version else 0
             if not version or peer.report.state != "ready":
                 timeout = max(timeout, IMPORT_SILENCE_S)
-            if peer.silent_s > timeout + REPORT_PERIOD_S:
-                del self._replicas[channel]
-                channel.close()
-                ray_private.kill_replica(peer.report.actor_name)
+            frozen += [peer] * (peer.silent_s > timeout + REPORT_PERIOD_S)
+        for peer in frozen:
+            self._drop(peer.channel)
+            peer.channel.close()
+            ray_private.kill_replica(peer.report.actor_name)
 
     def _leave_draining_nodes(self) -> None:
         """Serve moves a replica off such a node, but knows nothing of its workers."""

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
-from aviary.api.observability.metrics import ROLLOVERS
+from aviary.api.metrics import ROLLOVERS
 from aviary.cluster.nodes import has_room_for
 from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
@@ -15,6 +15,7 @@ from aviary.config.service import ServiceConfig
 from aviary.errors import ModelNotFound, SetupError
 from aviary.serving.control import apps
 from aviary.serving.control.registry import Declaration, ModelEntry, Registry
+from aviary.serving.door import Door
 
 
 class Rollouts:
@@ -81,10 +82,10 @@ class Rollouts:
             return True
         return False
 
-    async def start_routers(self, service: ServiceConfig) -> None:
+    async def start_routers(self, service: ServiceConfig, door: Door | None) -> None:
         async with self._locks[""]:
             self.refuse_if_closing()
-            await asyncio.to_thread(apps.deploy_router, service)
+            await asyncio.to_thread(apps.deploy_router, service, door)
             self._registry.declared[apps.OWN_ROUTERS] = Declaration(has_keys=bool(service.keys))
             self._save()
             while (state := await asyncio.to_thread(apps.app_state, apps.ROUTER_APP)) != "RUNNING":

@@ -14,6 +14,7 @@ from aviary.cluster import ray_private
 from aviary.cluster.version import ModelVersion
 from aviary.config.service import ServiceConfig
 from aviary.errors import AviaryError, SetupError
+from aviary.serving.door import Door
 from aviary.serving.table import Owner
 from aviary.serving.uplink import COORDINATOR_NAME, NAMESPACE, find_coordinator
 
@@ -40,8 +41,9 @@ def _start_coordinator(url: str, trace_folder: Path | None, *, get_if_exists: bo
 
 
 class Service:
-    def __init__(self, coordinator: Any) -> None:
-        self._coordinator = coordinator
+    def __init__(self, coordinator: Any, door: Door | None = None) -> None:
+        self._coordinator, self._door = coordinator, door
+        self._events_seen = 0
 
     @classmethod
     def find(cls) -> "Service | None":
@@ -55,6 +57,16 @@ class Service:
         listening = ray_private.serve_http_address()
         assert listening
         return cls(_start_coordinator(url_of(*listening), None, get_if_exists=True))
+
+    @classmethod
+    def create_behind(cls, door: Door, trace_folder: Path | None) -> "Service":
+        """On a private cluster, which needs no proxy."""
+        from ray import serve
+
+        logging.getLogger("ray.serve").setLevel(logging.ERROR)
+        coordinator = _start_coordinator(url_of(door.host, door.port), trace_folder)
+        serve.start("Disabled", logging_config={"enable_access_log": False})
+        return cls(coordinator, door)
 
     @classmethod
     def create(cls, host: str, port: int, grpc_port: int | None, trace_folder: Path | None) -> "Service":
@@ -90,7 +102,7 @@ class Service:
 
     def start(self, settings: ServiceConfig, versions: Sequence[ModelVersion], watch: Watcher) -> None:
         calls = [self._coordinator.apply.remote(version, False) for version in versions]
-        self._await([*calls, self._coordinator.start_routers.remote(settings)], watch)
+        self._await([*calls, self._coordinator.start_routers.remote(settings, self._door)], watch)
 
     def apply(self, version: ModelVersion, *, force: bool, watch: Watcher) -> str:
         return str(self._await([self._coordinator.apply.remote(version, force)], watch)[0])
@@ -105,6 +117,11 @@ class Service:
 
     def put_off(self, owner: Owner, cause: str) -> bool:
         return bool(self._await([self._coordinator.put_off.remote(owner, cause)])[0])
+
+    def await_events(self) -> None:
+        """Return once there are new lines or a replica's state has changed, and otherwise now and then."""
+        call = self._coordinator.await_events.options(max_task_retries=-1).remote(self._events_seen)
+        [self._events_seen] = self._await([call])
 
     def take_lines(self) -> list[str]:
         """The requests' log lines since the last call."""

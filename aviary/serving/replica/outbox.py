@@ -7,22 +7,24 @@ from aviary.engine.request import Delta
 from aviary.workers.channel import Channel
 from aviary.workers.messages import JobKey, Outputs
 
-# Each chunk costs the router, the proxy and the client some CPU, which the engine would rather have.
-MERGE_WINDOW_S = 0.05
+# Each chunk costs the router and the client some CPU, which the engine would rather have.
+MERGE_WINDOW_S, _LONGEST_WINDOW_S = 0.05, 0.125
+_CHUNKS_A_SECOND = 2000  # Beyond that, the window grows.
 MERGE_FROM_STREAMS = 4
 
 
 class Outbox:
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
-        self.tickets: set[str] = set()
+        self.attempts: dict[str, asyncio.Task[None]] = {}  # By ticket.
         self._held: dict[JobKey, Delta] = {}
-        self._urgent = False
+        self._urgent: list[JobKey] = []  # A first or a last delta never waits.
         self._last_sent = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
     def add(self, key: JobKey, delta: Delta, *, first: bool) -> None:
-        self._urgent |= first or delta.is_last
+        if first or delta.is_last:
+            self._urgent.append(key)
         if key in self._held:
             self._held[key].extend(delta)
         else:
@@ -31,14 +33,20 @@ class Outbox:
     def end_step(self) -> None:
         if not self._held:
             return
-        wait = self._last_sent + MERGE_WINDOW_S - time.monotonic()
-        if self._urgent or wait <= 0 or len(self._held) < MERGE_FROM_STREAMS:
+        window = min(max(len(self._held) / _CHUNKS_A_SECOND, MERGE_WINDOW_S), _LONGEST_WINDOW_S)
+        wait = self._last_sent + window - time.monotonic()
+        if wait <= 0 or len(self._held) < MERGE_FROM_STREAMS:
             self._flush()
-        elif not self._timer:
+            return
+        if self._urgent:
+            self.channel.send(Outputs([(key, self._held.pop(key)) for key in dict.fromkeys(self._urgent)]))
+            self._urgent = []
+        if self._held and not self._timer:
             self._timer = asyncio.get_running_loop().call_later(wait, self._flush)
 
     def _flush(self) -> None:
         if self._timer:
             self._timer.cancel()
-        self.channel.send(Outputs(list(self._held.items())))
-        self._held, self._urgent, self._timer, self._last_sent = {}, False, None, time.monotonic()
+        if self._held:
+            self.channel.send(Outputs(list(self._held.items())))
+        self._held, self._urgent, self._timer, self._last_sent = {}, [], None, time.monotonic()

@@ -1,6 +1,7 @@
 """The API's backend in a router: the cluster's models."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -9,7 +10,8 @@ from typing import Any
 from ray.exceptions import RayError
 
 from aviary.api.backend import ModelCard
-from aviary.api.observability.metrics import Series
+from aviary.api.metrics import Series
+from aviary.api.rate_limits import RateLimiter
 from aviary.config.service import ApiKey
 from aviary.engine.request import Conversation, Request, Spans, Tokens
 from aviary.errors import AviaryError, Unavailable
@@ -18,7 +20,7 @@ from aviary.serving.router.run import RoutedRun
 from aviary.serving.uplink import find_coordinator
 from aviary.workers.messages import Detokenize, Locate, Query, Tokenize
 
-_MEMORY_WAIT_S = 2
+_COORDINATOR_WAIT_S = 2
 
 
 async def _ask(call: Awaitable[Any], subject: str) -> Any:
@@ -32,10 +34,11 @@ class ClusterBackend:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
         self._coordinator = find_coordinator()
+        self._limiter = RateLimiter()  # It follows the coordinator's, and stands in while that restarts.
+        self.tally = dispatcher.tally
 
     def models(self) -> Mapping[str, ModelCard]:
-        routes = self._dispatcher.table.routes.values()
-        return {card.id: card for route in routes for card in route.card.with_adapters()}
+        return self._dispatcher.cards
 
     async def status(self) -> dict[str, Any]:
         return dict((await _ask(self._coordinator.status.remote(), "The status"))["models"])
@@ -57,8 +60,7 @@ class ClusterBackend:
         return tuple(await self._query(model, Tokenize(prompt, add_special_tokens, model)))
 
     async def locate_tokens(self, model: str, text: str) -> Spans:
-        spans: Spans = await self._query(model, Locate(text))
-        return spans
+        return tuple((token, start, stop) for token, start, stop in await self._query(model, Locate(text)))
 
     async def detokenize(self, model: str, tokens: Tokens) -> str:
         return str(await self._query(model, Detokenize(tokens)))
@@ -67,17 +69,26 @@ class ClusterBackend:
         return await RoutedRun(self._dispatcher, self._deployed_as(model), query).answer()
 
     async def admit(self, key: ApiKey) -> dict[str, str]:
-        verdict: dict[str, str] | AviaryError = await _ask(self._coordinator.admit.remote(key), "Rate limits")
+        verdict: dict[str, str] | AviaryError
+        try:
+            verdict = await asyncio.wait_for(self._coordinator.admit.remote(key), _COORDINATOR_WAIT_S)
+        except (RayError, TimeoutError):
+            return self._limiter.admit(key, time.monotonic())
+        headers: dict[str, str] = verdict.headers if isinstance(verdict, AviaryError) else verdict
+        self._limiter.follow(key, headers, time.monotonic())
         if isinstance(verdict, AviaryError):
             raise verdict
-        return verdict
+        return headers
 
     def charge(self, key: ApiKey, tokens: int) -> None:
+        self._limiter.charge(key, tokens, time.monotonic())
         self._coordinator.charge.remote(key, tokens)
 
     async def remember(self, owner: str, name: str, content: bytes | None) -> None:
         with suppress(RayError, TimeoutError):  # An answer is not held up while the coordinator restarts.
-            await asyncio.wait_for(self._coordinator.remember.remote(owner, name, content), _MEMORY_WAIT_S)
+            await asyncio.wait_for(
+                self._coordinator.remember.remote(owner, name, content), _COORDINATOR_WAIT_S
+            )
 
     async def recall(self, owner: str, name: str) -> bytes | None:
         content: bytes | None = await _ask(self._coordinator.recall.remote(owner, name), "Earlier responses")

@@ -5,9 +5,7 @@ from collections import OrderedDict
 from collections.abc import Collection, Mapping
 from hashlib import blake2b
 from itertools import takewhile
-from typing import Any, NamedTuple
-
-from ray.serve.request_router import RequestRouter
+from typing import NamedTuple
 
 from aviary.engine.request import Conversation, Request
 
@@ -59,18 +57,3 @@ class Balancer:
             if len(self._moved) > _MOST_SESSIONS:
                 self._moved.popitem(last=False)
         return chosen
-
-
-class TicketRouter(RequestRouter):
-    """Makes Serve honour the choice on a ticket."""
-
-    async def choose_replicas(
-        self, candidate_replicas: list[Any], pending_request: Any = None
-    ) -> list[list[Any]]:
-        if pending_request is None:
-            return [candidate_replicas]
-        pending_request.routing_context.should_backoff = True
-        wanted = pending_request.args[0].replica
-        return [
-            [one for one in candidate_replicas if one.replica_id.unique_id == wanted] or candidate_replicas
-        ]

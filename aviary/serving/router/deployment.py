@@ -1,11 +1,14 @@
 """The router's Serve deployment: the protocols, with the cluster's models behind them."""
 
+import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing
+from contextlib import aclosing, asynccontextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import ray
+from fastapi import APIRouter
 from ray import serve
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -14,41 +17,54 @@ from aviary.api.gate import as_known_error
 from aviary.api.observability.journal import JournalMiddleware, open_journal
 from aviary.api.observability.observed import ObservedBackend
 from aviary.api.openai.errors import error_response
+from aviary.api.servers import serving_http, serving_jetstream
 from aviary.cluster import ray_private
 from aviary.config.service import ServiceConfig
 from aviary.errors import BadKey
+from aviary.serving.door import Door
+from aviary.serving.health import HeldHealthCheck
 from aviary.serving.router.backend import ClusterBackend
 from aviary.serving.router.dispatch import Dispatcher
 from aviary.serving.router.request_log import RequestLog
-from aviary.serving.table import RouterReport, RoutingTable
+from aviary.serving.table import RouterReport, TableChange
 from aviary.serving.uplink import Uplink
 
 if TYPE_CHECKING:
     from aviary.api.jetstream.orchestrator import Orchestrator
 
 
-class Router:
-    async def __init__(self, service: ServiceConfig) -> None:  # type: ignore[misc]
+class Router(HeldHealthCheck):
+    async def __init__(self, service: ServiceConfig, door: Door | None) -> None:  # type: ignore[misc]
         ray_private.keep_replica_on_node_address()
         logging.getLogger("aviary").handlers = logging.getLogger("ray.serve").handlers
         context = serve.get_replica_context()
-        self._service, self._app_name = service, context.app_name
+        self._service, self._app_name, self._door = service, context.app_name, door
+        self._actor_name = str(ray.get_runtime_context().get_actor_name())
         self._dispatcher = dispatcher = Dispatcher()
         name = f"aviary-requests-{context.replica_id.unique_id}.log"
         self._log = RequestLog(ray_private.session_folder() / "logs" / name)
         self._journal = open_journal(self._log.write, service)
         self._cluster = ClusterBackend(dispatcher)
         self._backend = ObservedBackend(self._cluster, dispatcher.tally, self._journal, self._cluster.totals)
-        await dispatcher.open()
         self._uplink = Uplink(self._describe, self._adopt)
-        await dispatcher.changed.wait()
+        await asyncio.wait([dispatcher.changed])
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         app = create_app(self._backend, self._service)
-        app.add_middleware(_Guard, refusal=self._refusal)  # The last added is the first to run.
-        app.add_middleware(JournalMiddleware, journal=self._journal)
-        app.add_middleware(_BelowRoutePrefix)
-        return app
+        app.add_middleware(_Guard, refusal=self._refusal)
+        if door := self._door:
+            direct = JournalMiddleware(app, self._journal, sends_id=True)
+            app.include_router(APIRouter(lifespan=lambda _: self._answering_at(door, direct)))
+        return _BelowRoutePrefix(JournalMiddleware(app, self._journal))
+
+    @asynccontextmanager
+    async def _answering_at(self, door: Door, app: ASGIApp) -> AsyncIterator[None]:
+        """Serve bounds the time that requests get to finish."""
+        async with (
+            serving_http(app, door.open(), grace_s=None, has_lifespan=False),
+            serving_jetstream(self._backend, self._service, self._journal, door.host, is_shared=True),
+        ):
+            yield
 
     def __del__(self) -> None:
         if hasattr(self, "_uplink"):  # Serve calls this after a failed start too.
@@ -84,10 +100,12 @@ class Router:
     def _describe(self) -> RouterReport:
         dispatcher = self._dispatcher
         requests = dict(dispatcher.requests)
-        return RouterReport(dispatcher.table.revision, requests, dispatcher.tally.take(), self._log.take())
+        return RouterReport(
+            dispatcher.table.revision, requests, dispatcher.tally.take(), self._log.take(), self._actor_name
+        )
 
-    def _adopt(self, table: RoutingTable) -> None:
-        self._dispatcher.update(table)
+    def _adopt(self, change: TableChange) -> None:
+        self._dispatcher.update(change)
         self._uplink.report()
 
 

@@ -1,76 +1,87 @@
-"""What the requests in one router share: the table, the Serve handles, and the inbox for their tokens."""
+"""What the requests in one router share: the table, and the lines to the replicas."""
 
 import asyncio
+import secrets
 from collections import Counter, defaultdict
-from typing import Any, Protocol
+from collections.abc import Mapping
+from typing import Any
 
-import ray
 from ray import serve
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
 
-from aviary.api.observability.metrics import Tally
+from aviary.api.admission import Admission
+from aviary.api.backend import ModelCard
+from aviary.api.metrics import Tally
 from aviary.cluster import ray_private
-from aviary.engine.request import Delta
+from aviary.errors import SetupError
 from aviary.serving.router.balancing import Balancer
-from aviary.serving.table import RoutingTable
-from aviary.workers.admission import Admission
-from aviary.workers.channel import Channel, listen
-from aviary.workers.messages import Accepted, Cancel, Outputs, Ticket
+from aviary.serving.router.link import Link
+from aviary.serving.table import RoutingTable, TableChange
 
 MODEL_DEPLOYMENT = "model"
-
-
-class Recipient(Protocol):
-    def accept(self, accepted: Accepted, channel: Channel) -> None: ...
-
-    def receive(self, index: int, delta: Delta) -> None: ...
-
-    def disconnect(self, channel: Channel) -> None: ...
-
-    def review(self) -> None:
-        """The table has changed."""
+_SETTLE_S = 0.1  # For Serve or the table to catch up with a replica's arrival or death.
 
 
 class Dispatcher:
     def __init__(self) -> None:
         self.table = RoutingTable()
-        self.changed = asyncio.Event()
-        self.recipients: dict[str, Recipient] = {}  # By ticket.
+        self.cards: Mapping[str, ModelCard] = {}  # Adapters are among them.
+        self.changed: asyncio.Future[None] = asyncio.Future()
         self.requests: Counter[str] = Counter()  # By app.
         self.loads: Counter[str] = Counter()  # Sequences, by replica.
         # For a worker, by model and by whether it is background work.
         self.waiting: defaultdict[tuple[str, bool], Admission] = defaultdict(Admission)
         self.tally, self.balancer = Tally(), Balancer()
+        self._links: dict[tuple[str, str], Link] = {}  # By app and replica.
         self._handles: dict[str, Any] = {}
 
-    async def open(self) -> None:
-        self._server, self.inbox = await listen(ray.util.get_node_ip_address(), self._attend)
-
-    def update(self, table: RoutingTable) -> None:
-        self.table = table
-        for app in self._handles.keys() - table.ready.keys():
+    def update(self, change: TableChange) -> None:
+        table = self.table
+        table.apply(change)
+        if change.routes or change.is_whole:
+            self.cards = {
+                each.id: each for route in table.routes.values() for each in route.card.with_adapters()
+            }
+        for app in self._handles.keys() - table.apps.keys():
             self._retiring = asyncio.ensure_future(self._handles.pop(app).shutdown_async())
-        for recipient in self.recipients.values():
-            recipient.review()
-        self.changed.set()
-        self.changed = asyncio.Event()
+        for (app, replica), link in list(self._links.items()):
+            for recipient in link.recipients.values() if change.is_whole or app in change.apps else ():
+                recipient.review()
+            if not self.knows(app, replica):  # A frozen node would never close it.
+                self._links.pop((app, replica)).close()
+        self.changed.set_result(None)
+        self.changed = asyncio.Future()
 
-    def call(self, app: str, ticket: Ticket) -> Any:
-        """Call from a task of the ticket's own."""
-        ray_private.begin_own_request(ticket.id)
-        if app not in self._handles:
-            self._handles[app] = ray_private.by_actor_call(serve.get_deployment_handle(MODEL_DEPLOYMENT, app))
-        return self._handles[app].remote(ticket)
+    def knows(self, app: str, replica: str) -> bool:
+        link = self._links.get((app, replica))
+        is_listed = app in self.table.apps and replica in self.table.apps[app].addresses
+        return is_listed and not (link and link.is_down)
 
-    async def _attend(self, channel: Channel) -> None:
-        message: Accepted | Outputs
-        async for message in channel:
-            if isinstance(message, Outputs):
-                for (ticket, index), delta in message.deltas:
-                    if recipient := self.recipients.get(ticket):
-                        recipient.receive(index, delta)
-            elif recipient := self.recipients.get(message.ticket):
-                recipient.accept(message, channel)
-            else:
-                channel.send(Cancel(message.ticket))  # The client left while the ticket was on its way.
-        for recipient in self.recipients.values():
-            recipient.disconnect(channel)
+    def ready(self, app: str) -> set[str]:
+        listed = self.table.apps[app].ready if app in self.table.apps else ()
+        return {replica for replica in listed if self.knows(app, replica)}
+
+    def link(self, app: str, replica: str) -> Link:
+        if not (link := self._links.get((app, replica))) or link.lost_at is not None:
+            link = self._links[app, replica] = Link(self.table.apps[app].addresses[replica])
+        return link
+
+    async def wake(self, app: str) -> SetupError | None:
+        """Wait in Serve's queue, which brings a model up from zero. Call from a task of its own."""
+        ray_private.begin_own_request(secrets.token_hex(8))
+        response, error = None, None
+        try:
+            if app not in self._handles:
+                self._handles[app] = serve.get_deployment_handle(MODEL_DEPLOYMENT, app)
+            error = await (response := self._handles[app].remote())
+        except asyncio.CancelledError:
+            if response is not None:
+                response.cancel()
+            raise
+        except (RayError, RayServeException, KeyError):
+            pass
+        if not isinstance(error, SetupError):
+            await asyncio.sleep(_SETTLE_S)
+            return None
+        return error

@@ -1,11 +1,9 @@
 """One request's life in a router: which app and which replica each of its attempts goes to."""
 
 import asyncio
-from collections import Counter
-from contextlib import ExitStack, suppress
 
-from aviary.api.observability.metrics import FAILOVERS
-from aviary.engine.request import Delta, Prepared, Request
+from aviary.api.metrics import FAILOVERS
+from aviary.engine.request import Delta, Request
 from aviary.errors import ModelNotFound, Overloaded, SetupError, Unavailable, WeightsGone
 from aviary.serving.router.attempt import Attempt
 from aviary.serving.router.balancing import affinity_of
@@ -23,28 +21,26 @@ class RoutedRun(ResumingRun):
         self._affinity = affinity_of(work) if isinstance(work, Request) else None
         self._sequences = len(work.prompts) * work.choices if isinstance(work, Request) else 1
         self._app = ""
-        self._shunned: set[str | None] = set()  # Replicas that have turned it away.
-        self._pinned: str | None = None
-        self._waiting = ExitStack()
+        self._shunned: set[str] = set()  # Replicas that have turned it away.
+        self._pinned = work.replica if isinstance(work, Request) else ""
         super().__init__(model, self._route().settings, work)
-
-    def accept(self, weights: str, prepared: Prepared | None) -> None:
-        self._waiting.close()
-        super().accept(weights, prepared)
 
     def _keep(self, index: int, delta: Delta) -> None:
         super()._keep(index, delta)
-        self._pinned = None
+        self._pinned = ""
         if self.is_complete:
             self._current.end(None)
 
     def _fail(self, index: int, delta: Delta) -> None:
         self._current.end(delta.error)
 
+    def _interrupt(self) -> None:
+        self._current.end(Retry())
+
     def _note_lost_worker(self) -> None:
-        self._shunned = {self._current.replica}
+        self._shunned = {self.replica}
         # A suspect stays on its replica, so that it can kill no other.
-        self._pinned = self._current.replica if self._losses.is_suspect else None
+        self._pinned = self.replica if self._losses.is_suspect else ""
         self._dispatcher.tally.add(FAILOVERS, self._model)
 
     async def _run(self) -> object:
@@ -56,40 +52,45 @@ class RoutedRun(ResumingRun):
     async def _attempt(self, work: Work) -> Outcome:
         dispatcher = self._dispatcher
         self._move_to(self._pick_app())
-        ready = dispatcher.table.ready.get(self._app, frozenset())
-        with self._waiting:
-            if not ready and not self._weights:  # No replica is there to bound the queue.
-                tenant, background = "", False
-                if isinstance(self._work, Request):
-                    tenant, background = self._work.tenant, self._work.background
-                admission = dispatcher.waiting[self._model, background]
-                self._waiting.enter_context(admission.hold(tenant, 1, self._settings))
-            if not self._app:
-                await dispatcher.changed.wait()
-                return Retry()
-            replica = self._pinned
-            if ready and not replica:
-                replica = dispatcher.balancer.choose(
-                    ready - self._shunned or ready, dispatcher.loads, self._affinity
-                )
-            self._current = Attempt(dispatcher, self._model, self._app, replica, self)
+        ready = dispatcher.ready(self._app)
+        if not ready:
+            outcome = await self._await_replica()
+        else:
+            # A suspect waits for its replica to recover. A returning stream only prefers its own.
+            if self._pinned in ready or (self._weights and dispatcher.knows(self._app, self._pinned)):
+                self.replica = self._pinned
+            else:
+                choices = ready - self._shunned or ready
+                self.replica = dispatcher.balancer.choose(choices, dispatcher.loads, self._affinity)
+            self._current = Attempt(dispatcher, self._app, self.replica, self)
             outcome = await self._current.run(work, self._sequences)
         if isinstance(outcome, Overloaded | SetupError | WeightsGone):
-            self._shunned.add(replica)
-            self._pinned = None
+            self._shunned.add(self.replica)
+            self._pinned = ""
             if ready - self._shunned:
                 return Retry()
             if self._weights and isinstance(outcome, SetupError):  # A replacement may yet come.
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(1):
-                        await dispatcher.changed.wait()
+                await asyncio.wait([dispatcher.changed], timeout=1)
                 return Retry()
         return outcome
+
+    async def _await_replica(self) -> Outcome:
+        dispatcher, app, work = self._dispatcher, self._app, self._work
+        tenant, background = (work.tenant, work.background) if isinstance(work, Request) else ("", False)
+        bounds = None if self._weights else self._settings  # No replica is there to bound the queue.
+        with dispatcher.waiting[self._model, background].hold(tenant, int(not self._weights), bounds):
+            waking = asyncio.create_task(dispatcher.wake(app)) if app else asyncio.Future[None]()
+            try:
+                while not (waking.done() or dispatcher.ready(app)) and self._pick_app() == app:
+                    await asyncio.wait([waking, dispatcher.changed], return_when=asyncio.FIRST_COMPLETED)
+                return (waking.done() and waking.result()) or Retry()
+            finally:
+                waking.cancel()
 
     def _pick_app(self) -> str:
         """A request that has begun stays with its app while that exists. "" means wait."""
         table = self._dispatcher.table
-        if self._weights and self._app in table.ready:
+        if self._weights and self._app in table.apps:
             return self._app
         if table.closing:
             raise Unavailable("The service is shutting down.")
@@ -102,6 +103,10 @@ class RoutedRun(ResumingRun):
 
     def _move_to(self, app: str) -> None:
         requests = self._dispatcher.requests
-        requests.update(filter(None, [app]))
-        requests -= Counter([self._app])
+        if app:
+            requests[app] += 1
+        if self._app:
+            requests[self._app] -= 1
+            if not requests[self._app]:
+                del requests[self._app]
         self._app = app

@@ -13,6 +13,10 @@ export function setKey(value) {
   thisTab.set("key", value);
 }
 
+const UNREACHABLE = 0;
+const PASSING = [UNREACHABLE, 429, 500, 502, 503, 504];
+const RESUME_MS = 15000;
+
 export class ApiError extends Error {
   constructor(message, status) {
     super(message);
@@ -20,14 +24,15 @@ export class ApiError extends Error {
   }
 }
 
-async function send(path, body, signal, bearer = key) {
+async function send(path, body, signal, bearer = key, lastId = "") {
   const headers = { "content-type": "application/json", "x-requested-with": "explorer" };
   if (bearer) headers.authorization = `Bearer ${bearer}`;
+  if (lastId) headers["last-event-id"] = lastId;
   let response;
   try {
     response = await fetch(root + path, { method: body ? "POST" : "GET", headers, body: JSON.stringify(body), signal });
   } catch {
-    throw new ApiError("The service does not answer. Is it still running?");
+    throw new ApiError("The service does not answer. Is it still running?", UNREACHABLE);
   }
   if (response.ok) return response;
   const reply = await response.json().catch(() => null);
@@ -44,22 +49,43 @@ export const checkKey = (value) => read("explorer/api/models", value);
 export const fetchLeaderboard = () => read("explorer/api/leaderboard");
 export const castVote = (ballot) => send("explorer/api/votes", ballot);
 
-// Yields a stream's chunks, and throws unless it ends with its whole answer.
+// Yields a stream's chunks, and throws unless it ends with its whole answer. One that breaks goes on where it was.
 export async function* streamChunks({ path, body }, signal) {
   const streaming = { stream: true, stream_options: { include_usage: true, continuous_usage_stats: true } };
-  const response = await send(`v1/${path}`, { ...body, ...streaming }, signal);
+  let lastId = "";
+  let failure;
+  while (true) {
+    try {
+      const response = await send(`v1/${path}`, { ...body, ...streaming }, signal, key, lastId);
+      for await (const { id, chunk } of readEvents(response)) {
+        [lastId, failure] = [id, undefined];
+        yield chunk;
+      }
+      return;
+    } catch (error) {
+      if (!lastId || signal?.aborted || !PASSING.includes(error.status)) throw error;
+      failure ??= { error, deadline: Date.now() + RESUME_MS };
+      if (Date.now() > failure.deadline) throw failure.error;
+    }
+    await new Promise((resolve) => setTimeout(resolve, 250));
+  }
+}
+
+async function* readEvents(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
+  let [rest, id] = ["", ""];
   while (true) {
     const { value, done } = await reader.read().catch(() => ({ done: true }));
-    if (done) throw new ApiError("The connection broke before the answer was finished.");
+    if (done) throw new ApiError("The connection broke before the answer was finished.", UNREACHABLE);
     const lines = (rest + value).split("\n");
     rest = lines.pop();
-    for (const line of lines.filter((each) => each.startsWith("data:"))) {
+    for (const line of lines) {
+      if (line.startsWith("id:")) id = line.slice(3).trim();
+      if (!line.startsWith("data:")) continue;
       if (line.slice(5).trim() === "[DONE]") return;
       const chunk = JSON.parse(line.slice(5));
       if (chunk.error) throw new ApiError(chunk.error.message);
-      yield chunk;
+      yield { id, chunk };
     }
   }
 }

@@ -10,24 +10,30 @@ from aviary.errors import Overloaded
 _REQUESTS_TO_FILL = 8  # However large a request is, it takes so many to fill the queue.
 
 
+def _capacity(settings: DeploymentConfig) -> int:
+    return settings.max_ongoing_requests + settings.max_queued_requests
+
+
 class Admission:
     """A full queue still takes a tenant up to its equal share, so one that floods cannot shut others out."""
 
     def __init__(self) -> None:
         self._held: Counter[str] = Counter()
 
+    def check(self, tenant: str, settings: DeploymentConfig, replicas: int = 1) -> None:
+        capacity = _capacity(settings) * replicas
+        if self._held.total() >= capacity and self._held[tenant] >= capacity / len(
+            self._held.keys() | {tenant}
+        ):
+            raise Overloaded("The model's queue is full. Try again shortly.", headers={"retry-after": "1"})
+
     @contextmanager
     def hold(self, tenant: str, sequences: int, settings: DeploymentConfig | None) -> Iterator[None]:
         """Without `settings` there is no bound: a request that was admitted once is never turned away."""
         weight = sequences
         if settings:
-            capacity = settings.max_ongoing_requests + settings.max_queued_requests
-            weight = min(sequences, max(capacity // _REQUESTS_TO_FILL, 1))
-            share = capacity / len(self._held.keys() | {tenant})
-            if self._held.total() >= capacity and self._held[tenant] >= share:
-                raise Overloaded(
-                    "The model's queue is full. Try again shortly.", headers={"retry-after": "1"}
-                )
+            self.check(tenant, settings)
+            weight = min(sequences, max(_capacity(settings) // _REQUESTS_TO_FILL, 1))
         self._held[tenant] += weight
         try:
             yield

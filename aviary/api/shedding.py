@@ -1,0 +1,46 @@
+"""Bounds the requests in one process before any work is spent on them, and lets a crowd in one by one."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from aviary.api import metrics
+from aviary.api.admission import Admission
+from aviary.api.call import Call
+from aviary.api.records import annotate
+from aviary.errors import Overloaded
+
+
+class Shedder:
+    def __init__(self) -> None:
+        self._admissions: defaultdict[str, Admission] = defaultdict(Admission)  # By model.
+        self._turn = asyncio.Lock()
+
+    @contextmanager
+    def hold(self, call: Call) -> Iterator[None]:
+        """Refuses what even the model's most replicas would. Each replica has a bound of its own."""
+        name, key = call.body.get("model"), call.key
+        card = call.backend.models().get(name) if isinstance(name, str) else None
+        if not card or (key and key.models is not None and card.id not in key.models):
+            yield
+            return
+        admission, config, tenant = (
+            self._admissions[card.parent or card.id],
+            card.config,
+            key.tenant if key else "",
+        )
+        try:
+            admission.check(tenant, config.deployment_config, config.autoscaling.most_replicas)
+        except Overloaded as error:
+            annotate(model=card.id)
+            call.backend.tally.add(metrics.STARTED, card.id)
+            call.backend.tally.add(metrics.ERRORED, card.id, label=error.code or "")
+            raise
+        with admission.hold(tenant, 1, None):
+            yield
+
+    async def take_turn(self) -> None:
+        """One request begins in each round of the event loop, so probes and running streams get theirs."""
+        async with self._turn:
+            await asyncio.sleep(0)

@@ -1,0 +1,1 @@
+"""How answers go out, in every protocol: JSON, server-sent events, and their ids."""

@@ -1,0 +1,94 @@
+"""JSON, as it goes out. A large body is made piece by piece, so that other requests go on meanwhile."""
+
+import asyncio
+import json
+import secrets
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from itertools import chain, zip_longest
+from typing import Any
+
+from fastapi import Response
+from fastapi.responses import StreamingResponse
+
+Json = dict[str, Any]
+
+PIECE_BYTES = 1 << 17
+_ARRAY_MARK = secrets.token_hex(16)
+
+
+class LazyArray:
+    """An array that may be long. Each item is rendered as it is written."""
+
+    def __init__(self, render: Callable[[Any], Any], values: Iterable[Any] = ()) -> None:
+        self.render, self.values = render, list(values)
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+
+def _encoder(on_lazy: Callable[[LazyArray], object] | None = None) -> Callable[[Any], str]:
+    # ASCII only: line-based clients would break an event at a raw U+2028 or U+0085.
+    return json.JSONEncoder(
+        separators=(",", ":"), allow_nan=False, check_circular=False, default=on_lazy
+    ).encode
+
+
+_encode = _encoder()
+
+
+def encode_pieces(body: Json, before: str = "", after: str = "") -> Iterable[bytes]:
+    """All but the last have at least PIECE_BYTES."""
+    try:
+        return ((before + _encode(body) + after).encode(),)
+    except TypeError:
+        return _gather(chain([before], _fragments(body), [after]))
+
+
+def _fragments(body: Json) -> Iterator[str]:
+    arrays: list[LazyArray] = []
+
+    def set_aside(array: LazyArray) -> str:
+        arrays.append(array)
+        return _ARRAY_MARK
+
+    for text, array in zip_longest(_encoder(set_aside)(body).split(f'"{_ARRAY_MARK}"'), arrays):
+        yield text
+        if array is not None:
+            yield "["
+            for at, value in enumerate(array.values):
+                yield "," * bool(at) + _encode(array.render(value))
+            yield "]"
+
+
+def _gather(fragments: Iterable[str]) -> Iterator[bytes]:
+    piece = bytearray()
+    for fragment in fragments:
+        piece += fragment.encode()
+        if len(piece) >= PIECE_BYTES:
+            yield bytes(piece)
+            piece.clear()
+    yield bytes(piece)
+
+
+async def _in_turns(pieces: Iterable[bytes]) -> AsyncIterator[bytes]:
+    for piece in pieces:
+        yield piece
+        await asyncio.sleep(0)
+
+
+async def encode_whole(body: Json) -> bytes:
+    return b"".join([piece async for piece in _in_turns(encode_pieces(body))])
+
+
+def json_response(body: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    pieces = iter(encode_pieces(body))
+    if len(first := next(pieces)) < PIECE_BYTES or not (second := next(pieces, b"")):
+        return Response(first, status, headers, "application/json")
+    return StreamingResponse(_in_turns(chain([first, second], pieces)), status, headers, "application/json")
+
+
+async def read_body(response: Response) -> bytes:
+    """Of what `json_response` has made."""
+    if isinstance(response, StreamingResponse):
+        return b"".join([piece async for piece in response.body_iterator])  # type: ignore[misc]
+    return bytes(response.body)

@@ -1,0 +1,17 @@
+"""How Serve learns that a replica or a router has died."""
+
+import asyncio
+
+CHECK_PERIOD_S = 0.1
+_CHECK_LASTS_S = 10  # Serve allows 30.
+
+
+class HeldHealthCheck:
+    """A check that is always under way fails the moment that its process dies, and costs next to nothing."""
+
+    _was_checked = False
+
+    async def check_health(self) -> None:
+        if self._was_checked:  # The first is part of the start.
+            await asyncio.sleep(_CHECK_LASTS_S)
+        self._was_checked = True

@@ -1,0 +1,36 @@
+"""Requests reach a replica over a socket, which Serve does not see. So its autoscaler is told of them."""
+
+import time
+from typing import Any
+
+METRIC = "requests"
+
+
+class Occupancy:
+    """The mean number of requests. A count at one instant would miss short ones, and scale to zero."""
+
+    def __init__(self) -> None:
+        self._count, self._seconds = 0, 0.0
+        self._changed = self._taken = time.monotonic()
+
+    def add(self, count: int) -> None:
+        now = time.monotonic()
+        self._seconds += self._count * (now - self._changed)
+        self._count, self._changed = self._count + count, now
+
+    def take_mean(self) -> float:
+        self.add(0)
+        mean = self._seconds / max(self._changed - self._taken, 1e-9)
+        self._seconds, self._taken = 0, self._changed
+        return mean
+
+
+def count_replicas(context: Any) -> tuple[float, dict[str, Any]]:
+    """Serve adds the delays, factors and bounds, and counts the requests that wait for a replica."""
+    if not context.current_num_replicas:
+        return context.target_num_replicas, {}
+    reported = (context.aggregated_metrics or {}).get(METRIC, {})
+    requests = context.total_num_requests + sum(reported.values())
+    if len(reported) < context.current_num_replicas and not requests:  # A new one has yet to report.
+        return context.target_num_replicas, {}
+    return requests / context.config.get_target_ongoing_requests(), {}
