@@ -52,6 +52,10 @@ class RateLimited(AviaryError):
     status, code = HTTPStatus.TOO_MANY_REQUESTS, "rate_limit_exceeded"
 
 
+class BudgetSpent(RateLimited):
+    code = "insufficient_quota"
+
+
 class Unavailable(AviaryError):
     status, code = HTTPStatus.SERVICE_UNAVAILABLE, "model_unavailable"
 

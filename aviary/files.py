@@ -29,6 +29,12 @@ def read_text(path: Path, most_bytes: int) -> str:
         raise SetupError(f"{path}:{line}: not UTF-8 text; save the file as UTF-8") from None
 
 
+def stamp_of(folder: Path, pattern: str = "*") -> list[tuple[str, int, int]]:
+    """It changes whenever one of the folder's files does."""
+    found = ((path, path.stat()) for path in sorted(folder.glob(pattern)) if path.is_file())
+    return [(str(path), status.st_size, status.st_mtime_ns) for path, status in found]
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """Yield a hidden file, which takes `path` if the block ends well."""

@@ -1,5 +1,7 @@
 """What this process may use of its machine: cores and memory, within a container's limits, and a cache."""
 
+import ctypes
+import gc
 import math
 import os
 from contextlib import suppress
@@ -40,6 +42,13 @@ def available_memory() -> int:
         usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
         available = min(available, int((_CGROUP / "memory.max").read_text()) - int(usage["anon"]))
     return available
+
+
+def release_freed_memory() -> None:
+    """glibc keeps it unless asked."""
+    gc.collect()
+    with suppress(AttributeError, OSError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def cache_folder() -> Path:

@@ -39,6 +39,7 @@ def cpu_seconds(service):
     for process in service.processes():
         with suppress(psutil.Error):
             title = " ".join(process.cmdline())
+            title = "ray::Worker" if "launchers.forker" in title else title
             kind = next(
                 (
                     each

@@ -36,7 +36,7 @@ def cpu_seconds(service):
     seconds = [0.0, 0.0]
     for process in service.processes():
         with suppress(psutil.Error):
-            seconds["ray::Worker" not in "".join(process.cmdline())] += sum(process.cpu_times()[:2])
+            seconds["launchers.forker" not in "".join(process.cmdline())] += sum(process.cpu_times()[:2])
     return seconds
 
 

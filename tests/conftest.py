@@ -44,6 +44,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def private_data_folder(tmp_path_factory):
     os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))
+    os.environ["AVIARY_PACKED_GB"] = "0"  # Or each service would write its own copy of each real model.
 
 
 @pytest.fixture(scope="session")

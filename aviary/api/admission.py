@@ -10,7 +10,7 @@ from aviary.errors import Overloaded
 _REQUESTS_TO_FILL = 8  # However large a request is, it takes so many to fill the queue.
 
 
-def _capacity(settings: DeploymentConfig) -> int:
+def capacity_of(settings: DeploymentConfig) -> int:
     return settings.max_ongoing_requests + settings.max_queued_requests
 
 
@@ -20,8 +20,7 @@ class Admission:
     def __init__(self) -> None:
         self._held: Counter[str] = Counter()
 
-    def check(self, tenant: str, settings: DeploymentConfig, replicas: int = 1) -> None:
-        capacity = _capacity(settings) * replicas
+    def check(self, tenant: str, capacity: int) -> None:
         if self._held.total() >= capacity and self._held[tenant] >= capacity / len(
             self._held.keys() | {tenant}
         ):
@@ -32,8 +31,8 @@ class Admission:
         """Without `settings` there is no bound: a request that was admitted once is never turned away."""
         weight = sequences
         if settings:
-            self.check(tenant, settings)
-            weight = min(sequences, max(_capacity(settings) // _REQUESTS_TO_FILL, 1))
+            self.check(tenant, capacity_of(settings))
+            weight = min(sequences, max(capacity_of(settings) // _REQUESTS_TO_FILL, 1))
         self._held[tenant] += weight
         try:
             yield

@@ -13,7 +13,7 @@ from aviary.api.explorer import routes as explorer
 from aviary.api.gate import Gate
 from aviary.api.mount import Mount
 from aviary.api.observability import routes as observability
-from aviary.api.openai import chat, completions, embeddings, fim, models, tokenize
+from aviary.api.openai import chat, completions, embeddings, fim, models, tokenize, usage
 from aviary.api.openai.errors import error_body, error_response, explain_invalid
 from aviary.api.responses import routes as responses
 from aviary.api.tasks import audio, rerank
@@ -26,7 +26,7 @@ from aviary.errors import AviaryError, InvalidRequest
 def create_app(backend: Backend, service: ServiceConfig) -> FastAPI:
     # FastAPI's documentation pages load scripts from a CDN.
     app = FastAPI(title="Aviary", docs_url=None, redoc_url=None, redirect_slashes=False)
-    modules = (completions, chat, fim, embeddings, rerank, audio, tokenize, models, health)
+    modules = (completions, chat, fim, embeddings, rerank, audio, tokenize, models, usage, health)
     mounts = [
         Mount(
             routers=[module.router for module in modules],

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from aviary.api.metrics import Tally
 from aviary.config.schema import ModelConfig
-from aviary.config.service import ApiKey
+from aviary.config.service import ApiKey, Directory
 from aviary.engine.request import Conversation, Delta, Prepared, Request, Spans, Tokens
 
 
@@ -22,6 +22,7 @@ class ModelCard:
     config: ModelConfig = field(repr=False)  # Show only its `public()`.
     max_input: int | None
     task: str | None  # "chat", "complete" or "embed".
+    revision: str | None = None
     parent: str | None = None  # The model that a LoRA adapter runs on.
 
     def with_adapters(self) -> list["ModelCard"]:
@@ -43,7 +44,10 @@ class Run(Protocol):
 
 
 class Backend(Protocol):
-    tally: Tally  # This process's part of the metrics.
+    tally: Tally  # This process's part of the metrics and of the usage.
+
+    @property
+    def directory(self) -> Directory: ...
 
     def models(self) -> Mapping[str, ModelCard]:
         """Adapters are among them. The other calls take an adapter's id as well."""
@@ -64,6 +68,9 @@ class Backend(Protocol):
         """Count a request against a key's rate limits, and return the headers that report them."""
 
     def charge(self, key: ApiKey, tokens: int) -> None: ...
+
+    async def usage(self, tenant: str, since: str, until: str) -> list[dict[str, Any]]:
+        """One key's rows, by day and model."""
 
     async def remember(self, owner: str, name: str, content: bytes | None) -> None:
         """Hold it for a while in the service's memory. None removes it."""

@@ -3,19 +3,22 @@
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import IO, Any
 
+from aviary.admin.usage import add_usage
+from aviary.api.affinity import affinity_of
 from aviary.api.backend import Backend, ModelCard, Run
 from aviary.api.images import fetch_images
+from aviary.api.names import choose, list_aliases
 from aviary.api.notices import note_ignored, note_warnings
 from aviary.api.records import annotate
 from aviary.api.wire.bookmarks import MOST_JOBS, Bookmark, Progress
 from aviary.config.service import ApiKey, ServiceConfig, owner_of
 from aviary.engine.request import Conversation, Delta, Request
-from aviary.errors import InvalidRequest, ModelNotFound
+from aviary.errors import InvalidRequest, ModelNotFound, Overloaded, Unavailable
 
 
 class RunOutput:
@@ -58,6 +61,8 @@ class Call:
     keeps_answers: bool = True  # A batch's rows have their own file.
     open_file: Callable[[str, str], IO[bytes]] | None = None
     bookmark: Bookmark | None = None  # From Last-Event-ID.
+    served: str = field(default="", init=False)  # The model that `start` found, for the answer to name.
+    _behind_aliases: set[str] = field(default_factory=set, init=False)  # A key may use what its aliases name.
     _is_admitted: bool = field(default=False, init=False)
 
     @cached_property
@@ -69,28 +74,39 @@ class Call:
     def created(self) -> int:
         return int(self.answer_id[:8], 16)
 
-    def models(self) -> list[ModelCard]:
-        allowed = self.key.models if self.key else None
-        return [card for card in self.backend.models().values() if allowed is None or card.id in allowed]
+    def may_use(self, name: str) -> bool:
+        return (
+            not self.key or self.key.models is None or name in self.key.models or name in self._behind_aliases
+        )
 
-    def model(self, name: str) -> ModelCard:
+    def models(self) -> list[ModelCard]:
+        return [card for card in self.backend.models().values() if self.may_use(card.id)]
+
+    def aliases(self) -> dict[str, dict[str, float]]:
+        return {name: shares for name, shares in list_aliases(self.backend).items() if self.may_use(name)}
+
+    def model(self, name: str, request: Request | None = None) -> ModelCard:
         """A model that the key may not use looks like one that does not exist."""
-        cards, allowed = self.backend.models(), self.key.models if self.key else None
+        cards = self.backend.models()
         for spelt in (name, name.replace("--", "/")):  # As Aviary 0.2 spells it.
-            if spelt in cards and (allowed is None or spelt in allowed):
+            if spelt in cards and self.may_use(spelt):
                 return cards[spelt]
-        listed = ", ".join(card.id for card in self.models())
+        if shares := (aliases := self.aliases()).get(name):
+            self._behind_aliases.update(shares)
+            affinity = request and affinity_of(request)
+            return cards[choose(shares, affinity.key if affinity else self.answer_id.encode())]
+        listed = ", ".join([*(card.id for card in self.models()), *aliases])
         known = f"The models are: {listed}." if listed else "No model is deployed."
         raise ModelNotFound(f"The model {name[:200]!r} does not exist. {known}", param="model")
 
     def ignore(self, *names: str) -> None:
         note_ignored(self.headers, names)
 
-    async def admit(self, model: str) -> ModelCard:
+    async def admit(self, model: str, request: Request | None = None) -> ModelCard:
         """Call before any work. A request counts against its key's limits once."""
-        card, key = self.model(model), self.key
+        card, key = self.model(model, request), self.key
         annotate(model=card.id)
-        if key and (key.requests_per_minute or key.tokens_per_minute) and not self._is_admitted:
+        if key and key.is_limited and not self._is_admitted:
             self.headers |= await self.backend.admit(key)
         self._is_admitted = True
         return card
@@ -101,7 +117,7 @@ class Call:
 
     async def start(self, model: str, request: Request, *, has_ids: bool = False) -> RunOutput:
         """With `has_ids`, the answer is a stream that its client may go on with."""
-        card, key, mark = await self.admit(model), self.key, self.bookmark
+        card, key, mark = await self.admit(model, request), self.key, self.bookmark
         has_ids = has_ids and len(request.prompts) * request.choices <= MOST_JOBS
         if mark and not has_ids:
             raise InvalidRequest("Last-Event-ID needs the request whose stream had that id. Leave it out.")
@@ -110,7 +126,8 @@ class Call:
         if isinstance(first := request.prompts[0], Conversation):
             request = replace(request, prompts=(await self.with_images(first, request.param),))
         request = replace(request, tenant=key.tenant if key else "", stream=self.answer_id if has_ids else "")
-        run = await self.backend.start(card.id, request)
+        card, run = await self._start_or_fall_back(card, request)
+        self.served = model if model.replace("--", "/") == card.id else card.id
         self.cleanup.callback(run.close)
         self.ignore(*run.prepared.ignored)
         note_warnings(self.headers, run.prepared.warnings)
@@ -119,4 +136,26 @@ class Call:
         if key and key.tokens_per_minute:
             self.backend.charge(key, run.prepared.prompt_tokens)
             self.cleanup.callback(lambda: self.backend.charge(key, output.completion_tokens))
+        self.cleanup.callback(self._count_usage, card.id, output)
         return output
+
+    async def _start_or_fall_back(self, card: ModelCard, request: Request) -> tuple[ModelCard, Run]:
+        """If all are down, the request waits for the first as any would."""
+        candidates, cards = [card], self.backend.models()
+        if not card.parent:  # Another model would not answer as the adapter does.
+            candidates += [
+                cards[name] for name in card.config.fallbacks if name in cards and self.may_use(name)
+            ]
+        *others, last = [each for each in candidates if each.healthy] or [card]
+        for each in others:
+            with suppress(Overloaded, Unavailable):
+                return each, await self.backend.start(each.id, request)
+        return last, await self.backend.start(last.id, request)
+
+    def _count_usage(self, model: str, output: RunOutput) -> None:
+        key, counts = (
+            self.key,
+            (1, output.prepared.prompt_tokens, output.cached_tokens, output.completion_tokens),
+        )
+        user = (key.tenant, key.name or key.tenant[:8], model) if key else ("", "", model)
+        add_usage(self.backend.tally.usage, user, counts)

@@ -2,10 +2,8 @@
 
 import asyncio
 import codecs
-import hmac
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 import pydantic_core
@@ -16,12 +14,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from aviary.api.backend import Backend
 from aviary.api.call import Call
+from aviary.api.keys import Keyring
 from aviary.api.mount import Mount
 from aviary.api.records import annotate
 from aviary.api.shedding import Shedder
 from aviary.api.wire.bookmarks import Bookmark
-from aviary.config.service import ApiKey, ServiceConfig, digest_key
-from aviary.errors import AviaryError, BadKey, BodyTooLarge, InvalidRequest
+from aviary.config.service import ServiceConfig
+from aviary.errors import AviaryError, BodyTooLarge, InvalidRequest
 from aviary.files import UTF16_MARKS
 
 logger = logging.getLogger(__name__)
@@ -38,25 +37,6 @@ def as_known_error(error: Exception) -> AviaryError:
     return error
 
 
-def authenticate(keys: Sequence[ApiKey], authorization: str) -> ApiKey:
-    scheme, _, token = authorization.partition(" ")
-    given = digest_key(token.strip().encode("latin-1"))
-    matches = [key for key in keys if hmac.compare_digest(key.digest, given)]
-    if scheme.lower() == "bearer" and matches:
-        annotate(key=matches[0].name)
-        return matches[0]
-    problem = "The API key is not valid." if token else "This service needs an API key."
-    raise BadKey(f"{problem} Send it as `Authorization: Bearer KEY`.", headers={"www-authenticate": "Bearer"})
-
-
-def _authenticate_headers(keys: Sequence[ApiKey], headers: Headers) -> ApiKey:
-    """Anthropic's clients send x-api-key, and some send a placeholder in the other header."""
-    if "x-api-key" in headers:
-        with suppress(BadKey):
-            return authenticate(keys, f"Bearer {headers['x-api-key']}")
-    return authenticate(keys, headers.get("authorization") or f"Bearer {headers.get('x-api-key', '')}")
-
-
 class Gate:
     """Plain ASGI: Starlette's BaseHTTPMiddleware hides disconnects."""
 
@@ -69,6 +49,7 @@ class Gate:
         render: Callable[[str, AviaryError], Response],
     ) -> None:
         self._mounts, self._shedder = mounts, Shedder()
+        self._keyring = Keyring(service)
         self._open_file = next(filter(None, (mount.open_file for mount in mounts)), None)
         self._app, self._backend, self._service, self._render = app, backend, service, render
 
@@ -92,8 +73,10 @@ class Gate:
 
         try:
             is_open = scope["method"] in ("GET", "HEAD") and any(m.is_open(path) for m in self._mounts)
-            if self._service.keys and not is_open:
-                call.key = _authenticate_headers(self._service.keys, headers)
+            if not is_open:
+                # Anthropic's clients send x-api-key, and some send a placeholder in the other header.
+                given = f"Bearer {headers.get('x-api-key', '')}", headers.get("authorization", "")
+                call.key = self._keyring.authenticate(self._backend.directory, *given)
             if scope["method"] == "POST" and any(mount.reads_body(path) for mount in self._mounts):
                 with call.cleanup:
                     return await self._app(inner, receive, send_with_headers)

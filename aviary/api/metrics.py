@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
+from aviary.admin.usage import User
+
 # A metric's name, a model's id, and a label's value, a histogram's bucket or SUM.
 Series = tuple[str, str, str | int]
 SUM = "sum"
@@ -73,6 +75,7 @@ HEALTHY = _gauge("model_healthy", "1 if the model can answer, or is scaled to ze
 class Tally:
     def __init__(self) -> None:
         self.values: defaultdict[Series, float] = defaultdict(float)
+        self.usage: dict[User, list[int]] = {}  # By key, so it is no metric.
 
     def add(self, metric: Metric, model: str, amount: float = 1, label: str = "") -> None:
         self.values[metric.name, model, label] += amount
@@ -89,3 +92,7 @@ class Tally:
     def take(self) -> dict[Series, float]:
         values, self.values = self.values, defaultdict(float)
         return dict(values)
+
+    def take_usage(self) -> dict[User, list[int]]:
+        usage, self.usage = self.usage, {}
+        return usage

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from aviary.api import metrics
-from aviary.api.admission import Admission
+from aviary.api.admission import Admission, capacity_of
 from aviary.api.call import Call
 from aviary.api.records import annotate
 from aviary.errors import Overloaded
@@ -22,16 +22,20 @@ class Shedder:
         """Refuses what even the model's most replicas would. Each replica has a bound of its own."""
         name, key = call.body.get("model"), call.key
         card = call.backend.models().get(name) if isinstance(name, str) else None
-        if not card or (key and key.models is not None and card.id not in key.models):
+        if not card or not call.may_use(card.id):
             yield
             return
-        admission, config, tenant = (
+        admission, tenant, cards = (
             self._admissions[card.parent or card.id],
-            card.config,
             key.tenant if key else "",
+            call.backend.models(),
         )
+        configs = [card.config, *(cards[name].config for name in card.config.fallbacks if name in cards)]
         try:
-            admission.check(tenant, config.deployment_config, config.autoscaling.most_replicas)
+            admission.check(
+                tenant,
+                sum(capacity_of(each.deployment_config) * each.autoscaling.most_replicas for each in configs),
+            )
         except Overloaded as error:
             annotate(model=card.id)
             call.backend.tally.add(metrics.STARTED, card.id)

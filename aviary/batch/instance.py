@@ -17,6 +17,7 @@ from aviary.config.service import ServiceConfig
 from aviary.errors import AviaryError
 from aviary.workers.backend import LocalBackend, LocalReplica
 from aviary.workers.channel import Address, Channel, connect
+from aviary.workers.client import EngineClient
 from aviary.workers.launchers.actors import ActorLauncher
 from aviary.workers.resuming import GaveUp
 from aviary.workers.supervisor import Supervisor
@@ -53,7 +54,9 @@ class Instance:
         self._number, self._service = number, ServiceConfig()
         self._channel: Channel | None = None
         self._rows: set[asyncio.Task[None]] = set()
-        self._replica = LocalReplica(version, ActorLauncher, on_change=self._report, is_bounded=False)
+        self._replica = LocalReplica(
+            EngineClient(version, ActorLauncher, on_change=self._report, is_bounded=False)
+        )
         self._supervisor: Supervisor = self._replica.client.supervisor
         self._backend = LocalBackend()
         self._backend.replicas[version.config.model_id] = self._replica

@@ -9,7 +9,7 @@ from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
 from aviary.errors import SetupError
 
-_SERVING_ONLY = {"autoscaling_config", "ray_actor_options"}
+_SERVING_ONLY = {"autoscaling_config", "ray_actor_options", "on_demand"}
 _ONE_THREAD = 0.01  # As a worker's CPUs.
 
 

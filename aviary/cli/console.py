@@ -3,7 +3,7 @@
 import json
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -25,6 +25,21 @@ def note(text: str) -> None:
 
 def say_json(body: object) -> None:
     print(json.dumps(body, indent=2))
+
+
+def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table, console = Table(box=box.SIMPLE_HEAD, pad_edge=False), Console()
+    for heading in headings:
+        table.add_column(heading, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable("" if cell is None else str(cell))) for cell in row))
+    console.width = console.width if console.is_terminal else 200
+    console.print(table)
 
 
 @contextmanager
@@ -53,6 +68,8 @@ class Narrator:
         for model, description in status["models"].items():
             for replica in description["replicas"] + description["rollover_replicas"]:
                 state, detail = replica["state"], replica["detail"]
+                if state == "parked" and not detail:  # It has yet to be asked for.
+                    continue
                 line = (
                     detail
                     if detail and state in ("starting", "waiting")

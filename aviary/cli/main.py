@@ -1,8 +1,10 @@
 """The `aviary` command."""
 
+from typing import Annotated
+
 import typer
 
-from aviary.cli.commands import client, deploy, offline, service
+from aviary.cli.commands import admin, client, deploy, offline, service
 
 app = typer.Typer(
     help="Serve many language models from one OpenAI-compatible endpoint.",
@@ -10,5 +12,23 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # Its tracebacks show local variables, which may be secrets.
 )
 
-for commands in (service, client, offline, deploy):
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"aviary {version('aviary-serve')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _main(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+for commands in (service, admin, client, offline, deploy):
     app.add_typer(commands.app)

@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from aviary.cli.console import Narrator, note, printable, say, say_json
+from aviary.cli.console import Narrator, note, say, say_json, say_table
 from aviary.cluster.connection import join_cluster
 from aviary.cluster.environment import NO_CLOUD_METADATA, prepare_process, set_defaults
 from aviary.cluster.records import ServiceRecord, find_record
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from aviary.serving.control.service import Service
 
 
-def _find_service(address: str | None) -> tuple["Service | RemoteService", ServiceRecord | None]:
+def find_service(address: str | None) -> tuple["Service | RemoteService", ServiceRecord | None]:
     if (record := find_record(address)) and record.is_embedded:
         from aviary.embedded.control import RemoteService
 
@@ -48,7 +49,12 @@ def check_for_embedded(configs: Sequence[ModelConfig], record: ServiceRecord) ->
     # What is free now leaves out what the running models hold, and they are counted again.
     capacity, bundles = (
         without_ray(),
-        [b for each in running for b in worker_bundles(each.config, each.footprint)],
+        [
+            b
+            for each in running
+            if each.demand().replicas
+            for b in worker_bundles(each.config, each.footprint)
+        ],
     )
     capacity.nodes[0]["memory"] += total(bundles).get("memory", 0)
     return check_models(configs, capacity, running)
@@ -56,7 +62,30 @@ def check_for_embedded(configs: Sequence[ModelConfig], record: ServiceRecord) ->
 
 def apply_models(arguments: Sequence[str], address: str | None, *, force: bool) -> None:
     configs = load_models(arguments)
-    service, record = _find_service(address)
+    service, record = find_service(address)
+    if _is_on_demand(service):
+        configs = [config.as_on_demand() for config in configs]
+    _apply(service, record, configs, force=force)
+
+
+def _is_on_demand(service: "Service | RemoteService") -> bool:
+    with suppress(SetupError):  # A Serve app's routers have yet to start.
+        return bool(service.administer("is_on_demand"))
+    return False
+
+
+def roll_back(model: str, address: str | None) -> None:
+    service, record = find_service(address)
+    _apply(service, record, [service.administer("version_before", model)], force=False)
+
+
+def _apply(
+    service: "Service | RemoteService",
+    record: ServiceRecord | None,
+    configs: Sequence[ModelConfig],
+    *,
+    force: bool,
+) -> None:
     if record and record.is_embedded:
         preflight = check_for_embedded(configs, record)
     else:
@@ -71,13 +100,18 @@ def apply_models(arguments: Sequence[str], address: str | None, *, force: bool) 
         say(f"{version.config.model_id}: {service.apply(version, force=force, watch=narrator)}")
 
 
-def remove_model(model: str, address: str | None) -> None:
-    _find_service(address)[0].remove(model)
-    say(f"{model}: removed")
+def remove_models(models: Sequence[str], address: str | None) -> None:
+    service, _ = find_service(address)
+    known = service.status()["models"]
+    for model in sorted(
+        dict.fromkeys(models), key=known.__contains__
+    ):  # A misspelling comes first, and stops it.
+        service.remove(model)
+        say(f"{model}: removed")
 
 
 def shut_down(address: str | None, drain_s: float | None) -> None:
-    service, record = _find_service(address)
+    service, record = find_service(address)
     service.drain(drain_s)
     service.delete()
     service.leave()
@@ -87,7 +121,7 @@ def shut_down(address: str | None, drain_s: float | None) -> None:
 
 
 def show_status(address: str | None, *, as_json: bool) -> None:
-    service, record = _find_service(address)
+    service, record = find_service(address)
     status = service.status() | ({"logs": record.logs} if record and record.logs else {})
     if as_json:
         say_json(status)
@@ -96,14 +130,8 @@ def show_status(address: str | None, *, as_json: bool) -> None:
 
 
 def _print_table(status: dict[str, Any]) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for heading in ("Model", "State", "Running", "Queued", "Rank", "PID", "Node", "Kernels", "Weights"):
-        table.add_column(heading, overflow="fold")
+    headings = ("Model", "State", "Running", "Queued", "Rank", "PID", "Node", "Kernels", "Weights")
+    table: list[list[object]] = []
     details = [f"The app {app} has yet to start: {cause}" for app, cause in status.get("delays", {}).items()]
     for model, description in status["models"].items():
         replicas = description["replicas"] + description["rollover_replicas"]
@@ -122,11 +150,10 @@ def _print_table(status: dict[str, Any]) -> None:
             ]
             rows += [(head if rank == 0 else [""] * 4) + tail for rank, tail in enumerate(tails or [[]])]
             details += [f"{model}: {replica['detail']}"] if replica["detail"] else []
-        for row in rows:
-            table.add_row(*(Text(printable(str(cell))) for cell in row))
+        table += rows
+        checkpoint, revision = description.get("checkpoint"), description.get("revision")
+        details += [f"{model} is {checkpoint}" + f" at {revision}" * bool(revision)] * bool(checkpoint)
     say(f"Serving at {status['url']}" + (f", with logs in {status['logs']}" if "logs" in status else ""))
-    console = Console()
-    console.width = console.width if console.is_terminal else 200
-    console.print(table)
+    say_table(headings, table)
     for line in details:
         say(line)

@@ -15,7 +15,6 @@ from aviary.cli.background import announce_ready, continue_in_background
 from aviary.cli.console import Narrator, note, say
 from aviary.cluster.connection import PrivateCluster, check_port, join_cluster
 from aviary.cluster.environment import NO_CLOUD_METADATA, prepare_process, set_defaults
-from aviary.config.loader import load_models
 from aviary.config.schema import ModelConfig
 from aviary.config.service import ServiceConfig
 from aviary.errors import SetupError
@@ -49,7 +48,7 @@ def _ignore_signals() -> None:
 
 
 def run_service(
-    arguments: Sequence[str],
+    configs: Sequence[ModelConfig],
     settings: ServiceConfig,
     *,
     host: str,
@@ -59,8 +58,9 @@ def run_service(
     drain_s: float,
     profile: Path | None,
     embedded: bool = False,
+    on_demand: bool = False,
 ) -> None:
-    configs, trace_folder = load_models(arguments), profile and profile.absolute()
+    trace_folder = profile and profile.absolute()
     if embedded:
         _refuse_cluster_settings(configs, settings, address)
     if settings.grpc_port == port:
@@ -77,7 +77,7 @@ def run_service(
     _catch_signals()
     with suppress(KeyboardInterrupt), ExitStack() as cleanup:
         if embedded:
-            local = _start_embedded(configs, settings, (host, port), trace_folder, cleanup)
+            local = _start_embedded(configs, settings, (host, port), trace_folder, cleanup, on_demand)
             _attend(*local, drain_s, show_requests=blocking)
             return
         private = None if address else PrivateCluster()
@@ -114,9 +114,7 @@ def run_service(
         deletion = cleanup.enter_context(ExitStack())
         if not private:
             deletion.callback(service.delete)
-        service.start(settings, preflight.versions, narrator)
-        say(_welcome(url_of(host, port), preflight.versions[0], settings))
-        announce_ready()
+        _start(service, settings, preflight.versions, narrator, url_of(host, port), on_demand)
         if not (private or blocking) or not _attend(service, narrator, drain_s, show_requests=blocking):
             deletion.pop_all()
         elif private:  # Its routers are about to be killed.
@@ -140,6 +138,7 @@ def _start_embedded(
     place: tuple[str, int],
     trace_folder: Path | None,
     cleanup: ExitStack,
+    on_demand: bool,
 ) -> tuple["EmbeddedService", Narrator]:
     prepare_process()
     set_defaults(NO_CLOUD_METADATA)
@@ -153,10 +152,24 @@ def _start_embedded(
     service, narrator = EmbeddedService(*place, trace_folder), Narrator()
     cleanup.callback(service.close)
     cleanup.callback(_ignore_signals)
-    service.start(settings, preflight.versions, narrator)
-    say(_welcome(url_of(*place), preflight.versions[0], settings))
-    announce_ready()
+    _start(service, settings, preflight.versions, narrator, url_of(*place), on_demand)
     return service, narrator
+
+
+def _start(
+    service: "Service | EmbeddedService",
+    settings: ServiceConfig,
+    versions: Sequence["ModelVersion"],
+    narrator: Narrator,
+    url: str,
+    on_demand: bool,
+) -> None:
+    service.start(settings, versions, narrator)
+    service.administer("keep_models", on_demand)
+    say(
+        _welcome(url, versions[0], settings, needs_key=bool(settings.keys or service.administer("list_keys")))
+    )
+    announce_ready()
 
 
 def _attend(
@@ -205,7 +218,7 @@ def _warn(host: str, settings: ServiceConfig) -> None:
         note(f"Warning: anyone who can reach {host} can use the models. Set AVIARY_API_KEY or --api-keys.")
 
 
-def _welcome(url: str, version: "ModelVersion", settings: ServiceConfig) -> str:
+def _welcome(url: str, version: "ModelVersion", settings: ServiceConfig, *, needs_key: bool) -> str:
     route, body = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
     if version.embeds:
         route, body = "embeddings", {"input": "Hello!"}
@@ -213,7 +226,7 @@ def _welcome(url: str, version: "ModelVersion", settings: ServiceConfig) -> str:
         route, body = "rerank", {"query": "Who hunts at night?", "documents": ["Wrens sing.", "Owls hunt."]}
     elif version.footprint and version.footprint.task == "complete":
         route, body = "completions", {"prompt": "Once upon a time"}
-    key = ' -H "Authorization: Bearer $AVIARY_API_KEY"' if settings.keys else ""
+    key = ' -H "Authorization: Bearer $AVIARY_API_KEY"' if needs_key else ""
     data = "-d " + shlex.quote(json.dumps({"model": version.config.model_id} | body))
     if version.footprint and version.footprint.task == "transcribe":
         route, data = (

@@ -8,7 +8,7 @@ from aviary.cluster.environment import overridden, read_credentials
 from aviary.cluster.gpu_sharing import assign_gpus
 from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
-from aviary.engine.footprint import estimate_footprint
+from aviary.engine.footprint import Footprint, estimate_footprint
 from aviary.errors import SetupError
 from aviary.kernels.select import torch_has_cuda
 
@@ -30,6 +30,7 @@ def check_models(
     versions: list[ModelVersion] = []
     notes: list[str] = []
     problems: list[str] = []
+    known: dict[tuple[str, str], Footprint] = {}
     gpus = sum(node.get("GPU", 0) for node in capacity.nodes)
     placed = assign_gpus(configs, [version.config for version in running], gpus if torch_has_cuda() else 0)
     for given, config in zip(configs, placed, strict=True):
@@ -40,7 +41,12 @@ def check_models(
         with overridden(config.engine_config.env_vars):
             credentials = read_credentials()
             try:
-                footprint = estimate_footprint(config)
+                # Many models may be one checkpoint under different names.
+                alike = (
+                    config.model_dump_json(exclude={"engine_config": {"model_id"}}),
+                    config.engine_config.source,
+                )
+                footprint = known[alike] = known.get(alike) or estimate_footprint(config)
             except SetupError as error:
                 message = (
                     str(error) if str(error).startswith(config.model_id) else f"{config.model_id}: {error}"

@@ -104,11 +104,15 @@ def begin_own_request(request: str) -> None:
     variable.set(replace(inherited, _internal_request_id=request))
 
 
-def kill_replica(actor_name: str) -> None:
+def serve_namespace() -> str:
     from ray.serve._private.constants import SERVE_NAMESPACE
 
+    return SERVE_NAMESPACE
+
+
+def kill_replica(actor_name: str) -> None:
     with suppress(ValueError):  # It is dead already.
-        ray.kill(ray.get_actor(actor_name, SERVE_NAMESPACE))
+        ray.kill(ray.get_actor(actor_name, serve_namespace()))
 
 
 def session_folder() -> Path:

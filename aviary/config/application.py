@@ -11,7 +11,14 @@ from aviary.config.base import PositiveCount
 from aviary.config.document import document_of
 from aviary.config.loader import load_models
 from aviary.config.schema import ModelConfig, Name
-from aviary.config.service import ServiceConfig, ServiceOptions, anchor_state, load_keys, read_telemetry
+from aviary.config.service import (
+    ServiceConfig,
+    ServiceOptions,
+    anchor_state,
+    environment_keys,
+    key_settings,
+    read_telemetry,
+)
 from aviary.config.validate import validate
 from aviary.errors import SetupError
 
@@ -39,9 +46,8 @@ class Application(NamedTuple):
 
     def complete_service(self) -> ServiceConfig:
         """Call on the head node, which has the secrets. The builder may have run on any node, or none."""
-        keys = (*self.service.keys, *load_keys(self.key_file or _key_file(None)))
-        added = {
-            "keys": tuple({key.digest: key for key in keys}.values()),
+        others = (*self.service.keys, *environment_keys())
+        added = key_settings(self.key_file or _key_file(None), others) | {
             "state": self.service.state or _state(None),
             "telemetry": read_telemetry() | self.service.telemetry,
         }
@@ -65,7 +71,7 @@ def read_arguments(args: Mapping[str, Any], model_keys: tuple[str, ...]) -> Appl
         raise SetupError(f"args: {model_keys[0]}: give a model file's path, a Hub id or an inline model")
     options = arguments.model_dump(include=set(ServiceOptions.model_fields))
     options["state"] = _state(arguments.state)
-    service = ServiceConfig(**options, keys=load_keys(None), telemetry=read_telemetry())
+    service = ServiceConfig(**options, keys=environment_keys(), telemetry=read_telemetry())
     models = load_models(config for group in groups for config in group)
     return Application(
         models, service, _key_file(arguments.api_keys), arguments.keep_trying, arguments.direct_port

@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from aviary.config.catalog import catalog_files
 from aviary.config.dialects import translate
 from aviary.config.dialects.translation import Change
+from aviary.config.dialects.vllm_options import OUR_KEYS
 from aviary.config.document import MAX_BYTES, Document, document_of, parse_document
 from aviary.config.schema import EngineConfig, ModelConfig
 from aviary.config.validate import restore_text, validate
@@ -136,11 +137,11 @@ def _read(document: Document, base: Path) -> LoadedFile:
         if keys[-3:-1] == ("runtime_env", "env_vars"):
             restore_text(document, keys)
     dialect, changes = translate(document)
-    config = _anchor_folders(validate(document, ModelConfig), base)
+    config = anchor_folders(validate(document, ModelConfig, OUR_KEYS), base)
     return LoadedFile(document.place(("engine_config", "model_id")), config, dialect, changes)
 
 
-def _anchor_folders(config: ModelConfig, base: Path) -> ModelConfig:
+def anchor_folders(config: ModelConfig, base: Path) -> ModelConfig:
     """Make folders of weights absolute, since workers have other working directories."""
     engine = config.engine_config
     if folder := _find_folder(engine.source, base):

@@ -191,8 +191,11 @@ class Speculation(Section):
         return self
 
 
+ModelId = Annotated[Name, AfterValidator(_printable)]
+
+
 class AdapterSource(Section):
-    model_id: Annotated[Name, AfterValidator(_printable)]
+    model_id: ModelId
     hf_model_id: Name | None = None
     revision: Name | None = None
     s3_mirror_config: S3Mirror | None = None
@@ -212,7 +215,7 @@ Truncation = Annotated[Integer, Field(ge=-1), AfterValidator(_not_zero)]
 
 
 class EngineConfig(Section):
-    model_id: Annotated[Name, AfterValidator(_printable)]
+    model_id: ModelId
     hf_model_id: Name | None = None
     model_url: str | None = None
     model_description: str | None = None
@@ -247,11 +250,17 @@ class EngineConfig(Section):
         """The Hub id or folder of the weights."""
         return self.hf_model_id or self.model_id
 
+    @property
+    def checkpoint(self) -> str:
+        """Where the weights are read from."""
+        return self.s3_mirror_config.bucket_uri if self.s3_mirror_config else self.source
+
 
 class ScalingConfig(Section):
     num_workers: Annotated[PositiveCount, Field(le=1024)] = 1
     pipeline_stages: PositiveCount = 1
     num_gpus_per_worker: Share = 0
+    gpu_memory_utilization: Annotated[Share, Field(gt=0)] | None = None
     num_cpus_per_worker: Amount | None = None
     placement_strategy: Literal["PACK", "STRICT_PACK", "SPREAD", "STRICT_SPREAD"] = "PACK"
     resources_per_worker: dict[str, Amount] = Field(default_factory=dict)
@@ -314,6 +323,7 @@ class ActorOptions(Section):
 
 class DeploymentConfig(Section):
     autoscaling_config: Autoscaling = Autoscaling()
+    on_demand: bool = False
     max_ongoing_requests: Annotated[PositiveCount, Field(le=4096)] = 64
     max_queued_requests: Count = 256
     ray_actor_options: ActorOptions = ActorOptions()
@@ -322,11 +332,27 @@ class DeploymentConfig(Section):
     graceful_shutdown_timeout_s: Amount = 600
 
 
+def _equal_shares(value: Any) -> Any:
+    names = _list_of_one(value)
+    return dict.fromkeys(map(str, names), 1) if isinstance(names, list | tuple) else names
+
+
 class ModelConfig(Section):
     enabled: bool = True
     engine_config: EngineConfig
     scaling_config: ScalingConfig = ScalingConfig()
     deployment_config: DeploymentConfig = DeploymentConfig()
+    aliases: Annotated[dict[ModelId, PositiveAmount], BeforeValidator(_equal_shares)] = Field(
+        default_factory=dict
+    )
+    fallbacks: Annotated[tuple[ModelId, ...], BeforeValidator(_list_of_one), Field(max_length=8)] = ()
+
+    @model_validator(mode="after")
+    def _names_others(self) -> Self:
+        for key in ("aliases", "fallbacks"):
+            if own := {*getattr(self, key)} & {*self.served_ids}:
+                raise Conflict(key, f"{min(own)!r} is this model's own id; remove it")
+        return self
 
     @property
     def model_id(self) -> str:
@@ -334,11 +360,21 @@ class ModelConfig(Section):
 
     @property
     def autoscaling(self) -> Autoscaling:
-        return self.deployment_config.autoscaling_config
+        given, asleep = (
+            self.deployment_config.autoscaling_config,
+            {"min_replicas": 0, "initial_replicas": None},
+        )
+        if not self.deployment_config.on_demand:
+            return given
+        return given.model_copy(update=asleep | {"max_replicas": given.most_replicas})
 
     @property
     def served_ids(self) -> tuple[str, ...]:
         return self.model_id, *(adapter.model_id for adapter in self.engine_config.lora_adapters)
+
+    def as_on_demand(self) -> Self:
+        settings = self.deployment_config.model_copy(update={"on_demand": True})
+        return self.model_copy(update={"deployment_config": settings})
 
     def on_gpus(self, share: float) -> Self:
         scaling = self.scaling_config.model_copy(update={"num_gpus_per_worker": share})

@@ -1,26 +1,44 @@
 """Settings of the whole service, as opposed to one model: keys, limits and routers."""
 
 import os
+import re
+from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime, timedelta
 from hashlib import sha256
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
-from aviary.config.base import PositiveAmount, PositiveCount, Section
-from aviary.config.document import read_document
-from aviary.config.schema import Name
+from aviary.config.base import Integer, PositiveAmount, PositiveCount, Section
+from aviary.config.document import MAX_BYTES, read_document
+from aviary.config.schema import ModelConfig, Name
 from aviary.config.validate import restore_text, validate
 from aviary.errors import SetupError
+from aviary.files import read_text
 
 _KEY_VARIABLES = ("AVIARY_API_KEYS", "AVIARY_API_KEY")
+_COMMENT = re.compile(r"#.*")
+_NO_KEYS = re.compile(r'(\{\s*)?("?keys"?\s*:\s*(\[\s*\])?)?(\s*\})?')
+
+
+def _read_moment(value: Any) -> str:
+    """A day by itself lasts to its end."""
+    text = str(value).strip()
+    try:
+        moment = datetime.fromisoformat(text) + timedelta(days=len(text) <= len("2030-01-31"))
+        return moment.replace(tzinfo=moment.tzinfo or UTC).astimezone(UTC).isoformat()
+    except (ValueError, OverflowError):
+        raise ValueError("must be a day or a time, such as 2030-01-31 or 2030-01-31T12:00:00Z") from None
 
 
 class KeyLimits(Section):
-    name: Name | None = None  # For the file's readers.
+    name: Name | None = None  # For the log, and for the usage.
     models: tuple[Name, ...] | None = None
     requests_per_minute: PositiveCount | None = None
     tokens_per_minute: PositiveCount | None = None
+    tokens_per_month: Annotated[Integer, Field(ge=1, lt=2**63)] | None = None
+    expires: Annotated[str, BeforeValidator(_read_moment)] | None = None  # ISO 8601, in UTC.
 
 
 class ApiKey(KeyLimits):
@@ -31,6 +49,30 @@ class ApiKey(KeyLimits):
     @property
     def tenant(self) -> str:
         return sha256(self.digest).hexdigest()[:16]
+
+    @property
+    def has_expired(self) -> bool:
+        return self.expires is not None and datetime.fromisoformat(self.expires) <= datetime.now(UTC)
+
+    @property
+    def is_limited(self) -> bool:
+        return bool(self.requests_per_minute or self.tokens_per_minute or self.tokens_per_month)
+
+
+class Directory(NamedTuple):
+    """What the managing commands have set."""
+
+    keys: tuple[ApiKey, ...] = ()
+    is_locked: bool = False  # A key was added once, so revoking the last one opens nothing.
+    aliases: Mapping[str, Mapping[str, float]] = {}  # Each name's models, with their shares.
+
+    def aliases_of(self, configs: Iterable[ModelConfig]) -> dict[str, Mapping[str, float]]:
+        """These win over those that the models' files declare."""
+        declared: dict[str, dict[str, float]] = {}
+        for config in configs:
+            for name, share in config.aliases.items():
+                declared.setdefault(name, {})[config.model_id] = share
+        return {**declared, **self.aliases}
 
 
 def owner_of(key: ApiKey | None) -> str:
@@ -67,11 +109,14 @@ class ServiceOptions(Section):
     max_upload_bytes: PositiveCount = 200_000_000
     log_format: Literal["text", "json"] = "text"
     strict_requests: bool = False
+    on_demand_gb: PositiveAmount | None = None
     image_hosts: Annotated[tuple[str, ...], BeforeValidator(_split_at_commas)] = ()
 
 
 class ServiceConfig(ServiceOptions):
-    keys: tuple[ApiKey, ...] = ()
+    keys: tuple[ApiKey, ...] = ()  # At the start.
+    key_file: Path | None = None  # It is watched.
+    other_keys: tuple[ApiKey, ...] = ()  # Those that stay when the file changes.
     grpc_port: Annotated[PositiveCount, Field(le=65535)] | None = None
     telemetry: dict[str, str] = Field(default_factory=dict, repr=False)  # OTEL_ variables, if traces are on.
 
@@ -114,21 +159,30 @@ def digest_key(key: bytes) -> bytes:
     return sha256(key).digest()
 
 
-def load_keys(path: Path | None) -> tuple[ApiKey, ...]:
-    """Read the keys of the environment and of a file. A key in both gets the file's limits."""
+def environment_keys(*more: str) -> tuple[ApiKey, ...]:
     texts = [key.strip() for name in _KEY_VARIABLES for key in os.environ.get(name, "").split(",")]
-    keys = {text: ApiKey(digest=digest_key(text.encode())) for text in texts if text}
-    if path:
-        document = read_document(path, is_secret=True)
-        for place in list(document.spellings):
-            if place[:-1] == ("keys",):  # A key of digits is text.
-                restore_text(document, place)
-        seen = set()
-        for index, entry in enumerate(validate(document, _KeyFile).keys):
-            if entry.key in seen:
-                raise SetupError(f"{document.place(('keys', index))}: this key is already listed; keep one")
-            seen.add(entry.key)
-            keys[entry.key] = ApiKey(
-                digest=digest_key(entry.key.encode()), **entry.model_dump(exclude={"key"})
-            )
+    return tuple(ApiKey(digest=digest_key(text.encode())) for text in dict.fromkeys([*texts, *more]) if text)
+
+
+def read_key_file(path: Path, *, may_be_empty: bool = False) -> tuple[ApiKey, ...]:
+    if may_be_empty and _NO_KEYS.fullmatch(_COMMENT.sub("", read_text(path, MAX_BYTES)).strip()):
+        return ()
+    document, keys = read_document(path, is_secret=True), {}
+    for place in list(document.spellings):
+        if place[:-1] == ("keys",):  # A key of digits is text.
+            restore_text(document, place)
+    for index, entry in enumerate(validate(document, _KeyFile).keys):
+        if entry.key in keys:
+            raise SetupError(f"{document.place(('keys', index))}: this key is already listed; keep one")
+        keys[entry.key] = ApiKey(digest=digest_key(entry.key.encode()), **entry.model_dump(exclude={"key"}))
     return tuple(keys.values())
+
+
+def load_keys(path: Path | None, others: tuple[ApiKey, ...] | None = None) -> tuple[ApiKey, ...]:
+    """Read a file's keys, beside others or the environment's. A key in both gets the file's limits."""
+    keys = (*(environment_keys() if others is None else others), *(read_key_file(path) if path else ()))
+    return tuple({key.digest: key for key in keys}.values())
+
+
+def key_settings(path: Path | None, others: tuple[ApiKey, ...]) -> dict[str, Any]:
+    return {"keys": load_keys(path, others), "key_file": path and path.absolute(), "other_keys": others}

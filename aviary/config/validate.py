@@ -1,6 +1,6 @@
 """Checks a document against a schema, and words each mistake with its file, line, key and fix."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any, TypeVar, get_args
 
@@ -16,7 +16,8 @@ Schema = TypeVar("Schema", bound=BaseModel)
 _MOST_MISTAKES = 10
 
 
-def validate(document: Document, schema: type[Schema]) -> Schema:
+def validate(document: Document, schema: type[Schema], others: Mapping[str, str] = {}) -> Schema:
+    """`others` has our key for each of another tool's."""
     while True:
         try:
             return schema.model_validate(document.data)
@@ -28,7 +29,7 @@ def validate(document: Document, schema: type[Schema]) -> Schema:
             # A misspelt key comes first, since it explains a missing one.
             mistakes.sort(key=lambda mistake: mistake["type"] != "extra_forbidden")
             lines = dict.fromkeys(
-                _describe(mistake, document, schema) for mistake in mistakes[:_MOST_MISTAKES]
+                _describe(mistake, document, schema, others) for mistake in mistakes[:_MOST_MISTAKES]
             )
             raise SetupError("\n".join(lines))
 
@@ -47,7 +48,9 @@ def restore_text(document: Document, keys: KeyPath) -> bool:
     return True
 
 
-def _describe(mistake: ErrorDetails, document: Document, schema: type[BaseModel]) -> str:
+def _describe(
+    mistake: ErrorDetails, document: Document, schema: type[BaseModel], others: Mapping[str, str]
+) -> str:
     keys, context = mistake["loc"], mistake.get("ctx", {})
     # A union adds the name of the alternative that it tried.
     while keys and mistake["type"] != "missing" and keys[:-1] in document.spellings:
@@ -56,7 +59,7 @@ def _describe(mistake: ErrorDetails, document: Document, schema: type[BaseModel]
     name_is_secret = False
     match mistake["type"]:
         case "extra_forbidden":
-            problem = f"unknown key; {_suggest_key(keys, schema)}"
+            problem = f"unknown key; {_suggest_key(keys, schema, others)}"
             name_is_secret = document.is_secret
         case "missing":
             problem = "this key is required"
@@ -80,12 +83,14 @@ def _nearest(word: str, choices: list[str]) -> str | None:
     return next((lowered[match] for match in get_close_matches(word.lower(), lowered, n=1)), None)
 
 
-def _suggest_key(keys: KeyPath, schema: type[BaseModel]) -> str:
+def _suggest_key(keys: KeyPath, schema: type[BaseModel], others: Mapping[str, str]) -> str:
     *section, word = (key for key in keys if isinstance(key, str))
     known = list(_known_keys(schema, ()))
     siblings = [path[-1] for path in known if list(path[:-1]) == section]
     if homes := [".".join(path[:-1]) or "the top level" for path in known if path[-1] == word]:
         return f"it belongs under {' or '.join(homes)}"
+    if ours := others.get(word.replace("-", "_")):
+        return f"Aviary calls it {ours}"
     if nearest := _nearest(word, siblings):
         return f"did you mean {nearest!r}?"
     return f"the keys here are {', '.join(siblings)}"

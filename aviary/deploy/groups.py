@@ -40,7 +40,7 @@ def plan_group(config: ModelConfig, options: Options) -> PodGroup:
     name = _group_name(config.model_id)
     config = _tied_to(name, config, gpu=options.gpu)
     scaling, deployment = config.scaling_config, config.deployment_config
-    replicas, actor = deployment.autoscaling_config, deployment.ray_actor_options
+    replicas, actor = config.autoscaling, deployment.ray_actor_options
     most_replicas = 2 * replicas.most_replicas  # A rollover runs two versions at once.
     workers = _workers_per_pod(scaling, most_replicas)
     actors = math.ceil(workers / scaling.num_workers)

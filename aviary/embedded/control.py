@@ -47,6 +47,9 @@ class RemoteService:
     def remove(self, model: str) -> None:
         self._call("remove", model)
 
+    def administer(self, command: str, *arguments: Any) -> Any:
+        return self._call("administer", command, *arguments)
+
     def drain(self, timeout_s: float | None) -> None:
         self._call("drain", timeout_s)
 

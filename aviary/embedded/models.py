@@ -1,7 +1,7 @@
 """Adds, rolls over and removes an embedded service's models."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,24 +9,17 @@ from aviary.api.metrics import ROLLOVERS
 from aviary.cluster.capacity import without_ray
 from aviary.cluster.placement import find_shortfall
 from aviary.cluster.version import ModelVersion
-from aviary.config.schema import ActorOptions, ModelConfig
+from aviary.config.schema import ModelConfig
 from aviary.errors import ModelNotFound, SetupError, Unavailable, WeightsGone
 from aviary.workers.backend import LocalBackend, LocalReplica
-from aviary.workers.launchers.base import Launcher
-from aviary.workers.launchers.processes import keys_for_ray
+from aviary.workers.client import EngineClient
+from aviary.workers.launchers.processes import ProcessLauncher, keys_for_serve
+from aviary.workers.pool import Pool
 
 
 def refuse_cluster_keys(configs: Sequence[ModelConfig]) -> None:
     for config in configs:
-        scaling, options = config.autoscaling, config.deployment_config.ray_actor_options
-        counts = {"min_replicas": scaling.min_replicas, "max_replicas": scaling.most_replicas}
-        keys = [f"deployment_config.autoscaling_config.{key}" for key, count in counts.items() if count != 1]
-        keys += [
-            f"deployment_config.ray_actor_options.{key}"
-            for key, usual in ActorOptions()
-            if getattr(options, key) != usual
-        ]
-        if keys := keys + keys_for_ray(config):
+        if keys := keys_for_serve(config):
             raise SetupError(
                 f"{config.model_id}: {keys[0]} needs a Ray cluster, and --embedded runs one replica of each "
                 "model without one. Remove that key, or run without --embedded."
@@ -36,10 +29,9 @@ def refuse_cluster_keys(configs: Sequence[ModelConfig]) -> None:
 class Models:
     """One change at a time."""
 
-    def __init__(
-        self, backend: LocalBackend, launcher: Callable[[ModelVersion], Launcher], trace_folder: Path | None
-    ) -> None:
-        self._backend, self._launcher, self._trace_folder = backend, launcher, trace_folder
+    def __init__(self, backend: LocalBackend, trace_folder: Path | None) -> None:
+        self._backend, self._trace_folder = backend, trace_folder
+        self.pool = Pool()
         self._changing = asyncio.Lock()
 
     def begin(self, version: ModelVersion) -> LocalReplica:
@@ -59,6 +51,7 @@ class Models:
                 except SetupError:
                     await backend.replicas.pop(config.model_id).client.close()
                     raise
+                await backend.administration.note_model(config.model_id, config)
                 return "added"
             if not force and old.config.model_dump() == config.model_dump():
                 return "unchanged"
@@ -68,6 +61,7 @@ class Models:
                 outcome = "done"
             finally:
                 backend.tally.add(ROLLOVERS, config.model_id, label=outcome)
+            await backend.administration.note_model(config.model_id, config)
         await self._retire(old, WeightsGone("The model was replaced before the answer ended. Send it again."))
         return "rolled over"
 
@@ -76,6 +70,7 @@ class Models:
             if not (old := self._backend.replicas.pop(model, None)):
                 known = ", ".join(self._backend.replicas) or "none"
                 raise ModelNotFound(f"There is no model {model!r}. The models are: {known}.")
+            await self._backend.administration.note_model(model, None)
         await self._retire(old, Unavailable(f"The model {model!r} has been removed."))
 
     async def drain(self, timeout_s: float | None) -> None:
@@ -85,6 +80,7 @@ class Models:
 
     async def close(self) -> None:
         await asyncio.gather(*(replica.client.close() for replica in self._all()))
+        self.pool.close()
 
     def _all(self) -> list[LocalReplica]:
         return [*self._backend.replicas.values(), *self._backend.passing]
@@ -92,7 +88,17 @@ class Models:
     def _start(self, version: ModelVersion) -> LocalReplica:
         if self._backend.is_closing:
             raise Unavailable("The service is shutting down.")
-        return LocalReplica(replace(version, trace_folder=self._trace_folder), self._launcher)
+
+        def note_state() -> None:
+            supervisor, history = replica.client.supervisor, self._backend.administration.history
+            history.add_state(version.config.model_id, replica.id, supervisor.state, supervisor.detail)
+
+        version = replace(version, trace_folder=self._trace_folder)
+        if version.config.deployment_config.on_demand:
+            replica = LocalReplica(self.pool.new_client(version, on_change=note_state))
+        else:
+            replica = LocalReplica(EngineClient(version, ProcessLauncher, on_change=note_state))
+        return replica
 
     def _refuse_taken_ids(self, config: ModelConfig) -> None:
         for model, replica in self._backend.replicas.items():
@@ -104,7 +110,7 @@ class Models:
         for replica in self._all() if "GPU" in node else ():
             scaling = replica.config.scaling_config
             node["GPU"] -= scaling.num_workers * scaling.num_gpus_per_worker
-        if find_shortfall([version.demand(1)], [node]):
+        if find_shortfall([version.demand()], [node]):
             raise SetupError(f"{model}: there is no room for both versions. Use `aviary remove` first.")
         self._backend.passing.add(new := self._start(version))
         try:

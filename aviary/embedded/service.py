@@ -18,7 +18,6 @@ from aviary.embedded.models import Models, wait_ready
 from aviary.errors import AviaryError, SetupError
 from aviary.workers.backend import LocalBackend
 from aviary.workers.channel import Channel, listen
-from aviary.workers.launchers.processes import ProcessLauncher
 from aviary.workers.loop_thread import LoopThread
 
 _MOST_UNREAD_LINES = 10_000
@@ -30,7 +29,7 @@ class EmbeddedService:
     def __init__(self, host: str, port: int, trace_folder: Path | None) -> None:
         self._url, self._listener = url_of(host, port), listening_socket(host, port)
         self._loop, self._backend, self._cleanup = LoopThread(), LocalBackend(), AsyncExitStack()
-        self._models = Models(self._backend, ProcessLauncher, trace_folder)
+        self._models = Models(self._backend, trace_folder)
         self._lines: deque[str] = deque(maxlen=_MOST_UNREAD_LINES)
         self._starting: asyncio.Task[Any] | None = None
         self._is_deleted = False
@@ -48,6 +47,9 @@ class EmbeddedService:
     def await_events(self) -> None:
         """Its status costs too little to wait for."""
 
+    def administer(self, command: str, *arguments: Any) -> Any:
+        return self._loop.call(self._administer(command, *arguments))
+
     def take_lines(self) -> list[str]:
         return [self._lines.popleft() for _ in range(len(self._lines))]
 
@@ -60,6 +62,8 @@ class EmbeddedService:
 
     async def _start(self, settings: ServiceConfig, versions: Sequence[ModelVersion]) -> None:
         self._starting = asyncio.current_task()
+        await self._backend.administration.open(settings.state_location, keeps_models=True)
+        self._cleanup.push_async_callback(self._save_usage)
         server, address = await listen(CONTROL_HOST, self._obey)
         self._cleanup.callback(server.close)
         folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="aviary-"))
@@ -68,10 +72,11 @@ class EmbeddedService:
             recorded(url=self._url, address=f"{EMBEDDED}{address.port}", token_path=str(token), logs="")
         )
         self._cleanup.push_async_callback(self._models.close)
+        self._models.pool.limit(settings.on_demand_gb)
         replicas = [self._models.begin(version) for version in versions]
         # The routes take a second to import, while the workers start.
         listeners = await asyncio.to_thread(importlib.import_module, "aviary.embedded.listeners")
-        listening = listeners.listening(self._backend, settings, self._listener, self._lines.append)
+        listening = listeners.listening(self._backend, settings, self._listener, self._log)
         await self._cleanup.enter_async_context(listening)
         await asyncio.gather(*map(wait_ready, replicas))
 
@@ -85,10 +90,22 @@ class EmbeddedService:
         self._backend.count()
         return {"url": self._url, "routers": 1, "models": await self._backend.status(), "delays": {}}
 
-    async def _versions(self) -> list[ModelVersion]:
+    async def _versions(self) -> tuple[ModelVersion, ...]:
         """Without their credentials."""
         versions = (replica.client.version for replica in self._backend.replicas.values())
-        return [ModelVersion(config=version.config, footprint=version.footprint) for version in versions]
+        return tuple(ModelVersion(config=each.config, footprint=each.footprint) for each in versions)
+
+    async def _administer(self, command: str, *arguments: Any) -> Any:
+        self._backend.count()
+        return await self._backend.administration.obey(command, *arguments)
+
+    async def _save_usage(self) -> None:
+        self._backend.count()
+        await self._backend.administration.save_usage()
+
+    def _log(self, line: str) -> None:
+        self._lines.append(line)
+        self._backend.administration.history.add_requests([line])
 
     async def _delete(self) -> None:
         self._is_deleted = True
@@ -101,6 +118,7 @@ class EmbeddedService:
             "remove": self._models.remove,
             "drain": self._models.drain,
             "delete": self._delete,
+            "administer": self._administer,
         }
         with closing(channel):
             async for name, *arguments in channel:

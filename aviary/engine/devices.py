@@ -1,14 +1,10 @@
 """The device that a worker runs on, and its threads."""
 
-import ctypes
-import gc
-from contextlib import suppress
-
 import torch
 
 from aviary.config.schema import ModelConfig
 from aviary.errors import SetupError
-from aviary.machine import usable_cores
+from aviary.machine import release_freed_memory, usable_cores
 
 
 def with_own_gpu(config: ModelConfig) -> ModelConfig:
@@ -27,7 +23,7 @@ def pick_device(config: ModelConfig) -> str:
         raise SetupError(
             "scaling_config.num_gpus_per_worker asks for a GPU, but torch finds none. Set it to 0."
         )
-    torch.cuda.set_per_process_memory_fraction(float(share))
+    torch.cuda.set_per_process_memory_fraction(share * (config.scaling_config.gpu_memory_utilization or 1.0))
     return "cuda"
 
 
@@ -39,8 +35,6 @@ def count_threads(config: ModelConfig, neighbours: int = 1) -> int:
 
 def return_memory() -> None:
     """Give back what has been freed, which torch and glibc keep unless asked."""
-    gc.collect()
+    release_freed_memory()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
-    with suppress(AttributeError, OSError):
-        ctypes.CDLL(None).malloc_trim(0)

@@ -1,6 +1,6 @@
 """What a model will need, worked out from its config files alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -23,6 +23,7 @@ from aviary.modeling.sizes import token_bytes, weight_bytes
 from aviary.modeling.spec import NotNative, read_spec
 from aviary.modeling.vision.families import read_vision
 from aviary.weights.fetch import fetch, fetch_adapters
+from aviary.weights.snapshot import MODEL, find_gap, fingerprint
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +36,7 @@ class Footprint:
     path: str = ""  # What runs it.
     lacks: tuple[str, ...] = ()  # What that cannot do.
     weight_format: str = "plain"
+    revision: str = ""  # A commit of the Hub, or else a fingerprint of the weights if they are here.
 
 
 class Choice(NamedTuple):
@@ -73,8 +75,19 @@ def choose_path(config: ModelConfig, checkpoint: Checkpoint) -> Choice:
 
 def estimate_footprint(config: ModelConfig, folder: Path | None = None) -> Footprint:
     """Without a folder, it fetches the config files, if need be."""
+    folder = folder or fetch(config.engine_config, weights=False)
+    footprint = _estimate(config, Checkpoint(folder))
+    if folder.parent.name == "snapshots":
+        return replace(footprint, revision=folder.name)
+    return (
+        footprint
+        if find_gap(folder, MODEL, weights=True)
+        else replace(footprint, revision=fingerprint(folder))
+    )
+
+
+def _estimate(config: ModelConfig, checkpoint: Checkpoint) -> Footprint:
     engine = config.engine_config
-    checkpoint = Checkpoint(folder or fetch(engine, weights=False))
     if (own := task_of(config, checkpoint)) != "generate":
         return _other_footprint(config, checkpoint, own)
     spec, path = choose_path(config, checkpoint)

@@ -16,6 +16,7 @@ from aviary.machine import available_memory
 
 # Of the memory that is free once a model runs. Other models and programs share a CPU's.
 _CPU_SHARE, _GPU_SHARE = 0.25, 0.9
+_STATED_GPU_SHARE = 0.98  # The file has left its own margin.
 
 
 class KVBudget:
@@ -30,8 +31,10 @@ class KVBudget:
         if device != "cpu":
             return_memory()
             free, total = torch.cuda.mem_get_info()
-            own = total * config.scaling_config.num_gpus_per_worker - torch.cuda.memory_reserved()
-            self.bytes = int(min(free, own) * _GPU_SHARE)
+            scaling = config.scaling_config
+            own = total * scaling.num_gpus_per_worker * (scaling.gpu_memory_utilization or 1)
+            room = min(free, own - torch.cuda.memory_reserved())
+            self.bytes = int(room * (_STATED_GPU_SHARE if scaling.gpu_memory_utilization else _GPU_SHARE))
             return
         with _ledger() as folder:
             available = available_memory()

@@ -35,6 +35,7 @@ from aviary.machine import format_bytes
 from aviary.modeling.checkpoint import Checkpoint
 from aviary.modeling.decoder import Decoder
 from aviary.modeling.group import RankGroup
+from aviary.modeling.packed import PackedWeights
 from aviary.modeling.pretrained.fallback_spec import FallbackSpec
 from aviary.modeling.shapes import ModelSpec
 from aviary.modeling.vision.families import Vision, read_vision
@@ -94,7 +95,14 @@ def load_engine(
             adapters = fetch_adapters(settings, weights=True) if adapters is None else adapters
             vision = None if missing_extra("vision") else read_vision(checkpoint)
             decoder = Decoder(
-                folder, kernels, settings.model_init_kwargs, group, progress, adapters, vision=vision
+                folder,
+                kernels,
+                settings.model_init_kwargs,
+                group,
+                progress,
+                adapters,
+                vision=vision,
+                packed=_packed(config),
             )
             if vision and not group.place.rank:
                 encoder = _load_encoder(config, folder, vision, threads)
@@ -114,6 +122,11 @@ def load_engine(
     engine = GenerationEngine(runner, vocabulary, limits, proposer, trace, config.served_ids[1:], encoder)
     _BUDGETS[engine] = budget
     return engine
+
+
+def _packed(config: ModelConfig) -> PackedWeights:
+    may_share = config.deployment_config.on_demand or config.autoscaling.most_replicas > 1
+    return PackedWeights(config.engine_config.source, is_mapped=may_share)
 
 
 def _capacity(limits: Limits) -> BatchLimits:

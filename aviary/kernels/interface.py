@@ -278,6 +278,7 @@ class Kernels(ABC, Generic[Matrix]):
     device: str = "cpu"
     dtype: torch.dtype = torch.bfloat16
     weight_bytes: int = 0  # Of all that `pack` has returned.
+    can_keep_packed: bool = False  # What `pack` returns is tensors in host memory, and plain values.
 
     @abstractmethod
     def pack(

@@ -186,6 +186,8 @@ class NativeProgram(Program[Any]):
 
 
 class NativeKernels(Kernels[Any]):
+    can_keep_packed = True
+
     def __init__(self, instruction_set: str, threads: int, *, compacts: bool = True) -> None:
         self.name = instruction_set
         self._module = import_module(f"aviary.kernels._cpu_{instruction_set}")

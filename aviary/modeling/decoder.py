@@ -1,6 +1,7 @@
 """The one decoder, on one rank's shard."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from aviary.modeling.layers.ends import Ends
 from aviary.modeling.layers.layer import Layer
 from aviary.modeling.layers.recurrent import RecurrentMixer
 from aviary.modeling.lora.adapter import Adapter
+from aviary.modeling.packed import PackedWeights
 from aviary.modeling.reader import Reader
 from aviary.modeling.recorder import LayerCache, Recorder
 from aviary.modeling.shapes import AttentionSpec, LatentSpec, LayerSpec
@@ -49,30 +51,50 @@ class Decoder:
         *,
         heads: tuple[str, ...] = (),
         vision: Vision | None = None,
+        packed: PackedWeights | None = None,
     ) -> None:
         """With the names of `heads` to leave out, it gives its last states in place of logits."""
         checkpoint = Checkpoint(folder)
         self.spec = spec = read_spec(checkpoint)
         self.kernels, self._vision, self._softcap = kernels, vision, 0 if heads else spec.logit_softcap
         self._group, init = group or RankGroup(), init or ModelInit()
-        self._shard = shard = plan_shard(spec, self._group.place)
+        self._shard = plan_shard(spec, self._group.place)
         self.layout = CacheLayout.of([_cache_spec(layer, 0) for layer in spec.layers])
+        before, read = kernels.weight_bytes, partial(self._read, checkpoint, init, progress, adapters, heads)
+        if packed and kernels.can_keep_packed:
+            settings = kernels.name, init.weight_bits, init.kv_cache_dtype, self._group.place, heads
+            loaded = packed.load([folder, *adapters], settings, [kernels, spec, spec.family], read)
+        else:
+            loaded = read()
+        self._ends, self._layers, size = loaded
+        kernels.weight_bytes = before + size
+
+    def _read(
+        self,
+        checkpoint: Checkpoint,
+        init: ModelInit,
+        progress: Progress,
+        adapters: Sequence[Path],
+        heads: tuple[str, ...],
+    ) -> tuple[Ends | None, dict[int, Layer], int]:
+        """Also returns the size of their matrices."""
+        spec, shard, kernels, before = self.spec, self._shard, self.kernels, self.kernels.weight_bytes
         tensors, family = checkpoint.tensors, spec.family
         reader = Reader(
             tensors, [Adapter(each, spec) for each in adapters], spec, shard, kernels, init.weight_bits
         )
         roots = (root for root in family.roots if f"{root}{family.embedding}.weight" in tensors)
         root = next(roots, family.roots[0])
-        self._ends = Ends(reader, root, has_head=not heads) if shard.vocab else None
-        self._layers: dict[int, Layer] = {}
+        ends = Ends(reader, root, has_head=not heads) if shard.vocab else None
+        layers: dict[int, Layer] = {}
         names = [family.layer.format(index) for index in range(len(spec.layers))]
         if any(name.startswith(f"{root}blocks.0.") for name in tensors.shapes):  # transformers saves Kimi so.
             names = [name.replace("layers", "blocks") for name in names]
         for index in shard.layers:
-            self._layers[index] = Layer(
+            layers[index] = Layer(
                 reader, root + names[index], index, int8_cache=init.kv_cache_dtype == "int8"
             )
-            progress(len(self._layers), len(shard.layers))
+            progress(len(layers), len(shard.layers))
         own, every = tuple(names[shard.layers.start : shard.layers.stop]), tuple(names)
 
         def is_ours(name: str) -> bool:
@@ -87,6 +109,7 @@ class Decoder:
         for adapter in reader.adapters:
             adapter.refuse_unread(is_ours)
         tensors.close()
+        return ends, layers, kernels.weight_bytes - before
 
     @property
     def name(self) -> str:

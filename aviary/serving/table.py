@@ -3,10 +3,14 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
+from aviary.admin.usage import Usage
 from aviary.api.backend import ModelCard
 from aviary.api.metrics import Series
 from aviary.config.schema import DeploymentConfig
+from aviary.config.service import Directory
 from aviary.workers.channel import Address
+
+POOLED_APP_PREFIX = "aviary-pooled-"  # A version of a model on demand has an app's name, and no Serve app.
 
 Entry = TypeVar("Entry")
 
@@ -17,6 +21,7 @@ class RouterReport(NamedTuple):
     counts: dict[Series, float]  # Since its last report, as are the lines.
     lines: list[str]
     actor_name: str
+    usage: Usage = {}  # noqa: RUF012
 
 
 class Owner(NamedTuple):
@@ -47,6 +52,7 @@ class TableChange(NamedTuple):
     apps: dict[str, Replicas | None]
     closing: bool
     guarded: frozenset[str]
+    directory: Directory | None = None  # If it has changed.
     is_whole: bool = False  # What it does not list is gone.
 
 
@@ -57,16 +63,21 @@ class RoutingTable:
     apps: dict[str, Replicas] = field(default_factory=dict)  # Those that are starting or draining too.
     closing: bool = False
     guarded: frozenset[str] = frozenset()  # The routers' apps that ask for keys.
+    directory: Directory = Directory()  # noqa: RUF009
 
     def whole(self) -> TableChange:
-        return TableChange(self.revision, {**self.routes}, {**self.apps}, self.closing, self.guarded, True)
+        return TableChange(
+            self.revision, {**self.routes}, {**self.apps}, self.closing, self.guarded, self.directory, True
+        )
 
     def change_to(self, new: "RoutingTable") -> TableChange:
         routes, apps = _differences(self.routes, new.routes), _differences(self.apps, new.apps)
-        return TableChange(new.revision, routes, apps, new.closing, new.guarded)
+        directory = None if new.directory == self.directory else new.directory
+        return TableChange(new.revision, routes, apps, new.closing, new.guarded, directory)
 
     def apply(self, change: TableChange) -> None:
         self.revision, self.closing, self.guarded = change.revision, change.closing, change.guarded
+        self.directory = change.directory or self.directory
         self.routes = _changed({} if change.is_whole else self.routes, change.routes)
         self.apps = _changed({} if change.is_whole else self.apps, change.apps)
 

@@ -32,6 +32,12 @@ class Uplink:
         if self._channel:
             self._channel.send(self._describe())
 
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        if self._channel:
+            self._channel.close()
+
     async def _stay_connected(self) -> None:
         while True:
             with suppress(OSError, RayError, ValueError):

@@ -3,44 +3,48 @@
 import asyncio
 import secrets
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from aviary.admin.administration import Administration
 from aviary.api.admission import Admission
 from aviary.api.backend import ModelCard, Run
 from aviary.api.memory import HeldAnswers
 from aviary.api.metrics import FAILOVERS, Series, Tally
 from aviary.api.rate_limits import RateLimiter
-from aviary.cluster.version import ModelVersion
-from aviary.config.service import ApiKey
+from aviary.config.service import ApiKey, Directory
 from aviary.engine.request import Conversation, Request, Spans, Tokens
 from aviary.errors import AviaryError, ModelNotFound, Unavailable
 from aviary.workers.client import EngineClient
-from aviary.workers.launchers.base import Launcher
 from aviary.workers.messages import Detokenize, Locate, Query, Tokenize
-from aviary.workers.reports import ReplicaReport, add_gauges, count_changes, describe_model, model_card
+from aviary.workers.reports import (
+    ReplicaReport,
+    add_gauges,
+    count_changes,
+    describe_model,
+    is_healthy,
+    model_card,
+)
 from aviary.workers.resuming import ClientRun
 from aviary.workers.worker import Site
 
 
 class LocalReplica:
-    """One version of a model, and its unfinished runs. `options` are an engine client's."""
+    """One version of a model, and its unfinished runs."""
 
-    def __init__(
-        self, version: ModelVersion, launcher: Callable[[ModelVersion], Launcher], **options: Any
-    ) -> None:
-        self.client, self.config = EngineClient(version, launcher, **options), version.config
+    def __init__(self, client: EngineClient) -> None:
+        self.client, self.config = client, client.version.config
         self.runs: set[ClientRun] = set()
         self.waiting = Admission()  # For workers. The client's own bound begins once they are ready.
         self.created = int(time.time())
-        self._id = secrets.token_hex(4)
+        self.id = secrets.token_hex(4)
         self._counted = self.report()
 
     def report(self) -> ReplicaReport:
-        return self.client.report(self._id, Site().node)
+        return self.client.report(self.id, Site().node)
 
     def count(self, tally: Tally) -> None:
         """Add what has happened since the last call."""
@@ -67,14 +71,32 @@ class LocalBackend:
         self.tally = Tally()
         self.is_closing = False
         self._limiter, self._memory = RateLimiter(), HeldAnswers()
+        self.administration = Administration(lambda: [replica.config for replica in self.replicas.values()])
+        self._carded: list[object] = []
+        self._cards: dict[str, ModelCard] = {}
+
+    @property
+    def directory(self) -> Directory:
+        return self.administration.directory
 
     def models(self) -> Mapping[str, ModelCard]:
-        cards = map(self._card, self.replicas.values())
-        return {each.id: each for card in cards for each in card.with_adapters()}
+        carded: list[object] = [
+            self.is_closing,
+            *((each, each.client.changes) for each in self.replicas.values()),
+        ]
+        if carded != self._carded:
+            cards = map(self._card, self.replicas.values())
+            self._carded, self._cards = (
+                carded,
+                {each.id: each for card in cards for each in card.with_adapters()},
+            )
+        return self._cards
 
     async def status(self) -> dict[str, Any]:
         return {
-            model: describe_model(self._state(replica), [replica.report()], self._passing(model))
+            model: describe_model(
+                replica.client.version, self._state(replica), [replica.report()], self._passing(model)
+            )
             for model, replica in self.replicas.items()
         }
 
@@ -84,13 +106,14 @@ class LocalBackend:
         totals.merge(self.tally.values)
         for model, replica in self.replicas.items():
             reports = [replica.report(), *self._passing(model)]
-            add_gauges(totals, model, reports, healthy=self._state(replica) == "ready")
+            add_gauges(totals, model, reports, healthy=self._card(replica).healthy)
         return totals.take()
 
     def count(self) -> None:
         """An engine's counts end with it, so call this now and then."""
         for replica in (*self.replicas.values(), *self.passing):
             replica.count(self.tally)
+        self.administration.add_usage(self.tally.take_usage())
 
     async def start(self, model: str, request: Request) -> Run:
         replica = self._find(model)
@@ -114,7 +137,13 @@ class LocalBackend:
         return str(await self._begin(self._find(model), Detokenize(tokens)).answer())
 
     async def admit(self, key: ApiKey) -> dict[str, str]:
+        self.administration.add_usage(self.tally.take_usage())
+        self.administration.check_budget(key)
         return self._limiter.admit(key, time.monotonic())
+
+    async def usage(self, tenant: str, since: str, until: str) -> list[dict[str, Any]]:
+        self.count()
+        return await self.administration.usage(tenant, since, until)
 
     def charge(self, key: ApiKey, tokens: int) -> None:
         self._limiter.charge(key, tokens, time.monotonic())
@@ -140,7 +169,8 @@ class LocalBackend:
         return run
 
     def _state(self, replica: LocalReplica) -> str:
-        return "stopping" if self.is_closing else replica.client.supervisor.state
+        state = replica.client.supervisor.state
+        return "stopping" if self.is_closing else "idle" if state == "parked" else state
 
     def _passing(self, model: str) -> list[ReplicaReport]:
         return [replica.report() for replica in self.passing if replica.config.model_id == model]
@@ -148,4 +178,6 @@ class LocalBackend:
     def _card(self, replica: LocalReplica) -> ModelCard:
         client, state = replica.client, self._state(replica)
         loaded = [client.limits] if client.limits else []
-        return model_card(client.version, replica.created, state, loaded, healthy=state == "ready")
+        return model_card(
+            client.version, replica.created, state, loaded, healthy=is_healthy(client.version, state)
+        )

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import os
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -35,7 +36,7 @@ from aviary.workers.messages import (
 )
 from aviary.workers.recent import RecentStreams, Streamed
 from aviary.workers.reports import ReplicaReport
-from aviary.workers.supervisor import Supervisor
+from aviary.workers.supervisor import Lease, Supervisor
 
 _HOLD_S = 1  # Then the caller chooses again: another replica may have become ready.
 
@@ -72,6 +73,7 @@ class EngineClient:
         on_step: Callable[[], None] = lambda: None,
         is_bounded: bool = True,
         owns_process: bool = True,
+        lease: Lease | None = None,
     ) -> None:
         """`on_step` follows each step's outputs. Unless it `is_bounded`, the queue refuses nothing."""
         self.version, self._on_change, self._on_step = version, on_change, on_step
@@ -80,12 +82,23 @@ class EngineClient:
         self._attempts: dict[str, _Attempt] = {}
         self._probation = asyncio.Lock()
         self._live, self._background = Admission(), Admission()  # Batches leave live requests their room.
+        self.changes = 0  # Of its state.
+        self.last_used = 0.0
+        self._holders, self._lease = 0, lease
         self._is_paused = False
         self._recent = RecentStreams()
         self.supervisor = Supervisor(
-            partial(launcher, version), self._deliver, self._note_change, owns_process=owns_process
+            partial(launcher, version),
+            self._deliver,
+            self._note_change,
+            owns_process=owns_process,
+            lease=lease,
         )
         self._supervising = asyncio.create_task(self.supervisor.run())
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._attempts or self._holders)
 
     def report(self, name: str, node: str) -> ReplicaReport:
         supervisor, group = self.supervisor, self.supervisor.group
@@ -104,7 +117,9 @@ class EngineClient:
         )
 
     async def wait_ready(self) -> None:
-        """Raises the cause if the workers cannot start."""
+        """Raises the cause if the workers cannot start. Those of a model on demand are left asleep."""
+        if self.supervisor.state == "parked":
+            return
         await self.supervisor.settle()
         if self.supervisor.state == "failed":
             raise SetupError(self.supervisor.detail)
@@ -112,7 +127,11 @@ class EngineClient:
     async def hold(self) -> None:
         """Wake the workers, and wait a moment for them. Raises the cause if they cannot start."""
         if self.supervisor.state != "ready":
-            await self.supervisor.settle(_HOLD_S)
+            self._holders += 1
+            try:
+                await self.supervisor.settle(_HOLD_S)
+            finally:
+                self._holders -= 1
         if self.supervisor.state == "failed":
             raise SetupError(f"The model cannot start: {self.supervisor.detail}")
 
@@ -143,6 +162,7 @@ class EngineClient:
         finally:
             attempt.probation.close()
             del self._attempts[ticket]
+            self.last_used = time.monotonic()
             if not self._attempts:
                 self.supervisor.idle.set()
 
@@ -166,6 +186,8 @@ class EngineClient:
     def stop(self) -> None:
         self._supervising.cancel()
         self.supervisor.stop()
+        if self._lease:
+            self._lease.release()
 
     async def close(self) -> None:
         """Stop, and wait until the workers are gone."""
@@ -178,6 +200,7 @@ class EngineClient:
         return group if group and self.supervisor.state == "ready" and not group.lost.done() else None
 
     def _note_change(self) -> None:
+        self.changes += 1
         if group := self._ready_group():
             self.limits = group.workers[0].limits
             if self._is_paused:

@@ -70,14 +70,31 @@ def model_card(
         config=config,
         max_input=min((each.max_input for each in limits), default=None),
         task=footprint.task if footprint else None,
+        revision=_revision(version),
     )
 
 
-def describe_model(state: str, current: list[ReplicaReport], passing: list[ReplicaReport]) -> dict[str, Any]:
+def is_healthy(version: ModelVersion, state: str) -> bool:
+    return state == "ready" or (
+        version.config.autoscaling.min_replicas == 0 and state not in ("failed", "stopping")
+    )
+
+
+def _revision(version: ModelVersion) -> str | None:
+    return (
+        version.footprint and version.footprint.revision
+    ) or version.config.engine_config.model_init_kwargs.revision
+
+
+def describe_model(
+    version: ModelVersion, state: str, current: list[ReplicaReport], passing: list[ReplicaReport]
+) -> dict[str, Any]:
     """A model's part of `aviary status --json`. `passing` are the replicas of its other versions."""
     loads = [replica.load for replica in current + passing]
     return {
         "state": state,
+        "checkpoint": version.config.engine_config.checkpoint,
+        "revision": _revision(version),
         "load": _describe_load(Load(*map(sum, zip(*loads, strict=True)))),
         "replicas": [_describe_replica(replica) for replica in current],
         "rollover_replicas": [_describe_replica(replica) for replica in passing],

@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from aviary.engine.vocabulary import Vocabulary
 from aviary.errors import SetupError
+from aviary.files import stamp_of
 from aviary.workers.group import WorkerGroup
 from aviary.workers.launchers.base import Launcher
 from aviary.workers.messages import Outputs
@@ -41,6 +42,21 @@ def _torch_hidden() -> Iterator[None]:
                 del modules["torch"]
 
 
+def import_input_processor(*, owns_process: bool) -> type["InputProcessor"]:
+    """It takes seconds."""
+    with _torch_hidden() if owns_process else nullcontext():
+        from aviary.engine.inputs.processor import InputProcessor
+    return InputProcessor
+
+
+class Lease(Protocol):
+    """A model's claim on a pool's room."""
+
+    async def acquire(self, on_wait: Callable[[str], None]) -> None: ...
+
+    def release(self) -> None: ...
+
+
 class Supervisor:
     processor: "InputProcessor"  # Set once the state has been "ready".
 
@@ -51,9 +67,12 @@ class Supervisor:
         on_change: Callable[[], None],
         *,
         owns_process: bool,
+        lease: Lease | None = None,
     ) -> None:
-        """`owns_process` says that nothing else here can want torch."""
-        self.state: ReplicaState = "starting"
+        """`owns_process` says that nothing else here can want torch. With a `lease`, it begins asleep."""
+        self.state: ReplicaState = "parked" if lease else "starting"
+        self._lease = lease
+        self._launcher: Launcher | None = None
         self.group: WorkerGroup | None = None
         self.restarts = 0
         self.idle = asyncio.Event()  # The owner keeps this true to its requests.
@@ -61,9 +80,10 @@ class Supervisor:
         self._new_launcher, self._deliver, self._on_change = new_launcher, deliver, on_change
         self._owns_process = owns_process
         self._detail = ""
+        self._stamp: object = None  # Of the files that the processor was made from.
         self._settled = asyncio.Event()
         self._wanted = asyncio.Event()
-        self._ready_since = 0.0
+        self.ready_since = 0.0
         self._giving_way: asyncio.Future[None] = asyncio.Future()
 
     @property
@@ -80,14 +100,22 @@ class Supervisor:
     def obey(self, room: Room) -> None:
         if room.keep:
             self._wanted.set()
-        elif self.state == "ready" and time.monotonic() - self._ready_since > _TURN_S:
-            self._enter("parked", room.reason)
-            self._giving_way.set_result(None)
+        elif self.state == "ready" and time.monotonic() - self.ready_since > _TURN_S:
+            self.give_way(room.reason)
+
+    def give_way(self, reason: str) -> None:
+        """Ready workers stop once their requests have ended, and start again for the next."""
+        self._wanted.clear()
+        self._enter("parked", reason)
+        self._giving_way.set_result(None)
 
     async def run(self) -> None:
         failures = 0
         while True:
-            self.group = group = WorkerGroup(self._new_launcher(), self._deliver)
+            if self.state == "parked" or (self.state == "failed" and self._lease):
+                await self._wanted.wait()
+            launcher = self._launcher = self._launcher or self._new_launcher()
+            self.group = group = WorkerGroup(launcher, self._deliver)
             try:
                 await self._start(group)
                 failures = 0
@@ -100,14 +128,26 @@ class Supervisor:
                 state: ReplicaState = "recovering" if self.restarts and failures == 1 else "failed"
                 self._enter(state, str(error) if isinstance(error, SetupError) else repr(error))
             finally:
+                self._stop_workers()
+                if self.state != "recovering" or failures:
+                    self.stop()
+                await launcher.wait_stopped()
+            if not launcher.is_warm:
                 self.stop()
-                await group.launcher.wait_stopped()
-            if self.state == "parked":
-                await self._wanted.wait()
-            elif self.state == "failed":
+            if self._lease and self.state in ("parked", "failed"):
+                vars(self).pop("processor", None)  # A sleeping model holds nothing.
+                self._lease.release()
+            if self.state == "failed":
                 await asyncio.sleep(min(2**failures, _LONGEST_BACKOFF_S))
+                self._wanted.clear()
 
     def stop(self) -> None:
+        self._stop_workers()
+        if self._launcher:
+            self._launcher.close()
+            self._launcher = None
+
+    def _stop_workers(self) -> None:
         if self.group:
             self.group.stop()
             self.group = None
@@ -122,32 +162,34 @@ class Supervisor:
 
     async def _start(self, group: WorkerGroup) -> None:
         launcher = group.launcher
-        folder = await asyncio.to_thread(launcher.prepare)
         # A failed replica stays so while it tries again, so that its callers get the cause at once.
         resuming = (self.state, self._detail) if self.state in ("failed", "recovering") else ("starting", "")
+        if self._lease:
+            await self._lease.acquire(partial(self._enter, "waiting"))
+        folder = await asyncio.to_thread(launcher.prepare)
         await launcher.reserve(partial(self._enter, "waiting"))
         self._enter(*resuming)  # type: ignore[arg-type]
         await group.start(asyncio.create_task(asyncio.to_thread(self._load_processor, launcher, folder)))
 
     def _load_processor(self, launcher: Launcher, folder: Path) -> Vocabulary:
-        with _torch_hidden() if self._owns_process else nullcontext():
-            # Seconds of imports, which overlap the workers' own.
-            from aviary.engine.inputs.processor import InputProcessor
-
+        stamp = folder, stamp_of(folder)
+        if stamp == self._stamp and hasattr(self, "processor"):
+            return self.processor.tokenizer.vocabulary
+        kind = import_input_processor(owns_process=self._owns_process)  # It overlaps the workers' imports.
         try:
-            self.processor = InputProcessor(launcher.version.config, folder)
+            self.processor = kind(launcher.version.config, folder)
         except SetupError:
             raise
         except Exception as error:
             raise SetupError(f"{folder}: the tokenizer cannot be loaded: {error!r}") from None
+        self._stamp = stamp
         return self.processor.tokenizer.vocabulary
 
     async def _serve(self, group: WorkerGroup) -> None:
-        self._ready_since, self._giving_way = time.monotonic(), asyncio.Future()
+        self.ready_since, self._giving_way = time.monotonic(), asyncio.Future()
         self._enter("ready")
         await asyncio.wait([group.lost, self._giving_way], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
         if self._giving_way.done():
-            self._wanted.clear()
             await self.idle.wait()
             return
         self.restarts += 1

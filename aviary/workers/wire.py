@@ -11,6 +11,7 @@ from msgspec import msgpack
 from pydantic import BaseModel
 
 from aviary import errors
+from aviary.config.schema import SamplingDefaults
 from aviary.errors import AviaryError
 
 _PLAIN, _TUPLE, _ERROR, _ESCAPED = "plain", "tuple", "error", "escaped"
@@ -33,7 +34,8 @@ def _flatten(value: Any) -> Any:
 
 def _restore(kind: Any, value: Any) -> Any:
     if issubclass(kind, BaseModel):
-        return kind.model_validate(value)
+        # A protocol may have built sampling settings that a request could not give.
+        return kind.model_construct(**value) if kind is SamplingDefaults else kind.model_validate(value)
     if issubclass(kind, AviaryError):
         name, message, param, headers = value
         return getattr(errors, name)(message, param=param, headers=headers)
@@ -54,7 +56,10 @@ def _decoder(name: str) -> msgpack.Decoder[Any]:
     if not (kind := kinds.get(name)):
         module, _, attribute = name.partition(":")
         kind = vars(sys.modules[module]).get(attribute) if module in sys.modules else None
-        if not (module.startswith("aviary.") and (is_dataclass(kind) or hasattr(kind, "_fields"))):
+        if not (
+            module.startswith("aviary.")
+            and (is_dataclass(kind) or hasattr(kind, "_fields") or hasattr(kind, "model_fields"))
+        ):
             raise msgspec.DecodeError(f"{name} is not a kind of message.")
     return msgpack.Decoder(kind, dec_hook=_restore)
 
@@ -80,7 +85,15 @@ def decode(payload: Any) -> Any:
         name, plain = msgpack.decode(content, ext_hook=_unescape)
         return msgspec.convert(plain, _decoder(name).type, dec_hook=_restore)
     message = _decoder(name).decode(content)
-    return tuple(map(decode, message)) if name == _TUPLE else message
+    return tuple(map(_decode_part, message)) if name == _TUPLE else message
+
+
+def _decode_part(payload: msgspec.Raw) -> Any:
+    """One request's mistake must not end the line that others share."""
+    try:
+        return decode(payload)
+    except msgspec.ValidationError as error:
+        return errors.InvalidRequest(f"A value has the wrong type: {error}.")
 
 
 def _escape(value: Any) -> Any:

@@ -42,6 +42,9 @@ def backend(tiny):
     return ThreadBackend(model_file(tiny, "wren"), model_file(tiny, "lark"))
 
 
+NOW_OPTIONAL = {"command aviary run requires (--model)"}  # Every older command still works.
+
+
 def released(release, kind=""):
     return {fact for fact in (release / "surface.txt").read_text().splitlines() if fact.startswith(kind)}
 
@@ -53,7 +56,7 @@ def test_the_whole_surface_is_still_there(release, tiny, tmp_path, flags):
     with Service(tmp_path).start(model_file(tiny), flags=flags) as service:
         now = surface.facts(service.api().http, json.loads(service.command("status", "--json")))
     # An embedded service logs to its own output, and has no folder for that.
-    assert released(release) - now == ({"status .logs"} if flags else set())
+    assert released(release) - now == NOW_OPTIONAL | ({"status .logs"} if flags else set())
 
 
 def test_a_flag_that_is_removed_is_noticed(release):
@@ -61,7 +64,7 @@ def test_a_flag_that_is_removed_is_noticed(release):
     run = command.commands["run"]
     run.params = [each for each in run.params if each.name != "drain_s"]
     missing = released(release, "command") - set(surface.command_facts(command))
-    assert missing == {"command aviary run --drain-s=20"}
+    assert missing == NOW_OPTIONAL | {"command aviary run --drain-s=20"}
 
 
 def test_files_batches_and_votes_open_and_an_unfinished_batch_goes_on(release, backend, monkeypatch):

@@ -124,6 +124,13 @@ def test_a_broken_stream_goes_on_where_it_was(explorer):
     assert first is None and len(set(later)) == 2 and all(later)
 
 
+def test_the_root_leads_to_the_page_and_usage_shows_the_keys_own(explorer):
+    explorer.ask("Owl")
+    explorer.page.goto(explorer.url)
+    explorer.page.get_by_role("link", name="Usage").click()
+    expect(explorer.page.get_by_role("region", name="Usage")).to_contain_text("tokens this month")
+
+
 def test_a_mistyped_key_leaves_the_working_one(explorer):
     page = explorer.page
     explorer.button("API key").click()

@@ -46,10 +46,9 @@ def test_a_stream_outlives_its_worker(service, client, rank, number, record_prop
     [replica] = service.replicas("pair")
     pids = [worker["pid"] for worker in replica["workers"]]
     undisturbed = stream(client, "pair", max_tokens=80)
+    probe = service.api().http
     with ThreadPoolExecutor() as pool:
-        unready = pool.submit(
-            eventually, lambda: service.api().http.get("/health/pair").status_code == 503, 20
-        )
+        unready = pool.submit(eventually, lambda: probe.get("/health/pair").status_code == 503, 20, 0.01)
         disturbed = stream_through_failover(
             client, "pair", lambda: os.kill(pids[rank], number), max_tokens=80
         )
@@ -114,7 +113,7 @@ def test_schemas_tools_penalties_and_choices_survive_too(service, client):
     )
     for undisturbed, disturbed in zip(ask_all(None), ask_all(everyone_midway.wait), strict=True):
         assert disturbed.same_answer(undisturbed)
-        assert disturbed.pause_s > 1
+    assert service.replicas("pair")[0]["restarts"] == replica["restarts"] + 1
 
 
 def test_requests_go_by_load_and_by_shared_prefix(service):

@@ -12,6 +12,7 @@ from aviary.config.schema import ModelConfig
 from aviary.config.service import ServiceConfig
 from aviary.engine.footprint import estimate_footprint
 from aviary.workers.backend import LocalBackend, LocalReplica
+from aviary.workers.client import EngineClient
 from aviary.workers.launchers.thread import ThreadLauncher
 from aviary.workers.loop_thread import LoopThread
 
@@ -29,7 +30,9 @@ class ThreadBackend(LocalBackend):
 
     async def _add(self, config):
         version = ModelVersion(config=config, footprint=estimate_footprint(config))
-        replica = self.replicas[config.model_id] = LocalReplica(version, ThreadLauncher, owns_process=False)
+        replica = self.replicas[config.model_id] = LocalReplica(
+            EngineClient(version, ThreadLauncher, owns_process=False)
+        )
         atexit.register(lambda: shared_loop().call(replica.client.close()))
         await replica.client.wait_ready()
 
@@ -47,7 +50,9 @@ def entered(manager):
 @contextmanager
 def serving(backend, **settings):
     """Yield the URL. `settings` are a ServiceConfig's."""
-    app = create_app(backend, ServiceConfig(**settings))
+    app = create_app(backend, service := ServiceConfig(**settings))
+    if not service.state_location.startswith("s3://"):
+        shared_loop().call(backend.administration.open(service.state_location, keeps_models=False))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         with entered(serving_http(app, listener)):

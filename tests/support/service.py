@@ -35,11 +35,11 @@ def free_port():
     raise OSError(f"No port is free in {_PORTS}.")
 
 
-def eventually(condition, timeout_s=60):
+def eventually(condition, timeout_s=60, period_s=0.1):
     deadline = time.monotonic() + timeout_s
     while not (result := condition()):
         assert time.monotonic() < deadline, f"still false after {timeout_s} s"
-        time.sleep(0.1)
+        time.sleep(period_s)
     return result
 
 

@@ -39,7 +39,7 @@ async def create_message(body: MessagesBody, call: CurrentCall) -> Response:
     call.ignore(*body.ignored)
     output = await call.start(body.model, request, has_ids=body.stream)
     builder = MessageBuilder(
-        call.answer_id, body.model, output, Answer(output.prepared, request.tools, call.answer_id)
+        call.answer_id, call.served, output, Answer(output.prepared, request.tools, call.answer_id)
     )
     if body.stream:
         return EventStream(

@@ -14,6 +14,7 @@ from aviary.api.batches.lines import read_lines
 from aviary.api.batches.rows import BackgroundCall, Row, answer, finish, read_entries, read_requests
 from aviary.api.batches.state import Lease, State, StoredBatch, new_id
 from aviary.api.gate import as_known_error
+from aviary.api.names import list_aliases
 from aviary.api.wire.encoding import Json
 from aviary.config.service import ApiKey, ServiceConfig
 from aviary.errors import AviaryError, ModelNotFound, Overloaded, Unavailable
@@ -127,7 +128,8 @@ class Execution:
     async def _fit_window(self) -> None:
         """Send enough rows to keep every replica full, and a few to wait behind them."""
         replicas = 1
-        if card := self._backend.models().get(self._batch.shown["model"]):
+        model = self._batch.shown["model"]
+        if card := self._backend.models().get(min(list_aliases(self._backend).get(model, [model]))):
             settings = card.config.deployment_config
             if settings.autoscaling_config.most_replicas > 1:
                 with suppress(Unavailable, KeyError):
@@ -154,7 +156,10 @@ class Execution:
                 )
             except Exception as error:
                 outcome = as_known_error(error)
-            is_away = self._batch.shown["model"] not in self._backend.models()
+            is_away = self._batch.shown["model"] not in {
+                *self._backend.models(),
+                *list_aliases(self._backend),
+            }
             passing = (Overloaded, Unavailable, ModelNotFound) if is_away else (Overloaded, Unavailable)
             if not isinstance(outcome, passing):
                 return self._journal.add(finish(row, outcome))

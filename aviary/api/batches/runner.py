@@ -15,7 +15,9 @@ from contextlib import asynccontextmanager, suppress
 from aviary.api.backend import Backend
 from aviary.api.batches.execution import Execution
 from aviary.api.batches.state import State, StoredBatch
-from aviary.config.service import ServiceConfig, owner_of
+from aviary.api.keys import Keyring
+from aviary.api.names import list_aliases
+from aviary.config.service import ApiKey, ServiceConfig, owner_of
 from aviary.errors import NotFound
 from aviary.storage.store import StorageError
 
@@ -33,7 +35,7 @@ class BatchRunner:
     def __init__(self, state: State, backend: Backend, service: ServiceConfig) -> None:
         self._state, self._backend, self._service = state, backend, service
         self._name = secrets.token_hex(8)
-        self._keys = {owner_of(key): key for key in service.keys or [None]}
+        self._keyring, self._keys = Keyring(service), dict[str, ApiKey | None]()
         self._running: dict[tuple[str, str], asyncio.Task[None]] = {}
         self._lanes: Counter[_Lane] = Counter()
         self._woken = asyncio.Event()
@@ -60,7 +62,9 @@ class BatchRunner:
         while True:
             self._woken.clear()
             try:
-                models = set(self._backend.models())
+                models = {*self._backend.models(), *list_aliases(self._backend)}
+                keys = self._keyring.keys(self._backend.directory)
+                self._keys = {owner_of(key): key for key in ([None] if keys is None else keys.values())}
                 free = await asyncio.to_thread(
                     self._find_free, set(self._running), self._lanes.copy(), models
                 )
@@ -95,7 +99,7 @@ class BatchRunner:
         return found
 
     async def _run(self, batch: StoredBatch, lane: _Lane) -> None:
-        key = self._keys[batch.owner]
+        key = self._keys[batch.owner]  # No search has begun since it was found.
         try:
             await Execution(batch, self._name, self._state, self._backend, self._service, key).run()
             self._woken.set()

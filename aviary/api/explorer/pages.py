@@ -23,7 +23,7 @@ _HEADERS = {
 
 
 def is_page(path: str) -> bool:
-    return path in ("/explorer", "/explorer/") or path.startswith("/explorer/static/")
+    return path in ("/", "/explorer", "/explorer/") or path.startswith("/explorer/static/")
 
 
 def page_router() -> APIRouter:
@@ -37,6 +37,10 @@ def page_router() -> APIRouter:
     @router.api_route("/explorer", methods=["GET", "HEAD"])
     async def explorer(request: Request) -> Response:
         return _respond(request, page, ".html")
+
+    @router.api_route("/", methods=["GET", "HEAD"])
+    async def root() -> Response:
+        return RedirectResponse("explorer")
 
     @router.api_route("/explorer/", methods=["GET", "HEAD"])
     async def explorer_with_slash() -> Response:

@@ -9,8 +9,9 @@ from grpc import StatusCode
 
 from aviary.api.backend import Backend, ModelCard
 from aviary.api.call import Call
-from aviary.api.gate import as_known_error, authenticate
+from aviary.api.gate import as_known_error
 from aviary.api.jetstream.stubs import DecodeRequest, DecodeResponse, HealthCheckResponse
+from aviary.api.keys import Keyring
 from aviary.api.single_model import RANDOM_SETTINGS, choose_sampling, file_sampling, only_model, with_adapter
 from aviary.config.service import ServiceConfig
 from aviary.engine.request import MAX_REQUEST_TOKENS, Request, Tokens
@@ -43,15 +44,16 @@ class Context(Protocol):
 
 class Orchestrator:
     def __init__(self, backend: Backend, service: ServiceConfig) -> None:
-        self._backend, self._service = backend, service
+        self._backend, self._service, self._keyring = backend, service, Keyring(service)
 
     async def Decode(self, request: bytes, context: Context) -> AsyncIterator[Any]:
         call, samples = Call(self._backend, self._service), 1
         metadata = dict(context.invocation_metadata())
         try:
             with call.cleanup:
-                if self._service.keys:
-                    call.key = authenticate(self._service.keys, metadata.get("authorization", ""))
+                call.key = self._keyring.authenticate(
+                    self._backend.directory, metadata.get("authorization", "")
+                )
                 message = _parse(request, self._service.max_body_bytes)
                 name = metadata.get("model")
                 card = call.model(name) if name else only_model(call, "in the metadata, as `model: ID`")

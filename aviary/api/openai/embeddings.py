@@ -55,4 +55,4 @@ async def create_embeddings(body: EmbeddingBody, call: CurrentCall) -> Response:
 
     data = LazyArray(describe, range(len(vectors)))
     usage = {"prompt_tokens": output.prepared.prompt_tokens, "total_tokens": output.prepared.prompt_tokens}
-    return json_response({"object": "list", "model": body.model, "data": data, "usage": usage})
+    return json_response({"object": "list", "model": call.served, "data": data, "usage": usage})

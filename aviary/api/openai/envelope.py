@@ -14,7 +14,7 @@ from aviary.api.wire.events import EventStream, event
 
 class Envelope:
     def __init__(self, id_prefix: str, body: CompletionBody, output: RunOutput, call: Call) -> None:
-        self._head = {"id": f"{id_prefix}-{call.answer_id}", "created": call.created, "model": body.model}
+        self._head = {"id": f"{id_prefix}-{call.answer_id}", "created": call.created, "model": call.served}
         self._options, self._output, self._keep_alive_s = (
             body.stream_options,
             output,

@@ -1,8 +1,11 @@
 """GET /v1/models."""
 
+from dataclasses import replace
+
 from fastapi import Response
 
 from aviary.api.backend import ModelCard
+from aviary.api.call import Call
 from aviary.api.routing import CurrentCall, new_router
 from aviary.api.wire.encoding import Json, json_response
 
@@ -11,12 +14,23 @@ router = new_router()
 
 @router.get("/v1/models")
 async def list_models(call: CurrentCall) -> Response:
-    return json_response({"object": "list", "data": [_describe(card) for card in call.models()]})
+    models = [
+        *map(_describe, call.models()),
+        *(_describe_alias(call, *each) for each in call.aliases().items()),
+    ]
+    return json_response({"object": "list", "data": models})
 
 
 @router.get("/v1/models/{model:path}")
 async def retrieve_model(model: str, call: CurrentCall) -> Response:
-    return json_response(_describe(call.model(model)))
+    shares = call.aliases().get(model)
+    return json_response(_describe_alias(call, model, shares) if shares else _describe(call.model(model)))
+
+
+def _describe_alias(call: Call, name: str, shares: dict[str, float]) -> Json:
+    """It is described as its largest share is."""
+    largest = call.backend.models()[max(shares, key=shares.__getitem__)]
+    return _describe(replace(largest, id=name)) | {"alias_of": shares}
 
 
 def _describe(card: ModelCard) -> Json:
@@ -31,6 +45,8 @@ def _describe(card: ModelCard) -> Json:
         "url": card.url,
         "task": card.task,
         "parent": card.parent,
+        "checkpoint": card.config.engine_config.checkpoint,
+        "revision": card.revision,
         # What the original Aviary's clients read.
         "permission": [],
         "aviary_metadata": {

@@ -35,6 +35,7 @@ class ResponseBuilder:
         self._response: Json = {
             "id": f"resp_{call.answer_id}",
             "object": "response",
+            "model": call.served,
             "created_at": call.created,
             "status": "in_progress",
             "error": None,
@@ -48,7 +49,7 @@ class ResponseBuilder:
             "tool_choice": choice if isinstance(choice, str) else choice.model_dump(exclude_unset=True),
             "reasoning": {"effort": body.read_thinking().effort, "summary": None},
         } | body.model_dump(
-            include={"model", "instructions", "max_output_tokens", "metadata"}
+            include={"instructions", "max_output_tokens", "metadata"}
             | {"parallel_tool_calls", "previous_response_id", "truncation"}
         )
 

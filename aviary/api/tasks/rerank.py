@@ -83,7 +83,7 @@ async def rerank(body: RerankBody, call: CurrentCall) -> Response:
         for index in sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n]
     ]
     return json_response(
-        {"id": f"rerank-{secrets.token_hex(12)}", "model": body.model, "results": results, "usage": usage}
+        {"id": f"rerank-{secrets.token_hex(12)}", "model": call.served, "results": results, "usage": usage}
     )
 
 
@@ -105,4 +105,4 @@ async def score(body: ScoreBody, call: CurrentCall) -> Response:
     scores, usage = await _score(call, body.model, request)
     data = [{"index": index, "object": "score", "score": each} for index, each in enumerate(scores)]
     head = {"id": f"score-{secrets.token_hex(12)}", "object": "list", "created": int(time.time())}
-    return json_response(head | {"model": body.model, "data": data, "usage": usage})
+    return json_response(head | {"model": call.served, "data": data, "usage": usage})

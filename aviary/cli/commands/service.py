@@ -6,14 +6,19 @@ from typing import Annotated, Literal
 import typer
 
 from aviary.cli.console import reporting_errors
-from aviary.cli.options import Address, Json, Models
+from aviary.cli.options import Address, Json, Models, OptionalModels
 
 app = typer.Typer()
 
+_MODEL = "Model settings"
 
-@app.command()
+
 def run(
-    model: Models,
+    context: typer.Context,
+    words: Annotated[
+        list[str] | None, typer.Argument(metavar="[MODEL]...", help="As --model. vLLM's flags may follow.")
+    ] = None,
+    model: OptionalModels = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=1, max=65535)] = 8000,
     address: Address = None,
@@ -54,17 +59,63 @@ def run(
     embedded: Annotated[
         bool, typer.Option("--embedded", help="Run one replica of each model on this machine, without Ray.")
     ] = False,
+    on_demand: Annotated[
+        bool, typer.Option("--on-demand", help="Load each model at its first request.")
+    ] = False,
+    on_demand_gb: Annotated[
+        float | None,
+        typer.Option(
+            min=0.001, help="The memory that those may hold together. By default 80% of what is free."
+        ),
+    ] = None,
+    context_tokens: Annotated[
+        int | None,
+        typer.Option(
+            "--context", min=2, help="The most tokens of a prompt and its answer.", rich_help_panel=_MODEL
+        ),
+    ] = None,
+    quantize: Annotated[Literal["int8", "int4"] | None, typer.Option(rich_help_panel=_MODEL)] = None,
+    dtype: Annotated[
+        str | None, typer.Option(help="bfloat16, float16 or float32.", rich_help_panel=_MODEL)
+    ] = None,
+    name: Annotated[
+        str | None, typer.Option(help="The id that requests use.", rich_help_panel=_MODEL)
+    ] = None,
+    alias: Annotated[
+        list[str] | None, typer.Option(help="Another name. Repeatable.", rich_help_panel=_MODEL)
+    ] = None,
+    tensor_parallel: Annotated[
+        int | None, typer.Option(min=1, help="Workers to shard over.", rich_help_panel=_MODEL)
+    ] = None,
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set", metavar="KEY=VALUE", help="Any key of a model file. Repeatable.", rich_help_panel=_MODEL
+        ),
+    ] = None,
+    config: Annotated[Path | None, typer.Option(help="vLLM's config.yaml.", rich_help_panel=_MODEL)] = None,
 ) -> None:
-    """Serve models. Without --address, on a private cluster that listens on loopback."""
+    """Serve models, or with none those that were serving last. Without --address, on a private cluster."""
     from aviary.cli.run import run_service
-    from aviary.config.service import ServiceConfig, anchor_state, load_keys, read_telemetry
+    from aviary.cli.settings import Arguments
+    from aviary.config.service import (
+        ServiceConfig,
+        anchor_state,
+        environment_keys,
+        key_settings,
+        read_telemetry,
+    )
 
     with reporting_errors():
+        given = Arguments(context, [*(model or ()), *(words or ())], config)
+        host, port = given.unless_flagged("host", host, str), given.unless_flagged("port", port, int)
+        keys, origins = given.take_list("api_key"), given.take_list("allowed_origins")
         settings = ServiceConfig(
-            keys=load_keys(api_keys),
-            cors_origins=tuple(cors_origin or ()),
+            **key_settings(api_keys, environment_keys(*keys)),
+            cors_origins=(*(cors_origin or ()), *origins),
             image_hosts=tuple(image_host or ()),
             routers=routers,
+            on_demand_gb=on_demand_gb,
             max_body_bytes=max_body_bytes,
             keep_alive_s=keep_alive_s,
             state=anchor_state(state),
@@ -74,8 +125,12 @@ def run(
             strict_requests=strict_requests,
             telemetry=read_telemetry(),
         )
+        given.add(max_model_len=context_tokens, dtype=dtype, tensor_parallel_size=tensor_parallel)
+        configs, on_demand = given.models(
+            settings.state_location, name, alias or (), quantize, assignments or (), on_demand
+        )
         run_service(
-            model,
+            configs,
             settings,
             host=host,
             port=port,
@@ -84,7 +139,13 @@ def run(
             drain_s=drain_s,
             profile=profile,
             embedded=embedded,
+            on_demand=on_demand,
         )
+
+
+_WITH_VLLMS_FLAGS = {"ignore_unknown_options": True}
+app.command(context_settings=_WITH_VLLMS_FLAGS)(run)
+app.command("serve", context_settings=_WITH_VLLMS_FLAGS, help="The same as `run`.")(run)
 
 
 @app.command()
@@ -119,12 +180,21 @@ def apply(
 
 
 @app.command()
-def remove(model_id: str, address: Address = None) -> None:
-    """Let a model's requests finish, and remove it."""
-    from aviary.cli.manage import remove_model
+def remove(model_id: list[str], address: Address = None) -> None:
+    """Let models' requests finish, and remove them."""
+    from aviary.cli.manage import remove_models
 
     with reporting_errors():
-        remove_model(model_id, address)
+        remove_models(model_id, address)
+
+
+@app.command()
+def rollback(model_id: str, address: Address = None) -> None:
+    """Roll a model over to the version that it had before."""
+    from aviary.cli.manage import roll_back
+
+    with reporting_errors():
+        roll_back(model_id, address)
 
 
 @app.command()

@@ -40,7 +40,7 @@ def from_serve_llm(file: Translation) -> None:
     _translate_source(file)
     file.move("runtime_env", "engine_config.runtime_env")
     _translate_replicas(file)
-    _translate_workers(file)
+    translate_workers(file)
     _translate_placement(file)
     _translate_accelerator(file)
     translate_vllm_options(file, "engine_kwargs")
@@ -79,7 +79,7 @@ def _translate_replicas(file: Translation) -> None:
     translate_autoscaling(file)
 
 
-def _translate_workers(file: Translation) -> None:
+def translate_workers(file: Translation) -> None:
     tensor, pipeline = "engine_kwargs.tensor_parallel_size", "engine_kwargs.pipeline_parallel_size"
     if (stages := file.read(pipeline, int)) is None:
         file.move(tensor, _WORKERS)

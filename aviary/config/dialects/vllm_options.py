@@ -8,11 +8,19 @@ POLICY = "engine_config.scheduler.policy"
 
 _RENAMED = {
     "revision": f"{INIT}.revision",
+    "gpu_memory_utilization": "scaling_config.gpu_memory_utilization",
     "dtype": f"{INIT}.dtype",
     "trust_remote_code": f"{INIT}.trust_remote_code",
     "max_model_len": f"{POLICY}.max_total_tokens",
     "max_num_batched_tokens": f"{POLICY}.max_batch_prefill_tokens",
     "enable_prefix_caching": "engine_config.scheduler.prefix_caching",
+}
+OUR_KEYS = _RENAMED | {
+    "max_num_seqs": "deployment_config.max_ongoing_requests",
+    "tensor_parallel_size": "scaling_config.num_workers",
+    "pipeline_parallel_size": "scaling_config.pipeline_stages",
+    "quantization": f"{INIT}.quantize",
+    "served_model_name": "engine_config.model_id",
 }
 _TASKS = {
     "generate": "generate",
@@ -23,7 +31,6 @@ _TASKS = {
 }
 _DTYPES = {"half": "float16", "float": "float32"}
 _NEEDLESS = {
-    "the KV budget is found at warm-up; max_batch_total_tokens sets it": ("gpu_memory_utilization",),
     "Aviary has its own limits and cache for images": (
         "limit_mm_per_prompt",
         "mm_processor_cache_gb",

@@ -81,7 +81,7 @@ def deploy_router(service: ServiceConfig, door: Door | None) -> None:
 def deploy_model(app: str, version: ModelVersion, replicas: int) -> None:
     """Deploying an app again changes only its number of replicas."""
     settings = version.config.deployment_config
-    scaling = settings.autoscaling_config
+    scaling = version.config.autoscaling
     options = settings.ray_actor_options.model_dump(exclude_none=True)
     # The replica reads the tokenizer, so it needs the workers' environment too.
     options["runtime_env"] = _runtime_env(version.config.engine_config.runtime_env, options["runtime_env"])

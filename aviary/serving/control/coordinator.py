@@ -1,6 +1,7 @@
 """The one actor that manages the service. Requests do not pass through it, and outlive its restart."""
 
 import asyncio
+import json
 import time
 from collections.abc import Awaitable
 from contextlib import suppress
@@ -18,7 +19,7 @@ from aviary.api.rate_limits import RateLimiter
 from aviary.cluster import ray_private
 from aviary.cluster.version import ModelVersion
 from aviary.config.service import ApiKey, ServiceConfig
-from aviary.errors import AviaryError
+from aviary.errors import AviaryError, SetupError
 from aviary.serving.control import apps, saved
 from aviary.serving.control.declarations import Declarations
 from aviary.serving.control.periodic import repeat
@@ -47,6 +48,7 @@ class Coordinator:
         self._url, self._trace_folder = url, trace_folder
         self._limiter, self._memory = RateLimiter(), HeldAnswers()
         self._registry = Registry()
+        self._saving: asyncio.Handle | None = None
         self._rollouts = Rollouts(self._registry, self._save)
         self._declarations = Declarations(self._registry, self._rollouts, self._save)
         self._server, self._address = await listen(ray.util.get_node_ip_address(), self._registry.attend)
@@ -58,17 +60,49 @@ class Coordinator:
             self._registry.publishing = False
             self._tasks.append(asyncio.create_task(self._recover()))
         else:
+            ray_private.save_in_cluster(saved.STATE_KEY, None)
             self._save()
 
     async def address(self) -> Address:
         return self._address
 
+    async def open_state(
+        self, location: str, keeps_models: bool, pool_gb: float | None
+    ) -> AviaryError | None:
+        """A router calls this before it takes a request, since the state may hold keys."""
+        error = await _or_error(self._registry.administration.open(location, keeps_models=keeps_models))
+        self._rollouts.pool.gigabytes = self._rollouts.pool.gigabytes or pool_gb
+        if not error and not ray_private.load_from_cluster(saved.STATE_KEY):
+            ray_private.save_in_cluster(
+                saved.STATE_KEY, json.dumps([location, keeps_models, pool_gb]).encode()
+            )
+        return error
+
+    async def administer(self, command: str, *arguments: Any) -> Any:
+        if command == "usage":
+            await self._registry.hear_routers()
+        result = await _or_error(self._registry.administration.obey(command, *arguments))
+        await self._registry.announce()
+        return result
+
     async def start_routers(self, service: ServiceConfig, door: Door | None) -> AviaryError | None:
         return await _or_error(self._rollouts.start_routers(service, door))
 
+    async def begin(self, versions: list[ModelVersion]) -> AviaryError | None:
+        """Start a service's first models."""
+        traced = (replace(version, trace_folder=self._trace_folder) for version in versions)
+        outcome = await _or_error(
+            asyncio.gather(*(self._rollouts.apply(each, force=False) for each in traced))
+        )
+        return outcome if isinstance(outcome, AviaryError) else None
+
     async def apply(self, version: ModelVersion, force: bool) -> str | AviaryError:
-        version = replace(version, trace_folder=self._trace_folder)
-        return await _or_error(self._rollouts.apply(version, force=force))
+        outcome = await _or_error(
+            self._rollouts.apply(replace(version, trace_folder=self._trace_folder), force=force)
+        )
+        if isinstance(outcome, str):
+            await self._registry.administration.note_model(version.config.model_id, version.config)
+        return outcome
 
     async def enter(self, owner: Owner, build: str, has_keys: bool) -> list[ModelVersion] | None:
         await asyncio.to_thread(ray_private.end_with_serve, find_coordinator())
@@ -77,13 +111,24 @@ class Coordinator:
     async def declare(
         self, owner: Owner, build: str, versions: list[ModelVersion], has_keys: bool
     ) -> AviaryError | None:
-        return await _or_error(self._declarations.declare(owner, build, versions, has_keys=has_keys))
+        if not (
+            error := await _or_error(self._declarations.declare(owner, build, versions, has_keys=has_keys))
+        ):
+            for version in versions:
+                await self._registry.administration.note_model(version.config.model_id, version.config)
+        return error
 
     async def put_off(self, owner: Owner, cause: str) -> bool:
         return self._declarations.put_off(owner, cause)
 
+    async def wake(self, app: str) -> SetupError | None:
+        version = self._registry.apps.get(app)
+        return await self._rollouts.pool.wake(app, version) if version else None
+
     async def remove(self, model: str) -> AviaryError | None:
-        return await _or_error(self._rollouts.remove(model))
+        if not (error := await _or_error(self._rollouts.remove(model))):
+            await self._registry.administration.note_model(model, None)
+        return error
 
     async def versions(self) -> list[ModelVersion]:
         """Without their credentials."""
@@ -113,6 +158,7 @@ class Coordinator:
 
     async def admit(self, key: ApiKey) -> dict[str, str] | AviaryError:
         try:
+            self._registry.administration.check_budget(key)
             return self._limiter.admit(key, time.monotonic())
         except AviaryError as error:
             return error
@@ -131,14 +177,20 @@ class Coordinator:
         self._registry.closing = True
         await self._registry.announce()
         await asyncio.gather(*(self._rollouts.drain(app, timeout_s) for app in list(self._registry.apps)))
+        await self._registry.hear_routers()
+        await self._registry.administration.save_usage()
 
     async def delete_apps(self) -> None:
         await self._rollouts.delete_all()
-        for key in (saved.KEY, saved.OLDER_KEY):
+        for key in (saved.KEY, saved.OLDER_KEY, saved.STATE_KEY):
             ray_private.save_in_cluster(key, None)
 
     def _save(self) -> None:
-        registry = self._registry
+        """Changes that come together, such as a hundred new models, are saved once."""
+        self._saving = self._saving or asyncio.get_running_loop().call_soon(self._save_now)
+
+    def _save_now(self) -> None:
+        registry, self._saving = self._registry, None
         state = registry.models, registry.apps, registry.declared
         ray_private.save_in_cluster(saved.KEY, saved.dump_models(state))
 
@@ -149,6 +201,8 @@ class Coordinator:
             return
         with suppress(RayError, RayServeException):  # Serve's controller may be restarting.
             await asyncio.to_thread(ray_private.end_with_serve, find_coordinator())
+            if pool := self._rollouts.pool.actor:
+                await asyncio.to_thread(ray_private.end_with_serve, pool)
             for owner in await asyncio.to_thread(apps.deleted, owners):
                 await self._declarations.withdraw(owner)
             if not registry.declared:
@@ -161,6 +215,10 @@ class Coordinator:
         strays = {*await asyncio.to_thread(apps.own_apps), *registry.apps}
         strays -= {entry.app for entry in registry.models.values()}
         await asyncio.sleep(3 * REPORT_PERIOD_S)  # A table made before the replicas report would have none.
+        while (state := ray_private.load_from_cluster(saved.STATE_KEY)) and await self.open_state(
+            *json.loads(state)
+        ):
+            await asyncio.sleep(_FOLLOW_PERIOD_S)  # Nor may it lack the keys.
         registry.publishing = True
         await registry.announce()
         await asyncio.gather(*(self._rollouts.retire(app) for app in strays))

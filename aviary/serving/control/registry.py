@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from aviary.admin.administration import Administration
 from aviary.api.metrics import Series, Tally
 from aviary.cluster import ray_private
 from aviary.cluster.nodes import connected_cluster
@@ -16,11 +17,18 @@ from aviary.cluster.version import ModelVersion
 from aviary.serving.control.periodic import repeat
 from aviary.serving.control.sharing import choose_who_gives_way, is_optional
 from aviary.serving.router.request_log import MOST_UNREAD_LINES
-from aviary.serving.table import Owner, Replicas, Route, RouterReport, RoutingTable
+from aviary.serving.table import POOLED_APP_PREFIX, Owner, Replicas, Route, RouterReport, RoutingTable
 from aviary.serving.uplink import REPORT_PERIOD_S
 from aviary.workers.channel import Channel
 from aviary.workers.messages import IMPORT_SILENCE_S
-from aviary.workers.reports import ReplicaReport, add_gauges, count_changes, describe_model, model_card
+from aviary.workers.reports import (
+    ReplicaReport,
+    add_gauges,
+    count_changes,
+    describe_model,
+    is_healthy,
+    model_card,
+)
 from aviary.workers.state import Room
 
 _ROUTER_SILENCE_S = 10
@@ -55,6 +63,9 @@ class Registry:
         self.models: dict[str, ModelEntry] = {}
         self.apps: dict[str, ModelVersion] = {}  # Those that are starting or draining too.
         self.declared: dict[Owner, Declaration] = {}
+        self.administration = Administration(
+            lambda: [each.version.config for each in self.models.values()], self.publish
+        )
         self.tally = Tally()
         self.lines: deque[str] = deque(maxlen=MOST_UNREAD_LINES)  # Of the routers' request logs.
         self.events = 0  # Counts what whoever attends the service would be shown.
@@ -89,7 +100,9 @@ class Registry:
     def describe(self) -> dict[str, Any]:
         passing = self._passing_replicas()
         return {
-            model: describe_model(self.state_of(model), self.replicas(entry.app), passing[model])
+            model: describe_model(
+                entry.version, self.state_of(model), self.replicas(entry.app), passing[model]
+            )
             for model, entry in self.models.items()
         }
 
@@ -101,12 +114,13 @@ class Registry:
             apps={app: self._list_replicas(app) for app in self.apps},
             closing=self.closing,
             guarded=frozenset(owner.app for owner, each in self.declared.items() if each.has_keys),
+            directory=self.administration.directory,
         )
         if self.publishing and (always or table != self.table):
             table.revision += 1
             change, self.table = self.table.change_to(table), table
             for channel in self._routers:
-                channel.send(change._replace(is_whole=not self._has_published))
+                channel.send(change if self._has_published else table.whole())
             self._has_published = True
         self._wake()
 
@@ -123,11 +137,14 @@ class Registry:
         revision = self.table.revision
         await self.until(lambda: all(router.revision >= revision for router in self.routers()))
 
-    async def totals(self) -> dict[Series, float]:
-        """Routers answer a table with a report, so this has every request that has ended."""
+    async def hear_routers(self) -> None:
+        """They answer a table with a report, which counts every request that has ended."""
         self.publish(always=True)
         revision = self.table.revision
         await self.until(lambda: all(each.revision >= revision for each in self.routers()), _SCRAPE_WAIT_S)
+
+    async def totals(self) -> dict[Series, float]:
+        await self.hear_routers()
         totals = Tally()
         totals.merge(self.tally.values)
         passing = self._passing_replicas()
@@ -157,6 +174,8 @@ class Registry:
         self.tally.merge(report.counts)
         self.lines += report.lines
         self.events += len(report.lines)
+        self.administration.history.add_requests(report.lines)
+        self.administration.add_usage(report.usage)
 
     def _hear_replica(self, channel: Channel, report: ReplicaReport) -> None:
         """Most reports change only the load, which is not in the table."""
@@ -169,7 +188,12 @@ class Registry:
             peer.busy_at = time.monotonic()
         if before != report and (version := self.apps.get(report.app)):
             count_changes(self.tally, version.config.model_id, before, report)
-        self.events += is_new or (before.state, before.detail) != (report.state, report.detail)
+        if (
+            is_new or (before.state, before.detail) != (report.state, report.detail)
+        ) and report.app in self.apps:
+            self.events += 1
+            model = self.apps[report.app].config.model_id
+            self.administration.history.add_state(model, report.id, report.state, report.detail)
         if is_new or _routed_by(before) != _routed_by(report):
             self.publish()
 
@@ -208,8 +232,7 @@ class Registry:
         version, app, created = self.models[model]
         state = self.state_of(model)
         loaded = [worker.limits for replica in self.replicas(app) for worker in replica.workers]
-        wakes_on_demand = is_optional(version) and state not in ("failed", "stopping")
-        card = model_card(version, created, state, loaded, healthy=state == "ready" or wakes_on_demand)
+        card = model_card(version, created, state, loaded, healthy=is_healthy(version, state))
         return Route(card, app, version.config.deployment_config)
 
     def _end_frozen_peers(self) -> None:
@@ -235,7 +258,10 @@ class Registry:
                 peer.channel.send(Room(keep=False, reason="its workers' node is being drained"))
 
     def _share_room(self) -> None:
-        peers = sorted(self._replicas.values(), key=lambda peer: peer.busy_at)
+        placed = (
+            peer for peer in self._replicas.values() if not peer.report.app.startswith(POOLED_APP_PREFIX)
+        )
+        peers = sorted(placed, key=lambda peer: peer.busy_at)
         channels = {peer.report: peer.channel for peer in peers if peer.report.app in self.apps}
         for report, channel in channels.items():
             if report.state == "parked" and not is_optional(self.apps[report.app]):

@@ -14,14 +14,17 @@ from aviary.config.schema import ModelConfig
 from aviary.config.service import ServiceConfig
 from aviary.errors import ModelNotFound, SetupError
 from aviary.serving.control import apps
+from aviary.serving.control.pooling import PoolHandle, is_pooled
 from aviary.serving.control.registry import Declaration, ModelEntry, Registry
 from aviary.serving.door import Door
+from aviary.serving.table import POOLED_APP_PREFIX
 
 
 class Rollouts:
     def __init__(self, registry: Registry, save: Callable[[], None]) -> None:
         self._registry, self._save = registry, save
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self.pool = PoolHandle()
         self._arriving: dict[str, ModelConfig] = {}
 
     async def apply(self, version: ModelVersion, *, force: bool) -> str:
@@ -37,7 +40,9 @@ class Rollouts:
             scaling = version.config.autoscaling
             present = sum(replica.state != "parked" for replica in self._registry.replicas(old.app))
             replicas = max(scaling.first_replicas, min(present, scaling.most_replicas))
-            if not force and _apart_from_scale(old.version.config) == _apart_from_scale(version.config):
+            if is_pooled(version.config):
+                replicas = 0
+            elif not force and _apart_from_scale(old.version.config) == _apart_from_scale(version.config):
                 await self._rescale(old, version, replicas)
                 return "rescaled"
             outcome = "failed"
@@ -71,14 +76,15 @@ class Rollouts:
     async def retire(self, app: str | None) -> None:
         if app:
             await self.drain(app)
-            await asyncio.to_thread(apps.delete_app, app)
+            is_pooled_app = app.startswith(POOLED_APP_PREFIX)
+            await (self.pool.remove(app) if is_pooled_app else asyncio.to_thread(apps.delete_app, app))
 
     async def restore(self, entry: ModelEntry, replicas: int) -> bool:
         """Return whether it started. It is the model's even if not, so that callers are told the cause."""
         app = await self._deploy(entry.version, replicas)
         await self._point(entry.version.config.model_id, entry._replace(app=app))
         with suppress(SetupError):
-            await self._await_replicas(app, replicas)
+            await self._await_replicas(app, 0 if is_pooled(entry.version.config) else replicas)
             return True
         return False
 
@@ -100,6 +106,7 @@ class Rollouts:
         for lock in list(self._locks.values()):
             async with lock:  # Whatever was being deployed has now given up.
                 pass
+        self.pool.end()
         names = {apps.ROUTER_APP, *(owner.app for owner in self._registry.declared)}
         names.update(await asyncio.to_thread(apps.own_apps))
         await asyncio.gather(*(asyncio.to_thread(apps.delete_app, name) for name in names))
@@ -184,8 +191,12 @@ class Rollouts:
 
     async def _deploy(self, version: ModelVersion, replicas: int) -> str:
         self.refuse_if_closing()
-        app = apps.MODEL_APP_PREFIX + secrets.token_hex(6)
-        await asyncio.to_thread(apps.deploy_model, app, version, replicas)
+        if is_pooled(version.config):
+            app = POOLED_APP_PREFIX + secrets.token_hex(6)
+            self.pool.start()
+        else:
+            app = apps.MODEL_APP_PREFIX + secrets.token_hex(6)
+            await asyncio.to_thread(apps.deploy_model, app, version, replicas)
         self._registry.apps[app] = version
         return app
 

@@ -17,6 +17,7 @@ from aviary.serving.control.registry import Declaration, ModelEntry
 from aviary.serving.table import Owner
 
 KEY, OLDER_KEY = "models-v3", "models-v2"
+STATE_KEY = "state-v1"  # JSON: the arguments of the coordinator's `open_state`.
 
 SavedModels = tuple[dict[str, ModelEntry], dict[str, ModelVersion], dict[Owner, Declaration]]
 

@@ -101,8 +101,14 @@ class Service:
         return cls(coordinator)
 
     def start(self, settings: ServiceConfig, versions: Sequence[ModelVersion], watch: Watcher) -> None:
-        calls = [self._coordinator.apply.remote(version, False) for version in versions]
-        self._await([*calls, self._coordinator.start_routers.remote(settings, self._door)], watch)
+        self._await(
+            [self._coordinator.open_state.remote(settings.state_location, True, settings.on_demand_gb)]
+        )
+        starting = self._coordinator.start_routers.remote(settings, self._door)
+        self._await([self._coordinator.begin.remote(list(versions)), starting], watch)
+
+    def administer(self, command: str, *arguments: Any) -> Any:
+        return self._await([self._coordinator.administer.remote(command, *arguments)])[0]
 
     def apply(self, version: ModelVersion, *, force: bool, watch: Watcher) -> str:
         return str(self._await([self._coordinator.apply.remote(version, force)], watch)[0])

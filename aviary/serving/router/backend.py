@@ -12,12 +12,11 @@ from ray.exceptions import RayError
 from aviary.api.backend import ModelCard
 from aviary.api.metrics import Series
 from aviary.api.rate_limits import RateLimiter
-from aviary.config.service import ApiKey
+from aviary.config.service import ApiKey, Directory, ServiceConfig
 from aviary.engine.request import Conversation, Request, Spans, Tokens
-from aviary.errors import AviaryError, Unavailable
+from aviary.errors import AviaryError, BudgetSpent, Unavailable
 from aviary.serving.router.dispatch import Dispatcher
 from aviary.serving.router.run import RoutedRun
-from aviary.serving.uplink import find_coordinator
 from aviary.workers.messages import Detokenize, Locate, Query, Tokenize
 
 _COORDINATOR_WAIT_S = 2
@@ -33,9 +32,18 @@ async def _ask(call: Awaitable[Any], subject: str) -> Any:
 class ClusterBackend:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher = dispatcher
-        self._coordinator = find_coordinator()
+        self._coordinator = dispatcher.coordinator
         self._limiter = RateLimiter()  # It follows the coordinator's, and stands in while that restarts.
         self.tally = dispatcher.tally
+
+    @property
+    def directory(self) -> Directory:
+        return self._dispatcher.table.directory
+
+    async def open_state(self, service: ServiceConfig) -> None:
+        opening = self._coordinator.open_state.options(max_task_retries=-1)
+        if error := await opening.remote(service.state_location, False, service.on_demand_gb):
+            raise error
 
     def models(self) -> Mapping[str, ModelCard]:
         return self._dispatcher.cards
@@ -75,10 +83,17 @@ class ClusterBackend:
         except (RayError, TimeoutError):
             return self._limiter.admit(key, time.monotonic())
         headers: dict[str, str] = verdict.headers if isinstance(verdict, AviaryError) else verdict
-        self._limiter.follow(key, headers, time.monotonic())
+        if not isinstance(verdict, BudgetSpent):
+            self._limiter.follow(key, headers, time.monotonic())
         if isinstance(verdict, AviaryError):
             raise verdict
         return headers
+
+    async def usage(self, tenant: str, since: str, until: str) -> list[dict[str, Any]]:
+        rows = await _ask(self._coordinator.administer.remote("usage", tenant, since, until), "The usage")
+        if isinstance(rows, AviaryError):
+            raise rows
+        return list(rows)
 
     def charge(self, key: ApiKey, tokens: int) -> None:
         self._limiter.charge(key, tokens, time.monotonic())

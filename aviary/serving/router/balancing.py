@@ -4,37 +4,10 @@ import random
 from collections import OrderedDict
 from collections.abc import Collection, Mapping
 from hashlib import blake2b
-from itertools import takewhile
-from typing import NamedTuple
 
-from aviary.engine.request import Conversation, Request
+from aviary.api.affinity import Affinity
 
-_PREFIX_CHARACTERS = 256
-_PREFIX_TOKENS = 64
 _MOST_SESSIONS = 100_000
-
-
-class Affinity(NamedTuple):
-    key: bytes
-    has_history: bool  # A replica has computed its earlier turns, which is worth some waiting.
-
-
-def affinity_of(request: Request) -> Affinity | None:
-    """Name a conversation by all that came before its first answer, and a plain prompt by its start."""
-    prompt = request.prompts[0]
-    start: object = request.session
-    has_history = False
-    if isinstance(prompt, Conversation):
-        opening = list(takewhile(lambda message: message["role"] != "assistant", prompt.messages))
-        start, has_history = (
-            start or [each["content"] for each in opening],
-            len(opening) < len(prompt.messages),
-        )
-    elif not start:
-        if len(prompt) < (length := _PREFIX_CHARACTERS if isinstance(prompt, str) else _PREFIX_TOKENS):
-            return None
-        start = prompt[:length]
-    return Affinity(blake2b(ascii((request.tenant, start)).encode(), digest_size=16).digest(), has_history)
 
 
 class Balancer:

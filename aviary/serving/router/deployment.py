@@ -46,6 +46,7 @@ class Router(HeldHealthCheck):
         self._journal = open_journal(self._log.write, service)
         self._cluster = ClusterBackend(dispatcher)
         self._backend = ObservedBackend(self._cluster, dispatcher.tally, self._journal, self._cluster.totals)
+        await self._cluster.open_state(service)
         self._uplink = Uplink(self._describe, self._adopt)
         await asyncio.wait([dispatcher.changed])
 
@@ -91,7 +92,11 @@ class Router(HeldHealthCheck):
 
     def _refusal(self) -> BadKey | None:
         """A cluster's routers share its models, so one without keys would be a way around another's."""
-        if self._service.keys or not self._dispatcher.table.guarded - {self._app_name}:
+        if (
+            self._service.keys
+            or self._cluster.directory.is_locked
+            or not self._dispatcher.table.guarded - {self._app_name}
+        ):
             return None
         return BadKey(
             "Another Aviary app on this cluster asks for keys, and this one has none. Set its api_keys."
@@ -101,7 +106,12 @@ class Router(HeldHealthCheck):
         dispatcher = self._dispatcher
         requests = dict(dispatcher.requests)
         return RouterReport(
-            dispatcher.table.revision, requests, dispatcher.tally.take(), self._log.take(), self._actor_name
+            dispatcher.table.revision,
+            requests,
+            dispatcher.tally.take(),
+            self._log.take(),
+            self._actor_name,
+            dispatcher.tally.take_usage(),
         )
 
     def _adopt(self, change: TableChange) -> None:

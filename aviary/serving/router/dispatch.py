@@ -17,7 +17,8 @@ from aviary.cluster import ray_private
 from aviary.errors import SetupError
 from aviary.serving.router.balancing import Balancer
 from aviary.serving.router.link import Link
-from aviary.serving.table import RoutingTable, TableChange
+from aviary.serving.table import POOLED_APP_PREFIX, RoutingTable, TableChange
+from aviary.serving.uplink import find_coordinator
 
 MODEL_DEPLOYMENT = "model"
 _SETTLE_S = 0.1  # For Serve or the table to catch up with a replica's arrival or death.
@@ -25,7 +26,7 @@ _SETTLE_S = 0.1  # For Serve or the table to catch up with a replica's arrival o
 
 class Dispatcher:
     def __init__(self) -> None:
-        self.table = RoutingTable()
+        self.table, self.coordinator = RoutingTable(), find_coordinator()
         self.cards: Mapping[str, ModelCard] = {}  # Adapters are among them.
         self.changed: asyncio.Future[None] = asyncio.Future()
         self.requests: Counter[str] = Counter()  # By app.
@@ -68,13 +69,16 @@ class Dispatcher:
         return link
 
     async def wake(self, app: str) -> SetupError | None:
-        """Wait in Serve's queue, which brings a model up from zero. Call from a task of its own."""
+        """Ask the pool, or wait in Serve's queue, to bring a model up. Call from a task of its own."""
         ray_private.begin_own_request(secrets.token_hex(8))
         response, error = None, None
         try:
-            if app not in self._handles:
-                self._handles[app] = serve.get_deployment_handle(MODEL_DEPLOYMENT, app)
-            error = await (response := self._handles[app].remote())
+            if app.startswith(POOLED_APP_PREFIX):
+                error = await self.coordinator.wake.remote(app)
+            else:
+                if app not in self._handles:
+                    self._handles[app] = serve.get_deployment_handle(MODEL_DEPLOYMENT, app)
+                error = await (response := self._handles[app].remote())
         except asyncio.CancelledError:
             if response is not None:
                 response.cancel()

@@ -2,11 +2,11 @@
 
 import asyncio
 
+from aviary.api.affinity import affinity_of
 from aviary.api.metrics import FAILOVERS
 from aviary.engine.request import Delta, Request
 from aviary.errors import ModelNotFound, Overloaded, SetupError, Unavailable, WeightsGone
 from aviary.serving.router.attempt import Attempt
-from aviary.serving.router.balancing import affinity_of
 from aviary.serving.router.dispatch import Dispatcher
 from aviary.serving.table import Route
 from aviary.workers.messages import Outcome, Query, Retry, Work

@@ -23,17 +23,23 @@ from aviary.errors import SetupError
 from aviary.weights.fetch import fetch
 from aviary.workers.channel import Address, listen
 from aviary.workers.launchers.base import Attend, Launcher, Lose, explain_death
-from aviary.workers.worker import Assignment, Site, work_in_this_process
+from aviary.workers.launchers.forker import ForkedWorker, Forker, worker_environment
+from aviary.workers.worker import Assignment, Site
 
 # In place of Ray's own text, which may quote the environment's secrets.
 NO_RUNTIME_ENV = "engine_config.runtime_env could not be set up. Ray's runtime_env_setup log has the cause."
 _QUIET_WAIT_S = 1
+_END_S = 2  # An actor that takes longer to end its worker is replaced too.
 
 
 class WorkerActor:
+    """It holds a rank's place, and outlives the workers that it forks."""
+
     def __init__(self) -> None:
         self._host = ray.util.get_node_ip_address()
         self._store_socket: socket.socket | None = None
+        self._forker = Forker(worker_environment())
+        self._worker: ForkedWorker | None = None
 
     def open_store(self, *, one_node: bool) -> tuple[str, int] | str:
         if one_node:  # torch's TCP store asks DNS for its peers' names, even on loopback.
@@ -43,9 +49,16 @@ class WorkerActor:
         return self._host, self._store_socket.getsockname()[1]
 
     def run(self, assignment: Assignment, group: Address) -> None:
-        """It never returns to Ray."""
-        site = Site(ray.get_runtime_context().get_node_id(), self._host, self._store_socket)
-        work_in_this_process(assignment, group, site)
+        """It returns when the worker has ended."""
+        self._worker = self._forker.fork(self._store_socket)
+        if self._store_socket:
+            self._store_socket.close()
+            self._store_socket = None
+        self._worker.run(assignment, group, Site(ray.get_runtime_context().get_node_id(), self._host), {})
+
+    def end(self) -> None:
+        if self._worker:
+            self._worker.kill()
 
 
 class ActorLauncher(Launcher):
@@ -56,8 +69,12 @@ class ActorLauncher(Launcher):
         self.placement: PlacementGroup | None = None
         self._footprint = version.footprint
         self._actors: list[Any] = []
-        self._watchers: list[asyncio.Task[None]] = []
+        self._watchers: list[asyncio.Task[bool]] = []
         self._server: asyncio.Server | None = None
+
+    @property
+    def is_warm(self) -> bool:
+        return bool(self._watchers) and all(each.done() and each.result() for each in self._watchers)
 
     def prepare(self) -> Path:
         """Ray has given this process the model's environment."""
@@ -65,6 +82,8 @@ class ActorLauncher(Launcher):
         return fetch(self.version.config.engine_config, weights=False)
 
     async def reserve(self, on_wait: Callable[[str], None]) -> None:
+        if self.placement:
+            return
         config, timeout_s = self.version.config, self._scaling.pg_timeout_s
         awaited = connected_cluster().check([Demand(config, self._footprint, 1)])
         self._bundles = worker_bundles(config, self._footprint)
@@ -84,7 +103,8 @@ class ActorLauncher(Launcher):
 
     async def launch(self, attend: Attend, lose: Lose) -> None:
         self._server, address = await listen(ray.util.get_node_ip_address(), attend)
-        self._actors = [self._create_actor(rank) for rank in range(self._scaling.num_workers)]
+        self._watchers = []
+        self._actors = self._actors or [self._create_actor(rank) for rank in range(self._scaling.num_workers)]
         nodes = self._describe_placement()["bundles_to_node_id"]
         neighbours, store = Counter(nodes.values()), None
         if len(self._actors) > 1:
@@ -100,15 +120,23 @@ class ActorLauncher(Launcher):
             )
 
     def stop(self) -> None:
+        for actor in self._actors:
+            actor.end.remote()
+        if self._server:
+            self._server.close()
+
+    async def wait_stopped(self) -> None:
+        if self._watchers:
+            await asyncio.wait(self._watchers, timeout=_END_S)
+
+    def close(self) -> None:
         for watcher in self._watchers:
             watcher.cancel()
         for actor in self._actors:
             ray.kill(actor)
-        if self._server:
-            self._server.close()
         if self.placement:
             ray.util.remove_placement_group(self.placement)
-        self._actors, self.placement = [], None
+        self._actors, self._watchers, self.placement = [], [], None
 
     def _describe_placement(self) -> dict[str, Any]:
         return dict(ray.util.placement_group_table(self.placement))
@@ -122,17 +150,21 @@ class ActorLauncher(Launcher):
             num_gpus=resources.pop("GPU", 0),
             memory=resources.pop("memory"),
             resources=resources,
+            max_concurrency=2,
             runtime_env=self.version.config.engine_config.runtime_env or None,
             scheduling_strategy=PlacementGroupSchedulingStrategy(self.placement, rank),
         ).remote()
 
 
-async def _watch(rank: int, call: Awaitable[None], lose: Lose) -> None:
-    """Covers a worker that dies before it connects."""
+async def _watch(rank: int, call: Awaitable[None], lose: Lose) -> bool:
+    """Covers a worker that dies before it connects. Returns whether its actor lives on."""
     try:
         await call
     except RayError as error:
         lose(_explain(rank, error))
+        return False
+    lose(explain_death(rank))
+    return True
 
 
 def _explain(rank: int, error: RayError) -> str:

@@ -16,12 +16,17 @@ Lose = Callable[[str], None]
 
 
 class Launcher(ABC):
-    """It starts one group's workers, once. Each opens a channel, and first sends its rank."""
+    """It starts a group's workers. Each opens a channel, and first sends its rank."""
 
     shares_interpreter: ClassVar[bool] = False  # Then they cannot be killed, or import beside us.
 
     def __init__(self, version: ModelVersion) -> None:
         self.version, self._scaling = version, version.config.scaling_config
+
+    @property
+    def is_warm(self) -> bool:
+        """Whether, now that its workers have stopped, it has the room and the processes to launch again."""
+        return False
 
     def prepare(self) -> Path:
         """Return the folder of the checkpoint's small files. It may block."""
@@ -42,6 +47,9 @@ class Launcher(ABC):
 
     async def wait_stopped(self) -> None:  # noqa: B027
         """Return once the workers' room is free, if nothing else would make their successors wait."""
+
+    def close(self) -> None:  # noqa: B027
+        """Give up what `stop` has kept."""
 
     def _place(self, rank: int) -> Place:
         return Place(rank, self._scaling.num_workers, self._scaling.pipeline_stages)

@@ -1,22 +1,27 @@
-"""Workers as child processes. They start as a module: multiprocessing would rerun the user's script."""
+"""Workers as processes of this machine."""
 
 import asyncio
-import os
-import pickle
-import sys
 import tempfile
+import threading
 from collections import Counter
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
 from aviary.cluster.capacity import visible_gpus
 from aviary.cluster.environment import overridden
 from aviary.cluster.version import ModelVersion
-from aviary.config.schema import ModelConfig
+from aviary.config.schema import ActorOptions, ModelConfig
 from aviary.workers.channel import listen
 from aviary.workers.launchers.base import Attend, Launcher, Lose, explain_death
-from aviary.workers.worker import Assignment, Site, work_in_this_process
+from aviary.workers.launchers.forker import Forker, worker_environment
+from aviary.workers.worker import Assignment, Site
+
+_forkers: dict[frozenset[tuple[str, str]], tuple[Forker, list[object]]] = {}  # With their users.
+_sharing = threading.Lock()
 
 
 def keys_for_ray(config: ModelConfig) -> list[str]:
@@ -28,43 +33,91 @@ def keys_for_ray(config: ModelConfig) -> list[str]:
     return keys + ["scaling_config.placement_strategy"] * is_spread
 
 
+def keys_for_serve(config: ModelConfig) -> list[str]:
+    """The same for a whole deployment."""
+    scaling, options = config.autoscaling, config.deployment_config.ray_actor_options
+    counts = {
+        "min_replicas": scaling.min_replicas or config.deployment_config.on_demand,
+        "max_replicas": scaling.most_replicas,
+    }
+    keys = [f"deployment_config.autoscaling_config.{key}" for key, count in counts.items() if count != 1]
+    keys += [
+        f"deployment_config.ray_actor_options.{key}"
+        for key, usual in ActorOptions()
+        if getattr(options, key) != usual
+    ]
+    return keys + keys_for_ray(config)
+
+
+def environment_of(variables: dict[str, str]) -> dict[str, str]:
+    """It may wait for another model's variables to leave the environment."""
+    with overridden({}):
+        return worker_environment(variables)
+
+
+@contextmanager
+def shared_forker(environment: dict[str, str]) -> Iterator[Forker]:
+    """One for all the models that have this environment, while any has a use for it."""
+    key = frozenset(environment.items())
+    with _sharing:
+        forker, users = _forkers[key] = _forkers.get(key) or (Forker(environment), [])
+        users.append(None)
+    try:
+        yield forker
+    finally:
+        with _sharing:
+            users.pop()
+            if not users:
+                del _forkers[key]
+                forker.close()
+
+
 class ProcessLauncher(Launcher):
     _gpu_shares: ClassVar[Counter[str]] = Counter()  # What all groups hold, in thousandths of each GPU.
 
     def __init__(self, version: ModelVersion) -> None:
         super().__init__(version)
-        self._processes: list[asyncio.subprocess.Process] = []
-        self._watchers: list[asyncio.Task[None]] = []
-        self._cleanup = ExitStack()
+        self._forker: Forker | None = None
+        self._ends: list[asyncio.Future[None]] = []
+        self._cleanup, self._warmth = ExitStack(), ExitStack()
+
+    @property
+    def is_warm(self) -> bool:
+        return self._forker is not None
 
     def prepare(self) -> Path:
         self._gpus = visible_gpus() if self._scaling.num_gpus_per_worker else []
-        with overridden(variables := self.version.config.engine_config.env_vars):
-            path = os.pathsep.join(filter(None, [variables.get("PYTHONPATH"), *sys.path]))
-            self._environment = os.environ | {"PYTHONPATH": path}
+        self._environment = environment_of(self.version.config.engine_config.env_vars)
         return super().prepare()
 
     async def launch(self, attend: Attend, lose: Lose) -> None:
+        self._forker = self._forker or self._warmth.enter_context(shared_forker(self._environment))
         server, address = await listen(Site().host, attend)
         self._cleanup.callback(server.close)
-        count, store = self._scaling.num_workers, None
+        count, store, self._ends = self._scaling.num_workers, None, []
         if count > 1:
             store = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="aviary-")) + "/store"
         for rank in range(count):
-            orders = Assignment(self.version, self._place(rank), store, count, rank), address
-            await self._spawn(__name__, orders, self._environment | self._claim_gpu(), lose)
+            assignment, worker = (
+                Assignment(self.version, self._place(rank), store, count, rank),
+                self._forker.fork(),
+            )
+            self._cleanup.callback(worker.kill)
+            self._ends.append(
+                end := _on_own_thread(partial(worker.run, assignment, address, Site(), self._claim_gpu()))
+            )
+            end.add_done_callback(partial(_report_death, lose, rank))
 
     def stop(self) -> None:
-        for process in self._processes:
-            with suppress(ProcessLookupError):
-                self._end(process)
         self._cleanup.close()
 
     async def wait_stopped(self) -> None:
-        await asyncio.shield(asyncio.gather(*self._watchers))
+        if self._ends:
+            await asyncio.wait(self._ends)
 
-    def _end(self, process: asyncio.subprocess.Process) -> None:
-        process.kill()
+    def close(self) -> None:
+        self._forker = None
+        self._warmth.close()
 
     def _claim_gpu(self) -> dict[str, str]:
         if not self._gpus:
@@ -74,24 +127,20 @@ class ProcessLauncher(Launcher):
         self._cleanup.callback(self._gpu_shares.subtract, share)
         return {"CUDA_VISIBLE_DEVICES": gpu}
 
-    async def _spawn(self, module: str, orders: object, environment: dict[str, str], lose: Lose) -> None:
-        async def watch(rank: int) -> None:
-            await process.wait()
-            lose(explain_death(rank))
 
-        process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-P", "-m", module),
-            env=environment,
-            stdin=asyncio.subprocess.PIPE,
-            start_new_session=True,  # Ctrl-C is for the owner to act on.
-        )
-        self._watchers.append(asyncio.create_task(watch(len(self._processes))))
-        self._processes.append(process)
-        assert process.stdin
-        process.stdin.write(pickle.dumps(orders))
+def _report_death(lose: Lose, rank: int, _: object) -> None:
+    lose(explain_death(rank))
 
 
-if __name__ == "__main__":
-    with suppress(EOFError, ConnectionError):  # The owner has gone already.
-        assignment, group = pickle.load(sys.stdin.buffer)
-        work_in_this_process(assignment, group, Site())
+def _on_own_thread(work: Callable[[], None]) -> asyncio.Future[None]:
+    """It lasts as long as a worker, and would hold one of the loop's few threads."""
+
+    def run() -> None:
+        try:
+            work()
+        finally:
+            done.set_result(None)
+
+    done = Future[None]()
+    threading.Thread(target=run, name="aviary-worker", daemon=True).start()
+    return asyncio.wrap_future(done)

@@ -15,25 +15,42 @@ from aviary.cluster.job import JobCluster
 from aviary.cluster.version import ModelVersion
 from aviary.errors import AviaryError
 from aviary.workers.channel import Address, BlockingSocketChannel, Channel, connect, listen
-from aviary.workers.launchers.base import Attend, Lose
-from aviary.workers.launchers.processes import ProcessLauncher
+from aviary.workers.launchers.base import Attend, Launcher, Lose, explain_death
 from aviary.workers.messages import Failed
 
 
-class RelayLauncher(ProcessLauncher):
+class RelayLauncher(Launcher):
     def __init__(self, version: ModelVersion, cluster: str | None) -> None:
         """Without a cluster's address, the child starts a private one."""
         super().__init__(version)
-        self._cluster = cluster
+        self._cluster, self._cleanup = cluster, ExitStack()
+        self._watcher: asyncio.Task[None] | None = None
 
     async def launch(self, attend: Attend, lose: Lose) -> None:
+        async def watch() -> None:
+            await process.wait()
+            lose(explain_death(0))
+
         server, address = await listen("127.0.0.1", attend)
         self._cleanup.callback(server.close)
-        environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-        await self._spawn(__name__, (self.version, self._cluster, address), environment, lose)
+        process = await asyncio.create_subprocess_exec(
+            *(sys.executable, "-P", "-m", __name__),
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            stdin=asyncio.subprocess.PIPE,
+            start_new_session=True,  # Ctrl-C is for the owner to act on.
+        )
+        self._watcher = asyncio.create_task(watch())
+        self._cleanup.enter_context(suppress(ProcessLookupError))
+        self._cleanup.callback(process.terminate)  # It has a cluster to stop.
+        assert process.stdin
+        process.stdin.write(pickle.dumps((self.version, self._cluster, address)))
 
-    def _end(self, process: asyncio.subprocess.Process) -> None:
-        process.terminate()  # It has a cluster to stop.
+    def stop(self) -> None:
+        self._cleanup.close()
+
+    async def wait_stopped(self) -> None:
+        if self._watcher:
+            await asyncio.shield(self._watcher)
 
 
 async def _relay(version: ModelVersion, owner: Address) -> str:

@@ -47,6 +47,7 @@ async function read(path, bearer) {
 export const fetchModels = () => read("explorer/api/models");
 export const checkKey = (value) => read("explorer/api/models", value);
 export const fetchLeaderboard = () => read("explorer/api/leaderboard");
+export const fetchUsage = async () => (await send("v1/usage", undefined, AbortSignal.timeout(20000))).json();
 export const castVote = (ballot) => send("explorer/api/votes", ballot);
 
 // Yields a stream's chunks, and throws unless it ends with its whole answer. One that breaks goes on where it was.

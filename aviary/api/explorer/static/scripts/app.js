@@ -1,13 +1,14 @@
 // Shows the view that the address names, and keeps its data fresh.
 
-import { fetchLeaderboard, fetchModels } from "./api.js";
+import { fetchLeaderboard, fetchModels, fetchUsage } from "./api.js";
 import { askForKey, onNewKey } from "./key.js";
 import { drawLeaderboard } from "./leaderboard.js";
 import { drawModels } from "./models.js";
 import { Playground } from "./playground.js";
 import { showSettings } from "./settings.js";
+import { drawUsage } from "./usage.js";
 
-const REFRESH_S = { chat: 15, compare: 15, leaderboard: 10, models: 2 };
+const REFRESH_S = { chat: 15, compare: 15, leaderboard: 10, models: 2, usage: 10 };
 
 const viewOf = (name) => document.getElementById(`${name}-view`);
 const problem = document.getElementById("problem");
@@ -27,6 +28,8 @@ async function refresh() {
   try {
     if (current === "leaderboard") {
       drawLeaderboard(viewOf("leaderboard"), await fetchLeaderboard());
+    } else if (current === "usage") {
+      drawUsage(viewOf("usage"), await fetchUsage());
     } else {
       const models = await fetchModels();
       drawModels(viewOf("models"), models);

@@ -1,0 +1,1 @@
+"""What a service keeps from one run to the next: its keys, names, models and usage."""

@@ -1,0 +1,76 @@
+"""`aviary pull` and `aviary cache`."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from aviary.cli.console import printable, say, say_json, say_table
+from aviary.cluster.environment import NO_CLOUD_METADATA, overridden, prepare_process, set_defaults
+from aviary.config.loader import load_models
+from aviary.machine import cache_folder, format_bytes
+from aviary.weights import packed_files
+from aviary.weights.fetch import fetch, fetch_adapters
+
+
+def pull_models(arguments: Sequence[str]) -> None:
+    from rich.console import Console
+    from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
+
+    prepare_process()
+    set_defaults(NO_CLOUD_METADATA)
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        DownloadColumn(),
+        TimeRemainingColumn(),
+    )
+    for config in load_models(arguments):
+        engine = config.engine_config
+        with (
+            overridden(engine.env_vars),
+            Progress(*columns, console=Console(stderr=True), transient=True) as bars,
+        ):
+            bar = bars.add_task(printable(config.model_id), total=None)
+
+            def show(done: int, total: int) -> None:
+                bars.update(bar, completed=done, total=total or None)  # noqa: B023
+
+            folder, *_ = [fetch(each, weights=True, progress=show) for each in (engine, engine.draft) if each]
+            fetch_adapters(engine, weights=True)
+        say(f"{config.model_id}: {folder}")
+
+
+def show_cache(*, as_json: bool) -> None:
+    from huggingface_hub import scan_cache_dir
+    from huggingface_hub.errors import CacheNotFound
+
+    entries: list[tuple[str, str, int, Path]] = []
+    with suppress(CacheNotFound):
+        repositories = (each for each in scan_cache_dir().repos if each.repo_type == "model")
+        entries += sorted(("hub", each.repo_id, each.size_on_disk, each.repo_path) for each in repositories)
+    for kind in ("s3", "gguf"):
+        entries += [
+            (kind, each.name, _size_of(each), each) for each in sorted(cache_folder().glob(f"{kind}-v1/*/"))
+        ]
+    entries += [
+        ("packed", packed_files.name_of(each), _size_of(each), each) for each in packed_files.oldest_first()
+    ]
+    if as_json:
+        fields = ("kind", "name", "bytes", "path")
+        return say_json(
+            {"entries": [dict(zip(fields, (*each[:3], str(each[3])), strict=True)) for each in entries]}
+        )
+    rows = [(kind, name, format_bytes(size), path) for kind, name, size, path in entries]
+    total = ("Total", "", format_bytes(sum(entry[2] for entry in entries)), "")
+    return say_table(("Kind", "Name", "Size", "Path"), [*rows, total])
+
+
+def prune_cache(unused_days: float, *, as_json: bool) -> None:
+    freed = packed_files.prune(unused_s=unused_days * 86400)
+    say_json({"freed_bytes": freed}) if as_json else say(f"Freed {format_bytes(freed)}.")
+
+
+def _size_of(path: Path) -> int:
+    return sum(
+        each.lstat().st_size for each in (path.rglob("*") if path.is_dir() else [path]) if not each.is_dir()
+    )

@@ -1,0 +1,84 @@
+"""What `aviary run` is to serve, from its words, its flags, vLLM's config file and the kept state."""
+
+from collections.abc import Sequence
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any, TypeVar
+
+import typer
+
+from aviary.admin.kept import KeptModels
+from aviary.cli.console import note
+from aviary.config.loader import load_models
+from aviary.config.overrides import override, read_assignments, read_vllm_config, split_arguments
+from aviary.config.schema import ModelConfig
+from aviary.errors import SetupError
+from aviary.storage.stores import open_store
+
+Value = TypeVar("Value")
+
+
+class Arguments:
+    def __init__(self, context: typer.Context, words: Sequence[str], config: Path | None) -> None:
+        self._context = context
+        self._models, flags = split_arguments(words)
+        own = [flag for each in context.command.params for flag in each.opts]
+        for name in flags.keys() - {"api_key", "tensor_parallel_size"}:
+            if near := get_close_matches(flag := f"--{name.replace('_', '-')}", own, 1, 0.85):
+                raise SetupError(f"There is no option {flag}. Did you mean {near[0]}?")
+        self._options = (read_vllm_config(config) if config else {}) | flags
+        if (named := self._options.pop("model", None)) and not self._models:
+            self._models = [str(named)]
+
+    def unless_flagged(self, name: str, value: Value, kind: type[Value]) -> Value:
+        """A flag wins over the config file."""
+        in_file, source = self._options.pop(name, None), self._context.get_parameter_source(name)
+        if in_file is None or (source and source.name != "DEFAULT"):
+            return value
+        if not isinstance(in_file, kind) or (kind is int and in_file not in range(1, 65536)):
+            raise SetupError(f"--config: {name}: {in_file!r} is not a {name}")
+        return in_file
+
+    def take_list(self, name: str) -> list[str]:
+        value = self._options.pop(name, [])
+        return list(map(str, value if isinstance(value, list) else [value]))
+
+    def add(self, **options: Any) -> None:
+        self._options |= {name: value for name, value in options.items() if value is not None}
+
+    def models(
+        self,
+        state: str,
+        name: str | None,
+        aliases: Sequence[str],
+        quantize: str | None,
+        assignments: Sequence[str],
+        on_demand: bool,
+    ) -> tuple[list[ModelConfig], bool]:
+        """Also returns whether the service is on demand."""
+        if self._models:
+            configs = load_models(self._models)
+        else:
+            kept = KeptModels.read(open_store(state))
+            if not (configs := list(kept.serving.values())):
+                raise SetupError(
+                    "No model was serving here. Name one: `aviary run HuggingFaceTB/SmolLM2-135M-Instruct`."
+                )
+            on_demand |= kept.on_demand
+            note(f"Bringing back {', '.join(kept.serving)}.")
+        self.add(served_model_name=[name] if name else None)
+        if len(configs) > 1 and (aliases or "served_model_name" in self._options):
+            raise SetupError(
+                "A name or an alias needs a single model. For several, put them in the models' files."
+            )
+        settings = {"engine_config.model_init_kwargs.quantize": quantize} if quantize else {}
+        settings |= read_assignments(assignments)
+        if self._options or settings or aliases:
+            configs = [self._override(config, aliases, settings) for config in configs]
+        return [config.as_on_demand() if on_demand else config for config in configs], on_demand
+
+    def _override(self, config: ModelConfig, aliases: Sequence[str], settings: dict[str, Any]) -> ModelConfig:
+        config, dropped = override(config, self._options, settings)
+        for flag, what in dropped:
+            note(f"Note: {flag} {what}.")
+        return override(config, {}, {"aliases": dict.fromkeys(aliases, 1)})[0] if aliases else config

@@ -1,0 +1,128 @@
+"""A process that has done a worker's imports, and forks workers in milliseconds. They share its pages.
+
+It starts as a module: multiprocessing's fork server would rerun the user's script.
+"""
+
+import ctypes
+import gc
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import traceback
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib import import_module
+
+from aviary.cluster.environment import prepare_process
+from aviary.workers.channel import Address
+from aviary.workers.worker import Assignment, Site, work_in_this_process
+
+# None of these may start a thread or a GPU, or read a variable that a model's credentials set.
+WARM_MODULES = ("aviary.engine.loading", "aviary.kernels.native", "aviary.modeling.tensors", "numpy.random")
+_PR_SET_PDEATHSIG = 1
+
+
+class ForkedWorker:
+    def __init__(self, line: socket.socket) -> None:
+        self._line, self._pid, self._is_over = line, 0, False
+
+    def run(self, assignment: Assignment, group: Address, site: Site, variables: Mapping[str, str]) -> None:
+        """Block until the process has ended."""
+        with suppress(OSError, ValueError), self._line, self._line.makefile("rb") as heard:
+            self._pid = int(heard.readline())
+            if self._is_over:
+                self._line.shutdown(socket.SHUT_WR)
+            else:
+                self._line.sendall(
+                    pickle.dumps((assignment, group, site._replace(store_socket=None), variables))
+                )
+            heard.read()
+        self._pid = 0
+
+    def kill(self) -> None:
+        self._is_over = True
+        with suppress(OSError):
+            if pid := self._pid:
+                os.kill(pid, signal.SIGKILL)
+            else:
+                self._line.shutdown(socket.SHUT_RDWR)
+
+
+class Forker:
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self._environment = environment
+        self._start()
+
+    def fork(self, store_socket: socket.socket | None = None) -> ForkedWorker:
+        """Returns at once, though the imports may still be going on."""
+        ours, theirs = socket.socketpair()
+        sockets = [each.fileno() for each in (theirs, store_socket) if each]
+        with theirs:
+            try:
+                socket.send_fds(self._orders, [b"."], sockets)
+            except OSError:  # It was killed.
+                self.close()
+                self._start()
+                socket.send_fds(self._orders, [b"."], sockets)
+        return ForkedWorker(ours)
+
+    def close(self) -> None:
+        """Its workers end with it."""
+        self._orders.close()
+        self._process.kill()
+        self._process.wait()
+
+    def _start(self) -> None:
+        self._orders, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__],
+                env=self._environment,
+                stdin=theirs.fileno(),
+                start_new_session=True,  # Ctrl-C is for the owner to act on.
+            )
+
+
+def worker_environment(variables: Mapping[str, str] = {}) -> dict[str, str]:
+    path = os.pathsep.join(filter(None, [variables.get("PYTHONPATH"), *sys.path]))
+    return {**os.environ, **variables, "PYTHONPATH": path}
+
+
+def _work(line: socket.socket, store_socket: socket.socket | None = None) -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    with suppress(AttributeError):  # Only Linux has it. Elsewhere a worker ends when its group hangs up.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    with suppress(EOFError, ConnectionError):  # The owner has gone already.
+        line.sendall(b"%d\n" % os.getpid())
+        assignment, group, site, variables = pickle.load(line.makefile("rb"))
+        os.environ.update(variables)
+        work_in_this_process(assignment, group, site._replace(store_socket=store_socket))
+
+
+def _serve_forks() -> None:
+    prepare_process()
+    for module in WARM_MODULES:
+        import_module(module)
+    gc.freeze()  # Or each worker's collector would copy the pages.
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    orders = socket.socket(fileno=os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    while descriptors := socket.recv_fds(orders, 1, 2)[1]:
+        sockets = [socket.socket(fileno=each) for each in descriptors]
+        if not os.fork():
+            try:
+                orders.close()
+                _work(*sockets)
+            except BaseException:
+                traceback.print_exc()
+            os._exit(0)
+        for each in sockets:
+            each.close()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _serve_forks()
