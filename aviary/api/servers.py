@@ -80,8 +80,9 @@ async def serving_grpc(
 ) -> AsyncIterator[int]:
     """Yields the port."""
     import grpc
+    from grpc_reflection.v1alpha import reflection
 
-    from aviary.api.jetstream.stubs import add_to_server
+    from aviary.api.jetstream.stubs import SERVICE, add_to_server
 
     options = {
         "grpc.max_receive_message_length": max(most_bytes, 1 << 20),
@@ -89,6 +90,7 @@ async def serving_grpc(
     }
     server = grpc.aio.server(options=list(options.items()))
     add_to_server(servicer, server)
+    reflection.enable_server_reflection([SERVICE, reflection.SERVICE_NAME], server)
     port = server.add_insecure_port(address)
     await server.start()
     try:

@@ -91,7 +91,7 @@ class PrivateCluster:
                     f"Error: Ray's {dead[0]} died, so the service has stopped. Start it again.",
                     file=sys.stderr,
                 )
-                self._remove(_processes_of(str(self._token_path)))
+                self._remove(_processes_of(self.folder))
                 forget_record(os.getpid())
                 os._exit(1)
 
@@ -103,13 +103,15 @@ class PrivateCluster:
         shutil.rmtree(self.folder, ignore_errors=True)
 
 
-def _processes_of(token_path: str) -> list[psutil.Process]:
-    """This one's descendants, and the workers that a dead raylet has orphaned."""
+def _processes_of(folder: Path) -> list[psutil.Process]:
+    """This one's descendants, and the workers that a dead raylet has orphaned. Those log in its folder."""
     own, found = psutil.Process(), []
     for process in psutil.process_iter():
         with suppress(psutil.Error):
             is_worker = "".join(process.cmdline()[:1]).startswith("ray::")
-            found += [process] * (is_worker and process.environ().get("RAY_AUTH_TOKEN_PATH") == token_path)
+            found += [process] * (
+                is_worker and any(folder in Path(each.path).parents for each in process.open_files())
+            )
     return found + own.children(recursive=True)
 
 
