@@ -97,6 +97,8 @@ spec:
               value: '1'
             - name: RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH
               value: '2147483647'
+            - name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S
+              value: '0.5'
             - name: RAY_worker_niceness
               value: '0'
             - name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S
@@ -202,6 +204,8 @@ spec:
               value: '1'
             - name: RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH
               value: '2147483647'
+            - name: RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S
+              value: '0.5'
             - name: RAY_worker_niceness
               value: '0'
             - name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S
