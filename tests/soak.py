@@ -39,8 +39,9 @@ ACTORS = {"router": "router", "proxy": "ProxyActor", "coordinator": "Coordinator
 FAULTS = [
     (kind, number) for kind in ("worker", "replica", *ACTORS, "node") for number in ("SIGKILL", "SIGSTOP")
 ]
+ROUND = FAULTS + [("worker", "SIGKILL")] * 8  # The commonest in practice.
 # A process thaws then, unless it has been replaced. Nothing replaces a frozen coordinator.
-FREEZE_S = (1, 3, 30)
+FREEZE_S = (0.5, 1, 2, 30)
 # Ray's own watches are made quick, so that a run takes minutes.
 QUICK = {
     "RAY_health_check_initial_delay_ms": "0",
@@ -48,7 +49,7 @@ QUICK = {
     "RAY_health_check_timeout_ms": "1500",
     "RAY_health_check_failure_threshold": "3",
     "RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S": "0.5",
-    "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "2",
+    "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "3",
 }
 PERCH = {"num_cpus": 2, "resources": {"perch": 4}}
 
@@ -79,7 +80,7 @@ def strike(service, nodes, kind, number, chance):
 
     send(number)
     if number == signal.SIGSTOP:
-        thaw = time.monotonic() + chance.choice(FREEZE_S[:2] if kind == "coordinator" else FREEZE_S)
+        thaw = time.monotonic() + chance.choice(FREEZE_S[:-1] if kind == "coordinator" else FREEZE_S)
         eventually(
             lambda: (
                 time.monotonic() > thaw
@@ -112,7 +113,7 @@ def soak(service, nodes, faults):
         return sum("Proxy" not in name for name in status["actors"].values()), status["placement_groups"]
 
     before, struck, waits = snapshot(), Counter(), {}
-    order = (fault for _ in count() for fault in chance.sample(FAULTS, len(FAULTS)))
+    order = (fault for _ in count() for fault in chance.sample(ROUND, len(ROUND)))
     with load(ask_with_sdk) as own, load(lambda request: stream(client, **request)[:2]) as other:
         for kind, name in islice(order, faults):
             began = time.monotonic()
@@ -144,6 +145,7 @@ def soak(service, nodes, faults):
 
 def main():
     os.environ |= QUICK
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory() as folder, Nodes() as nodes:
         deployment = {"autoscaling_config": {"min_replicas": 2}, "health_check_timeout_s": 3}
         model = model_file(
@@ -156,7 +158,7 @@ def main():
             nodes.add(**resources)
         with Service(Path(folder), nodes.env | {"RAY_ADDRESS": nodes.address}, nodes.address) as service:
             os.environ["AVIARY_URL"] = service.start(model, flags=["--no-blocking", "--routers", "2"]).url
-            report = soak(service, nodes, int(sys.argv[1]) if sys.argv[1:] else 204)
+            report = soak(service, nodes, int(sys.argv[1]) if sys.argv[1:] else 200)
     print(json.dumps(report))
     sys.exit(bool(report["wrong_or_short"] or report["left_over"]))
 

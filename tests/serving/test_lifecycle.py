@@ -28,6 +28,7 @@ def service(tmp_path):
         yield service
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 def test_a_local_run_uses_loopback_only_and_ctrl_c_leaves_no_process(tmp_path, smol):
     trace = tmp_path / "trace"

@@ -80,6 +80,7 @@ def test_another_client_sees_an_error_and_with_no_router_left_a_request_waits_fo
 
 
 def test_a_limited_key_is_served_on_the_last_known_count_while_the_coordinator_is_away(service):
+    added = json.loads(service.command("keys", "add", "kept", "--json"))["key"]
     api, [coordinator] = service.api("tiny", LIMITED), pids_of(service, "Coordinator")
     api.complete("owl", max_tokens=1)  # The connection is kept, so one router sees all of these.
     os.kill(coordinator, signal.SIGSTOP)
@@ -88,6 +89,9 @@ def test_a_limited_key_is_served_on_the_last_known_count_while_the_coordinator_i
     finally:
         os.kill(coordinator, signal.SIGKILL)
     api.complete("owl", max_tokens=1)
+    routers(service)
+    eventually(lambda: service.api(key=added).http.get("/v1/usage").status_code == 200)
+    assert "kept" in service.command("keys", "list")
 
 
 def test_the_death_of_the_raylet_ends_the_run_with_an_error_and_leaves_nothing(service):

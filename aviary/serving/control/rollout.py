@@ -42,7 +42,9 @@ class Rollouts:
             replicas = max(scaling.first_replicas, min(present, scaling.most_replicas))
             if is_pooled(version.config):
                 replicas = 0
-            elif not force and _apart_from_scale(old.version.config) == _apart_from_scale(version.config):
+            elif not (force or is_pooled(old.version.config)) and _apart_from_scale(
+                old.version.config
+            ) == _apart_from_scale(version.config):
                 await self._rescale(old, version, replicas)
                 return "rescaled"
             outcome = "failed"
