@@ -1,7 +1,7 @@
 // Causal attention over the paged KV cache: shares a batch's queries and spans out among the threads.
 #pragma once
 
-#include "span.h"
+#include "amx_span.h"
 
 namespace aviary::AVIARY_ISA {
 
@@ -41,8 +41,8 @@ struct Attention {
     }
 
 private:
-    static constexpr int kTaskQueries = 8 * kTileRows;  // They share each span while it is in the cache.
-    static constexpr int kTasksAThread = 8;             // With fewer, threads would wait for each other.
+    static constexpr int kTaskQueries = kHasAmx ? 384 : 8 * kTileRows;  // They share each span while it is in the cache.
+    static constexpr int kTasksAThread = 8;  // With fewer, threads would wait for each other.
 
     // Queries of one sequence that share a KV head, numbered row * group + head within the group.
     struct Task {
@@ -102,7 +102,7 @@ private:
     }
 
     void attend(const Task& task, const Batch& batch, Partial kept) const {
-        const int width = cache.heads.padded_dim(), partial_floats = (kTaskQueries + kTileRows) * Partial::floats(width);
+        const int width = cache.heads.padded_dim(), partial_floats = (kTaskQueries + AmxSpan::kQueries) * Partial::floats(width);
         thread_local Scratch scratch;
         const Partial totals{scratch.get<float>(partial_floats + kTaskQueries * width), width}, fresh = totals[kTaskQueries];
         Operand* queries = reinterpret_cast<Operand*>(totals.sums + partial_floats);
@@ -120,22 +120,43 @@ private:
             sights[q] = sight_of(task.first + q, batch);
             totals[q].clear();
         }
-        const int tiles = divide_up(task.size, kTileRows);
         for (int index = task.first_span; index < task.end_span; ++index) {
             Span<Format> span{cache, task.blocks, task.kv_head, index * kSpanTokens, softcap, true, end};
-            for (int tile = 0; tile < tiles; ++tile) {
-                const int first = task.size * tile / tiles, height = task.size * (tile + 1) / tiles - first;
-                const Partial partials = task.kept < 0 ? fresh : kept[task.kept + (index - task.first_span) * task.size + first];
-                if (sights[first].begin >= span.start + kSpanTokens || sights[first + height - 1].end <= span.start) {
-                    for (int q = 0; q < height; ++q) partials[q].clear();
-                    continue;
-                }
-                with_constant<kTileRows>(height, [&]<int Height>() { span.template attend<Height>(queries + first * width, sights + first, partials); });
-                for (int q = 0; task.kept < 0 && q < height; ++q) totals[first + q].merge(partials[q]);
-                span.is_cold = false;
+            const auto kept_for = [&](int q) { return kept[task.kept + (index - task.first_span) * task.size + q]; };
+            int first = 0, stop = task.size;  // Of the queries that see the span.
+            for (; first < stop && sights[first].end <= span.start; ++first) {
+                if (task.kept >= 0) kept_for(first).clear();
             }
+            for (; first < stop && sights[stop - 1].begin >= span.start + kSpanTokens; --stop) {
+                if (task.kept >= 0) kept_for(stop - 1).clear();
+            }
+            attend_to(span, queries + first * width, sights + first, stop - first, fresh, [&](int q, Partial partial) {
+                task.kept < 0 ? totals[first + q].merge(partial) : kept_for(first + q).assign(partial);
+            });
         }
         for (int q = 0; task.kept < 0 && q < task.size; ++q) finish(totals[q], task, q);
+    }
+
+    // Calls `take(query, partial)` for each.
+    template <class Take>
+    void attend_to(Span<Format>& span, const Operand* queries, const Sight* sights, int count, Partial spare, const Take& take) const {
+        const auto for_each_tile = [&](int most, const auto& attend_tile) {
+            for (int tile = 0, tiles = divide_up(count, most); tile < tiles; ++tile, span.is_cold = false) {
+                const int first = count * tile / tiles, height = count * (tile + 1) / tiles - first;
+                attend_tile(queries + first * spare.width, sights + first, height);
+                for (int q = 0; q < height; ++q) take(first + q, spare[q]);
+            }
+        };
+        if constexpr (kHasAmx && !Format::kScaled) {
+            if (count && AmxSpan::serves(cache.heads)) {
+                const amx::Scope scope;
+                const AmxSpan wide(span, {sights[0].begin, sights[count - 1].end});
+                return for_each_tile(AmxSpan::kQueries, [&](auto... tile) { wide.attend(tile..., spare); });
+            }
+        }
+        for_each_tile(kTileRows, [&](const Operand* own, const Sight* seen, int height) {
+            with_constant<kTileRows>(height, [&]<int Height>() { span.template attend<Height>(own, seen, spare); });
+        });
     }
 
     void merge_pieces(const Task& task, Partial kept) const {

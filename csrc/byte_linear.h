@@ -49,7 +49,7 @@ struct ByteLinear {
         });
     }
 
-private:
+protected:
     static constexpr int kStretchQuads = 64;
 
     struct Stretch {

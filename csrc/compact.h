@@ -43,10 +43,12 @@ struct CompactMatrix {
         }
 
         // Calls must go through the panel in order.
-        AVIARY_INLINE void patch(int line, Words (&decoded)[kPanelVectors]) {
-            for (; exception->place / kLineWords == uint32_t(line); ++exception)
-                reinterpret_cast<uint16_t*>(decoded)[exception->place % kLineWords] = exception->value;
+        AVIARY_INLINE void patch(int line, int count, uint16_t* decoded) {
+            for (const uint32_t first = line * kLineWords; exception->place - first < uint32_t(count * kLineWords); ++exception)
+                decoded[exception->place - first] = exception->value;
         }
+
+        AVIARY_INLINE void patch(int line, Words (&decoded)[kPanelVectors]) { patch(line, 1, reinterpret_cast<uint16_t*>(decoded)); }
     };
 
     Reader reader(int panel) const {

@@ -13,6 +13,7 @@
 #include <sys/auxv.h>
 #endif
 
+#include "amx_linear.h"
 #include "attention.h"
 #include "block_linear.h"
 #include "byte_linear.h"
@@ -78,8 +79,9 @@ std::function<void(Step&)> product_of(Rows x, const Packed& weight, Norm norm, R
     const Product product{x, data_of(std::get<7>(weight)), norm, extra, activation_of(activation), finish, out};
     std::function<void(Step&)> operation;
     with_matrix(weight, [&]<class Weight>(Weight matrix) {
-        if constexpr (std::is_same_v<Weight, PlainMatrix> || std::is_same_v<Weight, CompactMatrix>) operation = Linear<Weight>{product, matrix};
-        else if constexpr (std::is_same_v<Weight, ByteMatrix>) operation = ByteLinear{product, matrix};
+        if constexpr (std::is_same_v<Weight, PlainMatrix> || std::is_same_v<Weight, CompactMatrix>)
+            operation = std::conditional_t<kHasAmx, AmxLinear<Weight>, Linear<Weight>>{product, matrix};
+        else if constexpr (std::is_same_v<Weight, ByteMatrix>) operation = std::conditional_t<kHasAmx, AmxByteLinear, ByteLinear>{ByteLinear{product, matrix}};
         else if constexpr (std::is_same_v<Weight, BlockMatrix>) operation = BlockLinear{product, matrix};
         else operation = IntegerLinear<Weight>{product, matrix};
     });
@@ -255,8 +257,10 @@ std::vector<std::string> instruction_sets() {
     std::vector<std::string> names;
 #if defined(__x86_64__)
     if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+        if (amx::request()) names.push_back("amx");
         names.push_back("avx512");
+    }
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) names.push_back("avx2");
 #elif defined(__aarch64__) && defined(__linux__)
     if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP && getauxval(AT_HWCAP2) & HWCAP2_BF16) names.push_back("arm");
@@ -266,6 +270,7 @@ std::vector<std::string> instruction_sets() {
 }
 
 void bind(nb::module_& module) {
+    if (kHasAmx) amx::request();
     module.attr("LANES") = kLanes;
     module.attr("COMPACTS") = kCompacts;
     module.attr("HAS_DOTS") = kHasDots;

@@ -1,6 +1,13 @@
 // The vector type of this build's instruction set, and arithmetic on it.
 #pragma once
 
+// The AMX kernels are the AVX-512 ones, but for the largest products.
+#if defined(AVIARY_AMX)
+#define AVIARY_AVX512
+#elif defined(AVIARY_AMX_EMULATED)
+#define AVIARY_AVX512_EMULATED
+#endif
+
 #include <cstdint>
 #include <cstring>
 #include <utility>

@@ -7,6 +7,7 @@
 
 #include <limits>
 
+#include "amx.h"
 #include "kv_cache.h"
 
 namespace aviary::AVIARY_ISA {
@@ -31,6 +32,8 @@ struct Partial {
         std::fill_n(sums, width + kLanes, 0.f);
         power() = kNoPower;
     }
+
+    void assign(Partial other) const { std::copy_n(other.sums, floats(width), sums); }
 
     AVIARY_INLINE void merge(Partial later) const {
         const float most = std::max(power(), later.power());
@@ -84,7 +87,10 @@ struct Span {
     }
 
 private:
+    friend class AmxSpan;
+
     static constexpr int kStride = kTileVectors * kLanes;
+    static constexpr bool kSumsRounded = kHasDots && !kHasAmx && !Format::kScaled;  // Intel's vector product is slow.
     static constexpr int kRow = kSpanTokens + 32;
     static constexpr float kNever = -std::numeric_limits<float>::infinity();
 
@@ -133,12 +139,12 @@ private:
         const float power = max_of(larger(larger(most[0], most[1]), larger(most[2], most[3]))) + kRounder - kRounder;
         _Pragma("GCC unroll 2") for (int i = begin; i < end; i += 2 * kLanes) {
             Floats low = two_to_less(load(scores + i), power), high = two_to_less(load(scores + i + kLanes), power);
-            if constexpr (Format::kScaled || !kHasDots) total += low + high;
+            if constexpr (!kSumsRounded) total += low + high;
             // A layer of another shape may have left anything in the place of a unit that is not read.
             if constexpr (Format::kScaled) low = low > 0 ? low * units(i, 1) : low, high = high > 0 ? high * units(i + kLanes, 1) : high;
             if constexpr (kHasDots) {
                 const Pairs rounded = to_bfloat16(low, high);
-                if constexpr (!Format::kScaled) total = dot_pairs(rounded, Pairs{} + 0x3f803f80u, total);  // Times ones.
+                if constexpr (kSumsRounded) total = dot_pairs(rounded, Pairs{} + 0x3f803f80u, total);  // Times ones.
                 store(weights + i, rounded);
             } else {
                 store(weights + i, low), store(weights + i + kLanes, high);

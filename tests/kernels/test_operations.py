@@ -27,7 +27,7 @@ def test_the_native_kernels_were_built_and_can_be_forced(monkeypatch):
         select_kernels("bfloat16", 1)
 
 
-@pytest.mark.parametrize("rows", [1, 3, 7, 160])
+@pytest.mark.parametrize("rows", [1, 3, 17, 270])
 @pytest.mark.parametrize(("outputs", "inputs"), [(2, 5), (70, 96), (258, 333), (66, 700)])
 @pytest.mark.parametrize("finish", ["plain", "norm", "add", "gated"])
 @pytest.mark.parametrize("bits", [16, 8, 4])
@@ -54,6 +54,20 @@ def test_linear_matches_the_reference(native, rows, outputs, inputs, finish, bit
     tolerance = 3e-2 if norm and native.rounds_inputs else 1e-4
     tolerance = tolerance if bits == 16 else 1e-2  # The inputs are rounded to integers.
     torch.testing.assert_close(*results, atol=tolerance, rtol=1e-4)
+
+
+@pytest.mark.parametrize("bits", [16, 8])
+def test_a_row_of_a_wide_product_is_the_same_among_any_others(native, bits):
+    torch.manual_seed(0)
+    program = native.new_program(BatchLimits(70, 70, 128))
+    source, out = program.buffer(4400), program.buffer(70)
+    source[:] = rounded(70, 4400)
+    program.linear(source, native.pack(rounded(70, 4400), bits=bits), out)
+    results = []
+    for rows in (1, 5, 16, 17, 70):
+        program.run(make_batch([Chunk([0] * rows, 0, range(rows), 0)]))
+        results.append(out[:rows].clone())
+    assert all(torch.equal(fewer, results[-1][: len(fewer)]) for fewer in results)
 
 
 @pytest.mark.parametrize(
@@ -104,25 +118,28 @@ def attend(kernels, heads, style, inputs, chunk):
     return torch.cat([run(start, chunk) for start in range(len(inputs) - 300, len(inputs), chunk)])
 
 
+HEAD_SHAPES = [(40, False), (40, True), (64, False)]  # AMX takes only the last.
+
+
 @pytest.mark.parametrize("window", [0, 700])
-@pytest.mark.parametrize("int8_cache", [False, True])
-def test_attention_over_8000_tokens_is_exact_where_nothing_needs_rounding(native, window, int8_cache):
+@pytest.mark.parametrize(("dim", "int8_cache"), HEAD_SHAPES)
+def test_attention_over_8000_tokens_is_exact_where_nothing_needs_rounding(native, window, dim, int8_cache):
     """Whole scores in base 2 give weights that bfloat16 holds."""
     torch.manual_seed(0)
-    heads, style = Heads(3, 1, 40, int8_cache), Attention(torch.empty(8000, 0), math.log(2), window)
-    inputs = torch.cat([torch.randint(-1, 2, (8000, 160)), torch.randint(-127, 128, (8000, 40)) / 64], dim=1)
+    heads, style = Heads(3, 1, dim, int8_cache), Attention(torch.empty(8000, 0), math.log(2), window)
+    inputs = torch.cat([torch.randint(-1, 2, (8000, 4 * dim)), torch.randint(-127, 128, (8000, dim)) / 64], dim=1)
     inputs[:, -1] = 127 / 64
     expected = attend(ReferenceKernels(torch.float32), heads, style, inputs, 300)
     torch.testing.assert_close(attend(native, heads, style, inputs, 300), expected, atol=3e-4, rtol=0)
 
 
 @pytest.mark.parametrize(("window", "softcap"), [(0, 0), (700, 5)])
-@pytest.mark.parametrize("int8_cache", [False, True])
+@pytest.mark.parametrize(("dim", "int8_cache"), HEAD_SHAPES)
 def test_attention_over_8000_tokens_is_the_same_in_any_chunks_and_threads(
-    native, window, softcap, int8_cache
+    native, window, softcap, dim, int8_cache
 ):
     torch.manual_seed(0)
-    heads, inputs = Heads(3, 1, 40, int8_cache), torch.randn(8000, 200)
+    heads, inputs = Heads(3, 1, dim, int8_cache), torch.randn(8000, 5 * dim)
     style = Attention(torch.empty(8000, 0), 0.3, window, softcap)
     whole = attend(NativeKernels(native.name, 1), heads, style, inputs, 300)
     for threads, chunk in [(2, 1), (5, 7), (2, 101)]:
@@ -132,8 +149,8 @@ def test_attention_over_8000_tokens_is_the_same_in_any_chunks_and_threads(
 @pytest.mark.parametrize("int8_cache", [False, True])
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_what_a_blocks_last_owner_left_changes_nothing(native, int8_cache, poison):
-    heads, program = Heads(1, 1, 16, int8_cache), native.new_program(BatchLimits(16, 1, 128))
-    qkv, out, inputs = program.buffer(48), program.buffer(16), rounded(3, 48)
+    heads, program = Heads(1, 1, 32, int8_cache), native.new_program(BatchLimits(16, 1, 128))
+    qkv, out, inputs = program.buffer(96), program.buffer(32), rounded(3, 96)
     program.attention(qkv, native.new_cache(1, heads), heads, Attention(torch.empty(16, 0), 0.25), out)
 
     def run(rows):
@@ -142,11 +159,11 @@ def test_what_a_blocks_last_owner_left_changes_nothing(native, int8_cache, poiso
         return out[: len(rows)].clone()
 
     clean = run(inputs)
-    run(torch.full((16, 48), poison))
+    run(torch.full((16, 96), poison))
     assert torch.equal(run(inputs), clean)
 
 
-@pytest.mark.parametrize("name", [name for name in KERNELS if name.startswith("avx512")])
+@pytest.mark.parametrize("name", [name for name in [*KERNELS, "amx_emulated"] if name.startswith(("avx512", "amx"))])
 @pytest.mark.parametrize("rows", [1, 6, 16, 100])
 def test_compact_weights_take_12_bits_and_lose_nothing(name, rows):
     torch.manual_seed(0)
