@@ -1,8 +1,17 @@
 import pytest
+from playwright.sync_api import expect
 
+from aviary.config.service import ApiKey, digest_key
+from tests.support.browser import Explorer, chromium
 from tests.support.checkpoints import make_tiny
 from tests.support.engines import model_file
-from tests.support.local import ThreadBackend
+from tests.support.local import ThreadBackend, serving
+
+KEY, NARROW_KEY = "sk-explorer", "sk-wren-only"
+SCREENS = {
+    "desktop": {},
+    "phone": {"viewport": {"width": 390, "height": 740}, "is_mobile": True, "has_touch": True},
+}
 
 
 @pytest.fixture(scope="session")
@@ -15,3 +24,34 @@ def flock(tmp_path_factory, tiny, other_tiny):
         model_file(tiny, "night/<b>owl's", **marked),
         model_file(make_tiny(tmp_path_factory.mktemp("base"), template=None), "dodo"),
     )
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture(scope="module")
+def url(flock, tmp_path_factory):
+    keys = (
+        ApiKey(digest=digest_key(KEY.encode())),
+        ApiKey(digest=digest_key(NARROW_KEY.encode()), models=("birds/wren",)),
+    )
+    with serving(flock, keys=keys, state=str(tmp_path_factory.mktemp("state"))) as url:
+        yield url
+
+
+@pytest.fixture
+def screen():
+    return "desktop"
+
+
+@pytest.fixture
+def explorer(browser, url, screen):
+    with Explorer(browser, url, **SCREENS[screen]) as explorer:
+        explorer.open("chat")
+        explorer.sign_in(KEY)
+        expect(explorer.page.get_by_role("combobox")).to_be_visible()
+        explorer.set({"Max tokens": "6"})
+        yield explorer

@@ -9,15 +9,12 @@ import sys
 import pytest
 from playwright.sync_api import expect
 
-from aviary.config.service import ApiKey, digest_key
-from tests.support.browser import Explorer, chromium
-from tests.support.local import serving
-
-KEY = "sk-explorer"
+from tests.explorer.conftest import KEY
+from tests.support.browser import Explorer
 
 MARKDOWN = {
     "# Owls\n**a** *b* ***c*** ~~d~~ `<e>`": (
-        "<h3>Owls</h3><p><strong>a</strong> <em>b</em> <strong><em>c</em></strong> <del>d</del> "
+        "<h3>Owls</h3><p><strong>a</strong> <em>b</em> <em><strong>c</strong></em> <del>d</del> "
         "<code>&lt;e&gt;</code></p>"
     ),
     "**a *b* c** \\*d\\*": "<p><strong>a <em>b</em> c</strong> *d*</p>",
@@ -35,9 +32,12 @@ MARKDOWN = {
     "[a](javascript:alert(1)) [b](data:text/html,x) [c](//a.test)": (
         "<p>[a](javascript:alert(1)) [b](data:text/html,x) [c](//a.test)</p>"
     ),
-    " def f():\n    a = 1\n\n\treturn a ": "<p>def f():\n    a = 1</p><p>\treturn a</p>",
+    "Owls\n====\n[a][1] &amp; setup.py\n\n[1]: mailto:a@a.test": (
+        '<h3>Owls</h3><p><a href="mailto:a@a.test" title="mailto:a@a.test" target="_blank" '
+        'rel="noopener noreferrer">a</a> &amp; setup.py</p>'
+    ),
     '![a](https://a.test/"x)': (
-        '<p><a href="https://a.test/&quot;x" title="https://a.test/&quot;x" target="_blank" '
+        '<p><a href="https://a.test/%22x" title="https://a.test/%22x" target="_blank" '
         'rel="noopener noreferrer">a</a></p>'
     ),
 }
@@ -55,29 +55,6 @@ window.fetch = async (...request) => {
 };"""
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture(scope="module")
-def url(flock, tmp_path_factory):
-    keys = (ApiKey(digest=digest_key(KEY.encode())),)
-    with serving(flock, keys=keys, state=str(tmp_path_factory.mktemp("state"))) as url:
-        yield url
-
-
-@pytest.fixture
-def explorer(browser, url):
-    with Explorer(browser, url) as explorer:
-        explorer.open("chat")
-        explorer.sign_in(KEY)
-        expect(explorer.page.get_by_role("combobox")).to_be_visible()
-        explorer.page.get_by_label("Max tokens").fill("6")
-        yield explorer
-
-
 def test_markup_stays_text_and_markdown_is_drawn(explorer):
     page, markup = explorer.page, "<script>alert(1)</script><img src=x onerror=alert(1)>"
     answer = explorer.make_say(f"{markup}\n```html\n  <b>*x*</b>")  # The fence is still open.
@@ -86,6 +63,7 @@ def test_markup_stays_text_and_markdown_is_drawn(explorer):
     expect(page.get_by_text("Copied")).to_be_visible()
     assert explorer.clipboard() == "  <b>*x*</b>"
     assert {text: page.evaluate(RENDER, text) for text in MARKDOWN} == MARKDOWN
+    assert "<code>if a:\n    b</code>" in page.evaluate(RENDER, "Code:\n\n    if a:\n        b")
     for piece in (">", "- ", "*a ", "[", "`", " ", "[a](", "_a ", "http://a(", "http://(.)"):
         assert "end" in page.evaluate(RENDER, piece * 10_000 + "end")
 

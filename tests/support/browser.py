@@ -33,12 +33,14 @@ class Explorer:
     """On leaving, checks that no script failed, and that the page kept to its policy and its origin."""
 
     def __init__(self, browser, url, **context):
-        self.url, self.requests, self._faults, self._extra = url, [], [], {}
+        self.url, self.requests, self._faults, self.extra = url, [], [], {}
         permissions = ["clipboard-read", "clipboard-write"]
         self.page = browser.new_context(permissions=permissions, **context).new_page()
         self.page.on("pageerror", self._faults.append)
         self.page.on("dialog", self._faults.append)
-        self.page.on("request", lambda sent: sent.url.startswith(url) or self._faults.append(sent.url))
+        self.page.on(
+            "request", lambda sent: sent.url.startswith((url, "data:")) or self._faults.append(sent.url)
+        )
         self.page.on("console", self._hear)
         self.page.route("**/completions", self._amend)
 
@@ -55,13 +57,37 @@ class Explorer:
 
     def _amend(self, route):
         self.requests.append(route.request.post_data_json)
-        route.continue_(post_data=json.dumps(self.requests[-1] | self._extra))
+        route.continue_(post_data=json.dumps(self.requests[-1] | self.extra))
 
     def open(self, view):
         self.page.goto(f"{self.url}/explorer#{view}")
 
     def button(self, name):
         return self.page.get_by_role("button", name=name, exact=True)
+
+    @property
+    def box(self):
+        return self.page.get_by_role("textbox", name="Message", exact=True)
+
+    @property
+    def sent(self):
+        return [turn["content"] for turn in self.requests[-1]["messages"]]
+
+    def set(self, settings):
+        """A narrow screen shows the settings only when asked."""
+        if is_closed := not self.button("Close settings").is_visible():
+            self.button("Settings").click()
+        for label, value in settings.items():
+            self.page.get_by_label(label, exact=True).fill(value)
+        if is_closed:
+            self.button("Close settings").click()
+
+    @contextmanager
+    def answering(self, handler):
+        """Playwright's `handler(route)` stands in for the service."""
+        self.page.route("**/chat/completions", handler)
+        yield
+        self.page.unroute("**/chat/completions", handler)
 
     def offer_key(self, key):
         self.page.get_by_placeholder("Paste your key").fill(key)
@@ -74,9 +100,9 @@ class Explorer:
 
     def send(self, prompt, **extra):
         """`extra` is added to the requests on their way. Returns the round's answers."""
-        self._extra = extra
+        self.extra = extra
         expect(self.page.get_by_role("combobox").first).to_be_visible()
-        self.page.get_by_role("textbox", name="Message", exact=True).fill(prompt)
+        self.box.fill(prompt)
         self.page.keyboard.press("Enter")
         latest = self.page.locator(".round:visible").last
         expect(latest.locator(".prompt")).to_have_text(prompt)

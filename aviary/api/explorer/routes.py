@@ -43,7 +43,9 @@ def mount(backend: Backend, service: ServiceConfig) -> Mount:
         status = await backend.status()
         cards = sorted(call.models(), key=lambda card: card.id.casefold())
         models = [_describe(card, status.get(card.parent or card.id, {})) for card in cards]
-        return json_response({"models": models}, headers=_FRESH)
+        key = call.key
+        caller = {"owner": key.tenant if key else "", "is_limited": bool(key and key.models is not None)}
+        return json_response({"models": models} | caller, headers=_FRESH)
 
     @router.post("/explorer/api/votes", status_code=204)
     async def cast_vote(ballot: Ballot, call: CurrentCall, request: Request) -> None:
@@ -63,6 +65,10 @@ def mount(backend: Backend, service: ServiceConfig) -> Mount:
         voter = call.key.tenant if call.key else ""
         await asyncio.to_thread(votes.cast, voter, ballot.id, entries, ballot.winner)
 
+    @router.delete("/explorer/api/votes/{ballot}", status_code=204)
+    async def withdraw_vote(ballot: str, call: CurrentCall) -> None:
+        await asyncio.to_thread(votes.withdraw, call.key.tenant if call.key else "", ballot)
+
     @router.get("/explorer/api/leaderboard")
     async def leaderboard(call: CurrentCall) -> Response:
         rows = await asyncio.to_thread(_rank, votes)
@@ -77,6 +83,8 @@ def _rank(votes: Votes) -> list[Json]:
     records, points = votes.tally()
     ratings = rate([record.model for record in records], points)
     rows = [record._asdict() | {"rating": ratings[record.model]} for record in records]
+    for row in rows:
+        row["rank"] = 1 + sum(other["rating"] > row["rating"] for other in rows)
     return sorted(rows, key=lambda row: (-row["rating"], -row["contests"], row["model"]))
 
 

@@ -94,6 +94,12 @@ class Votes:
                 "INSERT INTO entries VALUES (?, ?, ?, ?)", [(vote, *each) for each in entries]
             )
 
+    def withdraw(self, voter: str, ballot: str) -> None:
+        with self._transaction(writes=True) as database:
+            own = "FROM votes WHERE voter = ? AND ballot = ?"
+            database.execute(f"DELETE FROM entries WHERE vote IN (SELECT id {own})", (voter, ballot))
+            database.execute(f"DELETE {own}", (voter, ballot))
+
     def tally(self) -> tuple[list[VoteRecord], Points]:
         with self._transaction(writes=False) as database:
             records = [VoteRecord(*row) for row in database.execute(_RECORDS)]

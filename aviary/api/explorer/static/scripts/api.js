@@ -18,37 +18,36 @@ const PASSING = [UNREACHABLE, 429, 500, 502, 503, 504];
 const RESUME_MS = 15000;
 
 export class ApiError extends Error {
-  constructor(message, status) {
+  constructor(message, status, code) {
     super(message);
-    this.status = status;
+    Object.assign(this, { status, code });
   }
 }
 
-async function send(path, body, signal, bearer = key, lastId = "") {
+async function send(path, { body, method = body ? "POST" : "GET", signal = AbortSignal.timeout(20000), bearer = key, lastId } = {}) {
   const headers = { "content-type": "application/json", "x-requested-with": "explorer" };
   if (bearer) headers.authorization = `Bearer ${bearer}`;
   if (lastId) headers["last-event-id"] = lastId;
   let response;
   try {
-    response = await fetch(root + path, { method: body ? "POST" : "GET", headers, body: JSON.stringify(body), signal });
+    response = await fetch(root + path, { method, headers, body: JSON.stringify(body), signal });
   } catch {
     throw new ApiError("The service does not answer. Is it still running?", UNREACHABLE);
   }
   if (response.ok) return response;
   const reply = await response.json().catch(() => null);
-  throw new ApiError(reply?.error?.message ?? `The service answered ${response.status}.`, response.status);
+  throw new ApiError(reply?.error?.message ?? `The service answered ${response.status}.`, response.status, reply?.error?.code);
 }
 
-async function read(path, bearer) {
-  const response = await send(path, undefined, AbortSignal.timeout(20000), bearer);
-  return (await response.json()).models;
+export async function fetchService(bearer) {
+  const service = await (await send("explorer/api/models", { bearer })).json();
+  return { ...service, owner: root + service.owner }; // One host may have several services, under prefixes.
 }
 
-export const fetchModels = () => read("explorer/api/models");
-export const checkKey = (value) => read("explorer/api/models", value);
-export const fetchLeaderboard = () => read("explorer/api/leaderboard");
-export const fetchUsage = async () => (await send("v1/usage", undefined, AbortSignal.timeout(20000))).json();
-export const castVote = (ballot) => send("explorer/api/votes", ballot);
+export const fetchLeaderboard = async () => (await (await send("explorer/api/leaderboard")).json()).models;
+export const fetchUsage = async () => (await send("v1/usage")).json();
+export const castVote = (ballot) => send("explorer/api/votes", { body: ballot });
+export const withdrawVote = (id) => send(`explorer/api/votes/${id}`, { method: "DELETE" });
 
 // Yields a stream's chunks, and throws unless it ends with its whole answer. One that breaks goes on where it was.
 export async function* streamChunks({ path, body }, signal) {
@@ -57,7 +56,7 @@ export async function* streamChunks({ path, body }, signal) {
   let failure;
   while (true) {
     try {
-      const response = await send(`v1/${path}`, { ...body, ...streaming }, signal, key, lastId);
+      const response = await send(`v1/${path}`, { body: { ...body, ...streaming }, signal, lastId });
       for await (const { id, chunk } of readEvents(response)) {
         [lastId, failure] = [id, undefined];
         yield chunk;

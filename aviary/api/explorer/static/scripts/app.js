@@ -1,11 +1,12 @@
 // Shows the view that the address names, and keeps its data fresh.
 
-import { fetchLeaderboard, fetchModels, fetchUsage } from "./api.js";
-import { askForKey, onNewKey } from "./key.js";
+import { fetchLeaderboard, fetchService, fetchUsage } from "./api.js";
+import { showHistory } from "./history.js";
+import { askForKey, onKeyChange } from "./key.js";
 import { drawLeaderboard } from "./leaderboard.js";
 import { drawModels } from "./models.js";
 import { Playground } from "./playground.js";
-import { showSettings } from "./settings.js";
+import { leaveSettings, showSettings } from "./settings.js";
 import { drawUsage } from "./usage.js";
 
 const REFRESH_S = { chat: 15, compare: 15, leaderboard: 10, models: 2, usage: 10 };
@@ -13,34 +14,46 @@ const REFRESH_S = { chat: 15, compare: 15, leaderboard: 10, models: 2, usage: 10
 const viewOf = (name) => document.getElementById(`${name}-view`);
 const problem = document.getElementById("problem");
 const playgrounds = {
-  chat: new Playground(viewOf("chat"), [1, 1], "What's on your mind?", "Pick a model, and start talking."),
-  compare: new Playground(viewOf("compare"), [2, 3], "Let them compete", "Ask once, read side by side, and vote."),
+  chat: new Playground("chat", { lanes: [1, 1], title: "What's on your mind?", subtitle: "Pick a model, and start talking.", onHistory }),
+  compare: new Playground("compare", { lanes: [2, 3], title: "Let them compete", subtitle: "Ask once, read side by side, and vote.", onHistory }),
 };
 
 let current;
 let timer;
 let refreshes = 0;
 
+function onHistory() {
+  const onOpen = (conversation) => {
+    playgrounds[conversation.view].open(conversation);
+    location.hash = conversation.view;
+  };
+  const onDelete = (id) => Object.values(playgrounds).find((each) => each.conversation?.id === id)?.clear();
+  showHistory(playgrounds.chat.conversation?.owner ?? "", { onOpen, onDelete });
+}
+
+async function drawService(service) {
+  drawModels(viewOf("models"), service.models);
+  await Promise.all(Object.values(playgrounds).map((playground) => playground.update(service)));
+}
+
+const REPORTS = {
+  leaderboard: [fetchLeaderboard, (rows) => drawLeaderboard(viewOf("leaderboard"), rows)],
+  usage: [fetchUsage, (usage) => drawUsage(viewOf("usage"), usage)],
+};
+
 async function refresh() {
   clearTimeout(timer);
-  const mine = ++refreshes;
+  const [mine, [fetchData, draw]] = [++refreshes, REPORTS[current] ?? [fetchService, drawService]];
   let failure;
   try {
-    if (current === "leaderboard") {
-      drawLeaderboard(viewOf("leaderboard"), await fetchLeaderboard());
-    } else if (current === "usage") {
-      drawUsage(viewOf("usage"), await fetchUsage());
-    } else {
-      const models = await fetchModels();
-      drawModels(viewOf("models"), models);
-      for (const playground of Object.values(playgrounds)) playground.update(models);
-    }
+    const data = await fetchData();
+    if (mine === refreshes) await draw(data);
   } catch (error) {
     failure = error;
   }
   if (mine !== refreshes) return;
   const needsKey = failure?.status === 401;
-  problem.textContent = needsKey ? "This service needs an API key." : failure?.message;
+  problem.textContent = needsKey ? "This service needs an API key. Give one with the key button." : failure?.message;
   problem.hidden = !failure;
   if (needsKey) askForKey();
   else if (!document.hidden) timer = setTimeout(refresh, 1000 * (failure ? 3 : REFRESH_S[current]));
@@ -63,10 +76,15 @@ async function navigate() {
   if (model) playground?.lanes.lead(model);
 }
 
-onNewKey(navigate);
+// `service` is what the new key sees, if there is one.
+onKeyChange(async (service) => {
+  for (const report of document.querySelectorAll(".report")) report.replaceChildren();
+  if (service) await drawService(service);
+  navigate();
+});
 addEventListener("hashchange", navigate);
 document.addEventListener("visibilitychange", () => document.hidden || refresh());
-addEventListener("keydown", (event) => {
-  if (event.key === "Escape" && !document.querySelector("dialog[open]")) playgrounds[current]?.stop();
+addEventListener("keydown", ({ key, target }) => {
+  if (key === "Escape" && !document.querySelector("dialog[open]") && !playgrounds[current]?.stop()) leaveSettings(target);
 });
 navigate();

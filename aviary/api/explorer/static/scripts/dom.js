@@ -28,8 +28,10 @@ export function patch(parent, children) {
   while (parent.children.length > children.length) parent.lastElementChild.remove();
 }
 
+export const isFollowed = (address) => /^(https?:\/\/|mailto:)/i.test(address ?? "");
+
 export function link(address, ...children) {
-  if (!/^(https?:\/\/|mailto:)/i.test(address ?? "")) return null;
+  if (!isFollowed(address)) return null;
   return h("a", { href: address, title: address, target: "_blank", rel: "noopener noreferrer" }, ...children);
 }
 

@@ -2,9 +2,8 @@
 
 import { h, iconButton } from "./dom.js";
 import { icon } from "./icons.js";
-import { shortName } from "./format.js";
+import { shortName, writes } from "./format.js";
 import { lasting } from "./storage.js";
-import { writes } from "./format.js";
 
 export class Lanes {
   element = h("div", { class: "lanes" });
@@ -33,10 +32,10 @@ export class Lanes {
 
   // Puts a model first.
   lead(id) {
-    this.#choose([id, ...this.#ids.filter((other) => other !== id)].slice(0, Math.max(this.#ids.length, 1)));
+    this.choose([id, ...this.#ids.filter((other) => other !== id)].slice(0, Math.max(this.#ids.length, 1)));
   }
 
-  #choose(ids, focus) {
+  choose(ids, focus) {
     this.#settle(ids);
     lasting.set(`${this.name}-models`, this.#ids);
     this.element.querySelectorAll("select")[focus]?.focus();
@@ -54,7 +53,7 @@ export class Lanes {
     this.element.replaceChildren(...this.#ids.map((id, lane) => this.#picker(id, lane)));
     const spare = served.find((id) => !this.#ids.includes(id));
     if (spare && size < this.most) {
-      const onclick = () => this.#choose([...this.#ids, spare], size);
+      const onclick = () => this.choose([...this.#ids, spare], size);
       this.element.append(h("button", { type: "button", class: "quiet", onclick }, icon("add"), "Add model"));
     }
   }
@@ -67,11 +66,11 @@ export class Lanes {
   #picker(id, lane) {
     // A model that is in another lane trades places with this one.
     const onchange = ({ target: { value } }) =>
-      this.#choose(this.#ids.map((each) => (each === id ? value : each === value ? id : each)), lane);
+      this.choose(this.#ids.map((each) => (each === id ? value : each === value ? id : each)), lane);
     const options = this.#models.map((model) =>
       h("option", { value: model.id, selected: model.id === id }, this.#label(model)),
     );
-    const remove = () => this.#choose(this.#ids.filter((each) => each !== id), 0);
+    const remove = () => this.choose(this.#ids.filter((each) => each !== id), 0);
     return h(
       "div",
       { class: "lane", "data-lane": lane },

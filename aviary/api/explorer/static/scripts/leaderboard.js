@@ -31,14 +31,13 @@ export function drawLeaderboard(view, rows) {
 }
 
 function standing(row, rows) {
-  const rank = 1 + rows.filter((other) => other.rating > row.rating).length;
   const odds = 10 ** ((row.rating - rows[0].rating) / 400);
   const bar = h("span", { class: "meter", style: { "--filled": `${(200 * odds) / (1 + odds)}%` } });
   const name = format.shortName(row.model, rows.map((other) => other.model));
   return h(
     "tr",
     {},
-    h("td", {}, h("span", { class: "rank", "data-rank": rank }, rank)),
+    h("td", {}, h("span", { class: "rank", "data-rank": row.rank }, row.rank)),
     h("th", { scope: "row", title: row.model }, name),
     h("td", {}, h("div", { class: "rating" }, h("b", {}, row.rating), bar)),
     Object.entries(COLUMNS).map(([label, read]) => h("td", { "data-label": label }, read(row))),

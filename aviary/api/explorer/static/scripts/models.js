@@ -2,7 +2,6 @@
 
 import { h, link, patch, placeholder } from "./dom.js";
 import * as format from "./format.js";
-import { writes } from "./format.js";
 
 const TASKS = { chat: "Chat", complete: "Continues text", embed: "Embeddings", rerank: "Reranking", transcribe: "Speech to text" };
 
@@ -55,7 +54,7 @@ function describe(model, name) {
     replicas.length
       ? h("ul", { "aria-label": "Replicas" }, replicas.map((replica) => replicaRow(replica, model)))
       : h("p", { class: "hint" }, model.state === "idle" && "Asleep. The next request wakes it."),
-    h("footer", {}, writes(model) && tryIt, link(model.url, "About this model")),
+    h("footer", {}, format.writes(model) && tryIt, link(model.url, "About this model")),
   ];
 }
 

@@ -1,11 +1,14 @@
 // A conversation with one model, or with several side by side.
 
-import { Answer } from "./answer.js";
-import { ballotFor } from "./ballot.js";
-import { h, iconButton, placeholder } from "./dom.js";
+import { loadConversation, saveConversation } from "./archive.js";
+import { Composer } from "./composer.js";
+import { isRefused, newAnswer, newConversation, newId } from "./conversation.js";
+import { h, iconButton, placeholder, toast } from "./dom.js";
 import { icon } from "./icons.js";
 import { Lanes } from "./lanes.js";
+import { RoundView } from "./round.js";
 import { readSettings, toggleSettings } from "./settings.js";
+import { thisTab } from "./storage.js";
 
 const EXAMPLES = [
   "Why do some birds fly in a V?",
@@ -13,70 +16,102 @@ const EXAMPLES = [
   "Write a short poem about a heron at dawn.",
   "Give me three tips for a first job interview.",
 ];
-
-function dataUrlOf(file) {
-  const reader = new FileReader();
-  reader.readAsDataURL(file);
-  return new Promise((resolve) => (reader.onload = () => resolve(reader.result)));
-}
-
-function contentOf({ prompt, images }) {
-  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
-  return parts.length ? [...parts, { type: "text", text: prompt }] : prompt;
-}
+const SAVE_EVERY_MS = 1000; // While answers arrive.
 
 export class Playground {
-  #rounds = [];
+  conversation;
+  #views = [];
   #running = null;
   #following = true;
+  #isLimited = false; // Whether the key may use only some of the models.
+  #hasWarned = false;
   #thread = h("div", { class: "thread" });
   #scroller = h("div", { class: "scroller", tabindex: 0, role: "region", "aria-label": "Conversation" }, this.#thread);
-  #input = h("textarea", { rows: 1, "aria-label": "Message", placeholder: "Ask anything" });
-  #images = []; // Data URLs, for the next message.
-  #previews = h("div", { class: "previews" });
-  #submit = h("button", { class: "primary" });
+  #composer = new Composer((message) => this.#ask(message), () => this.stop());
   #progress = h("span", { class: "unseen", role: "status" });
   #greeted;
+  #actions = {
+    retry: (view, index) => this.#retry(view, index),
+    shorten: (view) => this.#shorten(view),
+    restart: () => this.clear(),
+    save: () => this.#save(),
+  };
 
-  constructor(view, lanes, title, subtitle) {
-    Object.assign(this, { view, title, subtitle, lanes: new Lanes(view.id, ...lanes) });
+  constructor(name, { lanes, title, subtitle, onHistory }) {
+    const view = document.getElementById(`${name}-view`);
+    Object.assign(this, { name, view, title, subtitle, lanes: new Lanes(view.id, ...lanes) });
     const settings = iconButton("sliders", "Settings", toggleSettings);
     settings.setAttribute("aria-controls", "settings");
-    const fresh = { class: "quiet", "aria-label": "New conversation", onclick: () => this.#clear() };
-    const tools = h("div", { class: "tools" }, h("button", fresh, icon("new"), h("span", {}, "New")), settings);
-    const chooser = h("input", { type: "file", accept: "image/*", multiple: true, hidden: true });
-    chooser.addEventListener("change", () => this.#attach([...chooser.files]).then(() => (chooser.value = "")));
-    this.#input.addEventListener("paste", (event) => this.#attach([...event.clipboardData.files]));
-    const attach = iconButton("image", "Attach an image", () => chooser.click());
-    const composer = h("form", { class: "composer" }, chooser, attach, this.#previews, this.#input, this.#submit);
+    const fresh = h("button", { class: "quiet", "aria-label": "New conversation", onclick: () => this.clear() }, icon("new"), h("span", {}, "New"));
+    const tools = h("div", { class: "tools" }, fresh, iconButton("history", "Conversations", onHistory), settings);
     const keys = h("p", { class: "keys hint" }, "Enter sends · Shift+Enter adds a line · Esc stops");
-    view.append(h("div", { class: "toolbar" }, this.lanes.element, tools), this.#scroller, composer, keys, this.#progress);
-    composer.addEventListener("submit", (event) => {
-      event.preventDefault();
-      if (this.#running) this.stop();
-      else this.#send();
-    });
-    this.#input.addEventListener("input", () => this.#fitInput());
-    this.#input.addEventListener("keydown", (event) => {
-      if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-      event.preventDefault();
-      this.#send();
-    });
+    view.append(h("div", { class: "toolbar" }, this.lanes.element, tools), this.#scroller, this.#composer.element, keys, this.#progress);
     this.#followAnswers();
-    this.#setRunning(null);
+    this.#showState();
   }
 
-  update(models) {
+  // Conversations belong to an owner: one key on one service.
+  async update({ models, owner, is_limited: isLimited }) {
+    if (owner !== this.conversation?.owner) {
+      const kept = await loadConversation(thisTab.get(`${this.name}-conversation`) ?? "");
+      if (owner !== this.conversation?.owner) this.#show(kept?.owner === owner ? kept : newConversation(this.name, owner));
+    }
+    this.#isLimited = isLimited;
     this.lanes.update(models);
-    if (!this.#rounds.length) this.#greet();
+    if (!this.#views.length) this.#greet();
+  }
+
+  open(conversation) {
+    this.#show(conversation);
+    this.lanes.choose(conversation.rounds.at(-1).answers.map((answer) => answer.model));
+  }
+
+  clear() {
+    if (!this.conversation) return;
+    this.#show(newConversation(this.name, this.conversation.owner));
+    this.#greet();
+    this.focus();
   }
 
   focus() {
-    if (matchMedia("(pointer: fine)").matches) this.#input.focus(); // A phone would raise its keyboard.
+    this.#composer.focus();
   }
 
+  // Returns whether there was anything to stop.
   stop() {
     this.#running?.abort();
+    return Boolean(this.#running);
+  }
+
+  #show(conversation) {
+    this.stop();
+    [this.conversation, this.#running, this.#greeted, this.#following] = [conversation, null, null, true];
+    thisTab.set(`${this.name}-conversation`, conversation.id);
+    for (const answer of conversation.rounds.flatMap((round) => round.answers)) answer.ending ||= answer.failure ? "" : "stopped";
+    this.#views = conversation.rounds.map((round) => new RoundView(conversation, round, this.#actions));
+    for (const view of this.#views) view.settle();
+    this.#thread.replaceChildren(...this.#views.map((view) => view.element));
+    this.#progress.textContent = "";
+    this.#showState();
+  }
+
+  #showState() {
+    const isRunning = Boolean(this.#running);
+    const last = this.conversation?.rounds.findLast((round) => !isRefused(round));
+    this.#composer.show({ isRunning, awaitsResult: last?.answers.some((answer) => answer.calls.length) });
+    this.view.classList.toggle("running", isRunning);
+    this.#views.forEach((view, index) => view.element.classList.toggle("left-out", index < this.conversation.since));
+  }
+
+  async #save(conversation = this.conversation) {
+    if (!conversation.rounds.length) return;
+    try {
+      await saveConversation(conversation);
+      if (conversation === this.conversation) thisTab.set(`${this.name}-conversation`, conversation.id);
+    } catch {
+      if (!this.#hasWarned) toast("This browser's storage is full or blocked, so the conversation will not be kept.");
+      this.#hasWarned = true;
+    }
   }
 
   // Keeps the end in view, unless the reader has scrolled away from it.
@@ -88,7 +123,7 @@ export class Playground {
       this.#following = atEnd || (this.#following && scroller.scrollTop >= top);
       top = scroller.scrollTop;
     });
-    const follow = () => this.#following && this.#rounds.length && (scroller.scrollTop = scroller.scrollHeight);
+    const follow = () => this.#following && this.#views.length && (scroller.scrollTop = scroller.scrollHeight);
     const observer = new ResizeObserver(follow);
     for (const box of [this.#thread, scroller]) observer.observe(box);
   }
@@ -97,105 +132,74 @@ export class Playground {
     const served = Math.min(this.lanes.chosen.length, this.lanes.least);
     if (served === this.#greeted) return;
     this.#greeted = served;
-    const example = (text) => h("button", { type: "button", onclick: () => this.#ask(text) }, text);
-    const command = h("code", {}, "aviary apply --model MODEL");
-    const lack = served ? "Comparing takes two models" : "No model here writes text";
+    const example = (prompt) => h("button", { type: "button", onclick: () => this.#ask({ prompt, images: [] }) }, prompt);
+    const advice = this.#isLimited
+      ? [`Your key allows ${served ? "only one" : "none"}. Ask whoever runs this service for another.`]
+      : ["Add one with ", h("code", {}, "aviary apply --model MODEL"), "."];
     this.#thread.replaceChildren(
       served < this.lanes.least
-        ? placeholder(lack, h("p", {}, "Add one with ", command, "."))
+        ? placeholder(served ? "Comparing takes two models" : "No model here writes text", h("p", {}, advice))
         : placeholder(this.title, h("p", {}, this.subtitle), h("div", { class: "examples" }, EXAMPLES.map(example))),
     );
   }
 
-  #clear() {
-    this.stop();
-    this.#setRunning(null);
-    this.#progress.textContent = "";
-    this.#rounds = [];
-    this.#greeted = null;
-    this.#greet();
-    this.focus();
-  }
-
-  #fitInput() {
-    this.#input.style.height = "auto";
-    this.#input.style.height = `${this.#input.scrollHeight}px`;
-  }
-
-  #setRunning(controller) {
-    this.#running = controller;
-    this.#submit.replaceChildren(icon(controller ? "stop" : "send"), controller ? "Stop" : "Send");
-    this.view.classList.toggle("running", Boolean(controller));
-  }
-
-  async #attach(files) {
-    const images = files.filter((file) => file.type.startsWith("image/"));
-    this.#setImages([...this.#images, ...(await Promise.all(images.map(dataUrlOf)))]);
-  }
-
-  #setImages(images) {
-    this.#images = images;
-    const preview = (src, index) => {
-      const onclick = () => this.#setImages(images.toSpliced(index, 1));
-      return h("button", { type: "button", class: "quiet square", title: "Remove", onclick }, h("img", { src, alt: "Remove this image" }));
-    };
-    this.#previews.replaceChildren(...images.map(preview));
-  }
-
-  #send() {
-    if (!this.#ask(this.#input.value.trim(), { images: this.#images })) return;
-    this.#setImages([]);
-    this.#input.value = "";
-    this.#fitInput();
-  }
-
-  // Returns whether the prompt was sent.
-  #ask(prompt, { images = [], replacing = false } = {}) {
-    const [models, settings] = [this.lanes.chosen, (prompt || images.length) && !this.#running && readSettings()];
+  // Returns whether the message was sent.
+  #ask(message) {
+    const [{ conversation }, models, settings] = [this, this.lanes.chosen, readSettings()];
     if (!settings || !models.length) return false;
-    if (replacing) this.#rounds.pop().element.remove();
-    if (!this.#rounds.length) this.#thread.replaceChildren();
-    const onRetry = () => this.#ask(prompt, { images, replacing: true });
-    const answers = models.map((model, lane) => {
-      const request = this.#request(model, lane, { prompt, images }, settings);
-      return new Answer({ model, lane, request, onRetry, name: this.lanes.nameOf(model.id) });
-    });
-    const element = h(
-      "div",
-      { class: "round" },
-      h("p", { class: "prompt" }, images.map((src) => h("img", { src, alt: "Attached image" })), prompt),
-      h("div", { class: "answers" }, answers.map((answer) => answer.element)),
-    );
-    for (const answer of this.#rounds.at(-1)?.answers ?? []) answer.retry.remove();
-    this.#rounds.push({ prompt, images, answers, element });
-    this.#thread.append(element);
+    if (this.#views.length && isRefused(conversation.rounds.at(-1))) this.#dropLast();
+    if (!this.#views.length) this.#thread.replaceChildren();
+    const answers = models.map(({ id, task, state }, lane) => ({
+      ...newAnswer({ model: id, name: this.lanes.nameOf(id), lane, task }, settings),
+      woke: state !== "ready",
+    }));
+    const round = { ...message, answers, since: conversation.since, ballot: { id: newId() } };
+    conversation.rounds.push(round);
+    const view = new RoundView(conversation, round, this.#actions);
+    this.#views.push(view);
+    this.#thread.append(view.element);
     this.#following = true;
     this.focus();
-    this.#run(answers, element);
+    this.#run(async (signal) => {
+      await view.run(signal);
+      if (isRefused(round) && !signal.aborted) this.#composer.giveBack(message);
+    });
     return true;
   }
 
-  // Each model goes on from its own answers. One that joins later takes over its lane's, or else the first's.
-  #request(model, lane, turn, { system, sampling }) {
-    if (model.task === "complete") return { path: "completions", body: { model: model.id, prompt: turn.prompt, ...sampling } };
-    const messages = system ? [{ role: "system", content: system }] : [];
-    for (const { answers, ...asked } of this.#rounds) {
-      const { text } = answers.find((answer) => answer.model === model.id) ?? answers[lane] ?? answers[0];
-      if (text) messages.push({ role: "user", content: contentOf(asked) }, { role: "assistant", content: text });
-    }
-    messages.push({ role: "user", content: contentOf(turn) });
-    return { path: "chat/completions", body: { model: model.id, messages, ...sampling } };
+  #retry(view, index) {
+    if (isRefused(view.round)) return this.#composer.send(); // The message is back in the box.
+    const settings = !this.#running && readSettings();
+    if (settings) this.#run((signal) => view.retry(index, settings, signal));
   }
 
-  async #run(answers, element) {
-    const controller = new AbortController();
-    this.#setRunning(controller);
+  #shorten({ round }) {
+    const { conversation } = this;
+    if (this.#running) return;
+    conversation.since += Math.ceil((conversation.rounds.length - 1 - conversation.since) / 2);
+    if (isRefused(round)) return this.#composer.send();
+    this.#dropLast();
+    this.#ask({ prompt: round.prompt, images: round.images });
+  }
+
+  #dropLast() {
+    this.conversation.rounds.pop();
+    this.#views.pop().element.remove();
+  }
+
+  async #run(work) {
+    const controller = (this.#running = new AbortController());
+    const save = () => this.#running === controller && this.#save();
+    const saving = setInterval(save, SAVE_EVERY_MS);
+    this.#showState();
     this.#progress.textContent = "Answering.";
-    await Promise.all(answers.map((answer) => answer.run(controller.signal)));
-    if (this.#running !== controller) return; // The conversation was cleared.
-    this.#setRunning(null);
+    save();
+    await work(controller.signal);
+    clearInterval(saving);
+    await save();
+    if (this.#running !== controller) return; // Another conversation is on the page by now.
+    this.#running = null;
+    this.#showState();
     this.#progress.textContent = controller.signal.aborted ? "Stopped." : "Finished.";
-    const contestants = answers.filter((answer) => answer.text && !answer.failure);
-    if (contestants.length > 1) element.append(ballotFor(contestants));
   }
 }

@@ -13,6 +13,7 @@ const NUMBERS = [
   { name: "seed", label: "Seed", min: 0, step: 1, most: Number.MAX_SAFE_INTEGER, empty: "random" },
 ];
 const DEFAULTS = { max_tokens: "512" };
+const MAX_STOPS = 32;
 
 const panel = document.getElementById("settings");
 const wide = matchMedia("(min-width: 1100px)");
@@ -35,27 +36,51 @@ function textField(name, label, placeholder, rows) {
 
 const form = h(
   "form",
-  { oninput: changed, onsubmit: (event) => event.preventDefault() },
+  { oninput: save, onsubmit: (event) => event.preventDefault() },
   h("header", {}, h("h2", {}, "Settings"), iconButton("close", "Close settings", () => toggleSettings())),
   textField("system", "System message", "The model's own", 3),
   NUMBERS.map(numberField),
   textField("stop", "Stop at", "One text on each line", 1),
-  h("button", { type: "button", onclick: () => fill(DEFAULTS) }, "Reset"),
+  textField("tools", "Tools", "A JSON list, as in OpenAI's API", 1),
+  h("button", { type: "button", onclick: reset }, "Reset"),
 );
 
 function fill(values) {
   for (const field of form.querySelectorAll("[name]")) field.value = values[field.name] ?? "";
-  changed();
+  review();
 }
 
-function changed() {
+function reset() {
+  fill(DEFAULTS);
+  save();
+}
+
+function save() {
+  review();
+  lasting.set("settings", Object.fromEntries(new FormData(form)));
+}
+
+const stopsOf = (text) => text.split(/\r?\n/).filter(Boolean).map((line) => line.replaceAll("\\n", "\n"));
+
+function problemWithTools(text) {
+  try {
+    return Array.isArray(JSON.parse(text.trim() || "[]")) ? "" : "Put the tools in a list: [ ... ].";
+  } catch (error) {
+    return `The tools are not JSON. ${error.message}`;
+  }
+}
+
+function review() {
+  const { stop, tools } = form.elements;
+  const stops = stopsOf(stop.value).length;
+  stop.setCustomValidity(stops > MAX_STOPS ? `Give at most ${MAX_STOPS} texts to stop at. There are ${stops}.` : "");
+  tools.setCustomValidity(problemWithTools(tools.value));
   for (const slider of form.querySelectorAll("[type=range]")) {
     const { value } = slider.previousElementSibling;
     slider.value = value || slider.dataset.rest;
     slider.classList.toggle("unset", value === "");
     slider.style.setProperty("--filled", `${(100 * (slider.value - slider.min)) / (slider.max - slider.min)}%`);
   }
-  lasting.set("settings", Object.fromEntries(new FormData(form)));
 }
 
 export function showSettings(applies) {
@@ -78,20 +103,21 @@ export function readSettings() {
     form.reportValidity();
     return null;
   }
-  const { system, stop, ...numbers } = Object.fromEntries(new FormData(form));
+  const { system, stop, tools, ...numbers } = Object.fromEntries(new FormData(form));
   const given = Object.entries(numbers).filter(([, value]) => value !== "");
   const sampling = Object.fromEntries(given.map(([name, value]) => [name, Number(value)]));
-  const stops = stop.split(/\r?\n/).filter(Boolean).map((text) => text.replaceAll("\\n", "\n"));
-  return { system: system.trim(), sampling: stops.length ? { ...sampling, stop: stops } : sampling };
+  if (stopsOf(stop).length) sampling.stop = stopsOf(stop);
+  return { system: system.trim(), sampling, tools: tools.trim() ? JSON.parse(tools) : null };
+}
+
+// Closes the panel if `focused` is in it.
+export function leaveSettings(focused) {
+  if (panel.contains(focused)) toggleSettings();
 }
 
 panel.append(form);
 fill(lasting.get("settings") ?? DEFAULTS);
-panel.addEventListener("keydown", (event) => {
-  if (event.key !== "Escape") return;
-  event.stopPropagation();
-  toggleSettings();
-});
+lasting.watch("settings", (values) => fill(values ?? DEFAULTS));
 // On a narrow screen the panel covers the page, so it gives way.
 addEventListener("pointerdown", ({ target }) => {
   if (!wide.matches && !panel.hidden && !target.closest("#settings, [aria-controls=settings]")) toggleSettings();

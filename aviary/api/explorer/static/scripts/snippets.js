@@ -7,18 +7,21 @@ const EXTENSIONS = ["top_k", "repetition_penalty"]; // OpenAI's client takes the
 
 const shellQuoted = (text) => `'${text.replaceAll("'", `'\\''`)}'`;
 
-// JSON's strings, numbers, lists and objects are Python's too.
-function literal(value, indent) {
-  if (Array.isArray(value) && typeof value[0] === "object") {
-    const lines = value.map((item) => `${indent}${literal(item)}`);
-    return `[\n${lines.map((line) => indent + line).join(",\n")}\n${indent}]`;
+const PYTHON_WORDS = new Map([[true, "True"], [false, "False"], [null, "None"]]);
+
+// JSON's strings, numbers, lists and objects are Python's too. A list of objects gets a line for each.
+function literal(value, words, indent = "") {
+  if (typeof value !== "object" || value === null) return words?.get(value) ?? JSON.stringify(value);
+  if (!Array.isArray(value)) {
+    return `{${Object.entries(value).map(([name, item]) => `${JSON.stringify(name)}: ${literal(item, words)}`).join(", ")}}`;
   }
-  if (typeof value !== "object" || Array.isArray(value)) return JSON.stringify(value);
-  return `{${Object.entries(value).map(([name, item]) => `"${name}": ${literal(item)}`).join(", ")}}`;
+  const items = value.map((item) => literal(item, words));
+  if (!indent || typeof value[0] !== "object") return `[${items.join(", ")}]`;
+  return `[\n${items.map((item) => indent + indent + item).join(",\n")}\n${indent}]`;
 }
 
 function curl({ path, body }) {
-  const fields = Object.entries(body).map(([name, value]) => `  "${name}": ${literal(value, "  ")}`);
+  const fields = Object.entries(body).map(([name, value]) => `  "${name}": ${literal(value, null, "  ")}`);
   return [
     `curl ${shellQuoted(`${root}v1/${path}`)}`,
     "-H 'Content-Type: application/json'",
@@ -39,7 +42,7 @@ function python({ path, body }) {
     "",
     `client = OpenAI(base_url=${literal(`${root}v1`)}, api_key=${key})`,
     `stream = client.${path.replace("/", ".")}.create(`,
-    ...fields.map(([name, value]) => `    ${name}=${literal(value, "    ")},`),
+    ...fields.map(([name, value]) => `    ${name}=${literal(value, PYTHON_WORDS, "    ")},`),
     "    stream=True,",
     ")",
     "for chunk in stream:",
@@ -66,6 +69,7 @@ copy.addEventListener("click", async () => {
 
 export function showCode(request) {
   shown = request;
+  dialog.querySelector(".hint").hidden = !hasKey();
   render();
   dialog.showModal();
 }

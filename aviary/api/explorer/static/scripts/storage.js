@@ -9,6 +9,10 @@ function store(area) {
         return null;
       }
     },
+    // Calls `listener` when another tab has set it.
+    watch(name, listener) {
+      addEventListener("storage", ({ key }) => key === `aviary-v1-${name}` && listener(this.get(name)));
+    },
     set(name, value) {
       try {
         window[area].setItem(`aviary-v1-${name}`, JSON.stringify(value));
