@@ -20,6 +20,10 @@ class Admission:
     def __init__(self) -> None:
         self._held: Counter[str] = Counter()
 
+    @property
+    def size(self) -> int:
+        return self._held.total()
+
     def check(self, tenant: str, capacity: int) -> None:
         if self._held.total() >= capacity and self._held[tenant] >= capacity / len(
             self._held.keys() | {tenant}

@@ -15,6 +15,7 @@ class RunRecord:
 
     model: str
     task: str
+    is_chat: bool = False
     began: float = field(default_factory=time.monotonic)
     prompt_tokens: int = 0
     cached_tokens: int = 0

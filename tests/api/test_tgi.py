@@ -108,6 +108,7 @@ def test_details_agree_with_transformers(base, tiny):
 
 def test_sampling_is_on_only_when_asked_for_and_its_seed_repeats_it(base):
     assert generate(base, seed=1) == generate(base, seed=2)
+    assert generate(base, seed=1, do_sample=False, temperature=1.0, top_p=1.0) == generate(base, seed=2)
     for way in ({"do_sample": True}, {"top_k": 50}, {"temperature": 1.5}):
         first = generate(base, **way)
         assert generate(base, **way, seed=first["details"]["seed"]) == first
@@ -291,6 +292,36 @@ def test_an_adapter_is_chosen_by_parameter_or_by_url(tiny, base, tmp_path):
     with serving(ThreadBackend(model_file(tiny, lora_adapters=adapters))) as url:
         assert generate(url, adapter_id="wren") == generate(f"{url}/tgi/wren") != generate(url)
         assert generate(url)["generated_text"] == generate(base)["generated_text"]
+        below = f"{url}/tgi/tiny"
+        assert completion(below, "wren") == completion(url, "wren") != completion(below, "tgi")
+        assert [each["id"] for each in httpx.get(f"{below}/v1/models").json()["data"]] == ["tiny", "wren"]
+
+
+@pytest.mark.parametrize("kind", ["json", "json_object", "regex"])
+def test_a_response_format_may_be_tgis_grammar(base, kind):
+    grammar = {"type": kind, "value": r"\[7\]" if kind == "regex" else {"const": [7]}}
+    body = {"messages": [{"role": "user", "content": "Hi"}], "response_format": grammar, "max_tokens": 30}
+    [choice] = httpx.post(f"{base}/v1/chat/completions", json=body).json()["choices"]
+    assert json.loads(choice["message"]["content"]) == [7]
+    assert json.loads(generate(base, grammar=grammar, max_new_tokens=30)["generated_text"]) == [7]
+
+
+def test_tgis_clients_chat(tgi, base):
+    messages = [{"role": "user", "content": "Hi"}]
+    client = tgi.Client(base)
+    whole = client.chat(messages, max_tokens=5, seed=1).choices[0].message.content
+    chunks = huggingface_hub.InferenceClient(base).chat_completion(
+        messages, max_tokens=5, seed=1, stream=True
+    )
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole
+    shape = {"type": "json_schema", "json_schema": {"name": "seven", "schema": {"const": [7]}}}
+    answer = huggingface_hub.InferenceClient(base).chat_completion(messages, response_format=shape)
+    assert json.loads(answer.choices[0].message.content) == [7]
+
+
+def test_a_completion_with_no_limit_goes_on_to_the_contexts_end(base):
+    body = {"prompt": [11] * 2000, "ignore_eos": True}
+    assert httpx.post(f"{base}/v1/completions", json=body, timeout=60).json()["usage"]["total_tokens"] == 2048
 
 
 def test_transformers_detects_the_watermark(tiny):

@@ -17,7 +17,15 @@ import yaml
 from pyarrow import parquet
 
 import aviary
-from tests.support.batches import check_flawed_rows, flawed_rows, jsonl, parse, saved_records, text_of
+from tests.support.batches import (
+    check_flawed_rows,
+    error_of,
+    flawed_rows,
+    jsonl,
+    parse,
+    saved_records,
+    text_of,
+)
 from tests.support.engines import model_file
 from tests.support.faults.sitecustomize import POISON_SEED
 from tests.support.nodes import Nodes
@@ -112,7 +120,7 @@ def test_a_killed_job_redoes_no_saved_row(tmp_path, tiny, llm):
     trace = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,bind", "-o", "trace"]
     summary = command.run(wrapper=trace if shutil.which("strace") else ())
     assert (summary["rows"], summary["failed_rows"], summary["resumed_rows"]) == (60, 2, len(saved))
-    assert summary["output_tokens"] == 40 * (58 - sum(not record["error"] for record in saved))
+    assert summary["output_tokens"] == 40 * (58 - sum(not error_of(record) for record in saved))
     records = parse((tmp_path / "out.jsonl").read_text())
     check_flawed_rows(records)
     assert [record["custom_id"] for record in records] == [str(n) for n in range(1, 61)]
@@ -168,7 +176,7 @@ def test_two_instances_outlive_a_node_their_actors_and_a_row_that_kills_workers(
         assert command.summary(process)["failed_rows"] == 1
     records = parse((tmp_path / "out.jsonl").read_text())
     assert [record["custom_id"] for record in records] == [row["custom_id"] for row in rows]
-    assert "Workers kept failing" in records[2000]["error"]["message"]
+    assert "Workers kept failing" in error_of(records[2000])["message"]
     bodies = [dict(row["body"]) for row in rows[:58]]
     prompts = [(body.pop("model"), body.pop("prompt"))[1] for body in bodies]
     wanted = [result.text for result in llm.generate(prompts, per_prompt=bodies)]

@@ -96,5 +96,7 @@ def test_status_shows_the_models_and_workers(service):
     assert set(worker) == {"rank", "pid", "node", "kernels", "weight_bytes"}
     bits = 12.1 if worker["kernels"] in ("avx512", "amx") else 16
     assert worker["weight_bytes"] == pytest.approx(134.5e6 * bits / 8, rel=0.01)
-    [row] = [line.split() for line in service.command("status").splitlines() if SMOL in line]
+    [row] = [
+        line.split() for line in service.command("status").splitlines() if SMOL in line and "ready" in line
+    ]
     assert {"ready", str(worker["pid"]), worker["kernels"]} <= set(row)

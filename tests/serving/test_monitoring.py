@@ -16,6 +16,7 @@ import httpx
 import pytest
 import yaml
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 from prometheus_client.parser import text_string_to_metric_families
 
 from aviary.api.metrics import METRICS
@@ -195,11 +196,15 @@ def test_a_request_has_one_line_and_continues_its_callers_trace(service, spans):
         return {span.name: span for span in spans if span.trace_id.hex() == trace}
 
     eventually(lambda: len(own()) == 5)
-    request, run = own()["POST /v1/chat/completions"], own()["generate tiny"]
+    request, run = own()["POST /v1/chat/completions"], own()["chat tiny"]
     assert (request.parent_span_id.hex(), run.parent_span_id) == (parent, request.span_id)
     assert {own()[stage].parent_span_id for stage in ("queue", "prefill", "decode")} == {run.span_id}
     attributes = {each.key: each.value.int_value for each in run.attributes}
     assert attributes["gen_ai.usage.input_tokens"] == usage.prompt_tokens
+    assert attributes.keys() - {"aviary.cached_tokens"} <= {
+        name for name in vars(gen_ai_attributes).values() if isinstance(name, str)
+    }
+    assert {"gen_ai.operation.name", "gen_ai.provider.name"} <= attributes.keys()
     for secret in (KEY, COLLECTOR_SECRET, "words from a prompt"):
         assert secret not in service.logs() + str(spans)
 

@@ -22,6 +22,10 @@ def text_of(record):
     return choice["message"]["content"] if "message" in choice else choice["text"]
 
 
+def error_of(record):
+    return record["error"] or record["response"]["body"].get("error")
+
+
 def flawed_rows(max_tokens=40):
     """60 rows, of which the 11th is too long and the 23rd is cut short."""
     rows = [
@@ -34,9 +38,11 @@ def flawed_rows(max_tokens=40):
 
 def check_flawed_rows(records):
     assert sorted(int(record["custom_id"]) for record in records) == list(range(1, 61))
-    errors = {record["error"]["line"]: record["error"]["code"] for record in records if record["error"]}
-    assert errors == {11: "context_length_exceeded", 23: "invalid_value"}
-    assert sum(record["response"]["status_code"] == 200 for record in records if not record["error"]) == 58
+    too_long, cut = (next(each for each in records if each["custom_id"] == name) for name in ("11", "23"))
+    assert (too_long["error"], too_long["response"]["status_code"]) == (None, 400)
+    assert error_of(too_long)["code"] == "context_length_exceeded"
+    assert (cut["response"], cut["error"]["line"], cut["error"]["code"]) == (None, 23, "invalid_value")
+    assert sum(not error_of(record) for record in records) == 58
 
 
 def saved_records(parts):

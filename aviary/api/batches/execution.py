@@ -11,7 +11,7 @@ from itertools import islice
 from aviary.api.backend import Backend
 from aviary.api.batches.journal import Journal
 from aviary.api.batches.lines import read_lines
-from aviary.api.batches.rows import BackgroundCall, Row, answer, finish, read_entries, read_requests
+from aviary.api.batches.rows import BackgroundCall, Expired, Row, answer, finish, read_entries, read_requests
 from aviary.api.batches.state import Lease, State, StoredBatch, new_id
 from aviary.api.gate import as_known_error
 from aviary.api.names import list_aliases
@@ -27,10 +27,6 @@ _SETTLE_S = 0.2  # For a rival's lease, written at the same moment, to land.
 _ROWS_READ_AT_ONCE = 16
 _ROWS_IN_A_PART = 10_000
 _KINDS = ("output", "error")
-
-
-class Expired(AviaryError):
-    code = "batch_expired"
 
 
 class _LeaseLost(Exception):

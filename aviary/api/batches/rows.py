@@ -46,6 +46,10 @@ class InputEntry(NamedTuple):
     error: AviaryError | None = None  # It could not be read, and `value` is what could be saved.
 
 
+class Expired(AviaryError):
+    code = "batch_expired"
+
+
 class Row(NamedTuple):
     position: int  # Among the rows, from 0.
     line: int | None
@@ -133,10 +137,15 @@ def error_record(row: Row, error: AviaryError) -> Json:
 
 def openai_record(row: Row, outcome: Json | AviaryError) -> Json:
     name = secrets.token_hex(12)
-    status, body, error = 200, outcome, None
-    if isinstance(outcome, AviaryError):
-        status, body, error = outcome.status.value, error_body(outcome), error_record(row, outcome)
-    response = {"status_code": status, "request_id": f"req_{name}", "body": body} if row.url else None
+    if isinstance(outcome, AviaryError) and (row.error or not row.url or isinstance(outcome, Expired)):
+        response, error = None, error_record(row, outcome)  # It never reached its route.
+    else:
+        status, body = (
+            (outcome.status.value, error_body(outcome))
+            if isinstance(outcome, AviaryError)
+            else (200, outcome)
+        )
+        response, error = {"status_code": status, "request_id": f"req_{name}", "body": body}, None
     return {"id": f"batch_req_{name}", "custom_id": row.custom_id, "response": response, "error": error}
 
 

@@ -9,7 +9,7 @@ from aviary.api.backend import Backend, Run
 from aviary.api.metrics import Series, Tally
 from aviary.api.observability.journal import RequestJournal, outcome_of
 from aviary.api.records import CANCELLED, OK, RequestRecord, RunRecord, current_request
-from aviary.engine.request import Delta, Prepared, Request
+from aviary.engine.request import Conversation, Delta, Prepared, Request
 
 
 class ObservedBackend:
@@ -39,7 +39,9 @@ class _ObservedRun:
 
     def __init__(self, tally: Tally, journal: RequestJournal, model: str, request: Request) -> None:
         self._tally, self._journal, self._model = tally, journal, model
-        self._record = RunRecord(model=model, task=request.task)
+        self._record = RunRecord(
+            model=model, task=request.task, is_chat=isinstance(request.prompts[0], Conversation)
+        )
         self._choices = request.choices
         self._is_timed = not request.background  # That work waits by design, and would drown the rest.
         self._heard: dict[int, float] = {}  # When each job last had a delta.

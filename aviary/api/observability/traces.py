@@ -16,6 +16,7 @@ from aviary.api.records import RequestRecord, RunRecord
 from aviary.errors import AviaryError, Unavailable
 
 _OUR_FAULTS = (AviaryError.code, Unavailable.code)
+_OPERATIONS = {"generate": "text_completion", "embed": "embeddings"}  # As the conventions name them.
 
 
 class Tracer:
@@ -55,14 +56,19 @@ class Tracer:
         self._provider.shutdown()
 
     def _export_run(self, run: RunRecord, parent: Context) -> None:
+        operation = "chat" if run.is_chat and run.task == "generate" else _OPERATIONS.get(run.task, run.task)
         attributes: dict[str, Any] = {
+            "gen_ai.operation.name": operation,
+            "gen_ai.provider.name": "aviary",
             "gen_ai.request.model": run.model,
+            "gen_ai.response.model": run.model,
+            "gen_ai.usage.cache_read.input_tokens": run.cached_tokens,
             "gen_ai.usage.input_tokens": run.prompt_tokens,
             "gen_ai.usage.output_tokens": run.completion_tokens,
             "aviary.cached_tokens": run.cached_tokens,
         }
         span = self._tracer.start_span(
-            f"{run.task} {run.model}", parent, attributes=attributes, start_time=_nanoseconds(run.began)
+            f"{operation} {run.model}", parent, attributes=attributes, start_time=_nanoseconds(run.began)
         )
         within, start = set_span_in_context(span), 0.0
         for name, end in (("queue", run.queue_s), ("prefill", run.first_token_s), ("decode", run.duration_s)):

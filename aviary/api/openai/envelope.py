@@ -1,6 +1,7 @@
 """The frame around the choices of chat and legacy completions, streamed or whole."""
 
 from collections.abc import AsyncIterator
+from importlib.metadata import version
 
 from fastapi import Response
 
@@ -11,10 +12,13 @@ from aviary.api.openai.fields import CompletionBody
 from aviary.api.wire.encoding import Json
 from aviary.api.wire.events import EventStream, event
 
+_FINGERPRINT = f"aviary-{version('aviary-serve')}"
+
 
 class Envelope:
     def __init__(self, id_prefix: str, body: CompletionBody, output: RunOutput, call: Call) -> None:
         self._head = {"id": f"{id_prefix}-{call.answer_id}", "created": call.created, "model": call.served}
+        self._head["system_fingerprint"] = _FINGERPRINT
         self._options, self._output, self._keep_alive_s = (
             body.stream_options,
             output,

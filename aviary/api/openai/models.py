@@ -15,7 +15,7 @@ router = new_router()
 @router.get("/v1/models")
 async def list_models(call: CurrentCall) -> Response:
     models = [
-        *map(_describe, call.models()),
+        *map(describe, call.models()),
         *(_describe_alias(call, *each) for each in call.aliases().items()),
     ]
     return json_response({"object": "list", "data": models})
@@ -24,16 +24,16 @@ async def list_models(call: CurrentCall) -> Response:
 @router.get("/v1/models/{model:path}")
 async def retrieve_model(model: str, call: CurrentCall) -> Response:
     shares = call.aliases().get(model)
-    return json_response(_describe_alias(call, model, shares) if shares else _describe(call.model(model)))
+    return json_response(_describe_alias(call, model, shares) if shares else describe(call.model(model)))
 
 
 def _describe_alias(call: Call, name: str, shares: dict[str, float]) -> Json:
     """It is described as its largest share is."""
     largest = call.backend.models()[max(shares, key=shares.__getitem__)]
-    return _describe(replace(largest, id=name)) | {"alias_of": shares}
+    return describe(replace(largest, id=name)) | {"alias_of": shares}
 
 
-def _describe(card: ModelCard) -> Json:
+def describe(card: ModelCard) -> Json:
     return {
         "id": card.id,
         "object": "model",

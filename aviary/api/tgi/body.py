@@ -17,29 +17,28 @@ from aviary.errors import InvalidRequest
 MAX_BEST_OF = 16
 MAX_STOPS = 32
 MAX_TOP_TOKENS = 20
-
-_GRAMMAR = "parameters.grammar"
+_NEUTRAL = {"temperature": 1, "top_k": 0, "top_p": 1, "typical_p": 1}
 
 
 class Grammar(Section):
-    type: Literal["json", "json_schema", "regex"]
+    type: Literal["json", "json_object", "json_schema", "regex"]
     value: str | dict[str, Any]
 
-    def constraint(self) -> Constraint:
+    def constraint(self, param: str = "parameters.grammar") -> Constraint:
         value: Any = self.value
         if self.type == "regex":
             if not isinstance(value, str):
-                raise InvalidRequest(f"{_GRAMMAR}.value must be a regular expression, as text.")
-            return Constraint("regex", value, _GRAMMAR)
+                raise InvalidRequest(f"{param}.value must be a regular expression, as text.")
+            return Constraint("regex", value, param)
         try:
             value = pydantic_core.from_json(value, allow_inf_nan=False) if isinstance(value, str) else value
         except ValueError as error:
-            raise InvalidRequest(f"{_GRAMMAR}.value is not valid JSON: {error}.") from None
+            raise InvalidRequest(f"{param}.value is not valid JSON: {error}.") from None
         if self.type == "json_schema" and isinstance(value, dict):
             value = value.get("schema", value)
         if not isinstance(value, dict):
-            raise InvalidRequest(f"{_GRAMMAR}.value must be a JSON Schema object.")
-        return Constraint("json", value, _GRAMMAR)
+            raise InvalidRequest(f"{param}.value must be a JSON Schema object.")
+        return Constraint("json", value, param)
 
 
 class GenerateParameters(Body):
@@ -67,7 +66,11 @@ class GenerateParameters(Body):
 
     @property
     def at_random(self) -> bool:
-        return self.temperature != 0 and (self.do_sample or bool(self.model_fields_set & RANDOM_SETTINGS))
+        """A setting that would change nothing does not turn sampling on."""
+        given = {
+            name for name in self.model_fields_set & RANDOM_SETTINGS if getattr(self, name) != _NEUTRAL[name]
+        }
+        return self.temperature != 0 and (self.do_sample or bool(given))
 
     @property
     def wants_details(self) -> bool:
@@ -85,6 +88,8 @@ class GenerateBody(Body):
         given = self.parameters
         _refuse_conflicts(given, card, streaming=streaming)
         sampling = given.model_dump(include=set(SamplingDefaults.model_fields), exclude_defaults=True)
+        if not given.at_random:
+            sampling.pop("temperature", None)
         if given.max_new_tokens:
             sampling["max_tokens"] = given.max_new_tokens
         # Log-probabilities cost time, but only they come with each token's text.

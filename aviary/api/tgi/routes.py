@@ -13,7 +13,7 @@ from aviary.api.openai import chat, completions
 from aviary.api.openai.fields import MAX_JOBS
 from aviary.api.routing import CurrentCall, new_router
 from aviary.api.single_model import only_model
-from aviary.api.tgi import generate
+from aviary.api.tgi import generate, openai_routes
 from aviary.api.tgi.body import MAX_BEST_OF, MAX_STOPS, GenerateBody
 from aviary.api.tgi.errors import error_response
 from aviary.api.wire.encoding import json_response
@@ -24,7 +24,6 @@ MAX_TOKENIZED_BYTES = 1_000_000  # The answer is up to sixty times as large.
 
 _BASE = "/tgi/{model:path}"
 _AT_ROOT = ("/", "/generate", "/generate_stream", "/info", "/ping")  # /health and /tokenize are taken.
-_OPENAI = ("/v1/chat/completions", "/v1/completions")
 
 
 async def _chosen_model(request: Request, call: CurrentCall) -> ModelCard:
@@ -96,12 +95,6 @@ async def health(request: Request, call: CurrentCall) -> Response:
     return json_response({"error": "unhealthy", "error_type": "healthcheck"}, 503)
 
 
-async def _take_model(model: str, request: Request, call: CurrentCall) -> None:
-    # TGI's clients put any name in the body, or none.
-    if request.method == "POST" and request.scope["path"].endswith(_OPENAI):
-        call.body["model"] = model
-
-
 def _router() -> APIRouter:
     router = new_router()
     # The path takes any model id, so the base URL itself comes last.
@@ -109,8 +102,9 @@ def _router() -> APIRouter:
         ("POST", "/generate", generate_whole),
         ("POST", "/generate_stream", generate_stream),
         ("POST", "/tokenize", tokenize),
-        ("POST", _OPENAI[0], chat.create_chat_completion),
-        ("POST", _OPENAI[1], completions.create_completion),
+        ("POST", openai_routes.CHAT, chat.create_chat_completion),
+        ("POST", openai_routes.COMPLETIONS, completions.create_completion),
+        ("GET", "/v1/models", openai_routes.list_models),
         ("GET", "/info", info),
         ("GET", "/health", health),
         ("GET", "/ping", health),
@@ -122,8 +116,8 @@ def _router() -> APIRouter:
         options: dict[str, Any] = {"endpoint": handler, "methods": [method]}
         router.add_api_route(
             _BASE + path,
-            dependencies=[Depends(_take_model)],
-            include_in_schema=path not in ("", *_OPENAI),
+            dependencies=[Depends(openai_routes.translate_body)],
+            include_in_schema=path not in ("", "/v1/models", *openai_routes.PATHS),
             **options,
         )
         if path in _AT_ROOT and (method, path) != ("GET", "/"):
@@ -136,7 +130,7 @@ def _is_probe(path: str) -> bool:
 
 
 def _render_error(path: str, error: AviaryError) -> Response | None:
-    is_ours = path in _AT_ROOT or (path.startswith("/tgi/") and not path.endswith(_OPENAI))
+    is_ours = path in _AT_ROOT or (path.startswith("/tgi/") and not path.endswith(openai_routes.PATHS))
     return error_response(error) if is_ours else None
 
 

@@ -1,0 +1,43 @@
+"""OpenAI's routes below a TGI base URL, where TGI differs from OpenAI."""
+
+from typing import Any
+
+from fastapi import Request, Response
+
+from aviary.api.openai import models
+from aviary.api.openai.validation import validated
+from aviary.api.routing import CurrentCall
+from aviary.api.tgi.body import Grammar
+from aviary.api.wire.encoding import json_response
+from aviary.engine.request import MAX_REQUEST_TOKENS
+
+COMPLETIONS = "/v1/completions"
+PATHS = ("/v1/chat/completions", COMPLETIONS)
+
+
+async def translate_body(model: str, request: Request, call: CurrentCall) -> None:
+    path, body = request.scope["path"], call.body
+    if request.method != "POST" or not path.endswith(PATHS):
+        return
+    # TGI's clients put any name in the body, or none. Only an adapter's means something.
+    adapters = [card.id for card in call.models() if card.parent in (model, model.replace("--", "/"))]
+    body["model"] = body["model"] if body.get("model") in adapters else model
+    if isinstance(shape := body.get("response_format"), dict) and "value" in shape:
+        body["response_format"] = _translate_grammar(validated(Grammar, shape), body)
+    if path.endswith(COMPLETIONS) and body.get("max_tokens") is None:
+        limit = call.model(body["model"]).config.engine_config.generation.generate_kwargs.max_tokens
+        body["max_tokens"] = MAX_REQUEST_TOKENS if limit is None else limit  # The context's end comes sooner.
+
+
+def _translate_grammar(grammar: Grammar, body: dict[str, Any]) -> dict[str, Any]:
+    constraint = grammar.constraint("response_format")
+    if constraint.kind == "json":
+        return {"type": "json_schema", "json_schema": {"schema": constraint.value}}
+    body["guided_regex"] = constraint.value
+    return {"type": "text"}
+
+
+async def list_models(model: str, call: CurrentCall) -> Response:
+    card = call.model(model)
+    cards = [card, *(other for other in call.models() if other.parent == card.id)]
+    return json_response({"object": "list", "data": list(map(models.describe, cards))})
