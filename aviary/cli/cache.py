@@ -9,7 +9,7 @@ from aviary.cluster.environment import NO_CLOUD_METADATA, overridden, prepare_pr
 from aviary.config.loader import load_models
 from aviary.machine import cache_folder, format_bytes
 from aviary.weights import packed_files
-from aviary.weights.fetch import fetch, fetch_adapters
+from aviary.weights.fetch import fetch, fetch_adapters, fetch_draft
 
 
 def pull_models(arguments: Sequence[str]) -> None:
@@ -35,7 +35,9 @@ def pull_models(arguments: Sequence[str]) -> None:
             def show(done: int, total: int) -> None:
                 bars.update(bar, completed=done, total=total or None)  # noqa: B023
 
-            folder, *_ = [fetch(each, weights=True, progress=show) for each in (engine, engine.draft) if each]
+            folder = fetch(engine, weights=True, progress=show)
+            if engine.draft:
+                fetch_draft(engine, weights=True, progress=show)
             fetch_adapters(engine, weights=True)
         say(f"{config.model_id}: {folder}")
 
@@ -48,7 +50,7 @@ def show_cache(*, as_json: bool) -> None:
     with suppress(CacheNotFound):
         repositories = (each for each in scan_cache_dir().repos if each.repo_type == "model")
         entries += sorted(("hub", each.repo_id, each.size_on_disk, each.repo_path) for each in repositories)
-    for kind in ("s3", "gguf"):
+    for kind in ("s3", "gguf", "kv"):
         entries += [
             (kind, each.name, _size_of(each), each) for each in sorted(cache_folder().glob(f"{kind}-v1/*/"))
         ]

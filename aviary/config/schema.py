@@ -1,5 +1,6 @@
 """The model file. docs/configuration.md describes each key."""
 
+import math
 import string
 from typing import Annotated, Any, Literal, Self
 
@@ -15,6 +16,7 @@ from aviary.config.base import (
     PositiveCount,
     Section,
 )
+from aviary.errors import SetupError
 
 HUB_TOKENS = frozenset({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"})  # Environment variables.
 
@@ -51,14 +53,14 @@ class S3Mirror(Section):
 class ModelInit(Section):
     revision: Name | None = None
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
-    quantize: Literal["int8", "int4"] | None = None
+    quantize: Literal["int8", "int4", "fp8"] | None = None
     kv_cache_dtype: Literal["auto", "int8"] = "auto"
     trust_remote_code: bool = False
 
     @property
     def weight_bits(self) -> int:
         """16 stands for any width that is not quantized."""
-        return {None: 16, "int8": 8, "int4": 4}[self.quantize]
+        return {None: 16, "int8": 8, "fp8": 8, "int4": 4}[self.quantize]
 
 
 class Policy(Section):
@@ -80,9 +82,25 @@ class Policy(Section):
         return self
 
 
+class CacheTiers(Section):
+    host_gb: Amount = 0
+    disk_gb: Amount = 0
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.host_gb or self.disk_gb)
+
+
 class SchedulerConfig(Section):
     policy: Policy = Policy()
     prefix_caching: bool = True
+    cache_tiers: CacheTiers = CacheTiers()
+
+    @model_validator(mode="after")
+    def _tiers_have_a_use(self) -> Self:
+        if self.cache_tiers.is_on and not self.prefix_caching:
+            raise Conflict("cache_tiers", "needs prefix_caching; remove one of them")
+        return self
 
 
 class SamplingDefaults(Section):
@@ -177,17 +195,17 @@ class GenerationConfig(Section):
 
 
 class Speculation(Section):
-    method: Literal["ngram", "draft"]
+    method: Literal["ngram", "draft", "mtp", "eagle3"]
     model_id: Name | None = None
     revision: Name | None = None
     s3_mirror_config: S3Mirror | None = None
 
     @model_validator(mode="after")
     def _names_its_draft(self) -> Self:
-        if self.method == "draft" and not self.model_id:
+        if self.method in ("draft", "eagle3") and not self.model_id:
             raise Conflict("method", "needs a model_id beside it: the draft model's Hub id or folder")
-        if self.method == "ngram" and (unused := sorted(self.model_fields_set - {"method"})):
-            raise Conflict(unused[0], "applies only to `method: draft`")
+        if self.method in ("ngram", "mtp") and (unused := sorted(self.model_fields_set - {"method"})):
+            raise Conflict(unused[0], "applies only to `method: draft` and `method: eagle3`")
         return self
 
 
@@ -220,6 +238,7 @@ class EngineConfig(Section):
     model_url: str | None = None
     model_description: str | None = None
     task: Literal["generate", "embed", "rerank", "transcribe"] | None = None
+    runner: Literal["torch", "jax"] = "torch"
     truncate_prompt_tokens: Truncation | None = None
     rerank_prompt: Annotated[str, Field(pattern=r"\{document\}")] | None = None
     s3_mirror_config: S3Mirror | None = None
@@ -256,6 +275,40 @@ class EngineConfig(Section):
         return self.s3_mirror_config.bucket_uri if self.s3_mirror_config else self.source
 
 
+class PrefillConfig(Section):
+    """Worker groups that compute long prompts for one replica. They are sharded as its own group is."""
+
+    replicas: Annotated[PositiveCount, Field(le=64)] = 1
+    max_replicas: Annotated[PositiveCount, Field(le=64)] | None = None
+    min_tokens: Annotated[Count, Field(ge=16)] = 256
+    downscale_delay_s: Amount = 600
+    num_cpus_per_worker: Amount | None = None
+
+    @property
+    def most_replicas(self) -> int:
+        return self.max_replicas or self.replicas
+
+    @model_validator(mode="after")
+    def _counts_nest(self) -> Self:
+        if self.most_replicas < self.replicas:
+            raise Conflict("max_replicas", f"must be at least replicas, which is {self.replicas}")
+        return self
+
+
+class TpuSlice(Section):
+    version: Literal["v4", "v5e", "v5p", "v6e"]
+    topology: Annotated[str, Field(pattern=r"^[1-9]\d?(x[1-9]\d?){1,2}$")]
+
+    @property
+    def chips(self) -> int:
+        return math.prod(map(int, self.topology.split("x")))
+
+    @property
+    def hosts(self) -> int:
+        """A host has four chips, but a v5e's or a v6e's may have a whole slice of eight."""
+        return 1 if self.version in ("v5e", "v6e") and self.chips <= 8 else max(self.chips // 4, 1)
+
+
 class ScalingConfig(Section):
     num_workers: Annotated[PositiveCount, Field(le=1024)] = 1
     pipeline_stages: PositiveCount = 1
@@ -265,10 +318,17 @@ class ScalingConfig(Section):
     placement_strategy: Literal["PACK", "STRICT_PACK", "SPREAD", "STRICT_SPREAD"] = "PACK"
     resources_per_worker: dict[str, Amount] = Field(default_factory=dict)
     pg_timeout_s: PositiveAmount = 600
+    prefill: PrefillConfig | None = None
+    tpu: TpuSlice | None = None
 
     @property
     def leaves_device_open(self) -> bool:
         return "num_gpus_per_worker" not in self.model_fields_set
+
+    @property
+    def groups(self) -> int:
+        """The worker groups that one replica starts with."""
+        return 1 + (self.prefill.replicas if self.prefill else 0)
 
     @model_validator(mode="after")
     def _stages_divide(self) -> Self:
@@ -277,6 +337,10 @@ class ScalingConfig(Section):
         if self.num_workers > 1 and 0 < self.num_gpus_per_worker < 1:
             raise Conflict(
                 "num_gpus_per_worker", "must be 1 with several workers: NCCL ranks cannot share a GPU"
+            )
+        if self.tpu and self.tpu.hosts != self.num_workers:
+            raise Conflict(
+                "tpu", f"has {self.tpu.hosts} host(s), each with one worker; set num_workers to that"
             )
         if reserved := {"CPU", "GPU"} & self.resources_per_worker.keys():
             raise Conflict("resources_per_worker", f"use num_{reserved.pop().lower()}s_per_worker for that")
@@ -354,6 +418,21 @@ class ModelConfig(Section):
                 raise Conflict(key, f"{min(own)!r} is this model's own id; remove it")
         return self
 
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        engine, scaling = self.engine_config, self.scaling_config
+        if scaling.tpu and engine.runner != "jax":
+            raise Conflict("scaling_config", "tpu needs `runner: jax` in engine_config")
+        if scaling.prefill and self.deployment_config.on_demand:
+            raise Conflict("scaling_config", "prefill cannot be combined with on_demand; remove one of them")
+        if scaling.prefill and not engine.scheduler.prefix_caching:
+            raise Conflict("scaling_config", "prefill needs scheduler.prefix_caching; remove one of them")
+        return self
+
+    @property
+    def may_take_gpu(self) -> bool:
+        return self.scaling_config.leaves_device_open and self.engine_config.runner == "torch"
+
     @property
     def model_id(self) -> str:
         return self.engine_config.model_id
@@ -373,8 +452,23 @@ class ModelConfig(Section):
         return self.model_id, *(adapter.model_id for adapter in self.engine_config.lora_adapters)
 
     def as_on_demand(self) -> Self:
+        if self.scaling_config.prefill:
+            raise SetupError(f"{self.model_id}: scaling_config.prefill cannot be combined with --on-demand.")
         settings = self.deployment_config.model_copy(update={"on_demand": True})
         return self.model_copy(update={"deployment_config": settings})
+
+    def for_prefill(self) -> Self:
+        """The settings of its prefill groups."""
+        scaling, engine = self.scaling_config, self.engine_config
+        assert scaling.prefill
+        cpus = scaling.prefill.num_cpus_per_worker or scaling.num_cpus_per_worker
+        scheduler = engine.scheduler.model_copy(update={"cache_tiers": CacheTiers()})
+        return self.model_copy(
+            update={
+                "scaling_config": scaling.model_copy(update={"prefill": None, "num_cpus_per_worker": cpus}),
+                "engine_config": engine.model_copy(update={"speculation": None, "scheduler": scheduler}),
+            }
+        )
 
     def on_gpus(self, share: float) -> Self:
         scaling = self.scaling_config.model_copy(update={"num_gpus_per_worker": share})

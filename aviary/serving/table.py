@@ -22,6 +22,7 @@ class RouterReport(NamedTuple):
     lines: list[str]
     actor_name: str
     usage: Usage = {}  # noqa: RUF012
+    waiting: dict[str, int] = {}  # noqa: RUF012  # For a replica to be ready, by model.
 
 
 class Owner(NamedTuple):

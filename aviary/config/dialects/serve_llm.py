@@ -108,9 +108,15 @@ def _translate_placement(file: Translation) -> None:
 def _translate_accelerator(file: Translation) -> None:
     kind, name = file.section("accelerator_config").get("kind"), file.read("accelerator_type", str)
     if kind not in (None, "cpu", "gpu"):
-        file.refuse("accelerator_config.kind", "must be cpu or gpu; TPUs are not supported")
+        file.refuse(
+            "accelerator_config.kind",
+            "must be cpu or gpu; for TPUs, set scaling_config.tpu in a file of ours",
+        )
     if name and name.startswith("TPU"):
-        file.refuse("accelerator_type", "TPUs are not supported")
+        file.refuse(
+            "accelerator_type",
+            "TPUs are not supported in such a file; in one of ours, set scaling_config.tpu",
+        )
     if kind and not file.has(GPUS):
         file.replace("accelerator_config", {GPUS: int(kind == "gpu")})
     file.pop("accelerator_config")

@@ -1,7 +1,7 @@
 """Hands out KV blocks, and finds them again by the tokens they hold."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 
 
 class BlockPool:
@@ -13,6 +13,7 @@ class BlockPool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # Cached and held by nobody, oldest first.
         self._by_digest: dict[Hashable, int] = {}
         self._digests: dict[int, Hashable] = {}
+        self.on_eviction: Callable[[int, Hashable], None] = lambda *_: None
 
     @property
     def in_use(self) -> int:
@@ -30,7 +31,8 @@ class BlockPool:
             self._touched += 1
         else:
             block, _ = self._idle.popitem(last=False)
-            del self._by_digest[self._digests.pop(block)]
+            del self._by_digest[digest := self._digests.pop(block)]
+            self.on_eviction(block, digest)
         self._holders[block] = 1
         return block
 

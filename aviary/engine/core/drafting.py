@@ -17,6 +17,9 @@ _PAID_ROW_ODDS = 0.5  # How likely a draft token must be to be worth a row beyon
 class Proposer(Protocol):
     least_odds: float  # Below this, a draft token costs more to make than it can be expected to save.
 
+    def observe(self, runs: list[tuple[Generation, int, int]]) -> None:
+        """A pass has begun, on so many tokens of each from a position on. A busy engine does not say."""
+
     def propose(self, wanted: dict[Generation, int]) -> dict[Generation, list[int]]:
         """Return at most so many tokens for each."""
 

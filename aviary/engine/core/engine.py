@@ -9,17 +9,19 @@ from typing import Any
 
 from aviary.engine.core.beams import Search, search_key
 from aviary.engine.core.drafting import MOST_ROWS, Proposer, share_rows
-from aviary.engine.core.generation import Generation
+from aviary.engine.core.generation import Generation, sequence_of
 from aviary.engine.core.images import ImageEncoder, PromptImages, image_rows
 from aviary.engine.core.kv_cache import KVCacheManager
+from aviary.engine.core.kv_moves import KVMover, Moved
 from aviary.engine.core.scheduler import ScheduledTokens, Scheduler
 from aviary.engine.core.sequence import Sequence
 from aviary.engine.core.step import Step
 from aviary.engine.interface import Load
 from aviary.engine.limits import Limits
-from aviary.engine.plan import Runner
+from aviary.engine.plan import CacheChanges, Runner
 from aviary.engine.request import Delta, Job
 from aviary.engine.sampling.grammar import GrammarCompiler
+from aviary.engine.tiers.store import TieredStore
 from aviary.engine.trace import Trace
 from aviary.engine.vocabulary import Vocabulary
 from aviary.errors import AviaryError, Unavailable, WeightsGone
@@ -39,7 +41,11 @@ class GenerationEngine:
         trace: Trace,
         adapters: tuple[str, ...],
         encoder: ImageEncoder | None = None,
+        store: TieredStore | None = None,
+        kv_identity: str = "",
     ) -> None:
+        """Engines with one `kv_identity` can use each other's blocks."""
+        self.kv_identity = kv_identity
         self.runner, self.limits = runner, limits
         self.kernels, self.weight_bytes = runner.kernels, runner.weight_bytes
         self._vocabulary, self._proposer, self._trace = vocabulary, proposer, trace
@@ -52,6 +58,11 @@ class GenerationEngine:
             shares_prefixes=runner.shares_prefixes,
             state_slots=limits.state_slots,
         )
+        self.mover = KVMover(self._cache, runner.read_slots, store)
+        self._exported: dict[
+            Generation, int
+        ] = {}  # How far each job of a prefill group has been sent, in blocks.
+        self._exports: list[tuple[Any, Moved]] = []
         self._scheduler = Scheduler(
             self._cache,
             max_sequences=limits.max_sequences,
@@ -87,6 +98,8 @@ class GenerationEngine:
         if self.encoder and job.images and not prepared.images:
             self._unseen[key] = self.encoder.submit(job), prepared, index
             return
+        if job.exports_from is not None:
+            self._exported[prepared] = job.exports_from
         if job.sampling.beam_width == 1 or job.sampling.max_tokens == 0:
             self._work[key] = prepared
         else:
@@ -120,7 +133,20 @@ class GenerationEngine:
             preemptions=scheduler.preemptions,
             draft_tokens=self._draft_tokens,
             accepted_tokens=self._accepted_tokens,
+            moved_blocks=self.mover.received,
+            restored_blocks=self.mover.restored,
         )
+
+    def count_cached(self, job: Job) -> int:
+        """How many of its prompt's blocks need no computing here."""
+        sequence = sequence_of(job)
+        self._cache.restore(sequence, (len(job.prompt) - 1) // BLOCK_TOKENS)
+        return self._cache.find_prefix(sequence)[0]
+
+    def take_exports(self) -> list[tuple[Any, Moved]]:
+        """With the keys of their jobs."""
+        exports, self._exports = self._exports, []
+        return exports
 
     def progress(self) -> int:
         return self._steps + sum(
@@ -135,7 +161,7 @@ class GenerationEngine:
         earlier, self._in_flight = self._in_flight, None
         # Beams and drafts are made from tokens that the host has seen.
         may_draft = self._proposer is not None and self._scheduler.size < MOST_ROWS
-        runs_ahead = self.runner.is_asynchronous and not self._searches and not may_draft
+        runs_ahead = self.runner.is_asynchronous and not (self._searches or may_draft or self._exported)
         step = self._start() if runs_ahead or not earlier else None
         deltas = self._finish(earlier) if earlier else []
         if step:
@@ -175,13 +201,17 @@ class GenerationEngine:
             return None
         trace.end("schedule", sequences=len(scheduled), queued=self._scheduler.size - len(scheduled))
         step = Step(self._propose(scheduled, self._proposer) if self._proposer else {})
-        plan = step.plan(scheduled, self._generations, self._cache.take_changes(), now)
+        plan = step.plan(scheduled, self._generations, CacheChanges(), now)
         if states := self._cache.states:
             runs = zip((sequence for sequence, _, _ in scheduled), *plan.sequences[1:3].tolist(), strict=True)
             plan = plan._replace(states=states.place(runs))
         if self.encoder and any(images := [self._generations[each].images for each, _, _ in scheduled]):
             plan = plan._replace(images=image_rows(zip(images, *plan.sequences[1:3].tolist(), strict=True)))
-        self.runner.start(plan)
+        self.mover.save_evicted()
+        self.runner.start(plan := plan._replace(changes=self._cache.take_changes()))
+        if self._proposer and self._scheduler.size < MOST_ROWS:
+            generations = (self._generations[sequence] for sequence, _, _ in scheduled)
+            self._proposer.observe(list(zip(generations, *plan.sequences[1:3].tolist(), strict=True)))
         if trace:
             kinds = {f"{kind}_ms": round(seconds * 1e3, 3) for kind, seconds in self.runner.timings().items()}
             trace.end("forward", tokens=len(plan.tokens), **kinds)
@@ -195,6 +225,10 @@ class GenerationEngine:
             self.runner.sample(following)
             step.accept(self.runner.finish(), live)
         self._steps += 1
+        for generation, first in self._exported.items():
+            if moved := self.mover.export(generation.sequence, first):
+                self._exports.append((generation.key, moved))
+                self._exported[generation] = max(first, generation.sequence.published)
         now = time.monotonic()
         deltas: Deltas = [
             (each.key, each.take_delta(now)) for each in step.caught_up if each.sequence in live
@@ -257,5 +291,7 @@ class GenerationEngine:
 
     def _drop(self, generation: Generation) -> None:
         self._beams.pop(generation, None)
+        self._exported.pop(generation, None)
         if self._generations.pop(generation.sequence, None):
+            self.mover.keep(generation.sequence)
             self._scheduler.remove(generation.sequence)

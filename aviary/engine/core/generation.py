@@ -25,6 +25,13 @@ from aviary.kernels.interface import Draw
 _GREEDY_BELOW = 1e-4
 
 
+def sequence_of(job: Job) -> Sequence:
+    # An adapter changes the keys and values, so its blocks are its own.
+    return Sequence(
+        list(job.prompt), job.tenant, f"{job.adapter}\0{job.cache_scope}", job.priority, job.background
+    )
+
+
 class Generation:
     def __init__(self, job: Job, vocabulary: Vocabulary, matcher: Matcher | None, adapter: int) -> None:
         self.job, self.adapter = job, adapter
@@ -46,11 +53,8 @@ class Generation:
         )
         # Until the prompt has its logprobs.
         self.scoring = sampling.prompt_logprobs is not None and not (job.generated or job.borrows_scores)
-        # An adapter changes the keys and values, so its blocks are its own.
-        scope = f"{job.adapter}\0{job.cache_scope}"
-        self.sequence = Sequence(
-            list(job.prompt), job.tenant, scope, job.priority, job.background, self.scoring
-        )
+        self.sequence = sequence_of(job)
+        self.sequence.skip_cache = self.scoring
         self.images: PromptImages | None = None  # Once they are encoded.
         for image in job.images:
             block = image.runs[0].start // BLOCK_TOKENS

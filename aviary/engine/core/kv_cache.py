@@ -1,12 +1,13 @@
 """The KV cache manager: allocation, prefix lookup and eviction, for every kind of layer."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from itertools import count
 
 from aviary.engine.core.blocks import BlockPool
 from aviary.engine.core.sequence import Sequence
 from aviary.engine.core.states import StateCache
-from aviary.engine.plan import CacheChanges
+from aviary.engine.plan import CacheChanges, Slot
 from aviary.kernels.batch import BLOCK_TOKENS, blocks_for
 from aviary.modeling.cache_layout import CacheSpec
 
@@ -25,6 +26,12 @@ class KVCacheManager:
         self._shares_prefixes = shares_prefixes
         self._ids = count(1)
         self._changes = CacheChanges()
+        # Brings back a prefix of at most so many blocks, if there are tiers behind this cache.
+        self.restore: Callable[[Sequence, int], None] = lambda *_: None
+
+    @property
+    def imports(self) -> dict[Slot, bytes]:
+        return self._changes.imports
 
     @property
     def tokens_in_use(self) -> int:
@@ -36,15 +43,18 @@ class KVCacheManager:
         changes, self._changes = self._changes, CacheChanges()
         return changes
 
+    def find_prefix(self, sequence: Sequence) -> tuple[int, int]:
+        """In blocks: what it can start on, and what it could if no layer needed a state."""
+        hit = shared = self.longest_hit(sequence, self._most_cached(sequence), self._has)
+        while self.states and (lower := self.states.cached_up_to(sequence, hit)) < hit:
+            hit = self.longest_hit(sequence, lower, self._has)
+        return hit, shared
+
     def take_prefix(self, sequence: Sequence) -> None:
         """Start a sequence on the longest prefix that every group has."""
-        most = (
-            0 if sequence.skip_cache else (len(sequence.tokens) - 1) // BLOCK_TOKENS
-        )  # The last gives logits.
-        hit = shared = self._longest_hit(sequence, most)
+        self.restore(sequence, self._most_cached(sequence))
+        hit, shared = self.find_prefix(sequence)
         if self.states:
-            while (lower := self.states.cached_up_to(sequence, hit)) < hit:
-                hit = self._longest_hit(sequence, lower)
             self.states.take_prefix(sequence, hit, shared)
         sequence.passed = [spec.first_block(hit * BLOCK_TOKENS) for spec in self.groups]
         sequence.tables = [
@@ -135,6 +145,7 @@ class KVCacheManager:
         self._changes.forks.append((parent.id, child.id))
         for own, theirs in zip(child.tables, parent.tables, strict=True) if copies else ():
             self._changes.copies[own[whole]] = theirs[whole]
+            self.imports.pop(Slot(own[whole], False), None)
 
     def release(self, sequence: Sequence) -> None:
         self.pool.release(list(self._held(sequence)))
@@ -150,18 +161,27 @@ class KVCacheManager:
         for table, passed in zip(sequence.tables, sequence.passed, strict=True):
             yield from table[passed:]
 
-    def _longest_hit(self, sequence: Sequence, hit: int) -> int:
+    @staticmethod
+    def _most_cached(sequence: Sequence) -> int:
+        """The last token is needed for its logits."""
+        return 0 if sequence.skip_cache else (len(sequence.tokens) - 1) // BLOCK_TOKENS
+
+    def _has(self, group: int, digest: bytes) -> bool:
+        return self.pool.find((group, digest)) is not None
+
+    def longest_hit(self, sequence: Sequence, hit: int, has: Callable[[int, bytes], bool]) -> int:
         """In blocks, and no more than given."""
         while True:
             before = hit
             for group, spec in enumerate(self.groups):
-                hit = self._cached_up_to(sequence, group, spec, hit)
+                hit = self._cached_up_to(sequence, spec, hit, partial(has, group))
             if hit == before or len(self.groups) == 1:
                 return hit
 
-    def _cached_up_to(self, sequence: Sequence, group: int, spec: CacheSpec, most: int) -> int:
+    @staticmethod
+    def _cached_up_to(sequence: Sequence, spec: CacheSpec, most: int, has: Callable[[bytes], bool]) -> int:
         def is_missing(index: int) -> bool:
-            return self.pool.find((group, sequence.digest(index))) is None
+            return not has(sequence.digest(index))
 
         if not spec.window:
             return next(filter(is_missing, range(most)), most)

@@ -101,7 +101,11 @@ class Registry:
         passing = self._passing_replicas()
         return {
             model: describe_model(
-                entry.version, self.state_of(model), self.replicas(entry.app), passing[model]
+                entry.version,
+                self.state_of(model),
+                self.replicas(entry.app),
+                passing[model],
+                sum(router.waiting.get(model, 0) for router in self.routers()),
             )
             for model, entry in self.models.items()
         }

@@ -112,6 +112,11 @@ class Router(HeldHealthCheck):
             self._log.take(),
             self._actor_name,
             dispatcher.tally.take_usage(),
+            {
+                model: queue.size
+                for (model, background), queue in dispatcher.waiting.items()
+                if queue.size and not background
+            },
         )
 
     def _adopt(self, change: TableChange) -> None:

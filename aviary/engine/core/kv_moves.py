@@ -1,0 +1,195 @@
+"""Complete blocks and recurrent states, out of the cache and into it by their digests.
+
+They go to the tiers behind the cache, and from a prefill group to the group that decodes.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from functools import partial
+from typing import NamedTuple
+
+from aviary.engine.core.blocks import BlockPool
+from aviary.engine.core.kv_cache import KVCacheManager
+from aviary.engine.core.sequence import Sequence
+from aviary.engine.plan import Slot
+from aviary.engine.tiers.store import TieredStore
+from aviary.kernels.batch import BLOCK_TOKENS
+
+_STATE = 255  # In the place of a group of layers.
+_READ_AT_ONCE = 32
+
+
+class Name(NamedTuple):
+    group: int
+    digest: bytes
+
+    @property
+    def key(self) -> bytes:
+        return bytes([self.group]) + self.digest
+
+
+Moved = list[tuple[bytes, bytes]]  # Keys, each with its content.
+
+
+class KVMover:
+    def __init__(
+        self, cache: KVCacheManager, read: Callable[[list[Slot]], list[bytes]], store: TieredStore | None
+    ) -> None:
+        """`read` must see all that the steps begun so far have written."""
+        self._cache, self._read_slots, self.store = cache, read, store
+        self._evicted: list[tuple[Name, Slot]] = []
+        self.received = self.restored = 0
+        if store:
+            cache.pool.on_eviction = partial(self._note_eviction, False)
+            cache.restore = self._restore
+        if store and cache.states:
+            cache.states.pool.on_eviction = partial(self._note_eviction, True)
+
+    def export(self, sequence: Sequence, first: int) -> Moved:
+        """The blocks from `first` on, and at the sequence's end its state. Call between steps."""
+        found = list(self._held(sequence, first))
+        if (state := sequence.states.get(len(sequence.tokens))) is not None:
+            found.append((Name(_STATE, sequence.digest(sequence.published - 1)), Slot(state, True)))
+        return [
+            (name.key, content)
+            for (name, _), content in zip(found, self._read([slot for _, slot in found]), strict=True)
+        ]
+
+    def receive(self, moved: Moved) -> None:
+        """They are cached as if a finished request had left them."""
+        for key, content in moved:
+            pool, digest = self._pool_of(name := Name(key[0], key[1:]))
+            if pool.find(digest) is None and pool.free:
+                pool.release([self._import(name, content)])
+                self.received += 1
+
+    def keep(self, sequence: Sequence) -> None:
+        """Offer the disk what a sequence leaves. Call between steps, before it is released."""
+        if not (self.store and self.store.disk and sequence.id):
+            return
+        found = list(self._held(sequence, 0))
+        if states := self._cache.states:
+            names = (
+                Name(_STATE, sequence.digest(at - 1))
+                for at in sequence.landmarks
+                if 0 < at <= sequence.published
+            )
+            found += [
+                (name, Slot(slot, True))
+                for name in names
+                if (slot := states.pool.find(name.digest)) is not None
+            ]
+        self._save(found[::-1], is_evicted=False)  # The oldest files go first, and a tail needs its head.
+
+    def save_evicted(self) -> None:
+        """Call before the step that overwrites them."""
+        evicted, self._evicted = self._evicted, []
+        self._save(evicted, is_evicted=True)
+
+    def _save(self, found: list[tuple[Name, Slot]], *, is_evicted: bool) -> None:
+        if not (store := self.store):
+            return
+        for first in range(0, len(found), _READ_AT_ONCE):
+            some = [
+                (name.key, slot)
+                for name, slot in found[first : first + _READ_AT_ONCE]
+                if store.wants(name.key, is_evicted=is_evicted)
+            ]
+            slots = [slot for _, slot in some]
+            # An evicted slot may be waiting for an import already.
+            contents = self._read_slots(slots) if is_evicted and slots else self._read(slots)
+            for (key, _), content in zip(some, contents, strict=True):
+                store.put(key, content, is_evicted=is_evicted)
+
+    def _read(self, slots: list[Slot]) -> list[bytes]:
+        """An import reaches the runner only with the next step."""
+        waiting = self._cache.imports
+        there = [slot for slot in slots if slot not in waiting]
+        found = iter(self._read_slots(there) if there else ())
+        return [waiting.get(slot) or next(found) for slot in slots]
+
+    def _note_eviction(self, is_state: bool, block: int, digest: Hashable) -> None:
+        name, slot = Name(_STATE, digest) if is_state else Name(*digest), Slot(block, is_state)  # type: ignore[arg-type,misc]
+        if (content := self._cache.imports.pop(slot, None)) is None:
+            self._evicted.append((name, slot))
+        elif self.store:  # It never reached the runner.
+            self.store.put(name.key, content, is_evicted=True)
+
+    def _held(self, sequence: Sequence, first: int) -> Iterator[tuple[Name, Slot]]:
+        for index in range(first, sequence.published):
+            for group, table in enumerate(sequence.tables):
+                name = Name(group, sequence.digest(index))
+                # A block that a window has passed stays cached for a while.
+                block = table[index] if index >= sequence.passed[group] else self._cache.pool.find(name)
+                if block is not None:
+                    yield name, Slot(block, False)
+
+    def _pool_of(self, name: Name) -> tuple[BlockPool, Hashable]:
+        if name.group != _STATE:
+            return self._cache.pool, name
+        assert self._cache.states
+        return self._cache.states.pool, name.digest
+
+    def _import(self, name: Name, content: bytes) -> int:
+        pool, digest = self._pool_of(name)
+        pool.publish(block := pool.take(), digest)
+        self._cache.imports[Slot(block, name.group == _STATE)] = content
+        return block
+
+    def _find(self, name: Name) -> int | None:
+        pool, digest = self._pool_of(name)
+        return pool.find(digest)
+
+    def _restore(self, sequence: Sequence, most: int) -> None:
+        """Bring back what the longest prefix lacks.
+
+        If one is damaged, a shorter prefix may still be whole.
+        """
+        self.save_evicted()
+        while (hit := self._longest_kept(sequence, most)) and not self._fetch(self._names(sequence, hit)):
+            most = hit - 1
+
+    def _longest_kept(self, sequence: Sequence, most: int) -> int:
+        def has(group: int, digest: bytes) -> bool:
+            assert self.store
+            return self._find(name := Name(group, digest)) is not None or self.store.has(name.key)
+
+        hit = self._cache.longest_hit(sequence, most, has)
+        while self._cache.states and hit and not has(_STATE, sequence.digest(hit - 1)):
+            lower = next((at for at in range(hit - 1, 0, -1) if has(_STATE, sequence.digest(at - 1))), 0)
+            hit = self._cache.longest_hit(sequence, lower, has)
+        return hit
+
+    def _names(self, sequence: Sequence, hit: int) -> list[Name]:
+        firsts = [spec.first_block(hit * BLOCK_TOKENS) for spec in self._cache.groups]
+        names = [
+            Name(group, sequence.digest(at))
+            for at in range(hit)
+            for group, first in enumerate(firsts)
+            if at >= first
+        ]
+        return [*names, Name(_STATE, sequence.digest(hit - 1))] if self._cache.states else names
+
+    def _fetch(self, names: Iterable[Name]) -> bool:
+        """Returns False if one was damaged.
+
+        With too little room it brings none, since the prompt must wait.
+        """
+        assert self.store
+        blocks = {name: self._find(name) for name in names}
+        held = [(self._pool_of(name)[0], block) for name, block in blocks.items() if block is not None]
+        missing = [name for name, block in blocks.items() if block is None]
+        for pool, block in held:  # Or they might make room for the others.
+            pool.share([block])
+        try:
+            pools = [self._pool_of(name)[0] for name in missing]
+            if any(pools.count(pool) > pool.free for pool in set(pools)):
+                return True
+            for name, pool in zip(missing, pools, strict=True):
+                if (content := self.store.get(name.key)) is None:
+                    return False
+                held.append((pool, self._import(name, content)))
+                self.restored += 1
+            return True
+        finally:
+            for pool, block in reversed(held):
+                pool.release([block])

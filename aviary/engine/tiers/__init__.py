@@ -1,0 +1,1 @@
+"""Where KV blocks are kept once the cache has no room for them."""

@@ -1,0 +1,192 @@
+"""A replica's prefill groups, which compute its long prompts so that its streams need not wait."""
+
+import asyncio
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from aviary.cluster.version import ModelVersion
+from aviary.engine.request import Job, Sampling
+from aviary.kernels.batch import BLOCK_TOKENS
+from aviary.workers.group import WorkerGroup
+from aviary.workers.launchers.base import Launcher
+from aviary.workers.messages import (
+    Blocks,
+    Cached,
+    Cancel,
+    CountCached,
+    Outputs,
+    Result,
+    Submit,
+    WorkerInfo,
+    fold,
+)
+from aviary.workers.supervisor import Supervisor
+
+_TRIES = 2  # Then the prompt is computed where it is decoded.
+_PROMPTS_A_GROUP = 2  # With more than this at each, another is started.
+_POLL_S = 0.1
+
+
+@dataclass(eq=False, slots=True)
+class _Group:
+    supervisor: Supervisor
+    task: asyncio.Task[None]
+    prompts: int = 0
+    retiring: asyncio.TimerHandle | None = None
+
+    @property
+    def workers(self) -> WorkerGroup | None:
+        group = self.supervisor.group
+        return group if group and self.supervisor.state == "ready" and not group.lost.done() else None
+
+
+@dataclass(slots=True)
+class _Prompt:
+    decoder: WorkerGroup
+    answer: asyncio.Future[int] = field(default_factory=asyncio.Future)
+
+
+class PrefillGroups:
+    def __init__(
+        self, version: ModelVersion, launcher: Callable[[ModelVersion], Launcher], *, owns_process: bool
+    ) -> None:
+        assert version.config.scaling_config.prefill
+        self._settings = version.config.scaling_config.prefill
+        self._version, self._launcher = replace(version, config=version.config.for_prefill()), launcher
+        self._owns_process = owns_process
+        self._groups: list[_Group] = []
+        self._prompts: dict[str, _Prompt] = {}
+
+    @property
+    def workers(self) -> tuple[WorkerInfo, ...]:
+        return tuple(worker for group in self._groups if group.workers for worker in group.workers.workers)
+
+    def start(self) -> None:
+        while len(self._groups) < self._settings.replicas:
+            self._add()
+
+    def stop(self) -> None:
+        for group in list(self._groups):
+            self._remove(group)
+
+    async def settle(self) -> str:
+        """Wait for the first workers. Returns the cause if they cannot start."""
+        for group in list(self._groups):
+            await group.supervisor.settle()
+        return next(
+            (each.supervisor.detail for each in self._groups if each.supervisor.state == "failed"), ""
+        )
+
+    def takes(self, job: Job) -> bool:
+        """Scores need every token's logits, and images their encoder."""
+        return (
+            len(job.prompt) > self._settings.min_tokens
+            and not job.images
+            and job.sampling.prompt_logprobs is None
+        )
+
+    async def compute(self, job: Job, decoder: WorkerGroup) -> None:
+        """Fill the decoder's cache with the prompt's whole blocks, as far as that works out."""
+        prompt = job.prompt[: (len(job.prompt) - 1) // BLOCK_TOKENS * BLOCK_TOKENS]
+        job = Job(
+            prompt=job.prompt,
+            sampling=Sampling(max_tokens=0),
+            tenant=job.tenant,
+            cache_scope=job.cache_scope,
+            adapter=job.adapter,
+            priority=job.priority,
+            background=job.background,
+        )
+        for _ in range(_TRIES):
+            cached = await self._ask(decoder, decoder, lambda ticket: CountCached(ticket, job))
+            if cached is None or len(job.prompt) - cached * BLOCK_TOKENS <= self._settings.min_tokens:
+                return
+            if not (group := await self._choose()) or await self._run(
+                group, replace(job, prompt=prompt, exports_from=cached), decoder
+            ):
+                return
+
+    def deliver(self, result: Result) -> None:
+        match result:
+            case Blocks() if prompt := self._prompts.get(result.ticket):
+                prompt.decoder.send(result)
+            case Cached(ticket, blocks):
+                self._answer(ticket, blocks)
+            case Outputs(deltas):
+                for (ticket, _), _ in deltas:
+                    self._answer(ticket, 0)
+
+    def _answer(self, ticket: str, value: int) -> None:
+        if (prompt := self._prompts.get(ticket)) and not prompt.answer.done():
+            prompt.answer.set_result(value)
+
+    async def _ask(
+        self, workers: WorkerGroup, decoder: WorkerGroup, order: Callable[[str], CountCached | Submit]
+    ) -> int | None:
+        """None if the workers are lost first."""
+        prompt = self._prompts[ticket := secrets.token_hex(8)] = _Prompt(decoder)
+        try:
+            workers.send(order(ticket))
+            await asyncio.wait([prompt.answer, workers.lost], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+            return prompt.answer.result() if prompt.answer.done() else None
+        finally:
+            del self._prompts[ticket]
+            if not prompt.answer.done():
+                workers.send(Cancel(ticket))
+
+    async def _run(self, group: _Group, job: Job, decoder: WorkerGroup) -> bool:
+        if not (workers := group.workers) or len(job.prompt) >= workers.workers[0].limits.context:
+            return False
+        group.prompts += 1
+        if group.retiring:
+            group.retiring.cancel()
+        try:
+            return (
+                await self._ask(workers, decoder, lambda ticket: Submit(ticket, fold({0: job}))) is not None
+            )
+        finally:
+            group.prompts -= 1
+            self._note_idle(group)
+
+    async def _choose(self) -> _Group | None:
+        """The least busy, and among equals the oldest, so that the others can fall idle."""
+        while not (ready := [group for group in self._groups if group.workers]):
+            if not any(group.supervisor.state == "starting" for group in self._groups):
+                return None
+            await asyncio.sleep(_POLL_S)
+        chosen = min(ready, key=lambda group: group.prompts)
+        if (
+            chosen.prompts >= _PROMPTS_A_GROUP
+            and len(ready) == len(self._groups) < self._settings.most_replicas
+        ):
+            self._note_idle(self._add())
+        return chosen
+
+    def _note_idle(self, group: _Group) -> None:
+        if not group.prompts and group in self._groups[self._settings.replicas :]:
+            group.retiring = asyncio.get_running_loop().call_later(
+                self._settings.downscale_delay_s, self._retire, group
+            )
+
+    def _retire(self, group: _Group) -> None:
+        if group.supervisor.state == "starting":
+            group.retiring = asyncio.get_running_loop().call_later(
+                max(self._settings.downscale_delay_s, 1), self._retire, group
+            )
+        else:
+            self._remove(group)
+
+    def _add(self) -> _Group:
+        supervisor = Supervisor(
+            lambda: self._launcher(self._version), self.deliver, lambda: None, owns_process=self._owns_process
+        )
+        self._groups.append(group := _Group(supervisor, asyncio.create_task(supervisor.run())))
+        return group
+
+    def _remove(self, group: _Group) -> None:
+        self._groups.remove(group)
+        if group.retiring:
+            group.retiring.cancel()
+        group.task.cancel()
+        group.supervisor.stop()
