@@ -1,10 +1,11 @@
-"""The engine on a GPU, with random weights of Mistral 7B's shape, against transformers and memory's limit.
+"""The engine on a GPU, with random weights of Llama-3.1-8B's shape, beside a compiled decoder.
 
 python -m benchmarks.gpu
 """
 
 import argparse
 import gc
+import os
 import random
 import statistics
 import tempfile
@@ -13,20 +14,25 @@ from itertools import pairwise
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, MistralConfig
+from transformers import AutoModelForCausalLM, LlamaConfig
 
 from aviary.config.schema import ModelConfig
 from aviary.engine.loading import load_engine
 from aviary.engine.request import Job, Sampling
 from aviary.engine.vocabulary import Vocabulary
 from benchmarks.engine import drive
+from benchmarks.gpu_baseline import time_steps
 
-CONFIG = MistralConfig(sliding_window=None, max_position_embeddings=32768)
+CONFIG = LlamaConfig(
+    vocab_size=128256, intermediate_size=14336, num_key_value_heads=8, max_position_embeddings=32768
+)
 SAMPLING = {"temperature": 0.7, "top_p": 0.95}
 # Sequences, and the tokens before their first.
 DECODING = [(1, 128), (1, 16384), (16, 512), (64, 512), (256, 512)]
 STEPS = 64
 PREFILL = (8, 2048)
+# After a plus sign comes a value of AVIARY_TRY.
+PRECISIONS = ["compiled", "bfloat16", "bfloat16+device_tokens", "fp8", "int4"]
 
 _prompts = random.Random(0)
 
@@ -84,7 +90,8 @@ def time_engine(engine):
             engine.add(key, engine.prepare(job(length, 1000)))
         while len(engine.step()) < sequences:
             pass
-        steps.append(statistics.median(seconds(engine.step) for _ in range(STEPS)))
+        # Waiting for the GPU after each step would undo the overlap.
+        steps.append(seconds(lambda: [engine.step() for _ in range(STEPS)]) / STEPS)
         for key in range(sequences):
             engine.abort(key)
     count, length = PREFILL
@@ -121,7 +128,7 @@ def free_memory():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("precisions", nargs="*", default=["transformers", "bfloat16", "int8", "int4"])
+    parser.add_argument("precisions", nargs="*", default=PRECISIONS, help="also: transformers, int8")
     precisions, bandwidth = parser.parse_args().precisions, memory_bandwidth()
     print(f"{torch.cuda.get_device_name()}: a copy moves {bandwidth / 1e12:.2f} TB/s")
     with tempfile.TemporaryDirectory() as folder:
@@ -130,13 +137,23 @@ def main():
         model.save_pretrained(folder, max_shard_size="4GB")
         if "transformers" in precisions:
             report("transformers, bfloat16", *time_transformers(model))
+        for sequences, length in (DECODING[0], DECODING[-1]) if "compiled" in precisions else ():
+            step = time_steps(model, sequences, length, STEPS)
+            print(
+                f"torch.compile, {sequences} x {length}: {step * 1e3:.2f} ms a step",
+                flush=True,
+            )
+        torch.compiler.reset()
         del model
         token_bytes = 4 * CONFIG.num_hidden_layers * CONFIG.num_key_value_heads * CONFIG.head_dim
-        for precision in (each for each in precisions if each != "transformers"):
+        for case in (each for each in precisions if each not in ("transformers", "compiled")):
+            precision, _, os.environ["AVIARY_TRY"] = case.partition("+")
+            if precision == "fp8" and torch.cuda.get_device_capability() < (8, 9):
+                continue
             free_memory()
             start = time.perf_counter()
             engine = open_engine(Path(folder), None if precision == "bfloat16" else precision)
-            name = f"Aviary, {precision}: ready in {time.perf_counter() - start:.0f} s"
+            name = f"Aviary, {case}: ready in {time.perf_counter() - start:.0f} s"
             # A step reads the cache and every weight, but for the embeddings.
             unread = CONFIG.vocab_size * CONFIG.hidden_size * (2 if precision == "bfloat16" else 1)
             read = [

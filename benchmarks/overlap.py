@@ -57,6 +57,9 @@ class WaitingRunner:
     def sample(self, plan):
         self._draws, self._sample_ends = len(plan.draws), self._pass_ends
 
+    def read_slots(self, slots):
+        raise TypeError("It keeps no blocks.")
+
     def finish(self):
         self._wait(self._sample_ends)
         return Sampled(list(range(1000, 1000 + self._draws)))

@@ -9,11 +9,7 @@ from aviary.machine import release_freed_memory, usable_cores
 
 def with_own_gpu(config: ModelConfig) -> ModelConfig:
     """Outside a cluster, a file that does not say takes the GPU, if there is one."""
-    return (
-        config.on_gpus(1)
-        if config.scaling_config.leaves_device_open and torch.cuda.is_available()
-        else config
-    )
+    return config.on_gpus(1) if config.may_take_gpu and torch.cuda.is_available() else config
 
 
 def pick_device(config: ModelConfig) -> str:

@@ -22,7 +22,7 @@ from aviary.modeling.sharding import Place, plan_shard
 from aviary.modeling.sizes import token_bytes, weight_bytes
 from aviary.modeling.spec import NotNative, read_spec
 from aviary.modeling.vision.families import read_vision
-from aviary.weights.fetch import fetch, fetch_adapters
+from aviary.weights.fetch import fetch, fetch_adapters, fetch_draft
 from aviary.weights.snapshot import MODEL, find_gap, fingerprint
 
 
@@ -59,6 +59,9 @@ def name_path(checkpoint: Checkpoint) -> tuple[ModelSpec | None, str]:
 
 def choose_path(config: ModelConfig, checkpoint: Checkpoint) -> Choice:
     spec, path = name_path(checkpoint)
+    if spec and config.engine_config.runner == "jax":
+        _check_for_jax(config, spec)
+        return Choice(spec, f"{path}, on JAX")
     if spec:
         return Choice(spec, path)
     fallback = read_fallback_spec(
@@ -71,6 +74,22 @@ def choose_path(config: ModelConfig, checkpoint: Checkpoint) -> Choice:
     }
     refuse_native_keys(config, f"this model, which runs on {path.replace(',', '', 1)}", sharding)
     return Choice(fallback, path)
+
+
+def _check_for_jax(config: ModelConfig, spec: ModelSpec) -> None:
+    engine, scaling = config.engine_config, config.scaling_config
+    lacks = {
+        "latent attention": any(isinstance(layer.mixer, LatentSpec) for layer in spec.layers),
+        "recurrent layers": spec.is_recurrent,
+        "model_init_kwargs.quantize but int8": engine.model_init_kwargs.quantize not in (None, "int8"),
+        "speculation but ngram": engine.speculation and engine.speculation.method != "ngram",
+        "scaling_config.pipeline_stages": scaling.pipeline_stages > 1,
+        "scaling_config.num_gpus_per_worker": scaling.num_gpus_per_worker,
+    }
+    if needed := [name for name, is_needed in lacks.items() if is_needed]:
+        raise SetupError(f"The JAX runner has no {needed[0]}. Remove engine_config.runner to use torch.")
+    if missing := missing_extra("tpu"):
+        raise SetupError(missing)
 
 
 def estimate_footprint(config: ModelConfig, folder: Path | None = None) -> Footprint:
@@ -100,8 +119,9 @@ def _estimate(config: ModelConfig, checkpoint: Checkpoint) -> Footprint:
         return Footprint(
             task, limits, (size // workers,) * workers, path, spec.lacks, checkpoint.weight_format
         )
+    lacks = ("images",) if engine.runner == "jax" and read_vision(checkpoint) else ()
     return Footprint(
-        task, limits, _native_bytes(config, spec, checkpoint), path, (), checkpoint.weight_format
+        task, limits, _native_bytes(config, spec, checkpoint), path, lacks, checkpoint.weight_format
     )
 
 
@@ -160,7 +180,7 @@ def _native_bytes(config: ModelConfig, spec: ModelSpec, checkpoint: Checkpoint) 
         and engine.model_init_kwargs.quantize
     ):
         raise SetupError("The checkpoint is quantized already. Remove model_init_kwargs.quantize.")
-    if spec.weight_format and engine.model_init_kwargs.quantize == "int8":
+    if spec.weight_format and engine.model_init_kwargs.quantize in ("int8", "fp8"):
         raise SetupError("The checkpoint has four bits already. Remove model_init_kwargs.quantize.")
     for adapter in fetch_adapters(engine, weights=False):
         read_adapter_config(adapter)
@@ -168,11 +188,20 @@ def _native_bytes(config: ModelConfig, spec: ModelSpec, checkpoint: Checkpoint) 
     places = (
         Place(rank, scaling.num_workers, scaling.pipeline_stages) for rank in range(scaling.num_workers)
     )
+    if engine.runner == "jax":  # Each host reads it all.
+        return (
+            _shard_bytes(replace(spec, weight_format=None), Place(), engine.model_init_kwargs, kv_tokens),
+        ) * scaling.num_workers
+    if engine.model_init_kwargs.quantize == "fp8" and not scaling.num_gpus_per_worker:
+        raise SetupError("quantize: fp8 needs a GPU of compute capability 8.9 or more. Use int8.")
     sizes = [_shard_bytes(spec, place, engine.model_init_kwargs, kv_tokens) for place in places]
     if vision := read_vision(checkpoint):
         sizes[0] += vision.parameters * (2 if scaling.num_gpus_per_worker else 4)
-    if engine.draft:
-        draft = Checkpoint(fetch(engine.draft, weights=False))
+    if engine.speculation and engine.speculation.method in ("mtp", "eagle3"):
+        _check_head(config, spec, checkpoint)
+        sizes[0] += sum(sizes) // len(spec.layers)
+    elif engine.draft:
+        draft = Checkpoint(fetch_draft(engine, weights=False))
         try:
             if (small := read_spec(draft)).is_recurrent:
                 raise NotNative("its recurrent layers cannot take a token back")
@@ -186,6 +215,29 @@ def _native_bytes(config: ModelConfig, spec: ModelSpec, checkpoint: Checkpoint) 
 def _shard_bytes(spec: ModelSpec, place: Place, init: ModelInit, kv_tokens: int) -> int:
     shard = plan_shard(spec, place)
     return weight_bytes(spec, shard, init) + kv_tokens * token_bytes(spec, shard, init)
+
+
+def _check_head(config: ModelConfig, spec: ModelSpec, checkpoint: Checkpoint) -> None:
+    engine = config.engine_config
+    if config.scaling_config.pipeline_stages > 1:
+        raise SetupError(
+            "A draft head needs the states of all stages. Remove scaling_config.pipeline_stages."
+        )
+    if not engine.draft:
+        if not any(map(checkpoint.config.get, ("num_nextn_predict_layers", "mtp_num_hidden_layers"))):
+            raise SetupError("The checkpoint has no multi-token head. Use another speculation.method.")
+        return
+    own = Checkpoint(fetch_draft(engine, weights=False))
+    shape = [
+        own.settings("config.json").get(key)
+        for key in ("model_type", "num_hidden_layers", "hidden_size", "vocab_size")
+    ]
+    if shape != ["llama", 1, spec.hidden_size, spec.vocab_size]:
+        raise SetupError(
+            f"speculation.model_id: {engine.draft.model_id} is no EAGLE-3 head for this model. It needs "
+            f"one Llama layer of width {spec.hidden_size} and {spec.vocab_size} tokens, in the format of "
+            "EAGLE or SpecForge."
+        )
 
 
 def _check_same_tokens(draft: Checkpoint, checkpoint: Checkpoint, name: str) -> None:

@@ -14,6 +14,8 @@ class Load(NamedTuple):
     preemptions: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    moved_blocks: int = 0  # From prefill groups.
+    restored_blocks: int = 0  # From the tiers behind the cache.
 
 
 class Engine(Protocol):

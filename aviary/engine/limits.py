@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from aviary.config.schema import ModelConfig
 from aviary.errors import SetupError
 from aviary.kernels.batch import BLOCK_TOKENS
+from aviary.kernels.select import instruction_sets
 
 # On a CPU, products are near their top speed by this many rows. Longer chunks only stall other streams.
 _CPU_PREFILL_TOKENS = 256
-_CPU_SHARED_PREFILL_TOKENS = 64  # With the streams' own rows, such a step is still bound by arithmetic.
+# With the streams' own rows, such a step is still bound by arithmetic.
+_CPU_SHARED_PREFILL_TOKENS, _AMX_SHARED_PREFILL_TOKENS = 64, 128
 _GPU_PREFILL_TOKENS = 2048
 _MOST_PREFILL_TOKENS = 4096  # Bounds the buffers. The quota is a ceiling, so a lower one honours it.
 
@@ -58,17 +60,16 @@ def resolve_limits(
         raise SetupError(
             f"The context is {context} tokens. Lower scheduler.policy.max_input_length below that."
         )
-    is_cpu = not config.scaling_config.num_gpus_per_worker
+    is_cpu = not (config.scaling_config.num_gpus_per_worker or config.scaling_config.tpu)
     default_prefill = _CPU_PREFILL_TOKENS if is_cpu else _GPU_PREFILL_TOKENS
+    shared = _AMX_SHARED_PREFILL_TOKENS if "amx" in instruction_sets() else _CPU_SHARED_PREFILL_TOKENS
     return Limits(
         context=context,
         max_input=policy.max_input_length or context - 1,
         kv_tokens=kv_tokens,
         prefill_tokens=min(policy.max_batch_prefill_tokens or default_prefill, _MOST_PREFILL_TOKENS),
         max_sequences=sequences,
-        shared_prefill_tokens=_CPU_SHARED_PREFILL_TOKENS
-        if is_cpu and not policy.max_batch_prefill_tokens
-        else 0,
+        shared_prefill_tokens=shared if is_cpu and not policy.max_batch_prefill_tokens else 0,
     )
 
 
@@ -77,6 +78,9 @@ def refuse_native_keys(config: ModelConfig, what: str, also: Mapping[str, object
     unused = {
         "scaling_config.num_workers": config.scaling_config.num_workers > 1,
         "engine_config.speculation": engine.speculation,
+        "engine_config.runner": engine.runner != "torch",
+        "scaling_config.prefill": config.scaling_config.prefill,
+        "scheduler.cache_tiers": engine.scheduler.cache_tiers.is_on,
         "engine_config.lora_adapters": engine.lora_adapters,
         "model_init_kwargs.quantize": engine.model_init_kwargs.quantize,
         "model_init_kwargs.kv_cache_dtype": engine.model_init_kwargs.kv_cache_dtype != "auto",

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from hashlib import sha256
+from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
@@ -10,7 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from aviary.config.schema import ModelConfig
-from aviary.engine.core.drafting import MOST_ROWS, Proposer
+from aviary.engine.core.drafting import MOST_ROWS
 from aviary.engine.core.engine import GenerationEngine
 from aviary.engine.core.images import ImageEncoder
 from aviary.engine.core.scheduler import SCORED_TOKENS
@@ -21,9 +23,10 @@ from aviary.engine.kv_budget import KVBudget
 from aviary.engine.limits import Limits, resolve_dtype, resolve_limits
 from aviary.engine.plan import Runner
 from aviary.engine.runners.decoder import DecoderRunner
-from aviary.engine.spec_decode.draft import DraftModelProposer
-from aviary.engine.spec_decode.ngram import NgramProposer
+from aviary.engine.spec_decode.loading import load_proposer
 from aviary.engine.tasks import task_of
+from aviary.engine.tiers.disk import DiskTier
+from aviary.engine.tiers.store import TieredStore
 from aviary.engine.trace import Trace
 from aviary.engine.vocabulary import Vocabulary
 from aviary.errors import SetupError
@@ -35,11 +38,11 @@ from aviary.machine import format_bytes
 from aviary.modeling.checkpoint import Checkpoint
 from aviary.modeling.decoder import Decoder
 from aviary.modeling.group import RankGroup
-from aviary.modeling.packed import PackedWeights
+from aviary.modeling.packed import PackedWeights, stamp_inputs
 from aviary.modeling.pretrained.fallback_spec import FallbackSpec
 from aviary.modeling.shapes import ModelSpec
 from aviary.modeling.vision.families import Vision, read_vision
-from aviary.weights.fetch import fetch, fetch_adapters
+from aviary.weights.fetch import fetch_adapters
 from aviary.weights.snapshot import ADAPTER, Progress, fingerprint
 
 if TYPE_CHECKING:
@@ -85,14 +88,22 @@ def load_engine(
         return PoolingEngine(config, folder, device, threads, vocabulary)
     runner: Runner
     proposer = encoder = None
+    adapters = fetch_adapters(settings, weights=True) if adapters is None else adapters
     try:
         if isinstance(spec := choose_path(config, checkpoint).spec, FallbackSpec):
             runner, limits, budget = _load_fallback(
                 config, folder, spec, group, threads, len(vocabulary.pieces)
             )
+        elif settings.runner == "jax":
+            from aviary.engine.runners.jax_runner import JaxDecoder, JaxRunner, start_kernels
+
+            on_jax = start_kernels(config, resolve_dtype(config), group)
+            whole = JaxDecoder(folder, on_jax, settings.model_init_kwargs, None, progress, adapters)
+            proposer = load_proposer(config, folder, whole)
+            limits, budget = _allocate(config, whole, whole.spec, group, folder)
+            runner = JaxRunner(whole, group)
         else:
             kernels = select_kernels(resolve_dtype(config), threads, device)
-            adapters = fetch_adapters(settings, weights=True) if adapters is None else adapters
             vision = None if missing_extra("vision") else read_vision(checkpoint)
             decoder = Decoder(
                 folder,
@@ -106,7 +117,7 @@ def load_engine(
             )
             if vision and not group.place.rank:
                 encoder = _load_encoder(config, folder, vision, threads)
-            proposer = None if group.place.rank else _load_proposer(config, decoder)
+            proposer = None if group.place.rank else load_proposer(config, folder, decoder)
             limits, budget = _allocate(
                 config, decoder, decoder.spec, group, folder, vision.whole_tokens if vision else 0
             )
@@ -119,9 +130,53 @@ def load_engine(
             "or lower the scheduler.policy's token limits."
         ) from None
     trace = Trace() if group.place.rank else Trace(trace_folder, config.model_id)
-    engine = GenerationEngine(runner, vocabulary, limits, proposer, trace, config.served_ids[1:], encoder)
+    engine = GenerationEngine(
+        runner,
+        vocabulary,
+        limits,
+        proposer,
+        trace,
+        config.served_ids[1:],
+        encoder,
+        *_open_tiers(config, folder, adapters, runner, spec, limits, group),
+    )
     _BUDGETS[engine] = budget
     return engine
+
+
+def _open_tiers(
+    config: ModelConfig,
+    folder: Path,
+    adapters: Sequence[Path],
+    runner: Runner,
+    spec: ModelSpec | FallbackSpec,
+    limits: Limits,
+    group: RankGroup,
+) -> tuple[TieredStore | None, str]:
+    """Also returns what tells this engine's blocks from any other's."""
+    tiers, scaling = config.engine_config.scheduler.cache_tiers, config.scaling_config
+    kernels = group.collect(runner.kernels)
+    if group.place.rank or isinstance(spec, FallbackSpec):
+        return None, ""
+    # LongRoPE turns keys by the length of the context.
+    context = limits.context if "longrope" in repr(spec.layers) else 0
+    made_by = (
+        version("aviary-serve"),
+        kernels,
+        scaling.pipeline_stages,
+        scaling.tpu,
+        runner.cache_groups,
+        context,
+    )
+    identity = sha256(
+        repr((identify_weights(config, folder, adapters), spec.layers, made_by)).encode()
+    ).hexdigest()
+    disk = None
+    if tiers.disk_gb:
+        disk = DiskTier(
+            config.model_id, repr([identity, stamp_inputs([folder, *adapters])]), int(tiers.disk_gb * 1e9)
+        )
+    return TieredStore(int(tiers.host_gb * 1e9), disk) if tiers.is_on else None, identity
 
 
 def _packed(config: ModelConfig) -> PackedWeights:
@@ -154,6 +209,7 @@ def _allocate(
         decoder.allocate(1, _capacity(replace(wanted, whole_tokens=whole_tokens)))
     column_bytes = max(groups * decoder.block_bytes, 1)  # A block's worth of tokens, in every layer.
     budget = KVBudget(config, device, blocks_for(wanted.context) * column_bytes)
+    budget.bytes = decoder.kernels.cache_room(budget.bytes)
     slots = (
         group.minimum(_count_states(wanted, decoder.state_bytes, budget.bytes)) if spec.is_recurrent else 0
     )
@@ -194,16 +250,6 @@ def _load_encoder(config: ModelConfig, folder: Path, vision: Vision, threads: in
 
     tower = Tower(folder, vision, resolve_dtype(config, fallback=True), pick_device(config))
     return ImageEncoder(tower, vision.whole_tokens, partial(torch.set_num_threads, max(threads // 2, 1)))
-
-
-def _load_proposer(config: ModelConfig, decoder: Decoder) -> Proposer | None:
-    if not (draft := config.engine_config.draft):
-        return NgramProposer() if config.engine_config.speculation else None
-    kernels, spec = decoder.kernels, decoder.spec
-    # The torch reference restores quantized weights at every step, which would only be slower.
-    init = None if kernels.name == "torch" else draft.model_init_kwargs
-    limits = resolve_limits(config, spec.max_positions, usual=spec.usual_context)
-    return DraftModelProposer(Decoder(fetch(draft, weights=True), kernels, init), limits, spec.vocab_size)
 
 
 def _load_fallback(

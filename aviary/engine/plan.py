@@ -12,6 +12,13 @@ from aviary.modeling.cache_layout import CacheSpec
 from aviary.modeling.vision.rows import ImageRows
 
 
+class Slot(NamedTuple):
+    """A KV block, or the place of a recurrent state."""
+
+    number: int
+    is_state: bool
+
+
 @dataclass(slots=True)
 class CacheChanges:
     """Since the last step. They apply in the order of the fields, before anything is computed."""
@@ -20,6 +27,7 @@ class CacheChanges:
     tables: list[tuple[int, int, int, list[int]]] = field(default_factory=list)
     forks: list[tuple[int, int]] = field(default_factory=list)  # The ids of a parent and of its child.
     copies: dict[int, int] = field(default_factory=dict)  # Each block is filled from the one that it maps to.
+    imports: dict[Slot, bytes] = field(default_factory=dict)  # What `read_slots` once gave.
     released: list[int] = field(default_factory=list)
 
 
@@ -104,6 +112,9 @@ class Runner(Protocol):
 
     def finish(self) -> Sampled:
         """Wait for the last `sample`."""
+
+    def read_slots(self, slots: list[Slot]) -> list[bytes]:
+        """Return what all ranks hold there, once the passes begun so far are done."""
 
     def progress(self) -> int: ...
 

@@ -197,6 +197,7 @@ class Job:
     first_text: int = 0  # The tokens of the first of two texts, for a model that tells them apart.
     images: tuple[PromptImage, ...] = ()
     recording: Recording | None = None
+    exports_from: int | None = None  # For a prefill group: the first of the blocks that it is to send.
 
     @property
     def borrows_scores(self) -> bool:

@@ -10,6 +10,7 @@ from typing import Generic, Literal, NamedTuple, TypeVar
 
 import torch
 
+from aviary.errors import SetupError
 from aviary.kernels.batch import BLOCK_TOKENS, Batch
 from aviary.kernels.blocks import Blocks
 from aviary.kernels.memory import lazy_zeros
@@ -261,6 +262,10 @@ class Program(ABC, Generic[Matrix]):
     def compile(self) -> None:
         """End the recording, and do whatever would make a first run slow. All ranks do so together."""
 
+    def feed(self, drawn: torch.Tensor) -> None:
+        """In the next batch, the token ~n stands for `drawn[n]`."""
+        raise TypeError("Its tokens come from the host.")
+
     @abstractmethod
     def run(self, batch: Batch) -> None: ...
 
@@ -295,6 +300,12 @@ class Kernels(ABC, Generic[Matrix]):
         With 8 or 4 `bits`, a tensor is quantized.
         """
 
+    def pack_fp8(
+        self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, gated: bool = False
+    ) -> Matrix:
+        """As `pack`, for products that round their inputs to FP8 as well."""
+        raise SetupError("quantize: fp8 needs a GPU of compute capability 8.9 or more. Use int8.")
+
     @abstractmethod
     def pack_heads(self, weights: torch.Tensor) -> Matrix:
         """Copy [head, output, input] matrices."""
@@ -302,6 +313,10 @@ class Kernels(ABC, Generic[Matrix]):
     @abstractmethod
     def block_bytes(self, heads: Heads) -> int:
         """Return the size of one KV block of one layer."""
+
+    def cache_room(self, host_budget: int) -> int:
+        """Return the bytes for a KV cache, for kernels whose memory torch does not see."""
+        return host_budget
 
     def latent_bytes(self, width: int) -> int:
         """Return the size of one block of vectors that have this width."""

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from aviary.config.schema import ModelInit
@@ -18,6 +19,7 @@ from aviary.modeling.layers.layer import Layer
 from aviary.modeling.layers.recurrent import RecurrentMixer
 from aviary.modeling.lora.adapter import Adapter
 from aviary.modeling.packed import PackedWeights
+from aviary.modeling.pipeline import Stage
 from aviary.modeling.reader import Reader
 from aviary.modeling.recorder import LayerCache, Recorder
 from aviary.modeling.shapes import AttentionSpec, LatentSpec, LayerSpec
@@ -62,11 +64,14 @@ class Decoder:
         self.layout = CacheLayout.of([_cache_spec(layer, 0) for layer in spec.layers])
         before, read = kernels.weight_bytes, partial(self._read, checkpoint, init, progress, adapters, heads)
         if packed and kernels.can_keep_packed:
-            settings = kernels.name, init.weight_bits, init.kv_cache_dtype, self._group.place, heads
+            settings = kernels.name, init.quantize, init.kv_cache_dtype, self._group.place, heads
             loaded = packed.load([folder, *adapters], settings, [kernels, spec, spec.family], read)
         else:
             loaded = read()
-        self._ends, self._layers, size = loaded
+        self.ends, self._layers, size = loaded
+        # For a draft head: the layers whose inputs to keep in `tapped`. One past the last means the normed
+        # result.
+        self.taps: tuple[int, ...] = ()
         kernels.weight_bytes = before + size
 
     def _read(
@@ -81,7 +86,13 @@ class Decoder:
         spec, shard, kernels, before = self.spec, self._shard, self.kernels, self.kernels.weight_bytes
         tensors, family = checkpoint.tensors, spec.family
         reader = Reader(
-            tensors, [Adapter(each, spec) for each in adapters], spec, shard, kernels, init.weight_bits
+            tensors,
+            [Adapter(each, spec) for each in adapters],
+            spec,
+            shard,
+            kernels,
+            init.weight_bits,
+            fp8=init.quantize == "fp8",
         )
         roots = (root for root in family.roots if f"{root}{family.embedding}.weight" in tensors)
         root = next(roots, family.roots[0])
@@ -110,6 +121,10 @@ class Decoder:
             adapter.refuse_unread(is_ours)
         tensors.close()
         return ends, layers, kernels.weight_bytes - before
+
+    @property
+    def is_whole(self) -> bool:
+        return self._group.place.workers == 1
 
     @property
     def name(self) -> str:
@@ -145,12 +160,14 @@ class Decoder:
 
     def allocate(self, num_blocks: int, capacity: BatchLimits, num_states: int = 1) -> None:
         self._caches = [self.kernels.reserve(num_blocks, size) for size in self._place_bytes()]
+        self._states: list[torch.Tensor] = []
         caches: dict[int, LayerCache] = {}
         for (index, layer), place in zip(
             self._layers.items(), self.layout.places(self._shard.layers), strict=True
         ):
             if isinstance(layer.mixer, RecurrentMixer):
-                caches[index] = LayerCache(self.kernels.reserve(num_states, layer.mixer.cache_bytes), 0)
+                self._states.append(self.kernels.reserve(num_states, layer.mixer.cache_bytes))
+                caches[index] = LayerCache(self._states[-1], 0)
             elif layer.mixer and place >= 0:
                 rows = self._caches[place][:, : layer.mixer.cache_bytes]
                 caches[index] = LayerCache(rows, self.layout.layer_groups[index])
@@ -159,29 +176,54 @@ class Decoder:
         self._program = self.kernels.new_program(capacity)
         recorder = Recorder(self._program, self.spec, self._group, capacity.positions)
         self._images = self._vision and ImageInputs(recorder, self._vision, capacity, self.kernels.device)
-        self._logits = self._record(recorder, caches)
+        self._record_layers(recorder, caches)
+        self._logits, self._stage = recorder.hidden[:, :0], None
+        if self._group.place.stages > 1:
+            self._stage = Stage(self._program, recorder.hidden, self._group, self.kernels, capacity)
+            recorder = Recorder(
+                self._stage.head, self.spec, self._group, capacity.positions, self._stage.results
+            )
+        if self.ends:
+            self._logits = self.ends.record_output(recorder)
         self._program.compile()
+        if self._stage and self.ends:
+            self._stage.head.compile()
 
-    def _record(self, recorder: Recorder, caches: Mapping[int, LayerCache]) -> torch.Tensor:
-        """Return the buffer of logits. Only the first stage's has any width."""
-        group, hidden, ends = self._group, recorder.hidden, self._ends
+    def _record_layers(self, recorder: Recorder, caches: Mapping[int, LayerCache]) -> None:
+        ends, hidden, every = self.ends, recorder.hidden, torch.arange(self.spec.hidden_size)
         inputs = ends.record_input(recorder, self._images) if ends else None
-        if not ends:
-            recorder.exchange(group.receive, hidden, replayable=False)
+        recorder.keeps_all_rows = len(self.spec.layers) in self.taps
+        tapped = {}
         for index, layer in self._layers.items():
+            if index in self.taps:
+                tapped[index] = recorder.picked(f"tap {index}", hidden, every)
             layer.record(recorder, caches.get(index), inputs)
             if self._images:
                 self._images.record_after(index)
-        if group.place.stages > 1:
-            recorder.exchange(group.send_on, hidden, replayable=False)
-            if ends:
-                recorder.program.keep_output_rows()
-                recorder.exchange(group.receive, hidden, replayable=False)
-        return ends.record_output(recorder) if ends else hidden[:, :0]
+        if ends and recorder.keeps_all_rows:
+            tapped[len(self.spec.layers)] = last = recorder.picked("last tap", hidden, every)
+            recorder.program.normalize(last, ends.norm, len(every))
+            recorder.program.keep_output_rows(hidden)
+        self.tapped = [tapped[index] for index in self.taps]
 
     def release(self) -> None:
         """Undo `allocate`."""
-        del self._program, self._caches, self._logits, self._images
+        del self._program, self._caches, self._states, self._logits, self._images, self._stage, self.tapped
+
+    def read_slot(self, number: int, is_state: bool) -> bytes:
+        """Return a KV block, or a state, of all this rank's layers."""
+        rows = [cache[number] for cache in (self._states if is_state else self._caches)]
+        return torch.cat(rows).cpu().numpy().tobytes() if rows else b""
+
+    def write_slot(self, number: int, is_state: bool, content: memoryview) -> None:
+        caches = self._states if is_state else self._caches
+        sizes = [cache.shape[1] for cache in caches]
+        row = torch.from_numpy(np.frombuffer(content, np.int8, sum(sizes)).copy()).to(self.kernels.device)
+        for cache, part in zip(caches, row.split(sizes), strict=True):
+            cache[number] = part
+
+    def feed(self, drawn: torch.Tensor) -> None:
+        self._program.feed(drawn)
 
     def copy_blocks(self, sources: Mapping[int, int]) -> None:
         """Fill each KV block from the one that it maps to."""
@@ -191,7 +233,11 @@ class Decoder:
 
     def forward(self, batch: Batch, images: ImageRows | None = None) -> torch.Tensor:
         """Return the output rows' logits on the first stage's device. The next call overwrites them."""
-        self._program.run(self._images.load(batch, images) if self._images else batch)
+        batch = self._images.load(batch, images) if self._images else batch
+        if self._stage:
+            self._stage.run(batch, may_cut=not self._images, has_states=self.spec.is_recurrent)
+        else:
+            self._program.run(batch)
         logits = self._logits[: len(batch.output_rows)]
         if cap := self._softcap:
             logits.div_(cap).tanh_().mul_(cap)

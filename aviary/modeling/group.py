@@ -1,24 +1,35 @@
 """One rank's links to the others, over torch.distributed."""
 
 import pickle
+import threading
+from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from aviary.errors import SetupError
 from aviary.modeling.sharding import Place
 
 # An idle rank waits in a collective. The group's owner notices dead and frozen ranks long before this.
 _NO_TIMEOUT = timedelta(days=3650)
 _FIRST_FRAME_BYTES = 4096
+_FIRST_COLLECTIVE_S = 120
+_ALONE = Place()
+_NCCL_ADVICE = (
+    "Between machines, check NCCL_SOCKET_IFNAME and the firewall. Within one, check that /dev/shm has a "
+    "gigabyte, and try NCCL_P2P_DISABLE=1. NCCL_DEBUG=INFO logs more."
+)
 
 
 class RankGroup:
     """With the default place it is a group of one, and needs no store."""
 
-    def __init__(self, place: Place = Place(), store: Any = None, device: str = "cpu") -> None:  # noqa: B008
-        self.place = place
+    def __init__(
+        self, place: Place = _ALONE, store: Any = None, device: str = "cpu", host: str = "127.0.0.1"
+    ) -> None:
+        self.place, self.host = place, host
         self._device = device
         if store is None:
             return
@@ -31,6 +42,29 @@ class RankGroup:
             for first in range(0, place.workers, place.width)
         ]
         self._stage = stages[place.stage]
+        if device != "cpu":
+            self.try_collective()
+
+    def try_collective(self, timeout_s: float = _FIRST_COLLECTIVE_S) -> None:
+        """NCCL connects at its first call, and where the network is set up wrongly that never returns."""
+
+        def add_up() -> None:
+            try:
+                dist.all_reduce(ones := torch.ones(1, device=self._device))
+                total.set_result(int(ones))
+            except Exception as error:
+                total.set_exception(error)
+
+        total = Future[int]()
+        threading.Thread(target=add_up, daemon=True).start()
+        try:
+            problem = "" if total.result(timeout_s) == self.place.workers else "gave a wrong sum"
+        except TimeoutError:
+            problem = f"did not end within {timeout_s:g} s"
+        except RuntimeError as error:
+            problem = f"failed: {str(error).strip().splitlines()[-1]}"
+        if problem:
+            raise SetupError(f"The workers' first collective {problem}. {_NCCL_ADVICE}")
 
     def broadcast(self, value: Any = None) -> Any:
         """Return rank 0's value on every rank. A step's plan usually fits the first frame."""
@@ -50,6 +84,14 @@ class RankGroup:
         if self.place.workers > 1:
             dist.all_reduce(tensor, dist.ReduceOp.MIN)
         return int(tensor)
+
+    def collect(self, value: Any) -> list[Any]:
+        """Return every rank's value on rank 0, and nothing on the others."""
+        if self.place.workers == 1:
+            return [value]
+        values = [None] * self.place.workers if self.place.rank == 0 else None
+        dist.gather_object(value, values)
+        return values or []
 
     def gather(self, rows: torch.Tensor) -> list[torch.Tensor]:
         """Return the rows of every rank in this stage. All must have the same shape."""

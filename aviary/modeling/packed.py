@@ -32,6 +32,14 @@ _ALIGNMENT, _LENGTH_BYTES = 256, 8
 _SLACK = 1 << 16  # The kernels read a little past a matrix's end.
 
 
+def stamp_inputs(folders: Sequence[Path]) -> object:
+    """It changes with any of the checkpoints' files, and with the code that computes on them."""
+    code = [
+        stamp_of(Path(each), "**/*.[ps][yo]") for package in (kernels, modeling) for each in package.__path__
+    ]
+    return [code, torch.__version__, *map(stamp_of, folders)]
+
+
 class PackedWeights:
     def __init__(self, name: str, *, is_mapped: bool) -> None:
         """Mapped weights are shared between processes. A copy lies on huge pages, and is quicker to use."""
@@ -42,12 +50,7 @@ class PackedWeights:
         self, folders: Sequence[Path], settings: object, shared: Sequence[object], build: Callable[[], Loaded]
     ) -> Loaded:
         """The result may refer to the `shared` objects, which are not stored."""
-        code = [
-            stamp_of(Path(each), "**/*.[ps][yo]")
-            for package in (kernels, modeling)
-            for each in package.__path__
-        ]
-        key = repr([code, torch.__version__, settings, *(stamp_of(folder) for folder in folders)])
+        key = repr([settings, stamp_inputs(folders)])
         path = packed_files.path_for(self._name, sha256(key.encode()).hexdigest()[:32])
         with suppress(
             OSError, ValueError, EOFError, RuntimeError, pickle.UnpicklingError

@@ -51,7 +51,11 @@ class Reader:
         shard: Shard,
         kernels: Kernels[Any],
         bits: int,
+        *,
+        fp8: bool = False,
     ) -> None:
+        """With `fp8`, projections have that format. Tables and experts have 8-bit integers."""
+        self._is_fp8 = fp8
         self.tensors, self.adapters, self.spec, self.shard = tensors, adapters, spec, shard
         self.kernels, self.bits = kernels, bits
         self.left_to_others: set[str] = set()  # Experts that other ranks read.
@@ -107,9 +111,11 @@ class Reader:
             gains = [each.gains(parts, self.plain(parts, inputs)) for each in self.adapters]
             table = torch.stack([torch.ones(matrix.shape[0]), *gains])
             magnitudes, gated = (table, (1 - table) * (0 if bias is None else bias)), False
-        return Projection(
-            pack(matrix, bias, gated=gated, bits=self.bits), matrix.shape[0], order, adapters, magnitudes
-        )
+        if self._is_fp8 and isinstance(matrix, torch.Tensor):
+            packed = self.kernels.pack_fp8(matrix, bias, gated=gated)
+        else:
+            packed = pack(matrix, bias, gated=gated, bits=self.bits)
+        return Projection(packed, matrix.shape[0], order, adapters, magnitudes)
 
     def bias(self, parts: Sequence[OutputRows]) -> torch.Tensor | None:
         biases = [self.tensors.field(part, "bias") for part in parts]

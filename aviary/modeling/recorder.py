@@ -20,9 +20,17 @@ class LayerCache(NamedTuple):
 
 
 class Recorder:
-    def __init__(self, program: Program[Any], spec: ModelSpec, group: RankGroup, positions: int) -> None:
+    def __init__(
+        self,
+        program: Program[Any],
+        spec: ModelSpec,
+        group: RankGroup,
+        positions: int,
+        hidden: torch.Tensor | None = None,
+    ) -> None:
         self.program, self.spec, self.group = program, spec, group
-        self.hidden = program.buffer(spec.hidden_size)
+        self.hidden = program.buffer(spec.hidden_size) if hidden is None else hidden
+        self.keeps_all_rows = False  # To the end of the last layer.
         self.is_shared = group.place.width > 1
         self.sees_ahead: Callable[[int], bool] = lambda _: False  # Within an image, by a layer's window.
         self._positions = positions
@@ -124,11 +132,9 @@ class Recorder:
         if self.is_shared:
             self.exchange(self.group.total, buffer)
 
-    def exchange(
-        self, function: Callable[[torch.Tensor], None], buffer: torch.Tensor, *, replayable: bool = True
-    ) -> None:
+    def exchange(self, function: Callable[[torch.Tensor], None], buffer: torch.Tensor) -> None:
         def on_live_rows(rows: int) -> None:
             if rows:
                 function(buffer[:rows])
 
-        self.program.call(on_live_rows, replayable=replayable)
+        self.program.call(on_live_rows)

@@ -15,10 +15,8 @@ from aviary.kernels.batch import Chunk, make_batch
 from aviary.kernels.interface import BatchLimits
 from aviary.kernels.native import NativeKernels
 from aviary.kernels.reference.kernels import ReferenceKernels
-from aviary.modeling.checkpoint import Checkpoint
 from aviary.modeling.decoder import Decoder
 from aviary.modeling.families.table import FAMILIES, WRAPPERS
-from aviary.modeling.spec import read_spec
 from aviary.weights.snapshot import find_gap, fingerprint
 from tests.support.checkpoints import make_tiny
 from tests.support.engines import (
@@ -77,14 +75,13 @@ def test_native_kernels_lose_no_more_than_bfloat16_does(variant, tmp_path, name)
 
 
 @pytest.mark.parametrize("name", CLASSIC)
-def test_sixteen_bit_logits_are_within_tolerance(variant, name):
-    expected = reference_logits(variant(name), TOKENS)
+def test_sixteen_bit_logits_are_within_tolerance(variant, tmp_path, name):
+    folder = take_every_choice(
+        shutil.copytree(variant(name), tmp_path / name)
+    )  # Rounding could change a route.
+    expected = reference_logits(folder, TOKENS)
     for kernels in (ReferenceKernels(torch.float16), *(NativeKernels(each, 1) for each in KERNELS)):
-        errors = (all_logits(variant(name), kernels, TOKENS) - expected).abs().amax(1)
-        # Rounding may send a token to another expert.
-        assert (
-            errors.quantile(0.8) if read_spec(Checkpoint(variant(name))).has_experts else errors.max()
-        ) < 0.1
+        assert (all_logits(folder, kernels, TOKENS) - expected).abs().max() < 0.1
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -188,7 +185,8 @@ def test_awq_and_gptq_checkpoints_load_onto_the_int4_path(tmp_path, how):
     expected = reference_logits(restored, TOKENS)
     for name in KERNELS:
         kernels, plain = NativeKernels(name, 1), NativeKernels(name, 1)
-        assert (all_logits(quantized, kernels, TOKENS) - expected).abs().median() < 0.05
+        errors = (all_logits(quantized, kernels, TOKENS) - expected).abs()
+        assert errors.median() < 0.05 and errors.mean(1).max() < 0.12  # The second is the worst row's.
         Decoder(restored, plain)
         assert kernels.weight_bytes < 0.45 * plain.weight_bytes
     with pytest.raises(SetupError, match="four bits already"):

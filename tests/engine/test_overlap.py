@@ -58,6 +58,27 @@ def test_the_answers_are_the_same(variant, name, settings):
     assert engine.load().kv_tokens_in_use == 0
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_a_seeded_mix_of_grammars_stops_aborts_and_preemption_gives_the_plain_loops_tokens(tiny, seed):
+    cramped = {"max_batch_total_tokens": 160, "max_total_tokens": 128, "max_batch_prefill_tokens": 20}
+    engine, rng, waiting = running_ahead(tiny, policy=cramped), random.Random(seed), list(enumerate(JOBS))
+    tokens, aborted = {}, set()
+    while waiting or engine.load().running or engine.load().queued:
+        if waiting and rng.random() < 0.5:
+            key, each = waiting.pop()
+            tokens[key] = []
+            engine.add(key, engine.prepare(each))
+        if tokens and rng.random() < 0.03:
+            aborted.add(key := rng.choice(list(tokens)))
+            engine.abort(key)
+        for key, delta in engine.step():
+            assert key not in aborted
+            tokens[key] += delta.tokens
+    for key, whole in enumerate(run(make_engine(tiny), *JOBS)):
+        assert tokens[key] == whole.tokens[: len(tokens[key]) if key in aborted else None]
+    assert aborted and engine.load().preemptions and not engine.load().kv_tokens_in_use
+
+
 def test_a_job_can_be_aborted_while_its_step_runs(tiny):
     engine, kept, tokens = running_ahead(tiny), job([11, 12], 20), []
     for key, each in enumerate([job([13], 20), kept]):

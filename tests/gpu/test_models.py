@@ -1,5 +1,7 @@
 """Whole models on the Triton kernels, against transformers."""
 
+import shutil
+
 import pytest
 import torch
 import transformers
@@ -8,30 +10,23 @@ from aviary.kernels.interface import BatchLimits
 from aviary.modeling.checkpoint import Checkpoint
 from aviary.modeling.encoders.bert import BertEncoder
 from aviary.modeling.encoders.packing import Text
-from aviary.modeling.spec import read_spec
 from tests.gpu.conftest import HAS_GPU, assert_near, triton_kernels
 from tests.support.adapters import make_adapter, peft_logits
 from tests.support.checkpoints import perturb
 from tests.support.engines import all_logits, reference_logits
-from tests.support.families import CLASSIC, RECENT, TOKENS
+from tests.support.families import CLASSIC, RECENT, TOKENS, take_every_choice
 from tests.support.prequantized import make_prequantized
 
 TEXT = TOKENS if HAS_GPU else TOKENS[:11]  # The interpreter is slow.
 
 
 @pytest.mark.parametrize("name", CLASSIC if HAS_GPU else ["gemma3", "gpt2"])
-def test_each_family_matches(variant, dtype, name):
+def test_each_family_matches(variant, tmp_path, dtype, name):
     folder = variant(name)
-    logits, expected = (
-        all_logits(folder, triton_kernels(dtype), TEXT, chunk=min(33, len(TEXT))),
-        reference_logits(folder, TEXT),
-    )
-    if (
-        read_spec(Checkpoint(folder)).has_experts and dtype != torch.float32
-    ):  # Rounding may send a token to another expert.
-        kept = (logits - expected).norm(dim=1).argsort()[: len(TEXT) // 2]
-        logits, expected = logits[kept], expected[kept]
-    assert_near(logits, expected, dtype, slack=4)
+    if dtype != torch.float32:  # Rounding could change a route.
+        folder = take_every_choice(shutil.copytree(folder, tmp_path / name))
+    logits = all_logits(folder, triton_kernels(dtype), TEXT, chunk=min(33, len(TEXT)))
+    assert_near(logits, reference_logits(folder, TEXT), dtype, slack=4)
 
 
 @pytest.mark.slow

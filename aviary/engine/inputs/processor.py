@@ -51,7 +51,12 @@ class InputProcessor:
         self._model_id, checkpoint = config.model_id, self.tokenizer.checkpoint
         self._task = task_of(config, checkpoint)
         self._whole = WholeInput(engine, self._task, self.tokenizer)
-        sees = self._task == "generate" and name_path(checkpoint)[0] and read_vision(checkpoint)
+        sees = (
+            self._task == "generate"
+            and engine.runner == "torch"
+            and name_path(checkpoint)[0]
+            and read_vision(checkpoint)
+        )
         self._images = ImageInput(config.model_id, self.tokenizer, sees or None)
         self._prefix_caching = engine.scheduler.prefix_caching
         self._constraints = Constraints(self.tokenizer)

@@ -4,12 +4,14 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from aviary.engine.plan import Sampled, SamplingPlan, StepPlan
+from aviary.engine.plan import Sampled, SamplingPlan, Slot, StepPlan
 from aviary.engine.runners.block_tables import BlockTables
 from aviary.engine.runners.sampler import Sampler
 from aviary.kernels.batch import Batch
+from aviary.kernels.select import is_tried
 from aviary.modeling.decoder import Decoder
 from aviary.modeling.group import RankGroup
+from aviary.modeling.vision.rows import ImageRows
 
 if TYPE_CHECKING:
     from aviary.modeling.pretrained.paged import PagedModel
@@ -25,18 +27,30 @@ class DecoderRunner:
         self._decoder, self._group = decoder, group
         self._tables, self._sampler = BlockTables(len(self.cache_groups)), Sampler(decoder.kernels)
         self._logits = torch.empty(0)
+        # A slot's content is every rank's part, end to end.
+        sizes = group.broadcast(group.collect((decoder.block_bytes, decoder.state_bytes)))
+        self._offsets = [sum(own[kind] for own in sizes[: group.place.rank]) for kind in (False, True)]
+        self._feeds_on_device = (
+            is_tried("device_tokens") and decoder.name == "triton" and group.place.workers == 1
+        )
 
     def start(self, plan: StepPlan) -> None:
         batch = self._prepare(plan)  # While the last step may still be running.
-        if self.is_asynchronous:
+        drawn = self._sampler.leave_on_device() if self._feeds_on_device and not plan.images else None
+        if drawn is not None:
+            self._decoder.feed(drawn)  # type: ignore[union-attr]
+        elif self.is_asynchronous:
             self._sampler.fill_in(plan.tokens)
         self._group.broadcast(plan)
         self._forward(plan, batch)
 
     def follow(self) -> None:
         while True:
-            plan = self._group.broadcast()
-            self._forward(plan, self._prepare(plan))
+            order = self._group.broadcast()
+            self._forward(order, self._prepare(order)) if isinstance(order, StepPlan) else self._read(order)
+
+    def read_slots(self, slots: list[Slot]) -> list[bytes]:
+        return self._read(self._group.broadcast(slots))
 
     def sample(self, plan: SamplingPlan) -> None:
         self._sampler.launch(self._logits, plan)
@@ -57,4 +71,18 @@ class DecoderRunner:
     def _forward(self, plan: StepPlan, batch: Batch) -> None:
         if plan.changes.copies:
             self._decoder.copy_blocks(plan.changes.copies)
-        self._logits = self._decoder.forward(batch, plan.images)
+        for (number, is_state), content in plan.changes.imports.items():
+            self._store.write_slot(number, is_state, memoryview(content)[self._offsets[is_state] :])
+        self._logits = self._run(batch, plan.images)
+
+    def _run(self, batch: Batch, images: ImageRows | None) -> torch.Tensor:
+        return self._decoder.forward(batch, images)
+
+    @property
+    def _store(self) -> Decoder:
+        assert isinstance(self._decoder, Decoder)  # Settings that move blocks are refused for the others.
+        return self._decoder
+
+    def _read(self, slots: list[Slot]) -> list[bytes]:
+        parts = self._group.collect([self._store.read_slot(*slot) for slot in slots])
+        return list(map(b"".join, zip(*parts, strict=True)))

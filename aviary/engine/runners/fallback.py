@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from aviary.engine.plan import Sampled, SamplingPlan, StepPlan
+from aviary.engine.plan import Sampled, SamplingPlan, Slot, StepPlan
 from aviary.engine.runners.sampler import Sampler
 from aviary.kernels.interface import BatchLimits, Kernels
 from aviary.modeling.cache_layout import CacheSpec
@@ -67,6 +67,9 @@ class FallbackRunner:
 
     def finish(self) -> Sampled:
         return self._sampler.settle()
+
+    def read_slots(self, slots: list[Slot]) -> list[bytes]:
+        raise TypeError("It keeps no blocks.")
 
     def progress(self) -> int:
         return self._model.progress()

@@ -20,29 +20,45 @@ class Sampler:
         self._kernels = kernels
         self._sampled = Sampled()
         self._drawn: torch.Tensor | None = None
+        self._copied: torch.cuda.Event | None = None
         self._scored: tuple[torch.Tensor, dict[int, int]] | None = None
 
     def launch(self, logits: torch.Tensor, plan: SamplingPlan) -> None:
         self._sampled = Sampled(
-            prompts=[_score_prompt(logits, query) for query in plan.prompts],
-            beams=[_best_tokens(logits, query) for query in plan.beams],
+            prompts=[
+                _score_prompt(self._rows(logits, range(query.row, query.row + len(query.tokens))), query)
+                for query in plan.prompts
+            ],
+            beams=[_best_tokens(self._rows(logits, [query.row]), query) for query in plan.beams],
         )
         if plan.alternatives:
             rows = [plan.draws[draw].row for draw in plan.alternatives]
-            self._scored = log_probabilities(pick_rows(logits, rows)), plan.alternatives
-        apply_edits(plan.edits, logits)
-        self._drawn = self._kernels.sample(logits, plan.draws) if plan.draws else None
+            self._scored = log_probabilities(self._rows(logits, rows)), plan.alternatives
+        self._drawn = self._draw(logits, plan) if plan.draws else None
 
     def settle(self) -> Sampled:
         """Bring the answers to the host. Once another pass is queued, that would wait for it too."""
         sampled = self._sampled
+        if self._copied:
+            self._copied.synchronize()
+            self._copied = None
         if self._drawn is not None:
-            sampled.tokens, self._drawn = self._drawn.tolist(), None
+            sampled.tokens, self._drawn = self._read(self._drawn), None
         if self._scored:
             (logprobs, wanted), self._scored = self._scored, None
             scores = read_scores(logprobs, [sampled.tokens[draw] for draw in wanted], list(wanted.values()))
             sampled.scores = dict(zip(wanted, scores, strict=True))
         return sampled
+
+    def leave_on_device(self) -> torch.Tensor | None:
+        """Return the tokens drawn, if they are all that `settle` needs. It then waits for no later pass."""
+        if (drawn := self._drawn) is None or self._scored:
+            return None
+        self._drawn = drawn.to("cpu", non_blocking=True)
+        if drawn.is_cuda:
+            self._copied = torch.cuda.Event()
+            self._copied.record()
+        return drawn
 
     def fill_in(self, tokens: NDArray[np.int32]) -> None:
         """Settle, and put the tokens drawn in the place of a plan's placeholders."""
@@ -50,14 +66,23 @@ class Sampler:
         if (placeholders := tokens < 0).any():
             tokens[placeholders] = np.array(drawn, np.int32)[~tokens[placeholders]]
 
+    def _rows(self, logits: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
+        return logits[rows.start : rows.stop] if isinstance(rows, range) else pick_rows(logits, rows)
+
+    def _draw(self, logits: torch.Tensor, plan: SamplingPlan) -> torch.Tensor:
+        apply_edits(plan.edits, logits)
+        return self._kernels.sample(logits, plan.draws)
+
+    def _read(self, drawn: torch.Tensor) -> list[int]:
+        return drawn.tolist()
+
 
 def _score_prompt(logits: torch.Tensor, query: PromptQuery) -> list[Score]:
-    rows = log_probabilities(logits[query.row : query.row + len(query.tokens)])
-    return read_scores(rows, query.tokens, [query.alternatives] * len(query.tokens))
+    return read_scores(log_probabilities(logits), query.tokens, [query.alternatives] * len(query.tokens))
 
 
 def _best_tokens(logits: torch.Tensor, query: BeamQuery) -> list[Candidate]:
-    own = log_probabilities(logits[query.row : query.row + 1])
+    own = log_probabilities(logits)
     apply_edits(query.edits, edited := own.clone())
     logprobs, tokens = (part.tolist() for part in edited[0].topk(min(query.most, own.shape[1])))
     scores: list[Score] | list[None] = [None] * len(tokens)
@@ -78,12 +103,15 @@ def apply_edits(edits: Edits, logits: torch.Tensor) -> None:
         else:
             flat.index_add_(0, places, values)
     if edits.allowed:
-        width = -(-logits.shape[1] // 8)
-        masks = np.stack([np.frombuffer(mask, np.uint8, width) for mask in edits.allowed.values()])
+        masks = mask_bytes(edits, logits.shape[1])
         bits = upload(1 << np.arange(8, dtype=np.uint8), logits.device)
         banned = (upload(masks, logits.device)[..., None] & bits == 0).flatten(1)[:, : logits.shape[1]]
         rows = upload(np.array(list(edits.allowed)), logits.device)
         logits.index_copy_(0, rows, logits.index_select(0, rows).masked_fill_(banned, -torch.inf))
+
+
+def mask_bytes(edits: Edits, vocab_size: int) -> NDArray[np.uint8]:
+    return np.stack([np.frombuffer(mask, np.uint8, -(-vocab_size // 8)) for mask in edits.allowed.values()])
 
 
 def pick_rows(tensor: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:

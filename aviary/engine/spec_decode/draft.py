@@ -1,20 +1,15 @@
 """Drafts with a small model that shares the large one's tokenizer."""
 
-import math
 import operator
 from dataclasses import dataclass, field
 from itertools import takewhile
 
 from aviary.engine.core.generation import Generation
 from aviary.engine.limits import Limits
-from aviary.engine.runners.sampler import apply_edits
-from aviary.engine.sampling.edits import Edits
+from aviary.engine.spec_decode.drawing import GPU_CONTEXT, SLOTS, DraftSampler
 from aviary.kernels.batch import Chunk, blocks_for, make_batch
 from aviary.kernels.interface import BatchLimits
 from aviary.modeling.decoder import Decoder
-
-_SLOTS = 3  # With more sequences than this, a step has no free row.
-_GPU_CONTEXT = 8192  # A GPU's memory is taken whether or not it is used. Longer texts get no drafts.
 
 
 @dataclass(eq=False, slots=True)
@@ -39,23 +34,23 @@ class DraftModelProposer:
         self._decoder, self._chunk_tokens = decoder, limits.prefill_tokens
         self._context = min(limits.context, decoder.spec.max_positions)
         if decoder.kernels.device != "cpu":
-            self._context = min(self._context, _GPU_CONTEXT)
-        self._resized = None  # Models with one tokenizer may pad it to different sizes.
-        if vocab_size != decoder.spec.vocab_size:
-            program = decoder.kernels.new_program(BatchLimits(_SLOTS, _SLOTS, 1))
-            self._resized = program.buffer(vocab_size, logits=True)
+            self._context = min(self._context, GPU_CONTEXT)  # Longer texts get no drafts.
+        self._sampler = DraftSampler(decoder.kernels, vocab_size)
         width = blocks_for(self._context)
-        self._slots = [_Slot(range(index * width, (index + 1) * width)) for index in range(_SLOTS)]
-        decoder.allocate(_SLOTS * width, BatchLimits(_SLOTS * self._chunk_tokens, _SLOTS, self._context))
+        self._slots = [_Slot(range(index * width, (index + 1) * width)) for index in range(SLOTS)]
+        decoder.allocate(SLOTS * width, BatchLimits(SLOTS * self._chunk_tokens, SLOTS, self._context))
 
     def progress(self) -> int:
         return self._decoder.progress()
+
+    def observe(self, runs: list[tuple[Generation, int, int]]) -> None:
+        """The tokens are all that it needs."""
 
     def propose(self, wanted: dict[Generation, int]) -> dict[Generation, list[int]]:
         fitting = [
             each for each, count in wanted.items() if len(each.sequence.tokens) + count <= self._context
         ]
-        slots = self._assign(fitting[:_SLOTS])
+        slots = self._assign(fitting[:SLOTS])
         drafts: dict[Generation, list[int]] = {generation: [] for generation in slots}
         while slots:
             chunks = {
@@ -66,22 +61,7 @@ class DraftModelProposer:
             drawing = [generation for generation, chunk in chunks.items() if chunk.outputs]
             if not drawing:
                 break
-            if self._resized is not None:
-                own, logits = (
-                    logits[:, : self._resized.shape[1]],
-                    self._resized[: len(logits)].fill_(-math.inf),
-                )
-                logits[:, : own.shape[1]] = own
-            edits = Edits()
-            for row, generation in enumerate(drawing):
-                generation.steer_draft(edits, row, is_next=not drafts[generation])
-            apply_edits(edits, logits)
-            # The large model will draw with the same noise, so similar logits mostly give the same token.
-            draws = [each.draw(row, each.generated + len(drafts[each])) for row, each in enumerate(drawing)]
-            for generation, token in zip(
-                drawing, self._decoder.kernels.sample(logits, draws).tolist(), strict=True
-            ):
-                drafts[generation].append(token)
+            self._sampler.extend(drafts, drawing, logits)
             slots = {each: slots[each] for each in drawing if len(drafts[each]) < wanted[each]}
         return drafts
 

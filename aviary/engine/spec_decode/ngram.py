@@ -20,6 +20,9 @@ def look_up(tokens: list[int], count: int) -> list[int]:
 class NgramProposer:
     least_odds = 0.05
 
+    def observe(self, runs: list[tuple[Generation, int, int]]) -> None:
+        """The tokens are all that it needs."""
+
     def propose(self, wanted: dict[Generation, int]) -> dict[Generation, list[int]]:
         return {
             generation: look_up(generation.sequence.tokens, count) for generation, count in wanted.items()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from aviary.kernels.gpu import sampler
+from aviary.kernels.gpu import fp8, sampler
 from aviary.kernels.gpu.cache import block_items
 from aviary.kernels.gpu.matrix import Matrix, pack_matrix
 from aviary.kernels.gpu.program import TritonProgram
@@ -29,6 +29,17 @@ class TritonKernels(Kernels[Matrix]):
     ) -> Matrix:
         matrix = pack_matrix(weight, bias, gated=gated, bits=bits, dtype=self.dtype, device=self.device)
         self.weight_bytes += sum(part.nbytes for part in matrix[:2] if isinstance(part, torch.Tensor))
+        return matrix
+
+    def pack_fp8(
+        self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, gated: bool = False
+    ) -> Matrix:
+        if self.device != "cpu" and torch.cuda.get_device_capability() < (8, 9):
+            return super().pack_fp8(weight)
+        own_bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
+        if not (matrix := fp8.pack(weight.to(self.device), own_bias, gated=gated)):
+            return self.pack(weight, bias, gated=gated, bits=8)
+        self.weight_bytes += matrix.data.nbytes + 4 * matrix.outputs
         return matrix
 
     def pack_heads(self, weights: torch.Tensor) -> Matrix:

@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
+from aviary.kernels.gpu import fp8
 from aviary.kernels.gpu.blocks import decode
 from aviary.kernels.gpu.matrix import Matrix
 from aviary.kernels.gpu.rowwise import finish
@@ -247,16 +248,20 @@ def multiply(
     matrix, offsets = weight if isinstance(weight, Branches) else (weight, None)
     bias, biases = (matrix.bias, None) if offsets is None else (None, matrix.bias)
     rows, is_bare = len(out), extra is None and not activation
+    if matrix.data.dtype == fp8.FP8:
+        return finish(
+            fp8.product(x, matrix)[None], out, bias=bias, extra=extra, activation=activation, add=add
+        )
     suits_cublas = members is None and out.dtype == x.dtype
     if suits_cublas and matrix.bits < 16 and rows > _MOST_QUANTIZED_ROWS:
         matrix = _restored(matrix, x)
     if suits_cublas and matrix.bits == 16:
         if is_bare and bias is None:
             out.addmm_(x, matrix.data.T, beta=int(add))
-            return
+            return None
         if is_bare and bias is not None and not add:
             torch.addmm(bias, x, matrix.data.T, out=out)
-            return
+            return None
         sums = (x @ matrix.data.T)[None]
     else:
         branches = 1 if offsets is None else len(offsets)
@@ -279,5 +284,5 @@ def multiply(
             num_stages=tiling.stages,
         )
         if is_direct:
-            return
-    finish(sums, out, bias=bias, extra=extra, activation=activation, add=add)
+            return None
+    return finish(sums, out, bias=bias, extra=extra, activation=activation, add=add)

@@ -18,8 +18,8 @@ class Ends:
             reader.shard.vocab,
         )
         hidden, layers, embedding = spec.hidden_size, len(spec.layers), root + family.embedding
-        self._embedding = self._head = reader.table(embedding, hidden)
-        self._norm = reader.norm(root + family.final_norm)
+        self.embedding = self.head = reader.table(embedding, hidden)
+        self.norm = reader.norm(root + family.final_norm)
         head = next(
             (
                 head
@@ -30,7 +30,7 @@ class Ends:
         )
         self._has_head = has_head
         if has_head and (not spec.tied_head or (head and _differ(reader, head, embedding))):
-            self._head = reader.table(head or family.heads[0], hidden)
+            self.head = reader.table(head or family.heads[0], hidden)
         self._positions = self._layer_inputs = None
         if family.positions:
             positions = reader.vector(f"{root}{family.positions}.weight", spec.max_positions, hidden)
@@ -57,7 +57,7 @@ class Ends:
         """Fill the hidden state. Returns the embeddings for each layer, if there are such."""
         program, spec, hidden = recorder.program, recorder.spec, recorder.hidden
         scale = spec.hidden_size**0.5 if spec.family.scales_embedding else 1
-        program.embed(self._embedding, self._vocab, hidden, scale=scale, positions=self._positions)
+        program.embed(self.embedding, self._vocab, hidden, scale=scale, positions=self._positions)
         for adapter, table in self._own_embeddings.items():
             own = recorder.buffer("result", spec.hidden_size)
             program.embed(table, self._vocab, own, scale=scale, positions=self._positions)
@@ -80,14 +80,14 @@ class Ends:
         """Return the buffer of logits."""
         program, group, vocab = recorder.program, recorder.group, recorder.spec.vocab_size
         if not self._has_head:
-            program.normalize(recorder.hidden, self._norm, recorder.spec.hidden_size)
+            program.normalize(recorder.hidden, self.norm, recorder.spec.hidden_size)
             return recorder.hidden
         width = group.place.width
         own = program.buffer(-(-vocab // width), logits=True)
-        program.linear(recorder.hidden, self._head, held := own[:, : len(self._vocab)], norm=self._norm)
+        program.linear(recorder.hidden, self.head, held := own[:, : len(self._vocab)], norm=self.norm)
         spare = program.buffer(len(self._vocab), logits=True) if self._own_heads else held
         for adapter, head in self._own_heads.items():
-            program.linear(recorder.hidden, head, spare, norm=self._norm)
+            program.linear(recorder.hidden, head, spare, norm=self.norm)
             self._replace(recorder, adapter, held, spare)
         if not recorder.is_shared:
             return own

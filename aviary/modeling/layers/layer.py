@@ -49,7 +49,8 @@ class Layer:
         program, spec, hidden, mlp = recorder.program, recorder.spec, recorder.hidden, self._mlp
         (after_mixer, after_mlp), factor = self._result_norms, 1 if self._own_input else self._factor
         mixed = self.mixer.record(recorder, self._mixer_norm, cache) if self.mixer and cache else None
-        if self._index == len(spec.layers) - 1:  # The other rows have left their keys and values.
+        # The other rows have left their keys and values.
+        if self._index == len(spec.layers) - 1 and not recorder.keeps_all_rows:
             program.keep_output_rows(*(rows for rows in (hidden, mixed, inputs) if rows is not None))
         early = mlp.activate(recorder, self._mlp_norm) if spec.parallel and isinstance(mlp, Mlp) else None
         if self.mixer and mixed is not None:

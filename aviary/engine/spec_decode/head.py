@@ -1,0 +1,132 @@
+"""Drafts with a trained head, which reads the model's own states."""
+
+import operator
+from dataclasses import dataclass, field
+from itertools import takewhile
+
+import torch
+
+from aviary.engine.core.drafting import MOST_ROWS
+from aviary.engine.core.generation import Generation
+from aviary.engine.limits import Limits
+from aviary.engine.spec_decode.drawing import GPU_CONTEXT, SLOTS, DraftSampler
+from aviary.kernels.batch import Chunk, blocks_for, make_batch
+from aviary.kernels.interface import BatchLimits
+from aviary.modeling.decoder import Decoder
+from aviary.modeling.draft_heads import DraftHead
+
+
+@dataclass(eq=False, slots=True)
+class _Slot:
+    """The head's KV blocks for one sequence.
+
+    They begin where its states do, which a cached prefix has none of.
+    """
+
+    blocks: range
+    owner: Generation | None = None
+    first: int = 0
+    fed: int = 0  # The head has read the states from `first` up to here.
+    pending: list[torch.Tensor] = field(default_factory=list)  # Those that follow, for each tap.
+
+    @property
+    def end(self) -> int:
+        return self.fed + (len(self.pending[0]) if self.pending else 0)
+
+    def shared_with(self, generation: Generation) -> int:
+        """How many of its states hold for that one too. Each was read with the token after it."""
+        if not self.owner or self.owner.sequence.cache_scope != generation.sequence.cache_scope:
+            return 0
+        same = map(operator.eq, self.owner.sequence.tokens, generation.sequence.tokens)
+        return min(sum(takewhile(bool, same)) - 1, self.end)
+
+
+class HeadProposer:
+    least_odds = 0.1
+
+    def __init__(self, model: Decoder, head: DraftHead, limits: Limits) -> None:
+        """Call before the model is allocated."""
+        self._model, self._head, self._chunk_tokens = model, head, limits.prefill_tokens
+        model.taps, self._sampler = head.taps, DraftSampler(head.kernels, model.spec.vocab_size, head.tokens)
+        self._context = min(limits.context, GPU_CONTEXT) + MOST_ROWS
+        width = blocks_for(self._context)
+        self._slots = [_Slot(range(index * width, (index + 1) * width)) for index in range(SLOTS)]
+        head.allocate(SLOTS * width, BatchLimits(SLOTS * self._chunk_tokens, SLOTS, self._context))
+
+    def progress(self) -> int:
+        return self._head.progress()
+
+    def observe(self, runs: list[tuple[Generation, int, int]]) -> None:
+        running, row = [generation for generation, _, _ in runs], 0
+        for generation, start, count in runs:
+            if slot := self._slot_for(generation, start, running):
+                kept = [states[: start - slot.fed] for states in slot.pending]  # Not those of wrong drafts.
+                fresh = [states[row : row + count] for states in self._model.tapped]
+                slot.pending = [
+                    torch.cat(parts)
+                    for parts in zip(kept or [each[:0] for each in fresh], fresh, strict=True)
+                ]
+                # One state is left for `propose`, which needs a row to get logits from.
+                while min(slot.end, len(generation.sequence.tokens) - 1) - slot.fed >= self._chunk_tokens + 1:
+                    self._head.forward(make_batch([self._feed(slot, 0, self._chunk_tokens, outputs=0)]))
+            row += count
+
+    def propose(self, wanted: dict[Generation, int]) -> dict[Generation, list[int]]:
+        head, slots, chunks, row = self._head, {}, [], 0
+        for slot in self._slots:
+            if slot.owner in wanted and slot.fed < (known := len(slot.owner.sequence.tokens) - 1) <= slot.end:
+                while known - slot.fed > self._chunk_tokens:
+                    head.forward(make_batch([self._feed(slot, 0, self._chunk_tokens, outputs=0)]))
+                slots[slot.owner] = slot
+        for generation, slot in slots.items():
+            chunks.append(self._feed(slot, row, len(generation.sequence.tokens) - 1 - slot.fed, outputs=1))
+            row += len(chunks[-1].tokens)
+        drafts: dict[Generation, list[int]] = {generation: [] for generation in slots}
+        drawing = list(slots)
+        while drawing:
+            self._sampler.extend(drafts, drawing, head.forward(make_batch(chunks)))
+            rows = [row for row, each in enumerate(drawing) if len(drafts[each]) < wanted[each]]
+            drawing, head.own[: len(rows)] = [drawing[row] for row in rows], head.result[rows]
+            for given in head.given:
+                given[: len(rows)] = 0
+            chunks = [
+                Chunk(
+                    drafts[each][-1:],
+                    slots[each].fed - slots[each].first + len(drafts[each]) - 1,
+                    slots[each].blocks,
+                    1,
+                )
+                for each in drawing
+            ]
+        return drafts
+
+    def _feed(self, slot: _Slot, row: int, count: int, *, outputs: int) -> Chunk:
+        """Move the first pending states into the head's rows."""
+        assert slot.owner
+        if slot.fed - slot.first + count + MOST_ROWS > self._context:
+            slot.first = slot.fed
+        for given, states in zip(self._head.given, slot.pending, strict=True):
+            given[row : row + count] = states[:count]
+        self._head.own[row : row + count] = 0
+        start, slot.fed, slot.pending = (
+            slot.fed,
+            slot.fed + count,
+            [states[count:] for states in slot.pending],
+        )
+        return Chunk(
+            slot.owner.sequence.tokens[start + 1 : slot.fed + 1], start - slot.first, slot.blocks, outputs
+        )
+
+    def _slot_for(self, generation: Generation, start: int, running: list[Generation]) -> _Slot | None:
+        if not (slot := next((each for each in self._slots if each.owner is generation), None)):
+            if not (free := [each for each in self._slots if each.owner not in running]):
+                return None
+            slot = max(free, key=lambda each: each.shared_with(generation))
+            if slot.shared_with(generation) < start:
+                slot.first, slot.fed, slot.pending = start, start, []
+            slot.owner = generation
+        if not slot.first <= start <= slot.end:
+            slot.first, slot.fed, slot.pending = start, start, []
+        elif start < slot.fed:
+            slot.fed, slot.pending = start, []
+        return slot

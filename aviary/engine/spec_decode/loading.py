@@ -1,0 +1,35 @@
+"""Builds what `engine_config.speculation` asks for."""
+
+from pathlib import Path
+
+from aviary.config.schema import ModelConfig
+from aviary.engine.core.drafting import Proposer
+from aviary.engine.limits import resolve_limits
+from aviary.engine.spec_decode.draft import DraftModelProposer
+from aviary.engine.spec_decode.head import HeadProposer
+from aviary.engine.spec_decode.ngram import NgramProposer
+from aviary.modeling.checkpoint import Checkpoint
+from aviary.modeling.decoder import Decoder
+from aviary.modeling.draft_heads import Eagle3Head, MultiTokenHead
+from aviary.weights.fetch import fetch_draft
+
+
+def load_proposer(config: ModelConfig, folder: Path, decoder: Decoder) -> Proposer | None:
+    engine, kernels, spec = config.engine_config, decoder.kernels, decoder.spec
+    if not engine.speculation or engine.speculation.method == "ngram":
+        return NgramProposer() if engine.speculation else None
+    limits = resolve_limits(config, spec.max_positions, usual=spec.usual_context)
+    # A draft's precision cannot change an answer. The torch reference would only be slower with fewer bits.
+    is_quantized = kernels.name != "torch"
+    if engine.draft and engine.speculation.method == "draft":
+        init = engine.draft.model_init_kwargs if is_quantized else None
+        return DraftModelProposer(
+            Decoder(fetch_draft(engine, weights=True), kernels, init), limits, spec.vocab_size
+        )
+    given = decoder, Checkpoint(folder), 8 if is_quantized else 16
+    head = (
+        Eagle3Head(*given, Checkpoint(fetch_draft(engine, weights=True)))
+        if engine.draft
+        else MultiTokenHead(*given)
+    )
+    return HeadProposer(decoder, head, limits)

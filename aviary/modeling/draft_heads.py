@@ -1,0 +1,206 @@
+"""Trained draft heads: one layer that takes the model's states at a token, with the token that came next,
+and predicts the one after that.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from aviary.errors import SetupError
+from aviary.kernels.batch import Batch
+from aviary.kernels.interface import Attention, BatchLimits, Heads, Norm
+from aviary.modeling.checkpoint import Checkpoint
+from aviary.modeling.decoder import Decoder
+from aviary.modeling.group import RankGroup
+from aviary.modeling.layers.ends import Ends
+from aviary.modeling.layers.feed_forward import Mlp
+from aviary.modeling.layers.layer import Layer
+from aviary.modeling.reader import Projection, Reader, whole
+from aviary.modeling.recorder import LayerCache, Recorder
+from aviary.modeling.shapes import AttentionSpec, LatentSpec, ModelSpec
+from aviary.modeling.sharding import Place, plan_shard
+from aviary.modeling.spec import read_spec
+from aviary.modeling.tensors import OutputRows
+
+
+class DraftHead(ABC):
+    """Rows of `given` hold the model's states.
+
+    When the head goes on by itself, rows of `own` hold its `result`.
+    """
+
+    taps: tuple[int, ...]
+    spec: ModelSpec
+    tokens: torch.Tensor | None = None  # What each of its logits stands for, if it has a smaller vocabulary.
+    _cache_bytes: int
+
+    def __init__(self, model: Decoder, checkpoint: Checkpoint, bits: int) -> None:
+        self.kernels, self._bits = model.kernels, bits
+        self._model_reader = self._reader(checkpoint, model.spec)
+        family, tensors = model.spec.family, checkpoint.tensors
+        self._root = next(
+            (root for root in family.roots if f"{root}{family.embedding}.weight" in tensors), ""
+        )
+        # A rank of several has only a part of them.
+        self._ends = (
+            model.ends
+            if model.is_whole and model.ends
+            else Ends(self._model_reader, self._root, has_head=True)
+        )
+
+    def _reader(self, checkpoint: Checkpoint, spec: ModelSpec) -> Reader:
+        return Reader(checkpoint.tensors, (), spec, plan_shard(spec, Place()), self.kernels, self._bits)
+
+    @staticmethod
+    def _by_halves(reader: Reader, parts: list[OutputRows], count: int = 2) -> list[Projection]:
+        """A matrix whose input is several vectors end to end, as one matrix for each."""
+        size = reader.spec.hidden_size
+        return [
+            reader.projection(parts, count * size, range(at * size, (at + 1) * size)) for at in range(count)
+        ]
+
+    def allocate(self, num_blocks: int, capacity: BatchLimits) -> None:
+        self._program = program = self.kernels.new_program(capacity)
+        recorder = Recorder(program, self.spec, RankGroup(), capacity.positions)
+        self.given = [program.buffer(self.spec.hidden_size) for _ in self.taps]
+        self.own, self.result = program.buffer(self.spec.hidden_size), recorder.hidden
+        self._logits = self._record(
+            recorder, LayerCache(self.kernels.reserve(num_blocks, self._cache_bytes), 0)
+        )
+        program.compile()
+
+    def forward(self, batch: Batch) -> torch.Tensor:
+        self._program.run(batch)
+        return self._logits[: len(batch.output_rows)]
+
+    def progress(self) -> int:
+        return self._program.progress()
+
+    def _embed(self, recorder: Recorder, table: Any) -> torch.Tensor:
+        recorder.program.embed(
+            table,
+            range(self._model_reader.spec.vocab_size),
+            out := recorder.buffer("embedded", self.spec.hidden_size),
+        )
+        return out
+
+    @abstractmethod
+    def _record(self, recorder: Recorder, cache: LayerCache) -> torch.Tensor:
+        """Return the buffer of logits."""
+
+
+class MultiTokenHead(DraftHead):
+    """A checkpoint's own, as Qwen3.5 keeps it, or as DeepSeek and GLM do."""
+
+    def __init__(self, model: Decoder, checkpoint: Checkpoint, bits: int) -> None:
+        super().__init__(model, checkpoint, bits)
+        spec, tensors, self.taps = model.spec, checkpoint.tensors, (len(model.spec.layers),)
+        extra = f"{self._root}layers.{len(spec.layers)}."
+        if "mtp.pre_fc_norm_hidden.weight" in tensors:
+            layer, names = (
+                "mtp.layers.0.",
+                [f"mtp.{name}" for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm", "fc")],
+            )
+        elif f"{extra}hnorm.weight" in tensors:
+            layer, names = extra, [extra + name for name in ("enorm", "hnorm", "shared_head.norm", "eh_proj")]
+        else:
+            raise SetupError(
+                f"{checkpoint.folder}: the weights have no multi-token head. Use another speculation.method."
+            )
+        shape = next(
+            each
+            for each in spec.layers[::-1]
+            if isinstance(each.mixer, AttentionSpec | LatentSpec) and each.mixer.lender is None
+        )
+        self.spec = replace(spec, layers=(shape,))
+        reader = self._reader(checkpoint, self.spec)
+        self._norms = list(map(reader.norm, names[:3]))
+        self._joins = self._by_halves(reader, [whole(names[3], spec.hidden_size)])
+        self._layer = Layer(reader, layer, 0, int8_cache=False)
+        assert self._layer.mixer
+        self._cache_bytes = self._layer.mixer.cache_bytes
+
+    def _record(self, recorder: Recorder, cache: LayerCache) -> torch.Tensor:
+        program, hidden = recorder.program, recorder.hidden
+        program.add(self.given[0], self.own)
+        recorder.project(
+            self._embed(recorder, self._ends.embedding), self._joins[0], hidden, norm=self._norms[0]
+        )
+        recorder.project(self.own, self._joins[1], hidden, norm=self._norms[1], add=True)
+        self._layer.record(recorder, cache, None)
+        program.normalize(hidden, self._norms[2], hidden.shape[1])
+        program.linear(hidden, self._ends.head, logits := program.buffer(self.spec.vocab_size, logits=True))
+        return logits
+
+
+class Eagle3Head(DraftHead):
+    """It reads three of the model's layers, and attends to each token's embedding and state side by side."""
+
+    def __init__(self, model: Decoder, checkpoint: Checkpoint, bits: int, own: Checkpoint) -> None:
+        super().__init__(model, checkpoint, bits)
+        config, tensors, count = own.config, own.tensors, len(model.spec.layers)
+        self.taps = tuple(
+            config.get("eagle_config", {}).get("eagle_aux_hidden_state_layer_ids")
+            or (2, count // 2, count - 3)
+        )
+        if not all(0 <= tap < count for tap in self.taps):
+            raise SetupError(
+                f"{own.folder}: the head reads the layers {self.taps}, and the model has {count}. "
+                "Use its own head."
+            )
+        self.spec = spec = replace(
+            read_spec(own), vocab_size=config.get("draft_vocab_size") or config["vocab_size"]
+        )
+        reader, shape = self._reader(own, spec), spec.layers[0].mixer
+        assert isinstance(shape, AttentionSpec)
+        layer = "midlayer." if "midlayer.hidden_norm.weight" in tensors else "layers.0."
+        self._shape, self._heads = shape, Heads(shape.heads, shape.kv_heads, shape.head_dim)
+        self._norms_residual = bool(config.get("norm_before_residual"))
+        self._cache_bytes = self.kernels.block_bytes(self._heads)
+        self._fuses = self._by_halves(reader, [whole("fc", spec.hidden_size)], len(self.taps))
+        sizes = {"q": shape.heads, "k": shape.kv_heads, "v": shape.kv_heads}
+        self._qkv = self._by_halves(
+            reader,
+            [whole(f"{layer}self_attn.{name}_proj", size * shape.head_dim) for name, size in sizes.items()],
+        )
+        self._out = reader.by_inputs(
+            f"{layer}self_attn.o_proj", width := shape.heads * shape.head_dim, range(width)
+        )
+        self._mlp = Mlp(
+            reader,
+            [layer + name for name in spec.family.up],
+            layer + spec.family.down,
+            spec.layers[0].mlp_size,
+        )
+        names = (f"{layer}input_layernorm", f"{layer}hidden_norm", f"{layer}post_attention_layernorm", "norm")
+        self._norms: list[Norm] = list(map(reader.norm, names))
+        self._head, self._embedding = reader.table("lm_head", spec.hidden_size), self._ends.embedding
+        if "embed_tokens.weight" in tensors:
+            self._embedding = self._reader(own, model.spec).table("embed_tokens", spec.hidden_size)
+        if "d2t" in tensors:  # The distance from each of its tokens to the model's.
+            self.tokens = (torch.arange(spec.vocab_size) + tensors.read("d2t", (spec.vocab_size,))).to(
+                self.kernels.device
+            )
+
+    def _record(self, recorder: Recorder, cache: LayerCache) -> torch.Tensor:
+        program, hidden, heads, norms = recorder.program, recorder.hidden, self._heads, self._norms
+        program.reorder(self.own, torch.arange(hidden.shape[1]), hidden)
+        for given, fuse in zip(self.given, self._fuses, strict=True):
+            recorder.project(given, fuse, hidden, add=True)
+        qkv = recorder.projected("qkv", self._embed(recorder, self._embedding), self._qkv[0], norms[0])
+        recorder.project(hidden, self._qkv[1], qkv, norm=norms[1], add=True)
+        if self._norms_residual:
+            program.normalize(hidden, norms[1], hidden.shape[1])
+        style = Attention(recorder.rotations(self._shape.rope, heads.dim), self._shape.scale)
+        program.attention(
+            qkv, cache.rows, heads, style, attended := recorder.buffer("attended", heads.query * heads.dim)
+        )
+        program.keep_output_rows(hidden, attended)
+        recorder.add_projection(attended, self._out, None)
+        recorder.add_projection(self._mlp.activate(recorder, norms[2]), self._mlp.down, None)
+        program.linear(
+            hidden, self._head, logits := program.buffer(self.spec.vocab_size, logits=True), norm=norms[3]
+        )
+        return logits
