@@ -3,8 +3,8 @@
 from importlib.util import find_spec
 from typing import Literal
 
-Extra = Literal["audio", "vision"]
-_MODULES = {"audio": "av", "vision": "PIL"}
+Extra = Literal["audio", "tpu", "vision"]
+_MODULES = {"audio": "av", "tpu": "jax", "vision": "PIL"}
 
 
 def missing_extra(extra: Extra) -> str | None:

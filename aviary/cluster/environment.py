@@ -76,6 +76,17 @@ def set_defaults(variables: Mapping[str, str]) -> None:
         os.environ.setdefault(name, value)
 
 
+def collective_variables(host: str) -> dict[str, str]:
+    """Gloo and NCCL would pick an interface by themselves, which may not be the one that the cluster uses."""
+    import psutil
+
+    variables = {"NCCL_NVLS_ENABLE": "0"}  # It hangs where a group has only some of a machine's GPUs.
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(address.address == host for address in addresses):
+            variables |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
+    return variables
+
+
 def prepare_process() -> None:
     set_defaults(
         {

@@ -19,7 +19,7 @@ def assign_gpus(
     shares, held = {}, {}
     for config in configs:
         old = others.pop(config.model_id, None)
-        if not config.scaling_config.leaves_device_open:
+        if not config.may_take_gpu:
             shares[config.model_id] = config.scaling_config.num_gpus_per_worker
         elif old and old.scaling_config.num_workers == config.scaling_config.num_workers:
             held[config.model_id] = old.scaling_config.num_gpus_per_worker

@@ -24,10 +24,19 @@ def worker_bundles(config: ModelConfig, footprint: Footprint | None) -> list[Res
     """By default a worker reserves memory but no CPU, so that several models can share a small machine."""
     scaling = config.scaling_config
     shared = {"CPU": scaling.num_cpus_per_worker or 0, "GPU": scaling.num_gpus_per_worker}
-    shared |= scaling.resources_per_worker
-    on_cpu = footprint and not scaling.num_gpus_per_worker
+    shared |= scaling.resources_per_worker | (
+        {"TPU": scaling.tpu.chips // scaling.tpu.hosts} if scaling.tpu else {}
+    )
+    on_cpu = footprint and not (scaling.num_gpus_per_worker or scaling.tpu)
     sizes = footprint.worker_bytes if footprint and on_cpu else (0,) * scaling.num_workers
     return [_without_zeros(shared | {"memory": size + _PROCESS_BYTES}) for size in sizes]
+
+
+def group_bundles(config: ModelConfig, footprint: Footprint | None) -> list[list[Resources]]:
+    """For each worker group that a replica starts with."""
+    prefill = config.scaling_config.prefill
+    others = [worker_bundles(config.for_prefill(), footprint)] * prefill.replicas if prefill else []
+    return [worker_bundles(config, footprint), *others]
 
 
 def _replica_bundle(config: ModelConfig) -> Resources:
@@ -46,9 +55,12 @@ def find_shortfall(demands: Sequence[Demand], nodes: Sequence[Resources]) -> str
     free = [dict(node) for node in nodes]
     for index, demand in enumerate(demands):
         left = [dict(node) for node in free]
-        bundles = worker_bundles(demand.config, demand.footprint)
+        groups, strategy = (
+            group_bundles(demand.config, demand.footprint),
+            demand.config.scaling_config.placement_strategy,
+        )
         for _ in range(demand.replicas):
-            placed = _place(bundles, demand.config.scaling_config.placement_strategy, free)
+            placed = all(_place(bundles, strategy, free) for bundles in groups)
             if not (placed and _place([_replica_bundle(demand.config)], "PACK", free)):
                 return _explain(demand, left, after_others=index > 0)
     return None
@@ -80,7 +92,8 @@ def _place(bundles: Sequence[Resources], strategy: str, free: list[Resources]) -
 
 def _explain(demand: Demand, nodes: Sequence[Resources], *, after_others: bool) -> str:
     config, scaling = demand.config, demand.config.scaling_config
-    workers, replica = worker_bundles(config, demand.footprint), _replica_bundle(config)
+    workers = [bundle for bundles in group_bundles(config, demand.footprint) for bundle in bundles]
+    replica = _replica_bundle(config)
     left = " left by the other models" if after_others else ""
     problems = []
     for name, amount in total([*workers, replica] * demand.replicas).items():
@@ -95,6 +108,7 @@ def _explain(demand: Demand, nodes: Sequence[Resources], *, after_others: bool) 
             continue
         keys = _keys_for(name, in_workers=name in workers[0], in_replica=name in replica)
         keys += ["deployment_config.autoscaling_config.min_replicas"] if demand.replicas > 1 else []
+        keys += ["scaling_config.prefill"] if scaling.prefill else []
         problems.append(f"{config.model_id} {gap}. Change {' or '.join(keys)}.")
     return "\n".join(problems) or (
         f"{config.model_id} needs {demand.replicas} x {scaling.num_workers} workers placed by "
@@ -111,6 +125,7 @@ def _keys_for(name: str, *, in_workers: bool, in_replica: bool) -> list[str]:
     for_workers, for_replica = {
         "CPU": ("scaling_config.num_cpus_per_worker", "num_cpus"),
         "GPU": ("scaling_config.num_gpus_per_worker", "num_gpus"),
+        "TPU": ("scaling_config.tpu", "resources"),
         "memory": (
             "engine_config.model_init_kwargs.quantize or the scheduler.policy's token limits",
             "memory",

@@ -34,7 +34,7 @@ def check_models(
     gpus = sum(node.get("GPU", 0) for node in capacity.nodes)
     placed = assign_gpus(configs, [version.config for version in running], gpus if torch_has_cuda() else 0)
     for given, config in zip(configs, placed, strict=True):
-        if gpus and given.scaling_config.leaves_device_open and not config.scaling_config.num_gpus_per_worker:
+        if gpus and given.may_take_gpu and not config.scaling_config.num_gpus_per_worker:
             cause = "too few GPUs are free" if torch_has_cuda() else "this build of torch has no CUDA"
             notes.append(f"{config.model_id} runs on CPUs, because {cause}.")
         footprint = None

@@ -1,0 +1,1 @@
+"""The kernel interface on JAX, for TPUs. It needs the tpu extra."""

@@ -1,0 +1,78 @@
+"""The kernel interface, on JAX."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import torch
+
+from aviary.kernels.batch import BLOCK_TOKENS
+from aviary.kernels.interface import BatchLimits, Draw, Heads, Kernels, Weight
+from aviary.kernels.quantize import quantize
+from aviary.kernels.reference.sampler import draw_token
+from aviary.kernels.xla.attention import stored_dim
+from aviary.kernels.xla.devices import Devices
+from aviary.kernels.xla.program import JaxProgram
+from aviary.kernels.xla.recording import Matrix
+from aviary.kernels.xla.rows import Weights
+
+_USABLE = 0.85  # Of a TPU's memory. A step's own buffers take the rest.
+_MOST_HOST_CACHE = 1 << 30  # Unlike the other kernels' caches, all of it is touched at once.
+
+
+class JaxKernels(Kernels[Matrix]):
+    """Its `device` is where torch prepares the weights."""
+
+    name = "jax"
+
+    def __init__(self, dtype: torch.dtype, devices: Devices | None = None) -> None:
+        self.dtype, self.devices = dtype, devices or Devices()
+        self.softcap = 0.0  # Of the logits.
+        self._cache_shards = self.devices.count
+
+    def pack(
+        self, weight: Weight, bias: torch.Tensor | None = None, *, gated: bool = False, bits: int = 16
+    ) -> Matrix:
+        """A checkpoint's own quantization is undone."""
+        plain, scales = weight if isinstance(weight, torch.Tensor) else weight.restore(), None
+        if bits == 16:
+            data = plain.to(self.dtype, copy=True)
+        else:
+            scales, codes, *_ = quantize(plain, 8)
+            data = codes[:, : plain.shape[1]]
+        self.weight_bytes += data.nbytes
+        parts = (data, scales, None if bias is None else bias.float())
+        return Matrix(
+            Weights(
+                *(None if part is None else part.unflatten(0, (1 + gated, -1)).contiguous() for part in parts)
+            )
+        )
+
+    def pack_heads(self, weights: torch.Tensor) -> Matrix:
+        return self.pack(weights.flatten(0, 1))
+
+    def block_bytes(self, heads: Heads) -> int:
+        if heads.kv % self.devices.count:
+            self._cache_shards = 1
+        dim = stored_dim(heads, self.devices)
+        return BLOCK_TOKENS * 2 * heads.kv * (dim + 4 if heads.int8_cache else dim * self.dtype.itemsize)
+
+    def cache_room(self, host_budget: int) -> int:
+        if not (memory := jax.local_devices()[0].memory_stats()):
+            return min(host_budget, _MOST_HOST_CACHE)
+        return int(
+            (memory["bytes_limit"] * _USABLE - self.weight_bytes / self.devices.count) * self._cache_shards
+        )
+
+    def reserve(self, count: int, size: int) -> torch.Tensor:
+        """The program that attends to it makes the cache itself."""
+        return torch.empty((count, size), dtype=torch.int8, device="meta")
+
+    def new_program(self, capacity: BatchLimits) -> JaxProgram:
+        return JaxProgram(
+            self.devices, jnp.dtype(str(self.dtype).removeprefix("torch.")), capacity, self.softcap
+        )
+
+    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
+        """For logits that have come to the host. The runner's never do."""
+        return torch.tensor([draw_token(logits[draw.row], draw) for draw in draws])

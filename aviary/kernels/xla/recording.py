@@ -1,0 +1,262 @@
+"""Turns a decoder's operations into JAX functions.
+
+A buffer is a torch tensor with no memory, which only names some columns. While a pass is traced, its values
+are looked up by that name.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import jax.numpy as jnp
+import torch
+from jax import Array
+
+from aviary.errors import SetupError
+from aviary.kernels.interface import Activation, Attention, Heads, Norm, Program, Routing
+from aviary.kernels.xla import attention, rows
+from aviary.kernels.xla.devices import Devices
+from aviary.kernels.xla.inputs import Inputs
+from aviary.kernels.xla.rows import Weights
+
+
+@dataclass(eq=False, slots=True)
+class Matrix:
+    """In host memory until its first use says how it is to be dealt out."""
+
+    host: Weights | None  # [gate or up, output, input]
+    placed: Weights | None = None
+
+
+def whole_of(view: torch.Tensor) -> torch.Tensor:
+    return view if view._base is None else view._base
+
+
+@dataclass(slots=True)
+class Pass:
+    constants: list[Any]
+    caches: list[attention.Cache]
+    inputs: Inputs
+    values: dict[torch.Tensor, Array] = field(default_factory=dict)
+
+    def __getitem__(self, view: torch.Tensor) -> Array:
+        return self._whole(view)[:, view.storage_offset() : int(view.storage_offset()) + view.shape[1]]
+
+    def __setitem__(self, view: torch.Tensor, values: Array) -> None:
+        start, whole = int(view.storage_offset()), whole_of(view)
+        is_whole = view.shape[1] == whole.shape[1]
+        self.values[whole] = (
+            values if is_whole else self._whole(view).at[:, start : start + view.shape[1]].set(values)
+        )
+
+    def _whole(self, view: torch.Tensor) -> Array:
+        whole = whole_of(view)
+        return (
+            self.values[whole]
+            if whole in self.values
+            else jnp.zeros((len(self.inputs.adapters), whole.shape[1]))
+        )
+
+
+Operation = Callable[[Pass], None]
+Constant = Callable[[Pass], Any]
+
+
+class Recording(Program[Matrix]):
+    def __init__(self, devices: Devices, dtype: Any) -> None:
+        self.devices, self._dtype = devices, dtype
+        self.constants: list[Any] = []  # They are arguments, or each compiled size would hold a copy.
+        self.caches: list[attention.Cache] = []
+        self.for_all: list[Operation] = []
+        self.for_outputs: list[Operation] = []
+        self.kept: list[torch.Tensor] = []  # The buffers that pass from the one list to the other.
+        self.cache_groups = 1
+        self._operations = self.for_all
+        self._known: dict[object, int] = {}
+        self._dealt: set[torch.Tensor] = set()  # Buffers of which each device makes some columns.
+
+    def _constant(self, key: object, place: Callable[[], Any]) -> Constant:
+        if key not in self._known:
+            self._known[key] = len(self.constants)
+            self.constants.append(place())
+        index = self._known[key]
+        return lambda step: step.constants[index]
+
+    def _tensor(self, tensor: torch.Tensor | None) -> Constant:
+        return self._constant(tensor, lambda: None if tensor is None else self.devices.place(tensor.float()))
+
+    def _place(self, host: Weights, data_axis: int, output_axis: int | None) -> Weights:
+        axes = (data_axis, output_axis, output_axis)
+        return Weights(
+            *(
+                None if part is None else self.devices.place(part, axis)
+                for part, axis in zip(host, axes, strict=True)
+            )
+        )
+
+    def _matrix(self, matrix: Matrix, *, by_inputs: bool = False) -> Constant:
+        if matrix.host:
+            matrix.placed, matrix.host = self._place(matrix.host, *((2, None) if by_inputs else (1, 1))), None
+        return self._constant(matrix, lambda: matrix.placed)
+
+    def _branches(self, matrices: Sequence[Matrix], *, by_inputs: bool) -> Constant:
+        if hosts := [each.host for each in matrices if each.host]:
+            data, *others = (
+                None if parts[0] is None else torch.stack(parts, 1) for parts in zip(*hosts, strict=True)
+            )
+            assert data is not None
+            placed = self._place(
+                Weights(data.mT.contiguous(), *others), *((2, None) if by_inputs else (3, 2))
+            )
+            for each in matrices:
+                each.host, each.placed = None, placed
+        return self._matrix(matrices[0])
+
+    def _norm(self, norm: Norm | None, size: int = 0) -> Callable[[Pass, Array], Array]:
+        if norm is None:
+            return lambda _, x: x
+        scales, shifts = self._tensor(norm.scales), self._tensor(norm.shifts)
+        return lambda step, x: rows.normalize(x, scales(step), norm.epsilon, shifts(step), size)
+
+    def _store(self, out: torch.Tensor, function: Callable[[Pass], Array]) -> None:
+        self._operations.append(lambda step: step.__setitem__(out, function(step)))
+
+    def buffer(self, width: int, *, logits: bool = False, precise: bool = False) -> torch.Tensor:
+        buffer = torch.empty((1, width), device="meta")
+        if logits and not hasattr(self, "logits"):
+            self.logits = buffer
+        return buffer
+
+    def embed(
+        self,
+        table: Matrix,
+        tokens: range,
+        out: torch.Tensor,
+        *,
+        scale: float = 1,
+        positions: torch.Tensor | None = None,
+    ) -> None:
+        matrix, places = self._matrix(table), self._tensor(positions)
+
+        def look_up(step: Pass) -> Array:
+            (data, scales, _), at = matrix(step), step.inputs.tokens
+            found: Array = data[0, at].astype(jnp.float32) * (
+                scale if scales is None else scale * scales[0, at, None]
+            )
+            return found if positions is None else found + places(step)[step.inputs.positions]
+
+        self._store(out, look_up)
+
+    def linear(
+        self,
+        x: torch.Tensor,
+        weight: Matrix,
+        out: torch.Tensor,
+        *,
+        norm: Norm | None = None,
+        extra: torch.Tensor | None = None,
+        activation: Activation | None = None,
+        add: bool = False,
+    ) -> None:
+        matrix, normed = self._matrix(weight, by_inputs=whole_of(x) in self._dealt), self._norm(norm)
+        if activation:
+            self._dealt.add(whole_of(out))
+
+        def product(step: Pass) -> Array:
+            parts = rows.multiply(normed(step, step[x]), matrix(step), self._dtype)
+            if extra is not None:
+                parts = [
+                    part + more
+                    for part, more in zip(parts, jnp.split(step[extra], len(parts), 1), strict=True)
+                ]
+            return rows.activate(parts, activation) + (step[out] if add else 0)
+
+        self._store(out, product)
+
+    def mixture(
+        self,
+        x: torch.Tensor,
+        branches: Sequence[tuple[Matrix, Matrix]],
+        out: torch.Tensor,
+        *,
+        norm: Norm | None = None,
+        activation: Activation | None = None,
+        routing: Routing | None = None,
+    ) -> None:
+        first, second = (self._branches([pair[at] for pair in branches], by_inputs=bool(at)) for at in (0, 1))
+        biases, gains = (
+            self._tensor(each) for each in ((routing.biases, routing.gains) if routing else (None, None))
+        )
+        normed, weighs_inputs = self._norm(norm), bool(routing and routing.weighs_inputs)
+
+        def mixed(step: Pass) -> Array:
+            routes = step.inputs.adapters[:, None], jnp.ones((len(step.inputs.adapters), 1))
+            if routing:
+                routes = rows.route(routing, step[routing.scores], biases(step), gains(step))
+            matrices = first(step), second(step)
+            return rows.mix(
+                normed(step, step[x]), matrices, routes, activation, self._dtype, weighs_inputs=weighs_inputs
+            )
+
+        self._store(out, mixed)
+
+    def attention(
+        self, qkv: torch.Tensor, cache: torch.Tensor, heads: Heads, style: Attention, out: torch.Tensor
+    ) -> None:
+        if (key := (whole_of(cache), heads.kv, heads.dim)) not in self._known:
+            self._known[key] = len(self.caches)
+            self.caches.append(attention.new_cache(len(cache), heads, self._dtype, self.devices))
+        index, self.cache_groups = self._known[key], max(self.cache_groups, style.cache_group + 1)
+        rotations, gains, sinks = map(self._tensor, (style.rotations, style.gains, style.sinks))
+        for_queries, for_keys = map(self._norm, style.norms or (None, None))
+        self._dealt.add(whole_of(out))
+
+        def attended(step: Pass) -> Array:
+            inputs, vectors = step.inputs, step[qkv].reshape(-1, heads.query + 2 * heads.kv, heads.dim)
+            queries, keys, values = jnp.split(vectors, [heads.query, heads.query + heads.kv], axis=1)
+            angles = rotations(step)[inputs.positions]
+            queries = rows.rotate(for_queries(step, queries), angles)
+            if style.gains is not None:
+                queries *= gains(step)[inputs.positions, None, None]
+            if not style.borrows:
+                keys = rows.rotate(for_keys(step, keys), angles)
+                step.caches[index] = attention.write(
+                    step.caches[index], keys, values, inputs.slots[style.cache_group]
+                )
+            result = attention.attend(
+                queries, step.caches[index], sinks(step), inputs, style, self._dtype, self.devices
+            )
+            return result.reshape(len(result), -1)
+
+        self._store(out, attended)
+
+    def add(self, x: torch.Tensor, out: torch.Tensor, *, norm: Norm | None = None, factor: float = 1) -> None:
+        normed = self._norm(norm)
+        self._store(out, lambda step: (step[out] + normed(step, step[x])) * factor)
+
+    def normalize(self, x: torch.Tensor, norm: Norm, size: int) -> None:
+        normed = self._norm(norm, size)
+        self._store(x, lambda step: normed(step, step[x]))
+
+    def gate(self, x: torch.Tensor, gates: torch.Tensor, activation: Activation | None) -> None:
+        self._store(x, lambda step: step[x] * rows.activate([step[gates]], activation))
+
+    def look_up(self, table: torch.Tensor, out: torch.Tensor) -> None:
+        own = self._tensor(table)
+        self._store(out, lambda step: own(step)[step.inputs.adapters + 1])
+
+    def reorder(self, x: torch.Tensor, columns: torch.Tensor, out: torch.Tensor) -> None:
+        if torch.equal(columns, torch.arange(x.shape[1])):
+            return self._store(out, lambda step: step[x])
+        return self._store(out, lambda step: jnp.where(columns.numpy() < 0, 0, step[x][:, columns.numpy()]))
+
+    def keep_output_rows(self, *buffers: torch.Tensor) -> None:
+        self.kept, self._operations = [whole_of(each) for each in buffers], self.for_outputs
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        """`aviary check` names the models that would come here."""
+        raise SetupError(
+            "The JAX runner has no latent attention and no recurrent layers. Remove engine_config.runner."
+        )
+
+    linear_by_head = select = latent_attention = recur = rotate = call = _refuse
