@@ -55,6 +55,22 @@ def check_files(arguments: Sequence[str], address: str | None, *, config_only: b
     return None
 
 
+def check_gpus(address: str | None, *, as_json: bool) -> None:
+    from aviary.cluster.capacity import visible_gpus
+    from aviary.cluster.connection import join_cluster
+    from aviary.workers.gpu_check import check_cluster, check_this_machine
+
+    findings = check_cluster() if address and join_cluster(address)[0] else check_this_machine(visible_gpus())
+    is_ok = not any(each.problem for each in findings)
+    if as_json:
+        say_json({"ok": is_ok, "gpus": [each._asdict() for each in findings]})
+    for each in () if as_json else findings:
+        works = f"{each.name}, works. An all-reduce takes {each.gb_per_s:.1f} GB/s."
+        say(f"{each.host}, GPU {each.gpu}: {each.problem or works}")
+    if not is_ok:
+        raise SystemExit(1)
+
+
 def _describe(model: LoadedFile) -> dict[str, Any]:
     changes = [{"key": change.key, "change": change.what} for change in model.changes]
     return {"config": model.config.public(), "dialect": model.dialect, "translated": changes}

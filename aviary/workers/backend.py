@@ -95,7 +95,11 @@ class LocalBackend:
     async def status(self) -> dict[str, Any]:
         return {
             model: describe_model(
-                replica.client.version, self._state(replica), [replica.report()], self._passing(model)
+                replica.client.version,
+                self._state(replica),
+                [replica.report()],
+                self._passing(model),
+                replica.waiting.size,
             )
             for model, replica in self.replicas.items()
         }

@@ -26,6 +26,7 @@ from aviary.workers.messages import (
     Outcome,
     Outputs,
     Query,
+    Result,
     Resume,
     Retry,
     Submit,
@@ -34,6 +35,7 @@ from aviary.workers.messages import (
     fold,
     unfold,
 )
+from aviary.workers.prefill import PrefillGroups
 from aviary.workers.recent import RecentStreams, Streamed
 from aviary.workers.reports import ReplicaReport
 from aviary.workers.supervisor import Lease, Supervisor
@@ -87,6 +89,11 @@ class EngineClient:
         self._holders, self._lease = 0, lease
         self._is_paused = False
         self._recent = RecentStreams()
+        self._prefill = (
+            PrefillGroups(version, launcher, owns_process=owns_process)
+            if version.config.scaling_config.prefill
+            else None
+        )
         self.supervisor = Supervisor(
             partial(launcher, version),
             self._deliver,
@@ -114,6 +121,7 @@ class EngineClient:
             load=group.load if group else Load(),
             requests=len(self._attempts),
             restarts=supervisor.restarts,
+            prefill_workers=self._prefill.workers if self._prefill else (),
         )
 
     async def wait_ready(self) -> None:
@@ -123,6 +131,8 @@ class EngineClient:
         await self.supervisor.settle()
         if self.supervisor.state == "failed":
             raise SetupError(self.supervisor.detail)
+        if self._prefill and (cause := await self._prefill.settle()):
+            raise SetupError(f"Its prefill workers cannot start: {cause}")
 
     async def hold(self) -> None:
         """Wake the workers, and wait a moment for them. Raises the cause if they cannot start."""
@@ -186,6 +196,8 @@ class EngineClient:
     def stop(self) -> None:
         self._supervising.cancel()
         self.supervisor.stop()
+        if self._prefill:
+            self._prefill.stop()
         if self._lease:
             self._lease.release()
 
@@ -201,6 +213,10 @@ class EngineClient:
 
     def _note_change(self) -> None:
         self.changes += 1
+        if self._prefill and self.supervisor.state in ("parked", "failed"):
+            self._prefill.stop()
+        elif self._prefill and self.supervisor.state != "waiting":
+            self._prefill.start()
         if group := self._ready_group():
             self.limits = group.workers[0].limits
             if self._is_paused:
@@ -244,17 +260,34 @@ class EngineClient:
             return Retry()
         attempt.unstarted, attempt.unfinished = set(jobs), len(jobs)
         self.supervisor.idle.clear()
+        prefilling = None
         try:
-            group.send(Submit(attempt.ticket, fold(jobs)))
+            folded = fold(jobs)
+            if long := [first for first, _ in folded if self._prefill and self._prefill.takes(first)]:
+                prefilling = asyncio.create_task(
+                    self._prefill_and_submit(long, group, Submit(attempt.ticket, folded))
+                )
+            else:
+                group.send(Submit(attempt.ticket, folded))
             attempt.receiver.accept(group.workers[0].weights, prepared)
             with self._recent.keep(jobs) as attempt.streamed:
                 await asyncio.wait([attempt.done, group.lost], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
             return None if attempt.done.done() else Retry(True, group.lost.result().crashed)
         finally:
+            if prefilling:
+                prefilling.cancel()
             if attempt.unfinished:
                 group.send(Cancel(attempt.ticket))
 
-    def _deliver(self, outputs: Outputs) -> None:
+    async def _prefill_and_submit(self, long: list[Job], group: WorkerGroup, submit: Submit) -> None:
+        assert self._prefill
+        await asyncio.gather(*(self._prefill.compute(job, group) for job in long))
+        group.send(submit)
+
+    def _deliver(self, outputs: Result) -> None:
+        if not isinstance(outputs, Outputs):
+            assert self._prefill
+            return self._prefill.deliver(outputs)
         for (ticket, index), delta in outputs.deltas:
             if not (attempt := self._attempts.get(ticket)) or attempt.done.done():
                 continue
@@ -268,4 +301,4 @@ class EngineClient:
                     attempt.probation.close()
             if not attempt.unfinished:
                 self.abort(ticket)
-        self._on_step()
+        return self._on_step()

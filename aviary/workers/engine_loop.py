@@ -1,27 +1,46 @@
 """Rank 0's loop: takes jobs from a channel, steps the engine, and sends each step's outputs back."""
 
+import logging
 import math
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from queue import SimpleQueue
+from typing import TYPE_CHECKING, cast
 
 from aviary.engine.interface import Engine, Load
 from aviary.engine.request import Delta, Job
 from aviary.errors import AviaryError
-from aviary.workers.messages import Allow, Cancel, Outputs, Paused, Submit, unfold
+from aviary.workers.messages import (
+    Allow,
+    Blocks,
+    Cached,
+    Cancel,
+    CountCached,
+    Order,
+    Outputs,
+    Paused,
+    Result,
+    Submit,
+    unfold,
+)
+
+if TYPE_CHECKING:
+    from aviary.engine.core.engine import GenerationEngine
+
+logger = logging.getLogger(__name__)
 
 
 class EngineLoop:
-    def __init__(self, engine: Engine, send: Callable[[Outputs | Paused], None]) -> None:
+    def __init__(self, engine: Engine, send: Callable[[Result | Paused], None]) -> None:
         self.load, self.is_stepping = Load(), False
-        self._allowed, self._is_stopped = math.inf, False
+        self._allowed, self._is_stopped, self._has_warned = math.inf, False, False
         self._engine, self._send = engine, send
         self._chores: SimpleQueue[Callable[[], None]] = SimpleQueue()  # For the loop's thread, between steps.
         self._unfinished: dict[str, set[int]] = {}
         self._compilers = ThreadPoolExecutor(4, "grammar")
 
-    def receive(self, message: Submit | Cancel | Allow) -> None:
+    def receive(self, message: Order) -> None:
         """Call from one other thread."""
         match message:
             case Submit():
@@ -30,6 +49,8 @@ class EngineLoop:
                 self._chores.put(partial(self._cancel, ticket))
             case Allow(steps):
                 self._chores.put(partial(setattr, self, "_allowed", steps))
+            case CountCached() | Blocks():
+                self._chores.put(partial(self._move, message))
 
     def stop(self) -> None:
         self._chores.put(partial(setattr, self, "_is_stopped", True))
@@ -50,6 +71,9 @@ class EngineLoop:
 
     def _step(self) -> None:
         deltas = self._engine.step()
+        if take_exports := getattr(self._engine, "take_exports", None):
+            for (ticket, _), moved in take_exports():
+                self._send(Blocks(ticket, self._generator.kv_identity, moved))
         for (ticket, index), delta in deltas:
             if delta.is_last:
                 self._unfinished[ticket].remove(index)
@@ -86,6 +110,19 @@ class EngineLoop:
         if ticket in self._unfinished:  # Not cancelled while its grammar compiled.
             for place, (index, job) in enumerate(prepared.items()):
                 self._engine.add((ticket, index), job, place)
+
+    @property
+    def _generator(self) -> "GenerationEngine":
+        return cast("GenerationEngine", self._engine)
+
+    def _move(self, message: CountCached | Blocks) -> None:
+        if isinstance(message, CountCached):
+            self._send(Cached(message.ticket, self._generator.count_cached(message.job)))
+        elif message.identity == self._generator.kv_identity:
+            self._generator.mover.receive(message.moved)
+        elif not self._has_warned:
+            logger.warning("A prefill group's blocks are of no use here: its kernels or its weights differ.")
+            self._has_warned = True
 
     def _cancel(self, ticket: str) -> None:
         for index in self._unfinished.pop(ticket, ()):

@@ -9,18 +9,17 @@ from typing import Any, NamedTuple, TypeVar
 from aviary.engine.interface import Load
 from aviary.engine.vocabulary import Vocabulary
 from aviary.errors import SetupError
+from aviary.workers import messages
 from aviary.workers.channel import Channel
 from aviary.workers.launchers.base import Launcher, explain_death
 from aviary.workers.messages import (
     HEARTBEAT_S,
     IMPORT_SILENCE_S,
     Allow,
-    Cancel,
     Failed,
     Heartbeat,
     Outputs,
     Paused,
-    Submit,
     WorkerInfo,
 )
 
@@ -43,7 +42,7 @@ class _Rank:
 class WorkerGroup:
     """Starts once. If any rank is lost the whole group is, and its owner makes another."""
 
-    def __init__(self, launcher: Launcher, deliver: Callable[[Outputs], None]) -> None:
+    def __init__(self, launcher: Launcher, deliver: Callable[[messages.Result], None]) -> None:
         self.launcher, self._deliver = launcher, deliver
         self._config = launcher.version.config
         self._scaling = self._config.scaling_config
@@ -67,7 +66,7 @@ class WorkerGroup:
         leader = self._ranks.get(0)
         return leader.heartbeat.load if leader and leader.heartbeat else Load()
 
-    def send(self, message: Submit | Cancel | Allow) -> None:
+    def send(self, message: messages.Order) -> None:
         self._ranks[0].channel.send(message)
 
     async def step(self) -> None:
@@ -125,15 +124,15 @@ class WorkerGroup:
             )
 
     async def _attend(self, channel: Channel) -> None:
-        messages = aiter(channel)
+        heard = aiter(channel)
         with suppress(StopAsyncIteration):
-            index: int = await anext(messages)
+            index: int = await anext(heard)
             rank = self._ranks[index] = _Rank(channel)
             self._spawn(self._send_vocabulary(channel))
-            async for message in messages:
+            async for message in heard:
                 rank.silent_s = 0
                 match message:
-                    case Outputs() if not self.lost.done():
+                    case Outputs() | messages.Cached() | messages.Blocks() if not self.lost.done():
                         self._deliver(message)
                     case Paused():
                         self._paused.set()

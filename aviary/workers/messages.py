@@ -95,6 +95,24 @@ class Cancel(NamedTuple):
     ticket: str
 
 
+class CountCached(NamedTuple):
+    ticket: str
+    job: Job
+
+
+class Cached(NamedTuple):
+    ticket: str
+    blocks: int
+
+
+class Blocks(NamedTuple):
+    """From a prefill group, by way of the replica, to the group that decodes."""
+
+    ticket: str
+    identity: str  # Of the engine that made them.
+    moved: list[tuple[bytes, bytes]]
+
+
 class Allow(NamedTuple):
     """An engine runs freely until it is told otherwise."""
 
@@ -107,6 +125,10 @@ class Paused(NamedTuple):
 
 class Outputs(NamedTuple):
     deltas: list[tuple[JobKey, Delta]]
+
+
+Order = Submit | Cancel | Allow | CountCached | Blocks
+Result = Outputs | Cached | Blocks
 
 
 class Heartbeat(NamedTuple):

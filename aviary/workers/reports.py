@@ -34,6 +34,7 @@ class ReplicaReport(NamedTuple):
     restarts: int
     address: Address | None = None  # Where routers send it requests.
     is_draining: bool = False
+    prefill_workers: tuple[WorkerInfo, ...] = ()
 
 
 def count_changes(tally: Tally, model: str, before: ReplicaReport, report: ReplicaReport) -> None:
@@ -87,15 +88,23 @@ def _revision(version: ModelVersion) -> str | None:
 
 
 def describe_model(
-    version: ModelVersion, state: str, current: list[ReplicaReport], passing: list[ReplicaReport]
+    version: ModelVersion,
+    state: str,
+    current: list[ReplicaReport],
+    passing: list[ReplicaReport],
+    waiting: int,
 ) -> dict[str, Any]:
-    """A model's part of `aviary status --json`. `passing` are the replicas of its other versions."""
-    loads = [replica.load for replica in current + passing]
+    """A model's part of `aviary status --json`.
+
+    `passing` are the replicas of its other versions, and `waiting` the requests that wait for a ready one.
+    """
+    loads = [Load(queued=waiting), *(replica.load for replica in current + passing)]
     return {
         "state": state,
         "checkpoint": version.config.engine_config.checkpoint,
         "revision": _revision(version),
         "load": _describe_load(Load(*map(sum, zip(*loads, strict=True)))),
+        "moved_blocks": sum(load.moved_blocks for load in loads),
         "replicas": [_describe_replica(replica) for replica in current],
         "rollover_replicas": [_describe_replica(replica) for replica in passing],
     }
@@ -103,14 +112,15 @@ def describe_model(
 
 def _describe_replica(replica: ReplicaReport) -> dict[str, Any]:
     fields = ("id", "state", "detail", "pid", "node", "restarts")
-    worker_fields = ("pid", "node", "kernels", "weight_bytes")
     return {name: getattr(replica, name) for name in fields} | {
         "load": _describe_load(replica.load),
-        "workers": [
-            {"rank": rank} | {name: getattr(worker, name) for name in worker_fields}
-            for rank, worker in enumerate(replica.workers)
-        ],
+        "workers": [{"rank": rank} | _describe_worker(each) for rank, each in enumerate(replica.workers)],
+        "prefill_workers": list(map(_describe_worker, replica.prefill_workers)),
     }
+
+
+def _describe_worker(worker: WorkerInfo) -> dict[str, Any]:
+    return {name: getattr(worker, name) for name in ("pid", "node", "kernels", "weight_bytes")}
 
 
 def _describe_load(load: Load) -> dict[str, int]:

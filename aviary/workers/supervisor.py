@@ -16,7 +16,7 @@ from aviary.errors import SetupError
 from aviary.files import stamp_of
 from aviary.workers.group import WorkerGroup
 from aviary.workers.launchers.base import Launcher
-from aviary.workers.messages import Outputs
+from aviary.workers.messages import Result
 from aviary.workers.state import ReplicaState, Room
 
 if TYPE_CHECKING:
@@ -63,7 +63,7 @@ class Supervisor:
     def __init__(
         self,
         new_launcher: Callable[[], Launcher],
-        deliver: Callable[[Outputs], None],
+        deliver: Callable[[Result], None],
         on_change: Callable[[], None],
         *,
         owns_process: bool,

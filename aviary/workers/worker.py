@@ -9,9 +9,13 @@ from datetime import timedelta
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-import psutil
-
-from aviary.cluster.environment import adopt_credentials, overridden, prepare_process, set_defaults
+from aviary.cluster.environment import (
+    adopt_credentials,
+    collective_variables,
+    overridden,
+    prepare_process,
+    set_defaults,
+)
 from aviary.cluster.version import ModelVersion
 from aviary.engine.interface import Engine, Load
 from aviary.engine.vocabulary import Vocabulary
@@ -103,7 +107,7 @@ class Worker:
             vocabulary,
             threads=threads,
             adapters=adapters,
-            group=RankGroup(place, self._join_store(), device),
+            group=RankGroup(place, self._join_store(), device, self._site.host),
             progress=lambda done, total: self._show(f"loading: layer {done} of {total}"),
             trace_folder=version.trace_folder,
         )
@@ -132,10 +136,7 @@ class Worker:
             return None
         import torch.distributed
 
-        # Gloo would pick the interface by the host's name, which may not be the one that we use.
-        for interface, addresses in psutil.net_if_addrs().items():
-            if any(address.address == self._site.host for address in addresses):
-                set_defaults({"GLOO_SOCKET_IFNAME": interface})
+        set_defaults(collective_variables(self._site.host))
         if isinstance(meeting, str):
             store = torch.distributed.FileStore(meeting, place.workers)  # type: ignore[attr-defined]
             store.set_timeout(_DOWNLOAD_TIMEOUT)

@@ -21,6 +21,7 @@ def kuberay(
     ] = "aviary",
     image: Annotated[str, typer.Option(help="For the head, and for workers without a GPU.")] = "aviary:cpu",
     gpu_image: Annotated[str, typer.Option(help="For workers with a GPU.")] = "aviary:cuda",
+    tpu_image: Annotated[str, typer.Option(help="For workers that run on JAX.")] = "aviary:tpu",
     gpu: Annotated[
         bool, typer.Option("--gpu", help="Give each worker a GPU, where a model file does not say.")
     ] = False,
@@ -30,6 +31,12 @@ def kuberay(
     memory_gib: Annotated[
         int | None,
         typer.Option(min=1, max=65536, help="For each worker. By default it follows from the checkpoint."),
+    ] = None,
+    disk_gib: Annotated[
+        int | None,
+        typer.Option(
+            min=1, max=65536, help="For each pod's weights. By default it follows from the checkpoint."
+        ),
     ] = None,
     weights_claim: Annotated[
         str | None, typer.Option(help="A PersistentVolumeClaim that all pods keep the weights on.")
@@ -48,10 +55,12 @@ def kuberay(
             name=name,
             image=image,
             gpu_image=gpu_image,
+            tpu_image=tpu_image,
             gpu=gpu,
             cpus=cpus,
             memory_gib=memory_gib,
             weights_claim=weights_claim,
+            disk_gib=disk_gib,
             state=state,
         )
         manifest = write_manifest(load_models(model), options)

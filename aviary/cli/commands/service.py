@@ -7,6 +7,7 @@ import typer
 
 from aviary.cli.console import reporting_errors
 from aviary.cli.options import Address, Json, Models, OptionalModels
+from aviary.errors import SetupError
 
 app = typer.Typer()
 
@@ -150,18 +151,26 @@ app.command("serve", context_settings=_WITH_VLLMS_FLAGS, help="The same as `run`
 
 @app.command()
 def check(
-    model: Models,
+    model: OptionalModels = None,
     address: Address = None,
+    gpus: Annotated[
+        bool, typer.Option("--gpus", help="Run a collective between the free GPUs, and say what is wrong.")
+    ] = False,
     config_only: Annotated[
         bool, typer.Option("--config-only", help="Read the files, and nothing else.")
     ] = False,
     as_json: Json = False,
 ) -> None:
     """Say whether models are valid and fit the cluster. Downloads no weights."""
-    from aviary.cli.check import check_files
+    from aviary.cli.check import check_files, check_gpus
 
     with reporting_errors(as_json=as_json):
-        check_files(model, address, config_only=config_only, as_json=as_json)
+        if bool(model) == gpus:
+            raise SetupError("Give either --model or --gpus.")
+        if model:
+            check_files(model, address, config_only=config_only, as_json=as_json)
+        else:
+            check_gpus(address, as_json=as_json)
 
 
 @app.command()

@@ -3,7 +3,6 @@
 import asyncio
 import secrets
 import socket
-from collections import Counter
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from aviary.addresses import listening_socket
 from aviary.cluster import ray_private
 from aviary.cluster.nodes import connected_cluster
 from aviary.cluster.placement import Demand, worker_bundles
+from aviary.cluster.tpus import reserve_slice
 from aviary.cluster.version import ModelVersion
 from aviary.engine.footprint import estimate_footprint
 from aviary.errors import SetupError
@@ -24,6 +24,7 @@ from aviary.weights.fetch import fetch
 from aviary.workers.channel import Address, listen
 from aviary.workers.launchers.base import Attend, Launcher, Lose, explain_death
 from aviary.workers.launchers.forker import ForkedWorker, Forker, worker_environment
+from aviary.workers.launchers.gpus import Seat, gpu_variables, order_seats
 from aviary.workers.worker import Assignment, Site
 
 # In place of Ray's own text, which may quote the environment's secrets.
@@ -41,6 +42,10 @@ class WorkerActor:
         self._forker = Forker(worker_environment())
         self._worker: ForkedWorker | None = None
 
+    def seat(self) -> Seat:
+        context = ray.get_runtime_context()
+        return Seat(context.get_node_id(), ",".join(context.get_accelerator_ids().get("GPU", ())))
+
     def open_store(self, *, one_node: bool) -> tuple[str, int] | str:
         if one_node:  # torch's TCP store asks DNS for its peers' names, even on loopback.
             return str(ray_private.session_folder() / f"aviary-group-{secrets.token_hex(8)}")
@@ -48,13 +53,15 @@ class WorkerActor:
         self._store_socket = listening_socket(self._host, 0)
         return self._host, self._store_socket.getsockname()[1]
 
-    def run(self, assignment: Assignment, group: Address) -> None:
+    def run(self, assignment: Assignment, group: Address, variables: dict[str, str]) -> None:
         """It returns when the worker has ended."""
         self._worker = self._forker.fork(self._store_socket)
         if self._store_socket:
             self._store_socket.close()
             self._store_socket = None
-        self._worker.run(assignment, group, Site(ray.get_runtime_context().get_node_id(), self._host), {})
+        self._worker.run(
+            assignment, group, Site(ray.get_runtime_context().get_node_id(), self._host), variables
+        )
 
     def end(self) -> None:
         if self._worker:
@@ -68,6 +75,7 @@ class ActorLauncher(Launcher):
         super().__init__(version)
         self.placement: PlacementGroup | None = None
         self._footprint = version.footprint
+        self._slice: Any = None
         self._actors: list[Any] = []
         self._watchers: list[asyncio.Task[bool]] = []
         self._server: asyncio.Server | None = None
@@ -87,7 +95,12 @@ class ActorLauncher(Launcher):
         config, timeout_s = self.version.config, self._scaling.pg_timeout_s
         awaited = connected_cluster().check([Demand(config, self._footprint, 1)])
         self._bundles = worker_bundles(config, self._footprint)
-        self.placement = ray.util.placement_group(self._bundles, self._scaling.placement_strategy)
+        if self._scaling.tpu and self._scaling.num_workers > 1:
+            on_wait(awaited or "waiting for a TPU slice")
+            self._slice = await reserve_slice(self._scaling.tpu, self._bundles[0], timeout_s)
+            self.placement = self._slice.placement_group
+        else:
+            self.placement = ray.util.placement_group(self._bundles, self._scaling.placement_strategy)
         waiting = asyncio.get_running_loop().call_later(_QUIET_WAIT_S, on_wait, awaited or "waiting for room")
         try:
             async with asyncio.timeout(timeout_s):
@@ -105,19 +118,20 @@ class ActorLauncher(Launcher):
         self._server, address = await listen(ray.util.get_node_ip_address(), attend)
         self._watchers = []
         self._actors = self._actors or [self._create_actor(rank) for rank in range(self._scaling.num_workers)]
-        nodes = self._describe_placement()["bundles_to_node_id"]
-        neighbours, store = Counter(nodes.values()), None
-        if len(self._actors) > 1:
+        actors, store, seats = self._actors, None, [Seat("", "")]
+        if len(actors) > 1:
             try:
-                store = await self._actors[0].open_store.remote(one_node=len(neighbours) == 1)
+                seats = await asyncio.gather(*(actor.seat.remote() for actor in actors))
+                actors, seats = ([each[at] for at in order_seats(seats)] for each in (actors, seats))
+                store = await actors[0].open_store.remote(one_node=len({seat.node for seat in seats}) == 1)
             except RayError as error:
                 raise SetupError(_explain(0, error)) from None
-        for rank, actor in enumerate(self._actors):
-            before = sum(nodes[other] == nodes[rank] for other in range(rank))
-            assignment = Assignment(self.version, self._place(rank), store, neighbours[nodes[rank]], before)
-            self._watchers.append(
-                asyncio.create_task(_watch(rank, actor.run.remote(assignment, address), lose))
-            )
+        nodes = [seat.node for seat in seats]
+        for rank, (actor, seat) in enumerate(zip(actors, seats, strict=True)):
+            neighbours, before = nodes.count(seat.node), nodes[:rank].count(seat.node)
+            assignment = Assignment(self.version, self._place(rank), store, neighbours, before)
+            working = actor.run.remote(assignment, address, gpu_variables(seat, seats))
+            self._watchers.append(asyncio.create_task(_watch(rank, working, lose)))
 
     def stop(self) -> None:
         for actor in self._actors:
@@ -134,9 +148,11 @@ class ActorLauncher(Launcher):
             watcher.cancel()
         for actor in self._actors:
             ray.kill(actor)
-        if self.placement:
+        if self._slice:
+            self._slice.shutdown()
+        elif self.placement:
             ray.util.remove_placement_group(self.placement)
-        self._actors, self._watchers, self.placement = [], [], None
+        self._actors, self._watchers, self.placement, self._slice = [], [], None, None
 
     def _describe_placement(self) -> dict[str, Any]:
         return dict(ray.util.placement_group_table(self.placement))

@@ -18,6 +18,7 @@ from aviary.config.schema import ActorOptions, ModelConfig
 from aviary.workers.channel import listen
 from aviary.workers.launchers.base import Attend, Launcher, Lose, explain_death
 from aviary.workers.launchers.forker import Forker, worker_environment
+from aviary.workers.launchers.gpus import Seat, gpu_variables, order_seats
 from aviary.workers.worker import Assignment, Site
 
 _forkers: dict[frozenset[tuple[str, str]], tuple[Forker, list[object]]] = {}  # With their users.
@@ -29,6 +30,7 @@ def keys_for_ray(config: ModelConfig) -> list[str]:
     scaling, environment = config.scaling_config, config.engine_config.runtime_env
     keys = [f"engine_config.runtime_env.{key}" for key in sorted(environment.keys() - {"env_vars"})]
     keys += ["scaling_config.resources_per_worker"] * bool(scaling.resources_per_worker)
+    keys += ["scaling_config.tpu"] * bool(scaling.tpu and scaling.tpu.hosts > 1)
     is_spread = scaling.num_workers > 1 and scaling.placement_strategy == "STRICT_SPREAD"
     return keys + ["scaling_config.placement_strategy"] * is_spread
 
@@ -97,14 +99,17 @@ class ProcessLauncher(Launcher):
         count, store, self._ends = self._scaling.num_workers, None, []
         if count > 1:
             store = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="aviary-")) + "/store"
-        for rank in range(count):
+        seats = [Seat("", self._claim_gpu()) for _ in range(count)]
+        for rank, seat in enumerate(seats[at] for at in order_seats(seats)):
             assignment, worker = (
                 Assignment(self.version, self._place(rank), store, count, rank),
                 self._forker.fork(),
             )
             self._cleanup.callback(worker.kill)
             self._ends.append(
-                end := _on_own_thread(partial(worker.run, assignment, address, Site(), self._claim_gpu()))
+                end := _on_own_thread(
+                    partial(worker.run, assignment, address, Site(), gpu_variables(seat, seats))
+                )
             )
             end.add_done_callback(partial(_report_death, lose, rank))
 
@@ -119,13 +124,13 @@ class ProcessLauncher(Launcher):
         self._forker = None
         self._warmth.close()
 
-    def _claim_gpu(self) -> dict[str, str]:
+    def _claim_gpu(self) -> str:
         if not self._gpus:
-            return {}
+            return ""
         gpu = min(self._gpus, key=self._gpu_shares.__getitem__)
         self._gpu_shares.update(share := {gpu: round(1000 * self._scaling.num_gpus_per_worker)})
         self._cleanup.callback(self._gpu_shares.subtract, share)
-        return {"CUDA_VISIBLE_DEVICES": gpu}
+        return gpu
 
 
 def _report_death(lose: Lose, rank: int, _: object) -> None:
