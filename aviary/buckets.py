@@ -23,6 +23,9 @@ def new_client(*, attempts: int, endpoint_url: str | None = None, anonymous: boo
             "total_max_attempts": int(os.environ.get("AWS_MAX_ATTEMPTS") or attempts),
         },
         max_pool_connections=80,
+        # GCS, R2 and older MinIO refuse the checksums that boto3 adds by default.
+        request_checksum_calculation="when_required",
+        response_checksum_validation="when_required",
         signature_version=UNSIGNED if anonymous else None,
     )
     # Unlike AWS's other tools, boto3 reads only AWS_DEFAULT_REGION.

@@ -1,8 +1,9 @@
 # From the root of the checkout:
 #   docker build --file docker/Dockerfile --target cpu --tag aviary:cpu .
 #   docker build --file docker/Dockerfile --target cuda --tag aviary:cuda .
+#   docker build --file docker/Dockerfile --target tpu --tag aviary:tpu .
 
-# Ray needs the same Python on every node, so both images have this base. torch brings CUDA's libraries.
+# Ray needs the same Python on every node, so all the images have this base. torch brings CUDA's libraries.
 FROM python:3.11-slim-bookworm AS base
 
 FROM base AS compiler
@@ -20,6 +21,9 @@ ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 RUN docker/install-torch.sh /opt/aviary "$TORCH_INDEX"
 COPY . .
 RUN docker/install-aviary.sh /opt/aviary
+
+FROM build-cpu AS build-tpu
+RUN docker/install-aviary.sh /opt/aviary tpu
 
 FROM compiler AS build-cuda
 RUN docker/install-torch.sh /opt/aviary
@@ -65,6 +69,9 @@ ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
     TRITON_CACHE_DIR=/weights/triton
 COPY --from=build-cuda /opt/aviary /opt/aviary
+
+FROM runtime AS tpu
+COPY --from=build-tpu /opt/aviary /opt/aviary
 
 FROM runtime AS cpu
 COPY --from=build-cpu /opt/aviary /opt/aviary

@@ -53,6 +53,7 @@ WORKLOADS = {
     "chat": Workload(16, 32, (16, 128), (32, 128)),
     "prefix": Workload(8, 16, (16, 32), (24, 48), shared_tokens=768),
     "prefill": Workload(2, 4, (900, 1100), (1, 1)),
+    "long": Workload(2, 2, (5800, 6200), (64, 64)),
 }
 
 

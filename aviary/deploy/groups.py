@@ -16,6 +16,8 @@ _POD_GIB = 2  # Ray's processes, a proxy, a replica and /dev/shm.
 _PROCESS_GIB = 1.5
 _HEADROOM = 1.5  # Times a worker's weights: loading takes more than running, and the KV cache takes the rest.
 _GPU_WORKER_GIB = 12
+_LOGS_GIB = 4
+_GPU_GIB = 40  # The weights that a GPU is taken to hold, if the checkpoint cannot be read.
 _MOST_GPUS = 8  # On one machine.
 # Serve bounds the replicas, and so the pods. A group's own ceiling goes in steps of so many replicas, since a
 # new one means a new cluster.
@@ -29,7 +31,10 @@ class PodGroup:
     config: ModelConfig  # Tied to the group.
     cpus: int
     gpus: int
+    hosts: int  # Pods that come and go together, as a TPU slice's do.
     memory_gib: int
+    disk_gib: int
+    notes: tuple[str, ...]
     resources: dict[str, int]
     least_pods: int
     first_pods: int
@@ -38,7 +43,7 @@ class PodGroup:
 
 def plan_group(config: ModelConfig, options: Options) -> PodGroup:
     name = _group_name(config.model_id)
-    config = _tied_to(name, config, gpu=options.gpu)
+    config = _tied_to(name, config, gpu=options.gpu and config.may_take_gpu)
     scaling, deployment = config.scaling_config, config.deployment_config
     replicas, actor = config.autoscaling, deployment.ray_actor_options
     most_replicas = 2 * replicas.most_replicas  # A rollover runs two versions at once.
@@ -46,7 +51,11 @@ def plan_group(config: ModelConfig, options: Options) -> PodGroup:
     actors = math.ceil(workers / scaling.num_workers)
 
     needs: Counter[str] = Counter()
-    for_worker = {"CPU": scaling.num_cpus_per_worker or options.cpus, "GPU": scaling.num_gpus_per_worker}
+    for_prefill = scaling.prefill.num_cpus_per_worker if scaling.prefill else None
+    for_worker = {
+        "CPU": max(scaling.num_cpus_per_worker or options.cpus, for_prefill or 0),
+        "GPU": scaling.num_gpus_per_worker,
+    }
     for_actor = {"CPU": actor.num_cpus, "GPU": actor.num_gpus, "memory": (actor.memory or 0) / _GIB}
     for_worker["memory"] = options.memory_gib or _worker_gib(config)
     if actor.accelerator_type:
@@ -63,19 +72,26 @@ def plan_group(config: ModelConfig, options: Options) -> PodGroup:
             f"{config.model_id}: rename the resource {odd[0]!r}, with only letters, digits and . : / _ -"
         )
 
-    def pods(count: int) -> int:
-        return math.ceil(count * scaling.num_workers / workers)
+    hosts, groups = scaling.tpu.hosts if scaling.tpu else 1, scaling.groups
+    most_groups = 1 + (scaling.prefill.most_replicas if scaling.prefill else 0)
+    weights_gib, notes = _weights_gib(config, options)
+
+    def pods(count: int, groups: int = groups) -> int:
+        return math.ceil(count * groups * scaling.num_workers / (workers * hosts))
 
     return PodGroup(
         name=name,
         config=config,
         cpus=whole.pop("CPU"),
         gpus=whole.pop("GPU", 0),
+        hosts=hosts,
         memory_gib=whole.pop("memory") + _POD_GIB,
+        disk_gib=_LOGS_GIB + math.ceil(weights_gib),
+        notes=notes,
         resources=whole,
         least_pods=pods(replicas.min_replicas),
         first_pods=pods(replicas.first_replicas),
-        most_pods=pods(math.ceil(most_replicas / _CEILING_STEP) * _CEILING_STEP),
+        most_pods=pods(math.ceil(most_replicas / _CEILING_STEP) * _CEILING_STEP, most_groups),
     )
 
 
@@ -109,6 +125,8 @@ def _tied_to(group: str, config: ModelConfig, *, gpu: bool) -> ModelConfig:
 
 
 def _workers_per_pod(scaling: ScalingConfig, most_replicas: int) -> int:
+    if scaling.tpu:
+        return 1
     if 0 < (share := scaling.num_gpus_per_worker) < 1:  # Kubernetes hands out whole GPUs.
         return min(math.floor(round(1 / share, 6)), most_replicas)
     if scaling.placement_strategy == "STRICT_PACK":
@@ -128,3 +146,27 @@ def _worker_gib(config: ModelConfig) -> float:
         return max(estimate_footprint(config).worker_bytes) * _HEADROOM / _GIB + _PROCESS_GIB
     except SetupError as error:
         raise SetupError(f"{error}\nTo size its pods without the checkpoint, pass --memory-gib.") from None
+
+
+def _weights_gib(config: ModelConfig, options: Options) -> tuple[float, tuple[str, ...]]:
+    """Every pod downloads the whole checkpoint. Twice its size holds the packed weights too, or float32."""
+    scaling = config.scaling_config
+    if options.weights_claim or options.disk_gib:
+        return 0 if options.weights_claim else options.disk_gib or 0, ()
+    if options.memory_gib and not scaling.num_gpus_per_worker:
+        return 2 * options.memory_gib * scaling.num_workers, ()
+    from aviary.engine.footprint import estimate_footprint
+
+    engine = config.engine_config
+    as_published = {"model_init_kwargs": engine.model_init_kwargs.model_copy(update={"quantize": None})}
+    try:
+        sizes = estimate_footprint(
+            ModelConfig(engine_config=engine.model_copy(update=as_published))
+        ).worker_bytes
+    except SetupError:
+        guess = _GPU_GIB * scaling.num_workers
+        return guess, (
+            f"{config.model_id}: its checkpoint cannot be read here, so each pod asks for {guess} GiB "
+            "of disk. --disk-gib sets that.",
+        )
+    return 2 * sum(sizes) / _GIB, ()

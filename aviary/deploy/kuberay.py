@@ -34,7 +34,7 @@ def write_manifest(configs: Sequence[ModelConfig], options: Options) -> Manifest
     ]
     header = (
         f"# Printed by `aviary deploy kuberay`. It needs the Secrets {options.name}-ray-token and "
-        f"{options.name}-api-keys:\n# see docs/deployment.md.\n"
+        f"{options.name}-api-keys:\n# see docs/guides/kubernetes.md.\n"
     )
     return Manifest(header + _to_yaml(*documents), [note for group in groups for note in _notes(group)])
 
@@ -120,6 +120,7 @@ def _refuse_secrets(config: ModelConfig, options: Options) -> None:
 
 def _notes(group: PodGroup) -> Iterator[str]:
     engine = group.config.engine_config
+    yield from group.notes
     for part in filter(None, (engine, engine.draft, *engine.lora_adapters)):
         if Path(part.source).is_absolute() and not part.s3_mirror_config:
             yield f"{engine.model_id}: the folder {part.source} must be at that path in every pod."

@@ -19,6 +19,8 @@ class Options:
     cpus: int
     memory_gib: int | None
     weights_claim: str | None
+    disk_gib: int | None = None
+    tpu_image: str = "aviary:tpu"
     state: str | None
 
     def __post_init__(self) -> None:
@@ -28,7 +30,11 @@ class Options:
             )
         if self.weights_claim is not None and not _CLAIM.fullmatch(self.weights_claim):
             raise SetupError("--weights-claim must be the name of a PersistentVolumeClaim.")
-        for flag, image in (("--image", self.image), ("--gpu-image", self.gpu_image)):
+        for flag, image in (
+            ("--image", self.image),
+            ("--gpu-image", self.gpu_image),
+            ("--tpu-image", self.tpu_image),
+        ):
             if not _IMAGE.fullmatch(image):
                 raise SetupError(f"{flag} must look like REGISTRY/NAME:TAG.")
         if self.state is not None and not self.state.startswith(("s3://", "/")):

@@ -23,6 +23,12 @@ _PROXY_HEALTH = {"path": "/-/healthz", "port": API_PORT}
 _OBJECT_STORE_BYTES = 512 << 20  # It holds only large request bodies.
 _HEAD_DRAIN_S = 30  # KubeRay starts no new head until the old one has gone.
 _EXIT_S = 30
+_TPU_KINDS = {
+    "v4": "tpu-v4-podslice",
+    "v5e": "tpu-v5-lite-podslice",
+    "v5p": "tpu-v5p-slice",
+    "v6e": "tpu-v6e-slice",
+}
 _VARIABLES = {"AVIARY_AUTOSCALED": "1"} | NO_USAGE_STATS | QUICK_NODES
 
 
@@ -50,20 +56,37 @@ def head_spec(models: int, options: Options) -> Spec:
     container["volumeMounts"].append({"name": "keys", "mountPath": _KEYS_FOLDER, "readOnly": True})
     pod["spec"]["volumes"].append({"name": "keys", "secret": {"secretName": f"{options.name}-api-keys"}})
     start = {"num-cpus": "0", "memory": "0"} | _start_params({HEAD_RESOURCE: 1})
-    return {"rayStartParams": start, "template": pod}
+    # KubeRay's own is headless, so clients would keep a dead head's address, and some Ingresses refuse it.
+    service = {"spec": {"type": "ClusterIP", "publishNotReadyAddresses": True}}
+    return {"rayStartParams": start, "headService": service, "template": pod}
 
 
 def worker_spec(group: PodGroup, options: Options) -> Spec:
     size: Spec = {"cpu": group.cpus, "memory": f"{group.memory_gib}Gi"}
     size |= {"nvidia.com/gpu": group.gpus} if group.gpus else {}
+    tpu = group.config.scaling_config.tpu
+    size |= {"google.com/tpu": tpu.chips // tpu.hosts} if tpu else {}
     image = options.gpu_image if group.gpus else options.image
+    image = options.tpu_image if group.config.engine_config.runner == "jax" else image
     # KubeRay sends requests to every worker pod that is ready, and not all of them have a proxy.
-    pod = _pod(options, image, {"requests": size, "limits": size}, _PROXY_HEALTH, drain_s(group))
+    pod = _pod(
+        options,
+        image,
+        {"requests": size | {"ephemeral-storage": f"{group.disk_gib}Gi"}, "limits": size},
+        _PROXY_HEALTH,
+        drain_s(group),
+    )
     # KubeRay ignores an edit that changes only a group's bounds.
     pod["metadata"]["annotations"] = {"aviary/pods": f"{group.least_pods} to {group.most_pods}"}
     pod["spec"]["automountServiceAccountToken"] = False
     if group.gpus:
         pod["spec"]["tolerations"] = [{"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}]
+    if tpu:
+        kind = _TPU_KINDS[tpu.version]
+        pod["spec"]["nodeSelector"] = {
+            "cloud.google.com/gke-tpu-accelerator": kind,
+            "cloud.google.com/gke-tpu-topology": tpu.topology,
+        }
     if group.config.scaling_config.placement_strategy.endswith("SPREAD"):
         peers = {"matchLabels": labels(options) | {"ray.io/group": group.name}}
         term = {"labelSelector": peers, "topologyKey": "kubernetes.io/hostname"}
@@ -76,6 +99,7 @@ def worker_spec(group: PodGroup, options: Options) -> Spec:
         "replicas": group.first_pods,
         "minReplicas": group.least_pods,
         "maxReplicas": group.most_pods,
+        **({"numOfHosts": group.hosts} if tpu else {}),
         "rayStartParams": _start_params(group.resources),
         "template": pod,
     }

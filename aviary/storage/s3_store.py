@@ -14,6 +14,7 @@ from aviary.storage.store import StorageError, Store
 
 _IN_MEMORY_BYTES = 1 << 20
 _MOST_DELETED = 1000  # In one call; S3's limit.
+_NO_BULK_DELETE = (400, 405, 501)  # How stores refuse that call, or the checksum that it must carry.
 
 
 class S3Store(Store):
@@ -75,9 +76,20 @@ class S3Store(Store):
 
     def delete_folder(self, folder: str) -> None:
         with self._key(f"{folder}/") as prefix:
-            objects = [{"Key": key} for key in self._keys(prefix)]
-            for start in range(0, len(objects), _MOST_DELETED):
-                some = objects[start : start + _MOST_DELETED]
-                answer = self._client.delete_objects(Bucket=self._bucket, Delete={"Objects": some})
-                if errors := answer.get("Errors"):  # They come with the status 200.
-                    raise ClientError({"Error": errors[0]}, "DeleteObjects")
+            keys = self._keys(prefix)
+            for start in range(0, len(keys), _MOST_DELETED):
+                self._delete_all(keys[start : start + _MOST_DELETED])
+
+    def _delete_all(self, keys: list[str]) -> None:
+        try:
+            answer = self._client.delete_objects(
+                Bucket=self._bucket, Delete={"Objects": [{"Key": key} for key in keys]}
+            )
+        except ClientError as error:
+            if error.response["ResponseMetadata"]["HTTPStatusCode"] not in _NO_BULK_DELETE:
+                raise
+            for key in keys:
+                self._client.delete_object(Bucket=self._bucket, Key=key)
+            return
+        if errors := answer.get("Errors"):  # They come with the status 200.
+            raise ClientError({"Error": errors[0]}, "DeleteObjects")

@@ -15,6 +15,16 @@ def fetch(config: EngineConfig, *, weights: bool, progress: Progress = lambda *_
     return _fetch(*source, MODEL, weights=weights, progress=progress)
 
 
+def fetch_draft(config: EngineConfig, *, weights: bool, progress: Progress = lambda *_: None) -> Path:
+    """The same for its draft model, or its head, which has no tokenizer."""
+    own = config.speculation
+    assert own and own.model_id
+    layout = MODEL._replace(has_tokenizer=own.method == "draft")
+    return _fetch(
+        own.model_id, own.revision, own.s3_mirror_config, layout, weights=weights, progress=progress
+    )
+
+
 def fetch_config(config: EngineConfig) -> Path:
     """Return a folder with the config, though the weights or the tokenizer may be missing."""
     if (folder := Path(config.source)).is_absolute() and (folder / CONFIG.config).is_file():

@@ -26,6 +26,8 @@ docker:
     - --env RAY_USAGE_STATS_ENABLED=0
     - --env RAY_USAGE_STATS_REPORT_URL=disabled
     - --env RAY_worker_niceness=0
+  worker_run_options:
+    - --gpus all # The launcher adds a runtime only if Docker's configuration names NVIDIA's.
 
 # It holds ray-token, keys.yaml and models/.
 file_mounts:

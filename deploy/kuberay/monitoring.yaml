@@ -1,5 +1,5 @@
 # A small Prometheus and Grafana for the RayService named aviary. Their data lasts as long as their pods.
-# They need the ConfigMaps and Secrets that docs/deployment.md makes.
+# They need the ConfigMaps and Secrets that docs/guides/kubernetes.md makes.
 apiVersion: v1
 kind: ConfigMap
 metadata:

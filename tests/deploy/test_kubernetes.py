@@ -134,7 +134,7 @@ def test_the_server_refuses_mistakes(kubernetes, right, wrong, message):
 
 
 def test_the_manuals_commands_make_all_that_the_manifests_name(kubernetes):
-    page = steps(ROOT / "docs/deployment.md")
+    page = steps(ROOT / "docs/guides/kubernetes.md")
     commands = [each for each in page if each.startswith(("kubectl create", "export AVIARY_API_KEY"))]
     kubernetes.run("\n".join(["HF_TOKEN=hf_a GRAFANA_PASSWORD=b", *commands]))
     kubernetes.run("kubectl apply --filename deploy/kuberay/monitoring.yaml")

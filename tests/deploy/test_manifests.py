@@ -11,6 +11,7 @@ from ray.serve.schema import ServeDeploySchema
 from aviary.cluster.placement import Demand, find_shortfall
 from aviary.config.loader import load_models
 from aviary.engine.footprint import estimate_footprint
+from tests.deploy.generate import MANIFESTS, manifest
 from tests.support.manifests import documents, find_all, print_manifest, ray_service
 from tests.support.paths import DATA, ROOT
 
@@ -48,10 +49,9 @@ def limits(service):
     return [next(find_all(group, "limits")) for group in groups]
 
 
-@pytest.mark.parametrize("name", ["cpu", "gpu", "sharded"])
+@pytest.mark.parametrize("name", MANIFESTS)
 def test_the_shipped_manifests_are_what_the_command_prints(name, smol):
-    printed = print_manifest(ROOT / f"deploy/kuberay/models/{name}.yaml").stdout
-    assert (ROOT / f"deploy/kuberay/{name}.yaml").read_text() == printed, "run `make generated`"
+    assert (ROOT / f"deploy/kuberay/{name}.yaml").read_text() == manifest(name), "run `make generated`"
 
 
 @pytest.mark.parametrize(
@@ -199,6 +199,18 @@ def test_rays_launcher_accepts_the_aws_file():
     config = prepare_config(yaml.safe_load((ROOT / "deploy/aws/cluster.yaml").read_text()))
     validate_config(config)
     assert config["head_setup_commands"] == config["worker_setup_commands"] == []
+    assert "--gpus all" in config["docker"]["worker_run_options"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "disk"), [([], "5Gi"), (["--disk-gib", "50"], "54Gi"), (["--weights-claim", "nest"], "4Gi")]
+)
+def test_pods_ask_for_the_disk_that_their_weights_take_and_the_head_has_an_address(smol, flags, disk):
+    cluster = ray_service(print_manifest(model(engine={"hf_model_id": str(smol)}), flags=flags).stdout)[
+        "rayClusterConfig"
+    ]
+    assert list(find_all(cluster["workerGroupSpecs"], "ephemeral-storage")) == [disk]
+    assert cluster["headGroupSpec"]["headService"]["spec"]["type"] == "ClusterIP"
 
 
 def test_the_job_names_the_installed_ray():
