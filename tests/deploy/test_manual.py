@@ -2,9 +2,10 @@ import re
 
 import pytest
 
+from tests.deploy.generate import PAGES_FROM_CODE
 from tests.support.paths import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def anchors(page):
@@ -12,7 +13,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
     broken = []
@@ -29,3 +30,8 @@ def test_troubleshooting_quotes_real_messages():
     page = (ROOT / "docs/troubleshooting.md").read_text().partition("## Docker")[0]
     quotes = re.findall(r"^\| `([^`]+)` \|", page, re.MULTILINE)
     assert quotes and [quote for quote in quotes if quote not in source] == []
+
+
+@pytest.mark.parametrize("name", PAGES_FROM_CODE)
+def test_the_generated_pages_are_current(name):
+    assert (ROOT / name).read_text() == PAGES_FROM_CODE[name](), "run `make generated`"

@@ -1,4 +1,4 @@
-"""Runs the README's commands in order, as a reader would. Blocks of output there need a language."""
+"""Runs the README's and the guides' commands, as a reader would. Blocks of output there need a language."""
 
 import os
 import re
@@ -76,22 +76,47 @@ def _interrupt(process):
                 left.kill()
 
 
-@pytest.mark.slow
-@pytest.mark.timeout(1200)
-def test_the_readmes_commands_work(tmp_path, smol):
+def follow_all(commands, folder):
     if subprocess.run(["make", "--question", "install"], cwd=ROOT).returncode:
         pytest.skip("`make run` would install again; run `make install` first")
     try:
         socket.create_server(("127.0.0.1", 8000)).close()
     except OSError:
-        pytest.skip("the README's port, 8000, is in use")
-    commands = list(steps(ROOT / "README.md"))
-    reader = Reader(tmp_path)
+        pytest.skip("the manual's port, 8000, is in use")
+    reader = Reader(folder)
     try:
-        printed = [(command, reader.follow(command)) for command in commands]
+        return [(command, reader.follow(command)) for command in commands]
     finally:
         reader.stop_service()
-    assert commands[0].startswith("make run")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+def test_the_readmes_commands_work(tmp_path, smol):
+    printed = follow_all(steps(ROOT / "README.md"), tmp_path)
+    assert printed[0][0].startswith("make run")
     answers = [text for command, text in printed if command.startswith("curl")]
     assert answers[0].count('"chat.completion.chunk"') > 2 and "data: [DONE]" in answers[0]
     assert not any('"error"' in answer for answer in answers), answers
+
+
+GUIDES = {
+    "serve-a-model": ["Paris", "rolled over"],
+    "connect-an-agent": ["weather", "Paris"],
+    "rag": ["Answer:", "Thursday"],
+    "many-models": ["idle", "SmolLM2-135M-Instruct", "search-team"],
+}
+
+
+def test_every_guide_is_followed():
+    """tests/deploy/test_kubernetes.py validates the other."""
+    assert {path.stem for path in (ROOT / "docs/guides").iterdir()} == {*GUIDES, "kubernetes"}
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1200)
+@pytest.mark.parametrize("guide", GUIDES)
+def test_a_guide_can_be_followed(tmp_path, smol, guide):
+    commands = ["source .venv/bin/activate", *steps(ROOT / f"docs/guides/{guide}.md")]
+    printed = "".join(text for _, text in follow_all(commands, tmp_path))
+    assert [word for word in GUIDES[guide] if word not in printed] == [] and '"error"' not in printed, printed
