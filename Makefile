@@ -5,11 +5,11 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint const
 # Tests use these clients, whose own requirements would downgrade ours.
 OLD_CLIENTS := text-generation==0.7.0 google-jetstream==0.2.2
 
-.PHONY: install run test test-slow test-install test-arm gpu lint generated
+.PHONY: install run test test-slow test-install test-floors test-arm gpu lint generated
 
 install: .venv/installed
 
-# The emulated AVX-512 kernels let any machine test that path's logic.
+# The emulated AVX-512 and AMX kernels let any machine test those paths' logic.
 .venv/installed: pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*)
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(PIP) torch
@@ -30,6 +30,10 @@ test-slow: install
 test-install: install
 	tests/install/run.sh
 
+# The lowest versions that pyproject.toml allows, and the newest on Python 3.13.
+test-floors: install
+	tests/install/floors.sh
+
 # The Arm kernels' tests, under QEMU.
 test-arm: install
 	tests/arm/run.sh
@@ -47,6 +51,4 @@ lint: install
 # Tests fail when one of these files is stale.
 generated: install
 	$(BIN)/aviary schema > docs/model.schema.json
-	for name in cpu gpu sharded; do \
-		$(BIN)/aviary deploy kuberay --model deploy/kuberay/models/$$name.yaml > deploy/kuberay/$$name.yaml || exit; \
-	done
+	$(BIN)/python -m tests.deploy.generate

@@ -6,10 +6,12 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from tests.support import checkpoints, families
+from tests.support.paths import DATA
 
 os.environ |= {
     "AWS_EC2_METADATA_DISABLED": "true",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "JAX_PLATFORMS": "cpu",
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
     "OMP_WAIT_POLICY": "PASSIVE",  # Spinning threads would starve the tests that run beside them.
 }
@@ -38,6 +40,14 @@ def pytest_collection_modifyitems(items):
             pytest.mark.xdist_group(
                 folder if folder in ("http", "agentic", "tasks") else f"{folder}-{item.path.stem}"
             )
+        )
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Many tests pass without it, on the SDK's types alone."""
+    if not (description := DATA / "openai/openapi.json.gz").exists():
+        terminalreporter.write_line(
+            f"No answer was checked against OpenAI's description: {description} is missing.", yellow=True
         )
 
 

@@ -146,7 +146,9 @@ def soak(service, nodes, faults):
 def main():
     os.environ |= QUICK
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with tempfile.TemporaryDirectory() as folder, Nodes() as nodes:
+    nodes = Nodes()
+    del nodes.env["SERVE_SOCKET_REUSE_PORT_ENABLED"]  # Or a dead proxy's port stays taken for a minute.
+    with tempfile.TemporaryDirectory() as folder, nodes:
         deployment = {"autoscaling_config": {"min_replicas": 2}, "health_check_timeout_s": 3}
         model = model_file(
             make_tiny(Path(folder) / "tiny"),

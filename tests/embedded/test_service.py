@@ -89,7 +89,7 @@ def test_models_are_added_rolled_over_and_removed_without_dropping_a_stream(serv
     [replica] = service.replicas("wren")
     assert "wren: removed" in service.command("remove", "wren")
     assert [is_running(worker["pid"]) for worker in replica["workers"]] == [False, False]
-    assert len(service.processes()) == 2
+    assert len(service.processes()) == 3  # The service, the process that forks workers, and a worker.
     assert "There is no model 'wren'" in service.command("remove", "wren", status=1)
 
 

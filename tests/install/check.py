@@ -1,17 +1,22 @@
 """Checks the Aviary in the virtual environment $INSTALLED, from outside the checkout. run.sh calls this."""
 
+import io
 import json
 import os
 import re
 import subprocess
+import wave
+from base64 import b64encode
 from pathlib import Path
 
 import httpx
 import pytest
+from PIL import Image
 
 from aviary.config.catalog import catalog_files
 from aviary.kernels.select import instruction_sets
 from tests.support import checkpoints, service
+from tests.support.engines import model_file
 from tests.support.paths import ROOT
 
 VENV = Path(os.environ["INSTALLED"])
@@ -36,10 +41,10 @@ def test_it_has_every_file_and_no_kernels_meant_for_tests():
 def test_its_dependencies_cover_every_module():
     paths = [path.relative_to(PACKAGE.parent).with_suffix("") for path in PACKAGE.rglob("*.py")]
     names = [".".join(path.parts).removesuffix(".__init__") for path in paths if path.name != "__main__"]
-    # Triton comes with the builds of torch that have a use for it.
+    # Triton comes with the builds of torch that have a use for it, and JAX with the tpu extra.
     code = "for name in sys.argv[1:]:\n try: __import__(name)\n except ImportError as e: print(e.name)"
     missing = subprocess.check_output([VENV / "bin/python", "-c", f"import sys\n{code}", *names], text=True)
-    assert set(missing.split()) <= {"triton"}
+    assert set(missing.split()) <= {"triton", "jax"}
 
 
 def test_it_serves_as_the_image_does(tmp_path, smol):
@@ -64,3 +69,33 @@ def test_it_serves_as_the_image_does(tmp_path, smol):
 
         running.process.terminate()
         assert running.process.wait(60) == 0, running.output
+
+
+@pytest.mark.skipif(not os.environ.get("WITH_EXTRAS"), reason="only the wheel is installed with every extra")
+def test_each_extra_works(tmp_path, tiny):
+    on_jax = model_file(
+        tiny, "jax", runner="jax", policy={"max_total_tokens": 64, "max_batch_prefill_tokens": 8}
+    )
+    with service.Service(tmp_path) as running:
+        running.start(on_jax, "SmolVLM-256M-Instruct", "whisper-tiny", flags=["--embedded"])
+        client, picture, recording = running.client(), io.BytesIO(), io.BytesIO()
+        assert client.completions.create(model="jax", prompt="Owl", max_tokens=2).usage.completion_tokens
+        Image.new("RGB", (64, 64), "red").save(picture, "PNG")
+        image = {
+            "type": "image_url",
+            "image_url": {"url": f"data:image/png;base64,{b64encode(picture.getvalue()).decode()}"},
+        }
+        messages = [{"role": "user", "content": [image, {"type": "text", "text": "What colour is it?"}]}]
+        answer = client.chat.completions.create(
+            model="HuggingFaceTB/SmolVLM-256M-Instruct", messages=messages, temperature=0, max_tokens=20
+        )
+        assert "red" in answer.choices[0].message.content.lower()
+        with wave.open(recording, "wb") as sound:
+            sound.setparams((1, 2, 16000, 0, "NONE", ""))
+            sound.writeframes(bytes(32000))
+        asked = {
+            "model": "openai/whisper-tiny",
+            "file": ("silence.wav", recording.getvalue()),
+            "response_format": "verbose_json",
+        }
+        assert client.audio.transcriptions.create(**asked).duration == pytest.approx(1, abs=0.1)

@@ -21,9 +21,9 @@ mkdir "$work/context"
 mapfile -t context < <(sed -n 's/^!//p' .dockerignore)
 git archive HEAD -- "${context[@]}" | tar --extract --directory "$work/context"
 "$work/context/docker/install-torch.sh" "$INSTALLED"
-"$work/context/docker/install-aviary.sh" "$INSTALLED"
+"$work/context/docker/install-aviary.sh" "$INSTALLED" tpu
 rm -r "$work/context"
-check "the wheel"
+WITH_EXTRAS=1 check "the wheel"
 
 "$INSTALLED/bin/pip" install --no-cache-dir "$work"/aviary_serve-*.tar.gz
 check "the sdist"

@@ -127,7 +127,9 @@ def test_attention_over_8000_tokens_is_exact_where_nothing_needs_rounding(native
     """Whole scores in base 2 give weights that bfloat16 holds."""
     torch.manual_seed(0)
     heads, style = Heads(3, 1, dim, int8_cache), Attention(torch.empty(8000, 0), math.log(2), window)
-    inputs = torch.cat([torch.randint(-1, 2, (8000, 4 * dim)), torch.randint(-127, 128, (8000, dim)) / 64], dim=1)
+    inputs = torch.cat(
+        [torch.randint(-1, 2, (8000, 4 * dim)), torch.randint(-127, 128, (8000, dim)) / 64], dim=1
+    )
     inputs[:, -1] = 127 / 64
     expected = attend(ReferenceKernels(torch.float32), heads, style, inputs, 300)
     torch.testing.assert_close(attend(native, heads, style, inputs, 300), expected, atol=3e-4, rtol=0)
@@ -163,7 +165,9 @@ def test_what_a_blocks_last_owner_left_changes_nothing(native, int8_cache, poiso
     assert torch.equal(run(inputs), clean)
 
 
-@pytest.mark.parametrize("name", [name for name in [*KERNELS, "amx_emulated"] if name.startswith(("avx512", "amx"))])
+@pytest.mark.parametrize(
+    "name", [name for name in [*KERNELS, "amx_emulated"] if name.startswith(("avx512", "amx"))]
+)
 @pytest.mark.parametrize("rows", [1, 6, 16, 100])
 def test_compact_weights_take_12_bits_and_lose_nothing(name, rows):
     torch.manual_seed(0)

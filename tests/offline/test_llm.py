@@ -33,6 +33,12 @@ def children():
     return set(psutil.Process().children(recursive=True))
 
 
+def workers_among(processes):
+    """A worker has the command line of the process that forked it."""
+    forked = {each for each in processes if any("launchers.forker" in word for word in each.cmdline())}
+    return [each for each in forked if each.parent() in forked]
+
+
 def check_outlives(llm, worker, wanted):
     llm.add_request("Hi", **LONG)
     updates = [update for _ in range(5) for update in llm.step()]
@@ -179,7 +185,7 @@ def test_an_isolated_model_gives_the_same_and_outlives_its_process(llm, tiny, tm
     (path := tmp_path / "tiny.yaml").write_text(yaml.safe_dump(model_file(tiny)))
     others = children()
     with aviary.LLM(path, isolated=True) as isolated:
-        [child] = children() - others
+        [child] = workers_among(children() - others)
         assert isolated.generate(PROMPTS, **SEEDED) == llm.generate(PROMPTS, **SEEDED)
         with pytest.raises(ContextTooLong):
             isolated.generate("heron " * 5000)
@@ -208,24 +214,23 @@ left_open.add_request("Hi")
 
 
 @pytest.mark.parametrize(
-    ("settings", "title"),
+    "settings",
     [
-        pytest.param({}, "launchers.processes", id="children"),
+        pytest.param({}, id="children"),
         pytest.param(
             {"runtime_env": {"config": {"setup_timeout_seconds": 60}}},
-            "ray::Worker",
             id="ray",
             marks=pytest.mark.slow,
         ),
     ],
 )
-def test_two_workers_give_the_same_and_outlive_the_loss_of_one(tiny, settings, title):
+def test_two_workers_give_the_same_and_outlive_the_loss_of_one(tiny, settings):
     with aviary.LLM(tiny, dtype="float32") as single:
         wanted = single.generate(["Hi", *PROMPTS], **LONG)
     others = children()
     with aviary.LLM(tiny, dtype="float32", num_workers=2, settings={"engine_config": settings}) as sharded:
         assert sharded.generate(["Hi", *PROMPTS], **LONG) == wanted
-        workers = [each for each in children() - others if title in " ".join(each.cmdline())]
+        workers = workers_among(children() - others)
         assert len(workers) == 2
         check_outlives(sharded, workers[1], wanted[0].text)
         processes = children() - others

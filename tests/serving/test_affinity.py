@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from aviary.engine.request import Conversation, Request
 from aviary.api.affinity import affinity_of
+from aviary.engine.request import Conversation, Request
 from aviary.serving.router.balancing import Balancer
 from tests.support.engines import model_file
 from tests.support.service import Service
