@@ -1,6 +1,6 @@
 """Mixed load on a cluster of three nodes, while every kind of process is killed or frozen, in a seeded order.
 
-python -m tests.soak [FAULTS]
+python -m tests.soak [FAULTS [SEED]]
 
 Half of the clients are `aviary.sdk`, which goes on with a broken stream. The others are OpenAI's SDK, which
 may see an error when its router or the proxy goes. No client may get a wrong or a short answer.
@@ -98,8 +98,8 @@ def strike(service, nodes, kind, number, chance):
     eventually(lambda: service.status()["routers"] == 2, 120)
 
 
-def soak(service, nodes, faults):
-    client, chance = service.client(), random.Random(0)
+def soak(service, nodes, faults=200, seed=0):
+    client, chance = service.client(), random.Random(seed)
     expected = [stream(client, **request)[:2] for request in REQUESTS]
 
     def load(ask):
@@ -160,7 +160,7 @@ def main():
             nodes.add(**resources)
         with Service(Path(folder), nodes.env | {"RAY_ADDRESS": nodes.address}, nodes.address) as service:
             os.environ["AVIARY_URL"] = service.start(model, flags=["--no-blocking", "--routers", "2"]).url
-            report = soak(service, nodes, int(sys.argv[1]) if sys.argv[1:] else 200)
+            report = soak(service, nodes, *map(int, sys.argv[1:]))
     print(json.dumps(report))
     sys.exit(bool(report["wrong_or_short"] or report["left_over"]))
 

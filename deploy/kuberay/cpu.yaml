@@ -1,5 +1,5 @@
 # Printed by `aviary deploy kuberay`. It needs the Secrets aviary-ray-token and aviary-api-keys:
-# see docs/deployment.md.
+# see docs/guides/kubernetes.md.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
@@ -56,6 +56,10 @@ spec:
         memory: '0'
         resources: '''{"aviary-head": 1}'''
         object-store-memory: '536870912'
+      headService:
+        spec:
+          type: ClusterIP
+          publishNotReadyAddresses: true
       template:
         metadata:
           labels:
@@ -186,6 +190,7 @@ spec:
               requests:
                 cpu: 2
                 memory: 4Gi
+                ephemeral-storage: 5Gi
               limits:
                 cpu: 2
                 memory: 4Gi

@@ -1,5 +1,5 @@
 # Printed by `aviary deploy kuberay`. It needs the Secrets aviary-ray-token and aviary-api-keys:
-# see docs/deployment.md.
+# see docs/guides/kubernetes.md.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
@@ -58,6 +58,10 @@ spec:
         memory: '0'
         resources: '''{"aviary-head": 1}'''
         object-store-memory: '536870912'
+      headService:
+        spec:
+          type: ClusterIP
+          publishNotReadyAddresses: true
       template:
         metadata:
           labels:
@@ -189,6 +193,7 @@ spec:
                 cpu: 16
                 memory: 50Gi
                 nvidia.com/gpu: 4
+                ephemeral-storage: 164Gi
               limits:
                 cpu: 16
                 memory: 50Gi

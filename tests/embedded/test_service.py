@@ -159,7 +159,7 @@ def test_workers_are_dealt_over_the_gpus_that_are_visible(tmp_path, tiny, monkey
     dealt = []
     for launcher in launchers:
         launcher.prepare()
-        dealt.append(launcher._claim_gpu()["CUDA_VISIBLE_DEVICES"])
+        dealt.append(launcher._claim_gpu())
     for launcher in launchers:
         launcher.stop()
     assert dealt == ["2", "0", "2"]

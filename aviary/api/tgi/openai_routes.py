@@ -11,8 +11,7 @@ from aviary.api.tgi.body import Grammar
 from aviary.api.wire.encoding import json_response
 from aviary.engine.request import MAX_REQUEST_TOKENS
 
-COMPLETIONS = "/v1/completions"
-PATHS = ("/v1/chat/completions", COMPLETIONS)
+CHAT, COMPLETIONS = PATHS = ("/v1/chat/completions", "/v1/completions")
 
 
 async def translate_body(model: str, request: Request, call: CurrentCall) -> None:
