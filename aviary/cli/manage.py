@@ -137,7 +137,8 @@ def _print_table(status: dict[str, Any]) -> None:
         replicas = description["replicas"] + description["rollover_replicas"]
         rows: list[list[object]] = [] if replicas else [[model, description["state"]]]
         for replica in replicas:
-            head = [model, replica["state"], replica["load"]["running"], replica["load"]["queued"]]
+            state = "idle" if description["state"] == "idle" else replica["state"]
+            head = [model, state, replica["load"]["running"], replica["load"]["queued"]]
             tails = [
                 [
                     each["rank"],

@@ -42,7 +42,7 @@ def backend(tiny):
     return ThreadBackend(model_file(tiny, "wren"), model_file(tiny, "lark"))
 
 
-NOW_OPTIONAL = {"command aviary run requires (--model)"}  # Every older command still works.
+NOW_OPTIONAL = {f"command aviary {name} requires (--model)" for name in ("run", "check")}  # Every older command still works.
 
 
 def released(release, kind=""):
