@@ -16,6 +16,7 @@ from aviary.machine import available_memory
 
 # Of the memory that is free once a model runs. Other models and programs share a CPU's.
 _CPU_SHARE, _GPU_SHARE = 0.25, 0.9
+_LEAST_CPU_SHARE = 0.01  # Free memory can fall below what was promised, and a small model should still start.
 _STATED_GPU_SHARE = 0.98  # The file has left its own margin.
 
 
@@ -39,7 +40,8 @@ class KVBudget:
         with _ledger() as folder:
             available = available_memory()
             left = max(available - sum(map(_read_claim, folder.iterdir())), 0)
-            self.bytes = int(max(left * _CPU_SHARE, min(one_context, left, available * _CPU_SHARE)))
+            least = min(one_context, max(left, available * _LEAST_CPU_SHARE), available * _CPU_SHARE)
+            self.bytes = int(max(left * _CPU_SHARE, least))
             self._claim, _ = tempfile.mkstemp(dir=folder)
             weakref.finalize(self, os.close, self._claim)
             fcntl.flock(self._claim, fcntl.LOCK_EX)

@@ -73,3 +73,12 @@ def test_budgets_that_are_made_together_add_up_to_what_the_machine_has(tiny, tmp
     assert sum(budget.bytes for budget in budgets) <= 1600
     budgets.clear()
     assert KVBudget(config, "cpu").bytes == 400
+
+
+def test_a_small_model_starts_when_free_memory_has_fallen_below_the_promises(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    free = iter([8000, 1600, 1600])
+    monkeypatch.setattr(kv_budget, "available_memory", lambda: next(free))
+    config = ModelConfig.model_validate(model_file(tiny))
+    budgets = [KVBudget(config, "cpu", one_context) for one_context in (0, 10, 500)]
+    assert [budget.bytes for budget in budgets] == [2000, 10, 16]
