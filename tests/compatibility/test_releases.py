@@ -42,7 +42,8 @@ def backend(tiny):
     return ThreadBackend(model_file(tiny, "wren"), model_file(tiny, "lark"))
 
 
-NOW_OPTIONAL = {f"command aviary {name} requires (--model)" for name in ("run", "check")}  # Every older command still works.
+# Every older command still works.
+NOW_OPTIONAL = {f"command aviary {name} requires (--model)" for name in ("run", "check")}
 
 
 def released(release, kind=""):

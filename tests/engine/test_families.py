@@ -182,6 +182,11 @@ def test_pytorch_files_load_like_safetensors(tiny, tmp_path):
 def test_awq_and_gptq_checkpoints_load_onto_the_int4_path(tmp_path, how):
     quantized, restored = make_prequantized(tmp_path, **how)
     assert_float32_matches(quantized, restored)
+    # Rounding could change a route.
+    quantized, restored = (
+        take_every_choice(shutil.copytree(each, each.with_name(f"{each.name}-unrouted")))
+        for each in (quantized, restored)
+    )
     expected = reference_logits(restored, TOKENS)
     for name in KERNELS:
         kernels, plain = NativeKernels(name, 1), NativeKernels(name, 1)
