@@ -2,6 +2,7 @@
 #pragma once
 
 #include "amx_span.h"
+#include "fixed_span.h"
 
 namespace aviary::AVIARY_ISA {
 
@@ -31,7 +32,7 @@ struct Attention {
         });
 
         thread_local std::vector<Task> whole, pieces;
-        list_tasks(batch, whole);
+        list_tasks(batch, std::min(std::max(step.rows * heads.query / (4 * step.pool.threads()), kLeastTaskQueries), kTaskQueries), whole);
         const Task* tasks = whole.data();  // Other threads have their own `whole`.
         const size_t partials = split_tasks(step, whole, pieces);
         if (!partials) return step.pool.run(whole.size(), [&](int index) { attend(tasks[index], batch, {}); });
@@ -41,7 +42,9 @@ struct Attention {
     }
 
 private:
+    static constexpr bool kIsFixed = std::is_same_v<Format, FixedPairs>;
     static constexpr int kTaskQueries = kHasAmx ? 384 : 8 * kTileRows;  // They share each span while it is in the cache.
+    static constexpr int kLeastTaskQueries = 2 * AmxSpan::kQueries;
     static constexpr int kTasksAThread = 8;  // With fewer, threads would wait for each other.
 
     // Queries of one sequence that share a KV head, numbered row * group + head within the group.
@@ -67,15 +70,16 @@ private:
         return rows[query / group] + (task.kv_head * group + query % group) * cache.heads.dim;
     }
 
-    void list_tasks(const Batch& batch, std::vector<Task>& tasks) const {
+    void list_tasks(const Batch& batch, int most_queries, std::vector<Task>& tasks) const {
         tasks.clear();
         const int group = cache.heads.group();
         for (int head = 0; head < cache.heads.kv; ++head) {
             for (int sequence = 0; sequence < batch.num_sequences; ++sequence) {
                 const int32_t* blocks = batch.block_tables + size_t(sequence) * batch.table_width;
                 const int end = batch.starts[sequence + 1] * group;
-                for (int first = batch.starts[sequence] * group; first < end; first += kTaskQueries) {
-                    const int size = std::min(kTaskQueries, end - first);
+                for (int first = batch.starts[sequence] * group, size; first < end; first += size) {
+                    size = divide_up(end - first, divide_up(end - first, most_queries));
+                    if (kHasAmx) size = std::min(round_up(size, AmxSpan::kQueries), end - first);
                     const int begin = sight_of(first, batch).begin, stop = sight_of(first + size - 1, batch).end;
                     tasks.push_back({blocks, head, first, size, begin / kSpanTokens, divide_up(stop, kSpanTokens)});
                 }
@@ -84,13 +88,15 @@ private:
     }
 
     // Cuts a few long tasks along their keys. Returns how many partials the pieces leave.
+    // Many queries' partials would overflow the cache, so those tasks are cut only if threads would be idle.
     static size_t split_tasks(const Step& step, std::vector<Task>& tasks, std::vector<Task>& pieces) {
         const int wanted = kTasksAThread * step.pool.threads();
         if (step.pool.threads() == 1 || int(tasks.size()) >= wanted) return 0;
         pieces.clear();
         size_t partials = 0;
         for (Task& task : tasks) {
-            const int spans = task.end_span - task.first_span, length = divide_up(spans, divide_up(wanted, tasks.size()));
+            const bool stays_whole = task.size > AmxSpan::kQueries && int(tasks.size()) >= 2 * step.pool.threads();
+            const int spans = task.end_span - task.first_span, length = stays_whole ? spans : divide_up(spans, divide_up(wanted, tasks.size()));
             if (length < spans) task.kept = partials, partials += spans * task.size;
             for (int done = 0; done < spans; done += length) {
                 Task& piece = pieces.emplace_back(task);
@@ -116,7 +122,8 @@ private:
         }
         for (int q = 0; q < task.size; ++q) {
             const float* query = head_of(qkv, task, q);
-            for (int i = 0; i < cache.heads.dim; i += kLanes) store_operands(queries + q * width + i, load(query + i) * (scale * kLog2E));
+            if constexpr (kIsFixed) FixedSpan<Format>::prepare_query(query, cache.heads, scale * kLog2E, queries + q * width);
+            else for (int i = 0; i < cache.heads.dim; i += kLanes) store_operands(queries + q * width + i, load(query + i) * (scale * kLog2E));
             sights[q] = sight_of(task.first + q, batch);
             totals[q].clear();
         }
@@ -154,9 +161,13 @@ private:
                 return for_each_tile(AmxSpan::kQueries, [&](auto... tile) { wide.attend(tile..., spare); });
             }
         }
-        for_each_tile(kTileRows, [&](const Operand* own, const Sight* seen, int height) {
-            with_constant<kTileRows>(height, [&]<int Height>() { span.template attend<Height>(own, seen, spare); });
-        });
+        const auto attend_with = [&](const auto& kernel) {
+            for_each_tile(kTileRows, [&](const Operand* own, const Sight* seen, int height) {
+                with_constant<kTileRows>(height, [&]<int Height>() { kernel.template attend<Height>(own, seen, spare); });
+            });
+        };
+        if constexpr (!kIsFixed) attend_with(span);
+        else if (count) attend_with(FixedSpan<Format>(span, {sights[0].begin, sights[count - 1].end}));
     }
 
     void merge_pieces(const Task& task, Partial kept) const {

@@ -8,7 +8,7 @@
 
 namespace aviary::AVIARY_ISA {
 
-// Narrower vectors take longer to unpack a matrix than memory takes to send the rest, unless there is one row.
+// Narrower vectors take longer to unpack a matrix than memory takes to send the rest. AVX2 has fixed_linear.h.
 constexpr bool kCompacts = kLanes == 16;
 
 // A panel has a line with each column's least exponent, then its exceptions, and then three vectors for each

@@ -20,6 +20,13 @@ using Operand = std::conditional_t<kHasDots, uint16_t, float>;
 
 AVIARY_INLINE void store_operands(Operand* to, Floats values) { kHasDots ? store(to, to_bfloat16(values)) : store(to, values); }
 
+// Of the values' sizes, but neither zero nor infinite.
+inline float largest_of(const float* values, int count) {
+    Floats largest = splat(1e-30f);
+    for (int i = 0; i < count; i += kLanes) largest = larger(keep_first(size_of(load(values + i)), count - i, 0), largest);
+    return std::min(max_of(largest), 1e30f);
+}
+
 struct Bfloat16Pairs {
     using Item = uint16_t;
     using Word = uint32_t;
@@ -38,18 +45,26 @@ struct Int8Pairs {
     using Word = uint16_t;
     static constexpr bool kScaled = true;
 
-    static float unit_for(const float* values, int count) {
-        float largest = 1e-30f;
-        for (int i = 0; i < count; ++i) largest = std::max(largest, std::abs(values[i]));
-        return std::min(largest, 1e30f) / 127;
-    }
-
+    static float unit_for(const float* values, int count) { return largest_of(values, count) / 127; }
     AVIARY_INLINE static QuarterBytes encode(Floats values, float unit) { return round_to_bytes(values / unit); }
     // A bfloat16 holds any byte exactly.
     AVIARY_INLINE static Pairs both(const Word* words) { return (Pairs)first(words) >> 16 | (Pairs)second(words); }
     AVIARY_INLINE static Floats first(const Word* words) { return __builtin_convertvector((Ints)((Pairs)widen_shorts(words) << 24) >> 24, Floats); }
     AVIARY_INLINE static Floats second(const Word* words) { return __builtin_convertvector(widen_shorts(words) >> 8, Floats); }
 };
+
+// AVX2's 16-bit cache, which it multiplies as integers. Each key and value has a unit, which is a power of two.
+struct FixedPairs {
+    using Item = int16_t;
+    using Word = uint32_t;
+    static constexpr bool kScaled = true;
+    static constexpr float kLargest = 8192;
+
+    static float unit_for(const float* values, int count) { return power_of_two_from(splat(largest_of(values, count) / kLargest))[0]; }
+    AVIARY_INLINE static HalfShorts encode(Floats values, float unit) { return round_to_shorts(values * (1 / unit)); }
+};
+
+using WidePairs = std::conditional_t<kLanes == 8, FixedPairs, Bfloat16Pairs>;  // Of a cache that is not int8.
 
 // Adds to each sum a row's next two operands, times the pairs that `words(vector)` points to.
 // With fewer than 16 lanes, the first two vectors must be adjacent.

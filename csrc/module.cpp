@@ -17,6 +17,7 @@
 #include "attention.h"
 #include "block_linear.h"
 #include "byte_linear.h"
+#include "fixed_linear.h"
 #include "integer_linear.h"
 #include "latent.h"
 #include "linear.h"
@@ -66,6 +67,9 @@ void with_matrix(const Packed& packed, const Body& body) {
     if constexpr (kCompacts) {
         if (bits == 12) body(CompactMatrix{reinterpret_cast<const char*>(bytes.data()), starts->data(), panels, inputs / 2});
     }
+#if defined(AVIARY_AVX2)
+    if (bits == 12) body(FixedMatrix{bytes.data(), data_of(scales), panels, inputs / 2});
+#endif
     if constexpr (kHasDots) {
         if (bits == 8) body(ByteMatrix{bytes.data(), data_of(scales), {data_of(gains)}, panels, inputs / 4});
     } else {
@@ -83,6 +87,9 @@ std::function<void(Step&)> product_of(Rows x, const Packed& weight, Norm norm, R
             operation = std::conditional_t<kHasAmx, AmxLinear<Weight>, Linear<Weight>>{product, matrix};
         else if constexpr (std::is_same_v<Weight, ByteMatrix>) operation = std::conditional_t<kHasAmx, AmxByteLinear, ByteLinear>{ByteLinear{product, matrix}};
         else if constexpr (std::is_same_v<Weight, BlockMatrix>) operation = BlockLinear{product, matrix};
+#if defined(AVIARY_AVX2)
+        else if constexpr (std::is_same_v<Weight, FixedMatrix>) operation = FixedLinear{product, matrix};
+#endif
         else operation = IntegerLinear<Weight>{product, matrix};
     });
     return operation;
@@ -100,6 +107,18 @@ bool compact(ByteArray plain, ByteArray to, LongArray starts) {
     }
     return true;
 }
+
+#if defined(AVIARY_AVX2)
+// Writes plain panels in fixed point, and their columns' units. Returns false if that would lose too much.
+bool to_fixed_point(ByteArray plain, ByteArray to, FloatArray scales) {
+    nb::gil_scoped_release native;
+    for (size_t panel = 0; panel < plain.shape(0); ++panel) {
+        const auto words = reinterpret_cast<const uint32_t*>(plain.data() + panel * plain.shape(1));
+        if (!FixedMatrix::encode(words, plain.shape(1) / PlainMatrix::kLineBytes, to.data() + panel * to.shape(1), scales.data() + panel * kPanelColumns)) return false;
+    }
+    return true;
+}
+#endif
 
 // A forward pass, recorded once, so that no Python runs between its operations.
 struct Program {
@@ -155,7 +174,7 @@ struct Program {
             const auto [scale, window, softcap, group, chunked, borrows, sees_ahead] = settings;
             operations.push_back({"attention", Attention<Format>{rows_of(qkv), pages, rotary, scale, window, softcap, group, chunked, borrows, sees_ahead, data_of(sinks), rows_of(out)}});
         };
-        int8 ? record(Int8Pairs{}) : record(Bfloat16Pairs{});
+        int8 ? record(Int8Pairs{}) : record(WidePairs{});
     }
 
     void select(FloatRows queries, FloatRows keys, FloatRows weights, ByteRows cache, int count, int group) {
@@ -272,15 +291,17 @@ std::vector<std::string> instruction_sets() {
 void bind(nb::module_& module) {
     if (kHasAmx) amx::request();
     module.attr("LANES") = kLanes;
-    module.attr("COMPACTS") = kCompacts;
     module.attr("HAS_DOTS") = kHasDots;
     module.attr("BYTE_BIAS") = kByteBias;
     module.def("instruction_sets", instruction_sets);
     module.def("page_bytes", [](int head_dim, bool int8) {
         const Heads heads{1, 1, head_dim};
-        return int8 ? KvCache<Int8Pairs>{nullptr, heads}.page_bytes() : KvCache<Bfloat16Pairs>{nullptr, heads}.page_bytes();
+        return int8 ? KvCache<Int8Pairs>{nullptr, heads}.page_bytes() : KvCache<WidePairs>{nullptr, heads}.page_bytes();
     });
-    module.def("compact", compact);
+    if (kCompacts) module.def("compact", compact);
+#if defined(AVIARY_AVX2)
+    module.def("to_fixed_point", to_fixed_point);
+#endif
     nb::class_<Pool>(module, "Pool").def(nb::init<int>()).def("sample", sample);
     nb::class_<Program>(module, "Program")
         .def(nb::init<Pool&>(), nb::keep_alive<1, 2>())

@@ -8,6 +8,7 @@
 #define AVIARY_AVX512_EMULATED
 #endif
 
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <utility>
@@ -66,6 +67,8 @@ AVIARY_INLINE Floats first_of(Pairs pairs) { return (Floats)(pairs << 16); }
 AVIARY_INLINE Floats second_of(Pairs pairs) { return (Floats)(pairs & 0xffff0000u); }
 AVIARY_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 AVIARY_INLINE Floats smaller(Floats a, Floats b) { return a < b ? a : b; }
+AVIARY_INLINE Floats size_of(Floats values) { return (Floats)((Pairs)values & 0x7fffffffu); }
+AVIARY_INLINE Floats power_of_two_from(Floats least) { return (Floats)(((Pairs)least + 0x7fffff) & 0x7f800000); }
 
 AVIARY_INLINE Ints lane_numbers() {
     static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -118,6 +121,13 @@ AVIARY_INLINE Floats second_in_place(Pairs pairs) {
 #endif
 }
 
+// Left alone, the compiler would finish one chain of steps before it began the next.
+AVIARY_INLINE void compute_now([[maybe_unused]] Floats& value) {
+#if defined(AVIARY_AVX2)
+    asm volatile("" : "+x"(value));
+#endif
+}
+
 AVIARY_INLINE Floats dot_pairs(Pairs a, Pairs b, Floats sum) {
 #if defined(AVIARY_AVX512)
     return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
@@ -153,8 +163,7 @@ AVIARY_INLINE Ints dot_shorts(Shorts a, Shorts b, Ints sum) {
 #if defined(AVIARY_AVX512)
     return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
 #elif defined(AVIARY_AVX2)
-    sum += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
-    asm("" : "+x"(sum));  // Regrouping the additions would spill the sums.
+    asm volatile("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16((__m256i)a, (__m256i)b)));  // Or the compiler would spill sums.
     return sum;
 #elif defined(AVIARY_PORTABLE) && defined(__x86_64__)
     return sum + (Ints)_mm_madd_epi16((__m128i)a, (__m128i)b);
@@ -188,6 +197,16 @@ AVIARY_INLINE Ints widen_shorts(const void* from) {
 }
 
 AVIARY_INLINE HalfShorts round_to_shorts(Floats values) { return __builtin_convertvector((Ints)(values + kRounder), HalfShorts); }
+
+// The lanes of `low`, and then those of `high`.
+AVIARY_INLINE Shorts round_to_shorts(Floats low, Floats high) {
+#if defined(AVIARY_AVX2)
+    return (Shorts)_mm256_permute4x64_epi64(_mm256_packs_epi32(_mm256_cvtps_epi32(low), _mm256_cvtps_epi32(high)), 0xd8);
+#else
+    const HalfShorts halves[] = {round_to_shorts(low), round_to_shorts(high)};
+    return load<Shorts>(halves);
+#endif
+}
 
 AVIARY_INLINE QuarterBytes round_to_bytes(Floats values) {
 #if defined(AVIARY_AVX512)
@@ -232,6 +251,34 @@ template <int Distance = kLanes / 2>
 AVIARY_INLINE float max_of(Floats values) {
     if constexpr (Distance == 0) return values[0];
     else return max_of<Distance / 2>(larger(values, swap_lanes<Distance>(values)));
+}
+
+// Whether the largest lane is between the two. Not if any is NaN.
+AVIARY_INLINE bool peaks_between(Floats values, float low, float high) {
+#if defined(AVIARY_AVX512)
+    return _mm512_cmp_ps_mask(values, splat(low), _CMP_GT_OQ) && !_mm512_cmp_ps_mask(values, splat(high), _CMP_NLT_UQ);
+#else
+    return max_of(values) > low && max_of(values < high ? Floats{} : splat(1)) == 0;
+#endif
+}
+
+// x - floor(x), and 0 for an infinity.
+AVIARY_INLINE Floats fraction_of(Floats x) {
+#if defined(AVIARY_AVX512)
+    return _mm512_maskz_reduce_ps(0xffff, x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+#else
+    for (int lane = 0; lane < kLanes; ++lane) x[lane] = std::isinf(x[lane]) ? 0 : x[lane] - std::floor(x[lane]);
+    return x;
+#endif
+}
+
+AVIARY_INLINE Floats times_two_to_floor(Floats values, Floats x) {
+#if defined(AVIARY_AVX512)
+    return _mm512_maskz_scalef_ps(0xffff, values, x);
+#else
+    for (int lane = 0; lane < kLanes; ++lane) values[lane] *= std::exp2(std::floor(x[lane]));
+    return values;
+#endif
 }
 
 // `values` in the first `count` lanes, and `filler` in the rest.

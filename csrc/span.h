@@ -91,6 +91,7 @@ private:
 
     static constexpr int kStride = kTileVectors * kLanes;
     static constexpr bool kSumsRounded = kHasDots && !kHasAmx && !Format::kScaled;  // Intel's vector product is slow.
+    static constexpr float kModerateScore = 56;
     static constexpr int kRow = kSpanTokens + 32;
     static constexpr float kNever = -std::numeric_limits<float>::infinity();
 
@@ -131,27 +132,46 @@ private:
                 store(scores + i, (position >= own.begin) & (position < own.end) ? score : splat(kNever));
             }
         }
-        Floats most[kTileVectors], total{};
+        const auto write_weights = [&](const auto& weight_of) __attribute__((always_inline)) {
+            Floats total{};
+            _Pragma("GCC unroll 2") for (int i = begin; i < end; i += 2 * kLanes) {
+                Floats low = weight_of(load(scores + i)), high = weight_of(load(scores + i + kLanes));
+                if constexpr (!kSumsRounded) total += low + high;
+                // A layer of another shape may have left anything in the place of a unit that is not read.
+                if constexpr (Format::kScaled) low = low > 0 ? low * units(i, 1) : low, high = high > 0 ? high * units(i + kLanes, 1) : high;
+                if constexpr (kHasDots) {
+                    const Pairs rounded = to_bfloat16(low, high);
+                    if constexpr (kSumsRounded) total = dot_pairs(rounded, Pairs{} + 0x3f803f80u, total);  // Times ones.
+                    store(weights + i, rounded);
+                } else {
+                    store(weights + i, low), store(weights + i + kLanes, high);
+                }
+            }
+            store(partial.weights(), total);
+            return total;
+        };
+        // Most scores are moderate, and floats hold their weights without a search for the largest.
+        const int first = std::max(own.begin, start) - start;
+        if (kLanes == 16 && first < end && own.end > start && std::abs(scores[first]) < kModerateScore) {
+            partial.power() = 0;
+            if (peaks_between(write_weights([](Floats score) { return two_to(score); }), 0x1p-70f, 0x1p70f)) return;
+        }
+        Floats most[kTileVectors];
         std::fill_n(most, kTileVectors, splat(Partial::kNoPower));
         for (int i = begin; i < end; i += kStride) {
             AVIARY_UNROLL for (int v = 0; v < kTileVectors; ++v) most[v] = larger(load(scores + i + v * kLanes), most[v]);
         }
         const float power = max_of(larger(larger(most[0], most[1]), larger(most[2], most[3]))) + kRounder - kRounder;
-        _Pragma("GCC unroll 2") for (int i = begin; i < end; i += 2 * kLanes) {
-            Floats low = two_to_less(load(scores + i), power), high = two_to_less(load(scores + i + kLanes), power);
-            if constexpr (!kSumsRounded) total += low + high;
-            // A layer of another shape may have left anything in the place of a unit that is not read.
-            if constexpr (Format::kScaled) low = low > 0 ? low * units(i, 1) : low, high = high > 0 ? high * units(i + kLanes, 1) : high;
-            if constexpr (kHasDots) {
-                const Pairs rounded = to_bfloat16(low, high);
-                if constexpr (kSumsRounded) total = dot_pairs(rounded, Pairs{} + 0x3f803f80u, total);  // Times ones.
-                store(weights + i, rounded);
-            } else {
-                store(weights + i, low), store(weights + i + kLanes, high);
-            }
-        }
-        store(partial.weights(), total);
+        write_weights([=](Floats score) { return two_to_less(score, power); });
         partial.power() = power;
+    }
+
+    // 2^x, as precise as a bfloat16. It overflows to infinity.
+    AVIARY_INLINE static Floats two_to(Floats x) {
+        const Floats r = fraction_of(x);
+        Floats series = splat(7.8024521e-2f);
+        for (float term : {2.2606716e-1f, 6.9583356e-1f, 9.9992520e-1f}) series = mul_add(series, r, splat(term));
+        return times_two_to_floor(series, x);
     }
 
     // 2^(x - whole), as 2^n * 2^r with |r| <= 1/2, and as precise as an operand. Exactly 0 far below 1.

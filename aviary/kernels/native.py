@@ -193,7 +193,7 @@ class NativeKernels(Kernels[Any]):
         self._module = import_module(f"aviary.kernels._cpu_{instruction_set}")
         self.rounds_inputs: bool = self._module.HAS_DOTS  # To bfloat16, or for int8 weights to 8 bits.
         self._pool = self._module.Pool(threads)
-        self._packer = Packer(self._module, compacts=compacts and self._module.COMPACTS)
+        self._packer = Packer(self._module, compacts=compacts)
 
     def pack(
         self,

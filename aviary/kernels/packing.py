@@ -12,11 +12,12 @@ from aviary.kernels.quantize import GROUP, Grouped, Quantized, quantize, quantiz
 
 _PANEL_VECTORS = 4
 _COMPACT_SHARE = 0.8  # A compact matrix that is any larger has too many exceptions to be quicker.
+_LEAST_FIXED_WEIGHTS = 1 << 18  # A smaller matrix, such as an adapter, takes little time as it is.
 
 
 class Packed(NamedTuple):
     data: torch.Tensor  # int8
-    bits: int  # 12 is bfloat16 in the compact form.
+    bits: int  # 12 is bfloat16 in the compact form, or on AVX2 in fixed point.
     panels: int
     inputs: int  # Padded to whole groups.
     starts: torch.Tensor | None  # Of compact panels, which differ in size.
@@ -63,16 +64,28 @@ class Packer:
         count = len(panels)
         if bits == 16 and self._compacts and (compact := self._compact(panels)):
             bits, (panels, starts) = 12, compact
+        elif bits == 16 and self._compacts and (fixed := self._in_fixed_point(panels)):
+            bits, (panels, scales) = 12, fixed
         data = self._arena.zeros(tuple(panels.shape), panels.dtype).copy_(panels).flatten().view(torch.int8)
         if bias is not None:
             bias = self._order_outputs(bias.float()[:, None], gated).flatten().clone()
         return Packed(data, bits, count, inputs, starts, scales, gains, bias, gated, outputs >> gated, blocks)
 
     def _compact(self, panels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
+        if not hasattr(self._module, "compact"):
+            return None
         plain = panels.contiguous().flatten(1).view(torch.int8)
         data = torch.empty(int(plain.nbytes * _COMPACT_SHARE), dtype=torch.int8)
         starts = torch.zeros(len(plain) + 1, dtype=torch.int64)
         return (data[: starts[-1]], starts) if self._module.compact(plain, data, starts) else None
+
+    def _in_fixed_point(self, panels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
+        if not hasattr(self._module, "to_fixed_point") or 2 * panels.numel() < _LEAST_FIXED_WEIGHTS:
+            return None
+        plain = panels.contiguous().flatten(1).view(torch.int8)
+        data = torch.empty(len(plain), plain.shape[1] * 3 // 4, dtype=torch.int8)
+        scales = torch.empty(len(plain) * self._columns, dtype=torch.float32)
+        return (data, scales) if self._module.to_fixed_point(plain, data, scales) else None
 
     def _order_outputs(self, matrix: torch.Tensor, gated: bool) -> torch.Tensor:
         if gated:

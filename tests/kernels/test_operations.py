@@ -86,7 +86,8 @@ def test_paged_attention_matches_the_reference(native, heads, int8_cache):
     ]
     inputs = rounded(len(steps), 40, width)
     results = []
-    for kernels in (native, ReferenceKernels(torch.bfloat16)):
+    is_fixed = native.name == "avx2" and not int8_cache  # That cache is not rounded to bfloat16.
+    for kernels in (native, ReferenceKernels(torch.float32 if is_fixed else torch.bfloat16)):
         program = kernels.new_program(BatchLimits(40, 40, 128))
         qkv, out = program.buffer(width), program.buffer(heads.query * heads.dim)
         program.attention(
@@ -131,6 +132,8 @@ def test_attention_over_8000_tokens_is_exact_where_nothing_needs_rounding(native
         [torch.randint(-1, 2, (8000, 4 * dim)), torch.randint(-127, 128, (8000, dim)) / 64], dim=1
     )
     inputs[:, -1] = 127 / 64
+    if native.name == "avx2" and not int8_cache:  # Its weights are integers, which span 15 powers of two.
+        inputs[:, : 3 * dim] *= torch.rand(8000, 3 * dim) < 6 / dim
     expected = attend(ReferenceKernels(torch.float32), heads, style, inputs, 300)
     torch.testing.assert_close(attend(native, heads, style, inputs, 300), expected, atol=3e-4, rtol=0)
 
@@ -146,6 +149,26 @@ def test_attention_over_8000_tokens_is_the_same_in_any_chunks_and_threads(
     whole = attend(NativeKernels(native.name, 1), heads, style, inputs, 300)
     for threads, chunk in [(2, 1), (5, 7), (2, 101)]:
         assert torch.equal(attend(NativeKernels(native.name, threads), heads, style, inputs, chunk), whole)
+
+
+@pytest.mark.parametrize("dim", [40, 64])
+def test_attention_takes_scores_whose_exponentials_no_float_holds(native, dim):
+    """Each query has its own gain, so that moderate scores, huge ones and tiny ones meet in one tile."""
+    torch.manual_seed(0)
+    heads, style, inputs = (
+        Heads(1, 1, dim),
+        Attention(torch.empty(900, 0), math.log(2)),
+        torch.zeros(900, 3 * dim),
+    )
+    inputs[:, 0] = torch.tensor([0, 1, -1, 8, -8, 16, -16, 64, -64])[torch.arange(900) % 9]
+    inputs[:, dim] = torch.cat(
+        [torch.randint(low, high, (300,)) for low, high in [(3, 6), (0, 12), (-12, 3)]]
+    )
+    inputs[:, 2 * dim :] = torch.randint(-127, 128, (900, dim)) / 64
+    result = attend(native, heads, style, inputs, 300)
+    expected = attend(ReferenceKernels(torch.float32), heads, style, inputs, 300)
+    torch.testing.assert_close(result, expected, atol=3e-4, rtol=0)
+    assert torch.equal(attend(native, heads, style, inputs, 7), result)
 
 
 @pytest.mark.parametrize("int8_cache", [False, True])
