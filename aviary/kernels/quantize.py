@@ -69,7 +69,7 @@ def regroup(weight: Grouped) -> Quantized:
 
 def quantize(weight: torch.Tensor, bits: int) -> Quantized:
     round_rows = _to_int8 if bits == 8 else _to_int4
-    parts = [round_rows(pad(chunk.float(), (0, -weight.shape[1] % GROUP))) for chunk in _chunks(weight)]
+    parts = [round_rows(pad(chunk.float(), (0, -weight.shape[1] % GROUP))) for chunk in row_chunks(weight)]
     return Quantized(*(torch.cat(field) for field in zip(*parts, strict=True)))
 
 
@@ -85,7 +85,7 @@ def quantize_rotated(weight: torch.Tensor) -> tuple[Quantized, torch.Tensor]:
     The rotation spreads an outlier over its group. An input with small weights tends to be a large one, so
     the gains share that imbalance between the two sides first.
     """
-    chunks, missing = _chunks(weight), -weight.shape[1] % GROUP
+    chunks, missing = row_chunks(weight), -weight.shape[1] % GROUP
     sizes = torch.stack([chunk.float().square().sum(0) for chunk in chunks]).sum(0).sqrt()
     sizes = sizes / sizes.mean().clamp(min=1e-30)
     gains = pad(sizes.clamp(min=1 / 16).sqrt(), (0, missing), value=1)
@@ -93,7 +93,7 @@ def quantize_rotated(weight: torch.Tensor) -> tuple[Quantized, torch.Tensor]:
     return Quantized(*map(torch.cat, zip(*parts, strict=True))), gains
 
 
-def _chunks(weight: torch.Tensor) -> tuple[torch.Tensor, ...]:
+def row_chunks(weight: torch.Tensor) -> tuple[torch.Tensor, ...]:
     return tuple(weight.split(max(_CHUNK_WEIGHTS * (1 if weight.is_cpu else 256) // weight.shape[1], 1)))
 
 

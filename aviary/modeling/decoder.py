@@ -94,8 +94,7 @@ class Decoder:
             init.weight_bits,
             fp8=init.quantize == "fp8",
         )
-        roots = (root for root in family.roots if f"{root}{family.embedding}.weight" in tensors)
-        root = next(roots, family.roots[0])
+        root = family.root_in(tensors.shapes)
         ends = Ends(reader, root, has_head=not heads) if shard.vocab else None
         layers: dict[int, Layer] = {}
         names = [family.layer.format(index) for index in range(len(spec.layers))]

@@ -203,7 +203,7 @@ def bench(
     model: Annotated[
         str | None, typer.Option("--model", "-m", help="By default, the only one there is.")
     ] = None,
-    workload: Annotated[str, typer.Option(help="single, chat, prefix or prefill.")] = "chat",
+    workload: Annotated[str, typer.Option(help="single, chat, prefix, prefill or long.")] = "chat",
     concurrency: Annotated[str | None, typer.Option(help="Clients, or a sweep such as 1,4,16.")] = None,
     requests: Annotated[int | None, typer.Option(min=1, max=100_000, help="For each concurrency.")] = None,
     prompt_tokens: Annotated[str | None, typer.Option(help="A number, or a range such as 16-128.")] = None,

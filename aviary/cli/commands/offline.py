@@ -1,5 +1,6 @@
 """Commands that need no service."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -62,3 +63,17 @@ def batch(
             address=address,
         )
         run_batch(job, as_json=as_json)
+
+
+@app.command()
+def quantize(
+    model: Annotated[str, typer.Option("--model", "-m", help="A YAML file, a Hub id or a model folder.")],
+    text: Annotated[Path, typer.Option(help="A text file to calibrate on, like what the model will read.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder.")],
+    tokens: Annotated[int, typer.Option(min=2048, max=1 << 19, help="How much of the text to use.")] = 16384,
+) -> None:
+    """Save a model with 4-bit weights, which are more accurate than those of `--quantize int4`."""
+    from aviary.cli.quantize import quantize_model
+
+    with reporting_errors():
+        quantize_model(model, text, output, tokens)

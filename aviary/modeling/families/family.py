@@ -1,6 +1,6 @@
 """What describes a family."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -67,6 +67,11 @@ class Family:
     renamed: Mapping[str, str] = field(default_factory=dict)  # Its keys in config.json, and Llama's for them.
     defaults: Config = field(default_factory=dict)  # For the keys that a config.json may leave out.
     required: Config = field(default_factory=dict)  # With another value, the model goes to transformers.
+
+    def root_in(self, names: Container[str]) -> str:
+        """Return what comes before the language model's tensors in a checkpoint."""
+        found = (root for root in self.roots if f"{root}{self.embedding}.weight" in names)
+        return next(found, self.roots[0])
 
 
 HEAD_NORMS = ("self_attn.q_norm", "self_attn.k_norm")

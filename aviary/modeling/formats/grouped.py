@@ -23,6 +23,15 @@ class GroupLayout(Protocol):
     def zero_offset(self) -> int: ...
 
 
+def split_words(words: torch.Tensor) -> torch.Tensor:
+    # A single column counts as contiguous with any stride, so it is flattened first.
+    return words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
+
+
+def split_octets(octets: torch.Tensor) -> torch.Tensor:
+    return torch.stack([octets & 15, octets >> 4], dim=2).flatten(1)
+
+
 def read_grouped(
     tensors: TensorStore,
     how: GroupLayout,
@@ -72,10 +81,7 @@ def _read_part(
         return tensors.read(f"{part.module}.{name}", shape, *spans).to(device)
 
     def unpack(packed: torch.Tensor) -> torch.Tensor:
-        octets = packed.contiguous().view(torch.uint8)
-        nibbles: torch.Tensor = (
-            torch.stack([octets & 15, octets >> 4], dim=2).unflatten(1, (-1, 4)).flatten(2)
-        )
+        nibbles: torch.Tensor = split_octets(split_words(packed)).unflatten(1, (-1, 8))
         return (nibbles[..., how.nibbles] if how.nibbles else nibbles).flatten(1)
 
     steps = read("scales", (groups, part.outputs), range(groups), outputs).T

@@ -8,7 +8,7 @@ from aviary.errors import SetupError
 from aviary.kernels.blocks import Blocks, Kind, stack
 from aviary.kernels.interface import Weight
 from aviary.kernels.quantize import Grouped
-from aviary.modeling.formats.grouped import join_grouped
+from aviary.modeling.formats.grouped import join_grouped, split_octets, split_words
 from aviary.modeling.tensors import OutputRows, TensorStore
 
 
@@ -36,13 +36,9 @@ def read_scaled(
     return join_grouped(reordered, groups[0][held.start : held.stop].long())
 
 
-def _nibbles(packed: torch.Tensor) -> torch.Tensor:
-    return torch.stack([packed & 15, packed >> 4], dim=2).flatten(1)
-
-
 def _unpack(words: torch.Tensor, bits: int) -> torch.Tensor:
-    octets = words.contiguous().view(torch.uint8)
-    return _nibbles(octets) if bits == 4 else octets
+    octets = split_words(words)
+    return split_octets(octets) if bits == 4 else octets
 
 
 def _read_part(
@@ -68,7 +64,7 @@ def _read_part(
         case torch.float8_e4m3fn:
             kind, bits, codes = "fp8", 8, stored.view(torch.uint8)
         case torch.uint8:
-            kind, bits, codes = "fp4", 4, _nibbles(stored)
+            kind, bits, codes = "fp4", 4, split_octets(stored)
         case torch.int8:
             kind, bits, codes = "integer", 8, stored.view(torch.uint8) ^ 128
         case torch.int32:

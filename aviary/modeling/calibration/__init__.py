@@ -1,0 +1,1 @@
+"""Quantizes a checkpoint ahead of time, with a text to calibrate on."""

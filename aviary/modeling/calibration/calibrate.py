@@ -1,0 +1,68 @@
+"""Quantizes a transformers model's projections in the course of one forward pass.
+
+Each is rounded when its inputs arrive, so it is fitted to what the rounded projections before it produce.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn import Linear
+from torch.nn.functional import linear
+
+from aviary.kernels.quantize import Grouped
+from aviary.modeling.calibration.gptq import Hessian, round_with_feedback
+
+_ROWS = 2048  # Inputs are widened to float32 so many at a time. Some CPUs have no quick narrower product.
+
+
+def calibrate(
+    decoder: Any,
+    projections: Mapping[str, Linear],
+    windows: torch.Tensor,
+    keep: Callable[[str, Grouped], None],
+) -> None:
+    """`windows` are rows of tokens. `keep` gets each projection as it is done."""
+    last: tuple[torch.Tensor, Hessian] | None = None  # Several projections may have the same inputs.
+
+    def forward(name: str, inputs: torch.Tensor) -> torch.Tensor:
+        nonlocal last
+        if last is None or last[0] is not inputs:
+            last = inputs, Hessian.of(_gram_matrix(inputs))
+        own = projections[name]
+        keep(name, rounded := round_with_feedback(own.weight.float(), last[1], own.weight.dtype))
+        return _project(inputs, rounded.restore(), None if own.bias is None else own.bias.float())
+
+    for name, projection in projections.items():
+        projection.forward = partial(forward, name)  # type: ignore[method-assign]
+    with torch.inference_mode():
+        decoder(input_ids=windows, use_cache=False)
+
+
+@contextmanager
+def _bfloat16_products() -> Iterator[None]:
+    """Use the CPU's bfloat16 instructions if it has them. The sums stay in float32."""
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("medium")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+@_bfloat16_products()
+def _gram_matrix(inputs: torch.Tensor) -> torch.Tensor:
+    gram = torch.zeros(inputs.shape[-1], inputs.shape[-1])
+    for rows in inputs.flatten(0, -2).split(_ROWS):
+        gram += (rows := rows.float()).T @ rows
+    return gram
+
+
+@_bfloat16_products()
+def _project(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    outputs = inputs.new_empty(*inputs.shape[:-1], len(weight))
+    for into, rows in zip(*(each.flatten(0, -2).split(_ROWS) for each in (outputs, inputs)), strict=True):
+        into.copy_(linear(rows.float(), weight, bias))
+    return outputs
