@@ -40,7 +40,7 @@ FAULTS = [
     (kind, number) for kind in ("worker", "replica", *ACTORS, "node") for number in ("SIGKILL", "SIGSTOP")
 ]
 ROUND = FAULTS + [("worker", "SIGKILL")] * 8  # The commonest in practice.
-# A process thaws then, unless it has been replaced. Nothing replaces a frozen coordinator.
+# A process thaws then, unless it has been replaced.
 FREEZE_S = (0.5, 1, 2, 30)
 # Ray's own watches are made quick, so that a run takes minutes.
 QUICK = {
@@ -50,6 +50,7 @@ QUICK = {
     "RAY_health_check_failure_threshold": "3",
     "RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S": "0.5",
     "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "3",
+    "RAY_worker_niceness": "0",
 }
 PERCH = {"num_cpus": 2, "resources": {"perch": 4}}
 
@@ -80,7 +81,7 @@ def strike(service, nodes, kind, number, chance):
 
     send(number)
     if number == signal.SIGSTOP:
-        thaw = time.monotonic() + chance.choice(FREEZE_S[:-1] if kind == "coordinator" else FREEZE_S)
+        thaw = time.monotonic() + chance.choice(FREEZE_S)
         eventually(
             lambda: (
                 time.monotonic() > thaw
@@ -112,7 +113,7 @@ def soak(service, nodes, faults=200, seed=0):
         status = service.status()
         return sum("Proxy" not in name for name in status["actors"].values()), status["placement_groups"]
 
-    before, struck, waits = snapshot(), Counter(), {}
+    before, struck, waits, errors = snapshot(), Counter(), {}, Counter()
     order = (fault for _ in count() for fault in chance.sample(ROUND, len(ROUND)))
     with load(ask_with_sdk) as own, load(lambda request: stream(client, **request)[:2]) as other:
         for kind, name in islice(order, faults):
@@ -122,6 +123,9 @@ def soak(service, nodes, faults=200, seed=0):
             eventually(lambda: len(own.answers) > served, 180)  # noqa: B023
             struck[fault := f"{kind} {name}"] += 1
             waits[fault] = max(waits.get(fault, 0), round(time.monotonic() - began, 1))
+            errors.update(
+                f"{fault}: {error}".replace(service.url, "")[:110] for error in own.errors[errors.total() :]
+            )
             tally = (
                 len(own.answers + other.answers),
                 (own.answers + other.answers).count(False),
@@ -137,7 +141,7 @@ def soak(service, nodes, faults=200, seed=0):
         "longest_recovery_s": waits,
         "answers": len(own.answers + other.answers),
         "wrong_or_short": (own.answers + other.answers).count(False),
-        "errors_of_aviary_sdk": Counter(str(error).replace(service.url, "")[:90] for error in own.errors),
+        "errors_of_aviary_sdk": errors,
         "errors_of_openai_sdk": Counter(type(error).__name__ for error in other.errors),
         "left_over": snapshot() != before,
     }

@@ -19,6 +19,7 @@ Json = dict[str, Any]
 _CONNECT_S = 10
 _RESUME_S, _RESUME_PAUSE_S = 60, 0.25  # How long a broken stream is asked for again.
 _MOST_FRESH_TRIES = 3  # For a stream that broke before its first event.
+_GATEWAY_STATUSES = (500, 502, 503, 504)  # Without a JSON body, from a proxy that has lost its router.
 _OWN_ID = "av1."  # Another server would answer a repeated request from the start.
 
 
@@ -75,10 +76,7 @@ class Endpoint:
                 deadline = deadline or time.monotonic() + _RESUME_S
                 is_passing = isinstance(error, _Broken | NoService) or error.status_code in (
                     429,
-                    500,
-                    502,
-                    503,
-                    504,
+                    *_GATEWAY_STATUSES,
                 )
                 may_resume = last_id.startswith(_OWN_ID) and is_passing and time.monotonic() < deadline
                 may_repeat = not has_begun and isinstance(error, _Broken) and tries < _MOST_FRESH_TRIES
@@ -160,7 +158,8 @@ class Endpoint:
             return ResponseError(str(error["message"]), status, error.get("param"))
         except (ValueError, LookupError, TypeError, RecursionError):
             text = " ".join(data.decode(errors="replace").split())[:200]
-            return ResponseError(f"{self.backend_url} answered {status}: {text}", status)
+            kind = _Broken if status in _GATEWAY_STATUSES else ResponseError
+            return kind(f"{self.backend_url} answered {status}: {text}", status)
 
 
 def api_root(url: str, source: str) -> str:

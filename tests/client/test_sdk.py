@@ -110,6 +110,19 @@ def test_a_broken_stream_raises(monkeypatch, stranger, status, text, words):
         list(sdk.stream("any", "Hi"))
 
 
+def test_a_stream_is_asked_for_again_after_a_proxys_error_but_not_after_the_services(monkeypatch, stranger):
+    monkeypatch.setenv("AVIARY_URL", stranger.url)
+    whole = 'data: {"choices": [{"delta": {"content": "a"}}]}\n\ndata: [DONE]\n\n'
+    replies = iter(
+        [(500, "Internal Server Error"), (200, whole), (500, '{"error": {"message": "It failed."}}')]
+    )
+    stranger.reply = lambda _: next(replies)
+    assert [chunk.choices[0].delta.content for chunk in sdk.stream("any", "Hi")] == ["a"]
+    with pytest.raises(sdk.ResponseError, match="It failed"):
+        list(sdk.stream("any", "Hi"))
+    assert len(stranger.heard) == 3
+
+
 def test_an_openai_model_gives_its_text_and_never_sees_our_key(monkeypatch, stranger):
     monkeypatch.setenv("OPENAI_BASE_URL", stranger.url)
     with pytest.raises(sdk.ResponseError, match="Set OPENAI_API_KEY"):

@@ -79,15 +79,17 @@ def test_another_client_sees_an_error_and_with_no_router_left_a_request_waits_fo
     eventually(lambda: not service.model("tiny")["load"]["running"])
 
 
-def test_a_limited_key_is_served_on_the_last_known_count_while_the_coordinator_is_away(service):
+def test_a_frozen_coordinator_is_replaced_and_meanwhile_a_limited_key_is_served_on_its_last_count(service):
     added = json.loads(service.command("keys", "add", "kept", "--json"))["key"]
     api, [coordinator] = service.api("tiny", LIMITED), pids_of(service, "Coordinator")
     api.complete("owl", max_tokens=1)  # The connection is kept, so one router sees all of these.
     os.kill(coordinator, signal.SIGSTOP)
     try:
         assert api.send("/tokenize", prompt="owl").headers["x-ratelimit-remaining-requests"] == "1"
+        eventually(lambda: not is_running(coordinator))
     finally:
-        os.kill(coordinator, signal.SIGKILL)
+        if is_running(coordinator):
+            os.kill(coordinator, signal.SIGKILL)
     api.complete("owl", max_tokens=1)
     routers(service)
     eventually(lambda: service.api(key=added).http.get("/v1/usage").status_code == 200)

@@ -18,7 +18,7 @@ from aviary.serving.control.periodic import repeat
 from aviary.serving.control.sharing import choose_who_gives_way, is_optional
 from aviary.serving.router.request_log import MOST_UNREAD_LINES
 from aviary.serving.table import POOLED_APP_PREFIX, Owner, Replicas, Route, RouterReport, RoutingTable
-from aviary.serving.uplink import REPORT_PERIOD_S
+from aviary.serving.uplink import PULSE_PERIOD_S, REPORT_PERIOD_S
 from aviary.workers.channel import Channel
 from aviary.workers.messages import IMPORT_SILENCE_S
 from aviary.workers.reports import (
@@ -169,7 +169,13 @@ class Registry:
 
     async def watch(self) -> None:
         chores = self._end_frozen_peers, self._share_room, self._leave_draining_nodes, self.publish
-        await repeat(REPORT_PERIOD_S, self._count_silence, *chores)
+        await asyncio.gather(
+            repeat(REPORT_PERIOD_S, self._count_silence, *chores), repeat(PULSE_PERIOD_S, self._send_pulse)
+        )
+
+    def _send_pulse(self) -> None:
+        for channel in self._routers:
+            channel.send(None)
 
     def _hear_router(self, channel: Channel, report: RouterReport) -> None:
         if channel not in self._routers and self.publishing:

@@ -47,7 +47,7 @@ class Router(HeldHealthCheck):
         self._cluster = ClusterBackend(dispatcher)
         self._backend = ObservedBackend(self._cluster, dispatcher.tally, self._journal, self._cluster.totals)
         await self._cluster.open_state(service)
-        self._uplink = Uplink(self._describe, self._adopt)
+        self._uplink = Uplink(self._describe, self._adopt, hears_pulse=True)
         await asyncio.wait([dispatcher.changed])
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
