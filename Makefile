@@ -15,6 +15,7 @@ install: .venv/installed
 	$(PIP) torch
 	$(PIP) --editable '.[test]' --config-settings cmake.define.AVIARY_EMULATE_AVX512=ON
 	$(PIP) --no-deps --upgrade --target .venv/clients $(OLD_CLIENTS)
+	$(BIN)/python -m compileall -q aviary
 	touch $@
 
 run: install

@@ -5,9 +5,6 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import IO
 
-import aiohttp
-from yarl import URL
-
 from aviary.engine.request import MAX_IMAGE_BYTES, MAX_IMAGES, Conversation
 from aviary.errors import InvalidRequest
 
@@ -58,6 +55,9 @@ async def fetch_images(
 
 async def _download(source: str, hosts: Collection[str], param: str) -> bytes:
     """Returns at most one byte over the limit."""
+    import aiohttp  # It would add a tenth to every router's start.
+    from yarl import URL
+
     allowed = {host.lower() for host in hosts}
     try:
         url = URL(source)

@@ -7,6 +7,8 @@ import signal
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -75,6 +77,7 @@ def run_service(
     for name in ("AVIARY_API_KEY", "AVIARY_API_KEYS", *settings.telemetry):  # Workers need none.
         os.environ.pop(name, None)
     _catch_signals()
+    import_module("aviary.cluster.preload")
     with suppress(KeyboardInterrupt), ExitStack() as cleanup:
         if embedded:
             local = _start_embedded(configs, settings, (host, port), trace_folder, cleanup, on_demand)
@@ -103,7 +106,8 @@ def run_service(
             note(f"Note: {line}")
         if private:
             note("Starting a private Ray cluster on loopback.")
-            cleanup.enter_context(private.running(url_of(host, port), capacity.nodes[0]))
+            needed_next = partial(import_module, "aviary.serving.control.coordinator")
+            cleanup.enter_context(private.running(url_of(host, port), capacity.nodes[0], needed_next))
         _catch_signals()  # Ray has put in its own.
         if private:
             door = cleanup.enter_context(keeping_door(host, port, private.folder))

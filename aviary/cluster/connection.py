@@ -8,7 +8,7 @@ import socket
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -49,13 +49,15 @@ class PrivateCluster:
         prepare_for_private_cluster(str(self._token_path))
 
     @contextmanager
-    def running(self, url: str | None, resources: dict[str, float]) -> Iterator[None]:
+    def running(
+        self, url: str | None, resources: dict[str, float], meanwhile: Callable[[], object] = lambda: None
+    ) -> Iterator[None]:
         """Without a URL it is no service, and the managing commands do not find it."""
         import ray
 
         from aviary.cluster import ray_private
 
-        with ray_private.without_dashboard():
+        with ray_private.without_dashboard(meanwhile):
             context: Any = ray.init(
                 "local",
                 num_cpus=int(resources["CPU"]),
@@ -126,11 +128,14 @@ def join_cluster(address: str | None) -> tuple[bool, ServiceRecord | None]:
         prepare_for_private_cluster(record.token_path)
     import ray
 
+    from aviary.cluster import ray_private
+
     target = record.address if record else address or "auto"
     if target != "auto":
         _check_reachable(target)
     elif not _ray_start_has_run():
         return False, None
+    ray_private.send_alerts_to_stderr()
     try:
         ray.init(target, **_QUIET)
     except Exception as error:  # Ray has many kinds for this, its authentication's among them.

@@ -30,6 +30,7 @@ _QUIET_CLUSTER = QUICK_NODES | {
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
+    "RAY_preload_python_modules": "aviary.cluster.preload",
     "RAY_memory_monitor_refresh_ms": "0",
     "RAY_task_events_report_interval_ms": "0",
     "RAY_event_stats": "0",

@@ -1,7 +1,7 @@
 """All of Aviary's use of Ray's private API. tests/serving/test_ray_private.py fails when Ray changes it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -14,19 +14,23 @@ from ray.experimental import internal_kv
 from aviary.addresses import with_port
 
 HEAD_NODE = {"node:__internal_head__": 0.001}  # As an actor's resources, this keeps it on the head node.
+_print_to_stdstream: Any = worker.print_to_stdstream
 
 
 @contextmanager
-def without_dashboard() -> Iterator[None]:
+def without_dashboard(meanwhile: Callable[[], object] = lambda: None) -> Iterator[None]:
     """Start a node without the processes that a private cluster has no use for.
 
     The dashboard's process starts even when it is turned off, and asks cloud metadata services where it
     is, whatever the usage settings say. The monitors and the agent's modules only take memory and CPU.
+    `meanwhile` is called once the node's processes have been launched, before the wait for them.
     """
+    start_raylet = node.Node.start_raylet
     replacements = [
         (node.Node, "start_api_server", lambda self, **_: setattr(self, "_webui_url", "")),
         (node.Node, "start_monitor", lambda _: None),
         (node.Node, "start_log_monitor", lambda _: None),
+        (node.Node, "start_raylet", lambda *place: (start_raylet(*place), meanwhile())),
         (utils, "get_dashboard_dependency_error", lambda: ImportError("Aviary needs no dashboard.")),
     ]
     originals = [getattr(owner, name) for owner, name, _ in replacements]
@@ -37,6 +41,14 @@ def without_dashboard() -> Iterator[None]:
     finally:
         for (owner, name, _), original in zip(replacements, originals, strict=True):
             setattr(owner, name, original)
+
+
+def send_alerts_to_stderr() -> None:
+    """Ray tells every driver of a node's death and the like on standard output, where results go."""
+    module: Any = worker
+    module.print_to_stdstream = lambda data, ignore_prefix: _print_to_stdstream(
+        data | {"is_err": data["is_err"] or data["pid"] == "raylet"}, ignore_prefix
+    )
 
 
 def keep_replica_on_node_address() -> None:

@@ -1,6 +1,5 @@
 """An existing cluster: a head with no CPUs and two worker nodes. The tests run in order."""
 
-import json
 import os
 import shutil
 import signal
@@ -152,7 +151,7 @@ def test_a_stream_outlives_its_node(service, nodes, tiny, record_property):
 def test_check_says_what_an_autoscaler_is_waited_for(service, nodes, tiny):
     nodes.offer(CPU=8)
     arguments = service.model_arguments(model_file(tiny, "large", scaling={"num_cpus_per_worker": 6}))
-    [note] = json.loads(service.command("check", *arguments, "--json"))["notes"]
+    [note] = service.report("check", *arguments)["notes"]
     assert note.startswith("waiting for the autoscaler to add nodes: large needs 6 CPU")
 
 

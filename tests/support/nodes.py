@@ -30,6 +30,9 @@ class Nodes:
             "RAY_USAGE_STATS_REPORT_URL": "disabled",
             "RAY_enable_worker_prestart": "0",
             "RAY_prestart_worker_first_driver": "0",
+            "RAY_preload_python_modules": "aviary.cluster.preload",
+            # Serve kills a proxy that is not ready in three of these, and here all start on the same cores.
+            "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "20",
             # Real nodes have a port each. Here only the head's proxy can have the service's.
             "SERVE_SOCKET_REUSE_PORT_ENABLED": "0",
             "RAY_SERVE_WORKER_PROXY_HTTP_PORT": "0",

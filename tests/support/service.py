@@ -124,6 +124,10 @@ class Service:
         assert "Traceback" not in result.stderr, result.stderr
         return result.stdout + result.stderr
 
+    def report(self, *arguments):
+        """Return what a command prints as JSON. Ray's alerts may come beside it, on standard error."""
+        return json.loads(subprocess.check_output([AVIARY, *arguments, "--json"], env=self.env, timeout=240))
+
     def apply(self, *models, flags=(), status=0):
         return self.command("apply", *self.model_arguments(*models), *flags, status=status)
 

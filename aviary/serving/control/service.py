@@ -96,7 +96,8 @@ class Service:
             serve.shutdown()
             raise SetupError(
                 f"Serve could not listen on {host}:{port}{f' and {grpc_port}' if grpc_port else ''}. "
-                f"Choose another --port{', --grpc-port' if grpc_port else ''} or --host."
+                f"Choose another --port{', --grpc-port' if grpc_port else ''} or --host, "
+                "or try again if the nodes were too busy to start its proxies."
             ) from None
         return cls(coordinator)
 

@@ -1,8 +1,6 @@
 """Workers as Ray actors, in a placement group."""
 
 import asyncio
-import secrets
-import socket
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
@@ -12,8 +10,6 @@ from ray.exceptions import RayError, RuntimeEnvSetupError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from aviary.addresses import listening_socket
-from aviary.cluster import ray_private
 from aviary.cluster.nodes import connected_cluster
 from aviary.cluster.placement import Demand, worker_bundles
 from aviary.cluster.tpus import reserve_slice
@@ -21,51 +17,16 @@ from aviary.cluster.version import ModelVersion
 from aviary.engine.footprint import estimate_footprint
 from aviary.errors import SetupError
 from aviary.weights.fetch import fetch
-from aviary.workers.channel import Address, listen
+from aviary.workers.channel import listen
 from aviary.workers.launchers.base import Attend, Launcher, Lose, explain_death
-from aviary.workers.launchers.forker import ForkedWorker, Forker, worker_environment
 from aviary.workers.launchers.gpus import Seat, gpu_variables, order_seats
-from aviary.workers.worker import Assignment, Site
+from aviary.workers.launchers.worker_actor import WorkerActor
+from aviary.workers.worker import Assignment
 
 # In place of Ray's own text, which may quote the environment's secrets.
 NO_RUNTIME_ENV = "engine_config.runtime_env could not be set up. Ray's runtime_env_setup log has the cause."
 _QUIET_WAIT_S = 1
 _END_S = 2  # An actor that takes longer to end its worker is replaced too.
-
-
-class WorkerActor:
-    """It holds a rank's place, and outlives the workers that it forks."""
-
-    def __init__(self) -> None:
-        self._host = ray.util.get_node_ip_address()
-        self._store_socket: socket.socket | None = None
-        self._forker = Forker(worker_environment())
-        self._worker: ForkedWorker | None = None
-
-    def seat(self) -> Seat:
-        context = ray.get_runtime_context()
-        return Seat(context.get_node_id(), ",".join(context.get_accelerator_ids().get("GPU", ())))
-
-    def open_store(self, *, one_node: bool) -> tuple[str, int] | str:
-        if one_node:  # torch's TCP store asks DNS for its peers' names, even on loopback.
-            return str(ray_private.session_folder() / f"aviary-group-{secrets.token_hex(8)}")
-        # Left to itself, it would listen on every interface.
-        self._store_socket = listening_socket(self._host, 0)
-        return self._host, self._store_socket.getsockname()[1]
-
-    def run(self, assignment: Assignment, group: Address, variables: dict[str, str]) -> None:
-        """It returns when the worker has ended."""
-        self._worker = self._forker.fork(self._store_socket)
-        if self._store_socket:
-            self._store_socket.close()
-            self._store_socket = None
-        self._worker.run(
-            assignment, group, Site(ray.get_runtime_context().get_node_id(), self._host), variables
-        )
-
-    def end(self) -> None:
-        if self._worker:
-            self._worker.kill()
 
 
 class ActorLauncher(Launcher):

@@ -15,13 +15,20 @@ import traceback
 from collections.abc import Mapping
 from contextlib import suppress
 from importlib import import_module
+from typing import TYPE_CHECKING
 
-from aviary.cluster.environment import prepare_process
-from aviary.workers.channel import Address
-from aviary.workers.worker import Assignment, Site, work_in_this_process
+if TYPE_CHECKING:  # The owner starts this process before its own imports.
+    from aviary.workers.channel import Address
+    from aviary.workers.worker import Assignment, Site
 
 # None of these may start a thread or a GPU, or read a variable that a model's credentials set.
-WARM_MODULES = ("aviary.engine.loading", "aviary.kernels.native", "aviary.modeling.tensors", "numpy.random")
+WARM_MODULES = (
+    "aviary.workers.worker",
+    "aviary.engine.loading",
+    "aviary.kernels.native",
+    "aviary.modeling.tensors",
+    "numpy.random",
+)
 _PR_SET_PDEATHSIG = 1
 
 
@@ -29,7 +36,9 @@ class ForkedWorker:
     def __init__(self, line: socket.socket) -> None:
         self._line, self._pid, self._is_over = line, 0, False
 
-    def run(self, assignment: Assignment, group: Address, site: Site, variables: Mapping[str, str]) -> None:
+    def run(
+        self, assignment: "Assignment", group: "Address", site: "Site", variables: Mapping[str, str]
+    ) -> None:
         """Block until the process has ended."""
         with suppress(OSError, ValueError), self._line, self._line.makefile("rb") as heard:
             self._pid = int(heard.readline())
@@ -92,6 +101,8 @@ def worker_environment(variables: Mapping[str, str] = {}) -> dict[str, str]:
 
 
 def _work(line: socket.socket, store_socket: socket.socket | None = None) -> None:
+    from aviary.workers.worker import work_in_this_process
+
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     with suppress(AttributeError):  # Only Linux has it. Elsewhere a worker ends when its group hangs up.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -103,10 +114,14 @@ def _work(line: socket.socket, store_socket: socket.socket | None = None) -> Non
 
 
 def _serve_forks() -> None:
+    gc.disable()
+    from aviary.cluster.environment import prepare_process
+
     prepare_process()
     for module in WARM_MODULES:
         import_module(module)
     gc.freeze()  # Or each worker's collector would copy the pages.
+    gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     orders = socket.socket(fileno=os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

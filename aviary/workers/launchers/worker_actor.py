@@ -1,0 +1,53 @@
+"""A rank's Ray actor. It imports little, so that its forker's imports begin early."""
+
+import secrets
+import socket
+from typing import TYPE_CHECKING
+
+import ray
+
+from aviary.addresses import listening_socket
+from aviary.cluster import ray_private
+from aviary.workers.launchers.forker import ForkedWorker, Forker, worker_environment
+from aviary.workers.launchers.gpus import Seat
+
+if TYPE_CHECKING:
+    from aviary.workers.channel import Address
+    from aviary.workers.worker import Assignment
+
+
+class WorkerActor:
+    """It holds a rank's place, and outlives the workers that it forks."""
+
+    def __init__(self) -> None:
+        self._host = ray.util.get_node_ip_address()
+        self._store_socket: socket.socket | None = None
+        self._forker = Forker(worker_environment())
+        self._worker: ForkedWorker | None = None
+
+    def seat(self) -> Seat:
+        context = ray.get_runtime_context()
+        return Seat(context.get_node_id(), ",".join(context.get_accelerator_ids().get("GPU", ())))
+
+    def open_store(self, *, one_node: bool) -> tuple[str, int] | str:
+        if one_node:  # torch's TCP store asks DNS for its peers' names, even on loopback.
+            return str(ray_private.session_folder() / f"aviary-group-{secrets.token_hex(8)}")
+        # Left to itself, it would listen on every interface.
+        self._store_socket = listening_socket(self._host, 0)
+        return self._host, self._store_socket.getsockname()[1]
+
+    def run(self, assignment: "Assignment", group: "Address", variables: dict[str, str]) -> None:
+        """It returns when the worker has ended."""
+        from aviary.workers.worker import Site
+
+        self._worker = self._forker.fork(self._store_socket)
+        if self._store_socket:
+            self._store_socket.close()
+            self._store_socket = None
+        self._worker.run(
+            assignment, group, Site(ray.get_runtime_context().get_node_id(), self._host), variables
+        )
+
+    def end(self) -> None:
+        if self._worker:
+            self._worker.kill()
