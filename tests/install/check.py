@@ -60,6 +60,15 @@ def test_it_serves_as_the_image_does(tmp_path, smol):
             model=checkpoints.SMOL, messages=question, temperature=0, max_tokens=16, stream=True
         )
         assert "Paris" in "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+        tool = {"name": "say", "parameters": {"type": "object", "properties": {"city": {"enum": ["Paris"]}}}}
+        called = running.client().chat.completions.create(
+            model=checkpoints.SMOL,
+            messages=question,
+            tools=[{"type": "function", "function": tool}],
+            tool_choice="required",
+            parallel_tool_calls=False,
+        )
+        assert called.choices[0].message.tool_calls[0].function.name == "say"
         (replica,) = json.loads(running.command("status", "--json"))["models"][checkpoints.SMOL]["replicas"]
         assert replica["workers"][0]["kernels"] == os.environ.get("KERNELS", instruction_sets()[0])
 

@@ -21,7 +21,9 @@ mkdir "$work/context"
 mapfile -t context < <(sed -n 's/^!//p' .dockerignore)
 git archive HEAD -- "${context[@]}" | tar --extract --directory "$work/context"
 "$work/context/docker/install-torch.sh" "$INSTALLED"
-"$work/context/docker/install-aviary.sh" "$INSTALLED" tpu
+"$work/context/docker/install-aviary.sh" "$INSTALLED"
+# The tpu extra is this and libtpu, which only a TPU can use.
+"$INSTALLED/bin/pip" install --constraint constraints.txt jax
 rm -r "$work/context"
 WITH_EXTRAS=1 check "the wheel"
 
