@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import cache
 
@@ -41,6 +42,10 @@ def pytest_collection_modifyitems(items):
                 folder if folder in ("http", "agentic", "tasks") else f"{folder}-{item.path.stem}"
             )
         )
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection would walk all that the tests have imported.
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -4,8 +4,10 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 from hashlib import sha256
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -171,6 +173,8 @@ def fetch(hub, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
     monkeypatch.setenv("HF_TOKEN", "hf_right")
+    for module in ("aviary.weights.hub", "huggingface_hub.utils._http"):  # Retry without the waits.
+        monkeypatch.setattr(f"{module}.time", Mock(wraps=time, sleep=Mock()))
 
     def fetch(revision=None, *, weights=True, progress=lambda *_: None):
         return fetch_from_hub("acme/gated", revision, weights=weights, progress=progress)
