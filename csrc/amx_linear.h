@@ -5,6 +5,7 @@
 
 #include "amx.h"
 #include "byte_linear.h"
+#include "compact.h"
 #include "linear.h"
 
 namespace aviary::AVIARY_ISA {

@@ -1,4 +1,4 @@
-// bfloat16 matrices in 12 bits a weight, with no loss. One sequence is bound by the bytes that it reads.
+// bfloat16 matrices for AMX, in 12 bits a weight, with no loss. One sequence is bound by the bytes that it reads.
 //
 // Nearly all of a column's weights have one of its 16 largest exponents, and keep four bits of theirs. The
 // few that are smaller are listed as exceptions.
@@ -7,9 +7,6 @@
 #include "product.h"
 
 namespace aviary::AVIARY_ISA {
-
-// Narrower vectors take longer to unpack a matrix than memory takes to send the rest. AVX2 has fixed_linear.h.
-constexpr bool kCompacts = kLanes == 16;
 
 // A panel has a line with each column's least exponent, then its exceptions, and then three vectors for each
 // line of the plain layout. Each has its own weights' bits in their places, and in the gap four of the last vector's.
@@ -47,8 +44,6 @@ struct CompactMatrix {
             for (const uint32_t first = line * kLineWords; exception->place - first < uint32_t(count * kLineWords); ++exception)
                 decoded[exception->place - first] = exception->value;
         }
-
-        AVIARY_INLINE void patch(int line, Words (&decoded)[kPanelVectors]) { patch(line, 1, reinterpret_cast<uint16_t*>(decoded)); }
     };
 
     Reader reader(int panel) const {
@@ -61,7 +56,7 @@ struct CompactMatrix {
         for (int pair = 0; pair < pairs; ++pair) {
             Words line[kPanelVectors];
             from.decode(pair, line);
-            from.patch(pair, line);
+            from.patch(pair, 1, reinterpret_cast<uint16_t*>(line));
             const uint16_t* own = reinterpret_cast<const uint16_t*>(line) + column % kPanelColumns * 2;
             to[2 * pair] = from_bfloat16(own[0]), to[2 * pair + 1] = from_bfloat16(own[1]);
         }

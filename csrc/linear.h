@@ -1,10 +1,10 @@
-// Products with bfloat16 matrices, plain or compact.
+// Products with bfloat16 matrices.
 //
 // Every output is one chain of multiply-adds over its inputs, first to last. Tile shapes and
 // threads decide only which chains run together, so a row never depends on its neighbours.
 #pragma once
 
-#include "compact.h"
+#include "product.h"
 
 namespace aviary::AVIARY_ISA {
 
@@ -23,10 +23,9 @@ struct PlainMatrix {
     }
 };
 
-template <class Matrix>
 struct Linear {
     Product product;
-    Matrix weight;
+    PlainMatrix weight;
 
     void operator()(Step& step) const {
         if (step.rows == 0) return;
@@ -46,22 +45,10 @@ struct Linear {
     }
 
 private:
-    static constexpr bool kCompact = std::is_same_v<Matrix, CompactMatrix>;
-
     void multiply_panel(const Operand* inputs, size_t stride, int panel, int begin, int end) const {
-        alignas(kCacheLine) uint32_t unpacked[kCompact ? kLongRun * kPanelColumns : 1];
-        CompactMatrix::Reader reader{};
-        if constexpr (kCompact) reader = weight.reader(panel);
-        for_each_tile(begin, end, {weight.lines(panel), weight.pairs, Matrix::kLineBytes, 1}, [&]<int Height, int Vectors>(const Tile& tile) {
-            const Operand* in = inputs + tile.row * stride + 2 * tile.first_line;
+        for_each_tile(begin, end, {weight.lines(panel), weight.pairs, PlainMatrix::kLineBytes, 1}, [&]<int Height, int Vectors>(const Tile& tile) {
             if (tile.end_line == weight.pairs) product.claim(tile, Height, Vectors, panel);
-            if constexpr (!kCompact) {
-                multiply<Height, Vectors>(tile, in, stride, weight.lines(panel) + tile.first_line * kPanelColumns);
-            } else {
-                if (end - begin == Height) multiply_compact<Height, false>(tile, in, stride, reader, nullptr);
-                else if (tile.row == begin) multiply_compact<Height, true>(tile, in, stride, reader, unpacked);
-                else multiply<Height, Vectors>(tile, in, stride, unpacked);
-            }
+            multiply<Height, Vectors>(tile, inputs + tile.row * stride + 2 * tile.first_line, stride, weight.lines(panel) + tile.first_line * kPanelColumns);
             if (tile.end_line == weight.pairs) product.write(tile, Height, Vectors, panel, [](int, int, Floats sum) { return sum; });
         });
     }
@@ -80,37 +67,7 @@ private:
                 accumulate<Bfloat16Pairs>(sums, in, stride, [&](int v) { return weights + v * kLanes; });
             }
         };
-        step > kCacheLine ? loop.template operator()<Matrix::kLineBytes * Vectors / kPanelVectors>() : loop.template operator()<1>();
-        tile.carry(sums);
-    }
-
-    // A run's first pass unpacks as it multiplies. With `Keep`, it leaves plain lines for the others.
-    template <int Height, bool Keep>
-    [[gnu::noinline]] static void multiply_compact(const Tile& tile, const Operand* in, size_t stride, CompactMatrix::Reader& shared, uint32_t* kept) {
-        Floats sums[Height][kPanelVectors];
-        tile.resume(sums);
-        CompactMatrix::Reader reader = shared;
-        const char* ahead = tile.prefetch;
-        const size_t step = tile.prefetch_step;
-        const auto multiply_line = [&](const Words (&words)[kPanelVectors]) __attribute__((always_inline)) {
-            fetch<CompactMatrix::kLineBytes>(ahead);
-            AVIARY_UNROLL for (int v = 0; Keep && v < kPanelVectors; ++v, kept += kLanes) store(kept, words[v]);
-            accumulate<Bfloat16Pairs>(sums, in, stride, [&](int v) { return reinterpret_cast<const uint32_t*>(words + v); });
-            in += 2, ahead += step;
-        };
-        for (int line = tile.first_line, end = tile.end_line; line < end; ++line) {
-            for (const int stop = std::min<uint32_t>(end, reader.exception->place / CompactMatrix::kLineWords); line < stop; ++line) {
-                Words words[kPanelVectors];
-                reader.decode(line, words);
-                multiply_line(words);
-            }
-            if (line == end) break;
-            Words patched[kPanelVectors];  // Unlike `words`, these go through memory.
-            reader.decode(line, patched);
-            reader.patch(line, patched);
-            multiply_line(patched);
-        }
-        shared.exception = reader.exception;
+        step > kCacheLine ? loop.template operator()<PlainMatrix::kLineBytes * Vectors / kPanelVectors>() : loop.template operator()<1>();
         tile.carry(sums);
     }
 };

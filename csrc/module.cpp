@@ -64,12 +64,11 @@ void with_matrix(const Packed& packed, const Body& body) {
         return body(BlockMatrix{reinterpret_cast<const char*>(bytes.data()), data_of(scales), panels, inputs / 2, bits, BlockMatrix::Kind(kind), group / 2, has_offsets});
     }
     if (bits == 16) body(PlainMatrix{reinterpret_cast<const uint32_t*>(bytes.data()), panels, inputs / 2});
-    if constexpr (kCompacts) {
+    if constexpr (kHasAmx) {
         if (bits == 12) body(CompactMatrix{reinterpret_cast<const char*>(bytes.data()), starts->data(), panels, inputs / 2});
+    } else if constexpr (kHasFixedPoint) {
+        if (bits == 12) body(FixedMatrix{bytes.data(), data_of(scales), panels, inputs / 2});
     }
-#if defined(AVIARY_AVX2)
-    if (bits == 12) body(FixedMatrix{bytes.data(), data_of(scales), panels, inputs / 2});
-#endif
     if constexpr (kHasDots) {
         if (bits == 8) body(ByteMatrix{bytes.data(), data_of(scales), {data_of(gains)}, panels, inputs / 4});
     } else {
@@ -84,12 +83,10 @@ std::function<void(Step&)> product_of(Rows x, const Packed& weight, Norm norm, R
     std::function<void(Step&)> operation;
     with_matrix(weight, [&]<class Weight>(Weight matrix) {
         if constexpr (std::is_same_v<Weight, PlainMatrix> || std::is_same_v<Weight, CompactMatrix>)
-            operation = std::conditional_t<kHasAmx, AmxLinear<Weight>, Linear<Weight>>{product, matrix};
+            operation = std::conditional_t<kHasAmx, AmxLinear<Weight>, Linear>{product, matrix};
         else if constexpr (std::is_same_v<Weight, ByteMatrix>) operation = std::conditional_t<kHasAmx, AmxByteLinear, ByteLinear>{ByteLinear{product, matrix}};
         else if constexpr (std::is_same_v<Weight, BlockMatrix>) operation = BlockLinear{product, matrix};
-#if defined(AVIARY_AVX2)
         else if constexpr (std::is_same_v<Weight, FixedMatrix>) operation = FixedLinear{product, matrix};
-#endif
         else operation = IntegerLinear<Weight>{product, matrix};
     });
     return operation;
@@ -108,7 +105,6 @@ bool compact(ByteArray plain, ByteArray to, LongArray starts) {
     return true;
 }
 
-#if defined(AVIARY_AVX2)
 // Writes plain panels in fixed point, and their columns' units. Returns false if that would lose too much.
 bool to_fixed_point(ByteArray plain, ByteArray to, FloatArray scales) {
     nb::gil_scoped_release native;
@@ -118,7 +114,6 @@ bool to_fixed_point(ByteArray plain, ByteArray to, FloatArray scales) {
     }
     return true;
 }
-#endif
 
 // A forward pass, recorded once, so that no Python runs between its operations.
 struct Program {
@@ -298,10 +293,8 @@ void bind(nb::module_& module) {
         const Heads heads{1, 1, head_dim};
         return int8 ? KvCache<Int8Pairs>{nullptr, heads}.page_bytes() : KvCache<WidePairs>{nullptr, heads}.page_bytes();
     });
-    if (kCompacts) module.def("compact", compact);
-#if defined(AVIARY_AVX2)
-    module.def("to_fixed_point", to_fixed_point);
-#endif
+    if (kHasAmx) module.def("compact", compact);
+    if (kHasFixedPoint) module.def("to_fixed_point", to_fixed_point);
     nb::class_<Pool>(module, "Pool").def(nb::init<int>()).def("sample", sample);
     nb::class_<Program>(module, "Program")
         .def(nb::init<Pool&>(), nb::keep_alive<1, 2>())

@@ -119,16 +119,17 @@ struct Lines {
     const void* data;
     int count, bytes;  // Of each.
     int grain;         // A run is a multiple of so many.
+    int longest = kLongRun;
 };
 
-constexpr int count_passes(int rows) { return divide_up(rows, kTileRows) * kPanelVectors / tile_vectors(rows); }
+constexpr int count_passes(int rows, int tile_rows = kTileRows) { return divide_up(rows, tile_rows) * kPanelVectors / tile_vectors(rows); }
 
 // Calls `body<height, vectors>(tile)` for each tile of a panel's rows. Those of one run come together.
-template <class Body>
+template <int TileRows = kTileRows, class Body>
 AVIARY_INLINE void for_each_tile(int begin, int end, Lines lines, const Body& body) {
-    const int tiles = divide_up(end - begin, kTileRows), passes = count_passes(end - begin);
+    const int tiles = divide_up(end - begin, TileRows), passes = count_passes(end - begin, TileRows);
     // One pass streams from memory. Several share a run, and fetch the next behind their arithmetic.
-    const int longest = passes == 1 ? lines.count : tiles < kLeastBandTiles ? kShortRun : kLongRun;
+    const int longest = passes == 1 ? lines.count : tiles < kLeastBandTiles ? kShortRun : lines.longest;
     const int run = round_up(divide_up(lines.count, divide_up(lines.count, longest)), lines.grain);
     Floats carried[kMostBandTiles * kTileRows][kPanelVectors];
     for (int first = 0; first < lines.count; first += run) {
@@ -138,7 +139,7 @@ AVIARY_INLINE void for_each_tile(int begin, int end, Lines lines, const Body& bo
         tile.prefetch_step = passes == 1 ? lines.bytes : divide_up(lines.bytes * run, passes * length);
         for (int index = 0; index < tiles; ++index) {
             tile.row = begin + (end - begin) * index / tiles;
-            with_constant<kTileRows>(begin + (end - begin) * (index + 1) / tiles - tile.row, [&]<int Height>() {
+            with_constant<TileRows>(begin + (end - begin) * (index + 1) / tiles - tile.row, [&]<int Height>() {
                 for (tile.vector = 0; tile.vector < kPanelVectors; tile.vector += tile_vectors(Height)) {
                     tile.carried = &carried[tile.row - begin][tile.vector];
                     body.template operator()<Height, tile_vectors(Height)>(tile);

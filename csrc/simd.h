@@ -161,7 +161,8 @@ AVIARY_INLINE Ints dot_bytes(Bytes weights, Bytes inputs, Ints sum) {
 // Adds the products of each lane's two 16-bit values.
 AVIARY_INLINE Ints dot_shorts(Shorts a, Shorts b, Ints sum) {
 #if defined(AVIARY_AVX512)
-    return (Ints)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+    asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));  // Or the compiler would spill sums.
+    return sum;
 #elif defined(AVIARY_AVX2)
     asm volatile("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16((__m256i)a, (__m256i)b)));  // Or the compiler would spill sums.
     return sum;
@@ -171,7 +172,40 @@ AVIARY_INLINE Ints dot_shorts(Shorts a, Shorts b, Ints sum) {
     return sum + vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
 #else
     const auto low = [](Shorts pairs) { return (Ints)((Pairs)pairs << 16) >> 16; };
-    return sum + low(a) * low(b) + ((Ints)a >> 16) * ((Ints)b >> 16);
+    return (Ints)((Pairs)sum + (Pairs)(low(a) * low(b)) + (Pairs)(((Ints)a >> 16) * ((Ints)b >> 16)));
+#endif
+}
+
+// An addition that stays in its place among `dot_shorts`.
+AVIARY_INLINE Shorts add_now(Shorts a, Shorts b) {
+#if defined(AVIARY_AVX512)
+    Shorts sum;
+    asm volatile("vpaddw %2, %1, %0" : "=v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    return (Shorts)((Words)a + (Words)b);
+#endif
+}
+
+// The sum of each two products of an unsigned byte and a signed one. It must fit 16 bits.
+AVIARY_INLINE Shorts dot_byte_pairs(Bytes sizes, Bytes factors) {
+#if defined(AVIARY_AVX512)
+    return (Shorts)_mm512_maddubs_epi16((__m512i)sizes, (__m512i)factors);
+#elif defined(AVIARY_AVX2)
+    return (Shorts)_mm256_maddubs_epi16((__m256i)sizes, (__m256i)factors);
+#else
+    return (Shorts)((Words)sizes & 255) * ((Shorts)((Words)factors << 8) >> 8) + (Shorts)((Words)sizes >> 8) * ((Shorts)factors >> 8);
+#endif
+}
+
+AVIARY_INLINE Bytes look_up(const int8_t (&table)[16], Bytes indices) {
+#if defined(AVIARY_AVX512)
+    return (Bytes)_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, load<__m128i>(table)), (__m512i)indices);
+#elif defined(AVIARY_AVX2)
+    return (Bytes)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), (__m256i)indices);
+#else
+    for (size_t i = 0; i < sizeof indices; ++i) indices[i] = table[indices[i]];
+    return indices;
 #endif
 }
 
@@ -200,7 +234,10 @@ AVIARY_INLINE HalfShorts round_to_shorts(Floats values) { return __builtin_conve
 
 // The lanes of `low`, and then those of `high`.
 AVIARY_INLINE Shorts round_to_shorts(Floats low, Floats high) {
-#if defined(AVIARY_AVX2)
+#if defined(AVIARY_AVX512)
+    const Words evens = (Words)((Pairs)lane_numbers() * 0x40004 + 0x20000);
+    return (Shorts)_mm512_permutex2var_epi16((__m512i)(low + kRounder), (__m512i)evens, (__m512i)(high + kRounder));
+#elif defined(AVIARY_AVX2)
     return (Shorts)_mm256_permute4x64_epi64(_mm256_packs_epi32(_mm256_cvtps_epi32(low), _mm256_cvtps_epi32(high)), 0xd8);
 #else
     const HalfShorts halves[] = {round_to_shorts(low), round_to_shorts(high)};

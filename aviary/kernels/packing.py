@@ -17,7 +17,7 @@ _LEAST_FIXED_WEIGHTS = 1 << 18  # A smaller matrix, such as an adapter, takes li
 
 class Packed(NamedTuple):
     data: torch.Tensor  # int8
-    bits: int  # 12 is bfloat16 in the compact form, or on AVX2 in fixed point.
+    bits: int  # 12 is bfloat16 in fixed point, or on AMX in the compact form.
     panels: int
     inputs: int  # Padded to whole groups.
     starts: torch.Tensor | None  # Of compact panels, which differ in size.

@@ -1,4 +1,4 @@
-"""AVX2 multiplies bfloat16 weights, and its cache, as 16-bit integers."""
+"""AVX2 and AVX-512 multiply bfloat16 weights as 16-bit integers, and AVX2 its cache too."""
 
 import pytest
 import torch
@@ -8,13 +8,13 @@ from aviary.kernels.interface import Attention, BatchLimits, Heads, Norm
 from aviary.kernels.native import NativeKernels
 from aviary.kernels.reference.kernels import ReferenceKernels
 from tests.kernels.test_operations import attend
-from tests.support.engines import NATIVE
+from tests.support.engines import KERNELS, NATIVE
 from tests.support.tensors import rounded
 
 OUTPUTS, INPUTS = 300, 1100
 
 
-@pytest.fixture(params=[name for name in NATIVE if name == "avx2"])
+@pytest.fixture(params=[name for name in KERNELS if name.startswith("avx")])
 def fixed(request):
     torch.manual_seed(0)
     return NativeKernels(request.param, threads=2)
@@ -36,7 +36,7 @@ def error_of(actual, exact, dim=None):
     return ((actual - exact).norm(dim=dim) / exact.norm(dim=dim)).max()
 
 
-@pytest.mark.parametrize("rows", [1, 2, 5, 17, 270])
+@pytest.mark.parametrize("rows", [1, 2, 5, 8, 17, 270])
 @pytest.mark.parametrize("finish", ["plain", "norm", "add", "gated"])
 def test_a_product_is_ten_times_as_precise_as_bfloat16(fixed, rows, finish):
     weight, x = rounded(OUTPUTS, INPUTS) / 32, torch.randn(rows, INPUTS)
@@ -52,14 +52,14 @@ def test_each_row_and_column_has_a_unit_of_its_own(fixed):
     gains, x = torch.logspace(-8, 8, 40)[:, None], torch.randn(40, INPUTS)
     x[:, 300], weight[:, 300] = 100, 0  # An outlier, which coarsens only its own stretch.
     actual, exact = multiply(fixed, weight, x * gains).double() / gains, x.double() @ weight.double().T
-    assert error_of(actual, exact, dim=0) < 1e-3
+    assert error_of(actual, exact, dim=0) < (1e-3 if fixed.name == "avx2" else 2e-3)  # One bit less.
 
 
 @pytest.mark.parametrize("size", [1, 1.02, 1.3, 1.99])
 @pytest.mark.parametrize("width", [1, 2, 4, 5, 16, 256, INPUTS])
 def test_the_largest_sums_do_not_overflow(fixed, size, width):
     signs = torch.randn(INPUTS).sign() * (torch.arange(INPUTS) < width)
-    weight, x = (size * signs).bfloat16().expand(OUTPUTS, -1), torch.stack([signs, -signs, 3 * signs])
+    weight, x = (size * signs).bfloat16().expand(OUTPUTS, -1), torch.stack([signs, -signs, 3 * signs] * 5)
     assert fixed.pack(weight).bits == 12
     torch.testing.assert_close(multiply(fixed, weight, x), x @ weight.float().T, atol=0, rtol=2e-4)
 
@@ -68,8 +68,14 @@ def test_a_row_is_the_same_among_any_others_and_a_nan_stays_in_its_row(fixed):
     weight, x = rounded(OUTPUTS, INPUTS), torch.randn(70, INPUTS)
     x[20, 5], x[21, 900], x[22] = torch.nan, torch.inf, 0
     whole = multiply(fixed, weight, x)
-    assert all(torch.equal(multiply(fixed, weight, x[:rows]), whole[:rows]) for rows in (1, 2, 3, 7, 17))
+    assert all(torch.equal(multiply(fixed, weight, x[:rows]), whole[:rows]) for rows in range(1, 21))
     assert whole[20:22].isnan().all() and not whole[22].any() and whole[23:].isfinite().all()
+
+
+@pytest.mark.parametrize("gain", [1e-19, 1e-21, 1e-25, 1e-40])
+def test_inputs_too_small_to_square_give_no_overflow(fixed, gain):
+    weight, x = torch.full((OUTPUTS, INPUTS), 1.99).bfloat16(), torch.full((12, INPUTS), gain)
+    torch.testing.assert_close(multiply(fixed, weight, x), x @ weight.float().T, atol=INPUTS * 1e-20, rtol=0)
 
 
 def test_only_the_smallest_weights_are_rounded(fixed):
@@ -89,9 +95,12 @@ def test_a_matrix_that_would_lose_too_much_stays_as_it_is(fixed, outlier):
     assert fixed.pack(weight).bits == 16
 
 
+@pytest.mark.skipif("avx2" not in NATIVE, reason="needs AVX2")
 @pytest.mark.parametrize("scale", [0.02, 0.125, 0.5])
 @pytest.mark.parametrize("window", [0, 700])
-def test_attention_over_8000_tokens_is_closer_to_float32_than_with_a_bfloat16_cache(fixed, scale, window):
+def test_attention_over_8000_tokens_is_closer_to_float32_than_with_a_bfloat16_cache(scale, window):
+    torch.manual_seed(0)
+    fixed = NativeKernels("avx2", threads=2)
     heads, style = Heads(3, 1, 64), Attention(torch.empty(8000, 0), scale, window)
     inputs = torch.randn(8000, 5 * 64)
     inputs[:, 3 * 64] += 30  # Keys have outliers, and values have means and sizes of their own.

@@ -188,9 +188,7 @@ def test_what_a_blocks_last_owner_left_changes_nothing(native, int8_cache, poiso
     assert torch.equal(run(inputs), clean)
 
 
-@pytest.mark.parametrize(
-    "name", [name for name in [*KERNELS, "amx_emulated"] if name.startswith(("avx512", "amx"))]
-)
+@pytest.mark.parametrize("name", [name for name in [*KERNELS, "amx_emulated"] if name.startswith("amx")])
 @pytest.mark.parametrize("rows", [1, 6, 16, 100])
 def test_compact_weights_take_12_bits_and_lose_nothing(name, rows):
     torch.manual_seed(0)
