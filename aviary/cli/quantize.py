@@ -54,7 +54,8 @@ def quantize_model(model: str, text_file: Path, output: Path, tokens: int) -> No
                 bars.advance(bar, weight.codes.numel())
 
             calibrate(decoder, projections, torch.tensor(windows), keep)
-        folder.save(checkpoint, packed, partial)
+        with folder.writing(output):
+            folder.save(checkpoint, packed, partial)
     say(f"Saved {format_bytes(sum(each.stat().st_size for each in output.iterdir()))} in {output}")
 
 

@@ -1,6 +1,7 @@
 """`aviary quantize`."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -134,6 +135,11 @@ def test_a_refusal_names_its_cause_and_leaves_nothing(tiny, variant, text, tmp_p
     }.items():
         with pytest.raises(SetupError, match=words):
             quantized(*arguments)
+    monkeypatch.setattr(
+        "aviary.modeling.calibration.folder.save", lambda *_: Path("/dev/full").write_text("weights")
+    )
+    with pytest.raises(SetupError, match=r"cannot be written: .*No space left"):
+        quantized(tiny, text)
     monkeypatch.setattr(source, "available_memory", lambda: 1_000_000)
     with pytest.raises(SetupError, match="Lower --tokens"):
         quantized(tiny, text)

@@ -25,15 +25,23 @@ def creating(output: Path) -> Iterator[Path]:
     """Yield a hidden folder, which becomes `output` if the block ends well."""
     partial = output.parent / f".{secrets.token_hex(8)}.partial"
     try:
-        if output.exists() and not (output.is_dir() and not any(output.iterdir())):
-            raise SetupError(f"{output} exists already. Give --output a new or empty folder.")
-        partial.mkdir(parents=True)
+        with writing(output):
+            if output.exists() and not (output.is_dir() and not any(output.iterdir())):
+                raise SetupError(f"{output} exists already. Give --output a new or empty folder.")
+            partial.mkdir(parents=True)
         yield partial
-        partial.rename(output)
-    except (OSError, SafetensorError) as error:
-        raise SetupError(f"{output} cannot be written: {error}") from None
+        with writing(output):
+            partial.rename(output)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextmanager
+def writing(output: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise SetupError(f"{output} cannot be written: {error}") from None
 
 
 def pack(weight: Grouped, dtype: torch.dtype) -> Fields:
