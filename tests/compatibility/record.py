@@ -50,7 +50,7 @@ def record_service(out, scratch, revision):
     with Service(scratch) as service:
         service.start(model("wren", revision), model("lark", revision), flags=["--state", str(out / "state")])
         http, client = service.api().http, service.client()
-        surface = facts(http, json.loads(service.command("status", "--json")))
+        surface = facts(http, service.report("status"))
         (out / "surface.txt").write_text("".join(f"{fact}\n" for fact in sorted(surface)))
         [record] = (scratch / "cache/services-v1").iterdir()
         paths = {"token_path": "token", "logs": "logs"}  # They are this machine's.

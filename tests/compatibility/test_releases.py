@@ -55,7 +55,7 @@ def released(release, kind=""):
 )
 def test_the_whole_surface_is_still_there(release, tiny, tmp_path, flags):
     with Service(tmp_path).start(model_file(tiny), flags=flags) as service:
-        now = surface.facts(service.api().http, json.loads(service.command("status", "--json")))
+        now = surface.facts(service.api().http, service.report("status"))
     # An embedded service logs to its own output, and has no folder for that.
     assert released(release) - now == NOW_OPTIONAL | ({"status .logs"} if flags else set())
 

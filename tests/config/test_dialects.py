@@ -329,7 +329,7 @@ def test_check_names_each_models_path_and_what_it_lacks(tiny, tmp_path):
     assert "  Path: native: llama\n  Tool calls: hermes, " in printed
     assert "  Reasoning: none known\nacme/wren: fits" in printed
     assert "  Path: transformers, because its activation is 'relu'\n  Lacks: quantization, LoRA" in printed
-    models = json.loads(command.command(*arguments, "--json"))["models"]
+    models = command.report(*arguments)["models"]
     assert (models[tiny.name]["path"], models[tiny.name]["lacks"]) == ("native: llama", [])
     assert "speculation" in models["acme/wren"]["lacks"]
 

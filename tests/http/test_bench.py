@@ -1,5 +1,3 @@
-import json
-
 import pytest
 
 from aviary.bench.workloads import WORKLOADS
@@ -19,7 +17,7 @@ def test_a_sweep_is_reported_as_json_and_as_a_table(service):
         "--prompt-tokens",
         "4-8",
     ]
-    runs = json.loads(service.command(*options, "--concurrency", "1,2", "--json"))["runs"]
+    runs = service.report(*options, "--concurrency", "1,2")["runs"]
     assert [(run["clients"], run["requests"], run["failed"]) for run in runs] == [(1, 4, 0), (2, 4, 0)]
     for run in runs:
         assert run["output_tokens_per_s"] * run["seconds"] == pytest.approx(40, rel=0.05)

@@ -92,7 +92,7 @@ def test_the_printed_curl_line_works(service):
 
 
 def test_status_shows_the_models_and_workers(service):
-    [worker] = json.loads(service.command("status", "--json"))["models"][SMOL]["replicas"][0]["workers"]
+    [worker] = service.report("status")["models"][SMOL]["replicas"][0]["workers"]
     assert set(worker) == {"rank", "pid", "node", "kernels", "weight_bytes"}
     bits = 12.1 if worker["kernels"] in ("avx2", "avx512", "amx") else 16
     assert worker["weight_bytes"] == pytest.approx(134.5e6 * bits / 8, rel=0.01)

@@ -69,7 +69,7 @@ def test_it_serves_as_the_image_does(tmp_path, smol):
             parallel_tool_calls=False,
         )
         assert called.choices[0].message.tool_calls[0].function.name == "say"
-        (replica,) = json.loads(running.command("status", "--json"))["models"][checkpoints.SMOL]["replicas"]
+        (replica,) = running.report("status")["models"][checkpoints.SMOL]["replicas"]
         assert replica["workers"][0]["kernels"] == os.environ.get("KERNELS", instruction_sets()[0])
 
         page = httpx.get(f"{running.url}/explorer", follow_redirects=True, trust_env=False)

@@ -1,7 +1,6 @@
 """Keys, usage, names and restarts on one service. The tests run in order."""
 
 import csv
-import json
 import os
 import signal
 import time
@@ -38,12 +37,12 @@ def statuses(service, key):
 
 
 def add_key(service, name, *flags):
-    service.keys[name] = json.loads(service.command("keys", "add", name, "--json", *flags))["key"]
+    service.keys[name] = service.report("keys", "add", name, *flags)["key"]
     return service.keys[name]
 
 
 def usage_of(service, name):
-    rows = json.loads(service.command("usage", "--json", "--key", name))["usage"]
+    rows = service.report("usage", "--key", name)["usage"]
     return [sum(row[count] for row in rows) for count in ("requests", "prompt_tokens", "completion_tokens")]
 
 

@@ -191,7 +191,7 @@ def test_listening_beyond_loopback_without_a_key_warns(service, tmp_path):
 
 
 def test_check_needs_no_cluster(service, tiny):
-    report = json.loads(service.command("check", "--model", str(tiny), "--json"))
+    report = service.report("check", "--model", str(tiny))
     assert (report["ok"], report["models"][tiny.name]["context"]) == (True, 2048)
     assert service.command("check", "--model", "acme/dodo", "--config-only") == "acme/dodo: valid\n"
     assert "No Ray cluster answers" in service.command(

@@ -169,7 +169,7 @@ def test_the_counters_equal_the_usage_of_the_requests(service):
         assert counts["tokens_cached_total",] == cached > 0
         assert counts["queue_time_seconds_count",] == counts["time_to_first_token_seconds_count",] == 24
         assert 0 < counts["queue_time_seconds_sum",] < counts["time_to_first_token_seconds_sum",]
-    logs = Path(json.loads(service.command("status", "--json"))["logs"])
+    logs = Path(service.report("status")["logs"])
     assert len(list(logs.glob("aviary-requests-*.log"))) == 2  # Both routers had a share.
 
 

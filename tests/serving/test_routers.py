@@ -80,7 +80,7 @@ def test_another_client_sees_an_error_and_with_no_router_left_a_request_waits_fo
 
 
 def test_a_frozen_coordinator_is_replaced_and_meanwhile_a_limited_key_is_served_on_its_last_count(service):
-    added = json.loads(service.command("keys", "add", "kept", "--json"))["key"]
+    added = service.report("keys", "add", "kept")["key"]
     api, [coordinator] = service.api("tiny", LIMITED), pids_of(service, "Coordinator")
     api.complete("owl", max_tokens=1)  # The connection is kept, so one router sees all of these.
     os.kill(coordinator, signal.SIGSTOP)

@@ -160,7 +160,7 @@ class Service:
         return eventually(ready, 90)
 
     def logs(self):
-        folder = Path(json.loads(self.command("status", "--json"))["logs"])
+        folder = Path(self.report("status")["logs"])
         return self.output + "".join(
             path.read_text(errors="replace") for path in folder.rglob("*") if path.is_file()
         )
