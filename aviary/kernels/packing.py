@@ -12,7 +12,7 @@ from aviary.kernels.quantize import GROUP, Grouped, Quantized, quantize, quantiz
 
 _PANEL_VECTORS = 4
 _COMPACT_SHARE = 0.8  # A compact matrix that is any larger has too many exceptions to be quicker.
-_LEAST_FIXED_WEIGHTS = 1 << 18  # A smaller matrix, such as an adapter, takes little time as it is.
+_LEAST_FIXED_WEIGHTS = 1 << 16  # A smaller matrix takes little time as it is.
 
 
 class Packed(NamedTuple):

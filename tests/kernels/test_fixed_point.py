@@ -47,6 +47,13 @@ def test_a_product_is_ten_times_as_precise_as_bfloat16(fixed, rows, finish):
     assert error_of(multiply(fixed, weight, x, **options), exact) < error_of(exact.bfloat16(), exact) / 10
 
 
+def test_a_ranks_narrow_share_of_a_matrix_takes_12_bits_too(fixed):
+    weight, x = rounded(576, 192) / 16, torch.randn(7, 192)
+    exact = x @ weight.float().T
+    assert fixed.pack(weight).bits == 12
+    assert error_of(multiply(fixed, weight, x), exact) < error_of(exact.bfloat16(), exact) / 10
+
+
 def test_each_row_and_column_has_a_unit_of_its_own(fixed):
     weight = (rounded(OUTPUTS, INPUTS) * torch.logspace(-20, 3, OUTPUTS)[:, None]).bfloat16()
     gains, x = torch.logspace(-8, 8, 40)[:, None], torch.randn(40, INPUTS)

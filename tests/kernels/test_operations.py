@@ -33,6 +33,8 @@ def test_the_native_kernels_were_built_and_can_be_forced(monkeypatch):
 @pytest.mark.parametrize("bits", [16, 8, 4])
 def test_linear_matches_the_reference(native, rows, outputs, inputs, finish, bits):
     torch.manual_seed(0)
+    if native.name.startswith("avx"):  # test_fixed_point.py has the other form of their products.
+        native = NativeKernels(native.name, 2, compacts=False)
     weight, bias, x = rounded(outputs, inputs) / 16, rounded(outputs), rounded(rows, inputs)
     width = outputs // 2 if finish == "gated" else outputs
     before, norm = rounded(rows, width), Norm(rounded(inputs), 1e-5) if finish == "norm" else None
