@@ -31,4 +31,4 @@ trap 'rm aviary/kernels/*aarch64-linux-gnu.so' EXIT
 
 PYTHONHOME=$root/usr PYTHONPATH=$work/packages OMP_NUM_THREADS=1 \
   qemu-aarch64 -cpu max,sve=off,sme=off,pauth-impdef=on -L "$root" "$root/usr/bin/python3.11" \
-  -m pytest --timeout 3600 -k 'not avx512 and not amx' tests/kernels "$@"
+  -m pytest --timeout 3600 -m 'not slow' -k 'not avx512 and not amx' tests/kernels "$@"
