@@ -15,9 +15,9 @@ struct FixedLinear {
 
     void operator()(Step& step) const {
         if (step.rows == 0) return;
-        // A row's pairs, then its stretches. An odd number of lines keeps rows out of one cache set.
+        // A row's pairs, then its stretches.
         const int words = weight.pairs + divide_up(weight.pairs, kStretchPairs) * sizeof(Stretch) / 4;
-        const size_t stride = (divide_up(words, kCacheLine / 4) | 1) * (kCacheLine / 4);
+        const size_t stride = row_stride(words);
         uint32_t* inputs = step.scratch.get<uint32_t>(step.rows * stride);
         step.for_each_row([&](int row) { round_row(product.x[row], inputs + row * stride); });
         for_each_panel(step, weight.panels, stride * 4, [&](int panel, int begin, int end) { multiply_panel(inputs, stride, panel, begin, end); });

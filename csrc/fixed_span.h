@@ -3,6 +3,7 @@
 // A query, and then its weights, are rounded with one unit each. The products' sums are exact.
 #pragma once
 
+#include "crossed.h"
 #include "product.h"
 #include "span.h"
 
@@ -72,11 +73,7 @@ private:
 
     template <int Height>
     AVIARY_INLINE static void accumulate(Ints (&sums)[Height][kVectors], const void* operands, size_t stride, const uint32_t* cached) {
-        const Shorts left = load<Shorts>(cached), right = load<Shorts>(cached + kLanes);
-        AVIARY_UNROLL for (int q = 0; q < Height; ++q) {
-            const auto pair = (Shorts)(static_cast<const uint32_t*>(operands)[q * stride] + Pairs{});
-            sums[q][0] = dot_shorts(left, pair, sums[q][0]), sums[q][1] = dot_shorts(right, pair, sums[q][1]);
-        }
+        accumulate_shorts(sums, static_cast<const uint32_t*>(operands), stride, [&](int v) { return load<Shorts>(cached + v * kLanes); });
     }
 
     // The scores lack their query's unit. A cold span fetches its values meanwhile.

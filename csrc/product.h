@@ -122,6 +122,9 @@ struct Lines {
     int longest = kLongRun;
 };
 
+// For rows of so many 32-bit words. An odd number of lines keeps them out of one cache set.
+constexpr size_t row_stride(int words) { return (divide_up(words, kCacheLine / 4) | 1) * (kCacheLine / 4); }
+
 constexpr int count_passes(int rows, int tile_rows = kTileRows) { return divide_up(rows, tile_rows) * kPanelVectors / tile_vectors(rows); }
 
 // Calls `body<height, vectors>(tile)` for each tile of a panel's rows. Those of one run come together.
