@@ -24,20 +24,28 @@ from tests.support import batches, s3
 from tests.support.browser import Explorer, chromium
 from tests.support.checkpoints import SMOL, download
 from tests.support.service import AVIARY, Service, eventually, free_port
+from tests.support.wire import user
 
 S3_PORT = 999  # It is part of the copy's name, and nothing listens there when the copy is opened.
 ROWS = [
     batches.request(n, model="wren", prompt=f"Bird {n}", max_tokens=30, temperature=0, ignore_eos=True)
     for n in range(12)
 ]
+STREAM = {"model": "wren", "prompt": "One, two, three,", "max_tokens": 8, "temperature": 0, "stream": True}
 _SAVED_MODELS = """
 import sys
-from importlib import import_module, util
-home = "aviary.cluster" if util.find_spec("aviary.cluster") else "aviary.serving"
-import_module(f"{home}.connection").join_cluster(None)
-load = import_module(f"{home}.ray_private").load_from_cluster
-open(sys.argv[1], "wb").write(load("models-v3") or load("models-v2"))
+from aviary.cluster.connection import join_cluster
+join_cluster(None)  # It makes Ray's settings, so Ray is imported after it.
+from aviary.cluster.ray_private import load_from_cluster
+open(sys.argv[1], "wb").write(load_from_cluster("models-v3"))
 """
+_CONVERSATIONS = """async () => {
+  const { result: database } = await new Promise((resolve) => {
+    indexedDB.open("aviary-v1-conversations").onsuccess = ({ target }) => resolve(target);
+  });
+  const reading = database.transaction("conversations").objectStore("conversations").getAll();
+  return new Promise((resolve) => (reading.onsuccess = () => resolve(reading.result)));
+}"""
 
 
 def model(name, revision):
@@ -66,12 +74,44 @@ def record_service(out, scratch, revision):
             explorer.page.get_by_role("combobox").select_option("wren")
             explorer.page.get_by_label("Max tokens").fill("77")
             explorer.button("Switch theme").click()
+            explorer.make_say("A wren is small.")
+            conversations = eventually(lambda: explorer.page.evaluate(_CONVERSATIONS))
+            (out / "conversations.json").write_text(json.dumps(conversations))
             (out / "browser.json").write_text(explorer.page.evaluate("JSON.stringify(localStorage)"))
         batches.wait_for(client, batches.submit(client, batches.jsonl(ROWS[:2])))
         unfinished = batches.submit(client, batches.jsonl(ROWS))
         eventually(lambda: batches.saved_records(out / f"state/batches-v1/work/{unfinished.id}/parts"))
         for process in service.processes():
             process.kill()
+
+
+def record_guarded_service(out, scratch, revision):
+    """Record keys, aliases, usage, a rollback's history, stored answers and an event's id."""
+    flags = ["--embedded", "--state", str(out / "guarded-state")]
+    with Service(scratch).start(model("wren", revision), model("lark", revision), flags=flags) as service:
+        service.apply(model("wren", revision) | {"deployment_config": {"max_ongoing_requests": 2}})
+        service.command("alias", "bird", "wren=90", "lark=10")
+        limits = {"reader": ["--model", "bird"], "spent": ["--tokens-per-month", "5"], "writer": [], "gone": []}
+        keys = {name: service.report("keys", "add", name, *limits[name])["key"] for name in limits}
+        for key in keys.values():
+            service.api("bird", key).complete("A bird", max_tokens=8, ignore_eos=True)
+        service.command("keys", "revoke", "gone")
+        client, short = service.client(keys["writer"]), {"model": "wren", "store": True}
+        first = client.responses.create(input="Name a bird.", max_output_tokens=16, **short)
+        second = client.responses.create(
+            input="Another.", previous_response_id=first.id, max_output_tokens=16, **short
+        )
+        chat = client.chat.completions.create(messages=user("Hello"), max_tokens=8, **short)
+        api = service.api(key=keys["writer"])
+        answers = {
+            "keys": keys,
+            "responses": [api.get(f"/v1/responses/{each.id}") for each in (first, second)],
+            "input_items": api.get(f"/v1/responses/{second.id}/input_items")["data"],
+            "chat": api.get(f"/v1/chat/completions/{chat.id}"),
+            "stream": list(api.lines("/v1/completions", {"x-aviary-resumable": "1"}, **STREAM)),
+            "usage": service.report("usage")["usage"],
+        }
+        (out / "guarded.json").write_text(json.dumps(answers, indent=1))
 
 
 def record_job(out, scratch, revision):
@@ -109,6 +149,7 @@ def main(out):
     with tempfile.TemporaryDirectory() as scratch:
         record_s3_copy(out, Path(scratch))
         record_job(out, Path(scratch), snapshot.name)
+        record_guarded_service(out, Path(scratch), snapshot.name)
         record_service(out, Path(scratch), snapshot.name)
     (out / "time").write_text(f"{time.time():.0f}\n")
 
