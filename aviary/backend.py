@@ -12,12 +12,12 @@ from ray.serve.exceptions import RayServeException
 from aviary.api.call import Call
 from aviary.cluster import ray_private
 from aviary.config.application import MODEL_LISTS, read_arguments
+from aviary.deployers.ray.application import DeclaringRouter
+from aviary.deployers.ray.coordinator.apps import router_deployment
 from aviary.engine.request import Request
 from aviary.errors import InvalidRequest, ModelNotFound, SetupError
 from aviary.offline.parameters import as_plain, is_conversation, read_request
 from aviary.offline.results import Reader, Result, Update, make_result
-from aviary.serving.application import DeclaringRouter
-from aviary.serving.control.apps import router_deployment
 
 __all__ = ["add_jetstream", "llm_application", "router_application"]
 

@@ -15,18 +15,18 @@ from aviary.engine.limits import Limits
 
 try:
     from aviary.cluster.version import ModelVersion
-    from aviary.serving.control.registry import ModelEntry, Registry
+    from aviary.deployers.ray.coordinator.registry import ModelEntry, Registry
     from aviary.workers.channel import connect, listen
     from aviary.workers.messages import WorkerInfo
     from aviary.workers.reports import ReplicaReport
 except ImportError:
-    from aviary.serving.channel import connect, listen
-    from aviary.serving.messages import Loaded as WorkerInfo
-    from aviary.serving.registry import Entry as ModelEntry
-    from aviary.serving.registry import Registry
+    from aviary.deployers.ray.channel import connect, listen
+    from aviary.deployers.ray.messages import Loaded as WorkerInfo
+    from aviary.deployers.ray.registry import Entry as ModelEntry
+    from aviary.deployers.ray.registry import Registry
 
-    from aviary.serving.table import Release as ModelVersion
-    from aviary.serving.table import ReplicaReport
+    from aviary.deployers.ray.table import Release as ModelVersion
+    from aviary.deployers.ray.table import ReplicaReport
 
 MODELS, REPLICAS, SECONDS = 500, 100, 10
 LIMITS = Limits(context=4096, max_input=4095, kv_tokens=65536, prefill_tokens=256, max_sequences=64)

@@ -126,13 +126,18 @@ def soak(service, nodes, faults=200, seed=0):
             errors.update(
                 f"{fault}: {error}".replace(service.url, "")[:110] for error in own.errors[errors.total() :]
             )
-            tally = (
+            counters = (
                 len(own.answers + other.answers),
                 (own.answers + other.answers).count(False),
                 len(own.errors),
             )
             print(
-                struck.total(), fault, round(time.monotonic() - began, 1), *tally, file=sys.stderr, flush=True
+                struck.total(),
+                fault,
+                round(time.monotonic() - began, 1),
+                *counters,
+                file=sys.stderr,
+                flush=True,
             )
     with suppress(AssertionError):
         eventually(lambda: snapshot() == before)

@@ -7,7 +7,6 @@ from starlette.middleware.cors import CORSMiddleware
 
 from aviary.api import health
 from aviary.api.anthropic import routes as anthropic
-from aviary.api.backend import Backend
 from aviary.api.batches import routes as batches
 from aviary.api.explorer import routes as explorer
 from aviary.api.gate import Gate
@@ -21,6 +20,7 @@ from aviary.api.tgi import routes as tgi
 from aviary.api.wire.encoding import json_response
 from aviary.config.service import ServiceConfig
 from aviary.errors import AviaryError, InvalidRequest
+from aviary.service.backend import Backend
 
 
 def create_app(backend: Backend, service: ServiceConfig) -> FastAPI:

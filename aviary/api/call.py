@@ -8,17 +8,17 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import IO, Any
 
-from aviary.admin.usage import add_usage
 from aviary.api.affinity import affinity_of
-from aviary.api.backend import Backend, ModelCard, Run
 from aviary.api.images import fetch_images
 from aviary.api.names import choose, list_aliases
 from aviary.api.notices import note_ignored, note_warnings
 from aviary.api.records import annotate
-from aviary.api.wire.bookmarks import MOST_JOBS, Bookmark, Progress
+from aviary.api.wire.positions import MOST_JOBS, Progress, StreamPosition
 from aviary.config.service import ApiKey, ServiceConfig, owner_of
 from aviary.engine.request import Conversation, Delta, Request
 from aviary.errors import InvalidRequest, ModelNotFound, Overloaded, Unavailable
+from aviary.service.backend import Backend, ModelCard, Run
+from aviary.service.usage import add_usage
 
 
 class RunOutput:
@@ -60,7 +60,7 @@ class Call:
     cleanup: ExitStack = field(default_factory=ExitStack)  # Runs however the request ends.
     keeps_answers: bool = True  # A batch's rows have their own file.
     open_file: Callable[[str, str], IO[bytes]] | None = None
-    bookmark: Bookmark | None = None  # From Last-Event-ID.
+    position: StreamPosition | None = None  # From Last-Event-ID.
     served: str = field(default="", init=False)  # The model that `start` found, for the answer to name.
     _behind_aliases: set[str] = field(default_factory=set, init=False)  # A key may use what its aliases name.
     _is_admitted: bool = field(default=False, init=False)
@@ -68,7 +68,7 @@ class Call:
     @cached_property
     def answer_id(self) -> str:
         """It follows a protocol's prefix. A stream that goes on keeps its own."""
-        return self.bookmark.stream if self.bookmark else f"{int(time.time()):08x}{secrets.token_hex(12)}"
+        return self.position.stream if self.position else f"{int(time.time()):08x}{secrets.token_hex(12)}"
 
     @property
     def created(self) -> int:
@@ -117,7 +117,7 @@ class Call:
 
     async def start(self, model: str, request: Request, *, has_ids: bool = False) -> RunOutput:
         """With `has_ids`, the answer is a stream that its client may go on with."""
-        card, key, mark = await self.admit(model, request), self.key, self.bookmark
+        card, key, mark = await self.admit(model, request), self.key, self.position
         has_ids = has_ids and len(request.prompts) * request.choices <= MOST_JOBS
         if mark and not has_ids:
             raise InvalidRequest("Last-Event-ID needs the request whose stream had that id. Leave it out.")
@@ -158,4 +158,4 @@ class Call:
             (1, output.prepared.prompt_tokens, output.cached_tokens, output.completion_tokens),
         )
         user = (key.tenant, key.name or key.tenant[:8], model) if key else ("", "", model)
-        add_usage(self.backend.tally.usage, user, counts)
+        add_usage(self.backend.counters.usage, user, counts)

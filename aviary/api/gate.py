@@ -12,16 +12,17 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from aviary.api.backend import Backend
 from aviary.api.call import Call
 from aviary.api.keys import Keyring
 from aviary.api.mount import Mount
 from aviary.api.records import annotate
 from aviary.api.shedding import Shedder
-from aviary.api.wire.bookmarks import Bookmark
+from aviary.api.wire.positions import StreamPosition
 from aviary.config.service import ServiceConfig
 from aviary.errors import AviaryError, BodyTooLarge, InvalidRequest
 from aviary.files import UTF16_MARKS
+from aviary.service.backend import Backend
+from aviary.storage.store import StorageError
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +34,9 @@ def as_known_error(error: Exception) -> AviaryError:
     if not isinstance(error, AviaryError):
         logger.error("A request failed unexpectedly.", exc_info=error)
         error = AviaryError("The server failed on this request. Its log has the cause.")
+    elif isinstance(error, StorageError):
+        logger.error("A request could not use the service's state: %s", error)
+        error = StorageError("The service's storage failed on this request. Its log has the cause.")
     annotate(error=error.code)
     return error
 
@@ -86,7 +90,9 @@ class Gate:
                     MutableHeaders(scope=inner)["content-type"] = (
                         "application/json"  # `curl -d` calls it a form.
                     )
-                    call.bookmark = Bookmark.parse(last) if (last := headers.get("last-event-id")) else None
+                    call.position = (
+                        StreamPosition.parse(last) if (last := headers.get("last-event-id")) else None
+                    )
                     call.cleanup.enter_context(self._shedder.hold(call))
                     await self._shedder.take_turn()
                 await self._run_while_connected(inner, receive, send_with_headers)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from hashlib import blake2b
 
-from aviary.api.backend import Backend
+from aviary.service.backend import Backend
 
 
 def list_aliases(backend: Backend) -> dict[str, dict[str, float]]:

@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from aviary.api import metrics
-from aviary.api.admission import Admission, capacity_of
 from aviary.api.call import Call
 from aviary.api.records import annotate
 from aviary.errors import Overloaded
+from aviary.service import metrics
+from aviary.workers.admission import Admission, capacity_of
 
 
 class Shedder:
@@ -38,8 +38,8 @@ class Shedder:
             )
         except Overloaded as error:
             annotate(model=card.id)
-            call.backend.tally.add(metrics.STARTED, card.id)
-            call.backend.tally.add(metrics.ERRORED, card.id, label=error.code or "")
+            call.backend.counters.add(metrics.STARTED, card.id)
+            call.backend.counters.add(metrics.ERRORED, card.id, label=error.code or "")
             raise
         with admission.hold(tenant, 1, None):
             yield

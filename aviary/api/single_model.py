@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from aviary.api.backend import ModelCard
 from aviary.api.call import Call
 from aviary.config.schema import SamplingDefaults
 from aviary.errors import ModelNotFound
+from aviary.service.backend import ModelCard
 
 RANDOM_SETTINGS = frozenset({"temperature", "top_k", "top_p", "min_p", "typical_p"})
 

@@ -14,13 +14,12 @@ from aviary.batch.janitor import entrust
 from aviary.cluster.environment import adopt_credentials, prepare_process
 from aviary.cluster.version import ModelVersion
 from aviary.config.service import ServiceConfig
+from aviary.deployers.embedded.local_backend import LocalBackend, LocalReplica
 from aviary.errors import AviaryError
-from aviary.workers.backend import LocalBackend, LocalReplica
 from aviary.workers.channel import Address, Channel, connect
 from aviary.workers.client import EngineClient
 from aviary.workers.launchers.actors import ActorLauncher
 from aviary.workers.resuming import GaveUp
-from aviary.workers.supervisor import Supervisor
 
 _REPORT_S = 2
 _PLACEMENT_POLL_S = 0.1
@@ -57,7 +56,7 @@ class Instance:
         self._replica = LocalReplica(
             EngineClient(version, ActorLauncher, on_change=self._report, is_bounded=False)
         )
-        self._supervisor: Supervisor = self._replica.client.supervisor
+        self._client = self._replica.client
         self._backend = LocalBackend()
         self._backend.replicas[version.config.model_id] = self._replica
         self._entrusting = asyncio.create_task(self._keep_entrusting())
@@ -73,7 +72,7 @@ class Instance:
         reporting = asyncio.create_task(self._keep_reporting())
         try:
             async for key, row in channel:
-                if self._supervisor.state in KEEPING_ROWS:
+                if self._client.state in KEEPING_ROWS:
                     self._rows.add(task := asyncio.create_task(self._answer(key, row, shape, channel)))
                     task.add_done_callback(self._rows.discard)
         finally:
@@ -90,7 +89,7 @@ class Instance:
     async def _keep_entrusting(self) -> None:
         entrusted = None
         while True:
-            launcher = self._supervisor.group and self._supervisor.group.launcher
+            launcher = self._client.launcher
             if (
                 isinstance(launcher, ActorLauncher)
                 and launcher.placement
@@ -105,11 +104,10 @@ class Instance:
             await asyncio.sleep(_REPORT_S)
 
     def _report(self) -> None:
-        supervisor = self._supervisor
-        if supervisor.state not in KEEPING_ROWS:
+        if self._client.state not in KEEPING_ROWS:
             self._drop_rows()
         if self._channel:
-            self._channel.send(Standing(self._number, supervisor.state, supervisor.detail))
+            self._channel.send(Standing(self._number, self._client.state, self._client.detail))
 
     def _drop_rows(self) -> None:
         for task in self._rows:

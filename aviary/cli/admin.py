@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from aviary.admin.history import MOST_LINES
-from aviary.admin.usage import COUNTS
 from aviary.cli.console import note, say, say_json, say_table
 from aviary.cli.manage import find_service
 from aviary.config.document import document_of
 from aviary.config.service import ApiKey, KeyLimits, digest_key
 from aviary.config.validate import validate
 from aviary.errors import SetupError
+from aviary.service.history import MOST_LINES
+from aviary.service.usage import COUNTS
 
 _LONGEST_NAME = 200
 

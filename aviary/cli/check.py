@@ -150,7 +150,7 @@ def _preflight(configs: Sequence[ModelConfig], address: str | None) -> "Prefligh
         prepare_for_private_cluster()
     from aviary.cluster.nodes import connected_cluster, this_machine
     from aviary.cluster.preflight import check_models
-    from aviary.serving.control.service import Service
+    from aviary.deployers.ray.coordinator.service import Service
 
     service = Service.find() if joined else None
     capacity = connected_cluster() if joined else this_machine()

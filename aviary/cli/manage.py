@@ -16,17 +16,17 @@ from aviary.machine import format_bytes
 
 if TYPE_CHECKING:
     from aviary.cluster.preflight import Preflight
-    from aviary.embedded.control import RemoteService
-    from aviary.serving.control.service import Service
+    from aviary.deployers.embedded.control import RemoteService
+    from aviary.deployers.ray.coordinator.service import Service
 
 
 def find_service(address: str | None) -> tuple["Service | RemoteService", ServiceRecord | None]:
     if (record := find_record(address)) and record.is_embedded:
-        from aviary.embedded.control import RemoteService
+        from aviary.deployers.embedded.control import RemoteService
 
         return RemoteService(record), record
     joined, record = join_cluster(address)
-    from aviary.serving.control.service import Service
+    from aviary.deployers.ray.coordinator.service import Service
 
     if not joined or not (service := Service.find()):
         raise SetupError(
@@ -41,8 +41,8 @@ def check_for_embedded(configs: Sequence[ModelConfig], record: ServiceRecord) ->
     from aviary.cluster.capacity import without_ray
     from aviary.cluster.placement import total, worker_bundles
     from aviary.cluster.preflight import check_models
-    from aviary.embedded.control import RemoteService
-    from aviary.embedded.models import refuse_cluster_keys
+    from aviary.deployers.embedded.control import RemoteService
+    from aviary.deployers.embedded.models import refuse_cluster_keys
 
     refuse_cluster_keys(configs)
     running = RemoteService(record).versions()

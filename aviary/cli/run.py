@@ -24,8 +24,8 @@ from aviary.kernels.select import instruction_sets
 
 if TYPE_CHECKING:
     from aviary.cluster.version import ModelVersion
-    from aviary.embedded.service import EmbeddedService
-    from aviary.serving.control.service import Service
+    from aviary.deployers.embedded.service import EmbeddedService
+    from aviary.deployers.ray.coordinator.service import Service
 
 # By SIGTERM or SIGHUP. An exception's class could not say so: Ray replaces one that interrupts its calls.
 _terminated = False
@@ -93,8 +93,8 @@ def run_service(
             )
         from aviary.cluster.nodes import connected_cluster, this_machine
         from aviary.cluster.preflight import check_models
-        from aviary.serving.control.service import Service
-        from aviary.serving.door import keeping_door
+        from aviary.deployers.ray.coordinator.service import Service
+        from aviary.deployers.ray.shared_listener import sharing_listener
 
         if not private and Service.find():
             raise SetupError(
@@ -106,12 +106,12 @@ def run_service(
             note(f"Note: {line}")
         if private:
             note("Starting a private Ray cluster on loopback.")
-            needed_next = partial(import_module, "aviary.serving.control.coordinator")
+            needed_next = partial(import_module, "aviary.deployers.ray.coordinator.actor")
             cleanup.enter_context(private.running(url_of(host, port), capacity.nodes[0], needed_next))
         _catch_signals()  # Ray has put in its own.
         if private:
-            door = cleanup.enter_context(keeping_door(host, port, private.folder))
-            service = Service.create_behind(door, trace_folder)
+            listener = cleanup.enter_context(sharing_listener(host, port, private.folder))
+            service = Service.create_behind(listener, trace_folder)
         else:
             service = Service.create(host, port, settings.grpc_port, trace_folder)
         narrator = Narrator()
@@ -128,7 +128,7 @@ def run_service(
 def _refuse_cluster_settings(
     configs: Sequence[ModelConfig], settings: ServiceConfig, address: str | None
 ) -> None:
-    from aviary.embedded.models import refuse_cluster_keys
+    from aviary.deployers.embedded.models import refuse_cluster_keys
 
     for flag, is_given in {"--address (or RAY_ADDRESS)": address, "--routers": settings.routers > 1}.items():
         if is_given:
@@ -148,7 +148,7 @@ def _start_embedded(
     set_defaults(NO_CLOUD_METADATA)
     from aviary.cluster.capacity import without_ray
     from aviary.cluster.preflight import check_models
-    from aviary.embedded.service import EmbeddedService
+    from aviary.deployers.embedded.service import EmbeddedService
 
     preflight = check_models(configs, without_ray())
     for line in preflight.notes:

@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 
 import typer
 
-from aviary.admin.kept import KeptModels
 from aviary.cli.console import note
 from aviary.config.loader import load_models
 from aviary.config.overrides import override, read_assignments, read_vllm_config, split_arguments
 from aviary.config.schema import ModelConfig
 from aviary.errors import SetupError
+from aviary.service.kept import KeptModels
 from aviary.storage.stores import open_store
 
 Value = TypeVar("Value")

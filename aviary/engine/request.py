@@ -184,7 +184,8 @@ class Job:
     sampling: Sampling
     choice: int = 0
     generated: Tokens = ()
-    retold: Tokens = ()  # With none generated yet, it begins with these, and reports them as if it drew them.
+    # With none generated yet, it begins with these, and reports them as if it drew them.
+    replayed_tokens: Tokens = ()
     stream: str = ""
     starts_text: bool = False  # The output is a text of its own, not the continuation of the prompt's.
     reasoning: Reasoning | None = None

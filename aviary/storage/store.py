@@ -14,7 +14,16 @@ from aviary.files import replacing
 
 
 class StorageError(Unavailable):
+    """The state cannot be read or written. The message has its paths, so it is for the operator alone."""
+
     code = "storage_unavailable"
+
+
+class Damaged(StorageError):
+    """A stored file is not as it was written. Nothing may overwrite it."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} in the state is damaged. Restore it from a backup."
 
 
 class Store(ABC):

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
-from aviary.api.admission import Admission
 from aviary.cluster.version import ModelVersion
 from aviary.engine.interface import Load
 from aviary.engine.limits import Limits
 from aviary.engine.request import Delta, Job, Prepared, Request, Spans, Tokens
 from aviary.errors import AviaryError, SetupError, WeightsGone
+from aviary.workers.admission import Admission
 from aviary.workers.group import WorkerGroup
 from aviary.workers.launchers.base import Launcher
 from aviary.workers.messages import (
@@ -32,12 +32,14 @@ from aviary.workers.messages import (
     Submit,
     Tokenize,
     Work,
+    WorkerInfo,
     fold,
     unfold,
 )
 from aviary.workers.prefill import PrefillGroups
 from aviary.workers.recent import RecentStreams, Streamed
 from aviary.workers.reports import ReplicaReport
+from aviary.workers.state import ReplicaState, Room
 from aviary.workers.supervisor import Lease, Supervisor
 
 _HOLD_S = 1  # Then the caller chooses again: another replica may have become ready.
@@ -94,21 +96,49 @@ class EngineClient:
             if version.config.scaling_config.prefill
             else None
         )
-        self.supervisor = Supervisor(
+        self._supervisor = Supervisor(
             partial(launcher, version),
             self._deliver,
             self._note_change,
             owns_process=owns_process,
             lease=lease,
         )
-        self._supervising = asyncio.create_task(self.supervisor.run())
+        self._supervising = asyncio.create_task(self._supervisor.run())
+
+    @property
+    def state(self) -> ReplicaState:
+        return self._supervisor.state
+
+    @property
+    def detail(self) -> str:
+        """What the workers are doing, or why they are not ready."""
+        return self._supervisor.detail
+
+    @property
+    def workers(self) -> tuple[WorkerInfo, ...]:
+        return self._supervisor.group.workers if self._supervisor.group else ()
+
+    @property
+    def launcher(self) -> Launcher | None:
+        """The launcher of the present workers."""
+        return self._supervisor.group.launcher if self._supervisor.group else None
+
+    @property
+    def is_asleep(self) -> bool:
+        """Whether it is parked, and its workers and requests are gone."""
+        return self.state == "parked" and not (self._supervisor.group or self.is_busy)
+
+    @property
+    def ready_since(self) -> float:
+        """When the workers last became ready, on the monotonic clock."""
+        return self._supervisor.ready_since
 
     @property
     def is_busy(self) -> bool:
         return bool(self._attempts or self._holders)
 
     def report(self, name: str, node: str) -> ReplicaReport:
-        supervisor, group = self.supervisor, self.supervisor.group
+        supervisor, group = self._supervisor, self._supervisor.group
         return ReplicaReport(
             id=name,
             app="",
@@ -124,31 +154,43 @@ class EngineClient:
             prefill_workers=self._prefill.workers if self._prefill else (),
         )
 
+    def park(self, reason: str) -> None:
+        """Stop the workers once their requests have ended. The next request starts them again."""
+        self._supervisor.give_way(reason)
+
+    def obey(self, room: Room) -> None:
+        """Free the workers' room for another model, or take it back."""
+        self._supervisor.obey(room)
+
+    async def settle(self) -> None:
+        """Wait until the workers are ready or have failed."""
+        await self._supervisor.settle()
+
     async def wait_ready(self) -> None:
         """Raises the cause if the workers cannot start. Those of a model on demand are left asleep."""
-        if self.supervisor.state == "parked":
+        if self._supervisor.state == "parked":
             return
-        await self.supervisor.settle()
-        if self.supervisor.state == "failed":
-            raise SetupError(self.supervisor.detail)
+        await self._supervisor.settle()
+        if self._supervisor.state == "failed":
+            raise SetupError(self._supervisor.detail)
         if self._prefill and (cause := await self._prefill.settle()):
             raise SetupError(f"Its prefill workers cannot start: {cause}")
 
     async def hold(self) -> None:
         """Wake the workers, and wait a moment for them. Raises the cause if they cannot start."""
-        if self.supervisor.state != "ready":
+        if self._supervisor.state != "ready":
             self._holders += 1
             try:
-                await self.supervisor.settle(_HOLD_S)
+                await self._supervisor.settle(_HOLD_S)
             finally:
                 self._holders -= 1
-        if self.supervisor.state == "failed":
-            raise SetupError(f"The model cannot start: {self.supervisor.detail}")
+        if self._supervisor.state == "failed":
+            raise SetupError(f"The model cannot start: {self._supervisor.detail}")
 
     def prepare(self, request: Request) -> Prepared:
         """Check and tokenize, on any thread. The workers must have been ready once."""
         assert self.limits
-        return self.supervisor.processor.prepare(request, self.limits)
+        return self._supervisor.processor.prepare(request, self.limits)
 
     async def submit(self, ticket: str, work: Work, receiver: Receiver) -> Outcome:
         """Make one attempt. It gives None after its last delta or an abort, and raises no error of ours."""
@@ -174,7 +216,7 @@ class EngineClient:
             del self._attempts[ticket]
             self.last_used = time.monotonic()
             if not self._attempts:
-                self.supervisor.idle.set()
+                self._supervisor.idle.set()
 
     def abort(self, ticket: str) -> None:
         if (attempt := self._attempts.get(ticket)) and not attempt.done.done():
@@ -195,7 +237,7 @@ class EngineClient:
 
     def stop(self) -> None:
         self._supervising.cancel()
-        self.supervisor.stop()
+        self._supervisor.stop()
         if self._prefill:
             self._prefill.stop()
         if self._lease:
@@ -208,14 +250,14 @@ class EngineClient:
             await self._supervising
 
     def _ready_group(self) -> WorkerGroup | None:
-        group = self.supervisor.group
-        return group if group and self.supervisor.state == "ready" and not group.lost.done() else None
+        group = self._supervisor.group
+        return group if group and self._supervisor.state == "ready" and not group.lost.done() else None
 
     def _note_change(self) -> None:
         self.changes += 1
-        if self._prefill and self.supervisor.state in ("parked", "failed"):
+        if self._prefill and self._supervisor.state in ("parked", "failed"):
             self._prefill.stop()
-        elif self._prefill and self.supervisor.state != "waiting":
+        elif self._prefill and self._supervisor.state != "waiting":
             self._prefill.start()
         if group := self._ready_group():
             self.limits = group.workers[0].limits
@@ -224,7 +266,7 @@ class EngineClient:
         self._on_change()
 
     def _answer(self, query: Query) -> Tokens | Spans | str:
-        processor = self.supervisor.processor
+        processor = self._supervisor.processor
         if isinstance(query, Tokenize):
             return processor.tokenize(query.prompt, query.model, add_special_tokens=query.add_special_tokens)
         if isinstance(query, Locate):
@@ -259,7 +301,7 @@ class EngineClient:
         if group is not self._ready_group():
             return Retry()
         attempt.unstarted, attempt.unfinished = set(jobs), len(jobs)
-        self.supervisor.idle.clear()
+        self._supervisor.idle.clear()
         prefilling = None
         try:
             folded = fold(jobs)

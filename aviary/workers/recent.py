@@ -44,7 +44,7 @@ class RecentStreams:
         if is_scored or sampling.beam_width > 1 or len(request.seen) != len(prepared.jobs):
             return prepared
         jobs = [
-            replace(job, retold=tuple(streamed.get(index, [])[:seen]))
+            replace(job, replayed_tokens=tuple(streamed.get(index, [])[:seen]))
             for index, (job, seen) in enumerate(zip(prepared.jobs, request.seen, strict=True))
         ]
         return replace(prepared, jobs=tuple(jobs))

@@ -39,7 +39,7 @@ class Losses:
     def is_suspect(self) -> bool:
         return self._in_a_row >= SUSPECT_AFTER
 
-    def forgive(self) -> None:
+    def reset_failure_count(self) -> None:
         """It has made progress."""
         self._in_a_row = 0
 
@@ -139,7 +139,7 @@ class ResumingRun(ABC):
     def _note_lost_worker(self) -> None: ...
 
     def _keep(self, index: int, delta: Delta) -> None:
-        self._losses.forgive()
+        self._losses.reset_failure_count()
         self._generated[index] += delta.tokens
         self._missed_tokens += len(delta.tokens)
         if delta.is_last:

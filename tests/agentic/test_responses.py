@@ -4,8 +4,9 @@ import time
 
 import pytest
 
-from aviary.api import archive, memory
-from aviary.api.memory import HeldAnswers
+from aviary.api import archive
+from aviary.service import held_answers as memory
+from aviary.service.held_answers import HeldAnswers
 from tests.agentic.conftest import KEY, KEYS, OTHER_KEY
 from tests.support.script import call
 from tests.support.service import Service

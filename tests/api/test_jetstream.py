@@ -8,9 +8,9 @@ from grpc_tools import protoc
 
 from aviary.api.jetstream import stubs
 from aviary.api.jetstream.orchestrator import Orchestrator
-from aviary.api.rate_limits import RateLimiter
 from aviary.api.servers import serving_grpc
 from aviary.config.service import ApiKey, ServiceConfig, digest_key
+from aviary.service.rate_limits import RateLimiter
 from tests.support.adapters import make_adapter
 from tests.support.checkpoints import END_TOKENS
 from tests.support.engines import job, make_engine, model_file, run, tokenizer_of

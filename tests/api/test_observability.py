@@ -5,11 +5,11 @@ import json
 import httpx
 import pytest
 
-from aviary.api import metrics
 from aviary.api.app import create_app
 from aviary.api.observability.exposition import render
 from aviary.api.observability.journal import JournalMiddleware, RequestJournal
 from aviary.api.observability.observed import ObservedBackend
+from aviary.service import metrics
 from tests.support import local
 from tests.support.engines import model_file
 from tests.support.service import eventually
@@ -22,13 +22,13 @@ def backend(tiny):
 
 class Watched:
     def __init__(self):
-        self.tally, self.lines = metrics.Tally(), []
+        self.counters, self.lines = metrics.Counters(), []
 
     async def totals(self):
-        return self.tally.values
+        return self.counters.values
 
     def count(self, metric, label=""):
-        return self.tally.values[metric.name, "tiny", label]
+        return self.counters.values[metric.name, "tiny", label]
 
     def only_line(self):
         [line] = eventually(lambda: self.lines)
@@ -46,7 +46,7 @@ def watched(backend, monkeypatch, tmp_path):
         return app
 
     monkeypatch.setattr(local, "create_app", create_logged_app)
-    observed = ObservedBackend(backend, watched.tally, journal, watched.totals)
+    observed = ObservedBackend(backend, watched.counters, journal, watched.totals)
     with local.serving(observed, state=str(tmp_path)) as url, httpx.Client(base_url=url, timeout=60) as http:
         watched.http = http
         yield watched
@@ -100,10 +100,10 @@ def test_other_protocols_and_batch_rows_are_counted(watched):
 
 
 def test_buckets_add_up_and_a_models_id_stays_a_label():
-    tally, model = metrics.Tally(), 'a"b\\c'
-    tally.observe(metrics.BETWEEN_TOKENS, model, 0.04, count=4)
-    tally.observe(metrics.BETWEEN_TOKENS, model, 99)
-    lines = render(tally.values, [model]).decode().splitlines()
+    counters, model = metrics.Counters(), 'a"b\\c'
+    counters.observe(metrics.BETWEEN_TOKENS, model, 0.04, count=4)
+    counters.observe(metrics.BETWEEN_TOKENS, model, 99)
+    lines = render(counters.values, [model]).decode().splitlines()
     name, label = "aviary_time_between_tokens_seconds", 'model_id="a\\"b\\\\c"'
     for bound, count in (("0.005", 0), ("0.01", 4), ("10.0", 4), ("+Inf", 5)):
         assert f'{name}_bucket{{le="{bound}",{label}}} {count}.0' in lines

@@ -1,8 +1,8 @@
 import pytest
 
-from aviary.api.rate_limits import RateLimiter
 from aviary.config.service import ApiKey
 from aviary.errors import RateLimited
+from aviary.service.rate_limits import RateLimiter
 
 
 def test_requests_refill_over_a_minute():

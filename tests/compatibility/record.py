@@ -91,7 +91,12 @@ def record_guarded_service(out, scratch, revision):
     with Service(scratch).start(model("wren", revision), model("lark", revision), flags=flags) as service:
         service.apply(model("wren", revision) | {"deployment_config": {"max_ongoing_requests": 2}})
         service.command("alias", "bird", "wren=90", "lark=10")
-        limits = {"reader": ["--model", "bird"], "spent": ["--tokens-per-month", "5"], "writer": [], "gone": []}
+        limits = {
+            "reader": ["--model", "bird"],
+            "spent": ["--tokens-per-month", "5"],
+            "writer": [],
+            "gone": [],
+        }
         keys = {name: service.report("keys", "add", name, *limits[name])["key"] for name in limits}
         for key in keys.values():
             service.api("bird", key).complete("A bird", max_tokens=8, ignore_eos=True)

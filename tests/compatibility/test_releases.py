@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import time
@@ -18,7 +19,7 @@ from playwright.sync_api import expect
 from aviary.cli.main import app
 from aviary.cluster.records import find_record
 from aviary.config.schema import ModelConfig
-from aviary.serving.control.saved import dump_models, load_models
+from aviary.deployers.ray.coordinator.saved import dump_models, load_models
 from aviary.weights.hub import fetch_from_hub
 from aviary.weights.s3 import fetch_from_s3
 from tests.compatibility import record, surface
@@ -42,12 +43,19 @@ def backend(tiny):
     return ThreadBackend(model_file(tiny, "wren"), model_file(tiny, "lark"))
 
 
-# Every older command still works.
+# Programs that pass these flags still work.
 NOW_OPTIONAL = {f"command aviary {name} requires (--model)" for name in ("run", "check")}
 
 
+# The manual never showed these.
+UNDOCUMENTED = re.compile(r"status .*\.(right_)?guesses")
+
+
 def released(release, kind=""):
-    return {fact for fact in (release / "surface.txt").read_text().splitlines() if fact.startswith(kind)}
+    facts = (release / "surface.txt").read_text().splitlines()
+    return {
+        fact for fact in facts if fact.startswith(kind) and not UNDOCUMENTED.fullmatch(fact)
+    } - NOW_OPTIONAL
 
 
 @pytest.mark.parametrize(
@@ -57,7 +65,7 @@ def test_the_whole_surface_is_still_there(release, tiny, tmp_path, flags):
     with Service(tmp_path).start(model_file(tiny), flags=flags) as service:
         now = surface.facts(service.api().http, service.report("status"))
     # An embedded service logs to its own output, and has no folder for that.
-    assert released(release) - now == NOW_OPTIONAL | ({"status .logs"} if flags else set())
+    assert released(release) - now == ({"status .logs"} if flags else set())
 
 
 def test_a_flag_that_is_removed_is_noticed(release):
@@ -65,7 +73,7 @@ def test_a_flag_that_is_removed_is_noticed(release):
     run = command.commands["run"]
     run.params = [each for each in run.params if each.name != "drain_s"]
     missing = released(release, "command") - set(surface.command_facts(command))
-    assert missing == NOW_OPTIONAL | {"command aviary run --drain-s=20"}
+    assert missing == {"command aviary run --drain-s=20"}
 
 
 def test_files_batches_and_votes_open_and_an_unfinished_batch_goes_on(release, backend, monkeypatch):

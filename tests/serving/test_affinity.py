@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 from aviary.api.affinity import affinity_of
+from aviary.deployers.ray.router.balancing import Balancer
 from aviary.engine.request import Conversation, Request
-from aviary.serving.router.balancing import Balancer
 from tests.support.engines import model_file
 from tests.support.service import Service
 from tests.support.wire import user

@@ -8,10 +8,10 @@ from aviary.cluster.capacity import Capacity, NoRoom
 from aviary.cluster.placement import Demand
 from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
+from aviary.deployers.ray.coordinator.declarations import Declarations
+from aviary.deployers.ray.coordinator.registry import ModelEntry, Registry
+from aviary.deployers.ray.table import Owner
 from aviary.errors import SetupError
-from aviary.serving.control.declarations import Declarations
-from aviary.serving.control.registry import ModelEntry, Registry
-from aviary.serving.table import Owner
 
 APP = Owner("app", "router")
 OWL = ModelVersion(config=ModelConfig(engine_config={"model_id": "owl"}), footprint=None)
@@ -61,7 +61,7 @@ def test_a_first_start_is_tried_again_though_some_of_its_models_are_up():
         for _ in range(3):
             with pytest.raises(SetupError, match="cannot load"):
                 await rollouts.deploy("first")
-            assert rollouts.declarations.put_off(APP, "It cannot load.")
+            assert rollouts.declarations.defer_start(APP, "It cannot load.")
         assert rollouts.declarations.delays == {APP: "It cannot load."}
         rollouts.registry.models.clear()
         await rollouts.deploy("first")
@@ -69,7 +69,7 @@ def test_a_first_start_is_tried_again_though_some_of_its_models_are_up():
     rollouts = Rollouts()
     asyncio.run(scenario())
     assert (rollouts.applied, rollouts.declarations.delays) == (4, {})
-    assert not rollouts.declarations.put_off(APP, "An edit failed.")
+    assert not rollouts.declarations.defer_start(APP, "An edit failed.")
 
 
 def test_an_app_that_returns_while_its_models_drain_is_kept():

@@ -6,9 +6,9 @@ import pytest
 
 from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
+from aviary.deployers.ray.coordinator.registry import ModelEntry, Registry
+from aviary.deployers.ray.coordinator.rollout import Rollouts
 from aviary.errors import SetupError
-from aviary.serving.control.registry import ModelEntry, Registry
-from aviary.serving.control.rollout import Rollouts
 
 
 def release(model, *adapters):

@@ -19,7 +19,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.semconv._incubating.attributes import gen_ai_attributes
 from prometheus_client.parser import text_string_to_metric_families
 
-from aviary.api.metrics import METRICS
+from aviary.service.metrics import METRICS
 from tests.support.engines import model_file
 from tests.support.paths import ROOT
 from tests.support.service import Service, eventually, free_port, with_faults

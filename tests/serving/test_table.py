@@ -2,9 +2,9 @@ import asyncio
 
 from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
+from aviary.deployers.ray.coordinator.registry import ModelEntry, Registry
+from aviary.deployers.ray.table import RouterReport, RoutingTable
 from aviary.engine.interface import Load
-from aviary.serving.control.registry import ModelEntry, Registry
-from aviary.serving.table import RouterReport, RoutingTable
 from aviary.workers import wire
 from aviary.workers.channel import Address
 from aviary.workers.reports import ReplicaReport

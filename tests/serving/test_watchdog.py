@@ -1,7 +1,7 @@
 import asyncio
 
-from aviary.serving.control import registry
-from aviary.serving.control.registry import Registry
+from aviary.deployers.ray.coordinator import registry
+from aviary.deployers.ray.coordinator.registry import Registry
 
 
 def test_an_exception_in_the_watch_is_logged_and_the_watch_goes_on(monkeypatch, caplog):

@@ -74,12 +74,12 @@ class FakeWorkers:
         self.client = EngineClient(
             ModelVersion(config=config, footprint=None),
             FakeLauncher,
-            on_change=lambda: self.states.append(self.client.supervisor.state),
+            on_change=lambda: self.states.append(self.client.state),
             owns_process=False,
         )
 
     async def next(self):
         worker = await self._started.get()
-        while self.client.supervisor.state != "ready":
+        while self.client.state != "ready":
             await asyncio.sleep(0)
         return worker

@@ -10,8 +10,8 @@ from aviary.api.servers import serving_http
 from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
 from aviary.config.service import ServiceConfig
+from aviary.deployers.embedded.local_backend import LocalBackend, LocalReplica
 from aviary.engine.footprint import estimate_footprint
-from aviary.workers.backend import LocalBackend, LocalReplica
 from aviary.workers.client import EngineClient
 from aviary.workers.launchers.thread import ThreadLauncher
 from aviary.workers.loop_thread import LoopThread

@@ -10,7 +10,7 @@ join_cluster(sys.argv[1])
 
 import ray  # noqa: E402
 
-from aviary.serving.control.service import Service  # noqa: E402
+from aviary.deployers.ray.coordinator.service import Service  # noqa: E402
 
 
 def look():

@@ -15,7 +15,7 @@ import psutil
 import yaml
 
 from aviary.cluster.records import ServiceRecord
-from aviary.embedded.control import RemoteService
+from aviary.deployers.embedded.control import RemoteService
 from tests.support.wire import Api
 
 AVIARY = str(Path(sys.executable).with_name("aviary"))

@@ -7,9 +7,9 @@ import msgspec
 import pytest
 
 from aviary.config.schema import SamplingDefaults
+from aviary.deployers.ray.replica.outbox import MERGE_FROM_STREAMS, MERGE_WINDOW_S, Outbox
 from aviary.engine.request import Constraint, Conversation, Delta, Job, PromptImage, Request, Sampling
 from aviary.errors import Overloaded
-from aviary.serving.replica.outbox import MERGE_FROM_STREAMS, MERGE_WINDOW_S, Outbox
 from aviary.workers import wire
 from aviary.workers.channel import connect, listen
 from aviary.workers.messages import Submit, fold, unfold
@@ -91,7 +91,7 @@ def test_the_choices_of_a_prompt_send_its_image_once():
 
 
 def test_under_load_tokens_share_a_message_but_a_first_or_last_one_never_waits(monkeypatch):
-    monkeypatch.setattr("aviary.serving.replica.outbox.time", SimpleNamespace(monotonic=lambda: 1000.0))
+    monkeypatch.setattr("aviary.deployers.ray.replica.outbox.time", SimpleNamespace(monotonic=lambda: 1000.0))
 
     class Recorder(list):
         send = list.append

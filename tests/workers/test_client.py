@@ -45,7 +45,10 @@ async def test_only_unfinished_jobs_resume_and_from_their_tokens(tiny):
     assert unfold(again.jobs)[1].sampling == unfold(submit.jobs)[1].sampling
     second.emit(again, 23, index=1, finish="length")
     assert await read(run) == {0: [11, 12], 1: [21, 22, 23]}
-    assert (workers.client.supervisor.restarts, workers.states[-3:]) == (1, ["recovering"] * 2 + ["ready"])
+    assert (workers.client.report("", "").restarts, workers.states[-3:]) == (
+        1,
+        ["recovering"] * 2 + ["ready"],
+    )
 
 
 @pytest.mark.parametrize(
@@ -155,7 +158,7 @@ async def test_only_silent_and_stuck_workers_are_replaced(tiny, monkeypatch, is_
     monkeypatch.setattr(group, "asyncio", SimpleNamespace(**vars(asyncio) | {"sleep": lambda _: ticks.get()}))
     workers = FakeWorkers(tiny, health_check_timeout_s=2)
     worker = await workers.next()
-    lost = workers.client.supervisor.group.lost
+    lost = workers.client._supervisor.group.lost
     for beat in range(8):
         if is_stepping is not None:
             worker.say(Heartbeat("", beat * gets_on, Load(running=1), is_stepping))
@@ -171,7 +174,7 @@ async def test_workers_give_way_only_once_idle_and_come_back_for_a_request(tiny,
     workers = FakeWorkers(tiny)
     run, worker = begin(workers), await workers.next()
     submit = await worker.next(Submit)
-    workers.client.supervisor.obey(Room(keep=False))
+    workers.client.obey(Room(keep=False))
     await asyncio.sleep(0.05)
     assert not worker.is_closed
     worker.emit(submit, 11, finish="stop")

@@ -6,16 +6,16 @@ from fastapi import Response
 
 from aviary.api.anthropic.body import CountBody, MessagesBody
 from aviary.api.anthropic.events import MessageBuilder
-from aviary.api.backend import Backend
 from aviary.api.gate import as_known_error
 from aviary.api.mount import Mount
 from aviary.api.routing import CurrentCall, new_router
-from aviary.api.wire.bookmarks import Progress
 from aviary.api.wire.encoding import Json, json_response
 from aviary.api.wire.events import EventStream, event
+from aviary.api.wire.positions import Progress
 from aviary.config.service import ServiceConfig
 from aviary.engine.outputs.answer import Answer
 from aviary.errors import AviaryError, ContextTooLong
+from aviary.service.backend import Backend
 
 router = new_router()
 

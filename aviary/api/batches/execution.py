@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from itertools import islice
 
-from aviary.api.backend import Backend
 from aviary.api.batches.journal import Journal
 from aviary.api.batches.lines import read_lines
 from aviary.api.batches.rows import BackgroundCall, Expired, Row, answer, finish, read_entries, read_requests
@@ -18,6 +17,7 @@ from aviary.api.names import list_aliases
 from aviary.api.wire.encoding import Json
 from aviary.config.service import ApiKey, ServiceConfig
 from aviary.errors import AviaryError, ModelNotFound, Overloaded, Unavailable
+from aviary.service.backend import Backend
 from aviary.storage.store import StorageError
 
 LEASE_S = 15

@@ -2,13 +2,13 @@
 
 from fastapi import APIRouter
 
-from aviary.api.backend import Backend
 from aviary.api.batches.batches import batch_routes
 from aviary.api.batches.files import file_routes
 from aviary.api.batches.runner import BatchRunner
 from aviary.api.batches.state import State
 from aviary.api.mount import Mount
 from aviary.config.service import ServiceConfig
+from aviary.service.backend import Backend
 from aviary.storage.stores import open_store
 
 

@@ -12,13 +12,13 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-from aviary.api.backend import Backend
 from aviary.api.batches.execution import Execution
 from aviary.api.batches.state import State, StoredBatch
 from aviary.api.keys import Keyring
 from aviary.api.names import list_aliases
 from aviary.config.service import ApiKey, ServiceConfig, owner_of
 from aviary.errors import NotFound
+from aviary.service.backend import Backend
 from aviary.storage.store import StorageError
 
 logger = logging.getLogger(__name__)

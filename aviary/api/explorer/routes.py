@@ -6,7 +6,6 @@ from typing import Annotated, Any
 from fastapi import Request, Response
 from pydantic import Field
 
-from aviary.api.backend import Backend, ModelCard
 from aviary.api.explorer.pages import is_page, page_router
 from aviary.api.explorer.ratings import rate
 from aviary.api.explorer.votes import BallotEntry, Votes
@@ -16,6 +15,7 @@ from aviary.api.wire.encoding import Json, json_response
 from aviary.config.base import Amount, Section
 from aviary.config.service import ServiceConfig
 from aviary.errors import InvalidRequest
+from aviary.service.backend import Backend, ModelCard
 
 _FRESH = {"cache-control": "no-store"}
 

@@ -7,7 +7,6 @@ from typing import Any, Protocol
 from google.protobuf.message import DecodeError
 from grpc import StatusCode
 
-from aviary.api.backend import Backend, ModelCard
 from aviary.api.call import Call
 from aviary.api.gate import as_known_error
 from aviary.api.jetstream.stubs import DecodeRequest, DecodeResponse, HealthCheckResponse
@@ -16,6 +15,7 @@ from aviary.api.single_model import RANDOM_SETTINGS, choose_sampling, file_sampl
 from aviary.config.service import ServiceConfig
 from aviary.engine.request import MAX_REQUEST_TOKENS, Request, Tokens
 from aviary.errors import AviaryError, BodyTooLarge, ContextTooLong, InvalidRequest, ModelNotFound
+from aviary.service.backend import Backend, ModelCard
 
 MAX_SAMPLES = 128
 

@@ -8,7 +8,7 @@ from prometheus_client import core, generate_latest
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from aviary.api.metrics import METRICS, SUM, Metric, Series
+from aviary.service.metrics import METRICS, SUM, Metric, Series
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

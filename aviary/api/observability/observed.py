@@ -4,24 +4,24 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any
 
-from aviary.api import metrics
-from aviary.api.backend import Backend, Run
-from aviary.api.metrics import Series, Tally
 from aviary.api.observability.journal import RequestJournal, outcome_of
 from aviary.api.records import CANCELLED, OK, RequestRecord, RunRecord, current_request
 from aviary.engine.request import Conversation, Delta, Prepared, Request
+from aviary.service import metrics
+from aviary.service.backend import Backend, Run
+from aviary.service.metrics import Counters, Series
 
 
 class ObservedBackend:
     def __init__(
         self,
         backend: Backend,
-        tally: Tally,
+        counters: Counters,
         journal: RequestJournal,
         read_totals: Callable[[], Awaitable[Mapping[Series, float]]],
     ) -> None:
-        """`read_totals` gives the whole service's, of which `tally` is this process's part."""
-        self._backend, self._tally, self._journal = backend, tally, journal
+        """`read_totals` gives the whole service's, of which `counters` is this process's part."""
+        self._backend, self._tally, self._journal = backend, counters, journal
         self.read_totals = read_totals
 
     def __getattr__(self, name: str) -> Any:
@@ -37,8 +37,8 @@ class _ObservedRun:
     prepared: Prepared
     replica: str
 
-    def __init__(self, tally: Tally, journal: RequestJournal, model: str, request: Request) -> None:
-        self._tally, self._journal, self._model = tally, journal, model
+    def __init__(self, counters: Counters, journal: RequestJournal, model: str, request: Request) -> None:
+        self._tally, self._journal, self._model = counters, journal, model
         self._record = RunRecord(
             model=model, task=request.task, is_chat=isinstance(request.prompts[0], Conversation)
         )

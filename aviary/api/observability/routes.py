@@ -2,12 +2,12 @@
 
 from fastapi import Response
 
-from aviary.api.backend import Backend
 from aviary.api.mount import Mount
 from aviary.api.observability.exposition import CONTENT_TYPE, render
 from aviary.api.observability.observed import ObservedBackend
 from aviary.api.routing import CurrentCall, new_router
 from aviary.config.service import ServiceConfig
+from aviary.service.backend import Backend
 
 
 def mount(backend: Backend, service: ServiceConfig) -> Mount:

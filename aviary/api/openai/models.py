@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from fastapi import Response
 
-from aviary.api.backend import ModelCard
 from aviary.api.call import Call
 from aviary.api.routing import CurrentCall, new_router
 from aviary.api.wire.encoding import Json, json_response
+from aviary.service.backend import ModelCard
 
 router = new_router()
 

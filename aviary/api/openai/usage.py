@@ -4,9 +4,9 @@ from datetime import date
 
 from fastapi import Response
 
-from aviary.admin.usage import today
 from aviary.api.routing import CurrentCall, new_router
 from aviary.api.wire.encoding import json_response
+from aviary.service.usage import today
 
 router = new_router()
 

@@ -7,7 +7,6 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query, Response
 
 from aviary.api.archive import Archive, new_id, sweeping
-from aviary.api.backend import Backend
 from aviary.api.gate import as_known_error
 from aviary.api.mount import Mount
 from aviary.api.openai.errors import error_body
@@ -17,11 +16,12 @@ from aviary.api.responses.events import ResponseBuilder, response_of
 from aviary.api.responses.items import Item, read_messages
 from aviary.api.responses.tools import Toolbox
 from aviary.api.routing import CurrentCall, new_router
-from aviary.api.wire.bookmarks import Progress
 from aviary.api.wire.encoding import Json, json_response
 from aviary.api.wire.events import EventStream, event
+from aviary.api.wire.positions import Progress
 from aviary.config.service import ServiceConfig
 from aviary.errors import InvalidRequest, NotFound
+from aviary.service.backend import Backend
 
 router = new_router()
 

@@ -5,7 +5,6 @@ from typing import Annotated, Any, ClassVar, Literal
 import pydantic_core
 from pydantic import Field
 
-from aviary.api.backend import ModelCard
 from aviary.api.bodies import Body
 from aviary.api.openai.fields import Stop
 from aviary.api.single_model import RANDOM_SETTINGS, choose_sampling
@@ -13,6 +12,7 @@ from aviary.config.base import Amount, Count, Integer, Number, PositiveCount, Se
 from aviary.config.schema import Penalty, SamplingDefaults, Share
 from aviary.engine.request import Constraint, Request
 from aviary.errors import InvalidRequest
+from aviary.service.backend import ModelCard
 
 MAX_BEST_OF = 16
 MAX_STOPS = 32

@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator
 
 from fastapi import Response
 
-from aviary.api.backend import ModelCard
 from aviary.api.call import Call, RunOutput
 from aviary.api.gate import as_known_error
 from aviary.api.single_model import with_adapter
@@ -15,6 +14,7 @@ from aviary.api.tgi.errors import error_body
 from aviary.api.wire.encoding import Json
 from aviary.api.wire.events import EventStream, event
 from aviary.errors import ContextTooLong
+from aviary.service.backend import ModelCard
 
 
 async def whole(call: Call, card: ModelCard, body: GenerateBody, *, full_text: bool) -> Json:

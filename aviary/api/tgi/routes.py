@@ -7,7 +7,6 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Request, Response
 
-from aviary.api.backend import Backend, ModelCard
 from aviary.api.mount import Mount
 from aviary.api.openai import chat, completions
 from aviary.api.openai.fields import MAX_JOBS
@@ -19,6 +18,7 @@ from aviary.api.tgi.errors import error_response
 from aviary.api.wire.encoding import json_response
 from aviary.config.service import ServiceConfig
 from aviary.errors import AviaryError, InvalidRequest, ModelNotFound
+from aviary.service.backend import Backend, ModelCard
 
 MAX_TOKENIZED_BYTES = 1_000_000  # The answer is up to sixty times as large.
 

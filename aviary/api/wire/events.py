@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator, Iterable
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from aviary.api.wire.bookmarks import Progress
 from aviary.api.wire.encoding import PIECE_BYTES, Json, encode_pieces
+from aviary.api.wire.positions import Progress
 
 UNREAD_S = 60  # A client that takes nothing for so long is dropped.
 _CHECK_S = 5

@@ -79,7 +79,7 @@ class Generation:
         self._prompt_length = len(job.prompt)
         self._delta, self._is_unreported = Delta(), True
         # Replaying rebuilds the penalties, the grammar and the text held back. The client has the rest.
-        for token in job.generated or job.retold:
+        for token in job.generated or job.replayed_tokens:
             self.accept(token)
         if job.generated:
             self._delta = Delta(finish=self._delta.finish, stop_string=self._delta.stop_string)

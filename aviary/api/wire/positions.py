@@ -1,0 +1,165 @@
+"""Event ids, which let a client go on with a stream from any router.
+
+An id says how far each job had come, with a checksum of its tokens. The repeated request yields the same
+tokens again, and the protocol writes the same events for them. Those that the client has had are left out.
+"""
+
+import math
+import re
+import time
+import zlib
+from array import array
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from functools import reduce
+from operator import xor
+from typing import NamedTuple
+
+from aviary.engine.request import Delta, Prepared
+from aviary.errors import InvalidRequest, Unavailable
+
+MOST_JOBS = 16  # An id grows with them, so a stream of more has none.
+_LASTS_S, _CLOCK_SKEW_S = 86400, 600
+_PLACE = r"\d{1,9}-\d{1,9}e?"
+_ID = re.compile(
+    r"av1\.(?P<stream>[0-9a-f]{32})\.(?P<prompts>[0-9a-f]{1,4})\.(?P<replica>\w{0,32})\.(?P<checksum>[0-9a-f]{1,8})"
+    rf"\.(?P<job>\d{{1,2}})\.(?P<before>{_PLACE})\.(?P<places>{_PLACE}(?:_{_PLACE}){{0,{MOST_JOBS - 1}}})"
+    r"\.(?P<events>\d{1,9})\.(?P<total>\d{1,9})",
+    re.ASCII,
+)
+
+
+class Place(NamedTuple):
+    """In one job's output."""
+
+    tokens: int = 0
+    characters: int = 0
+    has_ended: bool = False
+
+    @classmethod
+    def parse(cls, text: str) -> "Place":
+        tokens, characters = map(int, text.removesuffix("e").split("-"))
+        return cls(tokens, characters, text.endswith("e"))
+
+    def is_within(self, whole: Delta) -> bool:
+        has_text = self.tokens <= len(whole.tokens) and self.characters <= len(whole.text)
+        return has_text and (whole.finish is not None or not self.has_ended)
+
+
+class StreamPosition(NamedTuple):
+    stream: str  # Eight hex digits of the time, and 24 random ones.
+    prompts: str  # Their checksum.
+    replica: str
+    checksum: int
+    job: int  # The last delta was this job's,
+    before: Place  # and began here.
+    places: list[Place]
+    events: int  # The client has had so many since that delta,
+    total: int  # and so many in all.
+
+    @classmethod
+    def parse(cls, text: str) -> "StreamPosition":
+        if not (found := _ID.fullmatch(text)):
+            raise InvalidRequest("Last-Event-ID is not the id of one of this service's events. Leave it out.")
+        if not -_CLOCK_SKEW_S < time.time() - int(found["stream"][:8], 16) < _LASTS_S:
+            raise InvalidRequest("Last-Event-ID is over a day old. Leave it out, to get a new answer.")
+        return cls(
+            *(found["stream"], found["prompts"], found["replica"]),
+            *(int(found["checksum"], 16), int(found["job"])),
+            *(Place.parse(found["before"]), list(map(Place.parse, found["places"].split("_")))),
+            *(int(found["events"]), int(found["total"])),
+        )  # fmt: skip
+
+    @property
+    def seen(self) -> tuple[int, ...]:
+        """An ended job draws its last token again, since the engine ends a job only at a draw."""
+        return tuple(max(place.tokens - place.has_ended, 0) for place in self.places)
+
+
+def _add_to(checksum: int, tokens: list[int] | tuple[int, ...]) -> int:
+    return zlib.crc32(array("I", tokens), checksum)
+
+
+class Progress:
+    """Where a stream is. Its deltas pass through `follow`, and each event asks for its `id_line`."""
+
+    def __init__(
+        self, stream: str, replica: str, prepared: Prepared, position: StreamPosition | None
+    ) -> None:
+        jobs = prepared.jobs
+        prompts = f"{reduce(_add_to, (job.prompt for job in jobs if not job.choice), 0) & 0xFFFF:x}"
+        if position and (position.prompts != prompts or not position.job < len(position.places) == len(jobs)):
+            raise InvalidRequest("Last-Event-ID belongs to another request. Repeat that one unchanged.")
+        self.total = position.total if position else 0  # Of the events that the client has had.
+        self._position, self._head = position, f"id: av1.{stream}.{prompts}.{replica}"
+        self._tokens, self._characters = [0] * len(jobs), [0] * len(jobs)
+        self._checksums, self._places = list(range(len(jobs))), ["0-0"] * len(jobs)
+        self._checksum = reduce(xor, self._checksums)
+        self._line, self._events = self._describe(0, "0-0"), 0
+        self._left_out: float = 0
+        if position:
+            self._left_out = math.inf if any(map(any, position.places)) else position.events
+
+    def id_line(self) -> str | None:
+        """For the next event. None if the client has had it."""
+        self._events += 1
+        if self._events <= self._left_out:
+            return None
+        self.total += 1
+        return f"{self._line}.{self._events}.{self.total}\n"
+
+    async def follow(self, deltas: AsyncIterator[tuple[int, Delta]]) -> AsyncIterator[tuple[int, Delta]]:
+        if self._position and self._left_out == math.inf:
+            for index, delta, left_out in await self._catch_up(self._position, deltas):
+                self._advance(index, delta, left_out)
+                yield index, delta
+        async for index, delta in deltas:
+            self._advance(index, delta, 0)
+            yield index, delta
+
+    def _advance(self, index: int, delta: Delta, left_out: float) -> None:
+        tokens = self._tokens[index] = self._tokens[index] + len(delta.tokens)
+        characters = self._characters[index] = self._characters[index] + len(delta.text)
+        checksum = _add_to(self._checksums[index], delta.tokens)
+        self._checksum ^= self._checksums[index] ^ checksum
+        self._checksums[index] = checksum
+        before, self._places[index] = (
+            self._places[index],
+            f"{tokens}-{characters}{'e' if delta.finish else ''}",
+        )
+        self._line, self._events, self._left_out = self._describe(index, before), 0, left_out
+
+    def _describe(self, job: int, before: str) -> str:
+        return f"{self._head}.{self._checksum:x}.{job}.{before}.{'_'.join(self._places)}"
+
+    async def _catch_up(
+        self, mark: StreamPosition, deltas: AsyncIterator[tuple[int, Delta]]
+    ) -> list[tuple[int, Delta, float]]:
+        """Cut the output where the first stream was cut. Each delta comes with the events to leave out."""
+        wholes = [Delta() for _ in mark.places]
+        async for index, delta in deltas:
+            wholes[index].extend(delta)
+            if all(map(Place.is_within, mark.places, wholes)):
+                break
+        heads = list(map(_take, wholes, mark.places))
+        checksums = (_add_to(index, head.tokens) for index, head in enumerate(heads))
+        if reduce(xor, checksums) != mark.checksum or not all(map(Place.is_within, mark.places, heads)):
+            raise Unavailable("The answer came out differently this time. Ask again without Last-Event-ID.")
+        last = heads[mark.job]
+        heads[mark.job] = _take(last, mark.before)
+        cut = [(index, head, math.inf) for index, head in enumerate(heads)]
+        cut += [(mark.job, last, mark.events), *((index, rest, 0) for index, rest in enumerate(wholes))]
+        return [each for each in cut if each[1].tokens or each[1].text or each[1].finish]
+
+
+def _take(whole: Delta, place: Place) -> Delta:
+    """Remove the start of a job's output, and return it."""
+    if not any(place):
+        return Delta()
+    head = replace(whole, tokens=whole.tokens[: place.tokens], logprobs=whole.logprobs[: place.tokens])
+    head.text, whole.text = whole.text[: place.characters], whole.text[place.characters :]
+    del whole.tokens[: place.tokens], whole.logprobs[: place.tokens]
+    whole.prompt_logprobs, whole.reasoning_tokens = [], 0
+    ongoing = whole if place.has_ended else head
+    ongoing.finish = ongoing.stop_string = None
+    return head

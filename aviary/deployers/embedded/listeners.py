@@ -1,0 +1,27 @@
+"""The protocols of an embedded service, on its ports."""
+
+import socket
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, closing
+from typing import Any
+
+from aviary.api.app import create_app
+from aviary.api.observability.journal import JournalMiddleware, open_journal
+from aviary.api.observability.observed import ObservedBackend
+from aviary.api.servers import serving_http, serving_jetstream
+from aviary.config.service import ServiceConfig
+from aviary.deployers.embedded.local_backend import LocalBackend
+
+
+@asynccontextmanager
+async def listening(
+    local: LocalBackend, settings: ServiceConfig, listener: socket.socket, log: Callable[[str], None]
+) -> AsyncIterator[None]:
+    with closing(open_journal(log, settings)) as journal:
+        backend: Any = ObservedBackend(local, local.counters, journal, local.totals)
+        app, host = (
+            JournalMiddleware(create_app(backend, settings), journal, sends_id=True),
+            listener.getsockname()[0],
+        )
+        async with serving_http(app, listener), serving_jetstream(backend, settings, journal, host):
+            yield

@@ -1,0 +1,109 @@
+"""The router of a Serve config or of `serve run`. It brings up its own models."""
+
+import asyncio
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from ray import serve
+
+from aviary.cluster import ray_private
+from aviary.cluster.capacity import NoRoom
+from aviary.cluster.environment import QUICK_REPLICAS, prepare_process
+from aviary.cluster.nodes import connected_cluster
+from aviary.cluster.preflight import Preflight, check_models
+from aviary.cluster.version import ModelVersion
+from aviary.config.application import Application
+from aviary.config.schema import ModelConfig
+from aviary.deployers.ray.coordinator.apps import BUILD_VARIABLE, merge_runtime_envs, own_runtime_env
+from aviary.deployers.ray.coordinator.service import Service
+from aviary.deployers.ray.router.deployment import Router
+from aviary.deployers.ray.shared_listener import SharedListener
+from aviary.deployers.ray.table import Owner
+from aviary.errors import InvalidRequest, ModelNotFound, SetupError
+
+_LONGEST_BACKOFF_S = 60
+
+
+class DeclaringRouter(Router):
+    async def __init__(self, application: Application) -> None:  # type: ignore[misc]
+        """Serve calls the app running once this returns. If it raises, the routers before it serve on."""
+        prepare_process()
+        logging.getLogger("ray.serve").addFilter(_is_not_a_callers_error)
+        service, context = application.complete_service(), serve.get_replica_context()
+        build = os.environ[BUILD_VARIABLE]
+        owner = Owner(context.app_name, context.deployment)
+        configs = [_within_own_environment(config) for config in application.models]
+        self._own_models = [config.model_id for config in configs]
+        declare = partial(_declare, owner, build, configs, bool(service.keys))
+        await (_until_it_works(owner, declare) if application.keep_trying else asyncio.to_thread(declare))
+        listening, port = await asyncio.to_thread(ray_private.serve_http_address), application.direct_port
+        await super().__init__(service, SharedListener(listening[0], port) if listening and port else None)
+
+
+async def _until_it_works(owner: Owner, declare: Callable[[], None]) -> None:
+    """Serve gives a router three tries, which a short outage of the Hub would use up for good."""
+    wait_s = 1
+    while True:
+        try:
+            return await asyncio.to_thread(declare)
+        except SetupError as error:
+            service = await asyncio.to_thread(Service.for_serve)
+            if not await asyncio.to_thread(service.defer_start, owner, str(error)):
+                raise
+            _tell(f"Trying again soon. {error}")
+        await asyncio.sleep(wait_s := min(2 * wait_s, _LONGEST_BACKOFF_S))
+
+
+def _declare(owner: Owner, build: str, configs: Sequence[ModelConfig], has_keys: bool) -> None:
+    service = Service.for_serve()
+    if (staying := service.enter(owner, build, has_keys=has_keys)) is None:
+        return
+    preflight = _check_once_nodes_have_joined(configs, staying)
+    for line in preflight.notes:
+        _tell(f"Note: {line}")
+    _tell(f"Starting {', '.join(config.model_id for config in configs)}.")
+    service.declare(owner, build, preflight.versions, has_keys=has_keys)
+
+
+def _check_once_nodes_have_joined(
+    configs: Sequence[ModelConfig], staying: Sequence[ModelVersion]
+) -> Preflight:
+    """KubeRay deploys as soon as the head is up."""
+    deadline = time.monotonic() + max(config.scaling_config.pg_timeout_s for config in configs)
+    while True:
+        capacity = connected_cluster()
+        try:
+            return check_models(configs, capacity, staying, strict=False)
+        except NoRoom as error:
+            _tell(f"Waiting for nodes to join. {error}")
+            while connected_cluster() == capacity:
+                if time.monotonic() > deadline:
+                    raise
+                time.sleep(1)
+
+
+def _within_own_environment(config: ModelConfig) -> ModelConfig:
+    """The app's runtime_env is the models' too."""
+    own = own_runtime_env()
+    variables = {
+        name: value
+        for name, value in own.pop("env_vars", {}).items()
+        if name not in (*QUICK_REPLICAS, BUILD_VARIABLE)
+    }
+    engine = config.engine_config
+    merged = merge_runtime_envs(own, {"env_vars": variables}, engine.runtime_env)
+    return config.model_copy(update={"engine_config": engine.model_copy(update={"runtime_env": merged})})
+
+
+def _is_not_a_callers_error(record: logging.LogRecord) -> bool:
+    """Serve logs whatever a handle's method raises, and a refusal may quote the request."""
+    return not (record.exc_info and isinstance(record.exc_info[1], InvalidRequest | ModelNotFound))
+
+
+def _tell(text: str) -> None:
+    logging.getLogger("ray.serve").info(text, extra={"log_to_stderr": False})
+    print(text, file=sys.__stderr__, flush=True)  # The real one, which `serve run` shows.

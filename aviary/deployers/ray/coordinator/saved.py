@@ -1,0 +1,94 @@
+"""The coordinator's models, as they are kept in Ray's store for its successor.
+
+`models-v3` is plain data, so that classes can move. `models-v2` pickled the classes of release 7607552.
+"""
+
+import io
+import pickle
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, ClassVar
+
+from aviary.cluster.version import ModelVersion
+from aviary.config.schema import ModelConfig
+from aviary.deployers.ray.coordinator.registry import Declaration, ModelEntry
+from aviary.deployers.ray.table import Owner
+from aviary.engine.footprint import Footprint
+from aviary.engine.limits import Limits
+
+KEY, OLDER_KEY = "models-v3", "models-v2"
+STATE_KEY = "state-v1"  # JSON: the arguments of the coordinator's `open_state`.
+
+SavedModels = tuple[dict[str, ModelEntry], dict[str, ModelVersion], dict[Owner, Declaration]]
+
+
+def dump_models(saved: SavedModels) -> bytes:
+    def plain(version: ModelVersion) -> dict[str, Any]:
+        return {
+            "config": version.config.model_dump(exclude_unset=True),
+            "footprint": version.footprint and asdict(version.footprint),
+            "credentials": version.credentials,
+            "trace_folder": version.trace_folder and str(version.trace_folder),
+        }
+
+    models, apps, declared = saved
+    return pickle.dumps(
+        (
+            {model: (plain(version), *rest) for model, (version, *rest) in models.items()},
+            {app: plain(version) for app, version in apps.items()},
+            {tuple(owner): tuple(declaration) for owner, declaration in declared.items()},
+        )
+    )
+
+
+def load_models(content: bytes) -> SavedModels:
+    """Reads either version."""
+
+    def build(plain: dict[str, Any]) -> ModelVersion:
+        footprint, folder = plain["footprint"], plain["trace_folder"]
+        return ModelVersion(
+            config=ModelConfig.model_validate(plain["config"]),
+            footprint=footprint and Footprint(**footprint | {"limits": Limits(**footprint["limits"])}),
+            credentials=plain["credentials"],
+            trace_folder=folder and Path(folder),
+        )
+
+    models, apps, declared = _AsPlainData(io.BytesIO(content)).load()
+    return (
+        {model: ModelEntry(build(version), *rest) for model, (version, *rest) in models.items()},
+        {app: build(version) for app, version in apps.items()},
+        {Owner(*owner): Declaration(*declaration) for owner, declaration in declared.items()},
+    )
+
+
+_OLDER_FIELDS = {
+    "Release": ("config", "footprint", "credentials", "trace_folder"),
+    "Footprint": ("task", "limits", "worker_bytes", "path", "lacks"),
+    "Limits": ("context", "max_input", "kv_tokens", "prefill_tokens", "max_sequences"),
+}
+
+
+class _OlderObject(dict[str, Any]):
+    """A dataclass, or a section of a model file with the keys that were given."""
+
+    fields: ClassVar[tuple[str, ...]] = ()
+
+    def __setstate__(self, state: Any) -> None:
+        if self.fields:
+            self.update(zip(self.fields, state, strict=True))
+        else:
+            self.update({key: state["__dict__"][key] for key in state["__pydantic_fields_set__"]})
+
+
+class _OlderTuple(tuple[Any, ...]):
+    def __new__(cls, *values: Any) -> "_OlderTuple":
+        return super().__new__(cls, values)
+
+
+class _AsPlainData(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if not module.startswith("aviary."):
+            return super().find_class(module, name)
+        if name in ("Entry", "Owner", "Declaration"):
+            return _OlderTuple
+        return type(name, (_OlderObject,), {"fields": _OLDER_FIELDS.get(name, ())})

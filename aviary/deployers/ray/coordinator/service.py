@@ -1,0 +1,172 @@
+"""A running Aviary, as the commands manage it. The process must have joined its cluster."""
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from aviary.addresses import url_of
+from aviary.cluster import ray_private
+from aviary.cluster.version import ModelVersion
+from aviary.config.service import ServiceConfig
+from aviary.deployers.ray.shared_listener import SharedListener
+from aviary.deployers.ray.table import Owner
+from aviary.deployers.ray.uplink import COORDINATOR_NAME, NAMESPACE, find_coordinator
+from aviary.errors import AviaryError, SetupError
+
+Status = dict[str, Any]
+Watcher = Callable[[Status], None]
+
+_POLL_S = 0.5
+_JETSTREAM = "aviary.backend.add_jetstream"
+
+
+def _start_coordinator(url: str, trace_folder: Path | None, *, get_if_exists: bool = False) -> Any:
+    from aviary.deployers.ray.coordinator.actor import Coordinator
+
+    actor_class: Any = ray.remote(Coordinator)
+    return actor_class.options(
+        name=COORDINATOR_NAME,
+        namespace=NAMESPACE,
+        lifetime="detached",
+        num_cpus=0,
+        resources=ray_private.HEAD_NODE,
+        max_restarts=-1,
+        get_if_exists=get_if_exists,
+    ).remote(url, trace_folder)
+
+
+class Service:
+    def __init__(self, coordinator: Any, listener: SharedListener | None = None) -> None:
+        self._coordinator, self._listener = coordinator, listener
+        self._events_seen = 0
+
+    @classmethod
+    def find(cls) -> "Service | None":
+        with suppress(ValueError):
+            return cls(find_coordinator())
+        return None
+
+    @classmethod
+    def for_serve(cls) -> "Service":
+        """Find it, or start it on a Serve that is running."""
+        listening = ray_private.serve_http_address()
+        assert listening
+        return cls(_start_coordinator(url_of(*listening), None, get_if_exists=True))
+
+    @classmethod
+    def create_behind(cls, listener: SharedListener, trace_folder: Path | None) -> "Service":
+        """On a private cluster, which needs no proxy."""
+        from ray import serve
+
+        logging.getLogger("ray.serve").setLevel(logging.ERROR)
+        coordinator = _start_coordinator(url_of(listener.host, listener.port), trace_folder)
+        serve.start("Disabled", logging_config={"enable_access_log": False})
+        return cls(coordinator, listener)
+
+    @classmethod
+    def create(cls, host: str, port: int, grpc_port: int | None, trace_folder: Path | None) -> "Service":
+        from ray import serve
+
+        logging.getLogger("ray.serve").setLevel(logging.ERROR)
+        if (listening := ray_private.serve_http_address()) and listening != (host, port):
+            raise SetupError(
+                f"Serve already listens on {listening[0]}:{listening[1]} on this cluster. "
+                f"Use --host {listening[0]} --port {listening[1]}."
+            )
+        if listening and grpc_port and ray_private.serve_grpc_port(_JETSTREAM) != grpc_port:
+            raise SetupError(
+                f"Serve is already running on this cluster, without JetStream on port {grpc_port}, and "
+                "cannot add it. Leave out --grpc-port, or run `serve shutdown` first."
+            )
+        coordinator = _start_coordinator(url_of(host, port), trace_folder)
+        try:
+            if not listening:
+                http, quiet = {"host": host, "port": port}, {"enable_access_log": False}
+                grpc = ray_private.grpc_options(host, grpc_port, _JETSTREAM) if grpc_port else None
+                serve.start("EveryNode", http_options=http, grpc_options=grpc, logging_config=quiet)
+        except BaseException as error:
+            ray.kill(coordinator)
+            if not isinstance(error, Exception):
+                raise
+            serve.shutdown()
+            raise SetupError(
+                f"Serve could not listen on {host}:{port}{f' and {grpc_port}' if grpc_port else ''}. "
+                f"Choose another --port{', --grpc-port' if grpc_port else ''} or --host, "
+                "or try again if the nodes were too busy to start its proxies."
+            ) from None
+        return cls(coordinator)
+
+    def start(self, settings: ServiceConfig, versions: Sequence[ModelVersion], watch: Watcher) -> None:
+        self._await(
+            [self._coordinator.open_state.remote(settings.state_location, True, settings.on_demand_gb)]
+        )
+        starting = self._coordinator.start_routers.remote(settings, self._listener)
+        self._await([self._coordinator.begin.remote(list(versions)), starting], watch)
+
+    def administer(self, command: str, *arguments: Any) -> Any:
+        return self._await([self._coordinator.administer.remote(command, *arguments)])[0]
+
+    def apply(self, version: ModelVersion, *, force: bool, watch: Watcher) -> str:
+        return str(self._await([self._coordinator.apply.remote(version, force)], watch)[0])
+
+    def enter(self, owner: Owner, build: str, *, has_keys: bool) -> list[ModelVersion] | None:
+        call = self._coordinator.enter.options(max_task_retries=-1).remote(owner, build, has_keys)
+        staying: list[ModelVersion] | None = self._await([call])[0]
+        return staying
+
+    def declare(self, owner: Owner, build: str, versions: Sequence[ModelVersion], *, has_keys: bool) -> None:
+        self._await([self._coordinator.declare.remote(owner, build, versions, has_keys)])
+
+    def defer_start(self, owner: Owner, cause: str) -> bool:
+        return bool(self._await([self._coordinator.defer_start.remote(owner, cause)])[0])
+
+    def await_events(self) -> None:
+        """Return once there are new lines or a replica's state has changed, and otherwise now and then."""
+        call = self._coordinator.await_events.options(max_task_retries=-1).remote(self._events_seen)
+        [self._events_seen] = self._await([call])
+
+    def take_lines(self) -> list[str]:
+        """The requests' log lines since the last call."""
+        return list(self._await([self._coordinator.take_lines.options(max_task_retries=-1).remote()])[0])
+
+    def remove(self, model: str) -> None:
+        self._await([self._coordinator.remove.remote(model)])
+
+    def versions(self) -> list[ModelVersion]:
+        return list(self._await([self._coordinator.versions.remote()])[0])
+
+    def status(self) -> Status:
+        return dict(self._await([self._coordinator.status.options(max_task_retries=-1).remote()])[0])
+
+    def drain(self, timeout_s: float | None) -> None:
+        self._await([self._coordinator.drain.remote(timeout_s)])
+
+    def delete(self) -> None:
+        """Other Serve apps stay, and so does Serve."""
+        self._await([self._coordinator.delete_apps.remote()])
+        ray.kill(self._coordinator)
+
+    @staticmethod
+    def leave() -> None:
+        """Ray ends a process whose cluster goes away under it."""
+        ray.shutdown()
+
+    def _await(self, calls: list[Any], watch: Watcher | None = None) -> list[Any]:
+        try:
+            pending = calls
+            while pending:
+                done, pending = ray.wait(pending, timeout=_POLL_S)
+                for result in ray.get(done):
+                    if isinstance(result, AviaryError):
+                        raise result
+                if watch:
+                    watch(self.status())
+            return list(ray.get(calls))
+        except RayError as error:
+            reason = str(error).strip().splitlines()[-1]
+            raise SetupError(f"The service's coordinator did not finish: {reason}") from None

@@ -1,0 +1,41 @@
+"""One replica of a model's Serve deployment."""
+
+import logging
+from functools import partial
+
+import ray
+from ray import serve
+
+from aviary.cluster import ray_private
+from aviary.cluster.environment import adopt_credentials, prepare_process
+from aviary.cluster.version import ModelVersion
+from aviary.deployers.ray.health import HeldHealthCheck
+from aviary.deployers.ray.replica.autoscaling import METRIC
+from aviary.deployers.ray.replica.host import ReplicaHost
+from aviary.errors import SetupError
+from aviary.workers.client import EngineClient
+from aviary.workers.launchers.actors import ActorLauncher
+
+
+class ModelReplica(HeldHealthCheck):
+    async def __init__(self, version: ModelVersion) -> None:  # type: ignore[misc]
+        """Never raises: Serve would retry and give up, where a failed replica can tell callers the cause."""
+        prepare_process()
+        adopt_credentials(version.credentials)
+        ray_private.keep_replica_on_node_address()
+        logging.getLogger("aviary").handlers = logging.getLogger("ray.serve").handlers
+        context, node = serve.get_replica_context(), ray.get_runtime_context().get_node_id()
+        self._host = ReplicaHost(context.replica_id.unique_id, context.app_name, node)
+        await self._host.open(partial(EngineClient, version, ActorLauncher))
+        await self._host.client.settle()
+
+    async def __del__(self) -> None:
+        """Serve waits for this, up to the model's graceful_shutdown_timeout_s."""
+        await self._host.drain()
+
+    async def __call__(self) -> SetupError | None:
+        """A call shows Serve that requests wait, and so brings a model up from zero."""
+        return await self._host.wake()
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return {METRIC: self._host.occupancy.take_mean()}

@@ -1,0 +1,118 @@
+"""An engine client, with a line from each router and one to the coordinator."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import ray
+
+from aviary.deployers.ray.replica.autoscaling import Occupancy
+from aviary.deployers.ray.replica.outbox import Outbox
+from aviary.deployers.ray.uplink import Uplink
+from aviary.engine.request import Delta, Prepared
+from aviary.errors import AviaryError, SetupError
+from aviary.workers.channel import Channel, listen
+from aviary.workers.client import EngineClient
+from aviary.workers.messages import Accepted, Cancel, Work, fold
+from aviary.workers.reports import ReplicaReport
+
+logger = logging.getLogger(__name__)
+
+
+class _ToRouter:
+    def __init__(self, outbox: Outbox, ticket: str) -> None:
+        self._outbox, self._ticket = outbox, ticket
+        self._started: set[int] = set()
+
+    def accept(self, weights: str, prepared: Prepared | None) -> None:
+        jobs = fold(dict(enumerate(prepared.jobs))) if prepared else []
+        self._outbox.channel.send(
+            Accepted(self._ticket, weights, prepared and replace(prepared, jobs=()), jobs)
+        )
+
+    def receive(self, index: int, delta: Delta) -> None:
+        self._outbox.add((self._ticket, index), delta, first=index not in self._started)
+        self._started.add(index)
+
+
+class ReplicaHost:
+    client: EngineClient
+
+    def __init__(self, name: str, app: str, node: str) -> None:
+        self._id, self._app, self._node = name, app, node
+        self._actor_name = str(ray.get_runtime_context().get_actor_name())
+        self._outboxes: set[Outbox] = set()
+        self.occupancy, self._is_draining = Occupancy(), False
+
+    async def open(self, new_client: Callable[..., EngineClient]) -> None:
+        self._server, self._address = await listen(ray.util.get_node_ip_address(), self._attend)
+        self._uplink = Uplink(self._describe, lambda room: self.client.obey(room))
+        self.client = new_client(on_change=self._uplink.report, on_step=self._end_step)
+
+    async def wake(self) -> SetupError | None:
+        """Routers call while no replica is ready."""
+        try:
+            await self.client.hold()
+        except SetupError as error:
+            return error  # Ray would log a raised one.
+        return None
+
+    async def drain(self) -> None:
+        self._is_draining = True
+        self._uplink.report()
+        while attempts := [task for outbox in self._outboxes for task in outbox.attempts.values()]:
+            await asyncio.wait(attempts)
+        self.client.stop()
+
+    def close(self) -> None:
+        self.client.stop()
+        self._server.close()
+        self._uplink.close()
+        for outbox in self._outboxes:
+            outbox.channel.close()
+
+    async def _attend(self, channel: Channel) -> None:
+        self._outboxes.add(outbox := Outbox(channel))
+        message: tuple[str, Work] | Cancel
+        try:
+            async for message in channel:
+                if not isinstance(message, Cancel):
+                    task = outbox.attempts[message[0]] = asyncio.create_task(self._attempt(outbox, *message))
+                    task.add_done_callback(partial(self._forget, outbox, message[0]))
+                    self.occupancy.add(1)
+                elif message.ticket in outbox.attempts:
+                    outbox.attempts[message.ticket].cancel()
+        finally:
+            self._outboxes.remove(outbox)
+            for task in outbox.attempts.values():
+                task.cancel()
+
+    async def _attempt(self, outbox: Outbox, ticket: str, work: Work | AviaryError) -> None:
+        try:
+            receiver = _ToRouter(outbox, ticket)
+            outcome = (
+                work if isinstance(work, AviaryError) else await self.client.submit(ticket, work, receiver)
+            )
+        except Exception:
+            logger.exception("A request failed unexpectedly.")
+            outcome = AviaryError("The model failed on this request. Its replica's log has the cause.")
+        if outcome is not None:  # Otherwise its last deltas have said all.
+            outbox.channel.send((ticket, outcome))
+
+    def _forget(self, outbox: Outbox, ticket: str, _: object) -> None:
+        del outbox.attempts[ticket]
+        self.occupancy.add(-1)
+
+    def _end_step(self) -> None:
+        for outbox in self._outboxes:
+            outbox.end_step()
+
+    def _describe(self) -> ReplicaReport:
+        return self.client.report(self._id, self._node)._replace(
+            app=self._app,
+            actor_name=self._actor_name,
+            address=self._address,
+            is_draining=self._is_draining,
+        )

@@ -1,0 +1,62 @@
+"""One try at running a request on one replica."""
+
+import asyncio
+import secrets
+
+from aviary.deployers.ray.router.dispatch import Dispatcher
+from aviary.engine.request import Delta, Prepared
+from aviary.errors import InvalidRequest
+from aviary.workers.client import Receiver
+from aviary.workers.messages import Cancel, Outcome, Retry, Work
+
+
+class Attempt:
+    """It ends at the first of: its last delta, the replica's verdict, its line's end, or a new table."""
+
+    def __init__(self, dispatcher: Dispatcher, app: str, replica: str, receiver: Receiver) -> None:
+        self._dispatcher, self._app, self._replica, self._receiver = dispatcher, app, replica, receiver
+        self._is_accepted = False
+        self._outcome: asyncio.Future[Outcome] = asyncio.Future()
+
+    async def run(self, work: Work, sequences: int) -> Outcome:
+        loads, ticket = self._dispatcher.loads, secrets.token_hex(8)
+        link, channel = self._dispatcher.link(self._app, self._replica), None
+        loads[self._replica] += sequences
+        try:
+            if not (channel := await link.channel()):
+                return Retry()
+            link.recipients[ticket] = self
+            try:
+                channel.send((ticket, work))
+            except TypeError as error:  # A Serve handle can pass any object.
+                return InvalidRequest(f"{error} Use text, numbers, lists and mappings.")
+            return await self._outcome
+        finally:
+            link.recipients.pop(ticket, None)
+            loads[self._replica] -= sequences
+            if not loads[self._replica]:
+                del loads[self._replica]
+            outcome = self._outcome
+            if channel and (not outcome.done() or outcome.cancelled() or outcome.result() is not None):
+                channel.send(Cancel(ticket))
+
+    def end(self, outcome: Outcome) -> None:
+        if not self._outcome.done():
+            self._outcome.set_result(outcome)
+
+    def accept(self, weights: str, prepared: Prepared | None) -> None:
+        if not self._outcome.done():
+            self._is_accepted = True
+            self._receiver.accept(weights, prepared)
+
+    def receive(self, index: int, delta: Delta) -> None:
+        if not self._outcome.done():
+            self._receiver.receive(index, delta)
+
+    def disconnect(self) -> None:
+        self.end(Retry(lost_worker=True) if self._is_accepted else Retry(dead_replica=self._replica))
+
+    def review(self) -> None:
+        replicas = self._dispatcher.table.apps.get(self._app)
+        if not replicas or not (self._is_accepted or self._replica in replicas.ready):
+            self.end(Retry())

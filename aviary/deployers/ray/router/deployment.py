@@ -1,0 +1,148 @@
+"""The router's Serve deployment: the protocols, with the cluster's models behind them."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import ray
+from fastapi import APIRouter
+from ray import serve
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from aviary.api.app import create_app
+from aviary.api.gate import as_known_error
+from aviary.api.observability.journal import JournalMiddleware, open_journal
+from aviary.api.observability.observed import ObservedBackend
+from aviary.api.openai.errors import error_response
+from aviary.api.servers import serving_http, serving_jetstream
+from aviary.cluster import ray_private
+from aviary.config.service import ServiceConfig
+from aviary.deployers.ray.health import HeldHealthCheck
+from aviary.deployers.ray.router.cluster_backend import ClusterBackend
+from aviary.deployers.ray.router.dispatch import Dispatcher
+from aviary.deployers.ray.router.request_log import RequestLog
+from aviary.deployers.ray.shared_listener import SharedListener
+from aviary.deployers.ray.table import RouterReport, TableChange
+from aviary.deployers.ray.uplink import Uplink
+from aviary.errors import BadKey
+
+if TYPE_CHECKING:
+    from aviary.api.jetstream.orchestrator import Orchestrator
+
+
+class Router(HeldHealthCheck):
+    async def __init__(self, service: ServiceConfig, listener: SharedListener | None) -> None:  # type: ignore[misc]
+        ray_private.keep_replica_on_node_address()
+        logging.getLogger("aviary").handlers = logging.getLogger("ray.serve").handlers
+        context = serve.get_replica_context()
+        self._service, self._app_name, self._listener = service, context.app_name, listener
+        self._actor_name = str(ray.get_runtime_context().get_actor_name())
+        self._dispatcher = dispatcher = Dispatcher()
+        name = f"aviary-requests-{context.replica_id.unique_id}.log"
+        self._log = RequestLog(ray_private.session_folder() / "logs" / name)
+        self._journal = open_journal(self._log.write, service)
+        self._cluster = ClusterBackend(dispatcher)
+        self._backend = ObservedBackend(
+            self._cluster, dispatcher.counters, self._journal, self._cluster.totals
+        )
+        await self._cluster.open_state(service)
+        self._uplink = Uplink(self._describe, self._adopt, hears_pulse=True)
+        await asyncio.wait([dispatcher.changed])
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        app = create_app(self._backend, self._service)
+        app.add_middleware(_Guard, refusal=self._refusal)
+        if listener := self._listener:
+            direct = JournalMiddleware(app, self._journal, sends_id=True)
+            app.include_router(APIRouter(lifespan=lambda _: self._answering_at(listener, direct)))
+        return _BelowRoutePrefix(JournalMiddleware(app, self._journal))
+
+    @asynccontextmanager
+    async def _answering_at(self, listener: SharedListener, app: ASGIApp) -> AsyncIterator[None]:
+        """Serve bounds the time that requests get to finish."""
+        async with (
+            serving_http(app, listener.open(), grace_s=None, has_lifespan=False),
+            serving_jetstream(self._backend, self._service, self._journal, listener.host, is_shared=True),
+        ):
+            yield
+
+    def __del__(self) -> None:
+        if hasattr(self, "_uplink"):  # Serve calls this after a failed start too.
+            self._uplink.report()
+            self._journal.close()
+
+    async def Decode(self, request: bytes, grpc_context: Any) -> AsyncIterator[Any]:
+        metadata = dict(grpc_context.invocation_metadata()) | {"x-request-id": ray_private.request_id()}
+        with self._journal.request("grpc", "Decode", metadata):
+            if refusal := self._refusal():
+                raise refusal
+            async with aclosing(self._jetstream.Decode(request, grpc_context)) as responses:  # type: ignore[type-var]
+                async for response in responses:
+                    yield response
+
+    async def HealthCheck(self, request: bytes, grpc_context: Any) -> Any:
+        return await self._jetstream.HealthCheck(request, grpc_context)
+
+    @cached_property
+    def _jetstream(self) -> "Orchestrator":
+        from aviary.api.jetstream.orchestrator import Orchestrator  # It claims JetStream's protobuf names.
+
+        return Orchestrator(self._backend, self._service)
+
+    def _refusal(self) -> BadKey | None:
+        """A cluster's routers share its models, so one without keys would be a way around another's."""
+        if (
+            self._service.keys
+            or self._cluster.directory.is_locked
+            or not self._dispatcher.table.guarded - {self._app_name}
+        ):
+            return None
+        return BadKey(
+            "Another Aviary app on this cluster asks for keys, and this one has none. Set its api_keys."
+        )
+
+    def _describe(self) -> RouterReport:
+        dispatcher = self._dispatcher
+        requests = dict(dispatcher.requests)
+        return RouterReport(
+            dispatcher.table.revision,
+            requests,
+            dispatcher.counters.take(),
+            self._log.take(),
+            self._actor_name,
+            dispatcher.counters.take_usage(),
+            {
+                model: queue.size
+                for (model, background), queue in dispatcher.waiting.items()
+                if queue.size and not background
+            },
+        )
+
+    def _adopt(self, change: TableChange) -> None:
+        self._dispatcher.update(change)
+        self._uplink.report()
+
+
+class _Guard:
+    def __init__(self, app: ASGIApp, refusal: Callable[[], BadKey | None]) -> None:
+        self._app, self._refusal = app, refusal
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        refusal = self._refusal() if scope["type"] == "http" else None
+        await (error_response(as_known_error(refusal)) if refusal else self._app)(scope, receive, send)
+
+
+class _BelowRoutePrefix:
+    """Serve leaves the app's route prefix on the path, where the gate's rules would not expect it."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if prefix := scope.get("root_path"):
+            path = scope["path"].removeprefix(prefix) or "/"
+            scope = {**scope, "path": path, "root_path": "", "app_root_path": prefix}
+        await self._app(scope, receive, send)

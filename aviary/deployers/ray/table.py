@@ -1,0 +1,94 @@
+"""What the coordinator knows of the service, and tells the routers."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
+
+from aviary.config.schema import DeploymentConfig
+from aviary.config.service import Directory
+from aviary.service.backend import ModelCard
+from aviary.service.metrics import Series
+from aviary.service.usage import Usage
+from aviary.workers.channel import Address
+
+POOLED_APP_PREFIX = "aviary-pooled-"  # A version of a model on demand has an app's name, and no Serve app.
+
+Entry = TypeVar("Entry")
+
+
+class RouterReport(NamedTuple):
+    revision: int  # Of the table that it routes by.
+    requests: dict[str, int]  # Unfinished, by Serve app.
+    counts: dict[Series, float]  # Since its last report, as are the lines.
+    lines: list[str]
+    actor_name: str
+    usage: Usage = {}  # noqa: RUF012
+    waiting: dict[str, int] = {}  # noqa: RUF012  # For a replica to be ready, by model.
+
+
+class Owner(NamedTuple):
+    """A deployment of routers whose arguments list models."""
+
+    app: str
+    deployment: str
+
+
+class Route(NamedTuple):
+    card: ModelCard
+    app: str | None  # Where new requests go. With None they wait.
+    settings: DeploymentConfig
+
+
+class Replicas(NamedTuple):
+    """Of one Serve app."""
+
+    addresses: dict[str, Address]  # Of all that may be running requests.
+    ready: frozenset[str]  # Those that take new ones.
+
+
+class TableChange(NamedTuple):
+    """None removes an entry."""
+
+    revision: int
+    routes: dict[str, Route | None]
+    apps: dict[str, Replicas | None]
+    closing: bool
+    guarded: frozenset[str]
+    directory: Directory | None = None  # If it has changed.
+    is_whole: bool = False  # What it does not list is gone.
+
+
+@dataclass(slots=True, kw_only=True)
+class RoutingTable:
+    revision: int = 0
+    routes: dict[str, Route] = field(default_factory=dict)  # By model id.
+    apps: dict[str, Replicas] = field(default_factory=dict)  # Those that are starting or draining too.
+    closing: bool = False
+    guarded: frozenset[str] = frozenset()  # The routers' apps that ask for keys.
+    directory: Directory = Directory()  # noqa: RUF009
+
+    def whole(self) -> TableChange:
+        return TableChange(
+            self.revision, {**self.routes}, {**self.apps}, self.closing, self.guarded, self.directory, True
+        )
+
+    def change_to(self, new: "RoutingTable") -> TableChange:
+        routes, apps = _differences(self.routes, new.routes), _differences(self.apps, new.apps)
+        directory = None if new.directory == self.directory else new.directory
+        return TableChange(new.revision, routes, apps, new.closing, new.guarded, directory)
+
+    def apply(self, change: TableChange) -> None:
+        self.revision, self.closing, self.guarded = change.revision, change.closing, change.guarded
+        self.directory = change.directory or self.directory
+        self.routes = _changed({} if change.is_whole else self.routes, change.routes)
+        self.apps = _changed({} if change.is_whole else self.apps, change.apps)
+
+
+def _differences(old: dict[str, Entry], new: dict[str, Entry]) -> dict[str, Entry | None]:
+    gone: dict[str, Entry | None] = dict.fromkeys(old.keys() - new.keys())
+    return gone | {key: entry for key, entry in new.items() if old.get(key) != entry}
+
+
+def _changed(old: dict[str, Entry], differences: dict[str, Entry | None]) -> dict[str, Entry]:
+    if not differences:
+        return old
+    return {key: entry for key, entry in (old | differences).items() if entry is not None}

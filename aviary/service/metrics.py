@@ -1,0 +1,98 @@
+"""The metrics, and counters of them that processes can add together. docs/monitoring.md describes each."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+from aviary.service.usage import User
+
+# A metric's name, a model's id, and a label's value, a histogram's bucket or SUM.
+Series = tuple[str, str, str | int]
+SUM = "sum"
+
+
+class Metric(NamedTuple):
+    kind: Literal["counter", "gauge", "histogram"]
+    name: str
+    help: str
+    label: str = ""
+    values: tuple[str, ...] = ("",)  # These start at zero, or `increase` would miss their first count.
+    bounds: tuple[float, ...] = ()
+
+
+_WAITS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+_GAPS = (0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 10)
+_CODES = ("invalid_value", "context_length_exceeded", "queue_full", "model_unavailable", "internal_error")
+
+METRICS: list[Metric] = []
+
+
+def _listed(metric: Metric) -> Metric:
+    METRICS.append(metric._replace(name=f"aviary_{metric.name}"))
+    return METRICS[-1]
+
+
+def _counter(name: str, text: str) -> Metric:
+    return _listed(Metric("counter", name, text))
+
+
+def _gauge(name: str, text: str) -> Metric:
+    return _listed(Metric("gauge", name, text))
+
+
+def _histogram(name: str, text: str, bounds: tuple[float, ...]) -> Metric:
+    return _listed(Metric("histogram", f"{name}_seconds", text, bounds=bounds))
+
+
+STARTED = _counter("requests_started", "Requests sent to a model.")
+FINISHED = _counter("requests_finished", "Requests answered in full.")
+ERRORED = _listed(Metric("counter", "requests_errored", "Requests refused or failed.", "code", _CODES))
+CANCELLED = _counter("requests_cancelled", "Requests whose caller left.")
+INPUT = _counter("tokens_input", "Prompt tokens.")
+CACHED = _counter("tokens_cached", "Prompt tokens found in the prefix cache.")
+GENERATED = _counter("tokens_generated", "Generated tokens.")
+DRAFT_TOKENS = _counter("tokens_guessed", "Tokens that speculation proposed.")
+ACCEPTED_TOKENS = _counter("tokens_guessed_right", "Proposed tokens that were kept.")
+PREEMPTIONS = _counter("preemptions", "Times that a running sequence gave up its KV blocks.")
+FAILOVERS = _counter("failovers", "Times that a request was sent again after losing its worker.")
+WORKER_RESTARTS = _counter("worker_restarts", "Worker groups that a replica lost and replaced.")
+ROLLOVERS = _listed(Metric("counter", "rollovers", "Changes of version.", "outcome", ("done", "failed")))
+
+QUEUE_TIME = _histogram("queue_time", "From a request's arrival to its first engine step.", _WAITS)
+FIRST_TOKEN = _histogram("time_to_first_token", "From a request's arrival to its first token.", _WAITS)
+BETWEEN_TOKENS = _histogram("time_between_tokens", "From one token of a sequence to the next.", _GAPS)
+DURATION = _histogram("request_duration", "From a request's arrival to its last token.", _WAITS)
+
+RUNNING = _gauge("sequences_running", "Sequences in the engines' batches.")
+QUEUED = _gauge("sequences_queued", "Sequences waiting for a place in a batch.")
+KV_IN_USE = _gauge("kv_tokens_in_use", "KV cache that running sequences hold.")
+KV_CAPACITY = _gauge("kv_tokens_capacity", "KV cache of the loaded replicas.")
+REPLICAS_READY = _gauge("replicas_ready", "Replicas that can answer.")
+HEALTHY = _gauge("model_healthy", "1 if the model can answer, or is scaled to zero by choice.")
+
+
+class Counters:
+    def __init__(self) -> None:
+        self.values: defaultdict[Series, float] = defaultdict(float)
+        self.usage: dict[User, list[int]] = {}  # By key, so it is no metric.
+
+    def add(self, metric: Metric, model: str, amount: float = 1, label: str = "") -> None:
+        self.values[metric.name, model, label] += amount
+
+    def observe(self, metric: Metric, model: str, seconds: float, count: int = 1) -> None:
+        """Record `count` equal times that add up to `seconds`."""
+        self.values[metric.name, model, bisect_left(metric.bounds, seconds / count)] += count
+        self.values[metric.name, model, SUM] += seconds
+
+    def merge(self, values: Mapping[Series, float]) -> None:
+        for series, value in values.items():
+            self.values[series] += value
+
+    def take(self) -> dict[Series, float]:
+        values, self.values = self.values, defaultdict(float)
+        return dict(values)
+
+    def take_usage(self) -> dict[User, list[int]]:
+        usage, self.usage = self.usage, {}
+        return usage

@@ -1,0 +1,105 @@
+"""Turns replicas' reports into the status, the model cards and the metrics."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from aviary.cluster.version import ModelVersion
+from aviary.engine.interface import Load
+from aviary.engine.limits import Limits
+from aviary.service import metrics
+from aviary.service.backend import ModelCard
+from aviary.service.metrics import Counters
+from aviary.workers.messages import WorkerInfo
+from aviary.workers.reports import ReplicaReport
+
+_ENGINE_COUNTS = {
+    "preemptions": metrics.PREEMPTIONS,
+    "draft_tokens": metrics.DRAFT_TOKENS,
+    "accepted_tokens": metrics.ACCEPTED_TOKENS,
+}
+
+
+def count_changes(counters: Counters, model: str, before: ReplicaReport, report: ReplicaReport) -> None:
+    """An engine counts from its own start. Between two engines, a report shows none."""
+    counters.add(metrics.WORKER_RESTARTS, model, report.restarts - before.restarts)
+    earlier = before.load if before.workers == report.workers else Load()
+    for name, metric in _ENGINE_COUNTS.items():
+        counters.add(metric, model, max(getattr(report.load, name) - getattr(earlier, name), 0))
+
+
+def add_gauges(counters: Counters, model: str, replicas: Iterable[ReplicaReport], *, healthy: bool) -> None:
+    ready = [replica for replica in replicas if replica.workers and replica.state in ("ready", "parked")]
+    counters.add(metrics.HEALTHY, model, healthy)
+    counters.add(metrics.REPLICAS_READY, model, sum(replica.state == "ready" for replica in ready))
+    counters.add(metrics.RUNNING, model, sum(replica.load.running for replica in ready))
+    counters.add(metrics.QUEUED, model, sum(replica.load.queued for replica in ready))
+    counters.add(metrics.KV_IN_USE, model, sum(replica.load.kv_tokens_in_use for replica in ready))
+    counters.add(metrics.KV_CAPACITY, model, sum(replica.workers[0].limits.kv_tokens for replica in ready))
+
+
+def model_card(
+    version: ModelVersion, created: int, state: str, loaded: Sequence[Limits], *, healthy: bool
+) -> ModelCard:
+    config, footprint = version.config, version.footprint
+    limits = loaded or ([footprint.limits] if footprint else [])
+    return ModelCard(
+        id=config.model_id,
+        created=created,
+        context=min((each.context for each in limits), default=None),
+        description=config.engine_config.model_description,
+        url=config.engine_config.model_url,
+        state=state,
+        healthy=healthy,
+        config=config,
+        max_input=min((each.max_input for each in limits), default=None),
+        task=footprint.task if footprint else None,
+        revision=_revision(version),
+    )
+
+
+def is_healthy(version: ModelVersion, state: str) -> bool:
+    return state == "ready" or (
+        version.config.autoscaling.min_replicas == 0 and state not in ("failed", "stopping")
+    )
+
+
+def _revision(version: ModelVersion) -> str | None:
+    return (
+        version.footprint and version.footprint.revision
+    ) or version.config.engine_config.model_init_kwargs.revision
+
+
+def describe_model(
+    version: ModelVersion,
+    state: str,
+    current: list[ReplicaReport],
+    passing: list[ReplicaReport],
+    waiting: int,
+) -> dict[str, Any]:
+    """A model's part of `aviary status --json`.
+
+    `passing` are the replicas of its other versions, and `waiting` the requests that wait for a ready one.
+    """
+    loads = [Load(queued=waiting), *(replica.load for replica in current + passing)]
+    return {
+        "state": state,
+        "checkpoint": version.config.engine_config.checkpoint,
+        "revision": _revision(version),
+        "load": Load(*map(sum, zip(*loads, strict=True)))._asdict(),
+        "moved_blocks": sum(load.moved_blocks for load in loads),
+        "replicas": [_describe_replica(replica) for replica in current],
+        "rollover_replicas": [_describe_replica(replica) for replica in passing],
+    }
+
+
+def _describe_replica(replica: ReplicaReport) -> dict[str, Any]:
+    fields = ("id", "state", "detail", "pid", "node", "restarts")
+    return {name: getattr(replica, name) for name in fields} | {
+        "load": replica.load._asdict(),
+        "workers": [{"rank": rank} | _describe_worker(each) for rank, each in enumerate(replica.workers)],
+        "prefill_workers": list(map(_describe_worker, replica.prefill_workers)),
+    }
+
+
+def _describe_worker(worker: WorkerInfo) -> dict[str, Any]:
+    return {name: getattr(worker, name) for name in ("pid", "node", "kernels", "weight_bytes")}

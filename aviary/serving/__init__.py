@@ -1,1 +1,0 @@
-"""Everything that knows Ray: the router, model replicas, worker groups and the local cluster."""
