@@ -249,6 +249,7 @@ class Delta:
     stop_string: str | None = None  # The one that ended it.
     error: AviaryError | None = None
     transcript: Transcript | None = None
+    audio_seconds: float = 0  # The part of a recording that this delta covers.
 
     @property
     def is_last(self) -> bool:
@@ -264,4 +265,5 @@ class Delta:
         self.prefill_s = self.prefill_s or later.prefill_s
         self.embedding += later.embedding
         self.transcript = later.transcript or self.transcript
+        self.audio_seconds += later.audio_seconds
         self.finish, self.stop_string, self.error = later.finish, later.stop_string, later.error

@@ -78,7 +78,7 @@ async def _answer(request: fastapi.Request, call: Call, *, translates: bool) -> 
         return PlainTextResponse(transcript.text + "\n")
     body: Json = {
         "text": transcript.text,
-        "usage": {"type": "duration", "seconds": math.ceil(transcript.seconds)},
+        "usage": {"type": "duration", "seconds": math.ceil(whole.audio_seconds)},
     }
     if fields.response_format == "verbose_json":
         body |= {

@@ -57,7 +57,12 @@ class _Turns:
         try:
             self._wait()
             transcript = self._work(self._pause)
-            self.delta = Delta(transcript=transcript, finish="stop", prefill_s=time.monotonic() - self._began)
+            self.delta = Delta(
+                transcript=transcript,
+                audio_seconds=transcript.seconds,
+                finish="stop",
+                prefill_s=time.monotonic() - self._began,
+            )
         except Exception as error:
             self.delta = Delta(
                 error=error
