@@ -13,7 +13,7 @@ from aviary.buckets import explain_answer, new_client, split_uri
 from aviary.storage.store import StorageError, Store
 
 _IN_MEMORY_BYTES = 1 << 20
-_MOST_DELETED = 1000  # In one call; S3's limit.
+_MOST_DELETED = _MOST_LISTED = 1000  # In one call; S3's limits.
 _NO_BULK_DELETE = (400, 405, 501)  # How stores refuse that call, or the checksum that it must carry.
 
 
@@ -55,15 +55,19 @@ class S3Store(Store):
             source = {"Bucket": self._bucket, "Key": key}
             self._client.copy_object(Bucket=self._bucket, Key=self._prefix + target, CopySource=source)
 
-    def _keys(self, prefix: str, **options: str) -> list[str]:
+    def _keys(self, prefix: str, **options: object) -> list[str]:
         pages = self._client.get_paginator("list_objects_v2").paginate(
             Bucket=self._bucket, Prefix=prefix, **options
         )
         return [entry["Key"] for page in pages for entry in page.get("Contents", ())]
 
-    def names(self, folder: str) -> list[str]:
+    def names(self, folder: str, *, after: str = "", limit: int | None = None) -> list[str]:
+        # One more, since a console may have made an object for the folder itself.
+        paging = {"MaxItems": limit + 1, "PageSize": min(limit + 1, _MOST_LISTED)} if limit else {}
         with self._key(f"{folder}/") as prefix:
-            return sorted(filter(None, (key[len(prefix) :] for key in self._keys(prefix, Delimiter="/"))))
+            start = {"StartAfter": prefix + after} if after else {}
+            keys = self._keys(prefix, Delimiter="/", PaginationConfig=paging, **start)
+            return sorted(filter(None, (key[len(prefix) :] for key in keys)))[:limit]
 
     def size(self, name: str) -> int | None:
         with self._key(name, may_be_missing=True) as key:

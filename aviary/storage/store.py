@@ -1,5 +1,7 @@
 """Named blobs in a folder or on S3. A blob appears whole or not at all."""
 
+import errno
+import heapq
 import io
 import os
 import shutil
@@ -11,6 +13,8 @@ from typing import IO
 
 from aviary.errors import Unavailable
 from aviary.files import replacing
+
+_FAULTS_OF_ONE_FILE = (errno.EACCES, errno.EIO, errno.EISDIR, errno.ELOOP)
 
 
 class StorageError(Unavailable):
@@ -24,6 +28,13 @@ class Damaged(StorageError):
 
     def __str__(self) -> str:
         return f"{self.args[0]} in the state is damaged. Restore it from a backup."
+
+
+class Unreadable(Damaged):
+    """One stored file cannot be opened, though the store as a whole may be well."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
 
 
 class Store(ABC):
@@ -40,8 +51,8 @@ class Store(ABC):
     def copy(self, name: str, target: str) -> None: ...
 
     @abstractmethod
-    def names(self, folder: str) -> list[str]:
-        """Return the names directly in a folder, sorted and without the folder's."""
+    def names(self, folder: str, *, after: str = "", limit: int | None = None) -> list[str]:
+        """Return the first `limit` names directly in a folder that sort after `after`, in order."""
 
     @abstractmethod
     def size(self, name: str) -> int | None: ...
@@ -86,7 +97,12 @@ class FolderStore(Store):
 
     def open(self, name: str) -> IO[bytes] | None:
         with self._path(name) as path, suppress(FileNotFoundError):
-            return path.open("rb")
+            try:
+                return path.open("rb")
+            except OSError as error:
+                if error.errno in _FAULTS_OF_ONE_FILE:
+                    raise Unreadable(f"{path}: {error.strerror}.") from None
+                raise
         return None
 
     def copy(self, name: str, target: str) -> None:
@@ -98,9 +114,11 @@ class FolderStore(Store):
                 with path.open("rb") as file:
                     self.put(target, file)
 
-    def names(self, folder: str) -> list[str]:
+    def names(self, folder: str, *, after: str = "", limit: int | None = None) -> list[str]:
         with self._path(folder) as path, suppress(FileNotFoundError):
-            return sorted(entry.name for entry in path.iterdir() if not entry.name.startswith("."))
+            # Path.iterdir takes several times as long.
+            names = [name for name in os.listdir(path) if name > after and name[0] != "."]  # noqa: PTH208
+            return sorted(names) if limit is None else heapq.nsmallest(limit, names)
         return []
 
     def size(self, name: str) -> int | None:
