@@ -60,6 +60,7 @@ class Call:
     cleanup: ExitStack = field(default_factory=ExitStack)  # Runs however the request ends.
     keeps_answers: bool = True  # A batch's rows have their own file.
     open_file: Callable[[str, str], IO[bytes]] | None = None
+    wants_ids: bool = False  # For its stream's events, so that it can resume the stream.
     position: StreamPosition | None = None  # From Last-Event-ID.
     served: str = field(default="", init=False)  # The model that `start` found, for the answer to name.
     _behind_aliases: set[str] = field(default_factory=set, init=False)  # A key may use what its aliases name.
@@ -115,10 +116,10 @@ class Call:
         open_file = self.open_file and partial(self.open_file, owner_of(self.key))
         return await fetch_images(conversation, self.service.image_hosts, open_file, param)
 
-    async def start(self, model: str, request: Request, *, has_ids: bool = False) -> RunOutput:
-        """With `has_ids`, the answer is a stream that its client may go on with."""
+    async def start(self, model: str, request: Request, *, is_stream: bool = False) -> RunOutput:
+        """Admit a request and queue it. A stream's output has a `progress` if the client wants ids."""
         card, key, mark = await self.admit(model, request), self.key, self.position
-        has_ids = has_ids and len(request.prompts) * request.choices <= MOST_JOBS
+        has_ids = is_stream and self.wants_ids and len(request.prompts) * request.choices <= MOST_JOBS
         if mark and not has_ids:
             raise InvalidRequest("Last-Event-ID needs the request whose stream had that id. Leave it out.")
         if mark:
@@ -131,7 +132,7 @@ class Call:
         self.cleanup.callback(run.close)
         self.ignore(*run.prepared.ignored)
         note_warnings(self.headers, run.prepared.warnings)
-        progress = Progress(self.answer_id, run.replica, run.prepared, mark) if has_ids else None
+        progress = Progress(self.answer_id, run.replica, run.prepared, self.body, mark) if has_ids else None
         output = RunOutput(run, request.choices, progress)
         if key and key.tokens_per_minute:
             self.backend.charge(key, run.prepared.prompt_tokens)

@@ -2,7 +2,6 @@
 
 import asyncio
 import codecs
-import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from aviary.api.call import Call
+from aviary.api.failures import as_known_error
 from aviary.api.keys import Keyring
 from aviary.api.mount import Mount
 from aviary.api.records import annotate
@@ -22,23 +22,8 @@ from aviary.config.service import ServiceConfig
 from aviary.errors import AviaryError, BodyTooLarge, InvalidRequest
 from aviary.files import UTF16_MARKS
 from aviary.service.backend import Backend
-from aviary.storage.store import StorageError
-
-logger = logging.getLogger(__name__)
 
 MAX_NESTING = 200  # The JSON parser's own limit.
-
-
-def as_known_error(error: Exception) -> AviaryError:
-    """Every protocol reports a failure through here, so this is where the request's record learns of it."""
-    if not isinstance(error, AviaryError):
-        logger.error("A request failed unexpectedly.", exc_info=error)
-        error = AviaryError("The server failed on this request. Its log has the cause.")
-    elif isinstance(error, StorageError):
-        logger.error("A request could not use the service's state: %s", error)
-        error = StorageError("The service's storage failed on this request. Its log has the cause.")
-    annotate(error=error.code)
-    return error
 
 
 class Gate:
@@ -90,9 +75,9 @@ class Gate:
                     MutableHeaders(scope=inner)["content-type"] = (
                         "application/json"  # `curl -d` calls it a form.
                     )
-                    call.position = (
-                        StreamPosition.parse(last) if (last := headers.get("last-event-id")) else None
-                    )
+                    last_id = headers.get("last-event-id")
+                    call.position = StreamPosition.parse(last_id) if last_id else None
+                    call.wants_ids = bool(last_id) or headers.get("x-aviary-resumable") == "1"
                     call.cleanup.enter_context(self._shedder.hold(call))
                     await self._shedder.take_turn()
                 await self._run_while_connected(inner, receive, send_with_headers)

@@ -8,7 +8,7 @@ import ray
 from aviary.api.batches.journal import Finished
 from aviary.api.batches.rows import Row, Shape, answer, finish
 from aviary.api.call import Call
-from aviary.api.gate import as_known_error
+from aviary.api.failures import as_known_error
 from aviary.api.wire.encoding import Json
 from aviary.batch.janitor import entrust
 from aviary.cluster.environment import adopt_credentials, prepare_process

@@ -85,7 +85,8 @@ class Endpoint:
             time.sleep(_RESUME_PAUSE_S)
 
     def _read_events(self, path: str, body: Json, last_id: str) -> Iterator[tuple[str, Json]]:
-        with self._open(path, body, {"last-event-id": last_id} if last_id else {}) as response:
+        headers = {"last-event-id": last_id} if last_id else {"x-aviary-resumable": "1"}
+        with self._open(path, body, headers) as response:
             for line in response:
                 name, _, data = line.partition(b":")
                 if name == b"data" and data.strip() == b"[DONE]":

@@ -112,14 +112,38 @@ def test_an_id_that_does_not_fit_is_refused(api, script):
 
     assert "another request" in refusal(own, messages=user("Ho"))
     assert "another request" in refusal(own, n=2)
+    assert "another request" in refusal(own, temperature=1.5)
+    assert "another request" in refusal(own, store=True)
     assert "needs the request" in refusal(own, stream=False)
     assert "not the id" in refusal("7")
     assert "a day old" in refusal(f"av1.{int(time.time()) - 90_000:08x}{own[12:]}")
 
 
-def test_openais_sdk_reads_a_stream_that_has_ids_and_keep_alives(service, script, kill_worker):
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_a_client_that_does_not_ask_gets_no_ids(api, script, protocol):
+    script.says(ANSWER)
+    path, body, join = PROTOCOLS[protocol]
+    lines = list(api.lines(path, **body))
+    assert all(line.startswith(("data: ", "event: ", ": ping")) for line in lines)
+    assert "Bern" in str(join([json.loads(line[6:]) for line in lines if line.startswith("data: {")]))
+
+
+def test_a_reader_that_cuts_at_blank_lines_loses_nothing_to_a_keep_alive(api, script, kill_worker):
     script.says(text := "Owls hunt at night. " * 40)
-    client = openai.OpenAI(base_url=f"{service.url}/v1", api_key=KEY, max_retries=0)
+    body = {"model": "wren", "messages": user("Hi"), "stream": True}
+    with api.http.stream("POST", "/v1/chat/completions", json=body) as response:
+        pieces = response.iter_text()
+        first = next(pieces)
+        kill_worker()
+        parts = (first + "".join(pieces)).split("\n\n")
+    chunks = [json.loads(part.removeprefix("data: ")) for part in parts[:-2] if not part.startswith(":")]
+    assert "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks) == text
+
+
+@pytest.mark.parametrize("headers", [{}, {"x-aviary-resumable": "1"}], ids=["plain", "ids"])
+def test_openais_sdk_reads_a_stream_that_has_keep_alives(service, script, kill_worker, headers):
+    script.says(text := "Owls hunt at night. " * 40)
+    client = openai.OpenAI(base_url=f"{service.url}/v1", api_key=KEY, max_retries=0, default_headers=headers)
     chunks = client.chat.completions.create(model="wren", messages=user("Hi"), stream=True)
     next(chunks)
     kill_worker()

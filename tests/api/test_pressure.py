@@ -16,7 +16,6 @@ from aviary.engine.core.generation import Generation
 from tests.support.engines import model_file
 from tests.support.local import ThreadBackend, serving, shared_loop
 from tests.support.service import eventually
-from tests.support.streams import read_events
 from tests.support.wire import Api, raw_post, user
 
 
@@ -139,12 +138,10 @@ def test_a_stream_that_is_not_read_is_paused_and_then_goes_on_or_is_dropped(api,
         ]
 
     lines = api.lines("/v1/completions", **body)
-    next(lines)
+    first = next(lines)
     eventually(is_paused)
-    resumed = texts([json.loads(line[6:]) for line in lines if line.startswith("data: {")])
-    assert resumed == texts(
-        [event for _, event in read_events(api, "/v1/completions", **body | {"logprobs": None})]
-    )
+    resumed = texts([json.loads(line[6:]) for line in [first, *lines] if line.startswith("data: {")])
+    assert resumed == texts(api.events("/v1/completions", **body | {"logprobs": None}))
 
     monkeypatch.setattr(events, "UNREAD_S", 1)
     with closing(socket.create_connection(("127.0.0.1", api.http.base_url.port))) as connection:

@@ -2,6 +2,7 @@ import asyncio
 import json
 import os
 import pickle
+from dataclasses import replace
 
 import pytest
 import yaml
@@ -51,10 +52,9 @@ def test_leaving_a_stream_stops_its_answer(backend, monkeypatch):
         return runs[0]
 
     async def stall(deltas):
-        async for news in deltas:
-            if news[1].is_last:
-                await asyncio.Future()
-            yield news
+        async for index, delta in deltas:
+            yield index, replace(delta, finish=None)
+        await asyncio.Future()
 
     monkeypatch.setattr(backend, "start", keep)
     for _ in sdk.stream(WREN, "Hi"):

@@ -94,8 +94,7 @@ def test_overload_is_refused_and_harms_nothing(service, api):
     assert len(refused) in (16, 17)  # The huge prompt may have held a place.
     assert all(answer.status_code == 429 and answer.headers["retry-after"] for answer in refused)
     assert huge.result().status_code in (400, 429)
-    events = (line for line in flowing if not line.startswith("id: "))
-    assert sum(next(events).startswith("data: {") for _ in range(100)) > 80
+    assert sum(next(flowing).startswith("data: {") for _ in range(100)) > 80
     flowing.close()
     [after] = service.replicas("slow")
     assert (after["workers"], after["restarts"]) == (before["workers"], 0)

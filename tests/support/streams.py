@@ -57,7 +57,8 @@ def stream(client, model="tiny", *, prompt="owl", disturb=None, **body):
 def read_events(api, path, last_id=None, **body):
     """Return each event but the pings, with its id."""
     events, event_id = [], None
-    for line in api.lines(path, {"last-event-id": last_id} if last_id else None, **body):
+    headers = {"last-event-id": last_id} if last_id else {"x-aviary-resumable": "1"}
+    for line in api.lines(path, headers, **body):
         if line.startswith("id: "):
             event_id = line[4:]
         elif line.startswith("data: {") and (event := json.loads(line[6:])).get("type") != "ping":

@@ -1,17 +1,13 @@
 """/v1/messages."""
 
-from collections.abc import AsyncIterator
-
 from fastapi import Response
 
 from aviary.api.anthropic.body import CountBody, MessagesBody
 from aviary.api.anthropic.events import MessageBuilder
-from aviary.api.gate import as_known_error
 from aviary.api.mount import Mount
 from aviary.api.routing import CurrentCall, new_router
 from aviary.api.wire.encoding import Json, json_response
-from aviary.api.wire.events import EventStream, event
-from aviary.api.wire.positions import Progress
+from aviary.api.wire.events import EventStream, Framing
 from aviary.config.service import ServiceConfig
 from aviary.engine.outputs.answer import Answer
 from aviary.errors import AviaryError, ContextTooLong
@@ -37,14 +33,13 @@ def mount(backend: Backend, service: ServiceConfig) -> Mount:
 async def create_message(body: MessagesBody, call: CurrentCall) -> Response:
     request = body.read_request()
     call.ignore(*body.ignored)
-    output = await call.start(body.model, request, has_ids=body.stream)
+    output = await call.start(body.model, request, is_stream=body.stream)
     builder = MessageBuilder(
         call.answer_id, call.served, output, Answer(output.prepared, request.tools, call.answer_id)
     )
     if body.stream:
-        return EventStream(
-            _encoded(builder.events(), output.progress), call.service.keep_alive_s, {"type": "ping"}
-        )
+        framing = Framing(_error_body, is_named=True, ping={"type": "ping"})
+        return EventStream(builder.events(), framing, call.service.keep_alive_s, output.progress)
     async for _ in builder.events():
         pass
     return json_response(builder.message)
@@ -56,15 +51,6 @@ async def count_message_tokens(body: CountBody, call: CurrentCall) -> Response:
     call.ignore(*body.ignored)
     conversation = await call.with_images(conversation)
     return json_response({"input_tokens": len(await call.backend.tokenize(card.id, conversation, True))})
-
-
-async def _encoded(events: AsyncIterator[Json], progress: Progress | None) -> AsyncIterator[bytes]:
-    try:
-        async for each in events:
-            for piece in event(each, each["type"], progress):
-                yield piece
-    except Exception as error:
-        yield b"".join(event(_error_body(as_known_error(error)), "error"))
 
 
 def _error_body(error: AviaryError) -> Json:

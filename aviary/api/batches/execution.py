@@ -12,7 +12,7 @@ from aviary.api.batches.journal import Journal
 from aviary.api.batches.lines import read_lines
 from aviary.api.batches.rows import BackgroundCall, Expired, Row, answer, finish, read_entries, read_requests
 from aviary.api.batches.state import Lease, State, StoredBatch, new_id
-from aviary.api.gate import as_known_error
+from aviary.api.failures import as_known_error
 from aviary.api.names import list_aliases
 from aviary.api.wire.encoding import Json
 from aviary.config.service import ApiKey, ServiceConfig

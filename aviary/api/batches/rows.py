@@ -117,7 +117,7 @@ def parse_body(url: str, body: Json) -> Body:
 
 
 class BackgroundCall(Call):
-    async def start(self, model: str, request: Request, *, has_ids: bool = False) -> RunOutput:
+    async def start(self, model: str, request: Request, *, is_stream: bool = False) -> RunOutput:
         return await super().start(model, replace(request, background=True))
 
 

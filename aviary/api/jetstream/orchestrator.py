@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 from grpc import StatusCode
 
 from aviary.api.call import Call
-from aviary.api.gate import as_known_error
+from aviary.api.failures import as_known_error
 from aviary.api.jetstream.stubs import DecodeRequest, DecodeResponse, HealthCheckResponse
 from aviary.api.keys import Keyring
 from aviary.api.single_model import RANDOM_SETTINGS, choose_sampling, file_sampling, only_model, with_adapter

@@ -48,7 +48,7 @@ async def create_chat_completion(body: ChatBody, call: CurrentCall) -> Response:
     refuse_streamed_prompt_logprobs(body.prompt_logprobs, body.stream)
     call.ignore(*(name for name in ("verbosity", "web_search_options") if getattr(body, name) is not None))
     request = body.read_request(body.top_logprobs if body.logprobs else None, body.prompt_logprobs)
-    output = await call.start(body.model, request, has_ids=body.stream)
+    output = await call.start(body.model, request, is_stream=body.stream)
     envelope, is_stored = Envelope("chatcmpl", body, output, call), body.store and call.keeps_answers
     answers = (Answer(output.prepared, request.tools, f"{call.answer_id}{index}") for index in range(body.n))
     choices = [_ChatChoice(*each, body.logprobs, is_stored or not body.stream) for each in enumerate(answers)]

@@ -63,7 +63,7 @@ async def create_completion(body: LegacyBody, call: CurrentCall) -> Response:
         echo=body.echo,
         suffix=body.suffix or None,
     )
-    output = await call.start(body.model, request, has_ids=body.stream)
+    output = await call.start(body.model, request, is_stream=body.stream)
     envelope = Envelope("cmpl", body, output, call)
     echoes = output.prepared.echoes or [""] * len(body.prompt)
     wants_logprobs = body.logprobs is not None

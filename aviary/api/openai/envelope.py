@@ -6,13 +6,13 @@ from importlib.metadata import version
 from fastapi import Response
 
 from aviary.api.call import Call, RunOutput
-from aviary.api.gate import as_known_error
 from aviary.api.openai.errors import error_body
 from aviary.api.openai.fields import CompletionBody
 from aviary.api.wire.encoding import Json
-from aviary.api.wire.events import EventStream, event
+from aviary.api.wire.events import EventStream, Framing
 
 _FINGERPRINT = f"aviary-{version('aviary-serve')}"
+_FRAMING = Framing(error_body, ending=b"data: [DONE]\n\n")
 
 
 class Envelope:
@@ -29,26 +29,19 @@ class Envelope:
         return self._head | {"object": kind, "choices": choices, "usage": self._usage()}
 
     def stream(self, kind: str, choices: AsyncIterator[Json]) -> Response:
-        return EventStream(self._events(self._head | {"object": kind}, choices), self._keep_alive_s)
+        chunks = self._chunks(self._head | {"object": kind}, choices)
+        return EventStream(chunks, _FRAMING, self._keep_alive_s, self._output.progress)
 
-    async def _events(self, head: Json, choices: AsyncIterator[Json]) -> AsyncIterator[bytes]:
-        progress = self._output.progress
+    async def _chunks(self, chunk: Json, choices: AsyncIterator[Json]) -> AsyncIterator[Json]:
         if self._options.include_usage:
-            head["usage"] = None
-        try:
-            async for choice in choices:
-                head["choices"] = [choice]
-                if self._options.continuous_usage_stats:
-                    head["usage"] = self._usage()
-                for piece in event(head, None, progress):
-                    yield piece
-        except Exception as error:
-            yield b"".join(event(error_body(as_known_error(error))))
-            return
-        last = head | {"choices": [], "usage": self._usage()}
-        yield b"".join(
-            [*(event(last, None, progress) if self._options.include_usage else ()), b"data: [DONE]\n\n"]
-        )
+            chunk["usage"] = None
+        async for choice in choices:
+            chunk["choices"] = [choice]
+            if self._options.continuous_usage_stats:
+                chunk["usage"] = self._usage()
+            yield chunk
+        if self._options.include_usage:
+            yield chunk | {"choices": [], "usage": self._usage()}
 
     def _usage(self) -> Json:
         prompt, completion = self._output.prepared.prompt_tokens, self._output.completion_tokens

@@ -29,7 +29,7 @@ async def create_fim_completion(body: FimBody, call: CurrentCall) -> Response:
     body = body if body.random_seed is None else body.model_copy(update={"seed": body.random_seed})
     constraint = body.response_format.constraint()
     request = body.to_request(constraint, prompts=(body.prompt,), suffix=body.suffix, choices=body.n)
-    output = await call.start(body.model, request, has_ids=body.stream)
+    output = await call.start(body.model, request, is_stream=body.stream)
     envelope = Envelope("fim", body, output, call)
 
     async def chunks() -> AsyncIterator[Json]:

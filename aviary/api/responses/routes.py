@@ -7,7 +7,6 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query, Response
 
 from aviary.api.archive import Archive, new_id, sweeping
-from aviary.api.gate import as_known_error
 from aviary.api.mount import Mount
 from aviary.api.openai.errors import error_body
 from aviary.api.openai.messages import MAX_MESSAGES
@@ -17,10 +16,9 @@ from aviary.api.responses.items import Item, read_messages
 from aviary.api.responses.tools import Toolbox
 from aviary.api.routing import CurrentCall, new_router
 from aviary.api.wire.encoding import Json, json_response
-from aviary.api.wire.events import EventStream, event
-from aviary.api.wire.positions import Progress
+from aviary.api.wire.events import EventStream, Framing
 from aviary.config.service import ServiceConfig
-from aviary.errors import InvalidRequest, NotFound
+from aviary.errors import AviaryError, InvalidRequest, NotFound
 from aviary.service.backend import Backend
 
 router = new_router()
@@ -44,7 +42,7 @@ async def create_response(body: ResponsesBody, call: CurrentCall) -> Response:
             f"A conversation may have {MAX_MESSAGES:,} items. Begin a new one.", param="input"
         )
     request = body.read_request(read_messages(items, len(earlier)), toolbox.tools)
-    output = await call.start(body.model, request, has_ids=body.stream)
+    output = await call.start(body.model, request, is_stream=body.stream)
     is_kept = call.keeps_answers and body.store is not False
 
     async def events() -> AsyncIterator[Json]:
@@ -55,8 +53,9 @@ async def create_response(body: ResponsesBody, call: CurrentCall) -> Response:
                 await archive.save(response["id"], record, is_lasting=bool(body.store))
             yield each
 
-    if output.progress:
-        return EventStream(_numbered(events(), output.progress), call.service.keep_alive_s)
+    if body.stream:
+        framing = Framing(_error_event, is_named=True, is_numbered=True)
+        return EventStream(events(), framing, call.service.keep_alive_s, output.progress)
     async for last in events():  # noqa: B007
         pass
     return json_response(last["response"])
@@ -115,13 +114,7 @@ async def _own_items(body: ResponsesBody, archive: Archive) -> list[Item]:
     return items
 
 
-async def _numbered(events: AsyncIterator[Json], progress: Progress) -> AsyncIterator[bytes]:
-    try:
-        async for body in events:
-            for piece in event(body | {"sequence_number": progress.total}, body["type"], progress):
-                yield piece
-    except Exception as error:
-        # The flat fields are this protocol's. The envelope beside them is what makes the SDK raise.
-        envelope = error_body(as_known_error(error))
-        flat = envelope["error"] | {"type": "error", "sequence_number": progress.total}
-        yield b"".join(event(flat | envelope, "error"))
+def _error_event(error: AviaryError) -> Json:
+    # The flat fields are this protocol's. The envelope beside them is what makes the SDK raise.
+    envelope = error_body(error)
+    return {**envelope["error"], "type": "error", **envelope}

@@ -6,13 +6,12 @@ from collections.abc import AsyncIterator
 from fastapi import Response
 
 from aviary.api.call import Call, RunOutput
-from aviary.api.gate import as_known_error
 from aviary.api.single_model import with_adapter
 from aviary.api.tgi.answer import TgiSequence
 from aviary.api.tgi.body import GenerateBody
 from aviary.api.tgi.errors import error_body
 from aviary.api.wire.encoding import Json
-from aviary.api.wire.events import EventStream, event
+from aviary.api.wire.events import EventStream, Framing
 from aviary.errors import ContextTooLong
 from aviary.service.backend import ModelCard
 
@@ -42,15 +41,12 @@ async def whole(call: Call, card: ModelCard, body: GenerateBody, *, full_text: b
 async def stream(call: Call, card: ModelCard, body: GenerateBody, *, full_text: bool) -> Response:
     output, [sequence] = await _start(call, card, body, full_text=full_text, streaming=True)
 
-    async def events() -> AsyncIterator[bytes]:
-        try:
-            async for _, delta in output:
-                bodies = sequence.events(delta, details=body.parameters.details)
-                yield b"".join(piece for each in bodies for piece in event(each))
-        except Exception as error:
-            yield b"".join(event(error_body(as_known_error(error))))
+    async def events() -> AsyncIterator[Json]:
+        async for _, delta in output:
+            for event in sequence.events(delta, details=body.parameters.details):
+                yield event
 
-    return EventStream(events(), call.service.keep_alive_s)
+    return EventStream(events(), Framing(error_body), call.service.keep_alive_s)
 
 
 async def _start(

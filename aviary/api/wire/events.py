@@ -2,37 +2,50 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
+from typing import NamedTuple
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
+from aviary.api.failures import as_known_error
 from aviary.api.wire.encoding import PIECE_BYTES, Json, encode_pieces
 from aviary.api.wire.positions import Progress
+from aviary.errors import AviaryError
 
 UNREAD_S = 60  # A client that takes nothing for so long is dropped.
 _CHECK_S = 5
-# With a blank line after it, OpenAI's SDK would see an empty event in a stream that has ids.
-_COMMENT = b": ping\n"
 _HEADERS = {"cache-control": "no-store", "x-accel-buffering": "no"}
 
 
-def event(body: Json, name: str | None = None, progress: Progress | None = None) -> Iterable[bytes]:
-    """Nothing, if the client has had it. An event without `progress` has no id."""
-    if (line := progress.id_line() if progress else "") is None:
-        return ()
-    return encode_pieces(body, f"{line}event: {name}\ndata: " if name else f"{line}data: ", "\n\n")
+class Framing(NamedTuple):
+    """How one protocol writes its streams."""
+
+    describe_error: Callable[[AviaryError], Json]
+    is_named: bool = False  # An `event:` line repeats each event's `type`.
+    is_numbered: bool = False  # Each event has a `sequence_number`.
+    ping: Json | None = None  # The keep-alive event. Without one, comments serve.
+    ending: bytes = b""  # Follows the last event of a stream that has not failed.
 
 
 class EventStream(Response):
+    """Sends events as they come, and a failure as the protocol's error event."""
+
     media_type = "text/event-stream"
 
-    def __init__(self, pieces: AsyncIterator[bytes], keep_alive_s: float, ping: Json | None = None) -> None:
-        """Without a `ping` event, comments keep it alive."""
+    def __init__(
+        self,
+        events: AsyncIterator[Json],
+        framing: Framing,
+        keep_alive_s: float,
+        progress: Progress | None = None,
+    ) -> None:
+        """With `progress`, events get ids, and those that the client has had are left out."""
         self.status_code, self.background = 200, None
         self.init_headers(_HEADERS)
-        self._pieces, self._keep_alive_s = pieces, keep_alive_s
-        self._ping = b"".join(event(ping, ping["type"])) if ping else _COMMENT
+        self._events, self._framing, self._progress = events, framing, progress
+        self._keep_alive_s = keep_alive_s
+        self._sent = progress.total if progress else 0
         self._writing_since: float | None = None
         self._is_mid_event = False
 
@@ -40,7 +53,7 @@ class EventStream(Response):
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
         watcher = asyncio.create_task(self._watch(send, asyncio.current_task()))
         try:
-            async for piece in self._pieces:
+            async for piece in self._pieces():
                 self._writing_since = time.monotonic()
                 await send({"type": "http.response.body", "body": piece, "more_body": True})
                 self._writing_since = None
@@ -51,7 +64,35 @@ class EventStream(Response):
             watcher.cancel()
         await send({"type": "http.response.body", "body": b""})
 
+    async def _pieces(self) -> AsyncIterator[bytes]:
+        try:
+            async for event in self._events:
+                id_line = self._progress.id_line() if self._progress else ""
+                if id_line is not None:
+                    for piece in self._encode(event, id_line):
+                        yield piece
+                    self._sent += 1
+        except Exception as error:
+            yield b"".join(self._encode(self._framing.describe_error(as_known_error(error))))
+        else:
+            if self._framing.ending:
+                yield self._framing.ending
+
+    def _encode(self, event: Json, id_line: str = "") -> Iterable[bytes]:
+        if self._framing.is_numbered:
+            event = event | {"sequence_number": self._sent}
+        name_line = f"event: {event['type']}\n" if self._framing.is_named else ""
+        return encode_pieces(event, f"{id_line}{name_line}data: ", "\n\n")
+
+    def _ping(self) -> bytes:
+        if self._framing.ping:
+            return b"".join(self._encode(self._framing.ping))
+        # Simple readers cut a stream at blank lines, and would drop the event that shared a comment's part.
+        # But once a stream has had an id, OpenAI's SDK takes a blank line for an empty event.
+        return b": ping\n" if self._progress else b": ping\n\n"
+
     async def _watch(self, send: Send, writer: asyncio.Task[object] | None) -> None:
+        """Send the keep-alives, and drop a client that has stopped reading."""
         due = time.monotonic() + self._keep_alive_s
         while writer:
             await asyncio.sleep(min(due - time.monotonic(), _CHECK_S))
@@ -61,4 +102,4 @@ class EventStream(Response):
             if now >= due:
                 due = now + self._keep_alive_s
                 if self._writing_since is None and not self._is_mid_event:
-                    await send({"type": "http.response.body", "body": self._ping, "more_body": True})
+                    await send({"type": "http.response.body", "body": self._ping(), "more_body": True})

@@ -4,6 +4,7 @@ An id says how far each job had come, with a checksum of its tokens. The repeate
 tokens again, and the protocol writes the same events for them. Those that the client has had are left out.
 """
 
+import json
 import math
 import re
 import time
@@ -13,7 +14,7 @@ from collections.abc import AsyncIterator
 from dataclasses import replace
 from functools import reduce
 from operator import xor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from aviary.engine.request import Delta, Prepared
 from aviary.errors import InvalidRequest, Unavailable
@@ -22,7 +23,8 @@ MOST_JOBS = 16  # An id grows with them, so a stream of more has none.
 _LASTS_S, _CLOCK_SKEW_S = 86400, 600
 _PLACE = r"\d{1,9}-\d{1,9}e?"
 _ID = re.compile(
-    r"av1\.(?P<stream>[0-9a-f]{32})\.(?P<prompts>[0-9a-f]{1,4})\.(?P<replica>\w{0,32})\.(?P<checksum>[0-9a-f]{1,8})"
+    r"av1\.(?P<stream>[0-9a-f]{32})\.(?P<prompts>[0-9a-f]{1,4})(?:-(?P<body>[0-9a-f]{8}))?"
+    r"\.(?P<replica>\w{0,32})\.(?P<checksum>[0-9a-f]{1,8})"
     rf"\.(?P<job>\d{{1,2}})\.(?P<before>{_PLACE})\.(?P<places>{_PLACE}(?:_{_PLACE}){{0,{MOST_JOBS - 1}}})"
     r"\.(?P<events>\d{1,9})\.(?P<total>\d{1,9})",
     re.ASCII,
@@ -30,7 +32,7 @@ _ID = re.compile(
 
 
 class Place(NamedTuple):
-    """In one job's output."""
+    """A point in one job's output."""
 
     tokens: int = 0
     characters: int = 0
@@ -48,7 +50,8 @@ class Place(NamedTuple):
 
 class StreamPosition(NamedTuple):
     stream: str  # Eight hex digits of the time, and 24 random ones.
-    prompts: str  # Their checksum.
+    prompts: str  # The checksum of their tokens.
+    body: str | None  # The checksum of the request. Ids of the first format have none.
     replica: str
     checksum: int
     job: int  # The last delta was this job's,
@@ -64,11 +67,15 @@ class StreamPosition(NamedTuple):
         if not -_CLOCK_SKEW_S < time.time() - int(found["stream"][:8], 16) < _LASTS_S:
             raise InvalidRequest("Last-Event-ID is over a day old. Leave it out, to get a new answer.")
         return cls(
-            *(found["stream"], found["prompts"], found["replica"]),
+            *(found["stream"], found["prompts"], found["body"], found["replica"]),
             *(int(found["checksum"], 16), int(found["job"])),
             *(Place.parse(found["before"]), list(map(Place.parse, found["places"].split("_")))),
             *(int(found["events"]), int(found["total"])),
         )  # fmt: skip
+
+    def belongs_to(self, prompts: str, body: str, jobs: int) -> bool:
+        """Tell whether this is a position in the stream of a request with these checksums."""
+        return self.prompts == prompts and self.body in (None, body) and self.job < len(self.places) == jobs
 
     @property
     def seen(self) -> tuple[int, ...]:
@@ -84,14 +91,15 @@ class Progress:
     """Where a stream is. Its deltas pass through `follow`, and each event asks for its `id_line`."""
 
     def __init__(
-        self, stream: str, replica: str, prepared: Prepared, position: StreamPosition | None
+        self, stream: str, replica: str, prepared: Prepared, body: Any, position: StreamPosition | None
     ) -> None:
         jobs = prepared.jobs
         prompts = f"{reduce(_add_to, (job.prompt for job in jobs if not job.choice), 0) & 0xFFFF:x}"
-        if position and (position.prompts != prompts or not position.job < len(position.places) == len(jobs)):
+        request = f"{zlib.crc32(json.dumps(body, sort_keys=True).encode()):08x}"
+        if position and not position.belongs_to(prompts, request, len(jobs)):
             raise InvalidRequest("Last-Event-ID belongs to another request. Repeat that one unchanged.")
         self.total = position.total if position else 0  # Of the events that the client has had.
-        self._position, self._head = position, f"id: av1.{stream}.{prompts}.{replica}"
+        self._position, self._head = position, f"id: av1.{stream}.{prompts}-{request}.{replica}"
         self._tokens, self._characters = [0] * len(jobs), [0] * len(jobs)
         self._checksums, self._places = list(range(len(jobs))), ["0-0"] * len(jobs)
         self._checksum = reduce(xor, self._checksums)
@@ -101,7 +109,7 @@ class Progress:
             self._left_out = math.inf if any(map(any, position.places)) else position.events
 
     def id_line(self) -> str | None:
-        """For the next event. None if the client has had it."""
+        """Return the next event's `id:` line, or None if the client has had that event."""
         self._events += 1
         if self._events <= self._left_out:
             return None

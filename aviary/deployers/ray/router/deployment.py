@@ -13,7 +13,7 @@ from ray import serve
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from aviary.api.app import create_app
-from aviary.api.gate import as_known_error
+from aviary.api.failures import as_known_error
 from aviary.api.observability.journal import JournalMiddleware, open_journal
 from aviary.api.observability.observed import ObservedBackend
 from aviary.api.openai.errors import error_response

@@ -27,6 +27,7 @@ export class ApiError extends Error {
 async function send(path, { body, method = body ? "POST" : "GET", signal = AbortSignal.timeout(20000), bearer = key, lastId } = {}) {
   const headers = { "content-type": "application/json", "x-requested-with": "explorer" };
   if (bearer) headers.authorization = `Bearer ${bearer}`;
+  if (body?.stream) headers["x-aviary-resumable"] = "1";
   if (lastId) headers["last-event-id"] = lastId;
   let response;
   try {
