@@ -3,7 +3,6 @@
 import logging
 import os
 import secrets
-import shutil
 import socket
 import sys
 import tempfile
@@ -17,6 +16,7 @@ import psutil
 
 from aviary.addresses import listening_socket
 from aviary.cluster.environment import prepare_for_private_cluster, prepare_process
+from aviary.cluster.reaper import cluster_processes, remove_cluster, start_reaper
 from aviary.cluster.records import ServiceRecord, find_record, forget_record, is_running, recorded
 from aviary.errors import SetupError
 
@@ -42,6 +42,7 @@ class PrivateCluster:
     def __init__(self) -> None:
         parent = None if len(tempfile.gettempdir()) < _LONGEST_FOLDER - 16 else "/tmp"
         self.folder = Path(tempfile.mkdtemp(prefix="aviary-", dir=parent))
+        self._reaper = start_reaper(self.folder, os.getpid())
         self._token_path = self.folder / "token"
         self._token_path.write_text(secrets.token_hex())
         self._closing = threading.Event()
@@ -82,7 +83,7 @@ class PrivateCluster:
         import ray
 
         ray.shutdown()
-        self._remove(processes)
+        remove_cluster(self.folder, processes)
 
     def _end_with(self, vital: dict[str, int]) -> None:
         """Ray cannot replace these on a head node, and its calls would then hang."""
@@ -93,28 +94,10 @@ class PrivateCluster:
                     f"Error: Ray's {dead[0]} died, so the service has stopped. Start it again.",
                     file=sys.stderr,
                 )
-                self._remove(_processes_of(self.folder))
+                own = psutil.Process().children(recursive=True)
+                remove_cluster(self.folder, cluster_processes(self.folder) + own)
                 forget_record(os.getpid())
                 os._exit(1)
-
-    def _remove(self, processes: list[psutil.Process]) -> None:
-        for process in processes:
-            with suppress(psutil.Error):
-                process.kill()
-        psutil.wait_procs(processes, timeout=1)
-        shutil.rmtree(self.folder, ignore_errors=True)
-
-
-def _processes_of(folder: Path) -> list[psutil.Process]:
-    """This one's descendants, and the workers that a dead raylet has orphaned. Those log in its folder."""
-    own, found = psutil.Process(), []
-    for process in psutil.process_iter():
-        with suppress(psutil.Error):
-            is_worker = "".join(process.cmdline()[:1]).startswith("ray::")
-            found += [process] * (
-                is_worker and any(folder in Path(each.path).parents for each in process.open_files())
-            )
-    return found + own.children(recursive=True)
 
 
 def join_cluster(address: str | None) -> tuple[bool, ServiceRecord | None]:

@@ -1,12 +1,16 @@
 """The nodes that models can be placed on."""
 
+import asyncio
 import os
 from collections import Counter
 
 import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from aviary.cluster import ray_private
 from aviary.cluster.capacity import Capacity, one_machine
+from aviary.cluster.effort import Effort, ProcessId, measure_effort
 from aviary.cluster.placement import Demand, find_shortfall
 
 _MOST_NEW_NODES = 256  # Of one kind. Stands in for "any number".
@@ -36,3 +40,22 @@ def has_room_for(*demands: Demand) -> bool:
     cluster = connected_cluster()
     nodes = [*ray_private.free_resources().values(), *cluster.addable]
     return cluster.can_grow or find_shortfall(demands, nodes) is None
+
+
+async def measure_on_its_node(process: ProcessId | None) -> Effort:
+    """Measure a process's effort anywhere in the cluster. On another machine, a Ray task does it."""
+    if not process:
+        return Effort()
+    if process.is_local:
+        return await measure_effort(process.pid)
+    there = NodeAffinitySchedulingStrategy(process.node, soft=False)
+    try:
+        effort: Effort = await _measure.options(scheduling_strategy=there).remote(process.pid)
+    except RayError:  # The node is dead.
+        return Effort()
+    return effort
+
+
+@ray.remote(num_cpus=0, max_retries=0)
+def _measure(pid: int) -> Effort:
+    return asyncio.run(measure_effort(pid))

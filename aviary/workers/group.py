@@ -1,11 +1,13 @@
-"""One model's workers: their start, their messages, and the watch for dead and frozen ones."""
+"""One model's workers: their start, their messages, and the watch for dead and hung ones."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
+from aviary.cluster.effort import Effort, ProcessId
 from aviary.engine.interface import Load
 from aviary.engine.vocabulary import Vocabulary
 from aviary.errors import SetupError
@@ -18,12 +20,17 @@ from aviary.workers.messages import (
     Allow,
     Failed,
     Heartbeat,
+    Hello,
     Outputs,
     Paused,
     WorkerInfo,
 )
+from aviary.workers.watchdog import StallTimer, combine
 
 Result = TypeVar("Result")
+
+# Loading may stand still for so many of the model's timeouts. NCCL alone can take minutes to connect.
+_LOADING_TIMEOUTS, _ACCELERATOR_LOADING_TIMEOUTS = 12, 60
 
 
 class Loss(NamedTuple):
@@ -34,9 +41,10 @@ class Loss(NamedTuple):
 @dataclass(slots=True)
 class _Rank:
     channel: Channel
+    process: ProcessId | None
+    silence: StallTimer
     heartbeat: Heartbeat | None = None
     loaded: WorkerInfo | None = None
-    silent_s: float = 0
 
 
 class WorkerGroup:
@@ -126,11 +134,12 @@ class WorkerGroup:
     async def _attend(self, channel: Channel) -> None:
         heard = aiter(channel)
         with suppress(StopAsyncIteration):
-            index: int = await anext(heard)
-            rank = self._ranks[index] = _Rank(channel)
+            hello: Hello = await anext(heard)
+            silence = StallTimer(partial(self.launcher.measure, *hello, with_descendants=False))
+            rank = self._ranks[hello.rank] = _Rank(channel, hello.process, silence)
             self._spawn(self._send_vocabulary(channel))
             async for message in heard:
-                rank.silent_s = 0
+                silence.reset()
                 match message:
                     case Outputs() | messages.Cached() | messages.Blocks() if not self.lost.done():
                         self._deliver(message)
@@ -145,21 +154,40 @@ class WorkerGroup:
                     case Failed(reason):
                         # In a larger group, the usual exception is the echo of another rank's death.
                         self._lose(reason, crashed=self._scaling.num_workers == 1)
-            self._lose(explain_death(index))
+            self._lose(explain_death(hello.rank))
 
     async def _watch(self) -> None:
-        """Counts its own ticks, not the clock: if this process stalls, the workers are not to blame."""
-        timeout = self._config.deployment_config.health_check_timeout_s
-        progress, stalled_s = 0, 0.0
-        while True:
+        """Lose the group if a rank's heartbeats stop, or its work stands still, and it is not merely slow."""
+        timeout_s = self._config.deployment_config.health_check_timeout_s
+        on_accelerator = bool(self._scaling.num_gpus_per_worker or self._scaling.tpu)
+        loading_timeout_s = timeout_s * (
+            _ACCELERATOR_LOADING_TIMEOUTS if on_accelerator else _LOADING_TIMEOUTS
+        )
+        stall, last_progress = StallTimer(self._measure_all, waits_by_spinning=on_accelerator), None
+        while not self.lost.done():
             await asyncio.sleep(HEARTBEAT_S)
             for index, rank in self._ranks.items():
-                rank.silent_s += HEARTBEAT_S
-                if rank.silent_s > (timeout if rank.loaded else max(timeout, IMPORT_SILENCE_S)):
+                if rank.silence.tick(
+                    HEARTBEAT_S, timeout_s if rank.loaded else max(timeout_s, IMPORT_SILENCE_S)
+                ):
                     self._lose(f"Worker {index} stopped answering.")
-            before = progress
             beats = [rank.heartbeat for rank in self._ranks.values() if rank.heartbeat]
-            progress, busy = sum(beat.progress for beat in beats), any(beat.is_stepping for beat in beats)
-            stalled_s = stalled_s + HEARTBEAT_S if busy and progress == before else 0
-            if stalled_s > timeout:
-                self._lose(f"The engine made no progress for {timeout:g} s.")
+            progress = [(beat.activity, beat.progress) for beat in beats]
+            is_stepping = any(beat.is_stepping for beat in beats)
+            have_files = sum(beat.has_files for beat in beats) == self._scaling.num_workers
+            is_loading = have_files and not self._all_loaded.is_set()
+            if progress != last_progress or not (is_stepping or is_loading):
+                stall.reset()
+            elif is_loading and stall.tick(HEARTBEAT_S, loading_timeout_s):
+                self._lose(
+                    f'The workers hung for {loading_timeout_s:g} s at "{self.activity}". '
+                    "Between nodes, check the firewall. "
+                    "To wait longer, raise deployment_config.health_check_timeout_s."
+                )
+            elif not is_loading and stall.tick(HEARTBEAT_S, timeout_s):
+                self._lose(f"The engine made no progress for {timeout_s:g} s.")
+            last_progress = progress
+
+    async def _measure_all(self) -> Effort:
+        measure = partial(self.launcher.measure, with_descendants=True)
+        return combine(await asyncio.gather(*(measure(at, rank.process) for at, rank in self._ranks.items())))

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from aviary.cluster.effort import ProcessId
 from aviary.engine.interface import Load
 from aviary.engine.limits import Limits
 from aviary.engine.request import Conversation, Delta, Job, Prepared, Request, Tokens
@@ -136,6 +137,14 @@ class Heartbeat(NamedTuple):
     progress: int
     load: Load
     is_stepping: bool
+    has_files: bool = True  # Until then it waits for downloads, which have timeouts of their own.
+
+
+class Hello(NamedTuple):
+    """A worker's first message."""
+
+    rank: int
+    process: ProcessId | None = None
 
 
 class WorkerInfo(NamedTuple):

@@ -9,6 +9,7 @@ from datetime import timedelta
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
+from aviary.cluster.effort import this_process
 from aviary.cluster.environment import (
     adopt_credentials,
     collective_variables,
@@ -22,10 +23,10 @@ from aviary.engine.vocabulary import Vocabulary
 from aviary.errors import AviaryError
 from aviary.machine import format_bytes, keep_to_numa_node
 from aviary.modeling.sharding import Place
-from aviary.weights.fetch import fetch, fetch_adapters
+from aviary.weights.fetch import fetch, fetch_adapters, fetch_draft
 from aviary.workers.channel import Address, BlockingChannel, BlockingSocketChannel
 from aviary.workers.engine_loop import EngineLoop
-from aviary.workers.messages import HEARTBEAT_S, Failed, Heartbeat, WorkerInfo
+from aviary.workers.messages import HEARTBEAT_S, Failed, Heartbeat, Hello, WorkerInfo
 
 _DOWNLOAD_TIMEOUT = timedelta(days=1)  # How long a rank waits for the others.
 
@@ -58,7 +59,7 @@ class Worker:
         self, assignment: Assignment, channel: BlockingChannel, site: Site, on_hang_up: Callable[[], None]
     ) -> None:
         self._assignment, self._channel, self._site, self._on_hang_up = assignment, channel, site, on_hang_up
-        self._activity = "starting workers"
+        self._activity, self._has_files = "starting workers", False
         self._engine: Engine | None = None
         self._loop: EngineLoop | None = None
         self._vocabulary: SimpleQueue[Vocabulary | None] = SimpleQueue()
@@ -67,7 +68,7 @@ class Worker:
     def run(self, variables: dict[str, str] | None = None) -> None:
         """`variables` are in the environment while the model loads."""
         rank = self._assignment.place.rank
-        self._channel.send(rank)
+        self._channel.send(Hello(rank, this_process()))
         helpers = [threading.Thread(target=job, daemon=True) for job in (self._beat, self._read)]
         for helper in helpers:
             helper.start()
@@ -95,7 +96,10 @@ class Worker:
         config = version.config
         folder = fetch(config.engine_config, weights=True, progress=self._show_download)
         adapters = fetch_adapters(config.engine_config, weights=True)
+        if config.engine_config.draft and place.rank == 0:
+            fetch_draft(config.engine_config, weights=True, progress=self._show_download)
         vocabulary = self._vocabulary.get()
+        self._has_files = True
         self._show("loading")
         assert vocabulary
         threads, device = count_threads(config, neighbours), pick_device(config)
@@ -161,7 +165,7 @@ class Worker:
         while not self._hung_up.is_set():
             progress = self._engine.progress() if self._engine else 0
             load, is_stepping = (self._loop.load, self._loop.is_stepping) if self._loop else (Load(), False)
-            self._channel.send(Heartbeat(self._activity, progress, load, is_stepping))
+            self._channel.send(Heartbeat(self._activity, progress, load, is_stepping, self._has_files))
             self._hung_up.wait(HEARTBEAT_S)
 
     def _read(self) -> None:

@@ -88,11 +88,6 @@ def llm(tiny):
         yield llm
 
 
-def is_agent(process):
-    with suppress(psutil.NoSuchProcess):
-        return "Agent" in " ".join(process.cmdline())
-
-
 def test_a_killed_job_redoes_no_saved_row(tmp_path, tiny, llm):
     hurry, rows = tmp_path / "hurry", flawed_rows()
     model = model_file(tiny, runtime_env=with_faults(0.015, hurry), deployment=FEW_AT_ONCE)
@@ -101,12 +96,8 @@ def test_a_killed_job_redoes_no_saved_row(tmp_path, tiny, llm):
     with command.running() as process:
         command.await_rows(process, 25)
         others = psutil.Process(process.pid).children(recursive=True)
-        agents = list(filter(is_agent, others))
         process.kill()
-    eventually(lambda: not any(is_running(other.pid) for other in others if other not in agents))
-    for agent in agents:  # Ray's own, which take a minute or two to notice.
-        with suppress(psutil.Error):
-            agent.kill()
+    eventually(lambda: not any(is_running(other.pid) for other in others), 20)
     saved = command.saved()
     assert len(saved) < 60 and not (tmp_path / "out.jsonl").exists()
 

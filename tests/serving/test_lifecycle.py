@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import openai
 import psutil
@@ -86,6 +87,18 @@ def test_sigterm_lets_streams_finish_and_leaves_the_profile_but_no_process(servi
     [trace] = traces.iterdir()
     phases = Counter(event["name"] for event in json.loads(trace.read_text()))
     assert [phases[name] for name in ("schedule", "forward", "sample")] == [400] * 3
+
+
+@pytest.mark.slow
+def test_kill_9_leaves_nothing(service, tiny):
+    processes, [record] = (
+        service.start(model_file(tiny)).processes(),
+        (service.folder / "cache").glob("serv*/*"),
+    )
+    folder = Path(json.loads(record.read_text())["token_path"]).parent
+    service.process.kill()
+    eventually(lambda: not any(is_running(process.pid) for process in processes), 20)
+    assert not record.exists() and not folder.exists()
 
 
 @contextmanager

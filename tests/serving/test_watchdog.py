@@ -1,7 +1,14 @@
 import asyncio
+import subprocess
 
+import pytest
+
+from aviary.cluster import effort, ray_private
+from aviary.cluster.effort import this_process
 from aviary.deployers.ray.coordinator import registry
 from aviary.deployers.ray.coordinator.registry import Registry
+from aviary.deployers.ray.table import RouterReport
+from tests.support.fake_workers import FakeWorker
 
 
 def test_an_exception_in_the_watch_is_logged_and_the_watch_goes_on(monkeypatch, caplog):
@@ -22,3 +29,28 @@ def test_an_exception_in_the_watch_is_logged_and_the_watch_goes_on(monkeypatch, 
     asyncio.run(watch())
     assert len(turns) == 3
     assert "Ray did not answer" in caplog.text
+
+
+@pytest.mark.parametrize(("command", "is_killed"), [("while :; do :; done", False), ("exec sleep 600", True)])
+def test_a_silent_router_is_killed_only_if_it_is_not_working(monkeypatch, command, is_killed):
+    killed, process = [], subprocess.Popen(["sh", "-c", command])
+
+    async def watch():
+        coordinator, line = Registry(), FakeWorker()
+        attending = asyncio.create_task(coordinator.attend(line))
+        line.say(this_process()._replace(pid=process.pid))
+        line.say(RouterReport(0, {}, {}, [], "router"))
+        for _ in range(30):
+            await asyncio.sleep(0.01)
+            coordinator._end_frozen_peers()
+            await asyncio.gather(*asyncio.all_tasks() - {attending, asyncio.current_task()})
+
+    monkeypatch.setattr(effort, "_SAMPLE_GAP_S", 0)
+    monkeypatch.setattr(registry, "own_process", this_process)
+    monkeypatch.setattr(ray_private, "kill_replica", killed.append)
+    with process:
+        try:
+            asyncio.run(watch())
+        finally:
+            process.kill()
+    assert killed == ["router"] * is_killed

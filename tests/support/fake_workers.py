@@ -1,8 +1,10 @@
 """A launcher whose workers are played by the test, over channels in memory."""
 
 import asyncio
+from functools import wraps
 from pathlib import Path
 
+from aviary.cluster.effort import Effort
 from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
 from aviary.engine.limits import resolve_limits
@@ -10,8 +12,12 @@ from aviary.engine.request import Delta
 from aviary.errors import SetupError
 from aviary.workers.client import EngineClient
 from aviary.workers.launchers.base import Launcher
-from aviary.workers.messages import Outputs, WorkerInfo
+from aviary.workers.messages import Hello, Outputs, WorkerInfo
 from tests.support.engines import model_file
+
+
+def on_a_loop(test):
+    return wraps(test)(lambda **fixtures: asyncio.run(asyncio.wait_for(test(**fixtures), 60)))
 
 
 class FakeWorker:
@@ -49,10 +55,11 @@ class FakeWorker:
 class FakeWorkers:
     """An engine client, and the workers that it starts one after another."""
 
-    def __init__(self, folder, **deployment):
+    def __init__(self, folder, scaling=None, **deployment):
+        self.effort, self.loads = Effort(), True
         self.weights, self.failure, self.states = "first", None, []
         self._started = asyncio.Queue()
-        config = ModelConfig.model_validate(model_file(folder, deployment=deployment))
+        config = ModelConfig.model_validate(model_file(folder, scaling=scaling or {}, deployment=deployment))
         workers = self
 
         class FakeLauncher(Launcher):
@@ -63,10 +70,14 @@ class FakeWorkers:
                 if workers.failure:
                     raise SetupError(workers.failure)
                 self._attending = asyncio.create_task(attend(worker := FakeWorker()))
-                worker.say(0)
+                worker.say(Hello(0))
                 await worker.next(object)  # The vocabulary.
-                worker.say(WorkerInfo(0, "", "fake", 0, workers.weights, resolve_limits(config, 2048)))
+                if workers.loads:
+                    worker.say(WorkerInfo(0, "", "fake", 0, workers.weights, resolve_limits(config, 2048)))
                 workers._started.put_nowait(worker)
+
+            async def measure(self, rank, process, *, with_descendants):
+                return workers.effort
 
             def stop(self):
                 pass
@@ -80,6 +91,6 @@ class FakeWorkers:
 
     async def next(self):
         worker = await self._started.get()
-        while self.client.state != "ready":
+        while self.loads and self.client.state != "ready":
             await asyncio.sleep(0)
         return worker

@@ -1,23 +1,16 @@
 """Resuming, admission and the supervisor, over a transport that the test plays."""
 
 import asyncio
-from functools import wraps
-from types import SimpleNamespace
 
 import pytest
 
-from aviary.engine.interface import Load
 from aviary.engine.request import Request
 from aviary.errors import Overloaded, SetupError, Unavailable, WeightsGone
-from aviary.workers import group, supervisor
-from aviary.workers.messages import Cancel, Failed, Heartbeat, Submit, unfold
+from aviary.workers import supervisor
+from aviary.workers.messages import Cancel, Failed, Submit, unfold
 from aviary.workers.resuming import MOST_LOSSES, ClientRun, GaveUp
 from aviary.workers.state import Room
-from tests.support.fake_workers import FakeWorkers
-
-
-def on_a_loop(test):
-    return wraps(test)(lambda **fixtures: asyncio.run(asyncio.wait_for(test(**fixtures), 60)))
+from tests.support.fake_workers import FakeWorkers, on_a_loop
 
 
 def begin(workers, **request):
@@ -145,27 +138,6 @@ async def test_a_full_queue_refuses_its_flooder_but_not_another_key_a_batch_or_a
     worker.close()
     worker = await workers.next()
     assert len({(await worker.next(Submit)).ticket for _ in range(4)}) == 4
-
-
-@pytest.mark.parametrize(
-    ("is_stepping", "gets_on", "reason"),
-    [(None, False, "stopped answering"), (True, False, "no progress"), (True, True, ""), (False, False, "")],
-    ids=["silent", "stuck", "slow", "paused"],
-)
-@on_a_loop
-async def test_only_silent_and_stuck_workers_are_replaced(tiny, monkeypatch, is_stepping, gets_on, reason):
-    ticks = asyncio.Queue()
-    monkeypatch.setattr(group, "asyncio", SimpleNamespace(**vars(asyncio) | {"sleep": lambda _: ticks.get()}))
-    workers = FakeWorkers(tiny, health_check_timeout_s=2)
-    worker = await workers.next()
-    lost = workers.client._supervisor.group.lost
-    for beat in range(8):
-        if is_stepping is not None:
-            worker.say(Heartbeat("", beat * gets_on, Load(running=1), is_stepping))
-        ticks.put_nowait(None)
-        await asyncio.sleep(0.001)
-    assert lost.done() == worker.is_closed == bool(reason)
-    assert not reason or reason in lost.result().reason
 
 
 @on_a_loop

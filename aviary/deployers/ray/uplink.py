@@ -9,19 +9,29 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
+from aviary.cluster.effort import ProcessId, this_process
+from aviary.cluster.nodes import measure_on_its_node
 from aviary.workers.channel import Channel, connect
+from aviary.workers.watchdog import StallTimer
 
 logger = logging.getLogger(__name__)
 
 COORDINATOR_NAME, NAMESPACE = "coordinator", "aviary"
 REPORT_PERIOD_S = 1.0
-PULSE_PERIOD_S = 4.0  # The coordinator sends each router None so often, to show that it is not frozen.
+PULSE_PERIOD_S = (
+    4.0  # The coordinator sends each router its ProcessId so often, to show that it is not frozen.
+)
 _FROZEN_S = 20
 
 
 def find_coordinator() -> Any:
     """Raises ValueError if Aviary is not running on the cluster."""
     return ray.get_actor(COORDINATOR_NAME, NAMESPACE)
+
+
+def own_process() -> ProcessId:
+    """Identify this process to a peer, which measures its effort if it falls silent."""
+    return this_process(ray.get_runtime_context().get_node_id())
 
 
 def _restart_coordinator() -> None:
@@ -35,7 +45,8 @@ class Uplink:
     ) -> None:
         self._describe, self._receive, self._hears_pulse = describe, receive, hears_pulse
         self._channel: Channel | None = None
-        self._silent_s = 0.0  # Counted in turns, since this process may have been paused too.
+        self._coordinator: ProcessId | None = None
+        self._silence = StallTimer(lambda: measure_on_its_node(self._coordinator))
         self._tasks = [
             asyncio.create_task(self._stay_connected()),
             asyncio.create_task(self._keep_reporting()),
@@ -55,21 +66,25 @@ class Uplink:
         while True:
             with suppress(OSError, RayError, ValueError):
                 self._channel = await connect(await find_coordinator().address.remote())
+                self._channel.send(own_process())
                 self.report()
                 async for message in self._channel:
-                    self._silent_s = 0
-                    if message is not None:
+                    self._silence.reset()
+                    if isinstance(message, ProcessId):
+                        self._coordinator = message
+                    else:
                         self._receive(message)
-            self._channel, self._silent_s = None, 0  # Counts wait for the next one.
+            self._channel = None  # Counts wait for the next one.
+            self._silence.reset()
             await asyncio.sleep(REPORT_PERIOD_S)
 
     async def _keep_reporting(self) -> None:
         while True:
             await asyncio.sleep(REPORT_PERIOD_S)
-            if self._hears_pulse and self._channel:  # A dead coordinator's line would have closed.
-                self._silent_s += REPORT_PERIOD_S
-            if self._silent_s > _FROZEN_S:
+            expects_pulse = (
+                self._hears_pulse and self._channel
+            )  # A dead coordinator's line would have closed.
+            if expects_pulse and self._silence.tick(REPORT_PERIOD_S, _FROZEN_S):
                 logger.warning("The coordinator has been silent for %d s, and is restarted.", _FROZEN_S)
-                self._silent_s = 0
                 await asyncio.to_thread(_restart_coordinator)
             self.report()

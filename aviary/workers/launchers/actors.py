@@ -10,6 +10,7 @@ from ray.exceptions import RayError, RuntimeEnvSetupError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from aviary.cluster.effort import Effort, ProcessId
 from aviary.cluster.nodes import connected_cluster
 from aviary.cluster.placement import Demand, worker_bundles
 from aviary.cluster.tpus import reserve_slice
@@ -38,6 +39,7 @@ class ActorLauncher(Launcher):
         self._footprint = version.footprint
         self._slice: Any = None
         self._actors: list[Any] = []
+        self._ranked: list[Any] = []  # The same, in the order of their ranks.
         self._watchers: list[asyncio.Task[bool]] = []
         self._server: asyncio.Server | None = None
 
@@ -87,12 +89,21 @@ class ActorLauncher(Launcher):
                 store = await actors[0].open_store.remote(one_node=len({seat.node for seat in seats}) == 1)
             except RayError as error:
                 raise SetupError(_explain(0, error)) from None
-        nodes = [seat.node for seat in seats]
+        self._ranked, nodes = actors, [seat.node for seat in seats]
         for rank, (actor, seat) in enumerate(zip(actors, seats, strict=True)):
             neighbours, before = nodes.count(seat.node), nodes[:rank].count(seat.node)
             assignment = Assignment(self.version, self._place(rank), store, neighbours, before)
             working = actor.run.remote(assignment, address, gpu_variables(seat, seats))
             self._watchers.append(asyncio.create_task(_watch(rank, working, lose)))
+
+    async def measure(self, rank: int, process: ProcessId | None, *, with_descendants: bool) -> Effort:
+        if not process or process.is_local:
+            return await super().measure(rank, process, with_descendants=with_descendants)
+        try:
+            effort: Effort = await self._ranked[rank].measure.remote(process.pid, with_descendants)
+        except RayError:
+            return Effort()
+        return effort
 
     def stop(self) -> None:
         for actor in self._actors:

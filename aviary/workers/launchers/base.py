@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import ClassVar
 
+from aviary.cluster.effort import Effort, ProcessId, measure_effort
 from aviary.cluster.environment import overridden
 from aviary.cluster.version import ModelVersion
 from aviary.modeling.sharding import Place
@@ -16,7 +17,7 @@ Lose = Callable[[str], None]
 
 
 class Launcher(ABC):
-    """It starts a group's workers. Each opens a channel, and first sends its rank."""
+    """It starts a group's workers. Each opens a channel, and first sends a `Hello`."""
 
     shares_interpreter: ClassVar[bool] = False  # Then they cannot be killed, or import beside us.
 
@@ -40,6 +41,12 @@ class Launcher(ABC):
     @abstractmethod
     async def launch(self, attend: Attend, lose: Lose) -> None:
         """Call `attend` with each worker's channel, and `lose` with the reason if one ends."""
+
+    async def measure(self, rank: int, process: ProcessId | None, *, with_descendants: bool) -> Effort:
+        """Measure a worker's effort. One that cannot be seen from here counts as hung."""
+        if process and process.is_local:
+            return await measure_effort(process.pid, with_descendants=with_descendants)
+        return Effort()
 
     @abstractmethod
     def stop(self) -> None:

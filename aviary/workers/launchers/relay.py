@@ -16,7 +16,7 @@ from aviary.cluster.version import ModelVersion
 from aviary.errors import AviaryError
 from aviary.workers.channel import Address, BlockingSocketChannel, Channel, connect, listen
 from aviary.workers.launchers.base import Attend, Launcher, Lose, explain_death
-from aviary.workers.messages import Failed
+from aviary.workers.messages import Failed, Hello
 
 
 class RelayLauncher(Launcher):
@@ -98,7 +98,7 @@ def _main(version: ModelVersion, address: str | None, owner: Address) -> None:
             reason = str(error)
         with suppress(OSError):
             line = BlockingSocketChannel(owner)
-            line.send(0)
+            line.send(Hello(0))
             line.send(Failed(reason))
         signal.pause()
 

@@ -1,5 +1,6 @@
 """A rank's Ray actor. It imports little, so that its forker's imports begin early."""
 
+import asyncio
 import secrets
 import socket
 from typing import TYPE_CHECKING
@@ -8,6 +9,7 @@ import ray
 
 from aviary.addresses import listening_socket
 from aviary.cluster import ray_private
+from aviary.cluster.effort import Effort, measure_effort
 from aviary.workers.launchers.forker import ForkedWorker, Forker, worker_environment
 from aviary.workers.launchers.gpus import Seat
 
@@ -47,6 +49,9 @@ class WorkerActor:
         self._worker.run(
             assignment, group, Site(ray.get_runtime_context().get_node_id(), self._host), variables
         )
+
+    def measure(self, pid: int, with_descendants: bool) -> Effort:
+        return asyncio.run(measure_effort(pid, with_descendants=with_descendants))
 
     def end(self) -> None:
         if self._worker:

@@ -10,13 +10,14 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from aviary.cluster import ray_private
-from aviary.cluster.nodes import connected_cluster
+from aviary.cluster.effort import ProcessId
+from aviary.cluster.nodes import connected_cluster, measure_on_its_node
 from aviary.cluster.version import ModelVersion
 from aviary.deployers.ray.coordinator.periodic import repeat
 from aviary.deployers.ray.coordinator.sharing import choose_who_gives_way, is_optional
 from aviary.deployers.ray.router.request_log import MOST_UNREAD_LINES
 from aviary.deployers.ray.table import POOLED_APP_PREFIX, Owner, Replicas, Route, RouterReport, RoutingTable
-from aviary.deployers.ray.uplink import PULSE_PERIOD_S, REPORT_PERIOD_S
+from aviary.deployers.ray.uplink import PULSE_PERIOD_S, REPORT_PERIOD_S, own_process
 from aviary.service.administration import Administration
 from aviary.service.metrics import Counters, Series
 from aviary.service.status import (
@@ -30,6 +31,7 @@ from aviary.workers.channel import Channel
 from aviary.workers.messages import IMPORT_SILENCE_S
 from aviary.workers.reports import ReplicaReport
 from aviary.workers.state import Room
+from aviary.workers.watchdog import StallTimer
 
 _ROUTER_SILENCE_S = 10
 _SCRAPE_WAIT_S = 2
@@ -51,7 +53,7 @@ class Declaration(NamedTuple):
 class _Peer:
     channel: Channel
     report: Any
-    silent_s: float = 0
+    silence: StallTimer
     busy_at: float = field(default_factory=time.monotonic)
 
 
@@ -158,42 +160,46 @@ class Registry:
         return totals.take()
 
     async def attend(self, channel: Channel) -> None:
-        report: ReplicaReport | RouterReport
-        async for report in channel:
-            if isinstance(report, RouterReport):
-                self._hear_router(channel, report)
+        process: ProcessId | None = None
+        silence = StallTimer(lambda: measure_on_its_node(process))
+        message: ProcessId | ReplicaReport | RouterReport
+        async for message in channel:
+            silence.reset()
+            if isinstance(message, ProcessId):
+                process = message
+                channel.send(own_process())
+            elif isinstance(message, RouterReport):
+                self._hear_router(channel, message, silence)
             else:
-                self._hear_replica(channel, report)
+                self._hear_replica(channel, message, silence)
             self._wake()
         self._drop(channel)
 
     async def watch(self) -> None:
         chores = self._end_frozen_peers, self._share_room, self._leave_draining_nodes, self.publish
-        await asyncio.gather(
-            repeat(REPORT_PERIOD_S, self._count_silence, *chores), repeat(PULSE_PERIOD_S, self._send_pulse)
-        )
+        await asyncio.gather(repeat(REPORT_PERIOD_S, *chores), repeat(PULSE_PERIOD_S, self._send_pulse))
 
     def _send_pulse(self) -> None:
         for channel in self._routers:
-            channel.send(None)
+            channel.send(own_process())
 
-    def _hear_router(self, channel: Channel, report: RouterReport) -> None:
+    def _hear_router(self, channel: Channel, report: RouterReport, silence: StallTimer) -> None:
         if channel not in self._routers and self.publishing:
             channel.send(self.table.whole())
-        self._routers[channel] = _Peer(channel, report)
+        self._routers[channel] = _Peer(channel, report, silence)
         self.counters.merge(report.counts)
         self.lines += report.lines
         self.events += len(report.lines)
         self.administration.history.add_requests(report.lines)
         self.administration.add_usage(report.usage)
 
-    def _hear_replica(self, channel: Channel, report: ReplicaReport) -> None:
+    def _hear_replica(self, channel: Channel, report: ReplicaReport, silence: StallTimer) -> None:
         """Most reports change only the load, which is not in the table."""
         if is_new := not (peer := self._replicas.get(channel)):
-            peer = self._by_app.setdefault(report.app, {})[channel] = _Peer(channel, report)
+            peer = self._by_app.setdefault(report.app, {})[channel] = _Peer(channel, report, silence)
             self._replicas[channel] = peer
         assert peer
-        before, peer.report, peer.silent_s = peer.report, report, 0
+        before, peer.report = peer.report, report
         if report.requests:
             peer.busy_at = time.monotonic()
         if before != report and (version := self.apps.get(report.app)):
@@ -234,10 +240,6 @@ class Registry:
             frozenset(each.id for each in replicas if each.state == "ready" and not each.is_draining),
         )
 
-    def _count_silence(self) -> None:
-        for peer in (*self._routers.values(), *self._replicas.values()):
-            peer.silent_s += REPORT_PERIOD_S
-
     def _route(self, model: str) -> Route:
         version, app, created = self.models[model]
         state = self.state_of(model)
@@ -246,18 +248,24 @@ class Registry:
         return Route(card, app, version.config.deployment_config)
 
     def _end_frozen_peers(self) -> None:
-        """Serve would notice only after three long checks, and then wait for the replica to drain."""
-        frozen = [peer for peer in self._routers.values() if peer.silent_s > _ROUTER_SILENCE_S]
-        for peer in self._replicas.values():
-            version = self.apps.get(peer.report.app)
-            timeout = version.config.deployment_config.health_check_timeout_s if version else 0
-            if not version or peer.report.state != "ready":
-                timeout = max(timeout, IMPORT_SILENCE_S)
-            frozen += [peer] * (peer.silent_s > timeout + REPORT_PERIOD_S)
-        for peer in frozen:
-            self._drop(peer.channel)
-            peer.channel.close()
-            ray_private.kill_replica(peer.report.actor_name)
+        """Kill the routers and replicas that are silent and not merely slow.
+
+        Serve would notice only after three long checks, and then wait for the replica to drain.
+        """
+        timeouts = [(peer, float(_ROUTER_SILENCE_S)) for peer in self._routers.values()]
+        timeouts += [(peer, self._allowed_silence_s(peer.report)) for peer in self._replicas.values()]
+        for peer, timeout_s in timeouts:
+            if peer.silence.tick(REPORT_PERIOD_S, timeout_s):
+                self._drop(peer.channel)
+                peer.channel.close()
+                ray_private.kill_replica(peer.report.actor_name)
+
+    def _allowed_silence_s(self, report: ReplicaReport) -> float:
+        version = self.apps.get(report.app)
+        timeout_s = version.config.deployment_config.health_check_timeout_s if version else 0
+        if not version or report.state != "ready":
+            timeout_s = max(timeout_s, IMPORT_SILENCE_S)
+        return timeout_s + REPORT_PERIOD_S
 
     def _leave_draining_nodes(self) -> None:
         """Serve moves a replica off such a node, but knows nothing of its workers."""

@@ -1,0 +1,69 @@
+"""Tells a slow process from a hung one, once it has stopped showing progress."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any
+
+from aviary.cluster.effort import Effort
+
+# Work with no sign of progress counts this much, so that an endless loop is ended too, after 60 timeouts.
+_WORK_WEIGHT = 1 / 60
+_MEASURE_AFTER = 0.25  # Of the timeout. Shorter pauses are usual, and not worth a measurement.
+
+Measure = Callable[[], Coroutine[Any, Any, Effort]]
+
+
+def combine(efforts: Sequence[Effort]) -> Effort:
+    """Return the effort of ranks that wait for each other: they get on while any of them does."""
+    active = [effort for effort in efforts if effort.is_active]
+    return Effort(
+        is_active=bool(active),
+        used=max((effort.used for effort in active), default=0),
+        allocates=any(effort.allocates for effort in active),
+    )
+
+
+def hung_share(effort: Effort, *, waits_by_spinning: bool) -> float:
+    """Return how much of a second with this effort counts towards the timeout.
+
+    Waiting for a core never counts. Using one counts in full where it may be a spinning wait: a host spins
+    on a hung GPU, and so do NCCL's ranks when one of them is missing.
+    """
+    if not effort.is_active:
+        return 1
+    return effort.used if waits_by_spinning and not effort.allocates else effort.used * _WORK_WEIGHT
+
+
+class StallTimer:
+    """Adds up the time since the last sign of progress, less what was spent working or waiting for a core.
+
+    It counts its owner's ticks and not the clock: if the owner stalls, the watched process is not to blame.
+    """
+
+    def __init__(self, measure: Measure, *, waits_by_spinning: bool = False) -> None:
+        self._measure, self._waits_by_spinning = measure, waits_by_spinning
+        self._measuring: asyncio.Task[Effort] | None = None
+        self.reset()
+
+    def reset(self) -> None:
+        """Note a sign of progress."""
+        self._stalled_s = self._hung_s = self._unmeasured_s = 0.0
+        if self._measuring:
+            self._measuring.cancel()
+            self._measuring = None
+
+    def tick(self, seconds: float, timeout_s: float) -> bool:
+        """Let time pass, and return whether the process is hung."""
+        self._stalled_s += seconds
+        self._unmeasured_s += seconds
+        if self._measuring and self._measuring.done():
+            share = hung_share(self._measuring.result(), waits_by_spinning=self._waits_by_spinning)
+            self._hung_s += self._unmeasured_s * share
+            self._measuring, self._unmeasured_s = None, 0
+        node_is_silent = self._unmeasured_s > timeout_s * (1 + _MEASURE_AFTER)
+        if self._hung_s > timeout_s or node_is_silent:
+            self.reset()
+            return True
+        if not self._measuring and self._stalled_s > timeout_s * _MEASURE_AFTER:
+            self._measuring = asyncio.create_task(self._measure())
+        return False
