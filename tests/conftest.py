@@ -1,12 +1,13 @@
 import gc
 import os
+import secrets
 from functools import cache
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.support import checkpoints, families
+from tests.support import checkpoints, families, s3
 from tests.support.paths import DATA
 
 os.environ |= {
@@ -89,3 +90,17 @@ def variant(tmp_path_factory):
 @pytest.fixture(scope="session")
 def smol():
     return checkpoints.download(checkpoints.SMOL)
+
+
+@pytest.fixture(scope="session")
+def s3_port(tmp_path_factory):
+    with s3.running_s3(tmp_path_factory.mktemp("s3")) as (port, _):
+        yield port
+
+
+@pytest.fixture
+def bucket_state(s3_port, monkeypatch):
+    """An empty prefix in a real S3 server, whose credentials are in the environment."""
+    for name, value in (s3.CREDENTIALS | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{s3_port}"}).items():
+        monkeypatch.setenv(name, value)
+    return f"s3://private/{secrets.token_hex(4)}"

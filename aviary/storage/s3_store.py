@@ -1,7 +1,9 @@
 """A store on S3. Credentials and the endpoint come from the usual AWS variables and files."""
 
+import random
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import IO, Any
@@ -10,10 +12,11 @@ from boto3.exceptions import Boto3Error
 from botocore.exceptions import BotoCoreError, ClientError
 
 from aviary.buckets import explain_answer, new_client, split_uri
-from aviary.storage.store import StorageError, Store
+from aviary.storage.store import UPDATE_WAIT_S, StorageError, Store
 
 _IN_MEMORY_BYTES = 1 << 20
 _MOST_DELETED = _MOST_LISTED = 1000  # In one call; S3's limits.
+_LOST_RACE = (404, 409, 412)  # How stores refuse a conditional write.
 _NO_BULK_DELETE = (400, 405, 501)  # How stores refuse that call, or the checksum that it must carry.
 
 
@@ -55,11 +58,37 @@ class S3Store(Store):
             source = {"Bucket": self._bucket, "Key": key}
             self._client.copy_object(Bucket=self._bucket, Key=self._prefix + target, CopySource=source)
 
-    def _keys(self, prefix: str, **options: object) -> list[str]:
+    def update(self, name: str, change: Callable[[bytes | None], bytes]) -> None:
+        deadline = time.monotonic() + UPDATE_WAIT_S
+        while True:
+            content, condition = None, {"IfNoneMatch": "*"}
+            with self._key(name, may_be_missing=True) as key:
+                found = self._client.get_object(Bucket=self._bucket, Key=key)
+                content, condition = found["Body"].read(), {"IfMatch": found["ETag"]}
+            changed = change(content)
+            with self._key(name) as key:
+                try:
+                    self._client.put_object(Bucket=self._bucket, Key=key, Body=changed, **condition)
+                    return
+                except ClientError as error:
+                    status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+                    if status not in _LOST_RACE or time.monotonic() > deadline:
+                        raise
+            time.sleep(random.uniform(0, 0.05))
+
+    def _entries(self, prefix: str, **options: object) -> list[dict[str, Any]]:
         pages = self._client.get_paginator("list_objects_v2").paginate(
             Bucket=self._bucket, Prefix=prefix, **options
         )
-        return [entry["Key"] for page in pages for entry in page.get("Contents", ())]
+        return [entry for page in pages for entry in page.get("Contents", ())]
+
+    def _keys(self, prefix: str, **options: object) -> list[str]:
+        return [entry["Key"] for entry in self._entries(prefix, **options)]
+
+    def stamps(self, folder: str, start: str = "") -> dict[str, str]:
+        with self._key(f"{folder}/") as prefix:
+            entries = self._entries(prefix + start, Delimiter="/")
+            return {entry["Key"][len(prefix) :]: entry["ETag"] for entry in entries if entry["Key"] != prefix}
 
     def names(self, folder: str, *, after: str = "", limit: int | None = None) -> list[str]:
         # One more, since a console may have made an object for the folder itself.

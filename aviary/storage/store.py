@@ -6,14 +6,17 @@ import io
 import os
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
+from filelock import FileLock
+
 from aviary.errors import Unavailable
 from aviary.files import replacing
 
+UPDATE_WAIT_S = 60  # For other writers of the same blob.
 _FAULTS_OF_ONE_FILE = (errno.EACCES, errno.EIO, errno.EISDIR, errno.ELOOP)
 
 
@@ -55,6 +58,17 @@ class Store(ABC):
         """Return the first `limit` names directly in a folder that sort after `after`, in order."""
 
     @abstractmethod
+    def update(self, name: str, change: Callable[[bytes | None], bytes]) -> None:
+        """Replace a blob with what `change` makes of it, losing no other process's update.
+
+        `change` gets None if there is no blob. It may be called several times, and may raise to give up.
+        """
+
+    @abstractmethod
+    def stamps(self, folder: str, start: str = "") -> dict[str, str]:
+        """Return a folder's names that begin with `start`, each with a stamp that a write changes."""
+
+    @abstractmethod
     def size(self, name: str) -> int | None: ...
 
     @abstractmethod
@@ -82,7 +96,7 @@ class FolderStore(Store):
         try:
             yield self._root / name
         except OSError as error:
-            raise StorageError(f"{self._root / name}: {error.strerror}.") from None
+            raise StorageError(f"{self._root / name}: {error.strerror or error}.") from None
 
     def _make_parents(self, name: str) -> None:
         self._root.mkdir(parents=True, exist_ok=True)
@@ -120,6 +134,21 @@ class FolderStore(Store):
             names = [name for name in os.listdir(path) if name > after and name[0] != "."]  # noqa: PTH208
             return sorted(names) if limit is None else heapq.nsmallest(limit, names)
         return []
+
+    def update(self, name: str, change: Callable[[bytes | None], bytes]) -> None:
+        with self._path(name) as path:
+            self._make_parents(name)
+            with FileLock(path.with_name(f".{path.name}.lock"), UPDATE_WAIT_S).acquire(poll_interval=0.002):
+                self.write(name, change(self.read(name)))
+
+    def stamps(self, folder: str, start: str = "") -> dict[str, str]:
+        stamps = {}
+        for name in self.names(folder):
+            if name.startswith(start):
+                with self._path(f"{folder}/{name}") as path, suppress(FileNotFoundError):
+                    status = path.lstat()
+                    stamps[name] = f"{status.st_ino}.{status.st_ctime_ns}.{status.st_size}"
+        return stamps
 
     def size(self, name: str) -> int | None:
         with self._path(name) as path, suppress(FileNotFoundError):
