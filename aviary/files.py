@@ -1,9 +1,12 @@
 """Reads small text files as people save them, and writes files that appear whole or not at all."""
 
 import codecs
+import fcntl
 import os
 import secrets
 import shutil
+import time
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,6 +15,9 @@ from typing import IO
 from aviary.errors import SetupError
 
 UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # As Windows PowerShell saves files.
+PARTIAL_SUFFIX = ".partial"
+_SAMPLES, _SAMPLE_BYTES = 4, 4096
+_UNLOCKED_S = 60  # How long a writer may take to lock the file that it has just made.
 
 
 def read_text(path: Path, most_bytes: int) -> str:
@@ -29,23 +35,56 @@ def read_text(path: Path, most_bytes: int) -> str:
         raise SetupError(f"{path}:{line}: not UTF-8 text; save the file as UTF-8") from None
 
 
-def stamp_of(folder: Path, pattern: str = "*") -> list[tuple[str, int, int]]:
-    """It changes whenever one of the folder's files does."""
-    found = ((path, path.stat()) for path in sorted(folder.glob(pattern)) if path.is_file())
-    return [(str(path), status.st_size, status.st_mtime_ns) for path, status in found]
+def stamp_file(path: Path) -> tuple[object, ...]:
+    """Return a value that changes whenever the file is written or replaced, and is quick at any size.
+
+    Copies, archives and image builds keep or fix the mtime, but no program can set the ctime. The samples are
+    for read-only images, such as squashfs, that have no ctime of their own.
+    """
+    status, samples = path.stat(), 0
+    with suppress(OSError), path.open("rb", buffering=0) as file:
+        for number in range(_SAMPLES):
+            start = status.st_size * number // _SAMPLES
+            samples = zlib.crc32(os.pread(file.fileno(), _SAMPLE_BYTES, start), samples)
+    return str(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino, samples
+
+
+def stamp_of(folder: Path) -> list[tuple[object, ...]]:
+    """Return a value that changes whenever one of the folder's files does, hidden ones aside."""
+    return [stamp_file(path) for path in sorted(folder.glob("[!.]*")) if path.is_file()]
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Yield a hidden file, which takes `path` if the block ends well."""
-    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+def replacing(path: Path, *, is_cache: bool = False) -> Iterator[IO[bytes]]:
+    """Yield a hidden file, which takes `path` if the block ends well.
+
+    A cache's file is private, and is not synced: its checksum shows whether it survived a crash.
+    """
+    partial = path.with_name(f".{secrets.token_hex(8)}{PARTIAL_SUFFIX}")
     try:
+        partial.touch(0o600 if is_cache else 0o666)
         with partial.open("wb") as file:
+            with suppress(OSError):  # The lock tells `remove_abandoned` that the writer is alive.
+                fcntl.flock(file, fcntl.LOCK_EX)
             with suppress(OSError):  # A file that is replaced stays as private as it was.
                 shutil.copymode(path, partial)
             yield file
             file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+            if not is_cache:
+                os.fsync(file.fileno())
+            partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def remove_abandoned(folder: Path) -> int:
+    """Delete the unfinished files that killed writers have left in a folder. Return the bytes freed."""
+    freed = 0
+    for path in folder.glob(f".*{PARTIAL_SUFFIX}"):
+        with suppress(OSError), path.open("r+b") as file:
+            status = os.fstat(file.fileno())
+            if status.st_size or time.time() - status.st_mtime > _UNLOCKED_S:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                path.unlink()
+                freed += status.st_size
+    return freed

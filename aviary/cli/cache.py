@@ -8,7 +8,7 @@ from aviary.cli.console import printable, say, say_json, say_table
 from aviary.cluster.environment import NO_CLOUD_METADATA, overridden, prepare_process, set_defaults
 from aviary.config.loader import load_models
 from aviary.machine import cache_folder, format_bytes
-from aviary.weights import packed_files
+from aviary.weights import caches, packed_files
 from aviary.weights.fetch import fetch, fetch_adapters, fetch_draft
 
 
@@ -50,13 +50,12 @@ def show_cache(*, as_json: bool) -> None:
     with suppress(CacheNotFound):
         repositories = (each for each in scan_cache_dir().repos if each.repo_type == "model")
         entries += sorted(("hub", each.repo_id, each.size_on_disk, each.repo_path) for each in repositories)
-    for kind in ("s3", "gguf", "kv"):
+    for kind in ("s3", *caches.KINDS):
+        paths = cache_folder().glob(f"{kind}-v*" if kind == "jax" else f"{kind}-v*/*")
         entries += [
-            (kind, each.name, _size_of(each), each) for each in sorted(cache_folder().glob(f"{kind}-v1/*/"))
+            (kind, packed_files.name_of(path) if kind == "packed" else path.name, size, path)
+            for _, size, path in caches.list_entries(paths)
         ]
-    entries += [
-        ("packed", packed_files.name_of(each), _size_of(each), each) for each in packed_files.oldest_first()
-    ]
     if as_json:
         fields = ("kind", "name", "bytes", "path")
         return say_json(
@@ -68,11 +67,5 @@ def show_cache(*, as_json: bool) -> None:
 
 
 def prune_cache(unused_days: float, *, as_json: bool) -> None:
-    freed = packed_files.prune(unused_s=unused_days * 86400)
+    freed = caches.prune(unused_days * 86400)
     say_json({"freed_bytes": freed}) if as_json else say(f"Freed {format_bytes(freed)}.")
-
-
-def _size_of(path: Path) -> int:
-    return sum(
-        each.lstat().st_size for each in (path.rglob("*") if path.is_dir() else [path]) if not each.is_dir()
-    )

@@ -1,11 +1,11 @@
 """One version of a model, as the processes that run it are told of it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from aviary.cluster.placement import Demand
 from aviary.config.schema import ModelConfig
-from aviary.engine.footprint import Footprint
+from aviary.engine.footprint import Footprint, at_commits
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -20,6 +20,12 @@ class ModelVersion:
     @property
     def embeds(self) -> bool:
         return self.footprint is not None and self.footprint.task == "embed"
+
+    def pinned(self) -> "ModelVersion":
+        """Return the version for its workers, whose config names the commits that were found at its apply."""
+        return (
+            replace(self, config=at_commits(self.config, self.footprint.commits)) if self.footprint else self
+        )
 
     def demand(self, replicas: int | None = None) -> Demand:
         """By default, of the replicas that it starts with."""

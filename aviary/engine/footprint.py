@@ -1,6 +1,6 @@
 """What a model will need, worked out from its config files alone."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -22,7 +22,7 @@ from aviary.modeling.sharding import Place, plan_shard
 from aviary.modeling.sizes import token_bytes, weight_bytes
 from aviary.modeling.spec import NotNative, read_spec
 from aviary.modeling.vision.families import read_vision
-from aviary.weights.fetch import fetch, fetch_adapters, fetch_draft
+from aviary.weights.fetch import Commits, fetch, fetch_adapters, fetch_draft, pin_commits, resolve_commits
 from aviary.weights.snapshot import MODEL, find_gap, fingerprint
 
 
@@ -37,6 +37,7 @@ class Footprint:
     lacks: tuple[str, ...] = ()  # What that cannot do.
     weight_format: str = "plain"
     revision: str = ""  # A commit of the Hub, or else a fingerprint of the weights if they are here.
+    commits: Commits = field(default_factory=dict)  # Every replica of a version fetches these.
 
 
 class Choice(NamedTuple):
@@ -92,10 +93,19 @@ def _check_for_jax(config: ModelConfig, spec: ModelSpec) -> None:
         raise SetupError(missing)
 
 
-def estimate_footprint(config: ModelConfig, folder: Path | None = None) -> Footprint:
-    """Without a folder, it fetches the config files, if need be."""
-    folder = folder or fetch(config.engine_config, weights=False)
-    footprint = _estimate(config, Checkpoint(folder))
+def at_commits(config: ModelConfig, commits: Commits) -> ModelConfig:
+    return config.model_copy(update={"engine_config": pin_commits(config.engine_config, commits)})
+
+
+def estimate_footprint(
+    config: ModelConfig, folder: Path | None = None, commits: Commits | None = None
+) -> Footprint:
+    """Without a folder, resolve the Hub's revisions that `commits` lacks, and fetch the config files."""
+    if not folder:
+        commits = resolve_commits(config.engine_config, commits or {})
+        config = at_commits(config, commits)
+        folder = fetch(config.engine_config, weights=False)
+    footprint = replace(_estimate(config, Checkpoint(folder)), commits=commits or {})
     if folder.parent.name == "snapshots":
         return replace(footprint, revision=folder.name)
     return (

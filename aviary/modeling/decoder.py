@@ -59,6 +59,7 @@ class Decoder:
         checkpoint = Checkpoint(folder)
         self.spec = spec = read_spec(checkpoint)
         self.kernels, self._vision, self._softcap = kernels, vision, 0 if heads else spec.logit_softcap
+        self._packed = packed
         self._group, init = group or RankGroup(), init or ModelInit()
         self._shard = plan_shard(spec, self._group.place)
         self.layout = CacheLayout.of([_cache_spec(layer, 0) for layer in spec.layers])
@@ -237,6 +238,8 @@ class Decoder:
             self._stage.run(batch, may_cut=not self._images, has_states=self.spec.is_recurrent)
         else:
             self._program.run(batch)
+        if self._packed:
+            self._packed.check_intact()
         logits = self._logits[: len(batch.output_rows)]
         if cap := self._softcap:
             logits.div_(cap).tanh_().mul_(cap)

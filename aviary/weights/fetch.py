@@ -1,78 +1,130 @@
 """Finds a model's files, wherever its config says they are."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
-from aviary.config.schema import EngineConfig, S3Mirror
+from aviary.config.schema import AdapterSource, EngineConfig, ModelInit, S3Mirror, Speculation
 from aviary.errors import SetupError
 from aviary.machine import cache_folder
 from aviary.weights.gguf.folder import gguf_folder
 from aviary.weights.snapshot import ADAPTER, CONFIG, MODEL, Layout, Progress, find_gap
 
-
-def fetch(config: EngineConfig, *, weights: bool, progress: Progress = lambda *_: None) -> Path:
-    """Return a local folder with the config and tokenizer, and with the weights if asked."""
-    source = (config.source, config.model_init_kwargs.revision, config.s3_mirror_config)
-    return _fetch(*source, MODEL, weights=weights, progress=progress)
+Commits = Mapping[str, str]  # The commit that each Hub repository's NAME@REVISION stood for.
+Revised = TypeVar("Revised", ModelInit, Speculation, AdapterSource)
 
 
-def fetch_draft(config: EngineConfig, *, weights: bool, progress: Progress = lambda *_: None) -> Path:
-    """The same for its draft model, or its head, which has no tokenizer."""
-    own = config.speculation
-    assert own and own.model_id
+def _ignore_progress(done: int, total: int) -> None:
+    pass
+
+
+class _Source(NamedTuple):
+    name: str
+    revision: str | None
+    mirror: S3Mirror | None
+    layout: Layout
+
+    @property
+    def is_local(self) -> bool:
+        return Path(self.name).expanduser().is_absolute() or self.name.startswith(".")
+
+    @property
+    def reference(self) -> str:
+        return f"{self.name}@{self.revision or 'main'}"
+
+
+def _model_source(config: EngineConfig, layout: Layout = MODEL) -> _Source:
+    return _Source(config.source, config.model_init_kwargs.revision, config.s3_mirror_config, layout)
+
+
+def _draft_source(own: Speculation) -> _Source:
+    assert own.model_id
     layout = MODEL._replace(has_tokenizer=own.method == "draft")
-    return _fetch(
-        own.model_id, own.revision, own.s3_mirror_config, layout, weights=weights, progress=progress
-    )
+    return _Source(own.model_id, own.revision, own.s3_mirror_config, layout)
+
+
+def _adapter_source(adapter: AdapterSource) -> _Source:
+    return _Source(adapter.source, adapter.revision, adapter.s3_mirror_config, ADAPTER)
+
+
+def fetch(config: EngineConfig, *, weights: bool, progress: Progress = _ignore_progress) -> Path:
+    """Return a local folder with the config and tokenizer, and with the weights if asked."""
+    return _fetch(_model_source(config), weights=weights, progress=progress)
+
+
+def fetch_draft(config: EngineConfig, *, weights: bool, progress: Progress = _ignore_progress) -> Path:
+    """Return the folder of the draft model, or of the draft head, which has no tokenizer."""
+    assert config.speculation
+    return _fetch(_draft_source(config.speculation), weights=weights, progress=progress)
 
 
 def fetch_config(config: EngineConfig) -> Path:
     """Return a folder with the config, though the weights or the tokenizer may be missing."""
     if (folder := Path(config.source)).is_absolute() and (folder / CONFIG.config).is_file():
         return folder
-    source = (config.source, config.model_init_kwargs.revision, config.s3_mirror_config)
-    return _fetch(*source, CONFIG, weights=False, progress=lambda *_: None)
+    return _fetch(_model_source(config, CONFIG), weights=False)
 
 
 def fetch_adapters(config: EngineConfig, *, weights: bool) -> list[Path]:
-    return [
-        _fetch(
-            each.source,
-            each.revision,
-            each.s3_mirror_config,
-            ADAPTER,
-            weights=weights,
-            progress=lambda *_: None,
-        )
-        for each in config.lora_adapters
-    ]
+    return [_fetch(_adapter_source(each), weights=weights) for each in config.lora_adapters]
 
 
-def _fetch(
-    source: str,
-    revision: str | None,
-    mirror: S3Mirror | None,
-    layout: Layout,
-    *,
-    weights: bool,
-    progress: Progress,
-) -> Path:
-    if mirror:
+def resolve_commits(config: EngineConfig, known: Commits) -> dict[str, str]:
+    """Find the commit of the model, its draft and each adapter that is on the Hub, unless it is `known`."""
+    sources = [_model_source(config), *map(_adapter_source, config.lora_adapters)]
+    if config.speculation and config.speculation.model_id:
+        sources.append(_draft_source(config.speculation))
+    on_hub = (source for source in sources if not (source.mirror or source.is_local))
+    return {source.reference: known.get(source.reference) or _commit_of(source) for source in on_hub}
+
+
+def pin_commits(config: EngineConfig, commits: Commits) -> EngineConfig:
+    """Return the config with commits in place of branches and tags."""
+
+    def pinned(section: Revised, source: _Source) -> Revised:
+        commit = commits.get(source.reference)
+        return section.model_copy(update={"revision": commit}) if commit else section
+
+    if not commits:
+        return config
+    changes: dict[str, object] = {
+        "model_init_kwargs": pinned(config.model_init_kwargs, _model_source(config)),
+        "lora_adapters": tuple(pinned(each, _adapter_source(each)) for each in config.lora_adapters),
+    }
+    if config.speculation and config.speculation.model_id:
+        changes["speculation"] = pinned(config.speculation, _draft_source(config.speculation))
+    return config.model_copy(update=changes)
+
+
+def _commit_of(source: _Source) -> str:
+    path = _fetch_from_hub(source, weights=False, progress=_ignore_progress)
+    return next(each.name for each in (path, *path.parents) if each.parent.name == "snapshots")
+
+
+def _fetch(source: _Source, *, weights: bool, progress: Progress = _ignore_progress) -> Path:
+    if source.mirror:
         from aviary.weights.s3 import fetch_from_s3  # boto3 is slow to import.
 
-        return fetch_from_s3(mirror, cache_folder(), layout, weights=weights, progress=progress)
-    folder = Path(source).expanduser()
-    if folder.is_absolute() or source.startswith("."):
-        if folder.suffix.lower() == ".gguf":
-            return gguf_folder(folder)
-        if not folder.is_dir():
-            section = "engine_config" if layout is not ADAPTER else "engine_config.lora_adapters"
-            raise SetupError(f"{folder}: no such folder. Check {section}.hf_model_id.")
-        if gap := find_gap(folder, layout, weights=True):
-            raise SetupError(f"{folder}: {gap}.")
-        return folder
+        return fetch_from_s3(source.mirror, cache_folder(), source.layout, weights=weights, progress=progress)
+    if not source.is_local:
+        path = _fetch_from_hub(source, weights=weights, progress=progress)
+        return path if path.is_dir() else gguf_folder(path)
+    path = Path(source.name).expanduser()
+    if path.is_file() or path.suffix.lower() == ".gguf":
+        return gguf_folder(path)
+    if not path.is_dir():
+        section = "engine_config" if source.layout is not ADAPTER else "engine_config.lora_adapters"
+        raise SetupError(f"{path}: no such folder. Check {section}.hf_model_id.")
+    if gap := find_gap(path, source.layout, weights=True):
+        raise SetupError(f"{path}: {gap}.")
+    return path
+
+
+def _fetch_from_hub(source: _Source, *, weights: bool, progress: Progress) -> Path:
+    """Return a snapshot, or for NAME:QUANTIZATION a GGUF file in one."""
     from aviary.weights.hub import fetch_from_hub, fetch_gguf
 
-    if ":" in source:
-        name, _, kind = source.partition(":")
-        return gguf_folder(fetch_gguf(name, kind, revision, progress))
-    return fetch_from_hub(source, revision, layout, weights=weights, progress=progress)
+    name, _, quantization = source.name.partition(":")
+    if quantization:
+        return fetch_gguf(name, quantization, source.revision, progress)
+    return fetch_from_hub(source.name, source.revision, source.layout, weights=weights, progress=progress)

@@ -1,25 +1,29 @@
-"""Checkpoints on the Hugging Face Hub, through its standard cache.
+"""Checkpoints on the Hugging Face Hub, through `snapshot_download` and its standard cache."""
 
-That cache fills file by file, and cannot tell whether another tool left out a chat template. So each commit's
-list of files is kept in the model's folder there, as .aviary-v1/<commit>.json, to check snapshots by.
-"""
-
+import glob
+import hashlib
 import json
 import logging
 import os
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
-from huggingface_hub import HfApi, constants, errors
+from huggingface_hub import HfApi, constants, errors, get_cached_repo_tree
+from huggingface_hub.file_download import REGEX_COMMIT_HASH, repo_folder_name
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    hf_raise_for_status,
+    http_backoff,
+    validate_repo_id,
+)
 from huggingface_hub.utils.tqdm import tqdm
 
 from aviary.errors import SetupError
-from aviary.files import replacing
 from aviary.weights.gguf.folder import SPLIT, parts_of
 from aviary.weights.snapshot import (
     MODEL,
@@ -30,30 +34,35 @@ from aviary.weights.snapshot import (
     metadata_names,
     weight_names,
 )
-from aviary.weights.transfer import Advance, download_all
+from aviary.weights.transfer import Advance, add_up, is_as_downloaded
 
 logger = logging.getLogger(__name__)
 
 _PATIENCE_S, _PATIENCE_WITH_A_COPY_S = 30, 3
-_LISTING_TRIES, _LONGEST_WAIT_S = 5, 60
 _ABANDONED_AFTER_S = _ASK_AGAIN_AFTER_S = 3600
 # Xet raises RuntimeError, and a proxy's page in place of JSON is a ValueError.
-_FAILURES = (OSError, RuntimeError, ValueError, errors.HTTPError)  # type: ignore[attr-defined]
+_FAILURES = (
+    *(OSError, RuntimeError, ValueError),
+    *(errors.CachedRepoTreeNotFoundError, errors.RevisionResolutionError),
+    errors.HTTPError,  # type: ignore[attr-defined]
+)
 
 
 def fetch_from_hub(
     name: str, revision: str | None, layout: Layout = MODEL, *, weights: bool, progress: Progress
 ) -> Path:
-    """A cached snapshot that has its weights stays in use, though the branch may have moved on."""
-    repo = _Repository(name, layout)
-    cached = repo.snapshot(revision or "main")
-    if cached and not find_gap(cached, layout, weights=True):
-        repo.complete(cached)
+    """Return a snapshot. A cached one that has its weights stays in use, though its branch may have moved."""
+    repo = _Repository(name, revision, layout)
+    cached = repo.cached_snapshot()
+    if cached and repo.has_weights(cached):
+        repo.add_missing_metadata(cached)
         return cached
     will_do = cached if cached and not weights and repo.has_all_metadata(cached) else None
+    if will_do and will_do.name == revision:  # A commit never changes.
+        return will_do
     try:
-        patience_s = _PATIENCE_WITH_A_COPY_S if will_do else _PATIENCE_S
-        return repo.download(revision or "main", patience_s, weights, progress)
+        repo.wait_for_hub(has_a_copy=bool(will_do))
+        return repo.download(weights, progress)
     except _FAILURES as error:
         if will_do:
             return will_do
@@ -66,20 +75,21 @@ def fetch_from_hub(
 
 
 def fetch_gguf(name: str, kind: str, revision: str | None, progress: Progress) -> Path:
-    """`kind` is a quantization, such as Q4_K_M, or a file's name."""
-    repo = _Repository(name, MODEL)
-    if cached := repo.snapshot(revision or "main"):
-        held = [str(path.relative_to(cached)) for path in cached.rglob("*.gguf") if path.is_file()]
-        if (found := _match_gguf(held, kind)) and set(parts_of(found)) <= set(held):
+    """Return a GGUF file. `kind` is a quantization, such as Q4_K_M, or a file's name."""
+    repo = _Repository(name, revision, MODEL)
+    if cached := repo.cached_snapshot():
+        held = [str(path.relative_to(cached)) for path in cached.rglob("*.gguf")]
+        if (found := _match_gguf(held, kind)) and all(_is_intact(cached / each) for each in parts_of(found)):
             return cached / found
     try:
-        return repo.download_gguf(revision or "main", kind, progress)
+        repo.wait_for_hub(has_a_copy=False)
+        return repo.download_gguf(kind, progress)
     except _FAILURES as error:
         raise SetupError(_explain_refusal(error, name, revision) or _explain_failure(error, name)) from None
 
 
 def _match_gguf(names: Iterable[str], kind: str) -> str | None:
-    """The shortest name wins: Q4_K_M is not UD-Q4_K_M."""
+    """Find a quantization's file. The shortest name wins: Q4_K_M is not UD-Q4_K_M."""
     pattern = re.compile(rf"(^|[-._/]){re.escape(kind.removesuffix('.gguf'))}\.gguf$", re.IGNORECASE)
     found = (name for name in names if pattern.search(SPLIT.sub(".gguf", name)) and "mmproj" not in name)
     return min(found, key=lambda name: (len(name), name), default=None)
@@ -91,7 +101,7 @@ def _explain_failure(error: Exception, name: str) -> str:
 
 
 def _explain_refusal(error: Exception, name: str, revision: str | None) -> str | None:
-    """Return None for a failure that may pass."""
+    """Say why the Hub refused, or return None for a failure that may pass."""
     match error:
         case errors.GatedRepoError():
             return (
@@ -110,75 +120,105 @@ def _explain_refusal(error: Exception, name: str, revision: str | None) -> str |
     return None
 
 
+def _is_intact(path: Path) -> bool:
+    """Whether a snapshot's weights file is whole. It is a link to a blob that is named after its SHA-256."""
+    if not path.is_file() or is_damaged(path):
+        return False
+    blob = path.readlink().name if path.is_symlink() else ""
+
+    def has_its_hash() -> bool:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest() == blob
+
+    return not re.fullmatch(r"[0-9a-f]{64}", blob) or is_as_downloaded(path, path, has_its_hash)
+
+
 def _bar_class(advance: Advance) -> type[tqdm]:
-    """The library reports its progress only to a bar. This one passes it on, and shows nothing."""
+    """Make a progress bar that shows nothing and passes on the bytes written. The library has no callback."""
 
     class Bar(tqdm):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
+            self._counts_written_bytes = kwargs.get("name") == "huggingface_hub.snapshot_download"
             super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
 
         def update(self, n: float | None = 1) -> None:
-            advance(int(n or 0))
-
-        def update_transfer(self, *_: object, **__: object) -> None:
-            """Without this, Xet reports each byte twice: as it arrives, and as it is written."""
-
-        set_transfer_postfix_str = update_transfer
+            if self._counts_written_bytes:
+                advance(int(n or 0))
 
     return Bar
 
 
-def _listing_path(snapshot: Path) -> Path:
-    return snapshot.parents[1] / ".aviary-v1" / f"{snapshot.name}.json"
-
-
 class _Repository:
-    def __init__(self, name: str, layout: Layout) -> None:
-        self._name, self._layout = name, layout
-        self._cache = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
+    def __init__(self, name: str, revision: str | None, layout: Layout) -> None:
+        self._name, self._revision, self._layout = name, revision or "main", layout
+        self._cache = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=name, repo_type="model")
         # The library reads this once, at import, and a model file may have set it since.
         self._api = HfApi(endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None)
 
-    def snapshot(self, revision: str) -> Path | None:
-        ref = self._cache / "refs" / revision
-        commit = ref.read_text().strip() if ref.is_file() else revision
-        return self._cache / "snapshots" / commit if re.fullmatch(r"[0-9a-f]{40}", commit) else None
+    def cached_snapshot(self) -> Path | None:
+        with suppress(*_FAILURES):
+            found = self._api.resolve_revision(self._name, revision=self._revision, local_files_only=True)
+            if REGEX_COMMIT_HASH.fullmatch(found.resolved):
+                return self._cache / "snapshots" / found.resolved
+        return None
 
     def only_unnamed_snapshot(self) -> Path | None:
-        """A tool that downloads by commit leaves no ref."""
+        """Find the one whole snapshot that no branch names, as a download by commit leaves it."""
         named = {ref.read_text().strip() for ref in self._cache.glob("refs/**/*") if ref.is_file()}
         unnamed = (folder for folder in self._cache.glob("snapshots/*") if folder.name not in named)
-        whole = [folder for folder in unnamed if not find_gap(folder, self._layout, weights=True)]
+        whole = list(filter(self.has_weights, unnamed))
         return whole[0] if len(whole) == 1 else None
 
-    def has_all_metadata(self, snapshot: Path) -> bool:
-        with suppress(OSError, ValueError):
-            names = self._beside_weights(json.loads(_listing_path(snapshot).read_bytes()))
-            return bool(names) and all((snapshot / name).is_file() for name in names)
-        return False
+    def has_weights(self, snapshot: Path) -> bool:
+        if find_gap(snapshot, self._layout, weights=True):
+            return False
+        return all(_is_intact(snapshot / name) for name in weight_names(snapshot, self._layout))
 
-    def complete(self, snapshot: Path) -> None:
-        """Fetch the small files that a usable snapshot lacks. If that fails, it serves as it is."""
-        if (
-            not self._layout.metadata
-            or not os.access(self._cache, os.W_OK)
-            or self.has_all_metadata(snapshot)
-        ):
+    def has_all_metadata(self, snapshot: Path) -> bool:
+        """Whether a cached list of the commit's files shows that no template or the like is missing."""
+        try:
+            listed = list(self._sizes(snapshot))
+        except _FAILURES:
+            try:  # Where earlier releases kept the list.
+                listed = json.loads((self._cache / f".aviary-v1/{snapshot.name}.json").read_bytes())
+            except (OSError, ValueError):
+                return False
+        names = [name for name in metadata_names(listed, self._layout) if name not in self._layout.weights]
+        return bool(names) and all((snapshot / name).is_file() for name in names)
+
+    def add_missing_metadata(self, snapshot: Path) -> None:
+        """Fetch the small files that another tool left out. If that fails, the snapshot serves as it is."""
+        if not os.access(self._cache, os.W_OK) or self.has_all_metadata(snapshot):
             return
-        last_try = _listing_path(snapshot).with_suffix(".tried")
+        last_try = self._cache / f".aviary-v1/{snapshot.name}.tried"
         with suppress(OSError):  # Behind a firewall, every process would wait in its turn.
             if time.time() - last_try.stat().st_mtime < _ASK_AGAIN_AFTER_S:
                 return
         try:
-            _, sizes = self._list(snapshot.name, _PATIENCE_WITH_A_COPY_S)
-            self._download_metadata(snapshot, self._beside_weights(sizes), sizes)
+            self.wait_for_hub(has_a_copy=True)
+            # An index of other weights would hide those that the snapshot has.
+            self._download(snapshot.name, self._layout.metadata, ignore_patterns=list(self._layout.weights))
         except _FAILURES:
             with suppress(OSError):
-                _write(last_try, "")
+                last_try.parent.mkdir(exist_ok=True)
+                last_try.touch()
 
-    def download(self, revision: str, patience_s: float, weights: bool, progress: Progress) -> Path:
-        folder, sizes = self._list(revision, patience_s)
-        self._download_metadata(folder, metadata_names(sizes, self._layout), sizes)
+    def wait_for_hub(self, *, has_a_copy: bool) -> None:
+        """Raise unless the Hub has the revision. `snapshot_download` asks with no timeout, and only once."""
+        validate_repo_id(self._name)
+        response = http_backoff(
+            "GET",
+            f"{self._api.endpoint}/api/models/{self._name}/revision/{quote(self._revision, safe='')}",
+            headers=build_hf_headers(),
+            timeout=_PATIENCE_WITH_A_COPY_S if has_a_copy else _PATIENCE_S,
+            retry_on_exceptions=(),
+            retry_on_status_codes=() if has_a_copy else 429,
+        )
+        hf_raise_for_status(response)
+
+    def download(self, weights: bool, progress: Progress) -> Path:
+        folder = self._download(self._revision, [self._layout.config, *self._layout.metadata])
+        sizes = self._sizes(folder)
         names = weight_names(folder, self._layout, sizes)
         if missing := [name for name in names if name not in sizes]:
             advice = "Weights must be safetensors or PyTorch files."
@@ -186,77 +226,43 @@ class _Repository:
                 advice = f"For a GGUF file, add its quantization to the name, as in {self._name}:Q4_K_M."
             raise SetupError(f"{self._name} has no {missing[0]}. {advice}")
         if weights:
-            self._delete_abandoned_files()
-            download_all(
-                {name: sizes[name] for name in names}, partial(self._download_file, folder), progress
-            )
+            self._download_weights(folder, {name: sizes[name] for name in names}, progress)
         if gap := find_gap(folder, self._layout, weights=weights):
             raise SetupError(f"{self._name}: {gap}.")
-        if revision != folder.name:
-            _write(self._cache / "refs" / revision, folder.name)
         return folder
 
-    def download_gguf(self, revision: str, kind: str, progress: Progress) -> Path:
-        folder, sizes = self._list(revision, _PATIENCE_S)
+    def download_gguf(self, kind: str, progress: Progress) -> Path:
+        folder = self._download(self._revision, [])  # Only the list of files.
+        sizes = self._sizes(folder)
         offered = metadata_names(sizes, MODEL._replace(config="*.gguf", metadata=()))
         if not (found := _match_gguf(offered, kind)):
             raise SetupError(
                 f"{self._name} has no GGUF file for {kind}. It has: {', '.join(offered) or 'none'}."
             )
-        self._delete_abandoned_files()
-        download_all(
-            {name: sizes.get(name, 0) for name in parts_of(found)},
-            partial(self._download_file, folder),
-            progress,
-        )
-        if revision != folder.name:
-            _write(self._cache / "refs" / revision, folder.name)
+        self._download_weights(folder, {name: sizes.get(name, 0) for name in parts_of(found)}, progress)
         return folder / found
 
-    def _beside_weights(self, names: Iterable[str]) -> list[str]:
-        """An index of other weights would hide those that the snapshot has."""
-        return [name for name in metadata_names(names, self._layout) if name not in self._layout.weights]
+    def _sizes(self, snapshot: Path) -> dict[str, int]:
+        return {file.path: file.size for file in get_cached_repo_tree(self._name, revision=snapshot.name)}
 
-    def _list(self, revision: str, patience_s: float) -> tuple[Path, dict[str, int]]:
-        """Return the revision's folder, and the sizes of its files."""
-        for attempt in range(1, _LISTING_TRIES + 1):
-            try:
-                info = self._api.model_info(
-                    self._name, revision=revision, files_metadata=True, timeout=patience_s
-                )
-                break
-            except errors.HfHubHTTPError as error:
-                if error.response.status_code != 429 or attempt == _LISTING_TRIES or patience_s < _PATIENCE_S:
-                    raise
-                asked = error.response.headers.get("Retry-After", "")
-                time.sleep(min(int(asked) if asked.isdecimal() else 2**attempt, _LONGEST_WAIT_S))
-        sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
-        return self._cache / "snapshots" / str(info.sha), sizes
-
-    def _download_metadata(self, folder: Path, names: list[str], sizes: dict[str, int]) -> None:
-        missing = {name: sizes[name] for name in names if not (folder / name).is_file()}
-        download_all(missing, partial(self._download_file, folder), lambda *_: None)
-        with suppress(OSError):  # Then the Hub is asked again next time.
-            _write(_listing_path(folder), json.dumps(list(sizes)))
-
-    def _download_file(self, folder: Path, name: str, advance: Advance) -> None:
-        self._api.hf_hub_download(
-            self._name,
-            name,
-            revision=folder.name,
-            tqdm_class=_bar_class(advance),
-            force_download=is_damaged(folder / name),
+    def _download(self, revision: str, patterns: Sequence[str], **options: Any) -> Path:
+        return Path(
+            self._api.snapshot_download(self._name, revision=revision, allow_patterns=[*patterns], **options)
         )
 
+    def _download_weights(self, folder: Path, sizes: dict[str, int], progress: Progress) -> None:
+        self._delete_abandoned_files()
+        needed = [name for name in sizes if not _is_intact(folder / name)]
+        damaged = [name for name in needed if os.path.lexists(folder / name)]
+        for name in damaged:  # The new link is the receipt of the new download.
+            (folder / name).unlink(missing_ok=True)
+        bar = _bar_class(add_up(sum(sizes[name] for name in needed), progress))
+        for names, is_forced in ((damaged, True), (needed, False)):
+            self._download(folder.name, [*map(glob.escape, names)], tqdm_class=bar, force_download=is_forced)
+
     def _delete_abandoned_files(self) -> None:
-        """A killed download leaves one for each shard, and the library never resumes or removes them."""
+        """Delete what killed downloads have left, which the library never resumes or removes."""
         for path in self._cache.glob("blobs/*.incomplete"):
             with suppress(OSError):
                 if time.time() - path.stat().st_mtime > _ABANDONED_AFTER_S:
                     path.unlink()
-
-
-def _write(path: Path, text: str) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as file:
-        file.write(text.encode())

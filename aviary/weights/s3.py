@@ -1,33 +1,38 @@
 """Checkpoints in an S3 bucket.
 
 A copy lives in <cache>/s3-v1/<bucket's digest>/<listing's digest>/, so that a changed bucket never
-alters files that running workers have open. A file gets its name only once it is whole. `current`
-names the last copy that was complete, for starts without the network.
+alters files that running workers have open. A file gets its name only once it is whole, and its hash is
+kept beside it as .NAME.xxh3. `current` names the last copy that was complete, for starts without the network.
 """
 
 import hashlib
 import json
 import logging
+import os
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from boto3.exceptions import Boto3Error
 from botocore import exceptions
 from filelock import FileLock
+from xxhash import xxh3_64
 
 from aviary.buckets import explain_answer, is_passing, new_client, split_uri
 from aviary.config.schema import S3Mirror
 from aviary.errors import SetupError
-from aviary.files import replacing
+from aviary.files import remove_abandoned, replacing
 from aviary.weights.snapshot import MODEL, Layout, Progress, find_gap, metadata_names, weight_names
-from aviary.weights.transfer import Advance, download_all
+from aviary.weights.transfer import Advance, add_up, is_as_downloaded
 
 logger = logging.getLogger(__name__)
 
 # A large model takes thousands of requests, of which a few always fail. A listing must give up soon, so
 # that a start without the network is quick.
 _LISTING_ATTEMPTS, _DOWNLOAD_ATTEMPTS = 2, 8
+_PARALLEL_FILES = 8
 
 
 class _StoredObject(NamedTuple):
@@ -44,12 +49,40 @@ def fetch_from_s3(
         home.mkdir(parents=True, exist_ok=True)
         return _Bucket(mirror).copy_to(home, layout, weights=weights, progress=progress)
     except (exceptions.ClientError, exceptions.BotoCoreError, Boto3Error, OSError, ValueError) as error:
-        if _is_out_of_reach(error) and (home / "current").is_file():
-            folder = home / (home / "current").read_text()
-            if find_gap(folder, layout, weights=True) is None:
-                logger.warning("%s: the last complete copy is used. %s", uri, _explain(error))
-                return folder
+        if _is_out_of_reach(error) and (folder := _last_complete_copy(home, layout)):
+            logger.warning("%s: the last complete copy is used. %s", uri, _explain(error))
+            return folder
         raise SetupError(f"{uri}: {_explain(error)}") from None
+
+
+def _last_complete_copy(home: Path, layout: Layout) -> Path | None:
+    with suppress(OSError, ValueError, SetupError):
+        folder = home / (home / "current").read_text()
+        downloaded = (receipt.with_name(receipt.stem[1:]) for receipt in folder.rglob(".*.xxh3"))
+        if find_gap(folder, layout, weights=True) is None and all(map(_is_intact, downloaded)):
+            return folder
+    return None
+
+
+def _receipt_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.xxh3")
+
+
+def _hash_file(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxh3_64).hexdigest().encode()
+
+
+def _write_receipt(path: Path) -> None:
+    with replacing(_receipt_of(path)) as receipt:
+        receipt.write(_hash_file(path))
+
+
+def _is_intact(path: Path) -> bool:
+    with suppress(OSError):
+        receipt = _receipt_of(path)
+        return is_as_downloaded(path, receipt, lambda: _hash_file(path) == receipt.read_bytes())
+    return False
 
 
 def _is_out_of_reach(error: Exception) -> bool:
@@ -115,30 +148,34 @@ class _Bucket:
     def _download(
         self, names: list[str], objects: dict[str, _StoredObject], folder: Path, progress: Progress
     ) -> None:
-        def download(name: str, advance: Advance) -> None:
+        def download(name: str) -> None:
             target, size = folder / name, objects[name].size
             target.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(target.with_name(f".{target.name}.lock")):
-                if target.is_file() and target.stat().st_size == size:
-                    return advance(size)
-                # Named after its target, so that the next try writes over what a killed worker has left.
-                unfinished = target.with_name(f".{target.name}.partial")
-                self._copy(name, objects[name], unfinished, advance)
-                unfinished.replace(target)
-                return None
+                has_its_size = target.is_file() and target.stat().st_size == size
+                if has_its_size and not _receipt_of(target).exists():  # Earlier releases wrote none.
+                    _write_receipt(target)
+                if has_its_size and _is_intact(target):
+                    advance(size)
+                    return
+                with replacing(target) as file:
+                    self._copy(name, objects[name], file, advance)
+                _write_receipt(target)
 
-        download_all({name: objects[name].size for name in names}, download, progress)
+        remove_abandoned(folder)
+        advance = add_up(sum(objects[name].size for name in names), progress)
+        with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
+            list(pool.map(download, names))
 
-    def _copy(self, name: str, listed: _StoredObject, path: Path, advance: Advance) -> None:
+    def _copy(self, name: str, listed: _StoredObject, file: IO[bytes], advance: Advance) -> None:
         uri, key = f"{self._uri}/{name}", self._prefix + name
         try:
-            with path.open("wb") as file:
-                self._client.download_fileobj(self._name, key, file, Callback=advance)
+            self._client.download_fileobj(self._name, key, file, Callback=advance)
             etag = self._client.head_object(Bucket=self._name, Key=key)["ETag"]
         except Exception as error:  # s3transfer's own errors have no common base.
             raise SetupError(f"{uri}: {_explain(error)}") from None
         # Another fine-tune's shards have the same sizes.
         if etag.strip('"') != listed.etag.strip('"'):
             raise SetupError(f"{uri} changed during the download. Try again when its upload is done.")
-        if path.stat().st_size != listed.size:
-            raise SetupError(f"{uri}: got {path.stat().st_size} of {listed.size} bytes.")
+        if (size := file.seek(0, os.SEEK_END)) != listed.size:
+            raise SetupError(f"{uri}: got {size} of {listed.size} bytes.")

@@ -1,20 +1,19 @@
-"""Downloads several files at once, and adds up their progress."""
+"""What downloads from the Hub and from S3 share: their progress, and the check that a file is unchanged."""
 
+import os
 import threading
-from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 
 from aviary.weights.snapshot import Progress
-
-_PARALLEL_FILES = 8
 
 Advance = Callable[[int], None]
 
 
-def download_all(
-    sizes: Mapping[str, int], download: Callable[[str, Advance], None], progress: Progress
-) -> None:
-    total, done, lock = sum(sizes.values()), 0, threading.Lock()
+def add_up(total: int, progress: Progress) -> Advance:
+    """Return a function that several threads may call with the bytes that they have added."""
+    done, lock = 0, threading.Lock()
 
     def advance(count: int) -> None:
         nonlocal done
@@ -22,5 +21,19 @@ def download_all(
             done += count
             progress(done, total)
 
-    with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
-        list(pool.map(lambda name: download(name, advance), sizes))
+    return advance
+
+
+def is_as_downloaded(path: Path, receipt: Path, has_its_hash: Callable[[], bool]) -> bool:
+    """Whether a file is unchanged since `receipt`, a file or a link, was made at the end of its download.
+
+    Hashing a large model takes minutes, so that is done only for a file that has been touched since, and only
+    where the result can be noted.
+    """
+    if path.stat().st_ctime_ns <= receipt.lstat().st_ctime_ns or not os.access(receipt.parent, os.W_OK):
+        return True
+    if not has_its_hash():
+        return False
+    with suppress(OSError):
+        os.utime(receipt, follow_symlinks=False)
+    return True

@@ -1,9 +1,13 @@
 """SeaweedFS on loopback, as an S3 server."""
 
+import atexit
 import json
 import shutil
 import subprocess
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import boto3
 import pytest
@@ -63,3 +67,12 @@ def running_s3(folder):
     finally:
         server.kill()
         server.wait()
+
+
+@cache
+def shared_s3():
+    """Return the port and a client of one server for all of this process's tests. A start is slow."""
+    if not shutil.which("weed"):
+        pytest.skip("needs SeaweedFS's `weed` on the PATH")
+    atexit.register((stack := ExitStack()).close)
+    return stack.enter_context(running_s3(Path(stack.enter_context(TemporaryDirectory()))))

@@ -1,13 +1,7 @@
-import json
 import os
 import shutil
 import subprocess
 import sys
-import threading
-import time
-from hashlib import sha256
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from unittest.mock import Mock
 
 import pytest
 import torch
@@ -17,14 +11,12 @@ from safetensors.torch import load_file
 from aviary.errors import SetupError
 from aviary.weights.hub import fetch_from_hub
 from tests.support.ggufs import write_gguf
+from tests.support.hub import COMMIT, OLD_COMMIT, running_hub, use_hub
 from tests.support.service import Service
-
-COMMIT, OLD_COMMIT = "a" * 40, "b" * 40
 
 
 @pytest.fixture(scope="module")
 def hub(tiny, tmp_path_factory):
-    """A Hub with one model, acme/gated, which needs a token. `hub.paths` lists the requests."""
     repo = shutil.copytree(tiny, tmp_path_factory.mktemp("hub") / "repo")
     for name, source in {
         "adapter_config.json": "config.json",
@@ -34,57 +26,13 @@ def hub(tiny, tmp_path_factory):
     write_gguf(tiny, repo / "tiny-BF16.gguf")
     (repo / "chat_template.json").write_text("{}")
     (repo / "tekken.json").write_text("{}")
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            path = self.path.partition("?")[0]
-            server.paths.append(path)
-            commit = OLD_COMMIT if "/old" in path or OLD_COMMIT in path else COMMIT
-            if server.busy_for and path.startswith("/api/"):
-                server.busy_for -= 1
-                self.answer(429, b"", {"Retry-After": 0})
-            elif server.trouble:
-                self.answer(*server.trouble, {})
-            elif "acme/gated" not in path:
-                self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
-            elif self.headers["authorization"] != "Bearer hf_right":
-                self.answer(403, b"", {"X-Error-Code": "GatedRepo"})
-            elif "/revision/none" in path:
-                self.answer(404, b"", {"X-Error-Code": "RevisionNotFound"})
-            elif path.startswith("/api/"):
-                files = [{"rfilename": file.name, "size": file.stat().st_size} for file in repo.iterdir()]
-                files += [{"rfilename": name} for name in server.also_listed]
-                self.answer(
-                    200, json.dumps({"id": "acme/gated", "sha": commit, "siblings": files}).encode(), {}
-                )
-            else:
-                content = (repo / path.rpartition("/")[2]).read_bytes()
-                self.answer(
-                    200, content, {"X-Repo-Commit": commit, "ETag": f'"{sha256(content).hexdigest()}"'}
-                )
-
-        do_HEAD = do_GET
-
-        def answer(self, status, body, headers):
-            self.send_response(status)
-            for name, value in (headers | {"Content-Length": len(body)}).items():
-                self.send_header(name, str(value))
-            self.end_headers()
-            self.wfile.write(body if self.command == "GET" else b"")
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.paths, server.trouble, server.also_listed = [], None, []
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+    with running_hub(repo) as server:
         yield server
-        server.shutdown()
 
 
 @pytest.fixture
 def service(tmp_path, hub):
-    hub.paths, hub.trouble, hub.also_listed, hub.busy_for = [], None, [], 0
+    hub.reset()
     env = {
         "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
         "HF_HOME": str(tmp_path / "hf"),
@@ -167,14 +115,8 @@ def test_a_cache_that_another_tool_filled_needs_no_hub(service, hub, tiny, tmp_p
 
 @pytest.fixture
 def fetch(hub, tmp_path, monkeypatch):
-    """In this process, whose Hub library has long read its settings."""
-    hub.paths, hub.trouble, hub.also_listed = [], None, []
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
-    monkeypatch.setenv("HF_TOKEN", "hf_right")
-    for module in ("aviary.weights.hub", "huggingface_hub.utils._http"):  # Retry without the waits.
-        monkeypatch.setattr(f"{module}.time", Mock(wraps=time, sleep=Mock()))
+    hub.reset()
+    use_hub(hub, tmp_path / "hub", monkeypatch)
 
     def fetch(revision=None, *, weights=True, progress=lambda *_: None):
         return fetch_from_hub("acme/gated", revision, weights=weights, progress=progress)
@@ -198,6 +140,7 @@ def test_what_another_tool_left_out_is_fetched_once_and_its_weights_stay(fetch, 
     hub.also_listed = ["model.safetensors.index.json"]
     assert fetch() == foreign_snapshot
     assert {path.rpartition("/")[2] for path in hub.paths} == {
+        "main",
         OLD_COMMIT,
         "generation_config.json",
         "tekken.json",
@@ -243,7 +186,7 @@ def test_a_download_counts_its_bytes_and_clears_what_killed_ones_left(fetch, tin
 
 
 def test_a_busy_hub_is_asked_again_and_mistral_s_files_are_fetched(service, hub):
-    service.env["HF_TOKEN"], hub.busy_for = "hf_right", 3
+    service.env["HF_TOKEN"], hub.busy_for = "hf_right", 2
     assert "fits" in service.command("check", "--model", "acme/gated")
     assert {"tekken.json", "chat_template.json"} <= {path.rpartition("/")[2] for path in hub.paths}
 

@@ -13,7 +13,7 @@ from aviary.errors import SetupError
 from aviary.weights.fetch import fetch, fetch_adapters
 from tests.support.adapters import make_adapter
 from tests.support.checkpoints import make_tiny
-from tests.support.s3 import CREDENTIALS, needs_s3, running_s3
+from tests.support.s3 import CREDENTIALS, needs_s3, shared_s3
 from tests.support.service import Service
 
 pytestmark = needs_s3
@@ -29,12 +29,12 @@ def sharded(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def s3_port(tmp_path_factory, sharded):
-    with running_s3(tmp_path_factory.mktemp("weed")) as (port, client):
-        for bucket in ("private", "public"):
-            for file in sharded.iterdir():
-                client.put_object(Bucket=bucket, Key=f"wren/{file.name}", Body=file.read_bytes())
-        yield port
+def s3_port(sharded):
+    port, client = shared_s3()
+    for bucket in ("private", "public"):
+        for file in sharded.iterdir():
+            client.put_object(Bucket=bucket, Key=f"wren/{file.name}", Body=file.read_bytes())
+    return port
 
 
 @contextmanager

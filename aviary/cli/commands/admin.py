@@ -119,7 +119,7 @@ def cache(
     ] = 0,
     as_json: Json = False,
 ) -> None:
-    """Show what models take on this machine's disk. `prune` deletes packed weights, which are made again."""
+    """Show what models take on this machine's disk. `prune` deletes the caches, which are made again."""
     from aviary.cli.cache import prune_cache, show_cache
 
     if action not in ("list", "prune"):

@@ -1,6 +1,6 @@
 """Host memory, and behind it the disk."""
 
-from collections import OrderedDict
+from cachetools import LRUCache
 
 from aviary.engine.tiers.disk import DiskTier
 
@@ -10,27 +10,22 @@ class TieredStore:
 
     def __init__(self, host_bytes: int, disk: DiskTier | None) -> None:
         self.disk = disk
-        self._host: OrderedDict[bytes, bytes] = OrderedDict()  # The least recently used first.
-        self._room = self._host_bytes = host_bytes
+        self._host: LRUCache[bytes, bytes] = LRUCache(host_bytes, getsizeof=len)
 
     def has(self, key: bytes) -> bool:
         return key in self._host or bool(self.disk and self.disk.has(key))
 
     def wants(self, key: bytes, *, is_evicted: bool) -> bool:
-        for_host = is_evicted and self._host_bytes and key not in self._host
+        for_host = is_evicted and self._host.maxsize and key not in self._host
         return bool(for_host or (self.disk and self.disk.wants(key)))
 
     def get(self, key: bytes) -> bytes | None:
         if key in self._host:
-            self._host.move_to_end(key)
             return self._host[key]
         return self.disk.get(key) if self.disk else None
 
     def put(self, key: bytes, content: bytes, *, is_evicted: bool) -> None:
         if self.disk and self.disk.wants(key):
             self.disk.put(key, content)
-        if is_evicted and key not in self._host:
+        if is_evicted and key not in self._host and len(content) <= self._host.maxsize:
             self._host[key] = content
-            self._room -= len(content)
-            while self._room < 0:
-                self._room += len(self._host.popitem(last=False)[1])

@@ -9,6 +9,7 @@ import torch
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from aviary.errors import SetupError
+from aviary.kernels.xla.compilation_cache import keep_programs_in
 from aviary.machine import cache_folder
 
 AXIS = "model"
@@ -19,7 +20,7 @@ def start_jax(platform: str, coordinator: str | None = None, hosts: int = 1, hos
     settings: Any = jax.config
     settings.update("jax_platforms", platform)
     if not settings.jax_compilation_cache_dir:
-        settings.update("jax_compilation_cache_dir", str(cache_folder() / "jax-v1"))
+        keep_programs_in(cache_folder() / "jax-v2")
     try:
         if coordinator:
             jax.distributed.initialize(

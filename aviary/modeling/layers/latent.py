@@ -53,7 +53,7 @@ class LatentAttention:
         self.out = reader.by_inputs(
             prefix + "o_proj", shape.heads * value, range(own.start * value, own.stop * value)
         )
-        self._indexer = shape.indexer and _Indexer(reader, prefix + "indexer.", shape, shape.indexer)
+        self._indexer = shape.indexer and Indexer(reader, prefix + "indexer.", shape, shape.indexer)
         self._latent_bytes = reader.kernels.latent_bytes(rank + rope)
         self.cache_bytes = self._latent_bytes + reader.kernels.latent_bytes(
             shape.indexer.dim if shape.indexer else 0
@@ -94,7 +94,7 @@ class LatentAttention:
         return attended
 
 
-class _Indexer:
+class Indexer:
     """Every rank has all of it. Its scores only rank tokens, so their positive factors are left out."""
 
     def __init__(self, reader: Reader, prefix: str, latent: LatentSpec, shape: IndexerSpec) -> None:

@@ -1,20 +1,22 @@
 """Makes a checkpoint's folder for a GGUF file: a config, a tokenizer, an index of tensors, and links to it.
 
-Parsing a header takes seconds, so the folder is kept, under gguf-v1 in the cache.
+Parsing a header takes seconds, so the folder is kept in the cache, under gguf-v2.
 """
 
-import hashlib
 import json
 import re
-import shutil
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from aviary.errors import SetupError
-from aviary.machine import cache_folder
-from aviary.weights.snapshot import GGUF_INDEX
+from filelock import FileLock
+from xxhash import xxh3_64, xxh3_64_hexdigest
 
+from aviary.errors import SetupError
+from aviary.files import replacing, stamp_file
+from aviary.machine import cache_folder
+from aviary.weights import caches
+
+_CHECKSUM = ".checksum"
 SPLIT = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 
 
@@ -29,18 +31,30 @@ def gguf_folder(path: Path) -> Path:
     files = [path.absolute().with_name(name) for name in parts_of(path.name)]
     if missing := next((file for file in files if not file.is_file()), None):
         raise SetupError(f"{missing}: no such file.")
-    identity = repr([(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files])
-    folder = cache_folder() / "gguf-v1" / hashlib.sha256(identity.encode()).hexdigest()[:16]
-    if not (folder / GGUF_INDEX).is_file():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        partial = Path(tempfile.mkdtemp(prefix=".", dir=folder.parent))
+    folder = cache_folder() / "gguf-v2" / xxh3_64_hexdigest(repr(list(map(stamp_file, files))).encode())
+    if not _is_intact(folder):
         try:
-            _write(partial, files)
-            with suppress(OSError):  # Another process was quicker.
-                partial.rename(folder)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
+            _write(folder, files)
+        except OSError as error:
+            raise SetupError(
+                f"{folder}: {error.strerror}. Run `aviary cache prune`, or set AVIARY_CACHE."
+            ) from None
+    caches.mark_used(folder / _CHECKSUM)
     return folder
+
+
+def _checksum(folder: Path) -> bytes:
+    digest = xxh3_64()
+    for path in sorted(folder.glob("[!.]*")):
+        digest.update(path.name.encode())
+        digest.update(bytes(path.readlink()) if path.suffix == ".gguf" else path.read_bytes())
+    return digest.hexdigest().encode()
+
+
+def _is_intact(folder: Path) -> bool:
+    with suppress(OSError):
+        return _checksum(folder) == (folder / _CHECKSUM).read_bytes()
+    return False
 
 
 def _write(folder: Path, files: list[Path]) -> None:
@@ -62,7 +76,15 @@ def _write(folder: Path, files: list[Path]) -> None:
         raise SetupError(f"{files[0]} has no {error}.") from None
     except SetupError as error:
         raise SetupError(f"{files[0]}: {error}") from None
-    for name, content in contents.items():
-        (folder / name).write_text(json.dumps(content))
-    for name, file in zip(readers, files, strict=True):
-        (folder / name).symlink_to(file)
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / ".lock"):
+        if _is_intact(folder):  # Another process was quicker, and may be reading it.
+            return
+        for name, content in contents.items():
+            with replacing(folder / name) as written:
+                written.write(json.dumps(content).encode())
+        for name, file in zip(readers, files, strict=True):
+            (folder / name).unlink(missing_ok=True)
+            (folder / name).symlink_to(file)
+        with replacing(folder / _CHECKSUM) as written:
+            written.write(_checksum(folder))

@@ -1,0 +1,32 @@
+"""JAX's compiled programs on disk. JAX's own cache never replaces a damaged file, and can fill the disk."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from jax._src import compilation_cache
+
+from aviary.files import remove_abandoned
+from aviary.weights import caches
+
+
+class CheckedCache:
+    """Has the methods of JAX's `CacheInterface`."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder  # JAX reads this.
+        remove_abandoned(folder)
+
+    def get(self, key: str) -> bytes | None:
+        return caches.read_checked(self._path / key)
+
+    def put(self, key: str, value: bytes) -> None:
+        with suppress(OSError):  # Then it is compiled again at the next start.
+            self._path.mkdir(0o700, parents=True, exist_ok=True)
+            if len(value) <= caches.spare_bytes(self._path):
+                caches.write_checked(self._path / key, value)
+
+
+def keep_programs_in(folder: Path) -> None:
+    """Call before the first compile. JAX has no public way to give it a cache."""
+    compilation_cache.set_cache_dir(str(folder))
+    compilation_cache.get_file_cache = lambda path: (CheckedCache(Path(path)), path)  # type: ignore[assignment,return-value]

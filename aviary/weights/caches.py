@@ -1,0 +1,113 @@
+"""The caches in AVIARY_CACHE that can be made again: the room that they may take, and what goes first."""
+
+import os
+import shutil
+import time
+import zlib
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from aviary.files import PARTIAL_SUFFIX, remove_abandoned, replacing
+from aviary.machine import cache_folder
+
+KINDS = ("gguf", "jax", "kv", "packed")  # Each has a folder KIND-vN. Older releases' folders count too.
+
+# What caches leave free for the service's state, logs and downloads: a share of the disk, up to a bound.
+_RESERVED_SHARE, _MOST_RESERVED_BYTES = 0.1, 5 * 10**9
+_CHECKSUM_BYTES = 4
+
+
+class Entry(NamedTuple):
+    last_used: float
+    size: int
+    path: Path
+
+
+def spare_bytes(folder: Path) -> int:
+    """Return how much more caches may write on the folder's disk. It is negative if they should shrink."""
+    total, _, free = shutil.disk_usage(folder)
+    return free - min(int(total * _RESERVED_SHARE), _MOST_RESERVED_BYTES)
+
+
+def list_entries(paths: Iterable[Path]) -> list[Entry]:
+    """Measure files or folders, and sort them with the least recently used first."""
+    entries = []
+    for path in paths:
+        with suppress(FileNotFoundError):  # Other processes prune too.
+            if path.suffix != PARTIAL_SUFFIX:
+                entries.append(_measure(path))
+    return sorted(entries)
+
+
+def _measure(path: Path) -> Entry:
+    if not path.is_dir():
+        status = path.lstat()
+        return Entry(max(status.st_atime, status.st_mtime), status.st_size, path)
+    inside = list_entries(path.iterdir())
+    return Entry(inside[-1].last_used if inside else 0, sum(each.size for each in inside), path)
+
+
+def mark_used(path: Path) -> None:
+    """Put a file last in line for eviction. Its mtime stays, so that a change of that means a write."""
+    with suppress(OSError):  # The cache may be read-only.
+        os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
+
+
+def evict(entries: Iterable[Entry], wanted_bytes: float = float("inf")) -> int:
+    """Delete entries in their order until so many bytes are freed, and return how many were."""
+    freed = 0
+    for entry in entries:
+        if freed >= wanted_bytes:
+            break
+        if entry.path.is_dir():
+            shutil.rmtree(entry.path, ignore_errors=True)
+        else:
+            entry.path.unlink(missing_ok=True)
+        freed += entry.size
+    return freed
+
+
+def prune(unused_s: float = 0) -> int:
+    """Delete all that has not been used for so long, and unfinished files. Return the bytes freed.
+
+    It is safe beside running models. One that has a file mapped keeps its contents.
+    """
+    root, newest = cache_folder(), time.time() - unused_s
+    folders = [folder for kind in (*KINDS, "s3") for folder in root.glob(f"{kind}-v*/**/")]
+    freed = sum(map(remove_abandoned, folders))
+    paths = [path for kind in KINDS for path in root.glob(f"{kind}-v*/*" + "/*" * (kind == "kv"))]
+    entries = list_entries([*paths, *_superseded_s3_copies(root)])
+    return freed + evict(each for each in entries if not unused_s or each.last_used <= newest)
+
+
+def _superseded_s3_copies(root: Path) -> Iterable[Path]:
+    """Yield the copies that are older than their bucket's last complete one."""
+    for pointer in root.glob("s3-v*/*/current"):
+        with suppress(OSError, ValueError):
+            completed = (pointer.parent / pointer.read_text()).stat().st_mtime
+            yield from (copy for copy in pointer.parent.glob("*/") if copy.stat().st_mtime < completed)
+
+
+def write_checked(path: Path, content: bytes) -> None:
+    """Write a private file that holds a CRC-32 of its name and content, and then the content."""
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)  # The cache may have been cleared.
+    with replacing(path, is_cache=True) as file:
+        file.writelines((_checksum(path, content), content))
+
+
+def read_checked(path: Path) -> bytes | None:
+    """Return what `write_checked` wrote, or None. A damaged file is deleted, so that it is written again."""
+    with suppress(OSError), path.open("rb", buffering=0) as file:
+        checksum, content = file.read(_CHECKSUM_BYTES), file.readall()
+        if content and checksum == _checksum(path, content):
+            mark_used(path)
+            return content
+    with suppress(OSError):
+        path.unlink()
+    return None
+
+
+def _checksum(path: Path, content: bytes) -> bytes:
+    return zlib.crc32(content, zlib.crc32(path.name.encode())).to_bytes(_CHECKSUM_BYTES, "little")
