@@ -1,101 +1,122 @@
-"""Answers that a key can fetch again: in the state folder or bucket if it asked, and otherwise in memory.
-
-responses-v1/ID.OWNER is one JSON object. An id begins with its time, by which it expires.
-"""
+"""Keeps answers for their key to fetch again: in the state if it asked for that, and otherwise in memory."""
 
 import asyncio
 import json
 import logging
-import re
-import secrets
-import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import lru_cache
-from typing import Any
 
+from pydantic_core import from_json, to_json
+
+from aviary.api.answer_files import KEPT_S, AnswerFiles, Base, KeptAnswer, KeptInput, age_s, delete_expired
 from aviary.api.call import Call
-from aviary.api.wire.encoding import encode_whole
+from aviary.api.wire.encoding import Json, encode_whole
+from aviary.api.wire.positions import Progress, came_out_differently
 from aviary.config.service import ServiceConfig, owner_of
-from aviary.errors import NotFound
-from aviary.storage.store import StorageError, Store
+from aviary.errors import InvalidRequest, NotFound
+from aviary.storage.store import StorageError
 from aviary.storage.stores import open_store
 
 logger = logging.getLogger(__name__)
 
-KEPT_S = 30 * 86400
-_FOLDER = "responses-v1"
 _SWEEP_S = 3600
-_ID = re.compile(r"[a-z]+[_-](?P<time>[0-9a-f]{8})[0-9a-f]{24}")
 
 _open = lru_cache(16)(open_store)
 
 
-def new_id(prefix: str) -> str:
-    return f"{prefix}{int(time.time()):08x}{secrets.token_hex(12)}"
-
-
-def _is_current(name: str) -> bool:
-    found = _ID.fullmatch(name)
-    return found is not None and time.time() < int(found["time"], 16) + KEPT_S
-
-
 class Archive:
-    """One key's part. Another key's answer looks like one that does not exist."""
+    """One key's answers of one kind. Another key's answer looks like one that does not exist."""
 
-    def __init__(self, call: Call) -> None:
-        self._backend, self._owner, self._location = (
-            call.backend,
-            owner_of(call.key),
-            call.service.state_location,
-        )
+    def __init__(self, call: Call, prefix: str) -> None:
+        """`prefix` begins the ids of that kind."""
+        self._call, self._prefix, self._owner = call, prefix, owner_of(call.key)
 
-    async def save(self, name: str, record: dict[str, Any], *, is_lasting: bool) -> None:
-        content = await encode_whole(record)
-        if is_lasting:
-            await asyncio.to_thread(lambda: self._store.write(self._path(name), content))
+    async def refuse_deleted(self) -> None:
+        """Refuse to resume a stream whose answer has been deleted."""
+        if self._call.position:
+            await self._find_undeleted(self._prefix + self._call.answer_id)
+
+    async def save(
+        self, body: Json, given: KeptInput | None, progress: Progress | None, *, is_lasting: bool
+    ) -> None:
+        """Keep an answer. One whose stream has already ended once stays as it was then."""
+        name, answer = body["id"], KeptAnswer(body, progress.checksum if progress else None)
+        if progress and (first := await self._find_undeleted(name)):
+            if first.checksum not in ("", answer.checksum):
+                raise came_out_differently()
+        elif is_lasting:
+            await asyncio.to_thread(lambda: self._files.write(name, answer, given or KeptInput([])))
         else:
-            await self._backend.remember(self._owner, name, content)
+            if given:
+                # A line for each item, since the memory keeps a common beginning only once.
+                lines = map(to_json, [*given.items, given.bases])
+                await self._call.backend.remember(self._owner, f"{name}.input", b"\n".join(lines))
+            await self._call.backend.remember(self._owner, name, await encode_whole(answer._asdict()))
 
-    async def load(self, name: str, prefix: str, param: str | None = None) -> dict[str, Any]:
-        content = None
-        if name.startswith(prefix) and _is_current(name):
-            content = await asyncio.to_thread(lambda: self._store.read(self._path(name)))
-            content = content or await self._backend.recall(self._owner, name)
-        if not content:
-            raise NotFound(
-                f"Nothing is stored as {name[:100]!r}. An answer lasts 30 days if its request had "
-                "store: true, and a response at most an hour if store was left out.",
-                param=param,
+    async def load(self, name: str, param: str | None = None) -> Json:
+        answer = await self._find(name)
+        if not (answer and answer.body):
+            raise _not_kept(name, param)
+        return answer.body
+
+    async def load_input(self, name: str, param: str | None = None) -> KeptInput:
+        if self._may_exist(name):
+            if stored := await asyncio.to_thread(lambda: self._files.read_input(name)):
+                return stored
+            if held := await self._call.backend.recall(self._owner, f"{name}.input"):
+                *items, bases = map(from_json, held.split(b"\n"))
+                return KeptInput(items, tuple(map(Base._make, bases)))
+        raise _not_kept(name, param)
+
+    async def delete(self, name: str) -> None:
+        answer = await self._find(name)
+        if not (answer and answer.body):
+            raise _not_kept(name, None)
+        await asyncio.to_thread(lambda: self._files.delete(name, answer.checksum))
+        for entry in (name, f"{name}.input"):
+            await self._call.backend.remember(self._owner, entry, None)
+
+    async def _find(self, name: str) -> KeptAnswer | None:
+        if not self._may_exist(name):
+            return None
+        if stored := await asyncio.to_thread(lambda: self._files.read_answer(name)):
+            return stored
+        held = await self._call.backend.recall(self._owner, name)
+        return KeptAnswer(**json.loads(held)) if held else None
+
+    async def _find_undeleted(self, name: str) -> KeptAnswer | None:
+        if (answer := await self._find(name)) and not answer.body:
+            raise InvalidRequest(
+                "This stream's answer has been deleted. Leave out Last-Event-ID, for a new one."
             )
-        return dict(json.loads(content))
+        return answer
 
-    async def delete(self, name: str, prefix: str) -> None:
-        await self.load(name, prefix)
-        await self._backend.remember(self._owner, name, None)
-        await asyncio.to_thread(lambda: self._store.delete(self._path(name)))
+    def _may_exist(self, name: str) -> bool:
+        return name.startswith(self._prefix) and age_s(name) < KEPT_S
 
     @property
-    def _store(self) -> Store:
-        return _open(self._location)
-
-    def _path(self, name: str) -> str:
-        return f"{_FOLDER}/{name}.{self._owner}"
+    def _files(self) -> AnswerFiles:
+        """Use it on a thread: the first use of a bucket imports boto3."""
+        return AnswerFiles(_open(self._call.service.state_location), self._owner)
 
 
-def delete_expired(location: str) -> None:
-    store = _open(location)
-    for name in store.names(_FOLDER):
-        if _ID.fullmatch(answer := name.partition(".")[0]) and not _is_current(answer):
-            store.delete(f"{_FOLDER}/{name}")
+def _not_kept(name: str, param: str | None) -> NotFound:
+    return NotFound(
+        f"Nothing is stored as {name[:100]!r}. An answer lasts 30 days if its request had "
+        "store: true, and a response at most an hour if store was left out.",
+        param=param,
+    )
 
 
 @asynccontextmanager
 async def sweeping(service: ServiceConfig, _: object) -> AsyncIterator[None]:
+    """Delete expired answers every hour, for as long as the application runs."""
+
     async def sweep() -> None:
         while True:
             try:
-                await asyncio.to_thread(delete_expired, service.state_location)
+                await asyncio.to_thread(lambda: delete_expired(_open(service.state_location)))
             except StorageError as error:
                 logger.error("Expired responses could not be deleted: %s", error)
             await asyncio.sleep(_SWEEP_S)

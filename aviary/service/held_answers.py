@@ -1,37 +1,74 @@
-"""What the service holds for a while, and never writes down. One instance serves all routers."""
+"""Holds answers for a while, and never writes them down. One instance serves all routers."""
 
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
+from dataclasses import dataclass
 
 HELD_S = 3600
 MOST_BYTES = 256 << 20
-_ENTRY_BYTES = 400
+_OVERHEAD_BYTES = 300  # Of an entry, and of a line.
+
+
+@dataclass(eq=False, slots=True)
+class _Line:
+    """One line of a content. Contents that begin alike share those lines."""
+
+    previous: "_Line | None"
+    text: bytes
+    users: int = 0  # The entries that end with it, and the lines that follow it.
 
 
 class HeldAnswers:
-    """When it is full, the owner that holds most loses its oldest."""
+    """Each turn of a conversation costs only its new lines. When full, the largest owner loses its oldest."""
 
     def __init__(self, most_bytes: int = MOST_BYTES) -> None:
         self._most_bytes = most_bytes
-        self._held: dict[str, OrderedDict[str, tuple[float, bytes]]] = {}
+        # By owner and name: when an entry expires, and its last line.
+        self._entries: defaultdict[str, OrderedDict[str, tuple[float, _Line]]] = defaultdict(OrderedDict)
+        self._lines: dict[tuple[str, _Line | None, bytes], _Line] = {}
         self._sizes: Counter[str] = Counter()
 
     def put(self, owner: str, name: str, content: bytes | None, now: float) -> None:
-        """None removes it."""
+        """Hold `content` under a name. None removes it."""
         self._remove(owner, name)
         if content is not None:
-            self._held.setdefault(owner, OrderedDict())[name] = now + HELD_S, content
-            self._sizes[owner] += len(content) + _ENTRY_BYTES
-        for each, held in self._held.items():
-            while held and next(iter(held.values()))[0] <= now:
-                self._remove(each, next(iter(held)))
+            self._entries[owner][name] = now + HELD_S, self._add_lines(owner, content)
+            self._sizes[owner] += _OVERHEAD_BYTES
+        for each, entries in self._entries.items():
+            while entries and next(iter(entries.values()))[0] <= now:
+                self._remove(each, next(iter(entries)))
         while self._sizes.total() > self._most_bytes:
             [(largest, _)] = self._sizes.most_common(1)
-            self._remove(largest, next(iter(self._held[largest])))
+            self._remove(largest, next(iter(self._entries[largest])))
 
     def get(self, owner: str, name: str, now: float) -> bytes | None:
-        until, content = self._held.get(owner, OrderedDict()).get(name) or (now, None)
-        return content if now < until else None
+        until, line = self._entries[owner].get(name) or (now, None)
+        texts = []
+        while line:
+            texts.append(line.text)
+            line = line.previous
+        return b"\n".join(reversed(texts)) if now < until else None
+
+    def _add_lines(self, owner: str, content: bytes) -> _Line:
+        """Return the last line of `content`, with one more user."""
+        previous = None
+        for text in content.split(b"\n"):
+            if not (line := self._lines.get((owner, previous, text))):
+                line = self._lines[owner, previous, text] = _Line(previous, text)
+                self._sizes[owner] += len(text) + _OVERHEAD_BYTES
+                if previous:
+                    previous.users += 1
+            previous = line
+        assert previous
+        previous.users += 1
+        return previous
 
     def _remove(self, owner: str, name: str) -> None:
-        if entry := self._held.get(owner, OrderedDict()).pop(name, None):
-            self._sizes[owner] -= len(entry[1]) + _ENTRY_BYTES
+        _, line = self._entries[owner].pop(name, (0, None))
+        self._sizes[owner] -= _OVERHEAD_BYTES if line else 0
+        while line:
+            line.users -= 1
+            if line.users:
+                return
+            del self._lines[owner, line.previous, line.text]
+            self._sizes[owner] -= len(line.text) + _OVERHEAD_BYTES
+            line = line.previous

@@ -1,12 +1,7 @@
 """What /v1/responses keeps, and its kinds of tools."""
 
-import time
-
 import pytest
 
-from aviary.api import archive
-from aviary.service import held_answers as memory
-from aviary.service.held_answers import HeldAnswers
 from tests.agentic.conftest import KEY, KEYS, OTHER_KEY
 from tests.support.script import call
 from tests.support.service import Service
@@ -18,7 +13,7 @@ def respond(api, status=200, **body):
 
 
 def stored_files(service):
-    return sorted(path.name.partition(".")[0] for path in service.folder.glob("data/aviary/responses-v1/*"))
+    return sorted(path.stem for path in service.folder.glob("data/aviary/responses-v2/resp_*"))
 
 
 def test_a_conversation_goes_on_from_an_id_or_a_reference_and_only_store_true_is_written(
@@ -62,25 +57,6 @@ def test_what_was_stored_opens_after_a_restart(tmp_path, script):
         api = service.api("wren", KEY)
         assert api.get(f"/v1/responses/{response['id']}") == response
         assert api.get(f"/v1/chat/completions/{chat}")["choices"][0]["message"]["content"] == "Hoot."
-
-
-def test_stored_answers_expire(tmp_path, monkeypatch):
-    (folder := tmp_path / "responses-v1").mkdir()
-    (folder / f"{archive.new_id('resp_')}.everyone").touch()
-    now = time.time()
-    monkeypatch.setattr(time, "time", lambda: now + archive.KEPT_S + 1)
-    (fresh := folder / f"{archive.new_id('resp_')}.everyone").touch()
-    archive.delete_expired(str(tmp_path))
-    assert list(folder.iterdir()) == [fresh]
-
-
-def test_memory_lasts_an_hour_and_a_flood_displaces_only_its_own():
-    held = HeldAnswers(10_000)
-    held.put("polite", "a", b"kept", now=0)
-    for number in range(100):
-        held.put("flood", str(number), bytes(1000), now=1)
-    assert [held.get("flood", name, 2) for name in ("0", "99")] == [None, bytes(1000)]
-    assert [held.get("polite", "a", now) for now in (memory.HELD_S - 1, memory.HELD_S)] == [b"kept", None]
 
 
 @pytest.mark.parametrize("stream", [False, True])

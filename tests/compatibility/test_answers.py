@@ -40,3 +40,19 @@ def test_a_stream_resumes_from_its_recorded_id(api):
         return "".join(chunk["choices"][0]["text"] for chunk in chunks)
 
     assert (text(rest), rest[0]["id"]) == (text(chunks[3:]), chunks[0]["id"])
+
+
+def test_stored_answers_open_whole_and_can_be_continued_and_deleted(api):
+    first, second = RECORDED["responses"]
+    paths = [f"/v1/responses/{each['id']}" for each in (first, second)]
+    assert [api.get(path) for path in paths] == [first, second]
+    assert api.get(f"{paths[1]}/input_items")["data"] == RECORDED["input_items"]
+    assert api.get(f"/v1/chat/completions/{RECORDED['chat']['id']}") == RECORDED["chat"]
+
+    body = {"input": "More.", "previous_response_id": second["id"], "max_output_tokens": 1, "store": True}
+    third = api.post("/v1/responses", **body)
+    for path in paths:
+        assert api.http.delete(path).is_success
+        api.get(path, 404)
+    _, answered, *earlier = api.get(f"/v1/responses/{third['id']}/input_items")["data"]
+    assert (answered, earlier) == (second["output"][0], RECORDED["input_items"])

@@ -21,6 +21,8 @@ from aviary.errors import InvalidRequest
 
 router = new_router()
 
+_PREFIX = "chatcmpl-"
+
 
 class ChatBody(ChatRequest):
     IGNORED: ClassVar[tuple[str, ...]] = (*BOOKKEEPING, "prediction")
@@ -48,6 +50,9 @@ async def create_chat_completion(body: ChatBody, call: CurrentCall) -> Response:
     refuse_streamed_prompt_logprobs(body.prompt_logprobs, body.stream)
     call.ignore(*(name for name in ("verbosity", "web_search_options") if getattr(body, name) is not None))
     request = body.read_request(body.top_logprobs if body.logprobs else None, body.prompt_logprobs)
+    archive = Archive(call, _PREFIX)
+    if body.store:
+        await archive.refuse_deleted()
     output = await call.start(body.model, request, is_stream=body.stream)
     envelope, is_stored = Envelope("chatcmpl", body, output, call), body.store and call.keeps_answers
     answers = (Answer(output.prepared, request.tools, f"{call.answer_id}{index}") for index in range(body.n))
@@ -56,7 +61,9 @@ async def create_chat_completion(body: ChatBody, call: CurrentCall) -> Response:
     async def conclude() -> Json:
         whole = envelope.whole("chat.completion", [choice.whole() for choice in choices])
         if is_stored:
-            await Archive(call).save(whole["id"], whole | {"metadata": body.metadata or {}}, is_lasting=True)
+            await archive.save(
+                whole | {"metadata": body.metadata or {}}, None, output.progress, is_lasting=True
+            )
         return whole
 
     async def chunks() -> AsyncIterator[Json]:
@@ -81,12 +88,12 @@ async def create_chat_completion(body: ChatBody, call: CurrentCall) -> Response:
 
 @router.get("/v1/chat/completions/{completion_id}")
 async def retrieve_chat_completion(completion_id: str, call: CurrentCall) -> Response:
-    return json_response(await Archive(call).load(completion_id, "chatcmpl-"))
+    return json_response(await Archive(call, _PREFIX).load(completion_id))
 
 
 @router.delete("/v1/chat/completions/{completion_id}")
 async def delete_chat_completion(completion_id: str, call: CurrentCall) -> Response:
-    await Archive(call).delete(completion_id, "chatcmpl-")
+    await Archive(call, _PREFIX).delete(completion_id)
     return json_response({"id": completion_id, "object": "chat.completion.deleted", "deleted": True})
 
 

@@ -14,11 +14,6 @@ from aviary.engine.request import Logprob
 _CALLS = ("function_call", "custom_tool_call")
 
 
-def response_of(item_id: str) -> str:
-    """An output item's id holds its response's."""
-    return f"resp_{item_id.partition('_')[2][:32]}"
-
-
 class ResponseBuilder:
     """Its events share the growing response, so each must be encoded before the next is made."""
 

@@ -28,6 +28,7 @@ _REQUIRED = {
 class Item(Lenient):
     type: str | None = None
     id: str | None = None
+    status: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: Content | None = None
     summary: list[ContentPart] | None = None

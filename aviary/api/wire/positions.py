@@ -20,7 +20,7 @@ from aviary.engine.request import Delta, Prepared
 from aviary.errors import InvalidRequest, Unavailable
 
 MOST_JOBS = 16  # An id grows with them, so a stream of more has none.
-_LASTS_S, _CLOCK_SKEW_S = 86400, 600
+ID_LASTS_S, _CLOCK_SKEW_S = 86400, 600
 _PLACE = r"\d{1,9}-\d{1,9}e?"
 _ID = re.compile(
     r"av1\.(?P<stream>[0-9a-f]{32})\.(?P<prompts>[0-9a-f]{1,4})(?:-(?P<body>[0-9a-f]{8}))?"
@@ -64,7 +64,7 @@ class StreamPosition(NamedTuple):
     def parse(cls, text: str) -> "StreamPosition":
         if not (found := _ID.fullmatch(text)):
             raise InvalidRequest("Last-Event-ID is not the id of one of this service's events. Leave it out.")
-        if not -_CLOCK_SKEW_S < time.time() - int(found["stream"][:8], 16) < _LASTS_S:
+        if not -_CLOCK_SKEW_S < time.time() - int(found["stream"][:8], 16) < ID_LASTS_S:
             raise InvalidRequest("Last-Event-ID is over a day old. Leave it out, to get a new answer.")
         return cls(
             *(found["stream"], found["prompts"], found["body"], found["replica"]),
@@ -81,6 +81,10 @@ class StreamPosition(NamedTuple):
     def seen(self) -> tuple[int, ...]:
         """An ended job draws its last token again, since the engine ends a job only at a draw."""
         return tuple(max(place.tokens - place.has_ended, 0) for place in self.places)
+
+
+def came_out_differently() -> Unavailable:
+    return Unavailable("The answer came out differently this time. Ask again without Last-Event-ID.")
 
 
 def _add_to(checksum: int, tokens: list[int] | tuple[int, ...]) -> int:
@@ -107,6 +111,11 @@ class Progress:
         self._left_out: float = 0
         if position:
             self._left_out = math.inf if any(map(any, position.places)) else position.events
+
+    @property
+    def checksum(self) -> str:
+        """The checksum of all the tokens so far."""
+        return f"{self._checksum:x}"
 
     def id_line(self) -> str | None:
         """Return the next event's `id:` line, or None if the client has had that event."""
@@ -152,7 +161,7 @@ class Progress:
         heads = list(map(_take, wholes, mark.places))
         checksums = (_add_to(index, head.tokens) for index, head in enumerate(heads))
         if reduce(xor, checksums) != mark.checksum or not all(map(Place.is_within, mark.places, heads)):
-            raise Unavailable("The answer came out differently this time. Ask again without Last-Event-ID.")
+            raise came_out_differently()
         last = heads[mark.job]
         heads[mark.job] = _take(last, mark.before)
         cut = [(index, head, math.inf) for index, head in enumerate(heads)]

@@ -1,0 +1,75 @@
+"""Gathers a response's whole conversation: the previous response's, its own items, and those it refers to."""
+
+from hashlib import blake2b
+from typing import NamedTuple
+
+from pydantic_core import to_json
+
+from aviary.api.answer_files import KeptInput
+from aviary.api.archive import Archive
+from aviary.api.openai.messages import MAX_MESSAGES
+from aviary.api.responses.items import Item
+from aviary.api.wire.encoding import Json
+from aviary.errors import ContextTooLong, InvalidRequest, NotFound
+
+
+class Gathered(NamedTuple):
+    items: list[Item]
+    earlier: int  # How many of them came from the previous response.
+    kept: KeptInput  # The same items, as they are stored.
+
+
+def response_of(item_id: str) -> str:
+    """Return the id of the response that made an output item, which is part of the item's own."""
+    return f"resp_{item_id.partition('_')[2][:32]}"
+
+
+async def gather_items(
+    given: list[Item], previous_id: str | None, archive: Archive, most_bytes: int
+) -> Gathered:
+    """Refuses a conversation of more than `most_bytes` before all of it has been read."""
+    kept = await _earlier_input(previous_id, archive) if previous_id else KeptInput([])
+    earlier = len(kept.items)
+    if earlier + len(given) > MAX_MESSAGES:
+        raise InvalidRequest(
+            f"A conversation may have {MAX_MESSAGES:,} items. Compact it, or begin a new one.", param="input"
+        )
+    size = sum(len(to_json(item)) for item in kept.items)
+    items, outputs = list(map(Item.model_validate, kept.items)), dict[str, Json]()
+    for index, item in enumerate(given):
+        item.check(param := f"input[{index}]")
+        if item.kind == "item_reference" and item.id:
+            if item.id not in outputs:
+                response = await archive.load(response_of(item.id), param)
+                outputs |= {each["id"]: _without_logprobs(each) for each in response["output"]}
+            if not (fields := outputs.get(item.id)):
+                raise NotFound(f"{param} refers to an item that its response does not have.", param=param)
+            item = Item.model_validate(fields)
+        else:
+            fields = item.model_dump(exclude_none=True)
+        size += len(encoded := to_json(fields))
+        if size > most_bytes:
+            raise ContextTooLong(
+                f"With the items that it continues or refers to, the conversation passes {most_bytes:,} "
+                "bytes. Compact it, or begin a new one.",
+                param="input",
+            )
+        # The same conversation gets the same ids, so that its turns share their memory.
+        digest = blake2b(encoded, digest_size=16, salt=len(items).to_bytes(8)).hexdigest()
+        kept.items.append({"id": f"item_{digest}"} | fields)
+        items.append(item)
+    return Gathered(items, earlier, kept)
+
+
+async def _earlier_input(previous_id: str, archive: Archive) -> KeptInput:
+    response = await archive.load(previous_id, "previous_response_id")
+    kept = await archive.load_input(previous_id, "previous_response_id")
+    kept.items.extend(map(_without_logprobs, response["output"]))
+    return kept
+
+
+def _without_logprobs(item: Json) -> Json:
+    """Return an output item as a later turn's input. Logprobs take a hundred times the room of their text."""
+    if item["type"] != "message":
+        return item
+    return item | {"content": [part | {"logprobs": []} for part in item["content"]]}
