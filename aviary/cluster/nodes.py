@@ -10,7 +10,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from aviary.cluster import ray_private
 from aviary.cluster.capacity import Capacity, one_machine
-from aviary.cluster.effort import Effort, ProcessId, measure_effort
+from aviary.cluster.cpu_use import CpuUse, ProcessId, measure_cpu_use
 from aviary.cluster.placement import Demand, find_shortfall
 
 _MOST_NEW_NODES = 256  # Of one kind. Stands in for "any number".
@@ -42,20 +42,20 @@ def has_room_for(*demands: Demand) -> bool:
     return cluster.can_grow or find_shortfall(demands, nodes) is None
 
 
-async def measure_on_its_node(process: ProcessId | None) -> Effort:
-    """Measure a process's effort anywhere in the cluster. On another machine, a Ray task does it."""
+async def measure_on_its_node(process: ProcessId | None) -> CpuUse:
+    """Measure a process's use of the CPU anywhere in the cluster. On another machine, a Ray task does it."""
     if not process:
-        return Effort()
+        return CpuUse()
     if process.is_local:
-        return await measure_effort(process.pid)
+        return await measure_cpu_use(process.pid)
     there = NodeAffinitySchedulingStrategy(process.node, soft=False)
     try:
-        effort: Effort = await _measure.options(scheduling_strategy=there).remote(process.pid)
+        cpu_use: CpuUse = await _measure.options(scheduling_strategy=there).remote(process.pid)
     except RayError:  # The node is dead.
-        return Effort()
-    return effort
+        return CpuUse()
+    return cpu_use
 
 
 @ray.remote(num_cpus=0, max_retries=0)
-def _measure(pid: int) -> Effort:
-    return asyncio.run(measure_effort(pid))
+def _measure(pid: int) -> CpuUse:
+    return asyncio.run(measure_cpu_use(pid))

@@ -1,8 +1,9 @@
-"""The bound on a queue. Pure."""
+"""Decides which requests may join a model's queue."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from aviary.config.schema import DeploymentConfig
 from aviary.errors import Overloaded
@@ -44,3 +45,25 @@ class Admission:
             self._held[tenant] -= weight
             if not self._held[tenant]:
                 del self._held[tenant]
+
+
+class ReplicaAdmission:
+    """A replica's queues. Background work has its own, so that it leaves live requests their room."""
+
+    def __init__(self, bounds: DeploymentConfig | None) -> None:
+        self._bounds = bounds
+        self._queues = {False: Admission(), True: Admission()}
+        self._probation = asyncio.Lock()
+
+    def admit(self, tenant: str, sequences: int, *, background: bool = False) -> AbstractContextManager[None]:
+        """Hold a place for a new request, or raise Overloaded."""
+        return self._queues[background].hold(tenant, sequences, self._bounds)
+
+    def readmit(self, tenant: str, sequences: int, *, background: bool) -> AbstractContextManager[None]:
+        """Hold a place for a resumed request, which is never turned away."""
+        return self._queues[background].hold(tenant, sequences, None)
+
+    async def await_probation(self, probation: ExitStack) -> None:
+        """Let in one request at a time that may crash workers, so that the next crash tells which does."""
+        await self._probation.acquire()
+        probation.callback(self._probation.release)

@@ -5,32 +5,28 @@ import math
 import os
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
 
 from aviary.cluster.version import ModelVersion
-from aviary.engine.interface import Load
 from aviary.engine.limits import Limits
-from aviary.engine.request import Delta, Job, Prepared, Request, Spans, Tokens
+from aviary.engine.request import Delta, Job, Prepared, Request
 from aviary.errors import AviaryError, SetupError, WeightsGone
-from aviary.workers.admission import Admission
+from aviary.workers.admission import ReplicaAdmission
 from aviary.workers.group import WorkerGroup
 from aviary.workers.launchers.base import Launcher
 from aviary.workers.messages import (
     Allow,
     Answered,
     Cancel,
-    Locate,
     Outcome,
     Outputs,
-    Query,
-    Result,
+    Reply,
     Resume,
     Retry,
     Submit,
-    Tokenize,
     Work,
     WorkerInfo,
     fold,
@@ -40,7 +36,8 @@ from aviary.workers.prefill import PrefillGroups
 from aviary.workers.recent import RecentStreams, Streamed
 from aviary.workers.reports import ReplicaReport
 from aviary.workers.state import ReplicaState, Room
-from aviary.workers.supervisor import Lease, Supervisor
+from aviary.workers.supervisor import RoomLease, Supervisor
+from aviary.workers.tokenizing import Tokenizing
 
 _HOLD_S = 1  # Then the caller chooses again: another replica may have become ready.
 
@@ -55,7 +52,7 @@ class Receiver(Protocol):
 
 
 @dataclass(slots=True)
-class _Attempt:
+class _Submission:
     ticket: str
     receiver: Receiver
     unstarted: set[int] = field(default_factory=set)
@@ -77,33 +74,23 @@ class EngineClient:
         on_step: Callable[[], None] = lambda: None,
         is_bounded: bool = True,
         owns_process: bool = True,
-        lease: Lease | None = None,
+        lease: RoomLease | None = None,
     ) -> None:
         """`on_step` follows each step's outputs. Unless it `is_bounded`, the queue refuses nothing."""
         self.version, self._on_change, self._on_step = version, on_change, on_step
         self.limits: Limits | None = None  # Of the last workers that were ready.
         self.bounds = version.config.deployment_config if is_bounded else None
-        self._attempts: dict[str, _Attempt] = {}
-        self._probation = asyncio.Lock()
-        self._live, self._background = Admission(), Admission()  # Batches leave live requests their room.
+        self._attempts: dict[str, _Submission] = {}
         self.changes = 0  # Of its state.
         self.last_used = 0.0
-        self._holders, self._lease = 0, lease
-        self._is_paused = False
-        self._recent = RecentStreams()
-        self._prefill = (
-            PrefillGroups(version, launcher, owns_process=owns_process)
-            if version.config.scaling_config.prefill
-            else None
-        )
+        self._holders, self._is_paused = 0, False
+        self._admission, self._recent = ReplicaAdmission(self.bounds), RecentStreams()
+        self._tokenizing = Tokenizing(version.config, owns_process=owns_process)
+        has_prefill = version.config.scaling_config.prefill
+        self._prefill = PrefillGroups(version, launcher, self._tokenizing) if has_prefill else None
         self._supervisor = Supervisor(
-            partial(launcher, version),
-            self._deliver,
-            self._note_change,
-            owns_process=owns_process,
-            lease=lease,
+            partial(launcher, version), self._tokenizing, self._deliver, self._note_change, lease
         )
-        self._supervising = asyncio.create_task(self._supervisor.run())
 
     @property
     def state(self) -> ReplicaState:
@@ -116,17 +103,17 @@ class EngineClient:
 
     @property
     def workers(self) -> tuple[WorkerInfo, ...]:
-        return self._supervisor.group.workers if self._supervisor.group else ()
+        return self._supervisor.workers
 
     @property
     def launcher(self) -> Launcher | None:
         """The launcher of the present workers."""
-        return self._supervisor.group.launcher if self._supervisor.group else None
+        return self._supervisor.launcher
 
     @property
     def is_asleep(self) -> bool:
         """Whether it is parked, and its workers and requests are gone."""
-        return self.state == "parked" and not (self._supervisor.group or self.is_busy)
+        return self.state == "parked" and not (self.launcher or self.is_busy)
 
     @property
     def ready_since(self) -> float:
@@ -138,19 +125,18 @@ class EngineClient:
         return bool(self._attempts or self._holders)
 
     def report(self, name: str, node: str) -> ReplicaReport:
-        supervisor, group = self._supervisor, self._supervisor.group
         return ReplicaReport(
             id=name,
             app="",
             actor_name="",
             pid=os.getpid(),
             node=node,
-            state=supervisor.state,
-            detail=supervisor.detail,
-            workers=group.workers if group else (),
-            load=group.load if group else Load(),
+            state=self.state,
+            detail=self.detail,
+            workers=self.workers,
+            load=self._supervisor.load,
             requests=len(self._attempts),
-            restarts=supervisor.restarts,
+            restarts=self._supervisor.restarts,
             prefill_workers=self._prefill.workers if self._prefill else (),
         )
 
@@ -168,36 +154,36 @@ class EngineClient:
 
     async def wait_ready(self) -> None:
         """Raises the cause if the workers cannot start. Those of a model on demand are left asleep."""
-        if self._supervisor.state == "parked":
+        if self.state == "parked":
             return
         await self._supervisor.settle()
-        if self._supervisor.state == "failed":
-            raise SetupError(self._supervisor.detail)
+        if self.state == "failed":
+            raise SetupError(self.detail)
         if self._prefill and (cause := await self._prefill.settle()):
             raise SetupError(f"Its prefill workers cannot start: {cause}")
 
     async def hold(self) -> None:
         """Wake the workers, and wait a moment for them. Raises the cause if they cannot start."""
-        if self._supervisor.state != "ready":
+        if self.state != "ready":
             self._holders += 1
             try:
                 await self._supervisor.settle(_HOLD_S)
             finally:
                 self._holders -= 1
-        if self._supervisor.state == "failed":
-            raise SetupError(f"The model cannot start: {self._supervisor.detail}")
+        if self.state == "failed":
+            raise SetupError(f"The model cannot start: {self.detail}")
 
     def prepare(self, request: Request) -> Prepared:
         """Check and tokenize, on any thread. The workers must have been ready once."""
         assert self.limits
-        return self._supervisor.processor.prepare(request, self.limits)
+        return self._tokenizing.prepare(request, self.limits)
 
     async def submit(self, ticket: str, work: Work, receiver: Receiver) -> Outcome:
         """Make one attempt. It gives None after its last delta or an abort, and raises no error of ours."""
-        attempt = self._attempts[ticket] = _Attempt(ticket, receiver)
+        attempt = self._attempts[ticket] = _Submission(ticket, receiver)
         try:
             await self.hold()
-            if not (group := self._ready_group()):
+            if not (group := self._supervisor.ready_group):
                 return Retry()
             match work:
                 case Request():
@@ -207,8 +193,8 @@ class EngineClient:
                 case Resume():
                     return await self._resume(attempt, work, group)
                 case query:
-                    with self._live.hold("", 1, self.bounds):
-                        return Answered(await asyncio.to_thread(self._answer, query))
+                    with self._admission.admit("", 1):
+                        return Answered(await asyncio.to_thread(self._tokenizing.answer, query))
         except AviaryError as error:
             return error
         finally:
@@ -216,7 +202,7 @@ class EngineClient:
             del self._attempts[ticket]
             self.last_used = time.monotonic()
             if not self._attempts:
-                self._supervisor.idle.set()
+                self._supervisor.set_busy(False)
 
     def abort(self, ticket: str) -> None:
         if (attempt := self._attempts.get(ticket)) and not attempt.done.done():
@@ -225,108 +211,80 @@ class EngineClient:
     def pause(self, is_paused: bool = True) -> None:
         """A paused engine moves only at `step`."""
         self._is_paused = is_paused
-        if group := self._ready_group():
+        if group := self._supervisor.ready_group:
             group.send(Allow(0 if is_paused else math.inf))
 
     async def step(self) -> None:
         """Return once the receivers have one more step's outputs, or after a wait for new workers."""
-        if group := self._ready_group():
+        if group := self._supervisor.ready_group:
             await group.step()
         else:
             await asyncio.sleep(0.05)
 
     def stop(self) -> None:
-        self._supervising.cancel()
         self._supervisor.stop()
         if self._prefill:
             self._prefill.stop()
-        if self._lease:
-            self._lease.release()
 
     async def close(self) -> None:
         """Stop, and wait until the workers are gone."""
         self.stop()
-        with suppress(asyncio.CancelledError):
-            await self._supervising
-
-    def _ready_group(self) -> WorkerGroup | None:
-        group = self._supervisor.group
-        return group if group and self._supervisor.state == "ready" and not group.lost.done() else None
+        await self._supervisor.wait_stopped()
 
     def _note_change(self) -> None:
         self.changes += 1
-        if self._prefill and self._supervisor.state in ("parked", "failed"):
-            self._prefill.stop()
-        elif self._prefill and self._supervisor.state != "waiting":
-            self._prefill.start()
-        if group := self._ready_group():
+        if self._prefill:
+            self._prefill.follow(self.state)
+        if group := self._supervisor.ready_group:
             self.limits = group.workers[0].limits
             if self._is_paused:
                 self.pause()
         self._on_change()
 
-    def _answer(self, query: Query) -> Tokens | Spans | str:
-        processor = self._supervisor.processor
-        if isinstance(query, Tokenize):
-            return processor.tokenize(query.prompt, query.model, add_special_tokens=query.add_special_tokens)
-        if isinstance(query, Locate):
-            return processor.tokenizer.locate(query.text)
-        processor.check_tokens(query.tokens, "tokens")
-        return processor.tokenizer.vocabulary.decode(query.tokens, keep_special=True)
-
-    async def _begin(self, attempt: _Attempt, request: Request, group: WorkerGroup) -> Outcome:
-        admission = self._background if request.background else self._live
-        with admission.hold(request.tenant, len(request.prompts) * request.choices, self.bounds):
+    async def _begin(self, attempt: _Submission, request: Request, group: WorkerGroup) -> Outcome:
+        sequences = len(request.prompts) * request.choices
+        with self._admission.admit(request.tenant, sequences, background=request.background):
             prepared = await asyncio.to_thread(self.prepare, request)
             if request.seen:
                 prepared = self._recent.recall(request, prepared)
             return await self._relay(attempt, group, dict(enumerate(prepared.jobs)), prepared)
 
-    async def _resume(self, attempt: _Attempt, resume: Resume, group: WorkerGroup) -> Outcome:
+    async def _resume(self, attempt: _Submission, resume: Resume, group: WorkerGroup) -> Outcome:
         if resume.weights != group.workers[0].weights:
             raise WeightsGone("No worker still has the weights that this answer began on. Send it again.")
         job, jobs = resume.jobs[0].first, unfold(resume.jobs)
-        admission = self._background if job.background else self._live
-        with admission.hold(job.tenant, len(jobs), None):
-            if resume.suspect:  # One at a time, so that the next crash tells which is to blame.
-                await self._probation.acquire()
-                attempt.probation.callback(self._probation.release)
+        with self._admission.readmit(job.tenant, len(jobs), background=job.background):
+            if resume.suspect:
+                await self._admission.await_probation(attempt.probation)
             return await self._relay(attempt, group, jobs, None)
 
     async def _relay(
-        self, attempt: _Attempt, group: WorkerGroup, jobs: dict[int, Job], prepared: Prepared | None
+        self, attempt: _Submission, group: WorkerGroup, jobs: dict[int, Job], prepared: Prepared | None
     ) -> Outcome:
+        """Send jobs to the workers, and wait until they end, are aborted, or lose their workers."""
         if attempt.done.done():
             return None
-        if group is not self._ready_group():
+        if group is not self._supervisor.ready_group:
             return Retry()
         attempt.unstarted, attempt.unfinished = set(jobs), len(jobs)
-        self._supervisor.idle.clear()
-        prefilling = None
+        self._supervisor.set_busy(True)
         try:
-            folded = fold(jobs)
-            if long := [first for first, _ in folded if self._prefill and self._prefill.takes(first)]:
-                prefilling = asyncio.create_task(
-                    self._prefill_and_submit(long, group, Submit(attempt.ticket, folded))
-                )
-            else:
-                group.send(Submit(attempt.ticket, folded))
-            attempt.receiver.accept(group.workers[0].weights, prepared)
-            with self._recent.keep(jobs) as attempt.streamed:
-                await asyncio.wait([attempt.done, group.lost], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+            with self._submitting(Submit(attempt.ticket, fold(jobs)), group):
+                attempt.receiver.accept(group.workers[0].weights, prepared)
+                with self._recent.keep(jobs) as attempt.streamed:
+                    await asyncio.wait([attempt.done, group.lost], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
             return None if attempt.done.done() else Retry(True, group.lost.result().crashed)
         finally:
-            if prefilling:
-                prefilling.cancel()
             if attempt.unfinished:
                 group.send(Cancel(attempt.ticket))
 
-    async def _prefill_and_submit(self, long: list[Job], group: WorkerGroup, submit: Submit) -> None:
-        assert self._prefill
-        await asyncio.gather(*(self._prefill.compute(job, group) for job in long))
+    def _submitting(self, submit: Submit, group: WorkerGroup) -> AbstractContextManager[None]:
+        if self._prefill:
+            return self._prefill.submitting(submit, group)
         group.send(submit)
+        return nullcontext()
 
-    def _deliver(self, outputs: Result) -> None:
+    def _deliver(self, outputs: Reply) -> None:
         if not isinstance(outputs, Outputs):
             assert self._prefill
             return self._prefill.deliver(outputs)

@@ -13,14 +13,14 @@ from aviary.engine.request import Delta, Job
 from aviary.errors import AviaryError
 from aviary.workers.messages import (
     Allow,
-    Blocks,
     Cached,
     Cancel,
     CountCached,
+    MovedBlocks,
     Order,
     Outputs,
     Paused,
-    Result,
+    Reply,
     Submit,
     unfold,
 )
@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 
 class EngineLoop:
-    def __init__(self, engine: Engine, send: Callable[[Result | Paused], None]) -> None:
+    def __init__(self, engine: Engine, send: Callable[[Reply | Paused], None]) -> None:
         self.load, self.is_stepping = Load(), False
         self._allowed, self._is_stopped, self._has_warned = math.inf, False, False
         self._engine, self._send = engine, send
@@ -49,7 +49,7 @@ class EngineLoop:
                 self._chores.put(partial(self._cancel, ticket))
             case Allow(steps):
                 self._chores.put(partial(setattr, self, "_allowed", steps))
-            case CountCached() | Blocks():
+            case CountCached() | MovedBlocks():
                 self._chores.put(partial(self._move, message))
 
     def stop(self) -> None:
@@ -73,7 +73,7 @@ class EngineLoop:
         deltas = self._engine.step()
         if take_exports := getattr(self._engine, "take_exports", None):
             for (ticket, _), moved in take_exports():
-                self._send(Blocks(ticket, self._generator.kv_identity, moved))
+                self._send(MovedBlocks(ticket, self._generator.kv_identity, moved))
         for (ticket, index), delta in deltas:
             if delta.is_last:
                 self._unfinished[ticket].remove(index)
@@ -115,7 +115,7 @@ class EngineLoop:
     def _generator(self) -> "GenerationEngine":
         return cast("GenerationEngine", self._engine)
 
-    def _move(self, message: CountCached | Blocks) -> None:
+    def _move(self, message: CountCached | MovedBlocks) -> None:
         if isinstance(message, CountCached):
             self._send(Cached(message.ticket, self._generator.count_cached(message.job)))
         elif message.identity == self._generator.kv_identity:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from aviary.cluster.effort import Effort, ProcessId
+from aviary.cluster.cpu_use import CpuUse, ProcessId
 from aviary.engine.interface import Load
 from aviary.engine.vocabulary import Vocabulary
 from aviary.errors import SetupError
@@ -27,7 +27,7 @@ from aviary.workers.messages import (
 )
 from aviary.workers.watchdog import StallTimer, combine
 
-Result = TypeVar("Result")
+T = TypeVar("T")
 
 # Loading may stand still for so many of the model's timeouts. NCCL alone can take minutes to connect.
 _LOADING_TIMEOUTS, _ACCELERATOR_LOADING_TIMEOUTS = 12, 60
@@ -50,7 +50,7 @@ class _Rank:
 class WorkerGroup:
     """Starts once. If any rank is lost the whole group is, and its owner makes another."""
 
-    def __init__(self, launcher: Launcher, deliver: Callable[[messages.Result], None]) -> None:
+    def __init__(self, launcher: Launcher, deliver: Callable[[messages.Reply], None]) -> None:
         self.launcher, self._deliver = launcher, deliver
         self._config = launcher.version.config
         self._scaling = self._config.scaling_config
@@ -112,13 +112,13 @@ class WorkerGroup:
             self.lost.set_result(Loss(reason, crashed))
             self._paused.set()
 
-    async def _unless_lost(self, work: Awaitable[Result]) -> Result:
+    async def _unless_lost(self, work: Awaitable[T]) -> T:
         task: asyncio.Future[Any] = asyncio.ensure_future(work)
         try:
             await asyncio.wait([task, self.lost], return_when=asyncio.FIRST_COMPLETED)
             if self.lost.done():
                 raise SetupError(self.lost.result().reason)
-            result: Result = task.result()
+            result: T = task.result()
             return result
         finally:
             task.cancel()
@@ -141,7 +141,7 @@ class WorkerGroup:
             async for message in heard:
                 silence.reset()
                 match message:
-                    case Outputs() | messages.Cached() | messages.Blocks() if not self.lost.done():
+                    case Outputs() | messages.Cached() | messages.MovedBlocks() if not self.lost.done():
                         self._deliver(message)
                     case Paused():
                         self._paused.set()
@@ -188,6 +188,6 @@ class WorkerGroup:
                 self._lose(f"The engine made no progress for {timeout_s:g} s.")
             last_progress = progress
 
-    async def _measure_all(self) -> Effort:
+    async def _measure_all(self) -> CpuUse:
         measure = partial(self.launcher.measure, with_descendants=True)
         return combine(await asyncio.gather(*(measure(at, rank.process) for at, rank in self._ranks.items())))

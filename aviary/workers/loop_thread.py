@@ -6,7 +6,7 @@ from collections.abc import Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-Result = TypeVar("Result")
+T = TypeVar("T")
 
 
 class LoopThread:
@@ -14,10 +14,10 @@ class LoopThread:
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._run, name="aviary", daemon=True).start()
 
-    def start(self, work: Coroutine[Any, Any, Result]) -> Future[Result]:
+    def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
-    def call(self, work: Coroutine[Any, Any, Result]) -> Result:
+    def call(self, work: Coroutine[Any, Any, T]) -> T:
         return self.start(work).result()
 
     def stop(self) -> None:

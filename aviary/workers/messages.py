@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from aviary.cluster.effort import ProcessId
+from aviary.cluster.cpu_use import ProcessId
 from aviary.engine.interface import Load
 from aviary.engine.limits import Limits
 from aviary.engine.request import Conversation, Delta, Job, Prepared, Request, Tokens
@@ -16,24 +16,24 @@ IMPORT_SILENCE_S = 60  # A process that is starting may be silent this long: an 
 JobKey = tuple[str, int]  # A ticket's id, and the job's index in its request.
 
 
-class Choices(NamedTuple):
+class FoldedJobs(NamedTuple):
     """Jobs that share a prompt. It may hold images, and is sent once."""
 
     first: Job
     each: list[tuple[int, int, Tokens]]  # A job's index, its choice and its tokens so far.
 
 
-def fold(jobs: Mapping[int, Job]) -> list[Choices]:
-    folded: list[Choices] = []
+def fold(jobs: Mapping[int, Job]) -> list[FoldedJobs]:
+    folded: list[FoldedJobs] = []
     for index, job in jobs.items():
         first = folded[-1].first if folded and job.choice else None
         if not first or replace(job, choice=first.choice, generated=first.generated) != first:
-            folded.append(Choices(job, []))
+            folded.append(FoldedJobs(job, []))
         folded[-1].each.append((index, job.choice, job.generated))
     return folded
 
 
-def unfold(folded: Iterable[Choices]) -> dict[int, Job]:
+def unfold(folded: Iterable[FoldedJobs]) -> dict[int, Job]:
     return {
         index: first if choice == first.choice else replace(first, choice=choice, generated=generated)
         for first, each in folded
@@ -42,7 +42,7 @@ def unfold(folded: Iterable[Choices]) -> dict[int, Job]:
 
 
 class Resume(NamedTuple):
-    jobs: list[Choices]  # The unfinished ones, with their tokens so far.
+    jobs: list[FoldedJobs]  # The unfinished ones, with their tokens so far.
     weights: str
     suspect: bool  # It may be what killed its workers.
 
@@ -84,12 +84,12 @@ class Accepted(NamedTuple):
     ticket: str
     weights: str
     prepared: Prepared | None  # Without its jobs. The router already has it for a resumed request.
-    jobs: list[Choices]
+    jobs: list[FoldedJobs]
 
 
 class Submit(NamedTuple):
     ticket: str
-    jobs: list[Choices]
+    jobs: list[FoldedJobs]
 
 
 class Cancel(NamedTuple):
@@ -106,7 +106,7 @@ class Cached(NamedTuple):
     blocks: int
 
 
-class Blocks(NamedTuple):
+class MovedBlocks(NamedTuple):
     """From a prefill group, by way of the replica, to the group that decodes."""
 
     ticket: str
@@ -128,8 +128,8 @@ class Outputs(NamedTuple):
     deltas: list[tuple[JobKey, Delta]]
 
 
-Order = Submit | Cancel | Allow | CountCached | Blocks
-Result = Outputs | Cached | Blocks
+Order = Submit | Cancel | Allow | CountCached | MovedBlocks
+Reply = Outputs | Cached | MovedBlocks
 
 
 class Heartbeat(NamedTuple):

@@ -2,7 +2,8 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from aviary.cluster.version import ModelVersion
@@ -11,17 +12,19 @@ from aviary.kernels.batch import BLOCK_TOKENS
 from aviary.workers.group import WorkerGroup
 from aviary.workers.launchers.base import Launcher
 from aviary.workers.messages import (
-    Blocks,
     Cached,
     Cancel,
     CountCached,
+    MovedBlocks,
     Outputs,
-    Result,
+    Reply,
     Submit,
     WorkerInfo,
     fold,
 )
+from aviary.workers.state import ReplicaState
 from aviary.workers.supervisor import Supervisor
+from aviary.workers.tokenizing import Tokenizing
 
 _TRIES = 2  # Then the prompt is computed where it is decoded.
 _PROMPTS_A_GROUP = 2  # With more than this at each, another is started.
@@ -29,42 +32,44 @@ _POLL_S = 0.1
 
 
 @dataclass(eq=False, slots=True)
-class _Group:
+class _PrefillGroup:
     supervisor: Supervisor
-    task: asyncio.Task[None]
     prompts: int = 0
     retiring: asyncio.TimerHandle | None = None
 
     @property
     def workers(self) -> WorkerGroup | None:
-        group = self.supervisor.group
-        return group if group and self.supervisor.state == "ready" and not group.lost.done() else None
+        return self.supervisor.ready_group
 
 
 @dataclass(slots=True)
-class _Prompt:
+class _Question:
     decoder: WorkerGroup
     answer: asyncio.Future[int] = field(default_factory=asyncio.Future)
 
 
 class PrefillGroups:
     def __init__(
-        self, version: ModelVersion, launcher: Callable[[ModelVersion], Launcher], *, owns_process: bool
+        self, version: ModelVersion, launcher: Callable[[ModelVersion], Launcher], tokenizing: Tokenizing
     ) -> None:
         assert version.config.scaling_config.prefill
         self._settings = version.config.scaling_config.prefill
         self._version, self._launcher = replace(version, config=version.config.for_prefill()), launcher
-        self._owns_process = owns_process
-        self._groups: list[_Group] = []
-        self._prompts: dict[str, _Prompt] = {}
+        self._tokenizing = tokenizing
+        self._groups: list[_PrefillGroup] = []
+        self._questions: dict[str, _Question] = {}
 
     @property
     def workers(self) -> tuple[WorkerInfo, ...]:
         return tuple(worker for group in self._groups if group.workers for worker in group.workers.workers)
 
-    def start(self) -> None:
-        while len(self._groups) < self._settings.replicas:
-            self._add()
+    def follow(self, state: ReplicaState) -> None:
+        """Run the groups while the replica's own workers are starting or running."""
+        if state in ("parked", "failed"):
+            self.stop()
+        elif state != "waiting":
+            while len(self._groups) < self._settings.replicas:
+                self._add()
 
     def stop(self) -> None:
         for group in list(self._groups):
@@ -78,15 +83,33 @@ class PrefillGroups:
             (each.supervisor.detail for each in self._groups if each.supervisor.state == "failed"), ""
         )
 
-    def takes(self, job: Job) -> bool:
-        """Scores need every token's logits, and images their encoder."""
+    @contextmanager
+    def submitting(self, submit: Submit, decoder: WorkerGroup) -> Iterator[None]:
+        """Send jobs to the decoder, once their long prompts are computed. Leaving the block cancels that."""
+
+        async def prefill_and_submit() -> None:
+            await asyncio.gather(*(self._compute(job, decoder) for job in long))
+            decoder.send(submit)
+
+        if not (long := [first for first, _ in submit.jobs if self._takes(first)]):
+            decoder.send(submit)
+            yield
+            return
+        prefilling = asyncio.create_task(prefill_and_submit())
+        try:
+            yield
+        finally:
+            prefilling.cancel()
+
+    def _takes(self, job: Job) -> bool:
+        """Tell whether a job's prompt can be computed apart. Scores need logits, and images their encoder."""
         return (
             len(job.prompt) > self._settings.min_tokens
             and not job.images
             and job.sampling.prompt_logprobs is None
         )
 
-    async def compute(self, job: Job, decoder: WorkerGroup) -> None:
+    async def _compute(self, job: Job, decoder: WorkerGroup) -> None:
         """Fill the decoder's cache with the prompt's whole blocks, as far as that works out."""
         prompt = job.prompt[: (len(job.prompt) - 1) // BLOCK_TOKENS * BLOCK_TOKENS]
         job = Job(
@@ -107,9 +130,9 @@ class PrefillGroups:
             ):
                 return
 
-    def deliver(self, result: Result) -> None:
+    def deliver(self, result: Reply) -> None:
         match result:
-            case Blocks() if prompt := self._prompts.get(result.ticket):
+            case MovedBlocks() if prompt := self._questions.get(result.ticket):
                 prompt.decoder.send(result)
             case Cached(ticket, blocks):
                 self._answer(ticket, blocks)
@@ -118,24 +141,24 @@ class PrefillGroups:
                     self._answer(ticket, 0)
 
     def _answer(self, ticket: str, value: int) -> None:
-        if (prompt := self._prompts.get(ticket)) and not prompt.answer.done():
+        if (prompt := self._questions.get(ticket)) and not prompt.answer.done():
             prompt.answer.set_result(value)
 
     async def _ask(
         self, workers: WorkerGroup, decoder: WorkerGroup, order: Callable[[str], CountCached | Submit]
     ) -> int | None:
         """None if the workers are lost first."""
-        prompt = self._prompts[ticket := secrets.token_hex(8)] = _Prompt(decoder)
+        prompt = self._questions[ticket := secrets.token_hex(8)] = _Question(decoder)
         try:
             workers.send(order(ticket))
             await asyncio.wait([prompt.answer, workers.lost], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
             return prompt.answer.result() if prompt.answer.done() else None
         finally:
-            del self._prompts[ticket]
+            del self._questions[ticket]
             if not prompt.answer.done():
                 workers.send(Cancel(ticket))
 
-    async def _run(self, group: _Group, job: Job, decoder: WorkerGroup) -> bool:
+    async def _run(self, group: _PrefillGroup, job: Job, decoder: WorkerGroup) -> bool:
         if not (workers := group.workers) or len(job.prompt) >= workers.workers[0].limits.context:
             return False
         group.prompts += 1
@@ -149,7 +172,7 @@ class PrefillGroups:
             group.prompts -= 1
             self._note_idle(group)
 
-    async def _choose(self) -> _Group | None:
+    async def _choose(self) -> _PrefillGroup | None:
         """The least busy, and among equals the oldest, so that the others can fall idle."""
         while not (ready := [group for group in self._groups if group.workers]):
             if not any(group.supervisor.state == "starting" for group in self._groups):
@@ -163,13 +186,13 @@ class PrefillGroups:
             self._note_idle(self._add())
         return chosen
 
-    def _note_idle(self, group: _Group) -> None:
+    def _note_idle(self, group: _PrefillGroup) -> None:
         if not group.prompts and group in self._groups[self._settings.replicas :]:
             group.retiring = asyncio.get_running_loop().call_later(
                 self._settings.downscale_delay_s, self._retire, group
             )
 
-    def _retire(self, group: _Group) -> None:
+    def _retire(self, group: _PrefillGroup) -> None:
         if group.supervisor.state == "starting":
             group.retiring = asyncio.get_running_loop().call_later(
                 max(self._settings.downscale_delay_s, 1), self._retire, group
@@ -177,16 +200,13 @@ class PrefillGroups:
         else:
             self._remove(group)
 
-    def _add(self) -> _Group:
-        supervisor = Supervisor(
-            lambda: self._launcher(self._version), self.deliver, lambda: None, owns_process=self._owns_process
-        )
-        self._groups.append(group := _Group(supervisor, asyncio.create_task(supervisor.run())))
+    def _add(self) -> _PrefillGroup:
+        supervisor = Supervisor(lambda: self._launcher(self._version), self._tokenizing, self.deliver)
+        self._groups.append(group := _PrefillGroup(supervisor))
         return group
 
-    def _remove(self, group: _Group) -> None:
+    def _remove(self, group: _PrefillGroup) -> None:
         self._groups.remove(group)
         if group.retiring:
             group.retiring.cancel()
-        group.task.cancel()
         group.supervisor.stop()

@@ -1,10 +1,10 @@
 """The tokens of recent streams, for a client that comes back through another router."""
 
-import time
-from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+
+from cachetools import TTLCache
 
 from aviary.engine.request import Job, Prepared, Request
 
@@ -18,7 +18,7 @@ class RecentStreams:
 
     def __init__(self) -> None:
         self._running: dict[tuple[str, str], Streamed] = {}
-        self._ended: OrderedDict[tuple[str, str], tuple[float, Streamed]] = OrderedDict()
+        self._ended: TTLCache[tuple[str, str], Streamed] = TTLCache(_MOST_ENDED, _KEPT_S)
 
     @contextmanager
     def keep(self, jobs: Mapping[int, Job]) -> Iterator[Streamed | None]:
@@ -34,12 +34,12 @@ class RecentStreams:
         finally:
             if self._running.get(key) is streamed:
                 del self._running[key]
-                self._end(key, streamed)
+                self._ended[key] = streamed
 
     def recall(self, request: Request, prepared: Prepared) -> Prepared:
         """Give the jobs the tokens that the client has seen. Log-probabilities must be computed again."""
         key, sampling = (request.tenant, request.stream), prepared.jobs[0].sampling
-        streamed = self._running.get(key) or self._ended.get(key, (0, {}))[1]
+        streamed = self._running.get(key) or self._ended.get(key, {})
         is_scored = sampling.logprobs is not None or sampling.prompt_logprobs is not None
         if is_scored or sampling.beam_width > 1 or len(request.seen) != len(prepared.jobs):
             return prepared
@@ -48,10 +48,3 @@ class RecentStreams:
             for index, (job, seen) in enumerate(zip(prepared.jobs, request.seen, strict=True))
         ]
         return replace(prepared, jobs=tuple(jobs))
-
-    def _end(self, key: tuple[str, str], streamed: Streamed) -> None:
-        now = time.monotonic()
-        self._ended.pop(key, None)
-        self._ended[key] = now, streamed
-        while len(self._ended) > _MOST_ENDED or next(iter(self._ended.values()))[0] < now - _KEPT_S:
-            self._ended.popitem(last=False)

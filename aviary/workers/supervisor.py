@@ -2,55 +2,29 @@
 
 import asyncio
 import logging
-import sys
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Protocol
 
-from aviary.engine.vocabulary import Vocabulary
+from aviary.engine.interface import Load
 from aviary.errors import SetupError
-from aviary.files import stamp_of
 from aviary.workers.group import WorkerGroup
 from aviary.workers.launchers.base import Launcher
-from aviary.workers.messages import Result
+from aviary.workers.messages import Reply, WorkerInfo
 from aviary.workers.state import ReplicaState, Room
-
-if TYPE_CHECKING:
-    from aviary.engine.inputs.processor import InputProcessor
+from aviary.workers.tokenizing import Tokenizing
+from aviary.workers.tokenizing import import_input_processor as import_input_processor
 
 logger = logging.getLogger(__name__)
 
 _TURN_S = 5  # A model that has just started keeps its room this long, to take the requests that woke it.
 _LONGEST_BACKOFF_S = 30
-_hiding = threading.Lock()
 
 
-@contextmanager
-def _torch_hidden() -> Iterator[None]:
-    """transformers imports torch if it can find it. A replica only tokenizes, and is spared 250 MB."""
-    modules: dict[str, Any] = sys.modules
-    with _hiding:
-        is_hidden = modules.setdefault("torch", None) is None
-        try:
-            yield
-        finally:
-            if is_hidden:
-                del modules["torch"]
-
-
-def import_input_processor(*, owns_process: bool) -> type["InputProcessor"]:
-    """It takes seconds."""
-    with _torch_hidden() if owns_process else nullcontext():
-        from aviary.engine.inputs.processor import InputProcessor
-    return InputProcessor
-
-
-class Lease(Protocol):
-    """A model's claim on a pool's room."""
+class RoomLease(Protocol):
+    """A claim, by a model on demand, on the memory and GPUs that such models share."""
 
     async def acquire(self, on_wait: Callable[[str], None]) -> None: ...
 
@@ -58,37 +32,59 @@ class Lease(Protocol):
 
 
 class Supervisor:
-    processor: "InputProcessor"  # Set once the state has been "ready".
+    """Starts a worker group when it is made, and another whenever that one is lost."""
 
     def __init__(
         self,
         new_launcher: Callable[[], Launcher],
-        deliver: Callable[[Result], None],
-        on_change: Callable[[], None],
-        *,
-        owns_process: bool,
-        lease: Lease | None = None,
+        tokenizing: Tokenizing,
+        deliver: Callable[[Reply], None],
+        on_change: Callable[[], None] = lambda: None,
+        lease: RoomLease | None = None,
     ) -> None:
-        """`owns_process` says that nothing else here can want torch. With a `lease`, it begins asleep."""
+        """With a `lease`, it begins asleep."""
         self.state: ReplicaState = "parked" if lease else "starting"
-        self._lease = lease
-        self._launcher: Launcher | None = None
-        self.group: WorkerGroup | None = None
         self.restarts = 0
-        self.idle = asyncio.Event()  # The owner keeps this true to its requests.
-        self.idle.set()
-        self._new_launcher, self._deliver, self._on_change = new_launcher, deliver, on_change
-        self._owns_process = owns_process
-        self._detail = ""
-        self._stamp: object = None  # Of the files that the processor was made from.
-        self._settled = asyncio.Event()
-        self._wanted = asyncio.Event()
         self.ready_since = 0.0
+        self._new_launcher, self._tokenizing, self._lease = new_launcher, tokenizing, lease
+        self._deliver, self._on_change = deliver, on_change
+        self._launcher: Launcher | None = None
+        self._group: WorkerGroup | None = None
+        self._detail = ""
+        self._idle, self._settled, self._wanted = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._idle.set()
         self._giving_way: asyncio.Future[None] = asyncio.Future()
+        self._supervising = asyncio.create_task(self._supervise())
 
     @property
     def detail(self) -> str:
-        return self._detail or (self.group.activity if self.group and self.state != "ready" else "")
+        return self._detail or (self._group.activity if self._group and self.state != "ready" else "")
+
+    @property
+    def ready_group(self) -> WorkerGroup | None:
+        """The group, if it can take jobs now."""
+        group = self._group
+        return group if group and self.state == "ready" and not group.lost.done() else None
+
+    @property
+    def launcher(self) -> Launcher | None:
+        """The launcher of the present workers. There is none while no workers exist."""
+        return self._group.launcher if self._group else None
+
+    @property
+    def workers(self) -> tuple[WorkerInfo, ...]:
+        return self._group.workers if self._group else ()
+
+    @property
+    def load(self) -> Load:
+        return self._group.load if self._group else Load()
+
+    def set_busy(self, is_busy: bool) -> None:
+        """Say whether requests are running. Workers that give way wait for those to end."""
+        if is_busy:
+            self._idle.clear()
+        else:
+            self._idle.set()
 
     async def settle(self, timeout_s: float | None = None) -> None:
         """Wait until the workers are ready or have failed, waking them if they are parked."""
@@ -109,13 +105,31 @@ class Supervisor:
         self._enter("parked", reason)
         self._giving_way.set_result(None)
 
-    async def run(self) -> None:
+    def stop(self) -> None:
+        """Stop the workers for good, and give up their room."""
+        self._supervising.cancel()
+        self._close_launcher()
+        if self._lease:
+            self._lease.release()
+
+    async def wait_stopped(self) -> None:
+        with suppress(asyncio.CancelledError):
+            await self._supervising
+
+    async def _supervise(self) -> None:
+        try:
+            await self._keep_workers()
+        except Exception as error:  # Or callers would wait for ever for a state that cannot change.
+            logger.exception("The workers' supervisor failed.")
+            self._enter("failed", repr(error))
+
+    async def _keep_workers(self) -> None:
         failures = 0
         while True:
             if self.state == "parked" or (self.state == "failed" and self._lease):
                 await self._wanted.wait()
             launcher = self._launcher = self._launcher or self._new_launcher()
-            self.group = group = WorkerGroup(launcher, self._deliver)
+            self._group = group = WorkerGroup(launcher, self._deliver)
             try:
                 await self._start(group)
                 failures = 0
@@ -130,27 +144,27 @@ class Supervisor:
             finally:
                 self._stop_workers()
                 if self.state != "recovering" or failures:
-                    self.stop()
+                    self._close_launcher()
                 await launcher.wait_stopped()
             if not launcher.is_warm:
-                self.stop()
+                self._close_launcher()
             if self._lease and self.state in ("parked", "failed"):
-                vars(self).pop("processor", None)  # A sleeping model holds nothing.
+                self._tokenizing.unload()  # A sleeping model holds nothing.
                 self._lease.release()
             if self.state == "failed":
                 await asyncio.sleep(min(2**failures, _LONGEST_BACKOFF_S))
                 self._wanted.clear()
 
-    def stop(self) -> None:
+    def _close_launcher(self) -> None:
         self._stop_workers()
         if self._launcher:
             self._launcher.close()
             self._launcher = None
 
     def _stop_workers(self) -> None:
-        if self.group:
-            self.group.stop()
-            self.group = None
+        if self._group:
+            self._group.stop()
+            self._group = None
 
     def _enter(self, state: ReplicaState, detail: str = "") -> None:
         self.state, self._detail = state, detail
@@ -169,28 +183,14 @@ class Supervisor:
         folder = await asyncio.to_thread(launcher.prepare)
         await launcher.reserve(partial(self._enter, "waiting"))
         self._enter(*resuming)  # type: ignore[arg-type]
-        await group.start(asyncio.create_task(asyncio.to_thread(self._load_processor, launcher, folder)))
-
-    def _load_processor(self, launcher: Launcher, folder: Path) -> Vocabulary:
-        stamp = folder, stamp_of(folder)
-        if stamp == self._stamp and hasattr(self, "processor"):
-            return self.processor.tokenizer.vocabulary
-        kind = import_input_processor(owns_process=self._owns_process)  # It overlaps the workers' imports.
-        try:
-            self.processor = kind(launcher.version.config, folder)
-        except SetupError:
-            raise
-        except Exception as error:
-            raise SetupError(f"{folder}: the tokenizer cannot be loaded: {error!r}") from None
-        self._stamp = stamp
-        return self.processor.tokenizer.vocabulary
+        await group.start(asyncio.create_task(asyncio.to_thread(self._tokenizing.load, folder)))
 
     async def _serve(self, group: WorkerGroup) -> None:
         self.ready_since, self._giving_way = time.monotonic(), asyncio.Future()
         self._enter("ready")
         await asyncio.wait([group.lost, self._giving_way], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
         if self._giving_way.done():
-            await self.idle.wait()
+            await self._idle.wait()
             return
         self.restarts += 1
         logger.warning("%s Replacing the workers.", group.lost.result().reason)

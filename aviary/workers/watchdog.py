@@ -4,34 +4,32 @@ import asyncio
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
-from aviary.cluster.effort import Effort
+from aviary.cluster.cpu_use import CpuUse
 
 # Work with no sign of progress counts this much, so that an endless loop is ended too, after 60 timeouts.
 _WORK_WEIGHT = 1 / 60
 _MEASURE_AFTER = 0.25  # Of the timeout. Shorter pauses are usual, and not worth a measurement.
 
-Measure = Callable[[], Coroutine[Any, Any, Effort]]
 
-
-def combine(efforts: Sequence[Effort]) -> Effort:
-    """Return the effort of ranks that wait for each other: they get on while any of them does."""
-    active = [effort for effort in efforts if effort.is_active]
-    return Effort(
+def combine(uses: Sequence[CpuUse]) -> CpuUse:
+    """Combine the measurements of ranks that wait for each other: they get on while any of them does."""
+    active = [cpu_use for cpu_use in uses if cpu_use.is_active]
+    return CpuUse(
         is_active=bool(active),
-        used=max((effort.used for effort in active), default=0),
-        allocates=any(effort.allocates for effort in active),
+        used=max((cpu_use.used for cpu_use in active), default=0),
+        allocates=any(cpu_use.allocates for cpu_use in active),
     )
 
 
-def hung_share(effort: Effort, *, waits_by_spinning: bool) -> float:
-    """Return how much of a second with this effort counts towards the timeout.
+def hung_share(cpu_use: CpuUse, *, waits_by_spinning: bool) -> float:
+    """Return how much of a second with this use of the CPU counts towards the timeout.
 
     Waiting for a core never counts. Using one counts in full where it may be a spinning wait: a host spins
     on a hung GPU, and so do NCCL's ranks when one of them is missing.
     """
-    if not effort.is_active:
+    if not cpu_use.is_active:
         return 1
-    return effort.used if waits_by_spinning and not effort.allocates else effort.used * _WORK_WEIGHT
+    return cpu_use.used if waits_by_spinning and not cpu_use.allocates else cpu_use.used * _WORK_WEIGHT
 
 
 class StallTimer:
@@ -40,9 +38,11 @@ class StallTimer:
     It counts its owner's ticks and not the clock: if the owner stalls, the watched process is not to blame.
     """
 
-    def __init__(self, measure: Measure, *, waits_by_spinning: bool = False) -> None:
+    def __init__(
+        self, measure: Callable[[], Coroutine[Any, Any, CpuUse]], *, waits_by_spinning: bool = False
+    ) -> None:
         self._measure, self._waits_by_spinning = measure, waits_by_spinning
-        self._measuring: asyncio.Task[Effort] | None = None
+        self._measuring: asyncio.Task[CpuUse] | None = None
         self.reset()
 
     def reset(self) -> None:

@@ -9,7 +9,7 @@ from datetime import timedelta
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-from aviary.cluster.effort import this_process
+from aviary.cluster.cpu_use import this_process
 from aviary.cluster.environment import (
     adopt_credentials,
     collective_variables,

@@ -3,8 +3,8 @@ import subprocess
 
 import pytest
 
-from aviary.cluster import effort, ray_private
-from aviary.cluster.effort import this_process
+from aviary.cluster import cpu_use, ray_private
+from aviary.cluster.cpu_use import this_process
 from aviary.deployers.ray.coordinator import registry
 from aviary.deployers.ray.coordinator.registry import Registry
 from aviary.deployers.ray.table import RouterReport
@@ -45,7 +45,7 @@ def test_a_silent_router_is_killed_only_if_it_is_not_working(monkeypatch, comman
             coordinator._end_frozen_peers()
             await asyncio.gather(*asyncio.all_tasks() - {attending, asyncio.current_task()})
 
-    monkeypatch.setattr(effort, "_SAMPLE_GAP_S", 0)
+    monkeypatch.setattr(cpu_use, "_SAMPLE_GAP_S", 0)
     monkeypatch.setattr(registry, "own_process", this_process)
     monkeypatch.setattr(ray_private, "kill_replica", killed.append)
     with process:

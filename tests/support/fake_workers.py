@@ -4,7 +4,7 @@ import asyncio
 from functools import wraps
 from pathlib import Path
 
-from aviary.cluster.effort import Effort
+from aviary.cluster.cpu_use import CpuUse
 from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
 from aviary.engine.limits import resolve_limits
@@ -56,7 +56,7 @@ class FakeWorkers:
     """An engine client, and the workers that it starts one after another."""
 
     def __init__(self, folder, scaling=None, **deployment):
-        self.effort, self.loads = Effort(), True
+        self.cpu_use, self.loads = CpuUse(), True
         self.weights, self.failure, self.states = "first", None, []
         self._started = asyncio.Queue()
         config = ModelConfig.model_validate(model_file(folder, scaling=scaling or {}, deployment=deployment))
@@ -77,7 +77,7 @@ class FakeWorkers:
                 workers._started.put_nowait(worker)
 
             async def measure(self, rank, process, *, with_descendants):
-                return workers.effort
+                return workers.cpu_use
 
             def stop(self):
                 pass

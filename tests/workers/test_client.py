@@ -4,12 +4,16 @@ import asyncio
 
 import pytest
 
+from aviary.cluster.version import ModelVersion
+from aviary.config.schema import ModelConfig
 from aviary.engine.request import Request
 from aviary.errors import Overloaded, SetupError, Unavailable, WeightsGone
 from aviary.workers import supervisor
+from aviary.workers.client import EngineClient
 from aviary.workers.messages import Cancel, Failed, Submit, unfold
 from aviary.workers.resuming import MOST_LOSSES, ClientRun, GaveUp
 from aviary.workers.state import Room
+from tests.support.engines import model_file
 from tests.support.fake_workers import FakeWorkers, on_a_loop
 
 
@@ -154,3 +158,13 @@ async def test_workers_give_way_only_once_idle_and_come_back_for_a_request(tiny,
     await asyncio.sleep(0.05)
     assert (worker.is_closed, workers.states[-1]) == (True, "parked")
     await begin(workers).accepted()
+
+
+@on_a_loop
+async def test_a_crash_of_the_supervisor_fails_requests_with_its_cause(tiny):
+    def no_launcher(_):
+        raise RuntimeError("no launcher")
+
+    client = EngineClient(ModelVersion(config=ModelConfig(**model_file(tiny)), footprint=None), no_launcher)
+    with pytest.raises(SetupError, match="no launcher"):
+        await client.wait_ready()

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from aviary.cluster.effort import Effort, measure_effort
+from aviary.cluster.cpu_use import CpuUse, measure_cpu_use
 from aviary.engine.interface import Load
 from aviary.workers import group
 from aviary.workers.messages import HEARTBEAT_S, Heartbeat
@@ -20,8 +20,8 @@ from tests.support.engines import model_file
 from tests.support.fake_workers import FakeWorkers, on_a_loop
 from tests.support.service import Service
 
-ASLEEP, STARVED = Effort(), Effort(is_active=True, used=0.01)
-BUSY, COMPILING = Effort(is_active=True, used=1), Effort(is_active=True, used=1, allocates=True)
+ASLEEP, STARVED = CpuUse(), CpuUse(is_active=True, used=0.01)
+BUSY, COMPILING = CpuUse(is_active=True, used=1), CpuUse(is_active=True, used=1, allocates=True)
 GPU = {"num_gpus_per_worker": 1}
 BEATS = {
     "silent": lambda _: None,
@@ -35,7 +35,7 @@ BEATS = {
 
 
 @pytest.mark.parametrize(
-    ("beats", "effort", "scaling", "lost_after_s", "reason"),
+    ("beats", "cpu_use", "scaling", "lost_after_s", "reason"),
     [
         ("silent", ASLEEP, {}, 2, "stopped answering"),
         ("silent", STARVED, {}, None, ""),
@@ -54,11 +54,11 @@ BEATS = {
     ],
 )
 @on_a_loop
-async def test_when_workers_are_given_up(tiny, monkeypatch, beats, effort, scaling, lost_after_s, reason):
+async def test_when_workers_are_given_up(tiny, monkeypatch, beats, cpu_use, scaling, lost_after_s, reason):
     ticks = asyncio.Queue()
     monkeypatch.setattr(group, "asyncio", SimpleNamespace(**vars(asyncio) | {"sleep": lambda _: ticks.get()}))
     workers = FakeWorkers(tiny, scaling, health_check_timeout_s=2)
-    workers.effort, workers.loads = effort, "loading" not in beats
+    workers.cpu_use, workers.loads = cpu_use, "loading" not in beats
     worker, tick = await workers.next(), 0
     while not worker.is_closed and (tick := tick + 1) * HEARTBEAT_S < 150:
         if beat := BEATS[beats](tick):
@@ -87,11 +87,11 @@ def test_a_process_that_waits_for_a_core_is_active_unless_it_is_stopped():
             running.callback(loop.kill)
             os.sched_setaffinity(loop.pid, core)
         os.sched_setscheduler(starved.pid, os.SCHED_IDLE, os.sched_param(0))
-        effort = asyncio.run(measure_effort(starved.pid))
-        assert effort.is_active and effort.used < 0.2
+        cpu_use = asyncio.run(measure_cpu_use(starved.pid))
+        assert cpu_use.is_active and cpu_use.used < 0.2
         starved.send_signal(signal.SIGSTOP)
         os.waitpid(starved.pid, os.WUNTRACED)
-        assert asyncio.run(measure_effort(starved.pid)) == Effort()
+        assert asyncio.run(measure_cpu_use(starved.pid)) == CpuUse()
 
 
 def test_a_child_that_works_counts_for_its_waiting_parent_only_if_asked():
@@ -100,8 +100,8 @@ def test_a_child_that_works_counts_for_its_waiting_parent_only_if_asked():
         [sys.executable, "-c", code], stdout=subprocess.PIPE, start_new_session=True
     ) as parent:
         parent.stdout.readline()
-        alone = asyncio.run(measure_effort(parent.pid))
-        together = asyncio.run(measure_effort(parent.pid, with_descendants=True))
+        alone = asyncio.run(measure_cpu_use(parent.pid))
+        together = asyncio.run(measure_cpu_use(parent.pid, with_descendants=True))
         os.killpg(parent.pid, signal.SIGKILL)
     assert (alone.is_active, together.is_active) == (False, True)
 

@@ -9,7 +9,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from aviary.cluster.effort import ProcessId, this_process
+from aviary.cluster.cpu_use import ProcessId, this_process
 from aviary.cluster.nodes import measure_on_its_node
 from aviary.workers.channel import Channel, connect
 from aviary.workers.watchdog import StallTimer
@@ -30,7 +30,7 @@ def find_coordinator() -> Any:
 
 
 def own_process() -> ProcessId:
-    """Identify this process to a peer, which measures its effort if it falls silent."""
+    """Identify this process to a peer, which measures its use of the CPU if it falls silent."""
     return this_process(ray.get_runtime_context().get_node_id())
 
 

@@ -1,12 +1,14 @@
 """A prompt's images: their encoding, which runs beside the steps, and their place in each step."""
 
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from operator import attrgetter
 from typing import NamedTuple, Protocol
 
 import numpy as np
+from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from aviary.engine.request import Job
@@ -77,7 +79,8 @@ class ImageEncoder:
     def __init__(self, model: ImageModel, whole_tokens: int, begin: Callable[[], None]) -> None:
         self.progress, self.sees_ahead, self._model = model.progress, bool(whole_tokens), model
         self._thread = ThreadPoolExecutor(1, "images", begin)
-        self._cache: OrderedDict[tuple[str, bytes], Features] = OrderedDict()
+        self._cache: LRUCache[tuple[str, bytes], Features] = LRUCache(_CACHED_BYTES, attrgetter("nbytes"))
+        self._caching = threading.Lock()
         self.encoded = 0
         self.finished = threading.Event()
 
@@ -85,7 +88,8 @@ class ImageEncoder:
         """It can be cancelled until it is done."""
         result: Future[PromptImages] = Future()
         result.add_done_callback(lambda _: self.finished.set())
-        known = [self._cache.get((job.cache_scope, image.digest)) for image in job.images]
+        with self._caching:
+            known = [self._cache.get((job.cache_scope, image.digest)) for image in job.images]
         if any(each is None for each in known):
             self._thread.submit(self._go_on, job, [], result)
         else:  # A conversation's next turn waits for nobody else's image.
@@ -120,9 +124,11 @@ class ImageEncoder:
                 result.set_exception(error)
 
     def _encode(self, scope: str, content: bytes, digest: bytes) -> Features:
-        if (features := self._cache.get((scope, digest))) is None:
-            features = self._cache[scope, digest] = self._model.encode(content)
+        with self._caching:
+            features = self._cache.get((scope, digest))
+        if features is None:
+            features = self._model.encode(content)
             self.encoded += 1
-            while sum(each.nbytes for each in self._cache.values()) > _CACHED_BYTES:
-                self._cache.popitem(last=False)
+            with self._caching, suppress(ValueError):  # Features larger than the whole cache are not kept.
+                self._cache[scope, digest] = features
         return features

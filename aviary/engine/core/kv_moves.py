@@ -18,7 +18,7 @@ _STATE = 255  # In the place of a group of layers.
 _READ_AT_ONCE = 32
 
 
-class Name(NamedTuple):
+class BlockName(NamedTuple):
     group: int
     digest: bytes
 
@@ -36,7 +36,7 @@ class KVMover:
     ) -> None:
         """`read` must see all that the steps begun so far have written."""
         self._cache, self._read_slots, self.store = cache, read, store
-        self._evicted: list[tuple[Name, Slot]] = []
+        self._evicted: list[tuple[BlockName, Slot]] = []
         self.received = self.restored = 0
         if store:
             cache.pool.on_eviction = partial(self._note_eviction, False)
@@ -48,7 +48,7 @@ class KVMover:
         """The blocks from `first` on, and at the sequence's end its state. Call between steps."""
         found = list(self._held(sequence, first))
         if (state := sequence.states.get(len(sequence.tokens))) is not None:
-            found.append((Name(_STATE, sequence.digest(sequence.published - 1)), Slot(state, True)))
+            found.append((BlockName(_STATE, sequence.digest(sequence.published - 1)), Slot(state, True)))
         return [
             (name.key, content)
             for (name, _), content in zip(found, self._read([slot for _, slot in found]), strict=True)
@@ -57,7 +57,7 @@ class KVMover:
     def receive(self, moved: Moved) -> None:
         """They are cached as if a finished request had left them."""
         for key, content in moved:
-            pool, digest = self._pool_of(name := Name(key[0], key[1:]))
+            pool, digest = self._pool_of(name := BlockName(key[0], key[1:]))
             if pool.find(digest) is None and pool.free:
                 pool.release([self._import(name, content)])
                 self.received += 1
@@ -69,7 +69,7 @@ class KVMover:
         found = list(self._held(sequence, 0))
         if states := self._cache.states:
             names = (
-                Name(_STATE, sequence.digest(at - 1))
+                BlockName(_STATE, sequence.digest(at - 1))
                 for at in sequence.landmarks
                 if 0 < at <= sequence.published
             )
@@ -85,7 +85,7 @@ class KVMover:
         evicted, self._evicted = self._evicted, []
         self._save(evicted, is_evicted=True)
 
-    def _save(self, found: list[tuple[Name, Slot]], *, is_evicted: bool) -> None:
+    def _save(self, found: list[tuple[BlockName, Slot]], *, is_evicted: bool) -> None:
         if not (store := self.store):
             return
         for first in range(0, len(found), _READ_AT_ONCE):
@@ -108,34 +108,34 @@ class KVMover:
         return [waiting.get(slot) or next(found) for slot in slots]
 
     def _note_eviction(self, is_state: bool, block: int, digest: Hashable) -> None:
-        name, slot = Name(_STATE, digest) if is_state else Name(*digest), Slot(block, is_state)  # type: ignore[arg-type,misc]
+        name, slot = BlockName(_STATE, digest) if is_state else BlockName(*digest), Slot(block, is_state)  # type: ignore[arg-type,misc]
         if (content := self._cache.imports.pop(slot, None)) is None:
             self._evicted.append((name, slot))
         elif self.store:  # It never reached the runner.
             self.store.put(name.key, content, is_evicted=True)
 
-    def _held(self, sequence: Sequence, first: int) -> Iterator[tuple[Name, Slot]]:
+    def _held(self, sequence: Sequence, first: int) -> Iterator[tuple[BlockName, Slot]]:
         for index in range(first, sequence.published):
             for group, table in enumerate(sequence.tables):
-                name = Name(group, sequence.digest(index))
+                name = BlockName(group, sequence.digest(index))
                 # A block that a window has passed stays cached for a while.
                 block = table[index] if index >= sequence.passed[group] else self._cache.pool.find(name)
                 if block is not None:
                     yield name, Slot(block, False)
 
-    def _pool_of(self, name: Name) -> tuple[BlockPool, Hashable]:
+    def _pool_of(self, name: BlockName) -> tuple[BlockPool, Hashable]:
         if name.group != _STATE:
             return self._cache.pool, name
         assert self._cache.states
         return self._cache.states.pool, name.digest
 
-    def _import(self, name: Name, content: bytes) -> int:
+    def _import(self, name: BlockName, content: bytes) -> int:
         pool, digest = self._pool_of(name)
         pool.publish(block := pool.take(), digest)
         self._cache.imports[Slot(block, name.group == _STATE)] = content
         return block
 
-    def _find(self, name: Name) -> int | None:
+    def _find(self, name: BlockName) -> int | None:
         pool, digest = self._pool_of(name)
         return pool.find(digest)
 
@@ -151,7 +151,7 @@ class KVMover:
     def _longest_kept(self, sequence: Sequence, most: int) -> int:
         def has(group: int, digest: bytes) -> bool:
             assert self.store
-            return self._find(name := Name(group, digest)) is not None or self.store.has(name.key)
+            return self._find(name := BlockName(group, digest)) is not None or self.store.has(name.key)
 
         hit = self._cache.longest_hit(sequence, most, has)
         while self._cache.states and hit and not has(_STATE, sequence.digest(hit - 1)):
@@ -159,17 +159,17 @@ class KVMover:
             hit = self._cache.longest_hit(sequence, lower, has)
         return hit
 
-    def _names(self, sequence: Sequence, hit: int) -> list[Name]:
+    def _names(self, sequence: Sequence, hit: int) -> list[BlockName]:
         firsts = [spec.first_block(hit * BLOCK_TOKENS) for spec in self._cache.groups]
         names = [
-            Name(group, sequence.digest(at))
+            BlockName(group, sequence.digest(at))
             for at in range(hit)
             for group, first in enumerate(firsts)
             if at >= first
         ]
-        return [*names, Name(_STATE, sequence.digest(hit - 1))] if self._cache.states else names
+        return [*names, BlockName(_STATE, sequence.digest(hit - 1))] if self._cache.states else names
 
-    def _fetch(self, names: Iterable[Name]) -> bool:
+    def _fetch(self, names: Iterable[BlockName]) -> bool:
         """Returns False if one was damaged.
 
         With too little room it brings none, since the prompt must wait.

@@ -10,7 +10,7 @@ from ray.exceptions import RayError, RuntimeEnvSetupError
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from aviary.cluster.effort import Effort, ProcessId
+from aviary.cluster.cpu_use import CpuUse, ProcessId
 from aviary.cluster.nodes import connected_cluster
 from aviary.cluster.placement import Demand, worker_bundles
 from aviary.cluster.tpus import reserve_slice
@@ -96,14 +96,14 @@ class ActorLauncher(Launcher):
             working = actor.run.remote(assignment, address, gpu_variables(seat, seats))
             self._watchers.append(asyncio.create_task(_watch(rank, working, lose)))
 
-    async def measure(self, rank: int, process: ProcessId | None, *, with_descendants: bool) -> Effort:
+    async def measure(self, rank: int, process: ProcessId | None, *, with_descendants: bool) -> CpuUse:
         if not process or process.is_local:
             return await super().measure(rank, process, with_descendants=with_descendants)
         try:
-            effort: Effort = await self._ranked[rank].measure.remote(process.pid, with_descendants)
+            cpu_use: CpuUse = await self._ranked[rank].measure.remote(process.pid, with_descendants)
         except RayError:
-            return Effort()
-        return effort
+            return CpuUse()
+        return cpu_use
 
     def stop(self) -> None:
         for actor in self._actors:

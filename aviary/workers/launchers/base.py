@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import ClassVar
 
-from aviary.cluster.effort import Effort, ProcessId, measure_effort
+from aviary.cluster.cpu_use import CpuUse, ProcessId, measure_cpu_use
 from aviary.cluster.environment import overridden
 from aviary.cluster.version import ModelVersion
 from aviary.modeling.sharding import Place
@@ -42,11 +42,11 @@ class Launcher(ABC):
     async def launch(self, attend: Attend, lose: Lose) -> None:
         """Call `attend` with each worker's channel, and `lose` with the reason if one ends."""
 
-    async def measure(self, rank: int, process: ProcessId | None, *, with_descendants: bool) -> Effort:
-        """Measure a worker's effort. One that cannot be seen from here counts as hung."""
+    async def measure(self, rank: int, process: ProcessId | None, *, with_descendants: bool) -> CpuUse:
+        """Measure a worker's use of the CPU. One that cannot be seen from here counts as hung."""
         if process and process.is_local:
-            return await measure_effort(process.pid, with_descendants=with_descendants)
-        return Effort()
+            return await measure_cpu_use(process.pid, with_descendants=with_descendants)
+        return CpuUse()
 
     @abstractmethod
     def stop(self) -> None:

@@ -9,7 +9,7 @@ import ray
 
 from aviary.addresses import listening_socket
 from aviary.cluster import ray_private
-from aviary.cluster.effort import Effort, measure_effort
+from aviary.cluster.cpu_use import CpuUse, measure_cpu_use
 from aviary.workers.launchers.forker import ForkedWorker, Forker, worker_environment
 from aviary.workers.launchers.gpus import Seat
 
@@ -50,8 +50,8 @@ class WorkerActor:
             assignment, group, Site(ray.get_runtime_context().get_node_id(), self._host), variables
         )
 
-    def measure(self, pid: int, with_descendants: bool) -> Effort:
-        return asyncio.run(measure_effort(pid, with_descendants=with_descendants))
+    def measure(self, pid: int, with_descendants: bool) -> CpuUse:
+        return asyncio.run(measure_cpu_use(pid, with_descendants=with_descendants))
 
     def end(self) -> None:
         if self._worker:

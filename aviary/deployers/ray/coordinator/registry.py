@@ -10,7 +10,7 @@ from operator import attrgetter
 from typing import Any, NamedTuple
 
 from aviary.cluster import ray_private
-from aviary.cluster.effort import ProcessId
+from aviary.cluster.cpu_use import ProcessId
 from aviary.cluster.nodes import connected_cluster, measure_on_its_node
 from aviary.cluster.version import ModelVersion
 from aviary.deployers.ray.coordinator.periodic import repeat

@@ -26,7 +26,7 @@ class ProcessId(NamedTuple):
         return self.machine == _this_machine()
 
 
-class Effort(NamedTuple):
+class CpuUse(NamedTuple):
     """What some processes did during a fraction of a second. The default is that of hung ones."""
 
     is_active: bool = False  # For most of it, a thread ran, waited for a core, or waited for the disk.
@@ -44,7 +44,7 @@ def this_process(node: str = "") -> ProcessId:
     return ProcessId(_this_machine(), os.getpid(), node)
 
 
-async def measure_effort(pid: int, *, with_descendants: bool = False) -> Effort:
+async def measure_cpu_use(pid: int, *, with_descendants: bool = False) -> CpuUse:
     """Sample the threads of a process of this machine. Without Linux's /proc, it counts as hung."""
     pids = [pid]
     with suppress(psutil.Error):
@@ -56,11 +56,11 @@ async def measure_effort(pid: int, *, with_descendants: bool = False) -> Effort:
     first, last, seconds = samples[0], samples[-1], time.monotonic() - began
     states = [{thread.state for thread in sample.values()} for sample in samples]
     if _STOPPED in states[-1]:  # The others may be spinning while they wait for that one.
-        return Effort()
+        return CpuUse()
     seen = Counter(state for sample in states for state in sample)
     changes = [(thread, first.get(tid, _Thread("", 0, 0))) for tid, thread in last.items()]
     cpu_s = max((now.cpu_s - then.cpu_s for now, then in changes), default=0)
-    return Effort(
+    return CpuUse(
         is_active=2 * sum(bool(sample & {_RUNNABLE, _ON_DISK}) for sample in states) > _SAMPLES,
         used=min(max(cpu_s / seconds, seen[_ON_DISK] / _SAMPLES), 1),
         allocates=sum(now.page_faults - then.page_faults for now, then in changes) >= _LEAST_NEW_PAGES,

@@ -1,0 +1,86 @@
+"""Holds a replica's input processor, which checks requests and turns text into tokens and back."""
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from aviary.config.schema import ModelConfig
+from aviary.engine.limits import Limits
+from aviary.engine.request import Prepared, Request, Spans, Tokens
+from aviary.engine.vocabulary import Vocabulary
+from aviary.errors import SetupError
+from aviary.files import stamp_of
+from aviary.workers.messages import Locate, Query, Tokenize
+
+if TYPE_CHECKING:
+    from aviary.engine.inputs.processor import InputProcessor
+
+_hiding = threading.Lock()
+
+
+@contextmanager
+def _torch_hidden() -> Iterator[None]:
+    """Keep transformers from importing torch. A replica only tokenizes, and is spared 250 MB."""
+    modules: dict[str, Any] = sys.modules
+    with _hiding:
+        is_hidden = modules.setdefault("torch", None) is None
+        try:
+            yield
+        finally:
+            if is_hidden:
+                del modules["torch"]
+
+
+def import_input_processor(*, owns_process: bool) -> type["InputProcessor"]:
+    """Import it late, since transformers takes seconds. `owns_process` says that nothing here wants torch."""
+    with _torch_hidden() if owns_process else nullcontext():
+        from aviary.engine.inputs.processor import InputProcessor
+    return InputProcessor
+
+
+class Tokenizing:
+    """Its methods block, and may be called from any thread. `load` comes first."""
+
+    def __init__(self, config: ModelConfig, *, owns_process: bool) -> None:
+        self._config, self._owns_process = config, owns_process
+        self._processor: InputProcessor | None = None
+        self._stamp: object = None  # Of the files that the processor was made from.
+        self._loading = threading.Lock()
+
+    def load(self, folder: Path) -> Vocabulary:
+        """Read the checkpoint's tokenizer, unless its files are unchanged since the last time."""
+        with self._loading:
+            stamp = folder, stamp_of(folder)
+            if stamp != self._stamp or not self._processor:
+                self._processor, self._stamp = self._read(folder), stamp
+            return self._processor.tokenizer.vocabulary
+
+    def unload(self) -> None:
+        self._processor = None
+
+    def prepare(self, request: Request, limits: Limits) -> Prepared:
+        """Check a request, and turn it into jobs."""
+        assert self._processor
+        return self._processor.prepare(request, limits)
+
+    def answer(self, query: Query) -> Tokens | Spans | str:
+        processor = self._processor
+        assert processor
+        if isinstance(query, Tokenize):
+            return processor.tokenize(query.prompt, query.model, add_special_tokens=query.add_special_tokens)
+        if isinstance(query, Locate):
+            return processor.tokenizer.locate(query.text)
+        processor.check_tokens(query.tokens, "tokens")
+        return processor.tokenizer.vocabulary.decode(query.tokens, keep_special=True)
+
+    def _read(self, folder: Path) -> "InputProcessor":
+        kind = import_input_processor(owns_process=self._owns_process)
+        try:
+            return kind(self._config, folder)
+        except SetupError:
+            raise
+        except Exception as error:
+            raise SetupError(f"{folder}: the tokenizer cannot be loaded: {error!r}") from None
