@@ -8,22 +8,27 @@ import hashlib
 import json
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from aviary.api.batches.journal import Journal
-from aviary.api.wire.encoding import Json
+import msgspec
+
 from aviary.batch.files.location import Location
 from aviary.config.schema import ModelConfig
 from aviary.errors import SetupError
-from aviary.storage.store import StorageError
+from aviary.rows.journal import Journal
+from aviary.storage.checksums import add_checksum, file_checksum, verify_checksum_if_any
+from aviary.storage.store import Damaged, StorageError
 from aviary.weights.fetch import fetch, fetch_adapters
 from aviary.weights.snapshot import ADAPTER, MODEL, Layout, fingerprint, metadata_names
 
-VERSION = 1
+VERSION = 2
 
 
-def describe_model(config: ModelConfig) -> Json:
-    """Defaults are left out, so that a version that adds a key can resume an older one's job."""
+def describe_model(config: ModelConfig) -> dict[str, Any]:
+    """Return the model's settings that affect answers.
+
+    Defaults are left out, so that a version that adds a key can resume an older one's job.
+    """
     engine = config.engine_config
     adapters = zip(engine.lora_adapters, fetch_adapters(engine, weights=False), strict=True)
     decisive = {"model_id", "model_init_kwargs", "generation"}
@@ -38,9 +43,9 @@ def describe_model(config: ModelConfig) -> Json:
 
 
 def _identify(source: str, folder: Path, layout: Layout) -> str:
-    """A downloaded checkpoint's folder is named after its revision."""
+    """Return a text that changes whenever the checkpoint does."""
     if folder != Path(source).expanduser():
-        return folder.name
+        return folder.name  # A downloaded checkpoint's folder is named after its revision.
     digest = hashlib.sha256(fingerprint(folder, layout).encode())
     files = [path for pattern in ("*", "*/*") for path in folder.glob(pattern) if path.is_file()]
     for name in metadata_names(sorted(str(path.relative_to(folder)) for path in files), layout):
@@ -48,48 +53,99 @@ def _identify(source: str, folder: Path, layout: Layout) -> str:
     return digest.hexdigest()[:16]
 
 
+class _Output(msgspec.Struct):
+    """An output file that a job has written."""
+
+    rows: int
+    failed_rows: int
+    size: int
+    crc32: int | None = None  # Version 1 has none.
+
+
+class _Record(msgspec.Struct, forbid_unknown_fields=True):
+    version: int
+    settings: dict[str, Any]
+    ending: _Output | None = None  # Set once the job has finished.
+    replaces: list[_Output] = []  # What an unfinished job may find at its output's path, and replace.
+
+
 class JobCheckpoint:
-    def __init__(self, output: Location, settings: Json, *, restart: bool) -> None:
-        self._output, self._store = output, output.store
-        self._folder = f".{output.stored_as}.resume"
-        self._job = {"version": VERSION, "settings": json.loads(json.dumps(settings))}
-        self.ending: Json | None = None  # If this very job has finished before.
-        self._resumes = not restart and self._compare(self._read())
+    """Decides whether a job is new, resumes or has finished, and keeps it from replacing others' results."""
+
+    def __init__(self, output: Location, settings: dict[str, Any], *, restart: bool, overwrite: bool) -> None:
+        self._output, self._store, self._overwrite = output, output.store, overwrite
+        self._record_name = f".{output.stored_as}.resume/job.json"
+        self._parts = f".{output.stored_as}.resume/parts"
+        self._record = _Record(VERSION, json.loads(json.dumps(settings)))
+        self._resumes = False
+        self.ending: _Output | None = None  # If this very job has finished, and its output is intact.
+        saved = self._read_record(may_discard=restart)
+        if saved and restart:
+            self._record.replaces = [*saved.replaces, *filter(None, [saved.ending])]
+        elif saved and saved.ending:
+            is_done = saved.settings == self._record.settings and self._output_is(saved.ending)
+            self.ending = saved.ending if is_done else None
+        elif saved:
+            self._record.replaces, self._resumes = saved.replaces, self._can_resume(saved)
+        if not self.ending:
+            self._check_replaceable()
 
     def open_journal(self) -> Journal:
         if not self._resumes:
-            self._store.delete_folder(f"{self._folder}/parts")
-            self._store.write(f"{self._folder}/job.json", json.dumps(self._job).encode())
-        return Journal(self._store, f"{self._folder}/parts")
+            self._store.delete_folder(self._parts)
+            self._save_record()
+        return Journal(self._store, self._parts)
 
-    def finish(self, *, rows: int, failed_rows: int, size: int) -> None:
-        ending = {"rows": rows, "failed_rows": failed_rows, "size": size}
-        self._store.write(f"{self._folder}/job.json", json.dumps(self._job | {"ending": ending}).encode())
+    def finish(self, content: IO[bytes], journal: Journal) -> None:
+        """Put the whole output in its place, and discard the saved rows."""
+        self._check_replaceable()  # A file may have appeared while the job ran.
+        ending = _Output(journal.rows, journal.failed_rows, content.seek(0, 2), file_checksum(content))
+        self._record.replaces.append(ending)  # So a job that is killed now will know the file as its own.
+        self._save_record()
+        self._store.put(self._output.stored_as, content)
+        self._record.ending, self._record.replaces = ending, []
+        self._save_record()
         with suppress(StorageError):  # The job is done all the same.
-            self._store.delete_folder(f"{self._folder}/parts")
+            self._store.delete_folder(self._parts)
 
-    def _read(self) -> Any:
+    def _save_record(self) -> None:
+        self._store.write(self._record_name, add_checksum(msgspec.json.encode(self._record)))
+
+    def _read_record(self, *, may_discard: bool) -> _Record | None:
+        """Return the earlier run's record. Without one that can be used, saved rows raise an error."""
+        fault = "is missing"
         try:
-            return json.loads(self._store.read(f"{self._folder}/job.json") or b"null")
-        except ValueError:
-            raise self._refusal("its record is damaged") from None
+            if (stored := self._store.read(self._record_name)) is not None:
+                content = verify_checksum_if_any(self._record_name, stored)
+                if (record := msgspec.json.decode(content, type=_Record)).version <= VERSION:
+                    return record
+                fault = "is from a later version of Aviary"
+        except (Damaged, msgspec.DecodeError, UnicodeDecodeError):
+            fault = "is damaged"
+        if not may_discard and self._store.names(self._parts, limit=1):
+            raise self._refusal(f"{self._record_name} {fault}")
+        return None
 
-    def _compare(self, saved: Any) -> bool:
-        """Return whether there are rows to resume from."""
-        if saved is None:
-            return False
-        if not isinstance(saved, dict) or saved.get("version") != VERSION:
-            raise self._refusal("another version of Aviary began it")
-        before, now = saved["settings"], self._job["settings"]
-        assert isinstance(now, dict)
+    def _can_resume(self, saved: _Record) -> bool:
+        before, now = saved.settings, self._record.settings
         changed = sorted(name for name in before.keys() | now.keys() if before.get(name) != now.get(name))
-        if ending := saved.get("ending"):
-            is_intact = self._store.size(self._output.stored_as) == ending["size"]
-            self.ending = ending if is_intact and not changed else None
-            return False
-        if changed and self._store.names(f"{self._folder}/parts"):
+        if changed and self._store.names(self._parts, limit=1):
             raise self._refusal(f"these have changed since it began: {', '.join(changed)}")
         return not changed
+
+    def _output_is(self, written: _Output) -> bool:
+        if self._store.size(self._output.stored_as) != written.size:
+            return False
+        with self._output.open() as file:
+            return written.crc32 is None or written.crc32 == file_checksum(file)
+
+    def _check_replaceable(self) -> None:
+        is_empty = not self._store.size(self._output.stored_as)
+        if not (is_empty or self._overwrite or any(map(self._output_is, self._record.replaces))):
+            raise SetupError(
+                f"{self._output.given} exists, and is not what this job wrote. "
+                "Move it, choose another --output, or add --overwrite to replace it."
+            )
 
     def _refusal(self, cause: str) -> SetupError:
         return SetupError(

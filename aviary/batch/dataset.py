@@ -9,7 +9,6 @@ from typing import Any
 import pyarrow as pa
 from ray.data import ActorPoolStrategy, Dataset
 
-from aviary.api.batches.rows import CHAT, COMPLETIONS, EMBEDDINGS
 from aviary.batch.files.arrow import result_types, with_columns
 from aviary.batch.files.columns import DEFAULT_COLUMNS, find_columns, no_such_column
 from aviary.batch.files.layouts import TableLayout, check_parameters, choose_model
@@ -23,6 +22,7 @@ from aviary.cluster.version import ModelVersion
 from aviary.config.loader import ModelSource
 from aviary.errors import InvalidRequest
 from aviary.offline.source import one_model
+from aviary.rows.requests import CHAT, COMPLETIONS, EMBEDDINGS
 
 logger = logging.getLogger(__name__)
 

@@ -4,11 +4,12 @@ import asyncio
 from collections.abc import Callable, Iterator
 from itertools import islice
 
-from aviary.api.batches.journal import Finished, Journal
-from aviary.api.batches.rows import Row, Shape
 from aviary.batch.fleet import Fleet, Notice, rows_in_flight
 from aviary.batch.instance import Standing, start_instance
 from aviary.cluster.version import ModelVersion
+from aviary.rows.journal import Finished, Journal
+from aviary.rows.requests import Row
+from aviary.rows.results import Shape
 from aviary.workers.loop_thread import LoopThread
 
 _TICK_S = 0.2

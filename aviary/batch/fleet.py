@@ -1,26 +1,30 @@
 """Shares rows among a job's instances, one at a time, so that no block's boundary leaves an engine idle."""
 
 import asyncio
+import logging
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RuntimeEnvSetupError
+from ray.exceptions import RayError, RayTaskError, RuntimeEnvSetupError
 
-from aviary.api.batches.journal import Finished
-from aviary.api.batches.rows import Row, Shape, finish
-from aviary.batch.instance import KEEPING_ROWS, RowResult, Standing, start_instance
+from aviary.batch.instance import KEEPING_ROWS, InstanceCrashed, RowResult, Standing, start_instance
 from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
 from aviary.errors import SetupError
+from aviary.rows.journal import Finished
+from aviary.rows.requests import Row
+from aviary.rows.results import Shape, finish
 from aviary.workers.channel import Address, Channel, listen
 from aviary.workers.launchers.actors import NO_RUNTIME_ENV
 from aviary.workers.messages import Retry
 from aviary.workers.resuming import GaveUp, Losses
+
+logger = logging.getLogger(__name__)
 
 _MOST_ATTEMPTS = 3
 _MOST_GIVEN_UP = 5  # In a row. Then the rows are not to blame.
@@ -29,7 +33,7 @@ Notice = Finished | Standing
 
 
 def rows_in_flight(config: ModelConfig) -> int:
-    """For each instance: a full batch, and enough behind it to cover the way there and back."""
+    """Return how many rows an instance is sent: a full batch, and enough more to cover the round trip."""
     return config.deployment_config.max_ongoing_requests * 3 // 2 + 1
 
 
@@ -60,6 +64,7 @@ class Fleet:
         self._window = rows_in_flight(version.config)
         self._links = [_Link(Standing(number, "starting", "")) for number in range(len(instances))]
         self._queue: deque[_Task] = deque()
+        self._unfinished: set[asyncio.Future[Finished]] = set()
         self._keys = count()
         self._keepers: list[asyncio.Task[None]] = []
         self._given_up, self._last_loss = 0, ""
@@ -67,9 +72,11 @@ class Fleet:
         self._failure: SetupError | None = None
 
     async def open(self) -> None:
-        self._server, address = await listen(ray.util.get_node_ip_address(), self._attend)
+        host = ray.util.get_node_ip_address()
+        self._server, address = await listen(host, lambda channel: self._or_fail(self._attend(channel)))
         self._keepers = [
-            asyncio.create_task(self._keep(*each, address)) for each in enumerate(self._instances)
+            asyncio.create_task(self._or_fail(self._keep(number, instance, address)))
+            for number, instance in enumerate(self._instances)
         ]
 
     def close(self) -> None:
@@ -85,6 +92,8 @@ class Fleet:
             raise self._failure
         tasks = [_Task(row) for row in rows]
         for task in tasks:
+            self._unfinished.add(task.done)
+            task.done.add_done_callback(self._unfinished.discard)
             if task.row.error:
                 self._finish(task, finish(task.row, task.row.error, self._shape))
             else:
@@ -92,13 +101,22 @@ class Fleet:
         self._fill()
         return await asyncio.gather(*(task.done for task in tasks))
 
+    async def _or_fail(self, work: Awaitable[None]) -> None:
+        """Run background work. If it raises, the job fails with the cause, since rows would wait for ever."""
+        try:
+            await work
+        except Exception as error:
+            logger.exception("A background task of the job failed.")
+            cause = str(error.cause) if isinstance(error, RayTaskError) else repr(error)
+            self._fail(SetupError(f"The job failed unexpectedly: {cause}"))
+
     def _fail(self, error: SetupError) -> None:
         if self._failure:
             return
         self._failure = error
-        for task in [*self._queue, *(task for link in self._links for task in link.tasks.values())]:
-            if not task.done.done():
-                task.done.set_exception(error)
+        for done in self._unfinished:
+            if not done.done():
+                done.set_exception(error)
         self._queue.clear()
         self.wants_rows.set()
 
@@ -109,6 +127,8 @@ class Fleet:
             link.attempts += 1
             try:
                 await instance.attend.remote(address, self._shape)
+            except InstanceCrashed:
+                raise
             except (RayError, OSError) as error:
                 ray.kill(instance)
                 self._disconnect(link)  # A node that froze never closes its connections.

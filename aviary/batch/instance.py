@@ -5,17 +5,13 @@ from typing import Any, NamedTuple
 
 import ray
 
-from aviary.api.batches.journal import Finished
-from aviary.api.batches.rows import Row, Shape, answer, finish
-from aviary.api.call import Call
-from aviary.api.failures import as_known_error
-from aviary.api.wire.encoding import Json
 from aviary.batch.janitor import entrust
 from aviary.cluster.environment import adopt_credentials, prepare_process
 from aviary.cluster.version import ModelVersion
-from aviary.config.service import ServiceConfig
-from aviary.deployers.embedded.local_backend import LocalBackend, LocalReplica
-from aviary.errors import AviaryError
+from aviary.offline.rows import RowAnswerer
+from aviary.rows.journal import Finished
+from aviary.rows.requests import Row
+from aviary.rows.results import Shape, finish
 from aviary.workers.channel import Address, Channel, connect
 from aviary.workers.client import EngineClient
 from aviary.workers.launchers.actors import ActorLauncher
@@ -24,6 +20,10 @@ from aviary.workers.resuming import GaveUp
 _REPORT_S = 2
 _PLACEMENT_POLL_S = 0.1
 KEEPING_ROWS = ("ready", "recovering")  # In any other state, an instance has dropped its rows.
+
+
+class InstanceCrashed(Exception):
+    """A task of an instance raised an unexpected error, which another instance would raise too."""
 
 
 class Standing(NamedTuple):
@@ -39,7 +39,7 @@ class RowResult(NamedTuple):
 
 
 def start_instance(version: ModelVersion, number: int) -> Any:
-    """It reserves nothing, its workers do. If it is lost, the fleet starts another."""
+    """Start an instance's actor. It reserves nothing; its workers do."""
     actor_class: Any = ray.remote(Instance)
     environment = version.config.engine_config.runtime_env or None
     options = {"num_cpus": 0, "scheduling_strategy": "SPREAD", "runtime_env": environment}
@@ -50,40 +50,33 @@ class Instance:
     async def __init__(self, version: ModelVersion, number: int) -> None:  # type: ignore[misc]
         prepare_process()
         adopt_credentials(version.credentials)
-        self._number, self._service = number, ServiceConfig()
+        self._number = number
         self._channel: Channel | None = None
         self._rows: set[asyncio.Task[None]] = set()
-        self._replica = LocalReplica(
-            EngineClient(version, ActorLauncher, on_change=self._report, is_bounded=False)
-        )
-        self._client = self._replica.client
-        self._backend = LocalBackend()
-        self._backend.replicas[version.config.model_id] = self._replica
-        self._entrusting = asyncio.create_task(self._keep_entrusting())
+        self._client = EngineClient(version, ActorLauncher, on_change=self._report, is_bounded=False)
+        self._answerer = RowAnswerer(self._client)
 
     async def live(self) -> None:
-        """The call fails when the instance dies."""
+        """Never return. The call fails when the instance dies."""
         await asyncio.Event().wait()
 
     async def attend(self, address: Address, shape: Shape) -> None:
-        """Answer a fleet's rows until it hangs up."""
-        self._drop_rows()
+        """Answer a fleet's rows until it hangs up. The failure of any task here is this call's failure."""
         channel = self._channel = await connect(address)
-        reporting = asyncio.create_task(self._keep_reporting())
         try:
-            async for key, row in channel:
-                if self._client.state in KEEPING_ROWS:
-                    self._rows.add(task := asyncio.create_task(self._answer(key, row, shape, channel)))
-                    task.add_done_callback(self._rows.discard)
-        finally:
-            reporting.cancel()
+            async with asyncio.TaskGroup() as tasks:
+                chores = tasks.create_task(self._keep_reporting()), tasks.create_task(self._keep_entrusting())
+                async for key, row in channel:
+                    if self._client.state in KEEPING_ROWS:
+                        self._rows.add(task := tasks.create_task(self._answer(key, row, shape, channel)))
+                        task.add_done_callback(self._rows.discard)
+                for task in (*chores, *self._rows):
+                    task.cancel()
+        except ExceptionGroup as errors:
+            raise InstanceCrashed(repr(errors.exceptions[0])) from errors
 
     async def _answer(self, key: int, row: Row, shape: Shape, channel: Channel) -> None:
-        outcome: Json | AviaryError
-        try:
-            outcome = await answer(row, Call(self._backend, self._service))
-        except Exception as error:
-            outcome = as_known_error(error)
+        outcome = await self._answerer.answer(row)
         channel.send(RowResult(key, finish(row, outcome, shape), isinstance(outcome, GaveUp)))
 
     async def _keep_entrusting(self) -> None:

@@ -20,15 +20,16 @@ def on_this_node() -> dict[str, Any]:
 
 
 def hire_janitor() -> None:
-    """Call in the driver, before any instance starts. One serves all of a driver's instances."""
+    """Start the driver's one janitor, unless it has one. Call this before any instance starts."""
     actor_class: Any = ray.remote(Janitor)
     _hired[_name()] = actor_class.options(name=_name(), get_if_exists=True, **on_this_node()).remote()
 
 
 def entrust(placement: PlacementGroup) -> None:
-    """Call in an instance. Its earlier groups are its own to remove."""
-    context, janitor = ray.get_runtime_context(), ray.get_actor(_name())
-    janitor.keep.remote(context.get_actor_id(), context.current_actor, placement)
+    """Have the janitor free this group if the calling instance dies. It removes its earlier groups itself."""
+    context = ray.get_runtime_context()
+    with suppress(ValueError):  # The janitor has died. The job can go on without one.
+        ray.get_actor(_name()).keep.remote(context.get_actor_id(), context.current_actor, placement)
 
 
 class Janitor:

@@ -1,6 +1,7 @@
 """`aviary batch`: from an input file to an output file, with every finished row saved on the way."""
 
 import hashlib
+import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
@@ -9,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from filelock import FileLock, Timeout
 
-from aviary.api.batches.journal import Journal
 from aviary.batch.checkpoint import JobCheckpoint, describe_model
 from aviary.batch.files.columns import DEFAULT_COLUMNS
 from aviary.batch.files.layouts import Layout
@@ -21,6 +21,7 @@ from aviary.cluster.job import JobCluster
 from aviary.errors import InvalidRequest, SetupError
 from aviary.machine import cache_folder
 from aviary.offline.source import one_model
+from aviary.rows.journal import Journal
 
 if TYPE_CHECKING:
     from aviary.batch.instance import Standing
@@ -38,6 +39,7 @@ class BatchJob:
     chat: bool = False
     encoding: str | None = None
     restart: bool = False
+    overwrite: bool = False
     address: str | None = None
 
 
@@ -62,7 +64,7 @@ class Watcher(Protocol):
 
 def run_job(job: BatchJob, watcher: Watcher) -> Progress:
     given, output = Location(job.input), Location(job.output)
-    output_format(output)
+    output_kind = output_format(output)
     if given.absolute == output.absolute:
         raise InvalidRequest(f"{job.output} is the input too. Choose another --output.")
     config = one_model(job.model)
@@ -88,21 +90,22 @@ def run_job(job: BatchJob, watcher: Watcher) -> Progress:
         settings |= describe_model(config) | {
             f"parameter {name}": value for name, value in job.parameters.items()
         }
-        checkpoint = JobCheckpoint(output, settings, restart=job.restart)
+        checkpoint = JobCheckpoint(output, settings, restart=job.restart, overwrite=job.overwrite)
         if ending := checkpoint.ending:
             watcher.note("This job has already finished. Add --restart to run it again.")
-            return Progress(
-                rows=total, saved_rows=total, failed_rows=ending["failed_rows"], resumed_rows=total
-            )
+            return Progress(rows=total, saved_rows=total, failed_rows=ending.failed_rows, resumed_rows=total)
         journal = files.enter_context(closing(checkpoint.open_journal()))
-        if output.store.size(output.stored_as) is not None:
+        for name in journal.damaged_parts:
+            watcher.note(f"Note: {name} is damaged. The rows that it lost are answered again.")
+        if output.store.size(output.stored_as):
             watcher.note(f"Note: {job.output} will be replaced when the job has finished.")
         tally = _Tally(journal, total, watcher)
         if journal.rows < total:
             _generate(source, cluster, version, job.instances, layout, tally)
         processes.close()
-        size = write_output(output, source, layout, journal.records())
-        checkpoint.finish(rows=total, failed_rows=journal.failed_rows, size=size)
+        with tempfile.TemporaryFile() as content:
+            write_output(content, output_kind, source, layout, journal.records())
+            checkpoint.finish(content, journal)
         return tally.progress
 
 
@@ -162,7 +165,7 @@ def _blaming(given: Location) -> Iterator[None]:
 
 @contextmanager
 def _sole_writer(output: Location) -> Iterator[None]:
-    """A lock that is named after the output keeps two jobs from running at once."""
+    """Hold a lock that is named after the output, so that two jobs cannot write it at once."""
     folder = cache_folder().absolute() / "batch-v1"
     path = folder / hashlib.sha256(output.absolute.encode(errors="replace")).hexdigest()[:32]
     try:
@@ -175,5 +178,4 @@ def _sole_writer(output: Location) -> Iterator[None]:
             f"{folder}: {error.strerror}. Set AVIARY_CACHE to a folder that you can write."
         ) from None
     with lock:
-        path.unlink(missing_ok=True)  # A copy of the input, if a job of the first release was killed.
         yield

@@ -15,7 +15,7 @@ from aviary.cli.console import note, printable, say, say_json
 from aviary.errors import InvalidRequest, SetupError
 
 _LINE_PERIOD_S = 5
-_INTERRUPTED = 130
+_SOME_ROWS_FAILED, _INTERRUPTED = 3, 130  # Exit statuses. 2 is a usage error.
 
 
 def read_parameters(named: Mapping[str, Any], pairs: Sequence[str]) -> dict[str, Any]:
@@ -63,7 +63,7 @@ class _Display:
 
 
 def _rate(progress: Progress) -> float:
-    """Of the output, or of the input for embeddings."""
+    """Return the output tokens per second, or for embeddings the input tokens."""
     tokens = progress.output_tokens or progress.input_tokens
     return tokens / progress.generating_s if progress.generating_s else 0
 
@@ -88,7 +88,7 @@ def run_batch(job: BatchJob, *, as_json: bool) -> None:
             "tokens_per_second": _rate(ended),
         }
         summary = {name: getattr(ended, name) for name in counts} | {n: round(t, 2) for n, t in times.items()}
-        say_json({"ok": ended.failed_rows < ended.rows, "output": job.output, **summary})
+        say_json({"ok": not ended.failed_rows, "output": job.output, **summary})
     else:
         rows = f"{ended.rows:,} rows, {ended.failed_rows:,} failed, {ended.resumed_rows:,} resumed"
         say(f"{job.output}: {rows}.")
@@ -96,5 +96,4 @@ def run_batch(job: BatchJob, *, as_json: bool) -> None:
         say(f"{tokens}, at {_rate(ended):,.0f} tokens/s. It took {seconds:,.0f} s.")
     if ended.failed_rows:
         note(f"{ended.failed_rows:,} of the rows failed. Each has its line and the cause under `error`.")
-    if ended.failed_rows == ended.rows:
-        raise SystemExit(1)
+        raise SystemExit(1 if ended.failed_rows == ended.rows else _SOME_ROWS_FAILED)

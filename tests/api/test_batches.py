@@ -2,15 +2,18 @@
 
 import asyncio
 import json
+import shutil
 import time
+from collections import Counter
 
 import httpx
 import openai
 import pytest
 
-from aviary.api.batches import batches, execution
-from aviary.config.service import ApiKey, digest_key
+from aviary.api.batches import batches, execution, runner
+from aviary.config.service import ApiKey, digest_key, key_settings
 from aviary.errors import Overloaded
+from aviary.storage.stores import open_store
 from tests.support.batches import (
     check_flawed_rows,
     download,
@@ -162,6 +165,98 @@ def test_lists_page_and_files_can_be_deleted_meanwhile(client):
     assert list(client.files.list()) == []
 
 
+def check_a_page_costs_a_page(backend, state, monkeypatch):
+    store, prefix = open_store(state), "batches-v1/files/everyone/"
+    names = [f"file-{number:032x}" for number in range(120)]
+    for number, name in enumerate(names):  # As earlier releases stored them, with no index.
+        shown = {"id": name, "object": "file", "bytes": 0, "created_at": 1, "filename": "f"}
+        shown |= {"purpose": "batch" if number in (7, 9) else "vision", "status": "processed"}
+        store.write(prefix + name, json.dumps(shown).encode())
+    monkeypatch.setattr(runner.BatchRunner, "_repair_indexes", lambda _: asyncio.sleep(0))
+    with serving(backend, state=state) as url:
+        client = connect(url)
+        assert [file.id for file in client.files.list(limit=50)] == names[::-1]
+        made = [submit(client, b"") for _ in range(12)]
+        client.batches.list(limit=1)
+        cost, read, list_names = Counter(), type(store).read, type(store).names
+
+        def counted_read(self, name):
+            cost["records"] += name.startswith("batches-v1/")
+            return read(self, name)
+
+        def counted_names(self, folder, **options):
+            found = list_names(self, folder, **options)
+            cost["names"] += len(found) if folder.startswith("batches-v1/") else 0
+            return found
+
+        monkeypatch.setattr(type(store), "read", counted_read)
+        monkeypatch.setattr(type(store), "names", counted_names)
+        for listing, options, wanted in [
+            (client.files, {"purpose": "batch", "order": "asc"}, names[7]),
+            (client.files, {"purpose": "batch", "after": names[-1]}, names[9]),
+            (client.files, {"after": names[60]}, names[59]),
+            (client.files, {}, made[-1].input_file_id),
+            (client.batches, {"after": made[5].id}, made[4].id),
+        ]:
+            cost.clear()
+            page = listing.list(limit=1, **options)
+            assert ([each.id for each in page.data], page.has_more) == ([wanted], True)
+            assert cost["records"] == 2 and cost["names"] < 12
+
+
+def test_a_page_costs_a_page(backend, tmp_path, monkeypatch):
+    check_a_page_costs_a_page(backend, str(tmp_path), monkeypatch)
+
+
+@pytest.mark.parametrize("change", ["revoked", "expired", "narrowed"])
+def test_a_running_batch_follows_its_key(backend, tmp_path, change):
+    def write_keys(first):
+        (tmp_path / "new").write_text(json.dumps({"keys": [first, "owl"]}))
+        (tmp_path / "new").replace(path)
+
+    path = tmp_path / "keys.yaml"
+    write_keys("wren")
+    backend.reset(allowance=2)
+    with serving(backend, state=str(tmp_path), **key_settings(path, ())) as url:
+        batch = submit(client := connect(url), jsonl(request(n, prompt="Hi") for n in range(6)))
+        eventually(lambda: backend.held == 4)
+        limits = {"expired": {"expires": "2020-01-01"}, "narrowed": {"models": ["other"]}}
+        write_keys({"key": "wren", **limits[change]} if change in limits else "crow")
+        eventually(lambda: not backend.waiting)
+        backend.allowance = 100
+        if change == "narrowed":
+            assert wait_for(client, batch).request_counts.failed >= 4 and len(backend.started) == 2
+            return
+        wait_for(other := connect(url, "owl"), submit(other, jsonl([request(1, prompt="Hi")])))
+        assert len(backend.started) == 2 + 1
+        write_keys("wren")
+        eventually(lambda: client._client.get("models", headers=client.auth_headers).is_success)
+        submit(client, b"")  # It wakes the runner.
+        assert wait_for(client, batch).request_counts.completed == 6
+
+
+def test_large_rows_run_a_few_at_a_time(backend, tmp_path, monkeypatch):
+    monkeypatch.setattr(execution, "_MOST_BYTES_IN_FLIGHT", 25_000)
+    backend.reset(allowance=0)
+    with serving(backend, state=str(tmp_path)) as url:
+        rows = [request(n, prompt="Hi", max_tokens=1, user="x" * 10_000) for n in range(9)]
+        batch = submit(client := connect(url), jsonl([*rows, "[" + "[]," * 250_000 + "[]]"]))
+        eventually(lambda: backend.held and client.batches.retrieve(batch.id).status == "in_progress")
+        assert backend.held == 3
+        backend.allowance = 100
+        [refused] = download(client, wait_for(client, batch).error_file_id)
+    assert "250,000 opening brackets" in refused["error"]["message"]
+
+
+def test_files_leave_room_on_the_states_disk(client, monkeypatch):
+    file = client.files.create(file=b"x", purpose="batch")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: (10**12, 0, 10**9 + 1000))
+    assert client.files.create(file=b"x" * 1000, purpose="batch").bytes == 1000
+    with pytest.raises(openai.InternalServerError, match=r"507.*nearly full"):
+        client.files.create(file=b"x" * 1001, purpose="batch")
+    assert client.files.delete(file.id).deleted
+
+
 def test_files_and_batches_belong_to_their_key(url, client):
     batch, stranger = submit(client, jsonl([request(1, prompt="Hi")])), connect(url, "owl")
     for attempt in (stranger.files.retrieve, stranger.files.content, stranger.files.delete):
@@ -283,5 +378,6 @@ def test_the_state_can_live_on_s3(backend, tmp_path, monkeypatch):
         for name, value in (CREDENTIALS | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}"}).items():
             monkeypatch.setenv(name, value)
         restart_halfway(backend, "s3://private/state")
+        check_a_page_costs_a_page(backend, "s3://private/pages", monkeypatch)
         with serving(backend, state="s3://absent") as url, pytest.raises(openai.InternalServerError):
             connect(url).files.list()

@@ -8,7 +8,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from aviary.api.batches.rows import finish
 from aviary.batch.files.columns import DEFAULT_COLUMNS
 from aviary.batch.files.location import Location
 from aviary.batch.files.source import Source
@@ -18,6 +17,8 @@ from aviary.config.loader import load_models
 from aviary.config.schema import ModelConfig
 from aviary.engine.formats.known import TOOL_FORMATS
 from aviary.errors import AviaryError
+from aviary.offline.rows import openai_record
+from aviary.rows.results import finish
 from tests.api.test_answers import FEED_CALL, RING_CALL, read
 from tests.support.batches import jsonl, request
 from tests.support.paths import ROOT
@@ -101,4 +102,7 @@ def test_a_damaged_batch_input_gives_rows_that_can_be_written_or_is_refused(tmp_
         rows = list(choose_layout(source, version, {}, None, False, print).rows(source.entries()))
     assert [row.position for row in rows] == list(range(len(rows)))
     for row in rows:
-        assert json.loads(finish(row, row.error or AviaryError("No."))[-1])["custom_id"] == row.custom_id
+        assert (
+            json.loads(finish(row, row.error or AviaryError("No."), openai_record).record)["custom_id"]
+            == row.custom_id
+        )

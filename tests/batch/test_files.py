@@ -12,17 +12,17 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
-from aviary.api.batches.journal import Finished, Usage
-from aviary.api.batches.rows import finish
 from aviary.batch.checkpoint import JobCheckpoint, describe_model
 from aviary.batch.files.columns import DEFAULT_COLUMNS
 from aviary.batch.files.location import Location
-from aviary.batch.files.output import write_output
+from aviary.batch.files.output import output_format, write_output
 from aviary.batch.files.source import Source
 from aviary.batch.files.survey import choose_layout, count_rows
 from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
 from aviary.errors import AviaryError
+from aviary.rows.journal import Finished, Usage
+from aviary.rows.results import finish
 from aviary.storage.s3_store import S3Store
 from tests.support.batches import jsonl, parse, request
 from tests.support.wire import user
@@ -190,7 +190,8 @@ def write(found, path):
     usage = {"prompt_tokens": 1, "completion_tokens": 2}
     body = {"choices": [{"text": "a\u2028b", "finish_reason": "stop"}], "usage": usage}
     records = (finish(row, row.error or body, found.layout.record).record for row in found.rows)
-    write_output(Location(str(path)), found.source, found.layout, records)
+    with path.open("wb") as file:
+        write_output(file, output_format(Location(str(path))), found.source, found.layout, records)
     return path
 
 
@@ -198,7 +199,7 @@ def test_every_output_format_keeps_the_other_columns(read, tmp_path):
     rows = [{"prompt": "Hi", "error": None, "mixed": 1, "late": None, "empty": {}}] * 1500
     rows += [{"prompt": "Hi", "error": "theirs", "mixed": [2], "late": 0.5, "empty": {}}, "{broken"]
     found = read("a.jsonl", jsonl(rows))
-    records = parse(write(found, tmp_path / "new/b.jsonl").read_text())
+    records = parse(write(found, tmp_path / "b.jsonl").read_text())
     assert records == json.loads(write(found, tmp_path / "b.json").read_text())
     assert records[1500].items() >= (rows[1500] | {"generated_text_2": "a\u2028b", "error_2": None}).items()
     assert records[1501]["error_2"]["line"] == 1502
@@ -225,7 +226,7 @@ def test_parquet_columns_keep_their_types(read, tmp_path):
 
 def test_a_checkpoint_resumes_only_its_own_job(tmp_path):
     def saved(settings, restart=False):
-        return JobCheckpoint(output, settings, restart=restart).open_journal()
+        return JobCheckpoint(output, settings, restart=restart, overwrite=False).open_journal()
 
     output = Location(str(tmp_path / "out.jsonl"))
     saved({"seed": 0})  # It saves no row, so it holds up nothing.
@@ -236,9 +237,12 @@ def test_a_checkpoint_resumes_only_its_own_job(tmp_path):
     assert list(saved({"seed": 1}).records()) == ['"0"', '"2"'] and journal.usage.output_tokens == 2
     with pytest.raises(AviaryError, match=r"changed since it began: seed.*--restart"):
         saved({"seed": 2})
-    assert saved({"seed": 2}, restart=True).rows == 0
-    (tmp_path / ".out.jsonl.resume/job.json").write_text('{"version": 2}')
-    with pytest.raises(AviaryError, match="another version"):
+    journal = saved({"seed": 2}, restart=True)
+    assert journal.rows == 0
+    journal.add(Finished(0, False, Usage(), "0"))
+    journal.save()
+    (tmp_path / ".out.jsonl.resume/job.json").write_text('{"version": 3, "settings": {}}')
+    with pytest.raises(AviaryError, match="later version"):
         saved({"seed": 2})
 
 
@@ -252,12 +256,10 @@ def test_token_ids_may_be_an_array(read):
     assert read("a.txt", "Hi").layout.row(0, None, {"prompt": np.array([1, 2])}).body["prompt"] == [1, 2]
 
 
-def test_mixed_columns_stay_apart_and_a_private_output_stays_private(read, tmp_path):
-    (path := tmp_path / "b.parquet").touch(0o600)
+def test_mixed_columns_stay_apart(read, tmp_path):
     rows = [{"prompt": "Hi", "a": 1.5, "b": "1"}, {"prompt": "Hi", "a": True, "b": 1}]
-    table = parquet.read_table(write(read("a.jsonl", jsonl(rows)), path))
+    table = parquet.read_table(write(read("a.jsonl", jsonl(rows)), tmp_path / "b.parquet"))
     assert (table["a"].to_pylist(), table["b"].to_pylist()) == (["1.5", "true"], ['"1"', "1"])
-    assert path.stat().st_mode & 0o777 == 0o600
 
 
 def test_a_changed_template_is_another_model(tiny, tmp_path):

@@ -109,7 +109,7 @@ def test_a_killed_job_redoes_no_saved_row(tmp_path, tiny, llm):
 
     hurry.touch()
     trace = ["strace", "-f", "--seccomp-bpf", "-qq", "-e", "trace=connect,bind", "-o", "trace"]
-    summary = command.run(wrapper=trace if shutil.which("strace") else ())
+    summary = command.run(status=3, wrapper=trace if shutil.which("strace") else ())
     assert (summary["rows"], summary["failed_rows"], summary["resumed_rows"]) == (60, 2, len(saved))
     assert summary["output_tokens"] == 40 * (58 - sum(not error_of(record) for record in saved))
     records = parse((tmp_path / "out.jsonl").read_text())
@@ -123,7 +123,8 @@ def test_a_killed_job_redoes_no_saved_row(tmp_path, tiny, llm):
     else:
         warnings.warn("needs strace to check that a job contacts only loopback", stacklevel=1)
 
-    assert command.run()["resumed_rows"] == 60
+    assert command.run(status=3)["resumed_rows"] == 60
+    assert "add --overwrite" in command.run("--top-p", "0.5", status=1)["error"]
     assert parse((tmp_path / "out.jsonl").read_text()) == records and command.saved() == []
 
 
@@ -164,7 +165,7 @@ def test_two_instances_outlive_a_node_their_actors_and_a_row_that_kills_workers(
         command.await_rows(process, len(command.saved()) + 8)
         kill_actors("ray::Instance")  # It need not have been on that node.
         hurry.touch()
-        assert command.summary(process)["failed_rows"] == 1
+        assert command.summary(process, status=3)["failed_rows"] == 1
     records = parse((tmp_path / "out.jsonl").read_text())
     assert [record["custom_id"] for record in records] == [row["custom_id"] for row in rows]
     assert "Workers kept failing" in error_of(records[2000])["message"]
@@ -193,7 +194,7 @@ def test_a_sharded_instance_turns_a_table_on_s3_into_parquet(tmp_path, tmp_path_
             "--param",
             "n=2",
         ]
-        assert command.run(*flags)["failed_rows"] == 1
+        assert command.run(*flags, status=3)["failed_rows"] == 1
         content = s3.get_object(Bucket="private", Key="jobs/out.parquet")["Body"].read()
         left = [entry["Key"] for entry in s3.list_objects_v2(Bucket="private", Prefix="jobs/")["Contents"]]
     assert left == ["jobs/.out.parquet.resume/job.json", "jobs/out.parquet"]
@@ -237,3 +238,13 @@ def test_a_model_that_cannot_start_ends_the_job_with_the_cause(tmp_path, tiny, n
     command = Command(tmp_path, model_file(tiny, generation={"stopping_sequences": [99999]}), on(nodes))
     (tmp_path / "in.jsonl").write_bytes(jsonl([{"prompt": "Hi"}]))
     assert "stopping_sequences has the token id 99999" in command.run(status=1)["error"]
+
+
+def test_an_unexpected_error_in_an_instance_ends_the_job_with_the_cause(tmp_path, tiny, nodes):
+    fault = "from aviary.rows import results\nresults._read_usage = lambda usage: usage['no such count']\n"
+    (tmp_path / "sitecustomize.py").write_text(fault)
+    model = model_file(tiny, runtime_env={"env_vars": {"PYTHONPATH": str(tmp_path)}})
+    (tmp_path / "in.jsonl").write_bytes(jsonl([{"prompt": "Hi"}]))
+    with Command(tmp_path, model, on(nodes)).running() as process:
+        assert "KeyError('no such count')" in json.loads(process.communicate(timeout=120)[0])["error"]
+    assert process.returncode == 1

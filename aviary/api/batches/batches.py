@@ -1,24 +1,30 @@
 """/v1/batches. Plain functions block on the store, so FastAPI runs them on its threads."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable
 from http import HTTPStatus
+from itertools import islice
+from operator import attrgetter
 from typing import IO, Annotated, Literal
 
 from fastapi import APIRouter, Query, Response
 from pydantic import Field
 
 from aviary.api.batches.files import Lifetime
-from aviary.api.batches.lines import Line, read_lines
-from aviary.api.batches.paging import page
-from aviary.api.batches.rows import error_record, read_entries, read_requests
-from aviary.api.batches.state import ENDS, State, StoredBatch, new_id
+from aviary.api.batches.paging import read_page
+from aviary.api.batches.stored_batches import ENDS, StoredBatch, StoredBatches
+from aviary.api.batches.stored_files import StoredFiles
 from aviary.api.bodies import Body
 from aviary.api.call import Call
 from aviary.api.routing import CurrentCall, new_router
 from aviary.api.wire.encoding import Json, json_response
 from aviary.config.service import owner_of
 from aviary.errors import AviaryError, InvalidRequest, NotFound, Overloaded
+from aviary.rows.lines import read_lines
+from aviary.rows.requests import read_entries, read_requests
+from aviary.rows.results import error_record
+from aviary.storage.checksums import file_checksum
 
 MAX_LINES = 1_000_000
 MAX_UNFINISHED = 1000  # For each key.
@@ -49,24 +55,28 @@ class BatchBody(Body):
     output_expires_after: Lifetime | None = None
 
 
-def batch_routes(state: State, wake_runner: Callable[[], None]) -> APIRouter:
+def batch_routes(files: StoredFiles, batches: StoredBatches, wake_runner: Callable[[], None]) -> APIRouter:
     router = new_router()
+
+    def describe(owner: str, name: str) -> Json:
+        return batches.read_and_requeue(owner, name).shown
 
     @router.post("/v1/batches")
     def create_batch(body: BatchBody, call: CurrentCall) -> Response:
         owner = owner_of(call.key)
-        if sum(other == owner for other, _ in state.queue()) >= MAX_UNFINISHED:
+        if batches.count_unfinished(owner, MAX_UNFINISHED) >= MAX_UNFINISHED:
             raise Overloaded(f"A key may have {MAX_UNFINISHED} unfinished batches. Wait, or cancel some.")
         try:
-            content = state.content(owner, body.input_file_id)
+            content = files.open(owner, body.input_file_id)
         except NotFound as error:
             raise NotFound(str(error), param="input_file_id") from None
-        batch = _new_batch(owner, body)
+        batch = _new_batch(owner, batches.records.new_id(), body)
         with content:
+            batch.input_crc32 = file_checksum(content)
             if errors := _survey(batch, content, call):
-                batch.shown["errors"] = {"object": "list", "data": errors}
+                batch.set_errors(errors)
                 batch.enter("failed")
-        state.add_batch(batch)
+        batches.add(batch, files.content_path(owner, body.input_file_id))
         wake_runner()
         return json_response(batch.shown)
 
@@ -74,21 +84,17 @@ def batch_routes(state: State, wake_runner: Callable[[], None]) -> APIRouter:
     def list_batches(
         call: CurrentCall, after: str | None = None, limit: Annotated[int, Query(ge=1, le=100)] = 20
     ) -> Response:
-        def describe(name: str) -> Json:
-            return state.batch(owner_of(call.key), name).shown
-
-        ids = state.ids("batches", owner_of(call.key))
-        return json_response(page(ids, describe, after=after, limit=limit, newest_first=True))
+        return json_response(read_page(call, batches.index, describe, after=after, limit=limit))
 
     @router.get("/v1/batches/{batch_id}")
     def retrieve_batch(batch_id: str, call: CurrentCall) -> Response:
-        return json_response(state.batch(owner_of(call.key), batch_id).shown)
+        return json_response(describe(owner_of(call.key), batch_id))
 
     @router.post("/v1/batches/{batch_id}/cancel")
     def cancel_batch(batch_id: str, call: CurrentCall) -> Response:
-        batch = state.batch(owner_of(call.key), batch_id)
+        batch = batches.read_and_requeue(owner_of(call.key), batch_id)
         if not batch.is_over:
-            state.cancel(batch)
+            batches.cancel(batch)
             wake_runner()
         elif (status := batch.shown["status"]) != "cancelled":
             raise AlreadyOver(f"The batch cannot be cancelled, as its status is {status}.")
@@ -97,10 +103,10 @@ def batch_routes(state: State, wake_runner: Callable[[], None]) -> APIRouter:
     return router
 
 
-def _new_batch(owner: str, body: BatchBody) -> StoredBatch:
+def _new_batch(owner: str, name: str, body: BatchBody) -> StoredBatch:
     now = int(time.time())
     shown = {
-        "id": new_id("batch_"),
+        "id": name,
         "object": "batch",
         **body.model_dump(exclude={"output_expires_after"}),
         "status": "validating",
@@ -116,10 +122,10 @@ def _new_batch(owner: str, body: BatchBody) -> StoredBatch:
 def _survey(batch: StoredBatch, content: IO[bytes], call: Call) -> list[Json]:
     """Count the rows and find the model. Return errors if no row at all can be run."""
     limit, errors = call.service.max_body_bytes, list[Json]()
-    try:
-        total = sum(not line.is_blank for line in _bounded(read_lines(content, limit)))
-    except InvalidRequest as error:
-        return [{"code": "too_many_requests", "message": str(error), "param": None, "line": MAX_LINES + 1}]
+    lines = Counter(map(attrgetter("is_blank"), islice(read_lines(content, limit), MAX_LINES + 1)))
+    if lines.total() > MAX_LINES:
+        message = f"A batch may have {MAX_LINES:,} lines. Split the file."
+        return [{"code": "too_many_requests", "message": message, "param": None, "line": MAX_LINES + 1}]
     for row in read_requests(read_entries(read_lines(content, limit)), batch.shown["endpoint"]):
         try:
             if row.error or not isinstance(model := row.body.get("model"), str):
@@ -128,13 +134,6 @@ def _survey(batch: StoredBatch, content: IO[bytes], call: Call) -> list[Json]:
         except AviaryError as error:
             errors += [error_record(row, error)][: _MOST_ERRORS - len(errors)]
         else:
-            batch.shown["request_counts"]["total"] = total
+            batch.shown["request_counts"]["total"] = lines[False]
             return []
     return errors or [{"code": "empty_file", "message": "The file is empty.", "param": None, "line": None}]
-
-
-def _bounded(lines: Iterable[Line]) -> Iterator[Line]:
-    for line in lines:
-        if line.number > MAX_LINES:
-            raise InvalidRequest(f"A batch may have {MAX_LINES:,} lines. Split the file.")
-        yield line

@@ -1,6 +1,7 @@
 """One batch's run on one router, from wherever its journal had got to."""
 
 import asyncio
+import logging
 import random
 import tempfile
 import time
@@ -8,24 +9,28 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from itertools import islice
 
-from aviary.api.batches.journal import Journal
-from aviary.api.batches.lines import read_lines
-from aviary.api.batches.rows import BackgroundCall, Expired, Row, answer, finish, read_entries, read_requests
-from aviary.api.batches.state import Lease, State, StoredBatch, new_id
-from aviary.api.failures import as_known_error
+from aviary.api.batches.records import DataDamaged
+from aviary.api.batches.rows import BackgroundCall, Expired, answer, openai_record
+from aviary.api.batches.stored_batches import Lease, StoredBatch, StoredBatches
+from aviary.api.batches.stored_files import StoredFiles
 from aviary.api.names import list_aliases
-from aviary.api.wire.encoding import Json
 from aviary.config.service import ApiKey, ServiceConfig
-from aviary.errors import AviaryError, ModelNotFound, Overloaded, Unavailable
+from aviary.errors import ModelNotFound, Overloaded, Unavailable
+from aviary.rows.journal import Journal
+from aviary.rows.lines import read_lines
+from aviary.rows.requests import Row, read_entries, read_requests
+from aviary.rows.results import Outcome, finish
 from aviary.service.backend import Backend
 from aviary.storage.store import StorageError
+
+logger = logging.getLogger(__name__)
 
 LEASE_S = 15
 TICK_S = 1
 
 _SETTLE_S = 0.2  # For a rival's lease, written at the same moment, to land.
-_ROWS_READ_AT_ONCE = 16
-_ROWS_IN_A_PART = 10_000
+_ROWS_READ_AT_ONCE, _BYTES_READ_AT_ONCE = 16, 1_000_000
+_MOST_BYTES_IN_FLIGHT = 32_000_000  # Of parsed rows. A larger row runs alone.
 _KINDS = ("output", "error")
 
 
@@ -40,26 +45,30 @@ class Execution:
         self,
         batch: StoredBatch,
         holder: str,
-        state: State,
+        files: StoredFiles,
+        batches: StoredBatches,
         backend: Backend,
         service: ServiceConfig,
         key: ApiKey | None,
     ) -> None:
-        self._batch, self._holder, self._state = batch, holder, state
+        self._batch, self._holder, self._files, self._batches = batch, holder, files, batches
         self._backend, self._service = backend, service
         # Rate limits are for live requests, which a batch would otherwise lock out.
         self._key = key and key.model_copy(update={"requests_per_minute": None, "tokens_per_minute": None})
         self._window = 1
 
-    async def run(self) -> None:
+    async def run(self, *, may_answer: bool) -> None:
+        """Take the lease, and see the batch to its end. Without `may_answer`, only wind it up."""
         with suppress(_LeaseLost):
             await asyncio.to_thread(self._renew, may_take=True)
             await asyncio.sleep(_SETTLE_S)
             await asyncio.to_thread(self._renew)
-            self._batch = await asyncio.to_thread(self._state.batch, self._batch.owner, self._batch.id)
+            self._batch = await asyncio.to_thread(self._batches.read, self._batch.owner, self._batch.id)
             if not self._batch.is_over:
+                if not (may_answer or self._batch.must_stop):
+                    return
                 await self._work_under_lease()
-            await asyncio.to_thread(self._state.retire, self._batch)
+            await asyncio.to_thread(self._batches.retire, self._batch)
 
     async def _work_under_lease(self) -> None:
         work = asyncio.create_task(self._work())
@@ -68,7 +77,9 @@ class Execution:
                 with suppress(StorageError):
                     await asyncio.to_thread(self._renew)
             work.result()
-        except asyncio.CancelledError:  # The router is stopping, and another may go on at once.
+        except (
+            asyncio.CancelledError
+        ):  # The router is stopping, or the key is gone. Another may go on at once.
             work.cancel()
             await asyncio.wait([work])
             await asyncio.to_thread(self._renew, lasting_s=0)
@@ -77,42 +88,55 @@ class Execution:
             work.cancel()
 
     def _check_lease(self, *, may_take: bool = False) -> None:
-        lease = self._state.lease(self._batch.owner, self._batch.id)
+        lease = self._batches.lease(self._batch.owner, self._batch.id)
         if not lease or not (lease.holder == self._holder or (may_take and lease.until <= time.time())):
             raise _LeaseLost
 
     def _renew(self, *, may_take: bool = False, lasting_s: float | None = None) -> None:
         self._check_lease(may_take=may_take)
         until = time.time() + (LEASE_S if lasting_s is None else lasting_s)
-        self._state.set_lease(self._batch, Lease(self._holder, until))
+        self._batches.set_lease(self._batch, Lease(self._holder, until))
 
     async def _work(self) -> None:
-        self._journal = await asyncio.to_thread(Journal, self._state.store, self._batch.work("parts"))
+        self._journal = await asyncio.to_thread(Journal, self._batches.store, self._batch.work("parts"))
+        for name in self._journal.damaged_parts:
+            logger.error("%s in the state is damaged. The rows that it lost are answered again.", name)
         with closing(self._journal):
-            if not self._batch.must_stop and self._batch.shown["status"] != "finalizing":
-                self._batch.enter("in_progress")
-                await self._answer_all()
-            await asyncio.to_thread(self._conclude)
+            try:
+                if self._has_unfinished_rows and not self._batch.must_stop:
+                    self._batch.enter("in_progress")
+                    await self._answer_all()
+                end = await asyncio.to_thread(self._settle_rows)
+            except DataDamaged as error:  # The input is, so only the rows that were saved can be given.
+                self._batch.set_errors(
+                    [{"code": error.code, "message": str(error), "param": None, "line": None}]
+                )
+                end = "failed"
+            await asyncio.to_thread(self._conclude, end)
+
+    @property
+    def _has_unfinished_rows(self) -> bool:
+        return self._journal.rows < int(self._batch.shown["request_counts"]["total"])
 
     def _unfinished(self) -> Iterator[Row]:
-        if (content := self._state.store.open(self._batch.work("input"))) is None:
-            raise StorageError(f"{self._batch.work('input')} is missing.")
-        with content:
+        with self._batches.open_input(self._batch) as content:
             entries = read_entries(read_lines(content, self._service.max_body_bytes))
             rows = read_requests(entries, self._batch.shown["endpoint"])
-            yield from (row for row in rows if row.position not in self._journal)
+            yield from filter(lambda row: row.position not in self._journal, rows)
 
     async def _answer_all(self) -> None:
-        """Return early if the batch is cancelled or expires."""
+        """Answer the unfinished rows, saving them as they come, until the batch is cancelled or expires."""
+        await asyncio.to_thread(self._files.check_room)
         await self._fit_window()
         feeding = asyncio.create_task(self._feed(self._unfinished()))
         try:
             await asyncio.to_thread(self._save)
             while not feeding.done() and not self._batch.must_stop:
                 await asyncio.wait([feeding], timeout=TICK_S)
-                await asyncio.to_thread(self._state.notice_cancel, self._batch)
+                await asyncio.to_thread(self._batches.notice_cancel, self._batch)
                 if self._journal.is_due:
                     await asyncio.to_thread(self._save)
+                    await asyncio.to_thread(self._files.check_room)
                     await self._fit_window()
             if feeding.done():
                 feeding.result()
@@ -134,32 +158,33 @@ class Execution:
             self._window = replicas * (settings.max_ongoing_requests + waiting)
 
     async def _feed(self, rows: Iterator[Row]) -> None:
-        running: set[asyncio.Task[None]] = set()
-        async with asyncio.TaskGroup() as group:
-            while some := await asyncio.to_thread(list, islice(rows, _ROWS_READ_AT_ONCE)):
-                for row in some:
-                    while len(running) >= self._window:
-                        _, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
-                    running.add(group.create_task(self._answer(row)))
+        running: dict[asyncio.Task[None], int] = {}  # Each row's task, with the row's bytes.
+        bytes_in_flight = 0
+        try:
+            async with asyncio.TaskGroup() as group:
+                while some := await asyncio.to_thread(_take_some, rows):
+                    for row in some:
+                        running[group.create_task(self._answer(row))] = row.parsed_bytes
+                        bytes_in_flight += row.parsed_bytes
+                        while len(running) >= self._window or bytes_in_flight > _MOST_BYTES_IN_FLIGHT:
+                            ended, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+                            bytes_in_flight -= sum(map(running.pop, ended))
+                    del some, row  # Or a large row would stay in memory while the next is read.
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
 
     async def _answer(self, row: Row) -> None:
-        outcome: Json | AviaryError
+        """Answer a row, trying again for as long as its error may pass."""
         while True:
-            try:
-                outcome = await answer(
-                    row,
-                    BackgroundCall(self._backend, self._service, self._key, open_file=self._state.content),
-                )
-            except Exception as error:
-                outcome = as_known_error(error)
-            is_away = self._batch.shown["model"] not in {
-                *self._backend.models(),
-                *list_aliases(self._backend),
-            }
-            passing = (Overloaded, Unavailable, ModelNotFound) if is_away else (Overloaded, Unavailable)
-            if not isinstance(outcome, passing):
-                return self._journal.add(finish(row, outcome))
+            call = BackgroundCall(self._backend, self._service, self._key, open_file=self._files.open)
+            if not self._may_pass(outcome := await answer(row, call)):
+                return self._journal.add(finish(row, outcome, openai_record))
             await asyncio.sleep(random.uniform(1, 3))
+
+    def _may_pass(self, outcome: Outcome) -> bool:
+        if isinstance(outcome, ModelNotFound):  # A batch waits for its own model, and for no other.
+            return self._batch.shown["model"] not in {*self._backend.models(), *list_aliases(self._backend)}
+        return isinstance(outcome, Overloaded | Unavailable)
 
     def _save(self) -> None:
         journal, shown = self._journal, self._batch.shown
@@ -177,22 +202,26 @@ class Execution:
             "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
             "total_tokens": usage.input_tokens + usage.output_tokens,
         }
-        self._state.save(self._batch)
+        self._batches.save(self._batch)
 
-    def _conclude(self) -> None:
-        batch, end = self._batch, "completed"
-        if batch.shown["status"] == "cancelling":
-            end = "cancelled"
-        elif self._journal.rows < batch.shown["request_counts"]["total"]:
-            end = "expired"
-            for row in self._unfinished():
-                error = row.error or Expired("The batch's completion_window ended before this request ran.")
-                self._journal.add(finish(row._replace(url=""), error))
-                if self._journal.unsaved_rows >= _ROWS_IN_A_PART:
-                    self._journal.save()
-        else:
-            batch.enter("finalizing")
-        batch.result_ids = batch.result_ids or [new_id("file-"), new_id("file-")]
+    def _settle_rows(self) -> str:
+        """Return the status in which the batch ends. If it has expired, give the rest of its rows errors."""
+        if self._batch.shown["status"] == "cancelling":
+            return "cancelled"
+        if not self._has_unfinished_rows:
+            self._batch.enter("finalizing")
+            return "completed"
+        for row in self._unfinished():
+            error = row.error or Expired("The batch's completion_window ended before this request ran.")
+            self._journal.add(finish(row._replace(url=""), error, openai_record))
+            if self._journal.is_due:
+                self._journal.save()
+        return "expired"
+
+    def _conclude(self, end: str) -> None:
+        """Write the result files, and then the batch's last status."""
+        batch = self._batch
+        batch.result_ids = batch.result_ids or [self._files.records.new_id() for _ in _KINDS]
         self._save()
         written = [
             self._write_results(kind, name) for kind, name in zip(_KINDS, batch.result_ids, strict=True)
@@ -208,7 +237,7 @@ class Execution:
             )
             if not file.tell():
                 return None
-            self._state.add_file(
+            self._files.add(
                 self._batch.owner,
                 name,
                 file,
@@ -217,3 +246,13 @@ class Execution:
                 lifetime_s=self._batch.output_lifetime_s,
             )
         return name
+
+
+def _take_some(rows: Iterator[Row]) -> list[Row]:
+    """Read enough rows to be worth a trip to a thread."""
+    some, size = [], 0
+    for row in islice(rows, _ROWS_READ_AT_ONCE):
+        some.append(row)
+        if (size := size + row.parsed_bytes) >= _BYTES_READ_AT_ONCE:
+            break
+    return some

@@ -9,8 +9,8 @@ from fastapi.responses import StreamingResponse
 from pydantic import Field
 from starlette.datastructures import FormData
 
-from aviary.api.batches.paging import page
-from aviary.api.batches.state import State, new_id
+from aviary.api.batches.paging import read_page
+from aviary.api.batches.stored_files import StoredFiles
 from aviary.api.bodies import Body
 from aviary.api.forms import read_form
 from aviary.api.openai.validation import validated
@@ -33,7 +33,7 @@ class _Upload(Body):
     expires_after: Lifetime | None = None
 
 
-def file_routes(state: State) -> APIRouter:
+def file_routes(files: StoredFiles) -> APIRouter:
     router = new_router()
 
     @router.post("/v1/files")
@@ -41,9 +41,9 @@ def file_routes(state: State) -> APIRouter:
         async with read_form(request, call.service.max_upload_bytes, "purpose") as (form, file):
             fields = _read_fields(form)
             shown = await asyncio.to_thread(
-                state.add_file,
+                files.add,
                 owner_of(call.key),
-                new_id("file-"),
+                files.records.new_id(),
                 file.file,
                 filename=(file.filename or "upload")[:_MAX_NAME_LENGTH],
                 purpose=fields.purpose,
@@ -59,28 +59,24 @@ def file_routes(state: State) -> APIRouter:
         order: Literal["asc", "desc"] = "desc",
         purpose: str | None = None,
     ) -> Response:
-        def describe(name: str) -> Json | None:
-            shown = state.file(owner_of(call.key), name)
-            return shown if purpose in (None, shown["purpose"]) else None
-
-        ids = state.ids("files", owner_of(call.key))
-        return json_response(page(ids, describe, after=after, limit=limit, newest_first=order == "desc"))
+        return json_response(
+            read_page(call, files.index, files.describe, after=after, limit=limit, group=purpose, order=order)
+        )
 
     @router.get("/v1/files/{file_id}")
     def retrieve_file(file_id: str, call: CurrentCall) -> Response:
-        return json_response(state.file(owner_of(call.key), file_id))
+        return json_response(files.describe(owner_of(call.key), file_id))
 
     @router.get("/v1/files/{file_id}/content")
     def download_file(file_id: str, call: CurrentCall) -> Response:
-        content = call.cleanup.enter_context(state.content(owner_of(call.key), file_id))
+        content = call.cleanup.enter_context(files.open(owner_of(call.key), file_id))
         headers = {"content-disposition": "attachment", "x-content-type-options": "nosniff"}
         headers["content-length"] = str(content.seek(0, 2))
         return StreamingResponse(_pieces(content), headers=headers, media_type="application/octet-stream")
 
     @router.delete("/v1/files/{file_id}")
     def delete_file(file_id: str, call: CurrentCall) -> Response:
-        state.file(owner_of(call.key), file_id)
-        state.delete_file(owner_of(call.key), file_id)
+        files.delete(owner_of(call.key), file_id)
         return json_response({"id": file_id, "object": "file", "deleted": True})
 
     return router

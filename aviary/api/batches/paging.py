@@ -1,29 +1,51 @@
 """OpenAI's lists, with their cursors."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
+from aviary.api.batches.index import Index, Order
+from aviary.api.batches.records import READERS, DataDamaged
+from aviary.api.call import Call
+from aviary.api.notices import note_warnings
 from aviary.api.wire.encoding import Json
-from aviary.errors import NotFound
+from aviary.config.service import owner_of
+from aviary.errors import InvalidRequest, NotFound
+
+_READ_AT_ONCE = 256
 
 
-def page(
-    ids: list[str],
-    describe: Callable[[str], Json | None],
+def read_page(
+    call: Call,
+    index: Index,
+    describe: Callable[[str, str], Json],
     *,
     after: str | None,
     limit: int,
-    newest_first: bool,
+    group: str | None = None,
+    order: Order = "desc",
 ) -> Json:
-    """`ids` are oldest first. The cursor need not exist any more: clients delete as they list."""
-    if after:
-        ids = [name for name in ids if (name < after if newest_first else name > after)]
-    found: list[Json] = []
-    for name in reversed(ids) if newest_first else ids:
-        with suppress(NotFound):
-            found += filter(None, [describe(name)])
-        if len(found) > limit:
-            break
+    """Return a page of the caller's records. A damaged one is left out, and named in a header.
+
+    The cursor need not exist any more: clients delete as they list.
+    """
+    if after and not index.records.is_id(after):
+        raise InvalidRequest("after must be the last_id of the page before.", param="after")
+    owner = owner_of(call.key)
+
+    def read(name: str) -> Json | None:
+        try:
+            return describe(owner, name)
+        except DataDamaged as error:
+            note_warnings(call.headers, [str(error)])
+        except NotFound:
+            pass
+        return None
+
+    ids, found = index.ids(owner, group, order, after, limit + 1), list[Json]()
+    with ThreadPoolExecutor(READERS) as pool:
+        while names := list(islice(ids, min(limit + 1 - len(found), _READ_AT_ONCE))):
+            found += filter(None, pool.map(read, names))
     data = found[:limit]
     ends = {"first_id": data[0]["id"] if data else None, "last_id": data[-1]["id"] if data else None}
     return {"object": "list", "data": data, **ends, "has_more": len(found) > limit}

@@ -1,11 +1,14 @@
 """OpenAI's /v1/files and /v1/batches."""
 
+from pathlib import Path
+
 from fastapi import APIRouter
 
 from aviary.api.batches.batches import batch_routes
 from aviary.api.batches.files import file_routes
 from aviary.api.batches.runner import BatchRunner
-from aviary.api.batches.state import State
+from aviary.api.batches.stored_batches import StoredBatches
+from aviary.api.batches.stored_files import StoredFiles
 from aviary.api.mount import Mount
 from aviary.config.service import ServiceConfig
 from aviary.service.backend import Backend
@@ -13,10 +16,16 @@ from aviary.storage.stores import open_store
 
 
 def mount(backend: Backend, service: ServiceConfig) -> Mount:
-    state = State(open_store(service.state_location))
-    runner = BatchRunner(state, backend, service)
-    routers = [file_routes(state), batch_routes(state, runner.wake), APIRouter(lifespan=runner.lifespan)]
-    return Mount(routers=routers, reads_body=_is_not_json, open_file=state.content)
+    store = open_store(service.state_location)
+    folder = None if service.state_location.startswith("s3://") else Path(service.state_location)
+    files, batches = StoredFiles(store, folder), StoredBatches(store)
+    runner = BatchRunner(files, batches, backend, service)
+    routers = [
+        file_routes(files),
+        batch_routes(files, batches, runner.wake),
+        APIRouter(lifespan=runner.lifespan),
+    ]
+    return Mount(routers=routers, reads_body=_is_not_json, open_file=files.open)
 
 
 def _is_not_json(path: str) -> bool:

@@ -1,4 +1,4 @@
-"""Each router's search for batches that nobody is running.
+"""Each router's search for batches that nobody is running, and its upkeep of the stored files.
 
 A router holds a batch by a lease that it keeps renewing. If it dies, the lease runs out and another takes
 over. Two may believe that they hold one until the next renewal; that only repeats a few rows.
@@ -9,108 +9,160 @@ import logging
 import secrets
 import time
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
+from functools import partial
+from typing import NamedTuple
 
 from aviary.api.batches.execution import Execution
-from aviary.api.batches.state import State, StoredBatch
+from aviary.api.batches.records import DataDamaged
+from aviary.api.batches.stored_batches import StoredBatch, StoredBatches
+from aviary.api.batches.stored_files import StoredFiles
 from aviary.api.keys import Keyring
 from aviary.api.names import list_aliases
 from aviary.config.service import ApiKey, ServiceConfig, owner_of
-from aviary.errors import NotFound
+from aviary.errors import AviaryError, NotFound
 from aviary.service.backend import Backend
-from aviary.storage.store import StorageError
 
 logger = logging.getLogger(__name__)
 
 POLL_S = 3
 MOST_AT_ONCE = 4  # On each router: for each key and model, and of those that only have to be wound up.
 
+_KEY_CHECK_S = 0.5
 _SWEEP_S = 600
+_REPAIR_S = 6 * 3600
 
-_Lane = tuple[str, str] | None
+_Keys = Mapping[str, ApiKey | None]  # By owner. A service that asks for no key has one owner, with None.
+
+
+class _Lane(NamedTuple):
+    """Batches take turns in their lane. Those that only have to be wound up have none."""
+
+    owner: str
+    model: str
+
+
+class _Running(NamedTuple):
+    task: asyncio.Task[None]
+    lane: _Lane | None
+    key: ApiKey | None
 
 
 class BatchRunner:
-    def __init__(self, state: State, backend: Backend, service: ServiceConfig) -> None:
-        self._state, self._backend, self._service = state, backend, service
+    def __init__(
+        self, files: StoredFiles, batches: StoredBatches, backend: Backend, service: ServiceConfig
+    ) -> None:
+        self._files, self._batches, self._backend, self._service = files, batches, backend, service
         self._name = secrets.token_hex(8)
-        self._keyring, self._keys = Keyring(service), dict[str, ApiKey | None]()
-        self._running: dict[tuple[str, str], asyncio.Task[None]] = {}
-        self._lanes: Counter[_Lane] = Counter()
+        self._keyring = Keyring(service)
+        self._running: dict[str, _Running] = {}  # By batch id.
         self._woken = asyncio.Event()
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._complaint = ""
+        self._last_error = ""
 
     @asynccontextmanager
     async def lifespan(self, _: object) -> AsyncIterator[None]:
         self._loop = asyncio.get_running_loop()
-        searching = asyncio.create_task(self._search())
+        chores = [
+            self._repeat(self._start_free_batches, POLL_S, self._woken),
+            self._repeat(self._stop_unauthorized, _KEY_CHECK_S),
+            self._repeat(partial(asyncio.to_thread, self._files.delete_expired), _SWEEP_S),
+            self._repeat(self._repair_indexes, _REPAIR_S),
+        ]
+        tasks = list(map(asyncio.create_task, chores))
         yield
-        tasks = [searching, *self._running.values()]
+        tasks += [running.task for running in self._running.values()]
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
 
     def wake(self) -> None:
-        """Call from any thread."""
+        """Look at the queue now. Call from any thread."""
         if self._loop:
             self._loop.call_soon_threadsafe(self._woken.set)
 
-    async def _search(self) -> None:
-        swept = 0.0
+    async def _repeat(
+        self, chore: Callable[[], Awaitable[None]], period_s: float, sooner: asyncio.Event | None = None
+    ) -> None:
+        sooner = sooner or asyncio.Event()
         while True:
-            self._woken.clear()
+            sooner.clear()
             try:
-                models = {*self._backend.models(), *list_aliases(self._backend)}
-                keys = self._keyring.keys(self._backend.directory)
-                self._keys = {owner_of(key): key for key in ([None] if keys is None else keys.values())}
-                free = await asyncio.to_thread(
-                    self._find_free, set(self._running), self._lanes.copy(), models
-                )
-                for batch, lane in free:
-                    self._lanes[lane] += 1
-                    self._running[batch.owner, batch.id] = asyncio.create_task(self._run(batch, lane))
-                if time.time() - swept > _SWEEP_S:
-                    await asyncio.to_thread(self._state.delete_expired_files)
-                    swept = time.time()
+                await chore()
             except Exception as error:
-                self._complain(error)
+                self._log_error(error)
             with suppress(TimeoutError):
-                async with asyncio.timeout(POLL_S):  # Python 3.11's wait_for can swallow a cancellation.
-                    await self._woken.wait()
+                async with asyncio.timeout(period_s):  # Python 3.11's wait_for can swallow a cancellation.
+                    await sooner.wait()
+
+    def _valid_keys(self) -> _Keys:
+        keys = self._keyring.keys(self._backend.directory)
+        if keys is None:
+            return {owner_of(None): None}
+        return {owner_of(key): key for key in keys.values() if not key.has_expired}
+
+    async def _start_free_batches(self) -> None:
+        keys, models = self._valid_keys(), {*self._backend.models(), *list_aliases(self._backend)}
+        for batch, lane in await asyncio.to_thread(self._find_free, dict(self._running), keys, models):
+            key = keys.get(batch.owner)
+            execution = Execution(
+                batch, self._name, self._files, self._batches, self._backend, self._service, key
+            )
+            task = asyncio.create_task(execution.run(may_answer=lane is not None))
+            task.add_done_callback(partial(self._forget, batch.id))
+            self._running[batch.id] = _Running(task, lane, key)
 
     def _find_free(
-        self, running: set[tuple[str, str]], lanes: Counter[_Lane], models: set[str]
-    ) -> list[tuple[StoredBatch, _Lane]]:
-        """A batch waits for its key and its model: they may come back, or be another service's."""
-        found = []
-        for owner, name in self._state.queue():
-            if (owner, name) in running or owner not in self._keys:
+        self, running: Mapping[str, _Running], keys: _Keys, models: set[str]
+    ) -> list[tuple[StoredBatch, _Lane | None]]:
+        """Return the batches that this router may take now, each with its lane.
+
+        A batch waits for its key and its model until it expires: they may come back, or be another service's.
+        """
+        found, in_lane = [], Counter(each.lane for each in running.values())
+        for owner, name in self._batches.queue():
+            if name in running or not (batch := self._read_if_free(owner, name)):
                 continue
-            if (lease := self._state.lease(owner, name)) is None or lease.until > time.time():
-                continue
-            with suppress(NotFound):  # It is still being created.
-                batch = self._state.batch(owner, name)
-                lane = None if batch.is_over or batch.must_stop else (owner, batch.shown["model"])
-                if lanes[lane] < MOST_AT_ONCE and (lane is None or lane[1] in models):
-                    lanes[lane] += 1
-                    found.append((batch, lane))
+            lane = None if batch.is_over or batch.must_stop else _Lane(owner, batch.shown["model"])
+            can_run = lane is None or (owner in keys and lane.model in models)
+            if can_run and in_lane[lane] < MOST_AT_ONCE:
+                in_lane[lane] += 1
+                found.append((batch, lane))
         return found
 
-    async def _run(self, batch: StoredBatch, lane: _Lane) -> None:
-        key = self._keys[batch.owner]  # No search has begun since it was found.
-        try:
-            await Execution(batch, self._name, self._state, self._backend, self._service, key).run()
-            self._woken.set()
-        except Exception as error:
-            self._complain(error)
-        finally:
-            del self._running[batch.owner, batch.id]
-            self._lanes[lane] -= 1
+    def _read_if_free(self, owner: str, name: str) -> StoredBatch | None:
+        lease = self._batches.lease(owner, name)
+        if lease is None or lease.until > time.time():
+            return None
+        # It may still be being created. If it is damaged, that is logged, and it goes on once restored.
+        with suppress(NotFound, DataDamaged):
+            return self._batches.read(owner, name)
+        return None
 
-    def _complain(self, error: Exception) -> None:
-        if self._complaint != repr(error):
-            self._complaint = repr(error)
-            is_known = isinstance(error, StorageError)
+    def _forget(self, name: str, task: asyncio.Task[None]) -> None:
+        del self._running[name]
+        if not task.cancelled() and isinstance(error := task.exception(), Exception):
+            self._log_error(error)
+        else:
+            self._woken.set()
+
+    async def _stop_unauthorized(self) -> None:
+        """Stop each batch whose key is gone or has changed. One whose key is still valid starts again."""
+        keys = self._valid_keys() if self._running else {}
+        for task, lane, key in self._running.values():
+            is_authorized = lane is None or (lane.owner in keys and keys[lane.owner] == key)
+            if not is_authorized and not task.cancelling():
+                task.cancel()
+
+    async def _repair_indexes(self) -> None:
+        for owner in self._valid_keys():
+            for index in (self._files.index, self._batches.index):
+                await asyncio.to_thread(index.repair, owner)
+
+    def _log_error(self, error: Exception) -> None:
+        """Log an error, unless it only repeats the last one."""
+        if self._last_error != repr(error):
+            self._last_error = repr(error)
+            is_known = isinstance(error, AviaryError)
             logger.error("Batches are held up: %s", error, exc_info=None if is_known else error)

@@ -7,8 +7,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import parquet
 
-from aviary.api.batches.lines import json_line
-from aviary.api.wire.encoding import Json
+from aviary.rows.lines import Json, json_line
 
 _ERROR = pa.struct({"code": pa.string(), "message": pa.string(), "param": pa.string(), "line": pa.int64()})
 _TYPES = {

@@ -7,10 +7,10 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import NamedTuple
 
-from aviary.api.batches.lines import Line
-from aviary.api.batches.rows import InputEntry
 from aviary.batch.files.columns import fold, no_such_column
 from aviary.errors import InvalidRequest
+from aviary.rows.lines import Line
+from aviary.rows.requests import InputEntry
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # With one column there is no telling, and a comma is part of the prompt.

@@ -7,21 +7,13 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from aviary.api.batches.rows import (
-    CHAT,
-    COMPLETIONS,
-    EMBEDDINGS,
-    InputEntry,
-    Row,
-    error_record,
-    openai_record,
-    parse_body,
-    read_requests,
-)
-from aviary.api.wire.encoding import Json
 from aviary.config.schema import ModelConfig
 from aviary.errors import AviaryError, InvalidRequest
 from aviary.offline.parameters import as_conversation, as_plain, check_adapter, is_conversation
+from aviary.offline.rows import openai_record, parse_body
+from aviary.rows.lines import Json
+from aviary.rows.requests import CHAT, COMPLETIONS, EMBEDDINGS, InputEntry, Row, read_requests
+from aviary.rows.results import Outcome, error_record
 
 _SAMPLE_PROMPTS = {CHAT: {"messages": as_conversation("Hi")}, COMPLETIONS: {"prompt": "Hi"}}
 
@@ -56,7 +48,7 @@ class Requests:
             body = {"model": self.model, **self.parameters, **row.body}
             yield row._replace(body=body | {"model": self.model} if self.replaces_models else body)
 
-    def record(self, row: Row, outcome: Json | AviaryError) -> Json:
+    def record(self, row: Row, outcome: Outcome) -> Json:
         return openai_record(row, outcome)
 
     def result_kinds(self) -> dict[str, str]:
@@ -73,7 +65,7 @@ class TableLayout:
     taken: frozenset[str] = frozenset()  # The input's columns.
 
     def rows(self, entries: Iterable[InputEntry]) -> Iterator[Row]:
-        return (self.row(position, *entry) for position, entry in enumerate(entries))
+        return (self.row(at, each.line, each.value, each.error) for at, each in enumerate(entries))
 
     def row(self, position: int, line: int | None, values: Json, error: AviaryError | None = None) -> Row:
         try:
@@ -84,7 +76,7 @@ class TableLayout:
             error = fault
         return Row(position, line, None, "", {}, error)
 
-    def record(self, row: Row, outcome: Json | AviaryError) -> Json:
+    def record(self, row: Row, outcome: Outcome) -> Json:
         found = {"error": error_record(row, outcome)} if isinstance(outcome, AviaryError) else _read(outcome)
         kinds, names = self._kinds(), self.result_kinds()
         return {name: found.get(key) for key, name in zip(kinds, names, strict=True)}

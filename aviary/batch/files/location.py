@@ -1,5 +1,6 @@
 """A file on the command line: a path, or an s3:// URI."""
 
+import os
 from pathlib import Path
 from typing import IO
 
@@ -14,7 +15,7 @@ class Location:
         self._path = None if given.startswith("s3://") else Path(given).expanduser()
         if self._path and "://" in given:
             raise InvalidRequest(f"{given}: only paths and s3:// URIs can be used.")
-        self.absolute = str(self._path.resolve()) if self._path else _tidy(given)
+        self.absolute = os.path.realpath(self._path) if self._path else _tidy(given)
         self.name = (str(self._path) if self._path else given).rpartition("/")[2]
         folder, _, self.stored_as = self.absolute.rpartition("/")
         if not self.name or folder == "s3:/" or (self._path and self._path.is_dir()):

@@ -1,7 +1,6 @@
 """Writes a finished job's output: each input row's columns, then its results."""
 
 import json
-import tempfile
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
@@ -10,13 +9,12 @@ from typing import IO
 import pyarrow as pa
 from pyarrow import parquet
 
-from aviary.api.batches.lines import json_line
-from aviary.api.wire.encoding import Json
 from aviary.batch.files.arrow import infer_types, result_types, with_columns
 from aviary.batch.files.layouts import Layout, Requests
 from aviary.batch.files.location import Location
 from aviary.batch.files.source import CHUNK_ROWS, Source
 from aviary.errors import InvalidRequest
+from aviary.rows.lines import Json, json_line
 
 _FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".parquet": "parquet"}
 
@@ -27,18 +25,13 @@ def output_format(location: Location) -> str:
     raise InvalidRequest(f"{location.given}: the output's name must end in .jsonl, .json or .parquet.")
 
 
-def write_output(location: Location, source: Source, layout: Layout, records: Iterator[str]) -> int:
-    """Return its size. It replaces an earlier file only once it is whole."""
-    with tempfile.TemporaryFile() as file:
-        if (kind := output_format(location)) == "parquet":
-            _write_parquet(file, _tables(source, layout, map(json.loads, records)))
-        else:
-            lines = records if isinstance(layout, Requests) else _joined(source, records)
-            file.writelines(piece.encode() for piece in (_array(lines) if kind == "json" else _lines(lines)))
-        size = file.tell()
-        file.seek(0)
-        location.store.put(location.stored_as, file)
-    return size
+def write_output(file: IO[bytes], kind: str, source: Source, layout: Layout, records: Iterator[str]) -> None:
+    """Write the journal's records in the format `kind`, as `output_format` names it."""
+    if kind == "parquet":
+        _write_parquet(file, _tables(source, layout, map(json.loads, records)))
+    else:
+        lines = records if isinstance(layout, Requests) else _joined(source, records)
+        file.writelines(piece.encode() for piece in (_array(lines) if kind == "json" else _lines(lines)))
 
 
 def _joined(source: Source, records: Iterable[str]) -> Iterator[str]:

@@ -17,12 +17,12 @@ from typing import IO
 import pyarrow as pa
 from pyarrow import parquet
 
-from aviary.api.batches.lines import Line, read_lines
-from aviary.api.batches.rows import InputEntry, read_entries
 from aviary.batch.files.columns import find_columns
 from aviary.batch.files.delimited import Header, find_header, read_table
 from aviary.batch.files.location import Location
 from aviary.errors import InvalidRequest
+from aviary.rows.lines import Line, read_lines
+from aviary.rows.requests import InputEntry, read_entries
 
 MAX_ROW_LENGTH = 16_000_000
 MAX_DOCUMENT_BYTES = 1_000_000_000  # A JSON array is held in memory.
@@ -58,7 +58,7 @@ class Source:
 
     def entries(self) -> Iterator[InputEntry]:
         """Every value is a mapping. A wanted column gets its wanted spelling."""
-        for line, value, error in self._read():
+        for line, value, error, _ in self._read():
             if not isinstance(value, dict):
                 value = {self._wanted[0]: value}
             names = {

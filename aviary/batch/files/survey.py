@@ -3,12 +3,12 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from aviary.api.batches.rows import COMPLETIONS
 from aviary.batch.files.columns import DEFAULT_COLUMNS, no_such_column
 from aviary.batch.files.layouts import Layout, Requests, TableLayout, check_parameters, choose_model
 from aviary.batch.files.source import Source
 from aviary.config.schema import ModelConfig, SamplingDefaults
 from aviary.errors import InvalidRequest
+from aviary.rows.requests import COMPLETIONS
 
 if TYPE_CHECKING:
     from aviary.cluster.version import ModelVersion
@@ -29,7 +29,7 @@ def choose_layout(
     names: dict[str, None] = {}
     requests = rows = 0
     names_ours = names_others = False
-    for _, value, error in source.entries():
+    for _, value, error, _ in source.entries():
         rows += not error
         names |= dict.fromkeys(value)
         if len(names) > _MOST_COLUMNS:

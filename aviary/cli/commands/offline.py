@@ -41,6 +41,9 @@ def batch(
         str | None, typer.Option(help="Of an input that is not Unicode, as in cp1252.")
     ] = None,
     restart: Annotated[bool, typer.Option("--restart", help="Discard the rows of an earlier run.")] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace an output file that this job did not write.")
+    ] = False,
     address: Address = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the summary as JSON.")] = False,
 ) -> None:
@@ -60,6 +63,7 @@ def batch(
             chat=chat,
             encoding=encoding,
             restart=restart,
+            overwrite=overwrite,
             address=address,
         )
         run_batch(job, as_json=as_json)

@@ -3,13 +3,21 @@
 import codecs
 import io
 import re
+import sys
 from collections.abc import Iterator
+from itertools import count, repeat
 from typing import IO, Any, NamedTuple
 
 import pydantic_core
 
-from aviary.api.gate import MAX_NESTING
 from aviary.errors import InvalidRequest
+
+Json = dict[str, Any]
+
+# JSON takes far more memory parsed than as text. These count the marks inside strings too, which is quick.
+MAX_BRACKETS, MAX_COMMAS = 250_000, 2_000_000
+_BYTES_A_BRACKET, _BYTES_A_COMMA = 200, 50
+_MAX_NESTING = 200  # The JSON parser's own limit.
 
 _UNDECODABLE = "\udcff"  # No valid text has a lone surrogate.
 _MARK_UNDECODABLE = "aviary.mark"
@@ -22,6 +30,7 @@ _SIGNATURES = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
 }
+_BLANK = re.compile(r"[\s\0\x1a]*")
 _LINE_BREAKS = re.compile("[\x85\u2028\u2029]")  # JSON allows them raw, but some readers split at them.
 
 
@@ -32,13 +41,23 @@ class Line(NamedTuple):
 
     @property
     def is_blank(self) -> bool:
-        return not self.text.strip().strip("\0\x1a")
+        return bool(_BLANK.fullmatch(self.text))
 
     @property
     def is_decoded(self) -> bool:
         return _UNDECODABLE not in self.text
 
+    @property
+    def parsed_bytes(self) -> int:
+        """Estimate the memory that the line's JSON takes."""
+        containers = _BYTES_A_BRACKET * self._count_brackets() + _BYTES_A_COMMA * self.text.count(",")
+        return sys.getsizeof(self.text) + containers
+
+    def _count_brackets(self) -> int:
+        return self.text.count("[") + self.text.count("{")
+
     def checked(self) -> str:
+        """Return the text, or raise if it is too long or could not be decoded."""
         if len(self.text) > self.limit:
             raise InvalidRequest(f"The line is longer than the limit of {self.limit:,} characters.")
         if not self.is_decoded:
@@ -47,11 +66,16 @@ class Line(NamedTuple):
 
     def json(self, *, allow_nan: bool = False) -> Any:
         text = self.checked().strip().removesuffix(",")
+        if len(text) > MAX_BRACKETS and (
+            self._count_brackets() > MAX_BRACKETS or text.count(",") > MAX_COMMAS
+        ):
+            limits = f"{MAX_BRACKETS:,} opening brackets and {MAX_COMMAS:,} commas"
+            raise InvalidRequest(f"A line may have {limits}. Split the request.")
         try:
             return pydantic_core.from_json(text, allow_inf_nan=allow_nan)
         except ValueError as error:
             if "recursion limit" in str(error):
-                raise InvalidRequest(f"The line is nested deeper than {MAX_NESTING} levels.") from None
+                raise InvalidRequest(f"The line is nested deeper than {_MAX_NESTING} levels.") from None
             cause = str(error).replace("line 1 ", "")
             raise InvalidRequest(f"The line is not valid JSON: {cause}. Write one object a line.") from None
 
@@ -73,18 +97,23 @@ def read_lines(file: IO[bytes], limit: int, encoding: str = "utf-8") -> Iterator
     file.seek(0)
     text = io.TextIOWrapper(file, encoding, _MARK_UNDECODABLE)
     try:
-        for number, line in enumerate(iter(lambda: text.readline(limit + 1), ""), 1):
-            rest = line
-            while rest and not rest.endswith("\n"):
-                rest = text.readline(1 << 20)
-            # Files that were joined have a byte order mark each.
-            yield Line(number, line.removesuffix("\n").lstrip("\ufeff"), limit)
+        yield from map(Line, count(1), iter(lambda: _read_line(text, limit), None), repeat(limit))
     finally:
         if not file.closed:
             text.detach()  # It would close the file.
 
 
+def _read_line(text: IO[str], limit: int) -> str | None:
+    """Return the next line without its end, cut off one character past `limit`."""
+    if not (line := text.readline(limit + 1)):
+        return None
+    rest = line
+    while rest and not rest.endswith("\n"):
+        rest = text.readline(1 << 20)
+    return line.removesuffix("\n").lstrip("\ufeff")  # Files that were joined have a byte order mark each.
+
+
 def json_line(value: object) -> str:
-    """Dates and decimals become text, bytes base64, and NaN null."""
+    """Encode a value as one line of JSON. Dates and decimals become text, bytes base64, and NaN null."""
     text = pydantic_core.to_json(value, bytes_mode="base64", inf_nan_mode="null", fallback=str).decode()
     return text if text.isascii() else _LINE_BREAKS.sub(lambda found: f"\\u{ord(found[0]):04x}", text)

@@ -1,0 +1,129 @@
+"""An index of stored records, so that a page of a list reads only that page's names and records.
+
+A bucket lists names in ascending order only, and by nothing but their folder. So each record has an entry in
+the folder of its group (a file's purpose) for each order, and descending entries have their digits inverted.
+Only an entry's name is ever read. The index is a cache, which `repair` makes again from the records.
+
+index/KIND/OWNER/GROUP.ORDER/DIGITS   an entry
+index/KIND/OWNER/complete             every record of this owner has been given its entries
+"""
+
+import heapq
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
+
+from aviary.api.batches.records import READERS, ROOT, Records
+from aviary.storage.store import Damaged
+
+Order = Literal["asc", "desc"]
+
+_INVERTED = str.maketrans("0123456789abcdef", "fedcba9876543210")
+_REPAIRED_AT_ONCE = 256
+
+
+def _in_order(digits: str, order: Order) -> str:
+    """Turn an id's digits into its entry's name, or the reverse."""
+    return digits.translate(_INVERTED) if order == "desc" else digits
+
+
+class Index:
+    def __init__(
+        self,
+        records: Records,
+        groups: Sequence[str],
+        orders: Sequence[Order],
+        read_group: Callable[[str, str], str | None],
+    ) -> None:
+        """`read_group` takes an owner and an id, and returns None for a record that cannot be read."""
+        self.records, self._store = records, records.store
+        self._groups, self._orders, self._read_group = groups, orders, read_group
+        self._repairing: dict[str, threading.Lock] = {}  # By owner.
+
+    def add(self, owner: str, name: str, group: str) -> None:
+        """Give a record that has just been written its entries."""
+        self._add_entries(owner, name, group)
+        if not self._is_complete(owner) and self.records.ids(owner, limit=2) == [name]:
+            self._mark_complete(owner)
+
+    def remove(self, owner: str, name: str, group: str | None) -> None:
+        """Remove a record's entries, from every group if its own is not known."""
+        for each in [group] if group else self._groups:
+            for order in self._orders:
+                self._store.delete(self._entry(owner, name, each, order))
+
+    def ids(self, owner: str, group: str | None, order: Order, after: str | None, step: int) -> Iterator[str]:
+        """Yield the ids that follow `after`, in one group or in all. They are fetched `step` at a time."""
+        if not self._is_complete(owner):
+            self.repair(owner, only_if_incomplete=True)
+        prefix = self.records.prefix
+        start = _in_order(after.removeprefix(prefix), order) if after else ""
+        folders = [self._folder(owner, each, order) for each in self._groups if group in (None, each)]
+        for entry in heapq.merge(*(self._entries(folder, start, step) for folder in folders)):
+            yield prefix + _in_order(entry, order)
+
+    def repair(self, owner: str, *, only_if_incomplete: bool = False) -> None:
+        """Add the entries that records lack, as an earlier release's do, and drop those of lost records."""
+        with self._repairing.setdefault(owner, threading.Lock()):
+            if only_if_incomplete and self._is_complete(owner):
+                return
+            if not (self._is_complete(owner) or self.records.ids(owner, limit=1)):
+                return
+            # Entries are listed first: they are written after their record, and deleted before it.
+            indexed = [self._indexed(owner, order) for order in self._orders]
+            stored = set(self.records.ids(owner))
+            for name in set[str]().union(*indexed) - stored:
+                self._note_lost(owner, name)
+            self._add_missing(owner, sorted(stored - set.intersection(*indexed)))
+            if not self._is_complete(owner):
+                self._mark_complete(owner)
+
+    def _note_lost(self, owner: str, name: str) -> None:
+        """Drop the entries of a record that is gone, and log its loss unless it has just been deleted."""
+        entries = (self._entry(owner, name, group, self._orders[0]) for group in self._groups)
+        if any(self._store.size(entry) is not None for entry in entries):
+            self.records.damaged(name, Damaged(self.records.path(owner, name)))
+        self.remove(owner, name, None)
+
+    def _add_missing(self, owner: str, names: list[str]) -> None:
+        def add(name: str) -> None:
+            if group := self._read_group(owner, name):
+                self._add_entries(owner, name, group)
+
+        with ThreadPoolExecutor(READERS) as pool:
+            for start in range(0, len(names), _REPAIRED_AT_ONCE):
+                list(pool.map(add, names[start : start + _REPAIRED_AT_ONCE]))
+
+    def _add_entries(self, owner: str, name: str, group: str) -> None:
+        for order in self._orders:
+            # In a folder a copy is a link, which is ten times as quick as an empty file.
+            self._store.copy(self.records.path(owner, name), self._entry(owner, name, group, order))
+
+    def _indexed(self, owner: str, order: Order) -> set[str]:
+        folders = (self._folder(owner, group, order) for group in self._groups)
+        entries = (entry for folder in folders for entry in self._store.names(folder))
+        return {self.records.prefix + _in_order(entry, order) for entry in entries}
+
+    def _entries(self, folder: str, after: str, step: int) -> Iterator[str]:
+        while True:
+            yield from (entries := self._store.names(folder, after=after, limit=step))
+            if len(entries) < step:
+                return
+            after, step = entries[-1], 2 * step  # Many records have expired or are damaged.
+
+    def _is_complete(self, owner: str) -> bool:
+        return "complete" in self._store.names(self._root(owner))
+
+    def _mark_complete(self, owner: str) -> None:
+        self._store.write(f"{self._root(owner)}/complete", b"")
+
+    def _root(self, owner: str) -> str:
+        return f"{ROOT}/index/{self.records.kind}/{owner}"
+
+    def _folder(self, owner: str, group: str, order: Order) -> str:
+        return f"{self._root(owner)}/{group}.{order}"
+
+    def _entry(self, owner: str, name: str, group: str, order: Order) -> str:
+        digits = name.removeprefix(self.records.prefix)
+        return f"{self._folder(owner, group, order)}/{_in_order(digits, order)}"

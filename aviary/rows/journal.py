@@ -1,0 +1,135 @@
+"""A job's finished rows, kept so that it can resume.
+
+They are saved as parts, which are never changed. A part has a line for each row: the CRC-32 of the rest of
+the line, a space, a JSON array of its position, whether it failed and its usage, a tab, and its record.
+Earlier releases wrote no checksum. Should a row be in two parts, one counts. A damaged row is answered again.
+"""
+
+import json
+import secrets
+import threading
+import time
+import zlib
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from operator import add
+from typing import NamedTuple
+
+from aviary.rows.scratch import blaming_temporary_file, temporary_database
+from aviary.storage.store import StorageError, Store, Unreadable
+
+# A young job saves often, for its progress to show. An old one would leave too many parts.
+_YOUNG_S, _YOUNG_PERIOD_S, _PERIOD_S = 60, 1, 5
+_ROWS_IN_A_PART = 10_000
+_READERS = 8
+
+
+class Usage(NamedTuple):
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
+
+
+class Finished(NamedTuple):
+    position: int
+    failed: bool
+    usage: Usage
+    record: str  # One line of JSON.
+
+
+class Journal:
+    """The counts are of saved rows. `add` never blocks, and may be called while another thread saves."""
+
+    def __init__(self, store: Store, folder: str) -> None:
+        self.rows = self.failed_rows = 0
+        self.usage = Usage()
+        self.damaged_parts: list[str] = []
+        self._store, self._folder = store, folder
+        self._unsaved: deque[Finished] = deque()
+        self._lock = threading.Lock()
+        self._opened = self._saved = time.monotonic()
+        self._index = temporary_database()
+        self._index.execute("CREATE TABLE rows (position INTEGER PRIMARY KEY, failed INTEGER, record TEXT)")
+        names = [f"{folder}/{name}" for name in store.names(folder)]
+        with ThreadPoolExecutor(_READERS) as readers:
+            for start in range(0, len(names), _READERS):
+                some = names[start : start + _READERS]
+                for name, part in zip(some, readers.map(self._read, some), strict=True):
+                    self._load(name, part)
+
+    def __contains__(self, position: int) -> bool:
+        with self._lock:
+            return bool(self._index.execute("SELECT 1 FROM rows WHERE position = ?", [position]).fetchone())
+
+    @property
+    def is_due(self) -> bool:
+        now = time.monotonic()
+        period_s = _YOUNG_PERIOD_S if now - self._opened < _YOUNG_S else _PERIOD_S
+        return now - self._saved >= period_s or len(self._unsaved) >= _ROWS_IN_A_PART
+
+    def add(self, finished: Finished) -> None:
+        self._unsaved.append(finished)
+
+    def save(self) -> None:
+        with self._lock:
+            self._saved = time.monotonic()
+            if not (rows := [self._unsaved.popleft() for _ in range(len(self._unsaved))]):
+                return
+            part = b"".join(map(_encode_row, rows))
+            try:
+                self._store.write(f"{self._folder}/{time.time_ns()}-{secrets.token_hex(4)}", part)
+            except StorageError:
+                self._unsaved.extend(rows)
+                raise
+            self._add_to_index(rows)
+
+    def records(self, *, failed: bool | None = None) -> Iterator[str]:
+        """Yield the saved records in the input's order."""
+        query = "SELECT record FROM rows WHERE failed IS NOT ? ORDER BY position"
+        return (record for (record,) in self._index.execute(query, [None if failed is None else not failed]))
+
+    def close(self) -> None:
+        with self._lock:
+            self._index.close()
+
+    def _read(self, name: str) -> bytes:
+        with suppress(Unreadable):
+            return self._store.read(name) or b""
+        return b""
+
+    def _load(self, name: str, part: bytes) -> None:
+        *lines, cut_short = part.split(b"\n")
+        rows = [row for line in lines if (row := _decode_row(line))]
+        if cut_short or not rows or len(rows) < len(lines):
+            self.damaged_parts.append(name)
+        self._add_to_index(rows)
+
+    def _add_to_index(self, rows: list[Finished]) -> None:
+        insert = "INSERT OR IGNORE INTO rows VALUES (?, ?, ?)"
+        with blaming_temporary_file(), self._index:
+            for position, failed, usage, record in rows:
+                if self._index.execute(insert, [position, failed, record]).rowcount:
+                    self.rows += 1
+                    self.failed_rows += failed
+                    self.usage = Usage(*map(add, self.usage, usage))
+
+
+def _encode_row(row: Finished) -> bytes:
+    line = f"{json.dumps([row.position, row.failed, *row.usage])}\t{row.record}".encode()
+    return b"%08x %s\n" % (zlib.crc32(line), line)
+
+
+def _decode_row(line: bytes) -> Finished | None:
+    """Parse one line of a part, or return None if it is damaged."""
+    if not line.startswith(b"["):
+        checksum, _, line = line.partition(b" ")
+        if checksum != b"%08x" % zlib.crc32(line):
+            return None
+    with suppress(ValueError, TypeError):
+        head, record = line.decode().split("\t", 1)
+        position, failed, *usage = json.loads(head)
+        return Finished(position, failed, Usage(*usage), record)
+    return None

@@ -1,0 +1,31 @@
+"""From a row's answer or error to what the journal keeps."""
+
+from collections.abc import Callable
+
+from aviary.errors import AviaryError
+from aviary.rows.journal import Finished, Usage
+from aviary.rows.lines import Json, json_line
+from aviary.rows.requests import Row
+
+Outcome = Json | AviaryError  # The body that the row's route answered with, or its error.
+Shape = Callable[[Row, Outcome], Json]  # Makes a row's record in the output.
+
+
+def error_record(row: Row, error: AviaryError) -> Json:
+    return {"code": error.code, "message": str(error), "param": error.param, "line": row.line}
+
+
+def finish(row: Row, outcome: Outcome, shape: Shape) -> Finished:
+    failed = isinstance(outcome, AviaryError)
+    usage = Usage() if isinstance(outcome, AviaryError) else _read_usage(outcome["usage"])
+    return Finished(row.position, failed, usage, json_line(shape(row, outcome)))
+
+
+def _read_usage(usage: Json) -> Usage:
+    given, made = ("prompt", "completion") if "prompt_tokens" in usage else ("input", "output")
+    return Usage(
+        usage[f"{given}_tokens"],
+        usage.get(f"{made}_tokens", 0),
+        usage.get(f"{given}_tokens_details", {}).get("cached_tokens", 0),
+        usage.get(f"{made}_tokens_details", {}).get("reasoning_tokens", 0),
+    )

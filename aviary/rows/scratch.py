@@ -1,0 +1,20 @@
+"""Temporary SQLite tables, which sort or look up any number of rows in a few megabytes of memory."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from aviary.storage.store import StorageError
+
+
+def temporary_database() -> sqlite3.Connection:
+    """Open a database whose file vanishes with it. Threads may use it in turn."""
+    return sqlite3.connect("", check_same_thread=False)
+
+
+@contextmanager
+def blaming_temporary_file() -> Iterator[None]:
+    try:
+        yield
+    except sqlite3.OperationalError as error:
+        raise StorageError(f"A temporary file cannot be written: {error}. Check TMPDIR.") from None
