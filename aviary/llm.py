@@ -23,11 +23,11 @@ from aviary.cluster.environment import prepare_process
 from aviary.cluster.preflight import check_models
 from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
-from aviary.engine.request import Delta, Prepared, Request, Transcript
+from aviary.engine.request import Delta, Prepared, Request
 from aviary.errors import AviaryError, InvalidRequest, SetupError
 from aviary.machine import cache_folder
 from aviary.offline.parameters import as_plain, check_adapter, is_conversation, read_request
-from aviary.offline.results import Form, Reader, Result, Update, make_result
+from aviary.offline.results import Form, Reader, Result, Transcript, Update, make_result
 from aviary.offline.session import Session
 from aviary.offline.source import one_model, save_checkpoint
 from aviary.workers.launchers.processes import ProcessLauncher, keys_for_ray
@@ -108,7 +108,7 @@ class LLM:
         return self._answer(prompts, False, output, progress, per_prompt, parameters)
 
     def embed(self, texts: str | Iterable[Any], **parameters: Any) -> list[list[float]]:
-        """Return each text's vector. `parameters` are `input_type` and `truncate_prompt_tokens`."""
+        """Return each text's vector. `parameters` are those of /v1/embeddings."""
         body = validated(EmbeddingBody, {"model": "", "input": as_plain(texts), **parameters})
         return [array("f", whole.embedding).tolist() for whole in self._run_whole(body.read_request())]
 
@@ -127,11 +127,14 @@ class LLM:
         [whole] = self._run_whole(
             validated(AudioFields, {"model": "", **parameters}).read_request(content, translates=translate)
         )
-        assert whole.transcript
-        return whole.transcript
+        segments = tuple((each.start, each.end, each.text) for each in whole.segments)
+        return Transcript(whole.text.strip(), whole.language, whole.audio_seconds, segments)
 
     def _run_whole(self, request: Request) -> list[Delta]:
-        [(_, wholes)] = self._session.run([self._session.prepare(request)], 1, lambda _: None)
+        prepared = self._session.prepare(request)
+        for warning in prepared.warnings:
+            warnings.warn(warning, stacklevel=3)
+        [(_, wholes)] = self._session.run([prepared], 1, lambda _: None)
         if error := next((whole.error for whole in wholes if whole.error), None):
             raise error
         return wholes

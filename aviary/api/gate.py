@@ -68,7 +68,7 @@ class Gate:
                 call.key = self._keyring.authenticate(self._backend.directory, *given)
             if scope["method"] == "POST" and any(mount.reads_body(path) for mount in self._mounts):
                 with call.cleanup:
-                    return await self._app(inner, receive, send_with_headers)
+                    return await self._run_while_connected(inner, receive, send_with_headers, has_body=True)
             with call.cleanup:
                 if scope["method"] == "POST":
                     call.body = _parse_json(await self._read_body(Request(scope, receive)))
@@ -104,16 +104,29 @@ class Gate:
                 raise too_large
         return body
 
-    async def _run_while_connected(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def never() -> Message:
-            return await asyncio.Future()
+    async def _run_while_connected(
+        self, scope: Scope, receive: Receive, send: Send, *, has_body: bool = False
+    ) -> None:
+        """Run the route, and cancel it if the client leaves. With `has_body`, it first reads its own body."""
+        body_is_read = asyncio.Event()
+        if not has_body:
+            body_is_read.set()
+
+        async def receive_body() -> Message:
+            if body_is_read.is_set():
+                return await asyncio.Future()
+            message = await receive()
+            if message["type"] == "http.request" and not message.get("more_body"):
+                body_is_read.set()
+            return message
 
         async def cancel_on_disconnect() -> None:
+            await body_is_read.wait()
             while (await receive())["type"] != "http.disconnect":
                 pass
             handler.cancel()
 
-        handler = asyncio.ensure_future(self._app(scope, never, send))
+        handler = asyncio.ensure_future(self._app(scope, receive_body, send))
         watcher = asyncio.create_task(cancel_on_disconnect())
         try:
             await asyncio.wait([handler])

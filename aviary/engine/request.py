@@ -75,7 +75,6 @@ class Recording(NamedTuple):
     content: bytes  # The file, in any container.
     language: str | None = None
     translates: bool = False
-    prompt: str = ""
     temperature: float = 0
 
 
@@ -93,8 +92,8 @@ Task = Literal["generate", "embed", "rerank", "transcribe"]
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
     task: Task = "generate"
-    prompts: tuple[Prompt, ...]  # To rerank, the documents. A recording has one, which is empty.
-    queries: tuple[str, ...] = ()  # To rerank, one for each document.
+    prompts: tuple[Prompt, ...]  # To rerank, the documents. A recording has one: the text before it.
+    queries: tuple[str, ...] = ()  # To rerank: one for all documents, or one for each.
     recording: Recording | None = None
     param: str = "prompt"  # The request field that held the prompts.
     choices: int = 1  # For each prompt.
@@ -116,6 +115,7 @@ class Request:
     keep_first_tokens: int | None = None  # The same for the beginning of a text to embed or rerank.
     document_tokens: int | None = None  # The most of each document to rerank.
     input_type: str | None = None  # Names one of an embedding model's prompts.
+    dimensions: int | None = None  # Of each embedding.
     instruction: str | None = None  # For a reranker that takes one.
     beam_width: int = 1  # Above 1, the choices are the best beams, best first, and come all at once.
     length_penalty: float = 1.0
@@ -195,6 +195,7 @@ class Job:
     priority: int = 0
     background: bool = False
     unpooled: int = 0  # An embedding leaves out the states of so many first tokens.
+    dimensions: int | None = None  # An embedding is cut to so many, and normalized again.
     first_text: int = 0  # The tokens of the first of two texts, for a model that tells them apart.
     images: tuple[PromptImage, ...] = ()
     recording: Recording | None = None
@@ -215,6 +216,8 @@ class Prepared:
     begins: Literal["turn", "reasoning", "content"] = "turn"  # Where in its turn the prompt leaves the model.
     ignored: tuple[str, ...] = ()  # What the request asked for, to no effect on this model.
     warnings: tuple[str, ...] = ()
+    truncated: int = 0  # How many of the inputs to embed or rerank were cut.
+    gives_logits: bool = False  # A reranker's scores are not between 0 and 1.
 
 
 class Logprob(NamedTuple):
@@ -226,11 +229,18 @@ class Logprob(NamedTuple):
     top_shown: tuple[bool, ...] = ()
 
 
-class Transcript(NamedTuple):
+class Segment(NamedTuple):
+    """A stretch of a transcript, with the fields of OpenAI's. The last four describe its whole window."""
+
+    seek: int  # Where its window begins, in hundredths of a second.
+    start: float
+    end: float
     text: str
-    language: str
-    seconds: float
-    segments: tuple[tuple[float, float, str], ...]  # Each one's start, end and text.
+    tokens: Tokens
+    temperature: float
+    avg_logprob: float
+    compression_ratio: float
+    no_speech_prob: float
 
 
 @dataclass(slots=True)
@@ -248,7 +258,8 @@ class Delta:
     finish: Finish | None = None
     stop_string: str | None = None  # The one that ended it.
     error: AviaryError | None = None
-    transcript: Transcript | None = None
+    segments: tuple[Segment, ...] = ()  # Of a transcript.
+    language: str = ""  # Of a recording.
     audio_seconds: float = 0  # The part of a recording that this delta covers.
 
     @property
@@ -264,6 +275,7 @@ class Delta:
         self.reasoning_tokens += later.reasoning_tokens
         self.prefill_s = self.prefill_s or later.prefill_s
         self.embedding += later.embedding
-        self.transcript = later.transcript or self.transcript
+        self.segments += later.segments
+        self.language = later.language or self.language
         self.audio_seconds += later.audio_seconds
         self.finish, self.stop_string, self.error = later.finish, later.stop_string, later.error

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from aviary.engine.outputs.answer import Answer
 from aviary.engine.request import Conversation, Delta, Prepared, Request
@@ -44,6 +44,13 @@ class Result:
     def text(self) -> str | None:
         """The first answer's."""
         return self.outputs[0].text
+
+
+class Transcript(NamedTuple):
+    text: str
+    language: str
+    seconds: float
+    segments: tuple[tuple[float, float, str], ...]  # Each one's start, end and text.
 
 
 class Reader:

@@ -15,6 +15,8 @@ from aviary.modeling.pretrained.rerank_spec import QWEN_INSTRUCTION, QWEN_PROMPT
 from tests.support.checkpoints import MINILM, download, make_tiny, perturb
 from tests.support.engines import NATIVE, footprint_of, model_file, reference_logits, tokenizer_of
 from tests.support.families import edit_config
+from tests.support.local import ThreadBackend, serving
+from tests.support.wire import Api
 
 TEXTS = [
     "The owl hunts at night.",
@@ -122,3 +124,18 @@ def test_a_language_model_reranks_by_its_yes_and_no(tmp_path):
         )
     with pytest.raises(SetupError, match="only a native family"):
         footprint_of(edit_config(shutil.copytree(folder, tmp_path / "odd"), hidden_act="relu"), task="rerank")
+
+
+def test_a_matryoshka_model_is_cut_to_its_dimensions_and_says_how_many_inputs_were_cut(tmp_path):
+    folder = shutil.copytree(download(MINILM), tmp_path / "model")
+    edit_config(folder, is_matryoshka=True)
+    with serving(ThreadBackend(model_file(folder))) as url:
+        api = Api(url, "tiny")
+        whole, short = (api.post("/v1/embeddings", input="owl", dimensions=size) for size in (384, 64))
+        start = np.array(whole["data"][0]["embedding"][:64])
+        np.testing.assert_allclose(short["data"][0]["embedding"], start / np.linalg.norm(start), atol=1e-6)
+        assert (
+            "at most 384" in api.post("/v1/embeddings", 400, input="owl", dimensions=385)["error"]["message"]
+        )
+        cut = api.send("/v1/embeddings", input=["owl " * 300, "owl", "owl " * 254], truncate_prompt_tokens=-1)
+        assert cut.headers["x-aviary-truncated"] == "1"

@@ -10,11 +10,11 @@ from pydantic import Field
 from aviary.api.bodies import Body
 from aviary.api.openai.fields import Prompts
 from aviary.api.routing import CurrentCall, new_router
+from aviary.api.truncation import note_truncated
 from aviary.api.wire.encoding import Json, LazyArray, json_response
 from aviary.config.base import PositiveCount
 from aviary.config.schema import Truncation
 from aviary.engine.request import Request
-from aviary.errors import UnsupportedParameter
 
 router = new_router()
 
@@ -33,6 +33,7 @@ class EmbeddingBody(Body):
             prompts=self.input,
             param="input",
             input_type=self.input_type,
+            dimensions=self.dimensions,
             keep_first_tokens=self.truncate_prompt_tokens,
         )
 
@@ -41,11 +42,7 @@ class EmbeddingBody(Body):
 async def create_embeddings(body: EmbeddingBody, call: CurrentCall) -> Response:
     output = await call.start(body.model, body.read_request())
     vectors = [np.frombuffer(whole.embedding, "<f4") for whole in await output.whole()]
-    if body.dimensions not in (None, len(vectors[0])):
-        raise UnsupportedParameter(
-            f"dimensions must be {len(vectors[0])}: shortening suits only models trained for it.",
-            param="dimensions",
-        )
+    note_truncated(call.headers, output.prepared)
 
     def describe(index: int) -> Json:
         vector = vectors[index]

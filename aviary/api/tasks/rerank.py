@@ -1,5 +1,6 @@
 """Cohere's and Jina's rerank, and vLLM's score."""
 
+import math
 import secrets
 import time
 from collections.abc import Mapping
@@ -12,10 +13,11 @@ from pydantic import Field
 from aviary.api.bodies import Body, Refusal
 from aviary.api.call import Call
 from aviary.api.routing import CurrentCall, new_router
-from aviary.api.wire.encoding import json_response
-from aviary.config.base import PositiveCount
+from aviary.api.truncation import note_truncated
+from aviary.api.wire.encoding import Json, LazyArray, json_response
+from aviary.config.base import Count, PositiveCount
 from aviary.config.schema import Truncation
-from aviary.engine.request import Request
+from aviary.engine.request import Prepared, Request
 from aviary.errors import InvalidRequest
 
 MAX_DOCUMENTS = 2048
@@ -39,7 +41,7 @@ class RerankBody(_Scoring):
 
     query: str
     documents: Annotated[list[str | dict[str, Any]], _Many]
-    top_n: PositiveCount | None = None
+    top_n: Count = 0  # 0 is all.
     return_documents: bool = True
     max_tokens_per_doc: PositiveCount | None = None
 
@@ -54,7 +56,7 @@ class RerankBody(_Scoring):
         return Request(
             task="rerank",
             prompts=tuple(map(str, texts)),
-            queries=(self.query,) * len(texts),
+            queries=(self.query,),
             param="documents",
             instruction=self.instruction,
             keep_first_tokens=self.truncate_prompt_tokens,
@@ -67,24 +69,47 @@ class ScoreBody(_Scoring):
     text_2: str | Annotated[list[str], _Many]
 
 
-async def _score(call: Call, model: str, request: Request) -> tuple[list[float], dict[str, int]]:
+async def _score(call: Call, model: str, request: Request) -> tuple[list[float], Prepared]:
     output = await call.start(model, request)
-    scores = [float(np.frombuffer(whole.embedding, "<f4")[0]) for whole in await output.whole()]
-    return scores, dict.fromkeys(("prompt_tokens", "total_tokens"), output.prepared.prompt_tokens)
+    note_truncated(call.headers, output.prepared)
+    return [
+        float(np.frombuffer(whole.embedding, "<f4")[0]) for whole in await output.whole()
+    ], output.prepared
+
+
+def _counts(prepared: Prepared) -> Json:
+    usage = dict.fromkeys(("prompt_tokens", "total_tokens"), prepared.prompt_tokens)
+    return {"usage": usage, "truncated_documents": prepared.truncated}
 
 
 @router.post("/v1/rerank")
-@router.post("/v2/rerank")
 async def rerank(body: RerankBody, call: CurrentCall) -> Response:
-    scores, usage = await _score(call, body.model, request := body.read_request())
-    results = [
-        {"index": index, "relevance_score": scores[index]}
-        | ({"document": {"text": request.prompts[index]}} if body.return_documents else {})
-        for index in sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n]
-    ]
-    return json_response(
-        {"id": f"rerank-{secrets.token_hex(12)}", "model": call.served, "results": results, "usage": usage}
-    )
+    """Scores are the model's own, which may be logits."""
+    return await _rank(body, call, as_probabilities=False)
+
+
+@router.post("/v2/rerank")
+async def rerank_v2(body: RerankBody, call: CurrentCall) -> Response:
+    """Scores are between 0 and 1."""
+    return await _rank(body, call, as_probabilities=True)
+
+
+async def _rank(body: RerankBody, call: Call, *, as_probabilities: bool) -> Response:
+    scores, prepared = await _score(call, body.model, request := body.read_request())
+    order = sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n or None]
+    if as_probabilities and prepared.gives_logits:
+        scores = [(1 + math.tanh(logit / 2)) / 2 for logit in scores]  # The sigmoid, with no overflow.
+
+    def describe(index: int) -> Json:
+        document = {"document": {"text": request.prompts[index]}} if body.return_documents else {}
+        return {"index": index, "relevance_score": scores[index]} | document
+
+    answer = {
+        "id": f"rerank-{secrets.token_hex(12)}",
+        "model": call.served,
+        "results": LazyArray(describe, order),
+    }
+    return json_response(answer | _counts(prepared))
 
 
 @router.post("/v1/score")
@@ -97,12 +122,12 @@ async def score(body: ScoreBody, call: CurrentCall) -> Response:
     request = Request(
         task="rerank",
         prompts=documents,
-        queries=queries * (len(documents) // len(queries)),
+        queries=queries,
         param="text_2",
         instruction=body.instruction,
         keep_first_tokens=body.truncate_prompt_tokens,
     )
-    scores, usage = await _score(call, body.model, request)
+    scores, prepared = await _score(call, body.model, request)
     data = [{"index": index, "object": "score", "score": each} for index, each in enumerate(scores)]
     head = {"id": f"score-{secrets.token_hex(12)}", "object": "list", "created": int(time.time())}
-    return json_response(head | {"model": call.served, "data": data, "usage": usage})
+    return json_response(head | {"model": call.served, "data": data} | _counts(prepared))

@@ -1,50 +1,90 @@
-"""Decodes a recording, in any container that FFmpeg reads."""
+"""Checks and decodes a recording, in any container that FFmpeg reads."""
 
 import io
 from collections.abc import Iterator
-from itertools import chain
+from contextlib import suppress
+from itertools import groupby
 
 import av
 import numpy as np
 from numpy.typing import NDArray
 
-from aviary.engine.request import Recording
 from aviary.errors import InvalidRequest
-from aviary.modeling.checkpoint import Checkpoint
 
 SAMPLE_RATE = 16_000
 MAX_SECONDS = 2 * 3600
+_RATES = range(1000, 768_001)  # Resampling from any other could take gigabytes for one packet.
 # Playlists and the like would open other files, and URLs.
-_CONTAINERS = "wav,w64,aiff,caf,mp3,aac,mov,matroska,ogg,flac,mpeg,amr,asf"
+_OPTIONS = {
+    "format_whitelist": "wav,w64,aiff,caf,mp3,aac,mov,matroska,ogg,flac,mpeg,amr,asf",
+    "protocol_whitelist": "none",
+}
+_MOST_READ_ERRORS = 1000
+_LOUDEST = 2**15
+
+
+def check_recording(content: bytes) -> None:
+    """Refuse a file that has no sound or too much. Its packets tell their lengths without being decoded."""
+    seconds = 0.0
+    for packet in _read_packets(content):
+        if packet.duration and (unit := packet.time_base):
+            _check_length(seconds := seconds + packet.duration * unit.numerator / unit.denominator)
+    next(read_samples(content))
 
 
 def read_samples(content: bytes) -> Iterator[NDArray[np.float32]]:
-    """Yield pieces of it, in mono."""
-    count, resampler = 0, av.AudioResampler("flt", "mono", SAMPLE_RATE, frame_size=SAMPLE_RATE)
-    try:
-        with av.open(
-            io.BytesIO(content), "r", options={"format_whitelist": _CONTAINERS, "protocol_whitelist": "none"}
-        ) as container:
-            for frame in chain(container.decode(audio=0), [None]):
-                for piece in resampler.resample(frame):
-                    if (count := count + piece.samples) > MAX_SECONDS * SAMPLE_RATE:
-                        raise InvalidRequest(
-                            f"The recording is longer than {MAX_SECONDS // 3600} hours. Split it.",
-                            param="file",
-                        )
-                    yield np.asarray(piece.to_ndarray()[0], np.float32)
-    except (av.FFmpegError, IndexError, ValueError):
-        count = 0
+    """Yield it in mono, a second at a time. Files that were joined may differ in rate and channels."""
+    count = 0
+    for _, frames in groupby(
+        _read_frames(content), lambda each: (each.format.name, each.layout.name, each.rate)
+    ):
+        for piece in _resample(frames):
+            _check_length((count := count + piece.samples) / SAMPLE_RATE)
+            samples = np.asarray(piece.to_ndarray()[0], np.float32)
+            yield np.nan_to_num(samples).clip(-_LOUDEST, _LOUDEST)  # A file of floats may hold anything.
     if not count:
+        raise _no_audio()
+
+
+def _resample(frames: Iterator[av.AudioFrame]) -> Iterator[av.AudioFrame]:
+    resampler = av.AudioResampler("flt", "mono", SAMPLE_RATE, frame_size=SAMPLE_RATE)
+    try:
+        for frame in frames:
+            yield from resampler.resample(frame)
+        yield from resampler.resample(None)
+    except (av.FFmpegError, ValueError):
+        raise _no_audio() from None
+
+
+def _read_frames(content: bytes) -> Iterator[av.AudioFrame]:
+    """Skip damaged packets, as players do."""
+    for packet in _read_packets(content):
+        with suppress(av.FFmpegError):
+            yield from (frame for frame in packet.decode() if frame.rate in _RATES)
+
+
+def _read_packets(content: bytes) -> Iterator["av.Packet[av.AudioStream]"]:
+    try:
+        container = av.open(io.BytesIO(content), "r", options=_OPTIONS, metadata_errors="ignore")
+    except (av.FFmpegError, ValueError):
+        raise _no_audio() from None
+    with container:
+        if not container.streams.audio or not container.streams.audio[0].codec_context:
+            raise _no_audio()
+        for _ in range(_MOST_READ_ERRORS):
+            with suppress(av.FFmpegError):  # Reading goes on after the damage.
+                yield from container.demux(container.streams.audio[0])
+                return
+
+
+def _check_length(seconds: float) -> None:
+    if seconds > MAX_SECONDS + 1:  # Encoders pad.
         raise InvalidRequest(
-            "The file has no audio that can be read. Send wav, mp3, m4a, mp4, webm, ogg or flac.",
-            param="file",
+            f"The recording is longer than {MAX_SECONDS // 3600} hours. Split it.", param="file"
         )
 
 
-def check_recording(recording: Recording, checkpoint: Checkpoint) -> None:
-    languages = [token.strip("<|>") for token in checkpoint.generation_config.get("lang_to_id") or ["en"]]
-    if recording.language not in (None, *languages):
-        raise InvalidRequest(f"language must be one of: {', '.join(sorted(languages))}.", param="language")
-    for _ in read_samples(recording.content):
-        pass
+def _no_audio() -> InvalidRequest:
+    return InvalidRequest(
+        "The file has no audio that can be read. Send wav, mp3, m4a, mp4, webm, ogg or flac.", param="file"
+    )

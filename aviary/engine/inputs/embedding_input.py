@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from aviary.engine.inputs.tokenizer import ModelTokenizer
-from aviary.engine.request import Prompt
-from aviary.errors import InvalidRequest
+from aviary.engine.inputs.tokenizer import Beginning, ModelTokenizer
+from aviary.engine.request import Prompt, Tokens
+from aviary.errors import InvalidRequest, UnsupportedParameter
 from aviary.modeling.pretrained.embedding_spec import EmbeddingSpec
 
 FOREIGN_IDS_ADVICE = (
@@ -22,7 +22,7 @@ _PROMPT_NAMES = {
 
 class EmbeddingInput:
     def __init__(self, spec: EmbeddingSpec, tokenizer: ModelTokenizer) -> None:
-        self._spec, self._tokenizer, self._marks = spec, tokenizer, set(tokenizer.encode(""))
+        self._spec, self._tokenizer, self._frame = spec, tokenizer, tokenizer.find_frame(is_pair=False)
         if spec.lower_case:
             tokenizer.ignore_case()
 
@@ -35,14 +35,37 @@ class EmbeddingInput:
         known = ", ".join(dict.fromkeys([*_PROMPT_NAMES, *prompts]))
         raise InvalidRequest(f"input_type must be one of: {known}.", param="input_type")
 
+    def shortened_width(self, dimensions: int | None) -> int | None:
+        """Check a request's `dimensions`. Returns None if the vectors stay as they are."""
+        width, shorter = self._spec.width, self._spec.shorter_widths
+        if dimensions in (None, width):
+            return None
+        if dimensions in shorter:
+            return dimensions
+        if not shorter:
+            allowed = f"{width}: shortening suits only models whose config has is_matryoshka"
+        elif len(shorter) == width - 1:
+            allowed = f"at most {width}"
+        else:
+            allowed = f"one of {', '.join(map(str, [*shorter, width]))}"
+        raise UnsupportedParameter(f"dimensions must be {allowed}.", param="dimensions")
+
+    def truncate(self, text: str | Tokens, most: int) -> Beginning:
+        """Keep an input's first tokens. A text also keeps the special tokens that close it."""
+        if isinstance(text, tuple):
+            return Beginning(text[:most], is_cut=len(text) > most)
+        tokens, is_cut = self._tokenizer.encode_beginning(text, max(most - self._frame.size, 1))
+        return Beginning(self._frame.before + tokens + self._frame.after, is_cut)
+
     def warnings(self, prompts: Iterable[Prompt]) -> tuple[str, ...]:
-        if any(isinstance(prompt, tuple) and not self._marks <= set(prompt) for prompt in prompts):
+        marks = {*self._frame.before, *self._frame.after}
+        if any(isinstance(prompt, tuple) and not marks <= set(prompt) for prompt in prompts):
             return (f"The token ids lack the marks that this model's tokenizer adds. {FOREIGN_IDS_ADVICE}",)
         return ()
 
-    def unpooled(self, prefix: str, length: int) -> int:
+    def count_unpooled(self, prefix: str) -> int:
+        """Count the first tokens that the pooling leaves out."""
         if not prefix or self._spec.pools_prefix or not (tokens := self._tokenizer.encode(prefix)):
             return 0
-        # A closing token, such as [SEP], moves to the end of the whole text. A short text may merge into the
-        # prefix's last token, and something must be left to pool.
-        return min(len(tokens) - (tokens[-1] in self._tokenizer.vocabulary.special), length - 1)
+        # A closing token, such as [SEP], moves to the end of the whole text.
+        return len(tokens) - (tokens[-1] in self._tokenizer.vocabulary.special)

@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer, normalizers
 from transformers import AutoTokenizer, TokenizersBackend
@@ -15,6 +15,22 @@ from aviary.errors import InvalidRequest, SetupError
 from aviary.modeling.checkpoint import Checkpoint
 
 MAX_TOKENIZED_CHARACTERS = 4_000_000  # The library takes hundreds of bytes for each.
+
+
+class Beginning(NamedTuple):
+    tokens: Tokens
+    is_cut: bool  # Some of the text is left out.
+
+
+class Frame(NamedTuple):
+    before: Tokens
+    between: Tokens
+    after: Tokens
+    with_first: int | None  # How many of them have the first text's token type, if the model has types.
+
+    @property
+    def size(self) -> int:
+        return len(self.before) + len(self.between) + len(self.after)
 
 
 class ModelTokenizer:
@@ -68,34 +84,27 @@ class ModelTokenizer:
     def token_text(self, token: int) -> str:
         return self._backend.id_to_token(token) or ""
 
-    def encode_beginning(self, text: str, most: int) -> Tokens:
-        """Cut it to so many tokens, and keep those that close it."""
-        encoding = self._backend.encode_batch(
-            [text[: (most + 8) * self.longest_piece * 4]], add_special_tokens=False
-        )[0]
-        encoding.truncate(max(most - self._backend.num_special_tokens_to_add(False), 1))
-        return tuple(self._backend.post_process(encoding).ids)
+    def encode_beginning(self, text: str, most: int) -> Beginning:
+        """Return a text's first tokens, without special ones, and tokenize little more than those."""
+        enough = most + 8  # The last few may change with the text that follows.
+        for characters_a_token in (6, 16, 64):
+            tokens = self.encode(text[: (length := enough * characters_a_token)], add_special_tokens=False)
+            if len(tokens) > enough or length >= len(text):
+                break
+        return Beginning(tokens[:most], is_cut=len(tokens) > most or length < len(text))
 
-    def cut(self, text: str, most: int) -> str:
-        """Return as much of its beginning as so many tokens hold."""
-        text = text[: (most + 8) * self.longest_piece * 4]
-        offsets = self._backend.encode_batch([text], add_special_tokens=False)[0].offsets
-        return text[: offsets[most - 1][1]] if len(offsets) > most else text
-
-    def encode_pair(self, first: str, second: str, most: int) -> tuple[Tokens, int]:
-        """The longer is cut first. Returns the tokens, and a job's `first_text`."""
-        room, longest = (
-            max(most - self._backend.num_special_tokens_to_add(True), 2),
-            (most + 8) * self.longest_piece * 4,
+    def find_frame(self, *, is_pair: bool) -> Frame:
+        """Return the special tokens that the tokenizer puts around one text, or around two."""
+        probe = self._backend.encode("a", "a" if is_pair else None)
+        first = [at for at, text in enumerate(probe.sequence_ids) if text == 0]
+        second = [at for at, text in enumerate(probe.sequence_ids) if text == 1]
+        ids, has_types = tuple(probe.ids), self._has_token_types and any(probe.type_ids)
+        return Frame(
+            before=ids[: first[0]],
+            between=ids[first[-1] + 1 : second[0]] if is_pair else (),
+            after=ids[(second or first)[-1] + 1 :],
+            with_first=probe.type_ids.count(0) - len(first) if has_types else None,
         )
-        pair = self._backend.encode_batch([first[:longest], second[:longest]], add_special_tokens=False)
-        shorter, longer = sorted(pair, key=len)
-        shorter.truncate(max(room // 2, room - len(longer)))
-        longer.truncate(room - len(shorter))
-        encoding = self._backend.post_process(pair[0], pair[1])
-        return tuple(encoding.ids), encoding.type_ids.count(0) if self._has_token_types and any(
-            encoding.type_ids
-        ) else 0
 
     def encode_chat(self, text: str) -> Tokens:
         """Encode a rendered conversation, with exactly one BOS if the model takes one."""

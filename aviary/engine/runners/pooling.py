@@ -123,10 +123,10 @@ class PoolingEngine:
         pooled = torch.stack(
             [self._pool(rows[job.unpooled :]) for rows, job in zip(states, jobs, strict=True)]
         )
-        vectors, seconds = self._finish(pooled).numpy().astype("<f4"), time.monotonic() - began
+        vectors, seconds = self._finish(pooled), time.monotonic() - began
         return [
-            (key, Delta(embedding=vector.tobytes(), prefill_s=seconds, finish="stop"))
-            for key, vector in zip(keys, vectors, strict=True)
+            (key, Delta(embedding=_as_bytes(vector, job.dimensions), prefill_s=seconds, finish="stop"))
+            for key, job, vector in zip(keys, jobs, vectors, strict=True)
         ]
 
     def _next_batch(self) -> list[Hashable]:
@@ -154,6 +154,12 @@ class PoolingEngine:
         return (torch.nn.functional.normalize(vectors) if self._normalizes else vectors)[
             :, : self._dimensions
         ]
+
+
+def _as_bytes(vector: torch.Tensor, dimensions: int | None) -> bytes:
+    if dimensions:
+        vector = torch.nn.functional.normalize(vector[:dimensions], dim=0)
+    return vector.numpy().astype("<f4").tobytes()
 
 
 def _read_scorer(checkpoint: Checkpoint, vocabulary: Vocabulary | None) -> list[Head]:

@@ -1,156 +1,119 @@
-"""An engine for Whisper, on transformers' pipeline. Recordings take turns, 30 seconds at a time."""
+"""An engine for Whisper. Recordings take turns by the window, and their windows are decoded in one batch."""
 
-import threading
 import time
-from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from transformers import AutoFeatureExtractor, AutoModelForSpeechSeq2Seq, AutoTokenizer, pipeline
+from transformers import WhisperFeatureExtractor
 
 from aviary.config.schema import ModelConfig
-from aviary.engine.inputs.audio import SAMPLE_RATE, read_samples
+from aviary.engine.core.queue import FairQueue
+from aviary.engine.inputs.audio import SAMPLE_RATE
+from aviary.engine.inputs.tokenizer import ModelTokenizer
 from aviary.engine.interface import Load
 from aviary.engine.limits import embedding_limits, resolve_dtype
-from aviary.engine.request import Delta, Job, Recording, Transcript
+from aviary.engine.request import Delta, Job
+from aviary.engine.speech.search import BEAMS, Search
+from aviary.engine.speech.sound import FRAME_SAMPLES, Samples
+from aviary.engine.speech.transcription import SpeechModel, Transcription, Window
+from aviary.engine.vocabulary import Vocabulary
 from aviary.errors import AviaryError
-from aviary.modeling.pretrained.loading import count_progress, load_pretrained
+from aviary.kernels.select import instruction_sets, select_kernels
+from aviary.modeling.checkpoint import Checkpoint
+from aviary.modeling.speech.tokens import WhisperTokens
+from aviary.modeling.speech.whisper import Feed, Whisper
 
-_MOST_BEGUN = 4  # Each holds its whole spectrogram.
-_PROMPT_TOKENS = 128  # The last so many. Those of 30 seconds have to fit beside them.
-
-
-class _Dropped(Exception):
-    pass
+_MOST_WINDOWS = 8  # In one batch. Each takes about 350 MB with the largest Whisper.
 
 
-class _Turns:
-    """Runs a function on a thread of its own, but only while `advance` waits for it."""
-
-    def __init__(self, work: Callable[[Callable[[object], None]], Transcript]) -> None:
-        self.delta: Delta | None = None
-        self._is_dropped, self._go, self._paused = False, threading.Semaphore(0), threading.Semaphore(0)
-        self._work, self._began = work, time.monotonic()
-        threading.Thread(target=self._run, daemon=True).start()
-
-    def advance(self) -> None:
-        self._go.release()
-        self._paused.acquire()
-
-    def drop(self) -> None:
-        self._is_dropped = True
-        self.advance()
-
-    def _pause(self, _: object = None) -> None:
-        self._paused.release()
-        self._wait()
-
-    def _wait(self) -> None:
-        self._go.acquire()
-        if self._is_dropped:
-            raise _Dropped
-
-    def _run(self) -> None:
-        try:
-            self._wait()
-            transcript = self._work(self._pause)
-            self.delta = Delta(
-                transcript=transcript,
-                audio_seconds=transcript.seconds,
-                finish="stop",
-                prefill_s=time.monotonic() - self._began,
-            )
-        except Exception as error:
-            self.delta = Delta(
-                error=error
-                if isinstance(error, AviaryError)
-                else AviaryError(f"{type(error).__name__} in a worker.")
-            )
-        self._paused.release()
+@dataclass(slots=True)
+class _Running:
+    window: Window
+    slot: int
+    began: float
+    feed: Feed = Feed(())  # noqa: RUF009
 
 
 class SpeechEngine:
-    kernels = "transformers"
+    def __init__(
+        self,
+        config: ModelConfig,
+        folder: Path,
+        device: str,
+        threads: int,
+        vocabulary: Vocabulary | None = None,
+    ) -> None:
+        vocabulary = vocabulary or ModelTokenizer(folder).vocabulary
+        checkpoint = Checkpoint(folder)
+        self.limits = embedding_limits(config, checkpoint.config["max_target_positions"], is_native=True)
+        self._slots = min(self.limits.max_sequences, _MOST_WINDOWS)
+        kernels = select_kernels(resolve_dtype(config, fallback=not instruction_sets()), threads, device)
+        bits = config.engine_config.model_init_kwargs.weight_bits
+        self._whisper = whisper = Whisper(checkpoint, kernels, bits, slots=self._slots, beams=BEAMS)
+        self.kernels, self.weight_bytes, self.progress = kernels.name, kernels.weight_bytes, whisper.progress
+        special = WhisperTokens(checkpoint, vocabulary.pieces)
+        self._model = SpeechModel(vocabulary, special, Search(special, whisper.context), whisper.frames)
+        self._extractor = WhisperFeatureExtractor.from_pretrained(folder, local_files_only=True)
+        self._transcriptions: dict[Hashable, Transcription] = {}
+        self._running: dict[Hashable, _Running] = {}
+        self._waiting: FairQueue[Hashable] = FairQueue(1)  # For a slot.
 
-    def __init__(self, config: ModelConfig, folder: Path, device: str, threads: int) -> None:
-        torch.set_num_threads(threads)
-        model = load_pretrained(
-            AutoModelForSpeechSeq2Seq, folder, resolve_dtype(config, fallback=True), trust_remote_code=False
-        )
-        tokenizer: Any
-        extractor: Any
-        tokenizer, extractor = (
-            auto.from_pretrained(folder, local_files_only=True)
-            for auto in (AutoTokenizer, AutoFeatureExtractor)
-        )
-        self._pipeline: Any = pipeline(
-            "automatic-speech-recognition",
-            model,
-            tokenizer=tokenizer,
-            feature_extractor=extractor,
-            device=device,
-        )
-        self._is_multilingual = getattr(model.generation_config, "is_multilingual", False)
-        self.limits = embedding_limits(config, model.config.max_target_positions)
-        self.weight_bytes, self.progress = (
-            sum(each.nbytes for each in model.parameters()),
-            count_progress(model),
-        )
-        self._waiting: dict[Hashable, Job] = {}
-        self._begun: OrderedDict[Hashable, _Turns] = OrderedDict()
+    def prepare(self, job: Job) -> Transcription:
+        return Transcription(job, self._model)
 
-    def prepare(self, job: Job) -> Job:
-        return job
-
-    def add(self, key: Hashable, prepared: Job, index: int = 0) -> None:
-        self._waiting[key] = prepared
+    def add(self, key: Hashable, prepared: Transcription, index: int = 0) -> None:
+        self._transcriptions[key], job = prepared, prepared.job
+        self._waiting.add(key, job.tenant, job.priority, job.background, index)
 
     def abort(self, key: Hashable) -> None:
-        self._waiting.pop(key, None)
-        if turns := self._begun.pop(key, None):
-            turns.drop()
+        if self._transcriptions.pop(key, None) and not self._running.pop(key, None):
+            self._waiting.remove(key, had_turn=False)
 
     def load(self) -> Load:
-        return Load(running=len(self._begun), queued=len(self._waiting))
+        return Load(running=len(self._running), queued=len(self._waiting))
 
     def step(self) -> list[tuple[Any, Delta]]:
-        if self._waiting and len(self._begun) < _MOST_BEGUN:
-            recording = self._waiting.pop(key := next(iter(self._waiting))).recording
-            assert recording
-            self._begun[key] = _Turns(lambda pause: self._transcribe(recording, pause))
-        if not self._begun:
-            return []
-        key, turns = self._begun.popitem(last=False)
-        turns.advance()
-        if turns.delta:
-            return [(key, turns.delta)]
-        self._begun[key] = turns
-        return []
+        """Take the running windows one token further, and begin one more if a slot is free."""
+        deltas = {}
+        if self._running:
+            logits = self._whisper.decode({each.slot: each.feed for each in self._running.values()})
+            deltas = {key: self._advance(key, logits[each.slot]) for key, each in list(self._running.items())}
+        if self._waiting and len(self._running) < self._slots and not any(deltas.values()):
+            [key] = self._waiting.next_batch()
+            deltas[key] = self._begin_window(key)
+        return [(key, delta) for key, delta in deltas.items() if delta and (delta.tokens or delta.error)]
 
-    def _transcribe(self, recording: Recording, pause: Callable[[object], None]) -> Transcript:
-        samples = np.concatenate(list(read_samples(recording.content)))
-        options: dict[str, Any] = {"monitor_progress": pause}
-        if self._is_multilingual:
-            options |= {
-                "task": "translate" if recording.translates else "transcribe",
-                "language": recording.language,
-            }
-        if recording.temperature:
-            options |= {"temperature": recording.temperature, "num_beams": 1}
-        if recording.prompt:
-            ids = self._pipeline.tokenizer.get_prompt_ids(recording.prompt, return_tensors="pt")
-            options["prompt_ids"] = torch.cat([ids[:1], ids[1:][-_PROMPT_TOKENS:]]).to(self._pipeline.device)
-        result = self._pipeline(
-            samples, return_timestamps=True, return_language=self._is_multilingual, generate_kwargs=options
-        )
-        seconds, chunks = len(samples) / SAMPLE_RATE, result.get("chunks", [])
-        times = (chunk["timestamp"] for chunk in chunks)
-        segments = tuple(
-            (min(start or 0, seconds), min(seconds if end is None else end, seconds), chunk["text"])
-            for (start, end), chunk in zip(times, chunks, strict=True)
-        )
-        language = next(filter(None, (chunk.get("language") for chunk in chunks)), "english")
-        return Transcript(result["text"].strip(), language, seconds, segments)
+    def _begin_window(self, key: Hashable) -> Delta | None:
+        self._waiting.remove(key, had_turn=True)
+        slot = min(set(range(self._slots)) - {each.slot for each in self._running.values()})
+        window = self._transcriptions[key].next_window(partial(self._encode, slot))
+        self._running[key] = _Running(window, slot, time.monotonic())
+        return self._advance(key, None)
+
+    def _encode(self, slot: int, samples: Samples) -> None:
+        length = self._whisper.frames * FRAME_SAMPLES
+        features = self._extractor(samples, sampling_rate=SAMPLE_RATE, max_length=length, return_tensors="pt")
+        self._whisper.encode(slot, features.input_features[0])
+
+    def _advance(self, key: Hashable, logits: torch.Tensor | None) -> Delta | None:
+        """Hand a window its logits. If that ends it, free its slot and return its delta."""
+        running = self._running[key]
+        try:
+            running.feed = next(running.window) if logits is None else running.window.send(logits)
+            return None
+        except StopIteration as stop:
+            delta: Delta = stop.value
+        except AviaryError as error:
+            delta = Delta(error=error)
+        except Exception as error:  # One request's file must not end the worker.
+            delta = Delta(error=AviaryError(f"{type(error).__name__} in a worker."))
+        delta.prefill_s = time.monotonic() - running.began
+        del self._running[key]
+        transcription = self._transcriptions.pop(key)
+        if not delta.is_last:
+            self.add(key, transcription)
+        return delta

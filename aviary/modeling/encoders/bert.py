@@ -92,14 +92,10 @@ class BertEncoder:
         self._program.normalize(self._hidden, Norm(scales, self._epsilon, shifts), self._width)
 
     def encode(self, texts: Sequence[Text]) -> list[torch.Tensor]:
-        batch, lengths = pack_texts([text.tokens for text in texts]), [len(text.tokens) for text in texts]
+        batch = pack_texts([text.tokens for text in texts], sees_ahead=True)
+        lengths = [len(text.tokens) for text in texts]
         is_second = batch.positions >= np.repeat([text.first or len(text.tokens) for text in texts], lengths)
-        sights = np.repeat(np.array(lengths, np.int32), lengths)
-        self._program.run(
-            batch._replace(
-                adapters=is_second.astype(np.int32) - 1, sights=sights, output_rows=batch.output_rows[:0]
-            )
-        )
+        self._program.run(batch._replace(adapters=is_second.astype(np.int32) - 1))
         return list(self._hidden[: len(batch.tokens)].float().cpu().split(lengths))
 
     def progress(self) -> int:

@@ -24,8 +24,11 @@ class Encoder(Protocol):
     def progress(self) -> int: ...
 
 
-def pack_texts(texts: Sequence[Sequence[int]]) -> Batch:
-    """Lay whole texts end to end, each with blocks that follow the last one's."""
+def pack_texts(texts: Sequence[Sequence[int]], *, sees_ahead: bool = False) -> Batch:
+    """Lay whole texts end to end, each with blocks that follow the last one's.
+
+    An encoder that `sees_ahead` lets each token attend to its whole text, and computes no logits.
+    """
     lengths = np.array([len(text) for text in texts], np.int32)
     starts, blocks = np.zeros(len(texts) + 1, np.int32), -(-lengths // BLOCK_TOKENS)
     np.cumsum(lengths, out=starts[1:])
@@ -37,6 +40,7 @@ def pack_texts(texts: Sequence[Sequence[int]]) -> Batch:
         slots=(np.repeat(firsts, lengths) * BLOCK_TOKENS + positions)[None],
         starts=starts,
         block_tables=(firsts[:, None] + np.arange(blocks.max(), dtype=np.int32))[None],
-        output_rows=rows,
+        output_rows=rows[:0] if sees_ahead else rows,
         adapters=np.full_like(rows, -1),
+        sights=np.repeat(lengths, lengths) if sees_ahead else None,
     )

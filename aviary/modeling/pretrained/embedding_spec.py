@@ -1,7 +1,7 @@
 """What a sentence-transformers folder says to do before and after its encoder."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +22,8 @@ class EmbeddingSpec:
     pools_prefix: bool
     normalize: bool
     dimensions: int | None  # The vector is cut to so many, once it is normalized.
+    width: int  # Of the vector that comes out.
+    shorter_widths: Sequence[int]  # Those that a Matryoshka model was trained to be cut to.
     max_tokens: int
     parameters: int  # An estimate, for a plain encoder.
 
@@ -51,15 +53,23 @@ def read_embedding_spec(checkpoint: Checkpoint) -> EmbeddingSpec:
             "yourself, remove modality_config.message from sentence_bert_config.json."
         )
     model = checkpoint.settings("config_sentence_transformers.json")
+    dense, config = tuple(path for kind, path in listed if kind == "Dense"), checkpoint.config
+    width = pooling.get("embedding_dimension") or pooling.get("word_embedding_dimension")
+    if dense:
+        width = checkpoint.settings(f"{dense[-1]}/config.json", required=True).get("out_features")
+    width = min(filter(None, (width or config.get("hidden_size"), model.get("truncate_dim"))), default=0)
+    trained = config.get("matryoshka_dimensions") or (range(1, width) if config.get("is_matryoshka") else ())
     return EmbeddingSpec(
         prefix=(model.get("prompts") or {}).get(model.get("default_prompt_name")) or "",
         prompts=model.get("prompts") or {},
-        dense=tuple(path for kind, path in listed if kind == "Dense"),
+        dense=dense,
         lower_case=bool(encoder.get("do_lower_case")),
         pooling=modes[0],
         pools_prefix=pooling.get("include_prompt", True),
         normalize="Normalize" in modules,
         dimensions=model.get("truncate_dim"),
+        width=width,
+        shorter_widths=[each for each in trained if each < width],
         max_tokens=encoder.get("max_seq_length") or longest_input(checkpoint),
         parameters=estimate_parameters(checkpoint),
     )

@@ -1,0 +1,10 @@
+"""Tells a caller how many of its inputs were cut."""
+
+from aviary.engine.request import Prepared
+
+TRUNCATED_HEADER = "x-aviary-truncated"
+
+
+def note_truncated(headers: dict[str, str], prepared: Prepared) -> None:
+    if prepared.truncated:
+        headers[TRUNCATED_HEADER] = str(prepared.truncated)

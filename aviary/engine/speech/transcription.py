@@ -1,0 +1,174 @@
+"""One recording's way through Whisper: its windows, their retries and their segments."""
+
+import zlib
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
+
+from aviary.engine.inputs.audio import SAMPLE_RATE
+from aviary.engine.request import Delta, Job, Segment, Tokens
+from aviary.engine.speech.search import Hypothesis, Search
+from aviary.engine.speech.sound import FRAME_SAMPLES, Samples, Sound, count_frames, first_stretch
+from aviary.engine.vocabulary import Vocabulary
+from aviary.modeling.speech.tokens import WhisperTokens
+from aviary.modeling.speech.whisper import Feed
+
+# The thresholds of Whisper's paper, section 4.5.
+_TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
+_MOST_COMPRESSION, _LEAST_LOGPROB, _MOST_NO_SPEECH = 2.4, -1.0, 0.6
+_SURE_LOGPROB = -0.5
+_SEEKS_A_FRAME = 2  # OpenAI's `seek` counts hundredths of a second.
+
+Window = Generator[Feed, torch.Tensor, Delta]
+
+
+class _Span(NamedTuple):
+    start: int  # In frames of the window.
+    end: int
+    tokens: Tokens
+
+
+@dataclass(frozen=True, slots=True)
+class SpeechModel:
+    """What all transcriptions share."""
+
+    vocabulary: Vocabulary
+    special: WhisperTokens
+    search: Search
+    window_frames: int
+
+
+class Transcription:
+    """A delta's tokens say how far it has moved on, as a timestamp, and in which language.
+
+    That is all that one window passes to the next, so another worker can go on from those tokens.
+    """
+
+    def __init__(self, job: Job, model: SpeechModel) -> None:
+        assert job.recording
+        self.job, self._recording, self._model = job, job.recording, model
+        self._special = special = model.special
+        self._sound = Sound(job.recording.content)
+        times = (token - special.first_timestamp for token in job.generated)
+        self._resume_frame = sum(time for time in times if time > 0)
+        named = (job.recording.language or special.default_language or "").strip("<|>").lower()
+        detected = (code for code, token in special.languages.items() if token in job.generated)
+        self._language = (
+            next(detected, TO_LANGUAGE_CODE.get(named, named)) if special.is_multilingual else "en"
+        )
+
+    def next_window(self, encode: Callable[[Samples], None]) -> Window:
+        """Transcribe or skip the next stretch of sound. Yields what to decode, and is sent its logits."""
+        sound, window_frames = self._sound, self._model.window_frames
+        if sound.frame < self._resume_frame:
+            sound.advance(min(self._resume_frame - sound.frame, window_frames))
+            return Delta()
+        frames, is_silent = first_stretch(sound.peek(window_frames))
+        segments: list[Segment] = []
+        if not is_silent:
+            encode(samples := sound.peek(frames))
+            segments, frames = yield from self._transcribe(samples)
+        seconds = sound.advance(frames)
+        language = [self._special.languages[self._language]] if self._language else []
+        return Delta(
+            tokens=[*language, self._special.first_timestamp + frames],
+            text="".join(segment.text for segment in segments),
+            segments=tuple(segments),
+            language=LANGUAGES.get(self._language or "en", self._language),
+            audio_seconds=seconds,
+            finish=None if len(sound.peek(1)) else "stop",
+        )
+
+    def _transcribe(self, samples: Samples) -> Generator[Feed, torch.Tensor, tuple[list[Segment], int]]:
+        """Return the encoded window's segments, and how many of its frames they account for."""
+        special, frames = self._special, count_frames(samples)
+        [chances] = (yield Feed([[special.start]])).softmax(1)
+        no_speech_prob = float(chances[special.no_speech])
+        language = self._language or max(
+            special.languages, key=lambda code: chances[special.languages[code]].item()
+        )
+        best, temperature = yield from self._search_with_retries(self._prompt(language), no_speech_prob)
+        if _is_no_speech(best, no_speech_prob):
+            return [], frames
+        self._language = language
+        spans, frames = self._split(best.tokens, frames)
+        first, ratio = self._sound.frame, _compression_ratio(self._text(best.tokens))
+        segments = [
+            Segment(
+                seek=first * _SEEKS_A_FRAME,
+                start=_seconds(first + min(start, len(samples) // FRAME_SAMPLES)),
+                end=_seconds(first + min(end, len(samples) // FRAME_SAMPLES)),
+                text=text,
+                tokens=tokens,
+                temperature=temperature,
+                avg_logprob=best.avg_logprob,
+                compression_ratio=ratio,
+                no_speech_prob=no_speech_prob,
+            )
+            for start, end, tokens in spans
+            if (text := self._text(tokens)).strip()
+        ]
+        return segments, frames
+
+    def _prompt(self, language: str) -> list[int]:
+        special = self._special
+        task = special.translate if self._recording.translates else special.transcribe
+        prompt = [special.previous, *self.job.prompt] if self.job.prompt else []
+        return [*prompt, special.start, *([special.languages[language], task] * special.is_multilingual)]
+
+    def _search_with_retries(
+        self, prompt: list[int], no_speech_prob: float
+    ) -> Generator[Feed, torch.Tensor, tuple[Hypothesis, float]]:
+        """Raise the temperature while the text is unlikely or loops. Returns the best, with its own."""
+        given, attempts = self._recording.temperature, []
+        for number, temperature in enumerate((given,) if given else _TEMPERATURES):
+            seed = hash((self.job.sampling.seed, self._sound.frame, number))
+            found = yield from self._model.search.run(prompt, temperature, seed)
+            is_looping = self._is_looping(found)
+            if _is_no_speech(found, no_speech_prob) or (
+                found.avg_logprob >= _LEAST_LOGPROB and not is_looping
+            ):
+                return found, temperature
+            attempts.append((not is_looping, found.avg_logprob, found, temperature))
+        return max(attempts)[2:]
+
+    def _is_looping(self, found: Hypothesis) -> bool:
+        """Tell a model that is stuck from a speaker who repeats whole sentences, as in a chorus."""
+        if _compression_ratio(self._text(found.tokens)) <= _MOST_COMPRESSION:
+            return False
+        if not found.has_ended or found.avg_logprob < _SURE_LOGPROB:
+            return True
+        spans, _ = self._split(found.tokens, self._model.window_frames)
+        return any(_compression_ratio(self._text(span.tokens)) > _MOST_COMPRESSION for span in spans)
+
+    def _split(self, tokens: Tokens, frames: int) -> tuple[list[_Span], int]:
+        """Return the finished segments, and the frames that need not be heard again."""
+        zero = self._special.first_timestamp
+        times = [at for at, token in enumerate(tokens) if token >= zero]
+        spans = [
+            _Span(tokens[opens] - zero, tokens[closes] - zero, tokens[opens : closes + 1])
+            for opens, closes in zip(times[::2], times[1::2], strict=False)
+        ]
+        if not spans:
+            return [_Span(tokens[0] - zero, frames, tokens)], frames
+        is_cut_off = len(times) % 2 == 1  # The model opens a segment that runs past the window.
+        return spans, min(spans[-1].end, frames) if is_cut_off else frames
+
+    def _text(self, tokens: Tokens) -> str:
+        return self._model.vocabulary.decode(token for token in tokens if token < self._special.end)
+
+
+def _is_no_speech(found: Hypothesis, no_speech_prob: float) -> bool:
+    return no_speech_prob > _MOST_NO_SPEECH and found.avg_logprob < _LEAST_LOGPROB
+
+
+def _compression_ratio(text: str) -> float:
+    content = text.strip().encode()
+    return len(content) / len(zlib.compress(content))
+
+
+def _seconds(frames: int) -> float:
+    return frames * FRAME_SAMPLES / SAMPLE_RATE

@@ -1,0 +1,1 @@
+"""Whisper: its network and its special tokens."""
