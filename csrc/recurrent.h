@@ -41,7 +41,7 @@ private:
             seen[past] = load(x[row] + channel);
             Floats sum = load(taps[num_taps] + channel);
             for (int tap = 0; tap <= past; ++tap) sum = mul_add(seen[tap], load(taps[tap] + channel), sum);
-            store(x[row] + channel, activate({Activation::silu}, sum));
+            store(x[row] + channel, activate({heads ? Activation::silu : Activation::none}, sum));
             std::copy_n(seen + 1, past, seen);
             for (int tap = 0; batch.target(row) >= 0 && tap < past; ++tap) store(states[batch.target(row)] + tap * channels + channel, seen[tap]);
         }

@@ -37,7 +37,7 @@ struct Norm {
 };
 
 struct Activation {
-    enum Kind { none, silu, gelu, gelu_tanh, relu2, sigmoid, swiglu } kind;
+    enum Kind { none, silu, gelu, gelu_tanh, relu2, sigmoid, swiglu, softplus } kind;
     float alpha = 0, limit = 0;  // Of gpt-oss's SwiGLU.
 };
 
@@ -53,6 +53,13 @@ inline Floats gelu(Floats x) {
     return x * (x < 0.f ? tail : 1.f - tail);
 }
 
+// log(1 + t) is 2 atanh(t / (2 + t)), whose series is within 2e-8 after seven terms.
+inline Floats softplus(Floats x) {
+    Floats tail = exp(smaller(x, -x)), z = tail / (2.f + tail), series{};
+    for (int power = 13; power > 0; power -= 2) series = mul_add(series, z * z, splat(2.f / power));
+    return mul_add(series, z, larger(x, Floats{}));
+}
+
 inline Floats activate(Activation how, Floats x) {
     switch (how.kind) {
     case Activation::none: return x;
@@ -60,6 +67,7 @@ inline Floats activate(Activation how, Floats x) {
     case Activation::gelu: return gelu(x);
     case Activation::relu2: return larger(x, Floats{}) * x;
     case Activation::sigmoid: return 1.f / (1.f + exp(-x));
+    case Activation::softplus: return softplus(x);
     case Activation::swiglu: return x = smaller(x, splat(how.limit)), x / (1.f + exp(-how.alpha * x));
     default: return x / (1.f + exp(-1.59576912f * x * (1.f + 0.044715f * x * x)));
     }

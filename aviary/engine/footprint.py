@@ -4,11 +4,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from aviary.config.schema import ModelConfig, ModelInit
+from aviary.config.schema import ModelConfig
 from aviary.engine.limits import Limits, embedding_limits, refuse_native_keys, resolve_dtype, resolve_limits
 from aviary.engine.tasks import own_task, task_of
 from aviary.errors import SetupError
 from aviary.extras import missing_extra
+from aviary.kernels.batch import blocks_for
 from aviary.kernels.select import forced_kernels, instruction_sets
 from aviary.modeling.checkpoint import Checkpoint
 from aviary.modeling.encoders.table import native_encoder
@@ -19,8 +20,8 @@ from aviary.modeling.pretrained.fallback_spec import FallbackSpec, needs_own_cod
 from aviary.modeling.pretrained.rerank_spec import read_rerank_spec
 from aviary.modeling.shapes import LatentSpec, ModelSpec
 from aviary.modeling.sharding import Place, plan_shard
-from aviary.modeling.sizes import token_bytes, weight_bytes
-from aviary.modeling.spec import NotNative, read_spec
+from aviary.modeling.sizes import block_bytes, lay_out_cache, weight_bytes
+from aviary.modeling.spec import NotNative, find_draft_head, read_spec
 from aviary.modeling.vision.families import read_vision
 from aviary.weights.fetch import Commits, fetch, fetch_adapters, fetch_draft, pin_commits, resolve_commits
 from aviary.weights.snapshot import MODEL, find_gap, fingerprint
@@ -37,6 +38,7 @@ class Footprint:
     lacks: tuple[str, ...] = ()  # What that cannot do.
     weight_format: str = "plain"
     revision: str = ""  # A commit of the Hub, or else a fingerprint of the weights if they are here.
+    missing_extra: str | None = None  # It runs without this, but not with all that the checkpoint can do.
     commits: Commits = field(default_factory=dict)  # Every replica of a version fetches these.
 
 
@@ -129,10 +131,13 @@ def _estimate(config: ModelConfig, checkpoint: Checkpoint) -> Footprint:
         return Footprint(
             task, limits, (size // workers,) * workers, path, spec.lacks, checkpoint.weight_format
         )
-    lacks = ("images",) if engine.runner == "jax" and read_vision(checkpoint) else ()
-    return Footprint(
-        task, limits, _native_bytes(config, spec, checkpoint), path, lacks, checkpoint.weight_format
+    sees, is_jax = read_vision(checkpoint) is not None, engine.runner == "jax"
+    missing = missing_extra("vision") if sees and not is_jax else None
+    lacks, sizes = (
+        ("images",) if missing or (sees and is_jax) else (),
+        _native_bytes(config, spec, checkpoint),
     )
+    return Footprint(task, limits, sizes, path, lacks, checkpoint.weight_format, missing_extra=missing)
 
 
 def runs_natively(config: ModelConfig, checkpoint: Checkpoint) -> bool:
@@ -179,7 +184,6 @@ def _other_footprint(
 def _native_bytes(config: ModelConfig, spec: ModelSpec, checkpoint: Checkpoint) -> tuple[int, ...]:
     engine = config.engine_config
     scaling = config.scaling_config
-    policy = config.engine_config.scheduler.policy
     if engine.model_init_kwargs.kv_cache_dtype == "int8" and any(
         isinstance(each.mixer, LatentSpec) for each in spec.layers
     ):
@@ -194,17 +198,14 @@ def _native_bytes(config: ModelConfig, spec: ModelSpec, checkpoint: Checkpoint) 
         raise SetupError("The checkpoint has four bits already. Remove model_init_kwargs.quantize.")
     for adapter in fetch_adapters(engine, weights=False):
         read_adapter_config(adapter)
-    kv_tokens = policy.max_batch_total_tokens or policy.max_total_tokens or 0
     places = (
         Place(rank, scaling.num_workers, scaling.pipeline_stages) for rank in range(scaling.num_workers)
     )
     if engine.runner == "jax":  # Each host reads it all.
-        return (
-            _shard_bytes(replace(spec, weight_format=None), Place(), engine.model_init_kwargs, kv_tokens),
-        ) * scaling.num_workers
+        return (_shard_bytes(config, replace(spec, weight_format=None), Place()),) * scaling.num_workers
     if engine.model_init_kwargs.quantize == "fp8" and not scaling.num_gpus_per_worker:
         raise SetupError("quantize: fp8 needs a GPU of compute capability 8.9 or more. Use int8.")
-    sizes = [_shard_bytes(spec, place, engine.model_init_kwargs, kv_tokens) for place in places]
+    sizes = [_shard_bytes(config, spec, place) for place in places]
     if vision := read_vision(checkpoint):
         sizes[0] += vision.parameters * (2 if scaling.num_gpus_per_worker else 4)
     if engine.speculation and engine.speculation.method in ("mtp", "eagle3"):
@@ -215,16 +216,34 @@ def _native_bytes(config: ModelConfig, spec: ModelSpec, checkpoint: Checkpoint) 
         try:
             if (small := read_spec(draft)).is_recurrent:
                 raise NotNative("its recurrent layers cannot take a token back")
-            sizes[0] += _shard_bytes(small, Place(), engine.draft.model_init_kwargs, 0)
+            sizes[0] += weight_bytes(small, plan_shard(small, Place()), engine.draft.model_init_kwargs)
         except NotNative as obstacle:
             raise SetupError(f"speculation.model_id cannot be a draft model: {obstacle}.") from None
         _check_same_tokens(draft, checkpoint, engine.draft.model_id)
     return tuple(sizes)
 
 
-def _shard_bytes(spec: ModelSpec, place: Place, init: ModelInit, kv_tokens: int) -> int:
-    shard = plan_shard(spec, place)
-    return weight_bytes(spec, shard, init) + kv_tokens * token_bytes(spec, shard, init)
+def _shard_bytes(config: ModelConfig, spec: ModelSpec, place: Place) -> int:
+    """Add up a rank's weights and the KV cache that the file insists on."""
+    shard, init = plan_shard(spec, place), config.engine_config.model_init_kwargs
+    policy = config.engine_config.scheduler.policy
+    limits = resolve_limits(config, spec.max_positions, usual=spec.usual_context)
+    layout = lay_out_cache(spec, place, limits.context)
+    blocks = blocks_for(policy.max_batch_total_tokens or 0) * len(layout.groups)
+    blocks = blocks or layout.sequence_blocks(policy.max_total_tokens or 0, limits.prefill_tokens)
+    return weight_bytes(spec, shard, init) + blocks * block_bytes(spec, shard, init, layout)
+
+
+def _has_draft_head(spec: ModelSpec, checkpoint: Checkpoint) -> bool:
+    """Go by the tensors' names if they are here, since fine-tunes drop the head and keep its config."""
+    config = checkpoint.config
+    pattern = config.get("mtp_hybrid_override_pattern") or config.get("mtp_layers_block_type") or "*E"
+    if pattern not in ("*E", ["attention", "moe"], ["full_attention", "moe"]):
+        return False
+    if (names := checkpoint.tensor_names) is not None:
+        return find_draft_head(spec, names) is not None
+    is_named = any(map(config.get, ("num_nextn_predict_layers", "mtp_num_hidden_layers")))
+    return is_named and spec.family.draft_head is not None
 
 
 def _check_head(config: ModelConfig, spec: ModelSpec, checkpoint: Checkpoint) -> None:
@@ -234,7 +253,7 @@ def _check_head(config: ModelConfig, spec: ModelSpec, checkpoint: Checkpoint) ->
             "A draft head needs the states of all stages. Remove scaling_config.pipeline_stages."
         )
     if not engine.draft:
-        if not any(map(checkpoint.config.get, ("num_nextn_predict_layers", "mtp_num_hidden_layers"))):
+        if not _has_draft_head(spec, checkpoint):
             raise SetupError("The checkpoint has no multi-token head. Use another speculation.method.")
         return
     own = Checkpoint(fetch_draft(engine, weights=False))

@@ -1,6 +1,6 @@
 """A model's limits: what its file says, and otherwise what the checkpoint and the machine allow."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from aviary.config.schema import ModelConfig
@@ -36,9 +36,18 @@ def resolve_dtype(config: ModelConfig, *, fallback: bool = False) -> str:
 
 
 def resolve_limits(
-    config: ModelConfig, max_positions: int, affordable_kv_tokens: int | None = None, *, usual: int = 0
+    config: ModelConfig,
+    max_positions: int,
+    affordable_kv_tokens: int | None = None,
+    *,
+    usual: int = 0,
+    longest_in: Callable[[int], int] = lambda kv_tokens: kv_tokens,
 ) -> Limits:
-    """`affordable_kv_tokens` is the KV budget, and `usual` the context, to use if the file gives none."""
+    """`affordable_kv_tokens` is the KV budget, and `usual` the context, to use if the file gives none.
+
+    KV tokens are kept in every layer. `longest_in` gives the longest sequence that the room for so many
+    holds, which is more in a model with sliding windows.
+    """
     policy, sequences = config.engine_config.scheduler.policy, config.deployment_config.max_ongoing_requests
     context = policy.max_total_tokens or usual or max_positions
     if context > max_positions:
@@ -49,13 +58,14 @@ def resolve_limits(
     if not policy.max_batch_total_tokens and affordable_kv_tokens is not None:
         kv_tokens = min(kv_tokens, affordable_kv_tokens)
     kv_tokens -= kv_tokens % BLOCK_TOKENS
-    if kv_tokens < (policy.max_total_tokens or BLOCK_TOKENS):
+    longest = kv_tokens if policy.max_batch_total_tokens else longest_in(kv_tokens)
+    if longest < (policy.max_total_tokens or min(BLOCK_TOKENS, context)):
         raise SetupError(
-            f"The KV cache holds {kv_tokens} tokens, in blocks of {BLOCK_TOKENS}, "
+            f"The KV cache holds {longest} tokens, in blocks of {BLOCK_TOKENS}, "
             f"but one request may need {context}. "
             "Lower scheduler.policy.max_total_tokens, raise max_batch_total_tokens, or free some memory."
         )
-    context = min(context, kv_tokens)
+    context = min(context, longest)
     if (policy.max_input_length or 0) >= context:
         raise SetupError(
             f"The context is {context} tokens. Lower scheduler.policy.max_input_length below that."

@@ -31,7 +31,7 @@ from aviary.engine.trace import Trace
 from aviary.engine.vocabulary import Vocabulary
 from aviary.errors import SetupError
 from aviary.extras import missing_extra
-from aviary.kernels.batch import BLOCK_TOKENS, Chunk, blocks_for, make_batch
+from aviary.kernels.batch import BLOCK_TOKENS, Chunk, make_batch
 from aviary.kernels.interface import BatchLimits, Draw, Kernels
 from aviary.kernels.select import select_kernels
 from aviary.machine import format_bytes
@@ -117,7 +117,7 @@ def load_engine(
             )
             if vision and not group.place.rank:
                 encoder = _load_encoder(config, folder, vision, threads)
-            proposer = None if group.place.rank else load_proposer(config, folder, decoder)
+            proposer = load_proposer(config, folder, decoder, group.place.rank)
             limits, budget = _allocate(
                 config, decoder, decoder.spec, group, folder, vision.whole_tokens if vision else 0
             )
@@ -203,12 +203,15 @@ def _allocate(
     device = decoder.kernels.device
     wanted = resolve_limits(config, spec.max_positions, usual=spec.usual_context)
     decoder.free_passed_windows(wanted.context)
-    groups = len(decoder.layout.groups)
+    layout, chunk = decoder.layout, wanted.prefill_tokens + whole_tokens
+    groups = len(layout.groups)
     # Buffers, graphs, cuBLAS and NCCL take their share first. What they leave is measured.
     if device != "cpu":
         decoder.allocate(1, _capacity(replace(wanted, whole_tokens=whole_tokens)))
     column_bytes = max(groups * decoder.block_bytes, 1)  # A block's worth of tokens, in every layer.
-    budget = KVBudget(config, device, blocks_for(wanted.context) * column_bytes)
+    budget = KVBudget(
+        config, device, -(-layout.sequence_blocks(wanted.context, chunk) // groups) * column_bytes
+    )
     budget.bytes = decoder.kernels.cache_room(budget.bytes)
     slots = (
         group.minimum(_count_states(wanted, decoder.state_bytes, budget.bytes)) if spec.is_recurrent else 0
@@ -217,7 +220,15 @@ def _allocate(
     if device != "cpu":
         decoder.release()
         return_memory()
-    limits = resolve_limits(config, spec.max_positions, columns * BLOCK_TOKENS, usual=spec.usual_context)
+    limits = resolve_limits(
+        config,
+        spec.max_positions,
+        columns * BLOCK_TOKENS,
+        usual=spec.usual_context,
+        longest_in=lambda tokens: layout.longest_context(
+            tokens // BLOCK_TOKENS * groups, wanted.context, chunk
+        ),
+    )
     limits = replace(limits, whole_tokens=whole_tokens)
     if slots:
         sequences = min(limits.max_sequences, (slots - MOST_ROWS) // 2)

@@ -27,7 +27,7 @@ class Swiglu(NamedTuple):
     limit: float
 
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu2", "sigmoid"] | Swiglu
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu2", "sigmoid", "softplus"] | Swiglu
 
 
 class BatchLimits(NamedTuple):
@@ -81,7 +81,10 @@ class Latents(NamedTuple):
 
 
 class Recurrence(NamedTuple):
-    """A short convolution, and then a [key, value] matrix for each head, which fades and is added to."""
+    """A short convolution, and then a [key, value] matrix for each head, which fades and is added to.
+
+    With no heads it is the convolution alone, without an activation, and its result is left in its input.
+    """
 
     key_heads: int  # Each has a query and a key, for some of the heads.
     heads: int

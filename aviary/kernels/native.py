@@ -27,12 +27,13 @@ from aviary.kernels.memory import lazy_zeros
 from aviary.kernels.packing import Packed, Packer
 
 _ROW_PADDING = 64  # The widest panel: kernels write whole panels.
-_ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh", "relu2", "sigmoid")  # Activation in csrc/rowwise.h.
+# In the order of Activation in csrc/rowwise.h.
+_ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh", "relu2", "sigmoid", "swiglu", "softplus")
 
 
 def _fields(activation: Activation | None) -> tuple[int, float, float]:
     if isinstance(activation, Swiglu):
-        return len(_ACTIVATIONS), float(activation.alpha), float(activation.limit)
+        return _ACTIVATIONS.index("swiglu"), float(activation.alpha), float(activation.limit)
     return _ACTIVATIONS.index(activation), 0.0, 0.0
 
 

@@ -15,6 +15,7 @@ _ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu2": lambda rows: rows.relu().square(),
     "sigmoid": torch.sigmoid,
+    "softplus": functional.softplus,
 }
 
 

@@ -1,14 +1,16 @@
 """What each layer keeps of a sequence, and how layers that keep different things share one pool of blocks.
 
 Layers of one kind are dealt into groups of equal size. Each group has its own block table, and a block holds
-16 tokens for every layer of one group, so any free block serves any group.
+16 tokens for every layer of one group, so any free block serves any group. A block has parts of about one
+size, and layers whose keys are much smaller than the others' share a part.
 """
 
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from aviary.kernels.batch import BLOCK_TOKENS
+from aviary.kernels.batch import BLOCK_TOKENS, blocks_for
 
 _MOST_GROUPS = 8  # Each is a block table to keep and to copy.
 
@@ -26,28 +28,67 @@ class CacheSpec(NamedTuple):
         """Return how far a sequence at this position may run ahead without passing any block."""
         return max(position, self.window) if self.window else float("inf")
 
+    def most_blocks(self, context: int, chunk: int) -> int:
+        """Return the most blocks that a sequence holds at once, computed `chunk` tokens at a time."""
+        if not self.window:
+            return blocks_for(context)
+        return min(blocks_for(context), blocks_for(self.window + chunk) + 2)  # Both ends are partly used.
+
 
 class CacheLayout(NamedTuple):
     groups: tuple[CacheSpec, ...]  # Those that keep most come first.
     layer_groups: tuple[int, ...]  # -1 for a layer that keeps no blocks.
+    sharing: tuple[int, ...]  # For each group, how many of its layers lie side by side in a part.
 
     @classmethod
-    def of(cls, layers: Sequence[CacheSpec | None]) -> "CacheLayout":
+    def of(cls, layers: Sequence[CacheSpec | None], sizes: Sequence[int] = ()) -> "CacheLayout":
+        """`sizes` are each layer's bytes for a token. Without them, each layer has a whole part."""
         counts = Counter(layer for layer in layers if layer is not None) or Counter([CacheSpec()])
-        size = min(counts.values())
-        while sum(-(-count // size) for count in counts.values()) > max(_MOST_GROUPS, len(counts)):
+        largest = dict.fromkeys(counts, 1)
+        for kind, own in zip(layers, sizes, strict=False):
+            if kind is not None:
+                largest[kind] = max(largest[kind], own)
+        sharing = {kind: max(largest.values()) // own for kind, own in largest.items()}
+        parts = {kind: -(-count // sharing[kind]) for kind, count in counts.items()}
+        size = min(parts.values())
+        while sum(-(-count // size) for count in parts.values()) > max(_MOST_GROUPS, len(parts)):
             size += 1
         groups: list[CacheSpec] = []
         layer_groups = [-1] * len(layers)
         for kind in sorted(counts, key=lambda kind: -kind.reach(0)):
-            own = -(-counts[kind] // size)
+            own = -(-parts[kind] // size)
             # In turns, so that each pipeline stage has about as many layers of every group.
             for turn, layer in enumerate(index for index, each in enumerate(layers) if each == kind):
                 layer_groups[layer] = len(groups) + turn % own
             groups += [kind] * own
-        return cls(tuple(groups), tuple(layer_groups))
+        return cls(tuple(groups), tuple(layer_groups), tuple(sharing[kind] for kind in groups))
 
     def places(self, layers: range) -> list[int]:
         """Return which part of a block each of a rank's layers has, or -1."""
         groups = self.layer_groups[layers.start : layers.stop]
-        return [groups[:index].count(group) if group >= 0 else -1 for index, group in enumerate(groups)]
+        return [
+            groups[:index].count(group) // self.sharing[group] if group >= 0 else -1
+            for index, group in enumerate(groups)
+        ]
+
+    def pack(self, layers: range, sizes: Sequence[int]) -> tuple[list[int], list[int]]:
+        """From the bytes of a rank's layers, return where each begins in its part, and each part's size."""
+        places, starts = self.places(layers), []
+        filled: Counter[tuple[int, int]] = Counter()
+        part_bytes = [0] * (max(places) + 1)
+        for layer, place, size in zip(layers, places, sizes, strict=True):
+            starts.append(start := filled[self.layer_groups[layer], place])
+            if place >= 0:
+                filled[self.layer_groups[layer], place] += size
+                part_bytes[place] = max(part_bytes[place], start + size)
+        return starts, part_bytes
+
+    def sequence_blocks(self, context: int, chunk: int) -> int:
+        """Return the most blocks that one sequence needs, over all groups."""
+        return sum(group.most_blocks(context, chunk) for group in self.groups)
+
+    def longest_context(self, blocks: int, most: int, chunk: int) -> int:
+        """Return the longest sequence that so many blocks hold, up to `most` tokens."""
+        return bisect_right(
+            range(1, most + 1), blocks, key=lambda tokens: self.sequence_blocks(tokens, chunk)
+        )

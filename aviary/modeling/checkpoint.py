@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from aviary.errors import SetupError
-from aviary.modeling.families.table import language_config
+from aviary.modeling.families.table import family_of, language_config
 from aviary.modeling.formats.table import Quantization, find_quantization
-from aviary.weights.snapshot import GGUF_INDEX, read_json
+from aviary.weights.snapshot import GGUF_INDEX, read_json, tensor_names
 
 if TYPE_CHECKING:
     from aviary.modeling.tensors import TensorStore
@@ -72,6 +72,11 @@ class Checkpoint:
     def weight_format(self) -> str:
         return self.quantization.format_name if self.quantization else "plain"
 
+    @property
+    def tensor_names(self) -> set[str] | None:
+        """The stored names, if they can be known without a download of the weights."""
+        return tensor_names(self.folder)
+
     @cached_property
     def tensors(self) -> "TensorStore":
         from aviary.modeling.tensors import TensorStore
@@ -80,4 +85,5 @@ class Checkpoint:
             from aviary.modeling.formats.gguf import GgufStore
 
             return GgufStore(self.folder)
-        return TensorStore(self.folder)
+        family = family_of(self.settings("config.json"))
+        return TensorStore(self.folder, aliases=family.aliases if family else {})

@@ -11,19 +11,17 @@ import torch
 from aviary.config.schema import ModelInit
 from aviary.kernels.batch import Batch
 from aviary.kernels.interface import BatchLimits, Kernels, Program
-from aviary.modeling.cache_layout import CacheLayout, CacheSpec
 from aviary.modeling.checkpoint import Checkpoint
 from aviary.modeling.group import RankGroup
 from aviary.modeling.layers.ends import Ends
 from aviary.modeling.layers.layer import Layer
-from aviary.modeling.layers.recurrent import RecurrentMixer
 from aviary.modeling.lora.adapter import Adapter
 from aviary.modeling.packed import PackedWeights
 from aviary.modeling.pipeline import Stage
 from aviary.modeling.reader import Reader
 from aviary.modeling.recorder import LayerCache, Recorder
-from aviary.modeling.shapes import AttentionSpec, LatentSpec, LayerSpec
 from aviary.modeling.sharding import plan_shard
+from aviary.modeling.sizes import lay_out_cache
 from aviary.modeling.spec import read_spec
 from aviary.modeling.unread import refuse_unread
 from aviary.modeling.vision.families import Vision
@@ -31,16 +29,11 @@ from aviary.modeling.vision.rows import ImageInputs, ImageRows
 from aviary.weights.snapshot import Progress
 
 
-def _cache_spec(layer: LayerSpec, context: int) -> CacheSpec | None:
-    if isinstance(mixer := layer.mixer, AttentionSpec) and mixer.lender is None:
-        return CacheSpec(mixer.window if mixer.window < context else 0)
-    return CacheSpec() if isinstance(mixer, LatentSpec) else None
-
-
 class Decoder:
     """Loads its weights when made. `allocate` then sizes it, before the first `forward`."""
 
     _program: Program[Any]
+    _shares_cache_parts = True  # Its kernels can keep several layers side by side in a row of the cache.
 
     def __init__(
         self,
@@ -62,7 +55,7 @@ class Decoder:
         self._packed = packed
         self._group, init = group or RankGroup(), init or ModelInit()
         self._shard = plan_shard(spec, self._group.place)
-        self.layout = CacheLayout.of([_cache_spec(layer, 0) for layer in spec.layers])
+        self.layout = lay_out_cache(spec, self._group.place, 0, shares_parts=False)
         before, read = kernels.weight_bytes, partial(self._read, checkpoint, init, progress, adapters, heads)
         if packed and kernels.can_keep_packed:
             settings = kernels.name, init.quantize, init.kv_cache_dtype, self._group.place, heads
@@ -136,40 +129,35 @@ class Decoder:
 
     def free_passed_windows(self, context: int) -> None:
         """Lay the cache out so that windows shorter than the context have blocks of their own."""
-        self.layout = CacheLayout.of([_cache_spec(layer, context) for layer in self.spec.layers])
+        self.layout = lay_out_cache(
+            self.spec, self._group.place, context, shares_parts=self._shares_cache_parts
+        )
 
     @property
     def block_bytes(self) -> int:
-        return sum(self._place_bytes())
+        return sum(self._pack_block()[1])
 
     @property
     def state_bytes(self) -> int:
         """Of all recurrent layers, for one sequence."""
-        return sum(
-            each.mixer.cache_bytes for each in self._layers.values() if isinstance(each.mixer, RecurrentMixer)
-        )
+        return sum(each.state_bytes for each in self._layers.values())
 
-    def _place_bytes(self) -> list[int]:
-        """Each part of a block has room for the largest layer that uses it."""
-        places = self.layout.places(self._shard.layers)
-        sizes = [0] * (max(places) + 1)
-        for place, layer in zip(places, self._layers.values(), strict=True):
-            if place >= 0 and layer.mixer:
-                sizes[place] = max(sizes[place], layer.mixer.cache_bytes)
-        return sizes
+    def _pack_block(self) -> tuple[list[int], list[int]]:
+        sizes = [layer.mixer.cache_bytes if layer.mixer else 0 for layer in self._layers.values()]
+        return self.layout.pack(self._shard.layers, sizes)
 
     def allocate(self, num_blocks: int, capacity: BatchLimits, num_states: int = 1) -> None:
-        self._caches = [self.kernels.reserve(num_blocks, size) for size in self._place_bytes()]
+        starts, part_bytes = self._pack_block()
+        self._caches = [self.kernels.reserve(num_blocks, size) for size in part_bytes]
         self._states: list[torch.Tensor] = []
         caches: dict[int, LayerCache] = {}
-        for (index, layer), place in zip(
-            self._layers.items(), self.layout.places(self._shard.layers), strict=True
-        ):
-            if isinstance(layer.mixer, RecurrentMixer):
-                self._states.append(self.kernels.reserve(num_states, layer.mixer.cache_bytes))
+        places = self.layout.places(self._shard.layers)
+        for (index, layer), place, start in zip(self._layers.items(), places, starts, strict=True):
+            if layer.state_bytes:
+                self._states.append(self.kernels.reserve(num_states, layer.state_bytes))
                 caches[index] = LayerCache(self._states[-1], 0)
             elif layer.mixer and place >= 0:
-                rows = self._caches[place][:, : layer.mixer.cache_bytes]
+                rows = self._caches[place][:, start : start + layer.mixer.cache_bytes]
                 caches[index] = LayerCache(rows, self.layout.layer_groups[index])
             elif (shape := self.spec.layers[index].mixer) and shape.lender is not None:
                 caches[index] = caches[shape.lender]

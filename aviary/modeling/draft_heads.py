@@ -21,7 +21,7 @@ from aviary.modeling.reader import Projection, Reader, whole
 from aviary.modeling.recorder import LayerCache, Recorder
 from aviary.modeling.shapes import AttentionSpec, LatentSpec, ModelSpec
 from aviary.modeling.sharding import Place, plan_shard
-from aviary.modeling.spec import read_spec
+from aviary.modeling.spec import find_draft_head, read_spec
 from aviary.modeling.tensors import OutputRows
 
 
@@ -39,15 +39,10 @@ class DraftHead(ABC):
     def __init__(self, model: Decoder, checkpoint: Checkpoint, bits: int) -> None:
         self.kernels, self._bits = model.kernels, bits
         self._model_reader = self._reader(checkpoint, model.spec)
-        family, tensors = model.spec.family, checkpoint.tensors
-        self._root = next(
-            (root for root in family.roots if f"{root}{family.embedding}.weight" in tensors), ""
-        )
+        root = model.spec.family.root_in(checkpoint.tensors.shapes)
         # A rank of several has only a part of them.
         self._ends = (
-            model.ends
-            if model.is_whole and model.ends
-            else Ends(self._model_reader, self._root, has_head=True)
+            model.ends if model.is_whole and model.ends else Ends(self._model_reader, root, has_head=True)
         )
 
     def _reader(self, checkpoint: Checkpoint, spec: ModelSpec) -> Reader:
@@ -92,35 +87,31 @@ class DraftHead(ABC):
 
 
 class MultiTokenHead(DraftHead):
-    """A checkpoint's own, as Qwen3.5 keeps it, or as DeepSeek and GLM do."""
+    """A checkpoint's own head, whose layers are like the model's last attention and last MLP."""
 
     def __init__(self, model: Decoder, checkpoint: Checkpoint, bits: int) -> None:
         super().__init__(model, checkpoint, bits)
         spec, tensors, self.taps = model.spec, checkpoint.tensors, (len(model.spec.layers),)
-        extra = f"{self._root}layers.{len(spec.layers)}."
-        if "mtp.pre_fc_norm_hidden.weight" in tensors:
-            layer, names = (
-                "mtp.layers.0.",
-                [f"mtp.{name}" for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm", "fc")],
-            )
-        elif f"{extra}hnorm.weight" in tensors:
-            layer, names = extra, [extra + name for name in ("enorm", "hnorm", "shared_head.norm", "eh_proj")]
-        else:
+        if not (names := find_draft_head(spec, tensors.shapes)):
             raise SetupError(
                 f"{checkpoint.folder}: the weights have no multi-token head. Use another speculation.method."
             )
-        shape = next(
+        attending = next(
             each
             for each in spec.layers[::-1]
             if isinstance(each.mixer, AttentionSpec | LatentSpec) and each.mixer.lender is None
         )
-        self.spec = replace(spec, layers=(shape,))
+        # In Nemotron, attention and the experts are layers of their own.
+        shapes = (attending, next(each for each in spec.layers[::-1] if each.experts or each.mlp_size))
+        self.spec = replace(spec, layers=shapes[: len(names.layers)])
         reader = self._reader(checkpoint, self.spec)
-        self._norms = list(map(reader.norm, names[:3]))
-        self._joins = self._by_halves(reader, [whole(names[3], spec.hidden_size)])
-        self._layer = Layer(reader, layer, 0, int8_cache=False)
-        assert self._layer.mixer
-        self._cache_bytes = self._layer.mixer.cache_bytes
+        self._norms = list(map(reader.norm, (names.embedding_norm, names.state_norm, names.final_norm)))
+        self._joins = self._by_halves(reader, [whole(names.join, spec.hidden_size)])
+        if names.state_first:
+            self._joins.reverse()
+        self._layers = [Layer(reader, name, at, int8_cache=False) for at, name in enumerate(names.layers)]
+        assert self._layers[0].mixer
+        self._cache_bytes = self._layers[0].mixer.cache_bytes
 
     def _record(self, recorder: Recorder, cache: LayerCache) -> torch.Tensor:
         program, hidden = recorder.program, recorder.hidden
@@ -129,7 +120,8 @@ class MultiTokenHead(DraftHead):
             self._embed(recorder, self._ends.embedding), self._joins[0], hidden, norm=self._norms[0]
         )
         recorder.project(self.own, self._joins[1], hidden, norm=self._norms[1], add=True)
-        self._layer.record(recorder, cache, None)
+        for layer in self._layers:
+            layer.record(recorder, cache, None)
         program.normalize(hidden, self._norms[2], hidden.shape[1])
         program.linear(hidden, self._ends.head, logits := program.buffer(self.spec.vocab_size, logits=True))
         return logits

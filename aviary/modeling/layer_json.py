@@ -14,6 +14,7 @@ from aviary.kernels.packing import Packed
 from aviary.modeling import shapes
 from aviary.modeling.families.family import Experts
 from aviary.modeling.layers.attention import SelfAttention
+from aviary.modeling.layers.convolution import ShortConvolution
 from aviary.modeling.layers.ends import Ends
 from aviary.modeling.layers.feed_forward import Mixture, Mlp
 from aviary.modeling.layers.latent import Indexer, LatentAttention
@@ -21,7 +22,18 @@ from aviary.modeling.layers.layer import Layer
 from aviary.modeling.layers.recurrent import RecurrentMixer
 from aviary.modeling.reader import Projection
 
-_OBJECTS = (Ends, Heads, Indexer, LatentAttention, Layer, Mixture, Mlp, RecurrentMixer, SelfAttention)
+_OBJECTS = (
+    Ends,
+    Heads,
+    Indexer,
+    LatentAttention,
+    Layer,
+    Mixture,
+    Mlp,
+    RecurrentMixer,
+    SelfAttention,
+    ShortConvolution,
+)
 _RECORDS = (
     *(Experts, Norm, Packed, Projection, Recurrence),
     *(shapes.AttentionSpec, shapes.ExpertsSpec, shapes.IndexerSpec, shapes.LatentSpec, shapes.RecurrentSpec),

@@ -67,9 +67,17 @@ class Reader:
         return self.tensors.read(name, shape).to(torch.float32, copy=True)
 
     def norm(self, name: str, size: int = 0) -> Norm:
-        size, spec = size or self.spec.hidden_size, self.spec
-        shifts = self.vector(f"{name}.bias", size) if f"{name}.bias" in self.tensors else None
-        return Norm(self.vector(f"{name}.weight", size) + spec.family.norm_offset, spec.norm_epsilon, shifts)
+        """Load a norm of so many values, or with 0 one of the hidden state."""
+        spec, length = self.spec, size or self.spec.hidden_size
+        shifts = self.vector(f"{name}.bias", length) if f"{name}.bias" in self.tensors else None
+        epsilon = spec.norm_epsilon * (1 if size else spec.hidden_scale**2)
+        return Norm(self.vector(f"{name}.weight", length) + spec.family.norm_offset, epsilon, shifts)
+
+    def taps(self, name: str, channels: int, count: int, order: torch.Tensor) -> torch.Tensor:
+        """Load some channels of a depthwise convolution, as a row for each tap and a row of biases."""
+        taps = self.vector(f"{name}.weight", channels, 1, count)[order, 0].T
+        bias = self.bias([OutputRows(name, channels, order)])
+        return torch.cat([taps, torch.zeros(1, len(order)) if bias is None else bias[None]])
 
     def plain_norm(self, size: int) -> Norm:
         return Norm(torch.ones(size), self.spec.norm_epsilon)

@@ -22,6 +22,7 @@ class AttentionSpec(NamedTuple):
     interleaved: bool  # RoPE turns neighbours, and not a head's two halves.
     head_norms: Literal["learned", "plain", None]
     key_is_value: bool
+    gates_whole_heads: bool  # The family's attention gate has one value for each head.
     temperature: tuple[float, int, int] | None  # Queries grow by so much of log(1 + (position + c) // b).
     lender: int | None  # The earlier layer whose keys and values it reads, if it has none of its own.
 
@@ -48,12 +49,14 @@ class LatentSpec(NamedTuple):
 
 
 class RecurrentSpec(NamedTuple):
+    """A plain convolution has no heads. Its ranks share runs of `value_dim` channels as if they were."""
+
     key_heads: int
     heads: int
     key_dim: int
     value_dim: int
     taps: int
-    is_mamba: bool
+    kind: Literal["delta", "fused delta", "mamba", "convolution"]
     lender: None = None
 
 
@@ -85,6 +88,11 @@ class ModelSpec:
     max_positions: int
     usual_context: int  # If the model file gives none.
     norm_epsilon: float
+    result_norm_epsilon: float
+    # The hidden state is kept divided by the factor of the layers' results, which then need none.
+    hidden_scale: float
+    embedding_scale: float
+    logit_scale: float
     activation: ActivationName
     swiglu: tuple[float, float] | None  # Its alpha and limit, in place of the activation.
     logit_softcap: float

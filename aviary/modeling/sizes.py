@@ -3,15 +3,17 @@
 from collections.abc import Iterator
 
 from aviary.config.schema import ModelInit
+from aviary.kernels.batch import BLOCK_TOKENS
+from aviary.modeling.cache_layout import CacheLayout, CacheSpec
 from aviary.modeling.shapes import AttentionSpec, LatentSpec, LayerSpec, ModelSpec, RecurrentSpec
-from aviary.modeling.sharding import Shard
+from aviary.modeling.sharding import Place, Shard, plan_shard
 
 Matrices = Iterator[tuple[str, int]]  # Each module and its weights. One with no name is never quantized.
 
 
 def weight_bytes(spec: ModelSpec, shard: Shard, init: ModelInit) -> int:
     plain, how, family = 32 if init.dtype == "float32" else 16, spec.weight_format, spec.family
-    at_load = {None: plain, "int8": 8, "int4": 4.5}[init.quantize]
+    at_load = {None: plain, "int8": 8, "fp8": 8, "int4": 4.5}[init.quantize]
     bits = 0.0
     for index in shard.layers:
         prefix = "model." + family.layer.format(index)
@@ -31,16 +33,32 @@ def layer_parameters(spec: ModelSpec, shard: Shard) -> int:
     return sum(count for index in shard.layers for _, count in _matrices(spec, shard, spec.layers[index]))
 
 
-def token_bytes(spec: ModelSpec, shard: Shard, init: ModelInit) -> int:
-    """Of KV cache, if every layer keeps the token."""
-    total, item = 0, 4 if init.dtype == "float32" else 2
-    for mixer, *_ in spec.layers[shard.layers.start : shard.layers.stop]:
-        if isinstance(mixer, AttentionSpec) and mixer.lender is None:
-            vector = mixer.head_dim + 4 if init.kv_cache_dtype == "int8" else mixer.head_dim * item
-            total += 2 * len(shard.heads(mixer.heads, mixer.kv_heads)[1]) * vector
-        elif isinstance(mixer, LatentSpec):
-            total += (mixer.rank + mixer.rope_dim + (mixer.indexer.dim if mixer.indexer else 0)) * item
-    return total
+def lay_out_cache(spec: ModelSpec, place: Place, context: int, *, shares_parts: bool = True) -> CacheLayout:
+    """Give windows that are shorter than the context blocks of their own. All ranks find the same layout."""
+    first = plan_shard(spec, Place(0, place.width))
+    sizes = [_token_bytes(layer, first, ModelInit()) for layer in spec.layers] if shares_parts else ()
+    return CacheLayout.of([_cache_spec(layer, context) for layer in spec.layers], sizes)
+
+
+def block_bytes(spec: ModelSpec, shard: Shard, init: ModelInit, layout: CacheLayout) -> int:
+    sizes = [BLOCK_TOKENS * _token_bytes(spec.layers[index], shard, init) for index in shard.layers]
+    return sum(layout.pack(shard.layers, sizes)[1])
+
+
+def _cache_spec(layer: LayerSpec, context: int) -> CacheSpec | None:
+    if isinstance(mixer := layer.mixer, AttentionSpec) and mixer.lender is None:
+        return CacheSpec(mixer.window if mixer.window < context else 0)
+    return CacheSpec() if isinstance(mixer, LatentSpec) else None
+
+
+def _token_bytes(layer: LayerSpec, shard: Shard, init: ModelInit) -> int:
+    mixer, item = layer.mixer, 4 if init.dtype == "float32" else 2
+    if isinstance(mixer, AttentionSpec) and mixer.lender is None:
+        vector = mixer.head_dim + 4 if init.kv_cache_dtype == "int8" else mixer.head_dim * item
+        return 2 * len(shard.heads(mixer.heads, mixer.kv_heads)[1]) * vector
+    if isinstance(mixer, LatentSpec):
+        return (mixer.rank + mixer.rope_dim + (mixer.indexer.dim if mixer.indexer else 0)) * item
+    return 0
 
 
 def _matrices(spec: ModelSpec, shard: Shard, layer: LayerSpec) -> Matrices:
@@ -54,8 +72,10 @@ def _matrices(spec: ModelSpec, shard: Shard, layer: LayerSpec) -> Matrices:
             )
         case RecurrentSpec():
             own, keys = map(len, shard.heads(layer.mixer.heads, layer.mixer.key_heads))
-            values, into = own * layer.mixer.value_dim, "in_proj" if layer.mixer.is_mamba else "in_proj_qkv"
-            yield family.recurrent + into, 2 * (keys * layer.mixer.key_dim + values + own) * hidden
+            values, kind = own * layer.mixer.value_dim, layer.mixer.kind
+            inputs = 3 * values if kind == "convolution" else 2 * (keys * layer.mixer.key_dim + values + own)
+            into = {"delta": "in_proj_qkv", "fused delta": "in_proj_qkvz"}.get(kind, "in_proj")
+            yield family.recurrent + into, inputs * hidden
             yield family.recurrent + "out_proj", values * hidden
     up, down = family.up[0], family.down
     if layer.experts and names:
@@ -66,7 +86,7 @@ def _matrices(spec: ModelSpec, shard: Shard, layer: LayerSpec) -> Matrices:
         yield f"{names.module}.0.{names.down}", own * held * width
         if names.latent and layer.experts.is_latent:
             yield from zip(names.latent, (width * hidden, len(shard.mlp(width)) * hidden), strict=True)
-        up, down = names.shared + names.up[0], names.shared + names.down
+        (up, *_), down = family.shared_expert or (family.up, family.down)
     yield up, (1 + family.gated) * len(shard.mlp(layer.mlp_size)) * hidden
     yield down, len(shard.mlp(layer.mlp_size)) * hidden
     yield "per_layer_projection", 3 * spec.layer_input_size * hidden
@@ -77,6 +97,8 @@ def _attention(spec: ModelSpec, shard: Shard, shape: AttentionSpec) -> Matrices:
     own, kv = map(len, shard.heads(shape.heads, shape.kv_heads))
     yield family.qkv[0], own * per_head * (1 + family.gates_attention)
     yield family.attention_out, own * per_head
+    if family.attention_gate:
+        yield family.attention_gate.module, own * (spec.hidden_size if shape.gates_whole_heads else per_head)
     if shape.lender is None:
         yield from ((name, kv * per_head) for name in (family.qkv * 3)[1:3])
 

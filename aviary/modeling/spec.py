@@ -1,12 +1,12 @@
 """Reads a checkpoint's shape from its config."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from aviary.errors import SetupError
 from aviary.modeling.checkpoint import Checkpoint
-from aviary.modeling.families.family import Config, Family
+from aviary.modeling.families.family import Config, DraftHeadNames, Family
 from aviary.modeling.families.table import family_of
 from aviary.modeling.formats.base import WeightFormat
 from aviary.modeling.formats.table import Quantization, parse_format
@@ -32,6 +32,7 @@ ACTIVATIONS: Mapping[str, ActivationName] = {
     "relu2": "relu2",
 }
 _MOST_TAPS = 8  # kMostTaps in csrc/recurrent.h.
+_CHANNEL_RUN = 128  # Quantized groups are no longer.
 _LONGEST_USUAL_CONTEXT = 1 << 20  # Tables of positions take memory, used or not.
 
 
@@ -43,9 +44,7 @@ def read_spec(checkpoint: Checkpoint) -> ModelSpec:
     config = {"max_position_embeddings": 2048, **checkpoint.config}
     if not (family := family_of(config)):
         raise NotNative(f"model_type {config['model_type']!r} is not a native family")
-    for key, value in family.required.items():
-        if config.get(key, value) != value:
-            raise NotNative(f"{key} is {config[key]}")
+    _check_required(config, family)
     if (activation := config.get("hidden_act", "silu")) not in ACTIVATIONS:
         raise NotNative(f"its activation is {activation!r}")
     try:
@@ -76,7 +75,13 @@ def read_spec(checkpoint: Checkpoint) -> ModelSpec:
             usual_context=min(
                 positions, trained if rope.get("rope_type") == "longrope" else _LONGEST_USUAL_CONTEXT
             ),
-            norm_epsilon=config.get("rms_norm_eps", 1e-6),
+            norm_epsilon=(epsilon := config.get("rms_norm_eps", 1e-6)),
+            result_norm_epsilon=config.get("post_norm_eps", epsilon),
+            hidden_scale=1 / config.get("residual_multiplier", 1),
+            embedding_scale=config["hidden_size"] ** 0.5
+            if family.scales_embedding
+            else config.get("embedding_multiplier", 1),
+            logit_scale=config.get("output_multiplier", 1) / config.get("logits_scaling", 1),
             activation=ACTIVATIONS[activation],
             swiglu=(config["swiglu_alpha"], config["swiglu_limit"])
             if "swiglu_alpha" in family.defaults
@@ -95,21 +100,56 @@ def read_spec(checkpoint: Checkpoint) -> ModelSpec:
         ) from None
 
 
+def find_draft_head(spec: ModelSpec, tensors: Container[str]) -> DraftHeadNames | None:
+    """Return the full names of a checkpoint's multi-token head, if its tensors have one."""
+    if not (names := spec.family.draft_head):
+        return None
+    root, count = spec.family.root_in(tensors), len(spec.layers)
+
+    def in_full(name: str) -> str:
+        return name if name.startswith("mtp.") else root + name.format(count)
+
+    modules = (names.embedding_norm, names.state_norm, names.join, names.final_norm)
+    embedding_norm, state_norm, join, final_norm = map(in_full, modules)
+    if f"{state_norm}.weight" not in tensors:
+        return None
+    layers = tuple(map(in_full, names.layers))
+    return DraftHeadNames(layers, embedding_norm, state_norm, join, final_norm, names.state_first)
+
+
+def _check_required(config: Config, family: Family) -> None:
+    for key, value in family.required.items():
+        if config.get(key, value) != value:
+            raise NotNative(f"{key} is {config[key]}")
+
+
+def _read_recurrent(config: Config) -> RecurrentSpec:
+    if config["mixer"] == "convolution":
+        run = math.gcd(config["hidden_size"], _CHANNEL_RUN)
+        runs = config["hidden_size"] // run
+        shape = RecurrentSpec(runs, runs, 0, run, config["conv_L_cache"], "convolution")
+    else:
+        keys = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
+        key_heads, heads, key_dim, value_dim, taps = (config[f"linear_{key}"] for key in keys)
+        kind = "fused delta" if config.get("fuses_delta_inputs") else config["mixer"]
+        shape = RecurrentSpec(key_heads, heads, key_dim, value_dim, taps, kind)  # type: ignore[arg-type]
+    if (limit := config.get("time_step_limit")) and (limit[0] or float(limit[1]) < 1e30):
+        raise NotNative(f"time_step_limit is {limit}")
+    if not 1 < shape.taps <= _MOST_TAPS:
+        raise NotNative(f"its convolution has {shape.taps} taps")
+    return shape
+
+
 def _read_layer(config: Config, family: Family, earlier: list[LayerSpec]) -> LayerSpec:
+    _check_required(config, family)
     mixer: AttentionSpec | LatentSpec | RecurrentSpec | None = None
     match config.get("mixer", "attention"):
         case "attention":
             mixer = _read_attention(config, family, earlier)
         case "latent" | "sparse_latent":
             mixer = _read_latent(config, earlier)
-        case "delta" | "mamba":
-            keys = ("num_key_heads", "num_value_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
-            key_heads, heads, key_dim, value_dim, taps = (config[f"linear_{key}"] for key in keys)
-            if (limit := config.get("time_step_limit")) and (limit[0] or float(limit[1]) < 1e30):
-                raise NotNative(f"time_step_limit is {limit}")
-            if not 1 < taps <= _MOST_TAPS:
-                raise NotNative(f"its convolution has {taps} taps")
-            mixer = RecurrentSpec(key_heads, heads, key_dim, value_dim, taps, config["mixer"] == "mamba")
+        case "delta" | "mamba" | "convolution":
+            mixer = _read_recurrent(config)
     size = config.get("intermediate_size", 4 * config["hidden_size"])
     if not family.experts or not config["num_experts"]:
         return LayerSpec(mixer, size, None)
@@ -124,9 +164,7 @@ def _read_layer(config: Config, family: Family, earlier: list[LayerSpec]) -> Lay
         kept_groups=config.get("topk_group", 1),
         scale=config.get("routed_scaling_factor", 1),
     )
-    return LayerSpec(
-        mixer, config["shared_expert_intermediate_size"] if family.experts.shared else 0, experts
-    )
+    return LayerSpec(mixer, config["shared_expert_intermediate_size"] if family.shared_expert else 0, experts)
 
 
 def _read_attention(config: Config, family: Family, earlier: list[LayerSpec]) -> AttentionSpec:
@@ -151,7 +189,7 @@ def _read_attention(config: Config, family: Family, earlier: list[LayerSpec]) ->
         heads=heads,
         kv_heads=config.get("num_key_value_heads", heads),
         head_dim=head_dim,
-        scale=config.get("query_pre_attn_scalar", head_dim) ** -0.5,
+        scale=config.get("attention_multiplier", config.get("query_pre_attn_scalar", head_dim) ** -0.5),
         softcap=config.get("attn_logit_softcapping", 0),
         window=window,
         chunked=bool(chunked and window),
@@ -159,6 +197,7 @@ def _read_attention(config: Config, family: Family, earlier: list[LayerSpec]) ->
         interleaved=family.defaults.get("rope_interleave", False),
         head_norms="learned" if is_normed else "plain" if config.get("plain_head_norms") else None,
         key_is_value=bool(config.get("key_is_value")),
+        gates_whole_heads=bool(config.get("gates_whole_heads")),
         temperature=(beta, rope["original_max_position_embeddings"], 0)
         if beta
         else config.get("temperature_by_position"),

@@ -1,7 +1,8 @@
 """Reads slices of a checkpoint's tensors."""
 
 import pickle
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -39,6 +40,12 @@ class OutputRows(NamedTuple):
 
 
 _REOPEN_AFTER_BYTES = 1 << 26
+# Some tools store a stack of experts as a module with fields, and transformers as bare parameters.
+_STACKED_EXPERTS = {
+    r"(\.experts\.(gate_up|up|down)_proj)\.weight$": r"\1",
+    r"(\.experts\.(gate_up|up|down)_proj)\.weight_scale_inv$": r"\1_scale_inv",
+    r"(\.experts\.(gate_up|up|down)_proj)\.": r"\1_",
+}
 
 
 @contextmanager
@@ -61,17 +68,30 @@ def _shape(tensor: Any) -> tuple[int, ...]:
 
 
 class TensorStore:
-    def __init__(self, folder: Path, layout: Layout = MODEL) -> None:
+    def __init__(self, folder: Path, layout: Layout = MODEL, aliases: Mapping[str, str] = {}) -> None:
+        """Tensors are known by their stored names, after the replacements in `aliases`."""
         self.folder = folder
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._files: dict[str, Path] = {}
         self.used: set[str] = set()
         self._last: tuple[Path, Any] | None = None
         self._bytes_read = 0
+        self._stored_names: dict[str, str] = {}
+        renames = [(re.compile(old), new) for old, new in {**aliases, **_STACKED_EXPERTS}.items()]
         for name in weight_names(folder, layout):
             with _open(folder / name) as tensors:
-                self.shapes |= {key: _shape(tensor) for key, tensor in tensors.items()}
-                self._files |= dict.fromkeys(tensors, folder / name)
+                for stored, tensor in tensors.items():
+                    key = stored
+                    for pattern, replacement in renames:
+                        key = pattern.sub(replacement, key)
+                    if key in self.shapes and self.stored_name(key) != stored:
+                        raise SetupError(f"{folder}: {stored} and {self.stored_name(key)} are one tensor.")
+                    self.shapes[key], self._files[key] = _shape(tensor), folder / name
+                    if key != stored:
+                        self._stored_names[key] = stored
+
+    def stored_name(self, name: str) -> str:
+        return self._stored_names.get(name, name)
 
     def __contains__(self, name: str) -> bool:
         return name in self.shapes
@@ -87,7 +107,7 @@ class TensorStore:
             raise SetupError(f"{self.folder}: the weights have no tensor {name}.")
         if self.shapes[name] != shape:
             raise SetupError(
-                f"{self.folder}: {name} has the shape {list(self.shapes[name])}, "
+                f"{self.folder}: {self.stored_name(name)} has the shape {list(self.shapes[name])}, "
                 f"but the model's config.json implies {list(shape)}."
             )
 
@@ -121,7 +141,8 @@ class TensorStore:
         self._last, self._bytes_read = None, 0
 
     def _read(self, name: str, slices: tuple[slice, ...]) -> torch.Tensor:
-        if (path := self._files[name]).suffix != ".safetensors":
+        path, name = self._files[name], self.stored_name(name)
+        if path.suffix != ".safetensors":
             with _open(path) as tensors:
                 return torch.as_tensor(tensors[name][slices]).detach()
         # The pages of a mapping that stayed open would count as a second copy.

@@ -23,7 +23,8 @@ _HARMLESS = re.compile(
 
 def refuse_unread(checkpoint: Checkpoint, names: Iterable[str]) -> None:
     config = checkpoint.config
-    layers, drafting = config.get("num_hidden_layers", 0), config.get("num_nextn_predict_layers", 0)
+    layers = config.get("num_hidden_layers", 0)
+    drafting = max(config.get(key, 0) for key in ("num_nextn_predict_layers", "num_mtp_modules"))
     draft_layers = [f"layers.{layer}." for layer in range(layers, layers + drafting)]
 
     def matters(name: str) -> bool:
@@ -34,7 +35,7 @@ def refuse_unread(checkpoint: Checkpoint, names: Iterable[str]) -> None:
         is_bias = name.endswith(".bias") and name in tensors
         return not is_bias or bool(tensors.read(name, tensors.shapes[name]).any())
 
-    if unread := sorted(filter(matters, names)):
+    if unread := sorted(map(checkpoint.tensors.stored_name, filter(matters, names))):
         more = f" and {len(unread) - 1} more" if len(unread) > 1 else ""
         raise SetupError(
             f"{checkpoint.folder}: the weights have the tensor {unread[0]}{more}, which this model does not "

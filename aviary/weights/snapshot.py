@@ -115,6 +115,14 @@ def weight_names(folder: Path, layout: Layout = MODEL, offered: Container[str] =
     return names
 
 
+def tensor_names(folder: Path) -> set[str] | None:
+    """List a model's tensors from its index or its one safetensors file, if either is here."""
+    first = next((folder / name for name in MODEL.weights if (folder / name).is_file()), None)
+    if first and first.suffix == ".json":
+        return set(read_json(first).get("weight_map", ()))
+    return set(_tensor_spans(first) or ()) if first and first.suffix == ".safetensors" else None
+
+
 def find_gap(folder: Path, layout: Layout = MODEL, *, weights: bool) -> str | None:
     """Say what keeps `folder` from being a usable checkpoint, if anything does."""
     if not (folder / layout.config).is_file():

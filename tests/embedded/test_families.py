@@ -5,10 +5,13 @@ import signal
 
 import pytest
 
+from tests.engine.test_draft_heads import OWN_HEADS, with_own_head
 from tests.support.checkpoints import make_tiny
 from tests.support.engines import model_file, reference_greedy, tokenizer_of
 from tests.support.families import TOKENS
-from tests.support.service import Service, with_faults
+from tests.support.service import Service, eventually, with_faults
+
+FLOAT32 = {"dtype": "float32"}
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +21,12 @@ def olmo(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def service(tmp_path_factory, variant, olmo):
+    folder = tmp_path_factory.mktemp("drafting") / "model"
+    with_own_head(folder, variant("glm4_moe"), *OWN_HEADS["glm4_moe"])
     models = (
+        model_file(
+            folder, "drafting", speculation={"method": "mtp"}, scaling={"num_workers": 2}, init=FLOAT32
+        ),
         model_file(variant("qwen3_5_moe"), "hybrid", runtime_env=with_faults()),
         model_file(olmo, "olmo", scaling={"num_workers": 2}),
     )
@@ -58,3 +66,11 @@ def test_a_model_that_is_not_native_is_sharded_by_its_own_plan(service, olmo):
     assert [worker["weight_bytes"] < 0.65 * whole for worker in service.replicas("olmo")[0]["workers"]] == [
         True
     ] * 2
+
+
+def test_a_multi_token_head_drafts_for_two_workers(service, variant):
+    text = service.api("drafting").text(TOKENS, max_tokens=24, temperature=0, ignore_eos=True)
+    folder = variant("glm4_moe")
+    assert text == tokenizer_of(folder).vocabulary.decode(reference_greedy(folder, TOKENS, 24))
+    assert eventually(lambda: service.model("drafting")["load"]["draft_tokens"])
+    assert service.replicas("drafting")[0]["restarts"] == 0

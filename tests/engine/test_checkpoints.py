@@ -84,4 +84,4 @@ def test_an_unknown_quantization_is_refused_by_name_before_any_weight_is_read(
 
 def test_only_methods_that_transformers_knows_are_left_to_it():
     known = {name.removesuffix("_4bit").removesuffix("_8bit") for name in AUTO_QUANTIZER_MAPPING}
-    assert known == TRANSFORMERS_METHODS
+    assert known == TRANSFORMERS_METHODS.keys()

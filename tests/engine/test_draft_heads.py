@@ -2,6 +2,7 @@
 
 import shutil
 from copy import deepcopy
+from itertools import product
 
 import pytest
 import torch
@@ -17,37 +18,59 @@ from tests.support.families import TOKENS, edit_config
 
 
 def rms(rows, scales, model):
-    return torch.nn.functional.rms_norm(rows, rows.shape[-1:], eps=model.config.rms_norm_eps) * scales
+    return (
+        torch.nn.functional.rms_norm(rows, rows.shape[-1:], eps=getattr(model.config, "rms_norm_eps", 1e-5))
+        * scales
+    )
 
 
-def with_own_head(folder, original):
-    """The head's layer is a copy of one of the model's. Returns the settings, and the head in plain torch."""
+# For each family: the model's layers that the head's are copies of, where those go, and the names of the
+# norms of the embedding, the state and the result, and of the matrix that joins the first two.
+QWEN = {1: "mtp.layers.0."}, "mtp.", ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm", "fc")
+DEEPSEEK = {2: "model.layers.3."}, "model.layers.3.", ("enorm", "hnorm", "shared_head.norm", "eh_proj")
+OWN_HEADS = {
+    "qwen3_5": QWEN,
+    "glm4_moe": DEEPSEEK,
+    "deepseek_v3": DEEPSEEK,
+    "qwen2-yarn": (  # As MiMo.
+        {2: "model.mtp_layers.0."},
+        "model.mtp_layers.0.",
+        ("token_layernorm", "hidden_layernorm", "final_layernorm", "input_proj"),
+    ),
+    "nemotron_h-experts": (
+        {2: "mtp.layers.0.", 3: "mtp.layers.1."},
+        "mtp.layers.",
+        ("0.enorm", "0.hnorm", "1.final_layernorm", "0.eh_proj"),
+    ),
+}
+
+
+def with_own_head(folder, original, layers, prefix, names):
+    """The head's layers are copies of the model's. Returns the settings, and the head in plain torch."""
     shutil.copytree(original, folder)
     model, weights = reference_model(original), load_file(original / "model.safetensors")
-    size, is_qwen = model.config.hidden_size, "qwen" in model.config.model_type
-    index, layer = (1, "mtp.layers.0.") if is_qwen else (2, "model.layers.3.")
-    names = [f"mtp.{name}" for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm", "fc")]
-    names = names if is_qwen else [layer + name for name in ("enorm", "hnorm", "shared_head.norm", "eh_proj")]
+    size, kind = model.config.hidden_size, model.config.model_type
     torch.manual_seed(0)
     *scales, join = own = [*(1 + torch.randn(3, size) / 4), torch.randn(size, 2 * size) / 9]
-    for name, weight in list(weights.items()):
+    for (name, weight), (index, layer) in product(list(weights.items()), layers.items()):
         if rest := name.partition(f"layers.{index}.")[2]:
             weights[layer + rest] = weight.clone()
     weights |= {
-        f"{name}.weight": (each - is_qwen * (each.ndim == 1)).clone()
+        f"{prefix}{name}.weight": (each - ("qwen3" in kind) * (each.ndim == 1)).clone()
         for name, each in zip(names, own, strict=True)
     }
     save_file(weights, folder / "model.safetensors")
-    edit_config(folder, **{"mtp_num_hidden_layers" if is_qwen else "num_nextn_predict_layers": 1})
+    edit_config(folder, num_nextn_predict_layers=1, model_type="mimo" if kind == "qwen2" else kind)
     alone = deepcopy(model.model)
-    alone.layers, alone.norm = alone.layers[index : index + 1], torch.nn.Identity()
-    alone.config.layer_types = ["full_attention"] * 3
+    alone.layers, alone.norm = alone.layers[min(layers) : max(layers) + 1], torch.nn.Identity()
+    if kind == "nemotron_h":
+        alone.norm_f = alone.norm
+    else:
+        alone.config.layer_types = ["full_attention"] * 3
 
     def head(states, tokens):
-        joined = (
-            torch.cat([rms(alone.embed_tokens(tokens), scales[0], model), rms(states, scales[1], model)], 1)
-            @ join.T
-        )
+        halves = [rms(alone.get_input_embeddings()(tokens), scales[0], model), rms(states, scales[1], model)]
+        joined = torch.cat(halves[::-1] if kind == "qwen2" else halves, 1) @ join.T
         result = rms(
             alone(inputs_embeds=joined[None], use_cache=False).last_hidden_state[0], scales[2], model
         )
@@ -96,12 +119,12 @@ def with_eagle(folder, original):
     return {"method": "eagle3", "model_id": str(head_folder)}, states_of, head
 
 
-@pytest.fixture(scope="module", params=["qwen3_5", "glm4_moe", "deepseek_v3", "eagle3"])
+@pytest.fixture(scope="module", params=[*OWN_HEADS, "eagle3"])
 def case(request, tmp_path_factory, variant):
     folder = tmp_path_factory.mktemp("head") / "model"
     if request.param == "eagle3":
         return folder, *with_eagle(folder, make_tiny(folder.with_name("plain"), num_hidden_layers=8))
-    return folder, *with_own_head(folder, variant(request.param))
+    return folder, *with_own_head(folder, variant(request.param), *OWN_HEADS[request.param])
 
 
 @torch.no_grad()
@@ -146,8 +169,11 @@ def test_it_changes_no_text(case):
     assert engine.load().draft_tokens > engine.load().accepted_tokens > 10
 
 
-def test_a_head_that_is_missing_or_another_models_is_refused(tiny, other_tiny):
+def test_a_head_that_is_missing_or_another_models_is_refused(tiny, other_tiny, variant, tmp_path):
     with pytest.raises(SetupError, match="no multi-token head"):
         footprint_of(tiny, speculation={"method": "mtp"})
+    stripped = edit_config(shutil.copytree(variant("qwen3_5"), tmp_path / "model"), mtp_num_hidden_layers=1)
+    with pytest.raises(SetupError, match="no multi-token head"):
+        footprint_of(stripped, speculation={"method": "mtp"})
     with pytest.raises(SetupError, match="no EAGLE-3 head for this model"):
         footprint_of(tiny, speculation={"method": "eagle3", "model_id": str(other_tiny)})

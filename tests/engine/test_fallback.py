@@ -39,7 +39,7 @@ MODELS = {
     "t5": (_BARE | _T5, True),
     "bart": (_BARE | _BART | {"init_std": 0.2, "forced_eos_token_id": None}, False),
     "mamba": (_BARE | {"num_attention_heads": ...}, False),
-    "lfm2": ({"layer_types": ["conv", "full_attention", "conv"]}, False),
+    "lfm2": ({"layer_types": ["conv", "full_attention", "conv"], "conv_L_cache": 9}, False),  # Not native.
     "openai-gpt": (_BARE, False),
 }
 PAGED = {

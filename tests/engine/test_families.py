@@ -41,11 +41,14 @@ def assert_float32_matches(folder, reference=None, **options):
 
 
 ALIASES = {"kimi_k2": "deepseek_v3", "mimo": "qwen2"}  # transformers has them under the other name.
+TESTED_ELSEWHERE = {"nemotron-nas", "muse_glimmer_text"}  # In test_published_layouts.py.
 
 
 def test_every_family_is_tested():
     tested = {shape.get("model_type", "llama") for shape in VARIANTS.values()}
-    assert tested | ALIASES.keys() | {WRAPPERS[name] for name in WRAPPED} == FAMILIES.keys()
+    assert (
+        tested | TESTED_ELSEWHERE | ALIASES.keys() | {WRAPPERS[name] for name in WRAPPED} == FAMILIES.keys()
+    )
 
 
 @pytest.mark.parametrize("name", ALIASES)

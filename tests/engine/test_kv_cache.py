@@ -11,7 +11,8 @@ from aviary.engine.kv_budget import KVBudget
 from aviary.modeling.cache_layout import CacheLayout, CacheSpec
 from aviary.modeling.decoder import Decoder
 from tests.support.checkpoints import make_tiny
-from tests.support.engines import job, make_engine, model_file, run
+from tests.support.engines import job, make_engine, model_file, reference_greedy, run
+from tests.support.families import TOKENS, VARIANTS
 
 CONTEXT = 32_768
 
@@ -51,6 +52,38 @@ def test_a_gemma_shape_holds_four_long_sequences_where_one_fitted(gemma, monkeyp
 
     monkeypatch.setattr(Decoder, "free_passed_windows", lambda *_: None)
     assert run_together(make_engine(gemma, policy=policy), jobs[:2]) == (1, logprobs[:2])
+
+
+@pytest.mark.parametrize("scale", [1, 3])
+def test_a_window_costs_a_window_so_the_context_is_as_long_as_the_memory_allows(variant, monkeypatch, scale):
+    folder, policy = variant("gemma3"), {"max_batch_prefill_tokens": 40}
+    block_bytes = make_engine(folder).runner._decoder.block_bytes
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            KVBudget,
+            "__init__",
+            lambda self, *_: vars(self).update(bytes=30 * scale * block_bytes, _claim=None),
+        )
+        engine = make_engine(folder, policy=policy)
+    # One full layer has all blocks but the six that each of two windowed layers needs.
+    context = engine.limits.context
+    assert (engine.limits.kv_tokens, context) == (160 * scale, 16 * (30 * scale - 12))
+    jobs = [
+        job(random.Random(seed).choices(range(300), k=context - 30 * seed - 5), 99, seed=1)
+        for seed in range(3)
+    ]
+    roomy = make_engine(folder, policy={"max_total_tokens": context})
+    assert [each.tokens for each in run(engine, *jobs)] == [each.tokens for each in run(roomy, *jobs)]
+
+
+def test_layers_with_smaller_keys_share_a_part_of_a_block(tmp_path):
+    layout = CacheLayout.of([CacheSpec(1024)] * 5 * 10 + [CacheSpec()] * 10, [16] * 50 + [8] * 10)
+    starts, parts = layout.pack(range(60), [16] * 50 + [8] * 10)
+    assert (sum(parts), starts[50:]) == (128, [0, 8] * 5)
+    folder = make_tiny(tmp_path, **VARIANTS["gemma4_shared"] | {"num_kv_shared_layers": 0})
+    engine = make_engine(folder, init={"dtype": "float32"})
+    assert max(engine.runner._decoder.layout.sharing) == 2
+    assert run(engine, job(TOKENS, 8, temperature=0))[0].tokens == reference_greedy(folder, TOKENS, 8)
 
 
 @pytest.mark.parametrize(("layers", "period"), [(26, 6), (62, 6), (42, 2), (36, 4), (48, 48)])

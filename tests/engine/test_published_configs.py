@@ -26,7 +26,7 @@ def found():
 
 def test_most_are_native_and_the_others_say_what_they_lack(found):
     others = {name: model for name, model in found.items() if not model["path"].startswith("native")}
-    assert len(found) - len(others) >= 70
+    assert len(found) - len(others) >= 86
     assert all("is not a native family" in model["path"] for model in others.values())
     assert all(model.get("lacks") or model["error"] for model in others.values())
 
@@ -49,6 +49,10 @@ STORED = {
     "meta-llama--Llama-4-Maverick-17B-128E-Instruct": {},
     "nvidia--Nemotron-H-56B-Base-8K": {},
     "zai-org--GLM-5.2": {},
+    "LiquidAI--LFM2-1.2B": {},
+    "Qwen--Qwen3-Next-80B-A3B": {},
+    "ibm-granite--granite-3.3-8b-instruct-FP8": {"layers": 8},
+    "poolside--Laguna-XS.2-FP8": {"self_attn": 16, "layers": 8},
     "deepseek-ai--DeepSeek-V3.2": {"layers": 8},
     "MiniMaxAI--MiniMax-M2.5": {"layers": 8},
     "nvidia--Llama-3.1-70B-Instruct-FP8": {"layers": 8},
@@ -77,3 +81,15 @@ def test_memory_is_that_of_the_stored_parameters(found, name):
         for key, count in counts.items()
     )
     assert found[name]["worker_bytes"] == [pytest.approx(bits / 8, rel=0.05)]
+
+
+def test_transformers_can_build_each_model_that_is_left_to_it(found):
+    left = [
+        name for name, model in found.items() if model["path"].startswith("trans") and "error" not in model
+    ]
+    assert left
+    for name in left:
+        config = transformers.AutoConfig.from_pretrained(CONFIGS / name, trust_remote_code=False)
+        with torch.device("meta"):
+            model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+        assert found[name]["worker_bytes"] == [pytest.approx(4 * model.num_parameters(), rel=0.1)], name

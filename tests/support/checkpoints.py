@@ -77,7 +77,9 @@ def perturb(model):
     import torch
 
     buffers = [
-        each for name, each in model.named_buffers() if name.endswith(("correction_bias", "layer_scalar"))
+        each
+        for name, each in model.named_buffers()
+        if name.endswith(("correction_bias", "expert_bias", "layer_scalar"))
     ]
     for parameter in (*model.parameters(), *buffers):
         if parameter.ndim == 1 or not parameter.any():

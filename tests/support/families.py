@@ -3,7 +3,7 @@
 import json
 import random
 
-from tests.support.checkpoints import make_tiny
+from tests.support.checkpoints import make_tiny, perturb
 
 TOKENS = random.Random(0).choices(range(300), k=70)  # Well beyond every window below.
 
@@ -27,6 +27,7 @@ _SIGMOID = {
 _SIGMOID |= {"n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.7}
 _LATENT = _SIGMOID | {"kv_lora_rank": 40, "q_lora_rank": 48, "qk_rope_head_dim": 8, "num_key_value_heads": 6}
 _LATENT |= {"qk_nope_head_dim": 20, "v_head_dim": 24}
+_LATENT |= {"rms_norm_eps": 1e-6}  # transformers gives the latents' norms no other.
 _INDEXED = _LATENT | {"index_n_heads": 24, "index_head_dim": 16, "index_topk": 37}
 _DELTA = {
     "linear_num_key_heads": 2,
@@ -45,6 +46,9 @@ _MAMBA = {
 _MAMBA |= {"head_dim": 16, "chunk_size": 16, "num_hidden_layers": ...}
 _GEMMA4 = {"model_type": "gemma4_text", "head_dim": 16, "global_head_dim": 32, "sliding_window": 19}
 _LOCAL = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 64, "head_dim": 16}
+_GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.15, "residual_multiplier": 0.4}
+_GRANITE |= {"logits_scaling": 1.5, "rms_norm_eps": 0.01}
+_LIQUID = {"layer_types": ["conv", "full_attention", "conv"]}
 
 CLASSIC = {
     "llama-tied": {"tie_word_embeddings": True, "num_key_value_heads": 1},
@@ -114,6 +118,21 @@ RECENT = {
     "deepseek_v3-wide-queries": {"model_type": "deepseek_v3", "rope_interleave": False}
     | _LATENT
     | {"q_lora_rank": None, "n_routed_experts": 5, "n_group": 1, "topk_group": 1, "norm_topk_prob": False},
+    "granite": {"model_type": "granite"} | _GRANITE,
+    "granitemoe": {"model_type": "granitemoe", "num_local_experts": 4, "intermediate_size": 48} | _GRANITE,
+    "granitemoehybrid": {"model_type": "granitemoehybrid", "layer_types": ["mamba", "attention", "mamba"]}
+    | {"mamba_n_heads": 12, "mamba_n_groups": 2, "mamba_d_state": 20, "mamba_chunk_size": 16}
+    | {"num_local_experts": 4, "intermediate_size": 40, "shared_intermediate_size": 64}
+    | _GRANITE,
+    "lfm2": {"model_type": "lfm2", "conv_bias": True, "block_multiple_of": 32} | _LIQUID,
+    "lfm2_moe": {"model_type": "lfm2_moe", "num_dense_layers": 1} | _LIQUID | _EXPERTS,
+    "laguna": {"model_type": "laguna", "head_dim": 16, "num_attention_heads_per_layer": [6, 9, 9]}
+    | {"layer_types": ["full_attention", "sliding_attention", "sliding_attention"], "sliding_window": 19}
+    | {"shared_expert_intermediate_size": 48, "moe_routed_scaling_factor": 1.5}
+    | _EXPERTS,
+    "qwen3_next": {"model_type": "qwen3_next", "shared_expert_intermediate_size": 48, "mlp_only_layers": [0]}
+    | _DELTA
+    | _EXPERTS,
     "deepseek_v32": {"model_type": "deepseek_v32"} | _INDEXED,
     "glm_moe_dsa": {"model_type": "glm_moe_dsa", "indexer_types": ["full", "shared", "full"]} | _INDEXED,
     "qwen3_5": {"model_type": "qwen3_5_text"} | _DELTA,
@@ -130,6 +149,50 @@ VARIANTS = CLASSIC | RECENT
 
 def make_variant(folder, name):
     return make_tiny(folder, **VARIANTS[name])
+
+
+def make_pruned_llama(folder):
+    """Return a nemotron-nas checkpoint and its logits. transformers has only its layers."""
+    import torch
+    from safetensors.torch import save_file
+    from transformers import AutoModelForCausalLM
+
+    make_tiny(folder, num_key_value_heads=2, intermediate_size=256)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+    _, no_attention, wide = model.model.layers
+    no_attention.self_attn.o_proj.weight.zero_()
+    model.config.intermediate_size = 512
+    wide.mlp = type(wide.mlp)(model.config).requires_grad_(False)
+    absent = ("model.layers.1.self_attn", "model.layers.1.input_layernorm")
+    kept = {name: each for name, each in model.state_dict().items() if not name.startswith(absent)}
+    save_file(kept, folder / "model.safetensors")
+    blocks = [
+        {
+            "attention": {"n_heads_in_group": group, "no_op": not group, "replace_with_linear": False},
+            "ffn": {"ffn_mult": factor, "no_op": False, "replace_with_linear": False},
+        }
+        for group, factor in ((3, 2.625), (None, 0.5), (3, 5.25))
+    ]
+    unset = {"intermediate_size": None, "num_key_value_heads": None}
+    edit_config(folder, model_type="nemotron-nas", architectures=["DeciLMForCausalLM"], block_configs=blocks)
+    return edit_config(folder, **unset), model(torch.tensor([TOKENS])).logits[0]
+
+
+def make_glimmer(folder):
+    """Return a Muse Glimmer checkpoint and its logits. Its head comes only with a vision tower."""
+    import torch
+    from transformers import AutoConfig, AutoModelForImageTextToText
+
+    text = json.loads((make_tiny(folder, num_hidden_layers=4) / "config.json").read_text())
+    text |= {"model_type": "muse_glimmer_text", "sliding_window": 19, "post_norm_eps": 0.01}
+    text |= {"output_multiplier": 0.6, "final_logit_softcapping": 4.0, "qk_scale_factor": 1.5}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model(
+        "muse_glimmer", text_config=text, vision_config=vision, out_hidden_size=64, projector_hidden_size=16
+    )
+    perturb(model := AutoModelForImageTextToText.from_config(config, dtype=torch.float32).eval())
+    model.requires_grad_(False).save_pretrained(folder)
+    return folder, model(torch.tensor([TOKENS])).logits[0]
 
 
 def edit_config(folder, *, without=(), **changes):

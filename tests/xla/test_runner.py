@@ -23,7 +23,11 @@ from tests.support.engines import all_logits, footprint_of, job, make_engine, re
 from tests.support.families import TOKENS, VARIANTS
 
 LACKING = {
-    name for name in VARIANTS if name.startswith(("deepseek", "glm_moe_dsa", "qwen3_5", "nemotron", "kimi"))
+    name
+    for name in VARIANTS
+    if name.startswith(
+        ("deepseek", "glm_moe_dsa", "qwen3_5", "qwen3_next", "nemotron", "lfm2", "granitemoeh")
+    )
 }
 QUICK = ["llama-tied", "gemma3", "gpt_oss", "glm4_moe"]
 FLOAT32 = {

@@ -37,6 +37,7 @@ def start_kernels(config: ModelConfig, dtype: str, group: RankGroup) -> JaxKerne
 class JaxDecoder(Decoder):
     _program: JaxProgram
     kernels: JaxKernels
+    _shares_cache_parts = False
 
     @property
     def program(self) -> JaxProgram:

@@ -14,8 +14,14 @@ from aviary.modeling.draft_heads import Eagle3Head, MultiTokenHead
 from aviary.weights.fetch import fetch_draft
 
 
-def load_proposer(config: ModelConfig, folder: Path, decoder: Decoder) -> Proposer | None:
+def load_proposer(config: ModelConfig, folder: Path, decoder: Decoder, rank: int = 0) -> Proposer | None:
+    """Only rank 0 drafts. Call before the model is allocated."""
     engine, kernels, spec = config.engine_config, decoder.kernels, decoder.spec
+    if rank:
+        if engine.speculation and engine.speculation.method == "mtp":
+            # The head reads every row's last state, so all ranks must take every row through the last layer.
+            decoder.taps = (len(spec.layers),)
+        return None
     if not engine.speculation or engine.speculation.method == "ngram":
         return NgramProposer() if engine.speculation else None
     limits = resolve_limits(config, spec.max_positions, usual=spec.usual_context)

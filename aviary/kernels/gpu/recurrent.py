@@ -25,6 +25,7 @@ def _convolve(
     TAPS: tl.constexpr,
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
+    ACTIVATES: tl.constexpr,
 ) -> None:
     sequence, channels = tl.program_id(0), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)[None, :]
     if sequence < tl.load(sequence_count):
@@ -45,7 +46,7 @@ def _convolve(
                 tl.sum(seen * tl.load(taps + tap * CHANNELS + channels, held, 0), 0, keep_dims=True) + bias
             )
             tl.debug_barrier()  # Other threads read what is now overwritten.
-            tl.store(own, total * tl.sigmoid(total), real)
+            tl.store(own, total * tl.sigmoid(total) if ACTIVATES else total, real)
             target = tl.load(targets + row).to(tl.int64)
             tl.store(
                 states + target * STATE_FLOATS + (tap - 1) * CHANNELS + channels,
@@ -124,8 +125,10 @@ def recur(
     (rows, channels), taps = x.shape, len(how.taps) - 1
     plan = (*(batch[name] for name in ("sequence_count", "starts", "sources", "targets")), states.stride(0))
     _convolve[rows, triton.cdiv(channels, _CHANNELS)](
-        x, how.taps, states, *plan, channels, taps, triton.next_power_of_2(taps), _CHANNELS
+        x, how.taps, states, *plan, channels, taps, triton.next_power_of_2(taps), _CHANNELS, how.heads > 0
     )
+    if not how.heads:
+        return
     _scan[rows, how.heads, triton.cdiv(how.value_dim, _VALUES)](
         *(x, rates, states[:, (taps - 1) * channels :], *how[5:], out, *plan, *how[:4]),
         *(triton.next_power_of_2(how.key_dim), _VALUES),

@@ -75,7 +75,13 @@ def recur(
         sizes
     )
     seen, state = torch.cat([before.view(past, -1), x]), state.view(shape)
-    mixed = functional.silu((seen.unfold(0, past + 1, 1) * how.taps[:-1].T).sum(2) + how.taps[-1])
+    mixed: torch.Tensor = (seen.unfold(0, past + 1, 1) * how.taps[:-1].T).sum(2) + how.taps[-1]
+    if not how.heads:
+        for row, target in enumerate(targets):
+            if target >= 0:
+                states[target, : sizes[0]] = seen[row + 1 :][:past].flatten()
+        return mixed
+    mixed = functional.silu(mixed)
     pairs, values = mixed.tensor_split([2 * how.key_heads * how.key_dim], dim=1)
     pairs = pairs.unflatten(1, (2, how.key_heads, -1)).repeat_interleave(how.heads // how.key_heads, dim=2)
     values = values.reshape(len(x), how.heads, -1)

@@ -17,6 +17,7 @@ _ACTIVATIONS: dict[str | None, Callable[[Array], Array]] = {
     "gelu_tanh": jax.nn.gelu,
     "relu2": lambda rows: jnp.square(jax.nn.relu(rows)),
     "sigmoid": jax.nn.sigmoid,
+    "softplus": jax.nn.softplus,
 }
 
 

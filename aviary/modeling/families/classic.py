@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from aviary.modeling.families.family import HEAD_NORMS, Config, Experts, Family
+from aviary.modeling.families.family import HEAD_NORMS, AttentionGate, Config, DraftHeadNames, Experts, Family
 
 
-def _sparse_qwen_layer(config: Config, index: int) -> Config:
+def sparse_qwen_layer(config: Config, index: int) -> Config:
     is_dense = index in config.get("mlp_only_layers", ()) or (index + 1) % config.get(
         "decoder_sparse_step", 1
     )
@@ -14,6 +14,34 @@ def _sparse_qwen_layer(config: Config, index: int) -> Config:
 
 def _smol_layer(config: Config, index: int) -> Config:
     return {"has_rope": has_rope(config, index)}
+
+
+def _searched_layer(config: Config, index: int) -> Config:
+    """Describe a layer of a pruned Llama, which may lack attention, and has an MLP of its own size."""
+    attention, mlp = (config["block_configs"][index][part] for part in ("attention", "ffn"))
+    own = {f"block_configs {key}": value for part in (attention, mlp) for key, value in part.items() if value}
+    if attention.get("no_op") or attention.get("replace_with_linear"):
+        own["mixer"] = None
+    else:
+        own["num_key_value_heads"] = config["num_attention_heads"] // attention["n_heads_in_group"]
+    if mlp.get("no_op") or mlp.get("replace_with_linear"):
+        return own | {"intermediate_size": 0}
+    size = (
+        mlp.get("intermediate_size") or -(-int(2 * mlp["ffn_mult"] * config["hidden_size"] / 3) // 256) * 256
+    )
+    return own | {"intermediate_size": size}
+
+
+def _glimmer_layer(config: Config, index: int) -> Config:
+    thetas = config.get("layer_rope_theta")
+    return {
+        "has_rope": bool(thetas[index]) if thetas else _glimmer_slides(config, index),
+        "attention_multiplier": config["qk_scale_factor"] * config["head_dim"] ** -0.5,
+    }
+
+
+def _glimmer_slides(config: Config, index: int) -> bool:
+    return bool((config["num_hidden_layers"] - 1 - index) % 4)
 
 
 def has_rope(config: Config, index: int) -> bool:
@@ -74,7 +102,7 @@ _QWEN3_MOE = replace(
     head_norms=HEAD_NORMS,
     experts=Experts(),
     slides=lambda config, _: config["use_sliding_window"],
-    of_layer=_sparse_qwen_layer,
+    of_layer=sparse_qwen_layer,
     renamed={"num_local_experts": "num_experts"},
 )
 
@@ -94,7 +122,45 @@ CLASSIC = {
         },
     ),
     "qwen2": _QWEN2,
-    "mimo": _QWEN2,
+    "mimo": replace(
+        _QWEN2,
+        draft_head=DraftHeadNames(
+            ("mtp_layers.0.",),
+            embedding_norm="mtp_layers.0.token_layernorm",
+            state_norm="mtp_layers.0.hidden_layernorm",
+            join="mtp_layers.0.input_proj",
+            final_norm="mtp_layers.0.final_layernorm",
+            state_first=True,
+        ),
+    ),
+    "nemotron-nas": Family(
+        of_layer=_searched_layer,
+        required={
+            f"block_configs {key}": None
+            for key in ("replace_with_linear", "sparsify", "window_length", "num_sink_tokens", "hidden_act")
+        },
+    ),
+    "muse_glimmer_text": Family(
+        mlp_norm=GEMMA2.mlp_norm,
+        result_norms=GEMMA2.result_norms,
+        attention_gate=AttentionGate("self_attn.gate_proj", "sigmoid"),
+        norm_offset=1,
+        offsets_final_norm=False,
+        norms_embedding=True,
+        slides=_glimmer_slides,
+        of_layer=_glimmer_layer,
+        renamed={"hidden_activation": "hidden_act"},
+        defaults={
+            "head_dim": 128,
+            "rms_norm_eps": 1e-5,
+            "post_norm_eps": 1e-8,
+            "plain_head_norms": True,
+            "qk_scale_factor": 3.87,
+            "sliding_window": 2048,
+            "output_multiplier": 26**-0.5,
+            "final_logit_softcapping": 20,
+        },
+    ),
     "qwen3": _QWEN3,
     "qwen3_moe": _QWEN3_MOE,
     # Text has the same position on all three axes of their RoPE.

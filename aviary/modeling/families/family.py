@@ -15,6 +15,7 @@ class Experts(NamedTuple):
     up: tuple[str, ...] = ("gate_proj", "up_proj")
     down: str = "down_proj"
     shared: str = ""  # What stands before the names of a shared expert's projections.
+    shares_mlp: bool = False  # The shared expert has the names of the family's MLP.
     shared_gate: str | None = None
     sigmoid: bool = False
     biases: str | None = None  # For the choice of experts.
@@ -25,6 +26,24 @@ class Experts(NamedTuple):
     norms: tuple[str, str, str] | None = None
 
 
+class AttentionGate(NamedTuple):
+    """A projection of the hidden state that scales attention's result."""
+
+    module: str
+    activation: Literal["sigmoid", "softplus"]
+
+
+class DraftHeadNames(NamedTuple):
+    """Where a multi-token head's tensors are. {0} stands for the layer after the model's last."""
+
+    layers: tuple[str, ...]
+    embedding_norm: str
+    state_norm: str
+    join: str  # It takes the embedding and the state, end to end.
+    final_norm: str
+    state_first: bool = False
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Family:
     # What may stand before all names but the head's.
@@ -33,6 +52,9 @@ class Family:
         "model.language_model.",
         "language_model.model.",
         "model.text_model.",
+        "model.language_model.language_model.",
+        "model.language_model.language_model.language_model.",
+        "language_model.",
         "",
     )
     embedding: str = "embed_tokens"
@@ -42,6 +64,7 @@ class Family:
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # Or all in one.
     qkv_order: Literal["by_kind", "by_head"] = "by_kind"  # Of the rows, if they are all in one.
     gates_attention: bool = False  # Each head's query is followed by a gate for its result.
+    attention_gate: AttentionGate | None = None
     norms_all_heads: bool = False  # Together, and not each by itself.
     norms_values: bool = False
     sinks: str | None = None
@@ -59,7 +82,12 @@ class Family:
     heads: tuple[str, ...] = ("lm_head", "language_model.lm_head")  # The first that exists.
     transposed: bool = False  # A layer's matrices are [inputs, outputs].
     norm_offset: float = 0  # Added to each norm's scales.
+    offsets_final_norm: bool = True
     scales_embedding: bool = False  # By the root of the hidden size.
+    norms_embedding: bool = False
+    # Other names under which its tensors are published: a regular expression, and what replaces it.
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    draft_head: DraftHeadNames | None = None  # If its checkpoints may have a multi-token head.
     # Whether a layer has the sliding window, if config.json lists no layer_types.
     slides: Callable[[Config, int], bool] = lambda *_: False
     # The keys that differ for one layer. spec.py names those that it reads.
@@ -67,6 +95,16 @@ class Family:
     renamed: Mapping[str, str] = field(default_factory=dict)  # Its keys in config.json, and Llama's for them.
     defaults: Config = field(default_factory=dict)  # For the keys that a config.json may leave out.
     required: Config = field(default_factory=dict)  # With another value, the model goes to transformers.
+
+    @property
+    def shared_expert(self) -> tuple[tuple[str, ...], str] | None:
+        """The names of the shared expert's projections up and down, if it has one."""
+        if not self.experts or not (self.experts.shared or self.experts.shares_mlp):
+            return None
+        if self.experts.shares_mlp:
+            return self.up, self.down
+        prefix = self.experts.shared
+        return tuple(prefix + name for name in self.experts.up), prefix + self.experts.down
 
     def root_in(self, names: Container[str]) -> str:
         """Return what comes before the language model's tensors in a checkpoint."""

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from aviary.modeling.families.classic import GEMMA2, MIXTRAL_EXPERTS, has_rope
-from aviary.modeling.families.family import HEAD_NORMS, Config, Experts, Family
+from aviary.modeling.families.family import HEAD_NORMS, AttentionGate, Config, DraftHeadNames, Experts, Family
 
 
 def _deepseek_layer(config: Config, index: int) -> Config:
@@ -19,6 +19,15 @@ def _glm_dsa_layer(config: Config, index: int) -> Config:
         config.get("index_topk_freq", 1), 1
     )
     return {**_deepseek_layer(config, index), "borrows": listed[index] in ("shared", "S") if listed else turn}
+
+
+def _laguna_layer(config: Config, index: int) -> Config:
+    kinds, heads = config.get("mlp_layer_types"), config.get("num_attention_heads_per_layer")
+    own: dict[str, object] = {"gates_whole_heads": config["gating"] in (True, "per-head")}
+    if heads:
+        own["num_attention_heads"] = heads[index]
+    is_dense = kinds[index] == "dense" if kinds else index in config.get("mlp_only_layers", (0,))
+    return own | {"num_experts": 0} if is_dense else own
 
 
 def _llama4_layer(config: Config, index: int) -> Config:
@@ -61,6 +70,13 @@ _GLM4 = Family(
     experts=Experts(shared="mlp.shared_experts.", sigmoid=True, biases="mlp.gate.e_score_correction_bias"),
     head_norms=HEAD_NORMS,
     of_layer=_deepseek_layer,
+    draft_head=DraftHeadNames(
+        ("layers.{0}.",),
+        embedding_norm="layers.{0}.enorm",
+        state_norm="layers.{0}.hnorm",
+        join="layers.{0}.eh_proj",
+        final_norm="layers.{0}.shared_head.norm",
+    ),
     renamed={"n_routed_experts": "num_experts", "use_qk_norm": "has_head_norms"},
     defaults={
         "has_head_norms": False,
@@ -103,6 +119,28 @@ ROUTED = {
             "rms_norm_eps": 1e-5,
             "indexer_rope_interleave": True,
         },
+    ),
+    "laguna": Family(
+        head_norms=HEAD_NORMS,
+        attention_gate=AttentionGate("self_attn.g_proj", "softplus"),
+        experts=_GLM4.experts,
+        aliases={
+            r"\.experts\.e_score_correction_bias": ".gate.e_score_correction_bias",
+            r"\.shared_expert\.": ".shared_experts.",
+        },
+        of_layer=_laguna_layer,
+        renamed={"moe_routed_scaling_factor": "routed_scaling_factor"},
+        defaults={
+            "head_dim": 128,
+            "gating": True,
+            "sliding_window": 512,
+            "norm_topk_prob": True,
+            "rope_parameters": {
+                "full_attention": {"rope_theta": 5e5, "partial_rotary_factor": 0.5},
+                "sliding_attention": {"rope_theta": 1e4, "partial_rotary_factor": 1},
+            },
+        },
+        required={"moe_router_logit_softcapping": 0, "moe_apply_router_weight_on_input": False},
     ),
     "minimax_m2": Family(
         head_norms=HEAD_NORMS,
@@ -165,13 +203,14 @@ ROUTED = {
         experts=Experts(
             "router.proj",
             "experts",
-            shared="mlp.",
+            shares_mlp=True,
             norms=(
                 "pre_feedforward_layernorm_2",
                 "post_feedforward_layernorm_1",
                 "post_feedforward_layernorm_2",
             ),
         ),
+        aliases={r"\.moe\.(experts\.)?": ".experts."},
         of_layer=_gemma4_layer,
         renamed={"hidden_activation": "hidden_act", "top_k_experts": "num_experts_per_tok"},
         defaults={

@@ -5,10 +5,11 @@ from typing import Any, Final
 
 from aviary.modeling.families.classic import CLASSIC
 from aviary.modeling.families.family import Config, Family
+from aviary.modeling.families.granite import GRANITE
 from aviary.modeling.families.hybrid import HYBRID
 from aviary.modeling.families.routed import ROUTED
 
-FAMILIES: Final[Mapping[str, Family]] = CLASSIC | ROUTED | HYBRID  # By the config's model_type.
+FAMILIES: Final[Mapping[str, Family]] = CLASSIC | ROUTED | HYBRID | GRANITE  # By model_type.
 
 # Models that also see or hear, and their language model, unless its config names another. Only that is run.
 WRAPPERS: Final = {
@@ -26,6 +27,10 @@ def family_of(given: Config) -> Family | None:
     return FAMILIES.get(WRAPPERS.get(kind, kind))
 
 
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
 def language_config(given: Config) -> dict[str, Any]:
     """Return the language model's settings, with a native family's under Llama's names."""
     family, text = family_of(given) or Family(), given.get("text_config") or {}
@@ -35,6 +40,8 @@ def language_config(given: Config) -> dict[str, Any]:
         if given.get(key)
     }
     own = {**given, **text, **outer, "model_type": given.get("model_type", "")}
+    if ends := [*_as_list(given.get("eos_token_id")), *_as_list(text.get("eos_token_id"))]:
+        own["eos_token_id"] = list(dict.fromkeys(ends))  # The end of a turn may be named in only one.
     renamed = {ours: own[theirs] for theirs, ours in family.renamed.items() if own.get(theirs) is not None}
     merged = {**family.defaults, **own, **renamed}  # An explicit null switches a default off.
     if "layer_kinds" in merged:

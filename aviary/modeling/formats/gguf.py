@@ -20,6 +20,7 @@ class GgufStore(TensorStore):
     def __init__(self, folder: Path) -> None:
         index = read_json(folder / GGUF_INDEX)
         self.folder, self.used, self._entries = folder, set(), index["tensors"]
+        self._stored_names = {}
         self._files = {name: folder / file for name, file in index["weight_map"].items()}
         self.shapes = {name: tuple(entry["shape"]) for name, entry in self._entries.items()}
 

@@ -78,9 +78,14 @@ def _read_part(
     steps = steps.reshape(len(steps) if steps.ndim else 1, -1)
     # So many outputs, and so many inputs, share a step.
     height, group = (
-        given if given and count == -(-size // given) else -(-size // count)
+        _block_size(size, count, given)
         for size, count, given in zip((part.outputs, inputs), steps.shape, block or (0, 0), strict=True)
     )
+    if not height or not group:
+        raise SetupError(
+            f"{tensors.folder}: {part.module} has {list(steps.shape)} scales for {part.outputs} x {inputs} "
+            "weights, and the config does not say how they are shared."
+        )
     offsets, owners = None, part.rows // height
     if (zeros := first("weight_zero_point")) is not None:
         if zeros.dtype == torch.int32:  # These are packed along the outputs.
@@ -92,6 +97,17 @@ def _read_part(
     elif (divisor := first("weight_global_scale")) is not None:
         scale = 1 / divisor.float().reshape(())
     return Blocks(codes[:, :inputs], steps[owners], offsets, scale.repeat(len(codes)), kind, bits, group)
+
+
+def _block_size(size: int, count: int, given: int) -> int:
+    """Return how many of `size` rows or columns share each of `count` scales, or 0 if that is unknown."""
+    if given and count == -(-size // given):
+        return given
+    if not size % count:
+        return size // count
+    # The last block is short, and blocks are powers of two.
+    whole = 1 << (-(-size // count) - 1).bit_length()
+    return whole if count == -(-size // whole) else 0
 
 
 def _misshapen(tensors: TensorStore, part: OutputRows, inputs: int) -> SetupError:

@@ -15,12 +15,30 @@ if TYPE_CHECKING:
 _FP8_BITS, _FP4_BITS = 8.125, 4.5
 _MODELOPT_BITS = dict.fromkeys(("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8"), _FP8_BITS)
 _MODELOPT_BITS |= dict.fromkeys(("NVFP4", "W4A16_NVFP4"), _FP4_BITS)
+_MODELOPT_BLOCK = (128, 128)  # Of FP8_PB_WO, whose config does not say.
 
-# The values of quant_method that transformers acts on. It would load any other as if it were not quantized.
-TRANSFORMERS_METHODS: Final = frozenset(
-    """aqlm auto-round awq bitnet bitsandbytes compressed-tensors eetq fbgemm_fp8 fouroversix fp8 fp_quant
-    gemma gguf gptq higgs hqq metal mxfp4 mxfp8 nvfp4 quanto quark sinq spqr torchao vptq""".split()  # noqa: SIM905
-)
+# The values of quant_method that transformers acts on, and the packages that it needs for each, by their
+# modules. It would load any other as if it were not quantized.
+TRANSFORMERS_METHODS: Final[Mapping[str, Mapping[str, str]]] = {
+    **{method: {} for method in ("fp8", "gemma", "gguf", "mxfp4", "mxfp8", "bitnet", "metal")},
+    **{
+        method: {method: method}
+        for method in ("aqlm", "bitsandbytes", "fouroversix", "hqq", "sinq", "torchao")
+    },
+    "auto-round": {"auto_round": "auto-round"},
+    "awq": {"gptqmodel": "gptqmodel"},
+    "compressed-tensors": {"compressed_tensors": "compressed-tensors"},
+    "eetq": {"kernels": "kernels"},
+    "fbgemm_fp8": {"fbgemm_gpu": "fbgemm-gpu"},
+    "fp_quant": {"fp_quant": "fp_quant"},
+    "gptq": {"optimum": "optimum", "gptqmodel": "gptqmodel"},
+    "higgs": {"flute": "flute-kernel", "fast_hadamard_transform": "fast_hadamard_transform"},
+    "nvfp4": {"kernels": "kernels"},
+    "quanto": {"optimum.quanto": "optimum-quanto"},
+    "quark": {"quark": "amd-quark"},
+    "spqr": {"spqr_quant": "spqr_quant"},
+    "vptq": {"vptq": "vptq"},
+}
 
 
 class Quantization(NamedTuple):
@@ -67,7 +85,8 @@ def _rules(settings: Settings, bits: float) -> tuple[Rule, ...]:
 
 def _left_plain(settings: Settings) -> list[str]:
     keys = ("modules_to_not_convert", "ignored_layers", "exclude_modules", "ignore")
-    return [pattern for key in keys for pattern in settings.get(key) or ()]
+    excluded = [f"re:{name[2:]}" for name in settings.get("dynamic") or () if name.startswith("-:")]
+    return [pattern for key in keys for pattern in settings.get(key) or ()] + excluded
 
 
 @dataclass(frozen=True)
@@ -82,7 +101,12 @@ class FourBitGroups(WeightFormat):
     @staticmethod
     def _group_of(settings: Settings) -> int | None:
         group = max(settings.get("group_size") or 0, 0)
-        return group if settings.get("bits") == 4 and not group % 32 and not settings.get("dynamic") else None
+        # GPTQModel's `dynamic` excludes modules, which stay plain, or gives them settings of their own.
+        overrides = (
+            own for name, own in (settings.get("dynamic") or {}).items() if not name.startswith("-:")
+        )
+        is_uniform = all(settings.get(key) == value for own in overrides for key, value in own.items())
+        return group if settings.get("bits") == 4 and not group % 32 and is_uniform else None
 
     def holds(self, tensors: "TensorStore", part: "OutputRows") -> bool:
         return part.name("qweight") in tensors
@@ -160,7 +184,7 @@ class ModelOpt(ScaledCodes):
     def parse(cls, settings: Settings) -> Self | None:
         if (algorithm := settings.get("quant_algo")) != "MIXED_PRECISION":
             return (
-                cls(rules=_rules(settings, _MODELOPT_BITS[algorithm]))
+                cls(_MODELOPT_BLOCK, rules=_rules(settings, _MODELOPT_BITS[algorithm]))
                 if algorithm in _MODELOPT_BITS
                 else None
             )
@@ -170,14 +194,18 @@ class ModelOpt(ScaledCodes):
                 modules.setdefault(own.get("quant_algo"), []).append(module)
         if modules.keys() - _MODELOPT_BITS.keys():
             return None
-        return cls(rules=tuple(Rule.of(names, _MODELOPT_BITS[name]) for name, names in modules.items()))
+        rules = tuple(Rule.of(names, _MODELOPT_BITS[name]) for name, names in modules.items())
+        return cls(_MODELOPT_BLOCK, rules=rules)
 
 
 class CompressedTensors(ScaledCodes):
     @classmethod
     def parse(cls, settings: Settings) -> Self | None:
         is_dense = (settings.get("sparsity_config") or {}).get("format", "dense") == "dense"
-        if not is_dense or settings.get("transform_config") or settings.get("format") == "marlin-24":
+        transforms = ((settings.get("transform_config") or {}).get("config_groups") or {}).values()
+        # A rotation of the weights is in them already. One of the activations would have to be run.
+        is_fused = all(use["location"].startswith("weight_") for each in transforms for use in each["apply"])
+        if not is_dense or not is_fused or settings.get("format") == "marlin-24":
             return None
         rules, block = [Rule.of(_left_plain(settings), 0)], None
         for group in sorted(

@@ -22,6 +22,10 @@ class SelfAttention:
         self._gate = (
             reader.by_outputs(parts[0]._replace(rows=parts[0].rows + dim)) if family.gates_attention else None
         )
+        if family.attention_gate:
+            width = 1 if shape.gates_whole_heads else dim
+            name = prefix + family.attention_gate.module
+            self._gate = reader.by_outputs(OutputRows(name, shape.heads * width, rows_of(own, width)))
         self.out = reader.by_inputs(
             prefix + family.attention_out, shape.heads * dim, range(own.start * dim, own.stop * dim)
         )
@@ -85,7 +89,13 @@ class SelfAttention:
             qkv, cache.rows, heads, style, attended := recorder.buffer("attended", heads.query * heads.dim)
         )
         if self._gate:
-            program.gate(attended, recorder.projected("gate", recorder.hidden, self._gate, norm), "sigmoid")
+            gates, own = (
+                recorder.projected("gate", recorder.hidden, self._gate, norm),
+                self._family.attention_gate,
+            )
+            if shape.gates_whole_heads:
+                gates = recorder.picked("gate", gates, torch.arange(heads.query).repeat_interleave(heads.dim))
+            program.gate(attended, gates, own.activation if own else "sigmoid")
         return attended
 
     def _normalize_together(

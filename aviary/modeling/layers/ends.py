@@ -8,6 +8,8 @@ from aviary.modeling.sharding import share
 from aviary.modeling.tensors import OutputRows
 from aviary.modeling.vision.rows import ImageInputs
 
+_WEIGHT_FIELDS = ("weight", "weight_packed", "qweight")
+
 
 class Ends:
     def __init__(self, reader: Reader, root: str, *, has_head: bool) -> None:
@@ -20,12 +22,11 @@ class Ends:
         hidden, layers, embedding = spec.hidden_size, len(spec.layers), root + family.embedding
         self.embedding = self.head = reader.table(embedding, hidden)
         self.norm = reader.norm(root + family.final_norm)
+        if not family.offsets_final_norm:
+            self.norm = self.norm._replace(scales=self.norm.scales - family.norm_offset)
+        self._embedding_norm = reader.plain_norm(hidden) if family.norms_embedding else None
         head = next(
-            (
-                head
-                for head in family.heads
-                if f"{head}.weight" in tensors or f"{head}.weight_packed" in tensors
-            ),
+            (head for head in family.heads if any(f"{head}.{field}" in tensors for field in _WEIGHT_FIELDS)),
             None,
         )
         self._has_head = has_head
@@ -56,13 +57,15 @@ class Ends:
     def record_input(self, recorder: Recorder, images: ImageInputs | None) -> torch.Tensor | None:
         """Fill the hidden state. Returns the embeddings for each layer, if there are such."""
         program, spec, hidden = recorder.program, recorder.spec, recorder.hidden
-        scale = spec.hidden_size**0.5 if spec.family.scales_embedding else 1
+        scale = spec.embedding_scale * spec.hidden_scale
         program.embed(self.embedding, self._vocab, hidden, scale=scale, positions=self._positions)
         for adapter, table in self._own_embeddings.items():
             own = recorder.buffer("result", spec.hidden_size)
             program.embed(table, self._vocab, own, scale=scale, positions=self._positions)
             self._replace(recorder, adapter, hidden, own)
         recorder.total(hidden)
+        if self._embedding_norm:
+            program.normalize(hidden, self._embedding_norm, spec.hidden_size)
         if images:
             images.record_embeddings()
         if not self._layer_inputs:
@@ -83,11 +86,12 @@ class Ends:
             program.normalize(recorder.hidden, self.norm, recorder.spec.hidden_size)
             return recorder.hidden
         width = group.place.width
+        norm = self.norm._replace(scales=self.norm.scales * recorder.spec.logit_scale)
         own = program.buffer(-(-vocab // width), logits=True)
-        program.linear(recorder.hidden, self.head, held := own[:, : len(self._vocab)], norm=self.norm)
+        program.linear(recorder.hidden, self.head, held := own[:, : len(self._vocab)], norm=norm)
         spare = program.buffer(len(self._vocab), logits=True) if self._own_heads else held
         for adapter, head in self._own_heads.items():
-            program.linear(recorder.hidden, head, spare, norm=self.norm)
+            program.linear(recorder.hidden, head, spare, norm=norm)
             self._replace(recorder, adapter, held, spare)
         if not recorder.is_shared:
             return own

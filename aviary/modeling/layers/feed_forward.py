@@ -55,9 +55,9 @@ class Mixture:
         self._biases = reader.vector(prefix + names.biases, shape.number) if names.biases else None
         self._gains = None if shape.scale == 1 else torch.full((shape.number,), float(shape.scale))
         self._shared = self._shared_gate = self._latent = self._norms = None
-        if shared_size:
-            up, down = [prefix + names.shared + name for name in names.up], prefix + names.shared + names.down
-            self._shared = Mlp(reader, up, down, shared_size)
+        if shared_size and spec.family.shared_expert:
+            up, down = spec.family.shared_expert
+            self._shared = Mlp(reader, [prefix + name for name in up], prefix + down, shared_size)
         if names.shared_gate:
             self._shared_gate = pack(reader.plain([whole(prefix + names.shared_gate, 1)], hidden))
         if names.latent and shape.is_latent:

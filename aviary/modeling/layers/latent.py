@@ -9,7 +9,7 @@ from aviary.modeling.rope import halves_first
 from aviary.modeling.shapes import IndexerSpec, LatentSpec
 from aviary.modeling.tensors import OutputRows
 
-_EPSILON = 1e-6  # These norms do not take the config's.
+_INDEXER_EPSILON = 1e-6
 
 
 class LatentAttention:
@@ -26,9 +26,7 @@ class LatentAttention:
         self._narrow = self._query_norm = None
         if shape.query_rank:
             self._narrow = reader.by_outputs(whole(prefix + "q_a_proj", shape.query_rank))
-            self._query_norm = reader.norm(prefix + "q_a_layernorm", shape.query_rank)._replace(
-                epsilon=_EPSILON
-            )
+            self._query_norm = reader.norm(prefix + "q_a_layernorm", shape.query_rank)
         name, starts = (
             prefix + ("q_b_proj" if shape.query_rank else "q_proj"),
             rows_of(own)[:, None] * (plain + rope),
@@ -42,7 +40,8 @@ class LatentAttention:
         )
         order = torch.cat([torch.arange(rank), rank + turned])
         self._entries = reader.by_outputs(OutputRows(prefix + "kv_a_proj_with_mqa", rank + rope, order))
-        self._entry_norm = reader.norm(prefix + "kv_a_layernorm", rank)._replace(epsilon=_EPSILON)
+        # Both norms take the config's epsilon, as in vLLM. transformers has 1e-6.
+        self._entry_norm = reader.norm(prefix + "kv_a_layernorm", rank)
         widening = OutputRows(
             prefix + "kv_b_proj", shape.heads * (plain + value), rows_of(own, plain + value)
         )
@@ -109,7 +108,7 @@ class Indexer:
         scales, shifts = (
             reader.vector(f"{prefix}k_norm.{name}", shape.dim)[order] for name in ("weight", "bias")
         )
-        self._key_norm = Norm(scales, _EPSILON, shifts)
+        self._key_norm = Norm(scales, _INDEXER_EPSILON, shifts)
         self._weights = reader.by_outputs(whole(prefix + "weights_proj", shape.heads))
 
     def record(

@@ -3,6 +3,7 @@
 import torch
 
 from aviary.modeling.layers.attention import SelfAttention
+from aviary.modeling.layers.convolution import ShortConvolution
 from aviary.modeling.layers.feed_forward import Mixture, Mlp
 from aviary.modeling.layers.latent import LatentAttention
 from aviary.modeling.layers.recurrent import RecurrentMixer
@@ -14,12 +15,14 @@ from aviary.modeling.shapes import AttentionSpec, LatentSpec, RecurrentSpec
 class Layer:
     def __init__(self, reader: Reader, prefix: str, index: int, *, int8_cache: bool) -> None:
         spec, family, shape = reader.spec, reader.spec.family, reader.spec.layers[index]
-        self.mixer: SelfAttention | LatentAttention | RecurrentMixer | None = None
+        self.mixer: SelfAttention | LatentAttention | RecurrentMixer | ShortConvolution | None = None
         match shape.mixer:
             case AttentionSpec():
                 self.mixer = SelfAttention(reader, prefix, shape.mixer, int8_cache=int8_cache)
             case LatentSpec():
                 self.mixer = LatentAttention(reader, prefix, shape.mixer)
+            case RecurrentSpec(kind="convolution"):
+                self.mixer = ShortConvolution(reader, prefix, shape.mixer)
             case RecurrentSpec():
                 self.mixer = RecurrentMixer(reader, prefix, shape.mixer)
         self._mlp: Mlp | Mixture | None = None
@@ -29,11 +32,13 @@ class Layer:
             self._mlp = Mlp(
                 reader, [prefix + name for name in family.up], prefix + family.down, shape.mlp_size
             )
-        self._mixer_norm, self._mlp_norm = (
-            reader.norm(prefix + name) for name in (family.attention_norm, family.mlp_norm)
-        )
+        if self.mixer:
+            self._mixer_norm = reader.norm(prefix + family.attention_norm)
+        if self._mlp:
+            self._mlp_norm = reader.norm(prefix + family.mlp_norm)
         self._result_norms = [
-            reader.norm(prefix + name) if name else None for name in family.result_norms or ("", "")
+            reader.norm(prefix + name)._replace(epsilon=spec.result_norm_epsilon) if name else None
+            for name in family.result_norms or ("", "")
         ]
         self._factor = float(reader.vector(prefix + family.layer_factor, 1)) if family.layer_factor else 1.0
         self._index, self._own_input = index, None
@@ -43,6 +48,11 @@ class Layer:
                 reader.by_outputs(whole(prefix + "per_layer_projection", spec.hidden_size), inputs=size),
                 reader.norm(prefix + "post_per_layer_input_norm"),
             )
+
+    @property
+    def state_bytes(self) -> int:
+        """The size of a recurrent layer's state. Other layers have none."""
+        return self.mixer.cache_bytes if isinstance(self.mixer, RecurrentMixer | ShortConvolution) else 0
 
     def record(self, recorder: Recorder, cache: LayerCache | None, inputs: torch.Tensor | None) -> None:
         """`inputs` has an embedding for each layer, in a model that has those."""

@@ -16,7 +16,8 @@ class RecurrentMixer:
         all_keys, all_values = shape.key_heads * shape.key_dim, shape.heads * shape.value_dim
         heads, keys, values = rows_of(own), rows_of(own_keys, shape.key_dim), rows_of(own, shape.value_dim)
         channels = 2 * all_keys + all_values
-        if shape.is_mamba:  # Its x, B and C are the values, keys and queries.
+        is_mamba = shape.kind == "mamba"
+        if is_mamba:  # Its x, B and C are the values, keys and queries.
             order = torch.cat([all_values + all_keys + keys, all_values + keys, values])
             inputs, gate, *rates = (
                 OutputRows(prefix + "in_proj", all_values + channels + shape.heads, rows)
@@ -30,6 +31,8 @@ class RecurrentMixer:
                 OutputRows(prefix + "in_proj_z", all_values, values),
             )
             rates = [OutputRows(prefix + name, shape.heads, heads) for name in ("in_proj_a", "in_proj_b")]
+            if shape.kind == "fused delta":
+                inputs, gate, *rates = _in_fused_matrices(prefix, shape, order, values, heads)
             scales = reader.vector(prefix + "norm.weight", shape.value_dim).repeat(len(own))
         self._inputs, self._gate, self._rates = (
             reader.by_outputs(inputs),
@@ -39,17 +42,15 @@ class RecurrentMixer:
         self._norm = Norm(scales, reader.spec.norm_epsilon)
         held = range(own.start * shape.value_dim, own.stop * shape.value_dim)
         self.out = reader.by_inputs(prefix + "out_proj", all_values, held)
-        taps = reader.vector(prefix + "conv1d.weight", channels, 1, shape.taps)[order, 0].T
-        bias = reader.bias([OutputRows(prefix + "conv1d", channels, order)])
         self._how = Recurrence(
             len(own_keys),
             len(own),
             shape.key_dim,
             shape.value_dim,
-            torch.cat([taps, torch.zeros(1, len(order)) if bias is None else bias[None]]),
+            reader.taps(prefix + "conv1d", channels, shape.taps, order),
             -reader.vector(prefix + "A_log", shape.heads)[heads].exp(),
             reader.vector(prefix + "dt_bias", shape.heads)[heads],
-            reader.vector(prefix + "D", shape.heads)[heads] if shape.is_mamba else None,
+            reader.vector(prefix + "D", shape.heads)[heads] if is_mamba else None,
         )
         self.cache_bytes = 4 * self._how.state_floats
 
@@ -63,10 +64,30 @@ class RecurrentMixer:
         program.recur(
             inputs, rates, cache.rows, how, results := recorder.buffer("attended", how.heads * how.value_dim)
         )
-        if self._shape.is_mamba:
+        if self._shape.kind == "mamba":
             program.gate(results, gate, "silu")
             program.normalize(results, self._norm, results.shape[1] // how.key_heads)
         else:
             program.normalize(results, self._norm, how.value_dim)
             program.gate(results, gate, "silu")
         return results
+
+
+def _in_fused_matrices(
+    prefix: str, shape: RecurrentSpec, channels: torch.Tensor, values: torch.Tensor, heads: torch.Tensor
+) -> list[OutputRows]:
+    """Find the inputs, the gate and the rates in Qwen3-Next's two matrices, whose rows go by key head."""
+    group, key_dim = shape.heads // shape.key_heads, shape.key_dim
+
+    def by_kind(*sizes: int) -> list[torch.Tensor]:
+        rows = torch.arange(shape.key_heads * sum(sizes)).view(shape.key_heads, -1)
+        return [kind.flatten() for kind in rows.split(list(sizes), dim=1)]
+
+    *inputs, gates = by_kind(key_dim, key_dim, group * shape.value_dim, group * shape.value_dim)
+    gains, rates = by_kind(group, group)
+    outputs = sum(map(len, (*inputs, gates)))
+    return [
+        OutputRows(prefix + "in_proj_qkvz", outputs, torch.cat(inputs)[channels]),
+        OutputRows(prefix + "in_proj_qkvz", outputs, gates[values]),
+        OutputRows(prefix + "in_proj_ba", 2 * shape.heads, torch.cat([rates[heads], gains[heads]])),
+    ]

@@ -1,6 +1,7 @@
 """What a model that runs on transformers will need, from its config.json alone."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -44,6 +45,11 @@ def read_fallback_spec(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Fa
             f"{checkpoint.folder / quantization.source}: the weights are quantized by {quantization.name}, "
             "which cannot be read for this model. Use its plain checkpoint."
         )
+    if quantization and (missing := _missing_packages(TRANSFORMERS_METHODS[quantization.method])):
+        raise SetupError(
+            f"{checkpoint.folder / quantization.source}: this {quantization.name} checkpoint runs on "
+            f"transformers, which needs more packages for it. Run: pip install {' '.join(missing)}"
+        )
     has_own_code = needs_own_code(checkpoint, trust_remote_code=trust_remote_code)
     source = "" if has_own_code else _source_of(name)
     if (
@@ -84,6 +90,14 @@ def read_fallback_spec(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Fa
         is_paged=is_paged,
         can_shard=is_paged and "base_model_tp_plan = {" in source,
     )
+
+
+def _missing_packages(by_module: Mapping[str, str]) -> list[str]:
+    def is_installed(module: str) -> bool:
+        parent = module.rpartition(".")[0]
+        return (not parent or is_installed(parent)) and find_spec(module) is not None
+
+    return [package for module, package in by_module.items() if not is_installed(module)]
 
 
 def needs_own_code(checkpoint: Checkpoint, *, trust_remote_code: bool) -> bool:
