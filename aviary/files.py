@@ -2,6 +2,7 @@
 
 import codecs
 import fcntl
+import json
 import os
 import secrets
 import shutil
@@ -20,6 +21,16 @@ _SAMPLES, _SAMPLE_BYTES = 4, 4096
 _UNLOCKED_S = 60  # How long a writer may take to lock the file that it has just made.
 
 
+def text_encoding(start: bytes) -> str:
+    """Return which form of Unicode a text is in, from its first four bytes. If they do not tell, UTF-8."""
+    return json.detect_encoding(start)
+
+
+def decode_text(raw: bytes) -> str:
+    """Decode UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    return raw.decode(text_encoding(raw))
+
+
 def read_text(path: Path, most_bytes: int) -> str:
     try:
         with path.open("rb") as file:
@@ -29,7 +40,7 @@ def read_text(path: Path, most_bytes: int) -> str:
     if len(raw) > most_bytes:
         raise SetupError(f"{path}: larger than the limit of {most_bytes >> 20} MiB; split it")
     try:
-        return raw.decode("utf-16" if raw.startswith(UTF16_MARKS) else "utf-8-sig")
+        return decode_text(raw)
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise SetupError(f"{path}:{line}: not UTF-8 text; save the file as UTF-8") from None

@@ -2,13 +2,12 @@
 
 PYTHONPATH=. python benchmarks/front_door.py [OTHER_PYTHON]
 
-With the Python of another installation, the two take turns, and the ratios are printed.
+With the Python of another installation, the two services take turns, and the ratios are printed.
 """
 
 import asyncio
 import json
 import statistics
-import subprocess
 import sys
 import tempfile
 from collections import Counter
@@ -30,7 +29,6 @@ UNITS = {
     "chat": "ms a one-token chat",
     "stream": "ms for 1,000 tokens",
     "idle": "cores",
-    "coordinator": "cores",
 }
 
 
@@ -105,18 +103,10 @@ def measure_service(python, model):
     return figures
 
 
-def measure_coordinator(python):
-    script = str(Path(__file__).with_name("coordinator.py"))
-    return float(subprocess.run([python, "-P", script], env={}, stdout=subprocess.PIPE, check=True).stdout)
-
-
 def main():
     with tempfile.TemporaryDirectory() as folder:
         model = model_file(make_tiny(Path(folder)), deployment={"max_ongoing_requests": STREAMS})
-        ours, *others = [
-            measure_service(python, model) | {"coordinator": measure_coordinator(python)}
-            for python in [sys.executable, *sys.argv[1:2]]
-        ]
+        ours, *others = [measure_service(python, model) for python in [sys.executable, *sys.argv[1:2]]]
     for name, unit in UNITS.items():
         beside = "".join(f", against {other[name]:.3g}: {ours[name] / other[name]:.3f}" for other in others)
         print(f"{name}: {ours[name]:.3g} {unit}{beside}")

@@ -11,6 +11,7 @@ from typing import IO, Any, NamedTuple
 import pydantic_core
 
 from aviary.errors import InvalidRequest
+from aviary.files import text_encoding
 
 Json = dict[str, Any]
 
@@ -23,13 +24,6 @@ _UNDECODABLE = "\udcff"  # No valid text has a lone surrogate.
 _MARK_UNDECODABLE = "aviary.mark"
 codecs.register_error(_MARK_UNDECODABLE, lambda error: (_UNDECODABLE, getattr(error, "end", 0)))
 
-_SIGNATURES = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
 _BLANK = re.compile(r"[\s\0\x1a]*")
 _LINE_BREAKS = re.compile("[\x85\u2028\u2029]")  # JSON allows them raw, but some readers split at them.
 
@@ -80,22 +74,12 @@ class Line(NamedTuple):
             raise InvalidRequest(f"The line is not valid JSON: {cause}. Write one object a line.") from None
 
 
-def _detect_encoding(start: bytes, fallback: str) -> str:
-    for signature, encoding in _SIGNATURES.items():
-        if start.startswith(signature):
-            return encoding
-    even, odd = start[::2].count(0), start[1::2].count(0)
-    if max(even, odd) > len(start) / 4 and min(even, odd) < len(start) / 8:  # UTF-16 with no mark.
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return fallback
-
-
 def read_lines(file: IO[bytes], limit: int, encoding: str = "utf-8") -> Iterator[Line]:
-    """Read from the start. `encoding` is for a file that does not show its own."""
+    """Yield a file's lines from its start. `encoding` is for a file whose first bytes do not show its own."""
     file.seek(0)
-    encoding = _detect_encoding(file.read(256), encoding)
+    shown = text_encoding(file.read(4))
     file.seek(0)
-    text = io.TextIOWrapper(file, encoding, _MARK_UNDECODABLE)
+    text = io.TextIOWrapper(file, encoding if shown == "utf-8" else shown, _MARK_UNDECODABLE)
     try:
         yield from map(Line, count(1), iter(lambda: _read_line(text, limit), None), repeat(limit))
     finally:

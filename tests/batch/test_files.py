@@ -81,6 +81,7 @@ SPELLINGS = {
     "spaces": ("a.csv", CSV.replace("id,", "id, ").replace(',"', ', "')),
     "utf-16-tabs": ("a.txt", CSV.replace("id,", "id\t").replace(',"', '\t"').encode("utf-16")),
     "title": ("a.csv", "Messages\n" + CSV.replace("two\nlines", "two\r\nlines")),
+    "utf-32": ("a.csv", CSV.encode("utf-32")),
     "gzip": ("a.csv.gz", gzip.compress(CSV.encode())),
     "lines-named-json": ("a.json", JSONL),
     "lines-named-txt": ("a.txt", JSONL),
@@ -101,6 +102,13 @@ def test_text_one_column_and_other_encodings(read):
     assert read("a.csv", "Prompt\n[A] Hi, héron\nOwl").values == wanted
     assert read("a.json", '["[A] Hi, héron", "Owl"]').values == wanted
     assert read("a.csv", CSV.encode("cp1252"), encoding="cp1252").values == ROWS
+
+
+def test_the_delimiter_is_the_one_that_sets_the_prompts_apart(read):
+    assert read("a.csv", "prompt;Preis, EUR\nHi, du;1,5\n").values == [
+        {"prompt": "Hi, du", "Preis, EUR": "1,5"}
+    ]
+    assert read("a.csv", '"",' * 3000 + '"prompt"\n' + "," * 3000 + "Hi").values == [{"prompt": "Hi"}]
 
 
 def test_the_kind_of_prompt_chooses_the_route(read):

@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import NamedTuple
 
-from aviary.batch.files.columns import fold, no_such_column
+from aviary.batch.files.columns import find_columns, no_such_column
 from aviary.errors import InvalidRequest
 from aviary.rows.lines import Line
 from aviary.rows.requests import InputEntry
@@ -15,46 +15,67 @@ from aviary.rows.requests import InputEntry
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # With one column there is no telling, and a comma is part of the prompt.
 _HEADER_WITHIN = 20  # Lines.
+_SNIFFED_LENGTH = 10_000
 
 
 class Header(NamedTuple):
-    line: int
-    names: list[str]
+    line: Line
     delimiter: str
-    is_spaced: bool  # A space follows each delimiter.
-    is_bare: bool = False  # Tabs and no quotes, as scripts and databases write it.
+
+    @property
+    def names(self) -> list[str]:
+        return self.split(self.line)
+
+    @property
+    def is_spaced(self) -> bool:
+        """Whether a space follows the delimiter, and so is no part of a cell."""
+        return f"{self.delimiter} " in self.line.text
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether it has tabs and no quotes, as scripts and databases write a table."""
+        return self.delimiter == "\t" and '"' not in self.line.text
+
+    def split(self, line: Line) -> list[str]:
+        with suppress(csv.Error):
+            cells = next(csv.reader([line.text], delimiter=self.delimiter, skipinitialspace=True), [])
+            return [cell.strip() for cell in cells]
+        return []
+
+    def has_any(self, wanted: Sequence[str]) -> bool:
+        return bool(find_columns(self.names, wanted))
+
+    def count_filled(self, line: Line) -> int:
+        return sum(map(bool, self.split(line)))
 
 
-def _cells(line: Line, delimiter: str) -> list[str]:
+def _sniff(line: Line) -> Iterator[Header]:
+    """Yield the ways to read a line as a header of several columns, the likeliest first."""
+    # Sniffer's search for a quote character can take minutes, so it is shown none.
+    sample, delimiters = line.text[:_SNIFFED_LENGTH].replace('"', "").replace("'", ""), _DELIMITERS
     with suppress(csv.Error):
-        row = next(csv.reader([line.text], delimiter=delimiter, skipinitialspace=True), [])
-        return [cell.strip() for cell in row]
-    return []
-
-
-def _width(line: Line, delimiter: str) -> int:
-    return sum(map(bool, _cells(line, delimiter)))
+        while delimiter := csv.Sniffer().sniff(sample, delimiters).delimiter:
+            if len((header := Header(line, delimiter)).names) > 1:
+                yield header
+            delimiters = delimiters.replace(delimiter, "")
 
 
 def find_header(lines: Sequence[Line], wanted: Sequence[str]) -> Header | None:
-    """A line with a wanted name is the header only if those above it are too narrow to be rows."""
-    lines = [line for line in lines if not line.is_blank and not line.text.startswith("sep=")]
-    names = set(map(fold, wanted))
-    is_single = bool(lines) and bool(names & set(map(fold, _cells(lines[0], _NO_DELIMITER))))
+    """Return the first line that names a wanted column, and has only titles above it."""
+    if not (lines := [line for line in lines if not line.is_blank and not line.text.startswith("sep=")]):
+        return None
+    if (single := Header(lines[0], _NO_DELIMITER)).has_any(wanted):
+        # One column, unless this line is a title, as "Messages" may be, and a wider table follows.
+        for header in _sniff(lines[1]) if len(lines) > 2 else ():
+            if header.has_any(wanted) and len(header.split(lines[2])) == len(header.names):
+                return header
+        return single
     for at, line in enumerate(lines):
-        for delimiter in _DELIMITERS:
-            cells = _cells(line, delimiter)
-            if len(cells) < 2 or not names & set(map(fold, cells)):
-                continue
-            if any(_width(above, delimiter) >= max(_width(line, delimiter), 2) for above in lines[:at]):
-                continue
-            below = [len(_cells(row, delimiter)) for row in lines[at + 1 : at + 2]]
-            if not is_single or (at == 1 and below == [len(cells)]):  # Then the first line was a title.
-                is_bare = delimiter == "\t" and '"' not in line.text
-                return Header(line.number, cells, delimiter, f"{delimiter} " in line.text, is_bare)
-    return (
-        Header(lines[0].number, _cells(lines[0], _NO_DELIMITER), _NO_DELIMITER, False) if is_single else None
-    )
+        for header in _sniff(line):
+            width = max(header.count_filled(line), 2)  # A title is narrower than a row.
+            if header.has_any(wanted) and all(header.count_filled(above) < width for above in lines[:at]):
+                return header
+    return None
 
 
 def read_table(lines: Iterator[Line], wanted: Sequence[str]) -> Iterator[InputEntry]:
@@ -63,32 +84,33 @@ def read_table(lines: Iterator[Line], wanted: Sequence[str]) -> Iterator[InputEn
     top += islice(lines, _HEADER_WITHIN)
     csv.field_size_limit(top[0].limit)
     if not (header := find_header(top, wanted)):
-        delimiter = max(_DELIMITERS, key=top[0].text.count)
-        raise no_such_column(wanted, [cell.strip(' "') for cell in top[0].text.split(delimiter)])
-    if repeated := [name for name, count in Counter(header.names).items() if name and count > 1]:
-        raise InvalidRequest(f"line {header.line}: two columns are named {repeated[0]!r}. Rename one.")
-    body = chain((line for line in top if line.number > header.line), lines)
+        raise no_such_column(wanted, next(_sniff(top[0]), Header(top[0], _NO_DELIMITER)).names)
+    names, start = header.names, header.line.number
+    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise InvalidRequest(f"line {start}: two columns are named {repeated[0]!r}. Rename one.")
+    body = chain((line for line in top if line.number > start), lines)
     for number, cells in _records(body, header):
         if isinstance(cells, InvalidRequest):
             yield InputEntry(number, {}, cells)
-        elif any(cell.strip() for cell in cells) and [cell.strip() for cell in cells] != header.names:
-            yield _entry(number, cells, header)
+        elif any(cell.strip() for cell in cells) and [cell.strip() for cell in cells] != names:
+            yield _entry(number, cells, names, header.delimiter)
 
 
-def _entry(number: int, cells: list[str], header: Header) -> InputEntry:
-    names = header.names
+def _entry(number: int, cells: list[str], names: list[str], delimiter: str) -> InputEntry:
     if any(cell.strip() for cell in cells[len(names) :]):
         problem = f"The row has {len(cells)} cells, and the header {len(names)}."
-        return InputEntry(
-            number, {}, InvalidRequest(f"{problem} Quote cells that have a {header.delimiter!r}.")
-        )
+        return InputEntry(number, {}, InvalidRequest(f"{problem} Quote cells that have a {delimiter!r}."))
     padded = zip(names, chain(cells, [""] * len(names)), strict=False)
     values = {name or f"column_{n}": cell for n, (name, cell) in enumerate(padded, 1) if name or cell}
     return InputEntry(number, values)
 
 
 def _records(lines: Iterator[Line], header: Header) -> Iterator[tuple[int, list[str] | InvalidRequest]]:
-    """A quote that is never closed spoils only its own line: those that it swallowed are read again."""
+    """Yield each row's line number, and its cells or its error.
+
+    A quote that is never closed spoils only its own line: those that it swallowed are read again.
+    (pyarrow.csv has no strict mode, and would join them into one prompt in silence.)
+    """
     again: deque[Line] = deque()
     taken: list[Line] = []
 
@@ -115,7 +137,7 @@ def _records(lines: Iterator[Line], header: Header) -> Iterator[tuple[int, list[
 
 
 def _without_quoting(taken: Sequence[Line], header: Header, fault: str) -> list[str] | InvalidRequest:
-    """In a bare table, a cell may be: "Hi," she said."""
+    """Read a bare table's row as it stands, since a cell may be: "Hi," she said. Or return an error."""
     cells = taken[0].text.split("\t")
     is_closed_early = len(taken) == 1 and "expected after" in fault
     if header.is_bare and is_closed_early and not any(cell.count('"') % 2 for cell in cells):

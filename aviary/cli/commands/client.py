@@ -10,6 +10,7 @@ import typer
 from aviary.cli.console import note, reporting_errors, say_json
 from aviary.cli.options import Json
 from aviary.errors import AviaryError, InvalidRequest
+from aviary.files import decode_text
 
 if TYPE_CHECKING:
     from aviary.client.endpoint import Endpoint
@@ -41,7 +42,11 @@ def _served_models(context: typer.Context, incomplete: str) -> list[str]:
 def _piped(prompt: str) -> str:
     if prompt != "-":
         return prompt
-    if not (text := sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape").strip()):
+    try:
+        text = decode_text(sys.stdin.buffer.read()).strip()
+    except UnicodeDecodeError:
+        raise InvalidRequest("Standard input is not UTF-8 text. Convert it to UTF-8.") from None
+    if not text:
         raise InvalidRequest("`--prompt -` reads standard input, and that is empty.")
     return text
 
