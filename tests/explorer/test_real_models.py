@@ -54,4 +54,4 @@ def test_compare_stop_vote_and_see_the_leaderboard(tmp_path_factory, smol):
             rows = page.locator(".board tbody tr")
             expect(rows).to_contain_text(["360M", "135M"])
             assert rows.first.locator("td").all_inner_texts()[2:5] == ["1", "100%", "0"]
-        assert (folder / "state/votes.sqlite3").is_file()
+        assert list(folder.glob("state/votes-v2/*.json"))

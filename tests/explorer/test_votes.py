@@ -1,19 +1,22 @@
 import math
+import shutil
 import sqlite3
-import subprocess
-import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from pathlib import Path
 
 import httpx
 import pytest
 
+from aviary.api.explorer import votes
 from aviary.api.explorer.ratings import rate
-from aviary.api.explorer.votes import MAX_VOTES_PER_MINUTE, BallotEntry, Votes
-from aviary.config.service import ApiKey, digest_key
-from aviary.errors import RateLimited
+from aviary.config.service import ApiKey, ServiceConfig, digest_key
 from tests.support.local import serving
+from tests.support.paths import ROOT
+from tests.support.s3 import needs_s3
 
 WREN, LARK, DODO = "birds/wren", "birds/lark", "dodo"
+OLD_VOTES = ROOT / "tests/compatibility/26fe185/state/votes.sqlite3"
 KEYS = (ApiKey(digest=digest_key(b"all")), ApiKey(digest=digest_key(b"narrow"), models=(WREN, DODO)))
 
 
@@ -78,47 +81,44 @@ def test_a_bad_vote_is_refused_and_not_counted(http):
     assert board(http) == {}
 
 
-def test_a_key_has_a_limit_of_votes(tmp_path):
-    votes, entries = Votes(tmp_path / "votes"), [BallotEntry("a", None, None), BallotEntry("b", None, None)]
-    votes.cast("eager", "first", entries, "a")
-    with closing(sqlite3.connect(tmp_path / "votes")) as database, database:
-        copies = [(str(number),) for number in range(MAX_VOTES_PER_MINUTE - 1)]
-        database.executemany("INSERT INTO votes SELECT NULL, voter, ?, time, 'a' FROM votes LIMIT 1", copies)
-    with pytest.raises(RateLimited):
-        votes.cast("eager", "last", entries, "a")
-    votes.cast("other", "first", entries, "b")
-    assert [record.wins for record in votes.tally()[0]] == [1, 1]
+@pytest.fixture(params=["folder", pytest.param("bucket", marks=needs_s3)])
+def state(request, tmp_path):
+    return request.getfixturevalue("bucket_state") if request.param == "bucket" else tmp_path / "state"
 
 
-def test_processes_share_a_new_file(tmp_path):
-    program = (
-        "import sys, pathlib; from aviary.api.explorer.votes import BallotEntry as Entry, Votes\n"
-        "votes, entries = Votes(pathlib.Path(sys.argv[1])), [Entry('a', 1, 1), Entry('b', 1, 1)]\n"
-        "print(flush=True); input()\n"
-        "for ballot in range(15): votes.tally(); votes.cast(sys.argv[2], str(ballot), entries, 'a')"
-    )
-    path, pipes = tmp_path / "new/votes", {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
-    voters = [subprocess.Popen([sys.executable, "-c", program, path, name], **pipes) for name in "wxyz"]
-    for voter in voters:
-        voter.stdout.readline()
-    for voter in voters:
-        voter.stdin.write(b"\n")
-    assert [voter.wait(120) for voter in voters] == [0] * 4
-    assert Votes(path).tally()[1] == {("a", "b"): 60, ("b", "a"): 0}
+def test_services_that_share_a_state_lose_no_vote_and_share_a_keys_limit(flock, state, monkeypatch):
+    monkeypatch.setattr(votes, "_SHARDS", 2)  # So that they write the same files.
+    monkeypatch.setattr(votes, "MAX_VOTES_PER_MINUTE", 40)
+    with client(flock, state, keys=KEYS) as one, client(flock, state, keys=KEYS) as other:
+        one.headers["x-api-key"] = other.headers["x-api-key"] = "all"
+        with ThreadPoolExecutor(4) as threads:
+            cast = list(threads.map(lambda n: vote((one, other)[n % 2], str(n), WREN), range(40)))
+        assert {response.status_code for response in cast} == {204}
+        assert [vote(http, "more", WREN).status_code for http in (one, other)] == [429, 429]
+        assert vote(one, "0", DODO, (WREN, DODO), headers={"x-api-key": "narrow"}).status_code == 204
+        other.delete("/explorer/api/votes/0")
+        for http in (one, other):
+            assert {name: row["wins"] for name, row in board(http).items()} == {WREN: 39, DODO: 1, LARK: 0}
 
 
-def test_a_newer_or_damaged_file_is_named_and_left_alone(http, tmp_path):
-    vote(http, "a", WREN)
-    path = tmp_path / "state/votes.sqlite3"
+def test_an_earlier_releases_votes_are_copied_in_once(flock, state, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    (folder := ServiceConfig(state=str(state)).state_folder).mkdir()
+    path = Path(shutil.copy(OLD_VOTES, folder))
     with closing(sqlite3.connect(path)) as database:
-        assert database.execute("PRAGMA user_version").fetchone() == (1,)
-        database.execute("PRAGMA user_version = 2")
-    for content, words in ((path.read_bytes(), "format 2"), (b"not a database" * 20, "votes.sqlite3")):
-        path.write_bytes(content)
-        for response in (vote(http, "b", WREN), http.get("/explorer/api/leaderboard")):
-            assert response.status_code == 503
-            assert words in response.json()["error"]["message"]
-        assert path.read_bytes() == content
+        [(tied,)] = database.execute("SELECT ballot FROM votes WHERE winner IS NULL")
+        query = "SELECT avg(first_token_s), avg(tokens_per_s) FROM entries WHERE model = 'wren'"
+        speeds = database.execute(query).fetchone()
+    with client(flock, state) as one, client(flock, state) as other:
+        wren = board(one)["wren"]
+        assert (wren["contests"], wren["wins"], wren["ties"]) == (3, 2, 1)
+        assert (wren["first_token_s"], wren["tokens_per_s"]) == pytest.approx(speeds)
+        one.delete(f"/explorer/api/votes/{tied}")
+        assert board(other)["wren"]["contests"] == 2
+    assert path.read_bytes() == OLD_VOTES.read_bytes()
+    path.unlink()
+    with client(flock, state) as http:
+        assert board(http)["wren"]["contests"] == 2
 
 
 def test_the_page_is_open_and_its_data_is_not(flock, tmp_path):

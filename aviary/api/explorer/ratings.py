@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from aviary.api.explorer.votes import Points
+from aviary.api.explorer.tally import Points
 
 _START = 1000
 _SCALE = 400 / math.log(10)  # A lead of 400 is odds of ten to one.
@@ -14,10 +14,10 @@ _DAMPING = 1.0  # Pulls ratings towards the start, so that a few votes cannot de
 
 def rate(models: Sequence[str], points: Points) -> dict[str, int]:
     """Find the likeliest strengths under a normal prior, by Newton's method."""
-    count = len(models)
-    won = np.array([points.get((one, other), 0.0) for one in models for other in models]).reshape(
-        count, count
-    )
+    count, place = len(models), {model: index for index, model in enumerate(models)}
+    won = np.zeros((count, count))
+    for (one, other), scored in points.items():
+        won[place[one], place[other]] = scored
     played = won + won.T
     strengths = np.zeros(count)
     for _ in range(100):

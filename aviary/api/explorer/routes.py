@@ -1,6 +1,8 @@
 """The Explorer's data: the models' state, votes and the leaderboard. The page gets its answers from /v1."""
 
 import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any
 
 from fastapi import Request, Response
@@ -8,14 +10,17 @@ from pydantic import Field
 
 from aviary.api.explorer.pages import is_page, page_router
 from aviary.api.explorer.ratings import rate
-from aviary.api.explorer.votes import BallotEntry, Votes
+from aviary.api.explorer.tally import BallotEntry
+from aviary.api.explorer.votes import Votes
 from aviary.api.mount import Mount
+from aviary.api.notices import note_warnings
 from aviary.api.routing import CurrentCall, new_router
 from aviary.api.wire.encoding import Json, json_response
 from aviary.config.base import Amount, Section
 from aviary.config.service import ServiceConfig
 from aviary.errors import InvalidRequest
 from aviary.service.backend import Backend, ModelCard
+from aviary.storage.stores import open_store
 
 _FRESH = {"cache-control": "no-store"}
 
@@ -36,7 +41,11 @@ class Ballot(Section):
 
 def mount(backend: Backend, service: ServiceConfig) -> Mount:
     router = new_router()
-    votes = Votes(service.state_folder / "votes.sqlite3")
+    votes = Votes(open_store(service.state_location), service.state_folder / "votes.sqlite3")
+    counting = ThreadPoolExecutor(1, "votes")  # So a crowd of voters holds up no other work.
+
+    async def in_turn(work: Callable[..., Any], *arguments: object) -> Any:
+        return await asyncio.get_running_loop().run_in_executor(counting, work, *arguments)
 
     @router.get("/explorer/api/models")
     async def explorer_models(call: CurrentCall) -> Response:
@@ -63,29 +72,34 @@ def mount(backend: Backend, service: ServiceConfig) -> Mount:
                 "winner must be one of the answers' models, or null for a tie.", param="winner"
             )
         voter = call.key.tenant if call.key else ""
-        await asyncio.to_thread(votes.cast, voter, ballot.id, entries, ballot.winner)
+        await in_turn(votes.cast, voter, ballot.id, entries, ballot.winner)
 
     @router.delete("/explorer/api/votes/{ballot}", status_code=204)
     async def withdraw_vote(ballot: str, call: CurrentCall) -> None:
-        await asyncio.to_thread(votes.withdraw, call.key.tenant if call.key else "", ballot)
+        await in_turn(votes.withdraw, call.key.tenant if call.key else "", ballot)
 
     @router.get("/explorer/api/leaderboard")
     async def leaderboard(call: CurrentCall) -> Response:
-        rows = await asyncio.to_thread(_rank, votes)
-        allowed = call.key.models if call.key else None
-        visible = [row for row in rows if allowed is None or row["model"] in allowed]
+        visible = [row for row in await in_turn(_rank, votes) if call.may_use(row["model"])]
+        if not votes.is_whole:
+            note_warnings(
+                call.headers, ["Some votes are damaged, and not counted. The log names their file."]
+            )
         return json_response({"models": visible}, headers=_FRESH)
 
     return Mount(routers=[page_router(), router], is_open=is_page)
 
 
 def _rank(votes: Votes) -> list[Json]:
-    records, points = votes.tally()
-    ratings = rate([record.model for record in records], points)
-    rows = [record._asdict() | {"rating": ratings[record.model]} for record in records]
-    for row in rows:
-        row["rank"] = 1 + sum(other["rating"] > row["rating"] for other in rows)
-    return sorted(rows, key=lambda row: (-row["rating"], -row["contests"], row["model"]))
+    """Return the leaderboard's rows, best first. Equal ratings share a rank."""
+    rows = (tally := votes.tally()).rows()
+    ratings = rate([row["model"] for row in rows], tally.points)
+    rows.sort(key=lambda row: (-ratings[row["model"]], -row["contests"], row["model"]))
+    ranks: dict[int, int] = {}  # By rating.
+    for place, row in enumerate(rows, 1):
+        rating = ratings[row["model"]]
+        row |= {"rating": rating, "rank": ranks.setdefault(rating, place)}
+    return rows
 
 
 def _describe(card: ModelCard, status: dict[str, Any]) -> Json:

@@ -1,140 +1,150 @@
-"""Votes, in a SQLite file that several routers may share. It holds no prompt and no answer."""
+"""Votes, in the state folder or bucket, which routers and services may share. They hold no prompt or answer.
+
+votes-v2/NN.json is one of 64 shards, and a vote's voter and id choose its shard. So a vote rewrites a small
+file, and a tally reads only the shards that have changed since the last.
+"""
 
 import logging
-import sqlite3
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from aviary.errors import RateLimited, Unavailable
+import msgspec
+
+from aviary.api.explorer.tally import BallotEntry, Tally, Vote
+from aviary.api.explorer.votes_sqlite import read_sqlite_votes
+from aviary.errors import RateLimited
+from aviary.storage.checksums import add_checksum, verify_checksum
+from aviary.storage.store import Damaged, Store
 
 logger = logging.getLogger(__name__)
 
-VERSION = 1  # Kept as the file's user_version.
 MAX_VOTES_PER_MINUTE = 120  # For each key.
 
-_SCHEMA = (
-    """CREATE TABLE votes (
-        id INTEGER PRIMARY KEY,
-        voter TEXT NOT NULL,
-        ballot TEXT NOT NULL,
-        time REAL NOT NULL,
-        winner TEXT,
-        UNIQUE (voter, ballot)
-    )""",
-    "CREATE INDEX recent_votes ON votes (voter, time)",
-    """CREATE TABLE entries (
-        vote INTEGER NOT NULL REFERENCES votes,
-        model TEXT NOT NULL,
-        first_token_s REAL,
-        tokens_per_s REAL,
-        PRIMARY KEY (vote, model)
-    ) WITHOUT ROWID""",
-    f"PRAGMA user_version = {VERSION}",
-)
-
-_RECORDS = """
-    SELECT model, count(*), sum(winner IS model), sum(winner IS NULL), avg(first_token_s), avg(tokens_per_s)
-    FROM entries JOIN votes ON votes.id = vote GROUP BY model
-"""
-# A vote says nothing about how its two losers compare.
-_POINTS = """
-    SELECT one.model, other.model, sum(iif(winner IS NULL, 0.5, winner = one.model))
-    FROM entries one JOIN entries other USING (vote) JOIN votes ON votes.id = one.vote
-    WHERE one.model != other.model AND (winner IS NULL OR winner IN (one.model, other.model))
-    GROUP BY 1, 2
-"""
+_FOLDER = "votes-v2"
+_SHARDS = 64
 
 
-class BallotEntry(NamedTuple):
-    model: str
-    first_token_s: float | None
-    tokens_per_s: float | None
+class _Shard(msgspec.Struct):
+    votes: dict[str, Vote] = {}  # By voter and id.
+    imported: list[str] = []  # The digests of the SQLite files whose votes it has taken.
 
 
-class VoteRecord(NamedTuple):
-    model: str
-    contests: int
-    wins: int
-    ties: int
-    first_token_s: float | None
-    tokens_per_s: float | None
+class _Summary(NamedTuple):
+    """What a process remembers of a shard."""
+
+    stamp: str
+    tally: Tally
+    recent: list[Vote]
+    imported: list[str] | None  # None if the shard is damaged.
 
 
-Points = dict[tuple[str, str], float]  # What one model has scored against another.
+def _shard_of(key: str) -> str:
+    return f"{zlib.crc32(key.encode(errors='replace')) % _SHARDS:02}.json"
+
+
+def _decode(path: str, stored: bytes | None) -> _Shard:
+    return _Shard() if stored is None else msgspec.json.decode(verify_checksum(path, stored), type=_Shard)
 
 
 class Votes:
-    """Its calls block."""
+    """Its methods block, and must be called one at a time."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, store: Store, sqlite_path: Path) -> None:
+        """`sqlite_path` is where earlier releases kept the votes. They are copied in at the first use."""
+        self._store = store
+        self._sqlite_path: Path | None = sqlite_path
+        self._summaries: dict[str, _Summary] = {}
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the last tally could read every shard."""
+        return all(summary.imported is not None for summary in self._summaries.values())
 
     def cast(self, voter: str, ballot: str, entries: Sequence[BallotEntry], winner: str | None) -> None:
-        """A ballot that is sent again replaces its vote. No winner is a tie."""
-        with self._transaction(writes=True) as database:
-            now = time.time()
-            recent = "SELECT count(*) FROM votes WHERE voter = ? AND time BETWEEN ? AND ?"
-            if database.execute(recent, (voter, now - 60, now)).fetchone()[0] >= MAX_VOTES_PER_MINUTE:
-                raise RateLimited(
-                    f"At most {MAX_VOTES_PER_MINUTE} votes a minute are counted. Try again shortly.",
-                    headers={"retry-after": "60"},
-                )
-            key = (voter, ballot)
-            database.execute(
-                "INSERT INTO votes (voter, ballot, time, winner) VALUES (?, ?, ?, ?) "
-                "ON CONFLICT (voter, ballot) DO UPDATE SET winner = excluded.winner",
-                (*key, now, winner),
+        """Count a vote. A ballot that is sent again replaces its vote. No winner is a tie."""
+        self._catch_up()
+        now, key = time.time(), f"{voter}.{ballot}"
+        recent = (vote for summary in self._summaries.values() for vote in summary.recent)
+        if sum(vote.voter == voter and abs(now - vote.time) < 60 for vote in recent) >= MAX_VOTES_PER_MINUTE:
+            raise RateLimited(
+                f"At most {MAX_VOTES_PER_MINUTE} votes a minute are counted. Try again shortly.",
+                headers={"retry-after": "60"},
             )
-            (vote,) = database.execute("SELECT id FROM votes WHERE voter = ? AND ballot = ?", key).fetchone()
-            database.execute("DELETE FROM entries WHERE vote = ?", (vote,))
-            database.executemany(
-                "INSERT INTO entries VALUES (?, ?, ?, ?)", [(vote, *each) for each in entries]
-            )
+        vote = Vote(voter, now, winner, list(entries))
+        self._update(_shard_of(key), lambda shard: shard.votes.update({key: vote}))
 
     def withdraw(self, voter: str, ballot: str) -> None:
-        with self._transaction(writes=True) as database:
-            own = "FROM votes WHERE voter = ? AND ballot = ?"
-            database.execute(f"DELETE FROM entries WHERE vote IN (SELECT id {own})", (voter, ballot))
-            database.execute(f"DELETE {own}", (voter, ballot))
+        self._catch_up()
+        if (name := _shard_of(key := f"{voter}.{ballot}")) in self._summaries:
+            self._update(name, lambda shard: shard.votes.pop(key, None))
 
-    def tally(self) -> tuple[list[VoteRecord], Points]:
-        with self._transaction(writes=False) as database:
-            records = [VoteRecord(*row) for row in database.execute(_RECORDS)]
-            return records, {(one, other): points for one, other, points in database.execute(_POINTS)}
+    def tally(self) -> Tally:
+        """Add up the votes. A damaged shard is logged, and left out."""
+        self._catch_up()
+        total = Tally()
+        for summary in self._summaries.values():
+            total.merge(summary.tally)
+        return total
 
-    @contextmanager
-    def _transaction(self, *, writes: bool) -> Iterator[sqlite3.Connection]:
-        # The journal stays SQLite's default: WAL needs shared memory, which a network volume lacks.
+    def _catch_up(self) -> None:
+        self._refresh()
+        if self._sqlite_path:
+            self._import(self._sqlite_path)
+            self._sqlite_path = None
+            self._refresh()
+
+    def _refresh(self) -> None:
+        known = self._summaries
+        self._summaries = {
+            name: known[name]
+            if name in known and known[name].stamp == stamp
+            else self._summarize(name, stamp)
+            for name, stamp in self._store.stamps(_FOLDER).items()
+            if name.endswith(".json")
+        }
+
+    def _summarize(self, name: str, stamp: str) -> _Summary:
+        path, tally = f"{_FOLDER}/{name}", Tally()
         try:
-            if writes:
-                self._path.parent.mkdir(parents=True, exist_ok=True)
-            source = self._path if writes or self._path.exists() else ":memory:"  # Looking leaves no file.
-            with closing(sqlite3.connect(source, timeout=10, isolation_level=None)) as database:
-                is_new = _version(database) == 0
-                database.execute("BEGIN IMMEDIATE" if writes or is_new else "BEGIN")
-                _prepare(database)
-                yield database
-                database.execute("COMMIT")
-        except (OSError, sqlite3.Error) as error:
-            logger.error("The votes in %s cannot be used: %s", self._path, error)
-            reason = error.strerror if isinstance(error, OSError) else error
-            raise Unavailable(
-                f"The file of votes cannot be used: {reason}. Check {self._path.name} in the --state folder."
-            ) from None
-
-
-def _version(database: sqlite3.Connection) -> int:
-    return int(database.execute("PRAGMA user_version").fetchone()[0])
-
-
-def _prepare(database: sqlite3.Connection) -> None:
-    if (version := _version(database)) > VERSION:
-        raise Unavailable(
-            f"The votes are in format {version}, and this Aviary knows only {VERSION}. "
-            "Upgrade it, or give it another --state folder."
+            shard = _decode(path, self._store.read(path))
+        except Damaged as error:
+            logger.error("Some votes are not counted. %s", error)
+            return _Summary(stamp, tally, [], None)
+        for vote in shard.votes.values():
+            tally.add(vote)
+        since = time.time() - 60
+        return _Summary(
+            stamp, tally, [vote for vote in shard.votes.values() if vote.time > since], shard.imported
         )
-    for statement in _SCHEMA if version == 0 else ():
-        database.execute(statement)
+
+    def _update(self, name: str, change: Callable[[_Shard], object]) -> None:
+        path = f"{_FOLDER}/{name}"
+
+        def rewrite(stored: bytes | None) -> bytes:
+            change(shard := _decode(path, stored))
+            return add_checksum(msgspec.json.encode(shard))
+
+        self._store.update(path, rewrite)
+
+    def _import(self, path: Path) -> None:
+        """Copy a SQLite file's votes into each shard once, so that one taken back since stays so."""
+        digest, votes = read_sqlite_votes(path)
+        by_shard: defaultdict[str, dict[str, Vote]] = defaultdict(dict)
+        for ballot, vote in votes:
+            key = f"{vote.voter}.{ballot}"
+            by_shard[_shard_of(key)][key] = vote
+
+        def merge(old_votes: dict[str, Vote], shard: _Shard) -> None:
+            if digest not in shard.imported:
+                shard.votes = old_votes | shard.votes
+                shard.imported.append(digest)
+
+        for name, old_votes in by_shard.items():
+            imported = self._summaries[name].imported if name in self._summaries else []
+            if imported is not None and digest not in imported:
+                self._update(name, partial(merge, old_votes))
