@@ -50,7 +50,7 @@ class Choice(NamedTuple):
 def name_path(checkpoint: Checkpoint) -> tuple[ModelSpec | None, str]:
     """Say what would run it, from its config alone."""
     if (task := own_task(checkpoint)) != "generate":
-        is_native = task != "transcribe" and native_encoder(checkpoint)
+        is_native = task == "transcribe" or native_encoder(checkpoint)
         return None, _other_path(checkpoint, task, is_native=bool(is_native))
     if forced_kernels() == "transformers":
         return None, "transformers, because AVIARY_KERNELS says so"
@@ -162,7 +162,7 @@ def _other_path(checkpoint: Checkpoint, task: str, *, is_native: bool) -> str:
 def _other_footprint(
     config: ModelConfig, checkpoint: Checkpoint, task: Literal["embed", "rerank", "transcribe"]
 ) -> Footprint:
-    engine, is_native = config.engine_config, task != "transcribe" and runs_natively(config, checkpoint)
+    engine, is_native = config.engine_config, task == "transcribe" or runs_natively(config, checkpoint)
     if not is_native:
         needs_own_code(checkpoint, trust_remote_code=engine.model_init_kwargs.trust_remote_code)
     if task == "transcribe":

@@ -79,9 +79,9 @@ def load_engine(
     config, group = with_own_gpu(config), group or RankGroup()
     device, settings = pick_device(config), config.engine_config
     if (task := task_of(config, checkpoint := Checkpoint(folder))) == "transcribe":
-        from aviary.engine.runners.speech import SpeechEngine  # transformers' models are slow to import.
+        from aviary.engine.runners.speech import SpeechEngine  # It needs an extra.
 
-        return SpeechEngine(config, folder, device, threads)
+        return SpeechEngine(config, folder, device, threads, vocabulary)
     if task != "generate":
         from aviary.engine.runners.pooling import PoolingEngine
 
@@ -259,8 +259,8 @@ def _warm_sampler(kernels: Kernels[Any], logits: torch.Tensor) -> None:
 def _load_encoder(config: ModelConfig, folder: Path, vision: Vision, threads: int) -> ImageEncoder:
     from aviary.modeling.vision.tower import Tower
 
-    tower = Tower(folder, vision, resolve_dtype(config, fallback=True), pick_device(config))
-    return ImageEncoder(tower, vision.whole_tokens, partial(torch.set_num_threads, max(threads // 2, 1)))
+    tower = Tower(folder, vision, resolve_dtype(config), pick_device(config), threads)
+    return ImageEncoder(tower, vision.whole_tokens, partial(torch.set_num_threads, threads))
 
 
 def _load_fallback(

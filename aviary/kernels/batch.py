@@ -1,6 +1,7 @@
 """The input of one forward pass."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -71,4 +72,26 @@ def make_batch(chunks: Sequence[Chunk]) -> Batch:
         output_rows=np.array(output_rows, np.int32),
         adapters=np.array(adapters, np.int32),
         states=states,
+    )
+
+
+def pack_texts(texts: Sequence[Sequence[int]], *, sees_ahead: bool = False) -> Batch:
+    """Lay whole texts end to end, each with blocks that follow the last one's.
+
+    An encoder that `sees_ahead` lets each token attend to its whole text, and computes no logits.
+    """
+    lengths = np.array([len(text) for text in texts], np.int32)
+    starts, blocks = np.zeros(len(texts) + 1, np.int32), -(-lengths // BLOCK_TOKENS)
+    np.cumsum(lengths, out=starts[1:])
+    firsts, rows = (blocks.cumsum() - blocks).astype(np.int32), np.arange(starts[-1], dtype=np.int32)
+    positions = rows - np.repeat(starts[:-1], lengths)
+    return Batch(
+        tokens=np.fromiter(chain.from_iterable(texts), np.int32, len(rows)),
+        positions=positions,
+        slots=(np.repeat(firsts, lengths) * BLOCK_TOKENS + positions)[None],
+        starts=starts,
+        block_tables=(firsts[:, None] + np.arange(blocks.max(), dtype=np.int32))[None],
+        output_rows=rows[:0] if sees_ahead else rows,
+        adapters=np.full_like(rows, -1),
+        sights=np.repeat(lengths, lengths) if sees_ahead else None,
     )

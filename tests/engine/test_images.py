@@ -13,6 +13,8 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from aviary.config.schema import ModelConfig
 from aviary.engine.inputs.processor import InputProcessor
 from aviary.errors import InvalidRequest
+from aviary.modeling.checkpoint import Checkpoint
+from aviary.modeling.vision.families import read_vision
 from aviary.modeling.vision.pictures import open_picture
 from aviary.modeling.vision.tower import Tower
 from aviary.offline.parameters import read_request
@@ -54,6 +56,13 @@ def test_each_family_matches_transformers_with_two_images(tmp_path, name):
     logprobs = model(input_ids=tokens, **inputs).logits[0, -6:].log_softmax(1)
     assert output.tokens == logprobs.argmax(1).tolist()
     assert [entry.logprob for entry in output.logprobs] == pytest.approx(logprobs.amax(1).tolist(), abs=2e-4)
+    exact, quick = (
+        Tower(tmp_path, read_vision(Checkpoint(tmp_path)), dtype, "cpu", 2).encode(
+            saved(picture(2, (70, 40)))
+        )
+        for dtype in ("float32", "bfloat16")
+    )
+    assert np.linalg.norm(quick - exact) < 0.05 * np.linalg.norm(exact)
 
 
 @pytest.mark.parametrize("name", ["gemma3", "qwen3_5"])

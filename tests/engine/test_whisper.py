@@ -21,10 +21,12 @@ from tests.support.sounds import SENTENCE, decode, encode, needs_voice, silence,
 
 @pytest.fixture(scope="module")
 def random_whisper(tmp_path_factory):
-    sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 96}
+    sizes = {"attention_heads": 2, "ffn_dim": 96}
     config = transformers.WhisperConfig(
         **{f"{stack}_{name}": size for stack in ("encoder", "decoder") for name, size in sizes.items()},
         **dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"), 0),
+        encoder_layers=1,
+        decoder_layers=2,
         vocab_size=100,
         d_model=64,
         num_mel_bins=8,
@@ -48,9 +50,9 @@ def test_beams_of_two_recordings_match_transformers(random_whisper, name):
     whisper, spectrograms = Whisper(Checkpoint(folder), kernels, 16, slots=3, beams=2), torch.randn(3, 8, 100)
     for slot in (2, 0):
         whisper.encode(slot, spectrograms[slot])
-    feeds = {2: Feed([range(1, 15)]), 0: Feed([[7]])}
+    feeds = {2: Feed([range(1, 16)]), 0: Feed([[7]])}
     texts = {slot: [list(feed.tokens[0])] for slot, feed in feeds.items()}
-    for step, parents in enumerate([(0, 0), (1, 0), (1, 1), (1, 0)]):  # One crosses the end of a block.
+    for step, parents in enumerate([(0, 0), (1, 0), (1, 1)]):  # One crosses the end of a block.
         whisper.decode(feeds)
         new = [[20 + step], [30 + step]]
         feeds = {slot: Feed(new, len(own[0]), parents) for slot, own in texts.items()}

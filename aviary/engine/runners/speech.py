@@ -13,7 +13,6 @@ from transformers import WhisperFeatureExtractor
 from aviary.config.schema import ModelConfig
 from aviary.engine.core.queue import FairQueue
 from aviary.engine.inputs.audio import SAMPLE_RATE
-from aviary.engine.inputs.tokenizer import ModelTokenizer
 from aviary.engine.interface import Load
 from aviary.engine.limits import embedding_limits, resolve_dtype
 from aviary.engine.request import Delta, Job
@@ -45,9 +44,8 @@ class SpeechEngine:
         folder: Path,
         device: str,
         threads: int,
-        vocabulary: Vocabulary | None = None,
+        vocabulary: Vocabulary,
     ) -> None:
-        vocabulary = vocabulary or ModelTokenizer(folder).vocabulary
         checkpoint = Checkpoint(folder)
         self.limits = embedding_limits(config, checkpoint.config["max_target_positions"], is_native=True)
         self._slots = min(self.limits.max_sequences, _MOST_WINDOWS)

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from aviary.kernels.batch import blocks_for
+from aviary.kernels.batch import blocks_for, pack_texts
 from aviary.kernels.interface import Attention, BatchLimits, Heads, Kernels, Norm
 from aviary.modeling.checkpoint import Checkpoint
-from aviary.modeling.encoders.packing import HEADS, Text, pack_texts
+from aviary.modeling.encoders.packing import HEADS, Text
 from aviary.modeling.spec import ACTIVATIONS
 from aviary.modeling.unread import refuse_unread
 

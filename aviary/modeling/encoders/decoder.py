@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from aviary.config.schema import ModelInit
-from aviary.kernels.batch import Chunk, blocks_for, make_batch
+from aviary.kernels.batch import Chunk, blocks_for, make_batch, pack_texts
 from aviary.kernels.interface import BatchLimits, Kernels
 from aviary.modeling.decoder import Decoder
-from aviary.modeling.encoders.packing import HEADS, Text, pack_texts
+from aviary.modeling.encoders.packing import HEADS, Text
 
 
 class DecoderEncoder:

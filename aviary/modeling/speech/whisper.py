@@ -12,12 +12,11 @@ import torch
 from torch.nn.functional import conv1d, gelu
 
 from aviary.errors import SetupError
-from aviary.kernels.batch import BLOCK_TOKENS, Batch, Chunk, blocks_for, make_batch
+from aviary.kernels.batch import BLOCK_TOKENS, Batch, Chunk, blocks_for, make_batch, pack_texts
 from aviary.kernels.interface import Attention, BatchLimits, Heads, Kernels, Norm, Program
 from aviary.modeling.checkpoint import Checkpoint
-from aviary.modeling.encoders.blocks import AttentionBlock, Buffers, Linear, MlpBlock, pack_linears
-from aviary.modeling.encoders.packing import pack_texts
 from aviary.modeling.spec import ACTIVATIONS
+from aviary.modeling.sublayers import AttentionSublayer, Buffers, Linear, MlpSublayer, pack_linears
 from aviary.modeling.unread import refuse_unread
 
 _EPSILON = 1e-5
@@ -64,15 +63,15 @@ class _Stack:
         linears = [self.linear(f"{module}.{name}_proj", self.width, self.width) for name in names]
         return pack_linears(self._kernels, linears, bits=self._bits)
 
-    def attention(self, module: str, inputs: Sequence[str] = ("q", "k", "v")) -> AttentionBlock:
+    def attention(self, module: str, inputs: Sequence[str] = ("q", "k", "v")) -> AttentionSublayer:
         matrices = self.projections(module, inputs), self.projections(module, ["out"])
-        return AttentionBlock(self.norm(f"{module}_layer_norm"), self.heads, *matrices)
+        return AttentionSublayer(self.norm(f"{module}_layer_norm"), self.heads, *matrices)
 
-    def mlp(self, layer: str) -> MlpBlock:
+    def mlp(self, layer: str) -> MlpSublayer:
         up = self.linear(f"{layer}.fc1", self.mlp_width, self.width)
         down = self.linear(f"{layer}.fc2", self.width, self.mlp_width)
         matrices = (pack_linears(self._kernels, [each], bits=self._bits) for each in (up, down))
-        return MlpBlock(self.norm(f"{layer}.final_layer_norm"), self._activation, *matrices)
+        return MlpSublayer(self.norm(f"{layer}.final_layer_norm"), self._activation, *matrices)
 
     def style(self, positions: int) -> Attention:
         return Attention(torch.empty(positions, 0), self.heads.dim**-0.5)

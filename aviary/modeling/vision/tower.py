@@ -8,22 +8,28 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import logging
 
 from aviary.errors import SetupError
-from aviary.modeling.pretrained.loading import count_progress, explaining
+from aviary.kernels.select import select_kernels
+from aviary.modeling.pretrained.loading import explaining
 from aviary.modeling.unread import OTHER_SENSES
 from aviary.modeling.vision.families import Vision
+from aviary.modeling.vision.layers import move_to_kernels
 from aviary.modeling.vision.pictures import PictureProcessor
+
+_FAST_BFLOAT16 = ("amx", "avx512")  # On other CPUs, torch multiplies float32 faster.
 
 
 class Tower:
-    def __init__(self, folder: Path, vision: Vision, dtype: str, device: str) -> None:
+    """On a CPU its layers have kernels of their own, whose threads share the cores with the decoder's."""
+
+    def __init__(self, folder: Path, vision: Vision, dtype: str, device: str, threads: int) -> None:
+        kernels = select_kernels(dtype, threads) if device == "cpu" else None
         with explaining(f"{folder}: its vision tower cannot be loaded"):
-            self._process, (model, report) = (
-                PictureProcessor(folder, vision),
-                _load_without_text(folder, dtype),
-            )
+            self._processor = PictureProcessor(folder, vision)
+            model, report = _load_without_text(folder, "float32" if kernels else dtype)
         wrong = (
             *report["missing_keys"],
             *report["unexpected_keys"],
@@ -35,14 +41,29 @@ class Tower:
             )
         self._model, self._device = model.model.requires_grad_(False).to(device), device
         self._arguments = signature(self._model.get_image_features).parameters
-        self.progress = count_progress(self._model)
+        self._layers_run = 0
+        layers = [each for each in self._model.modules() if isinstance(each, GradientCheckpointingLayer)]
+        for layer in layers:
+            layer.register_forward_pre_hook(self._before_layer)
+        if kernels and kernels.name != "torch":
+            activation = getattr(model.config.vision_config, "hidden_act", "")
+            moved = [move_to_kernels(layer, activation, kernels) for layer in layers]
+            if not any(moved) and kernels.name in _FAST_BFLOAT16:
+                for parameter in self._model.parameters():  # Its tables of rotations stay in float32.
+                    parameter.data = parameter.data.bfloat16()
+
+    def progress(self) -> int:
+        return self._layers_run
+
+    def _before_layer(self, *_: object) -> None:
+        self._layers_run += 1
 
     @torch.inference_mode()
     def encode(self, content: bytes) -> NDArray[np.float32]:
         """Return [token, depth, hidden] features."""
         given = (
             (name, torch.as_tensor(np.asarray(value)))
-            for name, value in self._process(content).items()
+            for name, value in self._processor(content).items()
             if name in self._arguments
         )
         inputs = {

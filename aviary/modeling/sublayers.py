@@ -30,7 +30,7 @@ class Buffers(NamedTuple):
         return cls(*map(program.buffer, (width, 3 * width, width, mlp_width)))
 
 
-class AttentionBlock(NamedTuple):
+class AttentionSublayer(NamedTuple):
     norm: Norm
     heads: Heads
     qkv: Any  # Only the queries' rows, if it attends to a cache that something else has filled.
@@ -44,7 +44,7 @@ class AttentionBlock(NamedTuple):
         program.linear(attended, self.output, hidden, add=True)
 
 
-class MlpBlock(NamedTuple):
+class MlpSublayer(NamedTuple):
     norm: Norm
     activation: Activation
     up: Any
