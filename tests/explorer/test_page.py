@@ -11,6 +11,7 @@ from playwright.sync_api import expect
 
 from tests.explorer.conftest import KEY
 from tests.support.browser import Explorer
+from tests.support.paths import ROOT
 
 MARKDOWN = {
     "# Owls\n**a** *b* ***c*** ~~d~~ `<e>`": (
@@ -107,6 +108,21 @@ def test_the_root_leads_to_the_page_and_usage_shows_the_keys_own(explorer):
     explorer.page.goto(explorer.url)
     explorer.page.get_by_role("link", name="Usage").click()
     expect(explorer.page.get_by_role("region", name="Usage")).to_contain_text("tokens this month")
+
+
+STORE_CONVERSATION = """async (conversation) => {
+  const { owner } = await (await import("./explorer/static/api.js")).fetchService();
+  await (await import("./explorer/static/archive.js")).saveConversation({ ...conversation, owner });
+}"""
+
+
+def test_the_last_releases_conversation_goes_on(explorer):
+    [stored] = json.loads((ROOT / "tests/compatibility/26fe185/conversations.json").read_text())
+    explorer.page.evaluate(STORE_CONVERSATION, stored)
+    explorer.button("Conversations").click()
+    explorer.page.get_by_role("dialog").get_by_role("button", name="Say it.").first.click()
+    explorer.ask("More")
+    assert explorer.sent == ["Say it.", "A wren is small.", "More"]
 
 
 def test_a_mistyped_key_leaves_the_working_one(explorer):

@@ -1,5 +1,7 @@
 """The page over a real service, which sleeps, dies and comes back."""
 
+import re
+
 import pytest
 from playwright.sync_api import expect
 
@@ -17,8 +19,10 @@ def test_a_request_for_a_sleeping_model_is_queued_and_its_wake_is_not_timed(brow
         for file in files:  # No warm worker has this environment, so a wake takes seconds.
             file["engine_config"]["runtime_env"] = with_faults(0)
         service.start(*files, flags=["--on-demand", *flags])
-        explorer.open("compare")
+        explorer.open("models")
         explorer.sign_in(KEY)
+        expect(page.locator(".model .state")).to_have_text(["asleep"] * 2)
+        explorer.open("compare")
         answers = explorer.send("Hello", max_tokens=4, ignore_eos=True)
         explorer.open("models")
         expect(page.locator(".model dl").filter(has_text="Queued1").first).to_be_visible()
@@ -27,6 +31,9 @@ def test_a_request_for_a_sleeping_model_is_queued_and_its_wake_is_not_timed(brow
         explorer.button("wren").click()
         page.get_by_role("link", name="See the leaderboard").click()
         expect(page.locator("[data-label='First token']")).to_have_text(["\N{EN DASH}"] * 2)
+        explorer.open("compare")
+        stats = explorer.ask("Again", max_tokens=4, ignore_eos=True).locator(".stats")
+        expect(stats).to_contain_text([re.compile(r"to first token\d")] * 2)
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from fastapi import Request, Response
 from pydantic import Field
 
+from aviary.api.explorer.models import describe_aliases, describe_model
 from aviary.api.explorer.pages import is_page, page_router
 from aviary.api.explorer.ratings import rate
 from aviary.api.explorer.tally import BallotEntry
@@ -19,7 +20,7 @@ from aviary.api.wire.encoding import Json, json_response
 from aviary.config.base import Amount, Section
 from aviary.config.service import ServiceConfig
 from aviary.errors import InvalidRequest
-from aviary.service.backend import Backend, ModelCard
+from aviary.service.backend import Backend
 from aviary.storage.stores import open_store
 
 _FRESH = {"cache-control": "no-store"}
@@ -49,20 +50,25 @@ def mount(backend: Backend, service: ServiceConfig) -> Mount:
 
     @router.get("/explorer/api/models")
     async def explorer_models(call: CurrentCall) -> Response:
+        # States are read first, so that they tell whether a request sent just now wakes a model.
+        cards, aliases = sorted(call.models(), key=lambda card: card.id.casefold()), describe_aliases(call)
         status = await backend.status()
-        cards = sorted(call.models(), key=lambda card: card.id.casefold())
-        models = [_describe(card, status.get(card.parent or card.id, {})) for card in cards]
+        models = [describe_model(card, status.get(card.parent or card.id, {})) for card in cards]
         key = call.key
         caller = {"owner": key.tenant if key else "", "is_limited": bool(key and key.models is not None)}
-        return json_response({"models": models} | caller, headers=_FRESH)
+        return json_response({"models": models, "aliases": aliases} | caller, headers=_FRESH)
 
     @router.post("/explorer/api/votes", status_code=204)
     async def cast_vote(ballot: Ballot, call: CurrentCall, request: Request) -> None:
         # Any page can post to a service that has no keys, but it cannot add a header unless CORS allows it.
         if "origin" in request.headers and "x-requested-with" not in request.headers:
             raise InvalidRequest("Another site's page cannot vote. Open /explorer on this service.")
+        aliases = call.aliases()  # An alias is rated under its own name, whichever of its models answered.
         entries = [
-            BallotEntry(call.model(a.model).id, a.first_token_s, a.tokens_per_s) for a in ballot.answers
+            BallotEntry(
+                a.model if a.model in aliases else call.model(a.model).id, a.first_token_s, a.tokens_per_s
+            )
+            for a in ballot.answers
         ]
         models = {entry.model for entry in entries}
         if len(models) < len(entries):
@@ -100,31 +106,3 @@ def _rank(votes: Votes) -> list[Json]:
         rating = ratings[row["model"]]
         row |= {"rating": rating, "rank": ranks.setdefault(rating, place)}
     return rows
-
-
-def _describe(card: ModelCard, status: dict[str, Any]) -> Json:
-    """Leaves out what only an operator should see: nodes, processes, paths and the causes of failures."""
-    deployment, load = card.config.deployment_config, status.get("load", {})
-    replicas = [*status.get("replicas", ()), *status.get("rollover_replicas", ())]
-    return {
-        "id": card.id,
-        "description": card.description,
-        "url": card.url,
-        "task": card.task,
-        "parent": card.parent,
-        "context_length": card.context,
-        "state": card.state,
-        "load": {name: load.get(name, 0) for name in ("running", "queued", "kv_tokens_in_use")},
-        "max_ongoing_requests": deployment.max_ongoing_requests,
-        "max_replicas": deployment.autoscaling_config.most_replicas,
-        "replicas": [
-            {
-                "state": replica["state"],
-                "running": replica["load"]["running"],
-                "workers": len(replica["workers"]),
-                "kernels": sorted({worker["kernels"] for worker in replica["workers"]}),
-                "weight_bytes": sum(worker["weight_bytes"] for worker in replica["workers"]),
-            }
-            for replica in replicas
-        ],
-    }

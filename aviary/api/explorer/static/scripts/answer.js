@@ -6,7 +6,7 @@ export async function streamAnswer(answer, request, signal, onChange) {
   const sent = performance.now();
   // The page's own list of models may be some seconds old.
   const isAsleep = ({ models }) => models.some(({ id, state }) => id === answer.model && state !== "ready");
-  fetchService().then((service) => onChange((answer.woke ||= isAsleep(service))), () => {});
+  fetchService().then((service) => onChange((answer.woke = isAsleep(service))), () => {});
   let first;
   try {
     for await (const { choices, usage } of streamChunks(request, signal)) {

@@ -40,9 +40,11 @@ async function send(path, { body, method = body ? "POST" : "GET", signal = Abort
   throw new ApiError(reply?.error?.message ?? `The service answered ${response.status}.`, response.status, reply?.error?.code);
 }
 
+// Its `models` include the aliases, which have `shares`.
 export async function fetchService(bearer) {
   const service = await (await send("explorer/api/models", { bearer })).json();
-  return { ...service, owner: root + service.owner }; // One host may have several services, under prefixes.
+  const owner = root + service.owner; // One host may have several services, under prefixes.
+  return { models: [...service.models, ...service.aliases], owner, isLimited: service.is_limited };
 }
 
 export const fetchLeaderboard = async () => (await (await send("explorer/api/leaderboard")).json()).models;

@@ -1,6 +1,7 @@
 // Shows the view that the address names, and keeps its data fresh.
 
 import { fetchLeaderboard, fetchService, fetchUsage } from "./api.js";
+import { deleteAbandonedDrafts } from "./archive.js";
 import { showHistory } from "./history.js";
 import { askForKey, onKeyChange } from "./key.js";
 import { drawLeaderboard } from "./leaderboard.js";
@@ -14,8 +15,8 @@ const REFRESH_S = { chat: 15, compare: 15, leaderboard: 10, models: 2, usage: 10
 const viewOf = (name) => document.getElementById(`${name}-view`);
 const problem = document.getElementById("problem");
 const playgrounds = {
-  chat: new Playground("chat", { lanes: [1, 1], title: "What's on your mind?", subtitle: "Pick a model, and start talking.", onHistory }),
-  compare: new Playground("compare", { lanes: [2, 3], title: "Let them compete", subtitle: "Ask once, read side by side, and vote.", onHistory }),
+  chat: new Playground("chat", { lanes: [1, 1], title: "What's on your mind?", subtitle: "Pick a model, and start talking.", onHistory, onAnswered: refresh }),
+  compare: new Playground("compare", { lanes: [2, 3], title: "Let them compete", subtitle: "Ask once, read side by side, and vote.", onHistory, onAnswered: refresh }),
 };
 
 let current;
@@ -27,7 +28,12 @@ function onHistory() {
     playgrounds[conversation.view].open(conversation);
     location.hash = conversation.view;
   };
-  const onDelete = (id) => Object.values(playgrounds).find((each) => each.conversation?.id === id)?.clear();
+  const onDelete = (id) => {
+    const playground = Object.values(playgrounds).find((each) => each.conversation?.id === id);
+    const shown = playground?.conversation;
+    playground?.clear();
+    return shown;
+  };
   showHistory(playgrounds.chat.conversation?.owner ?? "", { onOpen, onDelete });
 }
 
@@ -80,6 +86,7 @@ async function navigate() {
 onKeyChange(async (service) => {
   for (const report of document.querySelectorAll(".report")) report.replaceChildren();
   if (service) await drawService(service);
+  else for (const playground of Object.values(playgrounds)) playground.signOut();
   navigate();
 });
 addEventListener("hashchange", navigate);
@@ -88,3 +95,4 @@ addEventListener("keydown", ({ key, target }) => {
   if (key === "Escape" && !document.querySelector("dialog[open]") && !playgrounds[current]?.stop()) leaveSettings(target);
 });
 navigate();
+deleteAbandonedDrafts();

@@ -4,6 +4,8 @@ import { newId } from "./conversation.js";
 
 const VERSION = 1; // A browser does not open a database of a later one.
 const STORE = "conversations";
+const DRAFTS = "drafts";
+const DRAFT_KEPT_MS = 24 * 3600 * 1000;
 
 let opening;
 
@@ -45,4 +47,17 @@ export function saveConversation(conversation) {
     };
     return reading;
   });
+}
+
+// A draft's images are too large for the tab's own storage. They lie among the conversations, under an owner of their own.
+export const loadDraftImages = async (id) => (await loadConversation(id))?.images ?? [];
+
+export function saveDraftImages(id, images) {
+  const record = { id, owner: DRAFTS, images, saved: Date.now() };
+  return transact("readwrite", (store) => (images.length ? store.put(record) : store.delete(id))).catch(() => {});
+}
+
+// A tab that is closed cannot clear its own.
+export async function deleteAbandonedDrafts() {
+  for (const { id, saved } of await listConversations(DRAFTS)) if (Date.now() - saved > DRAFT_KEPT_MS) await saveDraftImages(id, []);
 }

@@ -12,6 +12,7 @@ export class Card {
   #answer;
   #isBusy = false;
   #frame = 0;
+  #title = h("h3");
   #thoughts = h("div", { class: "thoughts" });
   #details = h("details", { hidden: true }, h("summary", {}, "Reasoning"), this.#thoughts);
   #body = h("div", { class: "prose" });
@@ -22,11 +23,10 @@ export class Card {
   constructor(answer, prompt, { onRetry, onCode }) {
     this.prompt = prompt;
     const actions = [iconButton("retry", "Answer again", onRetry), this.#copy, iconButton("code", "Copy as curl or Python", onCode)];
-    const title = h("h3", { title: answer.model }, answer.name);
     this.element = h(
       "article",
-      { class: "answer", "data-lane": answer.lane, "aria-label": answer.model },
-      h("header", {}, title, h("span", { class: "crown" }, icon("star"), "Best"), h("div", {}, actions)),
+      { class: "answer", "data-lane": answer.lane },
+      h("header", {}, this.#title, h("span", { class: "crown" }, icon("star"), "Best"), h("div", {}, actions)),
       this.#details,
       this.#body,
       this.#notice,
@@ -37,7 +37,8 @@ export class Card {
 
   show(answer, { isBusy = false, problem = answer.failure?.message, remedies = [] } = {}) {
     [this.#answer, this.#isBusy] = [answer, isBusy];
-    this.element.ariaBusy = isBusy;
+    Object.assign(this.element, { ariaBusy: isBusy, ariaLabel: answer.model });
+    Object.assign(this.#title, { textContent: answer.name, title: answer.model });
     this.#notice.replaceChildren(...(problem ? [h("p", { class: "error", role: "alert" }, problem), ...remedies] : []));
     this.#draw();
   }
@@ -67,12 +68,13 @@ function drawCall(call) {
   return h("figure", { class: "call", "aria-label": "Tool call" }, caption, h("pre", {}, h("code", {}, call.arguments)));
 }
 
-function statsOf({ firstTokenS, tokensPerS, tokens, ending, woke }) {
+function statsOf({ firstTokenS, tokensPerS, tokens, ending, woke, imagesSince }) {
   const stat = (value, unit) => h("span", {}, h("b", {}, value), ` ${unit}`);
   return [
     firstTokenS !== null && stat(format.seconds(firstTokenS), woke ? "to first token, with the model's start" : "to first token"),
     tokensPerS !== null && stat(format.speed(tokensPerS), "tokens/s"),
     tokens > 0 && stat(format.count(tokens), tokens === 1 ? "token" : "tokens"),
+    imagesSince > 0 && h("span", {}, "Earlier images left out"),
     ENDINGS[ending] && h("span", { class: "ending" }, ENDINGS[ending]),
   ];
 }

@@ -18,14 +18,30 @@ export function iconButton(name, label, onclick) {
   return h("button", attributes, icon(name));
 }
 
-// Replaces only the children that differ, so that the others keep their focus and selection.
+// If `redraw` removes the control that has the focus, its copy gets it, or else the control in its place.
+export function keepingFocus(parent, redraw) {
+  const focused = document.activeElement;
+  if (!parent.contains(focused)) return redraw();
+  const listControls = () => [...parent.querySelectorAll("a, button, select")];
+  const place = listControls().indexOf(focused);
+  redraw();
+  if (focused.isConnected) return;
+  const controls = listControls();
+  const inPlace = controls[place] ?? controls.at(-1);
+  const copy = [inPlace, ...controls].find((control) => focused.isEqualNode(control));
+  (copy ?? inPlace)?.focus({ preventScroll: true });
+}
+
+// Replaces only the children that differ, so that the others keep their selection.
 export function patch(parent, children) {
-  children.forEach((child, index) => {
-    const old = parent.children[index];
-    if (!old) parent.append(child);
-    else if (!old.isEqualNode(child)) old.replaceWith(child);
+  keepingFocus(parent, () => {
+    children.forEach((child, index) => {
+      const old = parent.children[index];
+      if (!old) parent.append(child);
+      else if (!old.isEqualNode(child)) old.replaceWith(child);
+    });
+    while (parent.children.length > children.length) parent.lastElementChild.remove();
   });
-  while (parent.children.length > children.length) parent.lastElementChild.remove();
 }
 
 export const isFollowed = (address) => /^(https?:\/\/|mailto:)/i.test(address ?? "");
@@ -33,6 +49,17 @@ export const isFollowed = (address) => /^(https?:\/\/|mailto:)/i.test(address ??
 export function link(address, ...children) {
   if (!isFollowed(address)) return null;
   return h("a", { href: address, title: address, target: "_blank", rel: "noopener noreferrer" }, ...children);
+}
+
+export const badge = (state) => h("span", { class: "state", "data-state": state }, state);
+
+export function meter(share, label) {
+  const style = { "--filled": `${Math.min(100, 100 * share)}%` };
+  return h("span", { class: "meter", role: "img", "aria-label": label, title: label, style });
+}
+
+export function figures(byLabel) {
+  return h("dl", {}, Object.entries(byLabel).map(([label, value]) => h("div", {}, h("dt", {}, label), h("dd", {}, value))));
 }
 
 export function placeholder(title, ...children) {

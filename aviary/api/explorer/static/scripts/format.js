@@ -15,4 +15,9 @@ export function shortName(id, ids) {
   return ids.some((other) => other !== id && tail(other) === tail(id)) ? id : tail(id);
 }
 
+const STATES = { idle: "asleep", parked: "asleep" };
+export const state = (name) => STATES[name] ?? name;
+
+export const excerpt = (text, length) => (text.length > length ? `${text.slice(0, length)}…` : text);
+
 export const writes = (model) => ["chat", "complete"].includes(model.task ?? "chat");

@@ -1,6 +1,6 @@
 // The dialog that lists earlier conversations, to search, open and delete.
 
-import { deleteConversation, listConversations } from "./archive.js";
+import { deleteConversation, listConversations, saveConversation } from "./archive.js";
 import { textOf } from "./conversation.js";
 import { h, iconButton } from "./dom.js";
 
@@ -9,25 +9,44 @@ const [form, list] = [dialog.querySelector("form"), dialog.querySelector("ul")];
 const { search, close } = form.elements;
 const when = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "short" });
 let conversations = [];
+const deleted = new Set(); // They stay in the list until it closes, to be undone, and so that no row moves under a second tap.
 let listeners;
 
-function row(conversation) {
+const titleOf = ({ rounds }) => rounds[0].prompt.slice(0, 120) || "An image";
+const row = (conversation) => (deleted.has(conversation) ? deletedRow : keptRow)(conversation);
+
+function redrawRow(button, conversation) {
+  const fresh = row(conversation);
+  button.closest("li").replaceWith(fresh);
+  fresh.querySelector("button").focus();
+}
+
+function keptRow(conversation) {
   const { id, view, rounds, saved } = conversation;
-  const title = rounds[0].prompt.slice(0, 120) || "An image";
   const open = () => {
     dialog.close();
     listeners.onOpen(conversation);
   };
-  const remove = async () => {
-    listeners.onDelete(id);
-    await deleteConversation(id);
-    conversations = conversations.filter((other) => other !== conversation);
-    draw();
-    search.focus();
+  const remove = ({ currentTarget }) => {
+    Object.assign(conversation, listeners.onDelete(id));
+    deleted.add(conversation);
+    redrawRow(currentTarget, conversation);
+    deleteConversation(id);
   };
   const details = [when.format(saved), view === "compare" && "Compare", ...rounds.at(-1).answers.map((answer) => answer.name)];
-  const summary = [h("span", {}, title), h("small", { class: "hint" }, details.filter(Boolean).join(" · "))];
-  return h("li", {}, h("button", { type: "button", class: "quiet", onclick: open }, summary), iconButton("bin", `Delete "${title}"`, remove));
+  const summary = [h("span", {}, titleOf(conversation)), h("small", { class: "hint" }, details.filter(Boolean).join(" · "))];
+  const bin = iconButton("bin", `Delete "${titleOf(conversation)}"`, remove);
+  return h("li", {}, h("button", { type: "button", class: "quiet", onclick: open }, summary), bin);
+}
+
+function deletedRow(conversation) {
+  const undo = async ({ currentTarget }) => {
+    await saveConversation(conversation);
+    deleted.delete(conversation);
+    redrawRow(currentTarget, conversation);
+  };
+  const summary = h("div", { class: "hint" }, h("span", {}, titleOf(conversation)), h("small", {}, "Deleted"));
+  return h("li", { class: "deleted" }, summary, h("button", { type: "button", onclick: undo }, "Undo"));
 }
 
 function draw() {
@@ -38,9 +57,11 @@ function draw() {
   list.replaceChildren(...(found.length ? found.map(row) : [none]));
 }
 
+// `onDelete(id)` returns the conversation if it is on the page, since that copy is the newest.
 export async function showHistory(owner, given) {
   listeners = given;
   conversations = await listConversations(owner);
+  deleted.clear();
   search.value = "";
   draw();
   dialog.showModal();
@@ -49,3 +70,4 @@ export async function showHistory(owner, given) {
 search.addEventListener("input", draw);
 form.addEventListener("submit", (event) => event.preventDefault());
 close.addEventListener("click", () => dialog.close());
+dialog.addEventListener("close", () => dialog.open || list.replaceChildren());

@@ -1,19 +1,18 @@
 // The pickers that choose which models answer.
 
-import { h, iconButton } from "./dom.js";
+import { h, iconButton, keepingFocus } from "./dom.js";
 import { icon } from "./icons.js";
-import { shortName, writes } from "./format.js";
+import * as format from "./format.js";
 import { lasting } from "./storage.js";
 
 export class Lanes {
   element = h("div", { class: "lanes" });
   #models = [];
-  #ids;
+  #ids = [];
   #drawn;
 
   constructor(name, least, most) {
     Object.assign(this, { name, least, most });
-    this.#ids = [lasting.get(`${name}-models`) ?? []].flat();
   }
 
   get chosen() {
@@ -21,12 +20,13 @@ export class Lanes {
   }
 
   nameOf(id) {
-    return shortName(id, this.#models.map((model) => model.id));
+    return format.shortName(id, this.#models.map((model) => model.id));
   }
 
   update(models) {
     const chatsFirst = (one, other) => (other.task === "chat") - (one.task === "chat");
-    this.#models = models.filter(writes).sort(chatsFirst);
+    this.#models = models.filter(format.writes).sort(chatsFirst);
+    if (!this.#ids.length) this.#ids = [lasting.get(`${this.name}-models`) ?? []].flat();
     this.#settle(this.#ids);
   }
 
@@ -46,20 +46,27 @@ export class Lanes {
     const kept = ids.filter((id) => served.includes(id));
     const size = Math.min(Math.max(kept.length, this.least), this.most);
     this.#ids = [...new Set([...kept, ...served])].slice(0, size);
-    // Drawing again would close a list that is open.
-    const picture = JSON.stringify([this.#ids, this.#models.map((model) => this.#label(model))]);
-    if (picture === this.#drawn) return;
+    // Drawing again would close a list that is open, so a change of state only changes the labels.
+    const picture = JSON.stringify([this.#ids, served]);
+    if (picture !== this.#drawn) keepingFocus(this.element, () => this.#draw(served));
     this.#drawn = picture;
+    for (const option of this.element.querySelectorAll("option")) {
+      const label = this.#label(this.#models[option.index]);
+      if (option.text !== label) option.text = label;
+    }
+  }
+
+  #draw(served) {
     this.element.replaceChildren(...this.#ids.map((id, lane) => this.#picker(id, lane)));
     const spare = served.find((id) => !this.#ids.includes(id));
-    if (spare && size < this.most) {
-      const onclick = () => this.choose([...this.#ids, spare], size);
+    if (spare && this.#ids.length < this.most) {
+      const onclick = () => this.choose([...this.#ids, spare], this.#ids.length);
       this.element.append(h("button", { type: "button", class: "quiet", onclick }, icon("add"), "Add model"));
     }
   }
 
-  #label({ id, task, state }) {
-    const remarks = [task === "complete" && "continues text", state !== "ready" && state].filter(Boolean);
+  #label({ id, task, state, shares }) {
+    const remarks = [shares && "alias", task === "complete" && "continues text", state !== "ready" && format.state(state)].filter(Boolean);
     return this.nameOf(id) + (remarks.length ? ` (${remarks.join(", ")})` : "");
   }
 
@@ -67,9 +74,7 @@ export class Lanes {
     // A model that is in another lane trades places with this one.
     const onchange = ({ target: { value } }) =>
       this.choose(this.#ids.map((each) => (each === id ? value : each === value ? id : each)), lane);
-    const options = this.#models.map((model) =>
-      h("option", { value: model.id, selected: model.id === id }, this.#label(model)),
-    );
+    const options = this.#models.map((model) => h("option", { value: model.id, selected: model.id === id }));
     const remove = () => this.choose(this.#ids.filter((each) => each !== id), 0);
     return h(
       "div",

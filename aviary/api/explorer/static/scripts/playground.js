@@ -2,7 +2,7 @@
 
 import { loadConversation, saveConversation } from "./archive.js";
 import { Composer } from "./composer.js";
-import { isRefused, newAnswer, newConversation, newId } from "./conversation.js";
+import { blamedImages, isRefused, newAnswer, newConversation, newId } from "./conversation.js";
 import { h, iconButton, placeholder, toast } from "./dom.js";
 import { icon } from "./icons.js";
 import { Lanes } from "./lanes.js";
@@ -27,19 +27,22 @@ export class Playground {
   #hasWarned = false;
   #thread = h("div", { class: "thread" });
   #scroller = h("div", { class: "scroller", tabindex: 0, role: "region", "aria-label": "Conversation" }, this.#thread);
-  #composer = new Composer((message) => this.#ask(message), () => this.stop());
+  #composer;
+  #owner; // Of the conversation that is shown, or is being loaded.
   #progress = h("span", { class: "unseen", role: "status" });
   #greeted;
   #actions = {
     retry: (view, index) => this.#retry(view, index),
     shorten: (view) => this.#shorten(view),
+    dropImages: (view, index) => this.#dropImages(view, index),
     restart: () => this.clear(),
     save: () => this.#save(),
   };
 
-  constructor(name, { lanes, title, subtitle, onHistory }) {
+  constructor(name, { lanes, title, subtitle, onHistory, onAnswered }) {
     const view = document.getElementById(`${name}-view`);
-    Object.assign(this, { name, view, title, subtitle, lanes: new Lanes(view.id, ...lanes) });
+    Object.assign(this, { name, view, title, subtitle, onAnswered, lanes: new Lanes(view.id, ...lanes) });
+    this.#composer = new Composer(name, (message) => this.#ask(message), () => this.stop());
     const settings = iconButton("sliders", "Settings", toggleSettings);
     settings.setAttribute("aria-controls", "settings");
     const fresh = h("button", { class: "quiet", "aria-label": "New conversation", onclick: () => this.clear() }, icon("new"), h("span", {}, "New"));
@@ -47,13 +50,16 @@ export class Playground {
     const keys = h("p", { class: "keys hint" }, "Enter sends · Shift+Enter adds a line · Esc stops");
     view.append(h("div", { class: "toolbar" }, this.lanes.element, tools), this.#scroller, this.#composer.element, keys, this.#progress);
     this.#followAnswers();
+    this.#acceptDrops();
     this.#showState();
   }
 
   // Conversations belong to an owner: one key on one service.
-  async update({ models, owner, is_limited: isLimited }) {
+  async update({ models, owner, isLimited }) {
+    this.#owner = owner;
     if (owner !== this.conversation?.owner) {
-      const kept = await loadConversation(thisTab.get(`${this.name}-conversation`) ?? "");
+      const [kept] = await Promise.all([loadConversation(thisTab.get(`${this.name}-conversation`) ?? ""), this.#composer.restored]);
+      if (owner !== this.#owner) return;
       if (owner !== this.conversation?.owner) this.#show(kept?.owner === owner ? kept : newConversation(this.name, owner));
     }
     this.#isLimited = isLimited;
@@ -61,7 +67,16 @@ export class Playground {
     if (!this.#views.length) this.#greet();
   }
 
+  // Takes all that belongs to the key off the page.
+  signOut() {
+    this.#show(newConversation(this.name, undefined));
+    [this.conversation, this.#owner] = [undefined, undefined];
+    this.#composer.clear();
+    this.lanes.update([]);
+  }
+
   open(conversation) {
+    if (conversation.id === this.conversation?.id) return; // The one on the page is newer, and may be running.
     this.#show(conversation);
     this.lanes.choose(conversation.rounds.at(-1).answers.map((answer) => answer.model));
   }
@@ -91,6 +106,8 @@ export class Playground {
     this.#views = conversation.rounds.map((round) => new RoundView(conversation, round, this.#actions));
     for (const view of this.#views) view.settle();
     this.#thread.replaceChildren(...this.#views.map((view) => view.element));
+    const last = conversation.rounds.at(-1);
+    if (last && isRefused(last) && this.#composer.isEmpty) this.#composer.giveBack(last);
     this.#progress.textContent = "";
     this.#showState();
   }
@@ -100,11 +117,12 @@ export class Playground {
     const last = this.conversation?.rounds.findLast((round) => !isRefused(round));
     this.#composer.show({ isRunning, awaitsResult: last?.answers.some((answer) => answer.calls.length) });
     this.view.classList.toggle("running", isRunning);
+    for (const button of this.#thread.querySelectorAll("[aria-label='Answer again']")) button.ariaDisabled = isRunning;
     this.#views.forEach((view, index) => view.element.classList.toggle("left-out", index < this.conversation.since));
   }
 
   async #save(conversation = this.conversation) {
-    if (!conversation.rounds.length) return;
+    if (!conversation?.rounds.length) return;
     try {
       await saveConversation(conversation);
       if (conversation === this.conversation) thisTab.set(`${this.name}-conversation`, conversation.id);
@@ -128,6 +146,16 @@ export class Playground {
     for (const box of [this.#thread, scroller]) observer.observe(box);
   }
 
+  // Or the browser would leave the page for the file.
+  #acceptDrops() {
+    const hasFiles = ({ dataTransfer }) => dataTransfer.types.includes("Files");
+    this.view.addEventListener("dragover", (event) => hasFiles(event) && event.preventDefault());
+    this.view.addEventListener("drop", (event) => {
+      if (hasFiles(event)) event.preventDefault();
+      this.#composer.attach([...event.dataTransfer.files]);
+    });
+  }
+
   #greet() {
     const served = Math.min(this.lanes.chosen.length, this.lanes.least);
     if (served === this.#greeted) return;
@@ -149,10 +177,7 @@ export class Playground {
     if (!settings || !models.length) return false;
     if (this.#views.length && isRefused(conversation.rounds.at(-1))) this.#dropLast();
     if (!this.#views.length) this.#thread.replaceChildren();
-    const answers = models.map(({ id, task, state }, lane) => ({
-      ...newAnswer({ model: id, name: this.lanes.nameOf(id), lane, task }, settings),
-      woke: state !== "ready",
-    }));
+    const answers = models.map((_, lane) => newAnswer(conversation, this.#contestant(lane), settings));
     const round = { ...message, answers, since: conversation.since, ballot: { id: newId() } };
     conversation.rounds.push(round);
     const view = new RoundView(conversation, round, this.#actions);
@@ -167,15 +192,37 @@ export class Playground {
     return true;
   }
 
+  #contestant(lane) {
+    const picked = this.lanes.chosen[lane];
+    return picked && { model: picked.id, name: this.lanes.nameOf(picked.id), lane, task: picked.task };
+  }
+
+  // The model that is now picked for the lane answers, unless it has an answer in this round already.
   #retry(view, index) {
     if (isRefused(view.round)) return this.#composer.send(); // The message is back in the box.
     const settings = !this.#running && readSettings();
-    if (settings) this.#run((signal) => view.retry(index, settings, signal));
+    if (!settings) return;
+    const [{ answers }, picked] = [view.round, this.#contestant(index)];
+    const contestant = picked && !answers.some(({ model }) => model === picked.model) ? picked : answers[index];
+    this.#run((signal) => view.retry(index, newAnswer(this.conversation, contestant, settings), signal));
+  }
+
+  // A refused message is sent again to every model, so each of them that was held up by images goes without.
+  #dropImages(view, index) {
+    const { conversation, round } = view;
+    if (this.#running) return;
+    for (const answer of isRefused(round) ? round.answers : [round.answers[index]]) {
+      const last = blamedImages(conversation, round, answer).at(-1);
+      if (last) (conversation.imagesSince ??= {})[answer.model] = conversation.rounds.indexOf(last) + 1;
+    }
+    this.#scroller.focus(); // The button is about to go.
+    this.#retry(view, index);
   }
 
   #shorten({ round }) {
     const { conversation } = this;
     if (this.#running) return;
+    this.#scroller.focus(); // The button is about to go.
     conversation.since += Math.ceil((conversation.rounds.length - 1 - conversation.since) / 2);
     if (isRefused(round)) return this.#composer.send();
     this.#dropLast();
@@ -201,5 +248,6 @@ export class Playground {
     this.#running = null;
     this.#showState();
     this.#progress.textContent = controller.signal.aborted ? "Stopped." : "Finished.";
+    this.onAnswered();
   }
 }

@@ -4,6 +4,7 @@ import { hasKey, root } from "./api.js";
 import { copyText } from "./dom.js";
 
 const EXTENSIONS = ["top_k", "repetition_penalty"]; // OpenAI's client takes these only in extra_body.
+const LONGEST_ARGUMENT = 8000; // Systems limit an argument's length, so a longer body goes to standard input.
 
 const shellQuoted = (text) => `'${text.replaceAll("'", `'\\''`)}'`;
 
@@ -22,11 +23,12 @@ function literal(value, words, indent = "") {
 
 function curl({ path, body }) {
   const fields = Object.entries(body).map(([name, value]) => `  "${name}": ${literal(value, null, "  ")}`);
+  const json = `{\n${fields.join(",\n")}\n}`;
   return [
     `curl ${shellQuoted(`${root}v1/${path}`)}`,
     "-H 'Content-Type: application/json'",
     ...(hasKey() ? ['-H "Authorization: Bearer $AVIARY_API_KEY"'] : []),
-    `-d ${shellQuoted(`{\n${fields.join(",\n")}\n}`)}`,
+    json.length > LONGEST_ARGUMENT ? `--data-binary @- <<'END'\n${json}\nEND\n` : `-d ${shellQuoted(json)}`,
   ].join(" \\\n  ");
 }
 
@@ -60,6 +62,7 @@ function render() {
   copy.textContent = "Copy";
 }
 
+dialog.addEventListener("close", () => dialog.open || listing.replaceChildren());
 form.addEventListener("change", render);
 form.addEventListener("submit", (event) => event.preventDefault());
 close.addEventListener("click", () => dialog.close());
