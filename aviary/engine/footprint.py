@@ -1,5 +1,6 @@
 """What a model will need, worked out from its config files alone."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -100,14 +101,19 @@ def at_commits(config: ModelConfig, commits: Commits) -> ModelConfig:
 
 
 def estimate_footprint(
-    config: ModelConfig, folder: Path | None = None, commits: Commits | None = None
+    config: ModelConfig,
+    folder: Path | None = None,
+    commits: Commits | None = None,
+    estimate: Callable[[ModelConfig, Checkpoint], Footprint] | None = None,
 ) -> Footprint:
     """Without a folder, resolve the Hub's revisions that `commits` lacks, and fetch the config files."""
     if not folder:
         commits = resolve_commits(config.engine_config, commits or {})
         config = at_commits(config, commits)
         folder = fetch(config.engine_config, weights=False)
-    footprint = replace(_estimate(config, Checkpoint(folder)), commits=commits or {})
+    footprint = replace(
+        (estimate or estimate_from_checkpoint)(config, Checkpoint(folder)), commits=commits or {}
+    )
     if folder.parent.name == "snapshots":
         return replace(footprint, revision=folder.name)
     return (
@@ -117,7 +123,7 @@ def estimate_footprint(
     )
 
 
-def _estimate(config: ModelConfig, checkpoint: Checkpoint) -> Footprint:
+def estimate_from_checkpoint(config: ModelConfig, checkpoint: Checkpoint) -> Footprint:
     engine = config.engine_config
     if (own := task_of(config, checkpoint)) != "generate":
         return _other_footprint(config, checkpoint, own)

@@ -1,10 +1,12 @@
 """What a worker asks of an engine, whether it generates text or embeds it."""
 
 from collections.abc import Hashable
-from typing import Any, NamedTuple, Protocol
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from aviary.engine.limits import Limits
 from aviary.engine.request import Delta, Job
+from aviary.errors import Unavailable
 
 
 class Load(NamedTuple):
@@ -16,6 +18,15 @@ class Load(NamedTuple):
     accepted_tokens: int = 0
     moved_blocks: int = 0  # From prefill groups.
     restored_blocks: int = 0  # From the tiers behind the cache.
+
+
+def within_context(job: Job, limits: Limits) -> Job:
+    """Shorten a job's answer to a worker's context, which may be less than the job was checked against."""
+    if (room := limits.context - len(job.prompt)) >= job.sampling.max_tokens:
+        return job
+    if room <= len(job.generated):
+        raise Unavailable(f"The answer has outgrown the new worker's context of {limits.context}.")
+    return replace(job, sampling=replace(job.sampling, max_tokens=room))
 
 
 class Engine(Protocol):
@@ -41,3 +52,36 @@ class Engine(Protocol):
 
     def progress(self) -> int:
         """Return a count that grows while a step is getting on, however long it takes."""
+
+
+@runtime_checkable
+class Follower(Protocol):
+    """What runs on the ranks after the first."""
+
+    def follow(self) -> None:
+        """Do as rank 0 says, for ever."""
+
+
+@runtime_checkable
+class BlockExchanger(Protocol):
+    """An engine that can compute a prompt's KV blocks for another, or take them from one."""
+
+    kv_identity: str  # Engines with the same one can use each other's blocks.
+
+    def count_cached(self, job: Job) -> int: ...
+
+    def take_exports(self) -> list[tuple[Any, list[tuple[bytes, bytes]]]]: ...
+
+    def receive_blocks(self, moved: list[tuple[bytes, bytes]]) -> None: ...
+
+
+@runtime_checkable
+class ExternalEngine(Protocol):
+    """An engine in another process, which runs on by itself. Its `step` waits for that one's output."""
+
+    @property
+    def is_unanswered(self) -> bool:
+        """Whether that process owes an answer to a health check."""
+
+    def wake(self) -> None:
+        """Make `step` return now, since there are jobs to add or to drop. Call it from any thread."""

@@ -88,7 +88,7 @@ def refuse_native_keys(config: ModelConfig, what: str, also: Mapping[str, object
     unused = {
         "scaling_config.num_workers": config.scaling_config.num_workers > 1,
         "engine_config.speculation": engine.speculation,
-        "engine_config.runner": engine.runner != "torch",
+        "engine_config.runner": engine.runner == "jax",
         "scaling_config.prefill": config.scaling_config.prefill,
         "scheduler.cache_tiers": engine.scheduler.cache_tiers.is_on,
         "engine_config.lora_adapters": engine.lora_adapters,

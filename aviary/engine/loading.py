@@ -18,6 +18,7 @@ from aviary.engine.core.images import ImageEncoder
 from aviary.engine.core.scheduler import SCORED_TOKENS
 from aviary.engine.devices import pick_device, return_memory, with_own_gpu
 from aviary.engine.footprint import choose_path
+from aviary.engine.identity import identify_weights
 from aviary.engine.interface import Engine
 from aviary.engine.kv_budget import KVBudget
 from aviary.engine.limits import Limits, resolve_dtype, resolve_limits
@@ -43,25 +44,13 @@ from aviary.modeling.pretrained.fallback_spec import FallbackSpec
 from aviary.modeling.shapes import ModelSpec
 from aviary.modeling.vision.families import Vision, read_vision
 from aviary.weights.fetch import fetch_adapters
-from aviary.weights.snapshot import ADAPTER, Progress, fingerprint
+from aviary.weights.snapshot import Progress
 
 if TYPE_CHECKING:
     from aviary.modeling.pretrained.paged import PagedModel
 
 _LEAST_WANTED_STATES = 64
 _BUDGETS: WeakKeyDictionary[Engine, KVBudget] = WeakKeyDictionary()  # Each lasts as long as its engine.
-
-
-def identify_weights(config: ModelConfig, folder: Path, adapters: Sequence[Path]) -> str:
-    """Tell one set of weights, at one precision, from another."""
-    init = config.engine_config.model_init_kwargs
-    named = [
-        f"{name}={fingerprint(each, ADAPTER)}"
-        for name, each in zip(config.served_ids[1:], adapters, strict=True)
-    ]
-    return " ".join(
-        [fingerprint(folder), resolve_dtype(config), str(init.quantize), init.kv_cache_dtype, *named]
-    )
 
 
 def load_engine(

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from aviary.engine.outputs.completion import Score
 from aviary.engine.sampling.edits import Edits
 from aviary.kernels.interface import Draw
 from aviary.modeling.cache_layout import CacheSpec
@@ -42,13 +43,6 @@ class StepPlan(NamedTuple):
     prompt_lengths: dict[int, int]  # By id, for the sequences that start here at position 0.
     states: NDArray[np.int32] | None = None  # As in a `Batch`, if the model has recurrent layers.
     images: ImageRows | None = None
-
-
-class Score(NamedTuple):
-    """Of the model's own distribution, before any edit."""
-
-    logprob: float
-    top: dict[int, float]
 
 
 class PromptQuery(NamedTuple):

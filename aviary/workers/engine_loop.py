@@ -6,9 +6,8 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, cast
 
-from aviary.engine.interface import Engine, Load
+from aviary.engine.interface import BlockExchanger, Engine, ExternalEngine, Load
 from aviary.engine.request import Delta, Job
 from aviary.errors import AviaryError
 from aviary.workers.messages import (
@@ -25,20 +24,24 @@ from aviary.workers.messages import (
     unfold,
 )
 
-if TYPE_CHECKING:
-    from aviary.engine.core.engine import GenerationEngine
-
 logger = logging.getLogger(__name__)
 
 
 class EngineLoop:
     def __init__(self, engine: Engine, send: Callable[[Reply | Paused], None]) -> None:
-        self.load, self.is_stepping = Load(), False
+        self.load, self._is_stepping = Load(), False
         self._allowed, self._is_stopped, self._has_warned = math.inf, False, False
         self._engine, self._send = engine, send
+        self._exchanger = engine if isinstance(engine, BlockExchanger) else None
+        self._external = engine if isinstance(engine, ExternalEngine) else None
         self._chores: SimpleQueue[Callable[[], None]] = SimpleQueue()  # For the loop's thread, between steps.
         self._unfinished: dict[str, set[int]] = {}
         self._compilers = ThreadPoolExecutor(4, "grammar")
+
+    @property
+    def is_stepping(self) -> bool:
+        """Whether the engine owes some progress."""
+        return self._is_stepping or bool(self._external and self._external.is_unanswered)
 
     def receive(self, message: Order) -> None:
         """Call from one other thread."""
@@ -46,34 +49,34 @@ class EngineLoop:
             case Submit():
                 self._submit(message.ticket, unfold(message.jobs))
             case Cancel(ticket):
-                self._chores.put(partial(self._cancel, ticket))
+                self._post(partial(self._cancel, ticket))
             case Allow(steps):
-                self._chores.put(partial(setattr, self, "_allowed", steps))
+                self._post(partial(setattr, self, "_allowed", steps))
             case CountCached() | MovedBlocks():
-                self._chores.put(partial(self._move, message))
+                self._post(partial(self._move, message))
 
     def stop(self) -> None:
-        self._chores.put(partial(setattr, self, "_is_stopped", True))
+        self._post(partial(setattr, self, "_is_stopped", True))
 
     def run(self) -> None:
         while not self._is_stopped:
             self.load = self._engine.load()
             is_idle = not (self.load.running or self.load.queued)
             if not self._allowed or (is_idle and self._allowed == math.inf):
-                self.is_stepping = False
+                self._is_stepping = False
                 self._chores.get()()
             while not self._chores.empty():
                 self._chores.get()()
             if self._allowed:
-                self.load, self.is_stepping = self._engine.load(), True
+                self.load, self._is_stepping = self._engine.load(), True
                 self._step()
         self._compilers.shutdown(cancel_futures=True)
 
     def _step(self) -> None:
         deltas = self._engine.step()
-        if take_exports := getattr(self._engine, "take_exports", None):
-            for (ticket, _), moved in take_exports():
-                self._send(MovedBlocks(ticket, self._generator.kv_identity, moved))
+        if self._exchanger:
+            for (ticket, _), moved in self._exchanger.take_exports():
+                self._send(MovedBlocks(ticket, self._exchanger.kv_identity, moved))
         for (ticket, index), delta in deltas:
             if delta.is_last:
                 self._unfinished[ticket].remove(index)
@@ -86,7 +89,7 @@ class EngineLoop:
             self._send(Paused())
 
     def _submit(self, ticket: str, jobs: dict[int, Job]) -> None:
-        self._chores.put(partial(self._unfinished.update, {ticket: set(jobs)}))
+        self._post(partial(self._unfinished.update, {ticket: set(jobs)}))
         if any(job.sampling.grammar for job in jobs.values()):
             self._compilers.submit(self._prepare, ticket, jobs)
         else:
@@ -101,25 +104,27 @@ class EngineLoop:
                 if isinstance(error, AviaryError)
                 else AviaryError(f"{type(error).__name__} in a worker.")
             )
-            self._chores.put(partial(self._cancel, ticket))
+            self._post(partial(self._cancel, ticket))
             self._send(Outputs([((ticket, index), Delta(error=known)) for index in jobs]))
         else:
-            self._chores.put(partial(self._add, ticket, prepared))
+            self._post(partial(self._add, ticket, prepared))
 
     def _add(self, ticket: str, prepared: dict[int, object]) -> None:
         if ticket in self._unfinished:  # Not cancelled while its grammar compiled.
             for place, (index, job) in enumerate(prepared.items()):
                 self._engine.add((ticket, index), job, place)
 
-    @property
-    def _generator(self) -> "GenerationEngine":
-        return cast("GenerationEngine", self._engine)
+    def _post(self, chore: Callable[[], None]) -> None:
+        self._chores.put(chore)
+        if self._external:
+            self._external.wake()
 
     def _move(self, message: CountCached | MovedBlocks) -> None:
+        assert self._exchanger  # Prefill groups are refused for other engines.
         if isinstance(message, CountCached):
-            self._send(Cached(message.ticket, self._generator.count_cached(message.job)))
-        elif message.identity == self._generator.kv_identity:
-            self._generator.mover.receive(message.moved)
+            self._send(Cached(message.ticket, self._exchanger.count_cached(message.job)))
+        elif message.identity == self._exchanger.kv_identity:
+            self._exchanger.receive_blocks(message.moved)
         elif not self._has_warned:
             logger.warning("A prefill group's blocks are of no use here: its kernels or its weights differ.")
             self._has_warned = True

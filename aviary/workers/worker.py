@@ -18,6 +18,7 @@ from aviary.cluster.environment import (
     set_defaults,
 )
 from aviary.cluster.version import ModelVersion
+from aviary.engine.identity import identify_weights
 from aviary.engine.interface import Engine, Load
 from aviary.engine.vocabulary import Vocabulary
 from aviary.errors import AviaryError
@@ -89,7 +90,7 @@ class Worker:
     def _load(self) -> None:
         # A group's owner imports this module, and needs no torch.
         from aviary.engine.devices import count_threads, pick_device
-        from aviary.engine.loading import identify_weights, load_engine
+        from aviary.engine.loading import load_engine
         from aviary.modeling.group import RankGroup
 
         version, place, _, neighbours, place_on_node = self._assignment

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from aviary.config.schema import ModelConfig
+from aviary.engine.identity import identify_weights
 from aviary.engine.inputs.processor import InputProcessor
 from aviary.engine.limits import resolve_limits
-from aviary.engine.loading import identify_weights
 from aviary.engine.request import Conversation, Request
 from aviary.errors import SetupError
 from aviary.kernels.native import NativeKernels

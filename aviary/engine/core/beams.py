@@ -6,7 +6,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from aviary.engine.core.generation import Generation
-from aviary.engine.plan import BeamQuery, Candidate, Score
+from aviary.engine.outputs.completion import Score
+from aviary.engine.plan import BeamQuery, Candidate
 from aviary.engine.request import Delta, Job
 from aviary.engine.sampling.edits import Edits
 from aviary.errors import InvalidRequest
@@ -70,7 +71,7 @@ class Search:
 
     def result(self, rank: int) -> Delta:
         if rank < len(self._finished):
-            return self._finished[rank][1].fork().take_delta(0)
+            return self._finished[rank][1].fork().report(0)
         return Delta(
             error=InvalidRequest(f"Only {len(self._finished)} answers are possible. Lower n.", param="n")
         )

@@ -4,7 +4,6 @@ import time
 from collections import defaultdict
 from collections.abc import Hashable
 from concurrent.futures import Future
-from dataclasses import replace
 from typing import Any
 
 from aviary.engine.core.beams import Search, search_key
@@ -16,7 +15,7 @@ from aviary.engine.core.kv_moves import KVMover, Moved
 from aviary.engine.core.scheduler import ScheduledTokens, Scheduler
 from aviary.engine.core.sequence import Sequence
 from aviary.engine.core.step import Step
-from aviary.engine.interface import Load
+from aviary.engine.interface import Follower, Load, within_context
 from aviary.engine.limits import Limits
 from aviary.engine.plan import CacheChanges, Runner
 from aviary.engine.request import Delta, Job
@@ -24,7 +23,7 @@ from aviary.engine.sampling.grammar import GrammarCompiler
 from aviary.engine.tiers.store import TieredStore
 from aviary.engine.trace import Trace
 from aviary.engine.vocabulary import Vocabulary
-from aviary.errors import AviaryError, Unavailable, WeightsGone
+from aviary.errors import AviaryError, WeightsGone
 from aviary.kernels.batch import BLOCK_TOKENS
 
 _ENCODER_PATIENCE_S = 0.01  # With nothing else to do, a step waits so long for an image.
@@ -83,13 +82,7 @@ class GenerationEngine:
     def prepare(self, job: Job) -> Generation:
         if job.adapter not in self._adapters:
             raise WeightsGone(f"This worker does not have the adapter {job.adapter!r}.")
-        # A replacement worker may have found a smaller KV budget than the one the job was checked against.
-        if (room := self.limits.context - len(job.prompt)) < job.sampling.max_tokens:
-            if room <= len(job.generated):
-                raise Unavailable(
-                    f"The answer has outgrown the new worker's context of {self.limits.context}."
-                )
-            job = replace(job, sampling=replace(job.sampling, max_tokens=room))
+        job = within_context(job, self.limits)
         matcher = self._grammars.compile(job.sampling.grammar) if job.sampling.grammar else None
         return Generation(job, self._vocabulary, matcher, self._adapters[job.adapter])
 
@@ -142,6 +135,14 @@ class GenerationEngine:
         sequence = sequence_of(job)
         self._cache.restore(sequence, (len(job.prompt) - 1) // BLOCK_TOKENS)
         return self._cache.find_prefix(sequence)[0]
+
+    def receive_blocks(self, moved: Moved) -> None:
+        self.mover.receive(moved)
+
+    def follow(self) -> None:
+        """Run the plans that rank 0 sends, for ever."""
+        assert isinstance(self.runner, Follower)
+        self.runner.follow()
 
     def take_exports(self) -> list[tuple[Any, Moved]]:
         """With the keys of their jobs."""
@@ -230,9 +231,7 @@ class GenerationEngine:
                 self._exports.append((generation.key, moved))
                 self._exported[generation] = max(first, generation.sequence.published)
         now = time.monotonic()
-        deltas: Deltas = [
-            (each.key, each.take_delta(now)) for each in step.caught_up if each.sequence in live
-        ]
+        deltas: Deltas = [(each.key, each.report(now)) for each in step.caught_up if each.sequence in live]
         for key in [key for key, delta in deltas if delta.finish or delta.error]:
             self.abort(key)
         by_search = defaultdict(list)

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from aviary.engine.plan import BeamQuery, Candidate, PromptQuery, Sampled, SamplingPlan, Score
+from aviary.engine.outputs.completion import Score
+from aviary.engine.plan import BeamQuery, Candidate, PromptQuery, Sampled, SamplingPlan
 from aviary.engine.sampling.edits import Edits
 from aviary.kernels.interface import Kernels
 from aviary.kernels.memory import upload

@@ -34,7 +34,8 @@ def grammar_for(constraint: Constraint) -> str:
                 json.dumps(choice, ensure_ascii=False) for choice in constraint.value
             )
         case "regex":
-            return LLMatcher.grammar_from_regex(constraint.value)
+            wrapped = json.loads(LLMatcher.grammar_from_regex(constraint.value))
+            return str(wrapped["grammars"][0]["lark_grammar"])  # Only plain Lark nests in a turn's grammar.
         case "grammar":
             try:
                 is_gbnf = re.search(r"^\s*root\s*::=", constraint.value, re.MULTILINE)
@@ -72,6 +73,11 @@ class Matcher:
         self._mask = self._mask or self._matcher.compute_bitmask()
         self._check()
         return self._mask
+
+    def allows(self, token: int) -> bool:
+        if self._mask:
+            return bool(self._mask[token >> 3] >> (token & 7) & 1)
+        return self._matcher.validate_tokens([token]) == 1  # Much quicker than a mask.
 
     def fork(self) -> "Matcher":
         twin = copy(self)

@@ -22,7 +22,7 @@ class Launcher(ABC):
     shares_interpreter: ClassVar[bool] = False  # Then they cannot be killed, or import beside us.
 
     def __init__(self, version: ModelVersion) -> None:
-        self.version, self._scaling = version, version.config.scaling_config
+        self.version, self._scaling = version.pinned(), version.config.scaling_config
 
     @property
     def is_warm(self) -> bool:

@@ -1,0 +1,143 @@
+"""Turns one job's tokens into deltas, whichever engine draws them: text, stops, reasoning and the end."""
+
+from copy import copy
+from typing import NamedTuple, Self
+
+from aviary.engine.outputs.reasoning import ReasoningCounter
+from aviary.engine.outputs.text import TextStream
+from aviary.engine.request import Delta, Finish, Job, Logprob
+from aviary.engine.sampling.grammar import Matcher
+from aviary.engine.vocabulary import Vocabulary
+from aviary.errors import AviaryError
+
+GREEDY_BELOW = 1e-4  # A lower temperature counts as zero.
+
+
+class Score(NamedTuple):
+    """A token's log-probability, and those of its likeliest alternatives, before any edit of the logits."""
+
+    logprob: float
+    top: dict[int, float]
+
+
+class Completion:
+    """Call `replay` once, then `accept` each drawn token until it `is_over`."""
+
+    def __init__(self, job: Job, vocabulary: Vocabulary, matcher: Matcher | None) -> None:
+        self.job, self.generated = job, 0
+        self._sampling = sampling = job.sampling
+        self._vocabulary, self._matcher = vocabulary, matcher
+        self.stop_tokens = {
+            *sampling.stop_token_ids,
+            *(() if sampling.ignore_eos else vocabulary.end_tokens),
+        }
+        # Until the prompt has its logprobs.
+        self.scoring = sampling.prompt_logprobs is not None and not (job.generated or job.borrows_scores)
+        opens_text = job.starts_text or all(token in vocabulary.special for token in job.prompt)
+        self._text = TextStream(
+            sampling.stop,
+            before=b"" if opens_text else b"".join(vocabulary.pieces[token] for token in job.prompt[-4:]),
+            strip_first_space=opens_text and vocabulary.marks_words and matcher is None,
+            keeps_stop=sampling.keeps_stop,
+            hidden=[vocabulary.pieces[token] for token in sampling.tokens_in_stops],
+        )
+        self._reasoning = job.reasoning and ReasoningCounter(job.reasoning)
+        self._delta = Delta()
+
+    @property
+    def is_over(self) -> bool:
+        return self._delta.is_last
+
+    @property
+    def error(self) -> AviaryError | None:
+        return self._delta.error
+
+    @property
+    def forced_token(self) -> int | None:
+        """The token that must come next, to close reasoning that has spent its budget."""
+        return self._reasoning.forced_token if self._reasoning else None
+
+    def replay(self) -> None:
+        """Take the tokens that the job came with, which rebuilds the grammar and the text held back."""
+        for token in self.job.generated or self.job.replayed_tokens:
+            self.accept(token)
+        if self.job.generated:  # The client has the rest.
+            self._delta = Delta(finish=self._delta.finish, stop_string=self._delta.stop_string)
+
+    def fork(self) -> Self:
+        """Return a copy to go on with another token."""
+        twin = copy(self)
+        twin._reasoning, twin._text = copy(self._reasoning), self._text.fork()
+        twin._matcher = self._matcher and self._matcher.fork()
+        twin._delta = Delta()
+        twin._delta.extend(self._delta)
+        return twin
+
+    def allows(self, token: int) -> bool:
+        """Tell whether the reasoning budget and the grammar let this token come next."""
+        if (forced := self.forced_token) is not None:
+            return token == forced
+        return not self._matcher or self._matcher.allows(token)
+
+    def allowed_mask(self) -> bytes | None:
+        """Return a bit for each token that `allows` takes, or None if it takes all."""
+        if (forced := self.forced_token) is not None:
+            return (1 << forced).to_bytes(-(-len(self._vocabulary.pieces) // 8), "little")
+        return self._matcher.allowed() if self._matcher else None
+
+    def accept_prompt_scores(self, scores: list[Score]) -> None:
+        """Take the scores of the prompt's next tokens. Its first token has none."""
+        entries = self._delta.prompt_logprobs
+        if not entries:
+            entries.append(self._describe(self.job.prompt[0], None))
+        entries += list(map(self._describe, self.job.prompt[len(entries) :], scores))
+
+    def accept(self, token: int, score: Score | None = None) -> None:
+        self.generated = generated = self.generated + 1
+        if self._matcher:
+            self._matcher.accept(token)
+        delta, ends = self._delta, token in self.stop_tokens
+        shown, piece = not ends and self._is_shown(token), self._vocabulary.pieces[token]
+        piece = self._text.trim(piece) if shown else piece
+        delta.tokens.append(token)
+        if score:
+            delta.logprobs.append(self._describe(token, score)._replace(piece=piece, shown=shown))
+        if not ends:
+            delta.text += self._text.push(
+                piece, may_stop=generated > self._sampling.min_tokens, is_shown=shown
+            )
+        elif self._sampling.keeps_stop and self._is_shown(token):
+            delta.text += self._text.push(piece, may_stop=False)
+        if self._reasoning:
+            delta.reasoning_tokens += self._reasoning.count(piece if shown else b"")
+            self._reasoning = None if self._reasoning.is_over else self._reasoning
+        if ends or self._text.stop_string or (self._matcher and self._matcher.is_complete):
+            self.finish("stop")
+        elif generated >= self._sampling.max_tokens:
+            self.finish("length")
+
+    def finish(self, reason: Finish) -> None:
+        self._delta.text += self._text.flush()
+        self._delta.finish, self._delta.stop_string = reason, self._text.stop_string
+
+    def fail(self, error: AviaryError) -> None:
+        self._delta.error = error
+
+    def take_delta(self) -> Delta:
+        delta, self._delta = self._delta, Delta()
+        return delta
+
+    def _is_shown(self, token: int) -> bool:
+        sampling = self._sampling
+        return (
+            token not in self._vocabulary.special or token in sampling.shown_tokens or sampling.shows_special
+        )
+
+    def _describe(self, token: int, score: Score | None) -> Logprob:
+        pieces, shown = self._vocabulary.pieces, self._is_shown(token)
+        if score is None:
+            return Logprob(pieces[token], None, (), shown)
+        top = tuple((pieces[other], logprob) for other, logprob in score.top.items())
+        return Logprob(
+            pieces[token], score.logprob, top, shown, tuple(score.top), tuple(map(self._is_shown, score.top))
+        )
