@@ -8,7 +8,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from tests.support import checkpoints, families, s3
-from tests.support.paths import DATA
+from tests.support.conformance import DESCRIPTION, answers_conform  # noqa: F401
 
 os.environ |= {
     "AWS_EC2_METADATA_DISABLED": "true",
@@ -51,9 +51,9 @@ def pytest_collection_finish():
 
 def pytest_terminal_summary(terminalreporter):
     """Many tests pass without it, on the SDK's types alone."""
-    if not (description := DATA / "openai/openapi.json.gz").exists():
+    if not DESCRIPTION.exists():
         terminalreporter.write_line(
-            f"No answer was checked against OpenAI's description: {description} is missing.", yellow=True
+            f"No answer was checked against OpenAI's description: {DESCRIPTION} is missing.", yellow=True
         )
 
 

@@ -3,13 +3,16 @@
 from collections.abc import Mapping
 from difflib import get_close_matches
 from itertools import islice
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
-from pydantic import ConfigDict, model_validator
+from pydantic import BeforeValidator, ConfigDict, ModelWrapValidatorHandler, ValidationError, model_validator
 
+from aviary.api.notices import leave_out
 from aviary.config.base import Section
+from aviary.errors import InvalidRequest
 
 _MOST_FIELDS = 100  # More than any body has. Each unknown one costs an error.
+_MOST_MISTAKES = 10_000  # Describing one takes a kilobyte.
 _NEAR = 0.8
 
 # Other servers' parameters, and those of our other routes, that would change the answer.
@@ -45,14 +48,14 @@ class Refusal(NamedTuple):
 
 
 class Body(Section):
-    """A parameter is honoured, or refused by name, or listed as one that cannot change an answer."""
+    """A parameter is honoured, or refused by name, or ignored and named in a header."""
 
     IGNORED: ClassVar[tuple[str, ...]] = ("user",)
     REFUSED: ClassVar[Mapping[str, Refusal]] = {}
 
     @classmethod
     def set_aside_unknown(cls, data: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-        """Clients add fields every month. Returns the body less the idle ones, and their names."""
+        """Return the body without its harmless unknown fields, and their names. Clients add some monthly."""
         known = {*cls.model_fields, *cls.IGNORED, *cls.REFUSED}
         given = islice((name for name, value in data.items() if value is not None), _MOST_FIELDS)
         unknown = [name for name in given if name not in known]
@@ -64,6 +67,19 @@ class Body(Section):
         names = {field.replace("_", ""): field for field in cls.model_fields}
         spelt = name[:100].lower().replace("_", "").replace("-", "")
         return next((names[match] for match in get_close_matches(spelt, names, 1, _NEAR)), None)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _refuse_many_mistakes(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        try:
+            return validate(data)
+        except ValidationError as error:
+            if error.error_count() <= _MOST_MISTAKES:
+                raise
+        raise InvalidRequest(
+            f"The body has more than {_MOST_MISTAKES:,} unknown keys or values of the wrong type. "
+            "Check its largest field."
+        )
 
     @model_validator(mode="before")
     @classmethod
@@ -77,7 +93,9 @@ class Body(Section):
                 kept |= {} if value in refusal.harmless else {name: refusal}
             elif name in cls.model_fields:
                 kept[name] = value
-            elif name not in cls.IGNORED:
+            elif name in cls.IGNORED:
+                leave_out(name)
+            else:
                 kept[name] = NearMiss(meant) if (meant := cls._meant(str(name))) else value
         return kept
 
@@ -87,6 +105,29 @@ class NearMiss(NamedTuple):
 
 
 class Lenient(Section):
-    """For what clients copy back from our answers, with fields of their own added."""
+    """A part of a body to which clients add fields of their own. A response header names those."""
 
-    model_config = ConfigDict(extra="ignore")
+    model_config = ConfigDict(extra="allow")
+
+    PLACE: ClassVar[str] = ""  # Where in a body it stands, for that header.
+
+    def names_unknown_fields(self) -> bool:
+        return True
+
+    @model_validator(mode="after")
+    def _name_unknown_fields(self) -> Self:
+        if self.model_extra and self.names_unknown_fields():
+            given = (name for name, value in self.model_extra.items() if value not in (None, False, [], {}))
+            leave_out(*(f"{self.PLACE}.{name}" for name in islice(given, _MOST_FIELDS)))
+        return self
+
+
+def at_most(count: int) -> BeforeValidator:
+    """Bound a mapping's size. Pydantic's own bound is checked only after every value."""
+
+    def check(given: Any) -> Any:
+        if isinstance(given, dict) and len(given) > count:
+            raise ValueError(f"it may have at most {count} keys")
+        return given
+
+    return BeforeValidator(check)

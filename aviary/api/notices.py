@@ -1,7 +1,9 @@
 """Tells a caller, in headers, what its request had to no effect. The log hears of each thing once."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from urllib.parse import quote
 
 logger = logging.getLogger(__name__)
@@ -10,10 +12,29 @@ IGNORED_HEADER, WARNING_HEADER = "x-aviary-ignored", "x-aviary-warning"
 _MOST_NAMES, _LONGEST_NAME, _MOST_LOGGED = 30, 64, 1000
 
 _logged: set[str] = set()
+_left_out: ContextVar[dict[str, None] | None] = ContextVar("left_out", default=None)
+
+
+def leave_out(*names: str) -> None:
+    """Note parts of the request that is being read as having no effect."""
+    if (noted := _left_out.get()) is not None and len(noted) < _MOST_NAMES:
+        noted.update(dict.fromkeys(names[:_MOST_NAMES]))
+
+
+@contextmanager
+def naming_left_out(headers: dict[str, str]) -> Iterator[None]:
+    """Name in `headers` all that `leave_out` is given within the block."""
+    token = _left_out.set(noted := dict[str, None]())
+    try:
+        yield
+    finally:
+        _left_out.reset(token)
+        if noted:
+            note_ignored(headers, noted)
 
 
 def note_ignored(headers: dict[str, str], names: Iterable[str]) -> None:
-    """The names are a caller's text."""
+    """Add names to the header, escaped, since they are a caller's text."""
     escaped = [
         quote(name[:_LONGEST_NAME], safe="[]:", errors="replace")[: 3 * _LONGEST_NAME] for name in names
     ]

@@ -17,7 +17,8 @@ from aviary.config.service import ServiceConfig
 _GRACE_S = 2  # For the last events of streams that have been ended.
 _IDLE_CONNECTION_S = 90  # Longer than load balancers keep theirs.
 # Left to itself, the system would hold megabytes for a client that does not read, and for ever.
-_TCP_OPTIONS = {"TCP_NOTSENT_LOWAT": 1 << 17, "TCP_USER_TIMEOUT": 2000 * UNREAD_S}
+# Without TCP_NODELAY, which asyncio's own loop does not set on our sockets, a body waits 40 ms for its head.
+_TCP_OPTIONS = {"TCP_NODELAY": 1, "TCP_NOTSENT_LOWAT": 1 << 17, "TCP_USER_TIMEOUT": 2000 * UNREAD_S}
 
 
 class _Server(uvicorn.Server):

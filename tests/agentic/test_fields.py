@@ -220,3 +220,25 @@ def test_fill_in_the_middle(api, script):
     assert api.post("/v1/fim/completions", **body)["choices"][0]["message"]["content"] == "return 1"
     chunks = api.events("/v1/fim/completions", **body)
     assert "".join(chunk["choices"][0]["delta"]["content"] for chunk in chunks) == "return 1"
+
+
+def test_a_chats_custom_tool_takes_free_text(api, script):
+    script.says(calls := call("patch", input='a "b"\nc') + call("feed"))
+    tools = [{"type": "custom", "custom": {"name": "patch"}}, tool("feed")]
+    message = api.message("Hi", tools=tools)
+    patch, feed = message["tool_calls"]
+    assert (patch["type"], patch["custom"]) == ("custom", {"name": "patch", "input": 'a "b"\nc'})
+    assert feed["function"] == {"name": "feed", "arguments": "{}"}
+    pieces = [
+        each
+        for chunk in api.chunks("Hi", tools=tools)
+        for each in chunk["choices"][0]["delta"].get("tool_calls", ())
+    ]
+    assert "".join(each["custom"]["input"] for each in pieces if each["index"] == 0) == 'a "b"\nc'
+    results = [{"role": "tool", "tool_call_id": each["id"], "content": "OK"} for each in (patch, feed)]
+    forced = api.message(
+        [*user("Hi"), message, *results],
+        tools=tools,
+        tool_choice={"type": "custom", "custom": {"name": "patch"}},
+    )
+    assert calls in script.last_prompt and [each["type"] for each in forced["tool_calls"]] == ["custom"]

@@ -6,6 +6,7 @@ import anthropic
 import pydantic
 import pytest
 
+from tests.agentic.conftest import OTHER_KEY
 from tests.support.script import call
 from tests.support.wire import user
 
@@ -139,3 +140,70 @@ def test_a_stream_outlives_its_worker_and_is_pinged_meanwhile(api, script, kill_
     assert "".join(delta.get("thinking", "") for delta in deltas) == "x" * 40
     assert "".join(delta.get("partial_json", "") for delta in deltas) == '{"seeds": 4}'
     assert {"type": "ping"} in events and events[-1] == {"type": "message_stop"}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_thread_holds_its_system_tools_and_turns(service, claude, api, script, stream):
+    script.says("<think>Hm.</think>Hoot.")
+    ask = (
+        (lambda **body: streamed(claude, **body))
+        if stream
+        else lambda **body: claude.messages.create(**ASK | body)
+    )
+    first = ask(system="Be an owl.", tools=[FEED], extra_body={"thread": {"type": "create"}})
+    going_on = {"thread": {"type": "continue", "previous_message_id": first.id}}
+    ask(messages=user("More"), extra_body=going_on)
+    threaded = script.last_prompt
+    turns = [*user("Hi"), {"role": "assistant", "content": first.content}, *user("More")]
+    ask(system="Be an owl.", tools=[FEED], messages=turns)
+    assert threaded == script.last_prompt and "<think>Hm.</think>Hoot." in threaded
+    error = service.api("wren", OTHER_KEY).post("/v1/messages", 404, **ASK, **going_on)["error"]
+    assert error["details"] == {"error_code": "thread_not_found"}
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "arguments"),
+    [
+        ("bash_20250124", "bash", {"command": "ls"}),
+        ("text_editor_20250124", "str_replace_editor", {"command": "undo_edit", "path": "10"}),
+        (
+            "text_editor_20250728",
+            "str_replace_based_edit_tool",
+            {"command": "view", "path": "a", "view_range": [1, 2]},
+        ),
+        ("memory_20250818", "memory", {"command": "rename", "old_path": "a", "new_path": "b"}),
+        ("computer_20250124", "computer", {"action": "scroll", "scroll_amount": 3}),
+    ],
+)
+def test_a_tool_that_the_client_runs_is_a_function_to_the_model(api, script, kind, name, arguments):
+    script.says(call(name, **arguments))
+    body = ASK | {"tools": [{"type": kind, "name": name}], "tool_choice": {"type": "tool", "name": name}}
+    answer = api.send("/v1/messages", **body)
+    [block] = answer.json()["content"]
+    assert (block["name"], block["input"]) == (name, arguments) and "x-aviary-ignored" not in answer.headers
+
+
+def test_thinking_between_tools_is_thinking_turned_off(api, script):
+    script.says("Hoot.")
+    api.post("/v1/messages", **ASK, thinking={"type": "between_tools"})
+    assert script.last_prompt.endswith("<think></think>")
+
+
+def test_system_turns_and_summaries_change_what_the_model_sees(api, script):
+    script.says("Hoot.")
+    ring = {"type": "tool_definition", "definition": {"name": "ring", "input_schema": {"type": "object"}}}
+    changes = [
+        {"type": "tool_addition", "tool": ring},
+        {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "feed"}},
+    ]
+    turns = [
+        *user("Forgotten."),
+        {"role": "assistant", "content": [{"type": "compaction", "content": "Summed up."}]},
+        {"role": "system", "content": "Cleared.", "clear_at": "next_user_message"},
+        *user("Hi"),
+        {"role": "system", "content": changes},
+        {"role": "system", "content": "Standing.", "clear_at": "next_user_message"},
+    ]
+    api.post("/v1/messages", **ASK | {"messages": turns, "tools": [FEED]})
+    words = ("Forgotten.", "Summed up.", "Cleared.", "Standing.", '"feed"', '"ring"')
+    assert [each for each in words if each in script.last_prompt] == ["Summed up.", "Standing.", '"ring"']

@@ -1,6 +1,7 @@
 """What stored and held answers cost, and what deleting, expiring and resuming do to them."""
 
 import time
+import tracemalloc
 
 import pytest
 
@@ -16,9 +17,8 @@ from tests.support.wire import Api, user
 
 @pytest.fixture(scope="module")
 def backend(tmp_path_factory):
-    return ThreadBackend(
-        model_file(make_tiny(tmp_path_factory.mktemp("long"), max_position_embeddings=16384))
-    )
+    folder = make_tiny(tmp_path_factory.mktemp("long"), max_position_embeddings=16384, num_hidden_layers=1)
+    return ThreadBackend(model_file(folder))
 
 
 @pytest.fixture
@@ -62,6 +62,34 @@ def test_200_stored_turns_take_room_in_proportion_to_their_text(api, tmp_path):
     ids = converse(api, texts, store=True)
     assert max(stored(tmp_path).count(text.encode()) for text in texts) == 2
     assert [asked(api, ids[turn - 1]) for turn in (1, 16, 17, 200)] == [texts[:n] for n in (1, 16, 17, 200)]
+
+
+def test_200_held_turns_take_room_in_proportion_to_their_text():
+    held, lines = HeldAnswers(), [f"{n:1000}".encode() for n in range(200)]
+    tracemalloc.start()
+    for turn in range(1, 201):
+        held.put("owl", str(turn), b"\n".join(lines[:turn]), now=turn)
+    size, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert size < 2 * 200 * 1000
+    held.put("owl", "199", None, now=HELD_S + 100)
+    wanted = [None, b"\n".join(lines[:101]), None, b"\n".join(lines)]
+    assert [held.get("owl", name, HELD_S + 100) for name in ("100", "101", "199", "200")] == wanted
+
+
+def test_held_turns_share_their_earlier_items(api, backend, monkeypatch):
+    contents, remember = {}, backend.remember
+
+    async def note(owner, name, content):
+        contents[name] = content
+        await remember(owner, name, content)
+
+    monkeypatch.setattr(backend, "remember", note)
+    converse(api, [f"<{n}>" for n in range(10)])
+    held = HeldAnswers()
+    for name, content in contents.items():
+        held.put("owl", name, content, now=0)
+    assert sum(b"<0>" in line.text for line in held._lines.values()) == 1
 
 
 def test_a_flood_displaces_only_its_own_held_answers():

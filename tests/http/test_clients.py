@@ -10,8 +10,9 @@ import pydantic
 import pytest
 
 from tests.support.checkpoints import SMOL
+from tests.support.conformance import check_answer
 from tests.support.service import eventually
-from tests.support.wire import check_shape, user
+from tests.support.wire import user
 
 QUESTION = {
     "model": SMOL,
@@ -88,7 +89,8 @@ def test_langchain_calls_a_tool_and_sends_its_result(service):
 def test_the_printed_curl_line_works(service):
     [line] = [line for line in service.output.splitlines() if "curl" in line]
     printed = subprocess.run(line, shell=True, capture_output=True, check=True, env=service.env).stdout
-    assert check_shape(json.loads(printed))["choices"][0]["message"]["content"]
+    check_answer("POST /v1/chat/completions", 200, "application/json", printed)
+    assert json.loads(printed)["choices"][0]["message"]["content"]
 
 
 def test_status_shows_the_models_and_workers(service):

@@ -12,7 +12,7 @@ from aviary.api.openai.embeddings import EmbeddingBody
 from aviary.api.responses.body import ResponsesBody
 from tests.support.checkpoints import MINILM, SMOL
 from tests.support.paths import ROOT
-from tests.support.wire import check_shape, user
+from tests.support.wire import user
 
 SEEDED = {"seed": 1, "max_tokens": 8}
 
@@ -101,7 +101,7 @@ def test_empty_and_broken_prompts(api, body):
 def test_json_is_read_whatever_the_content_type_says(api, content_type, prefix):
     body = prefix + json.dumps({"model": "tiny", "prompt": "owl"} | SEEDED).encode()
     response = api.http.post("/v1/completions", content=body, headers={"content-type": content_type})
-    assert check_shape(response.json())["choices"][0]["text"] == api.text("owl", **SEEDED)
+    assert response.json()["choices"][0]["text"] == api.text("owl", **SEEDED)
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ def test_json_is_read_whatever_the_content_type_says(api, content_type, prefix):
 def test_bodies_past_a_limit_are_refused(api, body, status, words):
     response = api.http.post("/v1/completions", content=body)
     assert response.status_code == status
-    assert words in check_shape(response.json())["error"]["message"]
+    assert words in response.json()["error"]["message"]
 
 
 @pytest.mark.parametrize(

@@ -1,96 +1,8 @@
-"""A client that checks every body and event against the SDK's types and OpenAI's description."""
+"""A small client for tests. The fixture in `conformance` checks all that it gets."""
 
-import gzip
 import json
-from functools import cache
 
 import httpx
-import jsonschema
-import pydantic
-from openai import types
-from openai.types import chat, responses
-
-from tests.support.paths import DATA
-
-# OpenAI's OpenAPI description is not ours to ship. Without it, tests/http/test_wire.py is skipped.
-DESCRIPTION = DATA / "openai/openapi.json.gz"
-
-_SHAPES = {
-    "chat.completion": (chat.ChatCompletion, "CreateChatCompletionResponse"),
-    "chat.completion.chunk": (chat.ChatCompletionChunk, "CreateChatCompletionStreamResponse"),
-    "text_completion": (types.Completion, "CreateCompletionResponse"),
-    "embeddings": (types.CreateEmbeddingResponse, "CreateEmbeddingResponse"),
-    "model": (types.Model, "Model"),
-    "response": (responses.Response, "Response"),
-    "items": (responses.ResponseItemList, "ResponseItemList"),
-    "event": (responses.ResponseStreamEvent, "ResponseStreamEvent"),
-    "error": (types.ErrorObject, "Error"),
-}
-
-
-def _allow_marked_nulls(node):
-    """The description says it is OpenAPI 3.1, but still has 3.0's `nullable`."""
-    if isinstance(node, list):
-        return list(map(_allow_marked_nulls, node))
-    if not isinstance(node, dict):
-        return node
-    converted = {
-        "anyOf" if key == "oneOf" else key: _allow_marked_nulls(value) for key, value in node.items()
-    }
-    return {"anyOf": [converted, {"type": "null"}]} if node.get("nullable") is True else converted
-
-
-@cache
-def _components():
-    return _allow_marked_nulls(json.loads(gzip.decompress(DESCRIPTION.read_bytes()))["components"])
-
-
-@cache
-def _checkers(kind):
-    sdk_type, name = _SHAPES[kind]
-    checkers = [pydantic.TypeAdapter(sdk_type).validate_python]
-    if DESCRIPTION.exists():
-        schema = {"$ref": f"#/components/schemas/{name}", "components": _components()}
-        checkers.append(jsonschema.Draft202012Validator(schema).validate)
-    return checkers
-
-
-def _without_legacy_nulls(body):
-    """OpenAI sends these nulls too, though its types leave them out."""
-    choices = []
-    for choice in body["choices"]:
-        logprobs = choice["logprobs"] and {
-            name: values[1:] if values[:1] == [None] else values
-            for name, values in choice["logprobs"].items()
-        }
-        choices.append(choice | {"finish_reason": choice["finish_reason"] or "stop", "logprobs": logprobs})
-    return {key: value for key, value in body.items() if value is not None} | {"choices": choices}
-
-
-def check_shape(body):
-    checked, kind = body, body.get("object")
-    if "sequence_number" in body:
-        kind = "event"
-    elif body.get("error") and body.get("type") != "error":
-        checked, kind = body["error"], "error"
-    elif kind == "text_completion":
-        checked = _without_legacy_nulls(body)
-    elif kind == "list" and "has_more" in body:
-        kind = "items"
-    elif kind == "list" and "usage" not in body:
-        return body | {"data": list(map(check_shape, body["data"]))}
-    elif kind == "list" and not isinstance(body["data"][0]["embedding"], str):
-        kind = "embeddings"
-    for check in _checkers(kind) if kind in _SHAPES else ():
-        check(checked)
-    return body
-
-
-def _parse(text):
-    def refuse(constant):
-        raise AssertionError(f"{constant} is not JSON")
-
-    return check_shape(json.loads(text, parse_constant=refuse))
 
 
 def user(text):
@@ -113,7 +25,7 @@ class Api:
     def get(self, path, status=200):
         response = self.http.get(path)
         assert response.status_code == status, response.text
-        return _parse(response.text)
+        return response.json()
 
     def send(self, path, **body):
         return self.http.post(path, content=json.dumps({"model": self.model} | body))
@@ -121,7 +33,7 @@ class Api:
     def post(self, path, status=200, **body):
         response = self.send(path, **body)
         assert response.status_code == status, response.text
-        return _parse(response.text)
+        return response.json()
 
     def lines(self, path, headers=None, **body):
         body = {"model": self.model, "stream": True} | body
@@ -132,9 +44,9 @@ class Api:
 
     def events(self, path, **body):
         data = [line.removeprefix("data: ") for line in self.lines(path, **body) if line.startswith("data: ")]
-        if path not in ("/v1/responses", "/v1/messages"):
+        if path != "/v1/messages":
             assert data.pop() == "[DONE]"
-        return list(map(_parse, data))
+        return list(map(json.loads, data))
 
     def complete(self, prompt, status=200, **body):
         return self.post("/v1/completions", status, prompt=prompt, **body)

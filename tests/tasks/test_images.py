@@ -34,8 +34,8 @@ def test_every_protocol_and_every_way_to_send_it_shows_the_same_image(service, h
         )
         assert response.output_text == wanted
     assert [part.type for part in client.responses.input_items.list(response.id).data[0].content] == [
-        "input_text",
         "input_image",
+        "input_text",
     ]
     messages = anthropic.Anthropic(base_url=f"http://127.0.0.1:{service.port}", api_key="none").messages
     image = {

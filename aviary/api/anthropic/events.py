@@ -6,59 +6,60 @@ from hashlib import sha256
 
 from pydantic_core import from_json
 
-from aviary.api.call import RunOutput
+from aviary.api.chat_output import ChatOutput
 from aviary.api.wire.encoding import Json
-from aviary.engine.outputs.answer import Answer
 from aviary.engine.outputs.tool_calls import Part
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _BLOCKS = {"reasoning": "thinking", "content": "text", "call": "tool_use"}
+_NO_ENDING: Json = dict.fromkeys(("stop_reason", "stop_sequence", "stop_details", "container"))
 
 
 class MessageBuilder:
     """Its events share the growing message, so each must be encoded before the next is made."""
 
-    def __init__(self, name: str, model: str, output: RunOutput, answer: Answer) -> None:
-        self._output, self._answer = output, answer
+    def __init__(self, name: str, model: str, output: ChatOutput) -> None:
+        self._output = output
         self._blocks: list[Json] = []
         self._arguments = ""
         self.message: Json = {
-            "id": f"msg_{name}",
+            "id": name,
             "type": "message",
             "role": "assistant",
             "model": model,
             "content": self._blocks,
-            "stop_reason": None,
-            "stop_sequence": None,
-        }
+        } | _NO_ENDING
 
     async def events(self) -> AsyncIterator[Json]:
-        message, answer = self.message, self._answer
-        async for _, delta in self._output:
+        message = self.message
+        async for delta in self._output:
             if "usage" not in message:  # Only the first token tells how much of the prompt was cached.
-                message["usage"] = self._usage() | {"output_tokens": 0}
+                message["usage"] = self._usage() | {"output_tokens": 0, "output_tokens_details": None}
                 yield {"type": "message_start", "message": message}
-            for part in answer.push(delta):
-                for each in self._add(part):
-                    yield each
-        for each in self._close():
-            yield each
-        stop = answer.stop_string if answer.finish == "stop" else None
-        ending = {
-            "stop_reason": "stop_sequence" if stop else _STOP_REASONS[answer.finish or ""],
-            "stop_sequence": stop,
-        }
+            for part in delta.parts:
+                for event in self._add(part):
+                    yield event
+        for event in self._close():
+            yield event
+        stop = delta.stop_string if delta.finish == "stop" else None
+        reason = "stop_sequence" if stop else _STOP_REASONS[delta.finish or ""]
+        ending = _NO_ENDING | {"stop_reason": reason, "stop_sequence": stop}
         message |= ending | {"usage": self._usage()}
         yield {"type": "message_delta", "delta": ending, "usage": message["usage"]}
         yield {"type": "message_stop"}
 
     def _usage(self) -> Json:
-        output = self._output
+        usage = self._output.usage()
         return {
-            "input_tokens": output.prepared.prompt_tokens - output.cached_tokens,
-            "cache_read_input_tokens": output.cached_tokens,
+            "input_tokens": usage.prompt - usage.cached,
+            "cache_read_input_tokens": usage.cached,
             "cache_creation_input_tokens": 0,
-            "output_tokens": output.completion_tokens,
+            "cache_creation": None,
+            "output_tokens": usage.completion,
+            "output_tokens_details": {"thinking_tokens": usage.reasoning},
+            "server_tool_use": None,
+            "service_tier": "standard",
+            "inference_geo": None,
         }
 
     def _add(self, part: Part) -> Iterator[Json]:
@@ -71,8 +72,13 @@ class MessageBuilder:
             yield from self._close()
             fields: dict[str, Json] = {
                 "thinking": {"thinking": "", "signature": ""},
-                "text": {"text": ""},
-                "tool_use": {"id": part.call_id.replace("call_", "toolu_"), "name": part.text, "input": {}},
+                "text": {"text": "", "citations": []},
+                "tool_use": {
+                    "id": part.call_id.replace("call_", "toolu_"),
+                    "name": part.text,
+                    "input": {},
+                    "caller": {"type": "direct"},
+                },
             }
             self._blocks.append(block := {"type": kind} | fields[kind])
             yield {"type": "content_block_start", "index": len(self._blocks) - 1, "content_block": block}

@@ -47,5 +47,5 @@ def read_page(
         while names := list(islice(ids, min(limit + 1 - len(found), _READ_AT_ONCE))):
             found += filter(None, pool.map(read, names))
     data = found[:limit]
-    ends = {"first_id": data[0]["id"] if data else None, "last_id": data[-1]["id"] if data else None}
+    ends = {"first_id": data[0]["id"] if data else "", "last_id": data[-1]["id"] if data else ""}
     return {"object": "list", "data": data, **ends, "has_more": len(found) > limit}

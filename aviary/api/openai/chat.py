@@ -1,27 +1,29 @@
 """/v1/chat/completions."""
 
-import asyncio
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Collection, Mapping
 from typing import Any, ClassVar, Literal
 
 from fastapi import Response
 
 from aviary.api.archive import Archive
 from aviary.api.bodies import Refusal
+from aviary.api.chat_output import AnswerDelta, start_chat
+from aviary.api.notices import leave_out
 from aviary.api.openai.envelope import Envelope
 from aviary.api.openai.fields import BOOKKEEPING, TopLogprobs
 from aviary.api.openai.logprobs import chat_logprobs, prompt_logprobs, refuse_streamed_prompt_logprobs
 from aviary.api.openai.messages import ChatRequest
+from aviary.api.openai.tools import custom_input
 from aviary.api.routing import CurrentCall, new_router
 from aviary.api.wire.encoding import Json, json_response
-from aviary.engine.outputs.answer import Answer
 from aviary.engine.outputs.tool_calls import Part
-from aviary.engine.request import Delta, Logprob
+from aviary.engine.request import Logprob
 from aviary.errors import InvalidRequest
 
 router = new_router()
 
 _PREFIX = "chatcmpl-"
+_CALL_TEXTS = {"function": "arguments", "custom": "input"}
 
 
 class ChatBody(ChatRequest):
@@ -48,15 +50,19 @@ async def create_chat_completion(body: ChatBody, call: CurrentCall) -> Response:
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("top_logprobs needs logprobs to be true.", param="top_logprobs")
     refuse_streamed_prompt_logprobs(body.prompt_logprobs, body.stream)
-    call.ignore(*(name for name in ("verbosity", "web_search_options") if getattr(body, name) is not None))
+    leave_out(*(name for name in ("verbosity", "web_search_options") if getattr(body, name) is not None))
     request = body.read_request(body.top_logprobs if body.logprobs else None, body.prompt_logprobs)
-    archive = Archive(call, _PREFIX)
-    if body.store:
+    archive, is_stored = Archive(call, _PREFIX), body.store and call.keeps_answers
+    if is_stored:
         await archive.refuse_deleted()
-    output = await call.start(body.model, request, is_stream=body.stream)
-    envelope, is_stored = Envelope("chatcmpl", body, output, call), body.store and call.keeps_answers
-    answers = (Answer(output.prepared, request.tools, f"{call.answer_id}{index}") for index in range(body.n))
-    choices = [_ChatChoice(*each, body.logprobs, is_stored or not body.stream) for each in enumerate(answers)]
+    elif body.metadata:
+        leave_out("metadata")
+    output = await start_chat(call, body.model, request, is_stream=body.stream)
+    envelope = Envelope("chatcmpl", body, call, output.usage)
+    custom = {tool.custom.name for tool in body.tools if tool.type == "custom" and tool.custom}
+    choices = [
+        _ChatChoice(index, custom, body.logprobs, is_stored or not body.stream) for index in range(body.n)
+    ]
 
     async def conclude() -> Json:
         whole = envelope.whole("chat.completion", [choice.whole() for choice in choices])
@@ -67,23 +73,20 @@ async def create_chat_completion(body: ChatBody, call: CurrentCall) -> Response:
         return whole
 
     async def chunks() -> AsyncIterator[Json]:
-        async for index, delta in output:
-            for chunk in choices[index].chunks(delta):
+        async for delta in output:
+            for chunk in choices[delta.choice].chunks(delta):
                 yield chunk
         if is_stored:
             await conclude()
 
     if body.stream:
-        return envelope.stream("chat.completion.chunk", chunks())
+        return envelope.stream("chat.completion.chunk", chunks(), output.progress)
     wholes = await output.whole()
-    for choice, delta in zip(choices, wholes, strict=True):
-        choice.read(delta)
-        if body.n > 1:
-            await asyncio.sleep(0)
+    for delta in wholes:
+        choices[delta.choice].read(delta)
     if body.prompt_logprobs is None:
         return json_response(await conclude())
-    scores = prompt_logprobs(output.prepared.jobs[0].prompt, wholes[0].prompt_logprobs)
-    return json_response(await conclude() | {"prompt_logprobs": scores})
+    return json_response(await conclude() | {"prompt_logprobs": prompt_logprobs(wholes[0].prompt_logprobs)})
 
 
 @router.get("/v1/chat/completions/{completion_id}")
@@ -98,11 +101,15 @@ async def delete_chat_completion(completion_id: str, call: CurrentCall) -> Respo
 
 
 class _ChatChoice:
-    def __init__(self, index: int, answer: Answer, logprobs: bool, keeps_all: bool) -> None:
-        self._index, self._answer, self._wants_logprobs = index, answer, logprobs
-        self._calls = 0
+    """Writes one choice, as chunks or whole."""
+
+    def __init__(self, index: int, custom_tools: Collection[str], logprobs: bool, keeps_all: bool) -> None:
+        self._index, self._custom_tools, self._wants_logprobs = index, custom_tools, logprobs
         self._kept: list[tuple[list[Part], list[Logprob]]] | None = [] if keeps_all else None
-        self._started = False
+        self._finish: str | None = None
+        self._has_started = False
+        self._calls, self._call_type = 0, "function"
+        self._custom_arguments: list[str] | None = None  # Those of a custom call that is not yet whole.
 
     def whole(self) -> Json:
         assert self._kept is not None
@@ -111,55 +118,77 @@ class _ChatChoice:
         logprobs = self._wrap([entry for _, entries in self._kept for entry in entries])
         for call in changes.get("tool_calls", ()):
             del call["index"]
-        message = {"role": "assistant", "content": None if self._calls else "", "refusal": None} | changes
+        blank: Json = {
+            "role": "assistant",
+            "content": None if self._calls else "",
+            "refusal": None,
+            "annotations": [],
+        }
         return {
             "index": self._index,
-            "message": message,
+            "message": blank | changes,
             "logprobs": logprobs,
-            "finish_reason": self._answer.finish,
+            "finish_reason": self._finish,
         }
 
-    def chunks(self, delta: Delta) -> list[Json]:
-        parts, entries = self.read(delta)
-        changes, logprobs = self._describe(parts), self._wrap(entries)
-        if not (changes or self._answer.finish or entries):
+    def chunks(self, delta: AnswerDelta) -> list[Json]:
+        changes = self._describe(self.read(delta))
+        if not (changes or delta.finish or delta.logprobs):
             return []
         chunks = []
-        if not self._started:
+        if not self._has_started:
             # Sent with the first token, so that its time is an honest time to first token.
-            opening = {"role": "assistant", "content": None if self._calls else ""}
-            chunks.append({"index": self._index, "delta": opening, "logprobs": None, "finish_reason": None})
-            self._started = True
-        # Some clients read nothing else from the chunk that has the reason.
-        if changes or entries:
-            chunks.append(
-                {"index": self._index, "delta": changes, "logprobs": logprobs, "finish_reason": None}
-            )
-        if finish := self._answer.finish:
-            chunks.append({"index": self._index, "delta": {}, "logprobs": None, "finish_reason": finish})
+            chunks.append(self._chunk({"role": "assistant", "content": None if self._calls else ""}))
+            self._has_started = True
+        if changes or delta.logprobs:
+            chunks.append(self._chunk(changes, self._wrap(delta.logprobs)))
+        if delta.finish:  # Some clients read nothing else from the chunk that has the reason.
+            chunks.append(self._chunk({}, None, delta.finish))
         return chunks
 
-    def read(self, delta: Delta) -> tuple[list[Part], list[Logprob]]:
-        parts = self._answer.push(delta)
-        entries = self._answer.logprobs(delta) if self._wants_logprobs else []
+    def read(self, delta: AnswerDelta) -> list[Part]:
+        parts = self._with_custom_inputs(delta) if self._custom_tools else delta.parts
+        self._finish = delta.finish
         if self._kept is not None:
-            self._kept.append((parts, entries))
-        return parts, entries
+            self._kept.append((parts, delta.logprobs))
+        return parts
+
+    def _with_custom_inputs(self, delta: AnswerDelta) -> list[Part]:
+        """Return the delta's parts, with a custom call's arguments replaced by its input once it is whole."""
+        parts = []
+        for part in delta.parts:
+            if part.kind == "arguments" and self._custom_arguments is not None:
+                self._custom_arguments.append(part.text)
+                continue
+            parts += [*self._end_custom_call(), part]
+            if part.kind == "call" and part.text in self._custom_tools:
+                self._custom_arguments = []
+        return parts + self._end_custom_call() if delta.finish else parts
+
+    def _end_custom_call(self) -> list[Part]:
+        arguments, self._custom_arguments = self._custom_arguments, None
+        return [] if arguments is None else [Part("arguments", custom_input("".join(arguments)))]
+
+    def _chunk(self, changes: Json, logprobs: Json | None = None, finish: str | None = None) -> Json:
+        return {"index": self._index, "delta": changes, "logprobs": logprobs, "finish_reason": finish}
 
     def _wrap(self, entries: list[Logprob]) -> Json | None:
         return {"content": chat_logprobs(entries), "refusal": None} if self._wants_logprobs else None
 
     def _describe(self, parts: list[Part]) -> Json:
+        """Return parts as the fields of a message, or of a chunk's delta."""
         changes: Json = {}
         for kind, text, call_id in parts:
             if kind == "call":
-                function = {"name": text, "arguments": ""}
-                call = {"index": self._calls, "id": call_id, "type": "function", "function": function}
+                self._call_type = call_type = "custom" if text in self._custom_tools else "function"
+                called = {"name": text, _CALL_TEXTS[call_type]: ""}
+                call = {"index": self._calls, "id": call_id, "type": call_type, call_type: called}
                 changes.setdefault("tool_calls", []).append(call)
                 self._calls += 1
             elif kind == "arguments":
-                continued: Json = {"index": self._calls - 1, "function": {"arguments": ""}}
-                changes.setdefault("tool_calls", [continued])[-1]["function"]["arguments"] += text
+                call_type, field = self._call_type, _CALL_TEXTS[self._call_type]
+                continued: Json = {"index": self._calls - 1, call_type: {field: ""}}
+                changes.setdefault("tool_calls", [continued])[-1][call_type][field] += text
             else:
                 field = "content" if kind == "content" else "reasoning_content"
                 changes[field] = changes.get(field, "") + text

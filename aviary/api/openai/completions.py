@@ -7,6 +7,7 @@ from statistics import fmean
 from fastapi import Response
 
 from aviary.api.call import RunOutput
+from aviary.api.chat_output import Usage
 from aviary.api.openai.envelope import Envelope
 from aviary.api.openai.fields import (
     LEGACY_MAX_TOKENS,
@@ -64,7 +65,7 @@ async def create_completion(body: LegacyBody, call: CurrentCall) -> Response:
         suffix=body.suffix or None,
     )
     output = await call.start(body.model, request, is_stream=body.stream)
-    envelope = Envelope("cmpl", body, output, call)
+    envelope = Envelope("cmpl", body, call, lambda: Usage.of(output))
     echoes = output.prepared.echoes or [""] * len(body.prompt)
     wants_logprobs = body.logprobs is not None
     choices = [
@@ -72,7 +73,7 @@ async def create_completion(body: LegacyBody, call: CurrentCall) -> Response:
         for index in range(len(echoes) * body.n)
     ]
     if body.stream:
-        return envelope.stream("text_completion", _chunks(output, choices))
+        return envelope.stream("text_completion", _chunks(output, choices), output.progress)
     wholes = await output.whole()
     if ranked:
         groups = (wholes[start : start + candidates] for start in range(0, len(wholes), candidates))
@@ -86,7 +87,7 @@ async def create_completion(body: LegacyBody, call: CurrentCall) -> Response:
             await asyncio.sleep(0)
     for index, whole in enumerate(wholes) if body.prompt_logprobs is not None else ():
         prompt = output.prepared.jobs[index // body.n * candidates].prompt
-        rendered[index]["prompt_logprobs"] = prompt_logprobs(prompt, whole.prompt_logprobs)
+        rendered[index]["prompt_logprobs"] = prompt_logprobs(zip(prompt, whole.prompt_logprobs, strict=False))
     return json_response(envelope.whole("text_completion", rendered))
 
 

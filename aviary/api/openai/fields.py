@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, Json, PlainValidator, StrictInt
 
 from aviary.api.bodies import Body
+from aviary.api.notices import leave_out
 from aviary.config.base import Integer, Number, Section
 from aviary.config.schema import SamplingDefaults
 from aviary.engine.request import MAX_REQUEST_TOKENS, Constraint, Request, Tokens
@@ -100,6 +101,8 @@ class GenerationBody(Body, SamplingDefaults):
         self, constraint: Constraint | None, max_tokens: int | None = None, **fields: Any
     ) -> Request:
         """`max_tokens` is the route's own spelling of that field, which wins."""
+        if self.stream_options.include_obfuscation:
+            leave_out("stream_options.include_obfuscation")
         given = self.structured_outputs.model_dump(by_alias=True, exclude_none=True)
         constraints = [
             Constraint(kind, given[kind], f"structured_outputs.{kind}") for kind in _KINDS if kind in given

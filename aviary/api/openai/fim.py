@@ -6,6 +6,7 @@ from typing import ClassVar
 from fastapi import Response
 from pydantic import Field
 
+from aviary.api.chat_output import Usage
 from aviary.api.openai.envelope import Envelope
 from aviary.api.openai.fields import CompletionBody
 from aviary.api.routing import CurrentCall, new_router
@@ -30,7 +31,7 @@ async def create_fim_completion(body: FimBody, call: CurrentCall) -> Response:
     constraint = body.response_format.constraint()
     request = body.to_request(constraint, prompts=(body.prompt,), suffix=body.suffix, choices=body.n)
     output = await call.start(body.model, request, is_stream=body.stream)
-    envelope = Envelope("fim", body, output, call)
+    envelope = Envelope("fim", body, call, lambda: Usage.of(output))
 
     async def chunks() -> AsyncIterator[Json]:
         async for index, delta in output:
@@ -38,7 +39,7 @@ async def create_fim_completion(body: FimBody, call: CurrentCall) -> Response:
                 yield _choice(index, "delta", delta)
 
     if body.stream:
-        return envelope.stream("chat.completion.chunk", chunks())
+        return envelope.stream("chat.completion.chunk", chunks(), output.progress)
     choices = [_choice(index, "message", whole) for index, whole in enumerate(await output.whole())]
     return json_response(envelope.whole("chat.completion", choices))
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from itertools import count
 
 from aviary.api.wire.encoding import Json, LazyArray
-from aviary.engine.request import Logprob, Tokens
+from aviary.engine.request import Logprob
 from aviary.errors import InvalidRequest
 
 
@@ -31,8 +31,8 @@ def chat_logprobs(entries: Iterable[Logprob] = ()) -> LazyArray:
     return LazyArray(_with_alternatives, entries)
 
 
-def prompt_logprobs(tokens: Tokens, entries: Iterable[Logprob]) -> LazyArray:
-    """In vLLM's shape. A token that is not among the likeliest has no rank."""
+def prompt_logprobs(scored_tokens: Iterable[tuple[int, Logprob]]) -> LazyArray:
+    """Describe a prompt's scores in vLLM's shape. A token that is not among the likeliest has no rank."""
 
     def describe(pair: tuple[int, Logprob]) -> Json | None:
         token, entry = pair
@@ -45,7 +45,7 @@ def prompt_logprobs(tokens: Tokens, entries: Iterable[Logprob]) -> LazyArray:
             for each, (piece, logprob), rank in (*ranked, *others)
         }
 
-    return LazyArray(describe, zip(tokens, entries, strict=False))
+    return LazyArray(describe, scored_tokens)
 
 
 def _by_spelling(entry: Logprob) -> Json | None:

@@ -1,28 +1,32 @@
-"""Chat messages and tools, from the wire to what chat templates take."""
+"""Chat messages, from the wire to what chat templates take."""
 
 import json
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from aviary.api.bodies import Lenient
+from aviary.api.bodies import Lenient, at_most
 from aviary.api.images import FILE_SCHEME
+from aviary.api.notices import leave_out
 from aviary.api.openai.fields import CompletionBody
+from aviary.api.openai.tools import MAX_TOOLS, Tool, ToolChoice, read_chat_tools
 from aviary.config.base import Count, Section
-from aviary.engine.request import Conversation, Effort, Request, Thinking, Tools, image_mark
+from aviary.engine.request import Conversation, Effort, Request, Thinking, image_mark
 from aviary.errors import InvalidRequest, UnsupportedParameter
 
 MAX_MESSAGES = 10_000
-MAX_TOOLS = 1024
 _IMAGE_PARTS = ("image_url", "input_image", "file")
+_TEMPLATE_ROLES = {"developer": "system", "function": "tool"}
 
-TemplateOptions = Annotated[dict[str, bool | int | float | str | None], Field(max_length=32)]
+TemplateOptions = Annotated[dict[str, bool | int | float | str | None], at_most(32)]
 
 
 class ContentPart(Lenient):
+    PLACE: ClassVar[str] = "content"
+
     type: str
     text: str | None = None
     refusal: str | None = None
@@ -32,6 +36,9 @@ class ContentPart(Lenient):
 
     def image(self, param: str) -> str:
         """Return its URL, or its upload's."""
+        for place, given in (("image_url", self.image_url), ("file", self.file)):
+            if isinstance(given, dict):
+                leave_out(*(f"content.{place}.{key}" for key in ("detail", "filename") if given.get(key)))
         link = self.image_url.get("url") if isinstance(self.image_url, dict) else self.image_url
         file = self.file or {}
         upload = self.file_id or file.get("file_id")
@@ -72,115 +79,97 @@ def join_content(texts: Sequence[str], images: dict[str, str]) -> dict[str, Any]
     return {"content": content} | ({"images": images} if images else {})
 
 
+def parse_arguments(arguments: Any) -> Any:
+    """Return a call's arguments as an object. Those that were cut short stay as the model wrote them."""
+    try:
+        return json.loads(arguments) if arguments and isinstance(arguments, str) else arguments or {}
+    except (ValueError, RecursionError):
+        return arguments
+
+
+def tool_call(call_id: str, name: str, arguments: Any) -> dict[str, Any]:
+    """Return a call as chat templates take it."""
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
 class CalledFunction(Lenient):
+    PLACE: ClassVar[str] = "messages.tool_calls.function"
+
     name: str
     arguments: str | dict[str, Any] = ""
 
 
-class ToolCall(Lenient):
-    id: str = ""
-    function: CalledFunction
+class CalledCustomTool(Lenient):
+    PLACE: ClassVar[str] = "messages.tool_calls.custom"
 
-    def for_template(self) -> dict[str, Any]:
-        arguments = self.function.arguments
-        try:
-            arguments = json.loads(arguments or "{}") if isinstance(arguments, str) else arguments
-        except (ValueError, RecursionError):
-            arguments = self.function.arguments  # A call that was cut short stays as the model wrote it.
-        return {
-            "id": self.id,
-            "type": "function",
-            "function": {"name": self.function.name, "arguments": arguments},
-        }
+    name: str
+    input: str = ""
+
+
+class ToolCall(Lenient):
+    PLACE: ClassVar[str] = "messages.tool_calls"
+
+    id: str = ""
+    type: str = "function"
+    function: CalledFunction | None = None
+    custom: CalledCustomTool | None = None
+
+    def for_template(self, param: str) -> dict[str, Any]:
+        if self.custom:
+            return tool_call(self.id, self.custom.name, {"input": self.custom.input})
+        if not self.function:
+            raise InvalidRequest(f"The parameter {param}.function is required.", param=f"{param}.function")
+        return tool_call(self.id, self.function.name, parse_arguments(self.function.arguments))
 
 
 class Message(Lenient):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    PLACE: ClassVar[str] = "messages"
+
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Content | None = None
+    refusal: str | None = None
+    audio: Any = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: Any = None  # vLLM's and OpenRouter's name for it.
     tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] = Field(default_factory=list)
     tool_call_id: str | None = None
+    function_call: CalledFunction | None = (
+        None  # The older form of a call, whose result has the role function.
+    )
 
     def for_template(self, param: str) -> dict[str, Any]:
-        if self.content is None and self.role != "assistant":
+        if self.content is None and self.role not in ("assistant", "function"):
             raise InvalidRequest(f"{param}.content is required.", param=f"{param}.content")
+        if self.audio:
+            raise UnsupportedParameter(
+                f"{param}.audio is not supported. Send its transcript as content.", param=f"{param}.audio"
+            )
         message = self.model_dump(include={"name", "reasoning_content", "tool_call_id"}, exclude_none=True)
-        message["role"] = "system" if self.role == "developer" else self.role
+        message["role"] = _TEMPLATE_ROLES.get(self.role, self.role)
         message |= read_content(self.content, f"{param}.content")
+        if self.refusal:
+            message["content"] = f"{message['content']}\n{self.refusal}".lstrip()
         if isinstance(self.reasoning, str):
             message.setdefault("reasoning_content", self.reasoning)
-        if self.tool_calls:
-            message["tool_calls"] = [call.for_template() for call in self.tool_calls]
+        if self.role == "function":
+            message["tool_call_id"] = self.name or ""
+        older = (
+            [ToolCall(id=self.function_call.name, function=self.function_call)] if self.function_call else []
+        )
+        if calls := self.tool_calls + older:
+            message["tool_calls"] = [
+                call.for_template(f"{param}.tool_calls[{index}]") for index, call in enumerate(calls)
+            ]
         return message
 
 
 Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
 
 
-FunctionName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
-
-
-class Function(Section):
-    name: FunctionName
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-
-
-class Tool(Lenient):
-    type: Literal["function"]
-    function: Function
-
-
-class _Named(Lenient):
-    name: str
-
-
-class NamedTool(Lenient):
-    type: Literal["function"]
-    function: _Named
-
-
-class _Allowed(Section):
-    mode: Literal["auto", "required"]
-    tools: Annotated[list[NamedTool], Field(min_length=1, max_length=MAX_TOOLS)]
-
-
-class AllowedTools(Section):
-    type: Literal["allowed_tools"]
-    allowed_tools: _Allowed
-
-
-ToolMode = Literal["none", "auto", "required"]
-ToolChoice = ToolMode | NamedTool | AllowedTools
-
-
-def read_tools(functions: Sequence[Function], choice: ToolChoice, parallel: bool) -> Tools | None:
-    names = [function.name for function in functions]
-    if len(set(names)) < len(names):
-        raise InvalidRequest("Two tools have the same name.", param="tools")
-    mode: ToolMode
-    if isinstance(choice, NamedTool):
-        mode, allowed, parallel = "required", [choice.function.name], False
-    elif isinstance(choice, AllowedTools):
-        mode, allowed = choice.allowed_tools.mode, [tool.function.name for tool in choice.allowed_tools.tools]
-    else:
-        mode, allowed = choice, names
-    if unknown := [name for name in allowed if name not in names]:
-        raise InvalidRequest(
-            f"tool_choice names {unknown[0][:128]!r}, which is not in tools.", param="tool_choice"
-        )
-    if not functions:
-        if mode == "required":
-            raise InvalidRequest("tool_choice is 'required', but there are no tools.", param="tool_choice")
-        return None
-    described = tuple(function.model_dump(exclude_none=True) for function in functions)
-    return Tools(functions=described, mode=mode, allowed=tuple(allowed), parallel=parallel)
-
-
 class ReasoningOptions(Lenient):
+    PLACE: ClassVar[str] = "reasoning"
+
     effort: Effort | None = None
     enabled: bool | None = None  # OpenRouter's, as is the next.
     max_tokens: Count | None = None
@@ -217,7 +206,7 @@ class ChatFields(ThinkingFields):
     def read_conversation(
         self, messages: Sequence[Message], choice: ToolChoice = "auto", parallel: bool = True
     ) -> Conversation:
-        tools = read_tools([tool.function for tool in self.tools], choice, parallel)
+        tools = read_chat_tools(self.tools, choice, parallel)
         rendered = tuple(each.for_template(f"messages[{index}]") for index, each in enumerate(messages))
         if self.continue_final_message and (self.add_generation_prompt or not rendered[-1]["content"]):
             raise InvalidRequest(

@@ -46,7 +46,7 @@ async def gather_items(
                 raise NotFound(f"{param} refers to an item that its response does not have.", param=param)
             item = Item.model_validate(fields)
         else:
-            fields = item.model_dump(exclude_none=True)
+            fields = item.as_sent()
         size += len(encoded := to_json(fields))
         if size > most_bytes:
             raise ContextTooLong(
@@ -63,6 +63,10 @@ async def gather_items(
 
 async def _earlier_input(previous_id: str, archive: Archive) -> KeptInput:
     response = await archive.load(previous_id, "previous_response_id")
+    if response["status"] == "in_progress":
+        raise InvalidRequest(
+            "The previous response has not ended. Wait for it, or cancel it.", param="previous_response_id"
+        )
     kept = await archive.load_input(previous_id, "previous_response_id")
     kept.items.extend(map(_without_logprobs, response["output"]))
     return kept

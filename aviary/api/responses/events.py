@@ -1,139 +1,242 @@
-"""A response, built event by event. The whole of it is the last event."""
+"""Builds a response event by event. The last event holds the whole of it."""
 
-from collections.abc import AsyncIterator, Iterator
+import json
+import time
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import suppress
 
-from aviary.api.call import Call, RunOutput
+from aviary.api.call import Call
+from aviary.api.chat_output import ChatOutput
+from aviary.api.openai.errors import error_body
 from aviary.api.openai.logprobs import chat_logprobs
+from aviary.api.openai.tools import custom_input
 from aviary.api.responses.body import ResponsesBody
-from aviary.api.responses.tools import Toolbox, custom_input
+from aviary.api.responses.compaction import pack
+from aviary.api.responses.items import Item, TextFormat
+from aviary.api.responses.tools import ToolTarget
 from aviary.api.wire.encoding import Json
-from aviary.engine.outputs.answer import Answer
 from aviary.engine.outputs.tool_calls import Part
 from aviary.engine.request import Logprob
+from aviary.errors import AviaryError
 
-_CALLS = ("function_call", "custom_tool_call")
+PREFIX = "resp_"
+_REPEATED = {
+    *("background", "instructions", "max_output_tokens", "max_tool_calls", "metadata"),
+    *("parallel_tool_calls", "previous_response_id", "truncation"),
+}
+_ITEM_TYPES = {"reasoning": "reasoning", "content": "message"}
+
+
+def error_event(error: AviaryError) -> Json:
+    # The flat fields are this protocol's. The envelope beside them is what makes the SDK raise.
+    envelope = error_body(error)
+    return {**envelope["error"], "type": "error", **envelope}
+
+
+def as_failed(response: Json, message: str) -> Json:
+    return response | {"status": "failed", "error": {"code": "server_error", "message": message}}
 
 
 class ResponseBuilder:
     """Its events share the growing response, so each must be encoded before the next is made."""
 
     def __init__(
-        self, body: ResponsesBody, output: RunOutput, toolbox: Toolbox, call: Call, is_kept: bool
+        self, body: ResponsesBody, output: ChatOutput, targets: Mapping[str, ToolTarget], call: Call
     ) -> None:
-        self._output, self._answer = output, Answer(output.prepared, toolbox.tools, call.answer_id)
-        self._targets, self._custom_arguments = toolbox.targets, ""
+        self._output, self._targets, self._wants_summary = output, targets, bool(body.summary)
         self._items: list[Json] = []
         self._open: Json | None = None
+        # A call whose item can be written only once all its arguments are known.
+        self._held_call: tuple[ToolTarget, str] | None = None
+        self._held_arguments: list[str] = []
         self._logprobs: list[Logprob] = []  # Waiting for their text.
-        sampling = output.prepared.jobs[0].sampling
-        layout, choice = body.text.format, body.tool_choice
-        self._response: Json = {
-            "id": f"resp_{call.answer_id}",
+        sampling, choice = output.sampling, body.tool_choice
+        self.response: Json = {
+            "id": PREFIX + call.answer_id,
             "object": "response",
             "model": call.served,
             "created_at": call.created,
+            "completed_at": None,
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
             "output": self._items,
+            "usage": self.usage(),
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
-            "text": {"format": layout.model_dump(by_alias=True, exclude_unset=True) | {"type": layout.type}},
-            "store": is_kept,
+            "presence_penalty": sampling.presence_penalty,
+            "frequency_penalty": sampling.frequency_penalty,
+            "top_logprobs": body.top_logprobs or 0,
+            "text": {"format": _describe_format(body.text.format)},
+            "store": call.keeps_answers and body.store is not False,
             "tools": [tool.shown() for tool in body.tools],
             "tool_choice": choice if isinstance(choice, str) else choice.model_dump(exclude_unset=True),
-            "reasoning": {"effort": body.read_thinking().effort, "summary": None},
-        } | body.model_dump(
-            include={"instructions", "max_output_tokens", "metadata"}
-            | {"parallel_tool_calls", "previous_response_id", "truncation"}
-        )
+            "reasoning": {"effort": body.read_thinking().effort, "summary": body.summary},
+            "prompt_cache_key": body.prompt_cache_key or None,
+            "safety_identifier": None,
+            "service_tier": "default",
+        } | body.model_dump(include=_REPEATED)
 
     async def events(self) -> AsyncIterator[Json]:
-        response = self._response
+        response, finish = self.response, None
         yield {"type": "response.created", "response": response}
         yield {"type": "response.in_progress", "response": response}
-        async for _, delta in self._output:
-            self._logprobs += self._answer.logprobs(delta)
-            for part in self._answer.push(delta):
-                for body in self._add(part):
-                    yield body
-        status = response["status"] = "incomplete" if self._answer.finish == "length" else "completed"
-        for body in self._close(status):
-            yield body
-        if status == "incomplete":
-            response["incomplete_details"] = {"reason": "max_output_tokens"}
-        prompt, completion = self._output.prepared.prompt_tokens, self._output.completion_tokens
-        response["usage"] = {
-            "input_tokens": prompt,
-            "input_tokens_details": {"cached_tokens": self._output.cached_tokens, "cache_write_tokens": 0},
-            "output_tokens": completion,
-            "output_tokens_details": {"reasoning_tokens": self._answer.reasoning_tokens},
-            "total_tokens": prompt + completion,
+        async for delta in self._output:
+            self._logprobs += delta.logprobs
+            finish = delta.finish
+            for part in delta.parts:
+                for event in self._add(part):
+                    yield event
+        for event in self._finish(is_cut=finish == "length"):
+            yield event
+        response["usage"] = self.usage()
+        yield {"type": f"response.{response['status']}", "response": response}
+
+    def failed_event(self, error: AviaryError) -> Json:
+        return {"type": "response.failed", "response": as_failed(self.stopped(), str(error))}
+
+    def stopped(self) -> Json:
+        """Return the response as it stands, for one that will not go on."""
+        if self._open:
+            self._open["status"] = "incomplete"
+        return self.response | {"usage": self.usage()}
+
+    def usage(self) -> Json:
+        usage = self._output.usage()
+        return {
+            "input_tokens": usage.prompt,
+            "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
+            "output_tokens": usage.completion,
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning},
+            "total_tokens": usage.prompt + usage.completion,
         }
-        yield {"type": f"response.{status}", "response": response}
+
+    def _finish(self, *, is_cut: bool) -> Iterator[Json]:
+        yield from self._close("incomplete" if is_cut else "completed")
+        if is_cut:
+            self.response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        else:
+            self.response |= {"status": "completed", "completed_at": int(time.time())}
 
     def _add(self, part: Part) -> Iterator[Json]:
-        wanted = {"reasoning": "reasoning", "content": "message"}.get(part.kind, "call")
-        if part.kind != "arguments" and (not self._open or self._open["type"] != wanted):
-            yield from self._close("completed")
-            yield from self._begin(wanted, part)
-        item = self._items[-1]
         logprobs, self._logprobs = self._logprobs, []
-        if part.kind == "arguments" and item["type"] == "custom_tool_call":
-            self._custom_arguments += part.text
+        if part.kind == "call":
+            yield from self._close("completed")
+            yield from self._begin_call(self._targets[part.text], part.call_id)
+        elif part.kind == "arguments" and self._held_call:
+            self._held_arguments.append(part.text)
         elif part.kind == "arguments":
-            item["arguments"] += part.text
+            self._items[-1]["arguments"] += part.text
             yield self._event("function_call_arguments.delta", delta=part.text)
-        elif part.kind != "call":
-            content = item["content"][0]
+        else:
+            if not self._open or self._open["type"] != _ITEM_TYPES[part.kind]:
+                yield from self._close("completed")
+                yield from self._begin_text(_ITEM_TYPES[part.kind])
+            [content] = self._items[-1]["content"]
             content["text"] += part.text
-            extra = {}
+            scores = {}
             if part.kind == "content":
                 content["logprobs"].values += logprobs
-                extra["logprobs"] = chat_logprobs(logprobs)
-            yield self._event(f"{content['type']}.delta", content_index=0, delta=part.text, **extra)
+                scores["logprobs"] = chat_logprobs(logprobs)
+            yield self._event(f"{content['type']}.delta", content_index=0, delta=part.text, **scores)
 
-    def _begin(self, kind: str, part: Part) -> Iterator[Json]:
-        item: Json
-        content: Json | None = None
-        if kind == "call":
-            name, namespace, is_custom = self._targets[part.text]
-            kind, text = _CALLS[is_custom], "input" if is_custom else "arguments"
-            item = {"id": self._item_id("ctc" if is_custom else "fc"), "call_id": part.call_id, "name": name}
-            item |= {text: ""} | ({"namespace": namespace} if namespace else {})
-        elif kind == "reasoning":
-            item = {"id": self._item_id("rs"), "summary": [], "content": []}
+    def _begin_text(self, kind: str) -> Iterator[Json]:
+        content: Json
+        if kind == "reasoning":
+            yield self._begin_item("rs", {"type": kind, "summary": [], "content": []})
             content = {"type": "reasoning_text", "text": ""}
         else:
-            item = {"id": self._item_id("msg"), "role": "assistant", "content": []}
+            yield self._begin_item("msg", {"type": kind, "role": "assistant", "content": []})
             content = {"type": "output_text", "text": "", "annotations": [], "logprobs": chat_logprobs()}
-        self._open = item = item | {"type": kind, "status": "in_progress"}
+        self._items[-1]["content"].append(content)
+        yield self._event("content_part.added", content_index=0, part=content)
+
+    def _begin_call(self, target: ToolTarget, call_id: str) -> Iterator[Json]:
+        named = {"call_id": call_id, "name": target.name}
+        named |= {"namespace": target.namespace} if target.namespace else {}
+        if target.type == "function":
+            yield self._begin_item("fc", {"type": "function_call", "arguments": ""} | named)
+            return
+        self._held_call, self._held_arguments = (target, call_id), []
+        if target.type == "custom":
+            yield self._begin_item("ctc", {"type": "custom_tool_call", "input": ""} | named)
+
+    def _begin_item(self, id_prefix: str, fields: Json) -> Json:
+        name = f"{id_prefix}_{self.response['id'].removeprefix(PREFIX)}{len(self._items):02x}"
+        self._open = item = {"id": name, "status": "in_progress"} | fields
         self._items.append(item)
-        yield {"type": "response.output_item.added", "output_index": len(self._items) - 1, "item": item}
-        if content:
-            item["content"].append(content)
-            yield self._event("content_part.added", content_index=0, part=content)
+        return {"type": "response.output_item.added", "output_index": len(self._items) - 1, "item": item}
 
     def _close(self, status: str) -> Iterator[Json]:
+        if self._held_call:
+            (target, call_id), self._held_call = self._held_call, None
+            yield from self._write_held_call(target, call_id, "".join(self._held_arguments))
         if not (item := self._open):
             return
-        self._open, item["status"] = None, status
+        self._open = None
+        # A built-in call's item exists only if the call is whole.
+        item["status"] = status if "name" in item or "content" in item else "completed"
         if item["type"] == "function_call":
             yield self._event("function_call_arguments.done", name=item["name"], arguments=item["arguments"])
-        elif item["type"] == "custom_tool_call":
-            item["input"], self._custom_arguments = custom_input(self._custom_arguments), ""
-            yield self._event("custom_tool_call_input.delta", delta=item["input"])
-            yield self._event("custom_tool_call_input.done", input=item["input"])
-        else:
-            content = item["content"][0]
-            extra = {"logprobs": content["logprobs"]} if "logprobs" in content else {}
-            yield self._event(f"{content['type']}.done", content_index=0, text=content["text"], **extra)
+        elif "content" in item:
+            [content] = item["content"]
+            scores = {"logprobs": content["logprobs"]} if "logprobs" in content else {}
+            yield self._event(f"{content['type']}.done", content_index=0, text=content["text"], **scores)
             yield self._event("content_part.done", content_index=0, part=content)
+            if item["type"] == "reasoning" and self._wants_summary:
+                yield from self._write_summary(item, content["text"])
         yield {"type": "response.output_item.done", "output_index": len(self._items) - 1, "item": item}
 
-    def _item_id(self, prefix: str) -> str:
-        return f"{prefix}_{self._response['id'].removeprefix('resp_')}{len(self._items):02x}"
+    def _write_held_call(self, target: ToolTarget, call_id: str, arguments: str) -> Iterator[Json]:
+        if not (built_in := target.built_in):
+            text = self._items[-1]["input"] = custom_input(arguments)
+            yield self._event("custom_tool_call_input.delta", delta=text)
+            yield self._event("custom_tool_call_input.done", input=text)
+            return
+        parsed = None
+        with suppress(ValueError, RecursionError):  # A call that was cut short cannot be run.
+            parsed = json.loads(arguments)
+        if isinstance(parsed, dict):
+            fields = {"type": built_in.call_type, "call_id": call_id} | built_in.write_call(parsed)
+            yield self._begin_item("tc", fields)
+
+    def _write_summary(self, item: Json, text: str) -> Iterator[Json]:
+        """Many clients show only the summary, so it is given the reasoning itself."""
+        item["summary"].append(part := {"type": "summary_text", "text": ""})
+        yield self._event("reasoning_summary_part.added", summary_index=0, part=part)
+        part["text"] = text
+        yield self._event("reasoning_summary_text.delta", summary_index=0, delta=text)
+        yield self._event("reasoning_summary_text.done", summary_index=0, text=text)
+        yield self._event("reasoning_summary_part.done", summary_index=0, part=part)
 
     def _event(self, name: str, /, **fields: object) -> Json:
         place = {"item_id": self._items[-1]["id"], "output_index": len(self._items) - 1}
         return {"type": f"response.{name}", **place, **fields}
+
+
+class CompactionBuilder(ResponseBuilder):
+    """Builds a response whose one item holds the model's summary of the conversation."""
+
+    def __init__(self, body: ResponsesBody, output: ChatOutput, kept: Sequence[Item], call: Call) -> None:
+        """The `kept` items go into that item as they are."""
+        super().__init__(body, output, {}, call)
+        self._kept, self._summary = kept, list[str]()
+
+    def _add(self, part: Part) -> Iterator[Json]:
+        if part.kind == "content":
+            self._summary.append(part.text)
+        return iter(())
+
+    def _finish(self, *, is_cut: bool) -> Iterator[Json]:
+        content = pack("".join(self._summary).strip(), self._kept)
+        yield self._begin_item("cmp", {"type": "compaction", "encrypted_content": content})
+        yield from super()._finish(is_cut=False)  # A summary that has reached its length is still one.
+
+
+def _describe_format(layout: TextFormat) -> Json:
+    if layout.type != "json_schema":
+        return {"type": layout.type}
+    return layout.model_dump(by_alias=True) | {
+        "description": layout.description or "",
+        "strict": bool(layout.strict),
+    }

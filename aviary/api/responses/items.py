@@ -1,43 +1,114 @@
-"""A response's input items, read as a chat."""
+"""A response's input items, as they are sent and as they are listed."""
 
-import json
-from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
 
 from aviary.api.bodies import Lenient
-from aviary.api.openai.messages import CalledFunction, Content, ContentPart, ToolCall, read_content
-from aviary.api.responses.tools import function_name
+from aviary.api.openai.fields import JsonSchema
+from aviary.api.openai.messages import Content, ContentPart, ReasoningOptions
+from aviary.api.openai.tools import MAX_TOOLS
+from aviary.api.responses.tools import ResponseTool, ToolUpdate
 from aviary.api.wire.encoding import Json
-from aviary.engine.request import IMAGE_MARK
+from aviary.config.base import Section
 from aviary.errors import InvalidRequest, UnsupportedParameter
 
-_REQUIRED = {
+# No model here could make anything of these. A response header names them.
+LEFT_OUT = (
+    *("image_generation_call", "mcp_list_tools", "mcp_approval_request", "mcp_approval_response"),
+    *("video_metadata_call", "video_metadata_call_output", "video_read_call", "video_read_call_output"),
+    "reasoning_deadline",
+)
+# Each type, and the fields that it must have.
+_REQUIRED: dict[str, tuple[str, ...]] = {
     "message": ("role", "content"),
-    "function_call": ("call_id", "name", "arguments"),
-    "custom_tool_call": ("call_id", "name", "input"),
-    "function_call_output": ("call_id", "output"),
-    "custom_tool_call_output": ("call_id", "output"),
-    "item_reference": ("id",),
     "reasoning": (),
-    # Records of hosted tools, from a conversation that began elsewhere. Later messages tell the rest.
+    "item_reference": ("id",),
+    "function_call": ("call_id", "name", "arguments"),
+    "function_call_output": ("output",),
+    "custom_tool_call": ("call_id", "name", "input"),
+    "custom_tool_call_output": ("call_id", "output"),
+    "shell_call": ("call_id", "action"),
+    "shell_call_output": ("call_id", "output"),
+    "local_shell_call": ("action",),
+    "local_shell_call_output": ("output",),
+    "apply_patch_call": ("call_id", "operation"),
+    "apply_patch_call_output": ("call_id",),
+    "computer_call": ("call_id",),
+    "computer_call_output": ("call_id", "output"),
+    "tool_search_call": (),
+    "tool_search_output": ("tools",),
+    "additional_tools": ("tools",),
+    "configuration_update": (),
+    "compaction": ("encrypted_content",),
+    "compaction_trigger": (),
+    "current_time_reminder": ("current_time",),
+    # Records of hosted tools, from a conversation that began elsewhere.
     "web_search_call": (),
     "file_search_call": (),
+    "code_interpreter_call": (),
+    "mcp_call": ("name",),
+    "clock_call": ("call_id",),
+    "clock_call_output": ("call_id", "output"),
+    "program": ("call_id", "code"),
+    "program_output": ("call_id", "result"),
+    **dict.fromkeys(LEFT_OUT, ()),
+}
+# What a listed item or part must have, and a request may leave out.
+_LISTED_DEFAULTS: dict[str, Json] = {
+    "output_text": {"annotations": [], "logprobs": []},
+    "input_image": {"detail": "auto"},
+    "reasoning": {"summary": []},
+    "shell_call": {"environment": None},
+    "shell_call_output": {"max_output_length": None},
 }
 
 
+class TextFormat(JsonSchema):
+    type: Literal["text", "json_object", "json_schema"]
+
+
+class TextOptions(Section):
+    format: TextFormat = TextFormat(type="text")
+    verbosity: Literal["low", "medium", "high"] | None = None
+
+
 class Item(Lenient):
+    """The fields of all types in one class, so that a mistake gets one error and not one for each type."""
+
+    PLACE: ClassVar[str] = "input"
+
     type: str | None = None
     id: str | None = None
     status: str | None = None
+    # Messages and reasoning.
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: Content | None = None
-    summary: list[ContentPart] | None = None
+    summary: Annotated[list[ContentPart], Field(fail_fast=True)] | None = None
+    encrypted_content: str | None = None
+    current_time: str | None = None
+    # Calls.
     call_id: str | None = None
     name: str | None = None
     namespace: str | None = None
-    arguments: str | None = None
+    server_label: str | None = None
+    arguments: Any = None
     input: str | None = None
-    output: Content | None = None
+    action: Any = None
+    actions: Any = None
+    operation: Any = None
+    queries: Any = None
+    code: str | None = None
+    # Results.
+    output: Annotated[Content | list[Any] | dict[str, Any] | None, Field(union_mode="left_to_right")] = None
+    outputs: Any = None
+    result: str | None = None
+    results: Any = None
+    error: Any = None
+    # Settings.
+    tools: Annotated[list[ResponseTool], Field(max_length=MAX_TOOLS)] | ToolUpdate | None = None
+    reasoning: ReasoningOptions | None = None
+    text: TextOptions | None = None
 
     @property
     def kind(self) -> str:
@@ -51,60 +122,17 @@ class Item(Lenient):
         if missing := [name for name in _REQUIRED[self.kind] if getattr(self, name) is None]:
             raise InvalidRequest(f"{param}.{missing[0]} is required.", param=f"{param}.{missing[0]}")
 
-    def listed(self, name: str) -> Json:
-        """As `input_items` shows it."""
-        item: Json = (
-            {"id": name, "status": "completed"} | self.model_dump(exclude_none=True) | {"type": self.kind}
-        )
-        if self.kind == "message":
-            said = read_content(self.content, "")
-            text = IMAGE_MARK.sub("", said["content"]) if "images" in said else said["content"]
-            part: Json = {"type": "output_text", "annotations": [], "logprobs": []}
-            item["content"] = [
-                (part if self.role == "assistant" else {"type": "input_text"}) | {"text": text}
-            ]
-            images = (
-                each
-                for each in self.content or ()
-                if isinstance(each, ContentPart) and each.type == "input_image"
-            )
-            item["content"] += [{"detail": "auto"} | each.model_dump(exclude_none=True) for each in images]
+    def as_sent(self) -> Json:
+        return self.model_dump(by_alias=True, exclude_unset=True) | {"type": self.kind}
+
+
+def as_listed(item: Json) -> Json:
+    """Complete a stored item, so that it has the shape in which `input_items` lists its type."""
+    item = {"status": "completed"} | _LISTED_DEFAULTS.get(item["type"], {}) | item
+    if item["type"] != "message":
         return item
-
-
-def read_messages(items: Sequence[Item], earlier: int) -> list[Json]:
-    """The first `earlier` items are a previous response's."""
-    messages: list[Json] = []
-
-    def open_turn(*fields: str) -> Json:
-        """The assistant's reasoning, text and calls are one turn, as long as they come in that order."""
-        if not messages or messages[-1]["role"] != "assistant" or any(map(messages[-1].get, fields)):
-            messages.append({"role": "assistant", "content": ""})
-        return messages[-1]
-
-    for index, item in enumerate(items, -earlier):
-        param = f"input[{index}]"
-        if item.kind == "message" and item.role == "assistant":
-            open_turn("content").update(read_content(item.content, f"{param}.content"))
-        elif item.kind == "message":
-            role = "system" if item.role == "developer" else item.role
-            messages.append({"role": role} | read_content(item.content, f"{param}.content"))
-        elif item.kind.endswith("_output"):
-            result = read_content(item.output, f"{param}.output")
-            messages.append({"role": "tool", "tool_call_id": item.call_id} | result)
-        elif item.kind in ("function_call", "custom_tool_call"):
-            open_turn().setdefault("tool_calls", []).append(_read_call(item))
-        elif item.kind == "reasoning" and (thought := _read_thought(item)):
-            open_turn("content", "tool_calls", "reasoning_content")["reasoning_content"] = thought
-    return messages
-
-
-def _read_call(item: Item) -> dict[str, Any]:
-    arguments = item.arguments if item.kind == "function_call" else json.dumps({"input": item.input})
-    function = CalledFunction(name=function_name(item.name or "", item.namespace), arguments=arguments or "")
-    return ToolCall(id=item.call_id or "", function=function).for_template()
-
-
-def _read_thought(item: Item) -> str:
-    parts = item.content or item.summary or []
-    return parts if isinstance(parts, str) else "\n".join(part.text or "" for part in parts)
+    text_type = "output_text" if item["role"] == "assistant" else "input_text"
+    content = item["content"]
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    typed = (part | {"type": text_type} if part["type"].endswith("text") else part for part in parts)
+    return item | {"content": [_LISTED_DEFAULTS.get(part["type"], {}) | part for part in typed]}

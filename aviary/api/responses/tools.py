@@ -2,32 +2,55 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-from pydantic import ConfigDict, Field
+from pydantic import Field
 
 from aviary.api.bodies import Lenient
-from aviary.api.openai.messages import MAX_TOOLS, AllowedTools, Function, FunctionName, ToolMode, read_tools
+from aviary.api.notices import leave_out
+from aviary.api.openai.tools import MAX_TOOLS, Function, FunctionName, ToolMode, custom_function, read_tools
+from aviary.api.responses.client_tools import CLIENT_TOOLS, ClientTool
+from aviary.api.wire.encoding import Json
 from aviary.engine.request import Tools
 from aviary.errors import InvalidRequest, UnsupportedParameter
 
-_CALLABLE = ("function", "custom")
+_NAMED_TYPES = ("function", "custom", "namespace")
+_LONGEST_NAME = 128
+_SCREEN_FIELDS = {"display_width", "display_height", "environment"}
 
 
 class PlainTool(Lenient):
-    model_config = ConfigDict(extra="allow")  # The response repeats its tools.
+    PLACE: ClassVar[str] = "tools"
 
-    type: Annotated[str, Field(max_length=100)]
+    type: Annotated[str, Field(max_length=100)] = ""  # Only those in an MCP server's listing have none.
     name: FunctionName | None = None
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
     format: dict[str, Any] | None = None
-    allowed_callers: list[str] | None = None
+    allowed_callers: Annotated[list[str], Field(fail_fast=True)] | None = None
+    execution: str | None = None
+    environment: str | dict[str, Any] | None = None
+    display_width: int | None = None
+    display_height: int | None = None
 
-    def shown(self) -> dict[str, Any]:
-        usual = {"parameters": None, "strict": None} if self.type == "function" else {}
+    @property
+    def is_for_the_client(self) -> bool:
+        """Whether the model calls it and the client runs it. The others would need OpenAI's servers."""
+        if "direct" not in (self.allowed_callers or ["direct"]):
+            return False
+        if self.type == "tool_search":
+            return self.execution == "client"
+        if self.type == "shell" and isinstance(self.environment, dict):
+            return self.environment.get("type") == "local"
+        return self.type in _NAMED_TYPES or self.type in CLIENT_TOOLS
+
+    def names_unknown_fields(self) -> bool:
+        return self.is_for_the_client  # The header names a hosted tool as a whole.
+
+    def shown(self) -> Json:
+        """Return it as the response repeats it."""
+        usual = dict.fromkeys(("description", "parameters", "strict")) if self.type == "function" else {}
         return usual | self.model_dump(exclude_unset=True)
 
 
@@ -36,6 +59,8 @@ class ResponseTool(PlainTool):
 
 
 class ToolName(Lenient):
+    PLACE: ClassVar[str] = "tool_choice"
+
     type: str
     name: str = ""
     namespace: str | None = None
@@ -46,85 +71,144 @@ class ChosenTool(ToolName):
     tools: Annotated[list[ToolName], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
 
 
-class ToolTarget(NamedTuple):
-    """What a function of the model's stands for."""
+class ToolEntry(Lenient):
+    PLACE: ClassVar[str] = "input.tools"
 
+    definition: ResponseTool | None = None
+    reference: ToolName | None = None
+
+
+class ToolUpdate(Lenient):
+    PLACE: ClassVar[str] = "input.tools"
+
+    add: Annotated[list[ToolEntry], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
+    remove: Annotated[list[ToolName], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
+    replace: Annotated[list[ToolEntry], Field(max_length=MAX_TOOLS)] | None = None
+
+
+class ToolTarget(NamedTuple):
+    """The tool that one of the model's functions stands for."""
+
+    function: Function
+    type: str
     name: str
-    namespace: str | None
-    is_custom: bool
+    namespace: str | None = None
+
+    @property
+    def built_in(self) -> ClientTool | None:
+        return CLIENT_TOOLS.get(self.type)
 
 
 def function_name(name: str, namespace: str | None) -> str:
     return f"{namespace}.{name}" if namespace else name
 
 
-def custom_input(arguments: str) -> str:
-    with suppress(ValueError, LookupError, TypeError, RecursionError):
-        return str(json.loads(arguments)["input"])
-    return arguments
-
-
 class Toolbox:
-    def __init__(self, given: Sequence[ResponseTool], choice: ToolMode | ChosenTool, parallel: bool) -> None:
-        self.targets: dict[str, ToolTarget] = {}
-        self.ignored: list[str] = []
-        functions = [each for index, tool in enumerate(given) for each in self._read(tool, f"tools[{index}]")]
-        if len(functions) > MAX_TOOLS:
-            raise InvalidRequest(
-                f"A request may have {MAX_TOOLS} tools, in all its namespaces.", param="tools"
-            )
-        if choice == "required" and self.ignored and not functions:
-            raise _cannot_run(given[0].type)
-        is_one = isinstance(choice, ChosenTool) and choice.type != "allowed_tools"
-        self.tools: Tools | None = read_tools(functions, self._choose(choice), parallel and not is_one)
+    """A request's tools, as its items add and remove them."""
 
-    def _read(self, tool: PlainTool, param: str, namespace: str | None = None) -> Iterator[Function]:
-        if tool.type in (*_CALLABLE, "namespace") and not tool.name:
-            raise InvalidRequest(f"The parameter {param}.name is required.", param=f"{param}.name")
-        if tool.type == "namespace" and isinstance(tool, ResponseTool):
-            for index, inner in enumerate(tool.tools):
-                yield from self._read(inner, f"{param}.tools[{index}]", tool.name)
-        elif tool.type not in _CALLABLE or "direct" not in (tool.allowed_callers or ["direct"]):
-            self.ignored.append(f"tools:{tool.type if tool.type not in _CALLABLE else tool.name}")
-        elif len(name := function_name(tool.name or "", namespace)) > 128:
-            raise InvalidRequest(
-                "A tool's name and namespace may have 127 characters.", param=f"{param}.name"
-            )
-        else:
-            self.targets[name] = ToolTarget(tool.name or "", namespace, tool.type == "custom")
-            parameters = self._custom_parameters(tool) if tool.type == "custom" else tool.parameters
-            yield Function(name=name, description=tool.description, parameters=parameters, strict=tool.strict)
+    def __init__(self, given: Sequence[ResponseTool]) -> None:
+        self.targets: dict[str, ToolTarget] = {}  # By the function's name.
+        self._offered: set[str] = set()
+        self._namespaces: dict[str | None, set[str]] = {}
+        self._hosted: list[str] = []
+        if len(self.add(given, "tools")) > len(self.targets):
+            raise InvalidRequest("Two tools have the same name.", param="tools")
 
-    def _custom_parameters(self, tool: PlainTool) -> dict[str, Any]:
-        description = "The tool's whole input, as free text."
-        if tool.format and tool.format.get("type") == "grammar":
-            self.ignored.append(f"tools:{tool.name}.format")  # The model reads it, and is not bound by it.
-            description += (
-                f" It must fit this {tool.format.get('syntax')} grammar:\n{tool.format.get('definition')}"
-            )
-        properties = {"input": {"type": "string", "description": description}}
-        return {"type": "object", "properties": properties, "required": ["input"]}
+    def add(self, tools: Sequence[ResponseTool], param: str) -> list[str]:
+        """Offer tools, in place of any of the same name. Returns the names of their functions."""
+        names = []
+        for index, tool in enumerate(tools):
+            for target in self._read(tool, f"{param}[{index}]"):
+                names.append(name := target.function.name)
+                self.targets[name] = target
+                self._namespaces.setdefault(target.namespace, set()).add(name)
+                if len(self.targets) > MAX_TOOLS:
+                    raise InvalidRequest(f"A request may have {MAX_TOOLS:,} tools in all.", param=param)
+        self._offered.update(names)
+        return names
 
-    def _choose(self, choice: ToolMode | ChosenTool) -> ToolMode | AllowedTools:
+    def update(self, change: ToolUpdate, param: str) -> None:
+        if change.replace is not None:
+            self._offered.clear()
+        for reference in change.remove:
+            self._offered.difference_update(self._functions_of(reference))
+        for entry in (*change.add, *(change.replace or ())):
+            if entry.definition:
+                self.add([entry.definition], param)
+            if entry.reference:
+                self._offered.update(self._functions_of(entry.reference))
+
+    def choose(self, choice: ToolMode | ChosenTool, parallel: bool) -> Tools | None:
+        functions = [target.function for name, target in self.targets.items() if name in self._offered]
         if isinstance(choice, str):
-            return choice
-        chosen, mode = (
-            (choice.tools, choice.mode) if choice.type == "allowed_tools" else ([choice], "required")
-        )
-        names = [function_name(each.name, each.namespace) for each in chosen if each.type in _CALLABLE]
-        spaces = {each.name for each in chosen if each.type == "namespace"}
-        names += [name for name, target in self.targets.items() if target.namespace in spaces]
+            if choice == "required" and self._hosted and not functions:
+                raise _cannot_run(self._hosted[0])
+            return read_tools(functions, choice, None, parallel)
+        is_list = choice.type == "allowed_tools"
+        chosen = choice.tools if is_list else [choice]
+        mode: ToolMode = choice.mode if is_list else "required"
+        names = [name for each in chosen for name in self._functions_of(each)]
         if not names and mode == "required":
             raise _cannot_run(chosen[0].type if chosen else "none")
-        allowed = {
-            "mode": mode,
-            "tools": [{"type": "function", "function": {"name": name}} for name in names],
-        }
-        return (
-            AllowedTools.model_validate({"type": "allowed_tools", "allowed_tools": allowed})
-            if names
-            else "none"
+        return read_tools(functions, mode if names else "none", names or None, parallel and is_list)
+
+    def _functions_of(self, reference: ToolName) -> list[str]:
+        if reference.type == "namespace":
+            return sorted(self._namespaces.get(reference.name, ()))
+        if reference.type in _NAMED_TYPES:
+            return [function_name(reference.name, reference.namespace)]
+        built_in = CLIENT_TOOLS.get("computer" if reference.type == "computer_use" else reference.type)
+        return [built_in.name] if built_in and built_in.name in self.targets else []
+
+    def _read(self, tool: PlainTool, param: str, space: ResponseTool | None = None) -> Iterator[ToolTarget]:
+        if not tool.type:
+            raise InvalidRequest(f"The parameter {param}.type is required.", param=f"{param}.type")
+        if not tool.is_for_the_client:
+            self._hosted.append(tool.type)
+            leave_out(f"tools:{tool.name if tool.type in _NAMED_TYPES else tool.type}")
+        elif built_in := CLIENT_TOOLS.get(tool.type):
+            yield ToolTarget(_built_in_function(tool, built_in), tool.type, built_in.name)
+        elif not tool.name:
+            raise InvalidRequest(f"The parameter {param}.name is required.", param=f"{param}.name")
+        elif tool.type != "namespace":
+            yield ToolTarget(
+                _function(tool, space, param), tool.type, tool.name, space.name if space else None
+            )
+        elif isinstance(tool, ResponseTool):
+            for index, inner in enumerate(tool.tools):
+                # The namespace's description is given once, with its first tool.
+                described = tool if index == 0 else ResponseTool(type=tool.type, name=tool.name)
+                yield from self._read(inner, f"{param}.tools[{index}]", described)
+        else:
+            raise InvalidRequest("A namespace cannot hold another.", param=param)
+
+
+def _function(tool: PlainTool, space: ResponseTool | None, param: str) -> Function:
+    name, description = function_name(tool.name or "", space.name if space else None), tool.description
+    if len(name) > _LONGEST_NAME:
+        raise InvalidRequest(
+            f"A tool's name and namespace may have {_LONGEST_NAME - 1} characters.", param=f"{param}.name"
         )
+    if space and space.description:
+        description = f"{description or ''}\n\nAbout all {space.name} tools: {space.description}".lstrip()
+    if tool.type == "custom":
+        has_grammar = tool.format and tool.format.get("type") == "grammar"
+        return custom_function(name, description, tool.format if has_grammar else None)
+    return Function(name=name, description=description, parameters=tool.parameters, strict=tool.strict)
+
+
+def _built_in_function(tool: PlainTool, built_in: ClientTool) -> Function:
+    """Its calls become typed items, so they are bound to the schema. A client's own schema is not."""
+    description = tool.description or built_in.description
+    if setting := tool.model_dump(include=_SCREEN_FIELDS, exclude_none=True):
+        description += f" It runs in: {json.dumps(setting, ensure_ascii=False)}"
+    own = tool.parameters if tool.type == "tool_search" else None
+    return Function(
+        name=built_in.name,
+        description=description,
+        parameters=own or built_in.parameters,
+        strict=None if own else True,
+    )
 
 
 def _cannot_run(kind: str) -> UnsupportedParameter:

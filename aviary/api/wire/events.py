@@ -13,6 +13,7 @@ from aviary.api.wire.encoding import PIECE_BYTES, Json, encode_pieces
 from aviary.api.wire.positions import Progress
 from aviary.errors import AviaryError
 
+DONE = b"data: [DONE]\n\n"
 UNREAD_S = 60  # A client that takes nothing for so long is dropped.
 _CHECK_S = 5
 _HEADERS = {"cache-control": "no-store", "x-accel-buffering": "no"}
@@ -22,6 +23,7 @@ class Framing(NamedTuple):
     """How one protocol writes its streams."""
 
     describe_error: Callable[[AviaryError], Json]
+    after_error: Callable[[AviaryError], Json] | None = None  # A last event, after the error's.
     is_named: bool = False  # An `event:` line repeats each event's `type`.
     is_numbered: bool = False  # Each event has a `sequence_number`.
     ping: Json | None = None  # The keep-alive event. Without one, comments serve.
@@ -39,13 +41,18 @@ class EventStream(Response):
         framing: Framing,
         keep_alive_s: float,
         progress: Progress | None = None,
+        *,
+        skipped: int = 0,
     ) -> None:
-        """With `progress`, events get ids, and those that the client has had are left out."""
+        """With `progress`, events get ids, and those that the client has had are left out.
+
+        Without it, `skipped` is how many the caller has left out.
+        """
         self.status_code, self.background = 200, None
         self.init_headers(_HEADERS)
         self._events, self._framing, self._progress = events, framing, progress
         self._keep_alive_s = keep_alive_s
-        self._sent = progress.total if progress else 0
+        self._sent = progress.total if progress else skipped
         self._writing_since: float | None = None
         self._is_mid_event = False
 
@@ -72,8 +79,11 @@ class EventStream(Response):
                     for piece in self._encode(event, id_line):
                         yield piece
                     self._sent += 1
-        except Exception as error:
-            yield b"".join(self._encode(self._framing.describe_error(as_known_error(error))))
+        except Exception as failure:
+            error = as_known_error(failure)
+            for describe in filter(None, (self._framing.describe_error, self._framing.after_error)):
+                yield b"".join(self._encode(describe(error)))
+                self._sent += 1
         else:
             if self._framing.ending:
                 yield self._framing.ending

@@ -1,0 +1,244 @@
+"""Reads Anthropic's turns and their content blocks as chat messages."""
+
+import json
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, model_validator
+
+from aviary.api.anthropic.tools import Toolbox, ToolChange
+from aviary.api.bodies import Lenient
+from aviary.api.images import FILE_SCHEME
+from aviary.api.notices import leave_out
+from aviary.api.openai.messages import join_content, tool_call
+from aviary.api.wire.encoding import Json
+from aviary.engine.request import Effort, image_mark
+from aviary.errors import InvalidRequest, UnsupportedParameter
+
+# Claude Code's changes with every request, and would defeat the cache.
+_BILLING = "x-anthropic-billing-header:"
+# No model here could make anything of these. A response header names them.
+_LEFT_OUT = ("redacted_thinking", "mcp_tool_listing", "fallback")
+_CALLS = ("tool_use", "server_tool_use", "mcp_tool_use")
+
+Images = dict[str, str]  # The source of each mark.
+
+
+class Source(Lenient):
+    PLACE: ClassVar[str] = "messages.content.source"
+
+    type: str = ""
+    media_type: str = ""
+    data: str | None = None
+    url: str | None = None
+    file_id: str | None = None
+    content: "Blocks | None" = None
+
+
+class Block(Lenient):
+    """The fields of all types in one class, so that a mistake gets one error and not one for each type."""
+
+    PLACE: ClassVar[str] = "messages.content"
+
+    type: str
+    text: str = ""
+    thinking: str = ""
+    # Images, documents and search results.
+    source: Source | str = ""
+    title: str = ""
+    context: str = ""
+    # Calls.
+    id: str = ""
+    name: str = ""
+    server_name: str = ""
+    input: Any = None
+    # Results.
+    tool_use_id: str = ""
+    content: "Blocks" = ""
+    record: Any = None  # What a hosted tool returned, or a browser's state.
+    is_error: bool = False
+    status: Literal["running", "completed", "failed"] = "completed"
+    # Tools.
+    tool_name: str = ""
+    tool: ToolChange | None = None
+    tool_changes: "Annotated[list[Block], Field(fail_fast=True)] | None" = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _set_record_apart(cls, given: Any) -> Any:
+        """Set apart the contents that are no blocks, and are shown to the model as JSON."""
+        kind = str(given.get("type")) if isinstance(given, dict) else ""
+        if kind == "browser_state":
+            state = dict.fromkeys(("tabs", "state_changes"))
+            return given | state | {"record": {key: given.get(key) for key in state}}
+        if kind.endswith("_tool_result") and kind != "mcp_tool_result":
+            return given | {"content": "", "record": given.get("content")}
+        return given
+
+    def as_text(self, param: str, images: Images | None = None) -> str:
+        """An image gives its mark, and is added to `images`."""
+        match self.type:
+            case "text":
+                return "" if self.text.startswith(_BILLING) else self.text
+            case "image" if images is not None:
+                source = self._image_source(param)
+                images[mark := image_mark(source)] = source
+                return mark
+            case "document":
+                return _join(self.title, self.context, self._document_text(param, images))
+            case "search_result":
+                origin = self.source if isinstance(self.source, str) else ""
+                return _join(self.title, origin, text_of(self.content, f"{param}.content"))
+            case "tool_reference":
+                return f"The tool {self.tool_name} can be called."
+            case "browser_state":
+                return _describe_record(self.record)
+        raise UnsupportedParameter(
+            f"{param} is of type {self.type[:50]!r}, which is not supported there.", param=param
+        )
+
+    def as_result(self, param: str) -> Json:
+        images: Images = {}
+        text = text_of(self.content, f"{param}.content", images)
+        if self.record is not None:
+            text = _describe_record(self.record)
+        if self.is_error or self.status != "completed":
+            text = f"{'Still running' if self.status == 'running' else 'Error'}: {text}"
+        return {"role": "tool", "tool_call_id": self.tool_use_id} | join_content([text], images)
+
+    def _image_source(self, param: str) -> str:
+        match self.source:
+            case Source(type="base64", data=str(data)):
+                return f"data:;base64,{data}"
+            case Source(type="url", url=str(url)):
+                return url
+            case Source(type="file", file_id=str(file_id)):
+                return FILE_SCHEME + file_id
+        raise InvalidRequest(f"{param}.source needs base64 data, a url or a file_id.", param=param)
+
+    def _document_text(self, param: str, images: Images | None) -> str:
+        match self.source:
+            case Source(type="text", data=str(data)):
+                return data
+            case Source(type="content", content=content) if content is not None:
+                return text_of(content, f"{param}.source.content", images)
+        raise UnsupportedParameter(
+            f"{param} is not a plain-text document. Send its text, in a source of type text or content.",
+            param=f"{param}.source",
+        )
+
+
+Blocks = str | Annotated[list[Block], Field(fail_fast=True)]
+
+
+def text_of(content: Blocks, param: str, images: Images | None = None) -> str:
+    if isinstance(content, str):
+        return content
+    return _join(*(block.as_text(f"{param}[{at}]", images) for at, block in enumerate(content)))
+
+
+def _join(*texts: str) -> str:
+    return "\n".join(filter(None, texts))
+
+
+def _describe_record(record: Any) -> str:
+    return json.dumps(_readable(record), ensure_ascii=False)
+
+
+def _readable(value: Any) -> Any:
+    """Return a record without what is encrypted for Anthropic's servers, or is a binary file."""
+    if isinstance(value, list):
+        return list(map(_readable, value))
+    if not isinstance(value, dict):
+        return value
+    is_binary = value.get("type") == "base64"
+    unreadable = [key for key in value if key.startswith("encrypted_") or (is_binary and key == "data")]
+    leave_out(*(f"messages.content.{key}" for key in unreadable))
+    return {key: _readable(each) for key, each in value.items() if each is not None and key not in unreadable}
+
+
+class TurnOptions(Lenient):
+    PLACE: ClassVar[str] = "messages.output_config"
+
+    effort: Effort | None = None
+
+
+class Turn(Lenient):
+    PLACE: ClassVar[str] = "messages"
+
+    role: Literal["user", "assistant", "system"]
+    content: Blocks | None = None
+    clear_at: Literal["next_user_message", "never"] = "never"
+    output_config: TurnOptions = TurnOptions()
+
+
+class History:
+    """Blocks that add or remove tools change `toolbox`."""
+
+    def __init__(self, turns: Sequence[Turn], toolbox: Toolbox) -> None:
+        self.messages: list[Json] = []
+        self.effort: Effort | None = None  # What a system turn asks of the answer to come.
+        self._toolbox = toolbox
+        last_user = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=0)
+        for at, turn in enumerate(turns):
+            if turn.content is None and turn.role != "system":
+                raise InvalidRequest(f"messages[{at}].content is required.", param=f"messages[{at}].content")
+            self.effort = turn.output_config.effort or (None if turn.role == "assistant" else self.effort)
+            is_cleared = turn.clear_at == "next_user_message" and at < last_user
+            self._read(turn, f"messages[{at}].content", is_cleared)
+
+    def _read(self, turn: Turn, param: str, is_cleared: bool) -> None:
+        blocks = [Block(type="text", text=turn.content)] if isinstance(turn.content, str) else turn.content
+        draft, has_results = _Draft(turn.role), False
+        for index, block in enumerate(blocks or ()):
+            place = f"{param}[{index}]"
+            if block.type.endswith("tool_result"):
+                if draft.calls:  # A hosted tool's result stands in the turn that called it.
+                    self.messages.append(draft.message())
+                    draft = _Draft(turn.role)
+                self.messages.append(block.as_result(place))
+                has_results = True
+            elif block.type in _CALLS and turn.role == "assistant":
+                name = f"{block.server_name}.{block.name}" if block.server_name else block.name
+                draft.calls.append(tool_call(block.id, name, block.input or {}))
+            elif block.type == "thinking":
+                draft.thoughts.append(block.thinking)
+            elif block.type in ("tool_addition", "tool_removal"):
+                self._change_tools(block, place)
+            elif block.type == "compaction":
+                self._read_compaction(block, place)
+                has_results = True
+            elif block.type in _LEFT_OUT:
+                leave_out(f"messages.content:{block.type}")
+            elif not is_cleared:
+                draft.texts.append(block.as_text(place, draft.images))
+        keeps_empty_turn = turn.role != "system" and not has_results
+        if draft.texts or draft.calls or draft.thoughts or keeps_empty_turn:
+            self.messages.append(draft.message())
+
+    def _change_tools(self, block: Block, param: str) -> None:
+        if not block.tool:
+            raise InvalidRequest(f"{param}.tool is required.", param=f"{param}.tool")
+        self._toolbox.change(block.tool, is_added=block.type == "tool_addition")
+
+    def _read_compaction(self, block: Block, param: str) -> None:
+        """Replace the turns so far with the block's summary. One without a summary changes nothing."""
+        for index, change in enumerate(block.tool_changes or ()):
+            self._change_tools(change, f"{param}.tool_changes[{index}]")
+        if summary := text_of(block.content, f"{param}.content"):
+            self.messages = [
+                {"role": "user", "content": f"A summary of the conversation so far:\n\n{summary}"}
+            ]
+
+
+class _Draft:
+    """The parts of one message, as its blocks are read."""
+
+    def __init__(self, role: str) -> None:
+        self._role = role
+        self.texts, self.thoughts, self.calls, self.images = list[str](), list[str](), list[Json](), Images()
+
+    def message(self) -> Json:
+        message = {"role": self._role} | join_content(list(filter(None, self.texts)), self.images)
+        message |= {"reasoning_content": "".join(self.thoughts)} if self.thoughts else {}
+        return message | ({"tool_calls": self.calls} if self.calls else {})

@@ -1,0 +1,76 @@
+"""A chat's answer as reasoning, text and calls. Every protocol writes its events from this form alone."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from typing import NamedTuple
+
+from aviary.api.call import Call, RunOutput
+from aviary.engine.outputs.answer import Answer
+from aviary.engine.outputs.tool_calls import Part
+from aviary.engine.request import Delta, Logprob, Request
+
+
+class Usage(NamedTuple):
+    """A request's tokens so far."""
+
+    prompt: int
+    cached: int  # Of the prompt.
+    completion: int
+    reasoning: int = 0  # Of the completion.
+
+    @classmethod
+    def of(cls, run: RunOutput, reasoning: int = 0) -> "Usage":
+        return cls(run.prepared.prompt_tokens, run.cached_tokens, run.completion_tokens, reasoning)
+
+
+class AnswerDelta(NamedTuple):
+    """What one choice has said since its last delta."""
+
+    choice: int
+    parts: list[Part]
+    logprobs: list[Logprob]
+    finish: str | None  # "stop", "length" or "tool_calls", in the last delta.
+    stop_string: str | None = None  # The one that ended it.
+    prompt_logprobs: Sequence[tuple[int, Logprob]] = ()  # Each with its token.
+
+
+class ChatOutput:
+    """Parses a run's text as it arrives."""
+
+    def __init__(self, run: RunOutput, request: Request, answer_id: str) -> None:
+        self.progress = run.progress
+        self.sampling = run.prepared.jobs[0].sampling  # With the model's defaults filled in.
+        self._run = run
+        self._answers = [
+            Answer(run.prepared, request.tools, f"{answer_id}{choice}") for choice in range(request.choices)
+        ]
+
+    def usage(self) -> Usage:
+        return Usage.of(self._run, sum(answer.reasoning_tokens for answer in self._answers))
+
+    async def __aiter__(self) -> AsyncIterator[AnswerDelta]:
+        async for choice, delta in self._run:
+            yield self._parse(choice, delta)
+
+    async def whole(self) -> list[AnswerDelta]:
+        """Wait for the end, and return one delta for each choice."""
+        wholes = []
+        for choice, delta in enumerate(await self._run.whole()):
+            if choice:
+                await asyncio.sleep(0)  # Many long choices would hold up other requests.
+            wholes.append(self._parse(choice, delta))
+        return wholes
+
+    def _parse(self, choice: int, delta: Delta) -> AnswerDelta:
+        answer = self._answers[choice]
+        parts = answer.push(delta)
+        logprobs = [] if self.sampling.logprobs is None else answer.logprobs(delta)
+        parsed = AnswerDelta(choice, parts, logprobs, answer.finish, answer.stop_string)
+        if choice or not delta.prompt_logprobs:
+            return parsed
+        prompt = self._run.prepared.jobs[0].prompt
+        return parsed._replace(prompt_logprobs=list(zip(prompt, delta.prompt_logprobs, strict=False)))
+
+
+async def start_chat(call: Call, model: str, request: Request, *, is_stream: bool) -> ChatOutput:
+    return ChatOutput(await call.start(model, request, is_stream=is_stream), request, call.answer_id)

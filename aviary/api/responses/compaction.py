@@ -1,0 +1,72 @@
+"""Has the model summarize a conversation, and packs the summary into an item that the client sends back.
+
+The item is only encoded, not encrypted: all that it holds came from the client or was written for it.
+"""
+
+import base64
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import accumulate, takewhile
+from typing import Annotated
+
+from pydantic import BaseModel, Field
+from pydantic_core import to_json
+
+from aviary.api.openai.messages import MAX_MESSAGES
+from aviary.api.responses.items import Item
+from aviary.api.wire.decoding import parse_body
+from aviary.engine.request import Conversation, Request, Thinking
+from aviary.errors import InvalidRequest
+
+SUMMARY_INTRODUCTION = "The conversation so far has been replaced with this summary of it:\n\n"
+_ASK = (
+    "Summarize our conversation so far, for someone who must carry on without seeing it. Give the goal, "
+    "the decisions, the facts and names that will be needed, what is done, and what remains. Write only "
+    "the summary."
+)
+_VERSION = "avc1."
+_SUMMARY_TOKENS = 2048
+
+
+class Packed(BaseModel):
+    summary: str
+    items: Annotated[list[Item], Field(max_length=MAX_MESSAGES, fail_fast=True)]  # They come before it.
+
+
+def summary_request(request: Request) -> Request:
+    """Turn a request for a conversation's next answer into one for its summary."""
+    [chat] = request.prompts
+    assert isinstance(chat, Conversation)
+    asking = replace(
+        chat,
+        messages=(*chat.messages, {"role": "user", "content": _ASK}),
+        tools=None,
+        answer_schema=None,
+        thinking=Thinking("none"),
+    )
+    length = {"max_tokens": request.sampling.max_tokens or _SUMMARY_TOKENS}
+    return replace(
+        request, prompts=(asking,), constraint=None, sampling=request.sampling.model_copy(update=length)
+    )
+
+
+def most_recent(items: Sequence[Item], most_bytes: int) -> list[Item]:
+    """Return the last of the items, as many as fit."""
+    sizes = accumulate(len(to_json(item.as_sent())) for item in reversed(items))
+    count = sum(1 for _ in takewhile(lambda size: size <= most_bytes, sizes))
+    return list(items[len(items) - count :])
+
+
+def pack(summary: str, items: Sequence[Item]) -> str:
+    content = to_json({"summary": summary, "items": [item.as_sent() for item in items]})
+    return _VERSION + base64.urlsafe_b64encode(content).decode()
+
+
+def unpack(content: str) -> Packed | None:
+    """Return None for an item that another service made."""
+    if not content.startswith(_VERSION):
+        return None
+    with suppress(ValueError, InvalidRequest):
+        return Packed.model_validate(parse_body(base64.urlsafe_b64decode(content.removeprefix(_VERSION))))
+    raise InvalidRequest("A compaction item has been cut or changed. Send it back whole.", param="input")
