@@ -5,7 +5,6 @@ python -m benchmarks.gpu
 
 import argparse
 import gc
-import os
 import random
 import statistics
 import tempfile
@@ -31,8 +30,7 @@ SAMPLING = {"temperature": 0.7, "top_p": 0.95}
 DECODING = [(1, 128), (1, 16384), (16, 512), (64, 512), (256, 512)]
 STEPS = 64
 PREFILL = (8, 2048)
-# After a plus sign comes a value of AVIARY_TRY.
-PRECISIONS = ["compiled", "bfloat16", "bfloat16+device_tokens", "fp8", "int4"]
+PRECISIONS = ["compiled", "bfloat16", "fp8", "int4"]
 
 _prompts = random.Random(0)
 
@@ -146,14 +144,13 @@ def main():
         torch.compiler.reset()
         del model
         token_bytes = 4 * CONFIG.num_hidden_layers * CONFIG.num_key_value_heads * CONFIG.head_dim
-        for case in (each for each in precisions if each not in ("transformers", "compiled")):
-            precision, _, os.environ["AVIARY_TRY"] = case.partition("+")
+        for precision in (each for each in precisions if each not in ("transformers", "compiled")):
             if precision == "fp8" and torch.cuda.get_device_capability() < (8, 9):
                 continue
             free_memory()
             start = time.perf_counter()
             engine = open_engine(Path(folder), None if precision == "bfloat16" else precision)
-            name = f"Aviary, {case}: ready in {time.perf_counter() - start:.0f} s"
+            name = f"Aviary, {precision}: ready in {time.perf_counter() - start:.0f} s"
             # A step reads the cache and every weight, but for the embeddings.
             unread = CONFIG.vocab_size * CONFIG.hidden_size * (2 if precision == "bfloat16" else 1)
             read = [

@@ -1,5 +1,7 @@
 """The device that a worker runs on, and its threads."""
 
+from collections.abc import Callable
+
 import torch
 
 from aviary.config.schema import ModelConfig
@@ -27,6 +29,17 @@ def count_threads(config: ModelConfig, neighbours: int = 1) -> int:
     """`neighbours` are the group's workers on this node, this one included."""
     reserved = config.scaling_config.num_cpus_per_worker
     return max(1, min(int(reserved or usable_cores()), usable_cores() // neighbours))
+
+
+def peak_bytes(work: Callable[[], object], device: str) -> int:
+    """Do some work on a GPU, and return the most memory that it held. A CPU's budget leaves room for any."""
+    if device == "cpu":
+        return 0
+    return_memory()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    work()
+    return torch.cuda.max_memory_reserved() - before
 
 
 def return_memory() -> None:

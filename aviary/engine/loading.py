@@ -1,6 +1,6 @@
 """Builds one rank's engine from a config and a local checkpoint, and warms it up."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from hashlib import sha256
@@ -16,7 +16,7 @@ from aviary.engine.core.drafting import MOST_ROWS
 from aviary.engine.core.engine import GenerationEngine
 from aviary.engine.core.images import ImageEncoder
 from aviary.engine.core.scheduler import SCORED_TOKENS
-from aviary.engine.devices import pick_device, return_memory, with_own_gpu
+from aviary.engine.devices import peak_bytes, pick_device, return_memory, with_own_gpu
 from aviary.engine.footprint import choose_path
 from aviary.engine.identity import identify_weights
 from aviary.engine.interface import Engine
@@ -24,6 +24,7 @@ from aviary.engine.kv_budget import KVBudget
 from aviary.engine.limits import Limits, resolve_dtype, resolve_limits
 from aviary.engine.plan import Runner
 from aviary.engine.runners.decoder import DecoderRunner
+from aviary.engine.runners.sampler import rehearse_scoring
 from aviary.engine.spec_decode.loading import load_proposer
 from aviary.engine.tasks import task_of
 from aviary.engine.tiers.disk import DiskTier
@@ -76,7 +77,7 @@ def load_engine(
 
         return PoolingEngine(config, folder, device, threads, vocabulary)
     runner: Runner
-    proposer = encoder = None
+    proposer = encoder = rehearse_image = None
     adapters = fetch_adapters(settings, weights=True) if adapters is None else adapters
     try:
         if isinstance(spec := choose_path(config, checkpoint).spec, FallbackSpec):
@@ -89,7 +90,7 @@ def load_engine(
             on_jax = start_kernels(config, resolve_dtype(config), group)
             whole = JaxDecoder(folder, on_jax, settings.model_init_kwargs, None, progress, adapters)
             proposer = load_proposer(config, folder, whole)
-            limits, budget = _allocate(config, whole, whole.spec, group, folder)
+            limits, budget = _allocate(config, whole, whole.spec, group, folder, whole.spec.vocab_size)
             runner = JaxRunner(whole, group)
         else:
             kernels = select_kernels(resolve_dtype(config), threads, device)
@@ -105,10 +106,17 @@ def load_engine(
                 packed=_packed(config),
             )
             if vision and not group.place.rank:
-                encoder = _load_encoder(config, folder, vision, threads)
+                encoder, rehearse_image = _load_encoder(config, folder, vision, threads)
             proposer = load_proposer(config, folder, decoder, group.place.rank)
             limits, budget = _allocate(
-                config, decoder, decoder.spec, group, folder, vision.whole_tokens if vision else 0
+                config,
+                decoder,
+                decoder.spec,
+                group,
+                folder,
+                decoder.spec.vocab_size,
+                vision.whole_tokens if vision else 0,
+                rehearse_image,
             )
             runner = DecoderRunner(decoder, group)
     except torch.OutOfMemoryError:
@@ -187,7 +195,9 @@ def _allocate(
     spec: ModelSpec | FallbackSpec,
     group: RankGroup,
     folder: Path,
+    vocab_size: int,
     whole_tokens: int = 0,
+    rehearse_image: Callable[[], None] | None = None,
 ) -> tuple[Limits, KVBudget]:
     device = decoder.kernels.device
     wanted = resolve_limits(config, spec.max_positions, usual=spec.usual_context)
@@ -197,11 +207,14 @@ def _allocate(
     # Buffers, graphs, cuBLAS and NCCL take their share first. What they leave is measured.
     if device != "cpu":
         decoder.allocate(1, _capacity(replace(wanted, whole_tokens=whole_tokens)))
+    # So do an image and log-probabilities, whose memory is taken only when a request asks for them.
+    scoring = partial(rehearse_scoring, _capacity(wanted).outputs, vocab_size, device)
+    passing_bytes = sum(peak_bytes(work, device) for work in (scoring, rehearse_image) if work)
     column_bytes = max(groups * decoder.block_bytes, 1)  # A block's worth of tokens, in every layer.
     budget = KVBudget(
         config, device, -(-layout.sequence_blocks(wanted.context, chunk) // groups) * column_bytes
     )
-    budget.bytes = decoder.kernels.cache_room(budget.bytes)
+    budget.bytes = decoder.kernels.cache_room(max(budget.bytes - passing_bytes, 0))
     slots = (
         group.minimum(_count_states(wanted, decoder.state_bytes, budget.bytes)) if spec.is_recurrent else 0
     )
@@ -245,11 +258,13 @@ def _warm_sampler(kernels: Kernels[Any], logits: torch.Tensor) -> None:
         kernels.sample(logits, [Draw(0, 0, 0, 1, 0, 1, 0)])
 
 
-def _load_encoder(config: ModelConfig, folder: Path, vision: Vision, threads: int) -> ImageEncoder:
+def _load_encoder(
+    config: ModelConfig, folder: Path, vision: Vision, threads: int
+) -> tuple[ImageEncoder, Callable[[], None]]:
     from aviary.modeling.vision.tower import Tower
 
     tower = Tower(folder, vision, resolve_dtype(config), pick_device(config), threads)
-    return ImageEncoder(tower, vision.whole_tokens, partial(torch.set_num_threads, threads))
+    return ImageEncoder(tower, vision.whole_tokens, partial(torch.set_num_threads, threads)), tower.rehearse
 
 
 def _load_fallback(
@@ -268,7 +283,7 @@ def _load_fallback(
     torch.set_num_threads(threads)
     loaded = load_generator(folder, dtype, device, has_own_code=spec.has_own_code, ranks=ranks)
     if spec.is_paged and (paged := PagedModel(loaded, samplers, attention, vocab_size)).adopt():
-        limits, budget = _allocate(config, paged, spec, group, folder)
+        limits, budget = _allocate(config, paged, spec, group, folder, vocab_size)
         return DecoderRunner(paged, group), limits, budget
     if ranks > 1:
         raise SetupError(

@@ -265,10 +265,6 @@ class Program(ABC, Generic[Matrix]):
     def compile(self) -> None:
         """End the recording, and do whatever would make a first run slow. All ranks do so together."""
 
-    def feed(self, drawn: torch.Tensor) -> None:
-        """In the next batch, the token ~n stands for `drawn[n]`."""
-        raise TypeError("Its tokens come from the host.")
-
     @abstractmethod
     def run(self, batch: Batch) -> None: ...
 

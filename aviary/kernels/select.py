@@ -4,7 +4,7 @@ import os
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from aviary.errors import SetupError
 
@@ -22,11 +22,6 @@ def instruction_sets() -> list[str]:
 
 def forced_kernels() -> str:
     return os.environ.get("AVIARY_KERNELS", "")
-
-
-def is_tried(feature: Literal["device_tokens"]) -> bool:
-    """Code that has never run on a GPU is used only when asked for, where older code does the same job."""
-    return feature in os.environ.get("AVIARY_TRY", "").split(",")
 
 
 def torch_has_cuda() -> bool:

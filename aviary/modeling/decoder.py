@@ -210,9 +210,6 @@ class Decoder:
         for cache, part in zip(caches, row.split(sizes), strict=True):
             cache[number] = part
 
-    def feed(self, drawn: torch.Tensor) -> None:
-        self._program.feed(drawn)
-
     def copy_blocks(self, sources: Mapping[int, int]) -> None:
         """Fill each KV block from the one that it maps to."""
         to, of = torch.tensor([[*sources], [*sources.values()]]).to(self.kernels.device)

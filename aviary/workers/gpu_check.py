@@ -1,4 +1,4 @@
-"""`aviary check --gpus`: a collective between ranks that are set up as a model's workers are."""
+"""`aviary check --gpus`: a kernel and a collective, on ranks that are set up as a model's workers are."""
 
 import json
 import os
@@ -92,6 +92,28 @@ def _run_rank(seats: Sequence[Seat], store: str | int, device: str, rank: int) -
     return Finding(*seat, *json.loads(ended.stdout.splitlines()[-1]))
 
 
+def _launch_kernel(device: str) -> None:
+    """Run one of the Triton kernels. Triton builds a launcher for it, with the machine's C compiler."""
+    import torch
+
+    from aviary.kernels.interface import Draw
+
+    try:
+        from aviary.kernels.gpu.sampler import sample
+
+        drawn = sample(torch.eye(4, device=device)[2:3], [Draw(0, 0, 0, 1, 0, 1, 0)]).tolist()
+    except Exception as error:  # Triton, the compiler and the driver each have their own kinds.
+        reason = (str(error).strip() or repr(error)).splitlines()[-1]
+        raise SetupError(
+            f"Triton cannot launch a kernel: {reason} It needs a C compiler and Python's headers, "
+            "such as gcc and python3-dev."
+        ) from None
+    if drawn != [2]:
+        raise SetupError(
+            "A Triton kernel gave a wrong result. Check that the driver suits this build of torch."
+        )
+
+
 def _measure(rank: int, count: int, host: str, meeting: str | int, device: str) -> tuple[str, float]:
     import torch
 
@@ -102,6 +124,7 @@ def _measure(rank: int, count: int, host: str, meeting: str | int, device: str) 
         raise SetupError(
             "torch finds no GPU. Install its CUDA build, and a driver that is new enough for it."
         )
+    _launch_kernel(device)
     dist: Any = torch.distributed
     if isinstance(meeting, str):
         store = dist.FileStore(meeting, count)

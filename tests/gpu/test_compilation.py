@@ -20,7 +20,7 @@ def test_every_kernel_compiles_and_fits_shared_memory(capability, tmp_path):
     command = [sys.executable, "-m", "tests.gpu.test_compilation", str(capability)]
     shared = json.loads(subprocess.check_output(command, env=env, cwd=ROOT))
     sources = "".join(path.read_text() for path in (ROOT / "aviary/kernels/gpu").glob("*.py"))
-    assert len(shared) == len(set(re.findall(r"^\s+(_\w+)\[", sources, re.MULTILINE))) == 19
+    assert len(shared) == len(set(re.findall(r"^\s+(_\w+)\[", sources, re.MULTILINE))) == 18
     assert max(shared.values()) <= _SHARED_BYTES[capability], shared
 
 
@@ -33,7 +33,7 @@ def compile_all(capability):
     from triton.backends.compiler import GPUTarget
 
     from aviary.kernels.batch import Chunk, make_batch
-    from aviary.kernels.gpu import fp8, rowwise
+    from aviary.kernels.gpu import fp8
     from aviary.kernels.gpu.kernels import TritonKernels
     from aviary.kernels.interface import Attention, BatchLimits, Draw, Heads, Norm, Routing
     from aviary.kernels.quantize import Grouped
@@ -84,7 +84,6 @@ def compile_all(capability):
     for rows in (1, 256):
         program.run(make_batch([Chunk([0], 0, [0], 0)] * rows))
     fp8.product(torch.ones(16, 14336).bfloat16(), kernels.pack_fp8(torch.ones(16, 14336)))
-    rowwise.fill_in(torch.zeros(9, dtype=torch.int32), torch.zeros(9, dtype=torch.int64))
     kernels.sample(torch.ones(1, 32000), [Draw(0, 1, 0, 1, 0, 1, 0)])
     return shared
 

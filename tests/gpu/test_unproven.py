@@ -3,15 +3,13 @@
 import pytest
 import torch
 
-from aviary.engine import loading
 from aviary.kernels.batch import Chunk, make_batch
-from aviary.kernels.gpu import fp8, rowwise
+from aviary.kernels.gpu import fp8
 from aviary.kernels.interface import BatchLimits
 from benchmarks.gpu_baseline import StaticDecoder
-from tests.engine.test_overlap import KINDS
 from tests.gpu.conftest import HAS_GPU, assert_near, triton_kernels
 from tests.support.checkpoints import make_tiny
-from tests.support.engines import all_logits, job, make_engine, reference_logits, reference_model, run
+from tests.support.engines import all_logits, reference_logits, reference_model
 from tests.support.families import TOKENS
 
 needs_fp8 = pytest.mark.skipif(HAS_GPU and torch.cuda.get_device_capability() < (8, 9), reason="needs FP8")
@@ -46,25 +44,6 @@ def test_a_model_in_fp8_is_near_its_wide_self(tmp_path, dtype):
         reference_logits(folder, TOKENS[:5]),
     )
     assert 0.02 < ((logits - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.15
-
-
-def test_tokens_that_stay_on_the_device_are_the_same(tmp_path, monkeypatch):
-    folder, filled = (
-        make_tiny(tmp_path, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1),
-        [],
-    )
-    jobs = [job([11, 12 + seed], 3 + seed, seed=seed, **KINDS[kind]) for seed, kind in enumerate([0, 2, 3])]
-    monkeypatch.setattr(loading, "select_kernels", lambda *_: triton_kernels(torch.float32))
-    monkeypatch.setattr(rowwise, "fill_in", lambda *given, fill=rowwise.fill_in: filled.append(fill(*given)))
-    settings = {
-        "init": {"dtype": "float32"},
-        "policy": {"max_total_tokens": 32, "max_batch_prefill_tokens": 8},
-    }
-    expected = run(make_engine(folder, **settings), *jobs)
-    monkeypatch.setenv("AVIARY_TRY", "device_tokens")
-    engine = make_engine(folder, **settings)
-    engine.runner.is_asynchronous = True
-    assert [each.tokens for each in run(engine, *jobs)] == [each.tokens for each in expected] and filled
 
 
 @torch.no_grad()

@@ -47,3 +47,10 @@ def test_the_check_runs_a_collective_and_names_what_is_missing():
     env = {"CUDA_VISIBLE_DEVICES": ""}
     refused = subprocess.run([AVIARY, "check", "--gpus"], env=env, capture_output=True, text=True)
     assert refused.returncode == 1 and "has no GPU" in refused.stderr
+
+
+@pytest.mark.slow
+def test_the_check_fails_where_triton_cannot_launch(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    [finding] = check_this_machine("0", "cpu")
+    assert finding.problem.startswith("Triton cannot launch a kernel") and "C compiler" in finding.problem

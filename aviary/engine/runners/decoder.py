@@ -8,7 +8,6 @@ from aviary.engine.plan import Sampled, SamplingPlan, Slot, StepPlan
 from aviary.engine.runners.block_tables import BlockTables
 from aviary.engine.runners.sampler import Sampler
 from aviary.kernels.batch import Batch
-from aviary.kernels.select import is_tried
 from aviary.modeling.decoder import Decoder
 from aviary.modeling.group import RankGroup
 from aviary.modeling.vision.rows import ImageRows
@@ -30,16 +29,10 @@ class DecoderRunner:
         # A slot's content is every rank's part, end to end.
         sizes = group.broadcast(group.collect((decoder.block_bytes, decoder.state_bytes)))
         self._offsets = [sum(own[kind] for own in sizes[: group.place.rank]) for kind in (False, True)]
-        self._feeds_on_device = (
-            is_tried("device_tokens") and decoder.name == "triton" and group.place.workers == 1
-        )
 
     def start(self, plan: StepPlan) -> None:
         batch = self._prepare(plan)  # While the last step may still be running.
-        drawn = self._sampler.leave_on_device() if self._feeds_on_device and not plan.images else None
-        if drawn is not None:
-            self._decoder.feed(drawn)  # type: ignore[union-attr]
-        elif self.is_asynchronous:
+        if self.is_asynchronous:
             self._sampler.fill_in(plan.tokens)
         self._group.broadcast(plan)
         self._forward(plan, batch)

@@ -21,7 +21,6 @@ class Sampler:
         self._kernels = kernels
         self._sampled = Sampled()
         self._drawn: torch.Tensor | None = None
-        self._copied: torch.cuda.Event | None = None
         self._scored: tuple[torch.Tensor, dict[int, int]] | None = None
 
     def launch(self, logits: torch.Tensor, plan: SamplingPlan) -> None:
@@ -40,9 +39,6 @@ class Sampler:
     def settle(self) -> Sampled:
         """Bring the answers to the host. Once another pass is queued, that would wait for it too."""
         sampled = self._sampled
-        if self._copied:
-            self._copied.synchronize()
-            self._copied = None
         if self._drawn is not None:
             sampled.tokens, self._drawn = self._read(self._drawn), None
         if self._scored:
@@ -50,16 +46,6 @@ class Sampler:
             scores = read_scores(logprobs, [sampled.tokens[draw] for draw in wanted], list(wanted.values()))
             sampled.scores = dict(zip(wanted, scores, strict=True))
         return sampled
-
-    def leave_on_device(self) -> torch.Tensor | None:
-        """Return the tokens drawn, if they are all that `settle` needs. It then waits for no later pass."""
-        if (drawn := self._drawn) is None or self._scored:
-            return None
-        self._drawn = drawn.to("cpu", non_blocking=True)
-        if drawn.is_cuda:
-            self._copied = torch.cuda.Event()
-            self._copied.record()
-        return drawn
 
     def fill_in(self, tokens: NDArray[np.int32]) -> None:
         """Settle, and put the tokens drawn in the place of a plan's placeholders."""
@@ -80,6 +66,11 @@ class Sampler:
 
 def _score_prompt(logits: torch.Tensor, query: PromptQuery) -> list[Score]:
     return read_scores(log_probabilities(logits), query.tokens, [query.alternatives] * len(query.tokens))
+
+
+def rehearse_scoring(rows: int, vocab_size: int, device: str) -> None:
+    """Take the memory that log-probabilities for so many rows of one step take."""
+    _score_prompt(torch.zeros((rows, vocab_size), device=device), PromptQuery(0, (0,) * rows, 1))
 
 
 def _best_tokens(logits: torch.Tensor, query: BeamQuery) -> list[Candidate]:

@@ -41,7 +41,6 @@ class TritonProgram(Program[Matrix]):
         self._tables: dict[torch.Tensor, torch.Tensor] = {}
         self._replayable = True
         self._runs = 0
-        self._drawn: torch.Tensor | None = None
 
     def _table(self, table: torch.Tensor) -> torch.Tensor:
         """Layers share their tables of positions."""
@@ -254,14 +253,8 @@ class TritonProgram(Program[Matrix]):
             self._for_all.warm_up()
             self._for_outputs.warm_up()
 
-    def feed(self, drawn: torch.Tensor) -> None:
-        self._drawn = drawn
-
     def run(self, batch: Batch) -> None:
         self._batch.load(batch)
-        if self._drawn is not None:
-            rowwise.fill_in(self._batch["tokens"][: len(batch.tokens)], self._drawn)
-            self._drawn = None
         self._for_all.run(len(batch.tokens))
         self._for_outputs.run(len(batch.output_rows))
         self._runs += 1

@@ -64,17 +64,6 @@ def embed(
     )
 
 
-@triton.jit(do_not_specialize=["count"])
-def _fill_in(tokens: tl.tensor, drawn: tl.tensor, count: tl.tensor, COLUMNS: tl.constexpr) -> None:
-    rows = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    given = tl.load(tokens + rows, rows < count, 0)
-    tl.store(tokens + rows, tl.load(drawn + (-1 - given), given < 0, 0).to(tl.int32), given < 0)
-
-
-def fill_in(tokens: torch.Tensor, drawn: torch.Tensor) -> None:
-    _fill_in[(triton.cdiv(len(tokens), COLUMNS),)](tokens, drawn, len(tokens), COLUMNS)
-
-
 @triton.jit
 def _normalize(
     x: tl.tensor,

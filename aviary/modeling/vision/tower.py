@@ -1,5 +1,7 @@
 """A checkpoint's vision tower and projector, on transformers."""
 
+import io
+import math
 from inspect import signature
 from pathlib import Path
 from typing import Any
@@ -7,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import logging
@@ -17,7 +20,7 @@ from aviary.modeling.pretrained.loading import explaining
 from aviary.modeling.unread import OTHER_SENSES
 from aviary.modeling.vision.families import Vision
 from aviary.modeling.vision.layers import move_to_kernels
-from aviary.modeling.vision.pictures import PictureProcessor
+from aviary.modeling.vision.pictures import MAX_PIXELS, PictureProcessor
 
 _FAST_BFLOAT16 = ("amx", "avx512")  # On other CPUs, torch multiplies float32 faster.
 
@@ -54,6 +57,12 @@ class Tower:
 
     def progress(self) -> int:
         return self._layers_run
+
+    def rehearse(self) -> None:
+        """Encode the largest image that a request may have, to take the memory that it takes."""
+        side = math.isqrt(MAX_PIXELS)
+        Image.new("1", (side, side)).save(file := io.BytesIO(), "PNG")
+        self.encode(file.getvalue())
 
     def _before_layer(self, *_: object) -> None:
         self._layers_run += 1
