@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 import transformers
@@ -16,7 +15,7 @@ from aviary.modeling.checkpoint import Checkpoint
 from aviary.modeling.speech.whisper import Feed, Whisper
 from tests.support.checkpoints import WHISPER, download, perturb
 from tests.support.engines import NATIVE, job, make_engine, run
-from tests.support.sounds import SENTENCE, decode, encode, needs_voice, silence, speak
+from tests.support.sounds import SENTENCE, decode, encode, needs_voice, speak
 
 
 @pytest.fixture(scope="module")
@@ -76,14 +75,19 @@ def hearing(samples, **settings):
 
 @needs_voice
 def test_a_recording_reads_the_same_alone_in_a_batch_and_resumed(engine):
-    first, second = (decode(speak(text)) for text in (SENTENCE, "Good morning, my friend."))
-    jobs = [hearing(np.concatenate([first, silence(9), second])), hearing(second, temperature=0.5)]
+    sentence = "and the heron stood in the shallow water, while the owl slept in the old tree, " * 7
+    jobs = [hearing(decode(speak(sentence))), hearing(decode(speak(SENTENCE)), temperature=0.5)]
     alone, together = [run(engine, each)[0] for each in jobs], run(engine, *jobs)
     assert [each.segments for each in alone] == [each.segments for each in together]
     assert {segment.temperature for segment in alone[1].segments} == {0.5}
-    [rest] = run(engine, replace(jobs[0], generated=tuple(alone[0].tokens[:2])))
-    assert rest.segments == tuple(each for each in alone[0].segments if each.seek) != ()
-    assert rest.audio_seconds == pytest.approx(alone[0].audio_seconds - len(first) / 16_000, abs=1)
+    engine.add("first", engine.prepare(jobs[0]))
+    while not (deltas := engine.step()):
+        pass
+    engine.abort("first")
+    [(_, window)] = deltas
+    window.extend(*run(engine, replace(jobs[0], generated=tuple(window.tokens))))
+    assert (window.segments, window.audio_seconds) == (alone[0].segments, alone[0].audio_seconds)
+    assert len({segment.seek for segment in window.segments}) > 1
 
 
 @needs_voice
@@ -98,7 +102,7 @@ def test_a_recording_reads_the_same_alone_in_a_batch_and_resumed(engine):
     ],
 )
 def test_an_unlikely_or_looping_window_is_tried_again_warmer(engine, monkeypatch, attempts, kept):
-    def scripted(_, prompt, temperature, seed):
+    def scripted(_, prompt, temperature, seed, is_stuck):
         yield Feed([prompt])
         text, avg_logprob, has_ended = attempts[round(temperature * 5)]
         zero, tokens = tokenizer.convert_tokens_to_ids("<|0.00|>"), []

@@ -16,7 +16,7 @@ needs_voice = pytest.mark.skipif(not shutil.which("espeak-ng"), reason="needs es
 
 def speak(text):
     """Returns a WAV file."""
-    return subprocess.check_output(["espeak-ng", "-v", "en-us", "-s", "130", "--stdout", text])
+    return subprocess.check_output(["espeak-ng", "-v", "en-us", "-s", "130", "--stdout"], input=text.encode())
 
 
 def silence(seconds):

@@ -1,20 +1,23 @@
 """Finds the tokens of one window: by beam search, or at a temperature as the best of several samples."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from math import inf
 from typing import NamedTuple
 
 import torch
 
+from aviary.engine.request import Tokens
 from aviary.modeling.speech.tokens import WhisperTokens
 from aviary.modeling.speech.whisper import Feed
 
 BEAMS = 5
+_BEAM_MARGIN = 5.0  # A beam whose log-probability falls so far behind the best is dropped.
+_CHECK_EVERY = 16  # Tokens.
 _GROUP = 256  # Tokens, for `_top_tokens`.
 
 
 class Hypothesis(NamedTuple):
-    tokens: tuple[int, ...] = ()  # Without the end token.
+    tokens: Tokens = ()  # Without the end token.
     logprob: float = 0
     has_ended: bool = False
 
@@ -36,9 +39,12 @@ class Search:
         self._never = torch.tensor([*special.suppressed, *controls])
 
     def run(
-        self, prompt: Sequence[int], temperature: float, seed: int
+        self, prompt: Sequence[int], temperature: float, seed: int, is_stuck: Callable[[Tokens], bool]
     ) -> Generator[Feed, torch.Tensor, Hypothesis]:
-        """Yield what to decode next, and be sent its logits. Returns the likeliest hypothesis."""
+        """Yield what to decode next, and be sent its logits. Returns the likeliest hypothesis.
+
+        It gives up early once the likeliest `is_stuck`, which would else go on to the end of the context.
+        """
         beams, feed, ended = [Hypothesis()], Feed([prompt]), list[Hypothesis]()
         generator = torch.Generator().manual_seed(seed)
         for position in range(len(prompt), self._context):
@@ -58,6 +64,8 @@ class Search:
                     break
             beams, feed = children, Feed([child.tokens[-1:] for child in children], position, parents)
             if not beams or (len(ended) >= BEAMS and _likeliest(ended + beams).has_ended):
+                break
+            if position % _CHECK_EVERY == 0 and is_stuck(_likeliest(beams).tokens):
                 break
         return _likeliest(ended + beams)
 
@@ -93,7 +101,8 @@ def _rank(logprobs: torch.Tensor, beams: Sequence[Hypothesis]) -> list[_Continua
         for parent, beam in enumerate(beams)
         for value, token in zip(values[parent], tokens[parent], strict=True)
     )
-    return sorted(continuations, reverse=True)
+    ranked = sorted(continuations, reverse=True)
+    return [each for each in ranked if each.logprob > ranked[0].logprob - _BEAM_MARGIN]
 
 
 def _top_tokens(scores: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor]:

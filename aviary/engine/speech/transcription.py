@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
+from itertools import groupby, takewhile
 from typing import NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ from aviary.modeling.speech.whisper import Feed
 _TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
 _MOST_COMPRESSION, _LEAST_LOGPROB, _MOST_NO_SPEECH = 2.4, -1.0, 0.6
 _SURE_LOGPROB = -0.5
+_SENTENCE_ENDS, _MOST_UNFINISHED_TOKENS = tuple(".?!\u3002\uff1f\uff01"), 48
 _SEEKS_A_FRAME = 2  # OpenAI's `seek` counts hundredths of a second.
 
 Window = Generator[Feed, torch.Tensor, Delta]
@@ -42,7 +44,7 @@ class SpeechModel:
 
 
 class Transcription:
-    """A delta's tokens say how far it has moved on, as a timestamp, and in which language.
+    """A delta's tokens are its language, any unfinished sentence, and its length as a timestamp.
 
     That is all that one window passes to the next, so another worker can go on from those tokens.
     """
@@ -54,6 +56,7 @@ class Transcription:
         self._sound = Sound(job.recording.content)
         times = (token - special.first_timestamp for token in job.generated)
         self._resume_frame = sum(time for time in times if time > 0)
+        self._unfinished = tuple(takewhile(lambda token: token < special.end, job.generated[-2::-1]))[::-1]
         named = (job.recording.language or special.default_language or "").strip("<|>").lower()
         detected = (code for code, token in special.languages.items() if token in job.generated)
         self._language = (
@@ -71,10 +74,10 @@ class Transcription:
         if not is_silent:
             encode(samples := sound.peek(frames))
             segments, frames = yield from self._transcribe(samples)
-        seconds = sound.advance(frames)
+        seconds, self._unfinished = sound.advance(frames), self._find_unfinished(segments)
         language = [self._special.languages[self._language]] if self._language else []
         return Delta(
-            tokens=[*language, self._special.first_timestamp + frames],
+            tokens=[*language, *self._unfinished, self._special.first_timestamp + frames],
             text="".join(segment.text for segment in segments),
             segments=tuple(segments),
             language=LANGUAGES.get(self._language or "en", self._language),
@@ -113,10 +116,22 @@ class Transcription:
         ]
         return segments, frames
 
+    def _find_unfinished(self, segments: list[Segment]) -> Tokens:
+        """Return the last segment's words, if they stop within a sentence.
+
+        Without them, the next window tends to skip the sentence's rest. With more, it tends to loop.
+        """
+        if not segments or segments[-1].text.rstrip().endswith(_SENTENCE_ENDS):
+            return ()
+        return tuple(token for token in segments[-1].tokens if token < self._special.end)[
+            -_MOST_UNFINISHED_TOKENS:
+        ]
+
     def _prompt(self, language: str) -> list[int]:
         special = self._special
         task = special.translate if self._recording.translates else special.transcribe
-        prompt = [special.previous, *self.job.prompt] if self.job.prompt else []
+        earlier = self.job.prompt + self._unfinished
+        prompt = [special.previous, *earlier] if earlier else []
         return [*prompt, special.start, *([special.languages[language], task] * special.is_multilingual)]
 
     def _search_with_retries(
@@ -126,7 +141,7 @@ class Transcription:
         given, attempts = self._recording.temperature, []
         for number, temperature in enumerate((given,) if given else _TEMPERATURES):
             seed = hash((self.job.sampling.seed, self._sound.frame, number))
-            found = yield from self._model.search.run(prompt, temperature, seed)
+            found = yield from self._model.search.run(prompt, temperature, seed, self._has_looping_segment)
             is_looping = self._is_looping(found)
             if _is_no_speech(found, no_speech_prob) or (
                 found.avg_logprob >= _LEAST_LOGPROB and not is_looping
@@ -137,12 +152,13 @@ class Transcription:
 
     def _is_looping(self, found: Hypothesis) -> bool:
         """Tell a model that is stuck from a speaker who repeats whole sentences, as in a chorus."""
-        if _compression_ratio(self._text(found.tokens)) <= _MOST_COMPRESSION:
-            return False
-        if not found.has_ended or found.avg_logprob < _SURE_LOGPROB:
-            return True
-        spans, _ = self._split(found.tokens, self._model.window_frames)
-        return any(_compression_ratio(self._text(span.tokens)) > _MOST_COMPRESSION for span in spans)
+        is_repetitive = _compression_ratio(self._text(found.tokens)) > _MOST_COMPRESSION
+        is_sure = found.has_ended and found.avg_logprob >= _SURE_LOGPROB
+        return (is_repetitive and not is_sure) or self._has_looping_segment(found.tokens)
+
+    def _has_looping_segment(self, tokens: Tokens) -> bool:
+        runs = groupby(tokens, lambda token: token < self._special.end)
+        return any(_compression_ratio(self._text(tuple(run))) > _MOST_COMPRESSION for _, run in runs)
 
     def _split(self, tokens: Tokens, frames: int) -> tuple[list[_Span], int]:
         """Return the finished segments, and the frames that need not be heard again."""
