@@ -18,7 +18,7 @@ from typing import Any, Protocol
 from aviary.workers.wire import decode, encode
 
 _PROOF_BYTES = 32
-_HEADER_BYTES = 8
+_HEADER_BYTES, _LARGE_BYTES = 8, 1 << 20
 _HANDSHAKE_TIMEOUT_S = 30
 
 
@@ -41,9 +41,11 @@ class Address:
         return challenge + own, own + self.proof(b"caller", challenge + own)
 
 
-def _frame(message: object) -> bytes:
+def _frame(message: object) -> list[bytes | memoryview]:
+    """Return what to write. A large payload, as of a recording, is not copied to put its header before it."""
     payload = encode(message)
-    return len(payload).to_bytes(_HEADER_BYTES, "little") + payload
+    header = len(payload).to_bytes(_HEADER_BYTES, "little")
+    return [header + payload] if len(payload) < _LARGE_BYTES else [header, memoryview(payload)]
 
 
 class Channel(Protocol):
@@ -70,7 +72,8 @@ class _SocketChannel:
 
     def send(self, message: object) -> None:
         if not self._writer.is_closing():
-            self._writer.write(_frame(message))
+            for part in _frame(message):
+                self._writer.write(part)
 
     def close(self) -> None:
         self._writer.close()
@@ -130,7 +133,8 @@ class BlockingSocketChannel:
     def send(self, message: object) -> None:
         frame = _frame(message)
         with self._sending, suppress(OSError):
-            self._socket.sendall(frame)
+            for part in frame:
+                self._socket.sendall(part)
 
     def close(self) -> None:
         self._incoming.close()
@@ -141,4 +145,6 @@ class BlockingSocketChannel:
             while size := int.from_bytes(self._incoming.read(_HEADER_BYTES), "little"):
                 if len(payload := self._incoming.read(size)) < size:
                     return
-                yield decode(payload)
+                message = decode(payload)
+                del payload  # It may be large, and the next may be long in coming.
+                yield message
