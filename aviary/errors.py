@@ -36,6 +36,10 @@ class BadKey(AviaryError):
     status, code = HTTPStatus.UNAUTHORIZED, "invalid_api_key"
 
 
+class Forbidden(AviaryError):
+    status, code = HTTPStatus.FORBIDDEN, "forbidden"
+
+
 class ModelNotFound(AviaryError):
     status, code = HTTPStatus.NOT_FOUND, "model_not_found"
 
@@ -56,6 +60,10 @@ class BudgetSpent(RateLimited):
     code = "insufficient_quota"
 
 
+class BudgetHeld(BudgetSpent):
+    """Running requests have reserved the rest of a budget. They may not use it all."""
+
+
 class Unavailable(AviaryError):
     status, code = HTTPStatus.SERVICE_UNAVAILABLE, "model_unavailable"
 
@@ -66,3 +74,13 @@ class WeightsGone(Unavailable):
 
 class SetupError(Unavailable):
     """A file, a checkpoint or the cluster keeps a model from being served. The operator can mend it."""
+
+
+class NameTaken(SetupError):
+    """A model, key, team or alias cannot be made or removed, because of another that is there."""
+
+
+class NotSaved(Unavailable):
+    """A change holds in the running service, but could not be written to its state yet."""
+
+    code = "not_saved"

@@ -31,3 +31,10 @@ def affinity_of(request: Request) -> Affinity | None:
             return None
         start = prompt[:length]
     return Affinity(blake2b(ascii((request.tenant, start)).encode(), digest_size=16).digest(), has_history)
+
+
+def conversation_of(request: Request) -> bytes | None:
+    """Name the conversation that a request belongs to. A plain prompt has none, unless it names a session."""
+    is_conversation = request.session or isinstance(request.prompts[0], Conversation)
+    affinity = affinity_of(request) if is_conversation else None
+    return affinity.key if affinity else None

@@ -6,6 +6,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from aviary.api import health
+from aviary.api.admin import routes as admin
 from aviary.api.anthropic import routes as anthropic
 from aviary.api.batches import routes as batches
 from aviary.api.explorer import routes as explorer
@@ -34,7 +35,7 @@ def create_app(backend: Backend, service: ServiceConfig) -> FastAPI:
             reads_body=audio.PATHS.__contains__,
         )
     ]
-    protocols = (responses, anthropic, batches, explorer, observability, tgi)
+    protocols = (responses, anthropic, batches, explorer, observability, tgi, admin)
     mounts += [routes.mount(backend, service) for routes in protocols]
     for mount in mounts:
         for router in mount.routers:
@@ -60,7 +61,7 @@ def create_app(backend: Backend, service: ServiceConfig) -> FastAPI:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=service.cors_origins,
-            allow_methods=["GET", "POST", "DELETE"],
+            allow_methods=["GET", "POST", "PUT", "DELETE"],
             allow_headers=["*"],
             expose_headers=["*"],
         )

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import IO, Any
 
-from aviary.api.affinity import affinity_of
+from aviary.api.affinity import conversation_of
 from aviary.api.images import fetch_images
 from aviary.api.names import choose, list_aliases
 from aviary.api.notices import note_ignored, note_warnings
@@ -18,28 +18,26 @@ from aviary.config.service import ApiKey, ServiceConfig, owner_of
 from aviary.engine.request import Conversation, Delta, Request
 from aviary.errors import InvalidRequest, ModelNotFound, Overloaded, Unavailable
 from aviary.service.backend import Backend, ModelCard, Run
-from aviary.service.usage import add_usage
+from aviary.service.meter import Meter
 
 
 class RunOutput:
     """A run's deltas, and the usage that they add up to."""
 
-    def __init__(self, run: Run, choices: int, progress: Progress | None = None) -> None:
+    def __init__(self, run: Run, meter: Meter, progress: Progress | None = None) -> None:
         self.prepared, self.progress = run.prepared, progress
         self.completion_tokens = 0
-        self._run, self._choices = run, choices
-        self._cached: dict[int, int] = {}
+        self._run, self._meter = run, meter
 
     @property
     def cached_tokens(self) -> int:
-        return sum(self._cached.values())
+        return self._meter.cached_tokens
 
     async def __aiter__(self) -> AsyncIterator[tuple[int, Delta]]:
         deltas = self._run.deltas()
         async for index, delta in self.progress.follow(deltas) if self.progress else deltas:
+            await self._meter.count(index, delta)
             self.completion_tokens += len(delta.tokens)
-            if index % self._choices == 0:
-                self._cached.setdefault(index, delta.cached_tokens)
             yield index, delta
 
     async def whole(self) -> list[Delta]:
@@ -94,8 +92,8 @@ class Call:
                 return cards[spelt]
         if shares := (aliases := self.aliases()).get(name):
             self._behind_aliases.update(shares)
-            affinity = request and affinity_of(request)
-            return cards[choose(shares, affinity.key if affinity else self.answer_id.encode())]
+            conversation = conversation_of(request) if request else None
+            return cards[choose(shares, conversation or self.answer_id.encode())]
         listed = ", ".join([*(card.id for card in self.models()), *aliases])
         known = f"The models are: {listed}." if listed else "No model is deployed."
         raise ModelNotFound(f"The model {name[:200]!r} does not exist. {known}", param="model")
@@ -104,13 +102,18 @@ class Call:
         note_ignored(self.headers, names)
 
     async def admit(self, model: str, request: Request | None = None) -> ModelCard:
-        """Call before any work. A request counts against its key's limits once."""
-        card, key = self.model(model, request), self.key
+        """Find the model, and count the request against its key's limits, once. Call before any work."""
+        card = self.model(model, request)
         annotate(model=card.id)
-        if key and key.is_limited and not self._is_admitted:
-            self.headers |= await self.backend.admit(key)
+        if self.key and self.key.is_limited and not self._is_admitted:
+            self.headers |= await self.backend.admit(self.key)
         self._is_admitted = True
         return card
+
+    async def check_budget(self) -> None:
+        """Refuse a key whose budget is spent, on a route that stores something and uses no model."""
+        if self.key and self.key.is_budgeted:
+            await self.backend.admit(self.key.without_rate_limits())
 
     async def with_images(self, conversation: Conversation, param: str = "messages") -> Conversation:
         open_file = self.open_file and partial(self.open_file, owner_of(self.key))
@@ -127,21 +130,15 @@ class Call:
         if isinstance(first := request.prompts[0], Conversation):
             request = replace(request, prompts=(await self.with_images(first, request.param),))
         request = replace(request, tenant=key.tenant if key else "", stream=self.answer_id if has_ids else "")
-        card, run = await self._start_or_fall_back(card, request)
+        card, run, meter = await self._start_or_fall_back(card, request)
         self.served = model if model.replace("--", "/") == card.id else card.id
-        self.cleanup.callback(run.close)
         self.ignore(*run.prepared.ignored)
         note_warnings(self.headers, run.prepared.warnings)
         progress = Progress(self.answer_id, run.replica, run.prepared, self.body, mark) if has_ids else None
-        output = RunOutput(run, request.choices, progress)
-        if key and key.tokens_per_minute:
-            self.backend.charge(key, run.prepared.prompt_tokens)
-            self.cleanup.callback(lambda: self.backend.charge(key, output.completion_tokens))
-        self.cleanup.callback(self._count_usage, card.id, output)
-        return output
+        return RunOutput(run, meter, progress)
 
-    async def _start_or_fall_back(self, card: ModelCard, request: Request) -> tuple[ModelCard, Run]:
-        """If all are down, the request waits for the first as any would."""
+    async def _start_or_fall_back(self, card: ModelCard, request: Request) -> tuple[ModelCard, Run, Meter]:
+        """Try the model and then its fallbacks. If all are down, wait for the model as any request would."""
         candidates, cards = [card], self.backend.models()
         if not card.parent:  # Another model would not answer as the adapter does.
             candidates += [
@@ -150,13 +147,15 @@ class Call:
         *others, last = [each for each in candidates if each.healthy] or [card]
         for each in others:
             with suppress(Overloaded, Unavailable):
-                return each, await self.backend.start(each.id, request)
-        return last, await self.backend.start(last.id, request)
+                return await self._start_on(each, request)
+        return await self._start_on(last, request)
 
-    def _count_usage(self, model: str, output: RunOutput) -> None:
-        key, counts = (
-            self.key,
-            (1, output.prepared.prompt_tokens, output.cached_tokens, output.completion_tokens),
-        )
-        user = (key.tenant, key.name or key.tenant[:8], model) if key else ("", "", model)
-        add_usage(self.backend.counters.usage, user, counts)
+    async def _start_on(self, card: ModelCard, request: Request) -> tuple[ModelCard, Run, Meter]:
+        meter = Meter(self.backend, self.key, card, request)
+        with ExitStack() as cleanup:
+            cleanup.callback(meter.close)
+            run = await self.backend.start(card.id, await meter.open())
+            cleanup.callback(run.close)
+            await meter.count_prompt(run.prepared)
+            self.cleanup.push(cleanup.pop_all())
+        return card, run, meter

@@ -1,29 +1,26 @@
 """What every HTTP request goes through: its key, its body, and its end if the client leaves."""
 
 import asyncio
-import codecs
 from collections.abc import Callable, Sequence
-from typing import Any
 
-import pydantic_core
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from aviary.api.admin import routes as admin
 from aviary.api.call import Call
 from aviary.api.failures import as_known_error
 from aviary.api.keys import Keyring
 from aviary.api.mount import Mount
+from aviary.api.origins import refuse_foreign_pages
 from aviary.api.records import annotate
 from aviary.api.shedding import Shedder
+from aviary.api.wire.decoding import parse_body
 from aviary.api.wire.positions import StreamPosition
 from aviary.config.service import ServiceConfig
-from aviary.errors import AviaryError, BodyTooLarge, InvalidRequest
-from aviary.files import UTF16_MARKS
+from aviary.errors import AviaryError, BodyTooLarge
 from aviary.service.backend import Backend
-
-MAX_NESTING = 200  # The JSON parser's own limit.
 
 
 class Gate:
@@ -61,17 +58,13 @@ class Gate:
             await send(message)
 
         try:
-            is_open = scope["method"] in ("GET", "HEAD") and any(m.is_open(path) for m in self._mounts)
-            if not is_open:
-                # Anthropic's clients send x-api-key, and some send a placeholder in the other header.
-                given = f"Bearer {headers.get('x-api-key', '')}", headers.get("authorization", "")
-                call.key = self._keyring.authenticate(self._backend.directory, *given)
+            self._authenticate(call, scope["method"], path, headers)
             if scope["method"] == "POST" and any(mount.reads_body(path) for mount in self._mounts):
                 with call.cleanup:
                     return await self._run_while_connected(inner, receive, send_with_headers, has_body=True)
             with call.cleanup:
-                if scope["method"] == "POST":
-                    call.body = _parse_json(await self._read_body(Request(scope, receive)))
+                if scope["method"] in ("POST", "PUT"):
+                    call.body = parse_body(await self._read_body(Request(scope, receive)))
                     MutableHeaders(scope=inner)["content-type"] = (
                         "application/json"  # `curl -d` calls it a form.
                     )
@@ -89,6 +82,20 @@ class Gate:
                 await response(scope, receive, send_with_headers)
         finally:
             annotate(route=getattr(inner.get("route"), "path", ""))
+
+    def _authenticate(self, call: Call, method: str, path: str, headers: Headers) -> None:
+        """Give the call its key, or raise if the request may not go on."""
+        is_change = method not in ("GET", "HEAD")
+        # Anthropic's clients send x-api-key, and some send a placeholder in the other header.
+        given = f"Bearer {headers.get('x-api-key', '')}", headers.get("authorization", "")
+        if not is_change and any(mount.is_open(path) for mount in self._mounts):
+            return
+        if path.startswith(f"{admin.PREFIX}/"):
+            self._keyring.authenticate_admin(*given, is_change=is_change)
+        elif is_change or path not in admin.READABLE_PATHS or not self._keyring.is_admin(*given):
+            call.key = self._keyring.authenticate(self._backend.directory, *given)
+            if not call.key:
+                refuse_foreign_pages(headers, self._service, is_change=is_change)
 
     async def _read_body(self, request: Request) -> bytearray:
         limit, declared = self._service.max_body_bytes, request.headers.get("content-length", "")
@@ -135,17 +142,3 @@ class Gate:
         finally:
             watcher.cancel()
             handler.cancel()
-
-
-def _parse_json(body: bytearray) -> Any:
-    try:
-        if body.startswith(UTF16_MARKS):
-            body = bytearray(body.decode("utf-16").encode())
-        parsed = pydantic_core.from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
-    except ValueError as error:
-        if "recursion limit" in str(error):
-            raise InvalidRequest(f"The body is nested deeper than {MAX_NESTING} levels.") from None
-        raise InvalidRequest(f"The body is not valid JSON in UTF-8: {error}.") from None
-    if not isinstance(parsed, dict):
-        raise InvalidRequest("The body must be a JSON object.")
-    return parsed

@@ -1,92 +1,65 @@
-"""Which keys open the service just now: the environment's, the key file's, and those of `aviary keys`."""
+"""Finds the API key, or the admin credential, in a request's headers."""
 
-import logging
-import time
+import hmac
 from collections.abc import Mapping
-from functools import cache
-from pathlib import Path
 
 from aviary.api.records import annotate
-from aviary.config.service import ApiKey, Directory, ServiceConfig, digest_key, read_key_file
-from aviary.errors import BadKey, SetupError
+from aviary.config.service import ADMIN_VARIABLE, ApiKey, Directory, ServiceConfig, digest_key
+from aviary.errors import BadKey, Forbidden, NotFound
 
-logger = logging.getLogger(__name__)
-
-_LOOK_S = 0.5
+_CHALLENGE = {"www-authenticate": "Bearer"}
 
 
-class _WatchedFile:
-    """A file that cannot be read changes nothing: it may be half saved."""
-
-    def __init__(self, path: Path) -> None:
-        self._path, self._looked = path, 0.0
-        self._stamp: object = None
-        self._keys: tuple[ApiKey, ...] | None = None
-
-    def keys(self) -> tuple[ApiKey, ...] | None:
-        """None until it has been read."""
-        if time.monotonic() - self._looked > _LOOK_S:
-            self._looked = time.monotonic()
-            self._look()
-        return self._keys
-
-    def _look(self) -> None:
-        try:
-            status = self._path.stat()
-        except OSError:
-            status = None
-        stamp = status and (status.st_ino, status.st_mtime_ns, status.st_size)
-        is_being_saved = status and not status.st_size and abs(time.time() - status.st_mtime) < _LOOK_S
-        if stamp != self._stamp and not is_being_saved:
-            self._stamp = stamp
-            try:
-                self._keys = read_key_file(self._path, may_be_empty=True)
-            except SetupError as error:
-                logger.error("The keys stay as they were. %s", error)
+def _digests(authorizations: tuple[str, ...]) -> list[bytes]:
+    parts = (each.partition(" ") for each in authorizations)
+    tokens = (token.strip() for scheme, _, token in parts if scheme.lower() == "bearer")
+    return [digest_key(token.encode("latin-1")) for token in tokens if token]
 
 
-_watched = cache(_WatchedFile)
+def _is_among(digest: bytes | None, given: list[bytes]) -> bool:
+    return digest is not None and any(hmac.compare_digest(digest, each) for each in given)
 
 
 class Keyring:
     def __init__(self, service: ServiceConfig) -> None:
         self._service = service
-        self._sources: tuple[object, object] = (None, None)
+        self._indexed: tuple[ApiKey, ...] = ()
         self._by_digest: dict[bytes, ApiKey] = {}
 
     def keys(self, directory: Directory) -> Mapping[bytes, ApiKey] | None:
-        """None if the service asks for no key."""
-        service = self._service
-        if not (service.keys or directory.is_locked):
+        """Return the keys in force by their digests, or None if the service asks for no key."""
+        if not (directory.is_guarded or self._service.has_keys):
             return None
-        in_file = _watched(service.key_file).keys() if service.key_file else None
-        if in_file is not self._sources[0] or directory is not self._sources[1]:
-            own = service.keys if in_file is None else (*service.other_keys, *in_file)
-            self._sources, self._by_digest = (
-                (in_file, directory),
-                {key.digest: key for key in (*directory.keys, *own)},
-            )
+        if directory.keys is not self._indexed:
+            self._indexed, self._by_digest = directory.keys, {key.digest: key for key in directory.keys}
         return self._by_digest
 
     def authenticate(self, directory: Directory, *authorizations: str) -> ApiKey | None:
-        """The first that holds a key counts."""
+        """Return the first key among the headers' values, or None if the service asks for none."""
+        if self.is_admin(*authorizations):
+            raise BadKey("An admin credential cannot use the models. Send an API key.", headers=_CHALLENGE)
         if (keys := self.keys(directory)) is None:
             return None
-        parts = [each.partition(" ") for each in authorizations]
-        tokens = [token.strip() for scheme, _, token in parts if scheme.lower() == "bearer"]
-        key = next(filter(None, (keys.get(digest_key(token.encode("latin-1"))) for token in tokens)), None)
-        if key:
-            annotate(key=key.name)
-        if key and not key.has_expired:
-            return key
-        problem = (
-            "The API key is not valid."
-            if any(token for _, _, token in parts)
-            else "This service needs an API key."
-        )
-        advice = (
-            "The API key has expired. Ask for a new one."
-            if key
-            else f"{problem} Send it as `Authorization: Bearer KEY`."
-        )
-        raise BadKey(advice, headers={"www-authenticate": "Bearer"})
+        if not (key := next(filter(None, map(keys.get, _digests(authorizations))), None)):
+            is_given = any(each.partition(" ")[2] for each in authorizations)
+            problem = "The API key is not valid." if is_given else "This service needs an API key."
+            raise BadKey(f"{problem} Send it as `Authorization: Bearer KEY`.", headers=_CHALLENGE)
+        annotate(key=key.name)
+        if key.has_expired:
+            raise BadKey("The API key has expired. Ask for a new one.", headers=_CHALLENGE)
+        return key
+
+    def is_admin(self, *authorizations: str) -> bool:
+        """Return whether the headers hold either admin credential."""
+        service, given = self._service, _digests(authorizations) if self._service.has_admin_routes else []
+        return _is_among(service.admin_digest, given) or _is_among(service.admin_read_digest, given)
+
+    def authenticate_admin(self, *authorizations: str, is_change: bool) -> None:
+        if not self._service.has_admin_routes:
+            raise NotFound(f"The admin routes are off. Start the service with {ADMIN_VARIABLE} set.")
+        if not self.is_admin(*authorizations):
+            raise BadKey(
+                f"Send the service's {ADMIN_VARIABLE} as `Authorization: Bearer KEY`.", headers=_CHALLENGE
+            )
+        if is_change and not _is_among(self._service.admin_digest, _digests(authorizations)):
+            raise Forbidden(f"This credential can only read. A change needs {ADMIN_VARIABLE}.")

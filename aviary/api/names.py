@@ -8,14 +8,9 @@ from aviary.service.backend import Backend
 
 
 def list_aliases(backend: Backend) -> dict[str, dict[str, float]]:
-    """Each with those of its models that are there. A model's own id wins over an alias."""
-    cards = backend.models()
-    aliases = backend.directory.aliases_of(card.config for card in cards.values() if not card.parent)
-    present = {
-        name: {model: share for model, share in own.items() if model in cards}
-        for name, own in aliases.items()
-    }
-    return {name: shares for name, shares in present.items() if shares and name not in cards}
+    """Return each alias with those of its models that are being served."""
+    configs = [card.config for card in backend.models().values() if not card.parent]
+    return backend.directory.serving_aliases(configs)
 
 
 def choose(shares: Mapping[str, float], conversation: bytes) -> str:

@@ -2,15 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from aviary.cli.connect import admin_credential, connect
 from aviary.cli.console import note, say, say_json
-from aviary.cli.manage import check_for_embedded
-from aviary.cluster.records import find_record
+from aviary.cluster.records import ServiceRecord, find_record
+from aviary.config.key_file import read_key_file
 from aviary.config.loader import LoadedFile, read_models
 from aviary.config.schema import ModelConfig
 from aviary.errors import SetupError
 from aviary.machine import format_bytes
+from aviary.service.control import ApplyModels, ListVersions
 
 if TYPE_CHECKING:
     from aviary.cluster.preflight import Preflight
@@ -24,6 +27,8 @@ def check_files(arguments: Sequence[str], address: str | None, *, config_only: b
     if not as_json:  # First, since a translated key may be why a model does not fit.
         for each in loaded:
             _say_translation(each)
+    if admin_credential(address) and not config_only:
+        return _check_over_http(configs, address, models, as_json=as_json)
     try:
         notes = [] if config_only else _check_fit(configs, address, models)
     except SetupError as error:
@@ -53,6 +58,14 @@ def check_files(arguments: Sequence[str], address: str | None, *, config_only: b
     for line in notes:
         note(f"Note: {line}")
     return None
+
+
+def check_key_file(path: Path, *, as_json: bool, is_alone: bool) -> None:
+    content = read_key_file(path)
+    if not as_json:
+        say(f"{path}: valid. Keys: {len(content.keys)}. Teams: {len(content.teams)}.")
+    elif is_alone:
+        say_json({"ok": True, "keys": len(content.keys), "teams": len(content.teams)})
 
 
 def check_gpus(address: str | None, *, as_json: bool) -> None:
@@ -86,6 +99,18 @@ def _say_translation(model: LoadedFile) -> None:
     say(f"{model.config.model_id}: translated from {model.dialect}")
     for section, lines in sorted(sections.items()):
         say("\n    ".join([f"  {section or 'top level'}", *lines]))
+
+
+def _check_over_http(
+    configs: Sequence[ModelConfig], address: str | None, models: dict[str, dict[str, Any]], *, as_json: bool
+) -> None:
+    """Have the service check the models, as a dry run does."""
+    plan = connect(address)[0].run(ApplyModels(configs=tuple(configs), dry_run=True))
+    if as_json:
+        return say_json({"ok": True, "models": models, "notes": plan.notes})
+    for line in plan.notes:
+        note(f"Note: {line}")
+    return say("\n".join(f"{model}: fits." for model in plan.outcomes))
 
 
 def _check_fit(
@@ -141,7 +166,7 @@ def _describe_chat(config: ModelConfig) -> dict[str, Any]:
 
 def _preflight(configs: Sequence[ModelConfig], address: str | None) -> "Preflight":
     if (record := find_record(address)) and record.is_embedded:
-        return check_for_embedded(configs, record)
+        return _preflight_embedded(configs, record)
     from aviary.cluster.connection import join_cluster
     from aviary.cluster.environment import prepare_for_private_cluster
 
@@ -150,8 +175,22 @@ def _preflight(configs: Sequence[ModelConfig], address: str | None) -> "Prefligh
         prepare_for_private_cluster()
     from aviary.cluster.nodes import connected_cluster, this_machine
     from aviary.cluster.preflight import check_models
-    from aviary.deployers.ray.coordinator.service import Service
+    from aviary.deployers.ray.control import RayControl
 
-    service = Service.find() if joined else None
+    control = RayControl.find() if joined else None
     capacity = connected_cluster() if joined else this_machine()
-    return check_models(configs, capacity, service.versions() if service else ())
+    return check_models(configs, capacity, control.run(ListVersions()) if control else ())
+
+
+def _preflight_embedded(configs: Sequence[ModelConfig], record: ServiceRecord) -> "Preflight":
+    from aviary.cluster.environment import NO_CLOUD_METADATA, prepare_process, set_defaults
+
+    prepare_process()
+    set_defaults(NO_CLOUD_METADATA)
+    from aviary.cluster.preflight import check_models
+    from aviary.deployers.embedded.control import SocketControl
+    from aviary.deployers.embedded.deployer import capacity_with, refuse_cluster_keys
+
+    refuse_cluster_keys(configs)
+    running = SocketControl(record).run(ListVersions())
+    return check_models(configs, capacity_with(running), running)

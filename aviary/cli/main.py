@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from aviary.cli.commands import admin, client, deploy, offline, service
+from aviary.cli.commands import accounts, admin, client, deploy, offline, service
 
 app = typer.Typer(
     help="Serve many language models from one OpenAI-compatible endpoint.",
@@ -30,5 +30,5 @@ def _main(
     pass
 
 
-for commands in (service, admin, client, offline, deploy):
+for commands in (service, accounts, admin, client, offline, deploy):
     app.add_typer(commands.app)

@@ -11,6 +11,10 @@ Models = Annotated[list[str], _MODEL]
 OptionalModels = Annotated[list[str] | None, _MODEL]
 Address = Annotated[
     str | None,
-    typer.Option(envvar="RAY_ADDRESS", help="A Ray cluster's HOST:PORT or `auto`, or a local service's URL."),
+    typer.Option(envvar="RAY_ADDRESS", help="A service's URL, or a Ray cluster's HOST:PORT or `auto`."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+State = Annotated[
+    str | None,
+    typer.Option(envvar="AVIARY_STATE", help="A folder or an s3:// URI for what the service stores."),
+]

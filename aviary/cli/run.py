@@ -12,20 +12,24 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from aviary.addresses import is_loopback, url_of
+from aviary.addresses import url_of
 from aviary.cli.background import announce_ready, continue_in_background
 from aviary.cli.console import Narrator, note, say
+from aviary.cli.kept_logs import keep_ray_logs
 from aviary.cluster.connection import PrivateCluster, check_port, join_cluster
 from aviary.cluster.environment import NO_CLOUD_METADATA, prepare_process, set_defaults
 from aviary.config.schema import ModelConfig
-from aviary.config.service import ServiceConfig
+from aviary.config.service import SECRET_VARIABLES, ServiceConfig
 from aviary.errors import SetupError
 from aviary.kernels.select import instruction_sets
+from aviary.service.control import Drain, GetStatus, StartModels
+from aviary.service.models.kept import KeptModels
 
 if TYPE_CHECKING:
+    from aviary.cli.first_models import FirstModels
     from aviary.cluster.version import ModelVersion
-    from aviary.deployers.embedded.service import EmbeddedService
-    from aviary.deployers.ray.coordinator.service import Service
+    from aviary.deployers.embedded.server import EmbeddedServer
+    from aviary.deployers.ray.control import RayControl
 
 # By SIGTERM or SIGHUP. An exception's class could not say so: Ray replaces one that interrupts its calls.
 _terminated = False
@@ -50,37 +54,49 @@ def _ignore_signals() -> None:
 
 
 def run_service(
-    configs: Sequence[ModelConfig],
+    named: Sequence[ModelConfig],
+    kept: KeptModels,
     settings: ServiceConfig,
     *,
-    host: str,
     port: int,
     address: str | None,
     blocking: bool,
     drain_s: float,
     profile: Path | None,
     embedded: bool = False,
-    on_demand: bool = False,
 ) -> None:
-    trace_folder = profile and profile.absolute()
+    """Serve the named models and those of `kept`, until told to stop."""
+    host, trace_folder = settings.host, profile and profile.absolute()
     if embedded:
-        _refuse_cluster_settings(configs, settings, address)
+        _refuse_cluster_settings([*named, *kept.serving.values()], settings, address)
     if settings.grpc_port == port:
         raise SetupError(f"--port and --grpc-port are both {port}. Give each its own.")
     if not address:
         check_port(host, port)
     if not address and settings.grpc_port:
         check_port(host, settings.grpc_port, "--grpc-port")
-    _warn(host, settings)
+    if not instruction_sets():
+        note(
+            "Warning: the native kernels were not built, so CPUs use slower ones. Install g++, and reinstall."
+        )
+    if kept.serving:
+        note(f"Bringing back {', '.join(kept.serving)}.")
     if not address and not blocking:
         continue_in_background()
-    for name in ("AVIARY_API_KEY", "AVIARY_API_KEYS", *settings.telemetry):  # Workers need none.
+    for name in (
+        *SECRET_VARIABLES,
+        *settings.key_file_content.variables,
+        *settings.telemetry,
+    ):  # Workers need none.
         os.environ.pop(name, None)
     _catch_signals()
     import_module("aviary.cluster.preload")
+    prepare_process()
+    from aviary.cli.first_models import FirstModels
+
     with suppress(KeyboardInterrupt), ExitStack() as cleanup:
         if embedded:
-            local = _start_embedded(configs, settings, (host, port), trace_folder, cleanup, on_demand)
+            local = _start_embedded(FirstModels(named, kept), settings, port, trace_folder, cleanup)
             _attend(*local, drain_s, show_requests=blocking)
             return
         private = None if address else PrivateCluster()
@@ -92,33 +108,31 @@ def run_service(
                 "No Ray cluster is running on this machine. Leave out --address for a private one."
             )
         from aviary.cluster.nodes import connected_cluster, this_machine
-        from aviary.cluster.preflight import check_models
-        from aviary.deployers.ray.coordinator.service import Service
+        from aviary.deployers.ray.control import RayControl
         from aviary.deployers.ray.shared_listener import sharing_listener
 
-        if not private and Service.find():
+        if not private and RayControl.find():
             raise SetupError(
                 "Aviary is already running on this cluster. Use `aviary apply` or `aviary shutdown`."
             )
         capacity = this_machine() if private else connected_cluster()
-        preflight = check_models(configs, capacity, strict=False)
-        for line in preflight.notes:
-            note(f"Note: {line}")
+        command = (first := FirstModels(named, kept)).check(capacity)
         if private:
             note("Starting a private Ray cluster on loopback.")
             needed_next = partial(import_module, "aviary.deployers.ray.coordinator.actor")
             cleanup.enter_context(private.running(url_of(host, port), capacity.nodes[0], needed_next))
+            cleanup.callback(keep_ray_logs, private.logs, settings.log_folder / "ray")
         _catch_signals()  # Ray has put in its own.
         if private:
             listener = cleanup.enter_context(sharing_listener(host, port, private.folder))
-            service = Service.create_behind(listener, trace_folder)
+            service = RayControl.create_behind(listener, trace_folder)
         else:
-            service = Service.create(host, port, settings.grpc_port, trace_folder)
+            service = RayControl.create(host, port, settings.grpc_port, trace_folder)
         narrator = Narrator()
         deletion = cleanup.enter_context(ExitStack())
         if not private:
             deletion.callback(service.delete)
-        _start(service, settings, preflight.versions, narrator, url_of(host, port), on_demand)
+        _start(service, settings, first, command, narrator, url_of(host, port))
         if not (private or blocking) or not _attend(service, narrator, drain_s, show_requests=blocking):
             deletion.pop_all()
         elif private:  # Its routers are about to be killed.
@@ -128,7 +142,7 @@ def run_service(
 def _refuse_cluster_settings(
     configs: Sequence[ModelConfig], settings: ServiceConfig, address: str | None
 ) -> None:
-    from aviary.deployers.embedded.models import refuse_cluster_keys
+    from aviary.deployers.embedded.deployer import refuse_cluster_keys
 
     for flag, is_given in {"--address (or RAY_ADDRESS)": address, "--routers": settings.routers > 1}.items():
         if is_given:
@@ -137,47 +151,42 @@ def _refuse_cluster_settings(
 
 
 def _start_embedded(
-    configs: Sequence[ModelConfig],
-    settings: ServiceConfig,
-    place: tuple[str, int],
-    trace_folder: Path | None,
-    cleanup: ExitStack,
-    on_demand: bool,
-) -> tuple["EmbeddedService", Narrator]:
-    prepare_process()
+    first: "FirstModels", settings: ServiceConfig, port: int, trace_folder: Path | None, cleanup: ExitStack
+) -> tuple["EmbeddedServer", Narrator]:
     set_defaults(NO_CLOUD_METADATA)
     from aviary.cluster.capacity import without_ray
-    from aviary.cluster.preflight import check_models
-    from aviary.deployers.embedded.service import EmbeddedService
+    from aviary.deployers.embedded.server import EmbeddedServer
 
-    preflight = check_models(configs, without_ray())
-    for line in preflight.notes:
-        note(f"Note: {line}")
-    service, narrator = EmbeddedService(*place, trace_folder), Narrator()
-    cleanup.callback(service.close)
+    command = first.check(without_ray())
+    server, narrator = EmbeddedServer(settings.host, port, trace_folder), Narrator()
+    cleanup.callback(server.close)
     cleanup.callback(_ignore_signals)
-    _start(service, settings, preflight.versions, narrator, url_of(*place), on_demand)
-    return service, narrator
+    _start(server, settings, first, command, narrator, url_of(settings.host, port))
+    return server, narrator
 
 
 def _start(
-    service: "Service | EmbeddedService",
+    service: "RayControl | EmbeddedServer",
     settings: ServiceConfig,
-    versions: Sequence["ModelVersion"],
+    first: "FirstModels",
+    command: StartModels,
     narrator: Narrator,
     url: str,
-    on_demand: bool,
 ) -> None:
-    service.start(settings, versions, narrator)
-    service.administer("keep_models", on_demand)
-    say(
-        _welcome(url, versions[0], settings, needs_key=bool(settings.keys or service.administer("list_keys")))
-    )
+    first.report(applied := service.start(settings, command, narrator))
+    status = service.run(GetStatus())
+    for problem in status["problems"]:
+        note(f"Warning: {problem}")
+    started = [version for version in command.versions if version.config.model_id in applied.outcomes]
+    if started:
+        say(_welcome(url, started[0], settings, needs_key=status["needs_key"]))
+    else:
+        say(f"\nAviary is ready at {url}/v1, with no model yet. `aviary apply` adds one.\n")
     announce_ready()
 
 
 def _attend(
-    service: "Service | EmbeddedService", narrator: Narrator, drain_s: float, *, show_requests: bool
+    service: "RayControl | EmbeddedServer", narrator: Narrator, drain_s: float, *, show_requests: bool
 ) -> bool:
     """Stay until told to stop. Returns whether the service is still there."""
 
@@ -190,7 +199,7 @@ def _attend(
         while True:
             time.sleep(1)
             service.await_events()
-            narrator(service.status())
+            narrator(service.run(GetStatus()))
             show_lines()
     except SetupError:
         note("Aviary was shut down.")
@@ -199,7 +208,7 @@ def _attend(
         with suppress(OSError):  # The terminal may be gone.
             note("Stopping.")
         with suppress(SetupError):
-            service.drain(drain_s if _terminated else 0)
+            service.run(Drain(drain_s if _terminated else 0))
             show_lines()
         return True
 
@@ -211,15 +220,6 @@ def _let_last_events_out(url: str) -> None:
     with suppress(urllib3.exceptions.HTTPError):
         urllib3.request("GET", f"{url}/health", timeout=10, retries=False)
     time.sleep(0.3)
-
-
-def _warn(host: str, settings: ServiceConfig) -> None:
-    if not instruction_sets():
-        note(
-            "Warning: the native kernels were not built, so CPUs use slower ones. Install g++, and reinstall."
-        )
-    if not is_loopback(host) and not settings.keys:
-        note(f"Warning: anyone who can reach {host} can use the models. Set AVIARY_API_KEY or --api-keys.")
 
 
 def _welcome(url: str, version: "ModelVersion", settings: ServiceConfig, *, needs_key: bool) -> str:

@@ -8,11 +8,14 @@ from typing import Any, TypeVar
 import typer
 
 from aviary.cli.console import note
+from aviary.config.key_file import key_file_settings
 from aviary.config.loader import load_models
 from aviary.config.overrides import override, read_assignments, read_vllm_config, split_arguments
 from aviary.config.schema import ModelConfig
+from aviary.config.service import ServiceConfig
 from aviary.errors import SetupError
-from aviary.service.kept import KeptModels
+from aviary.service.accounts.kept_keys import check_access, read_kept_keys
+from aviary.service.models.kept import KeptModels, find_kept_models, models_file
 from aviary.storage.stores import open_store
 
 Value = TypeVar("Value")
@@ -46,26 +49,22 @@ class Arguments:
     def add(self, **options: Any) -> None:
         self._options |= {name: value for name, value in options.items() if value is not None}
 
+    @property
+    def names_models(self) -> bool:
+        return bool(self._models)
+
     def models(
         self,
-        state: str,
+        kept: KeptModels,
         name: str | None,
         aliases: Sequence[str],
         quantize: str | None,
         assignments: Sequence[str],
         on_demand: bool,
-    ) -> tuple[list[ModelConfig], bool]:
-        """Also returns whether the service is on demand."""
-        if self._models:
-            configs = load_models(self._models)
-        else:
-            kept = KeptModels.read(open_store(state))
-            if not (configs := list(kept.serving.values())):
-                raise SetupError(
-                    "No model was serving here. Name one: `aviary run HuggingFaceTB/SmolLM2-135M-Instruct`."
-                )
-            on_demand |= kept.on_demand
-            note(f"Bringing back {', '.join(kept.serving)}.")
+    ) -> tuple[list[ModelConfig], KeptModels]:
+        """Return the named and the kept models. The flags apply to the named, or with none to the kept."""
+        configs = load_models(self._models) if self._models else list(kept.serving.values())
+        on_demand |= kept.on_demand and not self._models
         self.add(served_model_name=[name] if name else None)
         if len(configs) > 1 and (aliases or "served_model_name" in self._options):
             raise SetupError(
@@ -75,10 +74,33 @@ class Arguments:
         settings |= read_assignments(assignments)
         if self._options or settings or aliases:
             configs = [self._override(config, aliases, settings) for config in configs]
-        return [config.as_on_demand() if on_demand else config for config in configs], on_demand
+        changed = {config.model_id: config.as_on_demand() if on_demand else config for config in configs}
+        if self._models:
+            others = {model: config for model, config in kept.serving.items() if model not in changed}
+            return list(changed.values()), kept.changed(serving=others, on_demand=on_demand)
+        return [], kept.changed(serving=changed, on_demand=on_demand)
 
     def _override(self, config: ModelConfig, aliases: Sequence[str], settings: dict[str, Any]) -> ModelConfig:
         config, dropped = override(config, self._options, settings)
         for flag, what in dropped:
             note(f"Note: {flag} {what}.")
         return override(config, {}, {"aliases": dict.fromkeys(aliases, 1)})[0] if aliases else config
+
+
+def read_state(settings: ServiceConfig, *, is_bare: bool, restore: bool) -> tuple[ServiceConfig, KeptModels]:
+    """Refuse an unsafe start. Return the settings with the key file to bring back, and the models to."""
+    store, name = open_store(settings.state_location), str(settings.service_name)
+    keys, kept = read_kept_keys(settings, store), KeptModels()
+    if restore:
+        kept = models_file(store, name).read()
+    elif is_bare:
+        kept = find_kept_models(store, name)
+    if is_bare and not (kept.serving or settings.admin_digest):
+        raise SetupError(
+            "No model was serving here. Name one: `aviary run HuggingFaceTB/SmolLM2-135M-Instruct`."
+        )
+    if is_bare and kept.key_file and keys.asks_for_keys and not settings.has_keys:
+        note(f"Using the keys of {kept.key_file}, as last time.")
+        settings = ServiceConfig(**vars(settings) | key_file_settings(kept.key_file))
+    check_access(settings, keys)
+    return settings, kept.changed(key_file=settings.key_file)

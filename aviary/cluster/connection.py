@@ -68,7 +68,7 @@ class PrivateCluster:
                 **_QUIET,
             )
         address, logs = context.address_info["gcs_address"], f"{context.address_info['session_dir']}/logs"
-        token_path = str(self._token_path)
+        token_path, self.logs = str(self._token_path), Path(logs)
         with recorded(url=url, address=address, token_path=token_path, logs=logs) if url else nullcontext():
             if url:
                 threading.Thread(

@@ -21,6 +21,10 @@ class ModelVersion:
     def embeds(self) -> bool:
         return self.footprint is not None and self.footprint.task == "embed"
 
+    def with_config(self, config: ModelConfig) -> "ModelVersion":
+        """Return the same weights under settings that its workers do not read."""
+        return replace(self, config=config)
+
     def pinned(self) -> "ModelVersion":
         """Return the version for its workers, whose config names the commits that were found at its apply."""
         return (

@@ -9,14 +9,15 @@ from pydantic import BeforeValidator, Field
 
 from aviary.config.base import PositiveCount
 from aviary.config.document import document_of
+from aviary.config.key_file import key_file_settings
 from aviary.config.loader import load_models
 from aviary.config.schema import ModelConfig, Name
 from aviary.config.service import (
     ServiceConfig,
     ServiceOptions,
+    admin_digests,
     anchor_state,
     environment_keys,
-    key_settings,
     read_telemetry,
 )
 from aviary.config.validate import validate
@@ -44,14 +45,16 @@ class Application(NamedTuple):
     keep_trying: bool
     direct_port: int | None
 
-    def complete_service(self) -> ServiceConfig:
-        """Call on the head node, which has the secrets. The builder may have run on any node, or none."""
-        others = (*self.service.keys, *environment_keys())
-        added = key_settings(self.key_file or _key_file(None), others) | {
+    def complete_service(self, host: str) -> ServiceConfig:
+        """Add what the router's environment has. The builder may have run on any node, or none."""
+        added = {
+            "host": host,
+            "keys": (*self.service.keys, *environment_keys()),
             "state": self.service.state or _state(None),
             "telemetry": read_telemetry() | self.service.telemetry,
         }
-        return self.service.model_copy(update=added)
+        key_file = key_file_settings(self.key_file or _key_file(None))
+        return ServiceConfig(**vars(self.service) | added | key_file | admin_digests())
 
 
 def read_arguments(args: Mapping[str, Any], model_keys: tuple[str, ...]) -> Application:
@@ -71,7 +74,7 @@ def read_arguments(args: Mapping[str, Any], model_keys: tuple[str, ...]) -> Appl
         raise SetupError(f"args: {model_keys[0]}: give a model file's path, a Hub id or an inline model")
     options = arguments.model_dump(include=set(ServiceOptions.model_fields))
     options["state"] = _state(arguments.state)
-    service = ServiceConfig(**options, keys=environment_keys(), telemetry=read_telemetry())
+    service = ServiceConfig(**options, keys=environment_keys(), **admin_digests(), telemetry=read_telemetry())
     models = load_models(config for group in groups for config in group)
     return Application(
         models, service, _key_file(arguments.api_keys), arguments.keep_trying, arguments.direct_port

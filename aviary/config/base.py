@@ -1,8 +1,9 @@
 """What all settings files' schemas share."""
 
+from decimal import Decimal
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer, model_validator
 
 
 def _read_number(value: Any) -> Any:
@@ -22,6 +23,12 @@ PositiveCount = Annotated[Integer, Field(ge=1, lt=2**31)]
 Number = Annotated[float, BeforeValidator(_read_number), Field(allow_inf_nan=False)]
 Amount = Annotated[Number, Field(ge=0)]
 PositiveAmount = Annotated[Number, Field(gt=0)]
+# With at most 15 digits, a JSON number gives back the same decimal.
+Money = Annotated[
+    Decimal,
+    Field(ge=0, max_digits=15, decimal_places=6, allow_inf_nan=False),
+    PlainSerializer(float, return_type=float, when_used="json"),
+]
 
 
 class Conflict(ValueError):

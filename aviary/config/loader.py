@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from aviary.files import read_text
 logger = logging.getLogger(__name__)
 
 _SUFFIXES = (".yaml", ".yml", ".json")
-_HUB_ID = re.compile(
+HUB_ID = re.compile(
     r"(\w[\w.-]*/)?\w[\w.-]*(:\w[\w.-]*)?", re.ASCII
 )  # Perhaps with a GGUF file's quantization.
 _YAML_TEXT = re.compile(r"\s*\{|\w+: |.*\n")
@@ -37,9 +37,14 @@ class LoadedFile(NamedTuple):
     changes: tuple[Change, ...] = ()
 
 
-def load_models(items: Iterable[ModelSource]) -> list[ModelConfig]:
-    """Read what `--model` takes, a model file's text, its mapping or a config. Disabled ones are left out."""
-    models = read_models(items)
+def load_models(
+    items: Iterable[ModelSource], on_disabled: Callable[[str], None] | None = None
+) -> list[ModelConfig]:
+    """Read what `--model` takes, a model file's text, its mapping or a config.
+
+    Disabled models are left out. `on_disabled` is told their ids, and with it all of them may be disabled.
+    """
+    models = read_models(items, on_disabled)
     for model in models:
         if model.dialect:
             logger.warning(
@@ -50,12 +55,16 @@ def load_models(items: Iterable[ModelSource]) -> list[ModelConfig]:
     return [model.config for model in models]
 
 
-def read_models(items: Iterable[ModelSource]) -> list[LoadedFile]:
+def read_models(
+    items: Iterable[ModelSource], on_disabled: Callable[[str], None] | None = None
+) -> list[LoadedFile]:
     origins: dict[str, str] = {}
     models = []
     for number, item in enumerate(items, 1):
         for model in _read_item(item, f"inline model {number}"):
             if not model.config.enabled:
+                if on_disabled:
+                    on_disabled(model.config.model_id)
                 continue
             for name in model.config.served_ids:
                 if name in origins:
@@ -65,7 +74,7 @@ def read_models(items: Iterable[ModelSource]) -> list[LoadedFile]:
                     )
                 origins[name] = model.origin
             models.append(model)
-    if not models:
+    if not models and not on_disabled:
         raise SetupError("Every model file has `enabled: false`, so there is nothing to serve.")
     return models
 
@@ -102,9 +111,7 @@ def _expand(argument: str) -> Iterator[LoadedFile]:
         yield _read_file(path)
     elif listed := catalog_files().get(argument):
         yield _read_file(listed)
-    elif (":" in argument or path.suffix.lower() not in (*_SUFFIXES, ".gguf")) and _HUB_ID.fullmatch(
-        argument
-    ):
+    elif (":" in argument or path.suffix.lower() not in (*_SUFFIXES, ".gguf")) and HUB_ID.fullmatch(argument):
         yield LoadedFile(argument, ModelConfig(engine_config=EngineConfig(model_id=argument)))
     else:
         nearest = get_close_matches(str(path), map(str, path.parent.glob("*")), n=1, cutoff=0.8)

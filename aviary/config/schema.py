@@ -2,6 +2,7 @@
 
 import math
 import string
+from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, StringConstraints, model_validator
@@ -11,6 +12,7 @@ from aviary.config.base import (
     Conflict,
     Count,
     Integer,
+    Money,
     Number,
     PositiveAmount,
     PositiveCount,
@@ -396,7 +398,16 @@ class DeploymentConfig(Section):
     graceful_shutdown_timeout_s: Amount = 600
 
 
-def _equal_shares(value: Any) -> Any:
+class Price(Section):
+    """What a million tokens cost, in a currency of the operator's choice."""
+
+    input: Money
+    cached_input: Money | None = None  # By default, as other input.
+    output: Money = Decimal(0)
+
+
+def equal_shares(value: Any) -> Any:
+    """Read a name or a list of names as a mapping that gives each the weight 1."""
     names = _list_of_one(value)
     return dict.fromkeys(map(str, names), 1) if isinstance(names, list | tuple) else names
 
@@ -406,10 +417,11 @@ class ModelConfig(Section):
     engine_config: EngineConfig
     scaling_config: ScalingConfig = ScalingConfig()
     deployment_config: DeploymentConfig = DeploymentConfig()
-    aliases: Annotated[dict[ModelId, PositiveAmount], BeforeValidator(_equal_shares)] = Field(
+    aliases: Annotated[dict[ModelId, PositiveAmount], BeforeValidator(equal_shares)] = Field(
         default_factory=dict
     )
     fallbacks: Annotated[tuple[ModelId, ...], BeforeValidator(_list_of_one), Field(max_length=8)] = ()
+    price: Price | None = None
 
     @model_validator(mode="after")
     def _names_others(self) -> Self:

@@ -1,25 +1,33 @@
-"""Settings of the whole service, as opposed to one model: keys, limits and routers."""
+"""Settings of the whole service, as opposed to one model: keys, teams, limits and routers."""
 
 import os
-import re
-from collections.abc import Iterable, Mapping
+import secrets
+from collections.abc import Collection, Mapping
 from datetime import UTC, datetime, timedelta
 from hashlib import sha256
 from pathlib import Path
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
-from aviary.config.base import Integer, PositiveAmount, PositiveCount, Section
-from aviary.config.document import MAX_BYTES, read_document
+from aviary.config.base import Integer, Money, PositiveAmount, PositiveCount, Section
 from aviary.config.schema import ModelConfig, Name
-from aviary.config.validate import restore_text, validate
 from aviary.errors import SetupError
-from aviary.files import read_text
 
+ADMIN_VARIABLE, ADMIN_READ_VARIABLE = "AVIARY_ADMIN_KEY", "AVIARY_ADMIN_READ_KEY"
 _KEY_VARIABLES = ("AVIARY_API_KEYS", "AVIARY_API_KEY")
-_COMMENT = re.compile(r"#.*")
-_NO_KEYS = re.compile(r'(\{\s*)?("?keys"?\s*:\s*(\[\s*\])?)?(\s*\})?')
+SECRET_VARIABLES = (*_KEY_VARIABLES, ADMIN_VARIABLE, ADMIN_READ_VARIABLE)
+_LONGEST_LABEL = 200
+
+
+def check_label(name: str) -> str:
+    """Return a key's, a team's or an alias's name, if it is fit for tables and logs."""
+    if not (name.isprintable() and name == name.strip() and 0 < len(name) <= _LONGEST_LABEL):
+        raise ValueError(f"must be 1 to {_LONGEST_LABEL} printable characters, with no space at its ends")
+    return name
+
+
+Label = Annotated[str, AfterValidator(check_label)]
 
 
 def _read_moment(value: Any) -> str:
@@ -32,76 +40,134 @@ def _read_moment(value: Any) -> str:
         raise ValueError("must be a day or a time, such as 2030-01-31 or 2030-01-31T12:00:00Z") from None
 
 
-class KeyLimits(Section):
-    name: Name | None = None  # For the log, and for the usage.
+class Quota(Section):
+    """What a key, or all the keys of a team together, may use."""
+
+    model_config = ConfigDict(ser_json_bytes="hex", val_json_bytes="hex")
+
     models: tuple[Name, ...] | None = None
     requests_per_minute: PositiveCount | None = None
     tokens_per_minute: PositiveCount | None = None
     tokens_per_month: Annotated[Integer, Field(ge=1, lt=2**63)] | None = None
+    cost_per_month: Annotated[Money, Field(gt=0)] | None = None
+
+    @property
+    def has_budget(self) -> bool:
+        return bool(self.tokens_per_month or self.cost_per_month)
+
+
+class Team(Quota):
+    name: Label
+
+    @property
+    def account(self) -> str:
+        """The name under which its use is added up. No key's tenant has a colon."""
+        return f"team:{self.name}"
+
+
+class KeyLimits(Quota):
+    name: Name | None = None  # For the log, and for the usage.
+    team: Label | None = None
     expires: Annotated[str, BeforeValidator(_read_moment)] | None = None  # ISO 8601, in UTC.
 
 
 class ApiKey(KeyLimits):
-    """Only a key's digest leaves the process that read it."""
+    """A key as the service knows it. Only its digest leaves the process that read it."""
 
     digest: bytes
+    team_quota: Team | None = None  # Filled in by `in_team`.
 
     @property
     def tenant(self) -> str:
         return sha256(self.digest).hexdigest()[:16]
 
     @property
+    def label(self) -> str:
+        return self.name or self.tenant[:8]
+
+    @property
     def has_expired(self) -> bool:
         return self.expires is not None and datetime.fromisoformat(self.expires) <= datetime.now(UTC)
 
     @property
+    def quotas(self) -> dict[str, Quota]:
+        """Its own quota and its team's, by account."""
+        return {self.tenant: self} | ({self.team_quota.account: self.team_quota} if self.team_quota else {})
+
+    @property
+    def is_budgeted(self) -> bool:
+        return any(quota.has_budget for quota in self.quotas.values())
+
+    @property
+    def has_token_rate(self) -> bool:
+        return any(quota.tokens_per_minute for quota in self.quotas.values())
+
+    @property
     def is_limited(self) -> bool:
-        return bool(self.requests_per_minute or self.tokens_per_minute or self.tokens_per_month)
+        has_request_rate = any(quota.requests_per_minute for quota in self.quotas.values())
+        return has_request_rate or self.has_token_rate or self.is_budgeted
+
+    def in_team(self, team: Team) -> Self:
+        """Return the key with its team's quota, and with only the models that both allow."""
+        models = self.models
+        if team.models is not None:
+            models = tuple(name for name in team.models if models is None or name in models)
+        return self.model_copy(update={"models": models, "team_quota": team})
+
+    def without_rate_limits(self) -> Self:
+        lifted = {"requests_per_minute": None, "tokens_per_minute": None}
+        team = self.team_quota and self.team_quota.model_copy(update=lifted)
+        return self.model_copy(update=lifted | {"team_quota": team})
+
+
+class KeyFile(Section):
+    """What a key file held when it was read."""
+
+    keys: tuple[ApiKey, ...] = ()
+    teams: tuple[Team, ...] = ()
+    variables: dict[str, bytes] = Field(default_factory=dict)  # The digests of those that it names.
 
 
 class Directory(NamedTuple):
-    """What the managing commands have set."""
+    """The keys and aliases in force, as every router is told of them."""
 
     keys: tuple[ApiKey, ...] = ()
-    is_locked: bool = False  # A key was added once, so revoking the last one opens nothing.
-    aliases: Mapping[str, Mapping[str, float]] = {}  # Each name's models, with their shares.
+    is_guarded: bool = False  # It stays so when the last key is revoked.
+    aliases: Mapping[str, Mapping[str, float]] = {}  # Those set by command: each name's models, with shares.
 
-    def aliases_of(self, configs: Iterable[ModelConfig]) -> dict[str, Mapping[str, float]]:
-        """These win over those that the models' files declare."""
+    def all_aliases(self, configs: Collection[ModelConfig]) -> dict[str, Mapping[str, float]]:
+        """Return the aliases of the models' files, overridden by those set by command."""
         declared: dict[str, dict[str, float]] = {}
         for config in configs:
             for name, share in config.aliases.items():
                 declared.setdefault(name, {})[config.model_id] = share
         return {**declared, **self.aliases}
 
+    def serving_aliases(self, configs: Collection[ModelConfig]) -> dict[str, dict[str, float]]:
+        """Return each alias with those of its models that are being served. A model's own id wins."""
+        served = {name for config in configs for name in config.served_ids}
+        present = {
+            name: {model: share for model, share in shares.items() if model in served}
+            for name, shares in self.all_aliases(configs).items()
+        }
+        return {name: shares for name, shares in present.items() if shares and name not in served}
+
 
 def owner_of(key: ApiKey | None) -> str:
     return key.tenant if key else "everyone"
-
-
-class _KeyEntry(KeyLimits):
-    key: Name
-
-
-def _bare_key(entry: Any) -> Any:
-    # Read as left out, it would allow them all.
-    if isinstance(entry, dict) and entry.get("models", ()) is None:
-        raise ValueError("models is empty; list the models, or remove it to allow all")
-    return {"key": entry} if isinstance(entry, str) else entry
-
-
-class _KeyFile(Section):
-    keys: Annotated[tuple[Annotated[_KeyEntry, BeforeValidator(_bare_key)], ...], Field(min_length=1)]
 
 
 def _split_at_commas(value: Any) -> Any:
     return [part.strip() for part in value.split(",")] if isinstance(value, str) else value
 
 
+Names = Annotated[tuple[str, ...], BeforeValidator(_split_at_commas)]
+
+
 class ServiceOptions(Section):
     """What a Serve config may say as well as the command line."""
 
-    cors_origins: Annotated[tuple[str, ...], BeforeValidator(_split_at_commas)] = ()
+    cors_origins: Names = ()
     max_body_bytes: PositiveCount = 16_000_000
     keep_alive_s: PositiveAmount = 10
     routers: Annotated[PositiveCount, Field(le=64)] = 1
@@ -110,15 +176,46 @@ class ServiceOptions(Section):
     log_format: Literal["text", "json"] = "text"
     strict_requests: bool = False
     on_demand_gb: PositiveAmount | None = None
-    image_hosts: Annotated[tuple[str, ...], BeforeValidator(_split_at_commas)] = ()
+    image_hosts: Names = ()
+
+    allow_anonymous: bool = False  # Serve a network with no keys.
+    allowed_hosts: Names = ()  # Names by which a service with no keys may be reached.
+    admin_allow: Names = ()  # Keys and folders that a model file sent over HTTP may use.
 
 
 class ServiceConfig(ServiceOptions):
-    keys: tuple[ApiKey, ...] = ()  # At the start.
+    host: str = "127.0.0.1"
+    service_name: str | None = None  # Its list of models is kept under this. A Serve config is its own list.
+    keys: tuple[ApiKey, ...] = ()  # From the environment and the flags.
     key_file: Path | None = None  # It is watched.
-    other_keys: tuple[ApiKey, ...] = ()  # Those that stay when the file changes.
+    key_file_content: KeyFile = KeyFile()  # At the start.
+    admin_digest: bytes | None = None
+    admin_read_digest: bytes | None = None
     grpc_port: Annotated[PositiveCount, Field(le=65535)] | None = None
     telemetry: dict[str, str] = Field(default_factory=dict, repr=False)  # OTEL_ variables, if traces are on.
+
+    @model_validator(mode="after")
+    def _credentials_differ(self) -> Self:
+        admins = list(filter(None, (self.admin_digest, self.admin_read_digest)))
+        others = {key.digest for key in (*self.keys, *self.key_file_content.keys)}
+        if len(set(admins) - others) < len(admins):
+            raise SetupError(
+                f"{ADMIN_VARIABLE} and {ADMIN_READ_VARIABLE} must differ from each other and from all keys."
+            )
+        return self
+
+    @property
+    def has_keys(self) -> bool:
+        return bool(self.keys or self.key_file)
+
+    @property
+    def has_admin_routes(self) -> bool:
+        return bool(self.admin_digest or self.admin_read_digest)
+
+    @property
+    def log_folder(self) -> Path:
+        """Where its logs stay after it has stopped."""
+        return self.state_folder / "logs" / (self.service_name or "serve")
 
     @property
     def state_location(self) -> str:
@@ -159,30 +256,17 @@ def digest_key(key: bytes) -> bytes:
     return sha256(key).digest()
 
 
+def new_secret() -> str:
+    return f"sk-{secrets.token_urlsafe(32)}"
+
+
 def environment_keys(*more: str) -> tuple[ApiKey, ...]:
     texts = [key.strip() for name in _KEY_VARIABLES for key in os.environ.get(name, "").split(",")]
     return tuple(ApiKey(digest=digest_key(text.encode())) for text in dict.fromkeys([*texts, *more]) if text)
 
 
-def read_key_file(path: Path, *, may_be_empty: bool = False) -> tuple[ApiKey, ...]:
-    if may_be_empty and _NO_KEYS.fullmatch(_COMMENT.sub("", read_text(path, MAX_BYTES)).strip()):
-        return ()
-    document, keys = read_document(path, is_secret=True), {}
-    for place in list(document.spellings):
-        if place[:-1] == ("keys",):  # A key of digits is text.
-            restore_text(document, place)
-    for index, entry in enumerate(validate(document, _KeyFile).keys):
-        if entry.key in keys:
-            raise SetupError(f"{document.place(('keys', index))}: this key is already listed; keep one")
-        keys[entry.key] = ApiKey(digest=digest_key(entry.key.encode()), **entry.model_dump(exclude={"key"}))
-    return tuple(keys.values())
-
-
-def load_keys(path: Path | None, others: tuple[ApiKey, ...] | None = None) -> tuple[ApiKey, ...]:
-    """Read a file's keys, beside others or the environment's. A key in both gets the file's limits."""
-    keys = (*(environment_keys() if others is None else others), *(read_key_file(path) if path else ()))
-    return tuple({key.digest: key for key in keys}.values())
-
-
-def key_settings(path: Path | None, others: tuple[ApiKey, ...]) -> dict[str, Any]:
-    return {"keys": load_keys(path, others), "key_file": path and path.absolute(), "other_keys": others}
+def admin_digests() -> dict[str, bytes]:
+    """Return the settings for the admin credentials that the environment has."""
+    variables = {"admin_digest": ADMIN_VARIABLE, "admin_read_digest": ADMIN_READ_VARIABLE}
+    texts = {setting: os.environ.get(name, "").strip() for setting, name in variables.items()}
+    return {setting: digest_key(text.encode()) for setting, text in texts.items() if text}

@@ -85,6 +85,14 @@ class PromptImage(NamedTuple):
     grid: tuple[int, int]  # The rows and columns of those, where the model's positions need them.
 
 
+class Allowance(NamedTuple):
+    """What is left of a budget, and what each token takes from it."""
+
+    amount: int
+    per_prompt_token: int
+    per_output_token: int
+
+
 Prompt = str | Tokens | Conversation
 Task = Literal["generate", "embed", "rerank", "transcribe"]
 
@@ -123,6 +131,7 @@ class Request:
     priority: int = 0
     background: bool = False  # It takes only what live requests leave.
     tenant: str = ""
+    allowances: tuple[Allowance, ...] = ()  # One for each unit in which its key has a budget.
     stream: str = ""  # Names a stream that its client may ask for again. Unless it is seeded, this seeds it.
     seen: tuple[int, ...] = ()  # When it does: how many of each job's tokens it has,
     replica: str = ""  # and which replica drew them.

@@ -3,7 +3,7 @@
 from aviary.api.batches.rows import answer, openai_record, parse_body
 from aviary.api.call import Call
 from aviary.config.service import ServiceConfig
-from aviary.deployers.embedded.local_backend import LocalBackend, LocalReplica
+from aviary.deployers.embedded.local_backend import LocalBackend
 from aviary.rows.requests import Row
 from aviary.rows.results import Outcome
 from aviary.workers.client import EngineClient
@@ -15,8 +15,7 @@ class RowAnswerer:
     """Runs rows on one engine client, with no keys, limits or state."""
 
     def __init__(self, client: EngineClient) -> None:
-        self._backend, self._service = LocalBackend(), ServiceConfig()
-        self._backend.replicas[client.version.config.model_id] = LocalReplica(client)
+        self._backend, self._service = LocalBackend.around(client), ServiceConfig()
 
     async def answer(self, row: Row) -> Outcome:
         return await answer(row, Call(self._backend, self._service))

@@ -1,33 +1,15 @@
 """What the API needs from whatever runs the models."""
 
 from collections.abc import AsyncIterator, Mapping
-from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
-from aviary.config.schema import ModelConfig
 from aviary.config.service import ApiKey, Directory
 from aviary.engine.request import Conversation, Delta, Prepared, Request, Spans, Tokens
-from aviary.service.metrics import Counters
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class ModelCard:
-    id: str
-    created: int
-    context: int | None  # Unknown while the checkpoint cannot be read.
-    description: str | None
-    url: str | None
-    state: str
-    healthy: bool
-    config: ModelConfig = field(repr=False)  # Show only its `public()`.
-    max_input: int | None
-    task: str | None  # "chat", "complete" or "embed".
-    revision: str | None = None
-    parent: str | None = None  # The model that a LoRA adapter runs on.
-
-    def with_adapters(self) -> list["ModelCard"]:
-        adapters = self.config.served_ids[1:]
-        return [self, *(replace(self, id=adapter, parent=self.id) for adapter in adapters)]
+from aviary.service.accounts.budgets import Claim, Grant
+from aviary.service.accounts.usage import Usage, User
+from aviary.service.control import Command, Result
+from aviary.service.metrics import Counters, Series
+from aviary.service.models.card import ModelCard as ModelCard
 
 
 class Run(Protocol):
@@ -44,7 +26,7 @@ class Run(Protocol):
 
 
 class Backend(Protocol):
-    counters: Counters  # This process's part of the metrics and of the usage.
+    counters: Counters  # This process's part of the metrics.
 
     @property
     def directory(self) -> Directory: ...
@@ -54,6 +36,12 @@ class Backend(Protocol):
 
     async def status(self) -> dict[str, Any]:
         """Return the `models` of `aviary status --json`."""
+
+    async def control(self, command: Command[Result], actor: str = "") -> Result:
+        """Have the service carry out a command. A change names who asks for it, as its `actor`."""
+
+    async def totals(self) -> Mapping[Series, float]:
+        """Return the whole service's metrics."""
 
     async def start(self, model: str, request: Request) -> Run:
         """Return once the request is validated and queued."""
@@ -67,10 +55,14 @@ class Backend(Protocol):
     async def admit(self, key: ApiKey) -> dict[str, str]:
         """Count a request against a key's rate limits, and return the headers that report them."""
 
-    def charge(self, key: ApiKey, tokens: int) -> None: ...
+    def charge(self, key: ApiKey, tokens: int) -> None:
+        """Count tokens against a key's rate limits."""
 
-    async def usage(self, tenant: str, since: str, until: str) -> list[dict[str, Any]]:
-        """One key's rows, by day and model."""
+    async def reserve(self, key: ApiKey, claim: Claim) -> Grant:
+        """Reserve part of a key's budgets for a request."""
+
+    def record_usage(self, user: User, usage: Usage, claim_id: str) -> None:
+        """Count what a request has used, and free what it had reserved."""
 
     async def remember(self, owner: str, name: str, content: bytes | None) -> None:
         """Hold it for a while in the service's memory. None removes it."""

@@ -5,8 +5,6 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-from aviary.service.usage import User
-
 # A metric's name, a model's id, and a label's value, a histogram's bucket or SUM.
 Series = tuple[str, str, str | int]
 SUM = "sum"
@@ -19,6 +17,7 @@ class Metric(NamedTuple):
     label: str = ""
     values: tuple[str, ...] = ("",)  # These start at zero, or `increase` would miss their first count.
     bounds: tuple[float, ...] = ()
+    is_by_model: bool = True  # Otherwise its one series has an empty model id.
 
 
 _WAITS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
@@ -39,6 +38,14 @@ def _counter(name: str, text: str) -> Metric:
 
 def _gauge(name: str, text: str) -> Metric:
     return _listed(Metric("gauge", name, text))
+
+
+def _service_gauge(name: str, text: str) -> Metric:
+    return _listed(Metric("gauge", name, text, is_by_model=False))
+
+
+def _by_team(name: str, text: str) -> Metric:
+    return _listed(Metric("counter", f"team_{name}", text, "team", values=()))
 
 
 def _histogram(name: str, text: str, bounds: tuple[float, ...]) -> Metric:
@@ -71,11 +78,19 @@ KV_CAPACITY = _gauge("kv_tokens_capacity", "KV cache of the loaded replicas.")
 REPLICAS_READY = _gauge("replicas_ready", "Replicas that can answer.")
 HEALTHY = _gauge("model_healthy", "1 if the model can answer, or is scaled to zero by choice.")
 
+TEAM_REQUESTS = _by_team("requests", "Requests that a model accepted.")
+TEAM_TOKENS = _by_team("tokens", "Tokens as budgets count them.")
+TEAM_COST = _by_team("cost", "What the tokens cost, at the models' prices.")
+
+STATE_PROBLEMS = _service_gauge("state_problems", "Files of the state that are damaged or cannot be saved.")
+KEY_FILE_MISTAKES = _service_gauge(
+    "key_file_mistakes", "Mistakes that keep a key file's edits from counting."
+)
+
 
 class Counters:
     def __init__(self) -> None:
         self.values: defaultdict[Series, float] = defaultdict(float)
-        self.usage: dict[User, list[int]] = {}  # By key, so it is no metric.
 
     def add(self, metric: Metric, model: str, amount: float = 1, label: str = "") -> None:
         self.values[metric.name, model, label] += amount
@@ -92,7 +107,3 @@ class Counters:
     def take(self) -> dict[Series, float]:
         values, self.values = self.values, defaultdict(float)
         return dict(values)
-
-    def take_usage(self) -> dict[User, list[int]]:
-        usage, self.usage = self.usage, {}
-        return usage

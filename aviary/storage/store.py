@@ -14,7 +14,7 @@ from typing import IO
 from filelock import FileLock
 
 from aviary.errors import Unavailable
-from aviary.files import replacing
+from aviary.files import remove_abandoned, replacing
 
 UPDATE_WAIT_S = 60  # For other writers of the same blob.
 _FAULTS_OF_ONE_FILE = (errno.EACCES, errno.EIO, errno.EISDIR, errno.ELOOP)
@@ -76,6 +76,9 @@ class Store(ABC):
 
     @abstractmethod
     def delete_folder(self, folder: str) -> None: ...
+
+    def remove_leftovers(self) -> None:  # noqa: B027
+        """Delete what killed writers have left unfinished. A bucket has nothing of the kind."""
 
     def write(self, name: str, content: bytes) -> None:
         self.put(name, io.BytesIO(content))
@@ -162,3 +165,8 @@ class FolderStore(Store):
     def delete_folder(self, folder: str) -> None:
         with self._path(folder) as path, suppress(FileNotFoundError):
             shutil.rmtree(path)
+
+    def remove_leftovers(self) -> None:
+        for folder, _, names in os.walk(self._root):
+            if any(name.startswith(".") for name in names):
+                remove_abandoned(Path(folder))

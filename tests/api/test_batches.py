@@ -11,7 +11,8 @@ import openai
 import pytest
 
 from aviary.api.batches import batches, execution, runner
-from aviary.config.service import ApiKey, digest_key, key_settings
+from aviary.config.key_file import key_file_settings
+from aviary.config.service import ApiKey, digest_key
 from aviary.errors import Overloaded
 from aviary.storage.stores import open_store
 from tests.support.batches import (
@@ -217,7 +218,7 @@ def test_a_running_batch_follows_its_key(backend, tmp_path, change):
     path = tmp_path / "keys.yaml"
     write_keys("wren")
     backend.reset(allowance=2)
-    with serving(backend, state=str(tmp_path), **key_settings(path, ())) as url:
+    with serving(backend, state=str(tmp_path), **key_file_settings(path)) as url:
         batch = submit(client := connect(url), jsonl(request(n, prompt="Hi") for n in range(6)))
         eventually(lambda: backend.held == 4)
         limits = {"expired": {"expires": "2020-01-01"}, "narrowed": {"models": ["other"]}}

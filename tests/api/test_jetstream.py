@@ -9,24 +9,20 @@ from grpc_tools import protoc
 from aviary.api.jetstream import stubs
 from aviary.api.jetstream.orchestrator import Orchestrator
 from aviary.api.servers import serving_grpc
-from aviary.config.service import ApiKey, ServiceConfig, digest_key
-from aviary.service.rate_limits import RateLimiter
+from aviary.config.service import ApiKey, digest_key
 from tests.support.adapters import make_adapter
 from tests.support.checkpoints import END_TOKENS
 from tests.support.engines import job, make_engine, model_file, run, tokenizer_of
-from tests.support.local import ThreadBackend, entered
+from tests.support.local import ThreadBackend, entered, with_state
 
 PROMPT = "The heron stood"
 
 
-class LimitedBackend(ThreadBackend):
-    limiter, tokenized = RateLimiter(), 0
-
-    async def admit(self, key):
-        return self.limiter.admit(key, now=0)
+class CountingBackend(ThreadBackend):
+    tokenized = 0
 
     async def tokenize(self, *arguments):
-        LimitedBackend.tokenized += 1
+        CountingBackend.tokenized += 1
         return await super().tokenize(*arguments)
 
 
@@ -34,16 +30,14 @@ class LimitedBackend(ThreadBackend):
 def channel(tiny, tmp_path_factory):
     wren = {"model_id": "wren", "hf_model_id": str(make_adapter(tmp_path_factory.mktemp("wren"), tiny))}
     wild = {"generate_kwargs": {"temperature": 50, "seed": 3}}
-    backend = LimitedBackend(
+    backend = CountingBackend(
         model_file(tiny, lora_adapters=[wren]), model_file(tiny, "wild", generation=wild)
     )
     keys = ApiKey(digest=digest_key(b"sk-all")), ApiKey(digest=digest_key(b"sk-one"), models=("tiny",))
     keys += (ApiKey(digest=digest_key(b"sk-two-a-minute"), requests_per_minute=2),)
-    service = ServiceConfig(keys=keys, max_body_bytes=100_000)
-
-    server = serving_grpc(Orchestrator(backend, service), "127.0.0.1:0", service.max_body_bytes)
     with (
-        entered(server) as port,
+        with_state(backend, keys=keys, max_body_bytes=100_000) as (opened, service),
+        entered(serving_grpc(Orchestrator(opened, service), "127.0.0.1:0", service.max_body_bytes)) as port,
         grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel,
     ):
         yield channel
@@ -125,10 +119,10 @@ def test_mistakes_get_a_status_and_a_reason(channel, fields, code, words):
 def test_a_call_counts_once_and_one_over_the_limit_is_not_even_tokenized(channel):
     fields = {"key": "sk-two-a-minute", "text_content": {"text": PROMPT}, "has_bos": True}
     assert decode(channel, **fields) == decode(channel, **fields)
-    before = LimitedBackend.tokenized
+    before = CountingBackend.tokenized
     with pytest.raises(grpc.RpcError, match="2 requests a minute"):
         decode(channel, **fields)
-    assert LimitedBackend.tokenized == before
+    assert CountingBackend.tokenized == before
 
 
 def test_health_needs_no_key(channel):

@@ -24,9 +24,6 @@ class Watched:
     def __init__(self):
         self.counters, self.lines = metrics.Counters(), []
 
-    async def totals(self):
-        return self.counters.values
-
     def count(self, metric, label=""):
         return self.counters.values[metric.name, "tiny", label]
 
@@ -46,7 +43,8 @@ def watched(backend, monkeypatch, tmp_path):
         return app
 
     monkeypatch.setattr(local, "create_app", create_logged_app)
-    observed = ObservedBackend(backend, watched.counters, journal, watched.totals)
+    monkeypatch.setattr(backend, "counters", watched.counters)
+    observed = ObservedBackend(backend, journal)
     with local.serving(observed, state=str(tmp_path)) as url, httpx.Client(base_url=url, timeout=60) as http:
         watched.http = http
         yield watched

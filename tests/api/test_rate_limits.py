@@ -2,7 +2,7 @@ import pytest
 
 from aviary.config.service import ApiKey
 from aviary.errors import RateLimited
-from aviary.service.rate_limits import RateLimiter
+from aviary.service.accounts.rate_limits import RateLimiter
 
 
 def test_requests_refill_over_a_minute():

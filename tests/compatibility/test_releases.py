@@ -145,7 +145,7 @@ def test_a_coordinator_takes_over_its_forerunners_models(release):
     version, app, _ = models["wren"]
     wanted = ModelConfig.model_validate(yaml.safe_load((release / "job/model.yaml").read_text())).on_gpus(0)
     assert (version.config, version.footprint.limits.context, apps[app]) == (wanted, 8192, version)
-    assert [(owner.app, each.has_keys) for owner, each in declared.items()] == [("aviary-router", False)]
+    assert [owner.app for owner in declared] == ["aviary-router"]
     assert load_models(dump_models(saved)) == saved
 
 

@@ -69,9 +69,10 @@ def test_keys_come_from_where_it_is_built_and_from_the_head(folder, monkeypatch)
     application = read(models=INLINE, api_keys="keys.yaml")
     monkeypatch.setenv("AVIARY_API_KEY", "head")
     with pytest.raises(SetupError, match=r"keys\.yaml"):  # It must not start open.
-        application.complete_service()
+        application.complete_service("127.0.0.1")
     (folder / "keys.yaml").write_text("keys: [{key: shell, requests_per_minute: 5}]")
-    limits = {key.digest: key.requests_per_minute for key in application.complete_service().keys}
+    service = application.complete_service("127.0.0.1")
+    limits = {key.digest: key.requests_per_minute for key in (*service.keys, *service.key_file_content.keys)}
     assert limits == {digest_key(b"shell"): 5, digest_key(b"head"): None}
 
 

@@ -44,7 +44,7 @@ def board(http, **options):
 def test_votes_add_up_and_outlive_the_service(flock, tmp_path):
     with client(flock, tmp_path / "state") as http:
         assert board(http) == {}
-        assert not (tmp_path / "state").exists()
+        assert not list(tmp_path.glob("state/votes*"))
         assert vote(http, "a", WREN, tokens_per_s=10).status_code == 204
         vote(http, "b", LARK, (WREN, LARK, DODO), tokens_per_s=30)
         vote(http, "c", None)
@@ -74,7 +74,7 @@ def test_a_bad_vote_is_refused_and_not_counted(http):
         (vote(http, "a", WREN, (WREN, "roc")), 404, "does not exist"),
         (vote(http, "a" * 65, WREN), 400, "id"),
         (vote(http, "a", WREN, tokens_per_s=-1), 400, "tokens_per_s"),
-        (vote(http, "a", WREN, headers={"origin": "http://a.test"}), 400, "Another site"),
+        (vote(http, "a", WREN, headers={"origin": "http://a.test"}), 403, "--cors-origin"),
     ]
     for response, status, words in refusals:
         assert (response.status_code, words in response.json()["error"]["message"]) == (status, True), words

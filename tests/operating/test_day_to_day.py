@@ -53,7 +53,7 @@ def test_keys_come_and_go_live_and_only_their_hashes_are_kept(service):
     service.command("keys", "revoke", "brief")
     assert statuses(service, key) == {401}
     assert "revoked" in service.command("keys", "list")
-    for content in (f"keys: [{IN_FILE}]", "keys: [broken"):
+    for content in (f"keys: [{IN_FILE}]", f"keys: [{IN_FILE}, broken"):
         (service.folder / "keys.yaml").write_text(content)
         time.sleep(1)
         assert (statuses(service, DELETED), statuses(service, IN_FILE)) == ({401}, {200})
@@ -127,7 +127,9 @@ def test_a_bare_run_brings_back_the_models_names_keys_and_usage(service):
     for process in processes:
         process.kill()
     service.process.wait()
+    (service.folder / "keys.yaml").write_text(f"keys: [{IN_FILE}]")
     service.start(flags=service.flags)
+    assert statuses(service, IN_FILE) == {200}
     assert [card["id"] for card in service.api(key=service.keys["late"]).get("/v1/models")["data"]] == [
         "owl",
         "declared",

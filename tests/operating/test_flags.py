@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from aviary.api.keys import Keyring
 from aviary.cli.main import app
-from aviary.config.service import ApiKey, Directory, ServiceConfig, digest_key, key_settings
+from aviary.config.service import ApiKey, Directory, ServiceConfig, digest_key
 from aviary.errors import BadKey
 from aviary.workers.launchers.forker import WARM_MODULES
 
@@ -21,7 +21,7 @@ from aviary.workers.launchers.forker import WARM_MODULES
 def aviary(monkeypatch, tmp_path):
     started = SimpleNamespace()
 
-    def start(configs, settings, **options):
+    def start(configs, kept, settings, **options):
         vars(started).update(options, config=configs[0], settings=settings)
 
     def invoke(line, status=0):
@@ -122,14 +122,6 @@ def test_a_key_expires():
     assert key_until(1)
     with pytest.raises(BadKey, match="expired"):
         key_until(-1)
-
-
-@pytest.mark.parametrize("emptied", ["keys: []", "keys:\n  # - sk-a\n", "\n", '{"keys": []}'])
-def test_emptying_the_key_file_shuts_everyone_out(tmp_path, emptied):
-    (path := tmp_path / "keys.yaml").write_text("keys: [sk-a]")
-    keyring = Keyring(ServiceConfig(**key_settings(path, ())))
-    path.write_text(emptied)
-    assert keyring.keys(Directory()) == {}
 
 
 def test_a_forker_holds_no_thread_of_pythons_and_has_read_no_credential():

@@ -6,86 +6,90 @@ import pytest
 
 from aviary.cluster.capacity import Capacity, NoRoom
 from aviary.cluster.placement import Demand
-from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
+from aviary.config.service import ServiceConfig
 from aviary.deployers.ray.coordinator.declarations import Declarations
-from aviary.deployers.ray.coordinator.registry import ModelEntry, Registry
+from aviary.deployers.ray.coordinator.registry import Registry
 from aviary.deployers.ray.table import Owner
 from aviary.errors import SetupError
+from aviary.service.core import Service
+from tests.support.fake_deployer import FakeDeployer, fake_version
 
 APP = Owner("app", "router")
-OWL = ModelVersion(config=ModelConfig(engine_config={"model_id": "owl"}), footprint=None)
+OWL, WREN, BROKEN_OWL, BROKEN_WREN = (
+    fake_version(ModelConfig(engine_config={"model_id": model, "hf_model_id": weights}))
+    for weights in ("good", "broken")
+    for model in ("owl", "wren")
+)
 
 
-class Rollouts:
-    """The first version starts and later ones fail. A removal lasts until `drained` is set."""
+class Cluster(FakeDeployer):
+    """Counts the starts. While `drained` is clear, a removal does not end."""
 
-    def __init__(self):
-        self.registry, self.applied, self.drained = Registry(), 0, asyncio.Event()
-        self.declarations = Declarations(self.registry, self, lambda: None)
+    def __init__(self, state):
+        super().__init__(Service())
+        self.starts, self.drained, self._state = 0, asyncio.Event(), str(state)
+        self.registry = Registry(self._service)
+        self.declarations = Declarations(self._service, self.registry)
+        self.drained.set()
 
-    def refuse_if_closing(self):
-        pass
+    async def start(self, version, replicas):
+        self.starts += 1
+        return await super().start(version, replicas)
 
-    async def apply(self, release, force):
-        self.applied += 1
-        if self.registry.models:
-            raise SetupError("It cannot load.")
-        self.registry.models["owl"] = ModelEntry(release, "owl-app", 0)
-        return "added"
-
-    async def remove(self, model):
-        del self.registry.models[model]
+    async def drain(self, deployment, timeout_s):
         await self.drained.wait()
 
-    async def deploy(self, build):
-        self.declarations.enter(APP, build, has_keys=False)
-        await self.declarations.declare(APP, build, [OWL], has_keys=False)
+    async def deploy(self, build, *versions):
+        self.declarations.enter(APP, build)
+        await self._service.open(ServiceConfig(state=self._state), None)
+        await self.declarations.declare(APP, build, versions)
 
 
-def test_a_failed_edit_is_carried_out_once():
+@pytest.fixture
+def cluster(tmp_path):
+    return Cluster(tmp_path)
+
+
+def test_a_failed_edit_is_carried_out_once(cluster):
     async def scenario():
-        await rollouts.deploy("first")
+        await cluster.deploy("first", OWL)
         for _ in range(3):
-            with pytest.raises(SetupError, match="cannot load"):
-                await rollouts.deploy("second")
+            with pytest.raises(SetupError, match="broken"):
+                await cluster.deploy("second", BROKEN_OWL)
 
-    rollouts = Rollouts()
     asyncio.run(scenario())
-    assert rollouts.applied == 2
+    assert cluster.starts == 2
 
 
-def test_a_first_start_is_tried_again_though_some_of_its_models_are_up():
+def test_a_first_start_is_tried_again_though_some_of_its_models_are_up(cluster):
     async def scenario():
-        rollouts.registry.models["owl"] = ModelEntry(OWL, "owl-app", 0)
         for _ in range(3):
-            with pytest.raises(SetupError, match="cannot load"):
-                await rollouts.deploy("first")
-            assert rollouts.declarations.defer_start(APP, "It cannot load.")
-        assert rollouts.declarations.delays == {APP: "It cannot load."}
-        rollouts.registry.models.clear()
-        await rollouts.deploy("first")
+            with pytest.raises(SetupError, match="broken"):
+                await cluster.deploy("first", OWL, BROKEN_WREN)
+            assert cluster.declarations.defer_start(APP, "It cannot load.")
+        assert cluster.registry.delays == {APP: "It cannot load."}
+        await cluster.deploy("first", OWL, WREN)
 
-    rollouts = Rollouts()
     asyncio.run(scenario())
-    assert (rollouts.applied, rollouts.declarations.delays) == (4, {})
-    assert not rollouts.declarations.defer_start(APP, "An edit failed.")
+    assert (cluster.starts, cluster.registry.delays) == (5, {})
+    assert not cluster.declarations.defer_start(APP, "An edit failed.")
 
 
-def test_an_app_that_returns_while_its_models_drain_is_kept():
+def test_an_app_that_returns_while_its_models_drain_is_kept(cluster):
     async def scenario():
-        await rollouts.deploy("first")
-        leaving = asyncio.create_task(rollouts.declarations.withdraw(APP))
+        await cluster.deploy("first", OWL)
+        cluster.drained.clear()
+        leaving = asyncio.create_task(cluster.declarations.withdraw(APP))
         await asyncio.sleep(0)
-        rollouts.declarations.enter(APP, "second", has_keys=False)
-        rollouts.drained.set()
+        cluster.declarations.enter(APP, "second")
+        cluster.drained.set()
         await leaving
-        assert APP in rollouts.registry.declared
-        await rollouts.deploy("second")
+        assert APP in cluster.registry.declared
+        await cluster.deploy("second", OWL)
 
-    rollouts = Rollouts()
     asyncio.run(scenario())
-    assert list(rollouts.registry.models) == ["owl"]
+    assert list(cluster.table.entries) == ["owl"]
 
 
 def test_a_cluster_that_can_grow_is_waited_for():

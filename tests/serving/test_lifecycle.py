@@ -189,7 +189,7 @@ def test_too_little_memory_is_one_message(service, tiny):
     )
 
 
-def test_listening_beyond_loopback_without_a_key_warns(service, tmp_path):
+def test_listening_beyond_loopback_without_a_key_is_refused(service, tmp_path):
     arguments = [
         "run",
         *service.model_arguments(model_file(tmp_path / "absent")),
@@ -198,9 +198,9 @@ def test_listening_beyond_loopback_without_a_key_warns(service, tmp_path):
         "--port",
         str(service.port),
     ]
-    assert "Warning: anyone who can reach" in service.command(*arguments, status=1)
+    assert "Anyone who can reach" in service.command(*arguments, status=1)
     service.env["AVIARY_API_KEY"] = "sk-made-up"
-    assert "Warning" not in service.command(*arguments, status=1)
+    assert "Anyone" not in service.command(*arguments, status=1)
 
 
 def test_check_needs_no_cluster(service, tiny):

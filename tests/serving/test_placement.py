@@ -3,8 +3,8 @@ import pytest
 from aviary.cluster.placement import Demand, find_shortfall
 from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
-from aviary.deployers.ray.coordinator.sharing import choose_who_gives_way
 from aviary.engine.interface import Load
+from aviary.service.models.eviction import choose_who_gives_way
 from aviary.workers.messages import WorkerInfo
 from aviary.workers.reports import ReplicaReport
 from tests.support.engines import model_file

@@ -169,7 +169,7 @@ def test_the_original_layout_of_an_app_a_model_and_a_router(nodes, service, conf
     assert stream(below, "birds/tiny", max_tokens=5).usage[1] == 5
     assert httpx.get(f"{service.url}/birds--tiny/health").status_code == 200
     assert httpx.get(f"{service.url}/birds--tiny/v1/models").status_code == 401
-    assert "Set its api_keys" in httpx.get(f"{service.url}/keyless/v1/models").json()["error"]["message"]
+    assert "needs an API key" in httpx.get(f"{service.url}/keyless/v1/models").json()["error"]["message"]
 
 
 _CALLER = """

@@ -2,9 +2,11 @@ import asyncio
 
 from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
-from aviary.deployers.ray.coordinator.registry import ModelEntry, Registry
+from aviary.deployers.ray.coordinator.registry import Registry
 from aviary.deployers.ray.table import RouterReport, RoutingTable
 from aviary.engine.interface import Load
+from aviary.service.core import Service
+from aviary.service.models.table import ModelEntry
 from aviary.workers import wire
 from aviary.workers.channel import Address
 from aviary.workers.reports import ReplicaReport
@@ -28,11 +30,11 @@ class Line:
 
 def test_routers_are_sent_only_what_changed_and_end_with_the_same_table():
     async def scenario():
-        registry, router, replica, table = Registry(), Line(), Line(), RoutingTable()
+        registry, router, replica, table = Registry(Service()), Line(), Line(), RoutingTable()
         for name in ("owl", "wren", "lark"):
             config = ModelConfig(engine_config={"model_id": name})
-            registry.apps[name] = ModelVersion(config=config, footprint=None)
-            registry.models[name] = ModelEntry(registry.apps[name], name, 0)
+            registry.models.deployments[name] = ModelVersion(config=config, footprint=None)
+            registry.models.entries[name] = ModelEntry(registry.models.deployments[name], name, 0)
         registry.publish()
         tasks = [asyncio.create_task(registry.attend(line)) for line in (router, replica)]
         await router.say(RouterReport(0, {}, {}, [], "router"))
@@ -44,7 +46,7 @@ def test_routers_are_sent_only_what_changed_and_end_with_the_same_table():
             None,
         ):
             await replica.say(each)
-        del registry.models["lark"]
+        del registry.models.entries["lark"]
         registry.publish()
         assert [(list(each.routes), list(each.apps)) for each in router.sent[1:]] == [
             (["owl"], ["owl"]),

@@ -8,6 +8,7 @@ from aviary.cluster.cpu_use import this_process
 from aviary.deployers.ray.coordinator import registry
 from aviary.deployers.ray.coordinator.registry import Registry
 from aviary.deployers.ray.table import RouterReport
+from aviary.service.core import Service
 from tests.support.fake_workers import FakeWorker
 
 
@@ -18,7 +19,7 @@ def test_an_exception_in_the_watch_is_logged_and_the_watch_goes_on(monkeypatch, 
         raise RuntimeError("Ray did not answer")
 
     async def watch():
-        watching = asyncio.create_task(Registry().watch())
+        watching = asyncio.create_task(Registry(Service()).watch())
         while len(turns) < 3 and not watching.done():
             await asyncio.sleep(0)
         watching.cancel()
@@ -36,7 +37,7 @@ def test_a_silent_router_is_killed_only_if_it_is_not_working(monkeypatch, comman
     killed, process = [], subprocess.Popen(["sh", "-c", command])
 
     async def watch():
-        coordinator, line = Registry(), FakeWorker()
+        coordinator, line = Registry(Service()), FakeWorker()
         attending = asyncio.create_task(coordinator.attend(line))
         line.say(this_process()._replace(pid=process.pid))
         line.say(RouterReport(0, {}, {}, [], "router"))

@@ -51,7 +51,7 @@ _BODIES = {
     r"(GET|POST) /v1/responses.*": _RESPONSE,
     r"POST /v1/messages": _anthropic("Message", "Message"),
     r"POST /v1/messages/count_tokens": _anthropic("MessageTokensCount", "CountMessageTokensResponse"),
-    r"GET .*/v1/models": _openai(None, "ListModelsResponse"),
+    r"GET (?!/admin).*/v1/models": _openai(None, "ListModelsResponse"),
     r"GET /v1/models/.+": _openai("Model", "Model"),
     r"GET /v1/files": _openai(None, "ListFilesResponse"),
     r"POST /v1/files|GET /v1/files/[^/]+": _openai("FileObject", "OpenAIFile"),

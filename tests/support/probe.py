@@ -10,18 +10,19 @@ join_cluster(sys.argv[1])
 
 import ray  # noqa: E402
 
-from aviary.deployers.ray.coordinator.service import Service  # noqa: E402
+from aviary.deployers.ray.control import RayControl  # noqa: E402
+from aviary.service.control import GetStatus  # noqa: E402
 
 
 def look():
     groups = [group for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
     actors = [actor for actor in ray._private.state.actors().values() if actor["State"] != "DEAD"]
-    service = Service.find()
+    service = RayControl.find()
     extras = {
         "placement_groups": len(groups),
         "actors": {actor["Pid"]: actor["ActorClassName"] for actor in actors},
     }
-    return (service.status() if service else {}) | extras
+    return (service.run(GetStatus()) if service else {}) | extras
 
 
 for _ in sys.stdin:

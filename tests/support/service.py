@@ -10,12 +10,14 @@ from contextlib import suppress
 from itertools import cycle, islice
 from pathlib import Path
 
+import httpx
 import openai
 import psutil
 import yaml
 
 from aviary.cluster.records import ServiceRecord
-from aviary.deployers.embedded.control import RemoteService
+from aviary.deployers.embedded.control import SocketControl
+from aviary.service.control import GetStatus
 from tests.support.wire import Api
 
 AVIARY = str(Path(sys.executable).with_name("aviary"))
@@ -134,7 +136,7 @@ class Service:
     def status(self):
         if self._is_embedded:
             [record] = (self.folder / "cache/services-v1").iterdir()
-            return RemoteService(ServiceRecord(**json.loads(record.read_text()))).status()
+            return SocketControl(ServiceRecord(**json.loads(record.read_text()))).run(GetStatus())
         if not self._probe:
             command = [sys.executable, str(Path(__file__).with_name("probe.py")), self._address]
             pipe = subprocess.PIPE
@@ -167,6 +169,11 @@ class Service:
 
     def api(self, model=None, key=None):
         return Api(self.url, model, key)
+
+    def admin(self, key=None):
+        """Return a client of the admin routes."""
+        headers = {"authorization": f"Bearer {key or self.env['AVIARY_ADMIN_KEY']}"}
+        return httpx.Client(base_url=f"{self.url}/admin/v1", headers=headers, timeout=240, trust_env=False)
 
     def client(self, key="none", kind=openai.OpenAI):
         return kind(base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=120)

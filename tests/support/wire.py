@@ -11,7 +11,7 @@ def user(text):
 
 def raw_post(body, key="none"):
     text = json.dumps(body)
-    headers = f"host: aviary\r\nauthorization: Bearer {key}\r\ncontent-length: {len(text)}"
+    headers = f"host: localhost\r\nauthorization: Bearer {key}\r\ncontent-length: {len(text)}"
     return f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n{text}".encode()
 
 

@@ -8,7 +8,7 @@ from itertools import islice
 from operator import attrgetter
 from typing import IO, Annotated, Literal
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Depends, Query, Response
 from pydantic import Field
 
 from aviary.api.batches.files import Lifetime
@@ -61,7 +61,7 @@ def batch_routes(files: StoredFiles, batches: StoredBatches, wake_runner: Callab
     def describe(owner: str, name: str) -> Json:
         return batches.read_and_requeue(owner, name).shown
 
-    @router.post("/v1/batches")
+    @router.post("/v1/batches", dependencies=[Depends(_check_budget)])
     def create_batch(body: BatchBody, call: CurrentCall) -> Response:
         owner = owner_of(call.key)
         if batches.count_unfinished(owner, MAX_UNFINISHED) >= MAX_UNFINISHED:
@@ -137,3 +137,7 @@ def _survey(batch: StoredBatch, content: IO[bytes], call: Call) -> list[Json]:
             batch.shown["request_counts"]["total"] = lines[False]
             return []
     return errors or [{"code": "empty_file", "message": "The file is empty.", "param": None, "line": None}]
+
+
+async def _check_budget(call: CurrentCall) -> None:
+    await call.check_budget()

@@ -15,7 +15,7 @@ from aviary.api.batches.stored_batches import Lease, StoredBatch, StoredBatches
 from aviary.api.batches.stored_files import StoredFiles
 from aviary.api.names import list_aliases
 from aviary.config.service import ApiKey, ServiceConfig
-from aviary.errors import ModelNotFound, Overloaded, Unavailable
+from aviary.errors import BudgetHeld, ModelNotFound, Overloaded, Unavailable
 from aviary.rows.journal import Journal
 from aviary.rows.lines import read_lines
 from aviary.rows.requests import Row, read_entries, read_requests
@@ -54,7 +54,7 @@ class Execution:
         self._batch, self._holder, self._files, self._batches = batch, holder, files, batches
         self._backend, self._service = backend, service
         # Rate limits are for live requests, which a batch would otherwise lock out.
-        self._key = key and key.model_copy(update={"requests_per_minute": None, "tokens_per_minute": None})
+        self._key = key and key.without_rate_limits()
         self._window = 1
 
     async def run(self, *, may_answer: bool) -> None:
@@ -184,7 +184,7 @@ class Execution:
     def _may_pass(self, outcome: Outcome) -> bool:
         if isinstance(outcome, ModelNotFound):  # A batch waits for its own model, and for no other.
             return self._batch.shown["model"] not in {*self._backend.models(), *list_aliases(self._backend)}
-        return isinstance(outcome, Overloaded | Unavailable)
+        return isinstance(outcome, BudgetHeld | Overloaded | Unavailable)
 
     def _save(self) -> None:
         journal, shown = self._journal, self._batch.shown

@@ -38,6 +38,7 @@ def file_routes(files: StoredFiles) -> APIRouter:
 
     @router.post("/v1/files")
     async def upload_file(request: Request, call: CurrentCall) -> Response:
+        await call.check_budget()
         async with read_form(request, call.service.max_upload_bytes, "purpose") as (form, file):
             fields = _read_fields(form)
             shown = await asyncio.to_thread(

@@ -30,9 +30,10 @@ class _Snapshot(Collector):
     def collect(self) -> Iterator[core.Metric]:
         for metric in METRICS:
             family = core.Metric(metric.name, metric.help, metric.kind)
-            for model in self._models:
+            for model in self._models if metric.is_by_model else [""]:
+                owner = {"model_id": model} if model else {}
                 for suffix, labels, value in _samples(metric, self._parts[metric.name, model]):
-                    family.add_sample(metric.name + suffix, {"model_id": model} | labels, value)
+                    family.add_sample(metric.name + suffix, owner | labels, value)
             yield family
 
 

@@ -1,7 +1,7 @@
 """A backend that measures its requests. Every protocol starts its runs here, so each is counted once."""
 
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable
 from typing import Any
 
 from aviary.api.observability.journal import RequestJournal, outcome_of
@@ -9,26 +9,18 @@ from aviary.api.records import CANCELLED, OK, RequestRecord, RunRecord, current_
 from aviary.engine.request import Conversation, Delta, Prepared, Request
 from aviary.service import metrics
 from aviary.service.backend import Backend, Run
-from aviary.service.metrics import Counters, Series
+from aviary.service.metrics import Counters
 
 
 class ObservedBackend:
-    def __init__(
-        self,
-        backend: Backend,
-        counters: Counters,
-        journal: RequestJournal,
-        read_totals: Callable[[], Awaitable[Mapping[Series, float]]],
-    ) -> None:
-        """`read_totals` gives the whole service's, of which `counters` is this process's part."""
-        self._backend, self._tally, self._journal = backend, counters, journal
-        self.read_totals = read_totals
+    def __init__(self, backend: Backend, journal: RequestJournal) -> None:
+        self._backend, self._journal = backend, journal
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._backend, name)
 
     async def start(self, model: str, request: Request) -> Run:
-        run = _ObservedRun(self._tally, self._journal, model, request)
+        run = _ObservedRun(self._backend.counters, self._journal, model, request)
         await run.begin(self._backend.start(model, request))
         return run
 
@@ -38,7 +30,7 @@ class _ObservedRun:
     replica: str
 
     def __init__(self, counters: Counters, journal: RequestJournal, model: str, request: Request) -> None:
-        self._tally, self._journal, self._model = counters, journal, model
+        self._counters, self._journal, self._model = counters, journal, model
         self._record = RunRecord(
             model=model, task=request.task, is_chat=isinstance(request.prompts[0], Conversation)
         )
@@ -52,7 +44,7 @@ class _ObservedRun:
         self._owner.runs.append(self._record)
 
     async def begin(self, starting: Awaitable[Run]) -> None:
-        self._tally.add(metrics.STARTED, self._model)
+        self._counters.add(metrics.STARTED, self._model)
         try:
             self._run = await starting
         except BaseException as error:
@@ -60,7 +52,7 @@ class _ObservedRun:
             raise
         self.prepared, self.replica = self._run.prepared, self._run.replica
         self._record.prompt_tokens = self.prepared.prompt_tokens
-        self._tally.add(metrics.INPUT, self._model, self.prepared.prompt_tokens)
+        self._counters.add(metrics.INPUT, self._model, self.prepared.prompt_tokens)
 
     async def deltas(self) -> AsyncIterator[tuple[int, Delta]]:
         unfinished = len(self.prepared.jobs)
@@ -84,16 +76,16 @@ class _ObservedRun:
         if index not in self._heard:
             self._count_first(index, delta, now)
         elif count and self._is_timed:  # Tokens that come together share the wait for them.
-            self._tally.observe(metrics.BETWEEN_TOKENS, self._model, now - self._heard[index], count)
+            self._counters.observe(metrics.BETWEEN_TOKENS, self._model, now - self._heard[index], count)
         self._heard[index] = now
         self._record.completion_tokens += count
-        self._tally.add(metrics.GENERATED, self._model, count)
+        self._counters.add(metrics.GENERATED, self._model, count)
 
     def _count_first(self, index: int, delta: Delta, now: float) -> None:
         record = self._record
         if index % self._choices == 0:
             record.cached_tokens += delta.cached_tokens
-            self._tally.add(metrics.CACHED, self._model, delta.cached_tokens)
+            self._counters.add(metrics.CACHED, self._model, delta.cached_tokens)
         if self._heard:
             return
         record.queue_s = max(now - record.began - delta.prefill_s, 0)
@@ -104,7 +96,7 @@ class _ObservedRun:
 
     def _observe(self, metric: metrics.Metric, seconds: float) -> None:
         if self._is_timed:
-            self._tally.observe(metric, self._model, seconds)
+            self._counters.observe(metric, self._model, seconds)
 
     def _end(self, outcome: str) -> None:
         record = self._record
@@ -112,11 +104,11 @@ class _ObservedRun:
             return
         record.outcome, record.duration_s = outcome, time.monotonic() - record.began
         if outcome == OK:
-            self._tally.add(metrics.FINISHED, self._model)
+            self._counters.add(metrics.FINISHED, self._model)
             self._observe(metrics.DURATION, record.duration_s)
         elif outcome == CANCELLED:
-            self._tally.add(metrics.CANCELLED, self._model)
+            self._counters.add(metrics.CANCELLED, self._model)
         else:
-            self._tally.add(metrics.ERRORED, self._model, label=outcome)
+            self._counters.add(metrics.ERRORED, self._model, label=outcome)
         if self._is_alone:
             self._journal.finish(self._owner)

@@ -4,25 +4,32 @@ from fastapi import Response
 
 from aviary.api.mount import Mount
 from aviary.api.observability.exposition import CONTENT_TYPE, render
-from aviary.api.observability.observed import ObservedBackend
 from aviary.api.routing import CurrentCall, new_router
 from aviary.config.service import ServiceConfig
 from aviary.service.backend import Backend
+from aviary.service.metrics import METRICS
+
+_BY_TEAM = {metric.name for metric in METRICS if metric.label == "team"}
+
+router = new_router()
+
+
+@router.get("/metrics", response_class=Response)
+async def metrics(call: CurrentCall) -> Response:
+    """Return the whole service's metrics, in Prometheus's format. An API key sees no other team's."""
+    totals, key = await call.backend.totals(), call.key
+    # A removed model's stay, so that its last counts are scraped.
+    models = {model for _, model, _ in totals if model} | call.backend.models().keys()
+    if key and key.models is not None:
+        models &= set(key.models)
+    if key:
+        totals = {
+            (name, model, label): value
+            for (name, model, label), value in totals.items()
+            if name not in _BY_TEAM or label == key.team
+        }
+    return Response(render(totals, models), media_type=CONTENT_TYPE)
 
 
 def mount(backend: Backend, service: ServiceConfig) -> Mount:
-    if not isinstance(backend, ObservedBackend):
-        return Mount()
-    router = new_router()
-
-    @router.get("/metrics", response_class=Response)
-    async def metrics(call: CurrentCall) -> Response:
-        """The whole service's, in Prometheus's format."""
-        totals = await backend.read_totals()
-        # A removed model's stay, so that its last counts are scraped.
-        models = {model for _, model, _ in totals} | backend.models().keys()
-        if call.key and call.key.models is not None:
-            models &= set(call.key.models)
-        return Response(render(totals, models), media_type=CONTENT_TYPE)
-
     return Mount(routers=[router])

@@ -1,12 +1,13 @@
 """Commands that start and manage a service."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
 from aviary.cli.console import reporting_errors
-from aviary.cli.options import Address, Json, Models, OptionalModels
+from aviary.cli.options import Address, Json, Models, OptionalModels, State
 from aviary.errors import SetupError
 
 app = typer.Typer()
@@ -39,9 +40,30 @@ def run(
     profile: Annotated[
         Path | None, typer.Option(file_okay=False, help="Save a trace of each engine's steps in this folder.")
     ] = None,
-    state: Annotated[
+    state: State = None,
+    service_name: Annotated[
         str | None,
-        typer.Option(envvar="AVIARY_STATE", help="A folder or an s3:// URI for what the service stores."),
+        typer.Option(
+            envvar="AVIARY_SERVICE_NAME", help="The state keeps its models under this. By default, port-PORT."
+        ),
+    ] = None,
+    restore: Annotated[
+        bool, typer.Option("--restore", help="Serve the kept models too, beside those that are named.")
+    ] = False,
+    allow_anonymous: Annotated[
+        bool,
+        typer.Option(
+            "--allow-anonymous",
+            envvar="AVIARY_ALLOW_ANONYMOUS",
+            help="Serve a network with no keys, on purpose.",
+        ),
+    ] = False,
+    allowed_host: Annotated[
+        list[str] | None, typer.Option(help="With no keys, answer to this host name too. Repeatable.")
+    ] = None,
+    admin_allow: Annotated[
+        list[str] | None,
+        typer.Option(help="Let model files sent over HTTP use this guarded key, or this folder. Repeatable."),
     ] = None,
     max_upload_bytes: Annotated[int, typer.Option(min=1, max=2**31 - 1)] = 200_000_000,
     grpc_port: Annotated[
@@ -98,12 +120,13 @@ def run(
 ) -> None:
     """Serve models, or with none those that were serving last. Without --address, on a private cluster."""
     from aviary.cli.run import run_service
-    from aviary.cli.settings import Arguments
+    from aviary.cli.settings import Arguments, read_state
+    from aviary.config.key_file import key_file_settings
     from aviary.config.service import (
         ServiceConfig,
+        admin_digests,
         anchor_state,
         environment_keys,
-        key_settings,
         read_telemetry,
     )
 
@@ -112,7 +135,14 @@ def run(
         host, port = given.unless_flagged("host", host, str), given.unless_flagged("port", port, int)
         keys, origins = given.take_list("api_key"), given.take_list("allowed_origins")
         settings = ServiceConfig(
-            **key_settings(api_keys, environment_keys(*keys)),
+            host=host,
+            service_name=_check_service_name(service_name or f"port-{port}"),
+            keys=environment_keys(*keys),
+            **key_file_settings(api_keys),
+            **admin_digests(),
+            allow_anonymous=allow_anonymous,
+            allowed_hosts=tuple(allowed_host or ()),
+            admin_allow=tuple(admin_allow or ()),
             cors_origins=(*(cors_origin or ()), *origins),
             image_hosts=tuple(image_host or ()),
             routers=routers,
@@ -127,21 +157,25 @@ def run(
             telemetry=read_telemetry(),
         )
         given.add(max_model_len=context_tokens, dtype=dtype, tensor_parallel_size=tensor_parallel)
-        configs, on_demand = given.models(
-            settings.state_location, name, alias or (), quantize, assignments or (), on_demand
-        )
+        settings, kept = read_state(settings, is_bare=not given.names_models, restore=restore)
+        named, kept = given.models(kept, name, alias or (), quantize, assignments or (), on_demand)
         run_service(
-            configs,
+            named,
+            kept,
             settings,
-            host=host,
             port=port,
             address=address,
             blocking=blocking,
             drain_s=drain_s,
             profile=profile,
             embedded=embedded,
-            on_demand=on_demand,
         )
+
+
+def _check_service_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w-]{0,62}", name, re.ASCII):
+        raise SetupError("--service-name must be 1 to 63 letters, digits, underscores and hyphens.")
+    return name
 
 
 _WITH_VLLMS_FLAGS = {"ignore_unknown_options": True}
@@ -153,6 +187,7 @@ app.command("serve", context_settings=_WITH_VLLMS_FLAGS, help="The same as `run`
 def check(
     model: OptionalModels = None,
     address: Address = None,
+    api_keys: Annotated[Path | None, typer.Option(help="Check this key file.")] = None,
     gpus: Annotated[
         bool, typer.Option("--gpus", help="Run a collective between the free GPUs, and say what is wrong.")
     ] = False,
@@ -162,14 +197,16 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Say whether models are valid and fit the cluster. Downloads no weights."""
-    from aviary.cli.check import check_files, check_gpus
+    from aviary.cli.check import check_files, check_gpus, check_key_file
 
     with reporting_errors(as_json=as_json):
-        if bool(model) == gpus:
-            raise SetupError("Give either --model or --gpus.")
+        if bool(model or api_keys) == gpus:
+            raise SetupError("Give either --model or --gpus, or --api-keys.")
+        if api_keys:
+            check_key_file(api_keys, as_json=as_json, is_alone=not model)
         if model:
             check_files(model, address, config_only=config_only, as_json=as_json)
-        else:
+        if gpus:
             check_gpus(address, as_json=as_json)
 
 
@@ -180,12 +217,16 @@ def apply(
     force: Annotated[
         bool, typer.Option("--force", help="Roll over even if the file has not changed.")
     ] = False,
+    prune: Annotated[
+        bool, typer.Option("--prune", help="Remove the models that the files do not have.")
+    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would be done.")] = False,
 ) -> None:
     """Add models to the running service, or roll them over without dropping a request."""
     from aviary.cli.manage import apply_models
 
     with reporting_errors():
-        apply_models(model, address, force=force)
+        apply_models(model, address, force=force, prune=prune, dry_run=dry_run)
 
 
 @app.command()
@@ -199,7 +240,7 @@ def remove(model_id: list[str], address: Address = None) -> None:
 
 @app.command()
 def rollback(model_id: str, address: Address = None) -> None:
-    """Roll a model over to the version that it had before."""
+    """Give a model the version that it had before, or an alias the models that it had."""
     from aviary.cli.manage import roll_back
 
     with reporting_errors():

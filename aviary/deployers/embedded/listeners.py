@@ -18,7 +18,7 @@ async def listening(
     local: LocalBackend, settings: ServiceConfig, listener: socket.socket, log: Callable[[str], None]
 ) -> AsyncIterator[None]:
     with closing(open_journal(log, settings)) as journal:
-        backend: Any = ObservedBackend(local, local.counters, journal, local.totals)
+        backend: Any = ObservedBackend(local, journal)
         app, host = (
             JournalMiddleware(create_app(backend, settings), journal, sends_id=True),
             listener.getsockname()[0],

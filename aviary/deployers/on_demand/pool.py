@@ -13,6 +13,7 @@ from aviary.cluster.placement import total, worker_bundles
 from aviary.cluster.version import ModelVersion
 from aviary.errors import SetupError
 from aviary.machine import available_memory, format_bytes, release_freed_memory
+from aviary.service.models.eviction import choose_evictions
 from aviary.workers.client import EngineClient
 from aviary.workers.launchers.processes import ProcessLauncher, environment_of, shared_forker
 from aviary.workers.supervisor import import_input_processor
@@ -109,16 +110,16 @@ class Pool:
         return has_gpus and sum(size for size, _ in needs) <= self._bytes
 
     def _make_room(self, newcomers: list[_Lease], gpus: int | None = None) -> None:
-        """None gives way unless that is enough."""
+        """Park idle models, if that lets the newcomers in. With none, park them until the rest fit."""
         staying = {lease for lease in self.awake if lease.client.state != "parked"}
         idle = sorted((lease for lease in staying if lease.is_idle), key=lambda lease: lease.client.last_used)
-        for count in range(len(idle) + 1):
-            if self._fits([*staying.difference(idle[:count]), *newcomers], gpus) or (
-                count == len(idle) and not newcomers
-            ):
-                for lease in idle[:count]:
-                    lease.client.park("another model needed the room")
-                return
+        chosen = choose_evictions(
+            idle, lambda gone: self._fits([*staying.difference(gone), *newcomers], gpus)
+        )
+        if chosen is None:
+            chosen = [] if newcomers else idle
+        for lease in chosen:
+            lease.client.park("another model needed the room")
 
     async def _keep_tidy(self) -> None:
         was_awake: set[_Lease] = set()

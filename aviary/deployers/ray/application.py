@@ -18,8 +18,9 @@ from aviary.cluster.preflight import Preflight, check_models
 from aviary.cluster.version import ModelVersion
 from aviary.config.application import Application
 from aviary.config.schema import ModelConfig
+from aviary.config.service import ServiceConfig
+from aviary.deployers.ray.control import RayControl
 from aviary.deployers.ray.coordinator.apps import BUILD_VARIABLE, merge_runtime_envs, own_runtime_env
-from aviary.deployers.ray.coordinator.service import Service
 from aviary.deployers.ray.router.deployment import Router
 from aviary.deployers.ray.shared_listener import SharedListener
 from aviary.deployers.ray.table import Owner
@@ -33,14 +34,18 @@ class DeclaringRouter(Router):
         """Serve calls the app running once this returns. If it raises, the routers before it serve on."""
         prepare_process()
         logging.getLogger("ray.serve").addFilter(_is_not_a_callers_error)
-        service, context = application.complete_service(), serve.get_replica_context()
+        listening, context = (
+            await asyncio.to_thread(ray_private.serve_http_address),
+            serve.get_replica_context(),
+        )
+        service = application.complete_service(listening[0] if listening else "127.0.0.1")
         build = os.environ[BUILD_VARIABLE]
         owner = Owner(context.app_name, context.deployment)
         configs = [_within_own_environment(config) for config in application.models]
         self._own_models = [config.model_id for config in configs]
-        declare = partial(_declare, owner, build, configs, bool(service.keys))
+        declare = partial(_declare, owner, build, configs, service)
         await (_until_it_works(owner, declare) if application.keep_trying else asyncio.to_thread(declare))
-        listening, port = await asyncio.to_thread(ray_private.serve_http_address), application.direct_port
+        port = application.direct_port
         await super().__init__(service, SharedListener(listening[0], port) if listening and port else None)
 
 
@@ -51,22 +56,24 @@ async def _until_it_works(owner: Owner, declare: Callable[[], None]) -> None:
         try:
             return await asyncio.to_thread(declare)
         except SetupError as error:
-            service = await asyncio.to_thread(Service.for_serve)
-            if not await asyncio.to_thread(service.defer_start, owner, str(error)):
+            control = await asyncio.to_thread(RayControl.for_serve)
+            if not await asyncio.to_thread(control.defer_start, owner, str(error)):
                 raise
             _tell(f"Trying again soon. {error}")
         await asyncio.sleep(wait_s := min(2 * wait_s, _LONGEST_BACKOFF_S))
 
 
-def _declare(owner: Owner, build: str, configs: Sequence[ModelConfig], has_keys: bool) -> None:
-    service = Service.for_serve()
-    if (staying := service.enter(owner, build, has_keys=has_keys)) is None:
+def _declare(owner: Owner, build: str, configs: Sequence[ModelConfig], settings: ServiceConfig) -> None:
+    control = RayControl.for_serve()
+    staying = control.enter(owner, build)
+    control.open_state(settings, None)  # Its keys count only once its models have started.
+    if staying is None:
         return
     preflight = _check_once_nodes_have_joined(configs, staying)
     for line in preflight.notes:
         _tell(f"Note: {line}")
     _tell(f"Starting {', '.join(config.model_id for config in configs)}.")
-    service.declare(owner, build, preflight.versions, has_keys=has_keys)
+    control.declare(owner, build, preflight.versions)
 
 
 def _check_once_nodes_have_joined(

@@ -5,11 +5,12 @@ from typing import NamedTuple, TypeVar
 
 from aviary.config.schema import DeploymentConfig
 from aviary.config.service import Directory
+from aviary.service.accounts.usage import Usage, User
 from aviary.service.backend import ModelCard
 from aviary.service.metrics import Series
-from aviary.service.usage import Usage
 from aviary.workers.channel import Address
 
+ROUTER_APP = "aviary-router"  # That of `aviary run`.
 POOLED_APP_PREFIX = "aviary-pooled-"  # A version of a model on demand has an app's name, and no Serve app.
 
 Entry = TypeVar("Entry")
@@ -21,7 +22,8 @@ class RouterReport(NamedTuple):
     counts: dict[Series, float]  # Since its last report, as are the lines.
     lines: list[str]
     actor_name: str
-    usage: Usage = {}  # noqa: RUF012
+    usage: dict[User, Usage] = {}  # noqa: RUF012
+    ended_claims: tuple[str, ...] = ()  # On budgets, by the requests in that usage.
     waiting: dict[str, int] = {}  # noqa: RUF012  # For a replica to be ready, by model.
 
 
@@ -52,7 +54,6 @@ class TableChange(NamedTuple):
     routes: dict[str, Route | None]
     apps: dict[str, Replicas | None]
     closing: bool
-    guarded: frozenset[str]
     directory: Directory | None = None  # If it has changed.
     is_whole: bool = False  # What it does not list is gone.
 
@@ -63,21 +64,18 @@ class RoutingTable:
     routes: dict[str, Route] = field(default_factory=dict)  # By model id.
     apps: dict[str, Replicas] = field(default_factory=dict)  # Those that are starting or draining too.
     closing: bool = False
-    guarded: frozenset[str] = frozenset()  # The routers' apps that ask for keys.
     directory: Directory = Directory()  # noqa: RUF009
 
     def whole(self) -> TableChange:
-        return TableChange(
-            self.revision, {**self.routes}, {**self.apps}, self.closing, self.guarded, self.directory, True
-        )
+        return TableChange(self.revision, {**self.routes}, {**self.apps}, self.closing, self.directory, True)
 
     def change_to(self, new: "RoutingTable") -> TableChange:
         routes, apps = _differences(self.routes, new.routes), _differences(self.apps, new.apps)
         directory = None if new.directory == self.directory else new.directory
-        return TableChange(new.revision, routes, apps, new.closing, new.guarded, directory)
+        return TableChange(new.revision, routes, apps, new.closing, directory)
 
     def apply(self, change: TableChange) -> None:
-        self.revision, self.closing, self.guarded = change.revision, change.closing, change.guarded
+        self.revision, self.closing = change.revision, change.closing
         self.directory = change.directory or self.directory
         self.routes = _changed({} if change.is_whole else self.routes, change.routes)
         self.apps = _changed({} if change.is_whole else self.apps, change.apps)

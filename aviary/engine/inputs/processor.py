@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from aviary.config.schema import ModelConfig, SamplingDefaults
 from aviary.engine.footprint import name_path
+from aviary.engine.inputs.allowance import fit_allowances
 from aviary.engine.inputs.chat import ChatPrompt
 from aviary.engine.inputs.constraints import Constraints
 from aviary.engine.inputs.embedding_input import FOREIGN_IDS_ADVICE
@@ -88,6 +89,9 @@ class InputProcessor:
     def prepare(self, request: Request, limits: Limits) -> Prepared:
         if own_processor := self._adapted.get(request.adapter):
             return own_processor.prepare(request, limits)
+        return fit_allowances(request, self._make_jobs(request, limits))
+
+    def _make_jobs(self, request: Request, limits: Limits) -> Prepared:
         if request.task != self._task:
             raise InvalidRequest(
                 f"{self._model_id} cannot {request.task}. Use it with {ROUTES[self._task]}.", param="model"

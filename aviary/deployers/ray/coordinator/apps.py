@@ -19,10 +19,9 @@ from aviary.deployers.ray.replica.autoscaling import count_replicas
 from aviary.deployers.ray.replica.deployment import ModelReplica
 from aviary.deployers.ray.router.dispatch import MODEL_DEPLOYMENT
 from aviary.deployers.ray.shared_listener import SharedListener
-from aviary.deployers.ray.table import Owner
+from aviary.deployers.ray.table import ROUTER_APP, Owner
 from aviary.errors import SetupError
 
-ROUTER_APP = "aviary-router"
 OWN_ROUTERS = Owner(ROUTER_APP, "router")  # Those of `aviary run`.
 # Serve compares replicas' environments, but not their arguments. Undoing a failed edit must restart them too.
 BUILD_VARIABLE = "AVIARY_BUILD"

@@ -1,8 +1,8 @@
-"""The coordinator's picture of the service: which app serves each model, and what everyone last reported."""
+"""The coordinator's lines to the routers and replicas: what each last reported, and the routing table."""
 
 import asyncio
 import time
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,21 +12,14 @@ from typing import Any, NamedTuple
 from aviary.cluster import ray_private
 from aviary.cluster.cpu_use import ProcessId
 from aviary.cluster.nodes import connected_cluster, measure_on_its_node
-from aviary.cluster.version import ModelVersion
-from aviary.deployers.ray.coordinator.periodic import repeat
-from aviary.deployers.ray.coordinator.sharing import choose_who_gives_way, is_optional
-from aviary.deployers.ray.router.request_log import MOST_UNREAD_LINES
 from aviary.deployers.ray.table import POOLED_APP_PREFIX, Owner, Replicas, Route, RouterReport, RoutingTable
 from aviary.deployers.ray.uplink import PULSE_PERIOD_S, REPORT_PERIOD_S, own_process
-from aviary.service.administration import Administration
-from aviary.service.metrics import Counters, Series
-from aviary.service.status import (
-    add_gauges,
-    count_changes,
-    describe_model,
-    is_healthy,
-    model_card,
-)
+from aviary.service.core import Service
+from aviary.service.history import MOST_LINES
+from aviary.service.models.eviction import choose_who_gives_way, is_optional
+from aviary.service.models.status import count_changes
+from aviary.service.models.table import ModelTable
+from aviary.service.periodic import repeat
 from aviary.workers.channel import Channel
 from aviary.workers.messages import IMPORT_SILENCE_S
 from aviary.workers.reports import ReplicaReport
@@ -37,16 +30,9 @@ _ROUTER_SILENCE_S = 10
 _SCRAPE_WAIT_S = 2
 
 
-class ModelEntry(NamedTuple):
-    version: ModelVersion
-    app: str | None  # None while one version makes room for the next.
-    created: int
-
-
 class Declaration(NamedTuple):
     build: str = ""  # The last that was applied in full.
     models: frozenset[str] = frozenset()
-    has_keys: bool = False
 
 
 @dataclass(slots=True)
@@ -61,17 +47,12 @@ _routed_by = attrgetter("state", "workers", "is_draining")
 
 
 class Registry:
-    def __init__(self) -> None:
-        self.models: dict[str, ModelEntry] = {}
-        self.apps: dict[str, ModelVersion] = {}  # Those that are starting or draining too.
+    def __init__(self, service: Service) -> None:
+        self._service, self.models = service, ModelTable(self.replicas)
         self.declared: dict[Owner, Declaration] = {}
-        self.administration = Administration(
-            lambda: [each.version.config for each in self.models.values()], self.publish
-        )
-        self.counters = Counters()
-        self.lines: deque[str] = deque(maxlen=MOST_UNREAD_LINES)  # Of the routers' request logs.
+        self.delays: dict[Owner, str] = {}  # Why an app has yet to start.
+        self.lines: deque[str] = deque(maxlen=MOST_LINES)  # Of the routers' request logs.
         self.events = 0  # Counts what whoever attends the service would be shown.
-        self.closing = False
         self.table = RoutingTable(revision=time.time_ns())  # Above any revision of an earlier coordinator.
         self.publishing = True
         self._has_published = False  # Until then, routers have an earlier coordinator's table.
@@ -89,38 +70,14 @@ class Registry:
     def routers(self) -> list[RouterReport]:
         return [peer.report for peer in self._routers.values()]
 
-    def state_of(self, model: str) -> str:
-        version, app, _ = self.models[model]
-        if self.closing or app is None:
-            return "stopping" if self.closing else "swapping"
-        states = {replica.state for replica in self.replicas(app)}
-        for state in ("ready", "recovering", "starting", "waiting", "failed"):
-            if state in states:
-                return state
-        return "idle" if is_optional(version) else "starting"
-
-    def describe(self) -> dict[str, Any]:
-        passing = self._passing_replicas()
-        return {
-            model: describe_model(
-                entry.version,
-                self.state_of(model),
-                self.replicas(entry.app),
-                passing[model],
-                sum(router.waiting.get(model, 0) for router in self.routers()),
-            )
-            for model, entry in self.models.items()
-        }
-
     def publish(self, *, always: bool = False) -> None:
         """Tell the routers what has changed, of the things that they act on."""
         table = RoutingTable(
             revision=self.table.revision,
-            routes={model: self._route(model) for model in self.models},
-            apps={app: self._list_replicas(app) for app in self.apps},
-            closing=self.closing,
-            guarded=frozenset(owner.app for owner, each in self.declared.items() if each.has_keys),
-            directory=self.administration.directory,
+            routes={model: self._route(model) for model in self.models.entries},
+            apps={app: self._list_replicas(app) for app in self.models.deployments},
+            closing=self.models.is_closing,
+            directory=self._service.directory,
         )
         if self.publishing and (always or table != self.table):
             table.revision += 1
@@ -144,20 +101,10 @@ class Registry:
         await self.until(lambda: all(router.revision >= revision for router in self.routers()))
 
     async def hear_routers(self) -> None:
-        """They answer a table with a report, which counts every request that has ended."""
+        """Get a report from each router, by sending a table. It counts every request that has ended."""
         self.publish(always=True)
         revision = self.table.revision
         await self.until(lambda: all(each.revision >= revision for each in self.routers()), _SCRAPE_WAIT_S)
-
-    async def totals(self) -> dict[Series, float]:
-        await self.hear_routers()
-        totals = Counters()
-        totals.merge(self.counters.values)
-        passing = self._passing_replicas()
-        for model, entry in self.models.items():
-            replicas = self.replicas(entry.app) + passing[model]
-            add_gauges(totals, model, replicas, healthy=self._route(model).card.healthy)
-        return totals.take()
 
     async def attend(self, channel: Channel) -> None:
         process: ProcessId | None = None
@@ -187,11 +134,14 @@ class Registry:
         if channel not in self._routers and self.publishing:
             channel.send(self.table.whole())
         self._routers[channel] = _Peer(channel, report, silence)
-        self.counters.merge(report.counts)
+        self._service.counters.merge(report.counts)
         self.lines += report.lines
         self.events += len(report.lines)
-        self.administration.history.add_requests(report.lines)
-        self.administration.add_usage(report.usage)
+        self._service.history.add_requests(report.lines)
+        for user, usage in report.usage.items():
+            self._service.record_usage(user, usage)
+        for claim_id in report.ended_claims:
+            self._service.release_claim(claim_id)
 
     def _hear_replica(self, channel: Channel, report: ReplicaReport, silence: StallTimer) -> None:
         """Most reports change only the load, which is not in the table."""
@@ -202,14 +152,14 @@ class Registry:
         before, peer.report = peer.report, report
         if report.requests:
             peer.busy_at = time.monotonic()
-        if before != report and (version := self.apps.get(report.app)):
-            count_changes(self.counters, version.config.model_id, before, report)
+        if before != report and (version := self.models.deployments.get(report.app)):
+            count_changes(self._service.counters, version.config.model_id, before, report)
         if (
             is_new or (before.state, before.detail) != (report.state, report.detail)
-        ) and report.app in self.apps:
+        ) and report.app in self.models.deployments:
             self.events += 1
-            model = self.apps[report.app].config.model_id
-            self.administration.history.add_state(model, report.id, report.state, report.detail)
+            model = self.models.deployments[report.app].config.model_id
+            self._service.history.add_state(model, report.id, report.state, report.detail)
         if is_new or _routed_by(before) != _routed_by(report):
             self.publish()
 
@@ -225,14 +175,6 @@ class Registry:
         self._changed.set()
         self._changed = asyncio.Event()
 
-    def _passing_replicas(self) -> defaultdict[str, list[ReplicaReport]]:
-        """By model, those of the versions that are starting or draining."""
-        passing: defaultdict[str, list[ReplicaReport]] = defaultdict(list)
-        for app in self._by_app.keys() - {entry.app for entry in self.models.values()}:
-            if version := self.apps.get(str(app)):
-                passing[version.config.model_id] += self.replicas(app)
-        return passing
-
     def _list_replicas(self, app: str) -> Replicas:
         replicas = self.replicas(app)
         return Replicas(
@@ -241,11 +183,8 @@ class Registry:
         )
 
     def _route(self, model: str) -> Route:
-        version, app, created = self.models[model]
-        state = self.state_of(model)
-        loaded = [worker.limits for replica in self.replicas(app) for worker in replica.workers]
-        card = model_card(version, created, state, loaded, healthy=is_healthy(version, state))
-        return Route(card, app, version.config.deployment_config)
+        version, app, _ = self.models.entries[model]
+        return Route(self.models.card(model), app, version.config.deployment_config)
 
     def _end_frozen_peers(self) -> None:
         """Kill the routers and replicas that are silent and not merely slow.
@@ -261,7 +200,7 @@ class Registry:
                 ray_private.kill_replica(peer.report.actor_name)
 
     def _allowed_silence_s(self, report: ReplicaReport) -> float:
-        version = self.apps.get(report.app)
+        version = self.models.deployments.get(report.app)
         timeout_s = version.config.deployment_config.health_check_timeout_s if version else 0
         if not version or report.state != "ready":
             timeout_s = max(timeout_s, IMPORT_SILENCE_S)
@@ -280,11 +219,11 @@ class Registry:
             peer for peer in self._replicas.values() if not peer.report.app.startswith(POOLED_APP_PREFIX)
         )
         peers = sorted(placed, key=lambda peer: peer.busy_at)
-        channels = {peer.report: peer.channel for peer in peers if peer.report.app in self.apps}
+        channels = {peer.report: peer.channel for peer in peers if peer.report.app in self.models.deployments}
         for report, channel in channels.items():
-            if report.state == "parked" and not is_optional(self.apps[report.app]):
+            if report.state == "parked" and not is_optional(self.models.deployments[report.app]):
                 channel.send(Room(keep=True))
         if any(report.state == "waiting" for report in channels):
             free, addable = ray_private.free_resources(), connected_cluster().addable
-            if chosen := choose_who_gives_way(list(channels), self.apps, free, addable):
+            if chosen := choose_who_gives_way(list(channels), self.models.deployments, free, addable):
                 channels[chosen].send(Room(keep=False))

@@ -1,23 +1,28 @@
-"""The coordinator's models, as they are kept in Ray's store for its successor.
+"""The coordinator's models and settings, as they are kept in Ray's store for its successor.
 
 `models-v3` is plain data, so that classes can move. `models-v2` pickled the classes of release 7607552.
 """
 
 import io
+import json
 import pickle
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, ClassVar
 
+from aviary.cluster import ray_private
 from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
-from aviary.deployers.ray.coordinator.registry import Declaration, ModelEntry
+from aviary.config.service import ServiceConfig
+from aviary.deployers.ray.coordinator.registry import Declaration
 from aviary.deployers.ray.table import Owner
 from aviary.engine.footprint import Footprint
 from aviary.engine.limits import Limits
+from aviary.service.models.kept import DEFAULT_NAME
+from aviary.service.models.table import ModelEntry
 
 KEY, OLDER_KEY = "models-v3", "models-v2"
-STATE_KEY = "state-v1"  # JSON: the arguments of the coordinator's `open_state`.
+SETTINGS_KEY, OLDER_SETTINGS_KEY = "state-v2", "state-v1"
 
 SavedModels = tuple[dict[str, ModelEntry], dict[str, ModelVersion], dict[Owner, Declaration]]
 
@@ -57,8 +62,27 @@ def load_models(content: bytes) -> SavedModels:
     return (
         {model: ModelEntry(build(version), *rest) for model, (version, *rest) in models.items()},
         {app: build(version) for app, version in apps.items()},
-        {Owner(*owner): Declaration(*declaration) for owner, declaration in declared.items()},
+        {Owner(*owner): Declaration(*declaration[:2]) for owner, declaration in declared.items()},
     )
+
+
+def dump_settings(settings: dict[str, ServiceConfig]) -> bytes:
+    """Serialize each owner's settings. The first names the state."""
+    return pickle.dumps({owner: each.model_dump(exclude={"telemetry"}) for owner, each in settings.items()})
+
+
+def load_settings(content: bytes) -> dict[str, ServiceConfig]:
+    """Read either version. The older one is JSON, and has no keys: its routers hold their own."""
+    if not content.startswith(b"["):
+        return {owner: ServiceConfig(**plain) for owner, plain in pickle.loads(content).items()}
+    location, keeps_models, on_demand_gb = json.loads(content)
+    name = DEFAULT_NAME if keeps_models else None
+    return {"": ServiceConfig(state=location, service_name=name, on_demand_gb=on_demand_gb)}
+
+
+def forget_all() -> None:
+    for key in (KEY, OLDER_KEY, SETTINGS_KEY, OLDER_SETTINGS_KEY):
+        ray_private.save_in_cluster(key, None)
 
 
 _OLDER_FIELDS = {

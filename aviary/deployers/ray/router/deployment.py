@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -13,10 +13,8 @@ from ray import serve
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from aviary.api.app import create_app
-from aviary.api.failures import as_known_error
 from aviary.api.observability.journal import JournalMiddleware, open_journal
 from aviary.api.observability.observed import ObservedBackend
-from aviary.api.openai.errors import error_response
 from aviary.api.servers import serving_http, serving_jetstream
 from aviary.cluster import ray_private
 from aviary.config.service import ServiceConfig
@@ -27,7 +25,6 @@ from aviary.deployers.ray.router.request_log import RequestLog
 from aviary.deployers.ray.shared_listener import SharedListener
 from aviary.deployers.ray.table import RouterReport, TableChange
 from aviary.deployers.ray.uplink import Uplink
-from aviary.errors import BadKey
 
 if TYPE_CHECKING:
     from aviary.api.jetstream.orchestrator import Orchestrator
@@ -38,23 +35,20 @@ class Router(HeldHealthCheck):
         ray_private.keep_replica_on_node_address()
         logging.getLogger("aviary").handlers = logging.getLogger("ray.serve").handlers
         context = serve.get_replica_context()
-        self._service, self._app_name, self._listener = service, context.app_name, listener
+        self._service, self._listener = service, listener
         self._actor_name = str(ray.get_runtime_context().get_actor_name())
         self._dispatcher = dispatcher = Dispatcher()
         name = f"aviary-requests-{context.replica_id.unique_id}.log"
         self._log = RequestLog(ray_private.session_folder() / "logs" / name)
         self._journal = open_journal(self._log.write, service)
-        self._cluster = ClusterBackend(dispatcher)
-        self._backend = ObservedBackend(
-            self._cluster, dispatcher.counters, self._journal, self._cluster.totals
-        )
-        await self._cluster.open_state(service)
+        self._cluster = ClusterBackend(dispatcher, service, lambda: self._uplink.report())
+        self._backend = ObservedBackend(self._cluster, self._journal)
+        await self._cluster.open_state(context.app_name)
         self._uplink = Uplink(self._describe, self._adopt, hears_pulse=True)
         await asyncio.wait([dispatcher.changed])
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         app = create_app(self._backend, self._service)
-        app.add_middleware(_Guard, refusal=self._refusal)
         if listener := self._listener:
             direct = JournalMiddleware(app, self._journal, sends_id=True)
             app.include_router(APIRouter(lifespan=lambda _: self._answering_at(listener, direct)))
@@ -77,8 +71,6 @@ class Router(HeldHealthCheck):
     async def Decode(self, request: bytes, grpc_context: Any) -> AsyncIterator[Any]:
         metadata = dict(grpc_context.invocation_metadata()) | {"x-request-id": ray_private.request_id()}
         with self._journal.request("grpc", "Decode", metadata):
-            if refusal := self._refusal():
-                raise refusal
             async with aclosing(self._jetstream.Decode(request, grpc_context)) as responses:  # type: ignore[type-var]
                 async for response in responses:
                     yield response
@@ -92,18 +84,6 @@ class Router(HeldHealthCheck):
 
         return Orchestrator(self._backend, self._service)
 
-    def _refusal(self) -> BadKey | None:
-        """A cluster's routers share its models, so one without keys would be a way around another's."""
-        if (
-            self._service.keys
-            or self._cluster.directory.is_locked
-            or not self._dispatcher.table.guarded - {self._app_name}
-        ):
-            return None
-        return BadKey(
-            "Another Aviary app on this cluster asks for keys, and this one has none. Set its api_keys."
-        )
-
     def _describe(self) -> RouterReport:
         dispatcher = self._dispatcher
         requests = dict(dispatcher.requests)
@@ -113,7 +93,7 @@ class Router(HeldHealthCheck):
             dispatcher.counters.take(),
             self._log.take(),
             self._actor_name,
-            dispatcher.counters.take_usage(),
+            *self._cluster.take_usage(),
             {
                 model: queue.size
                 for (model, background), queue in dispatcher.waiting.items()
@@ -124,15 +104,6 @@ class Router(HeldHealthCheck):
     def _adopt(self, change: TableChange) -> None:
         self._dispatcher.update(change)
         self._uplink.report()
-
-
-class _Guard:
-    def __init__(self, app: ASGIApp, refusal: Callable[[], BadKey | None]) -> None:
-        self._app, self._refusal = app, refusal
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = self._refusal() if scope["type"] == "http" else None
-        await (error_response(as_known_error(refusal)) if refusal else self._app)(scope, receive, send)
 
 
 class _BelowRoutePrefix:

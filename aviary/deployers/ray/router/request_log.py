@@ -5,14 +5,15 @@ from collections import deque
 from logging.handlers import RotatingFileHandler
 from pathlib import Path
 
-MOST_UNREAD_LINES = 10_000
+from aviary.service.history import MOST_LINES
+
 _FILE_BYTES = 100_000_000
 
 
 class RequestLog:
     def __init__(self, path: Path) -> None:
         self._file = RotatingFileHandler(path, maxBytes=_FILE_BYTES, backupCount=2, delay=True)
-        self._unread: deque[str] = deque(maxlen=MOST_UNREAD_LINES)
+        self._unread: deque[str] = deque(maxlen=MOST_LINES)
 
     def write(self, line: str) -> None:
         self._file.handle(logging.makeLogRecord({"msg": line}))

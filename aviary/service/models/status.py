@@ -7,8 +7,8 @@ from aviary.cluster.version import ModelVersion
 from aviary.engine.interface import Load
 from aviary.engine.limits import Limits
 from aviary.service import metrics
-from aviary.service.backend import ModelCard
 from aviary.service.metrics import Counters
+from aviary.service.models.card import ModelCard
 from aviary.workers.messages import WorkerInfo
 from aviary.workers.reports import ReplicaReport
 

@@ -1,11 +1,21 @@
-"""Lets models that scale to zero take turns, where the cluster has room for only some of them."""
+"""Chooses the models that give up their room to another: in one machine's pool, or across a cluster."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 from aviary.cluster.placement import Demand, Resources, find_shortfall, total, worker_bundles
 from aviary.cluster.version import ModelVersion
 from aviary.config.schema import DeploymentConfig
 from aviary.workers.reports import ReplicaReport
+
+Holder = TypeVar("Holder")
+
+
+def choose_evictions(
+    idle: Sequence[Holder], is_enough: Callable[[Sequence[Holder]], bool]
+) -> Sequence[Holder] | None:
+    """Return the fewest of the first `idle` models whose leaving frees enough, or None if all would not."""
+    return next((idle[:count] for count in range(len(idle) + 1) if is_enough(idle[:count])), None)
 
 
 def choose_who_gives_way(

@@ -9,7 +9,7 @@ from ray.exceptions import RayError
 from aviary.cluster import ray_private
 from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
-from aviary.deployers.ray.replica.pool import PoolActor
+from aviary.deployers.ray.replica.pool_actor import PoolActor
 from aviary.errors import SetupError
 from aviary.workers.launchers.processes import keys_for_serve
 

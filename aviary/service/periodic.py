@@ -1,4 +1,4 @@
-"""Work that must go on for as long as the coordinator lives."""
+"""Work that must go on for as long as the service lives."""
 
 import asyncio
 import logging
@@ -8,7 +8,7 @@ logger = logging.getLogger(__name__)
 
 
 async def repeat(period_s: float, *chores: Callable[[], Awaitable[None] | None]) -> None:
-    """A chore that fails is logged. It keeps neither the others nor its own next turn from running."""
+    """Run the chores every period, for ever. One that fails is logged, and holds up no other."""
     while True:
         await asyncio.sleep(period_s)
         for chore in chores:

@@ -1,10 +1,10 @@
-"""A running Aviary, as the commands manage it. The process must have joined its cluster."""
+"""Starts a service on Ray, and sends it commands. The process must have joined its cluster."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import ray
 from ray.exceptions import RayError
@@ -14,12 +14,11 @@ from aviary.cluster import ray_private
 from aviary.cluster.version import ModelVersion
 from aviary.config.service import ServiceConfig
 from aviary.deployers.ray.shared_listener import SharedListener
-from aviary.deployers.ray.table import Owner
+from aviary.deployers.ray.table import ROUTER_APP, Owner
 from aviary.deployers.ray.uplink import COORDINATOR_NAME, NAMESPACE, find_coordinator
 from aviary.errors import AviaryError, SetupError
-
-Status = dict[str, Any]
-Watcher = Callable[[Status], None]
+from aviary.service.control import Command, Drain, GetStatus, Result, StartModels, Watcher, local_actor
+from aviary.service.models.models import Applied
 
 _POLL_S = 0.5
 _JETSTREAM = "aviary.backend.add_jetstream"
@@ -40,26 +39,26 @@ def _start_coordinator(url: str, trace_folder: Path | None, *, get_if_exists: bo
     ).remote(url, trace_folder)
 
 
-class Service:
+class RayControl:
     def __init__(self, coordinator: Any, listener: SharedListener | None = None) -> None:
         self._coordinator, self._listener = coordinator, listener
         self._events_seen = 0
 
     @classmethod
-    def find(cls) -> "Service | None":
+    def find(cls) -> "RayControl | None":
         with suppress(ValueError):
             return cls(find_coordinator())
         return None
 
     @classmethod
-    def for_serve(cls) -> "Service":
+    def for_serve(cls) -> "RayControl":
         """Find it, or start it on a Serve that is running."""
         listening = ray_private.serve_http_address()
         assert listening
         return cls(_start_coordinator(url_of(*listening), None, get_if_exists=True))
 
     @classmethod
-    def create_behind(cls, listener: SharedListener, trace_folder: Path | None) -> "Service":
+    def create_behind(cls, listener: SharedListener, trace_folder: Path | None) -> "RayControl":
         """On a private cluster, which needs no proxy."""
         from ray import serve
 
@@ -69,7 +68,7 @@ class Service:
         return cls(coordinator, listener)
 
     @classmethod
-    def create(cls, host: str, port: int, grpc_port: int | None, trace_folder: Path | None) -> "Service":
+    def create(cls, host: str, port: int, grpc_port: int | None, trace_folder: Path | None) -> "RayControl":
         from ray import serve
 
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
@@ -101,26 +100,32 @@ class Service:
             ) from None
         return cls(coordinator)
 
-    def start(self, settings: ServiceConfig, versions: Sequence[ModelVersion], watch: Watcher) -> None:
-        self._await(
-            [self._coordinator.open_state.remote(settings.state_location, True, settings.on_demand_gb)]
+    def start(self, settings: ServiceConfig, command: StartModels, watch: Watcher) -> Applied:
+        self.open_state(settings, ROUTER_APP)
+        routers = self._coordinator.start_routers.remote(settings, self._listener)
+        return cast(
+            Applied, self._await([self._coordinator.run.remote(command, local_actor()), routers], watch)[0]
         )
-        starting = self._coordinator.start_routers.remote(settings, self._listener)
-        self._await([self._coordinator.begin.remote(list(versions)), starting], watch)
 
-    def administer(self, command: str, *arguments: Any) -> Any:
-        return self._await([self._coordinator.administer.remote(command, *arguments)])[0]
+    def open_state(self, settings: ServiceConfig, owner: str | None) -> None:
+        self._await([self._coordinator.open_state.options(max_task_retries=-1).remote(settings, owner)])
 
-    def apply(self, version: ModelVersion, *, force: bool, watch: Watcher) -> str:
-        return str(self._await([self._coordinator.apply.remote(version, force)], watch)[0])
+    def run(self, command: Command[Result]) -> Result:
+        method = self._coordinator.run.options(max_task_retries=-1 if command.IS_QUERY else 0)
+        return cast(Result, self._await([method.remote(command, local_actor())])[0])
 
-    def enter(self, owner: Owner, build: str, *, has_keys: bool) -> list[ModelVersion] | None:
-        call = self._coordinator.enter.options(max_task_retries=-1).remote(owner, build, has_keys)
+    def shut_down(self, drain_s: float | None) -> None:
+        self.run(Drain(drain_s))
+        self.delete()
+        ray.shutdown()  # Ray ends a process whose cluster goes away under it.
+
+    def enter(self, owner: Owner, build: str) -> list[ModelVersion] | None:
+        call = self._coordinator.enter.options(max_task_retries=-1).remote(owner, build)
         staying: list[ModelVersion] | None = self._await([call])[0]
         return staying
 
-    def declare(self, owner: Owner, build: str, versions: Sequence[ModelVersion], *, has_keys: bool) -> None:
-        self._await([self._coordinator.declare.remote(owner, build, versions, has_keys)])
+    def declare(self, owner: Owner, build: str, versions: Sequence[ModelVersion]) -> None:
+        self._await([self._coordinator.declare.remote(owner, build, versions)])
 
     def defer_start(self, owner: Owner, cause: str) -> bool:
         return bool(self._await([self._coordinator.defer_start.remote(owner, cause)])[0])
@@ -131,30 +136,13 @@ class Service:
         [self._events_seen] = self._await([call])
 
     def take_lines(self) -> list[str]:
-        """The requests' log lines since the last call."""
+        """Return the requests' log lines since the last call."""
         return list(self._await([self._coordinator.take_lines.options(max_task_retries=-1).remote()])[0])
 
-    def remove(self, model: str) -> None:
-        self._await([self._coordinator.remove.remote(model)])
-
-    def versions(self) -> list[ModelVersion]:
-        return list(self._await([self._coordinator.versions.remote()])[0])
-
-    def status(self) -> Status:
-        return dict(self._await([self._coordinator.status.options(max_task_retries=-1).remote()])[0])
-
-    def drain(self, timeout_s: float | None) -> None:
-        self._await([self._coordinator.drain.remote(timeout_s)])
-
     def delete(self) -> None:
-        """Other Serve apps stay, and so does Serve."""
+        """Take the service off the cluster. Other Serve apps stay, and so does Serve."""
         self._await([self._coordinator.delete_apps.remote()])
         ray.kill(self._coordinator)
-
-    @staticmethod
-    def leave() -> None:
-        """Ray ends a process whose cluster goes away under it."""
-        ray.shutdown()
 
     def _await(self, calls: list[Any], watch: Watcher | None = None) -> list[Any]:
         try:
@@ -165,7 +153,7 @@ class Service:
                     if isinstance(result, AviaryError):
                         raise result
                 if watch:
-                    watch(self.status())
+                    watch(self.run(GetStatus()))
             return list(ray.get(calls))
         except RayError as error:
             reason = str(error).strip().splitlines()[-1]

@@ -1,0 +1,45 @@
+"""Passes an admin request on to the service as a command, and gives its failures their HTTP status."""
+
+from http import HTTPStatus
+from typing import Annotated
+
+from fastapi import Depends, Header, Request
+
+from aviary.api.routing import CurrentCall
+from aviary.errors import AviaryError, InvalidRequest, NameTaken, SetupError, Unavailable
+from aviary.service.control import Command, Result
+from aviary.storage.store import StorageError
+
+
+class Conflict(AviaryError):
+    status, code = HTTPStatus.CONFLICT, "conflict"
+
+
+def as_http_error(error: AviaryError) -> AviaryError:
+    """Turn what would be the server's fault for an API key into the operator's own, with its details."""
+    if isinstance(error, SetupError):
+        return (Conflict if isinstance(error, NameTaken) else InvalidRequest)(str(error))
+    return Unavailable(str(error)) if isinstance(error, StorageError) else error
+
+
+class Sender:
+    def __init__(
+        self,
+        call: CurrentCall,
+        request: Request,
+        x_aviary_actor: Annotated[
+            str, Header(max_length=200, description="Who asks, for the audit log.")
+        ] = "",
+    ) -> None:
+        self.settings, self._backend = call.service, call.backend
+        source = f"admin key from {request.client.host}" if request.client else "admin key"
+        self._actor = f"{source}, as {x_aviary_actor}" if x_aviary_actor else source
+
+    async def __call__(self, command: Command[Result]) -> Result:
+        try:
+            return await self._backend.control(command, self._actor)
+        except AviaryError as error:
+            raise as_http_error(error) from None
+
+
+Send = Annotated[Sender, Depends()]

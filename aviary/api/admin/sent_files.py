@@ -1,0 +1,59 @@
+"""Keeps a model file sent over HTTP from running code, reading the server's files or sending secrets."""
+
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from aviary.config.loader import HUB_ID
+from aviary.config.schema import ModelConfig
+from aviary.errors import Forbidden
+
+# By name, wherever they stand in a file.
+GUARDED_KEYS = {
+    "trust_remote_code": "runs the checkpoint's code",
+    "runtime_env": "can run code",
+    "vllm_args": "can run code and read the server's files",
+    "endpoint_url": "sends the service's AWS credentials there",
+}
+
+
+def check_sent_file(config: ModelConfig, allowed: Collection[str]) -> None:
+    """Refuse what the operator has not allowed. `allowed` has names of keys, and folders."""
+    for path, value in _keys(config.model_dump(exclude_defaults=True)):
+        key = path.rpartition(".")[2]
+        if key in GUARDED_KEYS and key not in allowed:
+            raise _refusal(config, f"{path} {GUARDED_KEYS[key]}", key)
+        if key == "revision" and (str(value).startswith("/") or ".." in str(value)):
+            raise Forbidden(f"{config.model_id}: {path} must be a branch, a tag or a commit.")
+    engine, folders = config.engine_config, [Path(each).resolve() for each in allowed if each.startswith("/")]
+    for part in filter(None, (engine, engine.draft, *engine.lora_adapters)):
+        if not _is_allowed_source(part.source, folders):
+            raise _refusal(
+                config, f"{part.source!r} is no Hub id, and could be any of the server's files", "FOLDER"
+            )
+
+
+def _is_allowed_source(source: str, folders: Collection[Path]) -> bool:
+    if HUB_ID.fullmatch(source):
+        return not Path(source).exists()  # A folder of that name would be read in place of the Hub.
+    is_path = source.startswith("/") and source.isprintable()
+    return is_path and any(Path(source).resolve().is_relative_to(folder) for folder in folders)
+
+
+def _keys(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield the dotted path and the value of every key, at any depth."""
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            if path or key != "aliases":  # Its keys are the operator's own names.
+                yield f"{path}{key}", inner
+                yield from _keys(inner, f"{path}{key}.")
+    elif isinstance(value, tuple):
+        for inner in value:
+            yield from _keys(inner, path)
+
+
+def _refusal(config: ModelConfig, reason: str, allowance: str) -> Forbidden:
+    return Forbidden(
+        f"{config.model_id}: {reason}, so it cannot be sent over HTTP. Apply the file on the server, or "
+        f"start the service with --admin-allow {allowance} (in a Serve config, `admin_allow`)."
+    )

@@ -1,0 +1,46 @@
+"""Keeps web pages from using a service that has no keys, through their visitor's browser.
+
+A page can point a name of its own at this machine, which shows in Host. It can also post to any address
+without reading the answer, which shows in Origin.
+"""
+
+import ipaddress
+import re
+from contextlib import suppress
+
+from starlette.datastructures import Headers
+
+from aviary.config.service import ServiceConfig
+from aviary.errors import Forbidden
+
+_PORT = re.compile(r":\d*$")
+
+
+def refuse_foreign_pages(headers: Headers, service: ServiceConfig, *, is_change: bool) -> None:
+    host = headers.get("host", "").lower()
+    if not (service.allow_anonymous or _is_own_name(_name_in(host), service)):
+        raise Forbidden(
+            f"This service has no keys, so it does not answer to the name {host[:200]!r}. Start it with "
+            "--allowed-host and that name (in a Serve config, `allowed_hosts`), or give it a key."
+        )
+    origin = headers.get("origin")
+    if not is_change or origin is None or {"*", origin} & {*service.cors_origins}:
+        return
+    # Another site's page cannot set the second header: its browser would first ask, and be refused.
+    if origin.lower().partition("://")[2] not in {host, headers.get("x-forwarded-host", host).lower()} - {""}:
+        raise Forbidden(
+            f"This service has no keys, so it takes no request from a page of {origin[:200]!r}. Start it "
+            "with --cors-origin and that origin (in a Serve config, `cors_origins`), or give it a key."
+        )
+
+
+def _name_in(host: str) -> str:
+    return _PORT.sub("", host.lower()).strip("[]").removesuffix(".")
+
+
+def _is_own_name(name: str, service: ServiceConfig) -> bool:
+    with suppress(ValueError):
+        ipaddress.ip_address(name)
+        return True  # No page can have been loaded from elsewhere under this machine's address.
+    allowed = {"", "localhost", *map(_name_in, service.allowed_hosts)}
+    return bool({name, "*"} & allowed) or name.endswith(".localhost")

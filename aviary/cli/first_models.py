@@ -1,0 +1,75 @@
+"""The models that a service starts with: those that the command names, and those that its state kept."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from aviary.cli.console import note
+from aviary.cluster.capacity import Capacity
+from aviary.cluster.preflight import Preflight, check_models
+from aviary.config.schema import ModelConfig
+from aviary.errors import SetupError
+from aviary.service.control import StartModels
+from aviary.service.models.kept import KeptModels
+from aviary.service.models.models import Applied
+from aviary.service.models.names import check_names
+
+
+@dataclass(frozen=True, slots=True)
+class FirstModels:
+    """A named model that cannot start stops the command. A kept one does not keep the others down."""
+
+    named: Sequence[ModelConfig]
+    kept: KeptModels  # Its `serving` are those to bring back.
+
+    @property
+    def configs(self) -> list[ModelConfig]:
+        return [*self.named, *self.kept.serving.values()]
+
+    def check(self, capacity: Capacity) -> StartModels:
+        """Check the models against the room that there is, and return the command that starts them."""
+        try:
+            preflight = check_models(self.configs, capacity, strict=False)
+            checked = preflight.versions
+        except SetupError:
+            if not self.kept.serving:
+                raise
+            preflight = check_models(self.named, capacity, strict=False)
+            checked = list(preflight.versions)
+            for config in reversed(self.kept.serving.values()):  # The most recently applied get room first.
+                _bring_back(config, capacity, preflight)
+            if not preflight.versions:
+                raise
+        check_names(preflight.versions[: len(self.named)], preflight.versions[len(self.named) :])
+        for line in dict.fromkeys(preflight.notes):
+            note(f"Note: {line}")
+        serving = self.kept.serving | {version.config.model_id: version.config for version in checked}
+        return StartModels(tuple(preflight.versions), self.kept.changed(serving=serving))
+
+    def report(self, applied: Applied) -> None:
+        """Raise if the service should not go on, and otherwise say what is amiss."""
+        has_failed = any(config.model_id in applied.errors for config in self.named)
+        if has_failed or (applied.errors and not applied.outcomes):
+            applied.raise_failure()
+        for error in applied.errors.values():
+            note(f"Note: {error}")
+        if applied.unsaved:
+            note(f"Warning: the list of models could not be kept. {applied.unsaved}")
+        if applied.unlisted:
+            note(
+                f"Note: the state also keeps {', '.join(applied.unlisted)}. `aviary run` with no model "
+                "starts them all, and `aviary remove` takes one off the list."
+            )
+
+
+def _bring_back(config: ModelConfig, capacity: Capacity, preflight: Preflight) -> None:
+    """Add a kept model to the preflight: as it was, or else on demand, so that callers get the cause."""
+    try:
+        found = check_models([config], capacity, preflight.versions, strict=False)
+    except SetupError as error:
+        try:
+            found = check_models([config.as_on_demand()], capacity, preflight.versions, strict=False)
+        except SetupError:
+            return preflight.notes.append(f"{config.model_id} is left out. {error}")
+        found.notes[:] = [f"{config.model_id} is tried again at its first request. {error}"]
+    preflight.versions.extend(found.versions)
+    return preflight.notes.extend(found.notes)

@@ -1,0 +1,147 @@
+"""Runs each deployment as one replica, whose workers are this process's children."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from aviary.cluster.capacity import Capacity, without_ray
+from aviary.cluster.placement import Demand, find_shortfall, total, worker_bundles
+from aviary.cluster.preflight import Preflight
+from aviary.cluster.version import ModelVersion
+from aviary.config.schema import ModelConfig
+from aviary.deployers.embedded.replica import LocalReplica
+from aviary.deployers.on_demand.pool import Pool
+from aviary.errors import SetupError, Unavailable, WeightsGone
+from aviary.service.core import Service
+from aviary.service.models.preflight import check_in_subprocess
+from aviary.service.models.table import ModelEntry, ModelTable
+from aviary.workers.admission import Admission
+from aviary.workers.client import EngineClient
+from aviary.workers.launchers.processes import ProcessLauncher, keys_for_serve
+from aviary.workers.reports import ReplicaReport
+
+
+def refuse_cluster_keys(configs: Sequence[ModelConfig]) -> None:
+    for config in configs:
+        if keys := keys_for_serve(config):
+            raise SetupError(
+                f"{config.model_id}: {keys[0]} needs a Ray cluster, and --embedded runs one replica of each "
+                "model without one. Remove that key, or run without --embedded."
+            )
+
+
+def capacity_with(running: Sequence[ModelVersion]) -> Capacity:
+    """Return what this machine has free, plus the memory that these running models hold."""
+    capacity, awake = without_ray(), (version for version in running if version.demand().replicas)
+    held = total([bundle for each in awake for bundle in worker_bundles(each.config, each.footprint)])
+    capacity.nodes[0]["memory"] += held.get("memory", 0)
+    return capacity
+
+
+class EmbeddedDeployer:
+    def __init__(self, service: Service) -> None:
+        self.table, self.pool = ModelTable(self._reports_of), Pool()
+        self.replicas: dict[str, LocalReplica] = {}  # By deployment.
+        self.admissions: defaultdict[str, Admission] = defaultdict(Admission)  # By model, until it is ready.
+        self.changed = asyncio.Event()  # It is set and replaced at each change of the table.
+        self.is_shut_down = False
+        self._service = service
+        service.deploy_with(self)
+
+    async def preflight(
+        self, configs: Sequence[ModelConfig], running: Sequence[ModelVersion], credentials: Mapping[str, str]
+    ) -> Preflight:
+        refuse_cluster_keys(configs)
+        capacity = await asyncio.to_thread(capacity_with, self.table.versions)
+        return await check_in_subprocess(configs, capacity, running, credentials)
+
+    async def has_room(self, demands: Sequence[Demand]) -> bool:
+        [node] = (await asyncio.to_thread(without_ray)).nodes
+        for version in self.table.deployments.values() if "GPU" in node else ():
+            scaling = version.config.scaling_config
+            node["GPU"] -= scaling.num_workers * scaling.num_gpus_per_worker
+        return not find_shortfall(demands, [node])
+
+    async def start(self, version: ModelVersion, replicas: int) -> str:
+        def note_state() -> None:
+            client = replica.client
+            self._service.history.add_state(version.config.model_id, replica.id, client.state, client.detail)
+
+        replica = LocalReplica(self._new_client(version, note_state))
+        self.replicas[replica.id] = replica
+        return replica.id
+
+    def serve(self, client: EngineClient) -> LocalReplica:
+        """List the model of an engine client that the caller has made, and will close."""
+        replica, version = LocalReplica(client), client.version
+        self.replicas[replica.id], self.table.deployments[replica.id] = replica, version
+        self.table.entries[version.config.model_id] = ModelEntry(version, replica.id, int(time.time()))
+        return replica
+
+    async def await_ready(self, deployment: str, replicas: int) -> None:
+        client = self.replicas[deployment].client
+        try:
+            await client.wait_ready()
+        except SetupError as error:
+            raise SetupError(f"{client.version.config.model_id} could not start: {error}") from None
+
+    def is_pooled(self, config: ModelConfig) -> bool:
+        return config.deployment_config.on_demand
+
+    async def rescale(self, deployment: str, version: ModelVersion, replicas: int) -> None:
+        """Do nothing: a model that is not on demand always has one replica here."""
+
+    async def drain(self, deployment: str, timeout_s: float) -> None:
+        replica = self.replicas[deployment]
+        await replica.await_runs(timeout_s)
+        await replica.fail_runs(self._why_runs_end(replica.client.version.config.model_id))
+
+    async def stop(self, deployment: str) -> None:
+        if replica := self.replicas.pop(deployment, None):
+            replica.count(self._service.counters)
+            await replica.client.close()
+
+    def publish(self) -> None:
+        self.changed.set()
+        self.changed = asyncio.Event()
+
+    async def announce(self) -> None:
+        self.publish()
+
+    async def collect(self) -> None:
+        self.count()
+
+    def count(self) -> None:
+        """Take the engines' counts. They end with their engine, so call this now and then."""
+        for replica in self.replicas.values():
+            replica.count(self._service.counters)
+
+    def waiting(self) -> Mapping[str, int]:
+        return {model: admission.size for model, admission in self.admissions.items()}
+
+    def describe(self) -> dict[str, Any]:
+        return {"routers": 1, "delays": {}}
+
+    def shut_down(self) -> None:
+        self.is_shut_down = True
+
+    async def close(self) -> None:
+        await asyncio.gather(*map(self.stop, list(self.replicas)))
+        self.pool.close()
+
+    def _new_client(self, version: ModelVersion, on_change: Callable[[], None]) -> EngineClient:
+        if self.is_pooled(version.config):
+            return self.pool.new_client(version, on_change=on_change)
+        return EngineClient(version, ProcessLauncher, on_change=on_change)
+
+    def _reports_of(self, deployment: str) -> list[ReplicaReport]:
+        return [self.replicas[deployment].report()] if deployment in self.replicas else []
+
+    def _why_runs_end(self, model: str) -> Unavailable:
+        if self.table.is_closing:
+            return Unavailable("The service is shutting down.")
+        if model in self.table.entries:
+            return WeightsGone("The model was replaced before the answer ended. Send it again.")
+        return Unavailable(f"The model {model!r} has been removed.")

@@ -1,0 +1,105 @@
+"""An embedded service, as `aviary run` holds it. It has its own thread, which no print can stall."""
+
+import asyncio
+import importlib
+import tempfile
+from collections import deque
+from concurrent.futures import wait
+from contextlib import AsyncExitStack, closing
+from pathlib import Path
+from typing import Any
+
+from aviary.addresses import listening_socket, url_of
+from aviary.cluster.records import EMBEDDED, recorded
+from aviary.config.service import ServiceConfig
+from aviary.deployers.embedded.control import CONTROL_HOST
+from aviary.deployers.embedded.deployer import EmbeddedDeployer
+from aviary.deployers.embedded.local_backend import LocalBackend
+from aviary.errors import AviaryError, SetupError
+from aviary.service.control import Command, GetStatus, Result, StartModels, Watcher, local_actor
+from aviary.service.core import Service
+from aviary.service.history import MOST_LINES
+from aviary.service.models.models import Applied
+from aviary.workers.channel import Channel, listen
+from aviary.workers.loop_thread import LoopThread
+
+_WATCH_S = 0.1
+
+
+class EmbeddedServer:
+    def __init__(self, host: str, port: int, trace_folder: Path | None) -> None:
+        self._url, self._listener = url_of(host, port), listening_socket(host, port)
+        self._loop, self._cleanup = LoopThread(), AsyncExitStack()
+        self._service = Service(self._url, trace_folder)
+        self._deployer = EmbeddedDeployer(self._service)
+        self._lines: deque[str] = deque(maxlen=MOST_LINES)
+        self._starting: asyncio.Task[Any] | None = None
+
+    def start(self, settings: ServiceConfig, command: StartModels, watch: Watcher) -> Applied:
+        starting = self._loop.start(self._start(settings, command))
+        while not wait([starting], _WATCH_S).done:
+            watch(self.run(GetStatus()))
+        watch(self.run(GetStatus()))
+        return starting.result()
+
+    def run(self, command: Command[Result]) -> Result:
+        if self._deployer.is_shut_down:
+            raise SetupError("The service was shut down.")
+        return self._loop.call(self._carry_out(command, local_actor()))
+
+    def await_events(self) -> None:
+        """Return at once: its status costs too little to wait for."""
+
+    def take_lines(self) -> list[str]:
+        """Return the requests' log lines since the last call."""
+        return [self._lines.popleft() for _ in range(len(self._lines))]
+
+    def close(self) -> None:
+        self._loop.call(self._close())
+        self._loop.stop()
+
+    async def _start(self, settings: ServiceConfig, command: StartModels) -> Applied:
+        self._starting = asyncio.current_task()
+        self._cleanup.push_async_callback(self._service.close)
+        await self._service.open(settings, owner="")
+        server, address = await listen(CONTROL_HOST, self._obey)
+        self._cleanup.callback(server.close)
+        folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="aviary-"))
+        (token := Path(folder) / "token").write_bytes(address.secret)
+        self._cleanup.enter_context(
+            recorded(url=self._url, address=f"{EMBEDDED}{address.port}", token_path=str(token), logs="")
+        )
+        self._cleanup.push_async_callback(self._deployer.close)
+        self._deployer.pool.limit(settings.on_demand_gb)
+        applying = asyncio.create_task(command.send_to(self._service, local_actor()))
+        self._cleanup.callback(applying.cancel)
+        # The routes take a second to import, while the workers start.
+        listeners = await asyncio.to_thread(importlib.import_module, "aviary.deployers.embedded.listeners")
+        backend = LocalBackend(self._service, self._deployer)
+        await self._cleanup.enter_async_context(
+            listeners.listening(backend, settings, self._listener, self._log)
+        )
+        return await applying
+
+    async def _close(self) -> None:
+        if self._starting and self._starting.cancel():
+            await asyncio.wait([self._starting])
+        await self._service.drain(0)
+        self._service.cancel_work()
+        await self._cleanup.aclose()
+
+    async def _carry_out(self, command: Command[Result], actor: str) -> Result:
+        self._deployer.count()
+        return await command.send_to(self._service, actor)
+
+    def _log(self, line: str) -> None:
+        self._lines.append(line)
+        self._service.history.add_requests([line])
+
+    async def _obey(self, channel: Channel) -> None:
+        with closing(channel):
+            async for command, actor in channel:
+                try:
+                    channel.send(await self._carry_out(command, actor))
+                except AviaryError as error:
+                    channel.send(error)

@@ -1,0 +1,32 @@
+"""Cuts a request's answers to what its key's budget can pay for."""
+
+from dataclasses import replace
+
+from aviary.engine.request import Prepared, Request
+from aviary.errors import BudgetSpent
+
+
+def fit_allowances(request: Request, prepared: Prepared) -> Prepared:
+    """Lower the jobs' `max_tokens` as far as the allowances need, or refuse a request that cannot begin."""
+    if not request.allowances or request.task == "transcribe":
+        return prepared
+    is_generating = request.task == "generate"
+    sequences = len(request.prompts) * max(request.choices, request.beam_width) * is_generating
+    most_tokens = longest = max(job.sampling.max_tokens for job in prepared.jobs)
+    for amount, per_prompt_token, per_output_token in request.allowances:
+        left, per_step = amount - prepared.prompt_tokens * per_prompt_token, sequences * per_output_token
+        if left < per_step:
+            raise BudgetSpent(
+                "This request needs more than is left of the key's budget for the month, which ends in UTC.",
+                headers={"x-should-retry": "false"},
+            )
+        most_tokens = min(most_tokens, left // per_step) if per_step else most_tokens
+    if most_tokens == longest:
+        return prepared
+    jobs = []
+    for job in prepared.jobs:
+        sampling = job.sampling
+        fewest, most = min(sampling.min_tokens, most_tokens), min(sampling.max_tokens, most_tokens)
+        jobs.append(replace(job, sampling=replace(sampling, min_tokens=fewest, max_tokens=most)))
+    warning = "An answer ends where the key's budget for the month does, with the finish reason length."
+    return replace(prepared, jobs=tuple(jobs), warnings=(*prepared.warnings, warning))

@@ -1,0 +1,50 @@
+"""A service's keys, teams, rate limits, budgets and usage, together."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from aviary.config.service import ApiKey
+from aviary.service.accounts.budgets import Budgets
+from aviary.service.accounts.keys import Keys, describe_key, is_revoked
+from aviary.service.accounts.ledger import Ledger
+from aviary.service.accounts.rate_limits import RateLimiter
+from aviary.service.accounts.usage import COST_UNITS
+from aviary.service.audit import AuditLog
+from aviary.storage.store import Store
+
+
+class Accounts:
+    def __init__(self, store: Store, audit: AuditLog, on_change: Callable[[], None]) -> None:
+        self.keys, self.ledger = Keys(store, audit, on_change), Ledger(store)
+        self.budgets, self.rate_limiter = Budgets(self.ledger), RateLimiter()
+
+    def admit(self, key: ApiKey) -> dict[str, str]:
+        """Count a request against a key's limits, and return the headers that report its rate limits."""
+        self.budgets.check(key)
+        return self.rate_limiter.admit(key, time.monotonic())
+
+    def list_keys(self) -> list[dict[str, Any]]:
+        return [
+            {"created": None, "revoked": None}
+            | describe_key(key)
+            | {"state": _state_of(key), "source": source}
+            | self.describe_spent(key.tenant)
+            for key, source in self.keys.listed()
+        ]
+
+    def list_teams(self) -> list[dict[str, Any]]:
+        return [
+            team.model_dump(mode="json")
+            | {"keys": [key.label for key in self.keys.active if key.team == name], "source": source}
+            | self.describe_spent(team.account)
+            for name, (team, source) in sorted(self.keys.teams().items())
+        ]
+
+    def describe_spent(self, account: str) -> dict[str, Any]:
+        spent = self.ledger.spent(account)
+        return {"tokens_this_month": spent.tokens, "cost_this_month": spent.cost / COST_UNITS}
+
+
+def _state_of(key: ApiKey) -> str:
+    return "revoked" if is_revoked(key) else "expired" if key.has_expired else "active"

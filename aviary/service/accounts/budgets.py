@@ -1,0 +1,109 @@
+"""Monthly budgets. Running requests reserve what they are about to use, so that they cannot all spend it."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from aviary.config.service import ApiKey, Quota, Team
+from aviary.errors import BudgetHeld, BudgetSpent, Unavailable
+from aviary.service.accounts.ledger import Ledger
+from aviary.service.accounts.usage import Spend, to_cost_units
+
+UNLIMITED = 2**100
+_RESERVATION_LASTS_S = 600  # In case its router dies. A running request renews it as it goes.
+
+
+class Claim(NamedTuple):
+    """A request's bid for more of its key's budgets. Each amount counts from the request's beginning."""
+
+    id: str
+    used: Spend
+    needed: Spend  # With less than this, the request cannot go on.
+    wanted: Spend
+    grace: Spend  # How far beyond a budget it may go.
+
+
+class Grant(NamedTuple):
+    reserved: Spend
+    ceiling: Spend  # The most that the request could get, if no other used any more.
+
+
+class _Reservation(NamedTuple):
+    used: Spend
+    reserved: Spend
+    until: float
+
+
+def budget_of(quota: Quota) -> Spend:
+    cost = to_cost_units(quota.cost_per_month) if quota.cost_per_month else UNLIMITED
+    return Spend(quota.tokens_per_month or UNLIMITED, cost)
+
+
+def least(*amounts: Spend) -> Spend:
+    """Return the smallest amount in each unit."""
+    return Spend(*map(min, zip(*amounts, strict=True)))
+
+
+class Budgets:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._reservations: defaultdict[str, dict[str, _Reservation]] = defaultdict(dict)  # By account, id.
+        self._accounts: dict[str, list[str]] = {}  # By id.
+
+    def check(self, key: ApiKey) -> None:
+        """Raise if one of the key's budgets is spent."""
+        for _, quota, left in self._budgets(key):
+            if min(left) <= 0:
+                raise _spent(quota, is_tokens=left.tokens <= 0)
+
+    def reserve(self, key: ApiKey, claim: Claim) -> Grant:
+        """Reserve as much as is free, up to what the claim wants, or raise if that is less than it needs."""
+        now, free, ceiling = time.monotonic(), claim.wanted, Spend(UNLIMITED, UNLIMITED)
+        self.release(claim.id)
+        accounts = self._accounts[claim.id] = []
+        for account, quota, left in self._budgets(key):
+            accounts.append(account)
+            unused = unreserved = left.plus(claim.grace)
+            for other in self._reservations[account].values():
+                if other.until > now:
+                    unused, unreserved = unused.plus(other.used, -1), unreserved.plus(other.reserved, -1)
+            self._reservations[account][claim.id] = _Reservation(
+                claim.used, claim.used, now + _RESERVATION_LASTS_S
+            )
+            if not claim.needed.is_within(unused):
+                raise _spent(quota, is_tokens=claim.needed.tokens > unused.tokens)
+            free, ceiling = least(free, unreserved), least(ceiling, unused)
+        if not claim.needed.is_within(free):
+            raise BudgetHeld(
+                "Running requests hold the rest of this key's budget. Try again when they have ended.",
+                headers={"retry-after": "1"},
+            )
+        for account in accounts:
+            self._reservations[account][claim.id] = _Reservation(claim.used, free, now + _RESERVATION_LASTS_S)
+        return Grant(free, ceiling)
+
+    def release(self, claim_id: str) -> None:
+        """End a reservation. What its request used is in the ledger by now."""
+        for account in self._accounts.pop(claim_id, ()):
+            del self._reservations[account][claim_id]
+
+    def _budgets(self, key: ApiKey) -> Iterator[tuple[str, Quota, Spend]]:
+        """Yield each account of the key that has a budget, with what is left of it."""
+        for account, quota in key.quotas.items():
+            if not quota.has_budget:
+                continue
+            if not self._ledger.is_spent_known:
+                raise Unavailable(
+                    "The service cannot read what this key has spent. Its status has the cause."
+                )
+            yield account, quota, budget_of(quota).plus(self._ledger.spent(account), -1)
+
+
+def _spent(quota: Quota, *, is_tokens: bool) -> BudgetSpent:
+    holder = "This key's team" if isinstance(quota, Team) else "This key"
+    amount = f"{quota.tokens_per_month:,} tokens" if is_tokens else f"budget of {quota.cost_per_month}"
+    return BudgetSpent(
+        f"{holder} has used its {amount} for the month, which ends in UTC.",
+        headers={"x-should-retry": "false"},
+    )

@@ -1,0 +1,46 @@
+"""The keys that a service was started with: those of its environment, and of the key file that it watches."""
+
+import time
+from pathlib import Path
+
+from aviary.config.document import MAX_BYTES
+from aviary.config.key_file import parse_key_file, without_removed_keys
+from aviary.config.service import ApiKey, KeyFile, ServiceConfig
+from aviary.errors import SetupError
+from aviary.files import read_text
+
+LOOK_S = 0.4
+_SETTLED_S = 0.2  # A file that changed more recently may be half saved.
+
+
+class KeySource:
+    def __init__(self, settings: ServiceConfig) -> None:
+        self.environment_keys: tuple[ApiKey, ...] = settings.keys
+        self.path: Path | None = settings.key_file
+        self.file: KeyFile = settings.key_file_content
+        self.origin = settings.keys, settings.key_file, settings.key_file_content
+        self.mistake = ""
+        self._stamp: object = ()
+
+    def has_changed(self) -> bool:
+        """Return whether the file needs reading. This is quick enough for an event loop."""
+        return self.path is not None and self._stamp != self._look(self.path)
+
+    def read(self) -> None:
+        """Read the file again. If it has a mistake, only the keys that were removed from it count."""
+        assert self.path
+        self._stamp, text = self._look(self.path), None
+        try:
+            text = read_text(self.path, MAX_BYTES)
+            self.file, self.mistake = parse_key_file(text, self.path, self.file.variables), ""
+        except SetupError as error:
+            self.file = self.file if text is None else without_removed_keys(self.file, text)
+            self.mistake = f"The key file has a mistake, so only removals from it count: {error}"
+
+    def _look(self, path: Path) -> object:
+        try:
+            status = path.stat()
+        except OSError:
+            return None
+        is_being_saved = self._stamp != () and abs(time.time() - status.st_ctime) < _SETTLED_S
+        return self._stamp if is_being_saved else (status.st_ino, status.st_ctime_ns, status.st_size)

@@ -1,0 +1,214 @@
+"""The keys and teams of a service, from all their sources, and the commands that change them."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from aviary.config.service import ApiKey, KeyFile, ServiceConfig, Team
+from aviary.errors import NameTaken, NotFound, NotSaved, SetupError
+from aviary.service.accounts.kept_keys import KeptKey, KeptKeys, keys_file, must_guard, now, unreadable_keys
+from aviary.service.accounts.key_sources import KeySource
+from aviary.service.audit import AuditLog
+from aviary.service.documents import Document, has_documents
+from aviary.service.suggestions import no_such
+from aviary.storage.store import StorageError, Store
+
+COMMAND, KEY_FILE, ENVIRONMENT = "command", "key file", "environment"  # Where a key or a team comes from.
+
+
+def describe_key(key: ApiKey) -> dict[str, Any]:
+    """Return a key's settings as JSON, with nothing from which the key could be checked."""
+    return {"id": key.tenant} | key.model_dump(mode="json", exclude={"digest", "team_quota"})
+
+
+class Keys:
+    def __init__(self, store: Store, audit: AuditLog, on_change: Callable[[], None]) -> None:
+        self.is_guarded = False  # A running service never opens again.
+        self.active: tuple[ApiKey, ...] = ()
+        self.document = Document(KeptKeys, keys_file(store), self._publish)
+        self._sources: dict[str, KeySource] = {}  # By the Serve app, or the command, that gave them.
+        self._store, self._audit, self._on_change = store, audit, on_change
+        self._teamless: list[ApiKey] = []
+        self._was_read = False
+
+    @property
+    def mistakes(self) -> list[str]:
+        """What is wrong in the key files."""
+        unknown_teams = [
+            f"The key {key.label!r} is refused: {no_such('team', str(key.team), self.teams())}"
+            for key in self._teamless
+        ]
+        return [source.mistake for source in self._sources.values() if source.mistake] + unknown_teams
+
+    async def guard(self, settings: ServiceConfig) -> None:
+        """Decide whether requests need a key, and record that in the state. Raise if the start is unsafe."""
+        try:
+            await self.document.load()
+        except StorageError as error:
+            if not self._was_read:  # Otherwise the service is running, and has its last good keys.
+                raise unreadable_keys(error, settings) from None
+        self._was_read = True
+        self.is_guarded = self.is_guarded or must_guard(settings, self.document.content)
+        self._publish()
+        if self.is_guarded and not self.document.content.is_guarded:
+            await self._record_guard()
+
+    async def attach(self, owner: str, settings: ServiceConfig) -> None:
+        """Take on the keys that an owner's routers were started with, in place of its earlier ones."""
+        source = KeySource(settings)
+        if owner in self._sources and self._sources[owner].origin == source.origin:  # A router has restarted.
+            return
+        if source.path:
+            await asyncio.to_thread(source.read)
+        self._sources[owner] = source
+        self._publish()
+
+    def detach(self, owner: str) -> None:
+        self._sources.pop(owner, None)
+        self._publish()
+
+    async def read_key_files(self) -> None:
+        """Take in the edits of the key files."""
+        for source in [source for source in self._sources.values() if source.has_changed()]:
+            before = source.file
+            await asyncio.to_thread(source.read)
+            self._audit_edit(f"key file {source.path}", before, source.file)
+            self._publish()
+
+    def listed(self) -> Iterator[tuple[ApiKey, str]]:
+        """Yield every key with its source, revoked ones too. Of two with one digest, the later counts."""
+        yield from ((key, COMMAND) for key in self.document.content.keys)
+        for source in self._sources.values():
+            yield from ((key, ENVIRONMENT) for key in source.environment_keys)
+            yield from ((key, KEY_FILE) for key in source.file.keys)
+
+    def teams(self) -> dict[str, tuple[Team, str]]:
+        """Return each team with its source. A key file's wins."""
+        kept = {team.name: (team, COMMAND) for team in self.document.content.teams}
+        files = (team for source in self._sources.values() for team in source.file.teams)
+        return kept | {team.name: (team, KEY_FILE) for team in files}
+
+    async def add(self, key: ApiKey, actor: str) -> None:
+        new = KeptKey(**key.model_dump(exclude_unset=True), created=now())
+        started_with = [each for each, source in self.listed() if source != COMMAND]
+        file_teams = [name for name, (_, source) in self.teams().items() if source == KEY_FILE]
+
+        def add_key(kept: KeptKeys) -> KeptKeys:
+            if new in kept.keys:  # A bucket's client has repeated a write whose answer was lost.
+                return kept
+            if any(each.digest == new.digest for each in (*kept.keys, *started_with)):
+                raise NameTaken("That secret is already a key, or was one. Choose another.")
+            if any(each.name == new.name and not is_revoked(each) for each in (*kept.keys, *started_with)):
+                raise NameTaken(
+                    f"There is already a key named {new.name!r}. Revoke it, or choose another name."
+                )
+            if new.team and new.team not in (teams := [*file_teams, *(team.name for team in kept.teams)]):
+                raise SetupError(no_such("team", new.team, teams))
+            return kept.changed(keys=(*kept.keys, new), is_guarded=True)
+
+        await self.document.change(add_key)
+        self._audit.note(actor, "key.add", key.label, describe_key(key))
+
+    async def revoke(self, name: str, actor: str) -> None:
+        """Refuse a key from now on, even if that cannot be saved."""
+        revoked_at, ids = now(), set[str]()
+        elsewhere = {key.label: source for key, source in self.listed() if source != COMMAND}
+
+        def revoke_key(kept: KeptKeys) -> KeptKeys:
+            live = {key.label: key for key in kept.keys if not key.revoked}
+            if name not in live and name in elsewhere:
+                raise SetupError(f"The key {name!r} comes from the {elsewhere[name]}. Delete it there.")
+            if name not in live:
+                raise NotFound(no_such("key named", name, live))
+            ids.add(live[name].tenant)
+            revoked = live[name].model_copy(update={"revoked": revoked_at})
+            return kept.changed(keys=tuple(revoked if key is live[name] else key for key in kept.keys))
+
+        try:
+            await self.document.change_at_once(revoke_key)
+        except NotSaved as error:
+            raise NotSaved(f"The key {name!r} is refused from now on. {error}") from None
+        finally:
+            for key_id in ids:
+                self._audit.note(actor, "key.revoke", name, {"id": key_id})
+
+    async def set_team(self, team: Team, actor: str, *, must_be_new: bool) -> None:
+        self._refuse_key_files_team(team.name)
+
+        def put_team(kept: KeptKeys) -> KeptKeys:
+            others = tuple(each for each in kept.teams if each.name != team.name)
+            if must_be_new and len(others) < len(kept.teams):
+                raise NameTaken(
+                    f"There is already a team named {team.name!r}. Change it, or choose another name."
+                )
+            return kept.changed(teams=(*others, team))
+
+        await self.document.change(put_team)
+        self._audit.note(actor, "team.set", team.name, team.model_dump(mode="json", exclude_none=True))
+
+    async def remove_team(self, name: str, actor: str) -> None:
+        self._refuse_key_files_team(name)
+        started_with = [key for key, source in self.listed() if source != COMMAND]
+
+        def remove(kept: KeptKeys) -> KeptKeys:
+            if name not in (names := [team.name for team in kept.teams]):
+                raise NotFound(no_such("team", name, names))
+            keys = (*kept.keys, *started_with)
+            if members := [key.label for key in keys if key.team == name and not is_revoked(key)]:
+                raise NameTaken(f"The team {name!r} still has the key {members[0]!r}. Revoke its keys first.")
+            return kept.changed(teams=tuple(team for team in kept.teams if team.name != name))
+
+        await self.document.change(remove)
+        self._audit.note(actor, "team.remove", name)
+
+    async def _record_guard(self) -> None:
+        """Record that the state is guarded. One that is read-only and empty has nothing to give away."""
+        try:
+            await self.document.change_at_once(lambda kept: kept.changed(is_guarded=True))
+        except NotSaved:
+            if await asyncio.to_thread(has_documents, self._store):
+                raise SetupError(
+                    "The state cannot record that this service has keys, so a later start could be open: "
+                    f"{self.document.problems[0]} Make room there, or choose a --state that can be written."
+                ) from None
+
+    def _refuse_key_files_team(self, name: str) -> None:
+        with suppress(KeyError):
+            if self.teams()[name][1] == KEY_FILE:
+                raise NameTaken(f"The team {name!r} comes from the key file. Change it there.")
+
+    def _audit_edit(self, actor: str, before: KeyFile, after: KeyFile) -> None:
+        old_keys, new_keys = ({key.digest: key for key in file.keys} for file in (before, after))
+        for digest, key in (old_keys | new_keys).items():
+            if old_keys.get(digest) != new_keys.get(digest):
+                action = "revoke" if digest not in new_keys else "change" if digest in old_keys else "add"
+                self._audit.note(actor, f"key.{action}", key.label, describe_key(key))
+        old_teams, new_teams = ({team.name: team for team in file.teams} for file in (before, after))
+        for name, team in (old_teams | new_teams).items():
+            if old_teams.get(name) != new_teams.get(name):
+                action = "set" if name in new_teams else "remove"
+                self._audit.note(
+                    actor, f"team.{action}", name, team.model_dump(mode="json", exclude_none=True)
+                )
+
+    def _publish(self) -> None:
+        teams = self.teams()
+        live = {key.digest: key for key, _ in self.listed() if not is_revoked(key)}.values()
+        # Without its team, a key would escape that team's limits.
+        self._teamless = [key for key in live if key.team and key.team not in teams]
+        plain = (_plain(key) for key in live if not key.team or key.team in teams)
+        self.active = tuple(key.in_team(teams[key.team][0]) if key.team else key for key in plain)
+        self.is_guarded |= self.document.content.asks_for_keys
+        self._on_change()
+
+
+def is_revoked(key: ApiKey) -> bool:
+    return isinstance(key, KeptKey) and key.revoked is not None
+
+
+def _plain(key: ApiKey) -> ApiKey:
+    """Leave out what only the state needs to know of a key."""
+    return ApiKey.model_construct(
+        **{name: getattr(key, name) for name in key.model_fields_set & {*ApiKey.model_fields}}
+    )

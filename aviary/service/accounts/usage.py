@@ -1,0 +1,83 @@
+"""What a request used, and what that takes from a budget."""
+
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from decimal import Decimal
+from typing import NamedTuple
+
+from aviary.config.schema import Price
+from aviary.config.service import ApiKey
+
+TOKENS_PER_AUDIO_SECOND = 10  # In budgets, rate limits and prices.
+# Costs are whole numbers of this fraction of the currency, so that sums are exact. A price has at most six
+# decimals, and is for a million tokens.
+COST_UNITS = 10**12
+
+
+class User(NamedTuple):
+    """Whose use of which model a row of usage counts. A service with no keys leaves the first three empty."""
+
+    tenant: str
+    key: str
+    team: str
+    model: str
+
+    @classmethod
+    def of(cls, key: ApiKey | None, model: str) -> "User":
+        return cls(key.tenant, key.label, key.team or "", model) if key else cls("", "", "", model)
+
+    @property
+    def accounts(self) -> list[str]:
+        return [self.tenant, f"team:{self.team}"] if self.team else [self.tenant]
+
+
+class Spend(NamedTuple):
+    """An amount in each of the two units that a budget can have."""
+
+    tokens: int = 0
+    cost: int = 0
+
+    def plus(self, other: "Spend", times: int = 1) -> "Spend":
+        return Spend(self.tokens + times * other.tokens, self.cost + times * other.cost)
+
+    def is_within(self, other: "Spend") -> bool:
+        return self.tokens <= other.tokens and self.cost <= other.cost
+
+
+class Usage(NamedTuple):
+    requests: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    audio_seconds: int = 0
+    cost: int = 0
+
+    @property
+    def input_tokens(self) -> int:
+        return self.prompt_tokens + TOKENS_PER_AUDIO_SECOND * self.audio_seconds
+
+    @property
+    def spend(self) -> Spend:
+        return Spend(self.input_tokens + self.completion_tokens, self.cost)
+
+    def plus(self, other: Iterable[int]) -> "Usage":
+        return Usage(*map(sum, zip(self, other, strict=True)))
+
+    def priced(self, price: Price | None) -> "Usage":
+        if not price:
+            return self
+        per_million = (
+            (self.input_tokens - self.cached_tokens) * to_cost_units(price.input)
+            + self.cached_tokens
+            * to_cost_units(price.input if price.cached_input is None else price.cached_input)
+            + self.completion_tokens * to_cost_units(price.output)
+        )
+        return self._replace(cost=per_million // 10**6)
+
+
+def to_cost_units(money: Decimal) -> int:
+    return int(money * COST_UNITS)
+
+
+def today() -> str:
+    return datetime.now(UTC).date().isoformat()

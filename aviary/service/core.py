@@ -1,0 +1,194 @@
+"""The one object that holds a service's policy: in its coordinator on Ray, or in its embedded process."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from aviary.config.service import Directory, ServiceConfig
+from aviary.errors import SetupError
+from aviary.service import documents, metrics
+from aviary.service.accounts.accounts import Accounts
+from aviary.service.accounts.key_sources import LOOK_S
+from aviary.service.accounts.usage import COST_UNITS, Usage, User
+from aviary.service.audit import AuditLog
+from aviary.service.held_answers import HeldAnswers
+from aviary.service.history import History
+from aviary.service.metrics import Counters, Series
+from aviary.service.models.aliases import Aliases
+from aviary.service.models.deployer import Deployer
+from aviary.service.models.kept import models_file
+from aviary.service.models.models import Models
+from aviary.service.models.rollouts import Rollouts
+from aviary.service.periodic import repeat
+from aviary.storage.store import StorageError, Store
+from aviary.storage.stores import open_store
+
+logger = logging.getLogger(__name__)
+
+# A change is saved within the first, and the other services of the state read it within the second.
+_SAVE_S, _REFRESH_S = 1, 1.5
+
+Result = TypeVar("Result")
+
+
+class Service:
+    """Use it from one event loop. Until `open` has returned, it has no keys and manages nothing."""
+
+    settings: ServiceConfig
+    accounts: Accounts
+    aliases: Aliases
+    audit: AuditLog
+    models: Models
+    _store: Store
+
+    def __init__(self, url: str = "", trace_folder: Path | None = None) -> None:
+        self.counters, self.history, self.held_answers = Counters(), History(), HeldAnswers()
+        self.directory, self.is_open = Directory(), False
+        self._url, self._trace_folder = url, trace_folder
+        self._opening = asyncio.Lock()
+        self._tasks: set[asyncio.Future[Any]] = set()
+        self._logged_problems: set[str] = set()
+        self._early_usage: dict[User, Usage] = {}
+
+    def deploy_with(self, deployer: Deployer) -> None:
+        """Complete the service with its deployer, which needs the service in order to be made."""
+        self.deployer, self.table = deployer, deployer.table
+        self.rollouts = Rollouts(deployer, self.counters)
+
+    async def open(self, settings: ServiceConfig, owner: str | None) -> None:
+        """Read the state that the first call names. With an `owner`, take on that owner's keys."""
+        async with self._opening:
+            if not self.is_open:
+                await self._assemble(settings)
+            await self.accounts.keys.guard(settings)
+            if owner is not None:
+                await self.accounts.keys.attach(owner, settings)
+            if not self.is_open:
+                await self._begin_work()
+
+    async def carry_out(self, work: Callable[[], Awaitable[Result]], *, is_query: bool) -> Result:
+        """Run a command. A change runs to its end even if its caller leaves, and reaches every router."""
+        if not self.is_open:
+            raise SetupError("The service is still starting. Try again in a moment.")
+
+        async def work_and_announce() -> Result:
+            try:
+                return await work()
+            finally:
+                await self.deployer.announce()
+                await self.audit.save()
+
+        return await (work() if is_query else asyncio.shield(self._keep(work_and_announce())))
+
+    def record_usage(self, user: User, usage: Usage) -> None:
+        if not self.is_open:  # Routers report to a restarted coordinator before it has read the state.
+            self._early_usage[user] = self._early_usage.get(user, Usage()).plus(usage)
+        elif usage.requests:
+            self.accounts.ledger.add(user, usage)
+            self.counters.add(metrics.TEAM_REQUESTS, user.model, usage.requests, user.team)
+            self.counters.add(metrics.TEAM_TOKENS, user.model, usage.spend.tokens, user.team)
+            self.counters.add(metrics.TEAM_COST, user.model, usage.cost / COST_UNITS, user.team)
+
+    def release_claim(self, claim_id: str) -> None:
+        """Free what a request had reserved of a budget. Its usage must have been recorded."""
+        if self.is_open:
+            self.accounts.budgets.release(claim_id)
+
+    def problems(self) -> list[str]:
+        """List what the operator should mend: damaged files, unsaved changes, and key files' mistakes."""
+        return [*self._state_problems(), *self.accounts.keys.mistakes] if self.is_open else []
+
+    def status(self) -> dict[str, Any]:
+        logs = {"kept_logs": str(self.settings.log_folder)} if self.is_open else {}
+        models = self.table.describe(self.deployer.waiting())
+        own = {"url": self._url, "needs_key": self.directory.is_guarded, "problems": self.problems()}
+        return own | self.deployer.describe() | logs | {"models": models}
+
+    async def totals(self) -> dict[Series, float]:
+        """Return every metric of the whole service."""
+        await self.deployer.collect()
+        totals = Counters()
+        totals.merge(self.counters.values)
+        self.table.add_gauges(totals)
+        if self.is_open:
+            totals.add(metrics.STATE_PROBLEMS, "", len(self._state_problems()))
+            totals.add(metrics.KEY_FILE_MISTAKES, "", len(self.accounts.keys.mistakes))
+        return totals.take()
+
+    async def save(self) -> None:
+        if self.is_open:
+            await asyncio.gather(self.accounts.ledger.save(), self.audit.save(), self.history.save())
+
+    async def drain(self, timeout_s: float | None) -> None:
+        """Refuse new requests, wait for the others, and save what they used."""
+        await self.rollouts.drain_all(timeout_s)
+        await self.deployer.collect()
+        await self.save()
+
+    def cancel_work(self) -> None:
+        """Cancel the commands that are under way, and the periodic work."""
+        for task in self._tasks:
+            task.cancel()
+
+    async def close(self) -> None:
+        self.cancel_work()
+        if self.is_open:
+            await self.save()
+            self.accounts.ledger.close()
+
+    async def _assemble(self, settings: ServiceConfig) -> None:
+        store = self._store = await asyncio.to_thread(open_store, settings.state_location)
+        audit, name = AuditLog(store, settings.service_name), settings.service_name
+        self.settings, self.audit, self.accounts = settings, audit, Accounts(store, audit, self._publish)
+        self.aliases = Aliases(store, self.table, audit, self._publish)
+        list_file = models_file(store, name) if name else None
+        self.models = Models(self.deployer, self.rollouts, list_file, audit, self._trace_folder)
+
+    async def _begin_work(self) -> None:
+        await self._refresh()
+        await asyncio.to_thread(self.history.keep_in, self.settings.log_folder)
+        self.models.mark_followed()
+        self.is_open = True
+        while self._early_usage:
+            self.record_usage(*self._early_usage.popitem())
+        self._log_problems()
+        self._keep(repeat(LOOK_S, self.accounts.keys.read_key_files))
+        self._keep(repeat(_SAVE_S, self.save, self._log_problems))
+        self._keep(repeat(_REFRESH_S, self._refresh, self.models.follow))
+        self._keep(asyncio.to_thread(self._store.remove_leftovers))
+
+    def _keep(self, work: Awaitable[Result]) -> asyncio.Future[Result]:
+        self._tasks.add(task := asyncio.ensure_future(work))
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def _documents(self) -> tuple[documents.Document[Any], ...]:
+        return self.accounts.keys.document, self.aliases.document, self.models.document
+
+    async def _refresh(self) -> None:
+        """Read what the other services of the state have changed. A damaged file costs only what it held."""
+        stamps: dict[str, str] = {}
+        with suppress(StorageError):  # Each document then finds the cause for itself.
+            stamps = await asyncio.to_thread(self._store.stamps, documents.FOLDER)
+        await asyncio.gather(
+            self.accounts.ledger.refresh(), *(each.refresh(stamps) for each in self._documents())
+        )
+
+    def _state_problems(self) -> list[str]:
+        in_documents = [problem for document in self._documents() for problem in document.problems]
+        return [*in_documents, *self.accounts.ledger.problems, *self.audit.problems]
+
+    def _log_problems(self) -> None:
+        problems = self.problems()
+        for problem in problems:
+            if problem not in self._logged_problems:
+                logger.error("%s", problem)
+        self._logged_problems = set(problems)
+
+    def _publish(self) -> None:
+        keys = self.accounts.keys
+        self.directory = Directory(keys.active, keys.is_guarded, self.aliases.document.content.aliases)
+        self.deployer.publish()

@@ -1,0 +1,1 @@
+"""Which models are served: apply, rollover, prune, eviction, and their names."""

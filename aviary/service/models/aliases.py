@@ -1,0 +1,84 @@
+"""The aliases that commands have set, with what each was before."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pydantic import Field
+
+from aviary.config.service import Directory
+from aviary.errors import NameTaken, NotFound, SetupError
+from aviary.service.audit import AuditLog
+from aviary.service.documents import Content, Document, DocumentFile
+from aviary.service.models.names import check_models_of_one_name, purposes_of
+from aviary.service.models.table import ModelTable
+from aviary.service.suggestions import no_such
+from aviary.storage.store import Store
+
+Shares = dict[str, float]  # By model.
+
+
+class KeptAliases(Content):
+    aliases: dict[str, Shares] = Field(default_factory=dict)
+    before: dict[str, Shares] = Field(default_factory=dict)  # Empty shares leave a name to the models' files.
+
+    def with_alias(self, name: str, shares: Shares) -> "KeptAliases":
+        if shares == (old := self.aliases.get(name, {})):
+            return self
+        aliases = {each: own for each, own in (self.aliases | {name: shares}).items() if own}
+        return self.changed(aliases=aliases, before=self.before | {name: old})
+
+
+class Aliases:
+    def __init__(
+        self, store: Store, table: ModelTable, audit: AuditLog, on_change: Callable[[], None]
+    ) -> None:
+        file = DocumentFile(store, "aliases.json", KeptAliases, first_version="aliases.json")
+        self.document = Document(KeptAliases, file, on_change)
+        self._table, self._audit = table, audit
+
+    def describe(self) -> list[dict[str, Any]]:
+        """List each alias with the models that really answer it, and those of its models that are gone."""
+        directory, configs = Directory(aliases=self.document.content.aliases), self._table.configs
+        serving = directory.serving_aliases(configs)
+        return [
+            {
+                "name": name,
+                "models": serving.get(name, {}),
+                "missing": sorted(shares.keys() - serving.get(name, {}).keys()),
+                "source": "command" if name in directory.aliases else "model file",
+            }
+            for name, shares in directory.all_aliases(configs).items()
+        ]
+
+    async def set(self, name: str, shares: Mapping[str, float], actor: str) -> None:
+        self._check(name, shares)
+        await self.document.change(lambda kept: kept.with_alias(name, dict(shares)))
+        self._audit.note(actor, "alias.set", name, {"models": dict(shares)})
+
+    async def remove(self, name: str, actor: str) -> None:
+        def remove_alias(kept: KeptAliases) -> KeptAliases:
+            if name in kept.aliases:
+                return kept.with_alias(name, {})
+            if any(name in config.aliases for config in self._table.configs):
+                raise SetupError(f"The alias {name!r} comes from a model file. Remove it there.")
+            raise NotFound(no_such("alias", name, kept.aliases))
+
+        await self.document.change(remove_alias)
+        self._audit.note(actor, "alias.remove", name)
+
+    async def roll_back(self, name: str, actor: str) -> None:
+        """Give an alias the models that it had before its last change."""
+        before = self.document.content.before[name]
+        if not before and not any(name in config.aliases for config in self._table.configs):
+            raise SetupError(
+                f"The alias {name!r} has had no other models. `aviary alias --remove` removes it."
+            )
+        self._check(name, before)
+        await self.document.change(lambda kept: kept.with_alias(name, before))
+        self._audit.note(actor, "alias.rollback", name, {"models": before})
+
+    def _check(self, name: str, shares: Mapping[str, float]) -> None:
+        purposes = purposes_of(self._table.versions)
+        if name in purposes:
+            raise NameTaken(f"{name!r} is a model's own id. Give the alias another name.")
+        check_models_of_one_name(f"The alias {name!r}", shares, purposes)

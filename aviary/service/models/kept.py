@@ -1,0 +1,71 @@
+"""A service's list of models, as the state keeps it under the service's name."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field
+
+from aviary.config.schema import ModelConfig
+from aviary.errors import SetupError
+from aviary.service.documents import FIRST_FOLDER, FOLDER, MARKERS, Content, DocumentFile
+from aviary.storage.store import Store
+
+DEFAULT_NAME = "port-8000"
+_PREFIX, _SUFFIX, _FIRST_VERSION = "models.", ".json", "models.json"
+
+
+class KeptModels(Content):
+    serving: dict[str, ModelConfig] = Field(default_factory=dict)  # The most recently applied come last.
+    before: dict[str, ModelConfig] = Field(default_factory=dict)  # For a rollback.
+    # Each model's last apply to a running service. The other services of its name repeat that.
+    apply_ids: dict[str, str] = Field(default_factory=dict)
+    on_demand: bool = False
+    key_file: Path | None = None
+
+    @classmethod
+    def from_first_version(cls, data: Any) -> Self:
+        """Read a list that knew no `runner: auto`, and leave its models on the runner that they had."""
+        for config in (*data.get("serving", {}).values(), *data.get("before", {}).values()):
+            config["engine_config"].setdefault("runner", "torch")
+        return super().from_first_version(data)
+
+    def with_model(self, config: ModelConfig, apply_id: str | None = None) -> Self:
+        model, before = config.model_id, self.before
+        if (old := self.serving.get(model)) and old.model_dump() != config.model_dump():
+            before = before | {model: old}
+        others = {name: each for name, each in self.serving.items() if name != model}
+        apply_ids = self.apply_ids | ({model: apply_id} if apply_id else {})
+        return self.changed(serving=others | {model: config}, before=before, apply_ids=apply_ids)
+
+    def without(self, models: Collection[str]) -> Self:
+        parts: dict[str, dict[str, Any]] = {
+            "serving": self.serving,
+            "before": self.before,
+            "apply_ids": self.apply_ids,
+        }
+        return self.changed(
+            **{
+                name: {model: each for model, each in part.items() if model not in models}
+                for name, part in parts.items()
+            }
+        )
+
+
+def models_file(store: Store, service_name: str) -> DocumentFile[KeptModels]:
+    """Return a service's list. The first version had one for all, which the default name inherits."""
+    first_version = _FIRST_VERSION if service_name == DEFAULT_NAME else None
+    return DocumentFile(store, f"{_PREFIX}{service_name}{_SUFFIX}", KeptModels, first_version)
+
+
+def find_kept_models(store: Store, service_name: str) -> KeptModels:
+    """Return the list to bring back: this name's, or if it has never had one, the only one in the state."""
+    stored = {*store.names(FOLDER), *store.names(MARKERS)}
+    names = {name[len(_PREFIX) : -len(_SUFFIX)] for name in stored if name.startswith(_PREFIX)}
+    names |= {DEFAULT_NAME} if _FIRST_VERSION in store.names(FIRST_FOLDER) else set()
+    if service_name not in names and len(names) > 1:
+        raise SetupError(
+            f"No model was serving as {service_name}. The state has lists for {', '.join(sorted(names))}: "
+            "choose one with --port or --service-name, or name a model."
+        )
+    return models_file(store, min(names) if names and service_name not in names else service_name).read()

@@ -1,0 +1,262 @@
+"""Brings a service's models in step with their files, and keeps the list of them."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from aviary.cluster.version import ModelVersion
+from aviary.config.schema import ModelConfig
+from aviary.errors import AviaryError, ModelNotFound, NotSaved, SetupError
+from aviary.service.audit import AuditLog
+from aviary.service.documents import Document, DocumentFile
+from aviary.service.models.deployer import Deployer
+from aviary.service.models.kept import KeptModels
+from aviary.service.models.names import check_names
+from aviary.service.models.rollouts import Outcome, Rollouts, refuse_taken_ids
+from aviary.service.suggestions import no_such
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class Applied:
+    """What an apply did, or in a dry run would do."""
+
+    outcomes: dict[str, Outcome] = field(default_factory=dict)  # By model.
+    errors: dict[str, str] = field(default_factory=dict)  # Of the models that failed.
+    unsaved: str = ""  # Why the changes are not in the state yet.
+    unlisted: list[str] = field(default_factory=list)  # Models that stay, though the files do not have them.
+    notes: list[str] = field(default_factory=list)
+
+    def raise_failure(self) -> None:
+        if self.errors:
+            raise SetupError("\n".join(self.errors.values()))
+        if self.unsaved:
+            raise NotSaved(self.unsaved)
+
+
+class Models:
+    def __init__(
+        self,
+        deployer: Deployer,
+        rollouts: Rollouts,
+        file: DocumentFile[KeptModels] | None,
+        audit: AuditLog,
+        trace_folder: Path | None,
+    ) -> None:
+        """With no `file`, the list is held only in memory."""
+        self.document = Document(KeptModels, file, lambda: None)
+        self._deployer, self._table, self._rollouts = deployer, deployer.table, rollouts
+        self._audit, self._trace_folder = audit, trace_folder
+        self._followed = KeptModels()  # The list as it was when this service last acted on it.
+        self._own_apply_ids: set[str] = set()
+        self._following: asyncio.Task[None] | None = None
+
+    @property
+    def known(self) -> list[str]:
+        """The models that are running, and those that are only kept."""
+        return list({**self._table.entries, **self.document.content.serving})
+
+    async def start(self, versions: Sequence[ModelVersion], kept: KeptModels, actor: str) -> Applied:
+        """Start a service's first models, and add `kept` to its list. Nothing leaves the list."""
+        before, applied = self.document.content, Applied()
+        await asyncio.gather(*(self._apply_one(version, applied, force=False) for version in versions))
+        configs = [config for model, config in kept.serving.items() if model not in applied.errors]
+
+        def merge(stored: KeptModels) -> KeptModels:
+            stored = stored.changed(before=kept.before | stored.before)
+            for config in configs:
+                stored = stored.with_model(config)
+            return stored.changed(on_demand=kept.on_demand, key_file=kept.key_file)
+
+        if applied.outcomes or not applied.errors:
+            try:
+                await self.document.change_at_once(merge)
+            except NotSaved as error:
+                applied.unsaved = str(error)
+        for config in configs:
+            if config != (old := before.serving.get(config.model_id)):
+                self._audit_apply(actor, "model.apply", "started", old, config)
+        applied.unlisted = [
+            model for model in self.known if model not in {*self._table.entries, *kept.serving}
+        ]
+        return applied
+
+    async def apply_files(
+        self,
+        configs: Sequence[ModelConfig],
+        actor: str,
+        *,
+        credentials: Mapping[str, str],
+        force: bool = False,
+        prune: bool = False,
+        dry_run: bool = False,
+    ) -> Applied:
+        """Check the files, and then add, roll over and with `prune` remove models to match them."""
+        if self.document.content.on_demand:
+            configs = [config.as_on_demand() for config in configs]
+        unlisted = sorted({*self.known} - {config.model_id for config in configs})
+        leaving = unlisted if prune else []
+        preflight = await self._deployer.preflight(configs, self._running_but(leaving), credentials)
+        if dry_run:
+            self._check(preflight.versions, leaving)
+            configs = [version.config for version in preflight.versions]
+            outcomes = {config.model_id: self._rollouts.plan(config, force=force) for config in configs}
+            applied = Applied(outcomes | dict.fromkeys(leaving, "removed"))
+        else:
+            applied = await self.apply(preflight.versions, actor, force=force, leaving=leaving)
+        applied.notes, applied.unlisted = preflight.notes, [] if prune else unlisted
+        return applied
+
+    async def apply(
+        self,
+        versions: Sequence[ModelVersion],
+        actor: str,
+        *,
+        force: bool = False,
+        leaving: Collection[str] = (),
+        action: str = "model.apply",
+    ) -> Applied:
+        """Apply the versions. If they all start, remove the `leaving` models, which serve until then."""
+        self._check(versions, leaving)
+        applied = Applied()
+
+        async def apply_and_keep(version: ModelVersion) -> None:
+            model, entries = version.config.model_id, self._table.entries
+            old = entries[model].version.config if model in entries else None
+            outcome = await self._apply_one(version, applied, force=force)
+            if outcome and outcome != "unchanged":
+                self._audit_apply(actor, action, outcome, old, version.config)
+                await self._keep(version.config, old, applied)
+
+        if leaving and await self._are_in_the_way(leaving, versions):
+            await self._remove_all(leaving, actor, applied)
+        # Rollovers go one at a time, since each needs room for two versions.
+        replacements = [each for each in versions if each.config.model_id in self._table.entries]
+        await asyncio.gather(*(apply_and_keep(each) for each in versions if each not in replacements))
+        for version in replacements:
+            await apply_and_keep(version)
+        if not applied.errors:
+            await self._remove_all(leaving, actor, applied)
+        return applied
+
+    async def remove(self, models: Collection[str], actor: str) -> Applied:
+        """Let the models' requests finish, and take them off the list. An unknown one stops it all."""
+        if unknown := [model for model in models if model not in self.known]:
+            raise ModelNotFound(no_such("model", unknown[0], self.known))
+        await self._remove_all(models, actor, applied := Applied())
+        return applied
+
+    async def roll_back(self, model: str, actor: str, credentials: Mapping[str, str]) -> Applied:
+        if not (config := self.document.content.before.get(model)):
+            raise SetupError(f"{model} has had no other version. Use `aviary apply` to give it one.")
+        preflight = await self._deployer.preflight([config], self._table.versions, credentials)
+        applied = await self.apply(preflight.versions, actor, action="model.rollback")
+        applied.notes = preflight.notes
+        return applied
+
+    def follow(self) -> None:
+        """Begin to repeat what other services of this name have applied or removed."""
+        is_busy = self._following and not self._following.done()
+        if not is_busy and self._followed is not self.document.content:
+            before, self._followed = self._followed, self.document.content
+            self._following = asyncio.create_task(self._repeat_changes(before, self._followed))
+
+    def mark_followed(self) -> None:
+        """Take the list as it is now for the starting point of `follow`."""
+        self._followed = self.document.content
+
+    async def _repeat_changes(self, before: KeptModels, now: KeptModels) -> None:
+        for model, apply_id in now.apply_ids.items():
+            if apply_id == before.apply_ids.get(model) or apply_id in self._own_apply_ids:
+                continue
+            try:
+                configs = [now.serving[model]]
+                [version] = (await self._deployer.preflight(configs, self._table.versions, {})).versions
+                was_forced = configs == [before.serving.get(model)]
+                await self._rollouts.apply(
+                    replace(version, trace_folder=self._trace_folder), force=was_forced
+                )
+            except AviaryError as error:
+                logger.error("Another service of this name applied %s, and this one cannot: %s", model, error)
+        for model in before.serving.keys() - self.document.content.serving.keys():
+            with suppress(ModelNotFound):
+                await self._rollouts.remove(model)
+
+    def _running_but(self, models: Collection[str]) -> list[ModelVersion]:
+        return [version for version in self._table.versions if version.config.model_id not in models]
+
+    def _check(self, versions: Sequence[ModelVersion], leaving: Collection[str]) -> None:
+        staying = self._running_but({*leaving, *(version.config.model_id for version in versions)})
+        for version in versions:
+            refuse_taken_ids(version.config, [each.config for each in staying])
+        check_names(versions, staying)
+
+    async def _are_in_the_way(self, leaving: Collection[str], versions: Sequence[ModelVersion]) -> bool:
+        """Return whether the leaving models hold ids or room that the new versions need."""
+        configs = (config for config in self._table.configs if config.model_id in leaving)
+        taken = {name for config in configs for name in config.served_ids}
+        plans = ((version, self._rollouts.plan(version.config, force=False)) for version in versions)
+        starting = [version for version, outcome in plans if outcome in ("added", "rolled over")]
+        needs_ids = any(taken & {*version.config.served_ids} for version in starting)
+        return needs_ids or not await self._deployer.has_room([version.demand() for version in starting])
+
+    async def _apply_one(self, version: ModelVersion, applied: Applied, *, force: bool) -> Outcome | None:
+        model, traced = version.config.model_id, replace(version, trace_folder=self._trace_folder)
+        try:
+            applied.outcomes[model] = await self._rollouts.apply(traced, force=force)
+        except SetupError as error:
+            applied.errors[model] = str(error)
+        return applied.outcomes.get(model)
+
+    async def _keep(self, config: ModelConfig, old: ModelConfig | None, applied: Applied) -> None:
+        self._own_apply_ids.add(apply_id := secrets.token_hex(8))
+
+        def add(kept: KeptModels) -> KeptModels:
+            # A list that is held in memory does not outlast its coordinator, as the running version does.
+            known = kept.with_model(old) if old and config.model_id not in kept.serving else kept
+            return known.with_model(config, apply_id)
+
+        try:
+            await self.document.change_at_once(add)
+        except NotSaved as error:
+            applied.unsaved = str(error)
+
+    async def _remove_all(self, models: Collection[str], actor: str, applied: Applied) -> None:
+        async def stop(model: str) -> None:
+            with suppress(ModelNotFound):  # It is only kept.
+                await self._rollouts.remove(model)
+
+        if not (present := [model for model in dict.fromkeys(models) if model in self.known]):
+            return
+        stopping, self._followed = asyncio.gather(*map(stop, present)), self._followed.without(present)
+        for model in present:
+            applied.outcomes[model] = "removed"
+            self._audit.note(actor, "model.remove", model)
+        try:
+            await self.document.change_at_once(lambda kept: kept.without(present))
+        except NotSaved as error:
+            applied.unsaved = str(error)
+        await stopping
+
+    def _audit_apply(
+        self, actor: str, action: str, outcome: str, old: ModelConfig | None, new: ModelConfig
+    ) -> None:
+        """Note which keys changed, and not their values, which may be secrets."""
+        changed = list(_changed_keys(old.model_dump(), new.model_dump())) if old else []
+        details = {"outcome": outcome, "checkpoint": new.engine_config.checkpoint, "changed": changed}
+        self._audit.note(actor, action, new.model_id, details)
+
+
+def _changed_keys(old: dict[str, Any], new: dict[str, Any], section: str = "") -> Iterator[str]:
+    for key in old | new:
+        before, after = old.get(key), new.get(key)
+        if isinstance(before, dict) and isinstance(after, dict):
+            yield from _changed_keys(before, after, f"{section}{key}.")
+        elif before != after:
+            yield f"{section}{key}"

@@ -1,0 +1,53 @@
+"""Checks that fallbacks and aliases lead to models that can answer their requests."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+
+from aviary.cluster.version import ModelVersion
+from aviary.errors import SetupError
+from aviary.service.suggestions import no_such
+
+_PURPOSES = {
+    "chat": "generates text",
+    "complete": "generates text",
+    "embed": "embeds",
+    "rerank": "reranks",
+    "transcribe": "transcribes",
+}
+
+
+def purposes_of(versions: Iterable[ModelVersion]) -> dict[str, str | None]:
+    """Return what each model and adapter does, or None where its checkpoint has not been read."""
+    return {
+        name: _PURPOSES.get(version.footprint.task) if version.footprint else None
+        for version in versions
+        for name in version.config.served_ids
+    }
+
+
+def check_models_of_one_name(subject: str, models: Collection[str], purposes: dict[str, str | None]) -> None:
+    """Refuse models that would answer the same requests, if one is unknown or they do different things."""
+    if unknown := [model for model in models if model not in purposes]:
+        raise SetupError(f"{subject}: {no_such('model', unknown[0], purposes)}")
+    examples = {purpose: model for model in models if (purpose := purposes[model])}
+    if len(examples) > 1:
+        mixed = ", and ".join(f"{model} {purpose}" for purpose, model in examples.items())
+        raise SetupError(f"{subject}: {mixed}. Name only models that do the same.")
+
+
+def check_names(new: Collection[ModelVersion], staying: Collection[ModelVersion]) -> None:
+    """Check the fallbacks and aliases in the new versions' files, against all that will be served."""
+    purposes, members = purposes_of([*staying, *new]), defaultdict[str, list[str]](list)
+    for version in (*staying, *new):
+        for alias in version.config.aliases:
+            members[alias].append(version.config.model_id)
+    for config in (version.config for version in new):
+        check_models_of_one_name(
+            f"{config.model_id}: fallbacks", [config.model_id, *config.fallbacks], purposes
+        )
+        for alias in config.aliases:
+            if alias in purposes:
+                raise SetupError(
+                    f"{config.model_id}: aliases: {alias!r} is a model's own id. Choose another."
+                )
+            check_models_of_one_name(f"The alias {alias!r}", members[alias], purposes)

@@ -1,0 +1,55 @@
+"""Checks models for a running service in a process of its own, since the imports would stall its requests."""
+
+import asyncio
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+
+from aviary.cluster.capacity import Capacity
+from aviary.cluster.environment import adopt_credentials, overridden
+from aviary.cluster.preflight import Preflight, check_models
+from aviary.cluster.version import ModelVersion
+from aviary.config.schema import ModelConfig
+from aviary.errors import AviaryError
+
+
+async def check_in_subprocess(
+    configs: Sequence[ModelConfig],
+    capacity: Capacity,
+    running: Sequence[ModelVersion],
+    credentials: Mapping[str, str],
+) -> Preflight:
+    """Run `check_models`, with these credentials over the service's own."""
+    answer = await asyncio.to_thread(_ask, pickle.dumps((configs, capacity, running, credentials)))
+    if not answer:
+        raise AviaryError("The check of the models failed. The service's log has the cause.")
+    outcome: Preflight | AviaryError = pickle.loads(answer)
+    if isinstance(outcome, AviaryError):
+        raise outcome
+    return outcome
+
+
+def _ask(question: bytes) -> bytes:
+    with overridden({}):  # It waits until no model's own variables are in the environment.
+        environment = dict(os.environ)
+    command = [sys.executable, "-P", "-m", __name__]
+    return subprocess.run(
+        command, input=question, stdout=subprocess.PIPE, env=environment, check=False
+    ).stdout
+
+
+def _answer() -> None:
+    with os.fdopen(os.dup(1), "wb") as output:
+        os.dup2(2, 1)  # Whatever a library prints must not get into the answer.
+        configs, capacity, running, credentials = pickle.load(sys.stdin.buffer)
+        adopt_credentials(credentials)
+        try:
+            pickle.dump(check_models(configs, capacity, running), output)
+        except AviaryError as error:
+            pickle.dump(error, output)
+
+
+if __name__ == "__main__":
+    _answer()

@@ -1,0 +1,233 @@
+"""Adds, replaces and removes one model at a time, without failing a request."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Literal
+
+from aviary.cluster.version import ModelVersion
+from aviary.config.schema import ModelConfig
+from aviary.errors import ModelNotFound, NameTaken, SetupError
+from aviary.service.metrics import ROLLOVERS, Counters
+from aviary.service.models.deployer import Deployer
+from aviary.service.models.table import ModelEntry
+from aviary.service.suggestions import no_such
+
+Outcome = Literal["added", "unchanged", "updated", "rescaled", "rolled over", "removed"]
+
+# Only routers read these keys of a model file, so a change of them restarts nothing.
+_ROUTING_KEYS: dict[str, Any] = {
+    "aliases": True,
+    "fallbacks": True,
+    "price": True,
+    "engine_config": {"model_description", "model_url"},
+}
+_SCALING_KEYS: dict[str, Any] = {"deployment_config": {"autoscaling_config"}}
+
+
+class Rollouts:
+    def __init__(self, deployer: Deployer, counters: Counters) -> None:
+        self._deployer, self._table, self._counters = deployer, deployer.table, counters
+        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # By model id.
+        self._arriving: dict[str, ModelConfig] = {}
+
+    def plan(self, config: ModelConfig, *, force: bool) -> Outcome:
+        """Return what `apply` would do."""
+        if not (old := self._table.entries.get(config.model_id)):
+            return "added"
+        before = old.version.config
+
+        def is_same_but_for(keys: dict[str, Any]) -> bool:
+            return before.model_dump(exclude=keys) == config.model_dump(exclude=keys)
+
+        if force or old.deployment is None:
+            return "rolled over"
+        if is_same_but_for(_ROUTING_KEYS):
+            return "unchanged" if is_same_but_for({}) else "updated"
+        can_rescale = not (self._deployer.is_pooled(before) or self._deployer.is_pooled(config))
+        return "rescaled" if can_rescale and is_same_but_for(_ROUTING_KEYS | _SCALING_KEYS) else "rolled over"
+
+    async def apply(self, version: ModelVersion, *, force: bool = False) -> Outcome:
+        model = version.config.model_id
+        async with self._locks[model]:
+            self.refuse_if_closing()
+            with self._claiming_ids(version.config):
+                outcome, old = self.plan(version.config, force=force), self._table.entries.get(model)
+                if not old:
+                    await self._add(version)
+                elif outcome == "rolled over":
+                    await self._roll_over(old, version)
+                elif outcome != "unchanged":
+                    await self._change_in_place(old, version.config, rescales=outcome == "rescaled")
+                return outcome
+
+    async def remove(self, model: str) -> None:
+        async with self._locks[model]:
+            if not (old := self._table.entries.get(model)):
+                raise ModelNotFound(no_such("model", model, self._table.entries))
+            await self._point(model, None)
+            await self._retire(old.deployment)
+
+    async def drain_all(self, timeout_s: float | None) -> None:
+        """Refuse new requests, and wait for the others."""
+        self._table.is_closing = True
+        await self._deployer.announce()
+        await asyncio.gather(*(self._drain(name, timeout_s) for name in list(self._table.deployments)))
+
+    async def await_quiet(self) -> None:
+        """Wait for the changes that are under way. Once the service is closing, they give up."""
+        for lock in list(self._locks.values()):
+            async with lock:
+                pass
+
+    async def recover(self, strays: Collection[str]) -> None:
+        """Finish an earlier coordinator's work: retire deployments that serve no model, and end swaps."""
+        await asyncio.gather(*map(self._retire, strays))
+        for entry in list(self._table.entries.values()):
+            if entry.deployment is None:
+                await self._restore(entry, entry.version.config.autoscaling.first_replicas)
+
+    def refuse_if_closing(self) -> None:
+        if self._table.is_closing:
+            raise SetupError("The service is shutting down.")
+
+    @contextmanager
+    def _claiming_ids(self, config: ModelConfig) -> Iterator[None]:
+        refuse_taken_ids(config, [*self._table.configs, *self._arriving.values()])
+        self._arriving[config.model_id] = config
+        try:
+            yield
+        finally:
+            del self._arriving[config.model_id]
+
+    async def _add(self, version: ModelVersion) -> None:
+        model, replicas = version.config.model_id, version.config.autoscaling.first_replicas
+        deployment = await self._start(version, replicas)
+        # It is listed as starting, and early requests wait for it.
+        await self._point(model, ModelEntry(version, deployment, int(time.time())))
+        try:
+            await self._deployer.await_ready(deployment, replicas)
+        except SetupError:
+            await self._point(model, None)
+            await self._retire(deployment)
+            raise
+        await self._deployer.announce()
+
+    async def _change_in_place(self, old: ModelEntry, config: ModelConfig, *, rescales: bool) -> None:
+        assert old.deployment
+        version = self._table.deployments[old.deployment] = old.version.with_config(config)
+        if rescales:
+            replicas = self._replicas_for(config)
+            try:
+                await self._deployer.rescale(old.deployment, version, replicas)
+                await self._deployer.await_ready(old.deployment, replicas)
+            except SetupError:
+                self._table.deployments[old.deployment] = old.version
+                first_replicas = old.version.config.autoscaling.first_replicas
+                await self._deployer.rescale(old.deployment, old.version, first_replicas)
+                raise
+        await self._point(config.model_id, old._replace(version=version))
+
+    async def _roll_over(self, old: ModelEntry, version: ModelVersion) -> None:
+        model, replicas, outcome = version.config.model_id, self._replicas_for(version.config), "failed"
+        try:
+            if await self._deployer.has_room([version.demand(replicas)]):
+                await self._replace_beside(old, version, replicas)
+            else:
+                await self._swap(old, version, replicas)
+            outcome = "done"
+        finally:
+            self._counters.add(ROLLOVERS, model, label=outcome)
+
+    async def _replace_beside(self, old: ModelEntry, version: ModelVersion, replicas: int) -> None:
+        try:
+            deployment = await self._launch(version, replicas)
+        except SetupError as error:
+            raise SetupError(f"{error}\nThe old version is still serving.") from None
+        await self._point(version.config.model_id, old._replace(version=version, deployment=deployment))
+        await self._retire(old.deployment)
+
+    async def _swap(self, old: ModelEntry, version: ModelVersion, replicas: int) -> None:
+        """Stop the old version to make room for the new one. Requests wait meanwhile."""
+        model, old_replicas = version.config.model_id, self._replicas_for(old.version.config)
+        await self._point(model, old._replace(deployment=None))
+        await self._retire(old.deployment)
+        try:
+            deployment = await self._launch(version, replicas)
+        except Exception as error:
+            is_back = await self._restore(old, old_replicas)
+            fate = (
+                "has been restored" if is_back else "could not be restored either, and is being tried again"
+            )
+            raise SetupError(f"{error}\nThe previous version {fate}.") from None
+        await self._point(model, old._replace(version=version, deployment=deployment))
+
+    async def _restore(self, entry: ModelEntry, replicas: int) -> bool:
+        """Start an entry's version again, and return whether it became ready.
+
+        It serves the model even if not, so that callers are told the cause.
+        """
+        deployment = await self._start(entry.version, replicas)
+        await self._point(entry.version.config.model_id, entry._replace(deployment=deployment))
+        with suppress(SetupError):
+            await self._deployer.await_ready(deployment, replicas)
+            return True
+        return False
+
+    def _replicas_for(self, config: ModelConfig) -> int:
+        """Return how many replicas a new version needs to take over its model's present load."""
+        if self._deployer.is_pooled(config):
+            return 0
+        scaling = config.autoscaling
+        present = sum(replica.state != "parked" for replica in self._table.replicas(config.model_id))
+        return max(scaling.first_replicas, min(present, scaling.most_replicas))
+
+    async def _start(self, version: ModelVersion, replicas: int) -> str:
+        self.refuse_if_closing()
+        deployment = await self._deployer.start(version, replicas)
+        self._table.deployments[deployment] = version
+        return deployment
+
+    async def _launch(self, version: ModelVersion, replicas: int) -> str:
+        """Start a deployment and wait until it is ready. One that fails is taken away again."""
+        deployment = await self._start(version, replicas)
+        try:
+            await self._deployer.await_ready(deployment, replicas)
+        except SetupError:
+            await self._retire(deployment)
+            raise
+        return deployment
+
+    async def _point(self, model: str, entry: ModelEntry | None) -> None:
+        """Send a model's new requests to the entry, or with None refuse them."""
+        if entry:
+            self._table.entries[model] = entry
+        else:
+            del self._table.entries[model]
+        await self._deployer.announce()
+
+    async def _drain(self, deployment: str, timeout_s: float | None = None) -> None:
+        """Wait for a deployment's requests. Any that outlast the wait move on, or end with an error."""
+        if version := self._table.deployments.get(deployment):
+            limit_s = version.config.deployment_config.graceful_shutdown_timeout_s
+            await self._deployer.drain(deployment, limit_s if timeout_s is None else min(limit_s, timeout_s))
+            self._table.deployments.pop(deployment, None)
+            await self._deployer.announce()
+
+    async def _retire(self, deployment: str | None) -> None:
+        if deployment:
+            await self._drain(deployment)
+            await self._deployer.stop(deployment)
+
+
+def refuse_taken_ids(config: ModelConfig, others: Collection[ModelConfig]) -> None:
+    for other in others:
+        if other.model_id != config.model_id and (taken := {*other.served_ids} & {*config.served_ids}):
+            name = min(taken)
+            holder = "a running model" if name == other.model_id else f"an adapter of {other.model_id}"
+            raise NameTaken(
+                f"{config.model_id}: the id {name!r} is already used by {holder}. "
+                "Give each model and adapter its own, or remove the other first."
+            )

@@ -1,0 +1,84 @@
+"""Which deployment serves each model, and what state that leaves the model in."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from aviary.cluster.version import ModelVersion
+from aviary.config.schema import ModelConfig
+from aviary.service.metrics import Counters
+from aviary.service.models.card import ModelCard
+from aviary.service.models.status import add_gauges, describe_model, is_healthy, model_card
+from aviary.workers.reports import ReplicaReport
+
+
+class ModelEntry(NamedTuple):
+    version: ModelVersion
+    deployment: str | None  # None while one version makes room for the next.
+    created: int
+
+
+class ModelTable:
+    """The service writes it, and its deployer routes by it."""
+
+    def __init__(self, replicas_of: Callable[[str], list[ReplicaReport]]) -> None:
+        """`replicas_of` gives the latest reports of a deployment's replicas."""
+        self.entries: dict[str, ModelEntry] = {}  # By model id.
+        self.deployments: dict[str, ModelVersion] = {}  # Those that are starting or draining too.
+        self.is_closing = False
+        self._replicas_of = replicas_of
+
+    @property
+    def versions(self) -> list[ModelVersion]:
+        return [entry.version for entry in self.entries.values()]
+
+    @property
+    def configs(self) -> list[ModelConfig]:
+        return [entry.version.config for entry in self.entries.values()]
+
+    def replicas(self, model: str) -> list[ReplicaReport]:
+        deployment = self.entries[model].deployment
+        return self._replicas_of(deployment) if deployment else []
+
+    def state_of(self, model: str) -> str:
+        version, deployment, _ = self.entries[model]
+        if self.is_closing or deployment is None:
+            return "stopping" if self.is_closing else "swapping"
+        states = {replica.state for replica in self.replicas(model)}
+        for state in ("ready", "recovering", "starting", "waiting", "failed"):
+            if state in states:
+                return state
+        return "idle" if version.config.autoscaling.min_replicas == 0 else "starting"
+
+    def card(self, model: str) -> ModelCard:
+        version, _, created = self.entries[model]
+        state = self.state_of(model)
+        loaded = [worker.limits for replica in self.replicas(model) for worker in replica.workers]
+        return model_card(version, created, state, loaded, healthy=is_healthy(version, state))
+
+    def describe(self, waiting: Mapping[str, int]) -> dict[str, Any]:
+        """Return the `models` of the status. `waiting` counts the requests that wait for a ready replica."""
+        passing = self._passing_replicas()
+        return {
+            model: describe_model(
+                entry.version,
+                self.state_of(model),
+                self.replicas(model),
+                passing[model],
+                waiting.get(model, 0),
+            )
+            for model, entry in self.entries.items()
+        }
+
+    def add_gauges(self, counters: Counters) -> None:
+        passing = self._passing_replicas()
+        for model, entry in self.entries.items():
+            healthy = is_healthy(entry.version, self.state_of(model))
+            add_gauges(counters, model, self.replicas(model) + passing[model], healthy=healthy)
+
+    def _passing_replicas(self) -> defaultdict[str, list[ReplicaReport]]:
+        """Return the replicas of the versions that are starting or draining, by model."""
+        passing: defaultdict[str, list[ReplicaReport]] = defaultdict(list)
+        for deployment in self.deployments.keys() - {entry.deployment for entry in self.entries.values()}:
+            passing[self.deployments[deployment].config.model_id] += self._replicas_of(deployment)
+        return passing

@@ -1,0 +1,17 @@
+"""Words the refusal of a name that leads nowhere."""
+
+from collections.abc import Collection
+from difflib import get_close_matches
+
+_MOST_LISTED = 20
+
+
+def no_such(kind: str, name: str, known: Collection[str]) -> str:
+    """Say that there is no `kind` of this name, and give the nearest one, or else all of them."""
+    names = sorted(known)
+    by_last_part = {each.rpartition("/")[2].lower(): each for each in names}
+    spellings = by_last_part | {each.lower(): each for each in names}
+    if nearest := get_close_matches(name.lower(), spellings, n=1):
+        return f"There is no {kind} {name!r}. Did you mean {spellings[nearest[0]]!r}?"
+    listed = ", ".join(names[:_MOST_LISTED] + ["..."] * (len(names) > _MOST_LISTED))
+    return f"There is no {kind} {name!r}. The choices are: {listed or 'none'}."
