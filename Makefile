@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint const
 # Tests use these clients, whose own requirements would downgrade ours.
 OLD_CLIENTS := text-generation==0.7.0 google-jetstream==0.2.2
 
-.PHONY: install run test test-slow test-install test-floors test-arm gpu lint generated
+.PHONY: install run test test-slow test-install test-floors test-arm test-granite gpu lint generated
 
 install: .venv/installed
 
@@ -38,6 +38,10 @@ test-floors: install
 # The Arm kernels' tests, under QEMU.
 test-arm: install
 	tests/arm/run.sh
+
+# A real mixture of experts, from safetensors and from GGUF.
+test-granite: install
+	$(BIN)/pytest -s tests/weights/real_granite.py
 
 # The GPU tests and benchmark, with the Python that the machine has. They need neither Ray nor a download.
 gpu:

@@ -155,7 +155,7 @@ def runs_natively(config: ModelConfig, checkpoint: Checkpoint) -> bool:
     has_kernels = config.scaling_config.num_gpus_per_worker or (
         resolve_dtype(config) == "bfloat16" and instruction_sets()
     )
-    return is_possible and bool(has_kernels or needs_head or forced_kernels())
+    return is_possible and bool(has_kernels or needs_head or checkpoint.is_gguf or forced_kernels())
 
 
 def _other_path(checkpoint: Checkpoint, task: str, *, is_native: bool) -> str:

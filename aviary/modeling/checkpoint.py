@@ -3,11 +3,12 @@
 Only the tensors need torch, so checks are quick. Each file is read when it is first asked for.
 """
 
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from aviary.errors import SetupError
+from aviary.modeling import chat_templates
 from aviary.modeling.families.table import family_of, language_config
 from aviary.modeling.formats.table import Quantization, find_quantization
 from aviary.weights.snapshot import GGUF_INDEX, read_json, tensor_names
@@ -45,14 +46,17 @@ class Checkpoint:
         """What the tokenizer's ids stand for, to compare with another's."""
         return self.settings("tokenizer.json").get("model", {}).get("vocab")
 
-    @property
+    @cached_property
     def chat_template(self) -> Any:
         """Its text, or a list of named ones. A processor keeps it in a file of its own."""
         if (path := self.folder / "chat_template.jinja").is_file():
             return path.read_text(encoding="utf-8")
-        return self.tokenizer_config.get("chat_template") or self.settings("chat_template.json").get(
-            "chat_template"
-        )
+        for name in ("tokenizer_config.json", "chat_template.json"):
+            if template := self.settings(name).get("chat_template"):
+                return template
+        if version := self.settings("tekken.json").get("config", {}).get("version"):
+            return chat_templates.mistral_template(version)
+        return chat_templates.BY_MODEL_TYPE.get(self.settings("config.json").get("model_type", ""))
 
     @property
     def is_embedding_model(self) -> bool:
@@ -77,13 +81,19 @@ class Checkpoint:
         """The stored names, if they can be known without a download of the weights."""
         return tensor_names(self.folder)
 
+    @property
+    def is_gguf(self) -> bool:
+        return (self.folder / GGUF_INDEX).is_file()
+
     @cached_property
     def tensors(self) -> "TensorStore":
         from aviary.modeling.tensors import TensorStore
 
-        if (self.folder / GGUF_INDEX).is_file():
+        if self.is_gguf:
             from aviary.modeling.formats.gguf import GgufStore
+            from aviary.modeling.gguf_names import find_views
+            from aviary.modeling.spec import read_spec
 
-            return GgufStore(self.folder)
+            return GgufStore(self.folder, partial(find_views, read_spec(self)))
         family = family_of(self.settings("config.json"))
         return TensorStore(self.folder, aliases=family.aliases if family else {})

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Container, Mapping
-from typing import Any
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Protocol
 
 from aviary.errors import SetupError
-from aviary.modeling.checkpoint import Checkpoint
 from aviary.modeling.families.family import Config, DraftHeadNames, Family
 from aviary.modeling.families.table import family_of
 from aviary.modeling.formats.base import WeightFormat
-from aviary.modeling.formats.table import Quantization, parse_format
+from aviary.modeling.formats.table import Gguf, Quantization, parse_format
 from aviary.modeling.shapes import (
     ActivationName,
     AttentionSpec,
@@ -40,7 +41,19 @@ class NotNative(SetupError):
     """The one decoder cannot run a checkpoint. The message says what stands in the way."""
 
 
-def read_spec(checkpoint: Checkpoint) -> ModelSpec:
+class Configured(Protocol):
+    """What a spec is read from: a `Checkpoint`, which needs its own spec to find a GGUF file's tensors."""
+
+    folder: Path
+
+    @property
+    def config(self) -> dict[str, Any]: ...
+
+    @property
+    def quantization(self) -> Quantization | None: ...
+
+
+def read_spec(checkpoint: Configured) -> ModelSpec:
     config = {"max_position_embeddings": 2048, **checkpoint.config}
     if not (family := family_of(config)):
         raise NotNative(f"model_type {config['model_type']!r} is not a native family")
@@ -64,7 +77,7 @@ def read_spec(checkpoint: Checkpoint) -> ModelSpec:
         trained = rope.get("original_max_position_embeddings", positions)
         if rope.get("rope_type") == "yarn":  # Those who turn it on seldom raise max_position_embeddings.
             positions = max(positions, int(trained * rope["factor"]))
-        return ModelSpec(
+        spec = ModelSpec(
             name=config["model_type"],
             family=family,
             vocab_size=config["vocab_size"],
@@ -98,23 +111,21 @@ def read_spec(checkpoint: Checkpoint) -> ModelSpec:
         raise SetupError(
             f"{checkpoint.folder / 'config.json'} lists fewer layers than num_hidden_layers."
         ) from None
+    if isinstance(spec.weight_format, Gguf):
+        from aviary.modeling.gguf_names import rename_bits  # It needs numpy.
+
+        bits = rename_bits(spec, spec.weight_format.bits)
+        return replace(spec, weight_format=replace(spec.weight_format, bits=bits))
+    return spec
 
 
 def find_draft_head(spec: ModelSpec, tensors: Container[str]) -> DraftHeadNames | None:
     """Return the full names of a checkpoint's multi-token head, if its tensors have one."""
-    if not (names := spec.family.draft_head):
+    if not spec.family.draft_head:
         return None
-    root, count = spec.family.root_in(tensors), len(spec.layers)
-
-    def in_full(name: str) -> str:
-        return name if name.startswith("mtp.") else root + name.format(count)
-
-    modules = (names.embedding_norm, names.state_norm, names.join, names.final_norm)
-    embedding_norm, state_norm, join, final_norm = map(in_full, modules)
-    if f"{state_norm}.weight" not in tensors:
-        return None
-    layers = tuple(map(in_full, names.layers))
-    return DraftHeadNames(layers, embedding_norm, state_norm, join, final_norm, names.state_first)
+    names = spec.family.draft_head.in_full(spec.family.root_in(tensors), len(spec.layers))
+    is_in_gguf = len(names.layers) == 1 and f"blk.{len(spec.layers)}.nextn.hnorm.weight" in tensors
+    return names if f"{names.state_norm}.weight" in tensors or is_in_gguf else None
 
 
 def _check_required(config: Config, family: Family) -> None:

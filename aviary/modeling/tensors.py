@@ -41,10 +41,11 @@ class OutputRows(NamedTuple):
 
 _REOPEN_AFTER_BYTES = 1 << 26
 # Some tools store a stack of experts as a module with fields, and transformers as bare parameters.
-_STACKED_EXPERTS = {
+_COMMON_ALIASES = {
     r"(\.experts\.(gate_up|up|down)_proj)\.weight$": r"\1",
     r"(\.experts\.(gate_up|up|down)_proj)\.weight_scale_inv$": r"\1_scale_inv",
     r"(\.experts\.(gate_up|up|down)_proj)\.": r"\1_",
+    r"^model\.language_model\.visual\.": "model.visual.",  # As some fine-tunes of Qwen3.5 have it.
 }
 
 
@@ -77,7 +78,7 @@ class TensorStore:
         self._last: tuple[Path, Any] | None = None
         self._bytes_read = 0
         self._stored_names: dict[str, str] = {}
-        renames = [(re.compile(old), new) for old, new in {**aliases, **_STACKED_EXPERTS}.items()]
+        renames = [(re.compile(old), new) for old, new in {**aliases, **_COMMON_ALIASES}.items()]
         for name in weight_names(folder, layout):
             with _open(folder / name) as tensors:
                 for stored, tensor in tensors.items():

@@ -18,6 +18,7 @@ _TOKENIZERS = (
     ("tokenizer.model",),
     ("spiece.model",),
     ("tekken.json",),
+    ("tiktoken.model",),
     ("vocab.txt",),
     ("vocab.json", "merges.txt"),
 )
@@ -41,6 +42,7 @@ MODEL = Layout(
         "chat_template.jinja",
         "chat_template.json",
         "tekken.json",
+        "tiktoken.model",
         "additional_chat_templates/*.jinja",
         "vocab.*",
         "merges.txt",

@@ -31,7 +31,7 @@ def compute_on_this_rank(folder, rank):
     for case, (model, name, options) in pickle.loads((folder / "cases").read_bytes()).items():
         kernels = ReferenceKernels(torch.float32) if name == "torch" else NativeKernels(name, 1)
         kernels = reference_for(kernels) if case[-1] == "reference" else kernels
-        results[case] = all_logits(model, kernels, TOKENS, group=group, **options)
+        results[case] = all_logits(model, kernels, group=group, **{"tokens": TOKENS} | options)
     torch.save(results, folder / f"results-{rank}")
 
 

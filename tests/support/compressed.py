@@ -111,11 +111,11 @@ def make_modelopt(folder, algorithm):
     return Twins(quantized, _copy(folder / "plain", folder / "modelopt-restored", weights))
 
 
-def make_mxfp4(folder):
+def make_mxfp4(folder, **changes):
     """gpt-oss's format. transformers says what the random codes stand for."""
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-    plain = make_tiny(folder / "plain", **VARIANTS["gpt_oss"])
+    plain = make_tiny(folder / "plain", **VARIANTS["gpt_oss"] | changes)
     restored = load_file(plain / "model.safetensors")
     stored = restored.copy()
     for name in [name for name in restored if name.endswith(("gate_up_proj", "down_proj"))]:

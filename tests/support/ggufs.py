@@ -9,6 +9,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.support.paths import ROOT
+
+LLAMA_CPP = ROOT / "build/tools/llama.cpp"  # Its converter and its vocabularies, which .ci/run fetches.
+needs_converter = pytest.mark.skipif(not LLAMA_CPP.is_dir(), reason=f"needs {LLAMA_CPP}")
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-quantize"), reason="needs llama-quantize")
 _ARCHITECTURES = {"mixtral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}
 
@@ -84,12 +88,13 @@ def _write_tokenizer(writer, folder, config, pre):
     writer.add_chat_template(settings.get("chat_template") or template.read_text())
 
 
-def write_gguf(folder, path, *, pre="gpt-2", tensors=None, **splitting):
+def write_gguf(folder, path, *, pre="gpt-2", tensors=None, change=lambda _: None, **splitting):
     config = json.loads((folder / "config.json").read_text())
     architecture, names = _names(config)
     writer = gguf.GGUFWriter(path, architecture, **splitting)
     _write_settings(writer, config)
     _write_tokenizer(writer, folder, config, pre)
+    change(writer)
     weights = load_file(folder / "model.safetensors") if tensors is None else tensors
     for name, weight in weights.items():
         if ".experts.0." in name:

@@ -1,5 +1,6 @@
 """GGUF files, as llama.cpp's tools write them."""
 
+import gguf
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -17,22 +18,18 @@ from tests.support.engines import (
     all_logits,
     footprint_of,
     make_engine,
+    model_file,
     reference_logits,
+    reference_model,
     tokenizer_of,
 )
-from tests.support.families import TOKENS, VARIANTS
+from tests.support.families import TOKENS
 from tests.support.ggufs import dequantize, needs_llama_cpp, quantize, write_gguf
+from tests.support.local import ThreadBackend, serving
 from tests.support.service import Service
+from tests.support.wire import Api
 
 TEXT = "The héron's 12345 fish,\n\n  and  the owl 🦉<|eot|> slept."
-_GEMMA = {"head_dim": 32, "query_pre_attn_scalar": 32, "sliding_window": 19}
-SHAPES = {name: VARIANTS[name] for name in ("llama-tied", "llama-biases", "mixtral", "qwen3")} | {
-    "qwen2": {"model_type": "qwen2"},
-    "qwen3_moe": VARIANTS["qwen3_moe-normalized"],
-    "smollm3": {"model_type": "smollm3", "num_hidden_layers": 4},
-    "gemma2": _GEMMA | {"model_type": "gemma2"},
-    "gemma3": _GEMMA | {"model_type": "gemma3_text", "num_hidden_layers": 6},
-}
 
 
 @pytest.fixture(autouse=True)
@@ -47,12 +44,6 @@ def open_gguf(path):
 def assert_matches(folder, reference):
     logits = all_logits(folder, ReferenceKernels(torch.float32), TOKENS)
     torch.testing.assert_close(logits, reference_logits(reference, TOKENS), atol=2e-4, rtol=0)
-
-
-@pytest.mark.parametrize("name", SHAPES)
-def test_each_architecture_matches_its_checkpoint(tmp_path, name):
-    original = make_tiny(tmp_path / name, **SHAPES[name])
-    assert_matches(open_gguf(write_gguf(original, tmp_path / "model.gguf")), original)
 
 
 @pytest.fixture(scope="module")
@@ -110,7 +101,7 @@ def test_a_split_file_loads_and_a_changed_one_is_read_again(tiny, tmp_path):
         open_gguf(first)
 
 
-def test_what_cannot_be_read_is_refused_by_name(tiny, variant, tmp_path):
+def test_what_cannot_be_read_is_refused_by_name(tiny, tmp_path):
     content = write_gguf(tiny, path := tmp_path / "model.gguf").read_bytes()
     for damaged in (content[:-999], content[:999], b"<html>Sign in</html>", b""):
         path.write_bytes(damaged)
@@ -118,13 +109,58 @@ def test_what_cannot_be_read_is_refused_by_name(tiny, variant, tmp_path):
             open_gguf(path)
     with pytest.raises(SetupError, match="pre-tokenizer, 'auk', is not known"):
         open_gguf(write_gguf(tiny, path, pre="auk"))
-    with pytest.raises(SetupError, match="architecture 'phi3' cannot be read"):
-        open_gguf(write_gguf(variant("phi3"), path, tensors={}))
+    with pytest.raises(SetupError, match="architecture 'rwkv7' cannot be read"):
+        open_gguf(
+            write_gguf(tiny, path, change=lambda writer: writer.add_string("general.architecture", "rwkv7"))
+        )
     more = load_file(tiny / "model.safetensors") | {"blk.0.attn_sinks.weight": torch.ones(6)}
     with pytest.raises(SetupError, match="attn_sinks"):
         make_engine(open_gguf(write_gguf(tiny, path, tensors=more)))
     with pytest.raises(SetupError, match="no such file"):
         load_models(["absent.gguf"])
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("llama.attention.clamp_kqv", 8.0),
+        ("llama.logit_scale", 0.5),
+        ("llama.attention.causal", False),
+        ("llama.pooling_type", 4),
+        ("llama.expert_gating_func", 2),
+        ("llama.rope.scaling.type", "longrope"),
+        ("tokenizer.ggml.remove_extra_whitespaces", True),
+    ],
+)
+def test_a_setting_that_is_not_honoured_is_refused_by_name(tiny, tmp_path, key, value):
+    def change(writer):
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+
+    with pytest.raises(SetupError, match=f"its setting {key} .*cannot be honoured"):
+        open_gguf(write_gguf(tiny, tmp_path / "model.gguf", change=change))
+
+
+@pytest.mark.parametrize("dtype", ["auto", "float32"])
+def test_a_file_that_pools_is_an_embedder_and_ends_each_text_as_it_says(variant, tmp_path, dtype):
+    def change(writer):
+        writer.add_pooling_type(gguf.PoolingType.LAST)
+        writer.add_add_eos_token(True)
+
+    path = write_gguf(original := variant("qwen3"), tmp_path / "model.gguf", change=change)
+    with serving(ThreadBackend(model_file(path, "wren", init={"dtype": dtype}))) as url:
+        [entry] = Api(url, "wren").post("/v1/embeddings", input=TEXT)["data"]
+        Api(url, "wren").chat("Hi", 400)
+    tokens = torch.tensor([[*tokenizer_of(original).encode(TEXT), 2]])
+    state = reference_model(original).model(tokens).last_hidden_state[0, -1]
+    assert torch.tensor(entry["embedding"]) @ (state / state.norm()) == pytest.approx(1, abs=1e-3)
+
+
+def test_control_tokens_keep_their_spelling_and_their_ids(tmp_path):
+    special = "<\uff5cUser\uff5c>"  # As DeepSeek writes its own.
+    original = make_tiny(tmp_path / "original", added=[special])
+    ours = tokenizer_of(open_gguf(write_gguf(original, tmp_path / "model.gguf")))
+    assert ours.encode(f"a{special}b") == tokenizer_of(original).encode(f"a{special}b")
+    assert ours.added_tokens == tokenizer_of(original).added_tokens
 
 
 @pytest.mark.slow

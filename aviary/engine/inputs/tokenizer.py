@@ -2,13 +2,13 @@
 
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tokenizers import Tokenizer, normalizers
-from transformers import AutoTokenizer, TokenizersBackend
 
 from aviary.config.schema import GenerationConfig
 from aviary.engine.inputs.chat import ChatRenderer
+from aviary.engine.inputs.tokenizer_files import load_tokenizer
 from aviary.engine.request import Conversation, Spans, Tokens
 from aviary.engine.vocabulary import read_vocabulary
 from aviary.errors import InvalidRequest, SetupError
@@ -40,10 +40,8 @@ class ModelTokenizer:
         self, folder: Path, settings: GenerationConfig | None = None, *, trust_remote_code: bool = False
     ) -> None:
         self.checkpoint = checkpoint = Checkpoint(folder)
-        # Otherwise the model's own code would be imported too, and with it torch.
-        trusted = trust_remote_code and "auto_map" in checkpoint.tokenizer_config
         try:
-            tokenizer = _load(checkpoint, trusted=trusted)
+            tokenizer = load_tokenizer(checkpoint, trust_remote_code=trust_remote_code)
             self._backend: Tokenizer = tokenizer.backend_tokenizer
         except Exception as error:  # The tokenizers library raises plain exceptions.
             raise SetupError(f"{folder}: the tokenizer cannot be loaded: {error}") from None
@@ -132,20 +130,6 @@ class ModelTokenizer:
         _check_size(text)
         encoding = self._backend.encode_batch([text])[0]
         return tuple((token, *span) for token, span in zip(encoding.ids, encoding.offsets, strict=True))
-
-
-def _load(checkpoint: Checkpoint, *, trusted: bool) -> Any:
-    if (quantization := checkpoint.quantization) and quantization.method == "gguf":
-        return TokenizersBackend.from_pretrained(checkpoint.folder)  # A family's class would rebuild it.
-    # Some of Mistral's were published with another model's way of splitting words.
-    fix = (
-        {"fix_mistral_regex": True}
-        if checkpoint.config["model_type"].startswith(("mistral", "ministral"))
-        else {}
-    )
-    return AutoTokenizer.from_pretrained(
-        checkpoint.folder, trust_remote_code=trusted, local_files_only=True, **fix
-    )
 
 
 def _check_size(text: str) -> None:

@@ -43,6 +43,18 @@ class DraftHeadNames(NamedTuple):
     final_norm: str
     state_first: bool = False
 
+    def in_full(self, root: str, layers: int) -> "DraftHeadNames":
+        def complete(name: str) -> str:
+            return name if name.startswith("mtp.") else root + name.format(layers)
+
+        return self._replace(
+            layers=tuple(map(complete, self.layers)),
+            embedding_norm=complete(self.embedding_norm),
+            state_norm=complete(self.state_norm),
+            join=complete(self.join),
+            final_norm=complete(self.final_norm),
+        )
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Family:

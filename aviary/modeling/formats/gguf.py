@@ -1,6 +1,7 @@
 """Reads the tensors of a GGUF file, through the index that aviary/weights/gguf makes for it."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import gguf
@@ -8,43 +9,85 @@ import numpy as np
 import torch
 
 from aviary.kernels.blocks import Blocks, stack
-from aviary.modeling.rope import halves_first
+from aviary.modeling.formats.gguf_view import View
 from aviary.modeling.tensors import OutputRows, TensorStore
 from aviary.weights.snapshot import GGUF_INDEX, read_json
 
 _PLAIN = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-_DECODED = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K")
+_DECODED = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "MXFP4")
 
 
 class GgufStore(TensorStore):
-    def __init__(self, folder: Path) -> None:
+    def __init__(
+        self, folder: Path, find_views: Callable[[Mapping[str, tuple[int, ...]]], dict[str, View]]
+    ) -> None:
         index = read_json(folder / GGUF_INDEX)
         self.folder, self.used, self._entries = folder, set(), index["tensors"]
-        self._stored_names = {}
         self._files = {name: folder / file for name, file in index["weight_map"].items()}
-        self.shapes = {name: tuple(entry["shape"]) for name, entry in self._entries.items()}
+        self._views = find_views({name: tuple(entry["shape"]) for name, entry in self._entries.items()})
+        self._stored_names = {name: view.source for name, view in self._views.items()}
+        self.shapes = {
+            name: (view.shape[0] + (view.below.shape[0] if view.below else 0), *view.shape[1:])
+            for name, view in self._views.items()
+        }
 
     def rows(self, name: str, rows: torch.Tensor) -> torch.Tensor | Blocks:
-        """A vector has a row for each value."""
-        entry, (count, inputs, *_) = self._entries[name], (*self.shapes[name], 1)
+        """Return some rows of a tensor, still quantized if it is. A vector has a row for each value."""
+        view = self._views[name]
         self.used.add(name)
+        if view.latent_keys:
+            keys = self._read_whole(view.latent_keys).mT
+            values = self._read_whole(View(view.source, tuple(self._entries[view.source]["shape"])))
+            return torch.cat([keys, values], dim=1).flatten(0, 1)[rows]
+        if not view.below:
+            return self._read_rows(view, rows)
+        is_above = rows < view.shape[0]  # Those who ask for a gate and its up ask in that order.
+        return stack(
+            [
+                self._read_rows(view, rows[is_above]),
+                self._read_rows(view.below, rows[~is_above] - view.shape[0]),
+            ]
+        )
+
+    def _read_rows(self, view: View, rows: torch.Tensor) -> torch.Tensor | Blocks:
+        entry, inputs = self._entries[view.source], math.prod(view.shape[1:])
         kind = gguf.GGMLQuantizationType[entry["type"]]
         weights, size = gguf.GGML_QUANT_SIZES[kind]
-        if dim := entry.get("interleaved"):
-            rows = rows // dim * dim + halves_first(dim)[rows % dim]
-        raw = np.memmap(self._files[name], np.uint8, "r", entry["offset"], (count, inputs // weights * size))[
-            rows.numpy()
-        ]
+        stored = (math.prod(entry["shape"]) // inputs, inputs // weights * size)
+        places = view.first + rows.numpy() if view.rows is None else view.rows[rows.numpy()]
+        raw = np.memmap(self._files[view.source], np.uint8, "r", entry["offset"], stored)[places]
         if kind.name in _PLAIN:
             plain = torch.from_numpy(raw).view(_PLAIN[kind.name])
-            return plain - entry["added"] if "added" in entry else plain
+            plain = plain if view.columns is None else plain[:, view.columns]
+            if view.change:
+                return plain.float() - 1 if view.change == "add one" else (-plain.float()).log()
+            return plain
         if kind.name not in _DECODED:
             raw = gguf.quantize(gguf.dequantize(raw, kind), kind := gguf.GGMLQuantizationType.Q8_0)
-        return decode(kind.name, torch.from_numpy(raw).view(len(rows), -1, gguf.GGML_QUANT_SIZES[kind][1]))
+        blocks = decode(kind.name, torch.from_numpy(raw).view(len(rows), -1, gguf.GGML_QUANT_SIZES[kind][1]))
+        return blocks if view.columns is None else _reorder_columns(blocks, torch.from_numpy(view.columns))
+
+    def _read_whole(self, view: View) -> torch.Tensor:
+        return _as_plain(self._read_rows(view, torch.arange(view.shape[0]))).float().view(view.shape)
 
     def _read(self, name: str, slices: tuple[slice, ...]) -> torch.Tensor:
-        whole = self.rows(name, torch.arange(self.shapes[name][0]))
-        return (whole.restore() if isinstance(whole, Blocks) else whole).view(self.shapes[name])[slices]
+        (count, *rest), (first, *others) = self.shapes[name], slices or (slice(None),)
+        return _as_plain(self.rows(name, torch.arange(count)[first])).view(-1, *rest)[:, *others]
+
+
+def _as_plain(rows: torch.Tensor | Blocks) -> torch.Tensor:
+    return rows.restore() if isinstance(rows, Blocks) else rows
+
+
+def _reorder_columns(blocks: Blocks, columns: torch.Tensor) -> torch.Tensor | Blocks:
+    """The result stays quantized if whole groups move."""
+    owners = (columns // blocks.group).view(-1, blocks.group)
+    if (owners != owners[:, :1]).any():
+        return blocks.restore()[:, columns]
+    offsets = None if blocks.offsets is None else blocks.offsets[:, owners[:, 0]]
+    return blocks._replace(
+        codes=blocks.codes[:, columns], steps=blocks.steps[:, owners[:, 0]], offsets=offsets
+    )
 
 
 def read_gguf(
@@ -74,6 +117,9 @@ def decode(kind: str, raw: torch.Tensor) -> Blocks:
     """`raw` is [row, block, byte]. A weight is its code times a step, plus what the code 0 stands for."""
     lows = None  # The code in the middle stands for zero.
     match kind:
+        case "MXFP4":
+            steps, codes = (raw[..., 0].float() - 127).exp2(), _fields(raw[..., 1:], 4, 16).flatten(1)
+            return Blocks(codes, steps, None, torch.ones(len(raw)), "fp4", 4, 32)
         case "Q8_0":
             bits, codes, steps = 8, raw[..., 2:] ^ 128, _float(raw[..., :2])
         case "Q4_0" | "Q4_1" | "Q5_0" | "Q5_1":

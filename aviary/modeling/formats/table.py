@@ -230,14 +230,20 @@ class CompressedTensors(ScaledCodes):
         return cls(block and tuple(block), rules=tuple(rules))
 
 
+@dataclass(frozen=True)
 class Gguf(WeightFormat):
     """Its settings are those that aviary/weights/gguf writes beside the file."""
 
     quantizes_embeddings = True
 
+    bits: Mapping[str, float]  # Of the quantized tensors: by the file's names, and in a spec by ours.
+
     @classmethod
-    def parse(cls, settings: Settings) -> Self:
-        return cls(rules=tuple(Rule.of(modules, float(bits)) for bits, modules in settings["bits"].items()))
+    def parse(cls, settings: Settings) -> Self | None:
+        return cls(settings["bits"]) if isinstance(settings.get("bits"), dict) else None
+
+    def bits_of(self, module: str) -> float:
+        return self.bits.get(f"{module.removeprefix('model.')}.weight", 0)
 
     def holds(self, tensors: "TensorStore", part: "OutputRows") -> bool:
         return True

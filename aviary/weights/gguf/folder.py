@@ -1,6 +1,6 @@
 """Makes a checkpoint's folder for a GGUF file: a config, a tokenizer, an index of tensors, and links to it.
 
-Parsing a header takes seconds, so the folder is kept in the cache, under gguf-v2.
+Building a tokenizer takes seconds, so the folder is kept in the cache, under gguf-v2.
 """
 
 import json
@@ -15,6 +15,7 @@ from aviary.errors import SetupError
 from aviary.files import replacing, stamp_file
 from aviary.machine import cache_folder
 from aviary.weights import caches
+from aviary.weights.snapshot import GGUF_INDEX
 
 _CHECKSUM = ".checksum"
 SPLIT = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
@@ -45,7 +46,7 @@ def gguf_folder(path: Path) -> Path:
 
 def _checksum(folder: Path) -> bytes:
     digest = xxh3_64()
-    for path in sorted(folder.glob("[!.]*")):
+    for path in sorted([*folder.glob("[!.]*.*"), *folder.glob("*/*.json")]):
         digest.update(path.name.encode())
         digest.update(bytes(path.readlink()) if path.suffix == ".gguf" else path.read_bytes())
     return digest.hexdigest().encode()
@@ -58,32 +59,37 @@ def _is_intact(folder: Path) -> bool:
 
 
 def _write(folder: Path, files: list[Path]) -> None:
-    from gguf import GGUFReader
-
-    from aviary.weights.gguf.model import describe_model
+    from aviary.weights.gguf.header import read_header
+    from aviary.weights.gguf.index import index_tensors
+    from aviary.weights.gguf.settings import describe_model
     from aviary.weights.gguf.tokenizer import describe_tokenizer
 
     try:
-        readers = {f"{number}.gguf": GGUFReader(file) for number, file in enumerate(files)}
-        fields = {name: field.contents() for name, field in readers["0.gguf"].fields.items()}
-    except (ValueError, IndexError, OSError) as error:
+        headers = {f"{number}.gguf": read_header(file) for number, file in enumerate(files)}
+    except (ValueError, OSError) as error:
         raise SetupError(
             f"{files[0]} is cut short, damaged or not a GGUF file ({error}). Download it again."
         ) from None
     try:
-        contents = describe_model(fields, readers) | describe_tokenizer(fields)
+        fields = headers["0.gguf"].fields
+        tensors = {name: tensor for header in headers.values() for name, tensor in header.tensors.items()}
+        contents = describe_model(fields, tensors) | describe_tokenizer(fields)
+        contents[GGUF_INDEX], contents["config.json"]["quantization_config"] = index_tensors(headers)
     except KeyError as error:
         raise SetupError(f"{files[0]} has no {error}.") from None
     except SetupError as error:
         raise SetupError(f"{files[0]}: {error}") from None
+    except Exception as error:  # The tokenizers library raises plain exceptions.
+        raise SetupError(f"{files[0]} has settings that contradict each other: {error!r}") from None
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".lock"):
         if _is_intact(folder):  # Another process was quicker, and may be reading it.
             return
         for name, content in contents.items():
+            (folder / name).parent.mkdir(exist_ok=True)
             with replacing(folder / name) as written:
                 written.write(json.dumps(content).encode())
-        for name, file in zip(readers, files, strict=True):
+        for name, file in zip(headers, files, strict=True):
             (folder / name).unlink(missing_ok=True)
             (folder / name).symlink_to(file)
         with replacing(folder / _CHECKSUM) as written:

@@ -1,105 +1,109 @@
-"""Builds the tokenizer that a GGUF file describes."""
+"""Builds the tokenizer that a GGUF file describes, with transformers' converter.
+
+That converter splits text as GPT-2 does if it does not know better, and drops control tokens with characters
+outside the byte alphabet, such as DeepSeek's. What is here puts those things right.
+"""
 
 import json
 from collections.abc import Mapping
 from typing import Any
 
 from gguf import TokenType
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+from tokenizers import Regex, Tokenizer, normalizers, pre_tokenizers, processors
+from transformers.integrations.gguf import gguf_tokenizer_mapping as converter
 
 from aviary.errors import SetupError
+from aviary.weights.splits import SPLITS_BY_NAME
 
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
-_CASED_WORDS = (
-    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|"
-    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
+_GPT2_NAMES = ("gpt-2", "default", "olmo", "mpt", "granite-docling")
+_LLAMA3_NAMES = ("llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "lfm2", "tekken")
+_KEEP_WHOLE_WORDS = (*_LLAMA3_NAMES, "glm4", "glm5", "gpt-4o", "llama4", "kimi-k2")
+_COMPOSE = ("qwen2", "qwen35", "deepseek-r1-qwen", "minimax-m2")
+_ENDS_OF_TURN = (
+    *("<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|eom|>", "<|im_end|>", "<|endoftext|>", "<|end_of_text|>"),
+    *("<end_of_turn>", "<turn|>", "<|tool_response>", "<eos>", "<|return|>", "<|call|>"),
 )
-_SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_LLAMA3 = (_WORDS + r"\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _SPACES,)
-_TEKKEN = (_CASED_WORDS + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*" + _SPACES,)
-_QWEN = (_WORDS + r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*" + _SPACES,)
-# The file has only a name for how text is cut into words.
-_SPLITS: Mapping[str, tuple[str, ...]] = {
-    "gpt-2": (_GPT2,),
-    "tekken": _TEKKEN,
-    **dict.fromkeys(("llama3", "llama-v3", "llama-bpe", "smaug-bpe", "dbrx"), _LLAMA3),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN),
-    **dict.fromkeys(("smollm", "starcoder", "refact"), (r"\p{N}", _GPT2)),
-}
-_ENDS_OF_TURN = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<end_of_turn>", "<|endoftext|>")
+_ADDED_KINDS = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
 
 
 def describe_tokenizer(fields: Mapping[str, Any]) -> dict[str, Any]:
     """Return the contents of the tokenizer's files, and of the generation config."""
     own = {name.removeprefix("tokenizer.ggml."): value for name, value in fields.items()}
-    if own["model"] not in ("gpt2", "llama"):
-        raise SetupError(
-            f"its tokenizer is of the kind {own['model']!r}. Use the model's safetensors checkpoint."
-        )
-    tokens, kinds = own["tokens"], own.get("token_type") or [TokenType.NORMAL] * len(own["tokens"])
-    vocab = {text: token for token, text in enumerate(tokens)}
-    tokenizer = _byte_level(own, vocab) if own["model"] == "gpt2" else _sentencepiece(own, vocab)
-    tokenizer.add_tokens(
-        [
-            AddedToken(text, special=kind != TokenType.USER_DEFINED, normalized=False)
-            for text, kind in zip(tokens, kinds, strict=True)
-            if kind in (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
-        ]
+    tokens, tokenizer = own["tokens"], _convert(own)
+    ids = {name: own[f"{name}_token_id"] for name in ("bos", "eos") if f"{name}_token_id" in own}
+    adds = {"bos": own["model"] != "gpt2" or own.get("pre") in _LLAMA3_NAMES, "eos": False}
+    before, after = ([name] * (name in ids and own.get(f"add_{name}_token", adds[name])) for name in adds)
+    tokenizer.post_processor = processors.TemplateProcessing(
+        [*before, "$A", *after],
+        special_tokens=[
+            {"id": name, "ids": [token], "tokens": [tokens[token]]} for name, token in ids.items()
+        ],
     )
-    named = {
-        f"{name}_token": tokens[own[f"{name}_token_id"]]
-        for name in ("bos", "eos")
-        if f"{name}_token_id" in own
-    }
-    adds_bos = own["model"] == "llama" or own.get("pre") in ("llama3", "llama-v3", "llama-bpe", "tekken")
-    if own.get("add_bos_token", adds_bos) and (bos := named.get("bos_token")):
-        tokenizer.post_processor = processors.TemplateProcessing(
-            [bos, "$A"], special_tokens=[(bos, vocab[bos])]
-        )
-    ends = [own.get(f"{name}_token_id") for name in ("eos", "eot", "eom")] + [*map(vocab.get, _ENDS_OF_TURN)]
-    settings = {
-        "tokenizer_class": "TokenizersBackend",
-        "chat_template": fields.get("tokenizer.chat_template"),
-        **named,
-    }
+    settings = {f"{name}_token": tokens[token] for name, token in ids.items()}
+    settings |= {"tokenizer_class": "TokenizersBackend", "chat_template": _read_templates(fields)}
     return {
         "tokenizer.json": json.loads(tokenizer.to_str()),
         "tokenizer_config.json": settings,
-        "generation_config.json": {"eos_token_id": sorted({token for token in ends if token is not None})},
+        "generation_config.json": {"eos_token_id": _find_end_tokens(own, tokenizer)},
     }
 
 
-def _byte_level(own: Mapping[str, Any], vocab: dict[str, int]) -> Tokenizer:
-    if not (splits := _SPLITS.get(own.get("pre", "gpt-2"))):
+def _convert(own: Mapping[str, Any]) -> Tokenizer:
+    kind, split = own["model"], own.get("pre", "default")
+    if kind not in ("gpt2", "llama", "gemma4"):
+        raise SetupError(f"its tokenizer is of the kind {kind!r}. Use the model's safetensors checkpoint.")
+    if kind == "gpt2" and split not in (*_GPT2_NAMES, *SPLITS_BY_NAME, *converter.GGUF_PRE_TOKENIZER_SPLITS):
         raise SetupError(
-            f"its pre-tokenizer, {own['pre']!r}, is not known. Use the model's safetensors checkpoint."
+            f"its pre-tokenizer, {split!r}, is not known. Use the model's safetensors checkpoint."
         )
-    merges = [tuple(merge.split(" ")) for merge in own["merges"]]
-    tokenizer = Tokenizer(models.BPE(vocab, merges, ignore_merges=splits in (_LLAMA3, _TEKKEN)))
-    if splits == _QWEN:
+    if own.get("remove_extra_whitespaces"):
+        raise SetupError("its setting tokenizer.ggml.remove_extra_whitespaces cannot be honoured.")
+    given = {key: own[key] for key in ("tokens", "scores", "merges") if key in own}
+    given |= {"tokenizer_type": kind, "pre_tokenizer_type": split}
+    # These two of its builders put a space before a text, or do not, as llama.cpp does.
+    like = "phi3" if own.get("add_space_prefix", True) else "gemma"
+    tokenizer: Tokenizer = _with_own_tokens(converter.convert_gguf_tokenizer(like, given)[0], own)
+    if kind == "gpt2" and split in SPLITS_BY_NAME:
+        steps = [pre_tokenizers.Split(Regex(each), "isolated") for each in SPLITS_BY_NAME[split]]
+        as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*steps, as_bytes])
+    if kind == "gpt2" and split in _COMPOSE:
         tokenizer.normalizer = normalizers.NFC()
-    steps = [pre_tokenizers.Split(Regex(split), "isolated") for split in splits]
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [*steps, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
-    )
-    tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
 
 
-def _sentencepiece(own: Mapping[str, Any], vocab: dict[str, int]) -> Tokenizer:
-    """Any two pieces that make a third are merged, in the order of that one's score."""
-    merges = [
-        (text[:cut], text[cut:])
-        for text in sorted(vocab, key=lambda text: -own["scores"][vocab[text]])
-        for cut in range(1, len(text))
-        if text[:cut] in vocab and text[cut:] in vocab
+def _with_own_tokens(tokenizer: Tokenizer, own: Mapping[str, Any]) -> Tokenizer:
+    """Give the tokenizer exactly the file's added tokens, with their spelling and their ids."""
+    state, tokens = json.loads(tokenizer.to_str()), own["tokens"]
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    state["added_tokens"] = [
+        {"id": token, "content": tokens[token], "special": kind != TokenType.USER_DEFINED, **flags}
+        for token, kind in enumerate(own.get("token_type", ()))
+        if kind in _ADDED_KINDS and tokens[token].strip(" ")
     ]
-    tokenizer = Tokenizer(models.BPE(vocab, merges, byte_fallback=True))
-    has_prefix = own.get("add_space_prefix", True)
-    tokenizer.normalizer = normalizers.Sequence(
-        [normalizers.Prepend("▁")] * has_prefix + [normalizers.Replace(" ", "▁")]
-    )
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    tokenizer.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1, 0)] * has_prefix)
-    return tokenizer
+    model = state["model"]
+    if own["model"] == "gpt2":
+        model["vocab"] = {text: token for token, text in enumerate(tokens)}
+        model["ignore_merges"] = own.get("pre") in _KEEP_WHOLE_WORDS
+    if model["unk_token"] not in model["vocab"]:
+        model["unk_token"] = None
+    converted: Tokenizer = Tokenizer.from_str(json.dumps(state))
+    return converted
+
+
+def _find_end_tokens(own: Mapping[str, Any], tokenizer: Tokenizer) -> list[int]:
+    added = {token.content: number for number, token in tokenizer.get_added_tokens_decoder().items()}
+    # In gpt-oss, <|end|> closes a message that another follows.
+    names = _ENDS_OF_TURN if "<|return|>" in added else (*_ENDS_OF_TURN, "<|end|>")
+    ends = [own.get(f"{name}_token_id") for name in ("eos", "eot", "eom")] + [*map(added.get, names)]
+    return sorted({token for token in ends if token is not None})
+
+
+def _read_templates(fields: Mapping[str, Any]) -> object:
+    default = fields.get("tokenizer.chat_template")
+    named = {
+        name: fields[f"tokenizer.chat_template.{name}"] for name in fields.get("tokenizer.chat_templates", ())
+    }
+    if not named or not default:
+        return default
+    return [{"name": name, "template": text} for name, text in ({"default": default} | named).items()]
