@@ -4,6 +4,7 @@ import datetime
 import decimal
 import enum
 import ipaddress
+import json
 import pathlib
 import uuid
 from typing import Annotated, Any, Literal
@@ -242,3 +243,57 @@ def test_a_chats_custom_tool_takes_free_text(api, script):
         tool_choice={"type": "custom", "custom": {"name": "patch"}},
     )
     assert calls in script.last_prompt and [each["type"] for each in forced["tool_calls"]] == ["custom"]
+
+
+def _shape(kind, **properties):
+    return {"properties": {"kind": {"const": kind}} | properties, "required": ["kind", *properties]}
+
+
+_RELEASE, _WEIGHT = _shape("release", value={"type": "string"}), _shape("weight", value={"type": "number"})
+_VALUE = {"properties": {"value": {"type": "string"}}}
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize(
+    ("schema", "kind", "value"),
+    [
+        ({"oneOf": [_RELEASE, _WEIGHT]}, "release", "1.10"),
+        ({"oneOf": [_RELEASE, _WEIGHT]}, "release", "2"),
+        ({"type": "object", "anyOf": [_RELEASE, _WEIGHT]}, "weight", 2),
+        ({"$ref": "#/$defs/a", "$defs": {"a": _RELEASE}}, "release", "1.10"),
+        ({"allOf": [_shape("release"), _VALUE]}, "release", "1.10"),
+        (_shape("release") | {"oneOf": [_VALUE]}, "release", "true"),
+        (_shape("release", value={"type": ["number", "string"]}), "release", "1.10"),
+    ],
+)
+def test_a_tagged_argument_has_the_type_that_its_branch_of_the_schema_gives(
+    api, script, schema, kind, value, strict
+):
+    tools = [{"type": "function", "function": {"name": "pin", "parameters": schema, "strict": strict}}]
+    script.says(call("pin", kind=kind, value=value))
+    [made] = api.message("Hi", tools=tools)["tool_calls"]
+    assert json.loads(made["function"]["arguments"]) == {"kind": kind, "value": value}
+    if strict:
+        script.says(call("pin", kind=kind, value=value, unknown="a"))
+        assert "unknown" not in str(api.message("Hi", tools=tools, max_tokens=120)["tool_calls"])
+
+
+@pytest.mark.parametrize("layout", ["hermes", "qwen3_coder", "pythonic"])
+def test_a_random_model_fits_exactly_one_branch_of_a_strict_tool(tiny, layout):
+    short = {"type": "string", "maxLength": 2}
+    either = [{"required": ["id"]}, {"required": ["name"]}]
+    schema = {"type": "object", "properties": {"id": short, "name": short}, "oneOf": either}
+    tools = [{"type": "function", "function": {"name": "find", "parameters": schema, "strict": True}}]
+    with serving(ThreadBackend(model_file(tiny, generation={"tool_format": layout}))) as url:
+        body = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False, "n": 12, "seed": 1}
+        choices = Api(url, "tiny").chat("Hi", **body)["choices"]
+    made = [json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"]) for choice in choices]
+    assert {tuple(arguments) for arguments in made} <= {("id",), ("name",)}
+
+
+def test_a_call_that_is_cut_within_a_key_is_not_closed(api, script):
+    script.says(call("feed", seeds=4, bird="owl"))
+    tools = [tool("feed", seeds={"type": "integer"})]
+    for length in range(8, len(api.post("/tokenize", prompt=call("feed", seeds=4))["tokens"]) + 8):
+        for made in api.message("Hi", tools=tools, max_tokens=length).get("tool_calls", ()):
+            assert not made["function"]["arguments"].endswith("}"), length

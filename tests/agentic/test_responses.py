@@ -158,6 +158,7 @@ def test_a_tool_that_the_client_runs_is_a_function_to_the_model(
     assert f"{written}<|im_end|><|im_start|>tool" in script.last_prompt
     assert tool == "computer" or "Done." in script.last_prompt
     assert len(api.get(f"/v1/responses/{second.json()['id']}/input_items")["data"]) == 3
+    assert respond(api, **body, max_output_tokens=len(tool) + 8)["output"] == []
 
 
 def test_items_add_and_remove_tools_for_all_later_turns(api, script):

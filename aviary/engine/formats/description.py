@@ -125,6 +125,10 @@ class ChatFormat:
     turn_opens_with_closer: bool = False  # So a prompt that ends with it has not ended any reasoning.
     answer_opener: str = ""  # Before an answer that is not a call.
     dropped: tuple[str, ...] = ()  # Markup that may stand anywhere in an answer.
+    # The token that ends a turn, if calls come after it as a turn of their own. It is not in their opener.
+    end_before_calls: str = ""
+    # Markers that only a later turn has, for a model that would otherwise go on to write that turn too.
+    next_turn: tuple[str, ...] = ()
     id_prefix: str = "call_"  # Nine letters and digits follow.
 
     def markup(self, *, with_tools: bool) -> str:

@@ -108,15 +108,32 @@ class Prober:
         reasoning = reasoning or next(
             (r for r in known.MENTIONED_REASONING if r.closer in self._source), None
         )
+        end_before_calls = next((end for end in self._end_texts if tools.opener.startswith(end)), "")
         layout = ChatFormat(
-            tools=tools,
+            tools=replace(tools, opener=tools.opener.removeprefix(end_before_calls)),
+            end_before_calls=end_before_calls,
             reasoning=reasoning or THINK,
             reasons=bool(reasoning),
             answer_opener=self._answer_opener(reasoning or THINK),
             dropped=self._dropped(),
             id_prefix="" if traits.ids == "short" else "call_",
         )
-        return Findings(layout, traits, origin)
+        return Findings(replace(layout, next_turn=self._next_turn(layout, style)), traits, origin)
+
+    def _next_turn(self, layout: ChatFormat, style: _CallStyle) -> tuple[str, ...]:
+        """Find the marker that follows an answer, and a call, where no end token comes before it."""
+        own = {*pieces(layout.markup(with_tools=True))}
+        asking = {"role": "user", "content": _NOTE}
+        result = {"role": "tool", "tool_call_id": IDS[0], "name": NAMES[0], "content": _NOTE}
+        tails = (
+            self._turn({"role": "assistant", "content": _ANSWER}, asking).partition(_ANSWER)[2],
+            self._turn(style.turn(1), result).partition("zqvaluec")[2],
+        )
+        found = []
+        for tail in (each.partition(_NOTE)[0] for each in tails):
+            ends = min((tail.find(end) for end in self._end_texts if end in tail), default=len(tail))
+            found += [piece for piece in pieces(tail[:ends]) if is_marker(piece) and piece not in own][:1]
+        return tuple(dict.fromkeys(found))
 
     def _try(self, messages: list[Message], **variables: Any) -> str:
         """A template is a program, and may raise anything."""

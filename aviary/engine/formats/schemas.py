@@ -1,13 +1,18 @@
-"""Questions about a JSON schema, which a caller wrote and which may be any JSON at all."""
+"""Answers questions about a JSON schema, which a caller wrote and which may be any JSON at all."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import Any
 
+Schema = Mapping[str, Any]
+
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-_DEEPEST = 8
+COMBINERS = ("allOf", "anyOf", "oneOf")
+# A small schema that refers to itself could otherwise have millions of branches.
+_DEEPEST, _MOST_BRANCHES, _MOST_STEPS = 8, 256, 4096
 
 
-def resolve(schema: Any, root: Mapping[str, Any]) -> Mapping[str, Any]:
+def resolve(schema: Any, root: Schema) -> Schema:
     """Follow local references."""
     for _ in range(_DEEPEST):
         if not isinstance(schema, dict) or not isinstance(reference := schema.get("$ref"), str):
@@ -18,25 +23,91 @@ def resolve(schema: Any, root: Mapping[str, Any]) -> Mapping[str, Any]:
     return schema if isinstance(schema, dict) else {}
 
 
-def branches(schema: Any, root: Mapping[str, Any], depth: int = 0) -> list[Mapping[str, Any]]:
-    """Return the plain schemas of which a value must fit one."""
+def branches(schema: Any, root: Schema) -> list[Schema]:
+    """Return plain schemas, of which a value must fit one. Each has the keywords that stood around it."""
     own = resolve(schema, root)
-    for keyword in ("anyOf", "oneOf", "allOf", "type") if depth < 3 else ():
-        if isinstance(options := own.get(keyword), list) and options:
-            options = [{**own, "type": kind} for kind in options] if keyword == "type" else options
-            return [branch for option in options[:32] for branch in branches(option, root, depth + 1)]
-    return [own]
+    if not any(isinstance(own.get(keyword), list) for keyword in (*COMBINERS, "type")):
+        return [own]
+    return list(islice(_expand(own, root), _MOST_BRANCHES)) or [{}]
 
 
-def choices_of(schema: Mapping[str, Any]) -> list[Any]:
+def _expand(schema: Schema, root: Schema) -> Iterator[Schema]:
+    # Each entry is what has been merged so far, and the schemas that are still to be merged into it.
+    waiting: list[tuple[Schema, list[Any]]] = [({}, [schema])]
+    for _ in range(_MOST_STEPS):
+        if not waiting:
+            return
+        merged, unmerged = waiting.pop()
+        if not unmerged:
+            yield merged
+            continue
+        own, rest = resolve(unmerged[0], root), unmerged[1:_MOST_BRANCHES]
+        keyword = next((each for each in (*COMBINERS, "type") if isinstance(own.get(each), list)), None)
+        if not keyword:
+            waiting.append((_merge(merged, own), rest))
+            continue
+        others, parts = {key: own[key] for key in own if key != keyword}, own[keyword][:_MOST_BRANCHES]
+        if keyword == "allOf" or not parts:
+            waiting.append((merged, [others, *parts, *rest]))
+        else:
+            options = [{"type": kind} for kind in parts] if keyword == "type" else parts
+            waiting += [(merged, [others, option, *rest]) for option in reversed(options)]
+
+
+def _merge(outer: Schema, inner: Schema) -> Schema:
+    """Return a schema that asks for both. Where they set one keyword differently, the inner one counts."""
+    merged = {**outer, **inner}
+    if (first := properties_of(outer)) and (second := properties_of(inner)):
+        both = {key: {"allOf": [first[key], second[key]]} for key in first.keys() & second.keys()}
+        merged["properties"] = {**first, **second, **both}
+    if required_of(outer) and required_of(inner):
+        merged["required"] = list(dict.fromkeys(required_of(outer) + required_of(inner)))
+    return merged
+
+
+def properties_of(schema: Schema) -> Schema:
+    return given if isinstance(given := schema.get("properties"), dict) else {}
+
+
+def required_of(schema: Schema) -> list[str]:
+    given = schema.get("required")
+    return [key for key in given if isinstance(key, str)] if isinstance(given, list) else []
+
+
+def choices_of(schema: Schema) -> list[Any]:
     choices = [schema["const"]] if "const" in schema else schema.get("enum")
     return choices if isinstance(choices, list) else []
 
 
-def types_of(schema: Any, root: Mapping[str, Any]) -> frozenset[str]:
-    """It is empty if the schema does not say."""
+def types_of(schema: Any, root: Schema) -> frozenset[str]:
+    """Return the JSON types that a value may have. It is empty if the schema does not say."""
     kinds: set[str] = set()
     for branch in branches(schema, root):
         kinds |= {_TYPES.get(type(choice), "null") for choice in choices_of(branch)}
         kinds |= {branch["type"]} if isinstance(branch.get("type"), str) else set()
     return frozenset(kinds)
+
+
+class ObjectTypes:
+    """Tells the types of an object's members as they come, by the branches that it can still fit."""
+
+    def __init__(self, schema: Schema) -> None:
+        self._root, self._branches = schema, branches(schema, schema)
+
+    def of_member(self, key: str) -> frozenset[str]:
+        listed = [own[key] for own in map(properties_of, self._branches) if key in own]
+        values = listed or [branch.get("additionalProperties") for branch in self._branches]
+        return frozenset().union(*(types_of(value, self._root) for value in values))
+
+    def note(self, key: str, value: Any) -> None:
+        """Drop the branches that a member rules out, as a tag does."""
+        if len(self._branches) > 1:
+            self._branches = [
+                each for each in self._branches if self._takes(each, key, value)
+            ] or self._branches
+
+    def _takes(self, branch: Schema, key: str, value: Any) -> bool:
+        if key not in (properties := properties_of(branch)):
+            return False
+        options = map(choices_of, branches(properties[key], self._root))
+        return any(not choices or value in choices for choices in options)

@@ -1,23 +1,27 @@
 """Grammars for a call's arguments, in each of their styles."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from aviary.engine.formats.description import Tags, ToolFormat
-from aviary.engine.formats.schemas import branches, choices_of, resolve, types_of
+from aviary.engine.formats.schemas import Schema, branches, choices_of, required_of, resolve, types_of
 from aviary.engine.inputs.lark import ANY_TEXT, Rules, one_of, quoted
 from aviary.engine.sampling.grammar import json_rule
-
-Schema = Mapping[str, Any]
 
 _ANY_KEY = "/[A-Za-z_][A-Za-z0-9_]{0,40}/"
 _ANY_VALUE = {"type": ["string", "number", "boolean", "null", "array", "object"]}
 
 
+def _any(expressions: Iterable[str]) -> str:
+    return one_of(expression or '""' for expression in expressions)
+
+
 class ArgumentGrammar:
     def __init__(self, rules: Rules, layout: ToolFormat, schema: Schema) -> None:
         self._rules, self._layout, self._root = rules, layout, schema
-        self._bare_rules: dict[int, str] = {}  # By the schema's id, since one may refer to itself.
+        # By the schema's id, since one may refer to itself. It is kept too, so that its id stays its own.
+        self._bare_rules: dict[int, tuple[str, Schema]] = {}
 
     def expression(self) -> str:
         layout, root = self._layout, self._root
@@ -25,22 +29,23 @@ class ArgumentGrammar:
             return self._json(root)
         if layout.arguments == "bare":
             return self._bare(root)
+        shapes = branches(root, root)
         if tags := layout.tags:
-            return self._members(root, lambda key, value: self._tagged(tags, key, value), tags.separator)
-        keywords = self._members(root, lambda key, value: f'{key} "=" {self._python(value)}', ", ")
+            return _any(self._members(each, partial(self._tagged, tags), tags.separator) for each in shapes)
+        keywords = _any(self._members(each, self._keyword, ", ") for each in shapes)
         return f'"(" {keywords} ")"'
 
     def _json(self, schema: Any) -> str:
         shared = {key: self._root[key] for key in ("$defs", "definitions") if key in self._root}
         return self._rules.add(json_rule(shared | (dict(schema) if isinstance(schema, dict) else {})))
 
-    def _python(self, schema: Any) -> str:
+    def _keyword(self, key: str, schema: Any) -> str:
         kinds = types_of(schema, self._root)
         words = ['"True"', '"False"'] * ("boolean" in kinds) + ['"None"'] * ("null" in kinds)
-        return one_of([self._json(schema), *words])
+        return f'{key} "=" {one_of([self._json(schema), *words])}'
 
     def _members(self, schema: Schema, write: Callable[[str, Any], str], separator: str) -> str:
-        """An object's, in the schema's order. `write` takes a key's expression and its value's schema."""
+        """Return an object's members, in order. `write` takes a key's expression and its value's schema."""
         rules, schema = self._rules, resolve(schema, self._root)
         joint, properties = rules.literal(separator), schema.get("properties")
         if not isinstance(properties, dict):
@@ -49,8 +54,9 @@ class ArgumentGrammar:
             member = rules.add(write(_ANY_KEY, values))
             return f"({member} ({joint} {member})*)?"
         first = later = rules.add('""')  # The members from here on: with none before them, and with some.
+        required = set(required_of(schema))
         for key, value in reversed(properties.items()):
-            member, is_required = rules.add(write(quoted(key), value)), key in (schema.get("required") or ())
+            member, is_required = rules.add(write(quoted(key), value)), key in required
             first = rules.add(f"{member} {later}" + f" | {first}" * (not is_required))
             later = rules.add(f"({joint} {member}){'?' * (not is_required)} {later}")
         return first
@@ -80,10 +86,10 @@ class ArgumentGrammar:
 
     def _bare(self, schema: Any) -> str:
         own = resolve(schema, self._root) or _ANY_VALUE
-        if not (name := self._bare_rules.get(id(own))):
-            name = self._bare_rules[id(own)] = self._rules.add()
+        if id(own) not in self._bare_rules:
+            self._bare_rules[id(own)] = (name := self._rules.add()), own
             self._rules.define(name, one_of(map(self._bare_branch, branches(own, self._root))))
-        return name
+        return self._bare_rules[id(own)][0]
 
     def _bare_branch(self, schema: Schema) -> str:
         kinds, quote = types_of(schema, self._root), self._layout.quote

@@ -83,7 +83,8 @@ class ChatRenderer:
         (layout, traits, _), thinking = self.findings, conversation.thinking
         text = self._render(conversation, _thinking_variables(thinking, traits))
         opener, closer = (markup.strip() for markup in layout.reasoning)
-        reasons = layout.reasons or bool(traits.switch)
+        has_begun = conversation.ending == "turn" and text.rstrip().endswith(opener)
+        reasons = layout.reasons or bool(traits.switch) or has_begun
         ignored = () if reasons or thinking.effort == "none" else thinking.params
         budget = _BUDGETS.get(thinking.effort or "") if reasons and not traits.takes_effort else None
         budget = budget if thinking.budget is None or not reasons else thinking.budget
@@ -91,7 +92,6 @@ class ChatRenderer:
             said = conversation.messages[-1]["content"] if conversation.ending == "continue" else ""
             is_open = bool(opener) and opener in said and closer not in said
             return ChatPrompt(text, "reasoning" if is_open else "content", False, budget, ignored)
-        has_begun = text.rstrip().endswith(opener)
         has_ended = text.rstrip().endswith(closer) and not layout.turn_opens_with_closer
         if thinking.effort == "none" and (has_begun or (reasons and not traits.switch and not has_ended)):
             text += ("" if has_begun else layout.reasoning.opener) + layout.reasoning.closer

@@ -1,8 +1,9 @@
 """Chooses the grammar of a request, from its constraint, its tools and the model's markup."""
 
 import json
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from aviary.engine.formats.schemas import properties_of
 from aviary.engine.inputs.chat import ChatPrompt
 from aviary.engine.inputs.enforceable import make_enforceable
 from aviary.engine.inputs.tokenizer import ModelTokenizer
@@ -15,6 +16,9 @@ from aviary.engine.sampling.grammar import (
     refuse_large,
 )
 from aviary.errors import InvalidRequest
+
+MAX_TOOL_SCHEMA_BYTES = 1 << 20  # Of all of a request's tools, where a grammar binds their calls.
+MAX_PROPERTIES = 6000  # llguidance numbers a grammar's symbols in 16 bits, and a property takes several.
 
 
 class Bound(NamedTuple):
@@ -32,7 +36,8 @@ class Constraints:
         grammar, answer, ignored = None, None, tuple[str, ...]()
         if constraint:
             constraint, ignored = _enforceable(constraint)
-            self._compiler.check(grammar := grammar_for(constraint), constraint.param)
+            refuse_large(grammar := grammar_for(constraint), constraint.param)
+            self._compiler.check(grammar, constraint.param)
             answer = json_rule(constraint.value) if constraint.kind == "json" else f"%lark {{\n{grammar}\n}}"
         if not chat:
             return Bound(grammar, ignored)
@@ -40,18 +45,40 @@ class Constraints:
         thought: Thought = "has begun" if chat.begins == "reasoning" else "may" if chat.may_think else "none"
         is_framed = thought != "none" or (layout.answer_opener and chat.begins == "turn")
         if (tools and (answer or binds_calls(tools))) or (answer and is_framed):
-            schemas = [each.get("parameters") for each in tools.functions] if tools else []
-            refuse_large(json.dumps(schemas), "tools")
+            allowed = set(tools.allowed if tools else ())
+            schemas = (
+                [each.get("parameters") for each in tools.functions if each["name"] in allowed]
+                if tools
+                else []
+            )
+            refuse_large(json.dumps(schemas), "tools", MAX_TOOL_SCHEMA_BYTES)
+            _refuse_many_properties(schemas, "tools")
             tokens = self._tokenizer.added_tokens_in(layout.markup(with_tools=True))
             grammar = turn_grammar(layout, tokens, tools, answer, thought)
             self._compiler.check(grammar, constraint.param if constraint and not tools else "tools")
         return Bound(grammar, ignored)
 
 
+def _refuse_many_properties(schemas: Any, param: str) -> None:
+    count, waiting = 0, [schemas]
+    while waiting:
+        if isinstance(node := waiting.pop(), dict):
+            count += len(properties_of(node))
+            waiting += node.values()
+        elif isinstance(node, list):
+            waiting += node
+    if count > MAX_PROPERTIES:
+        raise InvalidRequest(
+            f"{param} has {count:,} properties, and a grammar can bind {MAX_PROPERTIES:,}. Send fewer.",
+            param=param,
+        )
+
+
 def _enforceable(constraint: Constraint) -> tuple[Constraint, tuple[str, ...]]:
     if constraint.kind != "json":
         return constraint, ()
     refuse_large(grammar_for(constraint), constraint.param)
+    _refuse_many_properties(constraint.value, constraint.param)
     found, param = make_enforceable(constraint.value), constraint.param
     if found.lost and constraint.is_strict:
         raise InvalidRequest(

@@ -22,6 +22,7 @@ class Rules:
     def __init__(self, tokens: Mapping[str, int]) -> None:
         """`tokens` are the added tokens that the markup holds."""
         self._tokens, self._rules = tokens, list[str]()
+        self._names: dict[tuple[str, str], str] = {}  # Many tools have arguments of one type.
         self._unit = re.compile(
             f"({'|'.join(map(re.escape, sorted([*tokens, *_WILDCARDS], key=len)[::-1]))})"
         )
@@ -30,8 +31,10 @@ class Rules:
         return "\n".join([f"start: {start}", *self._rules])
 
     def add(self, body: str = "", attributes: str = "") -> str:
-        """Return the new rule's name. A rule that refers to itself gets its body from `define`."""
-        self._rules.append(f"{(name := f'rule_{len(self._rules)}')}{attributes}: {body}")
+        """Return the name of a rule. One that refers to itself is added empty, and then given to `define`."""
+        if not (body and (name := self._names.get((body, attributes)))):
+            name = self._names[body, attributes] = f"rule_{len(self._rules)}"
+            self._rules.append(f"{name}{attributes}: {body}")
         return name
 
     def define(self, name: str, body: str) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from aviary.engine.formats.description import ChatFormat, ToolFormat
+from aviary.engine.formats.schemas import COMBINERS, Schema, branches, choices_of, properties_of, required_of
 from aviary.engine.inputs.argument_grammar import ArgumentGrammar
 from aviary.engine.inputs.enforceable import compiles, make_enforceable
 from aviary.engine.inputs.lark import ANY_TEXT, Rules, one_of, quoted
@@ -79,10 +80,7 @@ def _call(rules: Rules, layout: ToolFormat, function: Mapping[str, Any]) -> str:
 
 
 def _schema_of(function: Mapping[str, Any], layout: ToolFormat) -> dict[str, Any]:
-    given = function.get("parameters") or _NO_ARGUMENTS
-    # A function cannot take arguments that it does not list, unless it says so.
-    closed = {"additionalProperties": False} if "properties" in given else {}
-    found = make_enforceable({"type": "object"} | closed | given)
+    found = make_enforceable(_closed(function.get("parameters") or _NO_ARGUMENTS))
     reason = f"the keyword {found.lost[0]} cannot be enforced" if found.lost else ""
     if problem := _why_unusable(found.schema, layout):
         found, reason = found._replace(schema={"type": "object"}), problem
@@ -92,6 +90,41 @@ def _schema_of(function: Mapping[str, Any], layout: ToolFormat) -> dict[str, Any
             param="tools",
         )
     return found.schema
+
+
+def _closed(schema: Schema) -> dict[str, Any]:
+    """Narrow a function's schema to the arguments that it lists, unless it says that it takes others."""
+    if not schema.keys() & {*COMBINERS, "$ref"}:
+        return (
+            {"type": "object"}
+            | ({"additionalProperties": False} if "properties" in schema else {})
+            | dict(schema)
+        )
+    shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+    shapes = [{key: shape[key] for key in shape if key not in shared} for shape in branches(schema, schema)]
+    if "oneOf" in schema:
+        shapes = [_apart_from(shape, shapes) for shape in shapes]
+    return shared | {
+        "anyOf": [_closed({key: shape[key] for key in shape if key not in COMBINERS}) for shape in shapes]
+    }
+
+
+def _apart_from(shape: dict[str, Any], shapes: list[dict[str, Any]]) -> dict[str, Any]:
+    """Take from one of a oneOf's objects the optional members that would make it fit another too."""
+    properties, required = dict(properties_of(shape)), set(required_of(shape))
+    for other in shapes:
+        needed = set(required_of(other)) - required
+        if needed and needed <= properties.keys() and not _differ_by_tag(shape, other):
+            del properties[min(needed)]
+    return shape | {"properties": properties} if properties_of(shape) else shape
+
+
+def _differ_by_tag(first: Schema, second: Schema) -> bool:
+    def tags(shape: Schema, key: str) -> list[Any]:
+        return [tag for branch in branches(properties_of(shape).get(key), {}) for tag in choices_of(branch)]
+
+    pairs = ((tags(first, key), tags(second, key)) for key in required_of(first))
+    return any(own and others and not any(tag in others for tag in own) for own, others in pairs)
 
 
 def _why_unusable(schema: dict[str, Any], layout: ToolFormat) -> str:

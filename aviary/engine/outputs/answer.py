@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable
 
-from aviary.engine.formats.description import ChatFormat
+from aviary.engine.formats.description import ChatFormat, is_marker, pieces
 from aviary.engine.outputs.reading import SPACES, Reading, TextReader, loosely
 from aviary.engine.outputs.tool_calls import Part, ToolCallParser
 from aviary.engine.request import Delta, Logprob, Prepared, Tools
@@ -63,7 +63,8 @@ class Answer:
                 was_call = yield from self._calls.read(self._calls.first_head)
                 if not was_call and reader.was_cut and self._must_call:
                     reader.take_all()
-        yield from self._read_content(layout.dropped)
+        is_one_marker = is_marker(opened := layout.answer_opener.strip()) and len(pieces(opened)) == 1
+        yield from self._read_content(layout.dropped + (opened,) * is_one_marker)
 
     def _read_reasoning(self, closer: str) -> Reading[None]:
         """A model may draft a call as it reasons. That counts only if the reasoning never ends."""
@@ -90,6 +91,7 @@ class Answer:
         while marks and (found := (yield from reader.pass_until(f"{SPACES}(?:{marks})", self._say))):
             if not (self._calls and head and found["call"] is not None):
                 reader.rest = reader.rest[found.end() :]
+                yield from reader.take(SPACES + r"\Z")
             elif not (yield from self._calls.read(head)):
                 if reader.was_cut and len(reader.rest) < _LONGEST_HEAD:
                     break

@@ -12,7 +12,7 @@ from typing import Any
 import regex
 
 from aviary.engine.formats.description import Tags, ToolFormat
-from aviary.engine.formats.schemas import types_of
+from aviary.engine.formats.schemas import ObjectTypes
 from aviary.engine.outputs.reading import SPACES, Reading, TextReader, loosely
 
 Emit = Callable[[str], None]
@@ -36,6 +36,14 @@ def _as_json(value: Any) -> str:
 
 def _escaping(emit: Emit) -> Emit:
     return lambda text: emit(_as_json(text)[1:-1])
+
+
+def _to_both(first: Emit, second: Emit) -> Emit:
+    def emit(text: str) -> None:
+        first(text)
+        second(text)
+
+    return emit
 
 
 def read_nested(reader: TextReader, emit: Emit, quotes: str = '"') -> Reading[bool]:
@@ -122,12 +130,14 @@ def _literal(node: ast.AST) -> Any:
 
 
 def _read_value(text: str, allowed: frozenset[str] = frozenset()) -> Any:
-    """Templates write values as JSON or as Python does. What is of no allowed type stays a text."""
+    """Read a value that is written as JSON or as Python does. What is of no allowed type stays a text."""
     for read in (json.loads, lambda text: _literal(ast.parse(text.strip(), mode="eval").body)):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             value = json.loads(_as_json(read(text)))
             kind = _JSON_TYPES.get(type(value))
             fits = kind in allowed or (kind == "integer" and "number" in allowed)
+            if kind in ("integer", "number") and _as_json(value) != text.strip():
+                fits = False  # Such as 1.10, which is more likely a version, if a text may stand here.
             return value if fits or (kind and "string" not in allowed) else text
     return text
 
@@ -135,16 +145,17 @@ def _read_value(text: str, allowed: frozenset[str] = frozenset()) -> Any:
 def read_tagged(
     reader: TextReader, emit: Emit, layout: ToolFormat, schema: Mapping[str, Any]
 ) -> Reading[bool]:
-    tags, properties = layout.tags, schema.get("properties")
+    tags, members = layout.tags, ObjectTypes(schema)
     assert tags
     key_opener = f"{SPACES}{loosely(tags.separator, or_part=True)}{SPACES}{loosely(tags.before_key)}"
     marks = f"(?:(?P<text>{_exact_end(tags.before_text)})|{_exact_end(tags.before_value)})"
     # A value may hold its own closing tag. That ends it only before what can follow a value.
-    following = "|".join(filter(None, (key_opener, loosely(layout.between or ""), loosely(layout.closer))))
+    after_call = [loosely(markup) for markup in (layout.between or "", layout.closer) if markup.strip()]
+    following = "|".join([key_opener, *after_call])
     ending, joint = rf"{loosely(layout.closer, or_part=True)}\s*\Z", "{"
     while found := (yield from reader.take(f"{key_opener}{_KEY}{marks}")):
         emit(f"{joint}{_as_json(key := found['key'].strip())}: ")
-        allowed = types_of(properties.get(key) if isinstance(properties, dict) else None, schema)
+        allowed = members.of_member(key)
         if _marks_texts(tags):
             allowed = frozenset(["string"] if found["text"] is not None else ())
         closer = tags.after_text if found["text"] is not None else tags.after_value
@@ -153,11 +164,13 @@ def read_tagged(
         end = f"(?P<own>{_exact_start(closer)}){SPACES}(?:{following}|{ending})"
         is_text, written = allowed == {"string"}, list[str]()
         emit('"' * is_text)
-        if not (ended := (yield from reader.pass_until(end, _escaping(emit) if is_text else written.append))):
+        keep = _to_both(_escaping(emit), written.append) if is_text else written.append
+        if not (ended := (yield from reader.pass_until(end, keep))):
             return False
         reader.rest, joint = reader.rest[ended.end("own") :], ", "
-        emit('"' if is_text else _as_json(_read_value("".join(written), allowed)))
-    if reader.was_cut and not (yield from reader.peek(f"{SPACES}(?:{following})")):
+        members.note(key, value := "".join(written) if is_text else _read_value("".join(written), allowed))
+        emit('"' if is_text else _as_json(value))
+    if reader.was_cut and not (yield from reader.peek(f"{SPACES}(?:{'|'.join(after_call) or '(?!)'})")):
         return False
     emit("{}" if joint == "{" else "}")
     return True

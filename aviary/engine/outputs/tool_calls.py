@@ -45,8 +45,9 @@ class ToolCallParser:
         layout = self._layout
         self._call = r"(?=\{)" if layout.keys else _NAME + (self._after_name() or _NAME_ENDS)
         heads = [f"{loosely(each)}{SPACES}{self._call}" for each in (layout.opener, layout.opener_after_text)]
-        has_marker = bool(layout.opener.strip(string.whitespace + "["))
+        has_marker = _is_marked(layout.opener)
         anywhere = [heads[0] * has_marker, heads[1] * bool(layout.opener_after_text), layout.other_head]
+        anywhere += [f"{loosely(each)}{SPACES}{self._call}" for each in _shorter_openers(chat)]
         # The patterns that begin a call: within a text, and at the very start of an answer.
         self.head = "|".join(filter(None, anywhere))
         self.first_head = "|".join(filter(None, [heads[0], self.head]))
@@ -149,6 +150,19 @@ class ToolCallParser:
     def _emit_wanted(self, part: Part) -> None:
         if self._tools.parallel or self.calls == 1:
             self._emit(part)
+
+
+def _is_marked(opener: str) -> bool:
+    """Tell whether an opener has more than a list's bracket, so that it can be told from text."""
+    return bool(opener.strip(string.whitespace + "["))
+
+
+def _shorter_openers(chat: ChatFormat) -> list[str]:
+    """Return what models also write for an opener: it may lack its code fence, or a turn's closing marker."""
+    opener = chat.tools.opener
+    forms = [opener.replace("```json", "```"), opener.replace("```json", "")]
+    forms += map(opener.removeprefix, chat.dropped)
+    return [form for form in dict.fromkeys(forms) if form != opener and _is_marked(form)]
 
 
 def _read_text(quoted: str) -> str | None:

@@ -37,6 +37,7 @@ def grammar_for(constraint: Constraint) -> str:
             wrapped = json.loads(LLMatcher.grammar_from_regex(constraint.value))
             return str(wrapped["grammars"][0]["lark_grammar"])  # Only plain Lark nests in a turn's grammar.
         case "grammar":
+            refuse_large(constraint.value, constraint.param)  # Converting it takes far more room.
             try:
                 is_gbnf = re.search(r"^\s*root\s*::=", constraint.value, re.MULTILINE)
                 return grammar_from("gbnf" if is_gbnf else "lark", constraint.value)
@@ -44,11 +45,9 @@ def grammar_for(constraint: Constraint) -> str:
                 raise InvalidRequest(f"{constraint.param}: {error}", param=constraint.param) from None
 
 
-def refuse_large(grammar: str, param: str) -> None:
-    if len(grammar.encode()) > MAX_GRAMMAR_BYTES:
-        raise InvalidRequest(
-            f"{param} is larger than the limit of {MAX_GRAMMAR_BYTES >> 10} KiB.", param=param
-        )
+def refuse_large(grammar: str, param: str, most_bytes: int = MAX_GRAMMAR_BYTES) -> None:
+    if len(grammar.encode()) > most_bytes:
+        raise InvalidRequest(f"{param} is larger than the limit of {most_bytes >> 10:,} KiB.", param=param)
 
 
 def why_invalid(grammar: str, tokenizer: LLTokenizer | None = None) -> str:
@@ -110,7 +109,6 @@ class GrammarCompiler:
         return LLTokenizer(vocabulary.tokenizer_json, size, sorted(vocabulary.end_tokens) or None)
 
     def check(self, grammar: str, param: str) -> None:
-        refuse_large(grammar, param)
         if reason := why_invalid(grammar, self._tokenizer):
             raise InvalidRequest(f"{param} cannot be enforced: {reason}", param=param)
 

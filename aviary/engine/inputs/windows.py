@@ -1,0 +1,52 @@
+"""Tokenizes a long text a window at a time. The library takes hundreds of bytes for each character at once.
+
+Each window begins at a token near the end of the one before. The two are joined where they agree on a run of
+tokens and their places, away from both their edges, so the tokens are those of the whole text.
+"""
+
+from collections.abc import Iterator
+
+from tokenizers import Encoding, Tokenizer
+
+WINDOW_CHARACTERS = 1 << 16
+_RUN_TOKENS = 64  # The edge that is not trusted, and the run that must agree, have so many each.
+
+
+def encode_in_windows(tokenizer: Tokenizer, text: str) -> Iterator[list[int]]:
+    """Yield a text's tokens in parts, without the special ones that the tokenizer would add."""
+
+    def encode(start: int, stop: int) -> Encoding:
+        # Unlike `encode`, this lets other threads run meanwhile.
+        return tokenizer.encode_batch([text[start:stop]], add_special_tokens=False)[0]
+
+    start, stop, given = 0, WINDOW_CHARACTERS, 0  # `given` counts the window's tokens that have gone out.
+    window = encode(start, stop)
+    while stop < len(text):
+        joint = len(window) - 2 * _RUN_TOKENS
+        if joint - _RUN_TOKENS > given:
+            shift = _span(window, joint - _RUN_TOKENS)[0]
+            following = encode(start + shift, stop + WINDOW_CHARACTERS)
+            if (same := _find_run(window, joint, following, shift)) is not None:
+                yield window.ids[given:joint]
+                start, stop, given, window = start + shift, stop + WINDOW_CHARACTERS, same, following
+                continue
+        stop += stop - start  # It has few tokens, or they depend on text far away.
+        window = encode(start, stop)
+    yield window.ids[given:]
+
+
+def _span(encoding: Encoding, token: int, shift: int = 0) -> tuple[int, int]:
+    start, stop = encoding.token_to_chars(token) or (0, 0)
+    return start + shift, stop + shift
+
+
+def _find_run(window: Encoding, joint: int, following: Encoding, shift: int) -> int | None:
+    """Return where `following` has the run that `window` has from `joint` on, in the same characters."""
+    run, ids = window.ids[joint : joint + _RUN_TOKENS], following.ids[: 4 * _RUN_TOKENS]
+    spans = [_span(window, joint + at) for at in range(_RUN_TOKENS)]
+    for first in range(len(ids) - _RUN_TOKENS + 1):
+        if ids[first : first + _RUN_TOKENS] == run and all(
+            _span(following, first + at, shift) == span for at, span in enumerate(spans)
+        ):
+            return first
+    return None
