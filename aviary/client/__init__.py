@@ -1,1 +1,11 @@
 """What `aviary.sdk` and the client commands are made of. It must stay quick to import."""
+
+import sys
+
+# httpx imports its own command line, and with it Rich and Pygments, which doubles its time. It does without
+# them if that import fails.
+if "httpx" not in sys.modules:
+    sys.modules["httpx._main"] = None  # type: ignore[assignment]
+    import httpx  # noqa: F401
+
+    del sys.modules["httpx._main"]

@@ -1,15 +1,17 @@
 """Calls an OpenAI-compatible server."""
 
 import json
+import ssl
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 from urllib.parse import urlsplit
 
-import urllib3
-from urllib3.exceptions import ConnectTimeoutError, HTTPError, LocationValueError, ProtocolError, SSLError
+import httpx
+from httpx_sse import EventSource
 
 from aviary.addresses import is_loopback
 from aviary.errors import AviaryError
@@ -60,10 +62,10 @@ class Endpoint:
 
     def call(self, path: str, body: Json | None = None) -> Json:
         with self._open(path, body, {}) as response:
-            return self._parse(response.data)
+            return self._parse(response.read())
 
     def events(self, path: str, body: Json) -> Iterator[Json]:
-        """Closing the iterator hangs up, which stops the answer. A broken stream goes on where it was."""
+        """Yield a stream's chunks, and resume it if it breaks. Closing the iterator stops the answer."""
         last_id, has_begun, tries, deadline = "", False, 0, None
         while True:
             tries += 1
@@ -87,23 +89,19 @@ class Endpoint:
     def _read_events(self, path: str, body: Json, last_id: str) -> Iterator[tuple[str, Json]]:
         headers = {"last-event-id": last_id} if last_id else {"x-aviary-resumable": "1"}
         with self._open(path, body, headers) as response:
-            for line in response:
-                name, _, data = line.partition(b":")
-                if name == b"data" and data.strip() == b"[DONE]":
+            response.headers["content-type"] = "text/event-stream"  # Not every server says so.
+            for event in EventSource(response).iter_sse():
+                if event.data.strip() == "[DONE]":
                     return
-                if name == b"id":
-                    last_id = data.strip().decode("ascii", errors="replace")
-                elif name == b"data" and data.endswith(b"\n"):
-                    yield last_id, self._parse(data)
+                if event.data:
+                    yield event.id, self._parse(event.data)
         raise _Broken(f"The stream from {self.backend_url} ended before its answer did.")
 
     def foreign(self) -> ResponseError:
         return ResponseError(f"{self.backend_url} does not answer in OpenAI's format. {self.url_hint}")
 
     @contextmanager
-    def _open(
-        self, path: str, body: Json | None, headers: dict[str, str]
-    ) -> Iterator[urllib3.BaseHTTPResponse]:
+    def _open(self, path: str, body: Json | None, headers: dict[str, str]) -> Iterator[httpx.Response]:
         if not (self.token.isascii() and self.token.isprintable()):
             raise ResponseError(f"The API key has a character that HTTP cannot carry. {self.key_hint}")
         headers = (
@@ -111,31 +109,35 @@ class Endpoint:
             | {"content-type": "application/json"}
             | ({"authorization": self.bearer} if self.token else {})
         )
+        method, content = ("GET", None) if body is None else ("POST", _encode(body))
         try:
             with (
-                _pool_for(self.backend_url) as pool,
-                pool.request(
-                    "GET" if body is None else "POST",
-                    self.backend_url + path,
-                    body=None if body is None else _encode(body),
-                    headers=headers,
-                    timeout=urllib3.Timeout(connect=min(_CONNECT_S, self.timeout_s), read=self.timeout_s),
-                    retries=False,
-                    preload_content=False,
-                ) as response,
+                self._client() as client,
+                client.stream(method, self.backend_url + path, content=content, headers=headers) as response,
             ):
-                if response.status != 200:
+                if response.status_code != 200:
                     raise self._refusal(response)
                 yield response
-        except (ConnectTimeoutError, LocationValueError):  # Also refused connections and unknown names.
+        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.InvalidURL) as error:
+            if "SSL" in str(error):
+                raise NoService(f"No secure connection to {self.backend_url}: {error}") from None
             raise NoService(f"No service answers at {self.backend_url}. {self.url_hint}") from None
-        except SSLError as error:
-            raise NoService(f"No secure connection to {self.backend_url}: {error}") from None
-        except HTTPError as error:
-            kind = _Broken if isinstance(error, ProtocolError) else ResponseError
+        except httpx.HTTPError as error:
+            kind = _Broken if isinstance(error, httpx.NetworkError | httpx.ProtocolError) else ResponseError
             raise kind(f"The connection to {self.backend_url} broke ({type(error).__name__}).") from None
 
-    def _parse(self, data: bytes) -> Json:
+    def _client(self) -> httpx.Client:
+        url = urlsplit(self.backend_url)
+        try:
+            return httpx.Client(
+                verify=_trusting(has_tls=url.scheme == "https"),
+                trust_env=not is_loopback(url.hostname or ""),  # A proxy cannot reach this machine.
+                timeout=httpx.Timeout(self.timeout_s, connect=min(_CONNECT_S, self.timeout_s)),
+            )
+        except (ImportError, ValueError, httpx.InvalidURL):
+            raise ResponseError("A proxy variable, such as all_proxy, is not an HTTP proxy's URL.") from None
+
+    def _parse(self, data: bytes | str) -> Json:
         try:
             body = json.loads(data)
         except (ValueError, RecursionError):
@@ -147,12 +149,13 @@ class Endpoint:
             raise ResponseError(str(details.get("message") or error), param=details.get("param"))
         return body
 
-    def _refusal(self, response: urllib3.BaseHTTPResponse) -> ResponseError:
-        status, data = response.status, response.read(100_000)
+    def _refusal(self, response: httpx.Response) -> ResponseError:
+        status, data = response.status_code, next(response.iter_bytes(100_000), b"")
         if status == 401:
             problem = "refused the API key" if self.token else "needs an API key"
             return ResponseError(f"{self.backend_url} {problem}. {self.key_hint}", status)
-        if location := response.get_redirect_location():
+        if response.has_redirect_location:
+            location = response.headers["location"]
             return ResponseError(f"{self.backend_url} redirects to {location}. Use that address.", status)
         try:
             error = json.loads(data)["error"]
@@ -183,15 +186,7 @@ def _encode(body: Json) -> bytes:
         raise ResponseError("The prompt has bytes that are not UTF-8 text. Convert it to UTF-8.") from None
 
 
-def _pool_for(url: str) -> urllib3.PoolManager:
-    parts = urlsplit(url)
-    if is_loopback(parts.hostname or ""):
-        return urllib3.PoolManager()
-    from urllib.request import getproxies, proxy_bypass
-
-    if not (proxy := getproxies().get(parts.scheme)) or proxy_bypass(parts.netloc):
-        return urllib3.PoolManager()
-    address = urllib3.util.parse_url(proxy if "://" in proxy else f"http://{proxy}")
-    return urllib3.ProxyManager(
-        address.url, proxy_headers=urllib3.make_headers(proxy_basic_auth=address.auth)
-    )
+@cache
+def _trusting(*, has_tls: bool) -> ssl.SSLContext:
+    """Return the system's certificates, not httpx's own. Reading them is slow, so plain HTTP gets none."""
+    return ssl.create_default_context() if has_tls else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

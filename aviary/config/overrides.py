@@ -1,7 +1,9 @@
 """A model's settings from the command line: Aviary's flags, vLLM's, and vLLM's config file."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -26,10 +28,15 @@ _SHORT = {
     "q": "quantization",
 }
 _SWITCH = re.compile(
-    r"(no|enable|disable|use)_\w+|trust_remote_code|enforce_eager|async_scheduling|language_model_only"
+    r"(no|enable|disable|use|trust|skip)_\w+|enforce_eager|async_scheduling|language_model_only|"
+    r"fully_sharded_loras|numa_bind|\w+_metrics|log_error_stack|exclude_tools_when_tool_choice_none"
 )
-_LISTS = ("served_model_name", "api_key", "lora_modules")
-_FOR_LOGS = ("uvicorn_log_level", "disable_uvicorn_access_log", "max_log_len")
+_LISTS = ("served_model_name", "api_key", "lora_modules", "cudagraph_capture_sizes", "cuda_graph_sizes")
+_TEXTS = ("model", "tokenizer", "revision", "host", "chat_template")  # Whatever else they may look like.
+_FOR_LOGS = (
+    *("uvicorn_log_level", "disable_uvicorn_access_log", "disable_access_log_for_endpoints", "max_log_len"),
+    *("enable_log_outputs", "enable_log_deltas", "log_error_stack", "log_level", "log_config_file"),
+)
 
 Options = dict[str, Any]  # By vLLM's names.
 
@@ -42,33 +49,43 @@ def split_arguments(words: Sequence[str]) -> tuple[list[str], Options]:
             models.append(word)
             continue
         flag, is_joined, value = word.partition("=")
-        name, values = flag.lstrip("-").replace("-", "_"), [value] * bool(is_joined)
-        name = _SHORT.get(name, name)
-        while (
-            rest
-            and not _FLAG.match(rest[0])
-            and not _SWITCH.fullmatch(name)
-            and (name in _LISTS or not values)
-        ):
+        name, values = _name_of(flag), [value] * bool(is_joined)
+        takes_value = not _SWITCH.fullmatch(name)
+        while takes_value and rest and not _FLAG.match(rest[0]) and (name in _LISTS or not values):
             values.append(rest.pop(0))
-        if name in _LISTS:
-            options[name] = options.get(name, []) + values
-        elif values:
-            options[name] = _read_value(values[0], flag)
-        else:
-            options[name.removeprefix("no_")] = not name.startswith("no_")
+        _set_option(options, flag, values if name in _LISTS else values[0] if values else True)
     return models, options
 
 
 def read_vllm_config(path: Path) -> Options:
+    """Read each line as its flag would be read."""
     if not isinstance(data := read_document(path).data, dict):
         raise SetupError(f"{path}: must have one of vLLM's options on each line, as `max-model-len: 4096`")
     if "engine_config" in data:
         raise SetupError(f"{path}: this is a model file. Give it as --model, not --config.")
-    options = {str(name).replace("-", "_"): value for name, value in data.items() if value is not None}
-    return options | {
-        name: [str(each) for each in _as_list(options[name])] for name in _LISTS if name in options
-    }
+    options = Options()
+    for key, value in data.items():
+        if value is not None:
+            _set_option(options, f"--{str(key).lstrip('-')}", value)
+    return options
+
+
+def _name_of(flag: str) -> str:
+    """Return an option's name, without the keys within it that a flag may add after dots."""
+    name = flag.lstrip("-").partition(".")[0].replace("-", "_")
+    return _SHORT.get(name, name)
+
+
+def _set_option(options: Options, flag: str, value: Any) -> None:
+    name, inner_keys = _name_of(flag), flag.split(".")[1:]
+    if name in _LISTS:
+        options[name] = options.get(name, []) + [_as_word(each) for each in _as_list(value)]
+        return
+    if isinstance(value, str) and name not in _TEXTS:
+        value = _read_value(value, flag)
+    if isinstance(value, bool) and name.startswith("no_"):
+        name, value = name.removeprefix("no_"), not value
+    options[name] = _merged(options.get(name), _nested(inner_keys, value)) if inner_keys else value
 
 
 def read_assignments(assignments: Sequence[str]) -> dict[str, Any]:
@@ -95,9 +112,7 @@ def override(
         translate_workers(flags)
         translate_vllm_options(flags, _SECTION)
         for key, value in settings.items():
-            given.data = _merged(
-                given.data, reduce(lambda inner, name: {name: inner}, key.split(".")[::-1], value)
-            )
+            given.data = _merged(given.data, _nested(key.split("."), value))
         given.data = _merged(config.model_dump(exclude_unset=True), given.data)
         given.data["engine_config"].setdefault("hf_model_id", config.engine_config.source)
         changed = anchor_folders(validate(given, ModelConfig, OUR_KEYS), Path())
@@ -115,24 +130,40 @@ def _translate_server_options(flags: Translation, config: ModelConfig) -> None:
         flags.put("engine_config.generation.chat_template", text)
     flags.move(f"{_SECTION}.default_chat_template_kwargs", "engine_config.generation.chat_template_kwargs")
     if modules := flags.pop(f"{_SECTION}.lora_modules"):
-        if not all("=" in module for module in modules):
-            flags.refuse(f"{_SECTION}.lora_modules", "write each as NAME=PATH")
-        pairs = (module.split("=", 1) for module in modules)
-        flags.put(
-            "engine_config.lora_adapters", [{"model_id": name, "hf_model_id": path} for name, path in pairs]
-        )
+        flags.put("engine_config.lora_adapters", [_read_adapter(flags, module) for module in modules])
     flags.refuse_if_set(f"{_SECTION}.download_dir", "set HF_HOME to choose where weights are kept")
     for name in _FOR_LOGS:
         flags.drop(f"{_SECTION}.{name}", "Aviary writes one line for each request, with no text of its own")
 
 
+def _read_adapter(flags: Translation, module: str) -> dict[str, str]:
+    """Read one of --lora-modules, which is NAME=PATH, or JSON with `name` and `path`."""
+    try:
+        given = json.loads(module) if module.startswith("{") else {}
+        name, path = (given["name"], given["path"]) if given else module.split("=", 1)
+    except (ValueError, LookupError):
+        flags.refuse(f"{_SECTION}.lora_modules", "write each as NAME=PATH")
+    return {"model_id": name, "hf_model_id": path}
+
+
 def _read_value(text: str, origin: str) -> Any:
-    """As in a file. A number that would lose its spelling, such as a revision, stays text."""
+    """Read a value as JSON or YAML. A number that would lose its spelling, such as 007, stays text."""
+    if text.lstrip().startswith(("{", "[")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(text)
     if size := re.fullmatch(r"(\d+)([kK])", text):  # As vLLM reads 32k and 32K.
         return int(size[1]) * (1000 if size[2] == "k" else 1024)
     if "\n" in text or "{%" in text or text.startswith("{{") or re.fullmatch(r"0\d+|\d+e\d+", text):
         return text
     return parse_document(f"value: {text}", origin).data["value"]
+
+
+def _as_word(value: Any) -> str:
+    return json.dumps(value, default=str) if isinstance(value, dict) else str(value)
+
+
+def _nested(keys: Sequence[str], value: Any) -> Any:
+    return reduce(lambda inner, key: {key: inner}, reversed(keys), value)
 
 
 def _as_list(value: Any) -> list[Any]:

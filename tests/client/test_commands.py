@@ -170,6 +170,15 @@ def test_chat_keeps_its_turns():
     assert f"{WREN}, {LARK}" in aviary("chat", status=1).stderr
 
 
+def test_chat_takes_its_model_as_run_does():
+    assert (
+        aviary("chat", LARK, stdin="Hi\n").stdout
+        == aviary("chat", "--model", LARK, stdin="Hi\n").stdout
+        != ""
+    )
+    assert "Give one" in aviary("chat", LARK, "--model", WREN, status=1).stderr
+
+
 def test_chat_in_a_terminal_outlives_errors_and_ctrl_c():
     ours, theirs = pty.openpty()
     command = [AVIARY, "chat", "--max-tokens", "2000"]

@@ -138,7 +138,7 @@ class Chat:
             return models[0]
         if not (models and self._interactive):
             raise InvalidRequest(
-                f"Choose a model with --model. The chat models are: {', '.join(models) or 'none'}."
+                f"Name one: `aviary chat MODEL`. The chat models are: {', '.join(models) or 'none'}."
             )
         note("\n".join(f"{number:>3}  {model}" for number, model in enumerate(models, 1)))
         numbered = {str(number): model for number, model in enumerate(models, 1)}

@@ -150,6 +150,10 @@ def stream(
 
 @app.command()
 def chat(
+    named: Annotated[
+        str | None,
+        typer.Argument(metavar="[MODEL]", autocompletion=_served_models, help="The same as --model."),
+    ] = None,
     model: Annotated[str | None, _MODEL] = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     max_tokens: MaxTokens = None,
@@ -162,8 +166,10 @@ def chat(
     from aviary.cli.client.chat import Chat
 
     with reporting_errors():
+        if named and model and named != model:
+            raise InvalidRequest(f"Both {named!r} and --model {model!r} name a model. Give one.")
         options = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
-        Chat(_service(url, api_key), model, system, options).run()
+        Chat(_service(url, api_key), named or model, system, options).run()
 
 
 @app.command()

@@ -5,6 +5,7 @@ from aviary.config.dialects.translation import Translation
 from aviary.config.dialects.weights import INIT, require_own_tokenizer, translate_quantization
 
 POLICY = "engine_config.scheduler.policy"
+_DEFAULTS = "engine_config.generation.generate_kwargs"
 
 _RENAMED = {
     "revision": f"{INIT}.revision",
@@ -30,52 +31,52 @@ _TASKS = {
     "transcription": "transcribe",
 }
 _DTYPES = {"half": "float16", "float": "float32"}
+# Each reason, and the options that are dropped for it.
 _NEEDLESS = {
-    "Aviary has its own limits and cache for images": (
-        "limit_mm_per_prompt",
-        "mm_processor_cache_gb",
-        "language_model_only",
-    ),
-    "the chat template says how tools and reasoning are written": (
-        "enable_auto_tool_choice",
-        "reasoning_parser",
-        "tool_call_parser",
-    ),
-    "adapters are listed under engine_config.lora_adapters": (
-        "enable_lora",
-        "max_cpu_loras",
-        "max_lora_rank",
-        "max_loras",
-    ),
-    "a request that has no seed gets a random one": ("seed",),
-    "it tunes vLLM, and cannot change an answer": (
-        "async_scheduling",
-        "block_size",
-        "compilation_config",
-        "cuda_graph_sizes",
-        "data_parallel_backend",
-        "disable_cascade_attn",
-        "disable_custom_all_reduce",
-        "disable_log_requests",
-        "disable_log_stats",
-        "distributed_executor_backend",
-        "enable_chunked_prefill",
-        "enable_expert_parallel",
-        "enable_log_requests",
-        "enforce_eager",
-        "guided_decoding_backend",
-        "max_context_len_to_capture",
-        "max_num_partial_prefills",
-        "max_paddings",
-        "max_parallel_loading_workers",
-        "max_seq_len_to_capture",
-        "num_scheduler_steps",
-        "swap_space",
-        "tokenizer_pool_extra_config",
-        "tokenizer_pool_size",
-        "use_tqdm_on_load",
-        "use_v2_block_manager",
-    ),
+    "Aviary has its own limits and cache for images": """
+        limit_mm_per_prompt language_model_only mm_processor_cache_gb mm_processor_cache_type
+        mm_encoder_tp_mode mm_encoder_attn_backend mm_shm_cache_max_object_size_mb
+        disable_mm_preprocessor_cache disable_chunked_mm_input skip_mm_profiling""",
+    "the chat template says how tools and reasoning are written": """
+        enable_auto_tool_choice enable_reasoning reasoning_parser reasoning_parser_plugin tool_call_parser
+        tool_parser_plugin chat_template_content_format""",
+    "adapters are listed under engine_config.lora_adapters": """
+        enable_lora max_cpu_loras max_lora_rank max_loras fully_sharded_loras specialize_active_lora""",
+    "a request that has no seed gets a random one": "seed",
+    "Aviary always does that": """
+        enable_prompt_tokens_details enable_request_id_headers exclude_tools_when_tool_choice_none
+        disable_fastapi_docs""",
+    "Aviary's keys take turns, and `priority` orders the requests of each": "scheduling_policy",
+    "Aviary has its own metrics": """
+        aggregate_engine_logging cudagraph_metrics enable_logging_iteration_details enable_mfu_metrics
+        enable_server_load_tracking kv_cache_metrics kv_cache_metrics_sample show_hidden_metrics_for_version
+        disable_log_requests disable_log_stats enable_log_requests""",
+    "it tunes vLLM, and cannot change an answer": """
+        all2all_backend api_server_count async_scheduling attention_backend block_size compilation_config
+        cuda_graph_sizes cudagraph_capture_sizes data_parallel_backend disable_cascade_attn
+        disable_custom_all_reduce disable_frontend_multiprocessing disable_hybrid_kv_cache_manager
+        distributed_executor_backend distributed_timeout_seconds enable_chunked_prefill enable_dbo enable_eplb
+        enable_expert_parallel enable_flashinfer_autotune enable_sleep_mode enforce_eager eplb_config
+        expert_placement_strategy gdn_prefill_backend guided_decoding_backend kernel_config linear_backend
+        long_prefill_token_threshold mamba_backend mamba_block_size mamba_cache_mode
+        max_cudagraph_capture_size max_long_partial_prefills max_num_partial_prefills max_paddings
+        max_parallel_loading_workers max_seq_len_to_capture model_loader_extra_config moe_backend numa_bind
+        num_scheduler_steps optimization_level performance_mode preemption_mode prefix_caching_hash_algo
+        renderer_num_workers safetensors_load_strategy stream_interval swap_space tokenizer_pool_extra_config
+        tokenizer_pool_size use_tqdm_on_load use_v2_block_manager max_context_len_to_capture""",
+}
+# These are dropped if they have vLLM's default, or another value that changes nothing here.
+_IDLE_VALUES: dict[str, tuple[object, ...]] = {
+    "config_format": ("auto", "hf"),
+    "convert": ("auto", "none"),
+    "cpu_offload_gb": (0,),
+    "logprobs_mode": ("raw_logprobs",),
+    "lora_dtype": ("auto",),
+    "mamba_cache_dtype": ("auto",),
+    "mamba_ssm_cache_dtype": ("auto", "float32"),
+    "max_logprobs": tuple(range(21)),
+    "model_impl": ("auto", "vllm"),
+    "response_role": ("assistant",),
 }
 _REFUSED: dict[str, tuple[str, list[object]]] = {
     "kv_cache_dtype": (f"set {INIT}.kv_cache_dtype to int8 for a smaller cache", ["auto"]),
@@ -88,7 +89,7 @@ _REFUSED: dict[str, tuple[str, list[object]]] = {
 
 
 def translate_vllm_options(file: Translation, section: str) -> None:
-    """The caller has taken those that concern workers and replicas."""
+    """Rewrite vLLM's options as Aviary's keys. The caller has taken those about workers and replicas."""
     if (dtype := file.read(f"{section}.dtype", str)) in _DTYPES:
         file.replace(f"{section}.dtype", {f"{INIT}.dtype": _DTYPES[dtype]})
     if file.get(f"{section}.max_model_len") in (-1, "auto"):
@@ -100,15 +101,26 @@ def translate_vllm_options(file: Translation, section: str) -> None:
         file.move(f"{section}.{old}", new)
     translate_quantization(file, f"{section}.quantization", {"bitsandbytes": "int4"})
     require_own_tokenizer(file, f"{section}.tokenizer")
+    _translate_generation_config(file, f"{section}.override_generation_config")
     for why, names in _NEEDLESS.items():
-        for name in names:
+        for name in names.split():
             file.drop(f"{section}.{name}", why)
     for name, (reason, harmless) in _REFUSED.items():
         file.refuse_if_set(f"{section}.{name}", reason, harmless)
-    for name, value in file.section(section).items():
-        if value is not None:
+    for name, value in list(file.section(section).items()):
+        is_switched_off = value is False and str(name).startswith(("enable_", "disable_", "skip_", "trust_"))
+        if is_switched_off or value in _IDLE_VALUES.get(name, ()):
+            file.drop(f"{section}.{name}", "with that value it changes nothing")
+        elif value is not None:
             file.refuse(f"{section}.{name}", "this option of vLLM's is not supported; remove it")
     file.pop(section)
+
+
+def _translate_generation_config(file: Translation, key: str) -> None:
+    if given := file.section(key):
+        names = {"max_new_tokens": "max_tokens"}
+        file.replace(key, {f"{_DEFAULTS}.{names.get(name, name)}": value for name, value in given.items()})
+    file.pop(key)
 
 
 def _translate_task(file: Translation, section: str) -> None:
