@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
@@ -92,14 +93,14 @@ def show_teams(address: str | None, *, as_json: bool) -> None:
 
 
 def show_usage(wanted: UsageFilter, address: str | None, *, as_csv: bool, as_json: bool) -> None:
-    rows = connect(address)[0].run(control.ReadUsage(wanted))
+    text = connect(address)[0].run(control.ReadUsage(wanted))
     if as_json:
-        return say_json({"usage": rows})
-    rows = [row | {"cost": Decimal(str(row["cost"]))} for row in rows]
+        return say_json({"usage": json.loads(text)})
+    rows = json.loads(text, parse_float=Decimal)
     if as_csv:
         cells = ([_as_cell(row[name]) for name in _USAGE_COLUMNS] for row in rows)
-        csv.writer(text := io.StringIO(), lineterminator="\n").writerows([_USAGE_COLUMNS, *cells])
-        return say(text.getvalue().removesuffix("\n"))
+        csv.writer(table := io.StringIO(), lineterminator="\n").writerows([_USAGE_COLUMNS, *cells])
+        return say(table.getvalue().removesuffix("\n"))
     totals = {"day": "Total"} | {name: sum(row[name] for row in rows) for name in Usage._fields}
     return _say_rows({name.replace("_", " ").capitalize(): name for name in _USAGE_COLUMNS}, [*rows, totals])
 
@@ -117,7 +118,7 @@ def _say_rows(columns: dict[str, str], rows: Sequence[dict[str, Any]]) -> None:
 
 def _plain(value: object) -> object:
     """Write an amount of money with no exponent."""
-    return f"{Decimal(str(value)):f}" if isinstance(value, float | Decimal) else value
+    return f"{Decimal(str(value)).normalize():f}" if isinstance(value, float | Decimal) else value
 
 
 def _as_cell(value: object) -> object:

@@ -1,5 +1,6 @@
 """Sends the managing commands to a service's admin routes."""
 
+import json
 from dataclasses import fields
 from typing import Any, cast
 from urllib.parse import quote
@@ -66,7 +67,7 @@ class HttpControl:
                 return self._send("GET", "aliases")["data"]
             case control.ReadUsage(wanted):
                 given = {name: value for name, value in wanted._asdict().items() if value is not None}
-                return self._send("GET", "usage", params=given)["data"]
+                return json.dumps(self._send("GET", "usage", params=given)["data"])
             case control.ReadAudit(limit, after):
                 return self._send("GET", "audit", params={"limit": limit, "after": after})["data"]
             case control.ReadLogs(model, limit, after):

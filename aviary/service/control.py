@@ -212,10 +212,12 @@ class ListAliases(Query[list[Json]]):
 
 
 @dataclass(frozen=True)
-class ReadUsage(Query[list[Json]]):
+class ReadUsage(Query[str]):
+    """Returns the rows as JSON text, which no event loop then has to build or copy row by row."""
+
     wanted: UsageFilter
 
-    async def run(self, service: "Service", actor: str) -> list[Json]:
+    async def run(self, service: "Service", actor: str) -> str:
         await service.deployer.collect()
         return await service.accounts.ledger.query(self.wanted)
 

@@ -97,4 +97,4 @@ async def remove_team(name: str, send: Send) -> Response:
 @router.get("/usage")
 async def read_usage(query: Annotated[EveryonesUsageQuery, Query()], send: Send) -> Response:
     """Return everyone's requests, tokens and cost, by day, key and model."""
-    return await usage_response({"data": await send(control.ReadUsage(query.as_filter()))})
+    return usage_response(await send(control.ReadUsage(query.as_filter())))

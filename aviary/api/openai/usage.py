@@ -3,10 +3,10 @@
 from datetime import date, timedelta
 from typing import Annotated
 
+import msgspec
 from fastapi import Query, Response
 
 from aviary.api.routing import CurrentCall, new_router
-from aviary.api.wire.encoding import Json, encode_whole
 from aviary.config.base import Section
 from aviary.config.service import Quota
 from aviary.errors import Forbidden
@@ -30,10 +30,10 @@ class UsageQuery(Section):
         return UsageFilter(**self.model_dump() | days)
 
 
-async def usage_response(body: Json) -> Response:
-    return Response(
-        await encode_whole(body), headers={"cache-control": "no-store"}, media_type="application/json"
-    )
+def usage_response(rows: str, **fields: object) -> Response:
+    """Answer with rows that are JSON text already, as `data`."""
+    body = msgspec.json.encode({"data": msgspec.Raw(rows)} | fields)
+    return Response(body, headers={"cache-control": "no-store"}, media_type="application/json")
 
 
 @router.get("/v1/usage")
@@ -55,4 +55,4 @@ async def own_usage(call: CurrentCall, query: Annotated[UsageQuery, Query()]) ->
         "resets": f"{next_month}T00:00:00+00:00",
         "expires": key and key.expires,
     }
-    return await usage_response({"object": "list", "data": rows} | own | standing)
+    return usage_response(rows, object="list", **own, **standing)

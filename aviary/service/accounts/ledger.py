@@ -4,7 +4,6 @@ import asyncio
 import secrets
 from collections import defaultdict
 from contextlib import suppress
-from typing import Any
 
 from aviary.service.accounts import usage_files
 from aviary.service.accounts.usage import Spend, Usage, User, today
@@ -161,7 +160,8 @@ class Ledger:
         if not self._history or (self._history.done() and self._history.exception()):
             self._history = asyncio.create_task(self._read_history())
 
-    async def query(self, wanted: UsageFilter) -> list[dict[str, Any]]:
+    async def query(self, wanted: UsageFilter) -> str:
+        """Return the rows as a JSON array."""
         await self.save()
         if self._history and wanted.since[:7] != self._read_month:
             await asyncio.shield(self._history)

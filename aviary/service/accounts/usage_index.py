@@ -1,20 +1,33 @@
 """All rows of usage in a temporary database, so that a query costs what its own rows cost."""
 
+import json
 import sqlite3
 import threading
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from aviary.service.accounts.usage import COST_UNITS, Usage
 from aviary.service.accounts.usage_files import Rows, UsageFile
 
-_COLUMNS = ("day", "key", "key_id", "team", "model", *Usage._fields)
-# A cost is text, since it may pass 64 bits.
+_GROUPS = "day, key, key_id, team, model"
+_COUNTS = Usage._fields[:-1]
+# A cost may pass 64 bits, so it is kept in two parts. Rows lie in the order of their primary key, so a day's
+# file is appended, and one key's rows are found by a seek in each day.
 _SCHEMA = f"""
-CREATE TABLE usage (file, {", ".join(_COLUMNS)});
-CREATE INDEX by_day ON usage (day, file);
-CREATE INDEX by_key_id ON usage (key_id, day);
-CREATE INDEX by_key ON usage (key, day);
+PRAGMA journal_mode = OFF;
+CREATE TABLE days (day PRIMARY KEY);
+CREATE TABLE usage (
+    day, key_id, key, team, model, run, {", ".join(_COUNTS)}, whole_cost, fraction_cost,
+    PRIMARY KEY (day, key_id, key, team, model, run)
+) WITHOUT ROWID;
 """
+_EXACT_COST = f"""json(printf(
+    '%d.%012d', SUM(whole_cost) + SUM(fraction_cost) / {COST_UNITS}, SUM(fraction_cost) % {COST_UNITS}
+))"""
+_ROW = "json_object({}, {}, 'cost', {})".format(
+    ", ".join(f"'{name}', {name}" for name in _GROUPS.split(", ")),
+    ", ".join(f"'{name}', SUM({name})" for name in _COUNTS),
+    _EXACT_COST,
+)
 
 
 class UsageFilter(NamedTuple):
@@ -38,36 +51,27 @@ class UsageIndex:
 
     def replace(self, file: UsageFile, rows: Rows) -> None:
         """Make these the rows of one day's file."""
+        _, day, run = file
         values = [
-            (
-                file.path,
-                file.period,
-                user.key,
-                user.tenant,
-                user.team,
-                user.model,
-                *usage[:-1],
-                str(usage.cost),
-            )
-            for user, usage in rows.items()
+            (day, *user, run, *usage[:-1], *divmod(usage.cost, COST_UNITS)) for user, usage in rows.items()
         ]
         with self._lock, self._database as database:
-            database.execute("DELETE FROM usage WHERE day = ? AND file = ?", (file.period, file.path))
-            database.executemany(f"INSERT INTO usage VALUES (?{', ?' * len(_COLUMNS)})", values)
+            database.execute("INSERT OR IGNORE INTO days VALUES (?)", [day])
+            database.execute("DELETE FROM usage WHERE day = ? AND run = ?", (day, run))
+            # One statement, since each would otherwise take the interpreter's lock from the event loop.
+            columns = ", ".join(f"json_extract(value, '$[{at}]')" for at in range(len(_COUNTS) + 8))
+            database.execute(f"INSERT INTO usage SELECT {columns} FROM json_each(?)", [json.dumps(values)])
 
-    def query(self, wanted: UsageFilter) -> list[dict[str, Any]]:
-        """Return one row for each day, key and model."""
+    def query(self, wanted: UsageFilter) -> str:
+        """Return a JSON array with one row for each day, key and model. The database writes it."""
         given = {name: value for name, value in wanted._asdict().items() if value is not None}
-        matches = "".join(f" AND {name} = :{name}" for name in given if name in _COLUMNS)
-        sums = ", ".join(f"SUM({name})" for name in Usage._fields[:-1])
-        groups = "day, key, key_id, team, model"
-        query = (
-            f"SELECT {groups}, {sums}, GROUP_CONCAT(cost) FROM usage "
-            f"WHERE day BETWEEN :since AND :until{matches} GROUP BY {groups} ORDER BY {groups}"
-        )
+        matches = "".join(f" AND {name} = :{name}" for name in given.keys() - {"since", "until"})
+        query = f"""
+            SELECT GROUP_CONCAT(line) FROM (
+                SELECT {_ROW} AS line FROM usage
+                WHERE day IN (SELECT day FROM days WHERE day BETWEEN :since AND :until){matches}
+                GROUP BY {_GROUPS} ORDER BY {_GROUPS}
+            )
+        """
         with self._lock:
-            found = self._database.execute(query, given).fetchall()
-        return [
-            dict(zip(_COLUMNS, (*row, sum(map(int, costs.split(","))) / COST_UNITS), strict=True))
-            for *row, costs in found
-        ]
+            return f"[{self._database.execute(query, given).fetchone()[0] or ''}]"
