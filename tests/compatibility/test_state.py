@@ -61,3 +61,12 @@ def test_the_list_of_models_comes_back_with_its_history_and_on_its_runner(state,
     sizes = [each["wren"].deployment_config.max_ongoing_requests for each in (kept.serving, kept.before)]
     assert (list(kept.serving), sizes) == (["wren", "lark"], [2, 1])
     assert '"runner":"torch"' in kept.serving["lark"].model_dump_json(exclude_unset=True)
+
+
+def test_usage_that_cannot_be_read_refills_no_budget(state):
+    next((state / "usage-v1").iterdir()).write_bytes(b"")
+    with FakeService(state.parent) as service:
+        service.apply(model_file("acme/wren", "wren"))
+        service.api("wren", RECORDED["keys"]["spent"]).complete("a", 503)
+        service.api("wren", RECORDED["keys"]["writer"]).complete("a")
+        assert "usage-v1" in service.status()["problems"][0]

@@ -6,12 +6,14 @@ after a space, to a function that takes a damage and pytest's `request`.
 """
 
 import pkgutil
+import re
 from importlib import import_module
 
 import pytest
 
 from tests.damage import cases
 from tests.damage.damages import DAMAGES
+from tests.support.paths import ROOT
 
 CASES = {
     name: case
@@ -24,3 +26,20 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_a_damaged_file_does_no_harm(name, damage, request):
     CASES[name](damage, request)
+
+
+# Names in the source that have a version, and no case.
+NOT_READ_BACK = {
+    "batch-v1": "It holds only locks.",
+    "services-v1": "A running service's record. One that does not parse is passed over.",
+    **dict.fromkeys(("models-v2", "models-v3", "state-v1", "state-v2"), "It lies in Ray's memory."),
+    **dict.fromkeys(("service-v1", "usage-v1"), "It has no checksum. tests/compatibility damages it."),
+    **dict.fromkeys(("packed-v1", "gguf-v1", "jax-v1"), "An earlier release's cache, which is only deleted."),
+}
+
+
+def test_no_format_is_left_out():
+    source = "".join(path.read_text() for path in (ROOT / "aviary").rglob("*.py"))
+    formats = set(re.findall(r'"([a-z0-9]+-v\d+)["/]', source))
+    assert len(formats) > 15
+    assert formats - {name.split()[0] for name in CASES} - NOT_READ_BACK.keys() == set()
