@@ -171,8 +171,7 @@ def show(service, seed, detail="auto"):
     """Ask for the first token about a photo that the service has not seen."""
     from tests.support.seeing import asking, saved
 
-    message = asking(saved(photo(seed), "JPEG"), text=QUESTION)
-    message["content"][0]["image_url"]["detail"] = detail
+    message = asking(saved(photo(seed), "JPEG"), text=QUESTION, detail=detail)
     service.client().chat.completions.create(model=SMOLVLM, messages=[message], max_tokens=1)
 
 

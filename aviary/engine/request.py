@@ -41,12 +41,16 @@ class Tools:
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
-def image_mark(source: str) -> str:
+def image_mark(source: str, *, is_low: bool = False) -> str:
     """An image is this mark in a message's content, and its URL or bytes under the mark in its `images`."""
-    return f"\ufffc{sha256(source.encode(errors='replace')).hexdigest()[:32]}\ufffc"
+    return f"\ufffc{'low' * is_low}{sha256(source.encode(errors='replace')).hexdigest()[:32]}\ufffc"
 
 
-IMAGE_MARK = re.compile("(\ufffc[0-9a-f]{32}\ufffc)")
+def is_low_detail(mark: str) -> bool:
+    return mark.startswith("\ufffclow")
+
+
+IMAGE_MARK = re.compile("(\ufffc(?:low)?[0-9a-f]{32}\ufffc)")
 
 
 class Thinking(NamedTuple):
@@ -83,6 +87,7 @@ class PromptImage(NamedTuple):
     digest: bytes
     runs: tuple[range, ...]  # The positions of the prompt that its features take.
     grid: tuple[int, int]  # The rows and columns of those, where the model's positions need them.
+    is_low: bool = False  # The request asks for low detail.
 
 
 class Allowance(NamedTuple):

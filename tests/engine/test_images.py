@@ -7,19 +7,20 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from PIL import Image
+from PIL import Image, ImageFile
+from safetensors.torch import load_file, save_file
 from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
 from aviary.config.schema import ModelConfig
 from aviary.engine.inputs.processor import InputProcessor
-from aviary.errors import InvalidRequest
+from aviary.errors import ContextTooLong, InvalidRequest
 from aviary.modeling.checkpoint import Checkpoint
 from aviary.modeling.vision.families import read_vision
-from aviary.modeling.vision.pictures import open_picture
+from aviary.modeling.vision.pictures import Picture, PictureProcessor
 from aviary.modeling.vision.tower import Tower
 from aviary.offline.parameters import read_request
 from tests.support.checkpoints import download
-from tests.support.engines import job, make_engine, model_file, run
+from tests.support.engines import job, make_engine, model_file, run, tokenizer_of
 from tests.support.seeing import PROCESSORS, asking, make_seeing, picture, saved
 
 FLOAT32 = {"dtype": "float32"}
@@ -100,26 +101,112 @@ def test_streams_go_on_while_an_image_is_encoded_and_its_failure_is_its_own(tmp_
     )
 
 
+def open_picture(content):
+    return (opened := Picture(content)).decode(opened.size, Image.Resampling.BICUBIC)
+
+
 def test_photos_as_people_save_them():
     def error(content):
-        return np.abs(np.asarray(open_picture(content, ""), float) - np.asarray(plain)).mean()
+        return np.abs(np.asarray(open_picture(content), float) - np.asarray(plain)).mean()
 
     plain, exif = picture(0, (96, 64)), Image.Exif()
     exif[0x0112] = 6  # Taken with the phone upright.
     assert error(saved(plain.rotate(90, expand=True), "JPEG", exif=exif, quality=98, subsampling=0)) < 2
+    for kind in ("PNG", "TIFF", "WEBP", "AVIF"):
+        assert error(saved(plain.rotate(90, expand=True), kind, exif=exif, lossless=True)) < 9
     assert error(saved(plain.convert("CMYK"), "JPEG", quality=98)) < 2
     assert error(saved(plain, "WEBP", lossless=True)) == error(saved(plain.quantize(), "GIF")) == 0
-    assert open_picture(saved(Image.new("RGBA", (4, 4))), "").getpixel((0, 0)) == (255, 255, 255)
-    assert open_picture(saved(Image.new("I;16", (4, 4), 0x8000)), "").getpixel((0, 0)) == (128, 128, 128)
+    assert open_picture(saved(Image.new("RGBA", (4, 4)))).getpixel((0, 0)) == (255, 255, 255)
+    assert open_picture(saved(Image.new("I;16", (4, 4), 0x8000))).getpixel((0, 0)) == (128, 128, 128)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gemma4", "idefics3", "mistral3", "qwen2_vl"])
+def test_any_size_gets_the_pixels_and_tokens_that_the_processor_gives(tmp_path, name):
+    make_seeing(tmp_path, name)
+    vision, options = read_vision(Checkpoint(tmp_path)), {"patch_size": 8} if name == "mistral3" else {}
+    ours, theirs = (
+        PictureProcessor(tmp_path, vision),
+        AutoImageProcessor.from_pretrained(tmp_path, backend="pil"),
+    )
+    tower = Tower(tmp_path, vision, "float32", "cpu", 1)
+    sizes = [
+        (1, 1),
+        (33, 32),
+        (32, 65),
+        (1500, 900),
+        *np.random.default_rng(0).integers(9, 140, (8, 2)).tolist(),
+    ]
+    for size in sizes:
+        content = saved(image := picture(0, tuple(size)))
+        wanted = theirs([[image]], return_tensors="np", **options).pixel_values
+        is_one_token = name == "mistral3" and max(size) <= 8
+        assert is_one_token or np.array_equal(ours.process(Picture(content), False).pixel_values, wanted)
+        for is_low in (False, True):
+            layout = ours.lay_out(Picture(content), is_low, lambda role: f"({role})")
+            assert layout.text.count("(image)") * layout.run == len(tower.encode(content, is_low))
+
+
+@pytest.mark.parametrize("name", ["gemma3", "idefics3", "qwen3_vl"])
+def test_an_image_token_in_the_text_stays_text(tmp_path, name):
+    make_seeing(tmp_path, name)
+    engine, text = make_engine(tmp_path), "Is <image> a tag?" + " Or <begin>?" * (name == "gemma3")
+    messages = [{"role": "system", "content": text}, asking(picture(0), text=text)]
+    asked, plain = prepare(tmp_path, engine, *messages), prepare(tmp_path, engine, asking(picture(0)))
+    assert (
+        tokenizer_of(tmp_path).vocabulary.decode(asked.prompt).count(text) == 2
+    )  # It leaves special ones out.
+    assert list(map(len, asked.images[0].runs)) == list(map(len, plain.images[0].runs))
+    assert len(run(engine, asked)[0].tokens) == 6
+
+
+def test_a_tower_that_a_fine_tuner_saved_within_the_language_model_loads(tmp_path):
+    def encode():
+        return Tower(tmp_path, read_vision(Checkpoint(tmp_path)), "float32", "cpu", 1).encode(
+            saved(picture(0))
+        )
+
+    make_seeing(tmp_path, "qwen3_5")
+    wanted, tensors = encode(), load_file(path := tmp_path / "model.safetensors")
+    moved = {
+        name.replace("model.visual.", "model.language_model.visual."): each.clone()
+        for name, each in tensors.items()
+    }
+    assert moved.keys() != tensors.keys()
+    save_file(moved, path)
+    assert np.array_equal(encode(), wanted)
+
+
+def test_too_many_images_are_refused_from_their_sizes(tmp_path, monkeypatch):
+    make_seeing(tmp_path, "qwen3_vl")
+    engine, decoded = make_engine(tmp_path, policy={"max_total_tokens": 240}), []
+    files = [saved(picture(seed)) for seed in range(50)]
+    monkeypatch.setattr(ImageFile.ImageFile, "load", decoded.append)
+    with pytest.raises(ContextTooLong):
+        prepare(tmp_path, engine, asking(*files))
+    assert not decoded
+
+
+def test_an_image_stops_being_encoded_when_its_request_is_dropped(tmp_path, monkeypatch):
+    def drop_and_go_on(*arguments):
+        engine.abort("dropped")
+        return process(*arguments)
+
+    make_seeing(tmp_path, "qwen3_vl")
+    engine, process, added = make_engine(tmp_path), PictureProcessor.process, threading.Event()
+    monkeypatch.setattr(PictureProcessor, "process", lambda *each: added.wait(60) and drop_and_go_on(*each))
+    dropped, kept = (prepare(tmp_path, engine, asking(picture(seed))) for seed in (0, 1))
+    engine.add("dropped", engine.prepare(dropped))
+    added.set()
+    assert run(engine, kept)[0].tokens and engine.encoder.encoded == 1
 
 
 def test_what_is_wrong_with_a_request_is_named(tmp_path, tiny, monkeypatch):
     make_seeing(tmp_path, "qwen3_vl")
     engine = make_engine(tmp_path)
     for message, words in [
-        (asking(picture(0), text="Is <image> a tag?"), "cannot hold the model's own image tokens"),
         (asking(*[picture(0)] * 65), "may have 64 images"),
         (asking(picture(0, (900, 2))), "200 times as long"),
+        (asking(saved(Image.new("RGB", (4000, 3300)), "WEBP", method=0)), "13,000,000 pixels"),
         (asking(b"\0" * 20_000_001), "larger than 20,000,000 bytes"),
         (asking("data:image/png,raw"), "base64 data URL"),
     ]:
@@ -170,4 +257,7 @@ def test_smolvlm_answers_as_transformers_does(tmp_path):
     )
     assert list(prepare(original, engine, asking(red)).prompt) == list(
         whole(text=text, images=[red]).input_ids[0]
+    )
+    assert list(prepare(original, engine, asking(red, detail="low")).prompt) == list(
+        whole(text=text, images=[red], do_image_splitting=False).input_ids[0]
     )

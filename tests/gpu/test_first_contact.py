@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from aviary.cli.main import app
 from aviary.engine import kv_budget, loading
-from aviary.modeling.vision.pictures import MAX_PIXELS, open_picture
+from aviary.modeling.vision.pictures import MAX_PIXELS, Picture
 from aviary.modeling.vision.tower import Tower
 from tests.support.engines import make_engine, model_file
 from tests.support.seeing import make_seeing
@@ -28,7 +28,7 @@ def test_the_largest_image_and_logprobs_get_their_memory_before_the_cache_does(t
     pixels, encode = [], Tower.encode
 
     def note_size(tower, content):
-        pixels.append(open_picture(content, "").width ** 2)
+        pixels.append(Picture(content).pixels)
         return encode(tower, content)
 
     monkeypatch.setattr(Tower, "encode", note_size)

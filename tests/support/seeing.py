@@ -136,11 +136,14 @@ def data_url(content):
     return "data:image/png;base64," + base64.b64encode(content).decode()
 
 
-def asking(*sources, text="What is this?"):
+def asking(*sources, text="What is this?", **options):
     """A user's message, with pictures, their files or their URLs."""
     files = (saved(each) if isinstance(each, Image.Image) else each for each in sources)
     parts = [
-        {"type": "image_url", "image_url": {"url": each if isinstance(each, str) else data_url(each)}}
+        {
+            "type": "image_url",
+            "image_url": {"url": each if isinstance(each, str) else data_url(each)} | options,
+        }
         for each in files
     ]
     return {"role": "user", "content": [*parts, {"type": "text", "text": text}]}

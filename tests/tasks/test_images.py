@@ -9,7 +9,11 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from tests.support.browser import Explorer, chromium
-from tests.support.seeing import asking, data_url, picture, saved
+from tests.support.engines import model_file
+from tests.support.local import ThreadBackend, serving
+from tests.support.seeing import asking, data_url, make_seeing, picture, saved
+from tests.support.wire import Api
+from tests.tasks.watching import peak_growth
 
 FILE = saved(picture(0))
 GREEDY = {"model": "eye", "temperature": 0}
@@ -56,6 +60,44 @@ def test_every_protocol_and_every_way_to_send_it_shows_the_same_image(service, h
         return messages.count_tokens(model="eye", messages=[*turns, called, shown]).input_tokens
 
     assert after(image) >= after() + 24
+
+
+def test_low_detail_takes_fewer_tokens_and_truncation_counts_images(tmp_path):
+    def count_in_chat(detail):
+        message = asking(picture(0), detail=detail)
+        return api.post("/v1/chat/completions", messages=[message], max_tokens=1)["usage"]["prompt_tokens"]
+
+    make_seeing(tmp_path, "idefics3")
+    with serving(ThreadBackend(model_file(tmp_path, policy={"max_total_tokens": 512}))) as url:
+        api = Api(url, "tiny")
+        assert count_in_chat("low") < count_in_chat("high") == count_in_chat("auto")
+        image = {"type": "input_image", "image_url": data_url(FILE), "detail": "low"}
+        turns = [{"role": "user", "content": [image, {"type": "input_text", "text": "What is this?"}]}]
+        usage = api.post("/v1/responses", input=turns, max_output_tokens=16)["usage"]
+        assert usage["input_tokens"] == count_in_chat("low")
+        image["detail"] = "high"
+        long = {"input": [*turns, {"role": "assistant", "content": "A"}] * 8 + turns, "max_output_tokens": 16}
+        api.post("/v1/responses", 400, **long)
+        assert api.post("/v1/responses", truncation="auto", **long)["usage"]["input_tokens"] <= 512 - 16
+
+
+@pytest.mark.parametrize(("mode", "kind"), [("RGBA", "PNG"), ("RGB", "JPEG")])
+def test_the_largest_image_is_held_once(service, mode, kind):
+    content = saved(Image.new(mode, (7000, 7000), "red"), kind)
+    answer(service, picture(5))
+    with peak_growth(service) as growth:
+        assert answer(service, content) == answer(
+            service, Image.new("RGB", (100, 100), (254 + (kind == "PNG"), 0, 0))
+        )
+    assert growth.megabytes < 250
+    with pytest.raises(openai.BadRequestError, match="cut short"):
+        answer(service, content[: len(content) // 2])
+
+
+def test_an_animation_gets_a_warning(service):
+    content = saved(picture(0), "GIF", save_all=True, append_images=[picture(1)])
+    response = service.api("eye").send("/v1/chat/completions", messages=[asking(content)], max_tokens=1)
+    assert "first frame" in response.headers["x-aviary-warning"]
 
 
 def test_only_listed_hosts_are_asked(service, hosts):

@@ -31,14 +31,19 @@ class ContentPart(Lenient):
     text: str | None = None
     refusal: str | None = None
     image_url: str | dict[str, Any] | None = None
+    detail: str | None = None
     file_id: str | None = None
     file: dict[str, Any] | None = None
 
+    @property
+    def is_low_detail(self) -> bool:
+        """Any other detail gets the checkpoint's own resolution."""
+        return (self.image_url.get("detail") if isinstance(self.image_url, dict) else self.detail) == "low"
+
     def image(self, param: str) -> str:
         """Return its URL, or its upload's."""
-        for place, given in (("image_url", self.image_url), ("file", self.file)):
-            if isinstance(given, dict):
-                leave_out(*(f"content.{place}.{key}" for key in ("detail", "filename") if given.get(key)))
+        if self.file and self.file.get("filename"):
+            leave_out("content.file.filename")
         link = self.image_url.get("url") if isinstance(self.image_url, dict) else self.image_url
         file = self.file or {}
         upload = self.file_id or file.get("file_id")
@@ -58,7 +63,8 @@ def read_content(content: Content | None, param: str) -> dict[str, Any]:
     texts, images = [], {}
     for index, part in enumerate(content):
         if part.type in _IMAGE_PARTS:
-            texts.append(mark := image_mark(source := part.image(f"{param}[{index}]")))
+            source = part.image(f"{param}[{index}]")
+            texts.append(mark := image_mark(source, is_low=part.is_low_detail))
             images[mark] = source
             continue
         if part.type not in ("text", "input_text", "output_text", "refusal"):

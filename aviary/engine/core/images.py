@@ -2,16 +2,17 @@
 
 import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import suppress
 from operator import attrgetter
 from typing import NamedTuple, Protocol
+from weakref import WeakValueDictionary
 
 import numpy as np
 from cachetools import LRUCache
 from numpy.typing import NDArray
 
-from aviary.engine.request import Job
+from aviary.engine.request import Job, PromptImage
 from aviary.errors import AviaryError
 from aviary.modeling.vision.rows import ImageRows
 
@@ -20,7 +21,7 @@ _CACHED_BYTES = 512 << 20
 
 
 class ImageModel(Protocol):
-    def encode(self, content: bytes) -> Features: ...
+    def encode(self, content: bytes, is_low: bool, check: Callable[[], None]) -> Features: ...
 
     def progress(self) -> int: ...
 
@@ -74,12 +75,14 @@ def image_rows(runs: Iterable[tuple[PromptImages | None, int, int]]) -> ImageRow
 
 
 class ImageEncoder:
-    """One image is encoded at a time, on a thread with part of the cores. Requests take turns."""
+    """One image is encoded at a time, on a thread of its own. Requests take turns."""
 
     def __init__(self, model: ImageModel, whole_tokens: int, begin: Callable[[], None]) -> None:
         self.progress, self.sees_ahead, self._model = model.progress, bool(whole_tokens), model
         self._thread = ThreadPoolExecutor(1, "images", begin)
         self._cache: LRUCache[tuple[str, bytes], Features] = LRUCache(_CACHED_BYTES, attrgetter("nbytes"))
+        # A prompt's choices share one copy of its features.
+        self._joined: WeakValueDictionary[tuple[object, ...], Features] = WeakValueDictionary()
         self._caching = threading.Lock()
         self.encoded = 0
         self.finished = threading.Event()
@@ -97,10 +100,15 @@ class ImageEncoder:
         return result
 
     def _go_on(self, job: Job, done: list[Features], result: "Future[PromptImages]") -> None:
-        if result.cancelled():
-            return
+        """Encode the job's next image, and queue again for the one after it."""
+
+        def stop_if_cancelled() -> None:
+            if result.cancelled():
+                raise CancelledError
+
         try:
-            done.append(self._encode(job.cache_scope, *job.images[len(done)][:2]))
+            stop_if_cancelled()
+            done.append(self._encode(job.cache_scope, job.images[len(done)], stop_if_cancelled))
         except Exception as error:  # One request's image must not end the worker.
             known = (
                 error
@@ -115,20 +123,22 @@ class ImageEncoder:
         else:
             self._finish(job, done, result)
 
-    @staticmethod
-    def _finish(job: Job, features: list[Features], result: "Future[PromptImages]") -> None:
+    def _finish(self, job: Job, features: list[Features], result: "Future[PromptImages]") -> None:
         if result.set_running_or_notify_cancel():
+            key = (job.cache_scope, *(image.digest for image in job.images))
+            if (joined := self._joined.get(key)) is None:
+                joined = self._joined[key] = np.concatenate(features)
             try:
-                result.set_result(PromptImages.of(job, np.concatenate(features)))
+                result.set_result(PromptImages.of(job, joined))
             except AviaryError as error:
                 result.set_exception(error)
 
-    def _encode(self, scope: str, content: bytes, digest: bytes) -> Features:
+    def _encode(self, scope: str, image: PromptImage, check: Callable[[], None]) -> Features:
         with self._caching:
-            features = self._cache.get((scope, digest))
+            features = self._cache.get((scope, image.digest))
         if features is None:
-            features = self._model.encode(content)
+            features = self._model.encode(image.content, image.is_low, check)
             self.encoded += 1
             with self._caching, suppress(ValueError):  # Features larger than the whole cache are not kept.
-                self._cache[scope, digest] = features
+                self._cache[scope, image.digest] = features
         return features

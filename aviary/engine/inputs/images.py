@@ -1,18 +1,29 @@
-"""Puts a conversation's images into its prompt."""
+"""Puts a conversation's images into its prompt. Their sizes alone say how many tokens they take."""
 
 import base64
 import binascii
+import re
+import secrets
 import threading
-from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from hashlib import sha256
-from itertools import groupby
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+from cachetools import LRUCache
+
+from aviary.engine.inputs.chat import ChatPrompt
 from aviary.engine.inputs.tokenizer import ModelTokenizer
-from aviary.engine.request import IMAGE_MARK, MAX_IMAGE_BYTES, MAX_IMAGES, Conversation, PromptImage, Tokens
+from aviary.engine.request import (
+    IMAGE_MARK,
+    MAX_IMAGE_BYTES,
+    MAX_IMAGES,
+    Conversation,
+    PromptImage,
+    Tokens,
+    is_low_detail,
+)
 from aviary.errors import InvalidRequest, UnsupportedParameter
 from aviary.extras import missing_extra
 from aviary.modeling.vision.families import Layout, Vision
@@ -21,22 +32,30 @@ if TYPE_CHECKING:
     from aviary.modeling.vision.pictures import PictureProcessor
 
 _REMEMBERED = 1024
+# A request's new images are decoded up to so many pixels before it is accepted. The worker finds damage in
+# the rest, which takes turns and can be stopped.
+_CHECKED_PIXELS = 16_000_000
+_LITERAL = secrets.token_hex(16)  # Goes through the template, before an image token that is a caller's text.
 
 
-class Picture(NamedTuple):
+class MeasuredImage(NamedTuple):
     content: bytes
     digest: bytes
+    is_low: bool
     layout: Layout
+
+
+Images = Mapping[str, MeasuredImage]  # By their marks.
 
 
 class ImageInput:
     def __init__(self, model_id: str, tokenizer: ModelTokenizer, vision: Vision | None) -> None:
         self._model_id, self._tokenizer, self._vision = model_id, tokenizer, vision
-        self._layouts: OrderedDict[bytes, Layout] = OrderedDict()
-        self._decoding = threading.Lock()  # One at a time, since each may take hundreds of megabytes.
+        self._has_more_frames: LRUCache[bytes, bool] = LRUCache(_REMEMBERED)  # Of those that were checked.
+        self._checking = threading.Lock()
 
     @cached_property
-    def _process(self) -> "PictureProcessor":
+    def _processor(self) -> "PictureProcessor":
         from aviary.modeling.vision.pictures import PictureProcessor
 
         assert self._vision
@@ -46,8 +65,20 @@ class ImageInput:
         assert self._vision
         return self._tokenizer.token_text(self._vision.token(role))
 
-    def read(self, conversation: Conversation, param: str) -> tuple[Conversation, dict[str, Picture]]:
-        """Return it as chat templates take it, and its images by their marks."""
+    @cached_property
+    def _reserved(self) -> dict[int, str]:
+        """The tokens that stand for an image, in a template's output or in the prompt."""
+        assert self._vision
+        return {
+            self._vision.token(role): self._name(role) for role in ("image", self._vision.family.placeholder)
+        }
+
+    @cached_property
+    def _reserved_names(self) -> re.Pattern[str]:
+        return re.compile(f"({_LITERAL})?({'|'.join(map(re.escape, self._reserved.values()))})")
+
+    def read(self, conversation: Conversation, param: str) -> tuple[Conversation, Images]:
+        """Return it as chat templates take it, and its images."""
         sources = {
             mark: each
             for message in conversation.messages
@@ -66,60 +97,124 @@ class ImageInput:
         messages = tuple(
             {key: value for key, value in each.items() if key != "images"} for each in conversation.messages
         )
-        roles = (
-            *self._vision.family.around[:1],
-            self._vision.family.placeholder,
-            *self._vision.family.around[1:],
+        family, tools = self._vision.family, conversation.tools
+        shown = replace(
+            conversation,
+            messages=self._mark_literals(messages),
+            tools=tools and replace(tools, functions=self._mark_literals(tools.functions)),
+            answer_schema=self._mark_literals(conversation.answer_schema),
+            image_text="".join(map(self._name, (*family.around[:1], family.placeholder, *family.around[1:]))),
         )
-        shown = replace(conversation, messages=messages, image_text="".join(map(self._name, roles)))
-        return shown, {mark: self._open(source, param) for mark, source in sources.items()}
+        return shown, {
+            mark: self._measure(source, is_low_detail(mark), param) for mark, source in sources.items()
+        }
 
-    def _open(self, source: str | bytes, param: str) -> Picture:
-        assert self._vision
+    def _mark_literals(self, value: Any) -> Any:
+        match value:
+            case str():
+                for name in self._reserved.values():
+                    value = value.replace(name, _LITERAL + name)
+            case dict():
+                return {self._mark_literals(key): self._mark_literals(item) for key, item in value.items()}
+            case list() | tuple():
+                return type(value)(map(self._mark_literals, value))
+        return value
+
+    def _measure(self, source: str | bytes, is_low: bool, param: str) -> MeasuredImage:
+        from aviary.modeling.vision.pictures import Picture  # It needs an extra.
+
         content = source if isinstance(source, bytes) else _read_data_url(source, param)
         if len(content) > MAX_IMAGE_BYTES:
             raise InvalidRequest(
                 f"An image is larger than {MAX_IMAGE_BYTES:,} bytes. Make it smaller.", param=param
             )
-        if not (layout := self._layouts.get(digest := sha256(content).digest())):
-            with self._decoding:
-                layout = self._vision.family.lay_out(
-                    self._vision.config, self._name, self._process(content, param)
-                )
-                self._layouts[digest] = layout
-                if len(self._layouts) > _REMEMBERED:
-                    self._layouts.popitem(last=False)
-        return Picture(content, digest, layout)
-
-    def expand(self, text: str, marks: Sequence[str], pictures: Mapping[str, Picture], param: str) -> str:
-        """Give each image's placeholder in a rendered prompt the tokens that the image takes."""
-        assert self._vision
-        first, *rest = text.split(placeholder := self._name(self._vision.family.placeholder))
-        has_stray = placeholder != self._name("image") and self._name("image") in text
-        if len(rest) != len(marks) or has_stray or not pictures.keys() >= set(marks):
-            raise InvalidRequest(
-                f"The prompt has {len(rest)} of {placeholder} for {len(marks)} images. "
-                "Beside images, the text cannot hold the model's own image tokens, "
-                "and the chat template must write one for each image.",
-                param=param,
-            )
-        return first + "".join(
-            pictures[mark].layout.text + after for mark, after in zip(marks, rest, strict=True)
+        layout = self._processor.lay_out(Picture(content, param), is_low, self._name)
+        return MeasuredImage(
+            content, sha256(sha256(content).digest() + bytes(is_low)).digest(), is_low, layout
         )
 
-    def place(self, tokens: Tokens, pictures: Sequence[Picture]) -> tuple[PromptImage, ...]:
+    def count_tokens(self, chat: ChatPrompt, images: Images) -> int:
+        """Count the tokens that a rendered prompt's images add to it."""
+        layouts = [images[mark].layout for mark in chat.marks if mark in images]
+        encode = self._tokenizer.encode
+        return sum(
+            len(encode(text)) + text.count(self._name("image")) * (run - 1) for text, run, _ in layouts
+        )
+
+    def tokenize(
+        self, chat: ChatPrompt, images: Images, encode: Callable[[str], Tokens], param: str
+    ) -> tuple[Tokens, tuple[PromptImage, ...]]:
+        """Return a rendered prompt's tokens, with each image's in its place, and those places."""
         assert self._vision
-        token, name, placed, taken = self._vision.token("image"), self._name("image"), [], 0
-        positions = [at for at, each in enumerate(tokens) if each == token]
-        for content, digest, (text, grid) in pictures:
-            own, taken = positions[taken : taken + text.count(name)], taken + text.count(name)
-            runs = (
-                [at for _, at in run] for _, run in groupby(enumerate(own), lambda pair: pair[1] - pair[0])
+        text, owners = self._lay_out(chat, images, param)
+        ordered, tokens = [images[mark] for mark in chat.marks], list[int]()
+        runs: list[list[range]] = [[] for _ in ordered]
+        image_token, remaining = self._vision.token("image"), iter(owners)
+        for token in encode(text):
+            if token not in self._reserved:
+                tokens.append(token)
+            elif (owner := next(remaining, None)) is None:
+                tokens += self._spelt_out[token]
+            elif token == image_token:
+                runs[owner].append(range(len(tokens), len(tokens) + ordered[owner].layout.run))
+                tokens += [token] * ordered[owner].layout.run
+            else:
+                tokens.append(token)
+        placed = (
+            PromptImage(each.content, each.digest, tuple(own), each.layout.grid, each.is_low)
+            for each, own in zip(ordered, runs, strict=True)
+        )
+        return tuple(tokens), tuple(placed)
+
+    @cached_property
+    def _spelt_out(self) -> dict[int, Tokens]:
+        """Each reserved token as plain text. Neither half of its name is a special token."""
+        encode = partial(self._tokenizer.encode, add_special_tokens=False)
+        return {token: encode(name[:-1]) + encode(name[-1]) for token, name in self._reserved.items()}
+
+    def _lay_out(self, chat: ChatPrompt, images: Images, param: str) -> tuple[str, list[int | None]]:
+        """Replace each placeholder by its image's layout.
+
+        Also returns, for each reserved token of the result, the number of its image, or None if it is text.
+        """
+        assert self._vision
+        placeholder, found = (
+            self._name(self._vision.family.placeholder),
+            self._reserved_names.findall(chat.text),
+        )
+        if found.count(("", placeholder)) != len(chat.marks) or not images.keys() >= set(chat.marks):
+            raise InvalidRequest(
+                f"The chat template wrote {found.count(('', placeholder))} of {placeholder} for "
+                f"{len(chat.marks)} images. It must write one for each.",
+                param=param,
             )
-            placed.append(
-                PromptImage(content, digest, tuple(range(run[0], run[-1] + 1) for run in runs), grid)
-            )
-        return tuple(placed)
+        marks, owners = enumerate(chat.marks), list[int | None]()
+
+        def expand(match: re.Match[str]) -> str:
+            if match[0] != placeholder:
+                owners.append(None)
+                return match[2]
+            number, mark = next(marks)
+            text = images[mark].layout.text
+            owners.extend([number] * len(self._reserved_names.findall(text)))
+            return text
+
+        return self._reserved_names.sub(expand, chat.text), owners
+
+    def check(self, images: Iterable[PromptImage], param: str) -> tuple[str, ...]:
+        """Refuse a damaged image before an answer begins. Returns warnings."""
+        from aviary.modeling.vision.pictures import Picture
+
+        budget, has_more_frames = _CHECKED_PIXELS, False
+        for image in images:
+            with self._checking:
+                if image.digest not in self._has_more_frames:
+                    if (picture := Picture(image.content, param)).pixels > budget:
+                        continue
+                    budget -= picture.pixels
+                    self._has_more_frames[image.digest] = picture.check()
+                has_more_frames |= self._has_more_frames[image.digest]
+        return ("Only the first frame or page of an image was read.",) if has_more_frames else ()
 
 
 def _read_data_url(url: str, param: str) -> bytes:

@@ -3,6 +3,7 @@
 import secrets
 from bisect import bisect_left
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from aviary.engine.inputs.allowance import fit_allowances
 from aviary.engine.inputs.chat import ChatPrompt
 from aviary.engine.inputs.constraints import Constraints
 from aviary.engine.inputs.embedding_input import FOREIGN_IDS_ADVICE
-from aviary.engine.inputs.images import ImageInput, Picture
+from aviary.engine.inputs.images import ImageInput, Images
 from aviary.engine.inputs.infill import Infill
 from aviary.engine.inputs.tokenizer import ModelTokenizer
 from aviary.engine.inputs.whole import WholeInput
@@ -24,6 +25,7 @@ from aviary.engine.request import (
     Job,
     Prepared,
     Prompt,
+    PromptImage,
     Reasoning,
     Request,
     Sampling,
@@ -81,9 +83,7 @@ class InputProcessor:
             prompt, pictures = own._images.read(prompt, "messages")
             if pictures:
                 chat = own.tokenizer.chat.render(prompt)
-                return own.tokenizer.encode_chat(
-                    own._images.expand(chat.text, chat.marks, pictures, "messages")
-                )
+                return own._images.tokenize(chat, pictures, own.tokenizer.encode_chat, "messages")[0]
         return own.tokenizer.tokenize(prompt, add_special_tokens=add_special_tokens)
 
     def prepare(self, request: Request, limits: Limits) -> Prepared:
@@ -98,23 +98,25 @@ class InputProcessor:
             )
         if self._task != "generate":
             return self._whole.prepare(request, limits, self._tokens)
-        first, prompts, pictures = request.prompts[0], request.prompts, dict[str, Picture]()
+        first, prompts = request.prompts[0], request.prompts
+        pictures: Images = {}
         if isinstance(first, Conversation):
             first, pictures = self._images.read(first, request.param)
         if pictures and (request.keep_last_tokens or request.prompt_logprobs is not None):
             name = "truncate_prompt_tokens" if request.keep_last_tokens else "prompt_logprobs"
             raise UnsupportedParameter(f"{name} does not work with images. Remove it.", param=name)
         tools = request.tools if request.tools and request.tools.mode != "none" else None
-        chat = self._render(first, limits, request) if isinstance(first, Conversation) else None
+        chat = self._render(first, pictures, limits, request) if isinstance(first, Conversation) else None
         bound = self._constraints.bind(request.constraint, tools, chat)
         sampling = self._sampling(request, bound.grammar)
         layout = self.tokenizer.chat.findings.format if chat else None
-        reasoning = None
+        reasoning, images = None, tuple[PromptImage, ...]()
         if chat and layout:
-            text = (
-                self._images.expand(chat.text, chat.marks, pictures, request.param) if pictures else chat.text
-            )
-            prompts, markup = (text,), layout.markup(with_tools=bool(tools))
+            prompts, markup = (chat.text,), layout.markup(with_tools=bool(tools))
+            if pictures:
+                encode = partial(self._tokens, limits=limits, request=request, param=request.param)
+                tokens, images = self._images.tokenize(chat, pictures, encode, request.param)
+                prompts = (tokens,)
             sampling = replace(sampling, shown_tokens=tuple(self.tokenizer.added_tokens_in(markup).values()))
             reasoning = self._reasoning(chat)
         elif request.suffix is not None:
@@ -148,9 +150,7 @@ class InputProcessor:
                 adapter=request.adapter,
                 priority=request.priority,
                 background=request.background,
-                images=self._images.place(tokens, [pictures[mark] for mark in chat.marks])
-                if chat and pictures
-                else (),
+                images=images,
             )
             jobs += [job, *(replace(job, choice=choice) for choice in range(1, request.choices))]
         return Prepared(
@@ -160,9 +160,12 @@ class InputProcessor:
             chat_format=layout,
             begins=chat.begins if chat else "turn",
             ignored=(chat.ignored if chat else ()) + bound.ignored,
+            warnings=self._images.check(images, request.param) if images else (),
         )
 
-    def _render(self, conversation: Conversation, limits: Limits, request: Request) -> ChatPrompt:
+    def _render(
+        self, conversation: Conversation, images: Images, limits: Limits, request: Request
+    ) -> ChatPrompt:
         """With `may_truncate`, the fewest of the oldest exchanges are left out that leave room to answer."""
         render, messages = self.tokenizer.chat.render, conversation.messages
         if not conversation.may_truncate:
@@ -176,10 +179,10 @@ class InputProcessor:
             return render(replace(conversation, messages=standing + messages[start:]))
 
         def fits(start: int) -> bool:
-            text = starting_at(start).text
-            return (
-                len(text) // self.tokenizer.longest_piece <= room and len(self.tokenizer.encode(text)) <= room
-            )
+            chat = starting_at(start)
+            left = room - self._images.count_tokens(chat, images)
+            may_fit = len(chat.text) // self.tokenizer.longest_piece <= left
+            return may_fit and len(self.tokenizer.encode(chat.text)) <= left
 
         return starting_at(starts[0 if fits(0) else bisect_left(starts, True, hi=len(starts) - 1, key=fits)])
 

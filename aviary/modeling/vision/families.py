@@ -1,80 +1,98 @@
 """How each family writes an image into a prompt. It needs no torch."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from math import ceil
 from typing import Any, Literal, NamedTuple
 
 from aviary.modeling.checkpoint import Checkpoint
+from aviary.modeling.vision import sizes
+from aviary.modeling.vision.sizes import Config, Size
 
-Config = Mapping[str, Any]
 Name = Callable[[str], str]  # The text of the token whose id one of the config's keys gives.
 
 
 class Layout(NamedTuple):
-    text: str  # What takes the place of the template's placeholder.
+    text: str  # What takes the place of the template's placeholder. Each image token in it stands for a run.
+    run: int  # The tokens of each.
     grid: tuple[int, int] = (1, 1)
 
 
-def _idefics(config: Config, name: Name, processed: Config) -> Layout:
-    vision, edge = config["vision_config"], "<fake_token_around_image>"
-    tile = name("image") * (vision["image_size"] // vision["patch_size"] // config["scale_factor"]) ** 2
-    rows, columns = (range(1, int(processed[key][0][0]) + 1) for key in ("rows", "cols"))
-    tiles = "".join(
-        "".join(f"{edge}<row_{row}_col_{column}>{tile}" for column in columns) + "\n" for row in rows
-    )
-    return Layout(tiles + "\n" * bool(tiles) + f"{edge}<global-img>{tile}{edge}")
+def _idefics(processor: Any, config: Config, name: Name, size: Size) -> Layout:
+    vision, edge, tile = config["vision_config"], "<fake_token_around_image>", name("image")
+    rows, columns = _count_tiles(size, processor.max_image_size["longest_edge"])
+    tiles = ""
+    if processor.do_image_splitting and rows * columns > 1:
+        for row in range(1, rows + 1):
+            tiles += (
+                "".join(f"{edge}<row_{row}_col_{column}>{tile}" for column in range(1, columns + 1)) + "\n"
+            )
+        tiles += "\n"
+    run = (vision["image_size"] // vision["patch_size"] // config["scale_factor"]) ** 2
+    return Layout(f"{tiles}{edge}<global-img>{tile}{edge}", run)
 
 
-def _qwen(config: Config, name: Name, processed: Config) -> Layout:
-    _, rows, columns = (
-        int(size) // config["vision_config"].get("spatial_merge_size", 2)
-        for size in processed["image_grid_thw"][0]
-    )
-    return Layout(name("image") * (rows * columns), (rows, columns))
+def _count_tiles(size: Size, tile: int) -> tuple[int, int]:
+    """Return the rows and columns. The longer side is stretched to whole tiles, and the other with it."""
+    along, aspect = ceil(max(size) / tile), size.width / size.height
+    if aspect >= 1:
+        return ceil(int(along * tile / aspect) / tile), along
+    return along, ceil(int(along * tile * aspect) / tile)
 
 
-def _gemma3(config: Config, name: Name, _: Config) -> Layout:
+def _qwen(processor: Any, _: Config, name: Name, size: Size) -> Layout:
+    columns, rows = (side // (processor.patch_size * processor.merge_size) for side in size)
+    return Layout(name("image"), rows * columns, (rows, columns))
+
+
+def _gemma3(_processor: Any, config: Config, name: Name, _size: Size) -> Layout:
     return Layout(
-        f"\n\n{name('boi')}{name('image') * config.get('mm_tokens_per_image', 256)}{name('eoi')}\n\n"
+        f"\n\n{name('boi')}{name('image')}{name('eoi')}\n\n", config.get("mm_tokens_per_image", 256)
     )
 
 
-def _gemma4(_: Config, name: Name, processed: Config) -> Layout:
-    return Layout(name("boi") + name("image") * int(processed["num_soft_tokens_per_image"][0]) + name("eoi"))
+def _gemma4(processor: Any, _: Config, name: Name, size: Size) -> Layout:
+    run = size.width * size.height // (processor.patch_size * processor.pooling_kernel_size) ** 2
+    return Layout(name("boi") + name("image") + name("eoi"), run)
 
 
-def _mistral(config: Config, name: Name, processed: Config) -> Layout:
-    rows, columns = (int(size) // _merged_patch(config) for size in processed["image_sizes"][0])
-    return Layout("[IMG_BREAK]".join([name("image") * columns] * rows) + "[IMG_END]")
-
-
-def _merged_patch(config: Config) -> int:
-    return int(config["vision_config"]["patch_size"] * config.get("spatial_merge_size", 2))
+def _mistral(_: Any, config: Config, name: Name, size: Size) -> Layout:
+    columns, rows = (side // sizes.merged_patch(config) for side in size)
+    return Layout("[IMG_BREAK]".join([name("image")] * rows) + "[IMG_END]", columns)
 
 
 @dataclass(frozen=True, slots=True)
 class VisionFamily:
-    lay_out: Callable[[Config, Name, Config], Layout]
+    fit: Callable[[Any, Config, Size, bool], Size]
+    lay_out: Callable[[Any, Config, Name, Size], Layout]  # For the processor, and the size that `fit` gave.
     placeholder: str = "image"  # The token that a chat template writes for an image.
     around: tuple[str, ...] = ()  # And those that it writes before and after that.
-    options: Callable[[Config], Config] = lambda _: {}  # For the image processor.
+    options: Config = field(default_factory=dict)  # For the image processor.
+    low_detail_options: Config = field(default_factory=dict)
     axes: Literal["runs", "interleaved", None] = None  # How RoPE's frequencies go to time, rows and columns.
     sees_ahead: Literal["all", "windowed", None] = (
         None  # The layers in which an image's tokens all see each other.
     )
 
 
-_IDEFICS = VisionFamily(_idefics, options=lambda _: {"return_row_col_info": True})
 _QWEN2, _QWEN3 = (
-    VisionFamily(_qwen, around=("vision_start", "vision_end"), axes=axes) for axes in ("runs", "interleaved")
+    VisionFamily(sizes.fit_qwen, _qwen, around=("vision_start", "vision_end"), axes=axes)
+    for axes in ("runs", "interleaved")
 )
 _FAMILIES = {
-    **dict.fromkeys(("idefics3", "smolvlm"), _IDEFICS),
+    **dict.fromkeys(("idefics3", "smolvlm"), VisionFamily(sizes.fit_idefics, _idefics)),
     **dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), _QWEN2),
     **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), _QWEN3),
-    "gemma3": VisionFamily(_gemma3, "boi", options=lambda _: {"do_pan_and_scan": False}, sees_ahead="all"),
-    "gemma4": VisionFamily(_gemma4, sees_ahead="windowed"),
-    "mistral3": VisionFamily(_mistral, options=lambda config: {"patch_size": _merged_patch(config)}),
+    "gemma3": VisionFamily(
+        sizes.fit_fixed, _gemma3, "boi", options={"do_pan_and_scan": False}, sees_ahead="all"
+    ),
+    "gemma4": VisionFamily(
+        sizes.fit_gemma4,
+        _gemma4,
+        low_detail_options={"max_soft_tokens": sizes.GEMMA4_LOW_TOKENS},
+        sees_ahead="windowed",
+    ),
+    "mistral3": VisionFamily(sizes.fit_mistral, _mistral),
 }
 _GEMMA_TOKENS = 1120  # The most that an image can take.
 

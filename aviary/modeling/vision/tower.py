@@ -2,6 +2,7 @@
 
 import io
 import math
+from collections.abc import Callable
 from inspect import signature
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from aviary.modeling.pretrained.loading import explaining
 from aviary.modeling.unread import OTHER_SENSES
 from aviary.modeling.vision.families import Vision
 from aviary.modeling.vision.layers import move_to_kernels
-from aviary.modeling.vision.pictures import MAX_PIXELS, PictureProcessor
+from aviary.modeling.vision.pictures import MAX_PIXELS, Picture, PictureProcessor
 
 _FAST_BFLOAT16 = ("amx", "avx512")  # On other CPUs, torch multiplies float32 faster.
 
@@ -45,6 +46,7 @@ class Tower:
         self._model, self._device = model.model.requires_grad_(False).to(device), device
         self._arguments = signature(self._model.get_image_features).parameters
         self._layers_run = 0
+        self._check: Callable[[], None] = lambda: None
         layers = [each for each in self._model.modules() if isinstance(each, GradientCheckpointingLayer)]
         for layer in layers:
             layer.register_forward_pre_hook(self._before_layer)
@@ -66,13 +68,17 @@ class Tower:
 
     def _before_layer(self, *_: object) -> None:
         self._layers_run += 1
+        self._check()
 
     @torch.inference_mode()
-    def encode(self, content: bytes) -> NDArray[np.float32]:
-        """Return [token, depth, hidden] features."""
+    def encode(
+        self, content: bytes, is_low: bool = False, check: Callable[[], None] = lambda: None
+    ) -> NDArray[np.float32]:
+        """Return [token, depth, hidden] features. `check` runs before each layer, and may raise to stop."""
+        self._check = check
         given = (
             (name, torch.as_tensor(np.asarray(value)))
-            for name, value in self._processor(content).items()
+            for name, value in self._processor.process(Picture(content), is_low).items()
             if name in self._arguments
         )
         inputs = {
@@ -108,6 +114,7 @@ def _load_without_text(folder: Path, dtype: str) -> Any:
             folder,
             config=config,
             dtype=dtype,
+            key_mapping={r"^model\.language_model\.visual\.": "model.visual."},  # As some fine-tunes save it.
             ignore_mismatched_sizes=True,
             output_loading_info=True,
             local_files_only=True,
