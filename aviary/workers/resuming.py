@@ -206,6 +206,8 @@ class ResumingRun(ABC):
             index: replace(self.prepared.jobs[index], generated=tuple(tokens))
             for index, tokens in self._generated.items()
         }
+        if isinstance(self._work, Request) and self._work.recording:  # A replica does not send it back.
+            jobs = {index: replace(job, recording=self._work.recording) for index, job in jobs.items()}
         return Resume(fold(jobs), self._weights, suspect=self._losses.is_suspect)
 
 

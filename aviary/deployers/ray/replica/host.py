@@ -27,7 +27,12 @@ class _ToRouter:
         self._started: set[int] = set()
 
     def accept(self, weights: str, prepared: Prepared | None) -> None:
-        jobs = fold(dict(enumerate(prepared.jobs))) if prepared else []
+        # The router has a recording already, and it may be large.
+        sent = (
+            replace(job, recording=None) if job.recording else job
+            for job in (prepared.jobs if prepared else ())
+        )
+        jobs = fold(dict(enumerate(sent)))
         self._outbox.channel.send(
             Accepted(self._ticket, weights, prepared and replace(prepared, jobs=()), jobs)
         )
