@@ -6,6 +6,7 @@ output is written the parts go, and `job.json` notes how the job ended.
 
 import hashlib
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
@@ -19,7 +20,7 @@ from aviary.rows.journal import Journal
 from aviary.storage.checksums import add_checksum, file_checksum, verify_checksum_if_any
 from aviary.storage.store import Damaged, StorageError
 from aviary.weights.fetch import fetch, fetch_adapters
-from aviary.weights.snapshot import ADAPTER, MODEL, Layout, fingerprint, metadata_names
+from aviary.weights.snapshot import ADAPTER, GGUF_INDEX, MODEL, Layout, fingerprint, metadata_names
 
 VERSION = 2
 
@@ -44,13 +45,23 @@ def describe_model(config: ModelConfig) -> dict[str, Any]:
 
 def _identify(source: str, folder: Path, layout: Layout) -> str:
     """Return a text that changes whenever the checkpoint does."""
-    if folder != Path(source).expanduser():
+    if folder != Path(source).expanduser() and not (folder / GGUF_INDEX).is_file():
         return folder.name  # A downloaded checkpoint's folder is named after its revision.
     digest = hashlib.sha256(fingerprint(folder, layout).encode())
     files = [path for pattern in ("*", "*/*") for path in folder.glob(pattern) if path.is_file()]
     for name in metadata_names(sorted(str(path.relative_to(folder)) for path in files), layout):
         digest.update(name.encode() + (folder / name).read_bytes())  # The tokenizer and the template.
     return digest.hexdigest()[:16]
+
+
+def first_version_names(config: ModelConfig) -> dict[str, str]:
+    """Map what a record of version 1 calls a GGUF file's weights, to what they are called now."""
+    folder = fetch(config.engine_config, weights=False)
+    if not (folder / GGUF_INDEX).is_file():
+        return {}
+    files = [link.readlink() for link in sorted(folder.glob("*.gguf"), key=lambda link: int(link.stem))]
+    stamps = repr([(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files])
+    return {hashlib.sha256(stamps.encode()).hexdigest()[:16]: _identify("", folder, MODEL)}
 
 
 class _Output(msgspec.Struct):
@@ -72,7 +83,15 @@ class _Record(msgspec.Struct, forbid_unknown_fields=True):
 class JobCheckpoint:
     """Decides whether a job is new, resumes or has finished, and keeps it from replacing others' results."""
 
-    def __init__(self, output: Location, settings: dict[str, Any], *, restart: bool, overwrite: bool) -> None:
+    def __init__(
+        self,
+        output: Location,
+        settings: dict[str, Any],
+        *,
+        restart: bool,
+        overwrite: bool,
+        renamed: Mapping[str, str] | None = None,
+    ) -> None:
         self._output, self._store, self._overwrite = output, output.store, overwrite
         self._record_name = f".{output.stored_as}.resume/job.json"
         self._parts = f".{output.stored_as}.resume/parts"
@@ -80,6 +99,8 @@ class JobCheckpoint:
         self._resumes = False
         self.ending: _Output | None = None  # If this very job has finished, and its output is intact.
         saved = self._read_record(may_discard=restart)
+        if saved and saved.version == 1 and renamed and saved.settings.get("weights") in renamed:
+            saved.settings["weights"] = renamed[saved.settings["weights"]]
         if saved and restart:
             self._record.replaces = [*saved.replaces, *filter(None, [saved.ending])]
         elif saved and saved.ending:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from filelock import FileLock, Timeout
 
-from aviary.batch.checkpoint import JobCheckpoint, describe_model
+from aviary.batch.checkpoint import JobCheckpoint, describe_model, first_version_names
 from aviary.batch.files.columns import DEFAULT_COLUMNS
 from aviary.batch.files.layouts import Layout
 from aviary.batch.files.location import Location
@@ -90,7 +90,13 @@ def run_job(job: BatchJob, watcher: Watcher) -> Progress:
         settings |= describe_model(config) | {
             f"parameter {name}": value for name, value in job.parameters.items()
         }
-        checkpoint = JobCheckpoint(output, settings, restart=job.restart, overwrite=job.overwrite)
+        checkpoint = JobCheckpoint(
+            output,
+            settings,
+            restart=job.restart,
+            overwrite=job.overwrite,
+            renamed=first_version_names(config),
+        )
         if ending := checkpoint.ending:
             watcher.note("This job has already finished. Add --restart to run it again.")
             return Progress(rows=total, saved_rows=total, failed_rows=ending.failed_rows, resumed_rows=total)

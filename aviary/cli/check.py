@@ -120,6 +120,8 @@ def _check_fit(
     for version in preflight.versions:
         footprint = version.footprint
         assert footprint
+        if footprint.missing_extra:
+            raise SetupError(f"{version.config.model_id}: {footprint.missing_extra}")
         chat = _describe_chat(version.config) if footprint.task == "chat" else None
         models[version.config.model_id] |= _describe_footprint(footprint) | {"chat": chat}
     return preflight.notes
@@ -143,7 +145,9 @@ def _read_config_alone(config: ModelConfig) -> dict[str, Any]:
             checkpoint = Checkpoint(fetch_config(config.engine_config))
             found |= {"weight_format": checkpoint.weight_format}
             found |= {"path": name_path(checkpoint)[1]}
-            return _describe_footprint(estimate_footprint(config, checkpoint.folder))
+            footprint = estimate_footprint(config, checkpoint.folder)
+            missing = {"error": footprint.missing_extra} if footprint.missing_extra else {}
+            return _describe_footprint(footprint) | missing
         except SetupError as error:
             return found | {"error": str(error)}
 

@@ -1,6 +1,6 @@
 """The models that a service starts with: those that the command names, and those that its state kept."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from aviary.cli.console import note
@@ -12,6 +12,7 @@ from aviary.service.control import StartModels
 from aviary.service.models.kept import KeptModels
 from aviary.service.models.models import Applied
 from aviary.service.models.names import check_names
+from aviary.weights.fetch import Commits
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,8 +28,9 @@ class FirstModels:
 
     def check(self, capacity: Capacity) -> StartModels:
         """Check the models against the room that there is, and return the command that starts them."""
+        commits = {model: self.kept.commits.get(model, {}) for model in self.kept.serving}
         try:
-            preflight = check_models(self.configs, capacity, strict=False)
+            preflight = check_models(self.configs, capacity, (), commits, strict=False)
             checked = preflight.versions
         except SetupError:
             if not self.kept.serving:
@@ -36,7 +38,7 @@ class FirstModels:
             preflight = check_models(self.named, capacity, strict=False)
             checked = list(preflight.versions)
             for config in reversed(self.kept.serving.values()):  # The most recently applied get room first.
-                _bring_back(config, capacity, preflight)
+                _bring_back(config, capacity, preflight, commits)
             if not preflight.versions:
                 raise
         check_names(preflight.versions[: len(self.named)], preflight.versions[len(self.named) :])
@@ -61,13 +63,15 @@ class FirstModels:
             )
 
 
-def _bring_back(config: ModelConfig, capacity: Capacity, preflight: Preflight) -> None:
+def _bring_back(
+    config: ModelConfig, capacity: Capacity, preflight: Preflight, commits: Mapping[str, Commits]
+) -> None:
     """Add a kept model to the preflight: as it was, or else on demand, so that callers get the cause."""
     try:
-        found = check_models([config], capacity, preflight.versions, strict=False)
+        found = check_models([config], capacity, preflight.versions, commits, strict=False)
     except SetupError as error:
         try:
-            found = check_models([config.as_on_demand()], capacity, preflight.versions, strict=False)
+            found = check_models([config.as_on_demand()], capacity, preflight.versions, commits, strict=False)
         except SetupError:
             return preflight.notes.append(f"{config.model_id} is left out. {error}")
         found.notes[:] = [f"{config.model_id} is tried again at its first request. {error}"]

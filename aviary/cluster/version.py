@@ -6,6 +6,7 @@ from pathlib import Path
 from aviary.cluster.placement import Demand
 from aviary.config.schema import ModelConfig
 from aviary.engine.footprint import Footprint, at_commits
+from aviary.weights.fetch import Commits
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -21,15 +22,17 @@ class ModelVersion:
     def embeds(self) -> bool:
         return self.footprint is not None and self.footprint.task == "embed"
 
+    @property
+    def commits(self) -> Commits:
+        return self.footprint.commits if self.footprint else {}
+
     def with_config(self, config: ModelConfig) -> "ModelVersion":
         """Return the same weights under settings that its workers do not read."""
         return replace(self, config=config)
 
     def pinned(self) -> "ModelVersion":
         """Return the version for its workers, whose config names the commits that were found at its apply."""
-        return (
-            replace(self, config=at_commits(self.config, self.footprint.commits)) if self.footprint else self
-        )
+        return replace(self, config=at_commits(self.config, self.commits))
 
     def demand(self, replicas: int | None = None) -> Demand:
         """By default, of the replicas that it starts with."""

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -122,7 +123,12 @@ def _expand(argument: str) -> Iterator[LoadedFile]:
 
 
 def _is_gguf(path: Path) -> bool:
-    return path.suffix.lower() == ".gguf" and path.is_file()
+    """Know one by its name, or by its first bytes, since Ollama stores them under their hashes."""
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return path.suffix.lower() == ".gguf" or file.read(4) == b"GGUF"
+    return False
 
 
 def _model_files(folder: Path) -> Iterator[Path]:

@@ -19,7 +19,6 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
     build_hf_headers,
     hf_raise_for_status,
     http_backoff,
-    validate_repo_id,
 )
 from huggingface_hub.utils.tqdm import tqdm
 
@@ -151,7 +150,10 @@ def _bar_class(advance: Advance) -> type[tqdm]:
 class _Repository:
     def __init__(self, name: str, revision: str | None, layout: Layout) -> None:
         self._name, self._revision, self._layout = name, revision or "main", layout
-        self._cache = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=name, repo_type="model")
+        try:
+            self._cache = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=name, repo_type="model")
+        except errors.HFValidationError as error:
+            raise SetupError(_explain_refusal(error, name, revision) or str(error)) from None
         # The library reads this once, at import, and a model file may have set it since.
         self._api = HfApi(endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None)
 
@@ -205,7 +207,6 @@ class _Repository:
 
     def wait_for_hub(self, *, has_a_copy: bool) -> None:
         """Raise unless the Hub has the revision. `snapshot_download` asks with no timeout, and only once."""
-        validate_repo_id(self._name)
         response = http_backoff(
             "GET",
             f"{self._api.endpoint}/api/models/{self._name}/revision/{quote(self._revision, safe='')}",

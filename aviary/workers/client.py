@@ -85,7 +85,7 @@ class EngineClient:
         self.last_used = 0.0
         self._holders, self._is_paused = 0, False
         self._admission, self._recent = ReplicaAdmission(self.bounds), RecentStreams()
-        self._tokenizing = Tokenizing(version.config, owns_process=owns_process)
+        self._tokenizing = Tokenizing(version.pinned().config, owns_process=owns_process)
         has_prefill = version.config.scaling_config.prefill
         self._prefill = PrefillGroups(version, launcher, self._tokenizing) if has_prefill else None
         self._supervisor = Supervisor(

@@ -93,7 +93,7 @@ class FakeDeployer(EmbeddedDeployer):
 
     room = 100
 
-    async def preflight(self, configs, running, credentials):
+    async def preflight(self, configs, running, credentials, commits):
         return Preflight(list(map(fake_version, configs)), [])
 
     async def has_room(self, demands):

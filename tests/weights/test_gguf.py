@@ -1,15 +1,22 @@
 """GGUF files, as llama.cpp's tools write them."""
 
+import json
+import os
+from hashlib import sha256
+
 import gguf
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from aviary.batch.checkpoint import JobCheckpoint, describe_model, first_version_names
+from aviary.batch.files.location import Location
 from aviary.config.loader import load_models
 from aviary.engine.request import Conversation
 from aviary.errors import SetupError
 from aviary.kernels.native import NativeKernels
 from aviary.kernels.reference.kernels import ReferenceKernels
+from aviary.rows.journal import Finished, Usage
 from aviary.weights.fetch import fetch
 from aviary.weights.snapshot import fingerprint
 from tests.support.checkpoints import make_tiny
@@ -175,3 +182,35 @@ def test_a_real_q4_k_m_file_answers(smol, tmp_path):
             service.client().chat.completions.create(model="smol", messages=question, temperature=0).choices
         )
     assert ("Paris" in choice.message.content, choice.finish_reason) == (True, "stop")
+
+
+def test_a_file_with_no_ending_is_known_by_its_first_bytes(tiny, tmp_path):
+    """Ollama stores its files so."""
+    assert_matches(open_gguf(write_gguf(tiny, tmp_path / "sha256-0a1b")), tiny)
+
+
+def test_a_batch_resumes_on_the_same_weights_whenever_they_were_written(tiny, other_tiny, tmp_path):
+    def open_journal():
+        [config] = load_models([str(path)])
+        options = {"restart": False, "overwrite": False, "renamed": first_version_names(config)}
+        return JobCheckpoint(output, describe_model(config), **options).open_journal()
+
+    path, output = write_gguf(tiny, tmp_path / "model.gguf"), Location(str(tmp_path / "out.jsonl"))
+    (journal := open_journal()).add(Finished(0, False, Usage(), "0"))
+    journal.save()
+    times = path.stat().st_atime_ns, path.stat().st_mtime_ns
+    path.touch()
+    assert open_journal().rows == 1
+
+    os.utime(path, ns=times)
+    earlier = sha256(repr([(str(path), path.stat().st_size, times[1])]).encode()).hexdigest()[:16]
+    settings = describe_model(load_models([str(path)])[0]) | {"weights": earlier}
+    record = tmp_path / ".out.jsonl.resume/job.json"
+    current = record.read_bytes()
+    record.write_text(json.dumps({"version": 1, "settings": settings}))
+    assert open_journal().rows == 1
+
+    record.write_bytes(current)
+    os.utime(write_gguf(other_tiny, path), ns=times)
+    with pytest.raises(SetupError, match="changed since it began: weights"):
+        open_journal()

@@ -8,10 +8,18 @@ import torch
 from huggingface_hub import constants, scan_cache_dir
 from safetensors.torch import load_file
 
+from aviary.cluster.version import ModelVersion
+from aviary.config.schema import ModelConfig
+from aviary.engine.footprint import estimate_footprint
 from aviary.errors import SetupError
 from aviary.weights.hub import fetch_from_hub
+from aviary.workers.client import EngineClient
+from aviary.workers.launchers.thread import ThreadLauncher
+from tests.support.adapters import make_adapter
+from tests.support.engines import model_file
 from tests.support.ggufs import write_gguf
 from tests.support.hub import COMMIT, OLD_COMMIT, running_hub, use_hub
+from tests.support.local import shared_loop
 from tests.support.service import Service
 
 
@@ -199,3 +207,58 @@ def test_a_gguf_file_is_named_by_its_quantization_and_then_needs_no_hub(service,
     hub.trouble = (500, b"")
     service.start("acme/gated:bf16", flags=["--embedded"])
     assert service.api("acme/gated:bf16").complete("owl", max_tokens=1)["usage"]["completion_tokens"] == 1
+
+
+def test_a_version_holds_its_commits_on_a_node_that_fetches_after_the_branch_has_moved(
+    tiny, other_tiny, tmp_path, monkeypatch
+):
+    repos = [shutil.copytree(each, tmp_path / name) for each, name in ((tiny, "new"), (other_tiny, "old"))]
+    for seed, repo in enumerate(repos):
+        make_adapter(repo, tiny, seed=seed)
+    file = model_file(
+        "acme/gated",
+        lora_adapters=[{"model_id": "acme/gated-adapter"}],
+        speculation={"method": "draft", "model_id": "acme/gated-draft"},
+    )
+    with running_hub(*repos) as hub:
+        hub.main = OLD_COMMIT
+        use_hub(hub, tmp_path / "head", monkeypatch)
+        config = ModelConfig.model_validate(file)
+        version = ModelVersion(config=config, footprint=estimate_footprint(config))
+        hub.main = COMMIT
+        use_hub(hub, tmp_path / "node", monkeypatch)
+
+        async def start_replica():
+            client = EngineClient(version, ThreadLauncher, owns_process=False)
+            await client.wait_ready()
+            await client.close()
+
+        shared_loop().call(start_replica())
+        snapshots = sorted((tmp_path / "node").glob("*/snapshots/*"))
+        assert [each.name for each in snapshots] == [OLD_COMMIT] * 3
+        assert all(any(each.glob("*.safetensors")) for each in snapshots)
+        assert estimate_footprint(config, commits=version.footprint.commits).revision == OLD_COMMIT
+        assert estimate_footprint(config).revision == COMMIT
+
+
+def test_a_restart_and_a_rollback_go_back_to_the_commits_that_were_applied(service, hub, tmp_path):
+    def revision_on_a_new_node():
+        shutil.rmtree(tmp_path / "hf", ignore_errors=True)
+        return service.model("acme/gated")["revision"]
+
+    service.env["HF_TOKEN"], hub.main = "hf_right", OLD_COMMIT
+    file = {"engine_config": {"model_id": "acme/gated"}, "deployment_config": {"on_demand": True}}
+    with service.start(file, flags=["--embedded"]):
+        assert revision_on_a_new_node() == OLD_COMMIT
+        hub.main = COMMIT
+        service.apply(file, flags=["--force"])
+        assert revision_on_a_new_node() == COMMIT
+        service.command("rollback", "acme/gated")
+        assert revision_on_a_new_node() == OLD_COMMIT
+    with service.start(flags=["--embedded"]):
+        assert revision_on_a_new_node() == OLD_COMMIT
+
+
+def test_a_name_that_no_repository_can_have_is_one_message():
+    with pytest.raises(SetupError, match="neither a folder nor a model on the Hub"):
+        fetch_from_hub("鳥", None, weights=False, progress=print)

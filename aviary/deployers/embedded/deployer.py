@@ -17,6 +17,7 @@ from aviary.errors import SetupError, Unavailable, WeightsGone
 from aviary.service.core import Service
 from aviary.service.models.preflight import check_in_subprocess
 from aviary.service.models.table import ModelEntry, ModelTable
+from aviary.weights.fetch import Commits
 from aviary.workers.admission import Admission
 from aviary.workers.client import EngineClient
 from aviary.workers.launchers.processes import ProcessLauncher, keys_for_serve
@@ -51,11 +52,15 @@ class EmbeddedDeployer:
         service.deploy_with(self)
 
     async def preflight(
-        self, configs: Sequence[ModelConfig], running: Sequence[ModelVersion], credentials: Mapping[str, str]
+        self,
+        configs: Sequence[ModelConfig],
+        running: Sequence[ModelVersion],
+        credentials: Mapping[str, str],
+        commits: Mapping[str, Commits],
     ) -> Preflight:
         refuse_cluster_keys(configs)
         capacity = await asyncio.to_thread(capacity_with, self.table.versions)
-        return await check_in_subprocess(configs, capacity, running, credentials)
+        return await check_in_subprocess(configs, capacity, running, credentials, commits)
 
     async def has_room(self, demands: Sequence[Demand]) -> bool:
         [node] = (await asyncio.to_thread(without_ray)).nodes

@@ -8,6 +8,7 @@ from aviary.cluster.preflight import Preflight
 from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
 from aviary.service.models.table import ModelTable
+from aviary.weights.fetch import Commits
 
 
 class Deployer(Protocol):
@@ -16,7 +17,11 @@ class Deployer(Protocol):
     table: ModelTable
 
     async def preflight(
-        self, configs: Sequence[ModelConfig], running: Sequence[ModelVersion], credentials: Mapping[str, str]
+        self,
+        configs: Sequence[ModelConfig],
+        running: Sequence[ModelVersion],
+        credentials: Mapping[str, str],
+        commits: Mapping[str, Commits],
     ) -> Preflight:
         """Check that models can run beside those that they do not replace, and make a version of each."""
 

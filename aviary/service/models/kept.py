@@ -10,6 +10,7 @@ from aviary.config.schema import ModelConfig
 from aviary.errors import SetupError
 from aviary.service.documents import FIRST_FOLDER, FOLDER, MARKERS, Content, DocumentFile
 from aviary.storage.store import Store
+from aviary.weights.fetch import Commits
 
 DEFAULT_NAME = "port-8000"
 _PREFIX, _SUFFIX, _FIRST_VERSION = "models.", ".json", "models.json"
@@ -18,6 +19,9 @@ _PREFIX, _SUFFIX, _FIRST_VERSION = "models.", ".json", "models.json"
 class KeptModels(Content):
     serving: dict[str, ModelConfig] = Field(default_factory=dict)  # The most recently applied come last.
     before: dict[str, ModelConfig] = Field(default_factory=dict)  # For a rollback.
+    # The Hub commits that each of those versions found when it was applied.
+    commits: dict[str, dict[str, str]] = Field(default_factory=dict)
+    commits_before: dict[str, dict[str, str]] = Field(default_factory=dict)
     # Each model's last apply to a running service. The other services of its name repeat that.
     apply_ids: dict[str, str] = Field(default_factory=dict)
     on_demand: bool = False
@@ -30,18 +34,28 @@ class KeptModels(Content):
             config["engine_config"].setdefault("runner", "torch")
         return super().from_first_version(data)
 
-    def with_model(self, config: ModelConfig, apply_id: str | None = None) -> Self:
-        model, before = config.model_id, self.before
-        if (old := self.serving.get(model)) and old.model_dump() != config.model_dump():
-            before = before | {model: old}
+    def with_model(self, config: ModelConfig, commits: Commits, apply_id: str | None = None) -> Self:
+        model, kept = config.model_id, self
+        old, old_commits = self.serving.get(model), self.commits.get(model, {})
+        has_moved = any(commits.get(source, commit) != commit for source, commit in old_commits.items())
+        if old and (has_moved or old.model_dump() != config.model_dump()):
+            kept = self.changed(
+                before=self.before | {model: old}, commits_before=self.commits_before | {model: old_commits}
+            )
         others = {name: each for name, each in self.serving.items() if name != model}
         apply_ids = self.apply_ids | ({model: apply_id} if apply_id else {})
-        return self.changed(serving=others | {model: config}, before=before, apply_ids=apply_ids)
+        return kept.changed(
+            serving=others | {model: config},
+            commits=self.commits | {model: dict(commits)},
+            apply_ids=apply_ids,
+        )
 
     def without(self, models: Collection[str]) -> Self:
         parts: dict[str, dict[str, Any]] = {
             "serving": self.serving,
             "before": self.before,
+            "commits": self.commits,
+            "commits_before": self.commits_before,
             "apply_ids": self.apply_ids,
         }
         return self.changed(

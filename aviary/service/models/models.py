@@ -67,11 +67,14 @@ class Models:
         before, applied = self.document.content, Applied()
         await asyncio.gather(*(self._apply_one(version, applied, force=False) for version in versions))
         configs = [config for model, config in kept.serving.items() if model not in applied.errors]
+        commits = kept.commits | {each.config.model_id: each.commits for each in versions if each.footprint}
 
         def merge(stored: KeptModels) -> KeptModels:
-            stored = stored.changed(before=kept.before | stored.before)
+            stored = stored.changed(
+                before=kept.before | stored.before, commits_before=kept.commits_before | stored.commits_before
+            )
             for config in configs:
-                stored = stored.with_model(config)
+                stored = stored.with_model(config, commits.get(config.model_id, {}))
             return stored.changed(on_demand=kept.on_demand, key_file=kept.key_file)
 
         if applied.outcomes or not applied.errors:
@@ -102,7 +105,7 @@ class Models:
             configs = [config.as_on_demand() for config in configs]
         unlisted = sorted({*self.known} - {config.model_id for config in configs})
         leaving = unlisted if prune else []
-        preflight = await self._deployer.preflight(configs, self._running_but(leaving), credentials)
+        preflight = await self._deployer.preflight(configs, self._running_but(leaving), credentials, {})
         if dry_run:
             self._check(preflight.versions, leaving)
             configs = [version.config for version in preflight.versions]
@@ -128,11 +131,13 @@ class Models:
 
         async def apply_and_keep(version: ModelVersion) -> None:
             model, entries = version.config.model_id, self._table.entries
-            old = entries[model].version.config if model in entries else None
+            old = entries[model].version if model in entries else None
             outcome = await self._apply_one(version, applied, force=force)
             if outcome and outcome != "unchanged":
-                self._audit_apply(actor, action, outcome, old, version.config)
-                await self._keep(version.config, old, applied)
+                self._audit_apply(actor, action, outcome, old.config if old else None, version.config)
+                if old and outcome != "rolled over":
+                    version = old.with_config(version.config)  # Its workers, and so its commits, stay.
+                await self._keep(version, old, applied)
 
         if leaving and await self._are_in_the_way(leaving, versions):
             await self._remove_all(leaving, actor, applied)
@@ -153,10 +158,14 @@ class Models:
         return applied
 
     async def roll_back(self, model: str, actor: str, credentials: Mapping[str, str]) -> Applied:
-        if not (config := self.document.content.before.get(model)):
+        kept = self.document.content
+        if not (config := kept.before.get(model)):
             raise SetupError(f"{model} has had no other version. Use `aviary apply` to give it one.")
-        preflight = await self._deployer.preflight([config], self._table.versions, credentials)
-        applied = await self.apply(preflight.versions, actor, action="model.rollback")
+        preflight = await self._deployer.preflight(
+            [config], self._table.versions, credentials, kept.commits_before
+        )
+        has_moved = preflight.versions[0].commits != kept.commits.get(model, {})
+        applied = await self.apply(preflight.versions, actor, force=has_moved, action="model.rollback")
         applied.notes = preflight.notes
         return applied
 
@@ -177,8 +186,11 @@ class Models:
                 continue
             try:
                 configs = [now.serving[model]]
-                [version] = (await self._deployer.preflight(configs, self._table.versions, {})).versions
-                was_forced = configs == [before.serving.get(model)]
+                [version] = (
+                    await self._deployer.preflight(configs, self._table.versions, {}, now.commits)
+                ).versions
+                has_moved = before.commits.get(model, version.commits) != version.commits
+                was_forced = has_moved or configs == [before.serving.get(model)]
                 await self._rollouts.apply(
                     replace(version, trace_folder=self._trace_folder), force=was_forced
                 )
@@ -214,13 +226,17 @@ class Models:
             applied.errors[model] = str(error)
         return applied.outcomes.get(model)
 
-    async def _keep(self, config: ModelConfig, old: ModelConfig | None, applied: Applied) -> None:
+    async def _keep(self, version: ModelVersion, old: ModelVersion | None, applied: Applied) -> None:
         self._own_apply_ids.add(apply_id := secrets.token_hex(8))
 
         def add(kept: KeptModels) -> KeptModels:
             # A list that is held in memory does not outlast its coordinator, as the running version does.
-            known = kept.with_model(old) if old and config.model_id not in kept.serving else kept
-            return known.with_model(config, apply_id)
+            known = (
+                kept.with_model(old.config, old.commits)
+                if old and old.config.model_id not in kept.serving
+                else kept
+            )
+            return known.with_model(version.config, version.commits, apply_id)
 
         try:
             await self.document.change_at_once(add)

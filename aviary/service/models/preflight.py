@@ -13,6 +13,7 @@ from aviary.cluster.preflight import Preflight, check_models
 from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
 from aviary.errors import AviaryError
+from aviary.weights.fetch import Commits
 
 
 async def check_in_subprocess(
@@ -20,9 +21,10 @@ async def check_in_subprocess(
     capacity: Capacity,
     running: Sequence[ModelVersion],
     credentials: Mapping[str, str],
+    commits: Mapping[str, Commits],
 ) -> Preflight:
     """Run `check_models`, with these credentials over the service's own."""
-    answer = await asyncio.to_thread(_ask, pickle.dumps((configs, capacity, running, credentials)))
+    answer = await asyncio.to_thread(_ask, pickle.dumps((configs, capacity, running, credentials, commits)))
     if not answer:
         raise AviaryError("The check of the models failed. The service's log has the cause.")
     outcome: Preflight | AviaryError = pickle.loads(answer)
@@ -43,10 +45,10 @@ def _ask(question: bytes) -> bytes:
 def _answer() -> None:
     with os.fdopen(os.dup(1), "wb") as output:
         os.dup2(2, 1)  # Whatever a library prints must not get into the answer.
-        configs, capacity, running, credentials = pickle.load(sys.stdin.buffer)
+        configs, capacity, running, credentials, commits = pickle.load(sys.stdin.buffer)
         adopt_credentials(credentials)
         try:
-            pickle.dump(check_models(configs, capacity, running), output)
+            pickle.dump(check_models(configs, capacity, running, commits), output)
         except AviaryError as error:
             pickle.dump(error, output)
 

@@ -25,6 +25,7 @@ from aviary.deployers.ray.uplink import find_coordinator
 from aviary.errors import SetupError
 from aviary.service.core import Service
 from aviary.service.models.preflight import check_in_subprocess
+from aviary.weights.fetch import Commits
 
 _LAST_ANSWER_S = 0.5  # For the router that passed on a shutdown to answer it.
 
@@ -39,10 +40,14 @@ class RayDeployer:
         service.deploy_with(self)
 
     async def preflight(
-        self, configs: Sequence[ModelConfig], running: Sequence[ModelVersion], credentials: Mapping[str, str]
+        self,
+        configs: Sequence[ModelConfig],
+        running: Sequence[ModelVersion],
+        credentials: Mapping[str, str],
+        commits: Mapping[str, Commits],
     ) -> Preflight:
         return await check_in_subprocess(
-            configs, await asyncio.to_thread(connected_cluster), running, credentials
+            configs, await asyncio.to_thread(connected_cluster), running, credentials, commits
         )
 
     async def has_room(self, demands: Sequence[Demand]) -> bool:
