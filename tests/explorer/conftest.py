@@ -10,6 +10,7 @@ from tests.support.seeing import make_seeing
 
 KEY, NARROW_KEY = "sk-explorer", "sk-wren-only"
 ALIAS_KEY = "sk-alias-only"
+PRICE = {"input": 1000, "output": 3000}
 SCREENS = {
     "desktop": {},
     "phone": {"viewport": {"width": 390, "height": 740}, "is_mobile": True, "has_touch": True},
@@ -23,7 +24,7 @@ def flock(tmp_path_factory, tiny, other_tiny):
     marked = {"model_description": "<img src=x onerror=alert(1)>", "model_url": "javascript:alert(1)"}
     return ThreadBackend(
         model_file(tiny, "birds/wren") | {"aliases": {"songbird": 3, "small": 1}},
-        model_file(other_tiny, "birds/lark") | {"aliases": {"songbird": 1}},
+        model_file(other_tiny, "birds/lark") | {"aliases": {"songbird": 1}, "price": PRICE},
         model_file(tiny, "night/<b>owl's", **marked),
         model_file(seeing, "raptors/eagle"),
         model_file(make_tiny(tmp_path_factory.mktemp("base"), template=None), "dodo"),

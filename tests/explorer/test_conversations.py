@@ -275,7 +275,7 @@ def test_large_figures_of_usage_stay_apart(explorer):
         "completion_tokens": 10**9,
     }
     usage = {"data": [{"day": "2030-01-31", "model": "HuggingFaceTB/SmolLM2-135M-Instruct"} | counts]}
-    explorer.page.route("**/v1/usage", lambda route: route.fulfill(json=usage))
+    explorer.page.route("**/v1/usage", lambda route: route.fulfill(json=route.fetch().json() | usage))
     explorer.open("usage")
     expect(explorer.page.get_by_text("17,768", exact=True)).to_be_visible()
     assert explorer.page.evaluate(CLASHING_CELLS) == 0

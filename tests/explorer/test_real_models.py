@@ -1,10 +1,11 @@
-"""The whole way: Chromium, two routers, and two real models behind a key."""
+"""The whole way: Chromium, two routers, and two real models behind a key, for a user and an operator."""
 
 import re
 
 import pytest
 from playwright.sync_api import expect
 
+from tests.explorer.operating import ADMIN_KEY, go_to, issue_use_and_revoke
 from tests.support.browser import Explorer, chromium
 from tests.support.checkpoints import SMOL, download
 from tests.support.service import Service
@@ -14,9 +15,12 @@ KEY = "sk-explorer"
 
 
 @pytest.mark.slow
-def test_compare_stop_vote_and_see_the_leaderboard(tmp_path_factory, smol):
+def test_compare_stop_vote_and_manage_a_key(tmp_path_factory, smol):
     folder = tmp_path_factory.mktemp("explorer")
-    with chromium() as browser, Service(folder, {"AVIARY_API_KEY": KEY}) as service:
+    with (
+        chromium() as browser,
+        Service(folder, {"AVIARY_API_KEY": KEY, "AVIARY_ADMIN_KEY": ADMIN_KEY}) as service,
+    ):
         download(LARGER)
         service.start(SMOL, LARGER, flags=["--routers", "2", "--state", str(folder / "state")])
         with Explorer(browser, service.url) as explorer:
@@ -54,4 +58,13 @@ def test_compare_stop_vote_and_see_the_leaderboard(tmp_path_factory, smol):
             rows = page.locator(".board tbody tr")
             expect(rows).to_contain_text(["360M", "135M"])
             assert rows.first.locator("td").all_inner_texts()[2:5] == ["1", "100%", "0"]
+
+            explorer.open("admin")
+            explorer.sign_in(ADMIN_KEY)
+            issue_use_and_revoke(explorer, SMOL)
+            go_to(explorer, "Models")
+            explorer.button(f"Logs of {SMOL}").click()
+            expect(page.get_by_role("dialog")).to_contain_text(
+                re.compile("state=ready.*night/<b>shift", re.DOTALL)
+            )
         assert list(folder.glob("state/votes-v2/*.json"))

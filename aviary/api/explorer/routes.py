@@ -56,7 +56,8 @@ def mount(backend: Backend, service: ServiceConfig) -> Mount:
         models = [describe_model(card, status.get(card.parent or card.id, {})) for card in cards]
         key = call.key
         caller = {"owner": key.tenant if key else "", "is_limited": bool(key and key.models is not None)}
-        return json_response({"models": models, "aliases": aliases} | caller, headers=_FRESH)
+        described = {"models": models, "aliases": aliases, "has_admin_routes": service.has_admin_routes}
+        return json_response(described | caller, headers=_FRESH)
 
     @router.post("/explorer/api/votes", status_code=204)
     async def cast_vote(ballot: Ballot, call: CurrentCall, request: Request) -> None:

@@ -1,16 +1,23 @@
-// Calls the service, with this tab's key.
+// Calls the service, with this tab's API key, or for /admin/v1 its admin credential.
 
 import { thisTab } from "./storage.js";
 
 export const root = new URL(".", location.href).href.replace(/\/\/[^/]*@/, "//");
 
 let key = thisTab.get("key") ?? "";
+let adminKey = thisTab.get("admin-key") ?? "";
 
 export const hasKey = () => key !== "";
+export const hasAdminKey = () => adminKey !== "";
 
 export function setKey(value) {
   key = value;
   thisTab.set("key", value);
+}
+
+export function setAdminKey(value) {
+  adminKey = value;
+  thisTab.set("admin-key", value);
 }
 
 const UNREACHABLE = 0;
@@ -44,11 +51,12 @@ async function send(path, { body, method = body ? "POST" : "GET", signal = Abort
 export async function fetchService(bearer) {
   const service = await (await send("explorer/api/models", { bearer })).json();
   const owner = root + service.owner; // One host may have several services, under prefixes.
-  return { models: [...service.models, ...service.aliases], owner, isLimited: service.is_limited };
+  return { models: [...service.models, ...service.aliases], owner, isLimited: service.is_limited, hasAdminRoutes: service.has_admin_routes };
 }
 
 export const fetchLeaderboard = async () => (await (await send("explorer/api/leaderboard")).json()).models;
 export const fetchUsage = async () => (await send("v1/usage")).json();
+export const callAdmin = async (path, options) => (await send(`admin/v1/${path}`, { bearer: adminKey, ...options })).json();
 export const castVote = (ballot) => send("explorer/api/votes", { body: ballot });
 export const withdrawVote = (id) => send(`explorer/api/votes/${id}`, { method: "DELETE" });
 

@@ -1,16 +1,17 @@
 // Shows the view that the address names, and keeps its data fresh.
 
-import { fetchLeaderboard, fetchService, fetchUsage } from "./api.js";
+import { drawAdmin, fetchAdmin } from "./admin.js";
+import { fetchLeaderboard, fetchService, fetchUsage, hasKey } from "./api.js";
 import { deleteAbandonedDrafts } from "./archive.js";
 import { showHistory } from "./history.js";
-import { askForKey, onKeyChange } from "./key.js";
+import { askForKey, onKeyChange, showAdminLink } from "./key.js";
 import { drawLeaderboard } from "./leaderboard.js";
 import { drawModels } from "./models.js";
 import { Playground } from "./playground.js";
 import { leaveSettings, showSettings } from "./settings.js";
 import { drawUsage } from "./usage.js";
 
-const REFRESH_S = { chat: 15, compare: 15, leaderboard: 10, models: 2, usage: 10 };
+const REFRESH_S = { chat: 15, compare: 15, leaderboard: 10, models: 2, usage: 10, admin: 5 };
 
 const viewOf = (name) => document.getElementById(`${name}-view`);
 const problem = document.getElementById("problem");
@@ -20,6 +21,7 @@ const playgrounds = {
 };
 
 let current;
+let query; // What follows the view's name in the address.
 let timer;
 let refreshes = 0;
 
@@ -38,6 +40,7 @@ function onHistory() {
 }
 
 async function drawService(service) {
+  showAdminLink(service.hasAdminRoutes && !hasKey());
   drawModels(viewOf("models"), service.models);
   await Promise.all(Object.values(playgrounds).map((playground) => playground.update(service)));
 }
@@ -45,6 +48,7 @@ async function drawService(service) {
 const REPORTS = {
   leaderboard: [fetchLeaderboard, (rows) => drawLeaderboard(viewOf("leaderboard"), rows)],
   usage: [fetchUsage, (usage) => drawUsage(viewOf("usage"), usage)],
+  admin: [() => fetchAdmin(query), (data) => drawAdmin(viewOf("admin"), data, query, refresh)],
 };
 
 async function refresh() {
@@ -58,22 +62,24 @@ async function refresh() {
     failure = error;
   }
   if (mine !== refreshes) return;
-  const needsKey = failure?.status === 401;
-  problem.textContent = needsKey ? "This service needs an API key. Give one with the key button." : failure?.message;
+  const [needsKey, forAdmin] = [failure?.status === 401, current === "admin"];
+  const need = forAdmin ? "This view needs the admin credential." : "This service needs an API key.";
+  problem.textContent = needsKey ? `${need} Give it with the key button.` : failure?.message;
   problem.hidden = !failure;
-  if (needsKey) askForKey();
+  if (needsKey) askForKey({ forAdmin });
   else if (!document.hidden) timer = setTimeout(refresh, 1000 * (failure ? 3 : REFRESH_S[current]));
 }
 
 async function navigate() {
-  const [name, query] = location.hash.slice(1).split("?");
-  const model = new URLSearchParams(query).get("model");
+  const [name, search] = location.hash.slice(1).split("?");
+  query = new URLSearchParams(search);
+  const model = query.get("model");
   current = Object.hasOwn(REFRESH_S, name) ? name : "chat";
-  for (const tab of document.querySelectorAll("nav a")) {
+  for (const tab of document.querySelectorAll(".top a")) {
     const isCurrent = tab.hash === `#${current}`;
     tab.ariaCurrent = isCurrent ? "page" : null;
     viewOf(tab.hash.slice(1)).hidden = !isCurrent;
-    if (isCurrent) document.title = `${tab.textContent} · Aviary Explorer`;
+    if (isCurrent) document.title = `${tab.textContent.trim()} · Aviary Explorer`;
   }
   const playground = playgrounds[current];
   showSettings(Boolean(playground));
@@ -82,12 +88,13 @@ async function navigate() {
   if (model) playground?.lanes.lead(model);
 }
 
-// `service` is what the new key sees, if there is one.
-onKeyChange(async (service) => {
+// `service` is what a new API key sees.
+onKeyChange(async ({ service, isAdmin }) => {
   for (const report of document.querySelectorAll(".report")) report.replaceChildren();
   if (service) await drawService(service);
-  else for (const playground of Object.values(playgrounds)) playground.signOut();
-  navigate();
+  else if (!isAdmin) for (const playground of Object.values(playgrounds)) playground.signOut();
+  if (isAdmin && current !== "admin") location.hash = "admin";
+  else navigate();
 });
 addEventListener("hashchange", navigate);
 document.addEventListener("visibilitychange", () => document.hidden || refresh());

@@ -62,6 +62,12 @@ export function figures(byLabel) {
   return h("dl", {}, Object.entries(byLabel).map(([label, value]) => h("div", {}, h("dt", {}, label), h("dd", {}, value))));
 }
 
+// Links, of which one is current. `titles` are by value, and `addressOf(value)` is where each leads.
+export function tabs(label, titles, current, addressOf) {
+  const tab = ([value, title]) => h("a", { href: addressOf(value), "aria-current": value === current && "true" }, title);
+  return h("nav", { "aria-label": label }, Object.entries(titles).map(tab));
+}
+
 export function placeholder(title, ...children) {
   const bird = h("img", { src: "explorer/static/logo.svg", alt: "", width: 64, height: 64 });
   return h("div", { class: "placeholder" }, bird, h("h2", {}, title), ...children);
