@@ -1,6 +1,5 @@
 """Reads small text files as people save them, and writes files that appear whole or not at all."""
 
-import codecs
 import fcntl
 import json
 import os
@@ -15,7 +14,6 @@ from typing import IO
 
 from aviary.errors import SetupError
 
-UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # As Windows PowerShell saves files.
 PARTIAL_SUFFIX = ".partial"
 _SAMPLES, _SAMPLE_BYTES = 4, 4096
 _UNLOCKED_S = 60  # How long a writer may take to lock the file that it has just made.
@@ -29,6 +27,11 @@ def text_encoding(start: bytes) -> str:
 def decode_text(raw: bytes) -> str:
     """Decode UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     return raw.decode(text_encoding(raw))
+
+
+def to_utf8(raw: bytes | bytearray) -> bytes:
+    """Return Unicode text as UTF-8 with no mark. Plain UTF-8 is not decoded, to save memory."""
+    return bytes(raw) if text_encoding(bytes(raw[:4])) == "utf-8" else decode_text(bytes(raw)).encode()
 
 
 def read_text(path: Path, most_bytes: int) -> str:

@@ -83,16 +83,19 @@ def try_limits(service):
             file = client.files.create(file=piece * (UPLOAD_BYTES // len(piece)), purpose="batch")
     with watching(service, "download"):
         client.files.content(file.id)
-    # `user` is only carried, so these measure the rows and not their tokenizing.
+    # `user` is only carried, so those with it measure the rows and not their tokenizing.
     inputs = {
         "one line of 200 MB": lambda: good + b"x" * (UPLOAD_BYTES - 1000),
         "a million bad lines": lambda: jsonl({"custom_id": f"{n:0100}"} for n in range(999_999)) + good,
         "lines of 16 MB": lambda: filled_with(prompt="Hi", user="x" * (LINE_BYTES - 200)),
         "the same with an emoji": lambda: filled_with(prompt="Hi", user="🐦" + "x" * (LINE_BYTES - 200)),
         "16 million emojis a line": lambda: good + filled_with(prompt="Hi", user="🐦" * (LINE_BYTES - 200)),
+        "prompts of 16 MB": lambda: filled_with(prompt="heron " * (LINE_BYTES // 6 - 100)),
         "lines of 1 MB": lambda: filled_with(prompt="Hi", user="x" * 1_000_000),
-        "lines of 249,000 objects": lambda: filled_with(prompt="Hi", user=[{"a": "bc"}] * 249_000),
-        "lines of 2 million numbers": lambda: filled_with(prompt="Hi", user=[123456] * 1_999_000),
+        "lines of 99,000 objects": lambda: filled_with(
+            prompt="Hi", user=[dict.fromkeys("abc", "de")] * 99_000
+        ),
+        "lines of 1.5 million numbers": lambda: filled_with(prompt="Hi", user=[123456] * 1_499_000),
     }
     for name, make in inputs.items():
         content = make()

@@ -16,10 +16,10 @@ from aviary.api.mount import Mount
 from aviary.api.origins import refuse_foreign_pages
 from aviary.api.records import annotate
 from aviary.api.shedding import Shedder
-from aviary.api.wire.decoding import parse_body
 from aviary.api.wire.positions import StreamPosition
 from aviary.config.service import ServiceConfig
 from aviary.errors import AviaryError, BodyTooLarge
+from aviary.json_text import parse_body
 from aviary.service.backend import Backend
 
 

@@ -12,13 +12,11 @@ import pydantic_core
 
 from aviary.errors import InvalidRequest
 from aviary.files import text_encoding
+from aviary.json_text import parse_json
 
 Json = dict[str, Any]
 
-# JSON takes far more memory parsed than as text. These count the marks inside strings too, which is quick.
-MAX_BRACKETS, MAX_COMMAS = 250_000, 2_000_000
-_BYTES_A_BRACKET, _BYTES_A_COMMA = 200, 50
-_MAX_NESTING = 200  # The JSON parser's own limit.
+_BYTES_A_BRACKET, _BYTES_A_COMMA = 200, 50  # Once parsed.
 
 _UNDECODABLE = "\udcff"  # No valid text has a lone surrogate.
 _MARK_UNDECODABLE = "aviary.mark"
@@ -44,11 +42,8 @@ class Line(NamedTuple):
     @property
     def parsed_bytes(self) -> int:
         """Estimate the memory that the line's JSON takes."""
-        containers = _BYTES_A_BRACKET * self._count_brackets() + _BYTES_A_COMMA * self.text.count(",")
-        return sys.getsizeof(self.text) + containers
-
-    def _count_brackets(self) -> int:
-        return self.text.count("[") + self.text.count("{")
+        brackets, commas = self.text.count("[") + self.text.count("{"), self.text.count(",")
+        return sys.getsizeof(self.text) + _BYTES_A_BRACKET * brackets + _BYTES_A_COMMA * commas
 
     def checked(self) -> str:
         """Return the text, or raise if it is too long or could not be decoded."""
@@ -59,17 +54,11 @@ class Line(NamedTuple):
         return self.text
 
     def json(self, *, allow_nan: bool = False) -> Any:
-        text = self.checked().strip().removesuffix(",")
-        if len(text) > MAX_BRACKETS and (
-            self._count_brackets() > MAX_BRACKETS or text.count(",") > MAX_COMMAS
-        ):
-            limits = f"{MAX_BRACKETS:,} opening brackets and {MAX_COMMAS:,} commas"
-            raise InvalidRequest(f"A line may have {limits}. Split the request.")
         try:
-            return pydantic_core.from_json(text, allow_inf_nan=allow_nan)
+            return parse_json(
+                self.checked().strip().removesuffix(",").encode(), "The line", allow_nan=allow_nan
+            )
         except ValueError as error:
-            if "recursion limit" in str(error):
-                raise InvalidRequest(f"The line is nested deeper than {_MAX_NESTING} levels.") from None
             cause = str(error).replace("line 1 ", "")
             raise InvalidRequest(f"The line is not valid JSON: {cause}. Write one object a line.") from None
 

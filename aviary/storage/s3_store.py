@@ -21,6 +21,8 @@ _NO_BULK_DELETE = (400, 405, 501)  # How stores refuse that call, or the checksu
 
 
 class S3Store(Store):
+    CONCURRENCY = 8
+
     def __init__(self, uri: str) -> None:
         self._bucket, self._prefix = split_uri(uri)
 
@@ -91,11 +93,17 @@ class S3Store(Store):
             return {entry["Key"][len(prefix) :]: entry["ETag"] for entry in entries if entry["Key"] != prefix}
 
     def names(self, folder: str, *, after: str = "", limit: int | None = None) -> list[str]:
+        return self._list(folder, after, limit, Delimiter="/")
+
+    def walk(self, folder: str, *, after: str = "", limit: int | None = None) -> list[str]:
+        return self._list(folder, after, limit)
+
+    def _list(self, folder: str, after: str, limit: int | None, **options: str) -> list[str]:
         # One more, since a console may have made an object for the folder itself.
         paging = {"MaxItems": limit + 1, "PageSize": min(limit + 1, _MOST_LISTED)} if limit else {}
         with self._key(f"{folder}/") as prefix:
             start = {"StartAfter": prefix + after} if after else {}
-            keys = self._keys(prefix, Delimiter="/", PaginationConfig=paging, **start)
+            keys = self._keys(prefix, PaginationConfig=paging, **start, **options)
             return sorted(filter(None, (key[len(prefix) :] for key in keys)))[:limit]
 
     def size(self, name: str) -> int | None:

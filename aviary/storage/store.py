@@ -5,11 +5,13 @@ import heapq
 import io
 import os
 import shutil
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
-from typing import IO
+from typing import IO, ClassVar
 
 from filelock import FileLock
 
@@ -17,6 +19,7 @@ from aviary.errors import Unavailable
 from aviary.files import remove_abandoned, replacing
 
 UPDATE_WAIT_S = 60  # For other writers of the same blob.
+_LONGEST_WRITE_S = 60  # A folder that has been empty for less may be about to get its file.
 _FAULTS_OF_ONE_FILE = (errno.EACCES, errno.EIO, errno.EISDIR, errno.ELOOP)
 
 
@@ -43,6 +46,8 @@ class Unreadable(Damaged):
 class Store(ABC):
     """Names are paths with `/`. Every method blocks, and is safe to use from several threads."""
 
+    CONCURRENCY: ClassVar[int] = 1  # How many small calls are worth making at once.
+
     @abstractmethod
     def put(self, name: str, content: IO[bytes]) -> None: ...
 
@@ -56,6 +61,13 @@ class Store(ABC):
     @abstractmethod
     def names(self, folder: str, *, after: str = "", limit: int | None = None) -> list[str]:
         """Return the first `limit` names directly in a folder that sort after `after`, in order."""
+
+    @abstractmethod
+    def walk(self, folder: str, *, after: str = "", limit: int | None = None) -> list[str]:
+        """Like `names`, but return the paths of the blobs at any depth. Names in one folder have one length.
+
+        A disk cannot list a part of one folder, so this is how a page of a long list stays cheap there.
+        """
 
     @abstractmethod
     def update(self, name: str, change: Callable[[bytes | None], bytes]) -> None:
@@ -138,6 +150,10 @@ class FolderStore(Store):
             return sorted(names) if limit is None else heapq.nsmallest(limit, names)
         return []
 
+    def walk(self, folder: str, *, after: str = "", limit: int | None = None) -> list[str]:
+        with self._path(folder) as path:
+            return list(islice(_walk(path, "", after), limit))
+
     def update(self, name: str, change: Callable[[bytes | None], bytes]) -> None:
         with self._path(name) as path:
             self._make_parents(name)
@@ -170,3 +186,22 @@ class FolderStore(Store):
         for folder, _, names in os.walk(self._root):
             if any(name.startswith(".") for name in names):
                 remove_abandoned(Path(folder))
+
+
+def _walk(root: Path, prefix: str, after: str) -> Iterator[str]:
+    """Yield the files under `prefix` that sort after `after`, and remove the empty folders on the way."""
+    try:
+        entries = sorted(os.scandir(root / prefix), key=lambda entry: entry.name)
+    except FileNotFoundError:
+        return
+    if prefix and not entries:
+        with suppress(OSError):
+            if time.time() - (root / prefix).stat().st_mtime > _LONGEST_WRITE_S:
+                (root / prefix).rmdir()
+    for entry in entries:
+        name = prefix + entry.name
+        if entry.is_dir(follow_symlinks=False):
+            if name >= after[: len(name)]:
+                yield from _walk(root, f"{name}/", after)
+        elif name > after and not entry.name.startswith("."):
+            yield name

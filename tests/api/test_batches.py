@@ -168,7 +168,7 @@ def test_lists_page_and_files_can_be_deleted_meanwhile(client):
 
 def check_a_page_costs_a_page(backend, state, monkeypatch):
     store, prefix = open_store(state), "batches-v1/files/everyone/"
-    names = [f"file-{number:032x}" for number in range(120)]
+    names = [f"file-{number << 98:032x}" for number in range(120)]
     for number, name in enumerate(names):  # As earlier releases stored them, with no index.
         shown = {"id": name, "object": "file", "bytes": 0, "created_at": 1, "filename": "f"}
         shown |= {"purpose": "batch" if number in (7, 9) else "vision", "status": "processed"}
@@ -179,7 +179,7 @@ def check_a_page_costs_a_page(backend, state, monkeypatch):
         assert [file.id for file in client.files.list(limit=50)] == names[::-1]
         made = [submit(client, b"") for _ in range(12)]
         client.batches.list(limit=1)
-        cost, read, list_names = Counter(), type(store).read, type(store).names
+        cost, read, list_names = Counter(), type(store).read, type(store).walk
 
         def counted_read(self, name):
             cost["records"] += name.startswith("batches-v1/")
@@ -187,11 +187,11 @@ def check_a_page_costs_a_page(backend, state, monkeypatch):
 
         def counted_names(self, folder, **options):
             found = list_names(self, folder, **options)
-            cost["names"] += len(found) if folder.startswith("batches-v1/") else 0
+            cost["names"] += len(found)
             return found
 
         monkeypatch.setattr(type(store), "read", counted_read)
-        monkeypatch.setattr(type(store), "names", counted_names)
+        monkeypatch.setattr(type(store), "walk", counted_names)
         for listing, options, wanted in [
             (client.files, {"purpose": "batch", "order": "asc"}, names[7]),
             (client.files, {"purpose": "batch", "after": names[-1]}, names[9]),
@@ -241,12 +241,12 @@ def test_large_rows_run_a_few_at_a_time(backend, tmp_path, monkeypatch):
     backend.reset(allowance=0)
     with serving(backend, state=str(tmp_path)) as url:
         rows = [request(n, prompt="Hi", max_tokens=1, user="x" * 10_000) for n in range(9)]
-        batch = submit(client := connect(url), jsonl([*rows, "[" + "[]," * 250_000 + "[]]"]))
+        batch = submit(client := connect(url), jsonl([*rows, "[" + "[]," * 100_000 + "[]]"]))
         eventually(lambda: backend.held and client.batches.retrieve(batch.id).status == "in_progress")
         assert backend.held == 3
         backend.allowance = 100
         [refused] = download(client, wait_for(client, batch).error_file_id)
-    assert "250,000 opening brackets" in refused["error"]["message"]
+    assert "more than 100,000 objects and arrays" in refused["error"]["message"]
 
 
 def test_files_leave_room_on_the_states_disk(client, monkeypatch):

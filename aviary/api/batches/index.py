@@ -4,8 +4,8 @@ A bucket lists names in ascending order only, and by nothing but their folder. S
 the folder of its group (a file's purpose) for each order, and descending entries have their digits inverted.
 Only an entry's name is ever read. The index is a cache, which `repair` makes again from the records.
 
-index/KIND/OWNER/GROUP.ORDER/DIGITS   an entry
-index/KIND/OWNER/complete             every record of this owner has been given its entries
+index/KIND/OWNER/GROUP.ORDER/AAAA/BBB/REST   an entry; AAAA spans three days, and BBB about a minute
+index/KIND/OWNER/complete                    every record of this owner has been given its entries
 """
 
 import heapq
@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
-from aviary.api.batches.records import READERS, ROOT, Records
+from aviary.api.batches.records import ROOT, Records
 from aviary.storage.store import Damaged
 
 Order = Literal["asc", "desc"]
@@ -23,8 +23,13 @@ _INVERTED = str.maketrans("0123456789abcdef", "fedcba9876543210")
 _REPAIRED_AT_ONCE = 256
 
 
-def _in_order(digits: str, order: Order) -> str:
-    """Turn an id's digits into its entry's name, or the reverse."""
+def _to_entry(digits: str, order: Order) -> str:
+    digits = digits.translate(_INVERTED) if order == "desc" else digits
+    return f"{digits[:4]}/{digits[4:7]}/{digits[7:]}"
+
+
+def _to_digits(entry: str, order: Order) -> str:
+    digits = entry.replace("/", "")
     return digits.translate(_INVERTED) if order == "desc" else digits
 
 
@@ -58,10 +63,10 @@ class Index:
         if not self._is_complete(owner):
             self.repair(owner, only_if_incomplete=True)
         prefix = self.records.prefix
-        start = _in_order(after.removeprefix(prefix), order) if after else ""
+        start = _to_entry(after.removeprefix(prefix), order) if after else ""
         folders = [self._folder(owner, each, order) for each in self._groups if group in (None, each)]
         for entry in heapq.merge(*(self._entries(folder, start, step) for folder in folders)):
-            yield prefix + _in_order(entry, order)
+            yield prefix + _to_digits(entry, order)
 
     def repair(self, owner: str, *, only_if_incomplete: bool = False) -> None:
         """Add the entries that records lack, as an earlier release's do, and drop those of lost records."""
@@ -91,7 +96,7 @@ class Index:
             if group := self._read_group(owner, name):
                 self._add_entries(owner, name, group)
 
-        with ThreadPoolExecutor(READERS) as pool:
+        with ThreadPoolExecutor(self._store.CONCURRENCY) as pool:
             for start in range(0, len(names), _REPAIRED_AT_ONCE):
                 list(pool.map(add, names[start : start + _REPAIRED_AT_ONCE]))
 
@@ -102,12 +107,12 @@ class Index:
 
     def _indexed(self, owner: str, order: Order) -> set[str]:
         folders = (self._folder(owner, group, order) for group in self._groups)
-        entries = (entry for folder in folders for entry in self._store.names(folder))
-        return {self.records.prefix + _in_order(entry, order) for entry in entries}
+        entries = (entry for folder in folders for entry in self._store.walk(folder))
+        return {self.records.prefix + _to_digits(entry, order) for entry in entries}
 
     def _entries(self, folder: str, after: str, step: int) -> Iterator[str]:
         while True:
-            yield from (entries := self._store.names(folder, after=after, limit=step))
+            yield from (entries := self._store.walk(folder, after=after, limit=step))
             if len(entries) < step:
                 return
             after, step = entries[-1], 2 * step  # Many records have expired or are damaged.
@@ -126,4 +131,4 @@ class Index:
 
     def _entry(self, owner: str, name: str, group: str, order: Order) -> str:
         digits = name.removeprefix(self.records.prefix)
-        return f"{self._folder(owner, group, order)}/{_in_order(digits, order)}"
+        return f"{self._folder(owner, group, order)}/{_to_entry(digits, order)}"

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 from aviary.api.batches.index import Index, Order
-from aviary.api.batches.records import READERS, DataDamaged
+from aviary.api.batches.records import DataDamaged
 from aviary.api.call import Call
 from aviary.api.notices import note_warnings
 from aviary.api.wire.encoding import Json
@@ -43,7 +43,7 @@ def read_page(
         return None
 
     ids, found = index.ids(owner, group, order, after, limit + 1), list[Json]()
-    with ThreadPoolExecutor(READERS) as pool:
+    with ThreadPoolExecutor(index.records.store.CONCURRENCY) as pool:
         while names := list(islice(ids, min(limit + 1 - len(found), _READ_AT_ONCE))):
             found += filter(None, pool.map(read, names))
     data = found[:limit]

@@ -18,7 +18,6 @@ from aviary.storage.store import Damaged, Store
 logger = logging.getLogger(__name__)
 
 ROOT = "batches-v1"
-READERS = 8  # Threads, for a bucket's round trips.
 
 
 class DataDamaged(AviaryError):

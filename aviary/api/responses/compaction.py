@@ -15,9 +15,9 @@ from pydantic_core import to_json
 
 from aviary.api.openai.messages import MAX_MESSAGES
 from aviary.api.responses.items import Item
-from aviary.api.wire.decoding import parse_body
 from aviary.engine.request import Conversation, Request, Thinking
 from aviary.errors import InvalidRequest
+from aviary.json_text import parse_body
 
 SUMMARY_INTRODUCTION = "The conversation so far has been replaced with this summary of it:\n\n"
 _ASK = (

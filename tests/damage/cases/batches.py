@@ -184,7 +184,7 @@ CASES = {
     "batches-v1 file's record": _file_record,
     "batches-v1 file's content": _file_content,
     "batches-v1 expiry": _expiry,
-    "batches-v1 index entry": partial(_index, "user_data.asc/*"),
+    "batches-v1 index entry": partial(_index, "user_data.asc/*/*/*"),
     "batches-v1 index mark": partial(_index, "complete"),
     "batches-v1 batch's record": _batch_record,
     "batches-v1 lease": _lease,
