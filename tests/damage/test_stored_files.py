@@ -30,6 +30,7 @@ def test_a_damaged_file_does_no_harm(name, damage, request):
 
 # Names in the source that have a version, and no case.
 NOT_READ_BACK = {
+    **dict.fromkeys(("deepseek-v3", "llama-v3"), "It names a tokenizer in GGUF files."),
     "batch-v1": "It holds only locks.",
     "services-v1": "A running service's record. One that does not parse is passed over.",
     **dict.fromkeys(("models-v2", "models-v3", "state-v1", "state-v2"), "It lies in Ray's memory."),
