@@ -7,7 +7,6 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache
 from hashlib import sha256
 from pathlib import Path
 from typing import TypeVar
@@ -28,16 +27,18 @@ Loaded = TypeVar("Loaded")
 LEAST_BYTES = 1 << 24  # Less is packed sooner than it is found.
 
 
-def stamp_inputs(folders: Sequence[Path]) -> object:
-    """Return a value that changes with any of the checkpoints' files, and with the code that reads them."""
-    return [_digest_code(), torch.__version__, *map(stamp_of, folders)]
-
-
-@cache
 def _digest_code() -> list[str]:
     roots = [Path(each) for package in (kernels, modeling) for each in package.__path__]
     paths = [path for root in roots for path in sorted(root.rglob("*")) if path.suffix in (".py", ".so")]
     return [xxh3_128_hexdigest(path.read_bytes()) for path in paths]
+
+
+_CODE = _digest_code()  # At import, since an upgrade may replace the files while this process runs.
+
+
+def stamp_inputs(folders: Sequence[Path]) -> object:
+    """Return a value that changes with any of the checkpoints' files, and with the code that reads them."""
+    return [_CODE, torch.__version__, *map(stamp_of, folders)]
 
 
 class PackedWeights:

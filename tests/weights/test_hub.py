@@ -241,6 +241,7 @@ def test_a_version_holds_its_commits_on_a_node_that_fetches_after_the_branch_has
         assert estimate_footprint(config).revision == COMMIT
 
 
+@pytest.mark.slow
 def test_a_restart_and_a_rollback_go_back_to_the_commits_that_were_applied(service, hub, tmp_path):
     def revision_on_a_new_node():
         shutil.rmtree(tmp_path / "hf", ignore_errors=True)
