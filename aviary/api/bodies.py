@@ -1,6 +1,8 @@
 """What a request's body may hold beside the fields that its route honours."""
 
-from collections.abc import Mapping
+import gc
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from difflib import get_close_matches
 from itertools import islice
 from typing import Any, ClassVar, NamedTuple, Self
@@ -42,6 +44,18 @@ def _is_decisive(name: str, value: Any) -> bool:
     return name in _DECISIVE_WHEN_OFF or (name in _DECISIVE and bool(value))
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Pause the garbage collector. Walking new objects again and again would double a large body's time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Refusal(NamedTuple):
     reason: str
     harmless: tuple[Any, ...] = ()  # Values that ask for what happens anyway.
@@ -72,7 +86,8 @@ class Body(Section):
     @classmethod
     def _refuse_many_mistakes(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
         try:
-            return validate(data)
+            with _without_collections():
+                return validate(data)
         except ValidationError as error:
             if error.error_count() <= _MOST_MISTAKES:
                 raise

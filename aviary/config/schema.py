@@ -5,7 +5,14 @@ import string
 from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, StringConstraints, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    StrictInt,
+    StringConstraints,
+    model_validator,
+)
 
 from aviary.config.base import (
     Amount,
@@ -58,6 +65,7 @@ class ModelInit(Section):
     quantize: Literal["int8", "int4", "fp8"] | None = None
     kv_cache_dtype: Literal["auto", "int8"] = "auto"
     trust_remote_code: bool = False
+    config_overrides: dict[str, Any] = Field(default_factory=dict)  # Of the checkpoint's config.json.
 
     @property
     def weight_bits(self) -> int:
@@ -183,6 +191,7 @@ class GenerationConfig(Section):
     prompt_format: PromptFormat | None = None
     chat_template: Annotated[str, Field(min_length=1)] | None = None
     chat_template_kwargs: dict[str, bool | int | float | str] = Field(default_factory=dict)
+    default_system_message: str = ""  # For a chat that has none.
     tool_format: ToolFormatName | None = None
     reasoning_format: ReasoningMarkers | None = None
 
@@ -191,6 +200,8 @@ class GenerationConfig(Section):
         for key in ("chat_template", "chat_template_kwargs"):
             if self.prompt_format and getattr(self, key):
                 raise Conflict(key, "cannot be combined with prompt_format; keep one")
+        if self.default_system_message and self.prompt_format and self.prompt_format.default_system_message:
+            raise Conflict("default_system_message", "is also set in prompt_format; keep one")
         if self.chat_template and not any(mark in self.chat_template for mark in ("{{", "{%")):
             raise Conflict("chat_template", "must be the Jinja text itself, not a file's name")
         return self

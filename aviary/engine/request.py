@@ -180,6 +180,8 @@ class Sampling:
     shows_special: bool = False  # All of them.
     tokens_in_stops: Tokens = ()  # Special tokens that are part of a stop string.
     keeps_stop: bool = False
+    # An end token, and a text. That token ends nothing if the text follows it, as a call's opener may.
+    unless_followed: tuple[int, str] | None = None
 
 
 class Reasoning(NamedTuple):

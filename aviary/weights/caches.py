@@ -12,7 +12,7 @@ from typing import NamedTuple
 from aviary.files import PARTIAL_SUFFIX, remove_abandoned, replacing
 from aviary.machine import cache_folder
 
-KINDS = ("gguf", "jax", "kv", "packed")  # Each has a folder KIND-vN. Older releases' folders count too.
+KINDS = ("gguf", "jax", "kv", "overrides", "packed")  # Each has folders KIND-vN, older releases' too.
 
 # What caches leave free for the service's state, logs and downloads: a share of the disk, up to a bound.
 _RESERVED_SHARE, _MOST_RESERVED_BYTES = 0.1, 5 * 10**9

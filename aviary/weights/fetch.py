@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 from aviary.config.schema import AdapterSource, EngineConfig, ModelInit, S3Mirror, Speculation
 from aviary.errors import SetupError
 from aviary.machine import cache_folder
+from aviary.weights.config_overrides import with_overrides
 from aviary.weights.gguf.folder import gguf_folder
 from aviary.weights.snapshot import ADAPTER, CONFIG, MODEL, Layout, Progress, find_gap
 
@@ -49,7 +50,8 @@ def _adapter_source(adapter: AdapterSource) -> _Source:
 
 def fetch(config: EngineConfig, *, weights: bool, progress: Progress = _ignore_progress) -> Path:
     """Return a local folder with the config and tokenizer, and with the weights if asked."""
-    return _fetch(_model_source(config), weights=weights, progress=progress)
+    folder = _fetch(_model_source(config), weights=weights, progress=progress)
+    return with_overrides(folder, config.model_init_kwargs.config_overrides)
 
 
 def fetch_draft(config: EngineConfig, *, weights: bool, progress: Progress = _ignore_progress) -> Path:
@@ -60,9 +62,10 @@ def fetch_draft(config: EngineConfig, *, weights: bool, progress: Progress = _ig
 
 def fetch_config(config: EngineConfig) -> Path:
     """Return a folder with the config, though the weights or the tokenizer may be missing."""
-    if (folder := Path(config.source)).is_absolute() and (folder / CONFIG.config).is_file():
-        return folder
-    return _fetch(_model_source(config, CONFIG), weights=False)
+    folder = Path(config.source)
+    if not (folder.is_absolute() and (folder / CONFIG.config).is_file()):
+        folder = _fetch(_model_source(config, CONFIG), weights=False)
+    return with_overrides(folder, config.model_init_kwargs.config_overrides)
 
 
 def fetch_adapters(config: EngineConfig, *, weights: bool) -> list[Path]:

@@ -14,6 +14,7 @@ from aviary.engine.formats.calls import common_start
 from aviary.engine.inputs.processor import InputProcessor
 from aviary.engine.limits import resolve_limits
 from aviary.engine.outputs.answer import Answer, join_parts
+from aviary.engine.outputs.completion import Completion
 from aviary.engine.request import Constraint, Conversation, Delta, Request, Thinking, Tools
 from aviary.engine.sampling.grammar import GrammarCompiler
 from tests.support.engines import make_engine, model_file, run
@@ -310,3 +311,80 @@ def test_effort_goes_to_a_template_that_takes_it_and_is_otherwise_a_budget_or_na
     assert "Reasoning: low" in model("openai-gpt-oss-120b").prompt(USER, thinking=low)
     assert model("Qwen3.5-4B").prepare(thinking=low).jobs[0].reasoning.budget == 1024
     assert model("Qwen-Qwen2.5-7B-Instruct").prepare(thinking=low).ignored == ("reasoning_effort",)
+
+
+R_PLUS, R7B = "CohereForAI-c4ai-command-r-plus-tool_use", "CohereForAI-c4ai-command-r7b-12-2024-tool_use"
+GIGACHAT, SEPARATOR = "GigaChat3-10B-A1.8B", "<|message_sep|>"
+_ACTION = '[{"tool_name": "edit_all", "parameters": {"kind": "owl"}}]'
+_GIGACHAT_CALL = '\n\nfunction call<|role_sep|>\n{"name": "edit_all", "arguments": {"kind": "owl"}}'
+_CALLED, _SAID = as_parts(CALLS[1:]), [("content", "So.")]
+
+
+@pytest.mark.parametrize(
+    ("name", "end", "text", "parts"),
+    [
+        (
+            R_PLUS,
+            "<|END_OF_TURN_TOKEN|>",
+            f"So.\nAction:\n```json\n{_ACTION}```\n<|START_OF_TURN_TOKEN|>More",
+            None,
+        ),
+        (R_PLUS, "</s>", "So.<|END_OF_TURN_TOKEN|><|START_OF_TURN_TOKEN|>More", _SAID),
+        (R_PLUS, "</s>", f"Action: {_ACTION}</s>", _CALLED),
+        (R7B, "</s>", f"<|START_ACTION|>{_ACTION}<|END_ACTION|><|END_OF_TURN_TOKEN|>More", _CALLED),
+        (GIGACHAT, SEPARATOR, f"{SEPARATOR}{_GIGACHAT_CALL}{SEPARATOR}More", _CALLED),
+        (GIGACHAT, SEPARATOR, f"So.{SEPARATOR}{_GIGACHAT_CALL}{SEPARATOR}More", None),
+        (GIGACHAT, SEPARATOR, f"So.{SEPARATOR}\n\nfunction result<|role_sep|>\nMore", _SAID),
+        (GIGACHAT, SEPARATOR, f"So.{SEPARATOR}{SEPARATOR}More", _SAID),
+        (GIGACHAT, "</s>", f"So.{SEPARATOR}{_GIGACHAT_CALL}{SEPARATOR}\n\n</s>", None),
+    ],
+)
+def test_an_answer_ends_with_its_turn_whichever_end_token_it_has(tmp_path, name, end, text, parts):
+    """None stands for a text and then a call."""
+    ending = AutoTokenizer.from_pretrained(with_template(tmp_path, TEMPLATES[name])).convert_tokens_to_ids(
+        end
+    )
+    (tmp_path / "generation_config.json").write_text(f'{{"eos_token_id": {ending}}}')
+    own, parts = Model(tmp_path, name), parts or _SAID + _CALLED
+    vocabulary = own.processor.tokenizer.vocabulary
+    # A grammar takes only the template's own spacing, which the texts for GigaChat have.
+    for is_strict in (False, True) if end == SEPARATOR else (False,):
+        tools = replace(TOOLS, functions=tuple(each | {"strict": is_strict} for each in FUNCTIONS))
+        [job] = (prepared := own.prepare(tools=tools)).jobs
+        matcher = job.sampling.grammar and GrammarCompiler(vocabulary).compile(job.sampling.grammar)
+        completion, tokens = Completion(job, vocabulary, matcher), iter(own.reference.encode(text)[1:])
+        while not completion.is_over:
+            token = next(tokens)
+            assert completion.allows(token)
+            completion.accept(token)
+        read = Answer(prepared, tools).push(completion.take_delta())
+        assert [json.loads(p.text) if p.kind == "arguments" else (p.kind, p.text) for p in read] == parts
+
+
+def test_a_budget_closes_reasoning_that_only_the_prompts_end_shows(tmp_path):
+    template = "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}{{ '<th' + 'ink>' }}"
+    own = Model(with_template(tmp_path, template), "")
+    request = {
+        "constraint": Constraint("json", {"enum": [7]}, ""),
+        "sampling": SamplingDefaults(seed=1, max_tokens=60),
+    }
+    prepared = own.prepare(tools=None, request=request, thinking=Thinking(budget=4, params=("budget",)))
+    [whole] = run(make_engine(own.folder, threads=1), *prepared.jobs)
+    assert Answer(prepared, None).push(whole)[-1][:2] == ("content", "7") and prepared.ignored == ()
+    closer = own.reference.encode("</think>", add_special_tokens=False)
+    assert len(closer) > 1 and 4 + len(closer) <= whole.reasoning_tokens <= 8 + len(closer)
+
+
+@pytest.mark.parametrize("name", ["Qwen-Qwen2.5-7B-Instruct", "google-gemma-2-2b-it"])
+def test_a_default_system_message_keeps_the_template(model, name):
+    plain = model(name)
+    config = ModelConfig.model_validate(
+        model_file(plain.folder, generation={"default_system_message": "Hoot."})
+    )
+    renderer = InputProcessor(config, plain.folder).tokenizer.chat
+
+    def system(text):
+        return {"role": "system", "content": text}
+
+    for given, wanted in (((USER,), (system("Hoot."), USER)), ((system("Own."), USER),) * 2):
+        assert renderer.render(Conversation(messages=given)).text == plain.prompt(*wanted, tools=None)

@@ -32,8 +32,8 @@ def explain_invalid(mistakes: Sequence[Any]) -> InvalidRequest:
 
 
 def _explain_field(mistakes: Sequence[Any]) -> InvalidRequest:
-    """Of a union's alternatives, the one that got furthest is the one meant."""
-    mistake = max(mistakes, key=lambda each: len(_path(each["loc"])))
+    """Word one mistake. Of a union's alternatives, the deepest of the right type is the one meant."""
+    mistake = max(mistakes, key=lambda each: (len(_path(each["loc"])), not each["type"].endswith("_type")))
     steps = (f"[{key}]" if isinstance(key, int) else f".{key[:100]}" for key in _path(mistake["loc"]))
     param, given = "".join(steps)[1:], mistake.get("input")
     if mistake["type"] == "missing":

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from fastapi import Response
 from pydantic import Field, StrictInt
+from pydantic_core import to_json
 
 from aviary.api.bodies import Body
 from aviary.api.openai.messages import ChatFields, Messages
@@ -39,7 +40,9 @@ async def tokenize(body: TokenizeBody, call: CurrentCall) -> Response:
     card = await call.admit(body.model)
     prompt = prompt if isinstance(prompt, str) else await call.with_images(prompt)
     tokens = await call.backend.tokenize(card.id, prompt, body.add_special_tokens)
-    return json_response({"tokens": tokens, "count": len(tokens), "max_model_len": card.context})
+    # The standard encoder would first make a text of each of millions of tokens.
+    answer = to_json({"tokens": tokens, "count": len(tokens), "max_model_len": card.context})
+    return Response(answer, media_type="application/json")
 
 
 @router.post("/detokenize")

@@ -1,7 +1,5 @@
 """TGI's routes, under /tgi/{model}, and at the root for a service with one model."""
 
-import asyncio
-import json
 from importlib.metadata import version
 from typing import Annotated, Any
 
@@ -15,7 +13,7 @@ from aviary.api.single_model import only_model
 from aviary.api.tgi import generate, openai_routes
 from aviary.api.tgi.body import MAX_BEST_OF, MAX_STOPS, GenerateBody
 from aviary.api.tgi.errors import error_response
-from aviary.api.wire.encoding import json_response
+from aviary.api.wire.encoding import Json, LazyArray, json_response
 from aviary.config.service import ServiceConfig
 from aviary.errors import AviaryError, InvalidRequest, ModelNotFound
 from aviary.service.backend import Backend, ModelCard
@@ -38,8 +36,7 @@ ChosenModel = Annotated[ModelCard, Depends(_chosen_model)]
 async def generate_either_way(body: GenerateBody, card: ChosenModel, call: CurrentCall) -> Response:
     if body.stream:
         return await generate.stream(call, card, body, full_text=True)
-    answers: Any = [await generate.whole(call, card, body, full_text=True)]
-    return json_response(answers)
+    return json_response([await generate.whole(call, card, body, full_text=True)])
 
 
 async def generate_whole(body: GenerateBody, card: ChosenModel, call: CurrentCall) -> Response:
@@ -55,12 +52,12 @@ async def tokenize(body: GenerateBody, card: ChosenModel, call: CurrentCall) -> 
         raise InvalidRequest(f"At most {MAX_TOKENIZED_BYTES:,} bytes can be tokenized at once.")
     await call.admit(card.id)
     spans = (await call.backend.locate_tokens(card.id, body.inputs))[-(body.parameters.truncate or 0) :]
-    # One token at a time, so that the thread lets other streams go on.
-    tokens = (
-        json.dumps({"id": token, "text": body.inputs[start:stop], "start": start, "stop": stop})
-        for token, start, stop in spans
-    )
-    return Response(f"[{await asyncio.to_thread(','.join, tokens)}]", media_type="application/json")
+
+    def describe(span: tuple[int, int, int]) -> Json:
+        token, start, stop = span
+        return {"id": token, "text": body.inputs[start:stop], "start": start, "stop": stop}
+
+    return json_response(LazyArray(describe, spans))
 
 
 async def info(card: ChosenModel) -> Response:

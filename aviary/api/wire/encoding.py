@@ -26,6 +26,9 @@ class LazyArray:
         return len(self.values)
 
 
+Document = Json | list[Json] | LazyArray
+
+
 def _encoder(on_lazy: Callable[[LazyArray], object] | None = None) -> Callable[[Any], str]:
     # ASCII only: line-based clients would break an event at a raw U+2028 or U+0085.
     return json.JSONEncoder(
@@ -36,15 +39,15 @@ def _encoder(on_lazy: Callable[[LazyArray], object] | None = None) -> Callable[[
 _encode = _encoder()
 
 
-def encode_pieces(body: Json, before: str = "", after: str = "") -> Iterable[bytes]:
-    """All but the last have at least PIECE_BYTES."""
+def encode_pieces(body: Document, before: str = "", after: str = "") -> Iterable[bytes]:
+    """Encode a body in pieces, of which all but the last have at least PIECE_BYTES."""
     try:
         return ((before + _encode(body) + after).encode(),)
     except TypeError:
         return _gather(chain([before], _fragments(body), [after]))
 
 
-def _fragments(body: Json) -> Iterator[str]:
+def _fragments(body: Document) -> Iterator[str]:
     arrays: list[LazyArray] = []
 
     def set_aside(array: LazyArray) -> str:
@@ -80,7 +83,7 @@ async def encode_whole(body: Json) -> bytes:
     return b"".join([piece async for piece in _in_turns(encode_pieces(body))])
 
 
-def json_response(body: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+def json_response(body: Document, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     pieces = iter(encode_pieces(body))
     if len(first := next(pieces)) < PIECE_BYTES or not (second := next(pieces, b"")):
         return Response(first, status, headers, "application/json")
@@ -88,7 +91,7 @@ def json_response(body: Json, status: int = 200, headers: Mapping[str, str] | No
 
 
 async def read_body(response: Response) -> bytes:
-    """Of what `json_response` has made."""
+    """Return the whole body of a response that `json_response` has made."""
     if isinstance(response, StreamingResponse):
         return b"".join([piece async for piece in response.body_iterator])  # type: ignore[misc]
     return bytes(response.body)

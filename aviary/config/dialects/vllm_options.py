@@ -101,6 +101,7 @@ def translate_vllm_options(file: Translation, section: str) -> None:
         file.move(f"{section}.{old}", new)
     translate_quantization(file, f"{section}.quantization", {"bitsandbytes": "int4"})
     require_own_tokenizer(file, f"{section}.tokenizer")
+    _translate_overrides(file, section)
     _translate_generation_config(file, f"{section}.override_generation_config")
     for why, names in _NEEDLESS.items():
         for name in names.split():
@@ -114,6 +115,15 @@ def translate_vllm_options(file: Translation, section: str) -> None:
         elif value is not None:
             file.refuse(f"{section}.{name}", "this option of vLLM's is not supported; remove it")
     file.pop(section)
+
+
+def _translate_overrides(file: Translation, section: str) -> None:
+    """Move hf_overrides, and the options that older releases had for RoPE alone."""
+    overrides = f"{INIT}.config_overrides"
+    file.move(f"{section}.hf_overrides", overrides)
+    file.move(f"{section}.rope_theta", f"{overrides}.rope_theta")
+    if isinstance(file.get(f"{section}.rope_scaling"), dict):
+        file.move(f"{section}.rope_scaling", f"{overrides}.rope_scaling")
 
 
 def _translate_generation_config(file: Translation, key: str) -> None:

@@ -127,6 +127,9 @@ class ChatRenderer:
 
     def _render(self, conversation: Conversation, variables: dict[str, Any]) -> str:
         messages, tools, ending = conversation.messages, conversation.tools, conversation.ending
+        default = self._settings.default_system_message
+        if default and not any(message["role"] == "system" for message in messages):
+            messages = ({"role": "system", "content": default}, *messages)
         functions = tools.functions if tools and tools.mode != "none" else ()
         told = tell_schema(messages, conversation.answer_schema) if conversation.answer_schema else messages
         variables |= conversation.template_options

@@ -1,9 +1,11 @@
 """Rewrites a history that is valid for OpenAI into one that a given chat template can take. Pure."""
 
 import json
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from hashlib import sha256
+from itertools import chain
 from typing import Any
 
 from aviary.engine.formats.description import ToolFormat
@@ -103,18 +105,20 @@ def _short_id(given: str) -> str:
 
 
 def _one_call_a_turn(messages: list[Message]) -> list[Message]:
-    """Each call is then followed by its own result."""
+    """Split each turn with several calls into one for each, followed by that call's own result."""
     fitted: list[Message] = []
     waiting: list[Message] = []
-    results: list[Message] = []
+    results: defaultdict[str | None, deque[Message]] = defaultdict(deque)  # By their call's id.
     for message in [*messages, {"role": ""}]:
         if message["role"] == "tool" and waiting:
-            results.append(message)
+            results[message.get("tool_call_id")].append(message)
             continue
         for turn in waiting:
-            own = next((r for r in results if r.get("tool_call_id") == turn["tool_calls"][0]["id"]), None)
-            fitted += [turn, results.pop(results.index(own))] if own else [turn]
-        fitted, waiting, results = [*fitted, *results] if results else fitted, [], []
+            own = results[turn["tool_calls"][0]["id"]]
+            fitted += [turn, own.popleft()] if own else [turn]
+        fitted += chain.from_iterable(results.values())
+        waiting.clear()
+        results.clear()
         if len(calls := message.get("tool_calls", ())) > 1:
             turns = [message, *[{"role": "assistant", "content": ""}] * (len(calls) - 1)]
             waiting = [turn | {"tool_calls": [call]} for turn, call in zip(turns, calls, strict=True)]
@@ -180,17 +184,25 @@ def _fit_system(messages: list[Message], traits: Traits) -> list[Message]:
 
 
 def _alternate(messages: list[Message]) -> list[Message]:
-    """The user speaks first, and never twice in a row. After results, the assistant speaks."""
-    fitted: list[Message] = []
+    """Make the user speak first and never twice in a row, and the assistant speak after results."""
+    runs: list[list[Message]] = []  # The messages of each become one turn.
     for message in messages:
-        role, before = message["role"], fitted[-1] if fitted else {"role": "system"}
+        role, before = message["role"], runs[-1][-1] if runs else {"role": "system"}
         are_texts = isinstance(before.get("content"), str) and isinstance(message["content"], str | None)
         if role == before["role"] in ("user", "assistant") and are_texts and "tool_calls" not in before:
-            fitted[-1] = before | message | {"content": _join(before["content"], message["content"])}
+            runs[-1].append(message)
             continue
         if before["role"] == "system" and role not in ("system", "user"):
-            fitted.append({"role": "user", "content": ""})
+            runs.append([{"role": "user", "content": ""}])
         elif before["role"] == "tool" and role == "user":
-            fitted.append({"role": "assistant", "content": "OK."})
-        fitted.append(message)
+            runs.append([{"role": "assistant", "content": "OK."}])
+        runs.append([message])
+    fitted = list(map(_as_one_turn, runs))
     return [*fitted, {"role": "user", "content": ""}] if fitted[-1]["role"] == "system" else fitted
+
+
+def _as_one_turn(run: list[Message]) -> Message:
+    if len(run) == 1:
+        return run[0]
+    fields = {key: value for message in run for key, value in message.items()}
+    return fields | {"content": _join(*(message["content"] for message in run))}

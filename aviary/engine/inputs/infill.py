@@ -48,5 +48,5 @@ class Infill:
 
     def write(self, prefix: str, suffix: str) -> str:
         marks = self._marks
-        parts = [marks.prefix + prefix, marks.suffix + suffix]
-        return "".join(parts[::-1] if marks.suffix_first else parts) + (marks.middle or "")
+        before, after = (marks.prefix, prefix), (marks.suffix, suffix)
+        return "".join([*(after + before if marks.suffix_first else before + after), marks.middle or ""])

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from aviary.config.schema import ModelConfig, SamplingDefaults
 from aviary.engine.footprint import name_path
+from aviary.engine.formats.description import ChatFormat
 from aviary.engine.inputs.allowance import fit_allowances
 from aviary.engine.inputs.chat import ChatPrompt
 from aviary.engine.inputs.constraints import Constraints
@@ -19,6 +20,7 @@ from aviary.engine.inputs.images import ImageInput, Images
 from aviary.engine.inputs.infill import Infill
 from aviary.engine.inputs.tokenizer import ModelTokenizer
 from aviary.engine.inputs.whole import WholeInput
+from aviary.engine.inputs.windows import WINDOW_CHARACTERS
 from aviary.engine.limits import Limits
 from aviary.engine.request import (
     Conversation,
@@ -112,12 +114,11 @@ class InputProcessor:
         layout = self.tokenizer.chat.findings.format if chat else None
         reasoning, images = None, tuple[PromptImage, ...]()
         if chat and layout:
-            prompts, markup = (chat.text,), layout.markup(with_tools=bool(tools))
+            prompts, sampling = (chat.text,), self._for_turn(sampling, layout, with_tools=bool(tools))
             if pictures:
                 encode = partial(self._tokens, limits=limits, request=request, param=request.param)
                 tokens, images = self._images.tokenize(chat, pictures, encode, request.param)
                 prompts = (tokens,)
-            sampling = replace(sampling, shown_tokens=tuple(self.tokenizer.added_tokens_in(markup).values()))
             reasoning = self._reasoning(chat)
         elif request.suffix is not None:
             infill = Infill(self.tokenizer)
@@ -181,10 +182,22 @@ class InputProcessor:
         def fits(start: int) -> bool:
             chat = starting_at(start)
             left = room - self._images.count_tokens(chat, images)
-            may_fit = len(chat.text) // self.tokenizer.longest_piece <= left
-            return may_fit and len(self.tokenizer.encode(chat.text)) <= left
+            return len(self.tokenizer.encode(chat.text, most=left)) <= left
 
         return starting_at(starts[0 if fits(0) else bisect_left(starts, True, hi=len(starts) - 1, key=fits)])
+
+    def _for_turn(self, sampling: Sampling, layout: ChatFormat, *, with_tools: bool) -> Sampling:
+        """Show the parser the tokens of a turn's markup, and end the answer where its turn ends."""
+        added = self.tokenizer.added_tokens
+        shown = self.tokenizer.added_tokens_in(layout.markup(with_tools=with_tools))
+        next_turn = () if sampling.ignore_eos else (added[each] for each in layout.next_turn if each in added)
+        may_call_late = with_tools and layout.end_before_calls and not sampling.ignore_eos
+        return replace(
+            sampling,
+            shown_tokens=tuple(shown.values()),
+            stop_token_ids=(*sampling.stop_token_ids, *next_turn),
+            unless_followed=(added[layout.end_before_calls], layout.tools.opener) if may_call_late else None,
+        )
 
     def _reasoning(self, chat: ChatPrompt) -> Reasoning | None:
         markers = self.tokenizer.chat.findings.format.reasoning
@@ -212,12 +225,13 @@ class InputProcessor:
         kept, is_chat = request.keep_last_tokens, isinstance(request.prompts[0], Conversation)
         kept = limits.max_input if kept == -1 else kept
         if isinstance(prompt, str):
+            encode = self.tokenizer.encode_chat if is_chat else self.tokenizer.encode
             if kept:
-                prompt = prompt[-(min(kept, limits.max_input) + 8) * self.tokenizer.longest_piece :]
-            # Tokenizing megabytes takes seconds, and the answer is known.
-            elif (least := len(prompt) // self.tokenizer.longest_piece) > limits.max_input:
-                raise _too_long(f"at least {least}", limits, param)
-            prompt = self.tokenizer.encode_chat(prompt) if is_chat else self.tokenizer.encode(prompt)
+                prompt = encode(self.tokenizer.find_ending(prompt, min(kept, limits.max_input + 1)))
+            elif len(prompt) <= WINDOW_CHARACTERS:
+                prompt = encode(prompt)
+            elif len(prompt := encode(prompt, most=limits.max_input)) > limits.max_input:
+                raise _too_long(f"at least {len(prompt)}", limits, param)
         prompt = prompt[-kept:] if kept else prompt
         if not prompt:
             raise InvalidRequest(f"{param} is empty, and this model has no token to begin with.", param=param)

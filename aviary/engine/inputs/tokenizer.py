@@ -9,12 +9,13 @@ from tokenizers import Tokenizer, normalizers
 from aviary.config.schema import GenerationConfig
 from aviary.engine.inputs.chat import ChatRenderer
 from aviary.engine.inputs.tokenizer_files import load_tokenizer
+from aviary.engine.inputs.windows import WINDOW_CHARACTERS, encode_in_windows, locate_in_windows
 from aviary.engine.request import Conversation, Spans, Tokens
 from aviary.engine.vocabulary import read_vocabulary
 from aviary.errors import InvalidRequest, SetupError
 from aviary.modeling.checkpoint import Checkpoint
 
-MAX_TOKENIZED_CHARACTERS = 4_000_000  # The library takes hundreds of bytes for each.
+MAX_TOKENIZED_CHARACTERS = 4_000_000
 
 
 class Beginning(NamedTuple):
@@ -75,9 +76,28 @@ class ModelTokenizer:
         steps = filter(None, [normalizers.Lowercase(), self._backend.normalizer])
         self._backend.normalizer = normalizers.Sequence(list(steps))
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> Tokens:
-        # Unlike `encode`, this lets other threads run meanwhile.
-        return tuple(self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
+    def encode(self, text: str, *, add_special_tokens: bool = True, most: int | None = None) -> Tokens:
+        """Tokenize a text. With `most`, it may stop anywhere after it has more tokens than that."""
+        if len(text) <= WINDOW_CHARACTERS:
+            # Unlike `encode`, this lets other threads run meanwhile.
+            return tuple(
+                self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+            )
+        frame = self.find_frame(is_pair=False) if add_special_tokens else Frame((), (), (), None)
+        tokens, shared = list(frame.before), dict[int, int]()
+        for part in encode_in_windows(self._backend, text):
+            tokens += map(shared.setdefault, part, part)  # One object for each id, not one for each token.
+            if most is not None and len(tokens) > most:
+                break
+        return (*tokens, *frame.after)
+
+    def find_ending(self, text: str, count: int) -> str:
+        """Return an end of a text that has its last `count` tokens, and not many times more."""
+        enough = count + 8  # The first few may change with the text before them.
+        length = 4 * enough
+        while length < len(text) and len(self.encode(text[-length:], most=enough)) <= enough:
+            length *= 2
+        return text[-length:]
 
     def token_text(self, token: int) -> str:
         return self._backend.id_to_token(token) or ""
@@ -104,11 +124,11 @@ class ModelTokenizer:
             with_first=probe.type_ids.count(0) - len(first) if has_types else None,
         )
 
-    def encode_chat(self, text: str) -> Tokens:
+    def encode_chat(self, text: str, *, most: int | None = None) -> Tokens:
         """Encode a rendered conversation, with exactly one BOS if the model takes one."""
         if self.chat.writes_special_tokens:
-            return self.encode(text, add_special_tokens=False)
-        tokens = self.encode(text)
+            return self.encode(text, add_special_tokens=False, most=most)
+        tokens = self.encode(text, most=most and most + 1)
         doubled = len(tokens) > 1 and tokens[0] == tokens[1] and tokens[:1] == self.encode("")
         return tokens[1:] if doubled else tokens
 
@@ -128,8 +148,9 @@ class ModelTokenizer:
 
     def locate(self, text: str) -> Spans:
         _check_size(text)
-        encoding = self._backend.encode_batch([text])[0]
-        return tuple((token, *span) for token, span in zip(encoding.ids, encoding.offsets, strict=True))
+        frame = self.find_frame(is_pair=False)
+        before, after = ([(token, 0, 0) for token in tokens] for tokens in (frame.before, frame.after))
+        return (*before, *locate_in_windows(self._backend, text), *after)
 
 
 def _check_size(text: str) -> None:

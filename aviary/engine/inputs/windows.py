@@ -14,6 +14,19 @@ _RUN_TOKENS = 64  # The edge that is not trusted, and the run that must agree, h
 
 def encode_in_windows(tokenizer: Tokenizer, text: str) -> Iterator[list[int]]:
     """Yield a text's tokens in parts, without the special ones that the tokenizer would add."""
+    for window, own, _ in _windows(tokenizer, text):
+        yield window.ids[own]
+
+
+def locate_in_windows(tokenizer: Tokenizer, text: str) -> Iterator[tuple[int, int, int]]:
+    """Yield the same tokens one by one, each with the characters where it starts and stops."""
+    for window, own, shift in _windows(tokenizer, text):
+        for token, (start, stop) in zip(window.ids[own], window.offsets[own], strict=True):
+            yield token, shift + start, shift + stop
+
+
+def _windows(tokenizer: Tokenizer, text: str) -> Iterator[tuple[Encoding, slice, int]]:
+    """Yield each window, the part of its tokens that counts, and where in the text it starts."""
 
     def encode(start: int, stop: int) -> Encoding:
         # Unlike `encode`, this lets other threads run meanwhile.
@@ -27,12 +40,12 @@ def encode_in_windows(tokenizer: Tokenizer, text: str) -> Iterator[list[int]]:
             shift = _span(window, joint - _RUN_TOKENS)[0]
             following = encode(start + shift, stop + WINDOW_CHARACTERS)
             if (same := _find_run(window, joint, following, shift)) is not None:
-                yield window.ids[given:joint]
+                yield window, slice(given, joint), start
                 start, stop, given, window = start + shift, stop + WINDOW_CHARACTERS, same, following
                 continue
         stop += stop - start  # It has few tokens, or they depend on text far away.
         window = encode(start, stop)
-    yield window.ids[given:]
+    yield window, slice(given, None), start
 
 
 def _span(encoding: Encoding, token: int, shift: int = 0) -> tuple[int, int]:

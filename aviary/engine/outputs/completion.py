@@ -43,6 +43,8 @@ class Completion:
         )
         self._reasoning = job.reasoning and ReasoningCounter(job.reasoning)
         self._delta = Delta()
+        self._may_go_on = sampling.unless_followed is not None
+        self._after_end: bytes | None = None  # What has followed an end token that may not be the end.
 
     @property
     def is_over(self) -> bool:
@@ -94,10 +96,13 @@ class Completion:
 
     def accept(self, token: int, score: Score | None = None) -> None:
         self.generated = generated = self.generated + 1
-        if self._matcher:
+        delta, ends, piece = self._delta, token in self.stop_tokens, self._vocabulary.pieces[token]
+        is_skipped = False
+        if self._may_go_on:
+            is_skipped, ends, piece = self._look_past_end(token, ends, piece)
+        if self._matcher and not is_skipped:
             self._matcher.accept(token)
-        delta, ends = self._delta, token in self.stop_tokens
-        shown, piece = not ends and self._is_shown(token), self._vocabulary.pieces[token]
+        shown = not ends and self._is_shown(token)
         piece = self._text.trim(piece) if shown else piece
         delta.tokens.append(token)
         if score:
@@ -115,6 +120,26 @@ class Completion:
             self.finish("stop")
         elif generated >= self._sampling.max_tokens:
             self.finish("length")
+
+    def _look_past_end(self, token: int, ends: bool, piece: bytes) -> tuple[bool, bool, bytes]:
+        """Hold back an end token and what follows, until that is or is not `unless_followed`'s text.
+
+        Returns whether the grammar skips this token, whether it ends the answer, and the bytes to show.
+        """
+        assert self._sampling.unless_followed
+        end_token, opener = self._sampling.unless_followed
+        if self._after_end is None:
+            if token != end_token:
+                return False, ends, piece
+            self._after_end = b""
+            return True, False, b""
+        self._after_end += piece
+        written, wanted = (b"".join(text.split()) for text in (self._after_end, opener.encode()))
+        if written.startswith(wanted):
+            self._may_go_on = False
+            return False, False, self._after_end
+        is_too_long = len(self._after_end) > 2 * len(opener)  # Only spaces could make it so.
+        return False, ends or is_too_long or not wanted.startswith(written), b""
 
     def finish(self, reason: Finish) -> None:
         self._delta.text += self._text.flush()
