@@ -9,10 +9,10 @@ With --s3 the state is in SeaweedFS, whose `weed` must be on the PATH. Linux onl
 
 import argparse
 import json
+import os
 import tempfile
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import median
@@ -20,6 +20,7 @@ from statistics import median
 import httpx
 import psutil
 
+from aviary.storage.stores import open_store
 from tests.support.batches import jsonl, request, submit, wait_for
 from tests.support.checkpoints import make_tiny
 from tests.support.engines import model_file
@@ -113,18 +114,14 @@ def main():
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         state, env = str(folder / "state"), {}
         if args.s3:
-            port, s3 = stack.enter_context(running_s3(folder))
+            port, _ = stack.enter_context(running_s3(folder))
             state, env = "s3://private", CREDENTIALS | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}"}
+            env["AWS_EC2_METADATA_DISABLED"] = "true"
 
-        def store(name, record):
-            if args.s3:
-                s3.put_object(Bucket="private", Key=name, Body=json.dumps(record))
-            else:
-                (path := Path(state, name)).parent.mkdir(parents=True, exist_ok=True)
-                path.write_text(json.dumps(record))
-
-        with ThreadPoolExecutor(4) as pool:
-            list(pool.map(lambda each: store(*each), old_records(args.records * (args.part == "pages"))))
+        os.environ.update(env, AWS_MAX_ATTEMPTS="10")
+        store = open_store(state)
+        for name, record in old_records(args.records if args.part == "pages" else 0):
+            store.write(name, json.dumps(record).encode())
         service = stack.enter_context(Service(folder, env))
         service.start(model_file(make_tiny(folder / "tiny")), flags=["--embedded", "--state", state])
         {"pages": time_pages, "limits": try_limits}[args.part](service)

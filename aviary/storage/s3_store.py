@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import IO, Any
 
 from boto3.exceptions import Boto3Error
+from boto3.s3.transfer import TransferConfig
 from botocore.exceptions import BotoCoreError, ClientError
 
 from aviary.buckets import explain_answer, new_client, split_uri
@@ -18,6 +19,8 @@ _IN_MEMORY_BYTES = 1 << 20
 _MOST_DELETED = _MOST_LISTED = 1000  # In one call; S3's limits.
 _LOST_RACE = (404, 409, 412)  # How stores refuse a conditional write.
 _NO_BULK_DELETE = (400, 405, 501)  # How stores refuse that call, or the checksum that it must carry.
+_UPLOADS = TransferConfig()
+_UPLOADS.max_in_memory_upload_chunks = 3  # Of 8 MB each. By default an upload holds ten.
 
 
 class S3Store(Store):
@@ -43,7 +46,7 @@ class S3Store(Store):
 
     def put(self, name: str, content: IO[bytes]) -> None:
         with self._key(name) as key:
-            self._client.upload_fileobj(content, self._bucket, key)
+            self._client.upload_fileobj(content, self._bucket, key, Config=_UPLOADS)
 
     def open(self, name: str) -> IO[bytes] | None:
         with self._key(name, may_be_missing=True) as key:

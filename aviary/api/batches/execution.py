@@ -30,7 +30,7 @@ TICK_S = 1
 
 _SETTLE_S = 0.2  # For a rival's lease, written at the same moment, to land.
 _ROWS_READ_AT_ONCE, _BYTES_READ_AT_ONCE = 16, 1_000_000
-_MOST_BYTES_IN_FLIGHT = 32_000_000  # Of parsed rows. A larger row runs alone.
+_MOST_BYTES_IN_FLIGHT = 15_000_000  # Of parsed rows. A larger row runs alone.
 _KINDS = ("output", "error")
 
 
@@ -77,9 +77,7 @@ class Execution:
                 with suppress(StorageError):
                     await asyncio.to_thread(self._renew)
             work.result()
-        except (
-            asyncio.CancelledError
-        ):  # The router is stopping, or the key is gone. Another may go on at once.
+        except asyncio.CancelledError:  # The router is stopping, or the key is gone. Give the lease up.
             work.cancel()
             await asyncio.wait([work])
             await asyncio.to_thread(self._renew, lasting_s=0)
