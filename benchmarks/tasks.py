@@ -220,6 +220,22 @@ def embeddings(text, python):
     return beside_peer(python, encoders, EMBEDDER, works, seconds)
 
 
+def least_cosines(text):
+    """Return how far embeddings stray from sentence-transformers' float32, for each precision."""
+    from sentence_transformers import SentenceTransformer
+
+    import aviary
+    from tests.support.checkpoints import download
+    from tests.support.engines import model_file
+
+    passages, folder, least = cut_passages(text, 300), download(EMBEDDER), {}
+    wanted = SentenceTransformer(str(folder), device="cpu").encode(passages)  # The model normalizes them.
+    for name, init in {"bfloat16": {}, "int8": {"quantize": "int8"}}.items():
+        with aviary.LLM(model_file(folder, init=init, truncate_prompt_tokens=-1)) as llm:
+            least[name] = (wanted * llm.embed(passages)).sum(1).min()
+    return least
+
+
 def rerank(text, python):
     pairs = [["Why is the sky blue?", passage] for passage in cut_passages(text, 1000)]
     works = {"Rerank 20 passages": pairs[:20], "Rerank 1,000 passages": pairs}
@@ -303,12 +319,13 @@ def stream_gaps(text):
 
 def main():
     timings = {each.__name__: each for each in (speech, image, embeddings, rerank)}
+    parts = [*timings, "gaps", "cosines"]
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("text", type=Path, help="English prose, to cut into passages and to read aloud")
     parser.add_argument("--peers", metavar="PYTHON", required=True)
-    parser.add_argument("--only", nargs="*", choices=[*timings, "gaps"], default=[*timings, "gaps"])
+    parser.add_argument("--only", nargs="*", choices=parts, default=parts)
     parser.add_argument("--recording", help="four minutes of speech, in place of a synthesizer's")
     parser.add_argument(
         "--transcripts", metavar="FOLDER", help="also count word errors on its .wav and .txt files"
@@ -319,6 +336,8 @@ def main():
         print(*timings[name](text, args.peers), sep="\n", flush=True)
     for name, seconds in stream_gaps(text).items() if "gaps" in args.only else ():
         print(f"A stream's gaps {name}: {seconds * 1000:.0f} ms at the 99th percentile")
+    for name, cosine in least_cosines(text).items() if "cosines" in args.only else ():
+        print(f"The least cosine to float32 in {name}: {cosine:.5f}")
     if args.transcripts:
         with serving(WHISPER) as service:
             print(f"Word errors: {word_error_rate(args.transcripts, partial(transcribe, service)):.1%}")

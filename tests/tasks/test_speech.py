@@ -77,7 +77,12 @@ def test_openai_s_response_formats(service, wav):
     )
     assert re.match(r"1\n00:00:00,000 --> 00:00:0\d,\d{3}\nHello", subtitles)
     assert audio.translations.create(**asked, response_format="vtt").startswith("WEBVTT\n\n00:00:00.000 --> ")
-    for wrong in ({"language": "elvish"}, {"timestamp_granularities": ["word"]}, {"response_format": "xml"}):
+    for wrong in (
+        {"language": "elvish"},
+        {"timestamp_granularities": ["word"]},
+        {"response_format": "xml"},
+        {"keywords": ["owl"]},
+    ):
         with pytest.raises(openai.BadRequestError, match=next(iter(wrong))):
             audio.transcriptions.create(**asked | wrong)
 
@@ -183,7 +188,7 @@ def test_two_minutes_are_transcribed_as_well_as_the_pipeline_does(service, wav):
     pipeline = transformers.pipeline("automatic-speech-recognition", str(download(WHISPER)))
     wanted, text = pipeline(samples, return_timestamps=True)["text"], transcribe(service, long).text
     # One changed word changes those after it, so a few differ by chance.
-    assert count_right(text) >= 0.97 * count_right(wanted) and text.count("near") == 28
+    assert count_right(text) >= 0.97 * count_right(wanted) and text.lower().count("yesterday") == 28
     with aviary.LLM(WHISPER) as llm:
         transcript = llm.transcribe(wav)
     assert "a test" in transcript.text == "".join(text for _, _, text in transcript.segments).strip()

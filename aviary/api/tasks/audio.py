@@ -30,6 +30,9 @@ router = new_router()
 class AudioFields(Body):
     REFUSED: ClassVar[Mapping[str, Refusal]] = {
         "timestamp_granularities": Refusal("only segments have times", (["segment"],)),
+        "keywords": Refusal("Whisper takes such words in `prompt`"),
+        "known_speaker_names": Refusal("Whisper does not tell speakers apart"),
+        "known_speaker_references": Refusal("Whisper does not tell speakers apart"),
         "include": Refusal("a transcript has no logprobs", ([],)),
     }
 

@@ -68,8 +68,11 @@ class SpeechEngine:
         self._waiting.add(key, job.tenant, job.priority, job.background, index)
 
     def abort(self, key: Hashable) -> None:
-        if self._transcriptions.pop(key, None) and not self._running.pop(key, None):
+        if key in self._running:
+            del self._running[key]
+        elif key in self._transcriptions:
             self._waiting.remove(key, had_turn=False)
+        self._transcriptions.pop(key, None)
 
     def load(self) -> Load:
         return Load(running=len(self._running), queued=len(self._waiting))
@@ -80,7 +83,8 @@ class SpeechEngine:
         if self._running:
             logits = self._whisper.decode({each.slot: each.feed for each in self._running.values()})
             deltas = {key: self._advance(key, logits[each.slot]) for key, each in list(self._running.items())}
-        if self._waiting and len(self._running) < self._slots and not any(deltas.values()):
+        has_output = any(deltas.values())  # It is sent first, since an encoding may take seconds.
+        if self._waiting and len(self._running) < self._slots and not has_output:
             [key] = self._waiting.next_batch()
             deltas[key] = self._begin_window(key)
         return [(key, delta) for key, delta in deltas.items() if delta and (delta.tokens or delta.error)]

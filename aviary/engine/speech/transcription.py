@@ -140,7 +140,7 @@ class Transcription:
         """Raise the temperature while the text is unlikely or loops. Returns the best, with its own."""
         given, attempts = self._recording.temperature, []
         for number, temperature in enumerate((given,) if given else _TEMPERATURES):
-            seed = hash((self.job.sampling.seed, self._sound.frame, number))
+            seed = (self.job.sampling.seed, self._sound.frame, number)
             found = yield from self._model.search.run(prompt, temperature, seed, self._has_looping_segment)
             is_looping = self._is_looping(found)
             if _is_no_speech(found, no_speech_prob) or (

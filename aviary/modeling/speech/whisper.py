@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.nn.functional import conv1d, gelu
+from torch.nn.functional import pad
 
 from aviary.errors import SetupError
 from aviary.kernels.batch import BLOCK_TOKENS, Batch, Chunk, blocks_for, make_batch, pack_texts
@@ -28,6 +28,11 @@ class Feed(NamedTuple):
     tokens: Sequence[Sequence[int]]  # For each beam.
     position: int = 0
     parents: Sequence[int] = (0,)  # For each beam, the beam of the last feed that it continues.
+
+
+def _with_neighbours(rows: torch.Tensor, stride: int) -> torch.Tensor:
+    """Return every so many rows, each between the one before it and the one after."""
+    return pad(rows, (0, 0, 1, 1)).flatten().unfold(0, 3 * rows.shape[1], stride * rows.shape[1])
 
 
 class _Stack:
@@ -53,6 +58,11 @@ class _Stack:
         return self.read(f"{module}.weight", *shape), self.read(
             f"{module}.bias", shape[0]
         ) if has_bias else None
+
+    def convolution(self, module: str, inputs: int) -> Any:
+        """Pack it as a matrix for three neighbouring rows, laid end to end."""
+        weight, bias = self.linear(module, self.width, inputs, 3)
+        return self._kernels.pack(weight.transpose(1, 2).flatten(1), bias)
 
     def norm(self, module: str) -> Norm:
         return Norm(
@@ -99,20 +109,29 @@ class Whisper:
         self._record_decoder(checkpoint, decoder, max(bits, 8), capacity)
         refuse_unread(checkpoint, checkpoint.tensors.shapes.keys() - checkpoint.tensors.used)
         checkpoint.tensors.close()
-        self._programs = [self._encoder, *self._self_attending, *self._cross_attending, self._head]
+        self._programs = [
+            self._convolving,
+            self._encoder,
+            *self._self_attending,
+            *self._cross_attending,
+            self._head,
+        ]
         for program in self._programs:
             program.compile()
 
     def _record_encoder(self, encoder: _Stack, decoder: _Stack, mel_bins: int) -> None:
         kernels, width, frames = self._kernels, encoder.width, self.frames
-        self._convolutions = [
-            [part.to(kernels.device) for part in encoder.linear(name, width, inputs, 3) if part is not None]
-            for name, inputs in (("conv1", mel_bins), ("conv2", width))
-        ]
+        self._convolving = program = kernels.new_program(BatchLimits(2 * frames, 1, 2 * frames))
+        self._spectra, self._convolved = program.buffer(3 * mel_bins), program.buffer(width)
+        program.linear(
+            self._spectra, encoder.convolution("conv1", mel_bins), self._convolved, activation="gelu"
+        )
         self._audio_positions = encoder.read("embed_positions.weight", frames, width).to(kernels.device)
         self._encoder = program = kernels.new_program(BatchLimits(frames, 1, frames))
         buffers = Buffers.allocate(program, width, encoder.mlp_width)
-        self._audio_states = buffers.hidden
+        self._audio_states, self._strided = buffers.hidden, program.buffer(3 * width)
+        convolution = encoder.convolution("conv2", width)
+        program.linear(self._strided, convolution, buffers.hidden, activation="gelu", add=True)
         cache = kernels.new_cache(blocks_for(frames), encoder.heads)  # Each layer overwrites it.
         style = encoder.style(frames)._replace(sees_ahead=True)
         for layer in encoder.layers:
@@ -160,10 +179,9 @@ class Whisper:
 
     def encode(self, slot: int, spectrogram: torch.Tensor) -> None:
         """Encode a window's [mel bin, 2 * frame] spectrogram, and keep its keys and values in a slot."""
-        states = spectrogram.to(self._kernels.device)
-        for stride, (weight, bias) in enumerate(self._convolutions, 1):
-            states = gelu(conv1d(states, weight, bias, stride, padding=1))
-        self._audio_states[:] = states.T + self._audio_positions
+        self._spectra[:] = _with_neighbours(spectrogram.T, 1)
+        self._convolving.run(pack_texts([[0] * len(self._spectra)], sees_ahead=True))
+        self._strided[:], self._audio_states[:] = _with_neighbours(self._convolved, 2), self._audio_positions
         batch, first_block = pack_texts([[0] * self.frames], sees_ahead=True), self._audio_blocks[slot, 0]
         self._encoder.run(
             batch._replace(
@@ -192,16 +210,20 @@ class Whisper:
         return dict(zip(feeds, logits.split([len(feed.tokens) for feed in feeds.values()]), strict=True))
 
     def _follow_parents(self, slot: int, feed: Feed) -> None:
-        """Give each beam its parent's full blocks, and a copy of the one that is being filled."""
-        own, tables = self._own_blocks[slot], self._tables[slot]
+        """Give each beam its parent's full blocks, and the one being filled or else a copy of it."""
+        own, tables, parents = self._own_blocks[slot], self._tables[slot], list(feed.parents)
         full, filled = divmod(feed.position, BLOCK_TOKENS)
-        tables[: len(feed.parents), :full] = tables[list(feed.parents), :full]
+        tables[: len(parents), :full] = tables[parents, :full]
+        if filled:
+            blocks = own[:, full].tolist()
+            spare, heirs = [block for beam, block in enumerate(blocks) if beam not in parents], []
+            for parent in parents:
+                if (block := blocks[parent]) in heirs:
+                    block = spare.pop()
+                    self._text_cache[block] = self._text_cache[blocks[parent]]
+                heirs.append(block)
+            own[:, full] = heirs + spare
         tables[:, full:] = own[:, full:]
-        moved = [beam for beam, parent in enumerate(feed.parents) if beam != parent]
-        if filled and moved:
-            sources = own[[feed.parents[beam] for beam in moved], full]
-            blocks = self._text_cache.view(torch.int64)  # Indexing copies item by item.
-            blocks[own[moved, full].tolist()] = blocks[sources.tolist()]
 
     def _audio_batch(self, feeds: Mapping[int, Feed]) -> Batch:
         """Pose each slot's rows as the last tokens of its audio, so that they read its cache together."""
