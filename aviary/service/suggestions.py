@@ -4,6 +4,7 @@ from collections.abc import Collection
 from difflib import get_close_matches
 
 _MOST_LISTED = 20
+_PLURALS = {"model": "models", "key named": "keys", "team": "teams", "alias": "aliases"}
 
 
 def no_such(kind: str, name: str, known: Collection[str]) -> str:
@@ -14,4 +15,4 @@ def no_such(kind: str, name: str, known: Collection[str]) -> str:
     if nearest := get_close_matches(name.lower(), spellings, n=1):
         return f"There is no {kind} {name!r}. Did you mean {spellings[nearest[0]]!r}?"
     listed = ", ".join(names[:_MOST_LISTED] + ["..."] * (len(names) > _MOST_LISTED))
-    return f"There is no {kind} {name!r}. The choices are: {listed or 'none'}."
+    return f"There is no {kind} {name!r}. The {_PLURALS.get(kind, 'names')} are: {listed or 'none'}."

@@ -18,12 +18,7 @@ from aviary.service.suggestions import no_such
 Outcome = Literal["added", "unchanged", "updated", "rescaled", "rolled over", "removed"]
 
 # Only routers read these keys of a model file, so a change of them restarts nothing.
-_ROUTING_KEYS: dict[str, Any] = {
-    "aliases": True,
-    "fallbacks": True,
-    "price": True,
-    "engine_config": {"model_description", "model_url"},
-}
+_ROUTING_KEYS: dict[str, Any] = {"aliases": True, "fallbacks": True, "price": True}
 _SCALING_KEYS: dict[str, Any] = {"deployment_config": {"autoscaling_config"}}
 
 
@@ -116,19 +111,21 @@ class Rollouts:
         await self._deployer.announce()
 
     async def _change_in_place(self, old: ModelEntry, config: ModelConfig, *, rescales: bool) -> None:
-        assert old.deployment
-        version = self._table.deployments[old.deployment] = old.version.with_config(config)
-        if rescales:
-            replicas = self._replicas_for(config)
-            try:
-                await self._deployer.rescale(old.deployment, version, replicas)
-                await self._deployer.await_ready(old.deployment, replicas)
-            except SetupError:
-                self._table.deployments[old.deployment] = old.version
-                first_replicas = old.version.config.autoscaling.first_replicas
-                await self._deployer.rescale(old.deployment, old.version, first_replicas)
-                raise
-        await self._point(config.model_id, old._replace(version=version))
+        deployment, replicas = str(old.deployment), self._replicas_for(config)
+
+        async def change_to(version: ModelVersion, replicas: int) -> None:
+            self._table.deployments[deployment] = version
+            await self._point(config.model_id, old._replace(version=version))
+            if rescales:
+                await self._deployer.rescale(deployment, version, replicas)
+
+        try:
+            await change_to(old.version.with_config(config), replicas)
+            if rescales:
+                await self._deployer.await_ready(deployment, replicas)
+        except SetupError:
+            await change_to(old.version, old.version.config.autoscaling.first_replicas)
+            raise
 
     async def _roll_over(self, old: ModelEntry, version: ModelVersion) -> None:
         model, replicas, outcome = version.config.model_id, self._replicas_for(version.config), "failed"
