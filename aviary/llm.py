@@ -18,9 +18,10 @@ from aviary.api.openai.embeddings import EmbeddingBody
 from aviary.api.openai.validation import validated
 from aviary.api.tasks.audio import AudioFields
 from aviary.api.tasks.rerank import RerankBody
-from aviary.cluster.capacity import without_ray
-from aviary.cluster.environment import prepare_process
+from aviary.cluster.capacity import visible_gpus, without_ray
+from aviary.cluster.environment import overridden, prepare_process
 from aviary.cluster.preflight import check_models
+from aviary.cluster.runners import choose_runner
 from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
 from aviary.engine.request import Delta, Prepared, Request
@@ -244,6 +245,12 @@ class _Bar(tqdm):  # type: ignore[misc]
             self.update(0)
 
 
+def _runs_on_vllm(config: ModelConfig) -> bool:
+    has_gpu = bool(config.scaling_config.num_gpus_per_worker or (config.may_take_gpu and visible_gpus()))
+    with overridden(config.engine_config.env_vars):
+        return choose_runner(config, has_gpu=has_gpu).apply(config).engine_config.runner == "vllm"
+
+
 def _open_session(config: ModelConfig, isolated: bool, address: str | None) -> Session:
     version, needs_ray = ModelVersion(config=config, footprint=None), keys_for_ray(config)
     if config.scaling_config.num_workers > 1:
@@ -259,4 +266,6 @@ def _open_session(config: ModelConfig, isolated: bool, address: str | None) -> S
             f"{needs_ray[0]} needs a Ray worker, and one worker runs without. "
             "Remove it, and install what it names here."
         )
+    if _runs_on_vllm(config):
+        return Session(check_models([config], without_ray()).versions[0], ProcessLauncher)
     return Session(version, ProcessLauncher if isolated else ThreadLauncher)

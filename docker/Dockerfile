@@ -30,6 +30,10 @@ RUN docker/install-torch.sh /opt/aviary
 COPY . .
 RUN docker/install-aviary.sh /opt/aviary
 
+# vLLM pins its own torch and transformers, so it has an environment of its own.
+FROM base AS build-vllm
+RUN python -m venv /opt/vllm && /opt/vllm/bin/pip install --no-cache-dir vllm==0.32.0
+
 FROM base AS runtime
 # KubeRay's default probes call wget, and Ray's cluster launcher calls rsync and ssh, from a login shell,
 # which resets PATH. Without the bootstrap file, a Ray head asks cloud metadata services where it is.
@@ -58,16 +62,19 @@ CMD ["aviary", "run", "--host", "0.0.0.0", "--model", "SmolLM2-135M-Instruct"]
 
 FROM runtime AS cuda
 USER 0
-# Triton compiles each kernel's launcher with a C compiler.
+# Triton compiles each kernel's launcher with a C compiler, and vLLM's torch.compile needs one for C++.
 # hadolint ignore=DL3008
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends gcc libc6-dev \
+    && apt-get install --yes --no-install-recommends g++ libc6-dev \
     && rm -rf /var/lib/apt/lists/*
 USER 1000
 # GKE mounts the driver in these folders, and does not tell the loader.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 \
-    TRITON_CACHE_DIR=/weights/triton
+    TRITON_CACHE_DIR=/weights/triton \
+    VLLM_CACHE_ROOT=/weights/vllm \
+    AVIARY_VLLM=/opt/vllm/bin/vllm
+COPY --from=build-vllm /opt/vllm /opt/vllm
 COPY --from=build-cuda /opt/aviary /opt/aviary
 
 FROM runtime AS tpu

@@ -7,10 +7,10 @@ from itertools import islice
 from aviary.batch.fleet import Fleet, Notice, rows_in_flight
 from aviary.batch.instance import Standing, start_instance
 from aviary.cluster.version import ModelVersion
+from aviary.loop_thread import LoopThread
 from aviary.rows.journal import Finished, Journal
 from aviary.rows.requests import Row
 from aviary.rows.results import Shape
-from aviary.workers.loop_thread import LoopThread
 
 _TICK_S = 0.2
 

@@ -47,6 +47,7 @@ def check_files(arguments: Sequence[str], address: str | None, *, config_only: b
         else:
             sizes = " + ".join(map(format_bytes, found["worker_bytes"]))
             say(f"{model}: fits. Context: {found['context']} tokens. Memory for each replica: {sizes}.")
+            say(f"  Runner: {found['runner']}, because {found['runner_reason']}")
             say(f"  Path: {found['path']}")
             if found["weight_format"] != "plain":
                 say(f"  Weights: {found['weight_format']}")
@@ -123,7 +124,9 @@ def _check_fit(
         if footprint.missing_extra:
             raise SetupError(f"{version.config.model_id}: {footprint.missing_extra}")
         chat = _describe_chat(version.config) if footprint.task == "chat" else None
-        models[version.config.model_id] |= _describe_footprint(footprint) | {"chat": chat}
+        model, runner = version.config.model_id, version.config.engine_config.runner
+        models[model] |= {"runner": runner, "runner_reason": preflight.runner_reasons[model]}
+        models[model] |= _describe_footprint(footprint) | {"chat": chat}
     return preflight.notes
 
 
@@ -135,7 +138,8 @@ def _describe_footprint(footprint: "Footprint") -> dict[str, Any]:
 def _read_config_alone(config: ModelConfig) -> dict[str, Any]:
     """Return as much as can be said of a model that may not run."""
     from aviary.cluster.environment import overridden
-    from aviary.engine.footprint import estimate_footprint, name_path
+    from aviary.cluster.runners import choose_runner, footprint_on_its_runner
+    from aviary.engine.footprint import name_path
     from aviary.modeling.checkpoint import Checkpoint
     from aviary.weights.fetch import fetch_config
 
@@ -145,9 +149,11 @@ def _read_config_alone(config: ModelConfig) -> dict[str, Any]:
             checkpoint = Checkpoint(fetch_config(config.engine_config))
             found |= {"weight_format": checkpoint.weight_format}
             found |= {"path": name_path(checkpoint)[1]}
-            footprint = estimate_footprint(config, checkpoint.folder)
+            choice = choose_runner(config, has_gpu=bool(config.scaling_config.num_gpus_per_worker))
+            found |= {"runner": choice.runner, "runner_reason": choice.reason}
+            footprint = footprint_on_its_runner(choice.apply(config), checkpoint.folder)
             missing = {"error": footprint.missing_extra} if footprint.missing_extra else {}
-            return _describe_footprint(footprint) | missing
+            return found | _describe_footprint(footprint) | missing
         except SetupError as error:
             return found | {"error": str(error)}
 

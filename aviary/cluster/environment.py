@@ -55,6 +55,8 @@ _CONTACT_NOTHING = NO_USAGE_STATS | {
     "RAY_AUTH_MODE": "token",
 }
 
+GIVEN_PYTHONPATH = "AVIARY_GIVEN_PYTHONPATH"  # As it was before a launcher added its own `sys.path`.
+
 _overriding = threading.RLock()
 
 _HUB_LOGIN = "hub login"
@@ -86,6 +88,13 @@ def collective_variables(host: str) -> dict[str, str]:
         if any(address.address == host for address in addresses):
             variables |= {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
     return variables
+
+
+def foreign_environment(variables: Mapping[str, str]) -> dict[str, str]:
+    """Return the environment for a program that has a Python of its own, and must not see our packages."""
+    environment = dict(os.environ)
+    given_path = environment.pop(GIVEN_PYTHONPATH, environment.get("PYTHONPATH", ""))
+    return environment | {"PYTHONPATH": variables.get("PYTHONPATH", given_path)}
 
 
 def prepare_process() -> None:

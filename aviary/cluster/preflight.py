@@ -1,14 +1,16 @@
 """Checks models against their checkpoints and a cluster, in seconds and without the weights."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 
 from aviary.cluster.capacity import Capacity
 from aviary.cluster.environment import overridden, read_credentials
 from aviary.cluster.gpu_sharing import assign_gpus
+from aviary.cluster.runners import choose_runner, footprint_on_its_runner
 from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
-from aviary.engine.footprint import Footprint, estimate_footprint
+from aviary.engine.footprint import Footprint
 from aviary.errors import SetupError
 from aviary.kernels.select import torch_has_cuda
 from aviary.weights.fetch import Commits
@@ -18,6 +20,7 @@ from aviary.weights.fetch import Commits
 class Preflight:
     versions: list[ModelVersion]
     notes: list[str]
+    runner_reasons: dict[str, str] = field(default_factory=dict)  # By model: why it has its runner.
 
 
 def check_models(
@@ -36,23 +39,31 @@ def check_models(
     notes: list[str] = []
     problems: list[str] = []
     known: dict[tuple[str, ...], Footprint] = {}
+    reasons: dict[str, str] = {}
     gpus = sum(node.get("GPU", 0) for node in capacity.nodes)
-    placed = assign_gpus(configs, [version.config for version in running], gpus if torch_has_cuda() else 0)
-    for given, config in zip(configs, placed, strict=True):
-        if gpus and given.may_take_gpu and not config.scaling_config.num_gpus_per_worker:
-            cause = "too few GPUs are free" if torch_has_cuda() else "this build of torch has no CUDA"
+    is_only_machine = len(capacity.nodes) == 1 and not (capacity.addable or capacity.can_grow)
+    # Which of them can use a GPU depends on what would run it there.
+    usable = [each.on_gpus(0) if gpus and _lacks_cuda(each) else each for each in configs]
+    placed = assign_gpus(usable, [version.config for version in running], gpus)
+    for given, able, config in zip(configs, usable, placed, strict=True):
+        has_gpu = bool(config.scaling_config.num_gpus_per_worker)
+        if gpus and given.may_take_gpu and not has_gpu:
+            cause = "too few GPUs are free" if able is given else "this build of torch has no CUDA"
             notes.append(f"{config.model_id} runs on CPUs, because {cause}.")
         footprint, held = None, (commits or {}).get(config.model_id, {})
         with overridden(config.engine_config.env_vars):
             credentials = read_credentials()
             try:
+                choice = choose_runner(config, has_gpu=has_gpu, is_only_machine=is_only_machine)
+                config, reasons[config.model_id] = choice.apply(config), choice.reason
+                notes += [f"{config.model_id}: {line}." for line in choice.notes]
                 # Many models may be one checkpoint under different names.
                 alike = (
                     config.model_dump_json(exclude={"engine_config": {"model_id"}}),
                     config.engine_config.source,
                     *held.values(),
                 )
-                footprint = known[alike] = known.get(alike) or estimate_footprint(config, commits=held)
+                footprint = known[alike] = known.get(alike) or footprint_on_its_runner(config, commits=held)
             except SetupError as error:
                 message = (
                     str(error) if str(error).startswith(config.model_id) else f"{config.model_id}: {error}"
@@ -69,4 +80,13 @@ def check_models(
     cold = [version.demand(1) for version in versions if not version.demand().replicas]
     # Models that scale to zero can take turns, so each needs room only beside those that do not.
     waits = [capacity.check(demands) for demands in [warm, *([*warm, demand] for demand in cold)]]
-    return Preflight(versions, notes + list(dict.fromkeys(filter(None, waits))))
+    return Preflight(versions, notes + list(dict.fromkeys(filter(None, waits))), reasons)
+
+
+def _lacks_cuda(config: ModelConfig) -> bool:
+    """Tell whether a model that may take a GPU would run there on a torch that cannot use it."""
+    if not config.may_take_gpu or torch_has_cuda():
+        return False
+    with overridden(config.engine_config.env_vars), suppress(SetupError):  # It is raised again, and reported.
+        return choose_runner(config, has_gpu=True).runner != "vllm"
+    return config.engine_config.runner != "vllm"

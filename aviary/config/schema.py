@@ -25,6 +25,7 @@ from aviary.config.base import (
     PositiveCount,
     Section,
 )
+from aviary.config.vllm_args import VllmArguments
 from aviary.errors import SetupError
 
 HUB_TOKENS = frozenset({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"})  # Environment variables.
@@ -251,7 +252,8 @@ class EngineConfig(Section):
     model_url: str | None = None
     model_description: str | None = None
     task: Literal["generate", "embed", "rerank", "transcribe"] | None = None
-    runner: Literal["torch", "jax"] = "torch"
+    runner: Literal["auto", "torch", "jax", "vllm"] = "auto"
+    vllm_args: VllmArguments = ()
     truncate_prompt_tokens: Truncation | None = None
     rerank_prompt: Annotated[str, Field(pattern=r"\{document\}")] | None = None
     s3_mirror_config: S3Mirror | None = None
@@ -261,6 +263,12 @@ class EngineConfig(Section):
     generation: GenerationConfig = GenerationConfig()
     speculation: Speculation | None = None
     lora_adapters: Annotated[tuple[AdapterSource, ...], Field(max_length=256)] = ()
+
+    @model_validator(mode="after")
+    def _vllm_args_have_a_use(self) -> Self:
+        if self.vllm_args and self.runner in ("torch", "jax"):
+            raise Conflict("vllm_args", f"does not apply to `runner: {self.runner}`; remove one of them")
+        return self
 
     @property
     def draft(self) -> "EngineConfig | None":
@@ -454,7 +462,7 @@ class ModelConfig(Section):
 
     @property
     def may_take_gpu(self) -> bool:
-        return self.scaling_config.leaves_device_open and self.engine_config.runner == "torch"
+        return self.scaling_config.leaves_device_open and self.engine_config.runner != "jax"
 
     @property
     def model_id(self) -> str:
@@ -498,9 +506,9 @@ class ModelConfig(Section):
         return self.model_copy(update={"scaling_config": scaling})
 
     def public(self) -> dict[str, Any]:
-        """Return the settings as JSON, less the runtime environments, which may hold secrets."""
+        """Return the settings as JSON, less what may hold secrets: runtime environments and vLLM's flags."""
         hidden: Any = {
-            "engine_config": {"runtime_env"},
+            "engine_config": {"runtime_env", "vllm_args"},
             "deployment_config": {"ray_actor_options": {"runtime_env"}},
         }
         return self.model_dump(mode="json", exclude=hidden)

@@ -8,6 +8,7 @@ from typing import Any
 from aviary.cluster.environment import NO_USAGE_STATS, QUICK_NODES
 from aviary.deploy.groups import HEAD_RESOURCE, PodGroup
 from aviary.deploy.options import Options
+from aviary.engine.vllm.installation import TESTED_VERSION
 
 Spec = dict[str, Any]
 
@@ -52,6 +53,8 @@ def head_spec(models: int, options: Options) -> Spec:
         {"name": "dashboard", "containerPort": DASHBOARD_PORT},
     ]
     container["env"].append({"name": "AVIARY_API_KEYS_FILE", "value": f"{_KEYS_FOLDER}/keys.yaml"})
+    # The head chooses each model's runner, and its own image has no vLLM.
+    container["env"].append({"name": "AVIARY_VLLM_VERSION", "value": TESTED_VERSION})
     container["envFrom"] = [{"secretRef": {"name": f"{options.name}-credentials", "optional": True}}]
     container["volumeMounts"].append({"name": "keys", "mountPath": _KEYS_FOLDER, "readOnly": True})
     pod["spec"]["volumes"].append({"name": "keys", "secret": {"secretName": f"{options.name}-api-keys"}})

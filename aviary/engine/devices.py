@@ -1,4 +1,4 @@
-"""The device that a worker runs on, and its threads."""
+"""The device that a worker runs on, and its memory."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,7 @@ import torch
 
 from aviary.config.schema import ModelConfig
 from aviary.errors import SetupError
-from aviary.machine import release_freed_memory, usable_cores
+from aviary.machine import release_freed_memory
 
 
 def with_own_gpu(config: ModelConfig) -> ModelConfig:
@@ -23,12 +23,6 @@ def pick_device(config: ModelConfig) -> str:
         )
     torch.cuda.set_per_process_memory_fraction(share * (config.scaling_config.gpu_memory_utilization or 1.0))
     return "cuda"
-
-
-def count_threads(config: ModelConfig, neighbours: int = 1) -> int:
-    """`neighbours` are the group's workers on this node, this one included."""
-    reserved = config.scaling_config.num_cpus_per_worker
-    return max(1, min(int(reserved or usable_cores()), usable_cores() // neighbours))
 
 
 def peak_bytes(work: Callable[[], object], device: str) -> int:

@@ -214,6 +214,8 @@ class Job:
     dimensions: int | None = None  # An embedding is cut to so many, and normalized again.
     first_text: int = 0  # The tokens of the first of two texts, for a model that tells them apart.
     images: tuple[PromptImage, ...] = ()
+    unexpanded_prompt: Tokens = ()  # With one placeholder for each image. vLLM expands those itself.
+    is_repeatable: bool = True  # Its seed matters: the caller gave it, or may ask for the stream again.
     recording: Recording | None = None
     exports_from: int | None = None  # For a prefill group: the first of the blocks that it is to send.
 

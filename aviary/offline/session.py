@@ -11,9 +11,9 @@ from itertools import count, islice
 from aviary.cluster.version import ModelVersion
 from aviary.engine.request import Delta, Prepared, Request
 from aviary.errors import AviaryError
+from aviary.loop_thread import LoopThread
 from aviary.workers.client import EngineClient
 from aviary.workers.launchers.base import Launcher
-from aviary.workers.loop_thread import LoopThread
 from aviary.workers.resuming import ClientRun
 
 Deltas = list[tuple[tuple[int, int], Delta]]  # By a request's number, and the job's index in it.

@@ -151,9 +151,9 @@ class WorkerGroup:
                         rank.loaded = message
                         if len(self.workers) == self._scaling.num_workers:
                             self._all_loaded.set()
-                    case Failed(reason):
+                    case Failed(reason, crashed):
                         # In a larger group, the usual exception is the echo of another rank's death.
-                        self._lose(reason, crashed=self._scaling.num_workers == 1)
+                        self._lose(reason, crashed=crashed and self._scaling.num_workers == 1)
             self._lose(explain_death(hello.rank))
 
     async def _watch(self) -> None:

@@ -158,3 +158,4 @@ class WorkerInfo(NamedTuple):
 
 class Failed(NamedTuple):
     reason: str
+    crashed: bool = True  # The engine raised an exception, so a request is the likely cause.

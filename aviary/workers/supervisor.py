@@ -15,7 +15,6 @@ from aviary.workers.launchers.base import Launcher
 from aviary.workers.messages import Reply, WorkerInfo
 from aviary.workers.state import ReplicaState, Room
 from aviary.workers.tokenizing import Tokenizing
-from aviary.workers.tokenizing import import_input_processor as import_input_processor
 
 logger = logging.getLogger(__name__)
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from aviary.config.schema import ModelConfig
 from aviary.engine.limits import Limits
 from aviary.engine.request import Prepared, Request, Spans, Tokens
+from aviary.engine.vllm.support import refuse_unsupported
 from aviary.engine.vocabulary import Vocabulary
 from aviary.errors import SetupError
 from aviary.files import stamp_of
@@ -64,7 +65,10 @@ class Tokenizing:
     def prepare(self, request: Request, limits: Limits) -> Prepared:
         """Check a request, and turn it into jobs."""
         assert self._processor
-        return self._processor.prepare(request, limits)
+        prepared = self._processor.prepare(request, limits)
+        if self._config.engine_config.runner == "vllm":
+            refuse_unsupported(prepared.jobs[0], self._config)
+        return prepared
 
     def answer(self, query: Query) -> Tokens | Spans | str:
         processor = self._processor

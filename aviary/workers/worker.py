@@ -5,29 +5,36 @@ import socket
 import threading
 import traceback
 from collections.abc import Callable
+from contextlib import ExitStack
 from datetime import timedelta
 from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from aviary.cluster.cpu_use import this_process
 from aviary.cluster.environment import (
     adopt_credentials,
     collective_variables,
+    foreign_environment,
     overridden,
     prepare_process,
     set_defaults,
 )
 from aviary.cluster.version import ModelVersion
+from aviary.config.schema import ModelConfig
 from aviary.engine.identity import identify_weights
-from aviary.engine.interface import Engine, Load
+from aviary.engine.interface import Engine, Follower, Load
+from aviary.engine.vllm.command import ModelFiles, NodeRole
 from aviary.engine.vocabulary import Vocabulary
 from aviary.errors import AviaryError
-from aviary.machine import format_bytes, keep_to_numa_node
+from aviary.machine import format_bytes, keep_to_numa_node, usable_cores
 from aviary.modeling.sharding import Place
 from aviary.weights.fetch import fetch, fetch_adapters, fetch_draft
 from aviary.workers.channel import Address, BlockingChannel, BlockingSocketChannel
 from aviary.workers.engine_loop import EngineLoop
 from aviary.workers.messages import HEARTBEAT_S, Failed, Heartbeat, Hello, WorkerInfo
+
+if TYPE_CHECKING:
+    from aviary.engine.vllm.loading import VllmRank
 
 _DOWNLOAD_TIMEOUT = timedelta(days=1)  # How long a rank waits for the others.
 
@@ -38,6 +45,8 @@ class Assignment(NamedTuple):
     store: tuple[str, int] | str | None = None  # Where several ranks meet: a port, or on one node a file.
     neighbours: int = 1  # The group's workers on this node, this one included.
     place_on_node: int = 0
+    node_rank: int = 0  # Its node's place among the group's nodes.
+    nodes: int = 1
 
 
 class Site(NamedTuple):
@@ -46,6 +55,12 @@ class Site(NamedTuple):
     node: str = "local"
     host: str = "127.0.0.1"
     store_socket: socket.socket | None = None  # Rank 0's, if the ranks meet at a port.
+
+
+def count_threads(config: ModelConfig, neighbours: int = 1) -> int:
+    """`neighbours` are the group's workers on this node, this one included."""
+    reserved = config.scaling_config.num_cpus_per_worker
+    return max(1, min(int(reserved or usable_cores()), usable_cores() // neighbours))
 
 
 def work_in_this_process(assignment: Assignment, group: Address, site: Site) -> None:
@@ -74,9 +89,10 @@ class Worker:
         for helper in helpers:
             helper.start()
         try:
-            with overridden(variables or {}):
-                self._load()
-            self._serve()
+            with ExitStack() as cleanup:
+                with overridden(variables or {}):
+                    self._load(cleanup)
+                self._serve()
         except AviaryError as error:
             self._channel.send(Failed(str(error)))
         except Exception as error:
@@ -87,53 +103,82 @@ class Worker:
         for helper in helpers:
             helper.join()
 
-    def _load(self) -> None:
-        # A group's owner imports this module, and needs no torch.
-        from aviary.engine.devices import count_threads, pick_device
-        from aviary.engine.loading import load_engine
-        from aviary.modeling.group import RankGroup
-
-        version, place, _, neighbours, place_on_node = self._assignment
-        config = version.config
-        folder = fetch(config.engine_config, weights=True, progress=self._show_download)
-        adapters = fetch_adapters(config.engine_config, weights=True)
-        if config.engine_config.draft and place.rank == 0:
-            fetch_draft(config.engine_config, weights=True, progress=self._show_download)
+    def _load(self, cleanup: ExitStack) -> None:
+        config, rank = self._assignment.version.config, self._assignment.place.rank
+        settings, show = config.engine_config, self._show_download
+        files = ModelFiles(
+            fetch(settings, weights=True, progress=show), fetch_adapters(settings, weights=True)
+        )
+        if settings.draft and (rank == 0 or settings.runner == "vllm"):
+            files = files._replace(draft=fetch_draft(settings, weights=True, progress=show))
         vocabulary = self._vocabulary.get()
         self._has_files = True
         self._show("loading")
         assert vocabulary
-        threads, device = count_threads(config, neighbours), pick_device(config)
+        engine: Engine | None
+        if settings.runner == "vllm":
+            pid, limits, weight_bytes, engine = self._start_vllm(files, vocabulary, cleanup)
+        else:
+            engine = self._load_native(files, vocabulary)
+            pid, limits, weight_bytes = os.getpid(), engine.limits, engine.weight_bytes
+        self._engine, self._loop = engine, EngineLoop(engine, self._channel.send) if engine else None
+        self._show("loaded")
+        weights, kernels = (
+            identify_weights(config, files.checkpoint, files.adapters),
+            engine.kernels if engine else "vllm",
+        )
+        self._channel.send(WorkerInfo(pid, self._site.node, kernels, weight_bytes, weights, limits))
+
+    def _load_native(self, files: ModelFiles, vocabulary: Vocabulary) -> Engine:
+        # A group's owner imports this module, and needs no torch.
+        from aviary.engine.devices import pick_device
+        from aviary.engine.loading import load_engine
+        from aviary.modeling.group import RankGroup
+
+        assignment, config = self._assignment, self._assignment.version.config
+        threads, device = count_threads(config, assignment.neighbours), pick_device(config)
         if device == "cpu":
-            keep_to_numa_node(place_on_node, neighbours)
-        engine = load_engine(
+            keep_to_numa_node(assignment.place_on_node, assignment.neighbours)
+        return load_engine(
             config,
-            folder,
+            files.checkpoint,
             vocabulary,
             threads=threads,
-            adapters=adapters,
-            group=RankGroup(place, self._join_store(), device, self._site.host),
+            adapters=files.adapters,
+            group=RankGroup(assignment.place, self._join_store(), device, self._site.host),
             progress=lambda done, total: self._show(f"loading: layer {done} of {total}"),
-            trace_folder=version.trace_folder,
+            trace_folder=assignment.version.trace_folder,
         )
-        self._engine, self._loop = engine, EngineLoop(engine, self._channel.send)
-        self._show("loaded")
-        weights, node = identify_weights(config, folder, adapters), self._site.node
-        self._channel.send(
-            WorkerInfo(os.getpid(), node, engine.kernels, engine.weight_bytes, weights, engine.limits)
+
+    def _start_vllm(self, files: ModelFiles, vocabulary: Vocabulary, cleanup: ExitStack) -> "VllmRank":
+        from aviary.engine.vllm.loading import Host, start_rank  # Its HTTP client is slow to import.
+
+        assignment, config, site = self._assignment, self._assignment.version.config, self._site
+        if site.store_socket:  # It has kept the port at which vLLM's nodes meet.
+            site.store_socket.close()
+        meeting = assignment.store if isinstance(assignment.store, tuple) else None
+        role = NodeRole(assignment.node_rank, assignment.nodes, site.host, meeting)
+        variables = config.engine_config.env_vars
+        environment = collective_variables(site.host) | foreign_environment(variables)
+        if site.node != Site().node and "OMP_NUM_THREADS" not in variables:
+            environment.pop("OMP_NUM_THREADS", None)  # Ray sets it to 1 for an actor that reserves no CPU.
+        host = Host(
+            environment,
+            count_threads(config, assignment.neighbours),
+            cleanup,
+            self._show,
+            lambda reason: self._channel.send(Failed(reason, crashed=False)),
         )
+        return start_rank(config, files, vocabulary, None if assignment.place_on_node else role, host)
 
     def _serve(self) -> None:
-        from aviary.engine.core.engine import GenerationEngine
-        from aviary.engine.runners.decoder import DecoderRunner
-
-        if self._loop and self._assignment.place.rank == 0:
+        if not self._loop:  # vLLM does this rank's work.
+            self._hung_up.wait()
+        elif self._assignment.place.rank == 0:
             self._loop.run()
         else:
-            assert isinstance(self._engine, GenerationEngine) and isinstance(
-                self._engine.runner, DecoderRunner
-            )
-            self._engine.runner.follow()
+            assert isinstance(self._engine, Follower)
+            self._engine.follow()
 
     def _join_store(self) -> Any:
         place, meeting = self._assignment.place, self._assignment.store

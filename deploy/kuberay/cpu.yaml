@@ -110,6 +110,8 @@ spec:
               value: '30'
             - name: AVIARY_API_KEYS_FILE
               value: /etc/aviary/keys.yaml
+            - name: AVIARY_VLLM_VERSION
+              value: '0.32.0'
             startupProbe:
               httpGet:
                 path: /api/healthz

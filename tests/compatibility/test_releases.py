@@ -17,9 +17,14 @@ import yaml
 from playwright.sync_api import expect
 
 from aviary.cli.main import app
+from aviary.cluster.capacity import Capacity
+from aviary.cluster.preflight import check_models
 from aviary.cluster.records import find_record
 from aviary.config.schema import ModelConfig
 from aviary.deployers.ray.coordinator.saved import dump_models, load_models
+from aviary.engine.vllm.installation import TESTED_VERSION
+from aviary.service.models.kept import DEFAULT_NAME, find_kept_models
+from aviary.storage.stores import open_store
 from aviary.weights.hub import fetch_from_hub
 from aviary.weights.s3 import fetch_from_s3
 from tests.compatibility import record, surface
@@ -143,10 +148,22 @@ def test_a_running_service_is_found_by_its_record(release, tmp_path, monkeypatch
 def test_a_coordinator_takes_over_its_forerunners_models(release):
     models, apps, declared = saved = load_models((release / "saved-models").read_bytes())
     version, app, _ = models["wren"]
-    wanted = ModelConfig.model_validate(yaml.safe_load((release / "job/model.yaml").read_text())).on_gpus(0)
+    file = yaml.safe_load((release / "job/model.yaml").read_text())
+    file["engine_config"]["runner"] = "torch"  # It stays on its runner.
+    wanted = ModelConfig.model_validate(file).on_gpus(0)
     assert (version.config, version.footprint.limits.context, apps[app]) == (wanted, 8192, version)
     assert [owner.app for owner in declared] == ["aviary-router"]
     assert load_models(dump_models(saved)) == saved
+
+
+def test_kept_models_stay_on_their_runner_though_a_gpu_and_vllm_are_there(tmp_path, monkeypatch, smol):
+    state = shutil.copytree(Path(__file__).with_name("26fe185") / "state", tmp_path / "state")
+    monkeypatch.setenv("AVIARY_VLLM_VERSION", TESTED_VERSION)
+    kept = find_kept_models(open_store(str(state)), DEFAULT_NAME)
+    fresh = ModelConfig(**model_file(smol, "fresh"))
+    configs = [each.on_gpus(1) for each in (*kept.serving.values(), fresh)]
+    versions = check_models(configs, Capacity([{"GPU": 3, "memory": 1e11}], [])).versions
+    assert [version.config.engine_config.runner for version in versions] == ["torch", "torch", "vllm"]
 
 
 def test_the_browser_keeps_its_settings(release, backend):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from aviary.engine.vllm.installation import TESTED_VERSION
 from tests.support.manifests import find_all, print_manifest, ray_service
 from tests.support.paths import ROOT
 
@@ -25,7 +27,9 @@ def test_hadolint_accepts_the_dockerfile():
 
 
 def test_shellcheck_accepts_the_scripts():
-    result = run("shellcheck", ".ci/run", *ROOT.glob("docker/*.sh"), *ROOT.glob("tests/install/*.sh"))
+    result = run(
+        "shellcheck", *ROOT.glob(".ci/*"), *ROOT.glob("docker/*.sh"), *ROOT.glob("tests/install/*.sh")
+    )
     assert result.returncode == 0, result.stdout + result.stderr
 
 
@@ -40,6 +44,11 @@ def test_compose_accepts_its_files(files, target):
     mounts = [mount for each in find_all(services, "volumes") for mount in each if mount["type"] == "bind"]
     assert mounts and all(Path(mount["source"]).exists() for mount in mounts)
     assert "AVIARY_API_KEY" in run("docker-compose", *arguments, env={"GRAFANA_PASSWORD": "b"}).stderr
+
+
+def test_the_image_the_manual_and_the_tests_have_one_version_of_vllm():
+    for name in ("docker/Dockerfile", "docs/vllm.md", "tests/vllm_runner/requirements.txt"):
+        assert set(re.findall(r"vllm(?:.cpu)?==(\S+)", (ROOT / name).read_text())) == {TESTED_VERSION}
 
 
 def test_the_pods_have_the_images_user_and_volume():

@@ -87,7 +87,7 @@ def test_a_bad_constraint_is_refused_by_name(api, constraint):
 
 def test_streamed_parallel_calls(service, api):
     body = {"tools": TOOLS, "tool_choice": "required", "max_tokens": 500}
-    body["temperature"] = 100  # Every allowed token is then as likely as the next.
+    body["temperature"] = 2  # Every allowed token then has a fair chance.
     body["seed"] = next(
         seed for seed in range(200) if names_in(api.message("owl", seed=seed, **body)) == ["feed", "ring"]
     )

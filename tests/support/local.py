@@ -14,10 +14,10 @@ from aviary.config.service import ServiceConfig
 from aviary.deployers.embedded.deployer import EmbeddedDeployer
 from aviary.deployers.embedded.local_backend import LocalBackend
 from aviary.engine.footprint import estimate_footprint
+from aviary.loop_thread import LoopThread
 from aviary.service.core import Service
 from aviary.workers.client import EngineClient
 from aviary.workers.launchers.thread import ThreadLauncher
-from aviary.workers.loop_thread import LoopThread
 
 shared_loop = cache(LoopThread)
 

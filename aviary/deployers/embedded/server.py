@@ -16,12 +16,12 @@ from aviary.deployers.embedded.control import CONTROL_HOST
 from aviary.deployers.embedded.deployer import EmbeddedDeployer
 from aviary.deployers.embedded.local_backend import LocalBackend
 from aviary.errors import AviaryError, SetupError
+from aviary.loop_thread import LoopThread
 from aviary.service.control import Command, GetStatus, Result, StartModels, Watcher, local_actor
 from aviary.service.core import Service
 from aviary.service.history import MOST_LINES
 from aviary.service.models.models import Applied
 from aviary.workers.channel import Channel, listen
-from aviary.workers.loop_thread import LoopThread
 
 _WATCH_S = 0.1
 

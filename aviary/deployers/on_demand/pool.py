@@ -16,7 +16,7 @@ from aviary.machine import available_memory, format_bytes, release_freed_memory
 from aviary.service.models.eviction import choose_evictions
 from aviary.workers.client import EngineClient
 from aviary.workers.launchers.processes import ProcessLauncher, environment_of, shared_forker
-from aviary.workers.supervisor import import_input_processor
+from aviary.workers.tokenizing import import_input_processor
 
 _USUAL_SHARE = 0.8
 _FIRST_REQUEST_S = 1  # The requests that woke a model have so long to reach it.

@@ -49,8 +49,11 @@ Images = Mapping[str, MeasuredImage]  # By their marks.
 
 
 class ImageInput:
-    def __init__(self, model_id: str, tokenizer: ModelTokenizer, vision: Vision | None) -> None:
+    def __init__(
+        self, model_id: str, tokenizer: ModelTokenizer, vision: Vision | None, *, has_low_detail: bool = True
+    ) -> None:
         self._model_id, self._tokenizer, self._vision = model_id, tokenizer, vision
+        self._has_low_detail = has_low_detail
         self._has_more_frames: LRUCache[bytes, bool] = LRUCache(_REMEMBERED)  # Of those that were checked.
         self._checking = threading.Lock()
 
@@ -106,7 +109,8 @@ class ImageInput:
             image_text="".join(map(self._name, (*family.around[:1], family.placeholder, *family.around[1:]))),
         )
         return shown, {
-            mark: self._measure(source, is_low_detail(mark), param) for mark, source in sources.items()
+            mark: self._measure(source, self._has_low_detail and is_low_detail(mark), param)
+            for mark, source in sources.items()
         }
 
     def _mark_literals(self, value: Any) -> Any:
@@ -165,6 +169,16 @@ class ImageInput:
             for each, own in zip(ordered, runs, strict=True)
         )
         return tuple(tokens), tuple(placed)
+
+    def tokenize_unexpanded(self, chat: ChatPrompt) -> Tokens:
+        """Return a rendered prompt's tokens with one placeholder for each image, which vLLM expands."""
+        assert self._vision
+        placeholder = ("", self._name(self._vision.family.placeholder))
+        is_text = (found != placeholder for found in self._reserved_names.findall(chat.text))
+        tokens: list[int] = []
+        for token in self._tokenizer.encode_chat(self._reserved_names.sub(r"\2", chat.text)):
+            tokens += self._spelt_out[token] if token in self._reserved and next(is_text, True) else [token]
+        return tuple(tokens)
 
     @cached_property
     def _spelt_out(self) -> dict[int, Tokens]:

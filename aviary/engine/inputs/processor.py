@@ -32,6 +32,7 @@ from aviary.engine.request import (
     Request,
     Sampling,
     Tokens,
+    is_low_detail,
 )
 from aviary.engine.tasks import ROUTES, task_of
 from aviary.errors import ContextTooLong, InvalidRequest, SetupError, UnsupportedParameter
@@ -56,13 +57,14 @@ class InputProcessor:
         self._model_id, checkpoint = config.model_id, self.tokenizer.checkpoint
         self._task = task_of(config, checkpoint)
         self._whole = WholeInput(engine, self._task, self.tokenizer)
-        sees = (
-            self._task == "generate"
-            and engine.runner == "torch"
-            and name_path(checkpoint)[0]
-            and read_vision(checkpoint)
+        self._on_vllm = engine.runner == "vllm"
+        has_tower = self._task == "generate" and (
+            self._on_vllm or (engine.runner != "jax" and name_path(checkpoint)[0])
         )
-        self._images = ImageInput(config.model_id, self.tokenizer, sees or None)
+        sees = has_tower and read_vision(checkpoint)
+        self._images = ImageInput(
+            config.model_id, self.tokenizer, sees or None, has_low_detail=not self._on_vllm
+        )
         self._prefix_caching = engine.scheduler.prefix_caching
         self._constraints = Constraints(self.tokenizer)
         self._defaults = _checkpoint_defaults(checkpoint) | engine.generation.generate_kwargs.model_dump(
@@ -112,13 +114,15 @@ class InputProcessor:
         bound = self._constraints.bind(request.constraint, tools, chat)
         sampling = self._sampling(request, bound.grammar)
         layout = self.tokenizer.chat.findings.format if chat else None
-        reasoning, images = None, tuple[PromptImage, ...]()
+        reasoning, images, unexpanded = None, tuple[PromptImage, ...](), tuple[int, ...]()
+        ignores_detail = self._on_vllm and any(map(is_low_detail, pictures))
         if chat and layout:
             prompts, sampling = (chat.text,), self._for_turn(sampling, layout, with_tools=bool(tools))
             if pictures:
                 encode = partial(self._tokens, limits=limits, request=request, param=request.param)
                 tokens, images = self._images.tokenize(chat, pictures, encode, request.param)
                 prompts = (tokens,)
+                unexpanded = self._images.tokenize_unexpanded(chat) if self._on_vllm else ()
             reasoning = self._reasoning(chat)
         elif request.suffix is not None:
             infill = Infill(self.tokenizer)
@@ -152,6 +156,8 @@ class InputProcessor:
                 priority=request.priority,
                 background=request.background,
                 images=images,
+                unexpanded_prompt=unexpanded,
+                is_repeatable=seeded or bool(request.stream),
             )
             jobs += [job, *(replace(job, choice=choice) for choice in range(1, request.choices))]
         return Prepared(
@@ -160,7 +166,7 @@ class InputProcessor:
             echoes=tuple(map(self._text_of, prompts)) if request.echo else (),
             chat_format=layout,
             begins=chat.begins if chat else "turn",
-            ignored=(chat.ignored if chat else ()) + bound.ignored,
+            ignored=(chat.ignored if chat else ()) + bound.ignored + ("detail",) * ignores_detail,
             warnings=self._images.check(images, request.param) if images else (),
         )
 

@@ -13,9 +13,9 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from aviary.cluster.cpu_use import CpuUse, ProcessId
 from aviary.cluster.nodes import connected_cluster
 from aviary.cluster.placement import Demand, worker_bundles
+from aviary.cluster.runners import footprint_on_its_runner
 from aviary.cluster.tpus import reserve_slice
 from aviary.cluster.version import ModelVersion
-from aviary.engine.footprint import estimate_footprint
 from aviary.errors import SetupError
 from aviary.weights.fetch import fetch
 from aviary.workers.channel import listen
@@ -49,7 +49,7 @@ class ActorLauncher(Launcher):
 
     def prepare(self) -> Path:
         """Ray has given this process the model's environment."""
-        self._footprint = self._footprint or estimate_footprint(self.version.config)
+        self._footprint = self._footprint or footprint_on_its_runner(self.version.config)
         return fetch(self.version.config.engine_config, weights=False)
 
     async def reserve(self, on_wait: Callable[[str], None]) -> None:
@@ -90,9 +90,23 @@ class ActorLauncher(Launcher):
             except RayError as error:
                 raise SetupError(_explain(0, error)) from None
         self._ranked, nodes = actors, [seat.node for seat in seats]
+        distinct = list(dict.fromkeys(nodes))
+        if self._is_vllm and len({nodes.count(node) for node in distinct}) > 1:
+            raise SetupError(
+                f"vLLM needs as many workers on each node, but Ray placed {[*map(nodes.count, distinct)]}. "
+                "Free whole nodes, or set scaling_config.placement_strategy to STRICT_PACK or STRICT_SPREAD."
+            )
         for rank, (actor, seat) in enumerate(zip(actors, seats, strict=True)):
             neighbours, before = nodes.count(seat.node), nodes[:rank].count(seat.node)
-            assignment = Assignment(self.version, self._place(rank), store, neighbours, before)
+            assignment = Assignment(
+                self.version,
+                self._place(rank),
+                store,
+                neighbours,
+                before,
+                distinct.index(seat.node),
+                len(distinct),
+            )
             working = actor.run.remote(assignment, address, gpu_variables(seat, seats))
             self._watchers.append(asyncio.create_task(_watch(rank, working, lose)))
 
@@ -141,7 +155,7 @@ class ActorLauncher(Launcher):
             max_concurrency=2,
             runtime_env=self.version.config.engine_config.runtime_env or None,
             scheduling_strategy=PlacementGroupSchedulingStrategy(self.placement, rank),
-        ).remote()
+        ).remote(self._is_vllm)
 
 
 async def _watch(rank: int, call: Awaitable[None], lose: Lose) -> bool:

@@ -23,6 +23,7 @@ class Launcher(ABC):
 
     def __init__(self, version: ModelVersion) -> None:
         self.version, self._scaling = version.pinned(), version.config.scaling_config
+        self._is_vllm = version.config.engine_config.runner == "vllm"
 
     @property
     def is_warm(self) -> bool:

@@ -29,6 +29,7 @@ WARM_MODULES = (
     "aviary.modeling.tensors",
     "numpy.random",
 )
+_VLLM_MODULES = ("aviary.workers.worker", "aviary.engine.vllm.loading")  # No torch: vLLM has its own.
 _PR_SET_PDEATHSIG = 1
 
 
@@ -61,8 +62,8 @@ class ForkedWorker:
 
 
 class Forker:
-    def __init__(self, environment: Mapping[str, str]) -> None:
-        self._environment = environment
+    def __init__(self, environment: Mapping[str, str], *, for_vllm: bool = False) -> None:
+        self._environment, self._modules = environment, _VLLM_MODULES if for_vllm else WARM_MODULES
         self._start()
 
     def fork(self, store_socket: socket.socket | None = None) -> ForkedWorker:
@@ -88,7 +89,7 @@ class Forker:
         self._orders, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__],
+                [sys.executable, "-P", "-m", __name__, *self._modules],
                 env=self._environment,
                 stdin=theirs.fileno(),
                 start_new_session=True,  # Ctrl-C is for the owner to act on.
@@ -97,7 +98,8 @@ class Forker:
 
 def worker_environment(variables: Mapping[str, str] = {}) -> dict[str, str]:
     path = os.pathsep.join(filter(None, [variables.get("PYTHONPATH"), *sys.path]))
-    return {**os.environ, **variables, "PYTHONPATH": path}
+    given = {"AVIARY_GIVEN_PYTHONPATH": os.environ.get("PYTHONPATH", "")}  # See `foreign_environment`.
+    return {**given, **os.environ, **variables, "PYTHONPATH": path}
 
 
 def _work(line: socket.socket, store_socket: socket.socket | None = None) -> None:
@@ -118,7 +120,7 @@ def _serve_forks() -> None:
     from aviary.cluster.environment import prepare_process
 
     prepare_process()
-    for module in WARM_MODULES:
+    for module in sys.argv[1:]:
         import_module(module)
     gc.freeze()  # Or each worker's collector would copy the pages.
     gc.enable()

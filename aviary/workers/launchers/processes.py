@@ -21,7 +21,7 @@ from aviary.workers.launchers.forker import Forker, worker_environment
 from aviary.workers.launchers.gpus import Seat, gpu_variables, order_seats
 from aviary.workers.worker import Assignment, Site
 
-_forkers: dict[frozenset[tuple[str, str]], tuple[Forker, list[object]]] = {}  # With their users.
+_forkers: dict[object, tuple[Forker, list[object]]] = {}  # With their users.
 _sharing = threading.Lock()
 
 
@@ -58,11 +58,11 @@ def environment_of(variables: dict[str, str]) -> dict[str, str]:
 
 
 @contextmanager
-def shared_forker(environment: dict[str, str]) -> Iterator[Forker]:
+def shared_forker(environment: dict[str, str], *, for_vllm: bool = False) -> Iterator[Forker]:
     """One for all the models that have this environment, while any has a use for it."""
-    key = frozenset(environment.items())
+    key = frozenset(environment.items()), for_vllm
     with _sharing:
-        forker, users = _forkers[key] = _forkers.get(key) or (Forker(environment), [])
+        forker, users = _forkers[key] = _forkers.get(key) or (Forker(environment, for_vllm=for_vllm), [])
         users.append(None)
     try:
         yield forker
@@ -93,7 +93,8 @@ class ProcessLauncher(Launcher):
         return super().prepare()
 
     async def launch(self, attend: Attend, lose: Lose) -> None:
-        self._forker = self._forker or self._warmth.enter_context(shared_forker(self._environment))
+        forker = shared_forker(self._environment, for_vllm=self._is_vllm)
+        self._forker = self._forker or self._warmth.enter_context(forker)
         server, address = await listen(Site().host, attend)
         self._cleanup.callback(server.close)
         count, store, self._ends = self._scaling.num_workers, None, []

@@ -16,6 +16,7 @@ from aviary.cluster.version import ModelVersion
 from aviary.errors import AviaryError
 from aviary.workers.channel import Address, BlockingSocketChannel, Channel, connect, listen
 from aviary.workers.launchers.base import Attend, Launcher, Lose, explain_death
+from aviary.workers.launchers.forker import worker_environment
 from aviary.workers.messages import Failed, Hello
 
 
@@ -35,7 +36,7 @@ class RelayLauncher(Launcher):
         self._cleanup.callback(server.close)
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", __name__),
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            env=worker_environment(),
             stdin=asyncio.subprocess.PIPE,
             start_new_session=True,  # Ctrl-C is for the owner to act on.
         )

@@ -21,10 +21,10 @@ if TYPE_CHECKING:
 class WorkerActor:
     """It holds a rank's place, and outlives the workers that it forks."""
 
-    def __init__(self) -> None:
+    def __init__(self, for_vllm: bool) -> None:
         self._host = ray.util.get_node_ip_address()
         self._store_socket: socket.socket | None = None
-        self._forker = Forker(worker_environment())
+        self._forker = Forker(worker_environment(), for_vllm=for_vllm)
         self._worker: ForkedWorker | None = None
 
     def seat(self) -> Seat:

@@ -1,8 +1,8 @@
-"""An event loop for engine clients, in a program that has none of its own or must not block it."""
+"""An event loop on a thread, for a program that has none of its own or must not block it."""
 
 import asyncio
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -19,6 +19,9 @@ class LoopThread:
 
     def call(self, work: Coroutine[Any, Any, T]) -> T:
         return self.start(work).result()
+
+    def soon(self, function: Callable[..., object], *arguments: object) -> None:
+        self._loop.call_soon_threadsafe(function, *arguments)
 
     def stop(self) -> None:
         self._loop.call_soon_threadsafe(self._loop.stop)

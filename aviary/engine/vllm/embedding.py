@@ -1,0 +1,48 @@
+"""Embeds texts on vLLM. Jobs that start together share a call, since a call costs more than a short text."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from aviary.engine.request import Delta, Job
+from aviary.engine.vllm.client import VllmClient
+
+
+class _Call:
+    def __init__(self, client: VllmClient) -> None:
+        self.jobs: list[Job] = []
+        self.is_sent, self.waiters = False, 0
+        self.vectors = asyncio.create_task(self._send(client))
+
+    async def _send(self, client: VllmClient) -> list[bytes]:
+        self.is_sent = True
+        is_background = all(job.background for job in self.jobs)
+        return await client.embed([job.prompt for job in self.jobs], int(is_background))
+
+
+class VllmEmbedder:
+    def __init__(self, batch_size: int, dimensions: int | None) -> None:
+        """`dimensions` is the width that the checkpoint cuts all its vectors to."""
+        self._call_size = max(batch_size // 2, 1)  # One call is prepared while another is computed.
+        self._dimensions = dimensions
+        self._call: _Call | None = None
+
+    async def embed(self, job: Job, client: VllmClient, emit: Callable[[Delta], None]) -> None:
+        if not (call := self._call) or call.is_sent or len(call.jobs) == self._call_size:
+            call = self._call = _Call(client)
+        index, began = len(call.jobs), time.monotonic()
+        call.jobs.append(job)
+        call.waiters += 1
+        try:
+            content = (await asyncio.shield(call.vectors))[index]
+        finally:
+            call.waiters -= 1
+            if not call.waiters:
+                call.is_sent = True
+                call.vectors.cancel()
+        vector = np.frombuffer(content, "<f4")[: self._dimensions]
+        if job.dimensions:
+            vector = vector[: job.dimensions] / (np.linalg.norm(vector[: job.dimensions]) or 1)
+        emit(Delta(embedding=vector.tobytes(), prefill_s=time.monotonic() - began, finish="stop"))

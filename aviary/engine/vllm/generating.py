@@ -1,0 +1,123 @@
+"""Draws one job's answer from vLLM. That takes one call, unless the answer is resumed or steered.
+
+Aviary follows the grammar and the reasoning budget too, and checks each token. vLLM can only follow a grammar
+from its beginning, so a later call is bound for its first token, and then runs free. If it draws a token that
+is not allowed, the call is dropped there, and the next is bound in its turn. That is rejection sampling.
+"""
+
+import time
+from collections.abc import Callable, Mapping
+from contextlib import aclosing
+from heapq import nlargest
+from itertools import zip_longest
+
+from aviary.engine.outputs.completion import Completion, Score
+from aviary.engine.request import Delta, Job
+from aviary.engine.sampling.grammar import Matcher
+from aviary.engine.vllm.client import Choice, VllmClient, VllmLost
+from aviary.engine.vllm.requests import generation_body, scoring_body, starting_with, with_end_tokens
+from aviary.engine.vocabulary import Vocabulary
+from aviary.errors import AviaryError
+
+_LOWEST_LOGPROB = -9999.0
+
+
+class VllmGeneration:
+    """`run` may be cancelled and called again: it goes on from the tokens so far."""
+
+    def __init__(
+        self, job: Job, vocabulary: Vocabulary, matcher: Matcher | None, *, speculates: bool
+    ) -> None:
+        self.job, self._vocabulary, self._speculates = job, vocabulary, speculates
+        self._completion = Completion(job, vocabulary, matcher)
+        self._completion.replay()
+        self._tokens = list(job.generated or job.replayed_tokens)
+        self._began: float | None = None  # Until the first delta.
+        self._cached_tokens = 0
+
+    async def run(self, client: VllmClient, emit: Callable[[Delta], None]) -> None:
+        completion = self._completion
+        self._began = None if self._tokens else time.monotonic()
+        if completion.scoring:
+            await self._score_prompt(client)
+        if not self.job.sampling.max_tokens:
+            completion.finish("length")
+        while not completion.is_over:
+            await self._call(client, emit)
+        last = self._take_delta()
+        last.cached_tokens = min(self._cached_tokens, len(self.job.prompt) - 1)
+        emit(last)
+
+    async def _score_prompt(self, client: VllmClient) -> None:
+        positions, count = (
+            await client.score_prompt(scoring_body(self.job)),
+            self.job.sampling.prompt_logprobs,
+        )
+        scores = [
+            _score(token, each, count or 0)
+            for token, each in zip(self.job.prompt[1:], positions, strict=True)
+        ]
+        self._completion.accept_prompt_scores(scores)
+        self._completion.scoring = False
+
+    async def _call(self, client: VllmClient, emit: Callable[[Delta], None]) -> None:
+        """Take tokens until the answer is over, or must be steered."""
+        completion, before = self._completion, len(self._tokens)
+        body = generation_body(
+            self.job, self._tokens, completion.stop_tokens, self._grammar(), speculates=self._speculates
+        )
+        is_taking, finish_reason = True, None
+        async with aclosing(client.generate(body)) as chunks:
+            async for chunk in chunks:
+                if chunk.usage and not before:
+                    self._cached_tokens = chunk.cached_tokens
+                if not (chunk.choices and is_taking):
+                    continue
+                is_taking, finish_reason = self._take(chunk.choices[0]), chunk.choices[0].finish_reason
+                if not completion.is_over and (delta := self._take_delta()).tokens:
+                    emit(delta)
+                if is_taking or finish_reason:
+                    continue
+                # Only a stream's last event tells what was cached, so the first call is read to its end.
+                if before or not await client.abort(chunk.request_id):
+                    break
+        if is_taking and finish_reason in (None, "abort"):
+            raise VllmLost
+        if len(self._tokens) == before:
+            raise AviaryError("vLLM drew no token that the output constraint allows.")
+
+    def _take(self, choice: Choice) -> bool:
+        """Accept an event's tokens, and return whether the call's later ones are wanted."""
+        completion, count = self._completion, self.job.sampling.logprobs or 0
+        for token, entry in zip_longest(
+            choice.token_ids or (), choice.logprobs.content if choice.logprobs else ()
+        ):
+            if not completion.allows(token):
+                return False
+            logprobs = entry and {each.token_id: each.logprob for each in (*entry.top_logprobs, entry)}
+            completion.accept(token, _score(token, logprobs, count) if logprobs else None)
+            self._tokens.append(token)
+            if completion.is_over:
+                return False
+        return True
+
+    def _grammar(self) -> str | None:
+        grammar, completion = self.job.sampling.grammar, self._completion
+        if grammar and not self._tokens and completion.forced_token is None:
+            return with_end_tokens(grammar, self._vocabulary.end_tokens)
+        mask = completion.allowed_mask()
+        return starting_with(mask, len(self._vocabulary.pieces)) if mask else None
+
+    def _take_delta(self) -> Delta:
+        delta = self._completion.take_delta()
+        if self._began is not None:
+            delta.prefill_s, self._began = time.monotonic() - self._began, None
+        return delta
+
+
+def _score(token: int, logprobs: Mapping[int, float], alternatives: int) -> Score:
+    likeliest = nlargest(alternatives, logprobs, key=logprobs.__getitem__)
+    return Score(
+        max(logprobs[token], _LOWEST_LOGPROB),
+        {each: max(logprobs[each], _LOWEST_LOGPROB) for each in likeliest},
+    )
