@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from aviary.deployers.ray.coordinator.saved import load_settings
 from aviary.errors import SetupError
 from aviary.service.accounts import ledger
 from aviary.service.models.kept import DEFAULT_NAME, find_kept_models
@@ -70,3 +71,8 @@ def test_usage_that_cannot_be_read_refills_no_budget(state):
         service.api("wren", RECORDED["keys"]["spent"]).complete("a", 503)
         service.api("wren", RECORDED["keys"]["writer"]).complete("a")
         assert "usage-v1" in service.status()["problems"][0]
+
+
+def test_a_coordinator_finds_the_state_that_its_forerunner_had_opened():
+    [settings] = load_settings(json.dumps(["/state", True, 0.5]).encode()).values()
+    assert (settings.state, settings.service_name, settings.on_demand_gb) == ("/state", DEFAULT_NAME, 0.5)

@@ -167,6 +167,8 @@ def test_no_blocking_returns_and_shutdown_drains(service, tiny):
         assert answer.usage[1] == LONG
         assert "stopped" in stopping[0].result()
         eventually(lambda: not any(is_running(process.pid) for process in processes), 15)
+        logs = service.folder / f"data/aviary/logs/port-{service.port}"
+        assert "status=200" in (logs / "service.log").read_text() and list(logs.glob("ray/serve/*"))
     finally:
         if is_running(owner.pid):
             owner.terminate()
