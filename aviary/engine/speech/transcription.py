@@ -17,10 +17,10 @@ from aviary.engine.vocabulary import Vocabulary
 from aviary.modeling.speech.tokens import WhisperTokens
 from aviary.modeling.speech.whisper import Feed
 
-# The thresholds of Whisper's paper, section 4.5.
+# The thresholds that OpenAI's own transcriber uses.
 _TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
 _MOST_COMPRESSION, _LEAST_LOGPROB, _MOST_NO_SPEECH = 2.4, -1.0, 0.6
-_SURE_LOGPROB = -0.5
+_SURE_LOGPROB = -0.5  # Above it, repeated sentences are taken as really said.
 _SENTENCE_ENDS, _MOST_UNFINISHED_TOKENS = tuple(".?!\u3002\uff1f\uff01"), 48
 _SEEKS_A_FRAME = 2  # OpenAI's `seek` counts hundredths of a second.
 
@@ -123,9 +123,8 @@ class Transcription:
         """
         if not segments or segments[-1].text.rstrip().endswith(_SENTENCE_ENDS):
             return ()
-        return tuple(token for token in segments[-1].tokens if token < self._special.end)[
-            -_MOST_UNFINISHED_TOKENS:
-        ]
+        words = tuple(token for token in segments[-1].tokens if token < self._special.end)
+        return words[-_MOST_UNFINISHED_TOKENS:]
 
     def _prompt(self, language: str) -> list[int]:
         special = self._special
@@ -143,9 +142,8 @@ class Transcription:
             seed = (self.job.sampling.seed, self._sound.frame, number)
             found = yield from self._model.search.run(prompt, temperature, seed, self._has_looping_segment)
             is_looping = self._is_looping(found)
-            if _is_no_speech(found, no_speech_prob) or (
-                found.avg_logprob >= _LEAST_LOGPROB and not is_looping
-            ):
+            is_good = found.avg_logprob >= _LEAST_LOGPROB and not is_looping
+            if is_good or _is_no_speech(found, no_speech_prob):
                 return found, temperature
             attempts.append((not is_looping, found.avg_logprob, found, temperature))
         return max(attempts)[2:]
