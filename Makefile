@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint const
 # Tests use these clients, whose own requirements would downgrade ours.
 OLD_CLIENTS := text-generation==0.7.0 google-jetstream==0.2.2
 
-.PHONY: install run test test-slow test-install test-floors test-arm test-granite gpu lint generated
+.PHONY: install run test test-slow test-install test-floors test-arm test-granite test-tool-loop gpu lint generated
 
 install: .venv/installed
 
@@ -42,6 +42,10 @@ test-arm: install
 # A real mixture of experts, from safetensors and from GGUF.
 test-granite: install
 	$(BIN)/pytest -s tests/weights/real_granite.py
+
+# SmolLM3-3B reasons and uses a tool through each protocol. It downloads 6 GB.
+test-tool-loop: install
+	$(BIN)/pytest tests/outside/tool_loop.py
 
 # The GPU tests and benchmark, with the Python that the machine has. They need neither Ray nor a download.
 gpu:

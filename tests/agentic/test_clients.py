@@ -1,9 +1,7 @@
 """Agent frameworks and coding agents, unchanged."""
 
 import asyncio
-import os
-import shutil
-import subprocess
+from functools import partial
 
 import agents
 import anthropic
@@ -18,6 +16,7 @@ from pydantic_ai.providers.openai import OpenAIProvider
 
 from tests.agentic.conftest import KEY, KEYS
 from tests.support.checkpoints import download
+from tests.support.cut_off import run_beside, start_cut_off
 from tests.support.script import call
 from tests.support.service import Service
 from tests.support.wire import user
@@ -96,30 +95,8 @@ def test_anthropics_tool_runner(claude, forecasting):
 @pytest.fixture(scope="module")
 def cut_off(tmp_path_factory, script):
     """A service in a network namespace that has only loopback, and a way to run a command beside it."""
-    alone = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    if not shutil.which("unshare") or subprocess.run([*alone, "true"], capture_output=True).returncode:
-        pytest.skip("needs `ip`, and permission to make a network namespace")
     with Service(tmp_path_factory.mktemp("cut-off"), KEYS) as service:
-        service.start(script.model(), flags=["--embedded"], wrapper=alone)
-
-        def run(folder, command, variables):
-            if not shutil.which(command[0]):
-                pytest.skip(f"needs `{command[0]}` on the PATH")
-            env = {"PATH": os.environ["PATH"], "HOME": str(folder)} | variables
-            beside = ["nsenter", f"--net=/proc/{service.process.pid}/ns/net", *command]
-            ended = subprocess.run(
-                beside,
-                env=env,
-                cwd=folder,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                timeout=240,
-            )
-            assert ended.returncode == 0, ended.stdout + ended.stderr + service.output
-            return ended.stdout
-
-        yield service.url, run
+        yield service.url, partial(run_beside, start_cut_off(service, script.model()))
 
 
 @pytest.mark.slow

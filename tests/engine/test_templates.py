@@ -299,6 +299,15 @@ def test_reasoning_goes_back_where_the_template_wants_it(model, name):
     assert "Owls hoot." in model(name).prompt(USER, turn, result)
 
 
+def test_a_template_that_has_no_tool_loop_gets_marked_results_and_answers_them_without_reasoning(model):
+    own, high = model("HuggingFaceTB-SmolLM3-3B"), Thinking("high", params=("effort",))
+    turns = [USER, assistant(CALLS[1:]), {"role": "tool", "tool_call_id": "a", "content": "17"}]
+    prompt = own.prompt(*turns, thinking=high)
+    assert "<tool_response>\n17\n</tool_response>" in prompt and prompt.endswith("<think>\n\n</think>\n")
+    assert own.prepare(turns, thinking=high).ignored == ("effort",)
+    assert own.prompt(*turns, USER, thinking=high).endswith("assistant\n")
+
+
 def test_an_opener_that_the_prompt_has_already_written_is_not_reasoning(model):
     assert model("Qwen3.5-4B").read("<think>\nHm.</think>Hoot.") == [
         ("reasoning", "Hm."),

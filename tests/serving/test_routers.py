@@ -46,6 +46,21 @@ def routers(service):
     return sorted(pids_of(service, "router"), key=connections, reverse=True)
 
 
+def test_any_router_follows_continues_and_cancels_a_background_response(service):
+    routers(service)
+
+    def responses():  # Each has a connection of its own, which either router may take.
+        return service.client(KEY).responses
+
+    asked = {"model": "tiny", "input": "owl", "background": True, "extra_body": {"ignore_eos": True}}
+    with responses().create(**asked, max_output_tokens=30, stream=True) as begun:
+        name = next(begun).response.id
+    streams = [list(responses().retrieve(name, stream=True)) for _ in range(4)]
+    assert streams[0][-1].response.usage.output_tokens == 30 and all(each == streams[0] for each in streams)
+    endless = [responses().create(**asked, previous_response_id=name) for _ in range(2)]
+    assert [responses().cancel(each.id).status for each in endless] == ["cancelled"] * 2
+
+
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["kill", "stop"])
 def test_losing_a_router_fails_no_new_request_and_the_sdks_streams_finish_the_same(
     service, monkeypatch, number

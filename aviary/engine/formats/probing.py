@@ -100,7 +100,9 @@ class Prober:
         elif traits.tools_variable:
             spoken = {"role": "assistant", "content": _ANSWER}
             results = self._try([_USER, spoken, {"role": "tool", "tool_call_id": IDS[0], "content": _NOTE}])
-            traits = replace(traits, writes_results=_NOTE in results)
+            # A model cannot tell a result that is written just as the user's words are.
+            is_unmarked = results == self._try([_USER, spoken, {"role": "user", "content": _NOTE}])
+            traits = replace(traits, writes_results=_NOTE in results and not is_unmarked)
         key, reasoning = self._written_reasoning(style)
         traits = replace(traits, reasoning_key=key)
         if tools == known.HARMONY.tools:

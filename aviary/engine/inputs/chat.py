@@ -96,9 +96,26 @@ class ChatRenderer:
         if thinking.effort == "none" and (has_begun or (reasons and not traits.switch and not has_ended)):
             text += ("" if has_begun else layout.reasoning.opener) + layout.reasoning.closer
             has_ended = True
+        elif not (has_begun or has_ended) and (block := self._block_after_results(conversation)):
+            return ChatPrompt(text + block, "turn", False, None, thinking.params)
         if has_begun and not has_ended:
             return ChatPrompt(text, "reasoning", True, budget, ignored)
         return ChatPrompt(text, "turn", reasons and not has_ended, budget, ignored)
+
+    def _block_after_results(self, conversation: Conversation) -> str:
+        """Return the empty reasoning block that must begin an answer to tool results, if one must.
+
+        A template that can write neither calls nor reasoning was not made to reason between calls. SmolLM3
+        then gives its answer as its reasoning, and goes on to write the user's next turn.
+        """
+        layout, traits, _ = self.findings
+        has_no_loop = traits.switch and not (traits.writes_calls or traits.reasoning_key)
+        if not (has_no_loop and conversation.messages[-1]["role"] == "tool"):
+            return ""
+        asking = Conversation(messages=({"role": "user", "content": "Hi"},))
+        switched_off = self._render(asking, _thinking_variables(Thinking("none"), traits))
+        opener, closer = (markup.strip() for markup in layout.reasoning)
+        return opener + switched_off.rpartition(opener)[2] if switched_off.rstrip().endswith(closer) else ""
 
     def _apply(self, messages: list[Message], **variables: Any) -> str:
         variables = {"add_generation_prompt": True} | self._settings.chat_template_kwargs | variables
