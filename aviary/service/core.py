@@ -114,8 +114,8 @@ class Service:
         totals.merge(self.counters.values)
         self.table.add_gauges(totals)
         if self.is_open:
-            totals.add(metrics.STATE_PROBLEMS, "", len(self._state_problems()))
-            totals.add(metrics.KEY_FILE_MISTAKES, "", len(self.accounts.keys.mistakes))
+            totals.add(metrics.STATE_PROBLEMS, metrics.WHOLE_SERVICE, len(self._state_problems()))
+            totals.add(metrics.KEY_FILE_MISTAKES, metrics.WHOLE_SERVICE, len(self.accounts.keys.mistakes))
         return totals.take()
 
     async def save(self) -> None:

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 # A metric's name, a model's id, and a label's value, a histogram's bucket or SUM.
 Series = tuple[str, str, str | int]
 SUM = "sum"
+WHOLE_SERVICE = ""  # In place of a model's id.
 
 
 class Metric(NamedTuple):
@@ -17,7 +18,7 @@ class Metric(NamedTuple):
     label: str = ""
     values: tuple[str, ...] = ("",)  # These start at zero, or `increase` would miss their first count.
     bounds: tuple[float, ...] = ()
-    is_by_model: bool = True  # Otherwise its one series has an empty model id.
+    is_by_model: bool = True  # Otherwise its series are the WHOLE_SERVICE's.
 
 
 _WAITS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)

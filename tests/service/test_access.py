@@ -144,3 +144,11 @@ def test_on_a_full_disk_a_revocation_holds_at_once_and_is_saved_later(fake, monk
         assert statuses(restarted, key) == [401]
         assert list(restarted.core.models.document.content.serving) == ["owl", "wren"]
         assert "key.revoke" in restarted.command("audit")
+
+
+def test_a_key_for_some_models_sees_no_metrics_of_the_whole_service(fake):
+    narrow = new_key(fake, "sees-one-model", models=["owl"])
+    assert "\naviary_state_problems 0" in fake.api(key=KEY).http.get("/metrics").text
+    lines = fake.api(key=narrow).http.get("/metrics").text.splitlines()
+    samples = [line for line in lines if not line.startswith("#")]
+    assert samples and all('model_id="owl"' in line for line in samples)

@@ -8,7 +8,7 @@ from prometheus_client import core, generate_latest
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from aviary.service.metrics import METRICS, SUM, Metric, Series
+from aviary.service.metrics import METRICS, SUM, WHOLE_SERVICE, Metric, Series
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -16,13 +16,13 @@ _Parts = Mapping[str | int, float]
 
 
 def render(values: Mapping[Series, float], models: Collection[str]) -> bytes:
-    """Show these models only."""
+    """Show these models only. WHOLE_SERVICE among them stands for the series that have no model."""
     return generate_latest(_Snapshot(values, models))
 
 
 class _Snapshot(Collector):
     def __init__(self, values: Mapping[Series, float], models: Collection[str]) -> None:
-        self._models = sorted(models)
+        self._models, self._service = sorted({*models} - {WHOLE_SERVICE}), {*models} & {WHOLE_SERVICE}
         self._parts: defaultdict[tuple[str, str], dict[str | int, float]] = defaultdict(dict)
         for (name, model, part), value in values.items():
             self._parts[name, model][part] = value
@@ -30,7 +30,7 @@ class _Snapshot(Collector):
     def collect(self) -> Iterator[core.Metric]:
         for metric in METRICS:
             family = core.Metric(metric.name, metric.help, metric.kind)
-            for model in self._models if metric.is_by_model else [""]:
+            for model in self._models if metric.is_by_model else self._service:
                 owner = {"model_id": model} if model else {}
                 for suffix, labels, value in _samples(metric, self._parts[metric.name, model]):
                     family.add_sample(metric.name + suffix, owner | labels, value)

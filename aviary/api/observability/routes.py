@@ -7,7 +7,7 @@ from aviary.api.observability.exposition import CONTENT_TYPE, render
 from aviary.api.routing import CurrentCall, new_router
 from aviary.config.service import ServiceConfig
 from aviary.service.backend import Backend
-from aviary.service.metrics import METRICS
+from aviary.service.metrics import METRICS, WHOLE_SERVICE
 
 _BY_TEAM = {metric.name for metric in METRICS if metric.label == "team"}
 
@@ -22,6 +22,8 @@ async def metrics(call: CurrentCall) -> Response:
     models = {model for _, model, _ in totals if model} | call.backend.models().keys()
     if key and key.models is not None:
         models &= set(key.models)
+    else:
+        models.add(WHOLE_SERVICE)
     if key:
         totals = {
             (name, model, label): value
