@@ -33,11 +33,12 @@ def new_client(*, attempts: int, endpoint_url: str | None = None, anonymous: boo
     return session.client("s3", endpoint_url=endpoint_url, config=config)
 
 
-def is_passing(error: ClientError) -> bool:
+def is_transient(error: ClientError) -> bool:
+    """Return whether an S3 error is transient: a 5xx or a 429."""
     status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
     return bool(status >= 500 or status == 429)
 
 
 def explain_answer(error: ClientError) -> str:
-    advice = "Try again shortly." if is_passing(error) else "Check the URI and the AWS credentials."
+    advice = "Try again shortly." if is_transient(error) else "Check the URI and the AWS credentials."
     return f"S3 answered {error.response['Error'].get('Code', 'an error')}. {advice}"

@@ -8,7 +8,7 @@ _MODULES = {"audio": "av", "tpu": "jax", "vision": "PIL"}
 
 
 def missing_extra(extra: Extra) -> str | None:
-    """Say how to install it, if it is missing."""
+    """Return instructions to install an extra, or None if it is installed."""
     if find_spec(_MODULES[extra]):
         return None
     return f"The {extra} extra is not installed on the server. Run: pip install 'aviary-serve[{extra}]'"

@@ -35,6 +35,7 @@ def to_utf8(raw: bytes | bytearray) -> bytes:
 
 
 def read_text(path: Path, most_bytes: int) -> str:
+    """Read a Unicode text file. Raise SetupError if it is unreadable or over `most_bytes`."""
     try:
         with path.open("rb") as file:
             raw = file.read(most_bytes + 1)
@@ -70,7 +71,7 @@ def stamp_of(folder: Path) -> list[tuple[object, ...]]:
 
 @contextmanager
 def replacing(path: Path, *, is_cache: bool = False) -> Iterator[IO[bytes]]:
-    """Yield a hidden file, which takes `path` if the block ends well.
+    """Yield a temporary file that atomically replaces `path` if the block succeeds.
 
     A cache's file is private, and is not synced: its checksum shows whether it survived a crash.
     """

@@ -123,7 +123,10 @@ class LLM:
     def transcribe(
         self, audio: bytes | str | Path, *, translate: bool = False, **parameters: Any
     ) -> Transcript:
-        """`audio` is a file, or its bytes. `parameters` are `language`, `prompt` and `temperature`."""
+        """Transcribe speech, or with `translate` put it into English.
+
+        `audio` is a file, or its bytes. `parameters` are `language`, `prompt` and `temperature`.
+        """
         content = audio if isinstance(audio, bytes) else Path(audio).read_bytes()
         [whole] = self._run_whole(
             validated(AudioFields, {"model": "", **parameters}).read_request(content, translates=translate)
@@ -132,6 +135,7 @@ class LLM:
         return Transcript(whole.text.strip(), whole.language, whole.audio_seconds, segments)
 
     def _run_whole(self, request: Request) -> list[Delta]:
+        """Run one request to its end, and return each job's deltas merged into one."""
         prepared = self._session.prepare(request)
         for warning in prepared.warnings:
             warnings.warn(warning, stacklevel=3)
@@ -149,7 +153,10 @@ class LLM:
         per_prompt: Sequence[Mapping[str, Any]] | None = None,
         **parameters: Any,
     ) -> list[Result]:
-        """Like `generate`, with the chat template. Each is a list of messages, or a user's one text."""
+        """Answer each conversation, as `generate` does but through the chat template.
+
+        A conversation is a list of messages, or one user message as text.
+        """
         return self._answer(conversations, True, output, progress, per_prompt, parameters)
 
     def add_request(self, prompt: Any, *, request_id: Hashable = None, **parameters: Any) -> Hashable:
@@ -205,6 +212,7 @@ class LLM:
         per_prompt: Sequence[Mapping[str, Any]] | None,
         parameters: Mapping[str, Any],
     ) -> list[Result]:
+        """Validate all prompts, run them, and return their results in order."""
         session, prompts = self._session, as_plain(given)
         if not isinstance(prompts, list) or (prompts and isinstance(prompts[0], int | Mapping)):
             prompts = [prompts]
@@ -252,6 +260,7 @@ def _runs_on_vllm(config: ModelConfig) -> bool:
 
 
 def _open_session(config: ModelConfig, isolated: bool, address: str | None) -> Session:
+    """Start the engine on a thread, in child processes or on Ray, as the config requires."""
     version, needs_ray = ModelVersion(config=config, footprint=None), keys_for_ray(config)
     if config.scaling_config.num_workers > 1:
         if not address and (ray := sys.modules.get("ray")) and ray.is_initialized():

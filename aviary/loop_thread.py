@@ -15,12 +15,15 @@ class LoopThread:
         threading.Thread(target=self._run, name="aviary", daemon=True).start()
 
     def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        """Schedule a coroutine on the loop, and return its future."""
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def call(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run a coroutine on the loop, and wait for its result."""
         return self.start(work).result()
 
     def soon(self, function: Callable[..., object], *arguments: object) -> None:
+        """Schedule a plain function call on the loop."""
         self._loop.call_soon_threadsafe(function, *arguments)
 
     def stop(self) -> None:

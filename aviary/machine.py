@@ -13,6 +13,7 @@ _CGROUP, _NODES = Path("/sys/fs/cgroup"), Path("/sys/devices/system/node")
 
 
 def usable_cores() -> int:
+    """Return the number of physical cores, limited by the CPU affinity and the cgroup's quota."""
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
@@ -37,6 +38,7 @@ def keep_to_numa_node(place: int, workers: int) -> None:
 
 
 def available_memory() -> int:
+    """Return the free memory in bytes, limited by the cgroup's."""
     available = int(psutil.virtual_memory().available)
     with suppress(OSError, ValueError, KeyError):
         usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
@@ -45,7 +47,7 @@ def available_memory() -> int:
 
 
 def release_freed_memory() -> None:
-    """glibc keeps it unless asked."""
+    """Collect garbage, and return freed heap memory to the OS, which glibc does not do unasked."""
     gc.collect()
     with suppress(AttributeError, OSError):
         ctypes.CDLL(None).malloc_trim(0)

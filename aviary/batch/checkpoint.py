@@ -112,6 +112,7 @@ class JobCheckpoint:
             self._check_replaceable()
 
     def open_journal(self) -> Journal:
+        """Return the journal of finished rows: the saved one if the job resumes, or else an empty one."""
         if not self._resumes:
             self._store.delete_folder(self._parts)
             self._save_record()
@@ -155,12 +156,14 @@ class JobCheckpoint:
         return not changed
 
     def _output_is(self, written: _Output) -> bool:
+        """Return whether the file at the output's path has the size and checksum of `written`."""
         if self._store.size(self._output.stored_as) != written.size:
             return False
         with self._output.open() as file:
             return written.crc32 is None or written.crc32 == file_checksum(file)
 
     def _check_replaceable(self) -> None:
+        """Raise SetupError if writing the output would destroy a file that this job did not write."""
         is_empty = not self._store.size(self._output.stored_as)
         if not (is_empty or self._overwrite or any(map(self._output_is, self._record.replaces))):
             raise SetupError(

@@ -14,7 +14,7 @@ from aviary.batch.files.columns import DEFAULT_COLUMNS, find_columns, no_such_co
 from aviary.batch.files.layouts import TableLayout, check_parameters, choose_model
 from aviary.batch.fleet import Fleet, rows_in_flight
 from aviary.batch.instance import start_instance
-from aviary.batch.janitor import hire_janitor, on_this_node
+from aviary.batch.janitor import on_this_node, start_janitor
 from aviary.batch.plan import plan_version
 from aviary.cluster.environment import prepare_process
 from aviary.cluster.nodes import connected_cluster
@@ -57,7 +57,7 @@ def generate(
         check_parameters(COMPLETIONS, parameters)
     columns = [column] if column else DEFAULT_COLUMNS
     layout = TableLayout(model=name, parameters=parameters, columns=columns, chat=chat, embeds=embeds)
-    hire_janitor()
+    start_janitor()
     pool = ActorPoolStrategy(
         size=1, max_concurrent_calls_per_actor=_BLOCKS_AT_ONCE, max_tasks_in_flight_per_actor=_BLOCKS_AT_ONCE
     )
@@ -76,7 +76,10 @@ def generate(
 
 
 class Generate:
-    """Feeds a fleet of its own. It is one actor, on the driver's node, which must live anyway."""
+    """The Ray Data callable that answers each block of rows on a fleet of instances.
+
+    It is a single actor on the driver's node, since the job depends on that node anyway.
+    """
 
     def __init__(self, version: ModelVersion, instances: int, layout: TableLayout) -> None:
         started = [start_instance(version, number) for number in range(instances)]

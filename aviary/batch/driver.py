@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 
 from aviary.batch.fleet import Fleet, Notice, rows_in_flight
-from aviary.batch.instance import Standing, start_instance
+from aviary.batch.instance import InstanceStatus, start_instance
 from aviary.cluster.version import ModelVersion
 from aviary.loop_thread import LoopThread
 from aviary.rows.journal import Finished, Journal
@@ -14,20 +14,26 @@ from aviary.rows.results import Shape
 
 _TICK_S = 0.2
 
-Report = Callable[[Standing | None], None]  # None follows each save.
+Report = Callable[[InstanceStatus | None], None]  # None follows each save.
 
 
 def run_rows(
     rows: Iterator[Row], version: ModelVersion, instances: int, shape: Shape, journal: Journal, report: Report
 ) -> None:
-    """On a thread of its own, so that Ctrl-C cannot fall in the middle of a save."""
+    """Answer all rows on a fleet of instances, and save them to the journal as they finish.
+
+    The work runs on a thread of its own, so that Ctrl-C cannot fall in the middle of a save.
+    """
     loop, stopped = LoopThread(), asyncio.Event()
 
     async def stop() -> None:
         stopped.set()
 
     def notify(notice: Notice) -> None:
-        journal.add(notice) if isinstance(notice, Finished) else report(notice)
+        if isinstance(notice, Finished):
+            journal.add(notice)
+        else:
+            report(notice)
 
     async def drive() -> None:
         fleet = Fleet(

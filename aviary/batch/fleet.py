@@ -12,7 +12,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError, RuntimeEnvSetupError
 
-from aviary.batch.instance import KEEPING_ROWS, InstanceCrashed, RowResult, Standing, start_instance
+from aviary.batch.instance import KEEPING_ROWS, InstanceCrashed, InstanceStatus, RowResult, start_instance
 from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
 from aviary.errors import SetupError
@@ -27,9 +27,9 @@ from aviary.workers.resuming import GaveUp, Losses
 logger = logging.getLogger(__name__)
 
 _MOST_ATTEMPTS = 3
-_MOST_GIVEN_UP = 5  # In a row. Then the rows are not to blame.
+_MOST_GIVEN_UP = 5  # Consecutive failed rows. After so many, the engines are at fault and not the rows.
 
-Notice = Finished | Standing
+Notice = Finished | InstanceStatus
 
 
 def rows_in_flight(config: ModelConfig) -> int:
@@ -46,48 +46,55 @@ class _Task:
 
 @dataclass(slots=True)
 class _Link:
-    standing: Standing
+    status: InstanceStatus
     channel: Channel | None = None
     attempts: int = 0  # Since it last connected.
     tasks: dict[int, _Task] = field(default_factory=dict)
 
     @property
     def has_suspect(self) -> bool:
+        """Whether the instance is running, alone, a row that is suspected of killing workers."""
         return len(self.tasks) == 1 and next(iter(self.tasks.values())).losses.is_suspect
 
 
 class Fleet:
+    """Sends rows to a job's instances, replaces lost instances, and retries their rows."""
+
     def __init__(
         self, version: ModelVersion, instances: Sequence[Any], shape: Shape, notify: Callable[[Notice], None]
     ) -> None:
         self._version, self._instances, self._shape, self._notify = version, instances, shape, notify
         self._window = rows_in_flight(version.config)
-        self._links = [_Link(Standing(number, "starting", "")) for number in range(len(instances))]
+        self._links = [_Link(InstanceStatus(number, "starting", "")) for number in range(len(instances))]
         self._queue: deque[_Task] = deque()
         self._unfinished: set[asyncio.Future[Finished]] = set()
         self._keys = count()
-        self._keepers: list[asyncio.Task[None]] = []
+        self._supervisors: list[asyncio.Task[None]] = []
         self._given_up, self._last_loss = 0, ""
         self.wants_rows = asyncio.Event()
         self._failure: SetupError | None = None
 
     async def open(self) -> None:
+        """Listen for the instances' connections, and begin supervising them."""
         host = ray.util.get_node_ip_address()
-        self._server, address = await listen(host, lambda channel: self._or_fail(self._attend(channel)))
-        self._keepers = [
-            asyncio.create_task(self._or_fail(self._keep(number, instance, address)))
+        self._server, address = await listen(
+            host, lambda channel: self._or_fail(self._read_instance(channel))
+        )
+        self._supervisors = [
+            asyncio.create_task(self._or_fail(self._supervise(number, instance, address)))
             for number, instance in enumerate(self._instances)
         ]
 
     def close(self) -> None:
-        for keeper in self._keepers:
-            keeper.cancel()
+        for supervisor in self._supervisors:
+            supervisor.cancel()
         for link in self._links:
             if channel := link.channel:
                 link.channel = None
                 channel.close()
 
     async def answer(self, rows: Sequence[Row]) -> list[Finished]:
+        """Queue rows, and return their results in order once all have finished."""
         if self._failure:
             raise self._failure
         tasks = [_Task(row) for row in rows]
@@ -120,8 +127,8 @@ class Fleet:
         self._queue.clear()
         self.wants_rows.set()
 
-    async def _keep(self, number: int, instance: Any, address: Address) -> None:
-        """Replace the instance whenever it is lost, unless its replacements never connect."""
+    async def _supervise(self, number: int, instance: Any, address: Address) -> None:
+        """Supervise one instance: replace it whenever it is lost, unless its replacements never connect."""
         link = self._links[number]
         while True:
             link.attempts += 1
@@ -133,27 +140,28 @@ class Fleet:
                 ray.kill(instance)
                 self._disconnect(link)  # A node that froze never closes its connections.
                 if link.attempts >= _MOST_ATTEMPTS:
-                    return self._update(Standing(number, "failed", _explain(error)))
+                    return self._update(InstanceStatus(number, "failed", _explain(error)))
                 instance = start_instance(self._version, number)
 
-    async def _attend(self, channel: Channel) -> None:
+    async def _read_instance(self, channel: Channel) -> None:
+        """Read one instance's status updates and results, until its connection ends."""
         messages = aiter(channel)
         with suppress(StopAsyncIteration):
-            first: Standing = await anext(messages)
+            first: InstanceStatus = await anext(messages)
             link = self._links[first.instance]
             self._disconnect(link)
             link.channel, link.attempts = channel, 0
             self._update(first)
-            message: Standing | RowResult
+            message: InstanceStatus | RowResult
             async for message in messages:
                 if link.channel is not channel:
                     return
-                if isinstance(message, Standing):
+                if isinstance(message, InstanceStatus):
                     self._update(message)
                 elif task := link.tasks.pop(message.key, None):
                     self._given_up = self._given_up + 1 if message.killed_workers else 0
                     self._finish(task, message.finished)
-                    self._update(link.standing)
+                    self._update(link.status)
             if link.channel is channel:
                 self._disconnect(link)
 
@@ -161,23 +169,24 @@ class Fleet:
         if link.channel:
             link.channel.close()
             link.channel = None
-            self._update(Standing(link.standing.instance, "lost", "Its rows go to the others."))
+            self._update(InstanceStatus(link.status.instance, "lost", "Its rows go to the others."))
 
-    def _update(self, standing: Standing) -> None:
-        link = self._links[standing.instance]
-        if standing != link.standing:
-            link.standing = standing
-            self._notify(standing)
-            self._last_loss = standing.detail or self._last_loss
-        if standing.state not in KEEPING_ROWS:
-            self._take_back(link)
-        if all(each.standing.state == "failed" for each in self._links):
-            self._fail(SetupError(f"The model cannot start: {standing.detail}"))
+    def _update(self, status: InstanceStatus) -> None:
+        link = self._links[status.instance]
+        if status != link.status:
+            link.status = status
+            self._notify(status)
+            self._last_loss = status.detail or self._last_loss
+        if status.state not in KEEPING_ROWS:
+            self._requeue_rows(link)
+        if all(each.status.state == "failed" for each in self._links):
+            self._fail(SetupError(f"The model cannot start: {status.detail}"))
         elif self._given_up >= _MOST_GIVEN_UP:
             self._fail(SetupError(f"The engines fail on every row: {self._last_loss}"))
         self._fill()
 
-    def _take_back(self, link: _Link) -> None:
+    def _requeue_rows(self, link: _Link) -> None:
+        """Requeue a lost instance's rows, and fail those that have been through too many losses."""
         tasks, link.tasks = link.tasks, {}
         for task in reversed(tasks.values()):
             try:
@@ -193,13 +202,14 @@ class Fleet:
             self._notify(finished)
 
     def _fill(self) -> None:
-        self._deal()
+        self._dispatch()
         if len(self._queue) < self._window * len(self._links):
             self.wants_rows.set()
 
-    def _deal(self) -> None:
+    def _dispatch(self) -> None:
+        """Send queued rows to the least loaded ready instances. A suspect row runs alone."""
         while self._queue:
-            ready = [link for link in self._links if link.standing.state == "ready" and not link.has_suspect]
+            ready = [link for link in self._links if link.status.state == "ready" and not link.has_suspect]
             link = min(ready, key=lambda each: len(each.tasks), default=None)
             room = 1 if self._queue[0].losses.is_suspect else self._window
             if not link or not link.channel or len(link.tasks) >= room:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import ray
 
-from aviary.batch.janitor import entrust
+from aviary.batch.janitor import register_placement
 from aviary.cluster.environment import adopt_credentials, prepare_process
 from aviary.cluster.version import ModelVersion
 from aviary.offline.rows import RowAnswerer
@@ -26,7 +26,9 @@ class InstanceCrashed(Exception):
     """A task of an instance raised an unexpected error, which another instance would raise too."""
 
 
-class Standing(NamedTuple):
+class InstanceStatus(NamedTuple):
+    """An instance's state, as it reports it to the fleet."""
+
     instance: int
     state: str
     detail: str
@@ -65,7 +67,10 @@ class Instance:
         channel = self._channel = await connect(address)
         try:
             async with asyncio.TaskGroup() as tasks:
-                chores = tasks.create_task(self._keep_reporting()), tasks.create_task(self._keep_entrusting())
+                chores = (
+                    tasks.create_task(self._keep_reporting()),
+                    tasks.create_task(self._keep_registering_placement()),
+                )
                 async for key, row in channel:
                     if self._client.state in KEEPING_ROWS:
                         self._rows.add(task := tasks.create_task(self._answer(key, row, shape, channel)))
@@ -79,16 +84,17 @@ class Instance:
         outcome = await self._answerer.answer(row)
         channel.send(RowResult(key, finish(row, outcome, shape), isinstance(outcome, GaveUp)))
 
-    async def _keep_entrusting(self) -> None:
-        entrusted = None
+    async def _keep_registering_placement(self) -> None:
+        """Register each new placement group of the engine client with the janitor."""
+        registered = None
         while True:
             launcher = self._client.launcher
             if (
                 isinstance(launcher, ActorLauncher)
                 and launcher.placement
-                and launcher.placement is not entrusted
+                and launcher.placement is not registered
             ):
-                entrust(entrusted := launcher.placement)
+                register_placement(registered := launcher.placement)
             await asyncio.sleep(_PLACEMENT_POLL_S)
 
     async def _keep_reporting(self) -> None:
@@ -100,7 +106,7 @@ class Instance:
         if self._client.state not in KEEPING_ROWS:
             self._drop_rows()
         if self._channel:
-            self._channel.send(Standing(self._number, self._client.state, self._client.detail))
+            self._channel.send(InstanceStatus(self._number, self._client.state, self._client.detail))
 
     def _drop_rows(self) -> None:
         for task in self._rows:

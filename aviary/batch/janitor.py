@@ -1,4 +1,4 @@
-"""Frees the room of instances that have died. Ray keeps a placement group until its creator's job ends."""
+"""Frees the placement groups of instances that die. Ray would keep them until the whole job ends."""
 
 import asyncio
 from contextlib import suppress
@@ -8,7 +8,7 @@ import ray
 from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup
 
-_hired: dict[str, Any] = {}  # An actor lives as long as its handle.
+_janitors: dict[str, Any] = {}  # An actor lives as long as its handle.
 
 
 def _name() -> str:
@@ -16,16 +16,17 @@ def _name() -> str:
 
 
 def on_this_node() -> dict[str, Any]:
+    """Return actor options that pin an actor to this node, and reserve no CPU."""
     return {"num_cpus": 0, "label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()}}
 
 
-def hire_janitor() -> None:
+def start_janitor() -> None:
     """Start the driver's one janitor, unless it has one. Call this before any instance starts."""
     actor_class: Any = ray.remote(Janitor)
-    _hired[_name()] = actor_class.options(name=_name(), get_if_exists=True, **on_this_node()).remote()
+    _janitors[_name()] = actor_class.options(name=_name(), get_if_exists=True, **on_this_node()).remote()
 
 
-def entrust(placement: PlacementGroup) -> None:
+def register_placement(placement: PlacementGroup) -> None:
     """Have the janitor free this group if the calling instance dies. It removes its earlier groups itself."""
     context = ray.get_runtime_context()
     with suppress(ValueError):  # The janitor has died. The job can go on without one.
@@ -38,6 +39,7 @@ class Janitor:
         self._watchers: set[asyncio.Task[None]] = set()
 
     async def keep(self, name: str, instance: Any, placement: PlacementGroup) -> None:
+        """Note an instance's current placement group, and remove it when the instance dies."""
         if name not in self._placements:
             self._watchers.add(watcher := asyncio.create_task(self._watch(name, instance)))
             watcher.add_done_callback(self._watchers.discard)

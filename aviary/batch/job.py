@@ -24,7 +24,7 @@ from aviary.offline.source import one_model
 from aviary.rows.journal import Journal
 
 if TYPE_CHECKING:
-    from aviary.batch.instance import Standing
+    from aviary.batch.instance import InstanceStatus
     from aviary.cluster.version import ModelVersion
 
 
@@ -45,7 +45,7 @@ class BatchJob:
 
 @dataclass(slots=True, kw_only=True)
 class Progress:
-    """The tokens and seconds are this run's."""
+    """A job's progress. Rows count over all runs; tokens and seconds only over this one."""
 
     rows: int
     saved_rows: int
@@ -63,6 +63,7 @@ class Watcher(Protocol):
 
 
 def run_job(job: BatchJob, watcher: Watcher) -> Progress:
+    """Run or resume a job to its end, write its output, and return the final progress."""
     given, output = Location(job.input), Location(job.output)
     output_kind = output_format(output)
     if given.absolute == output.absolute:
@@ -73,11 +74,11 @@ def run_job(job: BatchJob, watcher: Watcher) -> Progress:
         cluster = JobCluster(job.address, processes)  # Its settings hold for S3 too.
         from aviary.batch.plan import plan_version
 
-        with _blaming(given):
+        with _naming_file_in_errors(given):
             columns = [job.column] if job.column else DEFAULT_COLUMNS
             source = files.enter_context(closing(Source(given, columns, job.encoding)))
         version = plan_version(config, cluster.capacity, job.instances, watcher.note)
-        with _blaming(given):
+        with _naming_file_in_errors(given):
             layout = choose_layout(source, version, job.parameters, job.column, job.chat, watcher.note)
             total = count_rows(source, layout, config, watcher.note)
         settings = {
@@ -105,17 +106,19 @@ def run_job(job: BatchJob, watcher: Watcher) -> Progress:
             watcher.note(f"Note: {name} is damaged. The rows that it lost are answered again.")
         if output.store.size(output.stored_as):
             watcher.note(f"Note: {job.output} will be replaced when the job has finished.")
-        tally = _Tally(journal, total, watcher)
+        reporter = _ProgressReporter(journal, total, watcher)
         if journal.rows < total:
-            _generate(source, cluster, version, job.instances, layout, tally)
+            _generate(source, cluster, version, job.instances, layout, reporter)
         processes.close()
         with tempfile.TemporaryFile() as content:
             write_output(content, output_kind, source, layout, journal.records())
             checkpoint.finish(content, journal)
-        return tally.progress
+        return reporter.progress
 
 
-class _Tally:
+class _ProgressReporter:
+    """Turns the driver's reports into progress for the watcher."""
+
     def __init__(self, journal: Journal, total: int, watcher: Watcher) -> None:
         self.journal, self._watcher, self._before = journal, watcher, journal.usage
         self._began: float | None = None
@@ -126,10 +129,10 @@ class _Tally:
         if saved:
             watcher.note(f"Resuming: {saved:,} of {total:,} rows were saved before.")
 
-    def __call__(self, standing: "Standing | None") -> None:
-        if standing:
-            self._watcher.note(f"Instance {standing.instance}: {standing.state}. {standing.detail}".strip())
-            self._began = self._began or (time.monotonic() if standing.state == "ready" else None)
+    def __call__(self, status: "InstanceStatus | None") -> None:
+        if status:
+            self._watcher.note(f"Instance {status.instance}: {status.state}. {status.detail}".strip())
+            self._began = self._began or (time.monotonic() if status.state == "ready" else None)
         elif self._began:
             self.progress = replace(
                 self.progress,
@@ -148,21 +151,22 @@ def _generate(
     version: "ModelVersion",
     count: int,
     layout: Layout,
-    tally: _Tally,
+    reporter: _ProgressReporter,
 ) -> None:
     from aviary.batch.driver import run_rows
-    from aviary.batch.janitor import hire_janitor
+    from aviary.batch.janitor import start_janitor
     from aviary.batch.plan import share_cores
 
     cluster.start()
-    hire_janitor()
+    start_janitor()
     version = replace(version, config=share_cores(version, cluster.free_nodes(), count))
-    rows = (row for row in layout.rows(source.entries()) if row.position not in tally.journal)
-    run_rows(rows, version, count, layout.record, tally.journal, tally)
+    rows = (row for row in layout.rows(source.entries()) if row.position not in reporter.journal)
+    run_rows(rows, version, count, layout.record, reporter.journal, reporter)
 
 
 @contextmanager
-def _blaming(given: Location) -> Iterator[None]:
+def _naming_file_in_errors(given: Location) -> Iterator[None]:
+    """Prefix the input file's name to any InvalidRequest that is not about a parameter."""
     try:
         yield
     except InvalidRequest as error:

@@ -16,6 +16,7 @@ _ONE_THREAD = 0.01  # As a worker's CPUs.
 def plan_version(
     config: ModelConfig, capacity: Capacity, instances: int, note: Callable[[str], None]
 ) -> ModelVersion:
+    """Check that `instances` copies of a model fit the cluster, and return its version for a job."""
     settings = config.deployment_config
     settings = type(settings)(**settings.model_dump(exclude=_SERVING_ONLY, exclude_unset=True))
     preflight = check_models([config.model_copy(update={"deployment_config": settings})], capacity)
@@ -31,7 +32,10 @@ def plan_version(
 
 
 def share_cores(version: ModelVersion, nodes: list[Resources], instances: int) -> ModelConfig:
-    """Left to itself, each engine would start a thread on every core of its node."""
+    """Return the config with the most CPUs for each worker at which all instances still fit.
+
+    Left to itself, each engine would start a thread on every core of its node.
+    """
     config, scaling = version.config, version.config.scaling_config
     if instances == 1 or scaling.num_gpus_per_worker or scaling.num_cpus_per_worker is not None:
         return config

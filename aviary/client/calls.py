@@ -25,6 +25,7 @@ def as_prompt(text: str, *, chat: bool = True) -> Prompt:
 
 
 def complete(endpoint: Endpoint, model: str, prompt: Prompt, options: Json) -> Json:
+    """Send a completion or chat request, and return the whole answer."""
     answer = endpoint.call(*_request(endpoint, model, prompt, options))
     if not answer.get("choices"):
         raise endpoint.foreign()
@@ -32,7 +33,7 @@ def complete(endpoint: Endpoint, model: str, prompt: Prompt, options: Json) -> J
 
 
 def stream(endpoint: Endpoint, model: str, prompt: Prompt, options: Json) -> Iterator[Json]:
-    """Every chunk has a choice, and the last has the usage too, as in the original Aviary."""
+    """Yield an answer's chunks. Each has a choice, and the last has the usage too."""
     streaming = {"stream_options": {"include_usage": True}} | options | {"stream": True}
     last = None
     for chunk in endpoint.events(*_request(endpoint, model, prompt, streaming)):
@@ -49,7 +50,7 @@ def stream(endpoint: Endpoint, model: str, prompt: Prompt, options: Json) -> Ite
 
 
 def text_of(answer: Json) -> str:
-    """Read a whole answer or a chunk, from either route."""
+    """Return the text of a whole answer or of a chunk, from either route."""
     choice = answer["choices"][0]
     message = choice.get("message") or choice.get("delta") or {}
     return str(choice.get("text") or message.get("content") or "")

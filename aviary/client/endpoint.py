@@ -37,7 +37,7 @@ class NoService(ResponseError):
     """Nothing answers at the URL."""
 
 
-class _Broken(ResponseError):
+class _ConnectionLost(ResponseError):
     """The connection ended before the answer did."""
 
 
@@ -47,7 +47,7 @@ class URLNotSetException(AviaryError):
 
 @dataclass(frozen=True)
 class Endpoint:
-    """`backend_url` ends in /v1."""
+    """An OpenAI-compatible server and the key for it. `backend_url` ends in /v1."""
 
     backend_url: str
     token: str = field(default="", repr=False)
@@ -61,6 +61,7 @@ class Endpoint:
         return f"Bearer {self.token}" if self.token else ""
 
     def call(self, path: str, body: Json | None = None) -> Json:
+        """GET a path, or POST `body` to it, and return the JSON answer."""
         with self._open(path, body, {}) as response:
             return self._parse(response.read())
 
@@ -76,12 +77,14 @@ class Endpoint:
                 return
             except ResponseError as error:
                 deadline = deadline or time.monotonic() + _RESUME_S
-                is_passing = isinstance(error, _Broken | NoService) or error.status_code in (
+                is_transient = isinstance(error, _ConnectionLost | NoService) or error.status_code in (
                     429,
                     *_GATEWAY_STATUSES,
                 )
-                may_resume = last_id.startswith(_OWN_ID) and is_passing and time.monotonic() < deadline
-                may_repeat = not has_begun and isinstance(error, _Broken) and tries < _MOST_FRESH_TRIES
+                may_resume = last_id.startswith(_OWN_ID) and is_transient and time.monotonic() < deadline
+                may_repeat = (
+                    not has_begun and isinstance(error, _ConnectionLost) and tries < _MOST_FRESH_TRIES
+                )
                 if not (may_resume or may_repeat):
                     raise
             time.sleep(_RESUME_PAUSE_S)
@@ -95,9 +98,10 @@ class Endpoint:
                     return
                 if event.data:
                     yield event.id, self._parse(event.data)
-        raise _Broken(f"The stream from {self.backend_url} ended before its answer did.")
+        raise _ConnectionLost(f"The stream from {self.backend_url} ended before its answer did.")
 
     def foreign(self) -> ResponseError:
+        """Return the error for an answer that is not in OpenAI's format."""
         return ResponseError(f"{self.backend_url} does not answer in OpenAI's format. {self.url_hint}")
 
     @contextmanager
@@ -123,14 +127,18 @@ class Endpoint:
                 raise NoService(f"No secure connection to {self.backend_url}: {error}") from None
             raise NoService(f"No service answers at {self.backend_url}. {self.url_hint}") from None
         except httpx.HTTPError as error:
-            kind = _Broken if isinstance(error, httpx.NetworkError | httpx.ProtocolError) else ResponseError
+            kind = (
+                _ConnectionLost
+                if isinstance(error, httpx.NetworkError | httpx.ProtocolError)
+                else ResponseError
+            )
             raise kind(f"The connection to {self.backend_url} broke ({type(error).__name__}).") from None
 
     def _client(self) -> httpx.Client:
         url = urlsplit(self.backend_url)
         try:
             return httpx.Client(
-                verify=_trusting(has_tls=url.scheme == "https"),
+                verify=_ssl_context(has_tls=url.scheme == "https"),
                 trust_env=not is_loopback(url.hostname or ""),  # A proxy cannot reach this machine.
                 timeout=httpx.Timeout(self.timeout_s, connect=min(_CONNECT_S, self.timeout_s)),
             )
@@ -150,6 +158,7 @@ class Endpoint:
         return body
 
     def _refusal(self, response: httpx.Response) -> ResponseError:
+        """Return the error for a response whose status is not 200."""
         status, data = response.status_code, next(response.iter_bytes(100_000), b"")
         if status == 401:
             problem = "refused the API key" if self.token else "needs an API key"
@@ -162,12 +171,12 @@ class Endpoint:
             return ResponseError(str(error["message"]), status, error.get("param"))
         except (ValueError, LookupError, TypeError, RecursionError):
             text = " ".join(data.decode(errors="replace").split())[:200]
-            kind = _Broken if status in _GATEWAY_STATUSES else ResponseError
+            kind = _ConnectionLost if status in _GATEWAY_STATUSES else ResponseError
             return kind(f"{self.backend_url} answered {status}: {text}", status)
 
 
 def api_root(url: str, source: str) -> str:
-    """Complete a URL as people write it. `source` is the flag or variable that it came from."""
+    """Normalize a URL to end in /v1. `source` is the flag or variable that it came from, for errors."""
     url = url.strip()
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")
@@ -187,6 +196,6 @@ def _encode(body: Json) -> bytes:
 
 
 @cache
-def _trusting(*, has_tls: bool) -> ssl.SSLContext:
-    """Return the system's certificates, not httpx's own. Reading them is slow, so plain HTTP gets none."""
+def _ssl_context(*, has_tls: bool) -> ssl.SSLContext:
+    """Return an SSL context with the system's certificates. They are slow to read, so HTTP gets none."""
     return ssl.create_default_context() if has_tls else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

@@ -15,6 +15,7 @@ Answers = dict[str, list[Json]]  # For each prompt: `model`, `result`, and `stat
 
 
 def read_prompts(path: Path, separator: str) -> list[str]:
+    """Split a text file into prompts at `separator`."""
     if not separator:
         raise InvalidRequest("--separator is empty. Give the text that stands between prompts.")
     cut = re.escape(separator)
@@ -44,7 +45,7 @@ def read_answers(path: Path) -> Answers:
 
 
 def check_writable(path: Path, source: Path | None) -> None:
-    """Fail before the work is done, not after."""
+    """Raise InvalidRequest, before any work is done, if `path` is unwritable or is the input."""
     exists = os.access(path, os.F_OK)
     if not os.access(path if exists else f"{path.parent}/", os.W_OK) or (exists and path.is_dir()):
         raise InvalidRequest(f"{path}: cannot be written. Name a file in a folder that you can write.")

@@ -16,7 +16,10 @@ def _first_set(*names: str) -> tuple[str, str]:
 
 
 def service_endpoint(url: str | None = None, key: str | None = None, *, announce: bool = False) -> Endpoint:
-    """`announce` tells of a URL that comes from the environment, where it is easily forgotten."""
+    """Return the service's endpoint, from the arguments, the environment or the local default.
+
+    `announce` prints a URL that comes from the environment, where it is easily forgotten.
+    """
     source, url = ("--url", url) if url else _first_set("AVIARY_URL", "OPENAI_API_BASE")
     # That variable may be left over from another provider, which must not get an Aviary key.
     own_keys = () if source == "OPENAI_API_BASE" else ("AVIARY_TOKEN", "AVIARY_API_KEY")

@@ -12,16 +12,18 @@ from aviary.machine import available_memory
 
 
 class NoRoom(SetupError):
-    """More nodes would mend it."""
+    """The models do not fit the cluster's nodes. More nodes would fix that."""
 
 
 class Capacity(NamedTuple):
+    """The resources of a cluster's nodes, and of those that its autoscaler can add."""
+
     nodes: list[Resources]
     addable: list[Resources]  # By the autoscaler.
     can_grow: bool = False  # There is an autoscaler, which has not said what it can add.
 
     def check(self, demands: Sequence[Demand]) -> str | None:
-        """Raise if the demands can never be met. If they need more nodes, say what for."""
+        """Raise NoRoom if the demands can never be met. If they need more nodes, return a note saying so."""
         if not (shortfall := find_shortfall(demands, self.nodes)):
             return None
         if not self.can_grow and (lasting := find_shortfall(demands, self.nodes + self.addable)):
@@ -31,12 +33,13 @@ class Capacity(NamedTuple):
 
 
 def one_machine(accelerators: Resources) -> Capacity:
+    """Return the capacity of this machine's cores and free memory, plus `accelerators`."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return Capacity([{"CPU": cores, "memory": available_memory()} | accelerators], [])
 
 
 def visible_gpus() -> list[str]:
-    """As CUDA_VISIBLE_DEVICES names them. Asking torch would take seconds."""
+    """Return the usable GPUs, as CUDA_VISIBLE_DEVICES names them. Asking torch would take seconds."""
     if not shutil.which("nvidia-smi"):
         return []
     query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
@@ -47,5 +50,5 @@ def visible_gpus() -> list[str]:
 
 
 def without_ray() -> Capacity:
-    """What workers that are our own child processes can have."""
+    """Return the capacity for workers that are child processes of this one."""
     return one_machine({"GPU": count} if (count := len(visible_gpus())) else {})

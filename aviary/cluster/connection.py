@@ -27,6 +27,7 @@ _LONGEST_FOLDER = 35  # Ray's sockets lie about 70 characters below it, and a so
 
 
 def check_port(host: str, port: int, flag: str = "--port") -> None:
+    """Raise SetupError, naming `flag`, if the port cannot be listened on."""
     try:
         listening_socket(host, port).close()
     except OSError as error:
@@ -37,7 +38,7 @@ def check_port(host: str, port: int, flag: str = "--port") -> None:
 
 
 class PrivateCluster:
-    """On loopback, with its own token. Making one sets this process's environment."""
+    """A one-node Ray cluster on loopback, with its own token. Making one sets environment variables."""
 
     def __init__(self) -> None:
         parent = None if len(tempfile.gettempdir()) < _LONGEST_FOLDER - 16 else "/tmp"
@@ -53,7 +54,10 @@ class PrivateCluster:
     def running(
         self, url: str | None, resources: dict[str, float], meanwhile: Callable[[], object] = lambda: None
     ) -> Iterator[None]:
-        """Without a URL it is no service, and the managing commands do not find it."""
+        """Start Ray for the length of the block, and call `meanwhile` while its processes start.
+
+        With a `url`, the cluster is recorded as a service, so that the managing commands find it.
+        """
         import ray
 
         from aviary.cluster import ray_private
@@ -72,7 +76,7 @@ class PrivateCluster:
         with recorded(url=url, address=address, token_path=token_path, logs=logs) if url else nullcontext():
             if url:
                 threading.Thread(
-                    target=self._end_with, args=[ray_private.vital_processes()], daemon=True
+                    target=self._exit_when_any_dies, args=[ray_private.vital_processes()], daemon=True
                 ).start()
             yield
 
@@ -85,8 +89,11 @@ class PrivateCluster:
         ray.shutdown()
         remove_cluster(self.folder, processes)
 
-    def _end_with(self, vital: dict[str, int]) -> None:
-        """Ray cannot replace these on a head node, and its calls would then hang."""
+    def _exit_when_any_dies(self, vital: dict[str, int]) -> None:
+        """Watch Ray's vital processes, and exit when one dies.
+
+        Ray cannot replace them on a head node, and its calls would then hang.
+        """
         watched = {name: psutil.Process(pid) for name, pid in vital.items()}
         while not self._closing.wait(_WATCH_S):
             if dead := [name for name, process in watched.items() if not is_running(process)]:
@@ -101,7 +108,7 @@ class PrivateCluster:
 
 
 def join_cluster(address: str | None) -> tuple[bool, ServiceRecord | None]:
-    """Return whether there was a cluster to join, and its record if it is a private one."""
+    """Connect to a running Ray cluster. Return whether there was one, and its record if private."""
     prepare_process()
     if (record := find_record(address)) and record.is_embedded:
         if address:
@@ -139,7 +146,7 @@ def _ray_start_has_run() -> bool:
 
 
 def _check_reachable(address: str) -> None:
-    """Ray would keep trying for minutes."""
+    """Raise SetupError unless the address accepts a connection. Ray would keep trying for minutes."""
     host, _, port = address.rpartition(":")
     if "://" in address or not port.isdecimal():
         raise SetupError(

@@ -80,7 +80,10 @@ def set_defaults(variables: Mapping[str, str]) -> None:
 
 
 def collective_variables(host: str) -> dict[str, str]:
-    """Gloo and NCCL would pick an interface by themselves, which may not be the one that the cluster uses."""
+    """Return the variables that bind Gloo and NCCL to the interface that has the address `host`.
+
+    They would otherwise pick one themselves, which may not be the cluster's.
+    """
     import psutil
 
     variables = {"NCCL_NVLS_ENABLE": "0"}  # It hangs where a group has only some of a machine's GPUs.
@@ -98,6 +101,7 @@ def foreign_environment(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def prepare_process() -> None:
+    """Turn off telemetry and chatter in the Hub's libraries. Call this before they or Ray load."""
     set_defaults(
         {
             "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -110,7 +114,7 @@ def prepare_process() -> None:
 
 
 def prepare_for_private_cluster(token_path: str | None = None) -> None:
-    """Call before Ray is imported, to start a private cluster or to join one."""
+    """Set Ray's variables for starting or joining a private cluster. Call before Ray is imported."""
     set_defaults(NO_CLOUD_METADATA | QUICK_REPLICAS | _QUIET_CLUSTER)
     os.environ.update(_CONTACT_NOTHING)
     if token_path:
@@ -119,7 +123,10 @@ def prepare_for_private_cluster(token_path: str | None = None) -> None:
 
 
 def read_credentials() -> dict[str, str]:
-    """They travel as actors' arguments. Ray would write a runtime environment into its logs."""
+    """Return this process's Hub and AWS credentials, to pass to actors as arguments.
+
+    They must not go in a runtime environment, which Ray writes into its logs.
+    """
     from huggingface_hub import get_token
 
     found = {name: os.environ.get(name) for name in _CREDENTIALS} | {"HF_TOKEN": get_token()}
@@ -154,7 +161,10 @@ def _login_file() -> str:
 
 @contextmanager
 def overridden(variables: Mapping[str, str]) -> Iterator[None]:
-    """One thread at a time, so that no model sees another's variables."""
+    """Set environment variables for the length of a block.
+
+    One thread holds it at a time, so that no model sees another's variables.
+    """
     with _overriding:
         before = {name: os.environ[name] for name in variables if name in os.environ}
         os.environ.update(variables)

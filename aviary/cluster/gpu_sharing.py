@@ -14,7 +14,11 @@ def _workers(config: ModelConfig) -> int:
 def assign_gpus(
     configs: Sequence[ModelConfig], running: Sequence[ModelConfig], gpus: float
 ) -> list[ModelConfig]:
-    """A worker gets a whole GPU if there are enough. Otherwise lone workers share, and the rest use CPUs."""
+    """Return the configs with GPUs assigned to those whose files leave the device open.
+
+    A worker gets a whole GPU if there are enough. Otherwise single-worker models share, and the rest use
+    CPUs.
+    """
     others = {config.model_id: config for config in running}
     shares, held = {}, {}
     for config in configs:

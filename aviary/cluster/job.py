@@ -12,7 +12,10 @@ if TYPE_CHECKING:
 
 
 class JobCluster:
-    """Make it before Ray is imported. A private one starts only with `start`, and ends all our children."""
+    """Joins the cluster at `address`, or prepares a private one. Make it before Ray is imported.
+
+    A private cluster starts only at `start`. Its cleanup ends all of this process's children.
+    """
 
     def __init__(self, address: str | None, cleanup: ExitStack) -> None:
         self._cleanup, self._on_sigterm = cleanup, signal.getsignal(signal.SIGTERM)
@@ -30,7 +33,7 @@ class JobCluster:
         self.capacity: Capacity = this_machine() if self._private else connected_cluster()
 
     def free_nodes(self) -> list[dict[str, float]]:
-        """What nobody has reserved, and what the autoscaler may add."""
+        """Return each node's unreserved resources, including nodes that the autoscaler may add."""
         from aviary.cluster.ray_private import free_resources
 
         return self.capacity.nodes if self._private else [*free_resources().values(), *self.capacity.addable]

@@ -21,7 +21,10 @@ class Demand(NamedTuple):
 
 
 def worker_bundles(config: ModelConfig, footprint: Footprint | None) -> list[Resources]:
-    """By default a worker reserves memory but no CPU, so that several models can share a small machine."""
+    """Return the placement group bundle of each of a model's workers.
+
+    By default a worker reserves memory but no CPU, so that several models can share a small machine.
+    """
     scaling = config.scaling_config
     shared = {"CPU": scaling.num_cpus_per_worker or 0, "GPU": scaling.num_gpus_per_worker}
     shared |= scaling.resources_per_worker | (
@@ -33,7 +36,7 @@ def worker_bundles(config: ModelConfig, footprint: Footprint | None) -> list[Res
 
 
 def group_bundles(config: ModelConfig, footprint: Footprint | None) -> list[list[Resources]]:
-    """For each worker group that a replica starts with."""
+    """Return the bundles of each worker group that a replica starts with: its own, then prefill's."""
     prefill = config.scaling_config.prefill
     others = [worker_bundles(config.for_prefill(), footprint)] * prefill.replicas if prefill else []
     return [worker_bundles(config, footprint), *others]
@@ -51,7 +54,7 @@ def _without_zeros(resources: Resources) -> Resources:
 
 
 def find_shortfall(demands: Sequence[Demand], nodes: Sequence[Resources]) -> str | None:
-    """Place the demands in order, and explain the first that does not fit."""
+    """Simulate placing the demands in order. Explain the first that does not fit, or return None."""
     free = [dict(node) for node in nodes]
     for index, demand in enumerate(demands):
         left = [dict(node) for node in free]
@@ -67,6 +70,7 @@ def find_shortfall(demands: Sequence[Demand], nodes: Sequence[Resources]) -> str
 
 
 def total(bundles: Sequence[Resources]) -> Resources:
+    """Sum bundles of resources."""
     sums: Counter[str] = Counter()
     for bundle in bundles:
         sums.update(bundle)
@@ -78,6 +82,7 @@ def _holds(node: Resources, bundle: Resources) -> bool:
 
 
 def _place(bundles: Sequence[Resources], strategy: str, free: list[Resources]) -> bool:
+    """Take the bundles' resources out of `free` by a placement strategy. Return whether all fitted."""
     # As Ray does, leave the nodes that have GPUs to those that need them.
     candidates = sorted(free, key=lambda node: "GPU" in node)
     for bundle in [total(bundles)] if strategy == "STRICT_PACK" else bundles:

@@ -10,7 +10,7 @@ _SERVE_UTILS = "ray.serve._private.utils"
 
 
 class _NoPandasForServe:
-    """Serve imports pandas, if it can, only to write DataFrames as JSON. Any other module still gets it."""
+    """An import hook that hides pandas from Serve, which wants it only to write DataFrames as JSON."""
 
     @staticmethod
     def find_spec(name: str, *_: object) -> None:
@@ -19,7 +19,10 @@ class _NoPandasForServe:
 
 
 def _collect_seldom_while_starting() -> None:
-    """Imports leave little garbage, and looking for it takes a quarter of their time."""
+    """Raise the garbage collector's threshold during start-up.
+
+    Imports leave little garbage, and looking for it takes a quarter of their time.
+    """
     restoring = threading.Timer(_STARTING_S, gc.set_threshold, gc.get_threshold())
     restoring.daemon = True
     restoring.start()

@@ -33,6 +33,7 @@ def cluster_processes(folder: Path) -> list[psutil.Process]:
 
 
 def remove_cluster(folder: Path, processes: list[psutil.Process]) -> None:
+    """Kill a private cluster's processes, and delete its folder."""
     for process in processes:
         with suppress(psutil.Error):
             process.kill()
@@ -41,7 +42,10 @@ def remove_cluster(folder: Path, processes: list[psutil.Process]) -> None:
 
 
 def _belongs_to(process: psutil.Process, folder: Path) -> bool:
-    """Ray's daemons name the folder in their options. Its workers rename themselves, but log there."""
+    """Return whether a process is part of the Ray cluster that has this folder.
+
+    Ray's daemons name the folder in their options. Its workers rename themselves, but log there.
+    """
     command = process.cmdline()
     if "".join(command[:1]).startswith("ray::"):
         return any(folder in Path(each.path).parents for each in process.open_files())

@@ -52,6 +52,10 @@ def _folder() -> Path:
 
 @contextmanager
 def recorded(*, url: str, address: str, token_path: str, logs: str) -> Iterator[None]:
+    """Keep a record of this process's service for the length of the block.
+
+    Raise SetupError if another service is starting at the same URL.
+    """
     pid, started = os.getpid(), psutil.Process().create_time()
     record = ServiceRecord(
         pid=pid, started=started, url=url, address=address, token_path=token_path, logs=logs
@@ -87,7 +91,7 @@ def _live_records() -> list[ServiceRecord]:
 
 
 def _clear_leftovers() -> None:
-    """Of services that were killed. Each had a temporary folder, with its token in it."""
+    """Delete the records of killed services, and their temporary folders, which hold tokens."""
     for record in _records():
         if not record.is_alive():
             token = Path(record.token_path)

@@ -30,6 +30,7 @@ class RunnerChoice(NamedTuple):
     notes: tuple[str, ...] = ()
 
     def apply(self, config: ModelConfig) -> ModelConfig:
+        """Return the config with this runner in place of `auto`."""
         if config.engine_config.vllm_args and self.runner != "vllm":
             raise SetupError(
                 f"engine_config.vllm_args needs vLLM, which is not chosen because {self.reason}. "
@@ -40,7 +41,7 @@ class RunnerChoice(NamedTuple):
 
 
 def choose_runner(config: ModelConfig, *, has_gpu: bool, is_only_machine: bool = True) -> RunnerChoice:
-    """Call it with the model's variables in the environment."""
+    """Choose a model's runner, with the reason. Call this with the model's variables set."""
     choice = _choose(config, has_gpu, is_only_machine)
     if has_gpu and choice.runner == "torch":
         with suppress(SetupError):  # Sizing the model will report it.
@@ -75,6 +76,7 @@ def _choose(config: ModelConfig, has_gpu: bool, is_only_machine: bool) -> Runner
 def footprint_on_its_runner(
     config: ModelConfig, folder: Path | None = None, commits: Commits | None = None
 ) -> Footprint:
+    """Estimate a model's memory, by the rules of the runner that its config names."""
     is_vllm = config.engine_config.runner == "vllm"
     return estimate_footprint(config, folder, commits, estimate=estimate_on_vllm if is_vllm else None)
 
@@ -104,7 +106,10 @@ def _point_to_vllm(config: ModelConfig) -> tuple[str, ...]:
 
 
 def _workers_vllm() -> Installation:
-    """A cluster's head may have no vLLM, and no GPU node to ask. Then a variable says what those have."""
+    """Return the vLLM installation that workers will use.
+
+    A cluster's head may have no vLLM, and no GPU node to ask. Then AVIARY_VLLM_VERSION says what those have.
+    """
     declared = os.environ.get("AVIARY_VLLM_VERSION")
     return Installation("vllm", declared) if declared else find_vllm()
 

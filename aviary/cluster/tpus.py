@@ -1,4 +1,4 @@
-"""The hosts of a TPU slice work only together, so a worker group takes a whole one."""
+"""Reserves TPU slices. A slice's hosts work only together, so a worker group takes a whole one."""
 
 import asyncio
 from typing import Any
@@ -8,6 +8,7 @@ from aviary.errors import SetupError
 
 
 async def reserve_slice(tpu: TpuSlice, bundle: dict[str, float], timeout_s: float) -> Any:
+    """Reserve a whole TPU slice as a placement group, or raise SetupError after `timeout_s`."""
     from ray.util.tpu import slice_placement_group
 
     def give_back(late: asyncio.Future[Any]) -> None:

@@ -42,6 +42,7 @@ class PodGroup:
 
 
 def plan_group(config: ModelConfig, options: Options) -> PodGroup:
+    """Size the KubeRay worker group for a model: each pod's resources, and how many pods."""
     name = _group_name(config.model_id)
     config = _tied_to(name, config, gpu=options.gpu and config.may_take_gpu)
     scaling, deployment = config.scaling_config, config.deployment_config
@@ -96,7 +97,10 @@ def plan_group(config: ModelConfig, options: Options) -> PodGroup:
 
 
 def _group_name(model_id: str) -> str:
-    """A DNS label that depends on no other model: KubeRay replaces the cluster when a group is renamed."""
+    """Return a DNS label for a model's group.
+
+    It depends on no other model, since KubeRay replaces the cluster when a group is renamed.
+    """
     words = re.findall("[a-z0-9]+", model_id.rpartition("/")[2].lower())
     return f"{'-'.join(words)[:24].rstrip('-') or 'model'}-{sha256(model_id.encode()).hexdigest()[:6]}"
 
@@ -149,7 +153,10 @@ def _worker_gib(config: ModelConfig) -> float:
 
 
 def _weights_gib(config: ModelConfig, options: Options) -> tuple[float, tuple[str, ...]]:
-    """Every pod downloads the whole checkpoint. Twice its size holds the packed weights too, or float32."""
+    """Return the disk space that each pod needs for weights, and any notes for the user.
+
+    Every pod downloads the whole checkpoint. Twice its size holds the packed weights too, or float32.
+    """
     scaling = config.scaling_config
     if options.weights_claim or options.disk_gib:
         return 0 if options.weights_claim else options.disk_gib or 0, ()

@@ -42,7 +42,7 @@ def drain_s(group: PodGroup) -> int:
 
 
 def head_spec(models: int, options: Options) -> Spec:
-    """The head has the secrets, and hands the workers what they need of them."""
+    """Return the RayCluster's headGroupSpec. Only the head has the secrets, and it passes them on."""
     # Each model may have a replica here. The size goes in steps, since a new size means a new cluster.
     memory = f"{4 + 2 * math.ceil(models / 4)}Gi"
     resources = {"requests": {"cpu": 2, "memory": memory}, "limits": {"memory": memory}}
@@ -65,6 +65,7 @@ def head_spec(models: int, options: Options) -> Spec:
 
 
 def worker_spec(group: PodGroup, options: Options) -> Spec:
+    """Return the RayCluster's workerGroupSpec for one model's pods."""
     size: Spec = {"cpu": group.cpus, "memory": f"{group.memory_gib}Gi"}
     size |= {"nvidia.com/gpu": group.gpus} if group.gpus else {}
     tpu = group.config.scaling_config.tpu

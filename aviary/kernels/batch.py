@@ -14,14 +14,16 @@ class Chunk(NamedTuple):
     """Consecutive tokens of one sequence."""
 
     tokens: Sequence[int]
-    position: int  # Of the first token.
+    position: int  # The first token's position.
     blocks: Sequence[int]  # The sequence's KV blocks, from position 0.
     outputs: int  # How many of the last tokens need logits.
     adapter: int = -1
-    state: int = 0  # Where its recurrent layers keep theirs.
+    state: int = 0  # The slot of the sequence's recurrent state.
 
 
 class Batch(NamedTuple):
+    """The flat arrays that describe one forward pass, with a row for each new token."""
+
     tokens: NDArray[np.int32]
     positions: NDArray[np.int32]
     # For each group of layers, where each token's key and value go: block * BLOCK_TOKENS + offset.
@@ -34,16 +36,18 @@ class Batch(NamedTuple):
     # For recurrent layers, two rows with a place for each token. At a sequence's first token, the state that
     # it goes on from; and at any token, where to keep the state after it. -1 is none.
     states: NDArray[np.int32] | None = None
-    turns: NDArray[np.int32] | None = None  # Each token's row of attention's rotations, if not its position.
-    sights: NDArray[np.int32] | None = None  # Where each token's view ends, in layers that see ahead.
+    turns: NDArray[np.int32] | None = None  # Each token's row of the RoPE table, if that is not its position.
+    # For bidirectional layers, the end of what each token attends to.
+    sights: NDArray[np.int32] | None = None
 
 
 def blocks_for(tokens: int) -> int:
+    """Return how many KV blocks hold this many tokens."""
     return -(-tokens // BLOCK_TOKENS)
 
 
 def make_batch(chunks: Sequence[Chunk]) -> Batch:
-    """For a cache with one group of layers."""
+    """Build a batch from sequences' chunks, for a KV cache with one group of layers."""
     tokens: list[int] = []
     positions: list[int] = []
     slots: list[int] = []

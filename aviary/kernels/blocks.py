@@ -16,7 +16,10 @@ _LEAST_EXPONENT = 96  # Of a float32, for the least that a step can have: BlockM
 
 
 class Blocks(NamedTuple):
-    """A weight is (the value of its code * its group's step + its group's offset) * its row's scale."""
+    """A block-quantized matrix.
+
+    A weight is (the value of its code * its group's step + its group's offset) * its row's scale.
+    """
 
     codes: torch.Tensor  # uint8 [outputs, inputs]. An integer's value is its code less half of the range.
     steps: torch.Tensor  # float32 [outputs, groups]. The last group may be short.
@@ -31,7 +34,7 @@ class Blocks(NamedTuple):
         return self.codes.shape
 
     def values(self) -> torch.Tensor:
-        """Return what each code stands for."""
+        """Return the lookup table from each code to its value."""
         codes = torch.arange(1 << self.bits, device=self.codes.device)
         if self.kind == "fp8":
             return codes.byte().cpu().view(torch.float8_e4m3fn).float().nan_to_num().to(codes.device)
@@ -40,6 +43,8 @@ class Blocks(NamedTuple):
         return codes.float() - (1 << self.bits - 1)
 
     def restore(self) -> torch.Tensor:
+        """Dequantize the matrix to float32."""
+
         def spread(by_group: torch.Tensor) -> torch.Tensor:
             return by_group.repeat_interleave(self.group, dim=1)[:, : self.shape[1]]
 
@@ -56,7 +61,7 @@ class Blocks(NamedTuple):
         return Blocks(codes, steps, offsets, scales, *self[4:])
 
     def columns(self, held: range, group: int = LARGEST_GROUP) -> "Blocks | torch.Tensor":
-        """Cut them out, in groups that the kernels take. If there are none such, the result is plain."""
+        """Return the input columns `held`, in groups that the kernels support, or else dequantized."""
         own = 0 if self.steps.shape[1] == 1 else gcd(self.group, held.start)
         group = gcd(group, own, len(held) + -len(held) % GROUP)
         if group < LEAST_GROUP:
@@ -67,7 +72,7 @@ class Blocks(NamedTuple):
         return Blocks(codes, self.steps[:, owners], offsets, self.scales, self.kind, self.bits, group)
 
     def padded(self) -> "Blocks":
-        """With whole groups of inputs, as products read them. What is added has no step."""
+        """Pad the inputs to whole groups, as the matrix products read them. Padding has a step of zero."""
         inputs = self.shape[1] + -self.shape[1] % GROUP
         more = (0, inputs // self.group - self.steps.shape[1])
         offsets = None if self.offsets is None else pad(self.offsets, more)
@@ -90,7 +95,7 @@ class Blocks(NamedTuple):
 
 
 def stack(parts: "Sequence[Blocks | torch.Tensor]") -> "Blocks | torch.Tensor":
-    """Join matrices of the same inputs, in the narrowest form that holds them all."""
+    """Concatenate matrices by rows, in the narrowest format that holds them all."""
     if len(parts) == 1:
         return parts[0]
     coded = [part for part in parts if isinstance(part, Blocks)]

@@ -21,7 +21,7 @@ Weight = torch.Tensor | Grouped | Blocks
 
 
 class Swiglu(NamedTuple):
-    """gpt-oss's: gate * sigmoid(alpha * gate) * (up + 1), with both held to the limit first."""
+    """gpt-oss's activation: gate * sigmoid(alpha * gate) * (up + 1), with both clamped to `limit`."""
 
     alpha: float
     limit: float
@@ -31,10 +31,10 @@ Activation = Literal["silu", "gelu", "gelu_tanh", "relu2", "sigmoid", "softplus"
 
 
 class BatchLimits(NamedTuple):
-    """The largest batch."""
+    """The size of the largest batch that a program must take."""
 
     rows: int
-    outputs: int  # Rows that need logits. There are no more sequences than this, either.
+    outputs: int  # Rows that need logits. It also bounds the number of sequences.
     positions: int
 
 
@@ -55,7 +55,7 @@ class Heads:
 
 
 class Attention(NamedTuple):
-    """How one layer attends."""
+    """The options of one attention layer."""
 
     # For each position, its cosines and then its sines. Dimensions beyond its width are not rotated.
     rotations: torch.Tensor
@@ -65,14 +65,15 @@ class Attention(NamedTuple):
     norms: tuple[Norm, Norm] | None = None  # RMS norms of each query head and each key head.
     cache_group: int = 0  # Which of a batch's block tables it uses.
     chunked: bool = False  # A query sees back only to the last multiple of the window.
-    borrows: bool = False  # An earlier layer has filled the cache, and the rows have only queries.
+    borrows: bool = False  # Shares an earlier layer's KV cache, so the rows have only queries.
     sinks: torch.Tensor | None = None  # For each query head, a score that takes weight and has no value.
     gains: torch.Tensor | None = None  # For each position, a factor of its queries.
-    sees_ahead: bool = False  # As far as the batch's `sights`, which end within each sequence's rows.
+    # Bidirectional, up to the batch's `sights`, which end within each sequence's rows.
+    sees_ahead: bool = False
 
 
 class Latents(NamedTuple):
-    """How one layer attends to a cache with one vector for each token, which is its key and its value."""
+    """The options of one latent attention layer, which caches one vector per token as both key and value."""
 
     heads: int
     scale: float
@@ -81,7 +82,7 @@ class Latents(NamedTuple):
 
 
 class Recurrence(NamedTuple):
-    """A short convolution, and then a [key, value] matrix for each head, which fades and is added to.
+    """The weights of a recurrent layer: a short convolution, then a decaying state for each head.
 
     With no heads it is the convolution alone, without an activation, and its result is left in its input.
     """
@@ -103,7 +104,7 @@ class Recurrence(NamedTuple):
 
 
 class Routing(NamedTuple):
-    """Each row takes the experts with the `chosen` best scores, weighted by their softmax or sigmoid."""
+    """How a mixture of experts routes: top-`chosen` by score, weighted by softmax or sigmoid."""
 
     scores: torch.Tensor
     chosen: int
@@ -113,7 +114,7 @@ class Routing(NamedTuple):
     gains: torch.Tensor | None = None  # For each expert's weight.
     groups: int = 1
     kept_groups: int = 1  # The choice is among so many groups: those whose two best experts are best.
-    weighs_inputs: bool = False  # And not the results.
+    weighs_inputs: bool = False  # The routing weights scale the experts' inputs, not their results.
     first: int = 0  # The expert that is the first branch. Those that are no branch are other ranks'.
 
 
@@ -132,11 +133,17 @@ class Draw(NamedTuple):
 
 
 class Program(ABC, Generic[Matrix]):
-    """A recorded list of operations. Each works on the live rows of its buffers: at first, one a token."""
+    """A recorded list of operations, which `run` replays for each batch.
+
+    Each operation works on its buffers' live rows: one for each token, until `keep_output_rows`.
+    """
 
     @abstractmethod
     def buffer(self, width: int, *, logits: bool = False, precise: bool = False) -> torch.Tensor:
-        """Return rows for the largest batch, or for logits only its outputs. Both options mean float32."""
+        """Allocate a buffer with a row for each token of the largest batch.
+
+        With `logits`, it needs only a row for each output. `logits` and `precise` both mean float32.
+        """
 
     @abstractmethod
     def embed(
@@ -148,9 +155,9 @@ class Program(ABC, Generic[Matrix]):
         scale: float = 1,
         positions: torch.Tensor | None = None,
     ) -> None:
-        """Look the batch up in a table that holds `tokens`, and add each position's row.
+        """Record the lookup of the batch's tokens in `table`, plus any learned position embeddings.
 
-        Other tokens give zeros.
+        `table` holds only the ids `tokens`, this rank's shard. Other tokens give zeros.
         """
 
     @abstractmethod
@@ -165,7 +172,7 @@ class Program(ABC, Generic[Matrix]):
         activation: Activation | None = None,
         add: bool = False,
     ) -> None:
-        """Normalise `x`, multiply it, add `extra`, activate that, and store it in `out` or add it there."""
+        """Record `out = activation(norm(x) @ weight.T + extra)`. With `add`, add to `out` instead."""
 
     @abstractmethod
     def mixture(
@@ -204,7 +211,10 @@ class Program(ABC, Generic[Matrix]):
         count: int,
         cache_group: int,
     ) -> None:
-        """Cache the keys, and choose each row's best tokens: by its heads' scores above zero, weighted."""
+        """Record sparse attention's indexer: cache `keys`, and choose each row's `count` best tokens.
+
+        A token's score is the sum over heads of `weights` times the ReLU of query times key.
+        """
 
     @abstractmethod
     def latent_attention(
@@ -216,32 +226,38 @@ class Program(ABC, Generic[Matrix]):
         style: Latents,
         out: torch.Tensor,
     ) -> None:
-        """Cache the entries, and attend. An entry is a value, and then the part that `rotated` meets."""
+        """Record latent attention: cache `entries`, and attend to the cache.
+
+        An entry is the latent, which `queries` meet and which is the value, and then the RoPE key for
+        `rotated`.
+        """
 
     @abstractmethod
     def recur(
         self, x: torch.Tensor, rates: torch.Tensor, states: torch.Tensor, how: Recurrence, out: torch.Tensor
     ) -> None:
-        """Take each sequence on from its state. `x` has queries, keys and values, and is overwritten.
+        """Record a recurrent layer, which advances each sequence from its state. `x` is overwritten.
+
+        `x` holds the queries, keys and values.
 
         `rates` has a value for each head, and for the delta rule then a gate for each.
         """
 
     @abstractmethod
     def add(self, x: torch.Tensor, out: torch.Tensor, *, norm: Norm | None = None, factor: float = 1) -> None:
-        """Normalise `x`, add it to `out`, and multiply the sum."""
+        """Record `out = (out + norm(x)) * factor`."""
 
     @abstractmethod
     def normalize(self, x: torch.Tensor, norm: Norm, size: int) -> None:
-        """In place, in runs of `size` columns. The scales are for all columns."""
+        """Record an in-place norm over each run of `size` columns. The scales cover all columns."""
 
     @abstractmethod
     def gate(self, x: torch.Tensor, gates: torch.Tensor, activation: Activation | None) -> None:
-        """Multiply `x` by the activated gates, of which a row may have just one."""
+        """Record `x *= activation(gates)`. `gates` has a column for each of `x`, or one for all."""
 
     @abstractmethod
     def look_up(self, table: torch.Tensor, out: torch.Tensor) -> None:
-        """Give each row its adapter's row of the table. The first is for those with none."""
+        """Record a gather from `table` by each row's LoRA adapter. Row 0 is for rows with no adapter."""
 
     @abstractmethod
     def rotate(self, x: torch.Tensor, rotations: torch.Tensor, dim: int) -> None:
@@ -249,7 +265,7 @@ class Program(ABC, Generic[Matrix]):
 
     @abstractmethod
     def reorder(self, x: torch.Tensor, columns: torch.Tensor, out: torch.Tensor) -> None:
-        """Copy these columns of `x`. A negative one gives zeros."""
+        """Record a gather of `columns` from `x` into `out`. A negative column gives zeros."""
 
     @abstractmethod
     def keep_output_rows(self, *buffers: torch.Tensor) -> None:
@@ -266,7 +282,8 @@ class Program(ABC, Generic[Matrix]):
         """End the recording, and do whatever would make a first run slow. All ranks do so together."""
 
     @abstractmethod
-    def run(self, batch: Batch) -> None: ...
+    def run(self, batch: Batch) -> None:
+        """Replay the recorded operations on a batch."""
 
     @abstractmethod
     def progress(self) -> int:
@@ -281,7 +298,7 @@ class Kernels(ABC, Generic[Matrix]):
     name: str
     device: str = "cpu"
     dtype: torch.dtype = torch.bfloat16
-    weight_bytes: int = 0  # Of all that `pack` has returned.
+    weight_bytes: int = 0  # The total size of all that `pack` has returned.
     can_keep_packed: bool = False  # What `pack` returns is tensors in host memory, and plain values.
 
     @abstractmethod
@@ -302,27 +319,27 @@ class Kernels(ABC, Generic[Matrix]):
     def pack_fp8(
         self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, gated: bool = False
     ) -> Matrix:
-        """As `pack`, for products that round their inputs to FP8 as well."""
+        """Pack a matrix as `pack` does, for products that also round their inputs to FP8."""
         raise SetupError("quantize: fp8 needs a GPU of compute capability 8.9 or more. Use int8.")
 
     @abstractmethod
     def pack_heads(self, weights: torch.Tensor) -> Matrix:
-        """Copy [head, output, input] matrices."""
+        """Pack [head, output, input] matrices for `linear_by_head`."""
 
     @abstractmethod
     def block_bytes(self, heads: Heads) -> int:
         """Return the size of one KV block of one layer."""
 
     def cache_room(self, host_budget: int) -> int:
-        """Return the bytes for a KV cache, for kernels whose memory torch does not see."""
+        """Return how many bytes the KV cache may take, on a device whose memory torch does not see."""
         return host_budget
 
     def latent_bytes(self, width: int) -> int:
-        """Return the size of one block of vectors that have this width."""
+        """Return the size of one KV block of latent vectors of this width."""
         return BLOCK_TOKENS * width * self.dtype.itemsize
 
     def reserve(self, count: int, size: int) -> torch.Tensor:
-        """Return rows of so many bytes. A CPU's memory is touched only as they are used."""
+        """Allocate `count` zeroed rows of `size` bytes. On a CPU, pages are committed only when used."""
         if self.device == "cpu":
             return lazy_zeros((count, size), torch.int8, huge=True)
         return torch.zeros((count, size), dtype=torch.int8, device=self.device)
@@ -332,7 +349,8 @@ class Kernels(ABC, Generic[Matrix]):
         return self.reserve(num_blocks, self.block_bytes(heads))
 
     @abstractmethod
-    def new_program(self, capacity: BatchLimits) -> Program[Matrix]: ...
+    def new_program(self, capacity: BatchLimits) -> Program[Matrix]:
+        """Begin recording a forward pass, for batches up to `capacity`."""
 
     @abstractmethod
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:

@@ -13,7 +13,10 @@ _ALIGNMENT = 256
 
 
 def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, *, huge: bool = False) -> torch.Tensor:
-    """`huge` pages spare the TLB, and are touched 2 MB at a time."""
+    """Return a zeroed tensor whose pages are committed only when they are touched.
+
+    `huge` pages spare the TLB, and are committed 2 MB at a time.
+    """
     size = max(math.prod(shape) * dtype.itemsize, 1)
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if huge:
@@ -23,6 +26,7 @@ def lazy_zeros(shape: tuple[int, ...], dtype: torch.dtype, *, huge: bool = False
 
 
 def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
+    """Copy an array to the device, through pinned memory so that the host does not wait."""
     tensor = torch.from_numpy(array)
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 

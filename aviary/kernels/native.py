@@ -31,7 +31,8 @@ _ROW_PADDING = 64  # The widest panel: kernels write whole panels.
 _ACTIVATIONS = (None, "silu", "gelu", "gelu_tanh", "relu2", "sigmoid", "swiglu", "softplus")
 
 
-def _fields(activation: Activation | None) -> tuple[int, float, float]:
+def _activation_arguments(activation: Activation | None) -> tuple[int, float, float]:
+    """Return an activation as csrc/ takes it: its number, and SwiGLU's alpha and limit."""
     if isinstance(activation, Swiglu):
         return _ACTIVATIONS.index("swiglu"), float(activation.alpha), float(activation.limit)
     return _ACTIVATIONS.index(activation), 0.0, 0.0
@@ -83,7 +84,7 @@ class NativeProgram(Program[Any]):
         activation: Activation | None = None,
         add: bool = False,
     ) -> None:
-        self._record("linear", x, weight, _padded(norm), extra, _fields(activation), add, out)
+        self._record("linear", x, weight, _padded(norm), extra, _activation_arguments(activation), add, out)
 
     def mixture(
         self,
@@ -97,14 +98,23 @@ class NativeProgram(Program[Any]):
     ) -> None:
         widths = {"inputs": x.shape[1], "middle": branches[0][0].outputs, "results": out.shape[1]}
         spares = tuple(self._spares.setdefault(use, self.buffer(use[1])) for use in widths.items())
-        self._record("mixture", x, list(branches), _padded(norm), _fields(activation), routing, spares, out)
+        self._record(
+            "mixture",
+            x,
+            list(branches),
+            _padded(norm),
+            _activation_arguments(activation),
+            routing,
+            spares,
+            out,
+        )
 
     def linear_by_head(self, x: torch.Tensor, weights: list[Packed], out: torch.Tensor) -> None:
         # From left to right: each writes zeros beyond its own columns.
-        for own, weight, to in zip(
+        for head_in, weight, head_out in zip(
             x.chunk(len(weights), 1), weights, out.chunk(len(weights), 1), strict=True
         ):
-            self.linear(own, weight, to)
+            self.linear(head_in, weight, head_out)
 
     def attention(
         self, qkv: torch.Tensor, cache: torch.Tensor, heads: Heads, style: Attention, out: torch.Tensor
@@ -157,7 +167,7 @@ class NativeProgram(Program[Any]):
         self._record("normalize", x, _padded(norm), size)
 
     def gate(self, x: torch.Tensor, gates: torch.Tensor, activation: Activation | None) -> None:
-        self._record("gate", x, gates, _fields(activation))
+        self._record("gate", x, gates, _activation_arguments(activation))
 
     def look_up(self, table: torch.Tensor, out: torch.Tensor) -> None:
         self._record("look_up", table.float().contiguous(), out)

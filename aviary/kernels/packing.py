@@ -41,6 +41,7 @@ class Packer:
         self._arena = Arena()
 
     def pack(self, weight: Weight, bias: torch.Tensor | None, gated: bool, bits: int) -> Packed:
+        """Quantize a matrix to `bits` if needed, and lay it out in panels. 16 bits may shrink to 12."""
         outputs, inputs = weight.shape
         inputs, starts, scales, gains = inputs + -inputs % GROUP, None, None, None
         blocks = None
@@ -72,6 +73,7 @@ class Packer:
         return Packed(data, bits, count, inputs, starts, scales, gains, bias, gated, outputs >> gated, blocks)
 
     def _compact(self, panels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """Return AMX's lossless 12-bit form and each panel's start, or None if it does not apply."""
         if not hasattr(self._module, "compact"):
             return None
         plain = panels.contiguous().flatten(1).view(torch.int8)
@@ -80,6 +82,7 @@ class Packer:
         return (data[: starts[-1]], starts) if self._module.compact(plain, data, starts) else None
 
     def _in_fixed_point(self, panels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """Return 12-bit fixed-point panels and their scales, or None if that does not apply."""
         if not hasattr(self._module, "to_fixed_point") or 2 * panels.numel() < _LEAST_FIXED_WEIGHTS:
             return None
         plain = panels.contiguous().flatten(1).view(torch.int8)
@@ -88,6 +91,7 @@ class Packer:
         return (data, scales) if self._module.to_fixed_point(plain, data, scales) else None
 
     def _order_outputs(self, matrix: torch.Tensor, gated: bool) -> torch.Tensor:
+        """Pad the rows to whole panels. In a gated matrix, interleave gate and up rows by vector."""
         if gated:
             halves = [
                 _pad_rows(half, self._lanes).unflatten(0, (-1, self._lanes)) for half in matrix.chunk(2)
@@ -109,7 +113,7 @@ class Packer:
         return torch.cat([self._by_lines(headers.view(torch.int16)[..., 0]), groups], dim=2)
 
     def _by_quads(self, weight: Blocks, gated: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        """As csrc/block_linear.h says. Returns the panels and the scales."""
+        """Lay block-quantized weights out as csrc/block_linear.h reads them. Return panels and scales."""
         headers, scales = weight.headers()
         scales = scales / 2 if weight.kind == "fp4" else scales
         headers = self._order_outputs(headers.flatten(1), gated).view(-1, self._columns, *headers.shape[1:])

@@ -19,7 +19,7 @@ _CHUNK_WEIGHTS = 1 << 17  # The passes over a chunk then stay in the cache.
 
 
 class Quantized(NamedTuple):
-    """Inputs are padded with zeros to whole groups."""
+    """A matrix in Aviary's own int8 or int4 format. Inputs are padded with zeros to whole groups."""
 
     scales: torch.Tensor  # float32 [outputs]
     # int8 [outputs, inputs]; or uint8 [outputs, inputs / 2], the even input's nibble low.
@@ -31,6 +31,7 @@ class Quantized(NamedTuple):
         return torch.stack([self.codes & 15, self.codes >> 4], dim=2).flatten(1)
 
     def restore(self) -> torch.Tensor:
+        """Dequantize the matrix to float32."""
         if self.steps is None or self.offsets is None:
             return self.codes * self.scales[:, None]
         groups: torch.Tensor = self.nibbles().unflatten(1, (-1, GROUP)).float()
@@ -50,12 +51,13 @@ class Grouped(NamedTuple):
         return self.codes.shape
 
     def restore(self) -> torch.Tensor:
+        """Dequantize the matrix to float32."""
         groups: torch.Tensor = self.codes.unflatten(1, (self.steps.shape[1], -1))
         return ((groups - self.zeros[..., None]) * self.steps[..., None]).flatten(1)
 
 
 def regroup(weight: Grouped) -> Quantized:
-    """Keep the codes, and round their steps and zeros to our one-byte ones."""
+    """Convert AWQ or GPTQ weights to our int4 format. Codes stay; steps and zeros are rounded."""
     repeats = weight.shape[1] // weight.steps.shape[1] // GROUP
     steps, zeros = (part.repeat_interleave(repeats, dim=1) for part in weight[1:])
     codes = weight.codes.unflatten(1, (-1, GROUP))
@@ -68,6 +70,7 @@ def regroup(weight: Grouped) -> Quantized:
 
 
 def quantize(weight: torch.Tensor, bits: int) -> Quantized:
+    """Round a matrix to 8 or 4 bits."""
     round_rows = _to_int8 if bits == 8 else _to_int4
     parts = [round_rows(pad(chunk.float(), (0, -weight.shape[1] % GROUP))) for chunk in row_chunks(weight)]
     return Quantized(*(torch.cat(field) for field in zip(*parts, strict=True)))
@@ -94,6 +97,7 @@ def quantize_rotated(weight: torch.Tensor) -> tuple[Quantized, torch.Tensor]:
 
 
 def row_chunks(weight: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Split a matrix into chunks of rows that fit the CPU's cache, or larger ones on a GPU."""
     return tuple(weight.split(max(_CHUNK_WEIGHTS * (1 if weight.is_cpu else 256) // weight.shape[1], 1)))
 
 

@@ -1,4 +1,4 @@
-"""What is done to each row by itself, in plain torch. Shapes are fixed, so a CUDA graph can record it."""
+"""Row-wise operations in plain torch. Shapes are fixed, so a CUDA graph can record them."""
 
 from collections.abc import Callable
 from functools import partial
@@ -20,6 +20,7 @@ _ACTIVATIONS: dict[str | None, Callable[[torch.Tensor], torch.Tensor]] = {
 
 
 def on(device: str, values: torch.Tensor | None) -> torch.Tensor | None:
+    """Move an optional tensor to a device, as float32."""
     return None if values is None else values.to(device, torch.float32)
 
 
@@ -33,6 +34,7 @@ def recurrence_on(device: str, how: Recurrence) -> Recurrence:
 
 
 def activate(rows: torch.Tensor, activation: Activation | None, *, gated: bool = False) -> torch.Tensor:
+    """Apply an activation. With `gated`, each row is a gate and an up half, which are multiplied."""
     gate, up = rows.chunk(2, dim=1) if gated else (rows, rows)
     if isinstance(activation, Swiglu):
         gate, up = gate.clamp(max=activation.limit), up.clamp(-activation.limit, activation.limit)
@@ -41,7 +43,7 @@ def activate(rows: torch.Tensor, activation: Activation | None, *, gated: bool =
 
 
 def normalize(rows: torch.Tensor, norm: Norm | None, size: int = 0) -> torch.Tensor:
-    """In runs of `size` along the last axis, or with 0 whole."""
+    """Apply an RMS or layer norm to each run of `size` values of the last axis, or with 0 to all."""
     if norm is None:
         return rows
     runs = rows.float().unflatten(-1, (-1, size or rows.shape[-1]))
@@ -52,7 +54,7 @@ def normalize(rows: torch.Tensor, norm: Norm | None, size: int = 0) -> torch.Ten
 
 
 def rotate(vectors: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
-    """`vectors` is [row, head, dimension], and `angles` has each row's cosines and sines."""
+    """Apply RoPE to [row, head, dimension] vectors. `angles` has each row's cosines, then sines."""
     half = angles.shape[1] // 2
     cos, sin = angles[:, None, :half], angles[:, None, half:]
     low, high, rest = vectors.split([half, half, vectors.shape[2] - 2 * half], dim=2)
@@ -60,6 +62,7 @@ def rotate(vectors: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
 
 
 def multiply_heads(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    """Multiply each head of `x` by its own [output, input] matrix."""
     heads: torch.Tensor = x.unflatten(1, (len(weights), -1)).transpose(0, 1).to(weights.dtype)
     return (heads @ weights.mT).transpose(0, 1).flatten(1)
 

@@ -21,6 +21,7 @@ def instruction_sets() -> list[str]:
 
 
 def forced_kernels() -> str:
+    """Return the kernels that AVIARY_KERNELS names, or ""."""
     return os.environ.get("AVIARY_KERNELS", "")
 
 
@@ -31,6 +32,7 @@ def torch_has_cuda() -> bool:
 
 
 def select_kernels(dtype: str, threads: int, device: str = "cpu") -> "Kernels[Any]":
+    """Return the fastest kernels for the dtype and device, and set torch's threads to suit them."""
     import torch
 
     from aviary.kernels.native import NativeKernels

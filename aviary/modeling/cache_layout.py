@@ -16,7 +16,7 @@ _MOST_GROUPS = 8  # Each is a block table to keep and to copy.
 
 
 class CacheSpec(NamedTuple):
-    """The keys and values of the last `window` tokens, or with 0 of all."""
+    """Which keys and values a layer keeps: those of the last `window` tokens, or all if it is 0."""
 
     window: int = 0
 
@@ -25,7 +25,7 @@ class CacheSpec(NamedTuple):
         return max(position + 1 - self.window, 0) // BLOCK_TOKENS if self.window else 0
 
     def reach(self, position: int) -> float:
-        """Return how far a sequence at this position may run ahead without passing any block."""
+        """Return the length to which a sequence at `position` can grow before a block leaves the window."""
         return max(position, self.window) if self.window else float("inf")
 
     def most_blocks(self, context: int, chunk: int) -> int:
@@ -36,13 +36,18 @@ class CacheSpec(NamedTuple):
 
 
 class CacheLayout(NamedTuple):
+    """The assignment of layers to KV cache groups, each of which has its own block table."""
+
     groups: tuple[CacheSpec, ...]  # Those that keep most come first.
     layer_groups: tuple[int, ...]  # -1 for a layer that keeps no blocks.
     sharing: tuple[int, ...]  # For each group, how many of its layers lie side by side in a part.
 
     @classmethod
     def of(cls, layers: Sequence[CacheSpec | None], sizes: Sequence[int] = ()) -> "CacheLayout":
-        """`sizes` are each layer's bytes for a token. Without them, each layer has a whole part."""
+        """Group the layers by their kind of cache.
+
+        `sizes` are each layer's bytes for a token. Without them, each layer has a whole part.
+        """
         counts = Counter(layer for layer in layers if layer is not None) or Counter([CacheSpec()])
         largest = dict.fromkeys(counts, 1)
         for kind, own in zip(layers, sizes, strict=False):
@@ -72,7 +77,10 @@ class CacheLayout(NamedTuple):
         ]
 
     def pack(self, layers: range, sizes: Sequence[int]) -> tuple[list[int], list[int]]:
-        """From the bytes of a rank's layers, return where each begins in its part, and each part's size."""
+        """Return each layer's byte offset within its part of a block, and each part's size in bytes.
+
+        `sizes` are the bytes that each of the rank's `layers` needs in a block.
+        """
         places, starts = self.places(layers), []
         filled: Counter[tuple[int, int]] = Counter()
         part_bytes = [0] * (max(places) + 1)
@@ -88,7 +96,7 @@ class CacheLayout(NamedTuple):
         return sum(group.most_blocks(context, chunk) for group in self.groups)
 
     def longest_context(self, blocks: int, most: int, chunk: int) -> int:
-        """Return the longest sequence that so many blocks hold, up to `most` tokens."""
+        """Return the longest sequence that fits in `blocks` KV blocks, up to `most` tokens."""
         return bisect_right(
             range(1, most + 1), blocks, key=lambda tokens: self.sequence_blocks(tokens, chunk)
         )

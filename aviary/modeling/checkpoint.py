@@ -18,11 +18,13 @@ if TYPE_CHECKING:
 
 
 class Checkpoint:
+    """A local model folder, whose files are read on first use."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     def settings(self, name: str, *, required: bool = False) -> dict[str, Any]:
-        """Read one of its JSON objects."""
+        """Read the JSON object in the file `name`. A missing file reads as empty, unless `required`."""
         path = self.folder / name
         if not isinstance(given := read_json(path) if required or path.is_file() else {}, dict):
             raise SetupError(f"{path} must hold a JSON object.")
@@ -43,12 +45,15 @@ class Checkpoint:
 
     @property
     def tokens(self) -> object:
-        """What the tokenizer's ids stand for, to compare with another's."""
+        """The tokenizer's vocabulary, for comparing with another checkpoint's."""
         return self.settings("tokenizer.json").get("model", {}).get("vocab")
 
     @cached_property
     def chat_template(self) -> Any:
-        """Its text, or a list of named ones. A processor keeps it in a file of its own."""
+        """The chat template's text, a list of named templates, or None.
+
+        A multimodal processor keeps the template in a file of its own.
+        """
         if (path := self.folder / "chat_template.jinja").is_file():
             return path.read_text(encoding="utf-8")
         for name in ("tokenizer_config.json", "chat_template.json"):
@@ -78,7 +83,7 @@ class Checkpoint:
 
     @property
     def tensor_names(self) -> set[str] | None:
-        """The stored names, if they can be known without a download of the weights."""
+        """The tensors' names, or None if they are unknown until the weights are downloaded."""
         return tensor_names(self.folder)
 
     @property

@@ -1,4 +1,4 @@
-"""The one decoder, on one rank's shard."""
+"""The decoder that runs every native family, on one rank's shard of the weights."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -30,7 +30,10 @@ from aviary.weights.snapshot import Progress
 
 
 class Decoder:
-    """Loads its weights when made. `allocate` then sizes it, before the first `forward`."""
+    """One rank's shard of a decoder-only model.
+
+    The constructor loads the weights. Call `allocate` before the first `forward`.
+    """
 
     _program: Program[Any]
     _shares_cache_parts = True  # Its kernels can keep several layers side by side in a row of the cache.
@@ -48,7 +51,10 @@ class Decoder:
         vision: Vision | None = None,
         packed: PackedWeights | None = None,
     ) -> None:
-        """With the names of `heads` to leave out, it gives its last states in place of logits."""
+        """Load this rank's weights, from the cache of packed weights if possible.
+
+        `heads` names output heads to skip. If it has any, `forward` returns hidden states, not logits.
+        """
         checkpoint = Checkpoint(folder)
         self.spec = spec = read_spec(checkpoint)
         self.kernels, self._vision, self._softcap = kernels, vision, 0 if heads else spec.logit_softcap
@@ -76,7 +82,7 @@ class Decoder:
         adapters: Sequence[Path],
         heads: tuple[str, ...],
     ) -> tuple[Ends | None, dict[int, Layer], int]:
-        """Also returns the size of their matrices."""
+        """Load the embedding and head, and the layers. Return them with their size in bytes."""
         spec, shard, kernels, before = self.spec, self._shard, self.kernels, self.kernels.weight_bytes
         tensors, family = checkpoint.tensors, spec.family
         reader = Reader(
@@ -102,7 +108,7 @@ class Decoder:
         own, every = tuple(names[shard.layers.start : shard.layers.stop]), tuple(names)
 
         def is_ours(name: str) -> bool:
-            """A stage has its layers, and the first also all that is in no layer."""
+            """Return whether this stage holds a tensor. The first stage holds those outside all layers."""
             return name.startswith(own) or bool(shard.vocab and not name.startswith(every))
 
         unread = (name for name in tensors.shapes.keys() - tensors.used if not reader.is_left_to_others(name))
@@ -117,6 +123,7 @@ class Decoder:
 
     @property
     def is_whole(self) -> bool:
+        """Whether this rank holds the whole model, unsharded."""
         return self._group.place.workers == 1
 
     @property
@@ -135,11 +142,12 @@ class Decoder:
 
     @property
     def block_bytes(self) -> int:
+        """The size of one KV block on this rank."""
         return sum(self._pack_block()[1])
 
     @property
     def state_bytes(self) -> int:
-        """Of all recurrent layers, for one sequence."""
+        """The size of one sequence's state, over all of this rank's recurrent layers."""
         return sum(each.state_bytes for each in self._layers.values())
 
     def _pack_block(self) -> tuple[list[int], list[int]]:
@@ -147,6 +155,7 @@ class Decoder:
         return self.layout.pack(self._shard.layers, sizes)
 
     def allocate(self, num_blocks: int, capacity: BatchLimits, num_states: int = 1) -> None:
+        """Allocate the KV cache and the recurrent states, and record and compile the forward pass."""
         starts, part_bytes = self._pack_block()
         self._caches = [self.kernels.reserve(num_blocks, size) for size in part_bytes]
         self._states: list[torch.Tensor] = []
@@ -195,15 +204,16 @@ class Decoder:
         self.tapped = [tapped[index] for index in self.taps]
 
     def release(self) -> None:
-        """Undo `allocate`."""
+        """Free the caches and the program that `allocate` made."""
         del self._program, self._caches, self._states, self._logits, self._images, self._stage, self.tapped
 
     def read_slot(self, number: int, is_state: bool) -> bytes:
-        """Return a KV block, or a state, of all this rank's layers."""
+        """Return the bytes of one KV block or recurrent state, over all of this rank's layers."""
         rows = [cache[number] for cache in (self._states if is_state else self._caches)]
         return torch.cat(rows).cpu().numpy().tobytes() if rows else b""
 
     def write_slot(self, number: int, is_state: bool, content: memoryview) -> None:
+        """Overwrite one KV block or recurrent state with bytes from `read_slot`."""
         caches = self._states if is_state else self._caches
         sizes = [cache.shape[1] for cache in caches]
         row = torch.from_numpy(np.frombuffer(content, np.int8, sum(sizes)).copy()).to(self.kernels.device)
@@ -211,10 +221,10 @@ class Decoder:
             cache[number] = part
 
     def copy_blocks(self, sources: Mapping[int, int]) -> None:
-        """Fill each KV block from the one that it maps to."""
-        to, of = torch.tensor([[*sources], [*sources.values()]]).to(self.kernels.device)
+        """Copy KV blocks. `sources` maps each destination block to its source."""
+        destinations, origins = torch.tensor([[*sources], [*sources.values()]]).to(self.kernels.device)
         for cache in self._caches:
-            cache[to] = cache[of]
+            cache[destinations] = cache[origins]
 
     def forward(self, batch: Batch, images: ImageRows | None = None) -> torch.Tensor:
         """Return the output rows' logits on the first stage's device. The next call overwrites them."""
@@ -231,6 +241,7 @@ class Decoder:
         return logits
 
     def progress(self) -> int:
+        """Return a count of the operations run so far, by which the watchdog detects a hang."""
         return self._program.progress()
 
     def timings(self) -> dict[str, float]:

@@ -26,21 +26,25 @@ from aviary.modeling.tensors import OutputRows
 
 
 class DraftHead(ABC):
-    """Rows of `given` hold the model's states.
+    """A draft head for speculative decoding, which predicts from the target model's hidden states.
+
+    The `given` buffers take the target's states. To draft further tokens, the head's `result` is fed back
+    through the `own` buffer.
 
     When the head goes on by itself, rows of `own` hold its `result`.
     """
 
     taps: tuple[int, ...]
     spec: ModelSpec
-    tokens: torch.Tensor | None = None  # What each of its logits stands for, if it has a smaller vocabulary.
+    # The target's token id for each logit, if the head has a smaller vocabulary.
+    tokens: torch.Tensor | None = None
     _cache_bytes: int
 
     def __init__(self, model: Decoder, checkpoint: Checkpoint, bits: int) -> None:
         self.kernels, self._bits = model.kernels, bits
         self._model_reader = self._reader(checkpoint, model.spec)
         root = model.spec.family.root_in(checkpoint.tensors.shapes)
-        # A rank of several has only a part of them.
+        # A sharded model has only part of the embedding and the head, so they are loaded again.
         self._ends = (
             model.ends if model.is_whole and model.ends else Ends(self._model_reader, root, has_head=True)
         )
@@ -49,14 +53,15 @@ class DraftHead(ABC):
         return Reader(checkpoint.tensors, (), spec, plan_shard(spec, Place()), self.kernels, self._bits)
 
     @staticmethod
-    def _by_halves(reader: Reader, parts: list[OutputRows], count: int = 2) -> list[Projection]:
-        """A matrix whose input is several vectors end to end, as one matrix for each."""
+    def _split_by_input(reader: Reader, parts: list[OutputRows], count: int = 2) -> list[Projection]:
+        """Load a matrix whose input is `count` concatenated hidden states, as one matrix for each."""
         size = reader.spec.hidden_size
         return [
             reader.projection(parts, count * size, range(at * size, (at + 1) * size)) for at in range(count)
         ]
 
     def allocate(self, num_blocks: int, capacity: BatchLimits) -> None:
+        """Allocate the head's KV cache and buffers, and record and compile its forward pass."""
         self._program = program = self.kernels.new_program(capacity)
         recorder = Recorder(program, self.spec, RankGroup(), capacity.positions)
         self.given = [program.buffer(self.spec.hidden_size) for _ in self.taps]
@@ -67,6 +72,7 @@ class DraftHead(ABC):
         program.compile()
 
     def forward(self, batch: Batch) -> torch.Tensor:
+        """Return the draft logits of the batch's output rows. The next call overwrites them."""
         self._program.run(batch)
         return self._logits[: len(batch.output_rows)]
 
@@ -83,11 +89,14 @@ class DraftHead(ABC):
 
     @abstractmethod
     def _record(self, recorder: Recorder, cache: LayerCache) -> torch.Tensor:
-        """Return the buffer of logits."""
+        """Record the head's forward pass, and return the buffer of logits."""
 
 
 class MultiTokenHead(DraftHead):
-    """A checkpoint's own head, whose layers are like the model's last attention and last MLP."""
+    """A checkpoint's own multi-token prediction (MTP) head.
+
+    Its layers have the shapes of the model's last attention and last MLP.
+    """
 
     def __init__(self, model: Decoder, checkpoint: Checkpoint, bits: int) -> None:
         super().__init__(model, checkpoint, bits)
@@ -106,7 +115,7 @@ class MultiTokenHead(DraftHead):
         self.spec = replace(spec, layers=shapes[: len(names.layers)])
         reader = self._reader(checkpoint, self.spec)
         self._norms = list(map(reader.norm, (names.embedding_norm, names.state_norm, names.final_norm)))
-        self._joins = self._by_halves(reader, [whole(names.join, spec.hidden_size)])
+        self._joins = self._split_by_input(reader, [whole(names.join, spec.hidden_size)])
         if names.state_first:
             self._joins.reverse()
         self._layers = [Layer(reader, name, at, int8_cache=False) for at, name in enumerate(names.layers)]
@@ -128,7 +137,10 @@ class MultiTokenHead(DraftHead):
 
 
 class Eagle3Head(DraftHead):
-    """It reads three of the model's layers, and attends to each token's embedding and state side by side."""
+    """An EAGLE-3 head, which fuses the hidden states of three of the target's layers.
+
+    It attends to each token's embedding and fused state, concatenated.
+    """
 
     def __init__(self, model: Decoder, checkpoint: Checkpoint, bits: int, own: Checkpoint) -> None:
         super().__init__(model, checkpoint, bits)
@@ -151,13 +163,13 @@ class Eagle3Head(DraftHead):
         self._shape, self._heads = shape, Heads(shape.heads, shape.kv_heads, shape.head_dim)
         self._norms_residual = bool(config.get("norm_before_residual"))
         self._cache_bytes = self.kernels.block_bytes(self._heads)
-        self._fuses = self._by_halves(reader, [whole("fc", spec.hidden_size)], len(self.taps))
+        self._fuses = self._split_by_input(reader, [whole("fc", spec.hidden_size)], len(self.taps))
         sizes = {"q": shape.heads, "k": shape.kv_heads, "v": shape.kv_heads}
-        self._qkv = self._by_halves(
+        self._qkv = self._split_by_input(
             reader,
             [whole(f"{layer}self_attn.{name}_proj", size * shape.head_dim) for name, size in sizes.items()],
         )
-        self._out = reader.by_inputs(
+        self._out = reader.row_parallel(
             f"{layer}self_attn.o_proj", width := shape.heads * shape.head_dim, range(width)
         )
         self._mlp = Mlp(

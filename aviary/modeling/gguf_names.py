@@ -75,7 +75,10 @@ def name_modules(spec: ModelSpec, stored: str) -> list[str]:
 
 
 def find_views(spec: ModelSpec, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, View]:
-    """Return each of our tensors. One that has no name of ours keeps the file's, and is refused as unread."""
+    """Map each of our tensor names to its place in the GGUF file.
+
+    A tensor that has no name of ours keeps the file's, and is later refused as unread.
+    """
     views: dict[str, View] = {}
     for stored, shape in sorted(shapes.items()):  # A gate comes before its up, and keys before values.
         if _is_no_weight(spec, stored):
@@ -86,6 +89,7 @@ def find_views(spec: ModelSpec, shapes: Mapping[str, tuple[int, ...]]) -> dict[s
 
 
 def _is_no_weight(spec: ModelSpec, stored: str) -> bool:
+    """Return whether a GGUF tensor is one that the decoder rightly ignores."""
     index = int(stored.split(".")[1]) if stored.startswith("blk.") else 0
     head, mixer = spec.family.draft_head, _layer_of(spec, index).mixer
     is_unusable_draft = index >= len(spec.layers) and not (head and len(head.layers) == 1)
@@ -100,7 +104,7 @@ def _is_no_weight(spec: ModelSpec, stored: str) -> bool:
 
 
 def _layer_of(spec: ModelSpec, index: int) -> LayerSpec:
-    """A draft layer is like the last one that attends."""
+    """Return a layer's spec. A draft layer, past the last, has that of the last attention layer."""
     if index < len(spec.layers):
         return spec.layers[index]
     return next(each for each in spec.layers[::-1] if isinstance(each.mixer, AttentionSpec | LatentSpec))
@@ -158,7 +162,7 @@ def _layer_names(family: Family, layer: LayerSpec) -> dict[str, tuple[str, ...]]
 
 
 def _mlp_names(pattern: str, up: Any, down: str) -> dict[str, str | None]:
-    """A family that fuses the gate and the up projection has one name for both."""
+    """Map GGUF's MLP names to ours. A fused gate and up projection has one name for both."""
     return {pattern.format("gate"): up[0], pattern.format("up"): up[-1], pattern.format("down"): down}
 
 
@@ -177,6 +181,7 @@ def _draft_names(
 def _views_of(
     spec: ModelSpec, whole: View, shapes: Mapping[str, tuple[int, ...]]
 ) -> Iterator[tuple[str, View]]:
+    """Yield the name and view of each of our tensors that one GGUF tensor holds."""
     names, (*place, module) = (
         name_modules(spec, whole.source),
         whole.source.removesuffix(".weight").removesuffix(".bias").split(".", 2),

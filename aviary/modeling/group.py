@@ -16,7 +16,7 @@ from aviary.modeling.sharding import Place
 _NO_TIMEOUT = timedelta(days=3650)
 _FIRST_FRAME_BYTES = 4096
 _FIRST_COLLECTIVE_S = 120
-_ALONE = Place()
+_SINGLE_RANK = Place()
 _NCCL_ADVICE = (
     "Between machines, check NCCL_SOCKET_IFNAME and the firewall. Within one, check that /dev/shm has a "
     "gigabyte, and try NCCL_P2P_DISABLE=1. NCCL_DEBUG=INFO logs more."
@@ -24,10 +24,10 @@ _NCCL_ADVICE = (
 
 
 class RankGroup:
-    """With the default place it is a group of one, and needs no store."""
+    """The collectives between a replica's ranks. With the default place it is one rank, with no store."""
 
     def __init__(
-        self, place: Place = _ALONE, store: Any = None, device: str = "cpu", host: str = "127.0.0.1"
+        self, place: Place = _SINGLE_RANK, store: Any = None, device: str = "cpu", host: str = "127.0.0.1"
     ) -> None:
         self.place, self.host = place, host
         self._device = device
@@ -46,7 +46,10 @@ class RankGroup:
             self.try_collective()
 
     def try_collective(self, timeout_s: float = _FIRST_COLLECTIVE_S) -> None:
-        """NCCL connects at its first call, and where the network is set up wrongly that never returns."""
+        """Run a trial all-reduce, and raise SetupError if it fails or times out.
+
+        NCCL connects at its first call, and where the network is set up wrongly that never returns.
+        """
 
         def add_up() -> None:
             try:
@@ -80,6 +83,7 @@ class RankGroup:
         return pickle.loads(message[8:size])
 
     def minimum(self, value: int) -> int:
+        """Return the least `value` over all ranks."""
         tensor = torch.tensor([value])
         if self.place.workers > 1:
             dist.all_reduce(tensor, dist.ReduceOp.MIN)
@@ -101,7 +105,7 @@ class RankGroup:
         return parts
 
     def total(self, rows: torch.Tensor) -> None:
-        """Add the rows of the other ranks in this stage."""
+        """All-reduce `rows` in place, summing over the ranks of this pipeline stage."""
         if self._device != "cpu":
             dist.all_reduce(rows, group=self._stage)
             return
@@ -111,11 +115,12 @@ class RankGroup:
             first += other
         rows.copy_(first)
 
-    def send_on(self, rows: torch.Tensor) -> None:
-        """Send to the next stage; the last sends to the first."""
+    def send_to_next_stage(self, rows: torch.Tensor) -> None:
+        """Send rows to the next pipeline stage. The last stage sends to the first."""
         dist.send(rows.contiguous(), (self.place.rank + self.place.width) % self.place.workers)
 
     def receive(self, rows: torch.Tensor) -> None:
+        """Fill `rows` from the previous pipeline stage."""
         received = torch.empty_like(rows, memory_format=torch.contiguous_format)
         dist.recv(received, (self.place.rank - self.place.width) % self.place.workers)
         rows.copy_(received)

@@ -42,7 +42,10 @@ _CLASSES: dict[str, Any] = {each.__name__: each for each in (*_OBJECTS, *_RECORD
 
 
 def describe_layers(layers: object, shared: Sequence[object]) -> tuple[str, list[torch.Tensor]]:
-    """The `shared` objects are written as their places in that list."""
+    """Serialize loaded layers to JSON and a list of tensors.
+
+    The `shared` objects are not stored, but written as their indices in that list.
+    """
     tensors: list[torch.Tensor] = []
     references = {id(each): ["shared", place] for place, each in enumerate(shared)}
 
@@ -68,6 +71,8 @@ def describe_layers(layers: object, shared: Sequence[object]) -> tuple[str, list
 
 
 def rebuild_layers(description: str, tensors: Sequence[torch.Tensor], shared: Sequence[object]) -> Any:
+    """Rebuild the layers that `describe_layers` serialized."""
+
     def decode(value: Any) -> Any:
         if not isinstance(value, list):
             return value

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 Loaded = TypeVar("Loaded")
 
-LEAST_BYTES = 1 << 24  # Less is packed sooner than it is found.
+LEAST_BYTES = 1 << 24  # A smaller model is quicker to pack again than to cache.
 
 
 def _digest_code() -> list[str]:
@@ -42,8 +42,13 @@ def stamp_inputs(folders: Sequence[Path]) -> object:
 
 
 class PackedWeights:
+    """A disk cache of one rank's weights, in the kernels' layout."""
+
     def __init__(self, name: str, *, is_mapped: bool) -> None:
-        """Mapped weights are shared between processes. A copy lies on huge pages, and is quicker to use."""
+        """With `is_mapped`, use weights from the file's mapping, which processes share.
+
+        Otherwise they are copied to huge pages, which are quicker to use.
+        """
         self._name, self._is_mapped = name, is_mapped
         self._mapped: PackedFile | None = None
         self.writing: threading.Thread | None = None
@@ -51,7 +56,10 @@ class PackedWeights:
     def load(
         self, folders: Sequence[Path], settings: object, shared: Sequence[object], build: Callable[[], Loaded]
     ) -> Loaded:
-        """Return what `build` would. That may refer to the `shared` objects, which are not stored."""
+        """Return the cached layers, or call `build` and cache its result in the background.
+
+        The layers may refer to the `shared` objects, which are not stored.
+        """
         if not packed_files.most_bytes():
             return build()
         stamp = stamp_inputs(folders)
@@ -88,6 +96,7 @@ class PackedWeights:
 
 
 def _keep(path: Path, description: str, tensors: Sequence[torch.Tensor]) -> None:
+    """Write a packed file if there is room. A failure is only logged."""
     try:
         if packed_files.make_room(sum(tensor.nbytes for tensor in tensors)):
             write_packed(path, description, tensors)

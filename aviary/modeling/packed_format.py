@@ -35,7 +35,7 @@ _DTYPES = {
 
 
 class DamagedFile(SetupError):
-    """A packed file is not as this user's Aviary wrote it."""
+    """A packed file is corrupt, or belongs to another user."""
 
 
 def write_packed(path: Path, description: str, tensors: Sequence[torch.Tensor]) -> None:
@@ -82,6 +82,7 @@ class PackedFile:
         self.verify_if_written()
 
     def verify_if_written(self) -> None:
+        """Verify the checksum if the file's mtime has changed, and raise DamagedFile on a mismatch."""
         if (mtime_ns := os.fstat(self._descriptor).st_mtime_ns) != self._verified_mtime_ns:
             if _checksum(self._path, self.description, self.tensors) != self._checksum:
                 raise DamagedFile(f"{self._path} is damaged.")

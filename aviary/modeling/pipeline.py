@@ -16,7 +16,10 @@ _LEAST_ROWS = {"cpu": 64, "cuda": 256}
 
 
 def cut_batch(batch: Batch, parts: int, *, whole_sequences: bool) -> list[Batch]:
-    """In the rows' order, in which whatever a row reads of the cache has been written."""
+    """Split a batch into at most `parts` micro-batches.
+
+    Rows keep their order, so whatever a row reads from the KV cache has been written before.
+    """
     cuts = np.linspace(0, len(batch.tokens), parts + 1).astype(np.int32)
     if whole_sequences:
         cuts = batch.starts[np.abs(batch.starts[:, None] - cuts).argmin(0)]
@@ -39,9 +42,10 @@ def _rows_of(batch: Batch, start: int, stop: int) -> Batch:
 
 
 class Stage:
-    """The last stage sends all its results at once, to the first, which has the output head.
+    """Runs one pipeline stage's layers, and passes hidden states on to the next stage.
 
-    Sent as they came, they would wait for a stage that is itself waiting to send.
+    The last stage sends all its results at once, to the first, which has the output head. If it sent them as
+    they came, it would wait for a stage that is itself waiting to send.
     """
 
     def __init__(
@@ -70,10 +74,10 @@ class Stage:
             if is_last:
                 self.results[done : done + outputs] = self._hidden[:outputs]
             else:
-                group.send_on(self._hidden[:rows])
+                group.send_to_next_stage(self._hidden[:rows])
             done += outputs
         if done and is_last:
-            group.send_on(self.results[:done])
+            group.send_to_next_stage(self.results[:done])
         if done and is_first:
             group.receive(self.results[:done])
             self.head.run(batch)

@@ -15,6 +15,8 @@ from aviary.modeling.tensors import OutputRows, TensorStore
 
 
 class Projection(NamedTuple):
+    """A packed linear layer, with its LoRA matrices."""
+
     weight: Any
     outputs: int  # Before gating.
     order: torch.Tensor | None  # The order in which it needs its inputs, if not their own.
@@ -24,17 +26,19 @@ class Projection(NamedTuple):
 
 
 def rows_of(span: range, width: int = 1) -> torch.Tensor:
+    """Return the row indices of a span of heads or other units, each `width` rows tall."""
     return torch.arange(span.start * width, span.stop * width)
 
 
 def whole(module: str, outputs: int) -> OutputRows:
+    """Select all output rows of a module."""
     return OutputRows(module, outputs, torch.arange(outputs))
 
 
 def side_by_side(
     names: Sequence[str], sizes: Sequence[int], rows: Sequence[torch.Tensor]
 ) -> list[OutputRows]:
-    """Describe projections of one input, which a checkpoint keeps apart or in one matrix."""
+    """Select `rows` of several projections of one input, stored separately or as one fused matrix."""
     if len(names) == len(sizes):
         return list(map(OutputRows, names, sizes, rows))
     return [
@@ -43,6 +47,8 @@ def side_by_side(
 
 
 class Reader:
+    """Reads one rank's shard of each weight, and packs it for the kernels."""
+
     def __init__(
         self,
         tensors: TensorStore,
@@ -54,20 +60,22 @@ class Reader:
         *,
         fp8: bool = False,
     ) -> None:
-        """With `fp8`, projections have that format. Tables and experts have 8-bit integers."""
+        """With `fp8`, projections are packed as FP8, and embeddings and experts as int8."""
         self._is_fp8 = fp8
         self.tensors, self.adapters, self.spec, self.shard = tensors, adapters, spec, shard
         self.kernels, self.bits = kernels, bits
         self.left_to_others: set[str] = set()  # Experts that other ranks read.
 
     def is_left_to_others(self, name: str) -> bool:
+        """Return whether a tensor belongs to an expert that another rank holds."""
         return name.rsplit(".", 2)[0] in self.left_to_others
 
     def vector(self, name: str, *shape: int) -> torch.Tensor:
+        """Load a whole, unquantized tensor as float32."""
         return self.tensors.read(name, shape).to(torch.float32, copy=True)
 
     def norm(self, name: str, size: int = 0) -> Norm:
-        """Load a norm of so many values, or with 0 one of the hidden state."""
+        """Load a norm over `size` values, or with 0 over the hidden state."""
         spec, length = self.spec, size or self.spec.hidden_size
         shifts = self.vector(f"{name}.bias", length) if f"{name}.bias" in self.tensors else None
         epsilon = spec.norm_epsilon * (1 if size else spec.hidden_scale**2)
@@ -80,10 +88,11 @@ class Reader:
         return torch.cat([taps, torch.zeros(1, len(order)) if bias is None else bias[None]])
 
     def plain_norm(self, size: int) -> Norm:
+        """Return an RMS norm with no learned weights."""
         return Norm(torch.ones(size), self.spec.norm_epsilon)
 
     def table(self, name: str, width: int) -> Any:
-        """Load our rows of a matrix that has one for each token."""
+        """Load and pack this rank's vocabulary rows of an embedding or an output head."""
         part = OutputRows(name, self.spec.vocab_size, rows_of(self.shard.vocab))
         table, order = self.matrix([part], width, range(width))
         if isinstance(table, Grouped):
@@ -91,18 +100,25 @@ class Reader:
         # Four bits in these cost more accuracy than in all the layers.
         return self.kernels.pack(table, bits=max(self.bits, 8))
 
-    def by_outputs(self, *parts: OutputRows, inputs: int = 0, gated: bool = False) -> Projection:
-        """Fuse our share of some projections of one input, by default the hidden state."""
+    def column_parallel(self, *parts: OutputRows, inputs: int = 0, gated: bool = False) -> Projection:
+        """Load a column-parallel projection: this rank's output rows of `parts`, fused.
+
+        `inputs` defaults to the hidden size.
+        """
         inputs = inputs or self.spec.hidden_size
         return self.projection(parts, inputs, range(inputs), gated=gated)
 
-    def by_inputs(self, name: str, inputs: int, held: range) -> Projection:
-        """Load a projection back to the hidden state. The ranks' results are summed."""
+    def row_parallel(self, name: str, inputs: int, held: range) -> Projection:
+        """Load a row-parallel projection to the hidden state, from the input columns `held`.
+
+        The ranks' results must be summed.
+        """
         return self.projection([whole(name, self.spec.hidden_size)], inputs, held)
 
     def projection(
         self, parts: Sequence[OutputRows], inputs: int, held: range, *, gated: bool = False
     ) -> Projection:
+        """Load and pack the fused `parts`, for the input columns `held`, with their bias and adapters."""
         if self.spec.family.transposed:
             parts = [part._replace(transposed=True) for part in parts]
         (matrix, order), pack = self.matrix(parts, inputs, held), self.kernels.pack
@@ -126,6 +142,7 @@ class Reader:
         return Projection(packed, matrix.shape[0], order, adapters, magnitudes)
 
     def bias(self, parts: Sequence[OutputRows]) -> torch.Tensor | None:
+        """Return the fused parts' bias, or None if no part has one."""
         biases = [self.tensors.field(part, "bias") for part in parts]
         if all(bias is None for bias in biases):
             return None
@@ -138,12 +155,13 @@ class Reader:
         )
 
     def plain(self, parts: Sequence[OutputRows], inputs: int) -> torch.Tensor:
-        """Return the weights themselves, however they are stored."""
+        """Return the fused parts' weights, dequantized."""
         return _restore(*self.matrix(parts, inputs, range(inputs)))
 
     def matrix(
         self, parts: Sequence[OutputRows], inputs: int, held: range
     ) -> tuple[Weight, torch.Tensor | None]:
+        """Return the fused parts' weights as stored, and the permutation that their inputs need, if any."""
         tensors, how, device = self.tensors, self.spec.weight_format, self.kernels.device
         if how and any(how.holds(tensors, part) for part in parts):
             return how.read(tensors, parts, inputs, held, device)
@@ -152,5 +170,6 @@ class Reader:
 
 
 def _restore(matrix: Weight, order: torch.Tensor | None) -> torch.Tensor:
+    """Dequantize a matrix, and undo any permutation of its inputs."""
     plain = matrix if isinstance(matrix, torch.Tensor) else matrix.restore()
     return plain if order is None else plain[:, order.argsort()[int((order < 0).sum()) :]]

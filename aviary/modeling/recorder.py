@@ -20,6 +20,8 @@ class LayerCache(NamedTuple):
 
 
 class Recorder:
+    """Records a forward pass into a program, with scratch buffers and tables that all layers share."""
+
     def __init__(
         self,
         program: Program[Any],
@@ -30,7 +32,7 @@ class Recorder:
     ) -> None:
         self.program, self.spec, self.group = program, spec, group
         self.hidden = program.buffer(spec.hidden_size) if hidden is None else hidden
-        self.keeps_all_rows = False  # To the end of the last layer.
+        self.keeps_all_rows = False  # Whether rows that need no logits still go through the whole last layer.
         self.is_shared = group.place.width > 1
         self.sees_ahead: Callable[[int], bool] = lambda _: False  # Within an image, by a layer's window.
         self._positions = positions
@@ -38,19 +40,23 @@ class Recorder:
         self._tables: dict[str, torch.Tensor] = {}
 
     def buffer(self, use: str, width: int, *, precise: bool = False) -> torch.Tensor:
+        """Return the scratch buffer for this use and width, which every layer reuses."""
         if (use, width) not in self._buffers:
             self._buffers[use, width] = self.program.buffer(width, precise=precise)
         return self._buffers[use, width]
 
     def rotations(self, rope: Mapping[str, Any], dim: int) -> torch.Tensor:
+        """Return the RoPE table for these settings, computed once."""
         if (key := repr((rope, dim))) not in self._tables:
             self._tables[key] = rotation_table(rope, dim, self._positions)
         return self._tables[key]
 
     def use_rotations(self, rope: Mapping[str, Any], dim: int, table: torch.Tensor) -> None:
+        """Make `rotations` return `table` for these settings."""
         self._tables[repr((rope, dim))] = table
 
     def temperatures(self, growth: float, period: int, offset: int) -> torch.Tensor:
+        """Return Llama 4's factor for the queries at each position."""
         if (key := repr((growth, period, offset))) not in self._tables:
             self._tables[key] = 1 + growth * ((torch.arange(self._positions) + offset) // period).log1p()
         return self._tables[key]
@@ -64,14 +70,17 @@ class Recorder:
         *,
         precise: bool = False,
     ) -> torch.Tensor:
+        """Record a projection of `x` into the scratch buffer `use`, and return that buffer."""
         self.project(x, projection, out := self.buffer(use, projection.outputs, precise=precise), norm=norm)
         return out
 
     def picked(self, use: str, x: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+        """Record a gather of some columns of `x` into the scratch buffer `use`, and return that buffer."""
         self.program.reorder(x, columns, out := self.buffer(use, len(columns)))
         return out
 
     def by_adapter(self, table: torch.Tensor) -> torch.Tensor:
+        """Record a lookup in `table` by each row's LoRA adapter, and return the buffer of results."""
         self.program.look_up(table, out := self.buffer("by adapter", table.shape[1]))
         return out
 
@@ -85,6 +94,7 @@ class Recorder:
         activation: Activation | None = None,
         add: bool = False,
     ) -> None:
+        """Record a projection of `x` into `out`, with any LoRA or DoRA update. `add` accumulates."""
         program, extra = self.program, None
         if projection.adapters:
             extra = self.buffer("adapted", projection.outputs)
@@ -122,17 +132,20 @@ class Recorder:
     def add_projection(
         self, x: torch.Tensor, projection: Projection, norm: Norm | None, factor: float = 1
     ) -> None:
-        """Add the sum of the ranks' results to the hidden state."""
+        """Record a row-parallel projection of `x`, and add the sum over ranks to the hidden state."""
         if not (self.is_shared or norm or factor != 1):
             return self.project(x, projection, self.hidden, add=True)
         self.total(result := self.projected("result", x, projection))
         return self.program.add(result, self.hidden, norm=norm, factor=factor)
 
     def total(self, buffer: torch.Tensor) -> None:
+        """Record an all-reduce of `buffer` over the tensor-parallel ranks, if there are several."""
         if self.is_shared:
             self.exchange(self.group.total, buffer)
 
     def exchange(self, function: Callable[[torch.Tensor], None], buffer: torch.Tensor) -> None:
+        """Record a call of a collective `function` on the buffer's live rows."""
+
         def on_live_rows(rows: int) -> None:
             if rows:
                 function(buffer[:rows])

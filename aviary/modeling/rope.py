@@ -8,14 +8,13 @@ import torch
 
 
 def rotation_table(rope: Mapping[str, Any], head_dim: int, positions: int) -> torch.Tensor:
-    """Return a row for each position: its cosines, then its sines."""
+    """Return the RoPE table, with a row for each position: its cosines, then its sines."""
     if not rope:
         return torch.empty(positions, 0)
     rotated = int(head_dim * rope.get("partial_rotary_factor", 1))
     turning = rotated // 2
-    if (
-        rope["rope_type"] == "proportional"
-    ):  # The whole head sets the frequencies, and the slow ones stand still.
+    if rope["rope_type"] == "proportional":
+        # The whole head sets the frequencies, and the slow ones are not rotated.
         rotated = head_dim
     frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, rotated, 2).float() / rotated)
     factor, trained, gain = rope["factor"], rope["original_max_position_embeddings"], 1.0
@@ -43,7 +42,8 @@ def rotation_table(rope: Mapping[str, Any], head_dim: int, positions: int) -> to
                 rope["long_factor" if positions > trained else "short_factor"]
             )
             gain = math.sqrt(1 + math.log(max(factor, 1)) / math.log(trained))
-    frequencies = frequencies / torch.tensor(rope.get("divisors", 1))  # GGUF files bring Llama 3's so.
+    # GGUF files store Llama 3's scaling as divisors.
+    frequencies = frequencies / torch.tensor(rope.get("divisors", 1))
     angles = torch.outer(torch.arange(positions).float(), frequencies)
     return torch.cat([angles.cos(), angles.sin()], dim=1) * float(rope.get("attention_factor", gain))
 
@@ -62,6 +62,6 @@ def _yarn_blend(rope: Mapping[str, Any], rotated: int) -> torch.Tensor:
     return ((torch.arange(rotated // 2) - fast) / (slow - fast or 1e-3)).clamp(0, 1)
 
 
-def halves_first(size: int) -> torch.Tensor:
-    """Return the order that makes a head's neighbouring pairs its two halves, which the kernels turn."""
+def deinterleave(size: int) -> torch.Tensor:
+    """Return the permutation from interleaved RoPE pairs to the two halves that the kernels rotate."""
     return torch.arange(size).view(-1, 2).T.flatten()

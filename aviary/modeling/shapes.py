@@ -49,7 +49,10 @@ class LatentSpec(NamedTuple):
 
 
 class RecurrentSpec(NamedTuple):
-    """A plain convolution has no heads. Its ranks share runs of `value_dim` channels as if they were."""
+    """The shape of a recurrent or convolution layer.
+
+    A plain convolution has no heads. Runs of `value_dim` channels are sharded as if they were heads.
+    """
 
     key_heads: int
     heads: int

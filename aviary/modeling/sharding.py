@@ -16,7 +16,7 @@ class Place:
 
     @property
     def width(self) -> int:
-        """How many ranks share each layer."""
+        """The tensor-parallel size: how many ranks share each layer."""
         return self.workers // self.stages
 
     @property
@@ -25,11 +25,14 @@ class Place:
 
     @property
     def column(self) -> int:
+        """The tensor-parallel rank, within the pipeline stage."""
         return self.rank % self.width
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Shard:
+    """The layers, vocabulary rows, heads and experts that one rank holds."""
+
     layers: range
     # The first stage holds both the embedding and the output head, so that tied weights are kept once.
     vocab: range
@@ -37,18 +40,20 @@ class Shard:
     grain: int  # The MLP is shared out in runs of so many, which keeps quantized groups whole.
 
     def mlp(self, size: int) -> range:
+        """Return this rank's span of an MLP's `size` intermediate channels."""
         width, grain = self.place.width, self.grain
         grain = grain if size >= 2 * width * grain else min(grain, 32)
         runs = share(-(-size // grain), self.place.column, width)
         return range(runs.start * grain, min(runs.stop * grain, size))
 
     def experts(self, number: int, size: int) -> tuple[range, range]:
-        """Return our experts, and our part of each. They are dealt whole, if that comes out even."""
+        """Return this rank's experts, and its channels of each. Experts stay whole if they divide evenly."""
         if number % self.place.width:
             return range(number), self.mlp(size)
         return share(number, self.place.column, self.place.width), range(size)
 
     def heads(self, heads: int, kv_heads: int = 1) -> tuple[range, range]:
+        """Return this rank's query heads and KV heads."""
         column, width, group = self.place.column, self.place.width, heads // kv_heads
         if width <= kv_heads:
             own = share(kv_heads, column, width)
@@ -63,10 +68,12 @@ class Shard:
 
 
 def share(count: int, part: int, parts: int) -> range:
+    """Split `range(count)` evenly into `parts` spans, and return span number `part`."""
     return range(count * part // parts, count * (part + 1) // parts)
 
 
 def plan_shard(spec: ModelSpec, place: Place) -> Shard:
+    """Return the shard for a rank, or raise SetupError if the model cannot be split that far."""
     for mixer, *_ in spec.layers:
         if isinstance(mixer, AttentionSpec | LatentSpec):
             most, what = mixer.heads, "attention heads"
@@ -86,7 +93,7 @@ def plan_shard(spec: ModelSpec, place: Place) -> Shard:
 
 
 def _stage_layers(spec: ModelSpec, place: Place) -> range:
-    """A layer stays in the stage of one that it borrows from."""
+    """Return a pipeline stage's layers. A layer stays with any layer whose KV cache it shares."""
     count, cuts = len(spec.layers), set(range(len(spec.layers) + 1))
     for index, (mixer, *_) in enumerate(spec.layers):
         if mixer and mixer.lender is not None:

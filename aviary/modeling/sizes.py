@@ -12,6 +12,7 @@ Matrices = Iterator[tuple[str, int]]  # Each module and its weights. One with no
 
 
 def weight_bytes(spec: ModelSpec, shard: Shard, init: ModelInit) -> int:
+    """Estimate the memory that a shard's weights take once they are loaded."""
     plain, how, family = 32 if init.dtype == "float32" else 16, spec.weight_format, spec.family
     at_load = {None: plain, "int8": 8, "fp8": 8, "int4": 4.5}[init.quantize]
     bits = 0.0
@@ -34,13 +35,17 @@ def layer_parameters(spec: ModelSpec, shard: Shard) -> int:
 
 
 def lay_out_cache(spec: ModelSpec, place: Place, context: int, *, shares_parts: bool = True) -> CacheLayout:
-    """Give windows that are shorter than the context blocks of their own. All ranks find the same layout."""
+    """Return the KV cache layout, which is the same on all ranks.
+
+    Sliding windows that are shorter than the context get blocks of their own.
+    """
     first = plan_shard(spec, Place(0, place.width))
     sizes = [_token_bytes(layer, first, ModelInit()) for layer in spec.layers] if shares_parts else ()
     return CacheLayout.of([_cache_spec(layer, context) for layer in spec.layers], sizes)
 
 
 def block_bytes(spec: ModelSpec, shard: Shard, init: ModelInit, layout: CacheLayout) -> int:
+    """Return the size of one KV block on a shard."""
     sizes = [BLOCK_TOKENS * _token_bytes(spec.layers[index], shard, init) for index in shard.layers]
     return sum(layout.pack(shard.layers, sizes)[1])
 
@@ -62,6 +67,7 @@ def _token_bytes(layer: LayerSpec, shard: Shard, init: ModelInit) -> int:
 
 
 def _matrices(spec: ModelSpec, shard: Shard, layer: LayerSpec) -> Matrices:
+    """Yield the name and parameter count of each matrix in a shard of one layer."""
     family, hidden, names = spec.family, spec.hidden_size, spec.family.experts
     match layer.mixer:
         case AttentionSpec():

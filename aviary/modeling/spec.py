@@ -38,7 +38,7 @@ _LONGEST_USUAL_CONTEXT = 1 << 20  # Tables of positions take memory, used or not
 
 
 class NotNative(SetupError):
-    """The one decoder cannot run a checkpoint. The message says what stands in the way."""
+    """The native decoder cannot run a checkpoint. The message says why."""
 
 
 class Configured(Protocol):
@@ -54,6 +54,7 @@ class Configured(Protocol):
 
 
 def read_spec(checkpoint: Configured) -> ModelSpec:
+    """Return a checkpoint's shape, or raise NotNative if the native decoder cannot run it."""
     config = {"max_position_embeddings": 2048, **checkpoint.config}
     if not (family := family_of(config)):
         raise NotNative(f"model_type {config['model_type']!r} is not a native family")
@@ -61,10 +62,8 @@ def read_spec(checkpoint: Configured) -> ModelSpec:
     if (activation := config.get("hidden_act", "silu")) not in ACTIVATIONS:
         raise NotNative(f"its activation is {activation!r}")
     try:
-        if (
-            config.get("hidden_size_per_layer_input")
-            and config.get("vocab_size_per_layer_input", 262144) != config["vocab_size"]
-        ):
+        has_layer_embeddings = config.get("hidden_size_per_layer_input")
+        if has_layer_embeddings and config.get("vocab_size_per_layer_input", 262144) != config["vocab_size"]:
             raise NotNative("its embeddings for each layer have another vocabulary")
         layers: list[LayerSpec] = []
         for index in range(config["num_hidden_layers"]):

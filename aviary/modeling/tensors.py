@@ -15,7 +15,7 @@ from aviary.weights.snapshot import MODEL, Layout, weight_names
 
 
 class OutputRows(NamedTuple):
-    """Some of one projection's outputs."""
+    """A selection of one projection's output rows, and how the checkpoint stores that projection."""
 
     module: str
     outputs: int  # In all.
@@ -24,6 +24,7 @@ class OutputRows(NamedTuple):
     transposed: bool = False  # It is stored as [inputs, outputs].
 
     def name(self, field: str = "weight") -> str:
+        """Return the checkpoint's name for one of the projection's tensors."""
         if self.expert is None:
             return f"{self.module}.{field}"
         return self.module + {"weight": "", "weight_scale_inv": "_scale_inv"}.get(field, f"_{field}")
@@ -33,7 +34,7 @@ class OutputRows(NamedTuple):
         return range(int(self.rows.min()), int(self.rows.max()) + 1)
 
     def pick(self, matrix: torch.Tensor, first: int) -> torch.Tensor:
-        """Take our rows from a matrix that begins at the row `first`."""
+        """Take the selected rows from a slice of the matrix that begins at the row `first`."""
         rows = self.rows - first
         is_whole = torch.equal(rows, torch.arange(len(matrix)))
         return matrix if is_whole else matrix[rows.to(matrix.device)]
@@ -69,8 +70,10 @@ def _shape(tensor: Any) -> tuple[int, ...]:
 
 
 class TensorStore:
+    """Reads a checkpoint's tensors by name, and notes in `used` which have been read."""
+
     def __init__(self, folder: Path, layout: Layout = MODEL, aliases: Mapping[str, str] = {}) -> None:
-        """Tensors are known by their stored names, after the replacements in `aliases`."""
+        """Index the tensors by their stored names, after the regex replacements in `aliases`."""
         self.folder = folder
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._files: dict[str, Path] = {}
@@ -104,6 +107,7 @@ class TensorStore:
         return self._read(name, tuple(slice(span.start, span.stop) for span in spans))
 
     def check(self, name: str, shape: tuple[int, ...]) -> None:
+        """Raise SetupError unless the tensor exists and has this shape."""
         if name not in self.shapes:
             raise SetupError(f"{self.folder}: the weights have no tensor {name}.")
         if self.shapes[name] != shape:
@@ -113,7 +117,7 @@ class TensorStore:
             )
 
     def field(self, part: OutputRows, field: str) -> torch.Tensor | None:
-        """Return the whole of one of a projection's tensors, if it has that."""
+        """Return one of a projection's tensors, such as its bias or scales, or None if it is absent."""
         own: torch.Tensor
         if (name := part.name(field)) not in self:
             return None
@@ -123,7 +127,7 @@ class TensorStore:
         return own.transpose(0, 1) if part.transposed and own.ndim == 2 else own
 
     def matrix(self, part: OutputRows, inputs: int, held: range) -> torch.Tensor:
-        """Return some rows and columns of a plain matrix."""
+        """Return the selected rows of an unquantized matrix, for the input columns `held`."""
         name, shape, spans = part.name(), [part.outputs, inputs], [part.span, held]
         if part.transposed:
             shape, spans = shape[::-1], spans[::-1]

@@ -1,4 +1,7 @@
-"""A tensor that nothing reads may be a scale or a bias, without which the answers would be wrong."""
+"""Refuses checkpoints that have tensors which the model never reads.
+
+A tensor that nothing reads may be a scale or a bias, without which the answers would be wrong.
+"""
 
 import re
 from collections.abc import Iterable
@@ -11,17 +14,18 @@ _FP8_CACHE_SCALES = r"\.(k|v|kv|q|prob)_(scale|zero_point)$"  # The cache is not
 _ACTIVATION_SCALES = (
     r"[._](input_(global_)?scale|(input|output)_zero_point|activation_scale|output_scale|input_scale_ub)$"
 )
-_OTHER_SENSES = (
+_OTHER_MODALITIES = (
     r"(^|\.)(vision_\w+|visual|audio_\w+|connector|embed_(vision|audio)|(multi_modal|mm)_projector)\."
 )
 _OTHER_HEADS = r"(^|\.)(mtp\w*|medusa_head|draft_model|v_head|multiple_choice_head)\."
-OTHER_SENSES = re.compile(_OTHER_SENSES)
+OTHER_MODALITIES = re.compile(_OTHER_MODALITIES)
 _HARMLESS = re.compile(
-    "|".join((_DERIVED, _FP8_CACHE_SCALES, _ACTIVATION_SCALES, _OTHER_SENSES, _OTHER_HEADS))
+    "|".join((_DERIVED, _FP8_CACHE_SCALES, _ACTIVATION_SCALES, _OTHER_MODALITIES, _OTHER_HEADS))
 )
 
 
 def refuse_unread(checkpoint: Checkpoint, names: Iterable[str]) -> None:
+    """Raise SetupError if any of these unread tensors could change the model's output."""
     config = checkpoint.config
     layers = config.get("num_hidden_layers", 0)
     drafting = max(config.get(key, 0) for key in ("num_nextn_predict_layers", "num_mtp_modules"))

@@ -22,7 +22,7 @@ class _Chat(ChatRequest):
 
 
 def as_plain(value: Any) -> Any:
-    """Tensors, arrays, series and other iterables become lists, and their scalars numbers."""
+    """Convert tensors, arrays, series and other iterables to lists of plain Python values."""
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, str | bytes | Mapping) or not hasattr(value, "__iter__"):
@@ -39,6 +39,7 @@ def as_conversation(prompt: Any) -> Any:
 
 
 def check_adapter(adapter: Any, known: Sequence[str]) -> str:
+    """Return the adapter's name, or "" for None. Raise ModelNotFound if it is not `known`."""
     if adapter is not None and adapter not in known:
         listed = ", ".join(known) or "none"
         raise ModelNotFound(f"There is no adapter {adapter!r}. The model has: {listed}.", param="adapter")
@@ -46,7 +47,10 @@ def check_adapter(adapter: Any, known: Sequence[str]) -> str:
 
 
 def read_request(prompt: Any, parameters: Mapping[str, Any], *, chat: bool) -> Request:
-    """`prompt` is one text or one list of token ids; for `chat`, one text or one list of messages."""
+    """Validate a prompt and its parameters as the HTTP routes would, and return the request.
+
+    `prompt` is one text or one list of token ids; for `chat`, one text or one list of messages.
+    """
     for name in _NOT_KEYWORDS:
         if name in parameters:
             raise UnsupportedParameter(f"The parameter {name} does not apply here. Remove it.", param=name)

@@ -20,7 +20,7 @@ Deltas = list[tuple[tuple[int, int], Delta]]  # By a request's number, and the j
 
 
 class _SeparateJobs(ClientRun):
-    """An error is its job's last delta, and the other jobs go on."""
+    """A run in which a job's error becomes its last delta, and the other jobs go on."""
 
     def take_unread(self) -> dict[int, Delta]:
         if self.task.done() and (error := self.task.exception()):
@@ -36,7 +36,7 @@ class _SeparateJobs(ClientRun):
 
 
 class _Requests:
-    """The part that lives on the event loop."""
+    """The half of a session that runs on the event loop."""
 
     def __init__(self) -> None:
         self.client: EngineClient | None = None
@@ -71,6 +71,7 @@ class _Requests:
         return self._take(numbers)
 
     async def collect(self, new: dict[int, Prepared], numbers: Collection[int]) -> Deltas:
+        """Submit `new` requests, then wait until any of the requests `numbers` has deltas, and take them."""
         await self.submit(new)
         while not (deltas := self._take(numbers)) and not self._runs.keys().isdisjoint(numbers):
             self._changed.clear()
@@ -94,7 +95,10 @@ class _Requests:
 
 
 class Session:
-    """The engine is not on the caller's thread, so Ctrl-C never stops a step halfway."""
+    """A blocking interface to an engine client.
+
+    The engine is not on the caller's thread, so Ctrl-C never stops a step halfway.
+    """
 
     def __init__(self, version: ModelVersion, launcher: Callable[[ModelVersion], Launcher]) -> None:
         self._loop, self._requests = LoopThread(), _Requests()
@@ -112,7 +116,7 @@ class Session:
         return self._requests.client.prepare(request)
 
     def submit(self, prepared: Prepared) -> int:
-        """It runs at `step`, or beside the requests of `run`."""
+        """Queue a request, and return its number. It advances during `step` or `run`."""
         self._loop.call(self._requests.submit({(number := next(self._numbers)): prepared}))
         return number
 
@@ -120,6 +124,7 @@ class Session:
         self._loop.call(self._requests.cancel([number]))
 
     def step(self, numbers: Collection[int]) -> Deltas:
+        """Run one engine step, and return the new deltas of the requests `numbers`."""
         self._stepping = self._stepping or self._loop.start(self._requests.step(list(numbers)))
         self._stepping.exception()  # If this wait is interrupted, the next call takes it up.
         stepped, self._stepping = self._stepping, None
@@ -128,7 +133,10 @@ class Session:
     def run(
         self, requests: Sequence[Prepared], window: int, on_step: Callable[[int], None]
     ) -> Generator[tuple[int, list[Delta]], None, None]:
-        """Yield each request's position and whole deltas as it ends. `on_step` gets the new tokens' count."""
+        """Run requests, `window` at a time, and yield each one's position and merged deltas as it ends.
+
+        `on_step` is called with the count of new tokens.
+        """
         waiting = enumerate(requests)
         running: dict[int, tuple[int, list[Delta]]] = {}
         if self._stepping:
@@ -165,7 +173,10 @@ def _end(loop: LoopThread, requests: _Requests) -> Future[None]:
 
 
 def _abandon(loop: LoopThread, requests: _Requests, owner: int) -> None:
-    """At exit or in the garbage collector, which may run on the very threads that must do the work."""
+    """Close a session that was never closed, at exit or when it is garbage collected.
+
+    Only the main thread waits, since the collector may run on the very threads that must do the work.
+    """
     if os.getpid() == owner:  # Not a fork, such as a data loader's worker.
         closing = _end(loop, requests)
         if threading.current_thread() is threading.main_thread():

@@ -41,7 +41,10 @@ class Finished(NamedTuple):
 
 
 class Journal:
-    """The counts are of saved rows. `add` never blocks, and may be called while another thread saves."""
+    """The saved rows of a job, with counts of them and of their usage.
+
+    `add` never blocks, and may be called while another thread saves.
+    """
 
     def __init__(self, store: Store, folder: str) -> None:
         self.rows = self.failed_rows = 0
@@ -66,6 +69,7 @@ class Journal:
 
     @property
     def is_due(self) -> bool:
+        """Whether enough time has passed, or enough rows have gathered, for a `save`."""
         now = time.monotonic()
         period_s = _YOUNG_PERIOD_S if now - self._opened < _YOUNG_S else _PERIOD_S
         return now - self._saved >= period_s or len(self._unsaved) >= _ROWS_IN_A_PART
@@ -74,6 +78,7 @@ class Journal:
         self._unsaved.append(finished)
 
     def save(self) -> None:
+        """Write the rows added since the last save as a new part. On failure they stay unsaved."""
         with self._lock:
             self._saved = time.monotonic()
             if not (rows := [self._unsaved.popleft() for _ in range(len(self._unsaved))]):

@@ -28,7 +28,7 @@ _LINE_BREAKS = re.compile("[\x85\u2028\u2029]")  # JSON allows them raw, but som
 
 class Line(NamedTuple):
     number: int
-    text: str  # Without its end. Of one that is too long, only the start.
+    text: str  # Without the newline. A line that is too long is cut off.
     limit: int
 
     @property

@@ -26,7 +26,7 @@ class InputEntry(NamedTuple):
 
     line: int
     value: Any
-    error: AviaryError | None = None  # It could not be read, and `value` is what could be saved.
+    error: AviaryError | None = None  # If set, the row could not be read, and `value` is what was salvaged.
     parsed_bytes: int = 0  # Roughly.
 
 
@@ -57,7 +57,10 @@ def read_entries(lines: Iterable[Line], *, allow_nan: bool = False) -> Iterator[
 
 
 def read_requests(entries: Iterable[InputEntry], endpoint: str | None = None) -> Iterator[Row]:
-    """Yield a row for each entry. A repeated id is left out of its record, so that each id is found once."""
+    """Validate entries in OpenAI's batch format, and yield a row for each.
+
+    A repeated custom_id is an error, and is left out of that row's record, so that each id is found once.
+    """
     urls = [endpoint] if endpoint else list(URLS)
 
     def to_row(position: int, entry: InputEntry) -> Row:

@@ -16,6 +16,7 @@ def error_record(row: Row, error: AviaryError) -> Json:
 
 
 def finish(row: Row, outcome: Outcome, shape: Shape) -> Finished:
+    """Turn a row's answer or error into the journal's entry for it."""
     failed = isinstance(outcome, AviaryError)
     usage = Usage() if isinstance(outcome, AviaryError) else _read_usage(outcome["usage"])
     return Finished(row.position, failed, usage, json_line(shape(row, outcome)))

@@ -14,6 +14,7 @@ def temporary_database() -> sqlite3.Connection:
 
 @contextmanager
 def blaming_temporary_file() -> Iterator[None]:
+    """Turn SQLite's failure to write its temporary file into a StorageError."""
     try:
         yield
     except sqlite3.OperationalError as error:

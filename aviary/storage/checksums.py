@@ -14,6 +14,7 @@ _PIECE_BYTES = 1 << 20
 
 
 def add_checksum(content: bytes) -> bytes:
+    """Wrap JSON in an envelope that holds its CRC-32."""
     return b'{"crc32": "%08x", "content": %s}\n' % (zlib.crc32(content), content)
 
 

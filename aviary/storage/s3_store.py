@@ -35,6 +35,7 @@ class S3Store(Store):
 
     @contextmanager
     def _key(self, name: str, *, may_be_missing: bool = False) -> Iterator[str]:
+        """Yield a name's S3 key, and turn boto3's errors in the block into StorageError."""
         uri = f"s3://{self._bucket}/{self._prefix}{name}"
         try:
             yield self._prefix + name

@@ -44,16 +44,17 @@ class Unreadable(Damaged):
 
 
 class Store(ABC):
-    """Names are paths with `/`. Every method blocks, and is safe to use from several threads."""
+    """A store of blobs, named by paths with `/`. Every method blocks, and is thread-safe."""
 
     CONCURRENCY: ClassVar[int] = 1  # How many small calls are worth making at once.
 
     @abstractmethod
-    def put(self, name: str, content: IO[bytes]) -> None: ...
+    def put(self, name: str, content: IO[bytes]) -> None:
+        """Write a blob atomically from a file, replacing any blob of that name."""
 
     @abstractmethod
     def open(self, name: str) -> IO[bytes] | None:
-        """The file can seek, and outlives the blob."""
+        """Open a blob, or return None if it is missing. The file can seek, and survives a delete."""
 
     @abstractmethod
     def copy(self, name: str, target: str) -> None: ...
@@ -81,13 +82,16 @@ class Store(ABC):
         """Return a folder's names that begin with `start`, each with a stamp that a write changes."""
 
     @abstractmethod
-    def size(self, name: str) -> int | None: ...
+    def size(self, name: str) -> int | None:
+        """Return a blob's size in bytes, or None if it is missing."""
 
     @abstractmethod
-    def delete(self, name: str) -> None: ...
+    def delete(self, name: str) -> None:
+        """Delete a blob, if it exists."""
 
     @abstractmethod
-    def delete_folder(self, folder: str) -> None: ...
+    def delete_folder(self, folder: str) -> None:
+        """Delete every blob under a folder, at any depth."""
 
     def remove_leftovers(self) -> None:  # noqa: B027
         """Delete what killed writers have left unfinished. A bucket has nothing of the kind."""
@@ -96,6 +100,7 @@ class Store(ABC):
         self.put(name, io.BytesIO(content))
 
     def read(self, name: str) -> bytes | None:
+        """Return a blob's content, or None if it is missing."""
         if (file := self.open(name)) is None:
             return None
         with file:
@@ -108,6 +113,7 @@ class FolderStore(Store):
 
     @contextmanager
     def _path(self, name: str) -> Iterator[Path]:
+        """Yield a name's path, and turn an OSError in the block into StorageError."""
         try:
             yield self._root / name
         except OSError as error:

@@ -56,7 +56,7 @@ def mark_used(path: Path) -> None:
 
 
 def evict(entries: Iterable[Entry], wanted_bytes: float = float("inf")) -> int:
-    """Delete entries in their order until so many bytes are freed, and return how many were."""
+    """Delete entries in order until `wanted_bytes` are freed. Return the bytes freed."""
     freed = 0
     for entry in entries:
         if freed >= wanted_bytes:
@@ -70,7 +70,7 @@ def evict(entries: Iterable[Entry], wanted_bytes: float = float("inf")) -> int:
 
 
 def prune(unused_s: float = 0) -> int:
-    """Delete all that has not been used for so long, and unfinished files. Return the bytes freed.
+    """Delete unfinished files, and entries unused for `unused_s` seconds. Return the bytes freed.
 
     It is safe beside running models. One that has a file mapped keeps its contents.
     """

@@ -30,6 +30,7 @@ _UNSAFE_KEYS = ("auto_map", "attn_implementation", "transformers_weights", "quan
 
 
 def with_overrides(checkpoint: Path, overrides: Mapping[str, Any]) -> Path:
+    """Return a folder that is the checkpoint with `overrides` applied to its config.json."""
     if not overrides:
         return checkpoint
     content = json.dumps(

@@ -69,6 +69,7 @@ def fetch_config(config: EngineConfig) -> Path:
 
 
 def fetch_adapters(config: EngineConfig, *, weights: bool) -> list[Path]:
+    """Return a local folder for each LoRA adapter, with its weights if asked."""
     return [_fetch(_adapter_source(each), weights=weights) for each in config.lora_adapters]
 
 

@@ -33,11 +33,11 @@ from aviary.weights.snapshot import (
     metadata_names,
     weight_names,
 )
-from aviary.weights.transfer import Advance, add_up, is_as_downloaded
+from aviary.weights.transfer import Advance, is_as_downloaded, progress_counter
 
 logger = logging.getLogger(__name__)
 
-_PATIENCE_S, _PATIENCE_WITH_A_COPY_S = 30, 3
+_TIMEOUT_S, _TIMEOUT_WITH_A_COPY_S = 30, 3
 _ABANDONED_AFTER_S = _ASK_AGAIN_AFTER_S = 3600
 # Xet raises RuntimeError, and a proxy's page in place of JSON is a ValueError.
 _FAILURES = (
@@ -50,21 +50,24 @@ _FAILURES = (
 def fetch_from_hub(
     name: str, revision: str | None, layout: Layout = MODEL, *, weights: bool, progress: Progress
 ) -> Path:
-    """Return a snapshot. A cached one that has its weights stays in use, though its branch may have moved."""
+    """Return a local snapshot of a Hub model, and download it if needed.
+
+    A cached snapshot that has its weights stays in use, though its branch may have moved.
+    """
     repo = _Repository(name, revision, layout)
     cached = repo.cached_snapshot()
     if cached and repo.has_weights(cached):
         repo.add_missing_metadata(cached)
         return cached
-    will_do = cached if cached and not weights and repo.has_all_metadata(cached) else None
-    if will_do and will_do.name == revision:  # A commit never changes.
-        return will_do
+    usable_copy = cached if cached and not weights and repo.has_all_metadata(cached) else None
+    if usable_copy and usable_copy.name == revision:  # A commit never changes.
+        return usable_copy
     try:
-        repo.wait_for_hub(has_a_copy=bool(will_do))
+        repo.wait_for_hub(has_a_copy=bool(usable_copy))
         return repo.download(weights, progress)
     except _FAILURES as error:
-        if will_do:
-            return will_do
+        if usable_copy:
+            return usable_copy
         if refusal := _explain_refusal(error, name, revision):
             raise SetupError(refusal) from None
         if revision is None and (unnamed := repo.only_unnamed_snapshot()):
@@ -172,6 +175,7 @@ class _Repository:
         return whole[0] if len(whole) == 1 else None
 
     def has_weights(self, snapshot: Path) -> bool:
+        """Return whether a snapshot has all its weight files, undamaged."""
         if find_gap(snapshot, self._layout, weights=True):
             return False
         return all(_is_intact(snapshot / name) for name in weight_names(snapshot, self._layout))
@@ -211,13 +215,14 @@ class _Repository:
             "GET",
             f"{self._api.endpoint}/api/models/{self._name}/revision/{quote(self._revision, safe='')}",
             headers=build_hf_headers(),
-            timeout=_PATIENCE_WITH_A_COPY_S if has_a_copy else _PATIENCE_S,
+            timeout=_TIMEOUT_WITH_A_COPY_S if has_a_copy else _TIMEOUT_S,
             retry_on_exceptions=(),
             retry_on_status_codes=() if has_a_copy else 429,
         )
         hf_raise_for_status(response)
 
     def download(self, weights: bool, progress: Progress) -> Path:
+        """Download the small files, and the weights if asked. Return the snapshot's folder."""
         folder = self._download(self._revision, [self._layout.config, *self._layout.metadata])
         sizes = self._sizes(folder)
         names = weight_names(folder, self._layout, sizes)
@@ -257,7 +262,7 @@ class _Repository:
         damaged = [name for name in needed if os.path.lexists(folder / name)]
         for name in damaged:  # The new link is the receipt of the new download.
             (folder / name).unlink(missing_ok=True)
-        bar = _bar_class(add_up(sum(sizes[name] for name in needed), progress))
+        bar = _bar_class(progress_counter(sum(sizes[name] for name in needed), progress))
         for names, is_forced in ((damaged, True), (needed, False)):
             self._download(folder.name, [*map(glob.escape, names)], tqdm_class=bar, force_download=is_forced)
 

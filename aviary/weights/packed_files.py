@@ -17,14 +17,17 @@ def _folder() -> Path:
 
 
 def path_for(name: str, key: str) -> Path:
+    """Return the path of a model's packed file. `key` is a digest of all that it depends on."""
     return _folder() / f"{re.sub(r'[^A-Za-z0-9.]+', '-', name).strip('.-')[-80:]}_{key}.packed"
 
 
 def name_of(path: Path) -> str:
+    """Return the model's name, as it appears in a packed file's path."""
     return path.stem.rpartition("_")[0]
 
 
 def most_bytes() -> float:
+    """Return the limit on all packed files together, from AVIARY_PACKED_GB."""
     try:
         return float(os.environ.get(_LIMIT_VARIABLE) or _USUAL_GB) * 1e9
     except ValueError:
@@ -37,7 +40,7 @@ def oldest_first() -> list[caches.Entry]:
 
 
 def make_room(size: int) -> bool:
-    """Evict old files so that a new one fits the limit and the disk, but only if that is enough."""
+    """Evict old files until `size` more bytes fit, but only if that can work. Return whether they do."""
     _folder().mkdir(0o700, parents=True, exist_ok=True)
     remove_abandoned(_folder())
     held = sum(each.size for each in oldest_first())

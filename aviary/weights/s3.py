@@ -20,12 +20,12 @@ from botocore import exceptions
 from filelock import FileLock
 from xxhash import xxh3_64
 
-from aviary.buckets import explain_answer, is_passing, new_client, split_uri
+from aviary.buckets import explain_answer, is_transient, new_client, split_uri
 from aviary.config.schema import S3Mirror
 from aviary.errors import SetupError
 from aviary.files import remove_abandoned, replacing
 from aviary.weights.snapshot import MODEL, Layout, Progress, find_gap, metadata_names, weight_names
-from aviary.weights.transfer import Advance, add_up, is_as_downloaded
+from aviary.weights.transfer import Advance, is_as_downloaded, progress_counter
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +43,7 @@ class _StoredObject(NamedTuple):
 def fetch_from_s3(
     mirror: S3Mirror, cache: Path, layout: Layout = MODEL, *, weights: bool, progress: Progress
 ) -> Path:
+    """Return a local copy of a checkpoint on S3. If S3 is out of reach, use the last complete copy."""
     uri = mirror.bucket_uri.rstrip("/")
     home = cache / "s3-v1" / _digest([mirror.endpoint_url, uri])
     try:
@@ -65,6 +66,7 @@ def _last_complete_copy(home: Path, layout: Layout) -> Path | None:
 
 
 def _receipt_of(path: Path) -> Path:
+    """Return the path of the hidden file that holds a downloaded file's hash."""
     return path.with_name(f".{path.name}.xxh3")
 
 
@@ -86,9 +88,12 @@ def _is_intact(path: Path) -> bool:
 
 
 def _is_out_of_reach(error: Exception) -> bool:
-    """A machine that is cut off has lost its role's credentials too."""
+    """Return whether an error means that S3 cannot be reached, rather than that it refused.
+
+    Missing credentials count, since a machine that is cut off loses its role's credentials too.
+    """
     if isinstance(error, exceptions.ClientError):
-        return is_passing(error)
+        return is_transient(error)
     return isinstance(
         error, exceptions.ConnectionError | exceptions.HTTPClientError | exceptions.NoCredentialsError
     )
@@ -118,6 +123,7 @@ class _Bucket:
         return self._new_client(attempts=_DOWNLOAD_ATTEMPTS)
 
     def copy_to(self, home: Path, layout: Layout, *, weights: bool, progress: Progress) -> Path:
+        """Download the checkpoint into a subfolder of `home` named after the listing, and return it."""
         lister = self._new_client(attempts=_LISTING_ATTEMPTS).get_paginator("list_objects_v2")
         pages = lister.paginate(Bucket=self._name, Prefix=self._prefix)
         objects = {
@@ -163,7 +169,7 @@ class _Bucket:
                 _write_receipt(target)
 
         remove_abandoned(folder)
-        advance = add_up(sum(objects[name].size for name in names), progress)
+        advance = progress_counter(sum(objects[name].size for name in names), progress)
         with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
             list(pool.map(download, names))
 

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from aviary.errors import SetupError
 
-Progress = Callable[[int, int], None]  # Done, and in all. Some mirrors give no total, and it is 0.
+# Takes the amount done and the total, which is 0 if a mirror gives none.
+Progress = Callable[[int, int], None]
 
 GGUF_INDEX = "model.gguf.index.json"
 _TOKENIZERS = (
@@ -80,6 +81,7 @@ CONFIG = MODEL._replace(
 
 
 def metadata_names(names: Iterable[str], layout: Layout) -> list[str]:
+    """Return those of `names` that are a checkpoint's config or other small files."""
     wanted = (layout.config, *layout.metadata)
     return [name for name in names if _is_inside(name) and any(fnmatch(name, each) for each in wanted)]
 
@@ -89,7 +91,7 @@ def _is_inside(name: str) -> bool:
 
 
 def _untag(fields: dict[str, Any]) -> Any:
-    """transformers writes infinity as an object."""
+    """Decode the {"__float__": ...} objects that transformers writes for infinity."""
     return (
         float(fields["__float__"])
         if fields.keys() == {"__float__"} and isinstance(fields["__float__"], str)
@@ -107,7 +109,10 @@ def read_json(path: Path) -> Any:
 
 
 def weight_names(folder: Path, layout: Layout = MODEL, offered: Container[str] = ()) -> list[str]:
-    """`offered` are the files that can still be downloaded."""
+    """Return the names of a checkpoint's weight files, from its index if it has one.
+
+    `offered` are files that are not in `folder` yet, but can be downloaded.
+    """
     found = (name for name in layout.weights if name in offered or (folder / name).exists())
     if not (first := next(found, None)) or not first.endswith(".json"):
         return [first or next(name for name in layout.weights if not name.endswith(".json"))]
@@ -140,6 +145,7 @@ def find_gap(folder: Path, layout: Layout = MODEL, *, weights: bool) -> str | No
 
 
 def is_damaged(path: Path) -> bool:
+    """Return whether a weights file exists, but is cut short or has a broken header."""
     if path.suffix == ".bin":  # A zip archive, whose directory comes last.
         return path.is_file() and not zipfile.is_zipfile(path)
     return path.suffix == ".safetensors" and path.is_file() and _tensor_spans(path) is None

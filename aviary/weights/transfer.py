@@ -11,7 +11,7 @@ from aviary.weights.snapshot import Progress
 Advance = Callable[[int], None]
 
 
-def add_up(total: int, progress: Progress) -> Advance:
+def progress_counter(total: int, progress: Progress) -> Advance:
     """Return a function that several threads may call with the bytes that they have added."""
     done, lock = 0, threading.Lock()
 

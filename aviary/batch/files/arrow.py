@@ -28,6 +28,7 @@ def result_types(kinds: Mapping[str, str]) -> Types:
 
 
 def with_columns(table: pa.Table | None, rows: Sequence[Json], types: Types) -> pa.Table:
+    """Append the rows' values to `table` as typed columns, or with None make a new table."""
     columns = {name: _array([row.get(name) for row in rows], kind) for name, kind in types.items()}
     if table is None:
         return pa.table(columns)
@@ -43,7 +44,10 @@ def _array(values: list[Any], kind: pa.DataType | None) -> pa.Array:
 
 
 def infer_types(chunks: Callable[[], Iterable[Sequence[Json]]]) -> Types:
-    """A column whose values have no one type that Parquet can hold becomes JSON text."""
+    """Infer each column's Arrow type. A column with no one type that Parquet can hold gets None.
+
+    Such a column is written as JSON text.
+    """
     types: dict[str, pa.DataType | None] = {}
     for check in (_widened, _confirmed):
         for rows in chunks():

@@ -10,11 +10,12 @@ _MOST_LISTED = 20
 
 
 def fold(name: str) -> str:
+    """Normalize a column's name for comparison."""
     return name.strip().casefold()
 
 
 def find_columns(names: Iterable[str], wanted: Sequence[str]) -> dict[str, str]:
-    """Return the wanted columns that are there, each with its name as it is spelt."""
+    """Map each wanted column that is present to its spelling in `names`."""
     names = list(names)
     spellings = {fold(name): name for name in names}
     return {

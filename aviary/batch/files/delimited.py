@@ -79,6 +79,7 @@ def find_header(lines: Sequence[Line], wanted: Sequence[str]) -> Header | None:
 
 
 def read_table(lines: Iterator[Line], wanted: Sequence[str]) -> Iterator[InputEntry]:
+    """Find a CSV file's header and delimiter, and yield each row, or its error."""
     if not (top := list(islice((line for line in lines if not line.is_blank), 1))):
         return
     top += islice(lines, _HEADER_WITHIN)
@@ -137,7 +138,10 @@ def _records(lines: Iterator[Line], header: Header) -> Iterator[tuple[int, list[
 
 
 def _without_quoting(taken: Sequence[Line], header: Header, fault: str) -> list[str] | InvalidRequest:
-    """Read a bare table's row as it stands, since a cell may be: "Hi," she said. Or return an error."""
+    """Recover a row that is invalid CSV by splitting it at tabs, or return its error.
+
+    In a table with no quoting, a cell may well be: "Hi," she said.
+    """
     cells = taken[0].text.split("\t")
     is_closed_early = len(taken) == 1 and "expected after" in fault
     if header.is_bare and is_closed_early and not any(cell.count('"') % 2 for cell in cells):

@@ -27,7 +27,7 @@ def choose_model(config: ModelConfig, given: Mapping[str, Any]) -> tuple[str, Js
 
 
 def check_parameters(url: str, parameters: Mapping[str, Any]) -> None:
-    """Find at once what would fail every row."""
+    """Raise InvalidRequest now for parameters that would fail every row sent to `url`."""
     sample = _SAMPLE_PROMPTS.get(url, {"input": "Hi"})
     if taken := sample.keys() & parameters.keys():
         name = taken.pop()
@@ -37,7 +37,7 @@ def check_parameters(url: str, parameters: Mapping[str, Any]) -> None:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Requests:
-    """OpenAI's batch format. `parameters` are for the bodies that leave them out."""
+    """The layout of a file in OpenAI's batch format. `parameters` are defaults for its bodies."""
 
     model: str
     parameters: Mapping[str, Any]
@@ -57,6 +57,8 @@ class Requests:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class TableLayout:
+    """The layout of a table with a prompt in each row, to which result columns are added."""
+
     model: str
     parameters: Mapping[str, Any]
     columns: Sequence[str]  # Where a row's prompt may be.
@@ -68,6 +70,7 @@ class TableLayout:
         return (self.row(at, each.line, each.value, each.error) for at, each in enumerate(entries))
 
     def row(self, position: int, line: int | None, values: Json, error: AviaryError | None = None) -> Row:
+        """Turn one row's cells into a request, or into a row that carries its error."""
         try:
             if not error:
                 url, prompt = self._route(self._prompt(values))
@@ -77,12 +80,16 @@ class TableLayout:
         return Row(position, line, None, "", {}, error)
 
     def record(self, row: Row, outcome: Outcome) -> Json:
+        """Return the result columns for a row's answer or error."""
         found = {"error": error_record(row, outcome)} if isinstance(outcome, AviaryError) else _read(outcome)
         kinds, names = self._kinds(), self.result_kinds()
         return {name: found.get(key) for key, name in zip(kinds, names, strict=True)}
 
     def result_kinds(self) -> dict[str, str]:
-        """The names get a number if the input has any of them, as an earlier job's output does."""
+        """Return each result column's name and kind of value.
+
+        The names get a number if the input has any of them, as an earlier job's output does.
+        """
         kinds, suffix, number = self._kinds(), "", 1
         while any(name + suffix in self.taken for name in kinds):
             suffix = f"_{(number := number + 1)}"
@@ -130,6 +137,7 @@ def _is_empty(value: Any) -> bool:
 
 
 def _read(body: Json) -> Json:
+    """Extract the result columns from a route's response body."""
     if "data" in body:
         return {"embedding": body["data"][0]["embedding"], **body["usage"]}
     choices = body["choices"]

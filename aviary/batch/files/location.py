@@ -33,6 +33,6 @@ class Location:
 
 
 def _tidy(uri: str) -> str:
-    """As the store reads it: with no slashes around the key's folder."""
+    """Normalize an S3 URI as the store reads it, with no slashes around the key's folder."""
     folder, slash, name = uri.removeprefix("s3://").rpartition("/")
     return f"s3://{folder.strip('/')}{slash}{name}"

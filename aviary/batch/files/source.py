@@ -41,7 +41,10 @@ _BETWEEN_VALUES = re.compile(r"[\s,\0\x1a]*")
 
 
 class Source:
-    """Works on a copy, so the input may change meanwhile. `wanted` names the columns of the prompts."""
+    """A job's input, read from a private copy so that the original may change meanwhile.
+
+    `wanted` names the columns that may hold prompts.
+    """
 
     def __init__(self, location: Location, wanted: Sequence[str], encoding: str | None) -> None:
         self._wanted, self._encoding = wanted, encoding or "utf-8"
@@ -57,7 +60,7 @@ class Source:
         self._file.close()
 
     def entries(self) -> Iterator[InputEntry]:
-        """Every value is a mapping. A wanted column gets its wanted spelling."""
+        """Yield each row as a mapping, with the prompt columns renamed to their spelling in `wanted`."""
         for line, value, error, _ in self._read():
             if not isinstance(value, dict):
                 value = {self._wanted[0]: value}
@@ -69,7 +72,7 @@ class Source:
             )
 
     def batches(self) -> Iterator[pa.RecordBatch]:
-        """Of a Parquet file."""
+        """Yield a Parquet input's record batches."""
         try:
             yield from parquet.ParquetFile(self._file).iter_batches(CHUNK_ROWS)
         except (pa.ArrowException, OSError) as error:
@@ -79,6 +82,7 @@ class Source:
         return _unfenced(read_lines(self._file, MAX_ROW_LENGTH, self._encoding))
 
     def _detect(self, suffix: str) -> str:
+        """Return the file's format, from its first bytes and lines and its suffix."""
         self._file.seek(0)
         start = self._file.read(8)
         if start.startswith(b"PAR1") or suffix == ".parquet":
@@ -117,7 +121,7 @@ class Source:
         return (_text_entry(line) for line in self._decodable_lines() if not line.is_blank)
 
     def _decodable_lines(self) -> Iterator[Line]:
-        """One such line means that the whole file has another encoding."""
+        """Yield the lines, and raise at one that cannot be decoded: the file has another encoding."""
         for line in self._lines():
             if not line.is_decoded:
                 raise InvalidRequest(
@@ -127,7 +131,7 @@ class Source:
             yield line
 
     def _read_document(self) -> Iterator[InputEntry]:
-        """An array of rows, or rows that follow each other, each on any number of lines."""
+        """Yield the rows of a JSON array, or of consecutive JSON values that may span lines."""
         if self._file.seek(0, 2) > MAX_DOCUMENT_BYTES:
             raise InvalidRequest(f"a JSON file may have {MAX_DOCUMENT_BYTES:,} bytes. Use JSONL or Parquet.")
         lines = _unfenced(read_lines(self._file, MAX_DOCUMENT_BYTES, self._encoding))
@@ -150,7 +154,7 @@ class Source:
 
 
 def _unfenced(lines: Iterator[Line]) -> Iterator[Line]:
-    """A file copied from a chat may begin and end with a Markdown fence. Both become blank lines."""
+    """Yield the lines without a Markdown fence around them, as a file copied from a chat may have."""
     top = next((line for line in lines if not line.is_blank), None)
     if not top:
         return
@@ -172,7 +176,10 @@ def _unfenced(lines: Iterator[Line]) -> Iterator[Line]:
 
 
 def _is_table(header: Header | None) -> bool:
-    """Excel saves a tabbed table as .txt. A sentence with commas is no header."""
+    """Return whether a text file's first line is a table's header, rather than a sentence.
+
+    Excel saves a tab-separated table as .txt.
+    """
     if not header or len(header.names) < 2:
         return False
     return header.delimiter == "\t" or not (header.is_spaced or any(" " in name for name in header.names))

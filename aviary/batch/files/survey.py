@@ -24,6 +24,7 @@ def choose_layout(
     chat: bool,
     note: Callable[[str], None],
 ) -> Layout:
+    """Scan the input, and return whether it is in OpenAI's batch format or is a table of prompts."""
     config, embeds = version.config, version.embeds
     model, parameters = choose_model(config, given)
     names: dict[str, None] = {}
@@ -56,7 +57,7 @@ def choose_layout(
 
 
 def count_rows(source: Source, layout: Layout, config: ModelConfig, note: Callable[[str], None]) -> int:
-    """Raise if no row can run, or if the parameters do not suit the rows."""
+    """Return the number of rows. Raise if none can run, or if the parameters do not suit them."""
     total, urls, first_bad = 0, set(), None
     for row in layout.rows(source.entries()):
         total += 1

@@ -1,4 +1,4 @@
-"""How a sequence's tokens meet: through a paged cache, or through a recurrent state."""
+"""The reference token mixers: attention over a paged cache, and recurrent layers."""
 
 from collections.abc import Iterator
 
@@ -16,7 +16,7 @@ class Pages:
         self._cache, self._batch, self._group = cache, batch, group
 
     def write(self, entries: torch.Tensor) -> None:
-        """In an int8 cache, each vector is followed by the four bytes of its unit."""
+        """Store the batch's entries in their slots. An int8 vector is followed by its float32 scale."""
         slots, dtype = torch.from_numpy(self._batch.slots[self._group]).to(entries.device), self._cache.dtype
         if dtype == torch.int8:
             units = entries.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
@@ -24,7 +24,7 @@ class Pages:
         self._cache[slots // BLOCK_TOKENS, slots % BLOCK_TOKENS] = entries.to(dtype)
 
     def sequences(self, window: int = 0) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
-        """Yield each one's rows, the entries that they may see, and how old each is for each row."""
+        """Yield each sequence's rows, its visible cache entries, and each entry's distance from each row."""
         batch, device = self._batch, self._cache.device
         for start, end, blocks in zip(
             batch.starts, batch.starts[1:], batch.block_tables[self._group], strict=False
@@ -48,6 +48,7 @@ def attend(
     ages: torch.Tensor,
     style: Attention,
 ) -> torch.Tensor:
+    """Compute attention for one sequence. `ages` is each cache entry's distance from each query."""
     keys, values = entries.permute(1, 2, 0, 3)[:, :, None]
     scores = queries.transpose(0, 1).unflatten(0, (len(keys), -1)) @ keys.mT * style.scale
     if style.softcap:
@@ -68,7 +69,10 @@ def recur(
     source: int,
     targets: list[int],
 ) -> torch.Tensor:
-    """For one sequence's rows."""
+    """Run a recurrent layer over one sequence's rows, from the state slot `source`.
+
+    The state after each row is saved in that row's slot in `targets`. -1 is no slot.
+    """
     past, shape = len(how.taps) - 2, (how.heads, how.key_dim, how.value_dim)
     sizes = [past * x.shape[1], how.heads * how.key_dim * how.value_dim]
     before, state = (states[source, : sum(sizes)].clone() if source >= 0 else x.new_zeros(sum(sizes))).split(

@@ -25,10 +25,11 @@ _MOST_TABLE_ENTRIES = 1 << 17  # The kernel keeps the block tables in a TPU's sm
 
 class Cache(NamedTuple):
     pages: Any
-    units: Any  # For int8, of each vector. Otherwise None.
+    units: Any  # For int8, each vector's scale. Otherwise None.
 
 
 def stored_dim(heads: Heads, devices: Devices) -> int:
+    """Return the head size in the cache, which a TPU pads to whole lanes."""
     return heads.dim + -heads.dim % _LANES if devices.platform == "tpu" else heads.dim
 
 
@@ -40,10 +41,10 @@ def new_cache(blocks: int, heads: Heads, dtype: Any, devices: Devices) -> Cache:
 
 
 def write(cache: Cache, keys: Array, values: Array, slots: Array) -> Cache:
+    """Return the cache with keys and values stored in their slots."""
     vectors = jnp.stack([keys, values], axis=2).reshape(len(keys), -1, keys.shape[2])
-    vectors = jnp.nan_to_num(
-        vectors, posinf=6e4, neginf=-6e4
-    )  # A block's next owner multiplies them by zero.
+    # They must be finite, because a block's next owner multiplies them by zero.
+    vectors = jnp.nan_to_num(vectors, posinf=6e4, neginf=-6e4)
     vectors = jnp.pad(vectors, ((0, 0), (0, 0), (0, cache.pages.shape[3] - keys.shape[2])))
     place, units = (slots // BLOCK_TOKENS, slots % BLOCK_TOKENS), None
     if cache.units is not None:
@@ -61,6 +62,7 @@ def attend(
     dtype: Any,
     devices: Devices,
 ) -> Array:
+    """Compute paged attention, with the TPU's ragged kernel where it applies."""
     dim, tables = queries.shape[2], inputs.tables[style.cache_group]
     queries = jnp.pad(queries, ((0, 0), (0, 0), (0, cache.pages.shape[3] - dim)))
     if devices.platform == "tpu" and sinks is None and _suits_kernel(cache, tables, style, devices):

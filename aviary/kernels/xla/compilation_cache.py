@@ -10,7 +10,7 @@ from aviary.weights import caches
 
 
 class CheckedCache:
-    """Has the methods of JAX's `CacheInterface`."""
+    """A folder of checksummed programs, with the methods of JAX's `CacheInterface`."""
 
     def __init__(self, folder: Path) -> None:
         self._path = folder  # JAX reads this.
@@ -27,6 +27,9 @@ class CheckedCache:
 
 
 def keep_programs_in(folder: Path) -> None:
-    """Call before the first compile. JAX has no public way to give it a cache."""
+    """Make JAX cache its compiled programs in `folder`. Call this before the first compile.
+
+    It patches JAX, which has no public way to be given a cache.
+    """
     compilation_cache.set_cache_dir(str(folder))
     compilation_cache.get_file_cache = lambda path: (CheckedCache(Path(path)), path)  # type: ignore[assignment,return-value]

@@ -16,7 +16,10 @@ AXIS = "model"
 
 
 def start_jax(platform: str, coordinator: str | None = None, hosts: int = 1, host: int = 0) -> None:
-    """Named, the platform and the peers are not looked up at a cloud's metadata service."""
+    """Initialize JAX on a platform, and join the other hosts if there is a coordinator.
+
+    Naming the platform and the peers keeps JAX from asking a cloud's metadata service for them.
+    """
     settings: Any = jax.config
     settings.update("jax_platforms", platform)
     if not settings.jax_compilation_cache_dir:
@@ -42,11 +45,12 @@ class Devices:
         self.everywhere = self.sharding(None)
 
     def sharding(self, axis: int | None, shape: tuple[int, ...] = ()) -> NamedSharding:
-        """Along that axis, if it can be dealt evenly. Otherwise each device has all."""
+        """Return a sharding along `axis` if it divides evenly, and otherwise replication."""
         spec = [] if axis is None or shape[axis] % self.count else [*[None] * axis, AXIS]
         return NamedSharding(self.mesh, PartitionSpec(*spec))
 
     def place(self, tensor: torch.Tensor, axis: int | None = None) -> Any:
+        """Copy a torch tensor onto the mesh, sharded along `axis` if possible."""
         is_bfloat16 = tensor.dtype == torch.bfloat16  # Which numpy lacks.
         values = tensor.view(torch.int16).numpy().view(jnp.bfloat16) if is_bfloat16 else tensor.numpy()
         return jax.make_array_from_callback(

@@ -25,6 +25,7 @@ class Inputs(NamedTuple):
 
 
 def padded_sizes(most: int, growth: int) -> list[int]:
+    """Return the batch sizes to compile, each `growth` times the last, up to `most`."""
     sizes = [16 if growth == 2 else 8]
     while sizes[-1] * growth < most:
         sizes.append(sizes[-1] * growth)
@@ -32,6 +33,7 @@ def padded_sizes(most: int, growth: int) -> list[int]:
 
 
 def empty_inputs(rows: int, outputs: int, groups: int, capacity: BatchLimits) -> Inputs:
+    """Return inputs of one compiled size that hold only padding."""
     sequences = min(rows, capacity.outputs)
     shapes = Inputs(
         tokens=rows,
@@ -51,6 +53,7 @@ def empty_inputs(rows: int, outputs: int, groups: int, capacity: BatchLimits) ->
 
 
 def fill(inputs: Inputs, batch: Batch) -> Inputs:
+    """Copy a batch into the front of padded inputs, and return them."""
     starts = batch.starts.tolist()
     tiles = [
         (row, index)

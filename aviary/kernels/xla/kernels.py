@@ -21,7 +21,7 @@ _MOST_HOST_CACHE = 1 << 30  # Unlike the other kernels' caches, all of it is tou
 
 
 class JaxKernels(Kernels[Matrix]):
-    """Its `device` is where torch prepares the weights."""
+    """Kernels that trace a forward pass into JAX. `device` is only where torch prepares weights."""
 
     name = "jax"
 
@@ -33,7 +33,7 @@ class JaxKernels(Kernels[Matrix]):
     def pack(
         self, weight: Weight, bias: torch.Tensor | None = None, *, gated: bool = False, bits: int = 16
     ) -> Matrix:
-        """A checkpoint's own quantization is undone."""
+        """Prepare a matrix for JAX, plain or as int8. A checkpoint's own quantization is undone first."""
         plain, scales = weight if isinstance(weight, torch.Tensor) else weight.restore(), None
         if bits == 16:
             data = plain.to(self.dtype, copy=True)
@@ -65,7 +65,7 @@ class JaxKernels(Kernels[Matrix]):
         )
 
     def reserve(self, count: int, size: int) -> torch.Tensor:
-        """The program that attends to it makes the cache itself."""
+        """Return a placeholder with no memory. The program that attends to it allocates the real cache."""
         return torch.empty((count, size), dtype=torch.int8, device="meta")
 
     def new_program(self, capacity: BatchLimits) -> JaxProgram:
@@ -74,5 +74,5 @@ class JaxKernels(Kernels[Matrix]):
         )
 
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
-        """For logits that have come to the host. The runner's never do."""
+        """Sample from logits on the host. The JAX runner does not use this: it samples on the device."""
         return torch.tensor([draw_token(logits[draw.row], draw) for draw in draws])

@@ -21,7 +21,10 @@ Kept = tuple[list[Array], Array]  # The output rows of the kept buffers, and the
 
 
 class JaxProgram(Recording):
-    """The layers and the head are compiled apart, or each pair of sizes would need a program."""
+    """A recorded forward pass, compiled ahead of time for a few batch sizes.
+
+    The layers and the head are compiled apart, or each pair of sizes would need a program.
+    """
 
     def __init__(self, devices: Devices, dtype: Any, capacity: BatchLimits, softcap: float) -> None:
         super().__init__(devices, dtype)
@@ -31,14 +34,15 @@ class JaxProgram(Recording):
             padded_sizes(capacity.rows, growth),
             padded_sizes(capacity.outputs, 2 * growth),
         )
-        self.results: Array | None = (
-            None  # The last pass's logits, with padding below, on this host's first device.
-        )
+        # The last pass's logits, with padding below, on this host's first device.
+        self.results: Array | None = None
 
     def empty_inputs(self, rows: int) -> Inputs:
         return empty_inputs(rows, self.output_sizes[-1], self.cache_groups, self._capacity)
 
     def layers(self) -> Any:
+        """Return the jitted function that runs the layers, and keeps the output rows."""
+
         def run(constants: list[Any], caches: list[Cache], inputs: Inputs) -> tuple[list[Cache], Kept]:
             step = Pass(constants, list(caches), inputs)
             for operation in self.for_all:
@@ -53,6 +57,8 @@ class JaxProgram(Recording):
         )
 
     def head(self, rows: int) -> Any:
+        """Return the jitted function that computes logits for `rows` output rows."""
+
         def run(constants: list[Any], kept: Kept) -> Array:
             inputs = Inputs(*[None] * len(Inputs._fields))._replace(adapters=kept[1][:rows])
             step = Pass(
@@ -103,7 +109,7 @@ class JaxProgram(Recording):
         return self._runs
 
     def copy_blocks(self, sources: Mapping[int, int]) -> None:
-        """All are read first: a source may be another's target."""
+        """Copy KV blocks, given each destination's source. All are read first, as the two may overlap."""
         for target, parts in [
             (target, self._take(self.caches, np.int32(of))) for target, of in sources.items()
         ]:

@@ -22,18 +22,21 @@ from aviary.kernels.xla.rows import Weights
 
 @dataclass(eq=False, slots=True)
 class Matrix:
-    """In host memory until its first use says how it is to be dealt out."""
+    """A weight that stays in host memory until its first use shows how to shard it."""
 
     host: Weights | None  # [gate or up, output, input]
     placed: Weights | None = None
 
 
 def whole_of(view: torch.Tensor) -> torch.Tensor:
+    """Return the buffer that a view of some columns belongs to."""
     return view if view._base is None else view._base
 
 
 @dataclass(slots=True)
 class Pass:
+    """The values of the buffers, while one forward pass is traced."""
+
     constants: list[Any]
     caches: list[attention.Cache]
     inputs: Inputs
@@ -73,7 +76,7 @@ class Recording(Program[Matrix]):
         self.cache_groups = 1
         self._operations = self.for_all
         self._known: dict[object, int] = {}
-        self._dealt: set[torch.Tensor] = set()  # Buffers of which each device makes some columns.
+        self._sharded: set[torch.Tensor] = set()  # Buffers of which each device makes some columns.
 
     def _constant(self, key: object, place: Callable[[], Any]) -> Constant:
         if key not in self._known:
@@ -158,9 +161,9 @@ class Recording(Program[Matrix]):
         activation: Activation | None = None,
         add: bool = False,
     ) -> None:
-        matrix, normed = self._matrix(weight, by_inputs=whole_of(x) in self._dealt), self._norm(norm)
+        matrix, normed = self._matrix(weight, by_inputs=whole_of(x) in self._sharded), self._norm(norm)
         if activation:
-            self._dealt.add(whole_of(out))
+            self._sharded.add(whole_of(out))
 
         def product(step: Pass) -> Array:
             parts = rows.multiply(normed(step, step[x]), matrix(step), self._dtype)
@@ -209,7 +212,7 @@ class Recording(Program[Matrix]):
         index, self.cache_groups = self._known[key], max(self.cache_groups, style.cache_group + 1)
         rotations, gains, sinks = map(self._tensor, (style.rotations, style.gains, style.sinks))
         for_queries, for_keys = map(self._norm, style.norms or (None, None))
-        self._dealt.add(whole_of(out))
+        self._sharded.add(whole_of(out))
 
         def attended(step: Pass) -> Array:
             inputs, vectors = step.inputs, step[qkv].reshape(-1, heads.query + 2 * heads.kv, heads.dim)

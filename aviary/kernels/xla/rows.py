@@ -1,4 +1,4 @@
-"""What is done to each row by itself. Rows are float32 between operations."""
+"""Row-wise operations in JAX. Rows are float32 between operations."""
 
 from collections.abc import Callable
 from functools import partial
@@ -22,7 +22,10 @@ _ACTIVATIONS: dict[str | None, Callable[[Array], Array]] = {
 
 
 class Weights(NamedTuple):
-    """[gate or up, output, input], or for experts [gate or up, expert, input, output]."""
+    """A linear layer's arrays.
+
+    `data` is [gate or up, output, input], or for experts [gate or up, expert, input, output].
+    """
 
     data: Any
     scales: Any  # Of each output, for int8. Like the bias, it may be None.
@@ -30,12 +33,12 @@ class Weights(NamedTuple):
 
 
 def precision_of(dtype: Any) -> lax.Precision | None:
-    """A TPU would multiply float32 in bfloat16."""
+    """Return the matmul precision for a dtype. By default a TPU multiplies float32 in bfloat16."""
     return lax.Precision.HIGHEST if dtype == jnp.float32 else None
 
 
 def activate(parts: list[Array], activation: Activation | None) -> Array:
-    """Two parts are a gate and what it scales."""
+    """Apply an activation to one part, or to a gate and an up part, which are then multiplied."""
     gate, up = parts[0], parts[-1]
     if isinstance(activation, Swiglu):
         gate, up = jnp.minimum(gate, activation.limit), jnp.clip(up, -activation.limit, activation.limit)
@@ -60,6 +63,7 @@ def rotate(heads: Array, angles: Array) -> Array:
 
 
 def multiply(x: Array, weights: Weights, dtype: Any) -> list[Array]:
+    """Apply a linear layer. Return its result, or for a gated one the gate's and the up's."""
     sums = jnp.einsum(
         "ri,poi->pro",
         x.astype(dtype),
@@ -95,7 +99,10 @@ def mix(
     *,
     weighs_inputs: bool,
 ) -> Array:
-    """Rows are sorted by branch for grouped products. A negative choice is no branch."""
+    """Send each row through its experts or adapter, and sum the weighted results.
+
+    Rows are sorted by branch for grouped products. A negative choice is no branch.
+    """
     (choices, weights), branches = routes, matrices[0].data.shape[1]
     chosen = jnp.where(choices < 0, branches, choices).reshape(-1)
     order = jnp.argsort(chosen)

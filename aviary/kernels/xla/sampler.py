@@ -16,6 +16,7 @@ _NO_ROW = np.iinfo(np.int32).max
 
 
 def _pieces(size: int, rows: NDArray[Any], *others: NDArray[Any]) -> Iterator[list[NDArray[Any]]]:
+    """Yield parallel arrays in padded pieces of `size`, so that only one shape is compiled."""
     missing = -len(rows) % size
     padded = [np.pad(rows.astype(np.int32), (0, missing), constant_values=_NO_ROW)]
     padded += [np.pad(each, [(0, missing)] + [(0, 0)] * (each.ndim - 1)) for each in others]
@@ -48,12 +49,14 @@ def _take(logits: Array, rows: Array) -> Array:
 def change(
     logits: Array, rows: NDArray[Any], tokens: NDArray[Any], amounts: NDArray[Any], *, divides: bool
 ) -> Array:
+    """Add `amounts` to some logits, or with `divides` apply them as repetition penalties."""
     for piece in _pieces(_ENTRIES, rows, tokens.astype(np.int32), amounts.astype(np.float32)):
         logits = (_penalize if divides else _add)(logits, *piece)
     return logits
 
 
 def allow(logits: Array, rows: NDArray[Any], masks: NDArray[np.uint8]) -> Array:
+    """Mask the logits of `rows` to the tokens whose bits are set in `masks`."""
     for piece in _pieces(_ROWS, rows, masks):
         logits = _allow(logits, *piece)
     return logits
@@ -125,6 +128,7 @@ def draw(logits: Array, draws: Sequence[Draw]) -> Array:
 
 
 def warm_up(logits: Array) -> None:
+    """Compile every sampling function for logits of this shape."""
     one = np.zeros(1, np.int32)
     for divides in (False, True):
         change(logits, one, one, one, divides=divides)

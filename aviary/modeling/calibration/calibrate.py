@@ -24,7 +24,10 @@ def calibrate(
     windows: torch.Tensor,
     keep: Callable[[str, Grouped], None],
 ) -> None:
-    """`windows` are rows of tokens. `keep` gets each projection as it is done."""
+    """Quantize each projection with GPTQ, during one forward pass over the calibration text.
+
+    `windows` are rows of tokens. `keep` is called with each projection's name and quantized weight.
+    """
     last: tuple[torch.Tensor, Hessian] | None = None  # Several projections may have the same inputs.
 
     def forward(name: str, inputs: torch.Tensor) -> torch.Tensor:

@@ -17,7 +17,7 @@ from aviary.kernels.quantize import GROUP, Grouped
 from aviary.modeling.checkpoint import Checkpoint
 from aviary.weights.snapshot import MODEL, metadata_names
 
-Fields = dict[str, torch.Tensor]  # What stands for one module's weight.
+Fields = dict[str, torch.Tensor]  # The tensors that replace one module's weight.
 
 
 @contextmanager
@@ -38,6 +38,7 @@ def creating(output: Path) -> Iterator[Path]:
 
 @contextmanager
 def writing(output: Path) -> Iterator[None]:
+    """Turn a failure to write into a SetupError that names `output`."""
     try:
         yield
     except (OSError, SafetensorError) as error:
@@ -45,6 +46,7 @@ def writing(output: Path) -> Iterator[None]:
 
 
 def pack(weight: Grouped, dtype: torch.dtype) -> Fields:
+    """Return the compressed-tensors fields that store a 4-bit weight."""
     return {
         "weight_packed": _words(weight.codes),
         "weight_scale": weight.steps.to(dtype),
@@ -54,6 +56,7 @@ def pack(weight: Grouped, dtype: torch.dtype) -> Fields:
 
 
 def _words(codes: torch.Tensor) -> torch.Tensor:
+    """Pack 4-bit codes into int32 words, eight to a word."""
     codes = pad(codes, (0, -codes.shape[1] % 8))
     return (codes[:, ::2] | codes[:, 1::2] << 4).contiguous().view(torch.int32)
 

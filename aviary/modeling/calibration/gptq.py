@@ -6,20 +6,21 @@ import torch
 
 from aviary.kernels.quantize import GROUP, Grouped, row_chunks
 
-_DAMPING = 0.05  # Of the Hessian's mean diagonal. SmolLM2-360M did worse with 0.01 and with 0.1.
+_DAMPING = 0.05  # A fraction of the Hessian's mean diagonal. SmolLM2-360M did worse with 0.01 and with 0.1.
 _BLOCK = 128  # Columns whose errors reach the later ones in one product.
-_SHRINKS = [1 - step / 40 for step in range(12)]  # Of a group's range: clipping an outlier refines the rest.
+# Fractions of a group's range to try: clipping an outlier refines the rest.
+_SHRINKS = [1 - step / 40 for step in range(12)]
 
 
 class Hessian(NamedTuple):
-    """What the rounding needs to know of a matrix's inputs."""
+    """The GPTQ Hessian of a matrix's inputs, in factored form."""
 
     order: torch.Tensor  # The largest inputs go first, while most columns are left to make up for them.
     factor: torch.Tensor  # The upper Cholesky factor of the inverse, in that order.
 
     @classmethod
     def of(cls, gram: torch.Tensor) -> Self:
-        """`gram` is the inputs' transpose times the inputs."""
+        """Damp and factor `gram`, which is the inputs' transpose times the inputs."""
         rising = gram.diagonal().argsort(stable=True)
         damped = gram[rising][:, rising]
         damped.diagonal().add_(_DAMPING * damped.diagonal().mean() + 1e-12)

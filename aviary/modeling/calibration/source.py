@@ -18,7 +18,10 @@ from aviary.modeling.spec import NotNative, read_spec
 
 
 def check_source(checkpoint: Checkpoint, tokens: int) -> ModelSpec:
-    """It needs only the config, so a refusal comes before the download."""
+    """Return the model's spec, or raise SetupError if it cannot be calibrated on this machine.
+
+    Only the config is read, so a refusal comes before the download.
+    """
     if checkpoint.quantization:
         raise SetupError("The checkpoint is quantized already. Start from the original one.")
     try:
@@ -48,14 +51,14 @@ def check_source(checkpoint: Checkpoint, tokens: int) -> ModelSpec:
 
 def load_decoder(checkpoint: Checkpoint) -> Any:
     """Return transformers' language model, without its head."""
-    sees = "vision_config" in checkpoint.settings("config.json")
-    auto = AutoModelForImageTextToText if sees else AutoModelForCausalLM
+    has_vision = "vision_config" in checkpoint.settings("config.json")
+    auto = AutoModelForImageTextToText if has_vision else AutoModelForCausalLM
     model = load_pretrained(auto, checkpoint.folder, "auto", trust_remote_code=False)
-    return model.get_decoder() if sees else model.base_model
+    return model.get_decoder() if has_vision else model.base_model
 
 
 def find_projections(checkpoint: Checkpoint, spec: ModelSpec, decoder: Any) -> dict[str, Linear]:
-    """Return those whose inputs make whole groups, by their names in the checkpoint."""
+    """Return the linear layers to quantize, by checkpoint name: those whose inputs fill whole groups."""
     root = spec.family.root_in(names := checkpoint.tensors.shapes)
     found = {
         root + name: module

@@ -47,7 +47,7 @@ class BertEncoder:
         program.embed(
             kernels.pack(words), range(len(words)), hidden, positions=places[first:].float() + kinds[0]
         )
-        if len(kinds) > 1:  # A batch calls the second of two texts its adapter 0.
+        if len(kinds) > 1:  # The token type travels in the adapter index: a pair's second text has adapter 0.
             program.look_up(kinds[:2].float() - kinds[0], attended)
             program.add(attended, hidden)
         self._normalize("embeddings")
@@ -77,12 +77,14 @@ class BertEncoder:
         return self._tensors.read(self.root + name, shape)
 
     def _matrix(self, names: Sequence[str], outputs: int, inputs: int) -> Any:
+        """Load the named linear layers, and pack them as one fused matrix."""
         weight = torch.cat([self._read(f"{name}.weight", outputs, inputs) for name in names])
         return self._kernels.pack(
             weight, torch.cat([self._read(f"{name}.bias", outputs) for name in names]), bits=self._bits
         )
 
     def _normalize(self, module: str) -> None:
+        """Record a module's LayerNorm on the hidden state."""
         names = (
             ("gamma", "beta")
             if f"{self.root}{module}.LayerNorm.gamma" in self._tensors

@@ -21,7 +21,7 @@ class DecoderEncoder:
         self.progress = self._decoder.progress
 
     def encode(self, texts: Sequence[Text]) -> list[torch.Tensor]:
-        """A text that is longer than a batch comes alone."""
+        """Return each text's hidden states. A text that is longer than a batch must be passed alone."""
         forward, tokens = self._decoder.forward, texts[0].tokens
         if len(tokens) <= self._rows:
             states = forward(pack_texts([text.tokens for text in texts])).float().cpu()

@@ -14,6 +14,8 @@ _ACTIVATIONS = ("Identity", "Tanh", "ReLU", "GELU", "Sigmoid", "SiLU")
 
 
 class Head(NamedTuple):
+    """A linear layer and its activation, applied to pooled states."""
+
     weight: torch.Tensor
     bias: torch.Tensor | None = None
     activation: str = "Identity"
@@ -24,7 +26,7 @@ class Head(NamedTuple):
 
 
 def read_dense(checkpoint: Checkpoint, module: str) -> Head:
-    """sentence-transformers' Dense."""
+    """Load a sentence-transformers Dense module from the subfolder `module`."""
     settings, path = (
         checkpoint.settings(f"{module}/config.json", required=True),
         checkpoint.folder / module / "model.safetensors",
@@ -44,6 +46,7 @@ def read_dense(checkpoint: Checkpoint, module: str) -> Head:
 
 
 def read_classifier(checkpoint: Checkpoint) -> list[Head]:
+    """Load the layers of a sequence classification head, in the order that they run."""
     tensors = checkpoint.tensors
 
     def read(module: str, activation: str = "Identity") -> Head:
@@ -61,7 +64,7 @@ def read_classifier(checkpoint: Checkpoint) -> list[Head]:
 
 
 def read_verdict(checkpoint: Checkpoint, family: Family, answers: Sequence[int]) -> Head:
-    """The difference between a language model's logits for yes and for no."""
+    """Build a head that returns a language model's logit for "yes" minus its logit for "no"."""
     tensors = checkpoint.tensors
     names = (*family.heads, *(root + family.embedding for root in family.roots))
     name = next(f"{each}.weight" for each in names if f"{each}.weight" in tensors)

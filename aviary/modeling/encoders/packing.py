@@ -5,12 +5,13 @@ from typing import NamedTuple, Protocol
 
 import torch
 
-HEADS = ("pooler.", "cls.", "lm_head.", "classifier.", "vocab_", "score.")  # They come after the states.
+# Prefixes of the output heads' tensors.
+HEADS = ("pooler.", "cls.", "lm_head.", "classifier.", "vocab_", "score.")
 
 
 class Text(NamedTuple):
     tokens: Sequence[int]
-    first: int = 0  # If it is a pair, the tokens of the first.
+    first: int = 0  # For a pair of texts, the number of tokens in the first.
 
 
 class Encoder(Protocol):

@@ -13,7 +13,7 @@ from aviary.modeling.pretrained.loading import count_progress, load_pretrained
 
 
 class PretrainedEncoder:
-    """A classifier gives one state for each text: its score."""
+    """An encoder that runs on transformers. A classifier returns one row for each text: its score."""
 
     def __init__(
         self, folder: Path, dtype: str, device: str, *, classifies: bool, has_own_code: bool
@@ -29,7 +29,8 @@ class PretrainedEncoder:
     @torch.inference_mode()
     def encode(self, texts: Sequence[Text]) -> list[torch.Tensor]:
         device, padding = self._model.device, getattr(self._model.config, "pad_token_id", None)
-        if padding is None and self._classifies and len(texts) > 1:  # It could not find their ends.
+        # Without a padding token, the model cannot find where texts end.
+        if padding is None and self._classifies and len(texts) > 1:
             return [self.encode([text])[0] for text in texts]
         rows = [torch.tensor(text.tokens, device=device) for text in texts]
         mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)

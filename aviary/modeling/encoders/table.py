@@ -1,4 +1,4 @@
-"""Which encoders run on Aviary's kernels. Telling needs no torch."""
+"""Decides which encoders run on Aviary's kernels, without importing torch."""
 
 from typing import Literal
 
@@ -9,6 +9,7 @@ BERTS = ("bert", "roberta", "xlm-roberta", "camembert")
 
 
 def native_encoder(checkpoint: Checkpoint) -> Literal["bert", "decoder", None]:
+    """Return which native encoder can run the checkpoint, or None if it needs transformers."""
     config = checkpoint.config
     if config["model_type"] in BERTS:
         is_plain = config.get("position_embedding_type", "absolute") == "absolute" and not config.get(

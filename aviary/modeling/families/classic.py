@@ -6,6 +6,7 @@ from aviary.modeling.families.family import HEAD_NORMS, AttentionGate, Config, D
 
 
 def sparse_qwen_layer(config: Config, index: int) -> Config:
+    """Return the config overrides for one layer of a Qwen MoE, which may be dense."""
     is_dense = index in config.get("mlp_only_layers", ()) or (index + 1) % config.get(
         "decoder_sparse_step", 1
     )
@@ -45,7 +46,8 @@ def _glimmer_slides(config: Config, index: int) -> bool:
 
 
 def has_rope(config: Config, index: int) -> bool:
-    listed = config.get("no_rope_layers")  # Despite its name.
+    """Return whether a layer applies RoPE, in a family where some layers do not."""
+    listed = config.get("no_rope_layers")  # Despite its name, a true entry means that the layer has RoPE.
     return bool(listed[index] if listed else (index + 1) % config.get("no_rope_layer_interval", 4))
 
 

@@ -1,4 +1,4 @@
-"""What describes a family."""
+"""The records that describe a model family: its tensors' names, and how it differs from Llama."""
 
 from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
@@ -8,17 +8,20 @@ Config = Mapping[str, Any]
 
 
 class Experts(NamedTuple):
-    """A checkpoint may also stack all experts of a layer, as gate_up_proj or up_proj, and down_proj."""
+    """The names of a mixture-of-experts layer's tensors, and how it routes.
+
+    A checkpoint may also stack all experts of a layer, as gate_up_proj or up_proj, and down_proj.
+    """
 
     router: str = "mlp.gate"
     module: str = "mlp.experts"
     up: tuple[str, ...] = ("gate_proj", "up_proj")
     down: str = "down_proj"
-    shared: str = ""  # What stands before the names of a shared expert's projections.
+    shared: str = ""  # The prefix of a shared expert's projections.
     shares_mlp: bool = False  # The shared expert has the names of the family's MLP.
     shared_gate: str | None = None
     sigmoid: bool = False
-    biases: str | None = None  # For the choice of experts.
+    biases: str | None = None  # The bias that is added to the router's scores when experts are chosen.
     weighs_inputs: bool = False
     interleaved: bool = False  # Stacked gate and up rows alternate.
     latent: tuple[str, str] | None = None  # Into the experts' smaller space, and back.
@@ -44,6 +47,8 @@ class DraftHeadNames(NamedTuple):
     state_first: bool = False
 
     def in_full(self, root: str, layers: int) -> "DraftHeadNames":
+        """Return the names as they are in a checkpoint whose prefix is `root`, with `layers` layers."""
+
         def complete(name: str) -> str:
             return name if name.startswith("mtp.") else root + name.format(layers)
 
@@ -58,7 +63,9 @@ class DraftHeadNames(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Family:
-    # What may stand before all names but the head's.
+    """How a family names its tensors and config keys, and how it differs from Llama, the default."""
+
+    # The possible prefixes of all tensor names but the output head's.
     roots: tuple[str, ...] = (
         "model.",
         "model.language_model.",
@@ -70,18 +77,18 @@ class Family:
         "",
     )
     embedding: str = "embed_tokens"
-    positions: str | None = None  # Learned ones, in place of RoPE.
+    positions: str | None = None  # Learned position embeddings, in place of RoPE.
     layer: str = "layers.{}."
     attention_norm: str = "input_layernorm"
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # Or all in one.
-    qkv_order: Literal["by_kind", "by_head"] = "by_kind"  # Of the rows, if they are all in one.
+    qkv_order: Literal["by_kind", "by_head"] = "by_kind"  # The order of a fused matrix's rows.
     gates_attention: bool = False  # Each head's query is followed by a gate for its result.
     attention_gate: AttentionGate | None = None
-    norms_all_heads: bool = False  # Together, and not each by itself.
+    norms_all_heads: bool = False  # The QK norm spans all heads at once, not each head by itself.
     norms_values: bool = False
     sinks: str | None = None
     recurrent: str = "linear_attn."
-    layer_factor: str | None = None  # Of the hidden state after a layer.
+    layer_factor: str | None = None  # A scalar that multiplies the hidden state after each layer.
     head_norms: tuple[str, str] | None = None
     attention_out: str = "self_attn.o_proj"
     mlp_norm: str = "post_attention_layernorm"
@@ -89,13 +96,13 @@ class Family:
     gated: bool = True
     down: str = "mlp.down_proj"
     experts: Experts | None = None
-    result_norms: tuple[str, str] | None = None  # Of what attention and the MLP add to the hidden state.
+    result_norms: tuple[str, str] | None = None  # Norms of the attention's and the MLP's outputs.
     final_norm: str = "norm"
     heads: tuple[str, ...] = ("lm_head", "language_model.lm_head")  # The first that exists.
     transposed: bool = False  # A layer's matrices are [inputs, outputs].
     norm_offset: float = 0  # Added to each norm's scales.
     offsets_final_norm: bool = True
-    scales_embedding: bool = False  # By the root of the hidden size.
+    scales_embedding: bool = False  # Multiply embeddings by sqrt(hidden_size).
     norms_embedding: bool = False
     # Other names under which its tensors are published: a regular expression, and what replaces it.
     aliases: Mapping[str, str] = field(default_factory=dict)
@@ -119,7 +126,7 @@ class Family:
         return tuple(prefix + name for name in self.experts.up), prefix + self.experts.down
 
     def root_in(self, names: Container[str]) -> str:
-        """Return what comes before the language model's tensors in a checkpoint."""
+        """Return the prefix of the language model's tensors, given a checkpoint's tensor names."""
         found = (root for root in self.roots if f"{root}{self.embedding}.weight" in names)
         return next(found, self.roots[0])
 

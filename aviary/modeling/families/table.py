@@ -11,7 +11,7 @@ from aviary.modeling.families.routed import ROUTED
 
 FAMILIES: Final[Mapping[str, Family]] = CLASSIC | ROUTED | HYBRID | GRANITE  # By model_type.
 
-# Models that also see or hear, and their language model, unless its config names another. Only that is run.
+# Multimodal model types, and the language model of each, unless its config names another.
 WRAPPERS: Final = {
     "mistral3": "mistral",
     "kimi_k25": "deepseek_v3",
@@ -21,6 +21,7 @@ WRAPPERS: Final = {
 
 
 def family_of(given: Config) -> Family | None:
+    """Return the native family for the contents of a config.json, or None."""
     kind: str = given.get("model_type", "")
     if kind in WRAPPERS:
         kind = (given.get("text_config") or {}).get("model_type") or WRAPPERS[kind]

@@ -17,14 +17,17 @@ Settings = Mapping[str, Any]
 
 
 class Rule(NamedTuple):
-    """The bits that each weight of some modules takes once it is loaded. 0 is plain."""
+    """How many bits a loaded weight takes, in the modules that match a pattern. 0 means unquantized."""
 
     modules: re.Pattern[str]
     bits: float
 
     @classmethod
     def of(cls, patterns: Iterable[str] | None, bits: float) -> "Rule":
-        """The tools write names, their ends, globs and regular expressions, with any root before them."""
+        """Compile a quantization config's module patterns into a rule.
+
+        Quantizers write full names, suffixes, globs and regular expressions, with any prefix before them.
+        """
         choices = []
         for pattern in patterns or ():
             if pattern.startswith("re:"):
@@ -44,26 +47,30 @@ EVERY_LAYER = re.compile(r"(?!lm_head)")
 class WeightFormat(ABC):
     """How the matrices of a checkpoint are stored. Any one of them may be left plain."""
 
-    grain: ClassVar[int] = 128  # Ranks share a matrix's inputs in runs of so many.
+    grain: ClassVar[int] = 128  # A matrix's inputs are sharded in multiples of this.
     quantizes_embeddings: ClassVar[bool] = False
 
-    rules: tuple[
-        Rule, ...
-    ] = ()  # The first that matches holds. They size a model; its tensors say how to read it.
+    # The first rule that matches applies. Rules only estimate sizes: the tensors say how to read them.
+    rules: tuple[Rule, ...] = ()
 
     def bits_of(self, module: str) -> float:
+        """Return the bits that each of a module's weights takes, or 0 if it is not quantized."""
         return next((rule.bits for rule in self.rules if rule.modules.match(module)), 0)
 
     @classmethod
     @abstractmethod
     def parse(cls, settings: Settings) -> Self | None:
-        """Return None for a variant that it cannot read."""
+        """Build the format from a `quantization_config`, or return None for an unsupported variant."""
 
     @abstractmethod
-    def holds(self, tensors: "TensorStore", part: "OutputRows") -> bool: ...
+    def holds(self, tensors: "TensorStore", part: "OutputRows") -> bool:
+        """Return whether the checkpoint stores this projection in this format."""
 
     @abstractmethod
     def read(
         self, tensors: "TensorStore", parts: "Sequence[OutputRows]", inputs: int, held: range, device: str
     ) -> "tuple[Weight, torch.Tensor | None]":
-        """Return the parts' rows for the inputs `held`, and the order of those, if it is not their own."""
+        """Read the fused projections `parts`, keeping only the input columns `held`.
+
+        Also return the permutation that the inputs need, or None if they keep their order.
+        """

@@ -41,7 +41,7 @@ class GgufStore(TensorStore):
             return torch.cat([keys, values], dim=1).flatten(0, 1)[rows]
         if not view.below:
             return self._read_rows(view, rows)
-        is_above = rows < view.shape[0]  # Those who ask for a gate and its up ask in that order.
+        is_above = rows < view.shape[0]  # Callers ask for the gate's rows before the up projection's.
         return stack(
             [
                 self._read_rows(view, rows[is_above]),
@@ -80,7 +80,7 @@ def _as_plain(rows: torch.Tensor | Blocks) -> torch.Tensor:
 
 
 def _reorder_columns(blocks: Blocks, columns: torch.Tensor) -> torch.Tensor | Blocks:
-    """The result stays quantized if whole groups move."""
+    """Permute a quantized matrix's columns. It is dequantized unless whole groups move together."""
     owners = (columns // blocks.group).view(-1, blocks.group)
     if (owners != owners[:, :1]).any():
         return blocks.restore()[:, columns]
@@ -93,6 +93,7 @@ def _reorder_columns(blocks: Blocks, columns: torch.Tensor) -> torch.Tensor | Bl
 def read_gguf(
     tensors: TensorStore, parts: Sequence[OutputRows], inputs: int, held: range
 ) -> torch.Tensor | Blocks:
+    """Read the fused projections `parts` from a GGUF file, keeping only the input columns `held`."""
     assert isinstance(tensors, GgufStore)
     pieces = []
     for part in parts:
@@ -103,7 +104,7 @@ def read_gguf(
 
 
 def _fields(octets: torch.Tensor, bits: int, run: int) -> torch.Tensor:
-    """Each run of bytes gives its lowest fields first, then its next ones."""
+    """Unpack bit fields in GGML's order: each `run` of bytes gives its lowest fields, then the next."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8)[:, None]
     fields: torch.Tensor = octets.unflatten(2, (-1, 1, run)) >> shifts & (1 << bits) - 1
     return fields.flatten(2)
@@ -114,7 +115,10 @@ def _float(octets: torch.Tensor) -> torch.Tensor:
 
 
 def decode(kind: str, raw: torch.Tensor) -> Blocks:
-    """`raw` is [row, block, byte]. A weight is its code times a step, plus what the code 0 stands for."""
+    """Unpack GGML blocks of the type `kind` into codes, steps and offsets.
+
+    `raw` is [row, block, byte]. A weight is its code times a step, plus what the code 0 stands for.
+    """
     lows = None  # The code in the middle stands for zero.
     match kind:
         case "MXFP4":

@@ -24,11 +24,13 @@ class GroupLayout(Protocol):
 
 
 def split_words(words: torch.Tensor) -> torch.Tensor:
+    """View each row of int32 words as bytes."""
     # A single column counts as contiguous with any stride, so it is flattened first.
     return words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
 
 
 def split_octets(octets: torch.Tensor) -> torch.Tensor:
+    """Split each byte into two 4-bit codes, the low one first."""
     return torch.stack([octets & 15, octets >> 4], dim=2).flatten(1)
 
 
@@ -40,6 +42,10 @@ def read_grouped(
     held: range,
     device: str,
 ) -> tuple[Grouped, torch.Tensor | None]:
+    """Read the fused AWQ or GPTQ projections `parts`, keeping only the input columns `held`.
+
+    Also return the permutation that the inputs need, or None.
+    """
     size = how.group or inputs
     groups = [torch.arange(held.start, held.stop) // size] * len(parts)
     if how.packs_inputs and f"{parts[0].module}.g_idx" in tensors:
@@ -50,7 +56,10 @@ def read_grouped(
 
 
 def join_grouped(parts: Sequence[Grouped], groups: torch.Tensor) -> tuple[Grouped, torch.Tensor | None]:
-    """`groups` says which group each input is in. Returns the order that puts those together, if need be."""
+    """Stack 4-bit matrices, and make the columns of each quantization group adjacent.
+
+    `groups` gives each input's group. Also return the inputs' permutation, or None if none is needed.
+    """
     order, owners = _line_up(groups)
     codes, steps, zeros = (torch.cat(field) for field in zip(*parts, strict=True))
     is_lined_up, owners = torch.equal(order, torch.arange(len(groups))), owners.to(codes.device)
@@ -59,7 +68,10 @@ def join_grouped(parts: Sequence[Grouped], groups: torch.Tensor) -> tuple[Groupe
 
 
 def _line_up(groups: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Put each group's inputs together, filled up with -1. Returns them, and the group of each equal run."""
+    """Return a permutation that makes each group's inputs adjacent, and the group of each run.
+
+    Groups are padded with -1, so that they divide into runs of equal length.
+    """
     present, counts = groups.unique(return_counts=True)
     room = counts + -counts % GROUP
     gaps = ((room - counts).cumsum(0) - (room - counts)).repeat_interleave(counts)

@@ -5,7 +5,7 @@ import torch
 from aviary.kernels.interface import Attention, Heads, Norm
 from aviary.modeling.reader import Reader, rows_of, side_by_side
 from aviary.modeling.recorder import LayerCache, Recorder
-from aviary.modeling.rope import halves_first
+from aviary.modeling.rope import deinterleave
 from aviary.modeling.shapes import AttentionSpec
 from aviary.modeling.tensors import OutputRows
 
@@ -18,15 +18,17 @@ class SelfAttention:
         self._heads = Heads(len(own), len(own_kv), dim, int8_cache)
         self.cache_bytes = reader.kernels.block_bytes(self._heads)
         parts = self._list_parts([prefix + name for name in family.qkv])
-        self._qkv = reader.by_outputs(*parts)
+        self._qkv = reader.column_parallel(*parts)
         self._gate = (
-            reader.by_outputs(parts[0]._replace(rows=parts[0].rows + dim)) if family.gates_attention else None
+            reader.column_parallel(parts[0]._replace(rows=parts[0].rows + dim))
+            if family.gates_attention
+            else None
         )
         if family.attention_gate:
             width = 1 if shape.gates_whole_heads else dim
             name = prefix + family.attention_gate.module
-            self._gate = reader.by_outputs(OutputRows(name, shape.heads * width, rows_of(own, width)))
-        self.out = reader.by_inputs(
+            self._gate = reader.column_parallel(OutputRows(name, shape.heads * width, rows_of(own, width)))
+        self.out = reader.row_parallel(
             prefix + family.attention_out, shape.heads * dim, range(own.start * dim, own.stop * dim)
         )
         self._sinks = (
@@ -46,17 +48,19 @@ class SelfAttention:
                 for_queries,
                 reader.norm(prefix + family.head_norms[1], sizes[1]) if is_own else for_queries,
             )
-        if shape.lender is not None:  # Checkpoints have them all the same.
+        # A layer that shares another's KV cache still has unused K and V weights.
+        if shape.lender is not None:
             unused = tuple(prefix + name for name in (*family.qkv[1:], *(family.head_norms or ())[1:]))
             reader.tensors.used.update(name for name in reader.tensors.shapes if name.startswith(unused))
 
     def _list_parts(self, names: list[str]) -> list[OutputRows]:
+        """Return the rows of the Q, K and V matrices that belong to this rank's heads."""
         shape, dim = self._shape, self._shape.head_dim
         if self._family.qkv_order == "by_head":
             rows = rows_of(self._own, 3 * dim).view(-1, 3, dim).transpose(0, 1).flatten()
             return [OutputRows(names[0], 3 * shape.heads * dim, rows)]
         step = dim * (1 + self._family.gates_attention)
-        within = halves_first(dim) if shape.interleaved else torch.arange(dim)
+        within = deinterleave(dim) if shape.interleaved else torch.arange(dim)
         queries = (rows_of(self._own)[:, None] * step + within).flatten()
         keys = (rows_of(self._own_kv)[:, None] * dim + within).flatten()
         names = [*names[:2], names[1]] if shape.key_is_value else names
@@ -65,6 +69,7 @@ class SelfAttention:
         return parts if shape.lender is None else parts[:1]
 
     def record(self, recorder: Recorder, norm: Norm, cache: LayerCache) -> torch.Tensor:
+        """Record the QKV projection and attention. Return the buffer that the output projection reads."""
         program, shape, heads, norms = recorder.program, self._shape, self._heads, self._norms
         qkv = recorder.buffer("qkv", (heads.query + 2 * heads.kv) * heads.dim)
         recorder.project(recorder.hidden, self._qkv, qkv[:, : self._qkv.outputs], norm=norm)
@@ -101,7 +106,10 @@ class SelfAttention:
     def _normalize_together(
         self, recorder: Recorder, qkv: torch.Tensor, norms: tuple[Norm, Norm]
     ) -> torch.Tensor:
-        """Such a norm needs the other ranks' heads, so each puts its own into a row that all add up."""
+        """Record a QK norm that spans all heads, and return the normed QKV buffer.
+
+        It needs the other ranks' heads, so each rank puts its own into a row that is then all-reduced.
+        """
         shape, dim, every = self._shape, self._shape.head_dim, qkv
         queries, keys = shape.heads * dim, shape.kv_heads * dim
         kv = rows_of(self._own_kv, dim)

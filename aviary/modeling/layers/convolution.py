@@ -15,16 +15,17 @@ class ShortConvolution:
         own, _ = reader.shard.heads(shape.heads, shape.key_heads)
         channels = rows_of(own, shape.value_dim)
         self._input_gate, self._output_gate, self._inputs = (
-            reader.by_outputs(OutputRows(prefix + "in_proj", 3 * size, third * size + channels))
+            reader.column_parallel(OutputRows(prefix + "in_proj", 3 * size, third * size + channels))
             for third in range(3)
         )
         held = range(own.start * shape.value_dim, own.stop * shape.value_dim)
-        self.out = reader.by_inputs(prefix + "out_proj", size, held)
+        self.out = reader.row_parallel(prefix + "out_proj", size, held)
         taps = reader.taps(prefix + "conv", size, shape.taps, channels)
         self._how = Recurrence(0, 0, 0, 0, taps, torch.zeros(1), torch.zeros(1), None)
         self.cache_bytes = 4 * self._how.state_floats
 
     def record(self, recorder: Recorder, norm: Norm, cache: LayerCache) -> torch.Tensor:
+        """Record the gated convolution. Return the buffer that the output projection reads."""
         program, hidden = recorder.program, recorder.hidden
         mixed = recorder.projected("convolved", hidden, self._inputs, norm)
         program.gate(mixed, recorder.projected("gate", hidden, self._input_gate, norm), None)

@@ -1,4 +1,4 @@
-"""Where tokens come in and logits go out. The first pipeline stage has both."""
+"""The token embedding, the final norm and the output head. The first pipeline stage holds them all."""
 
 import torch
 
@@ -12,6 +12,8 @@ _WEIGHT_FIELDS = ("weight", "weight_packed", "qweight")
 
 
 class Ends:
+    """This rank's shard of the embedding and of the output head, with the final norm."""
+
     def __init__(self, reader: Reader, root: str, *, has_head: bool) -> None:
         spec, family, tensors, self._vocab = (
             reader.spec,
@@ -40,7 +42,7 @@ class Ends:
             norm = reader.norm(root + "per_layer_projection_norm", size)
             self._layer_inputs = (
                 reader.table(root + "embed_tokens_per_layer", layers * size),
-                reader.by_outputs(whole(root + "per_layer_model_projection", layers * size)),
+                reader.column_parallel(whole(root + "per_layer_model_projection", layers * size)),
                 # As if its input were divided by the root of the hidden size.
                 norm._replace(scales=norm.scales.repeat(layers), epsilon=norm.epsilon * hidden),
             )
@@ -55,7 +57,7 @@ class Ends:
         )
 
     def record_input(self, recorder: Recorder, images: ImageInputs | None) -> torch.Tensor | None:
-        """Fill the hidden state. Returns the embeddings for each layer, if there are such."""
+        """Record the embedding lookup. Return the buffer of per-layer embeddings, if the model has them."""
         program, spec, hidden = recorder.program, recorder.spec, recorder.hidden
         scale = spec.embedding_scale * spec.hidden_scale
         program.embed(self.embedding, self._vocab, hidden, scale=scale, positions=self._positions)
@@ -80,7 +82,7 @@ class Ends:
         return inputs
 
     def record_output(self, recorder: Recorder) -> torch.Tensor:
-        """Return the buffer of logits."""
+        """Record the final norm and the output head. Return the logits, or with no head the states."""
         program, group, vocab = recorder.program, recorder.group, recorder.spec.vocab_size
         if not self._has_head:
             program.normalize(recorder.hidden, self.norm, recorder.spec.hidden_size)
@@ -106,7 +108,7 @@ class Ends:
         return logits
 
     def _replace(self, recorder: Recorder, adapter: int, rows: torch.Tensor, own: torch.Tensor) -> None:
-        """In one adapter's rows."""
+        """Record a copy of `own` over `rows`, in the rows that use the LoRA adapter `adapter`."""
         is_own = torch.eye(self._adapters + 1)[:, adapter + 1, None]
         recorder.program.gate(rows, recorder.by_adapter(1 - is_own), None)
         recorder.program.gate(own, recorder.by_adapter(is_own), None)
@@ -114,7 +116,10 @@ class Ends:
 
 
 def _differ(reader: Reader, *names: str) -> bool:
-    """A config may say that the head is tied, though training has made it its own."""
+    """Return whether two vocabulary-sized matrices differ, judging by a sample of their rows.
+
+    A config may say that the head is tied to the embedding, though training has untied it.
+    """
     vocab, hidden = reader.spec.vocab_size, reader.spec.hidden_size
     first, second = (
         reader.plain([OutputRows(name, vocab, torch.arange(0, vocab, 61))], hidden) for name in names

@@ -26,10 +26,13 @@ def _up_parts(names: Sequence[str], size: int, held: range, spec: ModelSpec) -> 
 class Mlp:
     def __init__(self, reader: Reader, up: Sequence[str], down: str, size: int) -> None:
         self._held = held = reader.shard.mlp(size)
-        self._up = reader.by_outputs(*_up_parts(up, size, held, reader.spec), gated=reader.spec.family.gated)
-        self.down = reader.by_inputs(down, size, held)
+        self._up = reader.column_parallel(
+            *_up_parts(up, size, held, reader.spec), gated=reader.spec.family.gated
+        )
+        self.down = reader.row_parallel(down, size, held)
 
     def activate(self, recorder: Recorder, norm: Norm) -> torch.Tensor:
+        """Record the norm, the up projection and the activation. Return the down projection's input."""
         activated = recorder.buffer("activated", len(self._held))
         recorder.project(
             recorder.hidden, self._up, activated, norm=norm, activation=_activation(recorder.spec)
@@ -38,6 +41,8 @@ class Mlp:
 
 
 class Mixture:
+    """A mixture-of-experts layer: the router, this rank's experts, and any shared expert."""
+
     def __init__(self, reader: Reader, prefix: str, shape: ExpertsSpec, shared_size: int) -> None:
         spec, names, pack = reader.spec, reader.spec.family.experts, reader.kernels.pack
         assert names
@@ -49,9 +54,8 @@ class Mixture:
         others = set(range(shape.number)).difference(self._own)
         reader.left_to_others |= {f"{prefix}{names.module}.{number}" for number in others}
         router = [whole(prefix + names.router, shape.number)]
-        self._router = pack(
-            reader.plain(router, hidden), reader.bias(router)
-        )  # Small, and a wrong turn is costly.
+        # The router is never quantized: it is small, and choosing a wrong expert is costly.
+        self._router = pack(reader.plain(router, hidden), reader.bias(router))
         self._biases = reader.vector(prefix + names.biases, shape.number) if names.biases else None
         self._gains = None if shape.scale == 1 else torch.full((shape.number,), float(shape.scale))
         self._shared = self._shared_gate = self._latent = self._norms = None
@@ -63,8 +67,8 @@ class Mixture:
         if names.latent and shape.is_latent:
             into, back = (prefix + name for name in names.latent)
             self._latent = (
-                reader.by_outputs(whole(into, shape.width)),
-                reader.by_inputs(back, shape.width, reader.shard.mlp(shape.width)),
+                reader.column_parallel(whole(into, shape.width)),
+                reader.row_parallel(back, shape.width, reader.shard.mlp(shape.width)),
             )
             self._latent_columns = rows_of(reader.shard.mlp(shape.width))
         if names.norms:
@@ -93,7 +97,7 @@ class Mixture:
         )
 
     def record(self, recorder: Recorder, norm: Norm) -> torch.Tensor:
-        """Return the sum of all ranks' results."""
+        """Record the routed and the shared experts. Return the buffer of their sum over all ranks."""
         program, hidden, norms = recorder.program, recorder.hidden, self._norms
         result = self._record_experts(recorder, *(norms[:2] if norms else (norm, norm)))
         if self._shared:
@@ -146,6 +150,7 @@ class Mixture:
 def _find_expert(
     reader: Reader, module: str, names: Experts, shape: ExpertsSpec, number: int, held: range
 ) -> tuple[list[OutputRows], OutputRows]:
+    """Return where one expert's up and down projections are stored, alone or in a stack."""
     spec, shapes = reader.spec, reader.tensors.shapes
     stacked, down = (
         f"{module}.{'gate_' * spec.family.gated}up_proj",
@@ -157,7 +162,7 @@ def _find_expert(
     [both] = _up_parts([stacked], shape.size, held, spec)
     if names.interleaved:
         both = both._replace(rows=torch.cat([2 * rows_of(held), 2 * rows_of(held) + 1]))
-    # Families, and releases of one family, differ in which way round they are.
+    # Families, and releases of one family, differ in whether stacked experts are transposed.
     transposed = [shapes.get(part.module, ())[2:] for part in (both, down)] == [
         (both.outputs,),
         (shape.width,),

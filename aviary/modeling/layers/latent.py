@@ -5,7 +5,7 @@ import torch
 from aviary.kernels.interface import Latents, Norm
 from aviary.modeling.reader import Reader, rows_of, whole
 from aviary.modeling.recorder import LayerCache, Recorder
-from aviary.modeling.rope import halves_first
+from aviary.modeling.rope import deinterleave
 from aviary.modeling.shapes import IndexerSpec, LatentSpec
 from aviary.modeling.tensors import OutputRows
 
@@ -22,24 +22,24 @@ class LatentAttention:
             shape.value_dim,
             len(own),
         )
-        turned = halves_first(rope) if shape.interleaved else torch.arange(rope)
+        turned = deinterleave(rope) if shape.interleaved else torch.arange(rope)
         self._narrow = self._query_norm = None
         if shape.query_rank:
-            self._narrow = reader.by_outputs(whole(prefix + "q_a_proj", shape.query_rank))
+            self._narrow = reader.column_parallel(whole(prefix + "q_a_proj", shape.query_rank))
             self._query_norm = reader.norm(prefix + "q_a_layernorm", shape.query_rank)
         name, starts = (
             prefix + ("q_b_proj" if shape.query_rank else "q_proj"),
             rows_of(own)[:, None] * (plain + rope),
         )
         self._plain, self._rotated = (
-            reader.by_outputs(
+            reader.column_parallel(
                 OutputRows(name, shape.heads * (plain + rope), (starts + within).flatten()),
                 inputs=shape.query_rank,
             )
             for within in (torch.arange(plain), plain + turned)
         )
         order = torch.cat([torch.arange(rank), rank + turned])
-        self._entries = reader.by_outputs(OutputRows(prefix + "kv_a_proj_with_mqa", rank + rope, order))
+        self._entries = reader.column_parallel(OutputRows(prefix + "kv_a_proj_with_mqa", rank + rope, order))
         # Both norms take the config's epsilon, as in vLLM. transformers has 1e-6.
         self._entry_norm = reader.norm(prefix + "kv_a_layernorm", rank)
         widening = OutputRows(
@@ -49,7 +49,7 @@ class LatentAttention:
             reader.plain([widening], rank).unflatten(0, (len(own), -1)).split([plain, value], dim=1)
         )
         self._to_latents, self._from_latents = map(reader.kernels.pack_heads, (keys.mT, values))
-        self.out = reader.by_inputs(
+        self.out = reader.row_parallel(
             prefix + "o_proj", shape.heads * value, range(own.start * value, own.stop * value)
         )
         self._indexer = shape.indexer and Indexer(reader, prefix + "indexer.", shape, shape.indexer)
@@ -59,6 +59,7 @@ class LatentAttention:
         )
 
     def record(self, recorder: Recorder, norm: Norm, cache: LayerCache) -> torch.Tensor:
+        """Record multi-head latent attention. Return the buffer that the output projection reads."""
         program, shape, heads = recorder.program, self._shape, self._heads
         rotations, source = recorder.rotations(shape.rope, shape.rope_dim), (recorder.hidden, norm)
         if self._narrow and self._query_norm:
@@ -94,22 +95,25 @@ class LatentAttention:
 
 
 class Indexer:
-    """Every rank has all of it. Its scores only rank tokens, so their positive factors are left out."""
+    """The indexer of DeepSeek's sparse attention, which picks the tokens that each row attends to.
+
+    It is not sharded. Its scores only rank tokens, so their positive factors are left out.
+    """
 
     def __init__(self, reader: Reader, prefix: str, latent: LatentSpec, shape: IndexerSpec) -> None:
         self._shape, order = shape, torch.arange(shape.dim)
         if shape.interleaved:
-            order[: latent.rope_dim] = halves_first(latent.rope_dim)
+            order[: latent.rope_dim] = deinterleave(latent.rope_dim)
         rows = (torch.arange(shape.heads)[:, None] * shape.dim + order).flatten()
-        self._queries = reader.by_outputs(
+        self._queries = reader.column_parallel(
             OutputRows(prefix + "wq_b", len(rows), rows), inputs=latent.query_rank
         )
-        self._keys = reader.by_outputs(OutputRows(prefix + "wk", shape.dim, order))
+        self._keys = reader.column_parallel(OutputRows(prefix + "wk", shape.dim, order))
         scales, shifts = (
             reader.vector(f"{prefix}k_norm.{name}", shape.dim)[order] for name in ("weight", "bias")
         )
         self._key_norm = Norm(scales, _INDEXER_EPSILON, shifts)
-        self._weights = reader.by_outputs(whole(prefix + "weights_proj", shape.heads))
+        self._weights = reader.column_parallel(whole(prefix + "weights_proj", shape.heads))
 
     def record(
         self,
@@ -119,6 +123,7 @@ class Indexer:
         rotations: torch.Tensor,
         cache: LayerCache,
     ) -> None:
+        """Record the scoring of cached tokens, and the top-k choice that latent attention then reads."""
         program, dim = recorder.program, self._shape.dim
         queries = recorder.projected("index queries", source[0], self._queries, source[1])
         keys = recorder.projected("index keys", recorder.hidden, self._keys, norm)

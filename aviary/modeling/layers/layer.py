@@ -1,4 +1,4 @@
-"""One layer: something that mixes tokens, and then something that works on each."""
+"""One decoder layer: a token mixer (attention or a recurrence), and then an MLP or experts."""
 
 import torch
 
@@ -44,8 +44,8 @@ class Layer:
         self._index, self._own_input = index, None
         if size := spec.layer_input_size:
             self._own_input = (
-                reader.by_outputs(whole(prefix + "per_layer_input_gate", size)),
-                reader.by_outputs(whole(prefix + "per_layer_projection", spec.hidden_size), inputs=size),
+                reader.column_parallel(whole(prefix + "per_layer_input_gate", size)),
+                reader.column_parallel(whole(prefix + "per_layer_projection", spec.hidden_size), inputs=size),
                 reader.norm(prefix + "post_per_layer_input_norm"),
             )
 
@@ -55,11 +55,14 @@ class Layer:
         return self.mixer.cache_bytes if isinstance(self.mixer, RecurrentMixer | ShortConvolution) else 0
 
     def record(self, recorder: Recorder, cache: LayerCache | None, inputs: torch.Tensor | None) -> None:
-        """`inputs` has an embedding for each layer, in a model that has those."""
+        """Record this layer's operations on the hidden state.
+
+        `inputs` holds the per-layer embeddings, in a model that has them.
+        """
         program, spec, hidden, mlp = recorder.program, recorder.spec, recorder.hidden, self._mlp
         (after_mixer, after_mlp), factor = self._result_norms, 1 if self._own_input else self._factor
         mixed = self.mixer.record(recorder, self._mixer_norm, cache) if self.mixer and cache else None
-        # The other rows have left their keys and values.
+        # After the last layer's attention, only the rows that need logits matter.
         if self._index == len(spec.layers) - 1 and not recorder.keeps_all_rows:
             program.keep_output_rows(*(rows for rows in (hidden, mixed, inputs) if rows is not None))
         early = mlp.activate(recorder, self._mlp_norm) if spec.parallel and isinstance(mlp, Mlp) else None

@@ -35,13 +35,13 @@ class RecurrentMixer:
                 inputs, gate, *rates = _in_fused_matrices(prefix, shape, order, values, heads)
             scales = reader.vector(prefix + "norm.weight", shape.value_dim).repeat(len(own))
         self._inputs, self._gate, self._rates = (
-            reader.by_outputs(inputs),
-            reader.by_outputs(gate),
-            reader.by_outputs(*rates),
+            reader.column_parallel(inputs),
+            reader.column_parallel(gate),
+            reader.column_parallel(*rates),
         )
         self._norm = Norm(scales, reader.spec.norm_epsilon)
         held = range(own.start * shape.value_dim, own.stop * shape.value_dim)
-        self.out = reader.by_inputs(prefix + "out_proj", all_values, held)
+        self.out = reader.row_parallel(prefix + "out_proj", all_values, held)
         self._how = Recurrence(
             len(own_keys),
             len(own),
@@ -55,6 +55,7 @@ class RecurrentMixer:
         self.cache_bytes = 4 * self._how.state_floats
 
     def record(self, recorder: Recorder, norm: Norm, cache: LayerCache) -> torch.Tensor:
+        """Record the convolution and the recurrence. Return the buffer that the output projection reads."""
         program, hidden, how = recorder.program, recorder.hidden, self._how
         inputs, gate = (
             recorder.projected("qkv", hidden, self._inputs, norm),

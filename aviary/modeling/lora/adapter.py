@@ -12,7 +12,7 @@ from aviary.modeling.shapes import ModelSpec
 from aviary.modeling.tensors import OutputRows, TensorStore
 from aviary.weights.snapshot import ADAPTER
 
-_OTHER_SENSES = re.compile(r"\.(vision_\w+|visual|audio_\w+)\.")  # Text does not pass through them.
+_OTHER_MODALITIES = re.compile(r"\.(vision_\w+|visual|audio_\w+)\.")  # Text does not pass through them.
 
 
 class Adapter:
@@ -20,7 +20,7 @@ class Adapter:
         self._config, self._tensors = read_adapter_config(folder), TensorStore(folder, ADAPTER)
         self._in_layer = re.compile(r"\b" + re.escape(spec.family.layer).replace(r"\{\}", r"\d+") + ".*")
         self._modules: dict[str, str] = {}  # PEFT's names, by their ends.
-        self._names = [name for name in self._tensors.shapes if not _OTHER_SENSES.search(name)]
+        self._names = [name for name in self._tensors.shapes if not _OTHER_MODALITIES.search(name)]
         for name in self._names:
             if name.endswith(".lora_A.weight"):
                 module = name.removesuffix(".lora_A.weight")
@@ -28,6 +28,7 @@ class Adapter:
         self.has_magnitudes = any(name.endswith(".lora_magnitude_vector") for name in self._names)
 
     def refuse_unread(self, is_ours: Callable[[str], bool]) -> None:
+        """Raise SetupError if an adapter tensor that belongs to this rank was never read."""
         for name in self._names:
             if name not in self._tensors.used and is_ours(self._end_of(name)):
                 raise SetupError(
@@ -37,13 +38,13 @@ class Adapter:
                 )
 
     def table(self, names: Sequence[str], shape: tuple[int, int], tokens: range) -> torch.Tensor | None:
-        """Return some rows of an embedding or a head that it has saved whole, if it has."""
+        """Return the rows `tokens` of an embedding or head that the adapter saved whole, or None."""
         ends = tuple(f".{name}.weight" for name in names)
         found = next((name for name in self._names if name.endswith(ends)), None)
         return self._tensors.read(found, shape, tokens) if found else None
 
     def gains(self, parts: Sequence[OutputRows], weights: torch.Tensor) -> torch.Tensor:
-        """DoRA gives each row of the adapted matrix a length of its own. Return the factors that do so."""
+        """Return DoRA's factor for each output row, which scales the adapted row to its learned magnitude."""
         first, second = self.read(parts, weights.shape[1], range(weights.shape[1]))
         lengths = (
             (weights.float().cpu() + second @ first).norm(dim=1).split([len(part.rows) for part in parts])
@@ -62,7 +63,7 @@ class Adapter:
     def read(
         self, parts: Sequence[OutputRows], inputs: int, held: range
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return the two matrices whose product adapts the parts, fused. Their rank may be 0."""
+        """Return the LoRA A and B matrices for the fused projections `parts`. Their rank may be 0."""
         firsts, seconds = [], []
         for part in parts:
             first, second = torch.empty(0, len(held)), torch.empty(len(part.rows), 0)
@@ -76,5 +77,6 @@ class Adapter:
         return torch.cat(firsts), torch.block_diag(*seconds)
 
     def _end_of(self, module: str) -> str:
+        """Strip a module name's prefix, which differs between the adapter and the base model."""
         found = self._in_layer.search(module)
         return found[0] if found else re.sub(r"^.*\bmodel\.|^.*language_model\.", "", module)

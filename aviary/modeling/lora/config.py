@@ -26,6 +26,7 @@ class AdapterConfig(NamedTuple):
     rank_stabilized: bool
 
     def scale(self, module: str, rank: int) -> float:
+        """Return the factor of a module's LoRA update: alpha over the rank, or over its root for rsLoRA."""
         own = (
             alpha for pattern, alpha in self.alphas.items() if re.fullmatch(rf"(.*\.)?({pattern})", module)
         )
@@ -33,26 +34,28 @@ class AdapterConfig(NamedTuple):
 
 
 def read_adapter_config(folder: Path) -> AdapterConfig:
+    """Read a PEFT adapter's config, and raise SetupError if it needs more than plain LoRA or DoRA."""
     path = folder / ADAPTER.config
     config = read_json(path)
     if config.get("peft_type") != "LORA":
         raise SetupError(
             f"{path}: peft_type is {config.get('peft_type')!r}. Only LORA adapters can be served."
         )
-    beyond = [key for key in _UNSUPPORTED if config.get(key)]
+    unsupported = [key for key in _UNSUPPORTED if config.get(key)]
     tables = ("embed_tokens", "embeddings", "embed_in", "wte", "lm_head", "embed_out")
-    beyond += [
+    unsupported += [
         f"modules_to_save of {name}"
         for name in config.get("modules_to_save") or ()
         if not name.endswith(tables)
     ]
-    beyond += ["bias"] * (config.get("bias", "none") != "none")
+    unsupported += ["bias"] * (config.get("bias", "none") != "none")
     # These initialisations subtract from the base model's weights.
     if str(config.get("init_lora_weights")).startswith(("pissa", "olora", "corda", "loftq", "lora_ga")):
-        beyond.append("init_lora_weights")
-    if beyond:
+        unsupported.append("init_lora_weights")
+    if unsupported:
         raise SetupError(
-            f"{path}: {beyond[0]} is not supported. Merge the adapter into its model, and serve the result."
+            f"{path}: {unsupported[0]} is not supported. "
+            "Merge the adapter into its model, and serve the result."
         )
     return AdapterConfig(
         config.get("lora_alpha", 8), config.get("alpha_pattern") or {}, bool(config.get("use_rslora"))

@@ -29,6 +29,7 @@ class EmbeddingSpec:
 
 
 def read_embedding_spec(checkpoint: Checkpoint) -> EmbeddingSpec:
+    """Read a sentence-transformers folder's prompts, pooling and limits. Raise if unsupported."""
     folder = checkpoint.folder
     listed = [
         (entry["type"].rpartition(".")[2], entry["path"]) for entry in read_json(folder / "modules.json")
@@ -76,7 +77,10 @@ def read_embedding_spec(checkpoint: Checkpoint) -> EmbeddingSpec:
 
 
 def longest_input(checkpoint: Checkpoint) -> int:
-    """Newer folders keep the trained length with the tokenizer. RoBERTa has two positions more than that."""
+    """Return the most tokens that an encoder accepts.
+
+    Newer folders keep the trained length with the tokenizer. RoBERTa has two positions more than that.
+    """
     limits = (
         checkpoint.tokenizer_config.get("model_max_length"),
         checkpoint.config.get("max_position_embeddings"),

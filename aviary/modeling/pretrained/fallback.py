@@ -33,13 +33,14 @@ class _Row(NamedTuple):
 
 
 class Memory(NamedTuple):
-    """Never changed by a step, unless it is `opaque`."""
+    """One sequence's cached state. A step returns a new one, and changes only `opaque` in place."""
 
     own: _Row | None = None  # Each layer's keys and values.
     encoded: _Row | None = None  # An encoder's output, and then each layer's keys and values for it.
     opaque: Any = None
 
     def fork(self) -> "Memory":
+        """Return a copy that another beam can continue independently."""
         return self._replace(opaque=deepcopy(self.opaque))
 
 
@@ -87,7 +88,7 @@ class FallbackModel:
         self.token_bytes = self._probe()
 
     def begin(self, prompt: Sequence[int]) -> Memory:
-        """Return the memory to start from. Only an encoder reads the prompt here."""
+        """Return a new sequence's state. An encoder-decoder encodes the prompt here; others ignore it."""
         if not self.has_encoder:
             return Memory()
         with torch.inference_mode():
@@ -98,7 +99,10 @@ class FallbackModel:
     def step(
         self, memories: Sequence[Memory], tokens: Sequence[Sequence[int]], outputs: int
     ) -> tuple[torch.Tensor, list[Memory]]:
-        """Continue each memory with equally many tokens. Returns [sequence, output, token] logits."""
+        """Run one forward pass, with equally many new tokens for each sequence.
+
+        Return [sequence, output, token] logits for the last `outputs` positions, and the new states.
+        """
         new, prefix = torch.tensor(tokens, device=self._model.device), "decoder_" * self.has_encoder
         inputs: dict[str, Any] = {f"{prefix}input_ids": new, "use_cache": True}
         owns = [memory.own for memory in memories if memory.own]
@@ -133,7 +137,7 @@ class FallbackModel:
         ]
 
     def _probe(self) -> int:
-        """Batch only if padding is seen to change nothing. Returns the bytes that a token keeps."""
+        """Test whether padded batches give the same logits, and set `batches`. Return KV bytes per token."""
         texts = [list(range(20, 23)), list(range(30, 41))]
         alone = [self.step([self.begin(text)], [[*self.opening, *text, 7]], 1) for text in texts]
         if not all(logits.isfinite().all() for logits, _ in alone):

@@ -27,11 +27,13 @@ class FallbackSpec:
 
     @property
     def lacks(self) -> tuple[str, ...]:
+        """The features that this model loses by running on transformers."""
         own = ("sharding",) * (not self.can_shard) + ("prefix caching",) * (not self.is_paged)
         return (*own, "quantization", "LoRA adapters", "speculation", "Aviary's faster kernels")
 
 
 def read_fallback_spec(checkpoint: Checkpoint, *, trust_remote_code: bool) -> FallbackSpec:
+    """Work out how transformers would run a checkpoint, or raise SetupError if it cannot."""
     path, config = checkpoint.folder / "config.json", checkpoint.config
     kinds, name = config.get("architectures", ()), config["model_type"]
     if not name:
@@ -101,7 +103,7 @@ def _missing_packages(by_module: Mapping[str, str]) -> list[str]:
 
 
 def needs_own_code(checkpoint: Checkpoint, *, trust_remote_code: bool) -> bool:
-    """Raise if it does, and is not trusted."""
+    """Return whether the checkpoint needs its own Python code. Raise if so and that is not trusted."""
     config = checkpoint.config
     is_needed = "auto_map" in config and not _source_of(config["model_type"])
     if is_needed and not trust_remote_code:
@@ -114,7 +116,7 @@ def needs_own_code(checkpoint: Checkpoint, *, trust_remote_code: bool) -> bool:
 
 
 def _source_of(model_type: str) -> str:
-    """Return transformers' code for it, if there is any. Importing that would bring torch."""
+    """Return transformers' source text for a model type, or "". Importing it would load torch."""
     found = find_spec("transformers")
     assert found and found.origin
     models = Path(found.origin).parent / "models"

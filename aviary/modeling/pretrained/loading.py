@@ -15,6 +15,7 @@ from aviary.modeling.unread import refuse_unread
 
 @contextmanager
 def explaining(failure: str) -> Iterator[None]:
+    """Turn any exception into a SetupError whose message begins with `failure`."""
     try:
         yield
     except Exception as error:  # A checkpoint's own code may raise anything.
@@ -39,7 +40,10 @@ def load_pretrained(
     unused: tuple[str, ...] = (),
     **options: Any,
 ) -> Any:
-    """transformers would fill missing tensors at random. Those that begin with `unused` do not matter."""
+    """Load a model with the Auto class `auto`, and refuse missing or unexpected tensors.
+
+    transformers would fill missing tensors at random. Names that begin with one of `unused` are exempt.
+    """
     with explaining(f"{folder}: transformers cannot load it"):
         model, report = auto.from_pretrained(
             folder,
@@ -57,7 +61,7 @@ def load_pretrained(
 
 
 def load_generator(folder: Path, dtype: str, device: str, *, has_own_code: bool, ranks: int = 1) -> Any:
-    """Each of several ranks loads the share that the model's own tp_plan gives it."""
+    """Load a causal or seq2seq model. With several ranks, shard it by the model's own tp_plan."""
     auto = (
         AutoModelForSeq2SeqLM
         if _is_encoder_decoder(folder, trust_remote_code=has_own_code)
@@ -72,7 +76,7 @@ def load_generator(folder: Path, dtype: str, device: str, *, has_own_code: bool,
 
 
 def count_progress(model: Any) -> Callable[[], int]:
-    """Return a count that grows during a forward pass."""
+    """Hook the model, and return a function whose count grows while a forward pass runs."""
     count = 0
 
     def advance(*_: object) -> None:

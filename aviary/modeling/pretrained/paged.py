@@ -16,7 +16,7 @@ _IMPLEMENTATION = "aviary"
 
 
 class _Call(NamedTuple):
-    """What one of a forward pass's calls to attention looks like."""
+    """The shapes and options of one attention call in the forward pass."""
 
     heads: Heads
     style: Attention
@@ -29,7 +29,10 @@ class _Recorded(NamedTuple):
 
 
 class PagedModel:
-    """It has the methods of a `Decoder`. `kernels` sample, and `attention` has the model's own dtype."""
+    """A transformers model on the paged KV cache, with the interface of a `Decoder`.
+
+    `kernels` are for sampling. `attention` are kernels in the model's own dtype.
+    """
 
     name, state_bytes = "transformers", 0
 
@@ -44,7 +47,7 @@ class PagedModel:
 
     @torch.no_grad()
     def adopt(self) -> bool:
-        """Take the model's attention over, if that is seen to change nothing."""
+        """Swap in paged attention, and return True if a probe's logits still match. Otherwise undo it."""
         model, texts = self._model, [list(range(20, 39)), list(range(50, 57))]
         original = model.config._attn_implementation
         model.set_attn_implementation("eager")  # The others may leave out a softcap.
@@ -73,6 +76,7 @@ class PagedModel:
         return False
 
     def free_passed_windows(self, context: int) -> None:
+        """Lay the cache out so that windows shorter than the context have blocks of their own."""
         windows = (call.style.window for call in self._calls)
         self.layout = CacheLayout.of([CacheSpec(window if window < context else 0) for window in windows])
 
@@ -85,6 +89,7 @@ class PagedModel:
         return sum(self._place_bytes())
 
     def allocate(self, num_blocks: int, capacity: BatchLimits, num_states: int = 1) -> None:
+        """Allocate the KV cache, and record a program for each attention call."""
         kernels, buffers, self._recorded = self._attention, {}, []
         self._caches = [kernels.reserve(num_blocks, size) for size in self._place_bytes()]
         places, no_rotations = self.layout.places(range(len(self._calls))), torch.empty(capacity.positions, 0)
@@ -107,9 +112,10 @@ class PagedModel:
         self._recorded, self._caches = [], []
 
     def copy_blocks(self, sources: Mapping[int, int]) -> None:
-        to, of = torch.tensor([[*sources], [*sources.values()]]).to(self.kernels.device)
+        """Copy KV blocks. `sources` maps each destination block to its source."""
+        destinations, origins = torch.tensor([[*sources], [*sources.values()]]).to(self.kernels.device)
         for cache in self._caches:
-            cache[to] = cache[of]
+            cache[destinations] = cache[origins]
 
     def forward(self, batch: Batch, images: object = None) -> torch.Tensor:
         return self._logits[: len(batch.output_rows)].copy_(self._run(batch)[:, : self._vocab_size])
@@ -133,7 +139,10 @@ class PagedModel:
     def attend(
         self, module: Any, vectors: tuple[torch.Tensor, ...], options: Mapping[str, Any]
     ) -> torch.Tensor:
-        """The queries, keys and values are [1, head, row, dimension]."""
+        """Run paged attention for one layer. Before `allocate`, only note the call's shapes.
+
+        `vectors` are the queries, keys and values, each [1, head, row, dimension].
+        """
         query, key, value = vectors
         _, heads, rows, dim = query.shape
         if not self._recorded:
@@ -160,7 +169,7 @@ def _attend(
 
 
 def _window_of(module: Any, options: Mapping[str, Any]) -> int:
-    """Some models tell only their masks."""
+    """Return a layer's sliding window, or 0. Some models omit it from the call, and use a mask."""
     if "sliding_window" in options:
         return options["sliding_window"] or 0
     kinds = getattr(config := module.config, "layer_types", None)

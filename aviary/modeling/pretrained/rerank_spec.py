@@ -24,7 +24,10 @@ class RerankSpec:
 
 
 def read_rerank_spec(checkpoint: Checkpoint, prompt: str | None) -> RerankSpec:
-    """A classifier's one label is the score. A language model's is how much likelier yes is than no."""
+    """Read a reranker's prompt, activation and length limit.
+
+    A classifier's score is its one label. A language model's is how much likelier "yes" is than "no".
+    """
     config = checkpoint.config
     named = (
         checkpoint.settings("config_sentence_transformers.json").get("activation_fn"),

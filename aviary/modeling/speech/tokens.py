@@ -9,7 +9,10 @@ _MULTILINGUAL_VOCABULARY = 51865
 
 
 class WhisperTokens:
-    """Text comes first in the vocabulary, then `end` and the other controls, and then the timestamps."""
+    """The ids of Whisper's special tokens.
+
+    Text comes first in the vocabulary, then `end` and the other controls, and then the timestamps.
+    """
 
     def __init__(self, checkpoint: Checkpoint, pieces: Sequence[bytes]) -> None:
         def find(name: str) -> int:

@@ -31,7 +31,7 @@ class Feed(NamedTuple):
 
 
 def _with_neighbours(rows: torch.Tensor, stride: int) -> torch.Tensor:
-    """Return every so many rows, each between the one before it and the one after."""
+    """Unfold rows for a convolution of width 3: each `stride`-th row, joined to its two neighbours."""
     return pad(rows, (0, 0, 1, 1)).flatten().unfold(0, 3 * rows.shape[1], stride * rows.shape[1])
 
 
@@ -60,7 +60,7 @@ class _Stack:
         ) if has_bias else None
 
     def convolution(self, module: str, inputs: int) -> Any:
-        """Pack it as a matrix for three neighbouring rows, laid end to end."""
+        """Pack a convolution of width 3 as a matrix over three concatenated rows."""
         weight, bias = self.linear(module, self.width, inputs, 3)
         return self._kernels.pack(weight.transpose(1, 2).flatten(1), bias)
 
@@ -210,7 +210,7 @@ class Whisper:
         return dict(zip(feeds, logits.split([len(feed.tokens) for feed in feeds.values()]), strict=True))
 
     def _follow_parents(self, slot: int, feed: Feed) -> None:
-        """Give each beam its parent's full blocks, and the one being filled or else a copy of it."""
+        """Reorder the beams' block tables: share each parent's full blocks, and copy its partial one."""
         own, tables, parents = self._own_blocks[slot], self._tables[slot], list(feed.parents)
         full, filled = divmod(feed.position, BLOCK_TOKENS)
         tables[: len(parents), :full] = tables[parents, :full]
@@ -226,7 +226,10 @@ class Whisper:
         tables[:, full:] = own[:, full:]
 
     def _audio_batch(self, feeds: Mapping[int, Feed]) -> Batch:
-        """Pose each slot's rows as the last tokens of its audio, so that they read its cache together."""
+        """Build the cross-attention batch, in which a slot's rows pose as the last tokens of its audio.
+
+        That makes them read the slot's cache together.
+        """
         counts = {slot: sum(map(len, feed.tokens)) for slot, feed in feeds.items()}
         batch = make_batch(
             [

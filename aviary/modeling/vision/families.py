@@ -13,6 +13,8 @@ Name = Callable[[str], str]  # The text of the token whose id one of the config'
 
 
 class Layout(NamedTuple):
+    """How one image is written into a prompt."""
+
     text: str  # What takes the place of the template's placeholder. Each image token in it stands for a run.
     run: int  # The tokens of each.
     grid: tuple[int, int] = (1, 1)
@@ -102,11 +104,12 @@ class Vision(NamedTuple):
     config: Config  # The whole of config.json.
 
     def token(self, role: str) -> int:
+        """Return the id of the special token for a role, such as "image"."""
         return int(self.config.get(f"{role}_token_id") or self.config[f"{role}_token_index"])
 
     @property
     def whole_tokens(self) -> int:
-        """The most tokens that have to be computed in one step."""
+        """The most tokens of an image that attend bidirectionally, and so must be in one step. Or 0."""
         is_causal = self.family.sees_ahead == "windowed" and not self.config["text_config"].get(
             "use_bidirectional_attention"
         )
@@ -123,7 +126,7 @@ class Vision(NamedTuple):
 
     @property
     def parameters(self) -> int:
-        """An estimate."""
+        """An estimate of the vision tower's parameter count."""
         vision = self.config["vision_config"]
         return int(
             12
@@ -133,6 +136,7 @@ class Vision(NamedTuple):
 
 
 def read_vision(checkpoint: Checkpoint) -> Vision | None:
+    """Return the checkpoint's vision settings, or None if it takes no images here."""
     config = checkpoint.settings("config.json")
     has_processor = checkpoint.settings(
         "preprocessor_config.json"

@@ -81,7 +81,7 @@ class _KernelLayer:
         position_embeddings: tuple[torch.Tensor, torch.Tensor] | None = None,
         **_: object,
     ) -> torch.Tensor:
-        """Each tile, or each run of `cu_seqlens`, attends to itself."""
+        """Run the layer. Each tile, or each run of `cu_seqlens`, attends only to itself."""
         # Copies go through numpy, since torch's threads would then spin on the kernels' cores.
         states = hidden_states.numpy().reshape(-1, hidden_states.shape[-1])
         tiles, tile_rows = hidden_states.shape[:-2].numel(), hidden_states.shape[-2]
@@ -112,7 +112,7 @@ class _KernelLayer:
 
 
 def _group(lengths: Sequence[int], rows: int) -> Iterator[list[int]]:
-    """Split the sequences into runs of at most so many rows."""
+    """Batch consecutive sequences, by their lengths, into groups of at most `rows` rows."""
     group: list[int] = []
     for length in lengths:
         if sum(group) + length > rows:

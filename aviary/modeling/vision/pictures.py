@@ -45,14 +45,14 @@ class Picture:
         self.size = self._turn(Size(*image.size))  # Upright.
 
     def check(self) -> bool:
-        """Refuse it if its pixels are damaged. Returns whether it has further frames or pages."""
+        """Decode the image, and raise if it is damaged. Return whether it has further frames or pages."""
         with self._explaining(), self._image as image:
             image.draft(None, (1, 1))
             image.load()
             return image.format != "MPO" and getattr(image, "is_animated", False)  # A phone adds depth maps.
 
     def decode(self, size: Size, resample: int) -> Image.Image:
-        """Return it at a size, as a viewer shows it: upright, and on white."""
+        """Return the image resized to `size`, as a viewer shows it: upright, and on white."""
         width, height = self._turn(size)
         with self._explaining():
             is_large = self.pixels > _LARGE_PIXELS
@@ -63,7 +63,7 @@ class Picture:
             return ImageOps.exif_transpose(resized)
 
     def _narrow(self, width: int, height: int, resample: int) -> Image.Image:
-        """Bring it to its final width strip by strip, so that no second copy of all its pixels is made."""
+        """Resize the image to its final width strip by strip, to avoid a second copy of all its pixels."""
         with closing(self._image) as image:
             image.draft(None, (width, height))  # A JPEG can be decoded at a half, a quarter or an eighth.
             narrow, rows = Image.new("RGB", (width, image.height)), max(_STRIP_PIXELS // image.width, 1)
@@ -73,6 +73,7 @@ class Picture:
         return narrow
 
     def _turn(self, size: Size) -> Size:
+        """Swap width and height if the EXIF orientation is a quarter turn."""
         return Size(size.height, size.width) if self._orientation in _QUARTER_TURNS else size
 
     @contextmanager
@@ -96,6 +97,7 @@ def _most_pixels(image: Image.Image) -> int:
 
 
 def _flatten(image: Image.Image) -> Image.Image:
+    """Convert an image to 8-bit RGB, with any transparency on white."""
     if image.mode.startswith("I"):  # 16 bits, which converting would clip.
         image = image.convert("I").point(lambda value: value / 256)
     if not image.has_transparency_data:
@@ -115,6 +117,7 @@ class PictureProcessor:
         self._family, self._config = vision
 
     def lay_out(self, picture: Picture, is_low: bool, name: Name) -> Layout:
+        """Return the prompt text and token count for an image. `is_low` means `detail: low`."""
         return self._family.lay_out(self._processor, self._config, name, self._fit(picture, is_low))
 
     def process(self, picture: Picture, is_low: bool) -> Any:

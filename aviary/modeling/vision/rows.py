@@ -15,7 +15,7 @@ from aviary.modeling.vision.families import Vision
 
 
 class ImageRows(NamedTuple):
-    """What a step needs to know if any of its sequences has an image, in this step or before it."""
+    """A step's image features and positions, present if any of its sequences has an image so far."""
 
     rows: NDArray[np.int64]  # Those whose token is part of an image.
     features: NDArray[np.float32]  # [row, depth, hidden]
@@ -46,14 +46,17 @@ class ImageInputs:
             recorder.use_rotations(shape.rope, shape.head_dim, self._table)
 
     def record_embeddings(self) -> None:
+        """Record the replacement of image tokens' embeddings by their features."""
         self._recorder.program.gate(self._recorder.hidden, self._is_text, None)
         self._recorder.program.add(self._features[0], self._recorder.hidden)
 
     def record_after(self, layer: int) -> None:
+        """Record the addition of DeepStack features after a layer, if it has any."""
         if layer + 1 < len(self._features):
             self._recorder.program.add(self._features[layer + 1], self._recorder.hidden)
 
     def load(self, batch: Batch, images: ImageRows | None) -> Batch:
+        """Copy a step's image features into the buffers, and return the batch adjusted for them."""
         if self._filled:
             self._is_text[: self._filled] = 1
             for buffer in self._features:
@@ -77,7 +80,7 @@ class ImageInputs:
 
 
 def _axes(kind: str, sections: list[int] | None, frequencies: int) -> torch.Tensor:
-    """Return the axis of each frequency."""
+    """Return which M-RoPE axis (time, row or column) each frequency follows."""
     if kind == "runs":
         return torch.arange(3).repeat_interleave(torch.tensor(sections or [16, 24, 24]))
     numbers, sizes = (

@@ -18,7 +18,7 @@ from transformers.utils import logging
 from aviary.errors import SetupError
 from aviary.kernels.select import select_kernels
 from aviary.modeling.pretrained.loading import explaining
-from aviary.modeling.unread import OTHER_SENSES
+from aviary.modeling.unread import OTHER_MODALITIES
 from aviary.modeling.vision.families import Vision
 from aviary.modeling.vision.layers import move_to_kernels
 from aviary.modeling.vision.pictures import MAX_PIXELS, Picture, PictureProcessor
@@ -27,7 +27,10 @@ _FAST_BFLOAT16 = ("amx", "avx512")  # On other CPUs, torch multiplies float32 fa
 
 
 class Tower:
-    """On a CPU its layers have kernels of their own, whose threads share the cores with the decoder's."""
+    """Encodes images into features that replace their tokens' embeddings.
+
+    On a CPU its layers have kernels of their own, whose threads share the cores with the decoder's.
+    """
 
     def __init__(self, folder: Path, vision: Vision, dtype: str, device: str, threads: int) -> None:
         kernels = select_kernels(dtype, threads) if device == "cpu" else None
@@ -39,7 +42,9 @@ class Tower:
             *report["unexpected_keys"],
             *(each[0] for each in report["mismatched_keys"]),
         )
-        if name := next((name for name in wrong if OTHER_SENSES.search(name) and "audio" not in name), None):
+        if name := next(
+            (name for name in wrong if OTHER_MODALITIES.search(name) and "audio" not in name), None
+        ):
             raise SetupError(
                 f"{folder}: the vision tower's {name} is missing, quantized or of another shape."
             )
@@ -61,7 +66,7 @@ class Tower:
         return self._layers_run
 
     def rehearse(self) -> None:
-        """Encode the largest image that a request may have, to take the memory that it takes."""
+        """Encode the largest allowed image, so that memory measured afterwards includes its peak."""
         side = math.isqrt(MAX_PIXELS)
         Image.new("1", (side, side)).save(file := io.BytesIO(), "PNG")
         self.encode(file.getvalue())

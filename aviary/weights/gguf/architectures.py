@@ -13,7 +13,7 @@ Config = dict[str, Any]
 
 
 class Settings:
-    """A file's settings, without its architecture's prefix. It notes which have been read."""
+    """A GGUF file's settings, without their architecture prefix. It notes which have been read."""
 
     def __init__(self, fields: Mapping[str, Any], name: str, tensors: Mapping[str, Tensor]) -> None:
         self._prefix, self.tensors = f"{name}.", tensors
@@ -31,6 +31,7 @@ class Settings:
         return value
 
     def by_layer(self, key: str, config: Config) -> list[Any]:
+        """Return a setting's value for each layer, whether the file has a list or one value."""
         value, layers = self[key], config["num_hidden_layers"]
         return value[:layers] if isinstance(value, list) else [value] * layers
 
@@ -39,10 +40,12 @@ class Settings:
         return list(self.tensors[tensor].content.cast("f")) if tensor in self.tensors else None
 
     def require(self, key: str, value: object) -> None:
+        """Raise SetupError if the file sets `key` to anything but `value`."""
         if self.get(key, value) != value:
             raise self.refusal(key)
 
     def refusal(self, key: str) -> SetupError:
+        """Return the error for a setting that cannot be honoured."""
         return SetupError(
             f"its setting {self._prefix}{key} = {str(self._values.get(key))[:80]} cannot be honoured. "
             "Use the model's safetensors checkpoint."

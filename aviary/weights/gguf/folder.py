@@ -22,13 +22,14 @@ SPLIT = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 
 
 def parts_of(name: str) -> list[str]:
-    """A large model is split over several files."""
+    """Return the names of all files of a split GGUF model, given one of them."""
     if not (split := SPLIT.search(name)):
         return [name]
     return [f"{name[: split.start()]}-{part + 1:05}-of-{split[1]}.gguf" for part in range(int(split[1]))]
 
 
 def gguf_folder(path: Path) -> Path:
+    """Return the cached checkpoint folder for a GGUF file, and build it if missing or damaged."""
     files = [path.absolute().with_name(name) for name in parts_of(path.name)]
     if missing := next((file for file in files if not file.is_file()), None):
         raise SetupError(f"{missing}: no such file.")

@@ -42,7 +42,7 @@ class Header(NamedTuple):
 
 
 def read_header(path: Path) -> Header:
-    """Raise ValueError for a file that is cut short, damaged, or of another format."""
+    """Parse a GGUF header. Raise ValueError if the file is cut short, damaged or of another format."""
     with path.open("rb") as file:
         cursor = _Cursor(memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))
     try:
