@@ -1,7 +1,10 @@
 """The model file's JSON Schema, for editors. Rules that span keys are left to `aviary check`."""
 
+from collections.abc import Iterator
+from importlib.resources import files
 from typing import Any
 
+import yaml
 from pydantic.json_schema import GenerateJsonSchema
 
 from aviary.config.schema import ModelConfig
@@ -21,7 +24,30 @@ def model_file_schema() -> dict[str, Any]:
         section["properties"] = {
             name: _tidy(key, is_required=name in required) for name, key in section["properties"].items()
         }
+    descriptions = yaml.safe_load((files("aviary.config") / "descriptions.yaml").read_bytes())
+    for path, section in walk_sections(schema):
+        for name, text in descriptions.get(path, {}).items():
+            section["properties"][name]["description"] = text
     return {"$schema": GenerateJsonSchema.schema_dialect} | schema | {"title": "Aviary model file"}
+
+
+def walk_sections(schema: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield each section with its dotted path. One that several keys share comes once, under the first."""
+    unseen = dict(schema["$defs"])
+
+    def walk(path: str, section: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+        yield path, section
+        for name, key in section["properties"].items():
+            if inner := unseen.pop(section_named_by(key), None):
+                yield from walk(f"{path}.{name}".removeprefix("."), inner)
+
+    return walk("", schema)
+
+
+def section_named_by(key: dict[str, Any]) -> str | None:
+    """Return the name in `$defs` of the section that a key holds, alone or in a list."""
+    choices = (choice.get("items", choice) for choice in key.get("anyOf", [key]))
+    return next((choice["$ref"].rpartition("/")[2] for choice in choices if "$ref" in choice), None)
 
 
 def _with_standard_bounds(node: Any) -> Any:

@@ -130,7 +130,7 @@ def test_arguments_may_be_folders_hub_ids_and_model_folders(tmp_path, tiny):
 
 
 def test_the_manual_describes_every_key():
-    manual = (ROOT / "docs/configuration.md").read_text()
+    manual = (ROOT / "docs/reference/model-file.md").read_text()
     schema = ModelConfig.model_json_schema()
     keys = {key for section in (schema, *schema["$defs"].values()) for key in section["properties"]}
     assert {key for key in keys if not re.search(rf"[`.]{key}[`.]", manual)} == set()

@@ -2,9 +2,7 @@
 
 import re
 
-import typer.main
-
-from aviary.cli.main import app
+from tests.deploy import reference
 from tests.support.manifests import print_manifest
 from tests.support.paths import ROOT
 
@@ -14,43 +12,6 @@ MANIFESTS = {"cpu": [], "gpu": ["--disk-gib", "32"], "sharded": ["--disk-gib", "
 
 def manifest(name):
     return print_manifest(ROOT / f"deploy/kuberay/models/{name}.yaml", flags=MANIFESTS[name]).stdout
-
-
-def _cell(text):
-    return " ".join(str(text).split()).replace("|", "\\|")
-
-
-def _describe_command(words, command):
-    lines = [f"## {' '.join(words)}", "", _cell(command.help), ""]
-    shown = [each for each in command.params if not getattr(each, "hidden", False)]
-    lines += ["| Flag | Default | Meaning |", "|---|---|---|"] if shown else []
-    for each in shown:
-        names = each.opts if each.param_type_name == "option" else [each.name.upper()]
-        default = (
-            "Required"
-            if each.required
-            else ""
-            if each.default in (None, False, "", ())
-            else f"`{each.default}`"
-        )
-        variable = f" Also `{each.envvar}`." if each.envvar else ""
-        lines.append(
-            f"| {', '.join(f'`{name}`' for name in names)} | {default} | {_cell(each.help or '')}{variable} |"
-        )
-    return [*lines, ""] if shown else lines
-
-
-def _describe_commands(words, group):
-    for name, command in group.commands.items():
-        if hasattr(command, "commands"):
-            yield from _describe_commands([*words, name], command)
-        elif name != "serve" and not command.hidden:  # That is `run` again.
-            yield from _describe_command([*words, name], command)
-
-
-def commands_page():
-    head = ["# Commands and flags", "", "`make generated` writes this page from the commands' own help.", ""]
-    return "\n".join([*head, *_describe_commands(["aviary"], typer.main.get_command(app))])
 
 
 def speed_chart():
@@ -82,7 +43,13 @@ def speed_chart():
     )
 
 
-PAGES_FROM_CODE = {"docs/commands.md": commands_page, "docs/speed.svg": speed_chart}
+PAGES_FROM_CODE = {
+    "docs/reference/commands.md": reference.commands_page,
+    "docs/reference/model-file.md": reference.model_file_page,
+    "docs/reference/http.md": reference.http_page,
+    "docs/reference/metrics.md": reference.metrics_page,
+    "docs/speed.svg": speed_chart,
+}
 
 if __name__ == "__main__":
     for name in MANIFESTS:

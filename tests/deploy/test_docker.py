@@ -47,8 +47,9 @@ def test_compose_accepts_its_files(files, target):
 
 
 def test_the_image_the_manual_and_the_tests_have_one_version_of_vllm():
-    for name in ("docker/Dockerfile", "docs/vllm.md", "tests/vllm_runner/requirements.txt"):
-        assert set(re.findall(r"vllm(?:.cpu)?==(\S+)", (ROOT / name).read_text())) == {TESTED_VERSION}
+    pages = ("docs/runners.md", "docs/guides/gpu-server.md")
+    for name in ("docker/Dockerfile", *pages, "tests/vllm_runner/requirements.txt"):
+        assert set(re.findall(r"vllm(?:.cpu)?==([\d.]+)", (ROOT / name).read_text())) == {TESTED_VERSION}
 
 
 def test_the_pods_have_the_images_user_and_volume():

@@ -1,11 +1,17 @@
 import re
+import shlex
 
 import pytest
+import typer.main
+import yaml
 
+from aviary.cli.main import app
+from aviary.config.loader import load_models
 from tests.deploy.generate import PAGES_FROM_CODE
+from tests.support.markdown import steps
 from tests.support.paths import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def anchors(page):
@@ -23,6 +29,24 @@ def test_links_lead_somewhere(page):
         if not target.exists() or (anchor and anchor not in anchors(target)):
             broken.append(link)
     assert broken == []
+
+
+def test_the_pages_model_files_are_valid():
+    pattern = re.compile(r"^```yaml\n((?:#.*\n)?engine_config:(?s:.*?))^```", re.MULTILINE)
+    texts = [text for page in PAGES for text in pattern.findall(page.read_text())]
+    assert len(texts) >= 5
+    for text in texts:
+        assert load_models([yaml.safe_load(re.sub(r"\./\w+", "acme/folder", text))])
+
+
+def test_the_gpu_guides_commands_parse():
+    commands = typer.main.get_command(app).commands
+    lines = [line for line in steps(ROOT / "docs/guides/gpu-server.md") if line.startswith("aviary ")]
+    assert len(lines) >= 5
+    for line in lines:
+        _, name, *arguments = shlex.split(line)
+        context = commands[name].make_context(name, arguments)
+        assert not context.params.get("words"), f"{line} has a flag that is not Aviary's own"
 
 
 def test_troubleshooting_quotes_real_messages():

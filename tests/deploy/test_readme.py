@@ -77,7 +77,8 @@ def _interrupt(process):
 
 
 def follow_all(commands, folder):
-    if subprocess.run(["make", "--question", "install"], cwd=ROOT).returncode:
+    uses_make = any(command.startswith("make run") for command in commands)
+    if uses_make and subprocess.run(["make", "--question", "install"], cwd=ROOT).returncode:
         pytest.skip("`make run` would install again; run `make install` first")
     try:
         socket.create_server(("127.0.0.1", 8000)).close()
@@ -93,7 +94,7 @@ def follow_all(commands, folder):
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
 def test_the_readmes_commands_work(tmp_path, smol):
-    printed = follow_all(steps(ROOT / "README.md"), tmp_path)
+    printed = follow_all(list(steps(ROOT / "README.md")), tmp_path)
     assert printed[0][0].startswith("make run")
     answers = [text for command, text in printed if command.startswith("curl")]
     assert answers[0].count('"chat.completion.chunk"') > 2 and "data: [DONE]" in answers[0]
@@ -109,8 +110,8 @@ GUIDES = {
 
 
 def test_every_guide_is_followed():
-    """tests/deploy/test_kubernetes.py validates the other."""
-    assert {path.stem for path in (ROOT / "docs/guides").iterdir()} == {*GUIDES, "kubernetes"}
+    """The other two need a cluster or a GPU. test_kubernetes.py and test_manual.py validate them."""
+    assert {path.stem for path in (ROOT / "docs/guides").iterdir()} == {*GUIDES, "kubernetes", "gpu-server"}
 
 
 @pytest.mark.slow

@@ -29,7 +29,7 @@ _PIECES = [
     "=" * 40,
 ]
 TEXTS = {
-    "prose": (ROOT / "docs/architecture.md").read_text() * 2,
+    "prose": (ROOT / "LICENSE").read_text() * 5,
     "code": Path(random.__file__).read_text(),
     "mixed": "".join(_CHANCE.choices(_PIECES, k=9000)),
     "digits": "".join(_CHANCE.choices("0123456789", k=20_000)),

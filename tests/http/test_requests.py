@@ -146,7 +146,7 @@ def test_fields_that_cannot_change_an_answer_are_accepted(api):
 
 
 def test_the_manual_has_every_parameter():
-    manual = (ROOT / "docs/api.md").read_text()
+    manual = (ROOT / "docs/reference/http.md").read_text()
     bodies = (ChatBody, LegacyBody, ResponsesBody, EmbeddingBody)
     names = {name for body in bodies for name in (*body.model_fields, *body.IGNORED, *body.REFUSED)}
     assert {name for name in names if f"`{name}`" not in manual} == set()

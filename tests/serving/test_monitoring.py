@@ -249,7 +249,7 @@ def test_every_dashboard_and_alert_query_names_series_that_exist(prometheus):
 
 
 def test_promtool_accepts_the_metrics_and_the_manual_lists_them(service):
-    manual = (ROOT / "docs/monitoring.md").read_text()
+    manual = (ROOT / "docs/reference/metrics.md").read_text()
     assert [metric.name for metric in METRICS if metric.name not in manual] == []
     if not shutil.which("promtool"):
         pytest.skip("promtool is not installed")

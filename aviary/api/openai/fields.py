@@ -1,4 +1,4 @@
-"""The request fields that OpenAI's routes share. docs/api.md has the table of them all."""
+"""The request fields that OpenAI's routes share. aviary/api/parameters.yaml describes each."""
 
 from typing import Annotated, Any, Literal
 

@@ -1,0 +1,37 @@
+"""Adds the parameters' meanings, from parameters.yaml, to the OpenAPI description."""
+
+from collections.abc import Iterator
+from importlib.resources import files
+from typing import Any
+
+import yaml
+
+Schema = dict[str, Any]
+
+
+def read_parameter_groups() -> dict[str, dict[str, Any]]:
+    """Return each group of parameters by its title, with its routes and its descriptions."""
+    groups: dict[str, dict[str, Any]] = yaml.safe_load((files("aviary.api") / "parameters.yaml").read_bytes())
+    return groups
+
+
+def find_bodies(document: Schema, group: dict[str, Any]) -> Iterator[tuple[str, Schema]]:
+    """Yield each route of a group, with the schema of the object that holds the group's parameters."""
+
+    def resolve(reference: Schema) -> Schema:
+        schema: Schema = document["components"]["schemas"][reference["$ref"].rpartition("/")[2]]
+        return schema
+
+    for route in group["routes"]:
+        content = document["paths"][route]["post"]["requestBody"]["content"]
+        body = resolve(content["application/json"]["schema"])
+        yield route, resolve(body["properties"][group["within"]]) if "within" in group else body
+
+
+def describe_parameters(document: Schema) -> Schema:
+    """Write the descriptions into an OpenAPI document, and return it."""
+    for group in read_parameter_groups().values():
+        for _, body in find_bodies(document, group):
+            for name in body["properties"].keys() & group["parameters"].keys():
+                body["properties"][name]["description"] = group["parameters"][name]
+    return document
