@@ -10,11 +10,12 @@ from aviary.machine import release_freed_memory
 
 
 def with_own_gpu(config: ModelConfig) -> ModelConfig:
-    """Outside a cluster, a file that does not say takes the GPU, if there is one."""
+    """Return the config on this machine's GPU, if there is one and the file leaves the device open."""
     return config.on_gpus(1) if config.may_take_gpu and torch.cuda.is_available() else config
 
 
 def pick_device(config: ModelConfig) -> str:
+    """Return "cpu" or "cuda" as the config asks, and cap torch at the worker's share of the GPU."""
     if not (share := config.scaling_config.num_gpus_per_worker):
         return "cpu"
     if not torch.cuda.is_available():
@@ -37,7 +38,7 @@ def peak_bytes(work: Callable[[], object], device: str) -> int:
 
 
 def return_memory() -> None:
-    """Give back what has been freed, which torch and glibc keep unless asked."""
+    """Give freed host and GPU memory back to the system. torch and glibc keep it unless asked."""
     release_freed_memory()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()

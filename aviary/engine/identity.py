@@ -9,7 +9,7 @@ from aviary.weights.snapshot import ADAPTER, fingerprint
 
 
 def identify_weights(config: ModelConfig, folder: Path, adapters: Sequence[Path]) -> str:
-    """Tell one set of weights, at one precision, from another."""
+    """Return a string that differs for other weights, adapters or precisions."""
     init = config.engine_config.model_init_kwargs
     named = [
         f"{name}={fingerprint(each, ADAPTER)}"

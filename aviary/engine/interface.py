@@ -10,6 +10,8 @@ from aviary.errors import Unavailable
 
 
 class Load(NamedTuple):
+    """An engine's current gauges, and its running totals."""
+
     running: int = 0
     queued: int = 0
     kv_tokens_in_use: int = 0
@@ -30,7 +32,7 @@ def within_context(job: Job, limits: Limits) -> Job:
 
 
 class Engine(Protocol):
-    """`prepare` and `progress` may be called from any thread; the rest, from one."""
+    """An engine that batches jobs. Any thread may call `prepare` and `progress`; only one, the rest."""
 
     limits: Limits
     kernels: str
@@ -40,7 +42,7 @@ class Engine(Protocol):
         """Do the slow part of adding a job."""
 
     def add(self, key: Hashable, prepared: Any, index: int = 0) -> None:
-        """`index` is the job's place in its request."""
+        """Queue a prepared job under `key`. `index` is the job's place in its request."""
 
     def abort(self, key: Hashable) -> None:
         """Drop a job, if it is still here."""
@@ -51,7 +53,7 @@ class Engine(Protocol):
     def load(self) -> Load: ...
 
     def progress(self) -> int:
-        """Return a count that grows while a step is getting on, however long it takes."""
+        """Return a count that grows during a step, so that the watchdog can tell slow from hung."""
 
 
 @runtime_checkable
@@ -59,7 +61,7 @@ class Follower(Protocol):
     """What runs on the ranks after the first."""
 
     def follow(self) -> None:
-        """Do as rank 0 says, for ever."""
+        """Run the plans that rank 0 broadcasts, for ever."""
 
 
 @runtime_checkable
@@ -68,11 +70,14 @@ class BlockExchanger(Protocol):
 
     kv_identity: str  # Engines with the same one can use each other's blocks.
 
-    def count_cached(self, job: Job) -> int: ...
+    def count_cached(self, job: Job) -> int:
+        """Return how many leading blocks of a job's prompt are cached here."""
 
-    def take_exports(self) -> list[tuple[Any, list[tuple[bytes, bytes]]]]: ...
+    def take_exports(self) -> list[tuple[Any, list[tuple[bytes, bytes]]]]:
+        """Return and clear the blocks to send, as keys and contents, each with its job's key."""
 
-    def receive_blocks(self, moved: list[tuple[bytes, bytes]]) -> None: ...
+    def receive_blocks(self, moved: list[tuple[bytes, bytes]]) -> None:
+        """Add another engine's blocks to the prefix cache."""
 
 
 @runtime_checkable

@@ -14,20 +14,22 @@ from aviary.config.schema import ModelConfig
 from aviary.engine.devices import return_memory
 from aviary.machine import available_memory
 
-# Of the memory that is free once a model runs. Other models and programs share a CPU's.
+# Shares of the memory that is free once a model runs. Other programs use a CPU's too.
 _CPU_SHARE, _GPU_SHARE = 0.25, 0.9
 _LEAST_CPU_SHARE = 0.01  # Free memory can fall below what was promised, and a small model should still start.
 _STATED_GPU_SHARE = 0.98  # The file has left its own margin.
 
 
 class KVBudget:
-    """A CPU's cache is touched only as it fills, so free memory does not show what others have been promised.
+    """The bytes that a KV cache may take, out of the memory that is free now.
+
+    A CPU's cache is touched only as it fills, so free memory does not show what others have been promised.
 
     Each budget is therefore written in a file, which counts for as long as its owner holds a lock on it.
     """
 
     def __init__(self, config: ModelConfig, device: str, one_context: int = 0) -> None:
-        """`one_context` is in bytes. Among many models, it is granted as long as any memory is left."""
+        """Claim a share of free memory. `one_context` bytes are granted as long as any memory is left."""
         self._claim: int | None = None
         if device != "cpu":
             return_memory()
@@ -48,7 +50,7 @@ class KVBudget:
             self.use(self.bytes)
 
     def use(self, size: int) -> None:
-        """Say how large the cache turned out."""
+        """Replace the claim by the cache's actual size in bytes."""
         self.bytes = size
         if self._claim is not None:
             os.pwrite(self._claim, b"%20d" % size, 0)
@@ -56,6 +58,7 @@ class KVBudget:
 
 @contextmanager
 def _ledger() -> Iterator[Path]:
+    """Lock and yield the folder in which this machine's workers record their claims."""
     folder = Path(tempfile.gettempdir()) / f"aviary-kv-{os.getuid()}"
     folder.mkdir(mode=0o700, exist_ok=True)
     lock = os.open(folder, os.O_RDONLY)
@@ -67,6 +70,7 @@ def _ledger() -> Iterator[Path]:
 
 
 def _read_claim(path: Path) -> int:
+    """Return the bytes that a file claims. If its owner has gone, delete it and return 0."""
     with path.open("rb") as file:
         with suppress(BlockingIOError):
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

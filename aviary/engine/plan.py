@@ -22,7 +22,7 @@ class Slot(NamedTuple):
 
 @dataclass(slots=True)
 class CacheChanges:
-    """Since the last step. They apply in the order of the fields, before anything is computed."""
+    """The changes to the KV cache since the last step. They apply in field order, before computing."""
 
     # A sequence's id, a group of layers, a column of their block table, and the blocks from there on.
     tables: list[tuple[int, int, int, list[int]]] = field(default_factory=list)
@@ -33,7 +33,7 @@ class CacheChanges:
 
 
 class StepPlan(NamedTuple):
-    """A run of tokens for each of some sequences. Every rank gets it."""
+    """The input of one step, which every rank gets: a run of tokens for each scheduled sequence."""
 
     # A row each for the sequences' ids, first positions, tokens, last tokens that need logits, and adapters.
     sequences: NDArray[np.int32]
@@ -90,7 +90,7 @@ class Sampled:
 
 
 class Runner(Protocol):
-    """A step is `start`, `sample`, `finish`. The next `start` may come before that `finish`."""
+    """Runs steps on a device: `start`, `sample`, `finish`. The next `start` may precede that `finish`."""
 
     kernels: str
     weight_bytes: int
@@ -102,13 +102,13 @@ class Runner(Protocol):
         """Begin a forward pass."""
 
     def sample(self, plan: SamplingPlan) -> None:
-        """Begin to read the last pass's logits. After `finish`, other rows of them can be read."""
+        """Begin sampling from the last pass's logits. After `finish`, it may be called for other rows."""
 
     def finish(self) -> Sampled:
-        """Wait for the last `sample`."""
+        """Wait for the last `sample`, and return its results."""
 
     def read_slots(self, slots: list[Slot]) -> list[bytes]:
-        """Return what all ranks hold there, once the passes begun so far are done."""
+        """Return each slot's bytes from all ranks, once the passes begun so far are done."""
 
     def progress(self) -> int: ...
 

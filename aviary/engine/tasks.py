@@ -15,6 +15,7 @@ _CLASSIFIERS = ("Classification", "ForQuestionAnswering", "RewardModel")
 
 
 def own_task(checkpoint: Checkpoint) -> Task:
+    """Return the task that a checkpoint was made for, from its config files."""
     config = checkpoint.config
     if config["model_type"] == "whisper":
         return "transcribe"
@@ -27,7 +28,10 @@ def own_task(checkpoint: Checkpoint) -> Task:
 
 
 def task_of(config: ModelConfig, checkpoint: Checkpoint) -> Task:
-    """A language model reranks if its file says so."""
+    """Return a model's task: the model file's, if the checkpoint can do it, or the checkpoint's own.
+
+    A language model reranks if its file says so.
+    """
     engine, able = config.engine_config, own_task(checkpoint)
     kinds = checkpoint.config.get("architectures", ())
     if able == "generate" and (kind := next((each for each in kinds if each.endswith(_CLASSIFIERS)), None)):

@@ -12,7 +12,7 @@ MOST_BYTES = 100_000_000  # Then it stops.
 
 
 class Trace:
-    """Without a folder it records nothing."""
+    """Records the phases of engine steps to a file, or with no folder records nothing."""
 
     def __init__(self, folder: Path | None = None, model: str = "") -> None:
         self._file = None

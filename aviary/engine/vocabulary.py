@@ -46,6 +46,7 @@ def read_vocabulary(tokenizer: Tokenizer, size: int, end_tokens: Iterable[int]) 
 
 
 def _speller(steps: dict[str, Any]) -> Callable[[str], bytes]:
+    """Return a function from a token's text to its bytes, for a tokenizer with these decoder steps."""
     if "ByteLevel" in steps:
         # Printable bytes stand for themselves. The others take the characters from U+0100 on, in order.
         hidden = [*range(33), *range(127, 161), 173]

@@ -16,17 +16,22 @@ ARGUMENTS = {"zqkeya": "zqvaluea", "zqkeyb": 7351, "zqkeyc": "zqvaluec"}
 
 
 def common_start(*texts: str) -> str:
+    """Return the longest common prefix of the texts, in whole pieces of markup."""
     together = takewhile(lambda each: len(set(each)) == 1, zip(*map(pieces, texts), strict=False))
     return "".join(each[0] for each in together)
 
 
 def common_end(*texts: str) -> str:
+    """Return the longest common suffix of the texts, in whole pieces of markup."""
     backwards = zip(*(reversed(pieces(text)) for text in texts), strict=False)
     return "".join(reversed([each[0] for each in takewhile(lambda each: len(set(each)) == 1, backwards)]))
 
 
 def derive_tool_format(one: str, two: str | None) -> ToolFormat | None:
-    """Take the turns with one call and with two, less whatever every turn has around it."""
+    """Derive a tool format from rendered turns with one probe call and with two, or return None.
+
+    The turns come without the markup that surrounds every turn.
+    """
     if not (found := _read_call(one, 0)):
         return None
     layout, start, stop = found
@@ -44,11 +49,13 @@ def derive_tool_format(one: str, two: str | None) -> ToolFormat | None:
 
 
 def call_start(turn: str) -> int | None:
+    """Return where the first probe call begins in a rendered turn, or None."""
     found = _read_call(turn, 0)
     return found[1] if found else None
 
 
 def _generalize(markup: str) -> str:
+    """Replace the probe's ids, names and call numbers in markup by wildcards."""
     return re.sub(r"(?<![^\W_])[012](?![^\W_])", NUMBER, re.sub("|".join(IDS + NAMES), ID, markup))
 
 
@@ -82,7 +89,10 @@ def _read_call(turn: str, number: int, start: int = 0) -> tuple[ToolFormat, int,
 
 
 def _read_arguments(*gaps: str) -> tuple[ToolFormat, int]:
-    """Take what stands around the probe's keys and values. Also returns how much of the rest is theirs."""
+    """Infer the arguments' syntax from the `gaps` between the probe's keys and values.
+
+    Also return how many characters after the last value belong to the arguments.
+    """
     to_key, before_text, text_to_key, before_value, value_to_key, _, rest = gaps
     after_text = common_start(text_to_key, rest).rstrip()
     if to_key.endswith("(") and before_text.lstrip().startswith("="):

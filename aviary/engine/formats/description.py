@@ -13,16 +13,20 @@ _PIECE = re.compile(r"<[^<>\s]+>|\[/?[A-Z][A-Z_ ]*\]|\s+|\w+|.", re.DOTALL)
 
 
 def pieces(markup: str) -> list[str]:
-    """Cut it into markers, words, spaces and single signs. Markup is never compared in smaller parts."""
+    """Split markup into markers, words, spaces and single signs, the units in which it is compared."""
     return _PIECE.findall(markup)
 
 
 def is_marker(piece: str) -> bool:
+    """Return whether a piece is a tag, such as <tool_call> or [INST]."""
     return len(piece) > 2 and piece[0] in "<["
 
 
 class Tags(NamedTuple):
-    """Around each argument, where arguments are not one JSON object. A text stands bare, the rest as JSON."""
+    """The markup around each argument, where arguments are not one JSON object.
+
+    A string's value is written bare, and any other as JSON.
+    """
 
     before_key: str
     before_text: str
@@ -42,7 +46,7 @@ class CallObject(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ToolFormat:
-    """A turn's calls are: opener, call, [between, call, ...], closer.
+    """How a model writes tool calls: opener, call, [between, call, ...], closer.
 
     A call is a JSON object if there are `keys`. Otherwise it is its name, `after_name` and its arguments.
     """
@@ -62,6 +66,7 @@ class ToolFormat:
 
     @property
     def markup(self) -> str:
+        """All of the format's markup as one text, in which to look for special tokens."""
         around = (self.opener, self.opener_after_text, self.between or "", self.closer, self.after_name)
         return "\n".join((*around, *(self.tags or ()), self.quote))
 
@@ -119,6 +124,8 @@ THINK = ReasoningFormat("<think>", "</think>")
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class ChatFormat:
+    """How a model marks up one turn: its reasoning, its answer and its tool calls."""
+
     tools: ToolFormat
     reasoning: ReasoningFormat = THINK
     reasons: bool = False  # Its template shows that it does. Any model's leading block is returned apart.
@@ -132,4 +139,5 @@ class ChatFormat:
     id_prefix: str = "call_"  # Nine letters and digits follow.
 
     def markup(self, *, with_tools: bool) -> str:
+        """Return all of the format's markup as one text, in which to look for special tokens."""
         return "\n".join((*self.reasoning, self.answer_opener, *self.dropped, self.tools.markup * with_tools))

@@ -18,7 +18,8 @@ def _listed(opener: str, closer: str = "") -> ToolFormat:
     return ToolFormat(opener=f"{opener}[", between=", ", closer=f"]{closer}", keys=CallObject())
 
 
-def each_in(opener: str, closer: str) -> ToolFormat:
+def wrapped_json_format(opener: str, closer: str) -> ToolFormat:
+    """Return the format that wraps each JSON call in its own pair of tags."""
     return ToolFormat(
         opener=f"{opener}\n", between=f"\n{closer}\n{opener}\n", closer=f"\n{closer}", keys=CallObject()
     )
@@ -28,7 +29,7 @@ _DEEPSEEK_CALL = "<｜tool▁call▁begin｜>function<｜tool▁sep｜>"  # noqa
 _DEEPSEEK_END = "\n```<｜tool▁call▁end｜>"  # noqa: RUF001
 
 TOOL_FORMATS: Final[Mapping[str, ToolFormat]] = {
-    "hermes": each_in("<tool_call>", "</tool_call>"),
+    "hermes": wrapped_json_format("<tool_call>", "</tool_call>"),
     "llama3": ToolFormat(between="; ", keys=CallObject(arguments="parameters")),
     "mistral": _listed("[TOOL_CALLS]"),
     "granite": _listed("<|tool_call|>"),

@@ -68,6 +68,7 @@ class _CallStyle(NamedTuple):
 
 
 def with_reasoning(message: Message, key: str, thought: str) -> Message:
+    """Return a message with `thought` added as its reasoning, under the key that a template reads."""
     if key != AS_CHUNKS:
         return message | {key: thought}
     text = [{"type": "text", "text": message["content"]}] if message["content"] else []
@@ -76,11 +77,14 @@ def with_reasoning(message: Message, key: str, thought: str) -> Message:
 
 class Prober:
     def __init__(self, render: Render, source: str, end_texts: Collection[str]) -> None:
-        """`end_texts` are the tokens that end an answer."""
+        """`source` is the template's text. `end_texts` are the tokens that end an answer."""
         self._render, self._source, self._end_texts = render, source, end_texts
 
     def find(self, reads_back: Callable[[ToolFormat, str], bool]) -> Findings:
-        """`reads_back` says whether a turn is parsed as the probe's call."""
+        """Probe the template, and return its chat format and what input it can take.
+
+        `reads_back` tells whether a candidate tool format parses a rendered turn as the probe's call.
+        """
         written = self._written_format(reads_back)
         tools, origin = self._choose_tools(written and written[1])
         style, traits = written[0] if written else _CallStyle(), self._plain_traits()
@@ -138,7 +142,7 @@ class Prober:
         return tuple(dict.fromkeys(found))
 
     def _try(self, messages: list[Message], **variables: Any) -> str:
-        """A template is a program, and may raise anything."""
+        """Render messages, or return "" if the template raises. It is a program, and may raise anything."""
         # Some demand reasoning of every turn.
         for turns in (messages, [{"reasoning_content": ""} | message for message in messages]):
             with suppress(Exception):
@@ -148,6 +152,7 @@ class Prober:
         return ""
 
     def _turn(self, *answers: Message, **variables: Any) -> str:
+        """Render the probe's question and `answers`, and return what follows the question."""
         return self._try([_USER, *answers], **variables).rpartition(_ASKED)[2]
 
     @cached_property
@@ -182,7 +187,7 @@ class Prober:
         )
 
     def _own_part(self, turn: str) -> str:
-        """Leave out what the prompt has before it, and what comes after the model has stopped."""
+        """Return the part of a rendered turn that the model itself would generate."""
         before, after = self._around_answer
         turn = turn[max(len(common_start(turn, other)) for other in (before, self._prompt)) :]
         turn = turn[: len(turn) - len(common_end(turn, after))]
@@ -213,21 +218,23 @@ class Prober:
         if written:
             return written, "as its template writes them"
         if example := _EXAMPLE_CALL.search(self._try([_USER], xml_tools=_TOOLS)):
-            return known.each_in(example[1], example[3]), "as its template's prompt teaches"
+            return known.wrapped_json_format(example[1], example[3]), "as its template's prompt teaches"
         for text, name in known.MENTIONED.items():
             if text in self._source:
                 return known.TOOL_FORMATS[name], f"{name}, which its template mentions"
         return known.TOOL_FORMATS["hermes"], "hermes, since it has no format of its own"
 
     def _written_reasoning(self, style: _CallStyle) -> tuple[str | None, ReasoningFormat | None]:
-        """Some templates keep the reasoning only of a turn with calls."""
+        """Return the message key from which the template reads reasoning, and the markup around it.
+
+        A turn with calls is tried too, since some templates keep the reasoning only of those.
+        """
         answers = {"role": "assistant", "content": _ANSWER}, style.turn(1)
         for answer, key in product(answers, _REASONING_KEYS):
             turn = self._turn(with_reasoning(answer, key, _THOUGHT), enable_thinking=True)
             before, thought, after = turn.partition(_THOUGHT)
-            if not thought or re.search(
-                """thinking['"]:""", before
-            ):  # That is a list of chunks, printed as it is.
+            is_printed_as_list = re.search("""thinking['"]:""", before)
+            if not thought or is_printed_as_list:
                 continue
             opening, closing = pieces(before), pieces(after)
             markers = [at for at, piece in enumerate(opening) if is_marker(piece)]

@@ -13,7 +13,7 @@ _DEEPEST, _MOST_BRANCHES, _MOST_STEPS = 8, 256, 4096
 
 
 def resolve(schema: Any, root: Schema) -> Schema:
-    """Follow local references."""
+    """Follow a schema's local `$ref`s within `root`. Return {} for anything that is not an object."""
     for _ in range(_DEEPEST):
         if not isinstance(schema, dict) or not isinstance(reference := schema.get("$ref"), str):
             break
@@ -24,7 +24,7 @@ def resolve(schema: Any, root: Schema) -> Schema:
 
 
 def branches(schema: Any, root: Schema) -> list[Schema]:
-    """Return plain schemas, of which a value must fit one. Each has the keywords that stood around it."""
+    """Expand a schema's anyOf, oneOf and allOf into plain alternatives, of which a value must fit one."""
     own = resolve(schema, root)
     if not any(isinstance(own.get(keyword), list) for keyword in (*COMBINERS, "type")):
         return [own]
@@ -75,6 +75,7 @@ def required_of(schema: Schema) -> list[str]:
 
 
 def choices_of(schema: Schema) -> list[Any]:
+    """Return the values that a schema's `const` or `enum` lists, if any."""
     choices = [schema["const"]] if "const" in schema else schema.get("enum")
     return choices if isinstance(choices, list) else []
 
@@ -95,6 +96,7 @@ class ObjectTypes:
         self._root, self._branches = schema, branches(schema, schema)
 
     def of_member(self, key: str) -> frozenset[str]:
+        """Return the JSON types that a member may have, in the branches that still fit."""
         listed = [own[key] for own in map(properties_of, self._branches) if key in own]
         values = listed or [branch.get("additionalProperties") for branch in self._branches]
         return frozenset().union(*(types_of(value, self._root) for value in values))

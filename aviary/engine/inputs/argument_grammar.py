@@ -24,6 +24,7 @@ class ArgumentGrammar:
         self._bare_rules: dict[int, tuple[str, Schema]] = {}
 
     def expression(self) -> str:
+        """Return a Lark expression for the arguments that fit the schema, in the model's syntax."""
         layout, root = self._layout, self._root
         if layout.arguments == "json":
             return self._json(root)

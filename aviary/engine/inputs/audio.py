@@ -33,7 +33,10 @@ def check_recording(content: bytes) -> None:
 
 
 def read_samples(content: bytes) -> Iterator[NDArray[np.float32]]:
-    """Yield it in mono, a second at a time. Files that were joined may differ in rate and channels."""
+    """Yield a recording as 16 kHz mono, a second at a time.
+
+    Files that were joined may change their rate and channels on the way.
+    """
     count = 0
     for _, frames in groupby(
         _read_frames(content), lambda each: (each.format.name, each.layout.name, each.rate)
@@ -57,7 +60,7 @@ def _resample(frames: Iterator[av.AudioFrame]) -> Iterator[av.AudioFrame]:
 
 
 def _read_frames(content: bytes) -> Iterator[av.AudioFrame]:
-    """Skip damaged packets, as players do."""
+    """Yield decoded frames, and skip damaged packets as players do."""
     for packet in _read_packets(content):
         with suppress(av.FFmpegError):
             yield from (frame for frame in packet.decode() if frame.rate in _RATES)

@@ -13,7 +13,7 @@ from aviary.engine.formats.description import ChatFormat, ReasoningFormat, ToolF
 from aviary.engine.formats.known import HARMONY, TOOL_FORMATS
 from aviary.engine.formats.probing import Findings, Message, Prober
 from aviary.engine.formats.traits import Traits
-from aviary.engine.inputs.fitting import fittings, tell_schema
+from aviary.engine.inputs.fitting import add_schema_instructions, fittings
 from aviary.engine.outputs.answer import Answer
 from aviary.engine.request import IMAGE_MARK, Conversation, Delta, Prepared, Thinking, Tools
 from aviary.errors import InvalidRequest, SetupError
@@ -24,6 +24,8 @@ _TEMPLATE_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "h
 
 
 class ChatPrompt(NamedTuple):
+    """A rendered conversation, and where it leaves the model in its turn."""
+
     text: str
     begins: Literal["turn", "reasoning", "content"]
     may_think: bool
@@ -50,6 +52,7 @@ class ChatRenderer:
 
     @cached_property
     def findings(self) -> Findings:
+        """The model's chat format and its template's traits, probed once and overridden by the model file."""
         found = Findings(ChatFormat(tools=TOOL_FORMATS["hermes"]), Traits(), "hermes, as it has no template")
         if self._source:
             found = Prober(self._apply, self._source, self._end_texts).find(_reads_back)
@@ -63,10 +66,11 @@ class ChatRenderer:
 
     @property
     def writes_special_tokens(self) -> bool:
-        """A chat template writes its own BOS. A prompt format leaves that to the tokenizer."""
+        """Whether rendered text has its own BOS. A chat template's does, and a prompt format's does not."""
         return self._settings.prompt_format is None
 
     def render(self, conversation: Conversation) -> ChatPrompt:
+        """Render a conversation as a prompt, with reasoning switched on or off as it asks."""
         texts = (message["content"] for message in conversation.messages if conversation.image_text)
         return self._render_turn(conversation)._replace(marks=tuple(IMAGE_MARK.findall("".join(texts))))
 
@@ -130,7 +134,7 @@ class ChatRenderer:
 
     @cached_property
     def _needs_parts(self) -> bool:
-        """Some templates of models that see show nothing of a content that is plain text."""
+        """Whether the template drops plain text content, and needs a list of parts. Some vision ones do."""
 
         def shows(content: object) -> bool:
             try:
@@ -148,7 +152,11 @@ class ChatRenderer:
         if default and not any(message["role"] == "system" for message in messages):
             messages = ({"role": "system", "content": default}, *messages)
         functions = tools.functions if tools and tools.mode != "none" else ()
-        told = tell_schema(messages, conversation.answer_schema) if conversation.answer_schema else messages
+        told = (
+            add_schema_instructions(messages, conversation.answer_schema)
+            if conversation.answer_schema
+            else messages
+        )
         variables |= conversation.template_options
         variables |= {
             "add_generation_prompt": ending == "turn",
@@ -175,7 +183,10 @@ class ChatRenderer:
 
 
 def _show_images(message: Message, image_text: str, *, as_parts: bool) -> Message:
-    """Templates take a list of parts from the user, and from others often only text."""
+    """Replace a message's image marks by image parts, or by `image_text`.
+
+    Templates take a list of parts from the user, and from other roles often only text.
+    """
     if len(pieces := IMAGE_MARK.split(message["content"] or "")) == 1:
         return message
     if message["role"] != "user" or not as_parts:
@@ -198,6 +209,7 @@ def _thinking_variables(thinking: Thinking, traits: Traits) -> dict[str, Any]:
 
 
 def _reads_back(layout: ToolFormat, turn: str) -> bool:
+    """Return whether a tool format parses a rendered turn as exactly the probe's call."""
     tools = Tools(functions=({"name": NAMES[0]},), mode="auto", allowed=NAMES[:1], parallel=True)
     answer = Answer(Prepared(jobs=(), prompt_tokens=0, chat_format=ChatFormat(tools=layout)), tools)
     parts = answer.push(Delta(text=turn, finish="stop"))
@@ -209,6 +221,8 @@ def _is_probe(arguments: str) -> bool:
 
 
 def apply_prompt_format(layout: PromptFormat, messages: Sequence[Message]) -> str:
+    """Render messages by a model file's `prompt_format`."""
+
     def trimmed(text: str) -> str:
         return text.strip() if layout.strip_whitespace else text
 

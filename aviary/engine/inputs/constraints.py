@@ -22,6 +22,8 @@ MAX_PROPERTIES = 6000  # llguidance numbers a grammar's symbols in 16 bits, and 
 
 
 class Bound(NamedTuple):
+    """A request's grammar, if any, and the keywords that it cannot enforce."""
+
     grammar: str | None = None
     ignored: tuple[str, ...] = ()
 
@@ -31,6 +33,7 @@ class Constraints:
         self._tokenizer, self._compiler = tokenizer, GrammarCompiler(tokenizer.vocabulary)
 
     def bind(self, constraint: Constraint | None, tools: Tools | None, chat: ChatPrompt | None) -> Bound:
+        """Build and validate the grammar for a request's output constraint and tools."""
         if constraint and tools and constraint.kind != "json":
             raise InvalidRequest(f"{constraint.param} cannot be combined with tools.", param=constraint.param)
         grammar, answer, ignored = None, None, tuple[str, ...]()
@@ -75,6 +78,7 @@ def _refuse_many_properties(schemas: Any, param: str) -> None:
 
 
 def _enforceable(constraint: Constraint) -> tuple[Constraint, tuple[str, ...]]:
+    """Drop the schema keywords that no grammar can enforce, and list them. Raise if it is strict."""
     if constraint.kind != "json":
         return constraint, ()
     refuse_large(grammar_for(constraint), constraint.param)

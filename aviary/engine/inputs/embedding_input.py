@@ -27,6 +27,7 @@ class EmbeddingInput:
             tokenizer.ignore_case()
 
     def prefix(self, input_type: str | None) -> str:
+        """Return the instruction that the model puts before a text of this `input_type`."""
         prompts = self._spec.prompts
         if input_type is None or input_type in prompts:
             return prompts[input_type] if input_type else self._spec.prefix
@@ -36,7 +37,7 @@ class EmbeddingInput:
         raise InvalidRequest(f"input_type must be one of: {known}.", param="input_type")
 
     def shortened_width(self, dimensions: int | None) -> int | None:
-        """Check a request's `dimensions`. Returns None if the vectors stay as they are."""
+        """Validate a request's `dimensions`, and return it, or None if the vectors stay whole."""
         width, shorter = self._spec.width, self._spec.shorter_widths
         if dimensions in (None, width):
             return None
@@ -58,6 +59,7 @@ class EmbeddingInput:
         return Beginning(self._frame.before + tokens + self._frame.after, is_cut)
 
     def warnings(self, prompts: Iterable[Prompt]) -> tuple[str, ...]:
+        """Return a warning if some token-id prompts lack this tokenizer's special tokens."""
         marks = {*self._frame.before, *self._frame.after}
         if any(isinstance(prompt, tuple) and not marks <= set(prompt) for prompt in prompts):
             return (f"The token ids lack the marks that this model's tokenizer adds. {FOREIGN_IDS_ADVICE}",)

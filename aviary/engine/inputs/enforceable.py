@@ -20,7 +20,7 @@ _SOMETIMES = {
     "maxProperties": "object",
 }
 # Libraries write these for ordinary types, and their own validators ask no more than is left.
-_FORGIVEN = ("format", "uniqueItems", "propertyNames")
+_HARMLESS_TO_DROP = ("format", "uniqueItems", "propertyNames")
 
 
 class Enforceable(NamedTuple):
@@ -29,8 +29,8 @@ class Enforceable(NamedTuple):
 
     @property
     def lost(self) -> list[str]:
-        """What a strict schema cannot do without."""
-        return [keyword for keyword in self.left_out if keyword not in _FORGIVEN]
+        """The dropped keywords that a strict schema cannot do without."""
+        return [keyword for keyword in self.left_out if keyword not in _HARMLESS_TO_DROP]
 
 
 @lru_cache(4096)
@@ -39,11 +39,13 @@ def _compiles(schema: str) -> bool:
 
 
 def compiles(schema: dict[str, Any]) -> bool:
+    """Return whether llguidance accepts a schema."""
     text = json.dumps(schema)
     return (_compiles if len(text) < 4096 else _compiles.__wrapped__)(text)
 
 
 def make_enforceable(schema: dict[str, Any]) -> Enforceable:
+    """Return a schema that llguidance accepts, and the keywords that were dropped to get it."""
     if compiles(schema):
         return Enforceable(schema, ())
     left_out: list[str] = []
@@ -72,9 +74,12 @@ def _simplify(node: Any, left_out: list[str]) -> Any:
 
 
 def _simplify_options(options: list[Any], left_out: list[str]) -> list[Any]:
-    """An answer that fits some of the options fits the whole, so those that would lose a keyword can go."""
+    """Simplify an anyOf's options, and drop those that would lose a keyword if others remain.
+
+    That is safe, since an answer that fits some of the options fits the whole.
+    """
     results = [(_simplify(option, lost := list[str]()), lost) for option in options if option != {"not": {}}]
-    whole = [(option, lost) for option, lost in results if set(lost) <= set(_FORGIVEN)]
+    whole = [(option, lost) for option, lost in results if set(lost) <= set(_HARMLESS_TO_DROP)]
     kept = whole if any(option != {"type": "null"} for option, _ in whole) else results
     left_out += [keyword for _, lost in kept for keyword in lost]
     return [option for option, _ in kept]

@@ -30,7 +30,7 @@ _SCHEMA_INSTRUCTIONS = "Answer with JSON that fits this schema:\n{schema}"
 def fittings(
     messages: Sequence[Message], functions: Functions, traits: Traits, layout: ToolFormat
 ) -> Iterator[tuple[list[Message], dict[str, Any]]]:
-    """Yield messages and template variables, each further from what was sent, until a template takes one."""
+    """Yield ever plainer forms of the messages, with template variables, to try until one renders."""
     plain = Traits(first_system=traits.first_system)
     for own, is_strict in ((traits, False), (replace(traits, later_system=False), True), (plain, True)):
         fitted = _name_results(messages, own)
@@ -58,12 +58,16 @@ def fittings(
         yield _alternate(fitted) if is_strict else fitted, variables
 
 
-def tell_schema(messages: Sequence[Message], schema: Mapping[str, Any]) -> list[Message]:
+def add_schema_instructions(messages: Sequence[Message], schema: Mapping[str, Any]) -> list[Message]:
+    """Return the messages with an instruction to answer in JSON that fits the schema."""
     return instruct(messages, _SCHEMA_INSTRUCTIONS.format(schema=json.dumps(schema, ensure_ascii=False)))
 
 
 def instruct(messages: Sequence[Message], instructions: str) -> list[Message]:
-    """Into the first turn: a system turn of ours would displace the template's own."""
+    """Return the messages with instructions added to the first turn.
+
+    A new system turn would displace the template's default one.
+    """
     first, *rest = messages
     if first["role"] == "system":
         return [first | {"content": _join(first["content"], instructions)}, *rest]
@@ -128,6 +132,7 @@ def _one_call_a_turn(messages: list[Message]) -> list[Message]:
 
 
 def _fit_turn(message: Message, traits: Traits, layout: ToolFormat, is_strict: bool) -> Message:
+    """Rewrite one message's calls and reasoning into the form that the template takes."""
     message, calls = dict(message), message.get("tool_calls")
     thought = message.pop("reasoning_content", None)
     if calls and not traits.writes_calls:
@@ -145,7 +150,7 @@ def _fit_turn(message: Message, traits: Traits, layout: ToolFormat, is_strict: b
 
 
 def _fit_arguments(call: Message, *, as_text: bool) -> Message:
-    """Those of a call that was cut short are a text."""
+    """Convert a call's arguments to text or to an object. Those of a cut-off call arrive as text."""
     given = call["function"]["arguments"]
     if as_text:
         given = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
@@ -155,7 +160,7 @@ def _fit_arguments(call: Message, *, as_text: bool) -> Message:
 
 
 def _results_as_user(messages: list[Message], *, urges: bool) -> list[Message]:
-    """A model that was not trained on tools has to be told to answer."""
+    """Turn tool results into user turns. `urges` adds a request to answer, for untrained models."""
     fitted: list[Message] = []
     results: list[str] = []
     for message in [*messages, {"role": ""}]:
@@ -170,7 +175,10 @@ def _results_as_user(messages: list[Message], *, urges: bool) -> list[Message]:
 
 
 def _fit_system(messages: list[Message], traits: Traits) -> list[Message]:
-    """A later one stays in its place, so that the turns before it are still found in the cache."""
+    """Merge leading system messages, and turn those that the template cannot take into user text.
+
+    A later one stays in its place, so that the turns before it are still found in the prefix cache.
+    """
     if traits.later_system and traits.first_system:
         return messages
     count = next((at for at, message in enumerate(messages) if message["role"] != "system"), len(messages))

@@ -47,6 +47,7 @@ class Infill:
         self.end_tokens = tuple(added[name] for name in (*marks[:3], *_ENDS) if name and name in added)
 
     def write(self, prefix: str, suffix: str) -> str:
+        """Return the fill-in-the-middle prompt for the text between `prefix` and `suffix`."""
         marks = self._marks
         before, after = (marks.prefix, prefix), (marks.suffix, suffix)
         return "".join([*(after + before if marks.suffix_first else before + after), marks.middle or ""])

@@ -31,16 +31,18 @@ class Rules:
         return "\n".join([f"start: {start}", *self._rules])
 
     def add(self, body: str = "", attributes: str = "") -> str:
-        """Return the name of a rule. One that refers to itself is added empty, and then given to `define`."""
+        """Add a rule, and return its name. A recursive one is added empty, and then given to `define`."""
         if not (body and (name := self._names.get((body, attributes)))):
             name = self._names[body, attributes] = f"rule_{len(self._rules)}"
             self._rules.append(f"{name}{attributes}: {body}")
         return name
 
     def define(self, name: str, body: str) -> None:
+        """Set the body of a rule that was added empty."""
         self._rules[int(name.removeprefix("rule_"))] += body
 
     def literal(self, markup: str) -> str:
+        """Return an expression that matches exactly this markup."""
         return " ".join(map(self._write, self._split(markup)))
 
     def until(self, markup: str, text: str = ANY_TEXT) -> str:

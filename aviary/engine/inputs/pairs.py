@@ -23,7 +23,7 @@ class PairInput:
         self.takes_instruction, self.gives_logits = "{instruction}" in self._prompt, not spec.sigmoid
 
     def encode(self, request: Request, most: int) -> Iterator[Pair]:
-        """Yield a pair of at most so many tokens for each document."""
+        """Yield the tokens of the query paired with each document, cut to `most` tokens."""
         documents, per_document = list(map(str, request.prompts)), request.document_tokens or most
         groups = [documents] if len(request.queries) == 1 else [[each] for each in documents]
         for query, own in zip(request.queries, groups, strict=True):

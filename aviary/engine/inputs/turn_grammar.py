@@ -19,6 +19,7 @@ _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": Fal
 
 
 def binds_calls(tools: Tools) -> bool:
+    """Return whether the tools need a grammar: a call is required, or some are excluded or strict."""
     is_narrowed = len(tools.allowed) < len(tools.functions)
     return tools.mode == "required" or is_narrowed or any(each.get("strict") for each in tools.functions)
 
@@ -26,7 +27,10 @@ def binds_calls(tools: Tools) -> bool:
 def turn_grammar(
     layout: ChatFormat, tokens: Mapping[str, int], tools: Tools | None, answer: str | None, thought: Thought
 ) -> str:
-    """`answer` is a Lark expression for an answer that is not a call. `tokens` are the markup's own."""
+    """Return the Lark grammar of a whole turn: free reasoning, then tool calls or the answer.
+
+    `answer` is a Lark expression for an answer that is not a call. `tokens` are the markup's added tokens.
+    """
     rules, options = Rules(tokens), []
     opened = rules.literal(layout.answer_opener)
     if tools:
@@ -110,7 +114,7 @@ def _closed(schema: Schema) -> dict[str, Any]:
 
 
 def _apart_from(shape: dict[str, Any], shapes: list[dict[str, Any]]) -> dict[str, Any]:
-    """Take from one of a oneOf's objects the optional members that would make it fit another too."""
+    """Remove from one of a oneOf's objects the optional members that would make it fit another too."""
     properties, required = dict(properties_of(shape)), set(required_of(shape))
     for other in shapes:
         needed = set(required_of(other)) - required

@@ -35,7 +35,7 @@ class WholeInput:
             self._whisper = WhisperTokens(checkpoint, tokenizer.vocabulary.pieces)
 
     def prepare(self, request: Request, limits: Limits, tokenize: Tokenize) -> Prepared:
-        """The request's task must be the model's."""
+        """Return the jobs of a request to embed, rerank or transcribe. Its task must be the model's."""
         blank = Job(
             prompt=(),
             sampling=Sampling(max_tokens=0),
@@ -105,10 +105,8 @@ class WholeInput:
             known = ", ".join(sorted(self._whisper.languages))
             raise InvalidRequest(f"language must be one of: {known}.", param="language")
         check_recording(recording.content)
-        text, most = (
-            str(request.prompts[0]).strip(),
-            max(limits.context // 2 - 1, 1),
-        )  # As Whisper was trained.
+        text = str(request.prompts[0]).strip()
+        most = max(limits.context // 2 - 1, 1)  # The longest prompt that Whisper was trained with.
         encoded = self._tokenizer.encode(f" {text}", add_special_tokens=False) if text else ()
         words = tuple(token for token in encoded if token < self._whisper.end)
         sampling = Sampling(max_tokens=0, seed=secrets.randbits(63) if recording.temperature else 0)

@@ -47,7 +47,7 @@ def _to_both(first: Emit, second: Emit) -> Emit:
 
 
 def read_nested(reader: TextReader, emit: Emit, quotes: str = '"') -> Reading[bool]:
-    """Pass on one bracketed or quoted value as it is."""
+    """Emit one bracketed or quoted value unchanged."""
     depth, quote, is_escaped = 0, "", False
     while reader.rest or not reader.has_ended:
         for at, char in enumerate(reader.rest):
@@ -71,6 +71,7 @@ def read_nested(reader: TextReader, emit: Emit, quotes: str = '"') -> Reading[bo
 
 
 def read_json(reader: TextReader, emit: Emit) -> Reading[bool]:
+    """Emit arguments that are a JSON object, even a quoted one, or {} if there are none."""
     yield from reader.take(SPACES)
     if (yield from reader.peek(r"\{")):
         return (yield from read_nested(reader, emit))
@@ -87,6 +88,7 @@ def read_json(reader: TextReader, emit: Emit) -> Reading[bool]:
 
 
 def read_bare(reader: TextReader, emit: Emit, quote: str) -> Reading[bool]:
+    """Emit as JSON arguments that have bare keys, and `quote` around strings."""
     depth, mark = 0, regex.escape(quote)
     word = rf"(?P<word>[^\s:,{{}}\[\]<]{{1,200}}){SPACES}(?P<colon>:)?"
     while found := (yield from reader.take(rf"{SPACES}(?:(?P<quote>{mark})|(?P<sign>[{{}}\[\],:])|{word})")):
@@ -106,6 +108,7 @@ def read_bare(reader: TextReader, emit: Emit, quote: str) -> Reading[bool]:
 
 
 def read_python(reader: TextReader, emit: Emit) -> Reading[bool]:
+    """Emit as JSON arguments that are Python keywords in parentheses."""
     written: list[str] = []
     if not (yield from reader.peek(r"\(")) or not (yield from read_nested(reader, written.append, "\"'")):
         return False
@@ -145,6 +148,7 @@ def _read_value(text: str, allowed: frozenset[str] = frozenset()) -> Any:
 def read_tagged(
     reader: TextReader, emit: Emit, layout: ToolFormat, schema: Mapping[str, Any]
 ) -> Reading[bool]:
+    """Emit as JSON arguments that are each wrapped in tags. The schema tells their types."""
     tags, members = layout.tags, ObjectTypes(schema)
     assert tags
     key_opener = f"{SPACES}{loosely(tags.separator, or_part=True)}{SPACES}{loosely(tags.before_key)}"
@@ -181,7 +185,7 @@ def _marks_texts(tags: Tags) -> bool:
 
 
 def _exact_end(markup: str) -> str:
-    """Any space past the markup's own belongs to the value."""
+    """Return a pattern for the markup before a value. Any space past its own belongs to the value."""
     return f"{SPACES}{loosely(markup)}(?:{regex.escape(markup[len(markup.rstrip()) :])})?"
 
 

@@ -21,7 +21,7 @@ class Score(NamedTuple):
 
 
 class Completion:
-    """Call `replay` once, then `accept` each drawn token until it `is_over`."""
+    """Turns one job's tokens into deltas. Call `replay` once, then `accept` until it `is_over`."""
 
     def __init__(self, job: Job, vocabulary: Vocabulary, matcher: Matcher | None) -> None:
         self.job, self.generated = job, 0
@@ -60,14 +60,14 @@ class Completion:
         return self._reasoning.forced_token if self._reasoning else None
 
     def replay(self) -> None:
-        """Take the tokens that the job came with, which rebuilds the grammar and the text held back."""
+        """Accept the tokens that a resumed job came with, to rebuild its grammar and held-back text."""
         for token in self.job.generated or self.job.replayed_tokens:
             self.accept(token)
         if self.job.generated:  # The client has the rest.
             self._delta = Delta(finish=self._delta.finish, stop_string=self._delta.stop_string)
 
     def fork(self) -> Self:
-        """Return a copy to go on with another token."""
+        """Return an independent copy, for another beam."""
         twin = copy(self)
         twin._reasoning, twin._text = copy(self._reasoning), self._text.fork()
         twin._matcher = self._matcher and self._matcher.fork()
@@ -95,6 +95,7 @@ class Completion:
         entries += list(map(self._describe, self.job.prompt[len(entries) :], scores))
 
     def accept(self, token: int, score: Score | None = None) -> None:
+        """Append a drawn token: detokenize it, advance the grammar, and check for the answer's end."""
         self.generated = generated = self.generated + 1
         delta, ends, piece = self._delta, token in self.stop_tokens, self._vocabulary.pieces[token]
         is_skipped = False
@@ -142,6 +143,7 @@ class Completion:
         return False, ends or is_too_long or not wanted.startswith(written), b""
 
     def finish(self, reason: Finish) -> None:
+        """End the answer, and release any text that was held back."""
         self._delta.text += self._text.flush()
         self._delta.finish, self._delta.stop_string = reason, self._text.stop_string
 
@@ -149,6 +151,7 @@ class Completion:
         self._delta.error = error
 
     def take_delta(self) -> Delta:
+        """Return and clear the output since the last call."""
         delta, self._delta = self._delta, Delta()
         return delta
 

@@ -22,37 +22,41 @@ def _compile(pattern: str) -> regex.Pattern[str]:
 
 
 def _reaching_end(pattern: str) -> regex.Pattern[str]:
-    """It never matches in full. It matches in part if any way to match the pattern needs more text."""
+    """Compile a regex that matches, partially, wherever more text could change `pattern`'s match."""
     return _compile(f"(?:{pattern}).(?!)")
 
 
 @lru_cache(1024)
 def loosely(markup: str, *, or_part: bool = False) -> str:
-    """Return a pattern for markup with any spaces between its pieces, and none around it."""
+    """Return a regex for markup with any spaces between its pieces. `or_part` makes each optional."""
     parts = [_WILDCARDS.get(piece) or regex.escape(piece) for piece in pieces(markup) if piece.strip()]
     return "".join(f"(?:{SPACES}{part})?" for part in parts) if or_part else SPACES.join(parts)
 
 
 class TextReader:
-    """What is found does not depend on how the text was cut."""
+    """A buffer of streamed text, whose matches do not depend on how the text was chunked."""
 
     def __init__(self) -> None:
         self.rest = ""
         self.has_ended = self.was_cut = False
 
     def peek(self, pattern: str) -> Reading[Found]:
-        """Wait until it is sure whether the rest begins with the pattern."""
+        """Wait until it is certain whether the text begins with `pattern`, and return the match or None."""
         while not self.has_ended and _reaching_end(pattern).match(self.rest, partial=True):
             yield
         return _compile(pattern).match(self.rest)
 
     def take(self, pattern: str) -> Reading[Found]:
+        """Match as `peek` does, and consume what matched."""
         if found := (yield from self.peek(pattern)):
             self.rest = self.rest[found.end() :]
         return found
 
     def pass_until(self, pattern: str, emit: Callable[[str], None]) -> Reading[Found]:
-        """Pass text on until the rest begins with the pattern. At the end, a start of it may be left."""
+        """Emit text up to the first match of `pattern`, and return that match, unconsumed, or None.
+
+        If the text ends in a partial match, that is left in `rest`.
+        """
         while True:
             found = _compile(pattern).search(self.rest)
             unsure = (

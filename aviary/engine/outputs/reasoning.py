@@ -4,7 +4,7 @@ from aviary.engine.request import Reasoning
 
 
 class ReasoningCounter:
-    """The tokens that open and close the reasoning are part of it."""
+    """Counts an answer's reasoning tokens, including its opener and closer, and enforces its budget."""
 
     def __init__(self, reasoning: Reasoning) -> None:
         self.is_over = False
@@ -15,7 +15,7 @@ class ReasoningCounter:
 
     @property
     def forced_token(self) -> int | None:
-        """Once the budget is spent, and the last character is whole, the closer is written for the model."""
+        """The closer's next token, once the budget is spent and the last character is whole. Or None."""
         if self._left is None or self._left > 0 or not self._has_begun or self._forced >= len(self._closing):
             return None
         is_mid_character = self._tail.decode(errors="replace").endswith("\ufffd") and self._left > -4

@@ -18,6 +18,8 @@ def split_at_possible_start(text: str, markers: Collection[str]) -> tuple[str, s
 
 
 class TextStream:
+    """An incremental detokenizer that holds back partial characters and possible stop strings."""
+
     def __init__(
         self,
         stops: Sequence[str] = (),
@@ -41,6 +43,7 @@ class TextStream:
         self._decoder.decode(before)
 
     def _disguise(self, stop: str) -> str:
+        """Replace each hidden special token in a stop string by its stand-in character."""
         for piece, stand_in in self._stand_ins.items():
             stop = stop.replace(piece.decode(), stand_in)
         return stop
@@ -51,13 +54,14 @@ class TextStream:
         return twin
 
     def trim(self, piece: bytes) -> bytes:
-        """Return a piece as the text will have it."""
+        """Strip the leading space from the text's first piece, if the tokenizer's words carry one."""
         if self._strip_space and piece:
             self._strip_space = False
             return piece.removeprefix(b" ")
         return piece
 
     def push(self, piece: bytes, *, may_stop: bool = True, is_shown: bool = True) -> str:
+        """Add a token's bytes, and return the text that is safe to send. Set `stop_string` on a match."""
         text = self._held + (self._decoder.decode(piece) if is_shown else self._stand_ins.get(piece, ""))
         if not self._stops:
             return text
@@ -69,6 +73,7 @@ class TextStream:
         return self._reveal(text)
 
     def flush(self) -> str:
+        """Return the text that was held back, unless a stop string ended the answer."""
         return "" if self.stop_string else self._reveal(self._held) + self._decoder.decode(b"", final=True)
 
     def _reveal(self, text: str) -> str:

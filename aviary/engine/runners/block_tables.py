@@ -25,7 +25,7 @@ class BlockTables:
         self._free_rows += map(self._rows.pop, changes.released)
 
     def make_batch(self, plan: StepPlan) -> Batch:
-        """It shares the plan's array of tokens."""
+        """Build the kernels' batch for a plan. It shares the plan's array of tokens."""
         if len(plan.tokens) == 1:
             return self._batch_of_one(plan)
         ids, firsts, counts, outputs, adapters = plan.sequences
@@ -50,7 +50,10 @@ class BlockTables:
         )
 
     def _batch_of_one(self, plan: StepPlan) -> Batch:
-        """A step leaves the processor's caches cold, and numpy's calls would then cost a lone stream 2%."""
+        """Build the batch for a single token, with few numpy calls.
+
+        A step leaves the processor's caches cold, and the general path would cost a lone stream 2%.
+        """
         [[sequence], [position], _, [outputs], [adapter]] = plan.sequences.tolist()
         row, (column, offset) = self._rows[sequence], divmod(position, BLOCK_TOKENS)
         tables = self._tables[:, row : row + 1, : column + 1].copy()

@@ -38,9 +38,13 @@ class DecoderRunner:
         self._forward(plan, batch)
 
     def follow(self) -> None:
+        """Run the plans and slot reads that rank 0 broadcasts, for ever."""
         while True:
             order = self._group.broadcast()
-            self._forward(order, self._prepare(order)) if isinstance(order, StepPlan) else self._read(order)
+            if isinstance(order, StepPlan):
+                self._forward(order, self._prepare(order))
+            else:
+                self._read(order)
 
     def read_slots(self, slots: list[Slot]) -> list[bytes]:
         return self._read(self._group.broadcast(slots))

@@ -93,11 +93,13 @@ class FallbackRunner:
         return works
 
     def _joins_batch(self, work: _Work) -> bool:
+        """Return whether this work decodes one token from an up-to-date cache, and so can be batched."""
         state, position, outputs = work
         is_next = state.memory is not None and state.remembered == position == len(state.tokens) - 1
         return self._model.batches and is_next and outputs == 1
 
     def _run_alone(self, work: _Work) -> torch.Tensor | None:
+        """Run one sequence by itself, and return its logits, or None if it waits for its whole prompt."""
         model, (state, position, outputs) = self._model, work
         # An encoder needs the whole prompt, and some states can be continued by only one token at a time.
         if not outputs and (model.has_encoder or not model.batches):

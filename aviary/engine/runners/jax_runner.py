@@ -23,6 +23,7 @@ from aviary.modeling.vision.rows import ImageRows
 
 
 def start_kernels(config: ModelConfig, dtype: str, group: RankGroup) -> JaxKernels:
+    """Start JAX across the worker group, and return its kernels."""
     coordinator = None
     if group.place.workers > 1:
         with listening_socket(group.host, 0) as free:
@@ -48,7 +49,7 @@ class JaxDecoder(Decoder):
         super().allocate(num_blocks, capacity, num_states)
 
     def forward(self, batch: Batch, images: ImageRows | None = None) -> torch.Tensor:
-        """It waits, and brings the logits to the host. The runner leaves them where they are."""
+        """Run a batch, and wait to copy its logits to the host. The runner avoids this method's copy."""
         self._program.run(batch)
         return torch.from_numpy(np.array(self._program.results))[: len(batch.output_rows)]
 
@@ -63,7 +64,7 @@ class JaxDecoder(Decoder):
 
 
 class _JaxSampler(Sampler):
-    """Rows that need log-probabilities come to the host for them."""
+    """Samples on the JAX device. Rows that need log-probabilities are copied to the host."""
 
     def _rows(self, logits: Any, rows: Sequence[int]) -> torch.Tensor:
         return torch.from_numpy(sampler.fetch_rows(logits, rows))
@@ -95,5 +96,5 @@ class JaxRunner(DecoderRunner):
         return self._program.results
 
     def _read(self, slots: list[Slot]) -> list[bytes]:
-        """Every host takes part, and gets all."""
+        """Return slots' bytes. Every host takes part, and gets them whole."""
         return [self._store.read_slot(*slot) for slot in slots]

@@ -22,7 +22,7 @@ from aviary.kernels.select import select_kernels
 from aviary.modeling.checkpoint import Checkpoint
 from aviary.modeling.encoders.bert import BertEncoder
 from aviary.modeling.encoders.decoder import DecoderEncoder
-from aviary.modeling.encoders.heads import Head, read_classifier, read_dense, read_verdict
+from aviary.modeling.encoders.heads import Head, read_classifier, read_dense, read_yes_no_head
 from aviary.modeling.encoders.packing import Encoder, Text
 from aviary.modeling.encoders.table import native_encoder
 from aviary.modeling.pretrained.embedding_spec import read_embedding_spec
@@ -130,7 +130,7 @@ class PoolingEngine:
         ]
 
     def _next_batch(self) -> list[Hashable]:
-        """Take inputs until the batch would pass the token quota. Live ones wait for no others."""
+        """Take queued inputs up to the token quota. Background work never joins a batch with live work."""
         keys: list[Hashable] = []
         longest = total = 0
         for key in self._queue.next_batch():
@@ -149,6 +149,7 @@ class PoolingEngine:
         return states[0 if self._pooling == "cls" else -1]
 
     def _finish(self, vectors: torch.Tensor) -> torch.Tensor:
+        """Apply the heads to pooled states, and normalize and truncate the vectors."""
         for head in self._heads:
             vectors = head(vectors)
         return (torch.nn.functional.normalize(vectors) if self._normalizes else vectors)[
@@ -171,7 +172,7 @@ def _read_scorer(checkpoint: Checkpoint, vocabulary: Vocabulary | None) -> list[
             f"{checkpoint.folder}: to rerank, a language model needs a token for yes and one for no."
         )
     return [
-        read_verdict(
+        read_yes_no_head(
             checkpoint, read_spec(checkpoint).family, [pieces.index(each.encode()) for each in ANSWERS]
         )
     ]

@@ -24,6 +24,7 @@ class Sampler:
         self._scored: tuple[torch.Tensor, dict[int, int]] | None = None
 
     def launch(self, logits: torch.Tensor, plan: SamplingPlan) -> None:
+        """Start carrying out a plan on these logits. `settle` returns the results."""
         self._sampled = Sampled(
             prompts=[
                 _score_prompt(self._rows(logits, range(query.row, query.row + len(query.tokens))), query)
@@ -37,7 +38,7 @@ class Sampler:
         self._drawn = self._draw(logits, plan) if plan.draws else None
 
     def settle(self) -> Sampled:
-        """Bring the answers to the host. Once another pass is queued, that would wait for it too."""
+        """Copy the last plan's results to the host. Call it before another pass is queued, or it waits."""
         sampled = self._sampled
         if self._drawn is not None:
             sampled.tokens, self._drawn = self._read(self._drawn), None
@@ -48,7 +49,7 @@ class Sampler:
         return sampled
 
     def fill_in(self, tokens: NDArray[np.int32]) -> None:
-        """Settle, and put the tokens drawn in the place of a plan's placeholders."""
+        """Replace a plan's placeholders by the tokens that the last step drew."""
         drawn = self.settle().tokens
         if (placeholders := tokens < 0).any():
             tokens[placeholders] = np.array(drawn, np.int32)[~tokens[placeholders]]
@@ -69,7 +70,7 @@ def _score_prompt(logits: torch.Tensor, query: PromptQuery) -> list[Score]:
 
 
 def rehearse_scoring(rows: int, vocab_size: int, device: str) -> None:
-    """Take the memory that log-probabilities for so many rows of one step take."""
+    """Compute log-probabilities for `rows` dummy rows, so that their peak memory can be measured."""
     _score_prompt(torch.zeros((rows, vocab_size), device=device), PromptQuery(0, (0,) * rows, 1))
 
 
@@ -85,6 +86,7 @@ def _best_tokens(logits: torch.Tensor, query: BeamQuery) -> list[Candidate]:
 
 
 def apply_edits(edits: Edits, logits: torch.Tensor) -> None:
+    """Apply biases, penalties and grammar masks to logits, in place."""
     for entries in filter(lambda each: each.parts, (edits.biases, edits.repeats, edits.penalties)):
         flat = logits.as_strided([(len(logits) - 1) * logits.stride(0) + logits.shape[1]], [1])
         at, tokens, amounts = map(np.concatenate, zip(*entries.parts, strict=True))
@@ -103,6 +105,7 @@ def apply_edits(edits: Edits, logits: torch.Tensor) -> None:
 
 
 def mask_bytes(edits: Edits, vocab_size: int) -> NDArray[np.uint8]:
+    """Stack the edits' token bitmasks, with a row for each constrained row of logits."""
     return np.stack([np.frombuffer(mask, np.uint8, -(-vocab_size // 8)) for mask in edits.allowed.values()])
 
 
@@ -115,7 +118,7 @@ def log_probabilities(logits: torch.Tensor) -> torch.Tensor:
 
 
 def read_scores(logprobs: torch.Tensor, tokens: Sequence[int], alternatives: Sequence[int]) -> list[Score]:
-    """Score a token in each row, with so many of its likeliest alternatives."""
+    """Return the log-probability of each row's token, with its top `alternatives`."""
     own = logprobs.gather(1, upload(np.array(tokens, np.int64), logprobs.device)[:, None])[:, 0]
     values, best = logprobs.topk(min(max(alternatives), logprobs.shape[1]))
     rows = zip(own.tolist(), best.tolist(), values.tolist(), alternatives, strict=True)

@@ -12,6 +12,8 @@ from aviary.engine.request import Sampling, Tokens
 
 
 class Entries:
+    """Sparse changes to logits, as parallel arrays of rows, tokens and values."""
+
     def __init__(self) -> None:
         self.parts: list[tuple[NDArray[Any], NDArray[Any], NDArray[Any]]] = []
 
@@ -21,7 +23,7 @@ class Entries:
 
 
 class Edits:
-    """They apply in the order of the attributes."""
+    """All changes to a step's logits. They apply in the order of the attributes."""
 
     def __init__(self) -> None:
         self.biases, self.repeats, self.penalties = Entries(), Entries(), Entries()
@@ -54,6 +56,7 @@ class Adjustments:
         self._counts[token] += 1
 
     def describe(self, edits: Edits, row: int) -> None:
+        """Add this job's bias and penalties for logits `row` to `edits`."""
         sampling = self._sampling
         if sampling.logit_bias:
             edits.biases.add(row, sampling.logit_bias, self._biases)

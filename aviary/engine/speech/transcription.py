@@ -44,7 +44,9 @@ class SpeechModel:
 
 
 class Transcription:
-    """A delta's tokens are its language, any unfinished sentence, and its length as a timestamp.
+    """The state of one recording's transcription, window by window.
+
+    A delta's tokens are its language, any unfinished sentence, and its length as a timestamp.
 
     That is all that one window passes to the next, so another worker can go on from those tokens.
     """

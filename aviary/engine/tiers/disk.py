@@ -27,7 +27,7 @@ def tier_root() -> Path:
 
 class DiskTier:
     def __init__(self, model: str, identity: str, most_bytes: int) -> None:
-        """The limit is for all that has been kept under the `model`'s id, by any version of it."""
+        """`most_bytes` limits all blocks kept under the `model`'s id, by any version of it."""
         self._folder = tier_root() / sha256(model.encode()).hexdigest()[:16]
         self._identity, self._most_bytes = sha256(identity.encode()).digest(), most_bytes
         try:
@@ -47,18 +47,20 @@ class DiskTier:
         return key in self._unwritten or self._path(key).exists()
 
     def wants(self, key: bytes) -> bool:
+        """Return whether a block is new, and the queue of writes has room for it."""
         return len(self._unwritten) * self._block_bytes < _MOST_UNWRITTEN_BYTES and not self.has(key)
 
     def get(self, key: bytes) -> bytes | None:
         return self._unwritten.get(key) or caches.read_checked(self._path(key))
 
     def put(self, key: bytes, content: bytes) -> None:
+        """Queue a block to be written in the background."""
         if len(content) + _DISK_BLOCK_BYTES <= self._most_bytes:
             self._unwritten[key], self._block_bytes = content, len(content)
             self._writer.submit(self._write, key, content)
 
     def wait(self) -> None:
-        """Wait until all that it was given is written."""
+        """Wait until all queued blocks are written."""
         self._writer.submit(int).result()
 
     def _path(self, key: bytes) -> Path:
@@ -82,7 +84,10 @@ class DiskTier:
             self._unwritten.pop(key, None)
 
     def _prune(self, size: int) -> None:
-        """Make room for a part of the limit. The folder is listed each time, since others write to it too."""
+        """Evict old files to make room for at least `size` bytes, and usually a part of the limit.
+
+        The folder is listed each time, since other replicas write to it too.
+        """
         remove_abandoned(self._folder)
         files = caches.list_entries(self._folder.iterdir())
         held = sum(each.size for each in files)

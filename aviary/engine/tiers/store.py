@@ -6,7 +6,7 @@ from aviary.engine.tiers.disk import DiskTier
 
 
 class TieredStore:
-    """The disk is written through, so that what it is offered outlasts a restart."""
+    """KV blocks in host memory and on disk. The disk is written through, so it outlasts a restart."""
 
     def __init__(self, host_bytes: int, disk: DiskTier | None) -> None:
         self.disk = disk
@@ -16,6 +16,7 @@ class TieredStore:
         return key in self._host or bool(self.disk and self.disk.has(key))
 
     def wants(self, key: bytes, *, is_evicted: bool) -> bool:
+        """Return whether any tier would store this block. Host memory takes only evicted ones."""
         for_host = is_evicted and self._host.maxsize and key not in self._host
         return bool(for_host or (self.disk and self.disk.wants(key)))
 

@@ -89,7 +89,10 @@ _read_chunk = msgspec.json.Decoder(Chunk).decode
 
 
 class VllmClient:
-    """Make it and use it on one event loop. A method raises VllmLost, or an error for its own request."""
+    """An HTTP client of one vLLM server, for use on one event loop.
+
+    A method raises VllmLost if the server has gone, and otherwise an error for its own request.
+    """
 
     def __init__(self, socket: Path) -> None:
         self._session = aiohttp.ClientSession(
@@ -110,9 +113,11 @@ class VllmClient:
             return False
 
     async def context(self) -> int:
+        """Return vLLM's max_model_len."""
         return int((await self._call("/v1/models"))["data"][0]["max_model_len"])
 
     async def gauges(self) -> Gauges:
+        """Read the KV cache's size and use, and the counters, from vLLM's /metrics."""
         async with self._open("/metrics") as response:
             lines = [line for line in (await response.text()).splitlines() if line.startswith(_METRICS)]
         values, settings = defaultdict[str, float](float), dict[str, str]()
@@ -134,7 +139,7 @@ class VllmClient:
                 for event in events:
                     if event.startswith(b"data: {"):
                         if (chunk := _read_chunk(event[6:])).error:
-                            raise await self._blame(chunk.error)
+                            raise await self._classify_failure(chunk.error)
                         yield chunk
 
     async def abort(self, request_id: str) -> bool:
@@ -175,12 +180,13 @@ class VllmClient:
         try:
             async with self._session.request(method, path, data=data) as response:
                 if not response.ok:
-                    raise await self._blame(_read_failure(await response.read(), response.status))
+                    raise await self._classify_failure(_read_failure(await response.read(), response.status))
                 yield response
         except aiohttp.ClientError as error:
             raise VllmLost from error
 
-    async def _blame(self, failure: _Failure) -> Exception:
+    async def _classify_failure(self, failure: _Failure) -> Exception:
+        """Return the exception for a failure: the request's fault, vLLM's fault, or vLLM's death."""
         if failure.code in (400, 422):
             return InvalidRequest(f"vLLM refused the request: {failure.message}")
         return AviaryError(f"vLLM failed: {failure.message}") if await self.is_healthy() else VllmLost()

@@ -40,7 +40,7 @@ class ModelFiles(NamedTuple):
 
 
 class NodeRole(NamedTuple):
-    """One vLLM runs on each node of a worker group. The first has the server, and the others join it."""
+    """A node's place in a multi-node vLLM. The first node has the server, and the others join it."""
 
     rank: int = 0
     nodes: int = 1
@@ -58,14 +58,14 @@ def serve_arguments(config: ModelConfig, files: ModelFiles, role: NodeRole, sock
         str(files.checkpoint),
         *_spell(_model_flags(config, checkpoint) | own | {"seed": _shared_seed(role)}),
         *config.engine_config.vllm_args,
-        *_spell(_placement_flags(config, role) | _seam_flags(role, socket)),
+        *_spell(_placement_flags(config, role) | _connection_flags(role, socket)),
     ]
 
 
 def serve_environment(
     config: ModelConfig, inherited: Mapping[str, str], command: str, role: NodeRole, threads: int
 ) -> dict[str, str]:
-    """`threads` are those of each worker, if it computes on CPUs."""
+    """Return the environment for `vllm serve`. `threads` are each worker's, if it computes on CPUs."""
     defaults = {
         "HF_HUB_OFFLINE": "1",
         "LLGUIDANCE_LOG_LEVEL": "0",  # Its warnings quote the answer.
@@ -177,7 +177,8 @@ def _placement_flags(config: ModelConfig, role: NodeRole) -> Flags:
     return flags
 
 
-def _seam_flags(role: NodeRole, socket: Path) -> Flags:
+def _connection_flags(role: NodeRole, socket: Path) -> Flags:
+    """Return the flags that Aviary needs to talk to vLLM, which `vllm_args` cannot override."""
     shared: Flags = {"served-model-name": BASE_MODEL, "scheduling-policy": "priority"}
     if role.rank:
         return shared | {"headless": True}

@@ -64,6 +64,7 @@ class Dispatcher:
                 self._ranking = self._loop.call_soon(self._rank)
 
     def _rank(self) -> None:
+        """Send the best ranked jobs to vLLM, and withdraw those that have been outranked."""
         self._ranking, ranked = None, self._queue.next_batch()
         for key in self._sent.keys() - set(ranked):
             self.preemptions += 1
@@ -89,6 +90,7 @@ class Dispatcher:
             self._gather(key, Delta(error=AviaryError(f"{type(error).__name__} in a call to vLLM.")))
 
     def _gather(self, key: Hashable, delta: Delta) -> None:
+        """Buffer a job's delta, and flush once every answering job has one, or after a short wait."""
         self.deltas += 1
         if (earlier := self._gathered.setdefault(key, delta)) is not delta:
             earlier.extend(delta)
@@ -96,9 +98,8 @@ class Dispatcher:
         is_complete = len(self._gathered) >= len(self._answering)
         if delta.is_last:
             self.remove(key)
-        if (
-            is_complete and not delta.embedding
-        ):  # A call's vectors come all at once, on the loop's next turns.
+        # An embedding call's vectors come all at once, on the loop's next turns.
+        if is_complete and not delta.embedding:
             self._flush()
         elif not self._flushing:
             self._flushing = self._loop.call_later(0 if delta.embedding else _GATHER_S, self._flush)

@@ -30,11 +30,11 @@ from aviary.modeling.pretrained.embedding_spec import read_embedding_spec
 
 _START_POLL_S, _POLL_S = 0.1, 0.5
 _GAUGES_S = 5  # They cost vLLM some milliseconds, so they are read seldom while tokens show its progress.
-_LAST_WORDS_S = 1  # A vLLM that has hung up gets so long to end, and say why.
+_EXIT_WAIT_S = 1  # A vLLM that has hung up gets so long to end, and say why.
 
 
 class VllmEngine:
-    """Its calls run on a thread of their own, and `step` collects what they have brought."""
+    """An engine backed by a vLLM server. Calls run on a thread, and `step` collects their output."""
 
     kernels = "vllm"
 
@@ -165,7 +165,7 @@ class VllmEngine:
         await self.prepare(first).run(self._client, lambda _: None)
 
     async def _watch(self) -> None:
-        """Keep asking, so that the watchdog sees a frozen server, and a long prompt's progress."""
+        """Poll vLLM's health and metrics, so the watchdog sees a freeze, and a long prompt's progress."""
         deltas, read_at = 0, 0.0
         while True:
             await asyncio.sleep(_POLL_S)
@@ -182,6 +182,8 @@ class VllmEngine:
             self.is_unanswered = False
 
     def _lose(self) -> None:
+        """Report, once, that vLLM has gone, with the reason from its log."""
+
         async def report() -> None:
             reason = await self._explain_loss()
             self._on_loss(reason)
@@ -190,5 +192,5 @@ class VllmEngine:
 
     async def _explain_loss(self) -> str:
         ended = self._process.ended
-        await asyncio.wait([asyncio.shield(asyncio.wrap_future(ended))], timeout=_LAST_WORDS_S)
+        await asyncio.wait([asyncio.shield(asyncio.wrap_future(ended))], timeout=_EXIT_WAIT_S)
         return ended.result() if ended.done() else self._process.explain("vLLM's engine failed")

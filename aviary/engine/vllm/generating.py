@@ -23,7 +23,7 @@ _LOWEST_LOGPROB = -9999.0
 
 
 class VllmGeneration:
-    """`run` may be cancelled and called again: it goes on from the tokens so far."""
+    """One job's answer from vLLM. `run` may be cancelled and called again, and continues it."""
 
     def __init__(
         self, job: Job, vocabulary: Vocabulary, matcher: Matcher | None, *, speculates: bool
@@ -61,7 +61,7 @@ class VllmGeneration:
         self._completion.scoring = False
 
     async def _call(self, client: VllmClient, emit: Callable[[Delta], None]) -> None:
-        """Take tokens until the answer is over, or must be steered."""
+        """Make one call to vLLM, and take tokens until the answer ends or one is not allowed."""
         completion, before = self._completion, len(self._tokens)
         body = generation_body(
             self.job, self._tokens, completion.stop_tokens, self._grammar(), speculates=self._speculates
@@ -102,6 +102,7 @@ class VllmGeneration:
         return True
 
     def _grammar(self) -> str | None:
+        """Return the next call's grammar: the job's own at the start, and later one for the first token."""
         grammar, completion = self.job.sampling.grammar, self._completion
         if grammar and not self._tokens and completion.forced_token is None:
             return with_end_tokens(grammar, self._vocabulary.end_tokens)

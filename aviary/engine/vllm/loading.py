@@ -36,7 +36,7 @@ class Host(NamedTuple):
 def start_rank(
     config: ModelConfig, files: ModelFiles, vocabulary: Vocabulary, role: NodeRole | None, host: Host
 ) -> VllmRank:
-    """Start vLLM on all a node's GPUs, if this rank has a `role`. The node's others only hold theirs."""
+    """Start vLLM on all of a node's GPUs if this rank has a `role`. Other ranks only hold their GPUs."""
     checkpoint = Checkpoint(files.checkpoint)
     idle = VllmRank(os.getpid(), expected_limits(config, checkpoint), weight_bytes(config, checkpoint))
     if not role:

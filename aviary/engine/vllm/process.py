@@ -28,7 +28,7 @@ _PRIVATE_FILES = ("dump_input.py", "backend_guidance.py")
 
 
 class VllmProcess:
-    """Make it, use its `socket` and `folder` in the arguments, and `start` it."""
+    """A `vllm serve` process. Make it, put its `socket` and `folder` in the arguments, and `start` it."""
 
     def __init__(self) -> None:
         parent = None if len(tempfile.gettempdir()) < _LONGEST_FOLDER else "/tmp"
@@ -59,19 +59,24 @@ class VllmProcess:
             raise SetupError(f"{command[0]} cannot be run: {error.strerror}.") from None
         self.pid = process.pid
         is_verbose = "VLLM_LOGGING_LEVEL" in environment
-        threading.Thread(target=self._attend, args=[process, is_verbose], name="vllm", daemon=True).start()
+        threading.Thread(
+            target=self._wait_for_exit, args=[process, is_verbose], name="vllm", daemon=True
+        ).start()
 
     def close(self) -> None:
         """End all its processes, and wait for that."""
         self._guard.communicate()
 
     def explain(self, symptom: str) -> str:
-        """Add the first exception in its log to a sentence. The later ones only say that a child failed."""
+        """Return `symptom` with the first exception in vLLM's log.
+
+        Later ones only say that a child failed.
+        """
         if self.has_requests:
             return f"{symptom}: {self._cause.partition(':')[0]}." if self._cause else f"{symptom}."
         return f"{symptom}: {self._cause or self._last_line or 'it printed nothing.'}"
 
-    def _attend(self, process: "subprocess.Popen[str]", is_verbose: bool) -> None:
+    def _wait_for_exit(self, process: "subprocess.Popen[str]", is_verbose: bool) -> None:
         reader = threading.Thread(target=self._read_log, args=[process, is_verbose], daemon=True)
         reader.start()
         code = process.wait()

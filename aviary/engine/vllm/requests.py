@@ -23,7 +23,7 @@ def adapter_name(adapter: str) -> str:
 def generation_body(
     job: Job, generated: Sequence[int], stop_tokens: Collection[int], grammar: str | None, *, speculates: bool
 ) -> dict[str, Any]:
-    """Ask for the tokens that follow `generated`. To vLLM, those are part of the prompt."""
+    """Return the request body for the tokens after `generated`, which vLLM sees as prompt."""
     sampling = job.sampling
     is_greedy = sampling.temperature < GREEDY_BELOW or sampling.top_p == 0
     settings = {
@@ -48,7 +48,7 @@ def generation_body(
 
 
 def scoring_body(job: Job) -> dict[str, Any]:
-    """Ask for the log-probabilities of the prompt, which vLLM does not stream."""
+    """Return the request body for the prompt's log-probabilities, which vLLM does not stream."""
     return _body(
         job, (), {"max_tokens": 1, "temperature": 0, "prompt_logprobs": job.sampling.prompt_logprobs}
     )
@@ -91,7 +91,10 @@ def _body(job: Job, generated: Sequence[int], settings: dict[str, Any]) -> dict[
 
 
 def _biases(job: Job, generated: Sequence[int]) -> dict[int, float] | None:
-    """vLLM's frequency penalty counts only its own call's tokens. A bias stands in for the earlier ones."""
+    """Return the job's logit bias, plus the frequency penalty for the tokens of earlier calls.
+
+    vLLM's own penalty counts only the tokens of the current call.
+    """
     biases, penalty = dict(job.sampling.logit_bias), job.sampling.frequency_penalty
     for token, count in Counter(generated).most_common(MOST_BIASES - len(biases)) if penalty else ():
         biases[token] = biases.get(token, 0) - count * penalty

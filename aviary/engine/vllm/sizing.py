@@ -22,7 +22,7 @@ _POSITION_KEYS = ("max_position_embeddings", "max_seq_len", "n_positions", "seq_
 
 
 def estimate_on_vllm(config: ModelConfig, checkpoint: Checkpoint) -> Footprint:
-    """Raises if the file asks for something that vLLM lacks."""
+    """Estimate a model's limits and memory on vLLM. Raise if its file asks for what vLLM lacks."""
     engine, scaling = config.engine_config, config.scaling_config
     if lacking := native_only(config, checkpoint, fetch_adapters(engine, weights=False)):
         raise SetupError(f"Only Aviary's own engine has {lacking[0]}. Remove that, or `runner: vllm`.")
@@ -41,6 +41,7 @@ def estimate_on_vllm(config: ModelConfig, checkpoint: Checkpoint) -> Footprint:
 
 
 def expected_limits(config: ModelConfig, checkpoint: Checkpoint) -> Limits:
+    """Return the limits that a model should have on vLLM, before that has started."""
     if task_of(config, checkpoint) == "embed":
         return embedding_limits(config, read_embedding_spec(checkpoint).max_tokens)
     positions = next(filter(None, map(checkpoint.config.get, _POSITION_KEYS)), _USUAL_POSITIONS)

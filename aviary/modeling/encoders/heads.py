@@ -63,7 +63,7 @@ def read_classifier(checkpoint: Checkpoint) -> list[Head]:
     )
 
 
-def read_verdict(checkpoint: Checkpoint, family: Family, answers: Sequence[int]) -> Head:
+def read_yes_no_head(checkpoint: Checkpoint, family: Family, answers: Sequence[int]) -> Head:
     """Build a head that returns a language model's logit for "yes" minus its logit for "no"."""
     tensors = checkpoint.tensors
     names = (*family.heads, *(root + family.embedding for root in family.roots))
