@@ -7,10 +7,13 @@ from functools import cache
 
 import jsonschema
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from aviary.config.schema import ModelConfig, SamplingDefaults
 from aviary.engine.formats.calls import common_start
+from aviary.engine.inputs import segments, tokenizer
 from aviary.engine.inputs.processor import InputProcessor
 from aviary.engine.limits import resolve_limits
 from aviary.engine.outputs.answer import Answer, join_parts
@@ -395,5 +398,28 @@ def test_a_default_system_message_keeps_the_template(model, name):
     def system(text):
         return {"role": "system", "content": text}
 
-    for given, wanted in (((USER,), (system("Hoot."), USER)), ((system("Own."), USER),) * 2):
-        assert renderer.render(Conversation(messages=given)).text == plain.prompt(*wanted, tools=None)
+    for sent, wanted in (((USER,), (system("Hoot."), USER)), ((system("Own."), USER),) * 2):
+        assert renderer.render(Conversation(messages=sent)).text == plain.prompt(*wanted, tools=None)
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+@settings(max_examples=4)
+@given(texts=st.lists(st.text(" \n<|>aé", max_size=6), min_size=6, max_size=6))
+def test_each_turn_has_the_ids_of_its_whole_history(model, monkeypatch, name, texts):
+    """Some templates drop the reasoning of earlier turns once the user has spoken again."""
+    for module in (segments, tokenizer):
+        monkeypatch.setattr(module, "SEGMENT_CHARACTERS", 1)
+    own, history = model(name), [USER]
+    exchanges = [
+        [
+            assistant(CALLS[1:], ids=["abcdefgh1"]) | {"reasoning_content": f"So{texts[0]}"},
+            {"role": "tool", "tool_call_id": "abcdefgh1", "content": texts[1]},
+        ],
+        [{"role": "assistant", "content": f"{texts[2]}.", "reasoning_content": texts[3]}, USER],
+        [{"role": "assistant", "content": f".{texts[4]}"}, {"role": "user", "content": texts[5]}],
+    ]
+    for exchange in exchanges:
+        history += exchange
+        chat = Conversation(messages=tuple(history), tools=TOOLS)
+        whole = own.processor.tokenizer.tokenize(chat, add_special_tokens=False)
+        assert own.prepare(history).jobs[0].prompt == whole

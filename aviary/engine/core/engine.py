@@ -48,7 +48,7 @@ class GenerationEngine:
         self.runner, self.limits = runner, limits
         self.kernels, self.weight_bytes = runner.kernels, runner.weight_bytes
         self._vocabulary, self._proposer, self._trace = vocabulary, proposer, trace
-        self._adapters = {name: index for index, name in enumerate(("", *adapters), -1)}
+        self.adapters = {name: index for index, name in enumerate(("", *adapters), -1)}
         self._grammars = GrammarCompiler(vocabulary)
         blocks = limits.kv_tokens // BLOCK_TOKENS * len(runner.cache_groups)
         self._cache = KVCacheManager(
@@ -80,11 +80,11 @@ class GenerationEngine:
         self._steps = self._draft_tokens = self._accepted_tokens = 0
 
     def prepare(self, job: Job) -> Generation:
-        if job.adapter not in self._adapters:
+        if job.adapter not in self.adapters:
             raise WeightsGone(f"This worker does not have the adapter {job.adapter!r}.")
         job = within_context(job, self.limits)
         matcher = self._grammars.compile(job.sampling.grammar) if job.sampling.grammar else None
-        return Generation(job, self._vocabulary, matcher, self._adapters[job.adapter])
+        return Generation(job, self._vocabulary, matcher, self.adapters[job.adapter])
 
     def add(self, key: Hashable, prepared: Generation, index: int = 0) -> None:
         job, prepared.key = prepared.job, key

@@ -4,8 +4,10 @@ from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from itertools import count
 
+from cachetools import LRUCache
+
 from aviary.engine.core.blocks import BlockPool
-from aviary.engine.core.sequence import Sequence
+from aviary.engine.core.sequence import STRETCH_BLOCKS, Sequence
 from aviary.engine.core.states import StateCache
 from aviary.engine.plan import CacheChanges, Slot
 from aviary.kernels.batch import BLOCK_TOKENS, blocks_for
@@ -25,6 +27,8 @@ class KVCacheManager:
         self.states = StateCache(state_slots) if state_slots else None
         self._shares_prefixes = shares_prefixes
         self._ids = count(1)
+        # The digests of twice the tokens that the pool holds. Their keys cover the scope, as they do.
+        self._known_digests: LRUCache[bytes, list[bytes]] = LRUCache(2 * num_blocks // STRETCH_BLOCKS + 1)
         self._changes = CacheChanges()
         # Brings back a prefix of at most so many blocks, if there are tiers behind this cache.
         self.restore: Callable[[Sequence, int], None] = lambda *_: None
@@ -45,6 +49,7 @@ class KVCacheManager:
 
     def find_prefix(self, sequence: Sequence) -> tuple[int, int]:
         """In blocks: what it can start on, and what it could if no layer needed a state."""
+        sequence.recall_digests(self._known_digests)
         hit = shared = self.longest_hit(sequence, self._most_cached(sequence), self._has)
         while self.states and (lower := self.states.cached_up_to(sequence, hit)) < hit:
             hit = self.longest_hit(sequence, lower, self._has)
@@ -52,6 +57,7 @@ class KVCacheManager:
 
     def take_prefix(self, sequence: Sequence) -> None:
         """Start a sequence on the longest prefix that every group has."""
+        sequence.recall_digests(self._known_digests)
         self.restore(sequence, self._most_cached(sequence))
         hit, shared = self.find_prefix(sequence)
         if self.states:
@@ -69,6 +75,7 @@ class KVCacheManager:
         last = blocks_for(tokens) - 1
         if sequence.skip_cache or last >= len(sequence.tokens) // BLOCK_TOKENS:
             return False
+        sequence.recall_digests(self._known_digests)
         return self.pool.find((0, sequence.digest(last))) is not None
 
     def blocks_wanted(self, sequence: Sequence, chunk: int) -> list[int]:

@@ -1,10 +1,13 @@
 """What the scheduler and the KV cache manager know of one stream of tokens."""
 
-from array import array
+import struct
+from collections.abc import MutableMapping
 from dataclasses import dataclass, field
 from hashlib import sha256
 
 from aviary.kernels.batch import BLOCK_TOKENS
+
+STRETCH_BLOCKS = 64
 
 
 @dataclass(eq=False, slots=True)
@@ -40,12 +43,27 @@ class Sequence:
         return len(self.tokens) + (self.placeholder < 0)
 
     def digest(self, block: int) -> bytes:
-        """It covers the scope, the block's tokens and all before them."""
-        while (index := len(self.digests)) <= block:
-            before = self.digests[-1] if index else sha256(self.cache_scope.encode()).digest()
-            tokens = array("i", self.tokens[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS])
-            self.digests.append(sha256(before + tokens.tobytes() + self.salts.get(index, b"")).digest())
+        """Return a hash of the scope, the block's tokens and all before them."""
+        while len(self.digests) <= block:
+            self.digests.append(self._hash_next(1))
         return self.digests[block]
+
+    def recall_digests(self, known: MutableMapping[bytes, list[bytes]]) -> None:
+        """Fill in the digests a stretch at a time, from `known` if an earlier turn left them there."""
+        while (end := len(self.digests) + STRETCH_BLOCKS) * BLOCK_TOKENS <= len(self.tokens):
+            if digests := known.get(stretch := self._hash_next(STRETCH_BLOCKS)):
+                self.digests += digests
+            else:
+                self.digest(end - 1)
+                known[stretch] = self.digests[-STRETCH_BLOCKS:]
+
+    def _hash_next(self, blocks: int) -> bytes:
+        """Hash the blocks that follow the last digest, together with it."""
+        first = len(self.digests)
+        before = self.digests[-1] if first else sha256(self.cache_scope.encode()).digest()
+        tokens = self.tokens[first * BLOCK_TOKENS : (first + blocks) * BLOCK_TOKENS]
+        images = [self.salts.get(at, b"") for at in range(first, first + blocks)] if self.salts else []
+        return sha256(b"".join([before, struct.pack(f"{len(tokens)}i", *tokens), *images])).digest()
 
     def fork(self) -> "Sequence":
         """Return a copy that holds no blocks."""

@@ -128,7 +128,7 @@ class InputProcessor:
             infill = Infill(self.tokenizer)
             prompts = tuple(infill.write(self._text_of(prompt), request.suffix) for prompt in prompts)
             sampling = replace(sampling, stop_token_ids=sampling.stop_token_ids + infill.end_tokens)
-        scope = f"{request.tenant}\0{request.cache_salt}" if self._prefix_caching else secrets.token_hex()
+        scope = self._cache_scope(request) or secrets.token_hex()
         seeded = request.sampling.seed is not None or "seed" in self._defaults
         fresh_seed = int(request.stream, 16) if request.stream else secrets.randbits(64)
         jobs: list[Job] = []
@@ -170,6 +170,11 @@ class InputProcessor:
             warnings=self._images.check(images, request.param) if images else (),
         )
 
+    def _cache_scope(self, request: Request) -> str | None:
+        """Name the requests that may reuse this one's work, if any may."""
+        is_cached = self._prefix_caching and self._task == "generate"
+        return f"{request.tenant}\0{request.cache_salt}" if is_cached else None
+
     def _render(
         self, conversation: Conversation, images: Images, limits: Limits, request: Request
     ) -> ChatPrompt:
@@ -188,7 +193,7 @@ class InputProcessor:
         def fits(start: int) -> bool:
             chat = starting_at(start)
             left = room - self._images.count_tokens(chat, images)
-            return len(self.tokenizer.encode(chat.text, most=left)) <= left
+            return len(self.tokenizer.encode(chat.text, most=left, scope=self._cache_scope(request))) <= left
 
         return starting_at(starts[0 if fits(0) else bisect_left(starts, True, hi=len(starts) - 1, key=fits)])
 
@@ -230,8 +235,10 @@ class InputProcessor:
         assert not isinstance(prompt, Conversation)
         kept, is_chat = request.keep_last_tokens, isinstance(request.prompts[0], Conversation)
         kept = limits.max_input if kept == -1 else kept
+        may_have_unknown_ids = not isinstance(prompt, str) or self.tokenizer.outgrows_model
         if isinstance(prompt, str):
-            encode = self.tokenizer.encode_chat if is_chat else self.tokenizer.encode
+            encode_whole = self.tokenizer.encode_chat if is_chat else self.tokenizer.encode
+            encode = partial(encode_whole, scope=self._cache_scope(request))
             if kept:
                 prompt = encode(self.tokenizer.find_ending(prompt, min(kept, limits.max_input + 1)))
             elif len(prompt) <= WINDOW_CHARACTERS:
@@ -243,7 +250,8 @@ class InputProcessor:
             raise InvalidRequest(f"{param} is empty, and this model has no token to begin with.", param=param)
         if len(prompt) > limits.max_input:
             raise _too_long(str(len(prompt)), limits, param)
-        self.check_tokens(prompt, param)
+        if may_have_unknown_ids:
+            self.check_tokens(prompt, param)
         return prompt
 
     def _sampling(self, request: Request, grammar: str | None) -> Sampling:

@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, normalizers
 
 from aviary.config.schema import GenerationConfig
 from aviary.engine.inputs.chat import ChatRenderer
+from aviary.engine.inputs.segments import SEGMENT_CHARACTERS, SegmentCache
 from aviary.engine.inputs.tokenizer_files import load_tokenizer
 from aviary.engine.inputs.windows import WINDOW_CHARACTERS, encode_in_windows, locate_in_windows
 from aviary.engine.request import Conversation, Spans, Tokens
@@ -51,6 +52,7 @@ class ModelTokenizer:
         self._backend.no_padding()
         config = checkpoint.config
         size = config.get("vocab_size") or self._backend.get_vocab_size()
+        self.outgrows_model = max(self._backend.get_vocab().values()) >= size  # Some of its ids have no row.
         self.has_encoder = bool(config.get("is_encoder_decoder"))
         # Each of these may name end tokens that the others do not.
         named = (
@@ -70,20 +72,32 @@ class ModelTokenizer:
         self.chat = ChatRenderer(tokenizer, settings or GenerationConfig(), end_texts)
         self.added_tokens_in = lru_cache(8)(self._find_added_tokens)  # A model's markup is always the same.
         self.longest_piece = max(map(len, self.vocabulary.pieces))
+        self._segments = SegmentCache(
+            self._backend,
+            {*end_texts, *self._find_added_tokens(str(tokenizer.chat_template))},
+            lambda text, most: self.encode(text, add_special_tokens=False, most=most),
+        )
 
     def ignore_case(self) -> None:
         """Call before any use. Special tokens are matched first, and so keep their capitals."""
         steps = filter(None, [normalizers.Lowercase(), self._backend.normalizer])
         self._backend.normalizer = normalizers.Sequence(list(steps))
 
-    def encode(self, text: str, *, add_special_tokens: bool = True, most: int | None = None) -> Tokens:
-        """Tokenize a text. With `most`, it may stop anywhere after it has more tokens than that."""
-        if len(text) <= WINDOW_CHARACTERS:
+    def encode(
+        self, text: str, *, add_special_tokens: bool = True, most: int | None = None, scope: str | None = None
+    ) -> Tokens:
+        """Tokenize a text. With `most`, it may stop anywhere after it has more tokens than that.
+
+        With a `scope`, the turns that were tokenized for that scope before are not tokenized again.
+        """
+        if len(text) <= (WINDOW_CHARACTERS if scope is None else SEGMENT_CHARACTERS):
             # Unlike `encode`, this lets other threads run meanwhile.
             return tuple(
                 self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
             )
         frame = self.find_frame(is_pair=False) if add_special_tokens else Frame((), (), (), None)
+        if scope is not None:
+            return frame.before + tuple(self._segments.encode(text, scope, most)) + frame.after
         tokens, shared = list(frame.before), dict[int, int]()
         for part in encode_in_windows(self._backend, text):
             tokens += map(shared.setdefault, part, part)  # One object for each id, not one for each token.
@@ -124,11 +138,11 @@ class ModelTokenizer:
             with_first=probe.type_ids.count(0) - len(first) if has_types else None,
         )
 
-    def encode_chat(self, text: str, *, most: int | None = None) -> Tokens:
+    def encode_chat(self, text: str, *, most: int | None = None, scope: str | None = None) -> Tokens:
         """Encode a rendered conversation, with exactly one BOS if the model takes one."""
         if self.chat.writes_special_tokens:
-            return self.encode(text, add_special_tokens=False, most=most)
-        tokens = self.encode(text, most=most and most + 1)
+            return self.encode(text, add_special_tokens=False, most=most, scope=scope)
+        tokens = self.encode(text, most=most and most + 1, scope=scope)
         doubled = len(tokens) > 1 and tokens[0] == tokens[1] and tokens[:1] == self.encode("")
         return tokens[1:] if doubled else tokens
 
