@@ -16,7 +16,10 @@ class Affinity(NamedTuple):
 
 
 def affinity_of(request: Request) -> Affinity | None:
-    """Name a conversation by all that came before its first answer, and a plain prompt by its start."""
+    """Return the key by which a request is routed, or None for a short prompt with no session.
+
+    It hashes the session if there is one, or else a conversation's opening turns, or a prompt's start.
+    """
     prompt = request.prompts[0]
     start: object = request.session
     has_history = False
@@ -34,7 +37,7 @@ def affinity_of(request: Request) -> Affinity | None:
 
 
 def conversation_of(request: Request) -> bytes | None:
-    """Name the conversation that a request belongs to. A plain prompt has none, unless it names a session."""
+    """Return the key of a request's conversation, or None for a plain prompt with no session."""
     is_conversation = request.session or isinstance(request.prompts[0], Conversation)
     affinity = affinity_of(request) if is_conversation else None
     return affinity.key if affinity else None

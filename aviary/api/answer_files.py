@@ -65,12 +65,13 @@ def age_s(name: str) -> float:
 
 
 class AnswerFiles:
-    """One owner's files."""
+    """Reads and writes one owner's stored answers."""
 
     def __init__(self, store: Store, owner: str) -> None:
         self._store, self._owner = store, owner
 
     def write(self, name: str, answer: KeptAnswer, given: KeptInput) -> None:
+        """Store an answer and its input. Items that earlier turns' files hold are linked to, not repeated."""
         turn = given.bases[-1].turn + 1 if given.bases else 1
         merged = 1
         while turn % (merged * _TURNS_MERGED) == 0:
@@ -85,6 +86,7 @@ class AnswerFiles:
         return file.answer if file else None
 
     def read_input(self, name: str) -> KeptInput | None:
+        """Return all the items that an answer was given, or None if it is missing or deleted."""
         if not (file := self._read(name)):
             file = self._read_first_format(name)
             return KeptInput(file.items) if file else None
@@ -123,7 +125,7 @@ class AnswerFiles:
         return None
 
     def _link(self, base: str, name: str) -> bool:
-        """Keep `base` for as long as `name` lasts. Returns False if `base` is already on its way out."""
+        """Keep `base` for as long as `name` lasts. Return False if `base` is already deleted or expiring."""
         self._store.write(link := f"{self._links(base)}/{name}", b"")
         if age_s(base) < KEPT_S - _CLOCK_SKEW_S and (file := self._read(base)) and file.answer.body:
             return True

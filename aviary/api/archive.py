@@ -29,7 +29,7 @@ class Archive:
     """One key's answers of one kind. Another key's answer looks like one that does not exist."""
 
     def __init__(self, call: Call, prefix: str) -> None:
-        """`prefix` begins the ids of that kind."""
+        """`prefix` begins the ids of this kind of answer, as in "resp_"."""
         self._call, self._prefix, self._owner = call, prefix, owner_of(call.key)
 
     async def refuse_deleted(self) -> None:
@@ -40,7 +40,10 @@ class Archive:
     async def save(
         self, body: Json, given: KeptInput | None, progress: Progress | None, *, is_lasting: bool
     ) -> None:
-        """Keep an answer. One whose stream has already ended once stays as it was then."""
+        """Keep an answer: in the state if `is_lasting`, or else in memory for an hour.
+
+        If a resumed stream ends again, the first copy stays.
+        """
         name, answer = body["id"], KeptAnswer(body, progress.checksum if progress else None)
         if progress and (first := await self._find_undeleted(name)):
             if first.checksum not in ("", answer.checksum):
@@ -55,12 +58,14 @@ class Archive:
             await self._call.backend.remember(self._owner, name, await encode_whole(answer._asdict()))
 
     async def load(self, name: str, param: str | None = None) -> Json:
+        """Return a kept answer, or raise NotFound, which names `param`."""
         answer = await self._find(name)
         if not (answer and answer.body):
             raise _not_kept(name, param)
         return answer.body
 
     async def load_input(self, name: str, param: str | None = None) -> KeptInput:
+        """Return the items that a kept answer was given, or raise NotFound."""
         if self._may_exist(name):
             if stored := await asyncio.to_thread(lambda: self._files.read_input(name)):
                 return stored
@@ -97,7 +102,7 @@ class Archive:
 
     @property
     def _files(self) -> AnswerFiles:
-        """Use it on a thread: the first use of a bucket imports boto3."""
+        """The owner's stored files. Use this on a thread, since a bucket's first use imports boto3."""
         return AnswerFiles(_open(self._call.service.state_location), self._owner)
 
 

@@ -41,6 +41,7 @@ _DECISIVE_WHEN_OFF = (
 
 
 def _is_decisive(name: str, value: Any) -> bool:
+    """Return whether ignoring this unknown parameter would change the answer."""
     return name in _DECISIVE_WHEN_OFF or (name in _DECISIVE and bool(value))
 
 
@@ -69,7 +70,7 @@ class Body(Section):
 
     @classmethod
     def set_aside_unknown(cls, data: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-        """Return the body without its harmless unknown fields, and their names. Clients add some monthly."""
+        """Return the body without its harmless unknown fields, and their names. Clients often add such."""
         known = {*cls.model_fields, *cls.IGNORED, *cls.REFUSED}
         given = islice((name for name, value in data.items() if value is not None), _MOST_FIELDS)
         unknown = [name for name in given if name not in known]
@@ -78,6 +79,7 @@ class Body(Section):
 
     @classmethod
     def _meant(cls, name: str) -> str | None:
+        """Return the field of which `name` is probably a misspelling, or None."""
         names = {field.replace("_", ""): field for field in cls.model_fields}
         spelt = name[:100].lower().replace("_", "").replace("-", "")
         return next((names[match] for match in get_close_matches(spelt, names, 1, _NEAR)), None)
@@ -99,7 +101,7 @@ class Body(Section):
     @model_validator(mode="before")
     @classmethod
     def _screen(cls, data: Any) -> Any:
-        """A refused field is left in, with its reason for a value, to be reported beside the others."""
+        """Drop ignored fields, and mark refused and misspelt ones, so that validation reports them all."""
         if not isinstance(data, dict):
             return data
         kept: dict[str, Any] = {}
@@ -127,6 +129,7 @@ class Lenient(Section):
     PLACE: ClassVar[str] = ""  # Where in a body it stands, for that header.
 
     def names_unknown_fields(self) -> bool:
+        """Return whether this part's unknown fields should be listed in the x-aviary-ignored header."""
         return True
 
     @model_validator(mode="after")
@@ -138,7 +141,7 @@ class Lenient(Section):
 
 
 def at_most(count: int) -> BeforeValidator:
-    """Bound a mapping's size. Pydantic's own bound is checked only after every value."""
+    """Return a validator that bounds a mapping's size first. Pydantic's bound comes after every value."""
 
     def check(given: Any) -> Any:
         if isinstance(given, dict) and len(given) > count:

@@ -10,7 +10,10 @@ logger = logging.getLogger(__name__)
 
 
 def as_known_error(error: Exception) -> AviaryError:
-    """Every protocol reports a failure through here, so this is where the request's record learns of it."""
+    """Return an error that is safe to show the caller, and note it in the request's record.
+
+    An unexpected or storage error is logged, and replaced. Every protocol reports failures through here.
+    """
     if not isinstance(error, AviaryError):
         logger.error("A request failed unexpectedly.", exc_info=error)
         error = AviaryError("The server failed on this request. Its log has the cause.")

@@ -14,7 +14,10 @@ _FORM_BYTES = 1 << 16  # For all of a form but its file.
 
 @asynccontextmanager
 async def read_form(request: Request, limit: int, needed: str) -> AsyncIterator[tuple[FormData, UploadFile]]:
-    """`needed` is the other field that it must have."""
+    """Parse a multipart form, and yield it with its file of at most `limit` bytes.
+
+    `needed` names its other required field, for the error message.
+    """
     too_large = BodyTooLarge(f"The file is larger than the limit of {limit:,} bytes. Split it.", param="file")
 
     async def bounded() -> AsyncGenerator[bytes]:

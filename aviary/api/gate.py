@@ -24,7 +24,10 @@ from aviary.service.backend import Backend
 
 
 class Gate:
-    """Plain ASGI: Starlette's BaseHTTPMiddleware hides disconnects."""
+    """Middleware that authenticates a request, parses its body, sheds load and cancels on disconnect.
+
+    It is plain ASGI, since Starlette's BaseHTTPMiddleware hides disconnects.
+    """
 
     def __init__(
         self,

@@ -9,7 +9,7 @@ from aviary.engine.request import MAX_IMAGE_BYTES, MAX_IMAGES, Conversation
 from aviary.errors import InvalidRequest
 
 FILE_SCHEME = "upload:"  # Before a file's id.
-_PATIENCE_S, _MOST_REDIRECTS = 15, 3
+_TIMEOUT_S, _MOST_REDIRECTS = 15, 3
 _MOST_FETCHED_BYTES = 100_000_000  # For one request.
 
 
@@ -19,6 +19,7 @@ async def fetch_images(
     open_file: Callable[[str], IO[bytes]] | None,
     param: str,
 ) -> Conversation:
+    """Return the conversation with its uploaded and linked images replaced by their bytes."""
     sources = {each for message in conversation.messages for each in message.get("images", {}).values()}
     named = [each for each in sources if isinstance(each, str) and each[:5].lower() != "data:"]
     if not named:
@@ -54,7 +55,7 @@ async def fetch_images(
 
 
 async def _download(source: str, hosts: Collection[str], param: str) -> bytes:
-    """Returns at most one byte over the limit."""
+    """Download an image from one of the allowed hosts, reading at most one byte past the size limit."""
     import aiohttp  # It would add a tenth to every router's start.
     from yarl import URL
 
@@ -62,7 +63,7 @@ async def _download(source: str, hosts: Collection[str], param: str) -> bytes:
     try:
         url = URL(source)
         async with (
-            asyncio.timeout(_PATIENCE_S),
+            asyncio.timeout(_TIMEOUT_S),
             aiohttp.ClientSession(auto_decompress=False, headers={"accept-encoding": "identity"}) as session,
         ):
             for _ in range(_MOST_REDIRECTS + 1):

@@ -35,7 +35,7 @@ class Keyring:
         return self._by_digest
 
     def authenticate(self, directory: Directory, *authorizations: str) -> ApiKey | None:
-        """Return the first key among the headers' values, or None if the service asks for none."""
+        """Return the valid key among the headers' values, or raise BadKey. Return None if none is needed."""
         if self.is_admin(*authorizations):
             raise BadKey("An admin credential cannot use the models. Send an API key.", headers=_CHALLENGE)
         if (keys := self.keys(directory)) is None:
@@ -55,6 +55,7 @@ class Keyring:
         return _is_among(service.admin_digest, given) or _is_among(service.admin_read_digest, given)
 
     def authenticate_admin(self, *authorizations: str, is_change: bool) -> None:
+        """Raise unless the headers hold an admin credential, which for a change must be able to write."""
         if not self._service.has_admin_routes:
             raise NotFound(f"The admin routes are off. Start the service with {ADMIN_VARIABLE} set.")
         if not self.is_admin(*authorizations):

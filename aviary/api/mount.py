@@ -11,7 +11,7 @@ from aviary.errors import AviaryError
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Mount:
-    """Each function takes a request's path."""
+    """One protocol's routers, and its hooks into the gate. Most hooks take a request's path."""
 
     routers: Sequence[APIRouter] = ()
     # Whether a GET needs no key. A route is guarded unless its protocol says otherwise.

@@ -16,14 +16,14 @@ _left_out: ContextVar[dict[str, None] | None] = ContextVar("left_out", default=N
 
 
 def leave_out(*names: str) -> None:
-    """Note parts of the request that is being read as having no effect."""
+    """Note parts of the current request as ignored, for the x-aviary-ignored header."""
     if (noted := _left_out.get()) is not None and len(noted) < _MOST_NAMES:
         noted.update(dict.fromkeys(names[:_MOST_NAMES]))
 
 
 @contextmanager
 def naming_left_out(headers: dict[str, str]) -> Iterator[None]:
-    """Name in `headers` all that `leave_out` is given within the block."""
+    """Collect the names given to `leave_out` within the block, and add them to `headers`."""
     token = _left_out.set(noted := dict[str, None]())
     try:
         yield
@@ -34,7 +34,7 @@ def naming_left_out(headers: dict[str, str]) -> Iterator[None]:
 
 
 def note_ignored(headers: dict[str, str], names: Iterable[str]) -> None:
-    """Add names to the header, escaped, since they are a caller's text."""
+    """Add names to the x-aviary-ignored header, escaped, since they are a caller's text."""
     escaped = [
         quote(name[:_LONGEST_NAME], safe="[]:", errors="replace")[: 3 * _LONGEST_NAME] for name in names
     ]
@@ -46,6 +46,7 @@ def note_ignored(headers: dict[str, str], names: Iterable[str]) -> None:
 
 
 def note_warnings(headers: dict[str, str], warnings: Iterable[str]) -> None:
+    """Put the last of the warnings in the x-aviary-warning header, and log each once."""
     for warning in warnings:
         headers[WARNING_HEADER] = warning
         _log_once(warning)

@@ -68,6 +68,7 @@ def show_keys(address: str | None, *, as_json: bool) -> None:
 
 
 def forget_keys(state: str | None) -> None:
+    """Set aside a state's keys and teams, so that a service can start there with none."""
     location = ServiceConfig(state=anchor_state(state)).state_location
     reset_keys(open_store(location), control.local_actor())
     say(f"The keys and teams in {location} are set aside. A service can now start there with none.")
@@ -117,7 +118,7 @@ def _say_rows(columns: dict[str, str], rows: Sequence[dict[str, Any]]) -> None:
 
 
 def _plain(value: object) -> object:
-    """Write an amount of money with no exponent."""
+    """Format an amount of money with no exponent. Other values are unchanged."""
     return f"{Decimal(str(value)).normalize():f}" if isinstance(value, float | Decimal) else value
 
 

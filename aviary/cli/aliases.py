@@ -15,6 +15,7 @@ from aviary.service.control import ListAliases, RemoveAlias, SetAlias
 def manage_alias(
     name: str | None, models: Sequence[str], address: str | None, *, remove: bool, as_json: bool
 ) -> None:
+    """Set, remove or list aliases, as the arguments of `aviary alias` ask."""
     if remove and (models or not name):
         raise SetupError("--remove takes an alias's name, and no model.")
     shares = dict(map(_read_share, models))

@@ -45,5 +45,6 @@ def continue_in_background() -> None:
 
 
 def announce_ready() -> None:
+    """Tell the waiting parent, if there is one, that the service is ready."""
     if _ready_pipe is not None:
         os.write(_ready_pipe, b"!")

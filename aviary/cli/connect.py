@@ -19,7 +19,7 @@ def admin_credential(address: str | None) -> str | None:
 
 
 def connect(address: str | None) -> tuple[Control, ServiceRecord | None]:
-    """Return a line to the service, and its record if it is a private one of this machine."""
+    """Return a connection to the service, and its record if it is a private one of this machine."""
     if address and (credential := admin_credential(address)):
         from aviary.cli.admin_client import HttpControl
 

@@ -11,15 +11,17 @@ from aviary.errors import AviaryError
 
 
 def printable(text: str) -> str:
-    """Files and checkpoints supply parts of messages, and must not be able to drive the terminal."""
+    """Escape control characters, so that text from files and checkpoints cannot drive the terminal."""
     return "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in text)
 
 
 def say(text: str) -> None:
+    """Print a result on standard output."""
     print(printable(text), flush=True)
 
 
 def note(text: str) -> None:
+    """Print a message on standard error."""
     print(printable(text), file=sys.stderr, flush=True)
 
 
@@ -44,6 +46,7 @@ def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 @contextmanager
 def reporting_errors(*, as_json: bool = False) -> Iterator[None]:
+    """Print an AviaryError from the block as one line, and exit with status 1."""
     try:
         yield
     except AviaryError as error:
@@ -59,7 +62,7 @@ class Narrator:
     _PROGRESS_PERIOD_S = 2
 
     def __init__(self, known: dict[str, Any] | None = None) -> None:
-        """Replicas that are ready in `known` are no news."""
+        """`known` is an earlier status. Its replicas are not announced again while they stay ready."""
         models = known["models"].values() if known else ()
         self._said = {replica["id"]: ("ready", 0.0) for model in models for replica in model["replicas"]}
 

@@ -60,7 +60,10 @@ def quantize_model(model: str, text_file: Path, output: Path, tokens: int) -> No
 
 
 def _windows(tokenizer: "ModelTokenizer", path: Path, text: str, tokens: int, size: int) -> list[Tokens]:
-    """Spread them over the text. Each begins as a prompt does, since some models need their BOS."""
+    """Return calibration windows of `size` tokens, spread evenly over the text.
+
+    Each begins as a prompt does, since some models need their BOS.
+    """
     found = tokenizer.encode(text, add_special_tokens=False)
     if len(found) < tokens:
         raise SetupError(

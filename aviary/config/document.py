@@ -34,6 +34,8 @@ class Repeat(NamedTuple):
 
 @dataclass
 class Document:
+    """A parsed YAML file, with the line of each key, for error messages."""
+
     name: str
     is_secret: bool  # Messages then quote nothing from it: a secret may have been put where a key goes.
     data: Any = None
@@ -43,12 +45,14 @@ class Document:
     origins: dict[KeyPath, KeyPath] = field(default_factory=dict)  # Of values that have been moved.
 
     def as_written(self, keys: KeyPath) -> KeyPath:
+        """Return the path at which the user wrote a value, before any translation moved it."""
         for length in range(len(keys), 0, -1):
             if origin := self.origins.get(keys[:length]):
                 return origin + keys[length:]
         return keys
 
     def record_move(self, old: KeyPath, new: KeyPath) -> None:
+        """Note that a value has moved, so that errors still point to where it was written."""
         self.origins[new] = self.as_written(old)
         for keys in [keys for keys in self.spellings if keys[: len(old)] == old]:
             self.spellings[new + keys[len(old) :]] = self.spellings.pop(keys)
@@ -73,7 +77,7 @@ def read_document(path: Path, *, is_secret: bool = False) -> Document:
 
 
 def parse_document(text: str, name: str, *, is_secret: bool = False) -> Document:
-    """Repeated keys are left to the caller."""
+    """Parse YAML text by the rules of YAML 1.2. Repeated keys are listed, and not refused."""
     if len(text) > MAX_BYTES:
         raise SetupError(f"{name}: larger than the limit of {MAX_BYTES >> 20} MiB")
     text = _PASTED_INDENT.sub(lambda spaces: " " * len(spaces[0]), text)
@@ -101,7 +105,7 @@ def parse_document(text: str, name: str, *, is_secret: bool = False) -> Document
 
 
 def document_of(mapping: Mapping[str, Any], name: str) -> Document:
-    """Copy settings that were given as Python values."""
+    """Make a document from settings that were given as Python values."""
     document = Document(name, is_secret=False)
     budget = iter(range(MAX_VALUES))
 

@@ -59,7 +59,10 @@ def _with_standard_bounds(node: Any) -> Any:
 
 
 def _tidy(key: dict[str, Any], *, is_required: bool) -> dict[str, Any]:
-    """A null is the same as a key left out, and a section's default is its keys' defaults."""
+    """Simplify one key's schema: drop its title and any section default, and let an optional key be null.
+
+    A null is the same as a key left out, and a section's default is its keys' defaults.
+    """
     rule = {name: value for name, value in key.items() if name not in ("title", "default")}
     if is_required:
         return rule

@@ -56,7 +56,7 @@ class _Entries(Section):
 
 
 def read_key_file(path: Path) -> KeyFile:
-    """Read it for a start, at which it must have a key."""
+    """Read the key file at a service's start, when it must have at least one key."""
     content = parse_key_file(read_text(path, MAX_BYTES), path, {})
     if not content.keys:
         raise SetupError(f"{path}:1: it has no keys; list them under `keys:`")

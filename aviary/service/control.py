@@ -35,10 +35,11 @@ class Command(Generic[Result]):
     IS_QUERY: ClassVar[bool] = False  # It changes nothing, so it can be sent again.
 
     async def send_to(self, service: "Service", actor: str) -> Result:
-        """Carry it out in the service's own process. `actor` says who asks, for the audit log."""
+        """Run the command in the service's own process. `actor` says who asks, for the audit log."""
         return await service.carry_out(lambda: self.run(service, actor), is_query=self.IS_QUERY)
 
     async def run(self, service: "Service", actor: str) -> Result:
+        """Do the command's work. Callers use `send_to`."""
         raise NotImplementedError
 
 
@@ -47,9 +48,10 @@ class Query(Command[Result]):
 
 
 class Control(Protocol):
-    """A blocking line to a running service: through Ray, a local socket or the admin routes."""
+    """A blocking connection to a running service: through Ray, a local socket or the admin routes."""
 
-    def run(self, command: Command[Result]) -> Result: ...
+    def run(self, command: Command[Result]) -> Result:
+        """Send a command to the service, and return its result."""
 
     def shut_down(self, drain_s: float | None) -> None:
         """Let requests finish, and end the service."""

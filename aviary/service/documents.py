@@ -28,6 +28,7 @@ class Content(BaseModel):
         return cls.model_validate_json(json.dumps(data))
 
     def changed(self, **fields: Any) -> Self:
+        """Return a copy with these fields replaced."""
         return self.model_copy(update=fields)
 
 
@@ -60,7 +61,7 @@ class DocumentFile(Generic[Kept]):
         return results[-1]
 
     def reset(self, backup_suffix: str) -> None:
-        """Make it empty, whatever state it is in. What can be read of it is copied aside first."""
+        """Empty the document, even if it is damaged. What can be read of it is copied aside first."""
         with suppress(Damaged):
             if stored := self._store.read(self._path):
                 self._store.write(f"{self._path}.{backup_suffix}", stored)
@@ -104,13 +105,13 @@ class Document(Generic[Kept]):
         return [str(self._error)] if self._error else []
 
     async def load(self) -> None:
-        """Read it. If that fails, the content stays as it was, and the error is raised."""
+        """Read the document. On failure, keep the last good content, and raise."""
         if self._file:
             async with self._lock:
                 await self._exchange(self._file.read)
 
     async def refresh(self, stamps: dict[str, str]) -> None:
-        """Save what is unsaved, or read what another service has written. `stamps` are its folder's."""
+        """Retry unsaved edits, or reload if another service has written. `stamps` are its folder's."""
         if not self._file:
             return
         stamp = stamps.get(self._file.name)
@@ -134,7 +135,10 @@ class Document(Generic[Kept]):
             )
 
     async def change_at_once(self, edit: Edit[Kept]) -> None:
-        """Apply an edit that must hold even if it cannot be saved. That raises `NotSaved`."""
+        """Apply an edit in memory at once, and then save it.
+
+        If saving fails, raise NotSaved and retry later.
+        """
         try:
             edit(self.content)
         except AviaryError:  # Another service may have changed the document since it was read.
@@ -150,6 +154,7 @@ class Document(Generic[Kept]):
             ) from None
 
     async def _exchange(self, access: Callable[[], Kept], saves: int = 0) -> None:
+        """Run a blocking read or update on a thread, and adopt its result. It `saves` so many held edits."""
         try:
             self._stored, self._error = await asyncio.to_thread(access), None
         except StorageError as error:

@@ -18,7 +18,10 @@ class _Line:
 
 
 class HeldAnswers:
-    """Each turn of a conversation costs only its new lines. When full, the largest owner loses its oldest."""
+    """An in-memory store of responses that expire, in which conversations share their common lines.
+
+    When it is full, the owner with the most loses its oldest.
+    """
 
     def __init__(self, most_bytes: int = MOST_BYTES) -> None:
         self._most_bytes = most_bytes
@@ -41,6 +44,7 @@ class HeldAnswers:
             self._remove(largest, next(iter(self._entries[largest])))
 
     def get(self, owner: str, name: str, now: float) -> bytes | None:
+        """Return the content held under a name, or None if it is missing or has expired."""
         until, line = self._entries[owner].get(name) or (now, None)
         texts = []
         while line:

@@ -18,7 +18,7 @@ _FIELD = re.compile(r'(\w+)=("(?:[^"\\]|\\.)*"|\S+)')
 
 class _LogFile(RotatingFileHandler):
     def handleError(self, record: logging.LogRecord) -> None:
-        """Lose the lines. A full disk shows in the status, and must not fill the output too."""
+        """Drop lines that cannot be written. A full disk shows in the status, and must not flood stderr."""
 
 
 class History:
@@ -29,7 +29,7 @@ class History:
         self._file: _LogFile | None = None
 
     def keep_in(self, folder: Path) -> None:
-        """Begin with the last lines of the folder's log, and add to it from now on. This blocks."""
+        """Load the last lines of the folder's log, and append to it from now on. This blocks."""
         path = folder / "service.log"
         with suppress(OSError):
             folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -42,6 +42,7 @@ class History:
         self._unsaved += lines
 
     def add_state(self, model: str, replica: str, state: str, detail: str) -> None:
+        """Log a change in a replica's state."""
         when = datetime.now(UTC).isoformat(timespec="milliseconds")
         line = f"time={when} model={json.dumps(model)} replica={replica} state={state}"
         self.add_requests([f"{line} detail={json.dumps(detail)}" if detail else line])
@@ -53,7 +54,7 @@ class History:
             await asyncio.to_thread(self._file.handle, logging.makeLogRecord({"msg": text}))
 
     def read(self, models: Collection[str], after: int, most: int) -> tuple[int, list[str]]:
-        """Return what to pass as `after` next time, and the models' latest lines."""
+        """Return the next cursor, and up to `most` of the models' lines after the cursor `after`."""
         found: list[str] = []
         spellings = [json.dumps(model)[1:-1] for model in models]
         for number, line in reversed(self._lines):

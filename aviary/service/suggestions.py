@@ -1,4 +1,4 @@
-"""Words the refusal of a name that leads nowhere."""
+"""Builds the error message for an unknown name."""
 
 from collections.abc import Collection
 from difflib import get_close_matches
@@ -8,7 +8,7 @@ _PLURALS = {"model": "models", "key named": "keys", "team": "teams", "alias": "a
 
 
 def no_such(kind: str, name: str, known: Collection[str]) -> str:
-    """Say that there is no `kind` of this name, and give the nearest one, or else all of them."""
+    """Return a message that there is no `kind` of this name, with the closest one or a list of all."""
     names = sorted(known)
     by_last_part = {each.rpartition("/")[2].lower(): each for each in names}
     spellings = by_last_part | {each.lower(): each for each in names}

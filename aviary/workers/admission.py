@@ -12,11 +12,15 @@ _REQUESTS_TO_FILL = 8  # However large a request is, it takes so many to fill th
 
 
 def capacity_of(settings: DeploymentConfig) -> int:
+    """Return how many sequences a replica takes, running and queued together."""
     return settings.max_ongoing_requests + settings.max_queued_requests
 
 
 class Admission:
-    """A full queue still takes a tenant up to its equal share, so one that floods cannot shut others out."""
+    """Counts admitted sequences by tenant.
+
+    A full queue still takes a tenant up to its equal share, so one that floods cannot shut others out.
+    """
 
     def __init__(self) -> None:
         self._held: Counter[str] = Counter()
@@ -26,14 +30,17 @@ class Admission:
         return self._held.total()
 
     def check(self, tenant: str, capacity: int) -> None:
-        if self._held.total() >= capacity and self._held[tenant] >= capacity / len(
-            self._held.keys() | {tenant}
-        ):
+        """Raise Overloaded if the queue is full and the tenant has its equal share."""
+        is_full = self._held.total() >= capacity
+        if is_full and self._held[tenant] >= capacity / len(self._held.keys() | {tenant}):
             raise Overloaded("The model's queue is full. Try again shortly.", headers={"retry-after": "1"})
 
     @contextmanager
     def hold(self, tenant: str, sequences: int, settings: DeploymentConfig | None) -> Iterator[None]:
-        """Without `settings` there is no bound: a request that was admitted once is never turned away."""
+        """Hold a request's places for the length of the block, or raise Overloaded.
+
+        Without `settings` there is no bound: a request that was admitted once is never turned away.
+        """
         weight = sequences
         if settings:
             self.check(tenant, capacity_of(settings))
@@ -64,6 +71,9 @@ class ReplicaAdmission:
         return self._queues[background].hold(tenant, sequences, None)
 
     async def await_probation(self, probation: ExitStack) -> None:
-        """Let in one request at a time that may crash workers, so that the next crash tells which does."""
+        """Wait for the one place for a request suspected of crashing workers, held until `probation` closes.
+
+        With one suspect at a time, the next crash tells which is to blame.
+        """
         await self._probation.acquire()
         probation.callback(self._probation.release)

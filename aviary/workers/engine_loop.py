@@ -34,17 +34,17 @@ class EngineLoop:
         self._engine, self._send = engine, send
         self._exchanger = engine if isinstance(engine, BlockExchanger) else None
         self._external = engine if isinstance(engine, ExternalEngine) else None
-        self._chores: SimpleQueue[Callable[[], None]] = SimpleQueue()  # For the loop's thread, between steps.
+        self._posted: SimpleQueue[Callable[[], None]] = SimpleQueue()  # For the loop's thread, between steps.
         self._unfinished: dict[str, set[int]] = {}
         self._compilers = ThreadPoolExecutor(4, "grammar")
 
     @property
     def is_stepping(self) -> bool:
-        """Whether the engine owes some progress."""
+        """Whether the engine should be showing progress: it is in a step, or vLLM owes an answer."""
         return self._is_stepping or bool(self._external and self._external.is_unanswered)
 
     def receive(self, message: Order) -> None:
-        """Call from one other thread."""
+        """Queue a message for the loop to act on between steps. Call this from one other thread."""
         match message:
             case Submit():
                 self._submit(message.ticket, unfold(message.jobs))
@@ -53,20 +53,21 @@ class EngineLoop:
             case Allow(steps):
                 self._post(partial(setattr, self, "_allowed", steps))
             case CountCached() | MovedBlocks():
-                self._post(partial(self._move, message))
+                self._post(partial(self._handle_kv_transfer, message))
 
     def stop(self) -> None:
         self._post(partial(setattr, self, "_is_stopped", True))
 
     def run(self) -> None:
+        """Step the engine while it has work and is not paused, until `stop`."""
         while not self._is_stopped:
             self.load = self._engine.load()
             is_idle = not (self.load.running or self.load.queued)
             if not self._allowed or (is_idle and self._allowed == math.inf):
                 self._is_stepping = False
-                self._chores.get()()
-            while not self._chores.empty():
-                self._chores.get()()
+                self._posted.get()()
+            while not self._posted.empty():
+                self._posted.get()()
             if self._allowed:
                 self.load, self._is_stepping = self._engine.load(), True
                 self._step()
@@ -114,12 +115,14 @@ class EngineLoop:
             for place, (index, job) in enumerate(prepared.items()):
                 self._engine.add((ticket, index), job, place)
 
-    def _post(self, chore: Callable[[], None]) -> None:
-        self._chores.put(chore)
+    def _post(self, function: Callable[[], None]) -> None:
+        """Queue a function to run on the loop's thread, between steps."""
+        self._posted.put(function)
         if self._external:
             self._external.wake()
 
-    def _move(self, message: CountCached | MovedBlocks) -> None:
+    def _handle_kv_transfer(self, message: CountCached | MovedBlocks) -> None:
+        """Answer a query for cached blocks, or import a prefill group's blocks."""
         assert self._exchanger  # Prefill groups are refused for other engines.
         if isinstance(message, CountCached):
             self._send(Cached(message.ticket, self._exchanger.count_cached(message.job)))

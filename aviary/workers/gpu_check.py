@@ -29,6 +29,7 @@ class Finding(NamedTuple):
 
 
 def check_this_machine(gpus: Sequence[str], device: str = "cuda") -> list[Finding]:
+    """Test a kernel and an all-reduce on these GPUs, and return a finding for each."""
     if not gpus:
         raise SetupError("This machine has no GPU that torch can use. For a cluster's, pass --address.")
     with tempfile.TemporaryDirectory(prefix="aviary-") as folder, ThreadPoolExecutor(len(gpus)) as threads:
@@ -37,7 +38,7 @@ def check_this_machine(gpus: Sequence[str], device: str = "cuda") -> list[Findin
 
 
 def check_cluster() -> list[Finding]:
-    """The process must have joined it. GPUs that models hold are left out."""
+    """Test the free GPUs of the Ray cluster that this process has joined. Return a finding for each."""
     import ray
 
     if not (count := int(ray.available_resources().get("GPU", 0))):
@@ -77,7 +78,7 @@ def _free_port(host: str) -> int:
 
 
 def _run_rank(seats: Sequence[Seat], store: str | int, device: str, rank: int) -> Finding:
-    """In a process of its own, which can be ended if NCCL hangs."""
+    """Run one rank's test in a subprocess, which can be killed if NCCL hangs."""
     seat, given = seats[rank], json.dumps([rank, len(seats), seats[0].node, store, device])
     environment = collective_variables(seat.node) | dict(os.environ) | gpu_variables(seat, seats)
     command = [sys.executable, "-P", "-m", __name__, given]

@@ -48,7 +48,7 @@ class _Rank:
 
 
 class WorkerGroup:
-    """Starts once. If any rank is lost the whole group is, and its owner makes another."""
+    """The ranks of one replica. It starts once: if any rank is lost, its owner makes a new group."""
 
     def __init__(self, launcher: Launcher, deliver: Callable[[messages.Reply], None]) -> None:
         self.launcher, self._deliver = launcher, deliver
@@ -66,6 +66,7 @@ class WorkerGroup:
 
     @property
     def activity(self) -> str:
+        """What the first rank that has not loaded yet is doing, for the status."""
         beats = (rank.heartbeat for rank in self._ranks.values() if not rank.loaded)
         return next((beat.activity for beat in beats if beat), "starting workers")
 
@@ -75,6 +76,7 @@ class WorkerGroup:
         return leader.heartbeat.load if leader and leader.heartbeat else Load()
 
     def send(self, message: messages.Order) -> None:
+        """Send a message to rank 0's engine loop."""
         self._ranks[0].channel.send(message)
 
     async def step(self) -> None:
@@ -85,13 +87,16 @@ class WorkerGroup:
             await self._paused.wait()
 
     async def start(self, vocabulary: Awaitable[Vocabulary]) -> None:
-        """The tokenizer loads while the workers start, so the vocabulary comes late."""
+        """Launch the workers, and wait until all have loaded. Raise SetupError if one is lost.
+
+        The tokenizer loads while the workers start, so the vocabulary is an awaitable.
+        """
         self._vocabulary = vocabulary
         if self.launcher.shares_interpreter:
             await vocabulary
         else:
             self._spawn(self._watch())
-        await self._unless_lost(self.launcher.launch(self._attend, self._lose))
+        await self._unless_lost(self.launcher.launch(self._read_rank, self._lose))
         await self._unless_lost(self._all_loaded.wait())
         if len({worker.weights for worker in self.workers}) > 1:
             raise SetupError("The workers' nodes have different weights. Set model_init_kwargs.revision.")
@@ -108,11 +113,13 @@ class WorkerGroup:
         self._tasks.add(asyncio.create_task(work))
 
     def _lose(self, reason: str, *, crashed: bool = False) -> None:
+        """Mark the whole group as lost, unless it is already."""
         if not self.lost.done():
             self.lost.set_result(Loss(reason, crashed))
             self._paused.set()
 
     async def _unless_lost(self, work: Awaitable[T]) -> T:
+        """Await `work`, but raise SetupError as soon as the group is lost."""
         task: asyncio.Future[Any] = asyncio.ensure_future(work)
         try:
             await asyncio.wait([task, self.lost], return_when=asyncio.FIRST_COMPLETED)
@@ -131,7 +138,8 @@ class WorkerGroup:
                 str(error) if isinstance(error, SetupError) else f"The tokenizer was not loaded: {error!r}"
             )
 
-    async def _attend(self, channel: Channel) -> None:
+    async def _read_rank(self, channel: Channel) -> None:
+        """Read one rank's messages until its channel closes, which loses the group."""
         heard = aiter(channel)
         with suppress(StopAsyncIteration):
             hello: Hello = await anext(heard)
@@ -157,7 +165,7 @@ class WorkerGroup:
             self._lose(explain_death(hello.rank))
 
     async def _watch(self) -> None:
-        """Lose the group if a rank's heartbeats stop, or its work stands still, and it is not merely slow."""
+        """Mark the group as lost if a rank's heartbeats or progress stop, unless it is merely slow."""
         timeout_s = self._config.deployment_config.health_check_timeout_s
         on_accelerator = bool(self._scaling.num_gpus_per_worker or self._scaling.tpu)
         loading_timeout_s = timeout_s * (

@@ -43,12 +43,14 @@ class _PrefillGroup:
 
 
 @dataclass(slots=True)
-class _Question:
+class _PendingReply:
     decoder: WorkerGroup
     answer: asyncio.Future[int] = field(default_factory=asyncio.Future)
 
 
 class PrefillGroups:
+    """The worker groups of disaggregated prefill, which send KV blocks to a replica's decoding group."""
+
     def __init__(
         self, version: ModelVersion, launcher: Callable[[ModelVersion], Launcher], tokenizing: Tokenizing
     ) -> None:
@@ -57,14 +59,14 @@ class PrefillGroups:
         self._version, self._launcher = replace(version, config=version.config.for_prefill()), launcher
         self._tokenizing = tokenizing
         self._groups: list[_PrefillGroup] = []
-        self._questions: dict[str, _Question] = {}
+        self._pending: dict[str, _PendingReply] = {}
 
     @property
     def workers(self) -> tuple[WorkerInfo, ...]:
         return tuple(worker for group in self._groups if group.workers for worker in group.workers.workers)
 
     def follow(self, state: ReplicaState) -> None:
-        """Run the groups while the replica's own workers are starting or running."""
+        """Start or stop the prefill groups, to match the state of the replica's own workers."""
         if state in ("parked", "failed"):
             self.stop()
         elif state != "waiting":
@@ -76,7 +78,7 @@ class PrefillGroups:
             self._remove(group)
 
     async def settle(self) -> str:
-        """Wait for the first workers. Returns the cause if they cannot start."""
+        """Wait for the first groups to start. Return the cause if one cannot, or else ""."""
         for group in list(self._groups):
             await group.supervisor.settle()
         return next(
@@ -91,7 +93,7 @@ class PrefillGroups:
             await asyncio.gather(*(self._compute(job, decoder) for job in long))
             decoder.send(submit)
 
-        if not (long := [first for first, _ in submit.jobs if self._takes(first)]):
+        if not (long := [first for first, _ in submit.jobs if self._should_prefill(first)]):
             decoder.send(submit)
             yield
             return
@@ -101,8 +103,11 @@ class PrefillGroups:
         finally:
             prefilling.cancel()
 
-    def _takes(self, job: Job) -> bool:
-        """Tell whether a job's prompt can be computed apart. Scores need logits, and images their encoder."""
+    def _should_prefill(self, job: Job) -> bool:
+        """Return whether a job's prompt is long enough to prefill apart, and can be.
+
+        Prompt logprobs need logits, and images need their encoder.
+        """
         return (
             len(job.prompt) > self._settings.min_tokens
             and not job.images
@@ -131,8 +136,9 @@ class PrefillGroups:
                 return
 
     def deliver(self, result: Reply) -> None:
+        """Handle a worker's reply: forward KV blocks to the decoder, or resolve a pending `_ask`."""
         match result:
-            case MovedBlocks() if prompt := self._questions.get(result.ticket):
+            case MovedBlocks() if prompt := self._pending.get(result.ticket):
                 prompt.decoder.send(result)
             case Cached(ticket, blocks):
                 self._answer(ticket, blocks)
@@ -141,24 +147,28 @@ class PrefillGroups:
                     self._answer(ticket, 0)
 
     def _answer(self, ticket: str, value: int) -> None:
-        if (prompt := self._questions.get(ticket)) and not prompt.answer.done():
+        if (prompt := self._pending.get(ticket)) and not prompt.answer.done():
             prompt.answer.set_result(value)
 
     async def _ask(
         self, workers: WorkerGroup, decoder: WorkerGroup, order: Callable[[str], CountCached | Submit]
     ) -> int | None:
-        """None if the workers are lost first."""
-        prompt = self._questions[ticket := secrets.token_hex(8)] = _Question(decoder)
+        """Send `workers` the message that `order` builds, and await the reply.
+
+        Return None if they are lost.
+        """
+        prompt = self._pending[ticket := secrets.token_hex(8)] = _PendingReply(decoder)
         try:
             workers.send(order(ticket))
             await asyncio.wait([prompt.answer, workers.lost], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
             return prompt.answer.result() if prompt.answer.done() else None
         finally:
-            del self._questions[ticket]
+            del self._pending[ticket]
             if not prompt.answer.done():
                 workers.send(Cancel(ticket))
 
     async def _run(self, group: _PrefillGroup, job: Job, decoder: WorkerGroup) -> bool:
+        """Prefill a job on a group, and return whether it finished."""
         if not (workers := group.workers) or len(job.prompt) >= workers.workers[0].limits.context:
             return False
         group.prompts += 1
@@ -173,20 +183,22 @@ class PrefillGroups:
             self._note_idle(group)
 
     async def _choose(self) -> _PrefillGroup | None:
-        """The least busy, and among equals the oldest, so that the others can fall idle."""
+        """Return the least busy ready group, and add another if all are busy.
+
+        Among equals it is the oldest, so that the others can fall idle.
+        """
         while not (ready := [group for group in self._groups if group.workers]):
             if not any(group.supervisor.state == "starting" for group in self._groups):
                 return None
             await asyncio.sleep(_POLL_S)
         chosen = min(ready, key=lambda group: group.prompts)
-        if (
-            chosen.prompts >= _PROMPTS_A_GROUP
-            and len(ready) == len(self._groups) < self._settings.most_replicas
-        ):
+        may_add_group = len(ready) == len(self._groups) < self._settings.most_replicas
+        if chosen.prompts >= _PROMPTS_A_GROUP and may_add_group:
             self._note_idle(self._add())
         return chosen
 
     def _note_idle(self, group: _PrefillGroup) -> None:
+        """Schedule the removal of an idle group that is beyond the minimum number."""
         if not group.prompts and group in self._groups[self._settings.replicas :]:
             group.retiring = asyncio.get_running_loop().call_later(
                 self._settings.downscale_delay_s, self._retire, group

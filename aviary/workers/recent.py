@@ -14,7 +14,10 @@ Streamed = dict[int, list[int]]  # By job.
 
 
 class RecentStreams:
-    """A stream that is not found is drawn again from its seed, which is slower, and on a GPU may differ."""
+    """Remembers the tokens of running and recent streams, so that a client can resume one.
+
+    A stream that is not found is drawn again from its seed, which is slower, and on a GPU may differ.
+    """
 
     def __init__(self) -> None:
         self._running: dict[tuple[str, str], Streamed] = {}
@@ -22,7 +25,7 @@ class RecentStreams:
 
     @contextmanager
     def keep(self, jobs: Mapping[int, Job]) -> Iterator[Streamed | None]:
-        """The caller adds the new tokens, if this is a stream."""
+        """Yield the lists to which the caller appends each job's new tokens, or None if it is no stream."""
         first = next(iter(jobs.values()))
         if not first.stream:
             yield None
@@ -37,7 +40,10 @@ class RecentStreams:
                 self._ended[key] = streamed
 
     def recall(self, request: Request, prepared: Prepared) -> Prepared:
-        """Give the jobs the tokens that the client has seen. Log-probabilities must be computed again."""
+        """Return `prepared` with the tokens that the client has seen, to replay and not draw again.
+
+        Requests with logprobs or beams are unchanged, since those must be computed again.
+        """
         key, sampling = (request.tenant, request.stream), prepared.jobs[0].sampling
         streamed = self._running.get(key) or self._ended.get(key, {})
         is_scored = sampling.logprobs is not None or sampling.prompt_logprobs is not None

@@ -12,7 +12,7 @@ _MEASURE_AFTER = 0.25  # Of the timeout. Shorter pauses are usual, and not worth
 
 
 def combine(uses: Sequence[CpuUse]) -> CpuUse:
-    """Combine the measurements of ranks that wait for each other: they get on while any of them does."""
+    """Merge the CPU use of ranks that wait for each other. The group is active while any rank is."""
     active = [cpu_use for cpu_use in uses if cpu_use.is_active]
     return CpuUse(
         is_active=bool(active),
@@ -33,7 +33,7 @@ def hung_share(cpu_use: CpuUse, *, waits_by_spinning: bool) -> float:
 
 
 class StallTimer:
-    """Adds up the time since the last sign of progress, less what was spent working or waiting for a core.
+    """Times how long a process has hung: since its last progress, less time working or awaiting a core.
 
     It counts its owner's ticks and not the clock: if the owner stalls, the watched process is not to blame.
     """
@@ -53,7 +53,7 @@ class StallTimer:
             self._measuring = None
 
     def tick(self, seconds: float, timeout_s: float) -> bool:
-        """Let time pass, and return whether the process is hung."""
+        """Add `seconds` without progress, and return whether the process now counts as hung."""
         self._stalled_s += seconds
         self._unmeasured_s += seconds
         if self._measuring and self._measuring.done():

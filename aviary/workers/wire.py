@@ -51,7 +51,7 @@ def _name_of(kind: type) -> str:
 
 @cache
 def _decoder(name: str) -> msgpack.Decoder[Any]:
-    """A name can only pick a record that this process has imported. No other code is reached."""
+    """Return the decoder for a message type. Only an imported record of ours can be named."""
     kinds: dict[str, Any] = {_PLAIN: Any, _ERROR: AviaryError, _TUPLE: list[msgspec.Raw]}
     if not (kind := kinds.get(name)):
         module, _, attribute = name.partition(":")
@@ -89,7 +89,7 @@ def decode(payload: Any) -> Any:
 
 
 def _decode_part(payload: msgspec.Raw) -> Any:
-    """One request's mistake must not end the line that others share."""
+    """Decode one part of a tuple, or return InvalidRequest, so that the shared channel survives."""
     try:
         return decode(payload)
     except msgspec.ValidationError as error:
@@ -97,7 +97,10 @@ def _decode_part(payload: msgspec.Raw) -> Any:
 
 
 def _escape(value: Any) -> Any:
-    """A user's schema may hold a number over 64 bits, and a Python caller's text half a surrogate pair."""
+    """Wrap what MessagePack cannot hold: integers over 64 bits, and texts with lone surrogates.
+
+    A user's schema may have the first, and a Python caller's text the second.
+    """
     match value:
         case dict():
             return {key: _escape(item) for key, item in value.items()}

@@ -16,13 +16,15 @@ class Conflict(AviaryError):
 
 
 def as_http_error(error: AviaryError) -> AviaryError:
-    """Turn what would be the server's fault for an API key into the operator's own, with its details."""
+    """Map a service's error to a 400, 409 or 503 that keeps its details, since the caller is an operator."""
     if isinstance(error, SetupError):
         return (Conflict if isinstance(error, NameTaken) else InvalidRequest)(str(error))
     return Unavailable(str(error)) if isinstance(error, StorageError) else error
 
 
 class Sender:
+    """Sends an admin request's commands to the service, under the caller's name for the audit log."""
+
     def __init__(
         self,
         call: CurrentCall,

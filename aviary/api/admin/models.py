@@ -148,7 +148,7 @@ async def _describe_model(model_id: str, send: Send) -> Json:
 
 
 def _respond(applied: Applied) -> Response:
-    """Report what was done. If a part failed, add the usual error, and take its status."""
+    """Return the outcomes as JSON. If a part failed, add the usual error, and use its status."""
     try:
         applied.raise_failure()
     except AviaryError as failure:

@@ -80,6 +80,7 @@ class CountBody(Body):
         return layout.schema_ if layout else None
 
     def read_conversation(self) -> Conversation:
+        """Convert the system prompt, turns and tools into the internal conversation."""
         if self.resumption and self.resumption.get("token"):
             raise UnsupportedParameter(
                 "resumption.token is not supported. Send the unfinished answer as the last turn.",

@@ -90,6 +90,7 @@ class Toolbox:
             self._add(tool)
 
     def change(self, change: ToolChange, *, is_added: bool) -> None:
+        """Apply a turn's addition or removal of a tool."""
         if change.definition and is_added:
             self._add(change.definition)
         elif change.type != "tool_reference":
@@ -100,6 +101,7 @@ class Toolbox:
             self._removed.add(change.name)
 
     def choose(self, choice: MessagesToolChoice) -> Tools | None:
+        """Return the tools on offer, restricted by `tool_choice`, or None if there are none."""
         functions = [function for name, function in self._functions.items() if name not in self._removed]
         if choice.name in self._hosted or (choice.type == "any" and self._hosted and not functions):
             raise UnsupportedParameter(

@@ -120,7 +120,7 @@ def _new_batch(owner: str, name: str, body: BatchBody) -> StoredBatch:
 
 
 def _survey(batch: StoredBatch, content: IO[bytes], call: Call) -> list[Json]:
-    """Count the rows and find the model. Return errors if no row at all can be run."""
+    """Set the batch's row count and model from its input. Return errors if no row at all can be run."""
     limit, errors = call.service.max_body_bytes, list[Json]()
     lines = Counter(map(attrgetter("is_blank"), islice(read_lines(content, limit), MAX_LINES + 1)))
     if lines.total() > MAX_LINES:

@@ -41,13 +41,13 @@ class Index:
         orders: Sequence[Order],
         read_group: Callable[[str, str], str | None],
     ) -> None:
-        """`read_group` takes an owner and an id, and returns None for a record that cannot be read."""
+        """`read_group` returns a record's group from its owner and id, or None if it cannot be read."""
         self.records, self._store = records, records.store
         self._groups, self._orders, self._read_group = groups, orders, read_group
         self._repairing: dict[str, threading.Lock] = {}  # By owner.
 
     def add(self, owner: str, name: str, group: str) -> None:
-        """Give a record that has just been written its entries."""
+        """Index a record that has just been written."""
         self._add_entries(owner, name, group)
         if not self._is_complete(owner) and self.records.ids(owner, limit=2) == [name]:
             self._mark_complete(owner)

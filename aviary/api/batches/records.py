@@ -27,7 +27,10 @@ class DataDamaged(AviaryError):
 
 
 class Records:
-    """One kind of record. Another owner's id looks like one that does not exist. Every method blocks."""
+    """Stores the records of files or of batches. Every method blocks.
+
+    Another owner's id looks like one that does not exist.
+    """
 
     def __init__(self, store: Store, kind: Literal["files", "batches"], prefix: str, shape: Any) -> None:
         """`shape` is a type that every record must fit, since an earlier release's have no checksum."""

@@ -38,6 +38,7 @@ class Expired(AviaryError):
 
 
 def parse_body(url: str, body: Json) -> Body:
+    """Validate a row's body for the route at `url`. Streaming is refused."""
     parsed = validated(ROUTES[url][0], body)
     if getattr(parsed, "stream", False):
         raise UnsupportedParameter("stream is not supported in a batch. Remove it.", param="stream")
@@ -50,7 +51,7 @@ class BackgroundCall(Call):
 
 
 async def answer(row: Row, call: Call) -> Outcome:
-    """Return the body or the error that the row's route would over HTTP."""
+    """Run a row through its route's function, and return the response body or the error."""
     if row.error:
         return row.error
     call.keeps_answers = False
@@ -63,6 +64,7 @@ async def answer(row: Row, call: Call) -> Outcome:
 
 
 def openai_record(row: Row, outcome: Outcome) -> Json:
+    """Return a row's line of output in OpenAI's batch format."""
     name = secrets.token_hex(12)
     if isinstance(outcome, AviaryError) and (row.error or not row.url or isinstance(outcome, Expired)):
         response, error = None, error_record(row, outcome)  # It never reached its route.

@@ -37,7 +37,10 @@ _Keys = Mapping[str, ApiKey | None]  # By owner. A service that asks for no key 
 
 
 class _Lane(NamedTuple):
-    """Batches take turns in their lane. Those that only have to be wound up have none."""
+    """A key and a model, whose batches share a limit on how many run at once.
+
+    Batches that only have to be wound up have no lane.
+    """
 
     owner: str
     model: str
@@ -63,6 +66,7 @@ class BatchRunner:
 
     @asynccontextmanager
     async def lifespan(self, _: object) -> AsyncIterator[None]:
+        """Poll for batches and do the upkeep, for as long as the application runs."""
         self._loop = asyncio.get_running_loop()
         chores = [
             self._repeat(self._start_free_batches, POLL_S, self._woken),
@@ -78,13 +82,14 @@ class BatchRunner:
         await asyncio.wait(tasks)
 
     def wake(self) -> None:
-        """Look at the queue now. Call from any thread."""
+        """Check the queue now. Any thread may call this."""
         if self._loop:
             self._loop.call_soon_threadsafe(self._woken.set)
 
     async def _repeat(
         self, chore: Callable[[], Awaitable[None]], period_s: float, sooner: asyncio.Event | None = None
     ) -> None:
+        """Run `chore` for ever, every `period_s` or as soon as `sooner` is set, and log its errors."""
         sooner = sooner or asyncio.Event()
         while True:
             sooner.clear()

@@ -58,6 +58,7 @@ class StoredBatch:
         self.shown["errors"] = {"object": "list", "data": errors}
 
     def enter(self, status: str) -> None:
+        """Set the batch's status, and the time at which it first had that status."""
         self.shown["status"] = status
         self.shown[f"{status}_at"] = self.shown.get(f"{status}_at") or int(time.time())
 
@@ -89,7 +90,7 @@ class Lease(NamedTuple):
 
 
 class StoredBatches:
-    """Every method blocks."""
+    """Stores batches, their queue and their leases. Every method blocks."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
@@ -130,12 +131,12 @@ class StoredBatches:
             raise self.records.damaged(f"The input of {batch.id}", error) from None
 
     def cancel(self, batch: StoredBatch) -> None:
-        """Ask the batch's holder to stop. Only the holder writes its record, so this is a file of its own."""
+        """Ask the batch's holder to stop, by writing a marker file. Only the holder writes the record."""
         batch.enter("cancelling")
         self.store.write(batch.work("cancel"), add_checksum(b"%d" % batch.shown["cancelling_at"]))
 
     def notice_cancel(self, batch: StoredBatch) -> None:
-        """Mark the batch as cancelling if that has been asked for. A damaged request loses only its time."""
+        """Mark the batch as cancelling if it has a cancel marker, even a damaged one."""
         if batch.is_over:
             return
         with suppress(Damaged, ValueError):

@@ -54,10 +54,10 @@ def open_verified(store: Store, path: str, size: int | None, crc32: int | None) 
 
 
 class StoredFiles:
-    """Every method blocks."""
+    """Stores uploads and the results of batches. Every method blocks."""
 
     def __init__(self, store: Store, folder: Path | None) -> None:
-        """`folder` is the store's, unless that is a bucket."""
+        """`folder` is the store's root, for checking free space. It is None for a bucket."""
         self._store, self._folder = store, folder
         self.records = Records(store, "files", "file-", _FileRecord)
         self.index = Index(self.records, get_args(Purpose), ("asc", "desc"), self._read_purpose)
@@ -87,7 +87,7 @@ class StoredFiles:
         return shown
 
     def check_room(self, size: int = 0) -> None:
-        """Raise unless so many more bytes leave the reserved part of the state's disk free."""
+        """Raise StorageFull unless `size` more bytes leave the disk's reserved part free."""
         if self._folder and self._folder.is_dir():
             total, _, free = shutil.disk_usage(self._folder)
             if free - size < min(total * _RESERVED_SHARE, _MOST_RESERVED_BYTES):
@@ -96,6 +96,7 @@ class StoredFiles:
                 )
 
     def describe(self, owner: str, name: str) -> Json:
+        """Return OpenAI's object for a file, or raise NotFound."""
         return {key: value for key, value in self._read(owner, name).items() if key != "crc32"}
 
     def open(self, owner: str, name: str) -> IO[bytes]:
@@ -139,7 +140,10 @@ class StoredFiles:
         return None
 
     def _erase(self, owner: str, name: str, purpose: str | None) -> None:
-        """Delete the record last, so that a deletion that fails halfway can be asked for again."""
+        """Delete a file's index entries, content and record.
+
+        The record is last, so a failure can be retried.
+        """
         self.index.remove(owner, name, purpose)
         self._store.delete(self.content_path(owner, name))
         self._store.delete(self.records.path(owner, name))

@@ -13,7 +13,7 @@ _DAMPING = 1.0  # Pulls ratings towards the start, so that a few votes cannot de
 
 
 def rate(models: Sequence[str], points: Points) -> dict[str, int]:
-    """Find the likeliest strengths under a normal prior, by Newton's method."""
+    """Return each model's rating: its likeliest strength under a normal prior, by Newton's method."""
     count, place = len(models), {model: index for index, model in enumerate(models)}
     won = np.zeros((count, count))
     for (one, other), scored in points.items():

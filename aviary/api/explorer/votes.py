@@ -52,7 +52,7 @@ def _decode(path: str, stored: bytes | None) -> _Shard:
 
 
 class Votes:
-    """Its methods block, and must be called one at a time."""
+    """The stored votes. Its methods block, and must be called one at a time."""
 
     def __init__(self, store: Store, sqlite_path: Path) -> None:
         """`sqlite_path` is where earlier releases kept the votes. They are copied in at the first use."""
@@ -79,6 +79,7 @@ class Votes:
         self._update(_shard_of(key), lambda shard: shard.votes.update({key: vote}))
 
     def withdraw(self, voter: str, ballot: str) -> None:
+        """Remove a voter's ballot, if it exists."""
         self._catch_up()
         if (name := _shard_of(key := f"{voter}.{ballot}")) in self._summaries:
             self._update(name, lambda shard: shard.votes.pop(key, None))
@@ -92,6 +93,7 @@ class Votes:
         return total
 
     def _catch_up(self) -> None:
+        """Reread the shards that have changed, and the first time import any old SQLite votes."""
         self._refresh()
         if self._sqlite_path:
             self._import(self._sqlite_path)

@@ -26,7 +26,10 @@ HealthCheckResponse = _message("HealthCheckResponse")
 
 
 def add_to_server(servicer: Any, server: Any) -> None:
-    """Requests stay bytes, so that they are parsed only once their key and size have been checked."""
+    """Register the servicer with a gRPC server.
+
+    Requests reach it as bytes, so that they are parsed only once their key and size have been checked.
+    """
     methods = {
         "Decode": grpc.unary_stream_rpc_method_handler(
             servicer.Decode, response_serializer=DecodeResponse.SerializeToString

@@ -16,7 +16,7 @@ _Parts = Mapping[str | int, float]
 
 
 def render(values: Mapping[Series, float], models: Collection[str]) -> bytes:
-    """Show these models only. WHOLE_SERVICE among them stands for the series that have no model."""
+    """Render the series of these models. WHOLE_SERVICE among them stands for those with no model."""
     return generate_latest(_Snapshot(values, models))
 
 

@@ -20,7 +20,10 @@ _OPERATIONS = {"generate": "text_completion", "embed": "embeddings"}  # As the c
 
 
 class Tracer:
-    """The OTEL_ variables set it up. It is not the global one, which Ray or a neighbour may use."""
+    """Exports requests as spans, as the OTEL_ variables configure it.
+
+    It does not use the global provider, which Ray or another application may have set.
+    """
 
     def __init__(self) -> None:
         named = "OTEL_SERVICE_NAME" in os.environ or "service.name" in os.getenv(
@@ -32,7 +35,7 @@ class Tracer:
         self._propagator = TraceContextTextMapPropagator()
 
     def export(self, record: RequestRecord) -> str | None:
-        """Return the trace's id, if it is sampled."""
+        """Export the spans of a finished request. Return its trace's id, or None if it is not sampled."""
         carried = {name: record.headers[name] for name in self._propagator.fields if name in record.headers}
         attributes: dict[str, Any] = {"aviary.request_id": record.id, "aviary.outcome": record.outcome}
         if record.status:
@@ -88,5 +91,5 @@ def _end(span: Span, moment: float, outcome: str | None) -> None:
 
 
 def _nanoseconds(moment: float) -> int:
-    """From the monotonic clock to the wall's."""
+    """Convert a monotonic time to nanoseconds since the epoch."""
     return time.time_ns() + int((moment - time.monotonic()) * 1e9)

@@ -24,9 +24,11 @@ class Envelope:
         self._options, self._count, self._keep_alive_s = body.stream_options, count, call.service.keep_alive_s
 
     def whole(self, kind: str, choices: list[Json]) -> Json:
+        """Return an unstreamed response body. `kind` is its `object` field."""
         return self._head | {"object": kind, "choices": choices, "usage": self._usage()}
 
     def stream(self, kind: str, choices: AsyncIterator[Json], progress: Progress | None) -> Response:
+        """Return an event stream with a chunk for each of `choices`, and the usage if it was asked for."""
         chunks = self._chunks(self._head | {"object": kind}, choices)
         return EventStream(chunks, _FRAMING, self._keep_alive_s, progress)
 

@@ -23,7 +23,10 @@ def error_response(error: AviaryError) -> Response:
 
 
 def explain_invalid(mistakes: Sequence[Any]) -> InvalidRequest:
-    """Word pydantic's complaints, one for each field. The first is the error's `param`."""
+    """Turn pydantic's errors into one InvalidRequest, with a sentence for each field.
+
+    The first field is its `param`.
+    """
     by_field: dict[object, list[Any]] = {}
     for mistake in mistakes:
         by_field.setdefault(tuple(mistake["loc"][:2]), []).append(mistake)
@@ -32,7 +35,7 @@ def explain_invalid(mistakes: Sequence[Any]) -> InvalidRequest:
 
 
 def _explain_field(mistakes: Sequence[Any]) -> InvalidRequest:
-    """Word one mistake. Of a union's alternatives, the deepest of the right type is the one meant."""
+    """Describe one field's error. Of a union's errors, it takes the deepest that has the right type."""
     mistake = max(mistakes, key=lambda each: (len(_path(each["loc"])), not each["type"].endswith("_type")))
     steps = (f"[{key}]" if isinstance(key, int) else f".{key[:100]}" for key in _path(mistake["loc"]))
     param, given = "".join(steps)[1:], mistake.get("input")

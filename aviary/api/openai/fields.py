@@ -49,7 +49,7 @@ class JsonSchema(Section):
 
     @property
     def described(self) -> dict[str, Any]:
-        """For the model to read."""
+        """The schema with its description, as it is shown to the model."""
         return ({"description": self.description} if self.description else {}) | self.schema_
 
 
@@ -100,7 +100,10 @@ class GenerationBody(Body, SamplingDefaults):
     def to_request(
         self, constraint: Constraint | None, max_tokens: int | None = None, **fields: Any
     ) -> Request:
-        """`max_tokens` is the route's own spelling of that field, which wins."""
+        """Build the internal request from the shared fields, plus the route's own `fields`.
+
+        `max_tokens` is the route's own spelling of that field, which wins.
+        """
         if self.stream_options.include_obfuscation:
             leave_out("stream_options.include_obfuscation")
         given = self.structured_outputs.model_dump(by_alias=True, exclude_none=True)

@@ -10,7 +10,7 @@ from aviary.errors import InvalidRequest
 
 
 def _spell(piece: bytes) -> str:
-    """Part of a character is spelt as its bytes, as OpenAI does, so that different tokens stay different."""
+    """Return a token's text, or for part of a character its escaped bytes, as OpenAI does."""
     try:
         return piece.decode()
     except UnicodeDecodeError:
@@ -49,7 +49,7 @@ def prompt_logprobs(scored_tokens: Iterable[tuple[int, Logprob]]) -> LazyArray:
 
 
 def _by_spelling(entry: Logprob) -> Json | None:
-    """Best first, so that of two tokens with one spelling the likelier stays."""
+    """Map each top token's text to its logprob. Of two with the same text, the likelier stays."""
     top: Json = {}
     for piece, logprob in (*entry.top, (entry.piece, entry.logprob)):
         top.setdefault(_spell(piece), logprob)
@@ -62,13 +62,14 @@ def refuse_streamed_prompt_logprobs(wanted: int | None, stream: bool) -> None:
 
 
 class LegacyLogprobs:
-    """Keeps one choice's place in its text from chunk to chunk."""
+    """Renders one choice's logprobs for /v1/completions, and tracks its text offset across chunks."""
 
     def __init__(self) -> None:
         self.offset = 0
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def render(self, entries: Iterable[Logprob], arrays: Json | None = None) -> Json:
+        """Append the entries to `arrays`, or to new ones, and return those."""
         arrays = arrays or {
             "tokens": [],
             "token_logprobs": [],

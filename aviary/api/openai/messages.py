@@ -37,11 +37,11 @@ class ContentPart(Lenient):
 
     @property
     def is_low_detail(self) -> bool:
-        """Any other detail gets the checkpoint's own resolution."""
+        """Whether the image asks for low detail. Any other gets the checkpoint's own resolution."""
         return (self.image_url.get("detail") if isinstance(self.image_url, dict) else self.detail) == "low"
 
     def image(self, param: str) -> str:
-        """Return its URL, or its upload's."""
+        """Return the image's URL, its data, or a reference to its upload."""
         if self.file and self.file.get("filename"):
             leave_out("content.file.filename")
         link = self.image_url.get("url") if isinstance(self.image_url, dict) else self.image_url
@@ -79,7 +79,7 @@ def read_content(content: Content | None, param: str) -> dict[str, Any]:
 
 
 def join_content(texts: Sequence[str], images: dict[str, str]) -> dict[str, Any]:
-    """Texts get a line each, and an image's mark none."""
+    """Join texts and image marks into a message's content, with a newline between adjacent texts."""
     runs = groupby(texts, images.__contains__)
     content = "".join(("" if is_image else "\n").join(run) for is_image, run in runs)
     return {"content": content} | ({"images": images} if images else {})

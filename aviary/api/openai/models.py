@@ -28,12 +28,13 @@ async def retrieve_model(model: str, call: CurrentCall) -> Response:
 
 
 def _describe_alias(call: Call, name: str, shares: dict[str, float]) -> Json:
-    """It is described as its largest share is."""
+    """Describe an alias by the model that has its largest share."""
     largest = call.backend.models()[max(shares, key=shares.__getitem__)]
     return describe(replace(largest, id=name)) | {"alias_of": shares}
 
 
 def describe(card: ModelCard) -> Json:
+    """Return a model's entry for /v1/models."""
     return {
         "id": card.id,
         "object": "model",

@@ -30,7 +30,10 @@ class Function(Section):
 def read_tools(
     functions: Sequence[Function], mode: ToolMode, allowed: Sequence[str] | None, parallel: bool
 ) -> Tools | None:
-    """Check a request's functions against its choice. With `allowed` as None, any may be called."""
+    """Validate a request's functions and its choice, and return them as `Tools`, or None if empty.
+
+    With `allowed` as None, any may be called.
+    """
     names = dict.fromkeys(function.name for function in functions)
     if len(names) < len(functions):
         raise InvalidRequest("Two tools have the same name.", param="tools")

@@ -2,7 +2,7 @@
 
 The routers speak through the service's memory:
 
-    ID.pulse       when the router that runs it last wrote, and how many batches of events there are
+    ID.pulse       a heartbeat: when its router last wrote, and how many batches of events there are
     ID.events.N    a batch of its events, if its request had `stream`
     ID.cancel      asks it to stop
 """
@@ -27,7 +27,7 @@ from aviary.errors import AviaryError, InvalidRequest, Unavailable
 logger = logging.getLogger(__name__)
 
 SILENT_S = 60  # A router that has not written for so long is gone.
-_PULSE_S, _BATCH_S = 1, 0.1
+_HEARTBEAT_S, _BATCH_S = 1, 0.1
 _SAVE_AGAIN_S = 1800  # The memory holds a response for only an hour.
 _STOPPED = "The service stopped before this response was finished. Send its request again."
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
@@ -37,14 +37,14 @@ _running: set[asyncio.Task[None]] = set()  # The event loop does not keep a task
 Save = Callable[[Json], Awaitable[None]]
 
 
-class _Pulse(NamedTuple):
+class _Heartbeat(NamedTuple):
     time: float
     batches: int | None  # None if its events are not kept.
     has_ended: bool = False
 
 
-class _Board:
-    """One response's entries in the service's memory."""
+class _SharedState:
+    """One background response's entries in the service's memory, which all routers can read."""
 
     def __init__(self, call: Call, name: str) -> None:
         self._backend, self._owner, self._name = call.backend, owner_of(call.key), name
@@ -55,29 +55,34 @@ class _Board:
     async def get(self, entry: str) -> bytes | None:
         return await self._backend.recall(self._owner, f"{self._name}.{entry}")
 
-    async def pulse(self) -> _Pulse | None:
-        return _Pulse(*json.loads(held)) if (held := await self.get("pulse")) else None
+    async def heartbeat(self) -> _Heartbeat | None:
+        return _Heartbeat(*json.loads(held)) if (held := await self.get("pulse")) else None
 
     async def is_abandoned(self) -> bool:
-        if not (pulse := await self.pulse()):
-            await asyncio.sleep(3 * _PULSE_S)  # The memory may have just been restarted.
-            pulse = await self.pulse()
-        return not pulse or pulse.has_ended or time.time() > pulse.time + SILENT_S
+        """Return whether no router is running this response any more."""
+        if not (heartbeat := await self.heartbeat()):
+            await asyncio.sleep(3 * _HEARTBEAT_S)  # The memory may have just been restarted.
+            heartbeat = await self.heartbeat()
+        return not heartbeat or heartbeat.has_ended or time.time() > heartbeat.time + SILENT_S
 
 
 class _Run:
-    def __init__(self, board: _Board, builder: ResponseBuilder, save: Save, *, keeps_events: bool) -> None:
-        self._board, self._builder, self._save = board, builder, save
+    def __init__(
+        self, shared: _SharedState, builder: ResponseBuilder, save: Save, *, keeps_events: bool
+    ) -> None:
+        self._shared, self._builder, self._save = shared, builder, save
         self._batches = 0 if keeps_events else None
         self._unsent: list[bytes] = []
 
     async def report(self, *, has_ended: bool = False) -> None:
-        """Publish the new events, and a pulse."""
+        """Publish the new events, and a heartbeat."""
         if self._batches is not None and (sent := len(self._unsent)):
-            await self._board.put(f"events.{self._batches}", b"[%s]" % b",".join(self._unsent))
+            await self._shared.put(f"events.{self._batches}", b"[%s]" % b",".join(self._unsent))
             del self._unsent[:sent]
             self._batches += 1
-        await self._board.put("pulse", json.dumps(_Pulse(time.time(), self._batches, has_ended)).encode())
+        await self._shared.put(
+            "pulse", json.dumps(_Heartbeat(time.time(), self._batches, has_ended)).encode()
+        )
 
     async def run(self, cleanup: ExitStack) -> None:
         generating = asyncio.create_task(self._generate())
@@ -104,7 +109,7 @@ class _Run:
             logger.error("A background response could not be saved: %s", error)
 
     async def _generate(self) -> Json:
-        """Return the last event, which must not go out before the response is saved."""
+        """Buffer the response's events, and return the last, which must wait until it is saved."""
         async for event in self._builder.events():
             if event["type"] not in _LAST_EVENTS and self._batches is not None:
                 self._unsent.append(await encode_whole(event))
@@ -112,13 +117,13 @@ class _Run:
 
     async def _watch(self, generating: asyncio.Task[Json]) -> None:
         """Keep the other routers informed, until the answer ends or one of them cancels it."""
-        pulsed = saved = time.monotonic()
+        reported = saved = time.monotonic()
         while not (await asyncio.wait([generating], timeout=_BATCH_S))[0]:
             now = time.monotonic()
             try:
-                if is_due := now > pulsed + _PULSE_S:
-                    pulsed = now
-                    if await self._board.get("cancel"):
+                if is_due := now > reported + _HEARTBEAT_S:
+                    reported = now
+                    if await self._shared.get("cancel"):
                         return
                 if is_due or self._unsent:
                     await self.report()
@@ -130,9 +135,9 @@ class _Run:
 
 
 async def start(call: Call, builder: ResponseBuilder, save: Save, *, keeps_events: bool) -> Json:
-    """Take over the call's run, which then outlasts the request. Returns the response as it begins."""
+    """Continue the call's run in the background, after its request ends. Return the initial response."""
     response: Json = builder.response | {"output": []}
-    run = _Run(_Board(call, response["id"]), builder, save, keeps_events=keeps_events)
+    run = _Run(_SharedState(call, response["id"]), builder, save, keeps_events=keeps_events)
     await run.report()
     await save(response)
     _running.add(task := asyncio.create_task(run.run(call.cleanup.pop_all())))
@@ -141,9 +146,9 @@ async def start(call: Call, builder: ResponseBuilder, save: Save, *, keeps_event
 
 
 async def load(call: Call, archive: Archive, name: str) -> Json:
-    """Return a kept response. One whose router is gone has failed."""
+    """Return a kept response, marked as failed if the router that ran it has gone."""
     response = await archive.load(name)
-    if response["status"] != "in_progress" or not await _Board(call, name).is_abandoned():
+    if response["status"] != "in_progress" or not await _SharedState(call, name).is_abandoned():
         return response
     response = await archive.load(name)  # It may have ended meanwhile.
     return as_failed(response, _STOPPED) if response["status"] == "in_progress" else response
@@ -152,22 +157,22 @@ async def load(call: Call, archive: Archive, name: str) -> Json:
 async def cancel(call: Call, archive: Archive, name: str) -> Json:
     """Stop a response if it is running, and return it as it has ended."""
     while (response := await load(call, archive, name))["status"] == "in_progress":
-        await _Board(call, name).put("cancel", b"1")
+        await _SharedState(call, name).put("cancel", b"1")
         await asyncio.sleep(2 * _BATCH_S)
     return response
 
 
 async def delete_events(call: Call, name: str) -> None:
-    board = _Board(call, name)
-    if pulse := await board.pulse():
-        for entry in (*(f"events.{number}" for number in range(pulse.batches or 0)), "pulse", "cancel"):
-            await board.put(entry, None)
+    shared = _SharedState(call, name)
+    if heartbeat := await shared.heartbeat():
+        for entry in (*(f"events.{number}" for number in range(heartbeat.batches or 0)), "pulse", "cancel"):
+            await shared.put(entry, None)
 
 
 async def follow(call: Call, name: str, skipped: int) -> AsyncIterator[Json]:
     """Return a response's events after the first `skipped`, those to come included."""
-    board = _Board(call, name)
-    if not (pulse := await board.pulse()) or pulse.batches is None:
+    shared = _SharedState(call, name)
+    if not (heartbeat := await shared.heartbeat()) or heartbeat.batches is None:
         raise InvalidRequest(
             "Only a response whose request had background and stream can be streamed again, and for an "
             "hour. Leave out stream.",
@@ -177,7 +182,7 @@ async def follow(call: Call, name: str, skipped: int) -> AsyncIterator[Json]:
     async def events() -> AsyncIterator[Json]:
         seen = 0
         for number in count():
-            if (batch := await _next_batch(board, number)) is None:
+            if (batch := await _next_batch(shared, number)) is None:
                 return
             for event in batch[max(skipped - seen, 0) :]:
                 yield event
@@ -186,14 +191,14 @@ async def follow(call: Call, name: str, skipped: int) -> AsyncIterator[Json]:
     return events()
 
 
-async def _next_batch(board: _Board, number: int) -> list[Json] | None:
+async def _next_batch(shared: _SharedState, number: int) -> list[Json] | None:
     """Wait for a batch of events. Returns None after the last."""
-    while (pulse := await board.pulse()) and number >= (pulse.batches or 0):
-        if pulse.has_ended:
+    while (heartbeat := await shared.heartbeat()) and number >= (heartbeat.batches or 0):
+        if heartbeat.has_ended:
             return None
-        if time.time() > pulse.time + SILENT_S:
+        if time.time() > heartbeat.time + SILENT_S:
             raise Unavailable(_STOPPED)
         await asyncio.sleep(_BATCH_S)
-    if not (held := await board.get(f"events.{number}")):
+    if not (held := await shared.get(f"events.{number}")):
         raise Unavailable("The response's events are no longer held. Fetch it without stream.")
     return list(json.loads(held))

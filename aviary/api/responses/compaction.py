@@ -59,12 +59,13 @@ def most_recent(items: Sequence[Item], most_bytes: int) -> list[Item]:
 
 
 def pack(summary: str, items: Sequence[Item]) -> str:
+    """Encode a summary and the items kept beside it as the content of a compaction item."""
     content = to_json({"summary": summary, "items": [item.as_sent() for item in items]})
     return _VERSION + base64.urlsafe_b64encode(content).decode()
 
 
 def unpack(content: str) -> Packed | None:
-    """Return None for an item that another service made."""
+    """Decode a compaction item's content, or return None if another service made it."""
     if not content.startswith(_VERSION):
         return None
     with suppress(ValueError, InvalidRequest):

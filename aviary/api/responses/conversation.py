@@ -27,7 +27,10 @@ def response_of(item_id: str) -> str:
 async def gather_items(
     given: list[Item], previous_id: str | None, archive: Archive, most_bytes: int
 ) -> Gathered:
-    """Refuses a conversation of more than `most_bytes` before all of it has been read."""
+    """Return the previous response's items and the `given` ones, with references resolved.
+
+    A conversation of more than `most_bytes` is refused before all of it has been read.
+    """
     kept = await _earlier_input(previous_id, archive) if previous_id else KeptInput([])
     earlier = len(kept.items)
     if earlier + len(given) > MAX_MESSAGES:

@@ -49,7 +49,7 @@ class PlainTool(Lenient):
         return self.is_for_the_client  # The header names a hosted tool as a whole.
 
     def shown(self) -> Json:
-        """Return it as the response repeats it."""
+        """Return the tool as the response echoes it."""
         usual = dict.fromkeys(("description", "parameters", "strict")) if self.type == "function" else {}
         return usual | self.model_dump(exclude_unset=True)
 
@@ -128,6 +128,7 @@ class Toolbox:
         return names
 
     def update(self, change: ToolUpdate, param: str) -> None:
+        """Apply an input item that adds, removes or replaces tools."""
         if change.replace is not None:
             self._offered.clear()
         for reference in change.remove:
@@ -139,6 +140,7 @@ class Toolbox:
                 self._offered.update(self._functions_of(entry.reference))
 
     def choose(self, choice: ToolMode | ChosenTool, parallel: bool) -> Tools | None:
+        """Return the tools on offer, restricted by `tool_choice`, or None if there are none."""
         functions = [target.function for name, target in self.targets.items() if name in self._offered]
         if isinstance(choice, str):
             if choice == "required" and self._hosted and not functions:
@@ -198,7 +200,10 @@ def _function(tool: PlainTool, space: ResponseTool | None, param: str) -> Functi
 
 
 def _built_in_function(tool: PlainTool, built_in: ClientTool) -> Function:
-    """Its calls become typed items, so they are bound to the schema. A client's own schema is not."""
+    """Describe a built-in tool as a function.
+
+    It is strict, since its calls become typed items, unless the client gave a schema of its own.
+    """
     description = tool.description or built_in.description
     if setting := tool.model_dump(include=_SCREEN_FIELDS, exclude_none=True):
         description += f" It runs in: {json.dumps(setting, ensure_ascii=False)}"

@@ -47,9 +47,8 @@ class RerankBody(_Scoring):
 
     def read_request(self) -> Request:
         texts = [each if isinstance(each, str) else each.get("text") for each in self.documents]
-        if (
-            wrong := next((at for at, text in enumerate(texts) if not isinstance(text, str)), None)
-        ) is not None:
+        wrong = next((at for at, text in enumerate(texts) if not isinstance(text, str)), None)
+        if wrong is not None:
             raise InvalidRequest(
                 f"documents[{wrong}] must be a text, or have one under `text`.", param="documents"
             )

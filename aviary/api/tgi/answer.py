@@ -8,7 +8,7 @@ from aviary.engine.request import Delta, Job, Logprob
 
 
 class TgiSequence:
-    """TGI's text is that of its tokens, so a stop string stays in it."""
+    """Collects one sequence's deltas. TGI's text is that of its tokens, so a stop string stays in it."""
 
     def __init__(self, job: Job, prefix: str) -> None:
         self._job, self._prefix = job, prefix

@@ -66,7 +66,7 @@ class GenerateParameters(Body):
 
     @property
     def at_random(self) -> bool:
-        """A setting that would change nothing does not turn sampling on."""
+        """Whether to sample rather than decode greedily. A setting with a neutral value does not count."""
         given = {
             name for name in self.model_fields_set & RANDOM_SETTINGS if getattr(self, name) != _NEUTRAL[name]
         }

@@ -15,6 +15,7 @@ CHAT, COMPLETIONS = PATHS = ("/v1/chat/completions", "/v1/completions")
 
 
 async def translate_body(model: str, request: Request, call: CurrentCall) -> None:
+    """Rewrite a TGI client's chat or completion body in place, as OpenAI's routes expect it."""
     path, body = request.scope["path"], call.body
     if request.method != "POST" or not path.endswith(PATHS):
         return

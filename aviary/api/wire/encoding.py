@@ -80,10 +80,12 @@ async def _in_turns(pieces: Iterable[bytes]) -> AsyncIterator[bytes]:
 
 
 async def encode_whole(body: Json) -> bytes:
+    """Encode a body as JSON, and yield to the event loop between its pieces."""
     return b"".join([piece async for piece in _in_turns(encode_pieces(body))])
 
 
 def json_response(body: Document, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    """Return a JSON response, streamed in pieces if it is large."""
     pieces = iter(encode_pieces(body))
     if len(first := next(pieces)) < PIECE_BYTES or not (second := next(pieces, b"")):
         return Response(first, status, headers, "application/json")

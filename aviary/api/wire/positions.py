@@ -44,11 +44,14 @@ class Place(NamedTuple):
         return cls(tokens, characters, text.endswith("e"))
 
     def is_within(self, whole: Delta) -> bool:
+        """Return whether a job's output so far reaches this place."""
         has_text = self.tokens <= len(whole.tokens) and self.characters <= len(whole.text)
         return has_text and (whole.finish is not None or not self.has_ended)
 
 
 class StreamPosition(NamedTuple):
+    """A parsed event id: where in its stream the client has got to."""
+
     stream: str  # Eight hex digits of the time, and 24 random ones.
     prompts: str  # The checksum of their tokens.
     body: str | None  # The checksum of the request. Ids of the first format have none.
@@ -79,11 +82,15 @@ class StreamPosition(NamedTuple):
 
     @property
     def seen(self) -> tuple[int, ...]:
-        """An ended job draws its last token again, since the engine ends a job only at a draw."""
+        """How many tokens of each job to replay.
+
+        An ended job draws its last token again, since the engine ends a job only at a draw.
+        """
         return tuple(max(place.tokens - place.has_ended, 0) for place in self.places)
 
 
 def came_out_differently() -> Unavailable:
+    """Return the error for a resumed stream whose tokens differ from the first one's."""
     return Unavailable("The answer came out differently this time. Ask again without Last-Event-ID.")
 
 
@@ -92,7 +99,7 @@ def _add_to(checksum: int, tokens: list[int] | tuple[int, ...]) -> int:
 
 
 class Progress:
-    """Where a stream is. Its deltas pass through `follow`, and each event asks for its `id_line`."""
+    """Tracks a stream's position. Its deltas pass through `follow`, and each event asks for `id_line`."""
 
     def __init__(
         self, stream: str, replica: str, prepared: Prepared, body: Any, position: StreamPosition | None
@@ -126,6 +133,7 @@ class Progress:
         return f"{self._line}.{self._events}.{self.total}\n"
 
     async def follow(self, deltas: AsyncIterator[tuple[int, Delta]]) -> AsyncIterator[tuple[int, Delta]]:
+        """Yield the deltas, and update the position. A resumed stream first replays up to its old one."""
         if self._position and self._left_out == math.inf:
             for index, delta, left_out in await self._catch_up(self._position, deltas):
                 self._advance(index, delta, left_out)
@@ -152,7 +160,10 @@ class Progress:
     async def _catch_up(
         self, mark: StreamPosition, deltas: AsyncIterator[tuple[int, Delta]]
     ) -> list[tuple[int, Delta, float]]:
-        """Cut the output where the first stream was cut. Each delta comes with the events to leave out."""
+        """Read up to the client's position, verify it, and cut the output as the first stream was cut.
+
+        Each delta comes with the number of its events that the client has had.
+        """
         wholes = [Delta() for _ in mark.places]
         async for index, delta in deltas:
             wholes[index].extend(delta)

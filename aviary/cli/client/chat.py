@@ -38,12 +38,12 @@ class Chat:
         if self._interactive:
             with suppress(ImportError):
                 import readline  # noqa: F401  Importing it gives `input` editing and history.
-            _aside(f"Chatting with {self._model}. /help lists the commands, and Ctrl-D leaves.")
+            _print_dim(f"Chatting with {self._model}. /help lists the commands, and Ctrl-D leaves.")
         while True:
             try:
                 line = self._read()
                 if command := _COMMAND.fullmatch(line):
-                    self._obey(command[1], command[2] or "")
+                    self._run_command(command[1], command[2] or "")
                 elif line:
                     self._answer([*self._turns, {"role": "user", "content": _unquoted(line)}])
             except EOFError:
@@ -54,7 +54,7 @@ class Chat:
                 if isinstance(error, AviaryError):
                     note(f"Error: {error}")
                 else:
-                    _aside("\nCtrl-D or /exit leaves.")
+                    _print_dim("\nCtrl-D or /exit leaves.")
 
     def _read(self) -> str:
         text = input("\n>>> " if self._interactive else "").lstrip()
@@ -64,7 +64,7 @@ class Chat:
                     text += "\n" + input("... " if self._interactive else "")
         return text.rstrip()
 
-    def _obey(self, command: str, argument: str) -> None:
+    def _run_command(self, command: str, argument: str) -> None:
         match command:
             case "exit" | "quit" | "bye":
                 raise EOFError
@@ -72,37 +72,39 @@ class Chat:
                 note(_HELP)
             case "model" if argument:
                 self._model = self._check(argument)
-                _aside(f"Chatting with {self._model}.")
+                _print_dim(f"Chatting with {self._model}.")
             case "model":
                 note("\n".join(f"{'*' if each == self._model else ' '} {each}" for each in self._models()))
             case "system":
                 self._system = argument
-                _aside(f"The system message is {'set' if argument else 'removed'}.")
+                _print_dim(f"The system message is {'set' if argument else 'removed'}.")
             case "retry" if self._turns:
                 self._answer(self._turns[:-1])
             case "retry":
                 raise InvalidRequest("There is no answer to try again.")
             case "clear":
                 self._turns = []
-                _aside("The conversation is forgotten.")
+                _print_dim("The conversation is forgotten.")
             case "save":
                 self._save(argument)
             case _:
                 raise InvalidRequest(f"There is no command /{command}. /help lists them.")
 
     def _answer(self, turns: list[Json]) -> None:
-        """A message that fails leaves the conversation as it was."""
+        """Stream an answer to `turns`, and keep both. A failure leaves the conversation as it was."""
         printer = Printer()
         try:
             printer.show(
-                calls.stream(*locate(self._model, self._service), self._framed(turns), self._options)
+                calls.stream(
+                    *locate(self._model, self._service), self._with_system_message(turns), self._options
+                )
             )
             if self._interactive:
-                _aside(printer.summary())
+                _print_dim(printer.summary())
         except KeyboardInterrupt:
             if not self._interactive:
                 raise
-            _aside("Stopped.")
+            _print_dim("Stopped.")
             if not printer.text:
                 return
         except ResponseError as error:
@@ -111,7 +113,7 @@ class Chat:
             raise
         self._turns = [*turns, {"role": "assistant", "content": printer.text}]
 
-    def _framed(self, turns: list[Json]) -> list[Json]:
+    def _with_system_message(self, turns: list[Json]) -> list[Json]:
         return [{"role": "system", "content": self._system}, *turns] if self._system else turns
 
     def _save(self, name: str) -> None:
@@ -119,10 +121,10 @@ class Chat:
             raise InvalidRequest("Name a file, as in /save chat.json.")
         try:
             with Path(name).expanduser().open("x") as file:
-                print(json.dumps(self._framed(self._turns), indent=2), file=file)
+                print(json.dumps(self._with_system_message(self._turns), indent=2), file=file)
         except OSError as error:
             raise InvalidRequest(f"{name}: {error.strerror}. Name another file.") from None
-        _aside(f"Saved in {name}.")
+        _print_dim(f"Saved in {name}.")
 
     def _models(self) -> list[str]:
         cards = calls.list_models(self._service)
@@ -151,5 +153,5 @@ def _unquoted(text: str) -> str:
     return text.removeprefix(_QUOTES).removesuffix(_QUOTES).strip("\n") if text.startswith(_QUOTES) else text
 
 
-def _aside(text: str) -> None:
+def _print_dim(text: str) -> None:
     typer.secho(printable(text), dim=True, err=True)

@@ -37,6 +37,7 @@ _TOKEN_ID = re.compile(r"\s*\+?[0-9]{1,18}\s*")
 
 
 def from_aviary(file: Translation) -> None:
+    """Rewrite an Aviary 0.2 model file as ours, in place."""
     _translate_cluster_settings(file)
     file.drop(f"{INIT}.sharded", "several workers always share the weights")
     translate_quantization(file, f"{INIT}.quantize", _QUANTIZERS)
@@ -56,6 +57,7 @@ def from_aviary(file: Translation) -> None:
 
 
 def from_rayllm(file: Translation) -> None:
+    """Rewrite a RayLLM 0.5 VLLMEngine file as ours, in place."""
     _translate_rayllm_engine(file, context=2048)
     file.drop("engine_config.tokenizer_id")
     for name in ("n", "best_of"):
@@ -66,6 +68,7 @@ def from_rayllm(file: Translation) -> None:
 
 
 def from_rayllm_embedding(file: Translation) -> None:
+    """Rewrite a RayLLM 0.5 EmbeddingEngine file as ours, in place."""
     _translate_rayllm_engine(file, context=512)
     require_own_tokenizer(file, "engine_config.tokenizer_id")
     for name in ("max_batch_size", "batch_wait_timeout_s"):

@@ -34,7 +34,7 @@ def translate_autoscaling(file: Translation) -> None:
 
 
 def limit_running(file: Translation, *keys: str) -> None:
-    """Each of `keys` capped the requests that a replica ran at once."""
+    """Set max_ongoing_requests to the lowest of itself and `keys`, which all capped running requests."""
     caps = {key: cap for key in (RUNNING, *keys) if (cap := file.read(key, int)) is not None}
     lowest = min(caps, key=caps.__getitem__, default=RUNNING)
     for key in caps:
@@ -47,7 +47,10 @@ def limit_running(file: Translation, *keys: str) -> None:
 
 
 def translate_hand_made_resources(file: Translation) -> None:
-    """The old cluster files declared resources such as accelerator_type_a10. No other cluster has them."""
+    """Replace custom resources such as accelerator_type_a10 by Ray's own GPU labels, or drop them.
+
+    Only the old cluster files declared those resources.
+    """
     coordinator = "deployment_config.ray_actor_options.resources"
     for name in [name for name in file.section(coordinator) if name.startswith(_HAND_MADE)]:
         file.drop(f"{coordinator}.{name}", "this process holds no weights")

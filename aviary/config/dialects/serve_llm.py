@@ -28,6 +28,7 @@ _NEEDLESS = {
 
 
 def from_serve_llm(file: Translation) -> None:
+    """Rewrite a Ray Serve LLM `LLMConfig` as our model file, in place."""
     file.refuse_if_set("llm_engine", "only vLLM's settings are read", ["vLLM"])
     for key in ("server_cls", "callback_config"):
         file.refuse_if_set(key, "Aviary runs its own engine")
@@ -80,6 +81,7 @@ def _translate_replicas(file: Translation) -> None:
 
 
 def translate_workers(file: Translation) -> None:
+    """Rewrite vLLM's tensor and pipeline parallel sizes as num_workers and pipeline_stages."""
     tensor, pipeline = "engine_kwargs.tensor_parallel_size", "engine_kwargs.pipeline_parallel_size"
     if (stages := file.read(pipeline, int)) is None:
         file.move(tensor, _WORKERS)
@@ -130,6 +132,7 @@ def _translate_accelerator(file: Translation) -> None:
 
 
 def _finish(file: Translation, key: str, known: str) -> None:
+    """Remove a translated section, and refuse any key that is left in it."""
     for name, value in file.section(key).items():
         if value is not None:
             file.refuse(f"{key}.{name}", f"unknown key; the keys here are {known}")

@@ -152,7 +152,7 @@ def _translate_device(file: Translation, key: str) -> None:
 
 
 def _translate_copies(file: Translation, key: str) -> None:
-    """Each of vLLM's data-parallel ranks has a batch of its own, as a replica has."""
+    """Rewrite vLLM's data_parallel_size as replicas, since each such rank has a batch of its own."""
     if (copies := file.read(key, int) or 1) == 1:
         return file.drop(key)
     given = {

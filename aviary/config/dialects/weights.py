@@ -24,7 +24,10 @@ _CHECKPOINT_FORMATS = (
 
 
 def translate_quantization(file: Translation, key: str, at_load: Mapping[str, str]) -> None:
-    """`at_load` has our nearest to each of the dialect's ways of rounding weights as they load."""
+    """Rewrite another tool's quantization key as ours.
+
+    `at_load` maps each of its load-time methods to our nearest one.
+    """
     method = file.read(key, str)
     if method and method in at_load:
         file.replace(key, {f"{INIT}.quantize": at_load[method]}, f"the nearest to {method}")
@@ -59,5 +62,6 @@ def translate_mirror(file: Translation) -> None:
 
 
 def require_own_tokenizer(file: Translation, key: str) -> None:
+    """Refuse a key that names a tokenizer other than the model's own."""
     source = file.get("engine_config.hf_model_id") or file.get("engine_config.model_id")
     file.refuse_if_set(key, "put the tokenizer's files beside the weights", [source])

@@ -28,11 +28,12 @@ class LocalReplica:
         return self.client.report(self.id, Site().node)
 
     def count(self, counters: Counters) -> None:
-        """Add to the counters what its engine has counted since the last call."""
+        """Add to `counters` what the engine has counted since the last call."""
         before, self._counted = self._counted, self.report()
         count_changes(counters, self.client.version.config.model_id, before, self._counted)
 
     def begin(self, work: Request | Query, on_lost_worker: Callable[[], None]) -> ClientRun:
+        """Start a request on this replica, and return its run."""
         self.runs.add(run := ClientRun(self.client, work, on_lost_worker))
         run.task.add_done_callback(lambda _: self.runs.discard(run))
         return run
@@ -44,6 +45,7 @@ class LocalReplica:
                     await asyncio.wait([run.task for run in self.runs])
 
     async def fail_runs(self, error: AviaryError) -> None:
+        """Fail every unfinished run with `error`, and wait briefly for their last events."""
         for run in self.runs:
             run.fail(error)
         await self.await_runs(_LAST_EVENTS_S)

@@ -36,6 +36,7 @@ class EmbeddedServer:
         self._starting: asyncio.Task[Any] | None = None
 
     def start(self, settings: ServiceConfig, command: StartModels, watch: Watcher) -> Applied:
+        """Start the service and its first models, and pass `watch` the status until they are ready."""
         starting = self._loop.start(self._start(settings, command))
         while not wait([starting], _WATCH_S).done:
             watch(self.run(GetStatus()))
@@ -48,7 +49,7 @@ class EmbeddedServer:
         return self._loop.call(self._carry_out(command, local_actor()))
 
     def await_events(self) -> None:
-        """Return at once: its status costs too little to wait for."""
+        """Return at once. An embedded service's status is cheap enough to poll."""
 
     def take_lines(self) -> list[str]:
         """Return the requests' log lines since the last call."""
@@ -62,7 +63,7 @@ class EmbeddedServer:
         self._starting = asyncio.current_task()
         self._cleanup.push_async_callback(self._service.close)
         await self._service.open(settings, owner="")
-        server, address = await listen(CONTROL_HOST, self._obey)
+        server, address = await listen(CONTROL_HOST, self._serve_commands)
         self._cleanup.callback(server.close)
         folder = self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="aviary-"))
         (token := Path(folder) / "token").write_bytes(address.secret)
@@ -96,7 +97,8 @@ class EmbeddedServer:
         self._lines.append(line)
         self._service.history.add_requests([line])
 
-    async def _obey(self, channel: Channel) -> None:
+    async def _serve_commands(self, channel: Channel) -> None:
+        """Run the commands that arrive on a control channel, and send back their results."""
         with closing(channel):
             async for command, actor in channel:
                 try:

@@ -7,7 +7,7 @@ _CHECK_LASTS_S = 10  # Serve allows 30.
 
 
 class HeldHealthCheck:
-    """A check that is always under way fails the moment that its process dies, and costs next to nothing."""
+    """A health check that stays open, so it fails the moment that its process dies, at little cost."""
 
     _was_checked = False
 

@@ -16,6 +16,7 @@ class SharedListener(NamedTuple):
     keeper: str = ""  # A Unix socket that hands out the listener. With none, each router binds the port.
 
     def open(self) -> socket.socket:
+        """Return the listening socket, received from its keeper or else bound with the port shared."""
         if not self.keeper:
             return listening_socket(self.host, self.port, is_shared=True)
         with socket.socket(socket.AF_UNIX) as line:
@@ -25,7 +26,10 @@ class SharedListener(NamedTuple):
 
 @contextmanager
 def sharing_listener(host: str, port: int, folder: Path) -> Iterator[SharedListener]:
-    """The listener outlives any router, so new connections wait for the next. The folder must be private."""
+    """Listen on a port, and hand that socket to routers over a Unix socket in a private `folder`.
+
+    The listener outlives any router, so new connections wait for the next one.
+    """
 
     def hand_out() -> None:
         while keeper.fileno() >= 0:

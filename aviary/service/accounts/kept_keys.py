@@ -57,6 +57,7 @@ def must_guard(settings: ServiceConfig, kept: KeptKeys) -> bool:
 
 
 def read_kept_keys(settings: ServiceConfig, store: Store) -> KeptKeys:
+    """Read the keys and teams from the state, or raise SetupError."""
     try:
         return keys_file(store).read()
     except StorageError as error:

@@ -24,12 +24,12 @@ class KeySource:
 
     def has_changed(self) -> bool:
         """Return whether the file needs reading. This is quick enough for an event loop."""
-        return self.path is not None and self._stamp != self._look(self.path)
+        return self.path is not None and self._stamp != self._current_stamp(self.path)
 
     def read(self) -> None:
-        """Read the file again. If it has a mistake, only the keys that were removed from it count."""
+        """Reload the key file. If it has a mistake, only the removal of keys takes effect."""
         assert self.path
-        self._stamp, text = self._look(self.path), None
+        self._stamp, text = self._current_stamp(self.path), None
         try:
             text = read_text(self.path, MAX_BYTES)
             self.file, self.mistake = parse_key_file(text, self.path, self.file.variables), ""
@@ -37,7 +37,8 @@ class KeySource:
             self.file = self.file if text is None else without_removed_keys(self.file, text)
             self.mistake = f"The key file has a mistake, so only removals from it count: {error}"
 
-    def _look(self, path: Path) -> object:
+    def _current_stamp(self, path: Path) -> object:
+        """Return a stamp of the file, or the previous stamp while the file is still being saved."""
         try:
             status = path.stat()
         except OSError:

@@ -34,7 +34,7 @@ class Keys:
 
     @property
     def mistakes(self) -> list[str]:
-        """What is wrong in the key files."""
+        """The errors in the key files, and the keys that are refused for an unknown team."""
         unknown_teams = [
             f"The key {key.label!r} is refused: {no_such('team', str(key.team), self.teams())}"
             for key in self._teamless
@@ -55,7 +55,7 @@ class Keys:
             await self._record_guard()
 
     async def attach(self, owner: str, settings: ServiceConfig) -> None:
-        """Take on the keys that an owner's routers were started with, in place of its earlier ones."""
+        """Add the keys that an owner's routers were started with, in place of its earlier ones."""
         source = KeySource(settings)
         if owner in self._sources and self._sources[owner].origin == source.origin:  # A router has restarted.
             return
@@ -65,11 +65,12 @@ class Keys:
         self._publish()
 
     def detach(self, owner: str) -> None:
+        """Remove the keys that `attach` added for an owner."""
         self._sources.pop(owner, None)
         self._publish()
 
     async def read_key_files(self) -> None:
-        """Take in the edits of the key files."""
+        """Reload the key files that have changed, and note their edits in the audit log."""
         for source in [source for source in self._sources.values() if source.has_changed()]:
             before = source.file
             await asyncio.to_thread(source.read)
@@ -193,6 +194,7 @@ class Keys:
                 )
 
     def _publish(self) -> None:
+        """Recompute the active keys from all sources, and announce the change."""
         teams = self.teams()
         live = {key.digest: key for key, _ in self.listed() if not is_revoked(key)}.values()
         # Without its team, a key would escape that team's limits.
@@ -208,7 +210,7 @@ def is_revoked(key: ApiKey) -> bool:
 
 
 def _plain(key: ApiKey) -> ApiKey:
-    """Leave out what only the state needs to know of a key."""
+    """Return a key without the fields that only the state keeps."""
     return ApiKey.model_construct(
         **{name: getattr(key, name) for name in key.model_fields_set & {*ApiKey.model_fields}}
     )

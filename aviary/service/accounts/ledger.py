@@ -13,7 +13,7 @@ from aviary.storage.store import Damaged, StorageError, Store
 
 
 class _OtherRuns:
-    """What the other runs' files hold. Its methods block, and one thread at a time may call them."""
+    """The usage in other runs' files. Its methods block, and one thread at a time may call them."""
 
     def __init__(self, store: Store, index: UsageIndex, own_run: str) -> None:
         self._store, self._index, self._own_run = store, index, own_run
@@ -75,6 +75,7 @@ class _OtherRuns:
         ]
 
     def _add_up(self, listed: dict[UsageFile, str]) -> None:
+        """Recompute what other runs have spent this month, and whether damage makes that unknown."""
         unknown = {file.run for file in self._damaged if file.month == self._month and not file.has_totals}
         unknown |= {file.run for file in self._damaged if file.month == self._month} - self._days.keys()
         unknown -= self._totals.keys()
@@ -93,7 +94,7 @@ class _OtherRuns:
 
 
 class Ledger:
-    """Use it from one event loop. Whatever reads or writes runs on a thread."""
+    """A service's usage and spending. Use it from one event loop; it reads and writes on threads."""
 
     def __init__(self, store: Store) -> None:
         self._store, self._run, self._index = store, secrets.token_hex(8), UsageIndex()
@@ -123,6 +124,7 @@ class Ledger:
         return own.get(account, Spend()).plus(others.get(account, Spend()))
 
     def add(self, user: User, usage: Usage) -> None:
+        """Add usage to today's row for a key and model, and to this month's totals."""
         day = today()
         rows = self._rows.setdefault(day, {})
         totals = self._totals.setdefault(day[:7], Totals([], {}))

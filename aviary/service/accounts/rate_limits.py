@@ -10,7 +10,7 @@ from aviary.errors import RateLimited
 
 @dataclass(slots=True)
 class _TokenBucket:
-    """Holds a minute's worth. It can go into debt, since an answer's size is known only afterwards."""
+    """A minute's allowance. It can go into debt, since an answer's size is known only afterwards."""
 
     limit: int
     level: float
@@ -26,7 +26,10 @@ class RateLimiter:
         self._buckets: dict[tuple[str, str], _TokenBucket] = {}
 
     def admit(self, key: ApiKey, now: float) -> dict[str, str]:
-        """Count a request against the key's limits and its team's. The headers report the tighter."""
+        """Count a request against the key's and its team's limits, or raise RateLimited.
+
+        Return the x-ratelimit headers of the tighter limit.
+        """
         buckets = self._refill(key, now)
         empty = [(kind, bucket) for kind, each in buckets.items() for bucket in each if bucket.level < 1]
         for bucket in () if empty else buckets.get("requests", ()):
@@ -48,11 +51,12 @@ class RateLimiter:
         return headers
 
     def charge(self, key: ApiKey, tokens: int, now: float) -> None:
+        """Take a finished request's tokens from the key's and its team's buckets."""
         for bucket in self._refill(key, now).get("tokens", ()):
             bucket.level -= tokens
 
     def follow(self, key: ApiKey, headers: Mapping[str, str], now: float) -> None:
-        """Take over the counts in another limiter's verdict."""
+        """Set this limiter's levels from the headers that another limiter returned."""
         for kind, each in self._refill(key, now).items():
             full_in_s = float(headers[f"x-ratelimit-reset-{kind}"].removesuffix("s"))
             level = int(headers[f"x-ratelimit-limit-{kind}"]) * (1 - full_in_s / 60)

@@ -42,7 +42,7 @@ class UsageFilter(NamedTuple):
 
 
 class UsageIndex:
-    """Its methods block, and any thread may call them."""
+    """A temporary SQLite table of usage rows. Its methods block, and any thread may call them."""
 
     def __init__(self) -> None:
         self._database = sqlite3.connect("", check_same_thread=False)  # It spills to a file with no name.
@@ -50,7 +50,7 @@ class UsageIndex:
         self._lock = threading.Lock()
 
     def replace(self, file: UsageFile, rows: Rows) -> None:
-        """Make these the rows of one day's file."""
+        """Replace the indexed rows of one day's file."""
         _, day, run = file
         values = [
             (day, *user, run, *usage[:-1], *divmod(usage.cost, COST_UNITS)) for user, usage in rows.items()

@@ -22,6 +22,10 @@ class KeptAliases(Content):
     before: dict[str, Shares] = Field(default_factory=dict)  # Empty shares leave a name to the models' files.
 
     def with_alias(self, name: str, shares: Shares) -> "KeptAliases":
+        """Return a copy with the alias set, and its old shares kept for a rollback.
+
+        Empty shares remove it.
+        """
         if shares == (old := self.aliases.get(name, {})):
             return self
         aliases = {each: own for each, own in (self.aliases | {name: shares}).items() if own}

@@ -47,7 +47,7 @@ class Deployer(Protocol):
         """End a deployment that has left the table."""
 
     def publish(self) -> None:
-        """Take note that the table or the service's directory has changed."""
+        """Begin to send routers the changed table or directory, without waiting."""
 
     async def announce(self) -> None:
         """Publish, and wait until every request follows the change."""
@@ -59,7 +59,7 @@ class Deployer(Protocol):
         """Count the requests that wait for a ready replica, by model."""
 
     def describe(self) -> dict[str, Any]:
-        """Return what the status has beside the models."""
+        """Return the deployer's own fields for the service's status."""
 
     def shut_down(self) -> None:
         """Begin to end the service, which has been drained."""

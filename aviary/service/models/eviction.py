@@ -14,7 +14,7 @@ Holder = TypeVar("Holder")
 def choose_evictions(
     idle: Sequence[Holder], is_enough: Callable[[Sequence[Holder]], bool]
 ) -> Sequence[Holder] | None:
-    """Return the fewest of the first `idle` models whose leaving frees enough, or None if all would not."""
+    """Return the shortest prefix of `idle` whose eviction frees enough, or None if even all would not."""
     return next((idle[:count] for count in range(len(idle) + 1) if is_enough(idle[:count])), None)
 
 
@@ -24,7 +24,7 @@ def choose_who_gives_way(
     free: Mapping[str, Resources],
     addable: Sequence[Resources],
 ) -> ReplicaReport | None:
-    """Pick a replica whose room a stranded model needs. `replicas` has the longest idle first."""
+    """Pick a replica to evict for a model that waits for room, or None. `replicas` has the idlest first."""
     if any(replica.state == "parked" and replica.workers for replica in replicas):
         return None  # One is already leaving.
     served = {replica.app for replica in replicas if replica.state == "ready"}
@@ -62,4 +62,5 @@ def choose_who_gives_way(
 
 
 def is_optional(version: ModelVersion) -> bool:
+    """Return whether a model may scale to zero, and so may be evicted."""
     return version.config.autoscaling.min_replicas == 0

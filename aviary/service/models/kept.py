@@ -35,6 +35,7 @@ class KeptModels(Content):
         return super().from_first_version(data)
 
     def with_model(self, config: ModelConfig, commits: Commits, apply_id: str | None = None) -> Self:
+        """Return a copy that serves this config. A different earlier version is kept for a rollback."""
         model, kept = config.model_id, self
         old, old_commits = self.serving.get(model), self.commits.get(model, {})
         has_moved = any(commits.get(source, commit) != commit for source, commit in old_commits.items())
@@ -51,6 +52,7 @@ class KeptModels(Content):
         )
 
     def without(self, models: Collection[str]) -> Self:
+        """Return a copy with no record of these models."""
         parts: dict[str, dict[str, Any]] = {
             "serving": self.serving,
             "before": self.before,
@@ -67,13 +69,13 @@ class KeptModels(Content):
 
 
 def models_file(store: Store, service_name: str) -> DocumentFile[KeptModels]:
-    """Return a service's list. The first version had one for all, which the default name inherits."""
+    """Return the document of a service's models. The default name inherits format 1's shared list."""
     first_version = _FIRST_VERSION if service_name == DEFAULT_NAME else None
     return DocumentFile(store, f"{_PREFIX}{service_name}{_SUFFIX}", KeptModels, first_version)
 
 
 def find_kept_models(store: Store, service_name: str) -> KeptModels:
-    """Return the list to bring back: this name's, or if it has never had one, the only one in the state."""
+    """Return the models to restore: this service name's, or if it has none, the state's only list."""
     stored = {*store.names(FOLDER), *store.names(MARKERS)}
     names = {name[len(_PREFIX) : -len(_SUFFIX)] for name in stored if name.startswith(_PREFIX)}
     names |= {DEFAULT_NAME} if _FIRST_VERSION in store.names(FIRST_FOLDER) else set()

@@ -17,7 +17,7 @@ Lose = Callable[[str], None]
 
 
 class Launcher(ABC):
-    """It starts a group's workers. Each opens a channel, and first sends a `Hello`."""
+    """Starts and stops a group's workers. Each worker opens a channel, and first sends a `Hello`."""
 
     shares_interpreter: ClassVar[bool] = False  # Then they cannot be killed, or import beside us.
 
@@ -27,7 +27,7 @@ class Launcher(ABC):
 
     @property
     def is_warm(self) -> bool:
-        """Whether, now that its workers have stopped, it has the room and the processes to launch again."""
+        """Whether, after `stop`, it still has the resources and the processes to launch again."""
         return False
 
     def prepare(self) -> Path:
@@ -37,11 +37,14 @@ class Launcher(ABC):
             return fetch(engine, weights=False)
 
     async def reserve(self, on_wait: Callable[[str], None]) -> None:  # noqa: B027
-        """Get room for the workers. If that takes long, say what is awaited."""
+        """Reserve resources for the workers. If that takes long, tell `on_wait` what is awaited."""
 
     @abstractmethod
     async def launch(self, attend: Attend, lose: Lose) -> None:
-        """Call `attend` with each worker's channel, and `lose` with the reason if one ends."""
+        """Start the workers.
+
+        Call `attend` with each one's channel, and `lose` with the reason if one ends.
+        """
 
     async def measure(self, rank: int, process: ProcessId | None, *, with_descendants: bool) -> CpuUse:
         """Measure a worker's use of the CPU. One that cannot be seen from here counts as hung."""
@@ -51,13 +54,13 @@ class Launcher(ABC):
 
     @abstractmethod
     def stop(self) -> None:
-        """The channels have been closed."""
+        """End the workers, whose channels have been closed. Resources may be kept for a relaunch."""
 
     async def wait_stopped(self) -> None:  # noqa: B027
-        """Return once the workers' room is free, if nothing else would make their successors wait."""
+        """Wait until the workers' memory is free, where nothing else would make their successors wait."""
 
     def close(self) -> None:  # noqa: B027
-        """Give up what `stop` has kept."""
+        """Release the resources and processes that `stop` kept."""
 
     def _place(self, rank: int) -> Place:
         return Place(rank, self._scaling.num_workers, self._scaling.pipeline_stages)

@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 
 class Seat(NamedTuple):
+    """The node and the GPU that one rank is given."""
+
     node: str
     gpu: str  # As CUDA_VISIBLE_DEVICES names it. Empty for none.
 
 
 def order_seats(seats: Sequence[Seat]) -> list[int]:
-    """Return the seat of each rank.
+    """Return the index of each rank's seat.
 
     Neighbouring ranks talk most, so they share a node, in its GPUs' order.
     """
@@ -23,9 +25,9 @@ def order_seats(seats: Sequence[Seat]) -> list[int]:
 
 
 def gpu_variables(own: Seat, seats: Sequence[Seat]) -> dict[str, str]:
-    """NCCL copies directly only between GPUs that a rank can see.
+    """Return a rank's CUDA_VISIBLE_DEVICES: its own GPU first, then the group's others on its node.
 
-    Its own comes first, and so is the default.
+    NCCL copies directly only between GPUs that a rank can see.
     """
     others = [seat.gpu for seat in seats if seat.node == own.node and seat.gpu != own.gpu]
     return {"CUDA_VISIBLE_DEVICES": ",".join([own.gpu, *others])} if own.gpu else {}

@@ -36,7 +36,7 @@ def keys_for_ray(config: ModelConfig) -> list[str]:
 
 
 def keys_for_serve(config: ModelConfig) -> list[str]:
-    """The same for a whole deployment."""
+    """Name the settings of a whole deployment that only Ray Serve can honour."""
     scaling, options = config.autoscaling, config.deployment_config.ray_actor_options
     counts = {
         "min_replicas": scaling.min_replicas or config.deployment_config.on_demand,
@@ -52,14 +52,14 @@ def keys_for_serve(config: ModelConfig) -> list[str]:
 
 
 def environment_of(variables: dict[str, str]) -> dict[str, str]:
-    """It may wait for another model's variables to leave the environment."""
+    """Return a worker's environment, once no other model's variables are set. It may block."""
     with overridden({}):
         return worker_environment(variables)
 
 
 @contextmanager
 def shared_forker(environment: dict[str, str], *, for_vllm: bool = False) -> Iterator[Forker]:
-    """One for all the models that have this environment, while any has a use for it."""
+    """Yield the forker that all models with this environment share. The last user closes it."""
     key = frozenset(environment.items()), for_vllm
     with _sharing:
         forker, users = _forkers[key] = _forkers.get(key) or (Forker(environment, for_vllm=for_vllm), [])
@@ -81,7 +81,7 @@ class ProcessLauncher(Launcher):
         super().__init__(version)
         self._forker: Forker | None = None
         self._ends: list[asyncio.Future[None]] = []
-        self._cleanup, self._warmth = ExitStack(), ExitStack()
+        self._cleanup, self._kept_for_relaunch = ExitStack(), ExitStack()
 
     @property
     def is_warm(self) -> bool:
@@ -94,7 +94,7 @@ class ProcessLauncher(Launcher):
 
     async def launch(self, attend: Attend, lose: Lose) -> None:
         forker = shared_forker(self._environment, for_vllm=self._is_vllm)
-        self._forker = self._forker or self._warmth.enter_context(forker)
+        self._forker = self._forker or self._kept_for_relaunch.enter_context(forker)
         server, address = await listen(Site().host, attend)
         self._cleanup.callback(server.close)
         count, store, self._ends = self._scaling.num_workers, None, []
@@ -123,7 +123,7 @@ class ProcessLauncher(Launcher):
 
     def close(self) -> None:
         self._forker = None
-        self._warmth.close()
+        self._kept_for_relaunch.close()
 
     def _claim_gpu(self) -> str:
         if not self._gpus:
@@ -139,7 +139,7 @@ def _report_death(lose: Lose, rank: int, _: object) -> None:
 
 
 def _on_own_thread(work: Callable[[], None]) -> asyncio.Future[None]:
-    """It lasts as long as a worker, and would hold one of the loop's few threads."""
+    """Run `work` on a new thread. It lasts as long as a worker, too long for the loop's own pool."""
 
     def run() -> None:
         try:

@@ -22,7 +22,7 @@ from aviary.workers.messages import Failed, Hello
 
 class RelayLauncher(Launcher):
     def __init__(self, version: ModelVersion, cluster: str | None) -> None:
-        """Without a cluster's address, the child starts a private one."""
+        """`cluster` is a Ray address. With None, the child starts a private cluster."""
         super().__init__(version)
         self._cluster, self._cleanup = cluster, ExitStack()
         self._watcher: asyncio.Task[None] | None = None
@@ -55,7 +55,7 @@ class RelayLauncher(Launcher):
 
 
 async def _relay(version: ModelVersion, owner: Address) -> str:
-    """Return the reason once the workers are lost."""
+    """Launch the workers on Ray, and relay their messages. Return the reason once they are lost."""
     from aviary.workers.launchers.actors import ActorLauncher
 
     async def pass_on(source: Channel, target: Channel) -> None:
@@ -74,7 +74,7 @@ async def _relay(version: ModelVersion, owner: Address) -> str:
     return await losses.get()
 
 
-def _end_with_owner() -> None:
+def _exit_when_owner_dies() -> None:
     os.read(0, 1)
     os.kill(os.getpid(), signal.SIGTERM)
 
@@ -86,7 +86,7 @@ def _leave(*_: object) -> None:
 
 def _main(version: ModelVersion, address: str | None, owner: Address) -> None:
     signal.signal(signal.SIGTERM, _leave)
-    threading.Thread(target=_end_with_owner, daemon=True).start()
+    threading.Thread(target=_exit_when_owner_dies, daemon=True).start()
     with ExitStack() as cleanup:
         try:
             cluster = JobCluster(address, cleanup)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class WorkerActor:
-    """It holds a rank's place, and outlives the workers that it forks."""
+    """Holds one rank's resources, and forks its workers, which it outlives."""
 
     def __init__(self, for_vllm: bool) -> None:
         self._host = ray.util.get_node_ip_address()
@@ -28,10 +28,12 @@ class WorkerActor:
         self._worker: ForkedWorker | None = None
 
     def seat(self) -> Seat:
+        """Return this actor's node and GPU."""
         context = ray.get_runtime_context()
         return Seat(context.get_node_id(), ",".join(context.get_accelerator_ids().get("GPU", ())))
 
     def open_store(self, *, one_node: bool) -> tuple[str, int] | str:
+        """Return where the ranks will meet: a file if they share one node, or else a host and port."""
         if one_node:  # torch's TCP store asks DNS for its peers' names, even on loopback.
             return str(ray_private.session_folder() / f"aviary-group-{secrets.token_hex(8)}")
         # Left to itself, it would listen on every interface.
@@ -39,7 +41,7 @@ class WorkerActor:
         return self._host, self._store_socket.getsockname()[1]
 
     def run(self, assignment: "Assignment", group: "Address", variables: dict[str, str]) -> None:
-        """It returns when the worker has ended."""
+        """Fork a worker, and return when it has ended."""
         from aviary.workers.worker import Site
 
         self._worker = self._forker.fork(self._store_socket)
@@ -54,5 +56,6 @@ class WorkerActor:
         return asyncio.run(measure_cpu_use(pid, with_descendants=with_descendants))
 
     def end(self) -> None:
+        """Kill the current worker."""
         if self._worker:
             self._worker.kill()

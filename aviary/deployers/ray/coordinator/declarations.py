@@ -23,7 +23,9 @@ class Declarations:
         self._failed_edits: dict[Owner, tuple[str, SetupError]] = {}  # With their builds.
 
     def enter(self, owner: Owner, build: str) -> list[ModelVersion] | None:
-        """Return the models that stay whatever it lists, or None if this build is applied already.
+        """Register an app's router. Return the models that stay whatever the app lists.
+
+        Return None if this build is applied already.
 
         So a router that restarts undoes nothing that `aviary apply` has done since.
         """
@@ -57,7 +59,10 @@ class Declarations:
             self._registry.delays.pop(owner, None)
 
     def defer_start(self, owner: Owner, cause: str) -> bool:
-        """Return whether to try a failed start again. An edit is not: the version before it serves on."""
+        """Record why an app's first start failed, and return whether to retry it.
+
+        A failed edit is not retried, since the version before it is still serving.
+        """
         if self._service.table.is_closing or self._registry.declared.get(owner, Declaration()).build:
             return False
         self._registry.delays[owner] = cause
@@ -83,7 +88,7 @@ class Declarations:
         self._service.deployer.publish()
 
     def _only_its_own(self, owner: Owner, models: frozenset[str]) -> frozenset[str]:
-        """Leave out the models that another app lists too."""
+        """Return those of the models that no other app lists."""
         return models.difference(
             *(each.models for other, each in self._registry.declared.items() if other != owner)
         )

@@ -17,7 +17,10 @@ _NAME = "aviary-pool"
 
 
 def is_pooled(config: ModelConfig) -> bool:
-    """The others scale to zero as Serve apps: only Ray can give them a GPU, or another node."""
+    """Return whether a model on demand runs in the shared pool actor.
+
+    The others scale to zero as Serve apps, since only Ray can give them a GPU or another node.
+    """
     needs_ray = config.scaling_config.num_gpus_per_worker or keys_for_serve(config)
     return config.deployment_config.on_demand and not needs_ray
 
@@ -28,6 +31,7 @@ class PoolHandle:
         self.actor: Any = None
 
     def start(self) -> Any:
+        """Return the pool's actor, and create it if needed."""
         if not self.actor:
             actor_class: Any = ray.remote(PoolActor)
             options = {
@@ -42,6 +46,7 @@ class PoolHandle:
         return self.actor
 
     async def wake(self, app: str, version: ModelVersion) -> SetupError | None:
+        """Load a model in the pool. Return the error if it cannot start."""
         actor = self.start()
         try:
             error: SetupError | None = await actor.wake.remote(app, version, self.gigabytes)

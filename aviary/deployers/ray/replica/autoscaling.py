@@ -1,4 +1,4 @@
-"""Requests reach a replica over a socket, which Serve does not see. So its autoscaler is told of them."""
+"""Reports a replica's load to Serve's autoscaler, which does not see the requests on our sockets."""
 
 import time
 from typing import Any
@@ -7,7 +7,7 @@ METRIC = "requests"
 
 
 class Occupancy:
-    """The mean number of requests. A count at one instant would miss short ones, and scale to zero."""
+    """The time-weighted mean number of requests. A sample would miss short ones, and scale to zero."""
 
     def __init__(self) -> None:
         self._count, self._seconds = 0, 0.0
@@ -19,6 +19,7 @@ class Occupancy:
         self._count, self._changed = self._count + count, now
 
     def take_mean(self) -> float:
+        """Return the mean since the last call."""
         self.add(0)
         mean = self._seconds / max(self._changed - self._taken, 1e-9)
         self._seconds, self._taken = 0, self._changed
@@ -26,7 +27,10 @@ class Occupancy:
 
 
 def count_replicas(context: Any) -> tuple[float, dict[str, Any]]:
-    """Serve adds the delays, factors and bounds, and counts the requests that wait for a replica."""
+    """Return the number of replicas that the load calls for. This is Serve's autoscaling policy.
+
+    Serve adds the delays, factors and bounds, and counts the requests that wait for a replica.
+    """
     if not context.current_num_replicas:
         return context.target_num_replicas, {}
     reported = (context.aggregated_metrics or {}).get(METRIC, {})

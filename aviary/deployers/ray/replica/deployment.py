@@ -19,7 +19,10 @@ from aviary.workers.launchers.actors import ActorLauncher
 
 class ModelReplica(HeldHealthCheck):
     async def __init__(self, version: ModelVersion) -> None:  # type: ignore[misc]
-        """Never raises: Serve would retry and give up, where a failed replica can tell callers the cause."""
+        """Start the workers. It never raises, so that a failed replica can tell callers the cause.
+
+        Serve would retry and then give up.
+        """
         prepare_process()
         adopt_credentials(version.credentials)
         ray_private.keep_replica_on_node_address()
@@ -30,11 +33,11 @@ class ModelReplica(HeldHealthCheck):
         await self._host.client.settle()
 
     async def __del__(self) -> None:
-        """Serve waits for this, up to the model's graceful_shutdown_timeout_s."""
+        """Drain the replica. Serve waits for this, up to the model's graceful_shutdown_timeout_s."""
         await self._host.drain()
 
     async def __call__(self) -> SetupError | None:
-        """A call shows Serve that requests wait, and so brings a model up from zero."""
+        """Wait until the replica is ready. The call shows Serve that requests wait, to scale up from zero."""
         return await self._host.wake()
 
     async def record_autoscaling_stats(self) -> dict[str, float]:

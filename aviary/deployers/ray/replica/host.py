@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 
 
 class _ToRouter:
+    """Forwards one request's acceptance and deltas to its router."""
+
     def __init__(self, outbox: Outbox, ticket: str) -> None:
         self._outbox, self._ticket = outbox, ticket
         self._started: set[int] = set()
@@ -43,6 +45,8 @@ class _ToRouter:
 
 
 class ReplicaHost:
+    """Serves one engine client to routers over sockets, and reports its state to the coordinator."""
+
     client: EngineClient
 
     def __init__(self, name: str, app: str, node: str) -> None:
@@ -52,12 +56,12 @@ class ReplicaHost:
         self.occupancy, self._is_draining = Occupancy(), False
 
     async def open(self, new_client: Callable[..., EngineClient]) -> None:
-        self._server, self._address = await listen(ray.util.get_node_ip_address(), self._attend)
+        self._server, self._address = await listen(ray.util.get_node_ip_address(), self._serve_router)
         self._uplink = Uplink(self._describe, lambda room: self.client.obey(room))
         self.client = new_client(on_change=self._uplink.report, on_step=self._end_step)
 
     async def wake(self) -> SetupError | None:
-        """Routers call while no replica is ready."""
+        """Wait until the engine is ready, or return why it cannot start. Routers call this while none is."""
         try:
             await self.client.hold()
         except SetupError as error:
@@ -65,6 +69,7 @@ class ReplicaHost:
         return None
 
     async def drain(self) -> None:
+        """Tell the coordinator that this replica is leaving, let its requests finish, and stop it."""
         self._is_draining = True
         self._uplink.report()
         while attempts := [task for outbox in self._outboxes for task in outbox.attempts.values()]:
@@ -78,7 +83,8 @@ class ReplicaHost:
         for outbox in self._outboxes:
             outbox.channel.close()
 
-    async def _attend(self, channel: Channel) -> None:
+    async def _serve_router(self, channel: Channel) -> None:
+        """Read one router's requests and cancellations. When it hangs up, cancel them all."""
         self._outboxes.add(outbox := Outbox(channel))
         message: tuple[str, Work] | Cancel
         try:

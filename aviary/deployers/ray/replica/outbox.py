@@ -23,6 +23,7 @@ class Outbox:
         self._timer: asyncio.TimerHandle | None = None
 
     def add(self, key: JobKey, delta: Delta, *, first: bool) -> None:
+        """Buffer a job's delta until `end_step`, merged with any that is already waiting."""
         if first or delta.is_last:
             self._urgent.append(key)
         if key in self._held:
@@ -31,6 +32,7 @@ class Outbox:
             self._held[key] = delta
 
     def end_step(self) -> None:
+        """Send the buffered deltas. With many streams, merge them for a window, except firsts and lasts."""
         if not self._held:
             return
         window = min(max(len(self._held) / _CHUNKS_A_SECOND, MERGE_WINDOW_S), _LONGEST_WINDOW_S)

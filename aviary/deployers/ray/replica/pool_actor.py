@@ -25,6 +25,7 @@ class PoolActor:
         self._forgetting = asyncio.create_task(self._forget_sleepers())
 
     async def wake(self, app: str, version: ModelVersion, gigabytes: float | None) -> SetupError | None:
+        """Load a model, evicting others to stay within `gigabytes`. Return the error if it cannot start."""
         self._pool.limit(gigabytes)
         self._asked[app] = time.monotonic()
         async with self._opening:

@@ -11,12 +11,16 @@ _MOST_SESSIONS = 100_000
 
 
 class Balancer:
-    """Rendezvous hashing needs no shared state, so routers mostly agree. Each remembers its exceptions."""
+    """Balances by rendezvous hashing, on which routers agree without sharing state.
+
+    Each router remembers the sessions that it had to move elsewhere.
+    """
 
     def __init__(self) -> None:
         self._moved: OrderedDict[bytes, str] = OrderedDict()
 
     def choose(self, replicas: Collection[str], loads: Mapping[str, int], affinity: Affinity | None) -> str:
+        """Return the replica for a request: its affinity's, unless that is too busy, or the least loaded."""
         least = min(loads.get(replica, 0) for replica in replicas)
         if not affinity:
             return random.choice([replica for replica in replicas if loads.get(replica, 0) == least])

@@ -20,4 +20,5 @@ class RequestLog:
         self._unread.append(line)
 
     def take(self) -> list[str]:
+        """Return and clear the lines written since the last call."""
         return [self._unread.popleft() for _ in range(len(self._unread))]
