@@ -52,6 +52,12 @@ class Overloaded(AviaryError):
     status, code = HTTPStatus.TOO_MANY_REQUESTS, "queue_full"
 
 
+class UpstreamBusy(Overloaded):
+    """The server behind a remote model is at its limit, or at the one that its model file sets."""
+
+    code = "upstream_rate_limited"
+
+
 class RateLimited(AviaryError):
     status, code = HTTPStatus.TOO_MANY_REQUESTS, "rate_limit_exceeded"
 
@@ -66,6 +72,16 @@ class BudgetHeld(BudgetSpent):
 
 class Unavailable(AviaryError):
     status, code = HTTPStatus.SERVICE_UNAVAILABLE, "model_unavailable"
+
+
+class UpstreamFailed(Unavailable):
+    """The server behind a remote model gave no proper answer."""
+
+    status, code = HTTPStatus.BAD_GATEWAY, "upstream_error"
+
+
+class UpstreamTimeout(UpstreamFailed):
+    status, code = HTTPStatus.GATEWAY_TIMEOUT, "upstream_timeout"
 
 
 class WeightsGone(Unavailable):

@@ -1,5 +1,6 @@
 """One HTTP request's access to the models, on behalf of its key."""
 
+import asyncio
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable
@@ -10,22 +11,25 @@ from typing import IO, Any
 
 from aviary.api.affinity import conversation_of
 from aviary.api.images import fetch_images
-from aviary.api.names import choose, list_aliases
+from aviary.api.names import choose, list_aliases, rank
 from aviary.api.notices import note_ignored, note_warnings
 from aviary.api.records import annotate
 from aviary.api.wire.positions import MOST_JOBS, Progress, StreamPosition
 from aviary.config.service import ApiKey, ServiceConfig, owner_of
 from aviary.engine.request import Conversation, Delta, Request
-from aviary.errors import InvalidRequest, ModelNotFound, Overloaded, Unavailable
+from aviary.errors import InvalidRequest, ModelNotFound, Overloaded, Unavailable, WeightsGone
+from aviary.remote.estimates import measure_prompt
 from aviary.service.backend import Backend, ModelCard, Run
-from aviary.service.meter import Meter
+from aviary.service.meter import Meter, new_meter
+
+_COUNT_IS_ESTIMATE = "The model is on another server, so this count is an estimate."
 
 
 class RunOutput:
     """A run's deltas, and the usage that they add up to."""
 
     def __init__(self, run: Run, meter: Meter, progress: Progress | None = None) -> None:
-        self.prepared, self.progress = run.prepared, progress
+        self.prepared, self.progress, self.counts = run.prepared, progress, run.counts
         self.completion_tokens = 0
         self._run, self._meter = run, meter
 
@@ -92,11 +96,23 @@ class Call:
                 return cards[spelt]
         if shares := (aliases := self.aliases()).get(name):
             self._behind_aliases.update(shares)
-            conversation = conversation_of(request) if request else None
-            return cards[choose(shares, conversation or self.answer_id.encode())]
+            return cards[choose(shares, self._conversation(request))]
         listed = ", ".join([*(card.id for card in self.models()), *aliases])
         known = f"The models are: {listed}." if listed else "No model is deployed."
         raise ModelNotFound(f"The model {name[:200]!r} does not exist. {known}", param="model")
+
+    def fallbacks(self, card: ModelCard, request: Request | None = None) -> list[ModelCard]:
+        """Return the fallbacks that the key may use, in order. An alias stands for all of its models."""
+        if card.parent or not card.config.fallbacks:  # Another model would not answer as an adapter does.
+            return []
+        cards, aliases, names = self.backend.models(), list_aliases(self.backend), list[str]()
+        for name in card.config.fallbacks:
+            members = rank(aliases[name], self._conversation(request)) if name in aliases else [name]
+            names += [each for each in members if self.may_use(name) or self.may_use(each)]
+        return [cards[name] for name in dict.fromkeys(names) if name in cards and name != card.id]
+
+    def _conversation(self, request: Request | None) -> bytes:
+        return (conversation_of(request) if request else None) or self.answer_id.encode()
 
     def ignore(self, *names: str) -> None:
         note_ignored(self.headers, names)
@@ -119,43 +135,69 @@ class Call:
         open_file = self.open_file and partial(self.open_file, owner_of(self.key))
         return await fetch_images(conversation, self.service.image_hosts, open_file, param)
 
+    async def count_tokens(self, card: ModelCard, conversation: Conversation, param: str) -> int:
+        """Count a prompt's tokens. For a remote model, estimate them and say so."""
+        conversation = await self.with_images(conversation, param)
+        if card.config.is_remote:
+            note_warnings(self.headers, [_COUNT_IS_ESTIMATE])
+            return measure_prompt(conversation).likely
+        return len(await self.backend.tokenize(card.id, conversation, True))
+
     async def start(self, model: str, request: Request, *, is_stream: bool = False) -> RunOutput:
         """Admit a request and queue it. A stream's output has a `progress` if the client wants ids."""
         card, key, mark = await self.admit(model, request), self.key, self.position
         has_ids = is_stream and self.wants_ids and len(request.prompts) * request.choices <= MOST_JOBS
-        if mark and not has_ids:
+        candidates = [card, *self.fallbacks(card, request)]
+        if mark:  # Another server cannot repeat its tokens, so its streams have no ids.
+            candidates = [each for each in candidates if not each.config.is_remote]
+        if mark and not (has_ids and candidates):
             raise InvalidRequest("Last-Event-ID needs the request whose stream had that id. Leave it out.")
         if mark:
             request = replace(request, seen=mark.seen, replica=mark.replica)
         if isinstance(first := request.prompts[0], Conversation):
             request = replace(request, prompts=(await self.with_images(first, request.param),))
-        request = replace(request, tenant=key.tenant if key else "", stream=self.answer_id if has_ids else "")
-        card, run, meter = await self._start_or_fall_back(card, request)
+        request = replace(
+            request,
+            tenant=key.tenant if key else "",
+            stream=self.answer_id if has_ids else "",
+            is_streamed=is_stream or request.is_streamed,
+        )
+        card, run, meter = await self._start_or_fall_back(candidates, request)
         self.served = model if model.replace("--", "/") == card.id else card.id
         self.ignore(*run.prepared.ignored)
         note_warnings(self.headers, run.prepared.warnings)
+        has_ids = has_ids and not run.prepared.is_remote
         progress = Progress(self.answer_id, run.replica, run.prepared, self.body, mark) if has_ids else None
         return RunOutput(run, meter, progress)
 
-    async def _start_or_fall_back(self, card: ModelCard, request: Request) -> tuple[ModelCard, Run, Meter]:
-        """Try the model and then its fallbacks. If all are down, wait for the model as any request would."""
-        candidates, cards = [card], self.backend.models()
-        if not card.parent:  # Another model would not answer as the adapter does.
-            candidates += [
-                cards[name] for name in card.config.fallbacks if name in cards and self.may_use(name)
-            ]
-        *others, last = [each for each in candidates if each.healthy] or [card]
+    async def _start_or_fall_back(
+        self, candidates: list[ModelCard], request: Request
+    ) -> tuple[ModelCard, Run, Meter]:
+        """Try a model and then its fallbacks. If all are down, wait for the model as any request would."""
+        *others, last = [each for each in candidates if each.healthy] or candidates[:1]
         for each in others:
             with suppress(Overloaded, Unavailable):
                 return await self._start_on(each, request)
-        return await self._start_on(last, request)
+        if last.config.is_remote and request.is_streamed:  # No other is left, so keep-alives may begin.
+            request = replace(request, first_token_wait_s=self.service.keep_alive_s)
+        try:
+            return await self._start_on(last, request)
+        except WeightsGone:  # While the request waited, its model may have been rolled over to a remote one.
+            if self.position or not (now := self.backend.models().get(last.id)) or not now.config.is_remote:
+                raise
+            return await self._start_on(now, request)
 
     async def _start_on(self, card: ModelCard, request: Request) -> tuple[ModelCard, Run, Meter]:
-        meter = Meter(self.backend, self.key, card, request)
+        meter = new_meter(self.backend, self.key, card, request)
         with ExitStack() as cleanup:
             cleanup.callback(meter.close)
-            run = await self.backend.start(card.id, await meter.open())
+            request = await meter.open()
+            try:
+                run = await self.backend.start(card.id, request)
+            except asyncio.CancelledError:
+                meter.count_abandoned()
+                raise
             cleanup.callback(run.close)
-            await meter.count_prompt(run.prepared)
+            await meter.count_prompt(run)
             self.cleanup.push(cleanup.pop_all())
         return card, run, meter

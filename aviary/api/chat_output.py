@@ -5,9 +5,8 @@ from collections.abc import AsyncIterator, Sequence
 from typing import NamedTuple
 
 from aviary.api.call import Call, RunOutput
-from aviary.engine.outputs.answer import Answer
-from aviary.engine.outputs.tool_calls import Part
-from aviary.engine.request import Delta, Logprob, Request
+from aviary.engine.outputs.answer import new_answer
+from aviary.engine.request import Delta, Logprob, Part, Request
 
 
 class Usage(NamedTuple):
@@ -20,6 +19,8 @@ class Usage(NamedTuple):
 
     @classmethod
     def of(cls, run: RunOutput, reasoning: int = 0) -> "Usage":
+        if counts := run.counts:
+            return cls(counts.prompt, counts.cached, counts.completion, counts.reasoning)
         return cls(run.prepared.prompt_tokens, run.cached_tokens, run.completion_tokens, reasoning)
 
 
@@ -29,7 +30,7 @@ class AnswerDelta(NamedTuple):
     choice: int
     parts: list[Part]
     logprobs: list[Logprob]
-    finish: str | None  # "stop", "length" or "tool_calls", in the last delta.
+    finish: str | None  # "stop", "length", "tool_calls" or "content_filter", in the last delta.
     stop_string: str | None = None  # The one that ended it.
     prompt_logprobs: Sequence[tuple[int, Logprob]] = ()  # Each with its token.
 
@@ -40,9 +41,13 @@ class ChatOutput:
     def __init__(self, run: RunOutput, request: Request, answer_id: str) -> None:
         self.progress = run.progress
         self.sampling = run.prepared.jobs[0].sampling  # With the model's defaults filled in.
+        self.has_own_ids = (
+            not run.prepared.is_remote
+        )  # An upstream may want its calls' ids back as they were.
         self._run = run
         self._answers = [
-            Answer(run.prepared, request.tools, f"{answer_id}{choice}") for choice in range(request.choices)
+            new_answer(run.prepared, request.tools, f"{answer_id}{choice}")
+            for choice in range(request.choices)
         ]
 
     def usage(self) -> Usage:

@@ -16,7 +16,8 @@ def is_probe(path: str) -> bool:
 async def service_health(call: CurrentCall) -> JSONResponse:
     cards = call.backend.models().values()
     # A model that sleeps by choice counts only if no other is starting or failing.
-    healthy = any(card.state == "ready" for card in cards) or (
+    # One that rests counts, since taking this service out of use would not mend its upstream.
+    healthy = any(card.state in ("ready", "resting") for card in cards) or (
         bool(cards) and all(card.healthy for card in cards)
     )
     return JSONResponse({"status": "ok" if healthy else "unavailable"}, 200 if healthy else 503)

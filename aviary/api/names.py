@@ -14,10 +14,17 @@ def list_aliases(backend: Backend) -> dict[str, dict[str, float]]:
 
 
 def choose(shares: Mapping[str, float], conversation: bytes) -> str:
-    """Weighted rendezvous hashing: routers agree, and a change of shares moves the fewest conversations."""
+    return rank(shares, conversation)[0]
+
+
+def rank(shares: Mapping[str, float], conversation: bytes) -> list[str]:
+    """Order an alias's models for a conversation, by weighted rendezvous hashing.
+
+    Routers agree on it, and a change of shares moves the fewest conversations.
+    """
 
     def score(model: str) -> float:
         draw = int.from_bytes(blake2b(conversation + model.encode(), digest_size=6).digest())
         return shares[model] / -math.log((draw + 0.5) / 2**48)
 
-    return max(shares, key=score)
+    return sorted(shares, key=score, reverse=True)

@@ -25,12 +25,8 @@ class Shedder:
         if not card or not call.may_use(card.id):
             yield
             return
-        admission, tenant, cards = (
-            self._admissions[card.parent or card.id],
-            key.tenant if key else "",
-            call.backend.models(),
-        )
-        configs = [card.config, *(cards[name].config for name in card.config.fallbacks if name in cards)]
+        admission, tenant = self._admissions[card.parent or card.id], key.tenant if key else ""
+        configs = [each.config for each in (card, *call.fallbacks(card))]
         try:
             admission.check(
                 tenant,

@@ -4,7 +4,7 @@ from typing import Any
 
 from aviary.api.call import Call
 from aviary.config.schema import SamplingDefaults
-from aviary.errors import ModelNotFound
+from aviary.errors import InvalidRequest, ModelNotFound
 from aviary.service.backend import ModelCard
 
 RANDOM_SETTINGS = frozenset({"temperature", "top_k", "top_p", "min_p", "typical_p"})
@@ -15,13 +15,21 @@ _NEUTRAL = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "typical_p": 1.0, "repetitio
 
 def only_model(call: Call, how_to_name: str) -> ModelCard:
     """Return the one model that generates text, of those that the key may use."""
-    cards = {card.id: card for card in call.models() if card.task in ("chat", "complete", None)}
+    own = (card for card in call.models() if not card.config.is_remote)
+    cards = {card.id: card for card in own if card.task in ("chat", "complete", None)}
     bases = [card for card in cards.values() if card.parent not in cards]
     if len(bases) == 1:
         return bases[0]
     if not bases:
         raise ModelNotFound("No model that generates text is deployed.", param="model")
     raise ModelNotFound(f"Name a model {how_to_name}. The models are: {', '.join(cards)}.", param="model")
+
+
+def refuse_remote(card: ModelCard) -> None:
+    if card.config.is_remote:
+        raise InvalidRequest(
+            f"{card.id} is on another server, and this route needs its tokenizer.", param="model"
+        )
 
 
 def with_adapter(call: Call, card: ModelCard, adapter: str | None, param: str) -> ModelCard:

@@ -25,6 +25,9 @@ def pull_models(arguments: Sequence[str]) -> None:
         TimeRemainingColumn(),
     )
     for config in load_models(arguments):
+        if config.is_remote:
+            say(f"{config.model_id}: remote, so there is nothing to download")
+            continue
         engine = config.engine_config
         with (
             overridden(engine.env_vars),

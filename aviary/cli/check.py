@@ -35,7 +35,7 @@ def check_files(arguments: Sequence[str], address: str | None, *, config_only: b
         if not as_json:
             raise
         for config in configs:
-            models[config.model_id] |= _read_config_alone(config)
+            models[config.model_id] |= {} if config.is_remote else _read_config_alone(config)
         say_json({"ok": False, "error": str(error), "models": models})
         note(f"Error: {error}")
         raise SystemExit(1) from None
@@ -44,6 +44,8 @@ def check_files(arguments: Sequence[str], address: str | None, *, config_only: b
     for model, found in models.items():
         if config_only:
             say(f"{model}: valid")
+        elif remote := found["config"]["engine_config"]["remote"]:
+            say(f"{model}: valid. It is on {remote['url']}, which has not been asked.")
         else:
             sizes = " + ".join(map(format_bytes, found["worker_bytes"]))
             say(f"{model}: fits. Context: {found['context']} tokens. Memory for each replica: {sizes}.")
@@ -119,6 +121,8 @@ def _check_fit(
 ) -> list[str]:
     preflight = _preflight(configs, address)
     for version in preflight.versions:
+        if version.config.is_remote:
+            continue
         footprint = version.footprint
         assert footprint
         if footprint.missing_extra:

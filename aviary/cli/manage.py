@@ -8,7 +8,9 @@ from typing import Any
 from aviary.cli.connect import admin_credential, connect
 from aviary.cli.console import Narrator, note, say, say_json, say_table
 from aviary.cluster.environment import read_credentials
+from aviary.cluster.upstream_keys import read_upstream_keys
 from aviary.config.loader import load_models
+from aviary.config.schema import ModelConfig
 from aviary.machine import format_bytes
 from aviary.service.control import ApplyModels, Command, GetStatus, RemoveModels, RollBack, run_watching
 from aviary.service.models.models import Applied
@@ -20,7 +22,7 @@ def apply_models(
     disabled: list[str] = []
     configs = tuple(load_models(arguments, on_disabled=disabled.append))
     command = ApplyModels(
-        configs=configs, force=force, prune=prune, dry_run=dry_run, credentials=_credentials(address)
+        configs=configs, force=force, prune=prune, dry_run=dry_run, credentials=_credentials(address, configs)
     )
     applied = _change_models(command, address, dry_run=dry_run)
     # One model's file says nothing of the others. A folder of files is taken for the whole list.
@@ -56,9 +58,9 @@ def show_status(address: str | None, *, as_json: bool) -> None:
         _print_table(status)
 
 
-def _credentials(address: str | None) -> dict[str, str]:
-    """Return this user's Hub and AWS credentials for the service. They are never sent over HTTP."""
-    return {} if admin_credential(address) else read_credentials()
+def _credentials(address: str | None, configs: Sequence[ModelConfig] = ()) -> dict[str, str]:
+    """Return this user's Hub, AWS and upstream credentials for the service. They never go over HTTP."""
+    return {} if admin_credential(address) else read_credentials() | read_upstream_keys(configs)
 
 
 def _change_models(command: Command[Applied], address: str | None, *, dry_run: bool = False) -> Applied:
@@ -100,7 +102,10 @@ def _print_table(status: dict[str, Any]) -> None:
             details += [f"{model}: {replica['detail']}"] if replica["detail"] else []
         table += rows
         checkpoint, revision = description["checkpoint"], description["revision"]
-        details += [f"{model} is {checkpoint}" + (f" at {revision}" if revision else "")]
+        remote = description["remote"] or {}
+        where = remote.get("url") or revision
+        details += [f"{model} is {checkpoint}" + (f" at {where}" if where else "")]
+        details += filter(None, [remote.get("detail")])
     say(f"Serving at {status['url']}" + (f", with logs in {status['logs']}" if "logs" in status else ""))
     say_table(headings, table)
     for line in [*details, *(f"Problem: {problem}" for problem in status["problems"])]:

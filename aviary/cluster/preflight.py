@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from aviary.cluster.capacity import Capacity
 from aviary.cluster.environment import overridden, read_credentials
 from aviary.cluster.gpu_sharing import assign_gpus
 from aviary.cluster.runners import choose_runner, footprint_on_its_runner
+from aviary.cluster.upstream_keys import remote_version
 from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
 from aviary.engine.footprint import Footprint
@@ -30,11 +31,28 @@ def check_models(
     commits: Mapping[str, Commits] | None = None,
     *,
     strict: bool = True,
+    upstream_keys: Mapping[str, str] | None = None,
 ) -> Preflight:
     """Unless `strict`, an unreadable model that starts cold is only noted: it must not hold up the rest.
 
     `commits` has those that a model's version found earlier, which it keeps.
     """
+    remote = [remote_version(config, running, upstream_keys) for config in configs if config.is_remote]
+    replaced = {version.config.model_id for version in remote}
+    staying = [version for version in running if version.config.model_id not in replaced]
+    local = [config for config in configs if not config.is_remote]
+    found = _check_local_models(local, capacity, staying, commits, strict) if local else Preflight([], [])
+    versions = {version.config.model_id: version for version in (*remote, *found.versions)}
+    return replace(found, versions=[versions[config.model_id] for config in configs])
+
+
+def _check_local_models(
+    configs: Sequence[ModelConfig],
+    capacity: Capacity,
+    running: Sequence[ModelVersion],
+    commits: Mapping[str, Commits] | None,
+    strict: bool,
+) -> Preflight:
     versions: list[ModelVersion] = []
     notes: list[str] = []
     problems: list[str] = []

@@ -20,7 +20,18 @@ class ModelVersion:
 
     @property
     def embeds(self) -> bool:
-        return self.footprint is not None and self.footprint.task == "embed"
+        return self.task == "embed"
+
+    @property
+    def task(self) -> str | None:
+        """What the model is for, if its checkpoint has been read or a remote model's file says."""
+        if self.config.is_remote:
+            return {"generate": "chat", "embed": "embed"}.get(self.config.engine_config.task or "")
+        return self.footprint.task if self.footprint else None
+
+    @property
+    def upstream_key(self) -> str:
+        return self.credentials.get(self.config.remote.api_key_env or "", "") if self.config.is_remote else ""
 
     @property
     def commits(self) -> Commits:
@@ -37,4 +48,4 @@ class ModelVersion:
     def demand(self, replicas: int | None = None) -> Demand:
         """By default, of the replicas that it starts with."""
         count = self.config.autoscaling.first_replicas if replicas is None else replicas
-        return Demand(self.config, self.footprint, count)
+        return Demand(self.config, self.footprint, 0 if self.config.is_remote else count)

@@ -8,7 +8,7 @@
     shards each half over four GPUs.
   deployment_config: How many replicas there are, and how much each takes on.
   aliases: Other names for the model, or a map from each name to this model's weight in it.
-  fallbacks: Up to eight models that answer when this one cannot.
+  fallbacks: Up to eight models or aliases that answer when this one cannot.
   price: What a million tokens cost, in a currency of your choice and with up to six decimals.
 
 engine_config:
@@ -16,6 +16,7 @@ engine_config:
   hf_model_id: >-
     The Hub id, folder or GGUF file of the weights. By default `model_id`. A relative folder is looked for
     beside the file first. A folder must exist on every node.
+  remote: Makes this a model on another server, which needs no workers.
   model_url: Shown in `/v1/models`.
   model_description: Shown in `/v1/models`.
   task: >-
@@ -43,6 +44,22 @@ engine_config:
     text. The engine guesses less when its guesses are rejected, and not at all while it reads a prompt, has a
     queue, or runs eight sequences or more.
   lora_adapters: A list of up to 256 PEFT adapters, which are loaded at the start.
+
+engine_config.remote:
+  url: The base URL, as the protocol's SDK takes it.
+  model: The model's name on that server. By default `model_id`.
+  api_key_env: The environment variable that holds that server's key.
+  protocol: The protocol that the server speaks.
+  timeout_s: How long a whole answer may take.
+  stream_timeout_s: How long each piece of a stream may take. By default `timeout_s`, up to 300.
+  retries: How often a failure before the first token is tried again, before any fallback.
+  allowed_failures: After more failures than this in a row, the model rests and its fallbacks answer.
+  rest_s: The first rest. Each further one is twice as long, up to a minute.
+  requests_per_minute: The most that all callers together send to it.
+  tokens_per_minute: The most that all callers together use of it.
+  drop_params: Leaves out a parameter that the server refuses, and names it in `X-Aviary-Ignored`.
+  headers: Sent with each request. They cannot hold secrets.
+  extra_body: Fields for each request that lacks them. A `null` removes that field from every request.
 
 engine_config.s3_mirror_config:
   bucket_uri: "`s3://bucket/prefix`. The prefix directly holds the repository's files."
@@ -238,4 +255,5 @@ deployment_config.ray_actor_options:
 price:
   input: For prompt tokens. A second of sound counts as 10 of them.
   cached_input: For prompt tokens that were found in the cache. By default as `input`.
+  cache_write: For prompt tokens that a remote model's server writes to its cache. By default as `input`.
   output: For generated tokens.

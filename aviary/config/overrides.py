@@ -114,7 +114,11 @@ def override(
         for key, value in settings.items():
             given.data = _merged(given.data, _nested(key.split("."), value))
         given.data = _merged(config.model_dump(exclude_unset=True), given.data)
-        given.data["engine_config"].setdefault("hf_model_id", config.engine_config.source)
+        engine = given.data["engine_config"]  # A new id must not change which model it is.
+        if isinstance(engine.get("remote"), dict):
+            engine["remote"].setdefault("model", config.engine_config.checkpoint)
+        else:
+            engine.setdefault("hf_model_id", config.engine_config.source)
         changed = anchor_folders(validate(given, ModelConfig, OUR_KEYS), Path())
     except SetupError as error:
         raise SetupError(_as_flags(str(error))) from None

@@ -25,10 +25,13 @@ from aviary.config.base import (
     PositiveCount,
     Section,
 )
+from aviary.config.remote import Remote, find_local_key
 from aviary.config.vllm_args import VllmArguments
 from aviary.errors import SetupError
 
 HUB_TOKENS = frozenset({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"})  # Environment variables.
+MOST_FALLBACKS = 8
+_REMOTE_REQUESTS = 1024  # A remote model's default for max_ongoing_requests.
 
 Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=1024)]
 Share = Annotated[Number, Field(ge=0, le=1)]
@@ -249,6 +252,7 @@ Truncation = Annotated[Integer, Field(ge=-1), AfterValidator(_not_zero)]
 class EngineConfig(Section):
     model_id: ModelId
     hf_model_id: Name | None = None
+    remote: Remote | None = None
     model_url: str | None = None
     model_description: str | None = None
     task: Literal["generate", "embed", "rerank", "transcribe"] | None = None
@@ -292,7 +296,9 @@ class EngineConfig(Section):
 
     @property
     def checkpoint(self) -> str:
-        """Where the weights are read from."""
+        """Where the weights are read from, or a remote model's name on its server."""
+        if self.remote:
+            return self.remote.model or self.model_id
         return self.s3_mirror_config.bucket_uri if self.s3_mirror_config else self.source
 
 
@@ -385,6 +391,12 @@ class Autoscaling(Section):
         return self.max_replicas or max(self.min_replicas, 1)
 
     @property
+    def idle_delay_s(self) -> float:
+        """How long the last replica stays once it is idle, if the model may scale to zero."""
+        own = self.downscale_to_zero_delay_s
+        return self.downscale_delay_s if own is None else own
+
+    @property
     def first_replicas(self) -> int:
         return self.min_replicas if self.initial_replicas is None else self.initial_replicas
 
@@ -422,6 +434,7 @@ class Price(Section):
 
     input: Money
     cached_input: Money | None = None  # By default, as other input.
+    cache_write: Money | None = None  # The same, for what a remote model puts into its cache.
     output: Money = Decimal(0)
 
 
@@ -439,8 +452,37 @@ class ModelConfig(Section):
     aliases: Annotated[dict[ModelId, PositiveAmount], BeforeValidator(equal_shares)] = Field(
         default_factory=dict
     )
-    fallbacks: Annotated[tuple[ModelId, ...], BeforeValidator(_list_of_one), Field(max_length=8)] = ()
+    fallbacks: Annotated[
+        tuple[ModelId, ...], BeforeValidator(_list_of_one), Field(max_length=MOST_FALLBACKS)
+    ] = ()
     price: Price | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _remote_takes_more_requests(cls, data: Any) -> Any:
+        match data:
+            case {"engine_config": {"remote": dict()}} if isinstance(
+                own := data.get("deployment_config") or {}, dict
+            ):
+                bound = own.get("max_ongoing_requests", _REMOTE_REQUESTS)
+                return data | {"deployment_config": own | {"max_ongoing_requests": bound}}
+        return data
+
+    @model_validator(mode="after")
+    def _remote_has_only_its_keys(self) -> Self:
+        if not self.is_remote:
+            return self
+        engine = self.engine_config
+        if key := find_local_key(self.model_dump(exclude_defaults=True)):
+            raise Conflict(key, "does not apply to a remote model; remove it")
+        tasks = (None, "generate", "embed") if self.remote.protocol == "openai" else (None, "generate")
+        if engine.task not in tasks:
+            raise Conflict(
+                "engine_config.task", f"must be {' or '.join(map(str, tasks[1:]))} for this protocol"
+            )
+        if not all(isinstance(stop, str) for stop in engine.generation.stopping_sequences):
+            raise Conflict("engine_config.generation.stopping_sequences", "must be texts for a remote model")
+        return self
 
     @model_validator(mode="after")
     def _names_others(self) -> Self:
@@ -465,6 +507,16 @@ class ModelConfig(Section):
         return self.scaling_config.leaves_device_open and self.engine_config.runner != "jax"
 
     @property
+    def is_remote(self) -> bool:
+        return self.engine_config.remote is not None
+
+    @property
+    def remote(self) -> Remote:
+        """The `remote` section, of a model that has one."""
+        assert self.engine_config.remote
+        return self.engine_config.remote
+
+    @property
     def model_id(self) -> str:
         return self.engine_config.model_id
 
@@ -483,6 +535,8 @@ class ModelConfig(Section):
         return self.model_id, *(adapter.model_id for adapter in self.engine_config.lora_adapters)
 
     def as_on_demand(self) -> Self:
+        if self.is_remote:  # It holds no memory.
+            return self
         if self.scaling_config.prefill:
             raise SetupError(f"{self.model_id}: scaling_config.prefill cannot be combined with --on-demand.")
         settings = self.deployment_config.model_copy(update={"on_demand": True})

@@ -72,7 +72,7 @@ def _describe(
             if nearest := _nearest(str(mistake["input"]), choices):
                 problem += f"; did you mean {nearest!r}?"
         case "value_error" if isinstance(context["error"], Conflict):
-            keys = (*keys, context["error"].key)
+            keys = (*keys, *context["error"].key.split("."))
     shown = keys[:-1] if name_is_secret else document.as_written(keys)
     name = ".".join(str(key) if str(key).isprintable() else ascii(key) for key in shown)
     return f"{document.place(keys)}: {name or 'the file'}: {problem}"

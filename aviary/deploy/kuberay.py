@@ -1,5 +1,6 @@
 """A KubeRay RayService for a set of models, with its disruption budget and network policy."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from importlib.metadata import version
@@ -26,9 +27,10 @@ class Manifest(NamedTuple):
 def write_manifest(configs: Sequence[ModelConfig], options: Options) -> Manifest:
     for config in configs:
         _refuse_secrets(config, options)
-    groups = [plan_group(config, options) for config in configs]
+    groups = [plan_group(config, options) for config in configs if not config.is_remote]
+    remote = [config for config in configs if config.is_remote]  # They need no pods.
     documents = [
-        _document("ray.io/v1", "RayService", _ray_service(groups, options), options),
+        _document("ray.io/v1", "RayService", _ray_service(groups, remote, options), options),
         _document("policy/v1", "PodDisruptionBudget", _disruption_budget(options), options),
         _document("networking.k8s.io/v1", "NetworkPolicy", _network_policy(options), options),
     ]
@@ -36,7 +38,10 @@ def write_manifest(configs: Sequence[ModelConfig], options: Options) -> Manifest
         f"# Printed by `aviary deploy kuberay`. It needs the Secrets {options.name}-ray-token and "
         f"{options.name}-api-keys:\n# see docs/guides/kubernetes.md.\n"
     )
-    return Manifest(header + _to_yaml(*documents), [note for group in groups for note in _notes(group)])
+    notes = [note for group in groups for note in _notes(group)]
+    variables = dict.fromkeys(filter(None, (config.remote.api_key_env for config in remote)))
+    notes += [f"Put {variable} into the Secret {options.name}-credentials." for variable in variables]
+    return Manifest(header + _to_yaml(*documents), notes)
 
 
 def _document(api: str, kind: str, spec: Spec, options: Options) -> Spec:
@@ -44,11 +49,12 @@ def _document(api: str, kind: str, spec: Spec, options: Options) -> Spec:
     return {"apiVersion": api, "kind": kind, "metadata": metadata, "spec": spec}
 
 
-def _ray_service(groups: Sequence[PodGroup], options: Options) -> Spec:
+def _ray_service(groups: Sequence[PodGroup], remote: Sequence[ModelConfig], options: Options) -> Spec:
+    remote_drains_s = (math.ceil(config.deployment_config.graceful_shutdown_timeout_s) for config in remote)
     return {
-        "serveConfigV2": _to_yaml(_serve_config(groups, options)),
+        "serveConfigV2": _to_yaml(_serve_config([*(group.config for group in groups), *remote], options)),
         # After an upgrade, the old cluster stays this long for its streams.
-        "rayClusterDeletionDelaySeconds": max(map(pods.drain_s, groups)),
+        "rayClusterDeletionDelaySeconds": max([*map(pods.drain_s, groups), *remote_drains_s]),
         "rayClusterConfig": {
             "rayVersion": version("ray"),
             "authOptions": {"mode": "token", "secretName": f"{options.name}-ray-token"},
@@ -60,8 +66,8 @@ def _ray_service(groups: Sequence[PodGroup], options: Options) -> Spec:
     }
 
 
-def _serve_config(groups: Sequence[PodGroup], options: Options) -> Spec:
-    models = [group.config.model_dump(mode="json", exclude_unset=True) for group in groups]
+def _serve_config(configs: Sequence[ModelConfig], options: Options) -> Spec:
+    models = [config.model_dump(mode="json", exclude_unset=True) for config in configs]
     # KubeRay never submits a failed app again.
     arguments = {"models": models, "log_format": "json", "keep_trying": True}
     application = {

@@ -41,6 +41,8 @@ class Footprint:
     revision: str = ""  # A commit of the Hub, or else a fingerprint of the weights if they are here.
     missing_extra: str | None = None  # It runs without this, but not with all that the checkpoint can do.
     commits: Commits = field(default_factory=dict)  # Every replica of a version fetches these.
+    family: str = ""
+    abilities: tuple[str, ...] = ()  # "vision" and "thinking", for clients that ask before they try.
 
 
 class Choice(NamedTuple):
@@ -111,8 +113,12 @@ def estimate_footprint(
         commits = resolve_commits(config.engine_config, commits or {})
         config = at_commits(config, commits)
         folder = fetch(config.engine_config, weights=False)
+    footprint = (estimate or estimate_from_checkpoint)(config, checkpoint := Checkpoint(folder))
     footprint = replace(
-        (estimate or estimate_from_checkpoint)(config, Checkpoint(folder)), commits=commits or {}
+        footprint,
+        commits=commits or {},
+        family=checkpoint.config["model_type"],
+        abilities=_abilities(config, checkpoint, footprint),
     )
     if folder.parent.name == "snapshots":
         return replace(footprint, revision=folder.name)
@@ -121,6 +127,17 @@ def estimate_footprint(
         if find_gap(folder, MODEL, weights=True)
         else replace(footprint, revision=fingerprint(folder))
     )
+
+
+def _abilities(config: ModelConfig, checkpoint: Checkpoint, footprint: Footprint) -> tuple[str, ...]:
+    """Tell from a chat model's files whether it sees and reasons. Only its replica can probe its template."""
+    if footprint.task != "chat":
+        return ()
+    generation = config.engine_config.generation
+    template = str(generation.chat_template or checkpoint.chat_template).lower()
+    sees = "vision_config" in checkpoint.config and "images" not in footprint.lacks
+    reasons = bool(generation.reasoning_format) or "think" in template or "reasoning" in template
+    return ("vision",) * sees + ("thinking",) * reasons
 
 
 def estimate_from_checkpoint(config: ModelConfig, checkpoint: Checkpoint) -> Footprint:

@@ -4,8 +4,10 @@ A `Request` is prepared into `Job`s, one a choice. A job and the tokens it has g
 state there is, so any worker with the same weights can continue it.
 """
 
+import base64
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
 from typing import Any, Literal, NamedTuple
@@ -20,7 +22,7 @@ MAX_IMAGES, MAX_IMAGE_BYTES = 64, 20_000_000
 
 Tokens = tuple[int, ...]
 Spans = tuple[tuple[int, int, int], ...]  # Each token, and the characters where it starts and stops.
-Finish = Literal["stop", "length"]
+Finish = Literal["stop", "length", "content_filter"]  # Only an upstream filters.
 
 
 class Constraint(NamedTuple):
@@ -50,7 +52,23 @@ def is_low_detail(mark: str) -> bool:
     return mark.startswith("\ufffclow")
 
 
+def read_data_url(url: str, param: str) -> bytes:
+    """Return an image's bytes. They say what kind of image it is, whatever the URL claims."""
+    header, _, content = url.partition(",")
+    if header.lower().startswith("data:") and header.lower().endswith(";base64"):
+        with suppress(ValueError):
+            return base64.urlsafe_b64decode(content + "==")
+    raise InvalidRequest(
+        "An image must be a base64 data URL, such as data:image/png;base64,iVBOR...", param=param
+    )
+
+
 IMAGE_MARK = re.compile("(\ufffc(?:low)?[0-9a-f]{32}\ufffc)")
+
+
+def own_signature(thought: str) -> str:
+    """Return the signature that we give reasoning which no upstream has signed. It is never checked."""
+    return sha256(thought.encode()).hexdigest()
 
 
 class Thinking(NamedTuple):
@@ -140,6 +158,11 @@ class Request:
     stream: str = ""  # Names a stream that its client may ask for again. Unless it is seeded, this seeds it.
     seen: tuple[int, ...] = ()  # When it does: how many of each job's tokens it has,
     replica: str = ""  # and which replica drew them.
+    keep_alive_s: float | None = None  # How long a model on demand need stay afterwards, if it is idle.
+    # For a remote model.
+    is_streamed: bool = False
+    affordable_tokens: int | None = None  # The longest answer that its key's budget has been reserved for.
+    first_token_wait_s: float | None = None  # Then a stream's response begins, to keep its connection alive.
 
     @property
     def tools(self) -> Tools | None:
@@ -236,6 +259,30 @@ class Prepared:
     warnings: tuple[str, ...] = ()
     truncated: int = 0  # How many of the inputs to embed or rerank were cut.
     gives_logits: bool = False  # A reranker's scores are not between 0 and 1.
+    is_remote: bool = False  # Its jobs and deltas have no token ids, and a chat's deltas come in parts.
+
+
+@dataclass(slots=True, kw_only=True)
+class TokenCounts:
+    """A remote request's tokens so far."""
+
+    prompt: int = 0
+    cached: int = 0  # Of the prompt, as is the next.
+    cache_written: int = 0
+    completion: int = 0
+    reasoning: int = 0  # Of the completion.
+    is_reported: bool = False  # By the upstream. Otherwise some of them are estimates.
+
+
+class Part(NamedTuple):
+    """A piece of an answer. A "call" has a function's name, and its "arguments" follow it.
+
+    A "signature" is an upstream's, and ends the reasoning that it signs.
+    """
+
+    kind: Literal["reasoning", "signature", "content", "call", "arguments"]
+    text: str
+    call_id: str = ""
 
 
 class Logprob(NamedTuple):
@@ -279,6 +326,7 @@ class Delta:
     segments: tuple[Segment, ...] = ()  # Of a transcript.
     language: str = ""  # Of a recording.
     audio_seconds: float = 0  # The part of a recording that this delta covers.
+    parts: tuple[Part, ...] = ()  # Of a remote model's chat, in place of the text.
 
     @property
     def is_last(self) -> bool:
@@ -287,6 +335,7 @@ class Delta:
     def extend(self, later: "Delta") -> None:
         self.tokens += later.tokens
         self.text += later.text
+        self.parts += later.parts
         self.logprobs += later.logprobs
         self.prompt_logprobs += later.prompt_logprobs
         self.cached_tokens = max(self.cached_tokens, later.cached_tokens)

@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from aviary.engine.outputs.answer import Answer
+from aviary.engine.outputs.answer import Answer, RemoteAnswer, new_answer
 from aviary.engine.request import Conversation, Delta, Prepared, Request
 
 Form = Literal["text", "token_ids", "both"]
@@ -58,7 +58,7 @@ class Reader:
 
     def __init__(self, request: Request, prepared: Prepared, index: int) -> None:
         prompt = request.prompts[0]
-        self._answer = Answer(prepared, prompt.tools) if isinstance(prompt, Conversation) else None
+        self._answer = new_answer(prepared, prompt.tools) if isinstance(prompt, Conversation) else None
         self._index, self._wants_logprobs = index, request.logprobs is not None
         self._calls: list[dict[str, Any]] = []
 
@@ -70,12 +70,12 @@ class Reader:
         if self._wants_logprobs:
             fields["logprobs"] = [entry.logprob for entry in delta.logprobs]
             fields["top_logprobs"] = [
-                {token: logprob for token, (_, logprob) in zip(entry.top_tokens, entry.top, strict=True)}
+                {token: logprob for token, (_, logprob) in zip(entry.top_tokens, entry.top, strict=False)}
                 for entry in delta.logprobs
             ]
         return fields | ({"finish_reason": "error", "error": str(delta.error)} if delta.error else {})
 
-    def _read_chat(self, answer: Answer, delta: Delta) -> dict[str, Any]:
+    def _read_chat(self, answer: Answer | RemoteAnswer, delta: Delta) -> dict[str, Any]:
         texts = {"content": "", "reasoning": ""}
         for kind, text, call_id in answer.push(delta):
             if kind == "call":
@@ -83,7 +83,7 @@ class Reader:
                 self._calls.append({"id": call_id, "type": "function", "function": function})
             elif kind == "arguments":
                 self._calls[-1]["function"]["arguments"] += text
-            else:
+            elif kind in texts:
                 texts[kind] += text
         calls = tuple(self._calls) if delta.is_last else ()
         return {"text": texts["content"], "reasoning": texts["reasoning"], "tool_calls": calls}

@@ -14,6 +14,11 @@ def one_model(source: ModelSource, changes: Mapping[str, Any] | None = None) -> 
     config, *others = load_models([source])
     if others:
         raise SetupError(f"{source}: this holds {len(others) + 1} models. Name the file of one.")
+    if config.is_remote:
+        raise SetupError(
+            f"{config.model_id} is a remote model, which only a service calls. Start one with `aviary run`, "
+            "and send it requests, or a file at /v1/batches."
+        )
     given = config.model_dump(mode="json", exclude_unset=True)
     changed = _overlay(given, changes or {})
     return config if changed == given else load_models([changed])[0]

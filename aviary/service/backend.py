@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Mapping
 from typing import Any, Protocol
 
 from aviary.config.service import ApiKey, Directory
-from aviary.engine.request import Conversation, Delta, Prepared, Request, Spans, Tokens
+from aviary.engine.request import Conversation, Delta, Prepared, Request, Spans, TokenCounts, Tokens
 from aviary.service.accounts.budgets import Claim, Grant
 from aviary.service.accounts.usage import Usage, User
 from aviary.service.control import Command, Result
@@ -17,6 +17,10 @@ class Run(Protocol):
 
     prepared: Prepared
     replica: str  # The one that accepted it, where there are several.
+
+    @property
+    def counts(self) -> TokenCounts | None:
+        """A remote model's tokens so far. Any other run's are in its deltas."""
 
     def deltas(self) -> AsyncIterator[tuple[int, Delta]]:
         """Yield each job's index and delta until all have finished. Raises if one cannot."""
@@ -51,6 +55,9 @@ class Backend(Protocol):
     async def locate_tokens(self, model: str, text: str) -> Spans: ...
 
     async def detokenize(self, model: str, tokens: Tokens) -> str: ...
+
+    async def keep_loaded(self, model: str, seconds: float | None) -> None:
+        """Wake a model. One on demand then stays so long if it is idle, and no longer than its file says."""
 
     async def admit(self, key: ApiKey) -> dict[str, str]:
         """Count a request against a key's rate limits, and return the headers that report them."""

@@ -2,31 +2,36 @@
 
 import asyncio
 import math
+import random
 import secrets
 import time
 from dataclasses import replace
 
-from aviary.config.service import ApiKey
-from aviary.engine.request import Allowance, Delta, Prepared, Request
-from aviary.errors import BudgetHeld
+from aviary.config.service import ApiKey, digest_key
+from aviary.engine.request import Allowance, Delta, Request, TokenCounts
+from aviary.errors import BudgetHeld, RateLimited, UpstreamBusy
+from aviary.remote.estimates import UPSTREAM_ANSWER_TOKENS, measure_prompts
 from aviary.service.accounts.budgets import UNLIMITED, Claim, Grant
 from aviary.service.accounts.usage import Spend, Usage, User
-from aviary.service.backend import Backend, ModelCard
+from aviary.service.backend import Backend, ModelCard, Run
 
 GRACE_TOKENS = 128  # The last request of a month may go so far over, and so is not cut after a word.
 _AS_GOOD_AS_UNLIMITED = UNLIMITED >> 8
 _TOKENS_AHEAD = 256  # Reserved at a time, for each choice.
 _PATIENCE_S, _LONGEST_PAUSE_S = 60, 1  # While other requests hold the rest of a budget.
+_RENEWAL_S = 120  # A reservation lapses unless it is renewed.
 
 
 class Meter:
     """Call `open`, `count_prompt`, `count` for each delta, and at last `close`."""
 
+    _counts: TokenCounts | None = None  # A remote model's, which stand in for those below.
+
     def __init__(self, backend: Backend, key: ApiKey | None, card: ModelCard, request: Request) -> None:
         self._backend, self._key, self._request = backend, key, request
         self._user, self._price = User.of(key, card.id), card.config.price
         self._claim_id = secrets.token_hex(8) if key and key.is_budgeted else ""
-        self._reserved = Spend()
+        self._reserved, self._reserved_at = Spend(), 0.0
         self._requests = self._prompt_tokens = self._output_tokens = 0
         self._audio_seconds = 0.0
         self._cached: dict[int, int] = {}  # By prompt.
@@ -37,6 +42,8 @@ class Meter:
 
     @property
     def usage(self) -> Usage:
+        if own := self._counts:
+            return Usage(1, own.prompt, own.cached, own.completion).priced(self._price, own.cache_written)
         counts = self._prompt_tokens, self.cached_tokens, self._output_tokens, math.ceil(self._audio_seconds)
         return Usage(self._requests, *counts).priced(self._price)
 
@@ -50,15 +57,18 @@ class Meter:
         allowances = (Allowance(*unit) for unit in units if unit[0] < _AS_GOOD_AS_UNLIMITED)
         return replace(self._request, allowances=tuple(allowances))
 
-    async def count_prompt(self, prepared: Prepared) -> None:
-        tokens = 0 if self._request.task == "transcribe" else prepared.prompt_tokens
-        if self._claim_id:
+    async def count_prompt(self, run: Run) -> None:
+        tokens = 0 if self._request.task == "transcribe" else run.prepared.prompt_tokens
+        self._counts = run.counts
+        if self._claim_id and not self._counts:
             await self._make_room(Usage(prompt_tokens=tokens))
         self._requests, self._prompt_tokens = 1, tokens
         self._charge_rate(tokens)
 
     async def count(self, index: int, delta: Delta) -> None:
         """Count a delta, or raise if the budget has no room for it."""
+        if self._counts:
+            return await self._keep_upstream_within_budget(delta)
         request = self._request
         if index % request.choices == 0:
             self._cached[index] = max(self._cached.get(index, 0), delta.cached_tokens)
@@ -71,6 +81,10 @@ class Meter:
             )
         self._output_tokens += tokens
         self._audio_seconds += delta.audio_seconds
+        return None
+
+    def count_abandoned(self) -> None:
+        """Count a request whose caller left before its model had accepted it. That costs us nothing."""
 
     def close(self) -> None:
         usage = self.usage
@@ -85,17 +99,28 @@ class Meter:
     def _output_spend(self, tokens: int) -> Spend:
         return Usage(completion_tokens=tokens).priced(self._price).spend
 
+    async def _keep_upstream_within_budget(self, delta: Delta) -> None:
+        """Stop an upstream that writes past its limit. An answer that has ended is paid for, and goes out."""
+        if self._claim_id and not delta.finish:
+            is_stale = time.monotonic() - self._reserved_at > _RENEWAL_S
+            if is_stale or not self.usage.spend.is_within(self._reserved):
+                await self._reserve(self.usage.spend, self._reserved)
+
     async def _make_room(self, more: Usage) -> None:
         needed = self.usage.spend.plus(more.priced(self._price).spend)
         if not needed.is_within(self._reserved):
             await self._reserve(needed)
 
-    async def _reserve(self, needed: Spend) -> Grant:
-        assert self._key
+    async def _reserve(self, needed: Spend, at_least: Spend = Spend()) -> Grant:  # noqa: B008
         request = self._request
         ahead = min(request.sampling.max_tokens or _TOKENS_AHEAD, _TOKENS_AHEAD)
         wanted = needed.plus(self._output_spend(ahead), len(request.prompts) * request.choices)
-        claim = Claim(self._claim_id, self.usage.spend, needed, wanted, self._output_spend(GRACE_TOKENS))
+        return await self._claim(needed, Spend(*map(max, wanted, at_least)))
+
+    async def _claim(self, needed: Spend, wanted: Spend, *, is_whole: bool = False) -> Grant:
+        assert self._key
+        grace = self._output_spend(GRACE_TOKENS)
+        claim = Claim(self._claim_id, self.usage.spend, needed, wanted, grace, is_whole)
         deadline, pause_s = time.monotonic() + _PATIENCE_S, 0.02
         while True:
             try:
@@ -103,7 +128,69 @@ class Meter:
             except BudgetHeld:
                 if time.monotonic() > deadline:
                     raise
-                await asyncio.sleep(pause_s := min(2 * pause_s, _LONGEST_PAUSE_S))
+                pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+                await asyncio.sleep(
+                    random.uniform(0.5, 1) * pause_s
+                )  # Those that wait must not come together.
             else:
-                self._reserved = grant.reserved
+                self._reserved, self._reserved_at = grant.reserved, time.monotonic()
                 return grant
+
+
+class UpstreamMeter(Meter):
+    """Meters a remote model. Its tokens can go unseen until the end, so a request reserves them all first."""
+
+    def __init__(self, backend: Backend, key: ApiKey | None, card: ModelCard, request: Request) -> None:
+        super().__init__(backend, key, card, request)
+        self._card, self._upstream_account = card, _account_of_upstream(card)
+
+    async def open(self) -> Request:
+        request = await self._reserve_whole() if self._claim_id else self._request
+        if self._upstream_account:
+            try:
+                await self._backend.admit(self._upstream_account)
+            except RateLimited as error:
+                raise UpstreamBusy(
+                    f"{self._card.id} has had all that its file allows in a minute.",
+                    headers={"retry-after": error.headers["retry-after"]},
+                ) from None
+        return request
+
+    def count_abandoned(self) -> None:
+        """Count the prompt, which the upstream has been sent."""
+        self._counts = TokenCounts(prompt=measure_prompts(self._request).likely)
+
+    def _charge_rate(self, tokens: int) -> None:
+        super()._charge_rate(tokens)
+        if tokens and self._upstream_account and self._upstream_account.has_token_rate:
+            self._backend.charge(self._upstream_account, tokens)
+
+    async def _reserve_whole(self) -> Request:
+        """Reserve the most that the request can use, or else all that is left. Limit its answers to that."""
+        request, size = self._request, measure_prompts(self._request)
+        sequences = len(request.prompts) * request.choices * (request.task == "generate")
+        in_file = self._card.config.engine_config.generation.generate_kwargs.max_tokens
+        asked = request.sampling.max_tokens or in_file or request.fallback_max_tokens
+        longest = asked or min(UPSTREAM_ANSWER_TOKENS, self._card.context or UPSTREAM_ANSWER_TOKENS)
+        likely, most = (Usage(prompt_tokens=tokens).priced(self._price).spend for tokens in size)
+        step = self._output_spend(sequences)
+        grant = await self._claim(likely.plus(step), most.plus(step, longest), is_whole=True)
+        limits = (
+            left // each for left, each in zip(grant.reserved.plus(likely, -1), step, strict=True) if each
+        )
+        affordable = min([longest, *limits])
+        is_bound_by_context = not asked and affordable == self._card.context
+        return replace(request, affordable_tokens=None if is_bound_by_context else affordable)
+
+
+def new_meter(backend: Backend, key: ApiKey | None, card: ModelCard, request: Request) -> Meter:
+    return (UpstreamMeter if card.config.is_remote else Meter)(backend, key, card, request)
+
+
+def _account_of_upstream(card: ModelCard) -> ApiKey | None:
+    """Return a stand-in for a key, under which all routers count a remote model's own rate limits."""
+    requests, tokens = card.config.remote.requests_per_minute, card.config.remote.tokens_per_minute
+    if not (requests or tokens):
+        return None
+    digest = digest_key(f"\0{card.id}".encode())
+    return ApiKey(digest=digest, requests_per_minute=requests, tokens_per_minute=tokens)

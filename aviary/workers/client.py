@@ -21,6 +21,7 @@ from aviary.workers.messages import (
     Allow,
     Answered,
     Cancel,
+    KeepLoaded,
     Outcome,
     Outputs,
     Reply,
@@ -83,6 +84,7 @@ class EngineClient:
         self._attempts: dict[str, _Submission] = {}
         self.changes = 0  # Of its state.
         self.last_used = 0.0
+        self.keep_alive_s: float | None = None  # What the last request asked of a model on demand.
         self._holders, self._is_paused = 0, False
         self._admission, self._recent = ReplicaAdmission(self.bounds), RecentStreams()
         self._tokenizing = Tokenizing(version.pinned().config, owns_process=owns_process)
@@ -186,7 +188,11 @@ class EngineClient:
             if not (group := self._supervisor.ready_group):
                 return Retry()
             match work:
+                case KeepLoaded(seconds):
+                    self.keep_alive_s = seconds
+                    return Answered(None)
                 case Request():
+                    self.keep_alive_s = work.keep_alive_s
                     return await self._begin(attempt, work, group)
                 case Prepared():
                     return await self._relay(attempt, group, dict(enumerate(work.jobs)), work)

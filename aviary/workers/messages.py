@@ -61,7 +61,11 @@ class Locate(NamedTuple):
     text: str
 
 
-Query = Tokenize | Detokenize | Locate
+class KeepLoaded(NamedTuple):
+    seconds: float | None
+
+
+Query = Tokenize | Detokenize | Locate | KeepLoaded
 Work = Request | Prepared | Resume | Query
 
 

@@ -58,6 +58,7 @@ class ResumingRun(ABC):
 
     prepared: Prepared
     replica = ""
+    counts = None
 
     def __init__(self, model: str, settings: DeploymentConfig, work: Request | Prepared | Query) -> None:
         self._model, self._settings, self._work = model, settings, work

@@ -14,7 +14,7 @@ from aviary.engine.vllm.support import refuse_unsupported
 from aviary.engine.vocabulary import Vocabulary
 from aviary.errors import SetupError
 from aviary.files import stamp_of
-from aviary.workers.messages import Locate, Query, Tokenize
+from aviary.workers.messages import Detokenize, Locate, Tokenize
 
 if TYPE_CHECKING:
     from aviary.engine.inputs.processor import InputProcessor
@@ -70,7 +70,7 @@ class Tokenizing:
             refuse_unsupported(prepared.jobs[0], self._config)
         return prepared
 
-    def answer(self, query: Query) -> Tokens | Spans | str:
+    def answer(self, query: Tokenize | Detokenize | Locate) -> Tokens | Spans | str:
         processor = self._processor
         assert processor
         if isinstance(query, Tokenize):

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 from aviary.cli.main import app
 from aviary.cluster.preflight import Preflight
+from aviary.cluster.upstream_keys import remote_version
 from aviary.cluster.version import ModelVersion
 from aviary.config.service import ServiceConfig, digest_key
 from aviary.deployers.embedded.deployer import EmbeddedDeployer
@@ -94,7 +95,11 @@ class FakeDeployer(EmbeddedDeployer):
     room = 100
 
     async def preflight(self, configs, running, credentials, commits):
-        return Preflight(list(map(fake_version, configs)), [])
+        versions = [
+            remote_version(each, running, credentials) if each.is_remote else fake_version(each)
+            for each in configs
+        ]
+        return Preflight(versions, [])
 
     async def has_room(self, demands):
         return len(self.replicas) + len(demands) <= self.room

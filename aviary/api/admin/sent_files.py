@@ -1,5 +1,6 @@
 """Keeps a model file sent over HTTP from running code, reading the server's files or sending secrets."""
 
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,9 @@ GUARDED_KEYS = {
 
 
 def check_sent_file(config: ModelConfig, allowed: Collection[str]) -> None:
-    """Refuse what the operator has not allowed. `allowed` has names of keys, and folders."""
+    """Refuse what the operator has not allowed. `allowed` has names of keys, folders and URLs."""
+    if config.is_remote:
+        return _check_remote(config, allowed)
     for path, value in _keys(config.model_dump(exclude_defaults=True)):
         key = path.rpartition(".")[2]
         if key in GUARDED_KEYS and key not in allowed:
@@ -31,6 +34,19 @@ def check_sent_file(config: ModelConfig, allowed: Collection[str]) -> None:
             raise _refusal(
                 config, f"{part.source!r} is no Hub id, and could be any of the server's files", "FOLDER"
             )
+    return None
+
+
+def _check_remote(config: ModelConfig, allowed: Collection[str]) -> None:
+    """Refuse a URL, or a key for it, that the operator has not named. `remote` allows any of both."""
+    url, variable = config.remote.url, config.remote.api_key_env
+    pairs = [re.fullmatch(r"(?:(\w+)=)?(.*?)/*", each) for each in allowed]
+    if "remote" in allowed or any(pair and pair[2] == url and variable in (None, pair[1]) for pair in pairs):
+        return
+    sent = f"prompts and the value of {variable}" if variable else "prompts"
+    raise _refusal(
+        config, f"engine_config.remote sends {sent} to {url}", f"{variable}={url}" if variable else url
+    )
 
 
 def _is_allowed_source(source: str, folders: Collection[Path]) -> bool:

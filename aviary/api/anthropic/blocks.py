@@ -12,7 +12,7 @@ from aviary.api.images import FILE_SCHEME
 from aviary.api.notices import leave_out
 from aviary.api.openai.messages import join_content, tool_call
 from aviary.api.wire.encoding import Json
-from aviary.engine.request import Effort, image_mark
+from aviary.engine.request import Effort, image_mark, own_signature
 from aviary.errors import InvalidRequest, UnsupportedParameter
 
 # Claude Code's changes with every request, and would defeat the cache.
@@ -43,6 +43,7 @@ class Block(Lenient):
     type: str
     text: str = ""
     thinking: str = ""
+    signature: str = ""
     # Images, documents and search results.
     source: Source | str = ""
     title: str = ""
@@ -203,6 +204,8 @@ class History:
                 draft.calls.append(tool_call(block.id, name, block.input or {}))
             elif block.type == "thinking":
                 draft.thoughts.append(block.thinking)
+                if block.signature and block.signature != own_signature(block.thinking):
+                    draft.signed_thoughts.append((block.thinking, block.signature))
             elif block.type in ("tool_addition", "tool_removal"):
                 self._change_tools(block, place)
             elif block.type == "compaction":
@@ -237,8 +240,10 @@ class _Draft:
     def __init__(self, role: str) -> None:
         self._role = role
         self.texts, self.thoughts, self.calls, self.images = list[str](), list[str](), list[Json](), Images()
+        self.signed_thoughts: list[tuple[str, str]] = []  # By an upstream, which may want them back.
 
     def message(self) -> Json:
         message = {"role": self._role} | join_content(list(filter(None, self.texts)), self.images)
         message |= {"reasoning_content": "".join(self.thoughts)} if self.thoughts else {}
+        message |= {"signed_thoughts": self.signed_thoughts} if self.signed_thoughts else {}
         return message | ({"tool_calls": self.calls} if self.calls else {})

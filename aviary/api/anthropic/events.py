@@ -2,16 +2,20 @@
 
 from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
-from hashlib import sha256
 
 from pydantic_core import from_json
 
 from aviary.api.chat_output import ChatOutput
 from aviary.api.wire.encoding import Json
-from aviary.engine.outputs.tool_calls import Part
+from aviary.engine.request import Part, own_signature
 
-_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
-_BLOCKS = {"reasoning": "thinking", "content": "text", "call": "tool_use"}
+_STOP_REASONS = {
+    "stop": "end_turn",
+    "length": "max_tokens",
+    "tool_calls": "tool_use",
+    "content_filter": "refusal",
+}
+_BLOCKS = {"reasoning": "thinking", "signature": "thinking", "content": "text", "call": "tool_use"}
 _NO_ENDING: Json = dict.fromkeys(("stop_reason", "stop_sequence", "stop_details", "container"))
 
 
@@ -68,13 +72,16 @@ class MessageBuilder:
             yield self._delta(type="input_json_delta", partial_json=part.text)
             return
         kind = _BLOCKS[part.kind]
-        if kind == "tool_use" or not self._blocks or self._blocks[-1]["type"] != kind:
+        last = self._blocks[-1] if self._blocks else {}
+        if kind == "tool_use" or last.get("type") != kind or last.get("signature"):
             yield from self._close()
             fields: dict[str, Json] = {
                 "thinking": {"thinking": "", "signature": ""},
                 "text": {"text": "", "citations": []},
                 "tool_use": {
-                    "id": part.call_id.replace("call_", "toolu_"),
+                    "id": part.call_id.replace("call_", "toolu_")
+                    if self._output.has_own_ids
+                    else part.call_id,
                     "name": part.text,
                     "input": {},
                     "caller": {"type": "direct"},
@@ -82,7 +89,9 @@ class MessageBuilder:
             }
             self._blocks.append(block := {"type": kind} | fields[kind])
             yield {"type": "content_block_start", "index": len(self._blocks) - 1, "content_block": block}
-        if kind != "tool_use":
+        if part.kind == "signature":
+            self._blocks[-1]["signature"] = part.text
+        elif kind != "tool_use":
             self._blocks[-1][kind] += part.text
             yield self._delta(type=f"{kind}_delta", **{kind: part.text})
 
@@ -90,8 +99,8 @@ class MessageBuilder:
         if not self._blocks:
             return
         block = self._blocks[-1]
-        if block["type"] == "thinking":  # Clients drop a block that has none. It is never checked.
-            block["signature"] = sha256(block["thinking"].encode()).hexdigest()
+        if block["type"] == "thinking":  # Clients drop a block that has no signature.
+            block["signature"] = block["signature"] or own_signature(block["thinking"])
             yield self._delta(type="signature_delta", signature=block["signature"])
         elif block["type"] == "tool_use":
             arguments, self._arguments = self._arguments, ""

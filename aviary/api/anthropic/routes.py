@@ -27,6 +27,7 @@ _ERROR_TYPES = {
     413: "request_too_large",
     429: "rate_limit_error",
     503: "overloaded_error",
+    504: "timeout_error",
 }
 
 
@@ -59,8 +60,7 @@ async def count_message_tokens(body: CountBody, call: CurrentCall) -> Response:
     if body.thread:
         raise UnsupportedParameter("thread is not supported here. Send all the turns.", param="thread")
     conversation, card = body.read_conversation(), await call.admit(body.model)
-    conversation = await call.with_images(conversation)
-    return json_response({"input_tokens": len(await call.backend.tokenize(card.id, conversation, True))})
+    return json_response({"input_tokens": await call.count_tokens(card, conversation, "messages")})
 
 
 def _error_body(error: AviaryError) -> Json:

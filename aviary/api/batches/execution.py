@@ -15,7 +15,7 @@ from aviary.api.batches.stored_batches import Lease, StoredBatch, StoredBatches
 from aviary.api.batches.stored_files import StoredFiles
 from aviary.api.names import list_aliases
 from aviary.config.service import ApiKey, ServiceConfig
-from aviary.errors import BudgetHeld, ModelNotFound, Overloaded, Unavailable
+from aviary.errors import BudgetHeld, ModelNotFound, Overloaded, Unavailable, UpstreamFailed
 from aviary.rows.journal import Journal
 from aviary.rows.lines import read_lines
 from aviary.rows.requests import Row, read_entries, read_requests
@@ -30,6 +30,7 @@ TICK_S = 1
 
 _SETTLE_S = 0.2  # For a rival's lease, written at the same moment, to land.
 _ROWS_READ_AT_ONCE, _BYTES_READ_AT_ONCE = 16, 1_000_000
+_MOST_REMOTE_ROWS, _MOST_UPSTREAM_FAILURES = 32, 8
 _MOST_BYTES_IN_FLIGHT = 15_000_000  # Of parsed rows. A larger row runs alone.
 _KINDS = ("output", "error")
 
@@ -154,6 +155,8 @@ class Execution:
                     replicas = len((await self._backend.status())[card.parent or card.id]["replicas"]) or 1
             waiting = min(settings.max_ongoing_requests // 4 + 1, settings.max_queued_requests)
             self._window = replicas * (settings.max_ongoing_requests + waiting)
+            if card.config.is_remote:  # Its server cannot tell rows from live requests, so those keep room.
+                self._window = min(max(settings.max_ongoing_requests // 2, 1), _MOST_REMOTE_ROWS)
 
     async def _feed(self, rows: Iterator[Row]) -> None:
         running: dict[asyncio.Task[None], int] = {}  # Each row's task, with the row's bytes.
@@ -173,11 +176,14 @@ class Execution:
 
     async def _answer(self, row: Row) -> None:
         """Answer a row, trying again for as long as its error may pass."""
+        failures = 0
         while True:
             call = BackgroundCall(self._backend, self._service, self._key, open_file=self._files.open)
-            if not self._may_pass(outcome := await answer(row, call)):
+            outcome = await answer(row, call)
+            failures += isinstance(outcome, UpstreamFailed)  # It may charge for each try, so they are few.
+            if not self._may_pass(outcome) or failures == _MOST_UPSTREAM_FAILURES:
                 return self._journal.add(finish(row, outcome, openai_record))
-            await asyncio.sleep(random.uniform(1, 3))
+            await asyncio.sleep(random.uniform(1, 3) * 2 ** max(failures - 1, 0))
 
     def _may_pass(self, outcome: Outcome) -> bool:
         if isinstance(outcome, ModelNotFound):  # A batch waits for its own model, and for no other.

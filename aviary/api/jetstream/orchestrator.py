@@ -11,7 +11,14 @@ from aviary.api.call import Call
 from aviary.api.failures import as_known_error
 from aviary.api.jetstream.stubs import DecodeRequest, DecodeResponse, HealthCheckResponse
 from aviary.api.keys import Keyring
-from aviary.api.single_model import RANDOM_SETTINGS, choose_sampling, file_sampling, only_model, with_adapter
+from aviary.api.single_model import (
+    RANDOM_SETTINGS,
+    choose_sampling,
+    file_sampling,
+    only_model,
+    refuse_remote,
+    with_adapter,
+)
 from aviary.config.service import ServiceConfig
 from aviary.engine.request import MAX_REQUEST_TOKENS, Request, Tokens
 from aviary.errors import AviaryError, BodyTooLarge, ContextTooLong, InvalidRequest, ModelNotFound
@@ -57,6 +64,7 @@ class Orchestrator:
                 message = _parse(request, self._service.max_body_bytes)
                 name = metadata.get("model")
                 card = call.model(name) if name else only_model(call, "in the metadata, as `model: ID`")
+                refuse_remote(card)
                 card = with_adapter(call, card, message.lora_adapter_id, "lora_adapter_id")
                 await call.admit(card.id)  # Reading the prompt may mean tokenizing it.
                 output = await call.start(card.id, await _to_request(message, card, self._backend))

@@ -6,7 +6,7 @@ from typing import Any
 
 from aviary.api.observability.journal import RequestJournal, outcome_of
 from aviary.api.records import CANCELLED, OK, RequestRecord, RunRecord, current_request
-from aviary.engine.request import Conversation, Delta, Prepared, Request
+from aviary.engine.request import Conversation, Delta, Prepared, Request, TokenCounts
 from aviary.service import metrics
 from aviary.service.backend import Backend, Run
 from aviary.service.metrics import Counters
@@ -28,6 +28,7 @@ class ObservedBackend:
 class _ObservedRun:
     prepared: Prepared
     replica: str
+    counts: TokenCounts | None = None
 
     def __init__(self, counters: Counters, journal: RequestJournal, model: str, request: Request) -> None:
         self._counters, self._journal, self._model = counters, journal, model
@@ -50,15 +51,16 @@ class _ObservedRun:
         except BaseException as error:
             self._end(outcome_of(error))
             raise
-        self.prepared, self.replica = self._run.prepared, self._run.replica
-        self._record.prompt_tokens = self.prepared.prompt_tokens
-        self._counters.add(metrics.INPUT, self._model, self.prepared.prompt_tokens)
+        self.prepared, self.replica, self.counts = self._run.prepared, self._run.replica, self._run.counts
+        if not self.counts:
+            self._record.prompt_tokens = self.prepared.prompt_tokens
+            self._counters.add(metrics.INPUT, self._model, self.prepared.prompt_tokens)
 
     async def deltas(self) -> AsyncIterator[tuple[int, Delta]]:
-        unfinished = len(self.prepared.jobs)
+        unfinished, count = len(self.prepared.jobs), self._time_piece if self.counts else self._count
         try:
             async for index, delta in self._run.deltas():
-                self._count(index, delta)
+                count(index, delta)
                 if delta.finish and not (unfinished := unfinished - 1):
                     self._end(OK)
                 yield index, delta
@@ -94,6 +96,26 @@ class _ObservedRun:
             record.first_token_s = now - record.began
             self._observe(metrics.FIRST_TOKEN, record.first_token_s)
 
+    def _time_piece(self, index: int, delta: Delta) -> None:
+        """Time a piece of a remote model's answer as one token. Its tokens are counted at the end."""
+        if not (delta.parts or delta.text):
+            return
+        now = time.monotonic()
+        if not self._heard:
+            self._record.first_token_s = now - self._record.began
+            self._observe(metrics.FIRST_TOKEN, self._record.first_token_s)
+        elif index in self._heard:
+            self._observe(metrics.BETWEEN_TOKENS, now - self._heard[index])
+        self._heard[index] = now
+
+    def _count_remote(self, counts: TokenCounts) -> None:
+        record = self._record
+        record.prompt_tokens, record.cached_tokens = counts.prompt, counts.cached
+        record.completion_tokens = counts.completion
+        self._counters.add(metrics.INPUT, self._model, counts.prompt)
+        self._counters.add(metrics.CACHED, self._model, counts.cached)
+        self._counters.add(metrics.GENERATED, self._model, counts.completion)
+
     def _observe(self, metric: metrics.Metric, seconds: float) -> None:
         if self._is_timed:
             self._counters.observe(metric, self._model, seconds)
@@ -103,6 +125,8 @@ class _ObservedRun:
         if record.outcome:
             return
         record.outcome, record.duration_s = outcome, time.monotonic() - record.began
+        if self.counts:
+            self._count_remote(self.counts)
         if outcome == OK:
             self._counters.add(metrics.FINISHED, self._model)
             self._observe(metrics.DURATION, record.duration_s)

@@ -16,8 +16,7 @@ from aviary.api.openai.messages import ChatRequest
 from aviary.api.openai.tools import custom_input
 from aviary.api.routing import CurrentCall, new_router
 from aviary.api.wire.encoding import Json, json_response
-from aviary.engine.outputs.tool_calls import Part
-from aviary.engine.request import Logprob
+from aviary.engine.request import Logprob, Part
 from aviary.errors import InvalidRequest
 
 router = new_router()
@@ -189,7 +188,7 @@ class _ChatChoice:
                 call_type, field = self._call_type, _CALL_TEXTS[self._call_type]
                 continued: Json = {"index": self._calls - 1, call_type: {field: ""}}
                 changes.setdefault("tool_calls", [continued])[-1][call_type][field] += text
-            else:
+            elif kind != "signature":
                 field = "content" if kind == "content" else "reasoning_content"
                 changes[field] = changes.get(field, "") + text
         return changes

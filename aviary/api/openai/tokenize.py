@@ -9,6 +9,7 @@ from pydantic_core import to_json
 from aviary.api.bodies import Body
 from aviary.api.openai.messages import ChatFields, Messages
 from aviary.api.routing import CurrentCall, new_router
+from aviary.api.single_model import refuse_remote
 from aviary.api.wire.encoding import json_response
 from aviary.engine.request import MAX_REQUEST_TOKENS, Conversation
 from aviary.errors import InvalidRequest
@@ -39,6 +40,7 @@ async def tokenize(body: TokenizeBody, call: CurrentCall) -> Response:
         raise InvalidRequest("Send either prompt or messages.", param="prompt")
     card = await call.admit(body.model)
     prompt = prompt if isinstance(prompt, str) else await call.with_images(prompt)
+    refuse_remote(card)
     tokens = await call.backend.tokenize(card.id, prompt, body.add_special_tokens)
     # The standard encoder would first make a text of each of millions of tokens.
     answer = to_json({"tokens": tokens, "count": len(tokens), "max_model_len": card.context})
@@ -48,4 +50,5 @@ async def tokenize(body: TokenizeBody, call: CurrentCall) -> Response:
 @router.post("/detokenize")
 async def detokenize(body: DetokenizeBody, call: CurrentCall) -> Response:
     card = await call.admit(body.model)
+    refuse_remote(card)
     return json_response({"prompt": await call.backend.detokenize(card.id, tuple(body.tokens))})

@@ -9,14 +9,13 @@ from aviary.api.call import Call
 from aviary.api.chat_output import ChatOutput
 from aviary.api.openai.errors import error_body
 from aviary.api.openai.logprobs import chat_logprobs
-from aviary.api.openai.tools import custom_input
+from aviary.api.openai.tools import Function, custom_input
 from aviary.api.responses.body import ResponsesBody
 from aviary.api.responses.compaction import pack
-from aviary.api.responses.items import Item, TextFormat
+from aviary.api.responses.items import SIGNATURE_PREFIX, Item, TextFormat
 from aviary.api.responses.tools import ToolTarget
 from aviary.api.wire.encoding import Json
-from aviary.engine.outputs.tool_calls import Part
-from aviary.engine.request import Logprob
+from aviary.engine.request import Logprob, Part
 from aviary.errors import AviaryError
 
 PREFIX = "resp_"
@@ -24,6 +23,7 @@ _REPEATED = {
     *("background", "instructions", "max_output_tokens", "max_tool_calls", "metadata"),
     *("parallel_tool_calls", "previous_response_id", "truncation"),
 }
+_INCOMPLETE_REASONS = {"length": "max_output_tokens", "content_filter": "content_filter"}
 _ITEM_TYPES = {"reasoning": "reasoning", "content": "message"}
 
 
@@ -87,7 +87,7 @@ class ResponseBuilder:
             for part in delta.parts:
                 for event in self._add(part):
                     yield event
-        for event in self._finish(is_cut=finish == "length"):
+        for event in self._finish(_INCOMPLETE_REASONS.get(finish or "")):
             yield event
         response["usage"] = self.usage()
         yield {"type": f"response.{response['status']}", "response": response}
@@ -111,10 +111,10 @@ class ResponseBuilder:
             "total_tokens": usage.prompt + usage.completion,
         }
 
-    def _finish(self, *, is_cut: bool) -> Iterator[Json]:
-        yield from self._close("incomplete" if is_cut else "completed")
-        if is_cut:
-            self.response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+    def _finish(self, cut_by: str | None) -> Iterator[Json]:
+        yield from self._close("incomplete" if cut_by else "completed")
+        if cut_by:
+            self.response |= {"status": "incomplete", "incomplete_details": {"reason": cut_by}}
         else:
             self.response |= {"status": "completed", "completed_at": int(time.time())}
 
@@ -122,7 +122,13 @@ class ResponseBuilder:
         logprobs, self._logprobs = self._logprobs, []
         if part.kind == "call":
             yield from self._close("completed")
-            yield from self._begin_call(self._targets[part.text], part.call_id)
+            yield from self._begin_call(self._target_of(part.text), part.call_id)
+        elif part.kind == "signature":
+            if not self._open or self._open["type"] != "reasoning":
+                yield from self._close("completed")
+                yield from self._begin_text("reasoning")
+            self._items[-1]["encrypted_content"] = SIGNATURE_PREFIX + part.text
+            yield from self._close("completed")
         elif part.kind == "arguments" and self._held_call:
             self._held_arguments.append(part.text)
         elif part.kind == "arguments":
@@ -139,6 +145,10 @@ class ResponseBuilder:
                 content["logprobs"].values += logprobs
                 scores["logprobs"] = chat_logprobs(logprobs)
             yield self._event(f"{content['type']}.delta", content_index=0, delta=part.text, **scores)
+
+    def _target_of(self, name: str) -> ToolTarget:
+        """Return the tool that a function stands for. An upstream's model may call one that it made up."""
+        return self._targets.get(name) or ToolTarget(Function.model_construct(name=name), "function", name)
 
     def _begin_text(self, kind: str) -> Iterator[Json]:
         content: Json
@@ -227,10 +237,10 @@ class CompactionBuilder(ResponseBuilder):
             self._summary.append(part.text)
         return iter(())
 
-    def _finish(self, *, is_cut: bool) -> Iterator[Json]:
+    def _finish(self, cut_by: str | None) -> Iterator[Json]:
         content = pack("".join(self._summary).strip(), self._kept)
         yield self._begin_item("cmp", {"type": "compaction", "encrypted_content": content})
-        yield from super()._finish(is_cut=False)  # A summary that has reached its length is still one.
+        yield from super()._finish(None)  # A summary that has reached its length is still one.
 
 
 def _describe_format(layout: TextFormat) -> Json:

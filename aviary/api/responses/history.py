@@ -9,7 +9,7 @@ from aviary.api.notices import leave_out
 from aviary.api.openai.messages import ContentPart, parse_arguments, read_content, tool_call
 from aviary.api.responses.client_tools import CLIENT_CALLS
 from aviary.api.responses.compaction import SUMMARY_INTRODUCTION, unpack
-from aviary.api.responses.items import LEFT_OUT, Item, TextFormat
+from aviary.api.responses.items import LEFT_OUT, SIGNATURE_PREFIX, Item, TextFormat
 from aviary.api.responses.tools import Toolbox, ToolUpdate, function_name
 from aviary.api.wire.encoding import Json
 from aviary.engine.request import Effort
@@ -94,9 +94,14 @@ class History:
     def _read_reasoning(self, item: Item) -> None:
         parts = item.content or item.summary or []
         thought = parts if isinstance(parts, str) else "\n".join(part.text or "" for part in parts)
+        if (signed := item.encrypted_content or "").startswith(SIGNATURE_PREFIX):
+            turn = self._assistant_turn("content", "tool_calls")
+            turn["reasoning_content"] = turn.get("reasoning_content", "") + thought
+            turn.setdefault("signed_thoughts", []).append((thought, signed.removeprefix(SIGNATURE_PREFIX)))
+            return
         if thought:
             self._assistant_turn("content", "tool_calls", "reasoning_content")["reasoning_content"] = thought
-        if item.encrypted_content:
+        if signed:
             leave_out("input.encrypted_content")
 
     def _read_settings(self, item: Item, param: str) -> None:

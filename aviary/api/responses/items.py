@@ -13,6 +13,7 @@ from aviary.api.wire.encoding import Json
 from aviary.config.base import Section
 from aviary.errors import InvalidRequest, UnsupportedParameter
 
+SIGNATURE_PREFIX = "avs1."  # In `encrypted_content`, before an upstream's signature of the reasoning.
 # No model here could make anything of these. A response header names them.
 LEFT_OUT = (
     *("image_generation_call", "mcp_list_tools", "mcp_approval_request", "mcp_approval_response"),

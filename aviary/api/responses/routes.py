@@ -1,6 +1,7 @@
 """/v1/responses."""
 
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Literal, NamedTuple
 
@@ -73,6 +74,7 @@ async def create_response(body: ResponsesBody, call: CurrentCall) -> Response:
     body, request, _, toolbox, kept = await _read_turn(body, call)
     compacts = bool(body.items) and body.items[-1].kind == "compaction_trigger"
     request = summary_request(request) if compacts else request
+    request = replace(request, is_streamed=True) if body.background else request  # So that it starts at once.
     output = await start_chat(call, body.model, request, is_stream=body.stream and not body.background)
     builder = (
         CompactionBuilder(body, output, (), call)
@@ -120,8 +122,8 @@ async def count_input_tokens(body: OneOffBody, call: CurrentCall) -> Response:
         call.ignore("truncation")
     [chat], card = (await _read_turn(body, call)).request.prompts, call.model(body.model)
     assert isinstance(chat, Conversation)
-    tokens = await call.backend.tokenize(card.id, await call.with_images(chat, "input"), True)
-    return json_response({"object": "response.input_tokens", "input_tokens": len(tokens)})
+    tokens = await call.count_tokens(card, chat, "input")
+    return json_response({"object": "response.input_tokens", "input_tokens": tokens})
 
 
 @router.get("/v1/responses/{response_id}")

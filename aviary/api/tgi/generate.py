@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from fastapi import Response
 
 from aviary.api.call import Call, RunOutput
-from aviary.api.single_model import with_adapter
+from aviary.api.single_model import refuse_remote, with_adapter
 from aviary.api.tgi.answer import TgiSequence
 from aviary.api.tgi.body import GenerateBody
 from aviary.api.tgi.errors import error_body
@@ -53,6 +53,7 @@ async def _start(
     call: Call, card: ModelCard, body: GenerateBody, *, full_text: bool, streaming: bool
 ) -> tuple[RunOutput, list[TgiSequence]]:
     given = body.parameters
+    refuse_remote(card)
     card = with_adapter(call, card, given.adapter_id, "parameters.adapter_id")
     output = await call.start(card.id, body.to_request(card, streaming=streaming))
     first = output.prepared.jobs[0]

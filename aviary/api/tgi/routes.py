@@ -9,7 +9,7 @@ from aviary.api.mount import Mount
 from aviary.api.openai import chat, completions
 from aviary.api.openai.fields import MAX_JOBS
 from aviary.api.routing import CurrentCall, new_router
-from aviary.api.single_model import only_model
+from aviary.api.single_model import only_model, refuse_remote
 from aviary.api.tgi import generate, openai_routes
 from aviary.api.tgi.body import MAX_BEST_OF, MAX_STOPS, GenerateBody
 from aviary.api.tgi.errors import error_response
@@ -51,6 +51,7 @@ async def tokenize(body: GenerateBody, card: ChosenModel, call: CurrentCall) -> 
     if len(body.inputs.encode()) > MAX_TOKENIZED_BYTES:
         raise InvalidRequest(f"At most {MAX_TOKENIZED_BYTES:,} bytes can be tokenized at once.")
     await call.admit(card.id)
+    refuse_remote(card)
     spans = (await call.backend.locate_tokens(card.id, body.inputs))[-(body.parameters.truncate or 0) :]
 
     def describe(span: tuple[int, int, int]) -> Json:

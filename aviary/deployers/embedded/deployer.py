@@ -13,10 +13,11 @@ from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
 from aviary.deployers.embedded.replica import LocalReplica
 from aviary.deployers.on_demand.pool import Pool
-from aviary.errors import SetupError, Unavailable, WeightsGone
+from aviary.errors import SetupError, Unavailable
+from aviary.remote.upstreams import Upstreams
 from aviary.service.core import Service
 from aviary.service.models.preflight import check_in_subprocess
-from aviary.service.models.table import ModelEntry, ModelTable
+from aviary.service.models.table import ModelEntry, ModelTable, why_runs_end
 from aviary.weights.fetch import Commits
 from aviary.workers.admission import Admission
 from aviary.workers.client import EngineClient
@@ -43,7 +44,8 @@ def capacity_with(running: Sequence[ModelVersion]) -> Capacity:
 
 class EmbeddedDeployer:
     def __init__(self, service: Service) -> None:
-        self.table, self.pool = ModelTable(self._reports_of), Pool()
+        self.upstreams, self.pool = Upstreams(self.publish), Pool()
+        self.table = ModelTable(self._reports_of, self.upstreams.report)
         self.replicas: dict[str, LocalReplica] = {}  # By deployment.
         self.admissions: defaultdict[str, Admission] = defaultdict(Admission)  # By model, until it is ready.
         self.changed = asyncio.Event()  # It is set and replaced at each change of the table.
@@ -99,9 +101,10 @@ class EmbeddedDeployer:
         """Do nothing: a model that is not on demand always has one replica here."""
 
     async def drain(self, deployment: str, timeout_s: float) -> None:
-        replica = self.replicas[deployment]
+        if not (replica := self.replicas.get(deployment)):
+            return await self.upstreams.await_runs(deployment, timeout_s)
         await replica.await_runs(timeout_s)
-        await replica.fail_runs(self._why_runs_end(replica.client.version.config.model_id))
+        return await replica.fail_runs(self._why_runs_end(replica.client.version.config.model_id))
 
     async def stop(self, deployment: str) -> None:
         if replica := self.replicas.pop(deployment, None):
@@ -113,6 +116,7 @@ class EmbeddedDeployer:
         self.changed = asyncio.Event()
 
     async def announce(self) -> None:
+        self.upstreams.keep_only(self.table.deployments, self._why_runs_end)
         self.publish()
 
     async def collect(self) -> None:
@@ -134,6 +138,7 @@ class EmbeddedDeployer:
 
     async def close(self) -> None:
         await asyncio.gather(*map(self.stop, list(self.replicas)))
+        await self.upstreams.await_closed()
         self.pool.close()
 
     def _new_client(self, version: ModelVersion, on_change: Callable[[], None]) -> EngineClient:
@@ -145,8 +150,4 @@ class EmbeddedDeployer:
         return [self.replicas[deployment].report()] if deployment in self.replicas else []
 
     def _why_runs_end(self, model: str) -> Unavailable:
-        if self.table.is_closing:
-            return Unavailable("The service is shutting down.")
-        if model in self.table.entries:
-            return WeightsGone("The model was replaced before the answer ended. Send it again.")
-        return Unavailable(f"The model {model!r} has been removed.")
+        return why_runs_end(model, is_closing=self.table.is_closing, is_listed=model in self.table.entries)

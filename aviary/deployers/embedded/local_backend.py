@@ -10,7 +10,7 @@ from typing import Any, Self
 from aviary.config.service import ApiKey, Directory
 from aviary.deployers.embedded.deployer import EmbeddedDeployer
 from aviary.engine.request import Conversation, Request, Spans, Tokens
-from aviary.errors import ModelNotFound, Unavailable
+from aviary.errors import ModelNotFound, Unavailable, WeightsGone
 from aviary.service.accounts.budgets import Claim, Grant
 from aviary.service.accounts.usage import Usage, User
 from aviary.service.backend import ModelCard, Run
@@ -18,7 +18,7 @@ from aviary.service.control import Command, Result
 from aviary.service.core import Service
 from aviary.service.metrics import FAILOVERS, Series
 from aviary.workers.client import EngineClient
-from aviary.workers.messages import Detokenize, Locate, Query, Tokenize
+from aviary.workers.messages import Detokenize, KeepLoaded, Locate, Query, Tokenize
 from aviary.workers.resuming import ClientRun
 
 
@@ -60,6 +60,9 @@ class LocalBackend:
 
     async def start(self, model: str, request: Request) -> Run:
         card = self._card(model)
+        if card.config.is_remote:
+            version, deployment, _ = self.deployer.table.entries[model]
+            return await self.deployer.upstreams.start(deployment, card.config, version.upstream_key, request)
         base, settings = card.parent or card.id, card.config.deployment_config
         request = replace(request, adapter=model) if card.parent else request
         # The engine client's own bound begins once its workers are ready.
@@ -78,6 +81,9 @@ class LocalBackend:
 
     async def detokenize(self, model: str, tokens: Tokens) -> str:
         return str(await self._ask(model, Detokenize(tokens)))
+
+    async def keep_loaded(self, model: str, seconds: float | None) -> None:
+        await self._ask(model, KeepLoaded(seconds))
 
     async def admit(self, key: ApiKey) -> dict[str, str]:
         return self.service.accounts.admit(key)
@@ -120,4 +126,6 @@ class LocalBackend:
             except TimeoutError:
                 raise Unavailable(f"No worker of {base} was ready within {patience_s:g} s.") from None
             self._card(model)
+        if deployment not in self.deployer.replicas:
+            raise WeightsGone(f"{base} is now a remote model. Send the request again.")
         return self.deployer.replicas[deployment].begin(work, partial(self.counters.add, FAILOVERS, base))

@@ -129,10 +129,10 @@ class Pool:
             await asyncio.sleep(_TIDY_S)
             self._make_room([])
             for lease in self.awake:
-                scaling, client = lease.config.autoscaling, lease.client
-                delay_s = scaling.downscale_to_zero_delay_s
+                client, most_s = lease.client, lease.config.autoscaling.idle_delay_s
+                delay_s = most_s if client.keep_alive_s is None else min(client.keep_alive_s, most_s)
                 idle_s = time.monotonic() - max(client.last_used, client.ready_since)
-                if lease.is_idle and idle_s > (scaling.downscale_delay_s if delay_s is None else delay_s):
+                if lease.is_idle and idle_s > delay_s:
                     client.park("it was idle")
             if was_awake - self.awake:
                 release_freed_memory()  # Their tokenizers.

@@ -95,6 +95,8 @@ def _check_once_nodes_have_joined(
 
 def _within_own_environment(config: ModelConfig) -> ModelConfig:
     """The app's runtime_env is the models' too."""
+    if config.is_remote:
+        return config
     own = own_runtime_env()
     variables = {
         name: value

@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeVar
 
 from aviary.config.schema import DeploymentConfig
 from aviary.config.service import Directory
+from aviary.remote.health import UpstreamReport
 from aviary.service.accounts.usage import Usage, User
 from aviary.service.backend import ModelCard
 from aviary.service.metrics import Series
@@ -25,6 +26,11 @@ class RouterReport(NamedTuple):
     usage: dict[User, Usage] = {}  # noqa: RUF012
     ended_claims: tuple[str, ...] = ()  # On budgets, by the requests in that usage.
     waiting: dict[str, int] = {}  # noqa: RUF012  # For a replica to be ready, by model.
+    upstreams: dict[str, UpstreamReport] = {}  # noqa: RUF012  # Of remote models, by deployment.
+
+    def is_using(self, deployment: str) -> bool:
+        upstream = self.upstreams.get(deployment, UpstreamReport())
+        return bool(self.requests.get(deployment) or upstream.running or upstream.queued)
 
 
 class Owner(NamedTuple):
@@ -34,10 +40,12 @@ class Owner(NamedTuple):
     deployment: str
 
 
-class Route(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Route:
     card: ModelCard
     app: str | None  # Where new requests go. With None they wait.
     settings: DeploymentConfig
+    upstream_key: str = field(default="", repr=False)  # Of a remote model, which routers call themselves.
 
 
 class Replicas(NamedTuple):

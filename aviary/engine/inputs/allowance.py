@@ -5,6 +5,8 @@ from dataclasses import replace
 from aviary.engine.request import Prepared, Request
 from aviary.errors import BudgetSpent
 
+BUDGET_WARNING = "An answer ends where the key's budget for the month does, with the finish reason length."
+
 
 def fit_allowances(request: Request, prepared: Prepared) -> Prepared:
     """Lower the jobs' `max_tokens` as far as the allowances need, or refuse a request that cannot begin."""
@@ -28,5 +30,4 @@ def fit_allowances(request: Request, prepared: Prepared) -> Prepared:
         sampling = job.sampling
         fewest, most = min(sampling.min_tokens, most_tokens), min(sampling.max_tokens, most_tokens)
         jobs.append(replace(job, sampling=replace(sampling, min_tokens=fewest, max_tokens=most)))
-    warning = "An answer ends where the key's budget for the month does, with the finish reason length."
-    return replace(prepared, jobs=tuple(jobs), warnings=(*prepared.warnings, warning))
+    return replace(prepared, jobs=tuple(jobs), warnings=(*prepared.warnings, BUDGET_WARNING))

@@ -1,7 +1,5 @@
 """Puts a conversation's images into its prompt. Their sizes alone say how many tokens they take."""
 
-import base64
-import binascii
 import re
 import secrets
 import threading
@@ -23,6 +21,7 @@ from aviary.engine.request import (
     PromptImage,
     Tokens,
     is_low_detail,
+    read_data_url,
 )
 from aviary.errors import InvalidRequest, UnsupportedParameter
 from aviary.extras import missing_extra
@@ -127,7 +126,7 @@ class ImageInput:
     def _measure(self, source: str | bytes, is_low: bool, param: str) -> MeasuredImage:
         from aviary.modeling.vision.pictures import Picture  # It needs an extra.
 
-        content = source if isinstance(source, bytes) else _read_data_url(source, param)
+        content = source if isinstance(source, bytes) else read_data_url(source, param)
         if len(content) > MAX_IMAGE_BYTES:
             raise InvalidRequest(
                 f"An image is larger than {MAX_IMAGE_BYTES:,} bytes. Make it smaller.", param=param
@@ -229,16 +228,3 @@ class ImageInput:
                     self._has_more_frames[image.digest] = picture.check()
                 has_more_frames |= self._has_more_frames[image.digest]
         return ("Only the first frame or page of an image was read.",) if has_more_frames else ()
-
-
-def _read_data_url(url: str, param: str) -> bytes:
-    """The bytes say what kind of image it is, whatever the URL claims."""
-    header, _, content = url.partition(",")
-    try:
-        if header.lower().startswith("data:") and header.lower().endswith(";base64"):
-            return base64.urlsafe_b64decode(content + "==")
-    except (binascii.Error, ValueError):
-        pass
-    raise InvalidRequest(
-        "An image must be a base64 data URL, such as data:image/png;base64,iVBOR...", param=param
-    )

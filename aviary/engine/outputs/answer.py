@@ -2,11 +2,13 @@
 
 from collections import deque
 from collections.abc import Iterable
+from itertools import groupby
+from operator import attrgetter
 
 from aviary.engine.formats.description import ChatFormat, is_marker, pieces
 from aviary.engine.outputs.reading import SPACES, Reading, TextReader, loosely
-from aviary.engine.outputs.tool_calls import Part, ToolCallParser
-from aviary.engine.request import Delta, Logprob, Prepared, Tools
+from aviary.engine.outputs.tool_calls import ToolCallParser
+from aviary.engine.request import Delta, Logprob, Part, Prepared, Tools
 
 _LONGEST_HEAD = 200
 
@@ -110,11 +112,33 @@ class Answer:
         self._parts.append(Part("reasoning", text))
 
 
+class RemoteAnswer:
+    """An answer that its upstream has split already."""
+
+    def __init__(self) -> None:
+        self.finish: str | None = None
+        self.stop_string: str | None = None
+        self.reasoning_tokens = 0  # The run counts them.
+        self._has_calls = False
+
+    def push(self, delta: Delta) -> list[Part]:
+        self._has_calls = self._has_calls or any(part.kind == "call" for part in delta.parts)
+        self.finish = "tool_calls" if delta.finish == "stop" and self._has_calls else delta.finish
+        self.stop_string = delta.stop_string
+        return join_parts(delta.parts)
+
+    def logprobs(self, delta: Delta) -> list[Logprob]:
+        return delta.logprobs
+
+
+def new_answer(prepared: Prepared, tools: Tools | None, name: str | None = None) -> Answer | RemoteAnswer:
+    return RemoteAnswer() if prepared.is_remote else Answer(prepared, tools, name)
+
+
 def join_parts(parts: Iterable[Part]) -> list[Part]:
+    """Join each run of pieces of one text, and drop those that are empty."""
     joined: list[Part] = []
-    for part in parts:
-        if joined and joined[-1].kind == part.kind != "call":
-            joined[-1] = Part(part.kind, joined[-1].text + part.text)
-        elif part.text:
-            joined.append(part)
+    for kind, run in groupby((part for part in parts if part.text), attrgetter("kind")):
+        group = list(run)
+        joined += group if kind in ("call", "signature") else [Part(kind, "".join(p.text for p in group))]
     return joined

@@ -5,23 +5,14 @@ import string
 from collections.abc import Callable
 from contextlib import suppress
 from random import Random
-from typing import Literal, NamedTuple
 
 from aviary.engine.formats.description import CallObject, ChatFormat
 from aviary.engine.outputs.arguments import read_bare, read_json, read_nested, read_python, read_tagged
 from aviary.engine.outputs.reading import SPACES, Reading, TextReader, loosely
-from aviary.engine.request import Tools
+from aviary.engine.request import Part, Tools
 
 _NAME = r"(?P<name>[\w.:/-]{1,128}?)"
 _NAME_ENDS = r"(?![\w.:/-])"
-
-
-class Part(NamedTuple):
-    """A piece of an answer. A "call" has a function's name, and its "arguments" follow it."""
-
-    kind: Literal["reasoning", "content", "call", "arguments"]
-    text: str
-    call_id: str = ""
 
 
 class ToolCallParser:

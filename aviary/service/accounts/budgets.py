@@ -22,6 +22,7 @@ class Claim(NamedTuple):
     needed: Spend  # With less than this, the request cannot go on.
     wanted: Spend
     grace: Spend  # How far beyond a budget it may go.
+    is_whole: bool = False  # It cannot ask again, so it waits for all that it wants, or all that is left.
 
 
 class Grant(NamedTuple):
@@ -74,7 +75,8 @@ class Budgets:
             if not claim.needed.is_within(unused):
                 raise _spent(quota, is_tokens=claim.needed.tokens > unused.tokens)
             free, ceiling = least(free, unreserved), least(ceiling, unused)
-        if not claim.needed.is_within(free):
+        needed = least(claim.wanted, ceiling) if claim.is_whole else claim.needed
+        if not needed.is_within(free):
             raise BudgetHeld(
                 "Running requests hold the rest of this key's budget. Try again when they have ended.",
                 headers={"retry-after": "1"},

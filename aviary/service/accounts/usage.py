@@ -63,15 +63,17 @@ class Usage(NamedTuple):
     def plus(self, other: Iterable[int]) -> "Usage":
         return Usage(*map(sum, zip(self, other, strict=True)))
 
-    def priced(self, price: Price | None) -> "Usage":
+    def priced(self, price: Price | None, cache_written: int = 0) -> "Usage":
+        """Add the cost. `cache_written` are the prompt's tokens that an upstream has put into its cache."""
         if not price:
             return self
-        per_million = (
-            (self.input_tokens - self.cached_tokens) * to_cost_units(price.input)
-            + self.cached_tokens
-            * to_cost_units(price.input if price.cached_input is None else price.cached_input)
-            + self.completion_tokens * to_cost_units(price.output)
+        tokens_and_prices = (
+            (self.input_tokens - self.cached_tokens - cache_written, price.input),
+            (self.cached_tokens, price.input if price.cached_input is None else price.cached_input),
+            (cache_written, price.input if price.cache_write is None else price.cache_write),
+            (self.completion_tokens, price.output),
         )
+        per_million = sum(tokens * to_cost_units(each) for tokens, each in tokens_and_prices if tokens)
         return self._replace(cost=per_million // 10**6)
 
 

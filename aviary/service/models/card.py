@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from aviary.config.schema import ModelConfig
+from aviary.remote.health import Rest
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -19,6 +20,10 @@ class ModelCard:
     task: str | None  # "chat", "complete" or "embed".
     revision: str | None = None
     parent: str | None = None  # The model that a LoRA adapter runs on.
+    rest: Rest | None = None  # Of a remote model's upstream.
+    size_bytes: int = 0  # Of one replica.
+    family: str = ""
+    abilities: tuple[str, ...] = ()  # "vision" and "thinking", where its files show them.
 
     def with_adapters(self) -> list["ModelCard"]:
         adapters = self.config.served_ids[1:]

@@ -108,8 +108,8 @@ class Models:
         preflight = await self._deployer.preflight(configs, self._running_but(leaving), credentials, {})
         if dry_run:
             self._check(preflight.versions, leaving)
-            configs = [version.config for version in preflight.versions]
-            outcomes = {config.model_id: self._rollouts.plan(config, force=force) for config in configs}
+            plan = self._rollouts.plan
+            outcomes = {each.config.model_id: plan(each, force=force) for each in preflight.versions}
             applied = Applied(outcomes | dict.fromkeys(leaving, "removed"))
         else:
             applied = await self.apply(preflight.versions, actor, force=force, leaving=leaving)
@@ -213,7 +213,7 @@ class Models:
         """Return whether the leaving models hold ids or room that the new versions need."""
         configs = (config for config in self._table.configs if config.model_id in leaving)
         taken = {name for config in configs for name in config.served_ids}
-        plans = ((version, self._rollouts.plan(version.config, force=False)) for version in versions)
+        plans = ((version, self._rollouts.plan(version, force=False)) for version in versions)
         starting = [version for version, outcome in plans if outcome in ("added", "rolled over")]
         needs_ids = any(taken & {*version.config.served_ids} for version in starting)
         return needs_ids or not await self._deployer.has_room([version.demand() for version in starting])
@@ -266,6 +266,7 @@ class Models:
         """Note which keys changed, and not their values, which may be secrets."""
         changed = list(_changed_keys(old.model_dump(), new.model_dump())) if old else []
         details = {"outcome": outcome, "checkpoint": new.engine_config.checkpoint, "changed": changed}
+        details |= {"url": new.remote.url} if new.is_remote else {}
         self._audit.note(actor, action, new.model_id, details)
 
 

@@ -19,9 +19,7 @@ _PURPOSES = {
 def purposes_of(versions: Iterable[ModelVersion]) -> dict[str, str | None]:
     """Return what each model and adapter does, or None where its checkpoint has not been read."""
     return {
-        name: _PURPOSES.get(version.footprint.task) if version.footprint else None
-        for version in versions
-        for name in version.config.served_ids
+        name: _PURPOSES.get(version.task or "") for version in versions for name in version.config.served_ids
     }
 
 
@@ -42,9 +40,8 @@ def check_names(new: Collection[ModelVersion], staying: Collection[ModelVersion]
         for alias in version.config.aliases:
             members[alias].append(version.config.model_id)
     for config in (version.config for version in new):
-        check_models_of_one_name(
-            f"{config.model_id}: fallbacks", [config.model_id, *config.fallbacks], purposes
-        )
+        fallbacks = [model for name in config.fallbacks for model in members.get(name, [name])]
+        check_models_of_one_name(f"{config.model_id}: fallbacks", [config.model_id, *fallbacks], purposes)
         for alias in config.aliases:
             if alias in purposes:
                 raise SetupError(

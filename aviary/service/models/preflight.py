@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from aviary.cluster.capacity import Capacity
 from aviary.cluster.environment import adopt_credentials, overridden
 from aviary.cluster.preflight import Preflight, check_models
+from aviary.cluster.upstream_keys import remote_version
 from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
 from aviary.errors import AviaryError
@@ -24,6 +25,8 @@ async def check_in_subprocess(
     commits: Mapping[str, Commits],
 ) -> Preflight:
     """Run `check_models`, with these credentials over the service's own."""
+    if all(config.is_remote for config in configs):  # They have no files to read.
+        return Preflight([remote_version(config, running, credentials) for config in configs], [])
     answer = await asyncio.to_thread(_ask, pickle.dumps((configs, capacity, running, credentials, commits)))
     if not answer:
         raise AviaryError("The check of the models failed. The service's log has the cause.")
@@ -48,7 +51,7 @@ def _answer() -> None:
         configs, capacity, running, credentials, commits = pickle.load(sys.stdin.buffer)
         adopt_credentials(credentials)
         try:
-            pickle.dump(check_models(configs, capacity, running, commits), output)
+            pickle.dump(check_models(configs, capacity, running, commits, upstream_keys=credentials), output)
         except AviaryError as error:
             pickle.dump(error, output)
 

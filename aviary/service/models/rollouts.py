@@ -1,6 +1,7 @@
 """Adds, replaces and removes one model at a time, without failing a request."""
 
 import asyncio
+import secrets
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -12,7 +13,7 @@ from aviary.config.schema import ModelConfig
 from aviary.errors import ModelNotFound, NameTaken, SetupError
 from aviary.service.metrics import ROLLOVERS, Counters
 from aviary.service.models.deployer import Deployer
-from aviary.service.models.table import ModelEntry
+from aviary.service.models.table import REMOTE_PREFIX, ModelEntry
 from aviary.service.suggestions import no_such
 
 Outcome = Literal["added", "unchanged", "updated", "rescaled", "rolled over", "removed"]
@@ -28,8 +29,9 @@ class Rollouts:
         self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)  # By model id.
         self._arriving: dict[str, ModelConfig] = {}
 
-    def plan(self, config: ModelConfig, *, force: bool) -> Outcome:
+    def plan(self, version: ModelVersion, *, force: bool) -> Outcome:
         """Return what `apply` would do."""
+        config = version.config
         if not (old := self._table.entries.get(config.model_id)):
             return "added"
         before = old.version.config
@@ -37,7 +39,7 @@ class Rollouts:
         def is_same_but_for(keys: dict[str, Any]) -> bool:
             return before.model_dump(exclude=keys) == config.model_dump(exclude=keys)
 
-        if force or old.deployment is None:
+        if force or old.deployment is None or version.upstream_key != old.version.upstream_key:
             return "rolled over"
         if is_same_but_for(_ROUTING_KEYS):
             return "unchanged" if is_same_but_for({}) else "updated"
@@ -49,7 +51,7 @@ class Rollouts:
         async with self._locks[model]:
             self.refuse_if_closing()
             with self._claiming_ids(version.config):
-                outcome, old = self.plan(version.config, force=force), self._table.entries.get(model)
+                outcome, old = self.plan(version, force=force), self._table.entries.get(model)
                 if not old:
                     await self._add(version)
                 elif outcome == "rolled over":
@@ -103,7 +105,7 @@ class Rollouts:
         # It is listed as starting, and early requests wait for it.
         await self._point(model, ModelEntry(version, deployment, int(time.time())))
         try:
-            await self._deployer.await_ready(deployment, replicas)
+            await self._await_ready(deployment, replicas)
         except SetupError:
             await self._point(model, None)
             await self._retire(deployment)
@@ -122,7 +124,7 @@ class Rollouts:
         try:
             await change_to(old.version.with_config(config), replicas)
             if rescales:
-                await self._deployer.await_ready(deployment, replicas)
+                await self._await_ready(deployment, replicas)
         except SetupError:
             await change_to(old.version, old.version.config.autoscaling.first_replicas)
             raise
@@ -169,7 +171,7 @@ class Rollouts:
         deployment = await self._start(entry.version, replicas)
         await self._point(entry.version.config.model_id, entry._replace(deployment=deployment))
         with suppress(SetupError):
-            await self._deployer.await_ready(deployment, replicas)
+            await self._await_ready(deployment, replicas)
             return True
         return False
 
@@ -183,15 +185,22 @@ class Rollouts:
 
     async def _start(self, version: ModelVersion, replicas: int) -> str:
         self.refuse_if_closing()
-        deployment = await self._deployer.start(version, replicas)
+        if version.config.is_remote:
+            deployment = REMOTE_PREFIX + secrets.token_hex(6)
+        else:
+            deployment = await self._deployer.start(version, replicas)
         self._table.deployments[deployment] = version
         return deployment
+
+    async def _await_ready(self, deployment: str, replicas: int) -> None:
+        if not deployment.startswith(REMOTE_PREFIX):
+            await self._deployer.await_ready(deployment, replicas)
 
     async def _launch(self, version: ModelVersion, replicas: int) -> str:
         """Start a deployment and wait until it is ready. One that fails is taken away again."""
         deployment = await self._start(version, replicas)
         try:
-            await self._deployer.await_ready(deployment, replicas)
+            await self._await_ready(deployment, replicas)
         except SetupError:
             await self._retire(deployment)
             raise
@@ -214,8 +223,10 @@ class Rollouts:
             await self._deployer.announce()
 
     async def _retire(self, deployment: str | None) -> None:
-        if deployment:
-            await self._drain(deployment)
+        if not deployment:
+            return
+        await self._drain(deployment)
+        if not deployment.startswith(REMOTE_PREFIX):
             await self._deployer.stop(deployment)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from aviary.cluster.version import ModelVersion
 from aviary.engine.interface import Load
 from aviary.engine.limits import Limits
+from aviary.remote.health import Rest, UpstreamReport
 from aviary.service import metrics
 from aviary.service.metrics import Counters
 from aviary.service.models.card import ModelCard
@@ -27,33 +28,45 @@ def count_changes(counters: Counters, model: str, before: ReplicaReport, report:
         counters.add(metric, model, max(getattr(report.load, name) - getattr(earlier, name), 0))
 
 
-def add_gauges(counters: Counters, model: str, replicas: Iterable[ReplicaReport], *, healthy: bool) -> None:
+def add_gauges(
+    counters: Counters,
+    model: str,
+    replicas: Iterable[ReplicaReport],
+    upstream: UpstreamReport,
+    *,
+    healthy: bool,
+) -> None:
     ready = [replica for replica in replicas if replica.workers and replica.state in ("ready", "parked")]
     counters.add(metrics.HEALTHY, model, healthy)
     counters.add(metrics.REPLICAS_READY, model, sum(replica.state == "ready" for replica in ready))
-    counters.add(metrics.RUNNING, model, sum(replica.load.running for replica in ready))
-    counters.add(metrics.QUEUED, model, sum(replica.load.queued for replica in ready))
+    counters.add(metrics.RUNNING, model, upstream.running + sum(replica.load.running for replica in ready))
+    counters.add(metrics.QUEUED, model, upstream.queued + sum(replica.load.queued for replica in ready))
     counters.add(metrics.KV_IN_USE, model, sum(replica.load.kv_tokens_in_use for replica in ready))
     counters.add(metrics.KV_CAPACITY, model, sum(replica.workers[0].limits.kv_tokens for replica in ready))
 
 
 def model_card(
-    version: ModelVersion, created: int, state: str, loaded: Sequence[Limits], *, healthy: bool
+    version: ModelVersion, created: int, state: str, loaded: Sequence[Limits], rest: Rest | None
 ) -> ModelCard:
     config, footprint = version.config, version.footprint
     limits = loaded or ([footprint.limits] if footprint else [])
+    stated = config.engine_config.scheduler.policy.max_total_tokens if config.is_remote else None
     return ModelCard(
         id=config.model_id,
         created=created,
-        context=min((each.context for each in limits), default=None),
+        context=min((each.context for each in limits), default=stated),
         description=config.engine_config.model_description,
         url=config.engine_config.model_url,
         state=state,
-        healthy=healthy,
+        healthy=is_healthy(version, state),
         config=config,
         max_input=min((each.max_input for each in limits), default=None),
-        task=footprint.task if footprint else None,
+        task=version.task,
         revision=_revision(version),
+        rest=rest,
+        size_bytes=sum(footprint.worker_bytes) if footprint else 0,
+        family=footprint.family if footprint else "",
+        abilities=footprint.abilities if footprint else (),
     )
 
 
@@ -75,14 +88,20 @@ def describe_model(
     current: list[ReplicaReport],
     passing: list[ReplicaReport],
     waiting: int,
+    upstream: UpstreamReport,
 ) -> dict[str, Any]:
     """A model's part of `aviary status --json`.
 
     `passing` are the replicas of its other versions, and `waiting` the requests that wait for a ready one.
     """
-    loads = [Load(queued=waiting), *(replica.load for replica in current + passing)]
+    loads = [
+        Load(upstream.running, upstream.queued + waiting),
+        *(replica.load for replica in current + passing),
+    ]
+    remote, detail = version.config.engine_config.remote, upstream.rest.cause if upstream.rest else ""
     return {
         "state": state,
+        "remote": remote and {"url": remote.url, "protocol": remote.protocol, "detail": detail},
         "checkpoint": version.config.engine_config.checkpoint,
         "revision": _revision(version),
         "load": Load(*map(sum, zip(*loads, strict=True)))._asdict(),

@@ -6,10 +6,25 @@ from typing import Any, NamedTuple
 
 from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
+from aviary.errors import Unavailable, WeightsGone
+from aviary.remote.health import UpstreamReport
 from aviary.service.metrics import Counters
 from aviary.service.models.card import ModelCard
 from aviary.service.models.status import add_gauges, describe_model, is_healthy, model_card
 from aviary.workers.reports import ReplicaReport
+
+REMOTE_PREFIX = (
+    "remote-"  # Of the deployment of a remote model, which is only a name for routers to count by.
+)
+
+
+def why_runs_end(model: str, *, is_closing: bool, is_listed: bool) -> Unavailable:
+    """Return the error for the requests that outlast their deployment."""
+    if is_closing:
+        return Unavailable("The service is shutting down.")
+    if is_listed:
+        return WeightsGone("The model was replaced before the answer ended. Send it again.")
+    return Unavailable(f"The model {model!r} has been removed.")
 
 
 class ModelEntry(NamedTuple):
@@ -21,12 +36,14 @@ class ModelEntry(NamedTuple):
 class ModelTable:
     """The service writes it, and its deployer routes by it."""
 
-    def __init__(self, replicas_of: Callable[[str], list[ReplicaReport]]) -> None:
-        """`replicas_of` gives the latest reports of a deployment's replicas."""
+    def __init__(
+        self, replicas_of: Callable[[str], list[ReplicaReport]], upstream_of: Callable[[str], UpstreamReport]
+    ) -> None:
+        """These give the latest reports of a deployment's replicas, and of a remote one's upstream."""
         self.entries: dict[str, ModelEntry] = {}  # By model id.
         self.deployments: dict[str, ModelVersion] = {}  # Those that are starting or draining too.
         self.is_closing = False
-        self._replicas_of = replicas_of
+        self._replicas_of, self._upstream_of = replicas_of, upstream_of
 
     @property
     def versions(self) -> list[ModelVersion]:
@@ -40,10 +57,16 @@ class ModelTable:
         deployment = self.entries[model].deployment
         return self._replicas_of(deployment) if deployment else []
 
+    def upstream(self, model: str) -> UpstreamReport:
+        version, deployment, _ = self.entries[model]
+        return self._upstream_of(deployment) if deployment and version.config.is_remote else UpstreamReport()
+
     def state_of(self, model: str) -> str:
         version, deployment, _ = self.entries[model]
         if self.is_closing or deployment is None:
             return "stopping" if self.is_closing else "swapping"
+        if version.config.is_remote:
+            return "resting" if self.upstream(model).rest else "ready"
         states = {replica.state for replica in self.replicas(model)}
         for state in ("ready", "recovering", "starting", "waiting", "failed"):
             if state in states:
@@ -54,7 +77,7 @@ class ModelTable:
         version, _, created = self.entries[model]
         state = self.state_of(model)
         loaded = [worker.limits for replica in self.replicas(model) for worker in replica.workers]
-        return model_card(version, created, state, loaded, healthy=is_healthy(version, state))
+        return model_card(version, created, state, loaded, self.upstream(model).rest)
 
     def describe(self, waiting: Mapping[str, int]) -> dict[str, Any]:
         """Return the `models` of the status. `waiting` counts the requests that wait for a ready replica."""
@@ -66,6 +89,7 @@ class ModelTable:
                 self.replicas(model),
                 passing[model],
                 waiting.get(model, 0),
+                self.upstream(model),
             )
             for model, entry in self.entries.items()
         }
@@ -74,7 +98,9 @@ class ModelTable:
         passing = self._passing_replicas()
         for model, entry in self.entries.items():
             healthy = is_healthy(entry.version, self.state_of(model))
-            add_gauges(counters, model, self.replicas(model) + passing[model], healthy=healthy)
+            add_gauges(
+                counters, model, self.replicas(model) + passing[model], self.upstream(model), healthy=healthy
+            )
 
     def _passing_replicas(self) -> defaultdict[str, list[ReplicaReport]]:
         """Return the replicas of the versions that are starting or draining, by model."""

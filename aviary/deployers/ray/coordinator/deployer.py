@@ -99,9 +99,7 @@ class RayDeployer:
 
     async def drain(self, deployment: str, timeout_s: float) -> None:
         routers = self.registry.routers
-        await self.registry.until(
-            lambda: not any(each.requests.get(deployment) for each in routers()), timeout_s
-        )
+        await self.registry.until(lambda: not any(each.is_using(deployment) for each in routers()), timeout_s)
 
     async def stop(self, deployment: str) -> None:
         if deployment.startswith(POOLED_APP_PREFIX):

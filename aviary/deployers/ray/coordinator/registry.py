@@ -14,6 +14,7 @@ from aviary.cluster.cpu_use import ProcessId
 from aviary.cluster.nodes import connected_cluster, measure_on_its_node
 from aviary.deployers.ray.table import POOLED_APP_PREFIX, Owner, Replicas, Route, RouterReport, RoutingTable
 from aviary.deployers.ray.uplink import PULSE_PERIOD_S, REPORT_PERIOD_S, own_process
+from aviary.remote.health import Rest, UpstreamReport, add_up
 from aviary.service.core import Service
 from aviary.service.history import MOST_LINES
 from aviary.service.models.eviction import choose_who_gives_way, is_optional
@@ -46,9 +47,13 @@ class _Peer:
 _routed_by = attrgetter("state", "workers", "is_draining")
 
 
+def _rests(report: RouterReport) -> dict[str, Rest]:
+    return {deployment: each.rest for deployment, each in report.upstreams.items() if each.rest}
+
+
 class Registry:
     def __init__(self, service: Service) -> None:
-        self._service, self.models = service, ModelTable(self.replicas)
+        self._service, self.models = service, ModelTable(self.replicas, self._upstream)
         self.declared: dict[Owner, Declaration] = {}
         self.delays: dict[Owner, str] = {}  # Why an app has yet to start.
         self.lines: deque[str] = deque(maxlen=MOST_LINES)  # Of the routers' request logs.
@@ -126,6 +131,9 @@ class Registry:
         chores = self._end_frozen_peers, self._share_room, self._leave_draining_nodes, self.publish
         await asyncio.gather(repeat(REPORT_PERIOD_S, *chores), repeat(PULSE_PERIOD_S, self._send_pulse))
 
+    def _upstream(self, deployment: str) -> UpstreamReport:
+        return add_up(each.upstreams[deployment] for each in self.routers() if deployment in each.upstreams)
+
     def _send_pulse(self) -> None:
         for channel in self._routers:
             channel.send(own_process())
@@ -133,7 +141,9 @@ class Registry:
     def _hear_router(self, channel: Channel, report: RouterReport, silence: StallTimer) -> None:
         if channel not in self._routers and self.publishing:
             channel.send(self.table.whole())
-        self._routers[channel] = _Peer(channel, report, silence)
+        before, self._routers[channel] = self._routers.get(channel), _Peer(channel, report, silence)
+        if before and _rests(before.report) != _rests(report):
+            self.publish()
         self._service.counters.merge(report.counts)
         self.lines += report.lines
         self.events += len(report.lines)
@@ -184,7 +194,7 @@ class Registry:
 
     def _route(self, model: str) -> Route:
         version, app, _ = self.models.entries[model]
-        return Route(self.models.card(model), app, version.config.deployment_config)
+        return Route(self.models.card(model), app, version.config.deployment_config, version.upstream_key)
 
     def _end_frozen_peers(self) -> None:
         """Kill the routers and replicas that are silent and not merely slow.

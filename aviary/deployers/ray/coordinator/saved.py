@@ -51,7 +51,8 @@ def load_models(content: bytes) -> SavedModels:
 
     def build(plain: dict[str, Any]) -> ModelVersion:
         footprint, folder = plain["footprint"], plain["trace_folder"]
-        plain["config"]["engine_config"].setdefault("runner", "torch")  # Saved before `auto` was the default.
+        if not (engine := plain["config"]["engine_config"]).get("remote"):
+            engine.setdefault("runner", "torch")  # Saved before `auto` was the default.
         return ModelVersion(
             config=ModelConfig.model_validate(plain["config"]),
             footprint=footprint and Footprint(**footprint | {"limits": Limits(**footprint["limits"])}),

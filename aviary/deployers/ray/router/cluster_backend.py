@@ -14,13 +14,15 @@ from aviary.deployers.ray.router.dispatch import Dispatcher
 from aviary.deployers.ray.router.run import RoutedRun
 from aviary.engine.request import Conversation, Request, Spans, Tokens
 from aviary.errors import AviaryError, RateLimited, Unavailable
+from aviary.remote.upstreams import Upstreams
 from aviary.service.accounts.budgets import Claim, Grant, least
 from aviary.service.accounts.rate_limits import RateLimiter
 from aviary.service.accounts.usage import Spend, Usage, User
-from aviary.service.backend import ModelCard
+from aviary.service.backend import ModelCard, Run
 from aviary.service.control import Command, GetStatus, Result
 from aviary.service.metrics import Series
-from aviary.workers.messages import Detokenize, Locate, Query, Tokenize
+from aviary.service.models.table import why_runs_end
+from aviary.workers.messages import Detokenize, KeepLoaded, Locate, Query, Tokenize
 
 _COORDINATOR_WAIT_S = 2
 _RESTARTING = "The service's coordinator is restarting. Try again shortly."
@@ -43,7 +45,7 @@ class ClusterBackend:
         self._budget_shares: dict[str, Spend] = {}  # By tenant: what this router may spend meanwhile.
         self._usage: dict[User, Usage] = {}  # Since the last report, as are the claims.
         self._ended_claims: list[str] = []
-        self.counters = dispatcher.counters
+        self.counters, self.upstreams = dispatcher.counters, Upstreams(report_now)
 
     @property
     def directory(self) -> Directory:
@@ -73,7 +75,21 @@ class ClusterBackend:
         card = None if model in self._dispatcher.table.routes else self.models().get(model)
         return (card and card.parent) or model
 
-    async def start(self, model: str, request: Request) -> RoutedRun:
+    def close_old_upstreams(self) -> None:
+        """Close the upstreams of deployments that have left the table, and end their unfinished runs."""
+        table = self._dispatcher.table
+
+        def why(model: str) -> AviaryError:
+            return why_runs_end(model, is_closing=table.closing, is_listed=model in table.routes)
+
+        self.upstreams.keep_only(table.apps, why)
+
+    async def start(self, model: str, request: Request) -> Run:
+        table = self._dispatcher.table
+        if (route := table.routes.get(model)) and (card := route.card).config.is_remote:
+            if table.closing:
+                raise Unavailable("The service is shutting down.")
+            return await self.upstreams.start(route.app, card.config, route.upstream_key, request, card.rest)
         base = self._deployed_as(model)
         run = RoutedRun(self._dispatcher, base, request if base == model else replace(request, adapter=model))
         await run.accepted()
@@ -87,6 +103,9 @@ class ClusterBackend:
 
     async def detokenize(self, model: str, tokens: Tokens) -> str:
         return str(await self._query(model, Detokenize(tokens)))
+
+    async def keep_loaded(self, model: str, seconds: float | None) -> None:
+        await self._query(model, KeepLoaded(seconds))
 
     async def _query(self, model: str, query: Query) -> Any:
         return await RoutedRun(self._dispatcher, self._deployed_as(model), query).answer()

@@ -99,10 +99,12 @@ class Router(HeldHealthCheck):
                 for (model, background), queue in dispatcher.waiting.items()
                 if queue.size and not background
             },
+            self._cluster.upstreams.reports(),
         )
 
     def _adopt(self, change: TableChange) -> None:
         self._dispatcher.update(change)
+        self._cluster.close_old_upstreams()
         self._uplink.report()
 
 

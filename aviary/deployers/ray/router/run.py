@@ -94,7 +94,9 @@ class RoutedRun(ResumingRun):
             return self._app
         if table.closing:
             raise Unavailable("The service is shutting down.")
-        return self._route().app or ""
+        if (route := self._route()).card.config.is_remote:
+            raise WeightsGone(f"{self._model} is now a remote model. Send the request again.")
+        return route.app or ""
 
     def _route(self) -> Route:
         if not (route := self._dispatcher.table.routes.get(self._model)):

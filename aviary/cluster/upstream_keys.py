@@ -1,0 +1,38 @@
+"""Finds the keys of remote models. They travel as credentials, which are neither kept nor shown."""
+
+import os
+from collections.abc import Iterable, Mapping
+
+from aviary.cluster.version import ModelVersion
+from aviary.config.schema import ModelConfig
+from aviary.errors import SetupError
+
+
+def read_upstream_keys(configs: Iterable[ModelConfig]) -> dict[str, str]:
+    """Return those of the models' key variables that this process has."""
+    variables = (config.remote.api_key_env for config in configs if config.is_remote)
+    return {name: os.environ[name] for name in variables if name and os.environ.get(name)}
+
+
+def remote_version(
+    config: ModelConfig, running: Iterable[ModelVersion], given: Mapping[str, str] | None = None
+) -> ModelVersion:
+    """Make a remote model's version, with its key.
+
+    That is the `given` one, or else the one that a running model sends to the same URL under the same
+    variable, which may be newer than the last resort: this process's own.
+    """
+    remote, keys = config.remote, read_upstream_keys([config])
+    if not (variable := remote.api_key_env):
+        return ModelVersion(config=config, footprint=None)
+    for version in sorted(running, key=lambda each: each.config.model_id == config.model_id):
+        if version.config.is_remote and version.config.remote.url == remote.url:
+            keys |= version.credentials
+    key = {**keys, **(given or {})}.get(variable, "").strip()
+    if not (key and key.isascii() and key.isprintable()):
+        problem = "has a character that no key has" if key else "is not set"
+        raise SetupError(
+            f"{config.model_id}: engine_config.remote.api_key_env: the variable {variable} {problem}. Set it "
+            "for `aviary run`, or for an `aviary apply` on the service's machine."
+        )
+    return ModelVersion(config=config, footprint=None, credentials={variable: key})

@@ -1,0 +1,162 @@
+"""Gathers what an upstream says into deltas, whichever protocol it speaks."""
+
+import secrets
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+import msgspec
+
+from aviary.engine.request import Delta, Finish, Part, TokenCounts
+from aviary.remote.estimates import estimate_piece, estimate_text
+from aviary.remote.outgoing import Outgoing
+
+TokenCount = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+
+
+class Nonsense(ValueError):
+    """An answer does not follow its protocol. The message quotes none of it."""
+
+
+class ReportedError(Exception):
+    """The upstream sent an error in place of its answer, or of the rest of it."""
+
+    def __init__(self, error: Any) -> None:
+        self.error = error
+
+
+@dataclass(slots=True)
+class _Call:
+    id: str
+    name: str
+    pieces: list[str] = field(default_factory=list)  # Of its arguments.
+
+    def is_whole(self) -> bool:
+        with suppress(msgspec.DecodeError):
+            return bool(msgspec.json.decode("".join(self.pieces), type=msgspec.Raw))
+        return False
+
+
+class Choice:
+    """Puts one choice's pieces in order: a call's arguments must follow it with nothing between."""
+
+    def __init__(self) -> None:
+        self.delta = Delta()
+        self.finish: Finish | None = None
+        self.stop_string: str | None = None
+        self.calls: dict[object, _Call] = {}  # By the upstream's index.
+        self._open: _Call | None = None
+        self._held: list[_Call | Part] = []  # What came while that call's arguments were unfinished.
+
+    def add(self, each: _Call | Part) -> None:
+        if self._open and not self._held and self._open.is_whole():
+            self._open = None
+        if self._open:
+            self._held.append(each)
+        else:
+            self._write(each)
+
+    def add_arguments(self, call: _Call, text: str) -> None:
+        if call is self._open:
+            self.delta.parts += (Part("arguments", text),)
+        elif not (any(each is call for each in self._held) or text.isspace()):
+            raise Nonsense("a tool call went on after its arguments had ended")
+        call.pieces.append(text)
+
+    def end(self) -> None:
+        for each in self._held:
+            self._close_call()
+            self._write(each)
+        self._close_call()
+        self.delta.finish, self.delta.stop_string = self.finish, self.stop_string
+
+    def _close_call(self) -> None:
+        if self._open and not self._open.pieces and self.finish == "stop":
+            self.add_arguments(self._open, "{}")
+        self._open = None
+
+    def _write(self, each: _Call | Part) -> None:
+        if isinstance(each, Part):
+            self.delta.parts += (each,)
+            return
+        self._open = each
+        self.delta.parts += (Part("call", each.name, each.id), Part("arguments", "".join(each.pieces)))
+
+
+class AnswerReader(ABC):
+    """Feed it a whole body or each event of a stream, take its deltas, and at last call `end`."""
+
+    def __init__(self, outgoing: Outgoing, jobs: int, counts: TokenCounts) -> None:
+        self.counts = counts
+        self.progress = 0  # It grows with each piece of the answer, and not with a keep-alive.
+        self.is_done = False  # The stream has said that it is over.
+        self.server = ""  # Its fingerprint, if it gives one.
+        self._function_names = outgoing.function_names
+        self._choices = [Choice() for _ in range(jobs)]
+        self._changed: dict[int, Choice] = {}
+        self._estimate = estimate_piece
+
+    @abstractmethod
+    def read_event(self, data: bytes) -> None: ...
+
+    @abstractmethod
+    def _read_body(self, body: bytes) -> None: ...
+
+    def read_body(self, body: bytes) -> None:
+        self._estimate = estimate_text
+        self._read_body(body)
+
+    @property
+    def has_finished(self) -> bool:
+        return all(choice.finish for choice in self._choices)
+
+    def take_deltas(self) -> list[tuple[int, Delta]]:
+        deltas = []
+        for index, choice in self._changed.items():
+            delta = choice.delta
+            if delta.parts or delta.text or delta.logprobs or delta.finish:
+                deltas.append((index, delta))
+                choice.delta = Delta()
+        self._changed.clear()
+        return deltas
+
+    def end(self) -> None:
+        """Give each choice its last delta. That waits until now, since the usage comes after the reasons."""
+        for index, choice in enumerate(self._choices):
+            choice.end()
+            self._changed[index] = choice
+
+    def _choice(self, index: int) -> Choice:
+        if not 0 <= index < len(self._choices):
+            raise Nonsense("it has a choice that was not asked for")
+        choice = self._changed[index] = self._choices[index]
+        return choice
+
+    def _count(self, text: str, *, is_reasoning: bool = False) -> None:
+        tokens = self._estimate(text)
+        self.progress += 1
+        self.counts.completion += tokens
+        self.counts.reasoning += tokens * is_reasoning
+        self.counts.is_reported = False
+
+    def _say(self, choice: Choice, part: Part) -> None:
+        if part.text:
+            self._count(part.text, is_reasoning=part.kind == "reasoning")
+            choice.add(part)
+
+    def _begin_call(self, choice: Choice, index: object, call_id: str | None, name: str | None) -> None:
+        if not name:
+            raise Nonsense("a tool call has no name")
+        self._count(name)
+        own_id = call_id or f"call_{secrets.token_hex(12)}"
+        choice.add(call := _Call(own_id, self._function_names.get(name, name)))
+        choice.calls[index] = call
+
+    def _continue_call(self, choice: Choice, index: object, arguments: str | dict[str, Any] | None) -> None:
+        if index not in choice.calls:
+            raise Nonsense("it has arguments that belong to no tool call")
+        if arguments:
+            text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
+            self._count(text)
+            choice.add_arguments(choice.calls[index], text)

@@ -1,0 +1,133 @@
+"""HTTP to one upstream. Its key goes to its URL alone: no redirect is followed, and no cookie is kept."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING
+from urllib.parse import urlsplit
+
+from aviary.addresses import is_loopback
+from aviary.config.remote import Remote
+from aviary.remote.answers import Nonsense
+
+if TYPE_CHECKING:
+    import aiohttp
+
+_CONNECT_S = 10
+_ANTHROPIC_VERSION = "2023-06-01"
+
+
+class Broken(Exception):
+    """The connection failed. The message says how, in words that follow the server's name."""
+
+
+class Connection:
+    def __init__(self, remote: Remote, key: str) -> None:
+        self._remote, self._key = remote, key
+
+    @cached_property
+    def _session(self) -> "aiohttp.ClientSession":
+        import aiohttp  # Imported late, since it would add a tenth to every router's start.
+
+        headers = {"content-type": "application/json", "accept-encoding": "identity", "user-agent": "aviary"}
+        if self._remote.protocol == "anthropic":
+            headers["anthropic-version"] = _ANTHROPIC_VERSION
+            headers |= {"x-api-key": self._key} if self._key else {}
+        elif self._key:
+            headers["authorization"] = f"Bearer {self._key}"
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            headers=headers | self._remote.headers,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_S),
+        )
+
+    @cached_property
+    def _proxy(self) -> str | None:
+        """The environment's proxy. aiohttp would look for it at each request, and send .netrc's passwords."""
+        from urllib.request import getproxies, proxy_bypass
+
+        url = urlsplit(self._remote.url)
+        is_direct = is_loopback(url.hostname or "") or proxy_bypass(url.netloc)
+        return None if is_direct else getproxies().get(url.scheme)
+
+    async def post(self, path: str, body: bytes) -> "aiohttp.ClientResponse":
+        """Send a request, and again if it meets an idle connection that the server was just closing."""
+        session, url = self._session, self._remote.url + path
+        with _as_broken():
+            try:
+                return await session.post(url, data=body, allow_redirects=False, proxy=self._proxy)
+            except _dropped():
+                return await session.post(url, data=body, allow_redirects=False, proxy=self._proxy)
+
+    async def close(self) -> None:
+        if "_session" in vars(self):
+            await self._session.close()
+
+
+async def read_some(response: "aiohttp.ClientResponse", deadline: float) -> bytes:
+    """Return what has arrived of a response's body, or nothing at its end."""
+    with _as_broken():
+        if content := response.content.read_nowait():
+            return content
+        async with asyncio.timeout_at(deadline):
+            return await response.content.readany()
+
+
+async def read_all(response: "aiohttp.ClientResponse", deadline: float, most_bytes: int) -> bytes:
+    body = bytearray()
+    while content := await read_some(response, deadline):
+        body += content
+        if len(body) > most_bytes:
+            raise Nonsense(f"it has more than {most_bytes:,} bytes")
+    return bytes(body)
+
+
+class EventSplitter:
+    """Finds the data of each server-sent event in a stream's bytes."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self._most_bytes = most_bytes
+        self._unfinished, self._data = bytearray(), bytearray()
+
+    def push(self, content: bytes) -> Iterator[bytes]:
+        lines, has_newline, rest = content.rpartition(b"\n")
+        if has_newline:
+            if self._unfinished:
+                lines, self._unfinished = bytes(self._unfinished) + lines, bytearray()
+            for line in lines.split(b"\n"):
+                if line.startswith(b"data:"):
+                    self._data += line[5:]
+                elif self._data and not line.strip():
+                    data, self._data = bytes(self._data.strip()), bytearray()
+                    if data:
+                        yield data
+        self._unfinished += rest
+        if len(self._unfinished) + len(self._data) > self._most_bytes:
+            raise Nonsense(f"an event has more than {self._most_bytes:,} bytes")
+
+
+def _dropped() -> tuple[type[Exception], ...]:
+    import aiohttp
+
+    return aiohttp.ServerDisconnectedError, ConnectionResetError
+
+
+@contextmanager
+def _as_broken() -> Iterator[None]:
+    """Raise `Broken` in place of aiohttp's errors, whose texts can hold the request's headers."""
+    try:
+        yield
+    except Exception as error:
+        import aiohttp
+
+        if isinstance(error, aiohttp.ClientSSLError):
+            raise Broken("could not be reached: its TLS handshake or certificate failed") from None
+        if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+            raise Broken("could not be reached") from None
+        if isinstance(error, aiohttp.ClientResponseError):
+            raise Broken("did not answer in HTTP") from None
+        if isinstance(error, aiohttp.ClientError | aiohttp.http.HttpProcessingError | ConnectionError):
+            raise Broken("closed the connection before its answer ended") from None
+        raise

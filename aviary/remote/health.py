@@ -1,0 +1,79 @@
+"""Rests an upstream that keeps failing, or that asks for a pause."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from aviary.config.remote import Remote
+
+_LONGEST_REST_S = 60  # Rests double up to this.
+
+
+class Rest(NamedTuple):
+    """While a model rests, its fallbacks answer. With none, it is still tried, unless its server asked."""
+
+    until: float  # Seconds since the epoch, so that other routers can follow it.
+    cause: str
+    is_asked: bool = False  # By Retry-After.
+    is_busy: bool = False  # With the status 429.
+
+    @property
+    def seconds_left(self) -> float:
+        return self.until - time.time()
+
+
+class UpstreamReport(NamedTuple):
+    """What one router knows of an upstream, or all of them together."""
+
+    running: int = 0
+    queued: int = 0
+    rest: Rest | None = None
+
+
+def add_up(reports: Iterable[UpstreamReport]) -> UpstreamReport:
+    running, queued, rests = zip(UpstreamReport(), *reports, strict=True)
+    foremost = max(filter(None, rests), key=lambda rest: (rest.is_asked, rest.until), default=None)
+    return UpstreamReport(sum(running), sum(queued), foremost)
+
+
+class Health:
+    def __init__(self, remote: Remote, on_change: Callable[[], None]) -> None:
+        self.rest: Rest | None = None
+        self._remote, self._on_change = remote, on_change
+        self._failures, self._rest_s, self._cause = 0, remote.rest_s, ""
+        self._waking: asyncio.TimerHandle | None = None
+
+    @property
+    def _is_failing(self) -> bool:
+        return self._failures > self._remote.allowed_failures
+
+    def note_attempt(self) -> None:
+        """After a rest, let one request find out whether the upstream is back, and keep the others away."""
+        if self._is_failing and not self.rest:
+            self._rest_s = max(min(2 * self._rest_s, _LONGEST_REST_S), self._remote.rest_s)
+            self._set(Rest(time.time() + self._rest_s, self._cause))
+
+    def note_answer(self) -> None:
+        """End a rest for failures: the upstream has begun to answer."""
+        if self.rest and not self.rest.is_asked:
+            self._failures = self._remote.allowed_failures
+            self._set(None)
+
+    def note_success(self) -> None:
+        self._failures, self._rest_s = 0, self._remote.rest_s
+
+    def note_failure(self, cause: str, asked_s: float = 0, *, is_busy: bool = False) -> None:
+        if asked_s:
+            self._set(Rest(time.time() + asked_s, cause, is_asked=True, is_busy=is_busy))
+            return
+        self._failures, self._cause = self._failures + 1, cause
+        if self._is_failing and not (self.rest and self.rest.is_asked):
+            self._set(Rest(time.time() + self._rest_s, cause))
+
+    def _set(self, rest: Rest | None) -> None:
+        if self._waking:
+            self._waking.cancel()
+        self.rest = rest
+        self._waking = rest and asyncio.get_running_loop().call_later(rest.seconds_left, self._set, None)
+        self._on_change()

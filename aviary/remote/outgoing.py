@@ -1,0 +1,139 @@
+"""What both protocols need to write a request for an upstream."""
+
+import base64
+import re
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from hashlib import sha256
+from typing import Any, NamedTuple
+
+from aviary.config.schema import ModelConfig
+from aviary.engine.request import IMAGE_MARK, Conversation, Request, Tools, is_low_detail, read_data_url
+from aviary.errors import InvalidRequest, UnsupportedParameter
+
+Json = dict[str, Any]
+
+_FUNCTION_NAME, _CALL_ID = re.compile(r"[\w-]{1,64}", re.ASCII), re.compile(r"[\w-]{1,40}", re.ASCII)
+_IMAGE_TYPES = {rb"\x89PNG": "png", rb"\xff\xd8": "jpeg", rb"GIF8": "gif", rb"RIFF....WEBP": "webp"}
+
+
+class Concession(NamedTuple):
+    """A change to a body, for an upstream that refuses it. Compatible servers differ in what they take."""
+
+    words: str  # A pattern that the refusal matches.
+    change: Callable[[], object]
+    ignored: tuple[str, ...] = ()  # The caller's parameters that it leaves with no effect.
+    memo: Hashable | None = None  # Once it has helped, requests with the same memo get it from the start.
+
+
+@dataclass(slots=True)
+class Outgoing:
+    """A request in an upstream's protocol."""
+
+    path: str
+    body: Json
+    concessions: list[Concession] = field(default_factory=list)
+    ignored: list[str] = field(default_factory=list)
+    function_names: dict[str, str] = field(default_factory=dict)  # The caller's, by the name that was sent.
+
+    def offer(self, name: str, value: Any, ignored: tuple[str, ...] = ()) -> None:
+        """Add a field that is left out again if the upstream refuses it by name."""
+        self.body[name] = value
+        memo = name, repr(value), "tools" in self.body
+        self.concessions.append(Concession(rf"\b{name}\b", lambda: self.body.pop(name, None), ignored, memo))
+
+    def add_parameters(self, parameters: Json, config: ModelConfig) -> None:
+        """Add the caller's parameters, which the upstream honours or refuses, unless the file drops those."""
+        for name, value in parameters.items():
+            if config.remote.drop_params:
+                self.offer(name, value, (name,))
+            else:
+                self.body[name] = value
+
+    def refuse_parameters(self, names: list[str], config: ModelConfig) -> None:
+        """Refuse parameters that the upstream's protocol does not have, unless the file drops those."""
+        if names and not config.remote.drop_params:
+            raise unsupported(names[0], config)
+        self.ignored += names
+
+    def name_function(self, name: str) -> str:
+        """Return a name that providers take. Ours may be longer, and have dots or slashes."""
+        if _FUNCTION_NAME.fullmatch(name):
+            return name
+        plain = f"{re.sub('[^A-Za-z0-9_-]', '_', name)[:55]}_{sha256(name.encode()).hexdigest()[:8]}"
+        self.function_names[plain] = name
+        return plain
+
+
+class Image(NamedTuple):
+    media_type: str
+    base64: str
+    is_low: bool
+
+
+def unsupported(name: str, config: ModelConfig) -> UnsupportedParameter:
+    return UnsupportedParameter(
+        f"{name} is not supported by {config.model_id}, which is on another server. Remove it.", param=name
+    )
+
+
+def read_parameters(request: Request, config: ModelConfig) -> Json:
+    """Return the parameters that the request or the model's file sets, by OpenAI's and vLLM's names."""
+    generation = config.engine_config.generation
+    defaults = vars(generation.generate_kwargs)
+    sampling = {name: defaults[name] if own is None else own for name, own in vars(request.sampling).items()}
+    others = {
+        "stop": list(dict.fromkeys((*generation.stopping_sequences, *request.stop))),
+        "stop_token_ids": request.stop_token_ids,
+        "logit_bias": request.logit_bias,
+        "include_stop_str_in_output": request.keeps_stop,
+        "truncate_prompt_tokens": request.keep_last_tokens,
+        "cache_salt": request.cache_salt,
+    }
+    parameters = {name: value for name, value in sampling.items() if value is not None}
+    parameters |= {name: value for name, value in others.items() if value}
+    parameters |= {"skip_special_tokens": False} if request.shows_special else {}
+    parameters |= {"n": request.choices} if request.choices > 1 else {}
+    if isinstance(chat := request.prompts[0], Conversation) and (
+        options := generation.chat_template_kwargs | dict(chat.template_options)
+    ):
+        parameters["chat_template_kwargs"] = options
+    return parameters
+
+
+def messages_of(chat: Conversation, config: ModelConfig) -> tuple[Json, ...]:
+    default = config.engine_config.generation.default_system_message
+    if default and not any(message["role"] == "system" for message in chat.messages):
+        return {"role": "system", "content": default}, *chat.messages
+    return chat.messages
+
+
+def callable_functions(tools: Tools) -> list[Json]:
+    """Return the functions to list. A choice of one function can name it, so the list can stay whole."""
+    if tools.mode == "required" and len(tools.allowed) == 1:
+        return list(tools.functions)
+    allowed = set(tools.allowed)
+    return [function for function in tools.functions if function["name"] in allowed]
+
+
+def plain_call_id(call_id: str) -> str:
+    """Return an id that providers take, whichever server or client made the call."""
+    return call_id if _CALL_ID.fullmatch(call_id) else f"call_{sha256(call_id.encode()).hexdigest()[:24]}"
+
+
+def split_content(message: Json, param: str) -> Iterator[str | Image]:
+    """Yield a message's texts and images in their order."""
+    images = message.get("images")
+    for piece in IMAGE_MARK.split(message["content"]) if images else [message["content"]]:
+        if images and piece in images:
+            yield _read_image(images[piece], is_low_detail(piece), param)
+        elif piece:
+            yield piece
+
+
+def _read_image(source: str | bytes, is_low: bool, param: str) -> Image:
+    content = source if isinstance(source, bytes) else read_data_url(source, param)
+    for signature, kind in _IMAGE_TYPES.items():
+        if re.match(signature, content, re.DOTALL):
+            return Image(f"image/{kind}", base64.b64encode(content).decode(), is_low)
+    raise InvalidRequest("An image for a remote model must be a PNG, JPEG, GIF or WebP file.", param=param)

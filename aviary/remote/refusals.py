@@ -1,0 +1,79 @@
+"""Turns an upstream's refusal into an error for the caller, with none of the upstream's key in it."""
+
+import math
+import re
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+import msgspec
+
+from aviary.errors import AviaryError, ContextTooLong, InvalidRequest, UpstreamBusy, UpstreamFailed
+
+CALLERS_MISTAKES = (400, 413, 422)
+_LONGEST_MESSAGE = 1000
+_LONGEST_RETRY_S = 600
+_KEY_PIECE = 8  # A word that shares so many characters in a row with the key is hidden.
+_TOO_LONG = re.compile(
+    r"context[ _](length|window|size)|prompt is too long|maximum model length|reduce the length", re.I
+)
+_CAUSES = {
+    **dict.fromkeys((401, 403), "refused this service's key"),
+    404: "has no such model or route",
+    **dict.fromkeys((301, 302, 303, 307, 308), "sent a redirect, which is never followed"),
+}
+
+
+def read_error(body: bytes) -> Any:
+    """Return the error in a refusal's body, or its text if it is not JSON."""
+    with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        parsed = msgspec.json.decode(body)
+        return parsed.get("error") or parsed.get("detail") or parsed if isinstance(parsed, dict) else parsed
+    return body.decode(errors="replace")
+
+
+def describe_error(error: Any, key: str) -> str:
+    """Return an upstream's own words, cut short, and without any word that has a part of the key."""
+    text = str(error.get("message") or error if isinstance(error, dict) else error)
+    text = text[: _LONGEST_MESSAGE + len(key)]
+    pieces = {key[at : at + _KEY_PIECE] for at in range(max(len(key) - _KEY_PIECE + 1, 1))} if key else set()
+
+    def hide(word: re.Match[str]) -> str:
+        return "[hidden]" if any(piece in word[0] for piece in pieces) else word[0]
+
+    return re.sub(r"\S+", hide, text)[:_LONGEST_MESSAGE]
+
+
+def retry_after_s(headers: Mapping[str, str]) -> float:
+    """Return the wait that an upstream asks for, or 0. It may be in milliseconds, in seconds or a date."""
+    given, seconds = headers.get("retry-after", ""), 0.0
+    with suppress(ValueError, OverflowError):
+        seconds = parsedate_to_datetime(given).timestamp() - time.time()
+    for text, unit in ((given, 1), (headers.get("retry-after-ms", ""), 0.001)):
+        with suppress(ValueError):
+            seconds = float(text) * unit
+    return min(seconds, _LONGEST_RETRY_S) if seconds > 0 else 0
+
+
+def retry_header(seconds: float) -> dict[str, str]:
+    return {"retry-after": str(max(math.ceil(seconds), 1))}
+
+
+def as_callers_mistake(model: str, error: Any, key: str) -> InvalidRequest:
+    words = describe_error(error, key)
+    if _TOO_LONG.search(words) or (isinstance(error, dict) and error.get("code") == ContextTooLong.code):
+        # Clients such as LiteLLM recognise this error by OpenAI's opening words.
+        return ContextTooLong(f"This model's maximum context length is exceeded. Its server says: {words}")
+    return InvalidRequest(f"The server behind {model} refused the request: {words}")
+
+
+def as_failure(model: str, status: int, wait_s: float) -> AviaryError:
+    """Describe a refusal that is not the caller's doing. Its body may tell of the operator's account."""
+    if status == 429:
+        return UpstreamBusy(f"The server behind {model} is at its limit.", headers=retry_header(wait_s))
+    cause = f"{_CAUSES.get(status, 'failed')} (HTTP {status})"
+    return UpstreamFailed(
+        f"The server behind {model} {cause}.", headers=retry_header(wait_s) if wait_s else {}
+    )
