@@ -1,15 +1,18 @@
-"""What `aviary run` is to serve, from its words, its flags, vLLM's config file and the kept state."""
+"""What `aviary run` is to serve, from its words, its flags, another tool's config file and the kept state."""
 
 from collections.abc import Sequence
 from difflib import get_close_matches
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 import typer
 
 from aviary.cli.console import note
+from aviary.config.dialects.litellm import is_litellm
+from aviary.config.document import read_document
 from aviary.config.key_file import key_file_settings
-from aviary.config.loader import load_models
+from aviary.config.loader import LoadedFile, read_models, warn_of_dialects
 from aviary.config.overrides import override, read_assignments, read_vllm_config, split_arguments
 from aviary.config.schema import ModelConfig
 from aviary.config.service import ServiceConfig
@@ -29,6 +32,8 @@ class Arguments:
         for name in flags.keys() - {"api_key", "tensor_parallel_size"}:
             if near := get_close_matches(flag := f"--{name.replace('_', '-')}", own, 1, 0.85):
                 raise SetupError(f"There is no option {flag}. Did you mean {near[0]}?")
+        if config and is_litellm(read_document(config)):
+            self._models, config = [*self._models, str(config)], None
         self._options = (read_vllm_config(config) if config else {}) | flags
         if (named := self._options.pop("model", None)) and not self._models:
             self._models = [str(named)]
@@ -45,6 +50,15 @@ class Arguments:
     def take_list(self, name: str) -> list[str]:
         value = self._options.pop(name, [])
         return list(map(str, value if isinstance(value, list) else [value]))
+
+    def take_api_keys(self) -> list[str]:
+        """Return the keys that callers must send, from vLLM's flag and from LiteLLM's `master_key`."""
+        return [*self.take_list("api_key"), *(file.api_key for file in self._files if file.api_key)]
+
+    @cached_property
+    def _files(self) -> list[LoadedFile]:
+        warn_of_dialects(files := read_models(self._models) if self._models else [])
+        return files
 
     def add(self, **options: Any) -> None:
         self._options |= {name: value for name, value in options.items() if value is not None}
@@ -63,7 +77,7 @@ class Arguments:
         on_demand: bool,
     ) -> tuple[list[ModelConfig], KeptModels]:
         """Return the named and the kept models. The flags apply to the named, or with none to the kept."""
-        configs = load_models(self._models) if self._models else list(kept.serving.values())
+        configs = [file.config for file in self._files] or list(kept.serving.values())
         on_demand |= kept.on_demand and not self._models
         self.add(served_model_name=[name] if name else None)
         if len(configs) > 1 and (aliases or "served_model_name" in self._options):

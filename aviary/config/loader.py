@@ -1,6 +1,7 @@
 """Turns `--model` arguments into model configs."""
 
 import logging
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -12,7 +13,10 @@ from pydantic import BaseModel
 
 from aviary.config.catalog import catalog_files
 from aviary.config.dialects import translate
-from aviary.config.dialects.translation import Change
+from aviary.config.dialects.litellm import is_litellm, read_litellm
+from aviary.config.dialects.modelfile import hub_id_of, is_modelfile, read_modelfile, read_stored_model
+from aviary.config.dialects.ollama_store import find_manifest, list_store
+from aviary.config.dialects.translation import Change, Translated
 from aviary.config.dialects.vllm_options import OUR_KEYS
 from aviary.config.document import MAX_BYTES, Document, document_of, parse_document
 from aviary.config.schema import EngineConfig, ModelConfig
@@ -36,6 +40,7 @@ class LoadedFile(NamedTuple):
     config: ModelConfig
     dialect: str | None = None  # None for a file of ours.
     changes: tuple[Change, ...] = ()
+    api_key: str | None = None  # One that the file asks of callers, as LiteLLM's `master_key` does.
 
 
 def load_models(
@@ -45,15 +50,20 @@ def load_models(
 
     Disabled models are left out. `on_disabled` is told their ids, and with it all of them may be disabled.
     """
-    models = read_models(items, on_disabled)
-    for model in models:
-        if model.dialect:
-            logger.warning(
-                "%s: read as a file of %s. `aviary check` lists what was translated or dropped.",
-                model.config.model_id,
-                model.dialect,
-            )
+    warn_of_dialects(models := read_models(items, on_disabled))
     return [model.config for model in models]
+
+
+def warn_of_dialects(models: Iterable[LoadedFile]) -> None:
+    by_dialect: dict[str | None, list[str]] = {}
+    for model in models:
+        by_dialect.setdefault(model.dialect, []).append(model.config.model_id)
+    for dialect in filter(None, by_dialect):
+        logger.warning(
+            "%s: read as a file of %s. `aviary check` lists what was translated or dropped.",
+            ", ".join(by_dialect[dialect]),
+            dialect,
+        )
 
 
 def read_models(
@@ -86,9 +96,9 @@ def _read_item(item: ModelSource, name: str) -> Iterable[LoadedFile]:
     if isinstance(item, BaseModel):  # Ray's LLMConfig.
         item = item.model_dump(include=item.model_fields_set)
     if isinstance(item, Mapping):
-        return [_read(document_of(item, name), Path())]
+        return _read(document_of(item, name), Path())
     if isinstance(item, str) and _YAML_TEXT.match(item):
-        return [_read(parse_document(item, name), Path())]
+        return _read(parse_document(item, name), Path())
     if not isinstance(item, str | Path):
         raise SetupError(f"{name}: must be a path, a Hub id, YAML text or a mapping")
     return _expand(str(item))
@@ -104,14 +114,21 @@ def _expand(argument: str) -> Iterator[LoadedFile]:
         yield LoadedFile(
             argument, ModelConfig(engine_config=EngineConfig(model_id=name, hf_model_id=str(path.absolute())))
         )
+    elif stored := list_store(path):
+        yield from _read_store(stored)
     elif path.is_dir():
         if not (files := sorted(_model_files(path))):
             raise SetupError(f"{argument}: the folder has neither a model's config.json nor any .yaml file")
-        yield from map(_read_file, files)
+        yield from (model for file in files for model in _read_file(file))
     elif path.exists():
-        yield _read_file(path)
+        yield from _read_file(path)
     elif listed := catalog_files().get(argument):
-        yield _read_file(listed)
+        yield from _read_file(listed)
+    elif manifest := find_manifest(argument):
+        yield _validated(read_stored_model(argument, manifest), "Ollama")
+    elif on_hub := hub_id_of(argument):
+        engine = EngineConfig(model_id=argument.removesuffix(":latest"), hf_model_id=on_hub)
+        yield LoadedFile(argument, ModelConfig(engine_config=engine))
     elif (":" in argument or path.suffix.lower() not in (*_SUFFIXES, ".gguf")) and HUB_ID.fullmatch(argument):
         yield LoadedFile(argument, ModelConfig(engine_config=EngineConfig(model_id=argument)))
     else:
@@ -137,25 +154,52 @@ def _model_files(folder: Path) -> Iterator[Path]:
             continue
         if entry.is_dir() and not (entry / "config.json").exists():
             yield from _model_files(entry)
-        elif entry.suffix.lower() in _SUFFIXES:
+        elif entry.suffix.lower() in (*_SUFFIXES, ".modelfile") or entry.name.lower() == "modelfile":
             yield entry
 
 
-def _read_file(path: Path) -> LoadedFile:
-    return _read(parse_document(read_text(path, MAX_BYTES), str(path)), path.parent)
+def _read_store(manifests: Mapping[str, Path]) -> Iterator[LoadedFile]:
+    """Read all of Ollama's models. One that cannot be served does not keep the others out."""
+    problems = []
+    for name, manifest in manifests.items():
+        try:
+            yield _validated(read_stored_model(name, manifest), "Ollama")
+        except SetupError as error:
+            problems.append(str(error))
+    if len(problems) == len(manifests):
+        raise SetupError("\n".join(problems))
+    for problem in problems:
+        logger.warning("A model is left out. %s", problem)
 
 
-def _read(document: Document, base: Path) -> LoadedFile:
+def _read_file(path: Path) -> list[LoadedFile]:
+    if is_modelfile(path, text := read_text(path, MAX_BYTES)):
+        return [_validated(read_modelfile(path, text), "Ollama")]
+    return _read(parse_document(text, str(path)), path.parent)
+
+
+def _validated(translated: Translated, dialect: str) -> LoadedFile:
+    document, changes = translated
+    return LoadedFile(document.place(("engine_config",)), validate(document, ModelConfig), dialect, changes)
+
+
+def _read(document: Document, base: Path) -> list[LoadedFile]:
+    if is_litellm(document):
+        models, master_key, upstream_keys = read_litellm(document)
+        os.environ.update(upstream_keys)  # A config is kept and shown, so it only names its key's variable.
+        return [_validated(model, "LiteLLM")._replace(api_key=master_key) for model in models]
     for keys in list(document.spellings):
         if keys[-3:-1] == ("runtime_env", "env_vars"):
             restore_text(document, keys)
     dialect, changes = translate(document)
     config = anchor_folders(validate(document, ModelConfig, OUR_KEYS), base)
-    return LoadedFile(document.place(("engine_config", "model_id")), config, dialect, changes)
+    return [LoadedFile(document.place(("engine_config", "model_id")), config, dialect, changes)]
 
 
 def anchor_folders(config: ModelConfig, base: Path) -> ModelConfig:
     """Make folders of weights absolute, since workers have other working directories."""
+    if config.is_remote:
+        return config
     engine = config.engine_config
     if folder := _find_folder(engine.source, base):
         engine = engine.model_copy(update={"hf_model_id": folder})

@@ -63,7 +63,9 @@ def run(
     ] = None,
     admin_allow: Annotated[
         list[str] | None,
-        typer.Option(help="Let model files sent over HTTP use this guarded key, or this folder. Repeatable."),
+        typer.Option(
+            help="Let model files sent over HTTP use this guarded key, folder or VARIABLE=URL. Repeatable."
+        ),
     ] = None,
     max_upload_bytes: Annotated[int, typer.Option(min=1, max=2**31 - 1)] = 200_000_000,
     grpc_port: Annotated[
@@ -116,7 +118,9 @@ def run(
             "--set", metavar="KEY=VALUE", help="Any key of a model file. Repeatable.", rich_help_panel=_MODEL
         ),
     ] = None,
-    config: Annotated[Path | None, typer.Option(help="vLLM's config.yaml.", rich_help_panel=_MODEL)] = None,
+    config: Annotated[
+        Path | None, typer.Option(help="vLLM's or LiteLLM's config.yaml.", rich_help_panel=_MODEL)
+    ] = None,
 ) -> None:
     """Serve models, or with none those that were serving last. Without --address, on a private cluster."""
     from aviary.cli.run import run_service
@@ -133,7 +137,7 @@ def run(
     with reporting_errors():
         given = Arguments(context, [*(model or ()), *(words or ())], config)
         host, port = given.unless_flagged("host", host, str), given.unless_flagged("port", port, int)
-        keys, origins = given.take_list("api_key"), given.take_list("allowed_origins")
+        keys, origins = given.take_api_keys(), given.take_list("allowed_origins")
         settings = ServiceConfig(
             host=host,
             service_name=_check_service_name(service_name or f"port-{port}"),

@@ -19,6 +19,11 @@ class Change(NamedTuple):
     what: str
 
 
+class Translated(NamedTuple):
+    document: Document  # A model file of ours, which names the lines of the original.
+    changes: tuple[Change, ...]
+
+
 def _split(key: str) -> KeyPath:
     return tuple(key.split(".")) if key else ()
 
