@@ -13,6 +13,7 @@ from aviary.api.explorer import routes as explorer
 from aviary.api.gate import Gate
 from aviary.api.mount import Mount
 from aviary.api.observability import routes as observability
+from aviary.api.ollama import routes as ollama
 from aviary.api.openai import chat, completions, embeddings, fim, models, tokenize, usage
 from aviary.api.openai.errors import error_body, error_response, explain_invalid
 from aviary.api.responses import routes as responses
@@ -35,7 +36,7 @@ def create_app(backend: Backend, service: ServiceConfig) -> FastAPI:
             reads_body=audio.PATHS.__contains__,
         )
     ]
-    protocols = (responses, anthropic, batches, explorer, observability, tgi, admin)
+    protocols = (responses, anthropic, batches, explorer, observability, tgi, ollama, admin)
     mounts += [routes.mount(backend, service) for routes in protocols]
     for mount in mounts:
         for router in mount.routers:

@@ -131,6 +131,7 @@ def chirps(seconds):
 
 ONE = {"max_tokens": 1}
 ENDLESS = {"model": "slow", "max_tokens": 8000, "ignore_eos": True}
+_ENDLESS_FORMAT = {"type": "string", "pattern": "^x{8000}$"}
 SMALL_IMAGE = data_url(saved(picture(0, (32, 32))))
 
 _COMPLETIONS = [
@@ -359,6 +360,30 @@ TABLE = {
             )
         ]
     ),
+    "POST /api/chat": Row(
+        [
+            Case("10,001 messages", lambda _: {"messages": turns(10_001)}, 400, "at most 10000"),
+            too_long("14 MB in 10,000 messages", lambda: {"messages": user(prose(1400)) * 10_000}),
+            Case("90,000 options", lambda _: {"options": dict.fromkeys(range(90_000), 1)}, 400, "100"),
+        ],
+        endless=lambda: {"messages": user("a"), "format": _ENDLESS_FORMAT},
+    ),
+    "POST /api/generate": Row(
+        [
+            too_long("a 14 MB prompt", lambda: {"prompt": prose(14 * MB)}),
+            Case("65 images", lambda _: {"prompt": "a", "images": ["AAAA"] * 65}, 400, "at most 64"),
+        ],
+        endless=lambda: {"prompt": "a", "format": _ENDLESS_FORMAT},
+    ),
+    "POST /api/embed": Row(
+        [
+            *pair("texts", 2048, lambda n: {"input": ["a"] * n}, "at most 2048"),
+            Case("14 MB, truncated", lambda _: {"input": prose(14 * MB)}),
+        ],
+        "embedder",
+    ),
+    "POST /api/embeddings": Row([Case("14 MB, truncated", lambda _: {"prompt": prose(14 * MB)})], "embedder"),
+    "POST /api/show": Row([Case("a 14 MB name", lambda _: {"model": prose(14 * MB)}, 404, "does not exist")]),
     "POST /tgi/{model}/generate": _TGI,
     "POST /tgi/{model}/generate_stream": _TGI,
     "POST /tgi/{model}/": _TGI._replace(cases=_TGI.cases[:1]),
@@ -376,7 +401,7 @@ EXEMPT = {
     "It has no body, and sets a flag.": r"POST /v1/(responses|batches)/\{\w+\}/cancel",
     "It reads one page, as tests/api/test_batches.py shows.": r"GET /v1/(files|batches)",
     "It takes nothing that has a size, and describes the service.": (
-        r"GET (/v1/models(/\{model\})?|/health(/\{model\})?|/v1/health_check|/metrics"
+        r"GET (/v1/models(/\{model\})?|/health(/\{model\})?|/v1/health_check|/metrics|/api/(tags|ps|version)"
         r"|/explorer/api/(models|leaderboard)|/tgi/\{model\}/(info|health|ping)?)"
     ),
     "It reads one key's rows, whatever its dates.": r"GET /v1/usage",

@@ -28,12 +28,11 @@ class Framing(NamedTuple):
     is_numbered: bool = False  # Each event has a `sequence_number`.
     ping: Json | None = None  # The keep-alive event. Without one, comments serve.
     ending: bytes = b""  # Follows the last event of a stream that has not failed.
+    is_json_lines: bool = False  # Each event is a bare line of JSON, as Ollama's are.
 
 
 class EventStream(Response):
     """Sends events as they come, and a failure as the protocol's error event."""
-
-    media_type = "text/event-stream"
 
     def __init__(
         self,
@@ -49,6 +48,7 @@ class EventStream(Response):
         Without it, `skipped` is how many the caller has left out.
         """
         self.status_code, self.background = 200, None
+        self.media_type = "application/x-ndjson" if framing.is_json_lines else "text/event-stream"
         self.init_headers(_HEADERS)
         self._events, self._framing, self._progress = events, framing, progress
         self._keep_alive_s = keep_alive_s
@@ -64,7 +64,7 @@ class EventStream(Response):
                 self._writing_since = time.monotonic()
                 await send({"type": "http.response.body", "body": piece, "more_body": True})
                 self._writing_since = None
-                self._is_mid_event = len(piece) >= PIECE_BYTES and not piece.endswith(b"\n\n")
+                self._is_mid_event = len(piece) >= PIECE_BYTES and not piece.endswith(b"\n")
                 if len(piece) >= PIECE_BYTES:
                     await asyncio.sleep(0)
         finally:
@@ -89,6 +89,8 @@ class EventStream(Response):
                 yield self._framing.ending
 
     def _encode(self, event: Json, id_line: str = "") -> Iterable[bytes]:
+        if self._framing.is_json_lines:
+            return encode_pieces(event, after="\n")
         if self._framing.is_numbered:
             event = event | {"sequence_number": self._sent}
         name_line = f"event: {event['type']}\n" if self._framing.is_named else ""

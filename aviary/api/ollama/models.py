@@ -1,0 +1,90 @@
+"""Names and describes models as Ollama does."""
+
+import time
+from dataclasses import replace
+from hashlib import sha256
+
+from aviary.api.call import Call
+from aviary.api.ollama.answers import timestamp
+from aviary.api.wire.encoding import Json
+from aviary.config.dialects.ollama_options import ollamas_name
+from aviary.service.backend import ModelCard
+
+_LATEST = ":latest"
+_FOR_EVER_S = 100 * 365 * 86400
+_CAPABILITIES = {"chat": ["completion", "tools"], "complete": ["completion"], "embed": ["embedding"]}
+
+
+def our_name(name: str, call: Call) -> str:
+    """Return the model or alias that a name means, with or without its tag `:latest`."""
+    models = call.backend.models()
+    if name in models:
+        return name
+    known = {*models, *call.aliases()}
+    plain = name.removesuffix(_LATEST)
+    return next((each for each in (name, plain, name + _LATEST) if each in known), plain)
+
+
+def listed_cards(call: Call) -> list[ModelCard]:
+    """Return the key's models, and each of its aliases as the model with the largest share."""
+    cards = call.backend.models()
+    aliases = (
+        replace(cards[max(shares, key=shares.__getitem__)], id=name)
+        for name, shares in call.aliases().items()
+    )
+    return [card for card in (*call.models(), *aliases) if card.task in (*_CAPABILITIES, None)]
+
+
+def describe_listed(card: ModelCard) -> Json:
+    name = card.id if ":" in card.id else card.id + _LATEST
+    return {
+        "name": name,
+        "model": name,
+        "modified_at": timestamp(card.created),
+        "size": card.size_bytes,
+        "digest": sha256(f"{card.config.engine_config.checkpoint}@{card.revision}".encode()).hexdigest(),
+        "details": _details(card),
+    }
+
+
+def describe_loaded(card: ModelCard) -> Json:
+    """Describe a model that is in memory. `expires_at` is the latest that it may stay, if it is left idle."""
+    config = card.config
+    stays_s = _FOR_EVER_S if config.autoscaling.min_replicas else config.autoscaling.idle_delay_s
+    return describe_listed(card) | {
+        "expires_at": timestamp(time.time() + min(stays_s, _FOR_EVER_S)),
+        "size_vram": card.size_bytes if config.scaling_config.num_gpus_per_worker else 0,
+        "context_length": card.context,
+    }
+
+
+def describe_in_full(card: ModelCard) -> Json:
+    generation, details = card.config.engine_config.generation, _details(card)
+    defaults = generation.generate_kwargs.model_dump(exclude_none=True)
+    parameters = [f"{ollamas_name(name)} {value}" for name, value in defaults.items()]
+    parameters += [f'stop "{stop}"' for stop in generation.stopping_sequences if isinstance(stop, str)]
+    parameters += [f"num_ctx {card.context}"] * bool(card.context)
+    family = details["family"]
+    return {
+        "modified_at": timestamp(card.created),
+        "details": details,
+        "parameters": "\n".join(parameters),
+        "system": generation.default_system_message,
+        "template": "",
+        "modelfile": "",
+        "capabilities": [*_CAPABILITIES.get(card.task or "chat", ()), *card.abilities],
+        "model_info": {"general.architecture": family, "general.basename": card.id}
+        | ({f"{family}.context_length": card.context} if card.context else {}),
+    }
+
+
+def _details(card: ModelCard) -> Json:
+    engine, family = card.config.engine_config, card.family or "unknown"
+    return {
+        "parent_model": card.parent or "",
+        "format": "remote" if engine.remote else "aviary",
+        "family": family,
+        "families": [family],
+        "parameter_size": "",
+        "quantization_level": engine.model_init_kwargs.quantize or "",
+    }
