@@ -12,7 +12,7 @@ from pydantic_core import from_json, to_json
 from aviary.api.answer_files import KEPT_S, AnswerFiles, Base, KeptAnswer, KeptInput, age_s, delete_expired
 from aviary.api.call import Call
 from aviary.api.wire.encoding import Json, encode_whole
-from aviary.api.wire.positions import Progress, came_out_differently
+from aviary.api.wire.positions import Progress, replay_mismatch_error
 from aviary.config.service import ServiceConfig, owner_of
 from aviary.errors import InvalidRequest, NotFound
 from aviary.storage.store import StorageError
@@ -47,7 +47,7 @@ class Archive:
         name, answer = body["id"], KeptAnswer(body, progress.checksum if progress else None)
         if progress and (first := await self._find_undeleted(name)):
             if first.checksum not in ("", answer.checksum):
-                raise came_out_differently()
+                raise replay_mismatch_error()
         elif is_lasting:
             await asyncio.to_thread(lambda: self._files.write(name, answer, given or KeptInput([])))
         else:

@@ -22,7 +22,7 @@ def leave_out(*names: str) -> None:
 
 
 @contextmanager
-def naming_left_out(headers: dict[str, str]) -> Iterator[None]:
+def reporting_ignored(headers: dict[str, str]) -> Iterator[None]:
     """Collect the names given to `leave_out` within the block, and add them to `headers`."""
     token = _left_out.set(noted := dict[str, None]())
     try:

@@ -8,7 +8,7 @@ from fastapi.routing import APIRoute
 
 from aviary.api.bodies import Body
 from aviary.api.call import Call
-from aviary.api.notices import naming_left_out
+from aviary.api.notices import reporting_ignored
 
 
 async def _current_call(request: Request) -> Call:
@@ -38,7 +38,7 @@ class _ParsedRoute(APIRoute):
             if body_type and not call.service.strict_requests:
                 call.body, unknown = body_type.set_aside_unknown(call.body)
                 call.ignore(*unknown)
-            with naming_left_out(call.headers):
+            with reporting_ignored(call.headers):
                 return await handle(_ParsedRequest(request.scope, request.receive))
 
         return handle_parsed

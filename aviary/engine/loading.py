@@ -264,7 +264,9 @@ def _load_encoder(
     from aviary.modeling.vision.tower import Tower
 
     tower = Tower(folder, vision, resolve_dtype(config), pick_device(config), threads)
-    return ImageEncoder(tower, vision.whole_tokens, partial(torch.set_num_threads, threads)), tower.rehearse
+    return ImageEncoder(
+        tower, vision.whole_tokens, partial(torch.set_num_threads, threads)
+    ), tower.profile_largest_image
 
 
 def _load_fallback(

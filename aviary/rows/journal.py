@@ -17,7 +17,7 @@ from contextlib import suppress
 from operator import add
 from typing import NamedTuple
 
-from aviary.rows.scratch import blaming_temporary_file, temporary_database
+from aviary.rows.scratch import reporting_temporary_file_errors, temporary_database
 from aviary.storage.store import StorageError, Store, Unreadable
 
 # A young job saves often, for its progress to show. An old one would leave too many parts.
@@ -114,7 +114,7 @@ class Journal:
 
     def _add_to_index(self, rows: list[Finished]) -> None:
         insert = "INSERT OR IGNORE INTO rows VALUES (?, ?, ?)"
-        with blaming_temporary_file(), self._index:
+        with reporting_temporary_file_errors(), self._index:
             for position, failed, usage, record in rows:
                 if self._index.execute(insert, [position, failed, record]).rowcount:
                     self.rows += 1

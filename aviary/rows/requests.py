@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from aviary.errors import AviaryError, InvalidRequest, UnsupportedParameter
 from aviary.rows.lines import Json, Line
-from aviary.rows.scratch import blaming_temporary_file, temporary_database
+from aviary.rows.scratch import reporting_temporary_file_errors, temporary_database
 
 CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
 RERANK, SCORE, RESPONSES = "/v1/rerank", "/v1/score", "/v1/responses"
@@ -75,7 +75,7 @@ def read_requests(entries: Iterable[InputEntry], endpoint: str | None = None) ->
             return Row(position, line, custom_id, "", {}, error)
         return Row(position, line, custom_id, value["url"], value["body"], parsed_bytes=parsed_bytes)
 
-    with closing(temporary_database()) as seen, blaming_temporary_file():
+    with closing(temporary_database()) as seen, reporting_temporary_file_errors():
         seen.execute("CREATE TABLE ids (id TEXT PRIMARY KEY) WITHOUT ROWID")
         yield from map(to_row, count(), entries)
 

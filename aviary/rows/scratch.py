@@ -13,7 +13,7 @@ def temporary_database() -> sqlite3.Connection:
 
 
 @contextmanager
-def blaming_temporary_file() -> Iterator[None]:
+def reporting_temporary_file_errors() -> Iterator[None]:
     """Turn SQLite's failure to write its temporary file into a StorageError."""
     try:
         yield

@@ -33,7 +33,7 @@ from aviary.weights.snapshot import (
     metadata_names,
     weight_names,
 )
-from aviary.weights.transfer import Advance, is_as_downloaded, progress_counter
+from aviary.weights.transfer import Advance, is_unchanged_since_download, progress_counter
 
 logger = logging.getLogger(__name__)
 
@@ -132,7 +132,7 @@ def _is_intact(path: Path) -> bool:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest() == blob
 
-    return not re.fullmatch(r"[0-9a-f]{64}", blob) or is_as_downloaded(path, path, has_its_hash)
+    return not re.fullmatch(r"[0-9a-f]{64}", blob) or is_unchanged_since_download(path, path, has_its_hash)
 
 
 def _bar_class(advance: Advance) -> type[tqdm]:

@@ -25,7 +25,7 @@ from aviary.config.schema import S3Mirror
 from aviary.errors import SetupError
 from aviary.files import remove_abandoned, replacing
 from aviary.weights.snapshot import MODEL, Layout, Progress, find_gap, metadata_names, weight_names
-from aviary.weights.transfer import Advance, is_as_downloaded, progress_counter
+from aviary.weights.transfer import Advance, is_unchanged_since_download, progress_counter
 
 logger = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ def _write_receipt(path: Path) -> None:
 def _is_intact(path: Path) -> bool:
     with suppress(OSError):
         receipt = _receipt_of(path)
-        return is_as_downloaded(path, receipt, lambda: _hash_file(path) == receipt.read_bytes())
+        return is_unchanged_since_download(path, receipt, lambda: _hash_file(path) == receipt.read_bytes())
     return False
 
 

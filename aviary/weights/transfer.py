@@ -24,7 +24,7 @@ def progress_counter(total: int, progress: Progress) -> Advance:
     return advance
 
 
-def is_as_downloaded(path: Path, receipt: Path, has_its_hash: Callable[[], bool]) -> bool:
+def is_unchanged_since_download(path: Path, receipt: Path, has_its_hash: Callable[[], bool]) -> bool:
     """Whether a file is unchanged since `receipt`, a file or a link, was made at the end of its download.
 
     Hashing a large model takes minutes, so that is done only for a file that has been touched since, and only

@@ -89,7 +89,7 @@ class StreamPosition(NamedTuple):
         return tuple(max(place.tokens - place.has_ended, 0) for place in self.places)
 
 
-def came_out_differently() -> Unavailable:
+def replay_mismatch_error() -> Unavailable:
     """Return the error for a resumed stream whose tokens differ from the first one's."""
     return Unavailable("The answer came out differently this time. Ask again without Last-Event-ID.")
 
@@ -172,7 +172,7 @@ class Progress:
         heads = list(map(_take, wholes, mark.places))
         checksums = (_add_to(index, head.tokens) for index, head in enumerate(heads))
         if reduce(xor, checksums) != mark.checksum or not all(map(Place.is_within, mark.places, heads)):
-            raise came_out_differently()
+            raise replay_mismatch_error()
         last = heads[mark.job]
         heads[mark.job] = _take(last, mark.before)
         cut = [(index, head, math.inf) for index, head in enumerate(heads)]

@@ -26,7 +26,7 @@ class CheckedCache:
                 caches.write_checked(self._path / key, value)
 
 
-def keep_programs_in(folder: Path) -> None:
+def set_compilation_cache(folder: Path) -> None:
     """Make JAX cache its compiled programs in `folder`. Call this before the first compile.
 
     It patches JAX, which has no public way to be given a cache.

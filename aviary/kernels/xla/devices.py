@@ -9,7 +9,7 @@ import torch
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from aviary.errors import SetupError
-from aviary.kernels.xla.compilation_cache import keep_programs_in
+from aviary.kernels.xla.compilation_cache import set_compilation_cache
 from aviary.machine import cache_folder
 
 AXIS = "model"
@@ -23,7 +23,7 @@ def start_jax(platform: str, coordinator: str | None = None, hosts: int = 1, hos
     settings: Any = jax.config
     settings.update("jax_platforms", platform)
     if not settings.jax_compilation_cache_dir:
-        keep_programs_in(cache_folder() / "jax-v2")
+        set_compilation_cache(cache_folder() / "jax-v2")
     try:
         if coordinator:
             jax.distributed.initialize(

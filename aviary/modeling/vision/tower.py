@@ -65,7 +65,7 @@ class Tower:
     def progress(self) -> int:
         return self._layers_run
 
-    def rehearse(self) -> None:
+    def profile_largest_image(self) -> None:
         """Encode the largest allowed image, so that memory measured afterwards includes its peak."""
         side = math.isqrt(MAX_PIXELS)
         Image.new("1", (side, side)).save(file := io.BytesIO(), "PNG")

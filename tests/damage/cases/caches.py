@@ -68,7 +68,7 @@ def jax_program(damage, request):
     import jax
     from jax._src import compilation_cache
 
-    from aviary.kernels.xla.compilation_cache import keep_programs_in
+    from aviary.kernels.xla.compilation_cache import set_compilation_cache
 
     folder, monkeypatch = prepare(request)[1] / "jax", request.getfixturevalue("monkeypatch")
     monkeypatch.setattr(compilation_cache, "get_file_cache", compilation_cache.get_file_cache)
@@ -79,7 +79,7 @@ def jax_program(damage, request):
 
     def start_and_run():
         compilation_cache.reset_cache()
-        keep_programs_in(folder)
+        set_compilation_cache(folder)
         assert jax.jit(lambda value: value * 3 + 1)(2) == 7
         [path] = folder.glob("*lambda*")
         return path, path.stat().st_mtime_ns
