@@ -33,7 +33,9 @@ def check_models(
     strict: bool = True,
     upstream_keys: Mapping[str, str] | None = None,
 ) -> Preflight:
-    """Unless `strict`, an unreadable model that starts cold is only noted: it must not hold up the rest.
+    """Choose each model's device and runner, size it, and raise unless all fit beside `running`.
+
+    Unless `strict`, an unreadable model that starts cold is only noted: it must not hold up the rest.
 
     `commits` has those that a model's version found earlier, which it keeps.
     """

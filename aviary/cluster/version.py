@@ -46,6 +46,6 @@ class ModelVersion:
         return replace(self, config=at_commits(self.config, self.commits))
 
     def demand(self, replicas: int | None = None) -> Demand:
-        """By default, of the replicas that it starts with."""
+        """Return the resources needed for `replicas`, by default the number that the model starts with."""
         count = self.config.autoscaling.first_replicas if replicas is None else replicas
         return Demand(self.config, self.footprint, 0 if self.config.is_remote else count)

@@ -30,6 +30,8 @@ from aviary.weights.snapshot import MODEL, find_gap, fingerprint
 
 @dataclass(frozen=True, slots=True)
 class Footprint:
+    """A model's task, limits and memory needs, estimated without loading it."""
+
     task: Literal[
         "chat", "complete", "embed", "rerank", "transcribe"
     ]  # The most that the model can be asked to do.
@@ -51,7 +53,7 @@ class Choice(NamedTuple):
 
 
 def name_path(checkpoint: Checkpoint) -> tuple[ModelSpec | None, str]:
-    """Say what would run it, from its config alone."""
+    """Return a checkpoint's native decoder spec or None, and a phrase that says what would run it."""
     if (task := own_task(checkpoint)) != "generate":
         is_native = task == "transcribe" or native_encoder(checkpoint)
         return None, _other_path(checkpoint, task, is_native=bool(is_native))
@@ -64,6 +66,7 @@ def name_path(checkpoint: Checkpoint) -> tuple[ModelSpec | None, str]:
 
 
 def choose_path(config: ModelConfig, checkpoint: Checkpoint) -> Choice:
+    """Choose the native decoder or transformers, and refuse settings that the choice lacks."""
     spec, path = name_path(checkpoint)
     if spec and config.engine_config.runner == "jax":
         _check_for_jax(config, spec)
@@ -99,6 +102,7 @@ def _check_for_jax(config: ModelConfig, spec: ModelSpec) -> None:
 
 
 def at_commits(config: ModelConfig, commits: Commits) -> ModelConfig:
+    """Return the config with its Hub revisions pinned to `commits`."""
     return config.model_copy(update={"engine_config": pin_commits(config.engine_config, commits)})
 
 
@@ -108,7 +112,10 @@ def estimate_footprint(
     commits: Commits | None = None,
     estimate: Callable[[ModelConfig, Checkpoint], Footprint] | None = None,
 ) -> Footprint:
-    """Without a folder, resolve the Hub's revisions that `commits` lacks, and fetch the config files."""
+    """Estimate a model's limits and memory from its config files.
+
+    Without a `folder`, resolve the Hub's revisions that `commits` lacks, and fetch those files.
+    """
     if not folder:
         commits = resolve_commits(config.engine_config, commits or {})
         config = at_commits(config, commits)
@@ -164,7 +171,10 @@ def estimate_from_checkpoint(config: ModelConfig, checkpoint: Checkpoint) -> Foo
 
 
 def runs_natively(config: ModelConfig, checkpoint: Checkpoint) -> bool:
-    """Whether an embedder or a reranker does. In float32, transformers is quicker than the reference."""
+    """Return whether an embedder or a reranker runs on Aviary's kernels rather than transformers.
+
+    In float32, transformers is quicker than the torch reference.
+    """
     is_possible = native_encoder(checkpoint) is not None and forced_kernels() != "transformers"
     needs_head = not (checkpoint.is_classifier or own_task(checkpoint) == "embed")
     if needs_head and not is_possible:
@@ -205,6 +215,7 @@ def _other_footprint(
 
 
 def _native_bytes(config: ModelConfig, spec: ModelSpec, checkpoint: Checkpoint) -> tuple[int, ...]:
+    """Return each rank's memory on the native decoder, and refuse settings that conflict."""
     engine = config.engine_config
     scaling = config.scaling_config
     if engine.model_init_kwargs.kv_cache_dtype == "int8" and any(
@@ -258,7 +269,10 @@ def _shard_bytes(config: ModelConfig, spec: ModelSpec, place: Place) -> int:
 
 
 def _has_draft_head(spec: ModelSpec, checkpoint: Checkpoint) -> bool:
-    """Go by the tensors' names if they are here, since fine-tunes drop the head and keep its config."""
+    """Return whether the checkpoint has a multi-token head.
+
+    The tensors' names decide if they are here, since fine-tunes drop the head and keep its config.
+    """
     config = checkpoint.config
     pattern = config.get("mtp_hybrid_override_pattern") or config.get("mtp_layers_block_type") or "*E"
     if pattern not in ("*E", ["attention", "moe"], ["full_attention", "moe"]):

@@ -65,7 +65,10 @@ def load_engine(
     progress: Progress = lambda *_: None,
     trace_folder: Path | None = None,
 ) -> Engine:
-    """Without `adapters`, their folders are fetched here."""
+    """Load one rank's engine for a checkpoint in `folder`, ready to take jobs.
+
+    Without `adapters`, their folders are fetched here.
+    """
     config, group = with_own_gpu(config), group or RankGroup()
     device, settings = pick_device(config), config.engine_config
     if (task := task_of(config, checkpoint := Checkpoint(folder))) == "transcribe":
@@ -150,7 +153,7 @@ def _open_tiers(
     limits: Limits,
     group: RankGroup,
 ) -> tuple[TieredStore | None, str]:
-    """Also returns what tells this engine's blocks from any other's."""
+    """Return the KV cache's host and disk tiers, if any, and the identity of this engine's blocks."""
     tiers, scaling = config.engine_config.scheduler.cache_tiers, config.scaling_config
     kernels = group.collect(runner.kernels)
     if group.place.rank or isinstance(spec, FallbackSpec):
@@ -182,6 +185,7 @@ def _packed(config: ModelConfig) -> PackedWeights:
 
 
 def _capacity(limits: Limits) -> BatchLimits:
+    """Return the size of the largest batch that the scheduler can make under these limits."""
     decoding = limits.max_sequences + MOST_ROWS
     scored = min(limits.prefill_tokens, SCORED_TOKENS)
     return BatchLimits(
@@ -199,6 +203,7 @@ def _allocate(
     whole_tokens: int = 0,
     rehearse_image: Callable[[], None] | None = None,
 ) -> tuple[Limits, KVBudget]:
+    """Size the KV cache from the memory that is left, allocate it, and run a trial forward pass."""
     device = decoder.kernels.device
     wanted = resolve_limits(config, spec.max_positions, usual=spec.usual_context)
     decoder.free_passed_windows(wanted.context)
@@ -247,13 +252,16 @@ def _allocate(
 
 
 def _count_states(limits: Limits, state_bytes: int, budget: int) -> int:
-    """States get up to half of the memory. Those that running sequences do not need are the prefix cache."""
+    """Return how many recurrent state slots to keep, in up to half of `budget` bytes.
+
+    Those that running sequences do not need are the prefix cache.
+    """
     wanted = max(3 * limits.max_sequences + MOST_ROWS, _LEAST_WANTED_STATES)
     return max(min(wanted, budget // 2 // max(state_bytes, 1)), 2 + MOST_ROWS)
 
 
 def _warm_sampler(kernels: Kernels[Any], logits: torch.Tensor) -> None:
-    """A GPU compiles it now, and not for the first request."""
+    """Sample once, so that a GPU compiles the kernel now and not for the first request."""
     if logits.numel():
         kernels.sample(logits, [Draw(0, 0, 0, 1, 0, 1, 0)])
 

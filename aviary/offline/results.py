@@ -42,7 +42,7 @@ class Result:
 
     @property
     def text(self) -> str | None:
-        """The first answer's."""
+        """The first output's text."""
         return self.outputs[0].text
 
 
@@ -92,7 +92,7 @@ class Reader:
 def make_result(
     prompt: Any, request: Request, prepared: Prepared, wholes: list[Delta], form: Form = "both"
 ) -> Result:
-    """`wholes` has all of each job's deltas, added up."""
+    """Build a prompt's result. `wholes` has each job's deltas merged into one."""
     outputs = [Output(**Reader(request, prepared, index).read(whole)) for index, whole in enumerate(wholes)]
     if form == "text":
         return Result(

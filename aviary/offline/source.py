@@ -10,7 +10,10 @@ from aviary.errors import SetupError
 
 
 def one_model(source: ModelSource, changes: Mapping[str, Any] | None = None) -> ModelConfig:
-    """`changes` has the model file's layout, and is laid over it. A None in it changes nothing."""
+    """Load exactly one model's config, and overlay `changes`, which has the model file's layout.
+
+    A None in `changes` changes nothing.
+    """
     config, *others = load_models([source])
     if others:
         raise SetupError(f"{source}: this holds {len(others) + 1} models. Name the file of one.")
@@ -35,7 +38,7 @@ def _overlay(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, A
 
 
 def save_checkpoint(model: Any, tokenizer: Any, folder: Path) -> dict[str, Any]:
-    """Return the model file of a transformers model. The engine packs its own copy, and reads from disk."""
+    """Save an in-memory transformers model to `folder`, and return a model file for it."""
     if not hasattr(tokenizer, "save_pretrained"):
         raise SetupError("A model in memory needs its tokenizer too: LLM(model, tokenizer).")
     if hasattr(model, "merge_and_unload"):

@@ -80,7 +80,7 @@ class ImageInput:
         return re.compile(f"({_LITERAL})?({'|'.join(map(re.escape, self._reserved.values()))})")
 
     def read(self, conversation: Conversation, param: str) -> tuple[Conversation, Images]:
-        """Return it as chat templates take it, and its images."""
+        """Measure a conversation's images. Return it in the form that templates take, and those images."""
         sources = {
             mark: each
             for message in conversation.messages
@@ -113,6 +113,7 @@ class ImageInput:
         }
 
     def _mark_literals(self, value: Any) -> Any:
+        """Mark image tokens that callers wrote as text, so that they are not taken for images."""
         match value:
             case str():
                 for name in self._reserved.values():
@@ -181,7 +182,7 @@ class ImageInput:
 
     @cached_property
     def _spelt_out(self) -> dict[int, Tokens]:
-        """Each reserved token as plain text. Neither half of its name is a special token."""
+        """Each reserved token, encoded as plain text. Neither half of its name is a special token."""
         encode = partial(self._tokenizer.encode, add_special_tokens=False)
         return {token: encode(name[:-1]) + encode(name[-1]) for token, name in self._reserved.items()}
 

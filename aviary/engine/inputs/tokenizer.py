@@ -25,6 +25,8 @@ class Beginning(NamedTuple):
 
 
 class Frame(NamedTuple):
+    """The special tokens that a tokenizer puts before, between and after its texts."""
+
     before: Tokens
     between: Tokens
     after: Tokens
@@ -36,7 +38,7 @@ class Frame(NamedTuple):
 
 
 class ModelTokenizer:
-    """Safe to use from several threads."""
+    """A model's tokenizer, vocabulary and chat renderer. It is thread-safe."""
 
     def __init__(
         self, folder: Path, settings: GenerationConfig | None = None, *, trust_remote_code: bool = False
@@ -79,7 +81,10 @@ class ModelTokenizer:
         )
 
     def ignore_case(self) -> None:
-        """Call before any use. Special tokens are matched first, and so keep their capitals."""
+        """Make the tokenizer lower-case its input. Call this before any use.
+
+        Special tokens are matched first, and so keep their capitals.
+        """
         steps = filter(None, [normalizers.Lowercase(), self._backend.normalizer])
         self._backend.normalizer = normalizers.Sequence(list(steps))
 
@@ -106,7 +111,7 @@ class ModelTokenizer:
         return (*tokens, *frame.after)
 
     def find_ending(self, text: str, count: int) -> str:
-        """Return an end of a text that has its last `count` tokens, and not many times more."""
+        """Return a suffix of a text that has its last `count` tokens, and not many times more."""
         enough = count + 8  # The first few may change with the text before them.
         length = 4 * enough
         while length < len(text) and len(self.encode(text[-length:], most=enough)) <= enough:
@@ -157,10 +162,12 @@ class ModelTokenizer:
         return {name: token for name, token in self.added_tokens.items() if name.strip() and name in text}
 
     def find_special_tokens(self, text: str) -> dict[str, int]:
+        """Return the special tokens that occur in a text, with their ids."""
         found = self._find_added_tokens(text) if text else {}
         return {name: token for name, token in found.items() if token in self.vocabulary.special}
 
     def locate(self, text: str) -> Spans:
+        """Tokenize a text, and return each token with its start and stop characters."""
         _check_size(text)
         frame = self.find_frame(is_pair=False)
         before, after = ([(token, 0, 0) for token in tokens] for tokens in (frame.before, frame.after))

@@ -14,8 +14,10 @@ _LONGEST_HEAD = 200
 
 
 class Answer:
+    """A streaming parser of one chat answer's reasoning, content and tool calls."""
+
     def __init__(self, prepared: Prepared, tools: Tools | None, name: str | None = None) -> None:
-        """Answers of one name give their calls the same ids."""
+        """`name` seeds the ids of tool calls, so that a resumed stream repeats them."""
         assert prepared.chat_format
         self.finish: str | None = None
         self.stop_string: str | None = None
@@ -30,6 +32,7 @@ class Answer:
         self._bytes_ahead = 0  # Of the text, past the tokens whose logprobs have gone out.
 
     def push(self, delta: Delta) -> list[Part]:
+        """Feed a delta's text, and return the parts that are now certain."""
         reader, calls = self._reader, self._calls
         reader.rest += delta.text
         reader.has_ended, reader.was_cut = delta.finish is not None, delta.finish == "length"
@@ -69,7 +72,7 @@ class Answer:
         yield from self._read_content(layout.dropped + (opened,) * is_one_marker)
 
     def _read_reasoning(self, closer: str) -> Reading[None]:
-        """A model may draft a call as it reasons. That counts only if the reasoning never ends."""
+        """Read reasoning up to `closer`. A tool call inside it counts only if the reasoning never ends."""
         reader, end, held = self._reader, f"(?P<end>{loosely(closer)})", list[str]()
         yield from reader.take(r"\s*")
         head = self._calls and self._calls.head

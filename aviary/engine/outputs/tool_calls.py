@@ -96,7 +96,10 @@ class ToolCallParser:
         return True
 
     def _read_object(self, keys: CallObject, unproven: list[str]) -> Reading[bool]:
-        """Its members may come in any order. What is read before the name is known goes to `unproven`."""
+        """Read a call that is one JSON object, with members in any order. Return whether it was a call.
+
+        The text that is consumed goes to `unproven`, so that it can be put back if it was not.
+        """
         reader, early, has_arguments = self._reader, list[str](), False
         while member := (
             yield from reader.take(rf'{SPACES}[{{,]{SPACES}"(?P<key>\w{{1,64}})"{SPACES}:{SPACES}')

@@ -257,7 +257,7 @@ class Recording(Program[Matrix]):
         self.kept, self._operations = [whole_of(each) for each in buffers], self.for_outputs
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        """`aviary check` names the models that would come here."""
+        """Raise SetupError for an operation that JAX lacks. `aviary check` refuses such models sooner."""
         raise SetupError(
             "The JAX runner has no latent attention and no recurrent layers. Remove engine_config.runner."
         )
