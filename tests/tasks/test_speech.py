@@ -6,6 +6,7 @@ from difflib import SequenceMatcher
 import numpy as np
 import openai
 import pytest
+import torch
 import transformers
 
 import aviary
@@ -185,6 +186,7 @@ def test_two_minutes_are_transcribed_as_well_as_the_pipeline_does(service, wav):
     )
     samples = decode(long := speak(said))
     assert len(samples) >= 120 * 16_000
+    torch.set_num_threads(1)  # On a busy machine, two would take minutes to wait for each other.
     pipeline = transformers.pipeline("automatic-speech-recognition", str(download(WHISPER)))
     wanted, text = pipeline(samples, return_timestamps=True)["text"], transcribe(service, long).text
     # One changed word changes those after it, so a few differ by chance.
