@@ -9,27 +9,34 @@ import random
 import statistics
 import tempfile
 import time
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoModelForCausalLM
+from triton.testing import do_bench
 
 from aviary.config.schema import ModelConfig
 from aviary.engine.loading import load_engine
 from aviary.engine.request import Job, Sampling
 from aviary.engine.vocabulary import Vocabulary
+from aviary.kernels.gpu.kernels import TritonKernels
+from aviary.kernels.gpu.products import multiply
 from benchmarks.engine import drive
 from benchmarks.gpu_baseline import time_steps
+from benchmarks.gpu_shapes import shape_config
+from tests.support.tensors import random_blocks
 
-CONFIG = LlamaConfig(
-    vocab_size=128256, intermediate_size=14336, num_key_value_heads=8, max_position_embeddings=32768
-)
+CONFIG = shape_config("Llama-3.1-8B", context=32768)
 SAMPLING = {"temperature": 0.7, "top_p": 0.95}
 # Sequences, and the tokens before their first.
 DECODING = [(1, 128), (1, 16384), (16, 512), (64, 512), (256, 512)]
 STEPS = 64
 PREFILL = (8, 2048)
+BANDWIDTH_TARGETS = {(1, 128): 0.8, (256, 512): 0.62}  # In bfloat16.
+INT4_TARGET = 1.7  # Times bfloat16's speed, for one sequence.
+FORMATS = {"FP4": ("fp4", 4, 16, False), "FP8": ("fp8", 8, 128, False)}
 PRECISIONS = ["compiled", "bfloat16", "fp8", "int4"]
 
 _prompts = random.Random(0)
@@ -119,6 +126,31 @@ def report(name, steps, prefill, limits=None):
         )
 
 
+def report_formats(bandwidth):
+    """Time one row's product with a matrix in each format that checkpoints bring. It is too large for L2."""
+    kernels, shape = TritonKernels(torch.bfloat16), (8 * CONFIG.intermediate_size, CONFIG.hidden_size)
+    x, out = (torch.ones(1, size, dtype=torch.bfloat16, device="cuda") for size in shape[::-1])
+    processors = torch.cuda.get_device_properties(0).multi_processor_count
+    for name, how in FORMATS.items():
+        matrix = kernels.pack(random_blocks(*shape, *how))
+        taken = do_bench(partial(multiply, x, matrix, out, processors)) / 1e3
+        share = (matrix.data.nbytes + matrix.scales.nbytes) / taken / bandwidth
+        print(f"A product with {name} weights: {share:.0%} of memory's limit", flush=True)
+
+
+def report_targets(steps, limits):
+    """Both have the seconds of each of DECODING's steps, by precision."""
+    if not (plain := steps.get("bfloat16")):
+        return
+    print("\nTargets")
+    for shape, target in BANDWIDTH_TARGETS.items():
+        at = DECODING.index(shape)
+        share = limits["bfloat16"][at] / plain[at]
+        print(f"  {shape[0]} at a time: {share:.0%} of memory's limit, for {target:.0%}")
+    if "int4" in steps:
+        print(f"  int4: {plain[0] / steps['int4'][0]:.2f} times bfloat16's speed, for {INT4_TARGET}")
+
+
 def free_memory():
     gc.collect()
     torch.cuda.empty_cache()
@@ -129,6 +161,8 @@ def main():
     parser.add_argument("precisions", nargs="*", default=PRECISIONS, help="also: transformers, int8")
     precisions, bandwidth = parser.parse_args().precisions, memory_bandwidth()
     print(f"{torch.cuda.get_device_name()}: a copy moves {bandwidth / 1e12:.2f} TB/s")
+    report_formats(bandwidth)
+    steps, limits = {}, {}
     with tempfile.TemporaryDirectory() as folder:
         with torch.device("cuda"):
             model = AutoModelForCausalLM.from_config(CONFIG, dtype=torch.bfloat16).eval()
@@ -159,12 +193,17 @@ def main():
             ]
             weights, cache = engine.weight_bytes / 1e9, engine.limits.kv_tokens
             name += f", {weights:.1f} GB of weights, {cache:,} tokens of cache"
-            report(name, *time_engine(engine), [size / bandwidth for size in read])
+            (steps[precision], prefill), limits[precision] = (
+                time_engine(engine),
+                [size / bandwidth for size in read],
+            )
+            report(name, steps[precision], prefill, limits[precision])
             jobs = [job(_prompts.randint(64, 1024), _prompts.randint(32, 256)) for _ in range(512)]
             elapsed, outputs = drive(engine, jobs, 128)
             rate = sum(map(len, outputs)) / elapsed
             print(f"  512 mixed requests, 128 at a time: {rate:,.0f} output tokens/s")
             del engine
+    report_targets(steps, limits)
 
 
 if __name__ == "__main__":

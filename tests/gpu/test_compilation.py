@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 
 import pytest
 
@@ -18,14 +19,16 @@ _SHARED_BYTES = {80: 101_376, 90: 232_448}  # sm_86 and sm_89 run sm_80's plan, 
 def test_every_kernel_compiles_and_fits_shared_memory(capability, tmp_path):
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "tests.gpu.test_compilation", str(capability)]
-    shared = json.loads(subprocess.check_output(command, env=env, cwd=ROOT))
+    shared, instructions = json.loads(subprocess.check_output(command, env=env, cwd=ROOT))
     sources = "".join(path.read_text() for path in (ROOT / "aviary/kernels/gpu").glob("*.py"))
     assert len(shared) == len(set(re.findall(r"^\s+(_\w+)\[", sources, re.MULTILINE))) == 18
     assert max(shared.values()) <= _SHARED_BYTES[capability], shared
+    # An H100 has time for about 9 instructions on each byte that it reads.
+    assert max(instructions.values()) < 7, instructions
 
 
 def compile_all(capability):
-    """Return the most shared memory that each kernel takes."""
+    """Return the most shared memory that each kernel takes, and the instructions for an FP4 or FP8 weight."""
     from types import SimpleNamespace
 
     import torch
@@ -38,12 +41,15 @@ def compile_all(capability):
     from aviary.kernels.interface import Attention, BatchLimits, Draw, Heads, Norm, Routing
     from aviary.kernels.quantize import Grouped
 
-    shared, launch = {}, triton.JITFunction.run
+    shared, instructions, launch = {}, {}, triton.JITFunction.run
 
     def only_compile(kernel, *arguments, **options):
         compiled, name = launch(kernel, *arguments, **options | {"warmup": True}), kernel.fn.__name__
         assert compiled.asm["cubin"]
         shared[name] = max(shared.get(name, 0), compiled.metadata.shared)
+        if name == "_multiply" and (kind := arguments[-6]) and arguments[-3] == 16:  # With the fewest rows.
+            threads, weights = 32 * options["num_warps"], arguments[-2] * arguments[-1]
+            instructions[kind] = _inner_loop_length(compiled.asm["cubin"]) * threads / weights
 
     triton.JITFunction.run = only_compile
     target = GPUTarget("cuda", capability, 32)
@@ -85,7 +91,24 @@ def compile_all(capability):
         program.run(make_batch([Chunk([0], 0, [0], 0)] * rows))
     fp8.product(torch.ones(16, 14336).bfloat16(), kernels.pack_fp8(torch.ones(16, 14336)))
     kernels.sample(torch.ones(1, 32000), [Draw(0, 1, 0, 1, 0, 1, 0)])
-    return shared
+    return shared, instructions
+
+
+def _inner_loop_length(cubin):
+    """Count the instructions of the shortest loop that uses tensor cores."""
+    import triton
+
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(cubin)
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-sass", file.name]
+        listing = subprocess.check_output(command, text=True)
+    code = {int(at, 16): text for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", listing)}
+    jumps = [
+        (int(found[1], 16), at) for at, text in code.items() if (found := re.search(r"BRA.*0x(\w+)", text))
+    ]
+    loops = [[text for at, text in code.items() if start <= at <= end] for start, end in jumps]
+    return min(len(loop) for loop in loops if any("MMA" in text for text in loop))
 
 
 def _record_recent_families(kernels, program):

@@ -131,12 +131,37 @@ def _merge(
         tl.store(out + (row * heads + head) * DIM + dims, merged, dims < DIM)
 
 
+def new_partials(shape: Shape, heads: int, dim: int, like: torch.Tensor) -> list[torch.Tensor]:
+    """Make room for the pieces' results and their weights."""
+    return [like.new_empty((2 * shape.pieces, heads, size), dtype=torch.float32) for size in (dim, 1)]
+
+
+def piece_programs(shape: Shape, rows: int) -> int:
+    return min(rows * MOST_SPLITS, min(rows, _MOST_ROW_PROGRAMS) + shape.pieces)
+
+
+def merge_pieces(
+    partials: list[torch.Tensor], batch: Staging, shape: Shape, rows: int, out: torch.Tensor
+) -> None:
+    _, heads, dim = partials[0].shape
+    width = max(triton.next_power_of_2(dim), 16)
+    _merge[heads, min(rows, shape.pieces)](
+        *partials, *batch.planned(shape, "merges"), out, dim, MOST_SPLITS, width
+    )
+
+
 def attend(
-    qkv: torch.Tensor, cache: torch.Tensor, heads: Heads, style: Attention, batch: Staging, out: torch.Tensor
+    qkv: torch.Tensor,
+    cache: torch.Tensor,
+    heads: Heads,
+    style: Attention,
+    batch: Staging,
+    shape: Shape,
+    out: torch.Tensor,
 ) -> None:
     # All writes come first: a sequence may read blocks that another fills in this same step.
     queries = rotate_and_cache(qkv, cache, heads, style, batch)
-    (tile_tokens, pieces), rows, group = batch.shape, len(qkv), heads.query // heads.kv
+    tile_tokens, rows, group = shape.tile_tokens, len(qkv), heads.query // heads.kv
     width = max(triton.next_power_of_2(heads.dim), 16)
     keys = min(64, max((1 << 14) // (width * qkv.itemsize), 16))  # Two stages fit 99 KB of shared memory.
     is_wide = width * qkv.itemsize > 512
@@ -157,29 +182,15 @@ def attend(
     if rows > SHORT_CHUNK:
         height = max(triton.next_power_of_2(tile_tokens * group), 16)
         _attend[heads.kv, rows // tile_tokens + 4](
-            *(*common, batch["tiles"], batch["tile_count"], out, None, None, *settings, height, width, keys),
+            *(*common, *batch.planned(shape, "tiles"), out, None, None, *settings, height, width, keys),
             num_warps=8 if height >= 128 else 4,
             num_stages=1 if is_wide else 5 if height >= 128 else 3,
         )
-    partials = [
-        qkv.new_empty((2 * pieces, heads.query, size), dtype=torch.float32) for size in (heads.dim, 1)
-    ]
+    partials = new_partials(shape, heads.query, heads.dim, qkv)
     height = max(triton.next_power_of_2(group), 16)
-    _attend[heads.kv, min(rows * MOST_SPLITS, min(rows, _MOST_ROW_PROGRAMS) + pieces)](
-        *(
-            *common,
-            batch["pieces"],
-            batch["piece_count"],
-            out,
-            *partials,
-            *settings,
-            height,
-            width,
-            min(keys, 32),
-        ),
+    _attend[heads.kv, piece_programs(shape, rows)](
+        *(*common, *batch.planned(shape, "pieces"), out, *partials, *settings, height, width, min(keys, 32)),
         num_warps=2 if height * width <= 2048 else 4,
         num_stages=1 if is_wide else 5,
     )
-    _merge[heads.query, min(rows, pieces)](
-        *partials, batch["merges"], batch["merge_count"], out, heads.dim, MOST_SPLITS, width
-    )
+    merge_pieces(partials, batch, shape, rows, out)

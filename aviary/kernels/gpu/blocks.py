@@ -1,5 +1,9 @@
 # mypy: disable-error-code="untyped-decorator"
-"""Decodes the matrices of aviary/kernels/blocks.py, as matrix.py lays them out."""
+"""Decodes the matrices of aviary/kernels/blocks.py, as matrix.py lays them out.
+
+A product is bound by memory only if a weight takes a few instructions. So codes are loaded as 32-bit words,
+each header once for its group, and floats are made two at a time, in the halves of a word.
+"""
 
 import triton
 import triton.language as tl
@@ -12,35 +16,81 @@ def _small_float(bits: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _shifted(words: tl.tensor, LEFT: tl.constexpr) -> tl.tensor:
+    return words << LEFT if LEFT >= 0 else words >> -LEFT
+
+
+@triton.jit
+def _pair(
+    words: tl.tensor, PLACE: tl.constexpr, KIND: tl.constexpr, BITS: tl.constexpr, dtype: tl.constexpr
+) -> tl.tensor:
+    """Turn one code of each half of the words into a 16-bit float's bits, in the same half.
+
+    A float's bits go to the low end of the wider exponent, which only makes it smaller by a power of two. An
+    integer goes into the mantissa of a float16 of 1024.
+    """
+    if KIND == "integer":
+        pairs = words >> BITS * PLACE & ((1 << BITS) - 1) * 0x10001 | 0x64006400
+    else:
+        LOWEST: tl.constexpr = (7 if dtype == tl.bfloat16 else 10) - (1 if KIND == "fp4" else 3)
+        sizes = _shifted(words, LOWEST - BITS * PLACE) & ((1 << BITS - 1) - 1 << LOWEST) * 0x10001
+        pairs = sizes | _shifted(words, 16 - BITS - BITS * PLACE) & 0x80008000
+    return pairs
+
+
+@triton.jit
+def _unpack(words: tl.tensor, KIND: tl.constexpr, BITS: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """Return `_pair`'s floats for all the codes of some words, in the codes' order along the last axes."""
+    if BITS == 8:
+        pairs = tl.join(_pair(words, 0, KIND, 8, dtype), _pair(words, 1, KIND, 8, dtype))
+    else:
+        even = tl.join(_pair(words, 0, KIND, 4, dtype), _pair(words, 2, KIND, 4, dtype))
+        pairs = tl.join(even, tl.join(_pair(words, 1, KIND, 4, dtype), _pair(words, 3, KIND, 4, dtype)))
+    return tl.join(pairs.to(tl.uint16), (pairs >> 16).to(tl.uint16)).to(dtype, bitcast=True)
+
+
+@triton.jit
 def decode(
     data: tl.tensor,
     headers: tl.tensor,
     outputs: tl.tensor,
-    at: tl.tensor,
-    held: tl.tensor,
+    real: tl.tensor,
+    tile: tl.tensor,
     data_stride: tl.tensor,
+    dtype: tl.constexpr,
     KIND: tl.constexpr,
     CODE_BITS: tl.constexpr,
     GROUP: tl.constexpr,
     FIELDS: tl.constexpr,
+    DEPTH: tl.constexpr,
 ) -> tl.tensor:
-    """Return the weights of these outputs for the inputs `at`, in float32 and without their rows' scales."""
-    PER_BYTE: tl.constexpr = 8 // CODE_BITS
-    codes = tl.load(data + outputs * data_stride + at // PER_BYTE, held, 0).to(tl.int32)
-    if CODE_BITS == 4:
-        codes = codes >> 4 * (at % 2) & 15
-    if KIND == "fp8":  # Both kinds are the top of a float16, with another bias.
-        values = ((codes & 127) << 7 | (codes & 128) << 8).to(tl.uint16).to(tl.float16, bitcast=True).to(
-            tl.float32
-        ) * 256
-    elif KIND == "fp4":
-        values = ((codes & 7) << 9 | (codes & 8) << 12).to(tl.uint16).to(tl.float16, bitcast=True).to(
-            tl.float32
-        ) * 16384
+    """Return [output, input] weights for the `tile`th run of DEPTH inputs, without their rows' scales."""
+    BITS: tl.constexpr = 4 if CODE_BITS == 4 else 8
+    SPAN: tl.constexpr = GROUP if GROUP < DEPTH else DEPTH
+    OUTPUTS: tl.constexpr = outputs.shape[0]
+    rows, real = outputs.to(tl.int64)[:, None], real[:, None]
+    places = tile * (DEPTH * BITS // 32) + tl.arange(0, DEPTH * BITS // 32)[None, :]
+    starts = (data + rows * data_stride).to(tl.pointer_type(tl.uint32))
+    words = tl.load(starts + places, real & (places < data_stride // 4), 0)
+    groups, count = (
+        tile * DEPTH // GROUP + tl.arange(0, DEPTH // SPAN)[None, :],
+        data_stride * 8 // BITS // GROUP,
+    )
+    own, held = headers + (rows * count + groups) * FIELDS, real & (groups < count)
+    steps = _small_float(tl.load(own, held, 0), KIND)[:, :, None]
+    narrow: tl.constexpr = tl.bfloat16 if dtype == tl.bfloat16 and KIND != "integer" else tl.float16
+    values = _unpack(words, KIND, BITS, narrow).reshape(OUTPUTS, DEPTH // SPAN, SPAN)
+    if KIND == "integer":
+        weights = (values - (1024.0 + (1 << CODE_BITS - 1))).to(tl.float32) * steps
     else:
-        values = (codes - (1 << CODE_BITS - 1)).to(tl.float32)
-    own = headers + (outputs * (data_stride * PER_BYTE // GROUP) + at // GROUP) * FIELDS
-    values *= _small_float(tl.load(own, held, 0), KIND)
+        # The difference between the exponents' biases.
+        steps *= 2.0 ** ((127 if narrow == tl.bfloat16 else 15) - (1 if KIND == "fp4" else 7))
+        if dtype == tl.float32:
+            weights = values.to(tl.float32) * steps
+        elif KIND == "fp4":  # Its steps have four bits, so the product is exact.
+            weights = values * steps.to(dtype)
+        else:
+            weights = values * steps.to(dtype) + values * (steps - steps.to(dtype).to(tl.float32)).to(dtype)
     if FIELDS == 2:
-        values += _small_float(tl.load(own + 1, held, 0), KIND)
-    return values
+        weights += _small_float(tl.load(own + 1, held, 0), KIND)[:, :, None]
+    return weights.to(dtype).reshape(OUTPUTS, DEPTH)

@@ -5,8 +5,9 @@ import torch
 import triton
 import triton.language as tl
 
+from aviary.kernels.gpu.attention import merge_pieces, new_partials, piece_programs
 from aviary.kernels.gpu.cache import TOKENS
-from aviary.kernels.gpu.staging import Staging
+from aviary.kernels.gpu.staging import SHORT_CHUNK, Shape, Staging
 from aviary.kernels.interface import Latents
 
 _HEADS = 16  # For each program. A product takes no fewer.
@@ -149,11 +150,13 @@ def _attend_latents(
     rotated: tl.tensor,
     cache: tl.tensor,
     positions: tl.tensor,
-    owners: tl.tensor,
     tables: tl.tensor,
-    live_rows: tl.tensor,
     chosen: tl.tensor,
     out: tl.tensor,
+    items: tl.tensor,
+    item_count: tl.tensor,
+    partial_sums: tl.tensor,
+    partial_weights: tl.tensor,
     scale: tl.tensor,
     COUNT: tl.constexpr,
     BLOCK_ITEMS: tl.constexpr,
@@ -165,19 +168,23 @@ def _attend_latents(
     ROPE_WIDTH: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    row, heads = tl.program_id(0).to(tl.int64), tl.program_id(1) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
-    if row < tl.load(live_rows):
-        dims, turns = tl.arange(0, RANK_WIDTH)[None, :], tl.arange(0, ROPE_WIDTH)[None, :]
+    heads = tl.program_id(1) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
+    dims, turns = tl.arange(0, RANK_WIDTH)[None, :], tl.arange(0, ROPE_WIDTH)[None, :]
+    for item in range(tl.program_id(0), tl.load(item_count), tl.num_programs(0)):
+        row, table = tl.load(items + 5 * item).to(tl.int64), tables + tl.load(items + 5 * item + 2)
+        split, splits = tl.load(items + 5 * item + 3), tl.load(items + 5 * item + 4)
         at, held = (row * HEADS + heads) * RANK + dims, (heads < HEADS) & (dims < RANK)
         query = tl.load(queries + at, held, 0)
         turned = tl.load(rotated + (row * HEADS + heads) * ROPE + turns, (heads < HEADS) & (turns < ROPE), 0)
-        length, table = tl.load(positions + row) + 1, tables + tl.load(owners + row)
+        length = tl.load(positions + row) + 1
         count = length if chosen is None else tl.minimum(length, COUNT)
+        span = tl.cdiv(tl.cdiv(count, splits), KEYS) * KEYS
+        end = tl.minimum((split + 1) * span, count)
         most, total = tl.full((HEIGHT,), -1e30, tl.float32), tl.zeros((HEIGHT,), tl.float32)
         sums = tl.zeros((HEIGHT, RANK_WIDTH), tl.float32)
-        for first in range(0, count, KEYS):
+        for first in range(split * span, end, KEYS):
             tokens = first + tl.arange(0, KEYS)
-            exists = tokens < count
+            exists = tokens < end
             if chosen is not None:
                 listed = tl.load(chosen + row * COUNT + tokens, exists, 0)
                 tokens = tl.where(length > COUNT, listed, tokens)
@@ -191,7 +198,18 @@ def _attend_latents(
             weights, fade = tl.exp(scores - new_most[:, None]), tl.exp(most - new_most)
             most, total = new_most, total * fade + tl.sum(weights, 1)
             sums = tl.dot(weights.to(query.dtype), values, sums * fade[:, None], input_precision="ieee")
-        tl.store(out + at, sums / total[:, None], held)
+        total = tl.maximum(total, 1e-30)  # The last splits may have no keys.
+        sums /= total[:, None]
+        if splits == 1:
+            tl.store(out + at, sums, held)
+        elif partial_sums is not None:
+            places = item * HEADS + heads
+            tl.store(partial_sums + places * RANK + dims, sums, held)
+            tl.store(partial_weights + places, (most * 1.44269504 + tl.log2(total))[:, None], heads < HEADS)
+
+
+def shape_latent_work(style: Latents, processors: int) -> Shape:
+    return Shape(tile_tokens=1, pieces=max(2 * processors // triton.cdiv(style.heads, _HEADS), 1))
 
 
 def attend_latents(
@@ -201,24 +219,25 @@ def attend_latents(
     cache: torch.Tensor,
     style: Latents,
     batch: Staging,
+    shape: Shape,
     chosen: torch.Tensor | None,
     out: torch.Tensor,
 ) -> None:
     _keep(entries, cache, batch, style.cache_group)
     rank, rope = queries.shape[1] // style.heads, rotated.shape[1] // style.heads
-    _attend_latents[len(entries), triton.cdiv(style.heads, _HEADS)](
-        *(queries, rotated, cache, batch["positions"], batch["owners"], batch[f"tables{style.cache_group}"]),
-        *(batch["row_count"], chosen, out, style.scale, 0 if chosen is None else chosen.shape[1]),
-        *(
-            cache.stride(0),
-            style.heads,
-            rank,
-            rope,
-            _HEADS,
-            _width(rank),
-            _width(rope),
+    rows, partials = len(entries), new_partials(shape, style.heads, rank, entries)
+
+    def launch(programs: int, kind: str, *results: torch.Tensor | None) -> None:
+        _attend_latents[programs, triton.cdiv(style.heads, _HEADS)](
+            *(queries, rotated, cache, batch["positions"], batch[f"tables{style.cache_group}"], chosen, out),
+            *(*batch.planned(shape, kind), *results, style.scale, 0 if chosen is None else chosen.shape[1]),
+            *(cache.stride(0), style.heads, rank, rope, _HEADS, _width(rank), _width(rope)),
             64 // queries.itemsize,
-        ),
-        num_warps=8,
-        num_stages=1,
-    )
+            num_warps=8,
+            num_stages=1,
+        )
+
+    if rows > SHORT_CHUNK:
+        launch(rows, "tiles", None, None)
+    launch(piece_programs(shape, rows), "pieces", *partials)
+    merge_pieces(partials, batch, shape, rows, out)

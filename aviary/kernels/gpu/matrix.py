@@ -23,6 +23,7 @@ class Matrix(NamedTuple):
     bias: torch.Tensor | None
     gated: bool
     # Blocks are [output, byte], with their headers as `scales`. Codes of over four bits take a byte.
+    # A 32-bit word has its even codes in its low half, and its odd ones in its high half.
     blocks: tuple[str, int, int] = ("", 0, 0)  # Their kind, the bits of a code and the fields of a header.
     units: torch.Tensor | None = None  # Their rows' scales.
 
@@ -40,6 +41,8 @@ def pack_matrix(
     if isinstance(weight, Blocks):
         weight = weight.to(device).padded()
         (headers, units), data = weight.headers(), weight.codes
+        per_half = 4 if weight.bits == 4 else 2
+        data = data.unflatten(1, (-1, per_half, 2)).transpose(2, 3).flatten(1)
         data = data[:, ::2] | data[:, 1::2] << 4 if weight.bits == 4 else data
         how = (weight.kind, weight.bits, headers.shape[2])
         return Matrix(data.contiguous(), headers.contiguous(), 8, weight.group, *common, how, units)

@@ -137,14 +137,24 @@ def _multiply(
                     sums = _dot(weights, sources, live, start + half, inputs, sums)
             else:
                 at = tile * DEPTH + tl.arange(0, DEPTH)
-                held = real[:, None] & (at < inputs)[None, :]
-                own = columns[:, None].to(tl.int64)
                 if units is not None:
                     weights = decode(
-                        data, scales, own, at[None, :], held, data_stride, KIND, CODE_BITS, GROUP, FIELDS
+                        data,
+                        scales,
+                        columns,
+                        real,
+                        tile,
+                        data_stride,
+                        dtype,
+                        KIND,
+                        CODE_BITS,
+                        GROUP,
+                        FIELDS,
+                        DEPTH,
                     )
                 else:
-                    weights = tl.load(data + own * data_stride + at[None, :], held, 0)
+                    starts = data + columns[:, None].to(tl.int64) * data_stride
+                    weights = tl.load(starts + at[None, :], real[:, None] & (at < inputs)[None, :], 0)
                 sums = _dot(weights.to(dtype), sources, live, at, inputs, sums)
         if units is not None:
             sums *= tl.load(units + branch * outputs + columns, real, 0)[:, None]
@@ -190,7 +200,20 @@ def _restore_all(
         held = real[:, None] & (at < inputs)
         own = columns[:, None].to(tl.int64)
         if units is not None:
-            values = decode(data, scales, own, at, held, data_stride, KIND, CODE_BITS, GROUP, FIELDS)
+            values = decode(
+                data,
+                scales,
+                columns,
+                real,
+                tile,
+                data_stride,
+                tl.float32,
+                KIND,
+                CODE_BITS,
+                GROUP,
+                FIELDS,
+                DEPTH,
+            )
             values *= tl.load(units + columns, real, 0)[:, None]
         else:
             values = tl.load(data + own * data_stride + at, held, 0).to(tl.float32)
@@ -224,8 +247,8 @@ def _tiling(matrix: Matrix, rows: int, itemsize: int) -> _Tiling:
     else:
         height, columns = min(max(triton.next_power_of_2(rows), 16), 64), 128 if matrix.bits == 4 else 64
         tiling = _Tiling(height, columns, 256 // itemsize, 4, 3, 4 if matrix.bits == 16 else 2)
-    if matrix.units is not None:  # Not tuned: each stage holds headers too.
-        return tiling._replace(depth=64, stages=2)
+    if matrix.units is not None:  # Chosen by the compiler's instruction counts, and not timed.
+        return tiling._replace(columns=128, depth=128 if tiling.rows * itemsize <= 128 else 64, stages=2)
     if matrix.bits == 4:
         depth = 2 * matrix.data.shape[2]
         return tiling._replace(

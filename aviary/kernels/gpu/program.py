@@ -8,7 +8,7 @@ from aviary.kernels.batch import Batch
 from aviary.kernels.gpu import rowwise
 from aviary.kernels.gpu.attention import attend, shape_work
 from aviary.kernels.gpu.graphs import Segment
-from aviary.kernels.gpu.latent import attend_latents, select
+from aviary.kernels.gpu.latent import attend_latents, select, shape_latent_work
 from aviary.kernels.gpu.matrix import Matrix
 from aviary.kernels.gpu.mixture import mix, route
 from aviary.kernels.gpu.products import Branches, multiply
@@ -35,8 +35,8 @@ class TritonProgram(Program[Matrix]):
         self._capacity, self._dtype, self._device, self._processors = capacity, dtype, device, processors
         self._for_all, self._for_outputs = Segment(capacity.rows), Segment(capacity.outputs)
         self._segment = self._for_all
-        self._shape, self._cache_groups = Shape(), 1
-        self._has_attention = self._has_latents = self._has_states = False
+        self._shapes: set[Shape] = set()
+        self._cache_groups, self._has_states = 1, False
         self._chosen: torch.Tensor | None = None  # By the last `select`.
         self._tables: dict[torch.Tensor, torch.Tensor] = {}
         self._replayable = True
@@ -138,9 +138,8 @@ class TritonProgram(Program[Matrix]):
     def attention(
         self, qkv: torch.Tensor, cache: torch.Tensor, heads: Heads, style: Attention, out: torch.Tensor
     ) -> None:
-        own = shape_work(heads, self._dtype.itemsize, self._processors)  # One plan serves all layers.
-        self._shape = min(own, self._shape) if self._has_attention else own
-        self._has_attention, self._cache_groups = True, max(self._cache_groups, style.cache_group + 1)
+        self._shapes.add(shape := shape_work(heads, self._dtype.itemsize, self._processors))
+        self._cache_groups = max(self._cache_groups, style.cache_group + 1)
         norms = style.norms and tuple(norm_on(self._device, norm) for norm in style.norms)
         style = style._replace(
             rotations=self._table(style.rotations),
@@ -150,7 +149,7 @@ class TritonProgram(Program[Matrix]):
         )
         cache = cache if heads.int8_cache else cache.view(self._dtype)
         self._segment.operations.append(
-            lambda rows: attend(qkv[:rows], cache, heads, style, self._batch, out)
+            lambda rows: attend(qkv[:rows], cache, heads, style, self._batch, shape, out)
         )
 
     def select(
@@ -178,11 +177,12 @@ class TritonProgram(Program[Matrix]):
         style: Latents,
         out: torch.Tensor,
     ) -> None:
-        self._has_latents, self._cache_groups = True, max(self._cache_groups, style.cache_group + 1)
+        self._shapes.add(shape := shape_latent_work(style, self._processors))
+        self._cache_groups = max(self._cache_groups, style.cache_group + 1)
         cache, chosen = cache.view(self._dtype), self._chosen if style.sparse else None
         self._segment.operations.append(
             lambda rows: attend_latents(
-                queries, rotated, entries[:rows], cache, style, self._batch, chosen, out
+                queries, rotated, entries[:rows], cache, style, self._batch, shape, chosen, out
             )
         )
 
@@ -241,10 +241,10 @@ class TritonProgram(Program[Matrix]):
     def compile(self) -> None:
         self._batch = Staging(
             self._capacity,
-            self._shape,
+            sorted(self._shapes),
             self._cache_groups,
             self._device,
-            latents=self._has_latents,
+            selects=self._chosen is not None,
             states=self._has_states,
         )
         if self._device != "cpu" and self._replayable:

@@ -37,7 +37,22 @@ def _embed(
     held = (index >= 0) & (index < count)
     real = columns < tl.where(held, width, 0)
     if units is not None:
-        values = decode(table, scales, index, columns, real, table_stride, KIND, CODE_BITS, GROUP, FIELDS)
+        indexes, tile = tl.zeros((1,), tl.int64) + index, tl.program_id(1)
+        wanted = (indexes >= 0) & (indexes < count)
+        values = decode(
+            table,
+            scales,
+            indexes,
+            wanted,
+            tile,
+            table_stride,
+            tl.float32,
+            KIND,
+            CODE_BITS,
+            GROUP,
+            FIELDS,
+            COLUMNS,
+        ).reshape(COLUMNS)
         values *= tl.load(units + index, held, 0) * scale
     else:
         values = tl.load(table + index * table_stride + columns, real, 0).to(tl.float32) * scale

@@ -5,7 +5,7 @@ chunk's rows go in tiles. A short chunk's go one by one, with their keys split i
 afterwards, so that a few long sequences still fill the GPU.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,13 +18,16 @@ from aviary.kernels.interface import BatchLimits
 SHORT_CHUNK = 8
 MOST_SPLITS = 64
 _LEAST_PIECE_TOKENS = 128
+_ITEM_KINDS = ("tiles", "pieces", "merges")
 
 Ints = NDArray[np.integer]
 
 
 class Shape(NamedTuple):
-    tile_tokens: int = 1
-    pieces: int = 1  # How many fill the GPU. No more rows than this are split, into no more than twice it.
+    """How a layer's attention is cut into items. Layers of one shape share a plan."""
+
+    tile_tokens: int
+    pieces: int  # How many fill the GPU. No more rows than this are split, into no more than twice it.
 
 
 def _spread(counts: Ints) -> tuple[Ints, Ints]:
@@ -65,27 +68,28 @@ class Staging:
     def __init__(
         self,
         capacity: BatchLimits,
-        shape: Shape,
+        shapes: Sequence[Shape],
         cache_groups: int,
         device: str,
         *,
-        latents: bool,
+        selects: bool,
         states: bool,
     ) -> None:
-        self.shape, self._groups = shape, range(cache_groups)
+        self._shapes, self._groups = shapes, range(cache_groups)
         rows, outputs = capacity.rows, capacity.outputs
-        sizes = dict.fromkeys(("row_count", "output_count", "tile_count", "piece_count", "merge_count"), 1)
+        sizes = dict.fromkeys(("row_count", "output_count"), 1)
         sizes |= dict.fromkeys(("tokens", "positions", "turns", "sights", "adapters"), rows)
-        self._extras = {"owners": rows} if latents else {}  # Each row's place in the block tables.
+        self._extras = {"owners": rows} if selects else {}  # Each row's place in the block tables.
         if states:
             self._extras |= {"sequence_count": 1, "starts": rows + 1, "sources": rows, "targets": rows}
         sizes |= self._extras
         sizes |= {f"slots{group}": rows for group in self._groups}
-        sizes |= {"output_rows": outputs, "output_adapters": outputs, "merges": 3 * shape.pieces}
-        sizes |= {
-            "tiles": 5 * (rows // min(shape.tile_tokens, SHORT_CHUNK) * 2),
-            "pieces": 5 * (rows + shape.pieces),
-        }
+        sizes |= {"output_rows": outputs, "output_adapters": outputs}
+        for plan, shape in enumerate(shapes):
+            tiles = rows // min(shape.tile_tokens, SHORT_CHUNK) * 2
+            lengths = (5 * tiles, 5 * (rows + shape.pieces), 3 * shape.pieces)
+            for kind, length in zip(_ITEM_KINDS, lengths, strict=True):
+                sizes |= {f"{kind}{plan}": length, f"{kind}_count{plan}": 1}
         table = outputs * (capacity.positions // BLOCK_TOKENS + 2)
         sizes |= {f"tables{group}": table for group in self._groups}
         aligned = [size + -size % 16 for size in sizes.values()]
@@ -104,8 +108,17 @@ class Staging:
     def __getitem__(self, name: str) -> torch.Tensor:
         return self._tensors[name]
 
+    def planned(self, shape: Shape, kind: str) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the tiles, pieces or merges of a shape's plan, and their count."""
+        plan = self._shapes.index(shape)
+        return self[f"{kind}{plan}"], self[f"{kind}_count{plan}"]
+
     def load(self, batch: Batch) -> None:
-        tiles, pieces, merges = plan_attention(batch, self.shape)
+        plans = [
+            (f"{kind}{plan}", items, f"{kind}_count{plan}")
+            for plan, shape in enumerate(self._shapes)
+            for kind, items in zip(_ITEM_KINDS, plan_attention(batch, shape), strict=True)
+        ]
         if self._copied:
             self._copied.synchronize()  # Waits only if we are a whole step ahead, as a following rank may be.
         for name, values, count in (
@@ -114,9 +127,7 @@ class Staging:
             ("turns", batch.positions if batch.turns is None else batch.turns, None),
             ("sights", batch.positions + 1 if batch.sights is None else batch.sights, None),
             ("output_rows", batch.output_rows, "output_count"),
-            ("tiles", tiles, "tile_count"),
-            ("pieces", pieces, "piece_count"),
-            ("merges", merges, "merge_count"),
+            *plans,
             *self._list_extras(batch),
             *((f"tables{group}", batch.block_tables[group], None) for group in self._groups),
         ):

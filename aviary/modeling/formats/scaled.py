@@ -13,14 +13,22 @@ from aviary.modeling.tensors import OutputRows, TensorStore
 
 
 def read_scaled(
-    tensors: TensorStore, block: tuple[int, int] | None, parts: Sequence[OutputRows], inputs: int, held: range
+    tensors: TensorStore,
+    block: tuple[int, int] | None,
+    parts: Sequence[OutputRows],
+    inputs: int,
+    held: range,
+    device: str,
 ) -> tuple[Weight, torch.Tensor | None]:
-    read = [_read_part(tensors, block, part, inputs) for part in parts]
+    read = [_read_part(tensors, block, part, inputs, device) for part in parts]
     groups = [tensors.field(part, "weight_g_idx") for part in parts]
     if groups[0] is None or (groups[0] < 0).any():
         pairs = zip(parts, read, strict=True)
         return stack(
-            [own.columns(held) if own else tensors.matrix(part, inputs, held) for part, own in pairs]
+            [
+                own.columns(held) if own else tensors.matrix(part, inputs, held).to(device)
+                for part, own in pairs
+            ]
         ), None
     reordered = []
     for own, other in zip(read, groups, strict=True):
@@ -42,10 +50,14 @@ def _unpack(words: torch.Tensor, bits: int) -> torch.Tensor:
 
 
 def _read_part(
-    tensors: TensorStore, block: tuple[int, int] | None, part: OutputRows, inputs: int
+    tensors: TensorStore, block: tuple[int, int] | None, part: OutputRows, inputs: int, device: str
 ) -> Blocks | None:
+    """Read one module's matrix, and unpack it on the device. Return None if it is not quantized."""
+
     def first(*fields: str) -> torch.Tensor | None:
-        return next((own for field in fields if (own := tensors.field(part, field)) is not None), None)
+        return next(
+            (own.to(device) for field in fields if (own := tensors.field(part, field)) is not None), None
+        )
 
     if (steps := first("weight_scale", "weight_scale_inv", "scales")) is None:
         return None
@@ -91,7 +103,7 @@ def _read_part(
         if zeros.dtype == torch.int32:  # These are packed along the outputs.
             zeros = _unpack(zeros.T, bits).T[: len(steps)].float() - (1 << bits - 1)
         offsets = -(zeros.float().reshape(steps.shape) * steps)[owners] if zeros.float().any() else None
-    scale = torch.ones(())
+    scale = torch.ones((), device=device)
     if (factor := first("weight_scale_2")) is not None:
         scale = factor.float().reshape(())
     elif (divisor := first("weight_global_scale")) is not None:

@@ -159,7 +159,7 @@ class ScaledCodes(WeightFormat):
     ) -> "tuple[Weight, torch.Tensor | None]":
         from aviary.modeling.formats.scaled import read_scaled
 
-        return read_scaled(tensors, self.block, parts, inputs, held)
+        return read_scaled(tensors, self.block, parts, inputs, held, device)
 
 
 class Fp8(ScaledCodes):

@@ -7,6 +7,7 @@ import ctypes
 import gc
 import os
 import pickle
+import selectors
 import signal
 import socket
 import subprocess
@@ -31,6 +32,7 @@ WARM_MODULES = (
 )
 _VLLM_MODULES = ("aviary.workers.worker", "aviary.engine.vllm.loading")  # No torch: vLLM has its own.
 _PR_SET_PDEATHSIG = 1
+_EXIT_S = 2
 
 
 class ForkedWorker:
@@ -50,6 +52,7 @@ class ForkedWorker:
                     pickle.dumps((assignment, group, site._replace(store_socket=None), variables))
                 )
             heard.read()
+            _wait_for_exit(self._pid)
         self._pid = 0
 
     def kill(self) -> None:
@@ -59,6 +62,14 @@ class ForkedWorker:
                 os.kill(pid, signal.SIGKILL)
             else:
                 self._line.shutdown(socket.SHUT_RDWR)
+
+
+def _wait_for_exit(pid: int) -> None:
+    """Wait for a process that has closed its files. It may still hold its memory."""
+    if hasattr(os, "pidfd_open"):  # Only Linux has it.
+        with os.fdopen(os.pidfd_open(pid)) as handle, selectors.DefaultSelector() as selector:
+            selector.register(handle, selectors.EVENT_READ)
+            selector.select(_EXIT_S)
 
 
 class Forker:
