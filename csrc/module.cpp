@@ -117,14 +117,9 @@ bool to_fixed_point(ByteArray plain, ByteArray to, FloatArray scales) {
 
 // A forward pass, recorded once, so that no Python runs between its operations.
 struct Program {
-    struct Operation {
-        const char* kind;
-        std::function<void(Step&)> run;
-        double seconds = 0;  // In the last pass.
-    };
-
     Pool& pool;
-    std::vector<Operation> operations;
+    std::vector<std::pair<const char*, std::function<void(Step&)>>> operations;
+    std::map<std::string, double> timings;  // Seconds in the last pass, by kind of operation.
     Scratch scratch;
     Selection selection;
     std::atomic<uint64_t> progress{0};
@@ -236,19 +231,14 @@ struct Program {
                           sights ? sights->data() : nullptr, int(tokens.size()), int(tables.shape(1)), int(tables.shape(2)), int(outputs.size())};
         Step step{pool, scratch, batch, int(tokens.size())};
         nb::gil_scoped_release native;
+        timings.clear();
         auto before = std::chrono::steady_clock::now();
-        for (Operation& operation : operations) {
-            operation.run(step);
+        for (auto& [kind, operation] : operations) {
+            operation(step);
             progress.fetch_add(1, std::memory_order_relaxed);
             const auto now = std::chrono::steady_clock::now();
-            operation.seconds = std::chrono::duration<double>(now - std::exchange(before, now)).count();
+            timings[kind] += std::chrono::duration<double>(now - std::exchange(before, now)).count();
         }
-    }
-
-    std::map<std::string, double> timings() const {
-        std::map<std::string, double> seconds;
-        for (const Operation& operation : operations) seconds[operation.kind] += operation.seconds;
-        return seconds;
     }
 };
 
@@ -314,7 +304,7 @@ void bind(nb::module_& module) {
         .def("keep_output_rows", &Program::keep_output_rows)
         .def("call", &Program::call)
         .def("run", &Program::run)
-        .def("timings", &Program::timings)
+        .def("timings", [](const Program& program) { return program.timings; })
         .def("progress", [](const Program& program) { return program.progress.load(); });
 }
 
