@@ -6,7 +6,7 @@ import os
 import pytest
 
 from aviary.config.key_file import key_file_settings
-from aviary.config.service import digest_key
+from aviary.config.service import ApiKey, digest_key
 from aviary.errors import SetupError
 from tests.service.conftest import KEY, new_key, ok, refusal
 from tests.support.engines import model_file
@@ -122,6 +122,20 @@ def test_all_keys_are_listed_with_their_source_and_one_with_no_team_is_refused(w
     path.write_text(KEY_FILE.replace("team: web", "team: wbe"))
     eventually(lambda: statuses(service, "sk-from-variable") == [401], 5)
     assert "Did you mean 'web'?" in service.status()["problems"][0]
+
+
+def test_an_issued_key_keeps_its_limits_and_its_revocation_wherever_it_is_given_again(tmp_path):
+    with FakeService(tmp_path) as service:
+        limited, revoked = new_key(service, "limited", requests_per_minute=7), new_key(service, "revoked")
+        service.command("keys", "revoke", "revoked")
+    (path := tmp_path / "keys.yaml").write_text(f"keys: [{revoked}]")
+    exported = [ApiKey(digest=digest_key(key.encode())) for key in (limited, revoked)]
+    with FakeService(tmp_path, keys=exported, **key_file_settings(path)) as service:
+        assert statuses(service, limited, revoked) == [200, 401]
+        assert [key.requests_per_minute for key in service.core.directory.keys] == [7]
+        assert [key["source"] for key in service.report("keys", "list")["keys"]] == ["command"] * 2
+        service.command("keys", "revoke", "limited")
+        assert statuses(service, limited) == [401]
 
 
 def test_on_a_full_disk_a_revocation_holds_at_once_and_is_saved_later(fake, monkeypatch):

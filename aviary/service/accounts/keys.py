@@ -78,11 +78,19 @@ class Keys:
             self._publish()
 
     def listed(self) -> Iterator[tuple[ApiKey, str]]:
-        """Yield every key with its source, revoked ones too. Of two with one digest, the later counts."""
-        yield from ((key, COMMAND) for key in self.document.content.keys)
+        """Yield every key with its source, revoked ones too. Of two with one digest, the later counts.
+
+        Client commands read the variable that also gives a service its key. So a key in the environment
+        never replaces an entry that has limits. A revoked secret stays revoked wherever it is given again.
+        """
+        kept = self.document.content.keys
+        revoked = {key.digest for key in kept if key.revoked}
+        filed = [key for source in self._sources.values() for key in source.file.keys]
+        described = {key.digest for key in (*kept, *filed)}
+        yield from ((key, COMMAND) for key in kept)
         for source in self._sources.values():
-            yield from ((key, ENVIRONMENT) for key in source.environment_keys)
-            yield from ((key, KEY_FILE) for key in source.file.keys)
+            yield from ((key, ENVIRONMENT) for key in source.environment_keys if key.digest not in described)
+        yield from ((key, KEY_FILE) for key in filed if key.digest not in revoked)
 
     def teams(self) -> dict[str, tuple[Team, str]]:
         """Return each team with its source. A key file's wins."""
