@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from itertools import count
 from pathlib import Path
 
 from aviary.client.endpoint import Json
@@ -10,6 +11,7 @@ from aviary.errors import InvalidRequest
 from aviary.files import read_text, replacing
 
 MAX_BYTES = 256 << 20
+_DEFAULT_OUTPUTS = (Path("aviary-output.json"), Path("evaluation-output.json"))
 
 Answers = dict[str, list[Json]]  # For each prompt: `model`, `result`, and `stats` or `rank`.
 
@@ -51,6 +53,17 @@ def check_writable(path: Path, source: Path | None) -> None:
         raise InvalidRequest(f"{path}: cannot be written. Name a file in a folder that you can write.")
     if source and exists and path.is_file() and path.samefile(source):
         raise InvalidRequest(f"{path}: this is also the input. Name another file.")
+
+
+def set_aside(path: Path) -> Path | None:
+    """Keep an earlier run's file under a numbered name, if it has a default name. Return the new name."""
+    if not (path in _DEFAULT_OUTPUTS and path.is_file()) or path.is_symlink():
+        return None
+    names = (path.with_suffix(f".{number}.json") for number in count(1))
+    try:
+        return path.rename(next(name for name in names if not name.exists()))
+    except OSError as error:
+        raise InvalidRequest(f"{path}: {error.strerror}.") from None
 
 
 def write_answers(path: Path, answers: Answers) -> None:

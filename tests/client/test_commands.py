@@ -58,6 +58,17 @@ def test_query_saves_the_originals_format():
     assert printed.count('"object": "text_completion"') == printed.count('"completion_tokens": 2,') == 2
 
 
+def test_query_keeps_the_answers_of_earlier_runs():
+    for prompt in "abc":
+        printed = aviary("query", "-m", WREN, "-p", prompt).stderr
+    assert "aviary-output.2.json" in printed
+    assert [list(saved(f"aviary-output{number}.json")) for number in (".1", ".2", "")] == [
+        ["a"],
+        ["b"],
+        ["c"],
+    ]
+
+
 def test_query_loses_nothing_to_a_failure():
     result = aviary("query", "-m", "dodo", "-m", WREN, "-p", "Hi", status=1)
     assert "'dodo' does not exist" in result.stderr

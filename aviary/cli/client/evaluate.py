@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from aviary.cli.client.output import harmless
+from aviary.cli.client.query import save_answers
 from aviary.cli.console import note
 from aviary.client import files, settings
 from aviary.client.endpoint import Endpoint, Json, NoService, ResponseError, api_root
@@ -41,8 +42,7 @@ def evaluate_answers(judge: Judge, answers: files.Answers, output: Path) -> None
             _print_table(prompt, ranked[prompt])
     finally:
         if ranked:
-            files.write_answers(output, ranked)
-            note(f"Saved in {output}.")
+            save_answers(output, ranked)
     if len(ranked) < len(answers):
         raise SystemExit(1)
 

@@ -54,10 +54,15 @@ def query_models(
                     write(f"{text}\n")
     finally:
         if answers:  # A run that got nothing leaves the last run's file alone.
-            files.write_answers(output, answers)
-            note(f"Saved in {output}.")
+            save_answers(output, answers)
     if failures:
         raise SystemExit(1)
+
+
+def save_answers(output: Path, answers: files.Answers) -> None:
+    earlier = files.set_aside(output)
+    files.write_answers(output, answers)
+    note(f"Saved in {output}." + (f" The earlier one is now {earlier}." if earlier else ""))
 
 
 def stream_answer(service: Endpoint, model: str, prompt: calls.Prompt, options: Json, *, stats: bool) -> None:
