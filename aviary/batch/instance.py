@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import ray
 
 from aviary.batch.janitor import register_placement
-from aviary.cluster.environment import adopt_credentials, prepare_process
+from aviary.cluster.environment import adopt_credentials, prepare_process, without_secrets
 from aviary.cluster.version import ModelVersion
 from aviary.offline.rows import RowAnswerer
 from aviary.rows.journal import Finished
@@ -43,7 +43,7 @@ class RowResult(NamedTuple):
 def start_instance(version: ModelVersion, number: int) -> Any:
     """Start an instance's actor. It reserves nothing; its workers do."""
     actor_class: Any = ray.remote(Instance)
-    environment = version.config.engine_config.runtime_env or None
+    environment = without_secrets(version.config.engine_config.runtime_env) or None
     options = {"num_cpus": 0, "scheduling_strategy": "SPREAD", "runtime_env": environment}
     return actor_class.options(**options).remote(version, number)
 

@@ -5,6 +5,7 @@ import socket
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 from aviary.config.schema import HUB_TOKENS
 
@@ -59,6 +60,7 @@ GIVEN_PYTHONPATH = "AVIARY_GIVEN_PYTHONPATH"  # As it was before a launcher adde
 
 _overriding = threading.RLock()
 
+SOURCE_SECRETS = HUB_TOKENS | {"AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"}
 _HUB_LOGIN = "hub login"
 _CREDENTIALS = (
     "HF_ENDPOINT",
@@ -151,6 +153,19 @@ def adopt_credentials(credentials: Mapping[str, str]) -> None:
     if login and login == _login_file():  # A login may expire, and only its own file renews it.
         for name in HUB_TOKENS:
             os.environ.pop(name, None)
+
+
+def credentials_among(variables: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables of a model file that say how to reach the Hub or a bucket."""
+    return {name: value for name, value in variables.items() if name in (*_CREDENTIALS, *HUB_TOKENS)}
+
+
+def without_secrets(runtime_env: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a runtime environment that Ray may log. Our processes read the secrets from the model file."""
+    if not (variables := runtime_env.get("env_vars")):
+        return dict(runtime_env)
+    public = {name: value for name, value in variables.items() if name not in SOURCE_SECRETS}
+    return {**runtime_env, "env_vars": public}
 
 
 def _login_file() -> str:

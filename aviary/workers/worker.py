@@ -14,6 +14,7 @@ from aviary.cluster.cpu_use import this_process
 from aviary.cluster.environment import (
     adopt_credentials,
     collective_variables,
+    credentials_among,
     foreign_environment,
     overridden,
     prepare_process,
@@ -67,6 +68,7 @@ def work_in_this_process(assignment: Assignment, group: Address, site: Site) -> 
     """The process ends when the group hangs up, since the main thread may be in a collective."""
     prepare_process()
     adopt_credentials(assignment.version.credentials)
+    adopt_credentials(credentials_among(assignment.version.config.engine_config.env_vars))
     Worker(assignment, BlockingSocketChannel(group), site, lambda: os._exit(0)).run()
 
 

@@ -9,6 +9,7 @@ from tests.support.service import Service, eventually, with_faults
 from tests.support.wire import raw_post
 
 HUB_TOKEN, AWS_SECRET, PROMPT = "hf_madeUpToken123", "madeUpAwsSecret456", "a-very-private-prompt"
+FILES_TOKEN = "hf_inTheModelFile789"
 KEYS = """
 keys:
   - sk-second-key
@@ -24,8 +25,10 @@ def service(tmp_path_factory, tiny):
     (folder / "keys.yaml").write_text(KEYS)
     env = {"AVIARY_API_KEY": "sk-first-key", "HF_TOKEN": HUB_TOKEN, "AWS_SECRET_ACCESS_KEY": AWS_SECRET}
     flags = ["--api-keys", str(folder / "keys.yaml"), "--routers", "2", "--cors-origin", "http://app.test"]
+    runtime_env = with_faults()
+    runtime_env["env_vars"]["HF_TOKEN"] = FILES_TOKEN
     model = model_file(
-        tiny, runtime_env=with_faults(), deployment={"max_ongoing_requests": 2, "max_queued_requests": 6}
+        tiny, runtime_env=runtime_env, deployment={"max_ongoing_requests": 2, "max_queued_requests": 6}
     )
     with Service(folder, env) as service:
         yield service.start(model, flags=flags)
@@ -135,5 +138,13 @@ def test_secrets_and_prompts_stay_out_of_logs_status_and_errors(service):
     shown = service.api("tiny", "sk-wrong-key").send("/v1/completions").text
     shown += service.logs() + service.command("status", "--json")
     assert len(shown) > 10_000
-    for secret in ("sk-first-key", "sk-second-key", "sk-wrong-key", HUB_TOKEN, AWS_SECRET, PROMPT):
+    for secret in (
+        "sk-first-key",
+        "sk-second-key",
+        "sk-wrong-key",
+        HUB_TOKEN,
+        FILES_TOKEN,
+        AWS_SECRET,
+        PROMPT,
+    ):
         assert secret not in shown

@@ -11,6 +11,7 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from aviary.cluster.cpu_use import CpuUse, ProcessId
+from aviary.cluster.environment import without_secrets
 from aviary.cluster.nodes import connected_cluster
 from aviary.cluster.placement import Demand, worker_bundles
 from aviary.cluster.runners import footprint_on_its_runner
@@ -153,7 +154,7 @@ class ActorLauncher(Launcher):
             memory=resources.pop("memory"),
             resources=resources,
             max_concurrency=2,
-            runtime_env=self.version.config.engine_config.runtime_env or None,
+            runtime_env=without_secrets(self.version.config.engine_config.runtime_env) or None,
             scheduling_strategy=PlacementGroupSchedulingStrategy(self.placement, rank),
         ).remote(self._is_vllm)
 

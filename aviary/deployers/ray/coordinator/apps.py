@@ -11,7 +11,7 @@ from ray import serve
 from ray.serve.exceptions import RayServeException
 
 from aviary.cluster import ray_private
-from aviary.cluster.environment import QUICK_REPLICAS
+from aviary.cluster.environment import QUICK_REPLICAS, without_secrets
 from aviary.cluster.version import ModelVersion
 from aviary.config.service import ServiceConfig
 from aviary.deployers.ray.health import CHECK_PERIOD_S
@@ -83,7 +83,9 @@ def deploy_model(app: str, version: ModelVersion, replicas: int) -> None:
     scaling = version.config.autoscaling
     options = settings.ray_actor_options.model_dump(exclude_none=True)
     # The replica reads the tokenizer, so it needs the workers' environment too.
-    options["runtime_env"] = _runtime_env(version.config.engine_config.runtime_env, options["runtime_env"])
+    options["runtime_env"] = _runtime_env(
+        without_secrets(version.config.engine_config.runtime_env), options["runtime_env"]
+    )
     count: dict[str, Any] = {"num_replicas": scaling.min_replicas}
     if scaling.min_replicas < scaling.most_replicas:
         limits = {
