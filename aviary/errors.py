@@ -89,11 +89,11 @@ class WeightsGone(Unavailable):
 
 
 class SetupError(Unavailable):
-    """A file, a checkpoint or the cluster keeps a model from being served. The operator can mend it."""
+    """A file, a checkpoint or the cluster keeps a model from being served. The operator can fix it."""
 
 
 class NameTaken(SetupError):
-    """A model, key, team or alias cannot be made or removed, because of another that is there."""
+    """A model, key, team or alias cannot be created or removed, because it conflicts with another."""
 
 
 class NotSaved(Unavailable):

@@ -1,4 +1,4 @@
-"""Probes. They need no key, and wake no model."""
+"""Health check routes. They need no API key and wake no model."""
 
 from fastapi.responses import JSONResponse
 
@@ -15,8 +15,8 @@ def is_probe(path: str) -> bool:
 @router.get("/health")
 async def service_health(call: CurrentCall) -> JSONResponse:
     cards = call.backend.models().values()
-    # A model that sleeps by choice counts only if no other is starting or failing.
-    # One that rests counts, since taking this service out of use would not mend its upstream.
+    # A model scaled to zero counts as healthy only if no other is starting or failing. A remote model in
+    # cooldown counts, since taking this service out of rotation would not fix its upstream.
     healthy = any(card.state in ("ready", "resting") for card in cards) or (
         bool(cards) and all(card.healthy for card in cards)
     )

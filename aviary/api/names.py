@@ -1,4 +1,4 @@
-"""Aliases: a stable name for one model, or for a split over several."""
+"""Resolves aliases. An alias is a stable name for one model, or a weighted split over several."""
 
 import math
 from collections.abc import Mapping
@@ -8,12 +8,13 @@ from aviary.service.backend import Backend
 
 
 def list_aliases(backend: Backend) -> dict[str, dict[str, float]]:
-    """Return each alias with those of its models that are being served."""
+    """Return each alias's traffic shares, for those of its models that are being served."""
     configs = [card.config for card in backend.models().values() if not card.parent]
     return backend.directory.serving_aliases(configs)
 
 
 def choose(shares: Mapping[str, float], conversation: bytes) -> str:
+    """Pick one of an alias's models for a conversation. See `rank`."""
     return rank(shares, conversation)[0]
 
 

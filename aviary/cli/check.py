@@ -107,7 +107,7 @@ def _say_translation(model: LoadedFile) -> None:
 def _check_over_http(
     configs: Sequence[ModelConfig], address: str | None, models: dict[str, dict[str, Any]], *, as_json: bool
 ) -> None:
-    """Have the service check the models, as a dry run does."""
+    """Have a remote service check the models, by a dry run of apply."""
     plan = connect(address)[0].run(ApplyModels(configs=tuple(configs), dry_run=True))
     if as_json:
         return say_json({"ok": True, "models": models, "notes": plan.notes})
@@ -140,7 +140,7 @@ def _describe_footprint(footprint: "Footprint") -> dict[str, Any]:
 
 
 def _read_config_alone(config: ModelConfig) -> dict[str, Any]:
-    """Return as much as can be said of a model that may not run."""
+    """Describe a model that failed the check, as far as its config.json allows."""
     from aviary.cluster.environment import overridden
     from aviary.cluster.runners import choose_runner, footprint_on_its_runner
     from aviary.engine.footprint import name_path

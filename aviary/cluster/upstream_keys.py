@@ -1,4 +1,4 @@
-"""Finds the keys of remote models. They travel as credentials, which are neither kept nor shown."""
+"""Finds the API keys of remote models. They are passed as credentials, never stored or shown."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -17,10 +17,10 @@ def read_upstream_keys(configs: Iterable[ModelConfig]) -> dict[str, str]:
 def remote_version(
     config: ModelConfig, running: Iterable[ModelVersion], given: Mapping[str, str] | None = None
 ) -> ModelVersion:
-    """Make a remote model's version, with its key.
+    """Build a remote model's version, with its API key.
 
-    That is the `given` one, or else the one that a running model sends to the same URL under the same
-    variable, which may be newer than the last resort: this process's own.
+    The key is taken from `given`, or else from a running model with the same URL and variable, or else from
+    this process's environment, which may be the most out of date.
     """
     remote, keys = config.remote, read_upstream_keys([config])
     if not (variable := remote.api_key_env):

@@ -32,7 +32,8 @@ _SWITCH = re.compile(
     r"fully_sharded_loras|numa_bind|\w+_metrics|log_error_stack|exclude_tools_when_tool_choice_none"
 )
 _LISTS = ("served_model_name", "api_key", "lora_modules", "cudagraph_capture_sizes", "cuda_graph_sizes")
-_TEXTS = ("model", "tokenizer", "revision", "host", "chat_template")  # Whatever else they may look like.
+# Always strings, even if they look like numbers.
+_TEXTS = ("model", "tokenizer", "revision", "host", "chat_template")
 _FOR_LOGS = (
     *("uvicorn_log_level", "disable_uvicorn_access_log", "disable_access_log_for_endpoints", "max_log_len"),
     *("enable_log_outputs", "enable_log_deltas", "log_error_stack", "log_level", "log_config_file"),
@@ -42,7 +43,7 @@ Options = dict[str, Any]  # By vLLM's names.
 
 
 def split_arguments(words: Sequence[str]) -> tuple[list[str], Options]:
-    """Return the models, and the options among the words that Aviary's own flags have left."""
+    """Split the arguments that Aviary's own flags did not consume into models and vLLM options."""
     models, options, rest = [], Options(), list(words)
     while rest:
         if not _FLAG.match(word := rest.pop(0)):
@@ -58,7 +59,7 @@ def split_arguments(words: Sequence[str]) -> tuple[list[str], Options]:
 
 
 def read_vllm_config(path: Path) -> Options:
-    """Read each line as its flag would be read."""
+    """Read vLLM's `--config` file, treating each key as its command-line flag."""
     if not isinstance(data := read_document(path).data, dict):
         raise SetupError(f"{path}: must have one of vLLM's options on each line, as `max-model-len: 4096`")
     if "engine_config" in data:
@@ -89,6 +90,7 @@ def _set_option(options: Options, flag: str, value: Any) -> None:
 
 
 def read_assignments(assignments: Sequence[str]) -> dict[str, Any]:
+    """Parse `--set KEY=VALUE` arguments into a mapping by dotted key."""
     settings = {}
     for assignment in assignments:
         key, is_given, value = assignment.partition("=")
@@ -103,7 +105,10 @@ def read_assignments(assignments: Sequence[str]) -> dict[str, Any]:
 def override(
     config: ModelConfig, options: Options, settings: Mapping[str, Any]
 ) -> tuple[ModelConfig, list[Change]]:
-    """`settings` are by dotted key, and win over `options`, which win over the model's file."""
+    """Apply vLLM `options`, and then the dotted `settings`, over a model's config.
+
+    Return the new config, and the options that were dropped.
+    """
     given = document_of({_SECTION: options}, _ORIGIN)
     flags = Translation(given)
     try:

@@ -29,7 +29,7 @@ _KEYS: dict[str, Any] = dict.fromkeys(("enabled", "aliases", "fallbacks", "price
 
 
 def find_local_key(given: dict[str, Any], allowed: dict[str, Any] = _KEYS) -> str | None:
-    """Return the dotted path of a key that a remote model has no use for, if its file has one."""
+    """Return the dotted path of the first key that applies only to local models, or None."""
     for key, value in given.items():
         if key not in allowed and value != {}:
             return key
@@ -84,7 +84,7 @@ class Remote(Section):
     timeout_s: PositiveAmount = 600
     stream_timeout_s: PositiveAmount | None = None
     retries: Annotated[Count, Field(le=10)] = 0
-    allowed_failures: Count = 2  # In a row. One request that upsets a server must not turn the others away.
+    allowed_failures: Count = 2  # Consecutive. One bad request must not put the upstream into cooldown.
     rest_s: Amount = 5
     requests_per_minute: PositiveCount | None = None
     tokens_per_minute: PositiveCount | None = None

@@ -17,7 +17,10 @@ _MOST_MISTAKES = 10
 
 
 def validate(document: Document, schema: type[Schema], others: Mapping[str, str] = {}) -> Schema:
-    """`others` has our key for each of another tool's."""
+    """Validate a document against a schema, or raise SetupError with each error's file and line.
+
+    `others` maps other tools' key names to ours, for suggestions.
+    """
     while True:
         try:
             return schema.model_validate(document.data)
@@ -35,7 +38,7 @@ def validate(document: Document, schema: type[Schema], others: Mapping[str, str]
 
 
 def restore_text(document: Document, keys: KeyPath) -> bool:
-    """Put a scalar back as it was written. Returns whether there was one to put back."""
+    """Replace a parsed YAML scalar with its source text. Return whether there was one to replace."""
     if not keys or keys not in document.spellings:
         return False
     text, parent = document.spellings.pop(keys), document.data

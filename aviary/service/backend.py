@@ -1,4 +1,4 @@
-"""What the API needs from whatever runs the models."""
+"""The interface between the HTTP API and whatever runs the models."""
 
 from collections.abc import AsyncIterator, Mapping
 from typing import Any, Protocol
@@ -20,7 +20,7 @@ class Run(Protocol):
 
     @property
     def counts(self) -> TokenCounts | None:
-        """A remote model's tokens so far. Any other run's are in its deltas."""
+        """A remote model's token counts so far. None for a local run, whose deltas carry them."""
 
     def deltas(self) -> AsyncIterator[tuple[int, Delta]]:
         """Yield each job's index and delta until all have finished. Raises if one cannot."""
@@ -36,28 +36,29 @@ class Backend(Protocol):
     def directory(self) -> Directory: ...
 
     def models(self) -> Mapping[str, ModelCard]:
-        """Adapters are among them. The other calls take an adapter's id as well."""
+        """Return the card of each model and LoRA adapter by id. The other methods take either id."""
 
     async def status(self) -> dict[str, Any]:
         """Return the `models` of `aviary status --json`."""
 
     async def control(self, command: Command[Result], actor: str = "") -> Result:
-        """Have the service carry out a command. A change names who asks for it, as its `actor`."""
+        """Run an admin command in the service. `actor` is who asked for it, if it changes anything."""
 
     async def totals(self) -> Mapping[Series, float]:
         """Return the whole service's metrics."""
 
     async def start(self, model: str, request: Request) -> Run:
-        """Return once the request is validated and queued."""
+        """Submit a request to a model, and return once it is validated and queued."""
 
     async def tokenize(self, model: str, prompt: str | Conversation, add_special_tokens: bool) -> Tokens: ...
 
-    async def locate_tokens(self, model: str, text: str) -> Spans: ...
+    async def locate_tokens(self, model: str, text: str) -> Spans:
+        """Tokenize a text, and return each token with its start and end offsets."""
 
     async def detokenize(self, model: str, tokens: Tokens) -> str: ...
 
     async def keep_loaded(self, model: str, seconds: float | None) -> None:
-        """Wake a model. One on demand then stays so long if it is idle, and no longer than its file says."""
+        """Wake a model. An on-demand one then stays loaded for `seconds` idle, up to its file's limit."""
 
     async def admit(self, key: ApiKey) -> dict[str, str]:
         """Count a request against a key's rate limits, and return the headers that report them."""
@@ -72,6 +73,7 @@ class Backend(Protocol):
         """Count what a request has used, and free what it had reserved."""
 
     async def remember(self, owner: str, name: str, content: bytes | None) -> None:
-        """Hold it for a while in the service's memory. None removes it."""
+        """Store a value for a while in the service's memory. None deletes it."""
 
-    async def recall(self, owner: str, name: str) -> bytes | None: ...
+    async def recall(self, owner: str, name: str) -> bytes | None:
+        """Return a value that `remember` stored, or None."""

@@ -1,4 +1,4 @@
-"""Counts one request's use of a model as it runs, and keeps that within its key's budgets."""
+"""Meters one request's tokens as it runs, and enforces its key's budgets."""
 
 import asyncio
 import math
@@ -15,15 +15,15 @@ from aviary.service.accounts.budgets import UNLIMITED, Claim, Grant
 from aviary.service.accounts.usage import Spend, Usage, User
 from aviary.service.backend import Backend, ModelCard, Run
 
-GRACE_TOKENS = 128  # The last request of a month may go so far over, and so is not cut after a word.
-_AS_GOOD_AS_UNLIMITED = UNLIMITED >> 8
+GRACE_TOKENS = 128  # How far a request may overrun a budget, so the last one is not cut off after a word.
+_EFFECTIVELY_UNLIMITED = UNLIMITED >> 8
 _TOKENS_AHEAD = 256  # Reserved at a time, for each choice.
-_PATIENCE_S, _LONGEST_PAUSE_S = 60, 1  # While other requests hold the rest of a budget.
+_RETRY_TIMEOUT_S, _LONGEST_PAUSE_S = 60, 1  # While other requests hold the rest of a budget.
 _RENEWAL_S = 120  # A reservation lapses unless it is renewed.
 
 
 class Meter:
-    """Call `open`, `count_prompt`, `count` for each delta, and at last `close`."""
+    """Meters one request. Call `open`, `count_prompt`, `count` for each delta, and then `close`."""
 
     _counts: TokenCounts | None = None  # A remote model's, which stand in for those below.
 
@@ -48,20 +48,20 @@ class Meter:
         return Usage(self._requests, *counts).priced(self._price)
 
     async def open(self) -> Request:
-        """Reserve a first share of the budgets. Return the request, with the most that it may use."""
+        """Make a first reservation from the budgets. Return the request with its token allowances set."""
         if not self._claim_id:
             return self._request
         grant = await self._reserve(self._output_spend(GRACE_TOKENS).plus(Spend(1, 1)))
         prompt = Usage(prompt_tokens=1).priced(self._price).spend
         units = zip(grant.ceiling, prompt, self._output_spend(1), strict=True)
-        allowances = (Allowance(*unit) for unit in units if unit[0] < _AS_GOOD_AS_UNLIMITED)
+        allowances = (Allowance(*unit) for unit in units if unit[0] < _EFFECTIVELY_UNLIMITED)
         return replace(self._request, allowances=tuple(allowances))
 
     async def count_prompt(self, run: Run) -> None:
         tokens = 0 if self._request.task == "transcribe" else run.prepared.prompt_tokens
         self._counts = run.counts
         if self._claim_id and not self._counts:
-            await self._make_room(Usage(prompt_tokens=tokens))
+            await self._ensure_reserved(Usage(prompt_tokens=tokens))
         self._requests, self._prompt_tokens = 1, tokens
         self._charge_rate(tokens)
 
@@ -76,7 +76,7 @@ class Meter:
         if request.beam_width > 1 and index % request.choices == 0:  # The beams that lost were computed too.
             tokens *= request.beam_width - request.choices + 1
         if self._claim_id:
-            await self._make_room(
+            await self._ensure_reserved(
                 Usage(completion_tokens=tokens, audio_seconds=math.ceil(delta.audio_seconds))
             )
         self._output_tokens += tokens
@@ -84,9 +84,10 @@ class Meter:
         return None
 
     def count_abandoned(self) -> None:
-        """Count a request whose caller left before its model had accepted it. That costs us nothing."""
+        """Count a request that was cancelled before its model accepted it. That is free for a local one."""
 
     def close(self) -> None:
+        """Record the final usage, and release the rest of the reservation."""
         usage = self.usage
         self._charge_rate(usage.spend.tokens - self._prompt_tokens)
         if usage.requests or self._claim_id:
@@ -100,13 +101,16 @@ class Meter:
         return Usage(completion_tokens=tokens).priced(self._price).spend
 
     async def _keep_upstream_within_budget(self, delta: Delta) -> None:
-        """Stop an upstream that writes past its limit. An answer that has ended is paid for, and goes out."""
+        """Extend the reservation for a remote answer, or raise if the budget is used up.
+
+        A finished answer is already paid for, so it is always delivered.
+        """
         if self._claim_id and not delta.finish:
             is_stale = time.monotonic() - self._reserved_at > _RENEWAL_S
             if is_stale or not self.usage.spend.is_within(self._reserved):
                 await self._reserve(self.usage.spend, self._reserved)
 
-    async def _make_room(self, more: Usage) -> None:
+    async def _ensure_reserved(self, more: Usage) -> None:
         needed = self.usage.spend.plus(more.priced(self._price).spend)
         if not needed.is_within(self._reserved):
             await self._reserve(needed)
@@ -121,7 +125,7 @@ class Meter:
         assert self._key
         grace = self._output_spend(GRACE_TOKENS)
         claim = Claim(self._claim_id, self.usage.spend, needed, wanted, grace, is_whole)
-        deadline, pause_s = time.monotonic() + _PATIENCE_S, 0.02
+        deadline, pause_s = time.monotonic() + _RETRY_TIMEOUT_S, 0.02
         while True:
             try:
                 grant = await self._backend.reserve(self._key, claim)
@@ -131,14 +135,14 @@ class Meter:
                 pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
                 await asyncio.sleep(
                     random.uniform(0.5, 1) * pause_s
-                )  # Those that wait must not come together.
+                )  # Jitter, so that waiters do not retry together.
             else:
                 self._reserved, self._reserved_at = grant.reserved, time.monotonic()
                 return grant
 
 
 class UpstreamMeter(Meter):
-    """Meters a remote model. Its tokens can go unseen until the end, so a request reserves them all first."""
+    """Meters a remote model. Its usage may be unknown until the end, so all is reserved up front."""
 
     def __init__(self, backend: Backend, key: ApiKey | None, card: ModelCard, request: Request) -> None:
         super().__init__(backend, key, card, request)
@@ -166,7 +170,7 @@ class UpstreamMeter(Meter):
             self._backend.charge(self._upstream_account, tokens)
 
     async def _reserve_whole(self) -> Request:
-        """Reserve the most that the request can use, or else all that is left. Limit its answers to that."""
+        """Reserve the request's maximum usage, or all that is left, and cap its output to match."""
         request, size = self._request, measure_prompts(self._request)
         sequences = len(request.prompts) * request.choices * (request.task == "generate")
         in_file = self._card.config.engine_config.generation.generate_kwargs.max_tokens
@@ -188,7 +192,7 @@ def new_meter(backend: Backend, key: ApiKey | None, card: ModelCard, request: Re
 
 
 def _account_of_upstream(card: ModelCard) -> ApiKey | None:
-    """Return a stand-in for a key, under which all routers count a remote model's own rate limits."""
+    """Return a pseudo-key under which all routers count a remote model's own rate limits."""
     requests, tokens = card.config.remote.requests_per_minute, card.config.remote.tokens_per_minute
     if not (requests or tokens):
         return None

@@ -15,13 +15,13 @@ from aviary.api.wire.encoding import Json
 from aviary.engine.request import Effort, image_mark, own_signature
 from aviary.errors import InvalidRequest, UnsupportedParameter
 
-# Claude Code's changes with every request, and would defeat the cache.
+# Claude Code's billing line changes with every request, so it would defeat the prefix cache.
 _BILLING = "x-anthropic-billing-header:"
-# No model here could make anything of these. A response header names them.
+# Block types that no local model can use. They are dropped, and a response header lists them.
 _LEFT_OUT = ("redacted_thinking", "mcp_tool_listing", "fallback")
 _CALLS = ("tool_use", "server_tool_use", "mcp_tool_use")
 
-Images = dict[str, str]  # The source of each mark.
+Images = dict[str, str]  # Maps each image's placeholder in the text to its source.
 
 
 class Source(Lenient):
@@ -66,8 +66,8 @@ class Block(Lenient):
 
     @model_validator(mode="before")
     @classmethod
-    def _set_record_apart(cls, given: Any) -> Any:
-        """Set apart the contents that are no blocks, and are shown to the model as JSON."""
+    def _extract_record(cls, given: Any) -> Any:
+        """Move content that is not made of blocks into `record`, which the model is shown as JSON."""
         kind = str(given.get("type")) if isinstance(given, dict) else ""
         if kind == "browser_state":
             state = dict.fromkeys(("tabs", "state_changes"))
@@ -77,7 +77,7 @@ class Block(Lenient):
         return given
 
     def as_text(self, param: str, images: Images | None = None) -> str:
-        """An image gives its mark, and is added to `images`."""
+        """Return the block as prompt text. An image becomes a placeholder, and is added to `images`."""
         match self.type:
             case "text":
                 return "" if self.text.startswith(_BILLING) else self.text
@@ -99,6 +99,7 @@ class Block(Lenient):
         )
 
     def as_result(self, param: str) -> Json:
+        """Convert a tool result block to a chat message with the role `tool`."""
         images: Images = {}
         text = text_of(self.content, f"{param}.content", images)
         if self.record is not None:
@@ -147,7 +148,7 @@ def _describe_record(record: Any) -> str:
 
 
 def _readable(value: Any) -> Any:
-    """Return a record without what is encrypted for Anthropic's servers, or is a binary file."""
+    """Return a record without its binary files and the fields encrypted for Anthropic's servers."""
     if isinstance(value, list):
         return list(map(_readable, value))
     if not isinstance(value, dict):
@@ -174,11 +175,11 @@ class Turn(Lenient):
 
 
 class History:
-    """Blocks that add or remove tools change `toolbox`."""
+    """Converts Anthropic turns to chat messages, and applies their tool changes to `toolbox`."""
 
     def __init__(self, turns: Sequence[Turn], toolbox: Toolbox) -> None:
         self.messages: list[Json] = []
-        self.effort: Effort | None = None  # What a system turn asks of the answer to come.
+        self.effort: Effort | None = None  # The reasoning effort set for the next answer.
         self._toolbox = toolbox
         last_user = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=0)
         for at, turn in enumerate(turns):
@@ -190,13 +191,13 @@ class History:
 
     def _read(self, turn: Turn, param: str, is_cleared: bool) -> None:
         blocks = [Block(type="text", text=turn.content)] if isinstance(turn.content, str) else turn.content
-        draft, has_results = _Draft(turn.role), False
+        draft, has_results = _MessageParts(turn.role), False
         for index, block in enumerate(blocks or ()):
             place = f"{param}[{index}]"
             if block.type.endswith("tool_result"):
                 if draft.calls:  # A hosted tool's result stands in the turn that called it.
                     self.messages.append(draft.message())
-                    draft = _Draft(turn.role)
+                    draft = _MessageParts(turn.role)
                 self.messages.append(block.as_result(place))
                 has_results = True
             elif block.type in _CALLS and turn.role == "assistant":
@@ -234,13 +235,13 @@ class History:
             ]
 
 
-class _Draft:
-    """The parts of one message, as its blocks are read."""
+class _MessageParts:
+    """Collects the parts of one chat message while its blocks are read."""
 
     def __init__(self, role: str) -> None:
         self._role = role
         self.texts, self.thoughts, self.calls, self.images = list[str](), list[str](), list[Json](), Images()
-        self.signed_thoughts: list[tuple[str, str]] = []  # By an upstream, which may want them back.
+        self.signed_thoughts: list[tuple[str, str]] = []  # Signed by an upstream, which may need them back.
 
     def message(self) -> Json:
         message = {"role": self._role} | join_content(list(filter(None, self.texts)), self.images)

@@ -1,4 +1,4 @@
-"""A message, built event by event."""
+"""Builds an Anthropic message and the stream events that describe it."""
 
 from collections.abc import AsyncIterator, Iterator
 from contextlib import suppress
@@ -20,7 +20,10 @@ _NO_ENDING: Json = dict.fromkeys(("stop_reason", "stop_sequence", "stop_details"
 
 
 class MessageBuilder:
-    """Its events share the growing message, so each must be encoded before the next is made."""
+    """Builds an Anthropic message from a chat's output, and yields its stream events.
+
+    The events refer to the growing message, so each must be encoded before the next is made.
+    """
 
     def __init__(self, name: str, model: str, output: ChatOutput) -> None:
         self._output = output

@@ -1,4 +1,4 @@
-"""/v1/messages."""
+"""The routes of Anthropic's Messages API, under /v1/messages."""
 
 from collections.abc import AsyncIterator
 

@@ -1,4 +1,4 @@
-"""One batch's run on one router, from wherever its journal had got to."""
+"""Runs one batch on one router, resuming from its journal."""
 
 import asyncio
 import logging
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 LEASE_S = 15
 TICK_S = 1
 
-_SETTLE_S = 0.2  # For a rival's lease, written at the same moment, to land.
+_SETTLE_S = 0.2  # Time for another router's simultaneous lease write to land.
 _ROWS_READ_AT_ONCE, _BYTES_READ_AT_ONCE = 16, 1_000_000
 _MOST_REMOTE_ROWS, _MOST_UPSTREAM_FAILURES = 32, 8
 _MOST_BYTES_IN_FLIGHT = 15_000_000  # Of parsed rows. A larger row runs alone.
@@ -40,6 +40,8 @@ class _LeaseLost(Exception):
 
 
 class Execution:
+    """Runs a batch under a lease, so that only one router works on it at a time."""
+
     _journal: Journal
 
     def __init__(
@@ -59,7 +61,10 @@ class Execution:
         self._window = 1
 
     async def run(self, *, may_answer: bool) -> None:
-        """Take the lease, and see the batch to its end. Without `may_answer`, only wind it up."""
+        """Take the lease and run the batch to its end.
+
+        Without `may_answer`, run no rows: only finalize a batch that is cancelled, expired or over.
+        """
         with suppress(_LeaseLost):
             await asyncio.to_thread(self._renew, may_take=True)
             await asyncio.sleep(_SETTLE_S)
@@ -106,12 +111,12 @@ class Execution:
                     self._batch.enter("in_progress")
                     await self._answer_all()
                 end = await asyncio.to_thread(self._settle_rows)
-            except DataDamaged as error:  # The input is, so only the rows that were saved can be given.
+            except DataDamaged as error:  # The input file is damaged. Only the saved rows can be returned.
                 self._batch.set_errors(
                     [{"code": error.code, "message": str(error), "param": None, "line": None}]
                 )
                 end = "failed"
-            await asyncio.to_thread(self._conclude, end)
+            await asyncio.to_thread(self._finalize, end)
 
     @property
     def _has_unfinished_rows(self) -> bool:
@@ -126,7 +131,7 @@ class Execution:
     async def _answer_all(self) -> None:
         """Answer the unfinished rows, saving them as they come, until the batch is cancelled or expires."""
         await asyncio.to_thread(self._files.check_room)
-        await self._fit_window()
+        await self._resize_window()
         feeding = asyncio.create_task(self._feed(self._unfinished()))
         try:
             await asyncio.to_thread(self._save)
@@ -136,7 +141,7 @@ class Execution:
                 if self._journal.is_due:
                     await asyncio.to_thread(self._save)
                     await asyncio.to_thread(self._files.check_room)
-                    await self._fit_window()
+                    await self._resize_window()
             if feeding.done():
                 feeding.result()
         finally:
@@ -144,8 +149,8 @@ class Execution:
             await asyncio.wait([feeding])
             await asyncio.to_thread(self._save)
 
-    async def _fit_window(self) -> None:
-        """Send enough rows to keep every replica full, and a few to wait behind them."""
+    async def _resize_window(self) -> None:
+        """Set how many rows are in flight: enough to fill every replica, plus a few queued."""
         replicas = 1
         model = self._batch.shown["model"]
         if card := self._backend.models().get(min(list_aliases(self._backend).get(model, [model]))):
@@ -155,7 +160,8 @@ class Execution:
                     replicas = len((await self._backend.status())[card.parent or card.id]["replicas"]) or 1
             waiting = min(settings.max_ongoing_requests // 4 + 1, settings.max_queued_requests)
             self._window = replicas * (settings.max_ongoing_requests + waiting)
-            if card.config.is_remote:  # Its server cannot tell rows from live requests, so those keep room.
+            # The upstream cannot prioritize live requests over rows, so leave room for them.
+            if card.config.is_remote:
                 self._window = min(max(settings.max_ongoing_requests // 2, 1), _MOST_REMOTE_ROWS)
 
     async def _feed(self, rows: Iterator[Row]) -> None:
@@ -163,7 +169,7 @@ class Execution:
         bytes_in_flight = 0
         try:
             async with asyncio.TaskGroup() as group:
-                while some := await asyncio.to_thread(_take_some, rows):
+                while some := await asyncio.to_thread(_read_chunk, rows):
                     for row in some:
                         running[group.create_task(self._answer(row))] = row.parsed_bytes
                         bytes_in_flight += row.parsed_bytes
@@ -175,17 +181,17 @@ class Execution:
             raise errors.exceptions[0] from None
 
     async def _answer(self, row: Row) -> None:
-        """Answer a row, trying again for as long as its error may pass."""
+        """Answer a row, retrying for as long as its error is transient."""
         failures = 0
         while True:
             call = BackgroundCall(self._backend, self._service, self._key, open_file=self._files.open)
             outcome = await answer(row, call)
             failures += isinstance(outcome, UpstreamFailed)  # It may charge for each try, so they are few.
-            if not self._may_pass(outcome) or failures == _MOST_UPSTREAM_FAILURES:
+            if not self._is_transient(outcome) or failures == _MOST_UPSTREAM_FAILURES:
                 return self._journal.add(finish(row, outcome, openai_record))
             await asyncio.sleep(random.uniform(1, 3) * 2 ** max(failures - 1, 0))
 
-    def _may_pass(self, outcome: Outcome) -> bool:
+    def _is_transient(self, outcome: Outcome) -> bool:
         if isinstance(outcome, ModelNotFound):  # A batch waits for its own model, and for no other.
             return self._batch.shown["model"] not in {*self._backend.models(), *list_aliases(self._backend)}
         return isinstance(outcome, BudgetHeld | Overloaded | Unavailable)
@@ -222,7 +228,7 @@ class Execution:
                 self._journal.save()
         return "expired"
 
-    def _conclude(self, end: str) -> None:
+    def _finalize(self, end: str) -> None:
         """Write the result files, and then the batch's last status."""
         batch = self._batch
         batch.result_ids = batch.result_ids or [self._files.records.new_id() for _ in _KINDS]
@@ -252,8 +258,8 @@ class Execution:
         return name
 
 
-def _take_some(rows: Iterator[Row]) -> list[Row]:
-    """Read enough rows to be worth a trip to a thread."""
+def _read_chunk(rows: Iterator[Row]) -> list[Row]:
+    """Read a chunk of rows, large enough to be worth the switch to a thread."""
     some, size = [], 0
     for row in islice(rows, _ROWS_READ_AT_ONCE):
         some.append(row)

@@ -1,4 +1,4 @@
-"""Answers JetStream's two calls."""
+"""Implements JetStream's two gRPC methods, Decode and HealthCheck."""
 
 from collections.abc import AsyncIterator, Sequence
 from http import HTTPStatus
@@ -38,7 +38,7 @@ _CODES = {
 
 
 class Context(Protocol):
-    """What gRPC's own context and Serve's have in common."""
+    """The methods shared by gRPC's servicer context and Ray Serve's."""
 
     def invocation_metadata(self) -> Sequence[tuple[str, str]]: ...
 
@@ -54,6 +54,7 @@ class Orchestrator:
         self._backend, self._service, self._keyring = backend, service, Keyring(service)
 
     async def Decode(self, request: bytes, context: Context) -> AsyncIterator[Any]:
+        """Generate from a serialized DecodeRequest, and stream the DecodeResponses."""
         call, samples = Call(self._backend, self._service), 1
         metadata = dict(context.invocation_metadata())
         try:
@@ -82,7 +83,7 @@ class Orchestrator:
             yield _empty_response(samples)
 
     async def HealthCheck(self, request: bytes, context: Context) -> Any:
-        """Like /health, it needs no key and wakes no model."""
+        """Report whether a model is healthy. Like /health, it needs no key and wakes no model."""
         cards, name = self._backend.models(), dict(context.invocation_metadata()).get("model")
         if name and name not in cards:
             _fail(context, ModelNotFound("There is no such model."))

@@ -1,4 +1,4 @@
-"""Writes an answer as Ollama's chunks, or as its one object."""
+"""Formats an answer as Ollama's stream chunks, or as its single response object."""
 
 import time
 from collections.abc import AsyncIterator, Callable
@@ -21,20 +21,22 @@ def timestamp(seconds: float | None = None) -> str:
 
 
 async def as_answer(output: RunOutput) -> AsyncIterator[AnswerDelta]:
-    """Present a plain completion as a chat's answer."""
+    """Adapt a plain completion's deltas to those of a chat answer."""
     async for _, delta in output:
         shown = [entry for entry in delta.logprobs if entry.shown]
         yield AnswerDelta(0, [Part("content", delta.text)] * bool(delta.text), shown, delta.finish)
 
 
 class AnswerWriter:
+    """Turns answer deltas into the responses of /api/chat or /api/generate."""
+
     def __init__(self, model: str, began_ns: int, *, is_chat: bool) -> None:
-        """The request came at `began_ns`, on the monotonic clock, and a model has now accepted it."""
+        """Start timing an accepted request. `began_ns` is when it arrived, on the monotonic clock."""
         self._model, self._is_chat = model, is_chat
         self._began_ns, self._accepted_ns, self._first_token_ns = began_ns, time.monotonic_ns(), 0
         self._texts: dict[str, list[str]] = {"content": [], "reasoning": [], "arguments": []}
         self._logprobs: list[Logprob] = []
-        self._calls: list[Json] = []  # Whole, and not yet written.
+        self._calls: list[Json] = []  # Complete tool calls that are not yet sent.
         self._open_call: Part | None = None
         self._call_count = 0
 
@@ -53,7 +55,7 @@ class AnswerWriter:
         return self.take_chunk() | self._ending(delta, usage())
 
     def take_chunk(self) -> Json:
-        """Return what has been said since the last chunk."""
+        """Return a chunk with the output since the last one, and clear the buffers."""
         content, thinking = "".join(self._texts["content"]), "".join(self._texts["reasoning"])
         self._texts["content"], self._texts["reasoning"] = [], []
         said: Json = {"thinking": thinking} if thinking else {}

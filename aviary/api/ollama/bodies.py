@@ -1,4 +1,4 @@
-"""The bodies of Ollama's requests, read as ours."""
+"""Ollama's request bodies, and their conversion to Aviary's requests."""
 
 import math
 import re
@@ -181,7 +181,7 @@ class ChatBody(GenerationBody):
 
 
 def _read_history(messages: Sequence[Message]) -> list[Json]:
-    """Read the messages, and pair each result with its call. Ollama's clients need give neither an id."""
+    """Convert the messages, pairing each tool result with its call. Clients may omit the ids."""
     history: list[Json] = []
     unanswered: dict[str, deque[str]] = {}  # The ids of the last turn's calls, by their function.
     in_order: dict[str, None] = {}
@@ -254,4 +254,4 @@ class ShowBody(Body):
     IGNORED: ClassVar[tuple[str, ...]] = ("verbose", "system", "template", "options")
 
     model: str = ""
-    name: str = ""  # Its older name.
+    name: str = ""  # The older name of `model`.

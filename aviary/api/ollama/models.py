@@ -16,7 +16,7 @@ _CAPABILITIES = {"chat": ["completion", "tools"], "complete": ["completion"], "e
 
 
 def our_name(name: str, call: Call) -> str:
-    """Return the model or alias that a name means, with or without its tag `:latest`."""
+    """Resolve an Ollama model name, with or without `:latest`, to a model id or alias."""
     models = call.backend.models()
     if name in models:
         return name
@@ -36,6 +36,7 @@ def listed_cards(call: Call) -> list[ModelCard]:
 
 
 def describe_listed(card: ModelCard) -> Json:
+    """Return a model's entry in /api/tags."""
     name = card.id if ":" in card.id else card.id + _LATEST
     return {
         "name": name,
@@ -48,7 +49,7 @@ def describe_listed(card: ModelCard) -> Json:
 
 
 def describe_loaded(card: ModelCard) -> Json:
-    """Describe a model that is in memory. `expires_at` is the latest that it may stay, if it is left idle."""
+    """Return a model's entry in /api/ps. `expires_at` is the latest time at which it unloads if idle."""
     config = card.config
     stays_s = _FOR_EVER_S if config.autoscaling.min_replicas else config.autoscaling.idle_delay_s
     return describe_listed(card) | {
@@ -59,6 +60,7 @@ def describe_loaded(card: ModelCard) -> Json:
 
 
 def describe_in_full(card: ModelCard) -> Json:
+    """Return the response of /api/show for a model."""
     generation, details = card.config.engine_config.generation, _details(card)
     defaults = generation.generate_kwargs.model_dump(exclude_none=True)
     parameters = [f"{ollamas_name(name)} {value}" for name, value in defaults.items()]

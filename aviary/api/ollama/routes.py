@@ -126,7 +126,7 @@ async def _generate(body: GenerationBody, request: Request, call: Call, *, is_ch
     else:
         output = await call.start(name, request, is_stream=body.stream)
         answer, usage = as_answer(output), lambda: Usage.of(output)
-    _note_idle_keep_alive(body, call.model(name), call)
+    _report_ignored_keep_alive(body, call.model(name), call)
     shown = body.model if call.served == name or name in call.aliases() else call.served
     writer = AnswerWriter(shown, began_ns, is_chat=is_chat)
     if not body.stream:
@@ -143,12 +143,12 @@ async def _embed(body: EmbedBody, call: Call) -> tuple[list[np.ndarray], int]:
     output = await call.start(name := models.our_name(body.model, call), body.read_request())
     vectors = [np.frombuffer(whole.embedding, "<f4") for whole in await output.whole()]
     note_truncated(call.headers, output.prepared)
-    _note_idle_keep_alive(body, call.model(name), call)
+    _report_ignored_keep_alive(body, call.model(name), call)
     return vectors, output.prepared.prompt_tokens
 
 
 async def _load_or_unload(body: GenerationBody, call: Call, *, is_chat: bool) -> Response:
-    """Answer a request with nothing to answer, by which Ollama's clients load a model or let it go."""
+    """Handle a request with no prompt, which Ollama's clients send to load or unload a model."""
     await _keep_loaded(body, call)
     empty = AnswerWriter(body.model, 0, is_chat=is_chat).take_chunk()
     return json_response(empty | {"done": True, "done_reason": "unload" if body.keep_alive == 0 else "load"})
@@ -156,13 +156,13 @@ async def _load_or_unload(body: GenerationBody, call: Call, *, is_chat: bool) ->
 
 async def _keep_loaded(body: ModelBody, call: Call) -> None:
     card = await call.admit(models.our_name(body.model, call))
-    _note_idle_keep_alive(body, card, call)
+    _report_ignored_keep_alive(body, card, call)
     if not (card.config.is_remote or (body.keep_alive == 0 and card.state == "idle")):
         await call.backend.keep_loaded(card.id, body.keep_alive)
 
 
-def _note_idle_keep_alive(body: ModelBody, card: ModelCard, call: Call) -> None:
-    """Name `keep_alive` as ignored where the operator has not left the model's memory to its callers."""
+def _report_ignored_keep_alive(body: ModelBody, card: ModelCard, call: Call) -> None:
+    """Report `keep_alive` as ignored, unless the model is on demand and allows that duration."""
     config = card.config
     if body.keep_alive is not None and not (
         config.deployment_config.on_demand and body.keep_alive <= config.autoscaling.idle_delay_s

@@ -38,7 +38,10 @@ def as_failed(response: Json, message: str) -> Json:
 
 
 class ResponseBuilder:
-    """Its events share the growing response, so each must be encoded before the next is made."""
+    """Builds a Responses API object from a chat's output, and yields its stream events.
+
+    The events refer to the growing response, so each must be encoded before the next is made.
+    """
 
     def __init__(
         self, body: ResponsesBody, output: ChatOutput, targets: Mapping[str, ToolTarget], call: Call
@@ -96,7 +99,7 @@ class ResponseBuilder:
         return {"type": "response.failed", "response": as_failed(self.stopped(), str(error))}
 
     def stopped(self) -> Json:
-        """Return the response as it stands, for one that will not go on."""
+        """Return a snapshot of an interrupted response, with its open item marked incomplete."""
         if self._open:
             self._open["status"] = "incomplete"
         return self.response | {"usage": self.usage()}
@@ -147,7 +150,7 @@ class ResponseBuilder:
             yield self._event(f"{content['type']}.delta", content_index=0, delta=part.text, **scores)
 
     def _target_of(self, name: str) -> ToolTarget:
-        """Return the tool that a function stands for. An upstream's model may call one that it made up."""
+        """Return the tool behind a function name. A remote model may call one that does not exist."""
         return self._targets.get(name) or ToolTarget(Function.model_construct(name=name), "function", name)
 
     def _begin_text(self, kind: str) -> Iterator[Json]:
@@ -211,7 +214,7 @@ class ResponseBuilder:
             yield self._begin_item("tc", fields)
 
     def _write_summary(self, item: Json, text: str) -> Iterator[Json]:
-        """Many clients show only the summary, so it is given the reasoning itself."""
+        """Emit the reasoning text as its own summary, since many clients show only the summary."""
         item["summary"].append(part := {"type": "summary_text", "text": ""})
         yield self._event("reasoning_summary_part.added", summary_index=0, part=part)
         part["text"] = text
@@ -228,7 +231,7 @@ class CompactionBuilder(ResponseBuilder):
     """Builds a response whose one item holds the model's summary of the conversation."""
 
     def __init__(self, body: ResponsesBody, output: ChatOutput, kept: Sequence[Item], call: Call) -> None:
-        """The `kept` items go into that item as they are."""
+        """Create the builder. The `kept` items are stored verbatim beside the summary."""
         super().__init__(body, output, {}, call)
         self._kept, self._summary = kept, list[str]()
 
@@ -240,7 +243,7 @@ class CompactionBuilder(ResponseBuilder):
     def _finish(self, cut_by: str | None) -> Iterator[Json]:
         content = pack("".join(self._summary).strip(), self._kept)
         yield self._begin_item("cmp", {"type": "compaction", "encrypted_content": content})
-        yield from super()._finish(None)  # A summary that has reached its length is still one.
+        yield from super()._finish(None)  # A summary cut off at max_tokens is still usable.
 
 
 def _describe_format(layout: TextFormat) -> Json:

@@ -25,10 +25,10 @@ _HOSTED = {
 
 
 class History:
-    """Items that add or remove tools change `toolbox`."""
+    """Converts input items to chat messages, and applies their tool changes to `toolbox`."""
 
     def __init__(self, items: Sequence[Item], earlier: int, toolbox: Toolbox) -> None:
-        """The first `earlier` items are a previous response's."""
+        """Read the items. The first `earlier` of them come from a previous response."""
         self.messages: list[Json] = []
         self.effort: Effort | None = None
         self.format: TextFormat | None = None
@@ -64,7 +64,10 @@ class History:
                 self._add_call(item, *_read_call(item))
 
     def _assistant_turn(self, *later_fields: str) -> Json:
-        """Return the turn to add to. Reasoning, text and calls are one turn if they come in that order."""
+        """Return the assistant message to add to, starting a new one if it has any of `later_fields`.
+
+        Reasoning, text and tool calls share a message if they come in that order.
+        """
         last = self.messages[-1] if self.messages else {}
         if last.get("role") != "assistant" or any(map(last.get, later_fields)):
             self.messages.append({"role": "assistant", "content": ""})
@@ -132,7 +135,7 @@ class History:
         return self._add_result(item, _read_output(result, f"{param}.{answered}"))
 
     def _read_compaction(self, item: Item, param: str) -> None:
-        """Replace the turns so far with their summary. Instructions stay, as do user messages just before."""
+        """Replace the turns so far with their summary, keeping instructions and unanswered user turns."""
         if not (packed := unpack(item.encrypted_content or "")):  # It is another service's.
             return leave_out("input:compaction")
         unanswered = takewhile(lambda each: each["role"] in ("user", "system"), reversed(self.messages))
@@ -147,7 +150,7 @@ class History:
 
 
 def _read_call(item: Item) -> tuple[str, Any]:
-    """Return the name and the arguments of the function that stands for a call."""
+    """Return the function name and arguments by which the model sees a tool call item."""
     if tool := CLIENT_CALLS.get(item.kind):
         return tool.name, tool.read_arguments(item.as_sent())
     name = function_name(item.name or item.kind.removesuffix("_call"), item.namespace)

@@ -14,7 +14,7 @@ from aviary.config.base import Section
 from aviary.errors import InvalidRequest, UnsupportedParameter
 
 SIGNATURE_PREFIX = "avs1."  # In `encrypted_content`, before an upstream's signature of the reasoning.
-# No model here could make anything of these. A response header names them.
+# Item types that no local model can use. They are dropped, and a response header lists them.
 LEFT_OUT = (
     *("image_generation_call", "mcp_list_tools", "mcp_approval_request", "mcp_approval_response"),
     *("video_metadata_call", "video_metadata_call_output", "video_read_call", "video_read_call_output"),
@@ -116,6 +116,7 @@ class Item(Lenient):
         return self.type or ("item_reference" if self.id and not self.role else "message")
 
     def check(self, param: str) -> None:
+        """Raise unless the item's type is known and its required fields are set."""
         if self.kind not in _REQUIRED:
             raise UnsupportedParameter(
                 f"{param} is of type {self.kind[:50]!r}. The types are: {', '.join(_REQUIRED)}.", param=param
@@ -124,11 +125,12 @@ class Item(Lenient):
             raise InvalidRequest(f"{param}.{missing[0]} is required.", param=f"{param}.{missing[0]}")
 
     def as_sent(self) -> Json:
+        """Return the item as JSON, with only the fields that the client sent, and its type."""
         return self.model_dump(by_alias=True, exclude_unset=True) | {"type": self.kind}
 
 
 def as_listed(item: Json) -> Json:
-    """Complete a stored item, so that it has the shape in which `input_items` lists its type."""
+    """Fill in a stored item's defaults, to give it the shape that `input_items` returns."""
     item = {"status": "completed"} | _LISTED_DEFAULTS.get(item["type"], {}) | item
     if item["type"] != "message":
         return item

@@ -1,4 +1,4 @@
-"""/v1/responses."""
+"""The routes of OpenAI's Responses API, under /v1/responses."""
 
 from collections.abc import AsyncIterator
 from dataclasses import replace
@@ -38,7 +38,7 @@ def mount(backend: Backend, service: ServiceConfig) -> Mount:
         routers=[router, APIRouter(lifespan=partial(sweeping, service))],
         reads_body=lambda path: (
             path.startswith("/v1/responses/") and path.endswith("/cancel")
-        ),  # It has none.
+        ),  # A cancel request has no body.
     )
 
 
@@ -93,7 +93,7 @@ async def create_response(body: ResponsesBody, call: CurrentCall) -> Response:
 
     if body.background:
         begun = await background.start(call, builder, save, keeps_events=body.stream)
-        return await _stream_again(call, begun["id"], 0) if body.stream else json_response(begun)
+        return await _replay_stream(call, begun["id"], 0) if body.stream else json_response(begun)
     if body.stream:
         framing = _FRAMING._replace(after_error=builder.failed_event)
         return EventStream(events(), framing, call.service.keep_alive_s, output.progress)
@@ -134,10 +134,10 @@ async def retrieve_response(
     starting_after: Annotated[int, Query(ge=-1)] = -1,
 ) -> Response:
     response = await background.load(call, Archive(call, PREFIX), response_id)
-    return await _stream_again(call, response_id, starting_after + 1) if stream else json_response(response)
+    return await _replay_stream(call, response_id, starting_after + 1) if stream else json_response(response)
 
 
-async def _stream_again(call: Call, response_id: str, skipped: int) -> Response:
+async def _replay_stream(call: Call, response_id: str, skipped: int) -> Response:
     events = await background.follow(call, response_id, skipped)
     return EventStream(events, _FRAMING, call.service.keep_alive_s, skipped=skipped)
 

@@ -17,7 +17,7 @@ from aviary.service.backend import ModelCard
 
 
 async def whole(call: Call, card: ModelCard, body: GenerateBody, *, full_text: bool) -> Json:
-    """`full_text` is the route's default for `return_full_text`."""
+    """Run a request and return TGI's response. `full_text` is the default for `return_full_text`."""
     began = time.monotonic()
     output, sequences = await _start(call, card, body, full_text=full_text, streaming=False)
     async for index, delta in output:
@@ -39,6 +39,7 @@ async def whole(call: Call, card: ModelCard, body: GenerateBody, *, full_text: b
 
 
 async def stream(call: Call, card: ModelCard, body: GenerateBody, *, full_text: bool) -> Response:
+    """Run a request and stream TGI's events. `full_text` is the default for `return_full_text`."""
     output, [sequence] = await _start(call, card, body, full_text=full_text, streaming=True)
 
     async def events() -> AsyncIterator[Json]:

@@ -1,4 +1,4 @@
-"""Server-sent events. This is the path of every token, so a stream has one task beside its request's own."""
+"""Server-sent events. Every token passes through here, so a stream adds only one extra task."""
 
 import asyncio
 import time
@@ -14,7 +14,7 @@ from aviary.api.wire.positions import Progress
 from aviary.errors import AviaryError
 
 DONE = b"data: [DONE]\n\n"
-UNREAD_S = 60  # A client that takes nothing for so long is dropped.
+UNREAD_S = 60  # A client that reads nothing for this long is dropped.
 _CHECK_S = 5
 _HEADERS = {"cache-control": "no-store", "x-accel-buffering": "no"}
 
@@ -43,9 +43,9 @@ class EventStream(Response):
         *,
         skipped: int = 0,
     ) -> None:
-        """With `progress`, events get ids, and those that the client has had are left out.
+        """Create the stream. With `progress`, events get ids, and those already delivered are skipped.
 
-        Without it, `skipped` is how many the caller has left out.
+        Without `progress`, `skipped` is the number of events that the caller has left out.
         """
         self.status_code, self.background = 200, None
         self.media_type = "application/x-ndjson" if framing.is_json_lines else "text/event-stream"

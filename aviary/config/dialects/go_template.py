@@ -1,4 +1,4 @@
-"""Turns one of Ollama's templates for a single exchange into a `prompt_format`."""
+"""Converts a single-turn Ollama (Go) template to a `prompt_format`."""
 
 import re
 from os.path import commonprefix
@@ -9,12 +9,12 @@ _SYSTEM, _PROMPT, _RESPONSE = "\ue000", "\ue001", "\ue002"  # Private characters
 
 
 def lists_messages(template: str) -> bool:
-    """Tell whether it goes through a whole chat, as the checkpoint's own template does."""
+    """Return whether the template loops over all messages, as a checkpoint's chat template does."""
     return ".Messages" in template
 
 
 def as_prompt_format(template: str) -> dict[str, Any] | None:
-    """Return the format that writes the same prompts, or None if there is none."""
+    """Return the `prompt_format` that renders the same prompts, or None if there is none."""
     exchange = {".Prompt": _PROMPT, ".Response": _RESPONSE, ".Suffix": ""}
     plain, full = (_render(template, exchange | {".System": system}) for system in ("", _SYSTEM))
     if plain is None or full is None:

@@ -58,7 +58,7 @@ class LiteLLMFile(NamedTuple):
 
 @dataclass
 class _Entry:
-    """An entry of `model_list`, on its way to being a model file."""
+    """An entry of `model_list`, while it is being translated to a model file."""
 
     source: Settings
     name: str
@@ -69,6 +69,7 @@ class _Entry:
     origins: dict[str, KeyPath] = field(default_factory=dict)
 
     def move(self, section: Settings, name: str, ours: str, kind: Any = Any) -> Any:
+        """Take a key from a LiteLLM section, store it under our dotted key, and record the change."""
         if (value := section.take(name, kind)) is not None:
             self.values[ours], self.origins[ours] = value, (*section.keys, name)
             section.note(name, f"is now {ours}")
@@ -94,7 +95,7 @@ def is_litellm(document: Document) -> bool:
 
 
 def read_litellm(document: Document) -> LiteLLMFile:
-    """Translate the file, or raise with every provider and setting that we lack."""
+    """Translate the file, or raise SetupError listing every unsupported provider and setting."""
     top = Settings(findings := Findings(document), (), document.data)
     own = top.section("environment_variables")
     findings.variables = ChainMap({name: own.take(name, str) or "" for name in list(own.left)}, os.environ)
@@ -212,7 +213,10 @@ def _read_upstream(entry: _Entry, parameters: Settings, keys: dict[str, str]) ->
 def _read_key(
     entry: _Entry, parameters: Settings, usual: Provider | None, keys: dict[str, str]
 ) -> str | None:
-    """Return the variable that has the upstream's key. A key in the file gets one, so that it is not kept."""
+    """Return the name of the variable that holds the upstream's API key.
+
+    A key written in the file is given a generated variable, so that it is never stored.
+    """
     variables, written = parameters.findings.variables, parameters.take_as_written("api_key")
     if written is None:
         variable = f"{usual.variable_prefix}_API_KEY" if usual else ""
@@ -268,7 +272,7 @@ def _read_group_aliases(router: Settings, groups: dict[str, list[_Entry]]) -> di
 
 
 def _name_deployments(groups: dict[str, list[_Entry]], aliases: dict[str, str]) -> None:
-    """A name with several deployments becomes an alias over NAME/1, NAME/2 and so on."""
+    """Assign model ids. A name with several deployments becomes an alias over NAME/1, NAME/2, etc."""
     for name, entries in groups.items():
         basis = next(
             (each for each in ("weight", "rpm", "tpm") if any(each in e.weights for e in entries)), ""
@@ -283,7 +287,7 @@ def _name_deployments(groups: dict[str, list[_Entry]], aliases: dict[str, str]) 
 
 
 def _add_fallbacks(groups: dict[str, list[_Entry]], sections: list[Settings]) -> None:
-    """Give each deployment its own name's other deployments, then the fallbacks, and then theirs."""
+    """Set each deployment's fallbacks: its sibling deployments, then the listed ones, transitively."""
     listed: dict[str, list[str]] = {}
     for section in sections:
         rules = {"default_fallbacks": [{"*": section.take("default_fallbacks", list[str]) or []}]}

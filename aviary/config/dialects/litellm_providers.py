@@ -52,7 +52,7 @@ _BARE_NAMES = {"openai": r"gpt-|chatgpt-|o\d|text-embedding-|ft:", "anthropic": 
 
 
 def split_model(model: str, provider: str | None) -> tuple[str, str]:
-    """Return the provider's name and its own name for the model. The first is empty if nothing tells."""
+    """Return the provider and the model's name there. The provider is empty if it cannot be inferred."""
     if provider:
         return provider, model.removeprefix(f"{provider}/")
     if known := [name for name, start in _BARE_NAMES.items() if re.match(start, model)]:

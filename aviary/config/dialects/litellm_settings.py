@@ -40,11 +40,11 @@ _ADVICE = {
 _HARMLESS = {"routing_strategy": ("simple-shuffle",), "ssl_verify": (True,)} | dict.fromkeys(
     ("callbacks", "success_callback", "failure_callback"), (["prometheus"], "prometheus")
 )
-_OFF_ASKS_FOR_SOMETHING = ("ssl_verify", "max_budget")
+_MEANINGFUL_WHEN_FALSE = ("ssl_verify", "max_budget")
 
 
 class Findings:
-    """What has been found in one file."""
+    """Collects the errors found in one file, so that they are reported together."""
 
     def __init__(self, document: Document) -> None:
         self.document, self.mistakes = document, list[str]()
@@ -59,7 +59,7 @@ class Findings:
 
 
 class Settings:
-    """One section. Each key is taken once, and `finish` drops or refuses the rest."""
+    """One section of the file. Each key is taken once, and `finish` drops or refuses the rest."""
 
     def __init__(self, findings: Findings, keys: KeyPath, given: Any) -> None:
         self.findings, self.keys = findings, keys
@@ -75,7 +75,7 @@ class Settings:
         return inner
 
     def take_as_written(self, name: str) -> str | None:
-        """Take a text, with any `os.environ/` still in it."""
+        """Remove a key and return its text, without resolving `os.environ/`."""
         if (value := self.left.pop(name, None)) is None:
             return None
         if isinstance(value, dict | list):
@@ -84,7 +84,7 @@ class Settings:
         return self.findings.document.spellings.get((*self.keys, name), str(value)).strip()
 
     def take(self, name: str, kind: Any) -> Any:
-        """Take a value, from the environment if it says so. After a mistake it is None."""
+        """Remove a key and return its validated value, resolving `os.environ/`. None if it is invalid."""
         value = self.take_as_written(name) if kind is str else self.left.pop(name, None)
         if isinstance(value, str) and value.startswith(ENVIRONMENT):
             variable = value.removeprefix(ENVIRONMENT).strip()
@@ -102,8 +102,9 @@ class Settings:
         self.changes.append(Change(".".join(map(str, (*self.keys, name))), what))
 
     def finish(self) -> None:
+        """Handle the keys that were not taken: drop the harmless ones, and refuse the others."""
         for name, value in self.left.items():
-            is_off = not value and name not in _OFF_ASKS_FOR_SOMETHING
+            is_off = not value and name not in _MEANINGFUL_WHEN_FALSE
             if is_off or value in _HARMLESS.get(name, ()):
                 continue
             if why := _look_up(_DROPPED, name):

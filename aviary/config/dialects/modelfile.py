@@ -39,12 +39,13 @@ def is_modelfile(path: Path, text: str) -> bool:
 
 
 def read_modelfile(path: Path, text: str) -> Translated:
-    """Name the model after the file, as in owl.Modelfile, or else after its folder."""
+    """Translate a Modelfile. The model is named after the file (owl.Modelfile), or else its folder."""
     name = re.sub(r"(?i)[._-]?modelfile[._-]?|\.txt$", "", path.name) or path.absolute().parent.name
     return _Model(name or "model", str(path), path.parent).translate(_parse(text, str(path)))
 
 
 def read_stored_model(name: str, manifest: Path) -> Translated:
+    """Translate a model in Ollama's store, given its manifest."""
     return _Model(name.removesuffix(":latest"), name, manifest.parent).translate(read_manifest(manifest))
 
 

@@ -27,7 +27,7 @@ class SortedOptions(NamedTuple):
 
 
 def sort_options(options: Mapping[str, Any]) -> SortedOptions:
-    """Translate the sampling options. The caller reads `stop` itself."""
+    """Split options into translated sampling settings, unsupported ones and the rest. Skips `stop`."""
     given = {name: value for name, value in options.items() if value is not None and name != "stop"}
     sampling = {ours: given[name] for name, ours in _SAMPLING.items() if name in given}
     if sampling.get("max_tokens") in (0, -1, -2):  # No limit but the context.
@@ -42,4 +42,5 @@ def sort_options(options: Mapping[str, Any]) -> SortedOptions:
 
 
 def ollamas_name(ours: str) -> str:
+    """Return Ollama's name for one of our sampling settings."""
     return next((name for name, each in _SAMPLING.items() if each == ours), ours)

@@ -1,4 +1,4 @@
-"""Edits a document, and keeps a record. A mistake is still reported where its author wrote it."""
+"""Rewrites a config document and records each change. Errors still point to the original lines."""
 
 import json
 from collections.abc import Collection
@@ -28,14 +28,14 @@ def _split(key: str) -> KeyPath:
     return tuple(key.split(".")) if key else ()
 
 
-def _seen_from(old: str, new: str) -> str:
-    """A key of the same section needs no path."""
+def _relative_key(old: str, new: str) -> str:
+    """Return the key `new` for a message about `old`, without its path if both share a section."""
     section, _, name = new.rpartition(".")
     return name if section == old.rpartition(".")[0] else new
 
 
 class Translation:
-    """Keys are dotted paths. A null is the same as a key left out."""
+    """Edits a document by dotted keys, and records the changes. A null counts as a missing key."""
 
     def __init__(self, document: Document) -> None:
         self.changes: list[Change] = []
@@ -91,7 +91,7 @@ class Translation:
             self.note(f"{key}.{name}".lstrip("."), f"is dropped: {_NO_EFFECT}")
 
     def refuse_if_set(self, key: str, reason: str, harmless: Collection[Any] = ()) -> None:
-        """Empty values, and `harmless` ones, ask for nothing."""
+        """Remove an unsupported key, and raise unless its value is empty or in `harmless`."""
         if (value := self.pop(key)) and value not in harmless:
             self.refuse(key, f"is not supported: {reason}")
 
@@ -101,14 +101,14 @@ class Translation:
         if self.has(new):
             self.refuse(old, f"means the same as {self._as_written(new)}; keep one")
         self.put(new, value)
-        self.note(old, f"is now {_seen_from(old, new)}")
+        self.note(old, f"is now {_relative_key(old, new)}")
         self._document.record_move(_split(old), _split(new))
 
     def replace(self, old: str, settings: dict[str, Any], why: str = "") -> None:
         """Put `settings` in the place of a key."""
         self.pop(old)
         shown = " and ".join(
-            ("" if new == old else f"{_seen_from(old, new)}: ") + json.dumps(value, default=str)
+            ("" if new == old else f"{_relative_key(old, new)}: ") + json.dumps(value, default=str)
             for new, value in settings.items()
         )
         self.note(old, f"is now {shown}" + (f" ({why})" if why else ""))
@@ -118,6 +118,7 @@ class Translation:
             self._document.origins[_split(new)] = written
 
     def default(self, key: str, value: Any) -> None:
+        """Set a missing key to the default that it had in the original format."""
         if not self.has(key):
             self.put(key, value)
             self.note(key, f"is set to its old default, {json.dumps(value)}")

@@ -26,6 +26,7 @@ from aviary.workers.reports import ReplicaReport
 
 
 def refuse_cluster_keys(configs: Sequence[ModelConfig]) -> None:
+    """Raise SetupError if a model file has a key that needs a Ray cluster."""
     for config in configs:
         if keys := keys_for_serve(config):
             raise SetupError(
@@ -81,7 +82,7 @@ class EmbeddedDeployer:
         return replica.id
 
     def serve(self, client: EngineClient) -> LocalReplica:
-        """List the model of an engine client that the caller has made, and will close."""
+        """Add a model to the table for an engine client that the caller owns and will close."""
         replica, version = LocalReplica(client), client.version
         self.replicas[replica.id], self.table.deployments[replica.id] = replica, version
         self.table.entries[version.config.model_id] = ModelEntry(version, replica.id, int(time.time()))
@@ -112,6 +113,7 @@ class EmbeddedDeployer:
             await replica.client.close()
 
     def publish(self) -> None:
+        """Wake the tasks that wait for the table to change."""
         self.changed.set()
         self.changed = asyncio.Event()
 
@@ -123,7 +125,7 @@ class EmbeddedDeployer:
         self.count()
 
     def count(self) -> None:
-        """Take the engines' counts. They end with their engine, so call this now and then."""
+        """Add the engines' counters to the service's. Call it often: they are lost when an engine stops."""
         for replica in self.replicas.values():
             replica.count(self._service.counters)
 

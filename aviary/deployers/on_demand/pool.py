@@ -1,4 +1,4 @@
-"""Models on demand share one machine's memory. The idle one that was used longest ago gives way."""
+"""Shares one machine's memory among on-demand models, evicting the least recently used idle one."""
 
 import asyncio
 import time
@@ -18,12 +18,14 @@ from aviary.workers.client import EngineClient
 from aviary.workers.launchers.processes import ProcessLauncher, environment_of, shared_forker
 from aviary.workers.tokenizing import import_input_processor
 
-_USUAL_SHARE = 0.8
-_FIRST_REQUEST_S = 1  # The requests that woke a model have so long to reach it.
-_POLL_S, _TIDY_S = 0.02, 2
+_DEFAULT_MEMORY_SHARE = 0.8
+_FIRST_REQUEST_S = 1  # Time for the requests that woke a model to reach it.
+_POLL_S, _PARK_CHECK_S = 0.02, 2
 
 
 class _Lease:
+    """One on-demand model's claim on the pool's memory and GPUs."""
+
     client: EngineClient
 
     def __init__(self, pool: "Pool", version: ModelVersion) -> None:
@@ -33,7 +35,7 @@ class _Lease:
 
     @property
     def bytes(self) -> float:
-        """Its KV cache grows as it is used."""
+        """The model's memory now: its workers' RSS, which grows with the KV cache, or its minimum."""
         held = 0
         with suppress(psutil.Error):
             sizes = [psutil.Process(worker.pid).memory_info() for worker in self.client.workers]
@@ -56,15 +58,16 @@ class _Lease:
 
 
 class Pool:
-    """Use it from one event loop."""
+    """The memory budget that on-demand models share. Use it from one event loop."""
 
     def __init__(self) -> None:
         self.awake: set[_Lease] = set()
-        self._bytes = available_memory() * _USUAL_SHARE
-        self._line, self._warmth = asyncio.Lock(), ExitStack()
-        self._tidying: asyncio.Task[None] | None = None
+        self._bytes = available_memory() * _DEFAULT_MEMORY_SHARE
+        self._admission_lock, self._warmth = asyncio.Lock(), ExitStack()
+        self._parking_task: asyncio.Task[None] | None = None
 
     def limit(self, gigabytes: float | None) -> None:
+        """Set the pool's size. None keeps the present one."""
         self._bytes = gigabytes * 1e9 if gigabytes else self._bytes
 
     def new_client(self, version: ModelVersion, **options: Any) -> EngineClient:
@@ -74,16 +77,17 @@ class Pool:
         return lease.client
 
     def warm_up(self) -> None:
-        if not self._tidying:
-            self._tidying = asyncio.create_task(self._keep_tidy())
+        """Start the background task that preloads imports and parks idle models."""
+        if not self._parking_task:
+            self._parking_task = asyncio.create_task(self._park_idle_loop())
 
     def close(self) -> None:
-        if self._tidying:
-            self._tidying.cancel()
+        if self._parking_task:
+            self._parking_task.cancel()
         self._warmth.close()
 
     async def admit(self, lease: _Lease, on_wait: Callable[[str], None]) -> None:
-        """Models get room in the order that they asked. A busy one never gives way."""
+        """Wait until the model fits, parking idle ones. First come, first served; busy models stay."""
         if lease in self.awake:
             return
         if lease.least_bytes > self._bytes:
@@ -96,7 +100,7 @@ class Pool:
             1, on_wait, "waiting for another model to become idle"
         )
         try:
-            async with self._line:
+            async with self._admission_lock:
                 while not self._fits([*self.awake, lease], gpus):
                     self._make_room([lease], gpus)
                     await asyncio.sleep(_POLL_S)
@@ -110,7 +114,7 @@ class Pool:
         return has_gpus and sum(size for size, _ in needs) <= self._bytes
 
     def _make_room(self, newcomers: list[_Lease], gpus: int | None = None) -> None:
-        """Park idle models, if that lets the newcomers in. With none, park them until the rest fit."""
+        """Park idle models if that makes `newcomers` fit. With no newcomers, park until the rest fit."""
         staying = {lease for lease in self.awake if lease.client.state != "parked"}
         idle = sorted((lease for lease in staying if lease.is_idle), key=lambda lease: lease.client.last_used)
         chosen = choose_evictions(
@@ -121,12 +125,13 @@ class Pool:
         for lease in chosen:
             lease.client.park("another model needed the room")
 
-    async def _keep_tidy(self) -> None:
+    async def _park_idle_loop(self) -> None:
+        """Preload what a wake needs. Then keep parking models that are idle too long or do not fit."""
         was_awake: set[_Lease] = set()
         self._warmth.enter_context(shared_forker(await asyncio.to_thread(environment_of, {})))
         await asyncio.to_thread(import_input_processor, owns_process=True)
         while True:
-            await asyncio.sleep(_TIDY_S)
+            await asyncio.sleep(_PARK_CHECK_S)
             self._make_room([])
             for lease in self.awake:
                 client, most_s = lease.client, lease.config.autoscaling.idle_delay_s

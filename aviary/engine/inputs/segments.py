@@ -20,12 +20,15 @@ _TOKEN_BYTES, _ENTRY_BYTES = 8, 400
 
 
 class SegmentCache:
-    """Safe to use from several threads."""
+    """A thread-safe LRU cache of the tokens of prompt segments."""
 
     def __init__(
         self, tokenizer: Tokenizer, markers: Collection[str], encode: Callable[[str, int | None], Tokens]
     ) -> None:
-        """Segments begin at `markers`, the added tokens that part turns. `encode` must add no tokens."""
+        """Create the cache. Segments start at `markers`, the added tokens that separate turns.
+
+        `encode` must not add special tokens.
+        """
         boundaries = "|".join(map(re.escape, _safe_boundaries(tokenizer, markers)))
         self._boundary = re.compile(boundaries) if boundaries else None
         self._encode = encode
@@ -34,7 +37,7 @@ class SegmentCache:
         self._lock = threading.Lock()
 
     def encode(self, text: str, scope: str, most: int | None) -> list[int]:
-        """Tokenize a text, with what only `scope` has sent before. It may stop after `most` tokens."""
+        """Tokenize a text, reusing only segments cached under `scope`. May stop after `most` tokens."""
         tokens: list[int] = []
         salt = sha256(scope.encode(errors="surrogatepass")).digest()
         for segment in self._split(text):

@@ -1,7 +1,7 @@
 # mypy: disable-error-code="untyped-decorator"
-"""The KV cache's layout, and the kernel that rotates queries and keys on their way to it.
+"""The KV cache's layout, and the kernel that applies RoPE and writes keys and values to the cache.
 
-A block is [key or value, head, token, dimension]. In int8, a float32 unit for each of those vectors follows.
+A block is [key or value, head, token, dimension]. In int8, a float32 scale for each of those vectors follows.
 """
 
 import torch
@@ -16,10 +16,12 @@ TOKENS = tl.constexpr(BLOCK_TOKENS)
 
 
 def block_items(heads: Heads) -> int:
+    """Return the number of elements in one KV block, including the scales of an int8 cache."""
     return 2 * heads.kv * BLOCK_TOKENS * (heads.dim + 4 * heads.int8_cache)
 
 
 def units_of(cache: torch.Tensor, heads: Heads) -> torch.Tensor | None:
+    """Return a view of an int8 cache's per-vector scales, or None for an unquantized cache."""
     return (
         cache[:, 2 * heads.kv * BLOCK_TOKENS * heads.dim :].view(torch.float32) if heads.int8_cache else None
     )
@@ -36,7 +38,7 @@ def _rotate(
     ROTATED: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """`heads` points to a column of vectors, and `real` says which exist."""
+    """Load head vectors, and apply the optional RMS norm and RoPE. `real` masks the rows of `heads`."""
     dims = tl.arange(0, WIDTH)[None, :]
     is_low, is_turned = dims < ROTATED // 2, dims < ROTATED
     partners = tl.where(is_low, dims + ROTATED // 2, dims - ROTATED // 2)
@@ -63,6 +65,7 @@ def _keep(
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
+    """Write a key or value vector to the cache, quantizing it if the cache is int8."""
     dims = tl.arange(0, WIDTH)[None, :]
     if units is not None:
         unit = tl.maximum(tl.max(tl.abs(vector)), 1e-30) / 127
@@ -118,7 +121,7 @@ def _rotate_and_cache(
 def rotate_and_cache(
     qkv: torch.Tensor, cache: torch.Tensor, heads: Heads, style: Attention, batch: Staging
 ) -> torch.Tensor:
-    """Return the queries."""
+    """Apply RoPE to the queries and keys, write the keys and values to the cache, return the queries."""
     queries, group = qkv.new_empty((len(qkv), heads.query * heads.dim)), heads.query // heads.kv
     norms = (
         (style.norms[0].scales, style.norms[1].scales, style.norms[0].epsilon)

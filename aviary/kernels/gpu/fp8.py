@@ -1,5 +1,5 @@
 # mypy: disable-error-code="untyped-decorator"
-"""Products of FP8 weights and FP8 inputs, on torch's own kernel. Each row of either has a scale."""
+"""FP8 matrix multiplication through torch's kernel, with per-row scales for weights and inputs."""
 
 import torch
 import triton
@@ -13,7 +13,7 @@ _MULTIPLE = 16  # Of both sizes of a matrix.
 
 
 def pack(weight: torch.Tensor, bias: torch.Tensor | None, *, gated: bool) -> Matrix | None:
-    """None if torch's product does not take its shape."""
+    """Quantize a weight to FP8. Return None if torch's kernel does not support its shape."""
     if any(size % _MULTIPLE for size in weight.shape):
         return None
     scales = weight.float().abs().amax(1).clamp(min=1e-30) / _LARGEST.value
@@ -39,6 +39,7 @@ def _round_rows(
 
 
 def product(x: torch.Tensor, matrix: Matrix) -> torch.Tensor:
+    """Quantize the rows of `x` to FP8, and multiply them by an FP8 matrix."""
     assert matrix.scales is not None
     (rows, width), codes = x.shape, torch.empty_like(x, dtype=torch.uint8)
     scales = x.new_empty((rows, 1), dtype=torch.float32)

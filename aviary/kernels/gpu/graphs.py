@@ -1,4 +1,4 @@
-"""Runs a list of operations as one CUDA graph. There is a graph for each of some numbers of rows."""
+"""Captures a list of operations as CUDA graphs, one for each padded batch size."""
 
 import gc
 from bisect import bisect_left
@@ -12,7 +12,11 @@ Operation = Callable[[int], object]  # Takes the number of rows.
 
 
 def padded_sizes(most: int) -> list[int]:
-    """Up to 128 rows, reading the weights takes the time. Beyond, padding adds at most a quarter."""
+    """Return the batch sizes for which graphs are captured.
+
+    Up to 128 rows a step is bound by reading the weights, so padding is cheap. Beyond that, it adds at most a
+    quarter.
+    """
     sizes = [
         1,
         2,
@@ -27,6 +31,8 @@ def padded_sizes(most: int) -> list[int]:
 
 
 class Segment:
+    """A list of operations, run as a CUDA graph once captured, and eagerly until then."""
+
     def __init__(self, most_rows: int) -> None:
         self.operations: list[Operation] = []
         self._sizes = padded_sizes(most_rows)
@@ -57,8 +63,9 @@ class Segment:
 
     @staticmethod
     def capture(segments: Sequence["Segment"]) -> None:
+        """Warm up the segments, and capture all their graphs in one shared memory pool."""
         torch.cuda.synchronize()
-        with torch.cuda.stream(torch.cuda.Stream()), _garbage_held_back():
+        with torch.cuda.stream(torch.cuda.Stream()), _gc_disabled():
             for segment in segments:
                 segment.warm_up()
             torch.cuda.synchronize()
@@ -69,8 +76,8 @@ class Segment:
 
 
 @contextmanager
-def _garbage_held_back() -> Iterator[None]:
-    """Freeing an old graph would spoil the one being captured."""
+def _gc_disabled() -> Iterator[None]:
+    """Disable garbage collection, since freeing an old graph would break the one being captured."""
     was_enabled = gc.isenabled()
     gc.collect()
     gc.disable()

@@ -15,7 +15,7 @@ class TritonKernels(Kernels[Matrix]):
     name = "triton"
 
     def __init__(self, dtype: torch.dtype, device: str = "cuda", processors: int = 0) -> None:
-        """Without a GPU, `processors` says how many to plan for."""
+        """Create the kernels. Without a GPU, `processors` is the SM count to plan for."""
         self.dtype, self.device = dtype, device
         self._processors = processors or torch.cuda.get_device_properties(device).multi_processor_count
 

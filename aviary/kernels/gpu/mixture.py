@@ -1,5 +1,5 @@
 # mypy: disable-error-code="untyped-decorator"
-"""Sends rows to their experts or adapters and back. The host never learns which go where."""
+"""Routes rows to their MoE experts or LoRA adapters and combines the results, with no host sync."""
 
 import torch
 import triton
@@ -38,7 +38,7 @@ def _route(
 
 
 def route(routing: Routing, rows: int, live_rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return each row's branches and their weights. Other ranks' experts are numbers beyond ours."""
+    """Return each row's chosen experts and their weights. Other ranks' experts are out of range."""
     scores, count, normalize = routing[:3]
     if routing.sigmoid or routing.gains is not None:
         choices, weights = route_rows(routing, rows)
@@ -100,6 +100,7 @@ def mix(
     *,
     weighs_inputs: bool = False,
 ) -> None:
+    """Run each row through both matrices of its experts or adapters, and write the weighted sum."""
     (first, second), (choices, weights) = matrices, routes
     (rows, count), branches, width = choices.shape, len(first.offsets), out.shape[1]
     members = Members(choices.new_empty((branches, rows)), choices.new_empty(branches), count)

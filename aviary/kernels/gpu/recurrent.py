@@ -122,6 +122,7 @@ def recur(
     batch: Staging,
     out: torch.Tensor,
 ) -> None:
+    """Run a recurrent layer: the causal convolution, and then the state scan if it has heads."""
     (rows, channels), taps = x.shape, len(how.taps) - 1
     plan = (*(batch[name] for name in ("sequence_count", "starts", "sources", "targets")), states.stride(0))
     _convolve[rows, triton.cdiv(channels, _CHANNELS)](

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="untyped-decorator"
-"""Draws tokens without sorting the vocabulary, by the rules and the random numbers of csrc/sample.h."""
+"""Samples tokens without sorting the vocabulary, with the same rules and RNG as csrc/sample.h."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,7 @@ _NEVER = tl.constexpr(float("-inf"))
 
 @triton.jit
 def _read(row: tl.tensor, first: tl.tensor, floor: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """Return the logarithms of some tokens' weights: 0 for the likeliest, and none under `floor`."""
+    """Load a tile of temperature-scaled logits, shifted so the maximum is 0. Masks those under `floor`."""
     logits, size, most, temperature = row
     tokens = first + tl.arange(0, WIDTH)
     logs = (tl.load(logits + tokens, tokens < size, _NEVER) - most) / temperature
@@ -25,7 +25,7 @@ def _read(row: tl.tensor, first: tl.tensor, floor: tl.tensor, WIDTH: tl.constexp
 
 @triton.jit
 def _totals(row: tl.tensor, floor: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """Return the kept tokens' weight, and the logarithm that is expected of one."""
+    """Return the kept tokens' total weight, and their expected log weight."""
     weights, moments = tl.zeros((WIDTH,), tl.float32), tl.zeros((WIDTH,), tl.float32)
     for first in range(0, row[1], WIDTH):
         logs = _read(row, first, floor, WIDTH)
@@ -43,9 +43,11 @@ def _least_merit(
     WEIGHED: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """Return the merit of the last of the fewest tokens, best first, whose count or weight reaches `target`.
+    """Find the cutoff for top-k, top-p or typical sampling, by bisection.
 
-    The best are those nearest to `center`. Each pass halves a range, and moves its ends to actual merits.
+    A token's merit is minus its distance from `center`. The result is the merit of the last of the fewest
+    tokens, best first, whose count or weight reaches `target`. Each pass halves the range, and moves its ends
+    to actual merits.
     """
     low, high = floor, tl.zeros((), tl.float32)
     while low < high:
@@ -67,6 +69,7 @@ def _least_merit(
 
 @triton.jit
 def _waiting_times(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    """Return an exponential variate for each token, hashed from `key`, for the Gumbel-max trick."""
     bits = tokens.to(tl.uint64) * 0x9E3779B97F4A7C15 + key.to(tl.uint64)
     bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9
     bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB

@@ -1,4 +1,4 @@
-"""What a request used, and what that takes from a budget."""
+"""Usage records: a request's tokens and cost, and what they take from a budget."""
 
 from collections.abc import Iterable
 from datetime import UTC, datetime
@@ -15,7 +15,7 @@ COST_UNITS = 10**12
 
 
 class User(NamedTuple):
-    """Whose use of which model a row of usage counts. A service with no keys leaves the first three empty."""
+    """The key of a usage row: who used which model. Without API keys, only `model` is set."""
 
     tenant: str
     key: str
@@ -28,11 +28,12 @@ class User(NamedTuple):
 
     @property
     def accounts(self) -> list[str]:
+        """The budget accounts that are charged: the tenant's, and the team's if there is one."""
         return [self.tenant, f"team:{self.team}"] if self.team else [self.tenant]
 
 
 class Spend(NamedTuple):
-    """An amount in each of the two units that a budget can have."""
+    """An amount in both units of a budget: tokens and cost."""
 
     tokens: int = 0
     cost: int = 0
@@ -64,7 +65,7 @@ class Usage(NamedTuple):
         return Usage(*map(sum, zip(self, other, strict=True)))
 
     def priced(self, price: Price | None, cache_written: int = 0) -> "Usage":
-        """Add the cost. `cache_written` are the prompt's tokens that an upstream has put into its cache."""
+        """Return the usage with its cost. `cache_written` is the prompt tokens an upstream cached."""
         if not price:
             return self
         tokens_and_prices = (

@@ -1,4 +1,4 @@
-"""Brings a service's models in step with their files, and keeps the list of them."""
+"""Reconciles a service's running models with their files, and stores the list of them."""
 
 import asyncio
 import logging
@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 @dataclass(slots=True)
 class Applied:
-    """What an apply did, or in a dry run would do."""
+    """The result of an apply, or in a dry run the plan for it."""
 
     outcomes: dict[str, Outcome] = field(default_factory=dict)  # By model.
     errors: dict[str, str] = field(default_factory=dict)  # Of the models that failed.
@@ -41,6 +41,8 @@ class Applied:
 
 
 class Models:
+    """Applies, removes and rolls back a service's models, and keeps their list in its state."""
+
     def __init__(
         self,
         deployer: Deployer,
@@ -49,7 +51,7 @@ class Models:
         audit: AuditLog,
         trace_folder: Path | None,
     ) -> None:
-        """With no `file`, the list is held only in memory."""
+        """Create the registry. With no `file`, the list is held only in memory."""
         self.document = Document(KeptModels, file, lambda: None)
         self._deployer, self._table, self._rollouts = deployer, deployer.table, rollouts
         self._audit, self._trace_folder = audit, trace_folder
@@ -59,11 +61,11 @@ class Models:
 
     @property
     def known(self) -> list[str]:
-        """The models that are running, and those that are only kept."""
+        """The ids of the running models, and of those that are only in the stored list."""
         return list({**self._table.entries, **self.document.content.serving})
 
     async def start(self, versions: Sequence[ModelVersion], kept: KeptModels, actor: str) -> Applied:
-        """Start a service's first models, and add `kept` to its list. Nothing leaves the list."""
+        """Start a service's initial models, and merge `kept` into the stored list, removing nothing."""
         before, applied = self.document.content, Applied()
         await asyncio.gather(*(self._apply_one(version, applied, force=False) for version in versions))
         configs = [config for model, config in kept.serving.items() if model not in applied.errors]
@@ -105,7 +107,7 @@ class Models:
             configs = [config.as_on_demand() for config in configs]
         unlisted = sorted({*self.known} - {config.model_id for config in configs})
         leaving = unlisted if prune else []
-        preflight = await self._deployer.preflight(configs, self._running_but(leaving), credentials, {})
+        preflight = await self._deployer.preflight(configs, self._running_except(leaving), credentials, {})
         if dry_run:
             self._check(preflight.versions, leaving)
             plan = self._rollouts.plan
@@ -139,7 +141,7 @@ class Models:
                     version = old.with_config(version.config)  # Its workers, and so its commits, stay.
                 await self._keep(version, old, applied)
 
-        if leaving and await self._are_in_the_way(leaving, versions):
+        if leaving and await self._must_remove_first(leaving, versions):
             await self._remove_all(leaving, actor, applied)
         # Rollovers go one at a time, since each needs room for two versions.
         replacements = [each for each in versions if each.config.model_id in self._table.entries]
@@ -158,6 +160,7 @@ class Models:
         return applied
 
     async def roll_back(self, model: str, actor: str, credentials: Mapping[str, str]) -> Applied:
+        """Apply a model's previous version again, at the commits that it had."""
         kept = self.document.content
         if not (config := kept.before.get(model)):
             raise SetupError(f"{model} has had no other version. Use `aviary apply` to give it one.")
@@ -170,17 +173,17 @@ class Models:
         return applied
 
     def follow(self) -> None:
-        """Begin to repeat what other services of this name have applied or removed."""
+        """Start a task that replays the applies and removals of other services with this name."""
         is_busy = self._following and not self._following.done()
         if not is_busy and self._followed is not self.document.content:
             before, self._followed = self._followed, self.document.content
-            self._following = asyncio.create_task(self._repeat_changes(before, self._followed))
+            self._following = asyncio.create_task(self._replay_changes(before, self._followed))
 
     def mark_followed(self) -> None:
-        """Take the list as it is now for the starting point of `follow`."""
+        """Make the current list the baseline against which `follow` looks for changes."""
         self._followed = self.document.content
 
-    async def _repeat_changes(self, before: KeptModels, now: KeptModels) -> None:
+    async def _replay_changes(self, before: KeptModels, now: KeptModels) -> None:
         for model, apply_id in now.apply_ids.items():
             if apply_id == before.apply_ids.get(model) or apply_id in self._own_apply_ids:
                 continue
@@ -200,17 +203,17 @@ class Models:
             with suppress(ModelNotFound):
                 await self._rollouts.remove(model)
 
-    def _running_but(self, models: Collection[str]) -> list[ModelVersion]:
+    def _running_except(self, models: Collection[str]) -> list[ModelVersion]:
         return [version for version in self._table.versions if version.config.model_id not in models]
 
     def _check(self, versions: Sequence[ModelVersion], leaving: Collection[str]) -> None:
-        staying = self._running_but({*leaving, *(version.config.model_id for version in versions)})
+        staying = self._running_except({*leaving, *(version.config.model_id for version in versions)})
         for version in versions:
             refuse_taken_ids(version.config, [each.config for each in staying])
         check_names(versions, staying)
 
-    async def _are_in_the_way(self, leaving: Collection[str], versions: Sequence[ModelVersion]) -> bool:
-        """Return whether the leaving models hold ids or room that the new versions need."""
+    async def _must_remove_first(self, leaving: Collection[str], versions: Sequence[ModelVersion]) -> bool:
+        """Return whether the `leaving` models hold ids or resources that the new versions need."""
         configs = (config for config in self._table.configs if config.model_id in leaving)
         taken = {name for config in configs for name in config.served_ids}
         plans = ((version, self._rollouts.plan(version, force=False)) for version in versions)
@@ -245,7 +248,7 @@ class Models:
 
     async def _remove_all(self, models: Collection[str], actor: str, applied: Applied) -> None:
         async def stop(model: str) -> None:
-            with suppress(ModelNotFound):  # It is only kept.
+            with suppress(ModelNotFound):  # It is in the stored list, but not running.
                 await self._rollouts.remove(model)
 
         if not (present := [model for model in dict.fromkeys(models) if model in self.known]):
@@ -263,7 +266,7 @@ class Models:
     def _audit_apply(
         self, actor: str, action: str, outcome: str, old: ModelConfig | None, new: ModelConfig
     ) -> None:
-        """Note which keys changed, and not their values, which may be secrets."""
+        """Write an audit entry with the changed keys, but not their values, which may be secrets."""
         changed = list(_changed_keys(old.model_dump(), new.model_dump())) if old else []
         details = {"outcome": outcome, "checkpoint": new.engine_config.checkpoint, "changed": changed}
         details |= {"url": new.remote.url} if new.is_remote else {}

@@ -24,7 +24,7 @@ def purposes_of(versions: Iterable[ModelVersion]) -> dict[str, str | None]:
 
 
 def check_models_of_one_name(subject: str, models: Collection[str], purposes: dict[str, str | None]) -> None:
-    """Refuse models that would answer the same requests, if one is unknown or they do different things."""
+    """Raise unless all the models behind one alias or fallback list exist and share a task."""
     if unknown := [model for model in models if model not in purposes]:
         raise SetupError(f"{subject}: {no_such('model', unknown[0], purposes)}")
     examples = {purpose: model for model in models if (purpose := purposes[model])}

@@ -1,4 +1,4 @@
-"""Checks models for a running service in a process of its own, since the imports would stall its requests."""
+"""Runs the model preflight in a subprocess, since its imports would stall the service's requests."""
 
 import asyncio
 import os
@@ -24,10 +24,12 @@ async def check_in_subprocess(
     credentials: Mapping[str, str],
     commits: Mapping[str, Commits],
 ) -> Preflight:
-    """Run `check_models`, with these credentials over the service's own."""
+    """Run `check_models` in a subprocess, with `credentials` overriding the service's own."""
     if all(config.is_remote for config in configs):  # They have no files to read.
         return Preflight([remote_version(config, running, credentials) for config in configs], [])
-    answer = await asyncio.to_thread(_ask, pickle.dumps((configs, capacity, running, credentials, commits)))
+    answer = await asyncio.to_thread(
+        _run_subprocess, pickle.dumps((configs, capacity, running, credentials, commits))
+    )
     if not answer:
         raise AviaryError("The check of the models failed. The service's log has the cause.")
     outcome: Preflight | AviaryError = pickle.loads(answer)
@@ -36,7 +38,7 @@ async def check_in_subprocess(
     return outcome
 
 
-def _ask(question: bytes) -> bytes:
+def _run_subprocess(question: bytes) -> bytes:
     with overridden({}):  # It waits until no model's own variables are in the environment.
         environment = dict(os.environ)
     command = [sys.executable, "-P", "-m", __name__]
@@ -45,7 +47,7 @@ def _ask(question: bytes) -> bytes:
     ).stdout
 
 
-def _answer() -> None:
+def _subprocess_main() -> None:
     with os.fdopen(os.dup(1), "wb") as output:
         os.dup2(2, 1)  # Whatever a library prints must not get into the answer.
         configs, capacity, running, credentials, commits = pickle.load(sys.stdin.buffer)
@@ -57,4 +59,4 @@ def _answer() -> None:
 
 
 if __name__ == "__main__":
-    _answer()
+    _subprocess_main()

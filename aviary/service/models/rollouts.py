@@ -47,6 +47,7 @@ class Rollouts:
         return "rescaled" if can_rescale and is_same_but_for(_ROUTING_KEYS | _SCALING_KEYS) else "rolled over"
 
     async def apply(self, version: ModelVersion, *, force: bool = False) -> Outcome:
+        """Add, update, rescale or roll over one model as `plan` says, and return which it was."""
         model = version.config.model_id
         async with self._locks[model]:
             self.refuse_if_closing()
@@ -64,23 +65,23 @@ class Rollouts:
         async with self._locks[model]:
             if not (old := self._table.entries.get(model)):
                 raise ModelNotFound(no_such("model", model, self._table.entries))
-            await self._point(model, None)
+            await self._route_to(model, None)
             await self._retire(old.deployment)
 
     async def drain_all(self, timeout_s: float | None) -> None:
-        """Refuse new requests, and wait for the others."""
+        """Refuse new requests, and wait for those in flight."""
         self._table.is_closing = True
         await self._deployer.announce()
         await asyncio.gather(*(self._drain(name, timeout_s) for name in list(self._table.deployments)))
 
     async def await_quiet(self) -> None:
-        """Wait for the changes that are under way. Once the service is closing, they give up."""
+        """Wait for the rollouts in progress. They abort if the service is closing."""
         for lock in list(self._locks.values()):
             async with lock:
                 pass
 
     async def recover(self, strays: Collection[str]) -> None:
-        """Finish an earlier coordinator's work: retire deployments that serve no model, and end swaps."""
+        """Clean up after an earlier coordinator: stop orphaned deployments, and undo unfinished swaps."""
         await asyncio.gather(*map(self._retire, strays))
         for entry in list(self._table.entries.values()):
             if entry.deployment is None:
@@ -103,11 +104,11 @@ class Rollouts:
         model, replicas = version.config.model_id, version.config.autoscaling.first_replicas
         deployment = await self._start(version, replicas)
         # It is listed as starting, and early requests wait for it.
-        await self._point(model, ModelEntry(version, deployment, int(time.time())))
+        await self._route_to(model, ModelEntry(version, deployment, int(time.time())))
         try:
             await self._await_ready(deployment, replicas)
         except SetupError:
-            await self._point(model, None)
+            await self._route_to(model, None)
             await self._retire(deployment)
             raise
         await self._deployer.announce()
@@ -117,7 +118,7 @@ class Rollouts:
 
         async def change_to(version: ModelVersion, replicas: int) -> None:
             self._table.deployments[deployment] = version
-            await self._point(config.model_id, old._replace(version=version))
+            await self._route_to(config.model_id, old._replace(version=version))
             if rescales:
                 await self._deployer.rescale(deployment, version, replicas)
 
@@ -141,17 +142,18 @@ class Rollouts:
             self._counters.add(ROLLOVERS, model, label=outcome)
 
     async def _replace_beside(self, old: ModelEntry, version: ModelVersion, replicas: int) -> None:
+        """Start the new version beside the old one, switch traffic to it, and stop the old one."""
         try:
             deployment = await self._launch(version, replicas)
         except SetupError as error:
             raise SetupError(f"{error}\nThe old version is still serving.") from None
-        await self._point(version.config.model_id, old._replace(version=version, deployment=deployment))
+        await self._route_to(version.config.model_id, old._replace(version=version, deployment=deployment))
         await self._retire(old.deployment)
 
     async def _swap(self, old: ModelEntry, version: ModelVersion, replicas: int) -> None:
         """Stop the old version to make room for the new one. Requests wait meanwhile."""
         model, old_replicas = version.config.model_id, self._replicas_for(old.version.config)
-        await self._point(model, old._replace(deployment=None))
+        await self._route_to(model, old._replace(deployment=None))
         await self._retire(old.deployment)
         try:
             deployment = await self._launch(version, replicas)
@@ -161,7 +163,7 @@ class Rollouts:
                 "has been restored" if is_back else "could not be restored either, and is being tried again"
             )
             raise SetupError(f"{error}\nThe previous version {fate}.") from None
-        await self._point(model, old._replace(version=version, deployment=deployment))
+        await self._route_to(model, old._replace(version=version, deployment=deployment))
 
     async def _restore(self, entry: ModelEntry, replicas: int) -> bool:
         """Start an entry's version again, and return whether it became ready.
@@ -169,7 +171,7 @@ class Rollouts:
         It serves the model even if not, so that callers are told the cause.
         """
         deployment = await self._start(entry.version, replicas)
-        await self._point(entry.version.config.model_id, entry._replace(deployment=deployment))
+        await self._route_to(entry.version.config.model_id, entry._replace(deployment=deployment))
         with suppress(SetupError):
             await self._await_ready(deployment, replicas)
             return True
@@ -197,7 +199,7 @@ class Rollouts:
             await self._deployer.await_ready(deployment, replicas)
 
     async def _launch(self, version: ModelVersion, replicas: int) -> str:
-        """Start a deployment and wait until it is ready. One that fails is taken away again."""
+        """Start a deployment and wait until it is ready. Remove it if it fails."""
         deployment = await self._start(version, replicas)
         try:
             await self._await_ready(deployment, replicas)
@@ -206,8 +208,8 @@ class Rollouts:
             raise
         return deployment
 
-    async def _point(self, model: str, entry: ModelEntry | None) -> None:
-        """Send a model's new requests to the entry, or with None refuse them."""
+    async def _route_to(self, model: str, entry: ModelEntry | None) -> None:
+        """Route a model's new requests to `entry`, or refuse them if it is None."""
         if entry:
             self._table.entries[model] = entry
         else:
@@ -215,7 +217,7 @@ class Rollouts:
         await self._deployer.announce()
 
     async def _drain(self, deployment: str, timeout_s: float | None = None) -> None:
-        """Wait for a deployment's requests. Any that outlast the wait move on, or end with an error."""
+        """Wait for a deployment's requests. After the timeout they migrate, or end with an error."""
         if version := self._table.deployments.get(deployment):
             limit_s = version.config.deployment_config.graceful_shutdown_timeout_s
             await self._deployer.drain(deployment, limit_s if timeout_s is None else min(limit_s, timeout_s))
@@ -231,6 +233,7 @@ class Rollouts:
 
 
 def refuse_taken_ids(config: ModelConfig, others: Collection[ModelConfig]) -> None:
+    """Raise NameTaken if another model or adapter already uses one of the config's ids."""
     for other in others:
         if other.model_id != config.model_id and (taken := {*other.served_ids} & {*config.served_ids}):
             name = min(taken)

@@ -21,7 +21,10 @@ _ENGINE_COUNTS = {
 
 
 def count_changes(counters: Counters, model: str, before: ReplicaReport, report: ReplicaReport) -> None:
-    """An engine counts from its own start. Between two engines, a report shows none."""
+    """Add the growth of a replica's counters between two reports to the metrics.
+
+    An engine counts from zero when it starts, and a report taken between two engines has no counts.
+    """
     counters.add(metrics.WORKER_RESTARTS, model, report.restarts - before.restarts)
     earlier = before.load if before.workers == report.workers else Load()
     for name, metric in _ENGINE_COUNTS.items():
@@ -36,6 +39,7 @@ def add_gauges(
     *,
     healthy: bool,
 ) -> None:
+    """Add a model's health, ready replicas, queue and KV cache use to the metrics."""
     ready = [replica for replica in replicas if replica.workers and replica.state in ("ready", "parked")]
     counters.add(metrics.HEALTHY, model, healthy)
     counters.add(metrics.REPLICAS_READY, model, sum(replica.state == "ready" for replica in ready))
@@ -90,9 +94,10 @@ def describe_model(
     waiting: int,
     upstream: UpstreamReport,
 ) -> dict[str, Any]:
-    """A model's part of `aviary status --json`.
+    """Return a model's part of `aviary status --json`.
 
-    `passing` are the replicas of its other versions, and `waiting` the requests that wait for a ready one.
+    `passing` are the replicas of its other versions during a rollover. `waiting` is the number of requests
+    that wait for a ready replica.
     """
     loads = [
         Load(upstream.running, upstream.queued + waiting),

@@ -1,4 +1,4 @@
-"""Which deployment serves each model, and what state that leaves the model in."""
+"""The routing table: which deployment serves each model, and the model's resulting state."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -19,7 +19,7 @@ REMOTE_PREFIX = (
 
 
 def why_runs_end(model: str, *, is_closing: bool, is_listed: bool) -> Unavailable:
-    """Return the error for the requests that outlast their deployment."""
+    """Return the error for requests that are still running when their deployment stops."""
     if is_closing:
         return Unavailable("The service is shutting down.")
     if is_listed:
@@ -34,12 +34,12 @@ class ModelEntry(NamedTuple):
 
 
 class ModelTable:
-    """The service writes it, and its deployer routes by it."""
+    """The models and their deployments. The service writes it, and the deployer routes by it."""
 
     def __init__(
         self, replicas_of: Callable[[str], list[ReplicaReport]], upstream_of: Callable[[str], UpstreamReport]
     ) -> None:
-        """These give the latest reports of a deployment's replicas, and of a remote one's upstream."""
+        """Create an empty table. The callbacks return a deployment's latest replica or upstream reports."""
         self.entries: dict[str, ModelEntry] = {}  # By model id.
         self.deployments: dict[str, ModelVersion] = {}  # Those that are starting or draining too.
         self.is_closing = False
@@ -81,7 +81,7 @@ class ModelTable:
 
     def describe(self, waiting: Mapping[str, int]) -> dict[str, Any]:
         """Return the `models` of the status. `waiting` counts the requests that wait for a ready replica."""
-        passing = self._passing_replicas()
+        passing = self._rollover_replicas()
         return {
             model: describe_model(
                 entry.version,
@@ -95,14 +95,14 @@ class ModelTable:
         }
 
     def add_gauges(self, counters: Counters) -> None:
-        passing = self._passing_replicas()
+        passing = self._rollover_replicas()
         for model, entry in self.entries.items():
             healthy = is_healthy(entry.version, self.state_of(model))
             add_gauges(
                 counters, model, self.replicas(model) + passing[model], self.upstream(model), healthy=healthy
             )
 
-    def _passing_replicas(self) -> defaultdict[str, list[ReplicaReport]]:
+    def _rollover_replicas(self) -> defaultdict[str, list[ReplicaReport]]:
         """Return the replicas of the versions that are starting or draining, by model."""
         passing: defaultdict[str, list[ReplicaReport]] = defaultdict(list)
         for deployment in self.deployments.keys() - {entry.deployment for entry in self.entries.values()}:

@@ -1,4 +1,4 @@
-"""The coordinator's models and settings, as they are kept in Ray's store for its successor.
+"""Serializes the coordinator's models and settings to Ray's KV store, for its next incarnation.
 
 `models-v3` is plain data, so that classes can move. `models-v2` pickled the classes of release 7607552.
 """
@@ -47,7 +47,7 @@ def dump_models(saved: SavedModels) -> bytes:
 
 
 def load_models(content: bytes) -> SavedModels:
-    """Reads either version."""
+    """Deserialize the models, from either `models-v3` or `models-v2`."""
 
     def build(plain: dict[str, Any]) -> ModelVersion:
         footprint, folder = plain["footprint"], plain["trace_folder"]
@@ -95,7 +95,7 @@ _OLDER_FIELDS = {
 
 
 class _OlderObject(dict[str, Any]):
-    """A dataclass, or a section of a model file with the keys that were given."""
+    """Unpickles an old dataclass, or the explicitly set keys of a config section, as a dict."""
 
     fields: ClassVar[tuple[str, ...]] = ()
 
