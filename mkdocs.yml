@@ -6,6 +6,7 @@ exclude_docs: hooks.py
 theme:
   name: readthedocs
   highlightjs: false  # It would come from a CDN.
+extra_css: [site.css]
 validation:
   omitted_files: warn
   absolute_links: warn
