@@ -20,6 +20,7 @@ nav:
       - guides/connect-an-agent.md
       - guides/rag.md
       - guides/many-models.md
+      - guides/gateway.md
       - guides/kubernetes.md
   - Models:
       - models.md

@@ -16,6 +16,7 @@ from aviary.api.observability import routes as observability
 from aviary.api.ollama import routes as ollama
 from aviary.api.openai import chat, completions, embeddings, fim, models, tokenize, usage
 from aviary.api.openai.errors import error_body, error_response, explain_invalid
+from aviary.api.openapi import DescribedApp
 from aviary.api.responses import routes as responses
 from aviary.api.tasks import audio, rerank
 from aviary.api.tgi import routes as tgi
@@ -27,7 +28,7 @@ from aviary.service.backend import Backend
 
 def create_app(backend: Backend, service: ServiceConfig) -> FastAPI:
     # FastAPI's documentation pages load scripts from a CDN.
-    app = FastAPI(title="Aviary", docs_url=None, redoc_url=None, redirect_slashes=False)
+    app = DescribedApp(title="Aviary", docs_url=None, redoc_url=None, redirect_slashes=False)
     modules = (completions, chat, fim, embeddings, rerank, audio, tokenize, models, usage, health)
     mounts = [
         Mount(

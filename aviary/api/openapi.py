@@ -1,14 +1,29 @@
 """Adds the parameters' meanings, from parameters.yaml, to the OpenAPI description."""
 
 from collections.abc import Iterator
+from functools import cache
 from importlib.resources import files
 from typing import Any
 
 import yaml
+from fastapi import FastAPI
 
 Schema = dict[str, Any]
 
 
+class DescribedApp(FastAPI):
+    """Serves an OpenAPI document in which the request parameters have their descriptions."""
+
+    def openapi(self) -> Schema:
+        document = super().openapi()
+        for group in read_parameter_groups().values():
+            for _, body in find_bodies(document, group):
+                for name in body["properties"].keys() & group["parameters"].keys():
+                    body["properties"][name]["description"] = group["parameters"][name]
+        return document
+
+
+@cache
 def read_parameter_groups() -> dict[str, dict[str, Any]]:
     """Return each group of parameters by its title, with its routes and its descriptions."""
     groups: dict[str, dict[str, Any]] = yaml.safe_load((files("aviary.api") / "parameters.yaml").read_bytes())
@@ -26,12 +41,3 @@ def find_bodies(document: Schema, group: dict[str, Any]) -> Iterator[tuple[str, 
         content = document["paths"][route]["post"]["requestBody"]["content"]
         body = resolve(content["application/json"]["schema"])
         yield route, resolve(body["properties"][group["within"]]) if "within" in group else body
-
-
-def describe_parameters(document: Schema) -> Schema:
-    """Write the descriptions into an OpenAPI document, and return it."""
-    for group in read_parameter_groups().values():
-        for _, body in find_bodies(document, group):
-            for name in body["properties"].keys() & group["parameters"].keys():
-                body["properties"][name]["description"] = group["parameters"][name]
-    return document

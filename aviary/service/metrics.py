@@ -1,4 +1,4 @@
-"""The metrics, and counters of them that processes can add together. docs/monitoring.md describes each."""
+"""The metrics, and counters of them that processes can add together. docs/reference/metrics.md lists them."""
 
 from bisect import bisect_left
 from collections import defaultdict

@@ -14,7 +14,7 @@ from aviary.api.app import create_app
 from aviary.api.openai.chat import ChatBody
 from aviary.api.openai.completions import LegacyBody
 from aviary.api.openai.embeddings import EmbeddingBody
-from aviary.api.openapi import describe_parameters, find_bodies, read_parameter_groups
+from aviary.api.openapi import find_bodies, read_parameter_groups
 from aviary.api.responses.body import ResponsesBody
 from aviary.api.tasks.rerank import RerankBody
 from aviary.cli.main import app
@@ -124,7 +124,7 @@ def model_file_page():
 def openapi_document():
     with TemporaryDirectory() as state:
         service = ServiceConfig(state=state, admin_digest=b"turns the admin routes on")
-        return describe_parameters(create_app(Mock(), service).openapi())
+        return create_app(Mock(), service).openapi()
 
 
 def _route_rows(document):

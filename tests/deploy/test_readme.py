@@ -17,7 +17,8 @@ from tests.support.paths import ROOT
 from tests.support.service import eventually
 
 SETS_STATE = re.compile(r"(source|\.|export) |\w+=\S*$")
-SERVES = re.compile(r"(make|aviary) run\b")
+SERVES = re.compile(r"(\w+=\S+ )?(make|aviary) run\b")
+PORTS = ("8000", "8001")  # The default, and a second service's.
 
 
 class Reader:
@@ -25,7 +26,7 @@ class Reader:
 
     def __init__(self, folder):
         self._folder, self._preamble = folder, []
-        self._service = ExitStack()
+        self._services = {port: ExitStack() for port in PORTS}
         for entry in ROOT.iterdir():
             (folder / entry.name).symlink_to(entry)
         own = str(Path(sys.executable).parent)
@@ -40,8 +41,9 @@ class Reader:
             return ""
         if command.startswith("make ") and not SERVES.match(command):  # This is one of the tests.
             command = command.replace("make ", "make --dry-run ", 1)
+        port = found[1] if (found := re.search(r"--port (\d+)", command)) else PORTS[0]
         if SERVES.match(command):
-            self.stop_service()
+            self._services[port].close()
         output = self._folder / f"output-{len(list(self._folder.iterdir()))}"
         with output.open("w") as file:
             process = subprocess.Popen(
@@ -53,17 +55,20 @@ class Reader:
                 stderr=file,
                 start_new_session=True,
             )
-        self._service.callback(_interrupt, process)
+        self._services[port].callback(_interrupt, process)
         if "--no-blocking" in command:
-            shutdown = [ROOT / ".venv/bin/aviary", "shutdown", "--address", "http://127.0.0.1:8000"]
-            self._service.callback(subprocess.run, shutdown, env=self._env, capture_output=True, timeout=120)
+            shutdown = [ROOT / ".venv/bin/aviary", "shutdown", "--address", f"http://127.0.0.1:{port}"]
+            self._services[port].callback(
+                subprocess.run, shutdown, env=self._env, capture_output=True, timeout=120
+            )
         stays = SERVES.match(command) and "--no-blocking" not in command
         eventually(lambda: process.poll() is not None or (stays and "is ready at" in output.read_text()), 600)
         assert process.poll() == (None if stays else 0), f"{command}\n{output.read_text()}"
         return output.read_text()
 
-    def stop_service(self):
-        self._service.close()
+    def stop_services(self):
+        for service in self._services.values():
+            service.close()
 
 
 def _interrupt(process):
@@ -81,14 +86,15 @@ def follow_all(commands, folder):
     if uses_make and subprocess.run(["make", "--question", "install"], cwd=ROOT).returncode:
         pytest.skip("`make run` would install again; run `make install` first")
     try:
-        socket.create_server(("127.0.0.1", 8000)).close()
+        for port in PORTS:
+            socket.create_server(("127.0.0.1", int(port))).close()
     except OSError:
-        pytest.skip("the manual's port, 8000, is in use")
+        pytest.skip(f"the manual's port, {port}, is in use")
     reader = Reader(folder)
     try:
         return [(command, reader.follow(command)) for command in commands]
     finally:
-        reader.stop_service()
+        reader.stop_services()
 
 
 @pytest.mark.slow
@@ -106,6 +112,12 @@ GUIDES = {
     "connect-an-agent": ["weather", "Paris"],
     "rag": ["Answer:", "Thursday"],
     "many-models": ["idle", "SmolLM2-135M-Instruct", "search-team"],
+    "gateway": [
+        '"type":"message"',
+        '"model":"big"',
+        '"model":"HuggingFaceTB/SmolLM2-135M-Instruct"',
+        "support",
+    ],
 }
 
 
