@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint const
 # Tests use these clients, whose own requirements would downgrade ours.
 OLD_CLIENTS := text-generation==0.7.0 google-jetstream==0.2.2
 
-.PHONY: install run test test-slow test-install test-floors test-arm test-granite test-tool-loop gpu lint generated
+.PHONY: install run test test-slow test-install test-floors test-arm test-granite test-tool-loop gpu gpu-wheels lint generated
 
 install: .venv/installed
 
@@ -50,6 +50,10 @@ test-tool-loop: install
 # The GPU tests and benchmark, with the Python that the machine has. They need neither Ray nor a download.
 gpu:
 	$(PYTHON) -m tests.gpu
+
+# Wheels for a GPU machine that has torch but no network. `make gpu` installs them.
+gpu-wheels: install
+	$(BIN)/pip download --quiet --no-deps --constraint constraints.txt --requirement tests/gpu/wheels.txt --dest build/gpu-wheels
 
 lint: install
 	$(BIN)/ruff check
