@@ -90,6 +90,9 @@ engine_config.scheduler:
   prefix_caching: >-
     A prompt that begins like an earlier one reuses its KV cache. Keys do not share cached prefixes, and nor
     do adapters.
+  prompt_lookup: >-
+    On the CPU kernels, a model without `speculation` drafts as `method: ngram` does, which changes no text.
+    `false` turns that off.
   cache_tiers: Keeps more of the prefix cache in host memory and on disk. The blocks used longest ago go first.
 
 engine_config.scheduler.policy:

@@ -108,6 +108,7 @@ class CacheTiers(Section):
 class SchedulerConfig(Section):
     policy: Policy = Policy()
     prefix_caching: bool = True
+    prompt_lookup: bool = True
     cache_tiers: CacheTiers = CacheTiers()
 
     @model_validator(mode="after")
