@@ -1,4 +1,4 @@
-"""Gathers what an upstream says into deltas, whichever protocol it speaks."""
+"""Assembles an upstream's response into deltas, for either protocol."""
 
 import secrets
 from abc import ABC, abstractmethod
@@ -16,7 +16,7 @@ TokenCount = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 
 class Nonsense(ValueError):
-    """An answer does not follow its protocol. The message quotes none of it."""
+    """An upstream's response violates its protocol. The message never quotes the response."""
 
 
 class ReportedError(Exception):
@@ -39,7 +39,7 @@ class _Call:
 
 
 class Choice:
-    """Puts one choice's pieces in order: a call's arguments must follow it with nothing between."""
+    """Buffers one choice's parts, so that each tool call is followed directly by its arguments."""
 
     def __init__(self) -> None:
         self.delta = Delta()
@@ -85,7 +85,7 @@ class Choice:
 
 
 class AnswerReader(ABC):
-    """Feed it a whole body or each event of a stream, take its deltas, and at last call `end`."""
+    """Parses a response. Feed it a whole body or each stream event, take its deltas, then `end`."""
 
     def __init__(self, outgoing: Outgoing, jobs: int, counts: TokenCounts) -> None:
         self.counts = counts
@@ -122,7 +122,7 @@ class AnswerReader(ABC):
         return deltas
 
     def end(self) -> None:
-        """Give each choice its last delta. That waits until now, since the usage comes after the reasons."""
+        """Give each choice its final delta. This comes last, since usage follows the finish reasons."""
         for index, choice in enumerate(self._choices):
             choice.end()
             self._changed[index] = choice
@@ -140,7 +140,7 @@ class AnswerReader(ABC):
         self.counts.reasoning += tokens * is_reasoning
         self.counts.is_reported = False
 
-    def _say(self, choice: Choice, part: Part) -> None:
+    def _add_part(self, choice: Choice, part: Part) -> None:
         if part.text:
             self._count(part.text, is_reasoning=part.kind == "reasoning")
             choice.add(part)

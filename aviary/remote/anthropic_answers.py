@@ -1,4 +1,4 @@
-"""Reads answers in Anthropic's protocol."""
+"""Parses responses in Anthropic's protocol."""
 
 from typing import Any
 
@@ -100,9 +100,9 @@ class MessageReader(AnswerReader):
         elif piece.type == "redacted_thinking":
             choice.add(Part("signature", f"{REDACTED}{piece.data}"))
         elif piece.text:
-            self._say(choice, Part("content", piece.text))
+            self._add_part(choice, Part("content", piece.text))
         else:
-            self._say(choice, Part("reasoning", piece.thinking or ""))
+            self._add_part(choice, Part("reasoning", piece.thinking or ""))
             if piece.signature:
                 choice.add(Part("signature", piece.signature))
 
@@ -122,7 +122,7 @@ class MessageReader(AnswerReader):
             counts.is_reported = bool(self._uncached or counts.cache_written or counts.cached)
 
     def _read_input_usage(self, usage: _Usage) -> None:
-        """Take the prompt's counts. A message's last event may repeat only some of them."""
+        """Update the prompt's token counts. A message's last event may repeat only some of them."""
         counts = self.counts
         self._uncached = usage.input_tokens or self._uncached
         counts.cache_written = usage.cache_creation_input_tokens or counts.cache_written

@@ -1,4 +1,4 @@
-"""Writes a chat in Anthropic's protocol."""
+"""Builds an upstream request in Anthropic's protocol."""
 
 from collections.abc import Sequence
 from itertools import takewhile
@@ -24,7 +24,7 @@ from aviary.remote.outgoing import (
 REDACTED = "redacted:"  # Before the data of a redacted thought, which travels as an empty one's signature.
 _DEFAULT_MAX_TOKENS = 8192  # The protocol has no default.
 _NAMES = {"temperature": "temperature", "top_p": "top_p", "top_k": "top_k", "stop": "stop_sequences"}
-# Values that ask for what happens anyway.
+# No-op values, which are left out of the request.
 _NEUTRAL = {
     **dict.fromkeys(("frequency_penalty", "presence_penalty", "min_p", "min_tokens"), (0,)),
     **dict.fromkeys(("top_p", "typical_p", "repetition_penalty"), (1,)),
@@ -37,6 +37,7 @@ _THOUGHTS = ("thinking", "redacted_thinking")
 
 
 def write_request(request: Request, config: ModelConfig) -> Outgoing:
+    """Convert a chat request to an Anthropic Messages body, or raise if it cannot be expressed."""
     if not isinstance(chat := request.prompts[0], Conversation):
         raise InvalidRequest(f"{config.model_id} can only chat. Use /v1/chat/completions.", param="model")
     if request.choices > 1 or chat.ending == "none":
@@ -52,14 +53,14 @@ def write_request(request: Request, config: ModelConfig) -> Outgoing:
         _write_constraint(outgoing, request.constraint, config)
     _write_thinking(outgoing, chat.thinking)
     _concede_thoughts(outgoing, chat.thinking)
-    # Nothing is cached unless it is asked for. That costs extra once, so a lone question does without.
+    # Prompt caching is opt-in, and a cache write costs extra, so a single-turn request skips it.
     if chat.tools or len(outgoing.body["messages"]) > 1:
         outgoing.offer("cache_control", {"type": "ephemeral"})
     return outgoing
 
 
 def write_conversation(chat: Conversation, config: ModelConfig, param: str) -> Outgoing:
-    """Write the system text, the turns and the tools. A later system message becomes the user's words."""
+    """Convert the system prompt, turns and tools. A later system message becomes user text."""
     outgoing, messages = Outgoing("/v1/messages", {}), messages_of(chat, config)
     opening = list(takewhile(lambda each: each["role"] == "system" and "images" not in each, messages[:-1]))
     if system := "\n\n".join(filter(None, (message["content"] for message in opening))):
@@ -178,7 +179,7 @@ def _write_thinking(outgoing: Outgoing, thinking: Thinking) -> None:
 
 
 def _concede_thoughts(outgoing: Outgoing, thinking: Thinking) -> None:
-    """Prepare for an upstream that takes back only the thoughts that it has signed itself."""
+    """Register fallbacks that drop thinking blocks, for an upstream that accepts only its own."""
     body = outgoing.body
 
     def is_unsigned(block: Json) -> bool:

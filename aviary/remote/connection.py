@@ -1,4 +1,4 @@
-"""HTTP to one upstream. Its key goes to its URL alone: no redirect is followed, and no cookie is kept."""
+"""The HTTP client for one upstream. To protect the key, it follows no redirect and keeps no cookie."""
 
 import asyncio
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ _ANTHROPIC_VERSION = "2023-06-01"
 
 
 class Broken(Exception):
-    """The connection failed. The message says how, in words that follow the server's name."""
+    """The connection failed. The message is a predicate that follows "The server behind MODEL"."""
 
 
 class Connection:
@@ -45,7 +45,7 @@ class Connection:
 
     @cached_property
     def _proxy(self) -> str | None:
-        """The environment's proxy. aiohttp would look for it at each request, and send .netrc's passwords."""
+        """The environment's proxy. aiohttp would look it up per request, and send .netrc passwords."""
         from urllib.request import getproxies, proxy_bypass
 
         url = urlsplit(self._remote.url)
@@ -53,12 +53,12 @@ class Connection:
         return None if is_direct else getproxies().get(url.scheme)
 
     async def post(self, path: str, body: bytes) -> "aiohttp.ClientResponse":
-        """Send a request, and again if it meets an idle connection that the server was just closing."""
+        """POST a request, retrying once if the server had just closed the idle connection."""
         session, url = self._session, self._remote.url + path
         with _as_broken():
             try:
                 return await session.post(url, data=body, allow_redirects=False, proxy=self._proxy)
-            except _dropped():
+            except _disconnect_errors():
                 return await session.post(url, data=body, allow_redirects=False, proxy=self._proxy)
 
     async def close(self) -> None:
@@ -85,7 +85,7 @@ async def read_all(response: "aiohttp.ClientResponse", deadline: float, most_byt
 
 
 class EventSplitter:
-    """Finds the data of each server-sent event in a stream's bytes."""
+    """Splits a byte stream into the data of its server-sent events."""
 
     def __init__(self, most_bytes: int) -> None:
         self._most_bytes = most_bytes
@@ -108,7 +108,7 @@ class EventSplitter:
             raise Nonsense(f"an event has more than {self._most_bytes:,} bytes")
 
 
-def _dropped() -> tuple[type[Exception], ...]:
+def _disconnect_errors() -> tuple[type[Exception], ...]:
     import aiohttp
 
     return aiohttp.ServerDisconnectedError, ConnectionResetError

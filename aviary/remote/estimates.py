@@ -29,11 +29,13 @@ def estimate_piece(text: str) -> int:
 
 
 def measure_prompts(request: Request) -> PromptSize:
+    """Estimate the likely and maximum token counts of all a request's prompts together."""
     sizes = [measure_prompt(prompt) for prompt in (*request.prompts, *filter(None, [request.suffix]))]
     return PromptSize(*map(sum, zip(*sizes, strict=True)))
 
 
 def measure_prompt(prompt: Prompt) -> PromptSize:
+    """Estimate a prompt's likely and maximum token counts."""
     if isinstance(prompt, Conversation):
         return _measure_conversation(prompt)
     if isinstance(prompt, str):

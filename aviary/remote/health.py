@@ -1,4 +1,4 @@
-"""Rests an upstream that keeps failing, or that asks for a pause."""
+"""A circuit breaker: puts an upstream into a cooldown (a "rest") after failures, or on Retry-After."""
 
 import asyncio
 import time
@@ -11,7 +11,10 @@ _LONGEST_REST_S = 60  # Rests double up to this.
 
 
 class Rest(NamedTuple):
-    """While a model rests, its fallbacks answer. With none, it is still tried, unless its server asked."""
+    """An upstream's cooldown, during which the model's fallbacks answer.
+
+    A model without fallbacks is still tried, unless its server sent Retry-After.
+    """
 
     until: float  # Seconds since the epoch, so that other routers can follow it.
     cause: str
@@ -24,7 +27,7 @@ class Rest(NamedTuple):
 
 
 class UpstreamReport(NamedTuple):
-    """What one router knows of an upstream, or all of them together."""
+    """An upstream's request counts and cooldown, as seen by one router or summed over all."""
 
     running: int = 0
     queued: int = 0
@@ -32,12 +35,15 @@ class UpstreamReport(NamedTuple):
 
 
 def add_up(reports: Iterable[UpstreamReport]) -> UpstreamReport:
+    """Merge the routers' reports: sum the counts, and keep the strongest cooldown."""
     running, queued, rests = zip(UpstreamReport(), *reports, strict=True)
     foremost = max(filter(None, rests), key=lambda rest: (rest.is_asked, rest.until), default=None)
     return UpstreamReport(sum(running), sum(queued), foremost)
 
 
 class Health:
+    """Counts an upstream's consecutive failures, and starts and ends its cooldowns."""
+
     def __init__(self, remote: Remote, on_change: Callable[[], None]) -> None:
         self.rest: Rest | None = None
         self._remote, self._on_change = remote, on_change
@@ -49,13 +55,13 @@ class Health:
         return self._failures > self._remote.allowed_failures
 
     def note_attempt(self) -> None:
-        """After a rest, let one request find out whether the upstream is back, and keep the others away."""
+        """Let one request probe a failing upstream after a cooldown, and start another for the rest."""
         if self._is_failing and not self.rest:
             self._rest_s = max(min(2 * self._rest_s, _LONGEST_REST_S), self._remote.rest_s)
             self._set(Rest(time.time() + self._rest_s, self._cause))
 
     def note_answer(self) -> None:
-        """End a rest for failures: the upstream has begun to answer."""
+        """End a cooldown caused by failures, since the upstream has started to answer."""
         if self.rest and not self.rest.is_asked:
             self._failures = self._remote.allowed_failures
             self._set(None)
@@ -64,6 +70,7 @@ class Health:
         self._failures, self._rest_s = 0, self._remote.rest_s
 
     def note_failure(self, cause: str, asked_s: float = 0, *, is_busy: bool = False) -> None:
+        """Count a failure, and start a cooldown if there are too many. `asked_s` is its Retry-After."""
         if asked_s:
             self._set(Rest(time.time() + asked_s, cause, is_asked=True, is_busy=is_busy))
             return

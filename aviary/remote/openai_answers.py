@@ -1,4 +1,4 @@
-"""Reads answers in OpenAI's protocol: chats, completions and embeddings."""
+"""Parses responses in OpenAI's protocol: chats, completions and embeddings."""
 
 import base64
 import binascii
@@ -134,13 +134,13 @@ class GenerationReader(AnswerReader):
 
     def _read_message(self, choice: Choice, message: _Message) -> None:
         if reasoning := message.reasoning_content or message.reasoning:
-            self._say(choice, Part("reasoning", reasoning))
+            self._add_part(choice, Part("reasoning", reasoning))
         if isinstance(content := message.content or message.refusal, str):
-            self._say(choice, Part("content", content))
+            self._add_part(choice, Part("content", content))
         else:
             for part in content or ():
-                self._say(choice, Part("reasoning", "".join(each.text for each in part.thinking)))
-                self._say(choice, Part("content", part.text))
+                self._add_part(choice, Part("reasoning", "".join(each.text for each in part.thinking)))
+                self._add_part(choice, Part("content", part.text))
         for call in message.tool_calls or ():
             function, known = call.function or _Function(), choice.calls.get(call.index)
             # Some servers give every call the same index, or none.

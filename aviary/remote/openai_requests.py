@@ -1,4 +1,4 @@
-"""Writes a request in OpenAI's protocol. What only vLLM and its like take goes by vLLM's names."""
+"""Builds an upstream request in OpenAI's protocol. Extension parameters use vLLM's names."""
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
@@ -23,6 +23,7 @@ _ASKS_FOR_NEW_NAME = r"(?s)(unsupported|not supported).*max_completion_tokens"
 
 
 def write_request(request: Request, config: ModelConfig) -> Outgoing:
+    """Convert a request to the body of a chat, completion or embedding call."""
     if request.task == "embed":
         return _write_embedding(request, config)
     first, parameters = request.prompts[0], read_parameters(request, config)
@@ -60,7 +61,10 @@ def _without(body: Json, name: str) -> Concession:
 
 
 def _write_limit(outgoing: Outgoing, wanted: int | None, request: Request) -> None:
-    """Send `max_tokens`. Some servers overlook its newer name, while those that need that one say so."""
+    """Set `max_tokens`, falling back to `max_completion_tokens` if the server asks for that.
+
+    The old name goes first, since some servers silently ignore the new one.
+    """
     body = outgoing.body
     if not (limits := [each for each in (wanted, request.affordable_tokens) if each is not None]):
         return
@@ -99,7 +103,7 @@ def _write_chat(outgoing: Outgoing, chat: Conversation, request: Request, config
 
 
 def _write_messages(outgoing: Outgoing, messages: Sequence[Json], param: str) -> Iterator[Json]:
-    """Yield the messages. Only a user's can hold images, so those of tools' results follow in one."""
+    """Yield the messages. Images from tool results follow in a user message, as the API requires."""
     for role, run in groupby(messages, lambda message: message["role"]):
         moved: list[str | Image] = []
         for message in run:

@@ -1,4 +1,4 @@
-"""What both protocols need to write a request for an upstream."""
+"""Helpers that both protocols share for building an upstream request."""
 
 import base64
 import re
@@ -18,12 +18,15 @@ _IMAGE_TYPES = {rb"\x89PNG": "png", rb"\xff\xd8": "jpeg", rb"GIF8": "gif", rb"RI
 
 
 class Concession(NamedTuple):
-    """A change to a body, for an upstream that refuses it. Compatible servers differ in what they take."""
+    """A fallback edit to a request's body, applied if the upstream rejects it with a matching error.
+
+    It is needed because compatible servers differ in which fields they accept.
+    """
 
     words: str  # A pattern that the refusal matches.
     change: Callable[[], object]
     ignored: tuple[str, ...] = ()  # The caller's parameters that it leaves with no effect.
-    memo: Hashable | None = None  # Once it has helped, requests with the same memo get it from the start.
+    memo: Hashable | None = None  # Once it has worked, later requests with the same memo apply it up front.
 
 
 @dataclass(slots=True)
@@ -37,13 +40,13 @@ class Outgoing:
     function_names: dict[str, str] = field(default_factory=dict)  # The caller's, by the name that was sent.
 
     def offer(self, name: str, value: Any, ignored: tuple[str, ...] = ()) -> None:
-        """Add a field that is left out again if the upstream refuses it by name."""
+        """Add an optional field, which is dropped on retry if the upstream's error names it."""
         self.body[name] = value
         memo = name, repr(value), "tools" in self.body
         self.concessions.append(Concession(rf"\b{name}\b", lambda: self.body.pop(name, None), ignored, memo))
 
     def add_parameters(self, parameters: Json, config: ModelConfig) -> None:
-        """Add the caller's parameters, which the upstream honours or refuses, unless the file drops those."""
+        """Add the caller's parameters. With `drop_params`, each is dropped if the upstream rejects it."""
         for name, value in parameters.items():
             if config.remote.drop_params:
                 self.offer(name, value, (name,))
@@ -51,13 +54,13 @@ class Outgoing:
                 self.body[name] = value
 
     def refuse_parameters(self, names: list[str], config: ModelConfig) -> None:
-        """Refuse parameters that the upstream's protocol does not have, unless the file drops those."""
+        """Raise for parameters that the protocol lacks, or with `drop_params` list them as ignored."""
         if names and not config.remote.drop_params:
             raise unsupported(names[0], config)
         self.ignored += names
 
     def name_function(self, name: str) -> str:
-        """Return a name that providers take. Ours may be longer, and have dots or slashes."""
+        """Return a function name that providers accept. Ours may be longer, or have dots or slashes."""
         if _FUNCTION_NAME.fullmatch(name):
             return name
         plain = f"{re.sub('[^A-Za-z0-9_-]', '_', name)[:55]}_{sha256(name.encode()).hexdigest()[:8]}"
@@ -102,6 +105,7 @@ def read_parameters(request: Request, config: ModelConfig) -> Json:
 
 
 def messages_of(chat: Conversation, config: ModelConfig) -> tuple[Json, ...]:
+    """Return the chat's messages, with the model's default system message if it has none."""
     default = config.engine_config.generation.default_system_message
     if default and not any(message["role"] == "system" for message in chat.messages):
         return {"role": "system", "content": default}, *chat.messages
@@ -109,7 +113,7 @@ def messages_of(chat: Conversation, config: ModelConfig) -> tuple[Json, ...]:
 
 
 def callable_functions(tools: Tools) -> list[Json]:
-    """Return the functions to list. A choice of one function can name it, so the list can stay whole."""
+    """Return the tool definitions to send: the allowed ones, or all if one is forced by name."""
     if tools.mode == "required" and len(tools.allowed) == 1:
         return list(tools.functions)
     allowed = set(tools.allowed)
@@ -117,7 +121,7 @@ def callable_functions(tools: Tools) -> list[Json]:
 
 
 def plain_call_id(call_id: str) -> str:
-    """Return an id that providers take, whichever server or client made the call."""
+    """Return a tool call id that every provider accepts, hashing it if necessary."""
     return call_id if _CALL_ID.fullmatch(call_id) else f"call_{sha256(call_id.encode()).hexdigest()[:24]}"
 
 

@@ -1,4 +1,4 @@
-"""Turns an upstream's refusal into an error for the caller, with none of the upstream's key in it."""
+"""Converts an upstream's error response to an error for the caller, with the API key redacted."""
 
 import math
 import re
@@ -35,7 +35,7 @@ def read_error(body: bytes) -> Any:
 
 
 def describe_error(error: Any, key: str) -> str:
-    """Return an upstream's own words, cut short, and without any word that has a part of the key."""
+    """Return an upstream's error message, truncated, and with any word that has part of the key hidden."""
     text = str(error.get("message") or error if isinstance(error, dict) else error)
     text = text[: _LONGEST_MESSAGE + len(key)]
     pieces = {key[at : at + _KEY_PIECE] for at in range(max(len(key) - _KEY_PIECE + 1, 1))} if key else set()
@@ -62,6 +62,7 @@ def retry_header(seconds: float) -> dict[str, str]:
 
 
 def as_callers_mistake(model: str, error: Any, key: str) -> InvalidRequest:
+    """Convert a 400, 413 or 422 response to InvalidRequest, or to ContextTooLong if it says so."""
     words = describe_error(error, key)
     if _TOO_LONG.search(words) or (isinstance(error, dict) and error.get("code") == ContextTooLong.code):
         # Clients such as LiteLLM recognise this error by OpenAI's opening words.
@@ -70,7 +71,10 @@ def as_callers_mistake(model: str, error: Any, key: str) -> InvalidRequest:
 
 
 def as_failure(model: str, status: int, wait_s: float) -> AviaryError:
-    """Describe a refusal that is not the caller's doing. Its body may tell of the operator's account."""
+    """Return the error for a failure that is not the caller's fault.
+
+    The response's body is left out, since it may reveal details of the operator's account.
+    """
     if status == 429:
         return UpstreamBusy(f"The server behind {model} is at its limit.", headers=retry_header(wait_s))
     cause = f"{_CAUSES.get(status, 'failed')} (HTTP {status})"

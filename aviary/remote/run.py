@@ -1,4 +1,4 @@
-"""One request to an upstream, from its first attempt to its last delta."""
+"""Runs one request against an upstream, from its first attempt to its last delta."""
 
 import asyncio
 import random
@@ -32,7 +32,7 @@ _SHOWN_SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penalt
 
 
 class RemoteRun:
-    """Call `begin`, read `deltas`, and at last `close`."""
+    """A request to a remote model. Call `begin`, read `deltas`, and then `close`."""
 
     prepared: Prepared
     replica = ""
@@ -54,7 +54,7 @@ class RemoteRun:
         self._waiting: asyncio.Timeout | None = None
 
     async def begin(self) -> None:
-        """Wait for the answer's first piece. Until that has come, another model can still take over."""
+        """Send the request and wait for the first output. Until then, a fallback can still take over."""
         self._upstream.add_run(self.interrupt, self.cleanup)
         try:
             async with asyncio.timeout(None) as self._waiting:
@@ -90,7 +90,7 @@ class RemoteRun:
             try:
                 await self._read_deltas()
             except Exception as failure:
-                error = self._explain(failure)
+                error = self._translate_failure(failure)
                 for each in self._reader.take_deltas():  # They came in the same packet as the failure.
                     yield each
                 raise error from None
@@ -126,7 +126,7 @@ class RemoteRun:
         self._deadline = loop.time() + self._wait_s
         self.counts = TokenCounts(prompt=measure_prompts(self._request).likely)
         self._reader = upstream.new_reader(self._request, self._outgoing, self.counts)
-        with self._explaining():
+        with self._translating_failures():
             kind = (await self._post()).content_type
             is_stream = kind == "text/event-stream" or (
                 self._request.is_streamed and not kind.endswith("json")
@@ -141,7 +141,7 @@ class RemoteRun:
                     raise
 
     async def _post(self) -> "aiohttp.ClientResponse":
-        """Send the request, and again with each concession that the upstream's refusals call for."""
+        """POST the request, retrying with each concession that the upstream's errors call for."""
         upstream, outgoing = self._upstream, self._outgoing
         for known in [each for each in outgoing.concessions if each.memo in upstream.needed_concessions]:
             self._concede(known)
@@ -210,7 +210,7 @@ class RemoteRun:
         return bool(content)
 
     async def _read_ending(self) -> None:
-        """Read the usage, and on to the response's end, which frees the connection. The answer is whole."""
+        """After the answer is complete, read the usage and drain the response to free its connection."""
         now = asyncio.get_running_loop().time
         self._deadline = now() + min(self._wait_s, _USAGE_WAIT_S)
         with suppress(Broken, TimeoutError, ReportedError, ValueError):
@@ -221,14 +221,14 @@ class RemoteRun:
                     break
 
     @contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def _translating_failures(self) -> Iterator[None]:
         try:
             yield
         except Exception as failure:
-            raise self._explain(failure) from None
+            raise self._translate_failure(failure) from None
 
-    def _explain(self, failure: Exception) -> Exception:
-        """Turn a failure of the upstream into the caller's error, and count it against the upstream."""
+    def _translate_failure(self, failure: Exception) -> Exception:
+        """Convert an upstream failure to the caller's error, and record it in the upstream's health."""
         self._hang_up()
         kind, words = UpstreamFailed, ""
         match failure:
@@ -250,7 +250,10 @@ class RemoteRun:
         return kind(message + words)
 
     def _hang_up(self) -> None:
-        """Close an unfinished response, which tells the upstream to stop. A finished one's line is reused."""
+        """Close the response.
+
+        That stops an unfinished one upstream, and frees a finished one's connection.
+        """
         if self._response:
             self._response.close()
 

@@ -16,7 +16,7 @@ class Upstreams:
     """Keeps an `Upstream` for each deployment of a remote model that this process has called."""
 
     def __init__(self, on_change: Callable[[], None]) -> None:
-        """`on_change` is called when an upstream's rest begins or ends."""
+        """Create the registry. `on_change` is called when an upstream's cooldown starts or ends."""
         self._by_deployment: dict[str, Upstream] = {}
         self._on_change = on_change
         self._closing: set[asyncio.Task[None]] = set()
@@ -29,7 +29,10 @@ class Upstreams:
         request: Request,
         known_rest: Rest | None = None,
     ) -> RemoteRun:
-        """Return once the answer has begun. `known_rest` is what the service's other routers have found."""
+        """Send a request, and return once its answer has begun.
+
+        `known_rest` is a cooldown that the service's other routers have reported.
+        """
         if not deployment:
             raise Unavailable(
                 f"{config.model_id} is being replaced. Try again shortly.", headers=retry_header(1)
@@ -51,7 +54,7 @@ class Upstreams:
         return upstream.report() if upstream else UpstreamReport()
 
     def reports(self) -> dict[str, UpstreamReport]:
-        """Return the reports that have anything to tell, by deployment."""
+        """Return the non-empty reports, by deployment."""
         return {name: report for name in self._by_deployment if any(report := self.report(name))}
 
     async def await_runs(self, deployment: str, timeout_s: float) -> None:
@@ -59,7 +62,7 @@ class Upstreams:
             await upstream.await_runs(timeout_s)
 
     def keep_only(self, deployments: Collection[str], why: Callable[[str], AviaryError]) -> None:
-        """Begin to close the others. `why` gives the error for a model's unfinished runs."""
+        """Start closing the upstreams not in `deployments`. `why` gives the error for their open runs."""
         for name in self._by_deployment.keys() - deployments:
             upstream = self._by_deployment.pop(name)
             self._closing.add(task := asyncio.create_task(upstream.close(why(upstream.config.model_id))))

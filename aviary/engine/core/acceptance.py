@@ -4,8 +4,8 @@
 class AcceptanceRate:
     """A running estimate of the chance that a draft token is accepted, if those before it were."""
 
-    _MEMORY = 0.93
-    _RETURN = 0.03  # While nothing is drafted, hope returns at this pace, so that drafting is tried again.
+    _DECAY = 0.93
+    _RECOVERY = 0.03  # How fast the estimate rises in steps with no draft.
 
     def __init__(self) -> None:
         self._hits, self._tries = 2.0, 3.0
@@ -15,7 +15,8 @@ class AcceptanceRate:
         return self._hits / self._tries
 
     def record(self, hit: bool) -> None:
-        self._hits, self._tries = self._hits * self._MEMORY + hit, self._tries * self._MEMORY + 1
+        self._hits, self._tries = self._hits * self._DECAY + hit, self._tries * self._DECAY + 1
 
     def rest(self) -> None:
-        self._hits, self._tries = self._hits + self._RETURN, self._tries + self._RETURN
+        """Raise the estimate a little in a step with no draft, so that drafting is tried again."""
+        self._hits, self._tries = self._hits + self._RECOVERY, self._tries + self._RECOVERY

@@ -21,11 +21,13 @@ class _Extension(NamedTuple):
 
 
 def search_key(job: Job) -> Hashable:
-    """The choices of one request are ranks in one search."""
+    """Return the key shared by all choices of one request, which are ranks in one beam search."""
     return repr(replace(job, choice=0))
 
 
 class Search:
+    """The state of one request's beam search."""
+
     def __init__(self, root: Generation) -> None:
         self.key = search_key(root.job)
         self.ranks: dict[Hashable, int] = {}  # Which beam each job wants.
@@ -35,19 +37,21 @@ class Search:
         self._finished: list[tuple[float, Generation]] = []
 
     def ask(self, beam: Generation, row: int) -> BeamQuery:
+        """Return the query for a beam's best next tokens, whose logits are in `row`."""
         beam.describe_edits(edits := Edits(), 0)
-        # So many that the width is left even if every end token is among them.
+        # Enough candidates to fill the beam width even if every end token is among them.
         most = self._sampling.beam_width * max(2, 1 + len(beam.stop_tokens))
         return BeamQuery(row, most, edits, self._sampling.logprobs)
 
     def propose(self, beam: Generation, candidates: list[Candidate]) -> None:
+        """Record a beam's candidates for its next token."""
         total = self.pending.pop(beam)
         self._candidates += [
             _Extension(total + each.logprob, beam, each.token, each.score) for each in candidates
         ]
 
     def advance(self) -> dict[Generation, Generation]:
-        """Once all have proposed, return the next beams, each with its parent. None are left at the end."""
+        """Once all beams have proposed, map the next beams to their parents. Return none when done."""
         width = self._sampling.beam_width
         parents: dict[Generation, Generation] = {}
         candidates, self._candidates = sorted(self._candidates, key=lambda each: -each.total), []
@@ -61,20 +65,22 @@ class Search:
             if not child.is_over:
                 parents[child], self.pending[child] = parent, total
             elif rank < width:
-                self._finished.append((self._merit(child, total), child))
+                self._finished.append((self._normalized_score(child, total), child))
         self._finished = sorted(self._finished, key=lambda each: -each[0])[:width]
-        hopes = (self._merit(beam, total) for beam, total in self.pending.items())
-        if len(self._finished) == width and next(hopes, -math.inf) <= self._finished[-1][0]:
+        live_scores = (self._normalized_score(beam, total) for beam, total in self.pending.items())
+        if len(self._finished) == width and next(live_scores, -math.inf) <= self._finished[-1][0]:
             self.pending.clear()
             return {}
         return parents
 
     def result(self, rank: int) -> Delta:
+        """Return the whole output of the finished beam of this rank, or an error if there is none."""
         if rank < len(self._finished):
             return self._finished[rank][1].fork().report(0)
         return Delta(
             error=InvalidRequest(f"Only {len(self._finished)} answers are possible. Lower n.", param="n")
         )
 
-    def _merit(self, beam: Generation, total: float) -> float:
+    def _normalized_score(self, beam: Generation, total: float) -> float:
+        """Return a beam's total log-probability, normalized by the length penalty."""
         return float(total / beam.generated**self._sampling.length_penalty)

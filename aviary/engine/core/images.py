@@ -27,6 +27,8 @@ class ImageModel(Protocol):
 
 
 class PromptImages(NamedTuple):
+    """The encoded features of a prompt's images, with their positions."""
+
     positions: NDArray[np.int64]  # Of all their tokens, ascending.
     features: Features
     places: NDArray[np.int32]  # As in `ImageRows`, for the prompt. The answer goes on from its last place.
@@ -34,6 +36,7 @@ class PromptImages(NamedTuple):
 
     @classmethod
     def of(cls, job: Job, features: Features) -> "PromptImages":
+        """Lay a job's image features out over its prompt, with their M-RoPE positions."""
         places, sights = (
             np.tile(np.arange(len(job.prompt), dtype=np.int32), (3, 1)),
             np.arange(1, len(job.prompt) + 1, dtype=np.int32),
@@ -55,7 +58,7 @@ class PromptImages(NamedTuple):
 
 
 def image_rows(runs: Iterable[tuple[PromptImages | None, int, int]]) -> ImageRows:
-    """For each of a step's sequences: its images, its first position and its number of tokens."""
+    """Gather a step's image inputs. `runs` has each sequence's images, first position and token count."""
     rows, features, places, sights, row = [], [], [], [], 0
     for images, start, count in runs:
         positions = np.arange(start, start + count, dtype=np.int32)
@@ -75,7 +78,7 @@ def image_rows(runs: Iterable[tuple[PromptImages | None, int, int]]) -> ImageRow
 
 
 class ImageEncoder:
-    """One image is encoded at a time, on a thread of its own. Requests take turns."""
+    """Encodes and caches images on a thread of its own, one at a time. Requests take turns."""
 
     def __init__(self, model: ImageModel, whole_tokens: int, begin: Callable[[], None]) -> None:
         self.progress, self.sees_ahead, self._model = model.progress, bool(whole_tokens), model
@@ -88,18 +91,18 @@ class ImageEncoder:
         self.finished = threading.Event()
 
     def submit(self, job: Job) -> "Future[PromptImages]":
-        """It can be cancelled until it is done."""
+        """Begin encoding a job's images. The future can be cancelled until it is done."""
         result: Future[PromptImages] = Future()
         result.add_done_callback(lambda _: self.finished.set())
         with self._caching:
             known = [self._cache.get((job.cache_scope, image.digest)) for image in job.images]
         if any(each is None for each in known):
-            self._thread.submit(self._go_on, job, [], result)
+            self._thread.submit(self._encode_next, job, [], result)
         else:  # A conversation's next turn waits for nobody else's image.
             self._finish(job, [each for each in known if each is not None], result)
         return result
 
-    def _go_on(self, job: Job, done: list[Features], result: "Future[PromptImages]") -> None:
+    def _encode_next(self, job: Job, done: list[Features], result: "Future[PromptImages]") -> None:
         """Encode the job's next image, and queue again for the one after it."""
 
         def stop_if_cancelled() -> None:
@@ -119,7 +122,7 @@ class ImageEncoder:
                 result.set_exception(known)
             return
         if len(done) < len(job.images):
-            self._thread.submit(self._go_on, job, done, result)
+            self._thread.submit(self._encode_next, job, done, result)
         else:
             self._finish(job, done, result)
 

@@ -1,4 +1,4 @@
-"""Complete blocks and recurrent states, out of the cache and into it by their digests.
+"""Moves complete KV blocks and recurrent states out of the cache and into it, by their hashes.
 
 They go to the tiers behind the cache, and from a prefill group to the group that decodes.
 """
@@ -34,7 +34,7 @@ class KVMover:
     def __init__(
         self, cache: KVCacheManager, read: Callable[[list[Slot]], list[bytes]], store: TieredStore | None
     ) -> None:
-        """`read` must see all that the steps begun so far have written."""
+        """`read` returns slots' contents, and must see all that the steps begun so far have written."""
         self._cache, self._read_slots, self.store = cache, read, store
         self._evicted: list[tuple[BlockName, Slot]] = []
         self.received = self.restored = 0
@@ -45,7 +45,7 @@ class KVMover:
             cache.states.pool.on_eviction = partial(self._note_eviction, True)
 
     def export(self, sequence: Sequence, first: int) -> Moved:
-        """The blocks from `first` on, and at the sequence's end its state. Call between steps."""
+        """Return a sequence's full blocks from `first` on, and its final state. Call between steps."""
         found = list(self._held(sequence, first))
         if (state := sequence.states.get(len(sequence.tokens))) is not None:
             found.append((BlockName(_STATE, sequence.digest(sequence.published - 1)), Slot(state, True)))
@@ -55,7 +55,7 @@ class KVMover:
         ]
 
     def receive(self, moved: Moved) -> None:
-        """They are cached as if a finished request had left them."""
+        """Put imported blocks in the prefix cache, as if a finished request had left them."""
         for key, content in moved:
             pool, digest = self._pool_of(name := BlockName(key[0], key[1:]))
             if pool.find(digest) is None and pool.free:
@@ -63,7 +63,7 @@ class KVMover:
                 self.received += 1
 
     def keep(self, sequence: Sequence) -> None:
-        """Offer the disk what a sequence leaves. Call between steps, before it is released."""
+        """Offer a finished sequence's blocks to the disk tier. Call between steps, before it is released."""
         if not (self.store and self.store.disk and sequence.id):
             return
         found = list(self._held(sequence, 0))
@@ -81,7 +81,7 @@ class KVMover:
         self._save(found[::-1], is_evicted=False)  # The oldest files go first, and a tail needs its head.
 
     def save_evicted(self) -> None:
-        """Call before the step that overwrites them."""
+        """Copy evicted blocks to the tiers. Call before the step that overwrites them."""
         evicted, self._evicted = self._evicted, []
         self._save(evicted, is_evicted=True)
 
@@ -101,7 +101,7 @@ class KVMover:
                 store.put(key, content, is_evicted=is_evicted)
 
     def _read(self, slots: list[Slot]) -> list[bytes]:
-        """An import reaches the runner only with the next step."""
+        """Return slots' contents, including imports that reach the runner only with the next step."""
         waiting = self._cache.imports
         there = [slot for slot in slots if slot not in waiting]
         found = iter(self._read_slots(there) if there else ())
@@ -140,15 +140,17 @@ class KVMover:
         return pool.find(digest)
 
     def _restore(self, sequence: Sequence, most: int) -> None:
-        """Bring back what the longest prefix lacks.
+        """Load from the tiers the missing blocks of a sequence's longest prefix, up to `most` blocks.
 
-        If one is damaged, a shorter prefix may still be whole.
+        If one is damaged, a shorter prefix is tried.
         """
         self.save_evicted()
         while (hit := self._longest_kept(sequence, most)) and not self._fetch(self._names(sequence, hit)):
             most = hit - 1
 
     def _longest_kept(self, sequence: Sequence, most: int) -> int:
+        """Return the longest prefix, up to `most` blocks, that the cache and the tiers have between them."""
+
         def has(group: int, digest: bytes) -> bool:
             assert self.store
             return self._find(name := BlockName(group, digest)) is not None or self.store.has(name.key)
@@ -170,15 +172,15 @@ class KVMover:
         return [*names, BlockName(_STATE, sequence.digest(hit - 1))] if self._cache.states else names
 
     def _fetch(self, names: Iterable[BlockName]) -> bool:
-        """Returns False if one was damaged.
+        """Import those of the named blocks that the cache lacks. Return False if one was damaged.
 
-        With too little room it brings none, since the prompt must wait.
+        If there is too little room, none is imported, since the prompt must wait anyway.
         """
         assert self.store
         blocks = {name: self._find(name) for name in names}
         held = [(self._pool_of(name)[0], block) for name, block in blocks.items() if block is not None]
         missing = [name for name, block in blocks.items() if block is None]
-        for pool, block in held:  # Or they might make room for the others.
+        for pool, block in held:  # Pinned, so that the imports do not evict them.
             pool.share([block])
         try:
             pools = [self._pool_of(name)[0] for name in missing]

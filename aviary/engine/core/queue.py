@@ -21,7 +21,7 @@ class _Entry(NamedTuple):
 
 
 class FairQueue(Generic[Item]):
-    """Live work goes before background work. Tenants take turns, and each has its own order of arrival.
+    """Orders work: live before background, tenants in turn, and by arrival within each tenant.
 
     A large request joins in waves of a quarter of a batch, each a priority behind the one before. So a small
     request does not wait for all of it.
@@ -43,15 +43,17 @@ class FairQueue(Generic[Item]):
         return bool(self._queues[0])
 
     def add(self, item: Item, tenant: str, priority: int, background: bool, index: int) -> None:
-        """`index` is its place among the jobs of its request."""
+        """Queue an item. `index` is its place among the jobs of its request."""
         wave = index // max(self._batch_size // _WAVES_A_BATCH, 1)
         arrival = self._steps + (priority + wave) * STEPS_PER_PRIORITY
         self._insert(item, _Entry(arrival, next(self._numbers), tenant, background))
 
     def add_beside(self, item: Item, other: Item) -> None:
+        """Queue an item with the same tenant and arrival as `other`."""
         self._insert(item, self._entries[other]._replace(number=next(self._numbers)))
 
     def remove(self, item: Item, *, had_turn: bool) -> None:
+        """Remove an item. If it `had_turn`, its tenant moves to the back of the rotation."""
         entry = self._entries[item]
         queues = self._queues[entry.background]
         queue = queues[entry.tenant]

@@ -23,15 +23,15 @@ class Sequence:
     computed: int = 0
     cached_tokens: int | None = None  # Found in the cache at the first admission.
     digests: list[bytes] = field(default_factory=list)
-    salts: dict[int, bytes] = field(
-        default_factory=dict
-    )  # By block, the hashes of the images that begin in it.
+    # By block, the hashes of the images that begin in it.
+    salts: dict[int, bytes] = field(default_factory=dict)
     whole_runs: tuple[range, ...] = ()  # Tokens that see each other, and so cannot be cut between steps.
 
-    # The cache manager's, from an admission to the release that follows it.
+    # The cache manager sets the fields below at admission, and clears them at release.
     id: int = 0  # What runners know it by. 0 while it holds nothing.
     tables: list[list[int]] = field(default_factory=list)  # For each group of layers.
-    passed: list[int] = field(default_factory=list)  # How many of each table's first blocks it does not hold.
+    # For each group, the leading blocks that have left its window, and are not held.
+    passed: list[int] = field(default_factory=list)
     room: int = 0  # The tokens that every table covers.
     published: int = 0  # In blocks.
     states: dict[int, int] = field(default_factory=dict)  # Its recurrent layers' slots, by position.
@@ -40,7 +40,14 @@ class Sequence:
 
     @property
     def length(self) -> int:
+        """The number of tokens, counting one that is still being drawn."""
         return len(self.tokens) + (self.placeholder < 0)
+
+    @property
+    def is_decoding(self) -> bool:
+        """Whether just one token is left to compute, and it was sampled rather than given."""
+        uncomputed = len(self.tokens) - self.computed
+        return uncomputed == 0 if self.placeholder else self.generating and uncomputed == 1
 
     def digest(self, block: int) -> bytes:
         """Return a hash of the scope, the block's tokens and all before them."""

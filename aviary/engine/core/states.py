@@ -18,16 +18,19 @@ _REWRITTEN_TOKENS = 8  # A chat's next turn may differ in the last few of this p
 
 class StateCache:
     def __init__(self, slots: int) -> None:
-        """There must be two slots for each running sequence, and one for each draft token."""
+        """`slots` must allow two for each running sequence, and one for each draft token."""
         self.pool = BlockPool(slots)
         self._unsettled: dict[Sequence, None] = {}  # In order, so that evictions can be repeated.
 
     def cached_up_to(self, sequence: Sequence, most: int) -> int:
-        """In blocks."""
+        """Return the longest prefix, up to `most` blocks, at whose end a state is cached."""
         return next((hit for hit in range(most, 0, -1) if self._find(sequence, hit) is not None), 0)
 
     def take_prefix(self, sequence: Sequence, hit: int, shared: int) -> None:
-        """Other prompts have begun with the first `shared` blocks too, so more may come."""
+        """Start a sequence from the cached state after `hit` blocks, and choose where to keep new ones.
+
+        One is kept after `shared` blocks: other prompts have begun with those, so more may come.
+        """
         sequence.landmarks = {shared, (len(sequence.tokens) - _REWRITTEN_TOKENS) // BLOCK_TOKENS}
         if hit and (slot := self._find(sequence, hit)) is not None:
             self.pool.share([slot])
@@ -35,10 +38,13 @@ class StateCache:
             sequence.landmarks.add(hit)
 
     def place(self, runs: Iterable[tuple[Sequence, int, int]]) -> NDArray[np.int32]:
-        """Return a batch's `states`, for sequences with their first positions and their numbers of tokens."""
+        """Assign state slots for a step, and return the batch's `states`.
+
+        `runs` has each sequence, its first position and its number of tokens.
+        """
         sources: list[int] = []
         targets: list[int] = []
-        wishes = []
+        optional_saves = []
         for sequence, start, count in runs:
             source, own = sequence.states.get(start, -1), sequence.states
             reusable = [own.pop(start)] if source >= 0 and self.pool.is_private(source) else []
@@ -51,14 +57,19 @@ class StateCache:
             boundaries = (
                 BLOCK_TOKENS * each for each in {*sequence.landmarks, sequence.computed // BLOCK_TOKENS}
             )
-            wishes += [(sequence, at, row + at) for at in boundaries if start < at < sequence.computed]
+            optional_saves += [
+                (sequence, at, row + at) for at in boundaries if start < at < sequence.computed
+            ]
             self._unsettled[sequence] = None
-        for sequence, position, row in wishes[: self.pool.free]:
+        for sequence, position, row in optional_saves[: self.pool.free]:
             targets[row] = sequence.states[position] = self.pool.take()
         return np.array([sources, targets], np.int32)
 
     def settle(self) -> None:
-        """Call between steps, once it is known which draft tokens were right."""
+        """Cache the last step's states at block boundaries, and free those that are no longer needed.
+
+        Call this between steps, once it is known which draft tokens were accepted.
+        """
         for sequence in self._unsettled:
             self._settle(sequence)
         self._unsettled.clear()
@@ -76,11 +87,9 @@ class StateCache:
     def _settle(self, sequence: Sequence) -> None:
         for position, slot in sorted(sequence.states.items()):
             blocks, begun = divmod(position, BLOCK_TOKENS)
-            if (
-                not begun
-                and blocks > sequence.last_kept
-                and position <= min(sequence.computed, len(sequence.tokens))
-            ):
+            is_new_boundary = not begun and blocks > sequence.last_kept
+            is_accepted = position <= min(sequence.computed, len(sequence.tokens))
+            if is_new_boundary and is_accepted:
                 self.pool.publish(slot, sequence.digest(blocks - 1))
                 # Or one long answer would push out every other conversation's state.
                 if sequence.last_kept and sequence.last_kept not in sequence.landmarks:

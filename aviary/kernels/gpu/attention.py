@@ -13,6 +13,7 @@ _MOST_ROW_PROGRAMS = 256  # Each takes several items if there are more.
 
 
 def shape_work(heads: Heads, itemsize: int, processors: int) -> Shape:
+    """Choose a layer's prefill tile size, and how many split-KV pieces fill the GPU."""
     group = heads.query // heads.kv
     height = max(128 if heads.dim * itemsize <= 256 else 32, triton.next_power_of_2(group))
     return Shape(tile_tokens=height // group, pieces=max(3 * processors // heads.kv, 1))
@@ -132,7 +133,7 @@ def _merge(
 
 
 def new_partials(shape: Shape, heads: int, dim: int, like: torch.Tensor) -> list[torch.Tensor]:
-    """Make room for the pieces' results and their weights."""
+    """Allocate the buffers for split-KV partial results and their log-sum-exp weights."""
     return [like.new_empty((2 * shape.pieces, heads, size), dtype=torch.float32) for size in (dim, 1)]
 
 
@@ -143,6 +144,7 @@ def piece_programs(shape: Shape, rows: int) -> int:
 def merge_pieces(
     partials: list[torch.Tensor], batch: Staging, shape: Shape, rows: int, out: torch.Tensor
 ) -> None:
+    """Combine the split-KV partial results into `out`."""
     _, heads, dim = partials[0].shape
     width = max(triton.next_power_of_2(dim), 16)
     _merge[heads, min(rows, shape.pieces)](
@@ -159,6 +161,7 @@ def attend(
     shape: Shape,
     out: torch.Tensor,
 ) -> None:
+    """Apply RoPE, write the KV cache, and run paged attention for a batch's prefill and decode rows."""
     # All writes come first: a sequence may read blocks that another fills in this same step.
     queries = rotate_and_cache(qkv, cache, heads, style, batch)
     tile_tokens, rows, group = shape.tile_tokens, len(qkv), heads.query // heads.kv

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="untyped-decorator"
-"""Decodes the matrices of aviary/kernels/blocks.py, as matrix.py lays them out.
+"""Dequantizes the block-quantized matrices of aviary/kernels/blocks.py, in matrix.py's layout.
 
 A product is bound by memory only if a weight takes a few instructions. So codes are loaded as 32-bit words,
 each header once for its group, and floats are made two at a time, in the halves of a word.

@@ -1,5 +1,5 @@
 # mypy: disable-error-code="untyped-decorator"
-"""Attention to a cache with one vector for each token, and the indexer that picks which tokens to read."""
+"""Multi-head latent attention (MLA), and the indexer that selects tokens for sparse attention."""
 
 import torch
 import triton
@@ -125,7 +125,7 @@ def select(
     context: int,
     chosen: torch.Tensor,
 ) -> None:
-    """Fill the rows of `chosen` whose tokens are more than it holds."""
+    """Cache the indexer's keys, and write each row's top-k tokens to `chosen` if it has more than k."""
     _keep(keys, cache, batch, group)
     programs, heads, dim = min(len(keys), _SELECTING_PROGRAMS), weights.shape[1], keys.shape[1]
     _select[(programs,)](
@@ -223,6 +223,7 @@ def attend_latents(
     chosen: torch.Tensor | None,
     out: torch.Tensor,
 ) -> None:
+    """Cache the latents, and attend to them: to all, or only to those in `chosen`."""
     _keep(entries, cache, batch, style.cache_group)
     rank, rope = queries.shape[1] // style.heads, rotated.shape[1] // style.heads
     rows, partials = len(entries), new_partials(shape, style.heads, rank, entries)

@@ -1,4 +1,4 @@
-"""Lays matrices out as products.py reads them."""
+"""Packs weight matrices into the layouts that products.py reads."""
 
 from typing import NamedTuple
 
@@ -11,8 +11,10 @@ from aviary.kernels.quantize import Grouped, quantize
 
 
 class Matrix(NamedTuple):
-    """With 4 bits, `data` is [tile, output, byte]: a tile's first inputs in the low nibbles, its others in
-    the high ones. `scales` then is [group, output], with a float16 step and zero in each word.
+    """A packed weight matrix on the GPU.
+
+    With 4 bits, `data` is [tile, output, byte], with a tile's first inputs in the low nibbles and its others
+    in the high ones. `scales` then is [group, output], with a float16 step and zero in each word.
     """
 
     data: torch.Tensor  # Otherwise [output, input].

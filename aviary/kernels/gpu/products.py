@@ -1,5 +1,5 @@
 # mypy: disable-error-code="untyped-decorator"
-"""Products that cuBLAS cannot do: with quantized weights, into float32, or with a matrix for each row."""
+"""The matmuls that cuBLAS cannot do: quantized weights, float32 output, or a matrix for each row."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ _MOST_QUANTIZED_ROWS = 192  # For more, it is quicker to restore the whole matri
 
 
 class Branches(NamedTuple):
-    """Matrices of one shape, found by their distances from the first."""
+    """Same-shaped expert or adapter matrices, addressed by their offsets from the first."""
 
     first: Matrix  # With the biases and units of all.
     offsets: torch.Tensor  # int64 [branch, 2]: of the data and of the scales, in their own items.
@@ -42,7 +42,7 @@ class Branches(NamedTuple):
 
 
 class Members(NamedTuple):
-    """Which results each branch has to make. A row of inputs has `per_row` results in turn."""
+    """The result rows that each expert or adapter computes. Each input row has `per_row` results."""
 
     results: torch.Tensor  # [branch, place]
     counts: torch.Tensor
@@ -241,7 +241,10 @@ class _Tiling(NamedTuple):
 
 
 def _tiling(matrix: Matrix, rows: int, itemsize: int) -> _Tiling:
-    """Tuned on an H200, within the 99 KB of shared memory that the smaller Ampere and Ada GPUs have."""
+    """Choose the matmul's tile sizes, to fit the 99 KB of shared memory of smaller Ampere and Ada GPUs.
+
+    They were tuned on an H200.
+    """
     if rows > 64 and itemsize == 2:
         tiling = _Tiling(128, 128, 64, 8, 3, 1)
     else:
@@ -268,6 +271,7 @@ def multiply(
     activation: Activation | None = None,
     add: bool = False,
 ) -> None:
+    """Multiply `x` by a matrix, or each row by its experts, and apply the bias and activation."""
     matrix, offsets = weight if isinstance(weight, Branches) else (weight, None)
     bias, biases = (matrix.bias, None) if offsets is None else (None, matrix.bias)
     rows, is_bare = len(out), extra is None and not activation

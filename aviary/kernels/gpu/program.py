@@ -1,4 +1,4 @@
-"""A forward pass on a GPU. Rows are padded to a size that has a graph, and the host waits for nothing."""
+"""The forward pass on a GPU. Rows are padded to a captured graph's size, and the host never syncs."""
 
 from collections.abc import Callable, Sequence
 
@@ -43,7 +43,7 @@ class TritonProgram(Program[Matrix]):
         self._runs = 0
 
     def _table(self, table: torch.Tensor) -> torch.Tensor:
-        """Layers share their tables of positions."""
+        """Return a position table's device copy, which is made once since layers share their tables."""
         if table not in self._tables:
             self._tables[table] = table.to(self._device)
         return self._tables[table]

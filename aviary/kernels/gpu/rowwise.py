@@ -1,5 +1,5 @@
 # mypy: disable-error-code="untyped-decorator"
-"""What is done to one row at a time: embeddings, norms, and what follows a product."""
+"""Row-wise kernels: embedding lookup, norms, and the epilogue of a matmul."""
 
 import torch
 import triton
@@ -71,7 +71,7 @@ def embed(
     batch: tuple[torch.Tensor, torch.Tensor],
     out: torch.Tensor,
 ) -> None:
-    """`batch` is the tokens and their positions."""
+    """Look up embeddings from the vocabulary shard `held`. `batch` is the tokens and their positions."""
     rows, width = out.shape
     _embed[rows, triton.cdiv(width, COLUMNS)](
         *(table.data, table.scales, table.units, places, *batch, out, held.start, len(held), float(scale)),
@@ -180,7 +180,10 @@ def finish(
     activation: Activation | None = None,
     add: bool = False,
 ) -> None:
-    """Add up a product's [split, row, output] sums, and activate them. Twice `out`'s width means gated."""
+    """Sum a matmul's [split, row, output] partials, then apply the bias and the activation.
+
+    If `sums` is twice as wide as `out`, the activation is gated.
+    """
     rows, width = out.shape
     _finish[rows, triton.cdiv(width, COLUMNS)](
         sums,

@@ -1,4 +1,4 @@
-"""Brings a batch to the GPU in one copy, at the fixed addresses that CUDA graphs need.
+"""Copies a batch's metadata to the GPU at once, to the fixed addresses that CUDA graphs need.
 
 It also plans attention, as items of (first row, rows, place in the block tables, split, splits). A long
 chunk's rows go in tiles. A short chunk's go one by one, with their keys split into pieces that are merged
@@ -24,14 +24,14 @@ Ints = NDArray[np.integer]
 
 
 class Shape(NamedTuple):
-    """How a layer's attention is cut into items. Layers of one shape share a plan."""
+    """How a layer's attention is split into work items. Layers with the same shape share a plan."""
 
     tile_tokens: int
     pieces: int  # How many fill the GPU. No more rows than this are split, into no more than twice it.
 
 
 def _spread(counts: Ints) -> tuple[Ints, Ints]:
-    """For each of `counts.sum()` items, return whose it is and which of theirs."""
+    """For each of `counts.sum()` items, return its owner's index and its own index within the owner."""
     owners = np.repeat(np.arange(len(counts)), counts)
     return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
 
@@ -63,7 +63,7 @@ def plan_attention(batch: Batch, shape: Shape) -> tuple[Ints, Ints, Ints]:
 
 
 class Staging:
-    """Maps a section's name to its device tensor. Before the first batch, all rows are padding."""
+    """The batch's input tensors on the device, by name. Before the first batch, all rows are padding."""
 
     def __init__(
         self,

@@ -20,6 +20,10 @@ def read_scaled(
     held: range,
     device: str,
 ) -> tuple[Weight, torch.Tensor | None]:
+    """Read the fused projections `parts` and their scales, keeping only the input columns `held`.
+
+    Also return the permutation that the inputs need, or None.
+    """
     read = [_read_part(tensors, block, part, inputs, device) for part in parts]
     groups = [tensors.field(part, "weight_g_idx") for part in parts]
     if groups[0] is None or (groups[0] < 0).any():

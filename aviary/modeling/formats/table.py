@@ -42,7 +42,7 @@ TRANSFORMERS_METHODS: Final[Mapping[str, Mapping[str, str]]] = {
 
 
 class Quantization(NamedTuple):
-    """What a checkpoint says of itself."""
+    """The quantization method and settings that a checkpoint declares."""
 
     method: str
     settings: Settings
@@ -55,7 +55,7 @@ class Quantization(NamedTuple):
 
     @property
     def format_name(self) -> str:
-        """What `aviary check` calls it."""
+        """The format's name, as `aviary check` prints it."""
         algorithm = str(self.settings.get("quant_algo", "")) if self.method == "modelopt" else ""
         if algorithm == "MIXED_PRECISION":
             return "mixed"
@@ -65,7 +65,7 @@ class Quantization(NamedTuple):
 
 
 def find_quantization(config: Settings, read_file: Callable[[str], Settings]) -> Quantization | None:
-    """Each tool has its own place to say it."""
+    """Return the checkpoint's declared quantization, or None. Each quantizer keeps it elsewhere."""
     if (modelopt := read_file("hf_quant_config.json").get("quantization") or {}).get("quant_algo"):
         return Quantization("modelopt", modelopt, "hf_quant_config.json")
     if given := config.get("quantization_config") or config.get("compression_config"):
@@ -84,6 +84,7 @@ def _rules(settings: Settings, bits: float) -> tuple[Rule, ...]:
 
 
 def _left_plain(settings: Settings) -> list[str]:
+    """Return the patterns of the modules that are not quantized."""
     keys = ("modules_to_not_convert", "ignored_layers", "exclude_modules", "ignore")
     excluded = [f"re:{name[2:]}" for name in settings.get("dynamic") or () if name.startswith("-:")]
     return [pattern for key in keys for pattern in settings.get(key) or ()] + excluded
@@ -100,6 +101,7 @@ class FourBitGroups(WeightFormat):
 
     @staticmethod
     def _group_of(settings: Settings) -> int | None:
+        """Return the group size (0 for whole rows), or None if the settings are not supported."""
         group = max(settings.get("group_size") or 0, 0)
         # GPTQModel's `dynamic` excludes modules, which stay plain, or gives them settings of their own.
         overrides = (
@@ -147,7 +149,7 @@ class Gptq(FourBitGroups):
 
 @dataclass(frozen=True)
 class ScaledCodes(WeightFormat):
-    """Codes with scales beside them. The tools agree on enough for the tensors' names to tell them apart."""
+    """A format that stores codes with separate scales, whose variants are told apart by tensor names."""
 
     block: tuple[int, int] | None = None  # The outputs and inputs that share a scale, if the config says.
 
@@ -232,7 +234,7 @@ class CompressedTensors(ScaledCodes):
 
 @dataclass(frozen=True)
 class Gguf(WeightFormat):
-    """Its settings are those that aviary/weights/gguf writes beside the file."""
+    """A GGUF file's quantization, from the settings that aviary/weights/gguf writes beside the file."""
 
     quantizes_embeddings = True
 
@@ -270,4 +272,5 @@ FORMATS: Final[Mapping[str, type[WeightFormat]]] = {
 
 
 def parse_format(given: Quantization) -> WeightFormat | None:
+    """Return the native reader for a quantization, or None if there is none."""
     return FORMATS[given.method].parse(given.settings) if given.method in FORMATS else None

@@ -32,7 +32,7 @@ _END_S = 2  # An actor that takes longer to end its worker is replaced too.
 
 
 class ActorLauncher(Launcher):
-    """The process must have joined its cluster."""
+    """Launches workers through Ray actors. The process must have joined its cluster."""
 
     def __init__(self, version: ModelVersion) -> None:
         super().__init__(version)
@@ -49,7 +49,7 @@ class ActorLauncher(Launcher):
         return bool(self._watchers) and all(each.done() and each.result() for each in self._watchers)
 
     def prepare(self) -> Path:
-        """Ray has given this process the model's environment."""
+        """Size the model if needed, and fetch its small files. Ray has set the model's environment here."""
         self._footprint = self._footprint or footprint_on_its_runner(self.version.config)
         return fetch(self.version.config.engine_config, weights=False)
 
@@ -160,7 +160,10 @@ class ActorLauncher(Launcher):
 
 
 async def _watch(rank: int, call: Awaitable[None], lose: Lose) -> bool:
-    """Covers a worker that dies before it connects. Returns whether its actor lives on."""
+    """Report the end of a worker's `run` call as a loss, and return whether its actor lives on.
+
+    This also catches a worker that dies before it connects.
+    """
     try:
         await call
     except RayError as error:

@@ -1,4 +1,4 @@
-"""A process that has done a worker's imports, and forks workers in milliseconds. They share its pages.
+"""A fork server that has done a worker's imports, so workers start in milliseconds and share pages.
 
 It starts as a module: multiprocessing's fork server would rerun the user's script.
 """
@@ -42,7 +42,7 @@ class ForkedWorker:
     def run(
         self, assignment: "Assignment", group: "Address", site: "Site", variables: Mapping[str, str]
     ) -> None:
-        """Block until the process has ended."""
+        """Send the forked worker its assignment, and block until it exits."""
         with suppress(OSError, ValueError), self._line, self._line.makefile("rb") as heard:
             self._pid = int(heard.readline())
             if self._is_over:
@@ -78,7 +78,7 @@ class Forker:
         self._start()
 
     def fork(self, store_socket: socket.socket | None = None) -> ForkedWorker:
-        """Returns at once, though the imports may still be going on."""
+        """Ask for a new worker process. Return at once, even if the server is still importing."""
         ours, theirs = socket.socketpair()
         sockets = [each.fileno() for each in (theirs, store_socket) if each]
         with theirs:
@@ -91,7 +91,7 @@ class Forker:
         return ForkedWorker(ours)
 
     def close(self) -> None:
-        """Its workers end with it."""
+        """Kill the fork server, which also ends its workers."""
         self._orders.close()
         self._process.kill()
         self._process.wait()
