@@ -16,6 +16,7 @@ def split_uri(uri: str) -> tuple[str, str]:
 
 
 def new_client(*, attempts: int, endpoint_url: str | None = None, anonymous: bool = False) -> Any:
+    """Create a boto3 S3 client that also works with GCS, R2 and MinIO."""
     config = Config(
         connect_timeout=5,
         retries={

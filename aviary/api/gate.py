@@ -13,7 +13,7 @@ from aviary.api.call import Call
 from aviary.api.failures import as_known_error
 from aviary.api.keys import Keyring
 from aviary.api.mount import Mount
-from aviary.api.origins import refuse_foreign_pages
+from aviary.api.origins import check_host_and_origin
 from aviary.api.records import annotate
 from aviary.api.shedding import Shedder
 from aviary.api.wire.positions import StreamPosition
@@ -98,7 +98,7 @@ class Gate:
         elif is_change or path not in admin.READABLE_PATHS or not self._keyring.is_admin(*given):
             call.key = self._keyring.authenticate(self._backend.directory, *given)
             if not call.key:
-                refuse_foreign_pages(headers, self._service, is_change=is_change)
+                check_host_and_origin(headers, self._service, is_change=is_change)
 
     async def _read_body(self, request: Request) -> bytearray:
         limit, declared = self._service.max_body_bytes, request.headers.get("content-length", "")

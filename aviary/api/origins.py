@@ -16,7 +16,8 @@ from aviary.errors import Forbidden
 _PORT = re.compile(r":\d*$")
 
 
-def refuse_foreign_pages(headers: Headers, service: ServiceConfig, *, is_change: bool) -> None:
+def check_host_and_origin(headers: Headers, service: ServiceConfig, *, is_change: bool) -> None:
+    """Guard a keyless service against DNS rebinding, and against changes by cross-origin pages."""
     host = headers.get("host", "").lower()
     if not (service.allow_anonymous or _is_own_name(_name_in(host), service)):
         raise Forbidden(

@@ -30,6 +30,7 @@ class ServiceRecord:
         return self.address.startswith(EMBEDDED)
 
     def is_alive(self) -> bool:
+        """Return whether the recorded process still runs, and its pid has not been reused."""
         with suppress(psutil.Error):
             owner = psutil.Process(self.pid)
             return abs(owner.create_time() - self.started) < 2 and is_running(owner)

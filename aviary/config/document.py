@@ -58,6 +58,7 @@ class Document:
             self.spellings[new + keys[len(old) :]] = self.spellings.pop(keys)
 
     def refuse_repeats(self) -> None:
+        """Raise SetupError if the file has a duplicate key."""
         for keys, first_line, line in self.repeats:
             key = "this key" if self.is_secret else repr(keys[-1])
             raise SetupError(f"{self.name}:{line}: {key} is already on line {first_line}; keep one")

@@ -24,7 +24,7 @@ def on(device: str, values: torch.Tensor | None) -> torch.Tensor | None:
     return None if values is None else values.to(device, torch.float32)
 
 
-def norm_on(device: str, norm: Norm | None) -> Norm | None:
+def norm_to_device(device: str, norm: Norm | None) -> Norm | None:
     return norm and Norm(norm.scales.to(device, torch.float32), norm.epsilon, on(device, norm.shifts))
 
 

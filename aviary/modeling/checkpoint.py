@@ -92,6 +92,7 @@ class Checkpoint:
 
     @cached_property
     def tensors(self) -> "TensorStore":
+        """Open the checkpoint's weights, whether they are safetensors or GGUF."""
         from aviary.modeling.tensors import TensorStore
 
         if self.is_gguf:

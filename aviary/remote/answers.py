@@ -15,7 +15,7 @@ from aviary.remote.outgoing import Outgoing
 TokenCount = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 
-class Nonsense(ValueError):
+class ProtocolViolation(ValueError):
     """An upstream's response violates its protocol. The message never quotes the response."""
 
 
@@ -61,7 +61,7 @@ class Choice:
         if call is self._open:
             self.delta.parts += (Part("arguments", text),)
         elif not (any(each is call for each in self._held) or text.isspace()):
-            raise Nonsense("a tool call went on after its arguments had ended")
+            raise ProtocolViolation("a tool call went on after its arguments had ended")
         call.pieces.append(text)
 
     def end(self) -> None:
@@ -129,7 +129,7 @@ class AnswerReader(ABC):
 
     def _choice(self, index: int) -> Choice:
         if not 0 <= index < len(self._choices):
-            raise Nonsense("it has a choice that was not asked for")
+            raise ProtocolViolation("it has a choice that was not asked for")
         choice = self._changed[index] = self._choices[index]
         return choice
 
@@ -147,7 +147,7 @@ class AnswerReader(ABC):
 
     def _begin_call(self, choice: Choice, index: object, call_id: str | None, name: str | None) -> None:
         if not name:
-            raise Nonsense("a tool call has no name")
+            raise ProtocolViolation("a tool call has no name")
         self._count(name)
         own_id = call_id or f"call_{secrets.token_hex(12)}"
         choice.add(call := _Call(own_id, self._function_names.get(name, name)))
@@ -155,7 +155,7 @@ class AnswerReader(ABC):
 
     def _continue_call(self, choice: Choice, index: object, arguments: str | dict[str, Any] | None) -> None:
         if index not in choice.calls:
-            raise Nonsense("it has arguments that belong to no tool call")
+            raise ProtocolViolation("it has arguments that belong to no tool call")
         if arguments:
             text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
             self._count(text)

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import Struct, json
 
 from aviary.engine.request import Finish, Part, TokenCounts
-from aviary.remote.answers import AnswerReader, Choice, Nonsense, ReportedError, TokenCount
+from aviary.remote.answers import AnswerReader, Choice, ProtocolViolation, ReportedError, TokenCount
 from aviary.remote.anthropic_requests import REDACTED
 from aviary.remote.outgoing import Outgoing
 
@@ -86,7 +86,7 @@ class MessageReader(AnswerReader):
         if message.error:
             raise ReportedError(message.error)
         if message.content is None:
-            raise Nonsense("it has no content")
+            raise ProtocolViolation("it has no content")
         for index, block in enumerate(message.content):
             self._read_piece(choice, index, block)
         self._read_ending(choice, message.stop_reason or "end_turn", message.stop_sequence, message.usage)

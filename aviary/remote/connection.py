@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from aviary.addresses import is_loopback
 from aviary.config.remote import Remote
-from aviary.remote.answers import Nonsense
+from aviary.remote.answers import ProtocolViolation
 
 if TYPE_CHECKING:
     import aiohttp
@@ -76,11 +76,12 @@ async def read_some(response: "aiohttp.ClientResponse", deadline: float) -> byte
 
 
 async def read_all(response: "aiohttp.ClientResponse", deadline: float, most_bytes: int) -> bytes:
+    """Read a response's whole body by `deadline`, or raise if it exceeds `most_bytes`."""
     body = bytearray()
     while content := await read_some(response, deadline):
         body += content
         if len(body) > most_bytes:
-            raise Nonsense(f"it has more than {most_bytes:,} bytes")
+            raise ProtocolViolation(f"it has more than {most_bytes:,} bytes")
     return bytes(body)
 
 
@@ -105,7 +106,7 @@ class EventSplitter:
                         yield data
         self._unfinished += rest
         if len(self._unfinished) + len(self._data) > self._most_bytes:
-            raise Nonsense(f"an event has more than {self._most_bytes:,} bytes")
+            raise ProtocolViolation(f"an event has more than {self._most_bytes:,} bytes")
 
 
 def _disconnect_errors() -> tuple[type[Exception], ...]:

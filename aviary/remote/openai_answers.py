@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Struct, json
 
 from aviary.engine.request import Finish, Logprob, Part
-from aviary.remote.answers import AnswerReader, Choice, Nonsense, ReportedError, TokenCount
+from aviary.remote.answers import AnswerReader, Choice, ProtocolViolation, ReportedError, TokenCount
 
 _FINISHES: dict[str, Finish] = {
     **dict.fromkeys(("length", "max_tokens", "model_length"), "length"),
@@ -176,11 +176,11 @@ def _read_vector(given: str | list[float]) -> bytes:
     try:
         vector = np.frombuffer(base64.b64decode(given), "<f4") if isinstance(given, str) else given
     except (binascii.Error, ValueError):
-        raise Nonsense("an embedding is not base64 of 32-bit floats") from None
+        raise ProtocolViolation("an embedding is not base64 of 32-bit floats") from None
     with np.errstate(over="ignore"):
         values = np.asarray(vector, "<f4")
     if not (values.size and np.isfinite(values).all()):
-        raise Nonsense("an embedding is empty or not finite")
+        raise ProtocolViolation("an embedding is empty or not finite")
     return values.tobytes()
 
 

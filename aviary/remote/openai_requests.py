@@ -51,6 +51,7 @@ def write_request(request: Request, config: ModelConfig) -> Outgoing:
 
 
 def ask_for_stream(outgoing: Outgoing, *, with_running_usage: bool) -> None:
+    """Make the request a streaming one, and ask for its usage if the upstream supports that."""
     outgoing.body["stream"] = True
     running = {"continuous_usage_stats": True} if with_running_usage else {}
     outgoing.offer("stream_options", {"include_usage": True} | running)

@@ -75,6 +75,7 @@ class Image(NamedTuple):
 
 
 def unsupported(name: str, config: ModelConfig) -> UnsupportedParameter:
+    """Return the error for a parameter that a remote model does not support."""
     return UnsupportedParameter(
         f"{name} is not supported by {config.model_id}, which is on another server. Remove it.", param=name
     )

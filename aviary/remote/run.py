@@ -13,7 +13,7 @@ from aviary.engine.inputs.allowance import BUDGET_WARNING
 from aviary.engine.request import Delta, Job, Prepared, Request, Sampling, TokenCounts
 from aviary.errors import AviaryError, UpstreamBusy, UpstreamFailed, UpstreamTimeout
 from aviary.remote import refusals
-from aviary.remote.answers import AnswerReader, Nonsense, ReportedError
+from aviary.remote.answers import AnswerReader, ProtocolViolation, ReportedError
 from aviary.remote.connection import Broken, EventSplitter, read_all, read_some
 from aviary.remote.estimates import UPSTREAM_ANSWER_TOKENS, measure_prompts
 from aviary.remote.outgoing import Concession
@@ -184,7 +184,7 @@ class RemoteRun:
         if not self._events:
             reader.read_body(await read_all(self._response, self._deadline, self._most_bytes))
             if not reader.has_finished:
-                raise Nonsense("it lacks a choice or an embedding that was asked for")
+                raise ProtocolViolation("it lacks a choice or an embedding that was asked for")
         while self._events and not (reader.is_done or reader.has_finished):
             progress = reader.progress
             if not await self._read_events():
@@ -241,8 +241,12 @@ class RemoteRun:
             case ReportedError():
                 cause = "reported an error"
                 words = f" It says: {refusals.describe_error(failure.error, self._upstream.key)}"
-            case Nonsense() | msgspec.DecodeError() | UnicodeDecodeError() | RecursionError():
-                what = failure if isinstance(failure, Nonsense) else "it is not the JSON that was expected"
+            case ProtocolViolation() | msgspec.DecodeError() | UnicodeDecodeError() | RecursionError():
+                what = (
+                    failure
+                    if isinstance(failure, ProtocolViolation)
+                    else "it is not the JSON that was expected"
+                )
                 cause = f"did not answer in the {self._upstream.remote.protocol} protocol: {what}"
             case _:
                 return failure

@@ -54,6 +54,7 @@ class Line(NamedTuple):
         return self.text
 
     def json(self, *, allow_nan: bool = False) -> Any:
+        """Parse the line as JSON, allowing a trailing comma. Raise InvalidRequest if it is invalid."""
         try:
             return parse_json(
                 self.checked().strip().removesuffix(",").encode(), "The line", allow_nan=allow_nan

@@ -134,7 +134,7 @@ class Document(Generic[Kept]):
                 lambda: file.update(edit_all) if file else edit_all(self._stored), saves=len(unsaved)
             )
 
-    async def change_at_once(self, edit: Edit[Kept]) -> None:
+    async def change_now_save_later(self, edit: Edit[Kept]) -> None:
         """Apply an edit in memory at once, and then save it.
 
         If saving fails, raise NotSaved and retry later.

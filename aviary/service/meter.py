@@ -58,6 +58,7 @@ class Meter:
         return replace(self._request, allowances=tuple(allowances))
 
     async def count_prompt(self, run: Run) -> None:
+        """Count the prompt of a run that was accepted, or raise if the budget has no room for it."""
         tokens = 0 if self._request.task == "transcribe" else run.prepared.prompt_tokens
         self._counts = run.counts
         if self._claim_id and not self._counts:

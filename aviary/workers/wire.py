@@ -69,6 +69,7 @@ _split = msgpack.Decoder(tuple[str, msgspec.Raw]).decode
 
 
 def encode(message: object) -> bytes:
+    """Serialize a message to msgpack, tagged with its type's name."""
     if type(message) is tuple:
         return _encode((_TUPLE, [msgspec.Raw(encode(part)) for part in message]))
     name = _name_of(type(message))  # type: ignore[arg-type]
@@ -80,6 +81,7 @@ def encode(message: object) -> bytes:
 
 
 def decode(payload: Any) -> Any:
+    """Deserialize a message that `encode` wrote."""
     name, content = _split(payload)
     if name == _ESCAPED:
         name, plain = msgpack.decode(content, ext_hook=_unescape)

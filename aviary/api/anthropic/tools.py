@@ -48,6 +48,7 @@ class MessagesTool(Lenient):
         return self.is_for_the_client  # The header names a hosted tool as a whole.
 
     def as_function(self) -> Function:
+        """Convert the tool to a function, with its settings and examples added to the description."""
         if not self.name:
             raise InvalidRequest("Each tool needs a name.", param="tools")
         description, parameters = self.built_in or (self.description, self.input_schema)

@@ -125,6 +125,7 @@ class StoredBatches:
         return batch
 
     def open_input(self, batch: StoredBatch) -> IO[bytes]:
+        """Open a batch's input file, verifying its checksum."""
         try:
             return open_verified(self.store, batch.work("input"), None, batch.input_crc32)
         except Damaged as error:

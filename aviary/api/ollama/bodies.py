@@ -15,7 +15,7 @@ from aviary.api.openai.messages import MAX_MESSAGES, parse_arguments, tool_call
 from aviary.api.openai.tools import MAX_TOOLS, Function, FunctionName, read_tools
 from aviary.api.wire.encoding import Json
 from aviary.config.base import PositiveCount
-from aviary.config.dialects.ollama_options import ollamas_name, sort_options
+from aviary.config.dialects.ollama_options import ollama_option_name, sort_options
 from aviary.config.schema import SamplingDefaults
 from aviary.engine.request import (
     MAX_IMAGES,
@@ -161,7 +161,7 @@ class GenerationBody(ModelBody):
             )
         except ValidationError as error:
             mistake = error.errors()[0]
-            name = ollamas_name(str(mistake["loc"][0])) if error.title == "SamplingDefaults" else "stop"
+            name = ollama_option_name(str(mistake["loc"][0])) if error.title == "SamplingDefaults" else "stop"
             problem = mistake["msg"].removeprefix("Value error, ")
             raise InvalidRequest(f"options.{name}: {problem}.", param=f"options.{name}") from None
 

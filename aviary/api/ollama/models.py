@@ -7,7 +7,7 @@ from hashlib import sha256
 from aviary.api.call import Call
 from aviary.api.ollama.answers import timestamp
 from aviary.api.wire.encoding import Json
-from aviary.config.dialects.ollama_options import ollamas_name
+from aviary.config.dialects.ollama_options import ollama_option_name
 from aviary.service.backend import ModelCard
 
 _LATEST = ":latest"
@@ -63,7 +63,7 @@ def describe_in_full(card: ModelCard) -> Json:
     """Return the response of /api/show for a model."""
     generation, details = card.config.engine_config.generation, _details(card)
     defaults = generation.generate_kwargs.model_dump(exclude_none=True)
-    parameters = [f"{ollamas_name(name)} {value}" for name, value in defaults.items()]
+    parameters = [f"{ollama_option_name(name)} {value}" for name, value in defaults.items()]
     parameters += [f'stop "{stop}"' for stop in generation.stopping_sequences if isinstance(stop, str)]
     parameters += [f"num_ctx {card.context}"] * bool(card.context)
     family = details["family"]

@@ -121,6 +121,7 @@ class ToolCall(Lenient):
     custom: CalledCustomTool | None = None
 
     def for_template(self, param: str) -> dict[str, Any]:
+        """Return the call as chat templates expect it. `param` is its path, for error messages."""
         if self.custom:
             return tool_call(self.id, self.custom.name, {"input": self.custom.input})
         if not self.function:
@@ -145,6 +146,7 @@ class Message(Lenient):
     )
 
     def for_template(self, param: str) -> dict[str, Any]:
+        """Return the message as chat templates expect it. `param` is its path, for error messages."""
         if self.content is None and self.role not in ("assistant", "function"):
             raise InvalidRequest(f"{param}.content is required.", param=f"{param}.content")
         if self.audio:
@@ -188,6 +190,7 @@ class ThinkingFields(Section):
     thinking_token_budget: Count | None = None
 
     def read_thinking(self) -> Thinking:
+        """Merge the request's several ways of asking for reasoning into one `Thinking`."""
         options, budget = self.reasoning, self.thinking_token_budget
         effort = self.reasoning_effort or ("none" if options.enabled is False else options.effort)
         asked = {

@@ -11,6 +11,7 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 def validated(kind: type[Model], body: Mapping[str, Any]) -> Model:
+    """Validate a body as `kind`, raising the same errors as a route would."""
     try:
         return kind.model_validate(dict(body))
     except ValidationError as error:

@@ -53,6 +53,7 @@ class TgiSequence:
         return self._prefix + (self._spelt() if self._tokens else self._whole.text)
 
     def details(self) -> Json:
+        """Return TGI's `details` object for the finished sequence."""
         prefill = [
             {"id": token, "text": entry.piece.decode(errors="replace"), "logprob": entry.logprob}
             for token, entry in zip(self._job.prompt, self._whole.prompt_logprobs, strict=False)

@@ -24,6 +24,7 @@ def find_columns(names: Iterable[str], wanted: Sequence[str]) -> dict[str, str]:
 
 
 def no_such_column(wanted: Sequence[str], names: Iterable[str], option: str = "--column") -> InvalidRequest:
+    """Return the error for a missing column, listing the columns that exist."""
     listed = ", ".join(repr(name[:40]) for name in list(names)[:_MOST_LISTED]) or "none"
     return InvalidRequest(
         f"there is no column {' or '.join(map(repr, wanted))}. The columns are: {listed}. "

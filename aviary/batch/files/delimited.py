@@ -37,6 +37,7 @@ class Header(NamedTuple):
         return self.delimiter == "\t" and '"' not in self.line.text
 
     def split(self, line: Line) -> list[str]:
+        """Split a line into its stripped cells. A malformed line gives none."""
         with suppress(csv.Error):
             cells = next(csv.reader([line.text], delimiter=self.delimiter, skipinitialspace=True), [])
             return [cell.strip() for cell in cells]

@@ -20,6 +20,7 @@ _FORMATS = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".parquet": 
 
 
 def output_format(location: Location) -> str:
+    """Return the output format that a file's suffix names."""
     if found := _FORMATS.get(Path(location.name).suffix.lower()):
         return found
     raise InvalidRequest(f"{location.given}: the output's name must end in .jsonl, .json or .parquet.")

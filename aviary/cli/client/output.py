@@ -35,6 +35,7 @@ class Printer:
     _last: float = 0
 
     def show(self, chunks: Iterable[Json]) -> None:
+        """Print a stream's text as it arrives, and record its timing."""
         try:
             for chunk in chunks:
                 self._last, self.last_chunk = time.perf_counter(), chunk
@@ -46,6 +47,7 @@ class Printer:
                 write("\n")
 
     def summary(self) -> str:
+        """Return a line with the time to first token and the token rate."""
         tokens = (self.last_chunk.get("usage") or {}).get("completion_tokens", 0)
         parts = [f"first token {self._first - self._sent:.2f} s"]
         if tokens > 1 and self._last > self._first:

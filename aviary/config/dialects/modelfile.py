@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from aviary.config.dialects.go_template import as_prompt_format, lists_messages
-from aviary.config.dialects.ollama_options import IDLE_OPTIONS, ollamas_name, sort_options
+from aviary.config.dialects.ollama_options import IDLE_OPTIONS, ollama_option_name, sort_options
 from aviary.config.dialects.ollama_store import Instruction, find_manifest, read_manifest
 from aviary.config.dialects.translation import Change, Translated
 from aviary.config.document import Document, KeyPath
@@ -161,7 +161,7 @@ class _Model:
         if refused:
             raise self._refusal(last[refused[0]], "is not supported; use top_p or min_p")
         for ours, value in sampling.items():
-            source = last.get(ollamas_name(ours)) or last["repeat_last_n"]
+            source = last.get(ollama_option_name(ours)) or last["repeat_last_n"]
             self._put((*_GENERATION, "generate_kwargs", ours), value, source)
         if stops := [each.value for each in parameters if each.argument == "stop"]:
             self._put((*_GENERATION, "stopping_sequences"), stops, last["stop"])

@@ -41,6 +41,6 @@ def sort_options(options: Mapping[str, Any]) -> SortedOptions:
     return SortedOptions(sampling, refused, [name for name in given if name not in _SAMPLING | _LACKING])
 
 
-def ollamas_name(ours: str) -> str:
+def ollama_option_name(ours: str) -> str:
     """Return Ollama's name for one of our sampling settings."""
     return next((name for name, each in _SAMPLING.items() if each == ours), ours)

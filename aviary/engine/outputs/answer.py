@@ -6,7 +6,7 @@ from itertools import groupby
 from operator import attrgetter
 
 from aviary.engine.formats.description import ChatFormat, is_marker, pieces
-from aviary.engine.outputs.reading import SPACES, Reading, TextReader, loosely
+from aviary.engine.outputs.reading import SPACES, Reading, TextReader, markup_pattern
 from aviary.engine.outputs.tool_calls import ToolCallParser
 from aviary.engine.request import Delta, Logprob, Part, Prepared, Tools
 
@@ -59,10 +59,16 @@ class Answer:
         reader, (opener, closer) = self._reader, layout.reasoning
         if begins != "content":
             # A model may repeat the markup that its prompt ended with.
-            has_opened = opener and (yield from reader.take(SPACES + loosely(opener)))
-            if has_opened or begins == "reasoning" or (yield from reader.peek(SPACES + loosely(closer))):
+            has_opened = opener and (yield from reader.take(SPACES + markup_pattern(opener)))
+            if (
+                has_opened
+                or begins == "reasoning"
+                or (yield from reader.peek(SPACES + markup_pattern(closer)))
+            ):
                 yield from self._read_reasoning(closer)
-            if layout.answer_opener and (yield from reader.take(SPACES + loosely(layout.answer_opener))):
+            if layout.answer_opener and (
+                yield from reader.take(SPACES + markup_pattern(layout.answer_opener))
+            ):
                 yield from reader.take(r"\n?")
             elif self._calls:
                 was_call = yield from self._calls.read(self._calls.first_head)
@@ -73,7 +79,7 @@ class Answer:
 
     def _read_reasoning(self, closer: str) -> Reading[None]:
         """Read reasoning up to `closer`. A tool call inside it counts only if the reasoning never ends."""
-        reader, end, held = self._reader, f"(?P<end>{loosely(closer)})", list[str]()
+        reader, end, held = self._reader, f"(?P<end>{markup_pattern(closer)})", list[str]()
         yield from reader.take(r"\s*")
         head = self._calls and self._calls.head
         found = yield from reader.pass_until(f"{end}|{head}" if head else end, self._reason)
@@ -89,7 +95,7 @@ class Answer:
 
     def _read_content(self, dropped: tuple[str, ...]) -> Reading[None]:
         reader, head = self._reader, self._calls.head if self._calls else ""
-        marks = "|".join(filter(None, [f"(?P<call>{head})" * bool(head), *map(loosely, dropped)]))
+        marks = "|".join(filter(None, [f"(?P<call>{head})" * bool(head), *map(markup_pattern, dropped)]))
         while not marks and not reader.has_ended:
             self._say(reader.take_all())
             yield

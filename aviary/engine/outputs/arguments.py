@@ -13,7 +13,7 @@ import regex
 
 from aviary.engine.formats.description import Tags, ToolFormat
 from aviary.engine.formats.schemas import ObjectTypes
-from aviary.engine.outputs.reading import SPACES, Reading, TextReader, loosely
+from aviary.engine.outputs.reading import SPACES, Reading, TextReader, markup_pattern
 
 Emit = Callable[[str], None]
 
@@ -151,12 +151,16 @@ def read_tagged(
     """Emit as JSON arguments that are each wrapped in tags. The schema tells their types."""
     tags, members = layout.tags, ObjectTypes(schema)
     assert tags
-    key_opener = f"{SPACES}{loosely(tags.separator, or_part=True)}{SPACES}{loosely(tags.before_key)}"
+    key_opener = (
+        f"{SPACES}{markup_pattern(tags.separator, or_part=True)}{SPACES}{markup_pattern(tags.before_key)}"
+    )
     marks = f"(?:(?P<text>{_exact_end(tags.before_text)})|{_exact_end(tags.before_value)})"
     # A value may hold its own closing tag. That ends it only before what can follow a value.
-    after_call = [loosely(markup) for markup in (layout.between or "", layout.closer) if markup.strip()]
+    after_call = [
+        markup_pattern(markup) for markup in (layout.between or "", layout.closer) if markup.strip()
+    ]
     following = "|".join([key_opener, *after_call])
-    ending, joint = rf"{loosely(layout.closer, or_part=True)}\s*\Z", "{"
+    ending, joint = rf"{markup_pattern(layout.closer, or_part=True)}\s*\Z", "{"
     while found := (yield from reader.take(f"{key_opener}{_KEY}{marks}")):
         emit(f"{joint}{_as_json(key := found['key'].strip())}: ")
         allowed = members.of_member(key)
@@ -186,8 +190,8 @@ def _marks_texts(tags: Tags) -> bool:
 
 def _exact_end(markup: str) -> str:
     """Return a pattern for the markup before a value. Any space past its own belongs to the value."""
-    return f"{SPACES}{loosely(markup)}(?:{regex.escape(markup[len(markup.rstrip()) :])})?"
+    return f"{SPACES}{markup_pattern(markup)}(?:{regex.escape(markup[len(markup.rstrip()) :])})?"
 
 
 def _exact_start(markup: str) -> str:
-    return f"(?:{regex.escape(markup[: len(markup) - len(markup.lstrip())])})?{loosely(markup)}"
+    return f"(?:{regex.escape(markup[: len(markup) - len(markup.lstrip())])})?{markup_pattern(markup)}"

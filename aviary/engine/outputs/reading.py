@@ -27,7 +27,7 @@ def _reaching_end(pattern: str) -> regex.Pattern[str]:
 
 
 @lru_cache(1024)
-def loosely(markup: str, *, or_part: bool = False) -> str:
+def markup_pattern(markup: str, *, or_part: bool = False) -> str:
     """Return a regex for markup with any spaces between its pieces. `or_part` makes each optional."""
     parts = [_WILDCARDS.get(piece) or regex.escape(piece) for piece in pieces(markup) if piece.strip()]
     return "".join(f"(?:{SPACES}{part})?" for part in parts) if or_part else SPACES.join(parts)

@@ -8,7 +8,7 @@ from random import Random
 
 from aviary.engine.formats.description import CallObject, ChatFormat
 from aviary.engine.outputs.arguments import read_bare, read_json, read_nested, read_python, read_tagged
-from aviary.engine.outputs.reading import SPACES, Reading, TextReader, loosely
+from aviary.engine.outputs.reading import SPACES, Reading, TextReader, markup_pattern
 from aviary.engine.request import Part, Tools
 
 _NAME = r"(?P<name>[\w.:/-]{1,128}?)"
@@ -35,15 +35,24 @@ class ToolCallParser:
         )
         layout = self._layout
         self._call = r"(?=\{)" if layout.keys else _NAME + (self._after_name() or _NAME_ENDS)
-        heads = [f"{loosely(each)}{SPACES}{self._call}" for each in (layout.opener, layout.opener_after_text)]
+        heads = [
+            f"{markup_pattern(each)}{SPACES}{self._call}"
+            for each in (layout.opener, layout.opener_after_text)
+        ]
         has_marker = _is_marked(layout.opener)
         anywhere = [heads[0] * has_marker, heads[1] * bool(layout.opener_after_text), layout.other_head]
-        anywhere += [f"{loosely(each)}{SPACES}{self._call}" for each in _shorter_openers(chat)]
+        anywhere += [f"{markup_pattern(each)}{SPACES}{self._call}" for each in _shorter_openers(chat)]
         # The patterns that begin a call: within a text, and at the very start of an answer.
         self.head = "|".join(filter(None, anywhere))
         self.first_head = "|".join(filter(None, [heads[0], self.head]))
         # A model may make several calls though its template writes one. They go back as several turns.
-        joint = loosely(layout.between) if layout.between is not None else "[;,]?" if layout.keys else "(?!)"
+        joint = (
+            markup_pattern(layout.between)
+            if layout.between is not None
+            else "[;,]?"
+            if layout.keys
+            else "(?!)"
+        )
         self._next_head = f"{joint}{SPACES}{self._call}"
 
     def read(self, head: str) -> Reading[bool]:
@@ -53,7 +62,7 @@ class ToolCallParser:
         while not self.is_mid_call and (yield from self._read_call(self._next_head)):
             pass
         if not self.is_mid_call:
-            yield from self._reader.take(loosely(self._layout.closer, or_part=True) + SPACES)
+            yield from self._reader.take(markup_pattern(self._layout.closer, or_part=True) + SPACES)
         if self._reader.has_ended and (self.is_mid_call or self._is_cut_in_markup()):
             self._reader.take_all()
         return True
@@ -63,7 +72,7 @@ class ToolCallParser:
         return self._reader.was_cut and self._reader.rest.lstrip()[:1] in markup + "{"
 
     def _after_name(self) -> str:
-        markup = loosely(self._layout.after_name)
+        markup = markup_pattern(self._layout.after_name)
         return markup and f"{SPACES}{markup}"
 
     def _read_call(self, head: str) -> Reading[bool]:

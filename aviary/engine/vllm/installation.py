@@ -41,6 +41,7 @@ def find_command() -> str:
 
 
 def find_vllm() -> Installation:
+    """Locate the `vllm` command, and read its version."""
     script = Path(command := find_command()).resolve()
     # Its environment's records tell at once what `vllm --version` takes ten seconds to print.
     records = list(script.parent.parent.glob("lib/python3*/*-packages/vllm-*.dist-info"))

@@ -49,6 +49,7 @@ def native_only(config: ModelConfig, checkpoint: Checkpoint, adapters: Sequence[
 
 
 def highest_rank(adapters: Sequence[Path]) -> int:
+    """Return the largest LoRA rank among the adapters in these folders."""
     settings = (Checkpoint(folder).settings(ADAPTER.config) for folder in adapters)
     ranks = (
         rank for each in settings for rank in (each.get("r", 8), *(each.get("rank_pattern") or {}).values())

@@ -25,7 +25,7 @@ from aviary.kernels.interface import (
     Recurrence,
     Routing,
 )
-from aviary.kernels.rows import activate, multiply_heads, norm_on, normalize, on, recurrence_on, rotate
+from aviary.kernels.rows import activate, multiply_heads, norm_to_device, normalize, on, recurrence_on, rotate
 
 
 class TritonProgram(Program[Matrix]):
@@ -82,7 +82,7 @@ class TritonProgram(Program[Matrix]):
         activation: Activation | None = None,
         add: bool = False,
     ) -> None:
-        norm = norm_on(self._device, norm)
+        norm = norm_to_device(self._device, norm)
 
         def operation(rows: int) -> None:
             inputs = rowwise.normalize(x[:rows], norm)
@@ -102,7 +102,7 @@ class TritonProgram(Program[Matrix]):
         activation: Activation | None = None,
         routing: Routing | None = None,
     ) -> None:
-        norm = norm_on(self._device, norm)
+        norm = norm_to_device(self._device, norm)
         if routing:
             routing = routing._replace(
                 biases=on(self._device, routing.biases), gains=on(self._device, routing.gains)
@@ -140,7 +140,7 @@ class TritonProgram(Program[Matrix]):
     ) -> None:
         self._shapes.add(shape := shape_work(heads, self._dtype.itemsize, self._processors))
         self._cache_groups = max(self._cache_groups, style.cache_group + 1)
-        norms = style.norms and tuple(norm_on(self._device, norm) for norm in style.norms)
+        norms = style.norms and tuple(norm_to_device(self._device, norm) for norm in style.norms)
         style = style._replace(
             rotations=self._table(style.rotations),
             norms=norms,  # type: ignore[arg-type]
@@ -193,13 +193,13 @@ class TritonProgram(Program[Matrix]):
         self._segment.operations.append(lambda rows: recur(x[:rows], rates, states, how, self._batch, out))
 
     def add(self, x: torch.Tensor, out: torch.Tensor, *, norm: Norm | None = None, factor: float = 1) -> None:
-        norm = norm_on(self._device, norm)
+        norm = norm_to_device(self._device, norm)
         self._segment.operations.append(lambda rows: rowwise.normalize(x[:rows], norm, out[:rows]))
         if factor != 1:
             self._segment.operations.append(lambda rows: out[:rows].mul_(factor))
 
     def normalize(self, x: torch.Tensor, norm: Norm, size: int) -> None:
-        own = norm_on(self._device, norm)
+        own = norm_to_device(self._device, norm)
         self._segment.operations.append(lambda rows: x[:rows].copy_(normalize(x[:rows], own, size)))
 
     def gate(self, x: torch.Tensor, gates: torch.Tensor, activation: Activation | None) -> None:

@@ -24,7 +24,16 @@ from aviary.kernels.interface import (
 from aviary.kernels.memory import lazy_zeros
 from aviary.kernels.quantize import Quantized
 from aviary.kernels.reference.mixing import Pages, attend, recur
-from aviary.kernels.rows import activate, multiply_heads, norm_on, normalize, on, recurrence_on, rotate, route
+from aviary.kernels.rows import (
+    activate,
+    multiply_heads,
+    norm_to_device,
+    normalize,
+    on,
+    recurrence_on,
+    rotate,
+    route,
+)
 
 _UNSEEN = 1 << 30  # An age that no window reaches.
 
@@ -36,6 +45,7 @@ class Dense(NamedTuple):
     gated: bool
 
     def weight(self, rows: torch.Tensor | slice = slice(None)) -> torch.Tensor:
+        """Return the given rows of the weight matrix, dequantized."""
         if isinstance(self.stored, torch.Tensor):
             return self.stored[rows]
         if isinstance(self.stored, Blocks):
@@ -102,7 +112,7 @@ class ReferenceProgram(Program[Dense]):
         activation: Activation | None = None,
         add: bool = False,
     ) -> None:
-        norm = norm_on(self._device, norm)
+        norm = norm_to_device(self._device, norm)
 
         def operation(_: Batch) -> None:
             live = slice(self._rows)
@@ -121,7 +131,7 @@ class ReferenceProgram(Program[Dense]):
         activation: Activation | None = None,
         routing: Routing | None = None,
     ) -> None:
-        norm = norm_on(self._device, norm)
+        norm = norm_to_device(self._device, norm)
         if routing:
             routing = routing._replace(
                 biases=on(self._device, routing.biases), gains=on(self._device, routing.gains)
@@ -155,7 +165,7 @@ class ReferenceProgram(Program[Dense]):
         self, qkv: torch.Tensor, cache: torch.Tensor, heads: Heads, style: Attention, out: torch.Tensor
     ) -> None:
         rotations, gains = style.rotations.to(self._device), on(self._device, style.gains)
-        for_queries, for_keys = (norm_on(self._device, norm) for norm in style.norms or (None, None))
+        for_queries, for_keys = (norm_to_device(self._device, norm) for norm in style.norms or (None, None))
         style = style._replace(sinks=on(self._device, style.sinks))
         cache = (cache if heads.int8_cache else cache.view(self._dtype)).unflatten(
             1, (BLOCK_TOKENS, 2, heads.kv, -1)
@@ -244,11 +254,11 @@ class ReferenceProgram(Program[Dense]):
         self._operations.append(operation)
 
     def add(self, x: torch.Tensor, out: torch.Tensor, *, norm: Norm | None = None, factor: float = 1) -> None:
-        norm = norm_on(self._device, norm)
+        norm = norm_to_device(self._device, norm)
         self._store(out, lambda live, _: (out[live] + normalize(x[live], norm)) * factor)
 
     def normalize(self, x: torch.Tensor, norm: Norm, size: int) -> None:
-        own = norm_on(self._device, norm)
+        own = norm_to_device(self._device, norm)
         self._store(x, lambda live, _: normalize(x[live], own, size))
 
     def gate(self, x: torch.Tensor, gates: torch.Tensor, activation: Activation | None) -> None:

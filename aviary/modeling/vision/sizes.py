@@ -35,6 +35,7 @@ def fit_fixed(processor: Any, _config: Config, _size: Size, _is_low: bool) -> Si
 
 
 def fit_idefics(processor: Any, config: Config, size: Size, is_low: bool) -> Size:
+    """Return the size to which Idefics3's image processor resizes an image."""
     from transformers.models.idefics3.image_processing_pil_idefics3 import get_resize_output_image_size
 
     if not (edge := (processor.max_image_size if is_low else processor.size).get("longest_edge")):
@@ -43,6 +44,7 @@ def fit_idefics(processor: Any, config: Config, size: Size, is_low: bool) -> Siz
 
 
 def fit_qwen(processor: Any, config: Config, size: Size, is_low: bool) -> Size:
+    """Return the size to which Qwen-VL's image processor resizes an image."""
     from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
     least, most = processor.size["shortest_edge"], processor.size["longest_edge"]  # They count pixels.
@@ -52,6 +54,7 @@ def fit_qwen(processor: Any, config: Config, size: Size, is_low: bool) -> Size:
 
 
 def fit_gemma4(processor: Any, _: Config, size: Size, is_low: bool) -> Size:
+    """Return the size to which Gemma 4's image processor resizes an image."""
     from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
 
     pooling = processor.pooling_kernel_size
@@ -64,6 +67,7 @@ def fit_gemma4(processor: Any, _: Config, size: Size, is_low: bool) -> Size:
 
 
 def fit_mistral(processor: Any, config: Config, size: Size, is_low: bool) -> Size:
+    """Return the size to which Pixtral's image processor resizes an image."""
     from transformers.image_utils import ChannelDimension
     from transformers.models.pixtral.image_processing_pil_pixtral import get_resize_output_image_size
 

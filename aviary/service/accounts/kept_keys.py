@@ -35,6 +35,7 @@ def keys_file(store: Store) -> DocumentFile[KeptKeys]:
 
 
 def unreadable_keys(error: StorageError, settings: ServiceConfig) -> SetupError:
+    """Return the error that stops a service from starting when its stored keys cannot be read."""
     return SetupError(
         f"The keys in {settings.state_location} cannot be read, so the service does not start: {error} "
         "To give up those keys, run `aviary keys reset`."

@@ -135,7 +135,7 @@ class Keys:
             return kept.changed(keys=tuple(revoked if key is live[name] else key for key in kept.keys))
 
         try:
-            await self.document.change_at_once(revoke_key)
+            await self.document.change_now_save_later(revoke_key)
         except NotSaved as error:
             raise NotSaved(f"The key {name!r} is refused from now on. {error}") from None
         finally:
@@ -174,7 +174,7 @@ class Keys:
     async def _record_guard(self) -> None:
         """Record that the state is guarded. One that is read-only and empty has nothing to give away."""
         try:
-            await self.document.change_at_once(lambda kept: kept.changed(is_guarded=True))
+            await self.document.change_now_save_later(lambda kept: kept.changed(is_guarded=True))
         except NotSaved:
             if await asyncio.to_thread(has_documents, self._store):
                 raise SetupError(

@@ -57,6 +57,7 @@ def list_files(store: Store, month: str = "") -> dict[UsageFile, str]:
 
 
 def read_rows(store: Store, file: UsageFile) -> Rows:
+    """Read a usage file of either format, as usage by user. Raise Damaged if it is corrupt."""
     stored = store.read(file.path) or b""
     try:
         if file.folder == FIRST_FOLDER:

@@ -9,7 +9,7 @@ from aviary.config.service import Directory
 from aviary.errors import NameTaken, NotFound, SetupError
 from aviary.service.audit import AuditLog
 from aviary.service.documents import Content, Document, DocumentFile
-from aviary.service.models.names import check_models_of_one_name, purposes_of
+from aviary.service.models.names import check_interchangeable, purposes_of
 from aviary.service.models.table import ModelTable
 from aviary.service.suggestions import no_such
 from aviary.storage.store import Store
@@ -85,4 +85,4 @@ class Aliases:
         purposes = purposes_of(self._table.versions)
         if name in purposes:
             raise NameTaken(f"{name!r} is a model's own id. Give the alias another name.")
-        check_models_of_one_name(f"The alias {name!r}", shares, purposes)
+        check_interchangeable(f"The alias {name!r}", shares, purposes)

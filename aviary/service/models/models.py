@@ -81,7 +81,7 @@ class Models:
 
         if applied.outcomes or not applied.errors:
             try:
-                await self.document.change_at_once(merge)
+                await self.document.change_now_save_later(merge)
             except NotSaved as error:
                 applied.unsaved = str(error)
         for config in configs:
@@ -242,7 +242,7 @@ class Models:
             return known.with_model(version.config, version.commits, apply_id)
 
         try:
-            await self.document.change_at_once(add)
+            await self.document.change_now_save_later(add)
         except NotSaved as error:
             applied.unsaved = str(error)
 
@@ -258,7 +258,7 @@ class Models:
             applied.outcomes[model] = "removed"
             self._audit.note(actor, "model.remove", model)
         try:
-            await self.document.change_at_once(lambda kept: kept.without(present))
+            await self.document.change_now_save_later(lambda kept: kept.without(present))
         except NotSaved as error:
             applied.unsaved = str(error)
         await stopping

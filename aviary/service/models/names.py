@@ -23,7 +23,7 @@ def purposes_of(versions: Iterable[ModelVersion]) -> dict[str, str | None]:
     }
 
 
-def check_models_of_one_name(subject: str, models: Collection[str], purposes: dict[str, str | None]) -> None:
+def check_interchangeable(subject: str, models: Collection[str], purposes: dict[str, str | None]) -> None:
     """Raise unless all the models behind one alias or fallback list exist and share a task."""
     if unknown := [model for model in models if model not in purposes]:
         raise SetupError(f"{subject}: {no_such('model', unknown[0], purposes)}")
@@ -41,10 +41,10 @@ def check_names(new: Collection[ModelVersion], staying: Collection[ModelVersion]
             members[alias].append(version.config.model_id)
     for config in (version.config for version in new):
         fallbacks = [model for name in config.fallbacks for model in members.get(name, [name])]
-        check_models_of_one_name(f"{config.model_id}: fallbacks", [config.model_id, *fallbacks], purposes)
+        check_interchangeable(f"{config.model_id}: fallbacks", [config.model_id, *fallbacks], purposes)
         for alias in config.aliases:
             if alias in purposes:
                 raise SetupError(
                     f"{config.model_id}: aliases: {alias!r} is a model's own id. Choose another."
                 )
-            check_models_of_one_name(f"The alias {alias!r}", members[alias], purposes)
+            check_interchangeable(f"The alias {alias!r}", members[alias], purposes)

@@ -75,6 +75,7 @@ def model_card(
 
 
 def is_healthy(version: ModelVersion, state: str) -> bool:
+    """Return whether a model is ready, or may scale to zero and is neither failed nor stopping."""
     return state == "ready" or (
         version.config.autoscaling.min_replicas == 0 and state not in ("failed", "stopping")
     )

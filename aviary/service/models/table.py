@@ -62,6 +62,7 @@ class ModelTable:
         return self._upstream_of(deployment) if deployment and version.config.is_remote else UpstreamReport()
 
     def state_of(self, model: str) -> str:
+        """Return a model's state, which for a local model is that of its most usable replica."""
         version, deployment, _ = self.entries[model]
         if self.is_closing or deployment is None:
             return "stopping" if self.is_closing else "swapping"
