@@ -4,6 +4,7 @@ from hashlib import blake2b
 from itertools import takewhile
 from typing import NamedTuple
 
+from aviary.config.adapter_names import split_adapter_id
 from aviary.engine.request import Conversation, Request
 
 _PREFIX_CHARACTERS = 256
@@ -19,7 +20,10 @@ def affinity_of(request: Request) -> Affinity | None:
     """Return the key by which a request is routed, or None for a short prompt with no session.
 
     It hashes the session if there is one, or else a conversation's opening turns, or a prompt's start.
+    An adapter on demand comes before those, since loading it again costs more than most prompts do.
     """
+    if split_adapter_id(request.adapter)[0]:
+        return Affinity(blake2b(request.adapter.encode(), digest_size=16).digest(), has_history=True)
     prompt = request.prompts[0]
     start: object = request.session
     has_history = False

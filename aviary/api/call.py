@@ -15,6 +15,7 @@ from aviary.api.names import choose, list_aliases, rank
 from aviary.api.notices import note_ignored, note_warnings
 from aviary.api.records import annotate
 from aviary.api.wire.positions import MOST_JOBS, Progress, StreamPosition
+from aviary.config.adapter_names import any_adapter_of
 from aviary.config.service import ApiKey, ServiceConfig, owner_of
 from aviary.engine.request import Conversation, Delta, Request
 from aviary.errors import InvalidRequest, ModelNotFound, Overloaded, Unavailable, WeightsGone
@@ -78,9 +79,10 @@ class Call:
         return int(self.answer_id[:8], 16)
 
     def may_use(self, name: str) -> bool:
-        return (
-            not self.key or self.key.models is None or name in self.key.models or name in self._behind_aliases
-        )
+        if not self.key or self.key.models is None or name in self.key.models or name in self._behind_aliases:
+            return True
+        card = self.backend.models().get(name)
+        return bool(card and card.is_from_source and any_adapter_of(str(card.parent)) in self.key.models)
 
     def models(self) -> list[ModelCard]:
         return [card for card in self.backend.models().values() if self.may_use(card.id)]
@@ -91,12 +93,15 @@ class Call:
     def model(self, name: str, request: Request | None = None) -> ModelCard:
         """A model that the key may not use looks like one that does not exist."""
         cards = self.backend.models()
-        for spelt in (name, name.replace("--", "/")):  # As Aviary 0.2 spells it.
-            if spelt in cards and self.may_use(spelt):
-                return cards[spelt]
+        spellings = name, name.replace("--", "/")  # As Aviary 0.2 spells it.
+        card = next((cards[each] for each in spellings if each in cards and self.may_use(each)), None)
+        if card and not card.is_from_source:
+            return card
         if shares := (aliases := self.aliases()).get(name):
             self._behind_aliases.update(shares)
             return cards[choose(shares, self._conversation(request))]
+        if card:
+            return card
         listed = ", ".join([*(card.id for card in self.models()), *aliases])
         known = f"The models are: {listed}." if listed else "No model is deployed."
         raise ModelNotFound(f"The model {name[:200]!r} does not exist. {known}", param="model")

@@ -34,8 +34,8 @@ class Shedder:
             )
         except Overloaded as error:
             annotate(model=card.id)
-            call.backend.counters.add(metrics.STARTED, card.id)
-            call.backend.counters.add(metrics.ERRORED, card.id, label=error.code or "")
+            call.backend.counters.add(metrics.STARTED, card.counted_as)
+            call.backend.counters.add(metrics.ERRORED, card.counted_as, label=error.code or "")
             raise
         with admission.hold(tenant, 1, None):
             yield

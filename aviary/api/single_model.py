@@ -37,6 +37,8 @@ def with_adapter(call: Call, card: ModelCard, adapter: str | None, param: str) -
         return card
     base = card.parent or card.id
     adapters = {other.id: other for other in call.models() if other.parent == base}
+    if adapter not in adapters and card.config.engine_config.lora_source:
+        return call.model(f"{base}:{adapter.removeprefix(f'{base}:')}")
     if adapter not in adapters:
         known = f"Its adapters are: {', '.join(adapters)}." if adapters else "It has none."
         raise ModelNotFound(f"{param}: {base} has no adapter {adapter[:200]!r}. {known}", param=param)

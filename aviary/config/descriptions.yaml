@@ -44,6 +44,11 @@ engine_config:
     text. The engine guesses less when its guesses are rejected, and not at all while it reads a prompt, has a
     queue, or runs eight sequences or more.
   lora_adapters: A list of up to 256 PEFT adapters, which are loaded at the start.
+  lora_source: >-
+    A folder or an `s3://` prefix of PEFT adapters. The model `BASE:NAME` is the one in its folder `NAME`,
+    which is loaded at its first request.
+  max_loras: How many adapters of `lora_source` a replica holds at once.
+  max_lora_rank: Their highest rank. Each takes the memory and the time of that rank.
 
 engine_config.remote:
   url: The base URL, as the protocol's SDK takes it.

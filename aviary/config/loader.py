@@ -214,6 +214,10 @@ def anchor_folders(config: ModelConfig, base: Path) -> ModelConfig:
             for adapter, folder in zip(engine.lora_adapters, folders, strict=True)
         )
         engine = engine.model_copy(update={"lora_adapters": adapters})
+    if engine.lora_source and not engine.lora_source.startswith("s3://"):
+        path = Path(engine.lora_source).expanduser()
+        source = base / path if (base / path).is_dir() else path
+        engine = engine.model_copy(update={"lora_source": str(source.absolute())})
     return config.model_copy(update={"engine_config": engine})
 
 

@@ -241,6 +241,13 @@ class AdapterSource(Section):
         return self.hf_model_id or self.model_id
 
 
+def _folder_or_bucket(location: str) -> str:
+    scheme, is_uri, rest = location.partition("://")
+    if not location.isprintable() or (is_uri and not (scheme == "s3" and rest.partition("/")[0])):
+        raise ValueError("must be a folder, or s3://BUCKET/PREFIX")
+    return location
+
+
 def _not_zero(count: int) -> int:
     if not count:
         raise ValueError("must be at least 1, or -1 for the model's limit")
@@ -268,6 +275,18 @@ class EngineConfig(Section):
     generation: GenerationConfig = GenerationConfig()
     speculation: Speculation | None = None
     lora_adapters: Annotated[tuple[AdapterSource, ...], Field(max_length=256)] = ()
+    lora_source: Annotated[Name, AfterValidator(_folder_or_bucket)] | None = None
+    max_loras: Annotated[PositiveCount, Field(le=1024)] = 16
+    max_lora_rank: Annotated[PositiveCount, Field(le=512)] = 16
+
+    @model_validator(mode="after")
+    def _lora_keys_have_a_use(self) -> Self:
+        if self.lora_source and self.runner == "jax":
+            raise Conflict("lora_source", "does not apply to `runner: jax`; list adapters in lora_adapters")
+        for key in ("max_loras", "max_lora_rank"):
+            if getattr(self, key) != type(self).model_fields[key].default and not self.lora_source:
+                raise Conflict(key, "applies only to the adapters of a lora_source; add one, or remove it")
+        return self
 
     @model_validator(mode="after")
     def _vllm_args_have_a_use(self) -> Self:
@@ -534,6 +553,11 @@ class ModelConfig(Section):
     @property
     def served_ids(self) -> tuple[str, ...]:
         return self.model_id, *(adapter.model_id for adapter in self.engine_config.lora_adapters)
+
+    def with_chat_template(self, template: str) -> Self:
+        generation = self.engine_config.generation.model_copy(update={"chat_template": template})
+        engine = self.engine_config.model_copy(update={"generation": generation})
+        return self.model_copy(update={"engine_config": engine})
 
     def as_on_demand(self) -> Self:
         if self.is_remote:  # It holds no memory.

@@ -130,6 +130,8 @@ def _notes(group: PodGroup) -> Iterator[str]:
     for part in filter(None, (engine, engine.draft, *engine.lora_adapters)):
         if Path(part.source).is_absolute() and not part.s3_mirror_config:
             yield f"{engine.model_id}: the folder {part.source} must be at that path in every pod."
+    if engine.lora_source and Path(engine.lora_source).is_absolute():
+        yield f"{engine.model_id}: the folder {engine.lora_source} must be at that path in every pod."
     if variables := sorted(_variables(group.config)):
         yield f"{engine.model_id}: the manifest shows the values of {', '.join(variables)}."
     if custom := sorted(group.resources.keys() - {group.name, replica_resource(group.name)}):

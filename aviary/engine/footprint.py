@@ -27,6 +27,8 @@ from aviary.modeling.vision.families import read_vision
 from aviary.weights.fetch import Commits, fetch, fetch_adapters, fetch_draft, pin_commits, resolve_commits
 from aviary.weights.snapshot import MODEL, find_gap, fingerprint
 
+_LORA_SLOT_BYTES = 70  # Roughly, for each layer, unit of rank and value of the hidden state.
+
 
 @dataclass(frozen=True, slots=True)
 class Footprint:
@@ -240,6 +242,11 @@ def _native_bytes(config: ModelConfig, spec: ModelSpec, checkpoint: Checkpoint) 
     if engine.model_init_kwargs.quantize == "fp8" and not scaling.num_gpus_per_worker:
         raise SetupError("quantize: fp8 needs a GPU of compute capability 8.9 or more. Use int8.")
     sizes = [_shard_bytes(config, spec, place) for place in places]
+    if engine.lora_source:
+        slots = (
+            engine.max_loras * engine.max_lora_rank * len(spec.layers) * spec.hidden_size * _LORA_SLOT_BYTES
+        )
+        sizes = [size + slots // scaling.num_workers for size in sizes]
     if vision := read_vision(checkpoint):
         sizes[0] += vision.parameters * (2 if scaling.num_gpus_per_worker else 4)
     if engine.speculation and engine.speculation.method in ("mtp", "eagle3"):

@@ -1,12 +1,17 @@
 """What a worker asks of an engine, whether it generates text or embeds it."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from aviary.engine.limits import Limits
 from aviary.engine.request import Delta, Job
 from aviary.errors import Unavailable
+
+# Reads an adapter on demand, on a thread of its own, given its slot, its id and its folder. The function that
+# it returns is called between steps. From then on jobs can name the adapter, and no longer the slot's last.
+AdapterLoader = Callable[[int, str, Path], Callable[[], None]]
 
 
 class Load(NamedTuple):

@@ -92,6 +92,7 @@ def refuse_native_keys(config: ModelConfig, what: str, also: Mapping[str, object
         "scaling_config.prefill": config.scaling_config.prefill,
         "scheduler.cache_tiers": engine.scheduler.cache_tiers.is_on,
         "engine_config.lora_adapters": engine.lora_adapters,
+        "engine_config.lora_source": engine.lora_source,
         "model_init_kwargs.quantize": engine.model_init_kwargs.quantize,
         "model_init_kwargs.kv_cache_dtype": engine.model_init_kwargs.kv_cache_dtype != "auto",
     }

@@ -19,7 +19,7 @@ from aviary.engine.core.scheduler import SCORED_TOKENS
 from aviary.engine.devices import peak_bytes, pick_device, return_memory, with_own_gpu
 from aviary.engine.footprint import choose_path
 from aviary.engine.identity import identify_weights
-from aviary.engine.interface import Engine
+from aviary.engine.interface import AdapterLoader, Engine
 from aviary.engine.kv_budget import KVBudget
 from aviary.engine.limits import Limits, resolve_dtype, resolve_limits
 from aviary.engine.plan import Runner
@@ -40,6 +40,7 @@ from aviary.machine import format_bytes
 from aviary.modeling.checkpoint import Checkpoint
 from aviary.modeling.decoder import Decoder
 from aviary.modeling.group import RankGroup
+from aviary.modeling.lora.slots import LoraSlots
 from aviary.modeling.packed import PackedWeights, stamp_inputs
 from aviary.modeling.pretrained.fallback_spec import FallbackSpec
 from aviary.modeling.shapes import ModelSpec
@@ -98,6 +99,7 @@ def load_engine(
         else:
             kernels = select_kernels(resolve_dtype(config), threads, device)
             vision = None if missing_extra("vision") else read_vision(checkpoint)
+            slots = LoraSlots(kernels, len(adapters), settings.max_loras, settings.max_lora_rank)
             decoder = Decoder(
                 folder,
                 kernels,
@@ -107,6 +109,7 @@ def load_engine(
                 adapters,
                 vision=vision,
                 packed=_packed(config),
+                lora_slots=slots if settings.lora_source else None,
             )
             if vision and not group.place.rank:
                 encoder, rehearse_image = _load_encoder(config, folder, vision, threads)
@@ -142,6 +145,13 @@ def load_engine(
     )
     _BUDGETS[engine] = budget
     return engine
+
+
+def adapter_loader(engine: Engine) -> AdapterLoader:
+    """Return what loads adapters on demand into the engine of a model that has a `lora_source`."""
+    assert isinstance(engine, GenerationEngine) and isinstance(engine.runner, DecoderRunner)
+    assert engine.runner.adapters
+    return partial(engine.runner.adapters.load_adapter, engine.adapters)
 
 
 def _open_tiers(

@@ -6,7 +6,7 @@ A decoder records its forward pass once, as a `Program` over fixed buffers, and 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import torch
 
@@ -315,6 +315,19 @@ class Kernels(ABC, Generic[Matrix]):
         A gated matrix has its gate rows above its up rows, and yields activation(gate) * up.
         With 8 or 4 `bits`, a tensor is quantized.
         """
+
+    def new_slot(self, outputs: int, inputs: int) -> Matrix:
+        """Return a matrix of zeros that `fill_slot` can overwrite once a program has recorded it."""
+        return self.pack(torch.zeros(outputs, inputs, dtype=self.dtype))
+
+    def lay_out_slot(self, weight: torch.Tensor) -> torch.Tensor:
+        """Return a slot's content for these weights. Any thread may call it."""
+        return weight
+
+    def fill_slot(self, slot: Any, content: torch.Tensor | None) -> None:
+        """Overwrite a slot with what `lay_out_slot` returned, or with zeros."""
+        data: torch.Tensor = slot[0]
+        data.zero_() if content is None else data.copy_(content)
 
     def pack_fp8(
         self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, gated: bool = False

@@ -218,6 +218,14 @@ class NativeKernels(Kernels[Any]):
         self.weight_bytes += packed.data.nbytes
         return packed
 
+    def new_slot(self, outputs: int, inputs: int) -> Packed:
+        slot = self._packer.plain_zeros(outputs, inputs)  # The size of a 12-bit form depends on its values.
+        self.weight_bytes += slot.data.nbytes
+        return slot
+
+    def lay_out_slot(self, weight: torch.Tensor) -> torch.Tensor:
+        return self._packer.plain_panels(weight).flatten().view(torch.int8)
+
     def pack_heads(self, weights: torch.Tensor) -> list[Packed]:
         return list(map(self.pack, weights))
 

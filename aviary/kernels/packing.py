@@ -52,9 +52,7 @@ class Packer:
             quantized = regroup(Grouped(*(self._order_outputs(part, gated) for part in weight)))
             bits, scales, panels = 4, quantized.scales, self._by_groups(quantized)
         elif bits == 16:
-            weight = self._order_outputs(weight, gated)
-            weight = pad(weight, (0, missing)) if (missing := inputs - weight.shape[1]) else weight
-            panels = self._by_lines(weight.to(torch.bfloat16).contiguous().view(torch.int32))
+            panels = self.plain_panels(weight, gated)
         elif bits == 8 and self._module.HAS_DOTS:
             (scales, codes, *_), gains = quantize_rotated(self._order_outputs(weight, gated))
             panels = self._by_lines((codes.view(torch.uint8) ^ self._module.BYTE_BIAS).view(torch.int32))
@@ -71,6 +69,18 @@ class Packer:
         if bias is not None:
             bias = self._order_outputs(bias.float()[:, None], gated).flatten().clone()
         return Packed(data, bits, count, inputs, starts, scales, gains, bias, gated, outputs >> gated, blocks)
+
+    def plain_panels(self, weight: torch.Tensor, gated: bool = False) -> torch.Tensor:
+        """Return a matrix's panels in bfloat16."""
+        weight = self._order_outputs(weight, gated)
+        weight = pad(weight, (0, missing)) if (missing := -weight.shape[1] % GROUP) else weight
+        return self._by_lines(weight.to(torch.bfloat16).contiguous().view(torch.int32))
+
+    def plain_zeros(self, outputs: int, inputs: int) -> Packed:
+        """Return a matrix with room for `plain_panels`. Its memory is untouched until it is written."""
+        panels, inputs = -(-outputs // self._columns), inputs + -inputs % GROUP
+        data = self._arena.zeros((2 * panels * self._columns * inputs,), torch.int8)
+        return Packed(data, 16, panels, inputs, None, None, None, None, False, outputs)
 
     def _compact(self, panels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
         """Return AMX's lossless 12-bit form and each panel's start, or None if it does not apply."""

@@ -16,6 +16,7 @@ from aviary.modeling.group import RankGroup
 from aviary.modeling.layers.ends import Ends
 from aviary.modeling.layers.layer import Layer
 from aviary.modeling.lora.adapter import Adapter
+from aviary.modeling.lora.slots import LoraSlots
 from aviary.modeling.packed import PackedWeights
 from aviary.modeling.pipeline import Stage
 from aviary.modeling.reader import Reader
@@ -50,6 +51,7 @@ class Decoder:
         heads: tuple[str, ...] = (),
         vision: Vision | None = None,
         packed: PackedWeights | None = None,
+        lora_slots: LoraSlots | None = None,
     ) -> None:
         """Load this rank's weights, from the cache of packed weights if possible.
 
@@ -58,12 +60,12 @@ class Decoder:
         checkpoint = Checkpoint(folder)
         self.spec = spec = read_spec(checkpoint)
         self.kernels, self._vision, self._softcap = kernels, vision, 0 if heads else spec.logit_softcap
-        self._packed = packed
+        self._packed, self.lora_slots = packed, lora_slots
         self._group, init = group or RankGroup(), init or ModelInit()
         self._shard = plan_shard(spec, self._group.place)
         self.layout = lay_out_cache(spec, self._group.place, 0, shares_parts=False)
         before, read = kernels.weight_bytes, partial(self._read, checkpoint, init, progress, adapters, heads)
-        if packed and kernels.can_keep_packed:
+        if packed and kernels.can_keep_packed and not lora_slots:  # Those are written to.
             settings = kernels.name, init.quantize, init.kv_cache_dtype, self._group.place, heads
             loaded = packed.load([folder, *adapters], settings, [kernels, spec, spec.family], read)
         else:
@@ -93,6 +95,7 @@ class Decoder:
             kernels,
             init.weight_bits,
             fp8=init.quantize == "fp8",
+            slots=self.lora_slots,
         )
         root = family.root_in(tensors.shapes)
         ends = Ends(reader, root, has_head=not heads) if shard.vocab else None

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn.functional import pad
 
 from aviary.kernels.interface import Kernels, Norm, Weight
 from aviary.kernels.quantize import Grouped
-from aviary.modeling.lora.adapter import Adapter
+from aviary.modeling.lora.adapter import Adapter, padded
+from aviary.modeling.lora.slots import LoraSlots, Share
 from aviary.modeling.shapes import ModelSpec
 from aviary.modeling.sharding import Shard
 from aviary.modeling.tensors import OutputRows, TensorStore
@@ -59,9 +59,11 @@ class Reader:
         bits: int,
         *,
         fp8: bool = False,
+        slots: LoraSlots | None = None,
     ) -> None:
         """With `fp8`, projections are packed as FP8, and embeddings and experts as int8."""
-        self._is_fp8 = fp8
+        self._is_fp8, self._slots = fp8, slots
+        self.adapter_count = len(adapters) + (slots.count if slots else 0)
         self.tensors, self.adapters, self.spec, self.shard = tensors, adapters, spec, shard
         self.kernels, self.bits = kernels, bits
         self.left_to_others: set[str] = set()  # Experts that other ranks read.
@@ -125,15 +127,18 @@ class Reader:
         bias = None if (own := self.bias(parts)) is None or held.start else own  # One rank adds it.
         pairs = [adapter.read(parts, inputs, held) for adapter in self.adapters]
         rank = max((len(first) for first, _ in pairs), default=0)
+        rank = max(rank, self._slots.highest_rank * len(parts) if self._slots else 0)
         rank += -rank % 16
         adapters = [
-            (pack(pad(first, (0, 0, 0, rank - len(first)))), pack(pad(second, (0, rank - len(first)))))
-            for first, second in (pairs if rank else ())
+            (pack(first), pack(second)) for first, second in (padded(*pair, rank) for pair in pairs if rank)
         ]
+        if self._slots:
+            adapters += self._slots.add(Share(parts, inputs, held, rank))
         magnitudes = None
         if rank and any(adapter.has_magnitudes for adapter in self.adapters):
             gains = [each.gains(parts, self.plain(parts, inputs)) for each in self.adapters]
-            table = torch.stack([torch.ones(matrix.shape[0]), *gains])
+            ones = torch.ones(matrix.shape[0])
+            table = torch.stack([ones, *gains, *[ones] * (self.adapter_count - len(gains))])
             magnitudes, gated = (table, (1 - table) * (0 if bias is None else bias)), False
         if self._is_fp8 and isinstance(matrix, torch.Tensor):
             packed = self.kernels.pack_fp8(matrix, bias, gated=gated)

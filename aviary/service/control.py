@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, TypeVar
 import psutil
 
 from aviary.cluster.version import ModelVersion
+from aviary.config.adapter_names import any_adapter_of, split_adapter_id
 from aviary.config.schema import ModelConfig
 from aviary.config.service import ApiKey, Team
 from aviary.errors import InvalidRequest, ModelNotFound, SetupError
@@ -306,5 +307,9 @@ def _check_model_names(service: "Service", names: tuple[str, ...] | None) -> Non
     known = {name for config in configs for name in config.served_ids} | service.directory.all_aliases(
         configs
     ).keys()
-    if unknown := [name for name in names or () if name not in known]:
+    bases = {config.model_id for config in configs if config.engine_config.lora_source}
+    known |= set(map(any_adapter_of, bases))
+    if unknown := [
+        name for name in names or () if name not in known and split_adapter_id(name)[0] not in bases
+    ]:
         raise SetupError(f"models: {no_such('model or alias', unknown[0], known)}")

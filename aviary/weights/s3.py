@@ -40,20 +40,59 @@ class _StoredObject(NamedTuple):
     etag: str
 
 
+class EmptyPrefix(SetupError):
+    """The bucket has nothing under a checkpoint's prefix."""
+
+
+class OutOfReach(SetupError):
+    """S3 did not answer, or failed. It may work later."""
+
+
+class S3Clients:
+    """A bucket's clients. Each is made at its first use, which is slow, and may serve many checkpoints."""
+
+    def __init__(self, mirror: S3Mirror) -> None:
+        is_public = mirror.anonymous or mirror.s3_sync_args or mirror.bucket_uri.startswith("s3://anonymous@")
+        self._new = partial(new_client, endpoint_url=mirror.endpoint_url, anonymous=bool(is_public))
+
+    @cached_property
+    def listing(self) -> Any:
+        return self._new(attempts=_LISTING_ATTEMPTS)
+
+    @cached_property
+    def downloading(self) -> Any:
+        return self._new(attempts=_DOWNLOAD_ATTEMPTS)
+
+    def open(self) -> tuple[Any, Any]:
+        """Make both now, with the environment's present credentials."""
+        return self.listing, self.downloading
+
+
 def fetch_from_s3(
-    mirror: S3Mirror, cache: Path, layout: Layout = MODEL, *, weights: bool, progress: Progress
+    mirror: S3Mirror,
+    cache: Path,
+    layout: Layout = MODEL,
+    *,
+    weights: bool,
+    progress: Progress,
+    clients: S3Clients | None = None,
 ) -> Path:
     """Return a local copy of a checkpoint on S3. If S3 is out of reach, use the last complete copy."""
     uri = mirror.bucket_uri.rstrip("/")
     home = cache / "s3-v1" / _digest([mirror.endpoint_url, uri])
     try:
-        home.mkdir(parents=True, exist_ok=True)
-        return _Bucket(mirror).copy_to(home, layout, weights=weights, progress=progress)
+        return _Bucket(mirror, clients or S3Clients(mirror)).copy_to(
+            home, layout, weights=weights, progress=progress
+        )
     except (exceptions.ClientError, exceptions.BotoCoreError, Boto3Error, OSError, ValueError) as error:
         if _is_out_of_reach(error) and (folder := _last_complete_copy(home, layout)):
             logger.warning("%s: the last complete copy is used. %s", uri, _explain(error))
             return folder
-        raise SetupError(f"{uri}: {_explain(error)}") from None
+        raise _as_setup_error(uri, error) from None
+
+
+def _as_setup_error(uri: str, error: Exception) -> SetupError:
+    return (OutOfReach if _is_out_of_reach(error) else SetupError)(f"{uri}: {_explain(error)}")
 
 
 def _last_complete_copy(home: Path, layout: Layout) -> Path | None:
@@ -111,20 +150,14 @@ def _digest(value: object) -> str:
 
 
 class _Bucket:
-    def __init__(self, mirror: S3Mirror) -> None:
+    def __init__(self, mirror: S3Mirror, clients: S3Clients) -> None:
         self._uri = mirror.bucket_uri.rstrip("/")
         address, self._prefix = split_uri(self._uri)
-        self._name = address.removeprefix("anonymous@")
-        anonymous = bool(mirror.anonymous or mirror.s3_sync_args or address != self._name)
-        self._new_client = partial(new_client, endpoint_url=mirror.endpoint_url, anonymous=anonymous)
-
-    @cached_property
-    def _client(self) -> Any:
-        return self._new_client(attempts=_DOWNLOAD_ATTEMPTS)
+        self._name, self._clients = address.removeprefix("anonymous@"), clients
 
     def copy_to(self, home: Path, layout: Layout, *, weights: bool, progress: Progress) -> Path:
         """Download the checkpoint into a subfolder of `home` named after the listing, and return it."""
-        lister = self._new_client(attempts=_LISTING_ATTEMPTS).get_paginator("list_objects_v2")
+        lister = self._clients.listing.get_paginator("list_objects_v2")
         pages = lister.paginate(Bucket=self._name, Prefix=self._prefix)
         objects = {
             entry["Key"].removeprefix(self._prefix): _StoredObject(entry["Size"], entry["ETag"])
@@ -133,7 +166,7 @@ class _Bucket:
         }
         if not objects:
             needed = layout.config + ", a tokenizer" * layout.has_tokenizer
-            raise SetupError(f"{self._uri} is empty. It must directly hold {needed} and weights.")
+            raise EmptyPrefix(f"{self._uri} is empty. It must directly hold {needed} and weights.")
         folder = home / _digest(objects)
         self._download(metadata_names(objects, layout), objects, folder, lambda *_: None)
         if gap := find_gap(folder, layout, weights=False):
@@ -176,10 +209,10 @@ class _Bucket:
     def _copy(self, name: str, listed: _StoredObject, file: IO[bytes], advance: Advance) -> None:
         uri, key = f"{self._uri}/{name}", self._prefix + name
         try:
-            self._client.download_fileobj(self._name, key, file, Callback=advance)
-            etag = self._client.head_object(Bucket=self._name, Key=key)["ETag"]
+            self._clients.downloading.download_fileobj(self._name, key, file, Callback=advance)
+            etag = self._clients.downloading.head_object(Bucket=self._name, Key=key)["ETag"]
         except Exception as error:  # s3transfer's own errors have no common base.
-            raise SetupError(f"{uri}: {_explain(error)}") from None
+            raise _as_setup_error(uri, error) from None
         # Another fine-tune's shards have the same sizes.
         if etag.strip('"') != listed.etag.strip('"'):
             raise SetupError(f"{uri} changed during the download. Try again when its upload is done.")

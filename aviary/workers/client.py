@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Protocol
 
@@ -21,13 +21,18 @@ from aviary.workers.messages import (
     Allow,
     Answered,
     Cancel,
+    Detokenize,
+    FindAdapter,
+    FoundAdapter,
     KeepLoaded,
+    Locate,
     Outcome,
     Outputs,
     Reply,
     Resume,
     Retry,
     Submit,
+    Tokenize,
     Work,
     WorkerInfo,
     fold,
@@ -60,6 +65,7 @@ class _Submission:
     unfinished: int = 0
     streamed: Streamed | None = None
     done: asyncio.Future[None] = field(default_factory=asyncio.Future)
+    found: asyncio.Future[FoundAdapter] | None = None  # Its adapter, if that is on demand.
     probation: ExitStack = field(default_factory=ExitStack)  # Closed once every job has shown progress.
 
 
@@ -175,10 +181,10 @@ class EngineClient:
         if self.state == "failed":
             raise SetupError(f"The model cannot start: {self.detail}")
 
-    def prepare(self, request: Request) -> Prepared:
+    def prepare(self, request: Request, chat_template: str | None = None) -> Prepared:
         """Check and tokenize, on any thread. The workers must have been ready once."""
         assert self.limits
-        return self._tokenizing.prepare(request, self.limits)
+        return self._tokenizing.prepare(request, self.limits, chat_template)
 
     async def submit(self, ticket: str, work: Work, receiver: Receiver) -> Outcome:
         """Make one attempt. It gives None after its last delta or an abort, and raises no error of ours."""
@@ -199,8 +205,7 @@ class EngineClient:
                 case Resume():
                     return await self._resume(attempt, work, group)
                 case query:
-                    with self._admission.admit("", 1):
-                        return Answered(await asyncio.to_thread(self._tokenizing.answer, query))
+                    return await self._answer(attempt, query, group)
         except AviaryError as error:
             return error
         finally:
@@ -250,10 +255,34 @@ class EngineClient:
     async def _begin(self, attempt: _Submission, request: Request, group: WorkerGroup) -> Outcome:
         sequences = len(request.prompts) * request.choices
         with self._admission.admit(request.tenant, sequences, background=request.background):
-            prepared = await asyncio.to_thread(self.prepare, request)
+            if not (found := await self._find_adapter(attempt, request.adapter, group)):
+                return None if attempt.done.done() else Retry()
+            request = replace(request, adapter=found.versioned_id) if request.adapter else request
+            prepared = await asyncio.to_thread(self.prepare, request, found.chat_template)
             if request.seen:
                 prepared = self._recent.recall(request, prepared)
             return await self._relay(attempt, group, dict(enumerate(prepared.jobs)), prepared)
+
+    async def _answer(
+        self, attempt: _Submission, query: Tokenize | Detokenize | Locate, group: WorkerGroup
+    ) -> Outcome:
+        with self._admission.admit("", 1):
+            model = query.model if isinstance(query, Tokenize) else ""
+            if not (found := await self._find_adapter(attempt, model, group)):
+                return Retry()
+            return Answered(await asyncio.to_thread(self._tokenizing.answer, query, found.chat_template))
+
+    async def _find_adapter(self, attempt: _Submission, name: str, group: WorkerGroup) -> FoundAdapter | None:
+        """Have rank 0 fetch an adapter on demand. Return None if the attempt or the workers end first."""
+        config = self.version.config
+        if not (name and config.engine_config.lora_source) or name in config.served_ids:
+            return FoundAdapter(attempt.ticket, name)
+        attempt.found = asyncio.Future()
+        group.send(FindAdapter(attempt.ticket, name))
+        await asyncio.wait([attempt.found, attempt.done, group.lost], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+        if attempt.found.done() and (error := attempt.found.result().error):
+            raise error
+        return attempt.found.result() if attempt.found.done() else None
 
     async def _resume(self, attempt: _Submission, resume: Resume, group: WorkerGroup) -> Outcome:
         if resume.weights != group.workers[0].weights:
@@ -291,6 +320,9 @@ class EngineClient:
         return nullcontext()
 
     def _deliver(self, outputs: Reply) -> None:
+        if isinstance(outputs, FoundAdapter):
+            asker = self._attempts.get(outputs.ticket)
+            return asker.found.set_result(outputs) if asker and asker.found else None
         if not isinstance(outputs, Outputs):
             assert self._prefill
             return self._prefill.deliver(outputs)

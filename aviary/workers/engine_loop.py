@@ -3,18 +3,22 @@
 import logging
 import math
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from queue import SimpleQueue
 
 from aviary.engine.interface import BlockExchanger, Engine, ExternalEngine, Load
 from aviary.engine.request import Delta, Job
 from aviary.errors import AviaryError
+from aviary.workers.adapter_catalog import AdapterVersion
+from aviary.workers.adapter_slots import AdapterSlots, OnDemand
 from aviary.workers.messages import (
     Allow,
     Cached,
     Cancel,
     CountCached,
+    FindAdapter,
+    FoundAdapter,
     MovedBlocks,
     Order,
     Outputs,
@@ -37,6 +41,11 @@ class EngineLoop:
         self._posted: SimpleQueue[Callable[[], None]] = SimpleQueue()  # For the loop's thread, between steps.
         self._unfinished: dict[str, set[int]] = {}
         self._compilers = ThreadPoolExecutor(4, "grammar")
+        self._adapters: AdapterSlots | None = None
+
+    def serve_adapters(self, adapters: OnDemand) -> None:
+        """Load adapters on demand for the jobs that name them. Call it before the first job arrives."""
+        self._adapters = AdapterSlots(adapters, self._post)
 
     @property
     def is_stepping(self) -> bool:
@@ -54,6 +63,8 @@ class EngineLoop:
                 self._post(partial(setattr, self, "_allowed", steps))
             case CountCached() | MovedBlocks():
                 self._post(partial(self._handle_kv_transfer, message))
+            case FindAdapter(ticket, adapter_id) if self._adapters:
+                self._adapters.catalog.find(adapter_id).add_done_callback(partial(self._tell_found, ticket))
 
     def stop(self) -> None:
         self._post(partial(setattr, self, "_is_stopped", True))
@@ -61,17 +72,29 @@ class EngineLoop:
     def run(self) -> None:
         """Step the engine while it has work and is not paused, until `stop`."""
         while not self._is_stopped:
-            self.load = self._engine.load()
-            is_idle = not (self.load.running or self.load.queued)
+            self.load = self._with_waiting(load := self._engine.load())
+            is_idle = not (load.running or load.queued)
             if not self._allowed or (is_idle and self._allowed == math.inf):
                 self._is_stepping = False
                 self._posted.get()()
             while not self._posted.empty():
                 self._posted.get()()
             if self._allowed:
-                self.load, self._is_stepping = self._engine.load(), True
+                self.load, self._is_stepping = self._with_waiting(self._engine.load()), True
                 self._step()
         self._compilers.shutdown(cancel_futures=True)
+        if self._adapters:
+            self._adapters.close()
+
+    def _with_waiting(self, load: Load) -> Load:
+        """Add the requests that wait for their adapters."""
+        return load._replace(queued=load.queued + self._adapters.waiting) if self._adapters else load
+
+    def _tell_found(self, ticket: str, finding: Future[AdapterVersion]) -> None:
+        if isinstance(error := None if finding.cancelled() else finding.exception(), AviaryError):
+            self._send(FoundAdapter(ticket, error=error))
+        elif not finding.cancelled():
+            self._send(FoundAdapter(ticket, *finding.result()))
 
     def _step(self) -> None:
         deltas = self._engine.step()
@@ -82,7 +105,7 @@ class EngineLoop:
             if delta.is_last:
                 self._unfinished[ticket].remove(index)
                 if not self._unfinished[ticket]:
-                    del self._unfinished[ticket]
+                    self._cancel(ticket)
         if deltas:
             self._send(Outputs(deltas))
         self._allowed -= 1
@@ -91,6 +114,16 @@ class EngineLoop:
 
     def _submit(self, ticket: str, jobs: dict[int, Job]) -> None:
         self._post(partial(self._unfinished.update, {ticket: set(jobs)}))
+        adapter = next(iter(jobs.values())).adapter
+        if self._adapters and self._adapters.catalog.has(adapter):
+            start = partial(self._prepare_soon, ticket, jobs)
+            self._post(
+                partial(self._adapters.acquire, ticket, adapter, start, partial(self._fail, ticket, jobs))
+            )
+        else:
+            self._prepare_soon(ticket, jobs)
+
+    def _prepare_soon(self, ticket: str, jobs: dict[int, Job]) -> None:
         if any(job.sampling.grammar for job in jobs.values()):
             self._compilers.submit(self._prepare, ticket, jobs)
         else:
@@ -105,10 +138,13 @@ class EngineLoop:
                 if isinstance(error, AviaryError)
                 else AviaryError(f"{type(error).__name__} in a worker.")
             )
-            self._post(partial(self._cancel, ticket))
-            self._send(Outputs([((ticket, index), Delta(error=known)) for index in jobs]))
+            self._fail(ticket, jobs, known)
         else:
             self._post(partial(self._add, ticket, prepared))
+
+    def _fail(self, ticket: str, jobs: dict[int, Job], error: AviaryError) -> None:
+        self._post(partial(self._cancel, ticket))
+        self._send(Outputs([((ticket, index), Delta(error=error)) for index in jobs]))
 
     def _add(self, ticket: str, prepared: dict[int, object]) -> None:
         if ticket in self._unfinished:  # Not cancelled while its grammar compiled.
@@ -135,3 +171,5 @@ class EngineLoop:
     def _cancel(self, ticket: str) -> None:
         for index in self._unfinished.pop(ticket, ()):
             self._engine.abort((ticket, index))
+        if self._adapters:
+            self._adapters.release(ticket)

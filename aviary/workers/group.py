@@ -21,7 +21,6 @@ from aviary.workers.messages import (
     Failed,
     Heartbeat,
     Hello,
-    Outputs,
     Paused,
     WorkerInfo,
 )
@@ -149,7 +148,7 @@ class WorkerGroup:
             async for message in heard:
                 silence.reset()
                 match message:
-                    case Outputs() | messages.Cached() | messages.MovedBlocks() if not self.lost.done():
+                    case _ if isinstance(message, messages.Reply) and not self.lost.done():
                         self._deliver(message)
                     case Paused():
                         self._paused.set()

@@ -110,6 +110,18 @@ class Cached(NamedTuple):
     blocks: int
 
 
+class FindAdapter(NamedTuple):
+    ticket: str
+    id: str  # BASE:NAME.
+
+
+class FoundAdapter(NamedTuple):
+    ticket: str
+    versioned_id: str = ""
+    chat_template: str | None = None
+    error: AviaryError | None = None
+
+
 class MovedBlocks(NamedTuple):
     """From a prefill group, by way of the replica, to the group that decodes."""
 
@@ -132,8 +144,8 @@ class Outputs(NamedTuple):
     deltas: list[tuple[JobKey, Delta]]
 
 
-Order = Submit | Cancel | Allow | CountCached | MovedBlocks
-Reply = Outputs | Cached | MovedBlocks
+Order = Submit | Cancel | Allow | CountCached | MovedBlocks | FindAdapter
+Reply = Outputs | Cached | MovedBlocks | FoundAdapter
 
 
 class Heartbeat(NamedTuple):

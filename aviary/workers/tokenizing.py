@@ -7,18 +7,22 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from cachetools import LRUCache
+
 from aviary.config.schema import ModelConfig
 from aviary.engine.limits import Limits
 from aviary.engine.request import Prepared, Request, Spans, Tokens
 from aviary.engine.vllm.support import refuse_unsupported
 from aviary.engine.vocabulary import Vocabulary
-from aviary.errors import SetupError
+from aviary.errors import InvalidRequest, SetupError
 from aviary.files import stamp_of
+from aviary.modeling.checkpoint import Checkpoint
 from aviary.workers.messages import Detokenize, Locate, Tokenize
 
 if TYPE_CHECKING:
     from aviary.engine.inputs.processor import InputProcessor
 
+_KEPT_TEMPLATES = 8
 _hiding = threading.Lock()
 
 
@@ -27,7 +31,8 @@ def _torch_hidden() -> Iterator[None]:
     """Keep transformers from importing torch. A replica only tokenizes, and is spared 250 MB."""
     modules: dict[str, Any] = sys.modules
     with _hiding:
-        is_hidden = modules.setdefault("torch", None) is None
+        # Converting a GGUF file imports transformers first, which then counts on finding torch.
+        is_hidden = "transformers" not in modules and modules.setdefault("torch", None) is None
         try:
             yield
         finally:
@@ -50,29 +55,33 @@ class Tokenizing:
         self._processor: InputProcessor | None = None
         self._stamp: object = None  # Of the files that the processor was made from.
         self._loading = threading.Lock()
+        self._by_template: LRUCache[str, InputProcessor] = LRUCache(_KEPT_TEMPLATES)
 
     def load(self, folder: Path) -> Vocabulary:
         """Read the checkpoint's tokenizer, unless its files are unchanged since the last time."""
         with self._loading:
             stamp = folder, stamp_of(folder)
             if stamp != self._stamp or not self._processor:
-                self._processor, self._stamp = self._read(folder), stamp
+                self._processor, self._stamp = self._read(self._config, folder), stamp
+                self._folder, self._own_template = folder, Checkpoint(folder).chat_template
+                self._by_template.clear()
             return self._processor.tokenizer.vocabulary
 
     def unload(self) -> None:
         self._processor = None
+        self._by_template.clear()
 
-    def prepare(self, request: Request, limits: Limits) -> Prepared:
+    def prepare(self, request: Request, limits: Limits, chat_template: str | None = None) -> Prepared:
         """Check a request, and turn it into jobs."""
-        assert self._processor
-        prepared = self._processor.prepare(request, limits)
+        prepared = self._processor_for(chat_template).prepare(request, limits)
         if self._config.engine_config.runner == "vllm":
             refuse_unsupported(prepared.jobs[0], self._config)
         return prepared
 
-    def answer(self, query: Tokenize | Detokenize | Locate) -> Tokens | Spans | str:
-        processor = self._processor
-        assert processor
+    def answer(
+        self, query: Tokenize | Detokenize | Locate, chat_template: str | None = None
+    ) -> Tokens | Spans | str:
+        processor = self._processor_for(chat_template)
         if isinstance(query, Tokenize):
             return processor.tokenize(query.prompt, query.model, add_special_tokens=query.add_special_tokens)
         if isinstance(query, Locate):
@@ -80,10 +89,33 @@ class Tokenizing:
         processor.check_tokens(query.tokens, "tokens")
         return processor.tokenizer.vocabulary.decode(query.tokens, keep_special=True)
 
-    def _read(self, folder: Path) -> "InputProcessor":
+    def _processor_for(self, template: str | None) -> "InputProcessor":
+        """Return the processor for an on-demand adapter's own chat template. The model file's comes first."""
+        assert self._processor
+        generation = self._config.engine_config.generation
+        if (
+            not template
+            or template == self._own_template
+            or generation.chat_template
+            or generation.prompt_format
+        ):
+            return self._processor
+        with self._loading:
+            if template not in self._by_template:
+                try:
+                    self._by_template[template] = self._read(
+                        self._config.with_chat_template(template), self._folder
+                    )
+                except SetupError:
+                    raise InvalidRequest(
+                        "The adapter's chat template cannot be read.", param="model"
+                    ) from None
+            return self._by_template[template]
+
+    def _read(self, config: ModelConfig, folder: Path) -> "InputProcessor":
         kind = import_input_processor(owns_process=self._owns_process)
         try:
-            return kind(self._config, folder)
+            return kind(config, folder)
         except SetupError:
             raise
         except Exception as error:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from datetime import timedelta
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from aviary.cluster.cpu_use import this_process
 from aviary.cluster.environment import (
@@ -23,18 +23,21 @@ from aviary.cluster.environment import (
 from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
 from aviary.engine.identity import identify_weights
-from aviary.engine.interface import Engine, Follower, Load
+from aviary.engine.interface import AdapterLoader, Engine, Follower, Load
 from aviary.engine.vllm.command import ModelFiles, NodeRole
 from aviary.engine.vocabulary import Vocabulary
 from aviary.errors import AviaryError
 from aviary.machine import format_bytes, keep_to_numa_node, usable_cores
 from aviary.modeling.sharding import Place
 from aviary.weights.fetch import fetch, fetch_adapters, fetch_draft
+from aviary.workers.adapter_catalog import AdapterCatalog
+from aviary.workers.adapter_slots import OnDemand
 from aviary.workers.channel import Address, BlockingChannel, BlockingSocketChannel
 from aviary.workers.engine_loop import EngineLoop
 from aviary.workers.messages import HEARTBEAT_S, Failed, Heartbeat, Hello, WorkerInfo
 
 if TYPE_CHECKING:
+    from aviary.engine.vllm.engine import VllmEngine
     from aviary.engine.vllm.loading import VllmRank
 
 _DOWNLOAD_TIMEOUT = timedelta(days=1)  # How long a rank waits for the others.
@@ -124,12 +127,25 @@ class Worker:
             engine = self._load_native(files, vocabulary)
             pid, limits, weight_bytes = os.getpid(), engine.limits, engine.weight_bytes
         self._engine, self._loop = engine, EngineLoop(engine, self._channel.send) if engine else None
+        if engine and self._loop and settings.lora_source and rank == 0:
+            self._loop.serve_adapters(self._open_lora_source(engine))
         self._show("loaded")
         weights, kernels = (
             identify_weights(config, files.checkpoint, files.adapters),
             engine.kernels if engine else "vllm",
         )
         self._channel.send(WorkerInfo(pid, self._site.node, kernels, weight_bytes, weights, limits))
+
+    def _open_lora_source(self, engine: Engine) -> OnDemand:
+        settings = self._assignment.version.config.engine_config
+        load: AdapterLoader
+        if settings.runner == "vllm":
+            load = cast("VllmEngine", engine).load_into_slot
+        else:
+            from aviary.engine.loading import adapter_loader
+
+            load = adapter_loader(engine)
+        return OnDemand(AdapterCatalog(settings), load, settings.max_loras)
 
     def _load_native(self, files: ModelFiles, vocabulary: Vocabulary) -> Engine:
         # A group's owner imports this module, and needs no torch.

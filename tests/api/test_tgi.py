@@ -242,7 +242,7 @@ def test_a_failure_reaches_the_client_as_its_own_exception(tgi, backend, base, m
 def test_health_follows_the_model(backend, url, base, monkeypatch):
     assert [httpx.get(base + path).status_code for path in ("", "/", "/health", "/ping")] == [200] * 4
     assert httpx.get(f"{url}/tgi/dodo/health").status_code == 404
-    cards = backend.models() | {"acme/tiny": replace(backend.models()["acme/tiny"], healthy=False)}
+    cards = dict(backend.models()) | {"acme/tiny": replace(backend.models()["acme/tiny"], healthy=False)}
     monkeypatch.setattr(backend, "models", lambda: cards)
     response = httpx.get(f"{base}/health")
     assert (response.status_code, response.json()["error_type"]) == (503, "healthcheck")

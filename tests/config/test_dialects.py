@@ -257,9 +257,9 @@ def test_a_file_with_no_type_is_old_only_if_it_has_the_old_templates_whole_shape
         (
             SERVE_LLM,
             "accelerator_type: A10",
-            "lora_config: {dynamic_lora_loading_path: a}",
+            "lora_config: {dynamic_lora_loading_path: 'gs://a'}",
             4,
-            "lora_adapters",
+            "gs:// is not supported",
         ),
         (SERVE_LLM, "model_loading_config", "applications", 1, "give it to `serve run`"),
     ],

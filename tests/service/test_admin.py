@@ -95,7 +95,7 @@ def test_the_operator_can_allow_a_folder_and_a_key(tmp_path):
 
 
 # Keys with free text that `check_sent_file` looks at, or that can neither run, read nor send anything.
-CHECKED = {"model_id", "hf_model_id", "revision"}
+CHECKED = {"model_id", "hf_model_id", "revision", "lora_source"}
 CHECKED |= {"url", "api_key_env", "model", "headers", "extra_body"}  # The last three go only to that URL.
 CHECKED |= {"config_overrides"}  # Its keys that name code or files are refused for any file.
 HARMLESS = {

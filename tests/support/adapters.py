@@ -1,8 +1,14 @@
 """LoRA adapters, made and run by PEFT."""
 
+import threading
+from functools import cache
+
 import torch
 
-from tests.support.engines import reference_model
+from tests.support.engines import reference_logits, reference_model
+
+_PROMPT = tuple(range(20, 60))
+_referring = threading.Lock()
 
 
 def _fresh_model(base):
@@ -27,3 +33,25 @@ def peft_logits(base, adapter, tokens):
 
     with torch.no_grad():
         return PeftModel.from_pretrained(_fresh_model(base), adapter)(torch.tensor([list(tokens)])).logits[0]
+
+
+@cache
+def _reference_logprobs(base, adapter):
+    logits = peft_logits(base, adapter, _PROMPT) if adapter else reference_logits(base, _PROMPT)
+    return logits[-1].log_softmax(0)
+
+
+def assert_answers_as_peft(api, base, adapter, tolerance=2e-4):
+    """Compare the scores of the likeliest tokens after a prompt that is long enough to be cached."""
+    with _referring:
+        expected = _reference_logprobs(base, adapter).topk(5).values
+    [choice] = api.complete(list(_PROMPT), max_tokens=1, temperature=0, logprobs=5)["choices"]
+    best = choice["logprobs"]["token_logprobs"][0]
+    assert abs(best - expected[0]) < tolerance
+    scores = torch.tensor(list(choice["logprobs"]["top_logprobs"][0].values()))  # Tokens may share a text.
+    assert (scores[:, None] - expected).abs().min(1).values.max() < tolerance
+
+
+def upload_adapter(client, bucket, prefix, folder):
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
+        client.put_object(Bucket=bucket, Key=f"{prefix}/{name}", Body=(folder / name).read_bytes())

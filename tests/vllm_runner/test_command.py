@@ -148,6 +148,7 @@ def test_no_key_of_a_model_file_is_new_to_the_vllm_runner():
     """A new key that changes what an engine does must be translated in command.py, or named in support.py."""
     known = """model_id hf_model_id model_url model_description task runner vllm_args truncate_prompt_tokens
     rerank_prompt s3_mirror_config runtime_env model_init_kwargs scheduler generation speculation
+    remote lora_source max_loras max_lora_rank
     lora_adapters revision dtype config_overrides quantize kv_cache_dtype trust_remote_code max_input_length
     max_total_tokens max_batch_prefill_tokens max_batch_total_tokens num_workers pipeline_stages
     num_gpus_per_worker gpu_memory_utilization num_cpus_per_worker placement_strategy resources_per_worker

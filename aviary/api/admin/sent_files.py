@@ -34,6 +34,9 @@ def check_sent_file(config: ModelConfig, allowed: Collection[str]) -> None:
             raise _refusal(
                 config, f"{part.source!r} is no Hub id, and could be any of the server's files", "FOLDER"
             )
+    source = engine.lora_source
+    if source and not (source.startswith("s3://") or _is_in_folders(source, folders)):
+        raise _refusal(config, "engine_config.lora_source could be any of the server's folders", "FOLDER")
     return None
 
 
@@ -52,6 +55,10 @@ def _check_remote(config: ModelConfig, allowed: Collection[str]) -> None:
 def _is_allowed_source(source: str, folders: Collection[Path]) -> bool:
     if HUB_ID.fullmatch(source):
         return not Path(source).exists()  # A folder of that name would be read in place of the Hub.
+    return _is_in_folders(source, folders)
+
+
+def _is_in_folders(source: str, folders: Collection[Path]) -> bool:
     is_path = source.startswith("/") and source.isprintable()
     return is_path and any(Path(source).resolve().is_relative_to(folder) for folder in folders)
 

@@ -20,7 +20,8 @@ class ObservedBackend:
         return getattr(self._backend, name)
 
     async def start(self, model: str, request: Request) -> Run:
-        run = _ObservedRun(self._backend.counters, self._journal, model, request)
+        card = self._backend.models().get(model) if ":" in model else None
+        run = _ObservedRun(self._backend.counters, self._journal, card.counted_as if card else model, request)
         await run.begin(self._backend.start(model, request))
         return run
 

@@ -23,8 +23,11 @@ async def list_models(call: CurrentCall) -> Response:
 
 @router.get("/v1/models/{model:path}")
 async def retrieve_model(model: str, call: CurrentCall) -> Response:
-    shares = call.aliases().get(model)
-    return json_response(_describe_alias(call, model, shares) if shares else describe(call.model(model)))
+    if shares := call.aliases().get(model):
+        return json_response(_describe_alias(call, model, shares))
+    if (card := call.model(model)).is_from_source:  # Only its replica can tell whether it exists.
+        await call.backend.tokenize((await call.admit(model)).id, "", False)
+    return json_response(describe(card))
 
 
 def _describe_alias(call: Call, name: str, shares: dict[str, float]) -> Json:

@@ -32,10 +32,7 @@ def from_serve_llm(file: Translation) -> None:
     file.refuse_if_set("llm_engine", "only vLLM's settings are read", ["vLLM"])
     for key in ("server_cls", "callback_config"):
         file.refuse_if_set(key, "Aviary runs its own engine")
-    file.refuse_if_set(
-        "lora_config.dynamic_lora_loading_path", "list each adapter under engine_config.lora_adapters"
-    )
-    file.drop("lora_config", "it names no adapters")
+    _translate_adapters(file)
     for key, why in _NEEDLESS.items():
         file.drop(key, why)
     _translate_source(file)
@@ -45,6 +42,17 @@ def from_serve_llm(file: Translation) -> None:
     _translate_placement(file)
     _translate_accelerator(file)
     translate_vllm_options(file, "engine_kwargs")
+
+
+def _translate_adapters(file: Translation) -> None:
+    if not (source := file.get(key := "lora_config.dynamic_lora_loading_path")):
+        return file.drop("lora_config", "it names no adapters")
+    if "://" in str(source) and not str(source).startswith("s3://"):
+        file.refuse(key, f"{str(source).partition('://')[0]}:// is not supported: {ONLY_S3}")
+    file.move(key, "engine_config.lora_source")
+    file.move("lora_config.max_num_adapters_per_replica", "engine_config.max_loras")
+    file.move("engine_kwargs.max_lora_rank", "engine_config.max_lora_rank")
+    return file.drop("lora_config", "downloads have timeouts and retries of their own")
 
 
 def _translate_source(file: Translation) -> None:

@@ -17,6 +17,7 @@ from aviary.service.backend import ModelCard, Run
 from aviary.service.control import Command, Result
 from aviary.service.core import Service
 from aviary.service.metrics import FAILOVERS, Series
+from aviary.service.models.card import ModelCards
 from aviary.workers.client import EngineClient
 from aviary.workers.messages import Detokenize, KeepLoaded, Locate, Query, Tokenize
 from aviary.workers.resuming import ClientRun
@@ -26,7 +27,7 @@ class LocalBackend:
     def __init__(self, service: Service, deployer: EmbeddedDeployer) -> None:
         self.service, self.deployer, self.counters = service, deployer, service.counters
         self._carded: list[object] = []  # What the cards were made from.
-        self._cards: dict[str, ModelCard] = {}
+        self._cards = ModelCards()
 
     @classmethod
     def around(cls, client: EngineClient) -> Self:
@@ -44,9 +45,7 @@ class LocalBackend:
         carded = [deployer.changed, *(replica.client.changes for replica in deployer.replicas.values())]
         if carded != self._carded:
             self._carded = carded
-            self._cards = {
-                each.id: each for model in table.entries for each in table.card(model).with_adapters()
-            }
+            self._cards = ModelCards(map(table.card, table.entries))
         return self._cards
 
     async def status(self) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from aviary.engine.plan import Sampled, SamplingPlan, Slot, StepPlan
+from aviary.engine.runners.adapters import FillSlot, NativeAdapters
 from aviary.engine.runners.block_tables import BlockTables
 from aviary.engine.runners.sampler import Sampler
 from aviary.kernels.batch import Batch
@@ -29,6 +30,8 @@ class DecoderRunner:
         # A slot's content is every rank's part, end to end.
         sizes = group.broadcast(group.collect((decoder.block_bytes, decoder.state_bytes)))
         self._offsets = [sum(own[kind] for own in sizes[: group.place.rank]) for kind in (False, True)]
+        has_slots = isinstance(decoder, Decoder) and decoder.lora_slots
+        self.adapters = NativeAdapters(self._store, group) if has_slots else None
 
     def start(self, plan: StepPlan) -> None:
         batch = self._prepare(plan)  # While the last step may still be running.
@@ -43,6 +46,8 @@ class DecoderRunner:
             order = self._group.broadcast()
             if isinstance(order, StepPlan):
                 self._forward(order, self._prepare(order))
+            elif isinstance(order, FillSlot) and self.adapters:
+                self.adapters.obey(order)
             else:
                 self._read(order)
 

@@ -138,12 +138,14 @@ def _generation_flags(config: ModelConfig, checkpoint: Checkpoint, files: ModelF
     if engine.speculation:
         draft = {"model": str(files.draft)} if files.draft else {}
         flags["speculative-config"] = _SPECULATION[engine.speculation.method] | draft
-    if files.adapters:  # They are loaded once it runs.
+    slots, slot_rank = (engine.max_loras, engine.max_lora_rank) if engine.lora_source else (0, 0)
+    if count := len(files.adapters) + slots:  # They are loaded once it runs.
+        highest = max(highest_rank(files.adapters), slot_rank)
         flags |= {
             "enable-lora": True,
-            "max-lora-rank": next(rank for rank in _LORA_RANKS if rank >= highest_rank(files.adapters)),
-            "max-loras": min(len(files.adapters), _ADAPTERS_IN_A_BATCH),
-            "max-cpu-loras": len(files.adapters),
+            "max-lora-rank": next(rank for rank in _LORA_RANKS if rank >= highest),
+            "max-loras": max(min(count, _ADAPTERS_IN_A_BATCH), slots),
+            "max-cpu-loras": count,
         }
     return flags
 

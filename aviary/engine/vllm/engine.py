@@ -23,7 +23,7 @@ from aviary.engine.vllm.requests import adapter_name
 from aviary.engine.vllm.sizing import expected_limits, reported_limits, weight_bytes
 from aviary.engine.vllm.support import refuse_unsupported
 from aviary.engine.vocabulary import Vocabulary
-from aviary.errors import AviaryError, SetupError, WeightsGone
+from aviary.errors import AviaryError, SetupError, Unavailable, WeightsGone
 from aviary.loop_thread import LoopThread
 from aviary.modeling.checkpoint import Checkpoint
 from aviary.modeling.pretrained.embedding_spec import read_embedding_spec
@@ -57,6 +57,7 @@ class VllmEngine:
                 self.limits.max_sequences, read_embedding_spec(checkpoint).dimensions
             )
         self._grammars, self._adapters = GrammarCompiler(vocabulary), {""}
+        self._slots: dict[int, str] = {}  # The adapters on demand.
         self._unfinished: set[Hashable] = set()
         self._arrivals: dict[Hashable, tuple[VllmJob, int]] = {}
         self._outputs: SimpleQueue[dict[Hashable, Delta]] = SimpleQueue()
@@ -95,7 +96,18 @@ class VllmEngine:
             raise SetupError(f"The adapter {name} cannot be loaded. {error}") from None
         self._adapters.add(name)
 
-    def unload_adapter(self, name: str) -> None:
+    def load_into_slot(self, slot: int, name: str, folder: Path) -> Callable[[], None]:
+        """The `AdapterLoader`. vLLM has slots of its own, so nothing is left to do between steps."""
+        try:
+            if evicted := self._slots.pop(slot, None):
+                self._unload_adapter(evicted)
+            self.load_adapter(name, folder)
+        except VllmLost:
+            raise Unavailable("Its worker was lost. Send the request again.") from None
+        self._slots[slot] = name
+        return lambda: None
+
+    def _unload_adapter(self, name: str) -> None:
         self._adapters.remove(name)
         self._thread.call(self._client.unload_adapter(adapter_name(name)))
 

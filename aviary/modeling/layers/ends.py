@@ -46,7 +46,7 @@ class Ends:
                 # As if its input were divided by the root of the hidden size.
                 norm._replace(scales=norm.scales.repeat(layers), epsilon=norm.epsilon * hidden),
             )
-        self._adapters = len(reader.adapters)
+        self._adapters = reader.adapter_count
         self._own_embeddings, self._own_heads = (
             {
                 index: reader.kernels.pack(table, bits=max(reader.bits, 8))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
+from torch.nn.functional import pad
 
 from aviary.errors import SetupError
 from aviary.modeling.lora.config import read_adapter_config
@@ -13,6 +14,11 @@ from aviary.modeling.tensors import OutputRows, TensorStore
 from aviary.weights.snapshot import ADAPTER
 
 _OTHER_MODALITIES = re.compile(r"\.(vision_\w+|visual|audio_\w+)\.")  # Text does not pass through them.
+
+
+def padded(first: torch.Tensor, second: torch.Tensor, rank: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Give an adapter's two matrices a higher rank, with zeros."""
+    return pad(first, (0, 0, 0, rank - len(first))), pad(second, (0, rank - len(first)))
 
 
 class Adapter:

@@ -1,7 +1,9 @@
 """What the API knows of a model."""
 
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
+from aviary.config.adapter_names import split_adapter_id
 from aviary.config.schema import ModelConfig
 from aviary.remote.health import Rest
 
@@ -20,11 +22,38 @@ class ModelCard:
     task: str | None  # "chat", "complete" or "embed".
     revision: str | None = None
     parent: str | None = None  # The model that a LoRA adapter runs on.
+    is_from_source: bool = False  # It names an adapter on demand, which may not exist.
     rest: Rest | None = None  # Of a remote model's upstream.
     size_bytes: int = 0  # Of one replica.
     family: str = ""
     abilities: tuple[str, ...] = ()  # "vision" and "thinking", where its files show them.
 
+    @property
+    def counted_as(self) -> str:
+        """The model in the metrics. Callers could name any number of adapters on demand."""
+        return str(self.parent) if self.is_from_source else self.id
+
     def with_adapters(self) -> list["ModelCard"]:
         adapters = self.config.served_ids[1:]
         return [self, *(replace(self, id=adapter, parent=self.id) for adapter in adapters)]
+
+
+class ModelCards(Mapping[str, ModelCard]):
+    """Models and their adapters, by id. An adapter on demand is found, but not listed."""
+
+    def __init__(self, models: Iterable[ModelCard] = ()) -> None:
+        self._listed = {each.id: each for model in models for each in model.with_adapters()}
+
+    def __getitem__(self, name: str) -> ModelCard:
+        if card := self._listed.get(name):
+            return card
+        base = self._listed.get(split_adapter_id(name)[0])
+        if not base or base.parent or not base.config.engine_config.lora_source:
+            raise KeyError(name)
+        return replace(base, id=name, parent=base.id, is_from_source=True)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._listed)
+
+    def __len__(self) -> int:
+        return len(self._listed)

@@ -1,0 +1,74 @@
+"""Room in a rank's projections for adapters that are loaded while the model runs."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from aviary.errors import SetupError
+from aviary.kernels.interface import Kernels
+from aviary.modeling.lora.adapter import Adapter, padded
+from aviary.modeling.shapes import ModelSpec
+from aviary.modeling.tensors import OutputRows
+
+# For each of a rank's projections, the two matrices of one adapter. None where it leaves that one alone.
+Matrices = list[tuple[torch.Tensor, torch.Tensor] | None]
+
+
+class Share(NamedTuple):
+    """What one rank holds of a projection."""
+
+    parts: Sequence[OutputRows]
+    inputs: int
+    held: range
+    rank: int  # Of its slots' matrices.
+
+
+class LoraSlots:
+    """A recorded program points at these matrices, so an adapter is loaded by overwriting them."""
+
+    def __init__(self, kernels: Kernels[Any], first: int, count: int, highest_rank: int) -> None:
+        """In a batch, the slots' numbers begin at `first`, after those of the listed adapters."""
+        self._kernels, self.first, self.count, self.highest_rank = kernels, first, count, highest_rank
+        self.shares: list[Share] = []
+        self._matrices: list[list[tuple[Any, Any]]] = []  # By share, and then by slot.
+
+    def add(self, share: Share) -> list[tuple[Any, Any]]:
+        """Return a projection's two matrices for each slot."""
+        new, outputs = self._kernels.new_slot, sum(len(part.rows) for part in share.parts)
+        pairs = [(new(share.rank, len(share.held)), new(outputs, share.rank)) for _ in range(self.count)]
+        self.shares.append(share)
+        self._matrices.append(pairs)
+        return pairs
+
+    def lay_out(self, matrices: Matrices) -> Matrices:
+        """Put this rank's matrices into the kernels' layout. Any thread may call it."""
+        lay_out = self._kernels.lay_out_slot
+        return [pair and (lay_out(pair[0]), lay_out(pair[1])) for pair in matrices]
+
+    def fill(self, slot: int, laid_out: Matrices) -> None:
+        """Overwrite a slot, between steps."""
+        for by_slot, pair in zip(self._matrices, laid_out, strict=True):
+            for matrix, content in zip(by_slot[slot], pair or (None, None), strict=True):
+                self._kernels.fill_slot(matrix, content)
+
+
+def read_for_ranks(
+    folder: Path, spec: ModelSpec, ranks: Sequence[Sequence[Share]], dtype: torch.dtype
+) -> list[Matrices]:
+    """Read an adapter for every rank's shares, so that only one rank needs its files and can fail."""
+    adapter = Adapter(folder, spec)
+
+    def read(share: Share) -> tuple[torch.Tensor, torch.Tensor] | None:
+        first, second = adapter.read(share.parts, share.inputs, share.held)
+        if len(first) > share.rank:
+            raise SetupError("Its matrices have a higher rank than engine_config.max_lora_rank.")
+        first, second = first.to(dtype), second.to(dtype)
+        if not (first.sum(dtype=torch.float32) + second.sum(dtype=torch.float32)).isfinite():
+            raise SetupError("Some of its weights are not finite.")
+        return padded(first, second, share.rank) if len(first) else None
+
+    matrices = [list(map(read, shares)) for shares in ranks]
+    adapter.refuse_unread(lambda _: True)
+    return matrices

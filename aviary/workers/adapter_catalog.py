@@ -1,0 +1,139 @@
+"""Rank 0's knowledge of a model's adapters on demand: where each one's files are, and if they can serve."""
+
+import logging
+import re
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from cachetools import LRUCache, TTLCache
+
+from aviary.config.adapter_names import split_adapter_id
+from aviary.config.schema import EngineConfig
+from aviary.engine.vllm.support import highest_rank
+from aviary.errors import AviaryError, InvalidRequest, ModelNotFound, SetupError, Unavailable, WeightsGone
+from aviary.modeling.checkpoint import Checkpoint
+from aviary.modeling.lora.config import read_adapter_config
+from aviary.weights.lora_source import AdapterFiles, open_source
+from aviary.weights.snapshot import ADAPTER, read_json
+
+logger = logging.getLogger(__name__)
+
+_PARALLEL_FETCHES, _REMEMBERED = 8, 1024
+_RECHECK_S = 10  # A bucket is not asked about an adapter more often. A folder is, at each request.
+_PLACE = re.compile(r"(?<!\S)(?:s3:/)?/\S*?/(?=adapter_\w+\.\w+)|(?<!\S)(?:s3:/)?/\S+: ")
+
+
+class AdapterVersion(NamedTuple):
+    versioned_id: str  # BASE:NAME@VERSION. Jobs and their cached blocks go by it, so versions never mix.
+    chat_template: str | None
+
+
+class AdapterCatalog:
+    """Its methods may be called from any thread."""
+
+    def __init__(self, settings: EngineConfig) -> None:
+        assert settings.lora_source
+        self._source, self._highest_rank = open_source(settings.lora_source), settings.max_lora_rank
+        self._listed = {"", *(each.model_id for each in settings.lora_adapters)}
+        self._fetchers, self._lock = ThreadPoolExecutor(_PARALLEL_FETCHES, "adapter-fetch"), threading.Lock()
+        self._fetching: dict[str, Future[AdapterVersion]] = {}  # By id, as is the next.
+        self._recent = TTLCache[str, Future[AdapterVersion]](_REMEMBERED, _RECHECK_S)
+        self._checked = LRUCache[AdapterFiles, str | None](_REMEMBERED)  # With their chat templates.
+        self._copies = LRUCache[tuple[str, str], AdapterFiles](_REMEMBERED)  # By id and version.
+
+    def has(self, adapter: str) -> bool:
+        """Return whether a job's adapter is on demand, and not one that the model's file lists."""
+        return adapter not in self._listed
+
+    def find(self, adapter_id: str) -> Future[AdapterVersion]:
+        """Begin to fetch and check an adapter's present version. Requests for one adapter share the work."""
+        with self._lock:
+            if not (future := self._recent.get(adapter_id) or self._fetching.get(adapter_id)):
+                future = self._fetching[adapter_id] = self._fetchers.submit(self._find, adapter_id)
+            return future
+
+    def read(self, versioned_id: str, read: Callable[[Path], Callable[[], None]]) -> Callable[[], None]:
+        """Have `read` load one version's folder, and return what that returns."""
+        adapter_id, _, version = versioned_id.rpartition("@")
+        with _as_callers_error(adapter_id):
+            files = self._last_copy(adapter_id, version) or self._fetch(adapter_id)
+            finish = read(files.folder) if files.version == version else None
+            # A folder's files can be overwritten while they are read.
+            if not finish or (not self._source.is_copied and self._fetch(adapter_id) != files):
+                with self._lock:
+                    self._recent.pop(adapter_id, None)
+                raise WeightsGone("It was replaced after the request began. Send the request again.")
+        return finish
+
+    def close(self) -> None:
+        self._fetchers.shutdown(wait=False, cancel_futures=True)
+
+    def _last_copy(self, adapter_id: str, version: str) -> AdapterFiles | None:
+        """Return what `find` has copied from a bucket. That copy never changes, though the bucket may."""
+        with self._lock:
+            files = self._copies.get((adapter_id, version))
+        return files if files and files.folder.is_dir() else None
+
+    def _fetch(self, adapter_id: str) -> AdapterFiles:
+        if not (name := split_adapter_id(adapter_id)[1]):
+            raise ModelNotFound("That is no adapter's name.")
+        files = self._source.fetch(name)
+        if self._source.is_copied:
+            with self._lock:
+                self._copies[adapter_id, files.version] = files
+        return files
+
+    def _find(self, adapter_id: str) -> AdapterVersion:
+        found = None
+        try:
+            with _as_callers_error(adapter_id):
+                files = self._fetch(adapter_id)
+                found = AdapterVersion(f"{adapter_id}@{files.version}", self._check(files))
+            return found
+        finally:
+            with self._lock:
+                future = self._fetching.pop(adapter_id)
+                if found and self._source.is_copied:
+                    self._recent[adapter_id] = future
+
+    def _check(self, files: AdapterFiles) -> str | None:
+        """Refuse an adapter that no slot can hold. Return its own chat template, if it has one."""
+        with self._lock:
+            if files in self._checked:
+                return self._checked[files]
+        read_adapter_config(files.folder)
+        settings = read_json(files.folder / ADAPTER.config)
+        for key in ("use_dora", "modules_to_save"):
+            if settings.get(key):
+                raise SetupError(f"{key} needs the adapter to be listed under engine_config.lora_adapters.")
+        if (rank := highest_rank([files.folder])) > self._highest_rank:
+            raise SetupError(f"Its rank is {rank}, and engine_config.max_lora_rank is {self._highest_rank}.")
+        template = Checkpoint(files.folder).chat_template
+        with self._lock:
+            own = self._checked[files] = template if isinstance(template, str) else None
+        return own
+
+
+@contextmanager
+def _as_callers_error(adapter_id: str) -> Iterator[None]:
+    """Make any failure that of one request. The message names the adapter, and none of the server's paths."""
+    try:
+        yield
+    except ModelNotFound as error:
+        raise ModelNotFound(f"The model {adapter_id!r} does not exist. {error}", param="model") from None
+    except Exception as error:
+        if isinstance(error, Unavailable) and not isinstance(error, SetupError):  # It may pass.
+            raise type(error)(f"The adapter {adapter_id} is not available. {error}") from None
+        cause = (
+            str(error)
+            if isinstance(error, AviaryError)
+            else f"Its files are damaged: {type(error).__name__}."
+        )
+        logger.warning("The adapter %s cannot be served. %s", adapter_id, cause)
+        raise InvalidRequest(
+            f"The adapter {adapter_id} cannot be served. {_PLACE.sub('', cause)}", param="model"
+        ) from None

@@ -1,0 +1,119 @@
+"""Decides which adapters on demand an engine holds. A request waits here until its adapter is loaded."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NamedTuple
+
+from aviary.engine.interface import AdapterLoader
+from aviary.errors import AviaryError
+from aviary.workers.adapter_catalog import AdapterCatalog
+
+Chore = Callable[[], None]
+
+_PATIENCE_S = 2  # After a request has waited so long, a busy adapter gets no new ones, and so frees its slot.
+
+
+class OnDemand(NamedTuple):
+    """Where an engine's adapters on demand come from, and how it loads them."""
+
+    catalog: AdapterCatalog
+    load: AdapterLoader
+    slots: int
+
+
+class _Waiter(NamedTuple):
+    adapter: str
+    start: Chore
+    fail: Callable[[AviaryError], None]
+    since: float
+
+
+@dataclass(eq=False, slots=True)
+class _Slot:
+    number: int
+    adapter: str = ""
+    is_loading: bool = False
+    tickets: set[str] = field(default_factory=set)  # Of the requests that are running on it.
+    loaded_at: float = 0
+    used_at: float = 0
+
+
+class AdapterSlots:
+    """Use it from the engine's thread, between steps. `post` runs a chore there."""
+
+    def __init__(self, adapters: OnDemand, post: Callable[[Chore], None]) -> None:
+        self._slots = list(map(_Slot, range(adapters.slots)))
+        self.catalog, self._load, self._post = adapters.catalog, adapters.load, post
+        self._waiting: dict[str, _Waiter] = {}  # By ticket, in their order of arrival.
+        self._running: dict[str, _Slot] = {}  # By ticket.
+        self._loader = ThreadPoolExecutor(1, "adapter-load")  # More would take more time from the streams.
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
+    def acquire(self, ticket: str, adapter: str, start: Chore, fail: Callable[[AviaryError], None]) -> None:
+        """Call `start` once the adapter is loaded, and keep it loaded until `release`."""
+        self._waiting[ticket] = _Waiter(adapter, start, fail, time.monotonic())
+        self._assign()
+
+    def release(self, ticket: str) -> None:
+        if slot := self._running.pop(ticket, None):
+            slot.tickets.remove(ticket)
+            slot.used_at = time.monotonic()
+        if slot or self._waiting.pop(ticket, None):
+            self._assign()
+
+    def close(self) -> None:
+        self._loader.shutdown(wait=False, cancel_futures=True)
+        self.catalog.close()
+
+    def _assign(self) -> None:
+        """Go through the waiting requests in order, and give each its adapter's slot or an idle one."""
+        now, holders = time.monotonic(), {slot.adapter: slot for slot in self._slots}
+        wanted = {waiter.adapter for waiter in self._waiting.values()}
+        draining: dict[str, _Slot] = {}  # By the adapter that is to get each.
+        for ticket, waiter in list(self._waiting.items()):
+            if slot := holders.get(waiter.adapter):
+                if not (slot.is_loading or slot in draining.values()):
+                    self._start(ticket, slot)
+            elif waiter.adapter not in draining:
+                is_overdue = now - waiter.since > _PATIENCE_S
+                others = [each for each in self._slots if not (each.is_loading or each in draining.values())]
+                idle = [
+                    each for each in others if not each.tickets and (is_overdue or each.adapter not in wanted)
+                ]
+                if idle:
+                    slot = min(idle, key=lambda each: (each.adapter in wanted, each.used_at))
+                    holders.pop(slot.adapter, None)
+                    holders[waiter.adapter] = slot
+                    self._begin_loading(slot, waiter.adapter)
+                elif is_overdue and others:
+                    draining[waiter.adapter] = min(others, key=lambda each: each.loaded_at)
+
+    def _start(self, ticket: str, slot: _Slot) -> None:
+        slot.tickets.add(ticket)
+        self._running[ticket] = slot
+        self._waiting.pop(ticket).start()
+
+    def _begin_loading(self, slot: _Slot, adapter: str) -> None:
+        slot.adapter, slot.is_loading = adapter, True
+        loading = self._loader.submit(self.catalog.read, adapter, partial(self._load, slot.number, adapter))
+        loading.add_done_callback(lambda _: self._post(partial(self._end_loading, slot, loading)))
+
+    def _end_loading(self, slot: _Slot, loading: Future[Chore]) -> None:
+        slot.is_loading = False
+        tickets = [ticket for ticket, waiter in self._waiting.items() if waiter.adapter == slot.adapter]
+        if isinstance(error := loading.exception(), AviaryError):
+            slot.adapter, slot.used_at = "", 0
+            for ticket in tickets:
+                self._waiting.pop(ticket).fail(error)
+        else:
+            loading.result()()
+            slot.loaded_at = slot.used_at = time.monotonic()
+            for ticket in tickets:
+                self._start(ticket, slot)
+        self._assign()
