@@ -14,11 +14,12 @@ from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
 from pydantic_ai.providers.anthropic import AnthropicProvider
 from pydantic_ai.providers.openai import OpenAIProvider
 
-from tests.agentic.conftest import KEY, KEYS
+from tests.agentic.conftest import KEY, KEYS, OTHER_KEY
 from tests.support.checkpoints import download
 from tests.support.cut_off import run_beside, start_cut_off
 from tests.support.script import call
 from tests.support.service import Service
+from tests.support.upstream import remote_file
 from tests.support.wire import user
 
 agents.set_tracing_disabled(True)
@@ -30,6 +31,7 @@ class Report(pydantic.BaseModel):
 
 
 REPORT = Report(city="Oslo", degrees=7)
+MODELS = ["wren", "via-openai", "via-anthropic"]
 
 
 def weather(city: str) -> str:
@@ -94,19 +96,27 @@ def test_anthropics_tool_runner(claude, forecasting):
 
 @pytest.fixture(scope="module")
 def cut_off(tmp_path_factory, script):
-    """A service in a network namespace that has only loopback, and a way to run a command beside it."""
-    with Service(tmp_path_factory.mktemp("cut-off"), KEYS) as service:
-        yield service.url, partial(run_beside, start_cut_off(service, script.model()))
+    """A service in a network namespace that has only loopback, and a way to run a command beside it.
+
+    Its remote models call the service itself, in each protocol.
+    """
+    with Service(tmp_path_factory.mktemp("cut-off"), KEYS | {"UPSTREAM_KEY": OTHER_KEY}) as service:
+        settings = {"model": "wren", "api_key_env": "UPSTREAM_KEY"}
+        remote = [
+            remote_file(service.url, name, name.removeprefix("via-"), **settings) for name in MODELS[1:]
+        ]
+        yield service.url, partial(run_beside, start_cut_off(service, script.model(), *remote))
 
 
 @pytest.mark.slow
-def test_codex_edits_a_file(cut_off, script, tmp_path):
+@pytest.mark.parametrize("model", MODELS)
+def test_codex_edits_a_file(cut_off, script, tmp_path, model):
     (url, run), file = cut_off, tmp_path / "bird.txt"
     file.write_text("An owl.\n")
     edit = call("exec_command", cmd="sed -i s/owl/eagle/ bird.txt", login=False)
     script.says(f"<think>Edit it.</think>{edit}", after_result="It is an eagle now.")
     provider = f'model_providers.aviary={{name="Aviary", base_url="{url}/v1", env_key="AVIARY_API_KEY"}}'
-    settings = ["-m", "wren", "-c", "model_provider=aviary", "-c", provider, "-c", "analytics.enabled=false"]
+    settings = ["-m", model, "-c", "model_provider=aviary", "-c", provider, "-c", "analytics.enabled=false"]
     # Its own sandbox needs rights that a container lacks.
     command = [
         "codex",
@@ -122,7 +132,8 @@ def test_codex_edits_a_file(cut_off, script, tmp_path):
 
 
 @pytest.mark.slow
-def test_claude_code_edits_a_file(cut_off, script, tmp_path):
+@pytest.mark.parametrize("model", MODELS)
+def test_claude_code_edits_a_file(cut_off, script, tmp_path, model):
     (url, run), file = cut_off, tmp_path / "bird.txt"
     file.write_text("An owl.\n")
     edit = call("Edit", file_path=str(file), old_string="owl", new_string="eagle", replace_all=False)
@@ -130,7 +141,7 @@ def test_claude_code_edits_a_file(cut_off, script, tmp_path):
         f"<think>Edit it.</think>{call('Read', file_path=str(file))}{edit}",
         after_result="It is an eagle now.",
     )
-    settings = {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_API_KEY": KEY, "ANTHROPIC_MODEL": "wren"}
+    settings = {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_API_KEY": KEY, "ANTHROPIC_MODEL": model}
     command = ["claude", "--print", "Edit it.", "--permission-mode", "acceptEdits"]
     assert "It is an eagle now." in run(
         tmp_path, command, settings | {"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1"}
