@@ -26,6 +26,7 @@ nav:
       - models.md
       - runners.md
       - tasks.md
+      - gateway.md
   - Calling them:
       - api.md
       - clients.md
