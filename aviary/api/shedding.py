@@ -1,4 +1,4 @@
-"""Bounds the requests in one process before any work is spent on them, and lets a crowd in one by one."""
+"""Load shedding: caps the requests in one process before any work is spent on them."""
 
 import asyncio
 from collections import defaultdict
@@ -13,13 +13,19 @@ from aviary.workers.admission import Admission, capacity_of
 
 
 class Shedder:
+    """Rejects requests over a model's capacity early, and paces the start of the others."""
+
     def __init__(self) -> None:
         self._admissions: defaultdict[str, Admission] = defaultdict(Admission)  # By model.
         self._turn = asyncio.Lock()
 
     @contextmanager
     def hold(self, call: Call) -> Iterator[None]:
-        """Refuses what even the model's most replicas would. Each replica has a bound of its own."""
+        """Count the request against its model's capacity, or raise Overloaded if that is used up.
+
+        The capacity is that of the model and its fallbacks at their maximum replica counts. Each replica also
+        has its own limit.
+        """
         name, key = call.body.get("model"), call.key
         card = call.backend.models().get(name) if isinstance(name, str) else None
         if not card or not call.may_use(card.id):
@@ -41,6 +47,6 @@ class Shedder:
             yield
 
     async def take_turn(self) -> None:
-        """One request begins in each round of the event loop, so probes and running streams get theirs."""
+        """Let only one request start per event loop iteration, so probes and streams are not starved."""
         async with self._turn:
             await asyncio.sleep(0)

@@ -1,4 +1,4 @@
-"""What TGI's and JetStream's protocols share. Both were made for a server with one model."""
+"""Helpers shared by the TGI and JetStream protocols, which both assume a single-model server."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ _NEUTRAL = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "typical_p": 1.0, "repetitio
 
 
 def only_model(call: Call, how_to_name: str) -> ModelCard:
-    """Return the one model that generates text, of those that the key may use."""
+    """Return the only text generation model that the key may use. Raise if there is not exactly one."""
     own = (card for card in call.models() if not card.config.is_remote)
     cards = {card.id: card for card in own if card.task in ("chat", "complete", None)}
     bases = [card for card in cards.values() if card.parent not in cards]
@@ -26,6 +26,7 @@ def only_model(call: Call, how_to_name: str) -> ModelCard:
 
 
 def refuse_remote(card: ModelCard) -> None:
+    """Raise InvalidRequest for a remote model, on a route that needs the model's tokenizer."""
     if card.config.is_remote:
         raise InvalidRequest(
             f"{card.id} is on another server, and this route needs its tokenizer.", param="model"
@@ -33,6 +34,7 @@ def refuse_remote(card: ModelCard) -> None:
 
 
 def with_adapter(call: Call, card: ModelCard, adapter: str | None, param: str) -> ModelCard:
+    """Return the card of the model's LoRA adapter, or the model's own if `adapter` is empty."""
     if not adapter:
         return card
     base = card.parent or card.id
@@ -46,11 +48,16 @@ def with_adapter(call: Call, card: ModelCard, adapter: str | None, param: str) -
 
 
 def file_sampling(card: ModelCard) -> dict[str, Any]:
+    """Return the sampling defaults that the model file sets."""
     return card.config.engine_config.generation.generate_kwargs.model_dump(exclude_none=True)
 
 
 def choose_sampling(card: ModelCard, given: dict[str, Any], *, at_random: bool) -> SamplingDefaults:
-    """What a request gives beats the model's file, which the engine applies."""
+    """Return the sampling settings for a request: `given`, over neutral defaults.
+
+    Settings in the model file get no default here, since the engine applies them. Without `at_random`, the
+    default is greedy.
+    """
     in_file = file_sampling(card)
     defaults: dict[str, Any] = {name: value for name, value in _NEUTRAL.items() if name not in in_file}
     defaults["temperature"] = (in_file.get("temperature") or 1.0) if at_random else 0.0

@@ -71,4 +71,7 @@ def show_cache(*, as_json: bool) -> None:
 
 def prune_cache(unused_days: float, *, as_json: bool) -> None:
     freed = caches.prune(unused_days * 86400)
-    say_json({"freed_bytes": freed}) if as_json else say(f"Freed {format_bytes(freed)}.")
+    if as_json:
+        say_json({"freed_bytes": freed})
+    else:
+        say(f"Freed {format_bytes(freed)}.")

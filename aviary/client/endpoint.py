@@ -180,10 +180,12 @@ def api_root(url: str, source: str) -> str:
     url = url.strip()
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")
-        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        has_host = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        has_extras = parts.query or parts.fragment or "@" in parts.netloc or " " in url
+        usable = has_host and not has_extras
     except ValueError:
         usable = False
-    if not usable or parts.query or parts.fragment or "@" in parts.netloc or " " in url:
+    if not usable:
         raise URLNotSetException(f"{source} must look like http://HOST:PORT, with no password or query.")
     return parts.geturl().rstrip("/").removesuffix("/v1") + "/v1"
 

@@ -46,7 +46,7 @@ class LoadedFile(NamedTuple):
 def load_models(
     items: Iterable[ModelSource], on_disabled: Callable[[str], None] | None = None
 ) -> list[ModelConfig]:
-    """Read what `--model` takes, a model file's text, its mapping or a config.
+    """Load model configs from `--model` arguments, YAML text, mappings or config objects.
 
     Disabled models are left out. `on_disabled` is told their ids, and with it all of them may be disabled.
     """
@@ -55,6 +55,7 @@ def load_models(
 
 
 def warn_of_dialects(models: Iterable[LoadedFile]) -> None:
+    """Log a warning for the models that were translated from another tool's format."""
     by_dialect: dict[str | None, list[str]] = {}
     for model in models:
         by_dialect.setdefault(model.dialect, []).append(model.config.model_id)
@@ -69,6 +70,7 @@ def warn_of_dialects(models: Iterable[LoadedFile]) -> None:
 def read_models(
     items: Iterable[ModelSource], on_disabled: Callable[[str], None] | None = None
 ) -> list[LoadedFile]:
+    """Load the models as `load_models` does, each with its origin and what was translated."""
     origins: dict[str, str] = {}
     models = []
     for number, item in enumerate(items, 1):
@@ -140,7 +142,7 @@ def _expand(argument: str) -> Iterator[LoadedFile]:
 
 
 def _is_gguf(path: Path) -> bool:
-    """Know one by its name, or by its first bytes, since Ollama stores them under their hashes."""
+    """Detect a GGUF file by its suffix or its magic bytes, since Ollama names files by their hash."""
     with suppress(OSError):
         if path.is_file():
             with path.open("rb") as file:
@@ -159,7 +161,7 @@ def _model_files(folder: Path) -> Iterator[Path]:
 
 
 def _read_store(manifests: Mapping[str, Path]) -> Iterator[LoadedFile]:
-    """Read all of Ollama's models. One that cannot be served does not keep the others out."""
+    """Read every model in Ollama's store. Skip, with a warning, those that cannot be served."""
     problems = []
     for name, manifest in manifests.items():
         try:
@@ -197,7 +199,7 @@ def _read(document: Document, base: Path) -> list[LoadedFile]:
 
 
 def anchor_folders(config: ModelConfig, base: Path) -> ModelConfig:
-    """Make folders of weights absolute, since workers have other working directories."""
+    """Make the config's weight paths absolute, since workers have other working directories."""
     if config.is_remote:
         return config
     engine = config.engine_config

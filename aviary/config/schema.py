@@ -73,7 +73,7 @@ class ModelInit(Section):
 
     @property
     def weight_bits(self) -> int:
-        """16 stands for any width that is not quantized."""
+        """The bits per weight. 16 stands for any unquantized dtype."""
         return {None: 16, "int8": 8, "fp8": 8, "int4": 4}[self.quantize]
 
 
@@ -296,7 +296,7 @@ class EngineConfig(Section):
 
     @property
     def draft(self) -> "EngineConfig | None":
-        """The draft model. Its precision cannot change an answer, so it takes the quickest."""
+        """The draft model's config. It is always int8, since its precision cannot change an answer."""
         if not self.speculation or not self.speculation.model_id:
             return None
         return EngineConfig(
@@ -352,7 +352,7 @@ class TpuSlice(Section):
 
     @property
     def hosts(self) -> int:
-        """A host has four chips, but a v5e's or a v6e's may have a whole slice of eight."""
+        """The slice's host count. A host has four chips, or up to eight for a small v5e or v6e slice."""
         return 1 if self.version in ("v5e", "v6e") and self.chips <= 8 else max(self.chips // 4, 1)
 
 
@@ -370,6 +370,7 @@ class ScalingConfig(Section):
 
     @property
     def leaves_device_open(self) -> bool:
+        """Whether the file leaves `num_gpus_per_worker` unset, so that Aviary chooses the device."""
         return "num_gpus_per_worker" not in self.model_fields_set
 
     @property
@@ -542,6 +543,7 @@ class ModelConfig(Section):
 
     @property
     def autoscaling(self) -> Autoscaling:
+        """The effective autoscaling settings. An on-demand model always scales to zero."""
         given, asleep = (
             self.deployment_config.autoscaling_config,
             {"min_replicas": 0, "initial_replicas": None},
@@ -568,7 +570,7 @@ class ModelConfig(Section):
         return self.model_copy(update={"deployment_config": settings})
 
     def for_prefill(self) -> Self:
-        """The settings of its prefill groups."""
+        """Return the config for this model's prefill worker groups."""
         scaling, engine = self.scaling_config, self.engine_config
         assert scaling.prefill
         cpus = scaling.prefill.num_cpus_per_worker or scaling.num_cpus_per_worker
@@ -581,6 +583,7 @@ class ModelConfig(Section):
         )
 
     def on_gpus(self, share: float) -> Self:
+        """Return a copy with `num_gpus_per_worker` set to `share`."""
         scaling = self.scaling_config.model_copy(update={"num_gpus_per_worker": share})
         return self.model_copy(update={"scaling_config": scaling})
 

@@ -150,6 +150,7 @@ def _abilities(config: ModelConfig, checkpoint: Checkpoint, footprint: Footprint
 
 
 def estimate_from_checkpoint(config: ModelConfig, checkpoint: Checkpoint) -> Footprint:
+    """Estimate a model's task, limits and memory per worker, without loading its weights."""
     engine = config.engine_config
     if (own := task_of(config, checkpoint)) != "generate":
         return _other_footprint(config, checkpoint, own)

@@ -29,6 +29,7 @@ class Limits:
 
 
 def resolve_dtype(config: ModelConfig, *, fallback: bool = False) -> str:
+    """Return the dtype to compute in. `fallback` means that torch, not our kernels, will multiply."""
     if (dtype := config.engine_config.model_init_kwargs.dtype) != "auto":
         return dtype
     # torch's own bfloat16 products are slow on most CPUs.
@@ -43,7 +44,9 @@ def resolve_limits(
     usual: int = 0,
     longest_in: Callable[[int], int] = lambda kv_tokens: kv_tokens,
 ) -> Limits:
-    """`affordable_kv_tokens` is the KV budget, and `usual` the context, to use if the file gives none.
+    """Work out a model's context and batch limits, and raise SetupError if they conflict.
+
+    Where the file is silent, `affordable_kv_tokens` bounds the KV cache, and `usual` is the context.
 
     KV tokens are kept in every layer. `longest_in` gives the longest sequence that the room for so many
     holds, which is more in a model with sliding windows.
@@ -84,6 +87,10 @@ def resolve_limits(
 
 
 def refuse_native_keys(config: ModelConfig, what: str, also: Mapping[str, object] = {}) -> None:
+    """Raise SetupError if the config sets a key that only the native decoder honours.
+
+    `what` describes the model, for the message. `also` adds keys, or exempts them with a false value.
+    """
     engine = config.engine_config
     unused = {
         "scaling_config.num_workers": config.scaling_config.num_workers > 1,
@@ -102,7 +109,7 @@ def refuse_native_keys(config: ModelConfig, what: str, also: Mapping[str, object
 
 
 def embedding_limits(config: ModelConfig, max_tokens: int, *, is_native: bool = False) -> Limits:
-    """A model that embeds, reranks or transcribes has no answer to leave room for, and no KV cache."""
+    """Return the limits of a model that embeds, reranks or transcribes: no answer, and no KV cache."""
     engine, policy = config.engine_config, config.engine_config.scheduler.policy
     also: dict[str, object] = {
         "engine_config.generation": "generation" in engine.model_fields_set,

@@ -98,6 +98,7 @@ class Recurrence(NamedTuple):
 
     @property
     def state_floats(self) -> int:
+        """The size of one sequence's recurrent state: the convolution's inputs and the heads' matrices."""
         taps, channels = len(self.taps) - 1, self.taps.shape[1]
         matrices = self.heads * self.key_dim * (self.value_dim + -self.value_dim % 16)
         return (taps - 1) * (channels + -channels % 16) + matrices

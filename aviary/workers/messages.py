@@ -1,4 +1,4 @@
-"""What routers, replicas and workers say to each other about requests."""
+"""The messages about requests that routers, replicas and workers exchange."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -11,19 +11,20 @@ from aviary.engine.request import Conversation, Delta, Job, Prepared, Request, T
 from aviary.errors import AviaryError
 
 HEARTBEAT_S = 0.5
-IMPORT_SILENCE_S = 60  # A process that is starting may be silent this long: an import holds its interpreter.
+IMPORT_SILENCE_S = 60  # A starting process may be silent this long, since an import can hold the GIL.
 
 JobKey = tuple[str, int]  # A ticket's id, and the job's index in its request.
 
 
 class FoldedJobs(NamedTuple):
-    """Jobs that share a prompt. It may hold images, and is sent once."""
+    """Jobs that share a prompt, grouped so that the prompt and its images are sent only once."""
 
     first: Job
     each: list[tuple[int, int, Tokens]]  # A job's index, its choice and its tokens so far.
 
 
 def fold(jobs: Mapping[int, Job]) -> list[FoldedJobs]:
+    """Group consecutive jobs that differ only in their choice index and generated tokens."""
     folded: list[FoldedJobs] = []
     for index, job in jobs.items():
         first = folded[-1].first if folded and job.choice else None
@@ -34,6 +35,7 @@ def fold(jobs: Mapping[int, Job]) -> list[FoldedJobs]:
 
 
 def unfold(folded: Iterable[FoldedJobs]) -> dict[int, Job]:
+    """Expand the result of `fold` back into jobs by index."""
     return {
         index: first if choice == first.choice else replace(first, choice=choice, generated=generated)
         for first, each in folded
@@ -44,7 +46,7 @@ def unfold(folded: Iterable[FoldedJobs]) -> dict[int, Job]:
 class Resume(NamedTuple):
     jobs: list[FoldedJobs]  # The unfinished ones, with their tokens so far.
     weights: str
-    suspect: bool  # It may be what killed its workers.
+    suspect: bool  # The request may be what crashed its workers.
 
 
 class Tokenize(NamedTuple):
@@ -74,7 +76,7 @@ class Answered(NamedTuple):
 
 
 class Retry(NamedTuple):
-    """The attempt is over, and the request is not."""
+    """Tells the router that this attempt failed, and that the request should be tried again."""
 
     lost_worker: bool = False  # The request was running when its worker went.
     crashed: bool = False  # The engine raised an exception, so a request is the likely cause.
@@ -123,7 +125,7 @@ class FoundAdapter(NamedTuple):
 
 
 class MovedBlocks(NamedTuple):
-    """From a prefill group, by way of the replica, to the group that decodes."""
+    """KV blocks sent from a prefill group, through the replica, to the decode group."""
 
     ticket: str
     identity: str  # Of the engine that made them.
@@ -131,13 +133,13 @@ class MovedBlocks(NamedTuple):
 
 
 class Allow(NamedTuple):
-    """An engine runs freely until it is told otherwise."""
+    """Limits how many more steps an engine may take. Until it gets one, it runs freely."""
 
     steps: float
 
 
 class Paused(NamedTuple):
-    """The engine has taken the steps that it was allowed."""
+    """Reports that the engine has taken all the steps that `Allow` gave it."""
 
 
 class Outputs(NamedTuple):

@@ -28,7 +28,7 @@ _hiding = threading.Lock()
 
 @contextmanager
 def _torch_hidden() -> Iterator[None]:
-    """Keep transformers from importing torch. A replica only tokenizes, and is spared 250 MB."""
+    """Keep transformers from importing torch. A replica only tokenizes, and this saves 250 MB."""
     modules: dict[str, Any] = sys.modules
     with _hiding:
         # Converting a GGUF file imports transformers first, which then counts on finding torch.
@@ -41,14 +41,17 @@ def _torch_hidden() -> Iterator[None]:
 
 
 def import_input_processor(*, owns_process: bool) -> type["InputProcessor"]:
-    """Import it late, since transformers takes seconds. `owns_process` says that nothing here wants torch."""
+    """Import InputProcessor lazily, since transformers takes seconds to load.
+
+    With `owns_process`, nothing else in the process needs torch, so it is hidden from the import.
+    """
     with _torch_hidden() if owns_process else nullcontext():
         from aviary.engine.inputs.processor import InputProcessor
     return InputProcessor
 
 
 class Tokenizing:
-    """Its methods block, and may be called from any thread. `load` comes first."""
+    """A replica's input processor. Call `load` first. The methods block, and are thread-safe."""
 
     def __init__(self, config: ModelConfig, *, owns_process: bool) -> None:
         self._config, self._owns_process = config, owns_process

@@ -44,6 +44,8 @@ _DOWNLOAD_TIMEOUT = timedelta(days=1)  # How long a rank waits for the others.
 
 
 class Assignment(NamedTuple):
+    """What a worker is told at its start: its model, its rank, and where the ranks meet."""
+
     version: ModelVersion
     place: Place = Place()
     store: tuple[str, int] | str | None = None  # Where several ranks meet: a port, or on one node a file.
@@ -54,7 +56,7 @@ class Assignment(NamedTuple):
 
 
 class Site(NamedTuple):
-    """Where a worker finds itself."""
+    """The node and the address at which a worker runs."""
 
     node: str = "local"
     host: str = "127.0.0.1"
@@ -62,13 +64,16 @@ class Site(NamedTuple):
 
 
 def count_threads(config: ModelConfig, neighbours: int = 1) -> int:
-    """`neighbours` are the group's workers on this node, this one included."""
+    """Return a worker's compute threads. `neighbours` counts its group's workers on this node."""
     reserved = config.scaling_config.num_cpus_per_worker
     return max(1, min(int(reserved or usable_cores()), usable_cores() // neighbours))
 
 
 def work_in_this_process(assignment: Assignment, group: Address, site: Site) -> None:
-    """The process ends when the group hangs up, since the main thread may be in a collective."""
+    """Run a worker, and exit the process when its group hangs up.
+
+    It exits at once, since the main thread may be blocked in a collective.
+    """
     prepare_process()
     adopt_credentials(assignment.version.credentials)
     adopt_credentials(credentials_among(assignment.version.config.engine_config.env_vars))
@@ -87,10 +92,10 @@ class Worker:
         self._hung_up = threading.Event()
 
     def run(self, variables: dict[str, str] | None = None) -> None:
-        """`variables` are in the environment while the model loads."""
+        """Load the model, and serve until the channel closes. `variables` are set while it loads."""
         rank = self._assignment.place.rank
         self._channel.send(Hello(rank, this_process()))
-        helpers = [threading.Thread(target=job, daemon=True) for job in (self._beat, self._read)]
+        helpers = [threading.Thread(target=job, daemon=True) for job in (self._send_heartbeats, self._read)]
         for helper in helpers:
             helper.start()
         try:
@@ -221,11 +226,12 @@ class Worker:
         self._show(f"downloading: {format_bytes(done)}" + (f" of {format_bytes(total)}" if total else ""))
 
     def _show(self, activity: str) -> None:
+        """Set the activity that heartbeats report. Raise if the group has hung up, to stop the load."""
         if self._hung_up.is_set():
             raise AviaryError("Nobody waits for this worker any more.")
         self._activity = activity
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         while not self._hung_up.is_set():
             progress = self._engine.progress() if self._engine else 0
             load, is_stepping = (self._loop.load, self._loop.is_stepping) if self._loop else (Load(), False)

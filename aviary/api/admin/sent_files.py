@@ -9,7 +9,7 @@ from aviary.config.loader import HUB_ID
 from aviary.config.schema import ModelConfig
 from aviary.errors import Forbidden
 
-# By name, wherever they stand in a file.
+# Keys that are refused at any depth of a file, each with the reason.
 GUARDED_KEYS = {
     "trust_remote_code": "runs the checkpoint's code",
     "runtime_env": "can run code",
@@ -19,7 +19,7 @@ GUARDED_KEYS = {
 
 
 def check_sent_file(config: ModelConfig, allowed: Collection[str]) -> None:
-    """Refuse what the operator has not allowed. `allowed` has names of keys, folders and URLs."""
+    """Raise Forbidden if a model file uses a key, folder or URL that is not in `allowed`."""
     if config.is_remote:
         return _check_remote(config, allowed)
     for path, value in _keys(config.model_dump(exclude_defaults=True)):

@@ -75,4 +75,7 @@ def cache(
     if action not in ("list", "prune"):
         raise typer.BadParameter("must be list or prune")
     with reporting_errors(as_json=as_json):
-        prune_cache(unused_days, as_json=as_json) if action == "prune" else show_cache(as_json=as_json)
+        if action == "prune":
+            prune_cache(unused_days, as_json=as_json)
+        else:
+            show_cache(as_json=as_json)

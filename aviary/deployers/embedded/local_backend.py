@@ -1,4 +1,4 @@
-"""The API's backend over a service of this process."""
+"""The API's `Backend` for a service that runs in the same process."""
 
 import asyncio
 import time
@@ -26,7 +26,7 @@ from aviary.workers.resuming import ClientRun
 class LocalBackend:
     def __init__(self, service: Service, deployer: EmbeddedDeployer) -> None:
         self.service, self.deployer, self.counters = service, deployer, service.counters
-        self._carded: list[object] = []  # What the cards were made from.
+        self._cards_key: list[object] = []  # The state from which the cached cards were built.
         self._cards = ModelCards()
 
     @classmethod
@@ -42,9 +42,9 @@ class LocalBackend:
 
     def models(self) -> Mapping[str, ModelCard]:
         deployer, table = self.deployer, self.deployer.table
-        carded = [deployer.changed, *(replica.client.changes for replica in deployer.replicas.values())]
-        if carded != self._carded:
-            self._carded = carded
+        cards_key = [deployer.changed, *(replica.client.changes for replica in deployer.replicas.values())]
+        if cards_key != self._cards_key:
+            self._cards_key = cards_key
             self._cards = ModelCards(map(table.card, table.entries))
         return self._cards
 

@@ -97,7 +97,8 @@ class ChatRenderer:
             is_open = bool(opener) and opener in said and closer not in said
             return ChatPrompt(text, "reasoning" if is_open else "content", False, budget, ignored)
         has_ended = text.rstrip().endswith(closer) and not layout.turn_opens_with_closer
-        if thinking.effort == "none" and (has_begun or (reasons and not traits.switch and not has_ended)):
+        lacks_off_switch = reasons and not traits.switch and not has_ended
+        if thinking.effort == "none" and (has_begun or lacks_off_switch):
             text += ("" if has_begun else layout.reasoning.opener) + layout.reasoning.closer
             has_ended = True
         elif not (has_begun or has_ended) and (block := self._block_after_results(conversation)):

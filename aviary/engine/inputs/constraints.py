@@ -47,7 +47,8 @@ class Constraints:
         layout = self._tokenizer.chat.findings.format
         thought: Thought = "has begun" if chat.begins == "reasoning" else "may" if chat.may_think else "none"
         is_framed = thought != "none" or (layout.answer_opener and chat.begins == "turn")
-        if (tools and (answer or binds_calls(tools))) or (answer and is_framed):
+        constrains_calls = tools and (answer or binds_calls(tools))
+        if constrains_calls or (answer and is_framed):
             allowed = set(tools.allowed if tools else ())
             schemas = (
                 [each.get("parameters") for each in tools.functions if each["name"] in allowed]

@@ -142,7 +142,8 @@ def _fit_turn(message: Message, traits: Traits, layout: ToolFormat, is_strict: b
     elif calls:
         message["tool_calls"] = [_fit_arguments(call, as_text=traits.arguments_as_text) for call in calls]
         message["content"] = None if traits.null_beside_calls else message["content"]
-    if thought and traits.reasoning_key and not (is_strict and calls and message["content"]):
+    must_drop_thought = is_strict and calls and message["content"]
+    if thought and traits.reasoning_key and not must_drop_thought:
         return with_reasoning(message, traits.reasoning_key, thought)
     if is_strict:  # Some demand the key of every turn.
         return message | {"reasoning_content": ""} if message["role"] == "assistant" else message

@@ -41,7 +41,10 @@ class Segment:
     def run(self, rows: int) -> None:
         if rows and self.operations:
             size = self._sizes[bisect_left(self._sizes, rows)]
-            self._graphs[size].replay() if self._graphs else self._launch(size)
+            if self._graphs:
+                self._graphs[size].replay()
+            else:
+                self._launch(size)
 
     def warm_up(self) -> None:
         """Compile every kernel that a batch could need."""

@@ -156,7 +156,8 @@ class FallbackModel:
             self.batches, expected = True, torch.cat([logits for logits, _ in alone]).float()
             memories = [self.step([self.begin(text)], [[*self.opening, *text]], 0)[1][0] for text in texts]
             error = (self.step(memories, [[7], [7]], 1)[0] - expected).std() / expected.std()
-            self.batches = bool(error < (1e-3 if self._model.dtype == torch.float32 else 0.05))
+            tolerance = 1e-3 if self._model.dtype == torch.float32 else 0.05
+            self.batches = bool(error < tolerance)
         except Exception:  # It does not take our cache.
             self.batches = False
         return token_bytes

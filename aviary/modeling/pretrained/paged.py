@@ -68,7 +68,8 @@ class PagedModel:
                 make_batch([Chunk(text[-3:], len(text) - 3, blocks, 3) for text, blocks in pairs])
             )
             expected = expected[:, : self._vocab_size].float()
-            if (logits - expected).std() / expected.std() < (1e-3 if model.dtype == torch.float32 else 0.05):
+            tolerance = 1e-3 if model.dtype == torch.float32 else 0.05
+            if (logits - expected).std() / expected.std() < tolerance:
                 return True
         except Exception:  # It needs more of attention than we have.
             pass

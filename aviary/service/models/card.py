@@ -1,4 +1,4 @@
-"""What the API knows of a model."""
+"""The model card: a served model's metadata and state, as the API sees them."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -23,7 +23,7 @@ class ModelCard:
     revision: str | None = None
     parent: str | None = None  # The model that a LoRA adapter runs on.
     is_from_source: bool = False  # It names an adapter on demand, which may not exist.
-    rest: Rest | None = None  # Of a remote model's upstream.
+    rest: Rest | None = None  # The cooldown of a remote model's upstream.
     size_bytes: int = 0  # Of one replica.
     family: str = ""
     abilities: tuple[str, ...] = ()  # "vision" and "thinking", where its files show them.
@@ -34,6 +34,7 @@ class ModelCard:
         return str(self.parent) if self.is_from_source else self.id
 
     def with_adapters(self) -> list["ModelCard"]:
+        """Return this card, followed by one for each of the model's LoRA adapters."""
         adapters = self.config.served_ids[1:]
         return [self, *(replace(self, id=adapter, parent=self.id) for adapter in adapters)]
 
