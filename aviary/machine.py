@@ -23,7 +23,7 @@ def usable_cores() -> int:
     return cores
 
 
-def keep_to_numa_node(place: int, workers: int) -> None:
+def pin_to_numa_node(place: int, workers: int) -> None:
     """Give each of a machine's workers the cores of one NUMA node, if they divide evenly among the nodes.
 
     Call before any thread that computes has started. Memory then comes from the node that first touches it.

@@ -1,4 +1,4 @@
-"""The model ids of adapters on demand, which are BASE:NAME."""
+"""The model ids of on-demand LoRA adapters, which have the form BASE:NAME."""
 
 import re
 
@@ -7,11 +7,11 @@ _NAME = re.compile(r"(?!latest$)\w[\w.+=-]{0,127}", re.ASCII)
 
 
 def split_adapter_id(model: str) -> tuple[str, str]:
-    """Return the base model's id and the adapter's name, or two empty texts for an id of another form."""
+    """Split BASE:NAME into its two parts. Return two empty strings for any other id."""
     base, _, name = model.rpartition(":")
     return (base, name) if base and _NAME.fullmatch(name) else ("", "")
 
 
 def any_adapter_of(base: str) -> str:
-    """Return the entry of a key's `models` that allows all of a model's adapters on demand."""
+    """Return the wildcard that, in a key's `models`, allows all of a model's on-demand adapters."""
     return f"{base}:*"

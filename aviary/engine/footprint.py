@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from aviary.config.schema import ModelConfig
 from aviary.engine.limits import Limits, embedding_limits, refuse_native_keys, resolve_dtype, resolve_limits
-from aviary.engine.tasks import own_task, task_of
+from aviary.engine.tasks import checkpoint_task, task_of
 from aviary.errors import SetupError
 from aviary.extras import missing_extra
 from aviary.kernels.batch import blocks_for
@@ -25,7 +25,7 @@ from aviary.modeling.sizes import block_bytes, lay_out_cache, weight_bytes
 from aviary.modeling.spec import NotNative, find_draft_head, read_spec
 from aviary.modeling.vision.families import read_vision
 from aviary.weights.fetch import Commits, fetch, fetch_adapters, fetch_draft, pin_commits, resolve_commits
-from aviary.weights.snapshot import MODEL, find_gap, fingerprint
+from aviary.weights.snapshot import MODEL, find_missing_or_damaged, fingerprint
 
 _LORA_SLOT_BYTES = 70  # Roughly, for each layer, unit of rank and value of the hidden state.
 
@@ -56,7 +56,7 @@ class Choice(NamedTuple):
 
 def name_path(checkpoint: Checkpoint) -> tuple[ModelSpec | None, str]:
     """Return a checkpoint's native decoder spec or None, and a phrase that says what would run it."""
-    if (task := own_task(checkpoint)) != "generate":
+    if (task := checkpoint_task(checkpoint)) != "generate":
         is_native = task == "transcribe" or native_encoder(checkpoint)
         return None, _other_path(checkpoint, task, is_native=bool(is_native))
     if forced_kernels() == "transformers":
@@ -133,7 +133,7 @@ def estimate_footprint(
         return replace(footprint, revision=folder.name)
     return (
         footprint
-        if find_gap(folder, MODEL, weights=True)
+        if find_missing_or_damaged(folder, MODEL, weights=True)
         else replace(footprint, revision=fingerprint(folder))
     )
 
@@ -179,7 +179,7 @@ def runs_natively(config: ModelConfig, checkpoint: Checkpoint) -> bool:
     In float32, transformers is quicker than the torch reference.
     """
     is_possible = native_encoder(checkpoint) is not None and forced_kernels() != "transformers"
-    needs_head = not (checkpoint.is_classifier or own_task(checkpoint) == "embed")
+    needs_head = not (checkpoint.is_classifier or checkpoint_task(checkpoint) == "embed")
     if needs_head and not is_possible:
         raise SetupError(f"{checkpoint.folder}: only a native family's language model can rerank.")
     has_kernels = config.scaling_config.num_gpus_per_worker or (

@@ -14,7 +14,7 @@ ROUTES = {
 _CLASSIFIERS = ("Classification", "ForQuestionAnswering", "RewardModel")
 
 
-def own_task(checkpoint: Checkpoint) -> Task:
+def checkpoint_task(checkpoint: Checkpoint) -> Task:
     """Return the task that a checkpoint was made for, from its config files."""
     config = checkpoint.config
     if config["model_type"] == "whisper":
@@ -32,7 +32,7 @@ def task_of(config: ModelConfig, checkpoint: Checkpoint) -> Task:
 
     A language model reranks if its file says so.
     """
-    engine, able = config.engine_config, own_task(checkpoint)
+    engine, able = config.engine_config, checkpoint_task(checkpoint)
     kinds = checkpoint.config.get("architectures", ())
     if able == "generate" and (kind := next((each for each in kinds if each.endswith(_CLASSIFIERS)), None)):
         raise SetupError(

@@ -20,7 +20,7 @@ from aviary.service.accounts.keys import describe_key
 from aviary.service.accounts.usage_index import UsageFilter
 from aviary.service.models.kept import KeptModels
 from aviary.service.models.models import Applied
-from aviary.service.suggestions import no_such
+from aviary.service.suggestions import unknown_name_message
 
 if TYPE_CHECKING:
     from aviary.service.core import Service
@@ -128,7 +128,9 @@ class RollBack(Command[Applied]):
         if self.name in service.table.entries:
             return await service.models.roll_back(self.name, actor, self.credentials)
         if self.name not in aliases:
-            raise ModelNotFound(no_such("model or alias", self.name, {*service.table.entries, *aliases}))
+            raise ModelNotFound(
+                unknown_name_message("model or alias", self.name, {*service.table.entries, *aliases})
+            )
         await service.aliases.roll_back(self.name, actor)
         return Applied({self.name: "updated"})
 
@@ -259,7 +261,7 @@ class ReadLogs(Query[tuple[int, list[str]]]):
         )
         served = [name for config in service.table.configs for name in config.served_ids]
         if not (lines or self.after or self.model in served):
-            raise ModelNotFound(no_such("model", self.model, served))
+            raise ModelNotFound(unknown_name_message("model", self.model, served))
         return mark, lines
 
 
@@ -312,4 +314,4 @@ def _check_model_names(service: "Service", names: tuple[str, ...] | None) -> Non
     if unknown := [
         name for name in names or () if name not in known and split_adapter_id(name)[0] not in bases
     ]:
-        raise SetupError(f"models: {no_such('model or alias', unknown[0], known)}")
+        raise SetupError(f"models: {unknown_name_message('model or alias', unknown[0], known)}")

@@ -7,7 +7,7 @@ _MOST_LISTED = 20
 _PLURALS = {"model": "models", "key named": "keys", "team": "teams", "alias": "aliases"}
 
 
-def no_such(kind: str, name: str, known: Collection[str]) -> str:
+def unknown_name_message(kind: str, name: str, known: Collection[str]) -> str:
     """Return a message that there is no `kind` of this name, with the closest one or a list of all."""
     names = sorted(known)
     by_last_part = {each.rpartition("/")[2].lower(): each for each in names}

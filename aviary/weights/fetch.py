@@ -9,7 +9,7 @@ from aviary.errors import SetupError
 from aviary.machine import cache_folder
 from aviary.weights.config_overrides import with_overrides
 from aviary.weights.gguf.folder import gguf_folder
-from aviary.weights.snapshot import ADAPTER, CONFIG, MODEL, Layout, Progress, find_gap
+from aviary.weights.snapshot import ADAPTER, CONFIG, MODEL, Layout, Progress, find_missing_or_damaged
 
 Commits = Mapping[str, str]  # The commit that each Hub repository's NAME@REVISION stood for.
 Revised = TypeVar("Revised", ModelInit, Speculation, AdapterSource)
@@ -119,7 +119,7 @@ def _fetch(source: _Source, *, weights: bool, progress: Progress = _ignore_progr
     if not path.is_dir():
         section = "engine_config" if source.layout is not ADAPTER else "engine_config.lora_adapters"
         raise SetupError(f"{path}: no such folder. Check {section}.hf_model_id.")
-    if gap := find_gap(path, source.layout, weights=True):
+    if gap := find_missing_or_damaged(path, source.layout, weights=True):
         raise SetupError(f"{path}: {gap}.")
     return path
 

@@ -28,7 +28,7 @@ from aviary.weights.snapshot import (
     MODEL,
     Layout,
     Progress,
-    find_gap,
+    find_missing_or_damaged,
     is_damaged,
     metadata_names,
     weight_names,
@@ -176,7 +176,7 @@ class _Repository:
 
     def has_weights(self, snapshot: Path) -> bool:
         """Return whether a snapshot has all its weight files, undamaged."""
-        if find_gap(snapshot, self._layout, weights=True):
+        if find_missing_or_damaged(snapshot, self._layout, weights=True):
             return False
         return all(_is_intact(snapshot / name) for name in weight_names(snapshot, self._layout))
 
@@ -233,7 +233,7 @@ class _Repository:
             raise SetupError(f"{self._name} has no {missing[0]}. {advice}")
         if weights:
             self._download_weights(folder, {name: sizes[name] for name in names}, progress)
-        if gap := find_gap(folder, self._layout, weights=weights):
+        if gap := find_missing_or_damaged(folder, self._layout, weights=weights):
             raise SetupError(f"{self._name}: {gap}.")
         return folder
 

@@ -11,7 +11,7 @@ from aviary.config.schema import S3Mirror
 from aviary.errors import ModelNotFound, SetupError, Unavailable
 from aviary.files import stamp_of
 from aviary.machine import cache_folder
-from aviary.weights.snapshot import ADAPTER, find_gap, fingerprint
+from aviary.weights.snapshot import ADAPTER, find_missing_or_damaged, fingerprint
 
 _MOST_COPIED_BYTES = 20_000_000_000  # Of all adapters on demand in the cache folder.
 _PRUNE_PERIOD_S, _SPARED_S = 60, 600
@@ -39,8 +39,8 @@ class FolderSource:
 
 @lru_cache(4096)
 def _check_folder(folder: Path, stamp: object) -> str:
-    """Return the version of a whole adapter. It is read again only when its files' `stamp` changes."""
-    if gap := find_gap(folder, ADAPTER, weights=True):
+    """Check that an adapter is complete, and return its version. Cached by its files' `stamp`."""
+    if gap := find_missing_or_damaged(folder, ADAPTER, weights=True):
         raise SetupError(f"{gap}.")
     return fingerprint(folder, ADAPTER)
 
@@ -49,7 +49,7 @@ class BucketSource:
     is_copied = True
 
     def __init__(self, location: str) -> None:
-        """Read the credentials now. Making clients takes longer than copying an adapter does."""
+        """Create the S3 clients once, up front, since that takes longer than copying an adapter."""
         from aviary.weights.s3 import S3Clients  # boto3 is slow to import.
 
         self._location, self._cache = location.rstrip("/"), cache_folder()

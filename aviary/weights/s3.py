@@ -24,7 +24,14 @@ from aviary.buckets import explain_answer, is_transient, new_client, split_uri
 from aviary.config.schema import S3Mirror
 from aviary.errors import SetupError
 from aviary.files import remove_abandoned, replacing
-from aviary.weights.snapshot import MODEL, Layout, Progress, find_gap, metadata_names, weight_names
+from aviary.weights.snapshot import (
+    MODEL,
+    Layout,
+    Progress,
+    find_missing_or_damaged,
+    metadata_names,
+    weight_names,
+)
 from aviary.weights.transfer import Advance, is_unchanged_since_download, progress_counter
 
 logger = logging.getLogger(__name__)
@@ -99,7 +106,7 @@ def _last_complete_copy(home: Path, layout: Layout) -> Path | None:
     with suppress(OSError, ValueError, SetupError):
         folder = home / (home / "current").read_text()
         downloaded = (receipt.with_name(receipt.stem[1:]) for receipt in folder.rglob(".*.xxh3"))
-        if find_gap(folder, layout, weights=True) is None and all(map(_is_intact, downloaded)):
+        if find_missing_or_damaged(folder, layout, weights=True) is None and all(map(_is_intact, downloaded)):
             return folder
     return None
 
@@ -169,7 +176,7 @@ class _Bucket:
             raise EmptyPrefix(f"{self._uri} is empty. It must directly hold {needed} and weights.")
         folder = home / _digest(objects)
         self._download(metadata_names(objects, layout), objects, folder, lambda *_: None)
-        if gap := find_gap(folder, layout, weights=False):
+        if gap := find_missing_or_damaged(folder, layout, weights=False):
             raise SetupError(f"{self._uri}: {gap}.")
         names = weight_names(folder, layout, objects)
         if missing := [name for name in names if name not in objects]:
@@ -178,7 +185,7 @@ class _Bucket:
             )
         if weights:
             self._download(names, objects, folder, progress)
-            if gap := find_gap(folder, layout, weights=True):
+            if gap := find_missing_or_damaged(folder, layout, weights=True):
                 raise SetupError(f"{self._uri}: {gap}. Upload it again.")
             with replacing(home / "current") as pointer:
                 pointer.write(folder.name.encode())

@@ -130,7 +130,7 @@ def tensor_names(folder: Path) -> set[str] | None:
     return set(_tensor_spans(first) or ()) if first and first.suffix == ".safetensors" else None
 
 
-def find_gap(folder: Path, layout: Layout = MODEL, *, weights: bool) -> str | None:
+def find_missing_or_damaged(folder: Path, layout: Layout = MODEL, *, weights: bool) -> str | None:
     """Say what keeps `folder` from being a usable checkpoint, if anything does."""
     if not (folder / layout.config).is_file():
         return f"{layout.config} is missing"

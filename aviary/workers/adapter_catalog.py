@@ -1,4 +1,4 @@
-"""Rank 0's knowledge of a model's adapters on demand: where each one's files are, and if they can serve."""
+"""Rank 0's catalog of on-demand adapters: it fetches, validates and versions their files."""
 
 import logging
 import re
@@ -33,7 +33,7 @@ class AdapterVersion(NamedTuple):
 
 
 class AdapterCatalog:
-    """Its methods may be called from any thread."""
+    """Finds and validates a model's on-demand adapters. It is thread-safe."""
 
     def __init__(self, settings: EngineConfig) -> None:
         assert settings.lora_source
@@ -50,14 +50,14 @@ class AdapterCatalog:
         return adapter not in self._listed
 
     def find(self, adapter_id: str) -> Future[AdapterVersion]:
-        """Begin to fetch and check an adapter's present version. Requests for one adapter share the work."""
+        """Start fetching and checking an adapter's current version. Concurrent calls share a future."""
         with self._lock:
             if not (future := self._recent.get(adapter_id) or self._fetching.get(adapter_id)):
                 future = self._fetching[adapter_id] = self._fetchers.submit(self._find, adapter_id)
             return future
 
     def read(self, versioned_id: str, read: Callable[[Path], Callable[[], None]]) -> Callable[[], None]:
-        """Have `read` load one version's folder, and return what that returns."""
+        """Call `read` on one version's folder, and return its result. Raise if that version is gone."""
         adapter_id, _, version = versioned_id.rpartition("@")
         with _as_callers_error(adapter_id):
             files = self._last_copy(adapter_id, version) or self._fetch(adapter_id)
@@ -120,13 +120,13 @@ class AdapterCatalog:
 
 @contextmanager
 def _as_callers_error(adapter_id: str) -> Iterator[None]:
-    """Make any failure that of one request. The message names the adapter, and none of the server's paths."""
+    """Turn any failure into an error for one request, which names the adapter and no server path."""
     try:
         yield
     except ModelNotFound as error:
         raise ModelNotFound(f"The model {adapter_id!r} does not exist. {error}", param="model") from None
     except Exception as error:
-        if isinstance(error, Unavailable) and not isinstance(error, SetupError):  # It may pass.
+        if isinstance(error, Unavailable) and not isinstance(error, SetupError):  # It may be transient.
             raise type(error)(f"The adapter {adapter_id} is not available. {error}") from None
         cause = (
             str(error)

@@ -1,4 +1,4 @@
-"""Decides which adapters on demand an engine holds. A request waits here until its adapter is loaded."""
+"""Assigns on-demand adapters to an engine's LoRA slots. A request waits here until its own is loaded."""
 
 import time
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from aviary.workers.adapter_catalog import AdapterCatalog
 
 Chore = Callable[[], None]
 
-_PATIENCE_S = 2  # After a request has waited so long, a busy adapter gets no new ones, and so frees its slot.
+_PATIENCE_S = 2  # Once a request has waited this long, a busy slot takes no new requests, so that it drains.
 
 
 class OnDemand(NamedTuple):
@@ -42,7 +42,10 @@ class _Slot:
 
 
 class AdapterSlots:
-    """Use it from the engine's thread, between steps. `post` runs a chore there."""
+    """An LRU cache of adapters in LoRA slots. Use it on the engine's thread, between steps.
+
+    `post` schedules a callback on that thread.
+    """
 
     def __init__(self, adapters: OnDemand, post: Callable[[Chore], None]) -> None:
         self._slots = list(map(_Slot, range(adapters.slots)))
@@ -72,7 +75,7 @@ class AdapterSlots:
         self.catalog.close()
 
     def _assign(self) -> None:
-        """Go through the waiting requests in order, and give each its adapter's slot or an idle one."""
+        """Give each waiting request, in order, its adapter's slot or the least recently used idle one."""
         now, holders = time.monotonic(), {slot.adapter: slot for slot in self._slots}
         wanted = {waiter.adapter for waiter in self._waiting.values()}
         draining: dict[str, _Slot] = {}  # By the adapter that is to get each.

@@ -27,7 +27,7 @@ from aviary.engine.interface import AdapterLoader, Engine, Follower, Load
 from aviary.engine.vllm.command import ModelFiles, NodeRole
 from aviary.engine.vocabulary import Vocabulary
 from aviary.errors import AviaryError
-from aviary.machine import format_bytes, keep_to_numa_node, usable_cores
+from aviary.machine import format_bytes, pin_to_numa_node, usable_cores
 from aviary.modeling.sharding import Place
 from aviary.weights.fetch import fetch, fetch_adapters, fetch_draft
 from aviary.workers.adapter_catalog import AdapterCatalog
@@ -161,7 +161,7 @@ class Worker:
         assignment, config = self._assignment, self._assignment.version.config
         threads, device = count_threads(config, assignment.neighbours), pick_device(config)
         if device == "cpu":
-            keep_to_numa_node(assignment.place_on_node, assignment.neighbours)
+            pin_to_numa_node(assignment.place_on_node, assignment.neighbours)
         return load_engine(
             config,
             files.checkpoint,

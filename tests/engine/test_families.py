@@ -17,7 +17,7 @@ from aviary.kernels.native import NativeKernels
 from aviary.kernels.reference.kernels import ReferenceKernels
 from aviary.modeling.decoder import Decoder
 from aviary.modeling.families.table import FAMILIES, WRAPPERS
-from aviary.weights.snapshot import find_gap, fingerprint
+from aviary.weights.snapshot import find_missing_or_damaged, fingerprint
 from tests.support.checkpoints import make_tiny
 from tests.support.engines import (
     KERNELS,
@@ -168,7 +168,7 @@ def test_pytorch_files_load_like_safetensors(tiny, tmp_path):
     with pytest.raises(SetupError, match="holds more than tensors"):
         make_engine(folder)
     path.write_bytes(path.read_bytes()[:-100])
-    assert "cut short" in find_gap(folder, weights=True)
+    assert "cut short" in find_missing_or_damaged(folder, weights=True)
 
 
 @pytest.mark.parametrize(

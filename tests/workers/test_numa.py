@@ -26,5 +26,5 @@ def test_workers_keep_to_one_node_each_where_they_divide_evenly(
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(allowed))
     monkeypatch.setattr(os, "sched_setaffinity", lambda _, cpus: given.append(cpus))
     for place in range(workers):
-        machine.keep_to_numa_node(place, workers)
+        machine.pin_to_numa_node(place, workers)
     assert given == wanted

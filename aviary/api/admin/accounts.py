@@ -12,7 +12,7 @@ from aviary.config.key_file import PLACEHOLDER, KeyEntry
 from aviary.config.service import Label, Quota, Team, digest_key, new_secret
 from aviary.errors import InvalidRequest, NotFound
 from aviary.service import control
-from aviary.service.suggestions import no_such
+from aviary.service.suggestions import unknown_name_message
 
 router = new_router()
 
@@ -50,7 +50,7 @@ async def get_key(name: str, send: Send) -> Response:
     """Return the latest key of this name."""
     keys = {key["name"]: key for key in await send(control.ListKeys()) if key["name"]}
     if name not in keys:
-        raise NotFound(no_such("key named", name[:200], keys))
+        raise NotFound(unknown_name_message("key named", name[:200], keys))
     return json_response(keys[name])
 
 
@@ -77,7 +77,7 @@ async def add_team(body: Team, send: Send) -> Response:
 async def get_team(name: str, send: Send) -> Response:
     teams = {team["name"]: team for team in await send(control.ListTeams())}
     if name not in teams:
-        raise NotFound(no_such("team", name[:200], teams))
+        raise NotFound(unknown_name_message("team", name[:200], teams))
     return json_response(teams[name])
 
 

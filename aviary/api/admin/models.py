@@ -18,7 +18,7 @@ from aviary.errors import AviaryError, InvalidRequest, ModelNotFound, NotFound
 from aviary.service import control
 from aviary.service.history import MOST_LINES
 from aviary.service.models.models import Applied
-from aviary.service.suggestions import no_such
+from aviary.service.suggestions import unknown_name_message
 
 router = new_router()
 
@@ -112,7 +112,7 @@ async def post_alias(body: NewAliasBody, send: Send) -> Response:
 async def get_alias(name: str, send: Send) -> Response:
     aliases = {alias["name"]: alias for alias in await send(control.ListAliases())}
     if name not in aliases:
-        raise NotFound(no_such("alias", name[:200], aliases))
+        raise NotFound(unknown_name_message("alias", name[:200], aliases))
     return json_response(aliases[name])
 
 
@@ -143,7 +143,7 @@ async def _apply(body: ApplyBody, send: Send) -> Applied:
 async def _describe_model(model_id: str, send: Send) -> Json:
     models = {model["id"]: model for model in await send(control.ListModels())}
     if model_id not in models:
-        raise ModelNotFound(no_such("model", model_id[:200], models))
+        raise ModelNotFound(unknown_name_message("model", model_id[:200], models))
     return models[model_id]
 
 

@@ -1,4 +1,4 @@
-"""Loads adapters on demand into the native engine's slots, on every rank."""
+"""Loads on-demand LoRA adapters into the native engine's slots, on every rank."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -10,14 +10,14 @@ from aviary.modeling.lora.slots import Matrices, read_for_ranks
 
 
 class FillSlot(NamedTuple):
-    """Rank 0's order to the other ranks."""
+    """Rank 0's message that tells the other ranks to load an adapter into a slot."""
 
     slot: int
     matrices: list[Matrices]  # From rank 1 on.
 
 
 class NativeAdapters:
-    """All ranks make it together. Rank 0 is asked to `load_adapter`, and the others `obey`."""
+    """Loads adapters across ranks. Every rank creates one; rank 0 calls `load_adapter`, others `obey`."""
 
     def __init__(self, decoder: Decoder, group: RankGroup) -> None:
         assert decoder.lora_slots
@@ -25,7 +25,11 @@ class NativeAdapters:
         self._shares = group.collect(self._slots.shares)
 
     def load_adapter(self, numbers: dict[str, int], slot: int, name: str, folder: Path) -> Callable[[], None]:
-        """An `AdapterLoader`, once it is given the engine's `numbers` of its adapters."""
+        """Read an adapter, and return a callback that installs it in `slot` on every rank.
+
+        `numbers` is the engine's map from adapter name to index, which the callback updates. With it bound,
+        this is an `AdapterLoader`.
+        """
         own, *others = read_for_ranks(folder, self._decoder.spec, self._shares, self._decoder.kernels.dtype)
         laid_out = self._slots.lay_out(own)
 
@@ -40,4 +44,5 @@ class NativeAdapters:
         return fill
 
     def obey(self, order: FillSlot) -> None:
+        """Install this rank's part of an adapter that rank 0 has broadcast."""
         self._slots.fill(order.slot, self._slots.lay_out(order.matrices[self._group.place.rank - 1]))

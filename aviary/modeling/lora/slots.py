@@ -1,4 +1,4 @@
-"""Room in a rank's projections for adapters that are loaded while the model runs."""
+"""Preallocated LoRA slots in a rank's projections, for adapters that are loaded at run time."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,7 +17,7 @@ Matrices = list[tuple[torch.Tensor, torch.Tensor] | None]
 
 
 class Share(NamedTuple):
-    """What one rank holds of a projection."""
+    """One rank's shard of a projection."""
 
     parts: Sequence[OutputRows]
     inputs: int
@@ -26,16 +26,16 @@ class Share(NamedTuple):
 
 
 class LoraSlots:
-    """A recorded program points at these matrices, so an adapter is loaded by overwriting them."""
+    """The slots' matrices. The recorded program points at them, so loading overwrites them in place."""
 
     def __init__(self, kernels: Kernels[Any], first: int, count: int, highest_rank: int) -> None:
-        """In a batch, the slots' numbers begin at `first`, after those of the listed adapters."""
+        """Create `count` slots, numbered in a batch from `first`, after the statically listed adapters."""
         self._kernels, self.first, self.count, self.highest_rank = kernels, first, count, highest_rank
         self.shares: list[Share] = []
         self._matrices: list[list[tuple[Any, Any]]] = []  # By share, and then by slot.
 
     def add(self, share: Share) -> list[tuple[Any, Any]]:
-        """Return a projection's two matrices for each slot."""
+        """Allocate a projection's A and B matrices for each slot, and return them."""
         new, outputs = self._kernels.new_slot, sum(len(part.rows) for part in share.parts)
         pairs = [(new(share.rank, len(share.held)), new(outputs, share.rank)) for _ in range(self.count)]
         self.shares.append(share)
@@ -57,7 +57,7 @@ class LoraSlots:
 def read_for_ranks(
     folder: Path, spec: ModelSpec, ranks: Sequence[Sequence[Share]], dtype: torch.dtype
 ) -> list[Matrices]:
-    """Read an adapter for every rank's shares, so that only one rank needs its files and can fail."""
+    """Read an adapter's shards for all ranks, so that only one rank needs its files and can fail."""
     adapter = Adapter(folder, spec)
 
     def read(share: Share) -> tuple[torch.Tensor, torch.Tensor] | None:

@@ -11,7 +11,7 @@ from aviary.service.accounts.kept_keys import KeptKey, KeptKeys, keys_file, must
 from aviary.service.accounts.key_sources import KeySource
 from aviary.service.audit import AuditLog
 from aviary.service.documents import Document, has_documents
-from aviary.service.suggestions import no_such
+from aviary.service.suggestions import unknown_name_message
 from aviary.storage.store import StorageError, Store
 
 COMMAND, KEY_FILE, ENVIRONMENT = "command", "key file", "environment"  # Where a key or a team comes from.
@@ -36,7 +36,7 @@ class Keys:
     def mistakes(self) -> list[str]:
         """The errors in the key files, and the keys that are refused for an unknown team."""
         unknown_teams = [
-            f"The key {key.label!r} is refused: {no_such('team', str(key.team), self.teams())}"
+            f"The key {key.label!r} is refused: {unknown_name_message('team', str(key.team), self.teams())}"
             for key in self._teamless
         ]
         return [source.mistake for source in self._sources.values() if source.mistake] + unknown_teams
@@ -113,7 +113,7 @@ class Keys:
                     f"There is already a key named {new.name!r}. Revoke it, or choose another name."
                 )
             if new.team and new.team not in (teams := [*file_teams, *(team.name for team in kept.teams)]):
-                raise SetupError(no_such("team", new.team, teams))
+                raise SetupError(unknown_name_message("team", new.team, teams))
             return kept.changed(keys=(*kept.keys, new), is_guarded=True)
 
         await self.document.change(add_key)
@@ -129,7 +129,7 @@ class Keys:
             if name not in live and name in elsewhere:
                 raise SetupError(f"The key {name!r} comes from the {elsewhere[name]}. Delete it there.")
             if name not in live:
-                raise NotFound(no_such("key named", name, live))
+                raise NotFound(unknown_name_message("key named", name, live))
             ids.add(live[name].tenant)
             revoked = live[name].model_copy(update={"revoked": revoked_at})
             return kept.changed(keys=tuple(revoked if key is live[name] else key for key in kept.keys))
@@ -162,7 +162,7 @@ class Keys:
 
         def remove(kept: KeptKeys) -> KeptKeys:
             if name not in (names := [team.name for team in kept.teams]):
-                raise NotFound(no_such("team", name, names))
+                raise NotFound(unknown_name_message("team", name, names))
             keys = (*kept.keys, *started_with)
             if members := [key.label for key in keys if key.team == name and not is_revoked(key)]:
                 raise NameTaken(f"The team {name!r} still has the key {members[0]!r}. Revoke its keys first.")

@@ -11,7 +11,7 @@ from aviary.service.audit import AuditLog
 from aviary.service.documents import Content, Document, DocumentFile
 from aviary.service.models.names import check_interchangeable, purposes_of
 from aviary.service.models.table import ModelTable
-from aviary.service.suggestions import no_such
+from aviary.service.suggestions import unknown_name_message
 from aviary.storage.store import Store
 
 Shares = dict[str, float]  # By model.
@@ -65,7 +65,7 @@ class Aliases:
                 return kept.with_alias(name, {})
             if any(name in config.aliases for config in self._table.configs):
                 raise SetupError(f"The alias {name!r} comes from a model file. Remove it there.")
-            raise NotFound(no_such("alias", name, kept.aliases))
+            raise NotFound(unknown_name_message("alias", name, kept.aliases))
 
         await self.document.change(remove_alias)
         self._audit.note(actor, "alias.remove", name)

@@ -18,7 +18,7 @@ from aviary.service.models.deployer import Deployer
 from aviary.service.models.kept import KeptModels
 from aviary.service.models.names import check_names
 from aviary.service.models.rollouts import Outcome, Rollouts, refuse_taken_ids
-from aviary.service.suggestions import no_such
+from aviary.service.suggestions import unknown_name_message
 
 logger = logging.getLogger(__name__)
 
@@ -155,7 +155,7 @@ class Models:
     async def remove(self, models: Collection[str], actor: str) -> Applied:
         """Let the models' requests finish, and take them off the list. An unknown one stops it all."""
         if unknown := [model for model in models if model not in self.known]:
-            raise ModelNotFound(no_such("model", unknown[0], self.known))
+            raise ModelNotFound(unknown_name_message("model", unknown[0], self.known))
         await self._remove_all(models, actor, applied := Applied())
         return applied
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 
 from aviary.cluster.version import ModelVersion
 from aviary.errors import SetupError
-from aviary.service.suggestions import no_such
+from aviary.service.suggestions import unknown_name_message
 
 _PURPOSES = {
     "chat": "generates text",
@@ -26,7 +26,7 @@ def purposes_of(versions: Iterable[ModelVersion]) -> dict[str, str | None]:
 def check_interchangeable(subject: str, models: Collection[str], purposes: dict[str, str | None]) -> None:
     """Raise unless all the models behind one alias or fallback list exist and share a task."""
     if unknown := [model for model in models if model not in purposes]:
-        raise SetupError(f"{subject}: {no_such('model', unknown[0], purposes)}")
+        raise SetupError(f"{subject}: {unknown_name_message('model', unknown[0], purposes)}")
     examples = {purpose: model for model in models if (purpose := purposes[model])}
     if len(examples) > 1:
         mixed = ", and ".join(f"{model} {purpose}" for purpose, model in examples.items())

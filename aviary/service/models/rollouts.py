@@ -14,7 +14,7 @@ from aviary.errors import ModelNotFound, NameTaken, SetupError
 from aviary.service.metrics import ROLLOVERS, Counters
 from aviary.service.models.deployer import Deployer
 from aviary.service.models.table import REMOTE_PREFIX, ModelEntry
-from aviary.service.suggestions import no_such
+from aviary.service.suggestions import unknown_name_message
 
 Outcome = Literal["added", "unchanged", "updated", "rescaled", "rolled over", "removed"]
 
@@ -64,7 +64,7 @@ class Rollouts:
     async def remove(self, model: str) -> None:
         async with self._locks[model]:
             if not (old := self._table.entries.get(model)):
-                raise ModelNotFound(no_such("model", model, self._table.entries))
+                raise ModelNotFound(unknown_name_message("model", model, self._table.entries))
             await self._route_to(model, None)
             await self._retire(old.deployment)
 
