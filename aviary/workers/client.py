@@ -172,7 +172,7 @@ class EngineClient:
 
     async def hold(self) -> None:
         """Wake the workers, and wait a moment for them. Raises the cause if they cannot start."""
-        if self.state != "ready":
+        if not self._supervisor.ready_group:
             self._holders += 1
             try:
                 await self._supervisor.settle(_HOLD_S)

@@ -191,6 +191,9 @@ class ResumingRun(ABC):
                     self._losses.count(outcome)
                     if outcome.lost_worker:
                         self._note_lost_worker()
+                    await asyncio.sleep(
+                        0
+                    )  # An attempt can fail without yielding, and must not hold the loop.
                     await self._is_wanted.wait()
                     if self._deadline.when() is None:
                         self._deadline.reschedule(asyncio.get_running_loop().time() + patience)

@@ -88,6 +88,8 @@ class Supervisor:
     async def settle(self, timeout_s: float | None = None) -> None:
         """Wait until the workers are ready or have failed, waking them if they are parked."""
         self._wanted.set()
+        if self.state == "ready" and self._group and self._group.lost.done():
+            self._settled.clear()  # `_serve` has yet to be woken by the loss.
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 await self._settled.wait()

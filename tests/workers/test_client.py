@@ -168,3 +168,16 @@ async def test_a_crash_of_the_supervisor_fails_requests_with_its_cause(tiny):
     client = EngineClient(ModelVersion(config=ModelConfig(**model_file(tiny)), footprint=None), no_launcher)
     with pytest.raises(SetupError, match="no launcher"):
         await client.wait_ready()
+
+
+@pytest.mark.parametrize("turns", range(6))
+@on_a_loop
+async def test_a_request_that_arrives_as_the_workers_die_waits_for_the_next(tiny, turns):
+    """The supervisor learns of a death some turns of the loop after the group does."""
+    workers = FakeWorkers(tiny)
+    (await workers.next()).close()
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    run, second = begin(workers), await workers.next()
+    second.emit(await second.next(Submit), 11, finish="stop")
+    assert await read(run) == {0: [11]}
