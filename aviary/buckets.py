@@ -41,5 +41,6 @@ def is_transient(error: ClientError) -> bool:
 
 
 def explain_answer(error: ClientError) -> str:
+    """Return a message for an S3 error response, with advice on what to do."""
     advice = "Try again shortly." if is_transient(error) else "Check the URI and the AWS credentials."
     return f"S3 answered {error.response['Error'].get('Code', 'an error')}. {advice}"

@@ -43,6 +43,7 @@ class RequestRecord:
 
     @property
     def outcome(self) -> str:
+        """The request's outcome label: its own error, or else that of its first unsuccessful run."""
         mishaps = (run.outcome or CANCELLED for run in self.runs if run.outcome != OK)
         return self.error or next(mishaps, "invalid_value" if (self.status or 0) >= 400 else OK)
 

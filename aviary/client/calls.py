@@ -21,6 +21,7 @@ def describe_model(endpoint: Endpoint, model: str) -> Json:
 
 
 def as_prompt(text: str, *, chat: bool = True) -> Prompt:
+    """Wrap a text as one user message for a chat model. Return it unchanged for any other."""
     return [{"role": "user", "content": text}] if chat else text
 
 

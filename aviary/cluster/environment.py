@@ -77,6 +77,7 @@ _CREDENTIALS = (
 
 
 def set_defaults(variables: Mapping[str, str]) -> None:
+    """Set each environment variable that is not set already."""
     for name, value in variables.items():
         os.environ.setdefault(name, value)
 

@@ -35,6 +35,7 @@ class ModelVersion:
 
     @property
     def commits(self) -> Commits:
+        """The commits at which the version's checkpoints were resolved. Empty without a footprint."""
         return self.footprint.commits if self.footprint else {}
 
     def with_config(self, config: ModelConfig) -> "ModelVersion":

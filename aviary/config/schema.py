@@ -409,6 +409,7 @@ class Autoscaling(Section):
 
     @property
     def most_replicas(self) -> int:
+        """`max_replicas`, or by default `min_replicas` but at least 1."""
         return self.max_replicas or max(self.min_replicas, 1)
 
     @property
@@ -419,6 +420,7 @@ class Autoscaling(Section):
 
     @property
     def first_replicas(self) -> int:
+        """The replica count to start with: `initial_replicas`, or by default `min_replicas`."""
         return self.min_replicas if self.initial_replicas is None else self.initial_replicas
 
     @model_validator(mode="after")
@@ -525,6 +527,7 @@ class ModelConfig(Section):
 
     @property
     def may_take_gpu(self) -> bool:
+        """Whether Aviary may choose a GPU for the model, since its file does not set the device."""
         return self.scaling_config.leaves_device_open and self.engine_config.runner != "jax"
 
     @property
@@ -554,6 +557,7 @@ class ModelConfig(Section):
 
     @property
     def served_ids(self) -> tuple[str, ...]:
+        """The model's id, followed by those of its listed LoRA adapters."""
         return self.model_id, *(adapter.model_id for adapter in self.engine_config.lora_adapters)
 
     def with_chat_template(self, template: str) -> Self:

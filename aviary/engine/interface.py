@@ -55,7 +55,8 @@ class Engine(Protocol):
     def step(self) -> list[tuple[Any, Delta]]:
         """Run one batch, and return the keys of the jobs that have output, each with its delta."""
 
-    def load(self) -> Load: ...
+    def load(self) -> Load:
+        """Return the engine's current load: its running and queued sequences, and its KV cache use."""
 
     def progress(self) -> int:
         """Return a count that grows during a step, so that the watchdog can tell slow from hung."""

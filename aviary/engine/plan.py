@@ -110,6 +110,7 @@ class Runner(Protocol):
     def read_slots(self, slots: list[Slot]) -> list[bytes]:
         """Return each slot's bytes from all ranks, once the passes begun so far are done."""
 
-    def progress(self) -> int: ...
+    def progress(self) -> int:
+        """Return a counter that grows while the runner computes, to tell a slow step from a hang."""
 
     def timings(self) -> dict[str, float]: ...

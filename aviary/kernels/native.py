@@ -224,9 +224,11 @@ class NativeKernels(Kernels[Any]):
         return slot
 
     def lay_out_slot(self, weight: torch.Tensor) -> torch.Tensor:
+        """Convert a LoRA matrix to the packed layout that `fill_slot` copies into a slot."""
         return self._packer.plain_panels(weight).flatten().view(torch.int8)
 
     def pack_heads(self, weights: torch.Tensor) -> list[Packed]:
+        """Pack one matrix for each attention head, for `linear_by_head`."""
         return list(map(self.pack, weights))
 
     def block_bytes(self, heads: Heads) -> int:

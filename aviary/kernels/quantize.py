@@ -28,6 +28,7 @@ class Quantized(NamedTuple):
     offsets: torch.Tensor | None = None  # int8 [outputs, groups]
 
     def nibbles(self) -> torch.Tensor:
+        """Unpack the 4-bit codes, to one for each byte."""
         return torch.stack([self.codes & 15, self.codes >> 4], dim=2).flatten(1)
 
     def restore(self) -> torch.Tensor:

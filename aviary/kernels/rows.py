@@ -29,6 +29,7 @@ def norm_to_device(device: str, norm: Norm | None) -> Norm | None:
 
 
 def recurrence_on(device: str, how: Recurrence) -> Recurrence:
+    """Return a recurrent layer's parameters, moved to a device."""
     taps, decays, biases = (part.to(device).contiguous() for part in (how.taps, how.decays, how.rate_biases))
     return how._replace(taps=taps, decays=decays, rate_biases=biases, skips=on(device, how.skips))
 

@@ -21,6 +21,7 @@ class Place:
 
     @property
     def stage(self) -> int:
+        """The rank's pipeline stage."""
         return self.rank // self.width
 
     @property

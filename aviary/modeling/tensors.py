@@ -31,6 +31,7 @@ class OutputRows(NamedTuple):
 
     @property
     def span(self) -> range:
+        """The smallest range that covers the rows."""
         return range(int(self.rows.min()), int(self.rows.max()) + 1)
 
     def pick(self, matrix: torch.Tensor, first: int) -> torch.Tensor:

@@ -37,6 +37,7 @@ class Line(NamedTuple):
 
     @property
     def is_decoded(self) -> bool:
+        """Whether all of the line's bytes were valid in the file's encoding."""
         return _UNDECODABLE not in self.text
 
     @property

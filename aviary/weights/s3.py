@@ -64,10 +64,12 @@ class S3Clients:
 
     @cached_property
     def listing(self) -> Any:
+        """The client for listing a prefix."""
         return self._new(attempts=_LISTING_ATTEMPTS)
 
     @cached_property
     def downloading(self) -> Any:
+        """The client for downloading objects."""
         return self._new(attempts=_DOWNLOAD_ATTEMPTS)
 
     def open(self) -> tuple[Any, Any]:

@@ -71,6 +71,7 @@ class WorkerGroup:
 
     @property
     def load(self) -> Load:
+        """The engine's load, from rank 0's last heartbeat."""
         leader = self._ranks.get(0)
         return leader.heartbeat.load if leader and leader.heartbeat else Load()
 

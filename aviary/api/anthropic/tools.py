@@ -35,6 +35,7 @@ class MessagesTool(Lenient):
 
     @property
     def built_in(self) -> ClientTool | None:
+        """The description and schema of an Anthropic-defined client tool, or None for any other."""
         return find_client_tool(self.type, zooms=self.enable_zoom)
 
     @property

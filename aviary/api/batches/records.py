@@ -69,6 +69,7 @@ class Records:
         return record
 
     def not_found(self, name: str) -> NotFound:
+        """Return the 404 error for an unknown id."""
         advice = f"GET /v1/{self.kind} lists them."
         return NotFound(f"{name[:100]!r} is not among your {self.kind}. {advice}", param="id")
 

@@ -43,10 +43,12 @@ class StoredBatch:
 
     @property
     def is_over(self) -> bool:
+        """Whether the batch has reached a final status."""
         return self.shown["status"] in ENDS
 
     @property
     def must_stop(self) -> bool:
+        """Whether the batch has been cancelled, or has passed its deadline."""
         return self.shown["status"] == "cancelling" or time.time() >= int(self.shown["expires_at"])
 
     @property

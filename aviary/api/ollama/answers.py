@@ -16,6 +16,7 @@ from aviary.errors import UpstreamFailed
 
 
 def timestamp(seconds: float | None = None) -> str:
+    """Format a Unix time, by default the present, as RFC 3339 in UTC."""
     moment = datetime.fromtimestamp(time.time() if seconds is None else seconds, UTC)
     return moment.isoformat().replace("+00:00", "Z")
 

@@ -28,6 +28,7 @@ def _with_alternatives(entry: Logprob) -> Json:
 
 
 def chat_logprobs(entries: Iterable[Logprob] = ()) -> LazyArray:
+    """Return logprobs in the chat API's format, as an array that is encoded lazily."""
     return LazyArray(_with_alternatives, entries)
 
 

@@ -58,6 +58,7 @@ class ResponsesBody(GenerationBody, ThinkingFields):
 
     @property
     def items(self) -> list[Item]:
+        """The input as a list of items. A plain string becomes one user message."""
         return [Item(role="user", content=self.input)] if isinstance(self.input, str) else self.input
 
     @property

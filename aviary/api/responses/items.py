@@ -113,6 +113,7 @@ class Item(Lenient):
 
     @property
     def kind(self) -> str:
+        """The item's type, inferred if the client left it out."""
         return self.type or ("item_reference" if self.id and not self.role else "message")
 
     def check(self, param: str) -> None:

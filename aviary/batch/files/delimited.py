@@ -47,6 +47,7 @@ class Header(NamedTuple):
         return bool(find_columns(self.names, wanted))
 
     def count_filled(self, line: Line) -> int:
+        """Count a line's non-empty cells."""
         return sum(map(bool, self.split(line)))
 
 

@@ -12,6 +12,7 @@ class Provider(NamedTuple):
 
     @property
     def is_hosted(self) -> bool:
+        """Whether the provider is a public service, rather than a server that the user runs."""
         return self.url.startswith("https:")
 
     def base_url(self, api_base: str) -> str:

@@ -51,6 +51,7 @@ class Findings:
         self.variables: Mapping[str, str] = os.environ
 
     def refuse(self, keys: KeyPath, problem: str) -> None:
+        """Record an error at a key. `raise_mistakes` raises them all later."""
         self.mistakes.append(f"{self.document.place(keys)}: {'.'.join(map(str, keys))}: {problem}")
 
     def raise_mistakes(self) -> None:
@@ -96,9 +97,11 @@ class Settings:
             return self.refuse(name, error.errors()[0]["msg"].replace("Input should be", "must be"))
 
     def refuse(self, name: str, problem: str) -> Any:
+        """Record an error at one of this section's keys, and return None."""
         self.findings.refuse((*self.keys, name), problem)
 
     def note(self, name: str, what: str) -> None:
+        """Record what the translation did with a key."""
         self.changes.append(Change(".".join(map(str, (*self.keys, name))), what))
 
     def finish(self) -> None:

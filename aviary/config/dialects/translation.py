@@ -76,9 +76,11 @@ class Translation:
         section[name] = value
 
     def note(self, key: str, what: str) -> None:
+        """Record what the translation did with a key."""
         self.changes.append(Change(self._as_written(key), what))
 
     def refuse(self, key: str, reason: str) -> NoReturn:
+        """Raise SetupError for a key, with its file, line and original name."""
         raise SetupError(f"{self._document.place(_split(key))}: {self._as_written(key)}: {reason}")
 
     def drop(self, key: str, why: str = _NO_EFFECT) -> None:

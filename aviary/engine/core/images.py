@@ -23,7 +23,8 @@ _CACHED_BYTES = 512 << 20
 class ImageModel(Protocol):
     def encode(self, content: bytes, is_low: bool, check: Callable[[], None]) -> Features: ...
 
-    def progress(self) -> int: ...
+    def progress(self) -> int:
+        """Return a counter that grows while the encoder computes, to tell a slow step from a hang."""
 
 
 class PromptImages(NamedTuple):

@@ -75,6 +75,7 @@ class StateCache:
         self._unsettled.clear()
 
     def fork(self, parent: Sequence, child: Sequence) -> None:
+        """Share the parent's latest recurrent state with a new child sequence."""
         child.states = {parent.computed: parent.states[parent.computed]}
         self.pool.share(child.states.values())
 

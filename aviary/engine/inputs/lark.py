@@ -11,10 +11,12 @@ _WILDCARDS = {ID: "/[a-zA-Z0-9]{9}/", NUMBER: "/[0-9]{1,3}/"}
 
 
 def quoted(text: str) -> str:
+    """Return a text as a Lark string literal."""
     return json.dumps(text, ensure_ascii=False)
 
 
 def one_of(options: Iterable[str]) -> str:
+    """Return a Lark expression that matches any one of the options."""
     return f"({' | '.join(options)})"
 
 

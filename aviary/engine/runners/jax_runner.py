@@ -54,6 +54,7 @@ class JaxDecoder(Decoder):
         return torch.from_numpy(np.array(self._program.results))[: len(batch.output_rows)]
 
     def copy_blocks(self, sources: Mapping[int, int]) -> None:
+        """Copy KV blocks. `sources` maps each destination block to its source."""
         self._program.copy_blocks(sources)
 
     def read_slot(self, number: int, is_state: bool) -> bytes:

@@ -38,6 +38,7 @@ class Sound:
 
 
 def count_frames(samples: Samples) -> int:
+    """Return how many frames the samples fill, rounded up."""
     return -(-len(samples) // FRAME_SAMPLES)
 
 

@@ -138,6 +138,7 @@ def new_partials(shape: Shape, heads: int, dim: int, like: torch.Tensor) -> list
 
 
 def piece_programs(shape: Shape, rows: int) -> int:
+    """Return how many Triton programs to launch for the split-KV pieces of `rows` rows."""
     return min(rows * MOST_SPLITS, min(rows, _MOST_ROW_PROGRAMS) + shape.pieces)
 
 

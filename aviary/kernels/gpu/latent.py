@@ -209,6 +209,7 @@ def _attend_latents(
 
 
 def shape_latent_work(style: Latents, processors: int) -> Shape:
+    """Choose how many split-KV pieces of latent attention fill the GPU."""
     return Shape(tile_tokens=1, pieces=max(2 * processors // triton.cdiv(style.heads, _HEADS), 1))
 
 

@@ -111,6 +111,7 @@ class FourBitGroups(WeightFormat):
         return group if settings.get("bits") == 4 and not group % 32 and is_uniform else None
 
     def holds(self, tensors: "TensorStore", part: "OutputRows") -> bool:
+        """Return whether the checkpoint stores this projection in this format."""
         return part.name("qweight") in tensors
 
     def read(
@@ -154,6 +155,7 @@ class ScaledCodes(WeightFormat):
     block: tuple[int, int] | None = None  # The outputs and inputs that share a scale, if the config says.
 
     def holds(self, tensors: "TensorStore", part: "OutputRows") -> bool:
+        """Return whether the checkpoint stores this projection in this format."""
         return any(part.name(field) in tensors for field in ("weight_scale", "weight_scale_inv", "scales"))
 
     def read(

@@ -23,6 +23,7 @@ class KeptKeys(Content):
 
     @property
     def asks_for_keys(self) -> bool:
+        """Whether the stored state requires callers to send an API key."""
         return self.is_guarded or bool(self.keys)
 
 

@@ -39,6 +39,7 @@ class Spend(NamedTuple):
     cost: int = 0
 
     def plus(self, other: "Spend", times: int = 1) -> "Spend":
+        """Return this amount plus `times` the other. Use -1 to subtract."""
         return Spend(self.tokens + times * other.tokens, self.cost + times * other.cost)
 
     def is_within(self, other: "Spend") -> bool:
@@ -55,10 +56,12 @@ class Usage(NamedTuple):
 
     @property
     def input_tokens(self) -> int:
+        """The prompt's tokens, plus the token equivalent of any audio."""
         return self.prompt_tokens + TOKENS_PER_AUDIO_SECOND * self.audio_seconds
 
     @property
     def spend(self) -> Spend:
+        """What this usage takes from a budget."""
         return Spend(self.input_tokens + self.completion_tokens, self.cost)
 
     def plus(self, other: Iterable[int]) -> "Usage":

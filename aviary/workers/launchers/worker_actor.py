@@ -53,6 +53,7 @@ class WorkerActor:
         )
 
     def measure(self, pid: int, with_descendants: bool) -> CpuUse:
+        """Measure the CPU use of a process on this actor's node."""
         return asyncio.run(measure_cpu_use(pid, with_descendants=with_descendants))
 
     def end(self) -> None:

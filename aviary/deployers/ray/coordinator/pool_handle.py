@@ -60,5 +60,6 @@ class PoolHandle:
             await self.start().remove.remote(app)
 
     def end(self) -> None:
+        """Kill the pool's actor."""
         ray_private.kill_replica(_NAME)
         self.actor = None

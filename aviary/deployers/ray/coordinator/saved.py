@@ -83,6 +83,7 @@ def load_settings(content: bytes) -> dict[str, ServiceConfig]:
 
 
 def forget_all() -> None:
+    """Delete the saved models and settings, in both formats, from Ray's KV store."""
     for key in (KEY, OLDER_KEY, SETTINGS_KEY, OLDER_SETTINGS_KEY):
         ray_private.save_in_cluster(key, None)
 
