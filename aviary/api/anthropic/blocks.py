@@ -210,6 +210,7 @@ class History:
             elif block.type in ("tool_addition", "tool_removal"):
                 self._change_tools(block, place)
             elif block.type == "compaction":
+                leave_out(*["messages.content.signature"] * bool(block.signature))
                 self._read_compaction(block, place)
                 has_results = True
             elif block.type in _LEFT_OUT:
