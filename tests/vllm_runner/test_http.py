@@ -3,13 +3,16 @@
 import asyncio
 import json
 import re
+import shutil
 import signal
 import stat
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import psutil
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from aviary.engine.vllm.client import VllmClient
 from aviary.engine.vllm.requests import adapter_name
@@ -19,7 +22,7 @@ from tests.http import test_responses as responses
 from tests.http import test_sampling as sampling
 from tests.http import test_structured_output as structured_output
 from tests.http import test_text_and_streams as text_and_streams
-from tests.support.adapters import make_adapter, peft_logits
+from tests.support.adapters import assert_answers_as_peft, make_adapter, peft_logits
 from tests.support.checkpoints import END_TOKENS, MINILM, SMOL, download
 from tests.support.engines import model_file, reference_greedy, reference_logits, tokenizer_of
 from tests.support.service import Service, eventually, with_faults
@@ -56,7 +59,12 @@ def adapter(tmp_path_factory, tiny):
 
 
 @pytest.fixture(scope="module")
-def service(tmp_path_factory, tiny, heron, smol, adapter):
+def lora_source(tmp_path_factory):
+    return tmp_path_factory.mktemp("lora-source")
+
+
+@pytest.fixture(scope="module")
+def service(tmp_path_factory, tiny, heron, smol, adapter, lora_source):
     exact, quick = {"dtype": "float32"}, {"health_check_timeout_s": 3, "max_ongoing_requests": 16}
     models = [
         on_vllm(smol, SMOL, policy={"max_total_tokens": 2048, "max_batch_total_tokens": 4096}),
@@ -67,6 +75,8 @@ def service(tmp_path_factory, tiny, heron, smol, adapter):
             deployment=quick,
             policy={"max_batch_total_tokens": 32768},
             lora_adapters=[{"model_id": "tuned", "hf_model_id": str(adapter)}],
+            lora_source=str(lora_source),
+            max_loras=1,
         ),
         model_file(heron, "heron"),
         model_file(tiny, "slow", runtime_env=with_faults(0.02)),
@@ -111,6 +121,28 @@ def test_an_adapter_answers_as_peft_does_and_can_be_swapped_while_vllm_runs(serv
 
     asyncio.run(swap())
     torch.testing.assert_close(prompt_logprobs(), wanted, atol=2e-3, rtol=0)
+
+
+def test_adapters_on_demand_take_turns_and_a_bad_one_harms_no_other(service, tiny, lora_source):
+    def check(name):
+        assert_answers_as_peft(service.api(f"tiny:{name}"), tiny, lora_source / name, tolerance=2e-3)
+
+    workers = service.replicas("tiny")[0]["workers"]
+    make_adapter(lora_source / "wren", tiny, seed=1)
+    make_adapter(lora_source / "lark", tiny, seed=2, r=16, target_modules=["v_proj"], use_rslora=True)
+    for name, change in {
+        "narrow": lambda a: a[:, 1:],
+        "wide": lambda a: a.repeat(1, 2),
+        "nan": lambda a: a / 0,
+    }.items():
+        path = shutil.copytree(lora_source / "wren", lora_source / name) / "adapter_model.safetensors"
+        tensors = {key: each.clone() for key, each in load_file(path).items()}
+        save_file(tensors | {min(tensors): change(tensors[min(tensors)]).contiguous()}, path)
+        assert "cannot be served" in service.api(f"tiny:{name}").complete("owl", 400)["error"]["message"]
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(check, ["wren", "lark"] * 6))
+    assert_answers_as_peft(service.api("tiny"), tiny, None, tolerance=2e-3)
+    assert service.replicas("tiny")[0]["workers"] == workers
 
 
 def test_the_alternatives_are_the_likeliest_whichever_token_is_drawn(api, tiny):

@@ -14,6 +14,7 @@ from aviary.engine.interface import Load, within_context
 from aviary.engine.limits import Limits
 from aviary.engine.request import Delta, Job, Sampling
 from aviary.engine.sampling.grammar import GrammarCompiler
+from aviary.engine.vllm.adapters import projection_shapes, refuse_misfit
 from aviary.engine.vllm.client import Gauges, VllmClient, VllmLost
 from aviary.engine.vllm.dispatch import Dispatcher, VllmJob
 from aviary.engine.vllm.embedding import VllmEmbedder
@@ -58,6 +59,7 @@ class VllmEngine:
             )
         self._grammars, self._adapters = GrammarCompiler(vocabulary), {""}
         self._slots: dict[int, str] = {}  # The adapters on demand.
+        self._shapes = projection_shapes(checkpoint) if config.engine_config.lora_source else None
         self._unfinished: set[Hashable] = set()
         self._arrivals: dict[Hashable, tuple[VllmJob, int]] = {}
         self._outputs: SimpleQueue[dict[Hashable, Delta]] = SimpleQueue()
@@ -98,6 +100,7 @@ class VllmEngine:
 
     def load_into_slot(self, slot: int, name: str, folder: Path) -> Callable[[], None]:
         """The `AdapterLoader`. vLLM has slots of its own, so nothing is left to do between steps."""
+        refuse_misfit(folder, self._shapes)
         try:
             if evicted := self._slots.pop(slot, None):
                 self._unload_adapter(evicted)
