@@ -1,4 +1,4 @@
-"""The model file. docs/configuration.md describes each key."""
+"""The model file. descriptions.yaml, beside it, describes each key."""
 
 import math
 import string
