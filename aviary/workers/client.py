@@ -1,4 +1,4 @@
-"""The one way into an engine: submit, stream, abort and load. Serving, batches and `LLM` all come here."""
+"""The engine client, through which serving, batches and `LLM` all submit, stream and abort requests."""
 
 import asyncio
 import math
@@ -49,10 +49,10 @@ _HOLD_S = 1  # Then the caller chooses again: another replica may have become re
 
 
 class Receiver(Protocol):
-    """Where one attempt's outputs go."""
+    """Receives one attempt's outputs."""
 
     def accept(self, weights: str, prepared: Prepared | None) -> None:
-        """The engine has the jobs. For a resumed request, the receiver knows them already."""
+        """Note that the engine has accepted the jobs. `prepared` is None for a resumed request."""
 
     def receive(self, index: int, delta: Delta) -> None: ...
 
@@ -70,7 +70,10 @@ class _Submission:
 
 
 class EngineClient:
-    """It starts its workers when made, and replaces them when they are lost. Use it from one event loop."""
+    """Runs requests on a model's workers, which it starts at once and replaces if they are lost.
+
+    Use it from one event loop.
+    """
 
     def __init__(
         self,
@@ -83,7 +86,10 @@ class EngineClient:
         owns_process: bool = True,
         lease: RoomLease | None = None,
     ) -> None:
-        """`on_step` follows each step's outputs. Unless it `is_bounded`, the queue refuses nothing."""
+        """Start the workers.
+
+        `on_step` runs after each step. With `is_bounded` off, the queue is unlimited.
+        """
         self.version, self._on_change, self._on_step = version, on_change, on_step
         self.limits: Limits | None = None  # Of the last workers that were ready.
         self.bounds = version.config.deployment_config if is_bounded else None
@@ -153,7 +159,7 @@ class EngineClient:
         self._supervisor.give_way(reason)
 
     def obey(self, room: Room) -> None:
-        """Free the workers' room for another model, or take it back."""
+        """Follow the coordinator's order to release the workers' resources, or to take them back."""
         self._supervisor.obey(room)
 
     async def settle(self) -> None:
@@ -161,7 +167,7 @@ class EngineClient:
         await self._supervisor.settle()
 
     async def wait_ready(self) -> None:
-        """Raises the cause if the workers cannot start. Those of a model on demand are left asleep."""
+        """Wait for the workers, or raise SetupError if they cannot start. A parked model is not woken."""
         if self.state == "parked":
             return
         await self._supervisor.settle()
@@ -171,7 +177,7 @@ class EngineClient:
             raise SetupError(f"Its prefill workers cannot start: {cause}")
 
     async def hold(self) -> None:
-        """Wake the workers, and wait a moment for them. Raises the cause if they cannot start."""
+        """Wake the workers, and wait briefly for them. Raise SetupError if they cannot start."""
         if not self._supervisor.ready_group:
             self._holders += 1
             try:
@@ -182,12 +188,12 @@ class EngineClient:
             raise SetupError(f"The model cannot start: {self.detail}")
 
     def prepare(self, request: Request, chat_template: str | None = None) -> Prepared:
-        """Check and tokenize, on any thread. The workers must have been ready once."""
+        """Validate and tokenize a request, on any thread. The workers must have been ready once."""
         assert self.limits
         return self._tokenizing.prepare(request, self.limits, chat_template)
 
     async def submit(self, ticket: str, work: Work, receiver: Receiver) -> Outcome:
-        """Make one attempt. It gives None after its last delta or an abort, and raises no error of ours."""
+        """Run one attempt. Return None after its last delta or an abort; errors are returned, not raised."""
         attempt = self._attempts[ticket] = _Submission(ticket, receiver)
         try:
             await self.hold()
@@ -220,13 +226,13 @@ class EngineClient:
             attempt.done.set_result(None)
 
     def pause(self, is_paused: bool = True) -> None:
-        """A paused engine moves only at `step`."""
+        """Pause or resume the engine. A paused one advances only when `step` is called."""
         self._is_paused = is_paused
         if group := self._supervisor.ready_group:
             group.send(Allow(0 if is_paused else math.inf))
 
     async def step(self) -> None:
-        """Return once the receivers have one more step's outputs, or after a wait for new workers."""
+        """Advance a paused engine by one step and deliver its outputs, or wait briefly for workers."""
         if group := self._supervisor.ready_group:
             await group.step()
         else:

@@ -1,4 +1,4 @@
-"""The one policy for a lost worker. A run keeps its tokens so far, and so outlives any worker."""
+"""Failover. A run keeps its tokens so far, so it can resume on another worker if one is lost."""
 
 import asyncio
 import math
@@ -29,7 +29,7 @@ class GaveUp(AviaryError):
 
 
 class Losses:
-    """What one request has been through."""
+    """Counts the workers lost while they ran one request, to detect a request that crashes them."""
 
     def __init__(self) -> None:
         self._in_all = self._in_a_row = 0
@@ -37,10 +37,11 @@ class Losses:
 
     @property
     def is_suspect(self) -> bool:
+        """Whether the request has lost so many workers in a row that it may be the cause."""
         return self._in_a_row >= SUSPECT_AFTER
 
     def reset_failure_count(self) -> None:
-        """It has made progress."""
+        """Reset the count of consecutive losses, since the request has made progress."""
         self._in_a_row = 0
 
     def count(self, retry: Retry) -> None:
@@ -54,7 +55,7 @@ class Losses:
 
 
 class ResumingRun(ABC):
-    """It begins when made, and makes attempts until its request has ended. A subclass says where they go."""
+    """A request that is retried until it ends. It starts at once; a subclass routes its attempts."""
 
     prepared: Prepared
     replica = ""
@@ -80,7 +81,7 @@ class ResumingRun(ABC):
         return bool(self._weights) and not self._generated
 
     async def accepted(self) -> None:
-        """Raises if it is refused. If this wait is cancelled, so is the run."""
+        """Wait until a worker accepts the request, or raise its refusal. Cancelling this cancels the run."""
         try:
             await self._has_news.wait()
         except asyncio.CancelledError:
@@ -90,10 +91,11 @@ class ResumingRun(ABC):
             self.task.result()
 
     async def answer(self) -> Any:
-        """For a query."""
+        """Wait for the result of a query, such as a tokenization."""
         return await self.task
 
     def take_unread(self) -> dict[int, Delta]:
+        """Return and clear the deltas that have not been read, by job index."""
         unread, self._unread = self._unread, {}
         return unread
 
@@ -134,7 +136,7 @@ class ResumingRun(ABC):
 
     @abstractmethod
     def _fail(self, index: int, delta: Delta) -> None:
-        """A job has ended with an error."""
+        """Handle a job that has ended with an error."""
 
     @abstractmethod
     def _note_lost_worker(self) -> None: ...
@@ -162,7 +164,7 @@ class ResumingRun(ABC):
         self._has_news.set()
 
     def _share_scores(self, index: int, delta: Delta) -> None:
-        """A choice's first delta waits for its prompt's scores, which come in the first choice's."""
+        """Copy the first choice's prompt logprobs to the other choices, holding their deltas until then."""
         if delta.prompt_logprobs:
             self._scores[index] = delta.prompt_logprobs
         if index not in self._early:

@@ -1,4 +1,4 @@
-"""Keeps one engine client supplied with a worker group."""
+"""Starts an engine client's worker group, and restarts it when it is lost."""
 
 import asyncio
 import logging
@@ -23,7 +23,7 @@ _LONGEST_BACKOFF_S = 30
 
 
 class RoomLease(Protocol):
-    """A claim, by a model on demand, on the memory and GPUs that such models share."""
+    """An on-demand model's claim on the memory and GPUs that such models share."""
 
     async def acquire(self, on_wait: Callable[[str], None]) -> None: ...
 
@@ -41,7 +41,7 @@ class Supervisor:
         on_change: Callable[[], None] = lambda: None,
         lease: RoomLease | None = None,
     ) -> None:
-        """With a `lease`, it begins asleep."""
+        """Start supervising. With a `lease`, the workers stay parked until they are first needed."""
         self.state: ReplicaState = "parked" if lease else "starting"
         self.restarts = 0
         self.ready_since = 0.0
@@ -57,6 +57,7 @@ class Supervisor:
 
     @property
     def detail(self) -> str:
+        """What the workers are doing, or why they are not ready."""
         return self._detail or (self._group.activity if self._group and self.state != "ready" else "")
 
     @property
@@ -76,10 +77,11 @@ class Supervisor:
 
     @property
     def load(self) -> Load:
+        """The engine's running and queued sequences and KV cache use. Zero while there are no workers."""
         return self._group.load if self._group else Load()
 
     def set_busy(self, is_busy: bool) -> None:
-        """Say whether requests are running. Workers that give way wait for those to end."""
+        """Record whether requests are running. Parking waits for them to end."""
         if is_busy:
             self._idle.clear()
         else:
@@ -101,13 +103,13 @@ class Supervisor:
             self.give_way(room.reason)
 
     def give_way(self, reason: str) -> None:
-        """Ready workers stop once their requests have ended, and start again for the next."""
+        """Park the workers: stop them once their requests have ended, until the next request."""
         self._wanted.clear()
         self._enter("parked", reason)
         self._giving_way.set_result(None)
 
     def stop(self) -> None:
-        """Stop the workers for good, and give up their room."""
+        """Stop the workers permanently, and release their resources."""
         self._supervising.cancel()
         self._close_launcher()
         if self._lease:

@@ -178,6 +178,7 @@ class History:
     """Converts Anthropic turns to chat messages, and applies their tool changes to `toolbox`."""
 
     def __init__(self, turns: Sequence[Turn], toolbox: Toolbox) -> None:
+        """Convert all the turns. The result is in `messages` and `effort`."""
         self.messages: list[Json] = []
         self.effort: Effort | None = None  # The reasoning effort set for the next answer.
         self._toolbox = toolbox
