@@ -149,7 +149,7 @@ class Upstream:
     @asynccontextmanager
     async def listening(self):
         application = web.Application(client_max_size=1 << 26)
-        application.router.add_route("*", "/{path:.*}", self._answer)
+        application.router.add_post("/{path:.*}", self._answer)
         runner = web.AppRunner(application, handler_cancellation=True, shutdown_timeout=0.1, access_log=None)
         await runner.setup()
         listener = socket.create_server(("127.0.0.1", 0), backlog=2048)
