@@ -126,9 +126,7 @@ def time_cold(folder, client, env):
 
         for state in ("cold", "warm"):
             waits = first_tokens(range(half))
-            print(
-                f"{state}, alone: first token {describe(waits)}"
-            )
+            print(f"{state}, alone: first token {describe(waits)}")
         for state in ("cold", "warm"):
             waits, gaps = gaps_beside(api, "smol:a0", lambda: first_tokens(range(half, 2 * half)))
             print(f"{state}, beside a stream: first token {describe(waits)}; its gaps {describe(gaps)}")
