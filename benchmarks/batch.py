@@ -19,7 +19,7 @@ SETTINGS = {"temperature": 0.7, "top_p": 0.95, "ignore_eos": True}
 def chat_requests(model, count):
     from aviary.bench.workloads import WORKLOADS
 
-    for seed, (text, length) in enumerate(replace(WORKLOADS["chat"], requests=count).prompts(0)):
+    for seed, (text, length, _) in enumerate(replace(WORKLOADS["chat"], requests=count).prompts(0)):
         body = {"model": model, "prompt": text, "max_tokens": length, "seed": seed, **SETTINGS}
         yield {"custom_id": str(seed), "method": "POST", "url": "/v1/completions", "body": body}
 

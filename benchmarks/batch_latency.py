@@ -21,7 +21,7 @@ from tests.support.service import Service, eventually
 def first_token_ms(client, model, count, seed):
     """One request at a time, each at a random moment and with a prompt that no cache has."""
     times = []
-    for text, _ in replace(WORKLOADS["chat"], requests=count).prompts(seed):
+    for text, *_ in replace(WORKLOADS["chat"], requests=count).prompts(seed):
         time.sleep(random.uniform(0.1, 0.5))
         began = time.perf_counter()
         with client.completions.create(model=model, prompt=text, max_tokens=4, stream=True) as stream:

@@ -47,7 +47,7 @@ def main():
     for name in args.workloads:
         jobs = [
             Job(prompt=tokenizer.encode(text), sampling=Sampling(max_tokens=length, seed=seed, **settings))
-            for seed, (text, length) in enumerate(WORKLOADS[name].prompts(None))
+            for seed, (text, length, _) in enumerate(WORKLOADS[name].prompts(None))
         ]
         seconds, outputs = drive(engine, jobs, WORKLOADS[name].clients)
         output, prompt = sum(map(len, outputs)) / seconds, sum(len(job.prompt) for job in jobs) / seconds

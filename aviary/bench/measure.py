@@ -1,16 +1,16 @@
-"""Sends a workload to /v1/completions, and times the chunks."""
+"""Sends a workload to /v1/completions or /v1/chat/completions, and times the chunks."""
 
 import asyncio
 import json
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 import aiohttp
 
-from aviary.bench.workloads import Prompt, Workload
+from aviary.bench.workloads import Prompt, Replay, Workload
 from aviary.errors import Unavailable
 
 _SILENCE_S = 600
@@ -21,6 +21,7 @@ class _Timed(NamedTuple):
     gaps_s: list[float]
     prompt_tokens: int
     output_tokens: int
+    cached_tokens: int  # 0 from a server that does not say.
 
 
 @asynccontextmanager
@@ -51,13 +52,14 @@ class Target:
             raise Unavailable(f"Choose a model with --model. The server has: {', '.join(models) or 'none'}.")
         return models[0]
 
-    async def measure(self, model: str, workload: Workload, seed: int | None) -> dict[str, Any]:
+    async def measure(self, model: str, workload: Workload | Replay, seed: int | None) -> dict[str, Any]:
         await self._complete(model, Prompt("Hello", 4))  # It may have to wake.
-        prompts = workload.prompts(seed)
-        unsent, answers, failures = iter(prompts), [], []
+        unsent, answers, failures = workload.sessions(seed), [], []
 
         async def client() -> None:
-            for prompt in unsent:
+            for prompt in chain.from_iterable(unsent):
+                if prompt.pause_s:
+                    await asyncio.sleep(prompt.pause_s)
                 try:
                     answers.append(await self._complete(model, prompt))
                 except (Unavailable, aiohttp.ClientError) as error:
@@ -70,20 +72,25 @@ class Target:
             raise Unavailable(f"Every request failed. {failures[0]}")
         return {
             "clients": workload.clients,
-            "requests": len(prompts),
+            "requests": len(answers) + len(failures),
             "failed": len(failures),
             "first_failure": failures[0] if failures else None,
             "seconds": round(seconds, 2),
             "output_tokens_per_s": round(sum(answer.output_tokens for answer in answers) / seconds, 1),
             "prompt_tokens_per_s": round(sum(answer.prompt_tokens for answer in answers) / seconds, 1),
+            "prompt_tokens": sum(answer.prompt_tokens for answer in answers),
+            "cached_tokens": sum(answer.cached_tokens for answer in answers),
             "first_token_ms": _percentiles([answer.first_s for answer in answers]),
             "between_chunks_ms": _percentiles([gap for answer in answers for gap in answer.gaps_s]),
         }
 
     async def _complete(self, model: str, prompt: Prompt) -> _Timed:
+        route, field = (
+            ("completions", "prompt") if isinstance(prompt.text, str) else ("chat/completions", "messages")
+        )
         body = {
             "model": model,
-            "prompt": prompt.text,
+            field: prompt.text,
             "max_tokens": prompt.output_tokens,
             "ignore_eos": True,
             "temperature": 0.7,
@@ -92,7 +99,7 @@ class Target:
             "stream_options": {"include_usage": True},
         }
         sent, arrivals, usage = time.perf_counter(), [], None
-        async with self._http.post(f"{self._base}/completions", json=body) as response:
+        async with self._http.post(f"{self._base}/{route}", json=body) as response:
             await _check(response)
             async for line in response.content:
                 if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
@@ -105,7 +112,8 @@ class Target:
         if not (usage and arrivals):
             raise Unavailable("The stream had no tokens or no usage. The server must support stream_options.")
         gaps = [later - earlier for earlier, later in pairwise(arrivals)]
-        return _Timed(arrivals[0] - sent, gaps, usage["prompt_tokens"], usage["completion_tokens"])
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+        return _Timed(arrivals[0] - sent, gaps, usage["prompt_tokens"], usage["completion_tokens"], cached)
 
 
 async def _check(response: aiohttp.ClientResponse) -> None:

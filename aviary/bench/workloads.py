@@ -2,9 +2,13 @@
 
 import random
 import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
+from aviary.bench.traces import Blocks, Message, Turn, read_traces
 from aviary.errors import InvalidRequest
 
 MOST_CLIENTS = 4096
@@ -19,8 +23,9 @@ _WORDS = (  # noqa: SIM905
 
 
 class Prompt(NamedTuple):
-    text: str
+    text: str | tuple[Message, ...]
     output_tokens: int
+    pause_s: float = 0  # Before it is sent.
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +51,40 @@ class Workload:
             Prompt("".join(f" {word}" for word in shared + words.choices(_WORDS, k=prompt)), output)
             for prompt, output in zip(*lengths, strict=True)
         ]
+
+    def sessions(self, seed: int | None) -> Iterator[Iterable[Prompt]]:
+        """Yield the runs of prompts that one client sends in order."""
+        return ([prompt] for prompt in self.prompts(seed))
+
+
+@dataclass(frozen=True, slots=True)
+class Replay:
+    """Recorded conversations. Each turn is sent once the one before is answered, and its pause is over."""
+
+    clients: int
+    conversations: Sequence[Sequence[Turn]]
+    shrink: int  # Recorded tokens for each that is sent, where a trace has no text.
+    longest_pause_s: float
+
+    def sessions(self, seed: int | None) -> Iterator[Iterable[Prompt]]:
+        """Yield each conversation's prompts. They begin unlike those of a run with another seed."""
+        chance = random.Random(seed)
+        return (self._prompts(turns, chance.getrandbits(32)) for turns in self.conversations)
+
+    def _prompts(self, turns: Sequence[Turn], name: int) -> Iterator[Prompt]:
+        @cache
+        def words_of(block: int, tokens: int) -> str:
+            return "".join(f" {word}" for word in random.Random(f"{name} {block}").choices(_WORDS, k=tokens))
+
+        for turn in turns:
+            pause_s = min(turn.pause_s, self.longest_pause_s)
+            if isinstance(turn.prompt, Blocks):
+                tokens = max(turn.prompt.block_tokens // self.shrink, 1)
+                text = "".join(words_of(block, tokens) for block in turn.prompt.ids)
+                yield Prompt(text, max(turn.output_tokens // self.shrink, 1), pause_s)
+            else:
+                system = {"role": "system", "content": f"Session {name}."}
+                yield Prompt((system, *turn.prompt), turn.output_tokens, pause_s)
 
 
 WORKLOADS = {
@@ -75,8 +114,21 @@ def plan_sweep(
     )
     if not concurrency:
         return [replace(base, requests=requests or base.requests)]
-    counts = _read_numbers(concurrency, ",", MOST_CLIENTS, "--concurrency", "1,4,16")
+    counts = _read_clients(concurrency)
     return [replace(base, clients=count, requests=requests or max(2 * count, 4)) for count in counts]
+
+
+def plan_replay(
+    paths: Sequence[Path], concurrency: str | None, turns: int | None, shrink: int, longest_pause_s: float
+) -> list[Replay]:
+    """Apply the command's options to recorded conversations. By default all run side by side."""
+    conversations = [each[:turns] for each in read_traces(paths)]
+    counts = _read_clients(concurrency) if concurrency else [min(len(conversations), MOST_CLIENTS)]
+    return [Replay(count, conversations, shrink, longest_pause_s) for count in counts]
+
+
+def _read_clients(concurrency: str) -> list[int]:
+    return _read_numbers(concurrency, ",", MOST_CLIENTS, "--concurrency", "1,4,16")
 
 
 def _read_range(text: str, option: str) -> tuple[int, int]:

@@ -5,16 +5,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from aviary.bench.measure import connect
-from aviary.bench.workloads import Workload
+from aviary.bench.workloads import Replay, Workload
 from aviary.cli.console import note, say, say_json
 
-_ROW = "{:>7}  {:>8}  {:>6}  {:>12}  {:>12}  {:>26}  {:>29}"
+_ROW = "{:>7}  {:>8}  {:>6}  {:>12}  {:>12}  {:>6}  {:>26}  {:>29}"
 _HEADINGS = (
     "Clients",
     "Requests",
     "Failed",
     "Output tok/s",
     "Prompt tok/s",
+    "Cached",
     "First token p50/90/99, ms",
     "Between chunks p50/90/99, ms",
 )
@@ -24,7 +25,7 @@ def run_bench(
     url: str,
     model: str | None,
     key: str | None,
-    sweep: Sequence[Workload],
+    sweep: Sequence[Workload | Replay],
     seed: int | None,
     *,
     as_json: bool,
@@ -55,4 +56,5 @@ def _format(run: dict[str, Any]) -> str:
         " / ".join("-" if value is None else f"{value:.0f}" for value in run[name].values())
         for name in ("first_token_ms", "between_chunks_ms")
     )
-    return _ROW.format(*counts, *latencies)
+    cached = f"{run['cached_tokens'] / max(run['prompt_tokens'], 1):.0%}"
+    return _ROW.format(*counts, cached, *latencies)

@@ -1,6 +1,11 @@
+import gzip
+import json
+
 import pytest
 
+from aviary.bench.traces import read_traces
 from aviary.bench.workloads import WORKLOADS
+from aviary.errors import InvalidRequest
 from tests.support.engines import tokenizer_of
 from tests.support.service import free_port
 
@@ -35,3 +40,34 @@ def test_mistakes_are_one_message(service):
 def test_prompts_have_the_lengths_that_a_workload_states(smol):
     lengths = [len(tokenizer_of(smol).encode(prompt.text)) for prompt in WORKLOADS["prefix"].prompts(0)]
     assert 768 + 16 <= min(lengths) < max(lengths) <= 768 + 32
+
+
+def test_recorded_conversations_are_replayed_with_their_shared_prefixes(service, tmp_path):
+    hashed = [{"hash_ids": ids, "out": 16, "think_time": 900} for ids in ([1, 2, 3], [1, 2, 3, 4], [1, 2, 5])]
+    (tmp_path / "a.json.gz").write_bytes(
+        gzip.compress(json.dumps({"block_size": 64, "requests": hashed}).encode())
+    )
+    said = ["The heron stood in the water. " * 5, "Go on."]
+    rows = [{"timestamp": at, "input": "".join(said[: at + 1]), "output": "It waited."} for at in (1, 0)]
+    (tmp_path / "b.jsonl").write_text("\r\n".join(map(json.dumps, rows)), encoding="utf-16")
+    options = "--url", service.url, "--model", "tiny", "--trace", str(tmp_path), "--longest-pause-s", "0.01"
+    [run] = service.report("bench", *options, "--shrink", "4")["runs"]
+    assert (run["clients"], run["requests"], run["failed"]) == (2, 5, 0)
+    assert 0.4 < run["cached_tokens"] / run["prompt_tokens"] < 0.6
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("a.json", b'{"requests": []}', "not a trace.*block_size"),
+        ("a.json", b'{"block_size": 64, "requests": []}', "has no requests"),
+        ("a.jsonl", b'{"input": 1}', "not a trace"),
+        ("a.json.gz", gzip.compress(b"{}")[:-9], "cannot be read"),
+        ("a.txt", b"", "has no files"),
+    ],
+    ids=["no-size", "empty", "wrong-type", "cut-short", "no-files"],
+)
+def test_a_bad_trace_is_named(tmp_path, name, content, words):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(InvalidRequest, match=f"{tmp_path.name}.* {words}"):
+        read_traces([tmp_path])

@@ -219,6 +219,18 @@ def bench(
     requests: Annotated[int | None, typer.Option(min=1, max=100_000, help="For each concurrency.")] = None,
     prompt_tokens: Annotated[str | None, typer.Option(help="A number, or a range such as 16-128.")] = None,
     output_tokens: Annotated[str | None, typer.Option(help="A number, or a range.")] = None,
+    trace: Annotated[
+        list[Path] | None,
+        typer.Option(
+            help="Replay recorded conversations in place of a workload: a file, or a folder of them."
+        ),
+    ] = None,
+    turns: Annotated[int | None, typer.Option(min=1, help="The most to replay of each conversation.")] = None,
+    shrink: Annotated[
+        int,
+        typer.Option(min=1, max=64, help="Divides the lengths in a trace without text, to fit a context."),
+    ] = 1,
+    longest_pause_s: Annotated[float, typer.Option(min=0, help="A trace's pauses are cut to this.")] = 60,
     seed: Annotated[
         int | None, typer.Option(help="For the prompts. Used twice, it hits the prefix cache.")
     ] = None,
@@ -226,9 +238,19 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Load any OpenAI-compatible server, and report its throughput and latency."""
-    from aviary.bench.workloads import plan_sweep
+    from aviary.bench.workloads import plan_replay, plan_sweep
     from aviary.cli.bench import run_bench
 
     with reporting_errors(as_json=as_json):
-        sweep = plan_sweep(workload, concurrency, requests, prompt_tokens, output_tokens)
+        if trace and (requests or prompt_tokens or output_tokens or workload != "chat"):
+            raise InvalidRequest(
+                "A --trace has its own requests. Leave out --workload, --requests and the lengths."
+            )
+        if not trace and (turns or shrink > 1):
+            raise InvalidRequest("--turns and --shrink apply only to a --trace.")
+        sweep = (
+            plan_replay(trace, concurrency, turns, shrink, longest_pause_s)
+            if trace
+            else plan_sweep(workload, concurrency, requests, prompt_tokens, output_tokens)
+        )
         run_bench(url, model, api_key, sweep, seed, as_json=as_json)
