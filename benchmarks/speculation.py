@@ -1,9 +1,11 @@
-"""One client's speed with and without the speculation of a model file, prompts included.
+"""One client's speed with and without drafts, whether the default ones or a model file's, prompts included.
 
 python benchmarks/speculation.py models/SmolLM2-1.7B-Instruct-draft.yaml chat
 """
 
 import argparse
+import colorsys
+import inspect
 
 from engine import drive, open_engine
 
@@ -33,6 +35,9 @@ TASKS = {
         "What is the difference between a process and a thread?",
         "Suggest a simple dinner that I can cook with lentils.",
     ],
+    "copy": [
+        f"Repeat this file exactly, with no comment.\n\n```python\n{inspect.getsource(colorsys)[:3000]}\n```"
+    ],
     "edit": [
         f"Rewrite this function with `lines` renamed to `rows`. Give only the code.\n\n{FUNCTION}",
         f"Copy out this notice, correcting its spelling mistakes and changing nothing else.\n\n{NOTICE}",
@@ -45,13 +50,15 @@ def main():
     parser.add_argument("model")
     parser.add_argument("task", choices=TASKS)
     parser.add_argument("--temperature", type=float, default=0.7)
+    parser.add_argument("--tokens", type=int, default=128, help="the most of each answer")
     args = parser.parse_args()
     [config] = load_models([args.model])
-    without = config.engine_config.model_copy(update={"speculation": None})
+    scheduler = config.engine_config.scheduler.model_copy(update={"prompt_lookup": False})
+    without = config.engine_config.model_copy(update={"speculation": None, "scheduler": scheduler})
     results = []
     for each in (config.model_copy(update={"engine_config": without}), config):
         engine, tokenizer = open_engine(each)
-        sampling = Sampling(max_tokens=128, temperature=args.temperature, top_p=0.95)
+        sampling = Sampling(max_tokens=args.tokens, temperature=args.temperature, top_p=0.95)
         chats = [Conversation(messages=({"role": "user", "content": text},)) for text in TASKS[args.task]]
         jobs = [
             Job(prompt=tokenizer.tokenize(chat, add_special_tokens=True), sampling=sampling) for chat in chats

@@ -19,6 +19,7 @@ from aviary.config.loader import load_models
 from aviary.engine.core.engine import GenerationEngine
 from aviary.engine.inputs.processor import InputProcessor
 from aviary.engine.limits import Limits
+from aviary.engine.spec_decode.lookup import LookupProposer
 from aviary.engine.trace import Trace
 from aviary.weights.fetch import fetch
 from aviary.workers import wire
@@ -71,12 +72,14 @@ def take_turn(body, processor, engine):
 def measure(config, folder, tokens):
     processor, room = InputProcessor(config, folder), 2 * tokens
     limits = Limits(context=room, max_input=room, kv_tokens=room, prefill_tokens=4096, max_sequences=4)
-    engine = GenerationEngine(InstantRunner(), processor.tokenizer.vocabulary, limits, None, Trace(), ())
+    engine = GenerationEngine(
+        InstantRunner(), processor.tokenizer.vocabulary, limits, LookupProposer(), Trace(), ()
+    )
     messages, times = history(processor.tokenizer, tokens - 1000), defaultdict(list)
     backend = Tokenizer.from_str(processor.tokenizer.vocabulary.tokenizer_json)
     for turn in range(TURNS + 2):
         messages.append({"role": "user", "content": f"What does line {turn} do?"})
-        body = json.dumps({"model": "m", "messages": messages, "max_tokens": 1})
+        body = json.dumps({"model": "m", "messages": messages, "max_tokens": 3})
         messages.append({"role": "assistant", "content": "It reads the arguments."})
         if turn > TURNS:
             tracemalloc.start()

@@ -1,11 +1,13 @@
 """A chat's answer as reasoning, text and calls. Every protocol writes its events from this form alone."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 from typing import NamedTuple
 
 from aviary.api.call import Call, RunOutput
 from aviary.engine.outputs.answer import new_answer
+from aviary.engine.outputs.prediction import count_accepted
 from aviary.engine.request import Delta, Logprob, Part, Request
 
 
@@ -16,6 +18,8 @@ class Usage(NamedTuple):
     cached: int  # Of the prompt.
     completion: int
     reasoning: int = 0  # Of the completion.
+    predicted: int = 0  # The prediction's tokens, for each choice that has ended.
+    accepted: int = 0  # Of those, the ones that appeared in the answer.
 
     @classmethod
     def of(cls, run: RunOutput, reasoning: int = 0) -> "Usage":
@@ -45,13 +49,17 @@ class ChatOutput:
             not run.prepared.is_remote
         )  # An upstream may want its calls' ids back as they were.
         self._run = run
+        self._prediction = run.prepared.jobs[0].prediction
+        self._tokens: defaultdict[int, list[int]] = defaultdict(list)  # By choice, if there is a prediction.
+        self._predicted = self._accepted = 0
         self._answers = [
             new_answer(run.prepared, request.tools, f"{answer_id}{choice}")
             for choice in range(request.choices)
         ]
 
     def usage(self) -> Usage:
-        return Usage.of(self._run, sum(answer.reasoning_tokens for answer in self._answers))
+        usage = Usage.of(self._run, sum(answer.reasoning_tokens for answer in self._answers))
+        return usage._replace(predicted=self._predicted, accepted=self._accepted)
 
     async def __aiter__(self) -> AsyncIterator[AnswerDelta]:
         async for choice, delta in self._run:
@@ -66,7 +74,15 @@ class ChatOutput:
             wholes.append(self._parse(choice, delta))
         return wholes
 
+    def _compare_with_prediction(self, choice: int, delta: Delta) -> None:
+        self._tokens[choice] += delta.tokens
+        if delta.finish:
+            self._predicted += len(self._prediction)
+            self._accepted += count_accepted(self._prediction, tuple(self._tokens.pop(choice)))
+
     def _parse(self, choice: int, delta: Delta) -> AnswerDelta:
+        if self._prediction:
+            self._compare_with_prediction(choice, delta)
         answer = self._answers[choice]
         parts = answer.push(delta)
         logprobs = [] if self.sampling.logprobs is None else answer.logprobs(delta)

@@ -41,8 +41,8 @@ engine_config:
   generation: Sampling defaults, and how a chat becomes a prompt.
   speculation: >-
     Guesses the next few tokens cheaply, and checks them all in one step. On the CPU kernels it changes no
-    text. The engine guesses less when its guesses are rejected, and not at all while it reads a prompt, has a
-    queue, or runs eight sequences or more.
+    text. The engine guesses as many as pay, by the measured cost of a step and how often its guesses are
+    right. With a draft model, with a head or on a GPU, it guesses nothing from eight sequences on.
   lora_adapters: A list of up to 256 PEFT adapters, which are loaded at the start.
   lora_source: >-
     A folder or an `s3://` prefix of PEFT adapters. The model `BASE:NAME` is the one in its folder `NAME`,
@@ -168,8 +168,9 @@ engine_config.generation.reasoning_format:
 
 engine_config.speculation:
   method: >-
-    `ngram` drafts what followed the same few tokens earlier in the text, which suits edits and costs no
-    memory. `draft` uses a small model with the same vocabulary, on a GPU for texts of up to 8,192 tokens.
+    `ngram` drafts what followed the same few tokens in the text, its `prediction` or the key's earlier
+    answers, and what a grammar forces. It is the default on the CPU kernels.
+    `draft` uses a small model with the same vocabulary, on a GPU for texts of up to 8,192 tokens.
     `mtp` uses the checkpoint's own multi-token head, and `eagle3` a head in the format of EAGLE or SpecForge.
     A head cannot be combined with `pipeline_stages`, sees at most 8,192 tokens, and sees a cached prefix only
     if it read that itself. Heads have been tested only with tiny random weights.

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from aviary.config.schema import ModelConfig
-from aviary.engine.core.drafting import MOST_ROWS
+from aviary.engine.core.drafting import RESERVED_DRAFTS
 from aviary.engine.core.engine import GenerationEngine
 from aviary.engine.core.images import ImageEncoder
 from aviary.engine.core.scheduler import SCORED_TOKENS
@@ -196,7 +196,7 @@ def _packed(config: ModelConfig) -> PackedWeights:
 
 def _capacity(limits: Limits) -> BatchLimits:
     """Return the size of the largest batch that the scheduler can make under these limits."""
-    decoding = limits.max_sequences + MOST_ROWS
+    decoding = limits.max_sequences + RESERVED_DRAFTS
     scored = min(limits.prefill_tokens, SCORED_TOKENS)
     return BatchLimits(
         limits.prefill_tokens + limits.whole_tokens + decoding, scored + decoding, limits.context
@@ -248,7 +248,7 @@ def _allocate(
     )
     limits = replace(limits, whole_tokens=whole_tokens)
     if slots:
-        sequences = min(limits.max_sequences, (slots - MOST_ROWS) // 2)
+        sequences = min(limits.max_sequences, (slots - RESERVED_DRAFTS) // 2)
         limits = replace(limits, max_sequences=sequences, state_slots=slots)
     budget.use(limits.kv_tokens // BLOCK_TOKENS * column_bytes + slots * decoder.state_bytes)
     decoder.allocate(limits.kv_tokens // BLOCK_TOKENS * groups, _capacity(limits), max(slots, 1))
@@ -266,8 +266,8 @@ def _count_states(limits: Limits, state_bytes: int, budget: int) -> int:
 
     Those that running sequences do not need are the prefix cache.
     """
-    wanted = max(3 * limits.max_sequences + MOST_ROWS, _LEAST_WANTED_STATES)
-    return max(min(wanted, budget // 2 // max(state_bytes, 1)), 2 + MOST_ROWS)
+    wanted = max(3 * limits.max_sequences + RESERVED_DRAFTS, _LEAST_WANTED_STATES)
+    return max(min(wanted, budget // 2 // max(state_bytes, 1)), 2 + RESERVED_DRAFTS)
 
 
 def _warm_sampler(kernels: Kernels[Any], logits: torch.Tensor) -> None:

@@ -137,6 +137,7 @@ class Request:
     prompt_logprobs: int | None = None  # The same for the prompt.
     echo: bool = False
     suffix: str | None = None  # The text after the one to be written.
+    prediction: str = ""  # A text that the answer is expected to repeat much of.
     keeps_stop: bool = False  # The text ends with its stop string.
     shows_special: bool = False
     cache_salt: str = ""  # Only requests with the same one share cached prefixes.
@@ -225,6 +226,10 @@ class Job:
     generated: Tokens = ()
     # With none generated yet, it begins with these, and reports them as if it drew them.
     replayed_tokens: Tokens = ()
+    prediction: Tokens = ()
+    call_opener: str | None = (
+        None  # An answer with this text calls a tool, so its conversation comes back soon.
+    )
     stream: str = ""
     starts_text: bool = False  # The output is a text of its own, not the continuation of the prompt's.
     reasoning: Reasoning | None = None

@@ -124,4 +124,5 @@ class Upstream:
                 openai_requests.ask_for_stream(outgoing, with_running_usage=self._reports_running_usage)
         may_truncate = isinstance(chat := request.prompts[0], Conversation) and chat.may_truncate
         outgoing.ignored += ["priority"] * bool(request.priority) + ["truncation"] * may_truncate
+        outgoing.ignored += ["prediction"] * bool(request.prediction)
         return outgoing

@@ -44,8 +44,9 @@ CHAT = {
         "max_tokens n seed stop "
         "parallel_tool_calls presence_penalty prompt_cache_key reasoning_effort response_format store stream "
         "stream_options temperature tool_choice top_logprobs top_p",
-        "ignored": "metadata prediction prompt_cache_options prompt_cache_retention safety_identifier "
+        "ignored": "metadata prompt_cache_options prompt_cache_retention safety_identifier "
         "service_tier user verbosity web_search_options",
+        "whole": "prediction",
         "refused": "audio function_call functions modalities moderation",
     },
     "messages": {
@@ -186,7 +187,7 @@ MESSAGES = {
         ":text_editor_code_execution_tool_result "
         ":tool_search_tool_result :compaction :tool_addition :tool_removal id tool_use_id "
         "is_error status tool "
-        "tool_changes server_tool_use.name",
+        "tool_changes server_tool_use.name thinking.signature",
         "whole": "input tabs state_changes web_search_tool_result.content web_fetch_tool_result.content "
         "advisor_tool_result.content code_execution_tool_result.content tool_search_tool_result.content "
         "bash_code_execution_tool_result.content text_editor_code_execution_tool_result.content",

@@ -120,10 +120,11 @@ SCHEMA = {"type": "array", "items": {"type": "string", "maxLength": 5}, "minItem
 )
 def test_a_job_continues_from_its_tokens_alone(tiny, sampling):
     engine, start = make_engine(tiny), job(prompt_of(9, 0), 40, seed=5, **sampling)
-    engine.add(0, engine.prepare(start))
+    a_token_a_step = make_engine(tiny, scheduler={"prompt_lookup": False})
+    a_token_a_step.add(0, a_token_a_step.prepare(start))
     deltas = []
-    while engine.load().running or engine.load().queued:
-        deltas += [delta for _, delta in engine.step()]
+    while a_token_a_step.load().running or a_token_a_step.load().queued:
+        deltas += [delta for _, delta in a_token_a_step.step()]
     assert len(deltas) > 8
     for cut in range(len(deltas)):
         generated = tuple(token for delta in deltas[:cut] for token in delta.tokens)

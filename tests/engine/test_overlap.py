@@ -30,7 +30,7 @@ JOBS = [
 
 
 def running_ahead(folder, **settings):
-    engine = make_engine(folder, **settings)
+    engine = make_engine(folder, scheduler={"prompt_lookup": False}, **settings)  # As on a GPU.
     engine.runner.is_asynchronous = True
     return engine
 

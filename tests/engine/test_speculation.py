@@ -6,17 +6,17 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from aviary.config.schema import ModelConfig
-from aviary.engine.core.drafting import MOST_ROWS
+from aviary.engine.core.drafting import RESERVED_DRAFTS
 from aviary.engine.footprint import estimate_footprint
 from aviary.engine.request import Constraint
 from aviary.engine.sampling.grammar import grammar_for
-from aviary.engine.spec_decode.ngram import look_up
 from aviary.errors import SetupError
 from tests.support.checkpoints import make_tiny
-from tests.support.engines import footprint_of, job, make_engine, model_file, run, tokenizer_of
+from tests.support.engines import footprint_of, job, make_engine, model_file, run
 
 PROMPT = random.Random(0).choices(range(10, 380), k=30)
 FEW_WORDS = dict.fromkeys(range(300, 303), 8.0)  # So that a random model repeats itself.
+NO_DRAFTS = {"prompt_lookup": False}
 BIRDS = {"type": "array", "items": {"enum": ["wren", "lark"]}, "minItems": 20, "maxItems": 20}
 
 
@@ -38,7 +38,7 @@ def speculation(request, similar):
 
 @pytest.mark.parametrize("kind", ["greedy", "sampled", "stop", "grammar", "penalties"])
 def test_the_text_is_the_same_with_and_without(tiny, speculation, kind):
-    plain = make_engine(tiny)
+    plain = make_engine(tiny, scheduler=NO_DRAFTS)
     sampling = {"logprobs": 1, "logit_bias": FEW_WORDS if speculation["method"] == "ngram" else {}}
     if kind == "greedy":
         sampling["temperature"] = 0
@@ -70,7 +70,7 @@ def test_several_sequences_in_a_cramped_cache_give_the_same_text(tiny, speculati
     jobs = [job(PROMPT + PROMPT[:seed], 120, seed=seed, logit_bias=bias) for seed in range(3)]
     engine, expected = (
         make_engine(tiny, speculation=speculation, policy=policy),
-        run(make_engine(tiny), *jobs),
+        run(make_engine(tiny, scheduler=NO_DRAFTS), *jobs),
     )
     outputs = run(engine, *jobs)
     assert [output.tokens for output in outputs] == [output.tokens for output in expected]
@@ -78,31 +78,16 @@ def test_several_sequences_in_a_cramped_cache_give_the_same_text(tiny, speculati
     assert engine.load().preemptions
     # Blocks that once held rejected draft tokens are now in the prefix cache.
     again = job([*jobs[2].prompt, *outputs[2].tokens[:100]], 10)
-    [warm], [cold] = run(engine, again), run(make_engine(tiny), again)
+    [warm], [cold] = run(engine, again), run(make_engine(tiny, scheduler=NO_DRAFTS), again)
     assert (warm.tokens, warm.cached_tokens > 100) == (cold.tokens, True)
 
 
 def test_it_backs_off_under_load_and_when_drafts_miss(tiny, other_tiny):
     engine = make_engine(tiny, speculation={"method": "draft", "model_id": str(other_tiny)})
-    run(engine, *(job([20 + seed], 50, seed=seed) for seed in range(MOST_ROWS)))
+    run(engine, *(job([20 + seed], 50, seed=seed) for seed in range(RESERVED_DRAFTS)))
     assert engine.load().draft_tokens == 0
     run(engine, job(PROMPT, 400, temperature=0))
     assert 0 < engine.load().draft_tokens < 100
-
-
-def test_ngrams_copy_a_real_text_in_few_steps(smol):
-    engine = make_engine(smol, speculation={"method": "ngram"})
-    line = "The heron stood in the shallow water, and waited for the fish that the weir sent down.\n"
-    [output] = run(engine, job(tokenizer_of(smol).encode(line * 4 + "The heron"), 40, temperature=0))
-    assert output.text.startswith(line.removeprefix("The heron"))
-    assert engine.load().accepted_tokens > 25
-
-
-def test_the_longest_and_latest_match_is_followed():
-    assert look_up([1, 2, 3, 4, 9, 2, 3, 5, 1, 2, 3], 2) == [4, 9]
-    assert look_up([0xD800, 0xDC00, 4, 0xD800, 0xDC00, 5, 0xD800, 0xDC00], 1) == [5]
-    assert look_up([7, 8, 7, 8], 5) == [7, 8, 7, 8, 7]
-    assert look_up([1, 2, 3], 2) == []
 
 
 def test_a_draft_with_another_vocabulary_is_refused(tiny, heron):
@@ -120,5 +105,5 @@ def test_a_draft_may_pad_its_vocabulary_differently(tmp_path, large, small):
     assert footprint_of(target, **settings).path == "native: llama"
     asked = job([7, 8], 40, seed=1, temperature=3, logit_bias={large - 1: 1})
     engine = make_engine(target, **settings)
-    assert run(engine, asked)[0].tokens == run(make_engine(target), asked)[0].tokens
+    assert run(engine, asked)[0].tokens == run(make_engine(target, scheduler=NO_DRAFTS), asked)[0].tokens
     assert engine.load().draft_tokens

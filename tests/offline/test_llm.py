@@ -42,6 +42,7 @@ def workers_among(processes):
 def check_outlives(llm, worker, wanted):
     llm.add_request("Hi", **LONG)
     updates = [update for _ in range(5) for update in llm.step()]
+    assert llm.has_unfinished_requests()
     worker.kill()
     while llm.has_unfinished_requests():
         updates += llm.step()
@@ -194,7 +195,7 @@ def test_an_isolated_model_gives_the_same_and_outlives_its_process(llm, tiny, tm
 
 
 def test_a_step_is_one_batch_and_nothing_runs_between_steps(llm):
-    llm.add_request("Hi", request_id="paced", **LONG)
+    llm.add_request("Wait", request_id="paced", ignore_eos=True, **SEEDED)  # New, so it gets no drafts.
     for _ in range(3):
         time.sleep(0.1)
         assert [len(update.token_ids) for update in llm.step()] == [1]

@@ -77,7 +77,8 @@ def test_a_local_run_uses_loopback_only_and_ctrl_c_leaves_no_process(tmp_path, s
 @pytest.mark.slow
 def test_sigterm_lets_streams_finish_and_leaves_the_profile_but_no_process(service, tiny):
     traces = service.folder / "traces"
-    service.start(model_file(tiny, runtime_env=with_faults()), flags=["--profile", str(traces)])
+    a_token_a_step = model_file(tiny, runtime_env=with_faults(), scheduler={"prompt_lookup": False})
+    service.start(a_token_a_step, flags=["--profile", str(traces)])
     processes, client = service.processes(), service.client()
     assert stream(client).same_answer(stream(client, disturb=service.process.terminate))
     assert service.process.wait(30) == 0

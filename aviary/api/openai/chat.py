@@ -1,12 +1,14 @@
 """/v1/chat/completions."""
 
 from collections.abc import AsyncIterator, Collection, Mapping
-from typing import Any, ClassVar, Literal
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal
 
 from fastapi import Response
+from pydantic import Field
 
 from aviary.api.archive import Archive
-from aviary.api.bodies import Refusal
+from aviary.api.bodies import Lenient, Refusal
 from aviary.api.chat_output import AnswerDelta, start_chat
 from aviary.api.notices import leave_out
 from aviary.api.openai.envelope import Envelope
@@ -25,8 +27,26 @@ _PREFIX = "chatcmpl-"
 _CALL_TEXTS = {"function": "arguments", "custom": "input"}
 
 
+class PredictedText(Lenient):
+    PLACE: ClassVar[str] = "prediction.content"
+
+    type: Literal["text"]
+    text: str
+
+
+class Prediction(Lenient):
+    PLACE: ClassVar[str] = "prediction"
+
+    type: Literal["content"]
+    content: str | Annotated[list[PredictedText], Field(fail_fast=True)]
+
+    @property
+    def text(self) -> str:
+        return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
+
+
 class ChatBody(ChatRequest):
-    IGNORED: ClassVar[tuple[str, ...]] = (*BOOKKEEPING, "prediction")
+    IGNORED: ClassVar[tuple[str, ...]] = BOOKKEEPING
     REFUSED: ClassVar[Mapping[str, Refusal]] = {
         "audio": Refusal("the models write only text"),
         "modalities": Refusal("the models write only text", (["text"],)),
@@ -38,6 +58,7 @@ class ChatBody(ChatRequest):
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
     prompt_logprobs: TopLogprobs | None = None
+    prediction: Prediction | None = None
     store: bool = False
     metadata: Any = None
     verbosity: Literal["low", "medium", "high"] | None = None
@@ -51,6 +72,8 @@ async def create_chat_completion(body: ChatBody, call: CurrentCall) -> Response:
     refuse_streamed_prompt_logprobs(body.prompt_logprobs, body.stream)
     leave_out(*(name for name in ("verbosity", "web_search_options") if getattr(body, name) is not None))
     request = body.read_request(body.top_logprobs if body.logprobs else None, body.prompt_logprobs)
+    if body.prediction:
+        request = replace(request, prediction=body.prediction.text)
     archive, is_stored = Archive(call, _PREFIX), body.store and call.keeps_answers
     if is_stored:
         await archive.refuse_deleted()

@@ -45,10 +45,14 @@ class Envelope:
 
     def _usage(self) -> Json:
         usage = self._count()
+        details = {"reasoning_tokens": usage.reasoning}
+        if usage.predicted:
+            details["accepted_prediction_tokens"] = usage.accepted
+            details["rejected_prediction_tokens"] = usage.predicted - usage.accepted
         return {
             "prompt_tokens": usage.prompt,
             "completion_tokens": usage.completion,
             "total_tokens": usage.prompt + usage.completion,
             "prompt_tokens_details": {"cached_tokens": usage.cached},
-            "completion_tokens_details": {"reasoning_tokens": usage.reasoning},
+            "completion_tokens_details": details,
         }

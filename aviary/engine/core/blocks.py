@@ -1,5 +1,6 @@
 """Hands out KV blocks, and finds them again by the tokens they hold."""
 
+import math
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterable
 
@@ -10,10 +11,15 @@ class BlockPool:
         self._holders: dict[int, int] = {}  # How many sequences hold each block in use.
         self._blank: list[int] = []
         self._touched = 0  # Blocks from here on have never been used, and so take no memory yet.
-        self._idle: OrderedDict[int, None] = OrderedDict()  # Cached and held by nobody, oldest first.
+        self.now = 0.0  # In seconds, as its owner has last set it.
+        # Cached and held by nobody, in the order of eviction, each with the time since which it has been so.
+        self._idle: OrderedDict[int, float] = OrderedDict()
+        self._pins: Counter[int] = Counter()  # Cached blocks that are never idle, though they may be free.
         self._by_digest: dict[Hashable, int] = {}
         self._digests: dict[int, Hashable] = {}
         self.on_eviction: Callable[[int, Hashable], None] = lambda *_: None
+        # Called if any block is pinned. It must unpin some if none is idle.
+        self.before_eviction: Callable[[], None] = lambda: None
 
     @property
     def in_use(self) -> int:
@@ -23,6 +29,15 @@ class BlockPool:
     def free(self) -> int:
         return self.size - self.in_use
 
+    @property
+    def unpinned(self) -> int:
+        """The number of free blocks that are not pinned."""
+        return len(self._blank) + self.size - self._touched + len(self._idle)
+
+    @property
+    def oldest_idle_since(self) -> float | None:
+        return next(iter(self._idle.values()), None)
+
     def take(self) -> int:
         if self._blank:
             block = self._blank.pop()
@@ -30,6 +45,10 @@ class BlockPool:
             block = self._touched
             self._touched += 1
         else:
+            while self._pins:
+                self.before_eviction()
+                if self._idle:
+                    break
             block, _ = self._idle.popitem(last=False)
             del self._by_digest[digest := self._digests.pop(block)]
             self.on_eviction(block, digest)
@@ -44,6 +63,19 @@ class BlockPool:
         for block in blocks:
             self._idle.pop(block, None)
             self._holders[block] = self._holders.get(block, 0) + 1
+
+    def pin(self, blocks: Iterable[int]) -> list[int]:
+        """Pin those of some held blocks that are cached, and return them."""
+        self._pins.update(cached := list(filter(self._digests.__contains__, blocks)))
+        return cached
+
+    def unpin(self, blocks: list[int], *, evicts_first: bool = False) -> None:
+        for block in blocks if evicts_first else reversed(blocks):
+            if (count := self._pins.pop(block)) > 1:
+                self._pins[block] = count - 1
+            elif block not in self._holders:
+                self._idle[block] = -math.inf if evicts_first else self.now
+                self._idle.move_to_end(block, last=not evicts_first)
 
     def is_private(self, block: int) -> bool:
         return self._holders[block] == 1 and block not in self._digests
@@ -62,10 +94,9 @@ class BlockPool:
 
     def release(self, blocks: list[int]) -> None:
         for block in reversed(blocks):  # Tails are evicted first: they are useless without their heads.
-            self._holders[block] -= 1
-            if self._holders[block] == 0:
-                del self._holders[block]
-                if block in self._digests:
-                    self._idle[block] = None
-                else:
-                    self._blank.append(block)
+            if (count := self._holders.pop(block)) > 1:
+                self._holders[block] = count - 1
+            elif block not in self._digests:
+                self._blank.append(block)
+            elif block not in self._pins:
+                self._idle[block] = self.now

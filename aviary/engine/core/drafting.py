@@ -1,40 +1,111 @@
-"""How many draft tokens are worth checking. Pure.
+"""Decides how many draft tokens each step checks.
 
 A draft token is accepted only if it is the very token that the sampler draws at its position, so speculation
 changes the speed and never the text.
 """
 
-from typing import Protocol
+import heapq
+from collections.abc import Iterator, Mapping
+from itertools import accumulate, islice
+from operator import mul
+from typing import NamedTuple, Protocol
 
 from aviary.engine.core.generation import Generation
+from aviary.engine.core.kv_cache import KVCacheManager
+from aviary.engine.core.scheduler import BACKGROUND_PART, SCORED_TOKENS, ScheduledTokens
+from aviary.engine.core.sequence import Sequence
+from aviary.engine.core.step_cost import StepCost, StepSize
 
-# Reading the weights takes a CPU as long as multiplying about four rows, so the first few are nearly free.
-FREE_ROWS = 4
-MOST_ROWS = 8
-_PAID_ROW_ODDS = 0.5  # How likely a draft token must be to be worth a row beyond those.
+# The rows and recurrent states that are set aside for drafts. They also take rows that prompts leave unused.
+RESERVED_DRAFTS = 8
 
 
 class Proposer(Protocol):
-    least_odds: float  # Below this, a draft token costs more to make than it can be expected to save.
+    draft_cost: float  # What making one draft token costs, in tokens that could have been generated.
+    most_drafts: int  # In one step.
+    most_sequences: float  # With more than so many in the engine, it is neither asked nor told anything.
 
     def observe(self, runs: list[tuple[Generation, int, int]]) -> None:
-        """A pass has begun, on so many tokens of each from a position on. A busy engine does not say."""
+        """Note that a pass has begun, on so many tokens of each from a position on."""
+
+    def odds(self, generation: Generation) -> Iterator[float]:
+        """Yield the chance that each next draft token is accepted, if those before it are."""
 
     def propose(self, wanted: dict[Generation, int]) -> dict[Generation, list[int]]:
         """Return at most so many tokens for each."""
 
+    def release(self, generation: Generation) -> None:
+        """Note that a job has left the engine."""
+
     def progress(self) -> int: ...
 
 
-def share_rows(rates: list[float], limits: list[int], least_odds: float) -> list[int]:
-    """Give the step's spare rows to the likeliest draft tokens. A busy engine has none."""
-    counts = [0] * len(rates)
-    for rows in range(len(rates), MOST_ROWS):
-        odds = [
-            rate ** (count + 1) * (count < limit)
-            for rate, count, limit in zip(rates, counts, limits, strict=True)
-        ]
-        if max(odds) < least_odds + (_PAID_ROW_ODDS if rows >= FREE_ROWS else 0):
+class Offer(NamedTuple):
+    """The drafts that one sequence could have."""
+
+    odds: Iterator[float]  # That the first is accepted, that the first two are, and so on.
+    seconds: float  # What each adds to the step.
+
+
+def share_rows(offers: list[Offer], seconds: float, most: int, draft_cost: float) -> list[int]:
+    """Count each offer's drafts: the best first, while they raise the tokens a second that a step yields.
+
+    The step takes `seconds` without drafts, and then yields one token for each offer.
+    """
+    counts, tokens = [0] * len(offers), float(len(offers))
+
+    def next_draft(index: int) -> tuple[float, int]:
+        offer = offers[index]
+        return -(next(offer.odds, 0) - draft_cost) / offer.seconds, index
+
+    heapq.heapify(best := list(map(next_draft, range(len(offers)))))
+    for _ in range(most if offers else 0):
+        rate, index = -best[0][0], best[0][1]
+        if rate <= tokens / seconds:
             break
-        counts[odds.index(max(odds))] += 1
+        counts[index] += 1
+        tokens, seconds = tokens + rate * offers[index].seconds, seconds + offers[index].seconds
+        heapq.heapreplace(best, next_draft(index))
     return counts
+
+
+class Drafter:
+    def __init__(self, proposer: Proposer, cache: KVCacheManager, prefill_tokens: int) -> None:
+        self.proposer, self.cost = proposer, StepCost()
+        self._cache, self._prefill_tokens = cache, prefill_tokens
+
+    def draft(
+        self, scheduled: list[ScheduledTokens], generations: Mapping[Sequence, Generation]
+    ) -> dict[Generation, list[int]]:
+        """Return drafts for the step's decoding sequences, and take the blocks that those need."""
+        has_live_work = not all(sequence.background for sequence, _, _ in scheduled)
+        decoding = [
+            generations[sequence]
+            for sequence, start, _ in scheduled
+            if sequence.generating
+            and start == len(sequence.tokens) - 1
+            and not (sequence.background and has_live_work)
+        ]
+        if not decoding:
+            return {}
+        other_rows = sum(stop - start for _, start, stop in scheduled) - len(decoding)
+        quota = self._prefill_tokens if has_live_work else self._prefill_tokens // BACKGROUND_PART
+        spare_rows = RESERVED_DRAFTS + min(quota, SCORED_TOKENS) - other_rows
+        most = min(
+            self.proposer.most_drafts, RESERVED_DRAFTS if self._cache.states else spare_rows, spare_rows
+        )
+        # Prompts are left out: they need their rows however many steps the others take.
+        seconds = self.cost.seconds(StepSize.of((each.sequence.computed, 1, 1) for each in decoding))
+        counts = share_rows(list(map(self._offer, decoding)), seconds, most, self.proposer.draft_cost)
+        wanted = {}
+        for generation, count in zip(decoding, counts, strict=True):
+            if count and (count := self._cache.make_room(generation.sequence, count)):
+                wanted[generation] = count
+            else:
+                generation.acceptance.rest()
+        return self.proposer.propose(wanted)
+
+    def _offer(self, generation: Generation) -> Offer:
+        tokens_left = generation.job.sampling.max_tokens - generation.generated
+        odds = accumulate(islice(self.proposer.odds(generation), max(tokens_left - 1, 0)), mul)
+        return Offer(odds, self.cost.draft_seconds(generation.sequence.computed))

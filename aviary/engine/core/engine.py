@@ -7,14 +7,15 @@ from concurrent.futures import Future
 from typing import Any
 
 from aviary.engine.core.beams import Search, search_key
-from aviary.engine.core.drafting import MOST_ROWS, Proposer, share_rows
+from aviary.engine.core.drafting import Drafter, Proposer
 from aviary.engine.core.generation import Generation, sequence_of
 from aviary.engine.core.images import ImageEncoder, PromptImages, image_rows
 from aviary.engine.core.kv_cache import KVCacheManager
 from aviary.engine.core.kv_moves import KVMover, Moved
-from aviary.engine.core.scheduler import ScheduledTokens, Scheduler
+from aviary.engine.core.scheduler import Scheduler
 from aviary.engine.core.sequence import Sequence
 from aviary.engine.core.step import Step
+from aviary.engine.core.step_cost import StepSize
 from aviary.engine.interface import Follower, Load, within_context
 from aviary.engine.limits import Limits
 from aviary.engine.plan import CacheChanges, Runner
@@ -27,6 +28,7 @@ from aviary.errors import AviaryError, WeightsGone
 from aviary.kernels.batch import BLOCK_TOKENS
 
 _ENCODER_PATIENCE_S = 0.01  # With nothing else to do, a step waits so long for an image.
+_OVERLAP_SEQUENCES = 8  # From so many on, an asynchronous runner is kept a step ahead, and gets no drafts.
 Deltas = list[tuple[Any, Delta]]
 
 
@@ -57,6 +59,7 @@ class GenerationEngine:
             shares_prefixes=runner.shares_prefixes,
             state_slots=limits.state_slots,
         )
+        self._drafter = Drafter(proposer, self._cache, limits.prefill_tokens) if proposer else None
         self.mover = KVMover(self._cache, runner.read_slots, store)
         self._exported: dict[
             Generation, int
@@ -67,6 +70,7 @@ class GenerationEngine:
             max_sequences=limits.max_sequences,
             prefill_tokens=limits.prefill_tokens,
             shared_prefill_tokens=limits.shared_prefill_tokens,
+            holds_back=store is None,  # With tiers, an evicted conversation costs little.
         )
         self._generations: dict[Sequence, Generation] = {}
         self._work: dict[Hashable, Generation | Search] = {}
@@ -102,6 +106,7 @@ class GenerationEngine:
                 return
             self._beams[prepared] = search
         self._generations[prepared.sequence] = prepared
+        self._scheduler.set_time(time.monotonic())
         self._scheduler.add(prepared.sequence, index)
 
     def abort(self, key: Hashable) -> None:
@@ -161,9 +166,9 @@ class GenerationEngine:
         self._trace.begin()
         earlier, self._in_flight = self._in_flight, None
         # Beams and drafts are made from tokens that the host has seen.
-        may_draft = self._proposer is not None and self._scheduler.size < MOST_ROWS
-        runs_ahead = self.runner.is_asynchronous and not (self._searches or may_draft or self._exported)
-        step = self._start() if runs_ahead or not earlier else None
+        drafter = self._drafter if self._may_draft() else None
+        runs_ahead = self.runner.is_asynchronous and not (self._searches or drafter or self._exported)
+        step = self._start(drafter) if runs_ahead or not earlier else None
         deltas = self._finish(earlier) if earlier else []
         if step:
             self.runner.sample(step.ask(self._generations, self._beams))
@@ -174,6 +179,11 @@ class GenerationEngine:
         if step or earlier:
             self._trace.end("sample")
         return deltas
+
+    def _may_draft(self) -> bool:
+        size = self._scheduler.size
+        prefers_overlap = self.runner.is_asynchronous and size >= _OVERLAP_SEQUENCES
+        return self._proposer is not None and size <= self._proposer.most_sequences and not prefers_overlap
 
     def _admit_seen(self) -> Deltas:
         """Add the jobs whose images are ready. Returns those that have failed."""
@@ -196,12 +206,16 @@ class GenerationEngine:
             self.add(key, generation, index)
         return failures
 
-    def _start(self) -> Step | None:
+    def _start(self, drafter: Drafter | None) -> Step | None:
         trace, now = self._trace, time.monotonic()
+        self._scheduler.set_time(now)
         if not (scheduled := self._scheduler.schedule()):
             return None
         trace.end("schedule", sequences=len(scheduled), queued=self._scheduler.size - len(scheduled))
-        step = Step(self._propose(scheduled, self._proposer) if self._proposer else {})
+        step = Step(drafter.draft(scheduled, self._generations) if drafter and not self._searches else {})
+        if step.drafts:
+            self._draft_tokens += (count := sum(map(len, step.drafts.values())))
+            trace.end("guess", tokens=count)
         plan = step.plan(scheduled, self._generations, CacheChanges(), now)
         if states := self._cache.states:
             runs = zip((sequence for sequence, _, _ in scheduled), *plan.sequences[1:3].tolist(), strict=True)
@@ -209,10 +223,12 @@ class GenerationEngine:
         if self.encoder and any(images := [self._generations[each].images for each, _, _ in scheduled]):
             plan = plan._replace(images=image_rows(zip(images, *plan.sequences[1:3].tolist(), strict=True)))
         self.mover.save_evicted()
+        if drafter:
+            step.timing = StepSize.of(plan.sequences[1:4].T.tolist()), time.perf_counter()
         self.runner.start(plan := plan._replace(changes=self._cache.take_changes()))
-        if self._proposer and self._scheduler.size < MOST_ROWS:
+        if drafter:
             generations = (self._generations[sequence] for sequence, _, _ in scheduled)
-            self._proposer.observe(list(zip(generations, *plan.sequences[1:3].tolist(), strict=True)))
+            drafter.proposer.observe(list(zip(generations, *plan.sequences[1:3].tolist(), strict=True)))
         if trace:
             kinds = {f"{kind}_ms": round(seconds * 1e3, 3) for kind, seconds in self.runner.timings().items()}
             trace.end("forward", tokens=len(plan.tokens), **kinds)
@@ -221,10 +237,15 @@ class GenerationEngine:
     def _finish(self, step: Step) -> Deltas:
         live = self._generations
         step.accept(self.runner.finish(), live)
+        if self._drafter and step.timing:
+            size, began = step.timing
+            self._drafter.cost.record(size, time.perf_counter() - began)
         while step.drafts and (following := step.check_drafts()).draws:
             self._accepted_tokens += len(following.draws)
             self.runner.sample(following)
             step.accept(self.runner.finish(), live)
+        for generation in step.drafts:
+            self._cache.keep_accepted(generation.sequence)
         self._steps += 1
         for generation, first in self._exported.items():
             if moved := self.mover.export(generation.sequence, first):
@@ -232,8 +253,15 @@ class GenerationEngine:
                 self._exported[generation] = max(first, generation.sequence.published)
         now = time.monotonic()
         deltas: Deltas = [(each.key, each.report(now)) for each in step.caught_up if each.sequence in live]
-        for key in [key for key, delta in deltas if delta.finish or delta.error]:
-            self.abort(key)
+        for key, delta in deltas:
+            if (
+                delta.finish == "stop"
+                and isinstance(ended := self._work[key], Generation)
+                and ended.has_call()
+            ):
+                self._cache.expect_next_turn(ended.sequence, len(ended.job.prompt))
+            if delta.is_last:
+                self.abort(key)
         by_search = defaultdict(list)
         for beam in step.beams:
             by_search[self._beams[beam]].append(beam)
@@ -266,31 +294,11 @@ class GenerationEngine:
             self.abort(key)
         return list(results.items())
 
-    def _propose(self, scheduled: list[ScheduledTokens], proposer: Proposer) -> dict[Generation, list[int]]:
-        if self._searches or not len(scheduled) == self._scheduler.size < MOST_ROWS:
-            return {}  # Beams and waiting requests have a better use for the rows, as have prompts.
-        if not all(sequence.generating and stop - start == 1 for sequence, start, stop in scheduled):
-            return {}
-        generations = [self._generations[sequence] for sequence, _, _ in scheduled]
-        rates = [generation.acceptance.value for generation in generations]
-        limits = [generation.job.sampling.max_tokens - generation.generated - 1 for generation in generations]
-        wanted = {}
-        for generation, count in zip(
-            generations, share_rows(rates, limits, proposer.least_odds), strict=True
-        ):
-            caught_up = generation.sequence.computed == len(generation.sequence.tokens)
-            if count and caught_up and (count := self._cache.make_room(generation.sequence, count)):
-                wanted[generation] = count
-            else:
-                generation.acceptance.rest()
-        drafts = proposer.propose(wanted)
-        self._draft_tokens += (count := sum(map(len, drafts.values())))
-        self._trace.end("guess", tokens=count)
-        return drafts
-
     def _drop(self, generation: Generation) -> None:
         self._beams.pop(generation, None)
         self._exported.pop(generation, None)
         if self._generations.pop(generation.sequence, None):
+            if self._proposer:
+                self._proposer.release(generation)
             self.mover.keep(generation.sequence)
             self._scheduler.remove(generation.sequence)

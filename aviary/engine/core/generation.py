@@ -105,6 +105,10 @@ class Generation(Completion):
         if mask := self.allowed_mask():
             edits.allowed[row] = mask
 
+    def forced_by_grammar(self) -> list[int]:
+        forced = self._matcher.forced_tokens() if self._matcher else []
+        return forced if max(forced, default=0) < len(self._vocabulary.pieces) else []
+
     def steer_draft(self, edits: Edits, row: int, *, is_next: bool) -> None:
         """Edit a draft model's row as ours will be, as far as that is known."""
         if not is_next:
@@ -124,6 +128,13 @@ class Generation(Completion):
         if self._adjusts:
             self._adjustments.record(token)
         super().accept(token, score)
+
+    def has_call(self) -> bool:
+        """Tell whether the answer seems to call a tool. The router parses it; this is only for the cache."""
+        if self.job.call_opener is None:
+            return False
+        answer = self._vocabulary.decode(self.sequence.tokens[len(self.job.prompt) :], keep_special=True)
+        return "".join(self.job.call_opener.split()) in "".join(answer.split())
 
     def report(self, now: float) -> Delta:
         """Take the delta. The first also tells how long the prompt took, and how much of it was cached."""

@@ -6,6 +6,7 @@ from itertools import count
 
 from cachetools import LRUCache
 
+from aviary.engine.core.awaited import AwaitedTurns
 from aviary.engine.core.blocks import BlockPool
 from aviary.engine.core.sequence import STRETCH_BLOCKS, Sequence
 from aviary.engine.core.states import StateCache
@@ -24,6 +25,7 @@ class KVCacheManager:
         state_slots: int = 0,
     ) -> None:
         self.pool, self.groups = BlockPool(num_blocks), groups
+        self.awaited = AwaitedTurns(self.pool)
         self.states = StateCache(state_slots) if state_slots else None
         self._shares_prefixes = shares_prefixes
         self._ids = count(1)
@@ -46,6 +48,15 @@ class KVCacheManager:
         """Return what runners have yet to hear."""
         changes, self._changes = self._changes, CacheChanges()
         return changes
+
+    def expect_next_turn(self, sequence: Sequence, prompt_tokens: int) -> None:
+        """Keep a sequence's blocks ahead of others for a while. Call before it is released."""
+        self.awaited.add(sequence, list(self._held(sequence)), prompt_tokens)
+
+    def note_arrival(self, sequence: Sequence) -> None:
+        if self.awaited:
+            sequence.recall_digests(self._known_digests)
+            self.awaited.claim(sequence)
 
     def find_prefix(self, sequence: Sequence) -> tuple[int, int]:
         """In blocks: what it can start on, and what it could if no layer needed a state."""
@@ -73,7 +84,7 @@ class KVCacheManager:
     def has_prefix(self, sequence: Sequence, tokens: int) -> bool:
         """A quick guess: it looks at one block."""
         last = blocks_for(tokens) - 1
-        if sequence.skip_cache or last >= len(sequence.tokens) // BLOCK_TOKENS:
+        if sequence.skip_cache or not 0 <= last < len(sequence.tokens) // BLOCK_TOKENS:
             return False
         sequence.recall_digests(self._known_digests)
         return self.pool.find((0, sequence.digest(last))) is not None
@@ -102,6 +113,11 @@ class KVCacheManager:
             if sum(wanted) <= self.pool.free:
                 self.allocate(sequence, wanted)
         return min(drafts, sequence.room - len(sequence.tokens))
+
+    def keep_accepted(self, sequence: Sequence) -> None:
+        """Offer the blocks that accepted drafts have filled, and free those that a window has passed."""
+        self.publish(sequence)
+        self.free_passed(sequence)
 
     def publish(self, sequence: Sequence) -> None:
         """Offer the blocks that are full once the step being planned has run.

@@ -16,6 +16,9 @@ SCORED_TOKENS = 256  # The most prompt tokens that get logits in one step, which
 # Background work fills a step only up to these parts of the prefill quota. Alone, it keeps short the step
 # that a live request may have to wait for. Beside live requests, it takes rows that are nearly free.
 BACKGROUND_PART, _SHARED_BACKGROUND_PART = 8, 32
+# A new prompt that needs more than this part of the cache waits, for at most so long, rather than evict
+# conversations that are about to come back. Otherwise they would all evict each other in turn.
+_LARGE_PART, MOST_HELD_S = 32, 120.0
 
 ScheduledTokens = tuple[Sequence, int, int]  # From a position, up to another.
 
@@ -28,20 +31,27 @@ class Scheduler:
         max_sequences: int,
         prefill_tokens: int,
         shared_prefill_tokens: int = 0,
+        holds_back: bool = True,
     ) -> None:
-        self.cache = cache
+        self.cache, self._holds_back = cache, holds_back
         self.running: set[Sequence] = set()  # Those that hold blocks.
         self.preemptions = 0
         self._prefill_tokens, self._shared_prefill_tokens = prefill_tokens, shared_prefill_tokens
         self._queue: FairQueue[Sequence] = FairQueue(max_sequences)
         self._blocked: set[Sequence] = set()  # Those that the last step had no blocks for.
+        self._held_since: dict[Sequence, float] = {}
 
     @property
     def size(self) -> int:
         return len(self._queue)
 
+    def set_time(self, now: float) -> None:
+        """Tell it the time in seconds, by which it judges conversations' pauses."""
+        self.cache.pool.now = now
+
     def add(self, sequence: Sequence, index: int = 0) -> None:
         self._queue.add(sequence, sequence.tenant, sequence.priority, sequence.background, index)
+        self.cache.note_arrival(sequence)
 
     def fork(self, parent: Sequence, child: Sequence, beside: Sequence) -> None:
         """Add a sequence that continues another, on its blocks if it has any, and in the rank of `beside`."""
@@ -52,6 +62,8 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         self._queue.remove(sequence, had_turn=bool(sequence.id))
+        self._held_since.pop(sequence, None)
+        self.cache.awaited.settle(sequence, has_started=False)
         self._release(sequence)
 
     def schedule(self) -> list[ScheduledTokens]:
@@ -61,6 +73,8 @@ class Scheduler:
         ranked = deque(self._queue.next_batch())
         for outranked in sorted(self.running.difference(ranked), key=attrgetter("id")):
             self._preempt(outranked)
+        if self._holds_back and self.cache.awaited and not self.running.issuperset(ranked):
+            ranked = self._without_held(ranked)
         # The others are decoding: they have one token to compute, and it was sampled.
         prompts = {
             each: None
@@ -108,6 +122,34 @@ class Scheduler:
                 self.cache.publish(sequence)
         return scheduled
 
+    def _without_held(self, ranked: deque[Sequence]) -> deque[Sequence]:
+        """Leave out the new prompts that would evict conversations which are about to come back.
+
+        A tenant's first stays if it has nothing else to run, so no tenant waits for another's conversations.
+        """
+        pool, spare = self.cache.pool, self.cache.awaited.spare_blocks()
+        held: set[Sequence] = set()
+        for sequence in ranked:
+            blocks = self._cold_blocks(sequence)
+            would_evict = blocks > max(spare, pool.size // _LARGE_PART)
+            if would_evict and pool.now - self._held_since.setdefault(sequence, pool.now) < MOST_HELD_S:
+                held.add(sequence)
+            else:
+                spare -= blocks
+        busy = {(each.tenant, each.background) for each in ranked if each not in held}
+        kept: deque[Sequence] = deque()
+        for sequence in ranked:
+            if sequence not in held or (sequence.tenant, sequence.background) not in busy:
+                kept.append(sequence)
+                busy.add((sequence.tenant, sequence.background))
+        return kept
+
+    def _cold_blocks(self, sequence: Sequence) -> int:
+        """Count the blocks that a prompt needs, if it has yet to start and most of it is not cached."""
+        if sequence.cached_tokens is not None or self.cache.has_prefix(sequence, len(sequence.tokens) // 2):
+            return 0
+        return sum(self.cache.blocks_wanted(sequence, self._prefill_tokens))
+
     def _share_prefill(self, prompts: list[Sequence], quota: int) -> dict[Sequence, int]:
         """Return the tokens of the quota that each may count on. What is left goes in rank order.
 
@@ -150,6 +192,7 @@ class Scheduler:
         while needed > cache.pool.free:
             if (victim := lower.pop()).id:
                 self._preempt(victim)
+        cache.awaited.settle(sequence, has_started=True)
         cache.allocate(sequence, wanted)
         self.running.add(sequence)
         if sequence.cached_tokens is None:

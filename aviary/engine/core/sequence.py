@@ -26,6 +26,7 @@ class Sequence:
     # By block, the hashes of the images that begin in it.
     salts: dict[int, bytes] = field(default_factory=dict)
     whole_runs: tuple[range, ...] = ()  # Tokens that see each other, and so cannot be cut between steps.
+    usual_pause_s: float = 0  # Of its conversation between a tool call and its result, if it is known.
 
     # The cache manager sets the fields below at admission, and clears them at release.
     id: int = 0  # What runners know it by. 0 while it holds nothing.

@@ -8,6 +8,7 @@ from aviary.engine.core.beams import Search
 from aviary.engine.core.generation import Generation
 from aviary.engine.core.scheduler import ScheduledTokens
 from aviary.engine.core.sequence import Sequence
+from aviary.engine.core.step_cost import StepSize
 from aviary.engine.plan import CacheChanges, Candidate, Sampled, SamplingPlan, StepPlan
 from aviary.errors import AviaryError
 
@@ -17,6 +18,7 @@ class Step:
 
     def __init__(self, drafts: dict[Generation, list[int]]) -> None:
         self.drafts = drafts  # Those yet to be checked.
+        self.timing: tuple[StepSize, float] | None = None  # With when it began, if its cost is measured.
         self.caught_up: dict[Generation, int] = {}  # With the row of their last known token.
         self.candidates: dict[Generation, list[Candidate]] = {}  # Of the beams.
         self.beams: list[Generation] = []

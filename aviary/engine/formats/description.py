@@ -65,6 +65,11 @@ class ToolFormat:
     other_head: str = ""  # A regular expression for another way to begin a call, with the group `name`.
 
     @property
+    def fixed_opener(self) -> str:
+        """The opener, up to where a call's id or number stands in it."""
+        return self.opener.partition(ID)[0].partition(NUMBER)[0]
+
+    @property
     def markup(self) -> str:
         """All of the format's markup as one text, in which to look for special tokens."""
         around = (self.opener, self.opener_after_text, self.between or "", self.closer, self.after_name)

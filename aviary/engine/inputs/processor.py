@@ -131,6 +131,8 @@ class InputProcessor:
         scope = self._cache_scope(request) or secrets.token_hex()
         seeded = request.sampling.seed is not None or "seed" in self._defaults
         fresh_seed = int(request.stream, 16) if request.stream else secrets.randbits(64)
+        prediction = self._tokenize_prediction(request.prediction, limits) if request.prediction else ()
+        call_opener = layout.tools.fixed_opener if layout and tools and self._prefix_caching else None
         jobs: list[Job] = []
         total = 0
         for index, prompt in enumerate(prompts):
@@ -146,6 +148,8 @@ class InputProcessor:
             job = Job(
                 prompt=tokens,
                 sampling=own,
+                prediction=prediction,
+                call_opener=call_opener,
                 reasoning=reasoning,
                 starts_text=(isinstance(first, Conversation) and first.ending != "continue")
                 or self.tokenizer.has_encoder,
@@ -169,6 +173,16 @@ class InputProcessor:
             ignored=(chat.ignored if chat else ()) + bound.ignored + ("detail",) * ignores_detail,
             warnings=self._images.check(images, request.param) if images else (),
         )
+
+    def _tokenize_prediction(self, text: str, limits: Limits) -> Tokens:
+        tokens = self.tokenizer.encode(text, add_special_tokens=False, most=limits.context)
+        if len(tokens) > limits.context:
+            raise InvalidRequest(
+                f"prediction is longer than the model's context of {limits.context} tokens. Shorten it.",
+                param="prediction",
+            )
+        self.check_tokens(tokens, "prediction")
+        return tokens
 
     def _cache_scope(self, request: Request) -> str | None:
         """Name the requests that may reuse this one's work, if any may."""

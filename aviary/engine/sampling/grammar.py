@@ -78,6 +78,10 @@ class Matcher:
             return bool(self._mask[token >> 3] >> (token & 7) & 1)
         return self._matcher.validate_tokens([token]) == 1  # Much quicker than a mask.
 
+    def forced_tokens(self) -> list[int]:
+        """Return the tokens of the text that must come next, if only one can."""
+        return self._matcher.compute_ff_tokens()
+
     def fork(self) -> "Matcher":
         twin = copy(self)
         twin._matcher = self._matcher.deep_copy()

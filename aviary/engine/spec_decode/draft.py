@@ -6,7 +6,7 @@ from itertools import takewhile
 
 from aviary.engine.core.generation import Generation
 from aviary.engine.limits import Limits
-from aviary.engine.spec_decode.drawing import GPU_CONTEXT, SLOTS, DraftSampler
+from aviary.engine.spec_decode.drawing import GPU_CONTEXT, SLOTS, DraftSampler, ModelProposer
 from aviary.kernels.batch import Chunk, blocks_for, make_batch
 from aviary.kernels.interface import BatchLimits
 from aviary.modeling.decoder import Decoder
@@ -27,8 +27,8 @@ class _Slot:
         return sum(takewhile(bool, map(operator.eq, self.tokens, reusable)))
 
 
-class DraftModelProposer:
-    least_odds = 0.15
+class DraftModelProposer(ModelProposer):
+    draft_cost = 0.15
 
     def __init__(self, decoder: Decoder, limits: Limits, vocab_size: int) -> None:
         self._decoder, self._chunk_tokens = decoder, limits.prefill_tokens

@@ -1,10 +1,13 @@
 """Draws draft tokens as the model will draw its own."""
 
 import math
+from collections.abc import Iterator
+from itertools import repeat
 from typing import Any
 
 import torch
 
+from aviary.engine.core.drafting import RESERVED_DRAFTS
 from aviary.engine.core.generation import Generation
 from aviary.engine.runners.sampler import apply_edits
 from aviary.engine.sampling.edits import Edits
@@ -12,6 +15,19 @@ from aviary.kernels.interface import BatchLimits, Kernels
 
 SLOTS = 3  # With more sequences than this, a step has no free row.
 GPU_CONTEXT = 8192  # A GPU's memory is taken whether or not it is used.
+
+
+class ModelProposer:
+    """What the proposers that run a model share. Each job's odds are its own acceptance rate so far."""
+
+    most_drafts = RESERVED_DRAFTS - 1
+    most_sequences: float = RESERVED_DRAFTS - 1
+
+    def odds(self, generation: Generation) -> Iterator[float]:
+        return repeat(generation.acceptance.value)
+
+    def release(self, generation: Generation) -> None:
+        """Do nothing: its slot may serve the conversation's next turn."""
 
 
 class DraftSampler:

@@ -6,10 +6,10 @@ from itertools import takewhile
 
 import torch
 
-from aviary.engine.core.drafting import MOST_ROWS
+from aviary.engine.core.drafting import RESERVED_DRAFTS
 from aviary.engine.core.generation import Generation
 from aviary.engine.limits import Limits
-from aviary.engine.spec_decode.drawing import GPU_CONTEXT, SLOTS, DraftSampler
+from aviary.engine.spec_decode.drawing import GPU_CONTEXT, SLOTS, DraftSampler, ModelProposer
 from aviary.kernels.batch import Chunk, blocks_for, make_batch
 from aviary.kernels.interface import BatchLimits
 from aviary.modeling.decoder import Decoder
@@ -41,14 +41,14 @@ class _Slot:
         return min(sum(takewhile(bool, same)) - 1, self.end)
 
 
-class HeadProposer:
-    least_odds = 0.1
+class HeadProposer(ModelProposer):
+    draft_cost = 0.1
 
     def __init__(self, model: Decoder, head: DraftHead, limits: Limits) -> None:
         """Call before the model is allocated."""
         self._model, self._head, self._chunk_tokens = model, head, limits.prefill_tokens
         model.taps, self._sampler = head.taps, DraftSampler(head.kernels, model.spec.vocab_size, head.tokens)
-        self._context = min(limits.context, GPU_CONTEXT) + MOST_ROWS
+        self._context = min(limits.context, GPU_CONTEXT) + RESERVED_DRAFTS
         width = blocks_for(self._context)
         self._slots = [_Slot(range(index * width, (index + 1) * width)) for index in range(SLOTS)]
         head.allocate(SLOTS * width, BatchLimits(SLOTS * self._chunk_tokens, SLOTS, self._context))
@@ -103,7 +103,7 @@ class HeadProposer:
     def _feed(self, slot: _Slot, row: int, count: int, *, outputs: int) -> Chunk:
         """Move the first pending states into the head's rows."""
         assert slot.owner
-        if slot.fed - slot.first + count + MOST_ROWS > self._context:
+        if slot.fed - slot.first + count + RESERVED_DRAFTS > self._context:
             slot.first = slot.fed
         for given, states in zip(self._head.given, slot.pending, strict=True):
             given[row : row + count] = states[:count]

@@ -1,4 +1,4 @@
-"""Builds what `engine_config.speculation` asks for."""
+"""Builds the proposer that `engine_config.speculation` asks for, or else the default one."""
 
 from pathlib import Path
 
@@ -7,7 +7,8 @@ from aviary.engine.core.drafting import Proposer
 from aviary.engine.limits import resolve_limits
 from aviary.engine.spec_decode.draft import DraftModelProposer
 from aviary.engine.spec_decode.head import HeadProposer
-from aviary.engine.spec_decode.ngram import NgramProposer
+from aviary.engine.spec_decode.lookup import LookupProposer
+from aviary.kernels.native import NativeKernels
 from aviary.modeling.checkpoint import Checkpoint
 from aviary.modeling.decoder import Decoder
 from aviary.modeling.draft_heads import Eagle3Head, MultiTokenHead
@@ -22,8 +23,12 @@ def load_proposer(config: ModelConfig, folder: Path, decoder: Decoder, rank: int
             # The head reads every row's last state, so all ranks must take every row through the last layer.
             decoder.taps = (len(spec.layers),)
         return None
-    if not engine.speculation or engine.speculation.method == "ngram":
-        return NgramProposer() if engine.speculation else None
+    if not engine.speculation:
+        # Only these kernels give a token the same logits with and without drafts.
+        is_invariant = isinstance(kernels, NativeKernels)
+        return LookupProposer() if is_invariant and engine.scheduler.prompt_lookup else None
+    if engine.speculation.method == "ngram":
+        return LookupProposer()
     limits = resolve_limits(config, spec.max_positions, usual=spec.usual_context)
     # A draft's precision cannot change an answer. The torch reference would only be slower with fewer bits.
     is_quantized = kernels.name != "torch"

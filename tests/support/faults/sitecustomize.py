@@ -10,6 +10,10 @@ POISON_SEED, RAISING_SEED, HANGING_SEED, SLOW_SEED = 6660, 6661, 6662, 6663
 # The worker that begins such a job silently drops it before its last token. A seed would change the answer.
 STALLING_PRIORITY = 66
 
+# A step is slowed for each token that it gives a job, so an answer lasts as long with drafts as without.
+# Few drafts keep its stream steady.
+_MOST_DRAFTS = 2
+
 _PROMPT = "words from a prompt"
 _construct = EngineLoop.__init__
 
@@ -17,6 +21,12 @@ _construct = EngineLoop.__init__
 def _construct_faulty(loop, engine, send):
     step, add, progress, seeds, extra = engine.step, engine.add, engine.progress, set(), [0]
     tokens_left = {}
+    if proposer := getattr(engine, "_proposer", None):
+        proposer.most_drafts = _MOST_DRAFTS
+
+    def wait(tokens):
+        if tokens > 0 and not Path(os.environ["HURRY_FILE"]).is_file():
+            time.sleep(tokens * float(os.environ["STEP_DELAY_S"]))
 
     def add_and_note(key, generation, index):
         job = generation.job
@@ -26,8 +36,7 @@ def _construct_faulty(loop, engine, send):
         add(key, generation, index)
 
     def faulty_step():
-        if not Path(os.environ["HURRY_FILE"]).is_file():
-            time.sleep(float(os.environ["STEP_DELAY_S"]))
+        wait(1)
         if POISON_SEED in seeds:
             os._exit(1)
         if RAISING_SEED in seeds:
@@ -38,11 +47,14 @@ def _construct_faulty(loop, engine, send):
             time.sleep(0.1)
             extra[0] += 1
         seeds.clear()
+        accepted = engine.load().accepted_tokens
         deltas = step()
+        if engine.load().accepted_tokens > accepted:
+            wait(max((len(delta.tokens) for _, delta in deltas), default=0) - 1)
         for key, delta in deltas:
             if key in tokens_left:
                 tokens_left[key] -= len(delta.tokens)
-                if tokens_left[key] <= 0:
+                if tokens_left[key] <= (_MOST_DRAFTS if proposer else 0):
                     engine.abort(key)
         return deltas
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from tokenizers import Tokenizer
 
 from aviary.engine.core.generation import Generation
+from aviary.engine.spec_decode.lookup import LookupProposer
 
 _construct, _describe_edits = Generation.__init__, Generation.describe_edits
 
@@ -32,3 +33,4 @@ def _describe_scripted(self, edits, row):
 
 
 Generation.__init__, Generation.describe_edits = _construct_scripted, _describe_scripted
+LookupProposer.most_drafts = 2  # Or a line that was said before would come all at once.

@@ -1,0 +1,102 @@
+"""Keeps the blocks of conversations that wait for a tool's result, since those come back within seconds.
+
+Blocks are evicted by their distance: how many seconds away their next use is expected to be.
+"""
+
+import math
+from dataclasses import dataclass
+
+from aviary.engine.core.blocks import BlockPool
+from aviary.engine.core.sequence import Sequence
+from aviary.kernels.batch import BLOCK_TOKENS
+
+# The usual distances after a tool call, and after anything else. They come from sessions of a coding agent.
+TOOL_PAUSE_S, ANSWER_PAUSE_S = 15.0, 200.0
+DUE_WITHIN_S = 60.0  # A turn that is nearer is about to come back.
+MOST_AWAITED = 256
+_LANDMARK = 0.75  # A prompt that has this much of an awaited one is its next turn. The rest may be rewritten.
+_MEMORY = 0.6  # The weight of a conversation's earlier pauses, against its last.
+_SHED_BLOCKS = 16
+
+
+@dataclass(eq=False, slots=True)
+class _Turn:
+    blocks: list[int]
+    scope: str
+    landmark: int  # The block by which the next turn is known.
+    digest: bytes
+    ended: float
+    usual_pause_s: float  # Of its conversation.
+
+    def distance(self, now: float) -> float:
+        """It nears while the result is due, and then recedes: the longer a pause, the longer it goes on."""
+        half_away, expected = (now - self.ended) / 2, math.sqrt(self.usual_pause_s * TOOL_PAUSE_S)
+        return max(expected - half_away, half_away)
+
+
+class AwaitedTurns:
+    """Their blocks are pinned: still free, but out of the pool's own order of eviction."""
+
+    def __init__(self, pool: BlockPool) -> None:
+        self._pool, pool.before_eviction = pool, self._shed_if_furthest
+        self._away: dict[_Turn, None] = {}  # The oldest first.
+        self._returned: dict[Sequence, _Turn] = {}  # Their next turns are in the queue.
+        self._furthest: tuple[float, _Turn] | None = None  # With the time at which it was so.
+
+    def __bool__(self) -> bool:
+        return bool(self._away or self._returned)
+
+    def add(self, sequence: Sequence, blocks: list[int], prompt_tokens: int) -> None:
+        """Pin the blocks of a turn that has ended in a tool call. Call before they are released."""
+        landmark = int(prompt_tokens * _LANDMARK) // BLOCK_TOKENS - 1
+        if landmark < 0 or not (pinned := self._pool.pin(blocks)):
+            return
+        known_by = sequence.cache_scope, landmark, sequence.digest(landmark)
+        self._away[_Turn(pinned, *known_by, self._pool.now, sequence.usual_pause_s or TOOL_PAUSE_S)] = None
+        if len(self._away) > MOST_AWAITED:
+            del self._away[oldest := next(iter(self._away))]
+            self._pool.unpin(oldest.blocks)
+
+    def claim(self, sequence: Sequence) -> None:
+        """If a new sequence continues an awaited turn, keep that turn's blocks until `settle`."""
+        blocks = len(sequence.tokens) // BLOCK_TOKENS
+        own = (turn for turn in self._away if turn.scope == sequence.cache_scope and turn.landmark < blocks)
+        continued = [turn for turn in own if sequence.digest(turn.landmark) == turn.digest]
+        if turn := max(continued, key=lambda turn: turn.landmark, default=None):
+            del self._away[turn]
+            self._returned[sequence] = turn
+            pause_s = self._pool.now - turn.ended + 1
+            sequence.usual_pause_s = turn.usual_pause_s**_MEMORY * pause_s ** (1 - _MEMORY)
+
+    def settle(self, sequence: Sequence, *, has_started: bool) -> None:
+        """Unpin what a sequence claimed. If it has started, the blocks that it did not take are outdated."""
+        if turn := self._returned.pop(sequence, None):
+            self._pool.unpin(turn.blocks, evicts_first=has_started)
+
+    def spare_blocks(self) -> int:
+        """Estimate how many blocks can be taken without evicting a turn that is about to come back."""
+        now = self._pool.now
+        return self._pool.unpinned + sum(
+            len(turn.blocks) for turn in self._away if turn.distance(now) > DUE_WITHIN_S
+        )
+
+    def _shed_if_furthest(self) -> None:
+        """Put the furthest turn's tail first in line, unless the block that is first is further still."""
+        pool, turn = self._pool, self._find_furthest()
+        if (idle_since := pool.oldest_idle_since) is not None:
+            idle_distance = max(ANSWER_PAUSE_S, (pool.now - idle_since) / 2)
+            if not turn or turn.distance(pool.now) < idle_distance:
+                return
+        turn = turn or next(each for each in reversed(self._returned.values()) if each.blocks)
+        pool.unpin(turn.blocks[-_SHED_BLOCKS:], evicts_first=True)
+        del turn.blocks[-_SHED_BLOCKS:]
+        if not turn.blocks:
+            self._away.pop(turn, None)
+
+    def _find_furthest(self) -> _Turn | None:
+        now, known = self._pool.now, self._furthest
+        if known and known[0] == now and known[1] in self._away:
+            return known[1]
+        turn = max(self._away, key=lambda turn: turn.distance(now), default=None)
+        self._furthest = (now, turn) if turn else None
+        return turn

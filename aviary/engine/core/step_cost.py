@@ -1,0 +1,57 @@
+"""Learns how long a step takes on this machine, from the steps that have run. It sees sizes, never tokens."""
+
+import math
+from collections.abc import Iterable
+from operator import mul
+from typing import NamedTuple
+
+
+class StepSize(NamedTuple):
+    """The amounts of work that a step's time is a weighted sum of."""
+
+    passes: float  # Each reads all the weights.
+    rows: float
+    logit_rows: float
+    keys: float  # Each sequence reads its own once, for all of its rows.
+    scores: float  # Pairs of a row and a key.
+
+    @classmethod
+    def of(cls, runs: Iterable[tuple[int, int, int]]) -> "StepSize":
+        """Add up runs, each a first position, a number of tokens, and how many of those get logits."""
+        rows = logit_rows = keys = scores = 0
+        for start, count, outputs in runs:
+            rows, logit_rows, keys = rows + count, logit_rows + outputs, keys + start
+            scores += count * (start + count // 2)
+        return cls(1, rows, logit_rows, keys, scores)
+
+
+_USUAL_WEIGHTS = StepSize(1, 0.05, 0.01, 7e-5, 1e-5)  # A small model's proportions on a CPU, to begin with.
+# A step that takes longer than expected raises all weights a little, as when the machine is busy, and each
+# further by its share of that step.
+_COMMON_RATE, _OWN_RATE = 0.1, 0.3
+_MOST_SURPRISE = math.log(2)  # One stall must not undo what was learnt.
+
+
+class StepCost:
+    def __init__(self) -> None:
+        self._weights: list[float] = list(_USUAL_WEIGHTS)
+        self._is_measured = False
+
+    def seconds(self, size: StepSize) -> float:
+        return float(sum(map(mul, self._weights, size)))
+
+    def draft_seconds(self, position: int) -> float:
+        """Return what one more draft token adds to a step."""
+        return self.seconds(StepSize(0, 1, 1, 0, position))
+
+    def record(self, size: StepSize, seconds: float) -> None:
+        expected = self.seconds(size)
+        ratio = max(seconds, 1e-9) / expected
+        if not self._is_measured:
+            self._weights, self._is_measured = [weight * ratio for weight in self._weights], True
+            return
+        surprise = min(max(math.log(ratio), -_MOST_SURPRISE), _MOST_SURPRISE)
+        self._weights = [
+            weight * math.exp(surprise * (_COMMON_RATE + _OWN_RATE * weight * amount / expected))
+            for weight, amount in zip(self._weights, size, strict=True)
+        ]
