@@ -17,9 +17,9 @@ def with_port(host: str, port: int | str) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def url_of(host: str, port: int) -> str:
+def url_of(host: str, port: int, scheme: str = "http") -> str:
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://{with_port(host, port)}"
+    return f"{scheme}://{with_port(host, port)}"
 
 
 def listening_socket(host: str, port: int, *, is_shared: bool = False) -> socket.socket:

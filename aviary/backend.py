@@ -12,8 +12,10 @@ from ray.serve.exceptions import RayServeException
 from aviary.api.call import Call
 from aviary.cluster import ray_private
 from aviary.config.application import MODEL_LISTS, read_arguments
+from aviary.config.service import HEAD
 from aviary.deployers.ray.application import DeclaringRouter
 from aviary.deployers.ray.coordinator.apps import router_deployment
+from aviary.deployers.ray.routers import RouterPlacement, notice_s
 from aviary.engine.request import Request
 from aviary.errors import InvalidRequest, ModelNotFound, SetupError
 from aviary.offline.parameters import as_plain, is_conversation, read_request
@@ -115,13 +117,15 @@ def _build(args: Mapping[str, Any], model_keys: tuple[str, ...]) -> Application:
     except SetupError as error:
         raise RayServeException(str(error)) from None  # Serve would try any other kind three more times.
     drain_s = max(config.deployment_config.graceful_shutdown_timeout_s for config in application.models)
+    service = application.service
     deployment = router_deployment(
         _Ingress,
-        application.service.routers,
+        service.routers,
+        RouterPlacement(service.router_nodes or HEAD),
         build=secrets.token_hex(8),
         max_surge_percent=100,  # The old routers stay until the new ones are ready,
         graceful_shutdown_wait_loop_s=2,  # and until the proxies have heard of it.
-        graceful_shutdown_timeout_s=drain_s,
+        graceful_shutdown_timeout_s=drain_s + notice_s(service),
     )
     bound: Application = deployment.bind(application)
     return bound

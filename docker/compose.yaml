@@ -8,6 +8,7 @@ services:
     command: [aviary, run, --host, 0.0.0.0, --model, "${MODEL:-SmolLM2-135M-Instruct}"]
     environment:
       AVIARY_API_KEY: "${AVIARY_API_KEY:?set AVIARY_API_KEY to a key of your choice}"
+      AVIARY_ADMIN_READ_KEY:
       HF_TOKEN:
     ports: ["127.0.0.1:8000:8000"]
     volumes: ["weights:/weights", "state:/state"]
@@ -24,7 +25,7 @@ services:
       - ../deploy/monitoring/prometheus.yml:/etc/prometheus/prometheus.yml:ro
       - ../deploy/monitoring/alerts.yml:/etc/prometheus/alerts.yml:ro
       - prometheus:/prometheus
-    secrets: [aviary_api_key]
+    configs: [{source: scrape_key, target: /run/secrets/aviary_api_key}]
     restart: unless-stopped
 
   grafana:
@@ -38,8 +39,9 @@ services:
       - ../deploy/monitoring/grafana/dashboards:/var/lib/grafana/dashboards:ro
     restart: unless-stopped
 
-secrets:
-  aviary_api_key: {environment: AVIARY_API_KEY}
+configs:
+  # An API key sees no other team's spend.
+  scrape_key: {content: "${AVIARY_ADMIN_READ_KEY:-${AVIARY_API_KEY}}"}
 
 volumes:
   weights:

@@ -3,7 +3,8 @@
 python -m tests.soak [FAULTS [SEED]]
 
 Half of the clients are `aviary.sdk`, which goes on with a broken stream. The others are OpenAI's SDK, which
-may see an error when its router or the proxy goes. No client may get a wrong or a short answer.
+may see an error when its router or its proxy goes. No client may get a wrong or a short answer, and while the
+head is dead, answers must go on. It needs `redis-server`.
 """
 
 import json
@@ -39,7 +40,8 @@ ACTORS = {"router": "router", "proxy": "ProxyActor", "coordinator": "Coordinator
 FAULTS = [
     (kind, number) for kind in ("worker", "replica", *ACTORS, "node") for number in ("SIGKILL", "SIGSTOP")
 ]
-ROUND = FAULTS + [("worker", "SIGKILL")] * 8  # The commonest in practice.
+ROUND = [*FAULTS, ("head", "SIGKILL")] + [("worker", "SIGKILL")] * 8  # The commonest in practice.
+CLIENTS = 2  # Of each kind.
 # A process thaws then, unless it has been replaced.
 FREEZE_S = (0.5, 1, 2, 30)
 # Ray's own watches are made quick, so that a run takes minutes.
@@ -52,7 +54,8 @@ QUICK = {
     "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "3",
     "RAY_worker_niceness": "0",
 }
-PERCH = {"num_cpus": 2, "resources": {"perch": 4}}
+ROUTERS = 3  # One on each node.
+HEAD, PERCH = {"num_cpus": 0}, {"num_cpus": 2, "resources": {"perch": 4}}
 
 
 def ask_with_sdk(request):
@@ -65,14 +68,21 @@ def ask_with_sdk(request):
     return texts, finishes
 
 
+def replace_head(service, nodes, await_answers):
+    service.replicas("tiny", 2)
+    service.close_probe()  # It is a process of the head's.
+    nodes.kill_head()
+    await_answers()
+    nodes.add(**HEAD)
+    eventually(lambda: service.status()["routers"] == ROUTERS, 120)
+
+
 def strike(service, nodes, kind, number, chance):
     replica = max(service.replicas("tiny", 2), key=lambda each: each["load"]["running"])
     pid = replica["workers"][0]["pid"] if kind in ("worker", "node") else replica["pid"]
     if kind in ACTORS:
         actors = service.status()["actors"].items()
-        pid = chance.choice(
-            [int(pid) for pid, name in actors if ACTORS[kind] in name and nodes.is_on_head(int(pid))]
-        )
+        pid = chance.choice([int(pid) for pid, name in actors if ACTORS[kind] in name and int(pid)])
     node = replica["workers"][0]["node"]
 
     def send(number):
@@ -96,7 +106,7 @@ def strike(service, nodes, kind, number, chance):
         nodes.add(**PERCH)
     else:
         time.sleep(0.5)
-    eventually(lambda: service.status()["routers"] == 2, 120)
+    eventually(lambda: service.status()["routers"] == ROUTERS, 120)
 
 
 def soak(service, nodes, faults=200, seed=0):
@@ -105,7 +115,7 @@ def soak(service, nodes, faults=200, seed=0):
 
     def load(ask):
         return SteadyLoad(
-            lambda at: ask(REQUESTS[at % len(REQUESTS)]) == expected[at % len(REQUESTS)], clients=2
+            lambda at: ask(REQUESTS[at % len(REQUESTS)]) == expected[at % len(REQUESTS)], clients=CLIENTS
         )
 
     def snapshot():
@@ -113,14 +123,21 @@ def soak(service, nodes, faults=200, seed=0):
         status = service.status()
         return sum("Proxy" not in name for name in status["actors"].values()), status["placement_groups"]
 
+    def await_answers():
+        """Wait for more answers than can have been under way."""
+        served = len(own.answers) + CLIENTS
+        eventually(lambda: len(own.answers) > served, 180)
+
     before, struck, waits, errors = snapshot(), Counter(), {}, Counter()
     order = (fault for _ in count() for fault in chance.sample(ROUND, len(ROUND)))
     with load(ask_with_sdk) as own, load(lambda request: stream(client, **request)[:2]) as other:
         for kind, name in islice(order, faults):
             began = time.monotonic()
-            strike(service, nodes, kind, signal.Signals[name], chance)
-            served = len(own.answers) + 1
-            eventually(lambda: len(own.answers) > served, 180)  # noqa: B023
+            if kind == "head":
+                replace_head(service, nodes, await_answers)
+            else:
+                strike(service, nodes, kind, signal.Signals[name], chance)
+            await_answers()
             struck[fault := f"{kind} {name}"] += 1
             waits[fault] = max(waits.get(fault, 0), round(time.monotonic() - began, 1))
             errors.update(
@@ -155,8 +172,9 @@ def soak(service, nodes, faults=200, seed=0):
 def main():
     os.environ |= QUICK
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    nodes = Nodes()
-    del nodes.env["SERVE_SOCKET_REUSE_PORT_ENABLED"]  # Or a dead proxy's port stays taken for a minute.
+    nodes = Nodes(has_redis=True)
+    # All nodes' proxies share the service's port, so the system stands in for a load balancer.
+    del nodes.env["SERVE_SOCKET_REUSE_PORT_ENABLED"], nodes.env["RAY_SERVE_WORKER_PROXY_HTTP_PORT"]
     with tempfile.TemporaryDirectory() as folder, nodes:
         deployment = {"autoscaling_config": {"min_replicas": 2}, "health_check_timeout_s": 3}
         model = model_file(
@@ -165,10 +183,11 @@ def main():
             deployment=deployment | {"ray_actor_options": {"resources": {"perch": 1}}},
             runtime_env=with_faults(),
         )
-        for resources in ({"num_cpus": 0}, PERCH, PERCH):
+        for resources in (HEAD, PERCH, PERCH):
             nodes.add(**resources)
         with Service(Path(folder), nodes.env | {"RAY_ADDRESS": nodes.address}, nodes.address) as service:
-            os.environ["AVIARY_URL"] = service.start(model, flags=["--no-blocking", "--routers", "2"]).url
+            flags = ["--no-blocking", "--routers", str(ROUTERS), "--state", f"{folder}/state"]
+            os.environ["AVIARY_URL"] = service.start(model, flags=flags).url
             report = soak(service, nodes, *map(int, sys.argv[1:]))
     print(json.dumps(report))
     sys.exit(bool(report["wrong_or_short"] or report["left_over"]))

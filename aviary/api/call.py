@@ -22,6 +22,7 @@ from aviary.errors import InvalidRequest, ModelNotFound, Overloaded, Unavailable
 from aviary.remote.estimates import measure_prompt
 from aviary.service.backend import Backend, ModelCard, Run
 from aviary.service.meter import Meter, new_meter
+from aviary.service.metrics import FALLBACKS
 
 _COUNT_IS_ESTIMATE = "The model is on another server, so this count is an estimate."
 
@@ -167,7 +168,10 @@ class Call:
             stream=self.answer_id if has_ids else "",
             is_streamed=is_stream or request.is_streamed,
         )
+        asked = card
         card, run, meter = await self._start_or_fall_back(candidates, request)
+        if card.id != asked.id:
+            self.backend.counters.add(FALLBACKS, asked.id, label=card.id)
         self.served = model if model.replace("--", "/") == card.id else card.id
         self.ignore(*run.prepared.ignored)
         note_warnings(self.headers, run.prepared.warnings)

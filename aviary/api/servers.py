@@ -1,16 +1,21 @@
 """The HTTP and gRPC servers of an embedded service, and of a router that takes its own connections."""
 
 import asyncio
+import selectors
 import socket
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.datastructures import MutableHeaders
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from aviary.addresses import BACKLOG, with_port
+from aviary.api.health import is_probe
 from aviary.api.observability.journal import RequestJournal
+from aviary.api.tls import Certificate, open_certificate
 from aviary.api.wire.events import UNREAD_S
 from aviary.config.service import ServiceConfig
 
@@ -19,46 +24,90 @@ _IDLE_CONNECTION_S = 90  # Longer than load balancers keep theirs.
 # Left to itself, the system would hold megabytes for a client that does not read, and for ever.
 # Without TCP_NODELAY, which asyncio's own loop does not set on our sockets, a body waits 40 ms for its head.
 _TCP_OPTIONS = {"TCP_NODELAY": 1, "TCP_NOTSENT_LOWAT": 1 << 17, "TCP_USER_TIMEOUT": 2000 * UNREAD_S}
+_QUIET_UVICORN: dict[str, Any] = {
+    "log_config": None,
+    "log_level": "critical",
+    "access_log": False,
+    "server_header": False,
+    "date_header": False,
+    "ws": "none",
+    "backlog": BACKLOG,
+    "timeout_keep_alive": _IDLE_CONNECTION_S,
+}
+_LAST_REQUESTS_S = 1  # For those that are on their way over open connections.
 
 
-class _Server(uvicorn.Server):
-    """uvicorn's own wakes ten times a second, to see whether to end and to renew the Date header."""
+class HttpServer(uvicorn.Server):
+    """A server that can leave a load balancer without failing a request."""
 
-    def __init__(self, config: uvicorn.Config) -> None:
-        super().__init__(config)
+    def __init__(self, app: ASGIApp, listener: socket.socket, **options: Any) -> None:
+        super().__init__(uvicorn.Config(self._answer, interface="asgi3", **_QUIET_UVICORN, **options))
         self.ending = asyncio.Event()
+        self._app, self._listener, self._is_leaving = app, listener, False
 
     async def main_loop(self) -> None:
+        """Wait for the end. uvicorn's own loop wakes ten times a second."""
         await self.ending.wait()
+
+    async def give_notice(self, seconds: float) -> None:
+        """Serve on for so long, but fail the probes, and close each connection after its next answer."""
+        self._is_leaving = True
+        await asyncio.sleep(seconds)
+
+    async def stop_accepting(self) -> None:
+        """Refuse new connections, which a proxy then tries elsewhere. Running requests go on."""
+        if self._is_leaving:
+            return
+        self._is_leaving = True
+        with selectors.DefaultSelector() as waiting:  # Those that are not accepted yet would be reset.
+            waiting.register(self._listener, selectors.EVENT_READ)
+            for _ in range(BACKLOG):
+                if not waiting.select(0):
+                    break
+                await asyncio.sleep(0)
+        for server in self.servers:
+            server.close()
+        await self.give_notice(_LAST_REQUESTS_S)
+        for connection in list(self.server_state.connections):
+            connection.shutdown()  # An idle one closes now, and a busy one after its answer.
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if not self._is_leaving or scope["type"] != "http":
+            return await self._app(scope, receive, send)
+
+        async def send_as_last(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message)["connection"] = "close"
+            await send(message)
+
+        app = JSONResponse({"status": "stopping"}, 503) if is_probe(scope["path"]) else self._app
+        return await app(scope, receive, send_as_last)
 
 
 @asynccontextmanager
 async def serving_http(
-    app: ASGIApp, listener: socket.socket, *, grace_s: int | None = _GRACE_S, has_lifespan: bool = True
-) -> AsyncIterator[None]:
+    app: ASGIApp,
+    listener: socket.socket,
+    certificate: Certificate | None = None,
+    *,
+    grace_s: int | None = _GRACE_S,
+    has_lifespan: bool = True,
+) -> AsyncIterator[HttpServer]:
     for name in _TCP_OPTIONS.keys() & dir(socket):
         listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _TCP_OPTIONS[name])
-    config = uvicorn.Config(
-        app,
-        log_config=None,
-        log_level="critical",
-        access_log=False,
-        server_header=False,
-        ws="none",
-        date_header=False,
-        backlog=BACKLOG,
-        lifespan="auto" if has_lifespan else "off",
-        timeout_keep_alive=_IDLE_CONNECTION_S,
-        timeout_graceful_shutdown=grace_s,
+    server = HttpServer(
+        app, listener, lifespan="auto" if has_lifespan else "off", timeout_graceful_shutdown=grace_s
     )
-    server = _Server(config)
+    if certificate:
+        server.config.load()
+        server.config.ssl = certificate.server_context()
     running = asyncio.create_task(server.serve([listener]))
     try:
         while not server.started and not running.done():
             await asyncio.sleep(0.01)
         if running.done():
             running.result()
-        yield
+        yield server
     finally:
         server.ending.set()
         await running
@@ -77,7 +126,12 @@ class _JournaledJetStream:
 
 @asynccontextmanager
 async def serving_grpc(
-    servicer: Any, address: str, most_bytes: int, *, is_shared: bool = False
+    servicer: Any,
+    address: str,
+    most_bytes: int,
+    certificate: Certificate | None = None,
+    *,
+    is_shared: bool = False,
 ) -> AsyncIterator[int]:
     """Yields the port."""
     import grpc
@@ -92,7 +146,10 @@ async def serving_grpc(
     server = grpc.aio.server(options=list(options.items()))
     add_to_server(servicer, server)
     reflection.enable_server_reflection([SERVICE, reflection.SERVICE_NAME], server)
-    port = server.add_insecure_port(address)
+    if certificate:
+        port = server.add_secure_port(address, certificate.grpc_credentials())
+    else:
+        port = server.add_insecure_port(address)
     await server.start()
     try:
         yield port
@@ -114,5 +171,7 @@ async def serving_jetstream(
         _JournaledJetStream(Orchestrator(backend, service), journal),
         with_port(host, service.grpc_port),
     )
-    async with serving_grpc(servicer, address, service.max_body_bytes, is_shared=is_shared):
+    async with serving_grpc(
+        servicer, address, service.max_body_bytes, open_certificate(service), is_shared=is_shared
+    ):
         yield

@@ -52,8 +52,8 @@ class FirstModels:
         has_failed = any(config.model_id in applied.errors for config in self.named)
         if has_failed or (applied.errors and not applied.outcomes):
             applied.raise_failure()
-        for error in applied.errors.values():
-            note(f"Note: {error}")
+        for line in (*applied.errors.values(), *applied.notes):
+            note(f"Note: {line}")
         if applied.unsaved:
             note(f"Warning: the list of models could not be kept. {applied.unsaved}")
         if applied.unlisted:

@@ -12,7 +12,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from aviary.addresses import url_of
+from aviary.api.tls import open_certificate
 from aviary.cli.background import announce_ready, continue_in_background
 from aviary.cli.console import Narrator, note, say
 from aviary.cli.kept_logs import keep_ray_logs
@@ -66,7 +66,8 @@ def run_service(
     embedded: bool = False,
 ) -> None:
     """Serve the named models and those of `kept`, until told to stop."""
-    host, trace_folder = settings.host, profile and profile.absolute()
+    host, url, trace_folder = settings.host, settings.url(port), profile and profile.absolute()
+    open_certificate(settings)  # A mistake in it shows before any model starts.
     if embedded:
         _refuse_cluster_settings([*named, *kept.serving.values()], settings, address)
     if settings.grpc_port == port:
@@ -109,7 +110,7 @@ def run_service(
             )
         from aviary.cluster.nodes import connected_cluster, this_machine
         from aviary.deployers.ray.control import RayControl
-        from aviary.deployers.ray.shared_listener import sharing_listener
+        from aviary.deployers.ray.shared_listener import SharedListener, sharing_listener
 
         if not private and RayControl.find():
             raise SetupError(
@@ -120,23 +121,25 @@ def run_service(
         if private:
             note("Starting a private Ray cluster on loopback.")
             needed_next = partial(import_module, "aviary.deployers.ray.coordinator.actor")
-            cleanup.enter_context(private.running(url_of(host, port), capacity.nodes[0], needed_next))
+            cleanup.enter_context(private.running(url, capacity.nodes[0], needed_next))
             cleanup.callback(keep_ray_logs, private.logs, settings.log_folder / "ray")
         _catch_signals()  # Ray has put in its own.
         if private:
             listener = cleanup.enter_context(sharing_listener(host, port, private.folder))
-            service = RayControl.create_behind(listener, trace_folder)
+            service = RayControl.create_behind(listener, url, trace_folder)
+        elif settings.tls_cert:
+            service = RayControl.create_behind(SharedListener(host, port), url, trace_folder)
         else:
             service = RayControl.create(host, port, settings.grpc_port, trace_folder)
         narrator = Narrator()
         deletion = cleanup.enter_context(ExitStack())
         if not private:
             deletion.callback(service.delete)
-        _start(service, settings, first, command, narrator, url_of(host, port))
+        _start(service, settings, first, command, narrator, url)
         if not (private or blocking) or not _attend(service, narrator, drain_s, show_requests=blocking):
             deletion.pop_all()
         elif private:  # Its routers are about to be killed.
-            _let_last_events_out(url_of(host, port))
+            _let_last_events_out(url)
 
 
 def _refuse_cluster_settings(
@@ -144,7 +147,12 @@ def _refuse_cluster_settings(
 ) -> None:
     from aviary.deployers.embedded.deployer import refuse_cluster_keys
 
-    for flag, is_given in {"--address (or RAY_ADDRESS)": address, "--routers": settings.routers > 1}.items():
+    flags = {
+        "--address (or RAY_ADDRESS)": address,
+        "--routers": settings.routers > 1,
+        "--router-nodes": settings.router_nodes,
+    }
+    for flag, is_given in flags.items():
         if is_given:
             raise SetupError(f"{flag} needs a Ray cluster, and --embedded runs without one. Leave one out.")
     refuse_cluster_keys(configs)
@@ -161,7 +169,7 @@ def _start_embedded(
     server, narrator = EmbeddedServer(settings.host, port, trace_folder), Narrator()
     cleanup.callback(server.close)
     cleanup.callback(_ignore_signals)
-    _start(server, settings, first, command, narrator, url_of(settings.host, port))
+    _start(server, settings, first, command, narrator, settings.url(port))
     return server, narrator
 
 
@@ -215,10 +223,10 @@ def _attend(
 
 def _let_last_events_out(url: str) -> None:
     """A request that comes back has been through a router, behind the streams' last events."""
-    import urllib3
+    import httpx
 
-    with suppress(urllib3.exceptions.HTTPError):
-        urllib3.request("GET", f"{url}/health", timeout=10, retries=False)
+    with suppress(httpx.HTTPError):  # It carries nothing, and a certificate need not name this address.
+        httpx.get(f"{url}/health", timeout=10, verify=False, trust_env=False)
     time.sleep(0.3)
 
 
@@ -237,7 +245,7 @@ def _welcome(url: str, version: "ModelVersion", settings: ServiceConfig, *, need
             "audio/transcriptions",
             f"-F {shlex.quote(f'model={version.config.model_id}')} -F file=@speech.mp3",
         )
-    host = url.removeprefix("http://").rpartition(":")[0]
+    host = url.partition("://")[2].rpartition(":")[0]
     grpc = f"JetStream's gRPC service is at {host}:{settings.grpc_port}\n" if settings.grpc_port else ""
     return (
         f"\nAviary is ready at {url}/v1\n{grpc}\n  curl {url}/v1/{route}{key} {data}\n\n"

@@ -38,9 +38,9 @@ class Arguments:
         if (named := self._options.pop("model", None)) and not self._models:
             self._models = [str(named)]
 
-    def unless_flagged(self, name: str, value: Value, kind: type[Value]) -> Value:
-        """A flag wins over the config file."""
-        in_file, source = self._options.pop(name, None), self._context.get_parameter_source(name)
+    def unless_flagged(self, name: str, value: Value, kind: type[Value], parameter: str = "") -> Value:
+        """Return a flag's value, or the config file's if it was not given. `parameter` is our name for it."""
+        in_file, source = self._options.pop(name, None), self._context.get_parameter_source(parameter or name)
         if in_file is None or (source and source.name != "DEFAULT"):
             return value
         if not isinstance(in_file, kind) or (kind is int and in_file not in range(1, 65536)):

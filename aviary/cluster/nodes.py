@@ -3,9 +3,11 @@
 import asyncio
 import os
 from collections import Counter
+from collections.abc import Callable
+from typing import TypeVar, cast
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from aviary.cluster import ray_private
@@ -14,6 +16,8 @@ from aviary.cluster.cpu_use import CpuUse, ProcessId, measure_cpu_use
 from aviary.cluster.placement import Demand, find_shortfall
 
 _MOST_NEW_NODES = 256  # Of one kind. Stands in for "any number".
+
+Result = TypeVar("Result")
 
 
 def this_machine() -> Capacity:
@@ -42,20 +46,48 @@ def has_room_for(*demands: Demand) -> bool:
     return cluster.can_grow or find_shortfall(demands, nodes) is None
 
 
+def live_node_ids() -> list[str]:
+    return [node["NodeID"] for node in ray.nodes() if node["Alive"]]
+
+
+async def run_on_node(node_id: str, function: Callable[..., Result], *arguments: object) -> Result:
+    """Call a function in a Ray task on that node. Raises RayError if the node is dead."""
+    there = NodeAffinitySchedulingStrategy(node_id, soft=False)
+    # A process's first task is registered with the head, which may be away.
+    call = await asyncio.to_thread(_call.options(scheduling_strategy=there).remote, function, *arguments)
+    return cast(Result, await call)
+
+
+def run_on_head(function: Callable[..., Result], *arguments: object) -> Result:
+    """Call a function on the head node, with this process's runtime environment. This blocks."""
+    own_node = ray.get_runtime_context().get_node_id()
+    [resources] = [node["Resources"] for node in ray.nodes() if node["NodeID"] == own_node]
+    if resources.keys() >= ray_private.HEAD_NODE.keys():
+        return function(*arguments)
+    try:
+        return cast(
+            Result, ray.get(_call.options(resources=ray_private.HEAD_NODE).remote(function, *arguments))
+        )
+    except RayTaskError as error:
+        raise error.cause from None
+
+
+@ray.remote(num_cpus=0, max_retries=0)
+def _call(function: Callable[..., object], *arguments: object) -> object:
+    return function(*arguments)
+
+
 async def measure_on_its_node(process: ProcessId | None) -> CpuUse:
     """Measure a process's use of the CPU anywhere in the cluster. On another machine, a Ray task does it."""
     if not process:
         return CpuUse()
     if process.is_local:
         return await measure_cpu_use(process.pid)
-    there = NodeAffinitySchedulingStrategy(process.node, soft=False)
     try:
-        cpu_use: CpuUse = await _measure.options(scheduling_strategy=there).remote(process.pid)
+        return await run_on_node(process.node, _measure, process.pid)
     except RayError:  # The node is dead.
         return CpuUse()
-    return cpu_use
 
 
-@ray.remote(num_cpus=0, max_retries=0)
 def _measure(pid: int) -> CpuUse:
     return asyncio.run(measure_cpu_use(pid))

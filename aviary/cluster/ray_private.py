@@ -127,6 +127,22 @@ def kill_replica(actor_name: str) -> None:
         ray.kill(ray.get_actor(actor_name, serve_namespace()))
 
 
+def restart_actor(actor: Any, node_id: str, pid: int) -> None:
+    """Restart an actor if it is still that process. Ray may have restarted it already."""
+    found = state.actors(actor._actor_id.hex())
+    if found and (found["Address"]["NodeID"], found["Pid"]) == (node_id, pid):
+        ray.kill(actor, no_restart=False)
+
+
+def open_handle(deployment: str, app: str) -> Any:
+    """Return a Serve handle whose calls do not block. Making one does, for as long as the head is away."""
+    from ray import serve
+
+    handle: Any = serve.get_deployment_handle(deployment, app)
+    handle._init(_run_router_in_separate_loop=True)
+    return handle
+
+
 def session_folder() -> Path:
     """This node's folder for Ray's logs and sockets."""
     own_node: Any = worker.global_worker.node
@@ -145,11 +161,16 @@ def with_code_version(deployment: Any, version: str) -> Any:
 
 
 def serve_http_address() -> tuple[str, int] | None:
-    """Where Serve listens, if it is running."""
+    """Return where Serve is set to listen, if it is running."""
     from ray.serve.context import _get_global_client
 
     client = _get_global_client(raise_if_no_controller_running=False)
     return (str(client.http_config.host), client.http_config.port) if client else None
+
+
+def serve_has_proxies() -> bool:
+    """Return whether a running Serve listens at all."""
+    return bool(ray.get(_serve_controller().get_proxy_location.remote()) != "Disabled")
 
 
 def free_resources() -> dict[str, dict[str, float]]:

@@ -46,7 +46,7 @@ class Application(NamedTuple):
     direct_port: int | None
 
     def complete_service(self, host: str) -> ServiceConfig:
-        """Add what the router's environment has. The builder may have run on any node, or none."""
+        """Add what the head node's environment has. The builder may have run on any node, or none."""
         added = {
             "host": host,
             "keys": (*self.service.keys, *environment_keys()),
@@ -69,6 +69,8 @@ def read_arguments(args: Mapping[str, Any], model_keys: tuple[str, ...]) -> Appl
     if "grpc_port" in settings:
         raise SetupError("args: grpc_port: set the Serve config's grpc_options, as docs/ray-serve.md shows")
     arguments = validate(document_of(settings, "args"), _Arguments)
+    if arguments.tls_cert and not arguments.direct_port:
+        raise SetupError("args: tls_cert: it applies to the routers' own port, so set direct_port too")
     groups = [_read_models(key, args[key]) for key in model_keys if args.get(key)]
     if not groups:
         raise SetupError(f"args: {model_keys[0]}: give a model file's path, a Hub id or an inline model")

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
 
+from aviary.addresses import url_of
 from aviary.config.base import Integer, Money, PositiveAmount, PositiveCount, Section
 from aviary.config.schema import ModelConfig, Name
 from aviary.errors import SetupError
@@ -17,6 +18,7 @@ from aviary.errors import SetupError
 ADMIN_VARIABLE, ADMIN_READ_VARIABLE = "AVIARY_ADMIN_KEY", "AVIARY_ADMIN_READ_KEY"
 _KEY_VARIABLES = ("AVIARY_API_KEYS", "AVIARY_API_KEY")
 SECRET_VARIABLES = (*_KEY_VARIABLES, ADMIN_VARIABLE, ADMIN_READ_VARIABLE)
+HEAD, ANY_NODE = "head", "any"
 _LONGEST_LABEL = 200
 
 
@@ -171,12 +173,16 @@ class ServiceOptions(Section):
     max_body_bytes: PositiveCount = 16_000_000
     keep_alive_s: PositiveAmount = 10
     routers: Annotated[PositiveCount, Field(le=64)] = 1
+    router_nodes: Name | None = None  # HEAD, ANY_NODE, or a Ray resource of which each router takes one.
     state: Name | None = None  # A folder or an s3:// URI, for uploads, batches, responses and votes.
     max_upload_bytes: PositiveCount = 200_000_000
     log_format: Literal["text", "json"] = "text"
     strict_requests: bool = False
     on_demand_gb: PositiveAmount | None = None
     image_hosts: Names = ()
+
+    tls_cert: Name | None = None  # The paths of PEM files, which are read again when they change.
+    tls_key: Name | None = None  # By default, the key is in the certificate's file.
 
     allow_anonymous: bool = False  # Serve a network with no keys.
     allowed_hosts: Names = ()  # Names by which a service with no keys may be reached.
@@ -203,6 +209,15 @@ class ServiceConfig(ServiceOptions):
                 f"{ADMIN_VARIABLE} and {ADMIN_READ_VARIABLE} must differ from each other and from all keys."
             )
         return self
+
+    @model_validator(mode="after")
+    def _key_has_a_certificate(self) -> Self:
+        if self.tls_key and not self.tls_cert:
+            raise SetupError("--tls-key needs --tls-cert (in a Serve config, `tls_cert`).")
+        return self
+
+    def url(self, port: int) -> str:
+        return url_of(self.host, port, "https" if self.tls_cert else "http")
 
     @property
     def has_keys(self) -> bool:

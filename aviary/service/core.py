@@ -52,6 +52,8 @@ class Service:
         self._tasks: set[asyncio.Future[Any]] = set()
         self._logged_problems: set[str] = set()
         self._early_usage: dict[User, Usage] = {}
+        # Turns new connections away before a drain, so that a load balancer sends them elsewhere.
+        self.stop_accepting: Callable[[], Awaitable[None]] | None = None
 
     def deploy_with(self, deployer: Deployer) -> None:
         """Complete the service with its deployer, which needs the service in order to be made."""
@@ -124,6 +126,8 @@ class Service:
 
     async def drain(self, timeout_s: float | None) -> None:
         """Refuse new requests, wait for the others, and save what they used."""
+        if self.stop_accepting and timeout_s != 0:
+            await self.stop_accepting()
         await self.rollouts.drain_all(timeout_s)
         await self.deployer.collect()
         await self.save()
@@ -143,6 +147,7 @@ class Service:
         store = self._store = await asyncio.to_thread(open_store, settings.state_location)
         audit, name = AuditLog(store, settings.service_name), settings.service_name
         self.settings, self.audit, self.accounts = settings, audit, Accounts(store, audit, self._publish)
+        self.accounts.keys.is_guarded = self.directory.is_guarded
         self.aliases = Aliases(store, self.table, audit, self._publish)
         list_file = models_file(store, name) if name else None
         self.models = Models(self.deployer, self.rollouts, list_file, audit, self._trace_folder)

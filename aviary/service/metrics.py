@@ -24,6 +24,14 @@ class Metric(NamedTuple):
 _WAITS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 _GAPS = (0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1, 2.5, 10)
 _CODES = ("invalid_value", "context_length_exceeded", "queue_full", "model_unavailable", "internal_error")
+_CAUSES = (
+    *(code for code in _CODES if code != "internal_error"),
+    "invalid_api_key",
+    "rate_limit_exceeded",
+    "insufficient_quota",
+    "model_not_found",
+    "storage_unavailable",
+)
 
 METRICS: list[Metric] = []
 
@@ -57,8 +65,13 @@ STARTED = _counter("requests_started", "Requests sent to a model.")
 FINISHED = _counter("requests_finished", "Requests answered in full.")
 ERRORED = _listed(Metric("counter", "requests_errored", "Requests refused or failed.", "code", _CODES))
 CANCELLED = _counter("requests_cancelled", "Requests whose caller left.")
+REFUSED = _listed(
+    Metric("counter", "refusals", "Requests turned away, by cause.", "cause", _CAUSES, is_by_model=False)
+)
+FALLBACKS = _listed(Metric("counter", "fallbacks", "Requests that another model answered.", "to", values=()))
 INPUT = _counter("tokens_input", "Prompt tokens.")
 CACHED = _counter("tokens_cached", "Prompt tokens found in the prefix cache.")
+CACHE_HITS = _counter("requests_cached", "Requests that found part of their prompt in the prefix cache.")
 GENERATED = _counter("tokens_generated", "Generated tokens.")
 DRAFT_TOKENS = _counter("tokens_guessed", "Tokens that speculation proposed.")
 ACCEPTED_TOKENS = _counter("tokens_guessed_right", "Proposed tokens that were kept.")

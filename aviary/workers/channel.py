@@ -20,6 +20,7 @@ from aviary.workers.wire import decode, encode
 _PROOF_BYTES = 32
 _HEADER_BYTES, _LARGE_BYTES = 8, 1 << 20
 _HANDSHAKE_TIMEOUT_S = 30
+_HOST_PROBES = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 2, "TCP_USER_TIMEOUT": 15_000}  # The last is in ms.
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,10 +108,12 @@ async def listen(host: str, attend: Callable[[Channel], Awaitable[None]]) -> tup
     return server, address
 
 
-async def connect(address: Address) -> Channel:
-    """Raises OSError if the listener is gone."""
+async def connect(address: Address, *, watches_host: bool = False) -> Channel:
+    """Raises OSError if the listener is gone. With `watches_host`, it closes if that machine vanishes."""
     async with asyncio.timeout(_HANDSHAKE_TIMEOUT_S):
         reader, writer = await asyncio.open_connection(address.host, address.port)
+        if watches_host:
+            _close_when_unanswered(writer.get_extra_info("socket"))
         try:
             challenges, reply = address.answer(await reader.readexactly(_PROOF_BYTES))
             writer.write(reply)
@@ -118,6 +121,13 @@ async def connect(address: Address) -> Channel:
         except EOFError:
             raise ConnectionError(f"Port {address.port} hung up.") from None
     return _SocketChannel(reader, writer)
+
+
+def _close_when_unanswered(connection: socket.socket) -> None:
+    """Have the system probe the other end. A machine that loses power or its network closes nothing."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name in _HOST_PROBES.keys() & dir(socket):
+        connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _HOST_PROBES[name])
 
 
 class BlockingSocketChannel:

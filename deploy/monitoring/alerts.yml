@@ -58,3 +58,24 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A new version of {{ $labels.model_id }} could not start. Check that the old one serves."
+
+      - alert: AviaryFallingBack
+        expr: sum without (to) (rate(aviary_fallbacks_total[5m])) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Other models keep answering for {{ $labels.model_id }}, which is full or down."
+
+      - alert: AviaryStateProblem
+        expr: aviary_state_problems > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "A file of the state is damaged or cannot be saved. `aviary status` names it."
+
+      - alert: AviaryKeyFileMistake
+        expr: aviary_key_file_mistakes > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The key file has a mistake, so keys added to it do not work. `aviary status` names it."

@@ -35,7 +35,7 @@ class Watched:
 @pytest.fixture
 def watched(backend, monkeypatch, tmp_path):
     watched = Watched()
-    journal = RequestJournal(watched.lines.append, "text")
+    journal = RequestJournal(watched.lines.append, "text", watched.counters)
 
     def create_logged_app(*arguments):
         app = create_app(*arguments)

@@ -1,13 +1,6 @@
 """The service behind a real nginx, below a prefix, with the configuration that we ship."""
 
-import getpass
-import grp
-import os
-import shutil
-import socket
-import subprocess
 import threading
-from contextlib import suppress
 
 import openai
 import pytest
@@ -16,34 +9,15 @@ from playwright.sync_api import expect
 from aviary.engine.core.engine import GenerationEngine
 from tests.explorer.conftest import KEY
 from tests.support.browser import Explorer
-from tests.support.paths import ROOT
-from tests.support.service import eventually, free_port
+from tests.support.nginx import for_one, needs_nginx, running_nginx
 
-pytestmark = pytest.mark.skipif(not shutil.which("nginx"), reason="needs nginx on the PATH")
+pytestmark = needs_nginx
 
 
 @pytest.fixture(scope="module")
 def proxied(url, tmp_path_factory):
-    folder, port = tmp_path_factory.mktemp("nginx"), free_port()
-    location = (ROOT / "deploy/nginx/aviary.conf").read_text().replace("http://127.0.0.1:8000", url)
-    kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
-    temporary = "".join(f"{kind}_temp_path {folder};" for kind in kinds)
-    (folder / "nginx.conf").write_text(
-        f"user {getpass.getuser()} {grp.getgrgid(os.getgid()).gr_name};"
-        f"daemon off; master_process off; pid {folder}/pid; events {{}}"
-        f"http {{ access_log off; {temporary} server {{ listen 127.0.0.1:{port};\n{location} }} }}"
-    )
-
-    def listens():
-        with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-            return True
-
-    with subprocess.Popen(["nginx", "-e", "stderr", "-c", folder / "nginx.conf"]) as nginx:
-        try:
-            eventually(listens)
-            yield f"http://127.0.0.1:{port}/llm"
-        finally:
-            nginx.kill()
+    with running_nginx(tmp_path_factory.mktemp("nginx"), *for_one(url)) as front:
+        yield front
 
 
 def test_a_token_arrives_while_the_next_is_still_to_be_made(proxied, monkeypatch):

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -30,6 +31,7 @@ pytestmark = pytest.mark.slow
 
 MONITORING = ROOT / "deploy/monitoring"
 KEY, COLLECTOR_SECRET = "key-of-prometheus", "secret-of-the-collector"
+READ_KEY = "credential-that-reads"
 SHARED = "A wren and a lark sang at dawn. " * 12
 
 
@@ -73,10 +75,12 @@ def version(tiny, replicas=2, **engine):
 def service(tmp_path_factory, tiny, spans):
     folder = tmp_path_factory.mktemp("monitoring")
     keys = [{"key": KEY, "name": "watcher"}, {"key": "narrow", "models": ["another"]}]
+    keys.append({"key": "hasty", "requests_per_minute": 1})
     (folder / "keys.yaml").write_text(yaml.safe_dump({"keys": keys}))
     env = {
         "OTEL_EXPORTER_OTLP_ENDPOINT": spans.url,
         "OTEL_EXPORTER_OTLP_HEADERS": f"x-secret={COLLECTOR_SECRET}",
+        "AVIARY_ADMIN_READ_KEY": READ_KEY,
         "OTEL_BSP_SCHEDULE_DELAY": "200",
     }
     flags = ["--routers", "2", "--api-keys", str(folder / "keys.yaml"), "--log-format", "json"]
@@ -90,7 +94,7 @@ def prometheus(service):
     if not shutil.which("prometheus"):
         pytest.skip("Prometheus is not installed")
     folder, address = shutil.copytree(MONITORING, service.folder / "prometheus"), f"127.0.0.1:{free_port()}"
-    (folder / "key").write_text(KEY)
+    (folder / "key").write_text(READ_KEY)
     config = yaml.safe_load((folder / "prometheus.yml").read_text())
     config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
     [job] = config["scrape_configs"]
@@ -167,6 +171,9 @@ def test_the_counters_equal_the_usage_of_the_requests(service):
         assert counts["tokens_generated_total",] == sum(usage.completion_tokens for usage in usages)
         cached = sum(usage.prompt_tokens_details.cached_tokens for usage in usages)
         assert counts["tokens_cached_total",] == cached > 0
+        hits = sum(usage.prompt_tokens_details.cached_tokens > 0 for usage in usages)
+        assert counts["requests_cached_total",] == hits
+        assert counts["refusals_total", "context_length_exceeded"] == 1
         assert counts["queue_time_seconds_count",] == counts["time_to_first_token_seconds_count",] == 24
         assert 0 < counts["queue_time_seconds_sum",] < counts["time_to_first_token_seconds_sum",]
     logs = Path(service.report("status")["logs"])
@@ -232,6 +239,31 @@ def test_preemptions_failovers_and_rollovers_are_counted(service, tiny):
     assert counts["tokens_generated_total",] == before["tokens_generated_total",] + 800 + 3200
 
 
+def test_refusals_fallbacks_and_spend_are_counted(service, tiny):
+    narrow = {"max_ongoing_requests": 1, "max_queued_requests": 0}
+    spilling = model_file(tiny, "spilling", deployment=narrow, runtime_env=with_faults())
+    service.apply(spilling | {"fallbacks": ["tiny"], "price": {"input": 10**6, "output": 10**6}})
+    api, before = service.api("spilling", KEY), scrape(service)
+    api.complete([11, 12], max_tokens=3, ignore_eos=True)
+    by_team = service.api(key=READ_KEY).http.get("/metrics").text
+    assert 'aviary_team_cost_total{model_id="spilling",team=""} 5.0' in by_team
+
+    def fall_back():
+        assert api.complete("owl", max_tokens=1)["model"] == "tiny"
+
+    stream(service.client(KEY), "spilling", disturb=fall_back)
+    service.api("tiny", "wrong").complete("owl", 401)
+    service.api("absent", KEY).complete("owl", 404)
+    assert [service.api("tiny", "hasty").send("/tokenize", prompt="owl").status_code for _ in "12"] == [
+        200,
+        429,
+    ]
+    counts = scrape(service)
+    refusals = {key[1]: count - before[key] for key, count in counts.items() if key[0] == "refusals_total"}
+    assert +Counter(refusals) == {"invalid_api_key": 1, "model_not_found": 1, "rate_limit_exceeded": 1}
+    assert counts["fallbacks_total", "tiny"] == 1
+
+
 def test_every_dashboard_and_alert_query_names_series_that_exist(prometheus):
     dashboard = json.loads((MONITORING / "grafana/dashboards/aviary.json").read_text())
     panels = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
@@ -239,7 +271,7 @@ def test_every_dashboard_and_alert_query_names_series_that_exist(prometheus):
     assert {rule["health"] for rule in group["rules"]} == {"ok"}
     alerts = [rule["query"] for rule in group["rules"]]
     for query in panels + alerts:
-        query = query.replace("$model", "tiny").replace("$__rate_interval", "5m")
+        query = query.replace("$model", "tiny|spilling").replace("$__rate_interval", "5m")
         selectors = re.findall(r"\b(?:aviary_\w+|up)\b(?:\{[^}]*\})?", query)
         assert selectors
         for selector in selectors:

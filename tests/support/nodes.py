@@ -7,6 +7,7 @@ import json
 import os
 import secrets
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -15,12 +16,18 @@ from pathlib import Path
 
 import psutil
 
+from tests.support.paths import ROOT
+from tests.support.service import free_port
+
 
 class Nodes:
-    def __init__(self):
+    def __init__(self, *, has_redis=False):
+        """With Redis, the cluster outlives its head: `kill_head`, and `add` another."""
         self._folder = Path(tempfile.mkdtemp(prefix="nodes-", dir="/tmp"))
         (self._folder / "token").write_text(secrets.token_hex())
-        self._raylets = {}
+        self._raylets, self._redis = {}, None
+        self._redis_port, self._gcs_port = (free_port(), free_port()) if has_redis else (None, None)
+        self.head = None
         self.env = {
             "RAY_TMPDIR": str(self._folder),
             "RAY_AUTH_MODE": "token",
@@ -39,10 +46,14 @@ class Nodes:
         }
 
     def __enter__(self):
-
-        pipe = subprocess.PIPE
+        env, pipe = os.environ | self.env, subprocess.PIPE
+        if self._redis_port:
+            flags = f"--bind 127.0.0.1 --port {self._redis_port} --logfile redis".split()
+            self._redis = subprocess.Popen(["redis-server", *flags, "--save", ""], cwd=self._folder)
+            env |= {"RAY_REDIS_ADDRESS": f"127.0.0.1:{self._redis_port}"}
+            env |= {"RAY_gcs_rpc_server_reconnect_timeout_s": "600"}  # As KubeRay sets it.
         self._owner = subprocess.Popen(
-            [sys.executable, __file__], env=os.environ | self.env, stdin=pipe, stdout=pipe, text=True
+            [sys.executable, "-m", __spec__.name], cwd=ROOT, env=env, stdin=pipe, stdout=pipe, text=True
         )
         return self
 
@@ -50,6 +61,9 @@ class Nodes:
         for process in [*psutil.Process(self._owner.pid).children(recursive=True), self._owner]:
             with suppress(psutil.Error):
                 process.kill()
+        if self._redis:
+            self._redis.kill()
+            self._redis.wait()
         self._owner.communicate()
         shutil.rmtree(self._folder, ignore_errors=True)
 
@@ -58,19 +72,31 @@ class Nodes:
         return json.loads(next(line for line in self._owner.stdout if line.startswith("answer "))[7:])
 
     def add(self, **resources):
-        """Return the node's id. The first is the head."""
-        node, self.address, raylet = self._ask("add", **resources)
+        """Return the node's id. While there is no head, it is the head."""
+        if self._gcs_port and not self.head:
+            resources |= {"gcs_server_port": self._gcs_port, "is_head": True}
+        node, self.address, raylet, *others = self._ask("add", **resources)
         self._raylets[node] = raylet
+        if not self.head:
+            self.head, self._head_daemons = node, others
         return node
 
+    def processes(self, node):
+        daemons = [self._raylets[node], *(self._head_daemons if node == self.head else ())]
+        found = []
+        for pid in daemons:
+            with suppress(psutil.Error):
+                found += [daemon := psutil.Process(pid), *daemon.children(recursive=True)]
+        return found
+
     def signal(self, node, number):
-        raylet = psutil.Process(self._raylets[node])
-        for process in [raylet, *raylet.children(recursive=True)]:
+        for process in self.processes(node):
             with suppress(psutil.Error):
                 process.send_signal(number)
 
-    def is_on_head(self, pid):
-        return psutil.Process(pid).ppid() == next(iter(self._raylets.values()))
+    def kill_head(self):
+        self.signal(self.head, signal.SIGKILL)
+        self.head = None
 
     def is_alive(self, node):
         """As the cluster sees it."""
@@ -93,9 +119,14 @@ def _obey():
         action, arguments = json.loads(line)
         answer = None
         if action == "add":
+            if arguments.pop("is_head", False):
+                cluster.head_node = None
             with without_dashboard():
                 node = cluster.add_node(include_dashboard=False, **arguments)
-            answer = [node.node_id, cluster.address, node.all_processes["raylet"][0].process.pid]
+            daemons = [
+                node.all_processes[name] for name in ("raylet", "gcs_server") if name in node.all_processes
+            ]
+            answer = [node.node_id, cluster.address, *(daemon.process.pid for [daemon] in daemons)]
         elif action == "list":
             nodes = GcsClient(address=cluster.address).get_all_node_info()
             answer = [node.hex() for node, info in nodes.items() if info.state == info.ALIVE]

@@ -1,4 +1,4 @@
-"""Gives each request one log line, and a trace if those are on."""
+"""Gives each request one log line, and a trace if those are on. Counts the refused ones."""
 
 import json
 import os
@@ -16,6 +16,7 @@ from aviary.api.health import is_probe
 from aviary.api.records import CANCELLED, OK, RequestRecord, current_request
 from aviary.config.service import ServiceConfig
 from aviary.errors import AviaryError
+from aviary.service.metrics import REFUSED, WHOLE_SERVICE, Counters
 
 if TYPE_CHECKING:
     from aviary.api.observability.traces import Tracer
@@ -31,8 +32,14 @@ def outcome_of(error: BaseException) -> str:
 
 
 class RequestJournal:
-    def __init__(self, write: Callable[[str], None], log_format: str, tracer: "Tracer | None" = None) -> None:
-        self._write, self._tracer = write, tracer
+    def __init__(
+        self,
+        write: Callable[[str], None],
+        log_format: str,
+        counters: Counters,
+        tracer: "Tracer | None" = None,
+    ) -> None:
+        self._write, self._counters, self._tracer = write, counters, tracer
         self._format = json.dumps if log_format == "json" else _as_text
 
     @contextmanager
@@ -54,6 +61,8 @@ class RequestJournal:
         record.is_over = True
         if record.outcome == OK and (record.path == "/metrics" or is_probe(record.path)):
             return
+        if _was_refused(record):
+            self._counters.add(REFUSED, WHOLE_SERVICE, label=record.outcome)
         trace = self._tracer.export(record) if self._tracer else None
         fields = _describe(record) | {"trace_id": trace}
         self._write(self._format({name: value for name, value in fields.items() if value is not None}))
@@ -63,13 +72,13 @@ class RequestJournal:
             self._tracer.close()
 
 
-def open_journal(write: Callable[[str], None], service: ServiceConfig) -> RequestJournal:
+def open_journal(write: Callable[[str], None], service: ServiceConfig, counters: Counters) -> RequestJournal:
     if not service.telemetry:
-        return RequestJournal(write, service.log_format)
+        return RequestJournal(write, service.log_format, counters)
     os.environ.update(service.telemetry)
     from aviary.api.observability.traces import Tracer
 
-    return RequestJournal(write, service.log_format, Tracer())
+    return RequestJournal(write, service.log_format, counters, Tracer())
 
 
 class JournalMiddleware:
@@ -93,6 +102,15 @@ class JournalMiddleware:
             if record.status is None:
                 record.error = CANCELLED
         return None
+
+
+def _was_refused(record: RequestRecord) -> bool:
+    """Return whether a request was turned away, as opposed to answered, left by its caller or failed."""
+    if record.outcome in (OK, CANCELLED, AviaryError.code) or is_probe(record.path):
+        return False
+    if record.status:
+        return record.status >= 400
+    return not any(run.prompt_tokens for run in record.runs)  # It did not come by HTTP.
 
 
 def _describe(record: RequestRecord) -> dict[str, Any]:

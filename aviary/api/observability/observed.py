@@ -87,6 +87,8 @@ class _ObservedRun:
     def _count_first(self, index: int, delta: Delta, now: float) -> None:
         record = self._record
         if index % self._choices == 0:
+            if delta.cached_tokens and not record.cached_tokens:
+                self._counters.add(metrics.CACHE_HITS, self._model)
             record.cached_tokens += delta.cached_tokens
             self._counters.add(metrics.CACHED, self._model, delta.cached_tokens)
         if self._heard:

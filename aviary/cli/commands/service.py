@@ -32,6 +32,28 @@ def run(
         list[str] | None, typer.Option(help="Let this origin's pages call. Repeatable.")
     ] = None,
     routers: Annotated[int, typer.Option(min=1, max=64, help="How many router replicas.")] = 1,
+    router_nodes: Annotated[
+        str | None,
+        typer.Option(help="Where routers run: head, any, or a Ray resource of which each takes one."),
+    ] = None,
+    tls_cert: Annotated[
+        Path | None,
+        typer.Option(
+            "--tls-cert",
+            "--ssl-certfile",
+            envvar="AVIARY_TLS_CERT",
+            help="Serve HTTPS with this PEM certificate. It is read again when it changes.",
+        ),
+    ] = None,
+    tls_key: Annotated[
+        Path | None,
+        typer.Option(
+            "--tls-key",
+            "--ssl-keyfile",
+            envvar="AVIARY_TLS_KEY",
+            help="Its private key, unless that is in the same file.",
+        ),
+    ] = None,
     max_body_bytes: Annotated[int, typer.Option(min=1, max=2**30)] = 16_000_000,
     keep_alive_s: Annotated[
         float, typer.Option(min=0.1, max=3600, help="Between comments in a stream.")
@@ -150,6 +172,9 @@ def run(
             cors_origins=(*(cors_origin or ()), *origins),
             image_hosts=tuple(image_host or ()),
             routers=routers,
+            router_nodes=router_nodes,
+            tls_cert=_anchor_file(given.unless_flagged("ssl_certfile", str(tls_cert or ""), str, "tls_cert")),
+            tls_key=_anchor_file(given.unless_flagged("ssl_keyfile", str(tls_key or ""), str, "tls_key")),
             on_demand_gb=on_demand_gb,
             max_body_bytes=max_body_bytes,
             keep_alive_s=keep_alive_s,
@@ -174,6 +199,11 @@ def run(
             profile=profile,
             embedded=embedded,
         )
+
+
+def _anchor_file(path: str) -> str | None:
+    """Make a path absolute, for routers. Links stay, since a certificate is often renewed by moving one."""
+    return str(Path(path).expanduser().absolute()) if path else None
 
 
 def _check_service_name(name: str) -> str:

@@ -9,6 +9,7 @@ from aviary.api.app import create_app
 from aviary.api.observability.journal import JournalMiddleware, open_journal
 from aviary.api.observability.observed import ObservedBackend
 from aviary.api.servers import serving_http, serving_jetstream
+from aviary.api.tls import open_certificate
 from aviary.config.service import ServiceConfig
 from aviary.deployers.embedded.local_backend import LocalBackend
 
@@ -17,11 +18,15 @@ from aviary.deployers.embedded.local_backend import LocalBackend
 async def listening(
     local: LocalBackend, settings: ServiceConfig, listener: socket.socket, log: Callable[[str], None]
 ) -> AsyncIterator[None]:
-    with closing(open_journal(log, settings)) as journal:
+    with closing(open_journal(log, settings, local.counters)) as journal:
         backend: Any = ObservedBackend(local, journal)
         app, host = (
             JournalMiddleware(create_app(backend, settings), journal, sends_id=True),
             listener.getsockname()[0],
         )
-        async with serving_http(app, listener), serving_jetstream(backend, settings, journal, host):
+        async with (
+            serving_http(app, listener, open_certificate(settings)) as server,
+            serving_jetstream(backend, settings, journal, host),
+        ):
+            local.service.stop_accepting = server.stop_accepting
             yield

@@ -10,10 +10,11 @@ from functools import partial
 
 from ray import serve
 
+from aviary.api.tls import open_certificate
 from aviary.cluster import ray_private
 from aviary.cluster.capacity import NoRoom
 from aviary.cluster.environment import QUICK_REPLICAS, prepare_process
-from aviary.cluster.nodes import connected_cluster
+from aviary.cluster.nodes import connected_cluster, run_on_head
 from aviary.cluster.preflight import Preflight, check_models
 from aviary.cluster.version import ModelVersion
 from aviary.config.application import Application
@@ -38,7 +39,9 @@ class DeclaringRouter(Router):
             await asyncio.to_thread(ray_private.serve_http_address),
             serve.get_replica_context(),
         )
-        service = application.complete_service(listening[0] if listening else "127.0.0.1")
+        host = listening[0] if listening else "127.0.0.1"
+        service = await asyncio.to_thread(run_on_head, application.complete_service, host)
+        open_certificate(service)  # A mistake in it shows before any model starts.
         build = os.environ[BUILD_VARIABLE]
         owner = Owner(context.app_name, context.deployment)
         configs = [_within_own_environment(config) for config in application.models]
@@ -46,7 +49,7 @@ class DeclaringRouter(Router):
         declare = partial(_declare, owner, build, configs, service)
         await (_until_it_works(owner, declare) if application.keep_trying else asyncio.to_thread(declare))
         port = application.direct_port
-        await super().__init__(service, SharedListener(listening[0], port) if listening and port else None)
+        await super().__init__(service, SharedListener(host, port) if port else None)
 
 
 async def _until_it_works(owner: Owner, declare: Callable[[], None]) -> None:

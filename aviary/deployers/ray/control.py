@@ -58,13 +58,20 @@ class RayControl:
         return cls(_start_coordinator(url_of(*listening), None, get_if_exists=True))
 
     @classmethod
-    def create_behind(cls, listener: SharedListener, trace_folder: Path | None) -> "RayControl":
-        """On a private cluster, which needs no proxy."""
+    def create_behind(cls, listener: SharedListener, url: str, trace_folder: Path | None) -> "RayControl":
+        """Start a service whose routers take connections themselves: on a private cluster, or with TLS."""
         from ray import serve
 
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
-        coordinator = _start_coordinator(url_of(listener.host, listener.port), trace_folder)
-        serve.start("Disabled", logging_config={"enable_access_log": False})
+        running = None if listener.keeper else ray_private.serve_http_address()
+        if running and running[1] == listener.port and ray_private.serve_has_proxies():
+            raise SetupError(
+                f"Serve's proxy has port {listener.port} on this cluster, and no TLS. Choose another --port, "
+                "or run `serve shutdown` first."
+            )
+        coordinator = _start_coordinator(url, trace_folder)
+        if not running:
+            serve.start("Disabled", logging_config={"enable_access_log": False})
         return cls(coordinator, listener)
 
     @classmethod
@@ -72,7 +79,9 @@ class RayControl:
         from ray import serve
 
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
-        if (listening := ray_private.serve_http_address()) and listening != (host, port):
+        if (listening := ray_private.serve_http_address()) and not ray_private.serve_has_proxies():
+            return cls.create_behind(SharedListener(host, port), url_of(host, port), trace_folder)
+        if listening and listening != (host, port):
             raise SetupError(
                 f"Serve already listens on {listening[0]}:{listening[1]} on this cluster. "
                 f"Use --host {listening[0]} --port {listening[1]}."
@@ -103,9 +112,9 @@ class RayControl:
     def start(self, settings: ServiceConfig, command: StartModels, watch: Watcher) -> Applied:
         self.open_state(settings, ROUTER_APP)
         routers = self._coordinator.start_routers.remote(settings, self._listener)
-        return cast(
-            Applied, self._await([self._coordinator.run.remote(command, local_actor()), routers], watch)[0]
-        )
+        applied, note = self._await([self._coordinator.run.remote(command, local_actor()), routers], watch)
+        applied.notes += [note] if note else []
+        return cast(Applied, applied)
 
     def open_state(self, settings: ServiceConfig, owner: str | None) -> None:
         self._await([self._coordinator.open_state.options(max_task_retries=-1).remote(settings, owner)])

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 from aviary.config.schema import DeploymentConfig
 from aviary.config.service import Directory
 from aviary.remote.health import UpstreamReport
-from aviary.service.accounts.usage import Usage, User
+from aviary.service.accounts.usage import Spend, Usage, User
 from aviary.service.backend import ModelCard
 from aviary.service.metrics import Series
 from aviary.workers.channel import Address
@@ -64,6 +64,8 @@ class TableChange(NamedTuple):
     closing: bool
     directory: Directory | None = None  # If it has changed.
     is_whole: bool = False  # What it does not list is gone.
+    spent: dict[str, Spend | None] = {}  # noqa: RUF012
+    routers: int = 1
 
 
 @dataclass(slots=True, kw_only=True)
@@ -73,20 +75,31 @@ class RoutingTable:
     apps: dict[str, Replicas] = field(default_factory=dict)  # Those that are starting or draining too.
     closing: bool = False
     directory: Directory = Directory()  # noqa: RUF009
+    # For the routers to go on by while the coordinator is away: what each budget's account has spent, and how
+    # many routers share the rest.
+    spent: dict[str, Spend] = field(default_factory=dict)
+    routers: int = 1
 
     def whole(self) -> TableChange:
-        return TableChange(self.revision, {**self.routes}, {**self.apps}, self.closing, self.directory, True)
+        return RoutingTable().change_to(self)._replace(directory=self.directory, is_whole=True)
 
     def change_to(self, new: "RoutingTable") -> TableChange:
-        routes, apps = _differences(self.routes, new.routes), _differences(self.apps, new.apps)
-        directory = None if new.directory == self.directory else new.directory
-        return TableChange(new.revision, routes, apps, new.closing, directory)
+        return TableChange(
+            new.revision,
+            _differences(self.routes, new.routes),
+            _differences(self.apps, new.apps),
+            new.closing,
+            directory=None if new.directory == self.directory else new.directory,
+            spent=_differences(self.spent, new.spent),
+            routers=new.routers,
+        )
 
     def apply(self, change: TableChange) -> None:
-        self.revision, self.closing = change.revision, change.closing
+        self.revision, self.closing, self.routers = change.revision, change.closing, change.routers
         self.directory = change.directory or self.directory
         self.routes = _changed({} if change.is_whole else self.routes, change.routes)
         self.apps = _changed({} if change.is_whole else self.apps, change.apps)
+        self.spent = _changed({} if change.is_whole else self.spent, change.spent)
 
 
 def _differences(old: dict[str, Entry], new: dict[str, Entry]) -> dict[str, Entry | None]:

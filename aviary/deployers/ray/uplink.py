@@ -9,8 +9,10 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
+from aviary.cluster import ray_private
 from aviary.cluster.cpu_use import ProcessId, this_process
 from aviary.cluster.nodes import measure_on_its_node
+from aviary.service.periodic import repeat
 from aviary.workers.channel import Channel, connect
 from aviary.workers.watchdog import StallTimer
 
@@ -18,9 +20,8 @@ logger = logging.getLogger(__name__)
 
 COORDINATOR_NAME, NAMESPACE = "coordinator", "aviary"
 REPORT_PERIOD_S = 1.0
-PULSE_PERIOD_S = (
-    4.0  # The coordinator sends each router its ProcessId so often, to show that it is not frozen.
-)
+# The coordinator sends each router its ProcessId so often, to show that it is not frozen.
+PULSE_PERIOD_S = 4.0
 _FROZEN_S = 20
 
 
@@ -34,25 +35,29 @@ def own_process() -> ProcessId:
     return this_process(ray.get_runtime_context().get_node_id())
 
 
-def _restart_coordinator() -> None:
+def _restart_coordinator(frozen: ProcessId) -> None:
     with suppress(RayError, ValueError):
-        ray.kill(find_coordinator(), no_restart=False)
+        ray_private.restart_actor(find_coordinator(), frozen.node, frozen.pid)
 
 
 class Uplink:
+    """Calls to Ray's control plane run on threads: while the head is away, they block."""
+
     def __init__(
         self, describe: Callable[[], object], receive: Callable[[Any], None], *, hears_pulse: bool = False
     ) -> None:
-        self._describe, self._receive, self._hears_pulse = describe, receive, hears_pulse
+        self.coordinator: Any = None  # Its actor, while the line is up.
+        self.lost: asyncio.Future[None] = asyncio.Future()  # Done once the present line has ended.
+        self._describe, self._receive = describe, receive
         self._channel: Channel | None = None
-        self._coordinator: ProcessId | None = None
-        self._silence = StallTimer(lambda: measure_on_its_node(self._coordinator))
-        self._tasks = [
-            asyncio.create_task(self._stay_connected()),
-            asyncio.create_task(self._keep_reporting()),
-        ]
+        self._process: ProcessId | None = None
+        self._silence = StallTimer(lambda: measure_on_its_node(self._process))
+        chores = [self._stay_connected(), repeat(REPORT_PERIOD_S, self.report)]
+        chores += [repeat(REPORT_PERIOD_S, self._restart_if_frozen)] if hears_pulse else []
+        self._tasks = list(map(asyncio.create_task, chores))
 
     def report(self) -> None:
+        """Send a report. While the line is down, what it would hold waits for the next."""
         if self._channel:
             self._channel.send(self._describe())
 
@@ -65,26 +70,26 @@ class Uplink:
     async def _stay_connected(self) -> None:
         while True:
             with suppress(OSError, RayError, ValueError):
-                self._channel = await connect(await find_coordinator().address.remote())
-                self._channel.send(own_process())
-                self.report()
-                async for message in self._channel:
-                    self._silence.reset()
-                    if isinstance(message, ProcessId):
-                        self._coordinator = message
-                    else:
-                        self._receive(message)
-            self._channel = None  # Counts wait for the next one.
+                await self._converse(await asyncio.to_thread(find_coordinator))
+            self.coordinator = self._channel = self._process = None
+            self.lost.set_result(None)
+            self.lost = asyncio.Future()
             self._silence.reset()
             await asyncio.sleep(REPORT_PERIOD_S)
 
-    async def _keep_reporting(self) -> None:
-        while True:
-            await asyncio.sleep(REPORT_PERIOD_S)
-            expects_pulse = (
-                self._hears_pulse and self._channel
-            )  # A dead coordinator's line would have closed.
-            if expects_pulse and self._silence.tick(REPORT_PERIOD_S, _FROZEN_S):
-                logger.warning("The coordinator has been silent for %d s, and is restarted.", _FROZEN_S)
-                await asyncio.to_thread(_restart_coordinator)
-            self.report()
+    async def _converse(self, coordinator: Any) -> None:
+        self._channel = await connect(await coordinator.address.remote(), watches_host=True)
+        self.coordinator = coordinator
+        self._channel.send(own_process())
+        self.report()
+        async for message in self._channel:
+            self._silence.reset()
+            if isinstance(message, ProcessId):
+                self._process = message
+            else:
+                self._receive(message)
+
+    async def _restart_if_frozen(self) -> None:
+        if self._process and self._silence.tick(REPORT_PERIOD_S, _FROZEN_S):
+            logger.warning("The coordinator has been silent for %d s, and is restarted.", _FROZEN_S)
+            await asyncio.to_thread(_restart_coordinator, self._process)

@@ -4,12 +4,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from aviary.config.service import ApiKey
-from aviary.service.accounts.budgets import Budgets
+from aviary.config.service import ApiKey, Quota
+from aviary.errors import Unavailable
+from aviary.service.accounts.budgets import Budgets, budget_of
 from aviary.service.accounts.keys import Keys, describe_key, is_revoked
 from aviary.service.accounts.ledger import Ledger
 from aviary.service.accounts.rate_limits import RateLimiter
-from aviary.service.accounts.usage import COST_UNITS
+from aviary.service.accounts.usage import COST_UNITS, Spend
 from aviary.service.audit import AuditLog
 from aviary.storage.store import Store
 
@@ -17,7 +18,7 @@ from aviary.storage.store import Store
 class Accounts:
     def __init__(self, store: Store, audit: AuditLog, on_change: Callable[[], None]) -> None:
         self.keys, self.ledger = Keys(store, audit, on_change), Ledger(store)
-        self.budgets, self.rate_limiter = Budgets(self.ledger), RateLimiter()
+        self.budgets, self.rate_limiter = Budgets(self._left_of), RateLimiter()
 
     def admit(self, key: ApiKey) -> dict[str, str]:
         """Count a request against a key's limits, and return the headers that report its rate limits."""
@@ -44,6 +45,17 @@ class Accounts:
     def describe_spent(self, account: str) -> dict[str, Any]:
         spent = self.ledger.spent(account)
         return {"tokens_this_month": spent.tokens, "cost_this_month": spent.cost / COST_UNITS}
+
+    def spent_of_budgets(self) -> dict[str, Spend]:
+        """Return what each account that has a budget has spent this month, if that is known."""
+        keys = self.keys.active if self.ledger.is_spent_known else ()
+        budgeted = {account for key in keys for account, quota in key.quotas.items() if quota.has_budget}
+        return {account: self.ledger.spent(account) for account in budgeted}
+
+    def _left_of(self, account: str, quota: Quota) -> Spend:
+        if not self.ledger.is_spent_known:
+            raise Unavailable("The service cannot read what this key has spent. Its status has the cause.")
+        return budget_of(quota).plus(self.ledger.spent(account), -1)
 
 
 def _state_of(key: ApiKey) -> str:

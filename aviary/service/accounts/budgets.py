@@ -2,12 +2,11 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from aviary.config.service import ApiKey, Quota, Team
-from aviary.errors import BudgetHeld, BudgetSpent, Unavailable
-from aviary.service.accounts.ledger import Ledger
+from aviary.errors import BudgetHeld, BudgetSpent
 from aviary.service.accounts.usage import Spend, to_cost_units
 
 UNLIMITED = 2**100
@@ -47,8 +46,9 @@ def least(*amounts: Spend) -> Spend:
 
 
 class Budgets:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    def __init__(self, left_of: Callable[[str, Quota], Spend]) -> None:
+        """`left_of` gives what is left of an account's budget, or raises if that is not known."""
+        self._left_of = left_of
         self._reservations: defaultdict[str, dict[str, _Reservation]] = defaultdict(dict)  # By account, id.
         self._accounts: dict[str, list[str]] = {}  # By id.
 
@@ -93,13 +93,8 @@ class Budgets:
     def _budgets(self, key: ApiKey) -> Iterator[tuple[str, Quota, Spend]]:
         """Yield each account of the key that has a budget, with what is left of it."""
         for account, quota in key.quotas.items():
-            if not quota.has_budget:
-                continue
-            if not self._ledger.is_spent_known:
-                raise Unavailable(
-                    "The service cannot read what this key has spent. Its status has the cause."
-                )
-            yield account, quota, budget_of(quota).plus(self._ledger.spent(account), -1)
+            if quota.has_budget:
+                yield account, quota, self._left_of(account, quota)
 
 
 def _spent(quota: Quota, *, is_tokens: bool) -> BudgetSpent:

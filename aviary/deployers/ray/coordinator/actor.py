@@ -12,10 +12,11 @@ from ray.serve.exceptions import RayServeException
 
 from aviary.cluster import ray_private
 from aviary.cluster.version import ModelVersion
-from aviary.config.service import ApiKey, ServiceConfig
+from aviary.config.service import ApiKey, Directory, ServiceConfig
 from aviary.deployers.ray.coordinator import apps, saved
 from aviary.deployers.ray.coordinator.declarations import Declarations
-from aviary.deployers.ray.coordinator.deployer import RayDeployer
+from aviary.deployers.ray.coordinator.deployer import GUARD_KEY, RayDeployer
+from aviary.deployers.ray.routers import require_state
 from aviary.deployers.ray.shared_listener import SharedListener
 from aviary.deployers.ray.table import Owner
 from aviary.deployers.ray.uplink import REPORT_PERIOD_S, find_coordinator
@@ -28,6 +29,7 @@ from aviary.service.periodic import repeat
 from aviary.workers.channel import Address, listen
 
 _FOLLOW_PERIOD_S, _LONG_POLL_S = 2, 20
+_LATE_REPORT_S = 5  # After a new head has come, nodes find it at different times.
 
 
 async def _or_error(work: Awaitable[Result]) -> Result | AviaryError:
@@ -53,6 +55,8 @@ class Coordinator:
         if content and ray.get_runtime_context().was_current_actor_reconstructed:
             service.table.entries, service.table.deployments, registry.declared = saved.load_models(content)
             registry.publishing = False
+            # A new head may have come without the state. The service must not open for that.
+            service.directory = Directory(is_guarded=bool(ray_private.load_from_cluster(GUARD_KEY)))
             self._tasks.append(asyncio.create_task(self._recover()))
         else:
             saved.forget_all()
@@ -74,8 +78,14 @@ class Coordinator:
 
     async def start_routers(
         self, settings: ServiceConfig, listener: SharedListener | None
-    ) -> AviaryError | None:
+    ) -> str | AviaryError:
         return await _or_error(self._deployer.start_routers(settings, listener))
+
+    async def check_router_node(self, settings: ServiceConfig, node_id: str) -> AviaryError | None:
+        """Refuse a router whose uploads would go to its own node's disk."""
+        if node_id == ray.get_runtime_context().get_node_id() or settings.state_location.startswith("s3://"):
+            return None
+        return await _or_error(require_state(settings, [node_id]))
 
     async def enter(self, owner: Owner, build: str) -> list[ModelVersion] | None:
         await asyncio.to_thread(ray_private.end_with_serve, find_coordinator())
@@ -164,16 +174,29 @@ class Coordinator:
     async def _recover(self) -> None:
         """Open the state again, and undo or finish what an earlier coordinator was in the middle of."""
         deployments = {*await asyncio.to_thread(apps.own_apps), *self._service.table.deployments}
-        # A table made before the replicas report would have none.
-        reporting = asyncio.create_task(asyncio.sleep(3 * REPORT_PERIOD_S))
+        reporting = asyncio.create_task(self._await_replicas())
         load = ray_private.load_from_cluster
         content = load(saved.SETTINGS_KEY) or load(saved.OLDER_SETTINGS_KEY)
         for owner, settings in saved.load_settings(content).items() if content else ():
             while await self._open_state(settings, owner):  # Nor may the table lack the keys.
                 await asyncio.sleep(_FOLLOW_PERIOD_S)
         await reporting
+        self._registry.count_spent()
         self._registry.publishing = True
         strays = deployments - {entry.deployment for entry in self._service.table.entries.values()}
         self._recovered.set()
         await self._registry.announce()
         await self._service.rollouts.recover(strays)
+
+    async def _await_replicas(self) -> None:
+        """Wait for the replicas to report. Routers would drop the streams of one that the table lacked."""
+        registry = self._registry
+
+        def have_reported() -> bool:
+            return all(
+                len(registry.replicas(app)) >= version.config.autoscaling.min_replicas
+                for app, version in self._service.table.deployments.items()
+            )
+
+        await asyncio.sleep(3 * REPORT_PERIOD_S)
+        await registry.until(have_reported, _LATE_REPORT_S)

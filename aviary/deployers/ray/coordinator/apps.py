@@ -18,6 +18,7 @@ from aviary.deployers.ray.health import CHECK_PERIOD_S
 from aviary.deployers.ray.replica.autoscaling import count_replicas
 from aviary.deployers.ray.replica.deployment import ModelReplica
 from aviary.deployers.ray.router.dispatch import MODEL_DEPLOYMENT
+from aviary.deployers.ray.routers import RouterPlacement
 from aviary.deployers.ray.shared_listener import SharedListener
 from aviary.deployers.ray.table import ROUTER_APP, Owner
 from aviary.errors import SetupError
@@ -52,13 +53,18 @@ def own_runtime_env() -> dict[str, Any]:
     return dict(ray.get_runtime_context().runtime_env) if ray.is_initialized() else {}
 
 
-def router_deployment(router: type, replicas: int, build: str = "", **more: Any) -> Any:
-    # On the head node, which has the key file and the state folder.
-    options: dict[str, Any] = {"num_cpus": 0, "resources": ray_private.HEAD_NODE}
+def router_deployment(
+    router: type, replicas: int, placement: RouterPlacement, build: str = "", **more: Any
+) -> Any:
+    options: dict[str, Any] = {"num_cpus": 0, "resources": placement.resources}
+    more |= {"max_replicas_per_node": placement.most_per_node} if placement.most_per_node else {}
     # Serve gives the app's environment only to a deployment that has none of its own.
     options["runtime_env"] = _runtime_env(own_runtime_env(), {"env_vars": {BUILD_VARIABLE: build}})
     return serve.deployment(
-        name=OWN_ROUTERS.deployment, num_replicas=replicas, ray_actor_options=options, **_COMMON | more
+        name=OWN_ROUTERS.deployment,
+        num_replicas=replicas,
+        ray_actor_options=options,
+        **_COMMON | more,
     )(serve.ingress()(router))
 
 
@@ -66,13 +72,17 @@ def _submit(target: serve.RunTarget) -> None:
     serve.run_many([target], wait_for_applications_running=False)
 
 
-def deploy_router(service: ServiceConfig, listener: SharedListener | None) -> None:
+def deploy_router(
+    service: ServiceConfig, listener: SharedListener | None, placement: RouterPlacement
+) -> None:
     from aviary.deployers.ray.router.deployment import Router
 
     try:
         with _DEPLOYING:
-            deployment = router_deployment(Router, service.routers)
-            _submit(serve.RunTarget(deployment.bind(service, listener), ROUTER_APP, route_prefix="/"))
+            settings = service.model_copy(update={"router_nodes": placement.nodes})
+            bound = router_deployment(Router, service.routers, placement).bind(settings, listener)
+            # Routers with a port of their own stay off Serve's proxy, which has no TLS.
+            _submit(serve.RunTarget(bound, ROUTER_APP, route_prefix=None if listener else "/"))
     except RayServeException as error:  # Another app may have the route.
         raise SetupError(f"The router could not start: {str(error).strip().splitlines()[-1]}") from None
 

@@ -19,6 +19,7 @@ from aviary.config.service import ServiceConfig
 from aviary.deployers.ray.coordinator import apps, saved
 from aviary.deployers.ray.coordinator.pool_handle import PoolHandle, is_pooled
 from aviary.deployers.ray.coordinator.registry import Declaration, Registry
+from aviary.deployers.ray.routers import place_routers
 from aviary.deployers.ray.shared_listener import SharedListener
 from aviary.deployers.ray.table import POOLED_APP_PREFIX, ROUTER_APP
 from aviary.deployers.ray.uplink import find_coordinator
@@ -27,6 +28,7 @@ from aviary.service.core import Service
 from aviary.service.models.preflight import check_in_subprocess
 from aviary.weights.fetch import Commits
 
+GUARD_KEY = "guarded"  # It is in Ray's store while the service asks for keys.
 _LAST_ANSWER_S = 0.5  # For the router that passed on a shutdown to answer it.
 
 
@@ -37,6 +39,7 @@ class RayDeployer:
         self._starting_routers = asyncio.Lock()
         self._saved: object = None
         self._saving: asyncio.Handle | None = None
+        self._saved_guard: bool | None = None
         service.deploy_with(self)
 
     async def preflight(
@@ -133,12 +136,13 @@ class RayDeployer:
 
         self._ending = asyncio.create_task(end())
 
-    async def start_routers(self, settings: ServiceConfig, listener: SharedListener | None) -> None:
-        """Start the routers of `aviary run`. A Serve config's are Serve's to start."""
+    async def start_routers(self, settings: ServiceConfig, listener: SharedListener | None) -> str:
+        """Start the routers of `aviary run`, and return any note on them. Serve starts a Serve config's."""
         refuse_if_closing = self._service.rollouts.refuse_if_closing
         async with self._starting_routers:
             refuse_if_closing()
-            await asyncio.to_thread(apps.deploy_router, settings, listener)
+            placement = await place_routers(settings)
+            await asyncio.to_thread(apps.deploy_router, settings, listener, placement)
             self.registry.declared[apps.OWN_ROUTERS] = Declaration()
             self.publish()
             while (state := await asyncio.to_thread(apps.app_state, ROUTER_APP)) != "RUNNING":
@@ -146,6 +150,7 @@ class RayDeployer:
                 if state == "DEPLOY_FAILED":
                     raise SetupError("The router could not start. The Serve controller's log has the cause.")
                 await asyncio.sleep(0.2)
+        return placement.note
 
     async def delete_all(self) -> None:
         """Take every app of Aviary's off the cluster, and forget what was saved for the next coordinator."""
@@ -159,6 +164,7 @@ class RayDeployer:
         await asyncio.gather(*(asyncio.to_thread(apps.delete_app, name) for name in names))
         await self._service.close()
         saved.forget_all()
+        ray_private.save_in_cluster(GUARD_KEY, None)
 
     def _save_soon(self) -> None:
         """Save the table for the next coordinator. Changes that come together are saved once."""
@@ -170,3 +176,6 @@ class RayDeployer:
         if models != self._saved:
             ray_private.save_in_cluster(saved.KEY, saved.dump_models(models))
             self._saved = models
+        if (is_guarded := self._service.directory.is_guarded) != self._saved_guard:
+            ray_private.save_in_cluster(GUARD_KEY, b"yes" if is_guarded else None)
+            self._saved_guard = is_guarded

@@ -15,6 +15,7 @@ from aviary.cluster.nodes import connected_cluster, measure_on_its_node
 from aviary.deployers.ray.table import POOLED_APP_PREFIX, Owner, Replicas, Route, RouterReport, RoutingTable
 from aviary.deployers.ray.uplink import PULSE_PERIOD_S, REPORT_PERIOD_S, own_process
 from aviary.remote.health import Rest, UpstreamReport, add_up
+from aviary.service.accounts.usage import Spend
 from aviary.service.core import Service
 from aviary.service.history import MOST_LINES
 from aviary.service.models.eviction import choose_who_gives_way, is_optional
@@ -65,6 +66,7 @@ class Registry:
         self._routers: dict[Channel, _Peer] = {}
         self._by_app: dict[str | None, dict[Channel, _Peer]] = {}
         self._changed = asyncio.Event()
+        self._spent: dict[str, Spend] = {}
 
     def replicas(self, app: str | None) -> list[ReplicaReport]:
         return [peer.report for peer in self._by_app.get(app, {}).values()]
@@ -83,6 +85,8 @@ class Registry:
             apps={app: self._list_replicas(app) for app in self.models.deployments},
             closing=self.models.is_closing,
             directory=self._service.directory,
+            spent=self._spent,
+            routers=max(len(self._routers), self._service.settings.routers) if self._spent else 1,
         )
         if self.publishing and (always or table != self.table):
             table.revision += 1
@@ -128,8 +132,15 @@ class Registry:
         self._drop(channel)
 
     async def watch(self) -> None:
-        chores = self._end_frozen_peers, self._share_room, self._leave_draining_nodes, self.publish
-        await asyncio.gather(repeat(REPORT_PERIOD_S, *chores), repeat(PULSE_PERIOD_S, self._send_pulse))
+        chores = self._end_frozen_peers, self._share_room, self._leave_draining_nodes, self.count_spent
+        await asyncio.gather(
+            repeat(REPORT_PERIOD_S, *chores, self.publish), repeat(PULSE_PERIOD_S, self._send_pulse)
+        )
+
+    def count_spent(self) -> None:
+        """Renew what the table says of budgets."""
+        if self._service.is_open:
+            self._spent = self._service.accounts.spent_of_budgets()
 
     def _upstream(self, deployment: str) -> UpstreamReport:
         return add_up(each.upstreams[deployment] for each in self.routers() if deployment in each.upstreams)

@@ -15,7 +15,7 @@ class Attempt:
 
     def __init__(self, dispatcher: Dispatcher, app: str, replica: str, receiver: Receiver) -> None:
         self._dispatcher, self._app, self._replica, self._receiver = dispatcher, app, replica, receiver
-        self._is_accepted = False
+        self.is_accepted = False
         self._outcome: asyncio.Future[Outcome] = asyncio.Future()
 
     async def run(self, work: Work, sequences: int) -> Outcome:
@@ -46,7 +46,7 @@ class Attempt:
 
     def accept(self, weights: str, prepared: Prepared | None) -> None:
         if not self._outcome.done():
-            self._is_accepted = True
+            self.is_accepted = True
             self._receiver.accept(weights, prepared)
 
     def receive(self, index: int, delta: Delta) -> None:
@@ -54,9 +54,9 @@ class Attempt:
             self._receiver.receive(index, delta)
 
     def disconnect(self) -> None:
-        self.end(Retry(lost_worker=True) if self._is_accepted else Retry(dead_replica=self._replica))
+        self.end(Retry(lost_worker=True) if self.is_accepted else Retry(dead_replica=self._replica))
 
     def review(self) -> None:
         replicas = self._dispatcher.table.apps.get(self._app)
-        if not replicas or not (self._is_accepted or self._replica in replicas.ready):
+        if not replicas or not (self.is_accepted or self._replica in replicas.ready):
             self.end(Retry())

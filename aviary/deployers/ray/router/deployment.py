@@ -16,15 +16,18 @@ from aviary.api.app import create_app
 from aviary.api.observability.journal import JournalMiddleware, open_journal
 from aviary.api.observability.observed import ObservedBackend
 from aviary.api.servers import serving_http, serving_jetstream
+from aviary.api.tls import open_certificate
 from aviary.cluster import ray_private
 from aviary.config.service import ServiceConfig
 from aviary.deployers.ray.health import HeldHealthCheck
 from aviary.deployers.ray.router.cluster_backend import ClusterBackend
+from aviary.deployers.ray.router.coordinator_client import CoordinatorClient
 from aviary.deployers.ray.router.dispatch import Dispatcher
 from aviary.deployers.ray.router.request_log import RequestLog
+from aviary.deployers.ray.routers import notice_s
 from aviary.deployers.ray.shared_listener import SharedListener
 from aviary.deployers.ray.table import RouterReport, TableChange
-from aviary.deployers.ray.uplink import Uplink
+from aviary.deployers.ray.uplink import Uplink, find_coordinator
 
 if TYPE_CHECKING:
     from aviary.api.jetstream.orchestrator import Orchestrator
@@ -37,14 +40,14 @@ class Router(HeldHealthCheck):
         context = serve.get_replica_context()
         self._service, self._listener = service, listener
         self._actor_name = str(ray.get_runtime_context().get_actor_name())
-        self._dispatcher = dispatcher = Dispatcher()
+        await _open_state(service, context.app_name)
+        self._uplink = Uplink(self._describe, self._adopt, hears_pulse=True)
+        self._dispatcher = dispatcher = Dispatcher(CoordinatorClient(self._uplink))
         name = f"aviary-requests-{context.replica_id.unique_id}.log"
         self._log = RequestLog(ray_private.session_folder() / "logs" / name)
-        self._journal = open_journal(self._log.write, service)
-        self._cluster = ClusterBackend(dispatcher, service, lambda: self._uplink.report())
+        self._journal = open_journal(self._log.write, service, dispatcher.counters)
+        self._cluster = ClusterBackend(dispatcher)
         self._backend = ObservedBackend(self._cluster, self._journal)
-        await self._cluster.open_state(context.app_name)
-        self._uplink = Uplink(self._describe, self._adopt, hears_pulse=True)
         await asyncio.wait([dispatcher.changed])
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
@@ -57,14 +60,16 @@ class Router(HeldHealthCheck):
     @asynccontextmanager
     async def _answering_at(self, listener: SharedListener, app: ASGIApp) -> AsyncIterator[None]:
         """Serve bounds the time that requests get to finish."""
+        certificate = open_certificate(self._service)
         async with (
-            serving_http(app, listener.open(), grace_s=None, has_lifespan=False),
+            serving_http(app, listener.open(), certificate, grace_s=None, has_lifespan=False) as server,
             serving_jetstream(self._backend, self._service, self._journal, listener.host, is_shared=True),
         ):
             yield
+            await server.give_notice(notice_s(self._service))
 
     def __del__(self) -> None:
-        if hasattr(self, "_uplink"):  # Serve calls this after a failed start too.
+        if hasattr(self, "_backend"):  # Serve calls this after a failed start too.
             self._uplink.report()
             self._journal.close()
 
@@ -106,6 +111,14 @@ class Router(HeldHealthCheck):
         self._dispatcher.update(change)
         self._cluster.close_old_upstreams()
         self._uplink.report()
+
+
+async def _open_state(settings: ServiceConfig, app: str) -> None:
+    """Have the coordinator take on this app's keys. Raise if a router may not run on this node."""
+    coordinator, node_id = find_coordinator(), ray.get_runtime_context().get_node_id()
+    for method, argument in ((coordinator.check_router_node, node_id), (coordinator.open_state, app)):
+        if error := await method.options(max_task_retries=-1).remote(settings, argument):
+            raise error
 
 
 class _BelowRoutePrefix:

@@ -1,14 +1,16 @@
 """A router's line to one replica, which all their requests share."""
 
 import asyncio
-import time
-from contextlib import suppress
+import logging
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Protocol
 
 from aviary.engine.request import Delta, Prepared
 from aviary.workers.channel import Address, Channel, connect
 from aviary.workers.messages import Accepted, Outcome, Outputs, unfold
+
+logger = logging.getLogger(__name__)
 
 _RECONNECT_S = 1
 
@@ -27,47 +29,58 @@ class Recipient(Protocol):
 
 
 class Link:
-    def __init__(self, address: Address) -> None:
-        self.recipients: dict[str, Recipient] = {}  # By ticket.
-        self.lost_at: float | None = None
-        self._opening = asyncio.create_task(connect(address))
-        self._reading = asyncio.create_task(self._read())
-        self._reading.add_done_callback(self._lose)
+    """It connects again by itself until it is closed, so no request waits for a replica that is gone."""
 
-    @property
-    def is_down(self) -> bool:
-        """After a moment it is worth another try, if the table still lists the replica."""
-        return self.lost_at is not None and time.monotonic() - self.lost_at < _RECONNECT_S
+    def __init__(self, address: Address, on_return: Callable[[], None]) -> None:
+        self.recipients: dict[str, Recipient] = {}  # By ticket.
+        self.is_down = False
+        self._channel: Channel | None = None
+        self._was_tried = asyncio.Event()
+        self._connecting = asyncio.create_task(self._stay_connected(address, on_return))
 
     async def channel(self) -> Channel | None:
-        if not self._opening.done():
-            await asyncio.wait([self._opening])
-        is_open = self.lost_at is None and not (self._opening.cancelled() or self._opening.exception())
-        return self._opening.result() if is_open else None
+        await self._was_tried.wait()
+        return self._channel
 
     def close(self) -> None:
-        self._opening.cancel()
-        self._reading.cancel()
+        self._connecting.cancel()
+        self._lose()
 
-    async def _read(self) -> None:
+    async def _stay_connected(self, address: Address, on_return: Callable[[], None]) -> None:
+        while True:
+            try:
+                self._channel = await connect(address, watches_host=True)
+                self._was_tried.set()
+                if self.is_down:
+                    self.is_down = False
+                    on_return()
+                await self._read(self._channel)
+            except OSError:
+                pass
+            except Exception:
+                logger.exception("The line to a replica failed, and is opened again.")
+            self._lose()
+            await asyncio.sleep(_RECONNECT_S)
+
+    async def _read(self, channel: Channel) -> None:
         message: Outputs | Accepted | tuple[str, Outcome]
-        with suppress(OSError):
-            async for message in await self._opening:
-                if isinstance(message, Outputs):
-                    for (ticket, index), delta in message.deltas:
-                        if recipient := self.recipients.get(ticket):
-                            recipient.receive(index, delta)
-                elif not (recipient := self.recipients.get(message[0])):
-                    continue
-                elif isinstance(message, Accepted):
-                    jobs = tuple(unfold(message.jobs).values())
-                    recipient.accept(
-                        message.weights, message.prepared and replace(message.prepared, jobs=jobs)
-                    )
-                else:
-                    recipient.end(message[1])
+        async for message in channel:
+            if isinstance(message, Outputs):
+                for (ticket, index), delta in message.deltas:
+                    if recipient := self.recipients.get(ticket):
+                        recipient.receive(index, delta)
+            elif not (recipient := self.recipients.get(message[0])):
+                continue
+            elif isinstance(message, Accepted):
+                jobs = tuple(unfold(message.jobs).values())
+                recipient.accept(message.weights, message.prepared and replace(message.prepared, jobs=jobs))
+            else:
+                recipient.end(message[1])
 
-    def _lose(self, _: object) -> None:
-        self.lost_at = time.monotonic()
+    def _lose(self) -> None:
+        if self._channel:
+            self._channel.close()
+        self._channel, self.is_down = None, True
+        self._was_tried.set()
         for recipient in self.recipients.values():
             recipient.disconnect()

@@ -64,6 +64,10 @@ class RoutedRun(ResumingRun):
                 self.replica = dispatcher.balancer.choose(choices, dispatcher.loads, self._affinity)
             self._current = Attempt(dispatcher, self._app, self.replica, self)
             outcome = await self._current.run(work, self._sequences)
+            # While the coordinator is away, the table may list as ready a replica that is not.
+            if isinstance(outcome, Retry) and not (self._current.is_accepted or self._losses.is_suspect):
+                self._shunned.add(self.replica)
+                self._pinned = ""
         if isinstance(outcome, Overloaded | SetupError | WeightsGone):
             self._shunned.add(self.replica)
             self._pinned = ""

@@ -1,0 +1,73 @@
+"""A router's calls to the coordinator. None of them waits for one that is away."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from ray.exceptions import RayError
+
+from aviary.deployers.ray.uplink import Uplink
+from aviary.errors import Unavailable
+
+_QUICK_S = 2
+
+ActorCall = Callable[[Any], Awaitable[Any]]  # Takes the coordinator's actor.
+
+
+class CoordinatorAway(Unavailable):
+    def __init__(self, message: str = "The service's coordinator is restarting. Try again shortly.") -> None:
+        super().__init__(message, headers={"retry-after": "1"})
+
+
+class CoordinatorClient:
+    def __init__(self, uplink: Uplink) -> None:
+        self._uplink = uplink
+        self._overdue: set[asyncio.Task[Any]] = set()
+
+    @property
+    def is_connected(self) -> bool:
+        return self._uplink.coordinator is not None
+
+    @property
+    def is_responsive(self) -> bool:
+        """Whether it is connected, and no quick call is overdue."""
+        return self.is_connected and not self._overdue
+
+    async def ask(self, call: ActorCall) -> Any:
+        """Return a call's result. Raises CoordinatorAway if the line is down, or ends first."""
+        if not self.is_connected:
+            raise CoordinatorAway
+        answer = asyncio.ensure_future(call(self._uplink.coordinator))
+        try:
+            await asyncio.wait([answer, self._uplink.lost], return_when=asyncio.FIRST_COMPLETED)
+            if answer.done():
+                return answer.result()
+        except RayError:
+            pass
+        finally:
+            answer.cancel()
+        raise CoordinatorAway
+
+    async def ask_quickly(self, call: ActorCall) -> Any:
+        """Like `ask`, but give up after a moment. Later calls then give up at once, until this one ends."""
+        if not self.is_responsive:
+            raise CoordinatorAway
+        asking = asyncio.create_task(self.ask(call))
+        asking.add_done_callback(self._forget)
+        if (await asyncio.wait([asking], timeout=_QUICK_S))[0]:
+            return asking.result()
+        self._overdue.add(asking)
+        raise CoordinatorAway
+
+    def tell(self, call: ActorCall) -> None:
+        """Make a call whose result does not matter. Ray would queue it without bound during an outage."""
+        if self.is_responsive:
+            call(self._uplink.coordinator)
+
+    def report_now(self) -> None:
+        self._uplink.report()
+
+    def _forget(self, asking: asyncio.Task[Any]) -> None:
+        self._overdue.discard(asking)
+        if not asking.cancelled():
+            asking.exception()  # Its caller may have left.

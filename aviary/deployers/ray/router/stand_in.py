@@ -1,0 +1,54 @@
+"""Keeps limited and budgeted keys served, and within their limits, while the coordinator is away."""
+
+import time
+
+from aviary.config.service import ApiKey, Quota
+from aviary.deployers.ray.router.coordinator_client import CoordinatorAway
+from aviary.deployers.ray.table import RoutingTable
+from aviary.errors import BudgetHeld, BudgetSpent
+from aviary.service.accounts.budgets import Budgets, Claim, Grant, budget_of
+from aviary.service.accounts.rate_limits import RateLimiter
+from aviary.service.accounts.usage import Spend, Usage, User
+
+
+class StandInAccounts:
+    """Each router may spend an equal share of what a budget had left, so together they cannot exceed it."""
+
+    def __init__(self, table: RoutingTable) -> None:
+        self.rate_limiter = RateLimiter()  # It follows the coordinator's verdicts.
+        self._table = table
+        # By account: the table's count, and what this router has spent since that last changed.
+        self._uncounted: dict[str, tuple[Spend, Spend]] = {}
+        self._whole = Budgets(lambda account, quota: self._left(account, quota, parts=1))
+        self._share = Budgets(lambda account, quota: self._left(account, quota, parts=table.routers))
+
+    def admit(self, key: ApiKey) -> dict[str, str]:
+        self._whole.check(key)
+        return self.rate_limiter.admit(key, time.monotonic())
+
+    def reserve(self, key: ApiKey, claim: Claim) -> Grant:
+        # The ceiling limits an answer's length, and a share must not make an answer silently short.
+        ceiling = self._whole.reserve(key, claim).ceiling
+        try:
+            return Grant(self._share.reserve(key, claim).reserved, ceiling)
+        except BudgetHeld:
+            raise
+        except BudgetSpent:
+            raise CoordinatorAway from None
+
+    def record_usage(self, user: User, usage: Usage, claim_id: str) -> None:
+        for account in self._table.spent.keys() & user.accounts:
+            own = self._spent_here(account).plus(usage.spend)
+            self._uncounted[account] = self._table.spent[account], own
+        self._whole.release(claim_id)
+        self._share.release(claim_id)
+
+    def _spent_here(self, account: str) -> Spend:
+        counted, own = self._uncounted.get(account, (None, Spend()))
+        return own if counted == self._table.spent[account] else Spend()
+
+    def _left(self, account: str, quota: Quota, *, parts: int) -> Spend:
+        if account not in self._table.spent:
+            raise CoordinatorAway
+        left = budget_of(quota).plus(self._table.spent[account], -1)
+        return Spend(*(amount // parts for amount in left)).plus(self._spent_here(account), -1)
