@@ -65,3 +65,4 @@ lint: install
 generated: install
 	$(BIN)/aviary schema > docs/model.schema.json
 	$(BIN)/python -m tests.deploy.generate
+	$(BIN)/python -m tests.deploy.chart

@@ -40,6 +40,11 @@ class PodGroup:
     first_pods: int
     most_pods: int
 
+    @property
+    def has_spare(self) -> bool:
+        """Whether the model can still answer after losing any one pod."""
+        return min(self.least_pods, self.config.autoscaling.min_replicas) > 1
+
 
 def plan_group(config: ModelConfig, options: Options) -> PodGroup:
     """Size the KubeRay worker group for a model: each pod's resources, and how many pods."""

@@ -1,6 +1,5 @@
-"""A KubeRay RayService for a set of models, with its disruption budget and network policy."""
+"""A KubeRay RayService for a set of models, with its state, disruption budgets and network policy."""
 
-import math
 import re
 from collections.abc import Iterator, Sequence
 from importlib.metadata import version
@@ -11,12 +10,13 @@ import yaml
 
 from aviary.config.schema import HUB_TOKENS, ModelConfig
 from aviary.deploy import pods
-from aviary.deploy.groups import PodGroup, plan_group, replica_resource
+from aviary.deploy.groups import HEAD_RESOURCE, PodGroup, plan_group, replica_resource
 from aviary.deploy.options import Options
 from aviary.deploy.pods import Spec
 from aviary.errors import SetupError
 
 _SECRETS = HUB_TOKENS | {"AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"}
+_STATE_SIZE = "10Gi"
 
 
 class Manifest(NamedTuple):
@@ -24,57 +24,106 @@ class Manifest(NamedTuple):
     notes: list[str]
 
 
+class Plan(NamedTuple):
+    groups: Sequence[PodGroup]
+    remote: Sequence[ModelConfig] = ()  # They need no pods.
+
+    @property
+    def configs(self) -> list[ModelConfig]:
+        return [*(group.config for group in self.groups), *self.remote]
+
+    @property
+    def model_files(self) -> list[Spec]:
+        return [config.model_dump(mode="json", exclude_unset=True) for config in self.configs]
+
+    @property
+    def drain_s(self) -> int:
+        return max(map(pods.drain_s, self.configs))
+
+
 def write_manifest(configs: Sequence[ModelConfig], options: Options) -> Manifest:
-    for config in configs:
-        _refuse_secrets(config, options)
-    groups = [plan_group(config, options) for config in configs if not config.is_remote]
-    remote = [config for config in configs if config.is_remote]  # They need no pods.
-    documents = [
-        _document("ray.io/v1", "RayService", _ray_service(groups, remote, options), options),
-        _document("policy/v1", "PodDisruptionBudget", _disruption_budget(options), options),
-        _document("networking.k8s.io/v1", "NetworkPolicy", _network_policy(options), options),
-    ]
+    plan, notes = plan_service(configs, options)
     header = (
         f"# Printed by `aviary deploy kuberay`. It needs the Secrets {options.name}-ray-token and "
         f"{options.name}-api-keys:\n# see docs/guides/kubernetes.md.\n"
     )
-    notes = [note for group in groups for note in _notes(group)]
+    return Manifest(header + to_yaml(*build_objects(plan, options)), notes)
+
+
+def plan_service(configs: Sequence[ModelConfig], options: Options) -> tuple[Plan, list[str]]:
+    """Size a group of pods for each model that needs one. Also return notes for the operator."""
+    for config in configs:
+        _refuse_secrets(config, options)
+    groups = [plan_group(config, options) for config in configs if not config.is_remote]
+    remote = [config for config in configs if config.is_remote]
+    notes = [note for group in groups for note in _notes(group, options)]
     variables = dict.fromkeys(filter(None, (config.remote.api_key_env for config in remote)))
     notes += [f"Put {variable} into the Secret {options.name}-credentials." for variable in variables]
-    return Manifest(header + _to_yaml(*documents), notes)
+    return Plan(groups, remote), notes
 
 
-def _document(api: str, kind: str, spec: Spec, options: Options) -> Spec:
-    metadata = {"name": options.name, "labels": pods.labels(options)}
+def build_objects(plan: Plan, options: Options) -> list[Spec]:
+    """Return the Kubernetes objects of a service, the RayService first."""
+    objects = [_object("ray.io/v1", "RayService", _ray_service(plan, options), options)]
+    if not options.state:
+        claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": _STATE_SIZE}}}
+        objects.append(_object("v1", "PersistentVolumeClaim", claim, options, "-state"))
+    if options.redis:
+        objects.append(_object("v1", "Service", _router_service(options), options, "-api"))
+        objects.append(_disruption_budget(pods.ROUTER_GROUP, options))
+    objects += [_disruption_budget(group.name, options) for group in plan.groups if group.has_spare]
+    return [*objects, _object("networking.k8s.io/v1", "NetworkPolicy", _network_policy(options), options)]
+
+
+def _object(api: str, kind: str, spec: Spec, options: Options, suffix: str = "") -> Spec:
+    metadata = {"name": options.name + suffix, "labels": pods.labels(options)}
     return {"apiVersion": api, "kind": kind, "metadata": metadata, "spec": spec}
 
 
-def _ray_service(groups: Sequence[PodGroup], remote: Sequence[ModelConfig], options: Options) -> Spec:
-    remote_drains_s = (math.ceil(config.deployment_config.graceful_shutdown_timeout_s) for config in remote)
+def _ray_service(plan: Plan, options: Options) -> Spec:
+    groups, drain_s = plan.groups, plan.drain_s
+    cluster: Spec = {
+        "rayVersion": version("ray"),
+        "authOptions": {"mode": "token", "secretName": f"{options.name}-ray-token"},
+        "enableInTreeAutoscaling": True,
+        "autoscalerOptions": {"version": "v2", "securityContext": pods.CONTAINER_SECURITY},
+        "headGroupSpec": pods.head_spec(len(groups), options),
+        "workerGroupSpecs": [pods.worker_spec(group, options) for group in groups],
+    }
+    if options.redis:
+        password = {"name": f"{options.name}-credentials", "key": "REDIS_PASSWORD", "optional": True}
+        cluster["gcsFaultToleranceOptions"] = {
+            "redisAddress": options.redis,
+            "redisPassword": {"valueFrom": {"secretKeyRef": password}},
+        }
+        # It comes first, since KubeRay adds a group without a new cluster only at the end of the list.
+        cluster["workerGroupSpecs"].insert(0, pods.router_spec(drain_s, options))
     return {
-        "serveConfigV2": _to_yaml(_serve_config([*(group.config for group in groups), *remote], options)),
+        "serveConfigV2": to_yaml(_serve_config(plan, options)),
         # After an upgrade, the old cluster stays this long for its streams.
-        "rayClusterDeletionDelaySeconds": max([*map(pods.drain_s, groups), *remote_drains_s]),
-        "rayClusterConfig": {
-            "rayVersion": version("ray"),
-            "authOptions": {"mode": "token", "secretName": f"{options.name}-ray-token"},
-            "enableInTreeAutoscaling": True,
-            "autoscalerOptions": {"version": "v2", "securityContext": pods.CONTAINER_SECURITY},
-            "headGroupSpec": pods.head_spec(len(groups), options),
-            "workerGroupSpecs": [pods.worker_spec(group, options) for group in groups],
-        },
+        "rayClusterDeletionDelaySeconds": drain_s,
+        "rayClusterConfig": cluster,
     }
 
 
-def _serve_config(configs: Sequence[ModelConfig], options: Options) -> Spec:
-    models = [config.model_dump(mode="json", exclude_unset=True) for config in configs]
+def _serve_config(plan: Plan, options: Options) -> Spec:
     # KubeRay never submits a failed app again.
-    arguments = {"models": models, "log_format": "json", "keep_trying": True}
+    arguments: Spec = {"models": plan.model_files, "log_format": "json", "keep_trying": True}
+    if options.state:
+        arguments["state"] = options.state
+    if options.redis:
+        arguments |= {
+            "routers": pods.ROUTERS,
+            "router_nodes": pods.ROUTER_RESOURCE,
+            "direct_port": pods.ROUTER_PORT,
+        }
+    if options.tls_secret:
+        arguments |= {"tls_cert": f"{pods.TLS_FOLDER}/tls.crt", "tls_key": f"{pods.TLS_FOLDER}/tls.key"}
     application = {
         "name": "aviary",
         "route_prefix": "/",
         "import_path": "aviary.backend:router_application",
-        "args": arguments | ({"state": options.state} if options.state else {}),
+        "args": arguments,
     }
     return {
         "http_options": {"host": "0.0.0.0", "port": pods.API_PORT},
@@ -83,27 +132,43 @@ def _serve_config(configs: Sequence[ModelConfig], options: Options) -> Spec:
     }
 
 
-def _disruption_budget(options: Options) -> Spec:
-    """Streams move off a worker that is evicted, but none outlives the head.
+def _router_service(options: Options) -> Spec:
+    port = {"name": "serve", "port": pods.API_PORT, "targetPort": pods.ROUTER_PORT}
+    return {"selector": pods.selector(options, pods.ROUTER_GROUP), "ports": [port]}
 
-    An upgrade has two heads, of which the new one is ready long before it serves. So neither may go.
+
+def _disruption_budget(group: str, options: Options) -> Spec:
+    """Keep one pod of a group that has several. A budget for a lone pod would block every node drain.
+
+    `maxUnavailable` would block them too, since a RayCluster has no scale that Kubernetes can read.
     """
-    head = pods.labels(options) | {"ray.io/node-type": "head"}
-    return {"selector": {"matchLabels": head}, "minAvailable": 2, "unhealthyPodEvictionPolicy": "AlwaysAllow"}
+    budget = {
+        "selector": {"matchLabels": pods.selector(options, group)},
+        "minAvailable": 1,
+        "unhealthyPodEvictionPolicy": "AlwaysAllow",
+    }
+    return _object("policy/v1", "PodDisruptionBudget", budget, options, f"-{group}")
 
 
 def _network_policy(options: Options) -> Spec:
+    """Open the API to the service's own namespace and the named ones, and Ray's ports to its own pods."""
     own = {"matchLabels": pods.labels(options)}
     operator = {"matchLabels": {"app.kubernetes.io/component": "kuberay-operator"}}
+    named = [
+        {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": name}}}
+        for name in options.client_namespaces
+    ]
+    # Serve's proxy has no TLS.
+    ports = ([] if options.tls_secret else [pods.API_PORT]) + ([pods.ROUTER_PORT] if options.redis else [])
     return {
         "podSelector": own,
         "policyTypes": ["Ingress"],
         "ingress": [
-            {"ports": [{"port": pods.API_PORT}]},
+            {"from": [{"podSelector": {}}, *named], "ports": [{"port": port} for port in ports]},
             {"from": [{"podSelector": own}]},
             {
                 "from": [{"namespaceSelector": {}, "podSelector": operator}],
-                "ports": [{"port": pods.DASHBOARD_PORT}],
+                "ports": [{"port": pods.DASHBOARD_PORT}, {"port": pods.API_PORT}],  # It probes the proxy.
             },
         ],
     }
@@ -124,9 +189,14 @@ def _refuse_secrets(config: ModelConfig, options: Options) -> None:
         )
 
 
-def _notes(group: PodGroup) -> Iterator[str]:
+def _notes(group: PodGroup, options: Options) -> Iterator[str]:
     engine = group.config.engine_config
     yield from group.notes
+    if options.redis and HEAD_RESOURCE in group.config.deployment_config.ray_actor_options.resources:
+        yield (
+            f"{engine.model_id}: a replica that spans pods runs on the head, and is lost with it. "
+            "Set ray_actor_options.num_cpus to keep it in its own pods."
+        )
     for part in filter(None, (engine, engine.draft, *engine.lora_adapters)):
         if Path(part.source).is_absolute() and not part.s3_mirror_config:
             yield f"{engine.model_id}: the folder {part.source} must be at that path in every pod."
@@ -156,5 +226,5 @@ def _represent_text(dumper: yaml.SafeDumper, text: str) -> yaml.Node:
 _Dumper.add_representer(str, _represent_text)
 
 
-def _to_yaml(*documents: Spec) -> str:
+def to_yaml(*documents: Spec) -> str:
     return yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, width=1 << 20)

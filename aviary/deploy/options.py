@@ -7,6 +7,8 @@ from aviary.errors import SetupError
 
 _NAME = re.compile(r"[a-z]([a-z0-9-]{0,45}[a-z0-9])?")  # KubeRay adds 16 characters to make a service's name.
 _CLAIM = re.compile(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?")
+_NAMESPACE = re.compile(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?")
+_ADDRESS = re.compile(r"(rediss?://)?[\w.-]+:\d{1,5}", re.ASCII)
 _IMAGE = re.compile(r"\w[\w.:/@-]*", re.ASCII)
 
 
@@ -22,6 +24,9 @@ class Options:
     disk_gib: int | None = None
     tpu_image: str = "aviary:tpu"
     state: str | None
+    redis: str | None = None
+    tls_secret: str | None = None
+    client_namespaces: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not _NAME.fullmatch(self.name):
@@ -39,3 +44,17 @@ class Options:
                 raise SetupError(f"{flag} must look like REGISTRY/NAME:TAG.")
         if self.state is not None and not self.state.startswith(("s3://", "/")):
             raise SetupError("--state must be an s3:// URI, or an absolute path in the head pod.")
+        if not all(map(_NAMESPACE.fullmatch, self.client_namespaces)):
+            raise SetupError("--client-namespace must be the name of a namespace.")
+        if self.redis is not None and not _ADDRESS.fullmatch(self.redis):
+            raise SetupError(
+                f"--redis must be HOST:PORT. Its password is REDIS_PASSWORD in {self.name}-credentials."
+            )
+        if self.redis and not (self.state or "").startswith("s3://"):
+            raise SetupError("--redis puts routers in pods of their own, so --state must be an s3:// URI.")
+        if self.tls_secret is not None and not _CLAIM.fullmatch(self.tls_secret):
+            raise SetupError("--tls-secret must be the name of a Secret.")
+        if self.tls_secret and not self.redis:
+            raise SetupError(
+                "--tls-secret is for the routers' own pods. Add --redis, or end TLS at an Ingress."
+            )

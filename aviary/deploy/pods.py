@@ -6,6 +6,7 @@ import shlex
 from typing import Any
 
 from aviary.cluster.environment import NO_USAGE_STATS, QUICK_NODES
+from aviary.config.schema import ModelConfig
 from aviary.deploy.groups import HEAD_RESOURCE, PodGroup
 from aviary.deploy.options import Options
 from aviary.engine.vllm.installation import TESTED_VERSION
@@ -13,17 +14,21 @@ from aviary.engine.vllm.installation import TESTED_VERSION
 Spec = dict[str, Any]
 
 API_PORT = 8000
+ROUTER_PORT = 8001  # Routers in pods of their own listen here, with no proxy on the way.
 DASHBOARD_PORT = 8265
+ROUTERS, ROUTER_GROUP, ROUTER_RESOURCE = 2, "routers", "aviary-router"
+TLS_FOLDER = "/etc/aviary-tls"
 CONTAINER_SECURITY: Spec = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
 
-_USER = 1000  # As in docker/Dockerfile, like the folder below.
-_WEIGHTS_FOLDER = "/weights"
+_USER = 1000  # As in docker/Dockerfile, like the two folders below.
+_WEIGHTS_FOLDER, _STATE_FOLDER = "/weights", "/state"
 _KEYS_FOLDER = "/etc/aviary"
 _NODE_HEALTH = {"path": "/api/healthz", "port": 52365}
 _PROXY_HEALTH = {"path": "/-/healthz", "port": API_PORT}
 _OBJECT_STORE_BYTES = 512 << 20  # It holds only large request bodies.
 _HEAD_DRAIN_S = 30  # KubeRay starts no new head until the old one has gone.
 _EXIT_S = 30
+_MOST_ROUTER_PODS = 128  # Twice the most routers, for an update. Serve asks only for what it needs.
 _TPU_KINDS = {
     "v4": "tpu-v4-podslice",
     "v5e": "tpu-v5-lite-podslice",
@@ -37,8 +42,13 @@ def labels(options: Options) -> dict[str, str]:
     return {"app.kubernetes.io/instance": options.name, "app.kubernetes.io/part-of": "aviary"}
 
 
-def drain_s(group: PodGroup) -> int:
-    return math.ceil(group.config.deployment_config.graceful_shutdown_timeout_s)
+def selector(options: Options, group: str) -> dict[str, str]:
+    """Return the labels of a group's pods. KubeRay adds the last."""
+    return labels(options) | {"ray.io/group": group}
+
+
+def drain_s(config: ModelConfig) -> int:
+    return math.ceil(config.deployment_config.graceful_shutdown_timeout_s)
 
 
 def head_spec(models: int, options: Options) -> Spec:
@@ -55,13 +65,40 @@ def head_spec(models: int, options: Options) -> Spec:
     container["env"].append({"name": "AVIARY_API_KEYS_FILE", "value": f"{_KEYS_FOLDER}/keys.yaml"})
     # The head chooses each model's runner, and its own image has no vLLM.
     container["env"].append({"name": "AVIARY_VLLM_VERSION", "value": TESTED_VERSION})
-    container["envFrom"] = [{"secretRef": {"name": f"{options.name}-credentials", "optional": True}}]
-    container["volumeMounts"].append({"name": "keys", "mountPath": _KEYS_FOLDER, "readOnly": True})
-    pod["spec"]["volumes"].append({"name": "keys", "secret": {"secretName": f"{options.name}-api-keys"}})
+    container["envFrom"] = _credentials(options)
+    _mount_secret(pod, "keys", _KEYS_FOLDER, f"{options.name}-api-keys")
+    if not options.state:
+        _mount_state(pod, options)
     start = {"num-cpus": "0", "memory": "0"} | _start_params({HEAD_RESOURCE: 1})
     # KubeRay's own is headless, so clients would keep a dead head's address, and some Ingresses refuse it.
-    service = {"spec": {"type": "ClusterIP", "publishNotReadyAddresses": True}}
+    service = {
+        "metadata": {"labels": labels(options)},
+        "spec": {"type": "ClusterIP", "publishNotReadyAddresses": True},
+    }
     return {"rayStartParams": start, "headService": service, "template": pod}
+
+
+def router_spec(drain_s: int, options: Options) -> Spec:
+    """Return a group of pods that each hold one router, so that answers go on without the head."""
+    resources = {"requests": {"cpu": 1, "memory": "4Gi"}, "limits": {"memory": "4Gi"}}
+    scheme = "HTTPS" if options.tls_secret else "HTTP"
+    readiness = {"path": "/v1/health_check", "port": ROUTER_PORT, "scheme": scheme}
+    pod = _pod(options, options.image, resources, readiness, drain_s)
+    container = pod["spec"]["containers"][0]
+    container["ports"].append({"name": "api", "containerPort": ROUTER_PORT})
+    container["envFrom"] = _credentials(options)  # For the state's bucket.
+    pod["spec"]["automountServiceAccountToken"] = False
+    pod["spec"]["affinity"] = _on_different_nodes(selector(options, ROUTER_GROUP))
+    if options.tls_secret:
+        _mount_secret(pod, "tls", TLS_FOLDER, options.tls_secret)
+    return {
+        "groupName": ROUTER_GROUP,
+        "replicas": ROUTERS,
+        "minReplicas": ROUTERS,
+        "maxReplicas": _MOST_ROUTER_PODS,
+        "rayStartParams": {"num-cpus": "0", "memory": "0"} | _start_params({ROUTER_RESOURCE: 1}),
+        "template": pod,
+    }
 
 
 def worker_spec(group: PodGroup, options: Options) -> Spec:
@@ -78,7 +115,7 @@ def worker_spec(group: PodGroup, options: Options) -> Spec:
         image,
         {"requests": size | {"ephemeral-storage": f"{group.disk_gib}Gi"}, "limits": size},
         _PROXY_HEALTH,
-        drain_s(group),
+        drain_s(group.config),
     )
     # KubeRay ignores an edit that changes only a group's bounds.
     pod["metadata"]["annotations"] = {"aviary/pods": f"{group.least_pods} to {group.most_pods}"}
@@ -92,12 +129,7 @@ def worker_spec(group: PodGroup, options: Options) -> Spec:
             "cloud.google.com/gke-tpu-topology": tpu.topology,
         }
     if group.config.scaling_config.placement_strategy.endswith("SPREAD"):
-        peers = {"matchLabels": labels(options) | {"ray.io/group": group.name}}
-        term = {"labelSelector": peers, "topologyKey": "kubernetes.io/hostname"}
-        apart = {
-            "preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": term}]
-        }
-        pod["spec"]["affinity"] = {"podAntiAffinity": apart}
+        pod["spec"]["affinity"] = _on_different_nodes(selector(options, group.name))
     return {
         "groupName": group.name,
         "replicas": group.first_pods,
@@ -107,6 +139,39 @@ def worker_spec(group: PodGroup, options: Options) -> Spec:
         "rayStartParams": _start_params(group.resources),
         "template": pod,
     }
+
+
+def _credentials(options: Options) -> list[Spec]:
+    return [{"secretRef": {"name": f"{options.name}-credentials", "optional": True}}]
+
+
+def _mount_secret(pod: Spec, volume: str, folder: str, secret: str) -> None:
+    pod["spec"]["containers"][0]["volumeMounts"].append(
+        {"name": volume, "mountPath": folder, "readOnly": True}
+    )
+    pod["spec"]["volumes"].append({"name": volume, "secret": {"secretName": secret}})
+
+
+def _mount_state(pod: Spec, options: Options) -> None:
+    """Keep the state on a claim. An upgrade has two heads, and most volumes attach to only one node."""
+    container = pod["spec"]["containers"][0]
+    container["env"].append({"name": "AVIARY_STATE", "value": _STATE_FOLDER})
+    container["volumeMounts"].append({"name": "state", "mountPath": _STATE_FOLDER})
+    claim = {"claimName": f"{options.name}-state"}
+    pod["spec"]["volumes"].append({"name": "state", "persistentVolumeClaim": claim})
+    holders = labels(options) | {"aviary/state": "volume"}
+    pod["metadata"]["labels"] = holders
+    together = {"requiredDuringSchedulingIgnoredDuringExecution": [_node_of(holders)]}
+    pod["spec"]["affinity"] = {"podAffinity": together}
+
+
+def _on_different_nodes(peers: dict[str, str]) -> Spec:
+    preference = {"weight": 100, "podAffinityTerm": _node_of(peers)}
+    return {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [preference]}}
+
+
+def _node_of(peers: dict[str, str]) -> Spec:
+    return {"labelSelector": {"matchLabels": peers}, "topologyKey": "kubernetes.io/hostname"}
 
 
 def _start_params(resources: dict[str, int]) -> Spec:

@@ -5,9 +5,11 @@ kind: RayJob
 metadata:
   name: aviary-batch
 spec:
+  # Status 3 means that some rows were refused, which no new try would mend. The output has their errors.
   entrypoint: >-
     aviary batch --model Qwen/Qwen2.5-7B-Instruct
     --input s3://BUCKET/requests.jsonl --output s3://BUCKET/answers.jsonl --instances 2
+    || [ $? = 3 ]
   submissionMode: HTTPMode # The operator submits it, so no other pod needs the dashboard.
   backoffLimit: 2 # A new try resumes from the bucket.
   shutdownAfterJobFinishes: true

@@ -57,6 +57,10 @@ spec:
         resources: '''{"aviary-head": 1}'''
         object-store-memory: '536870912'
       headService:
+        metadata:
+          labels:
+            app.kubernetes.io/instance: aviary
+            app.kubernetes.io/part-of: aviary
         spec:
           type: ClusterIP
           publishNotReadyAddresses: true
@@ -65,6 +69,7 @@ spec:
           labels:
             app.kubernetes.io/instance: aviary
             app.kubernetes.io/part-of: aviary
+            aviary/state: volume
         spec:
           terminationGracePeriodSeconds: 60
           enableServiceLinks: false
@@ -112,6 +117,8 @@ spec:
               value: /etc/aviary/keys.yaml
             - name: AVIARY_VLLM_VERSION
               value: '0.32.0'
+            - name: AVIARY_STATE
+              value: /state
             startupProbe:
               httpGet:
                 path: /api/healthz
@@ -146,6 +153,8 @@ spec:
             - name: keys
               mountPath: /etc/aviary
               readOnly: true
+            - name: state
+              mountPath: /state
             envFrom:
             - secretRef:
                 name: aviary-credentials
@@ -160,6 +169,18 @@ spec:
           - name: keys
             secret:
               secretName: aviary-api-keys
+          - name: state
+            persistentVolumeClaim:
+              claimName: aviary-state
+          affinity:
+            podAffinity:
+              requiredDuringSchedulingIgnoredDuringExecution:
+              - labelSelector:
+                  matchLabels:
+                    app.kubernetes.io/instance: aviary
+                    app.kubernetes.io/part-of: aviary
+                    aviary/state: volume
+                topologyKey: kubernetes.io/hostname
     workerGroupSpecs:
     - groupName: smollm2-135m-instruct-b68b30
       replicas: 1
@@ -256,21 +277,19 @@ spec:
             emptyDir: {}
           automountServiceAccountToken: false
 ---
-apiVersion: policy/v1
-kind: PodDisruptionBudget
+apiVersion: v1
+kind: PersistentVolumeClaim
 metadata:
-  name: aviary
+  name: aviary-state
   labels:
     app.kubernetes.io/instance: aviary
     app.kubernetes.io/part-of: aviary
 spec:
-  selector:
-    matchLabels:
-      app.kubernetes.io/instance: aviary
-      app.kubernetes.io/part-of: aviary
-      ray.io/node-type: head
-  minAvailable: 2
-  unhealthyPodEvictionPolicy: AlwaysAllow
+  accessModes:
+  - ReadWriteOnce
+  resources:
+    requests:
+      storage: 10Gi
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -287,7 +306,9 @@ spec:
   policyTypes:
   - Ingress
   ingress:
-  - ports:
+  - from:
+    - podSelector: {}
+    ports:
     - port: 8000
   - from:
     - podSelector:
@@ -301,3 +322,4 @@ spec:
           app.kubernetes.io/component: kuberay-operator
     ports:
     - port: 8265
+    - port: 8000

@@ -59,6 +59,10 @@ spec:
         resources: '''{"aviary-head": 1}'''
         object-store-memory: '536870912'
       headService:
+        metadata:
+          labels:
+            app.kubernetes.io/instance: aviary
+            app.kubernetes.io/part-of: aviary
         spec:
           type: ClusterIP
           publishNotReadyAddresses: true
@@ -67,6 +71,7 @@ spec:
           labels:
             app.kubernetes.io/instance: aviary
             app.kubernetes.io/part-of: aviary
+            aviary/state: volume
         spec:
           terminationGracePeriodSeconds: 60
           enableServiceLinks: false
@@ -114,6 +119,8 @@ spec:
               value: /etc/aviary/keys.yaml
             - name: AVIARY_VLLM_VERSION
               value: '0.32.0'
+            - name: AVIARY_STATE
+              value: /state
             startupProbe:
               httpGet:
                 path: /api/healthz
@@ -148,6 +155,8 @@ spec:
             - name: keys
               mountPath: /etc/aviary
               readOnly: true
+            - name: state
+              mountPath: /state
             envFrom:
             - secretRef:
                 name: aviary-credentials
@@ -162,6 +171,18 @@ spec:
           - name: keys
             secret:
               secretName: aviary-api-keys
+          - name: state
+            persistentVolumeClaim:
+              claimName: aviary-state
+          affinity:
+            podAffinity:
+              requiredDuringSchedulingIgnoredDuringExecution:
+              - labelSelector:
+                  matchLabels:
+                    app.kubernetes.io/instance: aviary
+                    app.kubernetes.io/part-of: aviary
+                    aviary/state: volume
+                topologyKey: kubernetes.io/hostname
     workerGroupSpecs:
     - groupName: qwen2-5-72b-instruct-1a67e1
       replicas: 2
@@ -264,21 +285,19 @@ spec:
             operator: Exists
             effect: NoSchedule
 ---
-apiVersion: policy/v1
-kind: PodDisruptionBudget
+apiVersion: v1
+kind: PersistentVolumeClaim
 metadata:
-  name: aviary
+  name: aviary-state
   labels:
     app.kubernetes.io/instance: aviary
     app.kubernetes.io/part-of: aviary
 spec:
-  selector:
-    matchLabels:
-      app.kubernetes.io/instance: aviary
-      app.kubernetes.io/part-of: aviary
-      ray.io/node-type: head
-  minAvailable: 2
-  unhealthyPodEvictionPolicy: AlwaysAllow
+  accessModes:
+  - ReadWriteOnce
+  resources:
+    requests:
+      storage: 10Gi
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -295,7 +314,9 @@ spec:
   policyTypes:
   - Ingress
   ingress:
-  - ports:
+  - from:
+    - podSelector: {}
+    ports:
     - port: 8000
   - from:
     - podSelector:
@@ -309,3 +330,4 @@ spec:
           app.kubernetes.io/component: kuberay-operator
     ports:
     - port: 8265
+    - port: 8000

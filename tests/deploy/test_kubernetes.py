@@ -10,6 +10,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.support.helm import CHART, KNOBS, needs_helm, render
 from tests.support.manifests import documents, find_all, print_manifest, ray_service
 from tests.support.markdown import steps
 from tests.support.paths import DATA, ROOT
@@ -150,3 +151,22 @@ def test_the_manuals_commands_make_all_that_the_manifests_name(kubernetes):
     assert all(
         keys["Secret", use["secretName"]] == {"auth_token"} for use in find_all(manifests, "authOptions")
     )
+
+
+@needs_helm
+@pytest.mark.parametrize("mode", ["ray", "standalone"])
+@pytest.mark.parametrize("values", [{}, KNOBS], ids=["defaults", "knobs"])
+def test_the_chart_is_accepted(kubernetes, mode, values):
+    kubernetes.accept(render(values | {"mode": mode}, "chart"))
+
+
+@needs_helm
+def test_helm_installs_and_upgrades_the_chart_and_leaves_the_state(kubernetes):
+    kubernetes.run(f"""
+        helm install nest {CHART}
+        helm upgrade nest {CHART} --set 'models={{whisper-tiny}}'
+        kubectl get rayservice nest --output yaml | grep whisper-tiny
+        helm uninstall nest
+    """)
+    claim = json.loads(kubernetes.run("kubectl get persistentvolumeclaim nest-state --output json"))
+    assert "deletionTimestamp" not in claim["metadata"]

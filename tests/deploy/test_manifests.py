@@ -1,5 +1,6 @@
 """What `aviary deploy kuberay` prints, as Ray's own autoscaler and Serve read it."""
 
+import subprocess
 from importlib.metadata import version
 
 import pytest
@@ -184,6 +185,10 @@ def test_a_files_text_reaches_the_service_unchanged():
         (model(**GPU), ["--image", "two words"], "--image must"),
         (model(**GPU), ["--weights-claim", "/weights"], "--weights-claim must"),
         (model(**GPU), ["--state", "here"], "--state must"),
+        (model(**GPU), ["--redis", "redis:6379"], "--state must be an s3"),
+        (model(**GPU), ["--redis", "redis://:hf_x1@redis:6379"], "REDIS_PASSWORD"),
+        (model(**GPU), ["--tls-secret", "certificate"], "Add --redis"),
+        (model(**GPU), ["--client-namespace", "*"], "--client-namespace must"),
         (model(resources_per_worker={"it's": 1}, **GPU), [], "rename the resource"),
         (model(engine={"runtime_env": {"env_vars": {"HF_TOKEN": "hf_x1"}}}, **GPU), [], "aviary-credentials"),
         (model(engine={"hf_model_id": "/weights/absent"}), [], "pass --memory-gib"),
@@ -217,3 +222,55 @@ def test_the_job_names_the_installed_ray():
     assert set(find_all(documents((ROOT / "deploy/kuberay/batch.yaml").read_text()), "rayVersion")) == {
         version("ray")
     }
+
+
+@pytest.mark.parametrize(("status", "is_retried"), [(0, False), (3, False), (1, True), (130, True)])
+def test_the_job_is_not_retried_for_refused_rows(status, is_retried):
+    (entrypoint,) = find_all(documents((ROOT / "deploy/kuberay/batch.yaml").read_text()), "entrypoint")
+    script = f"aviary() {{ return {status}; }}; {entrypoint}"
+    assert bool(subprocess.run(["sh", "-c", script]).returncode) == is_retried
+
+
+def of_kind(kind, *files, flags=()):
+    printed = documents(print_manifest(*files, flags=["--disk-gib=9", *flags]).stdout)
+    return [each for each in printed if each["kind"] == kind]
+
+
+def test_the_state_is_on_a_claim_unless_it_is_in_a_bucket():
+    (claim,), (service,) = (of_kind(kind, model(**GPU)) for kind in ("PersistentVolumeClaim", "RayService"))
+    head = service["spec"]["rayClusterConfig"]["headGroupSpec"]
+    assert list(find_all(head, "claimName")) == [claim["metadata"]["name"]]
+    assert {"name": "AVIARY_STATE", "value": "/state"} in next(find_all(head, "env"))
+    assert {"name": "state", "mountPath": "/state"} in next(find_all(head, "volumeMounts"))
+    assert not of_kind("PersistentVolumeClaim", model(**GPU), flags=["--state=s3://a/b"])
+
+
+def test_a_disruption_budget_guards_only_pods_that_have_a_spare():
+    files = [model("lone", **GPU), model("pair", deployment=replicas(2, 2), **GPU)]
+    files.append(model("shared", deployment=replicas(2, 2), num_gpus_per_worker=0.5))
+    files.append(model("wide", num_workers=2, pipeline_stages=2, **GPU))
+    budgets = of_kind("PodDisruptionBudget", *files, flags=["--state=s3://a/b", "--redis=redis:6379"])
+    assert [group.partition("-")[0] for group in find_all(budgets, "ray.io/group")] == ["routers", "pair"]
+    assert set(find_all(budgets, "minAvailable")) == {1}
+
+
+def test_the_api_is_open_only_to_named_namespaces_and_with_tls_only_on_its_port():
+    flags = ["--state=s3://a/b", "--redis=redis:6379", "--tls-secret=certificate", "--client-namespace=web"]
+    (policy,), (service,) = (
+        of_kind(kind, model(**GPU), flags=flags) for kind in ("NetworkPolicy", "Service")
+    )
+    assert all(rule["from"] for rule in policy["spec"]["ingress"])
+    assert policy["spec"]["ingress"][0] == {
+        "from": [
+            {"podSelector": {}},
+            {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "web"}}},
+        ],
+        "ports": [{"port": next(find_all(service, "targetPort"))}],
+    }
+
+
+def test_with_redis_each_router_has_a_pod_of_its_own():
+    service = ray_service(print_manifest(model(**GPU), flags=["--state=s3://a/b", "--redis=r:6379"]).stdout)
+    arguments = yaml.safe_load(service["serveConfigV2"])["applications"][0]["args"]
+    places = [node.get(arguments["router_nodes"], 0) for node in nodes(service, "min_workers")]
+    assert (arguments["routers"], places) == (2, [0, 1, 1, 0])

@@ -61,6 +61,7 @@ class Pods(RestNodes):
             flags |= {"num-cpus": size["cpu"], "memory": int(size["memory"].removesuffix("Gi")) << 30}
         else:
             role = f"--head --no-monitor --dashboard-port={self._port}"
+            env["AVIARY_STATE"] = str(self._folder / "state")
             env["AVIARY_API_KEYS_FILE"] = str(self._folder / Path(env["AVIARY_API_KEYS_FILE"]).name)
         words = " ".join(f"--{name}={value}" for name, value in (flags | group["rayStartParams"]).items())
         pod = subprocess.Popen(["bash", "-c", f"ulimit -n 65536; ray start {role} --block {words}"], env=env)

@@ -1,12 +1,16 @@
 """Two embedded services that share a state, behind a real nginx, as the chart's standalone pods are."""
 
+import json
 import signal
+from pathlib import Path
 
 import httpx
 import pytest
 
 from tests.service.conftest import new_key, ok
 from tests.support.engines import model_file
+from tests.support.helm import needs_helm, render
+from tests.support.manifests import documents, find_all
 from tests.support.nginx import for_two, needs_nginx, running_nginx
 from tests.support.service import Service, eventually, with_faults
 from tests.support.streams import SteadyLoad, stream
@@ -87,3 +91,21 @@ def test_a_stopping_service_refuses_connections_and_answers_those_that_it_has(tm
             eventually(refuses, period_s=0)
 
         assert stream(service.client(), disturb=stop).usage[1] == 200
+
+
+@needs_helm
+def test_the_charts_pod_serves_and_passes_its_probes(tmp_path, tiny):
+    stops = ["$(HOME)", "é\n"]
+    model = model_file(tiny, generation={"stopping_sequences": stops})
+    ((container,),) = find_all(documents(render({"mode": "standalone", "models": [model]})), "containers")
+    (tmp_path / "keys.yaml").write_text("keys: [sk-test]")
+    env = {each["name"]: str(tmp_path / Path(each["value"]).name) for each in container["env"]}
+    flags = [each.replace("$$", "$") for each in container["args"][2:]]  # As a kubelet does.
+    with Service(tmp_path, env) as service:
+        service.start(flags=[*flags, "--host=127.0.0.1"])
+        for probe in find_all(container, "httpGet"):
+            assert service.api().http.get(probe["path"]).is_success
+        service.api("tiny").complete("owl", 401)
+        assert service.api("tiny", "sk-test").text([11, 12], **ASK)
+        (kept,) = (tmp_path / "state/service-v2").glob("models.aviary-*.json")
+        assert next(find_all(json.loads(kept.read_text()), "stopping_sequences")) == stops

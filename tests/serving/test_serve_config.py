@@ -40,7 +40,8 @@ def nodes(folder, smol):
     [head] = SPEC["rayClusterConfig"]["headGroupSpec"]["template"]["spec"]["containers"]
     env = {each["name"]: each["value"] for each in head["env"] if "value" in each}
     (folder / "keys.yaml").write_text(f"keys: [{KEY}]")
-    assert env["AVIARY_API_KEYS_FILE"]
+    assert env["AVIARY_API_KEYS_FILE"] and env["AVIARY_STATE"]
+    env["AVIARY_STATE"] = str(folder / "state")
     env |= {"AVIARY_API_KEYS_FILE": str(folder / "keys.yaml"), "RAY_SERVE_WORKER_PROXY_GRPC_PORT": "0"}
     with RestNodes(env) as nodes:
         nodes.head = nodes.add(num_cpus=0, memory=0)

@@ -41,11 +41,26 @@ def kuberay(
     weights_claim: Annotated[
         str | None, typer.Option(help="A PersistentVolumeClaim that all pods keep the weights on.")
     ] = None,
-    state: Annotated[str | None, typer.Option(help="An s3:// URI for uploads and batches.")] = None,
+    state: Annotated[
+        str | None, typer.Option(help="An s3:// URI for the state. By default it is on a claim, NAME-state.")
+    ] = None,
+    redis: Annotated[
+        str | None, typer.Option(help="HOST:PORT of a Redis, with which answers go on without the head.")
+    ] = None,
+    tls_secret: Annotated[
+        str | None, typer.Option(help="A TLS Secret, with which the routers of --redis serve HTTPS.")
+    ] = None,
+    client_namespace: Annotated[
+        list[str] | None, typer.Option(help="Let this namespace's pods call the API too. Repeatable.")
+    ] = None,
+    helm_values: Annotated[
+        bool, typer.Option("--helm-values", help="Print the same as values for the Helm chart.")
+    ] = False,
 ) -> None:
     """Print a KubeRay RayService, with a group of pods sized for each model."""
     from aviary.cluster.environment import prepare_process
     from aviary.config.loader import load_models
+    from aviary.deploy.helm import write_values
     from aviary.deploy.kuberay import write_manifest
     from aviary.deploy.options import Options
 
@@ -62,8 +77,11 @@ def kuberay(
             weights_claim=weights_claim,
             disk_gib=disk_gib,
             state=state,
+            redis=redis,
+            tls_secret=tls_secret,
+            client_namespaces=tuple(client_namespace or ()),
         )
-        manifest = write_manifest(load_models(model), options)
+        manifest = (write_values if helm_values else write_manifest)(load_models(model), options)
     print(manifest.text, end="")
     for line in manifest.notes:
         note(f"Note: {line}")

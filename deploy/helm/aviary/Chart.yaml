@@ -1,0 +1,6 @@
+# `make generated` writes this file from pyproject.toml.
+apiVersion: v2
+name: aviary
+description: An OpenAI-compatible platform that serves many language models from one endpoint.
+version: 0.1.0
+appVersion: "0.1.0"
