@@ -14,6 +14,7 @@ def is_probe(path: str) -> bool:
 
 @router.get("/health")
 async def service_health(call: CurrentCall) -> JSONResponse:
+    """Answer 200 if a model can answer, or all have scaled to zero. Otherwise answer 503."""
     cards = call.backend.models().values()
     # A model scaled to zero counts as healthy only if no other is starting or failing. A remote model in
     # cooldown counts, since taking this service out of rotation would not fix its upstream.
@@ -31,6 +32,7 @@ async def health_check() -> bool:
 
 @router.get("/health/{model:path}")
 async def model_health(model: str, call: CurrentCall) -> JSONResponse:
+    """Answer 200 if this model can answer, or has scaled to zero. Otherwise answer 503."""
     if not (card := call.backend.models().get(model)):
         raise ModelNotFound("There is no such model.", param="model")  # Listing the others needs a key.
     return JSONResponse({"status": card.state}, 200 if card.healthy else 503)

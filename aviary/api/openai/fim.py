@@ -27,6 +27,7 @@ class FimBody(CompletionBody):
 
 @router.post("/v1/fim/completions")
 async def create_fim_completion(body: FimBody, call: CurrentCall) -> Response:
+    """Fill in the text between `prompt` and `suffix`, as Mistral's route does."""
     body = body if body.random_seed is None else body.model_copy(update={"seed": body.random_seed})
     constraint = body.response_format.constraint()
     request = body.to_request(constraint, prompts=(body.prompt,), suffix=body.suffix, choices=body.n)

@@ -31,6 +31,7 @@ class DetokenizeBody(Body):
 
 @router.post("/tokenize")
 async def tokenize(body: TokenizeBody, call: CurrentCall) -> Response:
+    """Return the tokens of a `prompt` or of `messages`, their `count`, and `max_model_len`."""
     prompt: str | Conversation
     if body.messages and body.prompt is None:
         prompt = body.read_conversation(body.messages)
@@ -49,6 +50,7 @@ async def tokenize(body: TokenizeBody, call: CurrentCall) -> Response:
 
 @router.post("/detokenize")
 async def detokenize(body: DetokenizeBody, call: CurrentCall) -> Response:
+    """Return the text of `tokens`, as `prompt`."""
     card = await call.admit(body.model)
     refuse_remote(card)
     return json_response({"prompt": await call.backend.detokenize(card.id, tuple(body.tokens))})

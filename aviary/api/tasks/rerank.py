@@ -83,13 +83,13 @@ def _counts(prepared: Prepared) -> Json:
 
 @router.post("/v1/rerank")
 async def rerank(body: RerankBody, call: CurrentCall) -> Response:
-    """Scores are the model's own, which may be logits."""
+    """Rank documents for a query. Scores are the model's own, which may be logits."""
     return await _rank(body, call, as_probabilities=False)
 
 
 @router.post("/v2/rerank")
 async def rerank_v2(body: RerankBody, call: CurrentCall) -> Response:
-    """Scores are between 0 and 1."""
+    """Rank documents for a query, with scores between 0 and 1."""
     return await _rank(body, call, as_probabilities=True)
 
 
@@ -113,6 +113,7 @@ async def _rank(body: RerankBody, call: Call, *, as_probabilities: bool) -> Resp
 
 @router.post("/v1/score")
 async def score(body: ScoreBody, call: CurrentCall) -> Response:
+    """Score one text against many, or pairs of texts, as vLLM's route does."""
     queries, documents = (
         (each,) if isinstance(each, str) else tuple(each) for each in (body.text_1, body.text_2)
     )

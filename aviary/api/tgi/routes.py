@@ -34,20 +34,24 @@ ChosenModel = Annotated[ModelCard, Depends(_chosen_model)]
 
 
 async def generate_either_way(body: GenerateBody, card: ChosenModel, call: CurrentCall) -> Response:
+    """Answer as `/generate` does, in a list of one, or with `stream` as `/generate_stream` does."""
     if body.stream:
         return await generate.stream(call, card, body, full_text=True)
     return json_response([await generate.whole(call, card, body, full_text=True)])
 
 
 async def generate_whole(body: GenerateBody, card: ChosenModel, call: CurrentCall) -> Response:
+    """Return `generated_text`, and `details` if they are asked for."""
     return json_response(await generate.whole(call, card, body, full_text=False))
 
 
 async def generate_stream(body: GenerateBody, card: ChosenModel, call: CurrentCall) -> Response:
+    """Send an event for each token. The last has `generated_text` and `details`."""
     return await generate.stream(call, card, body, full_text=False)
 
 
 async def tokenize(body: GenerateBody, card: ChosenModel, call: CurrentCall) -> Response:
+    """Return each token's `id` and `text`, and its `start` and `stop` in characters."""
     if len(body.inputs.encode()) > MAX_TOKENIZED_BYTES:
         raise InvalidRequest(f"At most {MAX_TOKENIZED_BYTES:,} bytes can be tokenized at once.")
     await call.admit(card.id)
@@ -62,6 +66,7 @@ async def tokenize(body: GenerateBody, card: ChosenModel, call: CurrentCall) -> 
 
 
 async def info(card: ChosenModel) -> Response:
+    """Return the model's limits."""
     settings = card.config.deployment_config
     return json_response(
         {
@@ -84,6 +89,7 @@ async def info(card: ChosenModel) -> Response:
 
 
 async def health(request: Request, call: CurrentCall) -> Response:
+    """Answer 200 if the model can answer, or has scaled to zero. Otherwise answer 503."""
     name = request.path_params.get("model")
     cards = [card for card in call.models() if name in (None, card.id, card.id.replace("/", "--"))]
     if name is not None and not cards:
