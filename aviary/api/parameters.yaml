@@ -114,6 +114,9 @@ Caching and priority:
   parameters:
     cache_salt: Only requests with the same salt share cached prefixes.
     prompt_cache_key: Requests with the same value go to the same replica, and to the same model of an alias.
+    prediction: >-
+      Text that the answer is likely to repeat. A model that drafts by `ngram` on Aviary's own engine answers
+      sooner with it, and `usage` counts the accepted and rejected tokens.
     priority: >-
       From -100 to 100, and lower goes first. It orders only the requests of one API key. A request with
       priority 1 is queued as if it had arrived 1,000 engine steps later, so it is delayed but never starved.
