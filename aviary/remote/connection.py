@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     import aiohttp
 
 _CONNECT_S = 10
-_ANTHROPIC_VERSION = "2023-06-01"
+_ANTHROPIC_VERSION, _ANTHROPIC_HOST = "2023-06-01", "api.anthropic.com"
 
 
 class Broken(Exception):
@@ -34,7 +34,10 @@ class Connection:
         if self._remote.protocol == "anthropic":
             headers["anthropic-version"] = _ANTHROPIC_VERSION
             headers |= {"x-api-key": self._key} if self._key else {}
-        elif self._key:
+        # vLLM takes only a bearer token, in Anthropic's protocol too. Anthropic's own are not API keys.
+        if self._key and not (
+            "x-api-key" in headers and urlsplit(self._remote.url).hostname == _ANTHROPIC_HOST
+        ):
             headers["authorization"] = f"Bearer {self._key}"
         return aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),

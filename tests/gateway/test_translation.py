@@ -48,7 +48,8 @@ def test_the_upstream_gets_its_own_key_and_nothing_of_the_callers(gateway, proto
     )
     assert answer.json()["model"] == api.model and answer.json()["usage"]["total_tokens"] == 28
     [seen] = gateway.seen(api)
-    assert UPSTREAM_KEY in seen.headers["authorization" if protocol == "openai" else "x-api-key"]
+    assert seen.headers["authorization"] == f"Bearer {UPSTREAM_KEY}"
+    assert seen.headers.get("x-api-key") == (UPSTREAM_KEY if protocol == "anthropic" else None)
     assert seen.headers["x-title"] == "Aviary" and not any(
         each in str(seen) for each in (KEY, "a=b", "mine", "ann")
     )
