@@ -250,3 +250,25 @@ def test_ray_serve_llms_settings_are_read_and_mistakes_are_named():
     for change, words in [({"lora_source": "gs://b"}, "s3://BUCKET"), ({"max_loras": 3}, "lora_source")]:
         with pytest.raises(SetupError, match=words):
             load_models([model_file("a/b", "owl", **change)])
+
+
+@pytest.mark.slow
+def test_on_ray_an_adapters_requests_go_to_the_replica_that_has_it(tmp_path, tiny, source):
+    two = {"autoscaling_config": {"min_replicas": 2}}
+    with Service(tmp_path).start(
+        model_file(tiny, "owl", init=EXACT, deployment=two, lora_source=str(source))
+    ) as ray:
+        for name in GOOD:
+            assert_answers_as_peft(api := ray.api(f"owl:{name}"), tiny, source / name)
+            # A prompt this short has no replica of its own.
+            usages = [api.complete(list(range(70, 90)), max_tokens=1)["usage"] for _ in range(5)]
+            assert [usage["prompt_tokens_details"]["cached_tokens"] for usage in usages] == [
+                0,
+                16,
+                16,
+                16,
+                16,
+            ]
+        assert "max_lora_rank" in ray.api("owl:wide").complete("Owls", 400)["error"]["message"]
+        assert ray.api("owl:heron").complete("Owls", 404)
+        assert ray.api("owl").post("/api/generate", keep_alive="1m")["done_reason"] == "load"
