@@ -14,10 +14,12 @@ def is_loopback(host: str) -> bool:
 
 
 def with_port(host: str, port: int | str) -> str:
+    """Return HOST:PORT, with an IPv6 host in brackets."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def url_of(host: str, port: int, scheme: str = "http") -> str:
+    """Return the URL at which this machine reaches a server. A wildcard host becomes loopback."""
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"{scheme}://{with_port(host, port)}"
 

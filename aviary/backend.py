@@ -35,14 +35,14 @@ def llm_application(args: Mapping[str, Any]) -> Application:
 
 
 def add_jetstream(servicer: Any, server: Any) -> None:
-    """For a Serve config's `grpc_servicer_functions`."""
+    """Register JetStream's service. Name it in a Serve config's `grpc_servicer_functions`."""
     from aviary.api.jetstream.stubs import add_to_server
 
     add_to_server(servicer, server)
 
 
 class _Ingress(DeclaringRouter):
-    """What a Serve handle offers. Its caller is inside the cluster, and needs no key."""
+    """The methods of the app's Serve handle. Callers are inside the cluster, so they need no key."""
 
     async def generate(self, prompt: Any, *, model: str | None = None, **parameters: Any) -> Result:
         """Continue a text or a list of token ids, or answer a list of messages."""
@@ -77,7 +77,7 @@ class _Ingress(DeclaringRouter):
     async def stream(
         self, prompt: Any, *, model: str | None = None, **parameters: Any
     ) -> AsyncIterator[Update]:
-        """Like `generate`, piece by piece. It needs `handle.options(stream=True)`."""
+        """Stream the updates of a `generate` call. It needs `handle.options(stream=True)`."""
         with self._call("stream") as call:
             request = _read(prompt, parameters)
             output = await call.start(self._choose(model), request)

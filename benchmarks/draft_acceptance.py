@@ -10,7 +10,7 @@ from pathlib import Path
 
 from aviary.bench.traces import read_traces
 from aviary.config.loader import load_models
-from aviary.engine.core.drafting import Offer, share_rows
+from aviary.engine.core.drafting import Offer, allocate_draft_tokens
 from aviary.engine.inputs.tokenizer import ModelTokenizer
 from aviary.engine.request import Conversation
 from aviary.engine.spec_decode.lookup import EarlierAnswers, Lookup, LookupProposer
@@ -25,7 +25,7 @@ def follow(turns, row_cost):
         while known < len(whole):
             lookup.catch_up(whole[:known])
             offer = Offer(accumulate(lookup.odds(), mul), row_cost)
-            drafts = lookup.following(*share_rows([offer], 1, LookupProposer.most_drafts, 0))
+            drafts = lookup.following(*allocate_draft_tokens([offer], 1, LookupProposer.most_drafts, 0))
             hits = sum(takewhile(bool, map(eq, drafts, whole[known:-1])))
             steps, drafted, accepted, known = (
                 steps + 1,

@@ -28,7 +28,7 @@ _COUNT_IS_ESTIMATE = "The model is on another server, so this count is an estima
 
 
 class RunOutput:
-    """A run's deltas, and the usage that they add up to."""
+    """Iterates over a run's deltas, metering each one and adding up the usage."""
 
     def __init__(self, run: Run, meter: Meter, progress: Progress | None = None) -> None:
         self.prepared, self.progress, self.counts = run.prepared, progress, run.counts
@@ -56,6 +56,8 @@ class RunOutput:
 
 @dataclass
 class Call:
+    """The context of one API request: its key, its response headers, and its access to the models."""
+
     backend: Backend
     service: ServiceConfig
     key: ApiKey | None = None
@@ -72,11 +74,12 @@ class Call:
 
     @cached_property
     def answer_id(self) -> str:
-        """It follows a protocol's prefix. A stream that goes on keeps its own."""
+        """The response's id, without the protocol's prefix. A resumed stream keeps its original id."""
         return self.position.stream if self.position else f"{int(time.time()):08x}{secrets.token_hex(12)}"
 
     @property
     def created(self) -> int:
+        """The response's creation time, which its id begins with."""
         return int(self.answer_id[:8], 16)
 
     def may_use(self, name: str) -> bool:
@@ -86,13 +89,18 @@ class Call:
         return bool(card and card.is_from_source and any_adapter_of(str(card.parent)) in self.key.models)
 
     def models(self) -> list[ModelCard]:
+        """Return the cards of the models that the key may use."""
         return [card for card in self.backend.models().values() if self.may_use(card.id)]
 
     def aliases(self) -> dict[str, dict[str, float]]:
+        """Return the aliases that the key may use, with their traffic shares."""
         return {name: shares for name, shares in list_aliases(self.backend).items() if self.may_use(name)}
 
     def model(self, name: str, request: Request | None = None) -> ModelCard:
-        """A model that the key may not use looks like one that does not exist."""
+        """Resolve a model id or alias to its card.
+
+        A model that the key may not use is reported as missing.
+        """
         cards = self.backend.models()
         spellings = name, name.replace("--", "/")  # As Aviary 0.2 spells it.
         card = next((cards[each] for each in spellings if each in cards and self.may_use(each)), None)
@@ -108,7 +116,7 @@ class Call:
         raise ModelNotFound(f"The model {name[:200]!r} does not exist. {known}", param="model")
 
     def fallbacks(self, card: ModelCard, request: Request | None = None) -> list[ModelCard]:
-        """Return the fallbacks that the key may use, in order. An alias stands for all of its models."""
+        """Return the fallbacks that the key may use, in order. An alias expands to all of its models."""
         if card.parent or not card.config.fallbacks:  # Another model would not answer as an adapter does.
             return []
         cards, aliases, names = self.backend.models(), list_aliases(self.backend), list[str]()
@@ -121,10 +129,11 @@ class Call:
         return (conversation_of(request) if request else None) or self.answer_id.encode()
 
     def ignore(self, *names: str) -> None:
+        """Report parameters as ignored, in the response's headers."""
         note_ignored(self.headers, names)
 
     async def admit(self, model: str, request: Request | None = None) -> ModelCard:
-        """Find the model, and count the request against its key's limits, once. Call before any work."""
+        """Resolve the model, and count the request once against its key's limits. Call before any work."""
         card = self.model(model, request)
         annotate(model=card.id)
         if self.key and self.key.is_limited and not self._is_admitted:
@@ -138,6 +147,7 @@ class Call:
             await self.backend.admit(self.key.without_rate_limits())
 
     async def with_images(self, conversation: Conversation, param: str = "messages") -> Conversation:
+        """Return the conversation with its linked and uploaded images fetched."""
         open_file = self.open_file and partial(self.open_file, owner_of(self.key))
         return await fetch_images(conversation, self.service.image_hosts, open_file, param)
 
@@ -182,7 +192,7 @@ class Call:
     async def _start_or_fall_back(
         self, candidates: list[ModelCard], request: Request
     ) -> tuple[ModelCard, Run, Meter]:
-        """Try a model and then its fallbacks. If all are down, wait for the model as any request would."""
+        """Start on the first healthy candidate that accepts. If none is healthy, wait for the first."""
         *others, last = [each for each in candidates if each.healthy] or candidates[:1]
         for each in others:
             with suppress(Overloaded, Unavailable):

@@ -1,4 +1,4 @@
-"""A chat's answer as reasoning, text and calls. Every protocol writes its events from this form alone."""
+"""Parses a chat's answer into reasoning, text and tool calls, the form that every protocol uses."""
 
 import asyncio
 from collections import defaultdict
@@ -29,7 +29,7 @@ class Usage(NamedTuple):
 
 
 class AnswerDelta(NamedTuple):
-    """What one choice has said since its last delta."""
+    """One choice's output since its last delta."""
 
     choice: int
     parts: list[Part]
@@ -94,4 +94,5 @@ class ChatOutput:
 
 
 async def start_chat(call: Call, model: str, request: Request, *, is_stream: bool) -> ChatOutput:
+    """Submit a chat request to a model, and return its parsed output."""
     return ChatOutput(await call.start(model, request, is_stream=is_stream), request, call.answer_id)

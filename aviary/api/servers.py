@@ -50,7 +50,7 @@ class HttpServer(uvicorn.Server):
         await self.ending.wait()
 
     async def give_notice(self, seconds: float) -> None:
-        """Serve on for so long, but fail the probes, and close each connection after its next answer."""
+        """Keep serving for a while, but fail the probes, and close each connection after its next answer."""
         self._is_leaving = True
         await asyncio.sleep(seconds)
 
@@ -93,6 +93,7 @@ async def serving_http(
     grace_s: int | None = _GRACE_S,
     has_lifespan: bool = True,
 ) -> AsyncIterator[HttpServer]:
+    """Serve an ASGI app on a listening socket for the duration of the block."""
     for name in _TCP_OPTIONS.keys() & dir(socket):
         listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _TCP_OPTIONS[name])
     server = HttpServer(
@@ -133,7 +134,7 @@ async def serving_grpc(
     *,
     is_shared: bool = False,
 ) -> AsyncIterator[int]:
-    """Yields the port."""
+    """Run a gRPC server for the duration of the block, and yield its port."""
     import grpc
     from grpc_reflection.v1alpha import reflection
 
@@ -161,7 +162,7 @@ async def serving_grpc(
 async def serving_jetstream(
     backend: Any, service: ServiceConfig, journal: RequestJournal, host: str, *, is_shared: bool = False
 ) -> AsyncIterator[None]:
-    """If the service has a port for it."""
+    """Serve JetStream's gRPC API for the duration of the block, if the service has a gRPC port."""
     if not service.grpc_port:
         yield
         return

@@ -18,11 +18,14 @@ class _Pair(NamedTuple):
 
 
 class Certificate:
-    """Raises SetupError if the files cannot be used. Later mistakes in them leave the last good pair."""
+    """A TLS certificate that is reloaded when its files change.
+
+    Creating one raises SetupError if the files are unusable. After a bad reload, the last good pair stays.
+    """
 
     def __init__(self, chain: Path, key: Path) -> None:
         self._chain, self._key = chain, key
-        self._stamp = self._look()
+        self._stamp = self._file_stamps()
         self._pair = self._load()
 
     def server_context(self) -> ssl.SSLContext:
@@ -43,7 +46,7 @@ class Certificate:
         return grpc.dynamic_ssl_server_credentials(configuration(), configuration)
 
     def _current(self) -> _Pair:
-        if (stamp := self._look()) != self._stamp:
+        if (stamp := self._file_stamps()) != self._stamp:
             self._stamp = stamp
             try:
                 self._pair = self._load()
@@ -51,7 +54,7 @@ class Certificate:
                 logger.warning("The last good certificate stays in use. %s", error)
         return self._pair
 
-    def _look(self) -> object:
+    def _file_stamps(self) -> object:
         try:
             return [(each.st_ino, each.st_ctime_ns, each.st_size) for each in map(Path.stat, self._files)]
         except OSError:

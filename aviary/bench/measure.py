@@ -26,6 +26,7 @@ class _Timed(NamedTuple):
 
 @asynccontextmanager
 async def connect(url: str, key: str | None) -> AsyncIterator["Target"]:
+    """Yield a client for the server at `url`, and turn its failures into Unavailable."""
     base = url.rstrip("/").removesuffix("/v1") + "/v1"
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0, force_close=True),  # Some servers hang up after a stream.
@@ -45,6 +46,7 @@ class Target:
         self._http, self._base = http, base
 
     async def only_model(self) -> str:
+        """Return the server's one model, or raise if it has none or several."""
         async with self._http.get(f"{self._base}/models") as response:
             await _check(response)
             models = [str(model["id"]) for model in json.loads(await response.read())["data"]]
@@ -53,6 +55,7 @@ class Target:
         return models[0]
 
     async def measure(self, model: str, workload: Workload | Replay, seed: int | None) -> dict[str, Any]:
+        """Run a workload, and return its throughput and latency percentiles."""
         await self._complete(model, Prompt("Hello", 4))  # It may have to wake.
         unsent, answers, failures = workload.sessions(seed), [], []
 

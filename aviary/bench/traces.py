@@ -90,7 +90,10 @@ def _read_file(path: Path) -> list[Turn]:
 
 
 def _from_hashes(trace: _HashedTrace) -> list[Turn]:
-    """Where no reason to stop was recorded, a tool call is assumed, as over nine in ten of the others are."""
+    """Convert a kv-cache-tester trace to turns.
+
+    A turn with no recorded stop reason counts as a tool call, as over 90% of the recorded ones are.
+    """
     return [
         Turn(
             Blocks(request.hash_ids, trace.block_size),

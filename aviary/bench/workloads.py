@@ -37,7 +37,7 @@ class Workload:
     shared_tokens: int = 0
 
     def prompts(self, seed: int | None) -> list[Prompt]:
-        """The seed picks only the words, so every run has the same amount of work in the same order."""
+        """Generate the prompts. The seed picks only their words, so every run does the same work."""
         words, order = random.Random(seed), random.Random(0)
         shared = words.choices(_WORDS, k=self.shared_tokens)
         lengths = [

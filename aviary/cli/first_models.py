@@ -17,7 +17,10 @@ from aviary.weights.fetch import Commits
 
 @dataclass(frozen=True, slots=True)
 class FirstModels:
-    """A named model that cannot start stops the command. A kept one does not keep the others down."""
+    """The models to start with: those named on the command line, and those restored from the state.
+
+    A named model that cannot start fails the command. A restored one does not block the others.
+    """
 
     named: Sequence[ModelConfig]
     kept: KeptModels  # Its `serving` are those to bring back.
@@ -27,7 +30,7 @@ class FirstModels:
         return [*self.named, *self.kept.serving.values()]
 
     def check(self, capacity: Capacity) -> StartModels:
-        """Check the models against the room that there is, and return the command that starts them."""
+        """Check that the models fit `capacity`, and return the command that starts them."""
         commits = {model: self.kept.commits.get(model, {}) for model in self.kept.serving}
         try:
             preflight = check_models(self.configs, capacity, (), commits, strict=False)
@@ -48,7 +51,7 @@ class FirstModels:
         return StartModels(tuple(preflight.versions), self.kept.changed(serving=serving))
 
     def report(self, applied: Applied) -> None:
-        """Raise if the service should not go on, and otherwise say what is amiss."""
+        """Raise if the start has failed, and otherwise print its warnings."""
         has_failed = any(config.model_id in applied.errors for config in self.named)
         if has_failed or (applied.errors and not applied.outcomes):
             applied.raise_failure()
@@ -66,7 +69,10 @@ class FirstModels:
 def _bring_back(
     config: ModelConfig, capacity: Capacity, preflight: Preflight, commits: Mapping[str, Commits]
 ) -> None:
-    """Add a kept model to the preflight: as it was, or else on demand, so that callers get the cause."""
+    """Add a restored model to the preflight. If it does not fit, try it on demand.
+
+    Its callers then get the cause of the failure.
+    """
     try:
         found = check_models([config], capacity, preflight.versions, commits, strict=False)
     except SetupError as error:

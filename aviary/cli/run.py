@@ -196,7 +196,7 @@ def _start(
 def _attend(
     service: "RayControl | EmbeddedServer", narrator: Narrator, drain_s: float, *, show_requests: bool
 ) -> bool:
-    """Stay until told to stop. Returns whether the service is still there."""
+    """Print the service's events until interrupted. Return whether the service is still running."""
 
     def show_lines() -> None:
         if show_requests and (lines := service.take_lines()):
@@ -222,7 +222,7 @@ def _attend(
 
 
 def _let_last_events_out(url: str) -> None:
-    """A request that comes back has been through a router, behind the streams' last events."""
+    """Wait for the routers to flush their streams, by sending a health check behind them."""
     import httpx
 
     with suppress(httpx.HTTPError):  # It carries nothing, and a certificate need not name this address.

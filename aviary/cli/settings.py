@@ -1,4 +1,4 @@
-"""What `aviary run` is to serve, from its words, its flags, another tool's config file and the kept state."""
+"""Resolves what `aviary run` serves, from its arguments, another tool's config file and the state."""
 
 from collections.abc import Sequence
 from difflib import get_close_matches
@@ -48,6 +48,7 @@ class Arguments:
         return in_file
 
     def take_list(self, name: str) -> list[str]:
+        """Remove an option, and return its values as a list of strings."""
         value = self._options.pop(name, [])
         return list(map(str, value if isinstance(value, list) else [value]))
 
@@ -65,6 +66,7 @@ class Arguments:
 
     @property
     def names_models(self) -> bool:
+        """Whether the command line or the config file names any model."""
         return bool(self._models)
 
     def models(
@@ -76,7 +78,7 @@ class Arguments:
         assignments: Sequence[str],
         on_demand: bool,
     ) -> tuple[list[ModelConfig], KeptModels]:
-        """Return the named and the kept models. The flags apply to the named, or with none to the kept."""
+        """Return the named and the restored models. Flags apply to the named ones, if there are any."""
         configs = [file.config for file in self._files] or list(kept.serving.values())
         on_demand |= kept.on_demand and not self._models
         self.add(served_model_name=[name] if name else None)
@@ -102,7 +104,10 @@ class Arguments:
 
 
 def read_state(settings: ServiceConfig, *, is_bare: bool, restore: bool) -> tuple[ServiceConfig, KeptModels]:
-    """Refuse an unsafe start. Return the settings with the key file to bring back, and the models to."""
+    """Read the stored state, and refuse an unsafe start.
+
+    Return the settings, with any restored key file, and the models to restore.
+    """
     store, name = open_store(settings.state_location), str(settings.service_name)
     keys, kept = read_kept_keys(settings, store), KeptModels()
     if restore:

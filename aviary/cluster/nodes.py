@@ -21,11 +21,12 @@ Result = TypeVar("Result")
 
 
 def this_machine() -> Capacity:
-    """What a private cluster would have."""
+    """Return the capacity that a private cluster on this machine would have."""
     return one_machine(ray_private.local_accelerators())
 
 
 def connected_cluster() -> Capacity:
+    """Return the capacity of the Ray cluster that this process has joined."""
     alive = [node for node in ray.nodes() if node["Alive"]]
     kinds = Counter(node["Labels"].get("ray.io/node-group") for node in alive)
     types = ray_private.autoscaler_node_types()
@@ -40,7 +41,7 @@ def connected_cluster() -> Capacity:
 
 
 def has_room_for(*demands: Demand) -> bool:
-    """Whether they can start beside all that is running, on nodes that exist or can be added."""
+    """Return whether the demands fit beside all that runs, on nodes that exist or can be added."""
     cluster = connected_cluster()
     nodes = [*ray_private.free_resources().values(), *cluster.addable]
     return cluster.can_grow or find_shortfall(demands, nodes) is None

@@ -44,7 +44,7 @@ def without_dashboard(meanwhile: Callable[[], object] = lambda: None) -> Iterato
 
 
 def send_alerts_to_stderr() -> None:
-    """Ray tells every driver of a node's death and the like on standard output, where results go."""
+    """Move Ray's alerts, such as a node's death, off standard output, where results go."""
     module: Any = worker
     module.print_to_stdstream = lambda data, ignore_prefix: _print_to_stdstream(
         data | {"is_err": data["is_err"] or data["pid"] == "raylet"}, ignore_prefix
@@ -52,7 +52,10 @@ def send_alerts_to_stderr() -> None:
 
 
 def keep_replica_on_node_address() -> None:
-    """Call in a replica's constructor. Its gRPC server would listen on every interface."""
+    """Bind a replica's gRPC server to its node's address, not to every interface.
+
+    Call this in the replica's constructor.
+    """
     from ray.serve._private import replica
 
     address = with_port(ray.util.get_node_ip_address(), 0)
@@ -62,7 +65,10 @@ def keep_replica_on_node_address() -> None:
 
 
 def grpc_options(host: str, port: int, servicer: str) -> Any:
-    """Serve's gRPC ingress would listen on every interface. Each proxy unpickles these before it binds."""
+    """Return Serve gRPC options that bind the ingress to `host`, not to every interface.
+
+    Each proxy unpickles them before it binds, and that applies the patch.
+    """
     from ray.serve.config import gRPCOptions
 
     class HostedOptions(gRPCOptions):
@@ -83,13 +89,13 @@ def _options_on_host(host: str, port: int, servicer: str) -> Any:
 
 
 def serve_grpc_port(servicer: str) -> int | None:
-    """Where a running Serve answers with this servicer, if it does."""
+    """Return a running Serve's gRPC port if it has this servicer, or else None."""
     options: Any = ray.get(_serve_controller().get_grpc_config.remote())
     return options.port if servicer in options.grpc_servicer_functions else None
 
 
 def end_with_serve(actor: Any) -> None:
-    """Have `serve shutdown` kill it. Serve's controller forgets this if it restarts."""
+    """Have `serve shutdown` kill an actor. Serve's controller forgets this if it restarts."""
     ray.get(_serve_controller()._register_shutdown_cleanup_actor.remote(actor))
 
 
@@ -101,14 +107,17 @@ def _serve_controller() -> Any:
 
 
 def request_id() -> str:
-    """Of the request that a replica is answering."""
+    """Return Serve's id for the request that this replica is answering."""
     from ray.serve.context import _get_serve_request_context
 
     return str(_get_serve_request_context().request_id)
 
 
 def begin_own_request(request: str) -> None:
-    """For the current task. Serve's router spins if calls that wait together came from one request."""
+    """Give the current task a Serve request id of its own.
+
+    Serve's router spins if calls that wait together came from one request.
+    """
     from ray.serve import context
 
     inherited = context._get_serve_request_context()
@@ -135,7 +144,7 @@ def restart_actor(actor: Any, node_id: str, pid: int) -> None:
 
 
 def open_handle(deployment: str, app: str) -> Any:
-    """Return a Serve handle whose calls do not block. Making one does, for as long as the head is away."""
+    """Create a Serve handle. This blocks while the head is down, though the handle's calls do not."""
     from ray import serve
 
     handle: Any = serve.get_deployment_handle(deployment, app)
@@ -144,24 +153,24 @@ def open_handle(deployment: str, app: str) -> Any:
 
 
 def session_folder() -> Path:
-    """This node's folder for Ray's logs and sockets."""
+    """Return this node's folder for Ray's logs and sockets."""
     own_node: Any = worker.global_worker.node
     return Path(own_node.get_session_dir_path())
 
 
 def vital_processes() -> dict[str, int]:
-    """The pids of the raylet and the GCS that this process has started."""
+    """Return the pids of the raylet and the GCS that this process has started."""
     own_node: Any = worker.global_worker.node
     return {name: own_node.all_processes[name][0].process.pid for name in ("raylet", "gcs_server")}
 
 
 def with_code_version(deployment: Any, version: str) -> Any:
-    """Deploying the same version again changes the number of replicas, and restarts none."""
+    """Pin a deployment's code version, so that deploying it again restarts no replica."""
     return deployment.options(version=version, _internal=True)
 
 
 def serve_http_address() -> tuple[str, int] | None:
-    """Return where Serve is set to listen, if it is running."""
+    """Return Serve's HTTP host and port, or None if Serve is not running."""
     from ray.serve.context import _get_global_client
 
     client = _get_global_client(raise_if_no_controller_running=False)
@@ -174,7 +183,7 @@ def serve_has_proxies() -> bool:
 
 
 def free_resources() -> dict[str, dict[str, float]]:
-    """By node id."""
+    """Return each node's unreserved resources, by node id."""
     return dict(state.available_resources_per_node())
 
 
@@ -200,6 +209,7 @@ def local_accelerators() -> dict[str, float]:
 
 
 def save_in_cluster(key: str, value: bytes | None) -> None:
+    """Set a key in Ray's key-value store, or with None delete it."""
     if value is None:
         internal_kv._internal_kv_del(key, namespace="aviary")
     else:
@@ -212,10 +222,11 @@ def load_from_cluster(key: str) -> bytes | None:
 
 
 def node_options(folder: Path, memory: int) -> dict[str, Any]:
+    """Return the private `ray.init` options for a node's temporary folder and memory."""
     return {"_temp_dir": str(folder), "_memory": memory}
 
 
 def address_of_ray_start() -> str | None:
-    """Where `ray start` on this machine has left a cluster, if it has."""
+    """Return the address that `ray start` last recorded on this machine, if any."""
     address: str | None = utils.read_ray_address()
     return address

@@ -46,7 +46,10 @@ class Application(NamedTuple):
     direct_port: int | None
 
     def complete_service(self, host: str) -> ServiceConfig:
-        """Add what the head node's environment has. The builder may have run on any node, or none."""
+        """Return the service's settings, completed from the head node's environment.
+
+        The builder's environment will not do, since it may have run on any node, or off the cluster.
+        """
         added = {
             "host": host,
             "keys": (*self.service.keys, *environment_keys()),

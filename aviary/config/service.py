@@ -33,7 +33,7 @@ Label = Annotated[str, AfterValidator(check_label)]
 
 
 def _read_moment(value: Any) -> str:
-    """A day by itself lasts to its end."""
+    """Parse a date or a time to ISO 8601 in UTC. A bare date means the end of that day."""
     text = str(value).strip()
     try:
         moment = datetime.fromisoformat(text) + timedelta(days=len(text) <= len("2030-01-31"))
@@ -63,7 +63,7 @@ class Team(Quota):
 
     @property
     def account(self) -> str:
-        """The name under which its use is added up. No key's tenant has a colon."""
+        """The team's account name in the usage ledger. The colon keeps it apart from any key's tenant."""
         return f"team:{self.name}"
 
 
@@ -81,10 +81,12 @@ class ApiKey(KeyLimits):
 
     @property
     def tenant(self) -> str:
+        """The key's opaque account id, derived from its digest."""
         return sha256(self.digest).hexdigest()[:16]
 
     @property
     def label(self) -> str:
+        """The key's name for logs and reports, or the start of its tenant id if it has none."""
         return self.name or self.tenant[:8]
 
     @property
@@ -106,6 +108,7 @@ class ApiKey(KeyLimits):
 
     @property
     def is_limited(self) -> bool:
+        """Whether the key or its team has any rate limit or budget."""
         has_request_rate = any(quota.requests_per_minute for quota in self.quotas.values())
         return has_request_rate or self.has_token_rate or self.is_budgeted
 
@@ -131,7 +134,7 @@ class KeyFile(Section):
 
 
 class Directory(NamedTuple):
-    """The keys and aliases in force, as every router is told of them."""
+    """The API keys and aliases in force, as they are published to every router."""
 
     keys: tuple[ApiKey, ...] = ()
     is_guarded: bool = False  # It stays so when the last key is revoked.
@@ -156,6 +159,7 @@ class Directory(NamedTuple):
 
 
 def owner_of(key: ApiKey | None) -> str:
+    """Return the name under which a key's stored files and responses are kept."""
     return key.tenant if key else "everyone"
 
 
@@ -245,13 +249,14 @@ class ServiceConfig(ServiceOptions):
 
 
 def anchor_state(state: str | None) -> str | None:
-    """Routers have other working directories."""
+    """Make a state folder's path absolute, since routers have other working directories."""
     if not state or state.startswith("s3://"):
         return state or None
     return str(Path(state).expanduser().resolve())
 
 
 def read_telemetry() -> dict[str, str]:
+    """Return the OTEL_ environment variables if they turn tracing on, or else an empty dict."""
     variables = {name: value for name, value in os.environ.items() if name.startswith("OTEL_") and value}
 
     def setting(name: str) -> str | None:
@@ -276,12 +281,13 @@ def new_secret() -> str:
 
 
 def environment_keys(*more: str) -> tuple[ApiKey, ...]:
+    """Return the API keys in AVIARY_API_KEYS and AVIARY_API_KEY, and those in `more`."""
     texts = [key.strip() for name in _KEY_VARIABLES for key in os.environ.get(name, "").split(",")]
     return tuple(ApiKey(digest=digest_key(text.encode())) for text in dict.fromkeys([*texts, *more]) if text)
 
 
 def admin_digests() -> dict[str, bytes]:
-    """Return the settings for the admin credentials that the environment has."""
+    """Return the digests of the admin keys in the environment, as ServiceConfig fields."""
     variables = {"admin_digest": ADMIN_VARIABLE, "admin_read_digest": ADMIN_READ_VARIABLE}
     texts = {setting: os.environ.get(name, "").strip() for setting, name in variables.items()}
     return {setting: digest_key(text.encode()) for setting, text in texts.items() if text}

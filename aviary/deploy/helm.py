@@ -1,4 +1,4 @@
-"""What the Helm chart takes from `aviary deploy kuberay`: the objects that it starts from, and values.
+"""Generates the Helm chart's base objects and values from `aviary deploy kuberay`'s plan.
 
 The chart decides nothing about Ray's pods. It loads a base, and lays its values over that.
 """

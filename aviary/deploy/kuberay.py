@@ -138,9 +138,10 @@ def _router_service(options: Options) -> Spec:
 
 
 def _disruption_budget(group: str, options: Options) -> Spec:
-    """Keep one pod of a group that has several. A budget for a lone pod would block every node drain.
+    """Return a PodDisruptionBudget that keeps one pod of a group with several.
 
-    `maxUnavailable` would block them too, since a RayCluster has no scale that Kubernetes can read.
+    A budget for a lone pod would block every node drain. So would `maxUnavailable`, since a RayCluster has no
+    scale that Kubernetes can read.
     """
     budget = {
         "selector": {"matchLabels": pods.selector(options, group)},
@@ -217,7 +218,7 @@ class _Dumper(yaml.SafeDumper):
 
 
 def _represent_text(dumper: yaml.SafeDumper, text: str) -> yaml.Node:
-    """Kubernetes reads YAML with another parser, for which such words as `y` and `1e3` are not text."""
+    """Write a string to YAML, quoting words such as `y` and `1e3` that Kubernetes would not read as text."""
     is_ambiguous = re.fullmatch(r"[yYnN]|[-+.\d][-+.\d_eE]*|0[oO]\d+", text)
     style = "|" if "\n" in text else "'" if is_ambiguous else None
     return dumper.represent_scalar("tag:yaml.org,2002:str", text, style)

@@ -30,14 +30,14 @@ def peak_bytes(work: Callable[[], object], device: str) -> int:
     """Do some work on a GPU, and return the most memory that it held. A CPU's budget leaves room for any."""
     if device == "cpu":
         return 0
-    return_memory()
+    release_device_memory()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_reserved()
     work()
     return torch.cuda.max_memory_reserved() - before
 
 
-def return_memory() -> None:
+def release_device_memory() -> None:
     """Give freed host and GPU memory back to the system. torch and glibc keep it unless asked."""
     release_freed_memory()
     if torch.cuda.is_initialized():

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from aviary.config.schema import ModelConfig
-from aviary.engine.devices import return_memory
+from aviary.engine.devices import release_device_memory
 from aviary.machine import available_memory
 
 # Shares of the memory that is free once a model runs. Other programs use a CPU's too.
@@ -32,7 +32,7 @@ class KVBudget:
         """Claim a share of free memory. `one_context` bytes are granted as long as any memory is left."""
         self._claim: int | None = None
         if device != "cpu":
-            return_memory()
+            release_device_memory()
             free, total = torch.cuda.mem_get_info()
             scaling = config.scaling_config
             own = total * scaling.num_gpus_per_worker * (scaling.gpu_memory_utilization or 1)

@@ -16,7 +16,7 @@ from aviary.engine.core.drafting import RESERVED_DRAFTS
 from aviary.engine.core.engine import GenerationEngine
 from aviary.engine.core.images import ImageEncoder
 from aviary.engine.core.scheduler import SCORED_TOKENS
-from aviary.engine.devices import peak_bytes, pick_device, return_memory, with_own_gpu
+from aviary.engine.devices import peak_bytes, pick_device, release_device_memory, with_own_gpu
 from aviary.engine.footprint import choose_path
 from aviary.engine.identity import identify_weights
 from aviary.engine.interface import AdapterLoader, Engine
@@ -24,7 +24,7 @@ from aviary.engine.kv_budget import KVBudget
 from aviary.engine.limits import Limits, resolve_dtype, resolve_limits
 from aviary.engine.plan import Runner
 from aviary.engine.runners.decoder import DecoderRunner
-from aviary.engine.runners.sampler import rehearse_scoring
+from aviary.engine.runners.sampler import profile_scoring
 from aviary.engine.spec_decode.loading import load_proposer
 from aviary.engine.tasks import task_of
 from aviary.engine.tiers.disk import DiskTier
@@ -223,7 +223,7 @@ def _allocate(
     if device != "cpu":
         decoder.allocate(1, _capacity(replace(wanted, whole_tokens=whole_tokens)))
     # So do an image and log-probabilities, whose memory is taken only when a request asks for them.
-    scoring = partial(rehearse_scoring, _capacity(wanted).outputs, vocab_size, device)
+    scoring = partial(profile_scoring, _capacity(wanted).outputs, vocab_size, device)
     passing_bytes = sum(peak_bytes(work, device) for work in (scoring, rehearse_image) if work)
     column_bytes = max(groups * decoder.block_bytes, 1)  # A block's worth of tokens, in every layer.
     budget = KVBudget(
@@ -236,7 +236,7 @@ def _allocate(
     columns = group.minimum(max(budget.bytes - slots * decoder.state_bytes, 0) // column_bytes)
     if device != "cpu":
         decoder.release()
-        return_memory()
+        release_device_memory()
     limits = resolve_limits(
         config,
         spec.max_positions,

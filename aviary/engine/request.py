@@ -44,7 +44,7 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 def image_mark(source: str, *, is_low: bool = False) -> str:
-    """An image is this mark in a message's content, and its URL or bytes under the mark in its `images`."""
+    """Return the placeholder for an image in a message's content. It keys the message's `images` too."""
     return f"\ufffc{'low' * is_low}{sha256(source.encode(errors='replace')).hexdigest()[:32]}\ufffc"
 
 
@@ -53,7 +53,7 @@ def is_low_detail(mark: str) -> bool:
 
 
 def read_data_url(url: str, param: str) -> bytes:
-    """Return an image's bytes. They say what kind of image it is, whatever the URL claims."""
+    """Decode an image's data URL. Its media type is ignored, since the bytes tell the format."""
     header, _, content = url.partition(",")
     if header.lower().startswith("data:") and header.lower().endswith(";base64"):
         with suppress(ValueError):
@@ -170,6 +170,7 @@ class Request:
         return self.prompts[0].tools if isinstance(self.prompts[0], Conversation) else None
 
     def check_total(self, tokens: int) -> None:
+        """Raise InvalidRequest if the prompts' tokens, times the choices, pass the limit."""
         if tokens > MAX_REQUEST_TOKENS:
             raise InvalidRequest(
                 f"The prompts, times the choices, pass {MAX_REQUEST_TOKENS:,} tokens. Split the request.",
@@ -220,6 +221,8 @@ class Reasoning(NamedTuple):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Job:
+    """One choice of one prompt: all that an engine needs to generate it, or to resume it."""
+
     prompt: Tokens
     sampling: Sampling
     choice: int = 0
@@ -249,12 +252,14 @@ class Job:
 
     @property
     def borrows_scores(self) -> bool:
-        """A prompt is scored once, for its first choice."""
+        """Whether this job takes its prompt logprobs from the first choice, which alone computes them."""
         return self.choice > 0 and self.sampling.prompt_logprobs is not None and self.sampling.beam_width == 1
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Prepared:
+    """A validated request's jobs, and what the protocols need to write its response."""
+
     jobs: tuple[Job, ...]  # The first prompt's choices, then the second's.
     prompt_tokens: int
     echoes: tuple[str, ...] = ()
@@ -338,6 +343,7 @@ class Delta:
         return self.finish is not None or self.error is not None
 
     def extend(self, later: "Delta") -> None:
+        """Append a later delta to this one."""
         self.tokens += later.tokens
         self.text += later.text
         self.parts += later.parts

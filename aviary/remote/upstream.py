@@ -40,12 +40,12 @@ class Upstream:
         self._runs: set[Interrupt] = set()
         self._connection = Connection(self.remote, key)
         self._admission = Admission()
-        self._places = asyncio.Semaphore(config.deployment_config.max_ongoing_requests)
+        self._slots = asyncio.Semaphore(config.deployment_config.max_ongoing_requests)
         self._running, self._is_idle = 0, asyncio.Event()
         self._reports_running_usage = False
 
     def refuse_if_paused(self, known_rest: Rest | None) -> None:
-        """Raise while the wait lasts that the server has asked of this router or of another."""
+        """Raise during a Retry-After wait that the server has sent to this router or to another."""
         for rest in (self.health.rest, known_rest):
             if rest and rest.is_asked and rest.seconds_left > 0:
                 kind = UpstreamBusy if rest.is_busy else UpstreamFailed
@@ -57,11 +57,11 @@ class Upstream:
         cleanup.callback(self._forget, interrupt)
 
     async def take_place(self, request: Request, cleanup: ExitStack) -> None:
-        """Wait for the request's turn, or raise if the queue is full. `cleanup` gives the place back."""
+        """Wait for a concurrency slot, or raise if the queue is full. Closing `cleanup` releases it."""
         cleanup.enter_context(self._admission.hold(request.tenant, 1, self.config.deployment_config))
-        await self._places.acquire()
+        await self._slots.acquire()
         self._running += 1
-        cleanup.callback(self._leave_place)
+        cleanup.callback(self._release_slot)
 
     def report(self) -> UpstreamReport:
         return UpstreamReport(self._running, len(self._runs) - self._running, self.health.rest)
@@ -98,9 +98,9 @@ class Upstream:
         await self.await_runs(_LAST_EVENTS_S)
         await self._connection.close()
 
-    def _leave_place(self) -> None:
+    def _release_slot(self) -> None:
         self._running -= 1
-        self._places.release()
+        self._slots.release()
 
     def _forget(self, interrupt: Interrupt) -> None:
         self._runs.discard(interrupt)
@@ -108,7 +108,7 @@ class Upstream:
             self._is_idle.set()
 
     def write(self, request: Request) -> Outgoing:
-        """Write a request in the upstream's protocol, or refuse what that lacks."""
+        """Convert a request to the upstream's protocol, or raise if it uses an unsupported feature."""
         config, task = self.config, self.config.engine_config.task
         if request.task not in ([task] if task else ["generate", "embed"]):
             advice = f" Use it with {ROUTES[task]}." if task else ""

@@ -1,4 +1,4 @@
-"""The one object that holds a service's policy: in its coordinator on Ray, or in its embedded process."""
+"""The `Service`, which holds keys, budgets, aliases and models, on Ray or in an embedded process."""
 
 import asyncio
 import logging
@@ -35,7 +35,7 @@ Result = TypeVar("Result")
 
 
 class Service:
-    """Use it from one event loop. Until `open` has returned, it has no keys and manages nothing."""
+    """A service's control plane. Use it from one event loop, and call `open` before anything else."""
 
     settings: ServiceConfig
     accounts: Accounts
@@ -56,12 +56,12 @@ class Service:
         self.stop_accepting: Callable[[], Awaitable[None]] | None = None
 
     def deploy_with(self, deployer: Deployer) -> None:
-        """Complete the service with its deployer, which needs the service in order to be made."""
+        """Attach the deployer. It is not a constructor argument, since the deployer needs the service."""
         self.deployer, self.table = deployer, deployer.table
         self.rollouts = Rollouts(deployer, self.counters)
 
     async def open(self, settings: ServiceConfig, owner: str | None) -> None:
-        """Read the state that the first call names. With an `owner`, take on that owner's keys."""
+        """Load the state on the first call. With an `owner`, also add the keys in its settings."""
         async with self._opening:
             if not self.is_open:
                 await self._assemble(settings)
@@ -72,7 +72,7 @@ class Service:
                 await self._begin_work()
 
     async def carry_out(self, work: Callable[[], Awaitable[Result]], *, is_query: bool) -> Result:
-        """Run a command. A change runs to its end even if its caller leaves, and reaches every router."""
+        """Run a command. A change is shielded from cancellation, and is then announced to every router."""
         if not self.is_open:
             raise SetupError("The service is still starting. Try again in a moment.")
 
@@ -100,7 +100,7 @@ class Service:
             self.accounts.budgets.release(claim_id)
 
     def problems(self) -> list[str]:
-        """List what the operator should mend: damaged files, unsaved changes, and key files' mistakes."""
+        """List what the operator should fix: damaged files, unsaved changes, and errors in key files."""
         return [*self._state_problems(), *self.accounts.keys.mistakes] if self.is_open else []
 
     def status(self) -> dict[str, Any]:
@@ -174,7 +174,7 @@ class Service:
         return self.accounts.keys.document, self.aliases.document, self.models.document
 
     async def _refresh(self) -> None:
-        """Read what the other services of the state have changed. A damaged file costs only what it held."""
+        """Reload what other services have changed in the shared state. A damaged file blocks no other."""
         stamps: dict[str, str] = {}
         with suppress(StorageError):  # Each document then finds the cause for itself.
             stamps = await asyncio.to_thread(self._store.stamps, documents.FOLDER)

@@ -119,5 +119,6 @@ class Counters:
             self.values[series] += value
 
     def take(self) -> dict[Series, float]:
+        """Return the values, and reset them."""
         values, self.values = self.values, defaultdict(float)
         return dict(values)

@@ -37,20 +37,20 @@ class Address:
             raise ConnectionError(f"The other end of port {self.port} is not Aviary.")
 
     def answer(self, challenge: bytes) -> tuple[bytes, bytes]:
-        """Return both ends' challenges, and what a caller replies to the listener's."""
+        """Answer the listener's challenge. Return both challenges, and the reply to send."""
         own = secrets.token_bytes(_PROOF_BYTES)
         return challenge + own, own + self.proof(b"caller", challenge + own)
 
 
 def _frame(message: object) -> list[bytes | memoryview]:
-    """Return what to write. A large payload, as of a recording, is not copied to put its header before it."""
+    """Encode a message with its length header. A large payload stays a separate buffer, to avoid a copy."""
     payload = encode(message)
     header = len(payload).to_bytes(_HEADER_BYTES, "little")
     return [header + payload] if len(payload) < _LARGE_BYTES else [header, memoryview(payload)]
 
 
 class Channel(Protocol):
-    """A closed channel ends its messages and drops what is sent, so only the reader handles a loss."""
+    """A message connection. Once closed, iteration ends and sends are dropped, so only the reader reacts."""
 
     def send(self, message: object) -> None: ...
 
@@ -60,7 +60,7 @@ class Channel(Protocol):
 
 
 class BlockingChannel(Protocol):
-    """The same for threads: any may send, and one reads."""
+    """A `Channel` for threads: any thread may send, and one reads."""
 
     def send(self, message: object) -> None: ...
 
@@ -91,6 +91,8 @@ class _SocketChannel:
 
 
 async def listen(host: str, attend: Callable[[Channel], Awaitable[None]]) -> tuple[asyncio.Server, Address]:
+    """Start a server that calls `attend` for each authenticated connection. Return it and its address."""
+
     async def greet(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         writer.write(challenges := secrets.token_bytes(_PROOF_BYTES))
         try:
@@ -109,7 +111,10 @@ async def listen(host: str, attend: Callable[[Channel], Awaitable[None]]) -> tup
 
 
 async def connect(address: Address, *, watches_host: bool = False) -> Channel:
-    """Raises OSError if the listener is gone. With `watches_host`, it closes if that machine vanishes."""
+    """Open an authenticated channel. Raise OSError if the listener is gone.
+
+    With `watches_host`, the channel closes if the other machine vanishes.
+    """
     async with asyncio.timeout(_HANDSHAKE_TIMEOUT_S):
         reader, writer = await asyncio.open_connection(address.host, address.port)
         if watches_host:
@@ -124,7 +129,7 @@ async def connect(address: Address, *, watches_host: bool = False) -> Channel:
 
 
 def _close_when_unanswered(connection: socket.socket) -> None:
-    """Have the system probe the other end. A machine that loses power or its network closes nothing."""
+    """Turn on TCP keepalive, since a machine that loses power or its network closes nothing."""
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for name in _HOST_PROBES.keys() & dir(socket):
         connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _HOST_PROBES[name])

@@ -7,7 +7,7 @@ from operator import mul
 
 import pytest
 
-from aviary.engine.core.drafting import Offer, share_rows
+from aviary.engine.core.drafting import Offer, allocate_draft_tokens
 from aviary.engine.core.step_cost import StepCost, StepSize
 from aviary.engine.outputs.prediction import count_accepted
 from aviary.engine.request import Constraint
@@ -141,7 +141,7 @@ def test_the_oldest_answers_are_forgotten(monkeypatch):
 )
 def test_drafts_are_taken_while_they_raise_the_tokens_a_second(rates, row_cost, counts):
     offers = [Offer(accumulate(repeat(rate), mul), row_cost) for rate in rates]
-    assert share_rows(offers, 1 + row_cost * len(rates), 64, draft_cost=0) == counts
+    assert allocate_draft_tokens(offers, 1 + row_cost * len(rates), 64, draft_cost=0) == counts
 
 
 @pytest.mark.parametrize("row_s", [0.0002, 0.004])

@@ -4,7 +4,7 @@ from aviary.cluster.placement import Demand, find_shortfall
 from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
 from aviary.engine.interface import Load
-from aviary.service.models.eviction import choose_who_gives_way
+from aviary.service.models.eviction import choose_replica_to_evict
 from aviary.workers.messages import WorkerInfo
 from aviary.workers.reports import ReplicaReport
 from tests.support.engines import model_file
@@ -69,6 +69,6 @@ def test_only_a_replica_whose_room_would_help_gives_way():
         ReplicaReport(app, app, "", 1, "node", state, "", (worker,) * (state == "ready"), Load(), 0, 0)
         for app, state in (("cpu", "ready"), ("gpu", "ready"), ("woken", "waiting"))
     )
-    assert choose_who_gives_way([cpu, gpu, woken], releases, free, []) is gpu
-    assert choose_who_gives_way([cpu, woken], releases, free, []) is None
-    assert choose_who_gives_way([cpu, gpu, woken], releases, free, addable=[NODES[0]]) is None
+    assert choose_replica_to_evict([cpu, gpu, woken], releases, free, []) is gpu
+    assert choose_replica_to_evict([cpu, woken], releases, free, []) is None
+    assert choose_replica_to_evict([cpu, gpu, woken], releases, free, addable=[NODES[0]]) is None

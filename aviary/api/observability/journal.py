@@ -1,4 +1,4 @@
-"""Gives each request one log line, and a trace if those are on. Counts the refused ones."""
+"""Writes one log line for each request, exports its trace, and counts refused requests."""
 
 import json
 import os
@@ -26,6 +26,7 @@ _PLAIN = re.compile(r"[\w./:+@-]+", re.ASCII)
 
 
 def outcome_of(error: BaseException) -> str:
+    """Return the outcome label for a request that raised: its error code, or `cancelled`."""
     if not isinstance(error, Exception):
         return CANCELLED
     return str(error.code if isinstance(error, AviaryError) else AviaryError.code)
@@ -44,7 +45,7 @@ class RequestJournal:
 
     @contextmanager
     def request(self, method: str, path: str, headers: Mapping[str, str]) -> Iterator[RequestRecord]:
-        """The runs that start inside belong to it."""
+        """Record one request, and log it on exit. Model runs started inside are attached to it."""
         record = RequestRecord(method=method[:_LONGEST_TEXT], path=path[:_LONGEST_TEXT], headers=headers)
         record.route = "" if path.startswith("/") else path  # The gate learns a URL's, once it is matched.
         record.id = headers.get("x-request-id", "")[:_LONGEST_TEXT] or record.id
@@ -83,7 +84,7 @@ def open_journal(write: Callable[[str], None], service: ServiceConfig, counters:
 
 class JournalMiddleware:
     def __init__(self, app: ASGIApp, journal: RequestJournal, *, sends_id: bool = False) -> None:
-        """Behind Serve, its proxy sends the request's id."""
+        """Wrap an app. `sends_id` adds the x-request-id header, which Serve's proxy adds otherwise."""
         self._app, self._journal, self._sends_id = app, journal, sends_id
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -135,7 +136,7 @@ def _describe(record: RequestRecord) -> dict[str, Any]:
 
 
 def _as_text(fields: Mapping[str, Any]) -> str:
-    """logfmt. Quoting keeps a caller's text from passing as another field or another line."""
+    """Format fields as logfmt. Quoting keeps a caller's text from forging a field or a line."""
     return " ".join(
         f"{name}={value if _PLAIN.fullmatch(str(value)) else json.dumps(value)}"
         for name, value in fields.items()

@@ -1,4 +1,4 @@
-"""A backend that measures its requests. Every protocol starts its runs here, so each is counted once."""
+"""A `Backend` wrapper that records metrics. Every protocol starts runs here, so each counts once."""
 
 import time
 from collections.abc import AsyncIterator, Awaitable

@@ -1,4 +1,4 @@
-"""/v1/chat/completions."""
+"""The routes of OpenAI's Chat Completions API, under /v1/chat/completions."""
 
 from collections.abc import AsyncIterator, Collection, Mapping
 from dataclasses import replace
@@ -123,7 +123,7 @@ async def delete_chat_completion(completion_id: str, call: CurrentCall) -> Respo
 
 
 class _ChatChoice:
-    """Writes one choice, as chunks or whole."""
+    """Formats one choice, as stream chunks or as a whole message."""
 
     def __init__(self, index: int, custom_tools: Collection[str], logprobs: bool, keeps_all: bool) -> None:
         self._index, self._custom_tools, self._wants_logprobs = index, custom_tools, logprobs
@@ -159,7 +159,7 @@ class _ChatChoice:
             return []
         chunks = []
         if not self._has_started:
-            # Sent with the first token, so that its time is an honest time to first token.
+            # The role is sent with the first token, so that clients measure a true time to first token.
             chunks.append(self._chunk({"role": "assistant", "content": None if self._calls else ""}))
             self._has_started = True
         if changes or delta.logprobs:

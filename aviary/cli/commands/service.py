@@ -202,7 +202,7 @@ def run(
 
 
 def _anchor_file(path: str) -> str | None:
-    """Make a path absolute, for routers. Links stay, since a certificate is often renewed by moving one."""
+    """Make a path absolute, for routers. Keep symlinks, since certificates are renewed by moving them."""
     return str(Path(path).expanduser().absolute()) if path else None
 
 

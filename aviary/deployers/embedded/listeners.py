@@ -1,4 +1,4 @@
-"""The protocols of an embedded service, on its ports."""
+"""Serves an embedded service's HTTP and gRPC APIs."""
 
 import socket
 from collections.abc import AsyncIterator, Callable
@@ -18,6 +18,7 @@ from aviary.deployers.embedded.local_backend import LocalBackend
 async def listening(
     local: LocalBackend, settings: ServiceConfig, listener: socket.socket, log: Callable[[str], None]
 ) -> AsyncIterator[None]:
+    """Serve HTTP on `listener`, and gRPC if it has a port, for the duration of the block."""
     with closing(open_journal(log, settings, local.counters)) as journal:
         backend: Any = ObservedBackend(local, journal)
         app, host = (

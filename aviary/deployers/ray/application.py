@@ -1,4 +1,4 @@
-"""The router of a Serve config or of `serve run`. It brings up its own models."""
+"""The router of a Serve config or of `serve run`, which also deploys the app's models."""
 
 import asyncio
 import logging
@@ -32,7 +32,10 @@ _LONGEST_BACKOFF_S = 60
 
 class DeclaringRouter(Router):
     async def __init__(self, application: Application) -> None:  # type: ignore[misc]
-        """Serve calls the app running once this returns. If it raises, the routers before it serve on."""
+        """Deploy the models, and start routing.
+
+        Serve reports the app as running once this returns. If it raises, the old routers keep serving.
+        """
         prepare_process()
         logging.getLogger("ray.serve").addFilter(_is_not_a_callers_error)
         listening, context = (
@@ -53,7 +56,7 @@ class DeclaringRouter(Router):
 
 
 async def _until_it_works(owner: Owner, declare: Callable[[], None]) -> None:
-    """Serve gives a router three tries, which a short outage of the Hub would use up for good."""
+    """Retry `declare` with backoff. Serve itself tries only three times, too few for a Hub outage."""
     wait_s = 1
     while True:
         try:
@@ -82,7 +85,7 @@ def _declare(owner: Owner, build: str, configs: Sequence[ModelConfig], settings:
 def _check_once_nodes_have_joined(
     configs: Sequence[ModelConfig], staying: Sequence[ModelVersion]
 ) -> Preflight:
-    """KubeRay deploys as soon as the head is up."""
+    """Run the preflight, waiting for nodes to join, since KubeRay deploys once the head is up."""
     deadline = time.monotonic() + max(config.scaling_config.pg_timeout_s for config in configs)
     while True:
         capacity = connected_cluster()
@@ -97,7 +100,7 @@ def _check_once_nodes_have_joined(
 
 
 def _within_own_environment(config: ModelConfig) -> ModelConfig:
-    """The app's runtime_env is the models' too."""
+    """Return the config with the app's runtime_env merged under the model's own."""
     if config.is_remote:
         return config
     own = own_runtime_env()
@@ -112,7 +115,7 @@ def _within_own_environment(config: ModelConfig) -> ModelConfig:
 
 
 def _is_not_a_callers_error(record: logging.LogRecord) -> bool:
-    """Serve logs whatever a handle's method raises, and a refusal may quote the request."""
+    """Filter callers' errors out of Serve's log, since their messages may quote the request."""
     return not (record.exc_info and isinstance(record.exc_info[1], InvalidRequest | ModelNotFound))
 
 

@@ -46,13 +46,14 @@ class RayControl:
 
     @classmethod
     def find(cls) -> "RayControl | None":
+        """Connect to the cluster's coordinator. Return None if Aviary is not running there."""
         with suppress(ValueError):
             return cls(find_coordinator())
         return None
 
     @classmethod
     def for_serve(cls) -> "RayControl":
-        """Find it, or start it on a Serve that is running."""
+        """Connect to the coordinator, starting it if necessary. Serve must already be running."""
         listening = ray_private.serve_http_address()
         assert listening
         return cls(_start_coordinator(url_of(*listening), None, get_if_exists=True))
@@ -76,6 +77,7 @@ class RayControl:
 
     @classmethod
     def create(cls, host: str, port: int, grpc_port: int | None, trace_folder: Path | None) -> "RayControl":
+        """Start the coordinator, and Serve with its proxies if it is not running yet."""
         from ray import serve
 
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
@@ -140,7 +142,7 @@ class RayControl:
         return bool(self._await([self._coordinator.defer_start.remote(owner, cause)])[0])
 
     def await_events(self) -> None:
-        """Return once there are new lines or a replica's state has changed, and otherwise now and then."""
+        """Long-poll until there are new log lines or a replica's state changes."""
         call = self._coordinator.await_events.options(max_task_retries=-1).remote(self._events_seen)
         [self._events_seen] = self._await([call])
 

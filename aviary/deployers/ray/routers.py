@@ -32,7 +32,7 @@ class RouterPlacement(NamedTuple):
 
 
 def notice_s(settings: ServiceConfig) -> float:
-    """Return how long a stopping router goes on accepting. It need not if its successor shares its port."""
+    """Return how long a stopping router keeps accepting. It is 0 if its successor shares its port."""
     return 0 if settings.router_nodes in (None, HEAD, ANY_NODE) else _NOTICE_S
 
 

@@ -1,4 +1,4 @@
-"""What the coordinator knows of the service, and tells the routers."""
+"""The routing table that the coordinator publishes, and the reports that routers send back."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
@@ -49,14 +49,14 @@ class Route:
 
 
 class Replicas(NamedTuple):
-    """Of one Serve app."""
+    """The replicas of one Serve app."""
 
     addresses: dict[str, Address]  # Of all that may be running requests.
     ready: frozenset[str]  # Those that take new ones.
 
 
 class TableChange(NamedTuple):
-    """None removes an entry."""
+    """A diff of the routing table. A value of None removes its entry."""
 
     revision: int
     routes: dict[str, Route | None]
@@ -81,9 +81,11 @@ class RoutingTable:
     routers: int = 1
 
     def whole(self) -> TableChange:
+        """Return the entire table as a change, for a router that has none yet."""
         return RoutingTable().change_to(self)._replace(directory=self.directory, is_whole=True)
 
     def change_to(self, new: "RoutingTable") -> TableChange:
+        """Return the diff that turns this table into `new`."""
         return TableChange(
             new.revision,
             _differences(self.routes, new.routes),

@@ -1,4 +1,4 @@
-"""A replica's or a router's line to the coordinator. Serving goes on while the line is down."""
+"""A replica's or a router's connection to the coordinator. Serving continues while it is down."""
 
 import asyncio
 import logging
@@ -26,7 +26,7 @@ _FROZEN_S = 20
 
 
 def find_coordinator() -> Any:
-    """Raises ValueError if Aviary is not running on the cluster."""
+    """Return the coordinator's actor handle. Raise ValueError if Aviary is not running."""
     return ray.get_actor(COORDINATOR_NAME, NAMESPACE)
 
 
@@ -41,7 +41,10 @@ def _restart_coordinator(frozen: ProcessId) -> None:
 
 
 class Uplink:
-    """Calls to Ray's control plane run on threads: while the head is away, they block."""
+    """Sends reports to the coordinator, and receives its messages.
+
+    Calls to Ray's control plane run on threads, since they block while the head is down.
+    """
 
     def __init__(
         self, describe: Callable[[], object], receive: Callable[[Any], None], *, hears_pulse: bool = False
@@ -57,7 +60,7 @@ class Uplink:
         self._tasks = list(map(asyncio.create_task, chores))
 
     def report(self) -> None:
-        """Send a report. While the line is down, what it would hold waits for the next."""
+        """Send a report. While the connection is down, its content waits for the next one."""
         if self._channel:
             self._channel.send(self._describe())
 

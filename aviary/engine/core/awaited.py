@@ -29,13 +29,19 @@ class _Turn:
     usual_pause_s: float  # Of its conversation.
 
     def distance(self, now: float) -> float:
-        """It nears while the result is due, and then recedes: the longer a pause, the longer it goes on."""
+        """Estimate the seconds until this turn's blocks are needed again.
+
+        The estimate falls until the tool's result is due, and then rises, since a long pause tends to go on.
+        """
         half_away, expected = (now - self.ended) / 2, math.sqrt(self.usual_pause_s * TOOL_PAUSE_S)
         return max(expected - half_away, half_away)
 
 
 class AwaitedTurns:
-    """Their blocks are pinned: still free, but out of the pool's own order of eviction."""
+    """The turns that wait for a tool's result.
+
+    Their blocks are pinned: still free, but outside the pool's LRU order.
+    """
 
     def __init__(self, pool: BlockPool) -> None:
         self._pool, pool.before_eviction = pool, self._shed_if_furthest
@@ -81,7 +87,7 @@ class AwaitedTurns:
         )
 
     def _shed_if_furthest(self) -> None:
-        """Put the furthest turn's tail first in line, unless the block that is first is further still."""
+        """Unpin the tail of the turn expected latest, unless the pool's LRU block is expected even later."""
         pool, turn = self._pool, self._find_furthest()
         if (idle_since := pool.oldest_idle_since) is not None:
             idle_distance = max(ANSWER_PAUSE_S, (pool.now - idle_since) / 2)

@@ -6,6 +6,8 @@ from collections.abc import Callable, Hashable, Iterable
 
 
 class BlockPool:
+    """A reference-counted pool of KV blocks, which keeps freed ones as an LRU prefix cache."""
+
     def __init__(self, size: int) -> None:
         self.size = size
         self._holders: dict[int, int] = {}  # How many sequences hold each block in use.
@@ -39,6 +41,7 @@ class BlockPool:
         return next(iter(self._idle.values()), None)
 
     def take(self) -> int:
+        """Allocate a block, evicting the least recently used cached one if no blank one is left."""
         if self._blank:
             block = self._blank.pop()
         elif self._touched < self.size:
@@ -56,10 +59,11 @@ class BlockPool:
         return block
 
     def find(self, digest: Hashable) -> int | None:
+        """Return the block that is cached under a hash, or None."""
         return self._by_digest.get(digest)
 
     def share(self, blocks: Iterable[int]) -> None:
-        """Hold blocks that are in use or cached."""
+        """Add a reference to each of these blocks, which are in use or cached."""
         for block in blocks:
             self._idle.pop(block, None)
             self._holders[block] = self._holders.get(block, 0) + 1
@@ -78,21 +82,25 @@ class BlockPool:
                 self._idle.move_to_end(block, last=not evicts_first)
 
     def is_private(self, block: int) -> bool:
+        """Return whether a block has one holder and is not in the prefix cache, so it may be overwritten."""
         return self._holders[block] == 1 and block not in self._digests
 
     def evict_first(self, digest: Hashable) -> None:
+        """Move an idle cached block to the front of the eviction order."""
         if (block := self._by_digest.get(digest, -1)) in self._idle:
             self._idle.move_to_end(block, last=False)
 
     def freed_by(self, releases: Iterable[int]) -> int:
+        """Return how many blocks would become free if these references were released."""
         return sum(self._holders[block] == count for block, count in Counter(releases).items())
 
     def publish(self, block: int, digest: Hashable) -> None:
-        """Offer a full block to others."""
+        """Add a full block to the prefix cache under its hash, unless another has that hash."""
         if self._by_digest.setdefault(digest, block) == block:
             self._digests[block] = digest
 
     def release(self, blocks: list[int]) -> None:
+        """Drop a reference to each block. One with none left stays cached if it was published."""
         for block in reversed(blocks):  # Tails are evicted first: they are useless without their heads.
             if (count := self._holders.pop(block)) > 1:
                 self._holders[block] = count - 1

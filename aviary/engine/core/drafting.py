@@ -21,34 +21,37 @@ RESERVED_DRAFTS = 8
 
 
 class Proposer(Protocol):
+    """A source of draft tokens for speculative decoding."""
+
     draft_cost: float  # What making one draft token costs, in tokens that could have been generated.
     most_drafts: int  # In one step.
     most_sequences: float  # With more than so many in the engine, it is neither asked nor told anything.
 
     def observe(self, runs: list[tuple[Generation, int, int]]) -> None:
-        """Note that a pass has begun, on so many tokens of each from a position on."""
+        """Note that a forward pass has begun on these runs: each a job, a position and a token count."""
 
     def odds(self, generation: Generation) -> Iterator[float]:
         """Yield the chance that each next draft token is accepted, if those before it are."""
 
     def propose(self, wanted: dict[Generation, int]) -> dict[Generation, list[int]]:
-        """Return at most so many tokens for each."""
+        """Return draft tokens for each generation, at most as many as `wanted` gives."""
 
     def release(self, generation: Generation) -> None:
         """Note that a job has left the engine."""
 
-    def progress(self) -> int: ...
+    def progress(self) -> int:
+        """Return a counter that grows while the proposer computes, to tell a slow step from a hang."""
 
 
 class Offer(NamedTuple):
-    """The drafts that one sequence could have."""
+    """The draft tokens that one sequence could have, as acceptance probabilities."""
 
     odds: Iterator[float]  # That the first is accepted, that the first two are, and so on.
     seconds: float  # What each adds to the step.
 
 
-def share_rows(offers: list[Offer], seconds: float, most: int, draft_cost: float) -> list[int]:
-    """Count each offer's drafts: the best first, while they raise the tokens a second that a step yields.
+def allocate_draft_tokens(offers: list[Offer], seconds: float, most: int, draft_cost: float) -> list[int]:
+    """Return how many draft tokens each offer gets: greedily, while the step's throughput rises.
 
     The step takes `seconds` without drafts, and then yields one token for each offer.
     """
@@ -96,7 +99,9 @@ class Drafter:
         )
         # Prompts are left out: they need their rows however many steps the others take.
         seconds = self.cost.seconds(StepSize.of((each.sequence.computed, 1, 1) for each in decoding))
-        counts = share_rows(list(map(self._offer, decoding)), seconds, most, self.proposer.draft_cost)
+        counts = allocate_draft_tokens(
+            list(map(self._offer, decoding)), seconds, most, self.proposer.draft_cost
+        )
         wanted = {}
         for generation, count in zip(decoding, counts, strict=True):
             if count and (count := self._cache.make_room(generation.sequence, count)):

@@ -27,12 +27,14 @@ from aviary.engine.vocabulary import Vocabulary
 from aviary.errors import AviaryError, WeightsGone
 from aviary.kernels.batch import BLOCK_TOKENS
 
-_ENCODER_PATIENCE_S = 0.01  # With nothing else to do, a step waits so long for an image.
+_ENCODER_WAIT_S = 0.01  # With nothing else to do, a step waits so long for an image.
 _OVERLAP_SEQUENCES = 8  # From so many on, an asynchronous runner is kept a step ahead, and gets no drafts.
 Deltas = list[tuple[Any, Delta]]
 
 
 class GenerationEngine:
+    """The native continuous-batching engine for text generation."""
+
     def __init__(
         self,
         runner: Runner,
@@ -45,7 +47,7 @@ class GenerationEngine:
         store: TieredStore | None = None,
         kv_identity: str = "",
     ) -> None:
-        """Engines with one `kv_identity` can use each other's blocks."""
+        """`kv_identity` names the weights and cache layout. Engines that share it can exchange blocks."""
         self.kv_identity = kv_identity
         self.runner, self.limits = runner, limits
         self.kernels, self.weight_bytes = runner.kernels, runner.weight_bytes
@@ -61,9 +63,8 @@ class GenerationEngine:
         )
         self._drafter = Drafter(proposer, self._cache, limits.prefill_tokens) if proposer else None
         self.mover = KVMover(self._cache, runner.read_slots, store)
-        self._exported: dict[
-            Generation, int
-        ] = {}  # How far each job of a prefill group has been sent, in blocks.
+        # For each job of a prefill group, how many blocks have been sent.
+        self._exported: dict[Generation, int] = {}
         self._exports: list[tuple[Any, Moved]] = []
         self._scheduler = Scheduler(
             self._cache,
@@ -77,13 +78,12 @@ class GenerationEngine:
         self._searches: dict[Hashable, Search] = {}
         self._beams: dict[Generation, Search] = {}
         self.encoder = encoder
-        self._unseen: dict[
-            Hashable, tuple[Future[PromptImages], Generation, int]
-        ] = {}  # Until their images are encoded.
+        self._awaiting_images: dict[Hashable, tuple[Future[PromptImages], Generation, int]] = {}
         self._in_flight: Step | None = None
         self._steps = self._draft_tokens = self._accepted_tokens = 0
 
     def prepare(self, job: Job) -> Generation:
+        """Do the slow part of adding a job, such as compiling its grammar. Any thread may call this."""
         if job.adapter not in self.adapters:
             raise WeightsGone(f"This worker does not have the adapter {job.adapter!r}.")
         job = within_context(job, self.limits)
@@ -91,9 +91,10 @@ class GenerationEngine:
         return Generation(job, self._vocabulary, matcher, self.adapters[job.adapter])
 
     def add(self, key: Hashable, prepared: Generation, index: int = 0) -> None:
+        """Queue a prepared job under `key`. `index` is its place among its request's jobs."""
         job, prepared.key = prepared.job, key
         if self.encoder and job.images and not prepared.images:
-            self._unseen[key] = self.encoder.submit(job), prepared, index
+            self._awaiting_images[key] = self.encoder.submit(job), prepared, index
             return
         if job.exports_from is not None:
             self._exported[prepared] = job.exports_from
@@ -110,8 +111,8 @@ class GenerationEngine:
         self._scheduler.add(prepared.sequence, index)
 
     def abort(self, key: Hashable) -> None:
-        if unseen := self._unseen.pop(key, None):
-            unseen[0].cancel()
+        if awaiting := self._awaiting_images.pop(key, None):
+            awaiting[0].cancel()
         match self._work.pop(key, None):
             case Generation() as generation:
                 self._drop(generation)
@@ -126,7 +127,7 @@ class GenerationEngine:
         scheduler = self._scheduler
         return Load(
             running=len(scheduler.running),
-            queued=scheduler.size - len(scheduler.running) + len(self._unseen),
+            queued=scheduler.size - len(scheduler.running) + len(self._awaiting_images),
             kv_tokens_in_use=self._cache.tokens_in_use,
             preemptions=scheduler.preemptions,
             draft_tokens=self._draft_tokens,
@@ -136,7 +137,7 @@ class GenerationEngine:
         )
 
     def count_cached(self, job: Job) -> int:
-        """How many of its prompt's blocks need no computing here."""
+        """Return how many leading blocks of a job's prompt are cached here, or in the tiers behind."""
         sequence = sequence_of(job)
         self._cache.restore(sequence, (len(job.prompt) - 1) // BLOCK_TOKENS)
         return self._cache.find_prefix(sequence)[0]
@@ -150,7 +151,7 @@ class GenerationEngine:
         self.runner.follow()
 
     def take_exports(self) -> list[tuple[Any, Moved]]:
-        """With the keys of their jobs."""
+        """Return and clear the blocks that a prefill group has to send, each with its job's key."""
         exports, self._exports = self._exports, []
         return exports
 
@@ -160,8 +161,11 @@ class GenerationEngine:
         )
 
     def step(self) -> Deltas:
-        """An asynchronous runner is kept a step ahead, and computes while the last tokens are handled."""
-        if self._unseen and (failures := self._admit_seen()):
+        """Run one engine step, and return each job's new output.
+
+        An asynchronous runner is kept a step ahead, so it computes while the last tokens are handled.
+        """
+        if self._awaiting_images and (failures := self._admit_encoded()):
             return failures
         self._trace.begin()
         earlier, self._in_flight = self._in_flight, None
@@ -185,15 +189,15 @@ class GenerationEngine:
         prefers_overlap = self.runner.is_asynchronous and size >= _OVERLAP_SEQUENCES
         return self._proposer is not None and size <= self._proposer.most_sequences and not prefers_overlap
 
-    def _admit_seen(self) -> Deltas:
-        """Add the jobs whose images are ready. Returns those that have failed."""
+    def _admit_encoded(self) -> Deltas:
+        """Queue the jobs whose images have been encoded. Return error deltas for those that failed."""
         assert self.encoder
         if not self._scheduler.size:
-            self.encoder.finished.wait(_ENCODER_PATIENCE_S)
+            self.encoder.finished.wait(_ENCODER_WAIT_S)
         self.encoder.finished.clear()
         failures = []
-        for key in [key for key, (future, _, _) in self._unseen.items() if future.done()]:
-            future, generation, index = self._unseen.pop(key)
+        for key in [key for key, (future, _, _) in self._awaiting_images.items() if future.done()]:
+            future, generation, index = self._awaiting_images.pop(key)
             try:
                 generation.images = future.result()
             except AviaryError as error:
@@ -207,6 +211,7 @@ class GenerationEngine:
         return failures
 
     def _start(self, drafter: Drafter | None) -> Step | None:
+        """Schedule a batch, and start its forward pass. Return None if there is nothing to run."""
         trace, now = self._trace, time.monotonic()
         self._scheduler.set_time(now)
         if not (scheduled := self._scheduler.schedule()):
@@ -235,6 +240,7 @@ class GenerationEngine:
         return step
 
     def _finish(self, step: Step) -> Deltas:
+        """Wait for a step's tokens, verify its drafts, and return the jobs' deltas."""
         live = self._generations
         step.accept(self.runner.finish(), live)
         if self._drafter and step.timing:
@@ -270,7 +276,10 @@ class GenerationEngine:
         return deltas
 
     def _extend_beams(self, search: Search, beams: list[Generation], step: Step, now: float) -> Deltas:
-        """A beam that is done before the others leaves them its room, and its children start afresh."""
+        """Advance a beam search by these beams' candidates. Return its results if it has ended.
+
+        A beam that is done before the others gives up its blocks, and its children are then recomputed.
+        """
         failure, parents = next((beam.error for beam in beams if beam.error), None), {}
         try:
             for beam in () if failure else beams:

@@ -23,6 +23,7 @@ from aviary.kernels.interface import Draw
 
 
 def sequence_of(job: Job) -> Sequence:
+    """Return a new sequence for a job's prompt, scoped to its adapter and its cache scope."""
     # An adapter changes the keys and values, so its blocks are its own.
     return Sequence(
         list(job.prompt), job.tenant, f"{job.adapter}\0{job.cache_scope}", job.priority, job.background
@@ -33,7 +34,7 @@ class Generation(Completion):
     def __init__(self, job: Job, vocabulary: Vocabulary, matcher: Matcher | None, adapter: int) -> None:
         super().__init__(job, vocabulary, matcher)
         sampling, self.adapter = job.sampling, adapter
-        self.key: Hashable = None  # What the engine reports it by.
+        self.key: Hashable = None  # The key under which the engine reports its deltas.
         self._adjustments = Adjustments(sampling, job.prompt)
         self.sequence = sequence_of(job)
         self.sequence.skip_cache = self.scoring
@@ -42,7 +43,7 @@ class Generation(Completion):
             block = image.runs[0].start // BLOCK_TOKENS
             self.sequence.salts[block] = self.sequence.salts.get(block, b"") + image.digest
         self.acceptance = AcceptanceRate()
-        self.began = 0.0  # When its first step did.
+        self.began = 0.0  # When its first step began.
         self._watermark = Watermark(len(vocabulary.pieces)) if sampling.watermark else None
         self._adjusts = bool(self._adjustments)
         has_budget = job.reasoning and job.reasoning.budget is not None
@@ -61,13 +62,16 @@ class Generation(Completion):
         self.replay()
 
     def fork(self) -> Self:
-        """Return a copy to go on with another token. Its sequence has no blocks yet."""
+        """Return a copy for another beam. Its sequence has no blocks yet."""
         twin = super().fork()
         twin.sequence, twin._adjustments = self.sequence.fork(), self._adjustments.fork()
         return twin
 
     def ask_prompt_scores(self, row: int, start: int, stop: int) -> PromptQuery | None:
-        """The logits of these positions of the prompt begin at `row`. A preempted job sees some twice."""
+        """Return the query for the prompt logprobs of positions `start` to `stop`, if any are needed.
+
+        Their logits begin at `row`. A preempted job computes some positions twice, and scores them once.
+        """
         prompt, entries = self.job.prompt, self._delta.prompt_logprobs
         if not self.scoring:
             return None
@@ -81,7 +85,7 @@ class Generation(Completion):
         )
 
     def ask_for_token(self, plan: SamplingPlan, row: int) -> bool:
-        """Add a draw to the plan, unless the job wants no token."""
+        """Add this job's draw from logits `row` to the plan. Return False if it wants no token."""
         sampling, draws, position = self._sampling, plan.draws, self.generated
         if sampling.max_tokens == 0:
             self.finish("length")
@@ -97,6 +101,7 @@ class Generation(Completion):
         return True
 
     def describe_edits(self, edits: Edits, row: int) -> None:
+        """Add this job's biases, penalties, watermark and grammar mask for logits `row` to `edits`."""
         self._adjustments.describe(edits, row)
         if self.generated < self._sampling.min_tokens:
             edits.penalties.add(row, self.stop_tokens, -math.inf)
@@ -109,8 +114,11 @@ class Generation(Completion):
         forced = self._matcher.forced_tokens() if self._matcher else []
         return forced if max(forced, default=0) < len(self._vocabulary.pieces) else []
 
-    def steer_draft(self, edits: Edits, row: int, *, is_next: bool) -> None:
-        """Edit a draft model's row as ours will be, as far as that is known."""
+    def describe_draft_edits(self, edits: Edits, row: int, *, is_next: bool) -> None:
+        """Add this job's logit edits for a draft model's row, so that the draft matches more often.
+
+        Unless the row `is_next`, the grammar's state is unknown, and only biases and penalties apply.
+        """
         if not is_next:
             return self._adjustments.describe(edits, row)
         with suppress(AviaryError):  # It is raised again at our own draw.
@@ -118,6 +126,7 @@ class Generation(Completion):
         return None
 
     def draw(self, row: int, position: int) -> Draw:
+        """Return the sampling settings for logits `row`, with noise keyed on the seed and `position`."""
         noise = self._noise.copy()
         noise.update(position.to_bytes(8, "little"))
         return Draw._make((row, *self._filters, int.from_bytes(noise.digest(), "little")))

@@ -16,6 +16,8 @@ from aviary.modeling.cache_layout import CacheSpec
 
 
 class KVCacheManager:
+    """Allocates sequences' KV blocks and recurrent states, and looks up cached prefixes."""
+
     def __init__(
         self,
         num_blocks: int,
@@ -32,25 +34,26 @@ class KVCacheManager:
         # The digests of twice the tokens that the pool holds. Their keys cover the scope, as they do.
         self._known_digests: LRUCache[bytes, list[bytes]] = LRUCache(2 * num_blocks // STRETCH_BLOCKS + 1)
         self._changes = CacheChanges()
-        # Brings back a prefix of at most so many blocks, if there are tiers behind this cache.
+        # Loads a prefix, up to a number of blocks, from the tiers behind this cache, if there are any.
         self.restore: Callable[[Sequence, int], None] = lambda *_: None
 
     @property
     def imports(self) -> dict[Slot, bytes]:
+        """The contents that the next step must write into slots."""
         return self._changes.imports
 
     @property
     def tokens_in_use(self) -> int:
-        """A token counts in full if every layer keeps it."""
+        """The cache's use in tokens, where a token counts in full if every layer keeps it."""
         return self.pool.in_use * BLOCK_TOKENS // len(self.groups)
 
     def take_changes(self) -> CacheChanges:
-        """Return what runners have yet to hear."""
+        """Return and clear the block table changes that the next plan must carry to the runners."""
         changes, self._changes = self._changes, CacheChanges()
         return changes
 
     def expect_next_turn(self, sequence: Sequence, prompt_tokens: int) -> None:
-        """Keep a sequence's blocks ahead of others for a while. Call before it is released."""
+        """Protect a sequence's blocks from eviction for a while. Call this before it is released."""
         self.awaited.add(sequence, list(self._held(sequence)), prompt_tokens)
 
     def note_arrival(self, sequence: Sequence) -> None:
@@ -59,7 +62,10 @@ class KVCacheManager:
             self.awaited.claim(sequence)
 
     def find_prefix(self, sequence: Sequence) -> tuple[int, int]:
-        """In blocks: what it can start on, and what it could if no layer needed a state."""
+        """Return the length in blocks of the usable cached prefix, and of the cached KV blocks alone.
+
+        The first is shorter when no recurrent state was kept at the end of the second.
+        """
         sequence.recall_digests(self._known_digests)
         hit = shared = self.longest_hit(sequence, self._most_cached(sequence), self._has)
         while self.states and (lower := self.states.cached_up_to(sequence, hit)) < hit:
@@ -82,7 +88,7 @@ class KVCacheManager:
         sequence.published, sequence.computed = hit, hit * BLOCK_TOKENS
 
     def has_prefix(self, sequence: Sequence, tokens: int) -> bool:
-        """A quick guess: it looks at one block."""
+        """Guess whether a sequence's first `tokens` tokens are cached, by looking at their last block."""
         last = blocks_for(tokens) - 1
         if sequence.skip_cache or not 0 <= last < len(sequence.tokens) // BLOCK_TOKENS:
             return False
@@ -90,7 +96,11 @@ class KVCacheManager:
         return self.pool.find((0, sequence.digest(last))) is not None
 
     def blocks_wanted(self, sequence: Sequence, chunk: int) -> list[int]:
-        """By group: for all known tokens, or all that a window holds, so that no prompt sticks halfway."""
+        """Return how many more blocks each group needs for all of a sequence's known tokens.
+
+        A sliding window needs only itself and a `chunk`. Reserving all of it keeps a prompt from sticking
+        halfway.
+        """
         length, tables = sequence.length, sequence.tables or [[]] * len(self.groups)
         return [
             max(blocks_for(int(min(length, spec.reach(sequence.computed) + chunk))) - len(table), 0)
@@ -98,6 +108,7 @@ class KVCacheManager:
         ]
 
     def allocate(self, sequence: Sequence, wanted: list[int]) -> None:
+        """Append `wanted` new blocks to each group's block table, and give a new sequence its id."""
         is_new, sequence.id = not sequence.id, sequence.id or next(self._ids)
         for group, (table, blocks) in enumerate(zip(sequence.tables, wanted, strict=True)):
             first = sequence.passed[group] if is_new else len(table)
@@ -107,7 +118,7 @@ class KVCacheManager:
         sequence.room = min(map(len, sequence.tables)) * BLOCK_TOKENS
 
     def make_room(self, sequence: Sequence, drafts: int) -> int:
-        """Take free blocks for draft tokens after a sequence's own. Returns how many fit."""
+        """Allocate free blocks for `drafts` more tokens of a sequence. Return how many of them fit."""
         if (length := len(sequence.tokens) + drafts) > sequence.room:
             wanted = [max(blocks_for(length) - len(table), 0) for table in sequence.tables]
             if sum(wanted) <= self.pool.free:
@@ -115,12 +126,12 @@ class KVCacheManager:
         return min(drafts, sequence.room - len(sequence.tokens))
 
     def keep_accepted(self, sequence: Sequence) -> None:
-        """Offer the blocks that accepted drafts have filled, and free those that a window has passed."""
+        """Add blocks filled by accepted drafts to the prefix cache, and free those outside a window."""
         self.publish(sequence)
-        self.free_passed(sequence)
+        self.free_outside_window(sequence)
 
     def publish(self, sequence: Sequence) -> None:
-        """Offer the blocks that are full once the step being planned has run.
+        """Add to the prefix cache the blocks that will be full once the step being planned has run.
 
         A layer writes the whole batch before it reads, so requests that come together share their prefix.
         """
@@ -130,8 +141,8 @@ class KVCacheManager:
                 self.pool.publish(table[index], (group, sequence.digest(index)))
         sequence.published = full
 
-    def free_passed(self, sequence: Sequence) -> None:
-        """Let go of the blocks that no later token of the sequence reads. They stay cached."""
+    def free_outside_window(self, sequence: Sequence) -> None:
+        """Release the blocks that have left a sequence's sliding windows. They stay cached."""
         for group, spec in enumerate(self.groups):
             first = min(spec.first_block(sequence.computed), sequence.published)
             if first > sequence.passed[group]:
@@ -139,13 +150,16 @@ class KVCacheManager:
                 sequence.passed[group] = first
 
     def freed_by(self, sequences: Collection[Sequence], at_least: int) -> bool:
-        """Return whether releasing them all would free so many blocks."""
+        """Return whether releasing all these sequences would free `at_least` blocks."""
         held = sum(sum(map(len, each.tables)) - sum(each.passed) for each in sequences)
         blocks = (block for each in sequences for block in self._held(each))
         return held >= at_least and self.pool.freed_by(blocks) >= at_least
 
     def fork(self, parent: Sequence, child: Sequence) -> None:
-        """Give the child its parent's full blocks, and if there is room a copy of the one begun."""
+        """Share a parent beam's full blocks with its child, and copy its partial block if there is room.
+
+        A child that cannot continue from them is left with none, and is recomputed.
+        """
         if not parent.id:
             return
         whole, begun = divmod(parent.computed, BLOCK_TOKENS)
@@ -154,9 +168,8 @@ class KVCacheManager:
         child.computed = parent.computed if copies else whole * BLOCK_TOKENS
         firsts = zip(self.groups, parent.passed, strict=True)
         has_state = not self.states or child.computed == parent.computed
-        if not (child.computed and has_state) or any(
-            spec.first_block(child.computed) < passed for spec, passed in firsts
-        ):
+        needs_freed_blocks = any(spec.first_block(child.computed) < passed for spec, passed in firsts)
+        if not child.computed or not has_state or needs_freed_blocks:
             child.computed = 0
             return
         child.tables, child.passed = [table[:whole] for table in parent.tables], parent.passed.copy()
@@ -186,14 +199,17 @@ class KVCacheManager:
 
     @staticmethod
     def _most_cached(sequence: Sequence) -> int:
-        """The last token is needed for its logits."""
+        """Return the most blocks that may come from the cache. The last token must be computed for logits."""
         return 0 if sequence.skip_cache else (len(sequence.tokens) - 1) // BLOCK_TOKENS
 
     def _has(self, group: int, digest: bytes) -> bool:
         return self.pool.find((group, digest)) is not None
 
     def longest_hit(self, sequence: Sequence, hit: int, has: Callable[[int, bytes], bool]) -> int:
-        """In blocks, and no more than given."""
+        """Return the length in blocks, up to `hit`, of the longest prefix that every group has.
+
+        `has` tells whether a group has the block with a given hash.
+        """
         while True:
             before = hit
             for group, spec in enumerate(self.groups):
@@ -203,6 +219,8 @@ class KVCacheManager:
 
     @staticmethod
     def _cached_up_to(sequence: Sequence, spec: CacheSpec, most: int, has: Callable[[bytes], bool]) -> int:
+        """Return the longest prefix, up to `most` blocks, for which one group has all that it reads."""
+
         def is_missing(index: int) -> bool:
             return not has(sequence.digest(index))
 

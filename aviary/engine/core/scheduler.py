@@ -20,7 +20,7 @@ BACKGROUND_PART, _SHARED_BACKGROUND_PART = 8, 32
 # conversations that are about to come back. Otherwise they would all evict each other in turn.
 _LARGE_PART, MOST_HELD_S = 32, 120.0
 
-ScheduledTokens = tuple[Sequence, int, int]  # From a position, up to another.
+ScheduledTokens = tuple[Sequence, int, int]  # A sequence, and the start and stop positions to compute.
 
 
 class Scheduler:
@@ -33,6 +33,10 @@ class Scheduler:
         shared_prefill_tokens: int = 0,
         holds_back: bool = True,
     ) -> None:
+        """Create an empty scheduler. `prefill_tokens` is the prefill budget of one step.
+
+        `shared_prefill_tokens`, if set, is the budget for a step in which live requests also decode.
+        """
         self.cache, self._holds_back = cache, holds_back
         self.running: set[Sequence] = set()  # Those that hold blocks.
         self.preemptions = 0
@@ -43,10 +47,11 @@ class Scheduler:
 
     @property
     def size(self) -> int:
+        """The number of sequences, running or waiting."""
         return len(self._queue)
 
     def set_time(self, now: float) -> None:
-        """Tell it the time in seconds, by which it judges conversations' pauses."""
+        """Set the clock, in seconds, against which conversations' pauses are measured."""
         self.cache.pool.now = now
 
     def add(self, sequence: Sequence, index: int = 0) -> None:
@@ -54,7 +59,7 @@ class Scheduler:
         self.cache.note_arrival(sequence)
 
     def fork(self, parent: Sequence, child: Sequence, beside: Sequence) -> None:
-        """Add a sequence that continues another, on its blocks if it has any, and in the rank of `beside`."""
+        """Add a child beam that continues `parent` on its blocks, in the queue position of `beside`."""
         self._queue.add_beside(child, beside)
         self.cache.fork(parent, child)
         if child.id:
@@ -67,7 +72,10 @@ class Scheduler:
         self._release(sequence)
 
     def schedule(self) -> list[ScheduledTokens]:
-        """Go in rank order, preempting from the tail. The caller must compute all that this returns."""
+        """Choose the tokens of the next step. The caller must compute all that this returns.
+
+        Sequences are served in rank order, and the lowest ranked are preempted when blocks run short.
+        """
         if self.cache.states:
             self.cache.states.settle()
         ranked = deque(self._queue.next_batch())
@@ -75,24 +83,19 @@ class Scheduler:
             self._preempt(outranked)
         if self._holds_back and self.cache.awaited and not self.running.issuperset(ranked):
             ranked = self._without_held(ranked)
-        # The others are decoding: they have one token to compute, and it was sampled.
-        prompts = {
-            each: None
-            for each in ranked
-            if len(each.tokens) - each.computed != (0 if each.placeholder else 1 if each.generating else -1)
-        }
+        prompts = {each: None for each in ranked if not each.is_decoding}
         budget = self._prefill_tokens
         if prompts and any(each not in prompts and not each.background for each in ranked):
             budget = self._shared_prefill_tokens or budget
         shares = self._share_prefill(list(prompts), budget)
         promised, scorable = sum(shares.values()), SCORED_TOKENS
         part = _SHARED_BACKGROUND_PART if self._queue.has_live_work else BACKGROUND_PART
-        spare = max(self._prefill_tokens // part, 1)
+        background_budget = max(self._prefill_tokens // part, 1)
         blocked_before, self._blocked = self._blocked, set()
         scheduled = []
         while ranked:
             sequence = ranked.popleft()
-            if sequence.background and spare <= 0:
+            if sequence.background and background_budget <= 0:
                 continue
             if sequence not in prompts:
                 if sequence.computed >= sequence.room and not self._reserve(sequence, ranked, 1):
@@ -100,7 +103,7 @@ class Scheduler:
                 size = 1
             else:
                 promised -= shares.get(sequence, 0)
-                most = min(budget - promised, spare if sequence.background else budget)
+                most = min(budget - promised, background_budget if sequence.background else budget)
                 most = min(most, scorable) if sequence.skip_cache else most
                 if most <= 0 and sequence not in blocked_before:
                     continue
@@ -114,7 +117,7 @@ class Scheduler:
                 size += next((run.stop - end for run in sequence.whole_runs if run.start < end < run.stop), 0)
                 budget -= size
                 scorable -= size * sequence.skip_cache
-            spare -= size
+            background_budget -= size
             start = sequence.computed
             sequence.computed = stop = start + size
             scheduled.append((sequence, start, stop))
@@ -123,7 +126,7 @@ class Scheduler:
         return scheduled
 
     def _without_held(self, ranked: deque[Sequence]) -> deque[Sequence]:
-        """Leave out the new prompts that would evict conversations which are about to come back.
+        """Filter out new prompts that would evict the blocks of conversations about to return.
 
         A tenant's first stays if it has nothing else to run, so no tenant waits for another's conversations.
         """
@@ -151,7 +154,7 @@ class Scheduler:
         return sum(self.cache.blocks_wanted(sequence, self._prefill_tokens))
 
     def _share_prefill(self, prompts: list[Sequence], quota: int) -> dict[Sequence, int]:
-        """Return the tokens of the quota that each may count on. What is left goes in rank order.
+        """Divide the prefill quota: return the tokens promised to each prompt. The rest goes by rank.
 
         Short prompts get up to half of it. Each tenant's first long one gets an equal part of the rest: if a
         tenant's second had a part too, it would compute their common prefix again.
@@ -178,11 +181,18 @@ class Scheduler:
         return shares
 
     def _reserve(self, sequence: Sequence, lower: deque[Sequence], chunk: int) -> bool:
-        """Get its blocks, at the cost of lower ranks only if that is enough."""
+        """Allocate a sequence's blocks, and return whether it got them.
+
+        `lower` ranked sequences are preempted for it, but only if that frees enough.
+        """
         cache, admitting = self.cache, not sequence.id
         if admitting and self._blocked and sum(cache.blocks_wanted(sequence, chunk)) > cache.pool.free:
-            return False  # It may pass one that waits only on free blocks, which that one can take from it.
-        cache.take_prefix(sequence) if admitting else cache.free_passed(sequence)
+            # It may overtake a blocked sequence only by using free blocks, which that one can preempt.
+            return False
+        if admitting:
+            cache.take_prefix(sequence)
+        else:
+            cache.free_outside_window(sequence)
         needed = sum(wanted := cache.blocks_wanted(sequence, chunk))
         if needed > cache.pool.free and not cache.freed_by(lower, needed - cache.pool.free):
             self._blocked.add(sequence)

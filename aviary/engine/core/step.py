@@ -14,7 +14,10 @@ from aviary.errors import AviaryError
 
 
 class Step:
-    """Jobs can end while it runs. So each stage is told which are still there."""
+    """The bookkeeping of one step: which row of logits belongs to which job.
+
+    Jobs can end while it runs, so each stage is told which sequences are still `live`.
+    """
 
     def __init__(self, drafts: dict[Generation, list[int]]) -> None:
         self.drafts = drafts  # Those yet to be checked.
@@ -34,6 +37,7 @@ class Step:
         changes: CacheChanges,
         now: float,
     ) -> StepPlan:
+        """Flatten the scheduled tokens and their drafts into a plan for the runner."""
         columns: list[int] = []
         tokens: list[int] = []
         prompt_lengths, row = {}, 0
@@ -68,7 +72,10 @@ class Step:
         return StepPlan(sequences, np.fromiter(tokens, np.int32, len(tokens)), changes, prompt_lengths)
 
     def ask(self, live: Container[Sequence], searches: Mapping[Generation, Search]) -> SamplingPlan:
-        """Call once the step before has finished: edits depend on its tokens."""
+        """Build the sampling plan for this step's logits: draws, prompt logprobs and beam queries.
+
+        Call this once the step before has finished, since logit edits depend on its tokens.
+        """
         self.caught_up = {each: row for each, row in self.caught_up.items() if each.sequence in live}
         beams = {each: self.caught_up.pop(each) for each in list(self.caught_up) if each in searches}
         plan = self._ask_for_draws(self.caught_up)
@@ -86,6 +93,7 @@ class Step:
         return plan
 
     def accept(self, sampled: Sampled, live: Container[Sequence]) -> None:
+        """Hand the sampled tokens and scores to their jobs."""
         for generation, scores in zip(self._scored, sampled.prompts, strict=True):
             generation.accept_prompt_scores(scores)
         self.candidates |= zip(self._asked, sampled.beams, strict=True)
@@ -99,7 +107,10 @@ class Step:
                     generation.fail(error)
 
     def check_drafts(self) -> SamplingPlan:
-        """Where the token drawn was the draft, the next row already has the logits that follow it."""
+        """Compare each drawn token with its draft, and return the next draws for those that match.
+
+        After a match, the next row already has the logits that follow that token.
+        """
         accepted = {}
         for generation, row in self._drawing.items():
             if not generation.is_over and (unchecked := self.drafts.get(generation)):

@@ -33,6 +33,8 @@ _MOST_SURPRISE = math.log(2)  # One stall must not undo what was learnt.
 
 
 class StepCost:
+    """An online linear model that predicts a step's duration from its `StepSize`."""
+
     def __init__(self) -> None:
         self._weights: list[float] = list(_USUAL_WEIGHTS)
         self._is_measured = False
@@ -45,6 +47,7 @@ class StepCost:
         return self.seconds(StepSize(0, 1, 1, 0, position))
 
     def record(self, size: StepSize, seconds: float) -> None:
+        """Update the model with one step's measured duration."""
         expected = self.seconds(size)
         ratio = max(seconds, 1e-9) / expected
         if not self._is_measured:

@@ -4,7 +4,7 @@ import json
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from aviary.engine.sampling.grammar import json_rule, why_invalid
+from aviary.engine.sampling.grammar import grammar_error, json_rule
 
 _MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _INNER = ("items", "prefixItems", "additionalProperties", "anyOf", "allOf")
@@ -35,7 +35,7 @@ class Enforceable(NamedTuple):
 
 @lru_cache(4096)
 def _compiles(schema: str) -> bool:
-    return not why_invalid(f"start: {json_rule(json.loads(schema))}")
+    return not grammar_error(f"start: {json_rule(json.loads(schema))}")
 
 
 def compiles(schema: dict[str, Any]) -> bool:

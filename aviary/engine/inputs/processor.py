@@ -45,7 +45,7 @@ _NOT_FOR_BEAMS = {"temperature": (0, 1), "top_k": (0, -1), "top_p": (1,), "min_p
 
 
 class InputProcessor:
-    """Safe to use from several threads."""
+    """Validates requests for one model, and renders and tokenizes them into jobs. It is thread-safe."""
 
     def __init__(self, config: ModelConfig, folder: Path) -> None:
         engine = config.engine_config
@@ -61,9 +61,9 @@ class InputProcessor:
         has_tower = self._task == "generate" and (
             self._on_vllm or (engine.runner != "jax" and name_path(checkpoint)[0])
         )
-        sees = has_tower and read_vision(checkpoint)
+        vision = has_tower and read_vision(checkpoint)
         self._images = ImageInput(
-            config.model_id, self.tokenizer, sees or None, has_low_detail=not self._on_vllm
+            config.model_id, self.tokenizer, vision or None, has_low_detail=not self._on_vllm
         )
         self._prefix_caching = engine.scheduler.prefix_caching
         self._constraints = Constraints(self.tokenizer)
@@ -91,6 +91,7 @@ class InputProcessor:
         return own.tokenizer.tokenize(prompt, add_special_tokens=add_special_tokens)
 
     def prepare(self, request: Request, limits: Limits) -> Prepared:
+        """Validate a request, and return its jobs: one for each choice of each prompt."""
         if own_processor := self._adapted.get(request.adapter):
             return own_processor.prepare(request, limits)
         return fit_allowances(request, self._make_jobs(request, limits))
@@ -185,14 +186,14 @@ class InputProcessor:
         return tokens
 
     def _cache_scope(self, request: Request) -> str | None:
-        """Name the requests that may reuse this one's work, if any may."""
+        """Return the scope within which this request's cached blocks are shared, if they are at all."""
         is_cached = self._prefix_caching and self._task == "generate"
         return f"{request.tenant}\0{request.cache_salt}" if is_cached else None
 
     def _render(
         self, conversation: Conversation, images: Images, limits: Limits, request: Request
     ) -> ChatPrompt:
-        """With `may_truncate`, the fewest of the oldest exchanges are left out that leave room to answer."""
+        """Render a conversation. With `may_truncate`, drop the fewest old exchanges that leave room."""
         render, messages = self.tokenizer.chat.render, conversation.messages
         if not conversation.may_truncate:
             return render(conversation)
@@ -201,8 +202,8 @@ class InputProcessor:
         room = min(limits.max_input, limits.context - answer)
 
         def starting_at(start: int) -> ChatPrompt:
-            standing = tuple(message for message in messages[:start] if message["role"] == "system")
-            return render(replace(conversation, messages=standing + messages[start:]))
+            system_messages = tuple(message for message in messages[:start] if message["role"] == "system")
+            return render(replace(conversation, messages=system_messages + messages[start:]))
 
         def fits(start: int) -> bool:
             chat = starting_at(start)
@@ -212,7 +213,7 @@ class InputProcessor:
         return starting_at(starts[0 if fits(0) else bisect_left(starts, True, hi=len(starts) - 1, key=fits)])
 
     def _for_turn(self, sampling: Sampling, layout: ChatFormat, *, with_tools: bool) -> Sampling:
-        """Show the parser the tokens of a turn's markup, and end the answer where its turn ends."""
+        """Adjust sampling for a chat turn: show the markup's special tokens, and stop at the turn's end."""
         added = self.tokenizer.added_tokens
         shown = self.tokenizer.added_tokens_in(layout.markup(with_tools=with_tools))
         next_turn = () if sampling.ignore_eos else (added[each] for each in layout.next_turn if each in added)
@@ -234,6 +235,7 @@ class InputProcessor:
         return Reasoning(*markers, chat.begins == "reasoning", chat.budget, closing)
 
     def check_tokens(self, tokens: Tokens, param: str) -> None:
+        """Raise InvalidRequest, naming `param`, if a token id is outside the vocabulary."""
         size = len(self.tokenizer.vocabulary.pieces)
         if tokens and not 0 <= min(tokens) <= max(tokens) < size:
             bad = min(tokens) if min(tokens) < 0 else max(tokens)
@@ -246,6 +248,7 @@ class InputProcessor:
         return self.tokenizer.vocabulary.decode(prompt) if isinstance(prompt, tuple) else str(prompt)
 
     def _tokens(self, prompt: Prompt, limits: Limits, request: Request, param: str) -> Tokens:
+        """Tokenize a prompt, truncate it if the request says so, and refuse it if it is too long."""
         assert not isinstance(prompt, Conversation)
         kept, is_chat = request.keep_last_tokens, isinstance(request.prompts[0], Conversation)
         kept = limits.max_input if kept == -1 else kept
@@ -269,6 +272,7 @@ class InputProcessor:
         return prompt
 
     def _sampling(self, request: Request, grammar: str | None) -> Sampling:
+        """Merge the request's sampling settings over the model's defaults, and validate them."""
         _check_beams(request)
         scored = (
             request.logprobs if request.echo and request.logprobs is not None else request.prompt_logprobs
@@ -338,7 +342,10 @@ def _too_long(count: str, limits: Limits, param: str) -> ContextTooLong:
 
 
 def _for_adapters(config: ModelConfig, folder: Path, base: Checkpoint) -> dict[str, InputProcessor]:
-    """An adapter may have been trained with a chat template of its own. The model file's comes first."""
+    """Return a processor for each LoRA adapter that has a chat template of its own.
+
+    A template in the model file overrides those.
+    """
     engine, by_template, processors = config.engine_config, {}, {}
     if engine.generation.chat_template or engine.generation.prompt_format:
         return {}

@@ -10,7 +10,7 @@ from aviary.engine.inputs.argument_grammar import ArgumentGrammar
 from aviary.engine.inputs.enforceable import compiles, make_enforceable
 from aviary.engine.inputs.lark import ANY_TEXT, Rules, one_of, quoted
 from aviary.engine.request import Tools
-from aviary.engine.sampling.grammar import json_rule, why_invalid
+from aviary.engine.sampling.grammar import grammar_error, json_rule
 from aviary.errors import InvalidRequest
 
 Thought = Literal["none", "may", "has begun"]
@@ -133,9 +133,9 @@ def _differ_by_tag(first: Schema, second: Schema) -> bool:
 
 def _why_unusable(schema: dict[str, Any], layout: ToolFormat) -> str:
     if not compiles(schema):
-        return f"its schema cannot be enforced: {why_invalid(f'start: {json_rule(schema)}')}"
+        return f"its schema cannot be enforced: {grammar_error(f'start: {json_rule(schema)}')}"
     if layout.arguments == "json":
         return ""
     rules = Rules({})
-    problem = why_invalid(rules.grammar(ArgumentGrammar(rules, layout, schema).expression() or '""'))
+    problem = grammar_error(rules.grammar(ArgumentGrammar(rules, layout, schema).expression() or '""'))
     return problem and f"its schema cannot be enforced in this model's format: {problem}"

@@ -69,7 +69,7 @@ def _score_prompt(logits: torch.Tensor, query: PromptQuery) -> list[Score]:
     return read_scores(log_probabilities(logits), query.tokens, [query.alternatives] * len(query.tokens))
 
 
-def rehearse_scoring(rows: int, vocab_size: int, device: str) -> None:
+def profile_scoring(rows: int, vocab_size: int, device: str) -> None:
     """Compute log-probabilities for `rows` dummy rows, so that their peak memory can be measured."""
     _score_prompt(torch.zeros((rows, vocab_size), device=device), PromptQuery(0, (0,) * rows, 1))
 

@@ -26,6 +26,7 @@ def json_rule(schema: dict[str, Any]) -> str:
 
 
 def grammar_for(constraint: Constraint) -> str:
+    """Return the Lark grammar for a JSON schema, a list of choices, a regex or a grammar."""
     match constraint.kind:
         case "json":
             return f"start: {json_rule(constraint.value)}"
@@ -50,7 +51,8 @@ def refuse_large(grammar: str, param: str, most_bytes: int = MAX_GRAMMAR_BYTES) 
         raise InvalidRequest(f"{param} is larger than the limit of {most_bytes >> 10:,} KiB.", param=param)
 
 
-def why_invalid(grammar: str, tokenizer: LLTokenizer | None = None) -> str:
+def grammar_error(grammar: str, tokenizer: LLTokenizer | None = None) -> str:
+    """Return llguidance's reason for refusing a grammar, or "" if it is valid."""
     try:
         failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, tokenizer, limits=_LIMITS)
     except ValueError as error:
@@ -59,6 +61,8 @@ def why_invalid(grammar: str, tokenizer: LLTokenizer | None = None) -> str:
 
 
 class Matcher:
+    """Follows one answer through a grammar, token by token."""
+
     def __init__(self, matcher: LLMatcher) -> None:
         self._matcher = matcher
         self._mask = matcher.compute_bitmask()  # The first mask is the slow one, so it is part of compiling.
@@ -68,7 +72,7 @@ class Matcher:
         return self._matcher.is_stopped()
 
     def allowed(self) -> bytes:
-        """Return a bit for each token."""
+        """Return the bitmask of the tokens that may come next."""
         self._mask = self._mask or self._matcher.compute_bitmask()
         self._check()
         return self._mask
@@ -99,7 +103,7 @@ class Matcher:
 
 
 class GrammarCompiler:
-    """Slow, and meant for threads: llguidance lets go of the interpreter while it works."""
+    """Compiles grammars for one vocabulary. It is slow, but releases the GIL, so use it on threads."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
@@ -113,7 +117,7 @@ class GrammarCompiler:
         return LLTokenizer(vocabulary.tokenizer_json, size, sorted(vocabulary.end_tokens) or None)
 
     def check(self, grammar: str, param: str) -> None:
-        if reason := why_invalid(grammar, self._tokenizer):
+        if reason := grammar_error(grammar, self._tokenizer):
             raise InvalidRequest(f"{param} cannot be enforced: {reason}", param=param)
 
     def compile(self, grammar: str) -> Matcher:

@@ -21,6 +21,7 @@ class _Slot:
     tokens: list[int] = field(default_factory=list)
 
     def shared_with(self, generation: Generation) -> int:
+        """Return how many leading tokens of a generation this slot has in its KV cache."""
         if self.scope != generation.job.cache_scope:
             return 0
         reusable = generation.sequence.tokens[:-1]  # The last is needed for its logits.
@@ -44,7 +45,7 @@ class DraftModelProposer(ModelProposer):
         return self._decoder.progress()
 
     def observe(self, runs: list[tuple[Generation, int, int]]) -> None:
-        """The tokens are all that it needs."""
+        """Do nothing: a draft model needs only the tokens."""
 
     def propose(self, wanted: dict[Generation, int]) -> dict[Generation, list[int]]:
         fitting = [
@@ -76,6 +77,7 @@ class DraftModelProposer(ModelProposer):
         return assigned
 
     def _advance(self, slot: _Slot, known: list[int]) -> Chunk:
+        """Return the chunk that feeds a slot its next tokens of `known`, and note them as cached."""
         start = len(slot.tokens)
         slot.tokens += known[start : start + self._chunk_tokens]
         blocks = slot.blocks[: blocks_for(len(slot.tokens))]

@@ -32,14 +32,14 @@ class ModelProposer:
 
 class DraftSampler:
     def __init__(self, kernels: Kernels[Any], vocab_size: int, tokens: torch.Tensor | None = None) -> None:
-        """`tokens` says which of the model's tokens each draft logit stands for, if not the same."""
+        """`tokens` maps each draft logit to the target's token id, if the vocabularies differ."""
         self._kernels, self._tokens = kernels, tokens
         self._resized = kernels.new_program(BatchLimits(SLOTS, SLOTS, 1)).buffer(vocab_size, logits=True)
 
     def extend(
         self, drafts: dict[Generation, list[int]], drawing: list[Generation], own: torch.Tensor
     ) -> None:
-        """Add a token to the drafts of each, from its row of logits."""
+        """Draw one more draft token for each generation in `drawing`, from its row of the logits `own`."""
         logits = self._resized[: len(own)]
         if self._tokens is not None:
             logits.fill_(-math.inf)[:, self._tokens] = own
@@ -49,7 +49,7 @@ class DraftSampler:
             logits = own
         edits = Edits()
         for row, generation in enumerate(drawing):
-            generation.steer_draft(edits, row, is_next=not drafts[generation])
+            generation.describe_draft_edits(edits, row, is_next=not drafts[generation])
         apply_edits(edits, logits)
         # The model will draw with the same noise, so similar logits mostly give the same token.
         draws = [each.draw(row, each.generated + len(drafts[each])) for row, each in enumerate(drawing)]

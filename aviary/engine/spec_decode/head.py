@@ -34,7 +34,10 @@ class _Slot:
         return self.fed + (len(self.pending[0]) if self.pending else 0)
 
     def shared_with(self, generation: Generation) -> int:
-        """How many of its states hold for that one too. Each was read with the token after it."""
+        """Return how many of the slot's positions are valid for a generation that shares its prefix.
+
+        Each state was read together with the token after it.
+        """
         if not self.owner or self.owner.sequence.cache_scope != generation.sequence.cache_scope:
             return 0
         same = map(operator.eq, self.owner.sequence.tokens, generation.sequence.tokens)
@@ -45,7 +48,7 @@ class HeadProposer(ModelProposer):
     draft_cost = 0.1
 
     def __init__(self, model: Decoder, head: DraftHead, limits: Limits) -> None:
-        """Call before the model is allocated."""
+        """Allocate the head, and tap the model's layers. Call this before the model is allocated."""
         self._model, self._head, self._chunk_tokens = model, head, limits.prefill_tokens
         model.taps, self._sampler = head.taps, DraftSampler(head.kernels, model.spec.vocab_size, head.tokens)
         self._context = min(limits.context, GPU_CONTEXT) + RESERVED_DRAFTS
@@ -57,6 +60,7 @@ class HeadProposer(ModelProposer):
         return self._head.progress()
 
     def observe(self, runs: list[tuple[Generation, int, int]]) -> None:
+        """Copy the target's tapped hidden states of this pass into each generation's slot."""
         running, row = [generation for generation, _, _ in runs], 0
         for generation, start, count in runs:
             if slot := self._slot_for(generation, start, running):
@@ -118,6 +122,7 @@ class HeadProposer(ModelProposer):
         )
 
     def _slot_for(self, generation: Generation, start: int, running: list[Generation]) -> _Slot | None:
+        """Return a generation's slot, rewound to `start`, or None if all slots are taken."""
         if not (slot := next((each for each in self._slots if each.owner is generation), None)):
             if not (free := [each for each in self._slots if each.owner not in running]):
                 return None

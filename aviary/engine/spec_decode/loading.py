@@ -16,7 +16,7 @@ from aviary.weights.fetch import fetch_draft
 
 
 def load_proposer(config: ModelConfig, folder: Path, decoder: Decoder, rank: int = 0) -> Proposer | None:
-    """Only rank 0 drafts. Call before the model is allocated."""
+    """Return the configured proposer on rank 0, or None. Call this before the model is allocated."""
     engine, kernels, spec = config.engine_config, decoder.kernels, decoder.spec
     if rank:
         if engine.speculation and engine.speculation.method == "mtp":

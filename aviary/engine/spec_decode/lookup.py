@@ -1,4 +1,4 @@
-"""Drafts with no model: what followed the answer's last tokens elsewhere, and what a grammar forces.
+"""Prompt-lookup drafting, with no draft model. It also drafts the tokens that a grammar forces.
 
 It looks in the request's prediction, in the prompt and the answer so far, and in the same key's earlier
 answers. Texts here are strings with one character for each token, which Python searches quickly.
@@ -26,7 +26,7 @@ def as_text(tokens: Sequence[int]) -> str:
 
 
 def longest_match(text: str, source: str) -> tuple[int, int]:
-    """Return the length of the longest end of `text` that `source` goes on from, and where it last does."""
+    """Find the longest suffix of `text` in `source`. Return its length and its last end position."""
     length, end = 0, len(source) - 1
     for size in _MATCH_SIZES:
         if size > len(text) or (found := source.rfind(text[-size:], 0, max(end, 0))) < 0:
@@ -36,7 +36,7 @@ def longest_match(text: str, source: str) -> tuple[int, int]:
 
 
 class EarlierAnswers:
-    """The latest answers, found by any three of their tokens. Each scope sees only its own."""
+    """Recent answers, indexed by token trigram. Each cache scope sees only its own."""
 
     def __init__(self) -> None:
         self._answers: deque[tuple[str, str]] = deque()
@@ -72,7 +72,7 @@ def _ngrams(text: str) -> list[str]:
 
 
 class Lookup:
-    """Follows one answer's best match, and counts how often matches of each length foretell its tokens.
+    """Tracks one answer's best n-gram match, and the acceptance rate for each match length.
 
     It counts whether or not they were drafted, so it need not waste rows to find out.
     """
@@ -89,7 +89,7 @@ class Lookup:
         self._next, self._length = 0, _PREDICTION_TRUST if prediction else 0
 
     def catch_up(self, tokens: Sequence[int]) -> None:
-        """Read the new ones among the prompt's and the answer's tokens."""
+        """Consume the tokens added since the last call, and extend the match or search for a new one."""
         known = len(self._text)
         self._text += as_text(tokens[known:])
         source = self._source or self._text
@@ -105,11 +105,13 @@ class Lookup:
             self._search()
 
     def odds(self) -> Iterator[float]:
+        """Yield the estimated acceptance probability of each successive draft token."""
         ranks = map(_rank, count(self._length)) if self._length else ()
         left = len(self._source) - self._next if self._source else None
         return islice((self._hits[rank] / self._tries[rank] for rank in ranks), left)
 
     def following(self, most: int) -> list[int]:
+        """Return up to `most` tokens that follow the current match."""
         if not self._length:
             return []
         found = (self._source or self._text)[self._next : self._next + most]
@@ -118,7 +120,7 @@ class Lookup:
         return list(map(ord, found))
 
     def keep_answer(self) -> None:
-        """Offer the answer to the scope's later requests, with the tokens that led to it."""
+        """Index the answer, with the tokens before it, for later requests in the same scope."""
         self._answers.add(self._scope, self._text[max(self._prompt_length - _INDEXED_SIZE, 0) :])
 
     def _search(self) -> None:

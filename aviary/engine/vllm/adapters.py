@@ -1,4 +1,4 @@
-"""Checks an adapter on demand before vLLM gets it. vLLM pads a matrix that is too small, and takes NaNs."""
+"""Validates an on-demand adapter before vLLM loads it, since vLLM accepts wrong shapes and NaNs."""
 
 import re
 from collections import defaultdict

@@ -99,7 +99,7 @@ class VllmEngine:
         self._adapters.add(name)
 
     def load_into_slot(self, slot: int, name: str, folder: Path) -> Callable[[], None]:
-        """The `AdapterLoader`. vLLM has slots of its own, so nothing is left to do between steps."""
+        """Load an adapter into vLLM, as an `AdapterLoader`. Nothing is left to do between steps."""
         refuse_misfit(folder, self._shapes)
         try:
             if evicted := self._slots.pop(slot, None):

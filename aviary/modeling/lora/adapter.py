@@ -17,7 +17,7 @@ _OTHER_MODALITIES = re.compile(r"\.(vision_\w+|visual|audio_\w+)\.")  # Text doe
 
 
 def padded(first: torch.Tensor, second: torch.Tensor, rank: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Give an adapter's two matrices a higher rank, with zeros."""
+    """Zero-pad an adapter's A and B matrices to a higher rank."""
     return pad(first, (0, 0, 0, rank - len(first))), pad(second, (0, rank - len(first)))
 
 

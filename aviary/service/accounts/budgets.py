@@ -1,4 +1,4 @@
-"""Monthly budgets. Running requests reserve what they are about to use, so that they cannot all spend it."""
+"""Monthly budgets. A running request reserves tokens first, so concurrent ones cannot overspend."""
 
 import time
 from collections import defaultdict
@@ -14,7 +14,7 @@ _RESERVATION_LASTS_S = 600  # In case its router dies. A running request renews 
 
 
 class Claim(NamedTuple):
-    """A request's bid for more of its key's budgets. Each amount counts from the request's beginning."""
+    """A request for a larger reservation. Each amount is a total since the request began."""
 
     id: str
     used: Spend
@@ -59,7 +59,7 @@ class Budgets:
                 raise _spent(quota, is_tokens=left.tokens <= 0)
 
     def reserve(self, key: ApiKey, claim: Claim) -> Grant:
-        """Reserve as much as is free, up to what the claim wants, or raise if that is less than it needs."""
+        """Reserve up to `claim.wanted`, or raise if less than `claim.needed` is free."""
         now, free, ceiling = time.monotonic(), claim.wanted, Spend(UNLIMITED, UNLIMITED)
         self.release(claim.id)
         accounts = self._accounts[claim.id] = []
@@ -86,7 +86,7 @@ class Budgets:
         return Grant(free, ceiling)
 
     def release(self, claim_id: str) -> None:
-        """End a reservation. What its request used is in the ledger by now."""
+        """Release a reservation. Its request's usage must already be in the ledger."""
         for account in self._accounts.pop(claim_id, ()):
             del self._reservations[account][claim_id]
 

@@ -30,7 +30,7 @@ class ModelCard:
 
     @property
     def counted_as(self) -> str:
-        """The model in the metrics. Callers could name any number of adapters on demand."""
+        """The model label for metrics. On-demand adapters count under their base, to bound cardinality."""
         return str(self.parent) if self.is_from_source else self.id
 
     def with_adapters(self) -> list["ModelCard"]:

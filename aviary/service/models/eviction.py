@@ -18,7 +18,7 @@ def choose_evictions(
     return next((idle[:count] for count in range(len(idle) + 1) if is_enough(idle[:count])), None)
 
 
-def choose_who_gives_way(
+def choose_replica_to_evict(
     replicas: Sequence[ReplicaReport],
     versions: Mapping[str, ModelVersion],
     free: Mapping[str, Resources],
@@ -29,7 +29,9 @@ def choose_who_gives_way(
         return None  # One is already leaving.
     served = {replica.app for replica in replicas if replica.state == "ready"}
     holders = [
-        replica for replica in replicas if replica.state == "ready" and is_optional(versions[replica.app])
+        replica
+        for replica in replicas
+        if replica.state == "ready" and may_scale_to_zero(versions[replica.app])
     ]
 
     def fits(demand: Demand, leaving: Sequence[ReplicaReport]) -> bool:
@@ -61,6 +63,6 @@ def choose_who_gives_way(
     return None
 
 
-def is_optional(version: ModelVersion) -> bool:
+def may_scale_to_zero(version: ModelVersion) -> bool:
     """Return whether a model may scale to zero, and so may be evicted."""
     return version.config.autoscaling.min_replicas == 0

@@ -74,9 +74,9 @@ class ThreadLauncher(Launcher):
             worker = Worker(Assignment(self.version), _WorkerEnd(self._channel, soon), Site(), lambda: None)
             worker.run(self.version.config.engine_config.env_vars)
             del worker
-            from aviary.engine.devices import return_memory
+            from aviary.engine.devices import release_device_memory
 
-            return_memory()
+            release_device_memory()
         finally:
             soon(self._channel.close)
             soon(self._stopped.set)

@@ -1,4 +1,4 @@
-"""The one actor that holds the service. Requests do not pass through it, and outlive its restart."""
+"""The coordinator actor, which holds the service. Requests bypass it, and survive its restart."""
 
 import asyncio
 import time
@@ -67,7 +67,7 @@ class Coordinator:
         return self._address
 
     async def open_state(self, settings: ServiceConfig, owner: str | None) -> AviaryError | None:
-        """Open the service. A router calls this, as its app, before it takes a request."""
+        """Open the service's state. Each router calls this, with its app as `owner`, before serving."""
         await self._recovered.wait()
         return await self._open_state(settings, owner)
 
@@ -88,13 +88,16 @@ class Coordinator:
         return await _or_error(require_state(settings, [node_id]))
 
     async def enter(self, owner: Owner, build: str) -> list[ModelVersion] | None:
+        """Register an app's router. See `Declarations.enter`."""
         await asyncio.to_thread(ray_private.end_with_serve, find_coordinator())
         return self._declarations.enter(owner, build)
 
     async def declare(self, owner: Owner, build: str, versions: list[ModelVersion]) -> AviaryError | None:
+        """Apply the models that a Serve app lists. See `Declarations.declare`."""
         return await _or_error(self._declarations.declare(owner, build, versions))
 
     async def defer_start(self, owner: Owner, cause: str) -> bool:
+        """Record why an app cannot start yet. See `Declarations.defer_start`."""
         return self._declarations.defer_start(owner, cause)
 
     async def wake(self, app: str) -> SetupError | None:
@@ -152,7 +155,7 @@ class Coordinator:
         ray_private.save_in_cluster(saved.SETTINGS_KEY, saved.dump_settings(self._settings))
 
     async def _follow_applications(self) -> None:
-        """Take away the models and keys of a deleted Serve app, and after the last one, everything."""
+        """Remove the models and keys of deleted Serve apps. Shut down once the last app is gone."""
         registry = self._registry
         owners = registry.declared.keys() - {apps.OWN_ROUTERS}
         if self._service.table.is_closing or not (owners and self._recovered.is_set()):
@@ -172,7 +175,7 @@ class Coordinator:
                 ray.kill(find_coordinator())
 
     async def _recover(self) -> None:
-        """Open the state again, and undo or finish what an earlier coordinator was in the middle of."""
+        """After a restart, reopen the state, and undo or finish the previous coordinator's rollouts."""
         deployments = {*await asyncio.to_thread(apps.own_apps), *self._service.table.deployments}
         reporting = asyncio.create_task(self._await_replicas())
         load = ray_private.load_from_cluster

@@ -44,7 +44,7 @@ def merge_runtime_envs(*layers: dict[str, Any]) -> dict[str, Any]:
 
 
 def _runtime_env(*layers: dict[str, Any]) -> dict[str, Any]:
-    """What the cluster's operator has set wins over the defaults."""
+    """Merge runtime envs over the fast-start defaults, which the operator's environment overrides."""
     quick = {name: os.environ.get(name, value) for name, value in QUICK_REPLICAS.items()}
     return merge_runtime_envs({"env_vars": quick}, *layers)
 
@@ -88,7 +88,7 @@ def deploy_router(
 
 
 def deploy_model(app: str, version: ModelVersion, replicas: int) -> None:
-    """Deploying an app again changes only its number of replicas."""
+    """Deploy a model version as a Serve app. Deploying it again changes only its replica count."""
     settings = version.config.deployment_config
     scaling = version.config.autoscaling
     options = settings.ray_actor_options.model_dump(exclude_none=True)
@@ -127,11 +127,12 @@ def app_state(app: str) -> str:
 
 
 def own_apps() -> list[str]:
+    """List the Serve apps that Aviary has deployed for its models."""
     return [name for name in serve.status().applications if name.startswith(MODEL_APP_PREFIX)]
 
 
 def deleted(owners: Iterable[Owner]) -> list[Owner]:
-    """An app that is being built lists no deployments."""
+    """Return the owners whose app or deployment is gone. An app still being built lists none."""
     present = {name: app.deployments for name, app in serve.status().applications.items()}
     return [
         owner

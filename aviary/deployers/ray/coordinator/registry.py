@@ -1,4 +1,4 @@
-"""The coordinator's lines to the routers and replicas: what each last reported, and the routing table."""
+"""The coordinator's connections to routers and replicas, their last reports, and the routing table."""
 
 import asyncio
 import time
@@ -18,7 +18,7 @@ from aviary.remote.health import Rest, UpstreamReport, add_up
 from aviary.service.accounts.usage import Spend
 from aviary.service.core import Service
 from aviary.service.history import MOST_LINES
-from aviary.service.models.eviction import choose_who_gives_way, is_optional
+from aviary.service.models.eviction import choose_replica_to_evict, may_scale_to_zero
 from aviary.service.models.status import count_changes
 from aviary.service.models.table import ModelTable
 from aviary.service.periodic import repeat
@@ -78,7 +78,7 @@ class Registry:
         return [peer.report for peer in self._routers.values()]
 
     def publish(self, *, always: bool = False) -> None:
-        """Tell the routers what has changed, of the things that they act on."""
+        """Rebuild the routing table, and send its changes to the routers."""
         table = RoutingTable(
             revision=self.table.revision,
             routes={model: self._route(model) for model in self.models.entries},
@@ -97,6 +97,7 @@ class Registry:
         self._wake()
 
     async def until(self, condition: Callable[[], object], timeout_s: float | None = None) -> bool:
+        """Wait until a condition holds, rechecking it at each report. Return False on a timeout."""
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 while not condition():
@@ -104,18 +105,19 @@ class Registry:
         return bool(condition())
 
     async def announce(self) -> None:
-        """Publish, and wait until every router acts on it."""
+        """Publish the table, and wait until every router has applied it."""
         self.publish()
         revision = self.table.revision
         await self.until(lambda: all(router.revision >= revision for router in self.routers()))
 
     async def hear_routers(self) -> None:
-        """Get a report from each router, by sending a table. It counts every request that has ended."""
+        """Force a fresh report from each router, so that the counts include every finished request."""
         self.publish(always=True)
         revision = self.table.revision
         await self.until(lambda: all(each.revision >= revision for each in self.routers()), _SCRAPE_WAIT_S)
 
     async def attend(self, channel: Channel) -> None:
+        """Read a router's or a replica's reports until its connection closes."""
         process: ProcessId | None = None
         silence = StallTimer(lambda: measure_on_its_node(process))
         message: ProcessId | ReplicaReport | RouterReport
@@ -138,7 +140,7 @@ class Registry:
         )
 
     def count_spent(self) -> None:
-        """Renew what the table says of budgets."""
+        """Refresh the budget totals that the routing table carries."""
         if self._service.is_open:
             self._spent = self._service.accounts.spent_of_budgets()
 
@@ -165,7 +167,7 @@ class Registry:
             self._service.release_claim(claim_id)
 
     def _hear_replica(self, channel: Channel, report: ReplicaReport, silence: StallTimer) -> None:
-        """Most reports change only the load, which is not in the table."""
+        """Record a replica's report. Publish only if routing is affected: most change just the load."""
         if is_new := not (peer := self._replicas.get(channel)):
             peer = self._by_app.setdefault(report.app, {})[channel] = _Peer(channel, report, silence)
             self._replicas[channel] = peer
@@ -228,7 +230,7 @@ class Registry:
         return timeout_s + REPORT_PERIOD_S
 
     def _leave_draining_nodes(self) -> None:
-        """Serve moves a replica off such a node, but knows nothing of its workers."""
+        """Evict workers from draining nodes. Serve moves only replicas, and knows nothing of workers."""
         away = [p for p in self._replicas.values() if {w.node for w in p.report.workers} - {p.report.node}]
         draining = ray_private.draining_nodes() if away else set()
         for peer in away:
@@ -236,15 +238,16 @@ class Registry:
                 peer.channel.send(Room(keep=False, reason="its workers' node is being drained"))
 
     def _share_room(self) -> None:
+        """Wake parked replicas that must run, and evict an idle one if another is waiting for resources."""
         placed = (
             peer for peer in self._replicas.values() if not peer.report.app.startswith(POOLED_APP_PREFIX)
         )
         peers = sorted(placed, key=lambda peer: peer.busy_at)
         channels = {peer.report: peer.channel for peer in peers if peer.report.app in self.models.deployments}
         for report, channel in channels.items():
-            if report.state == "parked" and not is_optional(self.models.deployments[report.app]):
+            if report.state == "parked" and not may_scale_to_zero(self.models.deployments[report.app]):
                 channel.send(Room(keep=True))
         if any(report.state == "waiting" for report in channels):
             free, addable = ray_private.free_resources(), connected_cluster().addable
-            if chosen := choose_who_gives_way(list(channels), self.models.deployments, free, addable):
+            if chosen := choose_replica_to_evict(list(channels), self.models.deployments, free, addable):
                 channels[chosen].send(Room(keep=False))

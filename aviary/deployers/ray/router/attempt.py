@@ -11,7 +11,10 @@ from aviary.workers.messages import Cancel, Outcome, Retry, Work
 
 
 class Attempt:
-    """It ends at the first of: its last delta, the replica's verdict, its line's end, or a new table."""
+    """One attempt at a request on one replica.
+
+    It ends with its last delta, the replica's outcome, a lost connection, or a table that drops the replica.
+    """
 
     def __init__(self, dispatcher: Dispatcher, app: str, replica: str, receiver: Receiver) -> None:
         self._dispatcher, self._app, self._replica, self._receiver = dispatcher, app, replica, receiver

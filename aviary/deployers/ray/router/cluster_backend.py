@@ -1,4 +1,4 @@
-"""The API's backend in a router: the cluster's models."""
+"""The API's `Backend` in a Ray router, which reaches the models across the cluster."""
 
 import time
 from collections.abc import Mapping
@@ -122,7 +122,7 @@ class ClusterBackend:
             self._coordinator.report_now()
 
     def take_usage(self) -> tuple[dict[User, Usage], tuple[str, ...]]:
-        """Return the usage and the ended claims that the coordinator has yet to hear of.
+        """Return and clear the usage and the ended claims that are not yet reported to the coordinator.
 
         They are held back from one that has stopped answering, since they would be lost with it.
         """

@@ -1,4 +1,4 @@
-"""A router's calls to the coordinator. None of them waits for one that is away."""
+"""A router's calls to the coordinator, which fail fast while it is unreachable."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -34,7 +34,7 @@ class CoordinatorClient:
         return self.is_connected and not self._overdue
 
     async def ask(self, call: ActorCall) -> Any:
-        """Return a call's result. Raises CoordinatorAway if the line is down, or ends first."""
+        """Return a call's result. Raise CoordinatorAway if the connection is down, or is lost meanwhile."""
         if not self.is_connected:
             raise CoordinatorAway
         answer = asyncio.ensure_future(call(self._uplink.coordinator))
@@ -49,7 +49,7 @@ class CoordinatorClient:
         raise CoordinatorAway
 
     async def ask_quickly(self, call: ActorCall) -> Any:
-        """Like `ask`, but give up after a moment. Later calls then give up at once, until this one ends."""
+        """Call with a short timeout. After a timeout, later calls fail at once until this one ends."""
         if not self.is_responsive:
             raise CoordinatorAway
         asking = asyncio.create_task(self.ask(call))
@@ -60,7 +60,7 @@ class CoordinatorClient:
         raise CoordinatorAway
 
     def tell(self, call: ActorCall) -> None:
-        """Make a call whose result does not matter. Ray would queue it without bound during an outage."""
+        """Fire and forget a call. It is dropped during an outage, when Ray would queue it without bound."""
         if self.is_responsive:
             call(self._uplink.coordinator)
 

@@ -59,7 +59,7 @@ class Router(HeldHealthCheck):
 
     @asynccontextmanager
     async def _answering_at(self, listener: SharedListener, app: ASGIApp) -> AsyncIterator[None]:
-        """Serve bounds the time that requests get to finish."""
+        """Serve HTTP and gRPC directly on the shared listener. Serve's own timeout bounds the shutdown."""
         certificate = open_certificate(self._service)
         async with (
             serving_http(app, listener.open(), certificate, grace_s=None, has_lifespan=False) as server,
@@ -122,7 +122,7 @@ async def _open_state(settings: ServiceConfig, app: str) -> None:
 
 
 class _BelowRoutePrefix:
-    """Serve leaves the app's route prefix on the path, where the gate's rules would not expect it."""
+    """ASGI middleware that strips Serve's route prefix, since the gate's rules expect bare paths."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app

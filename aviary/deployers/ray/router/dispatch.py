@@ -1,4 +1,4 @@
-"""What the requests in one router share: the table, and the lines to the replicas."""
+"""The state that a router's requests share: the routing table, and the replica connections."""
 
 import asyncio
 import secrets
@@ -53,21 +53,23 @@ class Dispatcher:
         self._note_change()
 
     def knows(self, app: str, replica: str) -> bool:
-        """Return whether a replica is in the table, and its line is not down."""
+        """Return whether the table lists a replica, and its connection is not down."""
         link = self._links.get((app, replica))
         return self._is_listed(app, replica) and not (link and link.is_down)
 
     def ready(self, app: str) -> set[str]:
+        """Return the ids of an app's replicas that can take new requests."""
         listed = self.table.apps[app].ready if app in self.table.apps else ()
         return {replica for replica in listed if self.knows(app, replica)}
 
     def link(self, app: str, replica: str) -> Link:
+        """Return the connection to a replica, opening a new one if there is none or it was lost."""
         if (app, replica) not in self._links:
             self._links[app, replica] = Link(self.table.apps[app].addresses[replica], self._note_change)
         return self._links[app, replica]
 
     async def wake(self, app: str) -> SetupError | None:
-        """Ask the pool, or wait in Serve's queue, to bring a model up. Call from a task of its own."""
+        """Scale a model up from zero, through the pool or Serve's queue. Call it in its own task."""
         error = None
         with suppress(CoordinatorAway, RayError, RayServeException, KeyError):
             if app.startswith(POOLED_APP_PREFIX):

@@ -1,4 +1,4 @@
-"""A router's line to one replica, which all their requests share."""
+"""A router's connection to one replica, shared by all the requests between them."""
 
 import asyncio
 import logging
@@ -25,11 +25,11 @@ class Recipient(Protocol):
     def disconnect(self) -> None: ...
 
     def review(self) -> None:
-        """The table has changed."""
+        """Check, after a change of the routing table, whether the attempt can go on."""
 
 
 class Link:
-    """It connects again by itself until it is closed, so no request waits for a replica that is gone."""
+    """A connection to a replica that reconnects in the background, so no request waits on a dead one."""
 
     def __init__(self, address: Address, on_return: Callable[[], None]) -> None:
         self.recipients: dict[str, Recipient] = {}  # By ticket.
@@ -39,6 +39,7 @@ class Link:
         self._connecting = asyncio.create_task(self._stay_connected(address, on_return))
 
     async def channel(self) -> Channel | None:
+        """Wait for the connection to open, and return it. Return None if it failed or was lost."""
         await self._was_tried.wait()
         return self._channel
 

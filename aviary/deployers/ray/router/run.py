@@ -1,4 +1,4 @@
-"""One request's life in a router: which app and which replica each of its attempts goes to."""
+"""Routes one request: chooses the app and the replica for each of its attempts."""
 
 import asyncio
 
@@ -92,7 +92,7 @@ class RoutedRun(ResumingRun):
                 waking.cancel()
 
     def _pick_app(self) -> str:
-        """A request that has begun stays with its app while that exists. "" means wait."""
+        """Return the app for the next attempt, or "" to wait. A started request sticks to its app."""
         table = self._dispatcher.table
         if self._weights and self._app in table.apps:
             return self._app

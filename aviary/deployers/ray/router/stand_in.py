@@ -1,4 +1,4 @@
-"""Keeps limited and budgeted keys served, and within their limits, while the coordinator is away."""
+"""Enforces rate limits and budgets inside a router while the coordinator is unreachable."""
 
 import time
 
@@ -12,7 +12,10 @@ from aviary.service.accounts.usage import Spend, Usage, User
 
 
 class StandInAccounts:
-    """Each router may spend an equal share of what a budget had left, so together they cannot exceed it."""
+    """A router's local copy of the accounts, used while the coordinator is down.
+
+    Each router may spend an equal share of what a budget had left, so together they cannot exceed it.
+    """
 
     def __init__(self, table: RoutingTable) -> None:
         self.rate_limiter = RateLimiter()  # It follows the coordinator's verdicts.
