@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from aviary.config.schema import HUB_TOKENS, ModelConfig
+from aviary.cluster.environment import SOURCE_SECRETS
+from aviary.config.schema import ModelConfig
 from aviary.deploy import pods
 from aviary.deploy.groups import HEAD_RESOURCE, PodGroup, plan_group, replica_resource
 from aviary.deploy.options import Options
 from aviary.deploy.pods import Spec
 from aviary.errors import SetupError
 
-_SECRETS = HUB_TOKENS | {"AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"}
 _STATE_SIZE = "10Gi"
 
 
@@ -183,7 +183,7 @@ def _variables(config: ModelConfig) -> set[str]:
 
 
 def _refuse_secrets(config: ModelConfig, options: Options) -> None:
-    if secrets := sorted(_variables(config) & _SECRETS):
+    if secrets := sorted(_variables(config) & SOURCE_SECRETS):
         raise SetupError(
             f"{config.model_id}: runtime_env.env_vars.{secrets[0]} is a secret, and a manifest is plain "
             f"text. Move it to the Secret {options.name}-credentials."

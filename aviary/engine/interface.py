@@ -27,13 +27,18 @@ class Load(NamedTuple):
     restored_blocks: int = 0  # From the tiers behind the cache.
 
 
+def context_outgrown(context: int) -> Unavailable:
+    """Make the error for an answer that a failover has left too little room for."""
+    return Unavailable(f"The answer has outgrown the new worker's context of {context}. Send it again.")
+
+
 def within_context(job: Job, limits: Limits) -> Job:
     """Shorten a job's answer to a worker's context, which may be less than the job was checked against."""
     if (room := limits.context - len(job.prompt)) >= job.sampling.max_tokens:
         return job
     if room <= len(job.generated):
-        raise Unavailable(f"The answer has outgrown the new worker's context of {limits.context}.")
-    return replace(job, sampling=replace(job.sampling, max_tokens=room))
+        raise context_outgrown(limits.context)
+    return replace(job, sampling=replace(job.sampling, max_tokens=room), is_shortened=True)
 
 
 class Engine(Protocol):

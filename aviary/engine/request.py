@@ -247,6 +247,7 @@ class Job:
     images: tuple[PromptImage, ...] = ()
     unexpanded_prompt: Tokens = ()  # With one placeholder for each image. vLLM expands those itself.
     is_repeatable: bool = True  # Its seed matters: the caller gave it, or may ask for the stream again.
+    is_shortened: bool = False  # A new worker has lowered its `max_tokens`, so reaching that is an error.
     recording: Recording | None = None
     exports_from: int | None = None  # For a prefill group: the first of the blocks that it is to send.
 

@@ -97,11 +97,12 @@ def test_logits_are_the_same_when_windows_free_their_blocks(variant, logits_of, 
     assert logits_of(cramped, *OTHERS[:9], WATCHED) == keeping_all
 
 
-def test_a_job_continues_on_a_worker_with_a_smaller_context(tiny):
+def test_a_job_continues_on_a_worker_with_a_smaller_context_and_is_never_cut_in_silence(tiny):
     start = job(prompt_of(9, 0), 2000, seed=5)
     [whole], smaller = run(make_engine(tiny), start), make_engine(tiny, policy={"max_total_tokens": 64})
     [rest] = run(smaller, replace(start, generated=tuple(whole.tokens[:20])))
-    assert (rest.tokens, rest.finish) == (whole.tokens[20:55], "length")
+    assert (rest.tokens, rest.finish) == (whole.tokens[20:55], None)
+    assert "outgrown the new worker's context of 64" in str(rest.error)
     with pytest.raises(Unavailable, match="outgrown"):
         smaller.prepare(replace(start, generated=tuple(whole.tokens[:55])))
 

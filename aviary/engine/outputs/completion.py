@@ -3,6 +3,7 @@
 from copy import copy
 from typing import NamedTuple, Self
 
+from aviary.engine.interface import context_outgrown
 from aviary.engine.outputs.reasoning import ReasoningCounter
 from aviary.engine.outputs.text import TextStream
 from aviary.engine.request import Delta, Finish, Job, Logprob
@@ -119,6 +120,8 @@ class Completion:
             self._reasoning = None if self._reasoning.is_over else self._reasoning
         if ends or self._text.stop_string or (self._matcher and self._matcher.is_complete):
             self.finish("stop")
+        elif generated >= self._sampling.max_tokens and self.job.is_shortened:
+            self.fail(context_outgrown(len(self.job.prompt) + generated))
         elif generated >= self._sampling.max_tokens:
             self.finish("length")
 
