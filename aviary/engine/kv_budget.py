@@ -50,7 +50,7 @@ class KVBudget:
             self.use(self.bytes)
 
     def use(self, size: int) -> None:
-        """Replace the claim by the cache's actual size in bytes."""
+        """Record the KV cache's actual size in bytes, in place of the amount claimed for it."""
         self.bytes = size
         if self._claim is not None:
             os.pwrite(self._claim, b"%20d" % size, 0)

@@ -49,6 +49,7 @@ async def shut_down(body: ShutdownBody, send: Send) -> Response:
 
 
 def mount(backend: Backend, service: ServiceConfig) -> Mount:
+    """Return the admin API's routes, or none if the service has no admin key."""
     admin = APIRouter(prefix=PREFIX, tags=["admin"])
     for part in (models.router, accounts.router, router):
         admin.include_router(part)

@@ -105,7 +105,7 @@ class HeadProposer(ModelProposer):
         return drafts
 
     def _feed(self, slot: _Slot, row: int, count: int, *, outputs: int) -> Chunk:
-        """Move the first pending states into the head's rows."""
+        """Copy a slot's next `count` target hidden states to the head's input, and return their chunk."""
         assert slot.owner
         if slot.fed - slot.first + count + RESERVED_DRAFTS > self._context:
             slot.first = slot.fed

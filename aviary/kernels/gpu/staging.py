@@ -148,6 +148,7 @@ class Staging:
             self._copied.record()
 
     def _list_extras(self, batch: Batch) -> Iterator[tuple[str, Ints, None]]:
+        """Yield the batch's arrays that only sparse attention and recurrent layers need, by name."""
         if "owners" in self._extras:
             yield "owners", _spread(np.diff(batch.starts))[0] * batch.block_tables.shape[2], None
         if "starts" in self._extras and batch.states is not None:

@@ -131,6 +131,7 @@ class ReferenceProgram(Program[Dense]):
         activation: Activation | None = None,
         routing: Routing | None = None,
     ) -> None:
+        """Record a layer that runs each row through its MoE experts or its LoRA adapter."""
         norm = norm_to_device(self._device, norm)
         if routing:
             routing = routing._replace(
@@ -246,6 +247,7 @@ class ReferenceProgram(Program[Dense]):
         how, states = recurrence_on(self._device, how), states.view(torch.float32)
 
         def operation(batch: Batch) -> None:
+            """Run the recurrent layer over one batch."""
             assert batch.states is not None
             sources, targets = batch.states.tolist()
             for rows in map(slice, batch.starts, batch.starts[1:]):

@@ -123,6 +123,7 @@ def _plain(
         )
 
         def one_chunk(chunk: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            """Fold one chunk of KV blocks into the online softmax's running maximum, total and sums."""
             most, total, sums = state
             blocks = tables.at[sequence, chunk * _CHUNK_BLOCKS + jnp.arange(_CHUNK_BLOCKS)].get(mode="clip")
             vectors = (

@@ -229,6 +229,7 @@ def _nemotron(given: Settings, config: Config) -> Config:
 
 
 def _granite_moe(given: Settings, config: Config) -> Config:
+    """Return the config overrides that load a Granite MoE with shared experts as `granitemoehybrid`."""
     if not config.get("shared_expert_intermediate_size"):
         return {}
     kinds = ["attention"] * config["num_hidden_layers"]
