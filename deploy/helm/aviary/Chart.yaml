@@ -2,5 +2,5 @@
 apiVersion: v2
 name: aviary
 description: An OpenAI-compatible platform that serves many language models from one endpoint.
-version: 0.1.0
-appVersion: "0.1.0"
+version: 0.2.0
+appVersion: "0.2.0"
