@@ -1,7 +1,10 @@
 PYTHON ?= python3
 MODEL ?= models/SmolLM2-135M-Instruct.yaml
 BIN := .venv/bin
-PIP := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
+CPU_TORCH := $(shell grep '^torch==' constraints.txt)+cpu
+PIP := $(BIN)/pip install --no-compile --disable-pip-version-check --constraint constraints.txt
+BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*)
 # Tests use these clients, whose own requirements would downgrade ours.
 OLD_CLIENTS := text-generation==0.7.0 google-jetstream==0.2.2
 
@@ -9,16 +12,32 @@ OLD_CLIENTS := text-generation==0.7.0 google-jetstream==0.2.2
 
 install: .venv/installed
 
-# The emulated AVX-512 and AMX kernels let any machine test those paths' logic.
-.venv/installed: pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*)
+# Without an NVIDIA GPU, torch's CPU build saves several GB. It is looked for where pip looks, and then at PyTorch's.
+.venv/torch: constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(PIP) torch
-	$(PIP) --editable '.[test]' --config-settings cmake.define.AVIARY_EMULATE_AVX512=ON
-	$(PIP) --no-deps --upgrade --target .venv/clients $(OLD_CLIENTS)
-	$(BIN)/python -m compileall -q aviary
+	@if [ "$$(uname)" = Linux ] && ! command -v nvidia-smi >/dev/null; then \
+	  echo "Installing torch's CPU build."; \
+	  $(PIP) --no-deps '$(CPU_TORCH)' 2>/dev/null \
+	    || $(PIP) --no-deps --retries 1 --index-url $(TORCH_INDEX) '$(CPU_TORCH)' \
+	    || echo "That build could not be had, so the larger one with CUDA is taken."; \
+	fi
 	touch $@
 
-run: install
+.venv/serving: $(BUILD_INPUTS) | .venv/torch
+	@echo "Installing what serving needs, and compiling the kernels for this CPU."
+	$(PIP) --editable '.[audio,vision]' --config-settings cmake.define.AVIARY_THIS_CPU=ON
+	touch $@
+
+# The emulated AVX-512 and AMX kernels let any machine test those paths' logic.
+.venv/installed: $(BUILD_INPUTS) | .venv/torch
+	$(PIP) --quiet --editable '.[test]' --config-settings cmake.define.AVIARY_EMULATE_AVX512=ON
+	$(PIP) --quiet --no-deps --upgrade --target .venv/clients $(OLD_CLIENTS)
+	$(BIN)/python -m compileall -qq -j0 aviary .venv/lib || true # Some packages ship files that are not valid Python.
+	touch $@
+
+# Python compiles the few modules that serving imports, and must be free to keep them.
+run: export PYTHONDONTWRITEBYTECODE =
+run: $(if $(wildcard .venv/installed),.venv/installed,.venv/serving)
 	$(BIN)/aviary run --model $(MODEL)
 
 test: install

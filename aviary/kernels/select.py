@@ -13,11 +13,12 @@ if TYPE_CHECKING:
 
 
 def instruction_sets() -> list[str]:
-    """Name the native kernels that this CPU runs, fastest first. There are none if they were not built."""
+    """Name the native kernels that were built and that this CPU runs, fastest first."""
     try:
-        return list(import_module("aviary.kernels._cpu_portable").instruction_sets())
+        supported = import_module("aviary.kernels._cpu_portable").instruction_sets()
     except ImportError:
         return []
+    return [name for name in supported if find_spec(f"aviary.kernels._cpu_{name}")]
 
 
 def forced_kernels() -> str:
