@@ -47,6 +47,8 @@ class KeyEntry(KeyLimits):
 
 
 def _read_entry(entry: Any) -> Any:
+    if isinstance(entry, dict) and entry.get("team", "") is None:  # It would escape its team's limits.
+        raise ValueError("team is empty; name the team, or remove it")
     return {"key": entry} if isinstance(entry, str) else refuse_empty_models(entry)
 
 

@@ -27,6 +27,7 @@ def test_keys_come_from_the_environment_and_a_file_and_are_kept_only_as_digests(
         "keys:\n  - key: sk-secret\n    tokens_per_minute: lots",
         "keys:\n  - sk-secret: {models: [a]}",
         "keys:\n  - key: sk-secret\n    models:",
+        "keys:\n  - key: sk-secret\n    team:",
         "sk-secret",
         "keys: [sk-secret",
         'keys: ["${NOT_SET_ANYWHERE}"]',
