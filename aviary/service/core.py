@@ -90,9 +90,10 @@ class Service:
             self._early_usage[user] = self._early_usage.get(user, Usage()).plus(usage)
         elif usage.requests:
             self.accounts.ledger.add(user, usage)
-            self.counters.add(metrics.TEAM_REQUESTS, user.model, usage.requests, user.team)
-            self.counters.add(metrics.TEAM_TOKENS, user.model, usage.spend.tokens, user.team)
-            self.counters.add(metrics.TEAM_COST, user.model, usage.cost / COST_UNITS, user.team)
+            model = self.table.counted_as(user.model)
+            self.counters.add(metrics.TEAM_REQUESTS, model, usage.requests, user.team)
+            self.counters.add(metrics.TEAM_TOKENS, model, usage.spend.tokens, user.team)
+            self.counters.add(metrics.TEAM_COST, model, usage.cost / COST_UNITS, user.team)
 
     def release_claim(self, claim_id: str) -> None:
         """Free what a request had reserved of a budget. Its usage must have been recorded."""

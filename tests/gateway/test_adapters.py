@@ -204,7 +204,7 @@ def test_a_name_reaches_nothing_outside_the_source_and_leaves_nothing_behind(ser
         assert service.api(f"{base}:{name}", KEY).complete("Owls", 404)["error"]["code"] == "model_not_found"
     api = service.api(key=KEY)
     assert api.get(f"/v1/models/{base}:wren")["parent"] == base and api.get(f"/v1/models/{base}:heron", 404)
-    assert "heron" not in service.api(key=ADMIN_KEY).http.get("/metrics").text
+    assert f"{base}:" not in service.api(key=ADMIN_KEY).http.get("/metrics").text
     assert len(set((service.folder / "cache").glob("s3-v1/*")) - copies) <= 1  # wren's.
 
 

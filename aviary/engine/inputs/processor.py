@@ -352,11 +352,7 @@ def _for_adapters(config: ModelConfig, folder: Path, base: Checkpoint) -> dict[s
     for name, adapter in zip(config.served_ids[1:], fetch_adapters(engine, weights=False), strict=True):
         if isinstance(template := Checkpoint(adapter).chat_template, str) and template != base.chat_template:
             if template not in by_template:
-                generation = engine.generation.model_copy(update={"chat_template": template})
-                own = config.model_copy(
-                    update={"engine_config": engine.model_copy(update={"generation": generation})}
-                )
-                by_template[template] = InputProcessor(own, folder)
+                by_template[template] = InputProcessor(config.with_chat_template(template), folder)
             processors[name] = by_template[template]
     return processors
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from aviary.cluster.version import ModelVersion
+from aviary.config.adapter_names import split_adapter_id
 from aviary.config.schema import ModelConfig
 from aviary.errors import Unavailable, WeightsGone
 from aviary.remote.health import UpstreamReport
@@ -56,6 +57,14 @@ class ModelTable:
     def replicas(self, model: str) -> list[ReplicaReport]:
         deployment = self.entries[model].deployment
         return self._replicas_of(deployment) if deployment else []
+
+    def counted_as(self, model: str) -> str:
+        """Return a model's id in the metrics, where thousands of adapters on demand count as their base."""
+        base = split_adapter_id(model)[0]
+        if model in self.entries or base not in self.entries:
+            return model
+        config = self.entries[base].version.config
+        return base if config.engine_config.lora_source and model not in config.served_ids else model
 
     def upstream(self, model: str) -> UpstreamReport:
         version, deployment, _ = self.entries[model]
