@@ -22,7 +22,7 @@ from tests.http import test_responses as responses
 from tests.http import test_sampling as sampling
 from tests.http import test_structured_output as structured_output
 from tests.http import test_text_and_streams as text_and_streams
-from tests.support.adapters import assert_answers_as_peft, make_adapter, peft_logits
+from tests.support.adapters import assert_answers_as_peft, make_adapter
 from tests.support.checkpoints import END_TOKENS, MINILM, SMOL, download
 from tests.support.engines import model_file, reference_greedy, reference_logits, tokenizer_of
 from tests.support.service import Service, eventually, with_faults
@@ -69,11 +69,11 @@ def service(tmp_path_factory, tiny, heron, smol, adapter, lora_source):
     models = [
         on_vllm(smol, SMOL, policy={"max_total_tokens": 2048, "max_batch_total_tokens": 4096}),
         on_vllm(download(MINILM), MINILM, init=exact, policy={}),
+        on_vllm(tiny, init=exact, deployment=quick, policy={"max_batch_total_tokens": 32768}),
         on_vllm(
             tiny,
+            "base",
             init=exact,
-            deployment=quick,
-            policy={"max_batch_total_tokens": 32768},
             lora_adapters=[{"model_id": "tuned", "hf_model_id": str(adapter)}],
             lora_source=str(lora_source),
             max_loras=1,
@@ -105,29 +105,30 @@ def test_greedy_tokens_and_their_logprobs_are_transformers(api, tiny):
 
 
 def test_an_adapter_answers_as_peft_does_and_can_be_swapped_while_vllm_runs(service, api, tiny, adapter):
-    def prompt_logprobs():
-        [choice] = api.complete(PROMPT, model="tuned", max_tokens=0, echo=True, logprobs=0)["choices"]
-        return torch.tensor(choice["logprobs"]["token_logprobs"][1:])
-
-    wanted = peft_logits(tiny, adapter, PROMPT).log_softmax(1)[range(len(PROMPT) - 1), PROMPT[1:]]
-    torch.testing.assert_close(prompt_logprobs(), wanted, atol=2e-3, rtol=0)
+    assert_answers_as_peft(service.api("tuned"), tiny, adapter, tolerance=2e-3)
 
     async def swap():
-        client = VllmClient(socket_of(service.replicas("tiny")[0]["workers"][0]["pid"]))
+        client = VllmClient(socket_of(service.replicas("base")[0]["workers"][0]["pid"]))
         await client.unload_adapter(adapter_name("tuned"))
         assert api.send("/v1/completions", model="tuned", prompt="owl").status_code == 500
         await client.load_adapter(adapter_name("tuned"), adapter)
         await client.close()
 
     asyncio.run(swap())
-    torch.testing.assert_close(prompt_logprobs(), wanted, atol=2e-3, rtol=0)
+    assert_answers_as_peft(service.api("tuned"), tiny, adapter, tolerance=2e-3)
+
+
+@pytest.mark.parametrize("model", ["base", "tuned"])
+def test_scoring_a_prompt_is_refused_beside_adapters_since_it_would_end_vllm(service, model):
+    error = service.api(model).complete([PROMPT] * 4, 400, max_tokens=0, echo=True, logprobs=0)["error"]
+    assert (error["param"], error["code"]) == ("prompt_logprobs", "unsupported_parameter")
 
 
 def test_adapters_on_demand_take_turns_and_a_bad_one_harms_no_other(service, tiny, lora_source):
     def check(name):
-        assert_answers_as_peft(service.api(f"tiny:{name}"), tiny, lora_source / name, tolerance=2e-3)
+        assert_answers_as_peft(service.api(f"base:{name}"), tiny, lora_source / name, tolerance=2e-3)
 
-    workers = service.replicas("tiny")[0]["workers"]
+    workers = service.replicas("base")[0]["workers"]
     make_adapter(lora_source / "wren", tiny, seed=1)
     make_adapter(lora_source / "lark", tiny, seed=2, r=16, target_modules=["v_proj"], use_rslora=True)
     for name, change in {
@@ -138,11 +139,11 @@ def test_adapters_on_demand_take_turns_and_a_bad_one_harms_no_other(service, tin
         path = shutil.copytree(lora_source / "wren", lora_source / name) / "adapter_model.safetensors"
         tensors = {key: each.clone() for key, each in load_file(path).items()}
         save_file(tensors | {min(tensors): change(tensors[min(tensors)]).contiguous()}, path)
-        assert "cannot be served" in service.api(f"tiny:{name}").complete("owl", 400)["error"]["message"]
+        assert "cannot be served" in service.api(f"base:{name}").complete("owl", 400)["error"]["message"]
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(check, ["wren", "lark"] * 6))
-    assert_answers_as_peft(service.api("tiny"), tiny, None, tolerance=2e-3)
-    assert service.replicas("tiny")[0]["workers"] == workers
+    assert_answers_as_peft(service.api("base"), tiny, None, tolerance=2e-3)
+    assert service.replicas("base")[0]["workers"] == workers
 
 
 def test_the_alternatives_are_the_likeliest_whichever_token_is_drawn(api, tiny):

@@ -61,7 +61,15 @@ def refuse_unsupported(job: Job, config: ModelConfig) -> None:
     """Raise for a parameter that vLLM cannot honour."""
     sampling, speculates = job.sampling, bool(config.engine_config.speculation)
     many_stops = sampling.min_tokens and len(sampling.stop_token_ids) > _MOST_STOP_TOKENS
+    # With LoRA on, vLLM's engine dies if it scores a prompt in a step that has another request.
+    engine = config.engine_config
+    scores_with_lora = sampling.prompt_logprobs is not None and (engine.lora_adapters or engine.lora_source)
     refusals = (
+        (
+            "prompt_logprobs",
+            scores_with_lora,
+            "cannot score a prompt, as for `echo`, on a model with adapters",
+        ),
         ("beam_width", sampling.beam_width > 1, "has no beam search"),
         ("typical_p", sampling.typical_p != 1, "has no typical sampling"),
         ("watermark", sampling.watermark, "lacks this watermark"),
