@@ -1,8 +1,6 @@
 """What a request's body may hold beside the fields that its route honours."""
 
-import gc
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from difflib import get_close_matches
 from itertools import islice
 from typing import Any, ClassVar, NamedTuple, Self
@@ -12,6 +10,7 @@ from pydantic import BeforeValidator, ConfigDict, ModelWrapValidatorHandler, Val
 from aviary.api.notices import leave_out
 from aviary.config.base import Section
 from aviary.errors import InvalidRequest
+from aviary.garbage import gc_paused
 
 _MOST_FIELDS = 100  # More than any body has. Each unknown one costs an error.
 _MOST_MISTAKES = 10_000  # Describing one takes a kilobyte.
@@ -45,18 +44,6 @@ def _is_decisive(name: str, value: Any) -> bool:
     return name in _DECISIVE_WHEN_OFF or (name in _DECISIVE and bool(value))
 
 
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """Pause the garbage collector. Walking new objects again and again would double a large body's time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 class Refusal(NamedTuple):
     reason: str
     harmless: tuple[Any, ...] = ()  # Values that ask for what happens anyway.
@@ -88,7 +75,7 @@ class Body(Section):
     @classmethod
     def _refuse_many_mistakes(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
         try:
-            with _without_collections():
+            with gc_paused():  # Walking new objects again and again would double a large body's time.
                 return validate(data)
         except ValidationError as error:
             if error.error_count() <= _MOST_MISTAKES:

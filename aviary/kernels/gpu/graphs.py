@@ -2,11 +2,12 @@
 
 import gc
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+
+from aviary.garbage import gc_paused
 
 Operation = Callable[[int], object]  # Takes the number of rows.
 
@@ -68,7 +69,8 @@ class Segment:
     def capture(segments: Sequence["Segment"]) -> None:
         """Warm up the segments, and capture all their graphs in one shared memory pool."""
         torch.cuda.synchronize()
-        with torch.cuda.stream(torch.cuda.Stream()), _gc_disabled():
+        gc.collect()  # Freeing an old graph during the capture would break it.
+        with torch.cuda.stream(torch.cuda.Stream()), gc_paused():
             for segment in segments:
                 segment.warm_up()
             torch.cuda.synchronize()
@@ -76,16 +78,3 @@ class Segment:
             pool = torch.cuda.graph_pool_handle()
             for segment in segments:
                 segment._capture(pool)
-
-
-@contextmanager
-def _gc_disabled() -> Iterator[None]:
-    """Disable garbage collection, since freeing an old graph would break the one being captured."""
-    was_enabled = gc.isenabled()
-    gc.collect()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
