@@ -193,9 +193,8 @@ class ResumingRun(ABC):
                     self._losses.count(outcome)
                     if outcome.lost_worker:
                         self._note_lost_worker()
-                    await asyncio.sleep(
-                        0
-                    )  # An attempt can fail without yielding, and must not hold the loop.
+                    # An attempt can fail without yielding, and must not hold the loop.
+                    await asyncio.sleep(0)
                     await self._is_wanted.wait()
                     if self._deadline.when() is None:
                         self._deadline.reschedule(asyncio.get_running_loop().time() + patience)
