@@ -29,12 +29,12 @@ class Batch(NamedTuple):
     # For each group of layers, where each token's key and value go: block * BLOCK_TOKENS + offset.
     slots: NDArray[np.int32]
     starts: NDArray[np.int32]  # Each sequence's first row, and then the number of rows.
-    # For each group, a row for each sequence. Blocks that none of its queries reads may be anyone's.
+    # For each group, a row for each sequence. Entries that its queries do not read are arbitrary.
     block_tables: NDArray[np.int32]
-    output_rows: NDArray[np.int32]  # Ascending.
-    adapters: NDArray[np.int32]  # For each token. -1 is none.
-    # For recurrent layers, two rows with a place for each token. At a sequence's first token, the state that
-    # it goes on from; and at any token, where to keep the state after it. -1 is none.
+    output_rows: NDArray[np.int32]  # The rows that need logits, in ascending order.
+    adapters: NDArray[np.int32]  # Each token's LoRA adapter, or -1 for none.
+    # State slots for recurrent layers, [2, tokens]. Row 0 has, at a sequence's first token, the slot that it
+    # resumes from. Row 1 has the slot in which to save the state after each token. -1 is none.
     states: NDArray[np.int32] | None = None
     turns: NDArray[np.int32] | None = None  # Each token's row of the RoPE table, if that is not its position.
     # For bidirectional layers, the end of what each token attends to.

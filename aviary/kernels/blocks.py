@@ -12,7 +12,7 @@ from aviary.kernels.quantize import GROUP
 Kind = Literal["integer", "fp4", "fp8"]
 LEAST_GROUP, LARGEST_GROUP = 16, 128
 _FP4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
-_LEAST_EXPONENT = 96  # Of a float32, for the least that a step can have: BlockMatrix::header in csrc/.
+_LEAST_EXPONENT = 96  # The smallest float32 exponent of a step: see BlockMatrix::header in csrc/.
 
 
 class Blocks(NamedTuple):
@@ -46,12 +46,14 @@ class Blocks(NamedTuple):
         """Dequantize the matrix to float32."""
 
         def spread(by_group: torch.Tensor) -> torch.Tensor:
+            """Repeat each group's value for all of the group's input columns."""
             return by_group.repeat_interleave(self.group, dim=1)[:, : self.shape[1]]
 
         weights = self.values()[self.codes.int()] * spread(self.steps)
         return (weights if self.offsets is None else weights + spread(self.offsets)) * self.scales[:, None]
 
     def rows(self, rows: torch.Tensor | slice) -> "Blocks":
+        """Return the matrix of the given output rows, still quantized."""
         offsets = None if self.offsets is None else self.offsets[rows]
         return Blocks(self.codes[rows], self.steps[rows], offsets, self.scales[rows], *self[4:])
 
@@ -105,6 +107,7 @@ def stack(parts: "Sequence[Blocks | torch.Tensor]") -> "Blocks | torch.Tensor":
     groups = -(-coded[0].shape[1] // group)
 
     def join(fields: Sequence[torch.Tensor]) -> torch.Tensor:
+        """Concatenate the parts' per-group values by rows, repeated to the common group size."""
         pairs = zip(fields, coded, strict=True)
         return torch.cat(
             [field.repeat_interleave(part.group // group, 1)[:, :groups] for field, part in pairs]

@@ -66,7 +66,7 @@ class Attention(NamedTuple):
     cache_group: int = 0  # Which of a batch's block tables it uses.
     chunked: bool = False  # A query sees back only to the last multiple of the window.
     borrows: bool = False  # Shares an earlier layer's KV cache, so the rows have only queries.
-    sinks: torch.Tensor | None = None  # For each query head, a score that takes weight and has no value.
+    sinks: torch.Tensor | None = None  # Each query head's attention sink: a score with no value.
     gains: torch.Tensor | None = None  # For each position, a factor of its queries.
     # Bidirectional, up to the batch's `sights`, which end within each sequence's rows.
     sees_ahead: bool = False
@@ -87,14 +87,14 @@ class Recurrence(NamedTuple):
     With no heads it is the convolution alone, without an activation, and its result is left in its input.
     """
 
-    key_heads: int  # Each has a query and a key, for some of the heads.
+    key_heads: int  # Query and key heads, each shared by several value heads.
     heads: int
     key_dim: int
     value_dim: int
     taps: torch.Tensor  # [tap, channel], and then a row of biases.
-    decays: torch.Tensor  # For each head: the logarithm of what is kept, for each unit of its rate.
+    decays: torch.Tensor  # Each head's log decay of its state, per unit of its rate (Mamba's A).
     rate_biases: torch.Tensor
-    skips: torch.Tensor | None  # Mamba-2 adds so much of the value. Without them it is the gated delta rule.
+    skips: torch.Tensor | None  # Mamba-2's skip weights (D). None means the gated delta rule.
 
     @property
     def state_floats(self) -> int:
@@ -112,11 +112,11 @@ class Routing(NamedTuple):
     normalize: bool  # Whether the weights taken are made to add up to one.
     sigmoid: bool = False
     biases: torch.Tensor | None = None  # Added to the sigmoids, for the choice alone.
-    gains: torch.Tensor | None = None  # For each expert's weight.
+    gains: torch.Tensor | None = None  # A factor of each expert's routing weight.
     groups: int = 1
-    kept_groups: int = 1  # The choice is among so many groups: those whose two best experts are best.
+    kept_groups: int = 1  # Experts are chosen from this many groups, ranked by their two best scores.
     weighs_inputs: bool = False  # The routing weights scale the experts' inputs, not their results.
-    first: int = 0  # The expert that is the first branch. Those that are no branch are other ranks'.
+    first: int = 0  # The index of this rank's first expert. Experts outside its branches are on other ranks.
 
 
 class Draw(NamedTuple):
@@ -288,7 +288,7 @@ class Program(ABC, Generic[Matrix]):
 
     @abstractmethod
     def progress(self) -> int:
-        """Count the operations run so far. Other threads may ask during a run."""
+        """Return a count that grows as work is done, to detect stalls. Other threads may call this."""
 
     def timings(self) -> dict[str, float]:
         """Return the last run's seconds by kind of operation, if they are known."""
@@ -296,11 +296,14 @@ class Program(ABC, Generic[Matrix]):
 
 
 class Kernels(ABC, Generic[Matrix]):
+    """One device's way to pack weights, allocate caches, record forward passes and sample."""
+
     name: str
     device: str = "cpu"
     dtype: torch.dtype = torch.bfloat16
     weight_bytes: int = 0  # The total size of all that `pack` has returned.
-    can_keep_packed: bool = False  # What `pack` returns is tensors in host memory, and plain values.
+    # Whether `pack` returns only host tensors and plain values, which can be saved to disk.
+    can_keep_packed: bool = False
 
     @abstractmethod
     def pack(

@@ -38,6 +38,7 @@ class Arena:
         self._free = torch.empty(0, dtype=torch.uint8)
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        """Return a zeroed tensor from the arena, and map more memory if it is full."""
         size = math.prod(shape) * dtype.itemsize
         if size > len(self._free):
             self._free = lazy_zeros((max(size, _ARENA_BYTES),), torch.uint8, huge=True)

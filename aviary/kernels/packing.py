@@ -20,22 +20,25 @@ class Packed(NamedTuple):
     bits: int  # 12 is bfloat16 in fixed point, or on AMX in the compact form.
     panels: int
     inputs: int  # Padded to whole groups.
-    starts: torch.Tensor | None  # Of compact panels, which differ in size.
+    starts: torch.Tensor | None  # The offset of each compact panel, since they differ in size.
     scales: torch.Tensor | None
-    gains: torch.Tensor | None  # Of the inputs, if the matrix is rotated.
+    gains: torch.Tensor | None  # A factor for each input, if the matrix is rotated.
     bias: torch.Tensor | None
     gated: bool
-    outputs: int  # After gating.
-    blocks: tuple[int, int, bool] | None = None  # Their kind and group, and whether they have offsets.
+    outputs: int  # The number of outputs after gating.
+    # Block quantization's kind and group size, and whether it has offsets.
+    blocks: tuple[int, int, bool] | None = None
 
 
 def _pad_rows(matrix: torch.Tensor, multiple: int) -> torch.Tensor:
+    """Append rows of zeros, up to a multiple of `multiple` rows."""
     missing = -len(matrix) % multiple
     return pad(matrix, (0, 0, 0, missing)) if missing else matrix
 
 
 class Packer:
     def __init__(self, module: Any, *, compacts: bool) -> None:
+        """Pack for the C++ kernel `module`. `compacts` lets bfloat16 weights take 12 bits."""
         self._module, self._compacts = module, compacts
         self._lanes, self._columns = module.LANES, module.LANES * _PANEL_VECTORS
         self._arena = Arena()
@@ -110,9 +113,11 @@ class Packer:
         return _pad_rows(matrix, self._columns)
 
     def _by_lines(self, words: torch.Tensor) -> torch.Tensor:
+        """Rearrange [output, word] into panels: [panel, word, output in the panel]."""
         return words.view(-1, self._columns, words.shape[1]).transpose(1, 2)
 
     def _by_groups(self, quantized: Quantized) -> torch.Tensor:
+        """Lay int4 weights out in panels, with each group's steps and offsets before its codes."""
         assert quantized.steps is not None and quantized.offsets is not None
         headers = torch.stack([quantized.steps, quantized.offsets.view(torch.uint8)], dim=2)
         # A byte of codes holds two inputs of one column. In a panel, it holds one input of two columns.

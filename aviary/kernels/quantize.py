@@ -103,15 +103,18 @@ def row_chunks(weight: torch.Tensor) -> tuple[torch.Tensor, ...]:
 
 
 def _row_scales(rows: torch.Tensor, largest: int) -> torch.Tensor:
+    """Return each row's scale, which maps its largest magnitude to the integer `largest`."""
     return rows.abs().amax(1).clamp(min=1e-20) / largest
 
 
 def _to_int8(rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Quantize rows symmetrically to int8. Return their scales and codes."""
     scales = _row_scales(rows, 127)
     return scales, (rows / scales[:, None]).round_().to(torch.int8)
 
 
 def _to_int4(rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Quantize rows to 4 bits, with a grid fitted to each group. Return the fields of `Quantized`."""
     scales = _row_scales(rows, _INT4_REACH)
     # Groups run along the last axis, and their members along the first: sums over that one vectorise.
     groups = (rows / scales[:, None]).reshape(-1, GROUP).T.contiguous()
@@ -119,6 +122,7 @@ def _to_int4(rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
     step = (groups.amax(0) - low) / 15
 
     def round_to_grid() -> torch.Tensor:
+        """Return each weight's nearest code, from 0 to 15, on its group's current grid."""
         return (groups - low).mul_(1 / step.clamp(min=1e-3)).round_().clamp_(0, 15)
 
     for _ in range(_REFITS):  # Round, and fit the grid to those codes by least squares.

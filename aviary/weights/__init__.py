@@ -1,1 +1,1 @@
-"""From a Hub id, an S3 mirror or a folder to a complete local snapshot."""
+"""Turns a Hub id, an S3 mirror or a folder into a complete local snapshot."""

@@ -1,4 +1,4 @@
-"""The caches in AVIARY_CACHE that can be made again: the room that they may take, and what goes first."""
+"""Limits the disk use of the rebuildable caches in AVIARY_CACHE, and evicts their oldest entries."""
 
 import os
 import shutil
@@ -15,7 +15,7 @@ from aviary.machine import cache_folder
 KINDS = ("gguf", "jax", "kv", "overrides", "packed")  # Each has folders KIND-vN, older releases' too.
 
 # What caches leave free for the service's state, logs and downloads: a share of the disk, up to a bound.
-_RESERVED_SHARE, _MOST_RESERVED_BYTES = 0.1, 5 * 10**9
+_RESERVED_SHARE, _MAX_RESERVED_BYTES = 0.1, 5 * 10**9
 _CHECKSUM_BYTES = 4
 
 
@@ -28,7 +28,7 @@ class Entry(NamedTuple):
 def spare_bytes(folder: Path) -> int:
     """Return how much more caches may write on the folder's disk. It is negative if they should shrink."""
     total, _, free = shutil.disk_usage(folder)
-    return free - min(int(total * _RESERVED_SHARE), _MOST_RESERVED_BYTES)
+    return free - min(int(total * _RESERVED_SHARE), _MAX_RESERVED_BYTES)
 
 
 def list_entries(paths: Iterable[Path]) -> list[Entry]:
@@ -42,11 +42,12 @@ def list_entries(paths: Iterable[Path]) -> list[Entry]:
 
 
 def _measure(path: Path) -> Entry:
+    """Return the size and last use of a file, or of all that is in a folder."""
     if not path.is_dir():
         status = path.lstat()
         return Entry(max(status.st_atime, status.st_mtime), status.st_size, path)
     inside = list_entries(path.iterdir())
-    return Entry(inside[-1].last_used if inside else 0, sum(each.size for each in inside), path)
+    return Entry(inside[-1].last_used if inside else 0, sum(entry.size for entry in inside), path)
 
 
 def mark_used(path: Path) -> None:
@@ -72,14 +73,14 @@ def evict(entries: Iterable[Entry], wanted_bytes: float = float("inf")) -> int:
 def prune(unused_s: float = 0) -> int:
     """Delete unfinished files, and entries unused for `unused_s` seconds. Return the bytes freed.
 
-    It is safe beside running models. One that has a file mapped keeps its contents.
+    This is safe beside running models: a process that has mapped a deleted file can still read it.
     """
     root, newest = cache_folder(), time.time() - unused_s
     folders = [folder for kind in (*KINDS, "s3") for folder in root.glob(f"{kind}-v*/**/")]
     freed = sum(map(remove_abandoned, folders))
     paths = [path for kind in KINDS for path in root.glob(f"{kind}-v*/*" + "/*" * (kind == "kv"))]
     entries = list_entries([*paths, *_superseded_s3_copies(root)])
-    return freed + evict(each for each in entries if not unused_s or each.last_used <= newest)
+    return freed + evict(entry for entry in entries if not unused_s or entry.last_used <= newest)
 
 
 def _superseded_s3_copies(root: Path) -> Iterable[Path]:
@@ -110,4 +111,5 @@ def read_checked(path: Path) -> bytes | None:
 
 
 def _checksum(path: Path, content: bytes) -> bytes:
+    """Return the CRC-32 of a file's name and content."""
     return zlib.crc32(content, zlib.crc32(path.name.encode())).to_bytes(_CHECKSUM_BYTES, "little")

@@ -50,7 +50,10 @@ def with_overrides(checkpoint: Path, overrides: Mapping[str, Any]) -> Path:
 
 
 def _bring_up_to_date(folder: Path, checkpoint: Path, config: bytes) -> None:
-    """Link what the checkpoint has now, since its weights are fetched after its config."""
+    """Sync the folder's links with the checkpoint's files, and write `config` if it has changed.
+
+    The checkpoint gains files over time, since its weights are fetched after its config.
+    """
     links = {path.name: path for path in checkpoint.glob("[!.]*") if path.name != CONFIG.config}
     for path in folder.glob("[!.]*"):
         if path.is_symlink() and path.readlink() == links.get(path.name):
@@ -67,6 +70,7 @@ def _bring_up_to_date(folder: Path, checkpoint: Path, config: bytes) -> None:
 
 
 def _overridden(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Apply `overrides` to `config` in place, nested configs included. Refuse unsafe or unknown keys."""
     for key, value in overrides.items():
         if key in _UNSAFE_KEYS or key.startswith("_"):
             raise SetupError(f"{_KEY} cannot set {key}. Change it in a copy of the checkpoint.")

@@ -20,6 +20,8 @@ def _ignore_progress(done: int, total: int) -> None:
 
 
 class _Source(NamedTuple):
+    """Where a checkpoint comes from (a Hub id, a path or an S3 mirror), and which files it has."""
+
     name: str
     revision: str | None
     mirror: S3Mirror | None
@@ -31,6 +33,7 @@ class _Source(NamedTuple):
 
     @property
     def reference(self) -> str:
+        """NAME@REVISION, the source's key in `Commits`."""
         return f"{self.name}@{self.revision or 'main'}"
 
 
@@ -38,10 +41,10 @@ def _model_source(config: EngineConfig, layout: Layout = MODEL) -> _Source:
     return _Source(config.source, config.model_init_kwargs.revision, config.s3_mirror_config, layout)
 
 
-def _draft_source(own: Speculation) -> _Source:
-    assert own.model_id
-    layout = MODEL._replace(has_tokenizer=own.method == "draft")
-    return _Source(own.model_id, own.revision, own.s3_mirror_config, layout)
+def _draft_source(speculation: Speculation) -> _Source:
+    assert speculation.model_id
+    layout = MODEL._replace(has_tokenizer=speculation.method == "draft")
+    return _Source(speculation.model_id, speculation.revision, speculation.s3_mirror_config, layout)
 
 
 def _adapter_source(adapter: AdapterSource) -> _Source:
@@ -70,7 +73,7 @@ def fetch_config(config: EngineConfig) -> Path:
 
 def fetch_adapters(config: EngineConfig, *, weights: bool) -> list[Path]:
     """Return a local folder for each LoRA adapter, with its weights if asked."""
-    return [_fetch(_adapter_source(each), weights=weights) for each in config.lora_adapters]
+    return [_fetch(_adapter_source(adapter), weights=weights) for adapter in config.lora_adapters]
 
 
 def resolve_commits(config: EngineConfig, known: Commits) -> dict[str, str]:
@@ -86,6 +89,7 @@ def pin_commits(config: EngineConfig, commits: Commits) -> EngineConfig:
     """Return the config with commits in place of branches and tags."""
 
     def pinned(section: Revised, source: _Source) -> Revised:
+        """Return a config section with its revision replaced by the source's commit, if known."""
         commit = commits.get(source.reference)
         return section.model_copy(update={"revision": commit}) if commit else section
 
@@ -93,7 +97,7 @@ def pin_commits(config: EngineConfig, commits: Commits) -> EngineConfig:
         return config
     changes: dict[str, object] = {
         "model_init_kwargs": pinned(config.model_init_kwargs, _model_source(config)),
-        "lora_adapters": tuple(pinned(each, _adapter_source(each)) for each in config.lora_adapters),
+        "lora_adapters": tuple(pinned(adapter, _adapter_source(adapter)) for adapter in config.lora_adapters),
     }
     if config.speculation and config.speculation.model_id:
         changes["speculation"] = pinned(config.speculation, _draft_source(config.speculation))
@@ -101,11 +105,13 @@ def pin_commits(config: EngineConfig, commits: Commits) -> EngineConfig:
 
 
 def _commit_of(source: _Source) -> str:
+    """Fetch a Hub source's small files, and return the commit of their snapshot."""
     path = _fetch_from_hub(source, weights=False, progress=_ignore_progress)
-    return next(each.name for each in (path, *path.parents) if each.parent.name == "snapshots")
+    return next(folder.name for folder in (path, *path.parents) if folder.parent.name == "snapshots")
 
 
 def _fetch(source: _Source, *, weights: bool, progress: Progress = _ignore_progress) -> Path:
+    """Return a checkpoint's local folder, from S3, the Hub, a GGUF file or a folder on disk."""
     if source.mirror:
         from aviary.weights.s3 import fetch_from_s3  # boto3 is slow to import.
 

@@ -98,6 +98,7 @@ def _match_gguf(names: Iterable[str], kind: str) -> str | None:
 
 
 def _explain_failure(error: Exception, name: str) -> str:
+    """Word the error for a model that is not cached and could not be downloaded."""
     cause = str(error).strip().partition("\n")[0]
     return f"{name} is not in the cache at {constants.HF_HUB_CACHE}, and the download failed: {cause}"
 
@@ -123,7 +124,7 @@ def _explain_refusal(error: Exception, name: str, revision: str | None) -> str |
 
 
 def _is_intact(path: Path) -> bool:
-    """Whether a snapshot's weights file is whole. It is a link to a blob that is named after its SHA-256."""
+    """Return whether a snapshot's weights file is whole, and matches the SHA-256 that names its blob."""
     if not path.is_file() or is_damaged(path):
         return False
     blob = path.readlink().name if path.is_symlink() else ""
@@ -144,6 +145,7 @@ def _bar_class(advance: Advance) -> type[tqdm]:
             super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
 
         def update(self, n: float | None = 1) -> None:
+            """Report `n` more bytes, if this is the bar that counts the bytes written."""
             if self._counts_written_bytes:
                 advance(int(n or 0))
 
@@ -151,6 +153,8 @@ def _bar_class(advance: Advance) -> type[tqdm]:
 
 
 class _Repository:
+    """One revision of a Hub repository, and its snapshots in the local cache."""
+
     def __init__(self, name: str, revision: str | None, layout: Layout) -> None:
         self._name, self._revision, self._layout = name, revision or "main", layout
         try:
@@ -161,6 +165,7 @@ class _Repository:
         self._api = HfApi(endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None)
 
     def cached_snapshot(self) -> Path | None:
+        """Return the folder of the commit that the cache has for the revision, without the network."""
         with suppress(*_FAILURES):
             found = self._api.resolve_revision(self._name, revision=self._revision, local_files_only=True)
             if REGEX_COMMIT_HASH.fullmatch(found.resolved):
@@ -197,7 +202,7 @@ class _Repository:
         if not os.access(self._cache, os.W_OK) or self.has_all_metadata(snapshot):
             return
         last_try = self._cache / f".aviary-v1/{snapshot.name}.tried"
-        with suppress(OSError):  # Behind a firewall, every process would wait in its turn.
+        with suppress(OSError):  # Do not retry soon: behind a firewall, every process would time out.
             if time.time() - last_try.stat().st_mtime < _ASK_AGAIN_AFTER_S:
                 return
         try:
@@ -238,7 +243,8 @@ class _Repository:
         return folder
 
     def download_gguf(self, kind: str, progress: Progress) -> Path:
-        folder = self._download(self._revision, [])  # Only the list of files.
+        """Download all parts of the GGUF file for the quantization `kind`, and return its path."""
+        folder = self._download(self._revision, [])  # This fetches only the list of files.
         sizes = self._sizes(folder)
         offered = metadata_names(sizes, MODEL._replace(config="*.gguf", metadata=()))
         if not (found := _match_gguf(offered, kind)):
@@ -249,18 +255,21 @@ class _Repository:
         return folder / found
 
     def _sizes(self, snapshot: Path) -> dict[str, int]:
+        """Return the size of each file of a snapshot's commit, from the cached file list."""
         return {file.path: file.size for file in get_cached_repo_tree(self._name, revision=snapshot.name)}
 
     def _download(self, revision: str, patterns: Sequence[str], **options: Any) -> Path:
+        """Download the files that match `patterns`, and return the snapshot's folder."""
         return Path(
             self._api.snapshot_download(self._name, revision=revision, allow_patterns=[*patterns], **options)
         )
 
     def _download_weights(self, folder: Path, sizes: dict[str, int], progress: Progress) -> None:
+        """Download those of the weight files in `sizes` that are missing or damaged in `folder`."""
         self._delete_abandoned_files()
         needed = [name for name in sizes if not _is_intact(folder / name)]
         damaged = [name for name in needed if os.path.lexists(folder / name)]
-        for name in damaged:  # The new link is the receipt of the new download.
+        for name in damaged:  # A link's ctime records when its download ended, so it must be made again.
             (folder / name).unlink(missing_ok=True)
         bar = _bar_class(progress_counter(sum(sizes[name] for name in needed), progress))
         for names, is_forced in ((damaged, True), (needed, False)):

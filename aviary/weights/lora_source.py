@@ -13,9 +13,9 @@ from aviary.files import stamp_of
 from aviary.machine import cache_folder
 from aviary.weights.snapshot import ADAPTER, find_missing_or_damaged, fingerprint
 
-_MOST_COPIED_BYTES = 20_000_000_000  # Of all adapters on demand in the cache folder.
-_PRUNE_PERIOD_S, _SPARED_S = 60, 600
-_USE_MARK = ".on-demand"  # Beside an adapter's copies. Its time is that of their last use.
+_MAX_COPIED_BYTES = 20_000_000_000  # The limit on all on-demand adapters in the cache folder.
+_PRUNE_PERIOD_S, _MIN_IDLE_S = 60, 600
+_USE_MARK = ".on-demand"  # A file beside an adapter's copies, whose mtime is their last use.
 
 
 class AdapterFiles(NamedTuple):
@@ -32,6 +32,7 @@ class FolderSource:
             raise SetupError(f"{location}: no such folder. Check engine_config.lora_source.")
 
     def fetch(self, name: str) -> AdapterFiles:
+        """Return the adapter in the subfolder `name`. Raise ModelNotFound if there is none."""
         if not (folder := self._root / name).is_dir():
             raise ModelNotFound("It is not in the model's lora_source.")
         return AdapterFiles(folder, _check_folder(folder, tuple(stamp_of(folder))))
@@ -58,6 +59,7 @@ class BucketSource:
         self._pruned_at = 0.0
 
     def fetch(self, name: str) -> AdapterFiles:
+        """Copy the adapter `name` from the bucket into the cache, and prune old copies now and then."""
         from aviary.weights.s3 import EmptyPrefix, OutOfReach, fetch_from_s3
 
         mirror = S3Mirror(bucket_uri=f"{self._location}/{name}")
@@ -72,19 +74,19 @@ class BucketSource:
         (folder.parent / _USE_MARK).touch()
         if time.monotonic() - self._pruned_at > _PRUNE_PERIOD_S:
             self._pruned_at = time.monotonic()
-            prune_copies(folder.parent.parent, _MOST_COPIED_BYTES)
+            prune_copies(folder.parent.parent, _MAX_COPIED_BYTES)
         return AdapterFiles(folder, folder.name)
 
 
-def prune_copies(copies: Path, most_bytes: int) -> None:
+def prune_copies(copies: Path, max_bytes: int) -> None:
     """Delete the least recently used adapters beyond the limit, but none that was used a moment ago."""
     with suppress(OSError):  # Another replica is pruning too.
         uses = sorted(
             ((mark.stat().st_mtime, mark.parent) for mark in copies.glob(f"*/{_USE_MARK}")), reverse=True
         )
         for used_at, home in uses:
-            most_bytes -= sum(file.stat().st_size for file in home.glob("*/adapter_model.*"))
-            if most_bytes < 0 and time.time() - used_at > _SPARED_S:
+            max_bytes -= sum(file.stat().st_size for file in home.glob("*/adapter_model.*"))
+            if max_bytes < 0 and time.time() - used_at > _MIN_IDLE_S:
                 shutil.rmtree(home)
 
 

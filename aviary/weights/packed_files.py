@@ -1,4 +1,4 @@
-"""The folder of weights in the CPU kernels' own layout, and its limit."""
+"""Manages the cache folder of weights packed for the CPU kernels, and its size limit."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from aviary.files import remove_abandoned
 from aviary.machine import cache_folder
 from aviary.weights import caches
 
-_LIMIT_VARIABLE, _USUAL_GB = "AVIARY_PACKED_GB", 100
+_LIMIT_VARIABLE, _DEFAULT_GB = "AVIARY_PACKED_GB", 100
 
 
 def _folder() -> Path:
@@ -29,7 +29,7 @@ def name_of(path: Path) -> str:
 def most_bytes() -> float:
     """Return the limit on all packed files together, from AVIARY_PACKED_GB."""
     try:
-        return float(os.environ.get(_LIMIT_VARIABLE) or _USUAL_GB) * 1e9
+        return float(os.environ.get(_LIMIT_VARIABLE) or _DEFAULT_GB) * 1e9
     except ValueError:
         raise SetupError(f"{_LIMIT_VARIABLE} must be a number of gigabytes, or 0 to keep none.") from None
 
@@ -43,9 +43,9 @@ def make_room(size: int) -> bool:
     """Evict old files until `size` more bytes fit, but only if that can work. Return whether they do."""
     _folder().mkdir(0o700, parents=True, exist_ok=True)
     remove_abandoned(_folder())
-    held = sum(each.size for each in oldest_first())
-    room = min(most_bytes(), held + caches.spare_bytes(_folder()))
-    if size > room:
+    used = sum(entry.size for entry in oldest_first())
+    limit = min(most_bytes(), used + caches.spare_bytes(_folder()))
+    if size > limit:
         return False
-    caches.evict(oldest_first(), held + size - room)
+    caches.evict(oldest_first(), used + size - limit)
     return size <= caches.spare_bytes(_folder())  # A file that a worker has mapped is not freed yet.

@@ -56,7 +56,7 @@ class OutOfReach(SetupError):
 
 
 class S3Clients:
-    """A bucket's clients. Each is made at its first use, which is slow, and may serve many checkpoints."""
+    """A bucket's boto3 clients, which many checkpoints may share. Each is slow to make, so is made lazily."""
 
     def __init__(self, mirror: S3Mirror) -> None:
         is_public = mirror.anonymous or mirror.s3_sync_args or mirror.bucket_uri.startswith("s3://anonymous@")
@@ -73,7 +73,7 @@ class S3Clients:
         return self._new(attempts=_DOWNLOAD_ATTEMPTS)
 
     def open(self) -> tuple[Any, Any]:
-        """Make both now, with the environment's present credentials."""
+        """Create both clients now, with the environment's current credentials."""
         return self.listing, self.downloading
 
 
@@ -101,10 +101,12 @@ def fetch_from_s3(
 
 
 def _as_setup_error(uri: str, error: Exception) -> SetupError:
+    """Convert a boto3 error to OutOfReach if it may pass, and otherwise to SetupError."""
     return (OutOfReach if _is_out_of_reach(error) else SetupError)(f"{uri}: {_explain(error)}")
 
 
 def _last_complete_copy(home: Path, layout: Layout) -> Path | None:
+    """Return the copy that `home/current` names, if all its files are there and intact."""
     with suppress(OSError, ValueError, SetupError):
         folder = home / (home / "current").read_text()
         downloaded = (receipt.with_name(receipt.stem[1:]) for receipt in folder.rglob(".*.xxh3"))
@@ -124,11 +126,13 @@ def _hash_file(path: Path) -> bytes:
 
 
 def _write_receipt(path: Path) -> None:
+    """Store a downloaded file's hash beside it."""
     with replacing(_receipt_of(path)) as receipt:
         receipt.write(_hash_file(path))
 
 
 def _is_intact(path: Path) -> bool:
+    """Return whether a downloaded file still has the hash that is stored beside it."""
     with suppress(OSError):
         receipt = _receipt_of(path)
         return is_unchanged_since_download(path, receipt, lambda: _hash_file(path) == receipt.read_bytes())
@@ -148,6 +152,7 @@ def _is_out_of_reach(error: Exception) -> bool:
 
 
 def _explain(error: Exception) -> str:
+    """Word an S3 error for the user, with a hint if credentials are missing."""
     if isinstance(error, exceptions.ClientError):
         return explain_answer(error)
     hint = " For a public bucket, set s3_mirror_config.anonymous." if "credentials" in str(error) else ""
@@ -155,6 +160,7 @@ def _explain(error: Exception) -> str:
 
 
 def _digest(value: object) -> str:
+    """Return a short, stable hash of a JSON value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -196,7 +202,10 @@ class _Bucket:
     def _download(
         self, names: list[str], objects: dict[str, _StoredObject], folder: Path, progress: Progress
     ) -> None:
+        """Download the objects `names` into `folder` in parallel, and report progress."""
+
         def download(name: str) -> None:
+            """Download one object under a file lock, unless an intact copy is there."""
             target, size = folder / name, objects[name].size
             target.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(target.with_name(f".{target.name}.lock")):
@@ -216,13 +225,14 @@ class _Bucket:
             list(pool.map(download, names))
 
     def _copy(self, name: str, listed: _StoredObject, file: IO[bytes], advance: Advance) -> None:
+        """Download one object into `file`, and check that its ETag and size are those that were listed."""
         uri, key = f"{self._uri}/{name}", self._prefix + name
         try:
             self._clients.downloading.download_fileobj(self._name, key, file, Callback=advance)
             etag = self._clients.downloading.head_object(Bucket=self._name, Key=key)["ETag"]
         except Exception as error:  # s3transfer's own errors have no common base.
             raise _as_setup_error(uri, error) from None
-        # Another fine-tune's shards have the same sizes.
+        # The size is not enough, since another fine-tune's shards have the same sizes.
         if etag.strip('"') != listed.etag.strip('"'):
             raise SetupError(f"{uri} changed during the download. Try again when its upload is done.")
         if (size := file.seek(0, os.SEEK_END)) != listed.size:

@@ -26,6 +26,8 @@ _TOKENIZERS = (
 
 
 class Layout(NamedTuple):
+    """The files that make up one kind of checkpoint, such as a model or a LoRA adapter."""
+
     config: str
     metadata: tuple[str, ...]  # Patterns for the other small files.
     weights: tuple[str, ...]  # Where the weights or their index may be, the best first.
@@ -83,10 +85,11 @@ CONFIG = MODEL._replace(
 def metadata_names(names: Iterable[str], layout: Layout) -> list[str]:
     """Return those of `names` that are a checkpoint's config or other small files."""
     wanted = (layout.config, *layout.metadata)
-    return [name for name in names if _is_inside(name) and any(fnmatch(name, each) for each in wanted)]
+    return [name for name in names if _is_inside(name) and any(fnmatch(name, pattern) for pattern in wanted)]
 
 
 def _is_inside(name: str) -> bool:
+    """Return whether a relative path stays inside its folder."""
     return not name.startswith("/") and ".." not in name.split("/")
 
 
@@ -100,6 +103,7 @@ def _untag(fields: dict[str, Any]) -> Any:
 
 
 def read_json(path: Path) -> Any:
+    """Read a checkpoint's JSON file. Raise SetupError if it is unreadable or invalid."""
     try:
         return json.loads(path.read_bytes(), object_hook=_untag)
     except OSError as error:

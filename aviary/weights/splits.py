@@ -1,4 +1,4 @@
-"""How tokenizers cut text into words, where their files do not say and transformers does not know."""
+"""Pre-tokenizer patterns that neither a checkpoint's files nor transformers provide."""
 
 from collections.abc import Mapping
 

@@ -16,6 +16,7 @@ def progress_counter(total: int, progress: Progress) -> Advance:
     done, lock = 0, threading.Lock()
 
     def advance(count: int) -> None:
+        """Add `count` bytes to the total done, and report it."""
         nonlocal done
         with lock:
             done += count

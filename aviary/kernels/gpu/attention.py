@@ -9,7 +9,7 @@ from aviary.kernels.gpu.cache import TOKENS, rotate_and_cache, units_of
 from aviary.kernels.gpu.staging import MOST_SPLITS, SHORT_CHUNK, Shape, Staging
 from aviary.kernels.interface import Attention, Heads
 
-_MOST_ROW_PROGRAMS = 256  # Each takes several items if there are more.
+_MOST_ROW_PROGRAMS = 256  # With more rows than this, each program takes several items.
 
 
 def shape_work(heads: Heads, itemsize: int, processors: int) -> Shape:
@@ -45,6 +45,10 @@ def _attend(
     WIDTH: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
+    """Run flash attention for one KV head over the planned work `items`.
+
+    An unsplit item writes to `out`. A split one writes partial sums and log weights for `_merge`.
+    """
     kv_head, dims, lanes = tl.program_id(0), tl.arange(0, WIDTH)[None, :], tl.arange(0, HEIGHT)
     heads = kv_head * GROUP + lanes % GROUP
     for item in range(tl.program_id(1), tl.load(item_count), tl.num_programs(1)):
@@ -67,7 +71,7 @@ def _attend(
         begin += split * span
         end = tl.minimum(begin + span, last)
         most, total = tl.full((HEIGHT,), -1e30, tl.float32), tl.zeros((HEIGHT,), tl.float32)
-        if sinks is not None:  # The first split takes them.
+        if sinks is not None:  # Only the first split counts the attention sinks.
             most = tl.where(split == 0, tl.load(sinks + heads) * 1.44269504, most)
             total += (split == 0).to(tl.float32)
         reach = own_positions % window + 1 if CHUNKED else window
@@ -95,7 +99,7 @@ def _attend(
                 weights *= tl.load(units + starts // 4 + indexes + KV_HEADS * TOKENS, exists, 0)[None, :]
             sums = tl.dot(weights.to(query.dtype), values, sums * fade[:, None], input_precision="ieee")
 
-        total = tl.maximum(total, 1e-30)  # A window may leave a split nothing.
+        total = tl.maximum(total, 1e-30)  # A sliding window may leave a split with no keys.
         sums /= total[:, None]
         if splits == 1:
             tl.store(out + at, sums, held)
@@ -116,6 +120,7 @@ def _merge(
     SPLITS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
+    """Combine one row's split-KV partial results for one head, weighted by their log-sum-exp."""
     head, heads, merge = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
     if merge < tl.load(merge_count):
         row = tl.load(merges + 3 * merge)

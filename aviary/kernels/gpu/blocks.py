@@ -11,12 +11,14 @@ import triton.language as tl
 
 @triton.jit
 def _small_float(bits: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """Decode a step or an offset from the small floats of `Blocks.headers` to float32."""
     wide = bits.to(tl.int32) << 20 if KIND == "fp4" else bits.to(tl.int32) << 13 & -0x70002000
     return (wide + (96 << 23)).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def _shifted(words: tl.tensor, LEFT: tl.constexpr) -> tl.tensor:
+    """Shift left by LEFT bits, or right if LEFT is negative."""
     return words << LEFT if LEFT >= 0 else words >> -LEFT
 
 

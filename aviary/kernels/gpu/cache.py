@@ -97,6 +97,7 @@ def _rotate_and_cache(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
+    """For one token and KV head, apply RoPE, write the queries, and cache the key and value."""
     row, head = tl.program_id(0), tl.program_id(1)
     slot, angles = tl.load(slots + row), rotations + tl.load(turns + row).to(tl.int64) * ROTATED
     if slot >= 0:

@@ -9,7 +9,7 @@ from aviary.kernels.gpu.matrix import Matrix
 
 FP8 = torch.float8_e4m3fn
 _LARGEST = tl.constexpr(448.0)
-_MULTIPLE = 16  # Of both sizes of a matrix.
+_MULTIPLE = 16  # torch's kernel needs both sizes of a matrix to be multiples of this.
 
 
 def pack(weight: torch.Tensor, bias: torch.Tensor | None, *, gated: bool) -> Matrix | None:
@@ -24,6 +24,7 @@ def pack(weight: torch.Tensor, bias: torch.Tensor | None, *, gated: bool) -> Mat
 def _round_rows(
     x: tl.tensor, codes: tl.tensor, scales: tl.tensor, width: tl.tensor, WIDTH: tl.constexpr
 ) -> None:
+    """Quantize one row of `x` to FP8 E4M3, and store its codes and its scale."""
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, WIDTH)
     values = tl.load(x + row * width + columns, columns < width, 0).to(tl.float32)
     scale = tl.maximum(tl.max(tl.abs(values)), 1e-30) / _LARGEST

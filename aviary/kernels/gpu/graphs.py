@@ -40,6 +40,7 @@ class Segment:
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
 
     def run(self, rows: int) -> None:
+        """Run the operations on `rows` rows, padded to the next captured size."""
         if rows and self.operations:
             size = self._sizes[bisect_left(self._sizes, rows)]
             if self._graphs:
@@ -53,10 +54,12 @@ class Segment:
             self._launch(size)
 
     def _launch(self, rows: int) -> None:
+        """Run the operations eagerly on `rows` rows."""
         for operation in self.operations:
             operation(rows)
 
     def _capture(self, pool: Any) -> None:
+        """Capture a CUDA graph for each padded size, largest first, in the memory `pool`."""
         for size in reversed(self._sizes) if self.operations else ():
             graph = self._graphs[size] = torch.cuda.CUDAGraph()
             graph.capture_begin(pool, capture_error_mode="thread_local")  # NCCL has threads of its own.

@@ -34,6 +34,7 @@ class TritonKernels(Kernels[Matrix]):
     def pack_fp8(
         self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, gated: bool = False
     ) -> Matrix:
+        """Pack a matrix as FP8, or as int8 if its shape is unsupported. Refuse GPUs without FP8."""
         if self.device != "cpu" and torch.cuda.get_device_capability() < (8, 9):
             return super().pack_fp8(weight)
         own_bias = None if bias is None else bias.to(self.device, self.dtype, copy=True)
@@ -43,9 +44,11 @@ class TritonKernels(Kernels[Matrix]):
         return matrix
 
     def pack_heads(self, weights: torch.Tensor) -> Matrix:
+        """Pack [head, output, input] matrices for `linear_by_head`."""
         return self.pack(weights)
 
     def block_bytes(self, heads: Heads) -> int:
+        """Return the size of one KV block of one layer."""
         return block_items(heads) * (1 if heads.int8_cache else self.dtype.itemsize)
 
     def new_program(self, capacity: BatchLimits) -> TritonProgram:

@@ -10,11 +10,12 @@ from aviary.kernels.gpu.cache import TOKENS
 from aviary.kernels.gpu.staging import SHORT_CHUNK, Shape, Staging
 from aviary.kernels.interface import Latents
 
-_HEADS = 16  # For each program. A product takes no fewer.
+_HEADS = 16  # The heads of each Triton program. `tl.dot` takes no fewer rows.
 _SELECTING_PROGRAMS = 256  # Each has a row of scores as long as the context.
 
 
 def _width(size: int) -> int:
+    """Round a size up to a power of two, and to the 16 that `tl.dot` needs."""
     return int(max(triton.next_power_of_2(size), 16))
 
 
@@ -27,6 +28,7 @@ def _keep_entries(
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
+    """Write one token's latent entry to its slot in the paged cache."""
     row, dims = tl.program_id(0), tl.arange(0, WIDTH)
     slot = tl.load(slots + row).to(tl.int64)
     if slot >= 0:
@@ -35,6 +37,7 @@ def _keep_entries(
 
 
 def _keep(entries: torch.Tensor, cache: torch.Tensor, batch: Staging, group: int) -> None:
+    """Write the batch's latent entries to their slots in the cache of the layer group `group`."""
     dim = entries.shape[1]
     _keep_entries[(len(entries),)](entries, cache, batch[f"slots{group}"], cache.stride(0), dim, _width(dim))
 
@@ -48,12 +51,14 @@ def _find(
     BLOCK_ITEMS: tl.constexpr,
     DIM: tl.constexpr,
 ) -> tl.tensor:
+    """Return pointers to the cache entries of a sequence's `tokens`, through its block table."""
     blocks = tl.load(table + tokens // TOKENS, exists, 0).to(tl.int64)
     return (cache + blocks * BLOCK_ITEMS + tokens % TOKENS * DIM)[:, None]
 
 
 @triton.jit
 def _count_from(scores: tl.tensor, length: tl.tensor, least: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    """Count those of the first `length` scores that are at least `least`."""
     count = 0
     for first in range(0, length, RUN):
         at = first + tl.arange(0, RUN)
@@ -81,6 +86,7 @@ def _select(
     WIDTH: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
+    """Score each row's cached keys, and write the positions of its COUNT best to `chosen`."""
     heads, dims = tl.arange(0, HEIGHT)[:, None], tl.arange(0, WIDTH)[None, :]
     scores += tl.program_id(0).to(tl.int64) * context
     for row in range(tl.program_id(0), tl.load(live_rows), tl.num_programs(0)):
@@ -96,7 +102,7 @@ def _select(
                 bits = tl.sum(tl.maximum(products, 0) * gains, 0).to(tl.int32, bitcast=True)
                 tl.store(
                     scores + tokens, bits ^ (bits >> 31 & 0x7FFFFFFF), tokens < length
-                )  # They sort as integers.
+                )  # These bits sort as integers in the floats' order.
             tl.debug_barrier()
             least = tl.full((), -(1 << 31), tl.int64)  # The last score that is taken, found a bit at a time.
             for bit in range(32):
@@ -168,6 +174,7 @@ def _attend_latents(
     ROPE_WIDTH: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
+    """Run flash attention over cached latents for the planned work `items` and a tile of heads."""
     heads = tl.program_id(1) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
     dims, turns = tl.arange(0, RANK_WIDTH)[None, :], tl.arange(0, ROPE_WIDTH)[None, :]
     for item in range(tl.program_id(0), tl.load(item_count), tl.num_programs(0)):
@@ -230,6 +237,7 @@ def attend_latents(
     rows, partials = len(entries), new_partials(shape, style.heads, rank, entries)
 
     def launch(programs: int, kind: str, *results: torch.Tensor | None) -> None:
+        """Launch the attention kernel over the planned items of one `kind`: tiles or pieces."""
         _attend_latents[programs, triton.cdiv(style.heads, _HEADS)](
             *(queries, rotated, cache, batch["positions"], batch[f"tables{style.cache_group}"], chosen, out),
             *(*batch.planned(shape, kind), *results, style.scale, 0 if chosen is None else chosen.shape[1]),

@@ -17,7 +17,7 @@ class Matrix(NamedTuple):
     in the high ones. `scales` then is [group, output], with a float16 step and zero in each word.
     """
 
-    data: torch.Tensor  # Otherwise [output, input].
+    data: torch.Tensor  # [output, input], except with 4 bits.
     scales: torch.Tensor | None  # With 8 bits, one for each output.
     bits: int
     group: int
@@ -26,8 +26,8 @@ class Matrix(NamedTuple):
     gated: bool
     # Blocks are [output, byte], with their headers as `scales`. Codes of over four bits take a byte.
     # A 32-bit word has its even codes in its low half, and its odd ones in its high half.
-    blocks: tuple[str, int, int] = ("", 0, 0)  # Their kind, the bits of a code and the fields of a header.
-    units: torch.Tensor | None = None  # Their rows' scales.
+    blocks: tuple[str, int, int] = ("", 0, 0)  # The blocks' kind, bits per code and fields per header.
+    units: torch.Tensor | None = None  # The row scales of a block-quantized matrix.
 
 
 def pack_matrix(
@@ -39,6 +39,7 @@ def pack_matrix(
     dtype: torch.dtype,
     device: str,
 ) -> Matrix:
+    """Copy a weight to the GPU in the layout of `Matrix`. A plain tensor is quantized to `bits`."""
     common = (weight.shape[0], None if bias is None else bias.to(device, dtype, copy=True), gated)
     if isinstance(weight, Blocks):
         weight = weight.to(device).padded()

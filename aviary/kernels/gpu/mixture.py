@@ -22,6 +22,7 @@ def _route(
     NORMALIZE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
+    """Choose one row's top COUNT experts by softmax, and store them and their weights."""
     row, branches = tl.program_id(0), tl.arange(0, WIDTH)
     real = branches < BRANCHES
     logits = tl.load(scores + row * BRANCHES + branches, real, float("-inf")).to(tl.float32)
@@ -59,6 +60,7 @@ def _list_members(
     places: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> None:
+    """List and count the result rows that are routed to one expert or adapter."""
     branch, count = tl.program_id(0), 0
     for first in range(0, total, WIDTH):
         results = first + tl.arange(0, WIDTH)
@@ -79,6 +81,7 @@ def _combine(
     COUNT: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """Sum one row's weighted expert results into `out`. Other ranks' experts add nothing."""
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.zeros((COLUMNS,), tl.float32)
     for rank in tl.static_range(COUNT):

@@ -21,12 +21,15 @@ _MOST_QUANTIZED_ROWS = 192  # For more, it is quicker to restore the whole matri
 class Branches(NamedTuple):
     """Same-shaped expert or adapter matrices, addressed by their offsets from the first."""
 
-    first: Matrix  # With the biases and units of all.
+    first: Matrix  # Its `bias` and `units` are stacked from all branches.
     offsets: torch.Tensor  # int64 [branch, 2]: of the data and of the scales, in their own items.
 
     @classmethod
     def of(cls, matrices: Sequence[Matrix]) -> "Branches":
+        """Index same-shaped matrices by their distance in memory from the first."""
+
         def distance(to: torch.Tensor | None, base: torch.Tensor | None) -> int:
+            """Return how many elements `to` lies after `base` in memory, or 0 if either is None."""
             return 0 if to is None or base is None else (to.data_ptr() - base.data_ptr()) // base.itemsize
 
         first = matrices[0]
@@ -51,6 +54,7 @@ class Members(NamedTuple):
 
 @triton.jit
 def _restore(codes: tl.tensor, words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Dequantize 4-bit codes, with the float16 step and zero point that each of `words` holds."""
     step = (words & 0xFFFF).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32).to(dtype)
     zero = (words >> 16).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32).to(dtype)
     # Set into the low bits of a float, a code needs none of the GPU's few integer converters.
@@ -71,6 +75,7 @@ def _restore(codes: tl.tensor, words: tl.tensor, dtype: tl.constexpr) -> tl.tens
 def _dot(
     weights: tl.tensor, rows: tl.tensor, live: tl.tensor, at: tl.tensor, inputs: tl.tensor, sums: tl.tensor
 ) -> tl.tensor:
+    """Load the input columns `at` of the live `rows`, and add their product with `weights` to `sums`."""
     # The weights go on the left, where tensor cores take them from registers, and few rows waste least.
     x = tl.load(rows[:, None] + at[None, :], live[:, None] & (at < inputs)[None, :], 0)
     return tl.dot(weights, tl.trans(x), sums, input_precision="ieee")
@@ -104,6 +109,7 @@ def _multiply(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
+    """Compute one tile of a matmul, for one expert and one split-K slice, dequantizing as it reads."""
     branch, split = tl.program_id(2) // splits, tl.program_id(2) % splits
     count = rows
     if members is not None:
@@ -185,6 +191,7 @@ def _restore_all(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
+    """Dequantize one tile of a quantized matrix into `out`."""
     tile, columns = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     real, to = columns < outputs, out + columns[:, None].to(tl.int64) * inputs
     if BITS == 4:
@@ -222,6 +229,7 @@ def _restore_all(
 
 
 def _restored(matrix: Matrix, x: torch.Tensor) -> Matrix:
+    """Return a quantized matrix dequantized to the dtype of `x`, for cuBLAS."""
     out = x.new_empty((matrix.outputs, x.shape[1]))
     depth = 2 * matrix.data.shape[2] if matrix.bits == 4 else 128
     _restore_all[triton.cdiv(x.shape[1], depth), triton.cdiv(matrix.outputs, 64)](
@@ -237,7 +245,7 @@ class _Tiling(NamedTuple):
     depth: int
     warps: int
     stages: int
-    per_processor: int  # How many programs keep one busy.
+    per_processor: int  # How many programs keep one SM busy.
 
 
 def _tiling(matrix: Matrix, rows: int, itemsize: int) -> _Tiling:

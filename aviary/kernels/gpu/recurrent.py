@@ -8,7 +8,7 @@ import triton.language as tl
 from aviary.kernels.gpu.staging import Staging
 from aviary.kernels.interface import Recurrence
 
-_CHANNELS, _VALUES = 256, 32  # For each program.
+_CHANNELS, _VALUES = 256, 32  # How many each Triton program takes.
 
 
 @triton.jit
@@ -27,6 +27,7 @@ def _convolve(
     WIDTH: tl.constexpr,
     ACTIVATES: tl.constexpr,
 ) -> None:
+    """Run one sequence's causal convolution in place, and load and save its inputs in `states`."""
     sequence, channels = tl.program_id(0), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)[None, :]
     if sequence < tl.load(sequence_count):
         start, places, real = tl.load(starts + sequence), tl.arange(0, HEIGHT)[:, None], channels < CHANNELS
@@ -76,6 +77,7 @@ def _scan(
     HEIGHT: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
+    """Advance one head's state through a sequence: Mamba-2 with `skips`, or else the gated delta rule."""
     sequence, head = tl.program_id(0), tl.program_id(1)
     if sequence < tl.load(sequence_count):
         keys, dims = tl.arange(0, HEIGHT)[:, None], tl.program_id(2) * WIDTH + tl.arange(0, WIDTH)[None, :]

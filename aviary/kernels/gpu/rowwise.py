@@ -9,7 +9,7 @@ from aviary.kernels.gpu.blocks import decode
 from aviary.kernels.gpu.matrix import Matrix
 from aviary.kernels.interface import Activation, Norm, Swiglu
 
-COLUMNS = 1024  # For each program of a kernel that can split a row.
+COLUMNS = 1024  # The columns of each Triton program, in kernels that can split a row.
 
 
 @triton.jit
@@ -32,6 +32,7 @@ def _embed(
     FIELDS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """Look up, dequantize and scale a tile of one token's embedding, and add any learned position."""
     row, columns = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     index = tl.load(tokens + row).to(tl.int64) - first
     held = (index >= 0) & (index < count)
@@ -90,6 +91,7 @@ def _normalize(
     ADD: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """Apply an RMS norm to one row, or with `shifts` a layer norm. With ADD, add it to `out`."""
     columns = tl.arange(0, COLUMNS)
     at, real = tl.program_id(0) * width + columns, columns < width
     values, factors = tl.load(x + at, real, 0).to(tl.float32), tl.load(scales + columns, real, 0)
@@ -104,6 +106,7 @@ def _normalize(
 
 
 def normalize(x: torch.Tensor, norm: Norm | None, add_to: torch.Tensor | None = None) -> torch.Tensor:
+    """Return `norm(x)`, or add that to `add_to` in place and return the sum."""
     if norm is None:
         return x if add_to is None else add_to.add_(x)
     out, columns = torch.empty_like(x) if add_to is None else add_to, triton.next_power_of_2(x.shape[1])
@@ -121,6 +124,7 @@ def _gather_sums(
     outputs: tl.tensor,
     splits: tl.tensor,
 ) -> tl.tensor:
+    """Return one row's `columns`, summed over the split-K partials, plus `bias` and `extra`."""
     at = tl.program_id(0).to(tl.int64) * outputs + columns
     values = tl.load(sums + at, real, 0).to(tl.float32)
     for split in range(1, splits):
@@ -148,6 +152,7 @@ def _finish(
     ADD: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """Run a matmul's epilogue on a tile of one row: sum the partials, activate, and store or add."""
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     real, outputs = columns < width, width * (2 if GATED else 1)
     values = _gather_sums(sums, bias, extra, columns, real, outputs, splits)

@@ -87,6 +87,7 @@ def _sample(
     size: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> None:
+    """Draw one token from a row of logits, with temperature, top-k, top-p, min-p and typical-p."""
     draw, lanes = tl.program_id(0), tl.arange(0, WIDTH)
     integers, floats = integers + 3 * draw, floats + 4 * draw
     logits += tl.load(integers) * stride
@@ -117,6 +118,7 @@ def _sample(
 
 
 def sample(logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
+    """Return a token id for each draw, as a tensor on the device."""
     integers = np.array([(draw.row, draw.top_k, draw.key) for draw in draws], np.uint64).view(np.int64)
     floats = np.array([(min(d.temperature, 1e30), d.top_p, d.min_p, d.typical_p) for d in draws], np.float32)
     out, size = logits.new_empty(len(draws), dtype=torch.int64), logits.shape[1]

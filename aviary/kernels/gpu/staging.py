@@ -27,7 +27,9 @@ class Shape(NamedTuple):
     """How a layer's attention is split into work items. Layers with the same shape share a plan."""
 
     tile_tokens: int
-    pieces: int  # How many fill the GPU. No more rows than this are split, into no more than twice it.
+    # How many split-KV pieces fill the GPU. At most so many rows are split, into at most twice as many
+    # pieces.
+    pieces: int
 
 
 def _spread(counts: Ints) -> tuple[Ints, Ints]:
@@ -75,6 +77,10 @@ class Staging:
         selects: bool,
         states: bool,
     ) -> None:
+        """Allocate one pinned host buffer and one device buffer for all inputs of the largest batch.
+
+        `selects` adds the inputs of sparse attention, and `states` those of recurrent layers.
+        """
         self._shapes, self._groups = shapes, range(cache_groups)
         rows, outputs = capacity.rows, capacity.outputs
         sizes = dict.fromkeys(("row_count", "output_count"), 1)
@@ -114,6 +120,7 @@ class Staging:
         return self[f"{kind}{plan}"], self[f"{kind}_count{plan}"]
 
     def load(self, batch: Batch) -> None:
+        """Plan a batch's attention, and copy all its inputs to the device asynchronously."""
         plans = [
             (f"{kind}{plan}", items, f"{kind}_count{plan}")
             for plan, shape in enumerate(self._shapes)

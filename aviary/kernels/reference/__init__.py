@@ -1,1 +1,1 @@
-"""The kernels in plain torch: the check on the native ones, float32 and float16, and the last resort."""
+"""The kernels in plain torch. They check the native ones, run float32 and float16, and are the fallback."""

@@ -39,9 +39,11 @@ class ReferenceKernels(Kernels[Dense]):
         return Dense(stored, weight.shape[1], bias, gated)
 
     def pack_heads(self, weights: torch.Tensor) -> Dense:
+        """Pack [head, output, input] matrices for `linear_by_head`."""
         return self.pack(weights)
 
     def block_bytes(self, heads: Heads) -> int:
+        """Return the size of one KV block of one layer."""
         return (
             BLOCK_TOKENS
             * 2

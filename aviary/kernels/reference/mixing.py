@@ -13,6 +13,7 @@ class Pages:
     """One layer's cache, as [block, token, ...], for one batch."""
 
     def __init__(self, cache: torch.Tensor, batch: Batch, group: int) -> None:
+        """View `cache` through the batch's slots and block tables for the layer group `group`."""
         self._cache, self._batch, self._group = cache, batch, group
 
     def write(self, entries: torch.Tensor) -> None:

@@ -56,6 +56,7 @@ class Dense(NamedTuple):
     def apply(
         self, rows: torch.Tensor, activation: Activation | None = None, extra: torch.Tensor | float = 0
     ) -> torch.Tensor:
+        """Return `activation(rows @ weight.T + bias + extra)` in float32."""
         matrix = self.weight()
         rows = functional.linear(rows.to(matrix.dtype), matrix, self.bias).float() + extra
         return activate(rows, activation, gated=self.gated)
@@ -71,9 +72,11 @@ class ReferenceProgram(Program[Dense]):
         self._progress = 0
 
     def _tensor(self, array: NDArray[np.int32]) -> torch.Tensor:
+        """Copy one of a batch's arrays to the device."""
         return torch.from_numpy(array).to(self._device)
 
     def buffer(self, width: int, *, logits: bool = False, precise: bool = False) -> torch.Tensor:
+        """Allocate a float32 activation buffer with a row for each token of the largest batch."""
         shape = (self._max_rows, width)
         return (
             lazy_zeros(shape, torch.float32)
@@ -90,9 +93,11 @@ class ReferenceProgram(Program[Dense]):
         scale: float = 1,
         positions: torch.Tensor | None = None,
     ) -> None:
+        """Record the embedding lookup in the vocabulary shard `tokens`, plus any learned positions."""
         places = None if positions is None else positions.to(self._device)
 
         def operation(batch: Batch) -> None:
+            """Look up the embeddings of the batch's tokens."""
             indexes = self._tensor(batch.tokens) - tokens.start
             held = indexes.clamp(0, len(tokens) - 1)
             out[: self._rows] = table.weight(held).float() * scale * (held == indexes)[:, None]
@@ -112,9 +117,11 @@ class ReferenceProgram(Program[Dense]):
         activation: Activation | None = None,
         add: bool = False,
     ) -> None:
+        """Record `out = activation(norm(x) @ weight.T + extra)`. With `add`, add to `out` instead."""
         norm = norm_to_device(self._device, norm)
 
         def operation(_: Batch) -> None:
+            """Normalize and multiply the live rows."""
             live = slice(self._rows)
             rows = weight.apply(normalize(x[live], norm), activation, 0 if extra is None else extra[live])
             out[live] = out[live] + rows if add else rows
@@ -139,6 +146,7 @@ class ReferenceProgram(Program[Dense]):
             )
 
         def operation(_: Batch) -> None:
+            """Route the live rows to their branches, and sum the weighted results."""
             choices, weights = self._adapters[:, None], torch.ones_like(self._adapters[:, None])
             if routing:
                 choices, weights = route(routing, self._rows)
@@ -154,17 +162,22 @@ class ReferenceProgram(Program[Dense]):
         self._operations.append(operation)
 
     def _store(self, out: torch.Tensor, function: Callable[[slice, Batch], torch.Tensor]) -> None:
+        """Record an operation that sets the live rows of `out` to `function(live rows, batch)`."""
+
         def operation(batch: Batch) -> None:
+            """Write the function's result to the live rows."""
             out[: self._rows] = function(slice(self._rows), batch)
 
         self._operations.append(operation)
 
     def linear_by_head(self, x: torch.Tensor, weights: Dense, out: torch.Tensor) -> None:
+        """Record the product of each head of `x` with its own matrix."""
         self._store(out, lambda live, _: multiply_heads(x[live], weights.weight()))
 
     def attention(
         self, qkv: torch.Tensor, cache: torch.Tensor, heads: Heads, style: Attention, out: torch.Tensor
     ) -> None:
+        """Record RoPE, the KV cache write and paged attention for one layer."""
         rotations, gains = style.rotations.to(self._device), on(self._device, style.gains)
         for_queries, for_keys = (norm_to_device(self._device, norm) for norm in style.norms or (None, None))
         style = style._replace(sinks=on(self._device, style.sinks))
@@ -173,6 +186,7 @@ class ReferenceProgram(Program[Dense]):
         )
 
         def operation(batch: Batch) -> None:
+            """Cache the batch's keys and values, and attend one sequence at a time."""
             positions, pages = self._tensor(batch.positions), Pages(cache, batch, style.cache_group)
             vectors, angles = (
                 qkv[: self._rows].unflatten(1, (-1, heads.dim)),
@@ -194,6 +208,7 @@ class ReferenceProgram(Program[Dense]):
         self._operations.append(operation)
 
     def _write_latents(self, cache: torch.Tensor, entries: torch.Tensor, batch: Batch, group: int) -> Pages:
+        """Write the live rows' latent entries to the cache, and return its pages for this batch."""
         pages = Pages(cache.view(self._dtype).unflatten(1, (BLOCK_TOKENS, -1)), batch, group)
         pages.write(entries[: self._rows])
         return pages
@@ -207,7 +222,10 @@ class ReferenceProgram(Program[Dense]):
         count: int,
         cache_group: int,
     ) -> None:
+        """Record sparse attention's indexer: cache `keys`, and choose each row's `count` best tokens."""
+
         def operation(batch: Batch) -> None:
+            """Cache the keys, and note which tokens each row must not attend to."""
             self._unselected = []
             for rows, entries, ages in self._write_latents(cache, keys, batch, cache_group).sequences():
                 scores = (queries[rows].unflatten(1, (weights.shape[1], -1)) @ entries.T).relu()
@@ -226,7 +244,10 @@ class ReferenceProgram(Program[Dense]):
         style: Latents,
         out: torch.Tensor,
     ) -> None:
+        """Record multi-head latent attention: cache `entries`, and attend to the cache."""
+
         def operation(batch: Batch) -> None:
+            """Cache the batch's latents, and attend one sequence at a time."""
             pages, rank = (
                 self._write_latents(cache, entries, batch, style.cache_group),
                 out.shape[1] // style.heads,
@@ -244,6 +265,7 @@ class ReferenceProgram(Program[Dense]):
     def recur(
         self, x: torch.Tensor, rates: torch.Tensor, states: torch.Tensor, how: Recurrence, out: torch.Tensor
     ) -> None:
+        """Record a recurrent layer, which advances each sequence from its slot in `states`."""
         how, states = recurrence_on(self._device, how), states.view(torch.float32)
 
         def operation(batch: Batch) -> None:
@@ -256,34 +278,44 @@ class ReferenceProgram(Program[Dense]):
         self._operations.append(operation)
 
     def add(self, x: torch.Tensor, out: torch.Tensor, *, norm: Norm | None = None, factor: float = 1) -> None:
+        """Record `out = (out + norm(x)) * factor`."""
         norm = norm_to_device(self._device, norm)
         self._store(out, lambda live, _: (out[live] + normalize(x[live], norm)) * factor)
 
     def normalize(self, x: torch.Tensor, norm: Norm, size: int) -> None:
+        """Record an in-place norm over each run of `size` columns."""
         own = norm_to_device(self._device, norm)
         self._store(x, lambda live, _: normalize(x[live], own, size))
 
     def gate(self, x: torch.Tensor, gates: torch.Tensor, activation: Activation | None) -> None:
+        """Record `x *= activation(gates)`."""
         self._store(x, lambda live, _: x[live] * activate(gates[live], activation))
 
     def look_up(self, table: torch.Tensor, out: torch.Tensor) -> None:
+        """Record a gather from `table` by each row's LoRA adapter."""
         table = table.to(self._device)
         self._store(out, lambda *_: table[self._adapters + 1])
 
     def rotate(self, x: torch.Tensor, rotations: torch.Tensor, dim: int) -> None:
+        """Record in-place RoPE on heads of `dim` columns."""
         heads, table = x.unflatten(1, (-1, dim)), rotations.to(self._device)
         self._store(heads, lambda live, batch: rotate(heads[live], table[self._tensor(batch.positions)]))
 
     def reorder(self, x: torch.Tensor, columns: torch.Tensor, out: torch.Tensor) -> None:
+        """Record a gather of `columns` from `x` into `out`. A negative column gives zeros."""
         columns = columns.to(self._device)
 
         def operation(_: Batch) -> None:
+            """Gather the columns of the live rows."""
             out[: self._rows] = x[: self._rows, columns] * (columns >= 0)
 
         self._operations.append(operation)
 
     def keep_output_rows(self, *buffers: torch.Tensor) -> None:
+        """Record moving the rows that need logits to the top. Later operations see only those."""
+
         def operation(batch: Batch) -> None:
+            """Move the output rows to the top of each buffer, and make them the live rows."""
             self._rows = len(batch.output_rows)
             self._adapters = self._tensor(batch.adapters[batch.output_rows])
             for buffer in buffers:
@@ -292,6 +324,7 @@ class ReferenceProgram(Program[Dense]):
         self._operations.append(operation)
 
     def call(self, function: Callable[[int], None], *, replayable: bool = True) -> None:
+        """Record a callback that takes the row count, such as an all-reduce."""
         self._operations.append(lambda _: function(self._rows))
 
     def run(self, batch: Batch) -> None:
@@ -301,4 +334,5 @@ class ReferenceProgram(Program[Dense]):
             self._progress += 1
 
     def progress(self) -> int:
+        """Count the operations run so far."""
         return self._progress

@@ -22,6 +22,7 @@ def _waiting_times(key: int, count: int) -> torch.Tensor:
 
 
 def draw_token(logits: torch.Tensor, draw: Draw) -> int:
+    """Sample a token from one row of logits, with temperature, top-k, top-p, min-p and typical-p."""
     logits = logits.cpu()
     if draw.temperature == 0 or not logits.max().isfinite():
         return int(logits.argmax())

@@ -75,6 +75,7 @@ def attend(
 
 
 def _suits_kernel(cache: Cache, tables: Array, style: Attention, devices: Devices) -> bool:
+    """Return whether the TPU's ragged attention kernel supports this cache layout and layer."""
     kv = cache.pages.shape[2] // 2
     words = 2 * (kv if kv % devices.count else kv // devices.count) * cache.pages.dtype.itemsize // 4
     is_tiled = words in (1, 2, 4) or words % 8 == 0
@@ -82,6 +83,7 @@ def _suits_kernel(cache: Cache, tables: Array, style: Attention, devices: Device
 
 
 def _on_tpu(queries: Array, pages: Array, inputs: Inputs, style: Attention, devices: Devices) -> Array:
+    """Run JAX's ragged paged attention kernel, sharded by head if the KV heads divide evenly."""
     from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_attention
 
     tables, whole = inputs.tables[style.cache_group], PartitionSpec()
@@ -105,12 +107,14 @@ def _on_tpu(queries: Array, pages: Array, inputs: Inputs, style: Attention, devi
 def _plain(
     queries: Array, cache: Cache, sinks: Array | None, tables: Array, inputs: Inputs, settings: Any
 ) -> Array:
+    """Compute paged attention in plain XLA, with an online softmax over tiles of queries."""
     scale, window, chunked, softcap, dtype = settings
     (rows, heads, dim), kv, span = queries.shape, cache.pages.shape[2] // 2, _CHUNK_BLOCKS * BLOCK_TOKENS
     product = partial(jnp.einsum, precision=precision_of(dtype), preferred_element_type=jnp.float32)
     padded = jnp.pad(queries * scale, ((0, TILE_ROWS), (0, 0), (0, 0))).reshape(-1, kv, heads // kv, dim)
 
     def one_tile(tile: Array, out: Array) -> Array:
+        """Compute attention for one tile of a sequence's queries, and write it into `out`."""
         row, sequence = inputs.tiles[tile]
         own = lax.dynamic_slice_in_dim(padded, row, TILE_ROWS).astype(dtype)
         last = jnp.minimum(inputs.positions[row] + jnp.arange(TILE_ROWS), inputs.lengths[sequence] - 1)

@@ -20,6 +20,7 @@ class CheckedCache:
         return caches.read_checked(self._path / key)
 
     def put(self, key: str, value: bytes) -> None:
+        """Store a compiled program if the disk has room. A failure to write is ignored."""
         with suppress(OSError):  # Then it is compiled again at the next start.
             self._path.mkdir(0o700, parents=True, exist_ok=True)
             if len(value) <= caches.spare_bytes(self._path):

@@ -40,6 +40,7 @@ def start_jax(platform: str, coordinator: str | None = None, hosts: int = 1, hos
 
 class Devices:
     def __init__(self, mesh: Any = None, platform: str = "") -> None:
+        """Use `mesh` and `platform`, or by default all of JAX's devices and its default backend."""
         self.mesh = mesh or Mesh(np.array(jax.devices()), (AXIS,))
         self.platform, self.count = platform or jax.default_backend(), self.mesh.size
         self.everywhere = self.sharding(None)
@@ -58,4 +59,5 @@ class Devices:
         )
 
     def zeros(self, shape: tuple[int, ...], dtype: Any, axis: int | None) -> Any:
+        """Allocate zeros on the mesh, sharded along `axis` if possible."""
         return jax.jit(lambda: jnp.zeros(shape, dtype), out_shardings=self.sharding(axis, shape))()

@@ -18,9 +18,9 @@ class Inputs(NamedTuple):
     slots: Any  # [group, row]
     tables: Any  # [group, sequence, column]
     starts: Any
-    lengths: Any  # Of each sequence, with the tokens before this batch.
-    tiles: Any  # Each one's first row and sequence.
-    counts: Any  # Of the sequences and of the tiles.
+    lengths: Any  # Each sequence's length, including the tokens before this batch.
+    tiles: Any  # Each query tile's first row and its sequence.
+    counts: Any  # The number of sequences, and the number of tiles.
     output_rows: Any
 
 

@@ -16,7 +16,7 @@ from aviary.kernels.xla.program import JaxProgram
 from aviary.kernels.xla.recording import Matrix
 from aviary.kernels.xla.rows import Weights
 
-_USABLE = 0.85  # Of a TPU's memory. A step's own buffers take the rest.
+_USABLE = 0.85  # The share of a TPU's memory for weights and KV cache. Activations take the rest.
 _MOST_HOST_CACHE = 1 << 30  # Unlike the other kernels' caches, all of it is touched at once.
 
 
@@ -27,7 +27,7 @@ class JaxKernels(Kernels[Matrix]):
 
     def __init__(self, dtype: torch.dtype, devices: Devices | None = None) -> None:
         self.dtype, self.devices = dtype, devices or Devices()
-        self.softcap = 0.0  # Of the logits.
+        self.softcap = 0.0  # The soft cap on the logits, or 0 for none.
         self._cache_shards = self.devices.count
 
     def pack(
@@ -49,15 +49,18 @@ class JaxKernels(Kernels[Matrix]):
         )
 
     def pack_heads(self, weights: torch.Tensor) -> Matrix:
+        """Pack [head, output, input] matrices as one matrix."""
         return self.pack(weights.flatten(0, 1))
 
     def block_bytes(self, heads: Heads) -> int:
+        """Return the size of one KV block of one layer, and note if its heads cannot be sharded."""
         if heads.kv % self.devices.count:
             self._cache_shards = 1
         dim = stored_dim(heads, self.devices)
         return BLOCK_TOKENS * 2 * heads.kv * (dim + 4 if heads.int8_cache else dim * self.dtype.itemsize)
 
     def cache_room(self, host_budget: int) -> int:
+        """Return the bytes left for the KV cache on the devices, or a capped `host_budget` on a CPU."""
         if not (memory := jax.local_devices()[0].memory_stats()):
             return min(host_budget, _MOST_HOST_CACHE)
         return int(

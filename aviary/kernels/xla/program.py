@@ -38,12 +38,14 @@ class JaxProgram(Recording):
         self.results: Array | None = None
 
     def empty_inputs(self, rows: int) -> Inputs:
+        """Return inputs for `rows` rows that hold only padding."""
         return empty_inputs(rows, self.output_sizes[-1], self.cache_groups, self._capacity)
 
     def layers(self) -> Any:
         """Return the jitted function that runs the layers, and keeps the output rows."""
 
         def run(constants: list[Any], caches: list[Cache], inputs: Inputs) -> tuple[list[Cache], Kept]:
+            """Trace the layers. Return the updated caches, and the output rows for the head."""
             step = Pass(constants, list(caches), inputs)
             for operation in self.for_all:
                 operation(step)
@@ -60,6 +62,7 @@ class JaxProgram(Recording):
         """Return the jitted function that computes logits for `rows` output rows."""
 
         def run(constants: list[Any], kept: Kept) -> Array:
+            """Trace the final norm and LM head on the output rows, and return the logits."""
             inputs = Inputs(*[None] * len(Inputs._fields))._replace(adapters=kept[1][:rows])
             step = Pass(
                 constants,
@@ -78,6 +81,7 @@ class JaxProgram(Recording):
         return jax.jit(run, out_shardings=self.devices.everywhere)
 
     def compile(self) -> None:
+        """Compile the layers and the head for each padded size, and the copies of KV blocks."""
         self._layers = [
             self.layers().lower(self.constants, self.caches, self.empty_inputs(size)).compile()
             for size in self.row_sizes
@@ -95,6 +99,7 @@ class JaxProgram(Recording):
         self._put = put.lower(self.caches, block, self._take(self.caches, block)).compile()
 
     def run(self, batch: Batch) -> None:
+        """Run a batch at its padded size, and leave its logits on the device in `results`."""
         index = bisect_left(self.row_sizes, len(batch.tokens))
         self.caches, kept = self._layers[index](
             self.constants, self.caches, fill(self.empty_inputs(self.row_sizes[index]), batch)
@@ -106,6 +111,7 @@ class JaxProgram(Recording):
         self._runs += 1
 
     def progress(self) -> int:
+        """Count the forward passes launched so far."""
         return self._runs
 
     def copy_blocks(self, sources: Mapping[int, int]) -> None:
@@ -116,12 +122,14 @@ class JaxProgram(Recording):
             self.caches = self._put(self.caches, np.int32(target), parts)
 
     def read_block(self, block: int) -> bytes:
+        """Return one KV block of all layers, as bytes."""
         return b"".join(
             np.asarray(part.addressable_data(0)).tobytes()
             for part in self._take(self.caches, np.int32(block))
         )
 
     def write_block(self, block: int, content: memoryview) -> None:
+        """Overwrite one KV block of all layers with what `read_block` returned."""
         parts, start = [], 0
         for whole in jax.tree.leaves(self.caches):
             parts.append(
@@ -137,6 +145,7 @@ class JaxProgram(Recording):
 
 
 def _put_block(caches: list[Cache], block: Array, parts: list[Array]) -> Any:
+    """Return the caches with one block of each array replaced by `parts`."""
     wholes, structure = jax.tree.flatten(caches)
     return jax.tree.unflatten(
         structure, [whole.at[block].set(part) for whole, part in zip(wholes, parts, strict=True)]

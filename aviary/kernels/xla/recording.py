@@ -43,9 +43,11 @@ class Pass:
     values: dict[torch.Tensor, Array] = field(default_factory=dict)
 
     def __getitem__(self, view: torch.Tensor) -> Array:
+        """Return the traced values of a buffer, or of a view of its columns."""
         return self._whole(view)[:, view.storage_offset() : int(view.storage_offset()) + view.shape[1]]
 
     def __setitem__(self, view: torch.Tensor, values: Array) -> None:
+        """Set the traced values of a buffer, or of a view of its columns."""
         start, whole = int(view.storage_offset()), whole_of(view)
         is_whole = view.shape[1] == whole.shape[1]
         self.values[whole] = (
@@ -53,6 +55,7 @@ class Pass:
         )
 
     def _whole(self, view: torch.Tensor) -> Array:
+        """Return the traced values of the buffer that `view` belongs to, or zeros if it is unwritten."""
         whole = whole_of(view)
         return (
             self.values[whole]
@@ -79,6 +82,7 @@ class Recording(Program[Matrix]):
         self._sharded: set[torch.Tensor] = set()  # Buffers of which each device makes some columns.
 
     def _constant(self, key: object, place: Callable[[], Any]) -> Constant:
+        """Register a device constant once for `key`, and return a function that reads it in a pass."""
         if key not in self._known:
             self._known[key] = len(self.constants)
             self.constants.append(place())
@@ -86,9 +90,11 @@ class Recording(Program[Matrix]):
         return lambda step: step.constants[index]
 
     def _tensor(self, tensor: torch.Tensor | None) -> Constant:
+        """Register a tensor as a replicated float32 constant."""
         return self._constant(tensor, lambda: None if tensor is None else self.devices.place(tensor.float()))
 
     def _place(self, host: Weights, data_axis: int, output_axis: int | None) -> Weights:
+        """Copy weights to the mesh: the data sharded on `data_axis`, scales and bias on `output_axis`."""
         axes = (data_axis, output_axis, output_axis)
         return Weights(
             *(
@@ -98,11 +104,13 @@ class Recording(Program[Matrix]):
         )
 
     def _matrix(self, matrix: Matrix, *, by_inputs: bool = False) -> Constant:
+        """Register a weight as a constant, sharded by outputs, or by inputs for a row-parallel layer."""
         if matrix.host:
             matrix.placed, matrix.host = self._place(matrix.host, *((2, None) if by_inputs else (1, 1))), None
         return self._constant(matrix, lambda: matrix.placed)
 
     def _branches(self, matrices: Sequence[Matrix], *, by_inputs: bool) -> Constant:
+        """Stack experts' or adapters' matrices into one sharded constant."""
         if hosts := [each.host for each in matrices if each.host]:
             data, *others = (
                 None if parts[0] is None else torch.stack(parts, 1) for parts in zip(*hosts, strict=True)
@@ -116,15 +124,18 @@ class Recording(Program[Matrix]):
         return self._matrix(matrices[0])
 
     def _norm(self, norm: Norm | None, size: int = 0) -> Callable[[Pass, Array], Array]:
+        """Return a function that applies `norm`, if there is one, during a pass."""
         if norm is None:
             return lambda _, x: x
         scales, shifts = self._tensor(norm.scales), self._tensor(norm.shifts)
         return lambda step, x: rows.normalize(x, scales(step), norm.epsilon, shifts(step), size)
 
     def _store(self, out: torch.Tensor, function: Callable[[Pass], Array]) -> None:
+        """Record an operation that sets `out` to the result of `function`."""
         self._operations.append(lambda step: step.__setitem__(out, function(step)))
 
     def buffer(self, width: int, *, logits: bool = False, precise: bool = False) -> torch.Tensor:
+        """Return a placeholder tensor that names a buffer. The first with `logits` is the pass's result."""
         buffer = torch.empty((1, width), device="meta")
         if logits and not hasattr(self, "logits"):
             self.logits = buffer
@@ -139,9 +150,11 @@ class Recording(Program[Matrix]):
         scale: float = 1,
         positions: torch.Tensor | None = None,
     ) -> None:
+        """Record the embedding lookup, plus any learned positions."""
         matrix, places = self._matrix(table), self._tensor(positions)
 
         def look_up(step: Pass) -> Array:
+            """Return the scaled embeddings of the batch's tokens."""
             (data, scales, _), at = matrix(step), step.inputs.tokens
             found: Array = data[0, at].astype(jnp.float32) * (
                 scale if scales is None else scale * scales[0, at, None]
@@ -161,11 +174,13 @@ class Recording(Program[Matrix]):
         activation: Activation | None = None,
         add: bool = False,
     ) -> None:
+        """Record `out = activation(norm(x) @ weight.T + extra)`. With `add`, add to `out` instead."""
         matrix, normed = self._matrix(weight, by_inputs=whole_of(x) in self._sharded), self._norm(norm)
         if activation:
             self._sharded.add(whole_of(out))
 
         def product(step: Pass) -> Array:
+            """Return the linear layer's new value of `out`."""
             parts = rows.multiply(normed(step, step[x]), matrix(step), self._dtype)
             if extra is not None:
                 parts = [
@@ -186,6 +201,7 @@ class Recording(Program[Matrix]):
         activation: Activation | None = None,
         routing: Routing | None = None,
     ) -> None:
+        """Record a layer that runs each row through its MoE experts or its LoRA adapter."""
         first, second = (self._branches([pair[at] for pair in branches], by_inputs=bool(at)) for at in (0, 1))
         biases, gains = (
             self._tensor(each) for each in ((routing.biases, routing.gains) if routing else (None, None))
@@ -193,6 +209,7 @@ class Recording(Program[Matrix]):
         normed, weighs_inputs = self._norm(norm), bool(routing and routing.weighs_inputs)
 
         def mixed(step: Pass) -> Array:
+            """Route the rows to their branches, and return the weighted sum of the results."""
             routes = step.inputs.adapters[:, None], jnp.ones((len(step.inputs.adapters), 1))
             if routing:
                 routes = rows.route(routing, step[routing.scores], biases(step), gains(step))
@@ -206,6 +223,7 @@ class Recording(Program[Matrix]):
     def attention(
         self, qkv: torch.Tensor, cache: torch.Tensor, heads: Heads, style: Attention, out: torch.Tensor
     ) -> None:
+        """Record RoPE, the KV cache write and paged attention. A cache is allocated at its first use."""
         if (key := (whole_of(cache), heads.kv, heads.dim)) not in self._known:
             self._known[key] = len(self.caches)
             self.caches.append(attention.new_cache(len(cache), heads, self._dtype, self.devices))
@@ -215,6 +233,7 @@ class Recording(Program[Matrix]):
         self._sharded.add(whole_of(out))
 
         def attended(step: Pass) -> Array:
+            """Write the batch's keys and values to the cache, and return the attention output."""
             inputs, vectors = step.inputs, step[qkv].reshape(-1, heads.query + 2 * heads.kv, heads.dim)
             queries, keys, values = jnp.split(vectors, [heads.query, heads.query + heads.kv], axis=1)
             angles = rotations(step)[inputs.positions]
@@ -234,26 +253,32 @@ class Recording(Program[Matrix]):
         self._store(out, attended)
 
     def add(self, x: torch.Tensor, out: torch.Tensor, *, norm: Norm | None = None, factor: float = 1) -> None:
+        """Record `out = (out + norm(x)) * factor`."""
         normed = self._norm(norm)
         self._store(out, lambda step: (step[out] + normed(step, step[x])) * factor)
 
     def normalize(self, x: torch.Tensor, norm: Norm, size: int) -> None:
+        """Record an in-place norm over each run of `size` columns."""
         normed = self._norm(norm, size)
         self._store(x, lambda step: normed(step, step[x]))
 
     def gate(self, x: torch.Tensor, gates: torch.Tensor, activation: Activation | None) -> None:
+        """Record `x *= activation(gates)`."""
         self._store(x, lambda step: step[x] * rows.activate([step[gates]], activation))
 
     def look_up(self, table: torch.Tensor, out: torch.Tensor) -> None:
+        """Record a gather from `table` by each row's LoRA adapter."""
         own = self._tensor(table)
         self._store(out, lambda step: own(step)[step.inputs.adapters + 1])
 
     def reorder(self, x: torch.Tensor, columns: torch.Tensor, out: torch.Tensor) -> None:
+        """Record a gather of `columns` from `x` into `out`. A negative column gives zeros."""
         if torch.equal(columns, torch.arange(x.shape[1])):
             return self._store(out, lambda step: step[x])
         return self._store(out, lambda step: jnp.where(columns.numpy() < 0, 0, step[x][:, columns.numpy()]))
 
     def keep_output_rows(self, *buffers: torch.Tensor) -> None:
+        """End the layers' operations. Later ones are the head's, on the output rows of `buffers`."""
         self.kept, self._operations = [whole_of(each) for each in buffers], self.for_outputs
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:

@@ -28,7 +28,7 @@ class Weights(NamedTuple):
     """
 
     data: Any
-    scales: Any  # Of each output, for int8. Like the bias, it may be None.
+    scales: Any  # Each output's scale for int8, and otherwise None. The bias may be None too.
     bias: Any
 
 
@@ -47,6 +47,7 @@ def activate(parts: list[Array], activation: Activation | None) -> Array:
 
 
 def normalize(rows: Array, scales: Array, epsilon: float, shifts: Array | None, size: int = 0) -> Array:
+    """Apply an RMS norm, or with `shifts` a layer norm, to each run of `size` values (0 is all)."""
     runs = rows.reshape(*rows.shape[:-1], -1, size or rows.shape[-1])
     runs = runs if shifts is None else runs - runs.mean(-1, keepdims=True)
     normed = (runs * lax.rsqrt(jnp.square(runs).mean(-1, keepdims=True) + epsilon)).reshape(
@@ -56,6 +57,7 @@ def normalize(rows: Array, scales: Array, epsilon: float, shifts: Array | None, 
 
 
 def rotate(heads: Array, angles: Array) -> Array:
+    """Apply RoPE to [row, head, dimension] vectors. `angles` has each row's cosines, then sines."""
     half = angles.shape[1] // 2
     cos, sin = angles[:, None, :half], angles[:, None, half:]
     low, high, rest = jnp.split(heads, [half, 2 * half], axis=2)
@@ -110,6 +112,7 @@ def mix(
     gains = weights.reshape(-1, 1)[order]
 
     def product(rows: Array, matrix: Weights) -> list[Array]:
+        """Multiply rows that are sorted by branch, each by its branch's matrix."""
         parts = []
         for part, data in enumerate(matrix.data):
             sums = lax.ragged_dot(

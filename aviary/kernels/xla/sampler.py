@@ -26,23 +26,27 @@ def _pieces(size: int, rows: NDArray[Any], *others: NDArray[Any]) -> Iterator[li
 
 @jax.jit
 def _add(logits: Array, rows: Array, tokens: Array, amounts: Array) -> Array:
+    """Add `amounts` to the logits at (`rows`, `tokens`)."""
     return logits.at[rows, tokens].add(amounts, mode="drop")
 
 
 @jax.jit
 def _penalize(logits: Array, rows: Array, tokens: Array, factors: Array) -> Array:
+    """Apply the repetition penalties `factors` to the logits at (`rows`, `tokens`)."""
     before = logits.at[rows, tokens].get(mode="clip")
     return logits.at[rows, tokens].set(jnp.where(before > 0, before / factors, before * factors), mode="drop")
 
 
 @jax.jit
 def _allow(logits: Array, rows: Array, masks: Array) -> Array:
+    """Set the logits of `rows` to -inf where the packed bits of `masks` are clear."""
     allowed = jnp.unpackbits(masks, axis=1, count=logits.shape[1], bitorder="little")
     return logits.at[rows].min(jnp.where(allowed, jnp.inf, -jnp.inf), mode="drop")
 
 
 @jax.jit
 def _take(logits: Array, rows: Array) -> Array:
+    """Gather `rows` of the logits."""
     return logits.at[rows].get(mode="clip")
 
 
@@ -63,6 +67,7 @@ def allow(logits: Array, rows: NDArray[Any], masks: NDArray[np.uint8]) -> Array:
 
 
 def fetch_rows(logits: Array, rows: Sequence[int]) -> NDArray[np.float32]:
+    """Copy `rows` of the logits to the host."""
     return np.concatenate([_take(logits, *piece) for piece in _pieces(_ROWS, np.array(rows))])[: len(rows)]
 
 
@@ -73,10 +78,12 @@ def _keep_best(weights: Array, merits: Array, shares: Array, wanted: Array, is_o
     """
 
     def filtered() -> Array:
+        """Return the weights with those below the cutoff set to zero."""
         bits = lax.bitcast_convert_type(merits, jnp.uint32)
         ranks = jnp.where(bits >> 31, ~bits, bits | jnp.uint32(1 << 31))
 
         def settle_bit(done: Array, least: Array) -> Array:
+            """Set the cutoff's next bit if the tokens at or above it still reach `wanted`."""
             tried = least | jnp.uint32(1 << 31) >> done.astype(jnp.uint32)
             reached = jnp.where(ranks >= tried, shares, 0).sum(1, keepdims=True)
             return jnp.where(reached >= jnp.maximum(wanted, 1e-30), tried, least)
@@ -90,11 +97,13 @@ def _keep_best(weights: Array, merits: Array, shares: Array, wanted: Array, is_o
 
 @jax.jit
 def _draw(logits: Array, rows: Array, settings: Array, keys: Array) -> Array:
+    """Sample a token for each of `rows`, with its own sampling `settings` and random key."""
     logits = logits[rows]
     temperature, top_k, top_p, min_p, typical_p = settings[:, :, None]
     most = logits.max(1, keepdims=True)
 
     def at_random() -> Array:
+        """Filter by top-k, top-p, min-p and typical-p, and draw with the Gumbel-max trick."""
         weights = jnp.exp((logits - most) / jnp.maximum(temperature, 1e-30))
         weights = _keep_best(weights, weights, jnp.ones_like(weights), top_k, top_k > 0)
         weights = _keep_best(weights, weights, weights, top_p * weights.sum(1, keepdims=True), top_p < 1)

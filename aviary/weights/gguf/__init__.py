@@ -1,1 +1,1 @@
-"""GGUF files, which are given the small files of an ordinary checkpoint."""
+"""Loads GGUF files, by generating the config and tokenizer files of an ordinary checkpoint."""

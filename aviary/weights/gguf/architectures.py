@@ -1,6 +1,6 @@
-"""llama.cpp's architectures: the native family of each, and the settings that are its own.
+"""Maps each llama.cpp architecture to a native model family, and translates its own settings.
 
-What a file does not say is taken as llama.cpp takes it.
+A setting that a file omits gets llama.cpp's default.
 """
 
 from collections.abc import Callable, Mapping
@@ -16,16 +16,19 @@ class Settings:
     """A GGUF file's settings, without their architecture prefix. It notes which have been read."""
 
     def __init__(self, fields: Mapping[str, Any], name: str, tensors: Mapping[str, Tensor]) -> None:
+        """Take those of a header's `fields` that belong to the architecture `name`."""
         self._prefix, self.tensors = f"{name}.", tensors
         own = (key for key in fields if key.startswith(self._prefix))
         self._values = {key.removeprefix(self._prefix): fields[key] for key in own}
         self.unread = set(self._values)
 
     def get(self, key: str, default: Any = None) -> Any:
+        """Return a setting or `default`, and mark the setting as read."""
         self.unread.discard(key)
         return self._values.get(key, default)
 
     def __getitem__(self, key: str) -> Any:
+        """Return a required setting and mark it as read. Raise KeyError if it is missing."""
         if (value := self.get(key)) is None:
             raise KeyError(self._prefix + key)
         return value
@@ -58,6 +61,8 @@ class Settings:
 
 
 class Architecture(NamedTuple):
+    """How to convert one GGUF architecture. `read` returns config.json entries to add or replace."""
+
     model_type: str
     keys: Mapping[str, str] = {}  # Settings that are only renamed.
     read: Callable[[Settings, Config], Config] = lambda *_: {}
@@ -65,16 +70,19 @@ class Architecture(NamedTuple):
 
 
 def _kinds(flags: list[Any], when_set: str) -> list[str]:
+    """Return `layer_types`: `when_set` where a layer's flag is true, and full attention elsewhere."""
     return [when_set if flag else "full_attention" for flag in flags]
 
 
 def _llama(given: Settings, config: Config) -> Config:
+    """Return the model type of a "llama" file that is really Mixtral or Mistral."""
     if config.get("num_experts"):
         return {"model_type": "mixtral"}
     return {"model_type": "mistral"} if config.get("sliding_window") else {}
 
 
 def _mistral3(given: Settings, config: Config) -> Config:
+    """Return Ministral 3's RoPE scaling, with its attention temperature and YaRN multiplier."""
     rope = {"llama_4_scaling_beta": given.get("attention.temperature_scale")}
     if (all_dim := given.get("rope.scaling.yarn_log_multiplier")) is not None:
         rope |= {"mscale": 1, "mscale_all_dim": all_dim}
@@ -82,6 +90,7 @@ def _mistral3(given: Settings, config: Config) -> Config:
 
 
 def _llama4(given: Settings, config: Config) -> Config:
+    """Return Llama 4's config entries: chunked attention, MLP sizes and QK norm."""
     chunk = {"attention_chunk_size": 0} if given.get("attention.sliding_window") == 0 else {}
     return chunk | {
         "intermediate_size_mlp": config["intermediate_size"],
@@ -92,6 +101,7 @@ def _llama4(given: Settings, config: Config) -> Config:
 
 
 def _deci(given: Settings, config: Config) -> Config:
+    """Return Nemotron-NAS's `block_configs`, from the per-layer head counts and MLP sizes."""
     keys = ("attention.head_count", "attention.head_count_kv", "feed_forward_length")
     blocks = [
         {
@@ -106,7 +116,10 @@ def _deci(given: Settings, config: Config) -> Config:
 
 
 def _gemma(layers_of_27b: int) -> Callable[[Settings, Config], Config]:
+    """Return a reader of Gemma 2 or 3's config. The 27B model is recognized by its layer count."""
+
     def read(given: Settings, config: Config) -> Config:
+        """Return Gemma's query scale and sliding window."""
         is_27b = config["num_hidden_layers"] == layers_of_27b
         scalar = config["hidden_size"] / config["num_attention_heads"] if is_27b else config["head_dim"]
         return {"query_pre_attn_scalar": scalar, "sliding_window": config.get("sliding_window", 0)}
@@ -115,6 +128,7 @@ def _gemma(layers_of_27b: int) -> Callable[[Settings, Config], Config]:
 
 
 def _gemma4(given: Settings, config: Config) -> Config:
+    """Return Gemma 4's config entries: per-layer shapes, layer types and RoPE."""
     slides, sliding_dim = given["attention.sliding_window_pattern"], given["attention.key_length_swa"]
     keys = ("attention.head_count_kv", "feed_forward_length")
     layers = {
@@ -138,11 +152,12 @@ def _gemma4(given: Settings, config: Config) -> Config:
 
 
 def _lacks_values(given: Settings, layer: int) -> bool:
+    """Return whether a layer has a key projection but no value projection."""
     return f"blk.{layer}.attn_k.weight" in given.tensors and f"blk.{layer}.attn_v.weight" not in given.tensors
 
 
 def _rope_by_kind(given: Settings, config: Config, sliding_dim: int) -> Config:
-    """Give windowed layers plain RoPE of their own."""
+    """Return RoPE parameters by layer type. Sliding-window layers get unscaled RoPE."""
     full = config["rope_scaling"] | {key: config[key] for key in ("rope_theta", "partial_rotary_factor")}
     sliding = {
         "rope_theta": given.get("rope.freq_base_swa", 1e4),
@@ -154,7 +169,8 @@ def _rope_by_kind(given: Settings, config: Config, sliding_dim: int) -> Config:
 
 
 def _glimmer(given: Settings, config: Config) -> Config:
-    gains = given.values("blk.0.attn_q_norm.weight")  # The converter's form of a constant.
+    """Return Muse Glimmer's config entries: the QK scale, and which layers slide and use RoPE."""
+    gains = given.values("blk.0.attn_q_norm.weight")  # The converter stores the constant as a norm.
     slides = given["attention.sliding_window_pattern"]
     return {
         "qk_scale_factor": gains[0] if gains else 1,
@@ -164,12 +180,14 @@ def _glimmer(given: Settings, config: Config) -> Config:
 
 
 def _gpt_oss(given: Settings, config: Config) -> Config:
+    """Return gpt-oss's RoPE scaling, whose YaRN range is not truncated."""
     return {"rope_scaling": config["rope_scaling"] | {"truncate": False}}
 
 
 def _laguna(given: Settings, config: Config) -> Config:
+    """Return Laguna's config entries: per-layer heads, layer types, RoPE and attention gating."""
     heads, scaling = given.by_layer("attention.head_count", config), config["rope_scaling"]
-    if "attn_factor" in scaling:  # Its configs give the whole gain.
+    if "attn_factor" in scaling:  # In Laguna's configs this is the whole gain, not a correction.
         scaling["attention_factor"] = scaling.pop("attn_factor")
     slides = [config.get("sliding_window") and index % 4 for index in range(len(heads))]
     has_gate_for_each_head = given.tensors["blk.0.attn_gate.weight"].shape[0] == heads[0]
@@ -182,10 +200,12 @@ def _laguna(given: Settings, config: Config) -> Config:
 
 
 def _glm(given: Settings, config: Config) -> Config:
+    """Return whether a GLM model has norms on its query and key heads, as a config entry."""
     return {"has_head_norms": "blk.0.attn_q_norm.weight" in given.tensors}
 
 
 def _deepseek(given: Settings, config: Config) -> Config:
+    """Return DeepSeek's config entries: MLA sizes, YaRN, expert routing and the sparse indexer."""
     if not any(name.endswith("exp_probs_b.bias") for name in given.tensors):  # As in DeepSeek-V2.
         raise given.refusal("expert_gating_func")
     rope_dim, scaling = given["rope.dimension_count"], config["rope_scaling"]
@@ -205,10 +225,12 @@ def _deepseek(given: Settings, config: Config) -> Config:
 
 
 def _state_heads(given: Settings) -> Config:
+    """Return the value head size of recurrent layers, as a config entry."""
     return {"linear_value_head_dim": given["ssm.inner_size"] // given["ssm.time_step_rank"]}
 
 
 def _delta(given: Settings, config: Config) -> Config:
+    """Return the config entries of Qwen's hybrids with gated delta rule layers."""
     is_recurrent = given.get("attention.recurrent_layers")
     return _state_heads(given) | {
         "layer_types": is_recurrent and _kinds(is_recurrent, "linear_attention"),
@@ -218,6 +240,7 @@ def _delta(given: Settings, config: Config) -> Config:
 
 
 def _nemotron(given: Settings, config: Config) -> Config:
+    """Return Nemotron-H's config entries, with each layer's kind: attention, Mamba, MLP or MoE."""
     sizes = zip(
         *(given.by_layer(key, config) for key in ("attention.head_count_kv", "feed_forward_length")),
         strict=True,
@@ -237,6 +260,7 @@ def _granite_moe(given: Settings, config: Config) -> Config:
 
 
 def _granite_hybrid(given: Settings, config: Config) -> Config:
+    """Return the config entries of Granite's hybrid of Mamba and attention layers."""
     return {
         "layer_types": [
             "attention" if kv else "mamba" for kv in given.by_layer("attention.head_count_kv", config)
@@ -250,6 +274,7 @@ def _granite_hybrid(given: Settings, config: Config) -> Config:
 
 
 def _liquid(given: Settings, config: Config) -> Config:
+    """Return LFM2's config entries. Layers with no KV heads are convolutions."""
     convolves = [not kv for kv in given.by_layer("attention.head_count_kv", config)]
     return {"layer_types": _kinds(convolves, "conv"), "block_auto_adjust_ff_dim": False}
 

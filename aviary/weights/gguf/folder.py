@@ -46,6 +46,7 @@ def gguf_folder(path: Path) -> Path:
 
 
 def _checksum(folder: Path) -> bytes:
+    """Hash the folder's generated files, and the targets of its links to GGUF files."""
     digest = xxh3_64()
     for path in sorted([*folder.glob("[!.]*.*"), *folder.glob("*/*.json")]):
         digest.update(path.name.encode())
@@ -54,12 +55,14 @@ def _checksum(folder: Path) -> bytes:
 
 
 def _is_intact(folder: Path) -> bool:
+    """Return whether the folder's contents match its stored checksum."""
     with suppress(OSError):
         return _checksum(folder) == (folder / _CHECKSUM).read_bytes()
     return False
 
 
 def _write(folder: Path, files: list[Path]) -> None:
+    """Generate the config, tokenizer and tensor index for GGUF `files` in `folder`, and link to them."""
     from aviary.weights.gguf.header import read_header
     from aviary.weights.gguf.index import index_tensors
     from aviary.weights.gguf.settings import describe_model

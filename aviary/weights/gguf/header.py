@@ -33,7 +33,7 @@ class Tensor(NamedTuple):
     kind: str
     shape: tuple[int, ...]  # In torch's order.
     offset: int
-    content: memoryview  # Mapped, and not yet read.
+    content: memoryview  # Memory-mapped, so it is read only when it is used.
 
 
 class Header(NamedTuple):
@@ -65,20 +65,25 @@ def read_header(path: Path) -> Header:
 
 
 class _Cursor:
+    """Reads little-endian GGUF values from a buffer, and advances past each."""
+
     def __init__(self, content: memoryview) -> None:
         self.content, self.at = content, 0
 
     def numbers(self, codes: str) -> tuple[Any, ...]:
+        """Read the values that the `struct` format `codes` describes."""
         values = struct.unpack_from(f"<{codes}", self.content, self.at)
         self.at += struct.calcsize(f"<{codes}")
         return values
 
     def text(self) -> str:
+        """Read a length-prefixed UTF-8 string."""
         [length] = self.numbers("Q")
         [raw] = self.numbers(f"{length}s")
         return str(raw, "utf-8")
 
     def value(self, kind: int) -> Any:
+        """Read a metadata value of the GGUF type `kind`: a string, a number or an array."""
         if kind == GGUFValueType.STRING:
             return self.text()
         if kind != GGUFValueType.ARRAY:
@@ -89,6 +94,7 @@ class _Cursor:
         return [self.value(kind) for _ in range(count)]
 
     def tensor_entry(self) -> tuple[str, tuple[int, ...], GGMLQuantizationType, int]:
+        """Read a tensor's name, shape (in torch's order), quantization type and data offset."""
         name, [dimensions] = self.text(), self.numbers("I")
         *shape, kind, offset = self.numbers(f"{dimensions}QIQ")
         return name, tuple(shape[::-1]), GGMLQuantizationType(kind), offset

@@ -1,4 +1,4 @@
-"""Lists where a GGUF file's tensors lie, and what they take once loaded."""
+"""Indexes where a GGUF file's tensors are, and how many bits each weight takes once loaded."""
 
 import hashlib
 from collections.abc import Mapping

@@ -33,8 +33,9 @@ _KEYS = {
     "expert_weights_norm": "norm_topk_prob",
     "expert_weights_scale": "routed_scaling_factor",
 }
-# The tensors' shapes say these too, or they are about images and sound, or they only describe the training.
-_HARMLESS = re.compile(
+# These may go unread: the tensors' shapes say them too, or they are about images and sound, or they only
+# describe the training.
+_IGNORED_KEYS = re.compile(
     r"vocab_size|attention\.value_length(_swa)?|rope\.(dimension_sections|scaling\.finetuned)"
     r"|n_deepstack_layers|(vision|audio|mm)\..*"
 )
@@ -64,12 +65,13 @@ def describe_model(fields: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> 
     given.require("expert_gating_func", gating)
     given.require("attention.causal", True)
     files = {"config.json": config} | _describe_pooling(given, config)
-    if unread := sorted(key for key in given.unread if not _HARMLESS.fullmatch(key)):
+    if unread := sorted(key for key in given.unread if not _IGNORED_KEYS.fullmatch(key)):
         raise given.refusal(unread[0])
     return files
 
 
 def _read_rope(given: Settings, config: Config) -> Config:
+    """Return the config's RoPE scaling (LongRoPE, linear, YaRN or divisors) and rotary share."""
     scaling: Config = {}
     trained = given.get("rope.scaling.original_context_length") or config["max_position_embeddings"]
     kind = given.get("rope.scaling.type", "none")
@@ -96,6 +98,7 @@ def _read_rope(given: Settings, config: Config) -> Config:
 
 
 def _describe_pooling(given: Settings, config: Config) -> dict[str, Any]:
+    """Return sentence-transformers' pooling files by name, or nothing if the model does not pool."""
     if (pooling := given.get("pooling_type", PoolingType.NONE)) == PoolingType.NONE:
         return {}
     if pooling not in _POOLINGS:

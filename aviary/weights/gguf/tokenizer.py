@@ -1,7 +1,7 @@
 """Builds the tokenizer that a GGUF file describes, with transformers' converter.
 
 That converter splits text as GPT-2 does if it does not know better, and drops control tokens with characters
-outside the byte alphabet, such as DeepSeek's. What is here puts those things right.
+outside the byte alphabet, such as DeepSeek's. This module corrects both.
 """
 
 import json
@@ -49,6 +49,7 @@ def describe_tokenizer(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _convert(own: Mapping[str, Any]) -> Tokenizer:
+    """Build a tokenizer from the file's `tokenizer.ggml.*` fields. Refuse kinds that are not known."""
     kind, split = own["model"], own.get("pre", "default")
     if kind not in ("gpt2", "llama", "gemma4"):
         raise SetupError(f"its tokenizer is of the kind {kind!r}. Use the model's safetensors checkpoint.")
@@ -60,7 +61,7 @@ def _convert(own: Mapping[str, Any]) -> Tokenizer:
         raise SetupError("its setting tokenizer.ggml.remove_extra_whitespaces cannot be honoured.")
     given = {key: own[key] for key in ("tokens", "scores", "merges") if key in own}
     given |= {"tokenizer_type": kind, "pre_tokenizer_type": split}
-    # These two of its builders put a space before a text, or do not, as llama.cpp does.
+    # The converter's phi3 builder puts a space before a text as llama.cpp does, and its gemma one does not.
     like = "phi3" if own.get("add_space_prefix", True) else "gemma"
     tokenizer: Tokenizer = _with_own_tokens(converter.convert_gguf_tokenizer(like, given)[0], own)
     if kind == "gpt2" and split in SPLITS_BY_NAME:
@@ -92,6 +93,7 @@ def _with_own_tokens(tokenizer: Tokenizer, own: Mapping[str, Any]) -> Tokenizer:
 
 
 def _find_end_tokens(own: Mapping[str, Any], tokenizer: Tokenizer) -> list[int]:
+    """Return the ids of all tokens that end generation: declared ones, and known ends of turns."""
     added = {token.content: number for number, token in tokenizer.get_added_tokens_decoder().items()}
     # In gpt-oss, <|end|> closes a message that another follows.
     names = _ENDS_OF_TURN if "<|return|>" in added else (*_ENDS_OF_TURN, "<|end|>")
@@ -100,6 +102,7 @@ def _find_end_tokens(own: Mapping[str, Any], tokenizer: Tokenizer) -> list[int]:
 
 
 def _read_templates(fields: Mapping[str, Any]) -> object:
+    """Return the chat template, or a list of named ones, as tokenizer_config.json holds them."""
     default = fields.get("tokenizer.chat_template")
     named = {
         name: fields[f"tokenizer.chat_template.{name}"] for name in fields.get("tokenizer.chat_templates", ())
