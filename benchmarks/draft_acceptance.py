@@ -25,7 +25,7 @@ def follow(turns, row_cost):
         while known < len(whole):
             lookup.catch_up(whole[:known])
             offer = Offer(accumulate(lookup.odds(), mul), row_cost)
-            drafts = lookup.following(*allocate_draft_tokens([offer], 1, LookupProposer.most_drafts, 0))
+            drafts = lookup.following(*allocate_draft_tokens([offer], 1, LookupProposer.max_drafts, 0))
             hits = sum(takewhile(bool, map(eq, drafts, whole[known:-1])))
             steps, drafted, accepted, known = (
                 steps + 1,
@@ -34,7 +34,7 @@ def follow(turns, row_cost):
                 known + hits + 1,
             )
         lookup.catch_up(whole)
-        lookup.keep_answer()
+        lookup.index_answer()
     return steps, drafted, accepted
 
 

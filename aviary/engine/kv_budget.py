@@ -16,15 +16,14 @@ from aviary.machine import available_memory
 
 # Shares of the memory that is free once a model runs. Other programs use a CPU's too.
 _CPU_SHARE, _GPU_SHARE = 0.25, 0.9
-_LEAST_CPU_SHARE = 0.01  # Free memory can fall below what was promised, and a small model should still start.
-_STATED_GPU_SHARE = 0.98  # The file has left its own margin.
+_MIN_CPU_SHARE = 0.01  # Free memory can fall below what was promised, and a small model should still start.
+_STATED_GPU_SHARE = 0.98  # With `gpu_memory_utilization` set, the model file has left its own margin.
 
 
 class KVBudget:
     """The bytes that a KV cache may take, out of the memory that is free now.
 
     A CPU's cache is touched only as it fills, so free memory does not show what others have been promised.
-
     Each budget is therefore written in a file, which counts for as long as its owner holds a lock on it.
     """
 
@@ -36,14 +35,14 @@ class KVBudget:
             free, total = torch.cuda.mem_get_info()
             scaling = config.scaling_config
             own = total * scaling.num_gpus_per_worker * (scaling.gpu_memory_utilization or 1)
-            room = min(free, own - torch.cuda.memory_reserved())
-            self.bytes = int(room * (_STATED_GPU_SHARE if scaling.gpu_memory_utilization else _GPU_SHARE))
+            usable = min(free, own - torch.cuda.memory_reserved())
+            self.bytes = int(usable * (_STATED_GPU_SHARE if scaling.gpu_memory_utilization else _GPU_SHARE))
             return
         with _ledger() as folder:
             available = available_memory()
             left = max(available - sum(map(_read_claim, folder.iterdir())), 0)
-            least = min(one_context, max(left, available * _LEAST_CPU_SHARE), available * _CPU_SHARE)
-            self.bytes = int(max(left * _CPU_SHARE, least))
+            minimum = min(one_context, max(left, available * _MIN_CPU_SHARE), available * _CPU_SHARE)
+            self.bytes = int(max(left * _CPU_SHARE, minimum))
             self._claim, _ = tempfile.mkstemp(dir=folder)
             weakref.finalize(self, os.close, self._claim)
             fcntl.flock(self._claim, fcntl.LOCK_EX)

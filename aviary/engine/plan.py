@@ -28,7 +28,7 @@ class CacheChanges:
     tables: list[tuple[int, int, int, list[int]]] = field(default_factory=list)
     forks: list[tuple[int, int]] = field(default_factory=list)  # The ids of a parent and of its child.
     copies: dict[int, int] = field(default_factory=dict)  # Each block is filled from the one that it maps to.
-    imports: dict[Slot, bytes] = field(default_factory=dict)  # What `read_slots` once gave.
+    imports: dict[Slot, bytes] = field(default_factory=dict)  # Contents to write, as from `read_slots`.
     released: list[int] = field(default_factory=list)
 
 
@@ -37,7 +37,7 @@ class StepPlan(NamedTuple):
 
     # A row each for the sequences' ids, first positions, tokens, last tokens that need logits, and adapters.
     sequences: NDArray[np.int32]
-    # End to end. ~n stands for the token of draw n of the last `sample`, which the engine has yet to see.
+    # All runs, concatenated. ~n stands for draw n of the last `sample`, which the engine has yet to see.
     tokens: NDArray[np.int32]
     changes: CacheChanges
     prompt_lengths: dict[int, int]  # By id, for the sequences that start here at position 0.
@@ -57,12 +57,14 @@ class BeamQuery(NamedTuple):
     """Asks for a row's likeliest tokens. The edits are to row 0, and apply to log-probabilities."""
 
     row: int
-    most: int
+    top_k: int
     edits: Edits
     alternatives: int | None
 
 
 class Candidate(NamedTuple):
+    """A possible next token of a beam."""
+
     logprob: float  # After the edits.
     token: int
     score: Score | None
@@ -74,7 +76,7 @@ class SamplingPlan:
 
     draws: list[Draw] = field(default_factory=list)
     edits: Edits = field(default_factory=Edits)
-    alternatives: dict[int, int] = field(default_factory=dict)  # By draw, for those that need a score.
+    alternatives: dict[int, int] = field(default_factory=dict)  # By draw, how many top logprobs.
     prompts: list[PromptQuery] = field(default_factory=list)
     beams: list[BeamQuery] = field(default_factory=list)
 
@@ -113,4 +115,5 @@ class Runner(Protocol):
     def progress(self) -> int:
         """Return a counter that grows while the runner computes, to tell a slow step from a hang."""
 
-    def timings(self) -> dict[str, float]: ...
+    def timings(self) -> dict[str, float]:
+        """Return the seconds that the last forward pass spent in each kind of operation, for the trace."""

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from aviary.bench.traces import read_traces
 from aviary.config.schema import ModelConfig
-from aviary.engine.core.scheduler import MOST_HELD_S
+from aviary.engine.core.scheduler import MAX_HELD_S
 from aviary.engine.core.sequence import Sequence
 from aviary.engine.inputs.processor import InputProcessor
 from aviary.engine.limits import resolve_limits
@@ -68,7 +68,7 @@ def test_a_call_that_is_long_overdue_gives_way(pause_s, survivor):
     assert take_turn(simulation, [survivor] * 65, calls=False) == 64
 
 
-@pytest.mark.parametrize(("tenant", "wait_s"), [("", MOST_HELD_S), ("another", 0)])
+@pytest.mark.parametrize(("tenant", "wait_s"), [("", MAX_HELD_S), ("another", 0)])
 def test_a_large_new_prompt_waits_a_bounded_time_and_only_behind_its_own_keys_work(tenant, wait_s):
     simulation = Simulation(num_blocks=40, max_sequences=4, prefill_tokens=1024)
     take_turn(simulation, [1] * 400, calls=True)
@@ -123,4 +123,4 @@ def test_recorded_agents_recompute_half_way_to_the_optimum_and_none_starves():
         least = fewest_recomputed(by_age.order, room, scale)
         assert ours.recomputed <= (by_age.recomputed + least) / 2
         assert len(ours.waits_s) == sum(map(len, conversations))
-        assert max(ours.waits_s) <= max(by_age.waits_s) + MOST_HELD_S
+        assert max(ours.waits_s) <= max(by_age.waits_s) + MAX_HELD_S

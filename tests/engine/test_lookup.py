@@ -119,7 +119,7 @@ def test_the_longest_and_latest_match_is_followed():
 
 
 def test_the_oldest_answers_are_forgotten(monkeypatch):
-    monkeypatch.setattr(lookup, "KEPT_TOKENS", 400)
+    monkeypatch.setattr(lookup, "MAX_INDEXED_TOKENS", 400)
     answers, texts = EarlierAnswers(), [as_text(range(start, start + 50)) for start in range(0, 1000, 50)]
     for number, text in enumerate(texts):
         answers.add(f"key {number}", text)

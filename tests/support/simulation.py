@@ -24,7 +24,7 @@ class Simulation:
         assert sum(prefill) <= self._prefill_tokens
         assert len(scheduled) <= len(self.scheduler.running) <= self._max_sequences
         caught_up = [sequence for sequence, _, stop in scheduled if stop == len(sequence.tokens)]
-        room = {each: self.cache.make_room(each, drafts) for each in caught_up if each.generating}
+        room = {each: self.cache.allocate_for_drafts(each, drafts) for each in caught_up if each.generating}
         self._apply(self.cache.take_changes())
         runs = []
         for sequence, start, stop in scheduled:

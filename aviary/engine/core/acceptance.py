@@ -15,8 +15,9 @@ class AcceptanceRate:
         return self._hits / self._tries
 
     def record(self, hit: bool) -> None:
+        """Update the estimate with whether one draft token was accepted."""
         self._hits, self._tries = self._hits * self._DECAY + hit, self._tries * self._DECAY + 1
 
-    def rest(self) -> None:
+    def recover(self) -> None:
         """Raise the estimate a little in a step with no draft, so that drafting is tried again."""
         self._hits, self._tries = self._hits + self._RECOVERY, self._tries + self._RECOVERY

@@ -12,21 +12,23 @@ from aviary.kernels.batch import BLOCK_TOKENS
 
 # The usual distances after a tool call, and after anything else. They come from sessions of a coding agent.
 TOOL_PAUSE_S, ANSWER_PAUSE_S = 15.0, 200.0
-DUE_WITHIN_S = 60.0  # A turn that is nearer is about to come back.
-MOST_AWAITED = 256
+DUE_WITHIN_S = 60.0  # A turn that is expected within this time counts as about to come back.
+MAX_AWAITED = 256
 _LANDMARK = 0.75  # A prompt that has this much of an awaited one is its next turn. The rest may be rewritten.
 _MEMORY = 0.6  # The weight of a conversation's earlier pauses, against its last.
-_SHED_BLOCKS = 16
+_SHED_BLOCKS = 16  # How many of a turn's blocks are unpinned at a time.
 
 
 @dataclass(eq=False, slots=True)
 class _Turn:
+    """A finished turn that ended in a tool call, with its pinned blocks."""
+
     blocks: list[int]
     scope: str
-    landmark: int  # The block by which the next turn is known.
+    landmark: int  # The index of the block whose `digest` identifies the next turn.
     digest: bytes
     ended: float
-    usual_pause_s: float  # Of its conversation.
+    usual_pause_s: float  # The conversation's average pause after a tool call.
 
     def distance(self, now: float) -> float:
         """Estimate the seconds until this turn's blocks are needed again.
@@ -45,11 +47,12 @@ class AwaitedTurns:
 
     def __init__(self, pool: BlockPool) -> None:
         self._pool, pool.before_eviction = pool, self._shed_if_furthest
-        self._away: dict[_Turn, None] = {}  # The oldest first.
-        self._returned: dict[Sequence, _Turn] = {}  # Their next turns are in the queue.
-        self._furthest: tuple[float, _Turn] | None = None  # With the time at which it was so.
+        self._away: dict[_Turn, None] = {}  # Turns whose tool result has not come yet, oldest first.
+        self._returned: dict[Sequence, _Turn] = {}  # Turns by the queued sequence that continues them.
+        self._furthest: tuple[float, _Turn] | None = None  # The memo of `_find_furthest`, with its time.
 
     def __bool__(self) -> bool:
+        """Return whether any turn has pinned blocks."""
         return bool(self._away or self._returned)
 
     def add(self, sequence: Sequence, blocks: list[int], prompt_tokens: int) -> None:
@@ -59,7 +62,7 @@ class AwaitedTurns:
             return
         known_by = sequence.cache_scope, landmark, sequence.digest(landmark)
         self._away[_Turn(pinned, *known_by, self._pool.now, sequence.usual_pause_s or TOOL_PAUSE_S)] = None
-        if len(self._away) > MOST_AWAITED:
+        if len(self._away) > MAX_AWAITED:
             del self._away[oldest := next(iter(self._away))]
             self._pool.unpin(oldest.blocks)
 
@@ -93,13 +96,14 @@ class AwaitedTurns:
             idle_distance = max(ANSWER_PAUSE_S, (pool.now - idle_since) / 2)
             if not turn or turn.distance(pool.now) < idle_distance:
                 return
-        turn = turn or next(each for each in reversed(self._returned.values()) if each.blocks)
+        turn = turn or next(returned for returned in reversed(self._returned.values()) if returned.blocks)
         pool.unpin(turn.blocks[-_SHED_BLOCKS:], evicts_first=True)
         del turn.blocks[-_SHED_BLOCKS:]
         if not turn.blocks:
             self._away.pop(turn, None)
 
     def _find_furthest(self) -> _Turn | None:
+        """Return the awaited turn that is expected back latest, or None."""
         now, known = self._pool.now, self._furthest
         if known and known[0] == now and known[1] in self._away:
             return known[1]

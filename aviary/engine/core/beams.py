@@ -14,6 +14,8 @@ from aviary.errors import InvalidRequest
 
 
 class _Extension(NamedTuple):
+    """A beam extended by one candidate token."""
+
     total: float  # The sum of the log-probabilities of the beam's tokens and this one.
     parent: Generation
     token: int
@@ -30,7 +32,7 @@ class Search:
 
     def __init__(self, root: Generation) -> None:
         self.key = search_key(root.job)
-        self.ranks: dict[Hashable, int] = {}  # Which beam each job wants.
+        self.ranks: dict[Hashable, int] = {}  # By job key, the rank of the finished beam that it gets.
         self.pending = {root: 0.0}  # The beams that have yet to propose, and their totals.
         self._sampling = root.job.sampling
         self._candidates: list[_Extension] = []
@@ -40,14 +42,15 @@ class Search:
         """Return the query for a beam's best next tokens, whose logits are in `row`."""
         beam.describe_edits(edits := Edits(), 0)
         # Enough candidates to fill the beam width even if every end token is among them.
-        most = self._sampling.beam_width * max(2, 1 + len(beam.stop_tokens))
-        return BeamQuery(row, most, edits, self._sampling.logprobs)
+        top_k = self._sampling.beam_width * max(2, 1 + len(beam.stop_tokens))
+        return BeamQuery(row, top_k, edits, self._sampling.logprobs)
 
     def propose(self, beam: Generation, candidates: list[Candidate]) -> None:
         """Record a beam's candidates for its next token."""
         total = self.pending.pop(beam)
         self._candidates += [
-            _Extension(total + each.logprob, beam, each.token, each.score) for each in candidates
+            _Extension(total + candidate.logprob, beam, candidate.token, candidate.score)
+            for candidate in candidates
         ]
 
     def advance(self) -> dict[Generation, Generation]:

@@ -11,24 +11,26 @@ class BlockPool:
     def __init__(self, size: int) -> None:
         self.size = size
         self._holders: dict[int, int] = {}  # How many sequences hold each block in use.
-        self._blank: list[int] = []
+        self._blank: list[int] = []  # Free blocks with nothing cached in them.
         self._touched = 0  # Blocks from here on have never been used, and so take no memory yet.
-        self.now = 0.0  # In seconds, as its owner has last set it.
-        # Cached and held by nobody, in the order of eviction, each with the time since which it has been so.
+        self.now = 0.0  # The clock in seconds, which the scheduler sets.
+        # Cached blocks that no sequence holds, in eviction order, each with the time when it became idle.
         self._idle: OrderedDict[int, float] = OrderedDict()
-        self._pins: Counter[int] = Counter()  # Cached blocks that are never idle, though they may be free.
+        self._pins: Counter[int] = Counter()  # Cached blocks that stay out of the LRU order, even while free.
         self._by_digest: dict[Hashable, int] = {}
         self._digests: dict[int, Hashable] = {}
         self.on_eviction: Callable[[int, Hashable], None] = lambda *_: None
-        # Called if any block is pinned. It must unpin some if none is idle.
+        # Called before an eviction while any block is pinned. It must unpin some if none is idle.
         self.before_eviction: Callable[[], None] = lambda: None
 
     @property
     def in_use(self) -> int:
+        """The number of blocks that sequences hold."""
         return len(self._holders)
 
     @property
     def free(self) -> int:
+        """The number of blocks that can be allocated, counting cached ones that no sequence holds."""
         return self.size - self.in_use
 
     @property
@@ -38,6 +40,7 @@ class BlockPool:
 
     @property
     def oldest_idle_since(self) -> float | None:
+        """The time when the next block to be evicted became idle, or None if no block is idle."""
         return next(iter(self._idle.values()), None)
 
     def take(self) -> int:
@@ -69,11 +72,12 @@ class BlockPool:
             self._holders[block] = self._holders.get(block, 0) + 1
 
     def pin(self, blocks: Iterable[int]) -> list[int]:
-        """Pin those of some held blocks that are cached, and return them."""
+        """Keep the cached ones among these held blocks out of the LRU order, and return those."""
         self._pins.update(cached := list(filter(self._digests.__contains__, blocks)))
         return cached
 
     def unpin(self, blocks: list[int], *, evicts_first: bool = False) -> None:
+        """Drop a pin from each block. A free one rejoins the LRU order, at its front if `evicts_first`."""
         for block in blocks if evicts_first else reversed(blocks):
             if (count := self._pins.pop(block)) > 1:
                 self._pins[block] = count - 1

@@ -24,8 +24,8 @@ class Proposer(Protocol):
     """A source of draft tokens for speculative decoding."""
 
     draft_cost: float  # What making one draft token costs, in tokens that could have been generated.
-    most_drafts: int  # In one step.
-    most_sequences: float  # With more than so many in the engine, it is neither asked nor told anything.
+    max_drafts: int  # The limit for one step, over all sequences.
+    max_sequences: float  # With more sequences in the engine, neither `propose` nor `observe` is called.
 
     def observe(self, runs: list[tuple[Generation, int, int]]) -> None:
         """Note that a forward pass has begun on these runs: each a job, a position and a token count."""
@@ -46,11 +46,13 @@ class Proposer(Protocol):
 class Offer(NamedTuple):
     """The draft tokens that one sequence could have, as acceptance probabilities."""
 
-    odds: Iterator[float]  # That the first is accepted, that the first two are, and so on.
-    seconds: float  # What each adds to the step.
+    odds: Iterator[float]  # The chance that the first is accepted, that the first two are, and so on.
+    seconds: float  # The time that each draft token adds to the step.
 
 
-def allocate_draft_tokens(offers: list[Offer], seconds: float, most: int, draft_cost: float) -> list[int]:
+def allocate_draft_tokens(
+    offers: list[Offer], seconds: float, max_drafts: int, draft_cost: float
+) -> list[int]:
     """Return how many draft tokens each offer gets: greedily, while the step's throughput rises.
 
     The step takes `seconds` without drafts, and then yields one token for each offer.
@@ -58,11 +60,12 @@ def allocate_draft_tokens(offers: list[Offer], seconds: float, most: int, draft_
     counts, tokens = [0] * len(offers), float(len(offers))
 
     def next_draft(index: int) -> tuple[float, int]:
+        """Return the heap entry for an offer's next draft: its negated gain in tokens a second."""
         offer = offers[index]
         return -(next(offer.odds, 0) - draft_cost) / offer.seconds, index
 
     heapq.heapify(best := list(map(next_draft, range(len(offers)))))
-    for _ in range(most if offers else 0):
+    for _ in range(max_drafts if offers else 0):
         rate, index = -best[0][0], best[0][1]
         if rate <= tokens / seconds:
             break
@@ -73,6 +76,8 @@ def allocate_draft_tokens(offers: list[Offer], seconds: float, most: int, draft_
 
 
 class Drafter:
+    """Chooses which sequences get draft tokens in a step, and how many, and asks the proposer for them."""
+
     def __init__(self, proposer: Proposer, cache: KVCacheManager, prefill_tokens: int) -> None:
         self.proposer, self.cost = proposer, StepCost()
         self._cache, self._prefill_tokens = cache, prefill_tokens
@@ -94,23 +99,26 @@ class Drafter:
         other_rows = sum(stop - start for _, start, stop in scheduled) - len(decoding)
         quota = self._prefill_tokens if has_live_work else self._prefill_tokens // BACKGROUND_PART
         spare_rows = RESERVED_DRAFTS + min(quota, SCORED_TOKENS) - other_rows
-        most = min(
-            self.proposer.most_drafts, RESERVED_DRAFTS if self._cache.states else spare_rows, spare_rows
+        max_drafts = min(
+            self.proposer.max_drafts, RESERVED_DRAFTS if self._cache.states else spare_rows, spare_rows
         )
         # Prompts are left out: they need their rows however many steps the others take.
-        seconds = self.cost.seconds(StepSize.of((each.sequence.computed, 1, 1) for each in decoding))
+        seconds = self.cost.seconds(
+            StepSize.of((generation.sequence.computed, 1, 1) for generation in decoding)
+        )
         counts = allocate_draft_tokens(
-            list(map(self._offer, decoding)), seconds, most, self.proposer.draft_cost
+            list(map(self._offer, decoding)), seconds, max_drafts, self.proposer.draft_cost
         )
         wanted = {}
         for generation, count in zip(decoding, counts, strict=True):
-            if count and (count := self._cache.make_room(generation.sequence, count)):
+            if count and (count := self._cache.allocate_for_drafts(generation.sequence, count)):
                 wanted[generation] = count
             else:
-                generation.acceptance.rest()
+                generation.acceptance.recover()
         return self.proposer.propose(wanted)
 
     def _offer(self, generation: Generation) -> Offer:
+        """Return the acceptance odds and the cost of the drafts that a generation could have."""
         tokens_left = generation.job.sampling.max_tokens - generation.generated
         odds = accumulate(islice(self.proposer.odds(generation), max(tokens_left - 1, 0)), mul)
         return Offer(odds, self.cost.draft_seconds(generation.sequence.computed))

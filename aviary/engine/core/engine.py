@@ -27,8 +27,9 @@ from aviary.engine.vocabulary import Vocabulary
 from aviary.errors import AviaryError, WeightsGone
 from aviary.kernels.batch import BLOCK_TOKENS
 
-_ENCODER_WAIT_S = 0.01  # With nothing else to do, a step waits so long for an image.
-_OVERLAP_SEQUENCES = 8  # From so many on, an asynchronous runner is kept a step ahead, and gets no drafts.
+_ENCODER_WAIT_S = 0.01  # How long an idle step waits for an image to be encoded.
+# From this many sequences on, an asynchronous runner stays a step ahead, and drafting is off.
+_OVERLAP_SEQUENCES = 8
 Deltas = list[tuple[Any, Delta]]
 
 
@@ -47,7 +48,12 @@ class GenerationEngine:
         store: TieredStore | None = None,
         kv_identity: str = "",
     ) -> None:
-        """`kv_identity` names the weights and cache layout. Engines that share it can exchange blocks."""
+        """Build the KV cache manager and the scheduler around a loaded runner.
+
+        `proposer` makes draft tokens, `adapters` names the LoRA adapters in slot order, and `store` holds the
+        cache's tiers. `kv_identity` names the weights and cache layout: engines that share it can exchange
+        blocks.
+        """
         self.kv_identity = kv_identity
         self.runner, self.limits = runner, limits
         self.kernels, self.weight_bytes = runner.kernels, runner.weight_bytes
@@ -111,6 +117,7 @@ class GenerationEngine:
         self._scheduler.add(prepared.sequence, index)
 
     def abort(self, key: Hashable) -> None:
+        """Remove the job with this key, finished or not, and free its blocks."""
         if awaiting := self._awaiting_images.pop(key, None):
             awaiting[0].cancel()
         match self._work.pop(key, None):
@@ -124,6 +131,7 @@ class GenerationEngine:
                         self._drop(beam)
 
     def load(self) -> Load:
+        """Return the engine's current queue lengths, cache use and counters."""
         scheduler = self._scheduler
         return Load(
             running=len(scheduler.running),
@@ -143,6 +151,7 @@ class GenerationEngine:
         return self._cache.find_prefix(sequence)[0]
 
     def receive_blocks(self, moved: Moved) -> None:
+        """Put KV blocks from a prefill group into the prefix cache."""
         self.mover.receive(moved)
 
     def follow(self) -> None:
@@ -156,8 +165,9 @@ class GenerationEngine:
         return exports
 
     def progress(self) -> int:
+        """Return a counter that grows while the engine computes, to tell a slow step from a hang."""
         return self._steps + sum(
-            each.progress() for each in (self.runner, self._proposer, self.encoder) if each
+            part.progress() for part in (self.runner, self._proposer, self.encoder) if part
         )
 
     def step(self) -> Deltas:
@@ -169,7 +179,7 @@ class GenerationEngine:
             return failures
         self._trace.begin()
         earlier, self._in_flight = self._in_flight, None
-        # Beams and drafts are made from tokens that the host has seen.
+        # Beams and drafts need the last step's tokens on the host, so they rule out running ahead.
         drafter = self._drafter if self._may_draft() else None
         runs_ahead = self.runner.is_asynchronous and not (self._searches or drafter or self._exported)
         step = self._start(drafter) if runs_ahead or not earlier else None
@@ -185,9 +195,10 @@ class GenerationEngine:
         return deltas
 
     def _may_draft(self) -> bool:
+        """Return whether few enough sequences are in the engine for speculative decoding to pay."""
         size = self._scheduler.size
         prefers_overlap = self.runner.is_asynchronous and size >= _OVERLAP_SEQUENCES
-        return self._proposer is not None and size <= self._proposer.most_sequences and not prefers_overlap
+        return self._proposer is not None and size <= self._proposer.max_sequences and not prefers_overlap
 
     def _admit_encoded(self) -> Deltas:
         """Queue the jobs whose images have been encoded. Return error deltas for those that failed."""
@@ -225,7 +236,9 @@ class GenerationEngine:
         if states := self._cache.states:
             runs = zip((sequence for sequence, _, _ in scheduled), *plan.sequences[1:3].tolist(), strict=True)
             plan = plan._replace(states=states.place(runs))
-        if self.encoder and any(images := [self._generations[each].images for each, _, _ in scheduled]):
+        if self.encoder and any(
+            images := [self._generations[sequence].images for sequence, _, _ in scheduled]
+        ):
             plan = plan._replace(images=image_rows(zip(images, *plan.sequences[1:3].tolist(), strict=True)))
         self.mover.save_evicted()
         if drafter:
@@ -251,7 +264,7 @@ class GenerationEngine:
             self.runner.sample(following)
             step.accept(self.runner.finish(), live)
         for generation in step.drafts:
-            self._cache.keep_accepted(generation.sequence)
+            self._cache.commit_accepted(generation.sequence)
         self._steps += 1
         for generation, first in self._exported.items():
             if moved := self.mover.export(generation.sequence, first):
@@ -304,10 +317,11 @@ class GenerationEngine:
         return list(results.items())
 
     def _drop(self, generation: Generation) -> None:
+        """Remove one generation or beam from the scheduler, after offering its blocks to the disk tier."""
         self._beams.pop(generation, None)
         self._exported.pop(generation, None)
         if self._generations.pop(generation.sequence, None):
             if self._proposer:
                 self._proposer.release(generation)
-            self.mover.keep(generation.sequence)
+            self.mover.save_finished(generation.sequence)
             self._scheduler.remove(generation.sequence)

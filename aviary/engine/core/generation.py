@@ -31,14 +31,17 @@ def sequence_of(job: Job) -> Sequence:
 
 
 class Generation(Completion):
+    """One job's state in the native engine: its sequence, sampling settings and output so far."""
+
     def __init__(self, job: Job, vocabulary: Vocabulary, matcher: Matcher | None, adapter: int) -> None:
+        """Start a job. `matcher` enforces its grammar, and `adapter` is its LoRA slot, or -1 for none."""
         super().__init__(job, vocabulary, matcher)
         sampling, self.adapter = job.sampling, adapter
         self.key: Hashable = None  # The key under which the engine reports its deltas.
         self._adjustments = Adjustments(sampling, job.prompt)
         self.sequence = sequence_of(job)
         self.sequence.skip_cache = self.scoring
-        self.images: PromptImages | None = None  # Once they are encoded.
+        self.images: PromptImages | None = None  # Set once the prompt's images are encoded.
         for image in job.images:
             block = image.runs[0].start // BLOCK_TOKENS
             self.sequence.salts[block] = self.sequence.salts.get(block, b"") + image.digest
@@ -111,6 +114,7 @@ class Generation(Completion):
             edits.allowed[row] = mask
 
     def forced_by_grammar(self) -> list[int]:
+        """Return the next tokens that the grammar leaves no choice about, if there are any."""
         forced = self._matcher.forced_tokens() if self._matcher else []
         return forced if max(forced, default=0) < len(self._vocabulary.pieces) else []
 
@@ -121,7 +125,7 @@ class Generation(Completion):
         """
         if not is_next:
             return self._adjustments.describe(edits, row)
-        with suppress(AviaryError):  # It is raised again at our own draw.
+        with suppress(AviaryError):  # The same error is raised again at the target model's draw.
             self.describe_edits(edits, row)
         return None
 
@@ -132,6 +136,7 @@ class Generation(Completion):
         return Draw._make((row, *self._filters, int.from_bytes(noise.digest(), "little")))
 
     def accept(self, token: int, score: Score | None = None) -> None:
+        """Append a sampled token to the sequence and to the output."""
         self.sequence.tokens.append(token)
         self.sequence.generating = True
         if self._adjusts:
@@ -146,9 +151,15 @@ class Generation(Completion):
         return "".join(self.job.call_opener.split()) in "".join(answer.split())
 
     def report(self, now: float) -> Delta:
-        """Take the delta. The first also tells how long the prompt took, and how much of it was cached."""
+        """Return the output since the last report. The first also has the prefill time and cached tokens."""
         delta = self.take_delta()
         if self._is_unreported:
-            self._is_unreported, delta.prefill_s, most = False, now - self.began, len(self.job.prompt) - 1
-            delta.cached_tokens = 0 if self.job.generated else min(self.sequence.cached_tokens or 0, most)
+            self._is_unreported, delta.prefill_s, max_cached = (
+                False,
+                now - self.began,
+                len(self.job.prompt) - 1,
+            )
+            delta.cached_tokens = (
+                0 if self.job.generated else min(self.sequence.cached_tokens or 0, max_cached)
+            )
         return delta

@@ -21,7 +21,8 @@ _CACHED_BYTES = 512 << 20
 
 
 class ImageModel(Protocol):
-    def encode(self, content: bytes, is_low: bool, check: Callable[[], None]) -> Features: ...
+    def encode(self, content: bytes, is_low: bool, check: Callable[[], None]) -> Features:
+        """Return an image file's features, at low detail if `is_low`. `check` raises to cancel."""
 
     def progress(self) -> int:
         """Return a counter that grows while the encoder computes, to tell a slow step from a hang."""
@@ -30,10 +31,11 @@ class ImageModel(Protocol):
 class PromptImages(NamedTuple):
     """The encoded features of a prompt's images, with their positions."""
 
-    positions: NDArray[np.int64]  # Of all their tokens, ascending.
+    positions: NDArray[np.int64]  # The prompt positions of all image tokens, ascending.
     features: Features
-    places: NDArray[np.int32]  # As in `ImageRows`, for the prompt. The answer goes on from its last place.
-    sights: NDArray[np.int32]
+    # The prompt's M-RoPE positions, as in `ImageRows`. The answer's continue from the last.
+    places: NDArray[np.int32]
+    sights: NDArray[np.int32]  # For each token, the end of what it attends to, as in `ImageRows`.
 
     @classmethod
     def of(cls, job: Job, features: Features) -> "PromptImages":
@@ -82,6 +84,10 @@ class ImageEncoder:
     """Encodes and caches images on a thread of its own, one at a time. Requests take turns."""
 
     def __init__(self, model: ImageModel, whole_tokens: int, begin: Callable[[], None]) -> None:
+        """Start the encoder's thread, which first calls `begin`.
+
+        `whole_tokens` is nonzero if an image's tokens attend to each other in both directions.
+        """
         self.progress, self.sees_ahead, self._model = model.progress, bool(whole_tokens), model
         self._thread = ThreadPoolExecutor(1, "images", begin)
         self._cache: LRUCache[tuple[str, bytes], Features] = LRUCache(_CACHED_BYTES, attrgetter("nbytes"))
@@ -97,10 +103,10 @@ class ImageEncoder:
         result.add_done_callback(lambda _: self.finished.set())
         with self._caching:
             known = [self._cache.get((job.cache_scope, image.digest)) for image in job.images]
-        if any(each is None for each in known):
+        if any(features is None for features in known):
             self._thread.submit(self._encode_next, job, [], result)
-        else:  # A conversation's next turn waits for nobody else's image.
-            self._finish(job, [each for each in known if each is not None], result)
+        else:  # All are cached, so a conversation's next turn does not queue behind others' images.
+            self._finish(job, [features for features in known if features is not None], result)
         return result
 
     def _encode_next(self, job: Job, done: list[Features], result: "Future[PromptImages]") -> None:
@@ -128,6 +134,7 @@ class ImageEncoder:
             self._finish(job, done, result)
 
     def _finish(self, job: Job, features: list[Features], result: "Future[PromptImages]") -> None:
+        """Join a job's image features, and resolve its future with them unless it was cancelled."""
         if result.set_running_or_notify_cancel():
             key = (job.cache_scope, *(image.digest for image in job.images))
             if (joined := self._joined.get(key)) is None:
@@ -138,6 +145,7 @@ class ImageEncoder:
                 result.set_exception(error)
 
     def _encode(self, scope: str, image: PromptImage, check: Callable[[], None]) -> Features:
+        """Return an image's features from the scope's cache, or else encode and cache them."""
         with self._caching:
             features = self._cache.get((scope, image.digest))
         if features is None:

@@ -26,12 +26,16 @@ class KVCacheManager:
         shares_prefixes: bool = True,
         state_slots: int = 0,
     ) -> None:
+        """Create a pool of `num_blocks`, shared by the `groups` of layers, each with its own block table.
+
+        `shares_prefixes` turns prefix caching on. `state_slots` is the number of recurrent states, if any.
+        """
         self.pool, self.groups = BlockPool(num_blocks), groups
         self.awaited = AwaitedTurns(self.pool)
         self.states = StateCache(state_slots) if state_slots else None
         self._shares_prefixes = shares_prefixes
         self._ids = count(1)
-        # The digests of twice the tokens that the pool holds. Their keys cover the scope, as they do.
+        # Memoized block hashes, for twice the tokens that the pool holds. Like them, a key covers the scope.
         self._known_digests: LRUCache[bytes, list[bytes]] = LRUCache(2 * num_blocks // STRETCH_BLOCKS + 1)
         self._changes = CacheChanges()
         # Loads a prefix, up to a number of blocks, from the tiers behind this cache, if there are any.
@@ -54,9 +58,10 @@ class KVCacheManager:
 
     def expect_next_turn(self, sequence: Sequence, prompt_tokens: int) -> None:
         """Protect a sequence's blocks from eviction for a while. Call this before it is released."""
-        self.awaited.add(sequence, list(self._held(sequence)), prompt_tokens)
+        self.awaited.add(sequence, list(self._held_blocks(sequence)), prompt_tokens)
 
     def note_arrival(self, sequence: Sequence) -> None:
+        """Match a newly queued sequence with the awaited turn that it continues, if there is one."""
         if self.awaited:
             sequence.recall_digests(self._known_digests)
             self.awaited.claim(sequence)
@@ -67,15 +72,15 @@ class KVCacheManager:
         The first is shorter when no recurrent state was kept at the end of the second.
         """
         sequence.recall_digests(self._known_digests)
-        hit = shared = self.longest_hit(sequence, self._most_cached(sequence), self._has)
+        hit = shared = self.longest_hit(sequence, self._max_cached_blocks(sequence), self._is_cached)
         while self.states and (lower := self.states.cached_up_to(sequence, hit)) < hit:
-            hit = self.longest_hit(sequence, lower, self._has)
+            hit = self.longest_hit(sequence, lower, self._is_cached)
         return hit, shared
 
     def take_prefix(self, sequence: Sequence) -> None:
-        """Start a sequence on the longest prefix that every group has."""
+        """Start a sequence on its longest cached prefix: share those blocks, and mark them as computed."""
         sequence.recall_digests(self._known_digests)
-        self.restore(sequence, self._most_cached(sequence))
+        self.restore(sequence, self._max_cached_blocks(sequence))
         hit, shared = self.find_prefix(sequence)
         if self.states:
             self.states.take_prefix(sequence, hit, shared)
@@ -84,7 +89,7 @@ class KVCacheManager:
             [0] * first + [self.pool.find((group, sequence.digest(at))) or 0 for at in range(first, hit)]
             for group, first in enumerate(sequence.passed)
         ]
-        self.pool.share(self._held(sequence))
+        self.pool.share(self._held_blocks(sequence))
         sequence.published, sequence.computed = hit, hit * BLOCK_TOKENS
 
     def has_prefix(self, sequence: Sequence, tokens: int) -> bool:
@@ -98,8 +103,8 @@ class KVCacheManager:
     def blocks_wanted(self, sequence: Sequence, chunk: int) -> list[int]:
         """Return how many more blocks each group needs for all of a sequence's known tokens.
 
-        A sliding window needs only itself and a `chunk`. Reserving all of it keeps a prompt from sticking
-        halfway.
+        A sliding-window group needs only its window and one prefill `chunk`. The whole prompt is reserved at
+        once, so that it cannot get stuck halfway.
         """
         length, tables = sequence.length, sequence.tables or [[]] * len(self.groups)
         return [
@@ -115,17 +120,17 @@ class KVCacheManager:
             table += [self.pool.take() for _ in range(blocks)]
             if first < len(table):
                 self._changes.tables.append((sequence.id, group, first, table[first:]))
-        sequence.room = min(map(len, sequence.tables)) * BLOCK_TOKENS
+        sequence.capacity = min(map(len, sequence.tables)) * BLOCK_TOKENS
 
-    def make_room(self, sequence: Sequence, drafts: int) -> int:
+    def allocate_for_drafts(self, sequence: Sequence, drafts: int) -> int:
         """Allocate free blocks for `drafts` more tokens of a sequence. Return how many of them fit."""
-        if (length := len(sequence.tokens) + drafts) > sequence.room:
+        if (length := len(sequence.tokens) + drafts) > sequence.capacity:
             wanted = [max(blocks_for(length) - len(table), 0) for table in sequence.tables]
             if sum(wanted) <= self.pool.free:
                 self.allocate(sequence, wanted)
-        return min(drafts, sequence.room - len(sequence.tokens))
+        return min(drafts, sequence.capacity - len(sequence.tokens))
 
-    def keep_accepted(self, sequence: Sequence) -> None:
+    def commit_accepted(self, sequence: Sequence) -> None:
         """Add blocks filled by accepted drafts to the prefix cache, and free those outside a window."""
         self.publish(sequence)
         self.free_outside_window(sequence)
@@ -151,8 +156,8 @@ class KVCacheManager:
 
     def freed_by(self, sequences: Collection[Sequence], at_least: int) -> bool:
         """Return whether releasing all these sequences would free `at_least` blocks."""
-        held = sum(sum(map(len, each.tables)) - sum(each.passed) for each in sequences)
-        blocks = (block for each in sequences for block in self._held(each))
+        held = sum(sum(map(len, sequence.tables)) - sum(sequence.passed) for sequence in sequences)
+        blocks = (block for sequence in sequences for block in self._held_blocks(sequence))
         return held >= at_least and self.pool.freed_by(blocks) >= at_least
 
     def fork(self, parent: Sequence, child: Sequence) -> None:
@@ -162,47 +167,50 @@ class KVCacheManager:
         """
         if not parent.id:
             return
-        whole, begun = divmod(parent.computed, BLOCK_TOKENS)
-        copies = bool(begun) and self.pool.free >= len(self.groups)
+        full_blocks, partial_tokens = divmod(parent.computed, BLOCK_TOKENS)
+        copies = bool(partial_tokens) and self.pool.free >= len(self.groups)
         # Without the copy, it goes back to tokens whose window the parent may have passed.
-        child.computed = parent.computed if copies else whole * BLOCK_TOKENS
+        child.computed = parent.computed if copies else full_blocks * BLOCK_TOKENS
         firsts = zip(self.groups, parent.passed, strict=True)
         has_state = not self.states or child.computed == parent.computed
         needs_freed_blocks = any(spec.first_block(child.computed) < passed for spec, passed in firsts)
         if not child.computed or not has_state or needs_freed_blocks:
             child.computed = 0
             return
-        child.tables, child.passed = [table[:whole] for table in parent.tables], parent.passed.copy()
+        child.tables, child.passed = [table[:full_blocks] for table in parent.tables], parent.passed.copy()
         child.published = parent.published
-        self.pool.share(self._held(child))
+        self.pool.share(self._held_blocks(child))
         if self.states:
             self.states.fork(parent, child)
         self.allocate(child, [copies] * len(self.groups))
         self._changes.forks.append((parent.id, child.id))
-        for own, theirs in zip(child.tables, parent.tables, strict=True) if copies else ():
-            self._changes.copies[own[whole]] = theirs[whole]
-            self.imports.pop(Slot(own[whole], False), None)
+        for child_table, parent_table in zip(child.tables, parent.tables, strict=True) if copies else ():
+            self._changes.copies[child_table[full_blocks]] = parent_table[full_blocks]
+            self.imports.pop(Slot(child_table[full_blocks], False), None)
 
     def release(self, sequence: Sequence) -> None:
-        self.pool.release(list(self._held(sequence)))
+        """Free a sequence's blocks and states, and reset it to uncomputed. Its full blocks stay cached."""
+        self.pool.release(list(self._held_blocks(sequence)))
         if self.states:
             self.states.release(sequence)
         if sequence.id:
             self._changes.released.append(sequence.id)
         sequence.tables, sequence.passed = [], []
-        sequence.id = sequence.room = sequence.computed = sequence.published = 0
+        sequence.id = sequence.capacity = sequence.computed = sequence.published = 0
 
     @staticmethod
-    def _held(sequence: Sequence) -> Iterator[int]:
+    def _held_blocks(sequence: Sequence) -> Iterator[int]:
+        """Yield the blocks to which a sequence holds a reference, in all groups."""
         for table, passed in zip(sequence.tables, sequence.passed, strict=True):
             yield from table[passed:]
 
     @staticmethod
-    def _most_cached(sequence: Sequence) -> int:
+    def _max_cached_blocks(sequence: Sequence) -> int:
         """Return the most blocks that may come from the cache. The last token must be computed for logits."""
         return 0 if sequence.skip_cache else (len(sequence.tokens) - 1) // BLOCK_TOKENS
 
-    def _has(self, group: int, digest: bytes) -> bool:
+    def _is_cached(self, group: int, digest: bytes) -> bool:
+        """Return whether a group's block with this hash is in the prefix cache."""
         return self.pool.find((group, digest)) is not None
 
     def longest_hit(self, sequence: Sequence, hit: int, has: Callable[[int, bytes], bool]) -> int:
@@ -218,16 +226,16 @@ class KVCacheManager:
                 return hit
 
     @staticmethod
-    def _cached_up_to(sequence: Sequence, spec: CacheSpec, most: int, has: Callable[[bytes], bool]) -> int:
-        """Return the longest prefix, up to `most` blocks, for which one group has all that it reads."""
+    def _cached_up_to(sequence: Sequence, spec: CacheSpec, limit: int, has: Callable[[bytes], bool]) -> int:
+        """Return the longest prefix, up to `limit` blocks, for which one group has all that it reads."""
 
         def is_missing(index: int) -> bool:
             return not has(sequence.digest(index))
 
         if not spec.window:
-            return next(filter(is_missing, range(most)), most)
-        for index in reversed(range(most)):
-            if index < spec.first_block(most * BLOCK_TOKENS):
+            return next(filter(is_missing, range(limit)), limit)
+        for index in reversed(range(limit)):
+            if index < spec.first_block(limit * BLOCK_TOKENS):
                 break
-            most = index if is_missing(index) else most
-        return most
+            limit = index if is_missing(index) else limit
+        return limit

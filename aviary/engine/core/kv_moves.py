@@ -14,16 +14,19 @@ from aviary.engine.plan import Slot
 from aviary.engine.tiers.store import TieredStore
 from aviary.kernels.batch import BLOCK_TOKENS
 
-_STATE = 255  # In the place of a group of layers.
+_STATE = 255  # The group number that marks a recurrent state.
 _READ_AT_ONCE = 32
 
 
 class BlockName(NamedTuple):
+    """Identifies a KV block or a recurrent state by its group of layers and its prefix hash."""
+
     group: int
     digest: bytes
 
     @property
     def key(self) -> bytes:
+        """The name as bytes, under which the block is stored and sent."""
         return bytes([self.group]) + self.digest
 
 
@@ -31,10 +34,15 @@ Moved = list[tuple[bytes, bytes]]  # Keys, each with its content.
 
 
 class KVMover:
+    """Exports, imports, offloads and restores the blocks of one KV cache."""
+
     def __init__(
         self, cache: KVCacheManager, read: Callable[[list[Slot]], list[bytes]], store: TieredStore | None
     ) -> None:
-        """`read` returns slots' contents, and must see all that the steps begun so far have written."""
+        """Hook into the cache, so that evicted blocks go to `store` and prefixes are restored from it.
+
+        `read` returns slots' contents, and must see all that the steps begun so far have written.
+        """
         self._cache, self._read_slots, self.store = cache, read, store
         self._evicted: list[tuple[BlockName, Slot]] = []
         self.received = self.restored = 0
@@ -46,7 +54,7 @@ class KVMover:
 
     def export(self, sequence: Sequence, first: int) -> Moved:
         """Return a sequence's full blocks from `first` on, and its final state. Call between steps."""
-        found = list(self._held(sequence, first))
+        found = list(self._full_blocks(sequence, first))
         if (state := sequence.states.get(len(sequence.tokens))) is not None:
             found.append((BlockName(_STATE, sequence.digest(sequence.published - 1)), Slot(state, True)))
         return [
@@ -62,11 +70,11 @@ class KVMover:
                 pool.release([self._import(name, content)])
                 self.received += 1
 
-    def keep(self, sequence: Sequence) -> None:
+    def save_finished(self, sequence: Sequence) -> None:
         """Offer a finished sequence's blocks to the disk tier. Call between steps, before it is released."""
         if not (self.store and self.store.disk and sequence.id):
             return
-        found = list(self._held(sequence, 0))
+        found = list(self._full_blocks(sequence, 0))
         if states := self._cache.states:
             names = (
                 BlockName(_STATE, sequence.digest(at - 1))
@@ -78,7 +86,8 @@ class KVMover:
                 for name in names
                 if (slot := states.pool.find(name.digest)) is not None
             ]
-        self._save(found[::-1], is_evicted=False)  # The oldest files go first, and a tail needs its head.
+        # Tail first, since old files are evicted first and a tail needs its head.
+        self._save(found[::-1], is_evicted=False)
 
     def save_evicted(self) -> None:
         """Copy evicted blocks to the tiers. Call before the step that overwrites them."""
@@ -86,6 +95,7 @@ class KVMover:
         self._save(evicted, is_evicted=True)
 
     def _save(self, found: list[tuple[BlockName, Slot]], *, is_evicted: bool) -> None:
+        """Copy to the tiers those of these blocks that they want, reading a few at a time."""
         if not (store := self.store):
             return
         for first in range(0, len(found), _READ_AT_ONCE):
@@ -95,7 +105,7 @@ class KVMover:
                 if store.wants(name.key, is_evicted=is_evicted)
             ]
             slots = [slot for _, slot in some]
-            # An evicted slot may be waiting for an import already.
+            # An evicted slot may already be the target of an import, so read what the runner has.
             contents = self._read_slots(slots) if is_evicted and slots else self._read(slots)
             for (key, _), content in zip(some, contents, strict=True):
                 store.put(key, content, is_evicted=is_evicted)
@@ -108,13 +118,15 @@ class KVMover:
         return [waiting.get(slot) or next(found) for slot in slots]
 
     def _note_eviction(self, is_state: bool, block: int, digest: Hashable) -> None:
+        """Queue an evicted block for `save_evicted`, or store it now if its content is on the host."""
         name, slot = BlockName(_STATE, digest) if is_state else BlockName(*digest), Slot(block, is_state)  # type: ignore[arg-type,misc]
         if (content := self._cache.imports.pop(slot, None)) is None:
             self._evicted.append((name, slot))
         elif self.store:  # It never reached the runner.
             self.store.put(name.key, content, is_evicted=True)
 
-    def _held(self, sequence: Sequence, first: int) -> Iterator[tuple[BlockName, Slot]]:
+    def _full_blocks(self, sequence: Sequence, first: int) -> Iterator[tuple[BlockName, Slot]]:
+        """Yield the names and slots of a sequence's full blocks from `first` on that are still cached."""
         for index in range(first, sequence.published):
             for group, table in enumerate(sequence.tables):
                 name = BlockName(group, sequence.digest(index))
@@ -124,44 +136,51 @@ class KVMover:
                     yield name, Slot(block, False)
 
     def _pool_of(self, name: BlockName) -> tuple[BlockPool, Hashable]:
+        """Return the pool, of KV blocks or of states, that a name belongs to, and its hash there."""
         if name.group != _STATE:
             return self._cache.pool, name
         assert self._cache.states
         return self._cache.states.pool, name.digest
 
     def _import(self, name: BlockName, content: bytes) -> int:
+        """Allocate and publish a block, which the next step fills with `content`. Return its number."""
         pool, digest = self._pool_of(name)
         pool.publish(block := pool.take(), digest)
         self._cache.imports[Slot(block, name.group == _STATE)] = content
         return block
 
     def _find(self, name: BlockName) -> int | None:
+        """Return the number of the cached block or state with this name, or None."""
         pool, digest = self._pool_of(name)
         return pool.find(digest)
 
-    def _restore(self, sequence: Sequence, most: int) -> None:
-        """Load from the tiers the missing blocks of a sequence's longest prefix, up to `most` blocks.
+    def _restore(self, sequence: Sequence, limit: int) -> None:
+        """Load from the tiers the missing blocks of a sequence's longest prefix, up to `limit` blocks.
 
         If one is damaged, a shorter prefix is tried.
         """
         self.save_evicted()
-        while (hit := self._longest_kept(sequence, most)) and not self._fetch(self._names(sequence, hit)):
-            most = hit - 1
+        while (hit := self._longest_available(sequence, limit)) and not self._fetch(
+            self._names(sequence, hit)
+        ):
+            limit = hit - 1
 
-    def _longest_kept(self, sequence: Sequence, most: int) -> int:
-        """Return the longest prefix, up to `most` blocks, that the cache and the tiers have between them."""
+    def _longest_available(self, sequence: Sequence, limit: int) -> int:
+        """Return the longest prefix, up to `limit` blocks, that the cache and the tiers have between them."""
 
         def has(group: int, digest: bytes) -> bool:
+            """Return whether the cache or a tier has a group's block with this hash."""
             assert self.store
             return self._find(name := BlockName(group, digest)) is not None or self.store.has(name.key)
 
-        hit = self._cache.longest_hit(sequence, most, has)
+        hit = self._cache.longest_hit(sequence, limit, has)
         while self._cache.states and hit and not has(_STATE, sequence.digest(hit - 1)):
             lower = next((at for at in range(hit - 1, 0, -1) if has(_STATE, sequence.digest(at - 1))), 0)
             hit = self._cache.longest_hit(sequence, lower, has)
         return hit
 
     def _names(self, sequence: Sequence, hit: int) -> list[BlockName]:
+        """List the blocks, and any recurrent state, that a prefix hit of `hit` blocks needs."""
         firsts = [spec.first_block(hit * BLOCK_TOKENS) for spec in self._cache.groups]
         names = [
             BlockName(group, sequence.digest(at))

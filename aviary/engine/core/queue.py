@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from itertools import count, islice
 from typing import Generic, NamedTuple, TypeVar
 
-# A priority moves an arrival by this many steps a level, so a low one waits but never starves.
+# Each level of priority counts as arriving this many steps later, so low priority waits but never starves.
 STEPS_PER_PRIORITY = 1000
 _WAVES_A_BATCH = 4
 
@@ -14,6 +14,8 @@ Item = TypeVar("Item", bound=Hashable)
 
 
 class _Entry(NamedTuple):
+    """An item's place in its tenant's queue. It sorts by arrival step, and then by serial number."""
+
     arrival: int
     number: int
     tenant: str
@@ -30,7 +32,7 @@ class FairQueue(Generic[Item]):
     def __init__(self, batch_size: int) -> None:
         self._batch_size = batch_size
         self._entries: dict[Item, _Entry] = {}
-        # Live work, and then background work. Each is by tenant, the longest unserved first.
+        # The queues of live work and of background work. In each, the tenant unserved longest comes first.
         self._queues: tuple[dict[str, list[Item]], ...] = ({}, {})
         self._steps = 0
         self._numbers = count()
@@ -40,6 +42,7 @@ class FairQueue(Generic[Item]):
 
     @property
     def has_live_work(self) -> bool:
+        """Whether any queued item is not background work."""
         return bool(self._queues[0])
 
     def add(self, item: Item, tenant: str, priority: int, background: bool, index: int) -> None:
@@ -77,6 +80,7 @@ class FairQueue(Generic[Item]):
         return ranked
 
     def _insert(self, item: Item, entry: _Entry) -> None:
+        """Put an item into its tenant's queue, in sorted order."""
         self._entries[item] = entry
         queue = self._queues[entry.background].setdefault(entry.tenant, [])
         insort(queue, item, key=self._entries.__getitem__)

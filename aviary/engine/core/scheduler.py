@@ -13,17 +13,19 @@ from aviary.engine.core.sequence import Sequence
 from aviary.kernels.batch import BLOCK_TOKENS
 
 SCORED_TOKENS = 256  # The most prompt tokens that get logits in one step, which bounds their buffer.
-# Background work fills a step only up to these parts of the prefill quota. Alone, it keeps short the step
-# that a live request may have to wait for. Beside live requests, it takes rows that are nearly free.
+# Background work gets the prefill quota divided by these. Alone it gets more, but a live request that arrives
+# still waits only for a short step. Beside live requests it gets only rows that cost nearly nothing.
 BACKGROUND_PART, _SHARED_BACKGROUND_PART = 8, 32
-# A new prompt that needs more than this part of the cache waits, for at most so long, rather than evict
+# A new prompt that needs over 1/_LARGE_PART of the cache waits, up to MAX_HELD_S, rather than evict
 # conversations that are about to come back. Otherwise they would all evict each other in turn.
-_LARGE_PART, MOST_HELD_S = 32, 120.0
+_LARGE_PART, MAX_HELD_S = 32, 120.0
 
 ScheduledTokens = tuple[Sequence, int, int]  # A sequence, and the start and stop positions to compute.
 
 
 class Scheduler:
+    """A continuous-batching scheduler, with chunked prefill, preemption and fairness between tenants."""
+
     def __init__(
         self,
         cache: KVCacheManager,
@@ -36,13 +38,14 @@ class Scheduler:
         """Create an empty scheduler. `prefill_tokens` is the prefill budget of one step.
 
         `shared_prefill_tokens`, if set, is the budget for a step in which live requests also decode.
+        `holds_back` delays large new prompts that would evict conversations which wait for a tool's result.
         """
         self.cache, self._holds_back = cache, holds_back
-        self.running: set[Sequence] = set()  # Those that hold blocks.
+        self.running: set[Sequence] = set()  # The sequences that hold blocks.
         self.preemptions = 0
         self._prefill_tokens, self._shared_prefill_tokens = prefill_tokens, shared_prefill_tokens
         self._queue: FairQueue[Sequence] = FairQueue(max_sequences)
-        self._blocked: set[Sequence] = set()  # Those that the last step had no blocks for.
+        self._blocked: set[Sequence] = set()  # The sequences that the last step had no blocks for.
         self._held_since: dict[Sequence, float] = {}
 
     @property
@@ -55,6 +58,7 @@ class Scheduler:
         self.cache.pool.now = now
 
     def add(self, sequence: Sequence, index: int = 0) -> None:
+        """Queue a sequence. `index` is its place among the jobs of its request."""
         self._queue.add(sequence, sequence.tenant, sequence.priority, sequence.background, index)
         self.cache.note_arrival(sequence)
 
@@ -66,6 +70,7 @@ class Scheduler:
             self.running.add(child)
 
     def remove(self, sequence: Sequence) -> None:
+        """Drop a finished or aborted sequence from the queue, and free its blocks."""
         self._queue.remove(sequence, had_turn=bool(sequence.id))
         self._held_since.pop(sequence, None)
         self.cache.awaited.settle(sequence, has_started=False)
@@ -85,6 +90,7 @@ class Scheduler:
             ranked = self._without_held(ranked)
         prompts = {each: None for each in ranked if not each.is_decoding}
         budget = self._prefill_tokens
+        # Live requests that decode in this step wait for its prefill, so that may get a smaller budget.
         if prompts and any(each not in prompts and not each.background for each in ranked):
             budget = self._shared_prefill_tokens or budget
         shares = self._share_prefill(list(prompts), budget)
@@ -98,20 +104,20 @@ class Scheduler:
             if sequence.background and background_budget <= 0:
                 continue
             if sequence not in prompts:
-                if sequence.computed >= sequence.room and not self._reserve(sequence, ranked, 1):
+                if sequence.computed >= sequence.capacity and not self._reserve(sequence, ranked, 1):
                     continue
                 size = 1
             else:
                 promised -= shares.get(sequence, 0)
-                most = min(budget - promised, background_budget if sequence.background else budget)
-                most = min(most, scorable) if sequence.skip_cache else most
-                if most <= 0 and sequence not in blocked_before:
+                limit = min(budget - promised, background_budget if sequence.background else budget)
+                limit = min(limit, scorable) if sequence.skip_cache else limit
+                if limit <= 0 and sequence not in blocked_before:
                     continue
                 if not self._reserve(
                     sequence, ranked, self._prefill_tokens + max(map(len, sequence.whole_runs), default=0)
                 ):
                     continue
-                if (size := min(sequence.length - sequence.computed, most)) <= 0:
+                if (size := min(sequence.length - sequence.computed, limit)) <= 0:
                     continue
                 end = sequence.computed + size  # One sequence in a step may pass the quota, to end an image.
                 size += next((run.stop - end for run in sequence.whole_runs if run.start < end < run.stop), 0)
@@ -128,24 +134,25 @@ class Scheduler:
     def _without_held(self, ranked: deque[Sequence]) -> deque[Sequence]:
         """Filter out new prompts that would evict the blocks of conversations about to return.
 
-        A tenant's first stays if it has nothing else to run, so no tenant waits for another's conversations.
+        A tenant with nothing else to run keeps its first such prompt, so no tenant waits for another's
+        conversations.
         """
         pool, spare = self.cache.pool, self.cache.awaited.spare_blocks()
         held: set[Sequence] = set()
         for sequence in ranked:
             blocks = self._cold_blocks(sequence)
             would_evict = blocks > max(spare, pool.size // _LARGE_PART)
-            if would_evict and pool.now - self._held_since.setdefault(sequence, pool.now) < MOST_HELD_S:
+            if would_evict and pool.now - self._held_since.setdefault(sequence, pool.now) < MAX_HELD_S:
                 held.add(sequence)
             else:
                 spare -= blocks
-        busy = {(each.tenant, each.background) for each in ranked if each not in held}
-        kept: deque[Sequence] = deque()
+        busy = {(sequence.tenant, sequence.background) for sequence in ranked if sequence not in held}
+        admitted: deque[Sequence] = deque()
         for sequence in ranked:
             if sequence not in held or (sequence.tenant, sequence.background) not in busy:
-                kept.append(sequence)
+                admitted.append(sequence)
                 busy.add((sequence.tenant, sequence.background))
-        return kept
+        return admitted
 
     def _cold_blocks(self, sequence: Sequence) -> int:
         """Count the blocks that a prompt needs, if it has yet to start and most of it is not cached."""
@@ -210,9 +217,11 @@ class Scheduler:
         return True
 
     def _preempt(self, sequence: Sequence) -> None:
+        """Free a running sequence's blocks. It stays queued, and is recomputed later."""
         self.preemptions += 1
         self._release(sequence)
 
     def _release(self, sequence: Sequence) -> None:
+        """Free a sequence's blocks, and take it out of the running set."""
         self.cache.release(sequence)
         self.running.discard(sequence)

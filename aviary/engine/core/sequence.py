@@ -7,37 +7,40 @@ from hashlib import sha256
 
 from aviary.kernels.batch import BLOCK_TOKENS
 
-STRETCH_BLOCKS = 64
+STRETCH_BLOCKS = 64  # Block hashes are memoized in runs of this length.
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
+    """One stream of tokens, with its scheduling state and its block tables."""
+
     tokens: list[int]
     tenant: str = ""
     cache_scope: str = ""
     priority: int = 0
     background: bool = False
-    skip_cache: bool = False  # Every prompt token needs logits.
+    skip_cache: bool = False  # Set when every prompt token needs logits, so no prefix may be reused.
     generating: bool = False  # The last token was sampled, not given.
     placeholder: int = 0  # If negative, it stands for one more token, which the runner is still drawing.
     computed: int = 0
-    cached_tokens: int | None = None  # Found in the cache at the first admission.
+    cached_tokens: int | None = None  # The length of the prefix hit at its first admission.
     digests: list[bytes] = field(default_factory=list)
     # By block, the hashes of the images that begin in it.
     salts: dict[int, bytes] = field(default_factory=dict)
-    whole_runs: tuple[range, ...] = ()  # Tokens that see each other, and so cannot be cut between steps.
-    usual_pause_s: float = 0  # Of its conversation between a tool call and its result, if it is known.
+    whole_runs: tuple[range, ...] = ()  # Runs with bidirectional attention, which no step may split.
+    usual_pause_s: float = 0  # The conversation's average wait for a tool's result, or 0 if unknown.
 
     # The cache manager sets the fields below at admission, and clears them at release.
-    id: int = 0  # What runners know it by. 0 while it holds nothing.
-    tables: list[list[int]] = field(default_factory=list)  # For each group of layers.
+    id: int = 0  # Its id in the runners, or 0 while it holds no blocks.
+    tables: list[list[int]] = field(default_factory=list)  # A block table for each group of layers.
     # For each group, the leading blocks that have left its window, and are not held.
     passed: list[int] = field(default_factory=list)
-    room: int = 0  # The tokens that every table covers.
-    published: int = 0  # In blocks.
+    capacity: int = 0  # The number of tokens that every table has blocks for.
+    published: int = 0  # How many leading blocks have been added to the prefix cache.
     states: dict[int, int] = field(default_factory=dict)  # Its recurrent layers' slots, by position.
-    landmarks: set[int] = field(default_factory=set)  # In blocks, where a state is most worth keeping.
-    last_kept: int = 0  # In blocks.
+    # Positions, in blocks, at which to checkpoint the state.
+    landmarks: set[int] = field(default_factory=set)
+    last_checkpoint: int = 0  # The position, in blocks, of the last state that was cached.
 
     @property
     def length(self) -> int:

@@ -1,7 +1,7 @@
-"""The states of recurrent layers. Unlike keys, a state serves only the one position that it was kept at.
+"""The cache of recurrent layers' states. Unlike KV blocks, a state is valid at one position only.
 
-So some are kept at block boundaries, where later prompts can find them. One that others may read is never
-written again: its sequence goes on in another slot.
+So states are checkpointed at some block boundaries, where later prompts can find them. A state that others
+may read is never written again: its sequence goes on in another slot.
 """
 
 from collections.abc import Iterable
@@ -17,19 +17,24 @@ _REWRITTEN_TOKENS = 8  # A chat's next turn may differ in the last few of this p
 
 
 class StateCache:
-    def __init__(self, slots: int) -> None:
-        """`slots` must allow two for each running sequence, and one for each draft token."""
-        self.pool = BlockPool(slots)
-        self._unsettled: dict[Sequence, None] = {}  # In order, so that evictions can be repeated.
+    """Allocates slots for recurrent states, and keeps checkpoints of them for prefix caching."""
 
-    def cached_up_to(self, sequence: Sequence, most: int) -> int:
-        """Return the longest prefix, up to `most` blocks, at whose end a state is cached."""
-        return next((hit for hit in range(most, 0, -1) if self._find(sequence, hit) is not None), 0)
+    def __init__(self, slots: int) -> None:
+        """Create a pool of state slots.
+
+        `slots` must allow two for each running sequence, and one for each draft token.
+        """
+        self.pool = BlockPool(slots)
+        self._unsettled: dict[Sequence, None] = {}  # An ordered set, so that evictions are deterministic.
+
+    def cached_up_to(self, sequence: Sequence, limit: int) -> int:
+        """Return the longest prefix, up to `limit` blocks, at whose end a state is cached."""
+        return next((hit for hit in range(limit, 0, -1) if self._find(sequence, hit) is not None), 0)
 
     def take_prefix(self, sequence: Sequence, hit: int, shared: int) -> None:
         """Start a sequence from the cached state after `hit` blocks, and choose where to keep new ones.
 
-        One is kept after `shared` blocks: other prompts have begun with those, so more may come.
+        A new one is kept after `shared` blocks: other prompts have begun with those, so more may come.
         """
         sequence.landmarks = {shared, (len(sequence.tokens) - _REWRITTEN_TOKENS) // BLOCK_TOKENS}
         if hit and (slot := self._find(sequence, hit)) is not None:
@@ -55,7 +60,7 @@ class StateCache:
             targets += [-1] * (sequence.computed - start - 1)
             targets += [own[position] for position in range(sequence.computed, start + count + 1)]
             boundaries = (
-                BLOCK_TOKENS * each for each in {*sequence.landmarks, sequence.computed // BLOCK_TOKENS}
+                BLOCK_TOKENS * blocks for blocks in {*sequence.landmarks, sequence.computed // BLOCK_TOKENS}
             )
             optional_saves += [
                 (sequence, at, row + at) for at in boundaries if start < at < sequence.computed
@@ -80,24 +85,27 @@ class StateCache:
         self.pool.share(child.states.values())
 
     def release(self, sequence: Sequence) -> None:
+        """Free a sequence's state slots, after caching those at block boundaries."""
         self._settle(sequence)
         self._unsettled.pop(sequence, None)
         self.pool.release(list(sequence.states.values()))
-        sequence.states, sequence.last_kept = {}, 0
+        sequence.states, sequence.last_checkpoint = {}, 0
 
     def _settle(self, sequence: Sequence) -> None:
+        """Cache a sequence's new states at block boundaries, and free all its slots but the latest."""
         for position, slot in sorted(sequence.states.items()):
-            blocks, begun = divmod(position, BLOCK_TOKENS)
-            is_new_boundary = not begun and blocks > sequence.last_kept
+            blocks, offset = divmod(position, BLOCK_TOKENS)
+            is_new_boundary = not offset and blocks > sequence.last_checkpoint
             is_accepted = position <= min(sequence.computed, len(sequence.tokens))
             if is_new_boundary and is_accepted:
                 self.pool.publish(slot, sequence.digest(blocks - 1))
-                # Or one long answer would push out every other conversation's state.
-                if sequence.last_kept and sequence.last_kept not in sequence.landmarks:
-                    self.pool.evict_first(sequence.digest(sequence.last_kept - 1))
-                sequence.last_kept = blocks
+                # Evict the previous checkpoint first, or a long answer would push out all other states.
+                if sequence.last_checkpoint and sequence.last_checkpoint not in sequence.landmarks:
+                    self.pool.evict_first(sequence.digest(sequence.last_checkpoint - 1))
+                sequence.last_checkpoint = blocks
             if position != sequence.computed:
                 self.pool.release([sequence.states.pop(position)])
 
     def _find(self, sequence: Sequence, blocks: int) -> int | None:
+        """Return the slot of the cached state after a sequence's first `blocks` blocks, or None."""
         return self.pool.find(sequence.digest(blocks - 1))

@@ -20,10 +20,11 @@ class Step:
     """
 
     def __init__(self, drafts: dict[Generation, list[int]]) -> None:
-        self.drafts = drafts  # Those yet to be checked.
-        self.timing: tuple[StepSize, float] | None = None  # With when it began, if its cost is measured.
-        self.caught_up: dict[Generation, int] = {}  # With the row of their last known token.
-        self.candidates: dict[Generation, list[Candidate]] = {}  # Of the beams.
+        self.drafts = drafts  # The draft tokens that have yet to be verified.
+        self.timing: tuple[StepSize, float] | None = None  # Its size and start time, if its cost is measured.
+        # Jobs with no token left to compute, and their last logits row.
+        self.caught_up: dict[Generation, int] = {}
+        self.candidates: dict[Generation, list[Candidate]] = {}  # Each beam's best next tokens.
         self.beams: list[Generation] = []
         self._scoring: list[tuple[Generation, int, int, int]] = []
         self._drawing: dict[Generation, int] = {}
@@ -44,7 +45,8 @@ class Step:
         for sequence, start, stop in scheduled:
             generation = generations[sequence]
             if sequence.generating and stop - start == 1 and stop >= len(sequence.tokens) and not self.drafts:
-                tokens.append(sequence.placeholder or sequence.tokens[start])  # Most rows, kept quick.
+                # The fast path, for a plain decode.
+                tokens.append(sequence.placeholder or sequence.tokens[start])
                 columns += sequence.id, start, 1, 1, generation.adapter
                 self.caught_up[generation] = row
                 generation.began, row = generation.began or now, row + 1
@@ -122,6 +124,7 @@ class Step:
         return self._ask_for_draws(accepted)
 
     def _ask_for_draws(self, rows: dict[Generation, int]) -> SamplingPlan:
+        """Return a plan that samples one token for each generation, from its row of logits."""
         plan, self._drawing = SamplingPlan(), {}
         for generation, row in rows.items():
             try:

@@ -77,7 +77,7 @@ def profile_scoring(rows: int, vocab_size: int, device: str) -> None:
 def _best_tokens(logits: torch.Tensor, query: BeamQuery) -> list[Candidate]:
     own = log_probabilities(logits)
     apply_edits(query.edits, edited := own.clone())
-    logprobs, tokens = (part.tolist() for part in edited[0].topk(min(query.most, own.shape[1])))
+    logprobs, tokens = (part.tolist() for part in edited[0].topk(min(query.top_k, own.shape[1])))
     scores: list[Score] | list[None] = [None] * len(tokens)
     if query.alternatives is not None:
         [likeliest] = read_scores(own, tokens[:1], [query.alternatives])

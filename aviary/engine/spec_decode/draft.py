@@ -29,9 +29,12 @@ class _Slot:
 
 
 class DraftModelProposer(ModelProposer):
+    """Proposes draft tokens by running a small model, for a few sequences at a time."""
+
     draft_cost = 0.15
 
     def __init__(self, decoder: Decoder, limits: Limits, vocab_size: int) -> None:
+        """Allocate the draft model's KV cache. `vocab_size` is the target model's."""
         self._decoder, self._chunk_tokens = decoder, limits.prefill_tokens
         self._context = min(limits.context, decoder.spec.max_positions)
         if decoder.kernels.device != "cpu":
@@ -48,6 +51,7 @@ class DraftModelProposer(ModelProposer):
         """Do nothing: a draft model needs only the tokens."""
 
     def propose(self, wanted: dict[Generation, int]) -> dict[Generation, list[int]]:
+        """Decode up to the wanted number of draft tokens for each generation that gets a slot."""
         fitting = [
             each for each, count in wanted.items() if len(each.sequence.tokens) + count <= self._context
         ]
@@ -58,7 +62,7 @@ class DraftModelProposer(ModelProposer):
                 each: self._advance(slot, each.sequence.tokens + drafts[each]) for each, slot in slots.items()
             }
             logits = self._decoder.forward(make_batch(list(chunks.values())))
-            # One that is still reading a long prompt goes on at the next step, and holds nobody up.
+            # A slot still prefilling a long prompt goes on at the next step, so it delays no other.
             drawing = [generation for generation, chunk in chunks.items() if chunk.outputs]
             if not drawing:
                 break
@@ -67,7 +71,7 @@ class DraftModelProposer(ModelProposer):
         return drafts
 
     def _assign(self, generations: list[Generation]) -> dict[Generation, _Slot]:
-        """Give each the slot that has most of its tokens already."""
+        """Give each generation the slot that has most of its tokens cached already."""
         matches = [(slot.shared_with(each), each, slot) for each in generations for slot in self._slots]
         assigned: dict[Generation, _Slot] = {}
         for shared, generation, slot in sorted(matches, key=lambda match: -match[0]):

@@ -20,17 +20,18 @@ from aviary.modeling.draft_heads import DraftHead
 class _Slot:
     """The head's KV blocks for one sequence.
 
-    They begin where its states do, which a cached prefix has none of.
+    They start at the first position with tapped hidden states, since a cached prefix yields none.
     """
 
     blocks: range
     owner: Generation | None = None
     first: int = 0
     fed: int = 0  # The head has read the states from `first` up to here.
-    pending: list[torch.Tensor] = field(default_factory=list)  # Those that follow, for each tap.
+    pending: list[torch.Tensor] = field(default_factory=list)  # For each tap, the states not yet fed.
 
     @property
     def end(self) -> int:
+        """The position after the last hidden state that the slot has, fed or pending."""
         return self.fed + (len(self.pending[0]) if self.pending else 0)
 
     def shared_with(self, generation: Generation) -> int:
@@ -45,6 +46,8 @@ class _Slot:
 
 
 class HeadProposer(ModelProposer):
+    """Proposes draft tokens with an EAGLE-3 or multi-token prediction head."""
+
     draft_cost = 0.1
 
     def __init__(self, model: Decoder, head: DraftHead, limits: Limits) -> None:
@@ -64,11 +67,12 @@ class HeadProposer(ModelProposer):
         running, row = [generation for generation, _, _ in runs], 0
         for generation, start, count in runs:
             if slot := self._slot_for(generation, start, running):
-                kept = [states[: start - slot.fed] for states in slot.pending]  # Not those of wrong drafts.
+                # Drops the states of rejected drafts.
+                valid = [states[: start - slot.fed] for states in slot.pending]
                 fresh = [states[row : row + count] for states in self._model.tapped]
                 slot.pending = [
                     torch.cat(parts)
-                    for parts in zip(kept or [each[:0] for each in fresh], fresh, strict=True)
+                    for parts in zip(valid or [each[:0] for each in fresh], fresh, strict=True)
                 ]
                 # One state is left for `propose`, which needs a row to get logits from.
                 while min(slot.end, len(generation.sequence.tokens) - 1) - slot.fed >= self._chunk_tokens + 1:
@@ -76,6 +80,7 @@ class HeadProposer(ModelProposer):
             row += count
 
     def propose(self, wanted: dict[Generation, int]) -> dict[Generation, list[int]]:
+        """Feed the head each slot's pending states, and then decode the wanted draft tokens from it."""
         head, slots, chunks, row = self._head, {}, [], 0
         for slot in self._slots:
             if slot.owner in wanted and slot.fed < (known := len(slot.owner.sequence.tokens) - 1) <= slot.end:
@@ -123,10 +128,12 @@ class HeadProposer(ModelProposer):
 
     def _slot_for(self, generation: Generation, start: int, running: list[Generation]) -> _Slot | None:
         """Return a generation's slot, rewound to `start`, or None if all slots are taken."""
-        if not (slot := next((each for each in self._slots if each.owner is generation), None)):
-            if not (free := [each for each in self._slots if each.owner not in running]):
+        if not (
+            slot := next((candidate for candidate in self._slots if candidate.owner is generation), None)
+        ):
+            if not (free := [candidate for candidate in self._slots if candidate.owner not in running]):
                 return None
-            slot = max(free, key=lambda each: each.shared_with(generation))
+            slot = max(free, key=lambda candidate: candidate.shared_with(generation))
             if slot.shared_with(generation) < start:
                 slot.first, slot.fed, slot.pending = start, start, []
             slot.owner = generation

@@ -18,10 +18,11 @@ _PREDICTION_TRUST = 16  # A prediction's start counts as a match of this length.
 _USUAL_ODDS, _USUAL_TRIES = (0.3, 0.5, 0.7, 0.85, 0.93, 0.97), 4
 _FORCED_ODDS = 0.95  # The model may spell a forced text in other tokens.
 _INDEXED_SIZE = 3
-KEPT_TOKENS = 200_000  # Of earlier answers, for all keys together. They take about 25 MB.
+MAX_INDEXED_TOKENS = 200_000  # The limit on earlier answers, for all keys together: about 25 MB.
 
 
 def as_text(tokens: Sequence[int]) -> str:
+    """Encode tokens as a string with one character for each."""
     return struct.pack(f"<{len(tokens)}I", *tokens).decode("utf-32-le", "surrogatepass")
 
 
@@ -44,12 +45,13 @@ class EarlierAnswers:
         self._tokens = 0
 
     def add(self, scope: str, answer: str) -> None:
-        if len(answer := answer[-KEPT_TOKENS // 8 :]) <= _INDEXED_SIZE:
+        """Index an answer for its scope, and drop the oldest answers while over the token limit."""
+        if len(answer := answer[-MAX_INDEXED_TOKENS // 8 :]) <= _INDEXED_SIZE:
             return
         self._indexes.setdefault(scope, {}).update(dict.fromkeys(_ngrams(answer), answer))
         self._answers.append((scope, answer))
         self._tokens += len(answer)
-        while self._tokens > KEPT_TOKENS:
+        while self._tokens > MAX_INDEXED_TOKENS:
             self._drop_oldest()
 
     def find(self, scope: str, text: str) -> str:
@@ -57,6 +59,7 @@ class EarlierAnswers:
         return self._indexes.get(scope, {}).get(text[-_INDEXED_SIZE:], "")
 
     def _drop_oldest(self) -> None:
+        """Remove the oldest answer, and the index entries that still point to it."""
         scope, answer = self._answers.popleft()
         self._tokens -= len(answer)
         index = self._indexes.get(scope, {})
@@ -68,23 +71,26 @@ class EarlierAnswers:
 
 
 def _ngrams(text: str) -> list[str]:
+    """Return every trigram of `text` that has a token after it."""
     return [text[at : at + _INDEXED_SIZE] for at in range(len(text) - _INDEXED_SIZE)]
 
 
 class Lookup:
     """Tracks one answer's best n-gram match, and the acceptance rate for each match length.
 
-    It counts whether or not they were drafted, so it need not waste rows to find out.
+    Hits are counted whether or not the tokens were drafted, so no rows are spent on learning the rates.
     """
 
     def __init__(
         self, prompt: Sequence[int], prediction: Sequence[int], scope: str, answers: EarlierAnswers
     ) -> None:
+        """Start at the end of `prompt`. `prediction` is the request's predicted output, if it has one."""
         self._text, self._prediction = as_text(prompt), as_text(prediction)
         self._prompt_length, self._scope, self._answers = len(prompt), scope, answers
         self._hits = [odds * _USUAL_TRIES for odds in _USUAL_ODDS]
         self._tries = [_USUAL_TRIES] * len(_USUAL_ODDS)
-        # The match: its text, or None for this one, where that goes on, and its length, which is 0 for none.
+        # The current match: its source (None for `_text` itself), the next position there, and its length,
+        # which is 0 if there is no match.
         self._source: str | None = self._prediction
         self._next, self._length = 0, _PREDICTION_TRUST if prediction else 0
 
@@ -96,7 +102,7 @@ class Lookup:
         for token in self._text[known:]:
             if not self._length:
                 break
-            is_hit, rank = source[self._next] == token, _rank(self._length)
+            is_hit, rank = source[self._next] == token, _length_bucket(self._length)
             self._hits[rank] += is_hit
             self._tries[rank] += 1
             self._next += 1
@@ -106,24 +112,25 @@ class Lookup:
 
     def odds(self) -> Iterator[float]:
         """Yield the estimated acceptance probability of each successive draft token."""
-        ranks = map(_rank, count(self._length)) if self._length else ()
+        ranks = map(_length_bucket, count(self._length)) if self._length else ()
         left = len(self._source) - self._next if self._source else None
         return islice((self._hits[rank] / self._tries[rank] for rank in ranks), left)
 
-    def following(self, most: int) -> list[int]:
-        """Return up to `most` tokens that follow the current match."""
+    def following(self, limit: int) -> list[int]:
+        """Return up to `limit` tokens that follow the current match."""
         if not self._length:
             return []
-        found = (self._source or self._text)[self._next : self._next + most]
+        found = (self._source or self._text)[self._next : self._next + limit]
         if not self._source:  # A match near this text's own end is a loop.
-            found = (found * most)[:most]
+            found = (found * limit)[:limit]
         return list(map(ord, found))
 
-    def keep_answer(self) -> None:
+    def index_answer(self) -> None:
         """Index the answer, with the tokens before it, for later requests in the same scope."""
         self._answers.add(self._scope, self._text[max(self._prompt_length - _INDEXED_SIZE, 0) :])
 
     def _search(self) -> None:
+        """Find the longest match for the text's end in the prediction, the text and earlier answers."""
         text = self._text
         for source in filter(None, (self._prediction, text, self._answers.find(self._scope, text))):
             length, end = longest_match(text, source)
@@ -131,22 +138,26 @@ class Lookup:
                 self._source, self._next, self._length = None if source is text else source, end, length
 
 
-def _rank(length: int) -> int:
+def _length_bucket(length: int) -> int:
+    """Return the index in `_USUAL_ODDS` for a match of this length."""
     return min(length.bit_length() - 2, len(_USUAL_ODDS) - 1)
 
 
 class LookupProposer:
-    draft_cost, most_drafts, most_sequences = 0.0, 64, math.inf
+    """Proposes draft tokens from n-gram matches, and from the tokens that a grammar forces."""
+
+    draft_cost, max_drafts, max_sequences = 0.0, 64, math.inf
 
     def __init__(self) -> None:
         self._answers = EarlierAnswers()
         self._lookups: dict[Generation, Lookup] = {}
-        self._forced: dict[Generation, list[int]] = {}  # Where a grammar overrules the match.
+        self._forced: dict[Generation, list[int]] = {}  # Forced tokens that differ from the match's.
 
     def observe(self, runs: list[tuple[Generation, int, int]]) -> None:
         """Do nothing: the tokens are all that it needs."""
 
     def odds(self, generation: Generation) -> Iterator[float]:
+        """Update a job's match, and yield the acceptance chance of each token that it would draft."""
         if not (lookup := self._lookups.get(generation)):
             job = generation.job
             lookup = Lookup(job.prompt, job.prediction, job.cache_scope, self._answers)
@@ -160,16 +171,21 @@ class LookupProposer:
         return repeat(_FORCED_ODDS, len(forced))
 
     def propose(self, wanted: dict[Generation, int]) -> dict[Generation, list[int]]:
+        """Return each job's forced tokens, or else those that follow its match. Call `odds` first."""
         forced, self._forced = self._forced, {}
         return {
-            each: forced[each][:most] if each in forced else self._lookups[each].following(most)
-            for each, most in wanted.items()
+            generation: forced[generation][:limit]
+            if generation in forced
+            else self._lookups[generation].following(limit)
+            for generation, limit in wanted.items()
         }
 
     def release(self, generation: Generation) -> None:
+        """Forget a finished job's match, and index its answer for later requests."""
         if lookup := self._lookups.pop(generation, None):
             lookup.catch_up(generation.sequence.tokens)
-            lookup.keep_answer()
+            lookup.index_answer()
 
     def progress(self) -> int:
+        """Return 0: a lookup is too quick to be taken for a hang."""
         return 0

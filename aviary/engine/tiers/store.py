@@ -1,4 +1,4 @@
-"""Host memory, and behind it the disk."""
+"""The tiers behind the KV cache: host memory, and then the disk."""
 
 from cachetools import LRUCache
 
@@ -26,6 +26,7 @@ class TieredStore:
         return self.disk.get(key) if self.disk else None
 
     def put(self, key: bytes, content: bytes, *, is_evicted: bool) -> None:
+        """Store a block on disk, and in host memory too if it was evicted from the KV cache."""
         if self.disk and self.disk.wants(key):
             self.disk.put(key, content)
         if is_evicted and key not in self._host and len(content) <= self._host.maxsize:

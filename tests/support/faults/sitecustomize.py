@@ -22,7 +22,7 @@ def _construct_faulty(loop, engine, send):
     step, add, progress, seeds, extra = engine.step, engine.add, engine.progress, set(), [0]
     tokens_left = {}
     if proposer := getattr(engine, "_proposer", None):
-        proposer.most_drafts = _MOST_DRAFTS
+        proposer.max_drafts = _MOST_DRAFTS
 
     def wait(tokens):
         if tokens > 0 and not Path(os.environ["HURRY_FILE"]).is_file():

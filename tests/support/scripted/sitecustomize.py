@@ -33,4 +33,4 @@ def _describe_scripted(self, edits, row):
 
 
 Generation.__init__, Generation.describe_edits = _construct_scripted, _describe_scripted
-LookupProposer.most_drafts = 2  # Or a line that was said before would come all at once.
+LookupProposer.max_drafts = 2  # Or a line that was said before would come all at once.
