@@ -95,3 +95,15 @@ def test_the_model_file_can_give_the_template_its_variables_and_the_formats(tiny
     assert prepare(tiny, overriding, generation=generation).echoes == ("Bye owl",)
     with pytest.raises(SetupError, match="chat_template cannot be rendered"):
         prepare(tiny, overriding, generation={"chat_template": "{% if %}"})
+
+
+def test_a_huge_message_is_refused_before_it_is_rendered(tiny):
+    template = "{% set text = messages[-1].content | trim %}{{ text if text | length < 999 else 1 / 0 }}"
+
+    def ask(content):
+        chat = Conversation(messages=({"role": "user", "content": content},))
+        return prepare(tiny, Request(prompts=(chat,)), generation={"chat_template": template})
+
+    with pytest.raises(ContextTooLong, match="Yours has at least"):
+        ask("owl " * 300_000)
+    assert ask("owl" + " " * 1_200_000).prompt_tokens == ask("owl").prompt_tokens

@@ -2,6 +2,7 @@
 
 import secrets
 from bisect import bisect_left
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -42,6 +43,8 @@ from aviary.weights.fetch import fetch_adapters
 
 _CHECKPOINT_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
 _NOT_FOR_BEAMS = {"temperature": (0, 1), "top_k": (0, -1), "top_p": (1,), "min_p": (0,), "typical_p": (1,)}
+_HUGE_CHARACTERS = 1_000_000  # A shorter message is cheaper to render than to tokenize twice.
+_EDGE_TOKENS = 16
 
 
 class InputProcessor:
@@ -196,6 +199,9 @@ class InputProcessor:
         """Render a conversation. With `may_truncate`, drop the fewest old exchanges that leave room."""
         render, messages = self.tokenizer.chat.render, conversation.messages
         if not conversation.may_truncate:
+            if not request.keep_last_tokens and not images:
+                for message in messages:
+                    self._refuse_huge_message(message, limits, request.param)
             return render(conversation)
         starts = [0, *[at for at, message in enumerate(messages) if message["role"] == "user"][1:]]
         answer = min(request.sampling.max_tokens or limits.context, limits.context // 4)
@@ -211,6 +217,16 @@ class InputProcessor:
             return len(self.tokenizer.encode(chat.text, most=left, scope=self._cache_scope(request))) <= left
 
         return starting_at(starts[0 if fits(0) else bisect_left(starts, True, hi=len(starts) - 1, key=fits)])
+
+    def _refuse_huge_message(self, message: Mapping[str, Any], limits: Limits, param: str) -> None:
+        """Refuse a user's message that is too long by itself, before a template makes copies of it."""
+        content = message.get("content")
+        if message["role"] != "user" or not isinstance(content, str) or len(content) < _HUGE_CHARACTERS:
+            return
+        # Templates may trim a message, and the tokens at its edges may merge with their markup.
+        enough = limits.max_input + _EDGE_TOKENS
+        if len(self.tokenizer.encode(content.strip(), add_special_tokens=False, most=enough)) > enough:
+            raise _too_long(f"at least {limits.max_input + 1}", limits, param)
 
     def _for_turn(self, sampling: Sampling, layout: ChatFormat, *, with_tools: bool) -> Sampling:
         """Adjust sampling for a chat turn: show the markup's special tokens, and stop at the turn's end."""
