@@ -74,7 +74,27 @@ def replace_head(service, nodes, await_answers):
     nodes.kill_head()
     await_answers()
     nodes.add(**HEAD)
-    eventually(lambda: service.status()["routers"] == ROUTERS, 120)
+    await_routers(service, nodes)
+
+
+def await_routers(service, nodes):
+    """Wait for a router on each node, and replace the nodes that Ray gives up on, as KubeRay would.
+
+    Ray may do that after a frozen node has thawed, or to a sound one on a busy machine.
+    """
+
+    def has_all_routers():
+        for node in nodes.find_dead():
+            print("Replacing a dead node.", file=sys.stderr)
+            if node == nodes.head:
+                service.close_probe()
+                nodes.kill_head()
+            else:
+                nodes.forget(node)
+            nodes.add(**PERCH if nodes.head else HEAD)
+        return service.status()["routers"] == ROUTERS
+
+    eventually(has_all_routers, 120)
 
 
 def strike(service, nodes, kind, number, chance):
@@ -101,12 +121,12 @@ def strike(service, nodes, kind, number, chance):
         )
         send(signal.SIGCONT)
         time.sleep(0.5)
-    if kind == "node" and (number == signal.SIGKILL or not nodes.is_alive(node)):
-        send(signal.SIGKILL)
+    if kind == "node" and number == signal.SIGKILL:
+        nodes.forget(node)
         nodes.add(**PERCH)
     else:
         time.sleep(0.5)
-    eventually(lambda: service.status()["routers"] == ROUTERS, 120)
+    await_routers(service, nodes)
 
 
 def soak(service, nodes, faults=200, seed=0):

@@ -95,8 +95,17 @@ class Nodes:
                 process.send_signal(number)
 
     def kill_head(self):
-        self.signal(self.head, signal.SIGKILL)
+        self.forget(self.head)
         self.head = None
+
+    def forget(self, node):
+        """Kill what is left of a node."""
+        self.signal(node, signal.SIGKILL)
+        del self._raylets[node]
+
+    def find_dead(self):
+        """Return the nodes that the cluster has given up on, and that have not been forgotten."""
+        return self._raylets.keys() - set(self._ask("list"))
 
     def is_alive(self, node):
         """As the cluster sees it."""
