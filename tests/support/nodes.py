@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 
 import psutil
@@ -25,7 +26,7 @@ class Nodes:
         """With Redis, the cluster outlives its head: `kill_head`, and `add` another."""
         self._folder = Path(tempfile.mkdtemp(prefix="nodes-", dir="/tmp"))
         (self._folder / "token").write_text(secrets.token_hex())
-        self._raylets, self._redis = {}, None
+        self._raylets, self._seen, self._redis = {}, {}, None
         self._redis_port, self._gcs_port = (free_port(), free_port()) if has_redis else (None, None)
         self.head = None
         self.env = {
@@ -58,7 +59,8 @@ class Nodes:
         return self
 
     def __exit__(self, *_):
-        for process in [*psutil.Process(self._owner.pid).children(recursive=True), self._owner]:
+        children = psutil.Process(self._owner.pid).children(recursive=True)
+        for process in [*children, *chain(*self._seen.values()), self._owner]:
             with suppress(psutil.Error):
                 process.kill()
         if self._redis:
@@ -82,12 +84,14 @@ class Nodes:
         return node
 
     def processes(self, node):
+        """Return a node's processes, with those seen before: Ray's proxy may outlive its raylet."""
         daemons = [self._raylets[node], *(self._head_daemons if node == self.head else ())]
-        found = []
+        found = [process for process in self._seen.get(node, ()) if process.is_running()]
         for pid in daemons:
             with suppress(psutil.Error):
                 found += [daemon := psutil.Process(pid), *daemon.children(recursive=True)]
-        return found
+        self._seen[node] = list(dict.fromkeys(found))
+        return self._seen[node]
 
     def signal(self, node, number):
         for process in self.processes(node):
@@ -99,12 +103,14 @@ class Nodes:
         self.head = None
 
     def forget(self, node):
-        """Kill what is left of a node."""
+        """Kill what is left of a node, as the end of its pod would."""
         self.signal(node, signal.SIGKILL)
         del self._raylets[node]
 
     def find_dead(self):
         """Return the nodes that the cluster has given up on, and that have not been forgotten."""
+        for node in self._raylets:
+            self.processes(node)  # They can be found only while the raylet lives.
         return self._raylets.keys() - set(self._ask("list"))
 
     def is_alive(self, node):
