@@ -25,5 +25,6 @@ def url_of(host: str, port: int, scheme: str = "http") -> str:
 
 
 def listening_socket(host: str, port: int, *, is_shared: bool = False) -> socket.socket:
+    """Open a listening TCP socket. With `is_shared`, several processes may bind the port."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     return socket.create_server((host, port), family=family, backlog=BACKLOG, reuse_port=is_shared)

@@ -58,16 +58,17 @@ class _Ingress(DeclaringRouter):
             if not isinstance(prompts, list):
                 raise InvalidRequest("prompts must be a list. Use `generate` for one.", param="prompts")
             requests = [_read(prompt, parameters) for prompt in prompts]
-            room = card.config.deployment_config.max_ongoing_requests // (
+            max_concurrent = card.config.deployment_config.max_ongoing_requests // (
                 requests[0].choices if requests else 1
             )
-            turns = asyncio.Semaphore(max(room, 1))  # More would only fill the model's queue.
+            slots = asyncio.Semaphore(max(max_concurrent, 1))  # More would only fill the model's queue.
 
             async def answer(prompt: Any, request: Request) -> Result:
-                async with turns:
+                """Answer one prompt, once fewer than the concurrency limit are running."""
+                async with slots:
                     return await _answer(call, card.id, prompt, request)
 
-            tasks = [asyncio.create_task(answer(*each)) for each in zip(prompts, requests, strict=True)]
+            tasks = [asyncio.create_task(answer(*pair)) for pair in zip(prompts, requests, strict=True)]
             try:
                 return await asyncio.gather(*tasks)
             finally:
@@ -88,6 +89,7 @@ class _Ingress(DeclaringRouter):
 
     @contextmanager
     def _call(self, method: str) -> Iterator[Call]:
+        """Open a logged call to the handle's `method`, and clean up after it."""
         call = Call(self._backend, self._service)
         with (
             self._journal.request("handle", method, {"x-request-id": ray_private.request_id()}),
@@ -96,6 +98,7 @@ class _Ingress(DeclaringRouter):
             yield call
 
     def _choose(self, model: str | None) -> str:
+        """Return the requested model's id, or by default that of the application's only model."""
         if model is None and len(self._own_models) > 1:
             known = ", ".join(self._own_models)
             raise ModelNotFound(f"Name a model, as model=ID. The models are: {known}.", param="model")
@@ -103,15 +106,18 @@ class _Ingress(DeclaringRouter):
 
 
 def _read(prompt: Any, parameters: Mapping[str, Any]) -> Request:
+    """Build a chat or completion request, depending on whether `prompt` is a list of messages."""
     return read_request(prompt, parameters, chat=is_conversation(as_plain(prompt)))
 
 
 async def _answer(call: Call, model: str, prompt: Any, request: Request) -> Result:
+    """Run a request on a model to its end, and return its result."""
     output = await call.start(model, request)
     return make_result(prompt, request, output.prepared, await output.whole())
 
 
 def _build(args: Mapping[str, Any], model_keys: tuple[str, ...]) -> Application:
+    """Build the Serve application of routers, for the models under `model_keys` in `args`."""
     try:
         application = read_arguments(args, model_keys)
     except SetupError as error:

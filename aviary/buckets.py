@@ -1,4 +1,4 @@
-"""What all uses of S3 share. boto3 is slow to import, so import this only for a bucket."""
+"""Helpers that all uses of S3 share. boto3 is slow to import, so import this only for a bucket."""
 
 import os
 from typing import Any

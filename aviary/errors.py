@@ -11,6 +11,7 @@ class AviaryError(Exception):
     def __init__(
         self, message: str, *, param: str | None = None, headers: dict[str, str] | None = None
     ) -> None:
+        """Set the message, the request field at fault (`param`), and extra response `headers`."""
         super().__init__(message)  # The message alone, so that the error survives pickling.
         self.param = param
         self.headers = headers or {}

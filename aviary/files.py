@@ -34,15 +34,15 @@ def to_utf8(raw: bytes | bytearray) -> bytes:
     return bytes(raw) if text_encoding(bytes(raw[:4])) == "utf-8" else decode_text(bytes(raw)).encode()
 
 
-def read_text(path: Path, most_bytes: int) -> str:
-    """Read a Unicode text file. Raise SetupError if it is unreadable or over `most_bytes`."""
+def read_text(path: Path, max_bytes: int) -> str:
+    """Read a Unicode text file. Raise SetupError if it is unreadable or over `max_bytes`."""
     try:
         with path.open("rb") as file:
-            raw = file.read(most_bytes + 1)
+            raw = file.read(max_bytes + 1)
     except OSError as error:
         raise SetupError(f"{path}: {error.strerror}") from None
-    if len(raw) > most_bytes:
-        raise SetupError(f"{path}: larger than the limit of {most_bytes >> 20} MiB; split it")
+    if len(raw) > max_bytes:
+        raise SetupError(f"{path}: larger than the limit of {max_bytes >> 20} MiB; split it")
     try:
         return decode_text(raw)
     except UnicodeDecodeError as error:

@@ -1,4 +1,7 @@
-"""Parses requests and batches' rows. Values take up to a hundred times their text, so are counted first."""
+"""Parses the JSON of requests and batch rows, within limits on its size.
+
+Parsed values take up to a hundred times the memory of their text, so they are counted first.
+"""
 
 from typing import Any
 
@@ -10,7 +13,7 @@ from aviary.files import to_utf8
 
 MAX_NESTING = 200  # The JSON parser's own limit.
 MAX_CONTAINERS, MAX_KEYS = 100_000, 300_000
-# Within texts too, since some of those are parsed in turn, as a call's arguments are.
+# This counts within strings too, since some are parsed in turn, as a tool call's arguments are.
 MAX_VALUES = 1_500_000
 
 
@@ -53,10 +56,12 @@ def _find_excess(utf8: bytes) -> str | None:
 
 
 def _count(text: bytes, signs: bytes) -> int:
+    """Count the bytes of `text` that are any of `signs`."""
     return sum(map(text.count, signs))
 
 
 def _outside_strings(body: bytes) -> bytes:
+    """Return JSON text with the contents of its strings removed."""
     unescaped = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
     is_quoted = np.logical_xor.accumulate(unescaped == ord('"'))
     return unescaped[~is_quoted].tobytes()

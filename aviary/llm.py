@@ -61,8 +61,10 @@ class LLM:
         settings: Mapping[str, Any] | None = None,
         address: str | None = None,
     ) -> None:
+        """Load the model and start its engine. The class's docstring describes the arguments."""
         prepare_process()
-        self._added: dict[int, tuple[Hashable, dict[int, Reader]]] = {}  # By ticket, with unfinished jobs.
+        # For each ticket, the request's id and the readers of its unfinished choices.
+        self._added: dict[int, tuple[Hashable, dict[int, Reader]]] = {}
         self._tickets: dict[Hashable, int] = {}
         with ExitStack() as cleanup:
             if hasattr(model, "save_pretrained"):
@@ -131,7 +133,7 @@ class LLM:
         [whole] = self._run_whole(
             validated(AudioFields, {"model": "", **parameters}).read_request(content, translates=translate)
         )
-        segments = tuple((each.start, each.end, each.text) for each in whole.segments)
+        segments = tuple((segment.start, segment.end, segment.text) for segment in whole.segments)
         return Transcript(whole.text.strip(), whole.language, whole.audio_seconds, segments)
 
     def _run_whole(self, request: Request) -> list[Delta]:
@@ -193,11 +195,13 @@ class LLM:
 
     @property
     def _session(self) -> Session:
+        """The running engine's session. Reading it raises AviaryError after `close`."""
         if not self._open:
             raise AviaryError("This LLM is closed. Make a new one.")
         return self._open
 
     def _prepare(self, prompt: Any, chat: bool, parameters: Mapping[str, Any]) -> tuple[Request, Prepared]:
+        """Validate and tokenize one prompt with its parameters, and return the request in both forms."""
         parameters = dict(parameters)
         adapter = check_adapter(parameters.pop("adapter", None), self._config.served_ids[1:])
         request = replace(read_request(prompt, parameters, chat=chat), adapter=adapter)
@@ -236,7 +240,9 @@ class LLM:
             for position, wholes in ended:
                 results[position] = make_result(prompts[position], *work[position], wholes, form)
                 bar.update()
-        if errors := [output.error for each in results.values() for output in each.outputs if output.error]:
+        if errors := [
+            output.error for result in results.values() for output in result.outputs if output.error
+        ]:
             warnings.warn(f"{len(errors)} outputs have an error. The first: {errors[0]}", stacklevel=3)
         return [results[position] for position in range(len(work))]
 
@@ -247,6 +253,7 @@ class _Bar(tqdm):  # type: ignore[misc]
         self._tokens = 0
 
     def count_tokens(self, count: int) -> None:
+        """Add `count` generated tokens, and update the rate that the bar shows."""
         self._tokens += count
         if not self.disable and (seconds := self.format_dict["elapsed"]):
             self.set_postfix_str(f"{self._tokens / seconds:,.0f} tokens/s", refresh=False)
@@ -254,6 +261,7 @@ class _Bar(tqdm):  # type: ignore[misc]
 
 
 def _runs_on_vllm(config: ModelConfig) -> bool:
+    """Return whether vLLM would be chosen as the model's runner on this machine."""
     has_gpu = bool(config.scaling_config.num_gpus_per_worker or (config.may_take_gpu and visible_gpus()))
     with overridden(config.engine_config.env_vars):
         return choose_runner(config, has_gpu=has_gpu).apply(config).engine_config.runner == "vllm"

@@ -30,5 +30,6 @@ class LoopThread:
         self._loop.call_soon_threadsafe(self._loop.stop)
 
     def _run(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:  # It cancels what is left.
+        """Run the event loop until `stop`, and then cancel the tasks that are left."""
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.get_loop().run_forever()

@@ -54,6 +54,7 @@ def release_freed_memory() -> None:
 
 
 def cache_folder() -> Path:
+    """Return AVIARY_CACHE, or by default the `aviary` folder in the user's cache."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "aviary"
     return Path(os.environ.get("AVIARY_CACHE") or default)
 

@@ -46,6 +46,7 @@ class _Object(dict[str, Any]):
 
 
 def _wrap(value: Any) -> Any:
+    """Convert the dicts in a JSON value to objects with attribute access."""
     if isinstance(value, list):
         return [_wrap(item) for item in value]
     return _Object(value) if isinstance(value, dict) else value
@@ -112,7 +113,7 @@ def stream(
 
 def run(*model: str, blocking: bool = True, port: int = 8000) -> None:
     """Start a service that outlives this program. With `blocking`, return once it is ready."""
-    arguments = ["run", "--no-blocking", f"--port={port}", *(f"--model={each}" for each in model)]
+    arguments = ["run", "--no-blocking", f"--port={port}", *(f"--model={name}" for name in model)]
     if blocking:
         _command(arguments)
     else:
@@ -124,15 +125,17 @@ def shutdown() -> None:
     _command(["shutdown"])
 
 
-# In a process of its own, since starting Ray changes the environment and the signal handlers.
+# The command runs in a process of its own, since starting Ray changes the environment and the signal
+# handlers.
 _AVIARY = (sys.executable, "-P", "-m", "aviary.cli")
 
 
 def _command(arguments: list[str]) -> None:
-    said = ""
+    """Run the `aviary` command and relay its stderr. Raise AviaryError with its message if it fails."""
+    stderr = ""
     with subprocess.Popen([*_AVIARY, *arguments], stderr=subprocess.PIPE, text=True) as process:
         for line in process.stderr or ():
             print(line, end="", file=sys.stderr)
-            said += line
+            stderr += line
     if process.returncode:
-        raise AviaryError(said.rpartition("Error: ")[2].strip() or f"`aviary {arguments[0]}` failed.")
+        raise AviaryError(stderr.rpartition("Error: ")[2].strip() or f"`aviary {arguments[0]}` failed.")

@@ -1,1 +1,1 @@
-"""From a YAML file to a frozen, validated model config."""
+"""Turns a YAML file into a frozen, validated model config."""

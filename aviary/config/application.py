@@ -23,7 +23,7 @@ from aviary.config.service import (
 from aviary.config.validate import validate
 from aviary.errors import SetupError
 
-# Beside `models`: RayLLM's two, and Ray Serve LLM's.
+# The keys that may list models: ours, RayLLM's two, and Ray Serve LLM's.
 MODEL_LISTS = ("models", "embedding_models", "trtllm_models", "llm_configs")
 _SECTIONS_OF_A_MODEL = {"engine_config", "model_loading_config"}
 
@@ -33,7 +33,7 @@ class _Arguments(ServiceOptions):
     keep_trying: bool = False
     direct_port: Annotated[PositiveCount, Field(le=65535)] | None = None
     revision: Annotated[str, BeforeValidator(str)] = ""  # Unread. Serve builds an app anew if it changes.
-    # So that a misspelling gets the right hint.
+    # These are declared only so that a misspelling of them gets the right hint.
     model: None = None
     models: None = None
 
@@ -61,6 +61,7 @@ class Application(NamedTuple):
 
 
 def read_arguments(args: Mapping[str, Any], model_keys: tuple[str, ...]) -> Application:
+    """Validate a Serve application's `args`, and load the models listed under `model_keys`."""
     for key in {"model", *MODEL_LISTS} - {*model_keys}:
         if key in args:
             raise SetupError(f"args: {key}: this application takes `{model_keys[0]}`")
@@ -87,6 +88,7 @@ def read_arguments(args: Mapping[str, Any], model_keys: tuple[str, ...]) -> Appl
 
 
 def _read_models(key: str, value: Any) -> list[ModelConfig]:
+    """Load the models under one key of `args`: one model, a list, or a mapping of ids to files."""
     if not isinstance(value, Mapping) or value.keys() & _SECTIONS_OF_A_MODEL:
         return load_models(value if isinstance(value, list | tuple) else [value])
     if not all(isinstance(item, str | Path) for item in value.values()):
@@ -99,9 +101,11 @@ def _read_models(key: str, value: Any) -> list[ModelConfig]:
 
 
 def _key_file(path: str | None) -> Path | None:
+    """Return the key file's absolute path, from `path` or else AVIARY_API_KEYS_FILE."""
     path = path or os.environ.get("AVIARY_API_KEYS_FILE")
     return Path(path).expanduser().absolute() if path else None
 
 
 def _state(state: str | None) -> str | None:
+    """Return the state's absolute path or S3 URI, from `state` or else AVIARY_STATE."""
     return anchor_state(state or os.environ.get("AVIARY_STATE"))

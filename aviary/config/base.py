@@ -1,4 +1,4 @@
-"""What all settings files' schemas share."""
+"""The number types and the base class that all settings files' schemas share."""
 
 from decimal import Decimal
 from typing import Annotated, Any
@@ -7,6 +7,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainSeriali
 
 
 def _read_number(value: Any) -> Any:
+    """Refuse a boolean where a number is expected, and parse text such as "1e3"."""
     if isinstance(value, bool):
         raise ValueError("expected a number")
     if isinstance(value, str) and "e" in value.lower():
@@ -45,6 +46,7 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_is_left_out(cls, data: Any) -> Any:
+        """Drop known keys whose value is null, so that they get their defaults."""
         if not isinstance(data, dict):
             return data
         return {key: value for key, value in data.items() if value is not None or key not in cls.model_fields}

@@ -40,9 +40,10 @@ class Document:
     is_secret: bool  # Messages then quote nothing from it: a secret may have been put where a key goes.
     data: Any = None
     lines: dict[KeyPath, int] = field(default_factory=dict)
-    spellings: dict[KeyPath, str] = field(default_factory=dict)  # Of scalars read as numbers or booleans.
+    # The source text of unquoted scalars, which may have been parsed as numbers or booleans.
+    spellings: dict[KeyPath, str] = field(default_factory=dict)
     repeats: list[Repeat] = field(default_factory=list)  # Keys given twice. `data` has the last value.
-    origins: dict[KeyPath, KeyPath] = field(default_factory=dict)  # Of values that have been moved.
+    origins: dict[KeyPath, KeyPath] = field(default_factory=dict)  # The original path of each moved value.
 
     def as_written(self, keys: KeyPath) -> KeyPath:
         """Return the path at which the user wrote a value, before any translation moved it."""
@@ -72,6 +73,7 @@ class Document:
 
 
 def read_document(path: Path, *, is_secret: bool = False) -> Document:
+    """Read a YAML file, and refuse duplicate keys. With `is_secret`, errors quote nothing from it."""
     document = parse_document(read_text(path, MAX_BYTES), str(path), is_secret=is_secret)
     document.refuse_repeats()
     return document
@@ -111,6 +113,7 @@ def document_of(mapping: Mapping[str, Any], name: str) -> Document:
     budget = iter(range(MAX_VALUES))
 
     def copy(value: Any, keys: KeyPath) -> Any:
+        """Deep-copy a value into plain dicts and lists, within the limits on depth and size."""
         if len(keys) > MAX_DEPTH or next(budget, None) is None:
             raise SetupError(f"{name}: more than {MAX_VALUES:,} values, or deeper than {MAX_DEPTH} levels")
         if isinstance(value, Mapping):
@@ -126,6 +129,7 @@ def document_of(mapping: Mapping[str, Any], name: str) -> Document:
 
 
 def _convert(node: yaml.Node, keys: KeyPath, document: Document) -> Any:
+    """Convert the YAML node at `keys` to Python values, and record its lines in `document`."""
     document.lines.setdefault(keys, node.start_mark.line + 1)
     if len(keys) > MAX_DEPTH:
         raise SetupError(f"{document.place(keys)}: nested deeper than {MAX_DEPTH} levels")
@@ -147,6 +151,7 @@ def _convert(node: yaml.Node, keys: KeyPath, document: Document) -> Any:
 
 
 def _convert_mapping(node: yaml.MappingNode, keys: KeyPath, document: Document) -> dict[str, Any]:
+    """Convert a YAML mapping to a dict. Record duplicate keys, and apply `<<` merges."""
     entries: dict[str, tuple[int, yaml.Node]] = {}
     for key, value in node.value:
         line = key.start_mark.line + 1

@@ -15,6 +15,7 @@ _NULL = {"type": "null"}
 
 
 def model_file_schema() -> dict[str, Any]:
+    """Return the model file's JSON Schema, with the descriptions from descriptions.yaml."""
     schema: dict[str, Any] = _with_standard_bounds(ModelConfig.model_json_schema())
     sections = schema["$defs"]
     stops = sections["GenerationConfig"]["properties"]
@@ -36,6 +37,7 @@ def walk_sections(schema: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]
     unseen = dict(schema["$defs"])
 
     def walk(path: str, section: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Yield a section, and then those within it that have not been seen."""
         yield path, section
         for name, key in section["properties"].items():
             if inner := unseen.pop(section_named_by(key), None):
@@ -51,6 +53,7 @@ def section_named_by(key: dict[str, Any]) -> str | None:
 
 
 def _with_standard_bounds(node: Any) -> Any:
+    """Rename pydantic's ge, gt, le and lt to JSON Schema's keywords, at any depth."""
     if isinstance(node, list):
         return [_with_standard_bounds(item) for item in node]
     if isinstance(node, dict):

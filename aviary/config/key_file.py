@@ -38,16 +38,19 @@ class KeyEntry(KeyLimits):
 
     @model_validator(mode="after")
     def _has_one_secret(self) -> Self:
+        """Refuse an entry that has both `key` and `key_sha256`."""
         if self.key and self.key_sha256:
             raise Conflict("key_sha256", "cannot be combined with key; keep one")
         return self
 
     def with_digest(self, digest: bytes) -> ApiKey:
+        """Return the ApiKey that has this entry's limits and `digest`, without the key's text."""
         return ApiKey(digest=digest, **self.model_dump(exclude={"key", "key_sha256"}, exclude_unset=True))
 
 
 def _read_entry(entry: Any) -> Any:
-    if isinstance(entry, dict) and entry.get("team", "") is None:  # It would escape its team's limits.
+    """Read a bare string as an entry's key, and refuse an empty `team` or `models`."""
+    if isinstance(entry, dict) and entry.get("team", "") is None:  # The key would escape its team's limits.
         raise ValueError("team is empty; name the team, or remove it")
     return {"key": entry} if isinstance(entry, str) else refuse_empty_models(entry)
 
@@ -71,7 +74,10 @@ def key_file_settings(path: Path | None) -> dict[str, Any]:
 
 
 def parse_key_file(text: str, path: Path, variables: Mapping[str, bytes]) -> KeyFile:
-    """Parse the file's text. `variables` has the digests of some that this process's environment may lack."""
+    """Parse and validate a key file's text.
+
+    `variables` has the digests of keys in environment variables that this process may lack.
+    """
     if not _COMMENT.sub("", text).strip():
         return KeyFile(variables=dict(variables))
     document = parse_document(text, str(path), is_secret=True)

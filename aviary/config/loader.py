@@ -27,9 +27,8 @@ from aviary.files import read_text
 logger = logging.getLogger(__name__)
 
 _SUFFIXES = (".yaml", ".yml", ".json")
-HUB_ID = re.compile(
-    r"(\w[\w.-]*/)?\w[\w.-]*(:\w[\w.-]*)?", re.ASCII
-)  # Perhaps with a GGUF file's quantization.
+# A Hub id may end in a GGUF file's quantization.
+HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(:\w[\w.-]*)?", re.ASCII)
 _YAML_TEXT = re.compile(r"\s*\{|\w+: |.*\n")
 
 ModelSource = str | Path | Mapping[str, Any] | BaseModel
@@ -93,6 +92,7 @@ def read_models(
 
 
 def _read_item(item: ModelSource, name: str) -> Iterable[LoadedFile]:
+    """Load the models of one config object, mapping, YAML text or path. `name` labels inline ones."""
     if isinstance(item, ModelConfig):
         return [LoadedFile(name, item)]
     if isinstance(item, BaseModel):  # Ray's LLMConfig.
@@ -107,6 +107,7 @@ def _read_item(item: ModelSource, name: str) -> Iterable[LoadedFile]:
 
 
 def _expand(argument: str) -> Iterator[LoadedFile]:
+    """Yield the models that an argument names: a file, a folder, or a catalog, Ollama or Hub name."""
     path = Path(argument).expanduser()
     if (path / "config.json").is_file():
         engine = EngineConfig(model_id=path.absolute().name, hf_model_id=str(path.resolve()))
@@ -151,6 +152,7 @@ def _is_gguf(path: Path) -> bool:
 
 
 def _model_files(folder: Path) -> Iterator[Path]:
+    """Yield the model files under a folder, skipping hidden entries and checkpoints."""
     for entry in folder.iterdir():
         if entry.name.startswith("."):  # Editors' and macOS's side files, and a Kubernetes volume's copies.
             continue
@@ -175,17 +177,20 @@ def _read_store(manifests: Mapping[str, Path]) -> Iterator[LoadedFile]:
 
 
 def _read_file(path: Path) -> list[LoadedFile]:
+    """Load the models in a Modelfile or a YAML file."""
     if is_modelfile(path, text := read_text(path, MAX_BYTES)):
         return [_validated(read_modelfile(path, text), "Ollama")]
     return _read(parse_document(text, str(path)), path.parent)
 
 
 def _validated(translated: Translated, dialect: str) -> LoadedFile:
+    """Validate a file that was translated from `dialect`, and return it as a loaded model."""
     document, changes = translated
     return LoadedFile(document.place(("engine_config",)), validate(document, ModelConfig), dialect, changes)
 
 
 def _read(document: Document, base: Path) -> list[LoadedFile]:
+    """Translate and validate a document's models. Relative folders are looked for in `base` first."""
     if is_litellm(document):
         models, master_key, upstream_keys = read_litellm(document)
         os.environ.update(upstream_keys)  # A config is kept and shown, so it only names its key's variable.
@@ -210,7 +215,7 @@ def anchor_folders(config: ModelConfig, base: Path) -> ModelConfig:
             update={"speculation": engine.speculation.model_copy(update={"model_id": folder})}
         )
     if engine.lora_adapters:
-        folders = [_find_folder(each.source, base, "adapter_config.json") for each in engine.lora_adapters]
+        folders = [_find_folder(entry.source, base, "adapter_config.json") for entry in engine.lora_adapters]
         adapters = tuple(
             adapter.model_copy(update={"hf_model_id": folder or adapter.hf_model_id})
             for adapter, folder in zip(engine.lora_adapters, folders, strict=True)
@@ -224,7 +229,10 @@ def anchor_folders(config: ModelConfig, base: Path) -> ModelConfig:
 
 
 def _find_folder(source: str, base: Path, marker: str = "config.json") -> str | None:
+    """Return the absolute path of `source`, if it is a GGUF file or a folder that has `marker`."""
     path = Path(source).expanduser()
     if file := next(filter(_is_gguf, (base / path, path)), None):
         return str(file.absolute())  # In the Hub's cache it is a link, whose target has no suffix.
-    return next((str(each.resolve()) for each in (base / path, path) if (each / marker).is_file()), None)
+    return next(
+        (str(folder.resolve()) for folder in (base / path, path) if (folder / marker).is_file()), None
+    )

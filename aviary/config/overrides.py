@@ -39,7 +39,7 @@ _FOR_LOGS = (
     *("enable_log_outputs", "enable_log_deltas", "log_error_stack", "log_level", "log_config_file"),
 )
 
-Options = dict[str, Any]  # By vLLM's names.
+Options = dict[str, Any]  # Keyed by vLLM's option names.
 
 
 def split_arguments(words: Sequence[str]) -> tuple[list[str], Options]:
@@ -78,9 +78,10 @@ def _name_of(flag: str) -> str:
 
 
 def _set_option(options: Options, flag: str, value: Any) -> None:
+    """Parse a flag's value into `options`, with vLLM's lists, `--no-` flags and dotted keys."""
     name, inner_keys = _name_of(flag), flag.split(".")[1:]
     if name in _LISTS:
-        options[name] = options.get(name, []) + [_as_word(each) for each in _as_list(value)]
+        options[name] = options.get(name, []) + [_as_word(item) for item in _as_list(value)]
         return
     if isinstance(value, str) and name not in _TEXTS:
         value = _read_value(value, flag)
@@ -131,6 +132,7 @@ def override(
 
 
 def _translate_server_options(flags: Translation, config: ModelConfig) -> None:
+    """Rewrite `vllm serve`'s flags for names, chat templates, adapters and logs."""
     if names := flags.pop(f"{_SECTION}.served_model_name"):
         flags.put("engine_config.model_id", names[0])
         flags.put("aliases", config.aliases | dict.fromkeys(names[1:], 1))
@@ -168,10 +170,12 @@ def _read_value(text: str, origin: str) -> Any:
 
 
 def _as_word(value: Any) -> str:
+    """Return a value as one command-line argument. A dict becomes JSON."""
     return json.dumps(value, default=str) if isinstance(value, dict) else str(value)
 
 
 def _nested(keys: Sequence[str], value: Any) -> Any:
+    """Wrap a value in one dict for each key: ["a", "b"] gives {"a": {"b": value}}."""
     return reduce(lambda inner, key: {key: inner}, reversed(keys), value)
 
 
@@ -180,10 +184,12 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def _merged(below: Any, above: Any) -> Any:
+    """Merge two dicts recursively. Where they conflict, `above` wins."""
     if not (isinstance(below, dict) and isinstance(above, dict)):
         return above
     return below | {key: _merged(below.get(key), value) for key, value in above.items()}
 
 
 def _as_flags(text: str) -> str:
+    """Rewrite each `engine_kwargs.some_name` in a message as `--some-name`."""
     return re.sub(rf"{_SECTION}\.(\w+)", lambda found: "--" + found[1].replace("_", "-"), text)

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, Field
 
 from aviary.config.base import Amount, Count, PositiveAmount, PositiveCount, Section
 
-_LONGEST_STREAM_WAIT_S = 300
+_MAX_STREAM_WAIT_S = 300
 _SECRET_HEADER = re.compile("auth|key|token|secret|cookie|password", re.IGNORECASE)
 _OWN_HEADERS = ("host", "content-length", "content-type", "transfer-encoding", "accept-encoding")
 _OWN_FIELDS = ("model", "messages", "prompt", "input", "stream", "n", "max_tokens", "max_completion_tokens")
@@ -39,6 +39,7 @@ def find_local_key(given: dict[str, Any], allowed: dict[str, Any] = _KEYS) -> st
 
 
 def _check_url(url: str) -> str:
+    """Return a base URL without its last slash. Refuse one with a password, a query or a route."""
     parts = urlsplit(url := url.strip().rstrip("/"))
     if parts.scheme not in ("http", "https") or not parts.hostname or re.search(r"[^!-~]|\\", url):
         raise ValueError("must be a base URL, such as https://api.example.com/v1")
@@ -52,6 +53,7 @@ def _check_url(url: str) -> str:
 
 
 def _check_variable(name: str) -> str:
+    """Refuse what is not an environment variable's name, or names this service's own keys."""
     if not re.fullmatch("[A-Z_][A-Z0-9_]{0,127}", name):
         raise ValueError("must be an environment variable's name, such as OPENAI_API_KEY, and not the key")
     if _SERVICE_SECRETS.fullmatch(name):
@@ -60,6 +62,7 @@ def _check_variable(name: str) -> str:
 
 
 def _check_headers(headers: dict[str, str]) -> dict[str, str]:
+    """Lower-case the names of extra headers. Refuse malformed, secret and reserved ones."""
     for name, value in headers.items():
         if not (re.fullmatch(r"[\w-]+", name, re.ASCII) and value.isascii() and value.isprintable()):
             raise ValueError("each name must be letters, digits and hyphens, and each value printable ASCII")
@@ -71,6 +74,7 @@ def _check_headers(headers: dict[str, str]) -> dict[str, str]:
 
 
 def _check_extra_body(fields: dict[str, Any]) -> dict[str, Any]:
+    """Refuse extra body fields that each request sets itself."""
     if taken := [name for name in _OWN_FIELDS if name in fields]:
         raise ValueError(f"{taken[0]} is set by each request; remove it")
     return fields
@@ -84,7 +88,8 @@ class Remote(Section):
     timeout_s: PositiveAmount = 600
     stream_timeout_s: PositiveAmount | None = None
     retries: Annotated[Count, Field(le=10)] = 0
-    allowed_failures: Count = 2  # Consecutive. One bad request must not put the upstream into cooldown.
+    # How many may come in a row. One bad request must not put the upstream into cooldown.
+    allowed_failures: Count = 2
     rest_s: Amount = 5
     requests_per_minute: PositiveCount | None = None
     tokens_per_minute: PositiveCount | None = None
@@ -96,4 +101,4 @@ class Remote(Section):
         """Return how long the upstream may take for a whole answer, or for each piece of a stream."""
         if not is_stream:
             return self.timeout_s
-        return self.stream_timeout_s or min(self.timeout_s, _LONGEST_STREAM_WAIT_S)
+        return self.stream_timeout_s or min(self.timeout_s, _MAX_STREAM_WAIT_S)

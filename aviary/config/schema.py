@@ -41,12 +41,14 @@ Seed = Annotated[Integer, Field(ge=-(2**63), lt=2**64)]
 
 
 def _printable(name: str) -> str:
+    """Refuse a name that has control or invisible characters."""
     if not name.isprintable():
         raise ValueError("has a control character or an invisible one; retype it")
     return name
 
 
 def _list_of_one(value: Any) -> Any:
+    """Wrap a lone string in a list."""
     return [value] if isinstance(value, str) else value
 
 
@@ -58,6 +60,7 @@ class S3Mirror(Section):
 
     @model_validator(mode="after")
     def _is_s3(self) -> Self:
+        """Refuse a `bucket_uri` that is not an s3:// URI."""
         if not self.bucket_uri.startswith("s3://") or not self.bucket_uri[5:].strip("/"):
             raise Conflict("bucket_uri", "must look like s3://bucket/prefix")
         return self
@@ -69,7 +72,7 @@ class ModelInit(Section):
     quantize: Literal["int8", "int4", "fp8"] | None = None
     kv_cache_dtype: Literal["auto", "int8"] = "auto"
     trust_remote_code: bool = False
-    config_overrides: dict[str, Any] = Field(default_factory=dict)  # Of the checkpoint's config.json.
+    config_overrides: dict[str, Any] = Field(default_factory=dict)  # Changes to the checkpoint's config.json.
 
     @property
     def weight_bits(self) -> int:
@@ -85,6 +88,7 @@ class Policy(Section):
 
     @model_validator(mode="after")
     def _limits_nest(self) -> Self:
+        """Check that the input limit is below the context length, and that the KV cache holds a context."""
         total, pool = self.max_total_tokens, self.max_batch_total_tokens
         if total and self.max_input_length and self.max_input_length >= total:
             raise Conflict("max_input_length", f"leaves no room for an answer; lower it to {total - 1}")
@@ -113,6 +117,7 @@ class SchedulerConfig(Section):
 
     @model_validator(mode="after")
     def _tiers_have_a_use(self) -> Self:
+        """Refuse cache tiers without prefix caching."""
         if self.cache_tiers.is_on and not self.prefix_caching:
             raise Conflict("cache_tiers", "needs prefix_caching; remove one of them")
         return self
@@ -148,6 +153,7 @@ class PromptFormat(Section):
 
     @model_validator(mode="after")
     def _has_its_fields(self) -> Self:
+        """Check that each role's template has the placeholders that it needs, and no others."""
         for key in ("system", "user", "assistant"):
             needed = {"instruction", "system"} if key == "user" and self.system_in_user else {"instruction"}
             allowed = {"instruction", "system"} if key == "user" else needed
@@ -196,12 +202,13 @@ class GenerationConfig(Section):
     prompt_format: PromptFormat | None = None
     chat_template: Annotated[str, Field(min_length=1)] | None = None
     chat_template_kwargs: dict[str, bool | int | float | str] = Field(default_factory=dict)
-    default_system_message: str = ""  # For a chat that has none.
+    default_system_message: str = ""  # For a chat that has no system message.
     tool_format: ToolFormatName | None = None
     reasoning_format: ReasoningMarkers | None = None
 
     @model_validator(mode="after")
     def _has_one_layout(self) -> Self:
+        """Refuse a prompt format beside a chat template, two system messages, or a template's path."""
         for key in ("chat_template", "chat_template_kwargs"):
             if self.prompt_format and getattr(self, key):
                 raise Conflict(key, "cannot be combined with prompt_format; keep one")
@@ -220,6 +227,7 @@ class Speculation(Section):
 
     @model_validator(mode="after")
     def _names_its_draft(self) -> Self:
+        """Require a draft model for the methods that use one, and refuse one for the others."""
         if self.method in ("draft", "eagle3") and not self.model_id:
             raise Conflict("method", "needs a model_id beside it: the draft model's Hub id or folder")
         if self.method in ("ngram", "mtp") and (unused := sorted(self.model_fields_set - {"method"})):
@@ -238,10 +246,12 @@ class AdapterSource(Section):
 
     @property
     def source(self) -> str:
+        """The Hub id or folder of the adapter."""
         return self.hf_model_id or self.model_id
 
 
 def _folder_or_bucket(location: str) -> str:
+    """Refuse a location that is neither a folder's path nor an s3:// URI."""
     scheme, is_uri, rest = location.partition("://")
     if not location.isprintable() or (is_uri and not (scheme == "s3" and rest.partition("/")[0])):
         raise ValueError("must be a folder, or s3://BUCKET/PREFIX")
@@ -281,6 +291,7 @@ class EngineConfig(Section):
 
     @model_validator(mode="after")
     def _lora_keys_have_a_use(self) -> Self:
+        """Refuse `lora_source` on JAX, and its limits without it."""
         if self.lora_source and self.runner == "jax":
             raise Conflict("lora_source", "does not apply to `runner: jax`; list adapters in lora_adapters")
         for key in ("max_loras", "max_lora_rank"):
@@ -290,6 +301,7 @@ class EngineConfig(Section):
 
     @model_validator(mode="after")
     def _vllm_args_have_a_use(self) -> Self:
+        """Refuse `vllm_args` with a runner other than vLLM."""
         if self.vllm_args and self.runner in ("torch", "jax"):
             raise Conflict("vllm_args", f"does not apply to `runner: {self.runner}`; remove one of them")
         return self
@@ -333,10 +345,12 @@ class PrefillConfig(Section):
 
     @property
     def most_replicas(self) -> int:
+        """`max_replicas`, or by default `replicas`."""
         return self.max_replicas or self.replicas
 
     @model_validator(mode="after")
     def _counts_nest(self) -> Self:
+        """Check that `max_replicas` is at least `replicas`."""
         if self.most_replicas < self.replicas:
             raise Conflict("max_replicas", f"must be at least replicas, which is {self.replicas}")
         return self
@@ -380,6 +394,7 @@ class ScalingConfig(Section):
 
     @model_validator(mode="after")
     def _stages_divide(self) -> Self:
+        """Check the worker count against the stages, GPU share and TPU hosts; refuse reserved resources."""
         if self.num_workers % self.pipeline_stages:
             raise Conflict("pipeline_stages", f"must divide num_workers, which is {self.num_workers}")
         if self.num_workers > 1 and 0 < self.num_gpus_per_worker < 1:
@@ -425,6 +440,7 @@ class Autoscaling(Section):
 
     @model_validator(mode="after")
     def _counts_nest(self) -> Self:
+        """Check that min_replicas <= initial_replicas <= max_replicas."""
         if self.most_replicas < self.min_replicas:
             raise Conflict("max_replicas", f"must be at least min_replicas, which is {self.min_replicas}")
         if not self.min_replicas <= self.first_replicas <= self.most_replicas:
@@ -456,8 +472,9 @@ class Price(Section):
     """What a million tokens cost, in a currency of the operator's choice."""
 
     input: Money
-    cached_input: Money | None = None  # By default, as other input.
-    cache_write: Money | None = None  # The same, for what a remote model puts into its cache.
+    cached_input: Money | None = None  # By default, the price of `input`.
+    # For tokens that a remote model writes to its cache. By default, the price of `input`.
+    cache_write: Money | None = None
     output: Money = Decimal(0)
 
 
@@ -483,6 +500,7 @@ class ModelConfig(Section):
     @model_validator(mode="before")
     @classmethod
     def _remote_takes_more_requests(cls, data: Any) -> Any:
+        """Give a remote model its higher default for `max_ongoing_requests`."""
         match data:
             case {"engine_config": {"remote": dict()}} if isinstance(
                 own := data.get("deployment_config") or {}, dict
@@ -493,6 +511,7 @@ class ModelConfig(Section):
 
     @model_validator(mode="after")
     def _remote_has_only_its_keys(self) -> Self:
+        """Refuse keys, tasks and stop token ids that do not apply to a remote model."""
         if not self.is_remote:
             return self
         engine = self.engine_config
@@ -509,6 +528,7 @@ class ModelConfig(Section):
 
     @model_validator(mode="after")
     def _names_others(self) -> Self:
+        """Refuse an alias or a fallback that is one of this model's own ids."""
         for key in ("aliases", "fallbacks"):
             if own := {*getattr(self, key)} & {*self.served_ids}:
                 raise Conflict(key, f"{min(own)!r} is this model's own id; remove it")
@@ -516,6 +536,7 @@ class ModelConfig(Section):
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
+        """Refuse `tpu` without JAX, and `prefill` with `on_demand` or without prefix caching."""
         engine, scaling = self.engine_config, self.scaling_config
         if scaling.tpu and engine.runner != "jax":
             raise Conflict("scaling_config", "tpu needs `runner: jax` in engine_config")
@@ -566,6 +587,7 @@ class ModelConfig(Section):
         return self.model_copy(update={"engine_config": engine})
 
     def as_on_demand(self) -> Self:
+        """Return a copy that is loaded only when it is asked for. A remote model is unchanged."""
         if self.is_remote:  # It holds no memory.
             return self
         if self.scaling_config.prefill:

@@ -19,13 +19,13 @@ ADMIN_VARIABLE, ADMIN_READ_VARIABLE = "AVIARY_ADMIN_KEY", "AVIARY_ADMIN_READ_KEY
 _KEY_VARIABLES = ("AVIARY_API_KEYS", "AVIARY_API_KEY")
 SECRET_VARIABLES = (*_KEY_VARIABLES, ADMIN_VARIABLE, ADMIN_READ_VARIABLE)
 HEAD, ANY_NODE = "head", "any"
-_LONGEST_LABEL = 200
+_MAX_LABEL_LENGTH = 200
 
 
 def check_label(name: str) -> str:
     """Return a key's, a team's or an alias's name, if it is fit for tables and logs."""
-    if not (name.isprintable() and name == name.strip() and 0 < len(name) <= _LONGEST_LABEL):
-        raise ValueError(f"must be 1 to {_LONGEST_LABEL} printable characters, with no space at its ends")
+    if not (name.isprintable() and name == name.strip() and 0 < len(name) <= _MAX_LABEL_LENGTH):
+        raise ValueError(f"must be 1 to {_MAX_LABEL_LENGTH} printable characters, with no space at its ends")
     return name
 
 
@@ -55,6 +55,7 @@ class Quota(Section):
 
     @property
     def has_budget(self) -> bool:
+        """Whether there is a monthly limit on tokens or cost."""
         return bool(self.tokens_per_month or self.cost_per_month)
 
 
@@ -68,7 +69,7 @@ class Team(Quota):
 
 
 class KeyLimits(Quota):
-    name: Name | None = None  # For the log, and for the usage.
+    name: Name | None = None  # Shown in the log and in usage reports.
     team: Label | None = None
     expires: Annotated[str, BeforeValidator(_read_moment)] | None = None  # ISO 8601, in UTC.
 
@@ -100,10 +101,12 @@ class ApiKey(KeyLimits):
 
     @property
     def is_budgeted(self) -> bool:
+        """Whether the key or its team has a monthly budget."""
         return any(quota.has_budget for quota in self.quotas.values())
 
     @property
     def has_token_rate(self) -> bool:
+        """Whether the key or its team has a limit on tokens per minute."""
         return any(quota.tokens_per_minute for quota in self.quotas.values())
 
     @property
@@ -130,14 +133,15 @@ class KeyFile(Section):
 
     keys: tuple[ApiKey, ...] = ()
     teams: tuple[Team, ...] = ()
-    variables: dict[str, bytes] = Field(default_factory=dict)  # The digests of those that it names.
+    # The digests of the keys in the environment variables that the file names.
+    variables: dict[str, bytes] = Field(default_factory=dict)
 
 
 class Directory(NamedTuple):
     """The API keys and aliases in force, as they are published to every router."""
 
     keys: tuple[ApiKey, ...] = ()
-    is_guarded: bool = False  # It stays so when the last key is revoked.
+    is_guarded: bool = False  # Whether a key is required. This stays true when the last key is revoked.
     aliases: Mapping[str, Mapping[str, float]] = {}  # Those set by command: each name's models, with shares.
 
     def all_aliases(self, configs: Collection[ModelConfig]) -> dict[str, Mapping[str, float]]:
@@ -195,10 +199,11 @@ class ServiceOptions(Section):
 
 class ServiceConfig(ServiceOptions):
     host: str = "127.0.0.1"
-    service_name: str | None = None  # Its list of models is kept under this. A Serve config is its own list.
+    # The name under which its models are stored. None under a Serve config, which lists them itself.
+    service_name: str | None = None
     keys: tuple[ApiKey, ...] = ()  # From the environment and the flags.
-    key_file: Path | None = None  # It is watched.
-    key_file_content: KeyFile = KeyFile()  # At the start.
+    key_file: Path | None = None  # Read again whenever it changes.
+    key_file_content: KeyFile = KeyFile()  # What the key file held when the service started.
     admin_digest: bytes | None = None
     admin_read_digest: bytes | None = None
     grpc_port: Annotated[PositiveCount, Field(le=65535)] | None = None
@@ -206,6 +211,7 @@ class ServiceConfig(ServiceOptions):
 
     @model_validator(mode="after")
     def _credentials_differ(self) -> Self:
+        """Refuse admin keys that equal each other or an API key."""
         admins = list(filter(None, (self.admin_digest, self.admin_read_digest)))
         others = {key.digest for key in (*self.keys, *self.key_file_content.keys)}
         if len(set(admins) - others) < len(admins):
@@ -229,6 +235,7 @@ class ServiceConfig(ServiceOptions):
 
     @property
     def has_admin_routes(self) -> bool:
+        """Whether an admin key is set, which turns the admin routes on."""
         return bool(self.admin_digest or self.admin_read_digest)
 
     @property
@@ -238,6 +245,7 @@ class ServiceConfig(ServiceOptions):
 
     @property
     def state_location(self) -> str:
+        """The state's folder or s3:// URI."""
         return self.state or str(self.state_folder)
 
     @property
@@ -260,6 +268,7 @@ def read_telemetry() -> dict[str, str]:
     variables = {name: value for name, value in os.environ.items() if name.startswith("OTEL_") and value}
 
     def setting(name: str) -> str | None:
+        """Return an OTLP exporter setting, preferring the variable that is for traces alone."""
         return variables.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}", variables.get(f"OTEL_EXPORTER_OTLP_{name}"))
 
     if not (endpoint := setting("ENDPOINT")) or variables.get("OTEL_TRACES_EXPORTER") == "none":
@@ -277,6 +286,7 @@ def digest_key(key: bytes) -> bytes:
 
 
 def new_secret() -> str:
+    """Generate a random API key."""
     return f"sk-{secrets.token_urlsafe(32)}"
 
 

@@ -13,7 +13,7 @@ from aviary.errors import SetupError
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
-_MOST_MISTAKES = 10
+_MAX_MISTAKES = 10
 
 
 def validate(document: Document, schema: type[Schema], others: Mapping[str, str] = {}) -> Schema:
@@ -32,7 +32,7 @@ def validate(document: Document, schema: type[Schema], others: Mapping[str, str]
             # A misspelt key comes first, since it explains a missing one.
             mistakes.sort(key=lambda mistake: mistake["type"] != "extra_forbidden")
             lines = dict.fromkeys(
-                _describe(mistake, document, schema, others) for mistake in mistakes[:_MOST_MISTAKES]
+                _describe(mistake, document, schema, others) for mistake in mistakes[:_MAX_MISTAKES]
             )
             raise SetupError("\n".join(lines))
 
@@ -54,6 +54,7 @@ def restore_text(document: Document, keys: KeyPath) -> bool:
 def _describe(
     mistake: ErrorDetails, document: Document, schema: type[BaseModel], others: Mapping[str, str]
 ) -> str:
+    """Word one pydantic error as "FILE:LINE: KEY: problem", with a hint where there is one."""
     keys, context = mistake["loc"], mistake.get("ctx", {})
     # A union adds the name of the alternative that it tried.
     while keys and mistake["type"] != "missing" and keys[:-1] in document.spellings:
@@ -82,11 +83,13 @@ def _describe(
 
 
 def _nearest(word: str, choices: list[str]) -> str | None:
+    """Return the choice that `word` is most likely a misspelling of, ignoring case, or None."""
     lowered = {choice.lower(): choice for choice in choices}
     return next((lowered[match] for match in get_close_matches(word.lower(), lowered, n=1)), None)
 
 
 def _suggest_key(keys: KeyPath, schema: type[BaseModel], others: Mapping[str, str]) -> str:
+    """Return a hint for an unknown key: its right section, our name for it, or a near spelling."""
     *section, word = (key for key in keys if isinstance(key, str))
     known = list(_known_keys(schema, ()))
     siblings = [path[-1] for path in known if list(path[:-1]) == section]
@@ -100,6 +103,7 @@ def _suggest_key(keys: KeyPath, schema: type[BaseModel], others: Mapping[str, st
 
 
 def _known_keys(annotation: Any, path: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
+    """Yield the path of every key that a schema has, at any depth below `path`."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         for name, field in annotation.model_fields.items():
             yield (*path, name)

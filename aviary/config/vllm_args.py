@@ -47,6 +47,7 @@ def _split(value: Any) -> Any:
 
 
 def _refuse_reserved(arguments: tuple[str, ...]) -> tuple[str, ...]:
+    """Refuse the vLLM flags that Aviary sets itself or depends on."""
     if arguments and not arguments[0].startswith("-"):
         raise ValueError("must begin with a flag, such as --enforce-eager")
     for argument in arguments:

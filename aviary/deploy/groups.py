@@ -14,11 +14,12 @@ HEAD_RESOURCE = "aviary-head"
 _GIB = 1 << 30
 _POD_GIB = 2  # Ray's processes, a proxy, a replica and /dev/shm.
 _PROCESS_GIB = 1.5
-_HEADROOM = 1.5  # Times a worker's weights: loading takes more than running, and the KV cache takes the rest.
+# A pod's memory per byte of weights: loading takes more than running, and the KV cache takes the rest.
+_HEADROOM = 1.5
 _GPU_WORKER_GIB = 12
 _LOGS_GIB = 4
 _GPU_GIB = 40  # The weights that a GPU is taken to hold, if the checkpoint cannot be read.
-_MOST_GPUS = 8  # On one machine.
+_MAX_GPUS_PER_NODE = 8
 # Serve bounds the replicas, and so the pods. A group's own ceiling goes in steps of so many replicas, since a
 # new one means a new cluster.
 _CEILING_STEP = 64
@@ -28,7 +29,7 @@ _RESOURCE_NAME = re.compile(r"[\w.:/-]+", re.ASCII)  # KubeRay puts it into a sh
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PodGroup:
     name: str
-    config: ModelConfig  # Tied to the group.
+    config: ModelConfig  # With the resources that pin it to this group's pods.
     cpus: int
     gpus: int
     hosts: int  # Pods that come and go together, as a TPU slice's do.
@@ -52,8 +53,8 @@ def plan_group(config: ModelConfig, options: Options) -> PodGroup:
     config = _tied_to(name, config, gpu=options.gpu and config.may_take_gpu)
     scaling, deployment = config.scaling_config, config.deployment_config
     replicas, actor = config.autoscaling, deployment.ray_actor_options
-    most_replicas = 2 * replicas.most_replicas  # A rollover runs two versions at once.
-    workers = _workers_per_pod(scaling, most_replicas)
+    max_replicas = 2 * replicas.most_replicas  # A rollover runs two versions at once.
+    workers = _workers_per_pod(scaling, max_replicas)
     actors = math.ceil(workers / scaling.num_workers)
 
     needs: Counter[str] = Counter()
@@ -79,10 +80,11 @@ def plan_group(config: ModelConfig, options: Options) -> PodGroup:
         )
 
     hosts, groups = scaling.tpu.hosts if scaling.tpu else 1, scaling.groups
-    most_groups = 1 + (scaling.prefill.most_replicas if scaling.prefill else 0)
+    max_groups = 1 + (scaling.prefill.most_replicas if scaling.prefill else 0)
     weights_gib, notes = _weights_gib(config, options)
 
     def pods(count: int, groups: int = groups) -> int:
+        """Return the group size, in pods or TPU slices, that holds `count` replicas."""
         return math.ceil(count * groups * scaling.num_workers / (workers * hosts))
 
     return PodGroup(
@@ -97,7 +99,7 @@ def plan_group(config: ModelConfig, options: Options) -> PodGroup:
         resources=whole,
         least_pods=pods(replicas.min_replicas),
         first_pods=pods(replicas.first_replicas),
-        most_pods=pods(math.ceil(most_replicas / _CEILING_STEP) * _CEILING_STEP, most_groups),
+        most_pods=pods(math.ceil(max_replicas / _CEILING_STEP) * _CEILING_STEP, max_groups),
     )
 
 
@@ -111,6 +113,7 @@ def _group_name(model_id: str) -> str:
 
 
 def replica_resource(group: str) -> str:
+    """Return the name of the Ray resource that places a replica in a group's pods."""
     return f"{group}-replica"
 
 
@@ -125,7 +128,8 @@ def _tied_to(group: str, config: ModelConfig, *, gpu: bool) -> ModelConfig:
     scaling.setdefault("resources_per_worker", {})[group] = 1.0
     scaling.setdefault("num_gpus_per_worker", float(gpu))  # The default follows the pods that are up.
     actor = file.setdefault("deployment_config", {}).setdefault("ray_actor_options", {})
-    # One that spans pods would leave room in them for its successor, which would then hold one up.
+    # A replica that spans pods runs on the head. In its own pods it would leave room for its successor, which
+    # would then keep one of them from being removed.
     spans_pods = _workers_per_pod(config.scaling_config, 1) < config.scaling_config.num_workers
     asks_for_nothing = not any(value for key, value in actor.items() if key != "runtime_env")
     home = {HEAD_RESOURCE: 0.001} if spans_pods and asks_for_nothing else {replica_resource(group): 1.0}
@@ -133,20 +137,22 @@ def _tied_to(group: str, config: ModelConfig, *, gpu: bool) -> ModelConfig:
     return ModelConfig.model_validate(file)
 
 
-def _workers_per_pod(scaling: ScalingConfig, most_replicas: int) -> int:
+def _workers_per_pod(scaling: ScalingConfig, max_replicas: int) -> int:
+    """Return how many workers share a pod, given the GPU share and the placement strategy."""
     if scaling.tpu:
         return 1
     if 0 < (share := scaling.num_gpus_per_worker) < 1:  # Kubernetes hands out whole GPUs.
-        return min(math.floor(round(1 / share, 6)), most_replicas)
+        return min(math.floor(round(1 / share, 6)), max_replicas)
     if scaling.placement_strategy == "STRICT_PACK":
         return scaling.num_workers
     if scaling.placement_strategy == "PACK":
         stage = scaling.num_workers // scaling.pipeline_stages
-        return max(count for count in range(1, _MOST_GPUS + 1) if stage % count == 0)
+        return max(count for count in range(1, _MAX_GPUS_PER_NODE + 1) if stage % count == 0)
     return 1
 
 
 def _worker_gib(config: ModelConfig) -> float:
+    """Estimate the host memory that one worker needs, in GiB."""
     if config.scaling_config.num_gpus_per_worker:
         return _GPU_WORKER_GIB
     from aviary.engine.footprint import estimate_footprint

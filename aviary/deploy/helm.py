@@ -81,6 +81,7 @@ def _default_group() -> PodGroup:
 
 
 def _group_values(group: PodGroup, base: Spec, options: Options) -> Spec:
+    """Return the chart's `workerGroups` entry for a group: its size, and how it differs from `base`."""
     spec = pods.worker_spec(group, options)
     required = {key: spec[key] for key in ("groupName", "replicas", "minReplicas", "maxReplicas")}
     return required | {"disruptionBudget": group.has_spare} | _overlay(base, spec)
@@ -97,4 +98,5 @@ def _overlay(base: Spec, group: Spec) -> Spec:
 
 
 def _changes(base: Spec, changed: Spec, but: str = "") -> Spec:
+    """Return the fields of `changed` that differ from `base`, except the one named `but`."""
     return {key: value for key, value in changed.items() if key != but and value != base.get(key)}

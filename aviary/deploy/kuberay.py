@@ -34,14 +34,17 @@ class Plan(NamedTuple):
 
     @property
     def model_files(self) -> list[Spec]:
+        """Each model's config as JSON, with only the keys that were set."""
         return [config.model_dump(mode="json", exclude_unset=True) for config in self.configs]
 
     @property
     def drain_s(self) -> int:
+        """The longest graceful shutdown timeout of any model, in seconds."""
         return max(map(pods.drain_s, self.configs))
 
 
 def write_manifest(configs: Sequence[ModelConfig], options: Options) -> Manifest:
+    """Return the YAML of all Kubernetes objects that serve the models, and notes for the operator."""
     plan, notes = plan_service(configs, options)
     header = (
         f"# Printed by `aviary deploy kuberay`. It needs the Secrets {options.name}-ray-token and "
@@ -76,11 +79,13 @@ def build_objects(plan: Plan, options: Options) -> list[Spec]:
 
 
 def _object(api: str, kind: str, spec: Spec, options: Options, suffix: str = "") -> Spec:
+    """Return a Kubernetes object with the service's labels, and its name plus `suffix`."""
     metadata = {"name": options.name + suffix, "labels": pods.labels(options)}
     return {"apiVersion": api, "kind": kind, "metadata": metadata, "spec": spec}
 
 
 def _ray_service(plan: Plan, options: Options) -> Spec:
+    """Return the RayService's spec: the cluster's groups of pods, and the Serve config."""
     groups, drain_s = plan.groups, plan.drain_s
     cluster: Spec = {
         "rayVersion": version("ray"),
@@ -107,6 +112,7 @@ def _ray_service(plan: Plan, options: Options) -> Spec:
 
 
 def _serve_config(plan: Plan, options: Options) -> Spec:
+    """Return the Serve config that runs Aviary's application with the plan's models."""
     # KubeRay never submits a failed app again.
     arguments: Spec = {"models": plan.model_files, "log_format": "json", "keep_trying": True}
     if options.state:
@@ -133,6 +139,7 @@ def _serve_config(plan: Plan, options: Options) -> Spec:
 
 
 def _router_service(options: Options) -> Spec:
+    """Return the spec of the Kubernetes Service that leads straight to the router pods."""
     port = {"name": "serve", "port": pods.API_PORT, "targetPort": pods.ROUTER_PORT}
     return {"selector": pods.selector(options, pods.ROUTER_GROUP), "ports": [port]}
 
@@ -176,6 +183,7 @@ def _network_policy(options: Options) -> Spec:
 
 
 def _variables(config: ModelConfig) -> set[str]:
+    """Return the names of the non-empty environment variables that a model's runtime_envs set."""
     holders = (config.engine_config, config.deployment_config.ray_actor_options)
     return {
         name for each in holders for name, text in (each.runtime_env.get("env_vars") or {}).items() if text
@@ -183,6 +191,7 @@ def _variables(config: ModelConfig) -> set[str]:
 
 
 def _refuse_secrets(config: ModelConfig, options: Options) -> None:
+    """Raise SetupError if a model's env_vars would put a secret into the manifest."""
     if secrets := sorted(_variables(config) & SOURCE_SECRETS):
         raise SetupError(
             f"{config.model_id}: runtime_env.env_vars.{secrets[0]} is a secret, and a manifest is plain "
@@ -191,6 +200,7 @@ def _refuse_secrets(config: ModelConfig, options: Options) -> None:
 
 
 def _notes(group: PodGroup, options: Options) -> Iterator[str]:
+    """Yield what the operator must know or do about a group, such as folders that its pods need."""
     engine = group.config.engine_config
     yield from group.notes
     if options.redis and HEAD_RESOURCE in group.config.deployment_config.ray_actor_options.resources:
@@ -214,6 +224,7 @@ def _notes(group: PodGroup, options: Options) -> Iterator[str]:
 
 class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
+        """Write repeated objects out in full, without YAML anchors."""
         return True
 
 

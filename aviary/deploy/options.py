@@ -29,6 +29,7 @@ class Options:
     client_namespaces: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
+        """Raise SetupError for options that Kubernetes would refuse, or that conflict."""
         if not _NAME.fullmatch(self.name):
             raise SetupError(
                 "--name must have at most 47 lower-case letters, digits and hyphens, and begin with a letter."

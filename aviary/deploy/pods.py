@@ -28,7 +28,7 @@ _PROXY_HEALTH = {"path": "/-/healthz", "port": API_PORT}
 _OBJECT_STORE_BYTES = 512 << 20  # It holds only large request bodies.
 _HEAD_DRAIN_S = 30  # KubeRay starts no new head until the old one has gone.
 _EXIT_S = 30
-_MOST_ROUTER_PODS = 128  # Twice the most routers, for an update. Serve asks only for what it needs.
+_MAX_ROUTER_PODS = 128  # Twice the limit on routers, for an update. Serve asks only for what it needs.
 _TPU_KINDS = {
     "v4": "tpu-v4-podslice",
     "v5e": "tpu-v5-lite-podslice",
@@ -39,6 +39,7 @@ _VARIABLES = {"AVIARY_AUTOSCALED": "1"} | NO_USAGE_STATS | QUICK_NODES
 
 
 def labels(options: Options) -> dict[str, str]:
+    """Return the Kubernetes labels that all of the service's objects have."""
     return {"app.kubernetes.io/instance": options.name, "app.kubernetes.io/part-of": "aviary"}
 
 
@@ -48,6 +49,7 @@ def selector(options: Options, group: str) -> dict[str, str]:
 
 
 def drain_s(config: ModelConfig) -> int:
+    """Return a model's graceful shutdown timeout, in whole seconds."""
     return math.ceil(config.deployment_config.graceful_shutdown_timeout_s)
 
 
@@ -95,7 +97,7 @@ def router_spec(drain_s: int, options: Options) -> Spec:
         "groupName": ROUTER_GROUP,
         "replicas": ROUTERS,
         "minReplicas": ROUTERS,
-        "maxReplicas": _MOST_ROUTER_PODS,
+        "maxReplicas": _MAX_ROUTER_PODS,
         "rayStartParams": {"num-cpus": "0", "memory": "0"} | _start_params({ROUTER_RESOURCE: 1}),
         "template": pod,
     }
@@ -142,10 +144,12 @@ def worker_spec(group: PodGroup, options: Options) -> Spec:
 
 
 def _credentials(options: Options) -> list[Spec]:
+    """Return the `envFrom` entry for the service's optional credentials Secret."""
     return [{"secretRef": {"name": f"{options.name}-credentials", "optional": True}}]
 
 
 def _mount_secret(pod: Spec, volume: str, folder: str, secret: str) -> None:
+    """Mount a Secret read-only at `folder` in the pod's container."""
     pod["spec"]["containers"][0]["volumeMounts"].append(
         {"name": volume, "mountPath": folder, "readOnly": True}
     )
@@ -166,19 +170,23 @@ def _mount_state(pod: Spec, options: Options) -> None:
 
 
 def _on_different_nodes(peers: dict[str, str]) -> Spec:
+    """Return an affinity that prefers nodes with no pod labelled `peers`."""
     preference = {"weight": 100, "podAffinityTerm": _node_of(peers)}
     return {"podAntiAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [preference]}}
 
 
 def _node_of(peers: dict[str, str]) -> Spec:
+    """Return the affinity term for the nodes that run a pod labelled `peers`."""
     return {"labelSelector": {"matchLabels": peers}, "topologyKey": "kubernetes.io/hostname"}
 
 
 def _start_params(resources: dict[str, int]) -> Spec:
+    """Return the `rayStartParams` that declare custom resources and the object store's size."""
     return {"resources": shlex.quote(json.dumps(resources)), "object-store-memory": str(_OBJECT_STORE_BYTES)}
 
 
 def _pod(options: Options, image: str, resources: Spec, readiness: Spec, drain_s: int) -> Spec:
+    """Return the pod template that all groups share. `readiness` is the readiness probe's HTTP target."""
     # On SIGTERM, Ray lets the node's proxy and replicas finish their requests for this long.
     variables = _VARIABLES | {"RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": str(drain_s)}
     container = {
@@ -220,4 +228,5 @@ def _pod(options: Options, image: str, resources: Spec, readiness: Spec, drain_s
 
 
 def _probe(target: Spec, failures: int) -> Spec:
+    """Return an HTTP probe of `target` that fails after `failures` misses in a row."""
     return {"httpGet": target, "periodSeconds": 5, "timeoutSeconds": 5, "failureThreshold": failures}

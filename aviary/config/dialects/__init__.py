@@ -53,6 +53,7 @@ def translate(document: Document) -> tuple[str | None, tuple[Change, ...]]:
 
 
 def _recognise(file: Translation) -> _Dialect | None:
+    """Return the dialect that a file is in, or None for ours. Refuse files that cannot be served."""
     if file.has("model_loading_config"):
         return _Dialect("Ray Serve LLM", from_serve_llm)
     if file.has("applications"):

@@ -39,6 +39,7 @@ def as_prompt_format(template: str) -> dict[str, Any] | None:
 
 
 def _as_format(text: str) -> str:
+    """Escape a text's braces, and turn the system or prompt marker into `{instruction}`."""
     return re.sub(f"[{_SYSTEM}{_PROMPT}]", "{instruction}", text.replace("{", "{{").replace("}", "}}"))
 
 

@@ -17,7 +17,7 @@ from aviary.config.document import Document, KeyPath
 from aviary.config.schema import MOST_FALLBACKS
 
 _REMOTE = "engine_config.remote"
-# Our key for each of theirs. They may stand in an entry, or as defaults in `router_settings`.
+# Our key for each of LiteLLM's. They may be set in an entry, or as defaults in `router_settings`.
 _TUNING = {
     **dict.fromkeys(("timeout", "request_timeout"), f"{_REMOTE}.timeout_s"),
     **dict.fromkeys(("num_retries", "max_retries"), f"{_REMOTE}.retries"),
@@ -76,6 +76,7 @@ class _Entry:
         return value
 
     def as_document(self, original: Document) -> Document:
+        """Build a model file from the translated values. Its errors point to the lines of `original`."""
         document = Document(original.name, is_secret=False, data={}, lines=original.lines)
         document.origins = {
             (top,): self.source.keys for top in ("engine_config", "aliases", "fallbacks", "price")
@@ -83,8 +84,8 @@ class _Entry:
         for key, value in self.values.items():
             *sections, name = keys = tuple(key.split(".", 3 + key.startswith("engine_config.generation")))
             section = document.data
-            for each in sections:
-                section = section.setdefault(each, {})
+            for parent in sections:
+                section = section.setdefault(parent, {})
             section[name] = value
             document.origins[keys] = self.origins.get(key, self.source.keys)
         return document
@@ -129,20 +130,26 @@ def read_litellm(document: Document) -> LiteLLMFile:
 
 
 def _list_of(top: Settings, name: str) -> Iterator[Settings]:
+    """Take the top-level list `name`, and yield each of its items as a section."""
     for index, given in enumerate(top.take(name, list[Any]) or ()):
         yield Settings(top.findings, (name, index), given)
 
 
 def _read_credentials(top: Settings) -> dict[str, dict[str, Any]]:
+    """Return the values of each entry of `credential_list`, by its name."""
     return {
-        each.take("credential_name", str): each.section("credential_values").left
-        for each in _list_of(top, "credential_list")
+        credential.take("credential_name", str): credential.section("credential_values").left
+        for credential in _list_of(top, "credential_list")
     }
 
 
 def _read_entry(
     source: Settings, defaults: _Entry, credentials: dict[str, dict[str, Any]], keys: dict[str, str]
 ) -> _Entry:
+    """Translate one entry of `model_list`, starting from `defaults`.
+
+    Upstream API keys that the file spells out are added to `keys`, by their variables' names.
+    """
     name = source.take("model_name", str) or source.refuse("model_name", "this key is required") or ""
     if "*" in name:
         source.refuse("model_name", "wildcards are not supported; list each model that callers may use")
@@ -167,8 +174,8 @@ def _read_entry(
         "headers": "headers",
     }.items():
         inner = parameters.section(theirs)
-        for each in list(inner.left):
-            entry.move(inner, each, f"{_REMOTE}.{ours}.{each}", str if ours == "headers" else Any)
+        for inner_key in list(inner.left):
+            entry.move(inner, inner_key, f"{_REMOTE}.{ours}.{inner_key}", str if ours == "headers" else Any)
     if (weight := parameters.take("weight", Amount)) is not None:
         entry.weights["weight"] = weight
     entry.order = parameters.take("order", Count)
@@ -180,6 +187,7 @@ def _read_entry(
 
 
 def _read_upstream(entry: _Entry, parameters: Settings, keys: dict[str, str]) -> None:
+    """Set the entry's remote model name, protocol, URL and API key variable from `litellm_params`."""
     model = parameters.take("model", str) or parameters.refuse("model", "this key is required")
     name, own_name = split_model(model or "", parameters.take("custom_llm_provider", str))
     if not (provider := PROVIDERS.get(name)):
@@ -189,7 +197,7 @@ def _read_upstream(entry: _Entry, parameters: Settings, keys: dict[str, str]) ->
             parameters.refuse(
                 "model", f"{lacking}. {advice}. The providers are {', '.join(sorted(PROVIDERS))}"
             )
-        return parameters.left.clear()  # They would only repeat that mistake.
+        return parameters.left.clear()  # Errors about the other parameters would only repeat this one.
     if name == "fireworks_ai" and not own_name.startswith("accounts/"):
         own_name = f"accounts/fireworks/models/{own_name}"
     entry.values |= {f"{_REMOTE}.model": own_name, f"{_REMOTE}.protocol": provider.protocol}
@@ -215,7 +223,8 @@ def _read_key(
 ) -> str | None:
     """Return the name of the variable that holds the upstream's API key.
 
-    A key written in the file is given a generated variable, so that it is never stored.
+    If the entry has no key, the `usual` provider's variable applies. A key written in the file is added to
+    `keys` under a generated variable, so that it is never stored.
     """
     variables, written = parameters.findings.variables, parameters.take_as_written("api_key")
     if written is None:
@@ -237,6 +246,7 @@ def _read_key(
 
 
 def _read_prices(entry: _Entry, sections: list[Settings]) -> None:
+    """Convert LiteLLM's costs per token to the entry's prices per million tokens."""
     for section in sections:
         for name, ours in _PRICES.items():
             if (per_token := entry.move(section, name, ours, Decimal)) is not None:
@@ -248,6 +258,7 @@ def _read_prices(entry: _Entry, sections: list[Settings]) -> None:
 
 
 def _read_info(entry: _Entry, info: Settings) -> None:
+    """Translate `model_info`'s id, mode, description and context length, and drop what only describes."""
     entry.own_id = info.take("id", str)
     if mode := info.take("mode", str):
         if mode not in _TASKS:
@@ -263,6 +274,7 @@ def _read_info(entry: _Entry, info: Settings) -> None:
 
 
 def _read_group_aliases(router: Settings, groups: dict[str, list[_Entry]]) -> dict[str, str]:
+    """Return `model_group_alias` as each alias's model name. Refuse names that are not listed."""
     section, aliases = router.section("model_group_alias"), {}
     for alias, given in list(section.left.items()):
         aliases[alias] = target = str(given.get("model") if isinstance(given, dict) else given)
@@ -301,8 +313,8 @@ def _add_fallbacks(groups: dict[str, list[_Entry]], sections: list[Settings]) ->
     for name, entries in groups.items():
         embeds = entries[0].values.get("engine_config.task") == "embed"
         chain = [name]
-        for each in chain:  # It grows as it is read.
-            others = listed.get(each, [] if embeds else listed.get("*", []))
+        for reached in chain:  # The chain grows during the loop.
+            others = listed.get(reached, [] if embeds else listed.get("*", []))
             chain += [other for other in dict.fromkeys(others) if other not in chain]
         for entry in entries:
             entry.values["fallbacks"] = chain[len(entries) == 1 :][:MOST_FALLBACKS]

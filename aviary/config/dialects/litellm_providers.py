@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 
 class Provider(NamedTuple):
-    variable_prefix: str  # Of its _API_KEY and _API_BASE.
+    variable_prefix: str  # The provider's variables are PREFIX_API_KEY and PREFIX_API_BASE.
     url: str = ""  # Without one, the file or the environment must give it.
     protocol: Literal["openai", "anthropic"] = "openai"
     suffix: str = ""  # What LiteLLM's `api_base` lacks of the base URL.
@@ -16,6 +16,7 @@ class Provider(NamedTuple):
         return self.url.startswith("https:")
 
     def base_url(self, api_base: str) -> str:
+        """Convert LiteLLM's `api_base` to the base URL that `remote.url` expects."""
         url = api_base.strip().rstrip("/")
         if self.protocol == "anthropic":
             return url.removesuffix("/v1/messages")

@@ -12,7 +12,7 @@ from aviary.config.document import Document, KeyPath
 from aviary.errors import SetupError
 
 ENVIRONMENT = "os.environ/"
-_MOST_MISTAKES = 20
+_MAX_MISTAKES = 20
 # Settings that change no answer and loosen no guard, by patterns of their names.
 _DROPPED = {
     r"set_verbose|json_logs|turn_off_message_logging|redact_\w+|disable_(spend|error)_logs|log_level": (
@@ -37,7 +37,7 @@ _ADVICE = {
     r"include": "put the other files' sections into this one",
     r"ssl_verify": "name your authority's certificate in SSL_CERT_FILE",
 }
-_HARMLESS = {"routing_strategy": ("simple-shuffle",), "ssl_verify": (True,)} | dict.fromkeys(
+_NO_OP_VALUES = {"routing_strategy": ("simple-shuffle",), "ssl_verify": (True,)} | dict.fromkeys(
     ("callbacks", "success_callback", "failure_callback"), (["prometheus"], "prometheus")
 )
 _MEANINGFUL_WHEN_FALSE = ("ssl_verify", "max_budget")
@@ -55,14 +55,16 @@ class Findings:
         self.mistakes.append(f"{self.document.place(keys)}: {'.'.join(map(str, keys))}: {problem}")
 
     def raise_mistakes(self) -> None:
+        """Raise one SetupError that lists the recorded errors, if there are any."""
         if self.mistakes:
-            raise SetupError("\n".join(self.mistakes[:_MOST_MISTAKES]))
+            raise SetupError("\n".join(self.mistakes[:_MAX_MISTAKES]))
 
 
 class Settings:
     """One section of the file. Each key is taken once, and `finish` drops or refuses the rest."""
 
     def __init__(self, findings: Findings, keys: KeyPath, given: Any) -> None:
+        """Wrap the section `given`, found at the path `keys`. Errors are recorded in `findings`."""
         self.findings, self.keys = findings, keys
         self.changes: list[Change] = []
         if not isinstance(given, dict | None):
@@ -71,6 +73,7 @@ class Settings:
         self.left = {name: value for name, value in section.items() if value is not None}
 
     def section(self, name: str) -> "Settings":
+        """Take a nested section, which records its changes in this one's list."""
         inner = Settings(self.findings, (*self.keys, name), self.left.pop(name, None))
         inner.changes = self.changes
         return inner
@@ -105,10 +108,10 @@ class Settings:
         self.changes.append(Change(".".join(map(str, (*self.keys, name))), what))
 
     def finish(self) -> None:
-        """Handle the keys that were not taken: drop the harmless ones, and refuse the others."""
+        """Handle the keys that were not taken: drop those with no effect, and refuse the others."""
         for name, value in self.left.items():
             is_off = not value and name not in _MEANINGFUL_WHEN_FALSE
-            if is_off or value in _HARMLESS.get(name, ()):
+            if is_off or value in _NO_OP_VALUES.get(name, ()):
                 continue
             if why := _look_up(_DROPPED, name):
                 self.note(name, f"is dropped: {why}")
@@ -119,4 +122,5 @@ class Settings:
 
 
 def _look_up(table: Mapping[str, str], name: str) -> str | None:
+    """Return the text of the first pattern in `table` that matches `name`."""
     return next((text for pattern, text in table.items() if re.fullmatch(pattern, name)), None)

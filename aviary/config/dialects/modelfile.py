@@ -34,6 +34,7 @@ _GENERATION = ("engine_config", "generation")
 
 
 def is_modelfile(path: Path, text: str) -> bool:
+    """Return whether a file is an Ollama Modelfile, by its name or its first instruction."""
     is_named = "modelfile" in path.name.lower().split(".") and path.suffix not in (".yaml", ".yml", ".json")
     return is_named or bool(_BEGINNING.match(text))
 
@@ -57,6 +58,7 @@ def hub_id_of(name: str) -> str | None:
 
 
 def _parse(text: str, origin: str) -> list[Instruction]:
+    """Split a Modelfile into instructions. `origin` names the file in errors."""
     text, instructions, at, line = re.sub(r"\r\n?", "\n", text), [], 0, 1
     while (skipped := _SKIPPED.match(text, at)) and skipped.end() < len(text):
         line += skipped[0].count("\n")
@@ -73,6 +75,7 @@ def _parse(text: str, origin: str) -> list[Instruction]:
 
 
 def _as_number(value: Any) -> Any:
+    """Parse text as an int or a float if possible, and otherwise return the value as it is."""
     for kind in (int, float) if isinstance(value, str) else ():
         with suppress(ValueError):
             return kind(value)
@@ -80,28 +83,40 @@ def _as_number(value: Any) -> Any:
 
 
 class _Model:
+    """Builds one model file from Ollama's instructions."""
+
     def __init__(self, name: str, origin: str, folder: Path) -> None:
+        """Begin the model `name`. Errors cite `origin`, and relative paths start at `folder`."""
         self._name, self._folder = name, folder
         self._document = Document(origin, is_secret=False, data={}, lines={(): 1})
         self._changes: list[Change] = []
 
     def translate(self, own: list[Instruction]) -> Translated:
-        if not (sources := [each for each in own if each.command == "FROM"]):
+        """Translate a model's `own` instructions, and those that it inherits through FROM."""
+        if not (sources := [instruction for instruction in own if instruction.command == "FROM"]):
             raise SetupError(f"{self._document.name}: a Modelfile needs a FROM line")
-        own = [each for each in own if each.command != "FROM"]
+        own = [instruction for instruction in own if instruction.command != "FROM"]
         # A Modelfile's lines replace those of the stored model that it is from.
-        replaced = {(each.command, each.argument) for each in own}
-        inherited = [each for each in self._read_source(sources[0]) if each[:2] not in replaced]
-        instructions = [*inherited, *own, *(each._replace(command="PROJECTOR") for each in sources[1:])]
+        replaced = {(instruction.command, instruction.argument) for instruction in own}
+        inherited = [
+            instruction for instruction in self._read_source(sources[0]) if instruction[:2] not in replaced
+        ]
+        instructions = [
+            *inherited,
+            *own,
+            *(instruction._replace(command="PROJECTOR") for instruction in sources[1:]),
+        ]
         self._document.data["engine_config"]["model_id"] = self._name
-        self._read_parameters([each for each in instructions if each.command == "PARAMETER"])
-        for each in instructions:
-            if each.command != "PARAMETER":
-                self._read(each)
+        self._read_parameters(
+            [instruction for instruction in instructions if instruction.command == "PARAMETER"]
+        )
+        for instruction in instructions:
+            if instruction.command != "PARAMETER":
+                self._read(instruction)
         return Translated(self._document, tuple(self._changes))
 
     def _read_source(self, source: Instruction) -> list[Instruction]:
-        """Find the weights. Return the other instructions of a stored model."""
+        """Set the weights from a FROM line. If it names a stored model, return its other instructions."""
         path, inherited = self._folder / Path(source.value).expanduser(), []
         if path.exists():
             weights = str(path.absolute())
@@ -118,6 +133,7 @@ class _Model:
         return inherited
 
     def _read(self, instruction: Instruction) -> None:
+        """Translate one instruction other than FROM and PARAMETER, or drop or refuse it."""
         match instruction.command:
             case "SYSTEM":
                 self._put((*_GENERATION, "default_system_message"), instruction.value, instruction)
@@ -133,6 +149,7 @@ class _Model:
                 self._changes.append(Change(command, f"is dropped: {_DROPPED[command]}"))
 
     def _read_template(self, template: Instruction) -> None:
+        """Convert TEMPLATE to a `prompt_format`, drop it for the checkpoint's own, or refuse it."""
         if lists_messages(template.value) or re.fullmatch(r"\s*\{\{\s*\.Prompt\s*\}\}\s*", template.value):
             self._changes.append(Change("TEMPLATE", "is dropped: the checkpoint's own chat template is used"))
         elif layout := as_prompt_format(template.value):
@@ -143,6 +160,7 @@ class _Model:
             )
 
     def _read_adapter(self, adapter: Instruction) -> None:
+        """Serve ADAPTER's PEFT folder under the model's name, and the base model as NAME-base."""
         folder = self._folder / Path(adapter.value).expanduser()
         folder = folder.parent if folder.suffix == ".safetensors" else folder
         if not (folder / "adapter_config.json").is_file():
@@ -154,16 +172,17 @@ class _Model:
         self._document.data["engine_config"]["model_id"] = f"{self._name}-base"
 
     def _read_parameters(self, parameters: list[Instruction]) -> None:
-        last = {each.argument: each for each in parameters}
+        """Translate PARAMETER lines to sampling defaults, stop sequences and the context length."""
+        last = {parameter.argument: parameter for parameter in parameters}
         sampling, refused, others = sort_options(
-            {name: _as_number(each.value) for name, each in last.items()}
+            {name: _as_number(parameter.value) for name, parameter in last.items()}
         )
         if refused:
             raise self._refusal(last[refused[0]], "is not supported; use top_p or min_p")
         for ours, value in sampling.items():
             source = last.get(ollama_option_name(ours)) or last["repeat_last_n"]
             self._put((*_GENERATION, "generate_kwargs", ours), value, source)
-        if stops := [each.value for each in parameters if each.argument == "stop"]:
+        if stops := [parameter.value for parameter in parameters if parameter.argument == "stop"]:
             self._put((*_GENERATION, "stopping_sequences"), stops, last["stop"])
         for name in others:
             if name == "num_ctx":
@@ -175,6 +194,7 @@ class _Model:
                 raise self._refusal(last[name], "is not one of Ollama's parameters")
 
     def _put(self, keys: KeyPath, value: Any, source: Instruction) -> None:
+        """Set the value at `keys` in the model file, and record that it came from `source`."""
         section = self._document.data
         for key in keys[:-1]:
             section = section.setdefault(key, {})
@@ -183,4 +203,5 @@ class _Model:
         self._changes.append(Change(source.title, f"is now {'.'.join(map(str, keys))}"))
 
     def _refusal(self, instruction: Instruction, problem: str) -> SetupError:
+        """Return the error for an instruction, with its file and line."""
         return SetupError(f"{self._document.name}:{instruction.line}: {instruction.title}: {problem}")

@@ -21,7 +21,7 @@ IDLE_OPTIONS = frozenset(
 
 
 class SortedOptions(NamedTuple):
-    sampling: dict[str, Any]  # By our names, and not yet checked.
+    sampling: dict[str, Any]  # Keyed by our names, and not yet validated.
     refused: list[str]
     others: list[str]
 
@@ -43,4 +43,4 @@ def sort_options(options: Mapping[str, Any]) -> SortedOptions:
 
 def ollama_option_name(ours: str) -> str:
     """Return Ollama's name for one of our sampling settings."""
-    return next((name for name, each in _SAMPLING.items() if each == ours), ours)
+    return next((name for name, translated in _SAMPLING.items() if translated == ours), ours)

@@ -14,7 +14,7 @@ from aviary.files import read_text
 
 Value = TypeVar("Value")
 
-_USUAL_STORES = ("~/.ollama/models", "/usr/share/ollama/.ollama/models")
+_DEFAULT_STORES = ("~/.ollama/models", "/usr/share/ollama/.ollama/models")
 _REGISTRY, _LIBRARY = "registry.ollama.ai", "library"
 _PART = r"\w[\w.-]{0,200}"
 _NAME = re.compile(
@@ -33,6 +33,7 @@ class Instruction(NamedTuple):
 
     @property
     def title(self) -> str:
+        """The instruction's name in messages, such as "PARAMETER top_k"."""
         return f"{self.command} {self.argument}".strip()
 
 
@@ -50,7 +51,7 @@ def find_manifest(name: str) -> Path | None:
     if not (found := _NAME.fullmatch(name)):
         return None
     parts = found["host"] or _REGISTRY, found["owner"] or _LIBRARY, found["model"], found["tag"] or "latest"
-    for store in [os.environ["OLLAMA_MODELS"]] if os.environ.get("OLLAMA_MODELS") else _USUAL_STORES:
+    for store in [os.environ["OLLAMA_MODELS"]] if os.environ.get("OLLAMA_MODELS") else _DEFAULT_STORES:
         with suppress(OSError):  # The system's store may be another user's.
             if (manifest := Path(store, "manifests", *parts).expanduser()).is_file():
                 return manifest.absolute()
@@ -89,6 +90,7 @@ def read_manifest(manifest: Path) -> list[Instruction]:
 
 
 def _read_json(path: Path, kind: type[Value]) -> Value:
+    """Read a JSON file of the store, and validate it as `kind`. Raise SetupError if it is damaged."""
     try:
         return TypeAdapter(kind).validate_json(read_text(path, MAX_BYTES))
     except ValidationError:

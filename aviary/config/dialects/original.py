@@ -1,4 +1,4 @@
-"""The files of Aviary 0.2, and of RayLLM 0.5, which it became."""
+"""Translates the model files of Aviary 0.2, and of its successor, RayLLM 0.5."""
 
 import re
 from typing import Any
@@ -77,6 +77,7 @@ def from_rayllm_embedding(file: Translation) -> None:
 
 
 def _translate_rayllm_engine(file: Translation, *, context: int) -> None:
+    """Translate what RayLLM's engine types share. `context` is the default length."""
     _translate_cluster_settings(file, f"{_VLLM}.max_num_seqs")
     file.drop("engine_config.model_type", "the checkpoint says what it does")
     file.refuse_if_set("engine_config.gcs_mirror_config", ONLY_S3)
@@ -95,6 +96,10 @@ def _translate_rayllm_engine(file: Translation, *, context: int) -> None:
 
 
 def _translate_cluster_settings(file: Translation, *other_caps: str) -> None:
+    """Translate the scaling, autoscaling, resource and S3 settings, and drop unknown keys.
+
+    `other_caps` are further keys that limited the number of running requests.
+    """
     limit_running(file, "deployment_config.max_concurrent_queries", *other_caps)
     translate_autoscaling(file)
     if file.has("scaling_config"):
@@ -109,18 +114,20 @@ def _translate_cluster_settings(file: Translation, *other_caps: str) -> None:
 
 
 def _translate_policy(file: Translation) -> None:
+    """Translate Aviary 0.2's scheduler policy, with its default token limits."""
     file.refuse_if_set(f"{POLICY}.type", "there is one policy", ["QuotaBasedTaskSelectionPolicy"])
     for name in ("waiting_served_ratio", "max_iterations_curr_batch"):
         file.drop(f"{POLICY}.{name}", "a new request joins the very next step")
     total, longest = f"{POLICY}.max_total_tokens", f"{POLICY}.max_input_length"
     file.default(total, 2048)
-    room = max((file.read(total, int) or 0) - 1, 1)
-    file.default(longest, min(1024, room))
-    if (file.read(longest, int) or 0) > room:
-        file.replace(longest, {longest: room}, "an answer needs room")
+    max_input = max((file.read(total, int) or 0) - 1, 1)
+    file.default(longest, min(1024, max_input))
+    if (file.read(longest, int) or 0) > max_input:
+        file.replace(longest, {longest: max_input}, "an answer needs room")
 
 
 def _translate_generation(file: Translation) -> None:
+    """Drop unknown generation keys, set the old sampling defaults, and parse stop token ids."""
     file.drop_unknown(_GENERATION, schema.GenerationConfig)
     file.drop_unknown(_SAMPLING, schema.SamplingDefaults)
     # Left out, these would now come from the checkpoint.
@@ -132,6 +139,7 @@ def _translate_generation(file: Translation) -> None:
 
 
 def _read_stop(stop: Any) -> Any:
+    """Turn a stop sequence's numeric strings into token ids, and unwrap a list of one."""
     if isinstance(stop, list):
         return _read_stop(stop[0]) if len(stop) == 1 else list(map(_read_stop, stop))
     return int(stop) if isinstance(stop, str) and _TOKEN_ID.fullmatch(stop) else stop

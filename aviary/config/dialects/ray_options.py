@@ -1,4 +1,4 @@
-"""Ray Serve's settings and Ray's resources, as older files spell them."""
+"""Translates Ray Serve's settings and Ray's resources from their spellings in older files."""
 
 from aviary.config.dialects.translation import Translation
 
@@ -7,17 +7,19 @@ RUNNING = "deployment_config.max_ongoing_requests"
 GPUS = "scaling_config.num_gpus_per_worker"
 WORKER_RESOURCES = "scaling_config.resources_per_worker"
 
-_MOST_RUNNING = 4096
+_MAX_RUNNING = 4096
 _HAND_MADE = "accelerator_type_"
 # Ray labels an A100 the same whatever its memory.
 _RAY_NAMES = {"a10": "A10G", "a100": "A100", "h100": "H100", "l4": "L4", "t4": "T4", "v100": "V100"}
 
 
 def accelerator_resource(name: str) -> dict[str, float]:
+    """Return the Ray resource request that selects nodes with the named GPU type."""
     return {f"accelerator_type:{name}": 0.001}
 
 
 def translate_autoscaling(file: Translation) -> None:
+    """Rename Serve's older autoscaling keys, and drop or refuse those that do not apply."""
     file.move(
         f"{AUTOSCALING}.target_num_ongoing_requests_per_replica", f"{AUTOSCALING}.target_ongoing_requests"
     )
@@ -40,8 +42,8 @@ def limit_running(file: Translation, *keys: str) -> None:
     for key in caps:
         if key != lowest:
             file.drop(key, f"{lowest.rpartition('.')[2]} is no higher")
-    if caps.get(lowest, 0) > _MOST_RUNNING:
-        file.replace(lowest, {RUNNING: _MOST_RUNNING}, "the most that a replica runs")
+    if caps.get(lowest, 0) > _MAX_RUNNING:
+        file.replace(lowest, {RUNNING: _MAX_RUNNING}, "the most that a replica runs")
     elif lowest != RUNNING:
         file.move(lowest, RUNNING)
 

@@ -1,4 +1,4 @@
-"""Ray Serve LLM's `LLMConfig`."""
+"""Translates Ray Serve LLM's `LLMConfig` to a model file."""
 
 from aviary.config.dialects.ray_options import (
     AUTOSCALING,
@@ -45,6 +45,7 @@ def from_serve_llm(file: Translation) -> None:
 
 
 def _translate_adapters(file: Translation) -> None:
+    """Rewrite `lora_config` as `lora_source` and its limits."""
     if not (source := file.get(key := "lora_config.dynamic_lora_loading_path")):
         return file.drop("lora_config", "it names no adapters")
     if "://" in str(source) and not str(source).startswith("s3://"):
@@ -56,6 +57,7 @@ def _translate_adapters(file: Translation) -> None:
 
 
 def _translate_source(file: Translation) -> None:
+    """Rewrite `model_loading_config` as the model's id, and its Hub id or S3 mirror."""
     if not file.section(_LOADING).get("model_id"):
         file.refuse(f"{_LOADING}.model_id", "this key is required")
     file.move(f"{_LOADING}.model_id", "engine_config.model_id")
@@ -74,6 +76,7 @@ def _translate_source(file: Translation) -> None:
 
 
 def _translate_replicas(file: Translation) -> None:
+    """Rewrite `num_replicas`, the request limits and the autoscaling settings."""
     key, queue = "deployment_config.num_replicas", "deployment_config.max_queued_requests"
     if file.get(key) == "auto":
         file.default(f"{AUTOSCALING}.max_replicas", 100)
@@ -101,6 +104,7 @@ def translate_workers(file: Translation) -> None:
 
 
 def _translate_placement(file: Translation) -> None:
+    """Rewrite `placement_group_config` as a placement strategy and per-worker resources."""
     file.move(f"{_PLACEMENT}.strategy", "scaling_config.placement_strategy")
     key = f"{_PLACEMENT}.bundle_per_worker"
     bundle = file.read(key, dict[str, float])
@@ -116,6 +120,7 @@ def _translate_placement(file: Translation) -> None:
 
 
 def _translate_accelerator(file: Translation) -> None:
+    """Rewrite the accelerator's kind and type as a GPU count and a Ray resource."""
     kind, name = file.section("accelerator_config").get("kind"), file.read("accelerator_type", str)
     if kind not in (None, "cpu", "gpu"):
         file.refuse(

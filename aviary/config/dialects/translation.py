@@ -25,6 +25,7 @@ class Translated(NamedTuple):
 
 
 def _split(key: str) -> KeyPath:
+    """Split a dotted key into its path."""
     return tuple(key.split(".")) if key else ()
 
 
@@ -42,6 +43,7 @@ class Translation:
         self._document = document
 
     def get(self, key: str) -> Any:
+        """Return the value at a dotted key, or None."""
         value = self._document.data
         for name in _split(key):
             value = value.get(name) if isinstance(value, dict) else None
@@ -51,7 +53,7 @@ class Translation:
         return self.get(key) is not None
 
     def read(self, key: str, kind: type[Value]) -> Value | None:
-        """Return a value that the translation depends on, or refuse it."""
+        """Return the value at `key` validated as `kind`, or None if it is absent. Refuse an invalid one."""
         try:
             return TypeAdapter(kind).validate_python(self.get(key)) if self.has(key) else None
         except ValidationError as error:
@@ -70,6 +72,7 @@ class Translation:
         return section.pop(name, None) if isinstance(section, dict) else None
 
     def put(self, key: str, value: Any) -> None:
+        """Set the value at a dotted key, and create the sections above it."""
         parent, _, name = key.rpartition(".")
         if not (section := self.section(parent)) and parent:
             self.put(parent, section)
@@ -84,20 +87,23 @@ class Translation:
         raise SetupError(f"{self._document.place(_split(key))}: {self._as_written(key)}: {reason}")
 
     def drop(self, key: str, why: str = _NO_EFFECT) -> None:
+        """Remove a key if it is set, and record why."""
         if self.pop(key) is not None:
             self.note(key, f"is dropped: {why}")
 
     def drop_unknown(self, key: str, schema: type[BaseModel]) -> None:
+        """Drop the keys of the section `key` that `schema` does not have."""
         for name in [name for name in self.section(key) if name not in schema.model_fields]:
             del self.section(key)[name]
             self.note(f"{key}.{name}".lstrip("."), f"is dropped: {_NO_EFFECT}")
 
-    def refuse_if_set(self, key: str, reason: str, harmless: Collection[Any] = ()) -> None:
-        """Remove an unsupported key, and raise unless its value is empty or in `harmless`."""
-        if (value := self.pop(key)) and value not in harmless:
+    def refuse_if_set(self, key: str, reason: str, allowed: Collection[Any] = ()) -> None:
+        """Remove an unsupported key, and raise unless its value is empty or in `allowed`."""
+        if (value := self.pop(key)) and value not in allowed:
             self.refuse(key, f"is not supported: {reason}")
 
     def move(self, old: str, new: str) -> None:
+        """Rename a key if it is set, and record that. Refuse a file that has both spellings."""
         if (value := self.pop(old)) is None:
             return
         if self.has(new):
@@ -107,7 +113,7 @@ class Translation:
         self._document.record_move(_split(old), _split(new))
 
     def replace(self, old: str, settings: dict[str, Any], why: str = "") -> None:
-        """Put `settings` in the place of a key."""
+        """Remove the key `old`, set the dotted keys of `settings` instead, and record that."""
         self.pop(old)
         shown = " and ".join(
             ("" if new == old else f"{_relative_key(old, new)}: ") + json.dumps(value, default=str)
@@ -126,4 +132,5 @@ class Translation:
             self.note(key, f"is set to its old default, {json.dumps(value)}")
 
     def _as_written(self, key: str) -> str:
+        """Return the dotted key under which the user wrote a value, before it was moved."""
         return ".".join(map(str, self._document.as_written(_split(key))))

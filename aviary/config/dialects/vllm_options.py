@@ -1,4 +1,4 @@
-"""vLLM's engine arguments, which RayLLM and Ray Serve LLM pass on as `engine_kwargs`."""
+"""Translates vLLM's engine arguments, which RayLLM and Ray Serve LLM pass on as `engine_kwargs`."""
 
 from aviary.config.dialects.ray_options import AUTOSCALING, GPUS
 from aviary.config.dialects.translation import Translation
@@ -106,8 +106,8 @@ def translate_vllm_options(file: Translation, section: str) -> None:
     for why, names in _NEEDLESS.items():
         for name in names.split():
             file.drop(f"{section}.{name}", why)
-    for name, (reason, harmless) in _REFUSED.items():
-        file.refuse_if_set(f"{section}.{name}", reason, harmless)
+    for name, (reason, allowed) in _REFUSED.items():
+        file.refuse_if_set(f"{section}.{name}", reason, allowed)
     for name, value in list(file.section(section).items()):
         is_switched_off = value is False and str(name).startswith(("enable_", "disable_", "skip_", "trust_"))
         if is_switched_off or value in _IDLE_VALUES.get(name, ()):
@@ -127,6 +127,7 @@ def _translate_overrides(file: Translation, section: str) -> None:
 
 
 def _translate_generation_config(file: Translation, key: str) -> None:
+    """Rewrite `override_generation_config` as the model's sampling defaults."""
     if given := file.section(key):
         names = {"max_new_tokens": "max_tokens"}
         file.replace(key, {f"{_DEFAULTS}.{names.get(name, name)}": value for name, value in given.items()})
@@ -134,6 +135,7 @@ def _translate_generation_config(file: Translation, key: str) -> None:
 
 
 def _translate_task(file: Translation, section: str) -> None:
+    """Rewrite vLLM's `task` or `runner` as `engine_config.task`."""
     for key in (f"{section}.task", f"{section}.runner"):
         if (task := file.read(key, str)) in (None, "auto", "pooling"):
             file.drop(key, "the checkpoint says what it does")
@@ -144,6 +146,7 @@ def _translate_task(file: Translation, section: str) -> None:
 
 
 def _translate_device(file: Translation, key: str) -> None:
+    """Rewrite vLLM's `device` as `num_gpus_per_worker`."""
     if (device := file.read(key, str)) not in (None, "auto", "cpu", "cuda"):
         file.refuse(key, "must be auto, cpu or cuda")
     if device == "cpu" or (device == "cuda" and not file.has(GPUS)):

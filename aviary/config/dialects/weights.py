@@ -1,4 +1,4 @@
-"""Where weights come from and how they are stored, as other tools spell it."""
+"""Translates other tools' settings for where weights come from and how they are quantized."""
 
 from collections.abc import Mapping
 
@@ -42,6 +42,7 @@ def translate_quantization(file: Translation, key: str, at_load: Mapping[str, st
 
 
 def translate_mirror(file: Translation) -> None:
+    """Rewrite an S3 mirror's `s3_sync_args` as our keys, and refuse what is not supported."""
     file.refuse_if_set(f"{MIRROR}.extra_files", "put the files beside the weights, or in the image")
     file.refuse_if_set(f"{MIRROR}.s3_aws_credentials", "use AWS's standard variables, or an instance's role")
     key = f"{MIRROR}.s3_sync_args"
