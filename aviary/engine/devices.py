@@ -27,7 +27,10 @@ def pick_device(config: ModelConfig) -> str:
 
 
 def peak_bytes(work: Callable[[], object], device: str) -> int:
-    """Do some work on a GPU, and return the most memory that it held. A CPU's budget leaves room for any."""
+    """Run `work` on a GPU, and return its peak memory.
+
+    On a CPU, return 0 without running it, since the KV budget there leaves enough memory free.
+    """
     if device == "cpu":
         return 0
     release_device_memory()

@@ -34,22 +34,23 @@ _LORA_SLOT_BYTES = 70  # Roughly, for each layer, unit of rank and value of the 
 class Footprint:
     """A model's task, limits and memory needs, estimated without loading it."""
 
-    task: Literal[
-        "chat", "complete", "embed", "rerank", "transcribe"
-    ]  # The most that the model can be asked to do.
+    # The most that the model can be asked to do.
+    task: Literal["chat", "complete", "embed", "rerank", "transcribe"]
     limits: Limits  # With all the KV cache that the model could use.
     worker_bytes: tuple[int, ...]  # For each rank: its weights, and the KV cache that the file insists on.
-    path: str = ""  # What runs it.
-    lacks: tuple[str, ...] = ()  # What that cannot do.
+    path: str = ""  # What runs it, in words, such as "native: llama".
+    lacks: tuple[str, ...] = ()  # The features that this path does not have.
     weight_format: str = "plain"
     revision: str = ""  # A commit of the Hub, or else a fingerprint of the weights if they are here.
-    missing_extra: str | None = None  # It runs without this, but not with all that the checkpoint can do.
+    missing_extra: str | None = None  # Says which extra to install for the abilities that are off without it.
     commits: Commits = field(default_factory=dict)  # Every replica of a version fetches these.
     family: str = ""
     abilities: tuple[str, ...] = ()  # "vision" and "thinking", for clients that ask before they try.
 
 
 class Choice(NamedTuple):
+    """A model's spec, native or for transformers, and a phrase that says what runs it."""
+
     spec: ModelSpec | FallbackSpec
     path: str
 
@@ -88,6 +89,7 @@ def choose_path(config: ModelConfig, checkpoint: Checkpoint) -> Choice:
 
 
 def _check_for_jax(config: ModelConfig, spec: ModelSpec) -> None:
+    """Raise SetupError if the model or its file needs what the JAX runner lacks."""
     engine, scaling = config.engine_config, config.scaling_config
     lacks = {
         "latent attention": any(isinstance(layer.mixer, LatentSpec) for layer in spec.layers),
@@ -139,7 +141,10 @@ def estimate_footprint(
 
 
 def _abilities(config: ModelConfig, checkpoint: Checkpoint, footprint: Footprint) -> tuple[str, ...]:
-    """Tell from a chat model's files whether it sees and reasons. Only its replica can probe its template."""
+    """Guess from a chat model's files whether it has "vision" and "thinking".
+
+    Only its replica can probe its template to be sure.
+    """
     if footprint.task != "chat":
         return ()
     generation = config.engine_config.generation
@@ -189,6 +194,7 @@ def runs_natively(config: ModelConfig, checkpoint: Checkpoint) -> bool:
 
 
 def _other_path(checkpoint: Checkpoint, task: str, *, is_native: bool) -> str:
+    """Return the phrase that says what runs a model that embeds, reranks or transcribes."""
     kind = {"embed": "an embedding model", "rerank": "a reranker", "transcribe": "a speech model"}[task]
     return (
         f"native: {checkpoint.config['model_type']}, as {kind}" if is_native else f"transformers, as {kind}"
@@ -198,6 +204,7 @@ def _other_path(checkpoint: Checkpoint, task: str, *, is_native: bool) -> str:
 def _other_footprint(
     config: ModelConfig, checkpoint: Checkpoint, task: Literal["embed", "rerank", "transcribe"]
 ) -> Footprint:
+    """Estimate the limits and memory of a model that embeds, reranks or transcribes."""
     engine, is_native = config.engine_config, task == "transcribe" or runs_natively(config, checkpoint)
     if not is_native:
         needs_own_code(checkpoint, trust_remote_code=engine.model_init_kwargs.trust_remote_code)
@@ -222,7 +229,7 @@ def _native_bytes(config: ModelConfig, spec: ModelSpec, checkpoint: Checkpoint) 
     engine = config.engine_config
     scaling = config.scaling_config
     if engine.model_init_kwargs.kv_cache_dtype == "int8" and any(
-        isinstance(each.mixer, LatentSpec) for each in spec.layers
+        isinstance(layer.mixer, LatentSpec) for layer in spec.layers
     ):
         raise SetupError("Latent attention has no int8 cache. Remove model_init_kwargs.kv_cache_dtype.")
     if (
@@ -238,7 +245,7 @@ def _native_bytes(config: ModelConfig, spec: ModelSpec, checkpoint: Checkpoint) 
     places = (
         Place(rank, scaling.num_workers, scaling.pipeline_stages) for rank in range(scaling.num_workers)
     )
-    if engine.runner == "jax":  # Each host reads it all.
+    if engine.runner == "jax":  # Each host reads the whole model.
         return (_shard_bytes(config, replace(spec, weight_format=None), Place()),) * scaling.num_workers
     if engine.model_init_kwargs.quantize == "fp8" and not scaling.num_gpus_per_worker:
         raise SetupError("quantize: fp8 needs a GPU of compute capability 8.9 or more. Use int8.")
@@ -292,6 +299,7 @@ def _has_draft_head(spec: ModelSpec, checkpoint: Checkpoint) -> bool:
 
 
 def _check_head(config: ModelConfig, spec: ModelSpec, checkpoint: Checkpoint) -> None:
+    """Raise SetupError unless the configured MTP or EAGLE-3 draft head exists and fits the model."""
     engine = config.engine_config
     if config.scaling_config.pipeline_stages > 1:
         raise SetupError(
@@ -315,6 +323,7 @@ def _check_head(config: ModelConfig, spec: ModelSpec, checkpoint: Checkpoint) ->
 
 
 def _check_same_tokens(draft: Checkpoint, checkpoint: Checkpoint, name: str) -> None:
+    """Raise SetupError if the draft model `name` has another vocabulary than the target."""
     sizes_differ = draft.config["vocab_size"] != checkpoint.config["vocab_size"]
     if draft.tokens != checkpoint.tokens or (sizes_differ and not draft.tokens):
         raise SetupError(

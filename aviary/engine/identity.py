@@ -12,8 +12,8 @@ def identify_weights(config: ModelConfig, folder: Path, adapters: Sequence[Path]
     """Return a string that differs for other weights, adapters or precisions."""
     init = config.engine_config.model_init_kwargs
     named = [
-        f"{name}={fingerprint(each, ADAPTER)}"
-        for name, each in zip(config.served_ids[1:], adapters, strict=True)
+        f"{name}={fingerprint(adapter, ADAPTER)}"
+        for name, adapter in zip(config.served_ids[1:], adapters, strict=True)
     ]
     return " ".join(
         [fingerprint(folder), resolve_dtype(config), str(init.quantize), init.kv_cache_dtype, *named]

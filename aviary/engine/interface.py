@@ -10,7 +10,8 @@ from aviary.engine.request import Delta, Job
 from aviary.errors import Unavailable
 
 # Reads an adapter on demand, on a thread of its own, given its slot, its id and its folder. The function that
-# it returns is called between steps. From then on jobs can name the adapter, and no longer the slot's last.
+# it returns is called between steps. From then on jobs can name the adapter, and not the one that it
+# replaced.
 AdapterLoader = Callable[[int, str, Path], Callable[[], None]]
 
 
@@ -23,33 +24,36 @@ class Load(NamedTuple):
     preemptions: int = 0
     draft_tokens: int = 0
     accepted_tokens: int = 0
-    moved_blocks: int = 0  # From prefill groups.
-    restored_blocks: int = 0  # From the tiers behind the cache.
+    moved_blocks: int = 0  # KV blocks received from prefill groups.
+    restored_blocks: int = 0  # KV blocks loaded from the tiers behind the cache.
 
 
 def context_outgrown(context: int) -> Unavailable:
-    """Make the error for an answer that a failover has left too little room for."""
+    """Return the error for a resumed answer that does not fit its new worker's shorter context."""
     return Unavailable(f"The answer has outgrown the new worker's context of {context}. Send it again.")
 
 
 def within_context(job: Job, limits: Limits) -> Job:
     """Shorten a job's answer to a worker's context, which may be less than the job was checked against."""
-    if (room := limits.context - len(job.prompt)) >= job.sampling.max_tokens:
+    if (tokens_left := limits.context - len(job.prompt)) >= job.sampling.max_tokens:
         return job
-    if room <= len(job.generated):
+    if tokens_left <= len(job.generated):
         raise context_outgrown(limits.context)
-    return replace(job, sampling=replace(job.sampling, max_tokens=room), is_shortened=True)
+    return replace(job, sampling=replace(job.sampling, max_tokens=tokens_left), is_shortened=True)
 
 
 class Engine(Protocol):
-    """An engine that batches jobs. Any thread may call `prepare` and `progress`; only one, the rest."""
+    """An engine that batches jobs.
+
+    Any thread may call `prepare` and `progress`; one thread calls the rest.
+    """
 
     limits: Limits
     kernels: str
     weight_bytes: int
 
     def prepare(self, job: Job) -> Any:
-        """Do the slow part of adding a job."""
+        """Do the slow part of adding a job, such as compiling its grammar, and return what `add` takes."""
 
     def add(self, key: Hashable, prepared: Any, index: int = 0) -> None:
         """Queue a prepared job under `key`. `index` is the job's place in its request."""
@@ -69,7 +73,7 @@ class Engine(Protocol):
 
 @runtime_checkable
 class Follower(Protocol):
-    """What runs on the ranks after the first."""
+    """A runner or engine on a rank other than 0, which only repeats rank 0's steps."""
 
     def follow(self) -> None:
         """Run the plans that rank 0 broadcasts, for ever."""

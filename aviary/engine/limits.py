@@ -8,16 +8,22 @@ from aviary.errors import SetupError
 from aviary.kernels.batch import BLOCK_TOKENS
 from aviary.kernels.select import instruction_sets
 
-# On a CPU, products are near their top speed by this many rows. Longer chunks only stall other streams.
+# On a CPU, matrix products are near their top speed by this many rows. Longer chunks only stall other
+# streams.
 _CPU_PREFILL_TOKENS = 256
-# With the streams' own rows, such a step is still bound by arithmetic.
+# The quota while live streams decode. With their rows added, such a step is still compute-bound.
 _CPU_SHARED_PREFILL_TOKENS, _AMX_SHARED_PREFILL_TOKENS = 64, 128
 _GPU_PREFILL_TOKENS = 2048
-_MOST_PREFILL_TOKENS = 4096  # Bounds the buffers. The quota is a ceiling, so a lower one honours it.
+_MAX_PREFILL_TOKENS = 4096  # Bounds the buffers. The quota is a ceiling, so a lower one honours it.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Limits:
+    """A loaded model's limits on one request, on a step's batch and on the KV cache.
+
+    Lengths are in tokens.
+    """
+
     context: int
     max_input: int
     kv_tokens: int
@@ -48,8 +54,8 @@ def resolve_limits(
 
     Where the file is silent, `affordable_kv_tokens` bounds the KV cache, and `usual` is the context.
 
-    KV tokens are kept in every layer. `longest_in` gives the longest sequence that the room for so many
-    holds, which is more in a model with sliding windows.
+    KV tokens are counted as if every layer kept them. `longest_in` maps a cache of that many to the longest
+    sequence that it holds, which is longer in a model with sliding windows.
     """
     policy, sequences = config.engine_config.scheduler.policy, config.deployment_config.max_ongoing_requests
     context = policy.max_total_tokens or usual or max_positions
@@ -80,7 +86,7 @@ def resolve_limits(
         context=context,
         max_input=policy.max_input_length or context - 1,
         kv_tokens=kv_tokens,
-        prefill_tokens=min(policy.max_batch_prefill_tokens or default_prefill, _MOST_PREFILL_TOKENS),
+        prefill_tokens=min(policy.max_batch_prefill_tokens or default_prefill, _MAX_PREFILL_TOKENS),
         max_sequences=sequences,
         shared_prefill_tokens=shared if is_cpu and not policy.max_batch_prefill_tokens else 0,
     )
@@ -122,6 +128,6 @@ def embedding_limits(config: ModelConfig, max_tokens: int, *, is_native: bool = 
         context=context,
         max_input=context,
         kv_tokens=0,
-        prefill_tokens=policy.max_batch_prefill_tokens or _MOST_PREFILL_TOKENS,
+        prefill_tokens=policy.max_batch_prefill_tokens or _MAX_PREFILL_TOKENS,
         max_sequences=config.deployment_config.max_ongoing_requests,
     )

@@ -51,8 +51,9 @@ from aviary.weights.snapshot import Progress
 if TYPE_CHECKING:
     from aviary.modeling.pretrained.paged import PagedModel
 
-_LEAST_WANTED_STATES = 64
-_BUDGETS: WeakKeyDictionary[Engine, KVBudget] = WeakKeyDictionary()  # Each lasts as long as its engine.
+_MIN_WANTED_STATES = 64
+# Keeps each memory claim alive as long as its engine.
+_BUDGETS: WeakKeyDictionary[Engine, KVBudget] = WeakKeyDictionary()
 
 
 def load_engine(
@@ -73,7 +74,8 @@ def load_engine(
     config, group = with_own_gpu(config), group or RankGroup()
     device, settings = pick_device(config), config.engine_config
     if (task := task_of(config, checkpoint := Checkpoint(folder))) == "transcribe":
-        from aviary.engine.runners.speech import SpeechEngine  # It needs an extra.
+        # Imported late, because it needs the audio extra.
+        from aviary.engine.runners.speech import SpeechEngine
 
         return SpeechEngine(config, folder, device, threads, vocabulary)
     if task != "generate":
@@ -168,7 +170,7 @@ def _open_tiers(
     kernels = group.collect(runner.kernels)
     if group.place.rank or isinstance(spec, FallbackSpec):
         return None, ""
-    # LongRoPE turns keys by the length of the context.
+    # LongRoPE's rotation of keys depends on the context length, so that is part of the identity.
     context = limits.context if "longrope" in repr(spec.layers) else 0
     made_by = (
         version("aviary-serve"),
@@ -190,6 +192,7 @@ def _open_tiers(
 
 
 def _packed(config: ModelConfig) -> PackedWeights:
+    """Return the model's cache of packed weights, memory-mapped if replicas may share it or reload it."""
     may_share = config.deployment_config.on_demand or config.autoscaling.most_replicas > 1
     return PackedWeights(config.engine_config.source, is_mapped=may_share)
 
@@ -213,7 +216,11 @@ def _allocate(
     whole_tokens: int = 0,
     rehearse_image: Callable[[], None] | None = None,
 ) -> tuple[Limits, KVBudget]:
-    """Size the KV cache from the memory that is left, allocate it, and run a trial forward pass."""
+    """Size the KV cache from the memory that is left, allocate it, and run a trial forward pass.
+
+    `whole_tokens` is how far a step may pass the prefill quota to finish an image. `rehearse_image` encodes
+    the largest image, so that its memory can be set aside.
+    """
     device = decoder.kernels.device
     wanted = resolve_limits(config, spec.max_positions, usual=spec.usual_context)
     decoder.free_passed_windows(wanted.context)
@@ -222,14 +229,14 @@ def _allocate(
     # Buffers, graphs, cuBLAS and NCCL take their share first. What they leave is measured.
     if device != "cpu":
         decoder.allocate(1, _capacity(replace(wanted, whole_tokens=whole_tokens)))
-    # So do an image and log-probabilities, whose memory is taken only when a request asks for them.
+    # Also set aside the peak memory of an image and of log-probabilities, which only some requests take.
     scoring = partial(profile_scoring, _capacity(wanted).outputs, vocab_size, device)
-    passing_bytes = sum(peak_bytes(work, device) for work in (scoring, rehearse_image) if work)
+    transient_bytes = sum(peak_bytes(work, device) for work in (scoring, rehearse_image) if work)
     column_bytes = max(groups * decoder.block_bytes, 1)  # A block's worth of tokens, in every layer.
     budget = KVBudget(
         config, device, -(-layout.sequence_blocks(wanted.context, chunk) // groups) * column_bytes
     )
-    budget.bytes = decoder.kernels.cache_room(max(budget.bytes - passing_bytes, 0))
+    budget.bytes = decoder.kernels.cache_room(max(budget.bytes - transient_bytes, 0))
     slots = (
         group.minimum(_count_states(wanted, decoder.state_bytes, budget.bytes)) if spec.is_recurrent else 0
     )
@@ -266,7 +273,7 @@ def _count_states(limits: Limits, state_bytes: int, budget: int) -> int:
 
     Those that running sequences do not need are the prefix cache.
     """
-    wanted = max(3 * limits.max_sequences + RESERVED_DRAFTS, _LEAST_WANTED_STATES)
+    wanted = max(3 * limits.max_sequences + RESERVED_DRAFTS, _MIN_WANTED_STATES)
     return max(min(wanted, budget // 2 // max(state_bytes, 1)), 2 + RESERVED_DRAFTS)
 
 
@@ -279,6 +286,7 @@ def _warm_sampler(kernels: Kernels[Any], logits: torch.Tensor) -> None:
 def _load_encoder(
     config: ModelConfig, folder: Path, vision: Vision, threads: int
 ) -> tuple[ImageEncoder, Callable[[], None]]:
+    """Load the vision tower. Return its encoder, and a function that encodes the largest image."""
     from aviary.modeling.vision.tower import Tower
 
     tower = Tower(folder, vision, resolve_dtype(config), pick_device(config), threads)
@@ -290,6 +298,7 @@ def _load_encoder(
 def _load_fallback(
     config: ModelConfig, folder: Path, spec: FallbackSpec, group: RankGroup, threads: int, vocab_size: int
 ) -> tuple[Runner, Limits, KVBudget]:
+    """Load a model on transformers: with the paged KV cache if it can use that, or else with its own."""
     from aviary.engine.runners.fallback import FallbackRunner
     from aviary.modeling.pretrained.fallback import FallbackModel
     from aviary.modeling.pretrained.loading import load_generator

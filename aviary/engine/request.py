@@ -1,6 +1,6 @@
 """The one internal request that every protocol becomes, and what the engine makes of it.
 
-A `Request` is prepared into `Job`s, one a choice. A job and the tokens it has generated are all the
+A `Request` is prepared into one `Job` for each choice. A job and the tokens it has generated are all the
 state there is, so any worker with the same weights can continue it.
 """
 
@@ -22,18 +22,22 @@ MAX_IMAGES, MAX_IMAGE_BYTES = 64, 20_000_000
 
 Tokens = tuple[int, ...]
 Spans = tuple[tuple[int, int, int], ...]  # Each token, and the characters where it starts and stops.
-Finish = Literal["stop", "length", "content_filter"]  # Only an upstream filters.
+Finish = Literal["stop", "length", "content_filter"]  # Only a remote model gives "content_filter".
 
 
 class Constraint(NamedTuple):
+    """What an answer's text must match: a JSON schema, a regex, a list of choices or a grammar."""
+
     kind: Literal["json", "regex", "choice", "grammar"]
     value: Any
-    param: str  # The request field to blame.
-    is_strict: bool = True  # Otherwise what cannot be enforced is left free.
+    param: str  # The request field that errors name.
+    is_strict: bool = True  # If not, keywords that cannot be enforced are ignored.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Tools:
+    """The functions that a request offers, and which of them the model may or must call."""
+
     functions: tuple[dict[str, Any], ...]  # OpenAI's function objects.
     mode: Literal["none", "auto", "required"]
     allowed: tuple[str, ...]
@@ -49,6 +53,7 @@ def image_mark(source: str, *, is_low: bool = False) -> str:
 
 
 def is_low_detail(mark: str) -> bool:
+    """Return whether an `image_mark` asks for low detail."""
     return mark.startswith("\ufffclow")
 
 
@@ -75,7 +80,7 @@ class Thinking(NamedTuple):
     """What a request asks of the model's reasoning."""
 
     effort: Effort | None = None
-    budget: int | None = None  # In tokens.
+    budget: int | None = None  # The limit on reasoning tokens.
     is_wanted: bool = False
     params: tuple[str, ...] = ()  # The request fields that ask for it.
 
@@ -87,24 +92,24 @@ class Conversation:
     template_options: Mapping[str, Any] = field(default_factory=dict)
     # "turn" begins the assistant's, "continue" goes on with the last message, and "none" adds nothing.
     ending: Literal["turn", "continue", "none"] = "turn"
-    answer_schema: Mapping[str, Any] | None = None  # For the model to read.
+    answer_schema: Mapping[str, Any] | None = None  # A JSON schema that is shown to the model in the prompt.
     thinking: Thinking = Thinking()  # noqa: RUF009
-    may_truncate: bool = False  # Leave out the oldest turns, and do not refuse a long one.
+    may_truncate: bool = False  # If it is too long, drop the oldest turns rather than refuse it.
     image_text: str = ""  # What a template writes for an image, once the marks are known to be images.
 
 
 class Recording(NamedTuple):
-    content: bytes  # The file, in any container.
+    content: bytes  # The audio file, in any container format.
     language: str | None = None
     translates: bool = False
     temperature: float = 0
 
 
 class PromptImage(NamedTuple):
-    content: bytes  # The file.
+    content: bytes  # The image file.
     digest: bytes
     runs: tuple[range, ...]  # The positions of the prompt that its features take.
-    grid: tuple[int, int]  # The rows and columns of those, where the model's positions need them.
+    grid: tuple[int, int]  # The rows and columns of its features, for models with M-RoPE.
     is_low: bool = False  # The request asks for low detail.
 
 
@@ -122,12 +127,14 @@ Task = Literal["generate", "embed", "rerank", "transcribe"]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
+    """One request, in the form that every protocol is translated into."""
+
     task: Task = "generate"
-    prompts: tuple[Prompt, ...]  # To rerank, the documents. A recording has one: the text before it.
-    queries: tuple[str, ...] = ()  # To rerank: one for all documents, or one for each.
+    prompts: tuple[Prompt, ...]  # For reranking, the documents. For a recording, one text that precedes it.
+    queries: tuple[str, ...] = ()  # For reranking: one for all documents, or one for each.
     recording: Recording | None = None
     param: str = "prompt"  # The request field that held the prompts.
-    choices: int = 1  # For each prompt.
+    choices: int = 1  # How many answers each prompt gets.
     sampling: SamplingDefaults = field(default_factory=SamplingDefaults)
     fallback_max_tokens: int | None = None  # The protocol's default, if nothing else gives one.
     stop: tuple[str, ...] = ()
@@ -136,37 +143,39 @@ class Request:
     logprobs: int | None = None  # How many alternatives to list with each token's log-probability.
     prompt_logprobs: int | None = None  # The same for the prompt.
     echo: bool = False
-    suffix: str | None = None  # The text after the one to be written.
+    suffix: str | None = None  # For fill-in-the-middle, the text that follows the answer.
     prediction: str = ""  # A text that the answer is expected to repeat much of.
     keeps_stop: bool = False  # The text ends with its stop string.
     shows_special: bool = False
     cache_salt: str = ""  # Only requests with the same one share cached prefixes.
     session: str = ""  # Requests with the same one are best sent to one replica.
     constraint: Constraint | None = None
-    keep_last_tokens: int | None = None  # Cut a longer prompt to its end. -1 is the most that fit.
-    keep_first_tokens: int | None = None  # The same for the beginning of a text to embed or rerank.
-    document_tokens: int | None = None  # The most of each document to rerank.
+    keep_last_tokens: int | None = None  # Keep only a prompt's last tokens. -1 keeps as many as fit.
+    keep_first_tokens: int | None = None  # The same for the first tokens of a text to embed or rerank.
+    document_tokens: int | None = None  # The token limit on each document to rerank.
     input_type: str | None = None  # Names one of an embedding model's prompts.
-    dimensions: int | None = None  # Of each embedding.
+    dimensions: int | None = None  # The width to shorten each embedding to.
     instruction: str | None = None  # For a reranker that takes one.
     beam_width: int = 1  # Above 1, the choices are the best beams, best first, and come all at once.
     length_penalty: float = 1.0
     adapter: str = ""  # A LoRA adapter's model id.
     priority: int = 0
-    background: bool = False  # It takes only what live requests leave.
+    background: bool = False  # It runs only on the capacity that live requests leave.
     tenant: str = ""
     allowances: tuple[Allowance, ...] = ()  # One for each unit in which its key has a budget.
-    stream: str = ""  # Names a stream that its client may ask for again. Unless it is seeded, this seeds it.
-    seen: tuple[int, ...] = ()  # When it does: how many of each job's tokens it has,
-    replica: str = ""  # and which replica drew them.
-    keep_alive_s: float | None = None  # How long a model on demand need stay afterwards, if it is idle.
-    # For a remote model.
+    stream: str = ""  # The id of a stream that its client may resume. It is also the seed, if none is given.
+    seen: tuple[int, ...] = ()  # On resuming, how many of each job's tokens the client has.
+    replica: str = ""  # On resuming, the replica that generated those tokens.
+    keep_alive_s: float | None = None  # How long an idle on-demand model stays loaded afterwards.
+    # The fields below are for a remote model.
     is_streamed: bool = False
     affordable_tokens: int | None = None  # The longest answer that its key's budget has been reserved for.
-    first_token_wait_s: float | None = None  # Then a stream's response begins, to keep its connection alive.
+    # After this wait, a stream's response begins anyway, to keep its connection alive.
+    first_token_wait_s: float | None = None
 
     @property
     def tools(self) -> Tools | None:
+        """The tools of the request's conversation, or None."""
         return self.prompts[0].tools if isinstance(self.prompts[0], Conversation) else None
 
     def check_total(self, tokens: int) -> None:
@@ -180,6 +189,8 @@ class Request:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Sampling:
+    """A job's sampling settings, with all defaults filled in."""
+
     max_tokens: int
     min_tokens: int = 0
     temperature: float = 1.0
@@ -202,21 +213,21 @@ class Sampling:
     prompt_logprobs: int | None = None
     grammar: str | None = None
     shown_tokens: Tokens = ()  # Special tokens that a later parser needs to see in the text.
-    shows_special: bool = False  # All of them.
+    shows_special: bool = False  # Show every special token in the text.
     tokens_in_stops: Tokens = ()  # Special tokens that are part of a stop string.
     keeps_stop: bool = False
-    # An end token, and a text. That token ends nothing if the text follows it, as a call's opener may.
+    # An end token, and a text such as a call's opener. The token does not end the answer if that follows it.
     unless_followed: tuple[int, str] | None = None
 
 
 class Reasoning(NamedTuple):
-    """How the engine knows an answer's reasoning, to count it and to end it."""
+    """The markers around an answer's reasoning, by which the engine counts it and enforces its budget."""
 
     opener: str
     closer: str
     has_begun: bool = False
     budget: int | None = None
-    closing: Tokens = ()
+    closing: Tokens = ()  # The closer's tokens, which are forced once the budget is spent.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -227,12 +238,11 @@ class Job:
     sampling: Sampling
     choice: int = 0
     generated: Tokens = ()
-    # With none generated yet, it begins with these, and reports them as if it drew them.
+    # If `generated` is empty, the answer begins with these, which are reported as if newly sampled.
     replayed_tokens: Tokens = ()
     prediction: Tokens = ()
-    call_opener: str | None = (
-        None  # An answer with this text calls a tool, so its conversation comes back soon.
-    )
+    # An answer with this text calls a tool, so its conversation comes back soon.
+    call_opener: str | None = None
     stream: str = ""
     starts_text: bool = False  # The output is a text of its own, not the continuation of the prompt's.
     reasoning: Reasoning | None = None
@@ -241,9 +251,9 @@ class Job:
     adapter: str = ""
     priority: int = 0
     background: bool = False
-    unpooled: int = 0  # An embedding leaves out the states of so many first tokens.
-    dimensions: int | None = None  # An embedding is cut to so many, and normalized again.
-    first_text: int = 0  # The tokens of the first of two texts, for a model that tells them apart.
+    unpooled: int = 0  # How many leading tokens an embedding's pooling leaves out.
+    dimensions: int | None = None  # An embedding is cut to this width, and normalized again.
+    first_text: int = 0  # The length of a pair's first text, for a model with token types.
     images: tuple[PromptImage, ...] = ()
     unexpanded_prompt: Tokens = ()  # With one placeholder for each image. vLLM expands those itself.
     is_repeatable: bool = True  # Its seed matters: the caller gave it, or may ask for the stream again.
@@ -278,11 +288,11 @@ class TokenCounts:
     """A remote request's tokens so far."""
 
     prompt: int = 0
-    cached: int = 0  # Of the prompt, as is the next.
-    cache_written: int = 0
+    cached: int = 0  # The prompt tokens read from the upstream's cache.
+    cache_written: int = 0  # The prompt tokens written to it.
     completion: int = 0
-    reasoning: int = 0  # Of the completion.
-    is_reported: bool = False  # By the upstream. Otherwise some of them are estimates.
+    reasoning: int = 0  # The completion tokens that are reasoning.
+    is_reported: bool = False  # Whether the upstream gave the counts. If not, some are estimates.
 
 
 class Part(NamedTuple):
@@ -327,20 +337,21 @@ class Delta:
     text: str = ""
     logprobs: list[Logprob] = field(default_factory=list)
     prompt_logprobs: list[Logprob] = field(default_factory=list)
-    cached_tokens: int = 0  # Of the prompt.
+    cached_tokens: int = 0  # The prompt tokens that came from the prefix cache.
     reasoning_tokens: int = 0
     prefill_s: float = 0  # In a job's first delta: the time since its first step began.
     embedding: bytes = b""  # Little-endian float32. A reranker's has one value.
     finish: Finish | None = None
-    stop_string: str | None = None  # The one that ended it.
+    stop_string: str | None = None  # The stop string that ended the answer.
     error: AviaryError | None = None
-    segments: tuple[Segment, ...] = ()  # Of a transcript.
-    language: str = ""  # Of a recording.
+    segments: tuple[Segment, ...] = ()  # A transcript's new segments.
+    language: str = ""  # A recording's language.
     audio_seconds: float = 0  # The part of a recording that this delta covers.
-    parts: tuple[Part, ...] = ()  # Of a remote model's chat, in place of the text.
+    parts: tuple[Part, ...] = ()  # A remote model's chat output, in place of `text`.
 
     @property
     def is_last(self) -> bool:
+        """Whether the job ends with this delta, by finishing or by failing."""
         return self.finish is not None or self.error is not None
 
     def extend(self, later: "Delta") -> None:

@@ -1,4 +1,4 @@
-"""What a checkpoint is for."""
+"""Works out a model's task: to generate, embed, rerank or transcribe."""
 
 from aviary.config.schema import ModelConfig
 from aviary.engine.request import Task
@@ -32,16 +32,18 @@ def task_of(config: ModelConfig, checkpoint: Checkpoint) -> Task:
 
     A language model reranks if its file says so.
     """
-    engine, able = config.engine_config, checkpoint_task(checkpoint)
+    engine, capable_of = config.engine_config, checkpoint_task(checkpoint)
     kinds = checkpoint.config.get("architectures", ())
-    if able == "generate" and (kind := next((each for each in kinds if each.endswith(_CLASSIFIERS)), None)):
+    if capable_of == "generate" and (
+        kind := next((name for name in kinds if name.endswith(_CLASSIFIERS)), None)
+    ):
         raise SetupError(
             f"{checkpoint.folder / 'config.json'}: a {kind} does not generate text, "
             "and a reranker has one label."
         )
-    if (task := engine.task or able) != able and (task, able) != ("rerank", "generate"):
+    if (task := engine.task or capable_of) != capable_of and (task, capable_of) != ("rerank", "generate"):
         advice = " An embedding model is one that sentence-transformers has saved." * (task == "embed")
-        raise SetupError(f"engine_config.task is {task}, but this checkpoint can only {able}.{advice}")
+        raise SetupError(f"engine_config.task is {task}, but this checkpoint can only {capable_of}.{advice}")
     for key, tasks in (("truncate_prompt_tokens", ("embed", "rerank")), ("rerank_prompt", ("rerank",))):
         if getattr(engine, key) and task not in tasks:
             raise SetupError(

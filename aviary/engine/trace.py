@@ -8,13 +8,14 @@ from pathlib import Path
 
 from aviary.errors import SetupError
 
-MOST_BYTES = 100_000_000  # Then it stops.
+MAX_TRACE_BYTES = 100_000_000  # Recording stops once the file is this large.
 
 
 class Trace:
     """Records the phases of engine steps to a file, or with no folder records nothing."""
 
     def __init__(self, folder: Path | None = None, model: str = "") -> None:
+        """Open a trace file in `folder`, named after the model and this process."""
         self._file = None
         self._began = 0.0
         if folder:
@@ -28,9 +29,11 @@ class Trace:
             self._file.write(json.dumps([title]).encode())
 
     def __bool__(self) -> bool:
+        """Return whether the trace is recording."""
         return self._file is not None
 
     def begin(self) -> None:
+        """Start timing a step's first phase."""
         self._began = time.perf_counter()
 
     def end(self, phase: str, **details: float) -> None:
@@ -39,9 +42,10 @@ class Trace:
             return
         span = {"ts": round(self._began * 1e6), "dur": round((time.perf_counter() - self._began) * 1e6)}
         event = json.dumps({"name": phase, "ph": "X", "pid": 0, "tid": 0, "args": details} | span)
-        self._file.seek(-1, os.SEEK_END)  # Over the bracket: the file is whole whenever the worker is killed.
+        # Overwrite the closing bracket, so that the file is valid JSON whenever the worker is killed.
+        self._file.seek(-1, os.SEEK_END)
         self._file.write(f",\n{event}]".encode())
-        if self._file.tell() > MOST_BYTES:
+        if self._file.tell() > MAX_TRACE_BYTES:
             self._file.close()
             self._file = None
         self.begin()

@@ -20,12 +20,14 @@ class Vocabulary:
     tokenizer_json: str
 
     def decode(self, tokens: Iterable[int], *, keep_special: bool = False) -> str:
+        """Return the text of some tokens, without the special ones unless `keep_special`."""
         pieces = (self.pieces[token] for token in tokens if keep_special or token not in self.special)
         text = b"".join(pieces).decode(errors="replace")
         return text.removeprefix(" ") if self.marks_words else text
 
 
 def read_vocabulary(tokenizer: Tokenizer, size: int, end_tokens: Iterable[int]) -> Vocabulary:
+    """Build a tokenizer's table of token bytes, with a row for each of the model's `size` logits."""
     description = tokenizer.to_str()
     decoder = json.loads(description).get("decoder") or {"type": "None"}
     steps = {step["type"]: step for step in decoder.get("decoders", [decoder])}
@@ -59,6 +61,7 @@ def _speller(steps: dict[str, Any]) -> Callable[[str], bytes]:
         ).encode()
 
     def spell(token: str) -> bytes:
+        """Return a SentencePiece token's bytes: a fallback byte, or its text with spaces restored."""
         byte = _BYTE_TOKEN.fullmatch(token) if "ByteFallback" in steps else None
         return bytes.fromhex(byte[1]) if byte else token.replace("▁", " ").encode()
 

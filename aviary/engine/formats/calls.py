@@ -60,6 +60,7 @@ def _generalize(markup: str) -> str:
 
 
 def _json_objects(text: str, start: int) -> Iterator[tuple[dict[str, Any], int, int]]:
+    """Yield each JSON object in a text from `start` on, with where it starts and stops."""
     for brace in re.compile(r"\{").finditer(text, start):
         with suppress(ValueError):
             value, stop = json.JSONDecoder().raw_decode(text, brace.start())
@@ -67,7 +68,7 @@ def _json_objects(text: str, start: int) -> Iterator[tuple[dict[str, Any], int, 
 
 
 def _read_call(turn: str, number: int, start: int = 0) -> tuple[ToolFormat, int, int] | None:
-    """Return how the call is written, and where it starts and stops."""
+    """Find probe call `number` in a turn. Return its format, and where it starts and stops, or None."""
     name = NAMES[number]
     if (named := turn.find(name, start)) < 0:
         return None

@@ -52,7 +52,7 @@ class ToolFormat:
     """
 
     opener: str = ""  # If there is none, calls can only begin the answer.
-    opener_after_text: str = ""  # Where that differs.
+    opener_after_text: str = ""  # The opener of calls that follow text, if it differs.
     between: str | None = None  # None: a turn has one call.
     closer: str = ""
     keys: CallObject | None = None
@@ -85,6 +85,7 @@ class ToolFormat:
         return text + self.closer
 
     def _write_call(self, name: str, arguments: Any) -> str:
+        """Write one call's name and arguments, without the markup around it."""
         if keys := self.keys:
             return f'{{{keys.lead}"{keys.name}": "{name}", "{keys.arguments}": {_as_json(arguments)}}}'
         if self.arguments == "json" or not isinstance(arguments, Mapping):
@@ -98,8 +99,9 @@ class ToolFormat:
         return name + self.after_name + written
 
     def _write_bare(self, value: Any) -> str:
+        """Write a value like JSON, but with unquoted keys and the format's own `quote`."""
         if isinstance(value, Mapping):
-            return "{" + ",".join(f"{key}:{self._write_bare(each)}" for key, each in value.items()) + "}"
+            return "{" + ",".join(f"{key}:{self._write_bare(member)}" for key, member in value.items()) + "}"
         if isinstance(value, list):
             return f"[{','.join(map(self._write_bare, value))}]"
         return self.quote + value + self.quote if isinstance(value, str) else _as_json(value)
@@ -110,10 +112,12 @@ def _as_json(value: Any) -> str:
 
 
 def _as_python(value: Any) -> str:
+    """Write a value as JSON, but with Python's spelling if it is True, False or None."""
     return repr(value) if isinstance(value, bool | None) else _as_json(value)
 
 
 def _write_tagged(tags: Tags, key: str, value: Any) -> str:
+    """Write one argument between its tags: a string as it is, and anything else as JSON."""
     if isinstance(value, str):
         return tags.before_key + key + tags.before_text + value + tags.after_text
     return tags.before_key + key + tags.before_value + _as_json(value) + tags.after_value
@@ -133,10 +137,12 @@ class ChatFormat:
 
     tools: ToolFormat
     reasoning: ReasoningFormat = THINK
-    reasons: bool = False  # Its template shows that it does. Any model's leading block is returned apart.
-    turn_opens_with_closer: bool = False  # So a prompt that ends with it has not ended any reasoning.
-    answer_opener: str = ""  # Before an answer that is not a call.
-    dropped: tuple[str, ...] = ()  # Markup that may stand anywhere in an answer.
+    # Whether the template shows that the model reasons. A leading block of reasoning is split off either way.
+    reasons: bool = False
+    # If so, a prompt that ends with the reasoning's closer has not ended any reasoning.
+    turn_opens_with_closer: bool = False
+    answer_opener: str = ""  # The markup before an answer that is not a call.
+    dropped: tuple[str, ...] = ()  # Markup that is removed wherever it stands in an answer.
     # The token that ends a turn, if calls come after it as a turn of their own. It is not in their opener.
     end_before_calls: str = ""
     # Markers that only a later turn has, for a model that would otherwise go on to write that turn too.

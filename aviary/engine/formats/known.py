@@ -15,6 +15,7 @@ from aviary.engine.formats.description import (
 
 
 def _listed(opener: str, closer: str = "") -> ToolFormat:
+    """Return the format that writes all calls as one JSON list, between `opener` and `closer`."""
     return ToolFormat(opener=f"{opener}[", between=", ", closer=f"]{closer}", keys=CallObject())
 
 
@@ -81,9 +82,10 @@ HARMONY: Final = ChatFormat(
     ),
 )
 
-# By a text of the template. Kimi's newer templates write a call's id in place of its name.
+# Formats that probing gets wrong, keyed by a text in the template. Kimi's newer templates write a call's id
+# in place of its name.
 NOT_DERIVED: Final = {"<|channel|>commentary": "harmony", "<|tool_call_argument_begin|>": "kimi"}
-# For a template that writes no call, or that cannot be run with one.
+# Formats keyed by a text in the template, for one that writes no call or cannot be run with one.
 MENTIONED: Final = {
     "<|tool_call|>": "granite",
     "<|tool_list_start|>": "lfm2",

@@ -49,16 +49,21 @@ _EXAMPLE_CALL = re.compile(r'(<(\w[^<>\s]*)>)\s*\{\s*"name".{0,300}?(</\2>)', re
 
 
 class Findings(NamedTuple):
+    """What probing a template found: the model's output format, and the input that it takes."""
+
     format: ChatFormat
     traits: Traits
     tools_origin: str  # How the tool format was found, in words.
 
 
 class _CallStyle(NamedTuple):
+    """One of the ways in which templates expect a message's tool calls."""
+
     arguments_as_text: bool = False
     null_content: bool = False
 
     def turn(self, count: int, ids: tuple[str, ...] = IDS) -> Message:
+        """Return an assistant message with `count` probe calls, in this style."""
         arguments = json.dumps(ARGUMENTS) if self.arguments_as_text else ARGUMENTS
         calls = [
             {"id": ids[at], "type": "function", "function": {"name": NAMES[at], "arguments": arguments}}
@@ -76,8 +81,13 @@ def with_reasoning(message: Message, key: str, thought: str) -> Message:
 
 
 class Prober:
+    """Derives a model's chat format by rendering probe conversations through its template."""
+
     def __init__(self, render: Render, source: str, end_texts: Collection[str]) -> None:
-        """`source` is the template's text. `end_texts` are the tokens that end an answer."""
+        """Prepare to probe the template that `render` applies.
+
+        `source` is the template's text. `end_texts` are the tokens that end an answer.
+        """
         self._render, self._source, self._end_texts = render, source, end_texts
 
     def find(self, reads_back: Callable[[ToolFormat, str], bool]) -> Findings:
@@ -88,24 +98,26 @@ class Prober:
         written = self._written_format(reads_back)
         tools, origin = self._choose_tools(written and written[1])
         style, traits = written[0] if written else _CallStyle(), self._plain_traits()
-        one, two = (self._try([_USER, style.turn(count)]) for count in (1, 2))
+        one, two = (self._try_render([_USER, style.turn(count)]) for count in (1, 2))
         if "zqvaluea" in one:
             result = {"role": "tool", "tool_call_id": IDS[0], "name": NAMES[0], "content": _NOTE}
-            takes_long_ids = self._try([_USER, style.turn(1, ("call_0123456789abcdef",))])
+            takes_long_ids = self._try_render([_USER, style.turn(1, ("call_0123456789abcdef",))])
             traits = replace(
                 traits,
                 writes_calls=True,
                 writes_several_calls=two.count("zqvaluea") > 1,
-                writes_results=_NOTE in self._try([_USER, style.turn(1), result]),
+                writes_results=_NOTE in self._try_render([_USER, style.turn(1), result]),
                 arguments_as_text=style.arguments_as_text,
                 null_beside_calls=style.null_content,
                 ids="named" if tools == known.TOOL_FORMATS["kimi"] else "any" if takes_long_ids else "short",
             )
         elif traits.tools_variable:
             spoken = {"role": "assistant", "content": _ANSWER}
-            results = self._try([_USER, spoken, {"role": "tool", "tool_call_id": IDS[0], "content": _NOTE}])
+            results = self._try_render(
+                [_USER, spoken, {"role": "tool", "tool_call_id": IDS[0], "content": _NOTE}]
+            )
             # A model cannot tell a result that is written just as the user's words are.
-            is_unmarked = results == self._try([_USER, spoken, {"role": "user", "content": _NOTE}])
+            is_unmarked = results == self._try_render([_USER, spoken, {"role": "user", "content": _NOTE}])
             traits = replace(traits, writes_results=_NOTE in results and not is_unmarked)
         key, reasoning = self._written_reasoning(style)
         traits = replace(traits, reasoning_key=key)
@@ -141,9 +153,9 @@ class Prober:
             found += [piece for piece in pieces(tail[:ends]) if is_marker(piece) and piece not in own][:1]
         return tuple(dict.fromkeys(found))
 
-    def _try(self, messages: list[Message], **variables: Any) -> str:
+    def _try_render(self, messages: list[Message], **variables: Any) -> str:
         """Render messages, or return "" if the template raises. It is a program, and may raise anything."""
-        # Some demand reasoning of every turn.
+        # Some templates demand reasoning in every turn, so try that too.
         for turns in (messages, [{"reasoning_content": ""} | message for message in messages]):
             with suppress(Exception):
                 return self._render(
@@ -153,33 +165,41 @@ class Prober:
 
     def _turn(self, *answers: Message, **variables: Any) -> str:
         """Render the probe's question and `answers`, and return what follows the question."""
-        return self._try([_USER, *answers], **variables).rpartition(_ASKED)[2]
+        return self._try_render([_USER, *answers], **variables).rpartition(_ASKED)[2]
 
     @cached_property
     def _tools(self) -> list[dict[str, Any]] | None:
-        return _TOOLS if self._try([_USER], tools=_TOOLS) else None
+        """The probe's tools, or None if the template fails when it is given tools."""
+        return _TOOLS if self._try_render([_USER], tools=_TOOLS) else None
 
     @cached_property
     def _prompt(self) -> str:
+        """The text that the template writes after the user's question, with the generation prompt."""
         return self._turn(add_generation_prompt=True)
 
     @cached_property
     def _around_answer(self) -> tuple[str, str]:
+        """The text that the template writes between a question and its answer, and after the answer."""
         before, _, after = self._turn({"role": "assistant", "content": _ANSWER}).partition(_ANSWER)
         return before, after
 
     def _plain_traits(self) -> Traits:
+        """Probe for the traits that need no tool call: system turns, tool listing and reasoning."""
+
         def changes(name: str, *values: object) -> bool:
-            renders = {self._try([_USER], add_generation_prompt=True, **{name: value}) for value in values}
+            """Return whether these values of a template variable give different prompts."""
+            renders = {
+                self._try_render([_USER], add_generation_prompt=True, **{name: value}) for value in values
+            }
             return len(renders - {""}) > 1
 
         first, later = {"role": "system", "content": _THOUGHT}, {"role": "system", "content": _NOTE}
-        both = self._try([first, _USER, {"role": "assistant", "content": _ANSWER}, later, _USER])
+        both = self._try_render([first, _USER, {"role": "assistant", "content": _ANSWER}, later, _USER])
         listing = (
-            name for name in ("tools", "xml_tools") if NAMES[1] in self._try([_USER], **{name: _TOOLS})
+            name for name in ("tools", "xml_tools") if NAMES[1] in self._try_render([_USER], **{name: _TOOLS})
         )
         return Traits(
-            first_system=_THOUGHT in self._try([first, _USER]),
+            first_system=_THOUGHT in self._try_render([first, _USER]),
             later_system=_THOUGHT in both and _NOTE in both,
             tools_variable=next(listing, None),
             switch=next((name for name in _SWITCHES if changes(name, True, False)), None),
@@ -198,6 +218,10 @@ class Prober:
     def _written_format(
         self, reads_back: Callable[[ToolFormat, str], bool]
     ) -> tuple[_CallStyle, ToolFormat] | None:
+        """Return the first call style whose rendering gives a tool format that parses it, with that format.
+
+        Return None if the template writes no calls that can be read back.
+        """
         for null_content, as_text in product((False, True), repeat=2):
             style = _CallStyle(as_text, null_content)
             one, two = (self._own_part(self._turn(style.turn(count))) for count in (1, 2))
@@ -212,12 +236,13 @@ class Prober:
         return style, replace(layout, has_cdata="<![CDATA[" in self._source)
 
     def _choose_tools(self, written: ToolFormat | None) -> tuple[ToolFormat, str]:
+        """Choose the tool format, from the one `written` or the template's hints. Also say how, in words."""
         for text, name in known.NOT_DERIVED.items():
             if text in self._source:
                 return known.TOOL_FORMATS[name], f"{name}, which its template uses"
         if written:
             return written, "as its template writes them"
-        if example := _EXAMPLE_CALL.search(self._try([_USER], xml_tools=_TOOLS)):
+        if example := _EXAMPLE_CALL.search(self._try_render([_USER], xml_tools=_TOOLS)):
             return known.wrapped_json_format(example[1], example[3]), "as its template's prompt teaches"
         for text, name in known.MENTIONED.items():
             if text in self._source:
@@ -247,6 +272,7 @@ class Prober:
         return None, None
 
     def _answer_opener(self, reasoning: ReasoningFormat) -> str:
+        """Return the markup that the model writes after any reasoning and before a plain answer, or ""."""
         before = self._around_answer[0]
         own = before[len(common_start(before, self._prompt)) :].rpartition(reasoning.closer.strip())[2]
         last = pieces(self._prompt.strip())[-1:]
@@ -254,6 +280,7 @@ class Prober:
         return own.lstrip() if own.strip() and not (last and is_marker(last[0]) and last[0] in own) else ""
 
     def _dropped(self) -> tuple[str, ...]:
+        """Return the markers to remove from answers: a closing one that is no end token, and known others."""
         closers = [piece for piece in pieces(self._around_answer[1].strip())[:1] if is_marker(piece)]
         mentioned = [markup for text, markup in known.MENTIONED_MARKUP.items() if text in self._source]
         return tuple(markup for markup in closers + mentioned if markup not in self._end_texts)

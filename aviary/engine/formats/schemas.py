@@ -9,12 +9,12 @@ Schema = Mapping[str, Any]
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 COMBINERS = ("allOf", "anyOf", "oneOf")
 # A small schema that refers to itself could otherwise have millions of branches.
-_DEEPEST, _MOST_BRANCHES, _MOST_STEPS = 8, 256, 4096
+_MAX_REF_DEPTH, _MAX_BRANCHES, _MAX_STEPS = 8, 256, 4096
 
 
 def resolve(schema: Any, root: Schema) -> Schema:
     """Follow a schema's local `$ref`s within `root`. Return {} for anything that is not an object."""
-    for _ in range(_DEEPEST):
+    for _ in range(_MAX_REF_DEPTH):
         if not isinstance(schema, dict) or not isinstance(reference := schema.get("$ref"), str):
             break
         schema = root
@@ -28,25 +28,26 @@ def branches(schema: Any, root: Schema) -> list[Schema]:
     own = resolve(schema, root)
     if not any(isinstance(own.get(keyword), list) for keyword in (*COMBINERS, "type")):
         return [own]
-    return list(islice(_expand(own, root), _MOST_BRANCHES)) or [{}]
+    return list(islice(_expand(own, root), _MAX_BRANCHES)) or [{}]
 
 
 def _expand(schema: Schema, root: Schema) -> Iterator[Schema]:
+    """Yield a schema's plain alternatives, with allOf merged, within a limit on the work."""
     # Each entry is what has been merged so far, and the schemas that are still to be merged into it.
     waiting: list[tuple[Schema, list[Any]]] = [({}, [schema])]
-    for _ in range(_MOST_STEPS):
+    for _ in range(_MAX_STEPS):
         if not waiting:
             return
         merged, unmerged = waiting.pop()
         if not unmerged:
             yield merged
             continue
-        own, rest = resolve(unmerged[0], root), unmerged[1:_MOST_BRANCHES]
+        own, rest = resolve(unmerged[0], root), unmerged[1:_MAX_BRANCHES]
         keyword = next((each for each in (*COMBINERS, "type") if isinstance(own.get(each), list)), None)
         if not keyword:
             waiting.append((_merge(merged, own), rest))
             continue
-        others, parts = {key: own[key] for key in own if key != keyword}, own[keyword][:_MOST_BRANCHES]
+        others, parts = {key: own[key] for key in own if key != keyword}, own[keyword][:_MAX_BRANCHES]
         if keyword == "allOf" or not parts:
             waiting.append((merged, [others, *parts, *rest]))
         else:
@@ -66,10 +67,12 @@ def _merge(outer: Schema, inner: Schema) -> Schema:
 
 
 def properties_of(schema: Schema) -> Schema:
+    """Return a schema's `properties`, or {} if they are missing or malformed."""
     return given if isinstance(given := schema.get("properties"), dict) else {}
 
 
 def required_of(schema: Schema) -> list[str]:
+    """Return the names in a schema's `required`, without any that are malformed."""
     given = schema.get("required")
     return [key for key in given if isinstance(key, str)] if isinstance(given, list) else []
 
@@ -102,13 +105,14 @@ class ObjectTypes:
         return frozenset().union(*(types_of(value, self._root) for value in values))
 
     def note(self, key: str, value: Any) -> None:
-        """Drop the branches that a member rules out, as a tag does."""
+        """Drop the branches that a member's value rules out, as the tag of a union does."""
         if len(self._branches) > 1:
             self._branches = [
-                each for each in self._branches if self._takes(each, key, value)
+                branch for branch in self._branches if self._takes(branch, key, value)
             ] or self._branches
 
     def _takes(self, branch: Schema, key: str, value: Any) -> bool:
+        """Return whether a branch lists the member `key`, and its `const` or `enum` allows `value`."""
         if key not in (properties := properties_of(branch)):
             return False
         options = map(choices_of, branches(properties[key], self._root))

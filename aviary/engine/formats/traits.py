@@ -8,11 +8,11 @@ AS_CHUNKS = "content"  # As a key for reasoning: it goes in a list of typed chun
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Traits:
-    """The defaults are those of a template that knows only plain turns."""
+    """What a chat template accepts. The defaults are those of one that knows only plain turns."""
 
     first_system: bool = True
     later_system: bool = False
-    tools_variable: str | None = None  # The one whose tools it lists in the prompt.
+    tools_variable: str | None = None  # The variable from which it lists tools in the prompt.
     writes_calls: bool = False
     writes_several_calls: bool = False
     writes_results: bool = False
@@ -21,4 +21,4 @@ class Traits:
     ids: Literal["any", "short", "named"] = "any"
     reasoning_key: str | None = None  # Where it looks for a turn's reasoning.
     switch: str | None = None  # The variable that turns reasoning on and off.
-    takes_effort: bool = False  # In `reasoning_effort`.
+    takes_effort: bool = False  # Whether it reads the variable `reasoning_effort`.

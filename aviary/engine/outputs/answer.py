@@ -10,14 +10,17 @@ from aviary.engine.outputs.reading import SPACES, Reading, TextReader, markup_pa
 from aviary.engine.outputs.tool_calls import ToolCallParser
 from aviary.engine.request import Delta, Logprob, Part, Prepared, Tools
 
-_LONGEST_HEAD = 200
+_LONGEST_HEAD = 200  # A cut answer's last text, if shorter, may be the unfinished start of a call.
 
 
 class Answer:
     """A streaming parser of one chat answer's reasoning, content and tool calls."""
 
     def __init__(self, prepared: Prepared, tools: Tools | None, name: str | None = None) -> None:
-        """`name` seeds the ids of tool calls, so that a resumed stream repeats them."""
+        """Start parsing an answer in the request's chat format.
+
+        `name` seeds the ids of tool calls, so that a resumed stream repeats them.
+        """
         assert prepared.chat_format
         self.finish: str | None = None
         self.stop_string: str | None = None
@@ -29,7 +32,7 @@ class Answer:
         self._must_call = tools is not None and tools.mode == "required"
         self._parsing = self._parse(prepared.chat_format, prepared.begins)
         self._logprobs: deque[Logprob] = deque()
-        self._bytes_ahead = 0  # Of the text, past the tokens whose logprobs have gone out.
+        self._bytes_ahead = 0  # The text's bytes beyond the tokens whose logprobs have been returned.
 
     def push(self, delta: Delta) -> list[Part]:
         """Feed a delta's text, and return the parts that are now certain."""
@@ -56,6 +59,10 @@ class Answer:
         return reached
 
     def _parse(self, layout: ChatFormat, begins: str) -> Reading[None]:
+        """Parse a whole turn as it arrives: any reasoning, then calls or content.
+
+        `begins` is where in the turn the prompt left the model.
+        """
         reader, (opener, closer) = self._reader, layout.reasoning
         if begins != "content":
             # A model may repeat the markup that its prompt ended with.
@@ -82,42 +89,43 @@ class Answer:
         reader, end, held = self._reader, f"(?P<end>{markup_pattern(closer)})", list[str]()
         yield from reader.take(r"\s*")
         head = self._calls and self._calls.head
-        found = yield from reader.pass_until(f"{end}|{head}" if head else end, self._reason)
+        found = yield from reader.pass_until(f"{end}|{head}" if head else end, self._emit_reasoning)
         if found and not found["end"]:
             if not (found := (yield from reader.pass_until(end, held.append))) and not reader.was_cut:
                 reader.rest = "".join(held) + reader.rest
                 return
-            self._reason("".join(held))
+            self._emit_reasoning("".join(held))
         if found:
             yield from reader.take(rf"{end}\s*")
         else:
-            self._reason(reader.take_all())
+            self._emit_reasoning(reader.take_all())
 
     def _read_content(self, dropped: tuple[str, ...]) -> Reading[None]:
+        """Emit the rest of the turn as content and tool calls, without the `dropped` markup."""
         reader, head = self._reader, self._calls.head if self._calls else ""
         marks = "|".join(filter(None, [f"(?P<call>{head})" * bool(head), *map(markup_pattern, dropped)]))
         while not marks and not reader.has_ended:
-            self._say(reader.take_all())
+            self._emit_content(reader.take_all())
             yield
-        while marks and (found := (yield from reader.pass_until(f"{SPACES}(?:{marks})", self._say))):
+        while marks and (found := (yield from reader.pass_until(f"{SPACES}(?:{marks})", self._emit_content))):
             if not (self._calls and head and found["call"] is not None):
                 reader.rest = reader.rest[found.end() :]
                 yield from reader.take(SPACES + r"\Z")
             elif not (yield from self._calls.read(head)):
                 if reader.was_cut and len(reader.rest) < _LONGEST_HEAD:
                     break
-                self._say(reader.rest[: found.end()])
+                self._emit_content(reader.rest[: found.end()])
                 reader.rest = reader.rest[found.end() :]
         # Markup that `max_tokens` has cut is neither a call nor something to show.
         is_cut_markup = marks and reader.was_cut and reader.rest.strip()
         is_space_after_calls = self._calls and self._calls.calls and reader.rest.isspace()
         if not (is_cut_markup or is_space_after_calls):
-            self._say(reader.take_all())
+            self._emit_content(reader.take_all())
 
-    def _say(self, text: str) -> None:
+    def _emit_content(self, text: str) -> None:
         self._parts.append(Part("content", text))
 
-    def _reason(self, text: str) -> None:
+    def _emit_reasoning(self, text: str) -> None:
         self._parts.append(Part("reasoning", text))
 
 
@@ -127,20 +135,23 @@ class RemoteAnswer:
     def __init__(self) -> None:
         self.finish: str | None = None
         self.stop_string: str | None = None
-        self.reasoning_tokens = 0  # The run counts them.
+        self.reasoning_tokens = 0  # Stays 0: a remote run counts them itself.
         self._has_calls = False
 
     def push(self, delta: Delta) -> list[Part]:
+        """Return a delta's parts, and note its finish reason."""
         self._has_calls = self._has_calls or any(part.kind == "call" for part in delta.parts)
         self.finish = "tool_calls" if delta.finish == "stop" and self._has_calls else delta.finish
         self.stop_string = delta.stop_string
         return join_parts(delta.parts)
 
     def logprobs(self, delta: Delta) -> list[Logprob]:
+        """Return a delta's logprobs as the upstream gave them."""
         return delta.logprobs
 
 
 def new_answer(prepared: Prepared, tools: Tools | None, name: str | None = None) -> Answer | RemoteAnswer:
+    """Return the parser for one choice of a local or a remote model. `name` seeds its call ids."""
     return RemoteAnswer() if prepared.is_remote else Answer(prepared, tools, name)
 
 

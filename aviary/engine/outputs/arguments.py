@@ -35,10 +35,13 @@ def _as_json(value: Any) -> str:
 
 
 def _escaping(emit: Emit) -> Emit:
+    """Wrap `emit` so that it gets text escaped for the inside of a JSON string."""
     return lambda text: emit(_as_json(text)[1:-1])
 
 
 def _to_both(first: Emit, second: Emit) -> Emit:
+    """Return a function that passes each text to both `first` and `second`."""
+
     def emit(text: str) -> None:
         first(text)
         second(text)
@@ -124,16 +127,22 @@ def read_python(reader: TextReader, emit: Emit) -> Reading[bool]:
 
 
 class _JsonWords(ast.NodeTransformer):
+    """Replaces the names true, false and null in a Python expression by their values."""
+
     def visit_Name(self, node: ast.Name) -> ast.AST:
         return ast.Constant(_JSON_WORDS[node.id]) if node.id in _JSON_WORDS else node
 
 
 def _literal(node: ast.AST) -> Any:
+    """Evaluate a Python literal, in which JSON's true, false and null may appear too."""
     return ast.literal_eval(_JsonWords().visit(node))
 
 
 def _read_value(text: str, allowed: frozenset[str] = frozenset()) -> Any:
-    """Read a value that is written as JSON or as Python does. What is of no allowed type stays a text."""
+    """Parse a JSON or Python literal.
+
+    The text is returned as it is if it is neither, or if `allowed` has "string" and not the value's type.
+    """
     for read in (json.loads, lambda text: _literal(ast.parse(text.strip(), mode="eval").body)):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             value = json.loads(_as_json(read(text)))
@@ -185,6 +194,7 @@ def read_tagged(
 
 
 def _marks_texts(tags: Tags) -> bool:
+    """Return whether the tags themselves say if a value is a string, so that no schema is needed."""
     return tags.before_text.strip() != tags.before_value.strip()
 
 
@@ -194,4 +204,5 @@ def _exact_end(markup: str) -> str:
 
 
 def _exact_start(markup: str) -> str:
+    """Return a pattern for the markup after a value. Any space before its own belongs to the value."""
     return f"(?:{regex.escape(markup[: len(markup) - len(markup.lstrip())])})?{markup_pattern(markup)}"

@@ -25,6 +25,7 @@ class Completion:
     """Turns one job's tokens into deltas. Call `replay` once, then `accept` until it `is_over`."""
 
     def __init__(self, job: Job, vocabulary: Vocabulary, matcher: Matcher | None) -> None:
+        """Set up a job's detokenizer and stop conditions. `matcher` follows its grammar, if it has one."""
         self.job, self.generated = job, 0
         self._sampling = sampling = job.sampling
         self._vocabulary, self._matcher = vocabulary, matcher
@@ -32,7 +33,7 @@ class Completion:
             *sampling.stop_token_ids,
             *(() if sampling.ignore_eos else vocabulary.end_tokens),
         }
-        # Until the prompt has its logprobs.
+        # True while the prompt's logprobs are wanted and not yet computed.
         self.scoring = sampling.prompt_logprobs is not None and not (job.generated or job.borrows_scores)
         opens_text = job.starts_text or all(token in vocabulary.special for token in job.prompt)
         self._text = TextStream(
@@ -49,6 +50,7 @@ class Completion:
 
     @property
     def is_over(self) -> bool:
+        """Whether the answer has finished or failed, since the last `take_delta`."""
         return self._delta.is_last
 
     @property
@@ -64,7 +66,7 @@ class Completion:
         """Accept the tokens that a resumed job came with, to rebuild its grammar and held-back text."""
         for token in self.job.generated or self.job.replayed_tokens:
             self.accept(token)
-        if self.job.generated:  # The client has the rest.
+        if self.job.generated:  # The client has this output already, so keep only how it ended.
             self._delta = Delta(finish=self._delta.finish, stop_string=self._delta.stop_string)
 
     def fork(self) -> Self:
@@ -151,6 +153,7 @@ class Completion:
         self._delta.finish, self._delta.stop_string = reason, self._text.stop_string
 
     def fail(self, error: AviaryError) -> None:
+        """End the answer with an error."""
         self._delta.error = error
 
     def take_delta(self) -> Delta:
@@ -159,12 +162,14 @@ class Completion:
         return delta
 
     def _is_shown(self, token: int) -> bool:
+        """Return whether a token appears in the text. Special ones do only if the job asks for them."""
         sampling = self._sampling
         return (
             token not in self._vocabulary.special or token in sampling.shown_tokens or sampling.shows_special
         )
 
     def _describe(self, token: int, score: Score | None) -> Logprob:
+        """Return a token's `Logprob` entry, with its bytes and its alternatives."""
         pieces, shown = self._vocabulary.pieces, self._is_shown(token)
         if score is None:
             return Logprob(pieces[token], None, (), shown)

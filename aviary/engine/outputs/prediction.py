@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from aviary.engine.request import Tokens
 
-_REJOINING_TOKENS = 3  # After a difference, so many must agree for the answer to be back on the prediction.
+_REJOINING_TOKENS = 3  # After a difference, this many must agree for the answer to be back on the prediction.
 
 
 def count_accepted(prediction: Tokens, answer: Tokens) -> int:

@@ -18,6 +18,7 @@ _WILDCARDS = {ID: r"[\w.:-]{0,64}", NUMBER: r"\d{1,6}"}
 
 @lru_cache(1024)
 def _compile(pattern: str) -> regex.Pattern[str]:
+    """Compile a regex in which a dot matches line breaks too, and cache it."""
     return regex.compile(pattern, regex.DOTALL)
 
 
@@ -72,5 +73,6 @@ class TextReader:
             yield
 
     def take_all(self) -> str:
+        """Consume and return all the text that has arrived."""
         rest, self.rest = self.rest, ""
         return rest

@@ -4,7 +4,8 @@ import codecs
 from collections.abc import Collection, Sequence
 from copy import copy
 
-_NONCHARACTERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]  # Unicode keeps them for such uses.
+# Stand-ins for hidden tokens. Unicode reserves these for internal use.
+_NONCHARACTERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]
 
 
 def split_at_possible_start(text: str, markers: Collection[str]) -> tuple[str, str]:
@@ -29,26 +30,29 @@ class TextStream:
         keeps_stop: bool = False,
         hidden: Sequence[bytes] = (),
     ) -> None:
-        """`before` is the end of the prompt, which may stop in the middle of a character.
+        """Start a text that ends at any of `stops`, and includes that one if it `keeps_stop`.
+
+        `before` is the end of the prompt, which may stop in the middle of a character.
 
         `hidden` are special tokens that the text leaves out, but that are part of a stop string.
         """
         self.stop_string: str | None = None
         self._keeps_stop = keeps_stop
         self._stand_ins = dict(zip(hidden, _NONCHARACTERS, strict=False))
-        self._stops = {stop: stop for stop in stops} | {self._disguise(stop): stop for stop in stops}
+        self._stops = {stop: stop for stop in stops} | {self._with_stand_ins(stop): stop for stop in stops}
         self._strip_space = strip_first_space
         self._held = ""
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._decoder.decode(before)
 
-    def _disguise(self, stop: str) -> str:
+    def _with_stand_ins(self, stop: str) -> str:
         """Replace each hidden special token in a stop string by its stand-in character."""
         for piece, stand_in in self._stand_ins.items():
             stop = stop.replace(piece.decode(), stand_in)
         return stop
 
     def fork(self) -> "TextStream":
+        """Return an independent copy, for another beam."""
         twin = copy(self)
         twin._decoder = copy(self._decoder)
         return twin
@@ -68,15 +72,20 @@ class TextStream:
         if may_stop and (starts := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]):
             start, stop = min(starts)
             self.stop_string = self._stops[stop]
-            return self._reveal(text[:start]) + self.stop_string * self._keeps_stop
+            return self._without_stand_ins(text[:start]) + self.stop_string * self._keeps_stop
         text, self._held = split_at_possible_start(text, self._stops)
-        return self._reveal(text)
+        return self._without_stand_ins(text)
 
     def flush(self) -> str:
         """Return the text that was held back, unless a stop string ended the answer."""
-        return "" if self.stop_string else self._reveal(self._held) + self._decoder.decode(b"", final=True)
+        return (
+            ""
+            if self.stop_string
+            else self._without_stand_ins(self._held) + self._decoder.decode(b"", final=True)
+        )
 
-    def _reveal(self, text: str) -> str:
+    def _without_stand_ins(self, text: str) -> str:
+        """Remove the stand-ins of hidden special tokens from a text."""
         for stand_in in self._stand_ins.values():
             text = text.replace(stand_in, "")
         return text

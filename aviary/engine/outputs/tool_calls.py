@@ -16,6 +16,8 @@ _NAME_ENDS = r"(?![\w.:/-])"
 
 
 class ToolCallParser:
+    """A streaming parser of tool calls, in any `ToolFormat`."""
+
     def __init__(
         self,
         reader: TextReader,
@@ -24,6 +26,7 @@ class ToolCallParser:
         emit: Callable[[Part], None],
         name: str | None,
     ) -> None:
+        """Build the patterns that begin a call. `emit` gets each call's parts, and `name` seeds their ids."""
         self._random = Random(name)
         self.calls, self.is_mid_call = 0, False
         self._reader, self._chat, self._layout, self._tools, self._emit = (
@@ -36,12 +39,12 @@ class ToolCallParser:
         layout = self._layout
         self._call = r"(?=\{)" if layout.keys else _NAME + (self._after_name() or _NAME_ENDS)
         heads = [
-            f"{markup_pattern(each)}{SPACES}{self._call}"
-            for each in (layout.opener, layout.opener_after_text)
+            f"{markup_pattern(opener)}{SPACES}{self._call}"
+            for opener in (layout.opener, layout.opener_after_text)
         ]
         has_marker = _is_marked(layout.opener)
         anywhere = [heads[0] * has_marker, heads[1] * bool(layout.opener_after_text), layout.other_head]
-        anywhere += [f"{markup_pattern(each)}{SPACES}{self._call}" for each in _shorter_openers(chat)]
+        anywhere += [f"{markup_pattern(opener)}{SPACES}{self._call}" for opener in _shorter_openers(chat)]
         # The patterns that begin a call: within a text, and at the very start of an answer.
         self.head = "|".join(filter(None, anywhere))
         self.first_head = "|".join(filter(None, [heads[0], self.head]))
@@ -56,7 +59,10 @@ class ToolCallParser:
         self._next_head = f"{joint}{SPACES}{self._call}"
 
     def read(self, head: str) -> Reading[bool]:
-        """Read the calls that begin here. If there turns out to be none, the text is left as it was."""
+        """Read the calls that begin here with the regex `head`, and return whether there were any.
+
+        If there were none, the text is left as it was.
+        """
         if not (yield from self._read_call(head)):
             return False
         while not self.is_mid_call and (yield from self._read_call(self._next_head)):
@@ -68,14 +74,17 @@ class ToolCallParser:
         return True
 
     def _is_cut_in_markup(self) -> bool:
+        """Return whether the token limit cut the answer in the markup that follows a call."""
         markup = f"{self._layout.between or ''}{self._layout.closer}"
         return self._reader.was_cut and self._reader.rest.lstrip()[:1] in markup + "{"
 
     def _after_name(self) -> str:
+        """Return the regex for the markup between a function's name and its arguments, or "" for none."""
         markup = markup_pattern(self._layout.after_name)
         return markup and f"{SPACES}{markup}"
 
     def _read_call(self, head: str) -> Reading[bool]:
+        """Read and emit one call that begins with the regex `head`. Return False if none begins here."""
         reader, layout = self._reader, self._layout
         if not (found := (yield from reader.peek(f"{SPACES}(?:{head})"))):
             return False
@@ -97,7 +106,7 @@ class ToolCallParser:
             case "python":
                 is_whole = yield from read_python(reader, self._emit_arguments)
             case "tags":
-                schema = next(each for each in self._tools.functions if each["name"] == name).get(
+                schema = next(function for function in self._tools.functions if function["name"] == name).get(
                     "parameters"
                 )
                 is_whole = yield from read_tagged(reader, self._emit_arguments, layout, schema or {})
@@ -143,6 +152,7 @@ class ToolCallParser:
         return True
 
     def _announce(self, name: str) -> None:
+        """Begin a call: emit its function's name, with a new id."""
         self.calls, self.is_mid_call = self.calls + 1, True
         letters = "".join(self._random.choices(string.ascii_letters + string.digits, k=9))
         self._emit_wanted(Part("call", name, self._chat.id_prefix + letters))
@@ -151,6 +161,7 @@ class ToolCallParser:
         self._emit_wanted(Part("arguments", text))
 
     def _emit_wanted(self, part: Part) -> None:
+        """Emit a part, unless it belongs to a second call where parallel calls are off."""
         if self._tools.parallel or self.calls == 1:
             self._emit(part)
 
@@ -169,6 +180,7 @@ def _shorter_openers(chat: ChatFormat) -> list[str]:
 
 
 def _read_text(quoted: str) -> str | None:
+    """Return the string that a JSON literal stands for, or None if it is not a string."""
     with suppress(ValueError, RecursionError):
         if isinstance(value := json.loads(quoted), str):
             return value

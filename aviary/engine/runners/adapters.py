@@ -13,11 +13,11 @@ class FillSlot(NamedTuple):
     """Rank 0's message that tells the other ranks to load an adapter into a slot."""
 
     slot: int
-    matrices: list[Matrices]  # From rank 1 on.
+    matrices: list[Matrices]  # Each rank's part of the adapter, from rank 1 on.
 
 
 class NativeAdapters:
-    """Loads adapters across ranks. Every rank creates one; rank 0 calls `load_adapter`, others `obey`."""
+    """Loads adapters across ranks. Each rank has one: rank 0 calls `load_adapter`, the others `install`."""
 
     def __init__(self, decoder: Decoder, group: RankGroup) -> None:
         assert decoder.lora_slots
@@ -34,15 +34,16 @@ class NativeAdapters:
         laid_out = self._slots.lay_out(own)
 
         def fill() -> None:
+            """Install the adapter on every rank, and make its name replace the slot's last one."""
             self._group.broadcast(FillSlot(slot, others))
             self._slots.fill(slot, laid_out)
             number = self._slots.first + slot
-            for evicted in [each for each, own in numbers.items() if own == number]:
+            for evicted in [loaded for loaded, own in numbers.items() if own == number]:
                 del numbers[evicted]
             numbers[name] = number
 
         return fill
 
-    def obey(self, order: FillSlot) -> None:
+    def install(self, order: FillSlot) -> None:
         """Install this rank's part of an adapter that rank 0 has broadcast."""
         self._slots.fill(order.slot, self._slots.lay_out(order.matrices[self._group.place.rank - 1]))

@@ -7,12 +7,15 @@ from aviary.kernels.batch import BLOCK_TOKENS, Batch, blocks_for
 
 
 class BlockTables:
+    """The block tables of all running sequences, for each of some `groups` of layers, in one array."""
+
     def __init__(self, groups: int) -> None:
         self._tables = np.zeros((groups, 1, 1), np.int32)  # By group, row and column. It grows as needed.
-        self._rows: dict[int, int] = {}  # By the sequence's id.
+        self._rows: dict[int, int] = {}  # Each sequence's row, by its id.
         self._free_rows: list[int] = []
 
     def update(self, changes: CacheChanges) -> None:
+        """Write the new blocks into the tables, and free the rows of released sequences."""
         for sequence, group, first, blocks in changes.tables:
             if sequence not in self._rows:
                 self._rows[sequence] = self._free_rows.pop() if self._free_rows else len(self._rows)

@@ -1,4 +1,4 @@
-"""Runs step plans on a model that has the paged cache. Rank 0 is asked, and the other ranks only `follow`."""
+"""Runs step plans on a model that has the paged cache. The engine calls rank 0; the others `follow`."""
 
 from typing import TYPE_CHECKING
 
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 
 class DecoderRunner:
+    """A `Runner` for one rank of a model with the paged KV cache."""
+
     shares_prefixes = True
 
     def __init__(self, decoder: "Decoder | PagedModel", group: RankGroup) -> None:
@@ -27,14 +29,15 @@ class DecoderRunner:
         self._decoder, self._group = decoder, group
         self._tables, self._sampler = BlockTables(len(self.cache_groups)), Sampler(decoder.kernels)
         self._logits = torch.empty(0)
-        # A slot's content is every rank's part, end to end.
+        # A slot's content is all ranks' parts concatenated. Find where this rank's part begins.
         sizes = group.broadcast(group.collect((decoder.block_bytes, decoder.state_bytes)))
         self._offsets = [sum(own[kind] for own in sizes[: group.place.rank]) for kind in (False, True)]
         has_slots = isinstance(decoder, Decoder) and decoder.lora_slots
         self.adapters = NativeAdapters(self._store, group) if has_slots else None
 
     def start(self, plan: StepPlan) -> None:
-        batch = self._prepare(plan)  # While the last step may still be running.
+        """Broadcast a plan to the other ranks, and begin its forward pass."""
+        batch = self._prepare(plan)  # Built first, while the last step may still be running.
         if self.is_asynchronous:
             self._sampler.fill_in(plan.tokens)
         self._group.broadcast(plan)
@@ -47,30 +50,37 @@ class DecoderRunner:
             if isinstance(order, StepPlan):
                 self._forward(order, self._prepare(order))
             elif isinstance(order, FillSlot) and self.adapters:
-                self.adapters.obey(order)
+                self.adapters.install(order)
             else:
                 self._read(order)
 
     def read_slots(self, slots: list[Slot]) -> list[bytes]:
+        """Have all ranks read these KV blocks or states, and return each one's bytes."""
         return self._read(self._group.broadcast(slots))
 
     def sample(self, plan: SamplingPlan) -> None:
+        """Begin sampling from the last pass's logits."""
         self._sampler.launch(self._logits, plan)
 
     def finish(self) -> Sampled:
+        """Wait for the last `sample`, and return its results."""
         return self._sampler.settle()
 
     def progress(self) -> int:
+        """Return a counter that grows while the model computes, to tell a slow step from a hang."""
         return self._decoder.progress()
 
     def timings(self) -> dict[str, float]:
+        """Return the last pass's seconds by kind of operation."""
         return self._decoder.timings()
 
     def _prepare(self, plan: StepPlan) -> Batch:
+        """Update the block tables from a plan, and return its batch for the kernels."""
         self._tables.update(plan.changes)
         return self._tables.make_batch(plan)
 
     def _forward(self, plan: StepPlan, batch: Batch) -> None:
+        """Apply a plan's block copies and imports, run its batch, and keep the logits."""
         if plan.changes.copies:
             self._decoder.copy_blocks(plan.changes.copies)
         for (number, is_state), content in plan.changes.imports.items():
@@ -78,13 +88,16 @@ class DecoderRunner:
         self._logits = self._run(batch, plan.images)
 
     def _run(self, batch: Batch, images: ImageRows | None) -> torch.Tensor:
+        """Run the model on a batch, and return its logits."""
         return self._decoder.forward(batch, images)
 
     @property
     def _store(self) -> Decoder:
+        """The native decoder, whose cache slots can be read and written."""
         assert isinstance(self._decoder, Decoder)  # Settings that move blocks are refused for the others.
         return self._decoder
 
     def _read(self, slots: list[Slot]) -> list[bytes]:
+        """Read this rank's part of some slots, and on rank 0 return them joined with the other ranks'."""
         parts = self._group.collect([self._store.read_slot(*slot) for slot in slots])
         return list(map(b"".join, zip(*parts, strict=True)))

@@ -17,19 +17,25 @@ _SHORT_TOKENS = 128  # Sequences of up to twice this share a batch, whatever the
 
 @dataclass(eq=False, slots=True)
 class _State:
+    """One sequence's tokens, and its transformers cache."""
+
     prompt_length: int
     tokens: list[int]
     memory: Memory | None = None
-    remembered: int = 0  # The tokens that the memory has read.
+    remembered: int = 0  # How many tokens `memory` covers.
 
 
 class _Work(NamedTuple):
+    """One sequence's part of a step: its first position, and how many of its tokens need logits."""
+
     state: _State  # Its tokens end with this step's.
     position: int
     outputs: int
 
 
 class FallbackRunner:
+    """A `Runner` for a transformers model that keeps its own KV cache for each sequence."""
+
     kernels = "transformers"
     cache_groups: tuple[CacheSpec, ...] = (CacheSpec(),)
     shares_prefixes = is_asynchronous = False
@@ -37,16 +43,18 @@ class FallbackRunner:
     def __init__(
         self, model: FallbackModel, samplers: Kernels[Any], capacity: BatchLimits, vocab_size: int
     ) -> None:
+        """Allocate the logits buffer. `samplers` are the kernels that sample from it."""
         self.weight_bytes = model.weight_bytes
         self._model, self._sampler = model, Sampler(samplers)
         self._logits = self._buffer = samplers.new_program(capacity).buffer(vocab_size, logits=True)
         self._states: dict[int, _State] = {}
 
     def start(self, plan: StepPlan) -> None:
+        """Run a plan's forward pass: decoding sequences in batches of similar length, the rest one by one."""
         self._sampler.fill_in(plan.tokens)
-        works = self._read(plan)
+        works = self._apply_plan(plan)
         batches: defaultdict[int, list[_State]] = defaultdict(list)
-        for work in filter(self._joins_batch, works):  # With others at most twice as long.
+        for work in filter(self._joins_batch, works):  # Batched with others at most twice as long.
             batches[max(work.position, _SHORT_TOKENS).bit_length()].append(work.state)
         results = {}
         for states in batches.values():
@@ -63,21 +71,27 @@ class FallbackRunner:
         self._logits = self._buffer[:row]
 
     def sample(self, plan: SamplingPlan) -> None:
+        """Begin sampling from the last pass's logits."""
         self._sampler.launch(self._logits, plan)
 
     def finish(self) -> Sampled:
+        """Wait for the last `sample`, and return its results."""
         return self._sampler.settle()
 
     def read_slots(self, slots: list[Slot]) -> list[bytes]:
+        """Raise TypeError: this runner has no KV blocks to read."""
         raise TypeError("It keeps no blocks.")
 
     def progress(self) -> int:
+        """Return a counter that grows while the model computes, to tell a slow step from a hang."""
         return self._model.progress()
 
     def timings(self) -> dict[str, float]:
+        """Return nothing: transformers' operations are not timed."""
         return {}
 
-    def _read(self, plan: StepPlan) -> list[_Work]:
+    def _apply_plan(self, plan: StepPlan) -> list[_Work]:
+        """Apply a plan's forks, releases and new tokens to the sequences, and return each one's work."""
         states = self._states
         for parent, child in plan.changes.forks:
             memory = None if (own := states[parent].memory) is None else own.fork()

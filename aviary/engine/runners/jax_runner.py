@@ -36,6 +36,8 @@ def start_kernels(config: ModelConfig, dtype: str, group: RankGroup) -> JaxKerne
 
 
 class JaxDecoder(Decoder):
+    """The native decoder, recorded as a JAX program."""
+
     _program: JaxProgram
     kernels: JaxKernels
     _shares_cache_parts = False
@@ -45,6 +47,7 @@ class JaxDecoder(Decoder):
         return self._program
 
     def allocate(self, num_blocks: int, capacity: BatchLimits, num_states: int = 1) -> None:
+        """Allocate the KV cache and record the program, with the logit softcap handed to the kernels."""
         self.kernels.softcap = self._softcap
         super().allocate(num_blocks, capacity, num_states)
 
@@ -58,9 +61,11 @@ class JaxDecoder(Decoder):
         self._program.copy_blocks(sources)
 
     def read_slot(self, number: int, is_state: bool) -> bytes:
+        """Return a KV block's bytes. On JAX there are no recurrent states."""
         return self._program.read_block(number)
 
     def write_slot(self, number: int, is_state: bool, content: memoryview) -> None:
+        """Fill a KV block from bytes that `read_slot` gave."""
         self._program.write_block(number, content)
 
 
@@ -68,9 +73,11 @@ class _JaxSampler(Sampler):
     """Samples on the JAX device. Rows that need log-probabilities are copied to the host."""
 
     def _rows(self, logits: Any, rows: Sequence[int]) -> torch.Tensor:
+        """Copy some rows of logits to the host."""
         return torch.from_numpy(sampler.fetch_rows(logits, rows))
 
     def _draw(self, logits: Any, plan: SamplingPlan) -> Any:
+        """Apply a plan's logit edits and sample on the device. The result stays there."""
         edits, self._count = plan.edits, len(plan.draws)
         for entries in filter(lambda each: each.parts, (edits.biases, edits.repeats, edits.penalties)):
             rows, tokens, amounts = map(np.concatenate, zip(*entries.parts, strict=True))
@@ -80,11 +87,15 @@ class _JaxSampler(Sampler):
         return sampler.draw(logits, plan.draws)
 
     def _read(self, drawn: Any) -> list[int]:
+        """Wait for the sampled tokens, and return them without their padding."""
         return list(np.asarray(drawn)[: self._count].tolist())
 
 
 class JaxRunner(DecoderRunner):
+    """The asynchronous `Runner` on JAX, whose logits stay on the device."""
+
     def __init__(self, decoder: JaxDecoder, group: RankGroup) -> None:
+        """Switch to the JAX sampler, and on rank 0 compile it for each shape of logits."""
         super().__init__(decoder, group)
         self.is_asynchronous, self._program = True, decoder.program
         self._sampler, self._offsets = _JaxSampler(decoder.kernels), [0, 0]
@@ -93,6 +104,7 @@ class JaxRunner(DecoderRunner):
         self._program.empty_results.clear()
 
     def _run(self, batch: Batch, images: ImageRows | None) -> Any:
+        """Start the program on a batch, and return its logits as a JAX array."""
         self._program.run(batch)
         return self._program.results
 

@@ -32,6 +32,8 @@ from aviary.modeling.spec import read_spec
 
 
 class PoolingEngine:
+    """The `Engine` for embedding and reranking: it encodes each input once, and pools its states."""
+
     _encoder: Encoder
 
     def __init__(
@@ -42,6 +44,10 @@ class PoolingEngine:
         threads: int = 1,
         vocabulary: Vocabulary | None = None,
     ) -> None:
+        """Load the encoder and its heads, and run a trial input.
+
+        `vocabulary` is needed for a language model that reranks by its yes and no tokens.
+        """
         self._is_native = runs_natively(config, checkpoint := Checkpoint(folder))
         self._normalizes, self._dimensions, self._heads = False, None, []
         if embeds := task_of(config, checkpoint) == "embed":
@@ -63,7 +69,7 @@ class PoolingEngine:
             self._load_native(config, checkpoint, device, threads)
         else:
             self._load_pretrained(config, checkpoint, device, threads, classifies=not embeds)
-        try:  # Else each request would kill a worker.
+        try:  # Fail at load, or each request would kill a worker.
             self._finish(self._encoder.encode([Text((0, 0))])[0][:1])
         except Exception as error:
             raise SetupError(
@@ -71,6 +77,7 @@ class PoolingEngine:
             ) from None
 
     def _load_native(self, config: ModelConfig, checkpoint: Checkpoint, device: str, threads: int) -> None:
+        """Load the encoder on Aviary's kernels: a BERT, or a decoder used as an encoder."""
         limits, init = self.limits, config.engine_config.model_init_kwargs
         kernels = select_kernels(resolve_dtype(config), threads, device)
         capacity = BatchLimits(limits.prefill_tokens, limits.max_sequences, limits.context)
@@ -84,7 +91,9 @@ class PoolingEngine:
     def _load_pretrained(
         self, config: ModelConfig, checkpoint: Checkpoint, device: str, threads: int, *, classifies: bool
     ) -> None:
-        from aviary.modeling.encoders.pretrained import PretrainedEncoder  # It is slow to import.
+        """Load the encoder on transformers, with its classification head if it `classifies`."""
+        # Imported late, because it is slow to load.
+        from aviary.modeling.encoders.pretrained import PretrainedEncoder
 
         init = config.engine_config.model_init_kwargs
         own_code = needs_own_code(checkpoint, trust_remote_code=init.trust_remote_code)
@@ -96,23 +105,29 @@ class PoolingEngine:
         self.kernels, self.weight_bytes = "transformers", model.weight_bytes
 
     def prepare(self, job: Job) -> Job:
+        """Return the job as it is: an input to embed needs no preparing."""
         return job
 
     def add(self, key: Hashable, prepared: Job, index: int = 0) -> None:
+        """Queue a job under `key`. `index` is its place in its request."""
         self._waiting[key] = prepared
         self._queue.add(key, prepared.tenant, prepared.priority, prepared.background, index)
 
     def abort(self, key: Hashable) -> None:
+        """Drop a job, if it is still queued."""
         if self._waiting.pop(key, None):
             self._queue.remove(key, had_turn=False)
 
     def load(self) -> Load:
+        """Return the number of queued inputs. None runs between steps."""
         return Load(queued=len(self._waiting))
 
     def progress(self) -> int:
+        """Return a counter that grows while the encoder computes, to tell a slow step from a hang."""
         return self._encoder.progress()
 
     def step(self) -> list[tuple[Any, Delta]]:
+        """Encode one batch of queued inputs, and return each job's key with its vector or score."""
         if not (keys := self._next_batch()):
             return []
         began = time.monotonic()
@@ -136,7 +151,7 @@ class PoolingEngine:
         for key in self._queue.next_batch():
             job = self._waiting[key]
             longest, total = max(longest, len(job.prompt)), total + len(job.prompt)
-            size = total if self._is_native else longest * (len(keys) + 1)  # With its padding.
+            size = total if self._is_native else longest * (len(keys) + 1)  # transformers pads a batch.
             quota = self.limits.prefill_tokens // (BACKGROUND_PART if job.background else 1)
             if (job.background and self._queue.has_live_work) or (keys and size > quota):
                 break
@@ -144,6 +159,7 @@ class PoolingEngine:
         return keys
 
     def _pool(self, states: torch.Tensor) -> torch.Tensor:
+        """Reduce one input's hidden states to a vector: their mean or maximum, the first or the last."""
         if self._pooling in ("mean", "max"):
             return states.mean(0) if self._pooling == "mean" else states.amax(0)
         return states[0 if self._pooling == "cls" else -1]
@@ -158,12 +174,14 @@ class PoolingEngine:
 
 
 def _as_bytes(vector: torch.Tensor, dimensions: int | None) -> bytes:
+    """Serialize a vector as float32, after cutting it to `dimensions` and normalizing it, if given."""
     if dimensions:
         vector = torch.nn.functional.normalize(vector[:dimensions], dim=0)
     return vector.numpy().astype("<f4").tobytes()
 
 
 def _read_scorer(checkpoint: Checkpoint, vocabulary: Vocabulary | None) -> list[Head]:
+    """Load a reranker's scoring head: its classifier, or the output rows for yes and no."""
     if checkpoint.is_classifier:
         return read_classifier(checkpoint)
     pieces = vocabulary.pieces if vocabulary else ()
@@ -173,6 +191,6 @@ def _read_scorer(checkpoint: Checkpoint, vocabulary: Vocabulary | None) -> list[
         )
     return [
         read_yes_no_head(
-            checkpoint, read_spec(checkpoint).family, [pieces.index(each.encode()) for each in ANSWERS]
+            checkpoint, read_spec(checkpoint).family, [pieces.index(answer.encode()) for answer in ANSWERS]
         )
     ]

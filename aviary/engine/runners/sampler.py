@@ -17,6 +17,8 @@ LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON can
 
 
 class Sampler:
+    """Samples tokens and computes log-probabilities, in two phases so that the device can run ahead."""
+
     def __init__(self, kernels: Kernels[Any]) -> None:
         self._kernels = kernels
         self._sampled = Sampled()
@@ -55,17 +57,21 @@ class Sampler:
             tokens[placeholders] = np.array(drawn, np.int32)[~tokens[placeholders]]
 
     def _rows(self, logits: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
+        """Return some rows of logits as a torch tensor."""
         return logits[rows.start : rows.stop] if isinstance(rows, range) else pick_rows(logits, rows)
 
     def _draw(self, logits: torch.Tensor, plan: SamplingPlan) -> torch.Tensor:
+        """Apply a plan's logit edits and sample. The tokens stay on the device."""
         apply_edits(plan.edits, logits)
         return self._kernels.sample(logits, plan.draws)
 
     def _read(self, drawn: torch.Tensor) -> list[int]:
+        """Wait for the sampled tokens, and copy them to the host."""
         return drawn.tolist()
 
 
 def _score_prompt(logits: torch.Tensor, query: PromptQuery) -> list[Score]:
+    """Return the log-probabilities of a query's prompt tokens, one from each row of logits."""
     return read_scores(log_probabilities(logits), query.tokens, [query.alternatives] * len(query.tokens))
 
 
@@ -75,14 +81,17 @@ def profile_scoring(rows: int, vocab_size: int, device: str) -> None:
 
 
 def _best_tokens(logits: torch.Tensor, query: BeamQuery) -> list[Candidate]:
-    own = log_probabilities(logits)
-    apply_edits(query.edits, edited := own.clone())
-    logprobs, tokens = (part.tolist() for part in edited[0].topk(min(query.top_k, own.shape[1])))
+    """Return a beam's likeliest next tokens after its edits, without those that are banned."""
+    unedited = log_probabilities(logits)
+    apply_edits(query.edits, edited := unedited.clone())
+    logprobs, tokens = (part.tolist() for part in edited[0].topk(min(query.top_k, unedited.shape[1])))
     scores: list[Score] | list[None] = [None] * len(tokens)
     if query.alternatives is not None:
-        [likeliest] = read_scores(own, tokens[:1], [query.alternatives])
-        scores = [Score(logprob, likeliest.top) for logprob in own[0, tokens].tolist()]
-    return [each for each in map(Candidate, logprobs, tokens, scores) if each.logprob > -torch.inf]
+        [likeliest] = read_scores(unedited, tokens[:1], [query.alternatives])
+        scores = [Score(logprob, likeliest.top) for logprob in unedited[0, tokens].tolist()]
+    return [
+        candidate for candidate in map(Candidate, logprobs, tokens, scores) if candidate.logprob > -torch.inf
+    ]
 
 
 def apply_edits(edits: Edits, logits: torch.Tensor) -> None:
@@ -114,6 +123,7 @@ def pick_rows(tensor: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
 
 
 def log_probabilities(logits: torch.Tensor) -> torch.Tensor:
+    """Return each row's log-softmax, with NaN and minus infinity as `LOWEST_LOGPROB`."""
     return logits.log_softmax(1).nan_to_num_(LOWEST_LOGPROB).clamp_(min=LOWEST_LOGPROB)
 
 

@@ -26,11 +26,13 @@ from aviary.modeling.checkpoint import Checkpoint
 from aviary.modeling.speech.tokens import WhisperTokens
 from aviary.modeling.speech.whisper import Feed, Whisper
 
-_MOST_WINDOWS = 8  # In one batch. Each takes about 350 MB with the largest Whisper.
+_MAX_WINDOWS = 8  # The limit for one batch. Each takes about 350 MB with the largest Whisper.
 
 
 @dataclass(slots=True)
 class _Running:
+    """A window that is being decoded: its coroutine, its cache slot and its next decoder input."""
+
     window: Window
     slot: int
     began: float
@@ -38,6 +40,8 @@ class _Running:
 
 
 class SpeechEngine:
+    """The `Engine` for transcription and translation with Whisper."""
+
     def __init__(
         self,
         config: ModelConfig,
@@ -48,7 +52,7 @@ class SpeechEngine:
     ) -> None:
         checkpoint = Checkpoint(folder)
         self.limits = embedding_limits(config, checkpoint.config["max_target_positions"], is_native=True)
-        self._slots = min(self.limits.max_sequences, _MOST_WINDOWS)
+        self._slots = min(self.limits.max_sequences, _MAX_WINDOWS)
         kernels = select_kernels(resolve_dtype(config, fallback=not instruction_sets()), threads, device)
         bits = config.engine_config.model_init_kwargs.weight_bits
         self._whisper = whisper = Whisper(checkpoint, kernels, bits, slots=self._slots, beams=BEAMS)
@@ -58,16 +62,19 @@ class SpeechEngine:
         self._extractor = WhisperFeatureExtractor.from_pretrained(folder, local_files_only=True)
         self._transcriptions: dict[Hashable, Transcription] = {}
         self._running: dict[Hashable, _Running] = {}
-        self._waiting: FairQueue[Hashable] = FairQueue(1)  # For a slot.
+        self._waiting: FairQueue[Hashable] = FairQueue(1)  # Recordings that wait for a slot.
 
     def prepare(self, job: Job) -> Transcription:
+        """Return a job's transcription, at its start or where an earlier worker left it."""
         return Transcription(job, self._model)
 
     def add(self, key: Hashable, prepared: Transcription, index: int = 0) -> None:
+        """Queue a transcription for its next window. `index` is its place in its request."""
         self._transcriptions[key], job = prepared, prepared.job
         self._waiting.add(key, job.tenant, job.priority, job.background, index)
 
     def abort(self, key: Hashable) -> None:
+        """Drop a transcription, running or queued."""
         if key in self._running:
             del self._running[key]
         elif key in self._transcriptions:
@@ -75,14 +82,17 @@ class SpeechEngine:
         self._transcriptions.pop(key, None)
 
     def load(self) -> Load:
+        """Return the numbers of running and of queued recordings."""
         return Load(running=len(self._running), queued=len(self._waiting))
 
     def step(self) -> list[tuple[Any, Delta]]:
         """Take the running windows one token further, and begin one more if a slot is free."""
         deltas = {}
         if self._running:
-            logits = self._whisper.decode({each.slot: each.feed for each in self._running.values()})
-            deltas = {key: self._advance(key, logits[each.slot]) for key, each in list(self._running.items())}
+            logits = self._whisper.decode({running.slot: running.feed for running in self._running.values()})
+            deltas = {
+                key: self._advance(key, logits[running.slot]) for key, running in list(self._running.items())
+            }
         has_output = any(deltas.values())  # It is sent first, since an encoding may take seconds.
         if self._waiting and len(self._running) < self._slots and not has_output:
             [key] = self._waiting.next_batch()
@@ -90,13 +100,15 @@ class SpeechEngine:
         return [(key, delta) for key, delta in deltas.items() if delta and (delta.tokens or delta.error)]
 
     def _begin_window(self, key: Hashable) -> Delta | None:
+        """Start a recording's next window in a free slot. Return its delta if it ends at once."""
         self._waiting.remove(key, had_turn=True)
-        slot = min(set(range(self._slots)) - {each.slot for each in self._running.values()})
+        slot = min(set(range(self._slots)) - {running.slot for running in self._running.values()})
         window = self._transcriptions[key].next_window(partial(self._encode, slot))
         self._running[key] = _Running(window, slot, time.monotonic())
         return self._advance(key, None)
 
     def _encode(self, slot: int, samples: Samples) -> None:
+        """Compute a window's mel features, and run Whisper's encoder on them into `slot`."""
         length = self._whisper.frames * FRAME_SAMPLES
         features = self._extractor(samples, sampling_rate=SAMPLE_RATE, max_length=length, return_tensors="pt")
         self._whisper.encode(slot, features.input_features[0])

@@ -18,6 +18,7 @@ class Entries:
         self.parts: list[tuple[NDArray[Any], NDArray[Any], NDArray[Any]]] = []
 
     def add(self, row: int, tokens: Collection[int], values: NDArray[Any] | float) -> None:
+        """Add a change to some tokens of one row: one value for all, or one for each."""
         indexes = tokens if isinstance(tokens, np.ndarray) else np.fromiter(tokens, np.int64, len(tokens))
         self.parts.append((np.full_like(indexes, row), indexes, np.full(len(indexes), values, np.float32)))
 
@@ -27,7 +28,7 @@ class Edits:
 
     def __init__(self) -> None:
         self.biases, self.repeats, self.penalties = Entries(), Entries(), Entries()
-        self.allowed: dict[int, bytes] = {}  # By row, a bit for each token.
+        self.allowed: dict[int, bytes] = {}  # By row, the grammar's bitmask of allowed tokens.
 
 
 class Adjustments:
@@ -40,6 +41,7 @@ class Adjustments:
         self._counts: Counter[int] = Counter()
 
     def __bool__(self) -> bool:
+        """Return whether the job has any logit bias or penalty."""
         sampling = self._sampling
         penalized = (
             sampling.repetition_penalty != 1 or sampling.frequency_penalty or sampling.presence_penalty
@@ -47,11 +49,13 @@ class Adjustments:
         return bool(sampling.logit_bias or penalized)
 
     def fork(self) -> "Adjustments":
+        """Return an independent copy, for another beam."""
         twin = copy(self)
         twin._seen, twin._counts = self._seen.copy(), self._counts.copy()
         return twin
 
     def record(self, token: int) -> None:
+        """Count a generated token towards the penalties."""
         self._seen.add(token)
         self._counts[token] += 1
 

@@ -38,7 +38,8 @@ def grammar_for(constraint: Constraint) -> str:
             wrapped = json.loads(LLMatcher.grammar_from_regex(constraint.value))
             return str(wrapped["grammars"][0]["lark_grammar"])  # Only plain Lark nests in a turn's grammar.
         case "grammar":
-            refuse_large(constraint.value, constraint.param)  # Converting it takes far more room.
+            # Check first: converting it takes far more memory.
+            refuse_large(constraint.value, constraint.param)
             try:
                 is_gbnf = re.search(r"^\s*root\s*::=", constraint.value, re.MULTILINE)
                 return grammar_from("gbnf" if is_gbnf else "lark", constraint.value)
@@ -46,9 +47,10 @@ def grammar_for(constraint: Constraint) -> str:
                 raise InvalidRequest(f"{constraint.param}: {error}", param=constraint.param) from None
 
 
-def refuse_large(grammar: str, param: str, most_bytes: int = MAX_GRAMMAR_BYTES) -> None:
-    if len(grammar.encode()) > most_bytes:
-        raise InvalidRequest(f"{param} is larger than the limit of {most_bytes >> 10:,} KiB.", param=param)
+def refuse_large(grammar: str, param: str, max_bytes: int = MAX_GRAMMAR_BYTES) -> None:
+    """Raise InvalidRequest, naming `param`, if a grammar's text is over `max_bytes`."""
+    if len(grammar.encode()) > max_bytes:
+        raise InvalidRequest(f"{param} is larger than the limit of {max_bytes >> 10:,} KiB.", param=param)
 
 
 def grammar_error(grammar: str, tokenizer: LLTokenizer | None = None) -> str:
@@ -69,6 +71,7 @@ class Matcher:
 
     @property
     def is_complete(self) -> bool:
+        """Whether the grammar has ended, so that no more text can follow."""
         return self._matcher.is_stopped()
 
     def allowed(self) -> bytes:
@@ -78,6 +81,7 @@ class Matcher:
         return self._mask
 
     def allows(self, token: int) -> bool:
+        """Return whether the grammar lets this token come next."""
         if self._mask:
             return bool(self._mask[token >> 3] >> (token & 7) & 1)
         return self._matcher.validate_tokens([token]) == 1  # Much quicker than a mask.
@@ -87,16 +91,19 @@ class Matcher:
         return self._matcher.compute_ff_tokens()
 
     def fork(self) -> "Matcher":
+        """Return an independent copy, for another beam."""
         twin = copy(self)
         twin._matcher = self._matcher.deep_copy()
         return twin
 
     def accept(self, token: int) -> None:
+        """Advance the grammar by one token. Raise InvalidRequest if it cannot follow."""
         self._mask = b""
         self._matcher.consume_token(token)
         self._check()
 
     def _check(self) -> None:
+        """Raise InvalidRequest if llguidance has failed, as when it passes one of its limits."""
         if self._matcher.is_error():
             reason = self._matcher.get_error().partition("\n")[0]
             raise InvalidRequest(f"The output constraint cannot be followed any further: {reason}")
@@ -110,6 +117,7 @@ class GrammarCompiler:
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:
+        """The vocabulary in llguidance's form, built at first use."""
         vocabulary = self._vocabulary
         # A tokenizer may have more tokens than its model, as Gemma 3's does. Masks are cut to the model's.
         known = Tokenizer.from_str(vocabulary.tokenizer_json).get_vocab_size()
@@ -117,8 +125,10 @@ class GrammarCompiler:
         return LLTokenizer(vocabulary.tokenizer_json, size, sorted(vocabulary.end_tokens) or None)
 
     def check(self, grammar: str, param: str) -> None:
+        """Raise InvalidRequest, naming `param`, if llguidance refuses a grammar for this vocabulary."""
         if reason := grammar_error(grammar, self._tokenizer):
             raise InvalidRequest(f"{param} cannot be enforced: {reason}", param=param)
 
     def compile(self, grammar: str) -> Matcher:
+        """Return a matcher at the start of a grammar, with its first mask computed."""
         return Matcher(LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS))

@@ -13,8 +13,8 @@ from aviary.modeling.speech.tokens import WhisperTokens
 from aviary.modeling.speech.whisper import Feed
 
 BEAMS = 5
-_MARGIN = 5.0  # A token or a beam whose log-probability is so far below the best is dropped.
-_CHECK_EVERY = 16  # Tokens.
+_MARGIN = 5.0  # A token or a beam whose log-probability is this far below the best is dropped.
+_CHECK_EVERY = 16  # The tokens between checks for a loop.
 _LOG2_E = log2(e)
 
 
@@ -25,17 +25,21 @@ class Hypothesis(NamedTuple):
 
     @property
     def avg_logprob(self) -> float:
+        """The mean log-probability of a token, counting an end token."""
         return self.logprob / (len(self.tokens) + 1)
 
 
 class _Candidates(NamedTuple):
-    logprobs: NDArray[np.float64]  # Of the whole hypotheses.
+    logprobs: NDArray[np.float64]  # The total log-probability of each extended hypothesis.
     parents: NDArray[np.intp]
     tokens: NDArray[np.intp]
 
 
 class Search:
+    """Whisper's decoding of one window, with its rules for timestamps."""
+
     def __init__(self, special: WhisperTokens, context: int) -> None:
+        """Collect the tokens that are never sampled. `context` is the decoder's maximum length."""
         self._special, self._context = special, context
         controls = range(special.end + 1, special.first_timestamp)
         self._never = np.array([*special.suppressed, *controls])
@@ -47,7 +51,7 @@ class Search:
         seed: Sequence[int],
         is_stuck: Callable[[Tokens], bool],
     ) -> Generator[Feed, torch.Tensor, Hypothesis]:
-        """Yield what to decode next, and be sent its logits. Returns the likeliest hypothesis.
+        """Search for a window's likeliest hypothesis, as a coroutine that yields inputs and is sent logits.
 
         It gives up early once the likeliest `is_stuck`, which would else go on to the end of the context.
         """
@@ -90,7 +94,7 @@ class Search:
                 row[first : times[-1] + 1] = -inf
             elif len(times) % 2:  # A segment has just opened.
                 row[first:] = -inf
-            else:  # One has just closed.
+            else:  # A segment has just closed.
                 row[:end] = row[first : times[-1]] = -inf
         # Many neighbouring timestamps share the chance that a segment ends here.
         best_text = rows[:, :first].max(1, keepdims=True)
@@ -101,6 +105,7 @@ class Search:
 
 
 def _likeliest(hypotheses: Sequence[Hypothesis]) -> Hypothesis:
+    """Return the hypothesis with the highest mean log-probability."""
     return max(hypotheses, key=lambda each: each.avg_logprob)
 
 

@@ -7,7 +7,7 @@ from aviary.engine.inputs.audio import SAMPLE_RATE, read_samples
 
 FRAME_SAMPLES = 320
 _BLOCK_FRAMES, _BANDS = 5, 16  # Silence is judged by the tenth of a second, in bands of 500 Hz.
-_LEAST_RISE = 4  # 6 dB. Steady noise stays below it, and speech that Whisper can follow passes it.
+_MIN_RISE = 4  # 6 dB. Steady noise stays below it, and speech that Whisper can follow passes it.
 _DITHER_POWER = (2 / 32768) ** 2
 # Whisper's first timestamp is within a second. A shorter pause is left to it, as context.
 _OPENING_SILENCE_FRAMES, _LONG_SILENCE_FRAMES, _MARGIN_FRAMES = 50, 250, 15
@@ -16,7 +16,10 @@ Samples = NDArray[np.float32]
 
 
 class Sound:
+    """A cursor over a recording, which is decoded only as far as it is read."""
+
     def __init__(self, content: bytes) -> None:
+        """Start at the beginning of an audio file's `content`."""
         self._pieces = read_samples(content)
         self._ahead: Samples = np.empty(0, np.float32)
         self.frame = 0
@@ -66,4 +69,4 @@ def _find_audible(samples: Samples) -> NDArray[np.intp]:
     powers = np.abs(np.fft.rfft(blocks * (taper / np.linalg.norm(taper)))[:, 1:]) ** 2
     bands = powers.reshape(len(blocks), _BANDS, -1).mean(2)
     floors = np.maximum(np.quantile(bands, 0.1, axis=0), _DITHER_POWER)
-    return np.flatnonzero((bands > _LEAST_RISE * floors).any(1)) * _BLOCK_FRAMES
+    return np.flatnonzero((bands > _MIN_RISE * floors).any(1)) * _BLOCK_FRAMES

@@ -19,9 +19,9 @@ from aviary.modeling.speech.whisper import Feed
 
 # The thresholds that OpenAI's own transcriber uses.
 _TEMPERATURES = (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
-_MOST_COMPRESSION, _LEAST_LOGPROB, _MOST_NO_SPEECH = 2.4, -1.0, 0.6
+_MAX_COMPRESSION, _MIN_LOGPROB, _MAX_NO_SPEECH = 2.4, -1.0, 0.6
 _SURE_LOGPROB = -0.5  # Above it, repeated sentences are taken as really said.
-_SENTENCE_ENDS, _MOST_UNFINISHED_TOKENS = tuple(".?!\u3002\uff1f\uff01"), 48
+_SENTENCE_ENDS, _MAX_UNFINISHED_TOKENS = tuple(".?!\u3002\uff1f\uff01"), 48
 _SEEKS_A_FRAME = 2  # OpenAI's `seek` counts hundredths of a second.
 
 Window = Generator[Feed, torch.Tensor, Delta]
@@ -47,11 +47,11 @@ class Transcription:
     """The state of one recording's transcription, window by window.
 
     A delta's tokens are its language, any unfinished sentence, and its length as a timestamp.
-
     That is all that one window passes to the next, so another worker can go on from those tokens.
     """
 
     def __init__(self, job: Job, model: SpeechModel) -> None:
+        """Open a job's recording. A resumed job's position and language come from its generated tokens."""
         assert job.recording
         self.job, self._recording, self._model = job, job.recording, model
         self._special = special = model.special
@@ -126,9 +126,10 @@ class Transcription:
         if not segments or segments[-1].text.rstrip().endswith(_SENTENCE_ENDS):
             return ()
         words = tuple(token for token in segments[-1].tokens if token < self._special.end)
-        return words[-_MOST_UNFINISHED_TOKENS:]
+        return words[-_MAX_UNFINISHED_TOKENS:]
 
     def _prompt(self, language: str) -> list[int]:
+        """Return the decoder's prompt for a window: any earlier text, and the start, language and task."""
         special = self._special
         task = special.translate if self._recording.translates else special.transcribe
         earlier = self.job.prompt + self._unfinished
@@ -138,30 +139,37 @@ class Transcription:
     def _search_with_retries(
         self, prompt: list[int], no_speech_prob: float
     ) -> Generator[Feed, torch.Tensor, tuple[Hypothesis, float]]:
-        """Raise the temperature while the text is unlikely or loops. Returns the best, with its own."""
+        """Search at rising temperatures while the text is unlikely or loops.
+
+        Return the best hypothesis, and the temperature that gave it.
+        """
         given, attempts = self._recording.temperature, []
         for number, temperature in enumerate((given,) if given else _TEMPERATURES):
             seed = (self.job.sampling.seed, self._sound.frame, number)
             found = yield from self._model.search.run(prompt, temperature, seed, self._has_looping_segment)
             is_looping = self._is_looping(found)
-            is_good = found.avg_logprob >= _LEAST_LOGPROB and not is_looping
+            is_good = found.avg_logprob >= _MIN_LOGPROB and not is_looping
             if is_good or _is_no_speech(found, no_speech_prob):
                 return found, temperature
             attempts.append((not is_looping, found.avg_logprob, found, temperature))
         return max(attempts)[2:]
 
     def _is_looping(self, found: Hypothesis) -> bool:
-        """Tell a model that is stuck from a speaker who repeats whole sentences, as in a chorus."""
-        is_repetitive = _compression_ratio(self._text(found.tokens)) > _MOST_COMPRESSION
+        """Return whether the model is stuck in a loop, unlike a speaker who repeats whole sentences."""
+        is_repetitive = _compression_ratio(self._text(found.tokens)) > _MAX_COMPRESSION
         is_sure = found.has_ended and found.avg_logprob >= _SURE_LOGPROB
         return (is_repetitive and not is_sure) or self._has_looping_segment(found.tokens)
 
     def _has_looping_segment(self, tokens: Tokens) -> bool:
+        """Return whether any one segment's text compresses so well that it must be a loop."""
         runs = groupby(tokens, lambda token: token < self._special.end)
-        return any(_compression_ratio(self._text(tuple(run))) > _MOST_COMPRESSION for _, run in runs)
+        return any(_compression_ratio(self._text(tuple(run))) > _MAX_COMPRESSION for _, run in runs)
 
     def _split(self, tokens: Tokens, frames: int) -> tuple[list[_Span], int]:
-        """Return the finished segments, and the frames that need not be heard again."""
+        """Split a window's tokens at timestamps.
+
+        Return the finished segments, and the frames to advance by.
+        """
         zero = self._special.first_timestamp
         times = [at for at, token in enumerate(tokens) if token >= zero]
         spans = [
@@ -174,17 +182,21 @@ class Transcription:
         return spans, min(spans[-1].end, frames) if is_cut_off else frames
 
     def _text(self, tokens: Tokens) -> str:
+        """Decode tokens, without timestamps and other special tokens."""
         return self._model.vocabulary.decode(token for token in tokens if token < self._special.end)
 
 
 def _is_no_speech(found: Hypothesis, no_speech_prob: float) -> bool:
-    return no_speech_prob > _MOST_NO_SPEECH and found.avg_logprob < _LEAST_LOGPROB
+    """Return whether a window is silence: no speech is likely, and its text is unlikely."""
+    return no_speech_prob > _MAX_NO_SPEECH and found.avg_logprob < _MIN_LOGPROB
 
 
 def _compression_ratio(text: str) -> float:
+    """Return a text's size over its zlib size, which is high for repetitive text."""
     content = text.strip().encode()
     return len(content) / len(zlib.compress(content))
 
 
 def _seconds(frames: int) -> float:
+    """Convert frames to seconds."""
     return frames * FRAME_SAMPLES / SAMPLE_RATE
