@@ -47,7 +47,7 @@ def test_the_ids_are_those_of_the_whole_however_added_tokens_match(
         backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
     backend.add_tokens([AddedToken(text, **own) for text, own in added.items()])
 
-    def whole(text, most=None):
+    def whole(text, max_tokens=None):
         return tuple(backend.encode(text, add_special_tokens=False).ids)
 
     cache = SegmentCache(backend, MARKERS, whole)
@@ -58,14 +58,14 @@ def test_the_ids_are_those_of_the_whole_however_added_tokens_match(
 
 @pytest.mark.parametrize("name", ["smol", "tiny", "heron"])
 @settings(max_examples=40)
-@given(turns=turns, most=st.integers(0, 40))
+@given(turns=turns, max_tokens=st.integers(0, 40))
 def test_a_growing_text_has_the_ids_of_the_whole_even_after_one_was_cut(
-    request, short_segments, name, turns, most
+    request, short_segments, name, turns, max_tokens
 ):
     own = tokenizer_of(request.getfixturevalue(name))
     for count in range(1, len(turns) + 1):
         whole = own.encode(text := "".join(turns[:count]))
-        assert len(own.encode(text, most=most, scope="key")) >= min(most + 1, len(whole))
+        assert len(own.encode(text, max_tokens=max_tokens, scope="key")) >= min(max_tokens + 1, len(whole))
         assert own.encode(text, scope="key") == whole
 
 

@@ -60,7 +60,7 @@ def test_windows_give_the_tokens_of_the_whole(folder, name, monkeypatch):
 def test_a_long_text_has_its_special_tokens_and_its_end_can_be_found(folder):
     text, own = TEXTS["prose"] * 3, ModelTokenizer(folder)
     whole = tuple(own._backend.encode(text).ids)
-    assert own.encode(text) == whole and 100 < len(own.encode(text, most=100)) < len(whole)
+    assert own.encode(text) == whole and 100 < len(own.encode(text, max_tokens=100)) < len(whole)
     encoding = own._backend.encode(text)
     assert own.locate(text) == tuple(
         (token, *span) for token, span in zip(whole, encoding.offsets, strict=True)

@@ -14,7 +14,7 @@ def fit_allowances(request: Request, prepared: Prepared) -> Prepared:
         return prepared
     is_generating = request.task == "generate"
     sequences = len(request.prompts) * max(request.choices, request.beam_width) * is_generating
-    most_tokens = longest = max(job.sampling.max_tokens for job in prepared.jobs)
+    affordable = longest = max(job.sampling.max_tokens for job in prepared.jobs)
     for amount, per_prompt_token, per_output_token in request.allowances:
         left, per_step = amount - prepared.prompt_tokens * per_prompt_token, sequences * per_output_token
         if left < per_step:
@@ -22,12 +22,12 @@ def fit_allowances(request: Request, prepared: Prepared) -> Prepared:
                 "This request needs more than is left of the key's budget for the month, which ends in UTC.",
                 headers={"x-should-retry": "false"},
             )
-        most_tokens = min(most_tokens, left // per_step) if per_step else most_tokens
-    if most_tokens == longest:
+        affordable = min(affordable, left // per_step) if per_step else affordable
+    if affordable == longest:
         return prepared
     jobs = []
     for job in prepared.jobs:
         sampling = job.sampling
-        fewest, most = min(sampling.min_tokens, most_tokens), min(sampling.max_tokens, most_tokens)
-        jobs.append(replace(job, sampling=replace(sampling, min_tokens=fewest, max_tokens=most)))
+        min_tokens, max_tokens = min(sampling.min_tokens, affordable), min(sampling.max_tokens, affordable)
+        jobs.append(replace(job, sampling=replace(sampling, min_tokens=min_tokens, max_tokens=max_tokens)))
     return replace(prepared, jobs=tuple(jobs), warnings=(*prepared.warnings, BUDGET_WARNING))

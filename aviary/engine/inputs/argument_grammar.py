@@ -14,13 +14,17 @@ _ANY_VALUE = {"type": ["string", "number", "boolean", "null", "array", "object"]
 
 
 def _any(expressions: Iterable[str]) -> str:
+    """Return a Lark expression for any one of these expressions, which may be empty."""
     return one_of(expression or '""' for expression in expressions)
 
 
 class ArgumentGrammar:
+    """Adds to `rules` the grammar of one function's arguments, from its schema and the tool format."""
+
     def __init__(self, rules: Rules, layout: ToolFormat, schema: Schema) -> None:
         self._rules, self._layout, self._root = rules, layout, schema
-        # By the schema's id, since one may refer to itself. It is kept too, so that its id stays its own.
+        # Rule names by `id(schema)`, since a schema may refer to itself. It is held so that its id is not
+        # reused.
         self._bare_rules: dict[int, tuple[str, Schema]] = {}
 
     def expression(self) -> str:
@@ -32,15 +36,17 @@ class ArgumentGrammar:
             return self._bare(root)
         shapes = branches(root, root)
         if tags := layout.tags:
-            return _any(self._members(each, partial(self._tagged, tags), tags.separator) for each in shapes)
-        keywords = _any(self._members(each, self._keyword, ", ") for each in shapes)
+            return _any(self._members(shape, partial(self._tagged, tags), tags.separator) for shape in shapes)
+        keywords = _any(self._members(shape, self._keyword, ", ") for shape in shapes)
         return f'"(" {keywords} ")"'
 
     def _json(self, schema: Any) -> str:
+        """Return the name of a rule for JSON that fits a schema, which may use the root's definitions."""
         shared = {key: self._root[key] for key in ("$defs", "definitions") if key in self._root}
         return self._rules.add(json_rule(shared | (dict(schema) if isinstance(schema, dict) else {})))
 
     def _keyword(self, key: str, schema: Any) -> str:
+        """Return an expression for one Python keyword argument, which may also be True, False or None."""
         kinds = types_of(schema, self._root)
         words = ['"True"', '"False"'] * ("boolean" in kinds) + ['"None"'] * ("null" in kinds)
         return f'{key} "=" {one_of([self._json(schema), *words])}'
@@ -63,6 +69,7 @@ class ArgumentGrammar:
         return first
 
     def _text(self, schema: Schema, closer: str) -> str:
+        """Return an expression for an unquoted string that fits a schema, followed by `closer`."""
         if choices := [choice for choice in choices_of(schema) if isinstance(choice, str)]:
             return f"{one_of(map(quoted, choices))} {self._rules.literal(closer)}"
         text = ANY_TEXT
@@ -75,6 +82,7 @@ class ArgumentGrammar:
         return self._rules.until(closer, text)
 
     def _tagged(self, tags: Tags, key: str, schema: Any) -> str:
+        """Return an expression for one argument between its tags."""
         literal, options = self._rules.literal, []
         for branch in branches(schema, self._root):
             if types_of(branch, self._root) <= {"string"}:
@@ -86,6 +94,7 @@ class ArgumentGrammar:
         return f"{literal(tags.before_key)} {key} {one_of(options)}"
 
     def _bare(self, schema: Any) -> str:
+        """Return the name of a rule for a value in the bare style: JSON with unquoted keys."""
         own = resolve(schema, self._root) or _ANY_VALUE
         if id(own) not in self._bare_rules:
             self._bare_rules[id(own)] = (name := self._rules.add()), own
@@ -93,15 +102,21 @@ class ArgumentGrammar:
         return self._bare_rules[id(own)][0]
 
     def _bare_branch(self, schema: Schema) -> str:
+        """Return an expression for a bare-style value of one schema that has no alternatives."""
         kinds, quote = types_of(schema, self._root), self._layout.quote
         if "object" in kinds or "properties" in schema:
             members = self._members(schema, lambda key, value: f'{key} ":" {self._bare(value)}', ",")
             return f'"{{" {members} "}}"'
         if "array" in kinds:
             item = self._bare(schema.get("items"))
-            least, most = schema.get("minItems", 0), schema.get("maxItems")
-            more = f'("," {item}){{{max(least - 1, 0)},{"" if most is None else max(most - 1, 0)}}}'
-            return '"[]"' if most == 0 else f'"[" ({item} {more * (most != 1)}){"?" * (not least)} "]"'
+            min_items, max_items = schema.get("minItems", 0), schema.get("maxItems")
+            max_more = "" if max_items is None else max(max_items - 1, 0)
+            more = f'("," {item}){{{max(min_items - 1, 0)},{max_more}}}'
+            return (
+                '"[]"'
+                if max_items == 0
+                else f'"[" ({item} {more * (max_items != 1)}){"?" * (not min_items)} "]"'
+            )
         if kinds <= {"string"}:
             return f"{self._rules.literal(quote)} {self._text(schema, quote)}"
         return self._json(schema)

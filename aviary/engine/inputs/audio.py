@@ -19,8 +19,8 @@ _OPTIONS = {
     "format_whitelist": "wav,w64,aiff,caf,mp3,aac,mov,matroska,ogg,flac,mpeg,amr,asf",
     "protocol_whitelist": "none",
 }
-_MOST_READ_ERRORS = 1000
-_LOUDEST = 2**15
+_MAX_READ_ERRORS = 1000
+_MAX_AMPLITUDE = 2**15
 
 
 def check_recording(content: bytes) -> None:
@@ -39,17 +39,19 @@ def read_samples(content: bytes) -> Iterator[NDArray[np.float32]]:
     """
     count = 0
     for _, frames in groupby(
-        _read_frames(content), lambda each: (each.format.name, each.layout.name, each.rate)
+        _read_frames(content), lambda frame: (frame.format.name, frame.layout.name, frame.rate)
     ):
         for piece in _resample(frames):
             _check_length((count := count + piece.samples) / SAMPLE_RATE)
             samples = np.asarray(piece.to_ndarray()[0], np.float32)
-            yield np.nan_to_num(samples).clip(-_LOUDEST, _LOUDEST)  # A file of floats may hold anything.
+            # A file of floats may hold anything.
+            yield np.nan_to_num(samples).clip(-_MAX_AMPLITUDE, _MAX_AMPLITUDE)
     if not count:
         raise _no_audio()
 
 
 def _resample(frames: Iterator[av.AudioFrame]) -> Iterator[av.AudioFrame]:
+    """Convert frames to 16 kHz mono floats, in pieces of one second."""
     resampler = av.AudioResampler("flt", "mono", SAMPLE_RATE, frame_size=SAMPLE_RATE)
     try:
         for frame in frames:
@@ -67,6 +69,7 @@ def _read_frames(content: bytes) -> Iterator[av.AudioFrame]:
 
 
 def _read_packets(content: bytes) -> Iterator["av.Packet[av.AudioStream]"]:
+    """Yield the packets of a file's first audio stream, reading past damage."""
     try:
         container = av.open(io.BytesIO(content), "r", options=_OPTIONS, metadata_errors="ignore")
     except (av.FFmpegError, ValueError):
@@ -74,20 +77,22 @@ def _read_packets(content: bytes) -> Iterator["av.Packet[av.AudioStream]"]:
     with container:
         if not container.streams.audio or not container.streams.audio[0].codec_context:
             raise _no_audio()
-        for _ in range(_MOST_READ_ERRORS):
+        for _ in range(_MAX_READ_ERRORS):
             with suppress(av.FFmpegError):  # Reading goes on after the damage.
                 yield from container.demux(container.streams.audio[0])
                 return
 
 
 def _check_length(seconds: float) -> None:
-    if seconds > MAX_SECONDS + 1:  # Encoders pad.
+    """Raise InvalidRequest if a recording of this length is over the limit."""
+    if seconds > MAX_SECONDS + 1:  # A second's allowance, since encoders pad.
         raise InvalidRequest(
             f"The recording is longer than {MAX_SECONDS // 3600} hours. Split it.", param="file"
         )
 
 
 def _no_audio() -> InvalidRequest:
+    """Return the error for a file with no readable audio."""
     return InvalidRequest(
         "The file has no audio that can be read. Send wav, mp3, m4a, mp4, webm, ogg or flac.", param="file"
     )

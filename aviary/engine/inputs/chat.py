@@ -29,13 +29,16 @@ class ChatPrompt(NamedTuple):
     text: str
     begins: Literal["turn", "reasoning", "content"]
     may_think: bool
-    budget: int | None
-    ignored: tuple[str, ...]
-    marks: tuple[str, ...] = ()  # Of its images, in order.
+    budget: int | None  # The limit on reasoning tokens.
+    ignored: tuple[str, ...]  # The request's reasoning fields that have no effect on this model.
+    marks: tuple[str, ...] = ()  # The marks of its images, in order.
 
 
 class ChatRenderer:
+    """Renders conversations with a model's chat template, or with its model file's prompt format."""
+
     def __init__(self, tokenizer: Any, settings: GenerationConfig, end_texts: Collection[str]) -> None:
+        """Choose and check the template of a transformers `tokenizer`. `end_texts` are its end tokens."""
         self._tokenizer, self._settings, self._end_texts = tokenizer, settings, end_texts
         # These would replace the template or change what comes back.
         self._reserved = {"messages", *inspect.signature(tokenizer.apply_chat_template).parameters}
@@ -75,6 +78,7 @@ class ChatRenderer:
         return self._render_turn(conversation)._replace(marks=tuple(IMAGE_MARK.findall("".join(texts))))
 
     def _render_turn(self, conversation: Conversation) -> ChatPrompt:
+        """Render a conversation, and work out where it leaves the model and its reasoning budget."""
         if not self._source and not self._settings.prompt_format:
             raise InvalidRequest(
                 "This model has no chat template. Use /v1/completions, or set generation.chat_template.",
@@ -93,8 +97,8 @@ class ChatRenderer:
         budget = _BUDGETS.get(thinking.effort or "") if reasons and not traits.takes_effort else None
         budget = budget if thinking.budget is None or not reasons else thinking.budget
         if conversation.ending != "turn":
-            said = conversation.messages[-1]["content"] if conversation.ending == "continue" else ""
-            is_open = bool(opener) and opener in said and closer not in said
+            continued = conversation.messages[-1]["content"] if conversation.ending == "continue" else ""
+            is_open = bool(opener) and opener in continued and closer not in continued
             return ChatPrompt(text, "reasoning" if is_open else "content", False, budget, ignored)
         has_ended = text.rstrip().endswith(closer) and not layout.turn_opens_with_closer
         lacks_off_switch = reasons and not traits.switch and not has_ended
@@ -123,13 +127,14 @@ class ChatRenderer:
         return opener + switched_off.rpartition(opener)[2] if switched_off.rstrip().endswith(closer) else ""
 
     def _apply(self, messages: list[Message], **variables: Any) -> str:
+        """Run the chat template on messages as they are, with the model file's variables and these."""
         variables = {"add_generation_prompt": True} | self._settings.chat_template_kwargs | variables
         if self._needs_parts:
             messages = [
-                each | {"content": [{"type": "text", "text": each["content"]}]}
-                if isinstance(each.get("content"), str)
-                else each
-                for each in messages
+                message | {"content": [{"type": "text", "text": message["content"]}]}
+                if isinstance(message.get("content"), str)
+                else message
+                for message in messages
             ]
         return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **variables))
 
@@ -138,6 +143,7 @@ class ChatRenderer:
         """Whether the template drops plain text content, and needs a list of parts. Some vision ones do."""
 
         def shows(content: object) -> bool:
+            """Return whether the template writes the probe's text when a user's message has this content."""
             try:
                 return "Owl?" in self._tokenizer.apply_chat_template(
                     [{"role": "user", "content": content}], tokenize=False
@@ -148,12 +154,13 @@ class ChatRenderer:
         return not shows("Owl?") and shows([{"type": "text", "text": "Owl?"}])
 
     def _render(self, conversation: Conversation, variables: dict[str, Any]) -> str:
+        """Return a conversation's prompt text, from the first fitting of it that the template accepts."""
         messages, tools, ending = conversation.messages, conversation.tools, conversation.ending
         default = self._settings.default_system_message
         if default and not any(message["role"] == "system" for message in messages):
             messages = ({"role": "system", "content": default}, *messages)
         functions = tools.functions if tools and tools.mode != "none" else ()
-        told = (
+        instructed = (
             add_schema_instructions(messages, conversation.answer_schema)
             if conversation.answer_schema
             else messages
@@ -164,11 +171,13 @@ class ChatRenderer:
             "continue_final_message": ending == "continue",
         }
         refusals = []
-        for fitted, listed in fittings(told, functions, self.findings.traits, self.findings.format.tools):
+        for fitted, listed in fittings(
+            instructed, functions, self.findings.traits, self.findings.format.tools
+        ):
             if conversation.image_text:
                 fitted = [
-                    _show_images(each, conversation.image_text, as_parts=bool(self._source))
-                    for each in fitted
+                    _show_images(message, conversation.image_text, as_parts=bool(self._source))
+                    for message in fitted
                 ]
             if layout := self._settings.prompt_format:
                 begun = fitted.pop()["content"] if ending == "continue" else ""
@@ -201,6 +210,7 @@ def _show_images(message: Message, image_text: str, *, as_parts: bool) -> Messag
 
 
 def _thinking_variables(thinking: Thinking, traits: Traits) -> dict[str, Any]:
+    """Return the template variables that switch reasoning on or off, and set its effort."""
     variables: dict[str, Any] = {}
     if traits.switch and (thinking.effort or thinking.is_wanted):
         variables[traits.switch] = thinking.effort != "none"
@@ -218,6 +228,7 @@ def _reads_back(layout: ToolFormat, turn: str) -> bool:
 
 
 def _is_probe(arguments: str) -> bool:
+    """Return whether a JSON text is the probe call's arguments, spaces aside."""
     return "".join(arguments.split()) == json.dumps(ARGUMENTS, separators=(",", ":"))
 
 
@@ -225,6 +236,7 @@ def apply_prompt_format(layout: PromptFormat, messages: Sequence[Message]) -> st
     """Render messages by a model file's `prompt_format`."""
 
     def trimmed(text: str) -> str:
+        """Strip a message's text, if the format asks for that."""
         return text.strip() if layout.strip_whitespace else text
 
     systems = [message["content"] for message in messages if message["role"] == "system"]

@@ -17,7 +17,7 @@ from aviary.engine.sampling.grammar import (
 )
 from aviary.errors import InvalidRequest
 
-MAX_TOOL_SCHEMA_BYTES = 1 << 20  # Of all of a request's tools, where a grammar binds their calls.
+MAX_TOOL_SCHEMA_BYTES = 1 << 20  # For all of a request's tools together, if a grammar constrains their calls.
 MAX_PROPERTIES = 6000  # llguidance numbers a grammar's symbols in 16 bits, and a property takes several.
 
 
@@ -29,6 +29,8 @@ class Bound(NamedTuple):
 
 
 class Constraints:
+    """Builds the grammars of one model's requests."""
+
     def __init__(self, tokenizer: ModelTokenizer) -> None:
         self._tokenizer, self._compiler = tokenizer, GrammarCompiler(tokenizer.vocabulary)
 
@@ -51,7 +53,7 @@ class Constraints:
         if constrains_calls or (answer and is_framed):
             allowed = set(tools.allowed if tools else ())
             schemas = (
-                [each.get("parameters") for each in tools.functions if each["name"] in allowed]
+                [function.get("parameters") for function in tools.functions if function["name"] in allowed]
                 if tools
                 else []
             )
@@ -64,6 +66,7 @@ class Constraints:
 
 
 def _refuse_many_properties(schemas: Any, param: str) -> None:
+    """Raise InvalidRequest if the schemas have more properties in all than a grammar can hold."""
     count, waiting = 0, [schemas]
     while waiting:
         if isinstance(node := waiting.pop(), dict):

@@ -13,7 +13,7 @@ FOREIGN_IDS_ADVICE = (
 )
 
 
-# Cohere's and Voyage's names for them, and those that checkpoints use.
+# For each kind of input, Cohere's and Voyage's names for it, and those that checkpoints use.
 _PROMPT_NAMES = {
     "query": ("query", "search_query"),
     "document": ("document", "search_document", "passage", "corpus"),
@@ -21,6 +21,8 @@ _PROMPT_NAMES = {
 
 
 class EmbeddingInput:
+    """Applies an embedding model's prefixes, casing, truncation and output widths."""
+
     def __init__(self, spec: EmbeddingSpec, tokenizer: ModelTokenizer) -> None:
         self._spec, self._tokenizer, self._frame = spec, tokenizer, tokenizer.find_frame(is_pair=False)
         if spec.lower_case:
@@ -51,11 +53,11 @@ class EmbeddingInput:
             allowed = f"one of {', '.join(map(str, [*shorter, width]))}"
         raise UnsupportedParameter(f"dimensions must be {allowed}.", param="dimensions")
 
-    def truncate(self, text: str | Tokens, most: int) -> Beginning:
+    def truncate(self, text: str | Tokens, max_tokens: int) -> Beginning:
         """Keep an input's first tokens. A text also keeps the special tokens that close it."""
         if isinstance(text, tuple):
-            return Beginning(text[:most], is_cut=len(text) > most)
-        tokens, is_cut = self._tokenizer.encode_beginning(text, max(most - self._frame.size, 1))
+            return Beginning(text[:max_tokens], is_cut=len(text) > max_tokens)
+        tokens, is_cut = self._tokenizer.encode_beginning(text, max(max_tokens - self._frame.size, 1))
         return Beginning(self._frame.before + tokens + self._frame.after, is_cut)
 
     def warnings(self, prompts: Iterable[Prompt]) -> tuple[str, ...]:

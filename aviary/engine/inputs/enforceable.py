@@ -8,33 +8,37 @@ from aviary.engine.sampling.grammar import grammar_error, json_rule
 
 _MAPS = ("properties", "patternProperties", "$defs", "definitions")
 _INNER = ("items", "prefixItems", "additionalProperties", "anyOf", "allOf")
-_NEVER = (
+_NEVER_ENFORCED = (
     *("not", "if", "then", "else", "contains", "minContains", "maxContains", "uniqueItems", "propertyNames"),
     *("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedProperties", "unevaluatedItems"),
 )
-_SOMETIMES = {
+# Keywords that llguidance enforces for only some values, each with the type that it applies to.
+_SOMETIMES_ENFORCED = {
     "format": "string",
     "pattern": "string",
     "multipleOf": "number",
     "minProperties": "object",
     "maxProperties": "object",
 }
-# Libraries write these for ordinary types, and their own validators ask no more than is left.
-_HARMLESS_TO_DROP = ("format", "uniqueItems", "propertyNames")
+# Libraries write these for ordinary types, and their validators accept what fits the rest of the schema.
+_SAFE_TO_DROP = ("format", "uniqueItems", "propertyNames")
 
 
 class Enforceable(NamedTuple):
+    """A schema that llguidance accepts, and the keywords that were left out of it."""
+
     schema: dict[str, Any]
     left_out: tuple[str, ...]
 
     @property
     def lost(self) -> list[str]:
         """The dropped keywords that a strict schema cannot do without."""
-        return [keyword for keyword in self.left_out if keyword not in _HARMLESS_TO_DROP]
+        return [keyword for keyword in self.left_out if keyword not in _SAFE_TO_DROP]
 
 
 @lru_cache(4096)
 def _compiles(schema: str) -> bool:
+    """Return whether llguidance accepts a schema given as JSON text, and cache the answer."""
     return not grammar_error(f"start: {json_rule(json.loads(schema))}")
 
 
@@ -53,14 +57,15 @@ def make_enforceable(schema: dict[str, Any]) -> Enforceable:
 
 
 def _simplify(node: Any, left_out: list[str]) -> Any:
+    """Return a schema without the keywords that cannot be enforced, which are added to `left_out`."""
     if isinstance(node, list):
         return [_simplify(item, left_out) for item in node]
     if not isinstance(node, dict):
         return node
     node = _reword(dict(node))
     for keyword, value in list(node.items()):
-        kind = _SOMETIMES.get(keyword)
-        if keyword in _NEVER or (kind and not compiles({"type": kind, keyword: value})):
+        kind = _SOMETIMES_ENFORCED.get(keyword)
+        if keyword in _NEVER_ENFORCED or (kind and not compiles({"type": kind, keyword: value})):
             del node[keyword]
             # Beside a format, a pattern is one library's spelling of it.
             left_out += [] if value is False else ["format" if kind and "format" in node else keyword]
@@ -79,14 +84,14 @@ def _simplify_options(options: list[Any], left_out: list[str]) -> list[Any]:
     That is safe, since an answer that fits some of the options fits the whole.
     """
     results = [(_simplify(option, lost := list[str]()), lost) for option in options if option != {"not": {}}]
-    whole = [(option, lost) for option, lost in results if set(lost) <= set(_HARMLESS_TO_DROP)]
-    kept = whole if any(option != {"type": "null"} for option, _ in whole) else results
-    left_out += [keyword for _, lost in kept for keyword in lost]
-    return [option for option, _ in kept]
+    whole = [(option, lost) for option, lost in results if set(lost) <= set(_SAFE_TO_DROP)]
+    chosen = whole if any(option != {"type": "null"} for option, _ in whole) else results
+    left_out += [keyword for _, lost in chosen for keyword in lost]
+    return [option for option, _ in chosen]
 
 
 def _reword(node: dict[str, Any]) -> dict[str, Any]:
-    """Say the same, or something narrower, in keywords that can be enforced."""
+    """Rewrite oneOf, tuples and propertyNames as enforceable keywords that allow the same or less."""
     if "oneOf" in node and "anyOf" not in node:  # Libraries use it for unions that a tag tells apart.
         node["anyOf"] = node.pop("oneOf")
     if isinstance(node.get("items"), list):  # Draft 7's tuples.

@@ -22,7 +22,7 @@ To call one, answer in exactly this form:
 
 Call a function only if you need its result. Once you have the result, answer the user in plain words."""
 _RESULT = "<tool_response>\n{}\n</tool_response>"
-# SmolLM2 calls again if this so much as mentions functions.
+# This must not mention functions, or SmolLM2 calls one again.
 _AFTER_RESULTS = "Now tell me the answer in a plain sentence."
 _SCHEMA_INSTRUCTIONS = "Answer with JSON that fits this schema:\n{schema}"
 
@@ -39,10 +39,11 @@ def fittings(
         fitted = [_fit_turn(message, own, layout, is_strict) for message in fitted]
         if not own.writes_results:
             fitted = _results_as_user(fitted, urges=not own.tools_variable)
-        # A template that was made for tools may need a list, though it be empty.
+        # A template that was made for tools may need a list, even an empty one.
         variables: dict[str, Any] = {"tools": []} if is_strict and traits.tools_variable else {}
         if functions and own.tools_variable:
-            if all(message["role"] == "system" for message in fitted):  # Some list them in a user's turn.
+            # Some templates list tools in a user's turn.
+            if all(message["role"] == "system" for message in fitted):
                 fitted.append({"role": "user", "content": ""})
             usual = (
                 {"description": "", "parameters": {"type": "object", "properties": {}}} if is_strict else {}
@@ -77,6 +78,7 @@ def instruct(messages: Sequence[Message], instructions: str) -> list[Message]:
 
 
 def _join(*texts: str | None) -> str:
+    """Join the texts that are not empty, as paragraphs."""
     return "\n\n".join(filter(None, texts))
 
 
@@ -104,6 +106,7 @@ def _name_results(messages: Sequence[Message], traits: Traits) -> list[Message]:
 
 
 def _short_id(given: str) -> str:
+    """Return a call id of nine letters and digits, as Mistral's templates need. Others are hashed."""
     is_fit = len(given) == 9 and given.isascii() and given.isalnum()
     return given if is_fit else sha256(given.encode()).hexdigest()[:9]
 
@@ -112,7 +115,7 @@ def _one_call_a_turn(messages: list[Message]) -> list[Message]:
     """Split each turn with several calls into one for each, followed by that call's own result."""
     fitted: list[Message] = []
     waiting: list[Message] = []
-    results: defaultdict[str | None, deque[Message]] = defaultdict(deque)  # By their call's id.
+    results: defaultdict[str | None, deque[Message]] = defaultdict(deque)  # Tool results, by their call's id.
     for message in [*messages, {"role": ""}]:
         if message["role"] == "tool" and waiting:
             results[message.get("tool_call_id")].append(message)
@@ -145,7 +148,7 @@ def _fit_turn(message: Message, traits: Traits, layout: ToolFormat, is_strict: b
     must_drop_thought = is_strict and calls and message["content"]
     if thought and traits.reasoning_key and not must_drop_thought:
         return with_reasoning(message, traits.reasoning_key, thought)
-    if is_strict:  # Some demand the key of every turn.
+    if is_strict:  # Some templates demand this key in every assistant turn.
         return message | {"reasoning_content": ""} if message["role"] == "assistant" else message
     return message | {"reasoning_content": thought} if thought else message
 
@@ -183,7 +186,9 @@ def _fit_system(messages: list[Message], traits: Traits) -> list[Message]:
     if traits.later_system and traits.first_system:
         return messages
     count = next((at for at, message in enumerate(messages) if message["role"] != "system"), len(messages))
-    rest = [each | {"role": "user"} if each["role"] == "system" else each for each in messages[count:]]
+    rest = [
+        message | {"role": "user"} if message["role"] == "system" else message for message in messages[count:]
+    ]
     if not count:
         return rest
     text = _join(*(message["content"] for message in messages[:count]))
@@ -194,7 +199,7 @@ def _fit_system(messages: list[Message], traits: Traits) -> list[Message]:
 
 def _alternate(messages: list[Message]) -> list[Message]:
     """Make the user speak first and never twice in a row, and the assistant speak after results."""
-    runs: list[list[Message]] = []  # The messages of each become one turn.
+    runs: list[list[Message]] = []  # Each run of messages becomes one turn.
     for message in messages:
         role, before = message["role"], runs[-1][-1] if runs else {"role": "system"}
         are_texts = isinstance(before.get("content"), str) and isinstance(message["content"], str | None)
@@ -211,6 +216,7 @@ def _alternate(messages: list[Message]) -> list[Message]:
 
 
 def _as_one_turn(run: list[Message]) -> Message:
+    """Merge consecutive messages of one role into one, with their contents as paragraphs."""
     if len(run) == 1:
         return run[0]
     fields = {key: value for message in run for key, value in message.items()}

@@ -30,40 +30,52 @@ from aviary.modeling.vision.families import Layout, Vision
 if TYPE_CHECKING:
     from aviary.modeling.vision.pictures import PictureProcessor
 
-_REMEMBERED = 1024
-# A request's new images are decoded up to so many pixels before it is accepted. The worker finds damage in
+_CHECK_CACHE_SIZE = 1024
+# A request's new images are decoded up to this many pixels before it is accepted. The worker finds damage in
 # the rest, which takes turns and can be stopped.
 _CHECKED_PIXELS = 16_000_000
-_LITERAL = secrets.token_hex(16)  # Goes through the template, before an image token that is a caller's text.
+# A random prefix that marks, through the template, an image token that a caller wrote as text.
+_LITERAL = secrets.token_hex(16)
 
 
 class MeasuredImage(NamedTuple):
+    """An image file, with its hash and the layout of its tokens."""
+
     content: bytes
     digest: bytes
     is_low: bool
     layout: Layout
 
 
-Images = Mapping[str, MeasuredImage]  # By their marks.
+Images = Mapping[str, MeasuredImage]  # A request's images, by their marks.
 
 
 class ImageInput:
+    """Validates one model's images, and expands their placeholders in prompts."""
+
     def __init__(
         self, model_id: str, tokenizer: ModelTokenizer, vision: Vision | None, *, has_low_detail: bool = True
     ) -> None:
+        """Set up for a model's `vision`, or with None refuse all images.
+
+        Without `has_low_detail`, a request for low detail is ignored.
+        """
         self._model_id, self._tokenizer, self._vision = model_id, tokenizer, vision
         self._has_low_detail = has_low_detail
-        self._has_more_frames: LRUCache[bytes, bool] = LRUCache(_REMEMBERED)  # Of those that were checked.
+        # By digest, for the images that have been checked.
+        self._has_more_frames: LRUCache[bytes, bool] = LRUCache(_CHECK_CACHE_SIZE)
         self._checking = threading.Lock()
 
     @cached_property
     def _processor(self) -> "PictureProcessor":
+        """The checkpoint's image processor, loaded at first use."""
         from aviary.modeling.vision.pictures import PictureProcessor
 
         assert self._vision
         return PictureProcessor(self._tokenizer.checkpoint.folder, self._vision)
 
     def _name(self, role: str) -> str:
+        """Return the text of the special token that has this role in the vision family, such as "image"."""
         assert self._vision
         return self._tokenizer.token_text(self._vision.token(role))
 
@@ -77,6 +89,7 @@ class ImageInput:
 
     @cached_property
     def _reserved_names(self) -> re.Pattern[str]:
+        """A regex for an image token's text, with a group for the mark of one that a caller wrote."""
         return re.compile(f"({_LITERAL})?({'|'.join(map(re.escape, self._reserved.values()))})")
 
     def read(self, conversation: Conversation, param: str) -> tuple[Conversation, Images]:
@@ -125,7 +138,9 @@ class ImageInput:
         return value
 
     def _measure(self, source: str | bytes, is_low: bool, param: str) -> MeasuredImage:
-        from aviary.modeling.vision.pictures import Picture  # It needs an extra.
+        """Check an image's size, and work out its token layout. `source` is a file's bytes or a data URL."""
+        # Imported late, because it needs the vision extra.
+        from aviary.modeling.vision.pictures import Picture
 
         content = source if isinstance(source, bytes) else read_data_url(source, param)
         if len(content) > MAX_IMAGE_BYTES:
@@ -165,8 +180,8 @@ class ImageInput:
             else:
                 tokens.append(token)
         placed = (
-            PromptImage(each.content, each.digest, tuple(own), each.layout.grid, each.is_low)
-            for each, own in zip(ordered, runs, strict=True)
+            PromptImage(image.content, image.digest, tuple(own), image.layout.grid, image.is_low)
+            for image, own in zip(ordered, runs, strict=True)
         )
         return tuple(tokens), tuple(placed)
 
@@ -205,6 +220,7 @@ class ImageInput:
         marks, owners = enumerate(chat.marks), list[int | None]()
 
         def expand(match: re.Match[str]) -> str:
+            """Return a placeholder's layout, or any other reserved token as it is, and record the owners."""
             if match[0] != placeholder:
                 owners.append(None)
                 return match[2]

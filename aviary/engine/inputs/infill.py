@@ -7,6 +7,8 @@ from aviary.errors import UnsupportedParameter
 
 
 class _Marks(NamedTuple):
+    """One model family's fill-in-the-middle tokens, and their order."""
+
     prefix: str
     suffix: str
     middle: str | None
@@ -35,7 +37,10 @@ _ENDS = (
 
 
 class Infill:
+    """Writes fill-in-the-middle prompts with a model's own tokens."""
+
     def __init__(self, tokenizer: ModelTokenizer) -> None:
+        """Find the tokenizer's fill-in-the-middle tokens, or raise UnsupportedParameter."""
         added = tokenizer.added_tokens
         marks = next((each for each in _KNOWN if all(name in added for name in each[:3] if name)), None)
         if not marks:

@@ -21,15 +21,22 @@ def one_of(options: Iterable[str]) -> str:
 
 
 class Rules:
+    """The rules of a Lark grammar that is being built."""
+
     def __init__(self, tokens: Mapping[str, int]) -> None:
-        """`tokens` are the added tokens that the markup holds."""
+        """Start with no rules.
+
+        `tokens` are the added tokens that the markup holds.
+        """
         self._tokens, self._rules = tokens, list[str]()
-        self._names: dict[tuple[str, str], str] = {}  # Many tools have arguments of one type.
+        # Equal rules are shared, since many tools have arguments of one type.
+        self._names: dict[tuple[str, str], str] = {}
         self._unit = re.compile(
             f"({'|'.join(map(re.escape, sorted([*tokens, *_WILDCARDS], key=len)[::-1]))})"
         )
 
     def grammar(self, start: str) -> str:
+        """Return the whole grammar's text, with the expression `start` as its start rule."""
         return "\n".join([f"start: {start}", *self._rules])
 
     def add(self, body: str = "", attributes: str = "") -> str:
@@ -58,7 +65,9 @@ class Rules:
         )
 
     def _split(self, markup: str) -> list[str]:
+        """Split markup into added tokens, wildcards and the plain text between them."""
         return list(filter(None, self._unit.split(markup)))
 
     def _write(self, unit: str) -> str:
+        """Return the Lark expression for one added token, wildcard or plain text."""
         return f"<[{self._tokens[unit]}]>" if unit in self._tokens else _WILDCARDS.get(unit) or quoted(unit)

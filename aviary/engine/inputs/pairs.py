@@ -17,40 +17,56 @@ class Pair(NamedTuple):
 
 
 class PairInput:
+    """Tokenizes a reranker's inputs: as a pair of texts, or inside the model's prompt."""
+
     def __init__(self, spec: RerankSpec, tokenizer: ModelTokenizer) -> None:
         self._prompt, self._tokenizer = spec.prompt or "", tokenizer
         self._frame = tokenizer.find_frame(is_pair=True)
         self.takes_instruction, self.gives_logits = "{instruction}" in self._prompt, not spec.sigmoid
 
-    def encode(self, request: Request, most: int) -> Iterator[Pair]:
-        """Yield the tokens of the query paired with each document, cut to `most` tokens."""
-        documents, per_document = list(map(str, request.prompts)), request.document_tokens or most
-        groups = [documents] if len(request.queries) == 1 else [[each] for each in documents]
+    def encode(self, request: Request, max_tokens: int) -> Iterator[Pair]:
+        """Yield the tokens of the query paired with each document, cut to `max_tokens` tokens."""
+        documents, per_document = list(map(str, request.prompts)), request.document_tokens or max_tokens
+        groups = [documents] if len(request.queries) == 1 else [[document] for document in documents]
         for query, own in zip(request.queries, groups, strict=True):
             if self._prompt:
-                yield from self._fill_prompt(query, own, request.instruction, most, per_document)
+                yield from self._fill_prompt(query, own, request.instruction, max_tokens, per_document)
             else:
-                yield from self._join(query, own, most, per_document)
+                yield from self._join(query, own, max_tokens, per_document)
 
-    def _join(self, query: str, documents: Iterable[str], most: int, per_document: int) -> Iterator[Pair]:
-        """Put both texts between the tokenizer's special tokens. The longer is cut first."""
+    def _join(
+        self, query: str, documents: Iterable[str], max_tokens: int, per_document: int
+    ) -> Iterator[Pair]:
+        """Yield the query and each document between the tokenizer's special tokens.
+
+        The longer is cut first.
+        """
         frame, encode = self._frame, self._tokenizer.encode_beginning
-        room = max(most - frame.size, 2)
-        first, is_query_cut = encode(query, room)
+        budget = max(max_tokens - frame.size, 2)
+        first, is_query_cut = encode(query, budget)
         for document in documents:
-            second, is_document_cut = encode(document, min(per_document, room))
-            half = (room + (len(first) > len(second))) // 2  # The longer one gets an odd token.
-            kept = min(len(first), max(half, room - len(second)))
+            second, is_document_cut = encode(document, min(per_document, budget))
+            half = (budget + (len(first) > len(second))) // 2  # The longer one gets an odd token.
+            query_tokens = min(len(first), max(half, budget - len(second)))
             yield Pair(
-                frame.before + first[:kept] + frame.between + second[: room - kept] + frame.after,
-                is_cut=is_query_cut or is_document_cut or len(first) + len(second) > room,
-                first_text=0 if frame.with_first is None else frame.with_first + kept,
+                frame.before
+                + first[:query_tokens]
+                + frame.between
+                + second[: budget - query_tokens]
+                + frame.after,
+                is_cut=is_query_cut or is_document_cut or len(first) + len(second) > budget,
+                first_text=0 if frame.with_first is None else frame.with_first + query_tokens,
             )
 
     def _fill_prompt(
-        self, query: str, documents: Iterable[str], instruction: str | None, most: int, per_document: int
+        self,
+        query: str,
+        documents: Iterable[str],
+        instruction: str | None,
+        max_tokens: int,
+        per_document: int,
     ) -> Iterator[Pair]:
-        """Write both texts into the model's prompt. Only the document is cut."""
+        """Yield the model's prompt with the query and each document in it. Only the document is cut."""
         encode, values = (
             self._tokenizer.encode_beginning,
             {"query": query, "instruction": instruction or QWEN_INSTRUCTION},
@@ -60,12 +76,12 @@ class PairInput:
             for part in self._prompt.partition("{document}")
         )
         # A last space belongs to the document's first token.
-        opening, closing = encode(before.removesuffix(" "), most), encode(after, most)
-        room = most - len(opening.tokens) - len(closing.tokens)
-        if room <= 0 or opening.is_cut or closing.is_cut:
+        opening, closing = encode(before.removesuffix(" "), max_tokens), encode(after, max_tokens)
+        budget = max_tokens - len(opening.tokens) - len(closing.tokens)
+        if budget <= 0 or opening.is_cut or closing.is_cut:
             raise ContextTooLong(
-                f"The query leaves a document no room in {most} tokens. Shorten it.", param="query"
+                f"The query leaves a document no room in {max_tokens} tokens. Shorten it.", param="query"
             )
         for document in documents:
-            tokens, is_cut = encode(before + document, len(opening.tokens) + min(per_document, room))
+            tokens, is_cut = encode(before + document, len(opening.tokens) + min(per_document, budget))
             yield Pair(tokens + closing.tokens, is_cut)

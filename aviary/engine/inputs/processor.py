@@ -51,6 +51,7 @@ class InputProcessor:
     """Validates requests for one model, and renders and tokenizes them into jobs. It is thread-safe."""
 
     def __init__(self, config: ModelConfig, folder: Path) -> None:
+        """Load the tokenizer and sampling defaults of the checkpoint in `folder`, and check the stops."""
         engine = config.engine_config
         self.tokenizer = ModelTokenizer(
             folder,
@@ -85,6 +86,7 @@ class InputProcessor:
         self._adapted = _for_adapters(config, folder, checkpoint)
 
     def tokenize(self, prompt: str | Conversation, adapter: str, *, add_special_tokens: bool) -> Tokens:
+        """Return the tokens of a text or conversation, with the chat template of `adapter` if it has one."""
         own = self._adapted.get(adapter, self)
         if isinstance(prompt, Conversation):
             prompt, pictures = own._images.read(prompt, "messages")
@@ -100,6 +102,7 @@ class InputProcessor:
         return fit_allowances(request, self._make_jobs(request, limits))
 
     def _make_jobs(self, request: Request, limits: Limits) -> Prepared:
+        """Render, tokenize and validate a request's prompts, and return their jobs before any budget cut."""
         if request.task != self._task:
             raise InvalidRequest(
                 f"{self._model_id} cannot {request.task}. Use it with {ROUTES[self._task]}.", param="model"
@@ -179,7 +182,8 @@ class InputProcessor:
         )
 
     def _tokenize_prediction(self, text: str, limits: Limits) -> Tokens:
-        tokens = self.tokenizer.encode(text, add_special_tokens=False, most=limits.context)
+        """Tokenize a request's predicted output, and refuse one that is longer than the context."""
+        tokens = self.tokenizer.encode(text, add_special_tokens=False, max_tokens=limits.context)
         if len(tokens) > limits.context:
             raise InvalidRequest(
                 f"prediction is longer than the model's context of {limits.context} tokens. Shorten it.",
@@ -205,16 +209,21 @@ class InputProcessor:
             return render(conversation)
         starts = [0, *[at for at, message in enumerate(messages) if message["role"] == "user"][1:]]
         answer = min(request.sampling.max_tokens or limits.context, limits.context // 4)
-        room = min(limits.max_input, limits.context - answer)
+        prompt_limit = min(limits.max_input, limits.context - answer)
 
         def starting_at(start: int) -> ChatPrompt:
+            """Render the conversation from message `start` on, with the system messages before it."""
             system_messages = tuple(message for message in messages[:start] if message["role"] == "system")
             return render(replace(conversation, messages=system_messages + messages[start:]))
 
         def fits(start: int) -> bool:
+            """Return whether the conversation from message `start` on leaves enough tokens for an answer."""
             chat = starting_at(start)
-            left = room - self._images.count_tokens(chat, images)
-            return len(self.tokenizer.encode(chat.text, most=left, scope=self._cache_scope(request))) <= left
+            left = prompt_limit - self._images.count_tokens(chat, images)
+            return (
+                len(self.tokenizer.encode(chat.text, max_tokens=left, scope=self._cache_scope(request)))
+                <= left
+            )
 
         return starting_at(starts[0 if fits(0) else bisect_left(starts, True, hi=len(starts) - 1, key=fits)])
 
@@ -225,14 +234,16 @@ class InputProcessor:
             return
         # Templates may trim a message, and the tokens at its edges may merge with their markup.
         enough = limits.max_input + _EDGE_TOKENS
-        if len(self.tokenizer.encode(content.strip(), add_special_tokens=False, most=enough)) > enough:
+        if len(self.tokenizer.encode(content.strip(), add_special_tokens=False, max_tokens=enough)) > enough:
             raise _too_long(f"at least {limits.max_input + 1}", limits, param)
 
     def _for_turn(self, sampling: Sampling, layout: ChatFormat, *, with_tools: bool) -> Sampling:
         """Adjust sampling for a chat turn: show the markup's special tokens, and stop at the turn's end."""
         added = self.tokenizer.added_tokens
         shown = self.tokenizer.added_tokens_in(layout.markup(with_tools=with_tools))
-        next_turn = () if sampling.ignore_eos else (added[each] for each in layout.next_turn if each in added)
+        next_turn = (
+            () if sampling.ignore_eos else (added[marker] for marker in layout.next_turn if marker in added)
+        )
         may_call_late = with_tools and layout.end_before_calls and not sampling.ignore_eos
         return replace(
             sampling,
@@ -242,6 +253,7 @@ class InputProcessor:
         )
 
     def _reasoning(self, chat: ChatPrompt) -> Reasoning | None:
+        """Return the markers and the budget of the answer's reasoning, or None if it can have none."""
         markers = self.tokenizer.chat.findings.format.reasoning
         if chat.begins == "content" or not (markers.opener or chat.begins == "reasoning"):
             return None
@@ -261,24 +273,25 @@ class InputProcessor:
             )
 
     def _text_of(self, prompt: Prompt) -> str:
+        """Return a prompt as text, decoding it if it is token ids."""
         return self.tokenizer.vocabulary.decode(prompt) if isinstance(prompt, tuple) else str(prompt)
 
     def _tokens(self, prompt: Prompt, limits: Limits, request: Request, param: str) -> Tokens:
         """Tokenize a prompt, truncate it if the request says so, and refuse it if it is too long."""
         assert not isinstance(prompt, Conversation)
-        kept, is_chat = request.keep_last_tokens, isinstance(request.prompts[0], Conversation)
-        kept = limits.max_input if kept == -1 else kept
+        keep_last, is_chat = request.keep_last_tokens, isinstance(request.prompts[0], Conversation)
+        keep_last = limits.max_input if keep_last == -1 else keep_last
         may_have_unknown_ids = not isinstance(prompt, str) or self.tokenizer.outgrows_model
         if isinstance(prompt, str):
             encode_whole = self.tokenizer.encode_chat if is_chat else self.tokenizer.encode
             encode = partial(encode_whole, scope=self._cache_scope(request))
-            if kept:
-                prompt = encode(self.tokenizer.find_ending(prompt, min(kept, limits.max_input + 1)))
+            if keep_last:
+                prompt = encode(self.tokenizer.find_ending(prompt, min(keep_last, limits.max_input + 1)))
             elif len(prompt) <= WINDOW_CHARACTERS:
                 prompt = encode(prompt)
-            elif len(prompt := encode(prompt, most=limits.max_input)) > limits.max_input:
+            elif len(prompt := encode(prompt, max_tokens=limits.max_input)) > limits.max_input:
                 raise _too_long(f"at least {len(prompt)}", limits, param)
-        prompt = prompt[-kept:] if kept else prompt
+        prompt = prompt[-keep_last:] if keep_last else prompt
         if not prompt:
             raise InvalidRequest(f"{param} is empty, and this model has no token to begin with.", param=param)
         if len(prompt) > limits.max_input:
@@ -334,6 +347,7 @@ class InputProcessor:
 
 
 def _check_beams(request: Request) -> None:
+    """Raise InvalidRequest if the beam search settings conflict with the request's other ones."""
     if request.beam_width == 1:
         if request.length_penalty != 1:
             raise InvalidRequest(
@@ -342,12 +356,13 @@ def _check_beams(request: Request) -> None:
         return
     if request.choices > request.beam_width:
         raise InvalidRequest(f"n must be at most beam_width, {request.beam_width}.", param="n")
-    for name, harmless in _NOT_FOR_BEAMS.items():
-        if getattr(request.sampling, name) not in (None, *harmless):
+    for name, neutral_values in _NOT_FOR_BEAMS.items():
+        if getattr(request.sampling, name) not in (None, *neutral_values):
             raise InvalidRequest(f"Beam search does not sample. Leave out {name}.", param=name)
 
 
 def _too_long(count: str, limits: Limits, param: str) -> ContextTooLong:
+    """Return the error for the prompt in `param`, whose `count` of tokens is over the limit."""
     whose = param if param.endswith("]") else "Yours"
     # Clients such as LiteLLM recognise this error by OpenAI's opening words.
     return ContextTooLong(
@@ -374,6 +389,7 @@ def _for_adapters(config: ModelConfig, folder: Path, base: Checkpoint) -> dict[s
 
 
 def _checkpoint_defaults(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return the validated sampling defaults from a checkpoint's generation_config.json."""
     given, folder = checkpoint.generation_config, checkpoint.folder
     defaults = {key: given.get(key) for key in _CHECKPOINT_DEFAULTS}
     if given.get("do_sample") is False:

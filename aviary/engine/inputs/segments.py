@@ -14,7 +14,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from aviary.engine.request import Tokens
 
-SEGMENT_CHARACTERS = 2048  # Each but the last has at least so many, so that there are few to look up.
+SEGMENT_CHARACTERS = 2048  # The least size of each segment but the last, so there are few to look up.
 CACHE_BYTES = 64 << 20
 _TOKEN_BYTES, _ENTRY_BYTES = 8, 400
 
@@ -36,17 +36,17 @@ class SegmentCache:
         self._ids: dict[int, int] = {}  # One object for each id, not one for each token.
         self._lock = threading.Lock()
 
-    def encode(self, text: str, scope: str, most: int | None) -> list[int]:
-        """Tokenize a text, reusing only segments cached under `scope`. May stop after `most` tokens."""
+    def encode(self, text: str, scope: str, max_tokens: int | None) -> list[int]:
+        """Tokenize a text, reusing only segments cached under `scope`. May stop after `max_tokens` tokens."""
         tokens: list[int] = []
         salt = sha256(scope.encode(errors="surrogatepass")).digest()
         for segment in self._split(text):
             key = sha256(salt + segment.encode(errors="surrogatepass")).digest()
             with self._lock:
                 known = self._tokens.get(key)
-            own = known or self._encode(segment, None if most is None else most - len(tokens))
+            own = known or self._encode(segment, None if max_tokens is None else max_tokens - len(tokens))
             tokens += own
-            if most is not None and len(tokens) > most:
+            if max_tokens is not None and len(tokens) > max_tokens:
                 break  # The segment may be cut short, so it is not kept.
             if not known and _size_in_bytes(own) <= CACHE_BYTES:
                 with self._lock:
@@ -54,6 +54,7 @@ class SegmentCache:
         return tokens
 
     def _split(self, text: str) -> Iterator[str]:
+        """Yield a text's segments, each of which ends before the first marker past the least size."""
         start = 0
         while self._boundary and (found := self._boundary.search(text, start + SEGMENT_CHARACTERS)):
             yield text[start : found.start()]
@@ -62,6 +63,7 @@ class SegmentCache:
 
 
 def _size_in_bytes(tokens: Tokens) -> int:
+    """Estimate the memory of a cache entry with these tokens."""
     return _ENTRY_BYTES + _TOKEN_BYTES * len(tokens)
 
 
@@ -71,11 +73,13 @@ def _safe_boundaries(tokenizer: Tokenizer, markers: Collection[str]) -> list[str
     texts = [token.content for token in added]
 
     def is_always_matched(token: AddedToken) -> bool:
+        """Return whether an added token is recognized wherever its text occurs, with no side effect."""
         is_plain_text = token.special and tokenizer.encode_special_tokens
         may_be_rewritten = token.normalized and tokenizer.normalizer is not None
         return not (is_plain_text or may_be_rewritten or token.single_word or token.lstrip)
 
     def may_overlap_another(marker: str) -> bool:
+        """Return whether a marker's text could share characters with another added token's."""
         starts = tuple(marker[:at] for at in range(1, len(marker)))
         ends = tuple(marker[at:] for at in range(1, len(marker)))
         return any(
@@ -87,7 +91,8 @@ def _safe_boundaries(tokenizer: Tokenizer, markers: Collection[str]) -> list[str
         token.content
         for token in added
         if token.content in markers
-        and re.match(r"[^\w\s]", token.content)  # Or the token before it might take or heed its first letter.
+        # A first letter or space could be taken by, or affect, the token before.
+        and re.match(r"[^\w\s]", token.content)
         and is_always_matched(token)
         and not may_overlap_another(token.content)
     ]

@@ -20,6 +20,8 @@ MAX_TOKENIZED_CHARACTERS = 4_000_000
 
 
 class Beginning(NamedTuple):
+    """The first tokens of a text."""
+
     tokens: Tokens
     is_cut: bool  # Some of the text is left out.
 
@@ -34,6 +36,7 @@ class Frame(NamedTuple):
 
     @property
     def size(self) -> int:
+        """The number of special tokens."""
         return len(self.before) + len(self.between) + len(self.after)
 
 
@@ -54,7 +57,8 @@ class ModelTokenizer:
         self._backend.no_padding()
         config = checkpoint.config
         size = config.get("vocab_size") or self._backend.get_vocab_size()
-        self.outgrows_model = max(self._backend.get_vocab().values()) >= size  # Some of its ids have no row.
+        # Some of its ids are past the model's vocabulary.
+        self.outgrows_model = max(self._backend.get_vocab().values()) >= size
         self.has_encoder = bool(config.get("is_encoder_decoder"))
         # Each of these may name end tokens that the others do not.
         named = (
@@ -77,7 +81,7 @@ class ModelTokenizer:
         self._segments = SegmentCache(
             self._backend,
             {*end_texts, *self._find_added_tokens(str(tokenizer.chat_template))},
-            lambda text, most: self.encode(text, add_special_tokens=False, most=most),
+            lambda text, max_tokens: self.encode(text, add_special_tokens=False, max_tokens=max_tokens),
         )
 
     def ignore_case(self) -> None:
@@ -89,9 +93,14 @@ class ModelTokenizer:
         self._backend.normalizer = normalizers.Sequence(list(steps))
 
     def encode(
-        self, text: str, *, add_special_tokens: bool = True, most: int | None = None, scope: str | None = None
+        self,
+        text: str,
+        *,
+        add_special_tokens: bool = True,
+        max_tokens: int | None = None,
+        scope: str | None = None,
     ) -> Tokens:
-        """Tokenize a text. With `most`, it may stop anywhere after it has more tokens than that.
+        """Tokenize a text. With `max_tokens`, it may stop anywhere after it has more tokens than that.
 
         With a `scope`, the turns that were tokenized for that scope before are not tokenized again.
         """
@@ -102,11 +111,11 @@ class ModelTokenizer:
             )
         frame = self.find_frame(is_pair=False) if add_special_tokens else Frame((), (), (), None)
         if scope is not None:
-            return frame.before + tuple(self._segments.encode(text, scope, most)) + frame.after
+            return frame.before + tuple(self._segments.encode(text, scope, max_tokens)) + frame.after
         tokens, shared = list(frame.before), dict[int, int]()
         for part in encode_in_windows(self._backend, text):
             tokens += map(shared.setdefault, part, part)  # One object for each id, not one for each token.
-            if most is not None and len(tokens) > most:
+            if max_tokens is not None and len(tokens) > max_tokens:
                 break
         return (*tokens, *frame.after)
 
@@ -114,21 +123,22 @@ class ModelTokenizer:
         """Return a suffix of a text that has its last `count` tokens, and not many times more."""
         enough = count + 8  # The first few may change with the text before them.
         length = 4 * enough
-        while length < len(text) and len(self.encode(text[-length:], most=enough)) <= enough:
+        while length < len(text) and len(self.encode(text[-length:], max_tokens=enough)) <= enough:
             length *= 2
         return text[-length:]
 
     def token_text(self, token: int) -> str:
+        """Return a token's name in the vocabulary, such as <|image_pad|>, or "" if it has none."""
         return self._backend.id_to_token(token) or ""
 
-    def encode_beginning(self, text: str, most: int) -> Beginning:
+    def encode_beginning(self, text: str, max_tokens: int) -> Beginning:
         """Return a text's first tokens, without special ones, and tokenize little more than those."""
-        enough = most + 8  # The last few may change with the text that follows.
+        enough = max_tokens + 8  # The last few may change with the text that follows.
         for characters_a_token in (6, 16, 64):
             tokens = self.encode(text[: (length := enough * characters_a_token)], add_special_tokens=False)
             if len(tokens) > enough or length >= len(text):
                 break
-        return Beginning(tokens[:most], is_cut=len(tokens) > most or length < len(text))
+        return Beginning(tokens[:max_tokens], is_cut=len(tokens) > max_tokens or length < len(text))
 
     def find_frame(self, *, is_pair: bool) -> Frame:
         """Return the special tokens that the tokenizer puts around one text, or around two."""
@@ -143,15 +153,16 @@ class ModelTokenizer:
             with_first=probe.type_ids.count(0) - len(first) if has_types else None,
         )
 
-    def encode_chat(self, text: str, *, most: int | None = None, scope: str | None = None) -> Tokens:
+    def encode_chat(self, text: str, *, max_tokens: int | None = None, scope: str | None = None) -> Tokens:
         """Encode a rendered conversation, with exactly one BOS if the model takes one."""
         if self.chat.writes_special_tokens:
-            return self.encode(text, add_special_tokens=False, most=most, scope=scope)
-        tokens = self.encode(text, most=most and most + 1, scope=scope)
+            return self.encode(text, add_special_tokens=False, max_tokens=max_tokens, scope=scope)
+        tokens = self.encode(text, max_tokens=max_tokens and max_tokens + 1, scope=scope)
         doubled = len(tokens) > 1 and tokens[0] == tokens[1] and tokens[:1] == self.encode("")
         return tokens[1:] if doubled else tokens
 
     def tokenize(self, prompt: str | Conversation, *, add_special_tokens: bool) -> Tokens:
+        """Return the tokens of a text or a rendered conversation. Refuse one over the size limit."""
         text = prompt if isinstance(prompt, str) else self.chat.render(prompt).text
         _check_size(text)
         if isinstance(prompt, str):
@@ -159,6 +170,7 @@ class ModelTokenizer:
         return self.encode_chat(text)
 
     def _find_added_tokens(self, text: str) -> dict[str, int]:
+        """Return the added tokens that occur in a text, with their ids."""
         return {name: token for name, token in self.added_tokens.items() if name.strip() and name in text}
 
     def find_special_tokens(self, text: str) -> dict[str, int]:
@@ -175,5 +187,6 @@ class ModelTokenizer:
 
 
 def _check_size(text: str) -> None:
+    """Raise InvalidRequest if a text has too many characters to tokenize at once."""
     if len(text) > MAX_TOKENIZED_CHARACTERS:
         raise InvalidRequest(f"At most {MAX_TOKENIZED_CHARACTERS:,} characters can be tokenized at once.")

@@ -1,4 +1,4 @@
-"""Grammars for a whole turn: reasoning that is free, then calls or an answer that are bound."""
+"""Grammars for a whole turn: unconstrained reasoning, and then constrained calls or a constrained answer."""
 
 import string
 from collections.abc import Mapping
@@ -21,7 +21,9 @@ _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": Fal
 def binds_calls(tools: Tools) -> bool:
     """Return whether the tools need a grammar: a call is required, or some are excluded or strict."""
     is_narrowed = len(tools.allowed) < len(tools.functions)
-    return tools.mode == "required" or is_narrowed or any(each.get("strict") for each in tools.functions)
+    return (
+        tools.mode == "required" or is_narrowed or any(function.get("strict") for function in tools.functions)
+    )
 
 
 def turn_grammar(
@@ -50,10 +52,12 @@ def turn_grammar(
 
 
 def _opener(rules: Rules, layout: ChatFormat) -> str:
+    """Return the expression for the markup that opens a turn's tool calls."""
     return rules.literal(layout.tools.opener.lstrip())
 
 
 def _text_and_calls(rules: Rules, layout: ChatFormat, calls: str) -> list[str]:
+    """Return the alternatives for a turn that may be free text, or tool calls that match `calls`."""
     opener, opened = layout.tools.opener, rules.literal(layout.answer_opener)
     closed = " ".join(f"({rules.literal(markup)})?" for markup in layout.dropped)
     if layout.answer_opener:
@@ -64,6 +68,7 @@ def _text_and_calls(rules: Rules, layout: ChatFormat, calls: str) -> list[str]:
 
 
 def _calls(rules: Rules, layout: ToolFormat, tools: Tools) -> str:
+    """Return the name of a rule for one or more allowed calls and their closer, without the opener."""
     functions = [function for function in tools.functions if function["name"] in tools.allowed]
     call = rules.add(one_of(_call(rules, layout, function) for function in functions))
     more = (
@@ -73,6 +78,7 @@ def _calls(rules: Rules, layout: ToolFormat, tools: Tools) -> str:
 
 
 def _call(rules: Rules, layout: ToolFormat, function: Mapping[str, Any]) -> str:
+    """Return the expression for one call of a function: its name and its arguments."""
     name, arguments = (
         function["name"],
         ArgumentGrammar(rules, layout, _schema_of(function, layout)).expression(),
@@ -84,6 +90,7 @@ def _call(rules: Rules, layout: ToolFormat, function: Mapping[str, Any]) -> str:
 
 
 def _schema_of(function: Mapping[str, Any], layout: ToolFormat) -> dict[str, Any]:
+    """Return the enforceable schema of a function's arguments. Raise if it is strict and loses some."""
     found = make_enforceable(_closed(function.get("parameters") or _NO_ARGUMENTS))
     reason = f"the keyword {found.lost[0]} cannot be enforced" if found.lost else ""
     if problem := _why_unusable(found.schema, layout):
@@ -124,7 +131,10 @@ def _apart_from(shape: dict[str, Any], shapes: list[dict[str, Any]]) -> dict[str
 
 
 def _differ_by_tag(first: Schema, second: Schema) -> bool:
+    """Return whether two object schemas allow no common value for a member that the first requires."""
+
     def tags(shape: Schema, key: str) -> list[Any]:
+        """Return the values that a schema's `const` or `enum` allows for its member `key`."""
         return [tag for branch in branches(properties_of(shape).get(key), {}) for tag in choices_of(branch)]
 
     pairs = ((tags(first, key), tags(second, key)) for key in required_of(first))
@@ -132,6 +142,7 @@ def _differ_by_tag(first: Schema, second: Schema) -> bool:
 
 
 def _why_unusable(schema: dict[str, Any], layout: ToolFormat) -> str:
+    """Return why a schema cannot become a grammar in this tool format, or "" if it can."""
     if not compiles(schema):
         return f"its schema cannot be enforced: {grammar_error(f'start: {json_rule(schema)}')}"
     if layout.arguments == "json":

@@ -15,12 +15,15 @@ from aviary.modeling.pretrained.embedding_spec import read_embedding_spec
 from aviary.modeling.pretrained.rerank_spec import read_rerank_spec
 from aviary.modeling.speech.tokens import WhisperTokens
 
-Tokenize = Callable[[Prompt, Limits, Request, str], Tokens]  # It refuses what is too long.
+# Tokenizes a prompt, and refuses one that is too long.
+Tokenize = Callable[[Prompt, Limits, Request, str], Tokens]
 
 _CUT_WARNING = "Some inputs were longer than the limit, and only their beginnings were read."
 
 
 class WholeInput:
+    """Prepares requests for a model that reads each input whole: to embed, rerank or transcribe it."""
+
     def __init__(self, engine: EngineConfig, task: Task, tokenizer: ModelTokenizer) -> None:
         self._tokenizer, self._truncation, checkpoint = (
             tokenizer,
@@ -50,12 +53,13 @@ class WholeInput:
 
     def _cut_length(self, request: Request, limits: Limits) -> int | None:
         """Return the length that the request or the model file cuts inputs to, if either does."""
-        if not (kept := request.keep_first_tokens or self._truncation):
+        if not (length := request.keep_first_tokens or self._truncation):
             return None
-        return limits.max_input if kept < 0 else min(kept, limits.max_input)
+        return limits.max_input if length < 0 else min(length, limits.max_input)
 
     def _prepare_texts(self, request: Request, limits: Limits, tokenize: Tokenize, blank: Job) -> Prepared:
-        embedding, most = self._embedding, self._cut_length(request, limits)
+        """Return a job for each text to embed, with its prefix and any truncation, built on `blank`."""
+        embedding, max_tokens = self._embedding, self._cut_length(request, limits)
         prefix, dimensions = (
             embedding.prefix(request.input_type),
             embedding.shortened_width(request.dimensions),
@@ -63,8 +67,8 @@ class WholeInput:
         prefix_tokens, jobs, total, truncated = embedding.count_unpooled(prefix), [], 0, 0
         for index, given in enumerate(request.prompts):
             text = given if isinstance(given, tuple) else f"{prefix}{given}"
-            if most:
-                text, is_cut = embedding.truncate(text, most)
+            if max_tokens:
+                text, is_cut = embedding.truncate(text, max_tokens)
                 truncated += is_cut
             tokens = tokenize(text, limits, request, _name_input(request, index))
             request.check_total(total := total + len(tokens))
@@ -79,14 +83,15 @@ class WholeInput:
         )
 
     def _prepare_pairs(self, request: Request, limits: Limits, tokenize: Tokenize, blank: Job) -> Prepared:
-        pairs, most = self._pairs, self._cut_length(request, limits)
+        """Return a job for each pair of a query and a document to rerank, built on `blank`."""
+        pairs, max_tokens = self._pairs, self._cut_length(request, limits)
         jobs, total, truncated = [], 0, 0
-        for index, pair in enumerate(pairs.encode(request, most or limits.max_input)):
+        for index, pair in enumerate(pairs.encode(request, max_tokens or limits.max_input)):
             tokens = tokenize(pair.tokens, limits, request, _name_input(request, index))
             request.check_total(total := total + len(tokens))
             truncated += pair.is_cut
             jobs.append(replace(blank, prompt=tokens, first_text=pair.first_text))
-        asked_for_cuts = most or request.document_tokens
+        asked_for_cuts = max_tokens or request.document_tokens
         return Prepared(
             jobs=tuple(jobs),
             prompt_tokens=total,
@@ -97,7 +102,9 @@ class WholeInput:
         )
 
     def _prepare_recording(self, request: Request, limits: Limits, blank: Job) -> Prepared:
-        from aviary.engine.inputs.audio import check_recording  # It needs an extra.
+        """Check a recording and its language, and return its one job, built on `blank`."""
+        # Imported late, because it needs the audio extra.
+        from aviary.engine.inputs.audio import check_recording
 
         recording = request.recording
         assert recording
@@ -106,16 +113,19 @@ class WholeInput:
             raise InvalidRequest(f"language must be one of: {known}.", param="language")
         check_recording(recording.content)
         text = str(request.prompts[0]).strip()
-        most = max(limits.context // 2 - 1, 1)  # The longest prompt that Whisper was trained with.
+        max_tokens = max(limits.context // 2 - 1, 1)  # The longest prompt that Whisper was trained with.
         encoded = self._tokenizer.encode(f" {text}", add_special_tokens=False) if text else ()
         words = tuple(token for token in encoded if token < self._whisper.end)
         sampling = Sampling(max_tokens=0, seed=secrets.randbits(63) if recording.temperature else 0)
         return Prepared(
-            jobs=(replace(blank, prompt=words[-most:], sampling=sampling, recording=recording),),
+            jobs=(replace(blank, prompt=words[-max_tokens:], sampling=sampling, recording=recording),),
             prompt_tokens=0,
-            warnings=(f"Only the last {most} tokens of the prompt were read.",) if len(words) > most else (),
+            warnings=(f"Only the last {max_tokens} tokens of the prompt were read.",)
+            if len(words) > max_tokens
+            else (),
         )
 
 
 def _name_input(request: Request, index: int) -> str:
+    """Return how errors name one of a request's inputs, such as input[2]."""
     return f"{request.param}[{index}]" if len(request.prompts) > 1 else request.param

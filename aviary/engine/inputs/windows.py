@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from tokenizers import Encoding, Tokenizer
 
 WINDOW_CHARACTERS = 1 << 16
-_RUN_TOKENS = 64  # The edge that is not trusted, and the run that must agree, have so many each.
+_RUN_TOKENS = 64  # The length of a window's untrusted edge, and of the run on which two must agree.
 
 
 def encode_in_windows(tokenizer: Tokenizer, text: str) -> Iterator[list[int]]:
@@ -19,7 +19,7 @@ def encode_in_windows(tokenizer: Tokenizer, text: str) -> Iterator[list[int]]:
 
 
 def locate_in_windows(tokenizer: Tokenizer, text: str) -> Iterator[tuple[int, int, int]]:
-    """Yield the same tokens one by one, each with the characters where it starts and stops."""
+    """Yield a text's tokens one by one, each with the characters where it starts and stops."""
     for window, own, shift in _windows(tokenizer, text):
         for token, (start, stop) in zip(window.ids[own], window.offsets[own], strict=True):
             yield token, shift + start, shift + stop
@@ -29,6 +29,7 @@ def _windows(tokenizer: Tokenizer, text: str) -> Iterator[tuple[Encoding, slice,
     """Yield each window, the part of its tokens that counts, and where in the text it starts."""
 
     def encode(start: int, stop: int) -> Encoding:
+        """Tokenize the text's characters from `start` to `stop`."""
         # Unlike `encode`, this lets other threads run meanwhile.
         return tokenizer.encode_batch([text[start:stop]], add_special_tokens=False)[0]
 
@@ -43,12 +44,13 @@ def _windows(tokenizer: Tokenizer, text: str) -> Iterator[tuple[Encoding, slice,
                 yield window, slice(given, joint), start
                 start, stop, given, window = start + shift, stop + WINDOW_CHARACTERS, same, following
                 continue
-        stop += stop - start  # It has few tokens, or they depend on text far away.
+        stop += stop - start  # Double the window: it has few tokens, or they depend on text far away.
         window = encode(start, stop)
     yield window, slice(given, None), start
 
 
 def _span(encoding: Encoding, token: int, shift: int = 0) -> tuple[int, int]:
+    """Return the characters where a token of an encoding starts and stops, plus `shift`."""
     start, stop = encoding.token_to_chars(token) or (0, 0)
     return start + shift, stop + shift
 

@@ -12,7 +12,8 @@ from aviary.errors import SetupError
 from aviary.modeling.checkpoint import Checkpoint
 from aviary.weights.snapshot import ADAPTER, weight_names
 
-_PROJECTION = re.compile(r".*?\.(\d+\..+?)(?:\.lora_([AB]))?\.weight")  # Known by its layer's number on.
+# Group 1 is the name from the layer's number on.
+_PROJECTION = re.compile(r".*?\.(\d+\..+?)(?:\.lora_([AB]))?\.weight")
 # The type of a float's word, and its exponent's bits, which are all set in a NaN or an infinity.
 _EXPONENTS = {"BF16": ("<u2", 0x7F80), "F16": ("<u2", 0x7C00), "F32": ("<u4", 0x7F800000)}
 

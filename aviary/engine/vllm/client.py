@@ -73,11 +73,14 @@ class Chunk(msgspec.Struct):
 
     @property
     def cached_tokens(self) -> int:
+        """The prompt tokens that vLLM found in its prefix cache, or 0 if this event does not say."""
         details = self.usage and self.usage.prompt_tokens_details
         return (details and details.cached_tokens) or 0
 
 
 class Gauges(NamedTuple):
+    """What Aviary reads from vLLM's metrics."""
+
     kv_tokens: int = 0
     kv_share_in_use: float = 0
     preemptions: int = 0
@@ -153,7 +156,7 @@ class VllmClient:
     async def score_prompt(self, body: dict[str, Any]) -> list[dict[int, float]]:
         """Return the log-probabilities, by token, of each position of a prompt but the first."""
         positions = (await self._call(_GENERATE, body))["prompt_logprobs"][1:]
-        return [{int(token): entry["logprob"] for token, entry in each.items()} for each in positions]
+        return [{int(token): entry["logprob"] for token, entry in position.items()} for position in positions]
 
     async def embed(self, prompts: Sequence[Tokens], priority: int) -> list[bytes]:
         """Return each prompt's vector, as little-endian float32."""
@@ -170,12 +173,14 @@ class VllmClient:
         await self._call("/v1/unload_lora_adapter", {"lora_name": name})
 
     async def _call(self, path: str, body: object = None) -> Any:
+        """Make a request, and return its decoded JSON, or None if the response is not JSON."""
         async with self._open(path, body) as response:
             content = await response.read()
         return msgspec.json.decode(content) if response.content_type == "application/json" else None
 
     @asynccontextmanager
     async def _open(self, path: str, body: object = None) -> AsyncIterator[aiohttp.ClientResponse]:
+        """GET a path, or POST a JSON `body` to it, and yield the response. Raise for any failure."""
         method, data = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
         try:
             async with self._session.request(method, path, data=data) as response:
@@ -193,6 +198,7 @@ class VllmClient:
 
 
 def _read_failure(content: bytes, status: int) -> _Failure:
+    """Return the message and the status of an error response, whatever its body."""
     try:
         failure = _read_chunk(content).error
     except msgspec.DecodeError:

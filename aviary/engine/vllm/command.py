@@ -45,7 +45,7 @@ class NodeRole(NamedTuple):
     rank: int = 0
     nodes: int = 1
     host: str = "127.0.0.1"
-    meeting: tuple[str, int] | None = None
+    meeting: tuple[str, int] | None = None  # The first node's host and port, if there are several nodes.
 
 
 def serve_arguments(config: ModelConfig, files: ModelFiles, role: NodeRole, socket: Path) -> list[str]:
@@ -79,7 +79,7 @@ def serve_environment(
         "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1",
         "VLLM_HTTP_TIMEOUT_KEEP_ALIVE": "3600",  # So that only a death closes a connection.
         "PYTHONUNBUFFERED": "1",
-        "PATH": f"{Path(command).resolve().parent}:{inherited.get('PATH', '')}",  # Its compilers' helpers.
+        "PATH": f"{Path(command).resolve().parent}:{inherited.get('PATH', '')}",  # For its compilers' tools.
     }
     if not config.scaling_config.num_gpus_per_worker:
         defaults["OMP_NUM_THREADS"], fixed["CUDA_VISIBLE_DEVICES"] = str(threads), ""
@@ -87,6 +87,7 @@ def serve_environment(
 
 
 def _spell(flags: Flags) -> list[str]:
+    """Turn flags into command-line arguments, with a mapping written as JSON."""
     arguments = []
     for name, value in flags.items():
         if value is True:
@@ -102,6 +103,7 @@ def _shared_seed(role: NodeRole) -> int:
 
 
 def _model_flags(config: ModelConfig, checkpoint: Checkpoint) -> Flags:
+    """Return the flags that every model gets: precision, memory and batch limits."""
     init, scaling = config.engine_config.model_init_kwargs, config.scaling_config
     sequences, quota = config.deployment_config.max_ongoing_requests, config.engine_config.scheduler.policy
     share = scaling.gpu_memory_utilization
@@ -122,6 +124,7 @@ def _model_flags(config: ModelConfig, checkpoint: Checkpoint) -> Flags:
 
 
 def _generation_flags(config: ModelConfig, checkpoint: Checkpoint, files: ModelFiles) -> Flags:
+    """Return a generating model's flags: context, caching, images, speculation and LoRA."""
     engine = config.engine_config
     flags: Flags = {
         "max-model-len": engine.scheduler.policy.max_total_tokens or "auto",  # The longest that fits.
@@ -139,7 +142,7 @@ def _generation_flags(config: ModelConfig, checkpoint: Checkpoint, files: ModelF
         draft = {"model": str(files.draft)} if files.draft else {}
         flags["speculative-config"] = _SPECULATION[engine.speculation.method] | draft
     slots, slot_rank = (engine.max_loras, engine.max_lora_rank) if engine.lora_source else (0, 0)
-    if count := len(files.adapters) + slots:  # They are loaded once it runs.
+    if count := len(files.adapters) + slots:  # Adapters are loaded once vLLM runs.
         highest = max(highest_rank(files.adapters), slot_rank)
         flags |= {
             "enable-lora": True,
@@ -151,6 +154,7 @@ def _generation_flags(config: ModelConfig, checkpoint: Checkpoint, files: ModelF
 
 
 def _embedding_flags(config: ModelConfig, checkpoint: Checkpoint) -> Flags:
+    """Return the flags that run a model as an embedder, with its checkpoint's pooling."""
     spec = read_embedding_spec(checkpoint)
     return {
         "runner": "pooling",
@@ -165,6 +169,7 @@ def _embedding_flags(config: ModelConfig, checkpoint: Checkpoint) -> Flags:
 
 
 def _placement_flags(config: ModelConfig, role: NodeRole) -> Flags:
+    """Return the flags for tensor and pipeline parallelism, and for joining several nodes."""
     scaling = config.scaling_config
     if scaling.num_workers == 1:
         return {}

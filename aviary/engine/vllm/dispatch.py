@@ -23,11 +23,16 @@ _GATHER_S = 0.005
 
 
 class VllmJob(NamedTuple):
+    """A job, and the coroutine function that runs it on vLLM and emits its deltas."""
+
     job: Job
-    run: Callable[[VllmClient, Callable[[Delta], None]], Coroutine[Any, Any, None]]  # It can be run again.
+    # After a cancellation, it can be run again.
+    run: Callable[[VllmClient, Callable[[Delta], None]], Coroutine[Any, Any, None]]
 
 
 class Dispatcher:
+    """A fair queue in front of vLLM, which runs at most `batch_size` jobs there at once."""
+
     def __init__(
         self,
         client: VllmClient,
@@ -35,12 +40,13 @@ class Dispatcher:
         deliver: Callable[[dict[Hashable, Delta]], None],
         on_loss: Callable[[], None],
     ) -> None:
+        """Create an empty queue. `deliver` gets batches of deltas, and `on_loss` is called if vLLM dies."""
         self._client, self._deliver, self._on_loss = client, deliver, on_loss
         self._loop = asyncio.get_running_loop()
         self._queue: FairQueue[Hashable] = FairQueue(batch_size)
         self._jobs: dict[Hashable, VllmJob] = {}
         self._sent: dict[Hashable, asyncio.Task[None]] = {}
-        self._answering: set[Hashable] = set()  # Of those sent, the ones that have had a token.
+        self._answering: set[Hashable] = set()  # The sent jobs that have had a token.
         self._gathered: dict[Hashable, Delta] = {}
         self._flushing: asyncio.TimerHandle | None = None
         self._ranking: asyncio.Handle | None = None
@@ -48,15 +54,18 @@ class Dispatcher:
 
     @property
     def sent(self) -> int:
+        """The number of jobs that vLLM has now."""
         return len(self._sent)
 
     def add(self, arrivals: dict[Hashable, tuple[VllmJob, int]]) -> None:
+        """Queue new jobs, each with its index in its request, and send those that rank high enough."""
         for key, (prepared, index) in arrivals.items():
             job, self._jobs[key] = prepared.job, prepared
             self._queue.add(key, job.tenant, job.priority, job.background, index)
         self._rank()
 
     def remove(self, key: Hashable) -> None:
+        """Drop a job, cancel its call, and let a waiting job take its place."""
         if self._jobs.pop(key, None):
             self._queue.remove(key, had_turn=key in self._sent)
             self._withdraw(key)
@@ -74,18 +83,20 @@ class Dispatcher:
                 self._sent[key] = self._loop.create_task(self._run(key))
 
     def _withdraw(self, key: Hashable) -> None:
+        """Cancel a job's call to vLLM, if it has one. This does not take it out of the queue."""
         self._answering.discard(key)
         if task := self._sent.pop(key, None):
             task.cancel()
 
     async def _run(self, key: Hashable) -> None:
+        """Run one job on vLLM. A failure becomes its error delta, unless vLLM itself was lost."""
         try:
             await self._jobs[key].run(self._client, partial(self._gather, key))
         except VllmLost:
             self._on_loss()
         except AviaryError as error:
             self._gather(key, Delta(error=error))
-        except Exception as error:  # Its text could quote the request.
+        except Exception as error:  # Log no message, since that could quote the request.
             logger.error("%s%s", "".join(traceback.format_tb(error.__traceback__)), type(error).__name__)
             self._gather(key, Delta(error=AviaryError(f"{type(error).__name__} in a call to vLLM.")))
 
@@ -105,6 +116,7 @@ class Dispatcher:
             self._flushing = self._loop.call_later(0 if delta.embedding else _GATHER_S, self._flush)
 
     def _flush(self) -> None:
+        """Deliver the buffered deltas now."""
         if self._flushing:
             self._flushing.cancel()
         gathered, self._gathered, self._flushing = self._gathered, {}, None

@@ -11,18 +11,23 @@ from aviary.engine.vllm.client import VllmClient
 
 
 class _Call:
+    """One embedding call to vLLM, which jobs can join until the event loop's next turn sends it."""
+
     def __init__(self, client: VllmClient) -> None:
         self.jobs: list[Job] = []
         self.is_sent, self.waiters = False, 0
         self.vectors = asyncio.create_task(self._send(client))
 
     async def _send(self, client: VllmClient) -> list[bytes]:
+        """Close the call to more jobs, send it, and return their vectors."""
         self.is_sent = True
         is_background = all(job.background for job in self.jobs)
         return await client.embed([job.prompt for job in self.jobs], int(is_background))
 
 
 class VllmEmbedder:
+    """Groups embedding jobs into calls of up to half a batch."""
+
     def __init__(self, batch_size: int, dimensions: int | None) -> None:
         """`dimensions` is the width that the checkpoint cuts all its vectors to."""
         self._call_size = max(batch_size // 2, 1)  # One call is prepared while another is computed.
@@ -30,6 +35,7 @@ class VllmEmbedder:
         self._call: _Call | None = None
 
     async def embed(self, job: Job, client: VllmClient, emit: Callable[[Delta], None]) -> None:
+        """Add a job to the open call or to a new one, and emit its vector when that returns."""
         if not (call := self._call) or call.is_sent or len(call.jobs) == self._call_size:
             call = self._call = _Call(client)
         index, began = len(call.jobs), time.monotonic()

@@ -1,4 +1,4 @@
-"""The `Engine` that has a running vLLM do its work."""
+"""The `Engine` that delegates its jobs to a running vLLM server."""
 
 import asyncio
 import time
@@ -30,8 +30,8 @@ from aviary.modeling.checkpoint import Checkpoint
 from aviary.modeling.pretrained.embedding_spec import read_embedding_spec
 
 _START_POLL_S, _POLL_S = 0.1, 0.5
-_GAUGES_S = 5  # They cost vLLM some milliseconds, so they are read seldom while tokens show its progress.
-_EXIT_WAIT_S = 1  # A vLLM that has hung up gets so long to end, and say why.
+_GAUGES_S = 5  # Metrics cost vLLM some milliseconds, so they are read seldom while tokens show its progress.
+_EXIT_WAIT_S = 1  # How long to wait for a vLLM that has hung up to exit and say why.
 
 
 class VllmEngine:
@@ -47,7 +47,10 @@ class VllmEngine:
         process: VllmProcess,
         on_loss: Callable[[str], None],
     ) -> None:
-        """Call `start` next. `on_loss` gets the reason if vLLM stops answering."""
+        """Connect to the socket of a vLLM `process`. Call `start` next.
+
+        `on_loss` gets the reason if vLLM stops answering.
+        """
         self._config, self._vocabulary, self._process, self._on_loss = config, vocabulary, process, on_loss
         self.limits: Limits = expected_limits(config, checkpoint)
         self.weight_bytes = weight_bytes(config, checkpoint)
@@ -58,7 +61,7 @@ class VllmEngine:
                 self.limits.max_sequences, read_embedding_spec(checkpoint).dimensions
             )
         self._grammars, self._adapters = GrammarCompiler(vocabulary), {""}
-        self._slots: dict[int, str] = {}  # The adapters on demand.
+        self._slots: dict[int, str] = {}  # The names of the on-demand adapters, by slot.
         self._shapes = projection_shapes(checkpoint) if config.engine_config.lora_source else None
         self._unfinished: set[Hashable] = set()
         self._arrivals: dict[Hashable, tuple[VllmJob, int]] = {}
@@ -86,6 +89,7 @@ class VllmEngine:
         self._watching = self._thread.start(self._watch())
 
     def close(self) -> None:
+        """Close the connection and its thread, without reporting a loss. The process is left running."""
         self._on_loss = lambda _: None
         self._thread.call(self._client.close())
         self._thread.stop()
@@ -115,6 +119,7 @@ class VllmEngine:
         self._thread.call(self._client.unload_adapter(adapter_name(name)))
 
     def prepare(self, job: Job) -> VllmJob:
+        """Check that vLLM can run a job, compile its grammar, and return it with its coroutine function."""
         if self._embedder:
             return VllmJob(job, partial(self._embedder.embed, job))
         if job.adapter not in self._adapters:
@@ -126,15 +131,18 @@ class VllmEngine:
         return VllmJob(job, VllmGeneration(job, self._vocabulary, matcher, speculates=speculates).run)
 
     def add(self, key: Hashable, prepared: VllmJob, index: int = 0) -> None:
+        """Queue a prepared job under `key`. The next `step` hands it to the dispatcher."""
         self._unfinished.add(key)
         self._arrivals[key] = prepared, index
 
     def abort(self, key: Hashable) -> None:
+        """Drop a job, and cancel its call to vLLM."""
         self._unfinished.discard(key)
         if not self._arrivals.pop(key, None):
             self._thread.soon(self._dispatcher.remove, key)
 
     def step(self) -> list[tuple[Any, Delta]]:
+        """Dispatch the new jobs, wait for output or `wake`, and return each job's key with its delta."""
         if self._arrivals:
             arrivals, self._arrivals = self._arrivals, {}
             self._thread.soon(self._dispatcher.add, arrivals)
@@ -149,9 +157,11 @@ class VllmEngine:
         return list(deltas.items())
 
     def wake(self) -> None:
+        """Make a waiting `step` return now. Call it from any thread."""
         self._outputs.put({})
 
     def load(self) -> Load:
+        """Return the job counts, with the cache use and the counters that vLLM last reported."""
         gauges, unfinished = self._gauges, len(self._unfinished)
         running = min(unfinished, self.limits.max_sequences)
         return Load(
@@ -164,14 +174,16 @@ class VllmEngine:
         )
 
     def progress(self) -> int:
+        """Return a counter that grows with each delta, and with each change in vLLM's metrics."""
         return self._dispatcher.deltas + self._gauge_changes
 
     async def _open(self) -> None:
+        """Create the HTTP client and the dispatcher, on the event loop's thread."""
         self._client = VllmClient(self._process.socket)
         self._dispatcher = Dispatcher(self._client, self.limits.max_sequences, self._outputs.put, self._lose)
 
     async def _warm_up(self) -> None:
-        """Read its limits, and run a job: vLLM compiles its sampler, and may fail, only at the first."""
+        """Read vLLM's limits, and run a job: vLLM compiles its sampler, and may fail, only at the first."""
         self._gauges = await self._client.gauges()
         self.limits = reported_limits(
             self._config, self.limits, await self._client.context(), self._gauges.kv_tokens
@@ -187,7 +199,7 @@ class VllmEngine:
             is_quiet, deltas = deltas == self._dispatcher.deltas, self._dispatcher.deltas
             is_busy = self._dispatcher.sent > 0
             self.is_unanswered = True
-            with suppress(VllmLost, AviaryError):  # The next health check tells.
+            with suppress(VllmLost, AviaryError):  # The next health check finds out if vLLM has died.
                 if is_busy and (is_quiet or time.monotonic() - read_at > _GAUGES_S):
                     gauges, read_at = await self._client.gauges(), time.monotonic()
                     self._gauge_changes += gauges != self._gauges
@@ -200,12 +212,14 @@ class VllmEngine:
         """Report, once, that vLLM has gone, with the reason from its log."""
 
         async def report() -> None:
+            """Wait for the reason for the loss, and pass it to `on_loss`."""
             reason = await self._explain_loss()
             self._on_loss(reason)
 
         self._losing = self._losing or asyncio.create_task(report())
 
     async def _explain_loss(self) -> str:
+        """Return why vLLM stopped answering, after a short wait for it to exit."""
         ended = self._process.ended
         await asyncio.wait([asyncio.shield(asyncio.wrap_future(ended))], timeout=_EXIT_WAIT_S)
         return ended.result() if ended.done() else self._process.explain("vLLM's engine failed")

@@ -1,8 +1,8 @@
 """Draws one job's answer from vLLM. That takes one call, unless the answer is resumed or steered.
 
 Aviary follows the grammar and the reasoning budget too, and checks each token. vLLM can only follow a grammar
-from its beginning, so a later call is bound for its first token, and then runs free. If it draws a token that
-is not allowed, the call is dropped there, and the next is bound in its turn. That is rejection sampling.
+from its beginning, so a later call is constrained only for its first token. If it then draws a token that is
+not allowed, the call is dropped there, and a new one goes on in the same way. That is rejection sampling.
 """
 
 import time
@@ -28,14 +28,19 @@ class VllmGeneration:
     def __init__(
         self, job: Job, vocabulary: Vocabulary, matcher: Matcher | None, *, speculates: bool
     ) -> None:
+        """Set up a job, past any tokens that it has.
+
+        `speculates` says that vLLM uses speculative decoding.
+        """
         self.job, self._vocabulary, self._speculates = job, vocabulary, speculates
         self._completion = Completion(job, vocabulary, matcher)
         self._completion.replay()
         self._tokens = list(job.generated or job.replayed_tokens)
-        self._began: float | None = None  # Until the first delta.
+        self._began: float | None = None  # When the run began. It is None after the first delta.
         self._cached_tokens = 0
 
     async def run(self, client: VllmClient, emit: Callable[[Delta], None]) -> None:
+        """Call vLLM until the answer ends, and pass each delta to `emit`."""
         completion = self._completion
         self._began = None if self._tokens else time.monotonic()
         if completion.scoring:
@@ -49,13 +54,14 @@ class VllmGeneration:
         emit(last)
 
     async def _score_prompt(self, client: VllmClient) -> None:
+        """Ask vLLM for the prompt's log-probabilities, and add them to the next delta."""
         positions, count = (
             await client.score_prompt(scoring_body(self.job)),
             self.job.sampling.prompt_logprobs,
         )
         scores = [
-            _score(token, each, count or 0)
-            for token, each in zip(self.job.prompt[1:], positions, strict=True)
+            _score(token, logprobs, count or 0)
+            for token, logprobs in zip(self.job.prompt[1:], positions, strict=True)
         ]
         self._completion.accept_prompt_scores(scores)
         self._completion.scoring = False
@@ -110,6 +116,7 @@ class VllmGeneration:
         return starting_with(mask, len(self._vocabulary.pieces)) if mask else None
 
     def _take_delta(self) -> Delta:
+        """Return and clear the new output. The first also has the prefill time."""
         delta = self._completion.take_delta()
         if self._began is not None:
             delta.prefill_s, self._began = time.monotonic() - self._began, None
@@ -117,8 +124,9 @@ class VllmGeneration:
 
 
 def _score(token: int, logprobs: Mapping[int, float], alternatives: int) -> Score:
+    """Return a token's log-probability, with the likeliest `alternatives` among those that vLLM gave."""
     likeliest = nlargest(alternatives, logprobs, key=logprobs.__getitem__)
     return Score(
         max(logprobs[token], _LOWEST_LOGPROB),
-        {each: max(logprobs[each], _LOWEST_LOGPROB) for each in likeliest},
+        {other: max(logprobs[other], _LOWEST_LOGPROB) for other in likeliest},
     )

@@ -11,6 +11,7 @@ _TRACKER_S = 2
 
 
 def _end_group(folder: str) -> None:
+    """Kill the rest of this process group, with their children, and delete vLLM's `folder`."""
     members, own = set(), {os.getpid(), os.getppid()}
     for process in psutil.process_iter():
         with suppress(psutil.Error, OSError):
@@ -19,7 +20,7 @@ def _end_group(folder: str) -> None:
     trackers = []
     for process in members:
         with suppress(psutil.Error):
-            # It frees the others' shared memory once they are dead, and then ends.
+            # Spare the resource tracker: it frees the others' shared memory once they are dead.
             if "multiprocessing.resource_tracker" in " ".join(process.cmdline()):
                 trackers.append(process)
             else:

@@ -27,6 +27,7 @@ class Installation(NamedTuple):
 
     @property
     def is_tested(self) -> bool:
+        """Whether this version of vLLM is in the range that Aviary has been tested with."""
         return self.version.startswith(TESTED_RANGE.removesuffix("x"))
 
 
@@ -52,6 +53,7 @@ def find_vllm() -> Installation:
 
 @cache
 def _ask_version(command: str, _modified: int) -> str:
+    """Run `vllm --version`, and return the version. `_modified` makes the cache miss after an upgrade."""
     try:
         ended = subprocess.run(
             [command, "--version"],

@@ -17,10 +17,12 @@ from aviary.modeling.checkpoint import Checkpoint
 
 
 class VllmRank(NamedTuple):
+    """One started rank: its process, limits and weight size."""
+
     pid: int
     limits: Limits
     weight_bytes: int
-    engine: VllmEngine | None = None  # Rank 0's.
+    engine: VllmEngine | None = None  # Only rank 0 has one.
 
 
 class Host(NamedTuple):
@@ -29,7 +31,7 @@ class Host(NamedTuple):
     environment: Mapping[str, str]
     threads: int
     cleanup: ExitStack
-    show: Callable[[str], None]  # Takes what is going on, and raises if nobody waits any more.
+    show: Callable[[str], None]  # Reports the current activity, and raises if the start has been cancelled.
     on_loss: Callable[[str], None]
 
 

@@ -16,7 +16,7 @@ from aviary.errors import SetupError
 
 _LONGEST_FOLDER = 40  # A socket's path may have 107 characters, and vLLM's own have long names.
 _LAST_LINES_S = 2
-# The shell waits for its input to close, which the worker's death does too.
+# This shell waits for its input to close, as it does if the worker dies, and then kills the process group.
 _GUARD = "trap '' HUP INT TERM; read -r _; \"$@\"; kill -9 0"
 _LINE = re.compile(
     r"(?:\([^()]* pid=\d+\) )?"
@@ -31,12 +31,13 @@ class VllmProcess:
     """A `vllm serve` process. Make it, put its `socket` and `folder` in the arguments, and `start` it."""
 
     def __init__(self) -> None:
+        """Create the private folder, and start the guard that kills vLLM when this worker ends."""
         parent = None if len(tempfile.gettempdir()) < _LONGEST_FOLDER else "/tmp"
-        self.folder = Path(tempfile.mkdtemp(prefix="aviary-vllm-", dir=parent))  # For its owner alone.
+        self.folder = Path(tempfile.mkdtemp(prefix="aviary-vllm-", dir=parent))  # Only its owner can open it.
         self.socket = self.folder / "http"
         self.pid = 0
-        self.ended = Future[str]()  # Gets the reason.
-        self.has_requests = False  # From then on, the text of an exception could quote one.
+        self.ended = Future[str]()  # Resolves to the reason when vLLM exits.
+        self.has_requests = False  # Once true, an exception's text could quote a request, so it is withheld.
         self._cause, self._last_line = "", ""
         cleanup = [sys.executable, "-P", "-m", f"{__package__}.guard", str(self.folder)]
         self._guard = subprocess.Popen(
@@ -44,6 +45,7 @@ class VllmProcess:
         )
 
     def start(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+        """Launch vLLM in the guard's process group, and watch its log and its exit on threads."""
         try:
             process = subprocess.Popen(
                 command,
@@ -64,7 +66,7 @@ class VllmProcess:
         ).start()
 
     def close(self) -> None:
-        """End all its processes, and wait for that."""
+        """Kill all of vLLM's processes, and wait for that."""
         self._guard.communicate()
 
     def explain(self, symptom: str) -> str:
@@ -77,6 +79,7 @@ class VllmProcess:
         return f"{symptom}: {self._cause or self._last_line or 'it printed nothing.'}"
 
     def _wait_for_exit(self, process: "subprocess.Popen[str]", is_verbose: bool) -> None:
+        """Forward the log until vLLM exits, and then resolve `ended` with the reason."""
         reader = threading.Thread(target=self._read_log, args=[process, is_verbose], daemon=True)
         reader.start()
         code = process.wait()
@@ -90,7 +93,7 @@ class VllmProcess:
             self.ended.set_result(f"vLLM was ended by {signal.Signals(-code).name}.{advice}")
 
     def _read_log(self, process: "subprocess.Popen[str]", is_verbose: bool) -> None:
-        """Pass its warnings and errors on to this worker's log, and keep the cause of a failure."""
+        """Pass vLLM's warnings and errors on to this worker's log, and keep the cause of a failure."""
         assert process.stdout
         with process.stdout:
             for line in process.stdout:
@@ -105,6 +108,7 @@ class VllmProcess:
                     self._note(text)
 
     def _note(self, text: str) -> None:
+        """Remember a line of error output, and make it the cause if it is the first exception."""
         self._last_line = text
         if not self._cause and _EXCEPTION.match(text):
             self._cause = text

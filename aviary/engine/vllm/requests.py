@@ -12,7 +12,7 @@ import numpy as np
 from aviary.engine.outputs.completion import GREEDY_BELOW
 from aviary.engine.request import Job
 from aviary.engine.vllm.command import BASE_MODEL
-from aviary.engine.vllm.support import MOST_BIASES
+from aviary.engine.vllm.support import MAX_BIASES
 
 
 def adapter_name(adapter: str) -> str:
@@ -69,6 +69,7 @@ def starting_with(mask: bytes, vocabulary_size: int) -> str:
 
 
 def _body(job: Job, generated: Sequence[int], settings: dict[str, Any]) -> dict[str, Any]:
+    """Return a request body with a job's tokens, adapter, cache salt and images, and these settings."""
     scope = blake2b(job.cache_scope.encode(errors="surrogatepass"), digest_size=16).hexdigest()
     given = {name: value for name, value in settings.items() if value is not None}
     body = {
@@ -83,7 +84,7 @@ def _body(job: Job, generated: Sequence[int], settings: dict[str, Any]) -> dict[
             {
                 "type": "image_url",
                 "url": f"data:image/png;base64,{base64.b64encode(image.content).decode()}",
-                "uuid": scope + image.digest.hex(),  # Keys do not share its cache of images either.
+                "uuid": scope + image.digest.hex(),  # API keys do not share vLLM's image cache either.
             }
             for image in job.images
         ]
@@ -96,12 +97,12 @@ def _biases(job: Job, generated: Sequence[int]) -> dict[int, float] | None:
     vLLM's own penalty counts only the tokens of the current call.
     """
     biases, penalty = dict(job.sampling.logit_bias), job.sampling.frequency_penalty
-    for token, count in Counter(generated).most_common(MOST_BIASES - len(biases)) if penalty else ():
+    for token, count in Counter(generated).most_common(MAX_BIASES - len(biases)) if penalty else ():
         biases[token] = biases.get(token, 0) - count * penalty
     return biases or None
 
 
 def _seed(job: Job, position: int) -> int:
-    """Give each choice, and each call that goes on with an answer, noise of its own."""
+    """Derive a call's seed from the job's, so that each choice and each resumed call has its own."""
     parts = struct.pack("<3Q", job.sampling.seed % 2**64, job.choice, position)
     return int.from_bytes(blake2b(parts, digest_size=8).digest()) >> 1

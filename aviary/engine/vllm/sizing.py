@@ -14,7 +14,7 @@ from aviary.modeling.pretrained.embedding_spec import estimate_parameters, read_
 from aviary.modeling.vision.families import read_vision
 from aviary.weights.fetch import fetch_adapters
 
-_PROCESS_BYTES = 1_500_000_000  # Of vLLM's server, engine and worker.
+_PROCESS_BYTES = 1_500_000_000  # The overhead of vLLM's server, engine and worker processes.
 _CPU_CACHE_BYTES = 4 << 30  # On a CPU, vLLM would take nearly all memory, and touch it at once.
 _SPARE_TOKENS = 256  # vLLM keeps one block for itself, and rounds down to blocks of up to 128 tokens.
 _USUAL_POSITIONS = 2048
@@ -51,7 +51,7 @@ def expected_limits(config: ModelConfig, checkpoint: Checkpoint) -> Limits:
 
 def reported_limits(config: ModelConfig, expected: Limits, context: int, kv_tokens: int) -> Limits:
     """Return the limits of a running vLLM, which has told its context and the size of its cache."""
-    if not expected.kv_tokens:  # It embeds.
+    if not expected.kv_tokens:  # An embedding model has no KV cache.
         return replace(
             expected, context=min(expected.context, context), max_input=min(expected.max_input, context)
         )
@@ -85,7 +85,7 @@ def cache_bytes(config: ModelConfig, checkpoint: Checkpoint) -> int:
 
 
 def _token_bytes(config: ModelConfig, checkpoint: Checkpoint) -> int:
-    """Estimate the keys and values that one worker keeps for a token."""
+    """Estimate the bytes of keys and values that one worker keeps for a token."""
     shape, scaling, init = checkpoint.config, config.scaling_config, config.engine_config.model_init_kwargs
     kinds = shape.get("layer_types") or ["attention"] * shape.get("num_hidden_layers", 32)
     layers = max(sum("attention" in kind and kind != "linear_attention" for kind in kinds), 1)

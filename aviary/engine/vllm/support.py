@@ -12,9 +12,9 @@ from aviary.modeling.pretrained.embedding_spec import read_embedding_spec
 from aviary.weights.snapshot import ADAPTER
 
 # On a GPU, a request past either of these would end vLLM's engine, and every other request with it.
-MOST_BIASES, _MOST_STOP_TOKENS = 1024, 100
-_HIGHEST_TEMPERATURE = 2
-MOST_LORA_RANK = 512
+MAX_BIASES, _MAX_STOP_TOKENS = 1024, 100
+_MAX_TEMPERATURE = 2
+MAX_LORA_RANK = 512
 
 
 def native_only(config: ModelConfig, checkpoint: Checkpoint, adapters: Sequence[Path]) -> list[str]:
@@ -35,8 +35,8 @@ def native_only(config: ModelConfig, checkpoint: Checkpoint, adapters: Sequence[
         "scaling_config.prefill": scaling.prefill,
         "generate_kwargs.typical_p": defaults.typical_p not in (None, 1),
         "generate_kwargs.watermark": defaults.watermark,
-        f"generate_kwargs.temperature above {_HIGHEST_TEMPERATURE}": (defaults.temperature or 0)
-        > _HIGHEST_TEMPERATURE,
+        f"generate_kwargs.temperature above {_MAX_TEMPERATURE}": (defaults.temperature or 0)
+        > _MAX_TEMPERATURE,
         "generate_kwargs.min_p with speculation": defaults.min_p and engine.speculation,
     }
     for folder in adapters:
@@ -44,7 +44,7 @@ def native_only(config: ModelConfig, checkpoint: Checkpoint, adapters: Sequence[
         asked |= {
             f"an adapter with {key}": True for key in ("use_dora", "modules_to_save") if settings.get(key)
         }
-    asked[f"an adapter of a rank above {MOST_LORA_RANK}"] = highest_rank(adapters) > MOST_LORA_RANK
+    asked[f"an adapter of a rank above {MAX_LORA_RANK}"] = highest_rank(adapters) > MAX_LORA_RANK
     return [name for name, is_asked in asked.items() if is_asked]
 
 
@@ -52,7 +52,9 @@ def highest_rank(adapters: Sequence[Path]) -> int:
     """Return the largest LoRA rank among the adapters in these folders."""
     settings = (Checkpoint(folder).settings(ADAPTER.config) for folder in adapters)
     ranks = (
-        rank for each in settings for rank in (each.get("r", 8), *(each.get("rank_pattern") or {}).values())
+        rank
+        for adapter in settings
+        for rank in (adapter.get("r", 8), *(adapter.get("rank_pattern") or {}).values())
     )
     return int(max(ranks, default=0))
 
@@ -60,7 +62,7 @@ def highest_rank(adapters: Sequence[Path]) -> int:
 def refuse_unsupported(job: Job, config: ModelConfig) -> None:
     """Raise for a parameter that vLLM cannot honour."""
     sampling, speculates = job.sampling, bool(config.engine_config.speculation)
-    many_stops = sampling.min_tokens and len(sampling.stop_token_ids) > _MOST_STOP_TOKENS
+    many_stops = sampling.min_tokens and len(sampling.stop_token_ids) > _MAX_STOP_TOKENS
     # With LoRA on, vLLM's engine dies if it scores a prompt in a step that has another request.
     engine = config.engine_config
     scores_with_lora = sampling.prompt_logprobs is not None and (engine.lora_adapters or engine.lora_source)
@@ -73,9 +75,9 @@ def refuse_unsupported(job: Job, config: ModelConfig) -> None:
         ("beam_width", sampling.beam_width > 1, "has no beam search"),
         ("typical_p", sampling.typical_p != 1, "has no typical sampling"),
         ("watermark", sampling.watermark, "lacks this watermark"),
-        ("temperature", sampling.temperature > _HIGHEST_TEMPERATURE, f"takes at most {_HIGHEST_TEMPERATURE}"),
-        ("logit_bias", len(sampling.logit_bias) > MOST_BIASES, f"takes at most {MOST_BIASES} tokens"),
-        ("stop_token_ids", many_stops, f"takes at most {_MOST_STOP_TOKENS} beside min_tokens"),
+        ("temperature", sampling.temperature > _MAX_TEMPERATURE, f"takes at most {_MAX_TEMPERATURE}"),
+        ("logit_bias", len(sampling.logit_bias) > MAX_BIASES, f"takes at most {MAX_BIASES} tokens"),
+        ("stop_token_ids", many_stops, f"takes at most {_MAX_STOP_TOKENS} beside min_tokens"),
         ("logit_bias", speculates and sampling.logit_bias, "cannot combine it with speculation"),
         ("min_p", speculates and sampling.min_p, "cannot combine it with speculation"),
     )
