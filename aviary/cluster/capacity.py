@@ -1,4 +1,4 @@
-"""The room that models can be placed in. It needs no Ray."""
+"""Checks models' resource demands against the nodes that they can be placed on. It needs no Ray."""
 
 import os
 import shutil
@@ -19,7 +19,7 @@ class Capacity(NamedTuple):
     """The resources of a cluster's nodes, and of those that its autoscaler can add."""
 
     nodes: list[Resources]
-    addable: list[Resources]  # By the autoscaler.
+    addable: list[Resources]  # The nodes that the autoscaler can add.
     can_grow: bool = False  # There is an autoscaler, which has not said what it can add.
 
     def check(self, demands: Sequence[Demand]) -> str | None:

@@ -23,7 +23,7 @@ from aviary.errors import SetupError
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False, "namespace": "aviary"}
 _OBJECT_STORE_BYTES = 512 << 20  # It holds only large request bodies, and is touched as it is used.
 _WATCH_S = 1
-_LONGEST_FOLDER = 35  # Ray's sockets lie about 70 characters below it, and a socket's path may have 107.
+_MAX_FOLDER_LENGTH = 35  # Ray's sockets lie about 70 characters below it, and a socket's path may have 107.
 
 
 def check_port(host: str, port: int, flag: str = "--port") -> None:
@@ -41,7 +41,8 @@ class PrivateCluster:
     """A one-node Ray cluster on loopback, with its own token. Making one sets environment variables."""
 
     def __init__(self) -> None:
-        parent = None if len(tempfile.gettempdir()) < _LONGEST_FOLDER - 16 else "/tmp"
+        """Create the cluster's folder, token and reaper, and set Ray's variables. `running` starts it."""
+        parent = None if len(tempfile.gettempdir()) < _MAX_FOLDER_LENGTH - 16 else "/tmp"
         self.folder = Path(tempfile.mkdtemp(prefix="aviary-", dir=parent))
         self._reaper = start_reaper(self.folder, os.getpid())
         self._token_path = self.folder / "token"
@@ -135,6 +136,7 @@ def join_cluster(address: str | None) -> tuple[bool, ServiceRecord | None]:
 
 
 def _ray_start_has_run() -> bool:
+    """Return whether a cluster that `ray start` recorded on this machine still answers."""
     from aviary.cluster import ray_private
 
     if not (address := ray_private.address_of_ray_start()):

@@ -13,24 +13,25 @@ import psutil
 
 _SAMPLES, _SAMPLE_GAP_S = 5, 0.05
 _RUNNABLE, _ON_DISK, _STOPPED = "R", "D", "T"
-_LEAST_NEW_PAGES = 64  # An idle interpreter and the kernel's NUMA balancing touch fewer.
+_MIN_NEW_PAGES = 64  # An idle interpreter and the kernel's NUMA balancing touch fewer.
 
 
 class ProcessId(NamedTuple):
-    machine: str  # Processes with the same one see each other's pids.
+    machine: str  # Identifies a boot and a pid namespace. Processes that share it see each other's pids.
     pid: int
     node: str = ""  # Ray's id for its node, if it is on one.
 
     @property
     def is_local(self) -> bool:
+        """Whether the process is in this machine's pid namespace, so that it can be measured from here."""
         return self.machine == _this_machine()
 
 
 class CpuUse(NamedTuple):
     """What some processes did during a fraction of a second. The default is that of hung ones."""
 
-    is_active: bool = False  # For most of it, a thread ran, waited for a core, or waited for the disk.
-    used: float = 0  # The share of it for which the busiest thread had a core, or the disk.
+    is_active: bool = False  # For most of the time, a thread ran, waited for a core, or waited for the disk.
+    used: float = 0  # The share of the time for which the busiest thread had a core, or the disk.
     allocates: bool = False  # They touched new memory, as a compiler does and a spinning wait does not.
 
 
@@ -63,11 +64,12 @@ async def measure_cpu_use(pid: int, *, with_descendants: bool = False) -> CpuUse
     return CpuUse(
         is_active=2 * sum(bool(sample & {_RUNNABLE, _ON_DISK}) for sample in states) > _SAMPLES,
         used=min(max(cpu_s / seconds, seen[_ON_DISK] / _SAMPLES), 1),
-        allocates=sum(now.page_faults - then.page_faults for now, then in changes) >= _LEAST_NEW_PAGES,
+        allocates=sum(now.page_faults - then.page_faults for now, then in changes) >= _MIN_NEW_PAGES,
     )
 
 
 def _read_threads(pids: list[int]) -> dict[str, _Thread]:
+    """Read the state, page faults and CPU time of each thread of `pids` from /proc, by thread id."""
     threads, ticks_a_second = {}, os.sysconf("SC_CLK_TCK")
     for pid in pids:
         with suppress(OSError):  # The process has ended.
@@ -87,6 +89,7 @@ def _read_threads(pids: list[int]) -> dict[str, _Thread]:
 
 @cache
 def _this_machine() -> str:
+    """Return an id of this boot and pid namespace, or "" without /proc."""
     with suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot} {Path('/proc/self/ns/pid').readlink()}"

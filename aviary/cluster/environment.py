@@ -23,7 +23,8 @@ QUICK_REPLICAS = {
 QUICK_NODES = {
     "RAY_SERVE_PROXY_USE_GRPC": "1",
     "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),  # A whole response may be one message.
-    "RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S": "0.5",  # Or a dead proxy stays so for half a minute.
+    # By default, a dead proxy is replaced only after half a minute.
+    "RAY_SERVE_PROXY_HEALTH_CHECK_PERIOD_S": "0.5",
     "RAY_worker_niceness": "0",  # By default the engine would rank below Ray's daemons.
 }
 NO_USAGE_STATS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disabled"}
@@ -38,14 +39,15 @@ _QUIET_CLUSTER = QUICK_NODES | {
     "RAY_enable_metrics_collection": "0",
     "RAY_raylet_report_resources_period_milliseconds": "500",
     "RAY_raylet_check_gc_period_milliseconds": "5000",
-    "RAY_gcs_pull_resource_loads_period_milliseconds": "60000",  # For an autoscaler, and there is none.
+    # Only an autoscaler needs it, and there is none.
+    "RAY_gcs_pull_resource_loads_period_milliseconds": "60000",
     "RAY_health_check_period_ms": "10000",  # `aviary run` watches its one raylet itself.
     "RAY_io_context_monitor_probe_interval_ms": "30000",
     "RAY_kill_idle_workers_interval_ms": "2000",
     "RAY_local_fs_monitor_interval_ms": "5000",
     "RAY_report_worker_backlog_interval_ms": "10000",
     "RAY_debug_dump_period_milliseconds": "0",
-    "REPORTER_UPDATE_INTERVAL_MS": "600000",  # For the dashboard, and there is none.
+    "REPORTER_UPDATE_INTERVAL_MS": "600000",  # Only the dashboard needs it, and there is none.
     "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
 }
 
@@ -56,7 +58,8 @@ _CONTACT_NOTHING = NO_USAGE_STATS | {
     "RAY_AUTH_MODE": "token",
 }
 
-GIVEN_PYTHONPATH = "AVIARY_GIVEN_PYTHONPATH"  # As it was before a launcher added its own `sys.path`.
+# Holds PYTHONPATH as it was before a launcher added its `sys.path`.
+GIVEN_PYTHONPATH = "AVIARY_GIVEN_PYTHONPATH"
 
 _overriding = threading.RLock()
 
@@ -170,6 +173,7 @@ def without_secrets(runtime_env: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _login_file() -> str:
+    """Return HOST:PATH of the Hub's token file, which shows whether two processes share a login."""
     from huggingface_hub import constants
 
     return f"{socket.gethostname()}:{constants.HF_TOKEN_PATH}"

@@ -7,6 +7,7 @@ from aviary.config.schema import ModelConfig
 
 
 def _workers(config: ModelConfig) -> int:
+    """Return how many workers a model starts with, counting at least one replica."""
     replicas = config.autoscaling.first_replicas
     return config.scaling_config.num_workers * max(replicas, 1)
 

@@ -15,7 +15,7 @@ from aviary.cluster.capacity import Capacity, one_machine
 from aviary.cluster.cpu_use import CpuUse, ProcessId, measure_cpu_use
 from aviary.cluster.placement import Demand, find_shortfall
 
-_MOST_NEW_NODES = 256  # Of one kind. Stands in for "any number".
+_MAX_NEW_NODES = 256  # For each node type. It stands in for "any number".
 
 Result = TypeVar("Result")
 
@@ -32,8 +32,8 @@ def connected_cluster() -> Capacity:
     types = ray_private.autoscaler_node_types()
     addable = [
         resources
-        for kind, resources, most in types
-        for _ in range(_MOST_NEW_NODES if most < 0 else min(most - kinds[kind], _MOST_NEW_NODES))
+        for kind, resources, max_count in types
+        for _ in range(_MAX_NEW_NODES if max_count < 0 else min(max_count - kinds[kind], _MAX_NEW_NODES))
     ]
     # Ray's own autoscalers publish no node types, and its monitor runs on a fixed cluster too.
     can_grow = not types and os.environ.get("AVIARY_AUTOSCALED") == "1"
@@ -75,6 +75,7 @@ def run_on_head(function: Callable[..., Result], *arguments: object) -> Result:
 
 @ray.remote(num_cpus=0, max_retries=0)
 def _call(function: Callable[..., object], *arguments: object) -> object:
+    """Run any function as a Ray task that reserves no CPU and is not retried."""
     return function(*arguments)
 
 

@@ -15,6 +15,8 @@ _SLACK = 1e-6  # Fractions of a GPU do not add up exactly.
 
 
 class Demand(NamedTuple):
+    """A model that needs resources for `replicas` replicas."""
+
     config: ModelConfig
     footprint: Footprint | None
     replicas: int
@@ -43,6 +45,7 @@ def group_bundles(config: ModelConfig, footprint: Footprint | None) -> list[list
 
 
 def _replica_bundle(config: ModelConfig) -> Resources:
+    """Return the resources that a replica's own actor needs, apart from its workers."""
     options = config.deployment_config.ray_actor_options
     label = {f"accelerator_type:{options.accelerator_type}": 0.001} if options.accelerator_type else {}
     own = {"CPU": options.num_cpus, "GPU": options.num_gpus, "memory": options.memory or 0}
@@ -78,6 +81,7 @@ def total(bundles: Sequence[Resources]) -> Resources:
 
 
 def _holds(node: Resources, bundle: Resources) -> bool:
+    """Return whether a node has enough of every resource in a bundle."""
     return all(node.get(name, 0) >= amount - _SLACK for name, amount in bundle.items())
 
 
@@ -96,6 +100,7 @@ def _place(bundles: Sequence[Resources], strategy: str, free: list[Resources]) -
 
 
 def _explain(demand: Demand, nodes: Sequence[Resources], *, after_others: bool) -> str:
+    """Word why a demand does not fit `nodes`: each resource that is short, and the keys to change."""
     config, scaling = demand.config, demand.config.scaling_config
     workers = [bundle for bundles in group_bundles(config, demand.footprint) for bundle in bundles]
     replica = _replica_bundle(config)
@@ -103,12 +108,12 @@ def _explain(demand: Demand, nodes: Sequence[Resources], *, after_others: bool) 
     problems = []
     for name, amount in total([*workers, replica] * demand.replicas).items():
         available = sum(node.get(name, 0) for node in nodes)
-        each = max(bundle.get(name, 0) for bundle in (*workers, replica))
+        per_bundle = max(bundle.get(name, 0) for bundle in (*workers, replica))
         largest = max((node.get(name, 0) for node in nodes), default=0)
         if amount > available + _SLACK:
             gap = f"needs {_show(name, amount)}, but the cluster has {_show(name, available)}{left}"
-        elif each > largest + _SLACK:
-            gap = f"needs {_show(name, each)} on one node, but the most is {_show(name, largest)}{left}"
+        elif per_bundle > largest + _SLACK:
+            gap = f"needs {_show(name, per_bundle)} on one node, but the most is {_show(name, largest)}{left}"
         else:
             continue
         keys = _keys_for(name, in_workers=name in workers[0], in_replica=name in replica)
@@ -123,10 +128,12 @@ def _explain(demand: Demand, nodes: Sequence[Resources], *, after_others: bool) 
 
 
 def _show(name: str, amount: float) -> str:
+    """Format an amount of a resource for a message."""
     return f"{format_bytes(amount)} of memory" if name == "memory" else f"{round(amount, 4):g} {name}"
 
 
 def _keys_for(name: str, *, in_workers: bool, in_replica: bool) -> list[str]:
+    """Return the model file's keys that set how much of a resource the workers or the replica need."""
     for_workers, for_replica = {
         "CPU": ("scaling_config.num_cpus_per_worker", "num_cpus"),
         "GPU": ("scaling_config.num_gpus_per_worker", "num_gpus"),

@@ -21,7 +21,7 @@ from aviary.weights.fetch import Commits
 class Preflight:
     versions: list[ModelVersion]
     notes: list[str]
-    runner_reasons: dict[str, str] = field(default_factory=dict)  # By model: why it has its runner.
+    runner_reasons: dict[str, str] = field(default_factory=dict)  # Why each model's runner was chosen.
 
 
 def check_models(
@@ -37,7 +37,7 @@ def check_models(
 
     Unless `strict`, an unreadable model that starts cold is only noted: it must not hold up the rest.
 
-    `commits` has those that a model's version found earlier, which it keeps.
+    `commits` has, by model, the Hub commits that were resolved earlier and stay pinned.
     """
     remote = [remote_version(config, running, upstream_keys) for config in configs if config.is_remote]
     replaced = {version.config.model_id for version in remote}
@@ -55,6 +55,7 @@ def _check_local_models(
     commits: Mapping[str, Commits] | None,
     strict: bool,
 ) -> Preflight:
+    """Do the work of `check_models` for the models that are not remote."""
     versions: list[ModelVersion] = []
     notes: list[str] = []
     problems: list[str] = []
@@ -62,7 +63,7 @@ def _check_local_models(
     reasons: dict[str, str] = {}
     gpus = sum(node.get("GPU", 0) for node in capacity.nodes)
     is_only_machine = len(capacity.nodes) == 1 and not (capacity.addable or capacity.can_grow)
-    # Which of them can use a GPU depends on what would run it there.
+    # Whether a model can use a GPU depends on the runner that it would have there.
     usable = [each.on_gpus(0) if gpus and _lacks_cuda(each) else each for each in configs]
     placed = assign_gpus(usable, [version.config for version in running], gpus)
     for given, able, config in zip(configs, usable, placed, strict=True):
@@ -107,6 +108,7 @@ def _lacks_cuda(config: ModelConfig) -> bool:
     """Tell whether a model that may take a GPU would run there on a torch that cannot use it."""
     if not config.may_take_gpu or torch_has_cuda():
         return False
-    with overridden(config.engine_config.env_vars), suppress(SetupError):  # It is raised again, and reported.
+    # The caller hits the error again, and reports it.
+    with overridden(config.engine_config.env_vars), suppress(SetupError):
         return choose_runner(config, has_gpu=True).runner != "vllm"
     return config.engine_config.runner != "vllm"

@@ -14,6 +14,7 @@ class _NoPandasForServe:
 
     @staticmethod
     def find_spec(name: str, *_: object) -> None:
+        """Make pandas look missing while Serve's utils module is trying to import it."""
         if name == "pandas" and _SERVE_UTILS in sys.modules and not hasattr(sys.modules[_SERVE_UTILS], "pd"):
             raise ModuleNotFoundError(name)
 

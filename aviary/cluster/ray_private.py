@@ -73,12 +73,14 @@ def grpc_options(host: str, port: int, servicer: str) -> Any:
 
     class HostedOptions(gRPCOptions):
         def __reduce__(self) -> Any:
+            """Pickle as a call to `_options_on_host`, so that unpickling patches the proxy."""
             return _options_on_host, (host, self.port, servicer)
 
     return HostedOptions(port=port, grpc_servicer_functions=[servicer])
 
 
 def _options_on_host(host: str, port: int, servicer: str) -> Any:
+    """Patch this process's Serve proxy to bind gRPC to `host`, and return the options."""
     from ray.serve._private import default_impl
 
     module: Any = default_impl
@@ -100,6 +102,7 @@ def end_with_serve(actor: Any) -> None:
 
 
 def _serve_controller() -> Any:
+    """Return the actor handle of Serve's controller."""
     from ray.serve.context import _get_global_client
 
     client: Any = _get_global_client()
@@ -188,6 +191,7 @@ def free_resources() -> dict[str, dict[str, float]]:
 
 
 def draining_nodes() -> set[str]:
+    """Return the ids of the nodes that Ray is draining."""
     return set(state.state.get_draining_nodes())
 
 
@@ -217,6 +221,7 @@ def save_in_cluster(key: str, value: bytes | None) -> None:
 
 
 def load_from_cluster(key: str) -> bytes | None:
+    """Return a key's value in Ray's key-value store, or None."""
     value: bytes | None = internal_kv._internal_kv_get(key, namespace="aviary")
     return value
 

@@ -1,4 +1,4 @@
-"""How the managing commands find a private cluster or an embedded service: it leaves a record."""
+"""Records each private cluster or embedded service in a file, so that the managing commands find it."""
 
 import json
 import os
@@ -38,16 +38,19 @@ class ServiceRecord:
 
 
 def is_running(process: psutil.Process) -> bool:
+    """Return whether a process exists and is not a zombie."""
     with suppress(psutil.Error):
         return process.status() != psutil.STATUS_ZOMBIE
     return False
 
 
 def forget_record(pid: int) -> None:
+    """Delete the record of the service that the process `pid` owns."""
     (_folder() / f"{pid}.json").unlink(missing_ok=True)
 
 
 def _folder() -> Path:
+    """Return the folder of this user's service records."""
     return cache_folder() / "services-v1"
 
 
@@ -71,7 +74,7 @@ def recorded(*, url: str, address: str, token_path: str, logs: str) -> Iterator[
             f"{path}: {error.strerror}. Set AVIARY_CACHE to a folder that you can write."
         ) from None
     try:
-        # Two that start together both find the port free.
+        # Two services that start together both find the port free. The lower pid wins.
         if any(other.url == url and other.pid < pid for other in _live_records()):
             raise SetupError(f"Another Aviary is starting at {url}. Choose another --port.")
         yield
@@ -80,6 +83,7 @@ def recorded(*, url: str, address: str, token_path: str, logs: str) -> Iterator[
 
 
 def _records() -> list[ServiceRecord]:
+    """Read all service records, those of dead processes included, and skip unreadable ones."""
     records = []
     for path in sorted(_folder().glob("*.json")):
         with suppress(OSError, ValueError, TypeError):

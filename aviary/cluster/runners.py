@@ -50,6 +50,7 @@ def choose_runner(config: ModelConfig, *, has_gpu: bool, is_only_machine: bool =
 
 
 def _choose(config: ModelConfig, has_gpu: bool, is_only_machine: bool) -> RunnerChoice:
+    """Return the file's runner, or else vLLM where there is a GPU and it can run the model, or torch."""
     if (runner := config.engine_config.runner) == "vllm":
         return RunnerChoice(runner, "the file says so", _check_installation(has_gpu, is_only_machine))
     if runner != "auto":
@@ -93,9 +94,9 @@ def _point_to_vllm(config: ModelConfig) -> tuple[str, ...]:
         "run this family through transformers": not spec,
         "read a recurrent layer's prompt a token at a time": spec and spec.is_recurrent,
         "select one sequence's keys on one core": any(
-            isinstance(each, LatentSpec) and each.indexer for each in mixers
+            isinstance(mixer, LatentSpec) and mixer.indexer for mixer in mixers
         ),
-        "have not been timed on latent attention": any(isinstance(each, LatentSpec) for each in mixers),
+        "have not been timed on latent attention": any(isinstance(mixer, LatentSpec) for mixer in mixers),
         f"have not been timed on {checkpoint.weight_format} weights": spec
         and isinstance(spec.weight_format, ScaledCodes),
     }
@@ -115,6 +116,7 @@ def _workers_vllm() -> Installation:
 
 
 def _check_installation(has_gpu: bool, is_only_machine: bool) -> tuple[str, ...]:
+    """Return notes on the workers' vLLM. Raise if it is missing and no other node may have it."""
     try:
         return _notes_on(_workers_vllm(), has_gpu)
     except VllmMissing:
@@ -124,6 +126,7 @@ def _check_installation(has_gpu: bool, is_only_machine: bool) -> tuple[str, ...]
 
 
 def _notes_on(vllm: Installation, has_gpu: bool) -> tuple[str, ...]:
+    """Return warnings about a vLLM installation: an untested version, or a CPU build on a GPU."""
     notes = {
         f"it runs on vLLM {vllm.version}, and only {TESTED_RANGE} is tested": not vllm.is_tested,
         f"vLLM {vllm.version} is a build for CPUs, and will not use the GPU": has_gpu

@@ -12,6 +12,7 @@ async def reserve_slice(tpu: TpuSlice, bundle: dict[str, float], timeout_s: floa
     from ray.util.tpu import slice_placement_group
 
     def give_back(late: asyncio.Future[Any]) -> None:
+        """Release a slice whose reservation finished after the caller was cancelled."""
         if not late.exception():
             late.result().shutdown()
 

@@ -25,7 +25,7 @@ def remote_version(
     remote, keys = config.remote, read_upstream_keys([config])
     if not (variable := remote.api_key_env):
         return ModelVersion(config=config, footprint=None)
-    for version in sorted(running, key=lambda each: each.config.model_id == config.model_id):
+    for version in sorted(running, key=lambda other: other.config.model_id == config.model_id):
         if version.config.is_remote and version.config.remote.url == remote.url:
             keys |= version.credentials
     key = {**keys, **(given or {})}.get(variable, "").strip()

@@ -20,6 +20,7 @@ class ModelVersion:
 
     @property
     def embeds(self) -> bool:
+        """Whether this is an embedding model."""
         return self.task == "embed"
 
     @property
@@ -31,6 +32,7 @@ class ModelVersion:
 
     @property
     def upstream_key(self) -> str:
+        """A remote model's API key, or "" if it has none."""
         return self.credentials.get(self.config.remote.api_key_env or "", "") if self.config.is_remote else ""
 
     @property

@@ -22,8 +22,8 @@ from aviary.weights.snapshot import ADAPTER, read_json
 
 logger = logging.getLogger(__name__)
 
-_PARALLEL_FETCHES, _REMEMBERED = 8, 1024
-_RECHECK_S = 10  # A bucket is not asked about an adapter more often. A folder is, at each request.
+_PARALLEL_FETCHES, _CACHE_SIZE = 8, 1024
+_RECHECK_S = 10  # How long a bucket's answer about an adapter is cached. A folder is checked at each request.
 _PLACE = re.compile(r"(?<!\S)(?:s3:/)?/\S*?/(?=adapter_\w+\.\w+)|(?<!\S)(?:s3:/)?/\S+: ")
 
 
@@ -37,13 +37,14 @@ class AdapterCatalog:
 
     def __init__(self, settings: EngineConfig) -> None:
         assert settings.lora_source
-        self._source, self._highest_rank = open_source(settings.lora_source), settings.max_lora_rank
-        self._listed = {"", *(each.model_id for each in settings.lora_adapters)}
+        self._source, self._max_rank = open_source(settings.lora_source), settings.max_lora_rank
+        self._listed = {"", *(adapter.model_id for adapter in settings.lora_adapters)}
         self._fetchers, self._lock = ThreadPoolExecutor(_PARALLEL_FETCHES, "adapter-fetch"), threading.Lock()
-        self._fetching: dict[str, Future[AdapterVersion]] = {}  # By id, as is the next.
-        self._recent = TTLCache[str, Future[AdapterVersion]](_REMEMBERED, _RECHECK_S)
-        self._checked = LRUCache[AdapterFiles, str | None](_REMEMBERED)  # With their chat templates.
-        self._copies = LRUCache[tuple[str, str], AdapterFiles](_REMEMBERED)  # By id and version.
+        self._fetching: dict[str, Future[AdapterVersion]] = {}  # This and `_recent` are keyed by adapter id.
+        self._recent = TTLCache[str, Future[AdapterVersion]](_CACHE_SIZE, _RECHECK_S)
+        # The chat template of each validated adapter.
+        self._checked = LRUCache[AdapterFiles, str | None](_CACHE_SIZE)
+        self._copies = LRUCache[tuple[str, str], AdapterFiles](_CACHE_SIZE)  # By id and version.
 
     def has(self, adapter: str) -> bool:
         """Return whether a job's adapter is on demand, and not one that the model's file lists."""
@@ -79,6 +80,7 @@ class AdapterCatalog:
         return files if files and files.folder.is_dir() else None
 
     def _fetch(self, adapter_id: str) -> AdapterFiles:
+        """Fetch an adapter's current files from the source, and remember a copy from a bucket."""
         if not (name := split_adapter_id(adapter_id)[1]):
             raise ModelNotFound("That is no adapter's name.")
         files = self._source.fetch(name)
@@ -88,6 +90,7 @@ class AdapterCatalog:
         return files
 
     def _find(self, adapter_id: str) -> AdapterVersion:
+        """Fetch and validate an adapter on a fetcher thread, and return its version."""
         found = None
         try:
             with _as_callers_error(adapter_id):
@@ -110,8 +113,8 @@ class AdapterCatalog:
         for key in ("use_dora", "modules_to_save"):
             if settings.get(key):
                 raise SetupError(f"{key} needs the adapter to be listed under engine_config.lora_adapters.")
-        if (rank := highest_rank([files.folder])) > self._highest_rank:
-            raise SetupError(f"Its rank is {rank}, and engine_config.max_lora_rank is {self._highest_rank}.")
+        if (rank := highest_rank([files.folder])) > self._max_rank:
+            raise SetupError(f"Its rank is {rank}, and engine_config.max_lora_rank is {self._max_rank}.")
         template = Checkpoint(files.folder).chat_template
         with self._lock:
             own = self._checked[files] = template if isinstance(template, str) else None

@@ -13,7 +13,8 @@ from aviary.workers.adapter_catalog import AdapterCatalog
 
 Chore = Callable[[], None]
 
-_PATIENCE_S = 2  # Once a request has waited this long, a busy slot takes no new requests, so that it drains.
+# Once a request has waited this long, a busy slot takes no new requests, so that it drains.
+_DRAIN_AFTER_S = 2
 
 
 class OnDemand(NamedTuple):
@@ -36,7 +37,7 @@ class _Slot:
     number: int
     adapter: str = ""
     is_loading: bool = False
-    tickets: set[str] = field(default_factory=set)  # Of the requests that are running on it.
+    tickets: set[str] = field(default_factory=set)  # The requests that are running on this slot.
     loaded_at: float = 0
     used_at: float = 0
 
@@ -52,10 +53,12 @@ class AdapterSlots:
         self.catalog, self._load, self._post = adapters.catalog, adapters.load, post
         self._waiting: dict[str, _Waiter] = {}  # By ticket, in their order of arrival.
         self._running: dict[str, _Slot] = {}  # By ticket.
-        self._loader = ThreadPoolExecutor(1, "adapter-load")  # More would take more time from the streams.
+        # More threads would slow down the running streams.
+        self._loader = ThreadPoolExecutor(1, "adapter-load")
 
     @property
     def waiting(self) -> int:
+        """The number of requests that wait for their adapter's slot."""
         return len(self._waiting)
 
     def acquire(self, ticket: str, adapter: str, start: Chore, fail: Callable[[AviaryError], None]) -> None:
@@ -64,6 +67,7 @@ class AdapterSlots:
         self._assign()
 
     def release(self, ticket: str) -> None:
+        """End a request's hold on its slot, or its wait for one, and let waiting requests proceed."""
         if slot := self._running.pop(ticket, None):
             slot.tickets.remove(ticket)
             slot.used_at = time.monotonic()
@@ -84,30 +88,37 @@ class AdapterSlots:
                 if not (slot.is_loading or slot in draining.values()):
                     self._start(ticket, slot)
             elif waiter.adapter not in draining:
-                is_overdue = now - waiter.since > _PATIENCE_S
-                others = [each for each in self._slots if not (each.is_loading or each in draining.values())]
+                is_overdue = now - waiter.since > _DRAIN_AFTER_S
+                others = [
+                    other for other in self._slots if not (other.is_loading or other in draining.values())
+                ]
                 idle = [
-                    each for each in others if not each.tickets and (is_overdue or each.adapter not in wanted)
+                    other
+                    for other in others
+                    if not other.tickets and (is_overdue or other.adapter not in wanted)
                 ]
                 if idle:
-                    slot = min(idle, key=lambda each: (each.adapter in wanted, each.used_at))
+                    slot = min(idle, key=lambda other: (other.adapter in wanted, other.used_at))
                     holders.pop(slot.adapter, None)
                     holders[waiter.adapter] = slot
                     self._begin_loading(slot, waiter.adapter)
                 elif is_overdue and others:
-                    draining[waiter.adapter] = min(others, key=lambda each: each.loaded_at)
+                    draining[waiter.adapter] = min(others, key=lambda other: other.loaded_at)
 
     def _start(self, ticket: str, slot: _Slot) -> None:
+        """Pin a slot for a waiting request, and start the request."""
         slot.tickets.add(ticket)
         self._running[ticket] = slot
         self._waiting.pop(ticket).start()
 
     def _begin_loading(self, slot: _Slot, adapter: str) -> None:
+        """Claim a slot for an adapter, and read its weights on the loader thread."""
         slot.adapter, slot.is_loading = adapter, True
         loading = self._loader.submit(self.catalog.read, adapter, partial(self._load, slot.number, adapter))
         loading.add_done_callback(lambda _: self._post(partial(self._end_loading, slot, loading)))
 
     def _end_loading(self, slot: _Slot, loading: Future[Chore]) -> None:
+        """Install a loaded adapter in its slot and start its requests, or fail them if the load failed."""
         slot.is_loading = False
         tickets = [ticket for ticket, waiter in self._waiting.items() if waiter.adapter == slot.adapter]
         if isinstance(error := loading.exception(), AviaryError):

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from aviary.config.schema import DeploymentConfig
 from aviary.errors import Overloaded
 
-_REQUESTS_TO_FILL = 8  # However large a request is, it takes so many to fill the queue.
+_REQUESTS_TO_FILL = 8  # However large requests are, it takes this many to fill the queue.
 
 
 def capacity_of(settings: DeploymentConfig) -> int:
@@ -27,6 +27,7 @@ class Admission:
 
     @property
     def size(self) -> int:
+        """The number of places held in the queue, by all tenants."""
         return self._held.total()
 
     def check(self, tenant: str, capacity: int) -> None:
@@ -55,9 +56,10 @@ class Admission:
 
 
 class ReplicaAdmission:
-    """A replica's queues. Background work has its own, so that it leaves live requests their room."""
+    """A replica's queues. Background work has its own, so that it takes no places of live requests."""
 
     def __init__(self, bounds: DeploymentConfig | None) -> None:
+        """Create the queues with the limits in `bounds`, or with None unlimited."""
         self._bounds = bounds
         self._queues = {False: Admission(), True: Admission()}
         self._probation = asyncio.Lock()

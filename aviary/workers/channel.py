@@ -25,14 +25,18 @@ _HOST_PROBES = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 2, "TCP_USER_TIMEOUT": 15_00
 
 @dataclass(frozen=True, slots=True)
 class Address:
+    """Where a listener is, and the secret that both ends of a connection must prove to know."""
+
     host: str
     port: int
     secret: bytes = field(repr=False)
 
     def proof(self, role: bytes, challenges: bytes) -> bytes:
+        """Return the HMAC with which the end that has `role` proves that it knows the secret."""
         return hmac.digest(self.secret, role + challenges, "sha256")
 
     def verify(self, role: bytes, challenges: bytes, proof: bytes) -> None:
+        """Raise ConnectionError unless the other end's proof is right."""
         if not hmac.compare_digest(proof, self.proof(role, challenges)):
             raise ConnectionError(f"The other end of port {self.port} is not Aviary.")
 
@@ -72,6 +76,7 @@ class _SocketChannel:
         self._reader, self._writer = reader, writer
 
     def send(self, message: object) -> None:
+        """Queue a message for writing, or drop it if the connection is closing."""
         if not self._writer.is_closing():
             for part in _frame(message):
                 self._writer.write(part)
@@ -80,6 +85,7 @@ class _SocketChannel:
         self._writer.close()
 
     async def __aiter__(self) -> AsyncIterator[Any]:
+        """Yield incoming messages until the connection ends, and then close it."""
         try:
             while True:
                 size = int.from_bytes(await self._reader.readexactly(_HEADER_BYTES), "little")
@@ -94,6 +100,7 @@ async def listen(host: str, attend: Callable[[Channel], Awaitable[None]]) -> tup
     """Start a server that calls `attend` for each authenticated connection. Return it and its address."""
 
     async def greet(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        """Authenticate a new connection by challenge and response, and hand it to `attend`."""
         writer.write(challenges := secrets.token_bytes(_PROOF_BYTES))
         try:
             async with asyncio.timeout(_HANDSHAKE_TIMEOUT_S):
@@ -137,6 +144,7 @@ def _close_when_unanswered(connection: socket.socket) -> None:
 
 class BlockingSocketChannel:
     def __init__(self, address: Address) -> None:
+        """Connect to a listener, and authenticate both ends."""
         self._socket = socket.create_connection((address.host, address.port))
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._incoming = self._socket.makefile("rb")
@@ -146,6 +154,7 @@ class BlockingSocketChannel:
         address.verify(b"listener", challenges, self._incoming.read(_PROOF_BYTES))
 
     def send(self, message: object) -> None:
+        """Send a message from any thread, or drop it if the connection is broken."""
         frame = _frame(message)
         with self._sending, suppress(OSError):
             for part in frame:
@@ -156,6 +165,7 @@ class BlockingSocketChannel:
         self._socket.close()
 
     def __iter__(self) -> Iterator[Any]:
+        """Yield incoming messages until the connection ends."""
         with suppress(OSError):
             while size := int.from_bytes(self._incoming.read(_HEADER_BYTES), "little"):
                 if len(payload := self._incoming.read(size)) < size:

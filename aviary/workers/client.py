@@ -45,7 +45,7 @@ from aviary.workers.state import ReplicaState, Room
 from aviary.workers.supervisor import RoomLease, Supervisor
 from aviary.workers.tokenizing import Tokenizing
 
-_HOLD_S = 1  # Then the caller chooses again: another replica may have become ready.
+_HOLD_S = 1  # After waiting this long for workers, the caller chooses again: another replica may be ready.
 
 
 class Receiver(Protocol):
@@ -59,13 +59,16 @@ class Receiver(Protocol):
 
 @dataclass(slots=True)
 class _Submission:
+    """The state of one attempt, from `submit` until it returns."""
+
     ticket: str
     receiver: Receiver
     unstarted: set[int] = field(default_factory=set)
     unfinished: int = 0
     streamed: Streamed | None = None
     done: asyncio.Future[None] = field(default_factory=asyncio.Future)
-    found: asyncio.Future[FoundAdapter] | None = None  # Its adapter, if that is on demand.
+    # Resolves to the request's on-demand adapter, if it has one.
+    found: asyncio.Future[FoundAdapter] | None = None
     probation: ExitStack = field(default_factory=ExitStack)  # Closed once every job has shown progress.
 
 
@@ -86,17 +89,20 @@ class EngineClient:
         owns_process: bool = True,
         lease: RoomLease | None = None,
     ) -> None:
-        """Start the workers.
+        """Start the workers, through the Launcher that `launcher` makes.
 
-        `on_step` runs after each step. With `is_bounded` off, the queue is unlimited.
+        `on_change` runs when the state changes, and `on_step` after each step. With `is_bounded` off, the
+        queue is unlimited. `owns_process` lets the tokenizer load without torch. With a `lease`, the workers
+        start only when they are needed.
         """
         self.version, self._on_change, self._on_step = version, on_change, on_step
-        self.limits: Limits | None = None  # Of the last workers that were ready.
+        self.limits: Limits | None = None  # The limits of the last workers that were ready.
         self.bounds = version.config.deployment_config if is_bounded else None
         self._attempts: dict[str, _Submission] = {}
-        self.changes = 0  # Of its state.
+        self.changes = 0  # How many times the state has changed.
         self.last_used = 0.0
-        self.keep_alive_s: float | None = None  # What the last request asked of a model on demand.
+        # How long the last request asked an on-demand model to stay loaded.
+        self.keep_alive_s: float | None = None
         self._holders, self._is_paused = 0, False
         self._admission, self._recent = ReplicaAdmission(self.bounds), RecentStreams()
         self._tokenizing = Tokenizing(version.pinned().config, owns_process=owns_process)
@@ -136,9 +142,11 @@ class EngineClient:
 
     @property
     def is_busy(self) -> bool:
+        """Whether any request is running, or is waiting for the workers."""
         return bool(self._attempts or self._holders)
 
     def report(self, name: str, node: str) -> ReplicaReport:
+        """Return the state, workers and load, as the report of the replica `name` on `node`."""
         return ReplicaReport(
             id=name,
             app="",
@@ -222,6 +230,7 @@ class EngineClient:
                 self._supervisor.set_busy(False)
 
     def abort(self, ticket: str) -> None:
+        """End an attempt, so that its `submit` returns None and its unfinished jobs are cancelled."""
         if (attempt := self._attempts.get(ticket)) and not attempt.done.done():
             attempt.done.set_result(None)
 
@@ -239,6 +248,7 @@ class EngineClient:
             await asyncio.sleep(0.05)
 
     def stop(self) -> None:
+        """Stop all workers for good, without waiting for them to exit."""
         self._supervisor.stop()
         if self._prefill:
             self._prefill.stop()
@@ -249,6 +259,7 @@ class EngineClient:
         await self._supervisor.wait_stopped()
 
     def _note_change(self) -> None:
+        """Handle a change of the workers' state: update prefill groups, limits and pause, and notify."""
         self.changes += 1
         if self._prefill:
             self._prefill.follow(self.state)
@@ -259,6 +270,7 @@ class EngineClient:
         self._on_change()
 
     async def _begin(self, attempt: _Submission, request: Request, group: WorkerGroup) -> Outcome:
+        """Admit a new request, find its adapter, tokenize it, and run its jobs."""
         sequences = len(request.prompts) * request.choices
         with self._admission.admit(request.tenant, sequences, background=request.background):
             if not (found := await self._find_adapter(attempt, request.adapter, group)):
@@ -272,6 +284,7 @@ class EngineClient:
     async def _answer(
         self, attempt: _Submission, query: Tokenize | Detokenize | Locate, group: WorkerGroup
     ) -> Outcome:
+        """Answer a tokenize, detokenize or locate query on a thread."""
         with self._admission.admit("", 1):
             model = query.model if isinstance(query, Tokenize) else ""
             if not (found := await self._find_adapter(attempt, model, group)):
@@ -291,6 +304,7 @@ class EngineClient:
         return attempt.found.result() if attempt.found.done() else None
 
     async def _resume(self, attempt: _Submission, resume: Resume, group: WorkerGroup) -> Outcome:
+        """Run the unfinished jobs of a request whose workers were lost. The weights must be the same."""
         if resume.weights != group.workers[0].weights:
             raise WeightsGone("No worker still has the weights that this answer began on. Send it again.")
         job, jobs = resume.jobs[0].first, unfold(resume.jobs)
@@ -320,12 +334,14 @@ class EngineClient:
                 group.send(Cancel(attempt.ticket))
 
     def _submitting(self, submit: Submit, group: WorkerGroup) -> AbstractContextManager[None]:
+        """Send jobs to the group, by way of the prefill groups if the model has any."""
         if self._prefill:
             return self._prefill.submitting(submit, group)
         group.send(submit)
         return nullcontext()
 
     def _deliver(self, outputs: Reply) -> None:
+        """Route a reply from the workers: deltas to their receivers, and other replies to who asked."""
         if isinstance(outputs, FoundAdapter):
             asker = self._attempts.get(outputs.ticket)
             return asker.found.set_result(outputs) if asker and asker.found else None

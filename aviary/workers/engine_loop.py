@@ -33,6 +33,7 @@ logger = logging.getLogger(__name__)
 
 class EngineLoop:
     def __init__(self, engine: Engine, send: Callable[[Reply | Paused], None]) -> None:
+        """Wrap an engine. `send` takes each reply to the group's owner, from any thread."""
         self.load, self._is_stepping = Load(), False
         self._allowed, self._is_stopped, self._has_warned = math.inf, False, False
         self._engine, self._send = engine, send
@@ -67,6 +68,7 @@ class EngineLoop:
                 self._adapters.catalog.find(adapter_id).add_done_callback(partial(self._tell_found, ticket))
 
     def stop(self) -> None:
+        """Make `run` return after the current step. Any thread may call this."""
         self._post(partial(setattr, self, "_is_stopped", True))
 
     def run(self) -> None:
@@ -87,16 +89,18 @@ class EngineLoop:
             self._adapters.close()
 
     def _with_waiting(self, load: Load) -> Load:
-        """Add the requests that wait for their adapters."""
+        """Return `load` with the requests that wait for their adapters counted as queued."""
         return load._replace(queued=load.queued + self._adapters.waiting) if self._adapters else load
 
     def _tell_found(self, ticket: str, finding: Future[AdapterVersion]) -> None:
+        """Send the result of an adapter lookup, or its error, as a FoundAdapter reply."""
         if isinstance(error := None if finding.cancelled() else finding.exception(), AviaryError):
             self._send(FoundAdapter(ticket, error=error))
         elif not finding.cancelled():
             self._send(FoundAdapter(ticket, *finding.result()))
 
     def _step(self) -> None:
+        """Run one engine step, send its deltas and exported KV blocks, and pause if no steps are left."""
         deltas = self._engine.step()
         if self._exchanger:
             for (ticket, _), moved in self._exchanger.take_exports():
@@ -113,6 +117,7 @@ class EngineLoop:
             self._send(Paused())
 
     def _submit(self, ticket: str, jobs: dict[int, Job]) -> None:
+        """Register a ticket's jobs, and prepare them once their on-demand adapter, if any, is loaded."""
         self._post(partial(self._unfinished.update, {ticket: set(jobs)}))
         adapter = next(iter(jobs.values())).adapter
         if self._adapters and self._adapters.catalog.has(adapter):
@@ -124,12 +129,14 @@ class EngineLoop:
             self._prepare_soon(ticket, jobs)
 
     def _prepare_soon(self, ticket: str, jobs: dict[int, Job]) -> None:
+        """Prepare jobs at once, or on a compiler thread if they have a grammar."""
         if any(job.sampling.grammar for job in jobs.values()):
             self._compilers.submit(self._prepare, ticket, jobs)
         else:
             self._prepare(ticket, jobs)
 
     def _prepare(self, ticket: str, jobs: dict[int, Job]) -> None:
+        """Have the engine prepare the jobs, and queue them to be added, or fail them all."""
         try:
             prepared = {index: self._engine.prepare(job) for index, job in jobs.items()}
         except Exception as error:
@@ -143,10 +150,12 @@ class EngineLoop:
             self._post(partial(self._add, ticket, prepared))
 
     def _fail(self, ticket: str, jobs: dict[int, Job], error: AviaryError) -> None:
+        """Cancel a ticket, and send `error` as the result of each of its jobs."""
         self._post(partial(self._cancel, ticket))
         self._send(Outputs([((ticket, index), Delta(error=error)) for index in jobs]))
 
     def _add(self, ticket: str, prepared: dict[int, object]) -> None:
+        """Add prepared jobs to the engine, unless their ticket was cancelled meanwhile."""
         if ticket in self._unfinished:  # Not cancelled while its grammar compiled.
             for place, (index, job) in enumerate(prepared.items()):
                 self._engine.add((ticket, index), job, place)
@@ -169,6 +178,7 @@ class EngineLoop:
             self._has_warned = True
 
     def _cancel(self, ticket: str) -> None:
+        """Abort a ticket's unfinished jobs, and release its adapter's slot."""
         for index in self._unfinished.pop(ticket, ()):
             self._engine.abort((ticket, index))
         if self._adapters:

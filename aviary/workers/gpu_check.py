@@ -24,7 +24,7 @@ class Finding(NamedTuple):
     host: str
     gpu: str
     name: str = ""
-    gb_per_s: float = 0  # Of data that an all-reduce takes.
+    gb_per_s: float = 0  # The all-reduce's throughput.
     problem: str = ""
 
 
@@ -45,10 +45,14 @@ def check_cluster() -> list[Finding]:
         raise SetupError("The cluster has no free GPU. Add a node, or remove a model.")
 
     class Holder:
+        """A Ray actor that reserves one GPU for the test."""
+
         def seat(self) -> Seat:
+            """Return this actor's node address and GPU."""
             return Seat(ray.util.get_node_ip_address(), str(ray.get_gpu_ids()[0]))
 
         def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+            """Run a function in this actor's process."""
             return function(*arguments)
 
     actor_class: Any = ray.remote(Holder)
@@ -116,6 +120,7 @@ def _launch_kernel(device: str) -> None:
 
 
 def _measure(rank: int, count: int, host: str, meeting: str | int, device: str) -> tuple[str, float]:
+    """As one rank, launch a kernel and time all-reduces. Return the device's name and the GB/s."""
     import torch
 
     from aviary.modeling.group import RankGroup

@@ -50,6 +50,7 @@ class WorkerGroup:
     """The ranks of one replica. It starts once: if any rank is lost, its owner makes a new group."""
 
     def __init__(self, launcher: Launcher, deliver: Callable[[messages.Reply], None]) -> None:
+        """Create a group that `launcher` will start. `deliver` receives the engine's replies."""
         self.launcher, self._deliver = launcher, deliver
         self._config = launcher.version.config
         self._scaling = self._config.scaling_config
@@ -61,6 +62,7 @@ class WorkerGroup:
 
     @property
     def workers(self) -> tuple[WorkerInfo, ...]:
+        """What each rank that has loaded reported of itself, in rank order."""
         return tuple(rank.loaded for _, rank in sorted(self._ranks.items()) if rank.loaded)
 
     @property
@@ -102,6 +104,7 @@ class WorkerGroup:
             raise SetupError("The workers' nodes have different weights. Set model_init_kwargs.revision.")
 
     def stop(self) -> None:
+        """Mark the group as lost, close its channels, and end its workers."""
         self._lose("The workers were stopped.")
         for task in self._tasks:
             task.cancel()
@@ -110,6 +113,7 @@ class WorkerGroup:
         self.launcher.stop()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        """Run a coroutine in the background until the group stops."""
         self._tasks.add(asyncio.create_task(work))
 
     def _lose(self, reason: str, *, crashed: bool = False) -> None:
@@ -131,6 +135,7 @@ class WorkerGroup:
             task.cancel()
 
     async def _send_vocabulary(self, channel: Channel) -> None:
+        """Send a rank the vocabulary once the tokenizer has loaded, or lose the group if that fails."""
         try:
             channel.send(await asyncio.shield(self._vocabulary))
         except Exception as error:
@@ -140,13 +145,13 @@ class WorkerGroup:
 
     async def _read_rank(self, channel: Channel) -> None:
         """Read one rank's messages until its channel closes, which loses the group."""
-        heard = aiter(channel)
+        incoming = aiter(channel)
         with suppress(StopAsyncIteration):
-            hello: Hello = await anext(heard)
+            hello: Hello = await anext(incoming)
             silence = StallTimer(partial(self.launcher.measure, *hello, with_descendants=False))
             rank = self._ranks[hello.rank] = _Rank(channel, hello.process, silence)
             self._spawn(self._send_vocabulary(channel))
-            async for message in heard:
+            async for message in incoming:
                 silence.reset()
                 match message:
                     case _ if isinstance(message, messages.Reply) and not self.lost.done():
@@ -197,5 +202,6 @@ class WorkerGroup:
             last_progress = progress
 
     async def _measure_all(self) -> CpuUse:
+        """Measure the combined CPU use of all ranks and their child processes."""
         measure = partial(self.launcher.measure, with_descendants=True)
         return combine(await asyncio.gather(*(measure(at, rank.process) for at, rank in self._ranks.items())))

@@ -44,6 +44,8 @@ def unfold(folded: Iterable[FoldedJobs]) -> dict[int, Job]:
 
 
 class Resume(NamedTuple):
+    """Asks a replica to continue a request whose workers were lost."""
+
     jobs: list[FoldedJobs]  # The unfinished ones, with their tokens so far.
     weights: str
     suspect: bool  # The request may be what crashed its workers.
@@ -60,10 +62,14 @@ class Detokenize(NamedTuple):
 
 
 class Locate(NamedTuple):
+    """Asks for the spans of a text's tokens."""
+
     text: str
 
 
 class KeepLoaded(NamedTuple):
+    """Asks an on-demand model to load, and to stay loaded for `seconds` once idle."""
+
     seconds: float | None
 
 
@@ -80,7 +86,7 @@ class Retry(NamedTuple):
 
     lost_worker: bool = False  # The request was running when its worker went.
     crashed: bool = False  # The engine raised an exception, so a request is the likely cause.
-    dead_replica: str | None = None  # It died before it had accepted the request.
+    dead_replica: str | None = None  # The replica that died before it had accepted the request.
 
 
 Outcome = Answered | Retry | AviaryError | None
@@ -128,7 +134,7 @@ class MovedBlocks(NamedTuple):
     """KV blocks sent from a prefill group, through the replica, to the decode group."""
 
     ticket: str
-    identity: str  # Of the engine that made them.
+    identity: str  # The KV identity of the engine that made the blocks.
     moved: list[tuple[bytes, bytes]]
 
 
@@ -151,11 +157,11 @@ Reply = Outputs | Cached | MovedBlocks | FoundAdapter
 
 
 class Heartbeat(NamedTuple):
-    activity: str  # While loading.
+    activity: str  # What the worker is doing while it loads.
     progress: int
     load: Load
     is_stepping: bool
-    has_files: bool = True  # Until then it waits for downloads, which have timeouts of their own.
+    has_files: bool = True  # False while it waits for downloads, which have timeouts of their own.
 
 
 class Hello(NamedTuple):

@@ -26,8 +26,8 @@ from aviary.workers.state import ReplicaState
 from aviary.workers.supervisor import Supervisor
 from aviary.workers.tokenizing import Tokenizing
 
-_TRIES = 2  # Then the prompt is computed where it is decoded.
-_PROMPTS_A_GROUP = 2  # With more than this at each, another is started.
+_TRIES = 2  # After this many, the decoding group computes the prompt itself.
+_PROMPTS_PER_GROUP = 2  # Once every group has this many prompts, another group is started.
 _POLL_S = 0.1
 
 
@@ -39,6 +39,7 @@ class _PrefillGroup:
 
     @property
     def workers(self) -> WorkerGroup | None:
+        """The worker group, if it is ready."""
         return self.supervisor.ready_group
 
 
@@ -63,6 +64,7 @@ class PrefillGroups:
 
     @property
     def workers(self) -> tuple[WorkerInfo, ...]:
+        """The workers of all prefill groups that are ready."""
         return tuple(worker for group in self._groups if group.workers for worker in group.workers.workers)
 
     def follow(self, state: ReplicaState) -> None:
@@ -90,6 +92,7 @@ class PrefillGroups:
         """Send jobs to the decoder, once their long prompts are computed. Leaving the block cancels that."""
 
         async def prefill_and_submit() -> None:
+            """Prefill the long prompts on the prefill groups, and then send the jobs to the decoder."""
             await asyncio.gather(*(self._compute(job, decoder) for job in long))
             decoder.send(submit)
 
@@ -147,6 +150,7 @@ class PrefillGroups:
                     self._answer(ticket, 0)
 
     def _answer(self, ticket: str, value: int) -> None:
+        """Resolve a ticket's pending `_ask` with `value`."""
         if (prompt := self._pending.get(ticket)) and not prompt.answer.done():
             prompt.answer.set_result(value)
 
@@ -193,7 +197,7 @@ class PrefillGroups:
             await asyncio.sleep(_POLL_S)
         chosen = min(ready, key=lambda group: group.prompts)
         may_add_group = len(ready) == len(self._groups) < self._settings.most_replicas
-        if chosen.prompts >= _PROMPTS_A_GROUP and may_add_group:
+        if chosen.prompts >= _PROMPTS_PER_GROUP and may_add_group:
             self._note_idle(self._add())
         return chosen
 
@@ -205,6 +209,7 @@ class PrefillGroups:
             )
 
     def _retire(self, group: _PrefillGroup) -> None:
+        """Remove an idle group, or try again later if it is still starting."""
         if group.supervisor.state == "starting":
             group.retiring = asyncio.get_running_loop().call_later(
                 max(self._settings.downscale_delay_s, 1), self._retire, group
@@ -213,11 +218,13 @@ class PrefillGroups:
             self._remove(group)
 
     def _add(self) -> _PrefillGroup:
+        """Start another prefill group, and return it."""
         supervisor = Supervisor(lambda: self._launcher(self._version), self._tokenizing, self.deliver)
         self._groups.append(group := _PrefillGroup(supervisor))
         return group
 
     def _remove(self, group: _PrefillGroup) -> None:
+        """Stop a prefill group, and forget it."""
         self._groups.remove(group)
         if group.retiring:
             group.retiring.cancel()

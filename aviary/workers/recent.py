@@ -8,9 +8,9 @@ from cachetools import TTLCache
 
 from aviary.engine.request import Job, Prepared, Request
 
-_KEPT_S, _MOST_ENDED = 60, 1000
+_TTL_S, _MAX_ENDED = 60, 1000
 
-Streamed = dict[int, list[int]]  # By job.
+Streamed = dict[int, list[int]]  # The tokens of each job, by its index.
 
 
 class RecentStreams:
@@ -21,7 +21,7 @@ class RecentStreams:
 
     def __init__(self) -> None:
         self._running: dict[tuple[str, str], Streamed] = {}
-        self._ended: TTLCache[tuple[str, str], Streamed] = TTLCache(_MOST_ENDED, _KEPT_S)
+        self._ended: TTLCache[tuple[str, str], Streamed] = TTLCache(_MAX_ENDED, _TTL_S)
 
     @contextmanager
     def keep(self, jobs: Mapping[int, Job]) -> Iterator[Streamed | None]:

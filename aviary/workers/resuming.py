@@ -15,8 +15,8 @@ from aviary.errors import AviaryError, SetupError, Unavailable
 from aviary.workers.client import EngineClient
 from aviary.workers.messages import Answered, Outcome, Query, Resume, Retry, Work, fold
 
-# Workers lost in a row with a request in them, and no token between. Suspects are kept apart, so that the
-# next loss tells which is to blame.
+# These count the workers lost in a row under one request, with no token in between. Suspects run one at a
+# time, so that the next loss tells which is to blame.
 SUSPECT_AFTER, GIVE_UP_AFTER = 2, 3
 MOST_LOSSES = 10
 _RETRY_S = 1
@@ -45,6 +45,7 @@ class Losses:
         self._in_a_row = 0
 
     def count(self, retry: Retry) -> None:
+        """Count the loss that `retry` reports. Raise GaveUp once the request has had too many."""
         if retry.dead_replica:
             self._dead_replicas.add(retry.dead_replica)
         if retry.lost_worker:
@@ -62,15 +63,17 @@ class ResumingRun(ABC):
     counts = None
 
     def __init__(self, model: str, settings: DeploymentConfig, work: Request | Prepared | Query) -> None:
+        """Start running `work` on `model` in a task. `settings` limits the wait for a worker."""
         self._model, self._settings, self._work = model, settings, work
         self._weights = ""  # Known once a worker has accepted it.
-        self._generated: dict[int, list[int]] = {}  # For each unfinished job.
+        self._generated: dict[int, list[int]] = {}  # The tokens so far of each unfinished job.
         self._unread: dict[int, Delta] = {}
         self._has_news = asyncio.Event()
         self._losses = Losses()
-        self._scores: dict[int, list[Logprob]] = {}  # Of each prompt, by the index of its first job.
-        self._early: dict[int, Delta | None] = {}  # Of the jobs that have yet to get their prompt's scores.
-        self._away_since, self._missed_tokens = math.inf, 0  # Of the reader of `deltas`.
+        self._scores: dict[int, list[Logprob]] = {}  # Each prompt's logprobs, by the index of its first job.
+        # The held deltas of jobs that still wait for their prompt's logprobs.
+        self._early: dict[int, Delta | None] = {}
+        self._away_since, self._missed_tokens = math.inf, 0  # How far the reader of `deltas` is behind.
         self._is_wanted = asyncio.Event()
         self._is_wanted.set()
         self.task = asyncio.create_task(self._run())
@@ -78,6 +81,7 @@ class ResumingRun(ABC):
 
     @property
     def is_complete(self) -> bool:
+        """Whether a worker has accepted the request, and all its jobs have ended."""
         return bool(self._weights) and not self._generated
 
     async def accepted(self) -> None:
@@ -100,6 +104,7 @@ class ResumingRun(ABC):
         return unread
 
     async def deltas(self) -> AsyncIterator[tuple[int, Delta]]:
+        """Yield each job's index and new output until the run ends, and then raise its error, if any."""
         while self._unread or not self.task.done():
             await self._has_news.wait()
             self._has_news.clear()
@@ -111,9 +116,11 @@ class ResumingRun(ABC):
         self.task.result()
 
     def close(self) -> None:
+        """Cancel the run, which aborts its jobs."""
         self.task.cancel()
 
     def accept(self, weights: str, prepared: Prepared | None) -> None:
+        """Note that a worker has accepted the jobs: lift the deadline, and the first time record them."""
         if not self._deadline.expired():
             self._deadline.reschedule(None)
         if prepared:
@@ -123,12 +130,14 @@ class ResumingRun(ABC):
             self._has_news.set()
 
     def receive(self, index: int, delta: Delta) -> None:
+        """Handle a job's delta from the worker, which is either output or an error."""
         if delta.error:
             return self._fail(index, delta)
         return self._keep(index, delta)
 
     @abstractmethod
-    async def _attempt(self, work: Work) -> Outcome: ...
+    async def _attempt(self, work: Work) -> Outcome:
+        """Send `work` to a worker once, and return how the attempt ended."""
 
     @abstractmethod
     def _interrupt(self) -> None:
@@ -139,9 +148,11 @@ class ResumingRun(ABC):
         """Handle a job that has ended with an error."""
 
     @abstractmethod
-    def _note_lost_worker(self) -> None: ...
+    def _note_lost_worker(self) -> None:
+        """Report that a worker was lost while it ran this request."""
 
     def _keep(self, index: int, delta: Delta) -> None:
+        """Record a delta's tokens for a resume, and pass it on. Pause if the reader is far behind."""
         self._losses.reset_failure_count()
         self._generated[index] += delta.tokens
         self._missed_tokens += len(delta.tokens)
@@ -157,6 +168,7 @@ class ResumingRun(ABC):
             self._interrupt()
 
     def _offer(self, index: int, delta: Delta) -> None:
+        """Merge a delta into the job's unread output, and wake the reader."""
         if index in self._unread:
             self._unread[index].extend(delta)
         else:
@@ -173,22 +185,27 @@ class ResumingRun(ABC):
             earlier.extend(delta)
         else:
             self._early[index] = delta
-        for each in list(self._early) if delta.prompt_logprobs else {index} & self._early.keys():
-            scores, held = self._scores.get(each - self.prepared.jobs[each].choice), self._early[each]
+        for waiting in list(self._early) if delta.prompt_logprobs else {index} & self._early.keys():
+            scores, held = (
+                self._scores.get(waiting - self.prepared.jobs[waiting].choice),
+                self._early[waiting],
+            )
             if scores and held:
                 held.prompt_logprobs = scores
-                del self._early[each]
-                self._offer(each, held)
+                del self._early[waiting]
+                self._offer(waiting, held)
 
     def _on_end(self, task: asyncio.Task[object]) -> None:
+        """Wake the reader when the run's task ends, and mark its exception as retrieved."""
         self._has_news.set()
         if not task.cancelled():
             task.exception()  # Nobody may be left to read it.
 
     async def _run(self) -> object:
-        patience = self._settings.worker_wait_timeout_s
+        """Make attempts until one succeeds or fails for good. Raise Unavailable if no worker comes."""
+        timeout_s = self._settings.worker_wait_timeout_s
         try:
-            async with asyncio.timeout(patience) as self._deadline:
+            async with asyncio.timeout(timeout_s) as self._deadline:
                 while isinstance(outcome := await self._attempt(self._remaining_work()), Retry):
                     self._losses.count(outcome)
                     if outcome.lost_worker:
@@ -197,14 +214,15 @@ class ResumingRun(ABC):
                     await asyncio.sleep(0)
                     await self._is_wanted.wait()
                     if self._deadline.when() is None:
-                        self._deadline.reschedule(asyncio.get_running_loop().time() + patience)
+                        self._deadline.reschedule(asyncio.get_running_loop().time() + timeout_s)
         except TimeoutError:
-            raise Unavailable(f"No worker of {self._model} was ready within {patience:g} s.") from None
+            raise Unavailable(f"No worker of {self._model} was ready within {timeout_s:g} s.") from None
         if isinstance(outcome, AviaryError):
             raise outcome
         return outcome.value if isinstance(outcome, Answered) else None
 
     def _remaining_work(self) -> Work:
+        """Return the original work, or once it has been accepted, a Resume of its unfinished jobs."""
         if not self._weights:
             return self._work
         jobs = {
@@ -225,6 +243,7 @@ class ClientRun(ResumingRun):
         work: Request | Prepared | Query,
         on_loss: Callable[[], None] = lambda: None,
     ) -> None:
+        """Start running `work` on `client`. `on_loss` is called whenever a worker is lost under it."""
         self._client, self._on_loss = client, on_loss
         self._error: AviaryError | None = None
         self._ticket = ""
@@ -232,11 +251,13 @@ class ClientRun(ResumingRun):
         super().__init__(config.model_id, config.deployment_config, work)
 
     def fail(self, error: AviaryError) -> None:
+        """End the run with `error`, and abort its current attempt."""
         self._error = error
         self._is_wanted.set()
         self._client.abort(self._ticket)
 
     async def _attempt(self, work: Work) -> Outcome:
+        """Submit the work to the client once. Return Retry if accepted jobs are left unfinished."""
         self._ticket = secrets.token_hex(12)
         outcome = self._error or await self._client.submit(self._ticket, work, self)
         if self._weights and isinstance(outcome, SetupError):  # A replacement may yet come.
@@ -245,9 +266,11 @@ class ClientRun(ResumingRun):
         return self._error or outcome or (Retry() if self._generated else None)
 
     def _interrupt(self) -> None:
+        """Abort the current attempt, which then ends with a `Retry`."""
         self._client.abort(self._ticket)
 
     def _fail(self, index: int, delta: Delta) -> None:
+        """End the whole run with one job's error."""
         assert delta.error
         self.fail(delta.error)
 

@@ -2,12 +2,12 @@
 
 from typing import Literal, NamedTuple
 
-# "waiting" is for room in the cluster. A "parked" replica has given its room to another model.
+# A "waiting" replica waits for the cluster's resources. A "parked" one has given them to another model.
 ReplicaState = Literal["starting", "waiting", "ready", "recovering", "failed", "parked"]
 
 
 class Room(NamedTuple):
-    """Tells a replica to free its room for a model that has none, or to take it back."""
+    """Tells a replica to free its resources for another model, or with `keep` to take them back."""
 
     keep: bool
     reason: str = "another model needed the room"

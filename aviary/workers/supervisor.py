@@ -18,14 +18,16 @@ from aviary.workers.tokenizing import Tokenizing
 
 logger = logging.getLogger(__name__)
 
-_TURN_S = 5  # A model that has just started keeps its room this long, to take the requests that woke it.
-_LONGEST_BACKOFF_S = 30
+# A model that has just started is not evicted for this long, so that it takes the requests that woke it.
+_TURN_S = 5
+_MAX_BACKOFF_S = 30
 
 
 class RoomLease(Protocol):
     """An on-demand model's claim on the memory and GPUs that such models share."""
 
-    async def acquire(self, on_wait: Callable[[str], None]) -> None: ...
+    async def acquire(self, on_wait: Callable[[str], None]) -> None:
+        """Wait until the model may load. If it must wait, tell `on_wait` why."""
 
     def release(self) -> None: ...
 
@@ -41,7 +43,10 @@ class Supervisor:
         on_change: Callable[[], None] = lambda: None,
         lease: RoomLease | None = None,
     ) -> None:
-        """Start supervising. With a `lease`, the workers stay parked until they are first needed."""
+        """Start supervising. With a `lease`, the workers stay parked until they are first needed.
+
+        `deliver` receives the engine's replies, and `on_change` runs whenever the state changes.
+        """
         self.state: ReplicaState = "parked" if lease else "starting"
         self.restarts = 0
         self.ready_since = 0.0
@@ -97,6 +102,7 @@ class Supervisor:
                 await self._settled.wait()
 
     def obey(self, room: Room) -> None:
+        """Wake the workers if the order is to keep them. Otherwise park them, unless they just started."""
         if room.keep:
             self._wanted.set()
         elif self.state == "ready" and time.monotonic() - self.ready_since > _TURN_S:
@@ -120,13 +126,15 @@ class Supervisor:
             await self._supervising
 
     async def _supervise(self) -> None:
+        """Run the restart loop, and enter the failed state if the loop itself raises."""
         try:
             await self._keep_workers()
-        except Exception as error:  # Or callers would wait for ever for a state that cannot change.
+        except Exception as error:  # Otherwise callers would wait for ever for a state that cannot change.
             logger.exception("The workers' supervisor failed.")
             self._enter("failed", repr(error))
 
     async def _keep_workers(self) -> None:
+        """Start worker groups for ever: replace lost ones, back off after failures, and wait if parked."""
         failures = 0
         while True:
             if self.state == "parked" or (self.state == "failed" and self._lease):
@@ -155,10 +163,11 @@ class Supervisor:
                 self._tokenizing.unload()  # A sleeping model holds nothing.
                 self._lease.release()
             if self.state == "failed":
-                await asyncio.sleep(min(2**failures, _LONGEST_BACKOFF_S))
+                await asyncio.sleep(min(2**failures, _MAX_BACKOFF_S))
                 self._wanted.clear()
 
     def _close_launcher(self) -> None:
+        """Stop the workers, and release the resources that their launcher holds."""
         self._stop_workers()
         if self._launcher:
             self._launcher.close()
@@ -170,6 +179,7 @@ class Supervisor:
             self._group = None
 
     def _enter(self, state: ReplicaState, detail: str = "") -> None:
+        """Set the state and its detail, wake those who wait for a settled state, and call `on_change`."""
         self.state, self._detail = state, detail
         if state in ("ready", "failed"):
             self._settled.set()
@@ -178,6 +188,7 @@ class Supervisor:
         self._on_change()
 
     async def _start(self, group: WorkerGroup) -> None:
+        """Acquire the lease and the cluster's resources, then launch the group and load the tokenizer."""
         launcher = group.launcher
         # A failed replica stays so while it tries again, so that its callers get the cause at once.
         resuming = (self.state, self._detail) if self.state in ("failed", "recovering") else ("starting", "")
@@ -189,6 +200,7 @@ class Supervisor:
         await group.start(asyncio.create_task(asyncio.to_thread(self._tokenizing.load, folder)))
 
     async def _serve(self, group: WorkerGroup) -> None:
+        """Stay ready until the group is lost, or until it is parked and its requests have ended."""
         self.ready_since, self._giving_way = time.monotonic(), asyncio.Future()
         self._enter("ready")
         await asyncio.wait([group.lost, self._giving_way], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]

@@ -22,7 +22,7 @@ from aviary.workers.messages import Detokenize, Locate, Tokenize
 if TYPE_CHECKING:
     from aviary.engine.inputs.processor import InputProcessor
 
-_KEPT_TEMPLATES = 8
+_CACHED_TEMPLATES = 8
 _hiding = threading.Lock()
 
 
@@ -54,11 +54,12 @@ class Tokenizing:
     """A replica's input processor. Call `load` first. The methods block, and are thread-safe."""
 
     def __init__(self, config: ModelConfig, *, owns_process: bool) -> None:
+        """Create it unloaded. `owns_process` says that nothing else in the process needs torch."""
         self._config, self._owns_process = config, owns_process
         self._processor: InputProcessor | None = None
-        self._stamp: object = None  # Of the files that the processor was made from.
+        self._stamp: object = None  # The stamp of the files that the processor was made from.
         self._loading = threading.Lock()
-        self._by_template: LRUCache[str, InputProcessor] = LRUCache(_KEPT_TEMPLATES)
+        self._by_template: LRUCache[str, InputProcessor] = LRUCache(_CACHED_TEMPLATES)
 
     def load(self, folder: Path) -> Vocabulary:
         """Read the checkpoint's tokenizer, unless its files are unchanged since the last time."""
@@ -84,6 +85,7 @@ class Tokenizing:
     def answer(
         self, query: Tokenize | Detokenize | Locate, chat_template: str | None = None
     ) -> Tokens | Spans | str:
+        """Answer a query with token ids, their spans in the text, or decoded text."""
         processor = self._processor_for(chat_template)
         if isinstance(query, Tokenize):
             return processor.tokenize(query.prompt, query.model, add_special_tokens=query.add_special_tokens)
@@ -116,6 +118,7 @@ class Tokenizing:
             return self._by_template[template]
 
     def _read(self, config: ModelConfig, folder: Path) -> "InputProcessor":
+        """Build an input processor from a checkpoint's folder. Any failure is raised as SetupError."""
         kind = import_input_processor(owns_process=self._owns_process)
         try:
             return kind(config, folder)

@@ -8,7 +8,7 @@ from aviary.cluster.cpu_use import CpuUse
 
 # Work with no sign of progress counts this much, so that an endless loop is ended too, after 60 timeouts.
 _WORK_WEIGHT = 1 / 60
-_MEASURE_AFTER = 0.25  # Of the timeout. Shorter pauses are usual, and not worth a measurement.
+_MEASURE_AFTER = 0.25  # A share of the timeout. Shorter pauses are usual, and not worth a measurement.
 
 
 def combine(uses: Sequence[CpuUse]) -> CpuUse:
@@ -41,6 +41,10 @@ class StallTimer:
     def __init__(
         self, measure: Callable[[], Coroutine[Any, Any, CpuUse]], *, waits_by_spinning: bool = False
     ) -> None:
+        """Watch the process whose CPU use `measure` samples.
+
+        With `waits_by_spinning`, a busy core may be a wait for a hung GPU, and so counts as hung.
+        """
         self._measure, self._waits_by_spinning = measure, waits_by_spinning
         self._measuring: asyncio.Task[CpuUse] | None = None
         self.reset()

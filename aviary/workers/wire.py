@@ -19,6 +19,7 @@ _LONG_INTEGER, _BROKEN_TEXT = 1, 2
 
 
 def _flatten(value: Any) -> Any:
+    """Convert a value that msgspec cannot encode (a model, error, range or path) to plain data."""
     match value:
         case BaseModel():
             return value.model_dump(exclude_unset=True)
@@ -33,6 +34,7 @@ def _flatten(value: Any) -> Any:
 
 
 def _restore(kind: Any, value: Any) -> Any:
+    """Rebuild a value of the type `kind` from what `_flatten` made of it."""
     if issubclass(kind, BaseModel):
         # A protocol may have built sampling settings that a request could not give.
         return kind.model_construct(**value) if kind is SamplingDefaults else kind.model_validate(value)
@@ -44,6 +46,7 @@ def _restore(kind: Any, value: Any) -> Any:
 
 @cache
 def _name_of(kind: type) -> str:
+    """Return the tag under which a type of message is sent."""
     if issubclass(kind, AviaryError):
         return _ERROR
     return f"{kind.__module__}:{kind.__name__}" if kind.__module__.startswith("aviary.") else _PLAIN
@@ -116,4 +119,5 @@ def _escape(value: Any) -> Any:
 
 
 def _unescape(code: int, data: memoryview) -> int | str:
+    """Decode a long integer or a text that `_escape` wrapped."""
     return int(bytes(data), 16) if code == _LONG_INTEGER else str(data, errors="surrogatepass")

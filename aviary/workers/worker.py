@@ -84,6 +84,7 @@ class Worker:
     def __init__(
         self, assignment: Assignment, channel: BlockingChannel, site: Site, on_hang_up: Callable[[], None]
     ) -> None:
+        """Create the rank that `assignment` describes. `on_hang_up` runs when `channel` closes."""
         self._assignment, self._channel, self._site, self._on_hang_up = assignment, channel, site, on_hang_up
         self._activity, self._has_files = "starting workers", False
         self._engine: Engine | None = None
@@ -114,6 +115,7 @@ class Worker:
             helper.join()
 
     def _load(self, cleanup: ExitStack) -> None:
+        """Download the model's files, start its engine, and report the loaded worker to the group."""
         config, rank = self._assignment.version.config, self._assignment.place.rank
         settings, show = config.engine_config, self._show_download
         files = ModelFiles(
@@ -142,6 +144,7 @@ class Worker:
         self._channel.send(WorkerInfo(pid, self._site.node, kernels, weight_bytes, weights, limits))
 
     def _open_lora_source(self, engine: Engine) -> OnDemand:
+        """Return the catalog, the loader and the slot count for the engine's on-demand adapters."""
         settings = self._assignment.version.config.engine_config
         load: AdapterLoader
         if settings.runner == "vllm":
@@ -153,6 +156,7 @@ class Worker:
         return OnDemand(AdapterCatalog(settings), load, settings.max_loras)
 
     def _load_native(self, files: ModelFiles, vocabulary: Vocabulary) -> Engine:
+        """Load this rank's shard into Aviary's own engine, and join the other ranks."""
         # A group's owner imports this module, and needs no torch.
         from aviary.engine.devices import pick_device
         from aviary.engine.loading import load_engine
@@ -174,6 +178,7 @@ class Worker:
         )
 
     def _start_vllm(self, files: ModelFiles, vocabulary: Vocabulary, cleanup: ExitStack) -> "VllmRank":
+        """Start vLLM for this node if this is its first rank. Other ranks only hold their resources."""
         from aviary.engine.vllm.loading import Host, start_rank  # Its HTTP client is slow to import.
 
         assignment, config, site = self._assignment, self._assignment.version.config, self._site
@@ -195,6 +200,7 @@ class Worker:
         return start_rank(config, files, vocabulary, None if assignment.place_on_node else role, host)
 
     def _serve(self) -> None:
+        """Run until the group hangs up: rank 0 runs the engine loop, and the other ranks follow it."""
         if not self._loop:  # vLLM does this rank's work.
             self._hung_up.wait()
         elif self._assignment.place.rank == 0:
@@ -204,6 +210,7 @@ class Worker:
             self._engine.follow()
 
     def _join_store(self) -> Any:
+        """Open the torch.distributed store at which the ranks meet, or return None for a lone rank."""
         place, meeting = self._assignment.place, self._assignment.store
         if not meeting:
             return None
@@ -223,6 +230,7 @@ class Worker:
         )
 
     def _show_download(self, done: int, total: int) -> None:
+        """Report the bytes downloaded as the worker's activity."""
         self._show(f"downloading: {format_bytes(done)}" + (f" of {format_bytes(total)}" if total else ""))
 
     def _show(self, activity: str) -> None:
@@ -239,6 +247,7 @@ class Worker:
             self._hung_up.wait(HEARTBEAT_S)
 
     def _read(self) -> None:
+        """Pass on incoming messages until the channel closes, and then stop the worker."""
         try:
             for message in self._channel:
                 if isinstance(message, Vocabulary):

@@ -40,13 +40,14 @@ class ActorLauncher(Launcher):
         self._footprint = version.footprint
         self._slice: Any = None
         self._actors: list[Any] = []
-        self._ranked: list[Any] = []  # The same, in the order of their ranks.
+        self._ranked: list[Any] = []  # The actors again, in the order of their ranks.
         self._watchers: list[asyncio.Task[bool]] = []
         self._server: asyncio.Server | None = None
 
     @property
     def is_warm(self) -> bool:
-        return bool(self._watchers) and all(each.done() and each.result() for each in self._watchers)
+        """Whether every actor has outlived its worker, and so can launch another."""
+        return bool(self._watchers) and all(watcher.done() and watcher.result() for watcher in self._watchers)
 
     def prepare(self) -> Path:
         """Size the model if needed, and fetch its small files. Ray has set the model's environment here."""
@@ -54,6 +55,7 @@ class ActorLauncher(Launcher):
         return fetch(self.version.config.engine_config, weights=False)
 
     async def reserve(self, on_wait: Callable[[str], None]) -> None:
+        """Create the workers' placement group or TPU slice, and wait up to `pg_timeout_s` for it."""
         if self.placement:
             return
         config, timeout_s = self.version.config, self._scaling.pg_timeout_s
@@ -79,6 +81,7 @@ class ActorLauncher(Launcher):
             waiting.cancel()
 
     async def launch(self, attend: Attend, lose: Lose) -> None:
+        """Create or reuse the actors, order them into ranks by node and GPU, and start a worker in each."""
         self._server, address = await listen(ray.util.get_node_ip_address(), attend)
         self._watchers = []
         self._actors = self._actors or [self._create_actor(rank) for rank in range(self._scaling.num_workers)]
@@ -112,6 +115,7 @@ class ActorLauncher(Launcher):
             self._watchers.append(asyncio.create_task(_watch(rank, working, lose)))
 
     async def measure(self, rank: int, process: ProcessId | None, *, with_descendants: bool) -> CpuUse:
+        """Measure a worker's CPU use, through its actor if it is on another machine."""
         if not process or process.is_local:
             return await super().measure(rank, process, with_descendants=with_descendants)
         try:
@@ -121,6 +125,7 @@ class ActorLauncher(Launcher):
         return cpu_use
 
     def stop(self) -> None:
+        """Kill the workers, but keep their actors and the placement group for a relaunch."""
         for actor in self._actors:
             actor.end.remote()
         if self._server:
@@ -131,6 +136,7 @@ class ActorLauncher(Launcher):
             await asyncio.wait(self._watchers, timeout=_END_S)
 
     def close(self) -> None:
+        """Kill the actors, and release the placement group or TPU slice."""
         for watcher in self._watchers:
             watcher.cancel()
         for actor in self._actors:
@@ -145,6 +151,7 @@ class ActorLauncher(Launcher):
         return dict(ray.util.placement_group_table(self.placement))
 
     def _create_actor(self, rank: int) -> Any:
+        """Create the actor that holds the placement group's bundle number `rank`."""
         assert self.placement
         resources = dict(self._bundles[rank])
         actor_class: Any = ray.remote(WorkerActor)
@@ -174,4 +181,5 @@ async def _watch(rank: int, call: Awaitable[None], lose: Lose) -> bool:
 
 
 def _explain(rank: int, error: RayError) -> str:
+    """Word the failure of a rank's actor, without quoting its runtime environment."""
     return NO_RUNTIME_ENV if isinstance(error, RuntimeEnvSetupError) else explain_death(rank)

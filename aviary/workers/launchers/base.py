@@ -19,7 +19,8 @@ Lose = Callable[[str], None]
 class Launcher(ABC):
     """Starts and stops a group's workers. Each worker opens a channel, and first sends a `Hello`."""
 
-    shares_interpreter: ClassVar[bool] = False  # Then they cannot be killed, or import beside us.
+    # Whether workers are threads of this process, which cannot be killed, or import while we do.
+    shares_interpreter: ClassVar[bool] = False
 
     def __init__(self, version: ModelVersion) -> None:
         self.version, self._scaling = version.pinned(), version.config.scaling_config
@@ -63,8 +64,10 @@ class Launcher(ABC):
         """Release the resources and processes that `stop` kept."""
 
     def _place(self, rank: int) -> Place:
+        """Return a rank's place among the model's workers and pipeline stages."""
         return Place(rank, self._scaling.num_workers, self._scaling.pipeline_stages)
 
 
 def explain_death(rank: int) -> str:
+    """Return the message for a worker that died without giving a reason."""
     return f"Worker {rank} died. If that happens again, check whether its node runs out of memory."

@@ -37,25 +37,27 @@ _EXIT_S = 2
 
 class ForkedWorker:
     def __init__(self, line: socket.socket) -> None:
+        """Wrap `line`, a socket to a worker process that the fork server is about to create."""
         self._line, self._pid, self._is_over = line, 0, False
 
     def run(
         self, assignment: "Assignment", group: "Address", site: "Site", variables: Mapping[str, str]
     ) -> None:
         """Send the forked worker its assignment, and block until it exits."""
-        with suppress(OSError, ValueError), self._line, self._line.makefile("rb") as heard:
-            self._pid = int(heard.readline())
+        with suppress(OSError, ValueError), self._line, self._line.makefile("rb") as incoming:
+            self._pid = int(incoming.readline())
             if self._is_over:
                 self._line.shutdown(socket.SHUT_WR)
             else:
                 self._line.sendall(
                     pickle.dumps((assignment, group, site._replace(store_socket=None), variables))
                 )
-            heard.read()
+            incoming.read()
             _wait_for_exit(self._pid)
         self._pid = 0
 
     def kill(self) -> None:
+        """Kill the worker, or keep it from starting if its pid is not known yet."""
         self._is_over = True
         with suppress(OSError):
             if pid := self._pid:
@@ -74,6 +76,7 @@ def _wait_for_exit(pid: int) -> None:
 
 class Forker:
     def __init__(self, environment: Mapping[str, str], *, for_vllm: bool = False) -> None:
+        """Start a fork server with `environment`, which imports a native or a vLLM worker's modules."""
         self._environment, self._modules = environment, _VLLM_MODULES if for_vllm else WARM_MODULES
         self._start()
 
@@ -84,7 +87,7 @@ class Forker:
         with theirs:
             try:
                 socket.send_fds(self._orders, [b"."], sockets)
-            except OSError:  # It was killed.
+            except OSError:  # The fork server was killed, so start another.
                 self.close()
                 self._start()
                 socket.send_fds(self._orders, [b"."], sockets)
@@ -97,6 +100,7 @@ class Forker:
         self._process.wait()
 
     def _start(self) -> None:
+        """Start the fork server's process, which takes fork requests on its standard input."""
         self._orders, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
@@ -108,12 +112,14 @@ class Forker:
 
 
 def worker_environment(variables: Mapping[str, str] = {}) -> dict[str, str]:
+    """Return this process's environment plus `variables`, with `sys.path` on PYTHONPATH."""
     path = os.pathsep.join(filter(None, [variables.get("PYTHONPATH"), *sys.path]))
     given = {"AVIARY_GIVEN_PYTHONPATH": os.environ.get("PYTHONPATH", "")}  # See `foreign_environment`.
     return {**given, **os.environ, **variables, "PYTHONPATH": path}
 
 
 def _work(line: socket.socket, store_socket: socket.socket | None = None) -> None:
+    """In a forked child, send the pid over `line`, read the assignment from it, and run the worker."""
     from aviary.workers.worker import work_in_this_process
 
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -127,13 +133,14 @@ def _work(line: socket.socket, store_socket: socket.socket | None = None) -> Non
 
 
 def _serve_forks() -> None:
+    """Run the fork server: import the modules, then fork a worker for each socket that is sent."""
     gc.disable()
     from aviary.cluster.environment import prepare_process
 
     prepare_process()
     for module in sys.argv[1:]:
         import_module(module)
-    gc.freeze()  # Or each worker's collector would copy the pages.
+    gc.freeze()  # Otherwise each worker's garbage collector would touch, and so copy, the shared pages.
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     orders = socket.socket(fileno=os.dup(0))

@@ -21,7 +21,7 @@ from aviary.workers.launchers.forker import Forker, worker_environment
 from aviary.workers.launchers.gpus import Seat, gpu_variables, order_seats
 from aviary.workers.worker import Assignment, Site
 
-_forkers: dict[object, tuple[Forker, list[object]]] = {}  # With their users.
+_forkers: dict[object, tuple[Forker, list[object]]] = {}  # Each shared forker, with one list item per user.
 _sharing = threading.Lock()
 
 
@@ -45,8 +45,8 @@ def keys_for_serve(config: ModelConfig) -> list[str]:
     keys = [f"deployment_config.autoscaling_config.{key}" for key, count in counts.items() if count != 1]
     keys += [
         f"deployment_config.ray_actor_options.{key}"
-        for key, usual in ActorOptions()
-        if getattr(options, key) != usual
+        for key, default in ActorOptions()
+        if getattr(options, key) != default
     ]
     return keys + keys_for_ray(config)
 
@@ -85,14 +85,17 @@ class ProcessLauncher(Launcher):
 
     @property
     def is_warm(self) -> bool:
+        """Whether it still holds a fork server to launch from."""
         return self._forker is not None
 
     def prepare(self) -> Path:
+        """Find the GPUs and the workers' environment, and return the folder of the small files."""
         self._gpus = visible_gpus() if self._scaling.num_gpus_per_worker else []
         self._environment = environment_of(self.version.config.engine_config.env_vars)
         return super().prepare()
 
     async def launch(self, attend: Attend, lose: Lose) -> None:
+        """Fork one worker process for each rank, each with a GPU if the model uses them."""
         forker = shared_forker(self._environment, for_vllm=self._is_vllm)
         self._forker = self._forker or self._kept_for_relaunch.enter_context(forker)
         server, address = await listen(Site().host, attend)
@@ -115,6 +118,7 @@ class ProcessLauncher(Launcher):
             end.add_done_callback(partial(_report_death, lose, rank))
 
     def stop(self) -> None:
+        """Kill the workers and release their GPUs, but keep the fork server for a relaunch."""
         self._cleanup.close()
 
     async def wait_stopped(self) -> None:
@@ -122,10 +126,12 @@ class ProcessLauncher(Launcher):
             await asyncio.wait(self._ends)
 
     def close(self) -> None:
+        """Release the shared fork server."""
         self._forker = None
         self._kept_for_relaunch.close()
 
     def _claim_gpu(self) -> str:
+        """Take a worker's share of the least used GPU, until `stop`. Return it, or "" without GPUs."""
         if not self._gpus:
             return ""
         gpu = min(self._gpus, key=self._gpu_shares.__getitem__)
@@ -135,6 +141,7 @@ class ProcessLauncher(Launcher):
 
 
 def _report_death(lose: Lose, rank: int, _: object) -> None:
+    """Report a rank's exit to `lose`. This is a future's done callback."""
     lose(explain_death(rank))
 
 
@@ -142,6 +149,7 @@ def _on_own_thread(work: Callable[[], None]) -> asyncio.Future[None]:
     """Run `work` on a new thread. It lasts as long as a worker, too long for the loop's own pool."""
 
     def run() -> None:
+        """Run the work, and resolve the future however it ends."""
         try:
             work()
         finally:

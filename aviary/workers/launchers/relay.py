@@ -22,13 +22,16 @@ from aviary.workers.messages import Failed, Hello
 
 class RelayLauncher(Launcher):
     def __init__(self, version: ModelVersion, cluster: str | None) -> None:
-        """`cluster` is a Ray address. With None, the child starts a private cluster."""
+        """Launch on the Ray address `cluster`. With None, the child starts a private cluster."""
         super().__init__(version)
         self._cluster, self._cleanup = cluster, ExitStack()
         self._watcher: asyncio.Task[None] | None = None
 
     async def launch(self, attend: Attend, lose: Lose) -> None:
+        """Start the child process that joins Ray, launches the workers and relays their channels."""
+
         async def watch() -> None:
+            """Report the group as lost when the relay process exits."""
             await process.wait()
             lose(explain_death(0))
 
@@ -42,7 +45,7 @@ class RelayLauncher(Launcher):
         )
         self._watcher = asyncio.create_task(watch())
         self._cleanup.enter_context(suppress(ProcessLookupError))
-        self._cleanup.callback(process.terminate)  # It has a cluster to stop.
+        self._cleanup.callback(process.terminate)  # Not killed, since it must stop its cluster.
         assert process.stdin
         process.stdin.write(pickle.dumps((self.version, self._cluster, address)))
 
@@ -59,11 +62,13 @@ async def _relay(version: ModelVersion, owner: Address) -> str:
     from aviary.workers.launchers.actors import ActorLauncher
 
     async def pass_on(source: Channel, target: Channel) -> None:
+        """Forward messages until `source` ends, and then close `target`."""
         async for message in source:
             target.send(message)
         target.close()
 
     async def attend(worker: Channel) -> None:
+        """Connect a worker's channel to the owner, and relay messages both ways."""
         line = await connect(owner)
         await asyncio.gather(pass_on(worker, line), pass_on(line, worker))
 
@@ -75,16 +80,19 @@ async def _relay(version: ModelVersion, owner: Address) -> str:
 
 
 def _exit_when_owner_dies() -> None:
+    """Block until standard input closes, and then send this process SIGTERM."""
     os.read(0, 1)
     os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _leave(*_: object) -> None:
+    """Handle SIGTERM by exiting cleanly, and ignore further ones during the cleanup."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     sys.exit()
 
 
 def _main(version: ModelVersion, address: str | None, owner: Address) -> None:
+    """Run the relay process: join or start Ray, relay the workers, and tell the owner why they ended."""
     signal.signal(signal.SIGTERM, _leave)
     threading.Thread(target=_exit_when_owner_dies, daemon=True).start()
     with ExitStack() as cleanup:

@@ -16,6 +16,8 @@ _END = object()
 
 
 class _OwnerEnd:
+    """The event loop's end of an in-process channel."""
+
     def __init__(self) -> None:
         self.incoming: asyncio.Queue[Any] = asyncio.Queue()
         self.outgoing: SimpleQueue[Any] = SimpleQueue()
@@ -33,7 +35,10 @@ class _OwnerEnd:
 
 
 class _WorkerEnd:
+    """The worker thread's end of an in-process channel."""
+
     def __init__(self, owner: _OwnerEnd, soon: Callable[..., None]) -> None:
+        """Connect to `owner`. `soon` schedules a call on the owner's event loop."""
         self._owner, self._soon = owner, soon
 
     def send(self, message: object) -> None:
@@ -45,6 +50,7 @@ class _WorkerEnd:
 
 
 def _call_soon(loop: asyncio.AbstractEventLoop, function: Callable[..., object], *arguments: object) -> None:
+    """Schedule a call on `loop` from any thread, unless the loop has been closed."""
     with suppress(RuntimeError):  # The loop has been closed.
         loop.call_soon_threadsafe(function, *arguments)
 
@@ -58,6 +64,7 @@ class ThreadLauncher(Launcher):
         self._stopped.set()
 
     async def launch(self, attend: Attend, lose: Lose) -> None:
+        """Start the one worker on a thread, and attend to its in-process channel."""
         self._stopped.clear()
         self._attending = asyncio.ensure_future(attend(self._channel))
         soon = partial(_call_soon, asyncio.get_running_loop())
@@ -70,6 +77,7 @@ class ThreadLauncher(Launcher):
         await self._stopped.wait()
 
     def _work(self, soon: Callable[..., None]) -> None:
+        """Run the worker on this thread until its channel closes, and then free its device memory."""
         try:
             worker = Worker(Assignment(self.version), _WorkerEnd(self._channel, soon), Site(), lambda: None)
             worker.run(self.version.config.engine_config.env_vars)

@@ -22,6 +22,7 @@ class WorkerActor:
     """Holds one rank's resources, and forks its workers, which it outlives."""
 
     def __init__(self, for_vllm: bool) -> None:
+        """Start this rank's fork server, with a vLLM worker's imports if `for_vllm`."""
         self._host = ray.util.get_node_ip_address()
         self._store_socket: socket.socket | None = None
         self._forker = Forker(worker_environment(), for_vllm=for_vllm)
