@@ -59,9 +59,11 @@ class AuditLog:
         self._store.write(f"{_FOLDER}/{entry['id']}.json", add_checksum(json.dumps(entry).encode()))
 
     def _read_page(self, after: str, limit: int) -> list[dict[str, Any]]:
+        """Read up to `limit` stored entries, newest first, from after the id `after`."""
         return list(map(self._read, self._store.names(_FOLDER, after=after and f"{after}.json", limit=limit)))
 
     def _read(self, name: str) -> dict[str, Any]:
+        """Read one entry. A damaged file gives a placeholder entry that names it."""
         path = f"{_FOLDER}/{name}"
         with suppress(Damaged):
             return dict(json.loads(verify_checksum(path, self._store.read(path) or b"")))

@@ -16,7 +16,7 @@ class Run(Protocol):
     """A request that a model has accepted."""
 
     prepared: Prepared
-    replica: str  # The one that accepted it, where there are several.
+    replica: str  # The replica that accepted it, where there are several.
 
     @property
     def counts(self) -> TokenCounts | None:
@@ -33,7 +33,8 @@ class Backend(Protocol):
     counters: Counters  # This process's part of the metrics.
 
     @property
-    def directory(self) -> Directory: ...
+    def directory(self) -> Directory:
+        """The API keys and aliases in force."""
 
     def models(self) -> Mapping[str, ModelCard]:
         """Return the card of each model and LoRA adapter by id. The other methods take either id."""

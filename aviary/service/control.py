@@ -27,13 +27,13 @@ if TYPE_CHECKING:
 
 Json = dict[str, Any]
 Result = TypeVar("Result")
-Watcher = Callable[[Json], None]  # It is given the status now and then.
+Watcher = Callable[[Json], None]  # A callback that is given the service's status periodically.
 
 _WATCH_S = 0.25
 
 
 class Command(Generic[Result]):
-    IS_QUERY: ClassVar[bool] = False  # It changes nothing, so it can be sent again.
+    IS_QUERY: ClassVar[bool] = False  # A query changes nothing, so it can safely be sent again.
 
     async def send_to(self, service: "Service", actor: str) -> Result:
         """Run the command in the service's own process. `actor` says who asks, for the audit log."""
@@ -61,7 +61,8 @@ class Control(Protocol):
 @dataclass(frozen=True)
 class GetStatus(Query[Json]):
     async def send_to(self, service: "Service", actor: str) -> Json:
-        return service.status()  # It can be asked while the service starts.
+        """Return the service's status, even while it is still starting."""
+        return service.status()
 
 
 @dataclass(frozen=True)
@@ -69,14 +70,17 @@ class ListVersions(Query[tuple[ModelVersion, ...]]):
     """Returns the running versions, without their credentials."""
 
     async def send_to(self, service: "Service", actor: str) -> tuple[ModelVersion, ...]:
+        """Return the running versions without their credentials, even while the service starts."""
         return tuple(
-            ModelVersion(config=each.config, footprint=each.footprint) for each in service.table.versions
+            ModelVersion(config=version.config, footprint=version.footprint)
+            for version in service.table.versions
         )
 
 
 @dataclass(frozen=True)
 class ListModels(Query[list[Json]]):
     async def run(self, service: "Service", actor: str) -> list[Json]:
+        """Return each running model's id, public config and status."""
         status = service.table.describe(service.deployer.waiting())
         return [
             {"id": config.model_id, "config": config.public()} | status[config.model_id]
@@ -92,6 +96,7 @@ class StartModels(Command[Applied]):
     kept: KeptModels
 
     async def run(self, service: "Service", actor: str) -> Applied:
+        """Start the service's first models, and store its list of them."""
         return await service.models.start(self.versions, self.kept, actor)
 
 
@@ -104,6 +109,7 @@ class ApplyModels(Command[Applied]):
     credentials: dict[str, str] = field(default_factory=dict, repr=False)  # For the weights' sources.
 
     async def run(self, service: "Service", actor: str) -> Applied:
+        """Add, update or roll over models to match the configs, and with `prune` remove the others."""
         options = {"force": self.force, "prune": self.prune, "dry_run": self.dry_run}
         return await service.models.apply_files(self.configs, actor, credentials=self.credentials, **options)
 
@@ -124,6 +130,7 @@ class RollBack(Command[Applied]):
     credentials: dict[str, str] = field(default_factory=dict, repr=False)
 
     async def run(self, service: "Service", actor: str) -> Applied:
+        """Restore the named model's previous version, or else the alias's previous models."""
         aliases = service.aliases.document.content.before
         if self.name in service.table.entries:
             return await service.models.roll_back(self.name, actor, self.credentials)
@@ -140,12 +147,14 @@ class AddKey(Command[Json]):
     key: ApiKey
 
     def __post_init__(self) -> None:
+        """Refuse a key that has already expired."""
         if self.key.has_expired:
             raise InvalidRequest(
                 f"The key would expire in the past, at {self.key.expires}. Give a later day."
             )
 
     async def run(self, service: "Service", actor: str) -> Json:
+        """Check the key's secret and model names, store it, and return its description."""
         if self.key.digest in (service.settings.admin_digest, service.settings.admin_read_digest):
             raise SetupError("An admin credential cannot be an API key too. Choose another key.")
         _check_model_names(service, self.key.models)
@@ -174,6 +183,7 @@ class SetTeam(Command[None]):
     must_be_new: bool = False
 
     async def run(self, service: "Service", actor: str) -> None:
+        """Check the team's model names, and create or replace it."""
         _check_model_names(service, self.team.models)
         await service.accounts.keys.set_team(self.team, actor, must_be_new=self.must_be_new)
 
@@ -223,6 +233,7 @@ class ReadUsage(Query[str]):
     wanted: UsageFilter
 
     async def run(self, service: "Service", actor: str) -> str:
+        """Collect the routers' latest usage, and return the matching rows as a JSON array."""
         await service.deployer.collect()
         return await service.accounts.ledger.query(self.wanted)
 
@@ -234,6 +245,7 @@ class ReadSpent(Query[list[Json]]):
     accounts: tuple[str, ...]
 
     async def run(self, service: "Service", actor: str) -> list[Json]:
+        """Return each account's tokens and cost for this month."""
         return list(map(service.accounts.describe_spent, self.accounts))
 
 
@@ -243,6 +255,7 @@ class ReadAudit(Query[list[Json]]):
     after: str = ""
 
     async def run(self, service: "Service", actor: str) -> list[Json]:
+        """Return up to `limit` audit entries, newest first, from after the id `after`."""
         return await service.audit.read(self.after, self.limit)
 
 
@@ -255,6 +268,7 @@ class ReadLogs(Query[tuple[int, list[str]]]):
     after: int = 0
 
     async def run(self, service: "Service", actor: str) -> tuple[int, list[str]]:
+        """Return the next cursor, and the log lines of the model and its adapters."""
         entry = service.table.entries.get(self.model)
         mark, lines = service.history.read(
             entry.version.config.served_ids if entry else [self.model], self.after, self.limit
@@ -273,6 +287,7 @@ class Drain(Command[None]):
     then_stop: bool = False
 
     async def send_to(self, service: "Service", actor: str) -> None:
+        """Drain the service, even while it starts, and with `then_stop` shut it down."""
         if service.is_open:
             service.audit.note(actor, "service.stop", service.settings.service_name or "")
         await service.drain(self.timeout_s)
@@ -290,6 +305,7 @@ def run_watching(control: Control, command: Command[Result], watch: Watcher) -> 
     result: Future[Result] = Future()
 
     def run() -> None:
+        """Run the command, and put its result or its error into the future."""
         try:
             result.set_result(control.run(command))
         except BaseException as error:

@@ -28,7 +28,7 @@ from aviary.storage.stores import open_store
 
 logger = logging.getLogger(__name__)
 
-# A change is saved within the first, and the other services of the state read it within the second.
+# A change is saved within _SAVE_S, and the other services of the state read it within _REFRESH_S.
 _SAVE_S, _REFRESH_S = 1, 1.5
 
 Result = TypeVar("Result")
@@ -45,6 +45,7 @@ class Service:
     _store: Store
 
     def __init__(self, url: str = "", trace_folder: Path | None = None) -> None:
+        """Create an unopened service that is reached at `url`. Engines trace into `trace_folder`."""
         self.counters, self.history, self.held_answers = Counters(), History(), HeldAnswers()
         self.directory, self.is_open = Directory(), False
         self._url, self._trace_folder = url, trace_folder
@@ -77,6 +78,7 @@ class Service:
             raise SetupError("The service is still starting. Try again in a moment.")
 
         async def work_and_announce() -> Result:
+            """Do the work, and however it ends, update the routers and save the audit log."""
             try:
                 return await work()
             finally:
@@ -86,6 +88,7 @@ class Service:
         return await (work() if is_query else asyncio.shield(self._keep(work_and_announce())))
 
     def record_usage(self, user: User, usage: Usage) -> None:
+        """Add usage to the ledger and the team metrics, or hold it until the state is open."""
         if not self.is_open:  # Routers report to a restarted coordinator before it has read the state.
             self._early_usage[user] = self._early_usage.get(user, Usage()).plus(usage)
         elif usage.requests:
@@ -105,6 +108,7 @@ class Service:
         return [*self._state_problems(), *self.accounts.keys.mistakes] if self.is_open else []
 
     def status(self) -> dict[str, Any]:
+        """Return the status as `aviary status --json` shows it."""
         logs = {"kept_logs": str(self.settings.log_folder)} if self.is_open else {}
         models = self.table.describe(self.deployer.waiting())
         own = {"url": self._url, "needs_key": self.directory.is_guarded, "problems": self.problems()}
@@ -122,6 +126,7 @@ class Service:
         return totals.take()
 
     async def save(self) -> None:
+        """Write the unsaved usage, audit entries and log lines."""
         if self.is_open:
             await asyncio.gather(self.accounts.ledger.save(), self.audit.save(), self.history.save())
 
@@ -139,12 +144,14 @@ class Service:
             task.cancel()
 
     async def close(self) -> None:
+        """Cancel the background work, and save what is unsaved."""
         self.cancel_work()
         if self.is_open:
             await self.save()
             self.accounts.ledger.close()
 
     async def _assemble(self, settings: ServiceConfig) -> None:
+        """Open the state's store, and create the audit log, accounts, aliases and models over it."""
         store = self._store = await asyncio.to_thread(open_store, settings.state_location)
         audit, name = AuditLog(store, settings.service_name), settings.service_name
         self.settings, self.audit, self.accounts = settings, audit, Accounts(store, audit, self._publish)
@@ -154,6 +161,7 @@ class Service:
         self.models = Models(self.deployer, self.rollouts, list_file, audit, self._trace_folder)
 
     async def _begin_work(self) -> None:
+        """Read the state, mark the service as open, and start its periodic tasks."""
         await self._refresh()
         await asyncio.to_thread(self.history.keep_in, self.settings.log_folder)
         self.models.mark_followed()
@@ -167,6 +175,7 @@ class Service:
         self._keep(asyncio.to_thread(self._store.remove_leftovers))
 
     def _keep(self, work: Awaitable[Result]) -> asyncio.Future[Result]:
+        """Run work as a task that `cancel_work` can cancel, and return it."""
         self._tasks.add(task := asyncio.ensure_future(work))
         task.add_done_callback(self._tasks.discard)
         return task
@@ -180,14 +189,16 @@ class Service:
         with suppress(StorageError):  # Each document then finds the cause for itself.
             stamps = await asyncio.to_thread(self._store.stamps, documents.FOLDER)
         await asyncio.gather(
-            self.accounts.ledger.refresh(), *(each.refresh(stamps) for each in self._documents())
+            self.accounts.ledger.refresh(), *(document.refresh(stamps) for document in self._documents())
         )
 
     def _state_problems(self) -> list[str]:
+        """List the state's files that are damaged or cannot be saved."""
         in_documents = [problem for document in self._documents() for problem in document.problems]
         return [*in_documents, *self.accounts.ledger.problems, *self.audit.problems]
 
     def _log_problems(self) -> None:
+        """Log each problem once, when it first appears."""
         problems = self.problems()
         for problem in problems:
             if problem not in self._logged_problems:
@@ -195,6 +206,7 @@ class Service:
         self._logged_problems = set(problems)
 
     def _publish(self) -> None:
+        """Rebuild the directory of keys and aliases, and send it to the routers."""
         keys = self.accounts.keys
         self.directory = Directory(keys.active, keys.is_guarded, self.aliases.document.content.aliases)
         self.deployer.publish()

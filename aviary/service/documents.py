@@ -40,7 +40,10 @@ class DocumentFile(Generic[Kept]):
     """Reads and updates one document. Its methods block."""
 
     def __init__(self, store: Store, name: str, schema: type[Kept], first_version: str | None = None) -> None:
-        """`first_version` names the file of `service-v1` that stands in until this one is first written."""
+        """Refer to the document `name` in `store`, whose content is of the type `schema`.
+
+        `first_version` names the file of `service-v1` that stands in until this one is first written.
+        """
         self.name, self.schema = name, schema
         self._store, self._path, self._first_version = store, f"{FOLDER}/{name}", first_version
 
@@ -52,6 +55,7 @@ class DocumentFile(Generic[Kept]):
         results: list[Kept] = []
 
         def rewrite(stored: bytes | None) -> bytes:
+            """Apply the edit to the stored bytes, and return the new ones with a checksum."""
             results.append(edit(self._parse(stored)))
             return add_checksum(results[-1].model_dump_json(exclude_unset=True, indent=1).encode())
 
@@ -68,9 +72,11 @@ class DocumentFile(Generic[Kept]):
         self._store.write(self._path, add_checksum(b"{}"))
 
     def _has_marker(self) -> bool:
+        """Return whether the state records that this document has ever been written."""
         return self.name in self._store.stamps(MARKERS, self.name)
 
     def _parse(self, stored: bytes | None) -> Kept:
+        """Verify and parse the stored bytes. With none, fall back to format 1's file or an empty document."""
         path = self._path
         # It is read again, since another service may have written it and its marker meanwhile.
         if stored is None and self._has_marker() and (stored := self._store.read(path)) is None:
@@ -91,6 +97,7 @@ class Document(Generic[Kept]):
     def __init__(
         self, schema: type[Kept], file: DocumentFile[Kept] | None, on_change: Callable[[], None]
     ) -> None:
+        """Start with empty content, backed by `file` if any. `on_change` runs when it changes."""
         self.content = self._stored = schema()
         self._file, self._on_change = file, on_change
         self._unsaved: list[Edit[Kept]] = []
@@ -100,6 +107,7 @@ class Document(Generic[Kept]):
 
     @property
     def problems(self) -> list[str]:
+        """The last error in reading or saving the document, as a list of messages."""
         if self._file and self._error and self._unsaved:
             return [f"A change to {self._file.name} is not saved yet: {self._error}"]
         return [str(self._error)] if self._error else []
@@ -128,6 +136,7 @@ class Document(Generic[Kept]):
             unsaved, file = list(self._unsaved), self._file
 
             def edit_all(content: Kept) -> Kept:
+                """Apply the unsaved edits, and then the new one."""
                 return edit(_replay(unsaved, content))
 
             await self._exchange(
@@ -154,7 +163,10 @@ class Document(Generic[Kept]):
             ) from None
 
     async def _exchange(self, access: Callable[[], Kept], saves: int = 0) -> None:
-        """Run a blocking read or update on a thread, and adopt its result. It `saves` so many held edits."""
+        """Run a blocking read or update on a thread, and adopt its result.
+
+        `saves` is how many of the unsaved edits it writes.
+        """
         try:
             self._stored, self._error = await asyncio.to_thread(access), None
         except StorageError as error:
@@ -164,6 +176,7 @@ class Document(Generic[Kept]):
         self._publish()
 
     def _publish(self) -> None:
+        """Set `content` to the stored content plus the unsaved edits, and report a change."""
         if (content := _replay(self._unsaved, self._stored)) != self.content:
             self.content = content
             self._on_change()
@@ -178,4 +191,5 @@ def _replay(edits: Sequence[Edit[Kept]], content: Kept) -> Kept:
 
 
 def has_documents(store: Store) -> bool:
+    """Return whether the state has any service document, in either format."""
     return bool(store.names(FOLDER) or store.names(FIRST_FOLDER))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 HELD_S = 3600
 MOST_BYTES = 256 << 20
-_OVERHEAD_BYTES = 300  # Of an entry, and of a line.
+_OVERHEAD_BYTES = 300  # The memory counted for each entry and each line, beyond its text.
 
 
 @dataclass(eq=False, slots=True)
@@ -36,9 +36,9 @@ class HeldAnswers:
         if content is not None:
             self._entries[owner][name] = now + HELD_S, self._add_lines(owner, content)
             self._sizes[owner] += _OVERHEAD_BYTES
-        for each, entries in self._entries.items():
+        for holder, entries in self._entries.items():
             while entries and next(iter(entries.values()))[0] <= now:
-                self._remove(each, next(iter(entries)))
+                self._remove(holder, next(iter(entries)))
         while self._sizes.total() > self._most_bytes:
             [(largest, _)] = self._sizes.most_common(1)
             self._remove(largest, next(iter(self._entries[largest])))
@@ -67,6 +67,7 @@ class HeldAnswers:
         return previous
 
     def _remove(self, owner: str, name: str) -> None:
+        """Delete an entry, and those of its lines that no other entry shares."""
         _, line = self._entries[owner].pop(name, (0, None))
         self._sizes[owner] -= _OVERHEAD_BYTES if line else 0
         while line:

@@ -38,6 +38,7 @@ class History:
                 self._remember(line.rstrip("\n") for line in deque(earlier, MOST_LINES))
 
     def add_requests(self, lines: Collection[str]) -> None:
+        """Add log lines to the recent ones, and queue them for the log file."""
         self._remember(lines)
         self._unsaved += lines
 
@@ -48,6 +49,7 @@ class History:
         self.add_requests([f"{line} detail={json.dumps(detail)}" if detail else line])
 
     async def save(self) -> None:
+        """Append the queued lines to the log file."""
         if self._file and self._unsaved:
             text = "\n".join(self._unsaved)
             self._unsaved.clear()
@@ -60,17 +62,19 @@ class History:
         for number, line in reversed(self._lines):
             if number <= after <= self._count or len(found) == most:
                 break
-            if any(each in line for each in spellings) and _model_of(line) in models:
+            if any(spelling in line for spelling in spellings) and _model_of(line) in models:
                 found.append(line)
         return self._count, found[::-1]
 
     def _remember(self, lines: Iterable[str]) -> None:
+        """Number the lines, and add them to those held in memory."""
         for line in lines:
             self._count += 1
             self._lines.append((self._count, line))
 
 
 def _model_of(line: str) -> object:
+    """Return the model that a text or JSON log line names."""
     with suppress(ValueError):  # A line of an earlier run may be cut.
         if line.startswith("{"):
             return json.loads(line).get("model")

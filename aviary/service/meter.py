@@ -17,15 +17,15 @@ from aviary.service.backend import Backend, ModelCard, Run
 
 GRACE_TOKENS = 128  # How far a request may overrun a budget, so the last one is not cut off after a word.
 _EFFECTIVELY_UNLIMITED = UNLIMITED >> 8
-_TOKENS_AHEAD = 256  # Reserved at a time, for each choice.
-_RETRY_TIMEOUT_S, _LONGEST_PAUSE_S = 60, 1  # While other requests hold the rest of a budget.
+_TOKENS_AHEAD = 256  # How many tokens are reserved at a time, for each choice.
+_RETRY_TIMEOUT_S, _MAX_PAUSE_S = 60, 1  # For retries while other requests hold the rest of a budget.
 _RENEWAL_S = 120  # A reservation lapses unless it is renewed.
 
 
 class Meter:
     """Meters one request. Call `open`, `count_prompt`, `count` for each delta, and then `close`."""
 
-    _counts: TokenCounts | None = None  # A remote model's, which stand in for those below.
+    _counts: TokenCounts | None = None  # A remote model's own counts, which replace the ones made here.
 
     def __init__(self, backend: Backend, key: ApiKey | None, card: ModelCard, request: Request) -> None:
         self._backend, self._key, self._request = backend, key, request
@@ -34,7 +34,7 @@ class Meter:
         self._reserved, self._reserved_at = Spend(), 0.0
         self._requests = self._prompt_tokens = self._output_tokens = 0
         self._audio_seconds = 0.0
-        self._cached: dict[int, int] = {}  # By prompt.
+        self._cached: dict[int, int] = {}  # The cached tokens of each prompt.
 
     @property
     def cached_tokens(self) -> int:
@@ -42,6 +42,7 @@ class Meter:
 
     @property
     def usage(self) -> Usage:
+        """What the request has used so far, with its cost."""
         if own := self._counts:
             return Usage(1, own.prompt, own.cached, own.completion).priced(self._price, own.cache_written)
         counts = self._prompt_tokens, self.cached_tokens, self._output_tokens, math.ceil(self._audio_seconds)
@@ -95,10 +96,12 @@ class Meter:
             self._backend.record_usage(self._user, usage, self._claim_id)
 
     def _charge_rate(self, tokens: int) -> None:
+        """Count tokens against the key's limits on tokens per minute, if it has any."""
         if self._key and tokens and self._key.has_token_rate:
             self._backend.charge(self._key, tokens)
 
     def _output_spend(self, tokens: int) -> Spend:
+        """Return what so many output tokens take from a budget."""
         return Usage(completion_tokens=tokens).priced(self._price).spend
 
     async def _keep_upstream_within_budget(self, delta: Delta) -> None:
@@ -112,17 +115,20 @@ class Meter:
                 await self._reserve(self.usage.spend, self._reserved)
 
     async def _ensure_reserved(self, more: Usage) -> None:
+        """Extend the reservation if it does not cover the usage so far plus `more`."""
         needed = self.usage.spend.plus(more.priced(self._price).spend)
         if not needed.is_within(self._reserved):
             await self._reserve(needed)
 
     async def _reserve(self, needed: Spend, at_least: Spend = Spend()) -> Grant:  # noqa: B008
+        """Reserve `needed`, and if possible room for the next tokens and no less than `at_least`."""
         request = self._request
         ahead = min(request.sampling.max_tokens or _TOKENS_AHEAD, _TOKENS_AHEAD)
         wanted = needed.plus(self._output_spend(ahead), len(request.prompts) * request.choices)
         return await self._claim(needed, Spend(*map(max, wanted, at_least)))
 
     async def _claim(self, needed: Spend, wanted: Spend, *, is_whole: bool = False) -> Grant:
+        """Ask the backend for a reservation, and retry with backoff while other requests hold the budget."""
         assert self._key
         grace = self._output_spend(GRACE_TOKENS)
         claim = Claim(self._claim_id, self.usage.spend, needed, wanted, grace, is_whole)
@@ -133,10 +139,9 @@ class Meter:
             except BudgetHeld:
                 if time.monotonic() > deadline:
                     raise
-                pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
-                await asyncio.sleep(
-                    random.uniform(0.5, 1) * pause_s
-                )  # Jitter, so that waiters do not retry together.
+                pause_s = min(2 * pause_s, _MAX_PAUSE_S)
+                # The jitter keeps waiters from retrying together.
+                await asyncio.sleep(random.uniform(0.5, 1) * pause_s)
             else:
                 self._reserved, self._reserved_at = grant.reserved, time.monotonic()
                 return grant
@@ -150,6 +155,7 @@ class UpstreamMeter(Meter):
         self._card, self._upstream_account = card, _account_of_upstream(card)
 
     async def open(self) -> Request:
+        """Reserve the whole request's budget, and count it against the upstream's rate limits."""
         request = await self._reserve_whole() if self._claim_id else self._request
         if self._upstream_account:
             try:
@@ -166,6 +172,7 @@ class UpstreamMeter(Meter):
         self._counts = TokenCounts(prompt=measure_prompts(self._request).likely)
 
     def _charge_rate(self, tokens: int) -> None:
+        """Count tokens against the key's rate limits, and against the upstream's."""
         super()._charge_rate(tokens)
         if tokens and self._upstream_account and self._upstream_account.has_token_rate:
             self._backend.charge(self._upstream_account, tokens)

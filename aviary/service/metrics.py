@@ -37,27 +37,33 @@ METRICS: list[Metric] = []
 
 
 def _listed(metric: Metric) -> Metric:
+    """Register a metric in METRICS with the prefix `aviary_`, and return it."""
     METRICS.append(metric._replace(name=f"aviary_{metric.name}"))
     return METRICS[-1]
 
 
 def _counter(name: str, text: str) -> Metric:
+    """Register a counter that has a series for each model. `text` is its help."""
     return _listed(Metric("counter", name, text))
 
 
 def _gauge(name: str, text: str) -> Metric:
+    """Register a gauge that has a series for each model. `text` is its help."""
     return _listed(Metric("gauge", name, text))
 
 
 def _service_gauge(name: str, text: str) -> Metric:
+    """Register a gauge that has one series for the whole service."""
     return _listed(Metric("gauge", name, text, is_by_model=False))
 
 
 def _by_team(name: str, text: str) -> Metric:
+    """Register a counter that has a series for each model and team."""
     return _listed(Metric("counter", f"team_{name}", text, "team", values=()))
 
 
 def _histogram(name: str, text: str, bounds: tuple[float, ...]) -> Metric:
+    """Register a histogram of seconds, with `bounds` as its buckets' upper limits."""
     return _listed(Metric("histogram", f"{name}_seconds", text, bounds=bounds))
 
 
@@ -115,6 +121,7 @@ class Counters:
         self.values[metric.name, model, SUM] += seconds
 
     def merge(self, values: Mapping[Series, float]) -> None:
+        """Add another process's values to these, series by series."""
         for series, value in values.items():
             self.values[series] += value
 

@@ -14,6 +14,7 @@ CONTROL_HOST = "127.0.0.1"
 
 class SocketControl:
     def __init__(self, record: ServiceRecord) -> None:
+        """Find the control port and the secret of the embedded service that `record` describes."""
         port = int(record.address.removeprefix(EMBEDDED))
         try:
             self._address = Address(CONTROL_HOST, port, Path(record.token_path).read_bytes())
@@ -21,6 +22,7 @@ class SocketControl:
             raise SetupError(f"{record.token_path}: {error.strerror}. Manage it as its own user.") from None
 
     def run(self, command: Command[Result]) -> Result:
+        """Send a command over a new connection, and return its result or raise its error."""
         try:
             with closing(BlockingSocketChannel(self._address)) as channel:
                 channel.send((command, local_actor()))
@@ -32,4 +34,5 @@ class SocketControl:
         return cast(Result, answer)
 
     def shut_down(self, drain_s: float | None) -> None:
+        """Let requests finish for up to `drain_s` seconds, and end the service."""
         self.run(Drain(drain_s, then_stop=True))

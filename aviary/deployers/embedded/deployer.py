@@ -45,10 +45,12 @@ def capacity_with(running: Sequence[ModelVersion]) -> Capacity:
 
 class EmbeddedDeployer:
     def __init__(self, service: Service) -> None:
+        """Create an empty model table, and attach this deployer to `service`."""
         self.upstreams, self.pool = Upstreams(self.publish), Pool()
         self.table = ModelTable(self._reports_of, self.upstreams.report)
         self.replicas: dict[str, LocalReplica] = {}  # By deployment.
-        self.admissions: defaultdict[str, Admission] = defaultdict(Admission)  # By model, until it is ready.
+        # Bounds each model's waiting requests until it is ready.
+        self.admissions: defaultdict[str, Admission] = defaultdict(Admission)
         self.changed = asyncio.Event()  # It is set and replaced at each change of the table.
         self.is_shut_down = False
         self._service = service
@@ -61,11 +63,13 @@ class EmbeddedDeployer:
         credentials: Mapping[str, str],
         commits: Mapping[str, Commits],
     ) -> Preflight:
+        """Refuse settings that need Ray, and check the models against this machine in a subprocess."""
         refuse_cluster_keys(configs)
         capacity = await asyncio.to_thread(capacity_with, self.table.versions)
         return await check_in_subprocess(configs, capacity, running, credentials, commits)
 
     async def has_room(self, demands: Sequence[Demand]) -> bool:
+        """Return whether the demands fit this machine's free memory, cores and unclaimed GPUs."""
         [node] = (await asyncio.to_thread(without_ray)).nodes
         for version in self.table.deployments.values() if "GPU" in node else ():
             scaling = version.config.scaling_config
@@ -73,7 +77,10 @@ class EmbeddedDeployer:
         return not find_shortfall(demands, [node])
 
     async def start(self, version: ModelVersion, replicas: int) -> str:
+        """Start a version's one replica, whatever `replicas` is, and return the deployment's name."""
+
         def note_state() -> None:
+            """Log the replica's new state in the service's history."""
             client = replica.client
             self._service.history.add_state(version.config.model_id, replica.id, client.state, client.detail)
 
@@ -89,6 +96,7 @@ class EmbeddedDeployer:
         return replica
 
     async def await_ready(self, deployment: str, replicas: int) -> None:
+        """Wait for the deployment's workers, or raise SetupError with the cause."""
         client = self.replicas[deployment].client
         try:
             await client.wait_ready()
@@ -96,18 +104,21 @@ class EmbeddedDeployer:
             raise SetupError(f"{client.version.config.model_id} could not start: {error}") from None
 
     def is_pooled(self, config: ModelConfig) -> bool:
+        """Return whether the model is on demand, and so shares the pool's memory."""
         return config.deployment_config.on_demand
 
     async def rescale(self, deployment: str, version: ModelVersion, replicas: int) -> None:
         """Do nothing: a model that is not on demand always has one replica here."""
 
     async def drain(self, deployment: str, timeout_s: float) -> None:
+        """Wait up to `timeout_s` for a deployment's requests, and then fail those of a local one."""
         if not (replica := self.replicas.get(deployment)):
             return await self.upstreams.await_runs(deployment, timeout_s)
         await replica.await_runs(timeout_s)
         return await replica.fail_runs(self._why_runs_end(replica.client.version.config.model_id))
 
     async def stop(self, deployment: str) -> None:
+        """Collect a deployment's last counters, and stop its workers."""
         if replica := self.replicas.pop(deployment, None):
             replica.count(self._service.counters)
             await replica.client.close()
@@ -118,10 +129,12 @@ class EmbeddedDeployer:
         self.changed = asyncio.Event()
 
     async def announce(self) -> None:
+        """Close the upstreams of removed deployments, and wake the tasks that wait for the table."""
         self.upstreams.keep_only(self.table.deployments, self._why_runs_end)
         self.publish()
 
     async def collect(self) -> None:
+        """Bring the service's counters up to date."""
         self.count()
 
     def count(self) -> None:
@@ -130,20 +143,25 @@ class EmbeddedDeployer:
             replica.count(self._service.counters)
 
     def waiting(self) -> Mapping[str, int]:
+        """Count the requests that wait for a ready replica, by model."""
         return {model: admission.size for model, admission in self.admissions.items()}
 
     def describe(self) -> dict[str, Any]:
+        """Return the deployer's own fields for the service's status."""
         return {"routers": 1, "delays": {}}
 
     def shut_down(self) -> None:
+        """Mark the service as shut down, so that its owner's next command fails and it closes."""
         self.is_shut_down = True
 
     async def close(self) -> None:
+        """Stop all replicas, upstream connections and the on-demand pool."""
         await asyncio.gather(*map(self.stop, list(self.replicas)))
         await self.upstreams.await_closed()
         self.pool.close()
 
     def _new_client(self, version: ModelVersion, on_change: Callable[[], None]) -> EngineClient:
+        """Start an engine client for a version, in the on-demand pool if it belongs there."""
         if self.is_pooled(version.config):
             return self.pool.new_client(version, on_change=on_change)
         return EngineClient(version, ProcessLauncher, on_change=on_change)
@@ -152,4 +170,5 @@ class EmbeddedDeployer:
         return [self.replicas[deployment].report()] if deployment in self.replicas else []
 
     def _why_runs_end(self, model: str) -> Unavailable:
+        """Return the error for a model's requests that outlast their deployment."""
         return why_runs_end(model, is_closing=self.table.is_closing, is_listed=model in self.table.entries)

@@ -38,9 +38,11 @@ class LocalBackend:
 
     @property
     def directory(self) -> Directory:
+        """The API keys and aliases in force."""
         return self.service.directory
 
     def models(self) -> Mapping[str, ModelCard]:
+        """Return each model's and adapter's card by id. They are rebuilt only after a change."""
         deployer, table = self.deployer, self.deployer.table
         cards_key = [deployer.changed, *(replica.client.changes for replica in deployer.replicas.values())]
         if cards_key != self._cards_key:
@@ -49,15 +51,19 @@ class LocalBackend:
         return self._cards
 
     async def status(self) -> dict[str, Any]:
+        """Return the `models` of `aviary status --json`."""
         return self.deployer.table.describe(self.deployer.waiting())
 
     async def control(self, command: Command[Result], actor: str = "") -> Result:
+        """Run an admin command in the service, on behalf of `actor`."""
         return await command.send_to(self.service, actor)
 
     async def totals(self) -> Mapping[Series, float]:
+        """Return the whole service's metrics."""
         return await self.service.totals()
 
     async def start(self, model: str, request: Request) -> Run:
+        """Submit a request to a local or remote model, and return its run once it is accepted."""
         card = self._card(model)
         if card.config.is_remote:
             version, deployment, _ = self.deployer.table.entries[model]
@@ -76,34 +82,43 @@ class LocalBackend:
         return tuple(await self._ask(model, Tokenize(prompt, add_special_tokens, model)))
 
     async def locate_tokens(self, model: str, text: str) -> Spans:
+        """Tokenize a text, and return each token with its start and end offsets."""
         return tuple(await self._ask(model, Locate(text)))
 
     async def detokenize(self, model: str, tokens: Tokens) -> str:
         return str(await self._ask(model, Detokenize(tokens)))
 
     async def keep_loaded(self, model: str, seconds: float | None) -> None:
+        """Wake a model. An on-demand one then stays loaded for `seconds` idle."""
         await self._ask(model, KeepLoaded(seconds))
 
     async def admit(self, key: ApiKey) -> dict[str, str]:
+        """Count a request against a key's limits, and return the rate limit headers."""
         return self.service.accounts.admit(key)
 
     def charge(self, key: ApiKey, tokens: int) -> None:
+        """Count tokens against a key's rate limits."""
         self.service.accounts.rate_limiter.charge(key, tokens, time.monotonic())
 
     async def reserve(self, key: ApiKey, claim: Claim) -> Grant:
+        """Reserve part of a key's budgets for a request."""
         return self.service.accounts.budgets.reserve(key, claim)
 
     def record_usage(self, user: User, usage: Usage, claim_id: str) -> None:
+        """Count what a request has used, and release its reservation."""
         self.service.record_usage(user, usage)
         self.service.release_claim(claim_id)
 
     async def remember(self, owner: str, name: str, content: bytes | None) -> None:
+        """Hold an owner's value in memory for a while. None deletes it."""
         self.service.held_answers.put(owner, name, content, time.monotonic())
 
     async def recall(self, owner: str, name: str) -> bytes | None:
+        """Return a value that `remember` holds, or None."""
         return self.service.held_answers.get(owner, name, time.monotonic())
 
     def _card(self, model: str) -> ModelCard:
+        """Return a model's card. Raise if it has been removed, or the service is shutting down."""
         if self.deployer.table.is_closing:
             raise Unavailable("The service is shutting down.")
         if not (card := self.models().get(model)):
@@ -111,6 +126,7 @@ class LocalBackend:
         return card
 
     async def _ask(self, model: str, query: Query) -> Any:
+        """Send a query to a model's replica, and return the answer."""
         return await (await self._begin(model, query)).answer()
 
     async def _begin(self, model: str, work: Request | Query) -> ClientRun:

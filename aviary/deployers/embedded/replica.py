@@ -39,6 +39,7 @@ class LocalReplica:
         return run
 
     async def await_runs(self, timeout_s: float) -> None:
+        """Wait until no request is running, or until the timeout."""
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 while self.runs:

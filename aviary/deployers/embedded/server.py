@@ -28,6 +28,7 @@ _WATCH_S = 0.1
 
 class EmbeddedServer:
     def __init__(self, host: str, port: int, trace_folder: Path | None) -> None:
+        """Bind the port and create the service and its thread. `start` begins serving."""
         self._url, self._listener = url_of(host, port), listening_socket(host, port)
         self._loop, self._cleanup = LoopThread(), AsyncExitStack()
         self._service = Service(self._url, trace_folder)
@@ -44,6 +45,7 @@ class EmbeddedServer:
         return starting.result()
 
     def run(self, command: Command[Result]) -> Result:
+        """Run a command on the service's thread, and return its result."""
         if self._deployer.is_shut_down:
             raise SetupError("The service was shut down.")
         return self._loop.call(self._carry_out(command, local_actor()))
@@ -56,10 +58,12 @@ class EmbeddedServer:
         return [self._lines.popleft() for _ in range(len(self._lines))]
 
     def close(self) -> None:
+        """Stop the service without draining, and end its thread."""
         self._loop.call(self._close())
         self._loop.stop()
 
     async def _start(self, settings: ServiceConfig, command: StartModels) -> Applied:
+        """Open the state and the control port, then start the models and the API's listeners together."""
         self._starting = asyncio.current_task()
         self._cleanup.push_async_callback(self._service.close)
         await self._service.open(settings, owner="")
@@ -83,6 +87,7 @@ class EmbeddedServer:
         return await applying
 
     async def _close(self) -> None:
+        """Cancel a start in progress, end all requests at once, and release everything."""
         if self._starting and self._starting.cancel():
             await asyncio.wait([self._starting])
         await self._service.drain(0)
@@ -90,10 +95,12 @@ class EmbeddedServer:
         await self._cleanup.aclose()
 
     async def _carry_out(self, command: Command[Result], actor: str) -> Result:
+        """Update the counters, and run a command on behalf of `actor`."""
         self._deployer.count()
         return await command.send_to(self._service, actor)
 
     def _log(self, line: str) -> None:
+        """Record a request's log line, for `take_lines` and for the history."""
         self._lines.append(line)
         self._service.history.add_requests([line])
 

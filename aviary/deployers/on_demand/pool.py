@@ -44,6 +44,7 @@ class _Lease:
 
     @property
     def is_idle(self) -> bool:
+        """Whether the model may be evicted: it is ready, has no requests, and has had time to get some."""
         client = self.client
         has_had_turn = (
             client.last_used > client.ready_since or time.monotonic() - client.ready_since > _FIRST_REQUEST_S
@@ -51,9 +52,11 @@ class _Lease:
         return client.state == "ready" and not client.is_busy and has_had_turn
 
     async def acquire(self, on_wait: Callable[[str], None]) -> None:
+        """Wait until the pool has room for the model. If that takes long, tell `on_wait`."""
         await self._pool.admit(self, on_wait)
 
     def release(self) -> None:
+        """Give the model's memory and GPUs back to the pool."""
         self._pool.awake.discard(self)
 
 
@@ -71,6 +74,7 @@ class Pool:
         self._bytes = gigabytes * 1e9 if gigabytes else self._bytes
 
     def new_client(self, version: ModelVersion, **options: Any) -> EngineClient:
+        """Create a parked engine client, which takes its memory from this pool when it wakes."""
         lease = _Lease(self, version)
         lease.client = EngineClient(version, ProcessLauncher, lease=lease, **options)
         self.warm_up()
@@ -109,6 +113,7 @@ class Pool:
             waiting.cancel()
 
     def _fits(self, leases: Iterable[_Lease], gpus: int | None = None) -> bool:
+        """Return whether these models together fit the pool's memory, and `gpus` GPUs if that is given."""
         needs = [(lease.bytes, lease.gpus) for lease in leases]
         has_gpus = gpus is None or round(sum(share for _, share in needs), 6) <= gpus
         return has_gpus and sum(size for size, _ in needs) <= self._bytes
@@ -134,11 +139,11 @@ class Pool:
             await asyncio.sleep(_PARK_CHECK_S)
             self._make_room([])
             for lease in self.awake:
-                client, most_s = lease.client, lease.config.autoscaling.idle_delay_s
-                delay_s = most_s if client.keep_alive_s is None else min(client.keep_alive_s, most_s)
+                client, max_s = lease.client, lease.config.autoscaling.idle_delay_s
+                delay_s = max_s if client.keep_alive_s is None else min(client.keep_alive_s, max_s)
                 idle_s = time.monotonic() - max(client.last_used, client.ready_since)
                 if lease.is_idle and idle_s > delay_s:
                     client.park("it was idle")
             if was_awake - self.awake:
-                release_freed_memory()  # Their tokenizers.
+                release_freed_memory()  # The parked models' tokenizers have been freed.
             was_awake = set(self.awake)

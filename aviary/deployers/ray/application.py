@@ -27,7 +27,7 @@ from aviary.deployers.ray.shared_listener import SharedListener
 from aviary.deployers.ray.table import Owner
 from aviary.errors import InvalidRequest, ModelNotFound, SetupError
 
-_LONGEST_BACKOFF_S = 60
+_MAX_BACKOFF_S = 60
 
 
 class DeclaringRouter(Router):
@@ -66,10 +66,11 @@ async def _until_it_works(owner: Owner, declare: Callable[[], None]) -> None:
             if not await asyncio.to_thread(control.defer_start, owner, str(error)):
                 raise
             _tell(f"Trying again soon. {error}")
-        await asyncio.sleep(wait_s := min(2 * wait_s, _LONGEST_BACKOFF_S))
+        await asyncio.sleep(wait_s := min(2 * wait_s, _MAX_BACKOFF_S))
 
 
 def _declare(owner: Owner, build: str, configs: Sequence[ModelConfig], settings: ServiceConfig) -> None:
+    """Register a Serve app with the coordinator, and unless this build is applied, apply its models."""
     control = RayControl.for_serve()
     staying = control.enter(owner, build)
     control.open_state(settings, None)  # Its keys count only once its models have started.
@@ -120,5 +121,6 @@ def _is_not_a_callers_error(record: logging.LogRecord) -> bool:
 
 
 def _tell(text: str) -> None:
+    """Write a line for the operator to Serve's log and to the real stderr."""
     logging.getLogger("ray.serve").info(text, extra={"log_to_stderr": False})
     print(text, file=sys.__stderr__, flush=True)  # The real one, which `serve run` shows.

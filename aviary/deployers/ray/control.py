@@ -25,6 +25,7 @@ _JETSTREAM = "aviary.backend.add_jetstream"
 
 
 def _start_coordinator(url: str, trace_folder: Path | None, *, get_if_exists: bool = False) -> Any:
+    """Create the detached coordinator actor on the head node, and return its handle."""
     from aviary.deployers.ray.coordinator.actor import Coordinator
 
     actor_class: Any = ray.remote(Coordinator)
@@ -41,6 +42,7 @@ def _start_coordinator(url: str, trace_folder: Path | None, *, get_if_exists: bo
 
 class RayControl:
     def __init__(self, coordinator: Any, listener: SharedListener | None = None) -> None:
+        """Wrap the coordinator's actor. With a `listener`, routers take connections themselves."""
         self._coordinator, self._listener = coordinator, listener
         self._events_seen = 0
 
@@ -112,6 +114,7 @@ class RayControl:
         return cls(coordinator)
 
     def start(self, settings: ServiceConfig, command: StartModels, watch: Watcher) -> Applied:
+        """Open the state, start the routers and first models, and pass `watch` the status meanwhile."""
         self.open_state(settings, ROUTER_APP)
         routers = self._coordinator.start_routers.remote(settings, self._listener)
         applied, note = self._await([self._coordinator.run.remote(command, local_actor()), routers], watch)
@@ -119,26 +122,32 @@ class RayControl:
         return cast(Applied, applied)
 
     def open_state(self, settings: ServiceConfig, owner: str | None) -> None:
+        """Have the coordinator load the state, and with an `owner` add the keys in `settings`."""
         self._await([self._coordinator.open_state.options(max_task_retries=-1).remote(settings, owner)])
 
     def run(self, command: Command[Result]) -> Result:
+        """Run a command in the coordinator. A query is retried if the coordinator restarts."""
         method = self._coordinator.run.options(max_task_retries=-1 if command.IS_QUERY else 0)
         return cast(Result, self._await([method.remote(command, local_actor())])[0])
 
     def shut_down(self, drain_s: float | None) -> None:
+        """Let requests finish for up to `drain_s` seconds, remove the service, and leave the cluster."""
         self.run(Drain(drain_s))
         self.delete()
         ray.shutdown()  # Ray ends a process whose cluster goes away under it.
 
     def enter(self, owner: Owner, build: str) -> list[ModelVersion] | None:
+        """Register a Serve app's router. Return the models that stay, or None if `build` is applied."""
         call = self._coordinator.enter.options(max_task_retries=-1).remote(owner, build)
         staying: list[ModelVersion] | None = self._await([call])[0]
         return staying
 
     def declare(self, owner: Owner, build: str, versions: Sequence[ModelVersion]) -> None:
+        """Apply the models that a Serve app lists, and remove those that it no longer does."""
         self._await([self._coordinator.declare.remote(owner, build, versions)])
 
     def defer_start(self, owner: Owner, cause: str) -> bool:
+        """Record why a Serve app cannot start, and return whether to retry it."""
         return bool(self._await([self._coordinator.defer_start.remote(owner, cause)])[0])
 
     def await_events(self) -> None:
@@ -156,6 +165,10 @@ class RayControl:
         ray.kill(self._coordinator)
 
     def _await(self, calls: list[Any], watch: Watcher | None = None) -> list[Any]:
+        """Wait for actor calls, and return their results or raise the first error.
+
+        `watch` is given the service's status meanwhile.
+        """
         try:
             pending = calls
             while pending:

@@ -12,6 +12,7 @@ class HeldHealthCheck:
     _was_checked = False
 
     async def check_health(self) -> None:
-        if self._was_checked:  # The first is part of the start.
+        """Answer Serve's health check after a long wait, except for the first one."""
+        if self._was_checked:  # Serve waits for the first check before the replica counts as started.
             await asyncio.sleep(_CHECK_LASTS_S)
         self._was_checked = True

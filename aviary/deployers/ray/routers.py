@@ -22,12 +22,15 @@ _NOTICE_S = 10
 
 
 class RouterPlacement(NamedTuple):
+    """Where routers run: on the head, on any node, or on nodes that have a named Ray resource."""
+
     nodes: str = HEAD
     most_per_node: int | None = None
     note: str = ""  # For the operator.
 
     @property
     def resources(self) -> dict[str, Any]:
+        """The Ray resources that each router asks for, to be placed there."""
         return {HEAD: ray_private.HEAD_NODE, ANY_NODE: {}}.get(self.nodes, {self.nodes: 1})
 
 
@@ -44,11 +47,11 @@ async def place_routers(settings: ServiceConfig) -> RouterPlacement:
         await require_state(settings, node_ids)
         return spread
     if nodes := settings.router_nodes:
-        room = sum(node.get(nodes, 0) // 1 for node in (*cluster.nodes, *cluster.addable))
-        if nodes != HEAD and room < settings.routers and not cluster.can_grow:
+        available = sum(node.get(nodes, 0) // 1 for node in (*cluster.nodes, *cluster.addable))
+        if nodes != HEAD and available < settings.routers and not cluster.can_grow:
             raise SetupError(
                 f"--router-nodes: each router needs one of the Ray resource {nodes!r}, and the cluster has "
-                f"{room:g}. Give more nodes that resource, or use {HEAD} or {ANY_NODE}."
+                f"{available:g}. Give more nodes that resource, or use {HEAD} or {ANY_NODE}."
             )
         return RouterPlacement(nodes)
     # A router would keep an autoscaler from removing its node. With TLS, clients connect to routers directly.
@@ -90,6 +93,7 @@ async def require_state(settings: ServiceConfig, node_ids: Sequence[str]) -> Non
 
 
 def _sees(state: str | None, name: str) -> bool:
+    """Return whether this node finds the file `name` in the state."""
     with suppress(StorageError):
         return open_store(ServiceConfig(state=state).state_location).size(name) is not None
     return False

@@ -32,6 +32,7 @@ def sharing_listener(host: str, port: int, folder: Path) -> Iterator[SharedListe
     """
 
     def hand_out() -> None:
+        """Send the listening socket to each process that connects, until the keeper closes."""
         while keeper.fileno() >= 0:
             with suppress(OSError), keeper.accept()[0] as line:
                 socket.send_fds(line, [b"."], [listener.fileno()])

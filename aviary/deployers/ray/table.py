@@ -11,24 +11,26 @@ from aviary.service.backend import ModelCard
 from aviary.service.metrics import Series
 from aviary.workers.channel import Address
 
-ROUTER_APP = "aviary-router"  # That of `aviary run`.
+ROUTER_APP = "aviary-router"  # The Serve app of `aviary run`'s routers.
 POOLED_APP_PREFIX = "aviary-pooled-"  # A version of a model on demand has an app's name, and no Serve app.
 
 Entry = TypeVar("Entry")
 
 
 class RouterReport(NamedTuple):
-    revision: int  # Of the table that it routes by.
-    requests: dict[str, int]  # Unfinished, by Serve app.
-    counts: dict[Series, float]  # Since its last report, as are the lines.
+    revision: int  # The revision of the table that it routes by.
+    requests: dict[str, int]  # Unfinished requests, by Serve app.
+    counts: dict[Series, float]  # These, the lines and the usage are new since its last report.
     lines: list[str]
     actor_name: str
     usage: dict[User, Usage] = {}  # noqa: RUF012
-    ended_claims: tuple[str, ...] = ()  # On budgets, by the requests in that usage.
-    waiting: dict[str, int] = {}  # noqa: RUF012  # For a replica to be ready, by model.
-    upstreams: dict[str, UpstreamReport] = {}  # noqa: RUF012  # Of remote models, by deployment.
+    ended_claims: tuple[str, ...] = ()  # The budget reservations of the requests in `usage`.
+    # Requests that wait for a ready replica, by model.
+    waiting: dict[str, int] = {}  # noqa: RUF012
+    upstreams: dict[str, UpstreamReport] = {}  # noqa: RUF012  # Remote models' load, by deployment.
 
     def is_using(self, deployment: str) -> bool:
+        """Return whether the router has unfinished requests on a local or remote deployment."""
         upstream = self.upstreams.get(deployment, UpstreamReport())
         return bool(self.requests.get(deployment) or upstream.running or upstream.queued)
 
@@ -45,14 +47,15 @@ class Route:
     card: ModelCard
     app: str | None  # Where new requests go. With None they wait.
     settings: DeploymentConfig
-    upstream_key: str = field(default="", repr=False)  # Of a remote model, which routers call themselves.
+    # A remote model's API key, since routers call its server themselves.
+    upstream_key: str = field(default="", repr=False)
 
 
 class Replicas(NamedTuple):
     """The replicas of one Serve app."""
 
-    addresses: dict[str, Address]  # Of all that may be running requests.
-    ready: frozenset[str]  # Those that take new ones.
+    addresses: dict[str, Address]  # All replicas that may be running requests.
+    ready: frozenset[str]  # The replicas that take new requests.
 
 
 class TableChange(NamedTuple):
@@ -62,8 +65,8 @@ class TableChange(NamedTuple):
     routes: dict[str, Route | None]
     apps: dict[str, Replicas | None]
     closing: bool
-    directory: Directory | None = None  # If it has changed.
-    is_whole: bool = False  # What it does not list is gone.
+    directory: Directory | None = None  # None if it has not changed.
+    is_whole: bool = False  # If true, this is the entire table, and entries that it lacks are removed.
     spent: dict[str, Spend | None] = {}  # noqa: RUF012
     routers: int = 1
 
@@ -72,7 +75,8 @@ class TableChange(NamedTuple):
 class RoutingTable:
     revision: int = 0
     routes: dict[str, Route] = field(default_factory=dict)  # By model id.
-    apps: dict[str, Replicas] = field(default_factory=dict)  # Those that are starting or draining too.
+    # This includes apps that are starting or draining.
+    apps: dict[str, Replicas] = field(default_factory=dict)
     closing: bool = False
     directory: Directory = Directory()  # noqa: RUF009
     # For the routers to go on by while the coordinator is away: what each budget's account has spent, and how
@@ -105,11 +109,13 @@ class RoutingTable:
 
 
 def _differences(old: dict[str, Entry], new: dict[str, Entry]) -> dict[str, Entry | None]:
+    """Return the entries of `new` that differ from `old`, and None for each key that is gone."""
     gone: dict[str, Entry | None] = dict.fromkeys(old.keys() - new.keys())
     return gone | {key: entry for key, entry in new.items() if old.get(key) != entry}
 
 
 def _changed(old: dict[str, Entry], differences: dict[str, Entry | None]) -> dict[str, Entry]:
+    """Return `old` with `differences` applied. A None removes its key."""
     if not differences:
         return old
     return {key: entry for key, entry in (old | differences).items() if entry is not None}

@@ -36,6 +36,7 @@ def own_process() -> ProcessId:
 
 
 def _restart_coordinator(frozen: ProcessId) -> None:
+    """Restart the coordinator's actor, if it is still the `frozen` process."""
     with suppress(RayError, ValueError):
         ray_private.restart_actor(find_coordinator(), frozen.node, frozen.pid)
 
@@ -49,8 +50,12 @@ class Uplink:
     def __init__(
         self, describe: Callable[[], object], receive: Callable[[Any], None], *, hears_pulse: bool = False
     ) -> None:
-        self.coordinator: Any = None  # Its actor, while the line is up.
-        self.lost: asyncio.Future[None] = asyncio.Future()  # Done once the present line has ended.
+        """Start connecting. `describe` makes each report, and `receive` takes each message.
+
+        With `hears_pulse`, it expects the coordinator's heartbeats, and restarts a frozen one.
+        """
+        self.coordinator: Any = None  # The actor's handle, while the connection is up.
+        self.lost: asyncio.Future[None] = asyncio.Future()  # Done once the current connection has ended.
         self._describe, self._receive = describe, receive
         self._channel: Channel | None = None
         self._process: ProcessId | None = None
@@ -71,6 +76,7 @@ class Uplink:
             self._channel.close()
 
     async def _stay_connected(self) -> None:
+        """Connect to the coordinator for ever, and resolve `lost` each time the connection ends."""
         while True:
             with suppress(OSError, RayError, ValueError):
                 await self._converse(await asyncio.to_thread(find_coordinator))
@@ -81,6 +87,7 @@ class Uplink:
             await asyncio.sleep(REPORT_PERIOD_S)
 
     async def _converse(self, coordinator: Any) -> None:
+        """Connect, send a first report, and handle the coordinator's messages until the channel closes."""
         self._channel = await connect(await coordinator.address.remote(), watches_host=True)
         self.coordinator = coordinator
         self._channel.send(own_process())
@@ -93,6 +100,7 @@ class Uplink:
                 self._receive(message)
 
     async def _restart_if_frozen(self) -> None:
+        """Restart the coordinator if it has been silent too long and is not merely slow."""
         if self._process and self._silence.tick(REPORT_PERIOD_S, _FROZEN_S):
             logger.warning("The coordinator has been silent for %d s, and is restarted.", _FROZEN_S)
             await asyncio.to_thread(_restart_coordinator, self._process)

@@ -17,6 +17,7 @@ from aviary.storage.store import Store
 
 class Accounts:
     def __init__(self, store: Store, audit: AuditLog, on_change: Callable[[], None]) -> None:
+        """Create the accounts over `store`. `on_change` runs whenever the active keys change."""
         self.keys, self.ledger = Keys(store, audit, on_change), Ledger(store)
         self.budgets, self.rate_limiter = Budgets(self._left_of), RateLimiter()
 
@@ -26,6 +27,7 @@ class Accounts:
         return self.rate_limiter.admit(key, time.monotonic())
 
     def list_keys(self) -> list[dict[str, Any]]:
+        """Describe every key as JSON, with its state, its source and what it has spent this month."""
         return [
             {"created": None, "revoked": None}
             | describe_key(key)
@@ -35,6 +37,7 @@ class Accounts:
         ]
 
     def list_teams(self) -> list[dict[str, Any]]:
+        """Describe every team as JSON, with its keys, its source and what it has spent this month."""
         return [
             team.model_dump(mode="json")
             | {"keys": [key.label for key in self.keys.active if key.team == name], "source": source}
@@ -43,6 +46,7 @@ class Accounts:
         ]
 
     def describe_spent(self, account: str) -> dict[str, Any]:
+        """Return an account's tokens and cost for this month, as JSON fields."""
         spent = self.ledger.spent(account)
         return {"tokens_this_month": spent.tokens, "cost_this_month": spent.cost / COST_UNITS}
 
@@ -53,10 +57,12 @@ class Accounts:
         return {account: self.ledger.spent(account) for account in budgeted}
 
     def _left_of(self, account: str, quota: Quota) -> Spend:
+        """Return what is left of an account's monthly budget. Raise Unavailable if that is not known."""
         if not self.ledger.is_spent_known:
             raise Unavailable("The service cannot read what this key has spent. Its status has the cause.")
         return budget_of(quota).plus(self.ledger.spent(account), -1)
 
 
 def _state_of(key: ApiKey) -> str:
+    """Return "revoked", "expired" or "active"."""
     return "revoked" if is_revoked(key) else "expired" if key.has_expired else "active"

@@ -10,7 +10,7 @@ from aviary.errors import BudgetHeld, BudgetSpent
 from aviary.service.accounts.usage import Spend, to_cost_units
 
 UNLIMITED = 2**100
-_RESERVATION_LASTS_S = 600  # In case its router dies. A running request renews it as it goes.
+_RESERVATION_LASTS_S = 600  # A reservation expires in case its router dies. A running request renews it.
 
 
 class Claim(NamedTuple):
@@ -21,7 +21,8 @@ class Claim(NamedTuple):
     needed: Spend  # With less than this, the request cannot go on.
     wanted: Spend
     grace: Spend  # How far beyond a budget it may go.
-    is_whole: bool = False  # It cannot ask again, so it waits for all that it wants, or all that is left.
+    # True if the request cannot ask again, so it waits for all that it wants, or all that is left.
+    is_whole: bool = False
 
 
 class Grant(NamedTuple):
@@ -36,6 +37,7 @@ class _Reservation(NamedTuple):
 
 
 def budget_of(quota: Quota) -> Spend:
+    """Return a quota's monthly limits on tokens and cost, with UNLIMITED for one that is not set."""
     cost = to_cost_units(quota.cost_per_month) if quota.cost_per_month else UNLIMITED
     return Spend(quota.tokens_per_month or UNLIMITED, cost)
 
@@ -47,10 +49,14 @@ def least(*amounts: Spend) -> Spend:
 
 class Budgets:
     def __init__(self, left_of: Callable[[str, Quota], Spend]) -> None:
-        """`left_of` gives what is left of an account's budget, or raises if that is not known."""
+        """Start with no reservations.
+
+        `left_of` returns what is left of an account's budget, or raises if that is not known.
+        """
         self._left_of = left_of
-        self._reservations: defaultdict[str, dict[str, _Reservation]] = defaultdict(dict)  # By account, id.
-        self._accounts: dict[str, list[str]] = {}  # By id.
+        # By account, and then by claim id.
+        self._reservations: defaultdict[str, dict[str, _Reservation]] = defaultdict(dict)
+        self._accounts: dict[str, list[str]] = {}  # The accounts that each claim id reserves from.
 
     def check(self, key: ApiKey) -> None:
         """Raise if one of the key's budgets is spent."""
@@ -98,6 +104,7 @@ class Budgets:
 
 
 def _spent(quota: Quota, *, is_tokens: bool) -> BudgetSpent:
+    """Return the error for a used-up budget of tokens or, unless `is_tokens`, of cost."""
     holder = "This key's team" if isinstance(quota, Team) else "This key"
     amount = f"{quota.tokens_per_month:,} tokens" if is_tokens else f"budget of {quota.cost_per_month}"
     return BudgetSpent(

@@ -1,4 +1,4 @@
-"""The keys and teams that commands have made, as the state keeps them, and whether it asks for a key."""
+"""The stored keys and teams that commands have made, and whether the state requires a key."""
 
 import asyncio
 from datetime import UTC, datetime
@@ -28,10 +28,12 @@ class KeptKeys(Content):
 
 
 def now() -> str:
+    """Return the current time in ISO 8601, in UTC."""
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
 def keys_file(store: Store) -> DocumentFile[KeptKeys]:
+    """Return the state's document of keys and teams."""
     return DocumentFile(store, "keys.json", KeptKeys, first_version="keys.json")
 
 

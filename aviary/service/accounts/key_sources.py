@@ -15,6 +15,7 @@ _SETTLED_S = 0.2  # A file that changed more recently may be half saved.
 
 class KeySource:
     def __init__(self, settings: ServiceConfig) -> None:
+        """Take the environment's keys, and the key file with its initial content, from `settings`."""
         self.environment_keys: tuple[ApiKey, ...] = settings.keys
         self.path: Path | None = settings.key_file
         self.file: KeyFile = settings.key_file_content

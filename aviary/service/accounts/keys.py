@@ -24,7 +24,8 @@ def describe_key(key: ApiKey) -> dict[str, Any]:
 
 class Keys:
     def __init__(self, store: Store, audit: AuditLog, on_change: Callable[[], None]) -> None:
-        self.is_guarded = False  # A running service never opens again.
+        """Create an empty set of keys over `store`. `on_change` runs whenever they are recomputed."""
+        self.is_guarded = False  # Once a running service requires keys, it never stops requiring them.
         self.active: tuple[ApiKey, ...] = ()
         self.document = Document(KeptKeys, keys_file(store), self._publish)
         self._sources: dict[str, KeySource] = {}  # By the Serve app, or the command, that gave them.
@@ -93,22 +94,24 @@ class Keys:
         yield from ((key, KEY_FILE) for key in filed if key.digest not in revoked)
 
     def teams(self) -> dict[str, tuple[Team, str]]:
-        """Return each team with its source. A key file's wins."""
+        """Return each team with its source, by name. A key file's team overrides a stored one."""
         kept = {team.name: (team, COMMAND) for team in self.document.content.teams}
         files = (team for source in self._sources.values() for team in source.file.teams)
         return kept | {team.name: (team, KEY_FILE) for team in files}
 
     async def add(self, key: ApiKey, actor: str) -> None:
+        """Store a new key, and audit that. Refuse a secret or a name in use, or an unknown team."""
         new = KeptKey(**key.model_dump(exclude_unset=True), created=now())
-        started_with = [each for each, source in self.listed() if source != COMMAND]
+        started_with = [other for other, source in self.listed() if source != COMMAND]
         file_teams = [name for name, (_, source) in self.teams().items() if source == KEY_FILE]
 
         def add_key(kept: KeptKeys) -> KeptKeys:
+            """Return the stored keys with the new one added, after checking it against them."""
             if new in kept.keys:  # A bucket's client has repeated a write whose answer was lost.
                 return kept
-            if any(each.digest == new.digest for each in (*kept.keys, *started_with)):
+            if any(other.digest == new.digest for other in (*kept.keys, *started_with)):
                 raise NameTaken("That secret is already a key, or was one. Choose another.")
-            if any(each.name == new.name and not is_revoked(each) for each in (*kept.keys, *started_with)):
+            if any(other.name == new.name and not is_revoked(other) for other in (*kept.keys, *started_with)):
                 raise NameTaken(
                     f"There is already a key named {new.name!r}. Revoke it, or choose another name."
                 )
@@ -125,6 +128,7 @@ class Keys:
         elsewhere = {key.label: source for key, source in self.listed() if source != COMMAND}
 
         def revoke_key(kept: KeptKeys) -> KeptKeys:
+            """Return the stored keys with the named one marked as revoked."""
             live = {key.label: key for key in kept.keys if not key.revoked}
             if name not in live and name in elsewhere:
                 raise SetupError(f"The key {name!r} comes from the {elsewhere[name]}. Delete it there.")
@@ -143,10 +147,12 @@ class Keys:
                 self._audit.note(actor, "key.revoke", name, {"id": key_id})
 
     async def set_team(self, team: Team, actor: str, *, must_be_new: bool) -> None:
+        """Store a team, and audit that. With `must_be_new`, refuse a name that is taken."""
         self._refuse_key_files_team(team.name)
 
         def put_team(kept: KeptKeys) -> KeptKeys:
-            others = tuple(each for each in kept.teams if each.name != team.name)
+            """Return the stored teams with this one added or replaced."""
+            others = tuple(other for other in kept.teams if other.name != team.name)
             if must_be_new and len(others) < len(kept.teams):
                 raise NameTaken(
                     f"There is already a team named {team.name!r}. Change it, or choose another name."
@@ -157,10 +163,12 @@ class Keys:
         self._audit.note(actor, "team.set", team.name, team.model_dump(mode="json", exclude_none=True))
 
     async def remove_team(self, name: str, actor: str) -> None:
+        """Delete a stored team that has no live keys, and audit that."""
         self._refuse_key_files_team(name)
         started_with = [key for key, source in self.listed() if source != COMMAND]
 
         def remove(kept: KeptKeys) -> KeptKeys:
+            """Return the stored teams without this one. Raise if it is unknown or still has keys."""
             if name not in (names := [team.name for team in kept.teams]):
                 raise NotFound(unknown_name_message("team", name, names))
             keys = (*kept.keys, *started_with)
@@ -183,11 +191,13 @@ class Keys:
                 ) from None
 
     def _refuse_key_files_team(self, name: str) -> None:
+        """Raise NameTaken if the team comes from a key file, which commands cannot change."""
         with suppress(KeyError):
             if self.teams()[name][1] == KEY_FILE:
                 raise NameTaken(f"The team {name!r} comes from the key file. Change it there.")
 
     def _audit_edit(self, actor: str, before: KeyFile, after: KeyFile) -> None:
+        """Write an audit entry for each key and team that differs between two readings of a key file."""
         old_keys, new_keys = ({key.digest: key for key in file.keys} for file in (before, after))
         for digest, key in (old_keys | new_keys).items():
             if old_keys.get(digest) != new_keys.get(digest):

@@ -16,13 +16,15 @@ class _OtherRuns:
     """The usage in other runs' files. Its methods block, and one thread at a time may call them."""
 
     def __init__(self, store: Store, index: UsageIndex, own_run: str) -> None:
+        """Follow the usage files in `store` of all runs but `own_run`, and add them to `index`."""
         self._store, self._index, self._own_run = store, index, own_run
-        self._stamps: dict[UsageFile, str] = {}  # Of those that have been read.
+        self._stamps: dict[UsageFile, str] = {}  # The stamps of the files that have been read.
         self._damaged: dict[UsageFile, str] = {}
         self._month = ""
-        self._days: defaultdict[str, dict[str, Spent]] = defaultdict(dict)  # This month's, by run and day.
-        self._totals: dict[str, Totals] = {}  # This month's, by run.
-        self.spent: Spent = {}  # This month.
+        # This month's spending, by run and day.
+        self._days: defaultdict[str, dict[str, Spent]] = defaultdict(dict)
+        self._totals: dict[str, Totals] = {}  # This month's totals, by run.
+        self.spent: Spent = {}  # What all other runs have spent this month.
         self.is_spent_known = True
         self.problems: list[str] = []
 
@@ -58,6 +60,7 @@ class _OtherRuns:
         return bool(changed)
 
     def _read_file(self, file: UsageFile) -> None:
+        """Read one usage file: index a day's rows, or record this month's totals."""
         if not file.has_totals:
             self._index.replace(file, rows := usage_files.read_rows(self._store, file))
             if file.month == self._month:
@@ -66,6 +69,7 @@ class _OtherRuns:
             self._totals[file.run] = usage_files.read_totals(self._store, file)
 
     def _missing_days(self) -> list[str]:
+        """Return a message for each day that a run's totals list, but whose file is missing."""
         seen = {(file.run, file.period) for file in self._stamps if file.month == self._month}
         return [
             f"{day}.{run}.json is missing from the usage in the state. Restore it from a backup."
@@ -109,6 +113,7 @@ class Ledger:
 
     @property
     def problems(self) -> list[str]:
+        """Messages about usage that cannot be saved or read, for the status."""
         return [*self._errors.values(), *self._others.problems]
 
     @property
@@ -170,10 +175,12 @@ class Ledger:
         return await asyncio.to_thread(self._index.query, wanted)
 
     def close(self) -> None:
+        """Cancel the indexing of earlier months."""
         if self._history:
             self._history.cancel()
 
     def _write(self, day: str, rows: Rows, totals: Totals) -> None:
+        """Index one day's rows, and write them and the month's totals to the state. This blocks."""
         self._index.replace(file := UsageFile(FOLDER, day, self._run), rows)
         usage_files.write_rows(self._store, file, rows)
         usage_files.write_totals(self._store, file._replace(period=file.month), totals)

@@ -18,6 +18,7 @@ class _TokenBucket:
     is_teams: bool
 
     def seconds_until(self, level: float) -> float:
+        """Return how long the bucket takes to refill to `level`."""
         return max(level - self.level, 0) * 60 / self.limit
 
 
@@ -31,12 +32,14 @@ class RateLimiter:
         Return the x-ratelimit headers of the tighter limit.
         """
         buckets = self._refill(key, now)
-        empty = [(kind, bucket) for kind, each in buckets.items() for bucket in each if bucket.level < 1]
+        empty = [
+            (kind, bucket) for kind, of_kind in buckets.items() for bucket in of_kind if bucket.level < 1
+        ]
         for bucket in () if empty else buckets.get("requests", ()):
             bucket.level -= 1
         headers = {}
-        for kind, each in buckets.items():
-            bucket = min(each, key=lambda bucket: bucket.level)
+        for kind, of_kind in buckets.items():
+            bucket = min(of_kind, key=lambda bucket: bucket.level)
             headers[f"x-ratelimit-limit-{kind}"] = str(bucket.limit)
             headers[f"x-ratelimit-remaining-{kind}"] = str(max(int(bucket.level), 0))
             headers[f"x-ratelimit-reset-{kind}"] = f"{round(bucket.seconds_until(bucket.limit), 3):g}s"
@@ -57,10 +60,10 @@ class RateLimiter:
 
     def follow(self, key: ApiKey, headers: Mapping[str, str], now: float) -> None:
         """Set this limiter's levels from the headers that another limiter returned."""
-        for kind, each in self._refill(key, now).items():
+        for kind, of_kind in self._refill(key, now).items():
             full_in_s = float(headers[f"x-ratelimit-reset-{kind}"].removesuffix("s"))
             level = int(headers[f"x-ratelimit-limit-{kind}"]) * (1 - full_in_s / 60)
-            for bucket in each:
+            for bucket in of_kind:
                 bucket.level = level
 
     def _refill(self, key: ApiKey, now: float) -> dict[str, list[_TokenBucket]]:

@@ -24,6 +24,7 @@ class User(NamedTuple):
 
     @classmethod
     def of(cls, key: ApiKey | None, model: str) -> "User":
+        """Return the usage row's key for a request to `model` with an API key, or with none."""
         return cls(key.tenant, key.label, key.team or "", model) if key else cls("", "", "", model)
 
     @property
@@ -77,13 +78,15 @@ class Usage(NamedTuple):
             (cache_written, price.input if price.cache_write is None else price.cache_write),
             (self.completion_tokens, price.output),
         )
-        per_million = sum(tokens * to_cost_units(each) for tokens, each in tokens_and_prices if tokens)
+        per_million = sum(tokens * to_cost_units(rate) for tokens, rate in tokens_and_prices if tokens)
         return self._replace(cost=per_million // 10**6)
 
 
 def to_cost_units(money: Decimal) -> int:
+    """Convert an amount of currency to whole cost units, of which there are COST_UNITS in one."""
     return int(money * COST_UNITS)
 
 
 def today() -> str:
+    """Return today's date in UTC, as YYYY-MM-DD."""
     return datetime.now(UTC).date().isoformat()

@@ -38,6 +38,7 @@ class UsageFile(NamedTuple):
 
     @property
     def has_totals(self) -> bool:
+        """Whether this file holds a month's totals, rather than a day's rows."""
         return self.period == self.month
 
 
@@ -75,6 +76,7 @@ def write_rows(store: Store, file: UsageFile, rows: Rows) -> None:
 
 
 def read_totals(store: Store, file: UsageFile) -> Totals:
+    """Read a run's monthly totals. Raise Damaged if the checksum is wrong."""
     content = json.loads(verify_checksum(file.path, store.read(file.path) or b""))
     return Totals(content["days"], {account: Spend(*spend) for account, spend in content["spent"].items()})
 
@@ -92,6 +94,7 @@ def add_spent(spent: Spent, rows: Mapping[User, Usage]) -> Spent:
 
 
 def sum_spent(parts: Iterable[Spent]) -> Spent:
+    """Add up several tallies of spending, by account."""
     total: Spent = {}
     for part in parts:
         for account, spend in part.items():
@@ -100,4 +103,5 @@ def sum_spent(parts: Iterable[Spent]) -> Spent:
 
 
 def _write(store: Store, file: UsageFile, content: object) -> None:
+    """Write a usage file as JSON with a checksum."""
     store.write(file.path, add_checksum(json.dumps(content).encode()))

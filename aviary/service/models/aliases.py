@@ -28,7 +28,7 @@ class KeptAliases(Content):
         """
         if shares == (old := self.aliases.get(name, {})):
             return self
-        aliases = {each: own for each, own in (self.aliases | {name: shares}).items() if own}
+        aliases = {alias: models for alias, models in (self.aliases | {name: shares}).items() if models}
         return self.changed(aliases=aliases, before=self.before | {name: old})
 
 
@@ -55,12 +55,16 @@ class Aliases:
         ]
 
     async def set(self, name: str, shares: Mapping[str, float], actor: str) -> None:
+        """Point an alias at models, each with its share of the requests, and audit that."""
         self._check(name, shares)
         await self.document.change(lambda kept: kept.with_alias(name, dict(shares)))
         self._audit.note(actor, "alias.set", name, {"models": dict(shares)})
 
     async def remove(self, name: str, actor: str) -> None:
+        """Delete an alias that a command has set, and audit that."""
+
         def remove_alias(kept: KeptAliases) -> KeptAliases:
+            """Return the stored aliases without this one. Raise if it is not among them."""
             if name in kept.aliases:
                 return kept.with_alias(name, {})
             if any(name in config.aliases for config in self._table.configs):
@@ -82,6 +86,7 @@ class Aliases:
         self._audit.note(actor, "alias.rollback", name, {"models": before})
 
     def _check(self, name: str, shares: Mapping[str, float]) -> None:
+        """Refuse an alias that is a model's id, or whose models are unknown or differ in task."""
         purposes = purposes_of(self._table.versions)
         if name in purposes:
             raise NameTaken(f"{name!r} is a model's own id. Give the alias another name.")

@@ -22,9 +22,9 @@ class ModelCard:
     task: str | None  # "chat", "complete" or "embed".
     revision: str | None = None
     parent: str | None = None  # The model that a LoRA adapter runs on.
-    is_from_source: bool = False  # It names an adapter on demand, which may not exist.
+    is_from_source: bool = False  # Whether it names an on-demand adapter, which may not exist.
     rest: Rest | None = None  # The cooldown of a remote model's upstream.
-    size_bytes: int = 0  # Of one replica.
+    size_bytes: int = 0  # The memory that one replica needs.
     family: str = ""
     abilities: tuple[str, ...] = ()  # "vision" and "thinking", where its files show them.
 
@@ -43,9 +43,10 @@ class ModelCards(Mapping[str, ModelCard]):
     """Models and their adapters, by id. An adapter on demand is found, but not listed."""
 
     def __init__(self, models: Iterable[ModelCard] = ()) -> None:
-        self._listed = {each.id: each for model in models for each in model.with_adapters()}
+        self._listed = {card.id: card for model in models for card in model.with_adapters()}
 
     def __getitem__(self, name: str) -> ModelCard:
+        """Return a listed card, or make one for BASE:NAME if BASE has a `lora_source`."""
         if card := self._listed.get(name):
             return card
         base = self._listed.get(split_adapter_id(name)[0])

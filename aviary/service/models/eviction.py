@@ -35,6 +35,7 @@ def choose_replica_to_evict(
     ]
 
     def fits(demand: Demand, leaving: Sequence[ReplicaReport]) -> bool:
+        """Return whether a demand fits once the `leaving` replicas have freed their resources."""
         nodes = {node: dict(resources) for node, resources in free.items()}
         for holder in leaving:
             version = versions[holder.app]
@@ -48,11 +49,13 @@ def choose_replica_to_evict(
         if stranded.state != "waiting" or stranded.app in served:
             continue
         version = versions[stranded.app]
-        # Its own process has its room already.
+        # Only its workers count, since the replica's own process is placed already.
         demand = Demand(
             version.config.model_copy(update={"deployment_config": DeploymentConfig()}), version.footprint, 1
         )
-        leaving = [each for each in holders if versions[each.app].config.model_id != version.config.model_id]
+        leaving = [
+            other for other in holders if versions[other.app].config.model_id != version.config.model_id
+        ]
         if not fits(demand, leaving):
             continue
         for spared in reversed(list(leaving)):

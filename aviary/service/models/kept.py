@@ -18,11 +18,12 @@ _PREFIX, _SUFFIX, _FIRST_VERSION = "models.", ".json", "models.json"
 
 class KeptModels(Content):
     serving: dict[str, ModelConfig] = Field(default_factory=dict)  # The most recently applied come last.
-    before: dict[str, ModelConfig] = Field(default_factory=dict)  # For a rollback.
+    # Each model's previous version, for a rollback.
+    before: dict[str, ModelConfig] = Field(default_factory=dict)
     # The Hub commits that each of those versions found when it was applied.
     commits: dict[str, dict[str, str]] = Field(default_factory=dict)
     commits_before: dict[str, dict[str, str]] = Field(default_factory=dict)
-    # Each model's last apply to a running service. The other services of its name repeat that.
+    # The id of each model's last apply to a running service. Other services of the same name replay it.
     apply_ids: dict[str, str] = Field(default_factory=dict)
     on_demand: bool = False
     key_file: Path | None = None
@@ -43,7 +44,7 @@ class KeptModels(Content):
             kept = self.changed(
                 before=self.before | {model: old}, commits_before=self.commits_before | {model: old_commits}
             )
-        others = {name: each for name, each in self.serving.items() if name != model}
+        others = {name: other for name, other in self.serving.items() if name != model}
         apply_ids = self.apply_ids | ({model: apply_id} if apply_id else {})
         return kept.changed(
             serving=others | {model: config},
@@ -62,7 +63,7 @@ class KeptModels(Content):
         }
         return self.changed(
             **{
-                name: {model: each for model, each in part.items() if model not in models}
+                name: {model: value for model, value in part.items() if model not in models}
                 for name, part in parts.items()
             }
         )

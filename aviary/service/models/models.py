@@ -28,12 +28,13 @@ class Applied:
     """The result of an apply, or in a dry run the plan for it."""
 
     outcomes: dict[str, Outcome] = field(default_factory=dict)  # By model.
-    errors: dict[str, str] = field(default_factory=dict)  # Of the models that failed.
+    errors: dict[str, str] = field(default_factory=dict)  # Why each failed model failed.
     unsaved: str = ""  # Why the changes are not in the state yet.
     unlisted: list[str] = field(default_factory=list)  # Models that stay, though the files do not have them.
     notes: list[str] = field(default_factory=list)
 
     def raise_failure(self) -> None:
+        """Raise SetupError if any model failed, or NotSaved if the changes were not stored."""
         if self.errors:
             raise SetupError("\n".join(self.errors.values()))
         if self.unsaved:
@@ -72,6 +73,7 @@ class Models:
         commits = kept.commits | {each.config.model_id: each.commits for each in versions if each.footprint}
 
         def merge(stored: KeptModels) -> KeptModels:
+            """Return the stored list with the started models and `kept`'s history added."""
             stored = stored.changed(
                 before=kept.before | stored.before, commits_before=kept.commits_before | stored.commits_before
             )
@@ -111,7 +113,7 @@ class Models:
         if dry_run:
             self._check(preflight.versions, leaving)
             plan = self._rollouts.plan
-            outcomes = {each.config.model_id: plan(each, force=force) for each in preflight.versions}
+            outcomes = {version.config.model_id: plan(version, force=force) for version in preflight.versions}
             applied = Applied(outcomes | dict.fromkeys(leaving, "removed"))
         else:
             applied = await self.apply(preflight.versions, actor, force=force, leaving=leaving)
@@ -132,6 +134,7 @@ class Models:
         applied = Applied()
 
         async def apply_and_keep(version: ModelVersion) -> None:
+            """Apply one version, and if that changed anything, audit and store it."""
             model, entries = version.config.model_id, self._table.entries
             old = entries[model].version if model in entries else None
             outcome = await self._apply_one(version, applied, force=force)
@@ -184,6 +187,7 @@ class Models:
         self._followed = self.document.content
 
     async def _replay_changes(self, before: KeptModels, now: KeptModels) -> None:
+        """Repeat here the applies and removals by which another service turned `before` into `now`."""
         for model, apply_id in now.apply_ids.items():
             if apply_id == before.apply_ids.get(model) or apply_id in self._own_apply_ids:
                 continue
@@ -207,9 +211,10 @@ class Models:
         return [version for version in self._table.versions if version.config.model_id not in models]
 
     def _check(self, versions: Sequence[ModelVersion], leaving: Collection[str]) -> None:
+        """Refuse versions whose ids, aliases or fallbacks conflict with the models that will stay."""
         staying = self._running_except({*leaving, *(version.config.model_id for version in versions)})
         for version in versions:
-            refuse_taken_ids(version.config, [each.config for each in staying])
+            refuse_taken_ids(version.config, [other.config for other in staying])
         check_names(versions, staying)
 
     async def _must_remove_first(self, leaving: Collection[str], versions: Sequence[ModelVersion]) -> bool:
@@ -222,6 +227,7 @@ class Models:
         return needs_ids or not await self._deployer.has_room([version.demand() for version in starting])
 
     async def _apply_one(self, version: ModelVersion, applied: Applied, *, force: bool) -> Outcome | None:
+        """Roll out one version, and record its outcome or error in `applied`. Return None if it failed."""
         model, traced = version.config.model_id, replace(version, trace_folder=self._trace_folder)
         try:
             applied.outcomes[model] = await self._rollouts.apply(traced, force=force)
@@ -230,9 +236,11 @@ class Models:
         return applied.outcomes.get(model)
 
     async def _keep(self, version: ModelVersion, old: ModelVersion | None, applied: Applied) -> None:
+        """Store `version` in the list of models, with `old` for a rollback. `applied` notes a failed save."""
         self._own_apply_ids.add(apply_id := secrets.token_hex(8))
 
         def add(kept: KeptModels) -> KeptModels:
+            """Return the stored list with the new version serving, and the old one before it."""
             # A list that is held in memory does not outlast its coordinator, as the running version does.
             known = (
                 kept.with_model(old.config, old.commits)
@@ -247,7 +255,10 @@ class Models:
             applied.unsaved = str(error)
 
     async def _remove_all(self, models: Collection[str], actor: str, applied: Applied) -> None:
+        """Drain and stop the models, take them off the stored list, and record that in `applied`."""
+
         async def stop(model: str) -> None:
+            """Drain and stop one model, if it is running."""
             with suppress(ModelNotFound):  # It is in the stored list, but not running.
                 await self._rollouts.remove(model)
 
@@ -274,6 +285,7 @@ class Models:
 
 
 def _changed_keys(old: dict[str, Any], new: dict[str, Any], section: str = "") -> Iterator[str]:
+    """Yield the dotted keys whose values differ between two nested configs."""
     for key in old | new:
         before, after = old.get(key), new.get(key)
         if isinstance(before, dict) and isinstance(after, dict):

@@ -39,6 +39,7 @@ async def check_in_subprocess(
 
 
 def _run_subprocess(question: bytes) -> bytes:
+    """Run this module in a subprocess with pickled arguments, and return its pickled answer."""
     with overridden({}):  # It waits until no model's own variables are in the environment.
         environment = dict(os.environ)
     command = [sys.executable, "-P", "-m", __name__]
@@ -48,6 +49,7 @@ def _run_subprocess(question: bytes) -> bytes:
 
 
 def _subprocess_main() -> None:
+    """Read `check_models`' arguments from stdin, and write its result or error to stdout."""
     with os.fdopen(os.dup(1), "wb") as output:
         os.dup2(2, 1)  # Whatever a library prints must not get into the answer.
         configs, capacity, running, credentials, commits = pickle.load(sys.stdin.buffer)

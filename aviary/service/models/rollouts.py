@@ -37,6 +37,7 @@ class Rollouts:
         before = old.version.config
 
         def is_same_but_for(keys: dict[str, Any]) -> bool:
+            """Return whether the old and new configs are equal apart from `keys`."""
             return before.model_dump(exclude=keys) == config.model_dump(exclude=keys)
 
         if force or old.deployment is None or version.upstream_key != old.version.upstream_key:
@@ -62,6 +63,7 @@ class Rollouts:
                 return outcome
 
     async def remove(self, model: str) -> None:
+        """Stop routing to a model, let its requests finish, and stop its deployment."""
         async with self._locks[model]:
             if not (old := self._table.entries.get(model)):
                 raise ModelNotFound(unknown_name_message("model", model, self._table.entries))
@@ -93,6 +95,7 @@ class Rollouts:
 
     @contextmanager
     def _claiming_ids(self, config: ModelConfig) -> Iterator[None]:
+        """Reserve a config's model and adapter ids for the block, or raise NameTaken."""
         refuse_taken_ids(config, [*self._table.configs, *self._arriving.values()])
         self._arriving[config.model_id] = config
         try:
@@ -101,6 +104,7 @@ class Rollouts:
             del self._arriving[config.model_id]
 
     async def _add(self, version: ModelVersion) -> None:
+        """Deploy a new model and wait until it is ready. If it fails, remove it again."""
         model, replicas = version.config.model_id, version.config.autoscaling.first_replicas
         deployment = await self._start(version, replicas)
         # It is listed as starting, and early requests wait for it.
@@ -114,9 +118,11 @@ class Rollouts:
         await self._deployer.announce()
 
     async def _change_in_place(self, old: ModelEntry, config: ModelConfig, *, rescales: bool) -> None:
+        """Give a deployment a new config without a restart, and undo that if rescaling fails."""
         deployment, replicas = str(old.deployment), self._replicas_for(config)
 
         async def change_to(version: ModelVersion, replicas: int) -> None:
+            """Put a version into the table under the same deployment, and rescale that if needed."""
             self._table.deployments[deployment] = version
             await self._route_to(config.model_id, old._replace(version=version))
             if rescales:
@@ -131,6 +137,7 @@ class Rollouts:
             raise
 
     async def _roll_over(self, old: ModelEntry, version: ModelVersion) -> None:
+        """Replace a model's version: beside the old one if both fit, and otherwise by stopping it first."""
         model, replicas, outcome = version.config.model_id, self._replicas_for(version.config), "failed"
         try:
             if await self._deployer.has_room([version.demand(replicas)]):
@@ -186,6 +193,7 @@ class Rollouts:
         return max(scaling.first_replicas, min(present, scaling.most_replicas))
 
     async def _start(self, version: ModelVersion, replicas: int) -> str:
+        """Begin a deployment of a version and add it to the table, without waiting. Return its name."""
         self.refuse_if_closing()
         if version.config.is_remote:
             deployment = REMOTE_PREFIX + secrets.token_hex(6)
@@ -225,6 +233,7 @@ class Rollouts:
             await self._deployer.announce()
 
     async def _retire(self, deployment: str | None) -> None:
+        """Drain a deployment, if there is one, and stop it."""
         if not deployment:
             return
         await self._drain(deployment)

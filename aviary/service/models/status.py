@@ -52,6 +52,7 @@ def add_gauges(
 def model_card(
     version: ModelVersion, created: int, state: str, loaded: Sequence[Limits], rest: Rest | None
 ) -> ModelCard:
+    """Build a model's card. Its limits are those of the `loaded` workers, or else the estimate's."""
     config, footprint = version.config, version.footprint
     limits = loaded or ([footprint.limits] if footprint else [])
     stated = config.engine_config.scheduler.policy.max_total_tokens if config.is_remote else None
@@ -82,6 +83,7 @@ def is_healthy(version: ModelVersion, state: str) -> bool:
 
 
 def _revision(version: ModelVersion) -> str | None:
+    """Return the checkpoint's resolved revision, or else the one that the model file names."""
     return (
         version.footprint and version.footprint.revision
     ) or version.config.engine_config.model_init_kwargs.revision
@@ -121,7 +123,7 @@ def _describe_replica(replica: ReplicaReport) -> dict[str, Any]:
     fields = ("id", "state", "detail", "pid", "node", "restarts")
     return {name: getattr(replica, name) for name in fields} | {
         "load": replica.load._asdict(),
-        "workers": [{"rank": rank} | _describe_worker(each) for rank, each in enumerate(replica.workers)],
+        "workers": [{"rank": rank} | _describe_worker(worker) for rank, worker in enumerate(replica.workers)],
         "prefill_workers": list(map(_describe_worker, replica.prefill_workers)),
     }
 

@@ -14,9 +14,8 @@ from aviary.service.models.card import ModelCard
 from aviary.service.models.status import add_gauges, describe_model, is_healthy, model_card
 from aviary.workers.reports import ReplicaReport
 
-REMOTE_PREFIX = (
-    "remote-"  # Of the deployment of a remote model, which is only a name for routers to count by.
-)
+# Begins the name of a remote model's deployment, which is only a name for routers to count by.
+REMOTE_PREFIX = "remote-"
 
 
 def why_runs_end(model: str, *, is_closing: bool, is_listed: bool) -> Unavailable:
@@ -42,7 +41,8 @@ class ModelTable:
     ) -> None:
         """Create an empty table. The callbacks return a deployment's latest replica or upstream reports."""
         self.entries: dict[str, ModelEntry] = {}  # By model id.
-        self.deployments: dict[str, ModelVersion] = {}  # Those that are starting or draining too.
+        # This includes deployments that are starting or draining.
+        self.deployments: dict[str, ModelVersion] = {}
         self.is_closing = False
         self._replicas_of, self._upstream_of = replicas_of, upstream_of
 
@@ -55,6 +55,7 @@ class ModelTable:
         return [entry.version.config for entry in self.entries.values()]
 
     def replicas(self, model: str) -> list[ReplicaReport]:
+        """Return the latest reports from the replicas of a model's current deployment."""
         deployment = self.entries[model].deployment
         return self._replicas_of(deployment) if deployment else []
 
@@ -67,6 +68,7 @@ class ModelTable:
         return base if config.engine_config.lora_source and model not in config.served_ids else model
 
     def upstream(self, model: str) -> UpstreamReport:
+        """Return the load and cooldown of a remote model's server, or an empty report for a local model."""
         version, deployment, _ = self.entries[model]
         return self._upstream_of(deployment) if deployment and version.config.is_remote else UpstreamReport()
 
@@ -84,6 +86,7 @@ class ModelTable:
         return "idle" if version.config.autoscaling.min_replicas == 0 else "starting"
 
     def card(self, model: str) -> ModelCard:
+        """Build a model's card from its version and its replicas' current state."""
         version, _, created = self.entries[model]
         state = self.state_of(model)
         loaded = [worker.limits for replica in self.replicas(model) for worker in replica.workers]
@@ -105,6 +108,7 @@ class ModelTable:
         }
 
     def add_gauges(self, counters: Counters) -> None:
+        """Add every model's health and load to the metrics."""
         passing = self._rollover_replicas()
         for model, entry in self.entries.items():
             healthy = is_healthy(entry.version, self.state_of(model))

@@ -42,6 +42,7 @@ async def _or_error(work: Awaitable[Result]) -> Result | AviaryError:
 
 class Coordinator:
     async def __init__(self, url: str, trace_folder: Path | None) -> None:  # type: ignore[misc]
+        """Create the service and listen for reports. After a restart, recover the saved models."""
         self._service = service = Service(url, trace_folder)
         self._deployer = RayDeployer(service)
         self._registry = registry = self._deployer.registry
@@ -64,6 +65,7 @@ class Coordinator:
             self._recovered.set()
 
     async def address(self) -> Address:
+        """Return where routers and replicas connect to send their reports."""
         return self._address
 
     async def open_state(self, settings: ServiceConfig, owner: str | None) -> AviaryError | None:
@@ -72,6 +74,7 @@ class Coordinator:
         return await self._open_state(settings, owner)
 
     async def run(self, command: Command[Result], actor: str) -> Result | AviaryError:
+        """Run a command for `actor`, and return its result or its error. Changes wait for recovery."""
         if not command.IS_QUERY:
             await self._recovered.wait()
         return await _or_error(command.send_to(self._service, actor))
@@ -79,6 +82,7 @@ class Coordinator:
     async def start_routers(
         self, settings: ServiceConfig, listener: SharedListener | None
     ) -> str | AviaryError:
+        """Start the routers of `aviary run`. Return a note for the operator, or the error."""
         return await _or_error(self._deployer.start_routers(settings, listener))
 
     async def check_router_node(self, settings: ServiceConfig, node_id: str) -> AviaryError | None:
@@ -101,21 +105,26 @@ class Coordinator:
         return self._declarations.defer_start(owner, cause)
 
     async def wake(self, app: str) -> SetupError | None:
+        """Load a pooled on-demand deployment. Return the error if it cannot start."""
         version = self._service.table.deployments.get(app)
         return await self._deployer.pool.wake(app, version) if version else None
 
     async def totals(self) -> dict[Series, float]:
+        """Return the whole service's metrics."""
         return await self._service.totals()
 
     async def await_events(self, seen: int) -> int:
+        """Long-poll until the event count differs from `seen`, and return the count."""
         await self._registry.until(lambda: self._registry.events != seen, _LONG_POLL_S)
         return self._registry.events
 
     async def take_lines(self) -> list[str]:
+        """Return and clear the routers' request log lines."""
         lines = self._registry.lines
         return [lines.popleft() for _ in range(len(lines))]
 
     async def admit(self, key: ApiKey) -> dict[str, str] | AviaryError:
+        """Count a request against a key's limits. Return the rate limit headers, or the refusal."""
         await self._recovered.wait()
         try:
             return self._service.accounts.admit(key)
@@ -123,6 +132,7 @@ class Coordinator:
             return error
 
     async def reserve(self, key: ApiKey, claim: Claim) -> Grant | AviaryError:
+        """Reserve part of a key's budgets for a request. Return the grant, or the refusal."""
         await self._recovered.wait()
         try:
             return self._service.accounts.budgets.reserve(key, claim)
@@ -130,19 +140,24 @@ class Coordinator:
             return error
 
     async def charge(self, key: ApiKey, tokens: int) -> None:
+        """Count tokens against a key's rate limits."""
         await self._recovered.wait()
         self._service.accounts.rate_limiter.charge(key, tokens, time.monotonic())
 
     async def remember(self, owner: str, name: str, content: bytes | None) -> None:
+        """Hold an owner's value in memory for a while. None deletes it."""
         self._service.held_answers.put(owner, name, content, time.monotonic())
 
     async def recall(self, owner: str, name: str) -> bytes | None:
+        """Return a value that `remember` holds, or None."""
         return self._service.held_answers.get(owner, name, time.monotonic())
 
     async def delete_apps(self) -> None:
+        """Take all of Aviary's Serve apps off the cluster."""
         await self._deployer.delete_all()
 
     async def _open_state(self, settings: ServiceConfig, owner: str | None) -> AviaryError | None:
+        """Open the service, and save `owner`'s settings for a restart. Return the error, if any."""
         if error := await _or_error(self._service.open(settings, owner)):
             return error
         self._deployer.pool.gigabytes = self._deployer.pool.gigabytes or settings.on_demand_gb
@@ -152,6 +167,7 @@ class Coordinator:
         return None
 
     def _save_settings(self) -> None:
+        """Save each app's settings in Ray's KV store, for the next coordinator."""
         ray_private.save_in_cluster(saved.SETTINGS_KEY, saved.dump_settings(self._settings))
 
     async def _follow_applications(self) -> None:
@@ -181,7 +197,8 @@ class Coordinator:
         load = ray_private.load_from_cluster
         content = load(saved.SETTINGS_KEY) or load(saved.OLDER_SETTINGS_KEY)
         for owner, settings in saved.load_settings(content).items() if content else ():
-            while await self._open_state(settings, owner):  # Nor may the table lack the keys.
+            # Keep trying, since no table may be published without the keys.
+            while await self._open_state(settings, owner):
                 await asyncio.sleep(_FOLLOW_PERIOD_S)
         await reporting
         self._registry.count_spent()
@@ -196,6 +213,7 @@ class Coordinator:
         registry = self._registry
 
         def have_reported() -> bool:
+            """Return whether each deployment has reports from its minimum number of replicas."""
             return all(
                 len(registry.replicas(app)) >= version.config.autoscaling.min_replicas
                 for app, version in self._service.table.deployments.items()

@@ -23,7 +23,7 @@ from aviary.deployers.ray.shared_listener import SharedListener
 from aviary.deployers.ray.table import ROUTER_APP, Owner
 from aviary.errors import SetupError
 
-OWN_ROUTERS = Owner(ROUTER_APP, "router")  # Those of `aviary run`.
+OWN_ROUTERS = Owner(ROUTER_APP, "router")  # The routers of `aviary run`.
 # Serve compares replicas' environments, but not their arguments. Undoing a failed edit must restart them too.
 BUILD_VARIABLE = "AVIARY_BUILD"
 MODEL_APP_PREFIX = "aviary-model-"
@@ -38,6 +38,7 @@ _COMMON: dict[str, Any] = {
 
 
 def merge_runtime_envs(*layers: dict[str, Any]) -> dict[str, Any]:
+    """Merge Ray runtime environments. Later ones win, and `env_vars` are merged by name."""
     merged = {key: value for layer in layers for key, value in layer.items() if key != "env_vars"}
     variables = {name: value for layer in layers for name, value in layer.get("env_vars", {}).items()}
     return merged | ({"env_vars": variables} if variables else {})
@@ -50,12 +51,14 @@ def _runtime_env(*layers: dict[str, Any]) -> dict[str, Any]:
 
 
 def own_runtime_env() -> dict[str, Any]:
+    """Return this process's Ray runtime environment, or {} outside Ray."""
     return dict(ray.get_runtime_context().runtime_env) if ray.is_initialized() else {}
 
 
 def router_deployment(
     router: type, replicas: int, placement: RouterPlacement, build: str = "", **more: Any
 ) -> Any:
+    """Wrap a router class as a Serve ingress deployment. A new `build` restarts its replicas."""
     options: dict[str, Any] = {"num_cpus": 0, "resources": placement.resources}
     more |= {"max_replicas_per_node": placement.most_per_node} if placement.most_per_node else {}
     # Serve gives the app's environment only to a deployment that has none of its own.
@@ -69,12 +72,14 @@ def router_deployment(
 
 
 def _submit(target: serve.RunTarget) -> None:
+    """Ask Serve to deploy an app, without waiting for it to run."""
     serve.run_many([target], wait_for_applications_running=False)
 
 
 def deploy_router(
     service: ServiceConfig, listener: SharedListener | None, placement: RouterPlacement
 ) -> None:
+    """Deploy the routers of `aviary run` as a Serve app, without waiting for them."""
     from aviary.deployers.ray.router.deployment import Router
 
     try:
@@ -122,6 +127,7 @@ def deploy_model(app: str, version: ModelVersion, replicas: int) -> None:
 
 
 def app_state(app: str) -> str:
+    """Return a Serve app's status, such as "RUNNING", or "NOT_STARTED" if there is no such app."""
     status = serve.status().applications.get(app)
     return status.status.value if status else "NOT_STARTED"
 

@@ -20,7 +20,8 @@ class Declarations:
         self._service, self._registry = service, registry
         self._locks: defaultdict[Owner, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._entries: Counter[Owner] = Counter()
-        self._failed_edits: dict[Owner, tuple[str, SetupError]] = {}  # With their builds.
+        # Each app's last failed build, and its error.
+        self._failed_edits: dict[Owner, tuple[str, SetupError]] = {}
 
     def enter(self, owner: Owner, build: str) -> list[ModelVersion] | None:
         """Register an app's router. Return the models that stay whatever the app lists.
@@ -47,7 +48,8 @@ class Declarations:
             if (failed := self._failed_edits.get(owner)) and failed[0] == build:
                 raise failed[1]
             wanted = frozenset(version.config.model_id for version in versions)
-            self._record(owner, known._replace(models=known.models | wanted))  # Whichever way this ends.
+            # The app owns them even if the apply fails.
+            self._record(owner, known._replace(models=known.models | wanted))
             leaving = self._only_its_own(owner, known.models - wanted)
             try:
                 (await self._service.models.apply(versions, _actor(owner), leaving=leaving)).raise_failure()
@@ -82,6 +84,7 @@ class Declarations:
             self._service.deployer.publish()
 
     def _record(self, owner: Owner, declaration: Declaration) -> None:
+        """Set and publish what an app declares. Raise if the service is shutting down."""
         # A newcomer would be deleted with the rest. Serve tries it again.
         self._service.rollouts.refuse_if_closing()
         self._registry.declared[owner] = declaration
@@ -90,9 +93,10 @@ class Declarations:
     def _only_its_own(self, owner: Owner, models: frozenset[str]) -> frozenset[str]:
         """Return those of the models that no other app lists."""
         return models.difference(
-            *(each.models for other, each in self._registry.declared.items() if other != owner)
+            *(declaration.models for other, declaration in self._registry.declared.items() if other != owner)
         )
 
 
 def _actor(owner: Owner) -> str:
+    """Name a Serve app as the author of a change, for the audit log."""
     return f"Serve app {owner.app}"

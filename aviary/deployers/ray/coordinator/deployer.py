@@ -28,12 +28,13 @@ from aviary.service.core import Service
 from aviary.service.models.preflight import check_in_subprocess
 from aviary.weights.fetch import Commits
 
-GUARD_KEY = "guarded"  # It is in Ray's store while the service asks for keys.
-_LAST_ANSWER_S = 0.5  # For the router that passed on a shutdown to answer it.
+GUARD_KEY = "guarded"  # This key is set in Ray's KV store while the service requires API keys.
+_LAST_ANSWER_S = 0.5  # Time for the router that passed on a shutdown to answer it.
 
 
 class RayDeployer:
     def __init__(self, service: Service) -> None:
+        """Create the registry and the pool's handle, and attach this deployer to `service`."""
         self._service, self.registry = service, Registry(service)
         self.table, self.pool = self.registry.models, PoolHandle()
         self._starting_routers = asyncio.Lock()
@@ -49,14 +50,17 @@ class RayDeployer:
         credentials: Mapping[str, str],
         commits: Mapping[str, Commits],
     ) -> Preflight:
+        """Check the models against their checkpoints and the cluster's nodes, in a subprocess."""
         return await check_in_subprocess(
             configs, await asyncio.to_thread(connected_cluster), running, credentials, commits
         )
 
     async def has_room(self, demands: Sequence[Demand]) -> bool:
+        """Return whether the demands fit the cluster beside all that is running."""
         return has_room_for(*demands)
 
     async def start(self, version: ModelVersion, replicas: int) -> str:
+        """Deploy a version as a Serve app, or start the pool if it is pooled. Return its name."""
         if is_pooled(version.config):
             self.pool.start()
             return POOLED_APP_PREFIX + secrets.token_hex(6)
@@ -65,10 +69,12 @@ class RayDeployer:
         return app
 
     async def await_ready(self, deployment: str, replicas: int) -> None:
+        """Wait until so many replicas are ready, or raise SetupError if one fails or has no room."""
         registry, config = self.registry, self.table.deployments[deployment].config
         deadline = time.monotonic() + config.scaling_config.pg_timeout_s + 30  # Its process must start, too.
 
         def failures() -> list[str]:
+            """Return the cause of each of the deployment's failed replicas."""
             return [replica.detail for replica in registry.replicas(deployment) if replica.state == "failed"]
 
         while not await registry.until(lambda: registry.count_ready(deployment) >= replicas or failures(), 2):
@@ -93,43 +99,55 @@ class RayDeployer:
             raise SetupError(f"{config.model_id} could not start: {failures()[0]}")
 
     def is_pooled(self, config: ModelConfig) -> bool:
+        """Return whether the model runs in the pool of on-demand models, and not as a Serve app."""
         return is_pooled(config)
 
     async def rescale(self, deployment: str, version: ModelVersion, replicas: int) -> None:
+        """Redeploy with new scaling settings, and wait until replicas beyond the maximum are gone."""
         await asyncio.to_thread(apps.deploy_model, deployment, version, replicas)
-        most = version.config.autoscaling.most_replicas
-        await self.registry.until(lambda: len(self.registry.replicas(deployment)) <= most)
+        max_replicas = version.config.autoscaling.most_replicas
+        await self.registry.until(lambda: len(self.registry.replicas(deployment)) <= max_replicas)
 
     async def drain(self, deployment: str, timeout_s: float) -> None:
+        """Wait until no router has requests on the deployment, or until the timeout."""
         routers = self.registry.routers
         await self.registry.until(lambda: not any(each.is_using(deployment) for each in routers()), timeout_s)
 
     async def stop(self, deployment: str) -> None:
+        """Delete a deployment's Serve app, or remove it from the pool."""
         if deployment.startswith(POOLED_APP_PREFIX):
             await self.pool.remove(deployment)
         else:
             await asyncio.to_thread(apps.delete_app, deployment)
 
     def publish(self) -> None:
+        """Save the table soon, and send its changes to the routers without waiting."""
         self._save_soon()
         self.registry.publish()
 
     async def announce(self) -> None:
+        """Save and publish the table, and wait until every router has applied it."""
         self._save_soon()
         await self.registry.announce()
 
     async def collect(self) -> None:
+        """Get a fresh report from each router, so that counters and usage are up to date."""
         await self.registry.hear_routers()
 
     def waiting(self) -> Mapping[str, int]:
+        """Count the requests that wait for a ready replica at all routers, by model."""
         return sum((Counter(router.waiting) for router in self.registry.routers()), Counter())
 
     def describe(self) -> dict[str, Any]:
+        """Return the status's router count, and why any Serve app has yet to start."""
         delays = {owner.app: cause for owner, cause in self.registry.delays.items()}
         return {"routers": len(self.registry.routers()), "delays": delays}
 
     def shut_down(self) -> None:
+        """Begin, in the background, to delete all apps and kill the coordinator."""
+
         async def end() -> None:
+            """Let the shutdown's answer go out, then delete all apps and kill this actor."""
             await asyncio.sleep(_LAST_ANSWER_S)
             await self.delete_all()
             ray.kill(find_coordinator())
@@ -171,6 +189,7 @@ class RayDeployer:
         self._saving = self._saving or asyncio.get_running_loop().call_soon(self._save)
 
     def _save(self) -> None:
+        """Write the models, and whether keys are required, to Ray's KV store if they have changed."""
         self._saving = None
         models = {**self.table.entries}, {**self.table.deployments}, {**self.registry.declared}
         if models != self._saved:

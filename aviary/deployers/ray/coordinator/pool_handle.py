@@ -56,6 +56,7 @@ class PoolHandle:
         return error
 
     async def remove(self, app: str) -> None:
+        """Stop a pooled deployment, and drop it from the pool."""
         with suppress(RayError):
             await self.start().remove.remote(app)
 

@@ -33,7 +33,7 @@ _SCRAPE_WAIT_S = 2
 
 
 class Declaration(NamedTuple):
-    build: str = ""  # The last that was applied in full.
+    build: str = ""  # The last build that was applied in full.
     models: frozenset[str] = frozenset()
 
 
@@ -49,7 +49,8 @@ _routed_by = attrgetter("state", "workers", "is_draining")
 
 
 def _rests(report: RouterReport) -> dict[str, Rest]:
-    return {deployment: each.rest for deployment, each in report.upstreams.items() if each.rest}
+    """Return the cooldowns that a router reports for remote models, by deployment."""
+    return {deployment: upstream.rest for deployment, upstream in report.upstreams.items() if upstream.rest}
 
 
 class Registry:
@@ -57,8 +58,8 @@ class Registry:
         self._service, self.models = service, ModelTable(self.replicas, self._upstream)
         self.declared: dict[Owner, Declaration] = {}
         self.delays: dict[Owner, str] = {}  # Why an app has yet to start.
-        self.lines: deque[str] = deque(maxlen=MOST_LINES)  # Of the routers' request logs.
-        self.events = 0  # Counts what whoever attends the service would be shown.
+        self.lines: deque[str] = deque(maxlen=MOST_LINES)  # The routers' unread request log lines.
+        self.events = 0  # Counts log lines and state changes, which `aviary run` long-polls for.
         self.table = RoutingTable(revision=time.time_ns())  # Above any revision of an earlier coordinator.
         self.publishing = True
         self._has_published = False  # Until then, routers have an earlier coordinator's table.
@@ -69,12 +70,15 @@ class Registry:
         self._spent: dict[str, Spend] = {}
 
     def replicas(self, app: str | None) -> list[ReplicaReport]:
+        """Return the last report of each connected replica of an app."""
         return [peer.report for peer in self._by_app.get(app, {}).values()]
 
     def count_ready(self, app: str) -> int:
+        """Count an app's replicas that are ready."""
         return sum(replica.state == "ready" for replica in self.replicas(app))
 
     def routers(self) -> list[RouterReport]:
+        """Return the last report of each connected router."""
         return [peer.report for peer in self._routers.values()]
 
     def publish(self, *, always: bool = False) -> None:
@@ -114,7 +118,9 @@ class Registry:
         """Force a fresh report from each router, so that the counts include every finished request."""
         self.publish(always=True)
         revision = self.table.revision
-        await self.until(lambda: all(each.revision >= revision for each in self.routers()), _SCRAPE_WAIT_S)
+        await self.until(
+            lambda: all(router.revision >= revision for router in self.routers()), _SCRAPE_WAIT_S
+        )
 
     async def attend(self, channel: Channel) -> None:
         """Read a router's or a replica's reports until its connection closes."""
@@ -134,6 +140,7 @@ class Registry:
         self._drop(channel)
 
     async def watch(self) -> None:
+        """Run the periodic work for ever: health checks, evictions, budget totals, publishing and pulses."""
         chores = self._end_frozen_peers, self._share_room, self._leave_draining_nodes, self.count_spent
         await asyncio.gather(
             repeat(REPORT_PERIOD_S, *chores, self.publish), repeat(PULSE_PERIOD_S, self._send_pulse)
@@ -145,13 +152,16 @@ class Registry:
             self._spent = self._service.accounts.spent_of_budgets()
 
     def _upstream(self, deployment: str) -> UpstreamReport:
+        """Sum all routers' reports on a remote model's deployment."""
         return add_up(each.upstreams[deployment] for each in self.routers() if deployment in each.upstreams)
 
     def _send_pulse(self) -> None:
+        """Send each router a heartbeat, which shows that the coordinator is not frozen."""
         for channel in self._routers:
             channel.send(own_process())
 
     def _hear_router(self, channel: Channel, report: RouterReport, silence: StallTimer) -> None:
+        """Record a router's report, with its metrics, log lines and usage. Send a new one the table."""
         if channel not in self._routers and self.publishing:
             channel.send(self.table.whole())
         before, self._routers[channel] = self._routers.get(channel), _Peer(channel, report, silence)
@@ -187,6 +197,7 @@ class Registry:
             self.publish()
 
     def _drop(self, channel: Channel) -> None:
+        """Forget the router or replica on a channel, and publish the table without it."""
         self._routers.pop(channel, None)
         if peer := self._replicas.pop(channel, None):
             del self._by_app[peer.report.app][channel]
@@ -195,17 +206,22 @@ class Registry:
         self.publish()
 
     def _wake(self) -> None:
+        """Wake the callers of `until`, so that they check their conditions again."""
         self._changed.set()
         self._changed = asyncio.Event()
 
     def _list_replicas(self, app: str) -> Replicas:
+        """Return an app's entry in the routing table: its replicas' addresses, and which are ready."""
         replicas = self.replicas(app)
         return Replicas(
-            {each.id: each.address for each in replicas if each.address},
-            frozenset(each.id for each in replicas if each.state == "ready" and not each.is_draining),
+            {replica.id: replica.address for replica in replicas if replica.address},
+            frozenset(
+                replica.id for replica in replicas if replica.state == "ready" and not replica.is_draining
+            ),
         )
 
     def _route(self, model: str) -> Route:
+        """Return a model's entry in the routing table."""
         version, app, _ = self.models.entries[model]
         return Route(self.models.card(model), app, version.config.deployment_config, version.upstream_key)
 
@@ -223,6 +239,7 @@ class Registry:
                 ray_private.kill_replica(peer.report.actor_name)
 
     def _allowed_silence_s(self, report: ReplicaReport) -> float:
+        """Return how long a replica may send no report. One that is not ready gets longer."""
         version = self.models.deployments.get(report.app)
         timeout_s = version.config.deployment_config.health_check_timeout_s if version else 0
         if not version or report.state != "ready":

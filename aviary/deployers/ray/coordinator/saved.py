@@ -28,7 +28,10 @@ SavedModels = tuple[dict[str, ModelEntry], dict[str, ModelVersion], dict[Owner, 
 
 
 def dump_models(saved: SavedModels) -> bytes:
+    """Serialize the models, deployments and declarations as plain data, in the `models-v3` format."""
+
     def plain(version: ModelVersion) -> dict[str, Any]:
+        """Convert a model version to a dict of built-in types."""
         return {
             "config": version.config.model_dump(exclude_unset=True),
             "footprint": version.footprint and asdict(version.footprint),
@@ -50,6 +53,7 @@ def load_models(content: bytes) -> SavedModels:
     """Deserialize the models, from either `models-v3` or `models-v2`."""
 
     def build(plain: dict[str, Any]) -> ModelVersion:
+        """Rebuild a model version from its saved dict."""
         footprint, folder = plain["footprint"], plain["trace_folder"]
         if not (engine := plain["config"]["engine_config"]).get("remote"):
             engine.setdefault("runner", "torch")  # Saved before `auto` was the default.
@@ -101,6 +105,7 @@ class _OlderObject(dict[str, Any]):
     fields: ClassVar[tuple[str, ...]] = ()
 
     def __setstate__(self, state: Any) -> None:
+        """Fill the dict from a pickled dataclass's fields, or a pydantic model's state."""
         if self.fields:
             self.update(zip(self.fields, state, strict=True))
         else:
@@ -109,11 +114,13 @@ class _OlderObject(dict[str, Any]):
 
 class _OlderTuple(tuple[Any, ...]):
     def __new__(cls, *values: Any) -> "_OlderTuple":
+        """Build a plain tuple from a pickled NamedTuple's values."""
         return super().__new__(cls, values)
 
 
 class _AsPlainData(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
+        """Replace each of Aviary's pickled classes with a dict or tuple stand-in."""
         if not module.startswith("aviary."):
             return super().find_class(module, name)
         if name in ("Entry", "Owner", "Declaration"):

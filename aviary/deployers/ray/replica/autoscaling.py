@@ -14,6 +14,7 @@ class Occupancy:
         self._changed = self._taken = time.monotonic()
 
     def add(self, count: int) -> None:
+        """Change the number of requests by `count`, after accounting for the time at the old number."""
         now = time.monotonic()
         self._seconds += self._count * (now - self._changed)
         self._count, self._changed = self._count + count, now

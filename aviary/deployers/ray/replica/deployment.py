@@ -41,4 +41,5 @@ class ModelReplica(HeldHealthCheck):
         return await self._host.wake()
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
+        """Give Serve's autoscaler the mean number of requests since its last call."""
         return {METRIC: self._host.occupancy.take_mean()}

@@ -1,4 +1,4 @@
-"""An engine client, with a line from each router and one to the coordinator."""
+"""Hosts an engine client, with a connection from each router and one to the coordinator."""
 
 import asyncio
 import logging
@@ -29,6 +29,7 @@ class _ToRouter:
         self._started: set[int] = set()
 
     def accept(self, weights: str, prepared: Prepared | None) -> None:
+        """Tell the router that the request was accepted, and send it the prepared jobs."""
         # The router has a recording already, and it may be large.
         sent = (
             replace(job, recording=None) if job.recording else job
@@ -40,6 +41,7 @@ class _ToRouter:
         )
 
     def receive(self, index: int, delta: Delta) -> None:
+        """Buffer a job's delta in the router's outbox."""
         self._outbox.add((self._ticket, index), delta, first=index not in self._started)
         self._started.add(index)
 
@@ -50,12 +52,14 @@ class ReplicaHost:
     client: EngineClient
 
     def __init__(self, name: str, app: str, node: str) -> None:
+        """Create the host of the replica `name`, of the deployment `app`, on `node`."""
         self._id, self._app, self._node = name, app, node
         self._actor_name = str(ray.get_runtime_context().get_actor_name())
         self._outboxes: set[Outbox] = set()
         self.occupancy, self._is_draining = Occupancy(), False
 
     async def open(self, new_client: Callable[..., EngineClient]) -> None:
+        """Listen for routers, connect to the coordinator, and create the engine client with `new_client`."""
         self._server, self._address = await listen(ray.util.get_node_ip_address(), self._serve_router)
         self._uplink = Uplink(self._describe, lambda room: self.client.obey(room))
         self.client = new_client(on_change=self._uplink.report, on_step=self._end_step)
@@ -77,6 +81,7 @@ class ReplicaHost:
         self.client.stop()
 
     def close(self) -> None:
+        """Stop the workers, and close all connections without draining."""
         self.client.stop()
         self._server.close()
         self._uplink.close()
@@ -101,6 +106,7 @@ class ReplicaHost:
                 task.cancel()
 
     async def _attempt(self, outbox: Outbox, ticket: str, work: Work | AviaryError) -> None:
+        """Run one attempt for a router, and send back its outcome unless that is a normal end."""
         try:
             receiver = _ToRouter(outbox, ticket)
             outcome = (
@@ -113,14 +119,17 @@ class ReplicaHost:
             outbox.channel.send((ticket, outcome))
 
     def _forget(self, outbox: Outbox, ticket: str, _: object) -> None:
+        """Drop a finished attempt from its outbox and the load count. This is a task's done callback."""
         del outbox.attempts[ticket]
         self.occupancy.add(-1)
 
     def _end_step(self) -> None:
+        """Have each router's outbox send what the engine step has produced."""
         for outbox in self._outboxes:
             outbox.end_step()
 
     def _describe(self) -> ReplicaReport:
+        """Return this replica's report for the coordinator."""
         return self.client.report(self._id, self._node)._replace(
             app=self._app,
             actor_name=self._actor_name,

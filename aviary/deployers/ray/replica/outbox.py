@@ -1,4 +1,4 @@
-"""A replica's line to one router, which carries the outputs of all their requests together."""
+"""Buffers a replica's outputs to one router, and sends those of all its requests together."""
 
 import asyncio
 import time
@@ -47,6 +47,7 @@ class Outbox:
             self._timer = asyncio.get_running_loop().call_later(wait, self._flush)
 
     def _flush(self) -> None:
+        """Send all buffered deltas now, and begin a new merge window."""
         if self._timer:
             self._timer.cancel()
         if self._held:

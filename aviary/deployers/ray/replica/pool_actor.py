@@ -12,11 +12,12 @@ from aviary.deployers.ray.replica.host import ReplicaHost
 from aviary.errors import SetupError
 from aviary.workers.worker import Site
 
-_FORGET_S = 5  # Until then, a request that was on its way wakes the model again.
+_FORGET_S = 5  # A parked model stays hosted this long, so that a request on its way can wake it.
 
 
 class PoolActor:
     async def __init__(self) -> None:  # type: ignore[misc]
+        """Create an empty pool, and start preloading what its models' workers need."""
         prepare_process()
         self._pool, self._opening = Pool(), asyncio.Lock()
         self._hosts: dict[str, ReplicaHost] = {}  # By app.
@@ -37,12 +38,14 @@ class PoolActor:
         return await self._hosts[app].wake()
 
     async def remove(self, app: str) -> None:
+        """Stop a deployment's workers and close its host, if it is here."""
         async with self._opening:
             if host := self._hosts.pop(app, None):
                 host.close()
                 del self._asked[app]
 
     async def _forget_sleepers(self) -> None:
+        """Periodically remove the hosts of models that are parked and have not been asked for."""
         while True:
             await asyncio.sleep(_FORGET_S)
             for app, host in list(self._hosts.items()):

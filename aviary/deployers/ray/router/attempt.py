@@ -17,11 +17,13 @@ class Attempt:
     """
 
     def __init__(self, dispatcher: Dispatcher, app: str, replica: str, receiver: Receiver) -> None:
+        """Prepare an attempt on `replica` of the deployment `app`. Its outputs go to `receiver`."""
         self._dispatcher, self._app, self._replica, self._receiver = dispatcher, app, replica, receiver
         self.is_accepted = False
         self._outcome: asyncio.Future[Outcome] = asyncio.Future()
 
     async def run(self, work: Work, sequences: int) -> Outcome:
+        """Send the work to the replica, and wait for its outcome. `sequences` counts as load meanwhile."""
         loads, ticket = self._dispatcher.loads, secrets.token_hex(8)
         link, channel = self._dispatcher.link(self._app, self._replica), None
         loads[self._replica] += sequences
@@ -44,22 +46,27 @@ class Attempt:
                 channel.send(Cancel(ticket))
 
     def end(self, outcome: Outcome) -> None:
+        """Make `run` return `outcome`, unless the attempt has ended already."""
         if not self._outcome.done():
             self._outcome.set_result(outcome)
 
     def accept(self, weights: str, prepared: Prepared | None) -> None:
+        """Note that the replica has accepted the request, and tell the receiver."""
         if not self._outcome.done():
             self.is_accepted = True
             self._receiver.accept(weights, prepared)
 
     def receive(self, index: int, delta: Delta) -> None:
+        """Pass a delta to the receiver, unless the attempt has ended."""
         if not self._outcome.done():
             self._receiver.receive(index, delta)
 
     def disconnect(self) -> None:
+        """End the attempt with a retry, since the connection to its replica was lost."""
         self.end(Retry(lost_worker=True) if self.is_accepted else Retry(dead_replica=self._replica))
 
     def review(self) -> None:
+        """End with a retry if the app has left the table, or the replica is unready before accepting."""
         replicas = self._dispatcher.table.apps.get(self._app)
         if not replicas or not (self.is_accepted or self._replica in replicas.ready):
             self.end(Retry())

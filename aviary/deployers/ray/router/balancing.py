@@ -7,7 +7,7 @@ from hashlib import blake2b
 
 from aviary.api.affinity import Affinity
 
-_MOST_SESSIONS = 100_000
+_MAX_SESSIONS = 100_000
 
 
 class Balancer:
@@ -21,16 +21,16 @@ class Balancer:
 
     def choose(self, replicas: Collection[str], loads: Mapping[str, int], affinity: Affinity | None) -> str:
         """Return the replica for a request: its affinity's, unless that is too busy, or the least loaded."""
-        least = min(loads.get(replica, 0) for replica in replicas)
+        min_load = min(loads.get(replica, 0) for replica in replicas)
         if not affinity:
-            return random.choice([replica for replica in replicas if loads.get(replica, 0) == least])
+            return random.choice([replica for replica in replicas if loads.get(replica, 0) == min_load])
         key, has_history = affinity
         ranked = sorted(replicas, key=lambda replica: blake2b(key + replica.encode()).digest())
-        most = 2 * least + 16 if has_history else 1.25 * least + 1
+        max_load = 2 * min_load + 16 if has_history else 1.25 * min_load + 1
         earlier = [replica for replica in [self._moved.pop(key, "")] if replica in replicas]
-        chosen = next(replica for replica in earlier + ranked if loads.get(replica, 0) <= most)
+        chosen = next(replica for replica in earlier + ranked if loads.get(replica, 0) <= max_load)
         if chosen != ranked[0]:
             self._moved[key] = chosen
-            if len(self._moved) > _MOST_SESSIONS:
+            if len(self._moved) > _MAX_SESSIONS:
                 self._moved.popitem(last=False)
         return chosen

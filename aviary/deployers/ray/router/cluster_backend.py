@@ -27,30 +27,36 @@ class ClusterBackend:
     def __init__(self, dispatcher: Dispatcher) -> None:
         self._dispatcher, self._coordinator = dispatcher, dispatcher.coordinator
         self._stand_in = StandInAccounts(dispatcher.table)
-        self._usage: dict[User, Usage] = {}  # Since the last report, as are the claims.
+        self._usage: dict[User, Usage] = {}  # This and the ended claims accumulate until the next report.
         self._ended_claims: list[str] = []
         self.counters, self.upstreams = dispatcher.counters, Upstreams(self._coordinator.report_now)
 
     @property
     def directory(self) -> Directory:
+        """The API keys and aliases in force, from the routing table."""
         return self._dispatcher.table.directory
 
     def models(self) -> Mapping[str, ModelCard]:
+        """Return each model's and adapter's card by id, from the routing table."""
         return self._dispatcher.cards
 
     async def status(self) -> dict[str, Any]:
+        """Ask the coordinator for the `models` of `aviary status --json`."""
         return dict((await self.control(GetStatus()))["models"])
 
     async def control(self, command: Command[Result], actor: str = "") -> Result:
+        """Run an admin command in the coordinator, on behalf of `actor`."""
         outcome = await self._coordinator.ask(lambda coordinator: coordinator.run.remote(command, actor))
         if isinstance(outcome, AviaryError):
             raise outcome
         return cast(Result, outcome)
 
     async def totals(self) -> dict[Series, float]:
+        """Ask the coordinator for the whole service's metrics."""
         return dict(await self._coordinator.ask(lambda coordinator: coordinator.totals.remote()))
 
     def _deployed_as(self, model: str) -> str:
+        """Return the id of the model that serves a name: an adapter's base, or else the name itself."""
         card = None if model in self._dispatcher.table.routes else self.models().get(model)
         return (card and card.parent) or model
 
@@ -59,11 +65,13 @@ class ClusterBackend:
         table = self._dispatcher.table
 
         def why(model: str) -> AviaryError:
+            """Return the error for a model's requests that outlast their deployment."""
             return why_runs_end(model, is_closing=table.closing, is_listed=model in table.routes)
 
         self.upstreams.keep_only(table.apps, why)
 
     async def start(self, model: str, request: Request) -> Run:
+        """Route a request to a replica or a remote server, and return its run once it is accepted."""
         table = self._dispatcher.table
         if (route := table.routes.get(model)) and (card := route.card).config.is_remote:
             if table.closing:
@@ -78,18 +86,22 @@ class ClusterBackend:
         return tuple(await self._query(model, Tokenize(prompt, add_special_tokens, model)))
 
     async def locate_tokens(self, model: str, text: str) -> Spans:
+        """Tokenize a text, and return each token with its start and end offsets."""
         return tuple((token, start, stop) for token, start, stop in await self._query(model, Locate(text)))
 
     async def detokenize(self, model: str, tokens: Tokens) -> str:
         return str(await self._query(model, Detokenize(tokens)))
 
     async def keep_loaded(self, model: str, seconds: float | None) -> None:
+        """Wake a model. An on-demand one then stays loaded for `seconds` idle."""
         await self._query(model, KeepLoaded(seconds))
 
     async def _query(self, model: str, query: Query) -> Any:
+        """Send a query to one of a model's replicas, and return the answer."""
         return await RoutedRun(self._dispatcher, self._deployed_as(model), query).answer()
 
     async def admit(self, key: ApiKey) -> dict[str, str]:
+        """Count a request against a key's limits, at the coordinator or else locally. Return the headers."""
         verdict: dict[str, str] | AviaryError
         try:
             verdict = await self._coordinator.ask_quickly(lambda coordinator: coordinator.admit.remote(key))
@@ -103,6 +115,7 @@ class ClusterBackend:
         return headers
 
     async def reserve(self, key: ApiKey, claim: Claim) -> Grant:
+        """Reserve part of a key's budgets, at the coordinator, or locally while that is away."""
         verdict: Grant | AviaryError
         try:
             verdict = await self._coordinator.ask_quickly(
@@ -115,6 +128,7 @@ class ClusterBackend:
         return Grant(*verdict)
 
     def record_usage(self, user: User, usage: Usage, claim_id: str) -> None:
+        """Hold a request's usage for the next report. If it had a reservation, report at once."""
         self._usage[user] = self._usage.get(user, Usage()).plus(usage)
         if claim_id:  # Other requests may be waiting for what it had reserved.
             self._stand_in.record_usage(user, usage, claim_id)
@@ -133,16 +147,19 @@ class ClusterBackend:
         return taken
 
     def charge(self, key: ApiKey, tokens: int) -> None:
+        """Count tokens against a key's rate limits, here and at the coordinator."""
         self._stand_in.rate_limiter.charge(key, tokens, time.monotonic())
         self._coordinator.tell(lambda coordinator: coordinator.charge.remote(key, tokens))
 
     async def remember(self, owner: str, name: str, content: bytes | None) -> None:
+        """Have the coordinator hold an owner's value for a while. It is dropped if that is away."""
         with suppress(CoordinatorAway):  # An answer is not held up meanwhile.
             await self._coordinator.ask_quickly(
                 lambda coordinator: coordinator.remember.remote(owner, name, content)
             )
 
     async def recall(self, owner: str, name: str) -> bytes | None:
+        """Ask the coordinator for a value that `remember` stored, or None."""
         content: bytes | None = await self._coordinator.ask(
             lambda coordinator: coordinator.recall.remote(owner, name)
         )

@@ -65,9 +65,11 @@ class CoordinatorClient:
             call(self._uplink.coordinator)
 
     def report_now(self) -> None:
+        """Send this router's report to the coordinator without waiting for the next period."""
         self._uplink.report()
 
     def _forget(self, asking: asyncio.Task[Any]) -> None:
+        """Stop counting a finished quick call as overdue, and mark its exception as retrieved."""
         self._overdue.discard(asking)
         if not asking.cancelled():
             asking.exception()  # Its caller may have left.

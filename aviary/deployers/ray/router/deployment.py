@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 class Router(HeldHealthCheck):
     async def __init__(self, service: ServiceConfig, listener: SharedListener | None) -> None:  # type: ignore[misc]
+        """Connect to the coordinator, and wait for the first routing table before serving."""
         ray_private.keep_replica_on_node_address()
         logging.getLogger("aviary").handlers = logging.getLogger("ray.serve").handlers
         context = serve.get_replica_context()
@@ -51,6 +52,7 @@ class Router(HeldHealthCheck):
         await asyncio.wait([dispatcher.changed])
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
+        """Build the HTTP app for Serve's proxy. With a listener, it is served there too."""
         app = create_app(self._backend, self._service)
         if listener := self._listener:
             direct = JournalMiddleware(app, self._journal, sends_id=True)
@@ -69,11 +71,13 @@ class Router(HeldHealthCheck):
             await server.give_notice(notice_s(self._service))
 
     def __del__(self) -> None:
+        """Send a last report with any unreported usage, and close the journal."""
         if hasattr(self, "_backend"):  # Serve calls this after a failed start too.
             self._uplink.report()
             self._journal.close()
 
     async def Decode(self, request: bytes, grpc_context: Any) -> AsyncIterator[Any]:
+        """Stream the responses to JetStream's Decode call, which Serve's gRPC proxy has passed on."""
         metadata = dict(grpc_context.invocation_metadata()) | {"x-request-id": ray_private.request_id()}
         with self._journal.request("grpc", "Decode", metadata):
             async with aclosing(self._jetstream.Decode(request, grpc_context)) as responses:  # type: ignore[type-var]
@@ -81,15 +85,18 @@ class Router(HeldHealthCheck):
                     yield response
 
     async def HealthCheck(self, request: bytes, grpc_context: Any) -> Any:
+        """Answer JetStream's HealthCheck call, which Serve's gRPC proxy has passed on."""
         return await self._jetstream.HealthCheck(request, grpc_context)
 
     @cached_property
     def _jetstream(self) -> "Orchestrator":
+        """The JetStream service, which is imported and created at its first use."""
         from aviary.api.jetstream.orchestrator import Orchestrator  # It claims JetStream's protobuf names.
 
         return Orchestrator(self._backend, self._service)
 
     def _describe(self) -> RouterReport:
+        """Return this router's report, and reset the counters, log lines and usage that it carries."""
         dispatcher = self._dispatcher
         requests = dict(dispatcher.requests)
         return RouterReport(
@@ -108,6 +115,7 @@ class Router(HeldHealthCheck):
         )
 
     def _adopt(self, change: TableChange) -> None:
+        """Apply a change of the routing table, and acknowledge it with a report."""
         self._dispatcher.update(change)
         self._cluster.close_old_upstreams()
         self._uplink.report()
@@ -128,6 +136,7 @@ class _BelowRoutePrefix:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Call the app with the route prefix removed from the request's path."""
         if prefix := scope.get("root_path"):
             path = scope["path"].removeprefix(prefix) or "/"
             scope = {**scope, "path": path, "root_path": "", "app_root_path": prefix}

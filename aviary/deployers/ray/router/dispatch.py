@@ -28,17 +28,18 @@ _SETTLE_S = 0.1  # For Serve or the table to catch up with a replica's arrival o
 class Dispatcher:
     def __init__(self, coordinator: CoordinatorClient) -> None:
         self.table, self.coordinator = RoutingTable(), coordinator
-        self.cards: Mapping[str, ModelCard] = {}  # Adapters are among them.
+        self.cards: Mapping[str, ModelCard] = {}  # This includes LoRA adapters.
         self.changed: asyncio.Future[None] = asyncio.Future()
-        self.requests: Counter[str] = Counter()  # By app.
+        self.requests: Counter[str] = Counter()  # Unfinished requests, by app.
         self.loads: Counter[str] = Counter()  # Sequences, by replica.
-        # For a worker, by model and by whether it is background work.
+        # Requests that wait for a worker, by model and by whether they are background work.
         self.waiting: defaultdict[tuple[str, bool], Admission] = defaultdict(Admission)
         self.counters, self.balancer = Counters(), Balancer()
         self._links: dict[tuple[str, str], Link] = {}  # By app and replica.
-        self._handles: dict[str, asyncio.Task[Any]] = {}  # Serve's, by app.
+        self._handles: dict[str, asyncio.Task[Any]] = {}  # Serve handles, by app.
 
     def update(self, change: TableChange) -> None:
+        """Apply a change of the table. Recheck affected attempts, and close links to unlisted replicas."""
         table = self.table
         table.apply(change)
         if change.routes or change.is_whole:
@@ -82,6 +83,7 @@ class Dispatcher:
         return None
 
     async def _call_through_serve(self, app: str) -> object:
+        """Call the app through a Serve handle, so that its autoscaler sees a waiting request."""
         opening = self._handles.get(app)
         if not opening or (opening.done() and opening.exception()):
             opening = asyncio.create_task(asyncio.to_thread(ray_private.open_handle, MODEL_DEPLOYMENT, app))
@@ -96,13 +98,16 @@ class Dispatcher:
             raise
 
     def _is_listed(self, app: str, replica: str) -> bool:
+        """Return whether the routing table has an address for the replica."""
         return app in self.table.apps and replica in self.table.apps[app].addresses
 
     def _note_change(self) -> None:
+        """Wake the requests that wait on `changed`."""
         self.changed.set_result(None)
         self.changed = asyncio.Future()
 
 
 async def _shut_down(opening: asyncio.Task[Any]) -> None:
+    """Shut down a Serve handle, once the task that opens it has finished."""
     with suppress(RayError, RayServeException, KeyError):
         await (await opening).shutdown_async()

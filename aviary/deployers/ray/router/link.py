@@ -16,13 +16,18 @@ _RECONNECT_S = 1
 
 
 class Recipient(Protocol):
-    def accept(self, weights: str, prepared: Prepared | None) -> None: ...
+    """An attempt, as a link sees it: it is told of the replica's messages, and of a lost connection."""
+
+    def accept(self, weights: str, prepared: Prepared | None) -> None:
+        """Note that the replica has accepted the request, on the weights that `weights` identifies."""
 
     def receive(self, index: int, delta: Delta) -> None: ...
 
-    def end(self, outcome: Outcome) -> None: ...
+    def end(self, outcome: Outcome) -> None:
+        """End the attempt with the outcome that the replica has sent."""
 
-    def disconnect(self) -> None: ...
+    def disconnect(self) -> None:
+        """Handle the loss of the connection to the replica."""
 
     def review(self) -> None:
         """Check, after a change of the routing table, whether the attempt can go on."""
@@ -32,6 +37,7 @@ class Link:
     """A connection to a replica that reconnects in the background, so no request waits on a dead one."""
 
     def __init__(self, address: Address, on_return: Callable[[], None]) -> None:
+        """Begin connecting to `address`. `on_return` runs whenever a lost connection is restored."""
         self.recipients: dict[str, Recipient] = {}  # By ticket.
         self.is_down = False
         self._channel: Channel | None = None
@@ -44,10 +50,12 @@ class Link:
         return self._channel
 
     def close(self) -> None:
+        """Stop reconnecting, close the connection, and tell its attempts."""
         self._connecting.cancel()
         self._lose()
 
     async def _stay_connected(self, address: Address, on_return: Callable[[], None]) -> None:
+        """Connect and read messages for ever, and reconnect after each loss."""
         while True:
             try:
                 self._channel = await connect(address, watches_host=True)
@@ -64,6 +72,7 @@ class Link:
             await asyncio.sleep(_RECONNECT_S)
 
     async def _read(self, channel: Channel) -> None:
+        """Pass each of the replica's messages to the attempt with its ticket, until the channel closes."""
         message: Outputs | Accepted | tuple[str, Outcome]
         async for message in channel:
             if isinstance(message, Outputs):
@@ -79,6 +88,7 @@ class Link:
                 recipient.end(message[1])
 
     def _lose(self) -> None:
+        """Mark the connection as down, and tell every attempt on it."""
         if self._channel:
             self._channel.close()
         self._channel, self.is_down = None, True

@@ -16,6 +16,7 @@ class RequestLog:
         self._unread: deque[str] = deque(maxlen=MOST_LINES)
 
     def write(self, line: str) -> None:
+        """Append a line to the log file, and hold it for the next report."""
         self._file.handle(logging.makeLogRecord({"msg": line}))
         self._unread.append(line)
 

@@ -17,6 +17,7 @@ class RoutedRun(ResumingRun):
     _current: Attempt
 
     def __init__(self, dispatcher: Dispatcher, model: str, work: Request | Query) -> None:
+        """Start routing `work` to a replica of `model`. Raise ModelNotFound if it has no route."""
         self._dispatcher, self._model = dispatcher, model
         self._affinity = affinity_of(work) if isinstance(work, Request) else None
         self._sequences = len(work.prompts) * work.choices if isinstance(work, Request) else 1
@@ -26,30 +27,36 @@ class RoutedRun(ResumingRun):
         super().__init__(model, self._route().settings, work)
 
     def _keep(self, index: int, delta: Delta) -> None:
+        """Record a delta and unpin the run from its replica. End the attempt after the last delta."""
         super()._keep(index, delta)
         self._pinned = ""
         if self.is_complete:
             self._current.end(None)
 
     def _fail(self, index: int, delta: Delta) -> None:
+        """End the current attempt, and so the run, with a job's error."""
         self._current.end(delta.error)
 
     def _interrupt(self) -> None:
+        """End the current attempt with a `Retry`."""
         self._current.end(Retry())
 
     def _note_lost_worker(self) -> None:
+        """Count a failover. Avoid the replica next time, unless the request is a suspect."""
         self._shunned = {self.replica}
         # A suspect stays on its replica, so that it can kill no other.
         self._pinned = self.replica if self._losses.is_suspect else ""
         self._dispatcher.counters.add(FAILOVERS, self._model)
 
     async def _run(self) -> object:
+        """Make attempts until the request ends, and then stop counting it against its app."""
         try:
             return await super()._run()
         finally:
             self._move_to("")
 
     async def _attempt(self, work: Work) -> Outcome:
+        """Run the work on a chosen replica, or wait for one. A refusal is retried if others may accept."""
         dispatcher = self._dispatcher
         self._move_to(self._pick_app())
         ready = dispatcher.ready(self._app)
@@ -79,6 +86,7 @@ class RoutedRun(ResumingRun):
         return outcome
 
     async def _await_replica(self) -> Outcome:
+        """Wake the app, and wait in the router's queue until it has a ready replica or is replaced."""
         dispatcher, app, work = self._dispatcher, self._app, self._work
         tenant, background = (work.tenant, work.background) if isinstance(work, Request) else ("", False)
         bounds = None if self._weights else self._settings  # No replica is there to bound the queue.
@@ -103,11 +111,13 @@ class RoutedRun(ResumingRun):
         return route.app or ""
 
     def _route(self) -> Route:
+        """Return the model's route, or raise ModelNotFound if it has been removed."""
         if not (route := self._dispatcher.table.routes.get(self._model)):
             raise ModelNotFound(f"The model {self._model!r} has been removed.", param="model")
         return route
 
     def _move_to(self, app: str) -> None:
+        """Count this request against `app` instead of its previous one. "" is none."""
         requests = self._dispatcher.requests
         if app:
             requests[app] += 1

@@ -26,10 +26,12 @@ class StandInAccounts:
         self._share = Budgets(lambda account, quota: self._left(account, quota, parts=table.routers))
 
     def admit(self, key: ApiKey) -> dict[str, str]:
+        """Check a key's budgets and rate limits locally, and return the rate limit headers."""
         self._whole.check(key)
         return self.rate_limiter.admit(key, time.monotonic())
 
     def reserve(self, key: ApiKey, claim: Claim) -> Grant:
+        """Reserve from this router's share of the budgets. Raise CoordinatorAway once that is spent."""
         # The ceiling limits an answer's length, and a share must not make an answer silently short.
         ceiling = self._whole.reserve(key, claim).ceiling
         try:
@@ -40,6 +42,7 @@ class StandInAccounts:
             raise CoordinatorAway from None
 
     def record_usage(self, user: User, usage: Usage, claim_id: str) -> None:
+        """Count usage that the table does not show yet, and release its reservation."""
         for account in self._table.spent.keys() & user.accounts:
             own = self._spent_here(account).plus(usage.spend)
             self._uncounted[account] = self._table.spent[account], own
@@ -47,10 +50,12 @@ class StandInAccounts:
         self._share.release(claim_id)
 
     def _spent_here(self, account: str) -> Spend:
+        """Return what this router has spent for an account since the table's total last changed."""
         counted, own = self._uncounted.get(account, (None, Spend()))
         return own if counted == self._table.spent[account] else Spend()
 
     def _left(self, account: str, quota: Quota, *, parts: int) -> Spend:
+        """Return one of `parts` equal shares of what a budget had left, less what was spent here since."""
         if account not in self._table.spent:
             raise CoordinatorAway
         left = budget_of(quota).plus(self._table.spent[account], -1)
