@@ -30,7 +30,7 @@ from aviary.config.vllm_args import VllmArguments
 from aviary.errors import SetupError
 
 HUB_TOKENS = frozenset({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"})  # Environment variables.
-MOST_FALLBACKS = 8
+MAX_FALLBACKS = 8
 _REMOTE_REQUESTS = 1024  # A remote model's default for max_ongoing_requests.
 
 Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=1024)]
@@ -493,7 +493,7 @@ class ModelConfig(Section):
         default_factory=dict
     )
     fallbacks: Annotated[
-        tuple[ModelId, ...], BeforeValidator(_list_of_one), Field(max_length=MOST_FALLBACKS)
+        tuple[ModelId, ...], BeforeValidator(_list_of_one), Field(max_length=MAX_FALLBACKS)
     ] = ()
     price: Price | None = None
 

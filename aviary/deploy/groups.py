@@ -37,14 +37,14 @@ class PodGroup:
     disk_gib: int
     notes: tuple[str, ...]
     resources: dict[str, int]
-    least_pods: int
-    first_pods: int
-    most_pods: int
+    min_pods: int
+    initial_pods: int
+    max_pods: int
 
     @property
     def has_spare(self) -> bool:
         """Whether the model can still answer after losing any one pod."""
-        return min(self.least_pods, self.config.autoscaling.min_replicas) > 1
+        return min(self.min_pods, self.config.autoscaling.min_replicas) > 1
 
 
 def plan_group(config: ModelConfig, options: Options) -> PodGroup:
@@ -97,9 +97,9 @@ def plan_group(config: ModelConfig, options: Options) -> PodGroup:
         disk_gib=_LOGS_GIB + math.ceil(weights_gib),
         notes=notes,
         resources=whole,
-        least_pods=pods(replicas.min_replicas),
-        first_pods=pods(replicas.first_replicas),
-        most_pods=pods(math.ceil(max_replicas / _CEILING_STEP) * _CEILING_STEP, max_groups),
+        min_pods=pods(replicas.min_replicas),
+        initial_pods=pods(replicas.first_replicas),
+        max_pods=pods(math.ceil(max_replicas / _CEILING_STEP) * _CEILING_STEP, max_groups),
     )
 
 

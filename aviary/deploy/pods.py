@@ -120,7 +120,7 @@ def worker_spec(group: PodGroup, options: Options) -> Spec:
         drain_s(group.config),
     )
     # KubeRay ignores an edit that changes only a group's bounds.
-    pod["metadata"]["annotations"] = {"aviary/pods": f"{group.least_pods} to {group.most_pods}"}
+    pod["metadata"]["annotations"] = {"aviary/pods": f"{group.min_pods} to {group.max_pods}"}
     pod["spec"]["automountServiceAccountToken"] = False
     if group.gpus:
         pod["spec"]["tolerations"] = [{"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}]
@@ -134,9 +134,9 @@ def worker_spec(group: PodGroup, options: Options) -> Spec:
         pod["spec"]["affinity"] = _on_different_nodes(selector(options, group.name))
     return {
         "groupName": group.name,
-        "replicas": group.first_pods,
-        "minReplicas": group.least_pods,
-        "maxReplicas": group.most_pods,
+        "replicas": group.initial_pods,
+        "minReplicas": group.min_pods,
+        "maxReplicas": group.max_pods,
         **({"numOfHosts": group.hosts} if tpu else {}),
         "rayStartParams": _start_params(group.resources),
         "template": pod,

@@ -322,9 +322,8 @@ def run_watching(control: Control, command: Command[Result], watch: Watcher) -> 
 def _check_model_names(service: "Service", names: tuple[str, ...] | None) -> None:
     """Refuse a name that is neither a model, an adapter nor an alias."""
     configs = [*service.table.configs, *service.models.document.content.serving.values()]
-    known = {name for config in configs for name in config.served_ids} | service.directory.all_aliases(
-        configs
-    ).keys()
+    known = {name for config in configs for name in config.served_ids}
+    known |= service.directory.all_aliases(configs).keys()
     bases = {config.model_id for config in configs if config.engine_config.lora_source}
     known |= set(map(any_adapter_of, bases))
     if unknown := [

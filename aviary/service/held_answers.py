@@ -4,7 +4,7 @@ from collections import Counter, OrderedDict, defaultdict
 from dataclasses import dataclass
 
 HELD_S = 3600
-MOST_BYTES = 256 << 20
+MAX_BYTES = 256 << 20
 _OVERHEAD_BYTES = 300  # The memory counted for each entry and each line, beyond its text.
 
 
@@ -23,8 +23,8 @@ class HeldAnswers:
     When it is full, the owner with the most loses its oldest.
     """
 
-    def __init__(self, most_bytes: int = MOST_BYTES) -> None:
-        self._most_bytes = most_bytes
+    def __init__(self, max_bytes: int = MAX_BYTES) -> None:
+        self._max_bytes = max_bytes
         # By owner and name: when an entry expires, and its last line.
         self._entries: defaultdict[str, OrderedDict[str, tuple[float, _Line]]] = defaultdict(OrderedDict)
         self._lines: dict[tuple[str, _Line | None, bytes], _Line] = {}
@@ -39,7 +39,7 @@ class HeldAnswers:
         for holder, entries in self._entries.items():
             while entries and next(iter(entries.values()))[0] <= now:
                 self._remove(holder, next(iter(entries)))
-        while self._sizes.total() > self._most_bytes:
+        while self._sizes.total() > self._max_bytes:
             [(largest, _)] = self._sizes.most_common(1)
             self._remove(largest, next(iter(self._entries[largest])))
 

@@ -164,11 +164,11 @@ class EngineClient:
 
     def park(self, reason: str) -> None:
         """Stop the workers once their requests have ended. The next request starts them again."""
-        self._supervisor.give_way(reason)
+        self._supervisor.park(reason)
 
-    def obey(self, room: Room) -> None:
+    def park_or_wake(self, room: Room) -> None:
         """Follow the coordinator's order to release the workers' resources, or to take them back."""
-        self._supervisor.obey(room)
+        self._supervisor.park_or_wake(room)
 
     async def settle(self) -> None:
         """Wait until the workers are ready or have failed."""

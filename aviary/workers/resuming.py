@@ -18,7 +18,7 @@ from aviary.workers.messages import Answered, Outcome, Query, Resume, Retry, Wor
 # These count the workers lost in a row under one request, with no token in between. Suspects run one at a
 # time, so that the next loss tells which is to blame.
 SUSPECT_AFTER, GIVE_UP_AFTER = 2, 3
-MOST_LOSSES = 10
+MAX_LOSSES = 10
 _RETRY_S = 1
 # A run whose reader has been away so long, and has so many tokens waiting, gives up its place in the engine.
 _PAUSE_AFTER_S, _PAUSE_AFTER_TOKENS = 1, 256
@@ -51,7 +51,7 @@ class Losses:
         if retry.lost_worker:
             self._in_all += 1
             self._in_a_row = max(self._in_a_row + 1, SUSPECT_AFTER if retry.crashed else 0)
-        if max(self._in_a_row, len(self._dead_replicas)) >= GIVE_UP_AFTER or self._in_all >= MOST_LOSSES:
+        if max(self._in_a_row, len(self._dead_replicas)) >= GIVE_UP_AFTER or self._in_all >= MAX_LOSSES:
             raise GaveUp("Workers kept failing while they ran this request, so it is not tried again.")
 
 

@@ -57,7 +57,7 @@ class Supervisor:
         self._detail = ""
         self._idle, self._settled, self._wanted = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._idle.set()
-        self._giving_way: asyncio.Future[None] = asyncio.Future()
+        self._parking: asyncio.Future[None] = asyncio.Future()
         self._supervising = asyncio.create_task(self._supervise())
 
     @property
@@ -101,18 +101,18 @@ class Supervisor:
             async with asyncio.timeout(timeout_s):
                 await self._settled.wait()
 
-    def obey(self, room: Room) -> None:
+    def park_or_wake(self, room: Room) -> None:
         """Wake the workers if the order is to keep them. Otherwise park them, unless they just started."""
         if room.keep:
             self._wanted.set()
         elif self.state == "ready" and time.monotonic() - self.ready_since > _TURN_S:
-            self.give_way(room.reason)
+            self.park(room.reason)
 
-    def give_way(self, reason: str) -> None:
+    def park(self, reason: str) -> None:
         """Park the workers: stop them once their requests have ended, until the next request."""
         self._wanted.clear()
         self._enter("parked", reason)
-        self._giving_way.set_result(None)
+        self._parking.set_result(None)
 
     def stop(self) -> None:
         """Stop the workers permanently, and release their resources."""
@@ -201,10 +201,10 @@ class Supervisor:
 
     async def _serve(self, group: WorkerGroup) -> None:
         """Stay ready until the group is lost, or until it is parked and its requests have ended."""
-        self.ready_since, self._giving_way = time.monotonic(), asyncio.Future()
+        self.ready_since, self._parking = time.monotonic(), asyncio.Future()
         self._enter("ready")
-        await asyncio.wait([group.lost, self._giving_way], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
-        if self._giving_way.done():
+        await asyncio.wait([group.lost, self._parking], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]
+        if self._parking.done():
             await self._idle.wait()
             return
         self.restarts += 1

@@ -98,12 +98,8 @@ class Tokenizing:
         """Return the processor for an on-demand adapter's own chat template. The model file's comes first."""
         assert self._processor
         generation = self._config.engine_config.generation
-        if (
-            not template
-            or template == self._own_template
-            or generation.chat_template
-            or generation.prompt_format
-        ):
+        is_set_by_model_file = generation.chat_template or generation.prompt_format
+        if not template or template == self._own_template or is_set_by_model_file:
             return self._processor
         with self._loading:
             if template not in self._by_template:

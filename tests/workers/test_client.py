@@ -11,7 +11,7 @@ from aviary.errors import Overloaded, SetupError, Unavailable, WeightsGone
 from aviary.workers import supervisor
 from aviary.workers.client import EngineClient
 from aviary.workers.messages import Cancel, Failed, Submit, unfold
-from aviary.workers.resuming import MOST_LOSSES, ClientRun, GaveUp
+from aviary.workers.resuming import MAX_LOSSES, ClientRun, GaveUp
 from aviary.workers.state import Room
 from tests.support.engines import model_file
 from tests.support.fake_workers import FakeWorkers, on_a_loop
@@ -49,7 +49,7 @@ async def test_only_unfinished_jobs_resume_and_from_their_tokens(tiny):
 
 
 @pytest.mark.parametrize(
-    ("ending", "attempts"), [("death", 3), ("exception", 2), ("death after a token", MOST_LOSSES)]
+    ("ending", "attempts"), [("death", 3), ("exception", 2), ("death after a token", MAX_LOSSES)]
 )
 @on_a_loop
 async def test_a_request_that_keeps_killing_workers_is_given_up(tiny, ending, attempts):
@@ -150,7 +150,7 @@ async def test_workers_give_way_only_once_idle_and_come_back_for_a_request(tiny,
     workers = FakeWorkers(tiny)
     run, worker = begin(workers), await workers.next()
     submit = await worker.next(Submit)
-    workers.client.obey(Room(keep=False))
+    workers.client.park_or_wake(Room(keep=False))
     await asyncio.sleep(0.05)
     assert not worker.is_closed
     worker.emit(submit, 11, finish="stop")

@@ -14,7 +14,7 @@ from aviary.config.dialects.litellm_providers import PROVIDERS, Provider, split_
 from aviary.config.dialects.litellm_settings import ENVIRONMENT, Findings, Settings
 from aviary.config.dialects.translation import Translated
 from aviary.config.document import Document, KeyPath
-from aviary.config.schema import MOST_FALLBACKS
+from aviary.config.schema import MAX_FALLBACKS
 
 _REMOTE = "engine_config.remote"
 # Our key for each of LiteLLM's. They may be set in an entry, or as defaults in `router_settings`.
@@ -317,4 +317,4 @@ def _add_fallbacks(groups: dict[str, list[_Entry]], sections: list[Settings]) ->
             others = listed.get(reached, [] if embeds else listed.get("*", []))
             chain += [other for other in dict.fromkeys(others) if other not in chain]
         for entry in entries:
-            entry.values["fallbacks"] = chain[len(entries) == 1 :][:MOST_FALLBACKS]
+            entry.values["fallbacks"] = chain[len(entries) == 1 :][:MAX_FALLBACKS]

@@ -31,7 +31,7 @@ class _Lease:
     def __init__(self, pool: "Pool", version: ModelVersion) -> None:
         self._pool, self.config = pool, version.config
         needs = total(worker_bundles(version.config, version.footprint))
-        self.least_bytes, self.gpus = needs["memory"], needs.get("GPU", 0)
+        self.min_bytes, self.gpus = needs["memory"], needs.get("GPU", 0)
 
     @property
     def bytes(self) -> float:
@@ -40,7 +40,7 @@ class _Lease:
         with suppress(psutil.Error):
             sizes = [psutil.Process(worker.pid).memory_info() for worker in self.client.workers]
             held = sum(size.rss for size in sizes)
-        return max(self.least_bytes, held)
+        return max(self.min_bytes, held)
 
     @property
     def is_idle(self) -> bool:
@@ -94,9 +94,9 @@ class Pool:
         """Wait until the model fits, parking idle ones. First come, first served; busy models stay."""
         if lease in self.awake:
             return
-        if lease.least_bytes > self._bytes:
+        if lease.min_bytes > self._bytes:
             raise SetupError(
-                f"It needs {format_bytes(lease.least_bytes)}, and models on demand may hold "
+                f"It needs {format_bytes(lease.min_bytes)}, and models on demand may hold "
                 f"{format_bytes(self._bytes)}. Raise --on-demand-gb, or set model_init_kwargs.quantize."
             )
         gpus = len(await asyncio.to_thread(visible_gpus)) if lease.gpus else None

@@ -25,7 +25,7 @@ class RouterPlacement(NamedTuple):
     """Where routers run: on the head, on any node, or on nodes that have a named Ray resource."""
 
     nodes: str = HEAD
-    most_per_node: int | None = None
+    max_per_node: int | None = None
     note: str = ""  # For the operator.
 
     @property
@@ -55,13 +55,8 @@ async def place_routers(settings: ServiceConfig) -> RouterPlacement:
             )
         return RouterPlacement(nodes)
     # A router would keep an autoscaler from removing its node. With TLS, clients connect to routers directly.
-    if (
-        settings.routers == 1
-        or len(node_ids) == 1
-        or cluster.addable
-        or cluster.can_grow
-        or settings.tls_cert
-    ):
+    is_autoscaled = cluster.addable or cluster.can_grow
+    if settings.routers == 1 or len(node_ids) == 1 or is_autoscaled or settings.tls_cert:
         return RouterPlacement()
     try:
         await require_state(settings, node_ids)

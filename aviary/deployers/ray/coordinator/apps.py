@@ -60,7 +60,7 @@ def router_deployment(
 ) -> Any:
     """Wrap a router class as a Serve ingress deployment. A new `build` restarts its replicas."""
     options: dict[str, Any] = {"num_cpus": 0, "resources": placement.resources}
-    more |= {"max_replicas_per_node": placement.most_per_node} if placement.most_per_node else {}
+    more |= {"max_replicas_per_node": placement.max_per_node} if placement.max_per_node else {}
     # Serve gives the app's environment only to a deployment that has none of its own.
     options["runtime_env"] = _runtime_env(own_runtime_env(), {"env_vars": {BUILD_VARIABLE: build}})
     return serve.deployment(

@@ -86,9 +86,8 @@ class RayDeployer:
                     "ray_actor_options; the Serve controller's log has the cause."
                 )
             scaling, present = config.autoscaling, registry.replicas(deployment)
-            if state == "RUNNING" and scaling.min_replicas <= registry.count_ready(deployment) == len(
-                present
-            ):
+            are_all_ready = registry.count_ready(deployment) == len(present)
+            if state == "RUNNING" and are_all_ready and len(present) >= scaling.min_replicas:
                 return  # The autoscaler has settled for fewer.
             if len(present) < replicas and time.monotonic() > deadline:
                 raise SetupError(

@@ -187,9 +187,8 @@ class Registry:
             peer.busy_at = time.monotonic()
         if before != report and (version := self.models.deployments.get(report.app)):
             count_changes(self._service.counters, version.config.model_id, before, report)
-        if (
-            is_new or (before.state, before.detail) != (report.state, report.detail)
-        ) and report.app in self.models.deployments:
+        has_new_state = is_new or (before.state, before.detail) != (report.state, report.detail)
+        if has_new_state and report.app in self.models.deployments:
             self.events += 1
             model = self.models.deployments[report.app].config.model_id
             self._service.history.add_state(model, report.id, report.state, report.detail)

@@ -61,7 +61,7 @@ class ReplicaHost:
     async def open(self, new_client: Callable[..., EngineClient]) -> None:
         """Listen for routers, connect to the coordinator, and create the engine client with `new_client`."""
         self._server, self._address = await listen(ray.util.get_node_ip_address(), self._serve_router)
-        self._uplink = Uplink(self._describe, lambda room: self.client.obey(room))
+        self._uplink = Uplink(self._describe, lambda room: self.client.park_or_wake(room))
         self.client = new_client(on_change=self._uplink.report, on_step=self._end_step)
 
     async def wake(self) -> SetupError | None:

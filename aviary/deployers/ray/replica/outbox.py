@@ -8,8 +8,8 @@ from aviary.workers.channel import Channel
 from aviary.workers.messages import JobKey, Outputs
 
 # Each chunk costs the router and the client some CPU, which the engine would rather have.
-MERGE_WINDOW_S, _LONGEST_WINDOW_S = 0.05, 0.125
-_CHUNKS_A_SECOND = 2000  # Beyond that, the window grows.
+MERGE_WINDOW_S, _MAX_WINDOW_S = 0.05, 0.125
+_CHUNKS_PER_SECOND = 2000  # Beyond that, the window grows.
 MERGE_FROM_STREAMS = 4
 
 
@@ -35,7 +35,7 @@ class Outbox:
         """Send the buffered deltas. With many streams, merge them for a window, except firsts and lasts."""
         if not self._held:
             return
-        window = min(max(len(self._held) / _CHUNKS_A_SECOND, MERGE_WINDOW_S), _LONGEST_WINDOW_S)
+        window = min(max(len(self._held) / _CHUNKS_PER_SECOND, MERGE_WINDOW_S), _MAX_WINDOW_S)
         wait = self._last_sent + window - time.monotonic()
         if wait <= 0 or len(self._held) < MERGE_FROM_STREAMS:
             self._flush()

@@ -49,9 +49,6 @@ class PoolActor:
         while True:
             await asyncio.sleep(_FORGET_S)
             for app, host in list(self._hosts.items()):
-                client = host.client
-                if (
-                    client.is_asleep
-                    and time.monotonic() - max(self._asked.get(app, 0), client.last_used) > _FORGET_S
-                ):
+                unused_s = time.monotonic() - max(self._asked.get(app, 0), host.client.last_used)
+                if host.client.is_asleep and unused_s > _FORGET_S:
                     await self.remove(app)

@@ -42,7 +42,8 @@ class Attempt:
             if not loads[self._replica]:
                 del loads[self._replica]
             outcome = self._outcome
-            if channel and (not outcome.done() or outcome.cancelled() or outcome.result() is not None):
+            has_ended_normally = outcome.done() and not outcome.cancelled() and outcome.result() is None
+            if channel and not has_ended_normally:
                 channel.send(Cancel(ticket))
 
     def end(self, outcome: Outcome) -> None:
