@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from aviary.kernels.batch import BLOCK_TOKENS, blocks_for
 
-_MOST_GROUPS = 8  # Each is a block table to keep and to copy.
+_MAX_GROUPS = 8  # Limited, since each group is one more block table to keep and to copy.
 
 
 class CacheSpec(NamedTuple):
@@ -28,7 +28,7 @@ class CacheSpec(NamedTuple):
         """Return the length to which a sequence at `position` can grow before a block leaves the window."""
         return max(position, self.window) if self.window else float("inf")
 
-    def most_blocks(self, context: int, chunk: int) -> int:
+    def max_blocks(self, context: int, chunk: int) -> int:
         """Return the most blocks that a sequence holds at once, computed `chunk` tokens at a time."""
         if not self.window:
             return blocks_for(context)
@@ -38,7 +38,7 @@ class CacheSpec(NamedTuple):
 class CacheLayout(NamedTuple):
     """The assignment of layers to KV cache groups, each of which has its own block table."""
 
-    groups: tuple[CacheSpec, ...]  # Those that keep most come first.
+    groups: tuple[CacheSpec, ...]  # Full attention comes first, and then ever shorter windows.
     layer_groups: tuple[int, ...]  # -1 for a layer that keeps no blocks.
     sharing: tuple[int, ...]  # For each group, how many of its layers lie side by side in a part.
 
@@ -56,13 +56,13 @@ class CacheLayout(NamedTuple):
         sharing = {kind: max(largest.values()) // own for kind, own in largest.items()}
         parts = {kind: -(-count // sharing[kind]) for kind, count in counts.items()}
         size = min(parts.values())
-        while sum(-(-count // size) for count in parts.values()) > max(_MOST_GROUPS, len(parts)):
+        while sum(-(-count // size) for count in parts.values()) > max(_MAX_GROUPS, len(parts)):
             size += 1
         groups: list[CacheSpec] = []
         layer_groups = [-1] * len(layers)
         for kind in sorted(counts, key=lambda kind: -kind.reach(0)):
             own = -(-parts[kind] // size)
-            # In turns, so that each pipeline stage has about as many layers of every group.
+            # Round-robin, so that each pipeline stage has about as many layers of every group.
             for turn, layer in enumerate(index for index, each in enumerate(layers) if each == kind):
                 layer_groups[layer] = len(groups) + turn % own
             groups += [kind] * own
@@ -93,10 +93,10 @@ class CacheLayout(NamedTuple):
 
     def sequence_blocks(self, context: int, chunk: int) -> int:
         """Return the most blocks that one sequence needs, over all groups."""
-        return sum(group.most_blocks(context, chunk) for group in self.groups)
+        return sum(group.max_blocks(context, chunk) for group in self.groups)
 
-    def longest_context(self, blocks: int, most: int, chunk: int) -> int:
-        """Return the longest sequence that fits in `blocks` KV blocks, up to `most` tokens."""
+    def longest_context(self, blocks: int, limit: int, chunk: int) -> int:
+        """Return the longest sequence that fits in `blocks` KV blocks, up to `limit` tokens."""
         return bisect_right(
-            range(1, most + 1), blocks, key=lambda tokens: self.sequence_blocks(tokens, chunk)
+            range(1, limit + 1), blocks, key=lambda tokens: self.sequence_blocks(tokens, chunk)
         )

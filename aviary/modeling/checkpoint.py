@@ -65,20 +65,24 @@ class Checkpoint:
 
     @property
     def is_embedding_model(self) -> bool:
+        """Whether sentence-transformers saved the folder, which then has a modules.json."""
         return (self.folder / "modules.json").is_file()
 
     @property
     def is_classifier(self) -> bool:
+        """Whether the checkpoint has a sequence classification head."""
         return any(
             kind.endswith("ForSequenceClassification") for kind in self.config.get("architectures", ())
         )
 
     @cached_property
     def quantization(self) -> Quantization | None:
+        """The quantization that the checkpoint declares, or None."""
         return find_quantization(self.config, self.settings)
 
     @property
     def weight_format(self) -> str:
+        """The name of the weights' quantization format, or "plain"."""
         return self.quantization.format_name if self.quantization else "plain"
 
     @property

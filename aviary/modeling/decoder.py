@@ -65,7 +65,8 @@ class Decoder:
         self._shard = plan_shard(spec, self._group.place)
         self.layout = lay_out_cache(spec, self._group.place, 0, shares_parts=False)
         before, read = kernels.weight_bytes, partial(self._read, checkpoint, init, progress, adapters, heads)
-        if packed and kernels.can_keep_packed and not lora_slots:  # Those are written to.
+        # LoRA slots are written to, so cannot be cached.
+        if packed and kernels.can_keep_packed and not lora_slots:
             settings = kernels.name, init.quantize, init.kv_cache_dtype, self._group.place, heads
             loaded = packed.load([folder, *adapters], settings, [kernels, spec, spec.family], read)
         else:
@@ -89,7 +90,7 @@ class Decoder:
         tensors, family = checkpoint.tensors, spec.family
         reader = Reader(
             tensors,
-            [Adapter(each, spec) for each in adapters],
+            [Adapter(adapter_folder, spec) for adapter_folder in adapters],
             spec,
             shard,
             kernels,
@@ -131,6 +132,7 @@ class Decoder:
 
     @property
     def name(self) -> str:
+        """The name of the kernels that run the model."""
         return self.kernels.name
 
     @property
@@ -151,9 +153,10 @@ class Decoder:
     @property
     def state_bytes(self) -> int:
         """The size of one sequence's state, over all of this rank's recurrent layers."""
-        return sum(each.state_bytes for each in self._layers.values())
+        return sum(layer.state_bytes for layer in self._layers.values())
 
     def _pack_block(self) -> tuple[list[int], list[int]]:
+        """Return each layer's byte offset within its part of a KV block, and each part's size."""
         sizes = [layer.mixer.cache_bytes if layer.mixer else 0 for layer in self._layers.values()]
         return self.layout.pack(self._shard.layers, sizes)
 
@@ -190,6 +193,7 @@ class Decoder:
             self._stage.head.compile()
 
     def _record_layers(self, recorder: Recorder, caches: Mapping[int, LayerCache]) -> None:
+        """Record the embedding and this rank's layers, with copies of the states in `taps`."""
         ends, hidden, every = self.ends, recorder.hidden, torch.arange(self.spec.hidden_size)
         inputs = ends.record_input(recorder, self._images) if ends else None
         recorder.keeps_all_rows = len(self.spec.layers) in self.taps
@@ -248,4 +252,5 @@ class Decoder:
         return self._program.progress()
 
     def timings(self) -> dict[str, float]:
+        """Return the last forward pass's seconds by kind of operation, if the kernels measure them."""
         return self._program.timings()

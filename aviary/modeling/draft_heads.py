@@ -30,8 +30,6 @@ class DraftHead(ABC):
 
     The `given` buffers take the target's states. To draft further tokens, the head's `result` is fed back
     through the `own` buffer.
-
-    When the head goes on by itself, rows of `own` hold its `result`.
     """
 
     taps: tuple[int, ...]
@@ -41,6 +39,10 @@ class DraftHead(ABC):
     _cache_bytes: int
 
     def __init__(self, model: Decoder, checkpoint: Checkpoint, bits: int) -> None:
+        """Borrow or load the target `model`'s embedding and output head.
+
+        `checkpoint` is the target's, and `bits` is the precision of the head's weights.
+        """
         self.kernels, self._bits = model.kernels, bits
         self._model_reader = self._reader(checkpoint, model.spec)
         root = model.spec.family.root_in(checkpoint.tensors.shapes)
@@ -50,6 +52,7 @@ class DraftHead(ABC):
         )
 
     def _reader(self, checkpoint: Checkpoint, spec: ModelSpec) -> Reader:
+        """Return a reader of a whole, unsharded checkpoint, at the head's precision."""
         return Reader(checkpoint.tensors, (), spec, plan_shard(spec, Place()), self.kernels, self._bits)
 
     @staticmethod
@@ -77,9 +80,11 @@ class DraftHead(ABC):
         return self._logits[: len(batch.output_rows)]
 
     def progress(self) -> int:
+        """Return a count of the operations run so far, by which the watchdog detects a hang."""
         return self._program.progress()
 
     def _embed(self, recorder: Recorder, table: Any) -> torch.Tensor:
+        """Record the lookup of the batch's tokens in an embedding `table`, and return the buffer."""
         recorder.program.embed(
             table,
             range(self._model_reader.spec.vocab_size),
@@ -99,6 +104,7 @@ class MultiTokenHead(DraftHead):
     """
 
     def __init__(self, model: Decoder, checkpoint: Checkpoint, bits: int) -> None:
+        """Load the head from the target's own checkpoint, or raise SetupError if it has none."""
         super().__init__(model, checkpoint, bits)
         spec, tensors, self.taps = model.spec, checkpoint.tensors, (len(model.spec.layers),)
         if not (names := find_draft_head(spec, tensors.shapes)):
@@ -106,12 +112,12 @@ class MultiTokenHead(DraftHead):
                 f"{checkpoint.folder}: the weights have no multi-token head. Use another speculation.method."
             )
         attending = next(
-            each
-            for each in spec.layers[::-1]
-            if isinstance(each.mixer, AttentionSpec | LatentSpec) and each.mixer.lender is None
+            layer
+            for layer in spec.layers[::-1]
+            if isinstance(layer.mixer, AttentionSpec | LatentSpec) and layer.mixer.lender is None
         )
         # In Nemotron, attention and the experts are layers of their own.
-        shapes = (attending, next(each for each in spec.layers[::-1] if each.experts or each.mlp_size))
+        shapes = (attending, next(layer for layer in spec.layers[::-1] if layer.experts or layer.mlp_size))
         self.spec = replace(spec, layers=shapes[: len(names.layers)])
         reader = self._reader(checkpoint, self.spec)
         self._norms = list(map(reader.norm, (names.embedding_norm, names.state_norm, names.final_norm)))
@@ -123,6 +129,7 @@ class MultiTokenHead(DraftHead):
         self._cache_bytes = self._layers[0].mixer.cache_bytes
 
     def _record(self, recorder: Recorder, cache: LayerCache) -> torch.Tensor:
+        """Record the join of embedding and state, the layers and the output head. Return the logits."""
         program, hidden = recorder.program, recorder.hidden
         program.add(self.given[0], self.own)
         recorder.project(
@@ -143,6 +150,7 @@ class Eagle3Head(DraftHead):
     """
 
     def __init__(self, model: Decoder, checkpoint: Checkpoint, bits: int, own: Checkpoint) -> None:
+        """Load the head from its `own` checkpoint. `checkpoint` is the target model's."""
         super().__init__(model, checkpoint, bits)
         config, tensors, count = own.config, own.tensors, len(model.spec.layers)
         self.taps = tuple(
@@ -183,12 +191,13 @@ class Eagle3Head(DraftHead):
         self._head, self._embedding = reader.table("lm_head", spec.hidden_size), self._ends.embedding
         if "embed_tokens.weight" in tensors:
             self._embedding = self._reader(own, model.spec).table("embed_tokens", spec.hidden_size)
-        if "d2t" in tensors:  # The distance from each of its tokens to the model's.
+        if "d2t" in tensors:  # The offset from each draft token's id to the target's.
             self.tokens = (torch.arange(spec.vocab_size) + tensors.read("d2t", (spec.vocab_size,))).to(
                 self.kernels.device
             )
 
     def _record(self, recorder: Recorder, cache: LayerCache) -> torch.Tensor:
+        """Record the fusion of the tapped states, the layer and the output head. Return the logits."""
         program, hidden, heads, norms = recorder.program, recorder.hidden, self._heads, self._norms
         program.reorder(self.own, torch.arange(hidden.shape[1]), hidden)
         for given, fuse in zip(self.given, self._fuses, strict=True):

@@ -14,10 +14,10 @@ from aviary.modeling.families.family import Family
 from aviary.modeling.formats.gguf_view import View
 from aviary.modeling.shapes import AttentionSpec, LatentSpec, LayerSpec, ModelSpec, RecurrentSpec
 
-# The converter alternates the two halves of each query and key head for these.
+# For these model types, the converter interleaves the two halves of each query and key head.
 _ALTERNATED = ("llama", "mistral", "mixtral", "ministral3", "smollm3", "nemotron-nas", "muse_glimmer_text")
-_ALTERNATED_TOO = "granite"  # And for those that begin so.
-# Vectors that hold settings, and the other senses' tensors that Ollama keeps in the same file.
+_ALTERNATED_TOO = "granite"  # It does so too for model types with this prefix.
+# Vectors that hold settings, and the vision and audio tensors that Ollama keeps in the same file.
 _NO_WEIGHTS = re.compile(r"rope_(freqs|factors_\w+)\.weight|(v|a|mm)\..*")
 _FIXED_NAMES = {
     "attn_q_a": "self_attn.q_a_proj",
@@ -107,10 +107,11 @@ def _layer_of(spec: ModelSpec, index: int) -> LayerSpec:
     """Return a layer's spec. A draft layer, past the last, has that of the last attention layer."""
     if index < len(spec.layers):
         return spec.layers[index]
-    return next(each for each in spec.layers[::-1] if isinstance(each.mixer, AttentionSpec | LatentSpec))
+    return next(layer for layer in spec.layers[::-1] if isinstance(layer.mixer, AttentionSpec | LatentSpec))
 
 
 def _end_names(family: Family) -> dict[str, tuple[str, ...]]:
+    """Map GGUF's names for the embeddings, the final norm and the output head to ours."""
     names = {
         "token_embd": family.embedding,
         "position_embd": family.positions,
@@ -126,6 +127,7 @@ def _end_names(family: Family) -> dict[str, tuple[str, ...]]:
 
 
 def _layer_names(family: Family, layer: LayerSpec) -> dict[str, tuple[str, ...]]:
+    """Map GGUF's module names within a layer to ours. A fused one maps to several."""
     after_mixer, after_mlp = family.result_norms or (family.mlp_norm, None)
     names: dict[str, str | None] = {
         **_FIXED_NAMES,
@@ -169,6 +171,7 @@ def _mlp_names(pattern: str, up: Any, down: str) -> dict[str, str | None]:
 def _draft_names(
     spec: ModelSpec, names: dict[str, tuple[str, ...]]
 ) -> tuple[str, dict[str, tuple[str, ...]]]:
+    """Return a prefix and the name map for a multi-token head, given the `names` of an ordinary layer."""
     if not (head := spec.family.draft_head):
         return "", {}
     head = head.in_full(spec.family.roots[0], len(spec.layers))
@@ -215,6 +218,7 @@ def _views_of(
 def _attention_views(
     spec: ModelSpec, shape: AttentionSpec, whole: View, module: str, count: int
 ) -> list[View]:
+    """Return `count` views of a Q, K or fused QKV tensor, with the converter's row order undone."""
     rows, dim = np.arange(whole.shape[0]), shape.head_dim
     if spec.family.qkv_order == "by_head":
         return [replace(whole, rows=rows.reshape(3, shape.heads, dim).swapaxes(0, 1).ravel())]
@@ -229,6 +233,7 @@ def _attention_views(
 def _recurrent_views(
     spec: ModelSpec, shape: RecurrentSpec, whole: View, module: str, count: int
 ) -> list[View]:
+    """Return `count` views of a recurrent layer's tensor, with the converter's changes undone."""
     if module in ("ssm_conv1d", "shortconv.conv") and len(whole.shape) == 2:
         whole = replace(whole, shape=(whole.shape[0], 1, whole.shape[1]))
     elif module in ("ssm_a", "ssm_d", "ssm_norm"):

@@ -29,6 +29,7 @@ class RankGroup:
     def __init__(
         self, place: Place = _SINGLE_RANK, store: Any = None, device: str = "cpu", host: str = "127.0.0.1"
     ) -> None:
+        """Join the process group through a torch.distributed `store`. `host` is this rank's address."""
         self.place, self.host = place, host
         self._device = device
         if store is None:
@@ -52,6 +53,7 @@ class RankGroup:
         """
 
         def add_up() -> None:
+            """All-reduce a one from each rank, and resolve `total` with the sum or the error."""
             try:
                 dist.all_reduce(ones := torch.ones(1, device=self._device))
                 total.set_result(int(ones))

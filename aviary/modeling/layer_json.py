@@ -50,6 +50,7 @@ def describe_layers(layers: object, shared: Sequence[object]) -> tuple[str, list
     references = {id(each): ["shared", place] for place, each in enumerate(shared)}
 
     def encode(value: Any) -> object:
+        """Return a value's JSON form, and add any new tensor in it to `tensors`."""
         if isinstance(value, torch.Tensor) and id(value) not in references:
             references[id(value)] = ["tensor", len(tensors)]
             tensors.append(value)
@@ -74,6 +75,7 @@ def rebuild_layers(description: str, tensors: Sequence[torch.Tensor], shared: Se
     """Rebuild the layers that `describe_layers` serialized."""
 
     def decode(value: Any) -> Any:
+        """Rebuild one value from its JSON form."""
         if not isinstance(value, list):
             return value
         tag, content = value

@@ -28,7 +28,8 @@ LEAST_BYTES = 1 << 24  # A smaller model is quicker to pack again than to cache.
 
 
 def _digest_code() -> list[str]:
-    roots = [Path(each) for package in (kernels, modeling) for each in package.__path__]
+    """Hash each source and library file of the kernels and the modeling code."""
+    roots = [Path(folder) for package in (kernels, modeling) for folder in package.__path__]
     paths = [path for root in roots for path in sorted(root.rglob("*")) if path.suffix in (".py", ".so")]
     return [xxh3_128_hexdigest(path.read_bytes()) for path in paths]
 
@@ -45,7 +46,9 @@ class PackedWeights:
     """A disk cache of one rank's weights, in the kernels' layout."""
 
     def __init__(self, name: str, *, is_mapped: bool) -> None:
-        """With `is_mapped`, use weights from the file's mapping, which processes share.
+        """Set up the cache of the model `name`.
+
+        With `is_mapped`, use weights from the file's mapping, which processes share.
 
         Otherwise they are copied to huge pages, which are quicker to use.
         """
@@ -71,8 +74,11 @@ class PackedWeights:
         loaded = build()
         description, tensors = describe_layers(loaded, shared)
         is_worth_keeping = sum(tensor.nbytes for tensor in tensors) >= LEAST_BYTES
-        if is_worth_keeping and stamp == stamp_inputs(folders):  # Or it was replaced while it was read.
-            self.writing = threading.Thread(target=_keep, args=[path, description, tensors], daemon=True)
+        # A new stamp means that the checkpoint changed while it was read.
+        if is_worth_keeping and stamp == stamp_inputs(folders):
+            self.writing = threading.Thread(
+                target=_write_if_room, args=[path, description, tensors], daemon=True
+            )
             self.writing.start()
         return loaded
 
@@ -82,6 +88,10 @@ class PackedWeights:
             self._mapped.verify_if_written()
 
     def _open(self, path: Path) -> PackedFile | None:
+        """Open and verify a packed file.
+
+        Return None if it is missing, or damaged, in which case delete it.
+        """
         try:
             file = PackedFile(path, is_mapped=self._is_mapped)
         except FileNotFoundError:
@@ -95,7 +105,7 @@ class PackedWeights:
         return file
 
 
-def _keep(path: Path, description: str, tensors: Sequence[torch.Tensor]) -> None:
+def _write_if_room(path: Path, description: str, tensors: Sequence[torch.Tensor]) -> None:
     """Write a packed file if there is room. A failure is only logged."""
     try:
         if packed_files.make_room(sum(tensor.nbytes for tensor in tensors)):

@@ -22,7 +22,7 @@ from aviary.machine import usable_cores
 
 _ALIGNMENT, _LENGTH_BYTES = 256, 8
 _SLACK = 1 << 16  # The kernels read a little past a matrix's end.
-_MOST_THREADS = 8  # More gain nothing on the memory's bandwidth.
+_MAX_THREADS = 8  # For checksums. More threads gain nothing, since memory bandwidth is the limit.
 _DTYPES = {
     torch.int8: "I8",
     torch.uint8: "U8",
@@ -77,7 +77,7 @@ class PackedFile:
             raise DamagedFile(f"{path} is damaged.") from None
         if not is_mapped:
             arena = Arena()
-            self.tensors = [arena.zeros(each.shape, each.dtype).copy_(each) for each in self.tensors]
+            self.tensors = [arena.zeros(tensor.shape, tensor.dtype).copy_(tensor) for tensor in self.tensors]
         self._verified_mtime_ns: int | None = None
         self.verify_if_written()
 
@@ -90,13 +90,16 @@ class PackedFile:
 
 
 def _bytes_of(tensor: torch.Tensor) -> memoryview:
+    """Return a tensor's raw bytes, with no copy if it is contiguous."""
     return tensor.contiguous().flatten().view(torch.uint8).numpy().data
 
 
 def _checksum(path: Path, description: str, tensors: Sequence[torch.Tensor]) -> str:
-    contents, threads = list(map(_bytes_of, tensors)), min(usable_cores(), _MOST_THREADS)
+    """Hash a packed file's name, description, shapes and tensor contents, on several threads."""
+    contents, threads = list(map(_bytes_of, tensors)), min(usable_cores(), _MAX_THREADS)
 
     def digest_share(thread: int) -> list[tuple[int, str]]:
+        """Hash one thread's share of the tensors, and return each hash with its tensor's index."""
         return [(at, xxh3_64_hexdigest(contents[at])) for at in by_size[thread::threads]]
 
     by_size = sorted(range(len(contents)), key=lambda at: len(contents[at]))

@@ -12,7 +12,7 @@ from aviary.modeling.group import RankGroup
 
 # Each micro-batch reads all the weights again. With fewer rows than this, that takes longer than their
 # arithmetic.
-_LEAST_ROWS = {"cpu": 64, "cuda": 256}
+_MIN_ROWS = {"cpu": 64, "cuda": 256}
 
 
 def cut_batch(batch: Batch, parts: int, *, whole_sequences: bool) -> list[Batch]:
@@ -27,6 +27,7 @@ def cut_batch(batch: Batch, parts: int, *, whole_sequences: bool) -> list[Batch]
 
 
 def _rows_of(batch: Batch, start: int, stop: int) -> Batch:
+    """Return the micro-batch of a batch's token rows from `start` to `stop`."""
     first, end = np.searchsorted(batch.starts, [start + 1, stop]) - (1, 0)
     outputs = batch.output_rows[(start <= batch.output_rows) & (batch.output_rows < stop)]
     return Batch(
@@ -56,16 +57,21 @@ class Stage:
         kernels: Kernels[Any],
         capacity: BatchLimits,
     ) -> None:
+        """Wrap a stage's `layers`, which work on the buffer `hidden`, and make the output head's program."""
         self.layers, self._hidden, self._group = layers, hidden, group
-        self._least_rows = _LEAST_ROWS[kernels.device]
+        self._min_rows = _MIN_ROWS[kernels.device]
         self.head = kernels.new_program(capacity)
         self.results = self.head.buffer(hidden.shape[1])
         self.head.keep_output_rows()
 
     def run(self, batch: Batch, *, may_cut: bool, has_states: bool) -> None:
+        """Run this stage on a batch: receive hidden states, compute, and send them on.
+
+        `may_cut` allows micro-batches. With `has_states`, those are cut only between sequences.
+        """
         group, place, done = self._group, self._group.place, 0
         is_first, is_last = place.stage == 0, place.stage == place.stages - 1
-        parts = min(len(batch.tokens) // self._least_rows, 2 * place.stages) if may_cut else 1
+        parts = min(len(batch.tokens) // self._min_rows, 2 * place.stages) if may_cut else 1
         for part in cut_batch(batch, parts, whole_sequences=has_states) if parts > 1 else [batch]:
             rows, outputs = len(part.tokens), len(part.output_rows)
             if not is_first:

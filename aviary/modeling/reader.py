@@ -18,9 +18,9 @@ class Projection(NamedTuple):
     """A packed linear layer, with its LoRA matrices."""
 
     weight: Any
-    outputs: int  # Before gating.
+    outputs: int  # The number of output rows, before any gating halves it.
     order: torch.Tensor | None  # The order in which it needs its inputs, if not their own.
-    adapters: list[tuple[Any, Any]]  # Two matrices for each adapter, unless none touches it.
+    adapters: list[tuple[Any, Any]]  # Each adapter's A and B matrices. It is empty if no adapter touches it.
     # With DoRA, what each adapter multiplies the outputs by, and then adds. Gating is then left to be done.
     magnitudes: tuple[torch.Tensor, torch.Tensor] | None = None
 
@@ -61,7 +61,10 @@ class Reader:
         fp8: bool = False,
         slots: LoraSlots | None = None,
     ) -> None:
-        """With `fp8`, projections are packed as FP8, and embeddings and experts as int8."""
+        """Read `shard` of a checkpoint, with its `adapters`, and quantize plain weights to `bits`.
+
+        With `fp8`, projections are packed as FP8, and embeddings and experts as int8.
+        """
         self._is_fp8, self._slots = fp8, slots
         self.adapter_count = len(adapters) + (slots.count if slots else 0)
         self.tensors, self.adapters, self.spec, self.shard = tensors, adapters, spec, shard
@@ -99,7 +102,7 @@ class Reader:
         table, order = self.matrix([part], width, range(width))
         if isinstance(table, Grouped):
             table = _restore(table, order)
-        # Four bits in these cost more accuracy than in all the layers.
+        # At least 8 bits: four in these tables cost more accuracy than four in all the layers.
         return self.kernels.pack(table, bits=max(self.bits, 8))
 
     def column_parallel(self, *parts: OutputRows, inputs: int = 0, gated: bool = False) -> Projection:
@@ -124,7 +127,8 @@ class Reader:
         if self.spec.family.transposed:
             parts = [part._replace(transposed=True) for part in parts]
         (matrix, order), pack = self.matrix(parts, inputs, held), self.kernels.pack
-        bias = None if (own := self.bias(parts)) is None or held.start else own  # One rank adds it.
+        # Only the first rank adds it.
+        bias = None if (own := self.bias(parts)) is None or held.start else own
         pairs = [adapter.read(parts, inputs, held) for adapter in self.adapters]
         rank = max((len(first) for first, _ in pairs), default=0)
         rank = max(rank, self._slots.highest_rank * len(parts) if self._slots else 0)
@@ -136,7 +140,7 @@ class Reader:
             adapters += self._slots.add(Share(parts, inputs, held, rank))
         magnitudes = None
         if rank and any(adapter.has_magnitudes for adapter in self.adapters):
-            gains = [each.gains(parts, self.plain(parts, inputs)) for each in self.adapters]
+            gains = [adapter.gains(parts, self.plain(parts, inputs)) for adapter in self.adapters]
             ones = torch.ones(matrix.shape[0])
             table = torch.stack([ones, *gains, *[ones] * (self.adapter_count - len(gains))])
             magnitudes, gated = (table, (1 - table) * (0 if bias is None else bias)), False

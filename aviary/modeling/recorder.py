@@ -15,7 +15,7 @@ from aviary.modeling.shapes import ModelSpec
 class LayerCache(NamedTuple):
     """KV blocks, or for a recurrent layer its states."""
 
-    rows: torch.Tensor  # Layers of other groups keep theirs in it too.
+    rows: torch.Tensor  # Layers of other cache groups keep their blocks in this tensor too.
     group: int
 
 
@@ -30,11 +30,13 @@ class Recorder:
         positions: int,
         hidden: torch.Tensor | None = None,
     ) -> None:
+        """Record into `program`, with RoPE tables for `positions`. `hidden` is a buffer to reuse."""
         self.program, self.spec, self.group = program, spec, group
         self.hidden = program.buffer(spec.hidden_size) if hidden is None else hidden
         self.keeps_all_rows = False  # Whether rows that need no logits still go through the whole last layer.
         self.is_shared = group.place.width > 1
-        self.sees_ahead: Callable[[int], bool] = lambda _: False  # Within an image, by a layer's window.
+        # Given a layer's window, whether an image's tokens attend to each other both ways.
+        self.sees_ahead: Callable[[int], bool] = lambda _: False
         self._positions = positions
         self._buffers: dict[tuple[str, int], torch.Tensor] = {}
         self._tables: dict[str, torch.Tensor] = {}
@@ -147,6 +149,7 @@ class Recorder:
         """Record a call of a collective `function` on the buffer's live rows."""
 
         def on_live_rows(rows: int) -> None:
+            """Call the collective on the rows that this batch fills, if there are any."""
             if rows:
                 function(buffer[:rows])
 

@@ -27,8 +27,8 @@ def rotation_table(rope: Mapping[str, Any], head_dim: int, positions: int) -> to
             # Slow frequencies are stretched, fast ones are kept, and those between are blended.
             turns = frequencies * trained / (2 * math.pi)
             low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-            kept = ((turns - low) / (high - low)).clamp(0, 1)
-            frequencies = torch.lerp(frequencies / factor, frequencies, kept)
+            unscaled = ((turns - low) / (high - low)).clamp(0, 1)
+            frequencies = torch.lerp(frequencies / factor, frequencies, unscaled)
         case "yarn":
             frequencies = torch.lerp(frequencies, frequencies / factor, _yarn_blend(rope, rotated))
             growth = 0.1 * math.log(max(factor, 1))
@@ -37,7 +37,7 @@ def rotation_table(rope: Mapping[str, Any], head_dim: int, positions: int) -> to
                 gain = (1 + growth * rope["mscale"]) / (1 + growth * rope["mscale_all_dim"])
             gain *= rope.get("attn_factor", 1)
         case "longrope":
-            # Cached keys cannot be turned again, so the context chooses, and not each text's length.
+            # Cached keys cannot be rotated again, so the context's length picks the factors, not each text's.
             frequencies = frequencies / torch.tensor(
                 rope["long_factor" if positions > trained else "short_factor"]
             )
@@ -52,6 +52,7 @@ def _yarn_blend(rope: Mapping[str, Any], rotated: int) -> torch.Tensor:
     """Return how far each frequency is stretched, by how often it turned in training."""
 
     def index_that_turns(times: float) -> float:
+        """Return the index of the frequency that makes this many rotations over the trained context."""
         period = rope["original_max_position_embeddings"] / (2 * math.pi * times)
         return rotated / 2 * math.log(period, rope["rope_theta"])
 

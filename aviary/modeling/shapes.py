@@ -16,21 +16,22 @@ class AttentionSpec(NamedTuple):
     head_dim: int
     scale: float
     softcap: float
-    window: int  # 0 is none.
+    window: int  # The sliding window's length, or 0 for full attention.
     chunked: bool  # The window is a fixed chunk of positions.
-    rope: Mapping[str, Any]  # Empty for none.
-    interleaved: bool  # RoPE turns neighbours, and not a head's two halves.
+    rope: Mapping[str, Any]  # Empty if the layer has no RoPE.
+    interleaved: bool  # RoPE rotates adjacent pairs, and not a head's two halves.
     head_norms: Literal["learned", "plain", None]
     key_is_value: bool
     gates_whole_heads: bool  # The family's attention gate has one value for each head.
-    temperature: tuple[float, int, int] | None  # Queries grow by so much of log(1 + (position + c) // b).
+    # For (a, b, c), queries are scaled by 1 + a * log(1 + (position + c) // b).
+    temperature: tuple[float, int, int] | None
     lender: int | None  # The earlier layer whose keys and values it reads, if it has none of its own.
 
 
 class IndexerSpec(NamedTuple):
     heads: int
     dim: int
-    tokens: int  # How many a row reads.
+    tokens: int  # How many cached tokens each row attends to.
     interleaved: bool
 
 
@@ -39,7 +40,7 @@ class LatentSpec(NamedTuple):
     query_rank: int  # 0 if queries are made in one step.
     rank: int
     rope_dim: int
-    plain_dim: int  # Of a query, beside the rotated part.
+    plain_dim: int  # The part of a query head that RoPE does not rotate.
     value_dim: int
     scale: float
     rope: Mapping[str, Any]
@@ -66,9 +67,9 @@ class RecurrentSpec(NamedTuple):
 class ExpertsSpec(NamedTuple):
     number: int
     size: int
-    width: int  # Of their inputs and outputs.
+    width: int  # The width of an expert's input and output.
     is_latent: bool
-    chosen: int
+    chosen: int  # How many experts each token is routed to.
     normalize: bool
     groups: int
     kept_groups: int
@@ -77,7 +78,7 @@ class ExpertsSpec(NamedTuple):
 
 class LayerSpec(NamedTuple):
     mixer: AttentionSpec | LatentSpec | RecurrentSpec | None
-    mlp_size: int  # Beside experts, that of the shared one. 0 is none.
+    mlp_size: int  # The MLP's intermediate size, or with experts the shared expert's. 0 means none.
     experts: ExpertsSpec | None
 
 
@@ -89,7 +90,7 @@ class ModelSpec:
     hidden_size: int
     layers: tuple[LayerSpec, ...]
     max_positions: int
-    usual_context: int  # If the model file gives none.
+    usual_context: int  # The context to use if the model file gives none.
     norm_epsilon: float
     result_norm_epsilon: float
     # The hidden state is kept divided by the factor of the layers' results, which then need none.
@@ -97,7 +98,7 @@ class ModelSpec:
     embedding_scale: float
     logit_scale: float
     activation: ActivationName
-    swiglu: tuple[float, float] | None  # Its alpha and limit, in place of the activation.
+    swiglu: tuple[float, float] | None  # A clamped SwiGLU's alpha and limit, in place of the activation.
     logit_softcap: float
     parallel: bool  # The MLP reads the hidden state as it was before attention.
     layer_input_size: int  # Each layer has an embedding of its own, of this width.

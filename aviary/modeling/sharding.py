@@ -38,7 +38,7 @@ class Shard:
     # The first stage holds both the embedding and the output head, so that tied weights are kept once.
     vocab: range
     place: Place
-    grain: int  # The MLP is shared out in runs of so many, which keeps quantized groups whole.
+    grain: int  # MLP channels are sharded in multiples of this, which keeps quantized groups whole.
 
     def mlp(self, size: int) -> range:
         """Return this rank's span of an MLP's `size` intermediate channels."""
@@ -77,12 +77,12 @@ def plan_shard(spec: ModelSpec, place: Place) -> Shard:
     """Return the shard for a rank, or raise SetupError if the model cannot be split that far."""
     for mixer, *_ in spec.layers:
         if isinstance(mixer, AttentionSpec | LatentSpec):
-            most, what = mixer.heads, "attention heads"
+            max_ranks, what = mixer.heads, "attention heads"
         elif isinstance(mixer, RecurrentSpec):
-            most, what = mixer.key_heads, "groups of recurrent heads"
-        if mixer and place.width > most:
+            max_ranks, what = mixer.key_heads, "groups of recurrent heads"
+        if mixer and place.width > max_ranks:
             raise SetupError(
-                f"{place.width} workers cannot share {most} {what}. "
+                f"{place.width} workers cannot share {max_ranks} {what}. "
                 "Lower scaling_config.num_workers, or raise pipeline_stages."
             )
     return Shard(

@@ -8,7 +8,8 @@ from aviary.modeling.cache_layout import CacheLayout, CacheSpec
 from aviary.modeling.shapes import AttentionSpec, LatentSpec, LayerSpec, ModelSpec, RecurrentSpec
 from aviary.modeling.sharding import Place, Shard, plan_shard
 
-Matrices = Iterator[tuple[str, int]]  # Each module and its weights. One with no name is never quantized.
+# Each module's name and parameter count. One with no name is never quantized.
+Matrices = Iterator[tuple[str, int]]
 
 
 def weight_bytes(spec: ModelSpec, shard: Shard, init: ModelInit) -> int:
@@ -31,6 +32,7 @@ def weight_bytes(spec: ModelSpec, shard: Shard, init: ModelInit) -> int:
 
 
 def layer_parameters(spec: ModelSpec, shard: Shard) -> int:
+    """Count the parameters in the matrices of a shard's layers."""
     return sum(count for index in shard.layers for _, count in _matrices(spec, shard, spec.layers[index]))
 
 
@@ -51,12 +53,14 @@ def block_bytes(spec: ModelSpec, shard: Shard, init: ModelInit, layout: CacheLay
 
 
 def _cache_spec(layer: LayerSpec, context: int) -> CacheSpec | None:
+    """Return the kind of KV cache that a layer needs, or None if it keeps no blocks."""
     if isinstance(mixer := layer.mixer, AttentionSpec) and mixer.lender is None:
         return CacheSpec(mixer.window if mixer.window < context else 0)
     return CacheSpec() if isinstance(mixer, LatentSpec) else None
 
 
 def _token_bytes(layer: LayerSpec, shard: Shard, init: ModelInit) -> int:
+    """Return the KV cache bytes that one token takes in one layer of a shard."""
     mixer, item = layer.mixer, 4 if init.dtype == "float32" else 2
     if isinstance(mixer, AttentionSpec) and mixer.lender is None:
         vector = mixer.head_dim + 4 if init.kv_cache_dtype == "int8" else mixer.head_dim * item
@@ -99,6 +103,7 @@ def _matrices(spec: ModelSpec, shard: Shard, layer: LayerSpec) -> Matrices:
 
 
 def _attention(spec: ModelSpec, shard: Shard, shape: AttentionSpec) -> Matrices:
+    """Yield the name and parameter count of each matrix in a shard of an attention layer."""
     family, per_head = spec.family, shape.head_dim * spec.hidden_size
     own, kv = map(len, shard.heads(shape.heads, shape.kv_heads))
     yield family.qkv[0], own * per_head * (1 + family.gates_attention)
@@ -110,6 +115,7 @@ def _attention(spec: ModelSpec, shard: Shard, shape: AttentionSpec) -> Matrices:
 
 
 def _latent(hidden: int, shard: Shard, shape: LatentSpec) -> Matrices:
+    """Yield the name and parameter count of each matrix in a shard of a latent attention layer."""
     own = len(shard.heads(shape.heads)[0])
     yield "q_a_proj", shape.query_rank * hidden
     queries = own * (shape.plain_dim + shape.rope_dim)

@@ -32,8 +32,8 @@ ACTIVATIONS: Mapping[str, ActivationName] = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu2": "relu2",
 }
-_MOST_TAPS = 8  # kMostTaps in csrc/recurrent.h.
-_CHANNEL_RUN = 128  # Quantized groups are no longer.
+_MAX_TAPS = 8  # kMostTaps in csrc/recurrent.h.
+_CHANNEL_RUN = 128  # A convolution's channels are sharded in runs of this. No quantized group is longer.
 _LONGEST_USUAL_CONTEXT = 1 << 20  # Tables of positions take memory, used or not.
 
 
@@ -47,7 +47,8 @@ class Configured(Protocol):
     folder: Path
 
     @property
-    def config(self) -> dict[str, Any]: ...
+    def config(self) -> dict[str, Any]:
+        """The language model's settings, under Llama's names."""
 
     @property
     def quantization(self) -> Quantization | None: ...
@@ -69,12 +70,12 @@ def read_spec(checkpoint: Configured) -> ModelSpec:
         for index in range(config["num_hidden_layers"]):
             layers.append(_read_layer({**config, **family.of_layer(config, index)}, family, layers))
         ropes = (
-            each.mixer.rope for each in layers[::-1] if isinstance(each.mixer, AttentionSpec | LatentSpec)
+            layer.mixer.rope for layer in layers[::-1] if isinstance(layer.mixer, AttentionSpec | LatentSpec)
         )
         rope: Config = next(filter(None, ropes), {})
         positions = config["max_position_embeddings"]
         trained = rope.get("original_max_position_embeddings", positions)
-        if rope.get("rope_type") == "yarn":  # Those who turn it on seldom raise max_position_embeddings.
+        if rope.get("rope_type") == "yarn":  # Users who turn YaRN on seldom raise max_position_embeddings.
             positions = max(positions, int(trained * rope["factor"]))
         spec = ModelSpec(
             name=config["model_type"],
@@ -111,7 +112,7 @@ def read_spec(checkpoint: Configured) -> ModelSpec:
             f"{checkpoint.folder / 'config.json'} lists fewer layers than num_hidden_layers."
         ) from None
     if isinstance(spec.weight_format, Gguf):
-        from aviary.modeling.gguf_names import rename_bits  # It needs numpy.
+        from aviary.modeling.gguf_names import rename_bits  # Imported late, because it needs numpy.
 
         bits = rename_bits(spec, spec.weight_format.bits)
         return replace(spec, weight_format=replace(spec.weight_format, bits=bits))
@@ -128,12 +129,14 @@ def find_draft_head(spec: ModelSpec, tensors: Container[str]) -> DraftHeadNames 
 
 
 def _check_required(config: Config, family: Family) -> None:
+    """Raise NotNative if a config key differs from the only value that the family supports."""
     for key, value in family.required.items():
         if config.get(key, value) != value:
             raise NotNative(f"{key} is {config[key]}")
 
 
 def _read_recurrent(config: Config) -> RecurrentSpec:
+    """Return the shape of a delta rule, Mamba or convolution layer from its config."""
     if config["mixer"] == "convolution":
         run = math.gcd(config["hidden_size"], _CHANNEL_RUN)
         runs = config["hidden_size"] // run
@@ -145,12 +148,13 @@ def _read_recurrent(config: Config) -> RecurrentSpec:
         shape = RecurrentSpec(key_heads, heads, key_dim, value_dim, taps, kind)  # type: ignore[arg-type]
     if (limit := config.get("time_step_limit")) and (limit[0] or float(limit[1]) < 1e30):
         raise NotNative(f"time_step_limit is {limit}")
-    if not 1 < shape.taps <= _MOST_TAPS:
+    if not 1 < shape.taps <= _MAX_TAPS:
         raise NotNative(f"its convolution has {shape.taps} taps")
     return shape
 
 
 def _read_layer(config: Config, family: Family, earlier: list[LayerSpec]) -> LayerSpec:
+    """Return the next layer's spec from its config. `earlier` are the layers before it."""
     _check_required(config, family)
     mixer: AttentionSpec | LatentSpec | RecurrentSpec | None = None
     match config.get("mixer", "attention"):
@@ -178,6 +182,7 @@ def _read_layer(config: Config, family: Family, earlier: list[LayerSpec]) -> Lay
 
 
 def _read_attention(config: Config, family: Family, earlier: list[LayerSpec]) -> AttentionSpec:
+    """Return the next layer's attention shape, with its window, RoPE and any KV sharing."""
     heads, index = config["num_attention_heads"], len(earlier)
     head_dim = config.get("head_dim", config["hidden_size"] // heads)
     slides, chunked = family.slides(config, index), config.get("is_chunked", False)
@@ -216,6 +221,7 @@ def _read_attention(config: Config, family: Family, earlier: list[LayerSpec]) ->
 
 
 def _read_latent(config: Config, earlier: list[LayerSpec]) -> LatentSpec:
+    """Return the next layer's latent attention shape, with its own or a shared sparse indexer."""
     rope, indexer, lender = _read_rope(config, slides=False), None, None
     scale = (config["qk_nope_head_dim"] + config["qk_rope_head_dim"]) ** -0.5
     if rope["rope_type"] != "default":
@@ -241,7 +247,10 @@ def _read_latent(config: Config, earlier: list[LayerSpec]) -> LatentSpec:
 
 
 def _read_rope(config: Config, *, slides: bool) -> dict[str, Any]:
-    """transformers 5 writes rope_parameters; earlier releases wrote rope_theta and rope_scaling."""
+    """Return a layer's RoPE settings in one form. `slides` says that it has a sliding window.
+
+    transformers 5 writes rope_parameters; earlier releases wrote rope_theta and rope_scaling.
+    """
     rope = {"rope_theta": 1e4, "original_max_position_embeddings": config["max_position_embeddings"]}
     shared = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
     rope |= {key: config[key] for key in shared if key in config}
@@ -265,6 +274,7 @@ def _read_rope(config: Config, *, slides: bool) -> dict[str, Any]:
 
 
 def _read_format(given: Quantization | None) -> WeightFormat | None:
+    """Return the reader for a quantization, or None for plain weights. Raise NotNative if it has none."""
     if not given:
         return None
     if found := parse_format(given):

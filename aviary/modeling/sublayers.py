@@ -20,6 +20,8 @@ def pack_linears(
 
 
 class Buffers(NamedTuple):
+    """The scratch buffers that all layers of one stack reuse."""
+
     hidden: torch.Tensor
     qkv: torch.Tensor
     attended: torch.Tensor
@@ -27,6 +29,7 @@ class Buffers(NamedTuple):
 
     @classmethod
     def allocate(cls, program: Program[Any], width: int, mlp_width: int) -> "Buffers":
+        """Allocate the buffers in `program`, for a hidden size of `width`."""
         return cls(*map(program.buffer, (width, 3 * width, width, mlp_width)))
 
 
@@ -37,7 +40,7 @@ class AttentionSublayer(NamedTuple):
     output: Any
 
     def record(self, program: Program[Any], buffers: Buffers, cache: torch.Tensor, style: Attention) -> None:
-        """Add the attention's result to the hidden state."""
+        """Record the norm and the attention, and add their result to the hidden state."""
         hidden, qkv, attended, _ = buffers
         program.linear(hidden, self.qkv, qkv[:, : hidden.shape[1]] if style.borrows else qkv, norm=self.norm)
         program.attention(qkv, cache, self.heads, style, attended)
@@ -51,6 +54,6 @@ class MlpSublayer(NamedTuple):
     down: Any
 
     def record(self, program: Program[Any], buffers: Buffers) -> None:
-        """Add the MLP's result to the hidden state."""
+        """Record the norm and the MLP, and add their result to the hidden state."""
         program.linear(buffers.hidden, self.up, buffers.activated, norm=self.norm, activation=self.activation)
         program.linear(buffers.activated, self.down, buffers.hidden, add=True)

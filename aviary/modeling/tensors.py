@@ -18,9 +18,9 @@ class OutputRows(NamedTuple):
     """A selection of one projection's output rows, and how the checkpoint stores that projection."""
 
     module: str
-    outputs: int  # In all.
+    outputs: int  # The projection's total number of rows.
     rows: torch.Tensor
-    expert: int | None = None  # If the module is one tensor for all experts.
+    expert: int | None = None  # The expert's index, if the module stacks all experts in one tensor.
     transposed: bool = False  # It is stored as [inputs, outputs].
 
     def name(self, field: str = "weight") -> str:
@@ -53,6 +53,7 @@ _COMMON_ALIASES = {
 
 @contextmanager
 def _open(path: Path) -> Iterator[dict[str, Any]]:
+    """Yield a weight file's tensors by name, without reading their contents."""
     if path.suffix == ".safetensors":
         with safe_open(path, "pt") as file:
             yield {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
@@ -67,6 +68,7 @@ def _open(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def _shape(tensor: Any) -> tuple[int, ...]:
+    """Return the shape of a tensor, or of a safetensors slice."""
     return tuple(tensor.shape if isinstance(tensor, torch.Tensor) else tensor.get_shape())
 
 
@@ -96,6 +98,7 @@ class TensorStore:
                         self._stored_names[key] = stored
 
     def stored_name(self, name: str) -> str:
+        """Return the name that a tensor has in the files, before any alias was applied."""
         return self._stored_names.get(name, name)
 
     def __contains__(self, name: str) -> bool:
@@ -144,9 +147,11 @@ class TensorStore:
         return part.pick(piece.t() if part.transposed else piece, part.span.start)
 
     def close(self) -> None:
+        """Drop the open file's mapping. A later read opens it again."""
         self._last, self._bytes_read = None, 0
 
     def _read(self, name: str, slices: tuple[slice, ...]) -> torch.Tensor:
+        """Return a slice of a tensor from its file, with no check of its shape."""
         path, name = self._files[name], self.stored_name(name)
         if path.suffix != ".safetensors":
             with _open(path) as tensors:

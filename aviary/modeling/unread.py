@@ -19,7 +19,7 @@ _OTHER_MODALITIES = (
 )
 _OTHER_HEADS = r"(^|\.)(mtp\w*|medusa_head|draft_model|v_head|multiple_choice_head)\."
 OTHER_MODALITIES = re.compile(_OTHER_MODALITIES)
-_HARMLESS = re.compile(
+_IGNORABLE = re.compile(
     "|".join((_DERIVED, _FP8_CACHE_SCALES, _ACTIVATION_SCALES, _OTHER_MODALITIES, _OTHER_HEADS))
 )
 
@@ -32,7 +32,8 @@ def refuse_unread(checkpoint: Checkpoint, names: Iterable[str]) -> None:
     draft_layers = [f"layers.{layer}." for layer in range(layers, layers + drafting)]
 
     def matters(name: str) -> bool:
-        if _HARMLESS.search(name) or any(layer in name for layer in draft_layers):
+        """Return whether leaving this tensor unread could change the output."""
+        if _IGNORABLE.search(name) or any(layer in name for layer in draft_layers):
             return False
         # Quantizers write a bias of zeros for a projection that has none.
         tensors = checkpoint.tensors

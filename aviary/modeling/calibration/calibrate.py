@@ -15,7 +15,8 @@ from torch.nn.functional import linear
 from aviary.kernels.quantize import Grouped
 from aviary.modeling.calibration.gptq import Hessian, round_with_feedback
 
-_ROWS = 2048  # Inputs are widened to float32 so many at a time. Some CPUs have no quick narrower product.
+# Inputs are widened to float32 this many rows at a time. Some CPUs have no fast narrower product.
+_ROWS = 2048
 
 
 def calibrate(
@@ -31,6 +32,7 @@ def calibrate(
     last: tuple[torch.Tensor, Hessian] | None = None  # Several projections may have the same inputs.
 
     def forward(name: str, inputs: torch.Tensor) -> torch.Tensor:
+        """Quantize the projection `name` against these inputs, and return its quantized output."""
         nonlocal last
         if last is None or last[0] is not inputs:
             last = inputs, Hessian.of(_gram_matrix(inputs))
@@ -57,6 +59,7 @@ def _bfloat16_products() -> Iterator[None]:
 
 @_bfloat16_products()
 def _gram_matrix(inputs: torch.Tensor) -> torch.Tensor:
+    """Return the inputs' transpose times the inputs, summed over all tokens in float32."""
     gram = torch.zeros(inputs.shape[-1], inputs.shape[-1])
     for rows in inputs.flatten(0, -2).split(_ROWS):
         gram += (rows := rows.float()).T @ rows
@@ -65,7 +68,8 @@ def _gram_matrix(inputs: torch.Tensor) -> torch.Tensor:
 
 @_bfloat16_products()
 def _project(inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """Apply a linear layer in float32, a few rows at a time. The result has the inputs' dtype."""
     outputs = inputs.new_empty(*inputs.shape[:-1], len(weight))
-    for into, rows in zip(*(each.flatten(0, -2).split(_ROWS) for each in (outputs, inputs)), strict=True):
+    for into, rows in zip(*(tensor.flatten(0, -2).split(_ROWS) for tensor in (outputs, inputs)), strict=True):
         into.copy_(linear(rows.float(), weight, bias))
     return outputs

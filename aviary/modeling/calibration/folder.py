@@ -64,7 +64,7 @@ def _words(codes: torch.Tensor) -> torch.Tensor:
 def save(source: Checkpoint, packed: Mapping[str, Fields], folder: Path) -> None:
     """Copy `source`, with the weights of the modules in `packed` replaced."""
     tensors = {f"{module}.{field}": own for module, fields in packed.items() for field, own in fields.items()}
-    plain = {"lm_head"}  # A tied one has no tensor.
+    plain = {"lm_head"}  # Always listed, since a tied head has no tensor to be found by.
     for name, shape in source.tensors.shapes.items():
         if (module := name.removesuffix(".weight")) not in packed:
             tensors[name] = source.tensors.read(name, shape)

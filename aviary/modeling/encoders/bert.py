@@ -15,9 +15,12 @@ from aviary.modeling.unread import refuse_unread
 
 
 class BertEncoder:
+    """An `Encoder` for BERT and RoBERTa, recorded as one program."""
+
     def __init__(
         self, checkpoint: Checkpoint, kernels: Kernels[Any], bits: int, capacity: BatchLimits
     ) -> None:
+        """Load the weights with `bits` of precision, and record and compile the forward pass."""
         config, tensors = checkpoint.config, checkpoint.tensors
         self._tensors, self._kernels, self._bits = tensors, kernels, bits
         self._epsilon, self._width = config.get("layer_norm_eps", 1e-12), config["hidden_size"]
@@ -30,9 +33,8 @@ class BertEncoder:
         heads, activation = Heads(count, count, width // count), ACTIVATIONS[config.get("hidden_act", "gelu")]
         self._hidden, attended, qkv, activated = map(program.buffer, (width, width, 3 * width, size))
         hidden = self._hidden
-        cache = kernels.new_cache(
-            blocks_for(capacity.rows) + capacity.outputs, heads
-        )  # Each layer overwrites it.
+        # One cache serves all layers: each overwrites it.
+        cache = kernels.new_cache(blocks_for(capacity.rows) + capacity.outputs, heads)
         style = Attention(torch.empty(capacity.positions, 0), heads.dim**-0.5, sees_ahead=True)
 
         words, places, kinds = (
@@ -74,6 +76,7 @@ class BertEncoder:
         program.compile()
 
     def _read(self, name: str, *shape: int) -> torch.Tensor:
+        """Read a tensor of this shape, by its name under the model's prefix."""
         return self._tensors.read(self.root + name, shape)
 
     def _matrix(self, names: Sequence[str], outputs: int, inputs: int) -> Any:
@@ -94,6 +97,7 @@ class BertEncoder:
         self._program.normalize(self._hidden, Norm(scales, self._epsilon, shifts), self._width)
 
     def encode(self, texts: Sequence[Text]) -> list[torch.Tensor]:
+        """Return each text's hidden states, in float32 on the CPU."""
         batch = pack_texts([text.tokens for text in texts], sees_ahead=True)
         lengths = [len(text.tokens) for text in texts]
         is_second = batch.positions >= np.repeat([text.first or len(text.tokens) for text in texts], lengths)
@@ -101,4 +105,5 @@ class BertEncoder:
         return list(self._hidden[: len(batch.tokens)].float().cpu().split(lengths))
 
     def progress(self) -> int:
+        """Return a count of the operations run so far, by which the watchdog detects a hang."""
         return self._program.progress()

@@ -14,6 +14,8 @@ from aviary.modeling.encoders.packing import HEADS, Text
 
 
 class DecoderEncoder:
+    """An `Encoder` that returns a native decoder's final hidden states."""
+
     def __init__(self, folder: Path, kernels: Kernels[Any], init: ModelInit, capacity: BatchLimits) -> None:
         self._decoder, self._rows = Decoder(folder, kernels, init, heads=HEADS), capacity.rows
         blocks = blocks_for(max(capacity.rows, capacity.positions)) + capacity.outputs

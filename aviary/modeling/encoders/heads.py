@@ -21,6 +21,7 @@ class Head(NamedTuple):
     activation: str = "Identity"
 
     def __call__(self, rows: torch.Tensor) -> torch.Tensor:
+        """Apply the layer and its activation to pooled rows."""
         activate = getattr(torch.nn, self.activation)()
         return torch.as_tensor(activate(torch.nn.functional.linear(rows, self.weight, self.bias)))
 
@@ -50,6 +51,7 @@ def read_classifier(checkpoint: Checkpoint) -> list[Head]:
     tensors = checkpoint.tensors
 
     def read(module: str, activation: str = "Identity") -> Head:
+        """Load a module's weight and any bias as a head with this activation."""
         weight, bias = (f"{module}.{name}" for name in ("weight", "bias"))
         own = tensors.read(bias, tensors.shapes[bias]).float() if bias in tensors else None
         return Head(tensors.read(weight, tensors.shapes.get(weight, ())).float(), own, activation)
@@ -67,6 +69,6 @@ def read_yes_no_head(checkpoint: Checkpoint, family: Family, answers: Sequence[i
     """Build a head that returns a language model's logit for "yes" minus its logit for "no"."""
     tensors = checkpoint.tensors
     names = (*family.heads, *(root + family.embedding for root in family.roots))
-    name = next(f"{each}.weight" for each in names if f"{each}.weight" in tensors)
+    name = next(f"{module}.weight" for module in names if f"{module}.weight" in tensors)
     yes, no = (tensors.read(name, tensors.shapes[name], range(token, token + 1)).float() for token in answers)
     return Head(yes - no)

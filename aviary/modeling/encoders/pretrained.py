@@ -18,6 +18,10 @@ class PretrainedEncoder:
     def __init__(
         self, folder: Path, dtype: str, device: str, *, classifies: bool, has_own_code: bool
     ) -> None:
+        """Load the model, with its classification head if it `classifies`.
+
+        `has_own_code` runs the Python code that the checkpoint brings.
+        """
         auto, unused = (AutoModelForSequenceClassification, ()) if classifies else (AutoModel, HEADS)
         self._model = load_pretrained(auto, folder, dtype, trust_remote_code=has_own_code, unused=unused).to(
             device
@@ -28,6 +32,7 @@ class PretrainedEncoder:
 
     @torch.inference_mode()
     def encode(self, texts: Sequence[Text]) -> list[torch.Tensor]:
+        """Return each text's hidden states, or a classifier's score, in float32 on the CPU."""
         device, padding = self._model.device, getattr(self._model.config, "pad_token_id", None)
         # Without a padding token, the model cannot find where texts end.
         if padding is None and self._classifies and len(texts) > 1:

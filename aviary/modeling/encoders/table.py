@@ -12,15 +12,11 @@ def native_encoder(checkpoint: Checkpoint) -> Literal["bert", "decoder", None]:
     """Return which native encoder can run the checkpoint, or None if it needs transformers."""
     config = checkpoint.config
     if config["model_type"] in BERTS:
-        is_plain = config.get("position_embedding_type", "absolute") == "absolute" and not config.get(
-            "is_decoder"
-        )
-        return (
-            "bert"
-            if is_plain and config.get("hidden_act", "gelu") in ACTIVATIONS and not checkpoint.quantization
-            else None
-        )
-    # A checkpoint with code of its own has often made its attention see ahead.
+        has_absolute_positions = config.get("position_embedding_type", "absolute") == "absolute"
+        is_plain = has_absolute_positions and not config.get("is_decoder")
+        is_supported = is_plain and config.get("hidden_act", "gelu") in ACTIVATIONS
+        return "bert" if is_supported and not checkpoint.quantization else None
+    # A checkpoint with code of its own has often made its attention bidirectional.
     if "auto_map" in config or not config.get("is_causal", True):
         return None
     try:

@@ -14,11 +14,15 @@ def sparse_qwen_layer(config: Config, index: int) -> Config:
 
 
 def _smol_layer(config: Config, index: int) -> Config:
+    """Return the config overrides for one layer of SmolLM3, which may have no RoPE."""
     return {"has_rope": has_rope(config, index)}
 
 
 def _searched_layer(config: Config, index: int) -> Config:
-    """Describe a layer of a pruned Llama, which may lack attention, and has an MLP of its own size."""
+    """Return the config overrides for one layer of a Nemotron-NAS, a pruned Llama.
+
+    It may lack attention, and has an MLP of its own size.
+    """
     attention, mlp = (config["block_configs"][index][part] for part in ("attention", "ffn"))
     own = {f"block_configs {key}": value for part in (attention, mlp) for key, value in part.items() if value}
     if attention.get("no_op") or attention.get("replace_with_linear"):
@@ -34,6 +38,7 @@ def _searched_layer(config: Config, index: int) -> Config:
 
 
 def _glimmer_layer(config: Config, index: int) -> Config:
+    """Return the config overrides for one layer of Muse Glimmer: its RoPE and attention scale."""
     thetas = config.get("layer_rope_theta")
     return {
         "has_rope": bool(thetas[index]) if thetas else _glimmer_slides(config, index),
@@ -42,6 +47,7 @@ def _glimmer_layer(config: Config, index: int) -> Config:
 
 
 def _glimmer_slides(config: Config, index: int) -> bool:
+    """Return whether a Muse Glimmer layer has a sliding window: all but every fourth from the end."""
     return bool((config["num_hidden_layers"] - 1 - index) % 4)
 
 

@@ -24,7 +24,7 @@ class Experts(NamedTuple):
     biases: str | None = None  # The bias that is added to the router's scores when experts are chosen.
     weighs_inputs: bool = False
     interleaved: bool = False  # Stacked gate and up rows alternate.
-    latent: tuple[str, str] | None = None  # Into the experts' smaller space, and back.
+    latent: tuple[str, str] | None = None  # The projections into the experts' smaller space, and back.
     # Gemma 4's experts run beside the MLP. These norm their input, the MLP's result and their own.
     norms: tuple[str, str, str] | None = None
 
@@ -42,7 +42,7 @@ class DraftHeadNames(NamedTuple):
     layers: tuple[str, ...]
     embedding_norm: str
     state_norm: str
-    join: str  # It takes the embedding and the state, end to end.
+    join: str  # The projection of the embedding and the hidden state, concatenated.
     final_norm: str
     state_first: bool = False
 
@@ -50,6 +50,7 @@ class DraftHeadNames(NamedTuple):
         """Return the names as they are in a checkpoint whose prefix is `root`, with `layers` layers."""
 
         def complete(name: str) -> str:
+            """Return one name in full. Those under "mtp." are so already."""
             return name if name.startswith("mtp.") else root + name.format(layers)
 
         return self._replace(
@@ -80,7 +81,7 @@ class Family:
     positions: str | None = None  # Learned position embeddings, in place of RoPE.
     layer: str = "layers.{}."
     attention_norm: str = "input_layernorm"
-    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # Or all in one.
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # Or one fused name.
     qkv_order: Literal["by_kind", "by_head"] = "by_kind"  # The order of a fused matrix's rows.
     gates_attention: bool = False  # Each head's query is followed by a gate for its result.
     attention_gate: AttentionGate | None = None
@@ -92,13 +93,14 @@ class Family:
     head_norms: tuple[str, str] | None = None
     attention_out: str = "self_attn.o_proj"
     mlp_norm: str = "post_attention_layernorm"
-    up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")  # Or both in one, or with no gate.
+    # Or one name, if they are fused or there is no gate.
+    up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")
     gated: bool = True
     down: str = "mlp.down_proj"
     experts: Experts | None = None
     result_norms: tuple[str, str] | None = None  # Norms of the attention's and the MLP's outputs.
     final_norm: str = "norm"
-    heads: tuple[str, ...] = ("lm_head", "language_model.lm_head")  # The first that exists.
+    heads: tuple[str, ...] = ("lm_head", "language_model.lm_head")  # The first that exists is used.
     transposed: bool = False  # A layer's matrices are [inputs, outputs].
     norm_offset: float = 0  # Added to each norm's scales.
     offsets_final_norm: bool = True

@@ -6,6 +6,7 @@ from aviary.modeling.families.family import Config, Experts, Family
 
 
 def _hybrid_layer(config: Config, index: int) -> Config:
+    """Return the config overrides for one layer of a hybrid Granite: Mamba or attention."""
     kinds, shared = config.get("layer_types"), config["shared_expert_intermediate_size"]
     own: dict[str, object] = {"has_rope": config.get("position_embedding_type") == "rope"}
     if not config["num_experts"]:

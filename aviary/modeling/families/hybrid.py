@@ -16,6 +16,7 @@ _NEMOTRON_LAYERS = {
 
 
 def _qwen_layer(config: Config, index: int) -> Config:
+    """Return the config overrides for one Qwen3.5 layer: the gated delta rule, or full attention."""
     kinds = config.get("layer_types")
     is_linear = (
         kinds[index] == "linear_attention" if kinds else (index + 1) % config["full_attention_interval"]
@@ -24,16 +25,19 @@ def _qwen_layer(config: Config, index: int) -> Config:
 
 
 def _qwen_next_layer(config: Config, index: int) -> Config:
+    """Return the config overrides for one Qwen3-Next layer: its mixer, and whether it is dense."""
     return {**_qwen_layer(config, index), **sparse_qwen_layer(config, index)}
 
 
 def _liquid_mixer(config: Config, index: int) -> Config:
+    """Return the config override that makes an LFM2 layer a convolution, unless it has attention."""
     kinds = config.get("layer_types")
     attends = kinds[index] != "conv" if kinds else index in config.get("full_attn_idxs", (index,))
     return {} if attends else {"mixer": "convolution"}
 
 
 def _liquid_layer(config: Config, index: int) -> Config:
+    """Return the config overrides for one LFM2 layer: its mixer, and its adjusted MLP size."""
     size = config["intermediate_size"]
     if config["block_auto_adjust_ff_dim"]:
         size = int(2 * size / 3)
@@ -44,6 +48,7 @@ def _liquid_layer(config: Config, index: int) -> Config:
 
 
 def _liquid_moe_layer(config: Config, index: int) -> Config:
+    """Return the config overrides for one LFM2 MoE layer: its mixer, and whether it is dense."""
     return {
         **_liquid_mixer(config, index),
         **({"num_experts": 0} if index < config["num_dense_layers"] else {}),
@@ -51,6 +56,7 @@ def _liquid_moe_layer(config: Config, index: int) -> Config:
 
 
 def _nemotron_layer(config: Config, index: int) -> Config:
+    """Return the config overrides for one Nemotron-H layer: Mamba, attention, experts or an MLP."""
     kind = config["layer_kinds"][index]
     kind = _NEMOTRON_LAYERS.get(kind, kind)
     own: dict[str, object] = {

@@ -7,6 +7,7 @@ from aviary.modeling.families.family import HEAD_NORMS, AttentionGate, Config, D
 
 
 def _deepseek_layer(config: Config, index: int) -> Config:
+    """Return the config overrides for one DeepSeek or GLM layer: dense, or with shared experts."""
     kinds = config.get("mlp_layer_types")
     is_dense = kinds[index] == "dense" if kinds else index < config["first_k_dense_replace"]
     shared = config["moe_intermediate_size"] * config.get("n_shared_experts", 0)
@@ -14,6 +15,7 @@ def _deepseek_layer(config: Config, index: int) -> Config:
 
 
 def _glm_dsa_layer(config: Config, index: int) -> Config:
+    """Return the config overrides for one sparse GLM layer, which may share an earlier indexer."""
     listed = config.get("indexer_types") or config.get("index_topk_pattern")
     turn = max(index + 1 - config.get("index_skip_topk_offset", 2), 0) % max(
         config.get("index_topk_freq", 1), 1
@@ -22,6 +24,7 @@ def _glm_dsa_layer(config: Config, index: int) -> Config:
 
 
 def _laguna_layer(config: Config, index: int) -> Config:
+    """Return the config overrides for one Laguna layer: its heads, its gate, and whether it is dense."""
     kinds, heads = config.get("mlp_layer_types"), config.get("num_attention_heads_per_layer")
     own: dict[str, object] = {"gates_whole_heads": config["gating"] in (True, "per-head")}
     if heads:
@@ -31,6 +34,7 @@ def _laguna_layer(config: Config, index: int) -> Config:
 
 
 def _llama4_layer(config: Config, index: int) -> Config:
+    """Return the config overrides for one Llama 4 layer: chunked RoPE or none, and dense or experts."""
     listed, turns = config.get("moe_layers"), has_rope(config, index)
     is_sparse = (index + 1) % config["interleave_moe_layer_step"] == 0 if listed is None else index in listed
     own = {"has_rope": turns, "plain_head_norms": turns and config["use_qk_norm"], "is_chunked": turns}
@@ -42,12 +46,14 @@ def _llama4_layer(config: Config, index: int) -> Config:
 
 
 def _gemma4_slides(config: Config, index: int) -> bool:
+    """Return whether a Gemma 4 layer has a sliding window. The last never has."""
     kinds = config.get("layer_types")
     slides = kinds[index] == "sliding_attention" if kinds else (index + 1) % 6 > 0
     return slides and index < config["num_hidden_layers"] - 1
 
 
 def _gemma4_layer(config: Config, index: int) -> Config:
+    """Return the config overrides for one Gemma 4 layer: its window, heads, KV sharing and MLP."""
     slides, layers = _gemma4_slides(config, index), config["num_hidden_layers"]
     borrows = index >= layers - config.get("num_kv_shared_layers", 0)
     size = config["intermediate_size"] * (2 if borrows and config.get("use_double_wide_mlp") else 1)

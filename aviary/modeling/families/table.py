@@ -29,6 +29,7 @@ def family_of(given: Config) -> Family | None:
 
 
 def _as_list(value: Any) -> list[Any]:
+    """Return a list as it is, None as an empty list, and any other value in a list."""
     return value if isinstance(value, list) else [] if value is None else [value]
 
 

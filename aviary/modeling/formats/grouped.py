@@ -13,14 +13,18 @@ _LARGEST_GROUP = 128
 
 
 class GroupLayout(Protocol):
+    """How an AWQ or GPTQ checkpoint packs its 4-bit codes. See `FourBitGroups`."""
+
     nibbles: ClassVar[tuple[int, ...] | None]
     packs_inputs: ClassVar[bool]
 
     @property
-    def group(self) -> int: ...
+    def group(self) -> int:
+        """The number of inputs that share a scale, or 0 for all of them."""
 
     @property
-    def zero_offset(self) -> int: ...
+    def zero_offset(self) -> int:
+        """The amount to add to each stored zero point."""
 
 
 def split_words(words: torch.Tensor) -> torch.Tensor:
@@ -73,26 +77,29 @@ def _line_up(groups: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     Groups are padded with -1, so that they divide into runs of equal length.
     """
     present, counts = groups.unique(return_counts=True)
-    room = counts + -counts % GROUP
-    gaps = ((room - counts).cumsum(0) - (room - counts)).repeat_interleave(counts)
-    order = torch.full((int(room.sum()),), -1)
+    padded_counts = counts + -counts % GROUP
+    gaps = ((padded_counts - counts).cumsum(0) - (padded_counts - counts)).repeat_interleave(counts)
+    order = torch.full((int(padded_counts.sum()),), -1)
     order[torch.arange(len(groups)) + gaps] = groups.argsort(stable=True)
     run = _LARGEST_GROUP
-    while (room % run).any():
+    while (padded_counts % run).any():
         run //= 2
-    return order, present.repeat_interleave(room // run)
+    return order, present.repeat_interleave(padded_counts // run)
 
 
 def _read_part(
     tensors: TensorStore, how: GroupLayout, part: OutputRows, inputs: int, held: range, device: str
 ) -> Grouped:
+    """Read and unpack one projection's selected rows, for the input columns `held`."""
     groups, words = -(-inputs // (how.group or inputs)), range(part.span.start // 8, -(-part.span.stop // 8))
     outputs = range(8 * words.start, 8 * words.stop)
 
     def read(name: str, shape: tuple[int, int], *spans: range) -> torch.Tensor:
+        """Read a slice of one of the module's tensors, such as its qweight, onto the device."""
         return tensors.read(f"{part.module}.{name}", shape, *spans).to(device)
 
     def unpack(packed: torch.Tensor) -> torch.Tensor:
+        """Split int32 words into their eight 4-bit codes, in logical order."""
         nibbles: torch.Tensor = split_octets(split_words(packed)).unflatten(1, (-1, 8))
         return (nibbles[..., how.nibbles] if how.nibbles else nibbles).flatten(1)
 

@@ -49,6 +49,7 @@ def read_scaled(
 
 
 def _unpack(words: torch.Tensor, bits: int) -> torch.Tensor:
+    """Split int32 words into their codes of 4 or 8 bits, one to a byte."""
     octets = split_words(words)
     return split_octets(octets) if bits == 4 else octets
 
@@ -59,6 +60,7 @@ def _read_part(
     """Read one module's matrix, and unpack it on the device. Return None if it is not quantized."""
 
     def first(*fields: str) -> torch.Tensor | None:
+        """Return the first of these fields that the module has, on the device, or None."""
         return next(
             (own.to(device) for field in fields if (own := tensors.field(part, field)) is not None), None
         )
@@ -92,7 +94,7 @@ def _read_part(
         raise _misshapen(tensors, part, inputs)
     steps = (steps.float() - 127).exp2() if steps.dtype == torch.uint8 else steps.float()
     steps = steps.reshape(len(steps) if steps.ndim else 1, -1)
-    # So many outputs, and so many inputs, share a step.
+    # A block of `height` outputs and `group` inputs shares one step.
     height, group = (
         _block_size(size, count, given)
         for size, count, given in zip((part.outputs, inputs), steps.shape, block or (0, 0), strict=True)
@@ -127,6 +129,7 @@ def _block_size(size: int, count: int, given: int) -> int:
 
 
 def _misshapen(tensors: TensorStore, part: OutputRows, inputs: int) -> SetupError:
+    """Return the error for a quantized matrix whose shape is not the config's."""
     return SetupError(
         f"{tensors.folder}: {part.module} does not hold the {part.outputs} x {inputs} weights "
         "that the model's config.json implies."

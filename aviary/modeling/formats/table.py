@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 _FP8_BITS, _FP4_BITS = 8.125, 4.5
 _MODELOPT_BITS = dict.fromkeys(("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8"), _FP8_BITS)
 _MODELOPT_BITS |= dict.fromkeys(("NVFP4", "W4A16_NVFP4"), _FP4_BITS)
-_MODELOPT_BLOCK = (128, 128)  # Of FP8_PB_WO, whose config does not say.
+_MODELOPT_BLOCK = (128, 128)  # The block size of FP8_PB_WO, whose config does not give it.
 
 # The values of quant_method that transformers acts on, and the packages that it needs for each, by their
 # modules. It would load any other as if it were not quantized.
@@ -46,10 +46,11 @@ class Quantization(NamedTuple):
 
     method: str
     settings: Settings
-    source: str  # The file that says so.
+    source: str  # The file that declares it.
 
     @property
     def name(self) -> str:
+        """The method with its algorithm, if it names one, for messages."""
         algorithm = self.settings.get("quant_algo")
         return f"{self.method} ({algorithm})" if algorithm else self.method
 
@@ -80,6 +81,7 @@ def find_quantization(config: Settings, read_file: Callable[[str], Settings]) ->
 
 
 def _rules(settings: Settings, bits: float) -> tuple[Rule, ...]:
+    """Return rules that give `bits` to every layer's matrices, except those that the settings exclude."""
     return Rule.of(_left_plain(settings), 0), Rule(EVERY_LAYER, bits)
 
 
@@ -92,12 +94,15 @@ def _left_plain(settings: Settings) -> list[str]:
 
 @dataclass(frozen=True)
 class FourBitGroups(WeightFormat):
+    """The base of AWQ and GPTQ: 4-bit codes, with a scale and a zero for each group of inputs."""
+
     grain = 32
-    nibbles: ClassVar[tuple[int, ...] | None] = None  # Which of a word holds each value, if not in order.
+    # Which nibble of a word holds each value, if not in order.
+    nibbles: ClassVar[tuple[int, ...] | None] = None
     packs_inputs: ClassVar[bool]  # A word of codes holds eight inputs, and not eight outputs.
 
-    group: int  # 0 is all of a matrix's inputs.
-    zero_offset: int = 0  # Each zero is stored less this.
+    group: int  # The inputs that share a scale, or 0 for all of them.
+    zero_offset: int = 0  # This is added to each stored zero point.
 
     @staticmethod
     def _group_of(settings: Settings) -> int | None:
@@ -117,6 +122,7 @@ class FourBitGroups(WeightFormat):
     def read(
         self, tensors: "TensorStore", parts: "Sequence[OutputRows]", inputs: int, held: range, device: str
     ) -> "tuple[Weight, torch.Tensor | None]":
+        """Read the fused `parts` for the input columns `held`, with any permutation of inputs."""
         from aviary.modeling.formats.grouped import read_grouped
 
         return read_grouped(tensors, self, parts, inputs, held, device)
@@ -127,6 +133,7 @@ class Awq(FourBitGroups):
 
     @classmethod
     def parse(cls, settings: Settings) -> Self | None:
+        """Build the format from an AWQ config, or return None unless it is 4-bit GEMM with zero points."""
         is_plain = str(settings.get("version", "gemm")).lower() == "gemm" and settings.get("zero_point", True)
         return (
             cls(group, rules=_rules(settings, 4.5))
@@ -140,6 +147,7 @@ class Gptq(FourBitGroups):
 
     @classmethod
     def parse(cls, settings: Settings) -> Self | None:
+        """Build the format from a GPTQ config, or return None unless it is uniformly 4-bit, v1 or v2."""
         offset = {"gptq": 1, "gptq_v2": 0}.get(str(settings.get("checkpoint_format", "gptq")).lower())
         return (
             None
@@ -161,6 +169,7 @@ class ScaledCodes(WeightFormat):
     def read(
         self, tensors: "TensorStore", parts: "Sequence[OutputRows]", inputs: int, held: range, device: str
     ) -> "tuple[Weight, torch.Tensor | None]":
+        """Read the fused `parts` for the input columns `held`, with any permutation of inputs."""
         from aviary.modeling.formats.scaled import read_scaled
 
         return read_scaled(tensors, self.block, parts, inputs, held, device)
@@ -169,6 +178,7 @@ class ScaledCodes(WeightFormat):
 class Fp8(ScaledCodes):
     @classmethod
     def parse(cls, settings: Settings) -> Self | None:
+        """Build the format from an FP8 config, or return None unless it is E4M3."""
         block = settings.get("weight_block_size")
         return (
             cls(block and tuple(block), rules=_rules(settings, _FP8_BITS))
@@ -180,12 +190,14 @@ class Fp8(ScaledCodes):
 class Mxfp4(ScaledCodes):
     @classmethod
     def parse(cls, settings: Settings) -> Self:
+        """Return the format, which has no settings. Only the experts are quantized."""
         return cls(rules=(Rule.of(["experts"], 4.25),))
 
 
 class ModelOpt(ScaledCodes):
     @classmethod
     def parse(cls, settings: Settings) -> Self | None:
+        """Build the format from a ModelOpt config, or return None if it has an unsupported algorithm."""
         if (algorithm := settings.get("quant_algo")) != "MIXED_PRECISION":
             return (
                 cls(_MODELOPT_BLOCK, rules=_rules(settings, _MODELOPT_BITS[algorithm]))
@@ -205,6 +217,10 @@ class ModelOpt(ScaledCodes):
 class CompressedTensors(ScaledCodes):
     @classmethod
     def parse(cls, settings: Settings) -> Self | None:
+        """Build the format from a compressed-tensors config, or return None if it is unsupported.
+
+        That is so for sparse or Marlin 2:4 weights, rotated activations, and widths other than 4 or 8 bits.
+        """
         is_dense = (settings.get("sparsity_config") or {}).get("format", "dense") == "dense"
         transforms = ((settings.get("transform_config") or {}).get("config_groups") or {}).values()
         # A rotation of the weights is in them already. One of the activations would have to be run.
@@ -240,27 +256,32 @@ class Gguf(WeightFormat):
 
     quantizes_embeddings = True
 
-    bits: Mapping[str, float]  # Of the quantized tensors: by the file's names, and in a spec by ours.
+    # Each quantized tensor's bits for a weight: by the file's names, and in a spec by ours.
+    bits: Mapping[str, float]
 
     @classmethod
     def parse(cls, settings: Settings) -> Self | None:
+        """Build the format from its tensors' bits, or return None if the settings lack them."""
         return cls(settings["bits"]) if isinstance(settings.get("bits"), dict) else None
 
     def bits_of(self, module: str) -> float:
+        """Return the bits of each of a module's weights, or 0 if it is not quantized."""
         return self.bits.get(f"{module.removeprefix('model.')}.weight", 0)
 
     def holds(self, tensors: "TensorStore", part: "OutputRows") -> bool:
+        """Return True: every projection of a GGUF file is read through this format."""
         return True
 
     def read(
         self, tensors: "TensorStore", parts: "Sequence[OutputRows]", inputs: int, held: range, device: str
     ) -> "tuple[Weight, None]":
+        """Read the fused `parts` for the input columns `held`. Their inputs need no permutation."""
         from aviary.modeling.formats.gguf import read_gguf
 
         return read_gguf(tensors, parts, inputs, held), None
 
 
-# By quant_method.
+# The native formats, by quant_method.
 FORMATS: Final[Mapping[str, type[WeightFormat]]] = {
     "awq": Awq,
     "gptq": Gptq,

@@ -11,7 +11,10 @@ from aviary.modeling.tensors import OutputRows
 
 
 class SelfAttention:
+    """One rank's heads of a multi-head or grouped-query attention layer."""
+
     def __init__(self, reader: Reader, prefix: str, shape: AttentionSpec, *, int8_cache: bool) -> None:
+        """Load this rank's weights from the layer whose tensor names begin with `prefix`."""
         family, dim = reader.spec.family, shape.head_dim
         self._shape, self._family = shape, family
         self._own, self._own_kv = own, own_kv = reader.shard.heads(shape.heads, shape.kv_heads)

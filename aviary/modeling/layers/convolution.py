@@ -10,7 +10,10 @@ from aviary.modeling.tensors import OutputRows
 
 
 class ShortConvolution:
+    """One rank's channels of a gated short convolution layer."""
+
     def __init__(self, reader: Reader, prefix: str, shape: RecurrentSpec) -> None:
+        """Load this rank's weights from the layer whose tensor names begin with `prefix`."""
         prefix, size = prefix + reader.spec.family.recurrent, shape.heads * shape.value_dim
         own, _ = reader.shard.heads(shape.heads, shape.key_heads)
         channels = rows_of(own, shape.value_dim)

@@ -15,6 +15,10 @@ class Ends:
     """This rank's shard of the embedding and of the output head, with the final norm."""
 
     def __init__(self, reader: Reader, root: str, *, has_head: bool) -> None:
+        """Load the embedding, the final norm and, if `has_head`, the output head.
+
+        `root` is the prefix of the model's tensor names.
+        """
         spec, family, tensors, self._vocab = (
             reader.spec,
             reader.spec.family,
@@ -100,6 +104,7 @@ class Ends:
         logits = program.buffer(vocab, logits=True)
 
         def join(rows: torch.Tensor) -> None:
+            """All-gather the ranks' vocabulary shards into whole rows of logits."""
             for column, part in enumerate(group.gather(rows)):
                 tokens = share(vocab, column, width)
                 logits[: len(rows), tokens.start : tokens.stop] = part[:, : len(tokens)]

@@ -15,16 +15,21 @@ from aviary.modeling.tensors import OutputRows
 
 
 def _activation(spec: ModelSpec) -> Activation:
+    """Return the MLP's activation: a clamped SwiGLU if the model has one, or else the named function."""
     return Swiglu(*spec.swiglu) if spec.swiglu else spec.activation
 
 
 def _up_parts(names: Sequence[str], size: int, held: range, spec: ModelSpec) -> list[OutputRows]:
+    """Select the channels `held` of an MLP's up projection, and of its gate if it has one."""
     count = 1 + spec.family.gated
     return side_by_side(names, [size] * count, [rows_of(held)] * count)
 
 
 class Mlp:
+    """One rank's shard of a dense MLP."""
+
     def __init__(self, reader: Reader, up: Sequence[str], down: str, size: int) -> None:
+        """Load the modules named `up` and `down`, of an MLP with `size` intermediate channels."""
         self._held = held = reader.shard.mlp(size)
         self._up = reader.column_parallel(
             *_up_parts(up, size, held, reader.spec), gated=reader.spec.family.gated
@@ -44,6 +49,7 @@ class Mixture:
     """A mixture-of-experts layer: the router, this rank's experts, and any shared expert."""
 
     def __init__(self, reader: Reader, prefix: str, shape: ExpertsSpec, shared_size: int) -> None:
+        """Load the layer whose tensor names begin with `prefix`. `shared_size` is its shared expert's."""
         spec, names, pack = reader.spec, reader.spec.family.experts, reader.kernels.pack
         assert names
         self._shape, self._names, hidden = shape, names, spec.hidden_size
@@ -79,6 +85,7 @@ class Mixture:
             self._gains = reader.vector(prefix + "router.per_expert_scale", shape.number)
 
     def _read_expert(self, reader: Reader, module: str, number: int, held: range) -> tuple[Any, Any]:
+        """Load and pack one expert's up and down matrices, for the intermediate channels `held`."""
         shape, spec = self._shape, reader.spec
         up, down = _find_expert(reader, module, self._names, shape, number, held)
         (first, order), (second, other) = (
@@ -118,6 +125,10 @@ class Mixture:
         return result
 
     def _record_experts(self, recorder: Recorder, for_router: Norm, norm: Norm) -> torch.Tensor:
+        """Record the router and this rank's routed experts, and return the buffer of their sum.
+
+        `for_router` norms the router's input, and `norm` the experts'.
+        """
         program, shape, names, hidden = recorder.program, self._shape, self._names, recorder.hidden
         program.linear(
             hidden,

@@ -13,7 +13,10 @@ _INDEXER_EPSILON = 1e-6
 
 
 class LatentAttention:
+    """One rank's heads of a multi-head latent attention (MLA) layer."""
+
     def __init__(self, reader: Reader, prefix: str, shape: LatentSpec) -> None:
+        """Load this rank's projections from the layer whose tensor names begin with `prefix`."""
         prefix, self._shape, (own, _) = prefix + "self_attn.", shape, reader.shard.heads(shape.heads)
         rank, plain, rope, value, self._heads = (
             shape.rank,
@@ -101,6 +104,7 @@ class Indexer:
     """
 
     def __init__(self, reader: Reader, prefix: str, latent: LatentSpec, shape: IndexerSpec) -> None:
+        """Load the indexer whose tensor names begin with `prefix`, for the attention shape `latent`."""
         self._shape, order = shape, torch.arange(shape.dim)
         if shape.interleaved:
             order[: latent.rope_dim] = deinterleave(latent.rope_dim)

@@ -13,7 +13,10 @@ from aviary.modeling.shapes import AttentionSpec, LatentSpec, RecurrentSpec
 
 
 class Layer:
+    """One rank's shard of a decoder layer, with its norms."""
+
     def __init__(self, reader: Reader, prefix: str, index: int, *, int8_cache: bool) -> None:
+        """Load layer `index`, whose tensor names begin with `prefix`. `int8_cache` quantizes its KV cache."""
         spec, family, shape = reader.spec, reader.spec.family, reader.spec.layers[index]
         self.mixer: SelfAttention | LatentAttention | RecurrentMixer | ShortConvolution | None = None
         match shape.mixer:

@@ -10,7 +10,10 @@ from aviary.modeling.tensors import OutputRows
 
 
 class RecurrentMixer:
+    """One rank's heads of a gated delta rule or Mamba-2 layer."""
+
     def __init__(self, reader: Reader, prefix: str, shape: RecurrentSpec) -> None:
+        """Load this rank's weights from the layer whose tensor names begin with `prefix`."""
         prefix, self._shape = prefix + reader.spec.family.recurrent, shape
         own, own_keys = reader.shard.heads(shape.heads, shape.key_heads)
         all_keys, all_values = shape.key_heads * shape.key_dim, shape.heads * shape.value_dim
@@ -81,6 +84,7 @@ def _in_fused_matrices(
     group, key_dim = shape.heads // shape.key_heads, shape.key_dim
 
     def by_kind(*sizes: int) -> list[torch.Tensor]:
+        """Return the rows of each kind in a fused matrix, where each key head has `sizes` rows of them."""
         rows = torch.arange(shape.key_heads * sum(sizes)).view(shape.key_heads, -1)
         return [kind.flatten() for kind in rows.split(list(sizes), dim=1)]
 

@@ -22,21 +22,23 @@ def padded(first: torch.Tensor, second: torch.Tensor, rank: int) -> tuple[torch.
 
 
 class Adapter:
+    """A PEFT LoRA or DoRA adapter on disk, whose matrices are read by the base model's module names."""
+
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
         self._config, self._tensors = read_adapter_config(folder), TensorStore(folder, ADAPTER)
         self._in_layer = re.compile(r"\b" + re.escape(spec.family.layer).replace(r"\{\}", r"\d+") + ".*")
-        self._modules: dict[str, str] = {}  # PEFT's names, by their ends.
+        self._modules: dict[str, str] = {}  # PEFT's module names, by the part that `_without_prefix` keeps.
         self._names = [name for name in self._tensors.shapes if not _OTHER_MODALITIES.search(name)]
         for name in self._names:
             if name.endswith(".lora_A.weight"):
                 module = name.removesuffix(".lora_A.weight")
-                self._modules[self._end_of(module)] = module
+                self._modules[self._without_prefix(module)] = module
         self.has_magnitudes = any(name.endswith(".lora_magnitude_vector") for name in self._names)
 
     def refuse_unread(self, is_ours: Callable[[str], bool]) -> None:
         """Raise SetupError if an adapter tensor that belongs to this rank was never read."""
         for name in self._names:
-            if name not in self._tensors.used and is_ours(self._end_of(name)):
+            if name not in self._tensors.used and is_ours(self._without_prefix(name)):
                 raise SetupError(
                     f"{self._tensors.folder}: {name} is not the LoRA matrix of one of this model's "
                     "attention or MLP projections. Check that it is this model's adapter, "
@@ -57,7 +59,7 @@ class Adapter:
         )
         gains = []
         for part, own in zip(parts, lengths, strict=True):
-            name = f"{self._modules.get(self._end_of(part.module))}.lora_magnitude_vector"
+            name = f"{self._modules.get(self._without_prefix(part.module))}.lora_magnitude_vector"
             has_own = name in self._tensors
             gains.append(
                 self._tensors.read(name, (part.outputs,))[part.rows] / own
@@ -73,7 +75,7 @@ class Adapter:
         firsts, seconds = [], []
         for part in parts:
             first, second = torch.empty(0, len(held)), torch.empty(len(part.rows), 0)
-            if module := self._modules.get(self._end_of(part.module)):
+            if module := self._modules.get(self._without_prefix(part.module)):
                 rank = self._tensors.shapes.get(f"{module}.lora_A.weight", (0,))[0]
                 first = self._tensors.read(f"{module}.lora_A.weight", (rank, inputs), range(rank), held)
                 second = self._tensors.read(f"{module}.lora_B.weight", (part.outputs, rank))[part.rows]
@@ -82,7 +84,7 @@ class Adapter:
             seconds.append(second)
         return torch.cat(firsts), torch.block_diag(*seconds)
 
-    def _end_of(self, module: str) -> str:
+    def _without_prefix(self, module: str) -> str:
         """Strip a module name's prefix, which differs between the adapter and the base model."""
         found = self._in_layer.search(module)
         return found[0] if found else re.sub(r"^.*\bmodel\.|^.*language_model\.", "", module)

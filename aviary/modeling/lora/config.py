@@ -7,7 +7,7 @@ from typing import NamedTuple
 from aviary.errors import SetupError
 from aviary.weights.snapshot import ADAPTER, read_json
 
-# Each changes more than the sum of two matrices does.
+# Each of these options changes more than a plain low-rank update can express.
 _UNSUPPORTED = (
     "use_qalora",
     "use_bdlora",

@@ -22,7 +22,7 @@ class Share(NamedTuple):
     parts: Sequence[OutputRows]
     inputs: int
     held: range
-    rank: int  # Of its slots' matrices.
+    rank: int  # The LoRA rank of its slots' matrices.
 
 
 class LoraSlots:
@@ -61,6 +61,7 @@ def read_for_ranks(
     adapter = Adapter(folder, spec)
 
     def read(share: Share) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """Return the adapter's padded A and B matrices for one shard, or None if it leaves that alone."""
         first, second = adapter.read(share.parts, share.inputs, share.held)
         if len(first) > share.rank:
             raise SetupError("Its matrices have a higher rank than engine_config.max_lora_rank.")

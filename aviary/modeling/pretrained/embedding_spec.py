@@ -15,15 +15,15 @@ _POOLINGS = ("cls", "mean", "max", "lasttoken")
 @dataclass(frozen=True, slots=True, kw_only=True)
 class EmbeddingSpec:
     prefix: str  # The library's default prompt.
-    prompts: Mapping[str, str]  # By name.
+    prompts: Mapping[str, str]  # The prefixes by their names, such as "query".
     dense: tuple[str, ...]  # The folders of the layers that follow the pooling.
     lower_case: bool
     pooling: str
     pools_prefix: bool
     normalize: bool
-    dimensions: int | None  # The vector is cut to so many, once it is normalized.
-    width: int  # Of the vector that comes out.
-    shorter_widths: Sequence[int]  # Those that a Matryoshka model was trained to be cut to.
+    dimensions: int | None  # The vector is cut to this width, once it is normalized.
+    width: int  # The width of the final vector.
+    shorter_widths: Sequence[int]  # The widths that a Matryoshka model was trained to be cut to.
     max_tokens: int
     parameters: int  # An estimate, for a plain encoder.
 
@@ -90,6 +90,7 @@ def longest_input(checkpoint: Checkpoint) -> int:
 
 
 def estimate_parameters(checkpoint: Checkpoint) -> int:
+    """Estimate a model's parameter count from its config, as if it were a plain transformer."""
     config = checkpoint.config
     hidden = config.get("hidden_size") or config.get("d_model", 1024)
     layers = config.get("num_hidden_layers", 24) + config.get("decoder_layers", 0)

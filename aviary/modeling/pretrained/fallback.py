@@ -58,6 +58,7 @@ def _stack(rows: Sequence[_Row]) -> tuple[tuple[torch.Tensor, ...], torch.Tensor
 
 
 def _to_cache(tensors: Sequence[torch.Tensor]) -> Any:
+    """Wrap alternating key and value tensors in a transformers DynamicCache, without copying them."""
     cache: Any = DynamicCache()
     for index, (keys, values) in enumerate(zip(tensors[::2], tensors[1::2], strict=True)):
         cache.update(keys[..., :0, :], values[..., :0, :], index)  # Updating with them would copy them.
@@ -66,11 +67,15 @@ def _to_cache(tensors: Sequence[torch.Tensor]) -> Any:
 
 
 def _from_cache(cache: Any) -> tuple[torch.Tensor, ...]:
+    """Return a transformers cache's tensors: each layer's keys, and then its values."""
     return tuple(tensor for layer in cache.layers for tensor in (layer.keys, layer.values))
 
 
 class FallbackModel:
+    """A transformers model that is stepped with each sequence's own cache."""
+
     def __init__(self, model: Any) -> None:
+        """Wrap a loaded model, and probe whether its sequences can share a batch."""
         self._model, self.has_encoder = model, bool(model.config.is_encoder_decoder)
         self._arguments = inspect.signature(model.forward).parameters
         self._state_name = next((name for name in _STATE_NAMES if name in self._arguments), None)
@@ -145,9 +150,11 @@ class FallbackModel:
         state = alone[0][1][0].opaque
         cache = state.self_attention_cache if type(state) is EncoderDecoderCache else state
         layers = getattr(cache, "layers", [])
-        kept = (getattr(layer, name, None) for layer in layers for name in ("keys", "values"))
+        cached = (getattr(layer, name, None) for layer in layers for name in ("keys", "values"))
         token_bytes = sum(
-            each.nbytes // each.shape[-2] for each in kept if isinstance(each, torch.Tensor) and each.numel()
+            tensor.nbytes // tensor.shape[-2]
+            for tensor in cached
+            if isinstance(tensor, torch.Tensor) and tensor.numel()
         )
         is_plain = all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
         if not (layers and is_plain and type(cache) is DynamicCache):
@@ -158,6 +165,6 @@ class FallbackModel:
             error = (self.step(memories, [[7], [7]], 1)[0] - expected).std() / expected.std()
             tolerance = 1e-3 if self._model.dtype == torch.float32 else 0.05
             self.batches = bool(error < tolerance)
-        except Exception:  # It does not take our cache.
+        except Exception:  # The model does not accept a padded DynamicCache.
             self.batches = False
         return token_bytes

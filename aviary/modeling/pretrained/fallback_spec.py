@@ -17,11 +17,13 @@ _DEFAULT_CONTEXT = 2048
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class FallbackSpec:
+    """The limits, size and abilities of a model that runs on transformers."""
+
     max_positions: int
     usual_context: int
     parameters: int  # An estimate, for a plain transformer.
     has_own_code: bool  # transformers does not know it, and it brings its code.
-    is_paged: bool  # Its attention goes through transformers' interface, and is all that it remembers.
+    is_paged: bool  # Its attention goes through transformers' interface, and it has no other state.
     can_shard: bool
     is_recurrent: bool = False
 
@@ -67,6 +69,7 @@ def read_fallback_spec(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Fa
     is_paged &= not others and not config.get("is_encoder_decoder")
 
     def first(*keys: str, default: Any = None) -> Any:
+        """Return the value of the first of these config keys that holds an integer, or `default`."""
         return next((config[key] for key in keys if isinstance(config.get(key), int)), default)
 
     hidden = first("hidden_size", "n_embd", "n_embed", "d_model", default=1024)
@@ -95,7 +98,10 @@ def read_fallback_spec(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Fa
 
 
 def _missing_packages(by_module: Mapping[str, str]) -> list[str]:
+    """Return the packages whose modules are not installed, from a map of module to package."""
+
     def is_installed(module: str) -> bool:
+        """Return whether a module, and each package above it, can be found."""
         parent = module.rpartition(".")[0]
         return (not parent or is_installed(parent)) and find_spec(module) is not None
 

@@ -24,6 +24,7 @@ def explaining(failure: str) -> Iterator[None]:
 
 
 def _is_encoder_decoder(folder: Path, *, trust_remote_code: bool) -> bool:
+    """Return whether transformers' config for a checkpoint is that of an encoder-decoder."""
     with explaining(f"{folder}: transformers cannot load it"):
         config = AutoConfig.from_pretrained(
             folder, trust_remote_code=trust_remote_code, local_files_only=True
@@ -80,6 +81,7 @@ def count_progress(model: Any) -> Callable[[], int]:
     count = 0
 
     def advance(*_: object) -> None:
+        """Count one module's forward call."""
         nonlocal count
         count += 1
 

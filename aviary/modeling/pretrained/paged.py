@@ -23,6 +23,8 @@ class _Call(NamedTuple):
 
 
 class _Recorded(NamedTuple):
+    """The program of one attention call, with its input and output buffers."""
+
     program: Program[Any]
     qkv: torch.Tensor
     out: torch.Tensor
@@ -37,8 +39,11 @@ class PagedModel:
     name, state_bytes = "transformers", 0
 
     def __init__(self, model: Any, kernels: Kernels[Any], attention: Kernels[Any], vocab_size: int) -> None:
+        """Wrap a loaded model. Call `adopt` next, to find out whether it can use the paged cache."""
         self._model, self.kernels, self._attention, self._vocab_size = model, kernels, attention, vocab_size
-        self.weight_bytes = sum(getattr(each, "_local_tensor", each).nbytes for each in model.parameters())
+        self.weight_bytes = sum(
+            getattr(parameter, "_local_tensor", parameter).nbytes for parameter in model.parameters()
+        )
         self.progress = count_progress(model)
         self._calls: list[_Call] = []
         self._recorded: list[_Recorded] = []
@@ -50,7 +55,7 @@ class PagedModel:
         """Swap in paged attention, and return True if a probe's logits still match. Otherwise undo it."""
         model, texts = self._model, [list(range(20, 39)), list(range(50, 57))]
         original = model.config._attn_implementation
-        model.set_attn_implementation("eager")  # The others may leave out a softcap.
+        model.set_attn_implementation("eager")  # Other implementations may leave out a softcap.
         expected = torch.cat(
             [model(torch.tensor([text], device=model.device)).logits[0, -3:] for text in texts]
         )
@@ -71,7 +76,7 @@ class PagedModel:
             tolerance = 1e-3 if model.dtype == torch.float32 else 0.05
             if (logits - expected).std() / expected.std() < tolerance:
                 return True
-        except Exception:  # It needs more of attention than we have.
+        except Exception:  # The model needs an attention feature that the kernels lack.
             pass
         model.set_attn_implementation(original)
         return False
@@ -82,11 +87,13 @@ class PagedModel:
         self.layout = CacheLayout.of([CacheSpec(window if window < context else 0) for window in windows])
 
     def _place_bytes(self) -> list[int]:
+        """Return the size in bytes of each part of a KV block. All fit the largest layer."""
         largest = max(self._attention.block_bytes(call.heads) for call in self._calls)
         return [largest] * (max(self.layout.places(range(len(self._calls)))) + 1)
 
     @property
     def block_bytes(self) -> int:
+        """The size of one KV block."""
         return sum(self._place_bytes())
 
     def allocate(self, num_blocks: int, capacity: BatchLimits, num_states: int = 1) -> None:
@@ -110,6 +117,7 @@ class PagedModel:
         self._logits = self.kernels.new_program(capacity).buffer(self._vocab_size, logits=True)
 
     def release(self) -> None:
+        """Free the caches and the programs that `allocate` made."""
         self._recorded, self._caches = [], []
 
     def copy_blocks(self, sources: Mapping[int, int]) -> None:
@@ -119,13 +127,16 @@ class PagedModel:
             cache[destinations] = cache[origins]
 
     def forward(self, batch: Batch, images: object = None) -> torch.Tensor:
+        """Return the output rows' logits. The next call overwrites them, and `images` is ignored."""
         return self._logits[: len(batch.output_rows)].copy_(self._run(batch)[:, : self._vocab_size])
 
     def timings(self) -> dict[str, float]:
+        """Return nothing: transformers' operations are not timed."""
         return {}
 
     @torch.no_grad()
     def _run(self, batch: Batch) -> torch.Tensor:
+        """Run the transformers model on a batch as one row of tokens, and return the output rows' logits."""
         self._batch, self._next_call = batch, 0
         # Some models cannot leave out every row.
         arrays = (batch.tokens, batch.positions, batch.output_rows if len(batch.output_rows) else [0])
@@ -166,6 +177,7 @@ class PagedModel:
 def _attend(
     module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: object, **options: Any
 ) -> tuple[torch.Tensor, None]:
+    """Pass a call from transformers' attention interface to the `PagedModel` that owns the module."""
     return module.aviary_attention(module, (query, key, value), options), None
 
 

@@ -16,6 +16,7 @@ class WhisperTokens:
 
     def __init__(self, checkpoint: Checkpoint, pieces: Sequence[bytes]) -> None:
         def find(name: str) -> int:
+            """Return the id of the token <|name|>, or raise SetupError."""
             if (piece := f"<|{name}|>".encode()) not in pieces:
                 raise SetupError(f"{checkpoint.folder}: the tokenizer lacks Whisper's token <|{name}|>.")
             return pieces.index(piece)
@@ -29,6 +30,7 @@ class WhisperTokens:
         self.is_multilingual: bool = settings.get("is_multilingual", len(pieces) >= _MULTILINGUAL_VOCABULARY)
         languages = range(self.start + 1, self.translate) if self.is_multilingual else [find("en")]
         self.languages = {pieces[token].decode().strip("<|>"): token for token in languages}
-        self.default_language: str | None = settings.get("language")  # Of a model tuned for one.
+        # Set in a model that was tuned for one language.
+        self.default_language: str | None = settings.get("language")
         self.suppressed = [token for token in settings.get("suppress_tokens") or () if token < self.end]
         self.latest_first_timestamp: int = settings.get("max_initial_timestamp_index") or 50

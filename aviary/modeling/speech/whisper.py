@@ -39,6 +39,7 @@ class _Stack:
     """Reads the encoder's or the decoder's weights."""
 
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels[Any], bits: int, name: str) -> None:
+        """Take the shape of the stack `name`, "encoder" or "decoder", whose matrices will have `bits`."""
         config, self._tensors = checkpoint.config, checkpoint.tensors
         self._kernels, self._bits = kernels, bits
         self._root = f"model.{name}." if "model.encoder.conv1.weight" in self._tensors else f"{name}."
@@ -51,9 +52,11 @@ class _Stack:
         self._activation = ACTIVATIONS[activation]
 
     def read(self, name: str, *shape: int) -> torch.Tensor:
+        """Load one of the stack's tensors as float32."""
         return self._tensors.read(self._root + name, shape).to(torch.float32, copy=True)
 
     def linear(self, module: str, *shape: int) -> Linear:
+        """Load a module's weight of this shape, and its bias. A key projection has none."""
         has_bias = not module.endswith("k_proj")
         return self.read(f"{module}.weight", *shape), self.read(
             f"{module}.bias", shape[0]
@@ -65,34 +68,42 @@ class _Stack:
         return self._kernels.pack(weight.transpose(1, 2).flatten(1), bias)
 
     def norm(self, module: str) -> Norm:
+        """Load a module's LayerNorm."""
         return Norm(
             self.read(f"{module}.weight", self.width), _EPSILON, self.read(f"{module}.bias", self.width)
         )
 
     def projections(self, module: str, names: Sequence[str]) -> Any:
+        """Load an attention module's named projections, such as "k" and "v", as one packed matrix."""
         linears = [self.linear(f"{module}.{name}_proj", self.width, self.width) for name in names]
         return pack_linears(self._kernels, linears, bits=self._bits)
 
     def attention(self, module: str, inputs: Sequence[str] = ("q", "k", "v")) -> AttentionSublayer:
+        """Load an attention module and its norm, with the input projections `inputs`."""
         matrices = self.projections(module, inputs), self.projections(module, ["out"])
         return AttentionSublayer(self.norm(f"{module}_layer_norm"), self.heads, *matrices)
 
     def mlp(self, layer: str) -> MlpSublayer:
+        """Load a layer's MLP and its norm."""
         up = self.linear(f"{layer}.fc1", self.mlp_width, self.width)
         down = self.linear(f"{layer}.fc2", self.width, self.mlp_width)
         matrices = (pack_linears(self._kernels, [each], bits=self._bits) for each in (up, down))
         return MlpSublayer(self.norm(f"{layer}.final_layer_norm"), self._activation, *matrices)
 
     def style(self, positions: int) -> Attention:
+        """Return the settings of causal attention without RoPE, for up to `positions` tokens."""
         return Attention(torch.empty(positions, 0), self.heads.dim**-0.5)
 
 
 class Whisper:
+    """Whisper's encoder and decoder, with their KV caches."""
+
     def __init__(
         self, checkpoint: Checkpoint, kernels: Kernels[Any], bits: int, *, slots: int, beams: int
     ) -> None:
+        """Load and compile the model, with caches for `slots` windows of `beams` beams each."""
         config, self._kernels = checkpoint.config, kernels
-        self.frames: int = config["max_source_positions"]  # In a window.
+        self.frames: int = config["max_source_positions"]  # The encoder's frames in one window.
         self.context: int = config["max_target_positions"]
         encoder, decoder = (_Stack(checkpoint, kernels, bits, name) for name in ("encoder", "decoder"))
         self._audio_blocks = np.arange(slots * blocks_for(self.frames), dtype=np.int32).reshape(slots, -1)
@@ -120,6 +131,7 @@ class Whisper:
             program.compile()
 
     def _record_encoder(self, encoder: _Stack, decoder: _Stack, mel_bins: int) -> None:
+        """Record the convolutions, the encoder's layers, and the writing of the cross-attention caches."""
         kernels, width, frames = self._kernels, encoder.width, self.frames
         self._convolving = program = kernels.new_program(BatchLimits(2 * frames, 1, 2 * frames))
         self._spectra, self._convolved = program.buffer(3 * mel_bins), program.buffer(width)
@@ -148,7 +160,10 @@ class Whisper:
     def _record_decoder(
         self, checkpoint: Checkpoint, decoder: _Stack, table_bits: int, capacity: BatchLimits
     ) -> None:
-        """Record a program for each half of a layer, since the two attentions need different batches."""
+        """Record the decoder: a program for each half of a layer, and one for the output head.
+
+        The halves are apart because self-attention and cross-attention need different batches.
+        """
         kernels, shape = self._kernels, (checkpoint.config["vocab_size"], decoder.width)
         self._self_attending, self._cross_attending = (
             [kernels.new_program(capacity) for _ in decoder.layers] for _ in range(2)
@@ -175,6 +190,7 @@ class Whisper:
         self._head.linear(buffers.hidden, head, self._logits, norm=decoder.norm("layer_norm"))
 
     def progress(self) -> int:
+        """Return a count of the operations run so far, by which the watchdog detects a hang."""
         return sum(program.progress() for program in self._programs)
 
     def encode(self, slot: int, spectrogram: torch.Tensor) -> None:

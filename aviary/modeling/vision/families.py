@@ -16,11 +16,12 @@ class Layout(NamedTuple):
     """How one image is written into a prompt."""
 
     text: str  # What takes the place of the template's placeholder. Each image token in it stands for a run.
-    run: int  # The tokens of each.
-    grid: tuple[int, int] = (1, 1)
+    run: int  # How many tokens each run has.
+    grid: tuple[int, int] = (1, 1)  # The rows and columns of its tokens, for M-RoPE.
 
 
 def _idefics(processor: Any, config: Config, name: Name, size: Size) -> Layout:
+    """Lay out an image for Idefics3: any tiles with their row and column marks, then the whole image."""
     vision, edge, tile = config["vision_config"], "<fake_token_around_image>", name("image")
     rows, columns = _count_tiles(size, processor.max_image_size["longest_edge"])
     tiles = ""
@@ -35,7 +36,10 @@ def _idefics(processor: Any, config: Config, name: Name, size: Size) -> Layout:
 
 
 def _count_tiles(size: Size, tile: int) -> tuple[int, int]:
-    """Return the rows and columns. The longer side is stretched to whole tiles, and the other with it."""
+    """Return an image's rows and columns of tiles.
+
+    The longer side is stretched to whole tiles, and the other with it.
+    """
     along, aspect = ceil(max(size) / tile), size.width / size.height
     if aspect >= 1:
         return ceil(int(along * tile / aspect) / tile), along
@@ -43,38 +47,43 @@ def _count_tiles(size: Size, tile: int) -> tuple[int, int]:
 
 
 def _qwen(processor: Any, _: Config, name: Name, size: Size) -> Layout:
+    """Lay out an image for Qwen-VL: one run, with a token for each merged patch."""
     columns, rows = (side // (processor.patch_size * processor.merge_size) for side in size)
     return Layout(name("image"), rows * columns, (rows, columns))
 
 
 def _gemma3(_processor: Any, config: Config, name: Name, _size: Size) -> Layout:
+    """Lay out an image for Gemma 3: a run of fixed length, between its begin and end tokens."""
     return Layout(
         f"\n\n{name('boi')}{name('image')}{name('eoi')}\n\n", config.get("mm_tokens_per_image", 256)
     )
 
 
 def _gemma4(processor: Any, _: Config, name: Name, size: Size) -> Layout:
+    """Lay out an image for Gemma 4: a token for each pooled patch, between its begin and end tokens."""
     run = size.width * size.height // (processor.patch_size * processor.pooling_kernel_size) ** 2
     return Layout(name("boi") + name("image") + name("eoi"), run)
 
 
 def _mistral(_: Any, config: Config, name: Name, size: Size) -> Layout:
+    """Lay out an image for Pixtral: a run for each row of patches, with [IMG_BREAK] between them."""
     columns, rows = (side // sizes.merged_patch(config) for side in size)
     return Layout("[IMG_BREAK]".join([name("image")] * rows) + "[IMG_END]", columns)
 
 
 @dataclass(frozen=True, slots=True)
 class VisionFamily:
+    """How one family of vision models sizes an image, writes it into a prompt, and attends to it."""
+
     fit: Callable[[Any, Config, Size, bool], Size]
     lay_out: Callable[[Any, Config, Name, Size], Layout]  # For the processor, and the size that `fit` gave.
     placeholder: str = "image"  # The token that a chat template writes for an image.
-    around: tuple[str, ...] = ()  # And those that it writes before and after that.
+    around: tuple[str, ...] = ()  # The tokens that the template writes before and after the placeholder.
     options: Config = field(default_factory=dict)  # For the image processor.
     low_detail_options: Config = field(default_factory=dict)
     axes: Literal["runs", "interleaved", None] = None  # How RoPE's frequencies go to time, rows and columns.
-    sees_ahead: Literal["all", "windowed", None] = (
-        None  # The layers in which an image's tokens all see each other.
-    )
+    # The layers in which an image's tokens all see each other.
+    sees_ahead: Literal["all", "windowed", None] = None
 
 
 _QWEN2, _QWEN3 = (
@@ -96,10 +105,12 @@ _FAMILIES = {
     ),
     "mistral3": VisionFamily(sizes.fit_mistral, _mistral),
 }
-_GEMMA_TOKENS = 1120  # The most that an image can take.
+_GEMMA_TOKENS = 1120  # The most tokens that a Gemma image can take.
 
 
 class Vision(NamedTuple):
+    """A checkpoint's vision family, with its config."""
+
     family: VisionFamily
     config: Config  # The whole of config.json.
 

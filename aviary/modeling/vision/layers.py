@@ -11,7 +11,7 @@ from aviary.kernels.interface import Attention, BatchLimits, Heads, Kernels, Nor
 from aviary.modeling.spec import ACTIVATIONS
 from aviary.modeling.sublayers import AttentionSublayer, Buffers, Linear, MlpSublayer, pack_linears
 
-_BATCH_ROWS = 1024  # Short sequences are run together up to so many.
+_BATCH_ROWS = 1024  # Short sequences are run together up to this many rows.
 _QUICK_GELU = 1.702  # quick_gelu(x) is silu(1.702 x) / 1.702.
 
 
@@ -55,7 +55,10 @@ def move_to_kernels(layer: Any, activation: str, kernels: Kernels[Any]) -> bool:
 
 
 class _KernelLayer:
+    """A vision layer's `forward`, on Aviary's kernels."""
+
     def __init__(self, layer: Any, parts: _Parts, activation: str, kernels: Kernels[Any]) -> None:
+        """Pack the weights of a transformers `layer`, whose modules `parts` names."""
         attention, mlp = getattr(layer, parts.attention), getattr(layer, parts.mlp)
         first_norm, second_norm = (_read_norm(getattr(layer, name)) for name in parts.norms)
         qkv, output = _read_linears(attention, parts.qkv), _read_linears(attention, [parts.output])
@@ -123,10 +126,12 @@ def _group(lengths: Sequence[int], rows: int) -> Iterator[list[int]]:
 
 
 def _read_linears(module: Any, names: Sequence[str]) -> list[Linear]:
+    """Return the weight and bias of each named child of a torch module."""
     return [(linear.weight, linear.bias) for linear in (getattr(module, name) for name in names)]
 
 
 def _read_norm(module: Any) -> Norm:
+    """Convert a torch LayerNorm or RMS norm to the kernels' `Norm`."""
     if isinstance(module, torch.nn.LayerNorm):
         return Norm(module.weight, module.eps, module.bias)
     return Norm(module.weight, module.variance_epsilon)

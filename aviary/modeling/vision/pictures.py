@@ -14,42 +14,44 @@ from aviary.modeling.vision.sizes import Size
 
 MAX_PIXELS = 50_000_000
 _LARGE_PIXELS = 13_000_000
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # Some others would run programs.
-_MOST_RATIO = 200
+# Pillow runs other programs for some other formats.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+_MAX_RATIO = 200
 _STRIP_PIXELS = 1 << 20
-_QUARTER_TURNS = (5, 6, 7, 8)  # Of EXIF's orientations.
+_QUARTER_TURNS = (5, 6, 7, 8)  # The EXIF orientations that swap width and height.
 
 
 class Picture:
     """An image file, of which only the header has been read. It can be decoded once."""
 
     def __init__(self, content: bytes, param: str = "messages") -> None:
+        """Read an image's header, and refuse one too large or too narrow. Errors name `param`."""
         self.param = param
         with self._explaining():
             self._image = image = Image.open(io.BytesIO(content), formats=_FORMATS)
             self.pixels = image.width * image.height
             if self.pixels > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            if self.pixels > (most := _most_pixels(image)):
+            if self.pixels > (limit := _max_pixels(image)):
                 message = (
-                    f"An image of this kind may have {most:,} pixels. Make it smaller, or save it as a PNG."
+                    f"An image of this kind may have {limit:,} pixels. Make it smaller, or save it as a PNG."
                 )
                 raise InvalidRequest(message, param=param)
-            if max(image.size) > _MOST_RATIO * min(image.size):
+            if max(image.size) > _MAX_RATIO * min(image.size):
                 raise InvalidRequest(
-                    f"An image is over {_MOST_RATIO} times as long as it is wide. Crop it.", param=param
+                    f"An image is over {_MAX_RATIO} times as long as it is wide. Crop it.", param=param
                 )
             # PNG's own method would decode the pixels. A TIFF is turned as it is decoded.
             exif = {} if image.format == "TIFF" else Image.Image.getexif(image)
             self._orientation = exif.get(ExifTags.Base.Orientation, 1)
-        self.size = self._turn(Size(*image.size))  # Upright.
+        self.size = self._turn(Size(*image.size))  # The size once the image is turned upright.
 
     def check(self) -> bool:
         """Decode the image, and raise if it is damaged. Return whether it has further frames or pages."""
         with self._explaining(), self._image as image:
             image.draft(None, (1, 1))
             image.load()
-            return image.format != "MPO" and getattr(image, "is_animated", False)  # A phone adds depth maps.
+            return image.format != "MPO" and getattr(image, "is_animated", False)  # An MPO's are depth maps.
 
     def decode(self, size: Size, resample: int) -> Image.Image:
         """Return the image resized to `size`, as a viewer shows it: upright, and on white."""
@@ -78,6 +80,7 @@ class Picture:
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:
+        """Turn Pillow's errors into an InvalidRequest that says what to do."""
         try:
             yield
         except Image.DecompressionBombError:
@@ -88,8 +91,11 @@ class Picture:
             raise InvalidRequest(message, param=self.param) from None
 
 
-def _most_pixels(image: Image.Image) -> int:
-    """Return the pixels that take about 200 MB to decode. Some decoders hold two copies of them, or four."""
+def _max_pixels(image: Image.Image) -> int:
+    """Return the pixel limit for an image's format: what takes about 200 MB to decode.
+
+    Some decoders hold two copies of the pixels, or four.
+    """
     if image.format in ("WEBP", "AVIF"):
         return _LARGE_PIXELS
     is_held_twice = image.format == "TIFF" or image.info.get("progressive")
@@ -127,6 +133,7 @@ class PictureProcessor:
         return self._processor([[image]], return_tensors="np", do_resize=False, **options)
 
     def _fit(self, picture: Picture, is_low: bool) -> Size:
+        """Return the size that the model resizes a picture to, or raise InvalidRequest if it cannot."""
         try:
             size = self._family.fit(self._processor, self._config, picture.size, is_low)
             if min(size) < 1:

@@ -17,14 +17,17 @@ from aviary.modeling.vision.families import Vision
 class ImageRows(NamedTuple):
     """A step's image features and positions, present if any of its sequences has an image so far."""
 
-    rows: NDArray[np.int64]  # Those whose token is part of an image.
+    rows: NDArray[np.int64]  # The step's rows whose token is part of an image.
     features: NDArray[np.float32]  # [row, depth, hidden]
     places: NDArray[np.int32]  # For every token of the step, its position in time, its row and its column.
     sights: NDArray[np.int32]  # For every token, where its image ends, or else the next position.
 
 
 class ImageInputs:
+    """The buffers through which a recorded decoder gets image features and M-RoPE positions."""
+
     def __init__(self, recorder: Recorder, vision: Vision, capacity: BatchLimits, device: str) -> None:
+        """Allocate the buffers, and set `recorder` up for the family's M-RoPE and bidirectional attention."""
         program, spec, family = recorder.program, recorder.spec, vision.family
         self._recorder, self._device, self._positions = recorder, device, capacity.positions
         self._features = [
@@ -41,7 +44,8 @@ class ImageInputs:
             self._axes = (
                 _axes(family.axes, shape.rope.get("mrope_section"), table.shape[1] // 2).repeat(2).to(device)
             )
-            # An image's tokens mix three rows of it. Theirs are written at its end.
+            # An image token's rotation mixes three rows of the table, and is written to spare rows at its
+            # end.
             self._table = torch.cat([table, table.new_zeros(capacity.rows, table.shape[1])]).to(device)
             recorder.use_rotations(shape.rope, shape.head_dim, self._table)
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-LOW_DETAIL_EDGE = 512  # As OpenAI's.
-GEMMA4_LOW_TOKENS = 70  # The least that it was trained with.
+LOW_DETAIL_EDGE = 512  # The same as OpenAI's `detail: low`.
+GEMMA4_LOW_TOKENS = 70  # The fewest tokens for an image that Gemma 4 was trained with.
 
 Config = Mapping[str, Any]
 
@@ -31,6 +31,7 @@ def _blank(size: Size) -> Any:
 
 
 def fit_fixed(processor: Any, _config: Config, _size: Size, _is_low: bool) -> Size:
+    """Return the one size to which the processor resizes every image."""
     return Size(processor.size["width"], processor.size["height"])
 
 
@@ -47,10 +48,11 @@ def fit_qwen(processor: Any, config: Config, size: Size, is_low: bool) -> Size:
     """Return the size to which Qwen-VL's image processor resizes an image."""
     from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
-    least, most = processor.size["shortest_edge"], processor.size["longest_edge"]  # They count pixels.
-    most = min(most, LOW_DETAIL_EDGE**2) if is_low else most
+    # These are areas.
+    min_pixels, max_pixels = processor.size["shortest_edge"], processor.size["longest_edge"]
+    max_pixels = min(max_pixels, LOW_DETAIL_EDGE**2) if is_low else max_pixels
     factor = processor.patch_size * processor.merge_size
-    return Size(*smart_resize(size.height, size.width, factor, min(least, most), most)[::-1])
+    return Size(*smart_resize(size.height, size.width, factor, min(min_pixels, max_pixels), max_pixels)[::-1])
 
 
 def fit_gemma4(processor: Any, _: Config, size: Size, is_low: bool) -> Size:

@@ -33,6 +33,7 @@ class Tower:
     """
 
     def __init__(self, folder: Path, vision: Vision, dtype: str, device: str, threads: int) -> None:
+        """Load the tower and its image processor without the language model, and check its tensors."""
         kernels = select_kernels(dtype, threads) if device == "cpu" else None
         with explaining(f"{folder}: its vision tower cannot be loaded"):
             self._processor = PictureProcessor(folder, vision)
@@ -63,6 +64,7 @@ class Tower:
                     parameter.data = parameter.data.bfloat16()
 
     def progress(self) -> int:
+        """Return how many layers have run so far, by which the watchdog detects a hang."""
         return self._layers_run
 
     def profile_largest_image(self) -> None:
@@ -72,6 +74,7 @@ class Tower:
         self.encode(file.getvalue())
 
     def _before_layer(self, *_: object) -> None:
+        """Count progress, and let the current image's `check` cancel the encoding."""
         self._layers_run += 1
         self._check()
 
@@ -101,10 +104,11 @@ class Tower:
 
 
 def _load_without_text(folder: Path, dtype: str) -> Any:
+    """Load a multimodal model with no language layers. Return it and transformers' load report."""
     config = AutoConfig.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
     text = config.text_config
-    for each in (config, text):
-        vars(each).pop("quantization_config", None)
+    for part in (config, text):
+        vars(part).pop("quantization_config", None)
     text.vocab_size, text.pad_token_id, text.hidden_size_per_layer_input, text.num_kv_shared_layers = (
         1,
         None,
