@@ -249,6 +249,7 @@ class LLM:
 
 class _Bar(tqdm):  # type: ignore[misc]
     def __init__(self, total: int, is_shown: bool) -> None:
+        """Create a progress bar for `total` prompts, hidden unless `is_shown`."""
         super().__init__(total=total, unit="prompt", miniters=0, disable=not is_shown)
         self._tokens = 0
 

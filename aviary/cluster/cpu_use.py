@@ -42,6 +42,7 @@ class _Thread(NamedTuple):
 
 
 def this_process(node: str = "") -> ProcessId:
+    """Return this process's id, with Ray's id for its `node` if it is on one."""
     return ProcessId(_this_machine(), os.getpid(), node)
 
 

@@ -92,4 +92,5 @@ async def measure_on_its_node(process: ProcessId | None) -> CpuUse:
 
 
 def _measure(pid: int) -> CpuUse:
+    """Sample a local process's CPU use, blocking, so that a Ray task can run it."""
     return asyncio.run(measure_cpu_use(pid))

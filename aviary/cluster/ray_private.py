@@ -135,6 +135,7 @@ def serve_namespace() -> str:
 
 
 def kill_replica(actor_name: str) -> None:
+    """Kill the named actor in Serve's namespace, if it is alive."""
     with suppress(ValueError):  # It is dead already.
         ray.kill(ray.get_actor(actor_name, serve_namespace()))
 

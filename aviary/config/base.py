@@ -36,6 +36,7 @@ class Conflict(ValueError):
     """Raised by a section's validator, to blame one of its keys."""
 
     def __init__(self, key: str, message: str) -> None:
+        """Blame `key`, a dotted path within the section, for the problem in `message`."""
         super().__init__(message)
         self.key = key
 

@@ -142,7 +142,8 @@ class Directory(NamedTuple):
 
     keys: tuple[ApiKey, ...] = ()
     is_guarded: bool = False  # Whether a key is required. This stays true when the last key is revoked.
-    aliases: Mapping[str, Mapping[str, float]] = {}  # Those set by command: each name's models, with shares.
+    # The aliases set by command: each one's models, with their shares.
+    aliases: Mapping[str, Mapping[str, float]] = {}
 
     def all_aliases(self, configs: Collection[ModelConfig]) -> dict[str, Mapping[str, float]]:
         """Return the aliases of the models' files, overridden by those set by command."""
@@ -231,6 +232,7 @@ class ServiceConfig(ServiceOptions):
 
     @property
     def has_keys(self) -> bool:
+        """Whether API keys come from the environment, the flags or a key file."""
         return bool(self.keys or self.key_file)
 
     @property
@@ -282,6 +284,7 @@ def read_telemetry() -> dict[str, str]:
 
 
 def digest_key(key: bytes) -> bytes:
+    """Return an API key's SHA-256, which is all that the service stores of it."""
     return sha256(key).digest()
 
 

@@ -28,6 +28,7 @@ class Meter:
     _counts: TokenCounts | None = None  # A remote model's own counts, which replace the ones made here.
 
     def __init__(self, backend: Backend, key: ApiKey | None, card: ModelCard, request: Request) -> None:
+        """Meter `request` to the model `card`, and charge it to `key` through `backend`."""
         self._backend, self._key, self._request = backend, key, request
         self._user, self._price = User.of(key, card.id), card.config.price
         self._claim_id = secrets.token_hex(8) if key and key.is_budgeted else ""
@@ -196,6 +197,7 @@ class UpstreamMeter(Meter):
 
 
 def new_meter(backend: Backend, key: ApiKey | None, card: ModelCard, request: Request) -> Meter:
+    """Return the right kind of meter for a request to a local or a remote model."""
     return (UpstreamMeter if card.config.is_remote else Meter)(backend, key, card, request)
 
 

@@ -91,4 +91,5 @@ def prune_copies(copies: Path, max_bytes: int) -> None:
 
 
 def open_source(location: str) -> FolderSource | BucketSource:
+    """Return the adapter source for a `lora_source`: an s3:// prefix, or a folder."""
     return BucketSource(location) if location.startswith("s3://") else FolderSource(location)

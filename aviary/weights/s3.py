@@ -59,6 +59,7 @@ class S3Clients:
     """A bucket's boto3 clients, which many checkpoints may share. Each is slow to make, so is made lazily."""
 
     def __init__(self, mirror: S3Mirror) -> None:
+        """Take the endpoint from `mirror`, and whether to send unsigned requests."""
         is_public = mirror.anonymous or mirror.s3_sync_args or mirror.bucket_uri.startswith("s3://anonymous@")
         self._new = partial(new_client, endpoint_url=mirror.endpoint_url, anonymous=bool(is_public))
 

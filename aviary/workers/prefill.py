@@ -55,6 +55,7 @@ class PrefillGroups:
     def __init__(
         self, version: ModelVersion, launcher: Callable[[ModelVersion], Launcher], tokenizing: Tokenizing
     ) -> None:
+        """Begin with no groups. `follow` starts them, each through a Launcher from `launcher`."""
         assert version.config.scaling_config.prefill
         self._settings = version.config.scaling_config.prefill
         self._version, self._launcher = replace(version, config=version.config.for_prefill()), launcher

@@ -275,4 +275,5 @@ class ClientRun(ResumingRun):
         self.fail(delta.error)
 
     def _note_lost_worker(self) -> None:
+        """Call `on_loss`, since a worker was lost under this request."""
         self._on_loss()

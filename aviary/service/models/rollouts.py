@@ -90,6 +90,7 @@ class Rollouts:
                 await self._restore(entry, entry.version.config.autoscaling.first_replicas)
 
     def refuse_if_closing(self) -> None:
+        """Raise SetupError if the service is shutting down."""
         if self._table.is_closing:
             raise SetupError("The service is shutting down.")
 

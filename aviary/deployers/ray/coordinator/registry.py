@@ -55,6 +55,7 @@ def _rests(report: RouterReport) -> dict[str, Rest]:
 
 class Registry:
     def __init__(self, service: Service) -> None:
+        """Create the service's model table, with no routers or replicas connected yet."""
         self._service, self.models = service, ModelTable(self.replicas, self._upstream)
         self.declared: dict[Owner, Declaration] = {}
         self.delays: dict[Owner, str] = {}  # Why an app has yet to start.

@@ -18,6 +18,7 @@ class StandInAccounts:
     """
 
     def __init__(self, table: RoutingTable) -> None:
+        """Enforce limits from the spending totals that the routing `table` carries."""
         self.rate_limiter = RateLimiter()  # It follows the coordinator's verdicts.
         self._table = table
         # By account: the table's count, and what this router has spent since that last changed.
