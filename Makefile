@@ -4,6 +4,7 @@ BIN := .venv/bin
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 CPU_TORCH := $(shell grep '^torch==' constraints.txt)+cpu
 PIP := $(BIN)/pip install --no-compile --disable-pip-version-check --constraint constraints.txt
+TWO_PROCESSES := --numprocesses 2 --dist loadgroup --no-loadscope-reorder # tests/conftest.py gives the order.
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*)
 # Tests use these clients, whose own requirements would downgrade ours.
 OLD_CLIENTS := text-generation==0.7.0 google-jetstream==0.2.2
@@ -41,10 +42,10 @@ run: $(if $(wildcard .venv/installed),.venv/installed,.venv/serving)
 	$(BIN)/aviary run --model $(MODEL)
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not slow'
+	$(BIN)/pytest $(TWO_PROCESSES) -m 'not slow'
 
 test-slow: install
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m slow
+	$(BIN)/pytest $(TWO_PROCESSES) -m slow
 
 # Builds the committed code three times, and installs its dependencies afresh.
 test-install: install

@@ -1,6 +1,7 @@
 import gc
 import os
 import secrets
+from collections import Counter
 from functools import cache
 
 import pytest
@@ -33,16 +34,22 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def _group(item):
     """A file's tests share their fixtures, and some folders have one service each."""
+    folder = item.path.parent.name
+    return folder if folder in ("http", "agentic", "tasks") else f"{folder}-{item.path.stem}"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
+    """Keep each group on one process. Start the longest groups first, so that no core idles at the end."""
     for item in items:
-        folder = item.path.parent.name
-        item.add_marker(
-            pytest.mark.xdist_group(
-                folder if folder in ("http", "agentic", "tasks") else f"{folder}-{item.path.stem}"
-            )
-        )
+        item.add_marker(pytest.mark.xdist_group(_group(item)))
+    yield
+    if hasattr(config, "workerinput"):
+        sizes = Counter(map(_group, items))
+        long = {_group(item) for item in items if item.get_closest_marker("timeout")}
+        items.sort(key=lambda item: (_group(item) not in long, -sizes[_group(item)], _group(item)))
 
 
 def pytest_collection_finish():
