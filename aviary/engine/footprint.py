@@ -228,15 +228,11 @@ def _native_bytes(config: ModelConfig, spec: ModelSpec, checkpoint: Checkpoint) 
     """Return each rank's memory on the native decoder, and refuse settings that conflict."""
     engine = config.engine_config
     scaling = config.scaling_config
-    if engine.model_init_kwargs.kv_cache_dtype == "int8" and any(
-        isinstance(layer.mixer, LatentSpec) for layer in spec.layers
-    ):
+    has_latent_attention = any(isinstance(layer.mixer, LatentSpec) for layer in spec.layers)
+    if engine.model_init_kwargs.kv_cache_dtype == "int8" and has_latent_attention:
         raise SetupError("Latent attention has no int8 cache. Remove model_init_kwargs.kv_cache_dtype.")
-    if (
-        spec.weight_format
-        and not isinstance(spec.weight_format, FourBitGroups)
-        and engine.model_init_kwargs.quantize
-    ):
+    is_otherwise_quantized = spec.weight_format and not isinstance(spec.weight_format, FourBitGroups)
+    if is_otherwise_quantized and engine.model_init_kwargs.quantize:
         raise SetupError("The checkpoint is quantized already. Remove model_init_kwargs.quantize.")
     if spec.weight_format and engine.model_init_kwargs.quantize in ("int8", "fp8"):
         raise SetupError("The checkpoint has four bits already. Remove model_init_kwargs.quantize.")

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 Loaded = TypeVar("Loaded")
 
-LEAST_BYTES = 1 << 24  # A smaller model is quicker to pack again than to cache.
+MIN_CACHED_BYTES = 1 << 24  # A smaller model is quicker to pack again than to cache.
 
 
 def _digest_code() -> list[str]:
@@ -73,7 +73,7 @@ class PackedWeights:
             return stored
         loaded = build()
         description, tensors = describe_layers(loaded, shared)
-        is_worth_keeping = sum(tensor.nbytes for tensor in tensors) >= LEAST_BYTES
+        is_worth_keeping = sum(tensor.nbytes for tensor in tensors) >= MIN_CACHED_BYTES
         # A new stamp means that the checkpoint changed while it was read.
         if is_worth_keeping and stamp == stamp_inputs(folders):
             self.writing = threading.Thread(

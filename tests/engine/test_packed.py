@@ -25,7 +25,7 @@ from tests.support.prequantized import make_prequantized
 def cache(monkeypatch, tmp_path):
     monkeypatch.setenv("AVIARY_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("AVIARY_PACKED_GB", "1")
-    monkeypatch.setattr(packed, "LEAST_BYTES", 0)
+    monkeypatch.setattr(packed, "MIN_CACHED_BYTES", 0)
 
 
 def load(folder, *, is_mapped=True, adapters=(), **init):

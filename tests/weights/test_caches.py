@@ -29,7 +29,7 @@ def cache(tmp_path, monkeypatch):
     (folder := tmp_path / "cache").mkdir()
     monkeypatch.setenv("AVIARY_CACHE", str(folder))
     monkeypatch.setenv("AVIARY_PACKED_GB", "1")
-    monkeypatch.setattr(packed, "LEAST_BYTES", 0)
+    monkeypatch.setattr(packed, "MIN_CACHED_BYTES", 0)
     return folder
 
 
@@ -119,7 +119,7 @@ def small_disk(cache):
 
 
 def test_caches_leave_a_tenth_of_a_small_disk_free(tiny, other_tiny, small_disk, monkeypatch):
-    monkeypatch.setattr(packed, "LEAST_BYTES", 1 << 30)
+    monkeypatch.setattr(packed, "MIN_CACHED_BYTES", 1 << 30)
     engine = tiered(tiny, disk_gb=100)
     for prompt in PROMPTS[:12]:
         answer(engine, prompt)
@@ -127,7 +127,7 @@ def test_caches_leave_a_tenth_of_a_small_disk_free(tiny, other_tiny, small_disk,
     assert answer(tiered(tiny, disk_gb=100), PROMPTS[11]).cached_tokens == 288
     (small_disk / "state").write_bytes(bytes(200_000))  # The tier gives way to others.
     answer(engine, PROMPTS[12])
-    monkeypatch.setattr(packed, "LEAST_BYTES", 0)
+    monkeypatch.setattr(packed, "MIN_CACHED_BYTES", 0)
     load(other_tiny)
     assert shutil.disk_usage(small_disk).free >= (2 << 20) // 10
     assert not packed_files.oldest_first() and not [*small_disk.rglob("*.partial")]

@@ -12,6 +12,7 @@ class AcceptanceRate:
 
     @property
     def value(self) -> float:
+        """The estimated chance of acceptance, from 0 to 1."""
         return self._hits / self._tries
 
     def record(self, hit: bool) -> None:

@@ -46,6 +46,7 @@ class AwaitedTurns:
     """
 
     def __init__(self, pool: BlockPool) -> None:
+        """Start with no turns, and hook into the pool's evictions."""
         self._pool, pool.before_eviction = pool, self._shed_if_furthest
         self._away: dict[_Turn, None] = {}  # Turns whose tool result has not come yet, oldest first.
         self._returned: dict[Sequence, _Turn] = {}  # Turns by the queued sequence that continues them.

@@ -31,6 +31,7 @@ class Search:
     """The state of one request's beam search."""
 
     def __init__(self, root: Generation) -> None:
+        """Start a search whose only beam is `root`, the request's first job."""
         self.key = search_key(root.job)
         self.ranks: dict[Hashable, int] = {}  # By job key, the rank of the finished beam that it gets.
         self.pending = {root: 0.0}  # The beams that have yet to propose, and their totals.

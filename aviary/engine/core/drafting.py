@@ -79,6 +79,7 @@ class Drafter:
     """Chooses which sequences get draft tokens in a step, and how many, and asks the proposer for them."""
 
     def __init__(self, proposer: Proposer, cache: KVCacheManager, prefill_tokens: int) -> None:
+        """Set up drafting on `cache`. Drafts may use the rows that prompts leave of `prefill_tokens`."""
         self.proposer, self.cost = proposer, StepCost()
         self._cache, self._prefill_tokens = cache, prefill_tokens
 

@@ -230,6 +230,7 @@ class KVCacheManager:
         """Return the longest prefix, up to `limit` blocks, for which one group has all that it reads."""
 
         def is_missing(index: int) -> bool:
+            """Return whether the group lacks the sequence's block at this index."""
             return not has(sequence.digest(index))
 
         if not spec.window:

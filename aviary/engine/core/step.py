@@ -20,6 +20,7 @@ class Step:
     """
 
     def __init__(self, drafts: dict[Generation, list[int]]) -> None:
+        """Start a step that will verify `drafts`, the draft tokens of each generation."""
         self.drafts = drafts  # The draft tokens that have yet to be verified.
         self.timing: tuple[StepSize, float] | None = None  # Its size and start time, if its cost is measured.
         # Jobs with no token left to compute, and their last logits row.

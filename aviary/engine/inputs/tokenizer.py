@@ -46,6 +46,7 @@ class ModelTokenizer:
     def __init__(
         self, folder: Path, settings: GenerationConfig | None = None, *, trust_remote_code: bool = False
     ) -> None:
+        """Load the tokenizer in `folder`. `settings` may override its chat template and formats."""
         self.checkpoint = checkpoint = Checkpoint(folder)
         try:
             tokenizer = load_tokenizer(checkpoint, trust_remote_code=trust_remote_code)

@@ -25,6 +25,7 @@ class WholeInput:
     """Prepares requests for a model that reads each input whole: to embed, rerank or transcribe it."""
 
     def __init__(self, engine: EngineConfig, task: Task, tokenizer: ModelTokenizer) -> None:
+        """Read what the `task` needs from the checkpoint: its embedding or rerank spec, or its tokens."""
         self._tokenizer, self._truncation, checkpoint = (
             tokenizer,
             engine.truncate_prompt_tokens,

@@ -43,6 +43,7 @@ def _to_both(first: Emit, second: Emit) -> Emit:
     """Return a function that passes each text to both `first` and `second`."""
 
     def emit(text: str) -> None:
+        """Pass a text to both functions."""
         first(text)
         second(text)
 
@@ -130,6 +131,7 @@ class _JsonWords(ast.NodeTransformer):
     """Replaces the names true, false and null in a Python expression by their values."""
 
     def visit_Name(self, node: ast.Name) -> ast.AST:
+        """Return the constant for a JSON word, and any other name as it is."""
         return ast.Constant(_JSON_WORDS[node.id]) if node.id in _JSON_WORDS else node
 
 

@@ -55,6 +55,7 @@ class Completion:
 
     @property
     def error(self) -> AviaryError | None:
+        """The error that ended the answer, or None."""
         return self._delta.error
 
     @property

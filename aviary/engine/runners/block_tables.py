@@ -10,6 +10,7 @@ class BlockTables:
     """The block tables of all running sequences, for each of some `groups` of layers, in one array."""
 
     def __init__(self, groups: int) -> None:
+        """Start with no sequences. `groups` is the number of groups of layers."""
         self._tables = np.zeros((groups, 1, 1), np.int32)  # By group, row and column. It grows as needed.
         self._rows: dict[int, int] = {}  # Each sequence's row, by its id.
         self._free_rows: list[int] = []

@@ -23,6 +23,10 @@ class DecoderRunner:
     shares_prefixes = True
 
     def __init__(self, decoder: "Decoder | PagedModel", group: RankGroup) -> None:
+        """Wrap an allocated model.
+
+        Every rank of `group` must do so, since they exchange their slots' sizes.
+        """
         self.kernels, self.weight_bytes = decoder.name, decoder.weight_bytes
         self.cache_groups = decoder.layout.groups
         self.is_asynchronous = decoder.kernels.device != "cpu"

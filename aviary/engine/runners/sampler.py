@@ -119,6 +119,7 @@ def mask_bytes(edits: Edits, vocab_size: int) -> NDArray[np.uint8]:
 
 
 def pick_rows(tensor: torch.Tensor, rows: Sequence[int]) -> torch.Tensor:
+    """Return a copy of some rows of a tensor, on its own device."""
     return tensor.index_select(0, upload(np.array(rows, np.int64), tensor.device))
 
 

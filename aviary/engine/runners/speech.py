@@ -50,6 +50,7 @@ class SpeechEngine:
         threads: int,
         vocabulary: Vocabulary,
     ) -> None:
+        """Load the Whisper checkpoint in `folder`, with a cache slot for each window of a batch."""
         checkpoint = Checkpoint(folder)
         self.limits = embedding_limits(config, checkpoint.config["max_target_positions"], is_native=True)
         self._slots = min(self.limits.max_sequences, _MAX_WINDOWS)

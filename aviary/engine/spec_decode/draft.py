@@ -45,6 +45,7 @@ class DraftModelProposer(ModelProposer):
         decoder.allocate(SLOTS * width, BatchLimits(SLOTS * self._chunk_tokens, SLOTS, self._context))
 
     def progress(self) -> int:
+        """Return a counter that grows while the draft model computes."""
         return self._decoder.progress()
 
     def observe(self, runs: list[tuple[Generation, int, int]]) -> None:

@@ -60,6 +60,7 @@ class HeadProposer(ModelProposer):
         head.allocate(SLOTS * width, BatchLimits(SLOTS * self._chunk_tokens, SLOTS, self._context))
 
     def progress(self) -> int:
+        """Return a counter that grows while the head computes."""
         return self._head.progress()
 
     def observe(self, runs: list[tuple[Generation, int, int]]) -> None:

@@ -50,6 +50,7 @@ class DiskTier:
         self._writer.submit(self._prune, 0)
 
     def has(self, key: bytes) -> bool:
+        """Return whether a block is on disk, or queued to be written."""
         return key in self._unwritten or self._path(key).exists()
 
     def wants(self, key: bytes) -> bool:
@@ -71,6 +72,7 @@ class DiskTier:
         self._writer.submit(int).result()
 
     def _path(self, key: bytes) -> Path:
+        """Return a block's file, whose name hashes the model's identity with the key."""
         return self._folder / sha256(self._identity + key).hexdigest()
 
     def _write(self, key: bytes, content: bytes) -> None:

@@ -13,6 +13,7 @@ class TieredStore:
         self._host: LRUCache[bytes, bytes] = LRUCache(host_bytes, getsizeof=len)
 
     def has(self, key: bytes) -> bool:
+        """Return whether either tier has a block."""
         return key in self._host or bool(self.disk and self.disk.has(key))
 
     def wants(self, key: bytes, *, is_evicted: bool) -> bool:
@@ -21,6 +22,7 @@ class TieredStore:
         return bool(for_host or (self.disk and self.disk.wants(key)))
 
     def get(self, key: bytes) -> bytes | None:
+        """Return a block's content from host memory or else from disk, or None."""
         if key in self._host:
             return self._host[key]
         return self.disk.get(key) if self.disk else None

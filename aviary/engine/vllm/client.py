@@ -36,6 +36,7 @@ class TokenLogprob(msgspec.Struct):
     top_logprobs: list["TokenLogprob"] = []
 
     def __post_init__(self) -> None:
+        """Take the token id from `token`, for a vLLM that gives no `token_id`."""
         if self.token_id < 0:
             self.token_id = int(self.token.removeprefix("token_id:"))
 

@@ -14,6 +14,7 @@ class _Call:
     """One embedding call to vLLM, which jobs can join until the event loop's next turn sends it."""
 
     def __init__(self, client: VllmClient) -> None:
+        """Open an empty call, and schedule its sending."""
         self.jobs: list[Job] = []
         self.is_sent, self.waiters = False, 0
         self.vectors = asyncio.create_task(self._send(client))

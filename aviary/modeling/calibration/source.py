@@ -28,12 +28,8 @@ def check_source(checkpoint: Checkpoint, tokens: int) -> ModelSpec:
         spec = read_spec(checkpoint)
     except NotNative as error:
         raise SetupError(f"Only the native families can be quantized, and {error}.") from None
-    if (
-        checkpoint.is_embedding_model
-        or checkpoint.is_classifier
-        or spec.has_experts
-        or spec.family.transposed
-    ):
+    is_encoder = checkpoint.is_embedding_model or checkpoint.is_classifier
+    if is_encoder or spec.has_experts or spec.family.transposed:
         raise SetupError(
             "Embedders, rerankers, mixtures of experts and GPT-2 cannot be calibrated. "
             "Serve it with --quantize, which needs no text."

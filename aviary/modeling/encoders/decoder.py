@@ -17,6 +17,7 @@ class DecoderEncoder:
     """An `Encoder` that returns a native decoder's final hidden states."""
 
     def __init__(self, folder: Path, kernels: Kernels[Any], init: ModelInit, capacity: BatchLimits) -> None:
+        """Load a decoder without its output head, and allocate KV blocks for one batch or one long text."""
         self._decoder, self._rows = Decoder(folder, kernels, init, heads=HEADS), capacity.rows
         blocks = blocks_for(max(capacity.rows, capacity.positions)) + capacity.outputs
         self._decoder.allocate(blocks, capacity._replace(outputs=capacity.rows))

@@ -39,9 +39,9 @@ def read_dense(checkpoint: Checkpoint, module: str) -> Head:
     if not path.is_file():
         raise SetupError(f"{path} is missing. Save the model again with a recent sentence-transformers.")
     tensors = {name: tensor.float() for name, tensor in load_file(path).items()}
-    if extra := tensors.keys() - {"linear.weight", "linear.bias"} or ["use_residual"] * bool(
-        settings.get("use_residual")
-    ):
+    unknown_tensors = tensors.keys() - {"linear.weight", "linear.bias"}
+    unsupported_settings = ["use_residual"] if settings.get("use_residual") else []
+    if extra := unknown_tensors or unsupported_settings:
         raise SetupError(f"{path.parent} has {min(extra)}, which is not supported.")
     return Head(tensors["linear.weight"], tensors.get("linear.bias"), activation)
 

@@ -25,6 +25,7 @@ class Adapter:
     """A PEFT LoRA or DoRA adapter on disk, whose matrices are read by the base model's module names."""
 
     def __init__(self, folder: Path, spec: ModelSpec) -> None:
+        """Index the adapter in `folder`, for the base model `spec`. No matrix is read yet."""
         self._config, self._tensors = read_adapter_config(folder), TensorStore(folder, ADAPTER)
         self._in_layer = re.compile(r"\b" + re.escape(spec.family.layer).replace(r"\{\}", r"\d+") + ".*")
         self._modules: dict[str, str] = {}  # PEFT's module names, by the part that `_without_prefix` keeps.

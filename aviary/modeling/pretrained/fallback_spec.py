@@ -56,11 +56,8 @@ def read_fallback_spec(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Fa
         )
     has_own_code = needs_own_code(checkpoint, trust_remote_code=trust_remote_code)
     source = "" if has_own_code else _source_of(name)
-    if (
-        not has_own_code
-        and not config.get("is_encoder_decoder")
-        and not re.search(r"class \w+(CausalLM|LMHeadModel)\(", source)
-    ):
+    has_causal_class = re.search(r"class \w+(CausalLM|LMHeadModel)\(", source)
+    if not (has_own_code or config.get("is_encoder_decoder") or has_causal_class):
         raise SetupError(
             f"{path}: the installed transformers cannot generate from text alone with model_type {name!r}."
         )

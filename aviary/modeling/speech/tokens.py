@@ -15,6 +15,8 @@ class WhisperTokens:
     """
 
     def __init__(self, checkpoint: Checkpoint, pieces: Sequence[bytes]) -> None:
+        """Look up the special tokens in `pieces`, the bytes of each token in the vocabulary."""
+
         def find(name: str) -> int:
             """Return the id of the token <|name|>, or raise SetupError."""
             if (piece := f"<|{name}|>".encode()) not in pieces:

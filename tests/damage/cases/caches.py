@@ -32,7 +32,7 @@ def contents(folder):
 def packed_weights(damage, request):
     (tiny, _), monkeypatch = prepare(request), request.getfixturevalue("monkeypatch")
     monkeypatch.setenv("AVIARY_PACKED_GB", "1")
-    monkeypatch.setattr(packed, "LEAST_BYTES", 0)
+    monkeypatch.setattr(packed, "MIN_CACHED_BYTES", 0)
     _, _, logits = test_packed.load(tiny)
     [entry] = packed_files.oldest_first()
     damage(entry.path)
