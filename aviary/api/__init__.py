@@ -1,1 +1,1 @@
-"""Wire protocols. They are handed their models, and know no Ray."""
+"""The wire protocols. They reach the models through a `Backend`, and never import Ray."""

@@ -1,4 +1,4 @@
-"""What tells one conversation from another, so that its turns go to one model and one replica."""
+"""Computes a conversation's routing key, so that its turns go to one model and one replica."""
 
 from hashlib import blake2b
 from itertools import takewhile
@@ -30,7 +30,7 @@ def affinity_of(request: Request) -> Affinity | None:
     if isinstance(prompt, Conversation):
         opening = list(takewhile(lambda message: message["role"] != "assistant", prompt.messages))
         start, has_history = (
-            start or [each["content"] for each in opening],
+            start or [turn["content"] for turn in opening],
             len(opening) < len(prompt.messages),
         )
     elif not start:

@@ -27,6 +27,7 @@ from aviary.service.backend import Backend
 
 
 def create_app(backend: Backend, service: ServiceConfig) -> FastAPI:
+    """Build the FastAPI app with every protocol's routes, its error handlers, the gate and CORS."""
     # FastAPI's documentation pages load scripts from a CDN.
     app = DescribedApp(title="Aviary", docs_url=None, redoc_url=None, redirect_slashes=False)
     modules = (completions, chat, fim, embeddings, rerank, audio, tokenize, models, usage, health)
@@ -44,15 +45,18 @@ def create_app(backend: Backend, service: ServiceConfig) -> FastAPI:
             app.include_router(router)
 
     def render(path: str, error: AviaryError) -> Response:
+        """Render an error in the format of the protocol that owns `path`, by default OpenAI's."""
         claims = (mount.render_error(path, error) for mount in mounts)
         return next(filter(None, claims), None) or error_response(error)
 
     @app.exception_handler(RequestValidationError)
     async def refuse_invalid(request: Request, error: RequestValidationError) -> Response:
+        """Answer a request that failed validation, in its protocol's error format."""
         return render(request.scope["path"], explain_invalid(error.errors()))
 
     @app.exception_handler(HTTPException)
     async def refuse_route(request: Request, error: HTTPException) -> Response:
+        """Answer an unknown path or a wrong method, in OpenAI's error format."""
         message = (
             f"{error.detail}: {request.method} {request.scope['path'][:200]}. /openapi.json lists the routes."
         )

@@ -9,7 +9,15 @@ from functools import lru_cache
 
 from pydantic_core import from_json, to_json
 
-from aviary.api.answer_files import KEPT_S, AnswerFiles, Base, KeptAnswer, KeptInput, age_s, delete_expired
+from aviary.api.answer_files import (
+    RETENTION_S,
+    AnswerFiles,
+    Base,
+    SavedAnswer,
+    SavedInput,
+    age_s,
+    delete_expired,
+)
 from aviary.api.call import Call
 from aviary.api.wire.encoding import Json, encode_whole
 from aviary.api.wire.positions import Progress, replay_mismatch_error
@@ -22,14 +30,14 @@ logger = logging.getLogger(__name__)
 
 _SWEEP_S = 3600
 
-_open = lru_cache(16)(open_store)
+_open_cached_store = lru_cache(16)(open_store)
 
 
 class Archive:
-    """One key's answers of one kind. Another key's answer looks like one that does not exist."""
+    """Saves and loads one key's answers of one kind. Another key's answer is reported as missing."""
 
     def __init__(self, call: Call, prefix: str) -> None:
-        """`prefix` begins the ids of this kind of answer, as in "resp_"."""
+        """Open the archive of the call's key. `prefix` begins this kind of answer's ids, as in "resp_"."""
         self._call, self._prefix, self._owner = call, prefix, owner_of(call.key)
 
     async def refuse_deleted(self) -> None:
@@ -38,18 +46,18 @@ class Archive:
             await self._find_undeleted(self._prefix + self._call.answer_id)
 
     async def save(
-        self, body: Json, given: KeptInput | None, progress: Progress | None, *, is_lasting: bool
+        self, body: Json, given: SavedInput | None, progress: Progress | None, *, is_lasting: bool
     ) -> None:
         """Keep an answer: in the state if `is_lasting`, or else in memory for an hour.
 
         If a resumed stream ends again, the first copy stays.
         """
-        name, answer = body["id"], KeptAnswer(body, progress.checksum if progress else None)
+        name, answer = body["id"], SavedAnswer(body, progress.checksum if progress else None)
         if progress and (first := await self._find_undeleted(name)):
             if first.checksum not in ("", answer.checksum):
                 raise replay_mismatch_error()
         elif is_lasting:
-            await asyncio.to_thread(lambda: self._files.write(name, answer, given or KeptInput([])))
+            await asyncio.to_thread(lambda: self._files.write(name, answer, given or SavedInput([])))
         else:
             if given:
                 # A line for each item, since the memory keeps a common beginning only once.
@@ -58,39 +66,42 @@ class Archive:
             await self._call.backend.remember(self._owner, name, await encode_whole(answer._asdict()))
 
     async def load(self, name: str, param: str | None = None) -> Json:
-        """Return a kept answer, or raise NotFound, which names `param`."""
+        """Return a saved answer's body, or raise NotFound, which names `param`."""
         answer = await self._find(name)
         if not (answer and answer.body):
-            raise _not_kept(name, param)
+            raise _not_stored_error(name, param)
         return answer.body
 
-    async def load_input(self, name: str, param: str | None = None) -> KeptInput:
-        """Return the items that a kept answer was given, or raise NotFound."""
+    async def load_input(self, name: str, param: str | None = None) -> SavedInput:
+        """Return the input items of a saved answer, or raise NotFound."""
         if self._may_exist(name):
             if stored := await asyncio.to_thread(lambda: self._files.read_input(name)):
                 return stored
             if held := await self._call.backend.recall(self._owner, f"{name}.input"):
                 *items, bases = map(from_json, held.split(b"\n"))
-                return KeptInput(items, tuple(map(Base._make, bases)))
-        raise _not_kept(name, param)
+                return SavedInput(items, tuple(map(Base._make, bases)))
+        raise _not_stored_error(name, param)
 
     async def delete(self, name: str) -> None:
+        """Delete an answer and its input from the state and from memory, or raise NotFound."""
         answer = await self._find(name)
         if not (answer and answer.body):
-            raise _not_kept(name, None)
+            raise _not_stored_error(name, None)
         await asyncio.to_thread(lambda: self._files.delete(name, answer.checksum))
         for entry in (name, f"{name}.input"):
             await self._call.backend.remember(self._owner, entry, None)
 
-    async def _find(self, name: str) -> KeptAnswer | None:
+    async def _find(self, name: str) -> SavedAnswer | None:
+        """Look an answer up in the state and then in memory. A deleted one may come back with no body."""
         if not self._may_exist(name):
             return None
         if stored := await asyncio.to_thread(lambda: self._files.read_answer(name)):
             return stored
         held = await self._call.backend.recall(self._owner, name)
-        return KeptAnswer(**json.loads(held)) if held else None
+        return SavedAnswer(**json.loads(held)) if held else None
 
-    async def _find_undeleted(self, name: str) -> KeptAnswer | None:
+    async def _find_undeleted(self, name: str) -> SavedAnswer | None:
+        """Look up a resumed stream's answer, and raise InvalidRequest if it has been deleted."""
         if (answer := await self._find(name)) and not answer.body:
             raise InvalidRequest(
                 "This stream's answer has been deleted. Leave out Last-Event-ID, for a new one."
@@ -98,15 +109,16 @@ class Archive:
         return answer
 
     def _may_exist(self, name: str) -> bool:
-        return name.startswith(self._prefix) and age_s(name) < KEPT_S
+        """Return whether an id has this archive's prefix and has not expired."""
+        return name.startswith(self._prefix) and age_s(name) < RETENTION_S
 
     @property
     def _files(self) -> AnswerFiles:
         """The owner's stored files. Use this on a thread, since a bucket's first use imports boto3."""
-        return AnswerFiles(_open(self._call.service.state_location), self._owner)
+        return AnswerFiles(_open_cached_store(self._call.service.state_location), self._owner)
 
 
-def _not_kept(name: str, param: str | None) -> NotFound:
+def _not_stored_error(name: str, param: str | None) -> NotFound:
     return NotFound(
         f"Nothing is stored as {name[:100]!r}. An answer lasts 30 days if its request had "
         "store: true, and a response at most an hour if store was left out.",
@@ -119,9 +131,10 @@ async def sweeping(service: ServiceConfig, _: object) -> AsyncIterator[None]:
     """Delete expired answers every hour, for as long as the application runs."""
 
     async def sweep() -> None:
+        """Delete expired answers every hour, and log storage errors."""
         while True:
             try:
-                await asyncio.to_thread(lambda: delete_expired(_open(service.state_location)))
+                await asyncio.to_thread(lambda: delete_expired(_open_cached_store(service.state_location)))
             except StorageError as error:
                 logger.error("Expired responses could not be deleted: %s", error)
             await asyncio.sleep(_SWEEP_S)

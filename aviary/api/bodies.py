@@ -1,4 +1,4 @@
-"""What a request's body may hold beside the fields that its route honours."""
+"""Base classes for request bodies, which decide whether an extra field is refused or ignored."""
 
 from collections.abc import Mapping
 from difflib import get_close_matches
@@ -12,9 +12,9 @@ from aviary.config.base import Section
 from aviary.errors import InvalidRequest
 from aviary.garbage import gc_paused
 
-_MOST_FIELDS = 100  # More than any body has. Each unknown one costs an error.
-_MOST_MISTAKES = 10_000  # Describing one takes a kilobyte.
-_NEAR = 0.8
+_MAX_FIELDS = 100  # More than any body has. Each unknown one costs an error.
+_MAX_VALIDATION_ERRORS = 10_000  # Describing one takes a kilobyte.
+_MISSPELLING_SIMILARITY = 0.8
 
 # Other servers' parameters, and those of our other routes, that would change the answer.
 _DECISIVE = frozenset(
@@ -45,8 +45,10 @@ def _is_decisive(name: str, value: Any) -> bool:
 
 
 class Refusal(NamedTuple):
+    """Why a parameter is not supported, and the values for which it is accepted anyway."""
+
     reason: str
-    harmless: tuple[Any, ...] = ()  # Values that ask for what happens anyway.
+    no_op_values: tuple[Any, ...] = ()  # Values that ask for what happens anyway.
 
 
 class Body(Section):
@@ -57,31 +59,40 @@ class Body(Section):
 
     @classmethod
     def set_aside_unknown(cls, data: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-        """Return the body without its harmless unknown fields, and their names. Clients often add such."""
+        """Return the body without the unknown fields that are safe to ignore, and their names.
+
+        Clients often add such fields. One that looks misspelt, or would change the answer, stays in.
+        """
         known = {*cls.model_fields, *cls.IGNORED, *cls.REFUSED}
-        given = islice((name for name, value in data.items() if value is not None), _MOST_FIELDS)
+        given = islice((name for name, value in data.items() if value is not None), _MAX_FIELDS)
         unknown = [name for name in given if name not in known]
-        idle = [name for name in unknown if not cls._meant(name) and not _is_decisive(name, data[name])]
-        return {name: value for name, value in data.items() if name not in idle} if idle else data, idle
+        ignorable = [
+            name for name in unknown if not cls._closest_field(name) and not _is_decisive(name, data[name])
+        ]
+        if ignorable:
+            data = {name: value for name, value in data.items() if name not in ignorable}
+        return data, ignorable
 
     @classmethod
-    def _meant(cls, name: str) -> str | None:
+    def _closest_field(cls, name: str) -> str | None:
         """Return the field of which `name` is probably a misspelling, or None."""
         names = {field.replace("_", ""): field for field in cls.model_fields}
         spelt = name[:100].lower().replace("_", "").replace("-", "")
-        return next((names[match] for match in get_close_matches(spelt, names, 1, _NEAR)), None)
+        matches = get_close_matches(spelt, names, 1, _MISSPELLING_SIMILARITY)
+        return names[matches[0]] if matches else None
 
     @model_validator(mode="wrap")
     @classmethod
     def _refuse_many_mistakes(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        """Validate the body, and report a very large number of errors as one, since each is costly."""
         try:
             with gc_paused():  # Walking new objects again and again would double a large body's time.
                 return validate(data)
         except ValidationError as error:
-            if error.error_count() <= _MOST_MISTAKES:
+            if error.error_count() <= _MAX_VALIDATION_ERRORS:
                 raise
         raise InvalidRequest(
-            f"The body has more than {_MOST_MISTAKES:,} unknown keys or values of the wrong type. "
+            f"The body has more than {_MAX_VALIDATION_ERRORS:,} unknown keys or values of the wrong type. "
             "Check its largest field."
         )
 
@@ -91,20 +102,22 @@ class Body(Section):
         """Drop ignored fields, and mark refused and misspelt ones, so that validation reports them all."""
         if not isinstance(data, dict):
             return data
-        kept: dict[str, Any] = {}
-        for name, value in islice((each for each in data.items() if each[1] is not None), _MOST_FIELDS):
+        screened: dict[str, Any] = {}
+        for name, value in islice((item for item in data.items() if item[1] is not None), _MAX_FIELDS):
             if refusal := cls.REFUSED.get(name):
-                kept |= {} if value in refusal.harmless else {name: refusal}
+                screened |= {} if value in refusal.no_op_values else {name: refusal}
             elif name in cls.model_fields:
-                kept[name] = value
+                screened[name] = value
             elif name in cls.IGNORED:
                 leave_out(name)
             else:
-                kept[name] = NearMiss(meant) if (meant := cls._meant(str(name))) else value
-        return kept
+                screened[name] = NearMiss(meant) if (meant := cls._closest_field(str(name))) else value
+        return screened
 
 
 class NearMiss(NamedTuple):
+    """Replaces a misspelt field's value, so that the error can suggest the field that was meant."""
+
     meant: str
 
 
@@ -113,17 +126,18 @@ class Lenient(Section):
 
     model_config = ConfigDict(extra="allow")
 
-    PLACE: ClassVar[str] = ""  # Where in a body it stands, for that header.
+    PLACE: ClassVar[str] = ""  # This part's path in the body, which prefixes its fields in that header.
 
     def names_unknown_fields(self) -> bool:
         """Return whether this part's unknown fields should be listed in the x-aviary-ignored header."""
         return True
 
     @model_validator(mode="after")
-    def _name_unknown_fields(self) -> Self:
+    def _report_unknown_fields(self) -> Self:
+        """List this part's non-empty unknown fields in the x-aviary-ignored header."""
         if self.model_extra and self.names_unknown_fields():
             given = (name for name, value in self.model_extra.items() if value not in (None, False, [], {}))
-            leave_out(*(f"{self.PLACE}.{name}" for name in islice(given, _MOST_FIELDS)))
+            leave_out(*(f"{self.PLACE}.{name}" for name in islice(given, _MAX_FIELDS)))
         return self
 
 
@@ -131,6 +145,7 @@ def at_most(count: int) -> BeforeValidator:
     """Return a validator that bounds a mapping's size first. Pydantic's bound comes after every value."""
 
     def check(given: Any) -> Any:
+        """Raise ValueError if `given` is a dict with more than `count` keys."""
         if isinstance(given, dict) and len(given) > count:
             raise ValueError(f"it may have at most {count} keys")
         return given

@@ -31,15 +31,18 @@ class RunOutput:
     """Iterates over a run's deltas, metering each one and adding up the usage."""
 
     def __init__(self, run: Run, meter: Meter, progress: Progress | None = None) -> None:
+        """Wrap a started run. `progress` tracks the stream's position, if its events have ids."""
         self.prepared, self.progress, self.counts = run.prepared, progress, run.counts
         self.completion_tokens = 0
         self._run, self._meter = run, meter
 
     @property
     def cached_tokens(self) -> int:
+        """The number of prompt tokens that came from the prefix cache."""
         return self._meter.cached_tokens
 
     async def __aiter__(self) -> AsyncIterator[tuple[int, Delta]]:
+        """Yield each job's index and delta, after counting the delta against the key's limits."""
         deltas = self._run.deltas()
         async for index, delta in self.progress.follow(deltas) if self.progress else deltas:
             await self._meter.count(index, delta)
@@ -62,12 +65,12 @@ class Call:
     service: ServiceConfig
     key: ApiKey | None = None
     body: Any = None
-    headers: dict[str, str] = field(default_factory=dict)  # For the response.
+    headers: dict[str, str] = field(default_factory=dict)  # Added to the response.
     cleanup: ExitStack = field(default_factory=ExitStack)  # Runs however the request ends.
-    keeps_answers: bool = True  # A batch's rows have their own file.
-    open_file: Callable[[str, str], IO[bytes]] | None = None
-    wants_ids: bool = False  # For its stream's events, so that it can resume the stream.
-    position: StreamPosition | None = None  # From Last-Event-ID.
+    keeps_answers: bool = True  # False for a batch's rows, whose answers go to its output file.
+    open_file: Callable[[str, str], IO[bytes]] | None = None  # Opens an upload, by its owner and id.
+    wants_ids: bool = False  # Whether the client asked for event ids, so that it can resume the stream.
+    position: StreamPosition | None = None  # Where to resume, parsed from Last-Event-ID.
     served: str = field(default="", init=False)  # The model that `start` found, for the answer to name.
     _behind_aliases: set[str] = field(default_factory=set, init=False)  # A key may use what its aliases name.
     _is_admitted: bool = field(default=False, init=False)
@@ -83,6 +86,7 @@ class Call:
         return int(self.answer_id[:8], 16)
 
     def may_use(self, name: str) -> bool:
+        """Return whether the key may use this model, adapter or alias."""
         if not self.key or self.key.models is None or name in self.key.models or name in self._behind_aliases:
             return True
         card = self.backend.models().get(name)
@@ -103,12 +107,14 @@ class Call:
         """
         cards = self.backend.models()
         spellings = name, name.replace("--", "/")  # As Aviary 0.2 spells it.
-        card = next((cards[each] for each in spellings if each in cards and self.may_use(each)), None)
+        card = next(
+            (cards[spelling] for spelling in spellings if spelling in cards and self.may_use(spelling)), None
+        )
         if card and not card.is_from_source:
             return card
         if shares := (aliases := self.aliases()).get(name):
             self._behind_aliases.update(shares)
-            return cards[choose(shares, self._conversation(request))]
+            return cards[choose(shares, self._routing_key(request))]
         if card:
             return card
         listed = ", ".join([*(card.id for card in self.models()), *aliases])
@@ -121,11 +127,12 @@ class Call:
             return []
         cards, aliases, names = self.backend.models(), list_aliases(self.backend), list[str]()
         for name in card.config.fallbacks:
-            members = rank(aliases[name], self._conversation(request)) if name in aliases else [name]
-            names += [each for each in members if self.may_use(name) or self.may_use(each)]
+            members = rank(aliases[name], self._routing_key(request)) if name in aliases else [name]
+            names += [member for member in members if self.may_use(name) or self.may_use(member)]
         return [cards[name] for name in dict.fromkeys(names) if name in cards and name != card.id]
 
-    def _conversation(self, request: Request | None) -> bytes:
+    def _routing_key(self, request: Request | None) -> bytes:
+        """Return the key that picks one of an alias's models: the conversation's, or the answer's id."""
         return (conversation_of(request) if request else None) or self.answer_id.encode()
 
     def ignore(self, *names: str) -> None:
@@ -161,15 +168,15 @@ class Call:
 
     async def start(self, model: str, request: Request, *, is_stream: bool = False) -> RunOutput:
         """Admit a request and queue it. A stream's output has a `progress` if the client wants ids."""
-        card, key, mark = await self.admit(model, request), self.key, self.position
+        card, key, position = await self.admit(model, request), self.key, self.position
         has_ids = is_stream and self.wants_ids and len(request.prompts) * request.choices <= MOST_JOBS
         candidates = [card, *self.fallbacks(card, request)]
-        if mark:  # Another server cannot repeat its tokens, so its streams have no ids.
-            candidates = [each for each in candidates if not each.config.is_remote]
-        if mark and not (has_ids and candidates):
+        if position:  # Another server cannot repeat its tokens, so its streams have no ids.
+            candidates = [candidate for candidate in candidates if not candidate.config.is_remote]
+        if position and not (has_ids and candidates):
             raise InvalidRequest("Last-Event-ID needs the request whose stream had that id. Leave it out.")
-        if mark:
-            request = replace(request, seen=mark.seen, replica=mark.replica)
+        if position:
+            request = replace(request, seen=position.seen, replica=position.replica)
         if isinstance(first := request.prompts[0], Conversation):
             request = replace(request, prompts=(await self.with_images(first, request.param),))
         request = replace(
@@ -186,17 +193,19 @@ class Call:
         self.ignore(*run.prepared.ignored)
         note_warnings(self.headers, run.prepared.warnings)
         has_ids = has_ids and not run.prepared.is_remote
-        progress = Progress(self.answer_id, run.replica, run.prepared, self.body, mark) if has_ids else None
+        progress = (
+            Progress(self.answer_id, run.replica, run.prepared, self.body, position) if has_ids else None
+        )
         return RunOutput(run, meter, progress)
 
     async def _start_or_fall_back(
         self, candidates: list[ModelCard], request: Request
     ) -> tuple[ModelCard, Run, Meter]:
         """Start on the first healthy candidate that accepts. If none is healthy, wait for the first."""
-        *others, last = [each for each in candidates if each.healthy] or candidates[:1]
-        for each in others:
+        *others, last = [candidate for candidate in candidates if candidate.healthy] or candidates[:1]
+        for candidate in others:
             with suppress(Overloaded, Unavailable):
-                return await self._start_on(each, request)
+                return await self._start_on(candidate, request)
         if last.config.is_remote and request.is_streamed:  # No other is left, so keep-alives may begin.
             request = replace(request, first_token_wait_s=self.service.keep_alive_s)
         try:
@@ -207,6 +216,7 @@ class Call:
             return await self._start_on(now, request)
 
     async def _start_on(self, card: ModelCard, request: Request) -> tuple[ModelCard, Run, Meter]:
+        """Start a metered run on one model, and have both closed when the request ends."""
         meter = new_meter(self.backend, self.key, card, request)
         with ExitStack() as cleanup:
             cleanup.callback(meter.close)

@@ -12,17 +12,18 @@ from aviary.engine.request import Delta, Logprob, Part, Request
 
 
 class Usage(NamedTuple):
-    """A request's tokens so far."""
+    """A request's token counts so far."""
 
     prompt: int
-    cached: int  # Of the prompt.
+    cached: int  # The prompt tokens that came from the prefix cache.
     completion: int
-    reasoning: int = 0  # Of the completion.
+    reasoning: int = 0  # The completion tokens that were reasoning.
     predicted: int = 0  # The prediction's tokens, for each choice that has ended.
-    accepted: int = 0  # Of those, the ones that appeared in the answer.
+    accepted: int = 0  # The predicted tokens that appeared in the answer.
 
     @classmethod
     def of(cls, run: RunOutput, reasoning: int = 0) -> "Usage":
+        """Return a run's usage. A remote model's counts come from its upstream, `reasoning` included."""
         if counts := run.counts:
             return cls(counts.prompt, counts.cached, counts.completion, counts.reasoning)
         return cls(run.prepared.prompt_tokens, run.cached_tokens, run.completion_tokens, reasoning)
@@ -35,19 +36,19 @@ class AnswerDelta(NamedTuple):
     parts: list[Part]
     logprobs: list[Logprob]
     finish: str | None  # "stop", "length", "tool_calls" or "content_filter", in the last delta.
-    stop_string: str | None = None  # The one that ended it.
-    prompt_logprobs: Sequence[tuple[int, Logprob]] = ()  # Each with its token.
+    stop_string: str | None = None  # The stop string that ended the answer, if any.
+    prompt_logprobs: Sequence[tuple[int, Logprob]] = ()  # Pairs of a prompt token and its logprob.
 
 
 class ChatOutput:
     """Parses a run's text as it arrives."""
 
     def __init__(self, run: RunOutput, request: Request, answer_id: str) -> None:
+        """Create a parser for each choice. `answer_id` seeds the ids of the tool calls."""
         self.progress = run.progress
         self.sampling = run.prepared.jobs[0].sampling  # With the model's defaults filled in.
-        self.has_own_ids = (
-            not run.prepared.is_remote
-        )  # An upstream may want its calls' ids back as they were.
+        # Whether Aviary made the tool calls' ids. An upstream may want its own back unchanged.
+        self.has_own_ids = not run.prepared.is_remote
         self._run = run
         self._prediction = run.prepared.jobs[0].prediction
         self._tokens: defaultdict[int, list[int]] = defaultdict(list)  # By choice, if there is a prediction.
@@ -58,6 +59,7 @@ class ChatOutput:
         ]
 
     def usage(self) -> Usage:
+        """Return the token counts so far, with those of reasoning and of the predicted output."""
         usage = Usage.of(self._run, sum(answer.reasoning_tokens for answer in self._answers))
         return usage._replace(predicted=self._predicted, accepted=self._accepted)
 
@@ -75,12 +77,14 @@ class ChatOutput:
         return wholes
 
     def _compare_with_prediction(self, choice: int, delta: Delta) -> None:
+        """Collect a choice's tokens, and at its end count how many predicted ones it accepted."""
         self._tokens[choice] += delta.tokens
         if delta.finish:
             self._predicted += len(self._prediction)
             self._accepted += count_accepted(self._prediction, tuple(self._tokens.pop(choice)))
 
     def _parse(self, choice: int, delta: Delta) -> AnswerDelta:
+        """Split one choice's delta into reasoning, text and tool call parts, with their logprobs."""
         if self._prediction:
             self._compare_with_prediction(choice, delta)
         answer = self._answers[choice]

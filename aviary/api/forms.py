@@ -9,7 +9,7 @@ from starlette.formparsers import MultiPartException, MultiPartParser
 
 from aviary.errors import BodyTooLarge, InvalidRequest
 
-_FORM_BYTES = 1 << 16  # For all of a form but its file.
+_FORM_BYTES = 1 << 16  # The allowance for everything in a form except its file.
 
 
 @asynccontextmanager
@@ -21,6 +21,7 @@ async def read_form(request: Request, limit: int, needed: str) -> AsyncIterator[
     too_large = BodyTooLarge(f"The file is larger than the limit of {limit:,} bytes. Split it.", param="file")
 
     async def bounded() -> AsyncGenerator[bytes]:
+        """Yield the request's body, and raise BodyTooLarge once it passes the limit."""
         size = 0
         async for piece in request.stream():
             if (size := size + len(piece)) > limit + _FORM_BYTES:

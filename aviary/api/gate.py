@@ -37,12 +37,14 @@ class Gate:
         mounts: Sequence[Mount],
         render: Callable[[str, AviaryError], Response],
     ) -> None:
+        """Wrap `app`. `render` turns a path and an error into a response in that path's protocol."""
         self._mounts, self._shedder = mounts, Shedder()
         self._keyring = Keyring(service)
         self._open_file = next(filter(None, (mount.open_file for mount in mounts)), None)
         self._app, self._backend, self._service, self._render = app, backend, service, render
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Authenticate a request, parse its body and run its route, rendering any error as a response."""
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
         if scope["type"] != "http":
@@ -53,6 +55,7 @@ class Gate:
         started = False
 
         async def send_with_headers(message: Message) -> None:
+            """Send an ASGI message, adding the call's headers to the response's start."""
             nonlocal started
             if message["type"] == "http.response.start":
                 started = True
@@ -68,9 +71,8 @@ class Gate:
             with call.cleanup:
                 if scope["method"] in ("POST", "PUT"):
                     call.body = parse_body(await self._read_body(Request(scope, receive)))
-                    MutableHeaders(scope=inner)["content-type"] = (
-                        "application/json"  # `curl -d` calls it a form.
-                    )
+                    # `curl -d` labels a JSON body as a form.
+                    MutableHeaders(scope=inner)["content-type"] = "application/json"
                     last_id = headers.get("last-event-id")
                     call.position = StreamPosition.parse(last_id) if last_id else None
                     call.wants_ids = bool(last_id) or headers.get("x-aviary-resumable") == "1"
@@ -101,6 +103,7 @@ class Gate:
                 check_host_and_origin(headers, self._service, is_change=is_change)
 
     async def _read_body(self, request: Request) -> bytearray:
+        """Read the whole body, and raise BodyTooLarge as soon as it passes `max_body_bytes`."""
         limit, declared = self._service.max_body_bytes, request.headers.get("content-length", "")
         too_large = BodyTooLarge(
             f"The body is larger than the limit of {limit:,} bytes. Send less at a time."
@@ -123,6 +126,7 @@ class Gate:
             body_is_read.set()
 
         async def receive_body() -> Message:
+            """Pass the body on to the route, and then block, leaving disconnects to the watcher."""
             if body_is_read.is_set():
                 return await asyncio.Future()
             message = await receive()

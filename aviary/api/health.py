@@ -9,6 +9,7 @@ router = new_router()
 
 
 def is_probe(path: str) -> bool:
+    """Return whether `path` is a health check route."""
     return path in ("/health", "/v1/health_check") or path.startswith("/health/")
 
 

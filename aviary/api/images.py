@@ -8,9 +8,9 @@ from typing import IO
 from aviary.engine.request import MAX_IMAGE_BYTES, MAX_IMAGES, Conversation
 from aviary.errors import InvalidRequest
 
-FILE_SCHEME = "upload:"  # Before a file's id.
-_TIMEOUT_S, _MOST_REDIRECTS = 15, 3
-_MOST_FETCHED_BYTES = 100_000_000  # For one request.
+FILE_SCHEME = "upload:"  # Prefixes an uploaded file's id in an image's source.
+_TIMEOUT_S, _MAX_REDIRECTS = 15, 3
+_MAX_FETCHED_BYTES = 100_000_000  # For all the images of one request.
 
 
 async def fetch_images(
@@ -28,6 +28,7 @@ async def fetch_images(
         raise InvalidRequest(f"A request may have {MAX_IMAGES} images. Leave out the oldest.", param=param)
 
     def read_file(name: str) -> bytes:
+        """Read an uploaded image by its id, at most one byte past the size limit."""
         if not open_file:
             raise InvalidRequest(
                 "There are no uploaded files here. Send the image as a data URL.", param=param
@@ -41,9 +42,9 @@ async def fetch_images(
             contents[source] = await asyncio.to_thread(read_file, source.removeprefix(FILE_SCHEME))
         else:
             contents[source] = await _download(source, hosts, param)
-        if sum(map(len, contents.values())) > _MOST_FETCHED_BYTES:
+        if sum(map(len, contents.values())) > _MAX_FETCHED_BYTES:
             raise InvalidRequest(
-                f"A request's images may have {_MOST_FETCHED_BYTES:,} bytes in all.", param=param
+                f"A request's images may have {_MAX_FETCHED_BYTES:,} bytes in all.", param=param
             )
     messages = (
         each | {"images": {mark: contents.get(source, source) for mark, source in each["images"].items()}}
@@ -56,7 +57,7 @@ async def fetch_images(
 
 async def _download(source: str, hosts: Collection[str], param: str) -> bytes:
     """Download an image from one of the allowed hosts, reading at most one byte past the size limit."""
-    import aiohttp  # It would add a tenth to every router's start.
+    import aiohttp  # Imported late, since it would add a tenth to every router's start.
     from yarl import URL
 
     allowed = {host.lower() for host in hosts}
@@ -66,7 +67,7 @@ async def _download(source: str, hosts: Collection[str], param: str) -> bytes:
             asyncio.timeout(_TIMEOUT_S),
             aiohttp.ClientSession(auto_decompress=False, headers={"accept-encoding": "identity"}) as session,
         ):
-            for _ in range(_MOST_REDIRECTS + 1):
+            for _ in range(_MAX_REDIRECTS + 1):
                 if url.scheme not in ("http", "https") or not allowed & {url.host, f"{url.host}:{url.port}"}:
                     raise InvalidRequest(
                         "Images are fetched only from the hosts that the service lists with --image-host. "
@@ -85,4 +86,4 @@ async def _download(source: str, hosts: Collection[str], param: str) -> bytes:
                         return whole.partial
     except (aiohttp.ClientError, TimeoutError, ValueError) as error:
         raise InvalidRequest(f"An image could not be fetched: {type(error).__name__}.", param=param) from None
-    raise InvalidRequest(f"An image's URL redirects more than {_MOST_REDIRECTS} times.", param=param)
+    raise InvalidRequest(f"An image's URL redirects more than {_MAX_REDIRECTS} times.", param=param)

@@ -10,17 +10,21 @@ from aviary.errors import BadKey, Forbidden, NotFound
 _CHALLENGE = {"www-authenticate": "Bearer"}
 
 
-def _digests(authorizations: tuple[str, ...]) -> list[bytes]:
-    parts = (each.partition(" ") for each in authorizations)
+def _bearer_digests(authorizations: tuple[str, ...]) -> list[bytes]:
+    """Return the digest of each bearer token in these Authorization values."""
+    parts = (value.partition(" ") for value in authorizations)
     tokens = (token.strip() for scheme, _, token in parts if scheme.lower() == "bearer")
     return [digest_key(token.encode("latin-1")) for token in tokens if token]
 
 
 def _is_among(digest: bytes | None, given: list[bytes]) -> bool:
+    """Return whether `digest` is one of `given`, comparing in constant time."""
     return digest is not None and any(hmac.compare_digest(digest, each) for each in given)
 
 
 class Keyring:
+    """Checks a request's API key or admin credential."""
+
     def __init__(self, service: ServiceConfig) -> None:
         self._service = service
         self._indexed: tuple[ApiKey, ...] = ()
@@ -40,8 +44,8 @@ class Keyring:
             raise BadKey("An admin credential cannot use the models. Send an API key.", headers=_CHALLENGE)
         if (keys := self.keys(directory)) is None:
             return None
-        if not (key := next(filter(None, map(keys.get, _digests(authorizations))), None)):
-            is_given = any(each.partition(" ")[2] for each in authorizations)
+        if not (key := next(filter(None, map(keys.get, _bearer_digests(authorizations))), None)):
+            is_given = any(value.partition(" ")[2] for value in authorizations)
             problem = "The API key is not valid." if is_given else "This service needs an API key."
             raise BadKey(f"{problem} Send it as `Authorization: Bearer KEY`.", headers=_CHALLENGE)
         annotate(key=key.name)
@@ -51,7 +55,10 @@ class Keyring:
 
     def is_admin(self, *authorizations: str) -> bool:
         """Return whether the headers hold either admin credential."""
-        service, given = self._service, _digests(authorizations) if self._service.has_admin_routes else []
+        service, given = (
+            self._service,
+            _bearer_digests(authorizations) if self._service.has_admin_routes else [],
+        )
         return _is_among(service.admin_digest, given) or _is_among(service.admin_read_digest, given)
 
     def authenticate_admin(self, *authorizations: str, is_change: bool) -> None:
@@ -62,5 +69,5 @@ class Keyring:
             raise BadKey(
                 f"Send the service's {ADMIN_VARIABLE} as `Authorization: Bearer KEY`.", headers=_CHALLENGE
             )
-        if is_change and not _is_among(self._service.admin_digest, _digests(authorizations)):
+        if is_change and not _is_among(self._service.admin_digest, _bearer_digests(authorizations)):
             raise Forbidden(f"This credential can only read. A change needs {ADMIN_VARIABLE}.")

@@ -25,6 +25,7 @@ def rank(shares: Mapping[str, float], conversation: bytes) -> list[str]:
     """
 
     def score(model: str) -> float:
+        """Return the model's hash for this conversation, weighted by its share. The highest wins."""
         draw = int.from_bytes(blake2b(conversation + model.encode(), digest_size=6).digest())
         return shares[model] / -math.log((draw + 0.5) / 2**48)
 

@@ -1,4 +1,4 @@
-"""Tells a caller, in headers, what its request had to no effect. The log hears of each thing once."""
+"""Reports ignored parameters and warnings in response headers, and logs each of them once."""
 
 import logging
 from collections.abc import Iterable, Iterator
@@ -9,7 +9,7 @@ from urllib.parse import quote
 logger = logging.getLogger(__name__)
 
 IGNORED_HEADER, WARNING_HEADER = "x-aviary-ignored", "x-aviary-warning"
-_MOST_NAMES, _LONGEST_NAME, _MOST_LOGGED = 30, 64, 1000
+_MAX_NAMES, _MAX_NAME_LENGTH, _MAX_LOGGED = 30, 64, 1000
 
 _logged: set[str] = set()
 _left_out: ContextVar[dict[str, None] | None] = ContextVar("left_out", default=None)
@@ -17,8 +17,8 @@ _left_out: ContextVar[dict[str, None] | None] = ContextVar("left_out", default=N
 
 def leave_out(*names: str) -> None:
     """Note parts of the current request as ignored, for the x-aviary-ignored header."""
-    if (noted := _left_out.get()) is not None and len(noted) < _MOST_NAMES:
-        noted.update(dict.fromkeys(names[:_MOST_NAMES]))
+    if (noted := _left_out.get()) is not None and len(noted) < _MAX_NAMES:
+        noted.update(dict.fromkeys(names[:_MAX_NAMES]))
 
 
 @contextmanager
@@ -36,12 +36,12 @@ def reporting_ignored(headers: dict[str, str]) -> Iterator[None]:
 def note_ignored(headers: dict[str, str], names: Iterable[str]) -> None:
     """Add names to the x-aviary-ignored header, escaped, since they are a caller's text."""
     escaped = [
-        quote(name[:_LONGEST_NAME], safe="[]:", errors="replace")[: 3 * _LONGEST_NAME] for name in names
+        quote(name[:_MAX_NAME_LENGTH], safe="[]:", errors="replace")[: 3 * _MAX_NAME_LENGTH] for name in names
     ]
     listed = list(dict.fromkeys(filter(None, [*headers.get(IGNORED_HEADER, "").split(", "), *escaped])))
     if listed:
-        headers[IGNORED_HEADER] = ", ".join(listed[:_MOST_NAMES])
-    for name in escaped[:_MOST_NAMES]:
+        headers[IGNORED_HEADER] = ", ".join(listed[:_MAX_NAMES])
+    for name in escaped[:_MAX_NAMES]:
         _log_once(f"A request had {name}, which has no effect here.")
 
 
@@ -53,6 +53,6 @@ def note_warnings(headers: dict[str, str], warnings: Iterable[str]) -> None:
 
 
 def _log_once(line: str) -> None:
-    if line not in _logged and len(_logged) < _MOST_LOGGED:
+    if line not in _logged and len(_logged) < _MAX_LOGGED:
         _logged.add(line)
         logger.warning("%s", line)

@@ -15,6 +15,7 @@ class DescribedApp(FastAPI):
     """Serves an OpenAPI document in which the request parameters have their descriptions."""
 
     def openapi(self) -> Schema:
+        """Return FastAPI's OpenAPI document, with the descriptions from parameters.yaml added."""
         document = super().openapi()
         for group in read_parameter_groups().values():
             for _, body in find_bodies(document, group):
@@ -34,6 +35,7 @@ def find_bodies(document: Schema, group: dict[str, Any]) -> Iterator[tuple[str, 
     """Yield each route of a group, with the schema of the object that holds the group's parameters."""
 
     def resolve(reference: Schema) -> Schema:
+        """Return the schema that a `$ref` points to."""
         schema: Schema = document["components"]["schemas"][reference["$ref"].rpartition("/")[2]]
         return schema
 

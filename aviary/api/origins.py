@@ -19,7 +19,7 @@ _PORT = re.compile(r":\d*$")
 def check_host_and_origin(headers: Headers, service: ServiceConfig, *, is_change: bool) -> None:
     """Guard a keyless service against DNS rebinding, and against changes by cross-origin pages."""
     host = headers.get("host", "").lower()
-    if not (service.allow_anonymous or _is_own_name(_name_in(host), service)):
+    if not (service.allow_anonymous or _is_own_name(_hostname(host), service)):
         raise Forbidden(
             f"This service has no keys, so it does not answer to the name {host[:200]!r}. Start it with "
             "--allowed-host and that name (in a Serve config, `allowed_hosts`), or give it a key."
@@ -35,13 +35,15 @@ def check_host_and_origin(headers: Headers, service: ServiceConfig, *, is_change
         )
 
 
-def _name_in(host: str) -> str:
+def _hostname(host: str) -> str:
+    """Return a Host header's name in lower case, without its port, brackets or final dot."""
     return _PORT.sub("", host.lower()).strip("[]").removesuffix(".")
 
 
 def _is_own_name(name: str, service: ServiceConfig) -> bool:
+    """Return whether a host name is an IP address, localhost, or one that the operator allows."""
     with suppress(ValueError):
         ipaddress.ip_address(name)
         return True  # No page can have been loaded from elsewhere under this machine's address.
-    allowed = {"", "localhost", *map(_name_in, service.allowed_hosts)}
+    allowed = {"", "localhost", *map(_hostname, service.allowed_hosts)}
     return bool({name, "*"} & allowed) or name.endswith(".localhost")

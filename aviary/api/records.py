@@ -1,4 +1,4 @@
-"""What is noted of a request while it runs, for its log line and its trace. No text of its own is kept."""
+"""The facts recorded about a request for its log line and trace. They hold no prompt or answer."""
 
 import secrets
 import time
@@ -11,7 +11,7 @@ OK, CANCELLED = "ok", "cancelled"  # Any other outcome is an error's code.
 
 @dataclass(slots=True, kw_only=True)
 class RunRecord:
-    """One use of a model. The lengths of time count from `began`."""
+    """One run of a model. `queue_s`, `first_token_s` and `duration_s` count from `began`."""
 
     model: str
     task: str
@@ -28,14 +28,16 @@ class RunRecord:
 
 @dataclass(slots=True, kw_only=True)
 class RequestRecord:
-    method: str  # HTTP's, or the way in: "grpc", "handle" or "batch".
+    """One request, with the model runs that it started."""
+
+    method: str  # The HTTP method, or else how the request arrived: "grpc", "handle" or "batch".
     path: str = ""
     route: str = ""  # The path's template.
     headers: Mapping[str, str] = field(default_factory=dict, repr=False)
     id: str = field(default_factory=lambda: secrets.token_hex(16))
     began: float = field(default_factory=time.monotonic)
     status: int | None = None
-    key: str | None = None  # Its name.
+    key: str | None = None  # The API key's name.
     model: str | None = None
     error: str | None = None
     runs: list[RunRecord] = field(default_factory=list)
@@ -44,8 +46,8 @@ class RequestRecord:
     @property
     def outcome(self) -> str:
         """The request's outcome label: its own error, or else that of its first unsuccessful run."""
-        mishaps = (run.outcome or CANCELLED for run in self.runs if run.outcome != OK)
-        return self.error or next(mishaps, "invalid_value" if (self.status or 0) >= 400 else OK)
+        failures = (run.outcome or CANCELLED for run in self.runs if run.outcome != OK)
+        return self.error or next(failures, "invalid_value" if (self.status or 0) >= 400 else OK)
 
 
 current_request: ContextVar[RequestRecord | None] = ContextVar("current_request", default=None)

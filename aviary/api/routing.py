@@ -1,4 +1,4 @@
-"""Joins FastAPI's routes to what the gate has already done."""
+"""Gives FastAPI's routes the `Call` and the parsed body that the gate has made."""
 
 from collections.abc import Callable, Coroutine
 from typing import Annotated, Any, get_type_hints
@@ -12,6 +12,7 @@ from aviary.api.notices import reporting_ignored
 
 
 async def _current_call(request: Request) -> Call:
+    """Return the `Call` that the gate attached to this request."""
     call: Call = request.scope["aviary.call"]
     return call
 
@@ -20,20 +21,26 @@ CurrentCall = Annotated[Call, Depends(_current_call)]
 
 
 class _ParsedRequest(Request):
+    """A request whose JSON body the gate has already read and parsed."""
+
     async def body(self) -> bytes:
-        return b"{}"  # FastAPI asks for `json` only if there is a body.
+        """Return a placeholder, since FastAPI asks for `json` only if there is a body."""
+        return b"{}"
 
     async def json(self) -> Any:
+        """Return the body that the gate parsed."""
         return (await _current_call(self)).body
 
 
 class _ParsedRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        """Wrap FastAPI's handler, so that it uses the gate's parsed body and reports ignored fields."""
         handle = super().get_route_handler()
         kind = get_type_hints(self.endpoint).get("body")
         body_type = kind if isinstance(kind, type) and issubclass(kind, Body) else None
 
         async def handle_parsed(request: Request) -> Response:
+            """Drop the body's ignorable unknown fields, unless requests are strict, and run the route."""
             call = await _current_call(request)
             if body_type and not call.service.strict_requests:
                 call.body, unknown = body_type.set_aside_unknown(call.body)
@@ -45,4 +52,5 @@ class _ParsedRoute(APIRoute):
 
 
 def new_router() -> APIRouter:
+    """Return a router whose routes take their JSON body from the gate."""
     return APIRouter(route_class=_ParsedRoute)

@@ -19,9 +19,9 @@ from aviary.api.tls import Certificate, open_certificate
 from aviary.api.wire.events import UNREAD_S
 from aviary.config.service import ServiceConfig
 
-_GRACE_S = 2  # For the last events of streams that have been ended.
+_GRACE_S = 2  # Time at shutdown for ended streams to send their last events.
 _IDLE_CONNECTION_S = 90  # Longer than load balancers keep theirs.
-# Left to itself, the system would hold megabytes for a client that does not read, and for ever.
+# By default, the kernel would hold megabytes for a client that does not read, and for ever.
 # Without TCP_NODELAY, which asyncio's own loop does not set on our sockets, a body waits 40 ms for its head.
 _TCP_OPTIONS = {"TCP_NODELAY": 1, "TCP_NOTSENT_LOWAT": 1 << 17, "TCP_USER_TIMEOUT": 2000 * UNREAD_S}
 _QUIET_UVICORN: dict[str, Any] = {
@@ -34,19 +34,20 @@ _QUIET_UVICORN: dict[str, Any] = {
     "backlog": BACKLOG,
     "timeout_keep_alive": _IDLE_CONNECTION_S,
 }
-_LAST_REQUESTS_S = 1  # For those that are on their way over open connections.
+_LAST_REQUESTS_S = 1  # Time at shutdown for requests already on their way over open connections.
 
 
 class HttpServer(uvicorn.Server):
     """A server that can leave a load balancer without failing a request."""
 
     def __init__(self, app: ASGIApp, listener: socket.socket, **options: Any) -> None:
-        super().__init__(uvicorn.Config(self._answer, interface="asgi3", **_QUIET_UVICORN, **options))
+        """Create a server for `app` on a listening socket. `options` go to uvicorn's config."""
+        super().__init__(uvicorn.Config(self._handle_request, interface="asgi3", **_QUIET_UVICORN, **options))
         self.ending = asyncio.Event()
         self._app, self._listener, self._is_leaving = app, listener, False
 
     async def main_loop(self) -> None:
-        """Wait for the end. uvicorn's own loop wakes ten times a second."""
+        """Wait until `ending` is set. This replaces uvicorn's loop, which wakes ten times a second."""
         await self.ending.wait()
 
     async def give_notice(self, seconds: float) -> None:
@@ -59,7 +60,7 @@ class HttpServer(uvicorn.Server):
         if self._is_leaving:
             return
         self._is_leaving = True
-        with selectors.DefaultSelector() as waiting:  # Those that are not accepted yet would be reset.
+        with selectors.DefaultSelector() as waiting:  # Accept the backlog, or closing would reset it.
             waiting.register(self._listener, selectors.EVENT_READ)
             for _ in range(BACKLOG):
                 if not waiting.select(0):
@@ -71,11 +72,13 @@ class HttpServer(uvicorn.Server):
         for connection in list(self.server_state.connections):
             connection.shutdown()  # An idle one closes now, and a busy one after its answer.
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _handle_request(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Run the app. While the server is leaving, fail probes and close connections after answering."""
         if not self._is_leaving or scope["type"] != "http":
             return await self._app(scope, receive, send)
 
         async def send_as_last(message: Message) -> None:
+            """Send an ASGI message, adding `Connection: close` to the response's start."""
             if message["type"] == "http.response.start":
                 MutableHeaders(scope=message)["connection"] = "close"
             await send(message)
@@ -115,10 +118,14 @@ async def serving_http(
 
 
 class _JournaledJetStream:
+    """Wraps the JetStream servicer, so that each Decode call is in the request log."""
+
     def __init__(self, orchestrator: Any, journal: RequestJournal) -> None:
+        """Wrap an `Orchestrator`. Its health checks pass through unlogged."""
         self._orchestrator, self._journal, self.HealthCheck = orchestrator, journal, orchestrator.HealthCheck
 
     async def Decode(self, request: bytes, context: Any) -> AsyncIterator[Any]:
+        """Stream the orchestrator's responses, and log the request when it ends."""
         with self._journal.request("grpc", "Decode", dict(context.invocation_metadata())):
             async with aclosing(self._orchestrator.Decode(request, context)) as responses:
                 async for response in responses:
@@ -129,7 +136,7 @@ class _JournaledJetStream:
 async def serving_grpc(
     servicer: Any,
     address: str,
-    most_bytes: int,
+    max_message_bytes: int,
     certificate: Certificate | None = None,
     *,
     is_shared: bool = False,
@@ -141,7 +148,7 @@ async def serving_grpc(
     from aviary.api.jetstream.stubs import SERVICE, add_to_server
 
     options = {
-        "grpc.max_receive_message_length": max(most_bytes, 1 << 20),
+        "grpc.max_receive_message_length": max(max_message_bytes, 1 << 20),
         "grpc.so_reuseport": int(is_shared),
     }
     server = grpc.aio.server(options=list(options.items()))

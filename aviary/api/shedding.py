@@ -32,11 +32,14 @@ class Shedder:
             yield
             return
         admission, tenant = self._admissions[card.parent or card.id], key.tenant if key else ""
-        configs = [each.config for each in (card, *call.fallbacks(card))]
+        configs = [model.config for model in (card, *call.fallbacks(card))]
         try:
             admission.check(
                 tenant,
-                sum(capacity_of(each.deployment_config) * each.autoscaling.most_replicas for each in configs),
+                sum(
+                    capacity_of(model.deployment_config) * model.autoscaling.most_replicas
+                    for model in configs
+                ),
             )
         except Overloaded as error:
             annotate(model=card.id)

@@ -12,6 +12,8 @@ logger = logging.getLogger(__name__)
 
 
 class _Pair(NamedTuple):
+    """A loaded certificate: its SSL context, and its private key and chain as PEM."""
+
     context: ssl.SSLContext
     key: bytes
     chain: bytes
@@ -24,12 +26,16 @@ class Certificate:
     """
 
     def __init__(self, chain: Path, key: Path) -> None:
+        """Load the PEM files of a certificate chain and its private key, or raise SetupError."""
         self._chain, self._key = chain, key
         self._stamp = self._file_stamps()
         self._pair = self._load()
 
     def server_context(self) -> ssl.SSLContext:
+        """Return an SSL context that gives each new connection the current certificate."""
+
         def use_current(connection: Any, *_: object) -> None:
+            """Switch a connection to the current certificate, during its handshake."""
             connection.context = self._current().context
 
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
@@ -37,15 +43,18 @@ class Certificate:
         return context
 
     def grpc_credentials(self) -> Any:
+        """Return gRPC server credentials that give each new connection the current certificate."""
         import grpc
 
         def configuration() -> Any:
+            """Return the current key and chain in gRPC's form."""
             pair = self._current()
             return grpc.ssl_server_certificate_configuration([(pair.key, pair.chain)])
 
         return grpc.dynamic_ssl_server_credentials(configuration(), configuration)
 
     def _current(self) -> _Pair:
+        """Return the certificate, reloading it first if its files have changed."""
         if (stamp := self._file_stamps()) != self._stamp:
             self._stamp = stamp
             try:
@@ -55,17 +64,22 @@ class Certificate:
         return self._pair
 
     def _file_stamps(self) -> object:
+        """Return a value that changes whenever either file does, or None if one is unreadable."""
         try:
-            return [(each.st_ino, each.st_ctime_ns, each.st_size) for each in map(Path.stat, self._files)]
+            return [(stat.st_ino, stat.st_ctime_ns, stat.st_size) for stat in map(Path.stat, self._files)]
         except OSError:
             return None
 
     @property
     def _files(self) -> tuple[Path, Path]:
+        """The paths of the private key and of the chain."""
         return self._key, self._chain
 
     def _load(self) -> _Pair:
-        def refuse_password() -> str:  # OpenSSL would ask for it on the terminal.
+        """Read and check the certificate and its key, or raise a SetupError that says what to fix."""
+
+        def refuse_password() -> str:
+            """Raise for an encrypted key. OpenSSL would otherwise prompt on the terminal."""
             raise SetupError(f"{self._key} needs a password. Decrypt it with `openssl pkey`.")
 
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

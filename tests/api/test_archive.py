@@ -5,7 +5,7 @@ import tracemalloc
 
 import pytest
 
-from aviary.api.answer_files import KEPT_S, delete_expired
+from aviary.api.answer_files import RETENTION_S, delete_expired
 from aviary.service.held_answers import HELD_S, HeldAnswers
 from aviary.storage.stores import open_store
 from tests.support.checkpoints import make_tiny
@@ -121,14 +121,14 @@ def test_deleting_earlier_turns_changes_no_later_one_and_deleting_all_leaves_not
 def test_an_expired_turn_stays_for_as_long_as_a_later_one_needs_it(api, tmp_path, wait):
     first, _ = converse(api, ["<first>", "<second>"], store=True)
     converse(api, ["<alone>"], store=True)
-    wait(KEPT_S / 2)
+    wait(RETENTION_S / 2)
     [later] = converse(api, ["<later>"], first, store=True)
-    wait(KEPT_S / 2 + 10)
+    wait(RETENTION_S / 2 + 10)
     delete_expired(open_store(str(tmp_path)))
     api.get(f"/v1/responses/{first}", 404)
     assert asked(api, later) == ["<first>", "<later>"]
     assert b"<second>" not in stored(tmp_path) and b"<alone>" not in stored(tmp_path)
-    wait(KEPT_S / 2)
+    wait(RETENTION_S / 2)
     delete_expired(open_store(str(tmp_path)))
     assert [path.name for path in tmp_path.glob("responses-v2/**/*")] == ["links"]
 

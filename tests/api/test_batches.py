@@ -237,7 +237,7 @@ def test_a_running_batch_follows_its_key(backend, tmp_path, change):
 
 
 def test_large_rows_run_a_few_at_a_time(backend, tmp_path, monkeypatch):
-    monkeypatch.setattr(execution, "_MOST_BYTES_IN_FLIGHT", 25_000)
+    monkeypatch.setattr(execution, "_MAX_BYTES_IN_FLIGHT", 25_000)
     backend.reset(allowance=0)
     with serving(backend, state=str(tmp_path)) as url:
         rows = [request(n, prompt="Hi", max_tokens=1, user="x" * 10_000) for n in range(9)]

@@ -33,11 +33,13 @@ class Sender:
             str, Header(max_length=200, description="Who asks, for the audit log.")
         ] = "",
     ) -> None:
+        """Name the actor for the audit log, from the client's address and X-Aviary-Actor."""
         self.settings, self._backend = call.service, call.backend
         source = f"admin key from {request.client.host}" if request.client else "admin key"
         self._actor = f"{source}, as {x_aviary_actor}" if x_aviary_actor else source
 
     async def __call__(self, command: Command[Result]) -> Result:
+        """Run a command on the service, and raise its failure with an HTTP status."""
         try:
             return await self._backend.control(command, self._actor)
         except AviaryError as error:

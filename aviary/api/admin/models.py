@@ -129,6 +129,7 @@ async def delete_alias(name: str, send: Send) -> Response:
 
 
 async def _apply(body: ApplyBody, send: Send) -> Applied:
+    """Check the enabled model files for repeated ids and guarded keys, and apply them."""
     configs = tuple(config for config in body.models if config.enabled)
     names = [name for config in configs for name in config.served_ids]
     if len(set(names)) < len(names):
@@ -141,6 +142,7 @@ async def _apply(body: ApplyBody, send: Send) -> Applied:
 
 
 async def _describe_model(model_id: str, send: Send) -> Json:
+    """Return one model's entry in the admin listing, or raise ModelNotFound."""
     models = {model["id"]: model for model in await send(control.ListModels())}
     if model_id not in models:
         raise ModelNotFound(unknown_name_message("model", model_id[:200], models))

@@ -1,4 +1,4 @@
-"""Assembles the admin routes, and has those for the service as a whole."""
+"""Assembles the admin API, and defines its status, audit and shutdown routes."""
 
 from typing import Annotated
 

@@ -22,7 +22,7 @@ def check_sent_file(config: ModelConfig, allowed: Collection[str]) -> None:
     """Raise Forbidden if a model file uses a key, folder or URL that is not in `allowed`."""
     if config.is_remote:
         return _check_remote(config, allowed)
-    for path, value in _keys(config.model_dump(exclude_defaults=True)):
+    for path, value in _walk_keys(config.model_dump(exclude_defaults=True)):
         key = path.rpartition(".")[2]
         if key in GUARDED_KEYS and key not in allowed:
             raise _refusal(config, f"{path} {GUARDED_KEYS[key]}", key)
@@ -53,29 +53,32 @@ def _check_remote(config: ModelConfig, allowed: Collection[str]) -> None:
 
 
 def _is_allowed_source(source: str, folders: Collection[Path]) -> bool:
+    """Return whether a checkpoint's source is a Hub id, or a path in one of `folders`."""
     if HUB_ID.fullmatch(source):
         return not Path(source).exists()  # A folder of that name would be read in place of the Hub.
     return _is_in_folders(source, folders)
 
 
 def _is_in_folders(source: str, folders: Collection[Path]) -> bool:
+    """Return whether `source` is an absolute path that resolves to within one of `folders`."""
     is_path = source.startswith("/") and source.isprintable()
     return is_path and any(Path(source).resolve().is_relative_to(folder) for folder in folders)
 
 
-def _keys(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+def _walk_keys(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """Yield the dotted path and the value of every key, at any depth."""
     if isinstance(value, dict):
         for key, inner in value.items():
             if path or key != "aliases":  # Its keys are the operator's own names.
                 yield f"{path}{key}", inner
-                yield from _keys(inner, f"{path}{key}.")
+                yield from _walk_keys(inner, f"{path}{key}.")
     elif isinstance(value, tuple):
         for inner in value:
-            yield from _keys(inner, path)
+            yield from _walk_keys(inner, path)
 
 
 def _refusal(config: ModelConfig, reason: str, allowance: str) -> Forbidden:
+    """Return the Forbidden error for a model file, naming the --admin-allow value that permits it."""
     return Forbidden(
         f"{config.model_id}: {reason}, so it cannot be sent over HTTP. Apply the file on the server, or "
         f"start the service with --admin-allow {allowance} (in a Serve config, `admin_allow`)."

@@ -56,7 +56,7 @@ class Block(Lenient):
     # Results.
     tool_use_id: str = ""
     content: "Blocks" = ""
-    record: Any = None  # What a hosted tool returned, or a browser's state.
+    record: Any = None  # A hosted tool's result, or a browser's state.
     is_error: bool = False
     status: Literal["running", "completed", "failed"] = "completed"
     # Tools.
@@ -86,10 +86,10 @@ class Block(Lenient):
                 images[mark := image_mark(source)] = source
                 return mark
             case "document":
-                return _join(self.title, self.context, self._document_text(param, images))
+                return _join_lines(self.title, self.context, self._document_text(param, images))
             case "search_result":
                 origin = self.source if isinstance(self.source, str) else ""
-                return _join(self.title, origin, text_of(self.content, f"{param}.content"))
+                return _join_lines(self.title, origin, text_of(self.content, f"{param}.content"))
             case "tool_reference":
                 return f"The tool {self.tool_name} can be called."
             case "browser_state":
@@ -109,6 +109,7 @@ class Block(Lenient):
         return {"role": "tool", "tool_call_id": self.tool_use_id} | join_content([text], images)
 
     def _image_source(self, param: str) -> str:
+        """Return an image block's source as a data URL, a link or a reference to an upload."""
         match self.source:
             case Source(type="base64", data=str(data)):
                 return f"data:;base64,{data}"
@@ -119,6 +120,7 @@ class Block(Lenient):
         raise InvalidRequest(f"{param}.source needs base64 data, a url or a file_id.", param=param)
 
     def _document_text(self, param: str, images: Images | None) -> str:
+        """Return a document block's text, or raise if it is not plain text."""
         match self.source:
             case Source(type="text", data=str(data)):
                 return data
@@ -134,16 +136,19 @@ Blocks = str | Annotated[list[Block], Field(fail_fast=True)]
 
 
 def text_of(content: Blocks, param: str, images: Images | None = None) -> str:
+    """Return content as prompt text. Images are added to `images`, or refused if that is None."""
     if isinstance(content, str):
         return content
-    return _join(*(block.as_text(f"{param}[{at}]", images) for at, block in enumerate(content)))
+    return _join_lines(*(block.as_text(f"{param}[{at}]", images) for at, block in enumerate(content)))
 
 
-def _join(*texts: str) -> str:
+def _join_lines(*texts: str) -> str:
+    """Join the non-empty texts with newlines."""
     return "\n".join(filter(None, texts))
 
 
 def _describe_record(record: Any) -> str:
+    """Return a hosted tool's result or a browser's state as JSON text for the model."""
     return json.dumps(_readable(record), ensure_ascii=False)
 
 
@@ -156,7 +161,9 @@ def _readable(value: Any) -> Any:
     is_binary = value.get("type") == "base64"
     unreadable = [key for key in value if key.startswith("encrypted_") or (is_binary and key == "data")]
     leave_out(*(f"messages.content.{key}" for key in unreadable))
-    return {key: _readable(each) for key, each in value.items() if each is not None and key not in unreadable}
+    return {
+        key: _readable(inner) for key, inner in value.items() if inner is not None and key not in unreadable
+    }
 
 
 class TurnOptions(Lenient):
@@ -188,9 +195,10 @@ class History:
                 raise InvalidRequest(f"messages[{at}].content is required.", param=f"messages[{at}].content")
             self.effort = turn.output_config.effort or (None if turn.role == "assistant" else self.effort)
             is_cleared = turn.clear_at == "next_user_message" and at < last_user
-            self._read(turn, f"messages[{at}].content", is_cleared)
+            self._read_turn(turn, f"messages[{at}].content", is_cleared)
 
-    def _read(self, turn: Turn, param: str, is_cleared: bool) -> None:
+    def _read_turn(self, turn: Turn, param: str, is_cleared: bool) -> None:
+        """Append one turn's chat messages. With `is_cleared`, its text and images are dropped."""
         blocks = [Block(type="text", text=turn.content)] if isinstance(turn.content, str) else turn.content
         draft, has_results = _MessageParts(turn.role), False
         for index, block in enumerate(blocks or ()):
@@ -223,6 +231,7 @@ class History:
             self.messages.append(draft.message())
 
     def _change_tools(self, block: Block, param: str) -> None:
+        """Apply a `tool_addition` or `tool_removal` block to the toolbox."""
         if not block.tool:
             raise InvalidRequest(f"{param}.tool is required.", param=f"{param}.tool")
         self._toolbox.change(block.tool, is_added=block.type == "tool_addition")
@@ -246,6 +255,7 @@ class _MessageParts:
         self.signed_thoughts: list[tuple[str, str]] = []  # Signed by an upstream, which may need them back.
 
     def message(self) -> Json:
+        """Return the chat message that the collected parts make up."""
         message = {"role": self._role} | join_content(list(filter(None, self.texts)), self.images)
         message |= {"reasoning_content": "".join(self.thoughts)} if self.thoughts else {}
         message |= {"signed_thoughts": self.signed_thoughts} if self.signed_thoughts else {}

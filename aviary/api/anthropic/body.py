@@ -76,6 +76,7 @@ class CountBody(Body):
 
     @property
     def answer_schema(self) -> dict[str, Any] | None:
+        """The JSON schema that the answer must fit, from either field that can give one."""
         layout = self.output_config.format or self.output_format
         return layout.schema_ if layout else None
 
@@ -94,19 +95,20 @@ class CountBody(Body):
         if not messages:
             raise InvalidRequest("messages has nothing for the model to read.", param="messages")
         last = messages[-1]
-        is_begun = last["role"] == "assistant" and "tool_calls" not in last
-        if is_begun and not last["content"] and len(messages) > 1:
-            messages, is_begun = messages[:-1], False
+        is_prefill = last["role"] == "assistant" and "tool_calls" not in last
+        if is_prefill and not last["content"] and len(messages) > 1:
+            messages, is_prefill = messages[:-1], False
         return Conversation(
             messages=tuple(messages),
             tools=toolbox.choose(self.tool_choice),
             template_options=self.chat_template_kwargs,
-            ending="continue" if is_begun and last["content"] else "turn",
+            ending="continue" if is_prefill and last["content"] else "turn",
             answer_schema=self.answer_schema,
             thinking=self._read_thinking(history.effort or self.output_config.effort),
         )
 
     def _read_thinking(self, effort: Effort | None) -> Thinking:
+        """Combine the `thinking` field and the effort into the internal reasoning settings."""
         given = self.thinking
         if given and given.type in ("disabled", "between_tools"):
             return Thinking("none")
@@ -120,6 +122,7 @@ class MessagesBody(CountBody, GenerationBody):
     stop_sequences: Annotated[list[Stop], Field(max_length=32)] = Field(default_factory=list)
 
     def read_request(self) -> Request:
+        """Convert the body to the internal generation request."""
         if self.stop and self.stop_sequences:
             raise InvalidRequest("stop cannot be combined with stop_sequences.", param="stop")
         same = {"stop": self.stop or self.stop_sequences}

@@ -11,26 +11,28 @@ class ClientTool(NamedTuple):
     parameters: Json
 
 
-def _text(description: str) -> Json:
+def _string_schema(description: str) -> Json:
     return value_schema("string", description)
 
 
 def _integers(description: str, count: int) -> Json:
+    """Return the JSON schema of an array of exactly `count` integers."""
     return value_schema("array", description, items={"type": "integer"}, minItems=count, maxItems=count)
 
 
 def _one_of(words: str) -> Json:
+    """Return the JSON schema of a string that is one of the space-separated `words`."""
     return value_schema("string", enum=words.split())
 
 
-_PATH = {"path": _text("The file or folder.")}
+_PATH = {"path": _string_schema("The file or folder.")}
 _EDITS = {
     "view_range": _integers("For view: the first and the last line, from 1. -1 is the file's last.", 2),
-    "file_text": _text("For create: the file's whole text."),
-    "old_str": _text("For str_replace: the text to replace, which must occur exactly once."),
-    "new_str": _text("For str_replace: the text to put in its place."),
+    "file_text": _string_schema("For create: the file's whole text."),
+    "old_str": _string_schema("For str_replace: the text to replace, which must occur exactly once."),
+    "new_str": _string_schema("For str_replace: the text to put in its place."),
     "insert_line": value_schema("integer", "For insert: the line after which to insert. 0 is the start."),
-    "insert_text": _text("For insert: the text to insert."),
+    "insert_text": _string_schema("For insert: the text to insert."),
 }
 _EDITOR = "View, create and edit text files."
 # The first versions can undo, and take the text to insert in new_str.
@@ -39,7 +41,7 @@ _FIRST_EDITOR = ClientTool(
     object_schema(
         {"command": _one_of("view create str_replace insert undo_edit")} | _PATH,
         {key: value for key, value in _EDITS.items() if key != "insert_text"}
-        | {"new_str": _text("For str_replace and insert: the new text.")},
+        | {"new_str": _string_schema("For str_replace and insert: the new text.")},
     ),
 )
 _SCREEN = "Use a computer's screen, mouse and keyboard. Places are in pixels."
@@ -50,7 +52,7 @@ _FIRST_ACTIONS = (
 _LATER_ACTIONS = f"{_FIRST_ACTIONS} triple_click left_mouse_down left_mouse_up scroll hold_key wait"
 _FIRST_INPUTS = {
     "coordinate": _integers("x and y.", 2),
-    "text": _text("What to type, or keys, as in ctrl+s."),
+    "text": _string_schema("What to type, or keys, as in ctrl+s."),
 }
 _LATER_INPUTS = _FIRST_INPUTS | {
     "start_coordinate": _integers("For left_click_drag: x and y.", 2),
@@ -73,7 +75,7 @@ _CLIENT_TOOLS = {
         object_schema(
             {},
             {
-                "command": _text("The command line. It is required, unless restart is true."),
+                "command": _string_schema("The command line. It is required, unless restart is true."),
                 "restart": value_schema("boolean", "Start a new session instead."),
             },
         ),
@@ -87,7 +89,9 @@ _CLIENT_TOOLS = {
         "Keep notes that outlast this conversation, as files under /memories. View that folder first.",
         object_schema(
             {"command": _one_of("view create str_replace insert delete rename")},
-            _PATH | _EDITS | {"old_path": _text("For rename."), "new_path": _text("For rename.")},
+            _PATH
+            | _EDITS
+            | {"old_path": _string_schema("For rename."), "new_path": _string_schema("For rename.")},
         ),
     ),
     "computer_20241022": ClientTool(

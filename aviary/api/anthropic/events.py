@@ -26,6 +26,7 @@ class MessageBuilder:
     """
 
     def __init__(self, name: str, model: str, output: ChatOutput) -> None:
+        """Start an empty message. `name` is its id, and `model` the model that it names."""
         self._output = output
         self._blocks: list[Json] = []
         self._arguments = ""
@@ -38,15 +39,16 @@ class MessageBuilder:
         } | _NO_ENDING
 
     async def events(self) -> AsyncIterator[Json]:
+        """Read the chat's output into `message`, and yield the events up to `message_stop`."""
         message = self.message
         async for delta in self._output:
             if "usage" not in message:  # Only the first token tells how much of the prompt was cached.
                 message["usage"] = self._usage() | {"output_tokens": 0, "output_tokens_details": None}
                 yield {"type": "message_start", "message": message}
             for part in delta.parts:
-                for event in self._add(part):
+                for event in self._add_part(part):
                     yield event
-        for event in self._close():
+        for event in self._close_block():
             yield event
         stop = delta.stop_string if delta.finish == "stop" else None
         reason = "stop_sequence" if stop else _STOP_REASONS[delta.finish or ""]
@@ -56,6 +58,7 @@ class MessageBuilder:
         yield {"type": "message_stop"}
 
     def _usage(self) -> Json:
+        """Return the token counts so far, as Anthropic's `usage` object."""
         usage = self._output.usage()
         return {
             "input_tokens": usage.prompt - usage.cached,
@@ -69,15 +72,16 @@ class MessageBuilder:
             "inference_geo": None,
         }
 
-    def _add(self, part: Part) -> Iterator[Json]:
+    def _add_part(self, part: Part) -> Iterator[Json]:
+        """Add a part to the last content block or to a new one, and yield the events for it."""
         if part.kind == "arguments":
             self._arguments += part.text
-            yield self._delta(type="input_json_delta", partial_json=part.text)
+            yield self._delta_event(type="input_json_delta", partial_json=part.text)
             return
         kind = _BLOCKS[part.kind]
         last = self._blocks[-1] if self._blocks else {}
         if kind == "tool_use" or last.get("type") != kind or last.get("signature"):
-            yield from self._close()
+            yield from self._close_block()
             fields: dict[str, Json] = {
                 "thinking": {"thinking": "", "signature": ""},
                 "text": {"text": "", "citations": []},
@@ -96,15 +100,16 @@ class MessageBuilder:
             self._blocks[-1]["signature"] = part.text
         elif kind != "tool_use":
             self._blocks[-1][kind] += part.text
-            yield self._delta(type=f"{kind}_delta", **{kind: part.text})
+            yield self._delta_event(type=f"{kind}_delta", **{kind: part.text})
 
-    def _close(self) -> Iterator[Json]:
+    def _close_block(self) -> Iterator[Json]:
+        """Finish the last content block, with its signature or parsed input, and yield its last events."""
         if not self._blocks:
             return
         block = self._blocks[-1]
         if block["type"] == "thinking":  # Clients drop a block that has no signature.
             block["signature"] = block["signature"] or own_signature(block["thinking"])
-            yield self._delta(type="signature_delta", signature=block["signature"])
+            yield self._delta_event(type="signature_delta", signature=block["signature"])
         elif block["type"] == "tool_use":
             arguments, self._arguments = self._arguments, ""
             with suppress(ValueError, RecursionError):  # A call that was cut short has no input.
@@ -113,5 +118,6 @@ class MessageBuilder:
                 )
         yield {"type": "content_block_stop", "index": len(self._blocks) - 1}
 
-    def _delta(self, **delta: str) -> Json:
+    def _delta_event(self, **delta: str) -> Json:
+        """Return a `content_block_delta` event for the last content block."""
         return {"type": "content_block_delta", "index": len(self._blocks) - 1, "delta": delta}

@@ -32,6 +32,7 @@ _ERROR_TYPES = {
 
 
 def mount(backend: Backend, service: ServiceConfig) -> Mount:
+    """Return the Messages API's routes and its error format."""
     return Mount(routers=[router], render_error=_render_error)
 
 
@@ -42,8 +43,9 @@ async def create_message(body: MessagesBody, call: CurrentCall) -> Response:
     builder = MessageBuilder(PREFIX + call.answer_id, call.served, output)
 
     async def events() -> AsyncIterator[Json]:
+        """Yield the message's events, and save its thread just before the last one."""
         async for event in builder.events():
-            if held and event["type"] == "message_stop":  # Before the client can go on from it.
+            if held and event["type"] == "message_stop":  # Saved before the client can continue it.
                 await Archive(call, PREFIX).save(builder.message, held, output.progress, is_lasting=False)
             yield event
 
@@ -64,6 +66,7 @@ async def count_message_tokens(body: CountBody, call: CurrentCall) -> Response:
 
 
 def _error_body(error: AviaryError) -> Json:
+    """Return an error in Anthropic's format."""
     # Claude Code compacts its conversation when it reads these words.
     message = f"prompt is too long: {error}" if isinstance(error, ContextTooLong) else str(error)
     described: Json = {"type": _ERROR_TYPES.get(error.status, "api_error"), "message": message}
@@ -73,6 +76,7 @@ def _error_body(error: AviaryError) -> Json:
 
 
 def _render_error(path: str, error: AviaryError) -> Response | None:
+    """Return an error response in Anthropic's format, or None for another protocol's path."""
     if not path.startswith("/v1/messages"):
         return None
     return json_response(_error_body(error), error.status, error.headers)

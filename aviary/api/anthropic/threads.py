@@ -2,7 +2,7 @@
 
 from pydantic_core import to_json
 
-from aviary.api.answer_files import KeptInput
+from aviary.api.answer_files import SavedInput
 from aviary.api.anthropic.body import MessagesBody
 from aviary.api.archive import Archive
 from aviary.api.call import Call
@@ -17,12 +17,12 @@ class ThreadNotFound(NotFound):
     code = "thread_not_found"  # Anthropic's SDKs then send the whole conversation again.
 
 
-async def read_thread(body: MessagesBody, call: Call) -> tuple[MessagesBody, KeptInput]:
+async def read_thread(body: MessagesBody, call: Call) -> tuple[MessagesBody, SavedInput]:
     """Return the request with its thread's earlier turns, and what to hold for the next one."""
     assert body.thread
     lasting = {name: call.body[name] for name in _LASTING_FIELDS if name in call.body}
     if body.thread.type == "create":
-        return body, KeptInput([lasting, *call.body["messages"]])
+        return body, SavedInput([lasting, *call.body["messages"]])
     if not (previous := body.thread.previous_message_id):
         raise InvalidRequest("thread.previous_message_id is required.", param="thread.previous_message_id")
     await call.admit(body.model)
@@ -36,6 +36,6 @@ async def read_thread(body: MessagesBody, call: Call) -> tuple[MessagesBody, Kep
         ) from None
     lasting = first | lasting
     turns += [{"role": "assistant", "content": answer["content"]}, *call.body["messages"]]
-    if len(to_json(turns)) > (most_bytes := call.service.max_body_bytes):
-        raise ContextTooLong(f"The thread passes {most_bytes:,} bytes. Begin a new one.", param="thread")
-    return validated(MessagesBody, call.body | lasting | {"messages": turns}), KeptInput([lasting, *turns])
+    if len(to_json(turns)) > (max_bytes := call.service.max_body_bytes):
+        raise ContextTooLong(f"The thread passes {max_bytes:,} bytes. Begin a new one.", param="thread")
+    return validated(MessagesBody, call.body | lasting | {"messages": turns}), SavedInput([lasting, *turns])

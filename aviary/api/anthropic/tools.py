@@ -46,7 +46,8 @@ class MessagesTool(Lenient):
         )
 
     def names_unknown_fields(self) -> bool:
-        return self.is_for_the_client  # The header names a hosted tool as a whole.
+        """Report unknown fields only for a client tool. A hosted tool is reported as a whole."""
+        return self.is_for_the_client
 
     def as_function(self) -> Function:
         """Convert the tool to a function, with its settings and examples added to the description."""
@@ -83,6 +84,7 @@ class Toolbox:
     """A request's tools, as its turns add and remove them."""
 
     def __init__(self, given: Sequence[MessagesTool]) -> None:
+        """Start with the request's `tools`, and raise if two have the same name."""
         self._functions: dict[str, Function] = {}
         self._removed: set[str] = set()
         self._hosted: set[str] = set()
@@ -116,6 +118,7 @@ class Toolbox:
         return read_tools(functions, mode, None, not choice.disable_parallel_tool_use)
 
     def _add(self, tool: MessagesTool) -> None:
+        """Offer a client tool as a function, or report a hosted one as ignored."""
         if tool.is_for_the_client:
             function = tool.as_function()
             self._functions[function.name] = function

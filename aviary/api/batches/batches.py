@@ -29,7 +29,7 @@ from aviary.storage.checksums import file_checksum
 MAX_LINES = 1_000_000
 MAX_UNFINISHED = 1000  # For each key.
 
-_MOST_ERRORS = 100
+_MAX_ERRORS = 100
 _STAGES = ("in_progress", "finalizing", "cancelling", *ENDS)
 
 
@@ -56,9 +56,11 @@ class BatchBody(Body):
 
 
 def batch_routes(files: StoredFiles, batches: StoredBatches, wake_runner: Callable[[], None]) -> APIRouter:
+    """Return the /v1/batches routes. `wake_runner` is called when a batch is added or cancelled."""
     router = new_router()
 
     def describe(owner: str, name: str) -> Json:
+        """Return OpenAI's object for the owner's batch with the id `name`."""
         return batches.read_and_requeue(owner, name).shown
 
     @router.post("/v1/batches", dependencies=[Depends(_check_budget)])
@@ -73,7 +75,7 @@ def batch_routes(files: StoredFiles, batches: StoredBatches, wake_runner: Callab
         batch = _new_batch(owner, batches.records.new_id(), body)
         with content:
             batch.input_crc32 = file_checksum(content)
-            if errors := _survey(batch, content, call):
+            if errors := _inspect_input(batch, content, call):
                 batch.set_errors(errors)
                 batch.enter("failed")
         batches.add(batch, files.content_path(owner, body.input_file_id))
@@ -104,6 +106,7 @@ def batch_routes(files: StoredFiles, batches: StoredBatches, wake_runner: Callab
 
 
 def _new_batch(owner: str, name: str, body: BatchBody) -> StoredBatch:
+    """Return a new batch with the id `name`, in the status `validating`."""
     now = int(time.time())
     shown = {
         "id": name,
@@ -119,7 +122,7 @@ def _new_batch(owner: str, name: str, body: BatchBody) -> StoredBatch:
     return StoredBatch(owner, shown, body.output_expires_after.seconds if body.output_expires_after else None)
 
 
-def _survey(batch: StoredBatch, content: IO[bytes], call: Call) -> list[Json]:
+def _inspect_input(batch: StoredBatch, content: IO[bytes], call: Call) -> list[Json]:
     """Set the batch's row count and model from its input. Return errors if no row at all can be run."""
     limit, errors = call.service.max_body_bytes, list[Json]()
     lines = Counter(map(attrgetter("is_blank"), islice(read_lines(content, limit), MAX_LINES + 1)))
@@ -132,7 +135,7 @@ def _survey(batch: StoredBatch, content: IO[bytes], call: Call) -> list[Json]:
                 raise row.error or InvalidRequest("body.model is required.", param="model")
             batch.shown["model"] = call.model(model).id
         except AviaryError as error:
-            errors += [error_record(row, error)][: _MOST_ERRORS - len(errors)]
+            errors += [error_record(row, error)][: _MAX_ERRORS - len(errors)]
         else:
             batch.shown["request_counts"]["total"] = lines[False]
             return []
@@ -140,4 +143,5 @@ def _survey(batch: StoredBatch, content: IO[bytes], call: Call) -> list[Json]:
 
 
 async def _check_budget(call: CurrentCall) -> None:
+    """Refuse the request if its key's budget is spent."""
     await call.check_budget()

@@ -30,13 +30,13 @@ TICK_S = 1
 
 _SETTLE_S = 0.2  # Time for another router's simultaneous lease write to land.
 _ROWS_READ_AT_ONCE, _BYTES_READ_AT_ONCE = 16, 1_000_000
-_MOST_REMOTE_ROWS, _MOST_UPSTREAM_FAILURES = 32, 8
-_MOST_BYTES_IN_FLIGHT = 15_000_000  # Of parsed rows. A larger row runs alone.
+_MAX_REMOTE_ROWS, _MAX_UPSTREAM_FAILURES = 32, 8
+_MAX_BYTES_IN_FLIGHT = 15_000_000  # The memory of the parsed rows being answered. A larger row runs alone.
 _KINDS = ("output", "error")
 
 
 class _LeaseLost(Exception):
-    pass
+    """Another router holds the batch's lease, or the batch has left the queue."""
 
 
 class Execution:
@@ -54,6 +54,7 @@ class Execution:
         service: ServiceConfig,
         key: ApiKey | None,
     ) -> None:
+        """Prepare to run a batch. `holder` names this router in the lease, and `key` is the owner's."""
         self._batch, self._holder, self._files, self._batches = batch, holder, files, batches
         self._backend, self._service = backend, service
         # Rate limits are for live requests, which a batch would otherwise lock out.
@@ -66,9 +67,9 @@ class Execution:
         Without `may_answer`, run no rows: only finalize a batch that is cancelled, expired or over.
         """
         with suppress(_LeaseLost):
-            await asyncio.to_thread(self._renew, may_take=True)
+            await asyncio.to_thread(self._renew_lease, may_take=True)
             await asyncio.sleep(_SETTLE_S)
-            await asyncio.to_thread(self._renew)
+            await asyncio.to_thread(self._renew_lease)
             self._batch = await asyncio.to_thread(self._batches.read, self._batch.owner, self._batch.id)
             if not self._batch.is_over:
                 if not (may_answer or self._batch.must_stop):
@@ -77,31 +78,35 @@ class Execution:
             await asyncio.to_thread(self._batches.retire, self._batch)
 
     async def _work_under_lease(self) -> None:
+        """Run the batch while renewing its lease, and release the lease if cancelled."""
         work = asyncio.create_task(self._work())
         try:
             while not (await asyncio.wait([work], timeout=LEASE_S / 5))[0]:
                 with suppress(StorageError):
-                    await asyncio.to_thread(self._renew)
+                    await asyncio.to_thread(self._renew_lease)
             work.result()
         except asyncio.CancelledError:  # The router is stopping, or the key is gone. Give the lease up.
             work.cancel()
             await asyncio.wait([work])
-            await asyncio.to_thread(self._renew, lasting_s=0)
+            await asyncio.to_thread(self._renew_lease, lasting_s=0)
             raise
         finally:
             work.cancel()
 
     def _check_lease(self, *, may_take: bool = False) -> None:
+        """Raise _LeaseLost unless this router holds the lease, or with `may_take` it has lapsed."""
         lease = self._batches.lease(self._batch.owner, self._batch.id)
         if not lease or not (lease.holder == self._holder or (may_take and lease.until <= time.time())):
             raise _LeaseLost
 
-    def _renew(self, *, may_take: bool = False, lasting_s: float | None = None) -> None:
+    def _renew_lease(self, *, may_take: bool = False, lasting_s: float | None = None) -> None:
+        """Extend this router's lease by `lasting_s` or LEASE_S. With `may_take`, take a lapsed one."""
         self._check_lease(may_take=may_take)
         until = time.time() + (LEASE_S if lasting_s is None else lasting_s)
         self._batches.set_lease(self._batch, Lease(self._holder, until))
 
     async def _work(self) -> None:
+        """Open the journal, answer the unfinished rows, and write the results and the final status."""
         self._journal = await asyncio.to_thread(Journal, self._batches.store, self._batch.work("parts"))
         for name in self._journal.damaged_parts:
             logger.error("%s in the state is damaged. The rows that it lost are answered again.", name)
@@ -122,7 +127,8 @@ class Execution:
     def _has_unfinished_rows(self) -> bool:
         return self._journal.rows < int(self._batch.shown["request_counts"]["total"])
 
-    def _unfinished(self) -> Iterator[Row]:
+    def _unfinished_rows(self) -> Iterator[Row]:
+        """Yield the input's rows that have no result in the journal."""
         with self._batches.open_input(self._batch) as content:
             entries = read_entries(read_lines(content, self._service.max_body_bytes))
             rows = read_requests(entries, self._batch.shown["endpoint"])
@@ -130,9 +136,9 @@ class Execution:
 
     async def _answer_all(self) -> None:
         """Answer the unfinished rows, saving them as they come, until the batch is cancelled or expires."""
-        await asyncio.to_thread(self._files.check_room)
+        await asyncio.to_thread(self._files.check_free_space)
         await self._resize_window()
-        feeding = asyncio.create_task(self._feed(self._unfinished()))
+        feeding = asyncio.create_task(self._feed(self._unfinished_rows()))
         try:
             await asyncio.to_thread(self._save)
             while not feeding.done() and not self._batch.must_stop:
@@ -140,7 +146,7 @@ class Execution:
                 await asyncio.to_thread(self._batches.notice_cancel, self._batch)
                 if self._journal.is_due:
                     await asyncio.to_thread(self._save)
-                    await asyncio.to_thread(self._files.check_room)
+                    await asyncio.to_thread(self._files.check_free_space)
                     await self._resize_window()
             if feeding.done():
                 feeding.result()
@@ -162,21 +168,22 @@ class Execution:
             self._window = replicas * (settings.max_ongoing_requests + waiting)
             # The upstream cannot prioritize live requests over rows, so leave room for them.
             if card.config.is_remote:
-                self._window = min(max(settings.max_ongoing_requests // 2, 1), _MOST_REMOTE_ROWS)
+                self._window = min(max(settings.max_ongoing_requests // 2, 1), _MAX_REMOTE_ROWS)
 
     async def _feed(self, rows: Iterator[Row]) -> None:
+        """Answer the rows concurrently, within the window and the limit on bytes in flight."""
         running: dict[asyncio.Task[None], int] = {}  # Each row's task, with the row's bytes.
         bytes_in_flight = 0
         try:
             async with asyncio.TaskGroup() as group:
-                while some := await asyncio.to_thread(_read_chunk, rows):
-                    for row in some:
+                while chunk := await asyncio.to_thread(_read_chunk, rows):
+                    for row in chunk:
                         running[group.create_task(self._answer(row))] = row.parsed_bytes
                         bytes_in_flight += row.parsed_bytes
-                        while len(running) >= self._window or bytes_in_flight > _MOST_BYTES_IN_FLIGHT:
+                        while len(running) >= self._window or bytes_in_flight > _MAX_BYTES_IN_FLIGHT:
                             ended, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
                             bytes_in_flight -= sum(map(running.pop, ended))
-                    del some, row  # Or a large row would stay in memory while the next is read.
+                    del chunk, row  # Or a large row would stay in memory while the next is read.
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
@@ -186,17 +193,19 @@ class Execution:
         while True:
             call = BackgroundCall(self._backend, self._service, self._key, open_file=self._files.open)
             outcome = await answer(row, call)
-            failures += isinstance(outcome, UpstreamFailed)  # It may charge for each try, so they are few.
-            if not self._is_transient(outcome) or failures == _MOST_UPSTREAM_FAILURES:
+            failures += isinstance(outcome, UpstreamFailed)  # Capped, since each try may be charged.
+            if not self._is_transient(outcome) or failures == _MAX_UPSTREAM_FAILURES:
                 return self._journal.add(finish(row, outcome, openai_record))
             await asyncio.sleep(random.uniform(1, 3) * 2 ** max(failures - 1, 0))
 
     def _is_transient(self, outcome: Outcome) -> bool:
+        """Return whether a row's outcome is an error that may pass, so that the row is retried."""
         if isinstance(outcome, ModelNotFound):  # A batch waits for its own model, and for no other.
             return self._batch.shown["model"] not in {*self._backend.models(), *list_aliases(self._backend)}
         return isinstance(outcome, BudgetHeld | Overloaded | Unavailable)
 
     def _save(self) -> None:
+        """Save the finished rows, and the batch's counts and usage, if the lease is still held."""
         journal, shown = self._journal, self._batch.shown
         self._check_lease()
         journal.save()
@@ -221,7 +230,7 @@ class Execution:
         if not self._has_unfinished_rows:
             self._batch.enter("finalizing")
             return "completed"
-        for row in self._unfinished():
+        for row in self._unfinished_rows():
             error = row.error or Expired("The batch's completion_window ended before this request ran.")
             self._journal.add(finish(row._replace(url=""), error, openai_record))
             if self._journal.is_due:
@@ -241,6 +250,7 @@ class Execution:
         self._save()
 
     def _write_results(self, kind: str, name: str) -> str | None:
+        """Store the "output" or "error" records as the file `name`. Return its id, or None if empty."""
         with tempfile.TemporaryFile() as file:
             file.writelines(
                 f"{record}\n".encode() for record in self._journal.records(failed=kind == "error")
@@ -260,9 +270,9 @@ class Execution:
 
 def _read_chunk(rows: Iterator[Row]) -> list[Row]:
     """Read a chunk of rows, large enough to be worth the switch to a thread."""
-    some, size = [], 0
+    chunk, size = [], 0
     for row in islice(rows, _ROWS_READ_AT_ONCE):
-        some.append(row)
+        chunk.append(row)
         if (size := size + row.parsed_bytes) >= _BYTES_READ_AT_ONCE:
             break
-    return some
+    return chunk

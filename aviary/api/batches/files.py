@@ -34,6 +34,7 @@ class _Upload(Body):
 
 
 def file_routes(files: StoredFiles) -> APIRouter:
+    """Return the /v1/files routes."""
     router = new_router()
 
     @router.post("/v1/files")
@@ -73,7 +74,9 @@ def file_routes(files: StoredFiles) -> APIRouter:
         content = call.cleanup.enter_context(files.open(owner_of(call.key), file_id))
         headers = {"content-disposition": "attachment", "x-content-type-options": "nosniff"}
         headers["content-length"] = str(content.seek(0, 2))
-        return StreamingResponse(_pieces(content), headers=headers, media_type="application/octet-stream")
+        return StreamingResponse(
+            _read_pieces(content), headers=headers, media_type="application/octet-stream"
+        )
 
     @router.delete("/v1/files/{file_id}")
     def delete_file(file_id: str, call: CurrentCall) -> Response:
@@ -83,12 +86,14 @@ def file_routes(files: StoredFiles) -> APIRouter:
     return router
 
 
-def _pieces(content: IO[bytes]) -> Iterator[bytes]:
+def _read_pieces(content: IO[bytes]) -> Iterator[bytes]:
+    """Rewind a file, and yield its content a megabyte at a time."""
     content.seek(0)
     return iter(lambda: content.read(_PIECE_BYTES), b"")
 
 
 def _read_fields(form: FormData) -> _Upload:
+    """Validate an upload form's `purpose` and `expires_after[...]` fields."""
     fields: Json = {}
     lifetime: Json = {}
     for name, value in form.items():

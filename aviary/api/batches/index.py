@@ -24,16 +24,20 @@ _REPAIRED_AT_ONCE = 256
 
 
 def _to_entry(digits: str, order: Order) -> str:
+    """Return the entry's path for an id's hex digits, which are inverted for descending order."""
     digits = digits.translate(_INVERTED) if order == "desc" else digits
     return f"{digits[:4]}/{digits[4:7]}/{digits[7:]}"
 
 
 def _to_digits(entry: str, order: Order) -> str:
+    """Return the hex digits of the id that an entry's path stands for. It undoes `_to_entry`."""
     digits = entry.replace("/", "")
     return digits.translate(_INVERTED) if order == "desc" else digits
 
 
 class Index:
+    """Lists one kind of record by owner and group, in either order, a page at a time."""
+
     def __init__(
         self,
         records: Records,
@@ -41,7 +45,10 @@ class Index:
         orders: Sequence[Order],
         read_group: Callable[[str, str], str | None],
     ) -> None:
-        """`read_group` returns a record's group from its owner and id, or None if it cannot be read."""
+        """Index `records` under each of `groups`, in each of `orders`.
+
+        `read_group` returns a record's group from its owner and id, or None if it cannot be read.
+        """
         self.records, self._store = records, records.store
         self._groups, self._orders, self._read_group = groups, orders, read_group
         self._repairing: dict[str, threading.Lock] = {}  # By owner.
@@ -56,7 +63,7 @@ class Index:
         """Remove a record's entries, from every group if its own is not known."""
         for each in [group] if group else self._groups:
             for order in self._orders:
-                self._store.delete(self._entry(owner, name, each, order))
+                self._store.delete(self._entry_path(owner, name, each, order))
 
     def ids(self, owner: str, group: str | None, order: Order, after: str | None, step: int) -> Iterator[str]:
         """Yield the ids that follow `after`, in one group or in all. They are fetched `step` at a time."""
@@ -76,7 +83,7 @@ class Index:
             if not (self._is_complete(owner) or self.records.ids(owner, limit=1)):
                 return
             # Entries are listed first: they are written after their record, and deleted before it.
-            indexed = [self._indexed(owner, order) for order in self._orders]
+            indexed = [self._indexed_ids(owner, order) for order in self._orders]
             stored = set(self.records.ids(owner))
             for name in set[str]().union(*indexed) - stored:
                 self._note_lost(owner, name)
@@ -86,13 +93,16 @@ class Index:
 
     def _note_lost(self, owner: str, name: str) -> None:
         """Drop the entries of a record that is gone, and log its loss unless it has just been deleted."""
-        entries = (self._entry(owner, name, group, self._orders[0]) for group in self._groups)
+        entries = (self._entry_path(owner, name, group, self._orders[0]) for group in self._groups)
         if any(self._store.size(entry) is not None for entry in entries):
             self.records.damaged(name, Damaged(self.records.path(owner, name)))
         self.remove(owner, name, None)
 
     def _add_missing(self, owner: str, names: list[str]) -> None:
+        """Index these records concurrently, skipping any that cannot be read."""
+
         def add(name: str) -> None:
+            """Index one record, if its group can be read."""
             if group := self._read_group(owner, name):
                 self._add_entries(owner, name, group)
 
@@ -101,34 +111,42 @@ class Index:
                 list(pool.map(add, names[start : start + _REPAIRED_AT_ONCE]))
 
     def _add_entries(self, owner: str, name: str, group: str) -> None:
+        """Write a record's entry for each order."""
         for order in self._orders:
             # In a folder a copy is a link, which is ten times as quick as an empty file.
-            self._store.copy(self.records.path(owner, name), self._entry(owner, name, group, order))
+            self._store.copy(self.records.path(owner, name), self._entry_path(owner, name, group, order))
 
-    def _indexed(self, owner: str, order: Order) -> set[str]:
+    def _indexed_ids(self, owner: str, order: Order) -> set[str]:
+        """Return the ids that have an entry for `order`, in any group."""
         folders = (self._folder(owner, group, order) for group in self._groups)
         entries = (entry for folder in folders for entry in self._store.walk(folder))
         return {self.records.prefix + _to_digits(entry, order) for entry in entries}
 
     def _entries(self, folder: str, after: str, step: int) -> Iterator[str]:
+        """Yield a folder's entries that follow `after`, in listings that begin at `step` and double."""
         while True:
             yield from (entries := self._store.walk(folder, after=after, limit=step))
             if len(entries) < step:
                 return
-            after, step = entries[-1], 2 * step  # Many records have expired or are damaged.
+            after, step = entries[-1], 2 * step  # More are needed if many records are expired or damaged.
 
     def _is_complete(self, owner: str) -> bool:
+        """Return whether all of the owner's records have been indexed."""
         return "complete" in self._store.names(self._root(owner))
 
     def _mark_complete(self, owner: str) -> None:
+        """Record that all of the owner's records have been indexed."""
         self._store.write(f"{self._root(owner)}/complete", b"")
 
     def _root(self, owner: str) -> str:
+        """Return the folder of the owner's index."""
         return f"{ROOT}/index/{self.records.kind}/{owner}"
 
     def _folder(self, owner: str, group: str, order: Order) -> str:
+        """Return the folder of the owner's entries for one group and order."""
         return f"{self._root(owner)}/{group}.{order}"
 
-    def _entry(self, owner: str, name: str, group: str, order: Order) -> str:
+    def _entry_path(self, owner: str, name: str, group: str, order: Order) -> str:
+        """Return the path of a record's entry for one group and order."""
         digits = name.removeprefix(self.records.prefix)
         return f"{self._folder(owner, group, order)}/{_to_entry(digits, order)}"

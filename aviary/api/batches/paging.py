@@ -34,6 +34,7 @@ def read_page(
     owner = owner_of(call.key)
 
     def read(name: str) -> Json | None:
+        """Describe one record, or return None if it is gone or damaged."""
         try:
             return describe(owner, name)
         except DataDamaged as error:

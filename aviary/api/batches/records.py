@@ -33,7 +33,10 @@ class Records:
     """
 
     def __init__(self, store: Store, kind: Literal["files", "batches"], prefix: str, shape: Any) -> None:
-        """`shape` is a type that every record must fit, since an earlier release's have no checksum."""
+        """Open the records of one kind, whose ids begin with `prefix`.
+
+        `shape` is a type that every record must fit, since an earlier release's have no checksum.
+        """
         self.store, self.kind, self.prefix, self._shape = store, kind, prefix, shape
         self._id = re.compile(f"{prefix}[0-9a-f]{{32}}")
         self._log_once = lru_cache(4096)(lambda message: logger.error("%s", message))
@@ -43,15 +46,19 @@ class Records:
         return f"{self.prefix}{time.time_ns():016x}{secrets.token_hex(8)}"
 
     def is_id(self, name: str) -> bool:
+        """Return whether `name` has the form of this kind of record's ids."""
         return bool(self._id.fullmatch(name))
 
     def path(self, owner: str, name: str) -> str:
+        """Return the path in the store of the owner's record `name`."""
         return f"{ROOT}/{self.kind}/{owner}/{name}"
 
     def ids(self, owner: str, limit: int | None = None) -> list[str]:
+        """Return the first `limit` of an owner's record ids, oldest first."""
         return list(filter(self.is_id, self.store.names(f"{ROOT}/{self.kind}/{owner}", limit=limit)))
 
     def write(self, owner: str, name: str, record: Json) -> None:
+        """Store a record as JSON with a checksum."""
         self.store.write(self.path(owner, name), add_checksum(json.dumps(record).encode()))
 
     def read(self, owner: str, name: str) -> Json:

@@ -16,6 +16,7 @@ from aviary.storage.stores import open_store
 
 
 def mount(backend: Backend, service: ServiceConfig) -> Mount:
+    """Return the file and batch routes, with a runner that works through the queued batches."""
     store = open_store(service.state_location)
     folder = None if service.state_location.startswith("s3://") else Path(service.state_location)
     files, batches = StoredFiles(store, folder), StoredBatches(store)
@@ -29,4 +30,5 @@ def mount(backend: Backend, service: ServiceConfig) -> Mount:
 
 
 def _is_not_json(path: str) -> bool:
+    """Return whether a POST to `path` has a form or no body, so that the gate must not parse it."""
     return path == "/v1/files" or (path.startswith("/v1/batches/") and path.endswith("/cancel"))

@@ -46,7 +46,10 @@ def parse_body(url: str, body: Json) -> Body:
 
 
 class BackgroundCall(Call):
+    """The call of a batch's row, whose runs give way to live requests."""
+
     async def start(self, model: str, request: Request, *, is_stream: bool = False) -> RunOutput:
+        """Start the request as unstreamed background work."""
         return await super().start(model, replace(request, background=True))
 
 

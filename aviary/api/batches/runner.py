@@ -1,4 +1,4 @@
-"""Each router's search for batches that nobody is running, and its upkeep of the stored files.
+"""Finds and runs the batches that no router holds, and cleans up the stored files.
 
 A router holds a batch by a lease that it keeps renewing. If it dies, the lease runs out and another takes
 over. Two may believe that they hold one until the next renewal; that only repeats a few rows.
@@ -27,7 +27,8 @@ from aviary.service.backend import Backend
 logger = logging.getLogger(__name__)
 
 POLL_S = 3
-MOST_AT_ONCE = 4  # On each router: for each key and model, and of those that only have to be wound up.
+# A router's limit for each key and model, and for the batches that only have to be finalized.
+MAX_CONCURRENT_BATCHES = 4
 
 _KEY_CHECK_S = 0.5
 _SWEEP_S = 600
@@ -39,7 +40,7 @@ _Keys = Mapping[str, ApiKey | None]  # By owner. A service that asks for no key 
 class _Lane(NamedTuple):
     """A key and a model, whose batches share a limit on how many run at once.
 
-    Batches that only have to be wound up have no lane.
+    Batches that only have to be finalized have no lane.
     """
 
     owner: str
@@ -53,6 +54,8 @@ class _Running(NamedTuple):
 
 
 class BatchRunner:
+    """Takes queued batches for this router, and runs each as a task."""
+
     def __init__(
         self, files: StoredFiles, batches: StoredBatches, backend: Backend, service: ServiceConfig
     ) -> None:
@@ -68,13 +71,13 @@ class BatchRunner:
     async def lifespan(self, _: object) -> AsyncIterator[None]:
         """Poll for batches and do the upkeep, for as long as the application runs."""
         self._loop = asyncio.get_running_loop()
-        chores = [
+        loops = [
             self._repeat(self._start_free_batches, POLL_S, self._woken),
             self._repeat(self._stop_unauthorized, _KEY_CHECK_S),
             self._repeat(partial(asyncio.to_thread, self._files.delete_expired), _SWEEP_S),
             self._repeat(self._repair_indexes, _REPAIR_S),
         ]
-        tasks = list(map(asyncio.create_task, chores))
+        tasks = list(map(asyncio.create_task, loops))
         yield
         tasks += [running.task for running in self._running.values()]
         for task in tasks:
@@ -102,12 +105,14 @@ class BatchRunner:
                     await sooner.wait()
 
     def _valid_keys(self) -> _Keys:
+        """Return the unexpired API keys, by the owner name under which their batches are stored."""
         keys = self._keyring.keys(self._backend.directory)
         if keys is None:
             return {owner_of(None): None}
         return {owner_of(key): key for key in keys.values() if not key.has_expired}
 
     async def _start_free_batches(self) -> None:
+        """Start a task for each queued batch that no router holds and that may run here."""
         keys, models = self._valid_keys(), {*self._backend.models(), *list_aliases(self._backend)}
         for batch, lane in await asyncio.to_thread(self._find_free, dict(self._running), keys, models):
             key = keys.get(batch.owner)
@@ -115,7 +120,7 @@ class BatchRunner:
                 batch, self._name, self._files, self._batches, self._backend, self._service, key
             )
             task = asyncio.create_task(execution.run(may_answer=lane is not None))
-            task.add_done_callback(partial(self._forget, batch.id))
+            task.add_done_callback(partial(self._on_batch_done, batch.id))
             self._running[batch.id] = _Running(task, lane, key)
 
     def _find_free(
@@ -131,12 +136,13 @@ class BatchRunner:
                 continue
             lane = None if batch.is_over or batch.must_stop else _Lane(owner, batch.shown["model"])
             can_run = lane is None or (owner in keys and lane.model in models)
-            if can_run and in_lane[lane] < MOST_AT_ONCE:
+            if can_run and in_lane[lane] < MAX_CONCURRENT_BATCHES:
                 in_lane[lane] += 1
                 found.append((batch, lane))
         return found
 
     def _read_if_free(self, owner: str, name: str) -> StoredBatch | None:
+        """Return a queued batch if no router holds its lease and it can be read, or else None."""
         lease = self._batches.lease(owner, name)
         if lease is None or lease.until > time.time():
             return None
@@ -145,7 +151,8 @@ class BatchRunner:
             return self._batches.read(owner, name)
         return None
 
-    def _forget(self, name: str, task: asyncio.Task[None]) -> None:
+    def _on_batch_done(self, name: str, task: asyncio.Task[None]) -> None:
+        """Forget a batch's ended task. Log its error, or else check the queue at once."""
         del self._running[name]
         if not task.cancelled() and isinstance(error := task.exception(), Exception):
             self._log_error(error)
@@ -161,6 +168,7 @@ class BatchRunner:
                 task.cancel()
 
     async def _repair_indexes(self) -> None:
+        """Repair the file and batch indexes of every valid key."""
         for owner in self._valid_keys():
             for index in (self._files.index, self._batches.index):
                 await asyncio.to_thread(index.repair, owner)

@@ -1,4 +1,4 @@
-"""The service's batches, as they lie in the state.
+"""Stores the service's batches, their queue and their working files in the state.
 
 batches-v1/
   batches/OWNER/ID                a batch's record
@@ -25,8 +25,8 @@ from aviary.storage.store import Damaged, Store
 
 ENDS = ("completed", "failed", "expired", "cancelled")
 
-_GROUP = "all"  # In the index.
-_LONGEST_LEASE_S = 60  # One that claims to last longer is damaged.
+_GROUP = "all"  # The index has one group for all batches.
+_MAX_LEASE_S = 60  # One that claims to last longer is damaged.
 
 
 @dataclass
@@ -53,10 +53,12 @@ class StoredBatch:
 
     @property
     def has_damaged_input(self) -> bool:
+        """Whether the batch failed because its stored input was damaged."""
         errors = self.shown["errors"]["data"] if self.shown["errors"] else []
         return any(error["code"] == DataDamaged.code for error in errors)
 
     def set_errors(self, errors: list[Json]) -> None:
+        """Set the `errors` list of OpenAI's batch object."""
         self.shown["errors"] = {"object": "list", "data": errors}
 
     def enter(self, status: str) -> None:
@@ -108,9 +110,11 @@ class StoredBatches:
         self.index.add(batch.owner, batch.id, _GROUP)
 
     def save(self, batch: StoredBatch) -> None:
+        """Write a batch's record."""
         self.records.write(batch.owner, batch.id, asdict(batch))
 
     def read(self, owner: str, name: str) -> StoredBatch:
+        """Return a batch, as cancelling if it has a cancel marker. Raise NotFound or DataDamaged."""
         batch = StoredBatch(**self.records.read(owner, name))
         if (batch.owner, batch.id) != (owner, name):
             raise self.records.damaged(name, Damaged(self.records.path(owner, name)))
@@ -165,11 +169,12 @@ class StoredBatches:
         with suppress(Damaged, ValueError):
             if (stored := self.store.read(f"{ROOT}/queue/{owner}.{name}")) is None:
                 return None
-            if (lease := msgspec.json.decode(stored, type=Lease)).until < time.time() + _LONGEST_LEASE_S:
+            if (lease := msgspec.json.decode(stored, type=Lease)).until < time.time() + _MAX_LEASE_S:
                 return lease
         return Lease()
 
     def set_lease(self, batch: StoredBatch, lease: Lease) -> None:
+        """Write a batch's queue entry with this lease. An empty lease lets any router take it."""
         self.store.write(f"{ROOT}/queue/{batch.owner}.{batch.id}", json.dumps(lease).encode())
 
     def retire(self, batch: StoredBatch) -> None:
@@ -178,6 +183,7 @@ class StoredBatches:
         self.store.delete(f"{ROOT}/queue/{batch.owner}.{batch.id}")
 
     def _read_group(self, owner: str, name: str) -> str | None:
+        """Return the index's one group if the batch's record can be read, or else None."""
         with suppress(NotFound, DataDamaged):
             self.records.read(owner, name)
             return _GROUP

@@ -1,4 +1,4 @@
-"""Uploads and the results of batches, as they lie in the state.
+"""Stores uploads and the results of batches in the state.
 
 batches-v1/
   files/OWNER/ID           a file's record: OpenAI's file object, and its content's CRC-32
@@ -25,7 +25,7 @@ Purpose = Literal["batch", "batch_output", "vision", "user_data"]
 
 _EXPIRY = re.compile(r"(?P<time>\d+)\.(?P<owner>\w+)\.(?P<name>[\w-]+)")
 # Keys and usage are saved on the same disk, so files leave a share of it free, up to a bound.
-_RESERVED_SHARE, _MOST_RESERVED_BYTES = 0.02, 10**9
+_RESERVED_SHARE, _MAX_RESERVED_BYTES = 0.02, 10**9
 
 
 class StorageFull(AviaryError):
@@ -57,7 +57,7 @@ class StoredFiles:
     """Stores uploads and the results of batches. Every method blocks."""
 
     def __init__(self, store: Store, folder: Path | None) -> None:
-        """`folder` is the store's root, for checking free space. It is None for a bucket."""
+        """Open the files in `store`. `folder` is its root, to check free space, or None for a bucket."""
         self._store, self._folder = store, folder
         self.records = Records(store, "files", "file-", _FileRecord)
         self.index = Index(self.records, get_args(Purpose), ("asc", "desc"), self._read_purpose)
@@ -74,7 +74,7 @@ class StoredFiles:
     ) -> Json:
         """Store a file, and return OpenAI's object for it."""
         now, size = int(time.time()), content.seek(0, 2)
-        self.check_room(size)
+        self.check_free_space(size)
         shown = {"id": name, "object": "file", "bytes": size, "created_at": now}
         shown |= {"filename": filename, "purpose": purpose, "status": "processed"}
         if lifetime_s:
@@ -86,35 +86,35 @@ class StoredFiles:
         self.index.add(owner, name, purpose)
         return shown
 
-    def check_room(self, size: int = 0) -> None:
+    def check_free_space(self, size: int = 0) -> None:
         """Raise StorageFull unless `size` more bytes leave the disk's reserved part free."""
         if self._folder and self._folder.is_dir():
             total, _, free = shutil.disk_usage(self._folder)
-            if free - size < min(total * _RESERVED_SHARE, _MOST_RESERVED_BYTES):
+            if free - size < min(total * _RESERVED_SHARE, _MAX_RESERVED_BYTES):
                 raise StorageFull(
                     "The service's disk is nearly full. Delete files, or ask its operator for room."
                 )
 
     def describe(self, owner: str, name: str) -> Json:
         """Return OpenAI's object for a file, or raise NotFound."""
-        return {key: value for key, value in self._read(owner, name).items() if key != "crc32"}
+        return {key: value for key, value in self._read_record(owner, name).items() if key != "crc32"}
 
     def open(self, owner: str, name: str) -> IO[bytes]:
         """Open a file's content, once it has been checked against its record."""
-        record = self._read(owner, name)
+        record = self._read_record(owner, name)
         try:
             return open_verified(
                 self._store, self.content_path(owner, name), record["bytes"], record.get("crc32")
             )
         except Damaged as error:
-            self._read(owner, name)  # Raises NotFound if the file has just been deleted.
+            self._read_record(owner, name)  # Raises NotFound if the file has just been deleted.
             raise self.records.damaged(name, error) from None
 
     def delete(self, owner: str, name: str) -> None:
         """Delete a file at its owner's request, even a damaged one."""
         purpose = None
         with suppress(DataDamaged):
-            purpose = self._read(owner, name)["purpose"]
+            purpose = self._read_record(owner, name)["purpose"]
         self._erase(owner, name, purpose)
 
     def delete_expired(self) -> None:
@@ -124,9 +124,11 @@ class StoredFiles:
                 self._store.delete(f"{ROOT}/expiries/{entry}")
 
     def content_path(self, owner: str, name: str) -> str:
+        """Return the path in the store of a file's bytes."""
         return f"{ROOT}/contents/{owner}/{name}"
 
-    def _read(self, owner: str, name: str) -> Json:
+    def _read_record(self, owner: str, name: str) -> Json:
+        """Return a file's record. An expired file is reported as missing, and erased."""
         record = self.records.read(owner, name)
         if record.get("expires_at", float("inf")) > time.time():
             return record
@@ -135,8 +137,9 @@ class StoredFiles:
         raise self.records.not_found(name)
 
     def _read_purpose(self, owner: str, name: str) -> str | None:
+        """Return a file's purpose, or None if its record is missing, expired or damaged."""
         with suppress(NotFound, DataDamaged):
-            return str(self._read(owner, name)["purpose"])
+            return str(self._read_record(owner, name)["purpose"])
         return None
 
     def _erase(self, owner: str, name: str, purpose: str | None) -> None:

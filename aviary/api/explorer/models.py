@@ -1,4 +1,4 @@
-"""What the page is told of models and aliases.
+"""Describes models and aliases for the Explorer's page.
 
 It leaves out what only an operator should see: nodes, processes, paths and the causes of failures.
 """

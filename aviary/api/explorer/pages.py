@@ -23,10 +23,12 @@ _HEADERS = {
 
 
 def is_page(path: str) -> bool:
+    """Return whether `path` is the Explorer's page or one of its static files."""
     return path in ("/", "/explorer", "/explorer/") or path.startswith("/explorer/static/")
 
 
 def page_router() -> APIRouter:
+    """Return the routes that serve the page and its static files from memory."""
     router = APIRouter(include_in_schema=False)
     folder = Path(__file__).with_name("static")
     # They are served by name alone, whatever their folder.
@@ -36,7 +38,7 @@ def page_router() -> APIRouter:
     # Every address in the page is relative, so that it works behind a proxy that adds a prefix.
     @router.api_route("/explorer", methods=["GET", "HEAD"])
     async def explorer(request: Request) -> Response:
-        return _respond(request, page, ".html")
+        return _static_response(request, page, ".html")
 
     @router.api_route("/", methods=["GET", "HEAD"])
     async def root() -> Response:
@@ -50,12 +52,13 @@ def page_router() -> APIRouter:
     async def static_file(name: str, request: Request) -> Response:
         if name not in files:
             raise HTTPException(404)
-        return _respond(request, files[name], Path(name).suffix)
+        return _static_response(request, files[name], Path(name).suffix)
 
     return router
 
 
-def _respond(request: Request, content: bytes, suffix: str) -> Response:
+def _static_response(request: Request, content: bytes, suffix: str) -> Response:
+    """Return a static file with its security headers and ETag, or 304 if the client has it."""
     headers = _HEADERS | {"etag": f'"{sha256(content).hexdigest()[:16]}"'}
     if headers["etag"] in request.headers.get("if-none-match", ""):
         return Response(status_code=304, headers=headers)

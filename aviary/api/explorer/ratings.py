@@ -29,5 +29,6 @@ def rate(models: Sequence[str], points: Points) -> dict[str, int]:
             break
         strengths += step / max(size, 1)  # A longer step can overshoot.
     return {
-        model: round(_START + _SCALE * float(each)) for model, each in zip(models, strengths, strict=True)
+        model: round(_START + _SCALE * float(strength))
+        for model, strength in zip(models, strengths, strict=True)
     }

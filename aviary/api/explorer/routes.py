@@ -41,11 +41,13 @@ class Ballot(Section):
 
 
 def mount(backend: Backend, service: ServiceConfig) -> Mount:
+    """Return the Explorer's page, and its routes for models, votes and the leaderboard."""
     router = new_router()
     votes = Votes(open_store(service.state_location), service.state_folder / "votes.sqlite3")
     counting = ThreadPoolExecutor(1, "votes")  # So a crowd of voters holds up no other work.
 
-    async def in_turn(work: Callable[..., Any], *arguments: object) -> Any:
+    async def on_votes_thread(work: Callable[..., Any], *arguments: object) -> Any:
+        """Run a blocking call on the one thread that handles votes."""
         return await asyncio.get_running_loop().run_in_executor(counting, work, *arguments)
 
     @router.get("/explorer/api/models")
@@ -79,15 +81,15 @@ def mount(backend: Backend, service: ServiceConfig) -> Mount:
                 "winner must be one of the answers' models, or null for a tie.", param="winner"
             )
         voter = call.key.tenant if call.key else ""
-        await in_turn(votes.cast, voter, ballot.id, entries, ballot.winner)
+        await on_votes_thread(votes.cast, voter, ballot.id, entries, ballot.winner)
 
     @router.delete("/explorer/api/votes/{ballot}", status_code=204)
     async def withdraw_vote(ballot: str, call: CurrentCall) -> None:
-        await in_turn(votes.withdraw, call.key.tenant if call.key else "", ballot)
+        await on_votes_thread(votes.withdraw, call.key.tenant if call.key else "", ballot)
 
     @router.get("/explorer/api/leaderboard")
     async def leaderboard(call: CurrentCall) -> Response:
-        visible = [row for row in await in_turn(_rank, votes) if call.may_use(row["model"])]
+        visible = [row for row in await on_votes_thread(_rank, votes) if call.may_use(row["model"])]
         if not votes.is_whole:
             note_warnings(
                 call.headers, ["Some votes are damaged, and not counted. The log names their file."]

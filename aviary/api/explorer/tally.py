@@ -23,11 +23,14 @@ class Vote(NamedTuple):
 
 
 class Tally:
+    """Sums votes into each model's counts and speeds, and its points against every other."""
+
     def __init__(self) -> None:
         self.points: Points = defaultdict(float)
         self._sums: defaultdict[str, Counter[str]] = defaultdict(Counter)  # By model.
 
     def add(self, vote: Vote) -> None:
+        """Count a vote. A win scores 1 against each loser, and a tie 0.5 against each other model."""
         for entry in vote.entries:
             sums = self._sums[entry.model]
             sums["contests"] += 1
@@ -42,6 +45,7 @@ class Tally:
                 self.points[one.model, other.model] += 1 if vote.winner else 0.5
 
     def merge(self, other: "Tally") -> None:
+        """Add another tally's counts and points to this one."""
         for model, sums in other._sums.items():
             self._sums[model].update(sums)
         for pair, points in other.points.items():

@@ -35,7 +35,7 @@ class _Shard(msgspec.Struct):
 
 
 class _Summary(NamedTuple):
-    """What a process remembers of a shard."""
+    """A shard's cached tally and its last minute's votes, valid while its stamp is unchanged."""
 
     stamp: str
     tally: Tally
@@ -44,10 +44,12 @@ class _Summary(NamedTuple):
 
 
 def _shard_of(key: str) -> str:
+    """Return the file name of the shard that holds the vote `VOTER.BALLOT`."""
     return f"{zlib.crc32(key.encode(errors='replace')) % _SHARDS:02}.json"
 
 
-def _decode(path: str, stored: bytes | None) -> _Shard:
+def _decode_shard(path: str, stored: bytes | None) -> _Shard:
+    """Verify and parse a shard's bytes. A missing file is an empty shard."""
     return _Shard() if stored is None else msgspec.json.decode(verify_checksum(path, stored), type=_Shard)
 
 
@@ -55,7 +57,7 @@ class Votes:
     """The stored votes. Its methods block, and must be called one at a time."""
 
     def __init__(self, store: Store, sqlite_path: Path) -> None:
-        """`sqlite_path` is where earlier releases kept the votes. They are copied in at the first use."""
+        """Open the votes in `store`. The first use copies in an earlier release's, from `sqlite_path`."""
         self._store = store
         self._sqlite_path: Path | None = sqlite_path
         self._summaries: dict[str, _Summary] = {}
@@ -101,6 +103,7 @@ class Votes:
             self._refresh()
 
     def _refresh(self) -> None:
+        """Summarize again each shard that has changed since it was last read."""
         known = self._summaries
         self._summaries = {
             name: known[name]
@@ -111,9 +114,10 @@ class Votes:
         }
 
     def _summarize(self, name: str, stamp: str) -> _Summary:
+        """Read a shard and tally its votes. A damaged one is logged, and counts as empty."""
         path, tally = f"{_FOLDER}/{name}", Tally()
         try:
-            shard = _decode(path, self._store.read(path))
+            shard = _decode_shard(path, self._store.read(path))
         except Damaged as error:
             logger.error("Some votes are not counted. %s", error)
             return _Summary(stamp, tally, [], None)
@@ -125,16 +129,18 @@ class Votes:
         )
 
     def _update(self, name: str, change: Callable[[_Shard], object]) -> None:
+        """Apply `change` to the shard `name`, losing no other router's update."""
         path = f"{_FOLDER}/{name}"
 
         def rewrite(stored: bytes | None) -> bytes:
-            change(shard := _decode(path, stored))
+            """Return the shard's bytes with `change` applied."""
+            change(shard := _decode_shard(path, stored))
             return add_checksum(msgspec.json.encode(shard))
 
         self._store.update(path, rewrite)
 
     def _import(self, path: Path) -> None:
-        """Copy a SQLite file's votes into each shard once, so that one taken back since stays so."""
+        """Copy a SQLite file's votes into each shard only once, so that withdrawn ones stay withdrawn."""
         digest, votes = read_sqlite_votes(path)
         by_shard: defaultdict[str, dict[str, Vote]] = defaultdict(dict)
         for ballot, vote in votes:
@@ -142,6 +148,7 @@ class Votes:
             by_shard[_shard_of(key)][key] = vote
 
         def merge(old_votes: dict[str, Vote], shard: _Shard) -> None:
+            """Add the imported votes to a shard, unless it has had them. Its own votes win."""
             if digest not in shard.imported:
                 shard.votes = old_votes | shard.votes
                 shard.imported.append(digest)

@@ -50,6 +50,8 @@ class Context(Protocol):
 
 
 class Orchestrator:
+    """The gRPC servicer, which runs JetStream's requests on the backend's models."""
+
     def __init__(self, backend: Backend, service: ServiceConfig) -> None:
         self._backend, self._service, self._keyring = backend, service, Keyring(service)
 
@@ -62,7 +64,7 @@ class Orchestrator:
                 call.key = self._keyring.authenticate(
                     self._backend.directory, metadata.get("authorization", "")
                 )
-                message = _parse(request, self._service.max_body_bytes)
+                message = _parse_request(request, self._service.max_body_bytes)
                 name = metadata.get("model")
                 card = call.model(name) if name else only_model(call, "in the metadata, as `model: ID`")
                 refuse_remote(card)
@@ -78,7 +80,7 @@ class Orchestrator:
                     sample.text = delta.text if wants_text else ""
                     yield response
         except Exception as error:
-            _fail(context, as_known_error(error))
+            _set_error_status(context, as_known_error(error))
             # Serve passes a status on only with a message, or with an exception, which it would log.
             yield _empty_response(samples)
 
@@ -86,12 +88,13 @@ class Orchestrator:
         """Report whether a model is healthy. Like /health, it needs no key and wakes no model."""
         cards, name = self._backend.models(), dict(context.invocation_metadata()).get("model")
         if name and name not in cards:
-            _fail(context, ModelNotFound("There is no such model."))
+            _set_error_status(context, ModelNotFound("There is no such model."))
         is_live = any(card.healthy for card in cards.values() if not name or card.id == name)
         return HealthCheckResponse(is_live=is_live)
 
 
-def _parse(request: bytes, limit: int) -> Any:
+def _parse_request(request: bytes, limit: int) -> Any:
+    """Parse and validate a serialized DecodeRequest of at most `limit` bytes."""
     if len(request) > limit:
         raise BodyTooLarge(f"The message is larger than the limit of {limit:,} bytes. Send less at a time.")
     try:
@@ -110,6 +113,7 @@ def _parse(request: bytes, limit: int) -> Any:
 
 
 async def _to_request(message: Any, card: ModelCard, backend: Backend) -> Request:
+    """Convert a DecodeRequest. It is greedy, unless it asks for several samples or the model samples."""
     settings = file_sampling(card)
     at_random = bool(settings.keys() & RANDOM_SETTINGS) and settings.get("temperature") != 0
     given = {"max_tokens": message.max_tokens} if message.max_tokens else {}
@@ -122,6 +126,7 @@ async def _to_request(message: Any, card: ModelCard, backend: Backend) -> Reques
 
 
 async def _read_prompt(message: Any, model: str, backend: Backend) -> str | Tokens:
+    """Return a DecodeRequest's text or tokens, so that it gets a BOS token only if it lacks one."""
     if message.HasField("text_content"):
         text: str = message.text_content.text
         return await backend.tokenize(model, text, False) if message.has_bos else text
@@ -131,10 +136,12 @@ async def _read_prompt(message: Any, model: str, backend: Backend) -> str | Toke
 
 
 def _empty_response(samples: int) -> Any:
+    """Return a DecodeResponse with this many empty samples."""
     return DecodeResponse(stream_content={"samples": [{}] * samples})
 
 
-def _fail(context: Context, error: AviaryError) -> None:
+def _set_error_status(context: Context, error: AviaryError) -> None:
+    """Give the gRPC call the error's status code, message and headers."""
     context.set_code(_CODES.get(error.status, StatusCode.INTERNAL))
     context.set_details(str(error)[:_MAX_DETAILS])
     context.set_trailing_metadata(list(error.headers.items()))

@@ -16,13 +16,14 @@ _compiled = descriptor_pb2.FileDescriptorSet.FromString((files(__package__) / "j
 _file = descriptor_pool.Default().AddSerializedFile(_compiled.file[0].SerializeToString())
 
 
-def _message(name: str) -> Any:
+def _message_class(name: str) -> Any:
+    """Return the protobuf class of one of jetstream.proto's messages."""
     return message_factory.GetMessageClass(_file.message_types_by_name[name])
 
 
-DecodeRequest = _message("DecodeRequest")
-DecodeResponse = _message("DecodeResponse")
-HealthCheckResponse = _message("HealthCheckResponse")
+DecodeRequest = _message_class("DecodeRequest")
+DecodeResponse = _message_class("DecodeResponse")
+HealthCheckResponse = _message_class("HealthCheckResponse")
 
 
 def add_to_server(servicer: Any, server: Any) -> None:

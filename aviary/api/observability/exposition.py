@@ -21,13 +21,17 @@ def render(values: Mapping[Series, float], models: Collection[str]) -> bytes:
 
 
 class _Snapshot(Collector):
+    """A Prometheus collector over a fixed set of values."""
+
     def __init__(self, values: Mapping[Series, float], models: Collection[str]) -> None:
+        """Group the values by metric and model. Only those of `models` are collected."""
         self._models, self._service = sorted({*models} - {WHOLE_SERVICE}), {*models} & {WHOLE_SERVICE}
         self._parts: defaultdict[tuple[str, str], dict[str | int, float]] = defaultdict(dict)
         for (name, model, part), value in values.items():
             self._parts[name, model][part] = value
 
     def collect(self) -> Iterator[core.Metric]:
+        """Yield each metric's family, with samples for each model or for the whole service."""
         for metric in METRICS:
             family = core.Metric(metric.name, metric.help, metric.kind)
             for model in self._models if metric.is_by_model else self._service:
@@ -38,6 +42,7 @@ class _Snapshot(Collector):
 
 
 def _samples(metric: Metric, parts: _Parts) -> Iterator[tuple[str, dict[str, str], float]]:
+    """Yield the name suffix, labels and value of each sample of a gauge, counter or histogram."""
     if metric.kind == "gauge":
         yield from (("", {}, value) for value in parts.values())
     elif metric.kind == "counter":

@@ -21,7 +21,7 @@ from aviary.service.metrics import REFUSED, WHOLE_SERVICE, Counters
 if TYPE_CHECKING:
     from aviary.api.observability.traces import Tracer
 
-_LONGEST_TEXT = 200  # Of what a caller chooses: the id and the path.
+_MAX_TEXT_LENGTH = 200  # For the fields that a caller chooses, such as the id and the path.
 _PLAIN = re.compile(r"[\w./:+@-]+", re.ASCII)
 
 
@@ -33,6 +33,8 @@ def outcome_of(error: BaseException) -> str:
 
 
 class RequestJournal:
+    """Logs, traces and counts requests as they end."""
+
     def __init__(
         self,
         write: Callable[[str], None],
@@ -40,15 +42,18 @@ class RequestJournal:
         counters: Counters,
         tracer: "Tracer | None" = None,
     ) -> None:
+        """Create the journal. `write` takes each log line, as JSON or logfmt according to `log_format`."""
         self._write, self._counters, self._tracer = write, counters, tracer
         self._format = json.dumps if log_format == "json" else _as_text
 
     @contextmanager
     def request(self, method: str, path: str, headers: Mapping[str, str]) -> Iterator[RequestRecord]:
         """Record one request, and log it on exit. Model runs started inside are attached to it."""
-        record = RequestRecord(method=method[:_LONGEST_TEXT], path=path[:_LONGEST_TEXT], headers=headers)
-        record.route = "" if path.startswith("/") else path  # The gate learns a URL's, once it is matched.
-        record.id = headers.get("x-request-id", "")[:_LONGEST_TEXT] or record.id
+        record = RequestRecord(
+            method=method[:_MAX_TEXT_LENGTH], path=path[:_MAX_TEXT_LENGTH], headers=headers
+        )
+        record.route = "" if path.startswith("/") else path  # The gate sets an HTTP route once it matches.
+        record.id = headers.get("x-request-id", "")[:_MAX_TEXT_LENGTH] or record.id
         current_request.set(record)  # Not reset: a generator may be closed from another task.
         try:
             yield record
@@ -59,21 +64,24 @@ class RequestJournal:
             self.finish(record)
 
     def finish(self, record: RequestRecord) -> None:
+        """Log and trace an ended request, and count it if refused. Healthy probes and scrapes are skipped."""
         record.is_over = True
         if record.outcome == OK and (record.path == "/metrics" or is_probe(record.path)):
             return
         if _was_refused(record):
             self._counters.add(REFUSED, WHOLE_SERVICE, label=record.outcome)
         trace = self._tracer.export(record) if self._tracer else None
-        fields = _describe(record) | {"trace_id": trace}
+        fields = _log_fields(record) | {"trace_id": trace}
         self._write(self._format({name: value for name, value in fields.items() if value is not None}))
 
     def close(self) -> None:
+        """Flush and stop the tracer, if there is one."""
         if self._tracer:
             self._tracer.close()
 
 
 def open_journal(write: Callable[[str], None], service: ServiceConfig, counters: Counters) -> RequestJournal:
+    """Return a request journal that logs to `write`, with a tracer if telemetry is configured."""
     if not service.telemetry:
         return RequestJournal(write, service.log_format, counters)
     os.environ.update(service.telemetry)
@@ -88,10 +96,12 @@ class JournalMiddleware:
         self._app, self._journal, self._sends_id = app, journal, sends_id
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Run an HTTP request under a journal record. One that sends no response counts as cancelled."""
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
 
         async def send_and_note(message: Message) -> None:
+            """Send an ASGI message, recording the response's status and adding its id if asked to."""
             if message["type"] == "http.response.start":
                 record.status = message["status"]
                 if self._sends_id:
@@ -114,7 +124,8 @@ def _was_refused(record: RequestRecord) -> bool:
     return not any(run.prompt_tokens for run in record.runs)  # It did not come by HTTP.
 
 
-def _describe(record: RequestRecord) -> dict[str, Any]:
+def _log_fields(record: RequestRecord) -> dict[str, Any]:
+    """Return the fields of a request's log line."""
     fields: dict[str, Any] = {
         "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
         "request_id": record.id,

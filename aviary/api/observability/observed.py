@@ -17,9 +17,11 @@ class ObservedBackend:
         self._backend, self._journal = backend, journal
 
     def __getattr__(self, name: str) -> Any:
+        """Delegate everything but `start` to the wrapped backend."""
         return getattr(self._backend, name)
 
     async def start(self, model: str, request: Request) -> Run:
+        """Start a run on the wrapped backend, and return it wrapped to record its metrics."""
         card = self._backend.models().get(model) if ":" in model else None
         run = _ObservedRun(self._backend.counters, self._journal, card.counted_as if card else model, request)
         await run.begin(self._backend.start(model, request))
@@ -27,25 +29,29 @@ class ObservedBackend:
 
 
 class _ObservedRun:
+    """Wraps a run, and records its tokens, latencies and outcome."""
+
     prepared: Prepared
     replica: str
     counts: TokenCounts | None = None
 
     def __init__(self, counters: Counters, journal: RequestJournal, model: str, request: Request) -> None:
+        """Attach a run's record to the current request's, or to a new one. `model` labels its metrics."""
         self._counters, self._journal, self._model = counters, journal, model
         self._record = RunRecord(
             model=model, task=request.task, is_chat=isinstance(request.prompts[0], Conversation)
         )
         self._choices = request.choices
-        self._is_timed = not request.background  # That work waits by design, and would drown the rest.
-        self._heard: dict[int, float] = {}  # When each job last had a delta.
+        self._is_timed = not request.background  # Background work waits by design, and would skew latencies.
+        self._last_delta_at: dict[int, float] = {}  # By job.
         # A batch's task may have inherited the record of the request that created it.
         owner = None if request.background else current_request.get()
-        self._is_alone = not owner or owner.is_over
-        self._owner = owner if owner and not self._is_alone else RequestRecord(method="batch")
+        self._has_own_record = not owner or owner.is_over
+        self._owner = owner if owner and not self._has_own_record else RequestRecord(method="batch")
         self._owner.runs.append(self._record)
 
     async def begin(self, starting: Awaitable[Run]) -> None:
+        """Wait for the run to start, and count it and its prompt tokens, or its failure."""
         self._counters.add(metrics.STARTED, self._model)
         try:
             self._run = await starting
@@ -58,7 +64,8 @@ class _ObservedRun:
             self._counters.add(metrics.INPUT, self._model, self.prepared.prompt_tokens)
 
     async def deltas(self) -> AsyncIterator[tuple[int, Delta]]:
-        unfinished, count = len(self.prepared.jobs), self._time_piece if self.counts else self._count
+        """Yield the run's deltas, counting and timing each, and record how it ends."""
+        unfinished, count = len(self.prepared.jobs), self._time_piece if self.counts else self._count_delta
         try:
             async for index, delta in self._run.deltas():
                 count(index, delta)
@@ -71,27 +78,32 @@ class _ObservedRun:
         self._end(OK)
 
     def close(self) -> None:
+        """Close the run, and count it as cancelled unless it has ended."""
         self._run.close()
         self._end(CANCELLED)
 
-    def _count(self, index: int, delta: Delta) -> None:
+    def _count_delta(self, index: int, delta: Delta) -> None:
+        """Count a local model's new tokens, and time the gap since the job's last delta."""
         now, count = time.monotonic(), len(delta.tokens)
-        if index not in self._heard:
+        if index not in self._last_delta_at:
             self._count_first(index, delta, now)
         elif count and self._is_timed:  # Tokens that come together share the wait for them.
-            self._counters.observe(metrics.BETWEEN_TOKENS, self._model, now - self._heard[index], count)
-        self._heard[index] = now
+            self._counters.observe(
+                metrics.BETWEEN_TOKENS, self._model, now - self._last_delta_at[index], count
+            )
+        self._last_delta_at[index] = now
         self._record.completion_tokens += count
         self._counters.add(metrics.GENERATED, self._model, count)
 
     def _count_first(self, index: int, delta: Delta, now: float) -> None:
+        """Count a job's cached tokens. For the run's first delta, record queue time and TTFT."""
         record = self._record
         if index % self._choices == 0:
             if delta.cached_tokens and not record.cached_tokens:
                 self._counters.add(metrics.CACHE_HITS, self._model)
             record.cached_tokens += delta.cached_tokens
             self._counters.add(metrics.CACHED, self._model, delta.cached_tokens)
-        if self._heard:
+        if self._last_delta_at:
             return
         record.queue_s = max(now - record.began - delta.prefill_s, 0)
         self._observe(metrics.QUEUE_TIME, record.queue_s)
@@ -104,14 +116,15 @@ class _ObservedRun:
         if not (delta.parts or delta.text):
             return
         now = time.monotonic()
-        if not self._heard:
+        if not self._last_delta_at:
             self._record.first_token_s = now - self._record.began
             self._observe(metrics.FIRST_TOKEN, self._record.first_token_s)
-        elif index in self._heard:
-            self._observe(metrics.BETWEEN_TOKENS, now - self._heard[index])
-        self._heard[index] = now
+        elif index in self._last_delta_at:
+            self._observe(metrics.BETWEEN_TOKENS, now - self._last_delta_at[index])
+        self._last_delta_at[index] = now
 
     def _count_remote(self, counts: TokenCounts) -> None:
+        """Add a remote model's final token counts to the record and the metrics."""
         record = self._record
         record.prompt_tokens, record.cached_tokens = counts.prompt, counts.cached
         record.completion_tokens = counts.completion
@@ -120,10 +133,12 @@ class _ObservedRun:
         self._counters.add(metrics.GENERATED, self._model, counts.completion)
 
     def _observe(self, metric: metrics.Metric, seconds: float) -> None:
+        """Add a latency to the model's histogram, unless the run is background work."""
         if self._is_timed:
             self._counters.observe(metric, self._model, seconds)
 
     def _end(self, outcome: str) -> None:
+        """Record the run's outcome and duration, once. Log it if no request's line will."""
         record = self._record
         if record.outcome:
             return
@@ -137,5 +152,5 @@ class _ObservedRun:
             self._counters.add(metrics.CANCELLED, self._model)
         else:
             self._counters.add(metrics.ERRORED, self._model, label=outcome)
-        if self._is_alone:
+        if self._has_own_record:
             self._journal.finish(self._owner)

@@ -1,4 +1,4 @@
-"""`/metrics`."""
+"""The /metrics route."""
 
 from fastapi import Response
 
@@ -18,7 +18,7 @@ router = new_router()
 async def metrics(call: CurrentCall) -> Response:
     """Return the whole service's metrics, in Prometheus's format. An API key sees no other team's."""
     totals, key = await call.backend.totals(), call.key
-    # A removed model's stay, so that its last counts are scraped.
+    # A removed model's series stay, so that its last counts are scraped.
     models = {model for _, model, _ in totals if model} | call.backend.models().keys()
     if key and key.models is not None:
         models &= set(key.models)
@@ -34,4 +34,5 @@ async def metrics(call: CurrentCall) -> Response:
 
 
 def mount(backend: Backend, service: ServiceConfig) -> Mount:
+    """Return the /metrics route."""
     return Mount(routers=[router])

@@ -26,6 +26,7 @@ class Tracer:
     """
 
     def __init__(self) -> None:
+        """Set up a batching OTLP exporter. The service's name is "aviary" unless the environment has one."""
         named = "OTEL_SERVICE_NAME" in os.environ or "service.name" in os.getenv(
             "OTEL_RESOURCE_ATTRIBUTES", ""
         )
@@ -52,13 +53,15 @@ class Tracer:
             return None
         for run in record.runs:
             self._export_run(run, set_span_in_context(span))
-        _end(span, time.monotonic(), record.outcome)
+        _end_span(span, time.monotonic(), record.outcome)
         return format_trace_id(span.get_span_context().trace_id)
 
     def close(self) -> None:
+        """Flush the pending spans, and stop exporting."""
         self._provider.shutdown()
 
     def _export_run(self, run: RunRecord, parent: Context) -> None:
+        """Export a model run's span, with children for its queue, prefill and decode stages."""
         operation = "chat" if run.is_chat and run.task == "generate" else _OPERATIONS.get(run.task, run.task)
         attributes: dict[str, Any] = {
             "gen_ai.operation.name": operation,
@@ -80,10 +83,11 @@ class Tracer:
             stage = self._tracer.start_span(name, within, start_time=_nanoseconds(run.began + start))
             stage.end(_nanoseconds(run.began + end))
             start = end
-        _end(span, run.began + run.duration_s, run.outcome)
+        _end_span(span, run.began + run.duration_s, run.outcome)
 
 
-def _end(span: Span, moment: float, outcome: str | None) -> None:
+def _end_span(span: Span, moment: float, outcome: str | None) -> None:
+    """End a span at a monotonic time, and mark it as an error if the outcome is the server's fault."""
     if outcome in _OUR_FAULTS:
         span.set_attribute("error.type", str(outcome))
         span.set_status(StatusCode.ERROR)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pydantic_core import to_json
 
-from aviary.api.answer_files import KeptInput
+from aviary.api.answer_files import SavedInput
 from aviary.api.archive import Archive
 from aviary.api.openai.messages import MAX_MESSAGES
 from aviary.api.responses.items import Item
@@ -16,7 +16,7 @@ from aviary.errors import ContextTooLong, InvalidRequest, NotFound
 class Gathered(NamedTuple):
     items: list[Item]
     earlier: int  # How many of them came from the previous response.
-    kept: KeptInput  # The same items, as they are stored.
+    kept: SavedInput  # The same items, as they are stored.
 
 
 def response_of(item_id: str) -> str:
@@ -31,7 +31,7 @@ async def gather_items(
 
     A conversation of more than `most_bytes` is refused before all of it has been read.
     """
-    kept = await _earlier_input(previous_id, archive) if previous_id else KeptInput([])
+    kept = await _earlier_input(previous_id, archive) if previous_id else SavedInput([])
     earlier = len(kept.items)
     if earlier + len(given) > MAX_MESSAGES:
         raise InvalidRequest(
@@ -64,7 +64,7 @@ async def gather_items(
     return Gathered(items, earlier, kept)
 
 
-async def _earlier_input(previous_id: str, archive: Archive) -> KeptInput:
+async def _earlier_input(previous_id: str, archive: Archive) -> SavedInput:
     response = await archive.load(previous_id, "previous_response_id")
     if response["status"] == "in_progress":
         raise InvalidRequest(

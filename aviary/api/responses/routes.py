@@ -7,7 +7,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from fastapi import APIRouter, Query, Response
 
-from aviary.api.answer_files import KeptInput
+from aviary.api.answer_files import SavedInput
 from aviary.api.archive import Archive, sweeping
 from aviary.api.call import Call
 from aviary.api.chat_output import start_chat
@@ -49,7 +49,7 @@ class _Turn(NamedTuple):
     request: Request
     history: History
     toolbox: Toolbox
-    kept: KeptInput
+    kept: SavedInput
 
 
 async def _read_turn(body: ResponsesBody, call: Call) -> _Turn:
