@@ -14,7 +14,7 @@ from aviary.api.images import fetch_images
 from aviary.api.names import choose, list_aliases, rank
 from aviary.api.notices import note_ignored, note_warnings
 from aviary.api.records import annotate
-from aviary.api.wire.positions import MOST_JOBS, Progress, StreamPosition
+from aviary.api.wire.positions import MAX_ID_JOBS, Progress, StreamPosition
 from aviary.config.adapter_names import any_adapter_of
 from aviary.config.service import ApiKey, ServiceConfig, owner_of
 from aviary.engine.request import Conversation, Delta, Request
@@ -169,7 +169,7 @@ class Call:
     async def start(self, model: str, request: Request, *, is_stream: bool = False) -> RunOutput:
         """Admit a request and queue it. A stream's output has a `progress` if the client wants ids."""
         card, key, position = await self.admit(model, request), self.key, self.position
-        has_ids = is_stream and self.wants_ids and len(request.prompts) * request.choices <= MOST_JOBS
+        has_ids = is_stream and self.wants_ids and len(request.prompts) * request.choices <= MAX_ID_JOBS
         candidates = [card, *self.fallbacks(card, request)]
         if position:  # Another server cannot repeat its tokens, so its streams have no ids.
             candidates = [candidate for candidate in candidates if not candidate.config.is_remote]

@@ -1,4 +1,4 @@
-"""What lets a job resume. It lies beside the output, in `.NAME.resume/`.
+"""Stores the state that lets a job resume, beside its output, in `.NAME.resume/`.
 
 `job.json` has the format's version and what the results depend on; `parts/` is the journal. Once the
 output is written the parts go, and `job.json` notes how the job ended.
@@ -36,7 +36,7 @@ def describe_model(config: ModelConfig) -> dict[str, Any]:
     return engine.model_dump(mode="json", include=decisive, exclude_defaults=True) | {
         "weights": _identify(engine.source, fetch(engine, weights=False), MODEL),
         "lora_adapters": {
-            each.model_id: _identify(each.source, folder, ADAPTER) for each, folder in adapters
+            adapter.model_id: _identify(adapter.source, folder, ADAPTER) for adapter, folder in adapters
         },
         "max_input_length": engine.scheduler.policy.max_input_length,
         "max_total_tokens": engine.scheduler.policy.max_total_tokens,
@@ -92,12 +92,17 @@ class JobCheckpoint:
         overwrite: bool,
         renamed: Mapping[str, str] | None = None,
     ) -> None:
+        """Compare `settings` with any earlier run's, and raise SetupError if the job cannot go on safely.
+
+        `restart` discards an earlier run's rows, and `overwrite` allows replacing a file that this job did
+        not write. `renamed` maps a version 1 record's name for the weights to today's.
+        """
         self._output, self._store, self._overwrite = output, output.store, overwrite
         self._record_name = f".{output.stored_as}.resume/job.json"
         self._parts = f".{output.stored_as}.resume/parts"
         self._record = _Record(VERSION, json.loads(json.dumps(settings)))
         self._resumes = False
-        self.ending: _Output | None = None  # If this very job has finished, and its output is intact.
+        self.ending: _Output | None = None  # Set if this job has finished, and its output is intact.
         saved = self._read_record(may_discard=restart)
         if saved and saved.version == 1 and renamed and saved.settings.get("weights") in renamed:
             saved.settings["weights"] = renamed[saved.settings["weights"]]
@@ -131,6 +136,7 @@ class JobCheckpoint:
             self._store.delete_folder(self._parts)
 
     def _save_record(self) -> None:
+        """Write job.json, with a checksum."""
         self._store.write(self._record_name, add_checksum(msgspec.json.encode(self._record)))
 
     def _read_record(self, *, may_discard: bool) -> _Record | None:
@@ -149,6 +155,7 @@ class JobCheckpoint:
         return None
 
     def _can_resume(self, saved: _Record) -> bool:
+        """Return whether the settings are unchanged. Raise if they changed while rows are saved."""
         before, now = saved.settings, self._record.settings
         changed = sorted(name for name in before.keys() | now.keys() if before.get(name) != now.get(name))
         if changed and self._store.names(self._parts, limit=1):
@@ -172,6 +179,7 @@ class JobCheckpoint:
             )
 
     def _refusal(self, cause: str) -> SetupError:
+        """Return the error for an unfinished job that cannot be resumed because of `cause`."""
         return SetupError(
             f"{self._output.given} has an unfinished job, which cannot be resumed, as {cause}. "
             "Run it as before, choose another --output, or add --restart to discard its rows."

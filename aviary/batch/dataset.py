@@ -27,7 +27,7 @@ from aviary.rows.requests import CHAT, COMPLETIONS, EMBEDDINGS
 logger = logging.getLogger(__name__)
 
 _BLOCKS_AT_ONCE = 4
-_LEAST_BLOCK_ROWS = 1024
+_MIN_BLOCK_ROWS = 1024
 
 
 def generate(
@@ -64,8 +64,8 @@ def generate(
     answered: Dataset = dataset.map_batches(
         Generate,
         fn_constructor_args=(version, instances, layout),
-        # So many that the blocks under way fill the engines, though the oldest waits for one long answer.
-        batch_size=max(_LEAST_BLOCK_ROWS, 4 * instances * rows_in_flight(version.config)),
+        # Large enough that the blocks in flight fill the engines, even if one waits for a long answer.
+        batch_size=max(_MIN_BLOCK_ROWS, 4 * instances * rows_in_flight(version.config)),
         batch_format="pyarrow",
         compute=pool,
         **on_this_node(),
@@ -82,12 +82,15 @@ class Generate:
     """
 
     def __init__(self, version: ModelVersion, instances: int, layout: TableLayout) -> None:
+        """Start `instances` engines of the model. `layout` turns rows into requests and results."""
         started = [start_instance(version, number) for number in range(instances)]
         self._fleet, self._layout = Fleet(version, started, layout.record, lambda _: None), layout
         self._opening: asyncio.Task[None] | None = None
 
     async def __call__(self, block: pa.Table) -> pa.Table:
-        self._opening = self._opening or asyncio.create_task(self._fleet.open())  # Only now is there a loop.
+        """Answer a block's prompts, and return the block with the result columns added."""
+        # The fleet opens at the first call, since __init__ has no event loop.
+        self._opening = self._opening or asyncio.create_task(self._fleet.open())
         await self._opening
         layout = self._layout
         if not (found := find_columns(block.column_names, layout.columns)):

@@ -27,15 +27,18 @@ def run_rows(
     loop, stopped = LoopThread(), asyncio.Event()
 
     async def stop() -> None:
+        """Tell `drive` to save once more and end. This runs on the event loop's thread."""
         stopped.set()
 
     def notify(notice: Notice) -> None:
+        """Add a finished row to the journal, or report an instance's new status."""
         if isinstance(notice, Finished):
             journal.add(notice)
         else:
             report(notice)
 
     async def drive() -> None:
+        """Start the fleet and feed it, saving the journal periodically, until done or stopped."""
         fleet = Fleet(
             version, [start_instance(version, number) for number in range(instances)], shape, notify
         )
@@ -64,6 +67,7 @@ def run_rows(
 
 
 async def _feed(fleet: Fleet, rows: Iterator[Row], at_once: int) -> None:
+    """Open the fleet, and give it `at_once` rows whenever it wants more, until all are answered."""
     await fleet.open()
     try:
         async with asyncio.TaskGroup() as answers:

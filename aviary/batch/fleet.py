@@ -26,8 +26,8 @@ from aviary.workers.resuming import GaveUp, Losses
 
 logger = logging.getLogger(__name__)
 
-_MOST_ATTEMPTS = 3
-_MOST_GIVEN_UP = 5  # Consecutive failed rows. After so many, the engines are at fault and not the rows.
+_MAX_ATTEMPTS = 3
+_MAX_GIVEN_UP = 5  # Consecutive failed rows. After so many, the engines are at fault and not the rows.
 
 Notice = Finished | InstanceStatus
 
@@ -39,16 +39,20 @@ def rows_in_flight(config: ModelConfig) -> int:
 
 @dataclass(slots=True)
 class _Task:
+    """A row on its way through the fleet, with the future for its result."""
+
     row: Row
     done: asyncio.Future[Finished] = field(default_factory=asyncio.Future)
-    losses: Losses = field(default_factory=Losses)  # Of whole instances, not of their workers.
+    losses: Losses = field(default_factory=Losses)  # Counts lost instances, and not their lost workers.
 
 
 @dataclass(slots=True)
 class _Link:
+    """The fleet's view of one instance: its status, its connection and its rows in flight."""
+
     status: InstanceStatus
     channel: Channel | None = None
-    attempts: int = 0  # Since it last connected.
+    attempts: int = 0  # Starts of the instance since it last connected.
     tasks: dict[int, _Task] = field(default_factory=dict)
 
     @property
@@ -63,6 +67,10 @@ class Fleet:
     def __init__(
         self, version: ModelVersion, instances: Sequence[Any], shape: Shape, notify: Callable[[Notice], None]
     ) -> None:
+        """Manage the actor handles in `instances`.
+
+        `shape` makes each row's output record. `notify` gets every finished row and every change of status.
+        """
         self._version, self._instances, self._shape, self._notify = version, instances, shape, notify
         self._window = rows_in_flight(version.config)
         self._links = [_Link(InstanceStatus(number, "starting", "")) for number in range(len(instances))]
@@ -86,6 +94,7 @@ class Fleet:
         ]
 
     def close(self) -> None:
+        """Stop supervising the instances, and close their connections."""
         for supervisor in self._supervisors:
             supervisor.cancel()
         for link in self._links:
@@ -118,6 +127,7 @@ class Fleet:
             self._fail(SetupError(f"The job failed unexpectedly: {cause}"))
 
     def _fail(self, error: SetupError) -> None:
+        """Fail the whole job: every unfinished row, and any later call, raises `error`."""
         if self._failure:
             return
         self._failure = error
@@ -139,7 +149,7 @@ class Fleet:
             except (RayError, OSError) as error:
                 ray.kill(instance)
                 self._disconnect(link)  # A node that froze never closes its connections.
-                if link.attempts >= _MOST_ATTEMPTS:
+                if link.attempts >= _MAX_ATTEMPTS:
                     return self._update(InstanceStatus(number, "failed", _explain(error)))
                 instance = start_instance(self._version, number)
 
@@ -166,12 +176,14 @@ class Fleet:
                 self._disconnect(link)
 
     def _disconnect(self, link: _Link) -> None:
+        """Close an instance's connection, if it has one, and mark the instance as lost."""
         if link.channel:
             link.channel.close()
             link.channel = None
             self._update(InstanceStatus(link.status.instance, "lost", "Its rows go to the others."))
 
     def _update(self, status: InstanceStatus) -> None:
+        """Record an instance's status, requeue rows that it dropped, and fail a hopeless job."""
         link = self._links[status.instance]
         if status != link.status:
             link.status = status
@@ -179,9 +191,9 @@ class Fleet:
             self._last_loss = status.detail or self._last_loss
         if status.state not in KEEPING_ROWS:
             self._requeue_rows(link)
-        if all(each.status.state == "failed" for each in self._links):
+        if all(other.status.state == "failed" for other in self._links):
             self._fail(SetupError(f"The model cannot start: {status.detail}"))
-        elif self._given_up >= _MOST_GIVEN_UP:
+        elif self._given_up >= _MAX_GIVEN_UP:
             self._fail(SetupError(f"The engines fail on every row: {self._last_loss}"))
         self._fill()
 
@@ -197,11 +209,13 @@ class Fleet:
                 self._finish(task, finish(task.row, error, self._shape))
 
     def _finish(self, task: _Task, finished: Finished) -> None:
+        """Deliver a row's result to its waiter and to `notify`, unless it already has one."""
         if not task.done.done():
             task.done.set_result(finished)
             self._notify(finished)
 
     def _fill(self) -> None:
+        """Dispatch queued rows, and set `wants_rows` if the queue is running low."""
         self._dispatch()
         if len(self._queue) < self._window * len(self._links):
             self.wants_rows.set()
@@ -211,14 +225,15 @@ class Fleet:
         while self._queue:
             ready = [link for link in self._links if link.status.state == "ready" and not link.has_suspect]
             link = min(ready, key=lambda each: len(each.tasks), default=None)
-            room = 1 if self._queue[0].losses.is_suspect else self._window
-            if not link or not link.channel or len(link.tasks) >= room:
+            limit = 1 if self._queue[0].losses.is_suspect else self._window
+            if not link or not link.channel or len(link.tasks) >= limit:
                 return
             task = link.tasks[key := next(self._keys)] = self._queue.popleft()
             link.channel.send((key, task.row))
 
 
 def _explain(error: Exception) -> str:
+    """Return one line that says why an instance could not start."""
     if isinstance(error, RuntimeEnvSetupError):
         return NO_RUNTIME_ENV
     return str(error).strip().rpartition("\n")[2]

@@ -50,6 +50,7 @@ def start_instance(version: ModelVersion, number: int) -> Any:
 
 class Instance:
     async def __init__(self, version: ModelVersion, number: int) -> None:  # type: ignore[misc]
+        """Start an engine client for the model, as the job's instance `number`."""
         prepare_process()
         adopt_credentials(version.credentials)
         self._number = number
@@ -67,7 +68,7 @@ class Instance:
         channel = self._channel = await connect(address)
         try:
             async with asyncio.TaskGroup() as tasks:
-                chores = (
+                background = (
                     tasks.create_task(self._keep_reporting()),
                     tasks.create_task(self._keep_registering_placement()),
                 )
@@ -75,12 +76,13 @@ class Instance:
                     if self._client.state in KEEPING_ROWS:
                         self._rows.add(task := tasks.create_task(self._answer(key, row, shape, channel)))
                         task.add_done_callback(self._rows.discard)
-                for task in (*chores, *self._rows):
+                for task in (*background, *self._rows):
                     task.cancel()
         except ExceptionGroup as errors:
             raise InstanceCrashed(repr(errors.exceptions[0])) from errors
 
     async def _answer(self, key: int, row: Row, shape: Shape, channel: Channel) -> None:
+        """Answer one row, and send its result to the fleet under `key`."""
         outcome = await self._answerer.answer(row)
         channel.send(RowResult(key, finish(row, outcome, shape), isinstance(outcome, GaveUp)))
 
@@ -98,16 +100,19 @@ class Instance:
             await asyncio.sleep(_PLACEMENT_POLL_S)
 
     async def _keep_reporting(self) -> None:
+        """Send the fleet this instance's status every few seconds."""
         while True:
             self._report()
             await asyncio.sleep(_REPORT_S)
 
     def _report(self) -> None:
+        """Send the fleet the engine's state, after dropping the rows if the engine has lost them."""
         if self._client.state not in KEEPING_ROWS:
             self._drop_rows()
         if self._channel:
             self._channel.send(InstanceStatus(self._number, self._client.state, self._client.detail))
 
     def _drop_rows(self) -> None:
+        """Cancel all the rows in flight. The fleet requeues them."""
         for task in self._rows:
             task.cancel()

@@ -11,7 +11,8 @@ from ray.util.placement_group import PlacementGroup
 _janitors: dict[str, Any] = {}  # An actor lives as long as its handle.
 
 
-def _name() -> str:
+def _janitor_name() -> str:
+    """Return the name of this Ray job's janitor actor."""
     return f"aviary-janitor-{ray.get_runtime_context().get_job_id()}"
 
 
@@ -23,17 +24,21 @@ def on_this_node() -> dict[str, Any]:
 def start_janitor() -> None:
     """Start the driver's one janitor, unless it has one. Call this before any instance starts."""
     actor_class: Any = ray.remote(Janitor)
-    _janitors[_name()] = actor_class.options(name=_name(), get_if_exists=True, **on_this_node()).remote()
+    _janitors[_janitor_name()] = actor_class.options(
+        name=_janitor_name(), get_if_exists=True, **on_this_node()
+    ).remote()
 
 
 def register_placement(placement: PlacementGroup) -> None:
     """Have the janitor free this group if the calling instance dies. It removes its earlier groups itself."""
     context = ray.get_runtime_context()
     with suppress(ValueError):  # The janitor has died. The job can go on without one.
-        ray.get_actor(_name()).keep.remote(context.get_actor_id(), context.current_actor, placement)
+        ray.get_actor(_janitor_name()).keep.remote(context.get_actor_id(), context.current_actor, placement)
 
 
 class Janitor:
+    """A Ray actor that watches a job's instances, and removes a dead one's placement group."""
+
     def __init__(self) -> None:
         self._placements: dict[str, PlacementGroup] = {}
         self._watchers: set[asyncio.Task[None]] = set()
@@ -46,6 +51,7 @@ class Janitor:
         self._placements[name] = placement
 
     async def _watch(self, name: str, instance: Any) -> None:
+        """Wait until an instance dies or is unreachable, kill it, and remove its placement group."""
         with suppress(RayError):
             await instance.live.remote()
         ray.kill(instance)  # It may only be out of reach.

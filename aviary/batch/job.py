@@ -57,9 +57,13 @@ class Progress:
 
 
 class Watcher(Protocol):
-    def note(self, text: str) -> None: ...
+    """Receives a job's messages and progress, to show them to the user."""
 
-    def show(self, progress: Progress) -> None: ...
+    def note(self, text: str) -> None:
+        """Show a one-line message."""
+
+    def show(self, progress: Progress) -> None:
+        """Show the job's latest progress."""
 
 
 def run_job(job: BatchJob, watcher: Watcher) -> Progress:
@@ -120,6 +124,7 @@ class _ProgressReporter:
     """Turns the driver's reports into progress for the watcher."""
 
     def __init__(self, journal: Journal, total: int, watcher: Watcher) -> None:
+        """Start from the journal's saved rows, out of `total`, and tell the watcher if the job resumes."""
         self.journal, self._watcher, self._before = journal, watcher, journal.usage
         self._began: float | None = None
         saved = journal.rows
@@ -130,6 +135,7 @@ class _ProgressReporter:
             watcher.note(f"Resuming: {saved:,} of {total:,} rows were saved before.")
 
     def __call__(self, status: "InstanceStatus | None") -> None:
+        """Announce an instance's new status, or with None show the progress after a save."""
         if status:
             self._watcher.note(f"Instance {status.instance}: {status.state}. {status.detail}".strip())
             self._began = self._began or (time.monotonic() if status.state == "ready" else None)
@@ -153,6 +159,7 @@ def _generate(
     layout: Layout,
     reporter: _ProgressReporter,
 ) -> None:
+    """Start the cluster and `count` instances, and answer the rows that the journal lacks."""
     from aviary.batch.driver import run_rows
     from aviary.batch.janitor import start_janitor
     from aviary.batch.plan import share_cores

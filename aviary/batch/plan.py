@@ -10,7 +10,7 @@ from aviary.config.schema import ModelConfig
 from aviary.errors import SetupError
 
 _SERVING_ONLY = {"autoscaling_config", "ray_actor_options", "on_demand"}
-_ONE_THREAD = 0.01  # As a worker's CPUs.
+_ONE_THREAD = 0.01  # A worker that reserves this fraction of a CPU runs one thread.
 
 
 def plan_version(
@@ -39,8 +39,8 @@ def share_cores(version: ModelVersion, nodes: list[Resources], instances: int) -
     config, scaling = version.config, version.config.scaling_config
     if instances == 1 or scaling.num_gpus_per_worker or scaling.num_cpus_per_worker is not None:
         return config
-    most = int(max((node.get("CPU", 0) for node in nodes), default=0))
-    for cores in [*range(most, 0, -1), _ONE_THREAD]:
+    max_cores = int(max((node.get("CPU", 0) for node in nodes), default=0))
+    for cores in [*range(max_cores, 0, -1), _ONE_THREAD]:
         shared = config.model_copy(
             update={"scaling_config": scaling.model_copy(update={"num_cpus_per_worker": cores})}
         )

@@ -17,6 +17,8 @@ _SILENCE_S = 600
 
 
 class _Timed(NamedTuple):
+    """One request's time to first chunk, the gaps between its chunks, and its token counts."""
+
     first_s: float
     gaps_s: list[float]
     prompt_tokens: int
@@ -42,13 +44,15 @@ async def connect(url: str, key: str | None) -> AsyncIterator["Target"]:
 
 
 class Target:
+    """The server under load. `base` is its URL, ending in /v1."""
+
     def __init__(self, http: aiohttp.ClientSession, base: str) -> None:
         self._http, self._base = http, base
 
     async def only_model(self) -> str:
         """Return the server's one model, or raise if it has none or several."""
         async with self._http.get(f"{self._base}/models") as response:
-            await _check(response)
+            await _raise_for_status(response)
             models = [str(model["id"]) for model in json.loads(await response.read())["data"]]
         if len(models) != 1:
             raise Unavailable(f"Choose a model with --model. The server has: {', '.join(models) or 'none'}.")
@@ -60,6 +64,7 @@ class Target:
         unsent, answers, failures = workload.sessions(seed), [], []
 
         async def client() -> None:
+            """Send unsent sessions' prompts one after another, and record each timing or failure."""
             for prompt in chain.from_iterable(unsent):
                 if prompt.pause_s:
                     await asyncio.sleep(prompt.pause_s)
@@ -88,6 +93,7 @@ class Target:
         }
 
     async def _complete(self, model: str, prompt: Prompt) -> _Timed:
+        """Stream one request to its end, and return its timings and token counts."""
         route, field = (
             ("completions", "prompt") if isinstance(prompt.text, str) else ("chat/completions", "messages")
         )
@@ -103,7 +109,7 @@ class Target:
         }
         sent, arrivals, usage = time.perf_counter(), [], None
         async with self._http.post(f"{self._base}/{route}", json=body) as response:
-            await _check(response)
+            await _raise_for_status(response)
             async for line in response.content:
                 if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
                     continue
@@ -119,13 +125,15 @@ class Target:
         return _Timed(arrivals[0] - sent, gaps, usage["prompt_tokens"], usage["completion_tokens"], cached)
 
 
-async def _check(response: aiohttp.ClientResponse) -> None:
+async def _raise_for_status(response: aiohttp.ClientResponse) -> None:
+    """Raise Unavailable, with the start of the body, unless the status is 200."""
     if response.status != 200:
         body = (await response.content.read(300)).decode(errors="replace")
         raise Unavailable(f"The server answered {response.status}: {body}")
 
 
 def _percentiles(seconds: Sequence[float]) -> dict[str, float | None]:
+    """Return the p50, p90 and p99 of durations in milliseconds, or Nones if there are none."""
     ordered = sorted(seconds)
     return {
         f"p{share}": round(1e3 * ordered[round(share / 100 * (len(ordered) - 1))], 1) if ordered else None

@@ -11,7 +11,7 @@ import msgspec
 from aviary.errors import InvalidRequest
 from aviary.files import decode_text
 
-MOST_BYTES = 256 << 20  # Of one file, unpacked.
+MAX_BYTES = 256 << 20  # The limit for one file, once it is unpacked.
 _SUFFIXES = (".json", ".jsonl", ".json.gz", ".jsonl.gz")
 _CHARACTERS_A_TOKEN = 4
 
@@ -31,7 +31,7 @@ class Turn(NamedTuple):
     output_tokens: int
     pause_s: float = 0  # Between the last answer and this request.
     ends_in_call: bool = False
-    answer: str = ""  # If it was recorded.
+    answer: str = ""  # The model's reply, if the trace recorded it.
 
 
 class _HashedRequest(msgspec.Struct):
@@ -58,7 +58,7 @@ def read_traces(paths: Iterable[Path]) -> list[list[Turn]]:
     for path in paths:
         is_folder = path.is_dir()
         files = (
-            sorted(each for each in path.iterdir() if each.name.endswith(_SUFFIXES)) if is_folder else [path]
+            sorted(file for file in path.iterdir() if file.name.endswith(_SUFFIXES)) if is_folder else [path]
         )
         if not files:
             raise InvalidRequest(f"{path} has no files that end in {', '.join(_SUFFIXES)}.")
@@ -67,11 +67,12 @@ def read_traces(paths: Iterable[Path]) -> list[list[Turn]]:
 
 
 def _read_file(path: Path) -> list[Turn]:
+    """Read one conversation from a .json or .jsonl trace, which may be gzipped."""
     try:
         with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
-            content = file.read(MOST_BYTES + 1)
-        if len(content) > MOST_BYTES:
-            raise InvalidRequest(f"{path} has more than {MOST_BYTES >> 20} MiB. Split it.")
+            content = file.read(MAX_BYTES + 1)
+        if len(content) > MAX_BYTES:
+            raise InvalidRequest(f"{path} has more than {MAX_BYTES >> 20} MiB. Split it.")
         text = decode_text(content)
         if ".jsonl" in path.suffixes:
             turns = _from_text(msgspec.json.Decoder(_TextRow).decode_lines(text))
@@ -107,11 +108,12 @@ def _from_hashes(trace: _HashedTrace) -> list[Turn]:
 
 
 def _from_text(rows: Sequence[_TextRow]) -> list[Turn]:
-    turns, history, said = [], tuple[Message, ...](), ""
+    """Convert an LMCache agent trace to turns. Each row's new input becomes a user message."""
+    turns, history, previous_input = [], tuple[Message, ...](), ""
     for row in sorted(rows, key=lambda row: row.timestamp):
-        if not row.input.startswith(said):  # The agent has rewritten its history.
-            history, said = (), ""
-        history += ({"role": "user", "content": row.input[len(said) :]},)
+        if not row.input.startswith(previous_input):  # The agent has rewritten its history.
+            history, previous_input = (), ""
+        history += ({"role": "user", "content": row.input[len(previous_input) :]},)
         turns.append(Turn(history, max(len(row.output) // _CHARACTERS_A_TOKEN, 1), answer=row.output))
-        history, said = (*history, {"role": "assistant", "content": row.output}), row.input
+        history, previous_input = (*history, {"role": "assistant", "content": row.output}), row.input
     return turns

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from aviary.bench.traces import Blocks, Message, Turn, read_traces
 from aviary.errors import InvalidRequest
 
-MOST_CLIENTS = 4096
-MOST_TOKENS = 200_000
+MAX_CLIENTS = 4096
+MAX_TOKENS = 200_000
 
 # Common vocabularies spell each of these, after a space, as one token.
 _WORDS = (  # noqa: SIM905
@@ -25,14 +25,14 @@ _WORDS = (  # noqa: SIM905
 class Prompt(NamedTuple):
     text: str | tuple[Message, ...]
     output_tokens: int
-    pause_s: float = 0  # Before it is sent.
+    pause_s: float = 0  # How long to wait before sending it.
 
 
 @dataclass(frozen=True, slots=True)
 class Workload:
     clients: int
     requests: int
-    prompt_tokens: tuple[int, int]  # The least and the most.
+    prompt_tokens: tuple[int, int]  # The minimum and the maximum.
     output_tokens: tuple[int, int]
     shared_tokens: int = 0
 
@@ -72,8 +72,11 @@ class Replay:
         return (self._prompts(turns, chance.getrandbits(32)) for turns in self.conversations)
 
     def _prompts(self, turns: Sequence[Turn], name: int) -> Iterator[Prompt]:
+        """Yield a prompt for each turn. `name` is a random number that makes the conversation unique."""
+
         @cache
         def words_of(block: int, tokens: int) -> str:
+            """Return `tokens` random words, always the same for this block of this conversation."""
             return "".join(f" {word}" for word in random.Random(f"{name} {block}").choices(_WORDS, k=tokens))
 
         for turn in turns:
@@ -122,22 +125,25 @@ def plan_replay(
     paths: Sequence[Path], concurrency: str | None, turns: int | None, shrink: int, longest_pause_s: float
 ) -> list[Replay]:
     """Apply the command's options to recorded conversations. By default all run side by side."""
-    conversations = [each[:turns] for each in read_traces(paths)]
-    counts = _read_clients(concurrency) if concurrency else [min(len(conversations), MOST_CLIENTS)]
+    conversations = [conversation[:turns] for conversation in read_traces(paths)]
+    counts = _read_clients(concurrency) if concurrency else [min(len(conversations), MAX_CLIENTS)]
     return [Replay(count, conversations, shrink, longest_pause_s) for count in counts]
 
 
 def _read_clients(concurrency: str) -> list[int]:
-    return _read_numbers(concurrency, ",", MOST_CLIENTS, "--concurrency", "1,4,16")
+    """Parse --concurrency, a comma-separated list of client counts."""
+    return _read_numbers(concurrency, ",", MAX_CLIENTS, "--concurrency", "1,4,16")
 
 
 def _read_range(text: str, option: str) -> tuple[int, int]:
-    numbers = _read_numbers(text, "-", MOST_TOKENS, option, "64 or 16-128")
+    """Parse an option's `N` or `LOW-HIGH` as a range of token counts."""
+    numbers = _read_numbers(text, "-", MAX_TOKENS, option, "64 or 16-128")
     return min(numbers), max(numbers)
 
 
-def _read_numbers(text: str, separator: str, most: int, option: str, example: str) -> list[int]:
+def _read_numbers(text: str, separator: str, maximum: int, option: str, example: str) -> list[int]:
+    """Parse an option's separated integers, from 1 to `maximum`. The error shows `example`."""
     parts = [part.strip() for part in text.split(separator)]
-    if not all(re.fullmatch("[0-9]{1,9}", part) and 1 <= int(part) <= most for part in parts):
-        raise InvalidRequest(f"{option} takes numbers from 1 to {most:,}, such as {example}.")
+    if not all(re.fullmatch("[0-9]{1,9}", part) and 1 <= int(part) <= maximum for part in parts):
+        raise InvalidRequest(f"{option} takes numbers from 1 to {maximum:,}, such as {example}.")
     return list(map(int, parts))

@@ -44,6 +44,7 @@ class _NewKey(KeyLimits):
 
 
 def add_key(given: dict[str, Any], address: str | None, *, as_json: bool) -> None:
+    """Create an API key with the name and limits in `given`, and print its secret once."""
     limits, secret = validate(document_of(given, "the key"), _NewKey), new_secret()
     key = ApiKey(digest=digest_key(secret.encode()), **limits.model_dump(exclude_unset=True))
     command = control.AddKey(key)
@@ -55,11 +56,13 @@ def add_key(given: dict[str, Any], address: str | None, *, as_json: bool) -> Non
 
 
 def revoke_key(name: str, address: str | None) -> None:
+    """Revoke the key of this name on the service at `address`."""
     connect(address)[0].run(control.RevokeKey(name))
     say(f"{name}: revoked")
 
 
 def show_keys(address: str | None, *, as_json: bool) -> None:
+    """Print the service's keys, with their limits and this month's usage."""
     keys = connect(address)[0].run(control.ListKeys())
     if as_json:
         return say_json({"keys": keys})
@@ -75,6 +78,7 @@ def forget_keys(state: str | None) -> None:
 
 
 def set_team(given: dict[str, Any], address: str | None, *, must_be_new: bool) -> None:
+    """Create or replace the team with the name and limits in `given`."""
     team = validate(document_of(given, "the team"), Team)
     connect(address)[0].run(control.SetTeam(team, must_be_new))
     say(f"{team.name}: {'added' if must_be_new else 'set'}")
@@ -86,6 +90,7 @@ def remove_team(name: str, address: str | None) -> None:
 
 
 def show_teams(address: str | None, *, as_json: bool) -> None:
+    """Print the service's teams, with their keys, limits and this month's usage."""
     teams = connect(address)[0].run(control.ListTeams())
     if as_json:
         return say_json({"teams": teams})
@@ -94,6 +99,7 @@ def show_teams(address: str | None, *, as_json: bool) -> None:
 
 
 def show_usage(wanted: UsageFilter, address: str | None, *, as_csv: bool, as_json: bool) -> None:
+    """Print the usage rows that match `wanted`, as JSON, CSV or a table with totals."""
     text = connect(address)[0].run(control.ReadUsage(wanted))
     if as_json:
         return say_json({"usage": json.loads(text)})

@@ -16,7 +16,10 @@ _CONNECT_S = 10  # There is no limit on the answer, since a rollover may take an
 
 
 class HttpControl:
+    """Manages a service through /admin/v1, with the same commands as a local one."""
+
     def __init__(self, url: str, credential: str) -> None:
+        """Prepare to call the service at `url`, with an admin credential and this user's name."""
         self._url = url.rstrip("/").removesuffix("/v1").removesuffix("/admin")
         headers = {
             b"authorization": f"Bearer {credential}".encode(),
@@ -25,12 +28,15 @@ class HttpControl:
         self._http = httpx.Client(headers=headers, timeout=httpx.Timeout(None, connect=_CONNECT_S))
 
     def run(self, command: Command[Result]) -> Result:
-        return cast(Result, self._translate(command))
+        """Run a command through its admin route, and return its result."""
+        return cast(Result, self._call_route(command))
 
     def shut_down(self, drain_s: float | None) -> None:
+        """Ask the service to stop, after giving requests up to `drain_s` to finish."""
         self._send("POST", "shutdown", json={"drain_s": drain_s})
 
-    def _translate(self, command: Command[Any]) -> Any:
+    def _call_route(self, command: Command[Any]) -> Any:
+        """Send a command as the admin request that matches it, and return the command's result."""
         match command:
             case control.GetStatus():
                 return self._send("GET", "status")
@@ -76,7 +82,7 @@ class HttpControl:
         raise AviaryError(f"The admin routes have no {type(command).__name__}.")
 
     def _remove_models(self, models: tuple[str, ...]) -> Applied:
-        """Remove them one by one. An unknown one goes first, so that a misspelling stops it all."""
+        """Remove models one by one. An unknown one goes first, so that a misspelling removes none."""
         running, removed = self._send("GET", "status")["models"], Applied()
         for model in sorted(dict.fromkeys(models), key=running.__contains__):
             applied = self._change_models("DELETE", "models", model)
@@ -84,10 +90,12 @@ class HttpControl:
         return removed
 
     def _change_models(self, method: str, *path: str, **options: Any) -> Applied:
+        """Send a request that changes models, and return its outcomes."""
         answer = self._send(method, *path, **options)
         return Applied(**{field.name: answer[field.name] for field in fields(Applied)})
 
     def _send(self, method: str, *path: str, **options: Any) -> dict[str, Any]:
+        """Call /admin/v1/PATH, and return its JSON, or raise SetupError. `options` go to httpx."""
         # A name of dots would otherwise be read as a step in the path.
         steps = "/".join(quote(step, safe="").replace(".", "%2E") for step in path)
         try:
@@ -96,7 +104,7 @@ class HttpControl:
             raise SetupError(f"{self._url} did not answer: {error}. Check --address.") from None
         try:
             answer = dict(response.json())
-            if not response.is_success and "outcomes" not in answer:  # That one reports its own failures.
+            if not response.is_success and "outcomes" not in answer:  # Outcomes carry their own failures.
                 raise SetupError(answer["error"]["message"])
         except (ValueError, TypeError, KeyError):
             raise SetupError(

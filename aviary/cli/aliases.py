@@ -41,6 +41,7 @@ def manage_alias(
 
 
 def _describe(alias: dict[str, Any]) -> str:
+    """Return one line with an alias's models, their percentages, and any that are not served."""
     shares = alias["models"]
     serving = ", ".join(f"{model} {share / sum(shares.values()):.0%}" for model, share in shares.items())
     missing = f" (not being served: {', '.join(alias['missing'])})" if alias["missing"] else ""
@@ -48,6 +49,7 @@ def _describe(alias: dict[str, Any]) -> str:
 
 
 def _read_share(argument: str) -> tuple[str, float]:
+    """Parse `MODEL` or `MODEL=SHARE`. The share is 1 by default."""
     model, is_given, text = argument.rpartition("=")
     if not is_given:
         return argument, 1.0

@@ -44,10 +44,12 @@ class _Display:
         self._shown, self._rows = 0.0, 0
 
     def note(self, text: str) -> None:
+        """Print a message on standard error, above the progress bar if there is one."""
         with suppress(OSError):
             tqdm.write(printable(text), sys.stderr)
 
     def show(self, progress: Progress) -> None:
+        """Update the progress bar, or without a terminal print a line every few seconds."""
         details = f"{progress.failed_rows:,} failed, {_rate(progress):,.0f} tokens/s"
         if self._bar is not None or sys.stderr.isatty():
             if self._bar is None:
@@ -70,12 +72,13 @@ def _rate(progress: Progress) -> float:
 
 
 def run_batch(job: BatchJob, *, as_json: bool) -> None:
+    """Run a job with a progress display, print its summary, and exit non-zero if rows failed."""
     began = time.monotonic()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with closing(_Display()) as display, redirect_stdout(sys.stderr):  # Ray prints its warnings there.
             ended = run_job(job, display)
-    except (KeyboardInterrupt, SystemExit):  # Ray turns SIGTERM into the second.
+    except (KeyboardInterrupt, SystemExit):  # Ray turns SIGTERM into SystemExit.
         note("Stopped. The finished rows are saved; run the same command again to go on.")
         raise SystemExit(_INTERRUPTED) from None
     except OSError as error:

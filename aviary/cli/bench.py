@@ -30,14 +30,19 @@ def run_bench(
     *,
     as_json: bool,
 ) -> None:
+    """Run each workload of a sweep against a server, print the results, and exit 1 on failures."""
+
     async def measure_all() -> dict[str, Any]:
+        """Run the workloads in turn, printing a table row for each unless JSON is asked for."""
         runs = []
         async with connect(url, key) as target:
             name = model or await target.only_model()
             for index, workload in enumerate(sweep):
                 runs.append(await target.measure(name, workload, None if seed is None else seed + index))
                 if not as_json:
-                    say((f"{name}\n{_ROW.format(*_HEADINGS)}\n" if index == 0 else "") + _format(runs[-1]))
+                    say(
+                        (f"{name}\n{_ROW.format(*_HEADINGS)}\n" if index == 0 else "") + _format_row(runs[-1])
+                    )
         return {"model": name, "runs": runs}
 
     report = asyncio.run(measure_all())
@@ -48,7 +53,8 @@ def run_bench(
         raise SystemExit(1)
 
 
-def _format(run: dict[str, Any]) -> str:
+def _format_row(run: dict[str, Any]) -> str:
+    """Return one workload's results as a row of the table."""
     counts = (
         run[name] for name in ("clients", "requests", "failed", "output_tokens_per_s", "prompt_tokens_per_s")
     )

@@ -13,6 +13,7 @@ from aviary.weights.fetch import fetch, fetch_adapters, fetch_draft
 
 
 def pull_models(arguments: Sequence[str]) -> None:
+    """Download each model's weights, draft model and adapters, with a progress bar."""
     from rich.console import Console
     from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 
@@ -36,6 +37,7 @@ def pull_models(arguments: Sequence[str]) -> None:
             bar = bars.add_task(printable(config.model_id), total=None)
 
             def show(done: int, total: int) -> None:
+                """Update the progress bar with the bytes downloaded so far."""
                 bars.update(bar, completed=done, total=total or None)  # noqa: B023
 
             folder = fetch(engine, weights=True, progress=show)
@@ -46,6 +48,7 @@ def pull_models(arguments: Sequence[str]) -> None:
 
 
 def show_cache(*, as_json: bool) -> None:
+    """Print the downloaded models and the caches on this machine, with their sizes."""
     from huggingface_hub import scan_cache_dir
     from huggingface_hub.errors import CacheNotFound
 
@@ -70,6 +73,7 @@ def show_cache(*, as_json: bool) -> None:
 
 
 def prune_cache(unused_days: float, *, as_json: bool) -> None:
+    """Delete the cache entries unused for `unused_days`, and print the space freed."""
     freed = caches.prune(unused_days * 86400)
     if as_json:
         say_json({"freed_bytes": freed})

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 
 def check_files(arguments: Sequence[str], address: str | None, *, config_only: bool, as_json: bool) -> None:
+    """Validate model files and print the findings. Unless `config_only`, check that they fit too."""
     loaded = read_models(arguments)
     configs = [model.config for model in loaded]
     models = {model.config.model_id: _describe(model) for model in loaded}
@@ -64,6 +65,7 @@ def check_files(arguments: Sequence[str], address: str | None, *, config_only: b
 
 
 def check_key_file(path: Path, *, as_json: bool, is_alone: bool) -> None:
+    """Validate a key file, and print its counts. JSON is printed only if it `is_alone` in the check."""
     content = read_key_file(path)
     if not as_json:
         say(f"{path}: valid. Keys: {len(content.keys)}. Teams: {len(content.teams)}.")
@@ -72,27 +74,30 @@ def check_key_file(path: Path, *, as_json: bool, is_alone: bool) -> None:
 
 
 def check_gpus(address: str | None, *, as_json: bool) -> None:
+    """Test an all-reduce on this machine's or the cluster's GPUs, and exit 1 on any problem."""
     from aviary.cluster.capacity import visible_gpus
     from aviary.cluster.connection import join_cluster
     from aviary.workers.gpu_check import check_cluster, check_this_machine
 
     findings = check_cluster() if address and join_cluster(address)[0] else check_this_machine(visible_gpus())
-    is_ok = not any(each.problem for each in findings)
+    is_ok = not any(finding.problem for finding in findings)
     if as_json:
-        say_json({"ok": is_ok, "gpus": [each._asdict() for each in findings]})
-    for each in () if as_json else findings:
-        works = f"{each.name}, works. An all-reduce takes {each.gb_per_s:.1f} GB/s."
-        say(f"{each.host}, GPU {each.gpu}: {each.problem or works}")
+        say_json({"ok": is_ok, "gpus": [finding._asdict() for finding in findings]})
+    for finding in () if as_json else findings:
+        works = f"{finding.name}, works. An all-reduce takes {finding.gb_per_s:.1f} GB/s."
+        say(f"{finding.host}, GPU {finding.gpu}: {finding.problem or works}")
     if not is_ok:
         raise SystemExit(1)
 
 
 def _describe(model: LoadedFile) -> dict[str, Any]:
+    """Return a model file's public config, its dialect and its translated keys."""
     changes = [{"key": change.key, "change": change.what} for change in model.changes]
     return {"config": model.config.public(), "dialect": model.dialect, "translated": changes}
 
 
 def _say_translation(model: LoadedFile) -> None:
+    """Print how another tool's config was translated, by section. A native file prints nothing."""
     if not model.dialect:
         return
     sections: defaultdict[str, list[str]] = defaultdict(list)
@@ -119,6 +124,7 @@ def _check_over_http(
 def _check_fit(
     configs: Sequence[ModelConfig], address: str | None, models: dict[str, dict[str, Any]]
 ) -> list[str]:
+    """Raise unless the models fit. Add each one's runner and memory to `models`, and return the notes."""
     preflight = _preflight(configs, address)
     for version in preflight.versions:
         if version.config.is_remote:
@@ -135,6 +141,7 @@ def _check_fit(
 
 
 def _describe_footprint(footprint: "Footprint") -> dict[str, Any]:
+    """Return a model's context, memory for each worker, execution path and weight format."""
     names = ("worker_bytes", "path", "weight_format", "lacks")
     return {"context": footprint.limits.context} | {name: getattr(footprint, name) for name in names}
 
@@ -163,6 +170,7 @@ def _read_config_alone(config: ModelConfig) -> dict[str, Any]:
 
 
 def _describe_chat(config: ModelConfig) -> dict[str, Any]:
+    """Return the tool call and reasoning formats found in a model's chat template."""
     from aviary.cluster.environment import overridden
     from aviary.engine.inputs.processor import InputProcessor
     from aviary.weights.fetch import fetch
@@ -179,6 +187,7 @@ def _describe_chat(config: ModelConfig) -> dict[str, Any]:
 
 
 def _preflight(configs: Sequence[ModelConfig], address: str | None) -> "Preflight":
+    """Check the models against the running service or cluster, or else against this machine."""
     if (record := find_record(address)) and record.is_embedded:
         return _preflight_embedded(configs, record)
     from aviary.cluster.connection import join_cluster
@@ -197,6 +206,7 @@ def _preflight(configs: Sequence[ModelConfig], address: str | None) -> "Prefligh
 
 
 def _preflight_embedded(configs: Sequence[ModelConfig], record: ServiceRecord) -> "Preflight":
+    """Check the models against a running embedded service, beside those that it serves."""
     from aviary.cluster.environment import NO_CLOUD_METADATA, prepare_process, set_defaults
 
     prepare_process()

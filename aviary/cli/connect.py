@@ -9,6 +9,7 @@ from aviary.service.control import Control
 
 
 def is_url(address: str | None) -> bool:
+    """Return whether an address is a service's HTTP URL, as opposed to a Ray cluster's address."""
     return bool(address and address.startswith(("http://", "https://")))
 
 

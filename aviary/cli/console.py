@@ -26,10 +26,12 @@ def note(text: str) -> None:
 
 
 def say_json(body: object) -> None:
+    """Print a result as indented JSON on standard output."""
     print(json.dumps(body, indent=2))
 
 
 def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print a table on standard output, with control characters escaped."""
     from rich import box
     from rich.console import Console
     from rich.table import Table
@@ -62,12 +64,15 @@ class Narrator:
     _PROGRESS_PERIOD_S = 2
 
     def __init__(self, known: dict[str, Any] | None = None) -> None:
-        """`known` is an earlier status. Its replicas are not announced again while they stay ready."""
+        """Start from `known`, an earlier status, whose replicas are not announced while they stay ready."""
         models = known["models"].values() if known else ()
-        self._said = {replica["id"]: ("ready", 0.0) for model in models for replica in model["replicas"]}
+        self._last_printed = {
+            replica["id"]: ("ready", 0.0) for model in models for replica in model["replicas"]
+        }
 
     def __call__(self, status: dict[str, Any]) -> None:
-        said, self._said = self._said, {}
+        """Print each replica's changed state in a service's status. Progress lines are rate-limited."""
+        previous, self._last_printed = self._last_printed, {}
         for model, description in status["models"].items():
             for replica in description["replicas"] + description["rollover_replicas"]:
                 state, detail = replica["state"], replica["detail"]
@@ -78,8 +83,8 @@ class Narrator:
                     if detail and state in ("starting", "waiting")
                     else f"{state}. {detail}".strip(". ")
                 )
-                last, when = self._said[replica["id"]] = said.get(replica["id"], ("", 0.0))
+                last, when = self._last_printed[replica["id"]] = previous.get(replica["id"], ("", 0.0))
                 same_stage = line.partition(":")[0] == last.partition(":")[0]
                 if line != last and not (same_stage and time.monotonic() - when < self._PROGRESS_PERIOD_S):
                     note(f"{model}: {line}")
-                    self._said[replica["id"]] = line, time.monotonic()
+                    self._last_printed[replica["id"]] = line, time.monotonic()

@@ -23,10 +23,11 @@ class FirstModels:
     """
 
     named: Sequence[ModelConfig]
-    kept: KeptModels  # Its `serving` are those to bring back.
+    kept: KeptModels  # Its `serving` holds the models to restore.
 
     @property
     def configs(self) -> list[ModelConfig]:
+        """The configs of the named models, and then of the restored ones."""
         return [*self.named, *self.kept.serving.values()]
 
     def check(self, capacity: Capacity) -> StartModels:
@@ -41,7 +42,7 @@ class FirstModels:
             preflight = check_models(self.named, capacity, strict=False)
             checked = list(preflight.versions)
             for config in reversed(self.kept.serving.values()):  # The most recently applied get room first.
-                _bring_back(config, capacity, preflight, commits)
+                _add_restored(config, capacity, preflight, commits)
             if not preflight.versions:
                 raise
         check_names(preflight.versions[: len(self.named)], preflight.versions[len(self.named) :])
@@ -66,7 +67,7 @@ class FirstModels:
             )
 
 
-def _bring_back(
+def _add_restored(
     config: ModelConfig, capacity: Capacity, preflight: Preflight, commits: Mapping[str, Commits]
 ) -> None:
     """Add a restored model to the preflight. If it does not fit, try it on demand.

@@ -12,12 +12,12 @@ def keep_ray_logs(logs: Path, target: Path) -> None:
     with suppress(OSError):
         files = [path for path in logs.rglob("*") if path.is_file() and path.stat().st_size]
         shutil.rmtree(target, ignore_errors=True)
-        room = _TOTAL_BYTES
+        bytes_left = _TOTAL_BYTES
         for path in sorted(files, key=lambda path: -path.stat().st_mtime):
-            if room < _FILE_BYTES:
+            if bytes_left < _FILE_BYTES:
                 break
             copy = target / path.relative_to(logs)
             copy.parent.mkdir(0o700, parents=True, exist_ok=True)
             with path.open("rb") as file:
                 file.seek(max(path.stat().st_size - _FILE_BYTES, 0))
-                room -= copy.write_bytes(file.read(_FILE_BYTES))
+                bytes_left -= copy.write_bytes(file.read(_FILE_BYTES))

@@ -12,11 +12,12 @@ from aviary.service.history import MOST_LINES
 _PAGE = 1000
 
 
-def show_logs(model: str, most: int, address: str | None, *, follow: bool) -> None:
+def show_logs(model: str, limit: int, address: str | None, *, follow: bool) -> None:
+    """Print a model's last `limit` log lines, and with `follow` new ones until interrupted."""
     (control, _), mark = connect(address), 0
     with suppress(KeyboardInterrupt):
         while True:
-            mark, lines = control.run(ReadLogs(model, MOST_LINES if mark else min(most, MOST_LINES), mark))
+            mark, lines = control.run(ReadLogs(model, MOST_LINES if mark else min(limit, MOST_LINES), mark))
             for line in lines:
                 say(line)
             if not follow:
@@ -24,11 +25,12 @@ def show_logs(model: str, most: int, address: str | None, *, follow: bool) -> No
             time.sleep(1)
 
 
-def show_audit(most: int, address: str | None, *, as_json: bool) -> None:
+def show_audit(limit: int, address: str | None, *, as_json: bool) -> None:
+    """Print the last `limit` entries of the audit log."""
     control, _ = connect(address)
-    entries = page = control.run(ReadAudit(min(most, _PAGE)))
-    while len(page) == _PAGE and len(entries) < most:
-        page = control.run(ReadAudit(min(most - len(entries), _PAGE), page[-1]["id"]))
+    entries = page = control.run(ReadAudit(min(limit, _PAGE)))
+    while len(page) == _PAGE and len(entries) < limit:
+        page = control.run(ReadAudit(min(limit - len(entries), _PAGE), page[-1]["id"]))
         entries = [*entries, *page]
     if as_json:
         return say_json({"audit": entries})

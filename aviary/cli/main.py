@@ -14,6 +14,7 @@ app = typer.Typer(
 
 
 def _show_version(is_asked: bool) -> None:
+    """Print the version and exit, if --version was given."""
     if is_asked:
         from importlib.metadata import version
 

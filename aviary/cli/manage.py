@@ -19,6 +19,7 @@ from aviary.service.models.models import Applied
 def apply_models(
     arguments: Sequence[str], address: str | None, *, force: bool, prune: bool, dry_run: bool
 ) -> None:
+    """Load model files and apply them to the running service, printing the progress and outcomes."""
     disabled: list[str] = []
     configs = tuple(load_models(arguments, on_disabled=disabled.append))
     command = ApplyModels(
@@ -26,7 +27,9 @@ def apply_models(
     )
     applied = _change_models(command, address, dry_run=dry_run)
     # One model's file says nothing of the others. A folder of files is taken for the whole list.
-    has_folder = any(Path(each).is_dir() and not Path(each, "config.json").exists() for each in arguments)
+    has_folder = any(
+        Path(argument).is_dir() and not Path(argument, "config.json").exists() for argument in arguments
+    )
     for model in applied.unlisted:
         if has_folder or model in disabled:
             cause = "its file has `enabled: false`" if model in disabled else "the files do not have it"
@@ -34,14 +37,17 @@ def apply_models(
 
 
 def roll_back(name: str, address: str | None) -> None:
+    """Return a model or an alias to its previous version, and print the outcome."""
     _change_models(RollBack(name, _credentials(address)), address)
 
 
 def remove_models(models: Sequence[str], address: str | None) -> None:
+    """Remove models from the running service, and print the outcomes."""
     _report(connect(address)[0].run(RemoveModels(tuple(models))))
 
 
 def shut_down(address: str | None, drain_s: float | None) -> None:
+    """Stop the service after draining it, and wait for a private one's process to end."""
     control, record = connect(address)
     control.shut_down(drain_s)
     while record and record.is_alive():  # A private cluster's owner now ends it.
@@ -50,6 +56,7 @@ def shut_down(address: str | None, drain_s: float | None) -> None:
 
 
 def show_status(address: str | None, *, as_json: bool) -> None:
+    """Print the service's models, replicas and workers."""
     control, record = connect(address)
     status = control.run(GetStatus()) | ({"logs": record.logs} if record and record.logs else {})
     if as_json:
@@ -64,6 +71,7 @@ def _credentials(address: str | None, configs: Sequence[ModelConfig] = ()) -> di
 
 
 def _change_models(command: Command[Applied], address: str | None, *, dry_run: bool = False) -> Applied:
+    """Run a command that changes models, printing replicas' progress and then the outcomes."""
     control, _ = connect(address)
     applied = run_watching(control, command, Narrator(known=control.run(GetStatus())))
     _report(applied, dry_run=dry_run)
@@ -71,6 +79,7 @@ def _change_models(command: Command[Applied], address: str | None, *, dry_run: b
 
 
 def _report(applied: Applied, *, dry_run: bool = False) -> None:
+    """Print a change's notes and each model's outcome, and raise if any part failed."""
     for line in applied.notes:
         note(f"Note: {line}")
     for name, outcome in applied.outcomes.items():
@@ -79,6 +88,7 @@ def _report(applied: Applied, *, dry_run: bool = False) -> None:
 
 
 def _print_table(status: dict[str, Any]) -> None:
+    """Print a service's status as a table with a row for each worker, then details and problems."""
     headings = ("Model", "State", "Running", "Queued", "Rank", "PID", "Node", "Kernels", "Weights")
     table: list[list[object]] = []
     details = [f"The app {app} has yet to start: {cause}" for app, cause in status["delays"].items()]
@@ -90,13 +100,13 @@ def _print_table(status: dict[str, Any]) -> None:
             head = [model, state, replica["load"]["running"], replica["load"]["queued"]]
             tails = [
                 [
-                    each["rank"],
-                    each["pid"],
-                    each["node"][:8],
-                    each["kernels"],
-                    format_bytes(each["weight_bytes"]),
+                    worker["rank"],
+                    worker["pid"],
+                    worker["node"][:8],
+                    worker["kernels"],
+                    format_bytes(worker["weight_bytes"]),
                 ]
-                for each in replica["workers"]
+                for worker in replica["workers"]
             ]
             rows += [(head if rank == 0 else [""] * 4) + tail for rank, tail in enumerate(tails or [[]])]
             details += [f"{model}: {replica['detail']}"] if replica["detail"] else []

@@ -17,13 +17,14 @@ if TYPE_CHECKING:
     from aviary.kernels.quantize import Grouped
 
 _WINDOW = 512
-_MOST_TEXT_BYTES = 4 << 20  # The tokenizer takes hundreds of bytes for each.
+_MAX_TEXT_BYTES = 4 << 20  # Tokenizing takes hundreds of bytes of memory for each byte of text.
 
 
 def quantize_model(model: str, text_file: Path, output: Path, tokens: int) -> None:
+    """Quantize a model to 4 bits, calibrating on `tokens` tokens of a text, and save it in `output`."""
     prepare_process()
     set_defaults(NO_CLOUD_METADATA)
-    text = "\n".join(read_text(text_file, _MOST_TEXT_BYTES).splitlines())
+    text = "\n".join(read_text(text_file, _MAX_TEXT_BYTES).splitlines())
     config, *others = load_models([model])
     if others:
         raise SetupError(f"{model} has {1 + len(others)} models. Name one.")
@@ -50,6 +51,7 @@ def quantize_model(model: str, text_file: Path, output: Path, tokens: int) -> No
             bar = bars.add_task("Quantizing", total=sum(each.weight.numel() for each in projections.values()))
 
             def keep(name: str, weight: "Grouped") -> None:
+                """Pack one quantized weight for saving, and advance the progress bar."""
                 packed[name] = folder.pack(weight, decoder.dtype)
                 bars.advance(bar, weight.codes.numel())
 

@@ -31,17 +31,19 @@ if TYPE_CHECKING:
     from aviary.deployers.embedded.server import EmbeddedServer
     from aviary.deployers.ray.control import RayControl
 
-# By SIGTERM or SIGHUP. An exception's class could not say so: Ray replaces one that interrupts its calls.
+# Set by SIGTERM or SIGHUP. It is a flag, since Ray replaces any exception that interrupts its calls.
 _terminated = False
 
 
 def _terminate(*_: object) -> None:
+    """Handle SIGTERM or SIGHUP as Ctrl-C, but note that requests should be drained first."""
     global _terminated
     _terminated = True
     raise KeyboardInterrupt
 
 
 def _catch_signals() -> None:
+    """Make SIGINT, SIGTERM and SIGHUP raise KeyboardInterrupt. An ignored SIGHUP stays ignored."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, _terminate)
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
@@ -49,6 +51,7 @@ def _catch_signals() -> None:
 
 
 def _ignore_signals() -> None:
+    """Ignore SIGINT, SIGTERM and SIGHUP, so that they cannot interrupt the cleanup."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
 
@@ -84,11 +87,8 @@ def run_service(
         note(f"Bringing back {', '.join(kept.serving)}.")
     if not address and not blocking:
         continue_in_background()
-    for name in (
-        *SECRET_VARIABLES,
-        *settings.key_file_content.variables,
-        *settings.telemetry,
-    ):  # Workers need none.
+    # Workers inherit this environment, and need none of these variables.
+    for name in (*SECRET_VARIABLES, *settings.key_file_content.variables, *settings.telemetry):
         os.environ.pop(name, None)
     _catch_signals()
     import_module("aviary.cluster.preload")
@@ -98,7 +98,7 @@ def run_service(
     with suppress(KeyboardInterrupt), ExitStack() as cleanup:
         if embedded:
             local = _start_embedded(FirstModels(named, kept), settings, port, trace_folder, cleanup)
-            _attend(*local, drain_s, show_requests=blocking)
+            _watch_service(*local, drain_s, show_requests=blocking)
             return
         private = None if address else PrivateCluster()
         if private:
@@ -123,7 +123,7 @@ def run_service(
             needed_next = partial(import_module, "aviary.deployers.ray.coordinator.actor")
             cleanup.enter_context(private.running(url, capacity.nodes[0], needed_next))
             cleanup.callback(keep_ray_logs, private.logs, settings.log_folder / "ray")
-        _catch_signals()  # Ray has put in its own.
+        _catch_signals()  # Again, since Ray has installed its own handlers.
         if private:
             listener = cleanup.enter_context(sharing_listener(host, port, private.folder))
             service = RayControl.create_behind(listener, url, trace_folder)
@@ -136,7 +136,8 @@ def run_service(
         if not private:
             deletion.callback(service.delete)
         _start(service, settings, first, command, narrator, url)
-        if not (private or blocking) or not _attend(service, narrator, drain_s, show_requests=blocking):
+        stays_attached = private or blocking
+        if not stays_attached or not _watch_service(service, narrator, drain_s, show_requests=blocking):
             deletion.pop_all()
         elif private:  # Its routers are about to be killed.
             _let_last_events_out(url)
@@ -145,6 +146,7 @@ def run_service(
 def _refuse_cluster_settings(
     configs: Sequence[ModelConfig], settings: ServiceConfig, address: str | None
 ) -> None:
+    """Raise SetupError for any flag or model setting that --embedded cannot honour without Ray."""
     from aviary.deployers.embedded.deployer import refuse_cluster_keys
 
     flags = {
@@ -161,6 +163,7 @@ def _refuse_cluster_settings(
 def _start_embedded(
     first: "FirstModels", settings: ServiceConfig, port: int, trace_folder: Path | None, cleanup: ExitStack
 ) -> tuple["EmbeddedServer", Narrator]:
+    """Start the embedded server and its first models. Closing `cleanup` stops it."""
     set_defaults(NO_CLOUD_METADATA)
     from aviary.cluster.capacity import without_ray
     from aviary.deployers.embedded.server import EmbeddedServer
@@ -181,6 +184,7 @@ def _start(
     narrator: Narrator,
     url: str,
 ) -> None:
+    """Start the service's first models, print the welcome message, and announce that it is ready."""
     first.report(applied := service.start(settings, command, narrator))
     status = service.run(GetStatus())
     for problem in status["problems"]:
@@ -193,12 +197,13 @@ def _start(
     announce_ready()
 
 
-def _attend(
+def _watch_service(
     service: "RayControl | EmbeddedServer", narrator: Narrator, drain_s: float, *, show_requests: bool
 ) -> bool:
     """Print the service's events until interrupted. Return whether the service is still running."""
 
     def show_lines() -> None:
+        """Print the new lines of the request log, if those are shown."""
         if show_requests and (lines := service.take_lines()):
             with suppress(OSError):  # Serving goes on though nobody reads.
                 say("\n".join(lines))
@@ -231,6 +236,7 @@ def _let_last_events_out(url: str) -> None:
 
 
 def _welcome(url: str, version: "ModelVersion", settings: ServiceConfig, *, needs_key: bool) -> str:
+    """Return the message that says that the service is ready, with a curl example for this model."""
     route, body = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}], "max_tokens": 64}
     if version.embeds:
         route, body = "embeddings", {"input": "Hello!"}

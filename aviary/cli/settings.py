@@ -25,10 +25,13 @@ Value = TypeVar("Value")
 
 
 class Arguments:
+    """The models and vLLM-style options of `aviary run`, from its command line and its --config file."""
+
     def __init__(self, context: typer.Context, words: Sequence[str], config: Path | None) -> None:
+        """Split `words` into models and extra flags, which override those of the `config` file."""
         self._context = context
         self._models, flags = split_arguments(words)
-        own = [flag for each in context.command.params for flag in each.opts]
+        own = [flag for parameter in context.command.params for flag in parameter.opts]
         for name in flags.keys() - {"api_key", "tensor_parallel_size"}:
             if near := get_close_matches(flag := f"--{name.replace('_', '-')}", own, 1, 0.85):
                 raise SetupError(f"There is no option {flag}. Did you mean {near[0]}?")
@@ -58,10 +61,12 @@ class Arguments:
 
     @cached_property
     def _files(self) -> list[LoadedFile]:
+        """The named models' files, read at the first use, with a warning for those translated."""
         warn_of_dialects(files := read_models(self._models) if self._models else [])
         return files
 
     def add(self, **options: Any) -> None:
+        """Set vLLM-style options that will override the models' settings. A None is skipped."""
         self._options |= {name: value for name, value in options.items() if value is not None}
 
     @property
@@ -97,6 +102,7 @@ class Arguments:
         return [], kept.changed(serving=changed, on_demand=on_demand)
 
     def _override(self, config: ModelConfig, aliases: Sequence[str], settings: dict[str, Any]) -> ModelConfig:
+        """Return a config with the options, dotted `settings` and aliases applied. Note unused options."""
         config, dropped = override(config, self._options, settings)
         for flag, what in dropped:
             note(f"Note: {flag} {what}.")

@@ -10,6 +10,7 @@ Prompt = str | list[Json]  # A text is continued as it is; messages go through t
 
 
 def list_models(endpoint: Endpoint) -> list[Json]:
+    """Return the model cards from GET /v1/models."""
     cards = endpoint.call("/models").get("data")
     if not isinstance(cards, list) or not all(isinstance(card, dict) and "id" in card for card in cards):
         raise endpoint.foreign()
@@ -17,6 +18,7 @@ def list_models(endpoint: Endpoint) -> list[Json]:
 
 
 def describe_model(endpoint: Endpoint, model: str) -> Json:
+    """Return one model's card from GET /v1/models/MODEL."""
     return endpoint.call(f"/models/{quote(model, errors='replace')}")
 
 
@@ -58,6 +60,7 @@ def text_of(answer: Json) -> str:
 
 
 def _request(endpoint: Endpoint, model: str, prompt: Prompt, options: Json) -> tuple[str, Json]:
+    """Return the path and body of a chat request for messages, or of a completion for a text."""
     body = {name: value for name, value in options.items() if value is not None} | {"model": model}
     if not isinstance(prompt, str):
         return "/chat/completions", body | {"messages": prompt}
@@ -67,6 +70,7 @@ def _request(endpoint: Endpoint, model: str, prompt: Prompt, options: Json) -> t
 
 
 def _output_limit(card: Json) -> int | None:
+    """Return a model's default `max_tokens`, or else its context length, from its card."""
     settings: Any = card
     for key in ("aviary_metadata", "engine_config", "generation", "generate_kwargs"):
         settings = settings.get(key) or {}

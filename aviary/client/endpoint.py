@@ -19,16 +19,17 @@ from aviary.errors import AviaryError
 Json = dict[str, Any]
 
 _CONNECT_S = 10
-_RESUME_S, _RESUME_PAUSE_S = 60, 0.25  # How long a broken stream is asked for again.
-_MOST_FRESH_TRIES = 3  # For a stream that broke before its first event.
+_RESUME_S, _RESUME_PAUSE_S = 60, 0.25  # How long to try to resume a stream, and how often.
+_MAX_FRESH_TRIES = 3  # For a stream that broke before its first event.
 _GATEWAY_STATUSES = (500, 502, 503, 504)  # Without a JSON body, from a proxy that has lost its router.
-_OWN_ID = "av1."  # Another server would answer a repeated request from the start.
+_OWN_ID = "av1."  # Prefixes Aviary's event ids. Another server would restart the answer, not resume it.
 
 
 class ResponseError(AviaryError):
     """A request got no answer, or an error. `status_code` is None if there was no HTTP status."""
 
     def __init__(self, message: str, status_code: int | None = None, param: str | None = None) -> None:
+        """Create the error. `param` names the request's field at fault, if the server said."""
         super().__init__(message, param=param)
         self.status_code = status_code
 
@@ -58,6 +59,7 @@ class Endpoint:
 
     @property
     def bearer(self) -> str:
+        """The Authorization header's value, or "" if there is no key."""
         return f"Bearer {self.token}" if self.token else ""
 
     def call(self, path: str, body: Json | None = None) -> Json:
@@ -82,14 +84,13 @@ class Endpoint:
                     *_GATEWAY_STATUSES,
                 )
                 may_resume = last_id.startswith(_OWN_ID) and is_transient and time.monotonic() < deadline
-                may_repeat = (
-                    not has_begun and isinstance(error, _ConnectionLost) and tries < _MOST_FRESH_TRIES
-                )
+                may_repeat = not has_begun and isinstance(error, _ConnectionLost) and tries < _MAX_FRESH_TRIES
                 if not (may_resume or may_repeat):
                     raise
             time.sleep(_RESUME_PAUSE_S)
 
     def _read_events(self, path: str, body: Json, last_id: str) -> Iterator[tuple[str, Json]]:
+        """Open a stream once, resuming after `last_id` if set, and yield each event's id and chunk."""
         headers = {"last-event-id": last_id} if last_id else {"x-aviary-resumable": "1"}
         with self._open(path, body, headers) as response:
             response.headers["content-type"] = "text/event-stream"  # Not every server says so.
@@ -106,6 +107,7 @@ class Endpoint:
 
     @contextmanager
     def _open(self, path: str, body: Json | None, headers: dict[str, str]) -> Iterator[httpx.Response]:
+        """GET a path, or POST `body`, and yield the response. Any failure raises ResponseError."""
         if not (self.token.isascii() and self.token.isprintable()):
             raise ResponseError(f"The API key has a character that HTTP cannot carry. {self.key_hint}")
         headers = (
@@ -135,6 +137,7 @@ class Endpoint:
             raise kind(f"The connection to {self.backend_url} broke ({type(error).__name__}).") from None
 
     def _client(self) -> httpx.Client:
+        """Return a new HTTP client with this endpoint's timeout. A loopback URL bypasses any proxy."""
         url = urlsplit(self.backend_url)
         try:
             return httpx.Client(
@@ -146,6 +149,7 @@ class Endpoint:
             raise ResponseError("A proxy variable, such as all_proxy, is not an HTTP proxy's URL.") from None
 
     def _parse(self, data: bytes | str) -> Json:
+        """Parse a response or an event as a JSON object. Raise if it is none, or holds an error."""
         try:
             body = json.loads(data)
         except (ValueError, RecursionError):
@@ -191,6 +195,7 @@ def api_root(url: str, source: str) -> str:
 
 
 def _encode(body: Json) -> bytes:
+    """Encode a body as UTF-8 JSON, or raise ResponseError if its text is not valid Unicode."""
     try:
         return json.dumps(body, ensure_ascii=False).encode()
     except UnicodeEncodeError:

@@ -30,6 +30,7 @@ def read_prompts(path: Path, separator: str) -> list[str]:
 
 
 def read_answers(path: Path) -> Answers:
+    """Read and validate a JSON file of prompts and answers, as `aviary query` writes it."""
     try:
         answers = json.loads(_read_text(path))
     except json.JSONDecodeError as error:
@@ -67,6 +68,7 @@ def set_aside(path: Path) -> Path | None:
 
 
 def write_answers(path: Path, answers: Answers) -> None:
+    """Write the answers as JSON, replacing the file atomically where that is possible."""
     data = (json.dumps(answers, indent=2) + "\n").encode()
     target = path.resolve()
     try:
@@ -80,10 +82,12 @@ def write_answers(path: Path, answers: Answers) -> None:
 
 
 def _is_answer(entry: object) -> bool:
+    """Return whether `entry` is an object whose `model` and `result` are strings."""
     return isinstance(entry, dict) and all(isinstance(entry.get(key), str) for key in ("model", "result"))
 
 
 def _read_text(path: Path) -> str:
+    """Return a file's text. Raise InvalidRequest if it is binary or too large."""
     if "\0" in (text := read_text(path, MAX_BYTES)):
         raise InvalidRequest(f"{path}: not a text file. Save it as UTF-8.")
     return text

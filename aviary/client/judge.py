@@ -20,6 +20,8 @@ _FORM = (
 
 
 class Judge:
+    """A model that ranks answers to a prompt."""
+
     def __init__(self, endpoint: Endpoint, model: str) -> None:
         self._endpoint, self._model = endpoint, model
         self._takes_schemas = True
@@ -42,7 +44,7 @@ class Judge:
         return [1 + sum(other < place for other in places) for place in places]
 
     def _order(self, question: str, labels: list[str]) -> list[str]:
-        """Return labels, the best first. A weak judge may repeat some, and leave out others."""
+        """Ask the judge, and return labels, the best first. A weak one may repeat or omit some."""
         verdict = self._ask(question, _schema(labels))
         try:
             order = list(json.loads(verdict[verdict.index("{") : verdict.rindex("}") + 1])["ranking"])
@@ -55,6 +57,7 @@ class Judge:
         return order
 
     def _ask(self, question: str, schema: Json) -> str:
+        """Return the judge's reply, constrained to `schema` unless its server rejects that."""
         messages = calls.as_prompt(question)
         if self._takes_schemas:
             layout = {"name": "ranking", "strict": True, "schema": schema}
@@ -74,6 +77,7 @@ class Judge:
 
 
 def _schema(labels: list[str]) -> Json:
+    """Return the JSON schema of a ranking of these labels."""
     label = {"type": "string", "enum": labels}
     ranking = {"type": "array", "items": label, "minItems": len(labels), "maxItems": len(labels)}
     return {

@@ -35,6 +35,7 @@ def service_endpoint(url: str | None = None, key: str | None = None, *, announce
 
 
 def openai_endpoint(key_variable: str = "OPENAI_API_KEY") -> Endpoint:
+    """Return OpenAI's endpoint, or that of OPENAI_BASE_URL, with the key in `key_variable`."""
     if not (key := _first_set(key_variable)[1]):
         raise ResponseError(f"Set {key_variable} to call OpenAI's models.")
     source, url = _first_set("OPENAI_BASE_URL")

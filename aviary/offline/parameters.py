@@ -1,4 +1,4 @@
-"""From a Python caller's prompt and keywords to the internal request. They are those of the HTTP routes."""
+"""Converts a Python caller's prompt and keywords, which are the HTTP routes', to a request."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -31,10 +31,12 @@ def as_plain(value: Any) -> Any:
 
 
 def is_conversation(prompt: Any) -> bool:
+    """Return whether a prompt is a non-empty list of messages."""
     return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 
 def as_conversation(prompt: Any) -> Any:
+    """Wrap a text as one user message. Return anything else unchanged."""
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 

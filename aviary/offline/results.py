@@ -18,7 +18,7 @@ class Output:
     text: str | None
     token_ids: list[int] | None  # With the token that ended it, which `text` leaves out.
     finish_reason: str | None  # "stop", "length", "tool_calls" or "error".
-    logprobs: list[float] | None = None  # Of each token.
+    logprobs: list[float] | None = None  # One for each generated token.
     top_logprobs: list[dict[int, float]] | None = None  # By token id, at each position.
     reasoning: str = ""
     tool_calls: tuple[dict[str, Any], ...] = ()  # In OpenAI's shape.
@@ -57,13 +57,14 @@ class Reader:
     """Reads one job's deltas, as they come or all as one."""
 
     def __init__(self, request: Request, prepared: Prepared, index: int) -> None:
+        """Prepare to read the answer `index` of a request. A chat's is parsed for reasoning and calls."""
         prompt = request.prompts[0]
         self._answer = new_answer(prepared, prompt.tools) if isinstance(prompt, Conversation) else None
         self._index, self._wants_logprobs = index, request.logprobs is not None
         self._calls: list[dict[str, Any]] = []
 
     def read(self, delta: Delta) -> dict[str, Any]:
-        """Return the fields of an `Output`."""
+        """Convert a delta to the fields of an `Output`."""
         fields: dict[str, Any] = {"index": self._index, "token_ids": delta.tokens}
         fields |= self._read_chat(self._answer, delta) if self._answer else {"text": delta.text}
         fields["finish_reason"] = self._answer.finish if self._answer else delta.finish
@@ -76,6 +77,7 @@ class Reader:
         return fields | ({"finish_reason": "error", "error": str(delta.error)} if delta.error else {})
 
     def _read_chat(self, answer: Answer | RemoteAnswer, delta: Delta) -> dict[str, Any]:
+        """Split a chat's delta into text and reasoning. Tool calls are returned with the last one."""
         texts = {"content": "", "reasoning": ""}
         for kind, text, call_id in answer.push(delta):
             if kind == "call":

@@ -23,6 +23,7 @@ class _SeparateJobs(ClientRun):
     """A run in which a job's error becomes its last delta, and the other jobs go on."""
 
     def take_unread(self) -> dict[int, Delta]:
+        """Take each job's unread delta. If the whole run has failed, each gets its error."""
         if self.task.done() and (error := self.task.exception()):
             assert isinstance(self._work, Prepared)
             for index in self._generated if self._weights else range(len(self._work.jobs)):
@@ -32,6 +33,7 @@ class _SeparateJobs(ClientRun):
         return super().take_unread()
 
     def _fail(self, index: int, delta: Delta) -> None:
+        """Keep a job's failing delta like any other, so that the run goes on."""
         self._keep(index, delta)
 
 
@@ -44,6 +46,7 @@ class _Requests:
         self._changed = asyncio.Event()
 
     async def open(self, version: ModelVersion, launcher: Callable[[ModelVersion], Launcher]) -> None:
+        """Start an engine client, paused, and wait until it is ready."""
         self.client = client = EngineClient(
             version, launcher, on_step=self._changed.set, is_bounded=False, owns_process=False
         )
@@ -51,21 +54,25 @@ class _Requests:
         await client.wait_ready()
 
     async def submit(self, requests: dict[int, Prepared]) -> None:
+        """Start a run for each prepared request, under its number."""
         assert self.client
         for number, prepared in requests.items():
             run = self._runs[number] = _SeparateJobs(self.client, prepared)
             run.task.add_done_callback(lambda _: self._changed.set())
 
     async def cancel(self, numbers: Collection[int]) -> None:
+        """Abort and forget the requests with these numbers."""
         for number in self._runs.keys() & numbers:
             self._runs.pop(number).close()
 
     async def pause(self, is_paused: bool) -> None:
+        """Pause the engine, or let it run freely."""
         assert self.client
         self._changed.set()  # For a `collect` whose caller was interrupted.
         self.client.pause(is_paused)
 
     async def step(self, numbers: Collection[int]) -> Deltas:
+        """Run one engine step, and take the new deltas of the requests `numbers`."""
         assert self.client
         await self.client.step()
         return self._take(numbers)
@@ -79,12 +86,14 @@ class _Requests:
         return deltas
 
     async def close(self) -> None:
+        """Abort all requests, and shut the engine client down."""
         await self.cancel(set(self._runs))
         if client := self.client:
             self.client = None
             await client.close()
 
     def _take(self, numbers: Collection[int]) -> Deltas:
+        """Take the unread deltas of the requests `numbers`, and forget those that have ended."""
         deltas: Deltas = []
         for number in numbers:
             if run := self._runs.get(number):
@@ -101,6 +110,7 @@ class Session:
     """
 
     def __init__(self, version: ModelVersion, launcher: Callable[[ModelVersion], Launcher]) -> None:
+        """Start the model's engine with `launcher`, on a background event loop, and wait until ready."""
         self._loop, self._requests = LoopThread(), _Requests()
         self._numbers = count()
         self._stepping: Future[Deltas] | None = None
@@ -112,6 +122,7 @@ class Session:
             raise
 
     def prepare(self, request: Request) -> Prepared:
+        """Validate and tokenize a request, without queueing it."""
         assert self._requests.client
         return self._requests.client.prepare(request)
 
@@ -121,6 +132,7 @@ class Session:
         return number
 
     def cancel(self, number: int) -> None:
+        """Abort the request with this number."""
         self._loop.call(self._requests.cancel([number]))
 
     def step(self, numbers: Collection[int]) -> Deltas:
@@ -162,11 +174,13 @@ class Session:
             self._loop.start(self._requests.pause(True))
 
     def close(self) -> None:
+        """Shut the engine and its event loop down, and wait for that. A second call does nothing."""
         if self._abandon.detach():
-            _end(self._loop, self._requests).result()
+            _start_closing(self._loop, self._requests).result()
 
 
-def _end(loop: LoopThread, requests: _Requests) -> Future[None]:
+def _start_closing(loop: LoopThread, requests: _Requests) -> Future[None]:
+    """Begin to close the requests and the engine, and stop the loop once that future is done."""
     closing = loop.start(requests.close())
     closing.add_done_callback(lambda _: loop.stop())
     return closing
@@ -178,6 +192,6 @@ def _abandon(loop: LoopThread, requests: _Requests, owner: int) -> None:
     Only the main thread waits, since the collector may run on the very threads that must do the work.
     """
     if os.getpid() == owner:  # Not a fork, such as a data loader's worker.
-        closing = _end(loop, requests)
+        closing = _start_closing(loop, requests)
         if threading.current_thread() is threading.main_thread():
             closing.result()

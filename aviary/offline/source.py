@@ -1,4 +1,4 @@
-"""From the ways to name one model to its config."""
+"""Loads one model's config from any of the ways to name a model."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -28,6 +28,7 @@ def one_model(source: ModelSource, changes: Mapping[str, Any] | None = None) -> 
 
 
 def _overlay(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `base` with `changes` merged in at every depth. A None changes nothing."""
     merged = dict(base)
     for key, value in changes.items():
         if isinstance(value, Mapping) and isinstance(inner := base.get(key) or {}, Mapping):

@@ -23,6 +23,7 @@ class ReportedError(Exception):
     """The upstream sent an error in place of its answer, or of the rest of it."""
 
     def __init__(self, error: Any) -> None:
+        """Keep the upstream's error, which is parsed JSON or text, and not yet redacted."""
         self.error = error
 
 
@@ -30,9 +31,10 @@ class ReportedError(Exception):
 class _Call:
     id: str
     name: str
-    pieces: list[str] = field(default_factory=list)  # Of its arguments.
+    pieces: list[str] = field(default_factory=list)  # The fragments of its JSON arguments.
 
     def is_whole(self) -> bool:
+        """Return whether the arguments so far are a complete JSON value."""
         with suppress(msgspec.DecodeError):
             return bool(msgspec.json.decode("".join(self.pieces), type=msgspec.Raw))
         return False
@@ -47,71 +49,82 @@ class Choice:
         self.stop_string: str | None = None
         self.calls: dict[object, _Call] = {}  # By the upstream's index.
         self._open: _Call | None = None
-        self._held: list[_Call | Part] = []  # What came while that call's arguments were unfinished.
+        self._held: list[_Call | Part] = []  # What arrived while the open call was unfinished.
 
-    def add(self, each: _Call | Part) -> None:
+    def add(self, item: _Call | Part) -> None:
+        """Add a part or a new tool call, holding it back while an earlier call is unfinished."""
         if self._open and not self._held and self._open.is_whole():
             self._open = None
         if self._open:
-            self._held.append(each)
+            self._held.append(item)
         else:
-            self._write(each)
+            self._write(item)
 
     def add_arguments(self, call: _Call, text: str) -> None:
+        """Append to an open or held call's arguments. Raise if that call has already ended."""
         if call is self._open:
             self.delta.parts += (Part("arguments", text),)
-        elif not (any(each is call for each in self._held) or text.isspace()):
+        elif not (any(held is call for held in self._held) or text.isspace()):
             raise ProtocolViolation("a tool call went on after its arguments had ended")
         call.pieces.append(text)
 
     def end(self) -> None:
-        for each in self._held:
+        """Flush all that was held back, and put the finish reason in the delta."""
+        for item in self._held:
             self._close_call()
-            self._write(each)
+            self._write(item)
         self._close_call()
         self.delta.finish, self.delta.stop_string = self.finish, self.stop_string
 
     def _close_call(self) -> None:
+        """Close the open call. If the answer ended normally, one with no arguments gets `{}`."""
         if self._open and not self._open.pieces and self.finish == "stop":
             self.add_arguments(self._open, "{}")
         self._open = None
 
-    def _write(self, each: _Call | Part) -> None:
-        if isinstance(each, Part):
-            self.delta.parts += (each,)
+    def _write(self, item: _Call | Part) -> None:
+        """Put a part in the delta, or a call with its arguments so far, which becomes the open one."""
+        if isinstance(item, Part):
+            self.delta.parts += (item,)
             return
-        self._open = each
-        self.delta.parts += (Part("call", each.name, each.id), Part("arguments", "".join(each.pieces)))
+        self._open = item
+        self.delta.parts += (Part("call", item.name, item.id), Part("arguments", "".join(item.pieces)))
 
 
 class AnswerReader(ABC):
     """Parses a response. Feed it a whole body or each stream event, take its deltas, then `end`."""
 
     def __init__(self, outgoing: Outgoing, jobs: int, counts: TokenCounts) -> None:
+        """Prepare to read `jobs` choices in reply to `outgoing`. `counts` is updated in place."""
         self.counts = counts
         self.progress = 0  # It grows with each piece of the answer, and not with a keep-alive.
         self.is_done = False  # The stream has said that it is over.
-        self.server = ""  # Its fingerprint, if it gives one.
+        self.server = ""  # The upstream's system fingerprint, if it gives one.
         self._function_names = outgoing.function_names
         self._choices = [Choice() for _ in range(jobs)]
         self._changed: dict[int, Choice] = {}
         self._estimate = estimate_piece
 
     @abstractmethod
-    def read_event(self, data: bytes) -> None: ...
+    def read_event(self, data: bytes) -> None:
+        """Parse the data of one server-sent event."""
 
     @abstractmethod
-    def _read_body(self, body: bytes) -> None: ...
+    def _read_body(self, body: bytes) -> None:
+        """Parse a whole, unstreamed response in this reader's protocol."""
 
     def read_body(self, body: bytes) -> None:
+        """Parse a whole, unstreamed response, estimating its tokens by length until it reports them."""
         self._estimate = estimate_text
         self._read_body(body)
 
     @property
     def has_finished(self) -> bool:
+        """Whether every choice has a finish reason."""
         return all(choice.finish for choice in self._choices)
 
     def take_deltas(self) -> list[tuple[int, Delta]]:
+        """Return each choice's output since the last call, with the choice's index."""
         deltas = []
         for index, choice in self._changed.items():
             delta = choice.delta
@@ -128,12 +141,14 @@ class AnswerReader(ABC):
             self._changed[index] = choice
 
     def _choice(self, index: int) -> Choice:
+        """Return the choice at `index`, and mark it as changed. Raise if it was not asked for."""
         if not 0 <= index < len(self._choices):
             raise ProtocolViolation("it has a choice that was not asked for")
         choice = self._changed[index] = self._choices[index]
         return choice
 
     def _count(self, text: str, *, is_reasoning: bool = False) -> None:
+        """Add an estimate of a text's tokens to the output counts, and note the progress."""
         tokens = self._estimate(text)
         self.progress += 1
         self.counts.completion += tokens
@@ -141,11 +156,13 @@ class AnswerReader(ABC):
         self.counts.is_reported = False
 
     def _add_part(self, choice: Choice, part: Part) -> None:
+        """Count a part's tokens and add it to a choice, unless it is empty."""
         if part.text:
             self._count(part.text, is_reasoning=part.kind == "reasoning")
             choice.add(part)
 
     def _begin_call(self, choice: Choice, index: object, call_id: str | None, name: str | None) -> None:
+        """Start the tool call that the upstream numbers `index`, under the caller's name for it."""
         if not name:
             raise ProtocolViolation("a tool call has no name")
         self._count(name)
@@ -154,6 +171,7 @@ class AnswerReader(ABC):
         choice.calls[index] = call
 
     def _continue_call(self, choice: Choice, index: object, arguments: str | dict[str, Any] | None) -> None:
+        """Add arguments, as JSON text or an object, to the call that the upstream numbers `index`."""
         if index not in choice.calls:
             raise ProtocolViolation("it has arguments that belong to no tool call")
         if arguments:

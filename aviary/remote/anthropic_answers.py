@@ -63,11 +63,15 @@ _decode = json.Decoder(_Event).decode
 
 
 class MessageReader(AnswerReader):
+    """Parses an Anthropic message, streamed or whole."""
+
     def __init__(self, outgoing: Outgoing, jobs: int, counts: TokenCounts) -> None:
+        """Prepare to read the one choice that answers `outgoing`. `counts` is updated in place."""
         super().__init__(outgoing, jobs, counts)
         self._uncached = 0
 
     def read_event(self, data: bytes) -> None:
+        """Parse one stream event: a content block, its delta, the usage or the stop reason."""
         event, choice = _decode(data), self._choice(0)
         if event.error:
             raise ReportedError(event.error)
@@ -82,6 +86,7 @@ class MessageReader(AnswerReader):
         self.is_done = self.is_done or event.type == "message_stop"
 
     def _read_body(self, body: bytes) -> None:
+        """Parse a whole message's content blocks, stop reason and usage."""
         message, choice = _decode(body), self._choice(0)
         if message.error:
             raise ReportedError(message.error)
@@ -92,6 +97,7 @@ class MessageReader(AnswerReader):
         self._read_ending(choice, message.stop_reason or "end_turn", message.stop_sequence, message.usage)
 
     def _read_piece(self, choice: Choice, index: int, piece: _Piece) -> None:
+        """Add content block `index`, or a delta of it, as a tool call, text or reasoning."""
         if piece.type == "tool_use":
             self._begin_call(choice, index, piece.id, piece.name)
             self._continue_call(choice, index, piece.input)
@@ -109,6 +115,7 @@ class MessageReader(AnswerReader):
     def _read_ending(
         self, choice: Choice, reason: str | None, stop: str | None, usage: _Usage | None
     ) -> None:
+        """Set the finish reason and the final token counts. An unknown stop reason is an error."""
         if reason and reason not in _FINISHES:
             raise ReportedError(f"The answer ended with the reason {reason}.")
         choice.finish, choice.stop_string = _FINISHES[reason] if reason else None, stop

@@ -9,10 +9,10 @@ from aviary.config.schema import ModelConfig
 from aviary.engine.request import Constraint, Conversation, Request, Thinking, Tools, own_signature
 from aviary.errors import InvalidRequest
 from aviary.remote.outgoing import (
-    Concession,
     Image,
     Json,
     Outgoing,
+    Workaround,
     callable_functions,
     messages_of,
     plain_call_id,
@@ -21,7 +21,7 @@ from aviary.remote.outgoing import (
     unsupported,
 )
 
-REDACTED = "redacted:"  # Before the data of a redacted thought, which travels as an empty one's signature.
+REDACTED = "redacted:"  # Prefixes redacted thinking's data, which is carried as a signature.
 _DEFAULT_MAX_TOKENS = 8192  # The protocol has no default.
 _NAMES = {"temperature": "temperature", "top_p": "top_p", "top_k": "top_k", "stop": "stop_sequences"}
 # No-op values, which are left out of the request.
@@ -32,7 +32,7 @@ _NEUTRAL = {
     "top_k": (0, -1),
 }
 _THINKING_BUDGETS = {"minimal": 1024, "low": 1024, "medium": 4096}
-_LEAST_THINKING_BUDGET = 1024
+_MIN_THINKING_BUDGET = 1024
 _THOUGHTS = ("thinking", "redacted_thinking")
 
 
@@ -52,7 +52,7 @@ def write_request(request: Request, config: ModelConfig) -> Outgoing:
     if request.constraint:
         _write_constraint(outgoing, request.constraint, config)
     _write_thinking(outgoing, chat.thinking)
-    _concede_thoughts(outgoing, chat.thinking)
+    _add_thinking_workarounds(outgoing, chat.thinking)
     # Prompt caching is opt-in, and a cache write costs extra, so a single-turn request skips it.
     if chat.tools or len(outgoing.body["messages"]) > 1:
         outgoing.offer("cache_control", {"type": "ephemeral"})
@@ -72,6 +72,7 @@ def write_conversation(chat: Conversation, config: ModelConfig, param: str) -> O
 
 
 def _write_turns(outgoing: Outgoing, messages: Sequence[Json], param: str) -> list[Json]:
+    """Convert chat messages to alternating user and assistant turns of content blocks."""
     turns: list[Json] = []
     for message in messages:
         role = "assistant" if message["role"] == "assistant" else "user"
@@ -92,6 +93,7 @@ def _write_turns(outgoing: Outgoing, messages: Sequence[Json], param: str) -> li
 
 
 def _write_block(piece: str | Image) -> Json:
+    """Return a text or an image as a content block."""
     if isinstance(piece, str):
         return {"type": "text", "text": piece}
     return {
@@ -101,6 +103,7 @@ def _write_block(piece: str | Image) -> Json:
 
 
 def _write_thoughts(message: Json) -> list[Json]:
+    """Return a message's reasoning as thinking blocks, with our own signature if it has none."""
     thought = message.get("reasoning_content")
     signed = message.get("signed_thoughts") or ([(thought, own_signature(thought))] if thought else [])
     return [
@@ -112,6 +115,7 @@ def _write_thoughts(message: Json) -> list[Json]:
 
 
 def _write_call(outgoing: Outgoing, call: Json) -> Json:
+    """Return a tool call as a `tool_use` block."""
     name, arguments = call["function"]["name"], call["function"]["arguments"]
     return {
         "type": "tool_use",
@@ -122,6 +126,7 @@ def _write_call(outgoing: Outgoing, call: Json) -> Json:
 
 
 def _write_tools(outgoing: Outgoing, tools: Tools) -> None:
+    """Set the body's `tools` and `tool_choice`."""
     outgoing.body["tools"] = [
         {name: function[name] for name in ("description", "strict") if function.get(name)}
         | {"name": outgoing.name_function(function["name"])}
@@ -138,6 +143,7 @@ def _write_tools(outgoing: Outgoing, tools: Tools) -> None:
 
 
 def _write_constraint(outgoing: Outgoing, constraint: Constraint, config: ModelConfig) -> None:
+    """Ask for output that fits a JSON schema. Unless it is strict, fall back to prompting for it."""
     if constraint.kind != "json":
         raise unsupported(constraint.param, config)
     body = outgoing.body
@@ -145,59 +151,65 @@ def _write_constraint(outgoing: Outgoing, constraint: Constraint, config: ModelC
     options["format"] = {"type": "json_schema", "schema": constraint.value}
 
     def only_describe() -> None:
+        """Move the schema from `output_config` into the system prompt."""
         del options["format"]
         asked = f"Answer only with JSON that fits this schema:\n{json.encode(constraint.value).decode()}"
         body["system"] = f"{body.get('system', '')}\n\n{asked}".lstrip()
 
     if not constraint.is_strict:  # Anthropic enforces only schemas whose objects are closed.
-        outgoing.concessions.append(Concession("output_config|schema", only_describe, (constraint.param,)))
+        outgoing.workarounds.append(Workaround("output_config|schema", only_describe, (constraint.param,)))
 
 
 def _write_thinking(outgoing: Outgoing, thinking: Thinking) -> None:
+    """Set the body's thinking mode and effort, with workarounds for models that lack them."""
     body, effort = outgoing.body, thinking.effort
     if effort == "none":
         return outgoing.offer("thinking", {"type": "disabled"})
     if effort:
         options = body.setdefault("output_config", {})
         options["effort"] = "low" if effort == "minimal" else effort
-        outgoing.concessions.append(
-            Concession("effort", lambda: options.pop("effort"), thinking.params, ("effort", effort))
+        outgoing.workarounds.append(
+            Workaround("effort", lambda: options.pop("effort"), thinking.params, ("effort", effort))
         )
 
     def think_within_budget() -> None:
+        """Replace adaptive thinking with a token budget, from the effort and `max_tokens`."""
         half: int = body["max_tokens"] // 2
         budget = min(_THINKING_BUDGETS.get(effort or "", half), half)
-        body["thinking"] = {"type": "enabled", "budget_tokens": max(budget, _LEAST_THINKING_BUDGET)}
+        body["thinking"] = {"type": "enabled", "budget_tokens": max(budget, _MIN_THINKING_BUDGET)}
 
     # In Anthropic's own protocol, an effort does not turn thinking on.
     if thinking.budget is not None:
         body["thinking"] = {"type": "enabled", "budget_tokens": thinking.budget}
     elif thinking.is_wanted or (effort and thinking.params != ("output_config.effort",)):
         body["thinking"] = {"type": "adaptive"}
-        outgoing.concessions.append(Concession("adaptive", think_within_budget, memo="adaptive"))
+        outgoing.workarounds.append(Workaround("adaptive", think_within_budget, memo="adaptive"))
     return None
 
 
-def _concede_thoughts(outgoing: Outgoing, thinking: Thinking) -> None:
-    """Register fallbacks that drop thinking blocks, for an upstream that accepts only its own."""
+def _add_thinking_workarounds(outgoing: Outgoing, thinking: Thinking) -> None:
+    """Add workarounds that drop thinking blocks, for an upstream that accepts only its own."""
     body = outgoing.body
 
     def is_unsigned(block: Json) -> bool:
+        """Return whether this is a thinking block with our signature, and not an upstream's."""
         return bool(block["type"] == "thinking" and block["signature"] == own_signature(block["thinking"]))
 
     def leave_out(thoughts: list[Json]) -> None:
+        """Remove these blocks from the turns, and any turn that is then empty."""
         unwanted = set(map(id, thoughts))
         for turn in body["messages"]:
             turn["content"] = [block for block in turn["content"] if id(block) not in unwanted]
         body["messages"] = [turn for turn in body["messages"] if turn["content"]]
 
     def do_without_thinking() -> None:
+        """Remove all thinking blocks, and the request for thinking."""
         leave_out(thoughts)
         body.pop("thinking", None)
 
     thoughts = [block for turn in body["messages"] for block in turn["content"] if block["type"] in _THOUGHTS]
     if unsigned := list(filter(is_unsigned, thoughts)):
         ignored = ("messages.reasoning_content",)
-        outgoing.concessions.append(Concession("signature", lambda: leave_out(unsigned), ignored, "unsigned"))
+        outgoing.workarounds.append(Workaround("signature", lambda: leave_out(unsigned), ignored, "unsigned"))
     if thoughts or "thinking" in body:
-        outgoing.concessions.append(Concession("signature|thinking", do_without_thinking, thinking.params))
+        outgoing.workarounds.append(Workaround("signature|thinking", do_without_thinking, thinking.params))

@@ -23,21 +23,23 @@ class Broken(Exception):
 
 
 class Connection:
+    """A pool of HTTP connections to one upstream, opened at the first request."""
+
     def __init__(self, remote: Remote, key: str) -> None:
         self._remote, self._key = remote, key
 
     @cached_property
     def _session(self) -> "aiohttp.ClientSession":
+        """The aiohttp session, with the API key in the headers that the upstream's protocol uses."""
         import aiohttp  # Imported late, since it would add a tenth to every router's start.
 
         headers = {"content-type": "application/json", "accept-encoding": "identity", "user-agent": "aviary"}
         if self._remote.protocol == "anthropic":
             headers["anthropic-version"] = _ANTHROPIC_VERSION
             headers |= {"x-api-key": self._key} if self._key else {}
-        # vLLM takes only a bearer token, in Anthropic's protocol too. Anthropic's own are not API keys.
-        if self._key and not (
-            "x-api-key" in headers and urlsplit(self._remote.url).hostname == _ANTHROPIC_HOST
-        ):
+        # vLLM takes only a bearer token, in Anthropic's protocol too. Anthropic takes no API key as one.
+        is_anthropic_api = "x-api-key" in headers and urlsplit(self._remote.url).hostname == _ANTHROPIC_HOST
+        if self._key and not is_anthropic_api:
             headers["authorization"] = f"Bearer {self._key}"
         return aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
@@ -78,24 +80,26 @@ async def read_some(response: "aiohttp.ClientResponse", deadline: float) -> byte
             return await response.content.readany()
 
 
-async def read_all(response: "aiohttp.ClientResponse", deadline: float, most_bytes: int) -> bytes:
-    """Read a response's whole body by `deadline`, or raise if it exceeds `most_bytes`."""
+async def read_all(response: "aiohttp.ClientResponse", deadline: float, max_bytes: int) -> bytes:
+    """Read a response's whole body by `deadline`, or raise if it exceeds `max_bytes`."""
     body = bytearray()
     while content := await read_some(response, deadline):
         body += content
-        if len(body) > most_bytes:
-            raise ProtocolViolation(f"it has more than {most_bytes:,} bytes")
+        if len(body) > max_bytes:
+            raise ProtocolViolation(f"it has more than {max_bytes:,} bytes")
     return bytes(body)
 
 
 class EventSplitter:
     """Splits a byte stream into the data of its server-sent events."""
 
-    def __init__(self, most_bytes: int) -> None:
-        self._most_bytes = most_bytes
+    def __init__(self, max_bytes: int) -> None:
+        """Start an empty buffer. An event of more than `max_bytes` is a protocol violation."""
+        self._max_bytes = max_bytes
         self._unfinished, self._data = bytearray(), bytearray()
 
     def push(self, content: bytes) -> Iterator[bytes]:
+        """Add received bytes, and yield the data of each event that they complete."""
         lines, has_newline, rest = content.rpartition(b"\n")
         if has_newline:
             if self._unfinished:
@@ -108,11 +112,12 @@ class EventSplitter:
                     if data:
                         yield data
         self._unfinished += rest
-        if len(self._unfinished) + len(self._data) > self._most_bytes:
-            raise ProtocolViolation(f"an event has more than {self._most_bytes:,} bytes")
+        if len(self._unfinished) + len(self._data) > self._max_bytes:
+            raise ProtocolViolation(f"an event has more than {self._max_bytes:,} bytes")
 
 
 def _disconnect_errors() -> tuple[type[Exception], ...]:
+    """Return the exception types that mean that the server closed the connection."""
     import aiohttp
 
     return aiohttp.ServerDisconnectedError, ConnectionResetError

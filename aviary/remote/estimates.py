@@ -11,15 +11,16 @@ _BYTES_PER_TOKEN = 4
 _LONGEST_TOKEN_BYTES = 16  # Servers stream a token at a time, unless they fall behind.
 _TOKENS_PER_MESSAGE, _TOKENS_PER_IMAGE = 4, 1000
 # What a server may add: its template's own instructions, and those on how to call tools.
-_MOST_PREAMBLE_TOKENS, _MOST_TOOL_PREAMBLE_TOKENS, _MOST_IMAGE_TOKENS = 64, 512, 5000
+_MAX_PREAMBLE_TOKENS, _MAX_TOOL_PREAMBLE_TOKENS, _MAX_IMAGE_TOKENS = 64, 512, 5000
 
 
 class PromptSize(NamedTuple):
     likely: int
-    most: int  # With a token for each byte.
+    most: int  # An upper bound, which counts a token for each byte.
 
 
 def estimate_text(text: str) -> int:
+    """Estimate a text's tokens, at four bytes of UTF-8 each."""
     return -(-len(text.encode(errors="replace")) // _BYTES_PER_TOKEN)
 
 
@@ -44,6 +45,7 @@ def measure_prompt(prompt: Prompt) -> PromptSize:
 
 
 def _measure_conversation(chat: Conversation) -> PromptSize:
+    """Estimate a chat's likely and maximum token counts, with its tools, schema and images."""
     described = [chat.tools and chat.tools.functions, chat.answer_schema]
     text_tokens = images = 0
     for message in chat.messages:
@@ -52,8 +54,8 @@ def _measure_conversation(chat: Conversation) -> PromptSize:
         images += len(IMAGE_MARK.findall(message["content"])) if "images" in message else 0
         described.append(message.get("tool_calls"))
     text_tokens += sum(len(json.encode(each)) for each in described if each) // _BYTES_PER_TOKEN
-    preamble = _MOST_PREAMBLE_TOKENS + _MOST_TOOL_PREAMBLE_TOKENS * bool(chat.tools)
+    preamble = _MAX_PREAMBLE_TOKENS + _MAX_TOOL_PREAMBLE_TOKENS * bool(chat.tools)
     return PromptSize(
         text_tokens + images * _TOKENS_PER_IMAGE,
-        text_tokens * _BYTES_PER_TOKEN + images * _MOST_IMAGE_TOKENS + preamble,
+        text_tokens * _BYTES_PER_TOKEN + images * _MAX_IMAGE_TOKENS + preamble,
     )

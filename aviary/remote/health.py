@@ -1,4 +1,4 @@
-"""A circuit breaker: puts an upstream into a cooldown (a "rest") after failures, or on Retry-After."""
+"""A circuit breaker: puts an upstream into a cooldown after failures, or on Retry-After."""
 
 import asyncio
 import time
@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from aviary.config.remote import Remote
 
-_LONGEST_REST_S = 60  # Rests double up to this.
+_MAX_COOLDOWN_S = 60  # Cooldowns double up to this.
 
 
 class Rest(NamedTuple):
@@ -18,8 +18,8 @@ class Rest(NamedTuple):
 
     until: float  # Seconds since the epoch, so that other routers can follow it.
     cause: str
-    is_asked: bool = False  # By Retry-After.
-    is_busy: bool = False  # With the status 429.
+    is_asked: bool = False  # The server asked for it, with Retry-After.
+    is_busy: bool = False  # That response had the status 429.
 
     @property
     def seconds_left(self) -> float:
@@ -45,42 +45,48 @@ class Health:
     """Counts an upstream's consecutive failures, and starts and ends its cooldowns."""
 
     def __init__(self, remote: Remote, on_change: Callable[[], None]) -> None:
+        """Start with no failures. `on_change` is called when a cooldown starts or ends."""
         self.rest: Rest | None = None
         self._remote, self._on_change = remote, on_change
-        self._failures, self._rest_s, self._cause = 0, remote.rest_s, ""
-        self._waking: asyncio.TimerHandle | None = None
+        self._failures, self._cooldown_s, self._cause = 0, remote.rest_s, ""
+        self._expiry: asyncio.TimerHandle | None = None
 
     @property
     def _is_failing(self) -> bool:
+        """Whether the consecutive failures exceed `allowed_failures`."""
         return self._failures > self._remote.allowed_failures
 
     def note_attempt(self) -> None:
-        """Let one request probe a failing upstream after a cooldown, and start another for the rest."""
+        """Let one request probe a failing upstream after a cooldown, and start a longer one for others."""
         if self._is_failing and not self.rest:
-            self._rest_s = max(min(2 * self._rest_s, _LONGEST_REST_S), self._remote.rest_s)
-            self._set(Rest(time.time() + self._rest_s, self._cause))
+            self._cooldown_s = max(min(2 * self._cooldown_s, _MAX_COOLDOWN_S), self._remote.rest_s)
+            self._set_cooldown(Rest(time.time() + self._cooldown_s, self._cause))
 
     def note_answer(self) -> None:
         """End a cooldown caused by failures, since the upstream has started to answer."""
         if self.rest and not self.rest.is_asked:
             self._failures = self._remote.allowed_failures
-            self._set(None)
+            self._set_cooldown(None)
 
     def note_success(self) -> None:
-        self._failures, self._rest_s = 0, self._remote.rest_s
+        """Reset the failure count and the length of the next cooldown."""
+        self._failures, self._cooldown_s = 0, self._remote.rest_s
 
     def note_failure(self, cause: str, asked_s: float = 0, *, is_busy: bool = False) -> None:
         """Count a failure, and start a cooldown if there are too many. `asked_s` is its Retry-After."""
         if asked_s:
-            self._set(Rest(time.time() + asked_s, cause, is_asked=True, is_busy=is_busy))
+            self._set_cooldown(Rest(time.time() + asked_s, cause, is_asked=True, is_busy=is_busy))
             return
         self._failures, self._cause = self._failures + 1, cause
         if self._is_failing and not (self.rest and self.rest.is_asked):
-            self._set(Rest(time.time() + self._rest_s, cause))
+            self._set_cooldown(Rest(time.time() + self._cooldown_s, cause))
 
-    def _set(self, rest: Rest | None) -> None:
-        if self._waking:
-            self._waking.cancel()
+    def _set_cooldown(self, rest: Rest | None) -> None:
+        """Replace or end the cooldown, schedule its expiry, and report the change."""
+        if self._expiry:
+            self._expiry.cancel()
         self.rest = rest
-        self._waking = rest and asyncio.get_running_loop().call_later(rest.seconds_left, self._set, None)
+        self._expiry = rest and asyncio.get_running_loop().call_later(
+            rest.seconds_left, self._set_cooldown, None
+        )
         self._on_change()

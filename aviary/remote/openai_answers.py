@@ -96,13 +96,17 @@ _decode = json.Decoder(_Body).decode
 
 
 class GenerationReader(AnswerReader):
+    """Parses a chat or a legacy completion, streamed or whole."""
+
     def read_event(self, data: bytes) -> None:
+        """Parse one stream chunk, or the final `[DONE]`."""
         if data == b"[DONE]":
             self.is_done = True
         else:
             self._read(_decode(data))
 
     def _read_body(self, body: bytes) -> None:
+        """Parse a whole response, filling in missing finish reasons and numbering its tool calls."""
         whole = _decode(body)
         for choice in whole.choices or ():
             if choice.message or choice.text is not None:
@@ -112,6 +116,7 @@ class GenerationReader(AnswerReader):
         self._read(whole)
 
     def _read(self, body: _Body) -> None:
+        """Add a chunk's or a response's output, finish reasons and usage. Raise if it has an error."""
         if body.error:
             raise ReportedError(body.error)
         self.server = body.system_fingerprint or self.server
@@ -133,6 +138,7 @@ class GenerationReader(AnswerReader):
             self._read_usage(body.usage)
 
     def _read_message(self, choice: Choice, message: _Message) -> None:
+        """Add the reasoning, text and tool calls of a chat message or its delta to a choice."""
         if reasoning := message.reasoning_content or message.reasoning:
             self._add_part(choice, Part("reasoning", reasoning))
         if isinstance(content := message.content or message.refusal, str):
@@ -166,6 +172,7 @@ class GenerationReader(AnswerReader):
 
 class EmbeddingReader(GenerationReader):
     def _read(self, body: _Body) -> None:
+        """Read the usage, and give each input's choice its embedding."""
         super()._read(body)
         for place, given in enumerate(body.data or ()):
             choice = self._choice(place if given.index is None else given.index)
@@ -173,6 +180,7 @@ class EmbeddingReader(GenerationReader):
 
 
 def _read_vector(given: str | list[float]) -> bytes:
+    """Return an embedding, given as base64 or numbers, as float32 bytes. It must be finite."""
     try:
         vector = np.frombuffer(base64.b64decode(given), "<f4") if isinstance(given, str) else given
     except (binascii.Error, ValueError):
@@ -185,7 +193,10 @@ def _read_vector(given: str | list[float]) -> bytes:
 
 
 def _read_logprobs(given: _Logprobs) -> list[Logprob]:
+    """Convert logprobs from either the chat format or the legacy one."""
+
     def piece(scored: _ScoredToken) -> bytes:
+        """Return a token's bytes, from its `bytes` field or else its text."""
         return bytes(byte & 255 for byte in scored.bytes) if scored.bytes else scored.token.encode()
 
     if given.content:

@@ -8,10 +8,10 @@ from msgspec import json
 from aviary.config.schema import ModelConfig
 from aviary.engine.request import Constraint, Conversation, Request, Thinking, Tools
 from aviary.remote.outgoing import (
-    Concession,
     Image,
     Json,
     Outgoing,
+    Workaround,
     callable_functions,
     messages_of,
     plain_call_id,
@@ -45,7 +45,7 @@ def write_request(request: Request, config: ModelConfig) -> Outgoing:
         outgoing.body |= _write_constraint(request.constraint, first)
     if request.session:
         outgoing.body["prompt_cache_key"] = request.session
-        outgoing.concessions.append(_without(outgoing.body, "prompt_cache_key"))
+        outgoing.workarounds.append(_drop_field(outgoing.body, "prompt_cache_key"))
     outgoing.add_parameters(parameters, config)
     return outgoing
 
@@ -57,8 +57,9 @@ def ask_for_stream(outgoing: Outgoing, *, with_running_usage: bool) -> None:
     outgoing.offer("stream_options", {"include_usage": True} | running)
 
 
-def _without(body: Json, name: str) -> Concession:
-    return Concession(name, lambda: body.pop(name), (name,), memo=name)
+def _drop_field(body: Json, name: str) -> Workaround:
+    """Return a workaround that removes the field `name` if the upstream's error names it."""
+    return Workaround(name, lambda: body.pop(name), (name,), memo=name)
 
 
 def _write_limit(outgoing: Outgoing, wanted: int | None, request: Request) -> None:
@@ -67,23 +68,26 @@ def _write_limit(outgoing: Outgoing, wanted: int | None, request: Request) -> No
     The old name goes first, since some servers silently ignore the new one.
     """
     body = outgoing.body
-    if not (limits := [each for each in (wanted, request.affordable_tokens) if each is not None]):
+    if not (limits := [limit for limit in (wanted, request.affordable_tokens) if limit is not None]):
         return
 
     def rename() -> None:
+        """Send the limit as `max_completion_tokens`."""
         body["max_completion_tokens"] = body.pop("max_tokens", min(limits))
 
     def lift() -> None:
+        """Remove the token limit, under either name."""
         body.pop("max_tokens", None)
         body.pop("max_completion_tokens", None)
 
     body["max_tokens"] = min(limits)
-    outgoing.concessions.append(Concession(_ASKS_FOR_NEW_NAME, rename, memo="max_completion_tokens"))
+    outgoing.workarounds.append(Workaround(_ASKS_FOR_NEW_NAME, rename, memo="max_completion_tokens"))
     if wanted is None:  # A model that finds the budget's limit too high has a lower one of its own.
-        outgoing.concessions.append(Concession(r"max_(completion_)?tokens|context", lift))
+        outgoing.workarounds.append(Workaround(r"max_(completion_)?tokens|context", lift))
 
 
 def _write_chat(outgoing: Outgoing, chat: Conversation, request: Request, config: ModelConfig) -> None:
+    """Put a chat's messages, tools, ending and reasoning settings in the body."""
     messages = list(_write_messages(outgoing, messages_of(chat, config), request.param))
     outgoing.body["messages"] = messages
     if chat.tools:
@@ -92,14 +96,15 @@ def _write_chat(outgoing: Outgoing, chat: Conversation, request: Request, config
         outgoing.body["add_generation_prompt"] = False
         outgoing.body["continue_final_message"] = chat.ending == "continue"
     _write_thinking(outgoing, chat.thinking)
-    if thoughtful := [message for message in messages if "reasoning_content" in message]:
+    if with_reasoning := [message for message in messages if "reasoning_content" in message]:
 
         def forget_reasoning() -> None:
-            for message in thoughtful:
+            """Remove `reasoning_content` from the earlier messages."""
+            for message in with_reasoning:
                 del message["reasoning_content"]
 
-        outgoing.concessions.append(
-            Concession("reasoning_content", forget_reasoning, ("messages.reasoning_content",), "history")
+        outgoing.workarounds.append(
+            Workaround("reasoning_content", forget_reasoning, ("messages.reasoning_content",), "history")
         )
 
 
@@ -120,6 +125,7 @@ def _write_messages(outgoing: Outgoing, messages: Sequence[Json], param: str) ->
 
 
 def _write_message(outgoing: Outgoing, message: Json, text: str) -> Json:
+    """Return a chat message in OpenAI's format, with `text` as its content."""
     written: Json = {"role": message["role"], "content": text}
     if message["role"] == "tool":
         return written | {"tool_call_id": plain_call_id(message.get("tool_call_id", ""))}
@@ -130,6 +136,7 @@ def _write_message(outgoing: Outgoing, message: Json, text: str) -> Json:
 
 
 def _write_call(outgoing: Outgoing, call: Json) -> Json:
+    """Return a tool call in OpenAI's format, with its arguments as JSON text."""
     name, arguments = call["function"]["name"], call["function"]["arguments"]
     text = arguments if isinstance(arguments, str) else json.encode(arguments).decode()
     function = {"name": outgoing.name_function(name), "arguments": text}
@@ -137,6 +144,7 @@ def _write_call(outgoing: Outgoing, call: Json) -> Json:
 
 
 def _write_part(piece: str | Image) -> Json:
+    """Return a text or an image as a content part."""
     if isinstance(piece, str):
         return {"type": "text", "text": piece}
     link = {"url": f"data:{piece.media_type};base64,{piece.base64}"}
@@ -144,6 +152,7 @@ def _write_part(piece: str | Image) -> Json:
 
 
 def _write_tools(outgoing: Outgoing, tools: Tools) -> None:
+    """Set the body's `tools`, `tool_choice` and `parallel_tool_calls`."""
     body = outgoing.body
     body["tools"] = [
         {"type": "function", "function": function | {"name": outgoing.name_function(function["name"])}}
@@ -167,6 +176,7 @@ def _write_thinking(outgoing: Outgoing, thinking: Thinking) -> None:
 
 
 def _write_constraint(constraint: Constraint, prompt: object) -> Json:
+    """Return the body's fields for a constraint: `response_format`, or vLLM's `structured_outputs`."""
     if constraint.kind != "json":
         return {"structured_outputs": {constraint.kind: constraint.value}}
     described = prompt.answer_schema if isinstance(prompt, Conversation) else None
@@ -178,10 +188,11 @@ def _write_constraint(constraint: Constraint, prompt: object) -> Json:
 
 
 def _write_embedding(request: Request, config: ModelConfig) -> Outgoing:
+    """Convert a request to the body of an /embeddings call."""
     outgoing = Outgoing("/embeddings", {"input": request.prompts})
     outgoing.offer("encoding_format", "base64")
-    if kept := request.keep_first_tokens:  # A server that cannot cut a text refuses one that is too long.
-        outgoing.offer("truncate_prompt_tokens", kept, ("truncate_prompt_tokens",))
+    if max_tokens := request.keep_first_tokens:  # A server that cannot truncate refuses a long text.
+        outgoing.offer("truncate_prompt_tokens", max_tokens, ("truncate_prompt_tokens",))
     given: Json = {"dimensions": request.dimensions, "input_type": request.input_type}
     outgoing.add_parameters({name: value for name, value in given.items() if value is not None}, config)
     return outgoing

@@ -17,13 +17,13 @@ _FUNCTION_NAME, _CALL_ID = re.compile(r"[\w-]{1,64}", re.ASCII), re.compile(r"[\
 _IMAGE_TYPES = {rb"\x89PNG": "png", rb"\xff\xd8": "jpeg", rb"GIF8": "gif", rb"RIFF....WEBP": "webp"}
 
 
-class Concession(NamedTuple):
-    """A fallback edit to a request's body, applied if the upstream rejects it with a matching error.
+class Workaround(NamedTuple):
+    """An edit to a request's body, applied if the upstream rejects it with a matching error.
 
     It is needed because compatible servers differ in which fields they accept.
     """
 
-    words: str  # A pattern that the refusal matches.
+    error_pattern: str  # A regular expression that the upstream's error must match.
     change: Callable[[], object]
     ignored: tuple[str, ...] = ()  # The caller's parameters that it leaves with no effect.
     memo: Hashable | None = None  # Once it has worked, later requests with the same memo apply it up front.
@@ -35,15 +35,15 @@ class Outgoing:
 
     path: str
     body: Json
-    concessions: list[Concession] = field(default_factory=list)
+    workarounds: list[Workaround] = field(default_factory=list)
     ignored: list[str] = field(default_factory=list)
-    function_names: dict[str, str] = field(default_factory=dict)  # The caller's, by the name that was sent.
+    function_names: dict[str, str] = field(default_factory=dict)  # From the name sent to the caller's.
 
     def offer(self, name: str, value: Any, ignored: tuple[str, ...] = ()) -> None:
         """Add an optional field, which is dropped on retry if the upstream's error names it."""
         self.body[name] = value
         memo = name, repr(value), "tools" in self.body
-        self.concessions.append(Concession(rf"\b{name}\b", lambda: self.body.pop(name, None), ignored, memo))
+        self.workarounds.append(Workaround(rf"\b{name}\b", lambda: self.body.pop(name, None), ignored, memo))
 
     def add_parameters(self, parameters: Json, config: ModelConfig) -> None:
         """Add the caller's parameters. With `drop_params`, each is dropped if the upstream rejects it."""
@@ -137,6 +137,7 @@ def split_content(message: Json, param: str) -> Iterator[str | Image]:
 
 
 def _read_image(source: str | bytes, is_low: bool, param: str) -> Image:
+    """Return an image, given as bytes or a data URL, as base64 with its detected media type."""
     content = source if isinstance(source, bytes) else read_data_url(source, param)
     for signature, kind in _IMAGE_TYPES.items():
         if re.match(signature, content, re.DOTALL):

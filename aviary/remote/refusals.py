@@ -13,8 +13,8 @@ import msgspec
 from aviary.errors import AviaryError, ContextTooLong, InvalidRequest, UpstreamBusy, UpstreamFailed
 
 CALLERS_MISTAKES = (400, 413, 422)
-_LONGEST_MESSAGE = 1000
-_LONGEST_RETRY_S = 600
+_MAX_MESSAGE_LENGTH = 1000
+_MAX_RETRY_S = 600
 _KEY_PIECE = 8  # A word that shares so many characters in a row with the key is hidden.
 _TOO_LONG = re.compile(
     r"context[ _](length|window|size)|prompt is too long|maximum model length|reduce the length", re.I
@@ -37,13 +37,14 @@ def read_error(body: bytes) -> Any:
 def describe_error(error: Any, key: str) -> str:
     """Return an upstream's error message, truncated, and with any word that has part of the key hidden."""
     text = str(error.get("message") or error if isinstance(error, dict) else error)
-    text = text[: _LONGEST_MESSAGE + len(key)]
+    text = text[: _MAX_MESSAGE_LENGTH + len(key)]
     pieces = {key[at : at + _KEY_PIECE] for at in range(max(len(key) - _KEY_PIECE + 1, 1))} if key else set()
 
     def hide(word: re.Match[str]) -> str:
+        """Return a word, or "[hidden]" if it contains a piece of the key."""
         return "[hidden]" if any(piece in word[0] for piece in pieces) else word[0]
 
-    return re.sub(r"\S+", hide, text)[:_LONGEST_MESSAGE]
+    return re.sub(r"\S+", hide, text)[:_MAX_MESSAGE_LENGTH]
 
 
 def retry_after_s(headers: Mapping[str, str]) -> float:
@@ -54,10 +55,11 @@ def retry_after_s(headers: Mapping[str, str]) -> float:
     for text, unit in ((given, 1), (headers.get("retry-after-ms", ""), 0.001)):
         with suppress(ValueError):
             seconds = float(text) * unit
-    return min(seconds, _LONGEST_RETRY_S) if seconds > 0 else 0
+    return min(seconds, _MAX_RETRY_S) if seconds > 0 else 0
 
 
 def retry_header(seconds: float) -> dict[str, str]:
+    """Return a Retry-After header for this wait, rounded up to at least one second."""
     return {"retry-after": str(max(math.ceil(seconds), 1))}
 
 

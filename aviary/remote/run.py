@@ -16,16 +16,17 @@ from aviary.remote import refusals
 from aviary.remote.answers import AnswerReader, ProtocolViolation, ReportedError
 from aviary.remote.connection import Broken, EventSplitter, read_all, read_some
 from aviary.remote.estimates import UPSTREAM_ANSWER_TOKENS, measure_prompts
-from aviary.remote.outgoing import Concession
+from aviary.remote.outgoing import Workaround
 from aviary.remote.upstream import Upstream
 
 if TYPE_CHECKING:
     import aiohttp
 
-_MOST_BYTES, _MOST_BYTES_PER_JOB = 32_000_000, 100_000  # Of a whole answer, or of one event.
-_MOST_ERROR_BYTES = 16_000_000  # A refusal may quote the whole request.
-_USAGE_WAIT_S, _CLOSING_WAIT_S = 5, 0.25  # After the last finish reason, and after the last event.
-_FIRST_RETRY_S, _LONGEST_RETRY_S = 0.25, 8
+_MAX_BYTES, _MAX_BYTES_PER_JOB = 32_000_000, 100_000  # For a whole answer, or for one event.
+_MAX_ERROR_BYTES = 16_000_000  # A refusal may quote the whole request.
+# How long to wait for usage after the last finish reason, and for the stream's end after its last event.
+_USAGE_WAIT_S, _CLOSING_WAIT_S = 5, 0.25
+_FIRST_RETRY_S, _MAX_RETRY_S = 0.25, 8
 _NOT_RETRIED = range(300, 408)
 _ESTIMATE_WARNING = "The model's server reported no usage, so it is an estimate."
 _SHOWN_SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
@@ -40,6 +41,7 @@ class RemoteRun:
     _events: EventSplitter | None
 
     def __init__(self, upstream: Upstream, request: Request) -> None:
+        """Convert the request to the upstream's protocol, or raise if it cannot be. Nothing is sent yet."""
         self.counts: TokenCounts = TokenCounts()
         self.cleanup = ExitStack()
         self._upstream, self._request, self._outgoing = upstream, request, upstream.write(request)
@@ -81,9 +83,10 @@ class RemoteRun:
         )
 
     async def deltas(self) -> AsyncIterator[tuple[int, Delta]]:
+        """Yield each job's index and delta as they arrive, and raise a failure as the caller's error."""
         while True:
-            for each in self._deltas:
-                yield each
+            for delta in self._deltas:
+                yield delta
             if self._is_over:
                 return
             self._deadline = asyncio.get_running_loop().time() + self._wait_s
@@ -91,8 +94,8 @@ class RemoteRun:
                 await self._read_deltas()
             except Exception as failure:
                 error = self._translate_failure(failure)
-                for each in self._reader.take_deltas():  # They came in the same packet as the failure.
-                    yield each
+                for delta in self._reader.take_deltas():  # They came in the same packet as the failure.
+                    yield delta
                 raise error from None
 
     def interrupt(self, error: AviaryError) -> None:
@@ -104,23 +107,26 @@ class RemoteRun:
             self._response.close()
 
     def close(self) -> None:
+        """Close the response, and release the run's concurrency slot."""
         self._hang_up()
         self.cleanup.close()
 
     async def _attempt_with_retries(self) -> None:
+        """Send the request, retrying transient failures with backoff and any short Retry-After."""
         for retry in range(self._upstream.remote.retries):
             try:
                 return await self._attempt()
             except (UpstreamFailed, UpstreamBusy):
-                rest = self._upstream.health.rest
-                asked_s = rest.seconds_left if rest and rest.is_asked else 0
-                if not self._is_worth_retrying or asked_s > _LONGEST_RETRY_S:
+                cooldown = self._upstream.health.rest
+                asked_s = cooldown.seconds_left if cooldown and cooldown.is_asked else 0
+                if not self._is_worth_retrying or asked_s > _MAX_RETRY_S:
                     raise
-            backoff_s = min(_FIRST_RETRY_S * 2**retry, _LONGEST_RETRY_S)
+            backoff_s = min(_FIRST_RETRY_S * 2**retry, _MAX_RETRY_S)
             await asyncio.sleep(asked_s + random.uniform(0.5, 1) * backoff_s)
         return await self._attempt()
 
     async def _attempt(self) -> None:
+        """Send the request once, and read until its first output or until `first_token_wait_s` passes."""
         upstream, loop = self._upstream, asyncio.get_running_loop()
         upstream.health.note_attempt()
         self._deadline = loop.time() + self._wait_s
@@ -131,7 +137,7 @@ class RemoteRun:
             is_stream = kind == "text/event-stream" or (
                 self._request.is_streamed and not kind.endswith("json")
             )
-            self._events = EventSplitter(self._most_bytes) if is_stream else None
+            self._events = EventSplitter(self._max_response_bytes) if is_stream else None
             patience = asyncio.timeout(self._request.first_token_wait_s if is_stream else None)
             try:
                 async with patience:
@@ -141,32 +147,34 @@ class RemoteRun:
                     raise
 
     async def _post(self) -> "aiohttp.ClientResponse":
-        """POST the request, retrying with each concession that the upstream's errors call for."""
+        """POST the request, retrying with each workaround that the upstream's errors call for."""
         upstream, outgoing = self._upstream, self._outgoing
-        for known in [each for each in outgoing.concessions if each.memo in upstream.needed_concessions]:
-            self._concede(known)
-        last: Concession | None = None
+        for known in [each for each in outgoing.workarounds if each.memo in upstream.needed_workarounds]:
+            self._apply_workaround(known)
+        last: Workaround | None = None
         while True:
             async with asyncio.timeout_at(self._deadline):
                 self._response = response = await upstream.post(outgoing)
             if response.status not in refusals.CALLERS_MISTAKES:
                 break
-            error = refusals.read_error(await read_all(response, self._deadline, _MOST_ERROR_BYTES))
-            if not (last := _find_concession(outgoing.concessions, error)):
+            error = refusals.read_error(await read_all(response, self._deadline, _MAX_ERROR_BYTES))
+            if not (last := _find_workaround(outgoing.workarounds, error)):
                 raise refusals.as_callers_mistake(self._model, error, upstream.key)
-            self._concede(last)
+            self._apply_workaround(last)
         if response.status != 200:
             raise self._note_refusal(response)
         if last and last.memo:  # Only the last one is known to have made the difference.
-            upstream.needed_concessions[last.memo] = True
+            upstream.needed_workarounds[last.memo] = True
         return response
 
-    def _concede(self, concession: Concession) -> None:
-        concession.change()
-        self._outgoing.concessions.remove(concession)
-        self._outgoing.ignored += concession.ignored
+    def _apply_workaround(self, workaround: Workaround) -> None:
+        """Edit the body, use the workaround up, and note the parameters that it makes ignored."""
+        workaround.change()
+        self._outgoing.workarounds.remove(workaround)
+        self._outgoing.ignored += workaround.ignored
 
     def _note_refusal(self, response: "aiohttp.ClientResponse") -> AviaryError:
+        """Count an error status against the upstream's health, and return the caller's error."""
         asked_s = refusals.retry_after_s(response.headers)
         error = refusals.as_failure(self._model, response.status, asked_s)
         self._upstream.health.note_failure(str(error), asked_s, is_busy=response.status == 429)
@@ -174,15 +182,16 @@ class RemoteRun:
         return error
 
     @property
-    def _most_bytes(self) -> int:
-        return _MOST_BYTES + self._jobs * _MOST_BYTES_PER_JOB
+    def _max_response_bytes(self) -> int:
+        """The size limit of a whole response or of one event, which grows with the jobs."""
+        return _MAX_BYTES + self._jobs * _MAX_BYTES_PER_JOB
 
     async def _read_deltas(self) -> None:
         """Read until there are new deltas. The last ones come once the response has ended."""
         assert self._response
         reader, self._deltas = self._reader, []
         if not self._events:
-            reader.read_body(await read_all(self._response, self._deadline, self._most_bytes))
+            reader.read_body(await read_all(self._response, self._deadline, self._max_response_bytes))
             if not reader.has_finished:
                 raise ProtocolViolation("it lacks a choice or an embedding that was asked for")
         while self._events and not (reader.is_done or reader.has_finished):
@@ -222,6 +231,7 @@ class RemoteRun:
 
     @contextmanager
     def _translating_failures(self) -> Iterator[None]:
+        """Raise any failure in the block as the caller's error. See `_translate_failure`."""
         try:
             yield
         except Exception as failure:
@@ -262,6 +272,7 @@ class RemoteRun:
             self._response.close()
 
 
-def _find_concession(concessions: list[Concession], error: Any) -> Concession | None:
+def _find_workaround(workarounds: list[Workaround], error: Any) -> Workaround | None:
+    """Return the first workaround whose pattern matches the upstream's error, or None."""
     words = str(error)[:10_000]
-    return next((each for each in concessions if re.search(each.words, words, re.IGNORECASE)), None)
+    return next((each for each in workarounds if re.search(each.error_pattern, words, re.IGNORECASE)), None)

@@ -25,18 +25,22 @@ from aviary.workers.admission import Admission
 if TYPE_CHECKING:
     import aiohttp
 
-_REMEMBERED_CONCESSIONS, _CONCESSION_LASTS_S = 256, 600
-_REPORT_RUNNING_USAGE = ("vllm", "aviary")  # By how their fingerprints begin.
+_REMEMBERED_WORKAROUNDS, _WORKAROUND_TTL_S = 256, 600
+# Fingerprint prefixes of the servers that can report usage in every chunk.
+_REPORT_RUNNING_USAGE = ("vllm", "aviary")
 _LAST_EVENTS_S = 2
 
 Interrupt = Callable[[AviaryError], None]
 
 
 class Upstream:
+    """One router's client of a remote model's server, with its concurrency limit and health."""
+
     def __init__(self, config: ModelConfig, key: str, on_change: Callable[[], None]) -> None:
+        """Create the client, which sends `key`. `on_change` is called when a cooldown starts or ends."""
         self.config, self.remote, self.key = config, config.remote, key
         self.health = Health(self.remote, on_change)
-        self.needed_concessions = TTLCache[Hashable, bool](_REMEMBERED_CONCESSIONS, _CONCESSION_LASTS_S)
+        self.needed_workarounds = TTLCache[Hashable, bool](_REMEMBERED_WORKAROUNDS, _WORKAROUND_TTL_S)
         self._runs: set[Interrupt] = set()
         self._connection = Connection(self.remote, key)
         self._admission = Admission()
@@ -64,9 +68,11 @@ class Upstream:
         cleanup.callback(self._release_slot)
 
     def report(self) -> UpstreamReport:
+        """Return this router's counts of running and queued requests, and the cooldown."""
         return UpstreamReport(self._running, len(self._runs) - self._running, self.health.rest)
 
     async def post(self, outgoing: Outgoing) -> "aiohttp.ClientResponse":
+        """POST a request, adding the upstream's model name and the model file's `extra_body`."""
         body = {"model": self.config.engine_config.checkpoint} | outgoing.body
         if extra := self.remote.extra_body:  # A request's own field wins, but a null removes even that.
             body = {
@@ -75,16 +81,19 @@ class Upstream:
         return await self._connection.post(outgoing.path, msgspec.json.encode(body))
 
     def new_reader(self, request: Request, outgoing: Outgoing, counts: TokenCounts) -> AnswerReader:
+        """Return a response parser for the upstream's protocol and the request's task."""
         kind = EmbeddingReader if request.task == "embed" else GenerationReader
         reader: type[AnswerReader] = MessageReader if self.remote.protocol == "anthropic" else kind
         return reader(outgoing, len(request.prompts) * request.choices, counts)
 
     def note_success(self, server: str) -> None:
+        """Reset the failure count, and learn from the fingerprint `server` if it reports running usage."""
         self._reports_running_usage = server.startswith(_REPORT_RUNNING_USAGE)
         self.health.note_answer()
         self.health.note_success()
 
     async def await_runs(self, timeout_s: float) -> None:
+        """Wait until no run is unfinished, for at most `timeout_s`."""
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
                 while self._runs:
@@ -103,6 +112,7 @@ class Upstream:
         self._slots.release()
 
     def _forget(self, interrupt: Interrupt) -> None:
+        """Remove an ended run, and wake `await_runs` if it was the last."""
         self._runs.discard(interrupt)
         if not self._runs:
             self._is_idle.set()

@@ -50,6 +50,7 @@ class Upstreams:
         return run
 
     def report(self, deployment: str) -> UpstreamReport:
+        """Return a deployment's request counts and cooldown, which are empty if it was never called."""
         upstream = self._by_deployment.get(deployment)
         return upstream.report() if upstream else UpstreamReport()
 
@@ -58,6 +59,7 @@ class Upstreams:
         return {name: report for name in self._by_deployment if any(report := self.report(name))}
 
     async def await_runs(self, deployment: str, timeout_s: float) -> None:
+        """Wait until a deployment has no unfinished run, for at most `timeout_s`."""
         if upstream := self._by_deployment.get(deployment):
             await upstream.await_runs(timeout_s)
 
@@ -69,4 +71,5 @@ class Upstreams:
             task.add_done_callback(self._closing.discard)
 
     async def await_closed(self) -> None:
+        """Wait for the upstreams that `keep_only` has started to close."""
         await asyncio.gather(*self._closing)

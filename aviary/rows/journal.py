@@ -20,7 +20,7 @@ from typing import NamedTuple
 from aviary.rows.scratch import reporting_temporary_file_errors, temporary_database
 from aviary.storage.store import StorageError, Store, Unreadable
 
-# A young job saves often, for its progress to show. An old one would leave too many parts.
+# A job saves often at first, so that its progress shows, and later less often, to leave fewer parts.
 _YOUNG_S, _YOUNG_PERIOD_S, _PERIOD_S = 60, 1, 5
 _ROWS_IN_A_PART = 10_000
 _READERS = 8
@@ -47,6 +47,7 @@ class Journal:
     """
 
     def __init__(self, store: Store, folder: str) -> None:
+        """Load the parts saved in `folder` into a temporary index, and list the damaged ones."""
         self.rows = self.failed_rows = 0
         self.usage = Usage()
         self.damaged_parts: list[str] = []
@@ -60,10 +61,11 @@ class Journal:
         with ThreadPoolExecutor(_READERS) as readers:
             for start in range(0, len(names), _READERS):
                 some = names[start : start + _READERS]
-                for name, part in zip(some, readers.map(self._read, some), strict=True):
-                    self._load(name, part)
+                for name, part in zip(some, readers.map(self._read_part, some), strict=True):
+                    self._load_part(name, part)
 
     def __contains__(self, position: int) -> bool:
+        """Return whether the row at this position in the input has been saved."""
         with self._lock:
             return bool(self._index.execute("SELECT 1 FROM rows WHERE position = ?", [position]).fetchone())
 
@@ -75,6 +77,7 @@ class Journal:
         return now - self._saved >= period_s or len(self._unsaved) >= _ROWS_IN_A_PART
 
     def add(self, finished: Finished) -> None:
+        """Hold a finished row until the next `save`."""
         self._unsaved.append(finished)
 
     def save(self) -> None:
@@ -97,15 +100,18 @@ class Journal:
         return (record for (record,) in self._index.execute(query, [None if failed is None else not failed]))
 
     def close(self) -> None:
+        """Drop the temporary index. Unsaved rows are not saved."""
         with self._lock:
             self._index.close()
 
-    def _read(self, name: str) -> bytes:
+    def _read_part(self, name: str) -> bytes:
+        """Return a part's bytes, or none if it is missing or unreadable."""
         with suppress(Unreadable):
             return self._store.read(name) or b""
         return b""
 
-    def _load(self, name: str, part: bytes) -> None:
+    def _load_part(self, name: str, part: bytes) -> None:
+        """Index a part's intact rows, and list it as damaged if it has any others, or none."""
         *lines, cut_short = part.split(b"\n")
         rows = [row for line in lines if (row := _decode_row(line))]
         if cut_short or not rows or len(rows) < len(lines):
@@ -113,6 +119,7 @@ class Journal:
         self._add_to_index(rows)
 
     def _add_to_index(self, rows: list[Finished]) -> None:
+        """Index saved rows, and add those that are new to the counts and the usage."""
         insert = "INSERT OR IGNORE INTO rows VALUES (?, ?, ?)"
         with reporting_temporary_file_errors(), self._index:
             for position, failed, usage, record in rows:
@@ -123,6 +130,7 @@ class Journal:
 
 
 def _encode_row(row: Finished) -> bytes:
+    """Return a finished row as one line of a part, with its checksum."""
     line = f"{json.dumps([row.position, row.failed, *row.usage])}\t{row.record}".encode()
     return b"%08x %s\n" % (zlib.crc32(line), line)
 

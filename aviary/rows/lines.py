@@ -16,7 +16,7 @@ from aviary.json_text import parse_json
 
 Json = dict[str, Any]
 
-_BYTES_A_BRACKET, _BYTES_A_COMMA = 200, 50  # Once parsed.
+_BYTES_A_BRACKET, _BYTES_A_COMMA = 200, 50  # Estimates of the memory that parsed JSON takes.
 
 _UNDECODABLE = "\udcff"  # No valid text has a lone surrogate.
 _MARK_UNDECODABLE = "aviary.mark"
@@ -33,6 +33,7 @@ class Line(NamedTuple):
 
     @property
     def is_blank(self) -> bool:
+        """Whether the line has only whitespace, NULs or end-of-file marks."""
         return bool(_BLANK.fullmatch(self.text))
 
     @property

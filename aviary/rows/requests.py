@@ -27,23 +27,24 @@ class InputEntry(NamedTuple):
     line: int
     value: Any
     error: AviaryError | None = None  # If set, the row could not be read, and `value` is what was salvaged.
-    parsed_bytes: int = 0  # Roughly.
+    parsed_bytes: int = 0  # An estimate of the memory that `value` takes.
 
 
 class Row(NamedTuple):
-    position: int  # Among the rows, from 0.
+    position: int  # The row's index in the input, from 0.
     line: int | None
     custom_id: str | None
     url: str
     body: Json
-    error: AviaryError | None = None  # It cannot be run.
-    parsed_bytes: int = 0  # Roughly.
+    error: AviaryError | None = None  # If set, the row cannot be run.
+    parsed_bytes: int = 0  # An estimate of the memory that `body` takes.
 
 
 def read_entries(lines: Iterable[Line], *, allow_nan: bool = False) -> Iterator[InputEntry]:
     """Parse JSONL. A broken line becomes an error, with its custom_id if that can still be found."""
 
     def parse(line: Line) -> InputEntry:
+        """Parse one line into an entry, which holds an error if the line is invalid."""
         try:
             return InputEntry(line.number, line.json(allow_nan=allow_nan), parsed_bytes=line.parsed_bytes)
         except InvalidRequest as error:
@@ -64,6 +65,7 @@ def read_requests(entries: Iterable[InputEntry], endpoint: str | None = None) ->
     urls = [endpoint] if endpoint else list(URLS)
 
     def to_row(position: int, entry: InputEntry) -> Row:
+        """Validate one entry, and return its row, which holds an error if it cannot be run."""
         line, value, error, parsed_bytes = entry
         custom_id = value.get("custom_id") if isinstance(value, dict) else None
         if not isinstance(custom_id, str) or not 0 < len(custom_id) <= MAX_ID_LENGTH:
@@ -81,6 +83,7 @@ def read_requests(entries: Iterable[InputEntry], endpoint: str | None = None) ->
 
 
 def _find_fault(value: Any, custom_id: str | None, urls: list[str]) -> InvalidRequest | None:
+    """Return the first reason why a value is not a valid batch request to one of `urls`, or None."""
     if not isinstance(value, dict):
         return InvalidRequest("A request must be a JSON object with custom_id, method, url and body.")
     demands = {

@@ -1,4 +1,4 @@
-"""From a row's answer or error to what the journal keeps."""
+"""Converts a row's answer or error to its entry in the journal."""
 
 from collections.abc import Callable
 
@@ -12,6 +12,7 @@ Shape = Callable[[Row, Outcome], Json]  # Makes a row's record in the output.
 
 
 def error_record(row: Row, error: AviaryError) -> Json:
+    """Return the `error` object in a failed row's output, with the row's line number."""
     return {"code": error.code, "message": str(error), "param": error.param, "line": row.line}
 
 
@@ -23,6 +24,7 @@ def finish(row: Row, outcome: Outcome, shape: Shape) -> Finished:
 
 
 def _read_usage(usage: Json) -> Usage:
+    """Read a `usage` object in the format of either Chat Completions or Responses."""
     given, made = ("prompt", "completion") if "prompt_tokens" in usage else ("input", "output")
     return Usage(
         usage[f"{given}_tokens"],

@@ -16,11 +16,11 @@ from aviary.buckets import explain_answer, new_client, split_uri
 from aviary.storage.store import UPDATE_WAIT_S, StorageError, Store
 
 _IN_MEMORY_BYTES = 1 << 20
-_MOST_DELETED = _MOST_LISTED = 1000  # In one call; S3's limits.
-_LOST_RACE = (404, 409, 412)  # How stores refuse a conditional write.
-_NO_BULK_DELETE = (400, 405, 501)  # How stores refuse that call, or the checksum that it must carry.
+_MAX_DELETED = _MAX_LISTED = 1000  # S3's limits on the keys in one call.
+_LOST_RACE = (404, 409, 412)  # Statuses of a conditional write that another writer has beaten.
+_NO_BULK_DELETE = (400, 405, 501)  # Statuses from a store that lacks DeleteObjects, or rejects its checksum.
 _UPLOADS = TransferConfig()
-_UPLOADS.max_in_memory_upload_chunks = 3  # Of 8 MB each. By default an upload holds ten.
+_UPLOADS.max_in_memory_upload_chunks = 3  # A chunk has 8 MB. By default an upload holds ten.
 
 
 class S3Store(Store):
@@ -31,6 +31,7 @@ class S3Store(Store):
 
     @cached_property
     def _client(self) -> Any:
+        """The boto3 client, created at its first use."""
         return new_client(attempts=3)
 
     @contextmanager
@@ -46,10 +47,12 @@ class S3Store(Store):
             raise StorageError(f"{uri}: {error}.") from None
 
     def put(self, name: str, content: IO[bytes]) -> None:
+        """Upload a file as the blob `name`, in parts if it is large."""
         with self._key(name) as key:
             self._client.upload_fileobj(content, self._bucket, key, Config=_UPLOADS)
 
     def open(self, name: str) -> IO[bytes] | None:
+        """Download a blob into a temporary file, or return None if it is missing."""
         with self._key(name, may_be_missing=True) as key:
             body = self._client.get_object(Bucket=self._bucket, Key=key)["Body"]
             file = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES)  # noqa: SIM115
@@ -60,11 +63,13 @@ class S3Store(Store):
         return None
 
     def copy(self, name: str, target: str) -> None:
+        """Copy a blob to `target`, on the server's side."""
         with self._key(name) as key:
             source = {"Bucket": self._bucket, "Key": key}
             self._client.copy_object(Bucket=self._bucket, Key=self._prefix + target, CopySource=source)
 
     def update(self, name: str, change: Callable[[bytes | None], bytes]) -> None:
+        """Replace a blob with what `change` makes of it, retrying a conditional write until it wins."""
         deadline = time.monotonic() + UPDATE_WAIT_S
         while True:
             content, condition = None, {"IfNoneMatch": "*"}
@@ -83,34 +88,41 @@ class S3Store(Store):
             time.sleep(random.uniform(0, 0.05))
 
     def _entries(self, prefix: str, **options: object) -> list[dict[str, Any]]:
+        """Return the listing's entries for all objects under a key prefix. `options` go to boto3."""
         pages = self._client.get_paginator("list_objects_v2").paginate(
             Bucket=self._bucket, Prefix=prefix, **options
         )
         return [entry for page in pages for entry in page.get("Contents", ())]
 
     def _keys(self, prefix: str, **options: object) -> list[str]:
+        """Return the keys of all objects under a key prefix. `options` go to boto3."""
         return [entry["Key"] for entry in self._entries(prefix, **options)]
 
     def stamps(self, folder: str, start: str = "") -> dict[str, str]:
+        """Map a folder's names that begin with `start` to their ETags."""
         with self._key(f"{folder}/") as prefix:
             entries = self._entries(prefix + start, Delimiter="/")
             return {entry["Key"][len(prefix) :]: entry["ETag"] for entry in entries if entry["Key"] != prefix}
 
     def names(self, folder: str, *, after: str = "", limit: int | None = None) -> list[str]:
+        """Return the first `limit` names directly in a folder that sort after `after`, in order."""
         return self._list(folder, after, limit, Delimiter="/")
 
     def walk(self, folder: str, *, after: str = "", limit: int | None = None) -> list[str]:
+        """Return the first `limit` paths after `after`, at any depth under a folder, in order."""
         return self._list(folder, after, limit)
 
     def _list(self, folder: str, after: str, limit: int | None, **options: str) -> list[str]:
+        """Return up to `limit` sorted keys after `after`, relative to a folder. `options` go to boto3."""
         # One more, since a console may have made an object for the folder itself.
-        paging = {"MaxItems": limit + 1, "PageSize": min(limit + 1, _MOST_LISTED)} if limit else {}
+        paging = {"MaxItems": limit + 1, "PageSize": min(limit + 1, _MAX_LISTED)} if limit else {}
         with self._key(f"{folder}/") as prefix:
             start = {"StartAfter": prefix + after} if after else {}
             keys = self._keys(prefix, PaginationConfig=paging, **start, **options)
             return sorted(filter(None, (key[len(prefix) :] for key in keys)))[:limit]
 
     def size(self, name: str) -> int | None:
+        """Return a blob's size in bytes, or None if it is missing."""
         with self._key(name, may_be_missing=True) as key:
             return int(self._client.head_object(Bucket=self._bucket, Key=key)["ContentLength"])
         return None
@@ -122,10 +134,11 @@ class S3Store(Store):
     def delete_folder(self, folder: str) -> None:
         with self._key(f"{folder}/") as prefix:
             keys = self._keys(prefix)
-            for start in range(0, len(keys), _MOST_DELETED):
-                self._delete_all(keys[start : start + _MOST_DELETED])
+            for start in range(0, len(keys), _MAX_DELETED):
+                self._delete_all(keys[start : start + _MAX_DELETED])
 
     def _delete_all(self, keys: list[str]) -> None:
+        """Delete these keys in one call, or one by one if the store has no bulk delete."""
         try:
             answer = self._client.delete_objects(
                 Bucket=self._bucket, Delete={"Objects": [{"Key": key} for key in keys]}

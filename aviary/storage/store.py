@@ -18,7 +18,7 @@ from filelock import FileLock
 from aviary.errors import Unavailable
 from aviary.files import remove_abandoned, replacing
 
-UPDATE_WAIT_S = 60  # For other writers of the same blob.
+UPDATE_WAIT_S = 60  # How long an update waits for other writers of the same blob.
 _LONGEST_WRITE_S = 60  # A folder that has been empty for less may be about to get its file.
 _FAULTS_OF_ONE_FILE = (errno.EACCES, errno.EIO, errno.EISDIR, errno.ELOOP)
 
@@ -57,7 +57,8 @@ class Store(ABC):
         """Open a blob, or return None if it is missing. The file can seek, and survives a delete."""
 
     @abstractmethod
-    def copy(self, name: str, target: str) -> None: ...
+    def copy(self, name: str, target: str) -> None:
+        """Copy the blob `name` to `target`, within the store."""
 
     @abstractmethod
     def names(self, folder: str, *, after: str = "", limit: int | None = None) -> list[str]:
@@ -97,6 +98,7 @@ class Store(ABC):
         """Delete what killed writers have left unfinished. A bucket has nothing of the kind."""
 
     def write(self, name: str, content: bytes) -> None:
+        """Write a blob atomically from bytes, replacing any blob of that name."""
         self.put(name, io.BytesIO(content))
 
     def read(self, name: str) -> bytes | None:
@@ -108,6 +110,8 @@ class Store(ABC):
 
 
 class FolderStore(Store):
+    """A store in a local or shared folder, with a file for each blob."""
+
     def __init__(self, root: Path) -> None:
         self._root = root
 
@@ -120,17 +124,20 @@ class FolderStore(Store):
             raise StorageError(f"{self._root / name}: {error.strerror or error}.") from None
 
     def _make_parents(self, name: str) -> None:
+        """Create the folders above a blob, readable only by their owner."""
         self._root.mkdir(parents=True, exist_ok=True)
         for folder in reversed(Path(name).parents):
-            (self._root / folder).mkdir(0o700, exist_ok=True)  # They hold prompts.
+            (self._root / folder).mkdir(0o700, exist_ok=True)  # Private, since they hold prompts.
 
     def put(self, name: str, content: IO[bytes]) -> None:
+        """Copy `content` to a temporary file, and rename it into place."""
         with self._path(name) as path:
             self._make_parents(name)
             with replacing(path) as file:
                 shutil.copyfileobj(content, file)
 
     def open(self, name: str) -> IO[bytes] | None:
+        """Open a blob's file, or return None if it is missing. A fault of that file raises Unreadable."""
         with self._path(name) as path, suppress(FileNotFoundError):
             try:
                 return path.open("rb")
@@ -141,6 +148,7 @@ class FolderStore(Store):
         return None
 
     def copy(self, name: str, target: str) -> None:
+        """Copy a blob to `target`, as a hard link where the file system has those."""
         with self._path(name) as path:
             self._make_parents(target)
             try:
@@ -150,6 +158,7 @@ class FolderStore(Store):
                     self.put(target, file)
 
     def names(self, folder: str, *, after: str = "", limit: int | None = None) -> list[str]:
+        """Return the first `limit` names in a folder after `after`, sorted, without hidden files."""
         with self._path(folder) as path, suppress(FileNotFoundError):
             # Path.iterdir takes several times as long.
             names = [name for name in os.listdir(path) if name > after and name[0] != "."]  # noqa: PTH208
@@ -157,16 +166,19 @@ class FolderStore(Store):
         return []
 
     def walk(self, folder: str, *, after: str = "", limit: int | None = None) -> list[str]:
+        """Return the first `limit` paths after `after`, at any depth under a folder, in order."""
         with self._path(folder) as path:
             return list(islice(_walk(path, "", after), limit))
 
     def update(self, name: str, change: Callable[[bytes | None], bytes]) -> None:
+        """Replace a blob with what `change` makes of it, under a file lock."""
         with self._path(name) as path:
             self._make_parents(name)
             with FileLock(path.with_name(f".{path.name}.lock"), UPDATE_WAIT_S).acquire(poll_interval=0.002):
                 self.write(name, change(self.read(name)))
 
     def stamps(self, folder: str, start: str = "") -> dict[str, str]:
+        """Map a folder's names that begin with `start` to their inode, change time and size."""
         stamps = {}
         for name in self.names(folder):
             if name.startswith(start):
@@ -176,6 +188,7 @@ class FolderStore(Store):
         return stamps
 
     def size(self, name: str) -> int | None:
+        """Return a blob's size in bytes, or None if it is missing."""
         with self._path(name) as path, suppress(FileNotFoundError):
             return path.stat().st_size
         return None
@@ -189,6 +202,7 @@ class FolderStore(Store):
             shutil.rmtree(path)
 
     def remove_leftovers(self) -> None:
+        """Delete the temporary files that killed writers have left, in every folder."""
         for folder, _, names in os.walk(self._root):
             if any(name.startswith(".") for name in names):
                 remove_abandoned(Path(folder))

@@ -6,6 +6,7 @@ from aviary.storage.store import FolderStore, Store
 
 
 def open_store(location: str) -> Store:
+    """Return the store at a location, which is an s3:// URI or a folder's path."""
     if location.startswith("s3://"):
         from aviary.storage.s3_store import S3Store  # boto3 is slow to import.
 

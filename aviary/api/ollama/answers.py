@@ -44,32 +44,35 @@ class AnswerWriter:
     async def chunks(
         self, answer: AsyncIterator[AnswerDelta], usage: Callable[[], Usage]
     ) -> AsyncIterator[Json]:
+        """Yield a chunk for each delta that has output, and a last one with the counts and timings."""
         async for delta in answer:
-            self._read(delta)
+            self._buffer_delta(delta)
             if self._texts["content"] or self._texts["reasoning"] or self._calls:
                 yield self.take_chunk()
-        yield self.take_chunk() | self._ending(delta, usage())
+        yield self.take_chunk() | self._final_fields(delta, usage())
 
     async def whole(self, answer: AsyncIterator[AnswerDelta], usage: Callable[[], Usage]) -> Json:
+        """Wait for the whole answer, and return it as one object with the counts and timings."""
         async for delta in answer:
-            self._read(delta)
-        return self.take_chunk() | self._ending(delta, usage())
+            self._buffer_delta(delta)
+        return self.take_chunk() | self._final_fields(delta, usage())
 
     def take_chunk(self) -> Json:
         """Return a chunk with the output since the last one, and clear the buffers."""
         content, thinking = "".join(self._texts["content"]), "".join(self._texts["reasoning"])
         self._texts["content"], self._texts["reasoning"] = [], []
-        said: Json = {"thinking": thinking} if thinking else {}
+        fields: Json = {"thinking": thinking} if thinking else {}
         if self._is_chat:
             calls, self._calls = {"tool_calls": self._calls} if self._calls else {}, []
-            said = {"message": {"role": "assistant", "content": content} | said | calls}
+            fields = {"message": {"role": "assistant", "content": content} | fields | calls}
         else:
-            said["response"] = content
+            fields["response"] = content
         if self._logprobs:
-            said["logprobs"], self._logprobs = chat_logprobs(self._logprobs), []
-        return {"model": self._model, "created_at": timestamp(), **said, "done": False}
+            fields["logprobs"], self._logprobs = chat_logprobs(self._logprobs), []
+        return {"model": self._model, "created_at": timestamp(), **fields, "done": False}
 
-    def _read(self, delta: AnswerDelta) -> None:
+    def _buffer_delta(self, delta: AnswerDelta) -> None:
+        """Add a delta's text, logprobs and tool calls to the buffers of the next chunk."""
         self._first_token_ns = self._first_token_ns or time.monotonic_ns()
         self._logprobs += delta.logprobs
         for part in delta.parts:
@@ -96,7 +99,8 @@ class AnswerWriter:
         elif not is_cut:
             raise UpstreamFailed(f"The model called {call.text} with arguments that are no JSON object.")
 
-    def _ending(self, last: AnswerDelta, usage: Usage) -> Json:
+    def _final_fields(self, last: AnswerDelta, usage: Usage) -> Json:
+        """Return the last chunk's fields: the finish reason, the token counts and the durations."""
         now = time.monotonic_ns()
         # Clients divide the counts by these, and a remote model's whole answer takes no time once it is here.
         prompt_ns, output_ns = (

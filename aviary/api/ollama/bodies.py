@@ -52,7 +52,7 @@ Images = Annotated[list[str], Field(max_length=MAX_IMAGES, fail_fast=True)]
 
 def _with_images(text: str, images: Sequence[str]) -> Json:
     """Return a message's content, with its images before its text."""
-    sources = [each if each.startswith("data:") else f"data:;base64,{each}" for each in images]
+    sources = [image if image.startswith("data:") else f"data:;base64,{image}" for image in images]
     marks = list(map(image_mark, sources))
     return {"content": "".join(marks) + text} | (
         {"images": dict(zip(marks, sources, strict=True))} if marks else {}
@@ -119,22 +119,24 @@ class GenerationBody(ModelBody):
     top_logprobs: TopLogprobs = 0
 
     def _conversation(self, messages: Sequence[Json], tools: Tools | None = None) -> Conversation:
+        """Build a conversation with this body's thinking, format and truncation settings."""
         if isinstance(self.think, bool):
             thinking = Thinking(is_wanted=True, params=("think",)) if self.think else Thinking("none")
         else:
             thinking = Thinking(self.think, params=("think",) * bool(self.think))
         last = messages[-1]
-        is_begun = last["role"] == "assistant" and last["content"] and "tool_calls" not in last
+        is_prefill = last["role"] == "assistant" and last["content"] and "tool_calls" not in last
         return Conversation(
             messages=tuple(messages),
             tools=tools,
-            ending="continue" if is_begun else "turn",
+            ending="continue" if is_prefill else "turn",
             answer_schema=self.format if isinstance(self.format, dict) else None,
             thinking=thinking,
             may_truncate=self.truncate,
         )
 
     def _request(self, prompt: str | Conversation, param: str, suffix: str | None = None) -> Request:
+        """Build the internal request for a prompt. `param` names the prompt's field in errors."""
         sampling, stop = self._read_options()
         schema = {"type": "object"} if self.format == "json" else self.format
         return Request(
@@ -149,6 +151,7 @@ class GenerationBody(ModelBody):
         )
 
     def _read_options(self) -> tuple[SamplingDefaults, list[str]]:
+        """Validate `options`, and return its sampling settings and stop strings."""
         sampling, refused, others = sort_options(self.options)
         if refused:
             param = f"options.{refused[0]}"
@@ -173,6 +176,7 @@ class ChatBody(GenerationBody):
     tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] = Field(default_factory=list)
 
     def read_request(self) -> Request:
+        """Convert the messages, tools and options to the internal request."""
         functions = [
             Function(**tool.function.model_dump(include={*ToolFunction.model_fields})) for tool in self.tools
         ]
@@ -218,6 +222,7 @@ class GenerateBody(GenerationBody):
     images: Images = Field(default_factory=list)
 
     def read_request(self, *, can_chat: bool) -> Request:
+        """Convert the body to a one-turn chat, or to a plain completion if it is raw or cannot chat."""
         if can_chat and not (self.raw or self.suffix):
             system = [{"role": "system", "content": self.system}] * bool(self.system)
             asked = {"role": "user"} | _with_images(self.prompt, self.images)
@@ -235,6 +240,7 @@ class EmbedBody(ModelBody):
     dimensions: PositiveCount | None = None
 
     def read_request(self) -> Request:
+        """Convert the body to an embedding request, and report its options as ignored."""
         leave_out(*(f"options.{name}" for name, value in self.options.items() if value is not None))
         return Request(
             task="embed",

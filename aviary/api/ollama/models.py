@@ -22,7 +22,7 @@ def our_name(name: str, call: Call) -> str:
         return name
     known = {*models, *call.aliases()}
     plain = name.removesuffix(_LATEST)
-    return next((each for each in (name, plain, name + _LATEST) if each in known), plain)
+    return next((spelling for spelling in (name, plain, name + _LATEST) if spelling in known), plain)
 
 
 def listed_cards(call: Call) -> list[ModelCard]:
@@ -81,6 +81,7 @@ def describe_in_full(card: ModelCard) -> Json:
 
 
 def _details(card: ModelCard) -> Json:
+    """Return Ollama's `details` object for a model."""
     engine, family = card.config.engine_config, card.family or "unknown"
     return {
         "parent_model": card.parent or "",

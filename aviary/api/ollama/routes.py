@@ -44,6 +44,7 @@ _COMMANDS = {
 
 
 def mount(backend: Backend, service: ServiceConfig) -> Mount:
+    """Return Ollama's routes and its error format."""
     return Mount(
         routers=[router], render_error=_render_error, reads_body=lambda path: path.startswith("/api/blobs/")
     )
@@ -105,7 +106,9 @@ async def ollama_version() -> Response:
     return json_response({"version": _API_VERSION, "aviary": version("aviary-serve")})
 
 
-def _refuser(command: str) -> Callable[[], Awaitable[Response]]:
+def _refusing_route(command: str) -> Callable[[], Awaitable[Response]]:
+    """Return a route that refuses to change models, and names the operator's `command` for it."""
+
     async def refuse_change() -> Response:
         raise Forbidden(f"Callers cannot change this service's models. Its operator can use {command}.")
 
@@ -114,10 +117,11 @@ def _refuser(command: str) -> Callable[[], Awaitable[Response]]:
 
 for _route, _command in _COMMANDS.items():
     _method, _path = _route.split()
-    router.add_api_route(_path, _refuser(_command), methods=[_method], include_in_schema=False)
+    router.add_api_route(_path, _refusing_route(_command), methods=[_method], include_in_schema=False)
 
 
 async def _generate(body: GenerationBody, request: Request, call: Call, *, is_chat: bool) -> Response:
+    """Run a chat or a completion, and answer with one object or a stream of JSON lines."""
     began_ns, name = time.monotonic_ns(), models.our_name(body.model, call)
     call.wants_ids = False  # Lines of JSON have no ids.
     if isinstance(request.prompts[0], Conversation):
@@ -136,7 +140,7 @@ async def _generate(body: GenerationBody, request: Request, call: Call, *, is_ch
 
 
 async def _embed(body: EmbedBody, call: Call) -> tuple[list[np.ndarray], int]:
-    """Return the vectors, and the count of the texts' tokens."""
+    """Embed the input, and return the vectors and the token count. An empty one only loads the model."""
     if not body.input:
         await _keep_loaded(body, call)
         return [], 0
@@ -155,6 +159,7 @@ async def _load_or_unload(body: GenerationBody, call: Call, *, is_chat: bool) ->
 
 
 async def _keep_loaded(body: ModelBody, call: Call) -> None:
+    """Load a local model, or set how long it stays loaded, as the body's `keep_alive` asks."""
     card = await call.admit(models.our_name(body.model, call))
     _report_ignored_keep_alive(body, card, call)
     if not (card.config.is_remote or (body.keep_alive == 0 and card.state == "idle")):
@@ -164,17 +169,20 @@ async def _keep_loaded(body: ModelBody, call: Call) -> None:
 def _report_ignored_keep_alive(body: ModelBody, card: ModelCard, call: Call) -> None:
     """Report `keep_alive` as ignored, unless the model is on demand and allows that duration."""
     config = card.config
-    if body.keep_alive is not None and not (
-        config.deployment_config.on_demand and body.keep_alive <= config.autoscaling.idle_delay_s
-    ):
+    if body.keep_alive is None:
+        return
+    is_honoured = config.deployment_config.on_demand and body.keep_alive <= config.autoscaling.idle_delay_s
+    if not is_honoured:
         call.ignore("keep_alive")
 
 
 def _error_body(error: AviaryError) -> Json:
+    """Return an error in Ollama's format."""
     return {"error": str(error)}
 
 
 def _render_error(path: str, error: AviaryError) -> Response | None:
+    """Return an error response in Ollama's format, or None for another protocol's path."""
     return (
         json_response(_error_body(error), error.status, error.headers) if path.startswith("/api/") else None
     )

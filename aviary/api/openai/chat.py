@@ -42,6 +42,7 @@ class Prediction(Lenient):
 
     @property
     def text(self) -> str:
+        """The predicted output as one string."""
         return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
 
 
@@ -87,6 +88,7 @@ async def create_chat_completion(body: ChatBody, call: CurrentCall) -> Response:
     ]
 
     async def conclude() -> Json:
+        """Return the whole completion, after saving it if the request asked for `store`."""
         whole = envelope.whole("chat.completion", [choice.whole() for choice in choices])
         if is_stored:
             await archive.save(
@@ -95,6 +97,7 @@ async def create_chat_completion(body: ChatBody, call: CurrentCall) -> Response:
         return whole
 
     async def chunks() -> AsyncIterator[Json]:
+        """Yield each choice's stream chunks, and at the end save the completion if it is stored."""
         async for delta in output:
             for chunk in choices[delta.choice].chunks(delta):
                 yield chunk
@@ -126,18 +129,23 @@ class _ChatChoice:
     """Formats one choice, as stream chunks or as a whole message."""
 
     def __init__(self, index: int, custom_tools: Collection[str], logprobs: bool, keeps_all: bool) -> None:
+        """Start choice `index`. With `keeps_all`, its deltas are retained for `whole`.
+
+        `custom_tools` names the tools whose input is free text, and `logprobs` says whether to show those.
+        """
         self._index, self._custom_tools, self._wants_logprobs = index, custom_tools, logprobs
-        self._kept: list[tuple[list[Part], list[Logprob]]] | None = [] if keeps_all else None
+        self._retained: list[tuple[list[Part], list[Logprob]]] | None = [] if keeps_all else None
         self._finish: str | None = None
         self._has_started = False
         self._calls, self._call_type = 0, "function"
-        self._custom_arguments: list[str] | None = None  # Those of a custom call that is not yet whole.
+        self._custom_arguments: list[str] | None = None  # The pieces of an unfinished custom tool call.
 
     def whole(self) -> Json:
-        assert self._kept is not None
+        """Return the choice as one message, from all the deltas read so far."""
+        assert self._retained is not None
         self._calls = 0
-        changes = self._describe([part for parts, _ in self._kept for part in parts])
-        logprobs = self._wrap([entry for _, entries in self._kept for entry in entries])
+        changes = self._describe([part for parts, _ in self._retained for part in parts])
+        logprobs = self._logprobs_field([entry for _, entries in self._retained for entry in entries])
         for call in changes.get("tool_calls", ()):
             del call["index"]
         blank: Json = {
@@ -154,6 +162,7 @@ class _ChatChoice:
         }
 
     def chunks(self, delta: AnswerDelta) -> list[Json]:
+        """Read a delta, and return its stream chunks: the role, the new output and the finish reason."""
         changes = self._describe(self.read(delta))
         if not (changes or delta.finish or delta.logprobs):
             return []
@@ -163,16 +172,17 @@ class _ChatChoice:
             chunks.append(self._chunk({"role": "assistant", "content": None if self._calls else ""}))
             self._has_started = True
         if changes or delta.logprobs:
-            chunks.append(self._chunk(changes, self._wrap(delta.logprobs)))
+            chunks.append(self._chunk(changes, self._logprobs_field(delta.logprobs)))
         if delta.finish:  # Some clients read nothing else from the chunk that has the reason.
             chunks.append(self._chunk({}, None, delta.finish))
         return chunks
 
     def read(self, delta: AnswerDelta) -> list[Part]:
+        """Record a delta, and return its parts, with custom tool calls in their final form."""
         parts = self._with_custom_inputs(delta) if self._custom_tools else delta.parts
         self._finish = delta.finish
-        if self._kept is not None:
-            self._kept.append((parts, delta.logprobs))
+        if self._retained is not None:
+            self._retained.append((parts, delta.logprobs))
         return parts
 
     def _with_custom_inputs(self, delta: AnswerDelta) -> list[Part]:
@@ -188,13 +198,16 @@ class _ChatChoice:
         return parts + self._end_custom_call() if delta.finish else parts
 
     def _end_custom_call(self) -> list[Part]:
+        """End the buffered custom tool call, if any, and return its input as one part."""
         arguments, self._custom_arguments = self._custom_arguments, None
         return [] if arguments is None else [Part("arguments", custom_input("".join(arguments)))]
 
     def _chunk(self, changes: Json, logprobs: Json | None = None, finish: str | None = None) -> Json:
+        """Return this choice's entry in a stream chunk, with `changes` as its `delta`."""
         return {"index": self._index, "delta": changes, "logprobs": logprobs, "finish_reason": finish}
 
-    def _wrap(self, entries: list[Logprob]) -> Json | None:
+    def _logprobs_field(self, entries: list[Logprob]) -> Json | None:
+        """Return the choice's `logprobs` object, or None if the request did not ask for it."""
         return {"content": chat_logprobs(entries), "refusal": None} if self._wants_logprobs else None
 
     def _describe(self, parts: list[Part]) -> Json:

@@ -92,15 +92,20 @@ async def create_completion(body: LegacyBody, call: CurrentCall) -> Response:
 
 
 def _mean_logprob(whole: Delta) -> float:
+    """Return a finished sequence's mean token logprob, by which `best_of` ranks it."""
     return fmean([entry.logprob or 0.0 for entry in whole.logprobs] or [0.0])
 
 
 class _CompletionChoice:
+    """Formats one choice of /v1/completions, as stream chunks or whole."""
+
     def __init__(self, index: int, echo: str, logprobs: bool, shows_prompt: bool) -> None:
+        """Start choice `index`, whose text begins with `echo`. `shows_prompt` adds the prompt's logprobs."""
         self._index, self._echo, self._shows_prompt = index, echo, shows_prompt
         self._logprobs = LegacyLogprobs() if logprobs else None
 
     def render(self, delta: Delta) -> Json:
+        """Return a delta as a choice object. The first one begins with the echoed prompt."""
         echo, self._echo = self._echo, ""
         arrays = None
         if self._logprobs:
@@ -116,6 +121,7 @@ class _CompletionChoice:
 
 
 async def _chunks(output: RunOutput, choices: list[_CompletionChoice]) -> AsyncIterator[Json]:
+    """Yield a choice object for each delta that has text, logprobs or a finish reason."""
     async for index, delta in output:
         chunk = choices[index].render(delta)
         if chunk["text"] or chunk["logprobs"] or delta.finish:

@@ -28,6 +28,7 @@ class EmbeddingBody(Body):
     truncate_prompt_tokens: Truncation | None = None
 
     def read_request(self) -> Request:
+        """Convert the body to the internal embedding request."""
         return Request(
             task="embed",
             prompts=self.input,
@@ -45,6 +46,7 @@ async def create_embeddings(body: EmbeddingBody, call: CurrentCall) -> Response:
     note_truncated(call.headers, output.prepared)
 
     def describe(index: int) -> Json:
+        """Return one input's embedding object, as floats or base64."""
         vector = vectors[index]
         is_packed = body.encoding_format == "base64"
         encoded = base64.b64encode(vector.tobytes()).decode() if is_packed else vector.tolist()

@@ -18,7 +18,10 @@ _FRAMING = Framing(error_body, ending=DONE)
 
 
 class Envelope:
+    """Adds the id, model and usage around a completion's choices."""
+
     def __init__(self, id_prefix: str, body: CompletionBody, call: Call, count: Callable[[], Usage]) -> None:
+        """Prepare the response's common fields. `count` returns the token usage so far."""
         self._head = {"id": f"{id_prefix}-{call.answer_id}", "created": call.created, "model": call.served}
         self._head["system_fingerprint"] = _FINGERPRINT
         self._options, self._count, self._keep_alive_s = body.stream_options, count, call.service.keep_alive_s
@@ -33,6 +36,7 @@ class Envelope:
         return EventStream(chunks, _FRAMING, self._keep_alive_s, progress)
 
     async def _chunks(self, chunk: Json, choices: AsyncIterator[Json]) -> AsyncIterator[Json]:
+        """Yield `chunk` with each of the choices in turn, and with usage as `stream_options` asks."""
         if self._options.include_usage:
             chunk["usage"] = None
         async for choice in choices:
@@ -44,6 +48,7 @@ class Envelope:
             yield chunk | {"choices": [], "usage": self._usage()}
 
     def _usage(self) -> Json:
+        """Return the token counts so far, as OpenAI's `usage` object."""
         usage = self._count()
         details = {"reasoning_tokens": usage.reasoning}
         if usage.predicted:

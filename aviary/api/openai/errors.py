@@ -11,6 +11,7 @@ from aviary.errors import AviaryError, InvalidRequest, UnsupportedParameter
 
 
 def error_body(error: AviaryError, **overrides: Any) -> dict[str, Any]:
+    """Return an error in OpenAI's format. `overrides` replace fields of its `error` object."""
     kind = "server_error" if error.status >= 500 else "invalid_request_error"
     kind = "rate_limit_error" if error.status == 429 else kind
     return {
@@ -19,6 +20,7 @@ def error_body(error: AviaryError, **overrides: Any) -> dict[str, Any]:
 
 
 def error_response(error: AviaryError) -> Response:
+    """Return an error as an HTTP response in OpenAI's format."""
     return json_response(error_body(error), error.status, error.headers)
 
 
@@ -36,8 +38,10 @@ def explain_invalid(mistakes: Sequence[Any]) -> InvalidRequest:
 
 def _explain_field(mistakes: Sequence[Any]) -> InvalidRequest:
     """Describe one field's error. Of a union's errors, it takes the deepest that has the right type."""
-    mistake = max(mistakes, key=lambda each: (len(_path(each["loc"])), not each["type"].endswith("_type")))
-    steps = (f"[{key}]" if isinstance(key, int) else f".{key[:100]}" for key in _path(mistake["loc"]))
+    mistake = max(
+        mistakes, key=lambda each: (len(_field_path(each["loc"])), not each["type"].endswith("_type"))
+    )
+    steps = (f"[{key}]" if isinstance(key, int) else f".{key[:100]}" for key in _field_path(mistake["loc"]))
     param, given = "".join(steps)[1:], mistake.get("input")
     if mistake["type"] == "missing":
         return InvalidRequest(f"The parameter {param} is required.", param=param)
@@ -51,8 +55,8 @@ def _explain_field(mistakes: Sequence[Any]) -> InvalidRequest:
     )
 
 
-def _path(location: Sequence[str | int]) -> list[str | int]:
-    """Drop "body", and the names that pydantic gives to a union's alternatives."""
+def _field_path(location: Sequence[str | int]) -> list[str | int]:
+    """Return an error's location without "body", and without pydantic's names for a union's members."""
     return [
         key
         for index, key in enumerate(location[1:])

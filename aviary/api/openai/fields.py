@@ -23,6 +23,7 @@ Texts = Annotated[list[str], Field(min_length=1, max_length=10_000, fail_fast=Tr
 
 
 def _read_prompts(value: Any) -> tuple[str | Tokens, ...]:
+    """Validate one prompt or a list of them, as texts or token ids, and return them as a tuple."""
     several = isinstance(value, list) and value and not isinstance(value[0], int)
     prompts = value if several else [value]
     if len(prompts) > MAX_JOBS:
@@ -58,6 +59,7 @@ class ResponseFormat(Section):
     json_schema: JsonSchema | None = None
 
     def constraint(self) -> Constraint | None:
+        """Return the JSON constraint that this format asks for, or None for plain text."""
         if self.type == "json_schema" and not self.json_schema:
             raise InvalidRequest("response_format.json_schema is required.", param="response_format")
         schema = self.json_schema.schema_ if self.json_schema else {"type": "object"}
@@ -144,13 +146,14 @@ class CompletionBody(GenerationBody):
     def to_request(
         self, constraint: Constraint | None, max_tokens: int | None = None, **fields: Any
     ) -> Request:
+        """Build the internal request, adding the beam search and prompt truncation settings."""
         if self.beam_width > 1 and self.stream:
             raise InvalidRequest(
                 "Beam search cannot be streamed: the best beam is known only at the end.", param="beam_width"
             )
         beams = {"beam_width": self.beam_width, "length_penalty": self.length_penalty}
-        kept = self.truncate_prompt_tokens
-        return super().to_request(constraint, max_tokens, keep_last_tokens=kept, **beams, **fields)
+        last_tokens = self.truncate_prompt_tokens
+        return super().to_request(constraint, max_tokens, keep_last_tokens=last_tokens, **beams, **fields)
 
 
 # These concern OpenAI's billing, abuse monitoring and cache placement.

@@ -35,6 +35,7 @@ async def create_fim_completion(body: FimBody, call: CurrentCall) -> Response:
     envelope = Envelope("fim", body, call, lambda: Usage.of(output))
 
     async def chunks() -> AsyncIterator[Json]:
+        """Yield a chat-shaped choice for each delta that has text or a finish reason."""
         async for index, delta in output:
             if delta.text or delta.finish:
                 yield _choice(index, "delta", delta)
@@ -46,5 +47,6 @@ async def create_fim_completion(body: FimBody, call: CurrentCall) -> Response:
 
 
 def _choice(index: int, field: str, delta: Delta) -> Json:
+    """Return a delta as a chat-shaped choice, with its text under `field`: "delta" or "message"."""
     message = {"role": "assistant", "content": delta.text, "refusal": None}
     return {"index": index, field: message, "logprobs": None, "finish_reason": delta.finish}

@@ -18,10 +18,12 @@ def _spell(piece: bytes) -> str:
 
 
 def _describe(piece: bytes, logprob: float | None) -> Json:
+    """Return one token's text, logprob and bytes, in the chat format."""
     return {"token": _spell(piece), "logprob": logprob, "bytes": list(piece)}
 
 
 def _with_alternatives(entry: Logprob) -> Json:
+    """Return a sampled token with its `top_logprobs`, in the chat format."""
     return _describe(entry.piece, entry.logprob) | {
         "top_logprobs": [_describe(*other) for other in entry.top]
     }
@@ -36,14 +38,15 @@ def prompt_logprobs(scored_tokens: Iterable[tuple[int, Logprob]]) -> LazyArray:
     """Describe a prompt's scores in vLLM's shape. A token that is not among the likeliest has no rank."""
 
     def describe(pair: tuple[int, Logprob]) -> Json | None:
+        """Map the ids of a prompt token and its alternatives to their scores, or None if it has none."""
         token, entry = pair
         if entry.logprob is None:
             return None
         ranked = [(token, (entry.piece, entry.logprob), None)]
         others = zip(entry.top_tokens, entry.top, count(1), strict=False)
         return {
-            str(each): {"logprob": logprob, "rank": rank, "decoded_token": _spell(piece)}
-            for each, (piece, logprob), rank in (*ranked, *others)
+            str(token_id): {"logprob": logprob, "rank": rank, "decoded_token": _spell(piece)}
+            for token_id, (piece, logprob), rank in (*ranked, *others)
         }
 
     return LazyArray(describe, scored_tokens)

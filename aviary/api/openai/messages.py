@@ -141,9 +141,8 @@ class Message(Lenient):
     reasoning: Any = None  # vLLM's and OpenRouter's name for it.
     tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] = Field(default_factory=list)
     tool_call_id: str | None = None
-    function_call: CalledFunction | None = (
-        None  # The older form of a call, whose result has the role function.
-    )
+    # The older form of a tool call, whose result has the role `function`.
+    function_call: CalledFunction | None = None
 
     def for_template(self, param: str) -> dict[str, Any]:
         """Return the message as chat templates expect it. `param` is its path, for error messages."""
@@ -179,7 +178,7 @@ class ReasoningOptions(Lenient):
     PLACE: ClassVar[str] = "reasoning"
 
     effort: Effort | None = None
-    enabled: bool | None = None  # OpenRouter's, as is the next.
+    enabled: bool | None = None  # This field and `max_tokens` are OpenRouter's.
     max_tokens: Count | None = None
 
 
@@ -215,8 +214,9 @@ class ChatFields(ThinkingFields):
     def read_conversation(
         self, messages: Sequence[Message], choice: ToolChoice = "auto", parallel: bool = True
     ) -> Conversation:
+        """Convert the messages, with this body's tools and template options, to a conversation."""
         tools = read_chat_tools(self.tools, choice, parallel)
-        rendered = tuple(each.for_template(f"messages[{index}]") for index, each in enumerate(messages))
+        rendered = tuple(message.for_template(f"messages[{index}]") for index, message in enumerate(messages))
         if self.continue_final_message and (self.add_generation_prompt or not rendered[-1]["content"]):
             raise InvalidRequest(
                 "continue_final_message needs a last message with a text, and no add_generation_prompt.",
@@ -239,6 +239,7 @@ class ChatRequest(CompletionBody, ChatFields):
     parallel_tool_calls: bool = True
 
     def read_request(self, logprobs: int | None, prompt_logprobs: int | None = None) -> Request:
+        """Convert the body to the internal request. The arguments are how many top logprobs to return."""
         chat = self.read_conversation(self.messages, self.tool_choice, self.parallel_tool_calls)
         schema = self.response_format.json_schema if self.response_format.type == "json_schema" else None
         return self.to_request(

@@ -58,6 +58,7 @@ def object_schema(required: Json, optional: Json | None = None) -> Json:
 
 
 def value_schema(kind: str, description: str = "", **keywords: Any) -> Json:
+    """Return the JSON schema of a value of the type `kind`, with any further schema keywords."""
     return {"type": kind} | keywords | ({"description": description} if description else {})
 
 
@@ -97,6 +98,7 @@ class Tool(Lenient):
     custom: CustomTool | None = None
 
     def as_function(self, param: str) -> Function:
+        """Return a function tool or a custom tool as a function. `param` is its path, for errors."""
         if self.type == "function" and self.function:
             return self.function
         if self.type == "custom" and (custom := self.custom):
@@ -119,6 +121,7 @@ class NamedTool(Lenient):
 
     @property
     def name(self) -> str:
+        """The chosen tool's name. Reading it raises InvalidRequest if there is none."""
         if not (named := self.function if self.type == "function" else self.custom):
             raise InvalidRequest(f"tool_choice needs {self.type}.name.", param="tool_choice")
         return named.name
@@ -138,6 +141,7 @@ ToolChoice = ToolMode | NamedTool | AllowedTools
 
 
 def read_chat_tools(tools: Sequence[Tool], choice: ToolChoice, parallel: bool) -> Tools | None:
+    """Convert a chat's `tools`, `tool_choice` and `parallel_tool_calls`. No tools give None."""
     functions = [tool.as_function(f"tools[{index}]") for index, tool in enumerate(tools)]
     if isinstance(choice, NamedTool):
         return read_tools(functions, "required", [choice.name], False)

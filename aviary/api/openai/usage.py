@@ -1,4 +1,4 @@
-"""GET /v1/usage: the caller's own."""
+"""GET /v1/usage, which shows a key its own usage."""
 
 from datetime import date, timedelta
 from typing import Annotated
@@ -26,6 +26,7 @@ class UsageQuery(Section):
     model: str | None = None
 
     def as_filter(self) -> UsageFilter:
+        """Convert the query to a usage filter, by default from the first of this month until today."""
         days = {"since": str(self.since or f"{today()[:7]}-01"), "until": str(self.until or today())}
         return UsageFilter(**self.model_dump() | days)
 

@@ -1,6 +1,6 @@
 """Runs responses that outlive their request, and lets any router follow or cancel them.
 
-The routers speak through the service's memory:
+The routers communicate through the service's memory:
 
     ID.pulse       a heartbeat: when its router last wrote, and how many batches of events there are
     ID.events.N    a batch of its events, if its request had `stream`
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 SILENT_S = 60  # A router that has not written for so long is gone.
 _HEARTBEAT_S, _BATCH_S = 1, 0.1
-_SAVE_AGAIN_S = 1800  # The memory holds a response for only an hour.
+_SAVE_AGAIN_S = 1800  # A running response is saved again, since the memory holds it for only an hour.
 _STOPPED = "The service stopped before this response was finished. Send its request again."
 _LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
@@ -47,15 +47,19 @@ class _SharedState:
     """One background response's entries in the service's memory, which all routers can read."""
 
     def __init__(self, call: Call, name: str) -> None:
+        """Address the entries of the response with the id `name`, for the call's key."""
         self._backend, self._owner, self._name = call.backend, owner_of(call.key), name
 
     async def put(self, entry: str, content: bytes | None) -> None:
+        """Write one of the response's entries, or delete it if `content` is None."""
         await self._backend.remember(self._owner, f"{self._name}.{entry}", content)
 
     async def get(self, entry: str) -> bytes | None:
+        """Return one of the response's entries, or None if it is missing."""
         return await self._backend.recall(self._owner, f"{self._name}.{entry}")
 
     async def heartbeat(self) -> _Heartbeat | None:
+        """Return the last heartbeat of the router that runs the response, or None."""
         return _Heartbeat(*json.loads(held)) if (held := await self.get("pulse")) else None
 
     async def is_abandoned(self) -> bool:
@@ -67,9 +71,12 @@ class _SharedState:
 
 
 class _Run:
+    """Generates one background response, and publishes its progress to the other routers."""
+
     def __init__(
         self, shared: _SharedState, builder: ResponseBuilder, save: Save, *, keeps_events: bool
     ) -> None:
+        """Prepare the run. `save` stores the response, and `keeps_events` lets it be streamed later."""
         self._shared, self._builder, self._save = shared, builder, save
         self._batches = 0 if keeps_events else None
         self._unsent: list[bytes] = []
@@ -85,6 +92,7 @@ class _Run:
         )
 
     async def run(self, cleanup: ExitStack) -> None:
+        """Generate until the end or a cancellation, close `cleanup`, and save and publish the result."""
         generating = asyncio.create_task(self._generate())
         with cleanup:
             try:
@@ -163,6 +171,7 @@ async def cancel(call: Call, archive: Archive, name: str) -> Json:
 
 
 async def delete_events(call: Call, name: str) -> None:
+    """Delete a background response's events, heartbeat and cancel flag from the service's memory."""
     shared = _SharedState(call, name)
     if heartbeat := await shared.heartbeat():
         for entry in (*(f"events.{number}" for number in range(heartbeat.batches or 0)), "pulse", "cancel"):
@@ -180,6 +189,7 @@ async def follow(call: Call, name: str, skipped: int) -> AsyncIterator[Json]:
         )
 
     async def events() -> AsyncIterator[Json]:
+        """Yield the events batch by batch as they are published, leaving out the first `skipped`."""
         seen = 0
         for number in count():
             if (batch := await _next_batch(shared, number)) is None:

@@ -46,7 +46,7 @@ class ResponsesBody(GenerationBody, ThinkingFields):
     background: bool = False
     truncation: Literal["auto", "disabled"] = "disabled"
     max_output_tokens: Count | None = None
-    max_tool_calls: Count | None = None  # Of hosted tools, which are never called.
+    max_tool_calls: Count | None = None  # It limits only hosted tools, which are never called.
     metadata: Annotated[dict[str, str], at_most(16)] = Field(default_factory=dict)
     include: Annotated[list[Label], Field(max_length=32)] = Field(default_factory=list)
     top_logprobs: TopLogprobs | None = None
@@ -63,6 +63,7 @@ class ResponsesBody(GenerationBody, ThinkingFields):
 
     @property
     def summary(self) -> _Summary | None:
+        """The kind of reasoning summary asked for, under either of the field's names."""
         return self.reasoning.summary or self.reasoning.generate_summary
 
     def with_updates(self, history: History) -> "ResponsesBody":
@@ -75,9 +76,10 @@ class ResponsesBody(GenerationBody, ThinkingFields):
         return self.model_copy(update=updates) if updates else self
 
     def read_request(self, history: History, tools: Tools | None) -> Request:
+        """Build the internal request from this body's settings and the conversation in `history`."""
         # Reasoning comes back as text, so there is nothing to encrypt.
-        idle = [name for name in self.include if name not in (_LOGPROBS, "reasoning.encrypted_content")]
-        leave_out(*(f"include:{name}" for name in idle), *["text.verbosity"] * bool(self.text.verbosity))
+        ignored = [name for name in self.include if name not in (_LOGPROBS, "reasoning.encrypted_content")]
+        leave_out(*(f"include:{name}" for name in ignored), *["text.verbosity"] * bool(self.text.verbosity))
         instructions = [{"role": "system", "content": self.instructions}] if self.instructions else []
         if not (history.messages or (instructions and "input" in self.model_fields_set)):
             raise InvalidRequest("input is required, with at least one message.", param="input")

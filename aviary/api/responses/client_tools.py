@@ -8,28 +8,30 @@ from aviary.api.wire.encoding import Json
 
 
 class ClientTool(NamedTuple):
-    name: str  # Of its function.
+    name: str  # The name of the function that the model sees.
     description: str
     parameters: Json
     call_type: str
-    write_call: Callable[[Json], Json]  # From the function's arguments to the fields of its call's item,
-    read_arguments: Callable[[Json], Any]  # and back.
+    write_call: Callable[[Json], Json]  # Converts the function's arguments to its call item's fields.
+    read_arguments: Callable[[Json], Any]  # Converts a call item back to the function's arguments.
 
 
-def _given(fields: Any, *unwanted: str) -> Any:
-    """Return an action as the model wrote it, without what was added to make its item whole."""
+def _without_defaults(fields: Any, *unwanted: str) -> Any:
+    """Return an action as the model wrote it, without the empty and `unwanted` fields added to it."""
     if not isinstance(fields, dict):
         return fields
     return {key: value for key, value in fields.items() if value not in (None, {}) and key not in unwanted}
 
 
 def _write_patch(arguments: Json) -> Json:
+    """Convert `apply_patch` arguments to its call item's fields. Only a deletion has no diff."""
     if arguments.get("type") == "delete_file":
-        return {"operation": _given(arguments, "diff")}
+        return {"operation": _without_defaults(arguments, "diff")}
     return {"operation": arguments | {"diff": arguments.get("diff", "")}}
 
 
 def _action(kind: str, **fields: Json) -> Json:
+    """Return the JSON schema of one computer action, which requires all of `fields`."""
     return object_schema({"type": {"const": kind}} | fields) | {"additionalProperties": False}
 
 
@@ -65,7 +67,7 @@ CLIENT_TOOLS = {
             "action": {"timeout_ms": None, "max_output_length": None} | action,
             "environment": None,
         },
-        lambda item: _given(item["action"]),
+        lambda item: _without_defaults(item["action"]),
     ),
     "local_shell": ClientTool(
         "local_shell",
@@ -77,7 +79,7 @@ CLIENT_TOOLS = {
         ),
         "local_shell_call",
         lambda action: {"action": {"type": "exec", "env": {}} | action},
-        lambda item: _given(item["action"], "type"),
+        lambda item: _without_defaults(item["action"], "type"),
     ),
     "apply_patch": ClientTool(
         "apply_patch",
@@ -98,7 +100,7 @@ CLIENT_TOOLS = {
         ),
         "apply_patch_call",
         _write_patch,
-        lambda item: _given(item["operation"]),
+        lambda item: _without_defaults(item["operation"]),
     ),
     "computer": ClientTool(
         "computer",

@@ -31,7 +31,7 @@ _SUMMARY_TOKENS = 2048
 
 class Packed(BaseModel):
     summary: str
-    items: Annotated[list[Item], Field(max_length=MAX_MESSAGES, fail_fast=True)]  # They come before it.
+    items: Annotated[list[Item], Field(max_length=MAX_MESSAGES, fail_fast=True)]  # Read before the summary.
 
 
 def summary_request(request: Request) -> Request:
@@ -51,10 +51,10 @@ def summary_request(request: Request) -> Request:
     )
 
 
-def most_recent(items: Sequence[Item], most_bytes: int) -> list[Item]:
-    """Return the last of the items, as many as fit."""
+def most_recent(items: Sequence[Item], max_bytes: int) -> list[Item]:
+    """Return the last of the items, as many as fit in `max_bytes` of JSON."""
     sizes = accumulate(len(to_json(item.as_sent())) for item in reversed(items))
-    count = sum(1 for _ in takewhile(lambda size: size <= most_bytes, sizes))
+    count = sum(1 for _ in takewhile(lambda size: size <= max_bytes, sizes))
     return list(items[len(items) - count :])
 
 

@@ -16,7 +16,7 @@ from aviary.errors import ContextTooLong, InvalidRequest, NotFound
 class Gathered(NamedTuple):
     items: list[Item]
     earlier: int  # How many of them came from the previous response.
-    kept: SavedInput  # The same items, as they are stored.
+    saved: SavedInput  # The same items, as they are stored.
 
 
 def response_of(item_id: str) -> str:
@@ -25,54 +25,55 @@ def response_of(item_id: str) -> str:
 
 
 async def gather_items(
-    given: list[Item], previous_id: str | None, archive: Archive, most_bytes: int
+    given: list[Item], previous_id: str | None, archive: Archive, max_bytes: int
 ) -> Gathered:
     """Return the previous response's items and the `given` ones, with references resolved.
 
-    A conversation of more than `most_bytes` is refused before all of it has been read.
+    A conversation of more than `max_bytes` is refused before all of it has been read.
     """
-    kept = await _earlier_input(previous_id, archive) if previous_id else SavedInput([])
-    earlier = len(kept.items)
+    saved = await _earlier_input(previous_id, archive) if previous_id else SavedInput([])
+    earlier = len(saved.items)
     if earlier + len(given) > MAX_MESSAGES:
         raise InvalidRequest(
             f"A conversation may have {MAX_MESSAGES:,} items. Compact it, or begin a new one.", param="input"
         )
-    size = sum(len(to_json(item)) for item in kept.items)
-    items, outputs = list(map(Item.model_validate, kept.items)), dict[str, Json]()
+    size = sum(len(to_json(item)) for item in saved.items)
+    items, outputs = list(map(Item.model_validate, saved.items)), dict[str, Json]()
     for index, item in enumerate(given):
         item.check(param := f"input[{index}]")
         if item.kind == "item_reference" and item.id:
             if item.id not in outputs:
                 response = await archive.load(response_of(item.id), param)
-                outputs |= {each["id"]: _without_logprobs(each) for each in response["output"]}
+                outputs |= {output["id"]: _without_logprobs(output) for output in response["output"]}
             if not (fields := outputs.get(item.id)):
                 raise NotFound(f"{param} refers to an item that its response does not have.", param=param)
             item = Item.model_validate(fields)
         else:
             fields = item.as_sent()
         size += len(encoded := to_json(fields))
-        if size > most_bytes:
+        if size > max_bytes:
             raise ContextTooLong(
-                f"With the items that it continues or refers to, the conversation passes {most_bytes:,} "
+                f"With the items that it continues or refers to, the conversation passes {max_bytes:,} "
                 "bytes. Compact it, or begin a new one.",
                 param="input",
             )
         # The same conversation gets the same ids, so that its turns share their memory.
         digest = blake2b(encoded, digest_size=16, salt=len(items).to_bytes(8)).hexdigest()
-        kept.items.append({"id": f"item_{digest}"} | fields)
+        saved.items.append({"id": f"item_{digest}"} | fields)
         items.append(item)
-    return Gathered(items, earlier, kept)
+    return Gathered(items, earlier, saved)
 
 
 async def _earlier_input(previous_id: str, archive: Archive) -> SavedInput:
+    """Return the previous response's input and output items. Raise if it is still running."""
     response = await archive.load(previous_id, "previous_response_id")
     if response["status"] == "in_progress":
         raise InvalidRequest(
             "The previous response has not ended. Wait for it, or cancel it.", param="previous_response_id"
         )
-    kept = await archive.load_input(previous_id, "previous_response_id")
-    kept.items.extend(map(_without_logprobs, response["output"]))
-    return kept
+    saved = await archive.load_input(previous_id, "previous_response_id")
+    saved.items.extend(map(_without_logprobs, response["output"]))
+    return saved
 
 
 def _without_logprobs(item: Json) -> Json:

@@ -28,12 +28,14 @@ _ITEM_TYPES = {"reasoning": "reasoning", "content": "message"}
 
 
 def error_event(error: AviaryError) -> Json:
+    """Return an error as a stream's `error` event."""
     # The flat fields are this protocol's. The envelope beside them is what makes the SDK raise.
     envelope = error_body(error)
     return {**envelope["error"], "type": "error", **envelope}
 
 
 def as_failed(response: Json, message: str) -> Json:
+    """Return a copy of a response with the status `failed` and this error message."""
     return response | {"status": "failed", "error": {"code": "server_error", "message": message}}
 
 
@@ -46,13 +48,14 @@ class ResponseBuilder:
     def __init__(
         self, body: ResponsesBody, output: ChatOutput, targets: Mapping[str, ToolTarget], call: Call
     ) -> None:
+        """Start an empty response that echoes `body`. `targets` maps function names to their tools."""
         self._output, self._targets, self._wants_summary = output, targets, bool(body.summary)
         self._items: list[Json] = []
         self._open: Json | None = None
         # A call whose item can be written only once all its arguments are known.
         self._held_call: tuple[ToolTarget, str] | None = None
         self._held_arguments: list[str] = []
-        self._logprobs: list[Logprob] = []  # Waiting for their text.
+        self._logprobs: list[Logprob] = []  # Held until the part with their text arrives.
         sampling, choice = output.sampling, body.tool_choice
         self.response: Json = {
             "id": PREFIX + call.answer_id,
@@ -81,6 +84,7 @@ class ResponseBuilder:
         } | body.model_dump(include=_REPEATED)
 
     async def events(self) -> AsyncIterator[Json]:
+        """Read the chat's output into `response`, and yield the events from its creation to its end."""
         response, finish = self.response, None
         yield {"type": "response.created", "response": response}
         yield {"type": "response.in_progress", "response": response}
@@ -88,7 +92,7 @@ class ResponseBuilder:
             self._logprobs += delta.logprobs
             finish = delta.finish
             for part in delta.parts:
-                for event in self._add(part):
+                for event in self._add_part(part):
                     yield event
         for event in self._finish(_INCOMPLETE_REASONS.get(finish or "")):
             yield event
@@ -96,6 +100,7 @@ class ResponseBuilder:
         yield {"type": f"response.{response['status']}", "response": response}
 
     def failed_event(self, error: AviaryError) -> Json:
+        """Return the `response.failed` event, with the output so far."""
         return {"type": "response.failed", "response": as_failed(self.stopped(), str(error))}
 
     def stopped(self) -> Json:
@@ -105,6 +110,7 @@ class ResponseBuilder:
         return self.response | {"usage": self.usage()}
 
     def usage(self) -> Json:
+        """Return the token counts so far, as this API's `usage` object."""
         usage = self._output.usage()
         return {
             "input_tokens": usage.prompt,
@@ -115,23 +121,25 @@ class ResponseBuilder:
         }
 
     def _finish(self, cut_by: str | None) -> Iterator[Json]:
-        yield from self._close("incomplete" if cut_by else "completed")
+        """Close the last item, and set the final status. `cut_by` is why it is incomplete, if it is."""
+        yield from self._close_item("incomplete" if cut_by else "completed")
         if cut_by:
             self.response |= {"status": "incomplete", "incomplete_details": {"reason": cut_by}}
         else:
             self.response |= {"status": "completed", "completed_at": int(time.time())}
 
-    def _add(self, part: Part) -> Iterator[Json]:
+    def _add_part(self, part: Part) -> Iterator[Json]:
+        """Add a part to the open output item or to a new one, and yield the events for it."""
         logprobs, self._logprobs = self._logprobs, []
         if part.kind == "call":
-            yield from self._close("completed")
+            yield from self._close_item("completed")
             yield from self._begin_call(self._target_of(part.text), part.call_id)
         elif part.kind == "signature":
             if not self._open or self._open["type"] != "reasoning":
-                yield from self._close("completed")
+                yield from self._close_item("completed")
                 yield from self._begin_text("reasoning")
             self._items[-1]["encrypted_content"] = SIGNATURE_PREFIX + part.text
-            yield from self._close("completed")
+            yield from self._close_item("completed")
         elif part.kind == "arguments" and self._held_call:
             self._held_arguments.append(part.text)
         elif part.kind == "arguments":
@@ -139,7 +147,7 @@ class ResponseBuilder:
             yield self._event("function_call_arguments.delta", delta=part.text)
         else:
             if not self._open or self._open["type"] != _ITEM_TYPES[part.kind]:
-                yield from self._close("completed")
+                yield from self._close_item("completed")
                 yield from self._begin_text(_ITEM_TYPES[part.kind])
             [content] = self._items[-1]["content"]
             content["text"] += part.text
@@ -154,6 +162,7 @@ class ResponseBuilder:
         return self._targets.get(name) or ToolTarget(Function.model_construct(name=name), "function", name)
 
     def _begin_text(self, kind: str) -> Iterator[Json]:
+        """Open a "reasoning" or "message" item with one empty text part, and yield its events."""
         content: Json
         if kind == "reasoning":
             yield self._begin_item("rs", {"type": kind, "summary": [], "content": []})
@@ -165,6 +174,7 @@ class ResponseBuilder:
         yield self._event("content_part.added", content_index=0, part=content)
 
     def _begin_call(self, target: ToolTarget, call_id: str) -> Iterator[Json]:
+        """Begin a tool call. A custom or built-in tool's arguments are held until they are complete."""
         named = {"call_id": call_id, "name": target.name}
         named |= {"namespace": target.namespace} if target.namespace else {}
         if target.type == "function":
@@ -175,12 +185,14 @@ class ResponseBuilder:
             yield self._begin_item("ctc", {"type": "custom_tool_call", "input": ""} | named)
 
     def _begin_item(self, id_prefix: str, fields: Json) -> Json:
+        """Append a new open output item, and return its `output_item.added` event."""
         name = f"{id_prefix}_{self.response['id'].removeprefix(PREFIX)}{len(self._items):02x}"
         self._open = item = {"id": name, "status": "in_progress"} | fields
         self._items.append(item)
         return {"type": "response.output_item.added", "output_index": len(self._items) - 1, "item": item}
 
-    def _close(self, status: str) -> Iterator[Json]:
+    def _close_item(self, status: str) -> Iterator[Json]:
+        """Finish the open item or the held call with `status`, and yield its closing events."""
         if self._held_call:
             (target, call_id), self._held_call = self._held_call, None
             yield from self._write_held_call(target, call_id, "".join(self._held_arguments))
@@ -201,6 +213,7 @@ class ResponseBuilder:
         yield {"type": "response.output_item.done", "output_index": len(self._items) - 1, "item": item}
 
     def _write_held_call(self, target: ToolTarget, call_id: str, arguments: str) -> Iterator[Json]:
+        """Yield a custom call's input, or a built-in call's item, now that its arguments have ended."""
         if not (built_in := target.built_in):
             text = self._items[-1]["input"] = custom_input(arguments)
             yield self._event("custom_tool_call_input.delta", delta=text)
@@ -223,6 +236,7 @@ class ResponseBuilder:
         yield self._event("reasoning_summary_part.done", summary_index=0, part=part)
 
     def _event(self, name: str, /, **fields: object) -> Json:
+        """Return the event `response.NAME` for the last output item."""
         place = {"item_id": self._items[-1]["id"], "output_index": len(self._items) - 1}
         return {"type": f"response.{name}", **place, **fields}
 
@@ -230,23 +244,26 @@ class ResponseBuilder:
 class CompactionBuilder(ResponseBuilder):
     """Builds a response whose one item holds the model's summary of the conversation."""
 
-    def __init__(self, body: ResponsesBody, output: ChatOutput, kept: Sequence[Item], call: Call) -> None:
-        """Create the builder. The `kept` items are stored verbatim beside the summary."""
+    def __init__(self, body: ResponsesBody, output: ChatOutput, retained: Sequence[Item], call: Call) -> None:
+        """Create the builder. The `retained` items are stored verbatim beside the summary."""
         super().__init__(body, output, {}, call)
-        self._kept, self._summary = kept, list[str]()
+        self._retained, self._summary = retained, list[str]()
 
-    def _add(self, part: Part) -> Iterator[Json]:
+    def _add_part(self, part: Part) -> Iterator[Json]:
+        """Collect the summary's text, and yield no event for it."""
         if part.kind == "content":
             self._summary.append(part.text)
         return iter(())
 
     def _finish(self, cut_by: str | None) -> Iterator[Json]:
-        content = pack("".join(self._summary).strip(), self._kept)
+        """Pack the summary into a compaction item, and complete the response."""
+        content = pack("".join(self._summary).strip(), self._retained)
         yield self._begin_item("cmp", {"type": "compaction", "encrypted_content": content})
         yield from super()._finish(None)  # A summary cut off at max_tokens is still usable.
 
 
 def _describe_format(layout: TextFormat) -> Json:
+    """Return the request's `text.format`, as the response echoes it."""
     if layout.type != "json_schema":
         return {"type": layout.type}
     return layout.model_dump(by_alias=True) | {

@@ -36,9 +36,10 @@ class History:
         self.asked: list[Item] = []  # The user's messages.
         self._toolbox = toolbox
         for index, item in enumerate(items, -earlier):
-            self._read(item, f"input[{index}]")
+            self._read_item(item, f"input[{index}]")
 
-    def _read(self, item: Item, param: str) -> None:
+    def _read_item(self, item: Item, param: str) -> None:
+        """Add one item to the messages or the settings, by its type. `param` is its path, for errors."""
         match item.kind:
             case "message":
                 self._read_message(item, param)
@@ -74,16 +75,19 @@ class History:
         return self.messages[-1]
 
     def _add_call(self, item: Item, name: str, arguments: Any) -> None:
+        """Add a tool call to the current assistant message, starting one if needed."""
         call = tool_call(item.call_id or item.id or "", name, arguments)
         self._assistant_turn().setdefault("tool_calls", []).append(call)
 
     def _add_result(self, item: Item, content: Json) -> None:
+        """Append a `tool` message with `content`, as the result of the item's call."""
         named = {"name": function_name(item.name, item.namespace)} if item.name else {}
         self.messages.append(
             {"role": "tool", "tool_call_id": item.call_id or item.id or ""} | named | content
         )
 
     def _read_message(self, item: Item, param: str) -> None:
+        """Add a message item as an assistant, user or system message."""
         content = read_content(item.content, f"{param}.content")
         if item.role == "assistant":
             self._assistant_turn("content").update(content)
@@ -95,6 +99,7 @@ class History:
             self.lasting.append(item)
 
     def _read_reasoning(self, item: Item) -> None:
+        """Add a reasoning item's text, and any upstream's signature, to the assistant's turn."""
         parts = item.content or item.summary or []
         thought = parts if isinstance(parts, str) else "\n".join(part.text or "" for part in parts)
         if (signed := item.encrypted_content or "").startswith(SIGNATURE_PREFIX):
@@ -108,6 +113,7 @@ class History:
             leave_out("input.encrypted_content")
 
     def _read_settings(self, item: Item, param: str) -> None:
+        """Apply an item that changes the tools, the reasoning effort or the output format."""
         self.lasting.append(item)
         if isinstance(item.tools, ToolUpdate):
             self._toolbox.update(item.tools, f"{param}.tools")
@@ -117,12 +123,14 @@ class History:
         self.format = item.text.format if item.text else self.format
 
     def _read_found_tools(self, item: Item, param: str) -> None:
+        """Offer the tools that a tool search found, and tell the model their names."""
         found = item.tools if isinstance(item.tools, list) else []
         names = self._toolbox.add(found, f"{param}.tools")
         self.lasting.append(Item(type="additional_tools", tools=found))
         self._add_result(item, {"content": f"These tools can now be called: {', '.join(names) or 'none'}."})
 
     def _read_hosted_call(self, item: Item, param: str) -> None:
+        """Add a hosted tool's record as a call and its result. One with no result is ignored."""
         asked, answered = _HOSTED[item.kind]
         result = getattr(item, answered) or item.error
         if not result:  # The messages that follow tell what came of it.
@@ -136,16 +144,18 @@ class History:
 
     def _read_compaction(self, item: Item, param: str) -> None:
         """Replace the turns so far with their summary, keeping instructions and unanswered user turns."""
-        if not (packed := unpack(item.encrypted_content or "")):  # It is another service's.
+        if not (packed := unpack(item.encrypted_content or "")):  # Another service made it.
             return leave_out("input:compaction")
-        unanswered = takewhile(lambda each: each["role"] in ("user", "system"), reversed(self.messages))
+        unanswered = takewhile(lambda message: message["role"] in ("user", "system"), reversed(self.messages))
         answered = len(self.messages) - len(list(unanswered))
-        self.messages[:answered] = [each for each in self.messages[:answered] if each["role"] == "system"]
-        for kept in packed.items:
-            kept.check(param)
-            if kept.kind in ("compaction", "item_reference"):
+        self.messages[:answered] = [
+            message for message in self.messages[:answered] if message["role"] == "system"
+        ]
+        for retained in packed.items:
+            retained.check(param)
+            if retained.kind in ("compaction", "item_reference"):
                 raise InvalidRequest(f"{param}.encrypted_content has been changed.", param=param)
-            self._read(kept, param)
+            self._read_item(retained, param)
         return self.messages.append({"role": "user", "content": SUMMARY_INTRODUCTION + packed.summary})
 
 
@@ -162,6 +172,7 @@ def _read_call(item: Item) -> tuple[str, Any]:
 
 
 def _read_result(item: Item, param: str) -> Json:
+    """Return a tool output item as a message's content. A screenshot becomes an image."""
     if item.kind == "apply_patch_call_output":
         return {"content": ": ".join(map(str, filter(None, [item.status, item.output])))}
     if item.kind == "computer_call_output" and isinstance(shot := item.output, dict):

@@ -34,11 +34,11 @@ _FRAMING = Framing(error_event, is_named=True, is_numbered=True, ending=DONE)
 
 
 def mount(backend: Backend, service: ServiceConfig) -> Mount:
+    """Return the Responses API's routes, with the task that deletes expired answers."""
     return Mount(
         routers=[router, APIRouter(lifespan=partial(sweeping, service))],
-        reads_body=lambda path: (
-            path.startswith("/v1/responses/") and path.endswith("/cancel")
-        ),  # A cancel request has no body.
+        # A cancel request has no body.
+        reads_body=lambda path: path.startswith("/v1/responses/") and path.endswith("/cancel"),
     )
 
 
@@ -49,10 +49,11 @@ class _Turn(NamedTuple):
     request: Request
     history: History
     toolbox: Toolbox
-    kept: SavedInput
+    saved: SavedInput
 
 
 async def _read_turn(body: ResponsesBody, call: Call) -> _Turn:
+    """Admit the request, gather its whole conversation and tools, and build the internal request."""
     await call.admit(body.model)
     gathered = await gather_items(
         body.items, body.previous_response_id, Archive(call, PREFIX), 2 * call.service.max_body_bytes
@@ -61,17 +62,17 @@ async def _read_turn(body: ResponsesBody, call: Call) -> _Turn:
     history = History(gathered.items, gathered.earlier, toolbox)
     body = body.with_updates(history)
     request = body.read_request(history, toolbox.choose(body.tool_choice, body.parallel_tool_calls))
-    return _Turn(body, request, history, toolbox, gathered.kept)
+    return _Turn(body, request, history, toolbox, gathered.saved)
 
 
 @router.post("/v1/responses")
 async def create_response(body: ResponsesBody, call: CurrentCall) -> Response:
     if body.background and not call.keeps_answers:
         raise UnsupportedParameter("background is not supported in a batch. Remove it.", param="background")
-    archive, is_kept = Archive(call, PREFIX), call.keeps_answers and body.store is not False
-    if is_kept:
+    archive, is_saved = Archive(call, PREFIX), call.keeps_answers and body.store is not False
+    if is_saved:
         await archive.refuse_deleted()
-    body, request, _, toolbox, kept = await _read_turn(body, call)
+    body, request, _, toolbox, saved = await _read_turn(body, call)
     compacts = bool(body.items) and body.items[-1].kind == "compaction_trigger"
     request = summary_request(request) if compacts else request
     request = replace(request, is_streamed=True) if body.background else request  # So that it starts at once.
@@ -83,11 +84,13 @@ async def create_response(body: ResponsesBody, call: CurrentCall) -> Response:
     )
 
     async def save(response: Json) -> None:
-        await archive.save(response, kept, output.progress, is_lasting=bool(body.store))
+        """Save the response with its input: in the state if `store` is true, or else in memory."""
+        await archive.save(response, saved, output.progress, is_lasting=bool(body.store))
 
     async def events() -> AsyncIterator[Json]:
+        """Yield the response's events, and save it just before the last one."""
         async for event in builder.events():
-            if is_kept and builder.response["status"] != "in_progress":  # Before the client can ask for it.
+            if is_saved and builder.response["status"] != "in_progress":  # Before a client can fetch it.
                 await save(builder.response)
             yield event
 
@@ -108,8 +111,8 @@ async def compact_conversation(body: OneOffBody, call: CurrentCall) -> Response:
     output = await start_chat(call, body.model, summary_request(turn.request), is_stream=False)
     context = call.model(call.served).context or 0
     # The user's last messages stay word for word: at four bytes a token, an eighth of the context.
-    kept = turn.history.lasting + most_recent(turn.history.asked, context // 2)
-    builder = CompactionBuilder(turn.body, output, kept, call)
+    retained = turn.history.lasting + most_recent(turn.history.asked, context // 2)
+    builder = CompactionBuilder(turn.body, output, retained, call)
     async for _ in builder.events():
         pass
     shown = {name: builder.response[name] for name in ("id", "created_at", "output", "usage")}
@@ -138,6 +141,7 @@ async def retrieve_response(
 
 
 async def _replay_stream(call: Call, response_id: str, skipped: int) -> Response:
+    """Stream a background response's events, leaving out the first `skipped`."""
     events = await background.follow(call, response_id, skipped)
     return EventStream(events, _FRAMING, call.service.keep_alive_s, skipped=skipped)
 

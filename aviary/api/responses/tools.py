@@ -15,7 +15,7 @@ from aviary.engine.request import Tools
 from aviary.errors import InvalidRequest, UnsupportedParameter
 
 _NAMED_TYPES = ("function", "custom", "namespace")
-_LONGEST_NAME = 128
+_MAX_NAME_LENGTH = 128
 _SCREEN_FIELDS = {"display_width", "display_height", "environment"}
 
 
@@ -46,7 +46,8 @@ class PlainTool(Lenient):
         return self.type in _NAMED_TYPES or self.type in CLIENT_TOOLS
 
     def names_unknown_fields(self) -> bool:
-        return self.is_for_the_client  # The header names a hosted tool as a whole.
+        """Report unknown fields only for a client tool. A hosted tool is reported as a whole."""
+        return self.is_for_the_client
 
     def shown(self) -> Json:
         """Return the tool as the response echoes it."""
@@ -96,10 +97,12 @@ class ToolTarget(NamedTuple):
 
     @property
     def built_in(self) -> ClientTool | None:
+        """The definition of this tool if it is one of OpenAI's that the client runs, or else None."""
         return CLIENT_TOOLS.get(self.type)
 
 
 def function_name(name: str, namespace: str | None) -> str:
+    """Return the name by which the model sees a tool: `NAMESPACE.NAME`, or its name alone."""
     return f"{namespace}.{name}" if namespace else name
 
 
@@ -107,6 +110,7 @@ class Toolbox:
     """A request's tools, as its items add and remove them."""
 
     def __init__(self, given: Sequence[ResponseTool]) -> None:
+        """Start with the request's `tools`, and raise if two have the same name."""
         self.targets: dict[str, ToolTarget] = {}  # By the function's name.
         self._offered: set[str] = set()
         self._namespaces: dict[str | None, set[str]] = {}
@@ -118,7 +122,7 @@ class Toolbox:
         """Offer tools, in place of any of the same name. Returns the names of their functions."""
         names = []
         for index, tool in enumerate(tools):
-            for target in self._read(tool, f"{param}[{index}]"):
+            for target in self._read_tool(tool, f"{param}[{index}]"):
                 names.append(name := target.function.name)
                 self.targets[name] = target
                 self._namespaces.setdefault(target.namespace, set()).add(name)
@@ -149,12 +153,13 @@ class Toolbox:
         is_list = choice.type == "allowed_tools"
         chosen = choice.tools if is_list else [choice]
         mode: ToolMode = choice.mode if is_list else "required"
-        names = [name for each in chosen for name in self._functions_of(each)]
+        names = [name for reference in chosen for name in self._functions_of(reference)]
         if not names and mode == "required":
             raise _cannot_run(chosen[0].type if chosen else "none")
         return read_tools(functions, mode if names else "none", names or None, parallel and is_list)
 
     def _functions_of(self, reference: ToolName) -> list[str]:
+        """Return the names of the functions that a reference to a tool or a namespace stands for."""
         if reference.type == "namespace":
             return sorted(self._namespaces.get(reference.name, ()))
         if reference.type in _NAMED_TYPES:
@@ -162,7 +167,10 @@ class Toolbox:
         built_in = CLIENT_TOOLS.get("computer" if reference.type == "computer_use" else reference.type)
         return [built_in.name] if built_in and built_in.name in self.targets else []
 
-    def _read(self, tool: PlainTool, param: str, space: ResponseTool | None = None) -> Iterator[ToolTarget]:
+    def _read_tool(
+        self, tool: PlainTool, param: str, space: ResponseTool | None = None
+    ) -> Iterator[ToolTarget]:
+        """Yield the functions of a tool, which is in the namespace `space`. A hosted tool has none."""
         if not tool.type:
             raise InvalidRequest(f"The parameter {param}.type is required.", param=f"{param}.type")
         if not tool.is_for_the_client:
@@ -174,22 +182,23 @@ class Toolbox:
             raise InvalidRequest(f"The parameter {param}.name is required.", param=f"{param}.name")
         elif tool.type != "namespace":
             yield ToolTarget(
-                _function(tool, space, param), tool.type, tool.name, space.name if space else None
+                _to_function(tool, space, param), tool.type, tool.name, space.name if space else None
             )
         elif isinstance(tool, ResponseTool):
             for index, inner in enumerate(tool.tools):
                 # The namespace's description is given once, with its first tool.
                 described = tool if index == 0 else ResponseTool(type=tool.type, name=tool.name)
-                yield from self._read(inner, f"{param}.tools[{index}]", described)
+                yield from self._read_tool(inner, f"{param}.tools[{index}]", described)
         else:
             raise InvalidRequest("A namespace cannot hold another.", param=param)
 
 
-def _function(tool: PlainTool, space: ResponseTool | None, param: str) -> Function:
+def _to_function(tool: PlainTool, space: ResponseTool | None, param: str) -> Function:
+    """Convert a function or custom tool, adding the name and description of its namespace `space`."""
     name, description = function_name(tool.name or "", space.name if space else None), tool.description
-    if len(name) > _LONGEST_NAME:
+    if len(name) > _MAX_NAME_LENGTH:
         raise InvalidRequest(
-            f"A tool's name and namespace may have {_LONGEST_NAME - 1} characters.", param=f"{param}.name"
+            f"A tool's name and namespace may have {_MAX_NAME_LENGTH - 1} characters.", param=f"{param}.name"
         )
     if space and space.description:
         description = f"{description or ''}\n\nAbout all {space.name} tools: {space.description}".lstrip()
@@ -217,6 +226,7 @@ def _built_in_function(tool: PlainTool, built_in: ClientTool) -> Function:
 
 
 def _cannot_run(kind: str) -> UnsupportedParameter:
+    """Return the error for a `tool_choice` that forces a hosted tool of the type `kind`."""
     return UnsupportedParameter(
         f"tool_choice forces a tool of type {kind[:100]!r}, which this service cannot run. Use a function.",
         param="tool_choice",

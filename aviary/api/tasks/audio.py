@@ -44,6 +44,7 @@ class AudioFields(Body):
     stream: Annotated[bool, Field(strict=False)] = False
 
     def read_request(self, content: bytes, *, translates: bool) -> Request:
+        """Build the request to transcribe the audio in `content`, or to translate it into English."""
         language = self.language.lower().partition("-")[0] if self.language else None  # Browsers say en-US.
         recording = Recording(content, language, translates, self.temperature)
         return Request(task="transcribe", prompts=(self.prompt,), param="file", recording=recording)
@@ -51,15 +52,16 @@ class AudioFields(Body):
 
 @router.post(TRANSCRIPTIONS)
 async def create_transcription(request: fastapi.Request, call: CurrentCall) -> Response:
-    return await _answer(request, call, translates=False)
+    return await _transcribe(request, call, translates=False)
 
 
 @router.post(TRANSLATIONS)
 async def create_translation(request: fastapi.Request, call: CurrentCall) -> Response:
-    return await _answer(request, call, translates=True)
+    return await _transcribe(request, call, translates=True)
 
 
-async def _answer(request: fastapi.Request, call: Call, *, translates: bool) -> Response:
+async def _transcribe(request: fastapi.Request, call: Call, *, translates: bool) -> Response:
+    """Transcribe or translate an uploaded recording, and answer in the format asked for."""
     limit = min(MAX_FILE_BYTES, call.service.max_upload_bytes)
     async with read_form(request, limit, "model") as (form, file):
         fields = _read_fields(form, call)
@@ -74,11 +76,14 @@ async def _answer(request: fastapi.Request, call: Call, *, translates: bool) -> 
     if fields.response_format == "text":
         return PlainTextResponse(whole.text.strip() + "\n")
     usage = {"type": "duration", "seconds": math.ceil(round(whole.audio_seconds, 6))}
-    details = _details(whole, translates=translates) if fields.response_format == "verbose_json" else {}
+    details = (
+        _verbose_fields(whole, translates=translates) if fields.response_format == "verbose_json" else {}
+    )
     return json_response({"text": whole.text.strip(), "usage": usage} | details)
 
 
 def _read_fields(form: FormData, call: Call) -> AudioFields:
+    """Validate the form's fields other than the file. One named `NAME[]` is a list."""
     given = {
         name.removesuffix("[]"): form.getlist(name) if name.endswith("[]") else form[name]
         for name in form
@@ -103,7 +108,8 @@ async def _events(output: RunOutput) -> AsyncIterator[Json]:
     yield {"type": "transcript.text.done", "text": text}
 
 
-def _details(whole: Delta, *, translates: bool) -> Json:
+def _verbose_fields(whole: Delta, *, translates: bool) -> Json:
+    """Return the task, language, duration and segments that `verbose_json` adds."""
     return {
         "task": "translate" if translates else "transcribe",
         "language": "english" if translates else whole.language,
@@ -115,7 +121,10 @@ def _details(whole: Delta, *, translates: bool) -> Json:
 
 
 def _subtitles(segments: Sequence[Segment], *, is_vtt: bool) -> str:
+    """Format the segments as an SRT or WebVTT file."""
+
     def clock(seconds: float) -> str:
+        """Format a time as a subtitle's HH:MM:SS and milliseconds."""
         whole, thousandths = divmod(round(seconds * 1000), 1000)
         point = "." if is_vtt else ","
         return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{point}{thousandths:03}"

@@ -46,7 +46,10 @@ class RerankBody(_Scoring):
     max_tokens_per_doc: PositiveCount | None = None
 
     def read_request(self) -> Request:
-        texts = [each if isinstance(each, str) else each.get("text") for each in self.documents]
+        """Convert the query and the documents' texts to the internal rerank request."""
+        texts = [
+            document if isinstance(document, str) else document.get("text") for document in self.documents
+        ]
         wrong = next((at for at, text in enumerate(texts) if not isinstance(text, str)), None)
         if wrong is not None:
             raise InvalidRequest(
@@ -69,6 +72,7 @@ class ScoreBody(_Scoring):
 
 
 async def _score(call: Call, model: str, request: Request) -> tuple[list[float], Prepared]:
+    """Run a rerank request, and return each document's score and the prepared request."""
     output = await call.start(model, request)
     note_truncated(call.headers, output.prepared)
     return [
@@ -77,6 +81,7 @@ async def _score(call: Call, model: str, request: Request) -> tuple[list[float],
 
 
 def _counts(prepared: Prepared) -> Json:
+    """Return the response's `usage` and `truncated_documents` fields."""
     usage = dict.fromkeys(("prompt_tokens", "total_tokens"), prepared.prompt_tokens)
     return {"usage": usage, "truncated_documents": prepared.truncated}
 
@@ -94,12 +99,14 @@ async def rerank_v2(body: RerankBody, call: CurrentCall) -> Response:
 
 
 async def _rank(body: RerankBody, call: Call, *, as_probabilities: bool) -> Response:
+    """Answer with the `top_n` documents, best first. `as_probabilities` turns logits into 0 to 1."""
     scores, prepared = await _score(call, body.model, request := body.read_request())
     order = sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n or None]
     if as_probabilities and prepared.gives_logits:
         scores = [(1 + math.tanh(logit / 2)) / 2 for logit in scores]  # The sigmoid, with no overflow.
 
     def describe(index: int) -> Json:
+        """Return one document's result: its index, its score and, if asked for, its text."""
         document = {"document": {"text": request.prompts[index]}} if body.return_documents else {}
         return {"index": index, "relevance_score": scores[index]} | document
 

@@ -11,6 +11,7 @@ class TgiSequence:
     """Collects one sequence's deltas. TGI's text is that of its tokens, so a stop string stays in it."""
 
     def __init__(self, job: Job, prefix: str) -> None:
+        """Start a job's sequence. Its `generated_text` begins with `prefix`, the prompt or nothing."""
         self._job, self._prefix = job, prefix
         self._whole = Delta()
         self._tokens: list[Json] = []
@@ -25,6 +26,7 @@ class TgiSequence:
         return fmean([token["logprob"] for token in self._tokens] or [0.0])
 
     def push(self, delta: Delta) -> None:
+        """Add a delta, and describe each of its tokens in TGI's shape."""
         self._whole.extend(delta)
         last_shown = max((index for index, entry in enumerate(delta.logprobs) if entry.shown), default=None)
         for index, (token, entry) in enumerate(zip(delta.tokens, delta.logprobs, strict=False)):
@@ -50,7 +52,8 @@ class TgiSequence:
         return events
 
     def text(self) -> str:
-        return self._prefix + (self._spelt() if self._tokens else self._whole.text)
+        """Return TGI's `generated_text`: the prefix, and the output so far."""
+        return self._prefix + (self._text_of_tokens() if self._tokens else self._whole.text)
 
     def details(self) -> Json:
         """Return TGI's `details` object for the finished sequence."""
@@ -63,13 +66,15 @@ class TgiSequence:
             details["top_tokens"] = list(map(_alternatives, self._whole.logprobs))
         return details
 
-    def _spelt(self) -> str:
+    def _text_of_tokens(self) -> str:
+        """Return the text of the tokens that are not special, including any stop string."""
         return b"".join(entry.piece for entry in self._whole.logprobs if entry.shown).decode(errors="replace")
 
     def _summary(self) -> Json:
+        """Return the finish reason, the token count and the seed, as TGI's `details` has them."""
         reason = "length"
         if self._whole.finish == "stop":  # The engine's text is the shorter if it has cut a stop string.
-            reason = "stop_sequence" if len(self._whole.text) < len(self._spelt()) else "eos_token"
+            reason = "stop_sequence" if len(self._whole.text) < len(self._text_of_tokens()) else "eos_token"
         sampling = self._job.sampling
         return {
             "finish_reason": reason,
@@ -79,10 +84,12 @@ class TgiSequence:
 
 
 def _describe(token: int, piece: bytes, logprob: float | None, shown: bool) -> Json:
+    """Return TGI's object for one token. A token that is not `shown` is a special one."""
     return {"id": token, "text": piece.decode(errors="replace"), "logprob": logprob, "special": not shown}
 
 
 def _alternatives(entry: Logprob) -> list[Json]:
+    """Return the likeliest tokens at one position, as TGI's `top_tokens`."""
     return [
         _describe(token, piece, logprob, shown)
         for token, (piece, logprob), shown in zip(entry.top_tokens, entry.top, entry.top_shown, strict=True)

@@ -25,6 +25,7 @@ class Grammar(Section):
     value: str | dict[str, Any]
 
     def constraint(self, param: str = "parameters.grammar") -> Constraint:
+        """Convert the grammar to a regex or JSON constraint. `param` is its path, for errors."""
         value: Any = self.value
         if self.type == "regex":
             if not isinstance(value, str):
@@ -74,6 +75,7 @@ class GenerateParameters(Body):
 
     @property
     def wants_details(self) -> bool:
+        """Whether the answer needs `details`, which the prompt's details imply."""
         return self.details or self.decoder_input_details
 
 
@@ -85,6 +87,7 @@ class GenerateBody(Body):
     stream: bool = False  # Only the base URL reads it. The other routes' names say which they do.
 
     def to_request(self, card: ModelCard, *, streaming: bool) -> Request:
+        """Check the parameters against the model, and convert the body to the internal request."""
         given = self.parameters
         _refuse_conflicts(given, card, streaming=streaming)
         sampling = given.model_dump(include=set(SamplingDefaults.model_fields), exclude_defaults=True)
@@ -107,10 +110,12 @@ class GenerateBody(Body):
 
 
 def _has_stops(given: GenerateParameters, card: ModelCard) -> bool:
+    """Return whether the request or the model's file sets any stop sequence."""
     return bool(given.stop or card.config.engine_config.generation.stopping_sequences)
 
 
 def _refuse_conflicts(given: GenerateParameters, card: ModelCard, *, streaming: bool) -> None:
+    """Raise InvalidRequest for parameters that TGI does not allow together, or for this model."""
     several = given.best_of > 1
     conflicts = {
         "best_of above 1 needs sampling. Set do_sample.": several and not given.at_random,

@@ -15,13 +15,16 @@ _KINDS = {
 }
 
 
-def _kind(error: AviaryError) -> tuple[HTTPStatus, str | None]:
+def _status_and_type(error: AviaryError) -> tuple[HTTPStatus, str | None]:
+    """Return the HTTP status and the `error_type` that TGI gives such an error."""
     return _KINDS.get(error.status, (error.status, error.code))
 
 
 def error_body(error: AviaryError) -> Json:
-    return {"error": str(error), "error_type": _kind(error)[1]}
+    """Return an error in TGI's format."""
+    return {"error": str(error), "error_type": _status_and_type(error)[1]}
 
 
 def error_response(error: AviaryError) -> Response:
-    return json_response(error_body(error), _kind(error)[0], error.headers)
+    """Return an error as an HTTP response, with TGI's format and status."""
+    return json_response(error_body(error), _status_and_type(error)[0], error.headers)

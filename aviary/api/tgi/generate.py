@@ -43,6 +43,7 @@ async def stream(call: Call, card: ModelCard, body: GenerateBody, *, full_text: 
     output, [sequence] = await _start(call, card, body, full_text=full_text, streaming=True)
 
     async def events() -> AsyncIterator[Json]:
+        """Yield TGI's event for each generated token."""
         async for _, delta in output:
             for event in sequence.events(delta, details=body.parameters.details):
                 yield event
@@ -53,14 +54,19 @@ async def stream(call: Call, card: ModelCard, body: GenerateBody, *, full_text: 
 async def _start(
     call: Call, card: ModelCard, body: GenerateBody, *, full_text: bool, streaming: bool
 ) -> tuple[RunOutput, list[TgiSequence]]:
+    """Start a request on its model or adapter, and return its output and a collector for each job.
+
+    It is refused if the context has no space for `max_new_tokens`. `full_text` is the default for
+    `return_full_text`.
+    """
     given = body.parameters
     refuse_remote(card)
     card = with_adapter(call, card, given.adapter_id, "parameters.adapter_id")
     output = await call.start(card.id, body.to_request(card, streaming=streaming))
     first = output.prepared.jobs[0]
-    if (room := first.sampling.max_tokens) < (given.max_new_tokens or 0):
+    if (tokens_left := first.sampling.max_tokens) < (given.max_new_tokens or 0):
         raise ContextTooLong(
-            f"inputs has {len(first.prompt)} tokens, which leaves room for {room} more. "
+            f"inputs has {len(first.prompt)} tokens, which leaves room for {tokens_left} more. "
             "Lower max_new_tokens to that, or shorten inputs."
         )
     repeats_prompt = full_text if given.return_full_text is None else given.return_full_text

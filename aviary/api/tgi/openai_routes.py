@@ -30,6 +30,7 @@ async def translate_body(model: str, request: Request, call: CurrentCall) -> Non
 
 
 def _translate_grammar(grammar: Grammar, body: dict[str, Any]) -> dict[str, Any]:
+    """Return TGI's grammar as OpenAI's `response_format`. A regex goes into `body` as `guided_regex`."""
     constraint = grammar.constraint("response_format")
     if constraint.kind == "json":
         return {"type": "json_schema", "json_schema": {"schema": constraint.value}}

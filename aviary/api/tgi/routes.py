@@ -25,6 +25,7 @@ _AT_ROOT = ("/", "/generate", "/generate_stream", "/info", "/ping")  # /health a
 
 
 async def _chosen_model(request: Request, call: CurrentCall) -> ModelCard:
+    """Return the model that the URL names, or else the service's only one."""
     if "model" in request.path_params:
         return call.model(request.path_params["model"])
     return only_model(call, "in the base URL, as /tgi/ID")
@@ -59,6 +60,7 @@ async def tokenize(body: GenerateBody, card: ChosenModel, call: CurrentCall) -> 
     spans = (await call.backend.locate_tokens(card.id, body.inputs))[-(body.parameters.truncate or 0) :]
 
     def describe(span: tuple[int, int, int]) -> Json:
+        """Return TGI's object for a token, given its id and its offsets in the input."""
         token, start, stop = span
         return {"id": token, "text": body.inputs[start:stop], "start": start, "stop": stop}
 
@@ -100,6 +102,7 @@ async def health(request: Request, call: CurrentCall) -> Response:
 
 
 def _router() -> APIRouter:
+    """Return TGI's routes under each model's base URL, and some of them at the root too."""
     router = new_router()
     # The path takes any model id, so the base URL itself comes last.
     for method, path, handler in (
@@ -130,13 +133,16 @@ def _router() -> APIRouter:
 
 
 def _is_probe(path: str) -> bool:
+    """Return whether `path` is one of TGI's health checks, which need no key."""
     return path == "/ping" or (path.startswith("/tgi/") and path.endswith(("/health", "/ping")))
 
 
 def _render_error(path: str, error: AviaryError) -> Response | None:
+    """Return an error response in TGI's format, or None for another protocol's path."""
     is_ours = path in _AT_ROOT or (path.startswith("/tgi/") and not path.endswith(openai_routes.PATHS))
     return error_response(error) if is_ours else None
 
 
 def mount(backend: Backend, service: ServiceConfig) -> Mount:
+    """Return TGI's routes, its health checks and its error format."""
     return Mount(routers=[_router()], is_open=_is_probe, render_error=_render_error)

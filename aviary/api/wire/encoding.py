@@ -1,4 +1,4 @@
-"""JSON, as it goes out. A large body is made piece by piece, so that other requests go on meanwhile."""
+"""Encodes JSON responses. A large body is made in pieces, so that other requests go on meanwhile."""
 
 import asyncio
 import json
@@ -20,6 +20,7 @@ class LazyArray:
     """An array that may be long. Each item is rendered as it is written."""
 
     def __init__(self, render: Callable[[Any], Any], values: Iterable[Any] = ()) -> None:
+        """Hold `values`. `render` turns each into JSON data when the array is encoded."""
         self.render, self.values = render, list(values)
 
     def __len__(self) -> int:
@@ -30,6 +31,7 @@ Document = Json | list[Json] | LazyArray
 
 
 def _encoder(on_lazy: Callable[[LazyArray], object] | None = None) -> Callable[[Any], str]:
+    """Return a compact JSON encoding function. `on_lazy` gives a stand-in for each `LazyArray`."""
     # ASCII only: line-based clients would break an event at a raw U+2028 or U+0085.
     return json.JSONEncoder(
         separators=(",", ":"), allow_nan=False, check_circular=False, default=on_lazy
@@ -44,13 +46,15 @@ def encode_pieces(body: Document, before: str = "", after: str = "") -> Iterable
     try:
         return ((before + _encode(body) + after).encode(),)
     except TypeError:
-        return _gather(chain([before], _fragments(body), [after]))
+        return _join_into_pieces(chain([before], _fragments(body), [after]))
 
 
 def _fragments(body: Document) -> Iterator[str]:
+    """Yield a body's JSON text in fragments, rendering its lazy arrays one item at a time."""
     arrays: list[LazyArray] = []
 
     def set_aside(array: LazyArray) -> str:
+        """Save a lazy array for later, and return the placeholder that marks its position."""
         arrays.append(array)
         return _ARRAY_MARK
 
@@ -63,7 +67,8 @@ def _fragments(body: Document) -> Iterator[str]:
             yield "]"
 
 
-def _gather(fragments: Iterable[str]) -> Iterator[bytes]:
+def _join_into_pieces(fragments: Iterable[str]) -> Iterator[bytes]:
+    """Join text fragments into pieces of at least PIECE_BYTES, except for the last."""
     piece = bytearray()
     for fragment in fragments:
         piece += fragment.encode()
@@ -73,7 +78,8 @@ def _gather(fragments: Iterable[str]) -> Iterator[bytes]:
     yield bytes(piece)
 
 
-async def _in_turns(pieces: Iterable[bytes]) -> AsyncIterator[bytes]:
+async def _yielding_to_loop(pieces: Iterable[bytes]) -> AsyncIterator[bytes]:
+    """Yield the pieces, and let other tasks run after each."""
     for piece in pieces:
         yield piece
         await asyncio.sleep(0)
@@ -81,7 +87,7 @@ async def _in_turns(pieces: Iterable[bytes]) -> AsyncIterator[bytes]:
 
 async def encode_whole(body: Json) -> bytes:
     """Encode a body as JSON, and yield to the event loop between its pieces."""
-    return b"".join([piece async for piece in _in_turns(encode_pieces(body))])
+    return b"".join([piece async for piece in _yielding_to_loop(encode_pieces(body))])
 
 
 def json_response(body: Document, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -89,7 +95,9 @@ def json_response(body: Document, status: int = 200, headers: Mapping[str, str] 
     pieces = iter(encode_pieces(body))
     if len(first := next(pieces)) < PIECE_BYTES or not (second := next(pieces, b"")):
         return Response(first, status, headers, "application/json")
-    return StreamingResponse(_in_turns(chain([first, second], pieces)), status, headers, "application/json")
+    return StreamingResponse(
+        _yielding_to_loop(chain([first, second], pieces)), status, headers, "application/json"
+    )
 
 
 async def read_body(response: Response) -> bytes:

@@ -57,6 +57,7 @@ class EventStream(Response):
         self._is_mid_event = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Send the stream to the client, with keep-alives while it is silent."""
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
         watcher = asyncio.create_task(self._watch(send, asyncio.current_task()))
         try:
@@ -72,6 +73,7 @@ class EventStream(Response):
         await send({"type": "http.response.body", "body": b""})
 
     async def _pieces(self) -> AsyncIterator[bytes]:
+        """Yield the encoded events that the client lacks, and then the ending or the error events."""
         try:
             async for event in self._events:
                 id_line = self._progress.id_line() if self._progress else ""
@@ -89,6 +91,7 @@ class EventStream(Response):
                 yield self._framing.ending
 
     def _encode(self, event: Json, id_line: str = "") -> Iterable[bytes]:
+        """Encode one event in the protocol's framing, after `id_line`."""
         if self._framing.is_json_lines:
             return encode_pieces(event, after="\n")
         if self._framing.is_numbered:
@@ -97,6 +100,7 @@ class EventStream(Response):
         return encode_pieces(event, f"{id_line}{name_line}data: ", "\n\n")
 
     def _ping(self) -> bytes:
+        """Return a keep-alive: the protocol's own event, or else an SSE comment."""
         if self._framing.ping:
             return b"".join(self._encode(self._framing.ping))
         # Simple readers cut a stream at blank lines, and would drop the event that shared a comment's part.

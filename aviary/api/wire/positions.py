@@ -19,13 +19,13 @@ from typing import Any, NamedTuple
 from aviary.engine.request import Delta, Prepared
 from aviary.errors import InvalidRequest, Unavailable
 
-MOST_JOBS = 16  # An id grows with them, so a stream of more has none.
+MAX_ID_JOBS = 16  # An id grows with them, so a stream of more has none.
 ID_LASTS_S, _CLOCK_SKEW_S = 86400, 600
 _PLACE = r"\d{1,9}-\d{1,9}e?"
 _ID = re.compile(
     r"av1\.(?P<stream>[0-9a-f]{32})\.(?P<prompts>[0-9a-f]{1,4})(?:-(?P<body>[0-9a-f]{8}))?"
     r"\.(?P<replica>\w{0,32})\.(?P<checksum>[0-9a-f]{1,8})"
-    rf"\.(?P<job>\d{{1,2}})\.(?P<before>{_PLACE})\.(?P<places>{_PLACE}(?:_{_PLACE}){{0,{MOST_JOBS - 1}}})"
+    rf"\.(?P<job>\d{{1,2}})\.(?P<before>{_PLACE})\.(?P<places>{_PLACE}(?:_{_PLACE}){{0,{MAX_ID_JOBS - 1}}})"
     r"\.(?P<events>\d{1,9})\.(?P<total>\d{1,9})",
     re.ASCII,
 )
@@ -40,6 +40,7 @@ class Place(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Place":
+        """Parse `TOKENS-CHARACTERS`, where a final `e` means that the job has ended."""
         tokens, characters = map(int, text.removesuffix("e").split("-"))
         return cls(tokens, characters, text.endswith("e"))
 
@@ -53,18 +54,19 @@ class StreamPosition(NamedTuple):
     """A parsed event id: where in its stream the client has got to."""
 
     stream: str  # Eight hex digits of the time, and 24 random ones.
-    prompts: str  # The checksum of their tokens.
+    prompts: str  # The checksum of the prompts' tokens.
     body: str | None  # The checksum of the request. Ids of the first format have none.
     replica: str
     checksum: int
-    job: int  # The last delta was this job's,
-    before: Place  # and began here.
+    job: int  # The job that the last delta belongs to.
+    before: Place  # Where that delta began.
     places: list[Place]
-    events: int  # The client has had so many since that delta,
-    total: int  # and so many in all.
+    events: int  # How many of that delta's events the client has had.
+    total: int  # How many events it has had in all.
 
     @classmethod
     def parse(cls, text: str) -> "StreamPosition":
+        """Parse a Last-Event-ID header. Raise InvalidRequest if it is malformed or over a day old."""
         if not (found := _ID.fullmatch(text)):
             raise InvalidRequest("Last-Event-ID is not the id of one of this service's events. Leave it out.")
         if not -_CLOCK_SKEW_S < time.time() - int(found["stream"][:8], 16) < ID_LASTS_S:
@@ -94,7 +96,8 @@ def replay_mismatch_error() -> Unavailable:
     return Unavailable("The answer came out differently this time. Ask again without Last-Event-ID.")
 
 
-def _add_to(checksum: int, tokens: list[int] | tuple[int, ...]) -> int:
+def _extend_checksum(checksum: int, tokens: list[int] | tuple[int, ...]) -> int:
+    """Return a running CRC-32 extended with these tokens."""
     return zlib.crc32(array("I", tokens), checksum)
 
 
@@ -104,17 +107,21 @@ class Progress:
     def __init__(
         self, stream: str, replica: str, prepared: Prepared, body: Any, position: StreamPosition | None
     ) -> None:
+        """Start tracking the stream with the id `stream`, which resumes from `position` if given.
+
+        Raise InvalidRequest if that position belongs to another request `body` or to other prompts.
+        """
         jobs = prepared.jobs
-        prompts = f"{reduce(_add_to, (job.prompt for job in jobs if not job.choice), 0) & 0xFFFF:x}"
+        prompts = f"{reduce(_extend_checksum, (job.prompt for job in jobs if not job.choice), 0) & 0xFFFF:x}"
         request = f"{zlib.crc32(json.dumps(body, sort_keys=True).encode()):08x}"
         if position and not position.belongs_to(prompts, request, len(jobs)):
             raise InvalidRequest("Last-Event-ID belongs to another request. Repeat that one unchanged.")
-        self.total = position.total if position else 0  # Of the events that the client has had.
+        self.total = position.total if position else 0  # How many events the client has had.
         self._position, self._head = position, f"id: av1.{stream}.{prompts}-{request}.{replica}"
         self._tokens, self._characters = [0] * len(jobs), [0] * len(jobs)
         self._checksums, self._places = list(range(len(jobs))), ["0-0"] * len(jobs)
         self._checksum = reduce(xor, self._checksums)
-        self._line, self._events = self._describe(0, "0-0"), 0
+        self._line, self._events = self._id_prefix(0, "0-0"), 0
         self._left_out: float = 0
         if position:
             self._left_out = math.inf if any(map(any, position.places)) else position.events
@@ -143,40 +150,46 @@ class Progress:
             yield index, delta
 
     def _advance(self, index: int, delta: Delta, left_out: float) -> None:
+        """Move job `index` past a delta. The client has already had `left_out` of its events."""
         tokens = self._tokens[index] = self._tokens[index] + len(delta.tokens)
         characters = self._characters[index] = self._characters[index] + len(delta.text)
-        checksum = _add_to(self._checksums[index], delta.tokens)
+        checksum = _extend_checksum(self._checksums[index], delta.tokens)
         self._checksum ^= self._checksums[index] ^ checksum
         self._checksums[index] = checksum
         before, self._places[index] = (
             self._places[index],
             f"{tokens}-{characters}{'e' if delta.finish else ''}",
         )
-        self._line, self._events, self._left_out = self._describe(index, before), 0, left_out
+        self._line, self._events, self._left_out = self._id_prefix(index, before), 0, left_out
 
-    def _describe(self, job: int, before: str) -> str:
+    def _id_prefix(self, job: int, before: str) -> str:
+        """Return the `id:` line up to its event counts, for a delta of `job` that began at `before`."""
         return f"{self._head}.{self._checksum:x}.{job}.{before}.{'_'.join(self._places)}"
 
     async def _catch_up(
-        self, mark: StreamPosition, deltas: AsyncIterator[tuple[int, Delta]]
+        self, position: StreamPosition, deltas: AsyncIterator[tuple[int, Delta]]
     ) -> list[tuple[int, Delta, float]]:
         """Read up to the client's position, verify it, and cut the output as the first stream was cut.
 
         Each delta comes with the number of its events that the client has had.
         """
-        wholes = [Delta() for _ in mark.places]
+        wholes = [Delta() for _ in position.places]
         async for index, delta in deltas:
             wholes[index].extend(delta)
-            if all(map(Place.is_within, mark.places, wholes)):
+            if all(map(Place.is_within, position.places, wholes)):
                 break
-        heads = list(map(_take, wholes, mark.places))
-        checksums = (_add_to(index, head.tokens) for index, head in enumerate(heads))
-        if reduce(xor, checksums) != mark.checksum or not all(map(Place.is_within, mark.places, heads)):
+        heads = list(map(_take, wholes, position.places))
+        checksums = (_extend_checksum(index, head.tokens) for index, head in enumerate(heads))
+        has_same_tokens = reduce(xor, checksums) == position.checksum
+        if not (has_same_tokens and all(map(Place.is_within, position.places, heads))):
             raise replay_mismatch_error()
-        last = heads[mark.job]
-        heads[mark.job] = _take(last, mark.before)
+        last = heads[position.job]
+        heads[position.job] = _take(last, position.before)
         cut = [(index, head, math.inf) for index, head in enumerate(heads)]
-        cut += [(mark.job, last, mark.events), *((index, rest, 0) for index, rest in enumerate(wholes))]
+        cut += [
+            (position.job, last, position.events),
+            *((index, rest, 0) for index, rest in enumerate(wholes)),
+        ]
         return [each for each in cut if each[1].tokens or each[1].text or each[1].finish]
 
 

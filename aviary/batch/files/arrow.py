@@ -24,6 +24,7 @@ Types = Mapping[str, pa.DataType | None]  # None stands for JSON text.
 
 
 def result_types(kinds: Mapping[str, str]) -> Types:
+    """Map each result column to the Arrow type for its kind of value."""
     return {name: _TYPES[kind] for name, kind in kinds.items()}
 
 
@@ -38,6 +39,7 @@ def with_columns(table: pa.Table | None, rows: Sequence[Json], types: Types) -> 
 
 
 def _array(values: list[Any], kind: pa.DataType | None) -> pa.Array:
+    """Return the values as an Arrow array of the type `kind`, or as JSON text if that is None."""
     if kind is None:
         values = [value if value is None else json_line(value) for value in values]
     return pa.array(values, pa.string() if kind is None else kind)
@@ -60,6 +62,7 @@ def infer_types(chunks: Callable[[], Iterable[Sequence[Json]]]) -> Types:
 
 
 def _widened(kind: pa.DataType, values: list[Any]) -> pa.DataType:
+    """Return a type that holds both `kind` and these values, or raise if there is none."""
     if len({type(value) is bool for value in values if value is not None}) > 1:
         raise TypeError("Arrow would turn true into 1.0.")
     schemas = [pa.schema({"column": each}) for each in (kind, pa.array(values).type)]
@@ -67,5 +70,6 @@ def _widened(kind: pa.DataType, values: list[Any]) -> pa.DataType:
 
 
 def _confirmed(kind: pa.DataType, values: list[Any]) -> pa.DataType:
+    """Return `kind` if these values can be written to Parquet as that type, or else raise."""
     parquet.write_table(pa.table({"column": pa.array(values, kind)}), pa.MockOutputStream())
     return kind

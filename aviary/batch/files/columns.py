@@ -6,7 +6,7 @@ from aviary.errors import InvalidRequest
 
 DEFAULT_COLUMNS = ("prompt", "messages")
 
-_MOST_LISTED = 20
+_MAX_LISTED = 20
 
 
 def fold(name: str) -> str:
@@ -25,7 +25,7 @@ def find_columns(names: Iterable[str], wanted: Sequence[str]) -> dict[str, str]:
 
 def no_such_column(wanted: Sequence[str], names: Iterable[str], option: str = "--column") -> InvalidRequest:
     """Return the error for a missing column, listing the columns that exist."""
-    listed = ", ".join(repr(name[:40]) for name in list(names)[:_MOST_LISTED]) or "none"
+    listed = ", ".join(repr(name[:40]) for name in list(names)[:_MAX_LISTED]) or "none"
     return InvalidRequest(
         f"there is no column {' or '.join(map(repr, wanted))}. The columns are: {listed}. "
         f"Name the one with the prompts in {option}."

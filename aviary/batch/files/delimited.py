@@ -1,4 +1,4 @@
-"""CSV, with whatever a spreadsheet puts between its cells and above its header."""
+"""Reads CSV as spreadsheets save it, with any common delimiter, and with titles above the header."""
 
 import csv
 from collections import Counter, deque
@@ -13,8 +13,8 @@ from aviary.rows.lines import Line
 from aviary.rows.requests import InputEntry
 
 _DELIMITERS = ",;\t|"
-_NO_DELIMITER = "\x1f"  # With one column there is no telling, and a comma is part of the prompt.
-_HEADER_WITHIN = 20  # Lines.
+_NO_DELIMITER = "\x1f"  # For a table of one column, in which a comma is part of the prompt.
+_HEADER_WITHIN = 20  # How many lines are searched for the header.
 _SNIFFED_LENGTH = 10_000
 
 
@@ -24,6 +24,7 @@ class Header(NamedTuple):
 
     @property
     def names(self) -> list[str]:
+        """The column names."""
         return self.split(self.line)
 
     @property
@@ -44,6 +45,7 @@ class Header(NamedTuple):
         return []
 
     def has_any(self, wanted: Sequence[str]) -> bool:
+        """Return whether the header has any of the wanted columns, in any case."""
         return bool(find_columns(self.names, wanted))
 
     def count_filled(self, line: Line) -> int:
@@ -100,6 +102,7 @@ def read_table(lines: Iterator[Line], wanted: Sequence[str]) -> Iterator[InputEn
 
 
 def _entry(number: int, cells: list[str], names: list[str], delimiter: str) -> InputEntry:
+    """Pair a row's cells with the column names. More filled cells than names make it an error."""
     if any(cell.strip() for cell in cells[len(names) :]):
         problem = f"The row has {len(cells)} cells, and the header {len(names)}."
         return InputEntry(number, {}, InvalidRequest(f"{problem} Quote cells that have a {delimiter!r}."))
@@ -118,6 +121,7 @@ def _records(lines: Iterator[Line], header: Header) -> Iterator[tuple[int, list[
     taken: list[Line] = []
 
     def texts() -> Iterator[str]:
+        """Yield the lines for the CSV reader, those to reread first, and note each in `taken`."""
         while line := again.popleft() if again else next(lines, None):
             if taken or not line.is_blank:
                 taken.append(line)

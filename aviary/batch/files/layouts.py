@@ -44,14 +44,17 @@ class Requests:
     replaces_models: bool
 
     def rows(self, entries: Iterable[InputEntry]) -> Iterator[Row]:
+        """Yield a row for each request, with the job's model and parameters filled in."""
         for row in read_requests(entries):
             body = {"model": self.model, **self.parameters, **row.body}
             yield row._replace(body=body | {"model": self.model} if self.replaces_models else body)
 
     def record(self, row: Row, outcome: Outcome) -> Json:
+        """Return a row's answer or error as a line of OpenAI's batch output."""
         return openai_record(row, outcome)
 
     def result_kinds(self) -> dict[str, str]:
+        """Return each output column's name and kind of value."""
         return {"id": "text", "custom_id": "text", "response": "json", "error": "error"}
 
 
@@ -67,7 +70,8 @@ class TableLayout:
     taken: frozenset[str] = frozenset()  # The input's columns.
 
     def rows(self, entries: Iterable[InputEntry]) -> Iterator[Row]:
-        return (self.row(at, each.line, each.value, each.error) for at, each in enumerate(entries))
+        """Yield a row for each entry, numbered in the input's order."""
+        return (self.row(at, entry.line, entry.value, entry.error) for at, entry in enumerate(entries))
 
     def row(self, position: int, line: int | None, values: Json, error: AviaryError | None = None) -> Row:
         """Turn one row's cells into a request, or into a row that carries its error."""
@@ -96,6 +100,7 @@ class TableLayout:
         return {name + suffix: kind for name, kind in kinds.items()}
 
     def _kinds(self) -> dict[str, str]:
+        """Return the result columns that the task and parameters call for, under their plain names."""
         if self.embeds:
             kind = "text" if self.parameters.get("encoding_format") == "base64" else "vector"
             return {"embedding": kind, "prompt_tokens": "count", "error": "error"}
@@ -105,6 +110,7 @@ class TableLayout:
         return kinds | {"prompt_tokens": "count", "completion_tokens": "count", "error": "error"}
 
     def _prompt(self, values: Json) -> Any:
+        """Return a row's text, token ids or messages. Raise unless exactly one column has a valid prompt."""
         values = {name: as_plain(values.get(name)) for name in self.columns}
         given = [name for name in self.columns if not _is_empty(values[name])]
         if not given:
@@ -124,6 +130,7 @@ class TableLayout:
         return prompt
 
     def _route(self, prompt: Any) -> tuple[str, Json]:
+        """Return the URL that answers this prompt, and the body's field that carries it."""
         if self.chat or is_conversation(prompt):
             return CHAT, {"messages": as_conversation(prompt)}
         return (EMBEDDINGS, {"input": prompt}) if self.embeds else (COMPLETIONS, {"prompt": prompt})
@@ -133,6 +140,7 @@ Layout = Requests | TableLayout
 
 
 def _is_empty(value: Any) -> bool:
+    """Return whether a cell is None, an empty list or blank text."""
     return value is None or value == [] or (isinstance(value, str) and not value.strip())
 
 

@@ -11,6 +11,7 @@ from aviary.storage.stores import open_store
 
 class Location:
     def __init__(self, given: str) -> None:
+        """Resolve a path or an s3:// URI, and open its folder as a store. Raise unless it names a file."""
         self.given = given
         self._path = None if given.startswith("s3://") else Path(given).expanduser()
         if self._path and "://" in given:
@@ -23,6 +24,7 @@ class Location:
         self.store: Store = open_store(folder or "/")
 
     def open(self) -> IO[bytes]:
+        """Open the file for reading, or raise InvalidRequest."""
         try:
             file = self._path.open("rb") if self._path else self.store.open(self.stored_as)
         except OSError as error:

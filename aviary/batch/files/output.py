@@ -32,29 +32,36 @@ def write_output(file: IO[bytes], kind: str, source: Source, layout: Layout, rec
         _write_parquet(file, _tables(source, layout, map(json.loads, records)))
     else:
         lines = records if isinstance(layout, Requests) else _joined(source, records)
-        file.writelines(piece.encode() for piece in (_array(lines) if kind == "json" else _lines(lines)))
+        file.writelines(
+            piece.encode() for piece in (_as_json_array(lines) if kind == "json" else _as_jsonl(lines))
+        )
 
 
 def _joined(source: Source, records: Iterable[str]) -> Iterator[str]:
+    """Yield each input row merged with its result record, as a line of JSON."""
     for entry, record in zip(source.entries(), records, strict=True):
         yield json_line(entry.value | json.loads(record))
 
 
-def _lines(lines: Iterable[str]) -> Iterator[str]:
+def _as_jsonl(lines: Iterable[str]) -> Iterator[str]:
+    """Yield each JSON text with a newline after it."""
     return (f"{line}\n" for line in lines)
 
 
-def _array(lines: Iterable[str]) -> Iterator[str]:
+def _as_json_array(lines: Iterable[str]) -> Iterator[str]:
+    """Yield the pieces of a JSON array with one of these JSON texts on each line."""
     yield "["
     yield from (f"{',' if number else ''}\n{line}" for number, line in enumerate(lines))
     yield "\n]\n"
 
 
 def _chunks(rows: Iterator[Json]) -> Iterator[list[Json]]:
+    """Yield the rows in lists of CHUNK_ROWS."""
     return iter(lambda: list(islice(rows, CHUNK_ROWS)), [])
 
 
 def _tables(source: Source, layout: Layout, results: Iterator[Json]) -> Iterator[pa.Table]:
+    """Yield the output as Arrow tables of one schema: a table's input columns, then the results."""
     types = result_types(layout.result_kinds())
     if isinstance(layout, Requests):
         yield from (with_columns(None, chunk, types) for chunk in _chunks(results))
@@ -62,14 +69,15 @@ def _tables(source: Source, layout: Layout, results: Iterator[Json]) -> Iterator
         for batch in source.batches():
             yield with_columns(pa.table(batch), list(islice(results, len(batch))), types)
     else:
-        kept = infer_types(lambda: _chunks(entry.value for entry in source.entries()))
+        input_types = infer_types(lambda: _chunks(entry.value for entry in source.entries()))
         for chunk in _chunks(
             entry.value | result for entry, result in zip(source.entries(), results, strict=True)
         ):
-            yield with_columns(None, chunk, {**kept, **types})
+            yield with_columns(None, chunk, {**input_types, **types})
 
 
 def _write_parquet(file: IO[bytes], tables: Iterator[pa.Table]) -> None:
+    """Write tables of one schema as a single Parquet file."""
     first = next(tables)
     with parquet.ParquetWriter(file, first.schema) as writer:
         for table in chain([first], tables):

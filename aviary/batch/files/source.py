@@ -47,6 +47,7 @@ class Source:
     """
 
     def __init__(self, location: Location, wanted: Sequence[str], encoding: str | None) -> None:
+        """Copy the input, hash it, and detect its format. `encoding` is for text that is not Unicode."""
         self._wanted, self._encoding = wanted, encoding or "utf-8"
         try:
             "".encode(self._encoding)
@@ -57,6 +58,7 @@ class Source:
         self.format = self._detect(Path(location.name.lower().removesuffix(".gz")).suffix)
 
     def close(self) -> None:
+        """Delete the private copy."""
         self._file.close()
 
     def entries(self) -> Iterator[InputEntry]:
@@ -79,6 +81,7 @@ class Source:
             raise InvalidRequest(f"the Parquet file is damaged or cut short: {error}") from None
 
     def _lines(self) -> Iterator[Line]:
+        """Yield the file's lines from its start, without any Markdown fence around them."""
         return _unfenced(read_lines(self._file, MAX_ROW_LENGTH, self._encoding))
 
     def _detect(self, suffix: str) -> str:
@@ -109,6 +112,7 @@ class Source:
         return "jsonl"
 
     def _read(self) -> Iterator[InputEntry]:
+        """Yield each row's value or error, as the file's format is parsed."""
         if self.format == "parquet":
             rows = (row for batch in self.batches() for row in batch.to_pylist())
             return (InputEntry(number, row) for number, row in enumerate(rows, 1))
@@ -142,7 +146,7 @@ class Source:
                 raise InvalidRequest("the JSON array has no closing bracket. The file may be cut short.")
             at, end = at + 1, end - 1
         decoder = json.JSONDecoder()
-        while (at := _skip(text, at)) < end:
+        while (at := _skip_separators(text, at)) < end:
             number, counted = number + text.count("\n", counted, at), at
             try:
                 _, at = decoder.raw_decode(text, at)
@@ -185,12 +189,14 @@ def _is_table(header: Header | None) -> bool:
     return header.delimiter == "\t" or not (header.is_spaced or any(" " in name for name in header.names))
 
 
-def _skip(text: str, at: int) -> int:
+def _skip_separators(text: str, at: int) -> int:
+    """Return the position after any whitespace, commas and padding at `at`."""
     gap = _BETWEEN_VALUES.match(text, at)
     return gap.end() if gap else at
 
 
 def _text_entry(line: Line) -> InputEntry:
+    """Return a line of a plain text file as one prompt, or as an error if it is too long."""
     try:
         return InputEntry(line.number, line.checked().rstrip())
     except InvalidRequest as error:
@@ -198,6 +204,7 @@ def _text_entry(line: Line) -> InputEntry:
 
 
 def _copy(location: Location) -> IO[bytes]:
+    """Copy the input to a temporary file, decompressing a .gz, and return that file rewound."""
     copy = tempfile.TemporaryFile()  # noqa: SIM115
     with location.open() as original:
         is_packed = location.name.lower().endswith(".gz")

@@ -13,7 +13,7 @@ from aviary.rows.requests import COMPLETIONS
 if TYPE_CHECKING:
     from aviary.cluster.version import ModelVersion
 
-_MOST_COLUMNS = 10_000
+_MAX_COLUMNS = 10_000
 
 
 def choose_layout(
@@ -33,8 +33,8 @@ def choose_layout(
     for _, value, error, _ in source.entries():
         rows += not error
         names |= dict.fromkeys(value)
-        if len(names) > _MOST_COLUMNS:
-            raise InvalidRequest(f"the rows may have {_MOST_COLUMNS:,} different columns.")
+        if len(names) > _MAX_COLUMNS:
+            raise InvalidRequest(f"the rows may have {_MAX_COLUMNS:,} different columns.")
         if isinstance(body := value.get("body"), dict) and value.keys() & {"custom_id", "url"}:
             requests += 1
             names_ours |= body.get("model") in config.served_ids

@@ -28,20 +28,24 @@ _HELP = f"""\
 
 
 class Chat:
+    """An interactive chat in the terminal, with slash commands."""
+
     def __init__(self, service: Endpoint, model: str | None, system: str | None, options: Json) -> None:
+        """Check or choose the model. `system` is the system message, and `options` go in each request."""
         self._service, self._system, self._options = service, system, options
         self._interactive = sys.stdin.isatty()
         self._turns: list[Json] = []
-        self._model = self._check(model) if model else self._choose()
+        self._model = self._check_model(model) if model else self._choose_model()
 
     def run(self) -> None:
+        """Read and answer messages and commands, until the input ends or the user leaves."""
         if self._interactive:
             with suppress(ImportError):
                 import readline  # noqa: F401  Importing it gives `input` editing and history.
             _print_dim(f"Chatting with {self._model}. /help lists the commands, and Ctrl-D leaves.")
         while True:
             try:
-                line = self._read()
+                line = self._read_input()
                 if command := _COMMAND.fullmatch(line):
                     self._run_command(command[1], command[2] or "")
                 elif line:
@@ -56,7 +60,8 @@ class Chat:
                 else:
                     _print_dim("\nCtrl-D or /exit leaves.")
 
-    def _read(self) -> str:
+    def _read_input(self) -> str:
+        """Read one message or command. Triple quotes enclose one of several lines."""
         text = input("\n>>> " if self._interactive else "").lstrip()
         if text.startswith(_QUOTES):
             with suppress(EOFError):
@@ -65,16 +70,19 @@ class Chat:
         return text.rstrip()
 
     def _run_command(self, command: str, argument: str) -> None:
+        """Run a slash command, given without its slash. Leaving raises EOFError."""
         match command:
             case "exit" | "quit" | "bye":
                 raise EOFError
             case "help" | "?":
                 note(_HELP)
             case "model" if argument:
-                self._model = self._check(argument)
+                self._model = self._check_model(argument)
                 _print_dim(f"Chatting with {self._model}.")
             case "model":
-                note("\n".join(f"{'*' if each == self._model else ' '} {each}" for each in self._models()))
+                note(
+                    "\n".join(f"{'*' if each == self._model else ' '} {each}" for each in self._chat_models())
+                )
             case "system":
                 self._system = argument
                 _print_dim(f"The system message is {'set' if argument else 'removed'}.")
@@ -114,9 +122,11 @@ class Chat:
         self._turns = [*turns, {"role": "assistant", "content": printer.text}]
 
     def _with_system_message(self, turns: list[Json]) -> list[Json]:
+        """Return the turns with the system message first, if one is set."""
         return [{"role": "system", "content": self._system}, *turns] if self._system else turns
 
     def _save(self, name: str) -> None:
+        """Save the conversation as JSON in a new file. An existing one is never overwritten."""
         if not name:
             raise InvalidRequest("Name a file, as in /save chat.json.")
         try:
@@ -126,17 +136,20 @@ class Chat:
             raise InvalidRequest(f"{name}: {error.strerror}. Name another file.") from None
         _print_dim(f"Saved in {name}.")
 
-    def _models(self) -> list[str]:
+    def _chat_models(self) -> list[str]:
+        """Return the ids of the service's models that can chat."""
         cards = calls.list_models(self._service)
         return [str(card["id"]) for card in cards if card.get("task") in ("chat", None)]
 
-    def _check(self, model: str) -> str:
-        if model.startswith(OPENAI_PREFIX) or model in (models := self._models()):
+    def _check_model(self, model: str) -> str:
+        """Return `model` if it is one of the service's chat models or one of OpenAI's, or else raise."""
+        if model.startswith(OPENAI_PREFIX) or model in (models := self._chat_models()):
             return model
         raise InvalidRequest(f"{model!r} is not a chat model here. These are: {', '.join(models) or 'none'}.")
 
-    def _choose(self) -> str:
-        if len(models := self._models()) == 1:
+    def _choose_model(self) -> str:
+        """Return the service's only chat model, or ask the user to pick one."""
+        if len(models := self._chat_models()) == 1:
             return models[0]
         if not (models and self._interactive):
             raise InvalidRequest(
@@ -150,8 +163,10 @@ class Chat:
 
 
 def _unquoted(text: str) -> str:
+    """Return a message without the triple quotes around it, if it has them."""
     return text.removeprefix(_QUOTES).removesuffix(_QUOTES).strip("\n") if text.startswith(_QUOTES) else text
 
 
 def _print_dim(text: str) -> None:
+    """Print a status line, dimmed, on standard error."""
     typer.secho(printable(text), dim=True, err=True)

@@ -26,6 +26,7 @@ def find_judge(service: Endpoint, model: str, url: str | None, key: str | None) 
 
 
 def evaluate_answers(judge: Judge, answers: files.Answers, output: Path) -> None:
+    """Have the judge rank each prompt's answers, and print and save the ranks. Exit 1 if any failed."""
     ranked: files.Answers = {}
     try:
         for prompt, entries in answers.items():
@@ -49,6 +50,7 @@ def evaluate_answers(judge: Judge, answers: files.Answers, output: Path) -> None
 
 
 def _print_table(prompt: str, entries: list[Json]) -> None:
+    """Print a prompt and a table of its answers, best first."""
     from rich import box
     from rich.console import Console
     from rich.table import Table

@@ -21,6 +21,7 @@ def harmless(text: str) -> str:
 
 
 def write(text: str) -> None:
+    """Print a model's text at once, escaped for the terminal, with no newline added."""
     print(harmless(text), end="", flush=True)
 
 

@@ -10,6 +10,7 @@ from aviary.client.settings import locate
 
 
 def show_models(service: Endpoint, *, metadata: bool) -> None:
+    """Print each served model's id, and with `metadata` its whole card."""
     for card in (cards := calls.list_models(service)):
         say(str(card["id"]))
         if metadata:
@@ -28,6 +29,7 @@ def query_models(
     chat: bool,
     print_stats: bool,
 ) -> None:
+    """Send each prompt to each model, and print and save the answers. Exit 1 if any failed."""
     answers: files.Answers = {}
     failures = 0
     try:
@@ -60,12 +62,14 @@ def query_models(
 
 
 def save_answers(output: Path, answers: files.Answers) -> None:
+    """Write the answers to `output`. An earlier file with a default name is renamed first."""
     earlier = files.set_aside(output)
     files.write_answers(output, answers)
     note(f"Saved in {output}." + (f" The earlier one is now {earlier}." if earlier else ""))
 
 
 def stream_answer(service: Endpoint, model: str, prompt: calls.Prompt, options: Json, *, stats: bool) -> None:
+    """Print one answer as it arrives, and with `stats` its last chunk and its speed."""
     printer = Printer()
     printer.show(calls.stream(*locate(model, service), prompt, options))
     if stats:
@@ -74,5 +78,6 @@ def stream_answer(service: Endpoint, model: str, prompt: calls.Prompt, options: 
 
 
 def _first_line(prompt: str) -> str:
+    """Return a prompt's first line, cut to 100 characters, with "..." if there is more."""
     line = prompt.partition("\n")[0][:100]
     return line if line == prompt else f"{line}..."

@@ -19,12 +19,14 @@ app = typer.Typer()
 
 
 def _service(url: str | None, key: str | None) -> "Endpoint":
+    """Return the service's endpoint, from the flags or else the environment."""
     from aviary.client.settings import service_endpoint
 
     return service_endpoint(url, key, announce=True)
 
 
 def _served_models(context: typer.Context, incomplete: str) -> list[str]:
+    """Return the served models' ids that begin with `incomplete`, for shell completion."""
     from dataclasses import replace
 
     from aviary.client.calls import list_models
@@ -40,6 +42,7 @@ def _served_models(context: typer.Context, incomplete: str) -> list[str]:
 
 
 def _piped(prompt: str) -> str:
+    """Return the prompt, or the text of standard input if the prompt is `-`."""
     if prompt != "-":
         return prompt
     try:

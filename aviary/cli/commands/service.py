@@ -207,6 +207,7 @@ def _anchor_file(path: str) -> str | None:
 
 
 def _check_service_name(name: str) -> str:
+    """Return the name, or raise SetupError unless it is a valid --service-name."""
     if not re.fullmatch(r"\w[\w-]{0,62}", name, re.ASCII):
         raise SetupError("--service-name must be 1 to 63 letters, digits, underscores and hyphens.")
     return name
