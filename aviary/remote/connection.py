@@ -26,6 +26,7 @@ class Connection:
     """A pool of HTTP connections to one upstream, opened at the first request."""
 
     def __init__(self, remote: Remote, key: str) -> None:
+        """Prepare to call the server that `remote` describes. `key` is its API key, or empty."""
         self._remote, self._key = remote, key
 
     @cached_property

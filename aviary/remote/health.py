@@ -10,10 +10,11 @@ from aviary.config.remote import Remote
 _MAX_COOLDOWN_S = 60  # Cooldowns double up to this.
 
 
-class Rest(NamedTuple):
+class Cooldown(NamedTuple):
     """An upstream's cooldown, during which the model's fallbacks answer.
 
-    A model without fallbacks is still tried, unless its server sent Retry-After.
+    A model without fallbacks is still tried, unless its server sent Retry-After. Users see a cooldown as the
+    state `resting`, and set its length with `rest_s`.
     """
 
     until: float  # Seconds since the epoch, so that other routers can follow it.
@@ -31,14 +32,16 @@ class UpstreamReport(NamedTuple):
 
     running: int = 0
     queued: int = 0
-    rest: Rest | None = None
+    cooldown: Cooldown | None = None
 
 
 def add_up(reports: Iterable[UpstreamReport]) -> UpstreamReport:
     """Merge the routers' reports: sum the counts, and keep the strongest cooldown."""
-    running, queued, rests = zip(UpstreamReport(), *reports, strict=True)
-    foremost = max(filter(None, rests), key=lambda rest: (rest.is_asked, rest.until), default=None)
-    return UpstreamReport(sum(running), sum(queued), foremost)
+    running, queued, cooldowns = zip(UpstreamReport(), *reports, strict=True)
+    strongest = max(
+        filter(None, cooldowns), key=lambda cooldown: (cooldown.is_asked, cooldown.until), default=None
+    )
+    return UpstreamReport(sum(running), sum(queued), strongest)
 
 
 class Health:
@@ -46,7 +49,7 @@ class Health:
 
     def __init__(self, remote: Remote, on_change: Callable[[], None]) -> None:
         """Start with no failures. `on_change` is called when a cooldown starts or ends."""
-        self.rest: Rest | None = None
+        self.cooldown: Cooldown | None = None
         self._remote, self._on_change = remote, on_change
         self._failures, self._cooldown_s, self._cause = 0, remote.rest_s, ""
         self._expiry: asyncio.TimerHandle | None = None
@@ -58,13 +61,13 @@ class Health:
 
     def note_attempt(self) -> None:
         """Let one request probe a failing upstream after a cooldown, and start a longer one for others."""
-        if self._is_failing and not self.rest:
+        if self._is_failing and not self.cooldown:
             self._cooldown_s = max(min(2 * self._cooldown_s, _MAX_COOLDOWN_S), self._remote.rest_s)
-            self._set_cooldown(Rest(time.time() + self._cooldown_s, self._cause))
+            self._set_cooldown(Cooldown(time.time() + self._cooldown_s, self._cause))
 
     def note_answer(self) -> None:
         """End a cooldown caused by failures, since the upstream has started to answer."""
-        if self.rest and not self.rest.is_asked:
+        if self.cooldown and not self.cooldown.is_asked:
             self._failures = self._remote.allowed_failures
             self._set_cooldown(None)
 
@@ -75,18 +78,18 @@ class Health:
     def note_failure(self, cause: str, asked_s: float = 0, *, is_busy: bool = False) -> None:
         """Count a failure, and start a cooldown if there are too many. `asked_s` is its Retry-After."""
         if asked_s:
-            self._set_cooldown(Rest(time.time() + asked_s, cause, is_asked=True, is_busy=is_busy))
+            self._set_cooldown(Cooldown(time.time() + asked_s, cause, is_asked=True, is_busy=is_busy))
             return
         self._failures, self._cause = self._failures + 1, cause
-        if self._is_failing and not (self.rest and self.rest.is_asked):
-            self._set_cooldown(Rest(time.time() + self._cooldown_s, cause))
+        if self._is_failing and not (self.cooldown and self.cooldown.is_asked):
+            self._set_cooldown(Cooldown(time.time() + self._cooldown_s, cause))
 
-    def _set_cooldown(self, rest: Rest | None) -> None:
+    def _set_cooldown(self, cooldown: Cooldown | None) -> None:
         """Replace or end the cooldown, schedule its expiry, and report the change."""
         if self._expiry:
             self._expiry.cancel()
-        self.rest = rest
-        self._expiry = rest and asyncio.get_running_loop().call_later(
-            rest.seconds_left, self._set_cooldown, None
+        self.cooldown = cooldown
+        self._expiry = cooldown and asyncio.get_running_loop().call_later(
+            cooldown.seconds_left, self._set_cooldown, None
         )
         self._on_change()

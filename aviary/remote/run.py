@@ -117,7 +117,7 @@ class RemoteRun:
             try:
                 return await self._attempt()
             except (UpstreamFailed, UpstreamBusy):
-                cooldown = self._upstream.health.rest
+                cooldown = self._upstream.health.cooldown
                 asked_s = cooldown.seconds_left if cooldown and cooldown.is_asked else 0
                 if not self._is_worth_retrying or asked_s > _MAX_RETRY_S:
                     raise

@@ -16,7 +16,7 @@ from aviary.remote import anthropic_requests, openai_requests
 from aviary.remote.answers import AnswerReader
 from aviary.remote.anthropic_answers import MessageReader
 from aviary.remote.connection import Connection
-from aviary.remote.health import Health, Rest, UpstreamReport
+from aviary.remote.health import Cooldown, Health, UpstreamReport
 from aviary.remote.openai_answers import EmbeddingReader, GenerationReader
 from aviary.remote.outgoing import Outgoing, unsupported
 from aviary.remote.refusals import retry_header
@@ -48,12 +48,12 @@ class Upstream:
         self._running, self._is_idle = 0, asyncio.Event()
         self._reports_running_usage = False
 
-    def refuse_if_paused(self, known_rest: Rest | None) -> None:
+    def refuse_if_paused(self, known_cooldown: Cooldown | None) -> None:
         """Raise during a Retry-After wait that the server has sent to this router or to another."""
-        for rest in (self.health.rest, known_rest):
-            if rest and rest.is_asked and rest.seconds_left > 0:
-                kind = UpstreamBusy if rest.is_busy else UpstreamFailed
-                raise kind(rest.cause, headers=retry_header(rest.seconds_left))
+        for cooldown in (self.health.cooldown, known_cooldown):
+            if cooldown and cooldown.is_asked and cooldown.seconds_left > 0:
+                kind = UpstreamBusy if cooldown.is_busy else UpstreamFailed
+                raise kind(cooldown.cause, headers=retry_header(cooldown.seconds_left))
 
     def add_run(self, interrupt: Interrupt, cleanup: ExitStack) -> None:
         """Count a run as unfinished until `cleanup` closes. `interrupt` can end it with an error."""
@@ -69,7 +69,7 @@ class Upstream:
 
     def report(self) -> UpstreamReport:
         """Return this router's counts of running and queued requests, and the cooldown."""
-        return UpstreamReport(self._running, len(self._runs) - self._running, self.health.rest)
+        return UpstreamReport(self._running, len(self._runs) - self._running, self.health.cooldown)
 
     async def post(self, outgoing: Outgoing) -> "aiohttp.ClientResponse":
         """POST a request, adding the upstream's model name and the model file's `extra_body`."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from aviary.config.schema import ModelConfig
 from aviary.engine.request import Request
 from aviary.errors import AviaryError, Unavailable
-from aviary.remote.health import Rest, UpstreamReport
+from aviary.remote.health import Cooldown, UpstreamReport
 from aviary.remote.refusals import retry_header
 from aviary.remote.run import RemoteRun
 from aviary.remote.upstream import Upstream
@@ -27,11 +27,11 @@ class Upstreams:
         config: ModelConfig,
         key: str,
         request: Request,
-        known_rest: Rest | None = None,
+        known_cooldown: Cooldown | None = None,
     ) -> RemoteRun:
         """Send a request, and return once its answer has begun.
 
-        `known_rest` is a cooldown that the service's other routers have reported.
+        `known_cooldown` is a cooldown that the service's other routers have reported.
         """
         if not deployment:
             raise Unavailable(
@@ -40,7 +40,7 @@ class Upstreams:
         if deployment not in self._by_deployment:
             self._by_deployment[deployment] = Upstream(config, key, self._on_change)
         upstream = self._by_deployment[deployment]
-        upstream.refuse_if_paused(known_rest)
+        upstream.refuse_if_paused(known_cooldown)
         run = RemoteRun(upstream, request)
         try:
             await run.begin()

@@ -61,6 +61,7 @@ def _by_spelling(entry: Logprob) -> Json | None:
 
 
 def refuse_streamed_prompt_logprobs(wanted: int | None, stream: bool) -> None:
+    """Raise InvalidRequest if a streaming request asks for any `prompt_logprobs`."""
     if wanted is not None and stream:
         raise InvalidRequest("prompt_logprobs cannot be streamed. Leave out one.", param="prompt_logprobs")
 

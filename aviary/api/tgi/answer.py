@@ -19,6 +19,7 @@ class TgiSequence:
 
     @property
     def generated_tokens(self) -> int:
+        """The number of tokens generated so far."""
         return len(self._whole.tokens)
 
     @property

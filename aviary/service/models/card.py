@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from aviary.config.adapter_names import split_adapter_id
 from aviary.config.schema import ModelConfig
-from aviary.remote.health import Rest
+from aviary.remote.health import Cooldown
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -23,7 +23,7 @@ class ModelCard:
     revision: str | None = None
     parent: str | None = None  # The model that a LoRA adapter runs on.
     is_from_source: bool = False  # Whether it names an on-demand adapter, which may not exist.
-    rest: Rest | None = None  # The cooldown of a remote model's upstream.
+    cooldown: Cooldown | None = None  # The cooldown of a remote model's upstream.
     size_bytes: int = 0  # The memory that one replica needs.
     family: str = ""
     abilities: tuple[str, ...] = ()  # "vision" and "thinking", where its files show them.

@@ -6,7 +6,7 @@ from typing import Any
 from aviary.cluster.version import ModelVersion
 from aviary.engine.interface import Load
 from aviary.engine.limits import Limits
-from aviary.remote.health import Rest, UpstreamReport
+from aviary.remote.health import Cooldown, UpstreamReport
 from aviary.service import metrics
 from aviary.service.metrics import Counters
 from aviary.service.models.card import ModelCard
@@ -50,7 +50,7 @@ def add_gauges(
 
 
 def model_card(
-    version: ModelVersion, created: int, state: str, loaded: Sequence[Limits], rest: Rest | None
+    version: ModelVersion, created: int, state: str, loaded: Sequence[Limits], cooldown: Cooldown | None
 ) -> ModelCard:
     """Build a model's card. Its limits are those of the `loaded` workers, or else the estimate's."""
     config, footprint = version.config, version.footprint
@@ -68,7 +68,7 @@ def model_card(
         max_input=min((each.max_input for each in limits), default=None),
         task=version.task,
         revision=_revision(version),
-        rest=rest,
+        cooldown=cooldown,
         size_bytes=sum(footprint.worker_bytes) if footprint else 0,
         family=footprint.family if footprint else "",
         abilities=footprint.abilities if footprint else (),
@@ -106,7 +106,7 @@ def describe_model(
         Load(upstream.running, upstream.queued + waiting),
         *(replica.load for replica in current + passing),
     ]
-    remote, detail = version.config.engine_config.remote, upstream.rest.cause if upstream.rest else ""
+    remote, detail = version.config.engine_config.remote, upstream.cooldown.cause if upstream.cooldown else ""
     return {
         "state": state,
         "remote": remote and {"url": remote.url, "protocol": remote.protocol, "detail": detail},

@@ -78,7 +78,7 @@ class ModelTable:
         if self.is_closing or deployment is None:
             return "stopping" if self.is_closing else "swapping"
         if version.config.is_remote:
-            return "resting" if self.upstream(model).rest else "ready"
+            return "resting" if self.upstream(model).cooldown else "ready"
         states = {replica.state for replica in self.replicas(model)}
         for state in ("ready", "recovering", "starting", "waiting", "failed"):
             if state in states:
@@ -90,7 +90,7 @@ class ModelTable:
         version, _, created = self.entries[model]
         state = self.state_of(model)
         loaded = [worker.limits for replica in self.replicas(model) for worker in replica.workers]
-        return model_card(version, created, state, loaded, self.upstream(model).rest)
+        return model_card(version, created, state, loaded, self.upstream(model).cooldown)
 
     def describe(self, waiting: Mapping[str, int]) -> dict[str, Any]:
         """Return the `models` of the status. `waiting` counts the requests that wait for a ready replica."""

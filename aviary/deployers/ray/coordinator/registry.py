@@ -14,7 +14,7 @@ from aviary.cluster.cpu_use import ProcessId
 from aviary.cluster.nodes import connected_cluster, measure_on_its_node
 from aviary.deployers.ray.table import POOLED_APP_PREFIX, Owner, Replicas, Route, RouterReport, RoutingTable
 from aviary.deployers.ray.uplink import PULSE_PERIOD_S, REPORT_PERIOD_S, own_process
-from aviary.remote.health import Rest, UpstreamReport, add_up
+from aviary.remote.health import Cooldown, UpstreamReport, add_up
 from aviary.service.accounts.usage import Spend
 from aviary.service.core import Service
 from aviary.service.history import MOST_LINES
@@ -48,9 +48,13 @@ class _Peer:
 _routed_by = attrgetter("state", "workers", "is_draining")
 
 
-def _rests(report: RouterReport) -> dict[str, Rest]:
+def _cooldowns(report: RouterReport) -> dict[str, Cooldown]:
     """Return the cooldowns that a router reports for remote models, by deployment."""
-    return {deployment: upstream.rest for deployment, upstream in report.upstreams.items() if upstream.rest}
+    return {
+        deployment: upstream.cooldown
+        for deployment, upstream in report.upstreams.items()
+        if upstream.cooldown
+    }
 
 
 class Registry:
@@ -166,7 +170,7 @@ class Registry:
         if channel not in self._routers and self.publishing:
             channel.send(self.table.whole())
         before, self._routers[channel] = self._routers.get(channel), _Peer(channel, report, silence)
-        if before and _rests(before.report) != _rests(report):
+        if before and _cooldowns(before.report) != _cooldowns(report):
             self.publish()
         self._service.counters.merge(report.counts)
         self.lines += report.lines

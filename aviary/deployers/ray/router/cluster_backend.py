@@ -76,7 +76,9 @@ class ClusterBackend:
         if (route := table.routes.get(model)) and (card := route.card).config.is_remote:
             if table.closing:
                 raise Unavailable("The service is shutting down.")
-            return await self.upstreams.start(route.app, card.config, route.upstream_key, request, card.rest)
+            return await self.upstreams.start(
+                route.app, card.config, route.upstream_key, request, card.cooldown
+            )
         base = self._deployed_as(model)
         run = RoutedRun(self._dispatcher, base, request if base == model else replace(request, adapter=model))
         await run.accepted()
