@@ -4,7 +4,9 @@ from collections.abc import Callable, Coroutine
 from typing import Annotated, Any, get_type_hints
 
 from fastapi import APIRouter, Depends, Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
+from pydantic import ValidationError
 
 from aviary.api.bodies import Body
 from aviary.api.call import Call
@@ -36,8 +38,11 @@ class _ParsedRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         """Wrap FastAPI's handler, so that it uses the gate's parsed body and reports ignored fields."""
         handle = super().get_route_handler()
-        kind = get_type_hints(self.endpoint).get("body")
+        hints = get_type_hints(self.endpoint)
+        kind = hints.get("body")
         body_type = kind if isinstance(kind, type) and issubclass(kind, Body) else None
+        # FastAPI's search for dependencies takes a tenth of a short request's time. These routes have none.
+        is_plain = hints == {"body": body_type, "call": Call, "return": Response} and not self.dependencies
 
         async def handle_parsed(request: Request) -> Response:
             """Drop the body's ignorable unknown fields, unless requests are strict, and run the route."""
@@ -46,9 +51,21 @@ class _ParsedRoute(APIRoute):
                 call.body, unknown = body_type.set_aside_unknown(call.body)
                 call.ignore(*unknown)
             with reporting_ignored(call.headers):
-                return await handle(_ParsedRequest(request.scope, request.receive))
+                if not (body_type and is_plain):
+                    return await handle(_ParsedRequest(request.scope, request.receive))
+                response: Response = await self.endpoint(body=_validate(body_type, call.body), call=call)
+                return response
 
         return handle_parsed
+
+
+def _validate(body_type: type[Body], fields: dict[str, Any]) -> Body:
+    """Validate a body, and report its mistakes as FastAPI would."""
+    try:
+        return body_type.model_validate(fields, from_attributes=True)
+    except ValidationError as error:
+        mistakes = [each | {"loc": ("body", *each["loc"])} for each in error.errors(include_url=False)]
+        raise RequestValidationError(mistakes) from None
 
 
 def new_router() -> APIRouter:

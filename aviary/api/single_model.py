@@ -61,4 +61,4 @@ def choose_sampling(card: ModelCard, given: dict[str, Any], *, at_random: bool) 
     in_file = file_sampling(card)
     defaults: dict[str, Any] = {name: value for name, value in _NEUTRAL.items() if name not in in_file}
     defaults["temperature"] = (in_file.get("temperature") or 1.0) if at_random else 0.0
-    return SamplingDefaults.model_construct(**(defaults | given))
+    return SamplingDefaults.unchecked(defaults | given)

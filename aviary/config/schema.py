@@ -140,6 +140,14 @@ class SamplingDefaults(Section):
     ignore_eos: bool | None = None
     watermark: bool | None = None
 
+    @staticmethod
+    def unchecked(values: dict[str, Any]) -> "SamplingDefaults":
+        """Return these settings without validating them. `model_construct` takes several times as long."""
+        return _NO_SAMPLING.model_copy(update=values)
+
+
+_NO_SAMPLING = SamplingDefaults()
+
 
 class PromptFormat(Section):
     system: str

@@ -276,7 +276,10 @@ class EngineClient:
             if not (found := await self._find_adapter(attempt, request.adapter, group)):
                 return None if attempt.done.done() else Retry()
             request = replace(request, adapter=found.versioned_id) if request.adapter else request
-            prepared = await asyncio.to_thread(self.prepare, request, found.chat_template)
+            if self._tokenizing.is_quick(request):
+                prepared = self.prepare(request)
+            else:
+                prepared = await asyncio.to_thread(self.prepare, request, found.chat_template)
             if request.seen:
                 prepared = self._recent.recall(request, prepared)
             return await self._relay(attempt, group, dict(enumerate(prepared.jobs)), prepared)

@@ -11,7 +11,7 @@ from cachetools import LRUCache
 
 from aviary.config.schema import ModelConfig
 from aviary.engine.limits import Limits
-from aviary.engine.request import Prepared, Request, Spans, Tokens
+from aviary.engine.request import IMAGE_MARK, Conversation, Prepared, Prompt, Request, Spans, Tokens
 from aviary.engine.vllm.support import refuse_unsupported
 from aviary.engine.vocabulary import Vocabulary
 from aviary.errors import InvalidRequest, SetupError
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from aviary.engine.inputs.processor import InputProcessor
 
 _CACHED_TEMPLATES = 8
+_SHORT_CHARACTERS, _SHORT_MESSAGES = 1000, 8  # Such a prompt is prepared in a fraction of a millisecond.
 _hiding = threading.Lock()
 
 
@@ -60,6 +61,7 @@ class Tokenizing:
         self._stamp: object = None  # The stamp of the files that the processor was made from.
         self._loading = threading.Lock()
         self._by_template: LRUCache[str, InputProcessor] = LRUCache(_CACHED_TEMPLATES)
+        self._warm_prompt_types: set[type] = set()  # The first chat is slow, since it probes the template.
 
     def load(self, folder: Path) -> Vocabulary:
         """Read the checkpoint's tokenizer, unless its files are unchanged since the last time."""
@@ -69,6 +71,7 @@ class Tokenizing:
                 self._processor, self._stamp = self._read(self._config, folder), stamp
                 self._folder, self._own_template = folder, Checkpoint(folder).chat_template
                 self._by_template.clear()
+                self._warm_prompt_types.clear()
             return self._processor.tokenizer.vocabulary
 
     def unload(self) -> None:
@@ -80,7 +83,16 @@ class Tokenizing:
         prepared = self._processor_for(chat_template).prepare(request, limits)
         if self._config.engine_config.runner == "vllm":
             refuse_unsupported(prepared.jobs[0], self._config)
+        if not request.adapter:
+            self._warm_prompt_types.add(type(request.prompts[0]))
         return prepared
+
+    def is_quick(self, request: Request) -> bool:
+        """Return whether preparing a request costs less than handing it to a thread would."""
+        has_extras = request.adapter or request.constraint or request.prediction or request.suffix
+        if request.task != "generate" or len(request.prompts) > 1 or has_extras or request.logit_bias:
+            return False
+        return type(prompt := request.prompts[0]) in self._warm_prompt_types and _is_short_text(prompt)
 
     def answer(
         self, query: Tokenize | Detokenize | Locate, chat_template: str | None = None
@@ -122,3 +134,19 @@ class Tokenizing:
             raise
         except Exception as error:
             raise SetupError(f"{folder}: the tokenizer cannot be loaded: {error!r}") from None
+
+
+def _is_short_text(prompt: Prompt) -> bool:
+    """Return whether a prompt is short, and has no tools, images, schema or template options."""
+    if not isinstance(prompt, Conversation):
+        return len(prompt) <= _SHORT_CHARACTERS
+    if prompt.tools or prompt.answer_schema or prompt.template_options:
+        return False
+    if len(prompt.messages) > _SHORT_MESSAGES:
+        return False
+    values = [value for message in prompt.messages for value in message.values()]
+    return (
+        all(isinstance(value, str) for value in values)
+        and sum(map(len, values)) <= _SHORT_CHARACTERS
+        and not any(map(IMAGE_MARK.search, values))
+    )

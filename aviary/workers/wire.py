@@ -37,7 +37,7 @@ def _restore(kind: Any, value: Any) -> Any:
     """Rebuild a value of the type `kind` from what `_flatten` made of it."""
     if issubclass(kind, BaseModel):
         # A protocol may have built sampling settings that a request could not give.
-        return kind.model_construct(**value) if kind is SamplingDefaults else kind.model_validate(value)
+        return kind.unchecked(value) if kind is SamplingDefaults else kind.model_validate(value)
     if issubclass(kind, AviaryError):
         name, message, param, headers = value
         return getattr(errors, name)(message, param=param, headers=headers)

@@ -13,6 +13,7 @@ from aviary.errors import ContextTooLong, InvalidRequest
 
 MAX_JOBS = 2048  # Prompts times choices.
 LEGACY_MAX_TOKENS = 16  # OpenAI's default on /v1/completions.
+_SAMPLING_FIELDS = tuple(SamplingDefaults.model_fields)
 _KINDS: tuple[Literal["json", "regex", "choice", "grammar"], ...] = ("json", "regex", "choice", "grammar")
 
 Choices = Annotated[Integer, Field(ge=1, le=128)]
@@ -118,11 +119,11 @@ class GenerationBody(Body, SamplingDefaults):
         if len(constraints) > 1:
             first, second = (constraint.param for constraint in constraints[:2])
             raise InvalidRequest(f"{first} cannot be combined with {second}.", param=first)
-        sampling = self.model_dump(include=set(SamplingDefaults.model_fields))
+        sampling = {name: value for name in _SAMPLING_FIELDS if (value := getattr(self, name)) is not None}
         if max_tokens is not None:
             sampling["max_tokens"] = max_tokens
         return Request(
-            sampling=SamplingDefaults.model_construct(**sampling),
+            sampling=SamplingDefaults.unchecked(sampling),
             stop=tuple(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop)),
             stop_token_ids=tuple(self.stop_token_ids),
             logit_bias=self.logit_bias,
