@@ -101,7 +101,8 @@ def test_check_downloads_no_weights_and_the_token_and_revision_reach_the_workers
         }
     )
     service.env["HF_TOKEN"] = "hf_right"  # The cluster began without it.
-    service.apply(at_revision("old"))
+    options = {"ray_actor_options": {"runtime_env": {"env_vars": {"HF_TOKEN": "hf_right"}}}}
+    service.apply(at_revision("old") | {"deployment_config": options})
     assert service.api("acme/gated").complete("owl", max_tokens=1)["usage"]["completion_tokens"] == 1
     assert f"/acme/gated/resolve/{OLD_COMMIT}/model.safetensors" in hub.paths
     assert "hf_right" not in service.logs()

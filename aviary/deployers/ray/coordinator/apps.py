@@ -99,7 +99,7 @@ def deploy_model(app: str, version: ModelVersion, replicas: int) -> None:
     options = settings.ray_actor_options.model_dump(exclude_none=True)
     # The replica reads the tokenizer, so it needs the workers' environment too.
     options["runtime_env"] = _runtime_env(
-        without_secrets(version.config.engine_config.runtime_env), options["runtime_env"]
+        without_secrets(version.config.engine_config.runtime_env), without_secrets(options["runtime_env"])
     )
     count: dict[str, Any] = {"num_replicas": scaling.min_replicas}
     if scaling.min_replicas < scaling.most_replicas:

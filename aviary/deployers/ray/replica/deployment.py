@@ -1,13 +1,14 @@
 """One replica of a model's Serve deployment."""
 
 import logging
+import os
 from functools import partial
 
 import ray
 from ray import serve
 
 from aviary.cluster import ray_private
-from aviary.cluster.environment import adopt_credentials, prepare_process
+from aviary.cluster.environment import adopt_credentials, credentials_among, prepare_process
 from aviary.cluster.version import ModelVersion
 from aviary.deployers.ray.health import HeldHealthCheck
 from aviary.deployers.ray.replica.autoscaling import METRIC
@@ -24,6 +25,8 @@ class ModelReplica(HeldHealthCheck):
         Serve would retry and then give up.
         """
         prepare_process()
+        own_variables = version.config.deployment_config.ray_actor_options.runtime_env.get("env_vars") or {}
+        os.environ.update(credentials_among(own_variables))  # Ray was not given the secret ones.
         adopt_credentials(version.credentials)
         ray_private.keep_replica_on_node_address()
         logging.getLogger("aviary").handlers = logging.getLogger("ray.serve").handlers
