@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+from aviary.errors import Unavailable
+
 OK, CANCELLED = "ok", "cancelled"  # Any other outcome is an error's code.
 
 
@@ -47,7 +49,14 @@ class RequestRecord:
     def outcome(self) -> str:
         """The request's outcome label: its own error, or else that of its first unsuccessful run."""
         failures = (run.outcome or CANCELLED for run in self.runs if run.outcome != OK)
-        return self.error or next(failures, "invalid_value" if (self.status or 0) >= 400 else OK)
+        return self.error or next(failures, None) or _outcome_of_status(self.status or 0)
+
+
+def _outcome_of_status(status: int) -> str:
+    """Return the outcome label of an answer that raised no error, such as a failed health check."""
+    if status == Unavailable.status:
+        return str(Unavailable.code)
+    return "invalid_value" if status >= 400 else OK
 
 
 current_request: ContextVar[RequestRecord | None] = ContextVar("current_request", default=None)

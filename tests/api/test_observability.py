@@ -9,6 +9,7 @@ from aviary.api.app import create_app
 from aviary.api.observability.exposition import render
 from aviary.api.observability.journal import JournalMiddleware, RequestJournal
 from aviary.api.observability.observed import ObservedBackend
+from aviary.api.records import RequestRecord
 from aviary.service import metrics
 from tests.support import local
 from tests.support.engines import model_file
@@ -77,6 +78,10 @@ def test_probes_are_not_logged_and_a_refusal_has_its_code(watched):
         assert watched.http.get(path).status_code == 200
     watched.http.post("/v1/completions", json={"model": "words from a prompt", "prompt": "owl"})
     assert "status=404 outcome=model_not_found duration_s" in watched.only_line()
+
+
+def test_a_failed_probe_is_not_logged_as_the_callers_mistake():
+    assert RequestRecord(method="GET", path="/health", headers={}, status=503).outcome == "model_unavailable"
 
 
 def test_other_protocols_and_batch_rows_are_counted(watched):
