@@ -1,99 +1,85 @@
-// Products with matrices that a checkpoint brings quantized. aviary/kernels/blocks.py defines them.
+// Products with matrices that are quantized in groups. aviary/kernels/block_layout.py lays them out.
 //
 // The codes are multiplied as they are, a group at a time, and each group's sum is then scaled. A row's
 // groups are added first to last, so it never depends on its neighbours.
 #pragma once
 
+#include <limits>
+
 #include "product.h"
 
 namespace aviary::AVIARY_ISA {
 
-// Each kind of code is read from quads: four input pairs of every column of a panel.
-constexpr int kQuadPairs = 4;
+// Integer codes meet inputs of 8 bits where bytes can be multiplied directly, and of 16 bits elsewhere.
+using Integer = std::conditional_t<kHasDots, int8_t, int16_t>;
+using Integers = std::conditional_t<kHasDots, Bytes, Shorts>;
 
-// A vector for each pair, whose four nibbles a value belong to the panel's four vectors. Higher bits follow.
+// Each kind of code is read from chunks of four lines. A line has a few inputs of each column, in four vectors.
+constexpr int kChunkLines = 4, kChunkVectors = kChunkLines * kPanelVectors;
+
+// The low four bits of a chunk's codes come first, and then any higher ones. Neighbouring vectors share an integer.
 template <int Bits>
 struct NarrowCodes {
-    static constexpr int kQuadBytes = Bits * kPanelColumns;
+    static constexpr int kIntegerBits = 8 * sizeof(Integer), kChunkBytes = kChunkVectors * sizeof(Integers) * Bits / kIntegerBits;
     static constexpr bool kFloating = false;
 
-    AVIARY_INLINE static Shorts vector(const char* quad, int pair, int index) {
-        const Words low = load<Words>(quad + pair * sizeof(Words)) >> 4 * index & 15;
-        if constexpr (Bits == 4) return (Shorts)low;
-        const int bit = (pair * kPanelVectors + index) * (Bits - 4);
-        const Words high = load<Words>(quad + (kQuadPairs + bit / 16) * sizeof(Words));
-        return (Shorts)(low | ((bit % 16 < 4 ? high << (4 - bit % 16) : high >> (bit % 16 - 4)) & uint16_t((1 << Bits) - 16)));
+    // Returns the bits of one vector, moved up to the bit `To`.
+    template <int Width, int To>
+    AVIARY_INLINE static Pairs field(const char* plane, int index) {
+        const Pairs words = load<Pairs>(plane + index * Width / kIntegerBits * sizeof(Pairs));
+        const int from = index * Width % kIntegerBits;
+        return (from < To ? words << (To - from) : words >> (from - To)) & (Pairs)(Integers{} + Integer(((1 << Width) - 1) << To));
+    }
+
+    AVIARY_INLINE static Integers vector(const char* chunk, int index) {
+        if constexpr (Bits == 4) return (Integers)field<4, 0>(chunk, index);
+        else return (Integers)(field<4, 0>(chunk, index) | field<Bits - 4, 4>(chunk + NarrowCodes<4>::kChunkBytes, index));
     }
 };
 
 // The codes count up through the values. Those are doubled, and 12 is added.
 struct Fp4Codes : NarrowCodes<4> {
-    AVIARY_INLINE static Shorts vector(const char* quad, int pair, int index) {
-        const Shorts codes = NarrowCodes::vector(quad, pair, index);
-#if defined(AVIARY_AVX512) || defined(AVIARY_AVX2)
-        const __m128i values = _mm_setr_epi8(0, 4, 6, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 24, 0);
-#if defined(AVIARY_AVX512)
-        return (Shorts)_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, values), (__m512i)codes);
-#else
-        return (Shorts)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(values), (__m256i)codes);
-#endif
-#else
-        const Shorts centred = codes - 7;
-        const auto beyond = [&](int16_t limit) { return ((centred > limit) & (centred - limit)) + ((centred < int16_t(-limit)) & (centred + limit)); };
+    AVIARY_INLINE static Integers vector(const char* chunk, int index) {
+        static constexpr int8_t kValues[16] = {0, 4, 6, 8, 9, 10, 11, 12, 13, 14, 15, 16, 18, 20, 24};
+        const Integers codes = NarrowCodes::vector(chunk, index), centred = codes - 7;
+        if constexpr (kLanes > 4) return (Integers)look_up(kValues, (Bytes)codes);
+        const auto beyond = [&](Integer limit) { return ((centred > limit) & (centred - limit)) + ((centred < Integer(-limit)) & (centred + limit)); };
         return centred + beyond(4) + 2 * beyond(6) + 12;
-#endif
     }
 };
 
-// Laid out [pair][column][2].
-struct ByteCodes {
-    static constexpr int kQuadBytes = 8 * kPanelColumns;
-    static constexpr bool kFloating = false;
-
-    AVIARY_INLINE static Shorts vector(const char* quad, int pair, int index) { return widen_bytes(quad + (pair * kPanelVectors + index) * 2 * kLanes); }
+struct ByteCodes : NarrowCodes<8> {
+    AVIARY_INLINE static Integers vector(const char* chunk, int index) {
+        return kHasDots ? load<Integers>(chunk + index * sizeof(Bytes)) : (Integers)widen_bytes(chunk + index * 2 * kLanes);
+    }
 };
 
-// They give bfloat16s. The least exponent is an ordinary one here, but for zero.
-struct Fp8Codes : ByteCodes {
+// They give pairs of bfloat16s. The least exponent is an ordinary one here, but for zero.
+struct Fp8Codes {
+    static constexpr int kChunkBytes = kChunkVectors * 2 * kLanes;
     static constexpr bool kFloating = true;
 
-    AVIARY_INLINE static Shorts vector(const char* quad, int pair, int index) {
-        const Words bits = (Words)ByteCodes::vector(quad, pair, index) << 4 & 0x87f0;
-        return (Shorts)(bits + (120 << 7)) & (bits != 0);
+    AVIARY_INLINE static Integers vector(const char* chunk, int index) {
+        const Words bits = (Words)widen_bytes(chunk + index * 2 * kLanes) << 4 & 0x87f0;
+        return (Integers)((Shorts)(bits + (120 << 7)) & (bits != 0));
     }
 };
 
-// A run that has been decoded once, for several passes.
-template <bool Floating>
-struct DecodedCodes {
-    static constexpr int kQuadBytes = kQuadPairs * kPanelVectors * sizeof(Shorts);
-    static constexpr bool kFloating = Floating;
-
-    AVIARY_INLINE static Shorts vector(const char* quad, int pair, int index) { return load<Shorts>(quad + (pair * kPanelVectors + index) * sizeof(Shorts)); }
-};
-
-// Laid out [panel][group]. A group has a step for each column, perhaps an offset for each, and its quads.
+// Laid out [panel][block]. A block has a 16-bit float for each column's step, perhaps one for its offset, and its
+// groups. A group may have a byte for each of those floats, which multiplies it. Then come its chunks.
+// The bytes are signed, but for steps that have offsets. FP4's are small floats.
 struct BlockMatrix {
     enum class Kind { integer, fp4, fp8 };
 
     const char* data;
     const float* scales;
-    int panels, pairs, bits;
+    int panels, inputs, bits;
+    size_t panel_bytes;
     Kind kind;
-    int group_pairs;
-    bool has_offsets;
+    int group_inputs, block_groups, centre;  // The centre is what the code for zero decodes to.
+    bool has_offsets, has_factors;
 
-    int header_bytes() const { return kPanelColumns * (kind == Kind::fp4 ? 1 : has_offsets ? 4 : 2); }
-    int group_bytes() const { return header_bytes() + group_pairs / kQuadPairs * bits * kPanelColumns; }
-    const char* group(int panel, int pair) const { return data + (size_t(panel) * pairs + pair) / group_pairs * group_bytes(); }
-    int centre() const { return kind == Kind::fp4 ? 12 : bits == 8 ? 0 : 1 << (bits - 1); }  // The code for zero.
-
-    // Of the steps' four vectors, and then the offsets'.
-    AVIARY_INLINE Floats header(const char* group, int index) const {
-        const Ints bits = kind == Kind::fp4 ? __builtin_convertvector(load<QuarterBytes>(group + index * kLanes), Ints) << 7 & 0x7f80
-                                            : widen_shorts(group + index * 2 * kLanes);
-        return (Floats)(((Pairs)bits << 13 & 0x8fffe000u) + (96 << 23));
-    }
+    int line_inputs() const { return kind == Kind::fp8 ? 2 : 4 / sizeof(Integer); }
 
     template <class Body>
     AVIARY_INLINE void with_codes(const Body& body) const {
@@ -105,18 +91,62 @@ struct BlockMatrix {
         else body(ByteCodes{});
     }
 
+    // Walks along a panel. A group's header is four vectors of steps, and then any of offsets.
+    struct Reader {
+        const BlockMatrix& matrix;
+        const char *at, *factors = nullptr;
+        int groups_left = 0;
+        Floats units[2 * kPanelVectors] = {};
+
+        AVIARY_INLINE static Floats to_float(Ints bits) { return (Floats)(((Pairs)bits << 13 & 0x8fffe000u) + (96 << 23)); }
+
+        AVIARY_INLINE void begin_group() {
+            const int vectors = kPanelVectors << matrix.has_offsets;
+            if (!groups_left--) {
+                groups_left = matrix.block_groups - 1;
+                for (int v = 0; v < vectors; ++v, at += 2 * kLanes) units[v] = to_float(widen_shorts(at));
+            }
+            factors = std::exchange(at, at + matrix.has_factors * vectors * kLanes);
+        }
+
+        AVIARY_INLINE Floats header(int index) const {
+            if (!matrix.has_factors) return units[index];
+            const Ints bytes = widen_quarter(factors + index * kLanes) & (matrix.has_offsets && index < kPanelVectors ? 255 : -1);
+            return units[index] * (matrix.kind == Kind::fp4 ? to_float(bytes << 7 & 0x7f80) : __builtin_convertvector(bytes, Floats));
+        }
+    };
+
+    Reader reader(int panel) const { return {*this, data + panel * panel_bytes}; }
+
     void read_column(int column, float* to) const {
-        const int index = column % kPanelColumns / kLanes, lane = column % kLanes;
+        const int index = column % kPanelColumns / kLanes, lane = column % kLanes, count = line_inputs();
+        Reader own = reader(column / kPanelColumns);
         with_codes([&]<class Codes>(Codes) {
-            for (int input = 0; input < 2 * pairs; ++input) {
-                const char* own = group(column / kPanelColumns, input / 2);
-                const int pair = input / 2 % group_pairs;
-                const int16_t code = Codes::vector(own + header_bytes() + pair / kQuadPairs * Codes::kQuadBytes, pair % kQuadPairs, index)[2 * lane + input % 2];
-                const float offset = has_offsets ? header(own, kPanelVectors + index)[lane] : 0;
-                to[input] = ((Codes::kFloating ? from_bfloat16(code) : code - centre()) * header(own, index)[lane] + offset) * scales[column];
+            for (int input = 0; input < inputs; own.at += Codes::kChunkBytes) {
+                if (input % group_inputs == 0) own.begin_group();
+                const float step = own.header(index)[lane], offset = has_offsets ? own.header(kPanelVectors + index)[lane] : 0;
+                for (int i = 0; i < kChunkLines * count; ++i) {
+                    const Integers codes = Codes::vector(own.at, i / count * kPanelVectors + index);
+                    const int place = lane * count + i % count;
+                    const float value = Codes::kFloating ? from_bfloat16(((Words)codes)[place]) : int8_t(codes[place] - centre);
+                    to[input++] = (value * step + offset) * scales[column];
+                }
             }
         });
     }
+};
+
+// A run of groups that has been decoded once, for several passes. Each has a whole header, and then its lines.
+template <bool Floating>
+struct DecodedCodes {
+    static constexpr int kChunkBytes = kChunkVectors * sizeof(Integers);
+    static constexpr bool kFloating = Floating;
+
+    const char *at, *headers = nullptr;
+
+    AVIARY_INLINE void begin_group() { headers = std::exchange(at, at + 2 * kPanelColumns * sizeof(float)); }
+    AVIARY_INLINE Floats header(int index) const { return load(headers + index * sizeof(Floats)); }
+    AVIARY_INLINE static Integers vector(const char* chunk, int index) { return load<Integers>(chunk + index * sizeof(Integers)); }
 };
 
 struct BlockLinear {
@@ -125,118 +155,132 @@ struct BlockLinear {
 
     void operator()(Step& step) const {
         if (step.rows == 0) return;
-        const size_t stride = round_up(input_bytes() + weight.pairs / weight.group_pairs * sizeof(Group), 2 * kCacheLine) + kCacheLine;
+        const size_t stride = 4 * row_stride((input_bytes() + weight.inputs / weight.group_inputs * sizeof(Group)) / 4);
         char* inputs = step.scratch.get<char>(step.rows * stride);
         step.for_each_row([&](int row) { prepare(product.x[row], inputs + row * stride); });
         for_each_panel(step, weight.panels, stride, [&](int panel, int begin, int end) { multiply_panel(inputs, stride, panel, begin, end); });
     }
 
 private:
-    // Beside integer codes, each group of inputs is rounded to 16 bits. These follow a row's inputs.
+    static constexpr int kSharingRows = kHasDots ? 3 : kTileRows;  // With 32 registers, three rows keep their sums and totals there.
+
+    // Beside integer codes, each group of inputs is rounded to whole units. These follow a row's inputs.
     struct Group {
-        float unit;
-        int32_t total;
+        float unit, total;
+        int32_t start;  // What cancels the codes' centre.
     };
 
     bool is_floating() const { return weight.kind == BlockMatrix::Kind::fp8; }
-    int input_bytes() const { return 2 * weight.pairs * (is_floating() ? sizeof(Operand) : sizeof(int16_t)); }
+    int input_bytes() const { return weight.inputs * (is_floating() ? sizeof(Operand) : sizeof(Integer)); }
+    int group_lines() const { return weight.group_inputs / weight.line_inputs(); }
 
     void prepare(const float* row, char* to) const {
         const auto normed = product.norm.of(row, product.x.width);
         if (is_floating()) {
-            for (int i = 0; i < 2 * weight.pairs; i += kLanes) store_operands(reinterpret_cast<Operand*>(to) + i, normed.at(i));
+            for (int i = 0; i < weight.inputs; i += kLanes) store_operands(reinterpret_cast<Operand*>(to) + i, normed.at(i));
             return;
         }
         Group* group = reinterpret_cast<Group*>(to + input_bytes());
-        for (int first = 0, size = 2 * weight.group_pairs; first < 2 * weight.pairs; first += size) {
-            Floats largest{}, total{};
-            for (int i = first; i < first + size; i += kLanes) largest = larger(larger(normed.at(i), -normed.at(i)), largest);
-            const float unit = std::max(max_of(largest) / 32767, 1e-30f);
+        for (int first = 0, size = weight.group_inputs; first < weight.inputs; first += size) {
+            Floats largest = splat(1e-25f), totals{};
+            for (int i = first; i < first + size; i += kLanes) largest = larger(size_of(normed.at(i)), largest);
+            const float unit = max_of(largest) / std::numeric_limits<Integer>::max();
             for (int i = first; i < first + size; i += kLanes) {
-                const Floats rounded = normed.at(i) * (1 / unit) + kRounder - kRounder;
-                store(to + 2 * i, round_to_shorts(rounded));
-                total += rounded;
+                const Floats scaled = normed.at(i) * (1 / unit);
+                kHasDots ? store(to + i, round_to_bytes(scaled)) : store(to + 2 * i, round_to_shorts(scaled));
+                totals += scaled + kRounder - kRounder;
             }
-            *group++ = {unit, int32_t(sum_of(total))};
+            const float total = sum_of(totals);
+            *group++ = {total == total ? unit : total, total, total == total ? -weight.centre * int32_t(total) : 0};  // A NaN stays one.
         }
     }
 
+    // One pass decodes the weights as they arrive. Several share a decoded run.
     void multiply_panel(const char* inputs, size_t stride, int panel, int begin, int end) const {
-        Shorts decoded[kLongRun * kPanelVectors];
-        const Lines lines{weight.group(panel, 0), weight.pairs, divide_up(weight.group_bytes(), weight.group_pairs), weight.group_pairs};
-        const bool streams = end - begin <= 2;
-        // One pass would take the whole panel as its run, which `decoded` does not hold.
-        for_each_tile(begin, end, lines, [&]<int Height, int Vectors>(const Tile& whole) {
-            const char* in = inputs + whole.row * stride;
-            for (Tile tile = whole; tile.first_line < whole.end_line; tile.first_line = tile.end_line) {
-                tile.end_line = streams ? whole.end_line : std::min(tile.first_line + kLongRun, whole.end_line);
-                const char* group = weight.group(panel, tile.first_line);
-                if constexpr (Height <= 2) {
-                    if (streams) weight.with_codes([&]<class Codes>(Codes) { multiply<Height, Vectors, Codes>(tile, in, stride, group, nullptr); });
-                }
-                if (streams) break;
-                if (tile.row == begin && tile.vector == 0) weight.with_codes([&]<class Codes>(Codes) { decode<Codes>(group, tile.end_line - tile.first_line, decoded); });
-                if (is_floating()) multiply<Height, Vectors, DecodedCodes<true>>(tile, in, stride, group, decoded + tile.vector);
-                else multiply<Height, Vectors, DecodedCodes<false>>(tile, in, stride, group, decoded + tile.vector);
-                tile.prefetch += tile.prefetch_step * kLongRun;
-            }
-            if (whole.end_line < weight.pairs) return;
-            product.write(whole, Height, Vectors, panel, [&](int, int column, Floats sum) { return sum * load(weight.scales + column); });
+        Floats decoded[kShortRun * (kPanelVectors + 2 * kPanelVectors / kChunkLines)];
+        BlockMatrix::Reader reader = weight.reader(panel);
+        const int count = weight.inputs / weight.line_inputs();
+        const Lines lines{reader.at, count, divide_up(weight.panel_bytes, count), group_lines(), kShortRun};
+        const auto write = [&](const Tile& tile, int height, int vectors) {
+            product.write(tile, height, vectors, panel, [&](int, int column, Floats sum) { return sum * load(weight.scales + column); });
+        };
+        if (count_passes(end - begin) == 1) return for_each_tile(begin, end, lines, [&]<int Height, int Vectors>(const Tile& tile) {
+            if constexpr (Vectors == kPanelVectors) weight.with_codes([&]<class Codes>(Codes) { multiply<Height, Vectors, Codes>(tile, inputs, stride, reader); });
+            write(tile, Height, Vectors);
+        });
+        for_each_tile<kSharingRows>(begin, end, lines, [&]<int Height, int Vectors>(const Tile& tile) {
+            if (tile.row == begin && tile.vector == 0) weight.with_codes([&]<class Codes>(Codes) { decode<Codes>(reader, tile.end_line - tile.first_line, decoded); });
+            if (tile.end_line == count) product.claim(tile, Height, Vectors, panel);
+            const auto pass = [&]<class Run>(Run run) { if constexpr (2 * Height >= kSharingRows) multiply<Height, Vectors, Run>(tile, inputs, stride, run); };
+            const char* run = reinterpret_cast<const char*>(decoded + tile.vector);
+            is_floating() ? pass(DecodedCodes<true>{run}) : pass(DecodedCodes<false>{run});
+            if (tile.end_line == count) write(tile, Height, Vectors);
         });
     }
 
     template <class Codes>
-    [[gnu::noinline]] void decode(const char* at, int pairs, Shorts* to) const {
-        for (int pair = 0; pair < pairs; pair += kQuadPairs, at += Codes::kQuadBytes) {
-            if (pair % weight.group_pairs == 0) at += weight.header_bytes();
-            AVIARY_UNROLL for (int i = 0; i < kQuadPairs * kPanelVectors; ++i) *to++ = Codes::vector(at, i / kPanelVectors, i % kPanelVectors);
+    [[gnu::noinline]] void decode(BlockMatrix::Reader& __restrict reader, int lines, Floats* __restrict to) const {
+        for (const int size = group_lines(); lines > 0; lines -= size) {
+            reader.begin_group();
+            for (int v = 0; v < kPanelVectors << weight.has_offsets; ++v) to[v] = reader.header(v);
+            to += 2 * kPanelVectors;
+            for (int done = 0; done < size; done += kChunkLines, reader.at += Codes::kChunkBytes) {
+                AVIARY_UNROLL for (int i = 0; i < kChunkVectors; ++i) *to++ = (Floats)Codes::vector(reader.at, i);
+            }
         }
     }
 
-    template <int Height, int Vectors, class Codes>
-    [[gnu::noinline]] void multiply(const Tile& tile, const char* inputs, size_t stride, const char* group, const Shorts* decoded) const {
-        using Sum = std::conditional_t<Codes::kFloating, Floats, Ints>;
-        constexpr int kPairBytes = 2 * (Codes::kFloating ? sizeof(Operand) : sizeof(int16_t));
-        const BlockMatrix matrix = weight;
-        const char *in = inputs + tile.first_line * kPairBytes, *ahead = tile.prefetch, *quad = reinterpret_cast<const char*>(decoded);
-        const char* notes = inputs + input_bytes() + tile.first_line / matrix.group_pairs * sizeof(Group);
-        const int centre = matrix.centre(), header_bytes = matrix.header_bytes(), group_bytes = matrix.group_bytes();
-        for (int first = tile.first_line; first < tile.end_line; first += matrix.group_pairs, group += group_bytes, notes += sizeof(Group)) {
-            Sum sums[Height][Vectors] = {};
-            if (!decoded) quad = group + header_bytes;
-            for (int done = 0; done < matrix.group_pairs; done += kQuadPairs, quad += Codes::kQuadBytes) {
-                AVIARY_UNROLL for (int pair = 0; pair < kQuadPairs; ++pair, in += kPairBytes, ahead += tile.prefetch_step) {
-                    fetch<2 * kLanes * Vectors>(ahead);
-                    Shorts column[Vectors];
-                    AVIARY_UNROLL for (int v = 0; v < Vectors; ++v) column[v] = Codes::vector(quad, pair, v);
+    template <int Height, int Vectors, class Codes, class Reader>
+    [[gnu::noinline]] void multiply(const Tile& tile, const char* inputs, size_t stride, Reader reader) const {
+        constexpr int kLineBytes = Codes::kFloating ? 2 * sizeof(Operand) : 4;
+        constexpr int kFetched = std::is_same_v<Codes, Reader> ? 8 * kLanes : Codes::kChunkBytes / kChunkLines + 2 * kLanes;
+        const int size = group_lines(), ahead_step = tile.prefetch_step;
+        const bool has_offsets = weight.has_offsets;
+        inputs += tile.row * stride;
+        const char *in = inputs + tile.first_line * kLineBytes, *end = inputs + tile.end_line * kLineBytes, *ahead = tile.prefetch;
+        const char* notes = inputs + input_bytes() + tile.first_line / size * sizeof(Group);
+        Floats totals[Height][Vectors];
+        tile.resume(totals);
+        for (; in < end; notes += sizeof(Group)) {
+            const auto group_of = [&](int r) { return reinterpret_cast<const Group*>(notes + r * stride); };
+            std::conditional_t<Codes::kFloating, Floats, Ints> sums[Height][Vectors] = {};
+            AVIARY_UNROLL for (int r = 0; r < Height; ++r) {
+                AVIARY_UNROLL for (int v = 0; v < Vectors; ++v) if constexpr (!Codes::kFloating) sums[r][v] += group_of(r)->start;
+            }
+            reader.begin_group();
+            const char* group_end = in + size * kLineBytes;
+            do {
+                AVIARY_UNROLL for (int line = 0; line < kChunkLines; ++line, in += kLineBytes, ahead += ahead_step) {
+                    fetch<kFetched>(ahead);
+                    Integers column[Vectors];
+                    AVIARY_UNROLL for (int v = 0; v < Vectors; ++v) column[v] = Codes::vector(reader.at, line * kPanelVectors + v);
                     if constexpr (Codes::kFloating) {
-                        const auto* words = reinterpret_cast<const uint32_t*>(decoded ? quad + pair * kPanelVectors * sizeof(Shorts) : reinterpret_cast<const char*>(column));
-                        accumulate<Bfloat16Pairs>(sums, reinterpret_cast<const Operand*>(in), stride / sizeof(Operand), [&](int v) { return words + v * kLanes; });
-                        if (!decoded) asm volatile("" : : "m"(column));
+                        const void* words = std::is_same_v<Codes, Reader> ? static_cast<const void*>(reader.at + line * kPanelColumns * 4) : column;
+                        accumulate<Bfloat16Pairs>(sums, reinterpret_cast<const Operand*>(in), stride / sizeof(Operand), [&](int v) { return static_cast<const uint32_t*>(words) + v * kLanes; });
+                        if (words == column && !kHasDots) asm volatile("" : : "m"(column));
                     } else {
                         AVIARY_UNROLL for (int r = 0; r < Height; ++r) {
-                            const auto values = (Shorts)(load<uint32_t>(in + r * stride) + Pairs{});
-                            AVIARY_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = dot_shorts(column[v], values, sums[r][v]);
+                            const Pairs values = load<uint32_t>(in + r * stride) + Pairs{};
+                            AVIARY_UNROLL for (int v = 0; v < Vectors; ++v)
+                                sums[r][v] = kHasDots ? dot_bytes((Bytes)column[v], (Bytes)values, sums[r][v]) : dot_shorts((Shorts)column[v], (Shorts)values, sums[r][v]);
                         }
                     }
                 }
-            }
-            AVIARY_UNROLL for (int v = 0; v < Vectors; ++v) {
-                const Floats step = matrix.header(group, tile.vector + v);
-                const Floats offset = matrix.has_offsets ? matrix.header(group, kPanelVectors + tile.vector + v) : Floats{};
-                AVIARY_UNROLL for (int r = 0; r < Height; ++r) {
-                    Floats& carried = tile.carried[r * kPanelVectors + v];
-                    const Floats before = first ? carried : Floats{};
-                    if constexpr (Codes::kFloating) {
-                        carried = mul_add(sums[r][v], step, before);
-                    } else {
-                        const auto [unit, total] = load<Group>(notes + r * stride);
-                        const Floats sum = __builtin_convertvector(sums[r][v] - centre * total, Floats);
-                        carried = mul_add(mul_add(sum, step, offset * float(total)), splat(unit), before);
+                reader.at += Codes::kChunkBytes;
+                asm("" : "+r"(in), "+r"(ahead), "+r"(reader.at));  // Or the compiler would work these out again for each group.
+            } while (in < group_end);
+            with_constant<2>(1 + has_offsets, [&]<int Fields>() __attribute__((always_inline)) {
+                AVIARY_UNROLL for (int v = 0; v < Vectors; ++v) {
+                    const Floats step = reader.header(v), offset = Fields == 2 ? reader.header(kPanelVectors + v) : Floats{};
+                    AVIARY_UNROLL for (int r = 0; r < Height; ++r) {
+                        Floats &total = totals[r][v], sum = __builtin_convertvector(sums[r][v], Floats);
+                        if constexpr (Codes::kFloating) total = mul_add(sum, step, total);
+                        else total = mul_add(Fields == 2 ? mul_add(offset, splat(group_of(r)->total), sum * step) : sum * step, splat(group_of(r)->unit), total);
                     }
                 }
-            }
+            });
         }
+        tile.carry(totals);
     }
 };
 

@@ -18,7 +18,6 @@
 #include "block_linear.h"
 #include "byte_linear.h"
 #include "fixed_linear.h"
-#include "integer_linear.h"
 #include "latent.h"
 #include "linear.h"
 #include "mixture.h"
@@ -41,7 +40,7 @@ const float* data_of(const std::optional<FloatArray>& array) { return array ? ar
 
 // The fields of aviary.kernels.packing.Packed.
 using Packed = std::tuple<ByteArray, int, int, int, std::optional<LongArray>, std::optional<FloatArray>, std::optional<FloatArray>,
-                          std::optional<FloatArray>, bool, int, std::optional<std::tuple<int, int, bool>>>;
+                          std::optional<FloatArray>, bool, int, std::optional<std::tuple<int, int, int, int, bool, bool>>>;
 using ActivationFields = std::tuple<int, float, float>;
 using RoutingFields = std::tuple<FloatRows, int, bool, bool, std::optional<FloatArray>, std::optional<FloatArray>, int, int, bool, int>;
 using NormFields = std::optional<std::tuple<FloatArray, float, std::optional<FloatArray>>>;
@@ -60,8 +59,9 @@ template <class Body>
 void with_matrix(const Packed& packed, const Body& body) {
     const auto& [bytes, bits, panels, inputs, starts, scales, gains, bias, gated, outputs, blocks] = packed;
     if (blocks) {
-        const auto [kind, group, has_offsets] = *blocks;
-        return body(BlockMatrix{reinterpret_cast<const char*>(bytes.data()), data_of(scales), panels, inputs / 2, bits, BlockMatrix::Kind(kind), group / 2, has_offsets});
+        const auto [kind, group, block_groups, centre, has_offsets, has_factors] = *blocks;
+        return body(BlockMatrix{reinterpret_cast<const char*>(bytes.data()), data_of(scales), panels, inputs, bits, bytes.size() / panels,
+                                BlockMatrix::Kind(kind), group, block_groups, centre, has_offsets, has_factors});
     }
     if (bits == 16) body(PlainMatrix{reinterpret_cast<const uint32_t*>(bytes.data()), panels, inputs / 2});
     if constexpr (kHasAmx) {
@@ -71,10 +71,7 @@ void with_matrix(const Packed& packed, const Body& body) {
     }
     if constexpr (kHasDots) {
         if (bits == 8) body(ByteMatrix{bytes.data(), data_of(scales), {data_of(gains)}, panels, inputs / 4});
-    } else {
-        if (bits == 8) body(Int8Matrix{bytes.data(), data_of(scales), panels, inputs / 2});
     }
-    if (bits == 4) body(Int4Matrix{bytes.data(), data_of(scales), panels, inputs / 2});
 }
 
 std::function<void(Step&)> product_of(Rows x, const Packed& weight, Norm norm, Rows extra, ActivationFields activation, bool add, Rows out) {
@@ -86,8 +83,7 @@ std::function<void(Step&)> product_of(Rows x, const Packed& weight, Norm norm, R
             operation = std::conditional_t<kHasAmx, AmxLinear<Weight>, Linear>{product, matrix};
         else if constexpr (std::is_same_v<Weight, ByteMatrix>) operation = std::conditional_t<kHasAmx, AmxByteLinear, ByteLinear>{ByteLinear{product, matrix}};
         else if constexpr (std::is_same_v<Weight, BlockMatrix>) operation = BlockLinear{product, matrix};
-        else if constexpr (std::is_same_v<Weight, FixedMatrix>) operation = FixedLinear{product, matrix};
-        else operation = IntegerLinear<Weight>{product, matrix};
+        else operation = FixedLinear{product, matrix};
     });
     return operation;
 }
@@ -128,8 +124,7 @@ struct Program {
 
     void embed(const Packed& table, int first_token, int num_tokens, float scale, std::optional<FloatArray> positions, FloatRows out) {
         with_matrix(table, [&]<class Table>(Table matrix) {
-            if constexpr (std::is_same_v<Table, Int4Matrix>) throw nb::value_error("Embeddings have at least 8 bits.");
-            else operations.push_back({"other", Embed<Table>{matrix, first_token, num_tokens, scale, data_of(positions), rows_of(out)}});
+            operations.push_back({"other", Embed<Table>{matrix, first_token, num_tokens, scale, data_of(positions), rows_of(out)}});
         });
     }
 

@@ -230,6 +230,16 @@ AVIARY_INLINE Ints widen_shorts(const void* from) {
 #endif
 }
 
+AVIARY_INLINE Ints widen_quarter(const void* from) {
+#if defined(AVIARY_AVX512)
+    return (Ints)_mm512_maskz_cvtepi8_epi32(0xffff, load<__m128i>(from));
+#elif defined(AVIARY_AVX2)
+    return (Ints)_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+#else
+    return __builtin_convertvector(load<QuarterBytes>(from), Ints);
+#endif
+}
+
 AVIARY_INLINE HalfShorts round_to_shorts(Floats values) { return __builtin_convertvector((Ints)(values + kRounder), HalfShorts); }
 
 // The lanes of `low`, and then those of `high`.

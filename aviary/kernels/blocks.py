@@ -1,6 +1,6 @@
 """Matrices that a checkpoint brings quantized, in one form for all formats. The codes are never changed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import gcd
 from typing import Literal, NamedTuple
 
@@ -28,10 +28,18 @@ class Blocks(NamedTuple):
     kind: Kind
     bits: int
     group: int
+    # A K-quant's steps, and its weights for the code 0, are multiples of these: [outputs, groups, 1 or 2].
+    units: torch.Tensor | None = None
+    # The matrices that this one was stacked from, if their formats differ. Kernels may keep them apart.
+    parts: "tuple[Blocks, ...]" = ()
 
     @property
     def shape(self) -> torch.Size:
         return self.codes.shape
+
+    def format(self) -> tuple[Kind, int, int, bool]:
+        """Return the kind, the bits, the group and whether there are offsets."""
+        return self.kind, self.bits, self.group, self.offsets is not None
 
     def values(self) -> torch.Tensor:
         """Return the lookup table from each code to its value."""
@@ -52,15 +60,21 @@ class Blocks(NamedTuple):
         weights = self.values()[self.codes.int()] * spread(self.steps)
         return (weights if self.offsets is None else weights + spread(self.offsets)) * self.scales[:, None]
 
+    def map_groups(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Blocks":
+        """Apply `change` to each field that has a value for every group."""
+        offsets, units = (None if field is None else change(field) for field in (self.offsets, self.units))
+        return self._replace(steps=change(self.steps), offsets=offsets, units=units, parts=())
+
     def rows(self, rows: torch.Tensor | slice) -> "Blocks":
         """Return the matrix of the given output rows, still quantized."""
-        offsets = None if self.offsets is None else self.offsets[rows]
-        return Blocks(self.codes[rows], self.steps[rows], offsets, self.scales[rows], *self[4:])
+        own = self.map_groups(lambda field: field[rows])
+        return own._replace(codes=self.codes[rows], scales=self.scales[rows])
 
     def to(self, device: str) -> "Blocks":
-        codes, steps, scales = (part.to(device, copy=True) for part in (self.codes, self.steps, self.scales))
-        offsets = None if self.offsets is None else self.offsets.to(device, copy=True)
-        return Blocks(codes, steps, offsets, scales, *self[4:])
+        """Copy the matrix to a device, without the `units` and `parts` that only the C++ kernels use."""
+        codes, scales = (part.to(device, copy=True) for part in (self.codes, self.scales))
+        own = self._replace(codes=codes, scales=scales, units=None)
+        return own.map_groups(lambda field: field.to(device, copy=True))
 
     def columns(self, held: range, group: int = LARGEST_GROUP) -> "Blocks | torch.Tensor":
         """Return the input columns `held`, in groups that the kernels support, or else dequantized."""
@@ -69,31 +83,34 @@ class Blocks(NamedTuple):
         if group < LEAST_GROUP:
             return self.restore()[:, held.start : held.stop]
         owners = torch.arange(held.start, held.stop, group) // self.group
-        offsets = None if self.offsets is None else self.offsets[:, owners]
         codes = self.codes[:, held.start : held.stop]
-        return Blocks(codes, self.steps[:, owners], offsets, self.scales, self.kind, self.bits, group)
+        return self.map_groups(lambda field: field[:, owners])._replace(codes=codes, group=group)
 
     def padded(self) -> "Blocks":
         """Pad the inputs to whole groups, as the matrix products read them. Padding has a step of zero."""
-        inputs = self.shape[1] + -self.shape[1] % GROUP
-        more = (0, inputs // self.group - self.steps.shape[1])
-        offsets = None if self.offsets is None else pad(self.offsets, more)
-        codes = pad(self.codes, (0, inputs - self.shape[1]))
-        return Blocks(codes, pad(self.steps, more), offsets, *self[3:])
+        if not (missing := -self.shape[1] % GROUP):
+            return self
+        more = (0, (self.shape[1] + missing) // self.group - self.steps.shape[1])
+        own = self._replace(codes=pad(self.codes, (0, missing)), units=None)
+        return own.map_groups(lambda field: pad(field, more))
 
     def headers(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return steps and offsets as small floats, [output, group, 1 or 2], and their rows' scales.
-
-        They have five bits of exponent, for values under 2, and ten more with a sign, or for FP4 three.
-        """
+        """Return steps and offsets as small floats, [output, group, 1 or 2], and their rows' scales."""
         fields = torch.stack([part for part in (self.steps, self.offsets) if part is not None], dim=2)
-        powers = fields.abs().amax((1, 2)).clamp(min=1e-30).mul(1.07).log2().floor().exp2()
-        dropped = 20 if self.kind == "fp4" else 13
-        bits = (fields.abs() / powers[:, None, None]).view(torch.int32) - (_LEAST_EXPONENT << 23)
-        bits = bits.clamp(min=0) + (1 << dropped - 1) >> dropped
-        return bits.byte() if self.kind == "fp4" else (
-            bits - (fields < 0) * 32768
-        ).short(), self.scales * powers
+        floats, powers = to_small_floats(fields, in_bytes=self.kind == "fp4")
+        return floats, self.scales * powers
+
+
+def to_small_floats(fields: torch.Tensor, *, in_bytes: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
+    """Round [output, group, field] to small floats. Also return the power of two that divides each row.
+
+    They have five bits of exponent, for values under 2, and ten more with a sign, or in bytes three.
+    """
+    powers = fields.abs().amax((1, 2)).clamp(min=1e-30).mul(1.07).log2().floor().exp2()
+    dropped = 20 if in_bytes else 13
+    bits = (fields.abs() / powers[:, None, None]).view(torch.int32) - (_LEAST_EXPONENT << 23)
+    bits = bits.clamp(min=0) + (1 << dropped - 1) >> dropped
+    return bits.byte() if in_bytes else (bits - (fields < 0) * 32768).short(), powers
 
 
 def stack(parts: "Sequence[Blocks | torch.Tensor]") -> "Blocks | torch.Tensor":
@@ -114,6 +131,8 @@ def stack(parts: "Sequence[Blocks | torch.Tensor]") -> "Blocks | torch.Tensor":
         )
 
     offsets = [torch.zeros_like(part.steps) if part.offsets is None else part.offsets for part in coded]
+    units = [part.units for part in coded if part.units is not None]
+    is_uniform = len({part.format() for part in coded}) == 1
     return Blocks(
         torch.cat([part.codes + ((1 << bits - 1) - (1 << part.bits - 1)) for part in coded]),
         join([part.steps for part in coded]),
@@ -122,4 +141,6 @@ def stack(parts: "Sequence[Blocks | torch.Tensor]") -> "Blocks | torch.Tensor":
         coded[0].kind,
         bits,
         group,
+        join(units) if is_uniform and len(units) == len(coded) else None,
+        () if is_uniform else tuple(coded),
     )

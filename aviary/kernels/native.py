@@ -81,7 +81,7 @@ class NativeProgram(Program[Any]):
     def linear(
         self,
         x: torch.Tensor,
-        weight: Packed,
+        weight: Packed | list[Packed],
         out: torch.Tensor,
         *,
         norm: Norm | None = None,
@@ -90,7 +90,12 @@ class NativeProgram(Program[Any]):
         add: bool = False,
     ) -> None:
         """Record `out = activation(norm(x) @ weight.T + extra)`. With `add`, add to `out` instead."""
-        self._record("linear", x, weight, _padded(norm), extra, _activation_arguments(activation), add, out)
+        parts, first = weight if isinstance(weight, list) else [weight], 0
+        for part in parts:
+            own_extra, own_out = None if extra is None else extra[:, first:], out[:, first:]
+            how = (_padded(norm), own_extra, _activation_arguments(activation), add)
+            self._record("linear", x, part, *how, own_out)
+            first += part.outputs
 
     def mixture(
         self,
@@ -225,7 +230,7 @@ class NativeKernels(Kernels[Any]):
         """Load an instruction set's C++ module. `compacts` lets bfloat16 weights take 12 bits."""
         self.name = instruction_set
         self._module = import_module(f"aviary.kernels._cpu_{instruction_set}")
-        # Inputs are rounded to bfloat16, or to 8 bits for int8 weights.
+        # Inputs are rounded to bfloat16, or to 8 bits for integer weights.
         self.rounds_inputs: bool = self._module.HAS_DOTS
         self._pool = self._module.Pool(threads)
         self._packer = Packer(self._module, compacts=compacts)
@@ -237,10 +242,13 @@ class NativeKernels(Kernels[Any]):
         *,
         gated: bool = False,
         bits: int = 16,
-    ) -> Packed:
-        packed = self._packer.pack(weight, bias, gated, bits)
-        self.weight_bytes += packed.data.nbytes
-        return packed
+    ) -> Packed | list[Packed]:
+        """Pack a matrix. A stack of several formats may give a list, which only `linear` takes."""
+        parts = [weight] if gated else self._packer.split(weight)
+        biases = [None] * len(parts) if bias is None else bias.split([part.shape[0] for part in parts])
+        packed = [self._packer.pack(part, own, gated, bits) for part, own in zip(parts, biases, strict=True)]
+        self.weight_bytes += sum(each.data.nbytes for each in packed)
+        return packed if len(packed) > 1 else packed[0]
 
     def new_slot(self, outputs: int, inputs: int) -> Packed:
         """Return a zeroed LoRA matrix that `fill_slot` can overwrite."""
@@ -252,7 +260,7 @@ class NativeKernels(Kernels[Any]):
         """Convert a LoRA matrix to the packed layout that `fill_slot` copies into a slot."""
         return self._packer.plain_panels(weight).flatten().view(torch.int8)
 
-    def pack_heads(self, weights: torch.Tensor) -> list[Packed]:
+    def pack_heads(self, weights: torch.Tensor) -> list[Any]:
         """Pack one matrix for each attention head, for `linear_by_head`."""
         return list(map(self.pack, weights))
 

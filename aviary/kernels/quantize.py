@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 GROUP = 32
 
 _INT4_REACH = 1016  # A row's largest weight, as an integer. It is 8 times the largest offset.
-_INT4_LARGEST = 1200  # Int4Matrix::kLargest in csrc/integer_linear.h.
+_INT4_LARGEST = 1200  # No integer is larger, once a grid has been fitted.
 _REFITS = 3
 _CHUNK_WEIGHTS = 1 << 17  # The passes over a chunk then stay in the cache.
 

@@ -111,8 +111,9 @@ def test_quantizing_at_load_matches_the_reference(tmp_path, name, quantize):
     logits, expected = (
         all_logits(folder, each, TOKENS, quantize=quantize) for each in (native, reference_for(native))
     )
-    has_bytes = native.rounds_inputs and quantize == "int8"
-    assert_rounds_like(logits, expected, reference_logits(folder, TOKENS), has_byte_inputs=has_bytes)
+    assert_rounds_like(
+        logits, expected, reference_logits(folder, TOKENS), has_byte_inputs=native.rounds_inputs
+    )
 
 
 @pytest.mark.parametrize(

@@ -111,7 +111,7 @@ def test_quantized_logits_match_the_torch_reference_on_every_instruction_set(tin
         assert (logits - exact).abs().mean() < 5 * least_loss
         expected = all_logits(tiny, reference_for(native), tokens, **init)
         assert_rounds_like(
-            logits, expected, exact, has_byte_inputs=native.rounds_inputs and precision == "int8"
+            logits, expected, exact, has_byte_inputs=native.rounds_inputs and "quantize" in init
         )
 
 

@@ -103,7 +103,7 @@ def test_a_quantized_checkpoint_may_be_cut_within_its_groups(results, extras, na
 @pytest.mark.parametrize("name", KERNELS)
 def test_native_kernels_match_the_torch_reference_and_ignore_chunking(results, tiny, precision, name):
     logits, expected = results[precision, name], results[precision, name, "reference"]
-    has_bytes = NativeKernels(name, 1).rounds_inputs and precision == "int8"
+    has_bytes = NativeKernels(name, 1).rounds_inputs and "quantize" in QUANTIZED[precision]
     assert_rounds_like(logits, expected, reference_logits(tiny, TOKENS), has_byte_inputs=has_bytes)
     assert torch.equal(results[precision, name], results[precision, name, "chunked"])
 

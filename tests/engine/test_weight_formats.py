@@ -11,6 +11,7 @@ from tests.support.adapters import make_adapter, peft_logits
 from tests.support.compressed import FORMATS, make_format
 from tests.support.engines import KERNELS, NATIVE, all_logits, footprint_of, make_engine, reference_logits
 from tests.support.families import TOKENS, edit_config, take_every_choice
+from tests.support.rounding import ByteReference
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -20,11 +21,13 @@ def test_a_format_loses_nothing_beyond_rounding(tmp_path, name):
     torch.testing.assert_close(exact, reference_logits(restored, TOKENS), atol=2e-4, rtol=0)
     assert footprint_of(quantized).weight_format == FORMATS[name][0]
     exact = all_logits(take_every_choice(restored), ReferenceKernels(torch.float32), TOKENS)
+    with_bytes = all_logits(take_every_choice(quantized), ByteReference(torch.float32), TOKENS)
     for isa in KERNELS:
-        logits = all_logits(take_every_choice(quantized), NativeKernels(isa, 1), TOKENS)
+        logits = all_logits(quantized, native := NativeKernels(isa, 1), TOKENS)
         assert torch.equal(logits, all_logits(quantized, NativeKernels(isa, 2), TOKENS, chunk=2))
         plain = all_logits(restored, NativeKernels(isa, 1), TOKENS)
-        assert (logits - exact).abs().mean() < 1.2 * (plain - exact).abs().mean()
+        rounding_loss = (with_bytes - exact).abs().mean() * native.rounds_inputs
+        assert (logits - exact).abs().mean() < 1.2 * (plain - exact).abs().mean().hypot(rounding_loss)
 
 
 @pytest.mark.parametrize("name", ["FP8_BLOCK", "W8A8", "W4A16_ASYM", "MXFP4A16", "modelopt-mixed"])

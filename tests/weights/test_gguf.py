@@ -33,6 +33,7 @@ from tests.support.engines import (
 from tests.support.families import TOKENS
 from tests.support.ggufs import dequantize, needs_llama_cpp, quantize, write_gguf
 from tests.support.local import ThreadBackend, serving
+from tests.support.rounding import reference_for
 from tests.support.service import Service
 from tests.support.wire import Api
 
@@ -76,13 +77,15 @@ def test_each_type_gives_the_weights_that_the_gguf_package_reads(wide, tmp_path,
     if not kind.startswith("IQ"):  # Those are rounded to 8 bits.
         assert_matches(folder, restored)
     kernels = NativeKernels(NATIVE[0], 1, compacts=False)
-    assert (all_logits(folder, kernels, TOKENS) - reference_logits(restored, TOKENS)).abs().max() < 0.06
+    exact = reference_logits(restored, TOKENS)
+    rounding_loss = (all_logits(folder, reference_for(kernels), TOKENS) - exact).abs().max()  # Of the inputs.
+    assert (all_logits(folder, kernels, TOKENS) - exact).abs().max() < 0.06 + rounding_loss
     footprint = footprint_of(path)
     assert (footprint.weight_format, footprint.worker_bytes) == (
         "gguf",
         (pytest.approx(kernels.weight_bytes, rel=0.1),),
     )
-    assert kind[:2] in ("Q2", "Q3", "IQ") or kernels.weight_bytes < 1.2 * path.stat().st_size
+    assert kind[:2] in ("Q2", "Q3", "IQ") or kernels.weight_bytes < 1.05 * path.stat().st_size
 
 
 @pytest.mark.parametrize("sentencepiece", [False, True])

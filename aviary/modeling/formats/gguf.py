@@ -84,10 +84,7 @@ def _reorder_columns(blocks: Blocks, columns: torch.Tensor) -> torch.Tensor | Bl
     owners = (columns // blocks.group).view(-1, blocks.group)
     if (owners != owners[:, :1]).any():
         return blocks.restore()[:, columns]
-    offsets = None if blocks.offsets is None else blocks.offsets[:, owners[:, 0]]
-    return blocks._replace(
-        codes=blocks.codes[:, columns], steps=blocks.steps[:, owners[:, 0]], offsets=offsets
-    )
+    return blocks.map_groups(lambda field: field[:, owners[:, 0]])._replace(codes=blocks.codes[:, columns])
 
 
 def read_gguf(
@@ -120,6 +117,7 @@ def decode(kind: str, raw: torch.Tensor) -> Blocks:
     `raw` is [row, block, byte]. A weight is its code times a step, plus what the code 0 stands for.
     """
     lows = None  # The code in the middle stands for zero.
+    units = None
     match kind:
         case "MXFP4":
             steps, codes = (raw[..., 0].float() - 127).exp2(), _fields(raw[..., 1:], 4, 16).flatten(1)
@@ -141,7 +139,8 @@ def decode(kind: str, raw: torch.Tensor) -> Blocks:
         case "Q3_K":
             bits, codes = 4, (_fields(raw[..., 32:96], 2, 32) | _fields(raw[..., :32], 1, 32) << 2) + 4
             sizes = _fields(raw[..., 96:104], 4, 8) | _fields(raw[..., 104:108], 2, 4) << 4
-            steps = _float(raw[..., 108:]) * (sizes - 32.0)
+            units = _float(raw[..., 108:])
+            steps = units * (sizes - 32.0)
         case "Q4_K" | "Q5_K":
             bits, codes, early = int(kind[1]), _fields(raw[..., -128:], 4, 32), raw[..., 4:12]
             codes = codes | _fields(raw[..., 16:48], 1, 32) << 4 if bits == 5 else codes
@@ -149,10 +148,14 @@ def decode(kind: str, raw: torch.Tensor) -> Blocks:
             sizes, depths = (
                 torch.cat([early[..., at : at + 4] & 63, late[..., at : at + 4]], 2) for at in (0, 4)
             )
-            steps, lows = _float(raw[..., :2]) * sizes, -_float(raw[..., 2:4]) * depths
+            units = _float(raw[..., :4]) * torch.tensor([1, -1])
+            steps, lows = units[..., :1] * sizes, units[..., 1:] * depths
         case _:
             bits, codes = 6, _fields(raw[..., :128], 4, 64) | _fields(raw[..., 128:192], 2, 32) << 4
-            steps = _float(raw[..., 208:]) * raw[..., 192:208].view(torch.int8)
+            units = _float(raw[..., 208:])
+            steps = units * raw[..., 192:208].view(torch.int8)
     offsets = None if lows is None else (lows + steps * (1 << bits - 1)).flatten(1)
     group = codes.shape[2] // steps.shape[2]
-    return Blocks(codes.flatten(1), steps.flatten(1), offsets, torch.ones(len(raw)), "integer", bits, group)
+    units = None if units is None else units.repeat_interleave(steps.shape[2], dim=1)
+    scales = torch.ones(len(raw))
+    return Blocks(codes.flatten(1), steps.flatten(1), offsets, scales, "integer", bits, group, units)

@@ -8,7 +8,7 @@ from aviary.weights.gguf.header import Header
 
 # Bits for each weight once it is loaded, and 0 for plain. Other quantized types are rounded to Q8_0.
 _BITS = {"F32": 0, "F16": 0, "BF16": 0, "Q4_0": 4.5, "Q4_1": 5, "Q5_0": 5.5, "Q5_1": 6, "MXFP4": 4.25}
-_BITS |= {"Q2_K": 6, "Q3_K": 5, "Q4_K": 5, "Q5_K": 6, "Q6_K": 7}
+_BITS |= {"Q2_K": 6, "Q3_K": 4.5625, "Q4_K": 4.625, "Q5_K": 5.625, "Q6_K": 6.5625}
 _Q8_BITS, _SAMPLE = 8.5, 2048
 
 
