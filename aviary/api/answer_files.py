@@ -59,7 +59,7 @@ class _File(NamedTuple):
 
 
 def age_s(name: str) -> float:
-    """Return the time since an answer was made, which its id begins with. Other names are infinitely old."""
+    """Return the seconds since the creation time in an answer's id, or infinity for a malformed id."""
     found = _ID.fullmatch(name)
     return time.time() - int(found["time"], 16) if found else float("inf")
 
@@ -104,7 +104,11 @@ class AnswerFiles:
         return SavedInput(items, (*file.bases, Base(name, file.turn, len(items))))
 
     def delete(self, name: str, checksum: str | None) -> None:
-        """Delete an answer, which may be one that is only held in memory."""
+        """Erase an answer's body now, and its input items once no later turn needs them.
+
+        An answer with a `checksum` leaves a tombstone, even if it had no file, so that resuming its stream
+        cannot bring it back.
+        """
         file = self._read(name)
         if file or checksum is not None:
             self._write(
@@ -114,7 +118,7 @@ class AnswerFiles:
         self._store.delete(self._path(name, _V1_FOLDER))
 
     def expire(self, name: str) -> None:
-        """Remove an expired file, unless a later turn needs it."""
+        """Remove an expired file unless a later turn needs it, after dropping links left by a crash."""
         for later in self._store.names(self._links_folder(name)):
             is_left_by_a_crash = age_s(later) > RETENTION_S and self._store.size(self._path(later)) is None
             if is_left_by_a_crash:
@@ -126,7 +130,10 @@ class AnswerFiles:
         return None
 
     def _link(self, base: str, name: str) -> bool:
-        """Keep `base` for as long as `name` lasts. Return False if `base` is already deleted or expiring."""
+        """Write the link that keeps the file `base` for as long as the later turn `name` lasts.
+
+        Return False, leaving no link, if `base` is missing, deleted or about to expire.
+        """
         self._store.write(link := f"{self._links_folder(base)}/{name}", b"")
         if age_s(base) < RETENTION_S - _CLOCK_SKEW_S and (file := self._read(base)) and file.answer.body:
             return True
@@ -135,7 +142,10 @@ class AnswerFiles:
         return False
 
     def _collect_garbage(self, name: str) -> None:
-        """Remove a deleted or expired file that nothing needs, and then the bases that only it needed."""
+        """Remove a deleted or expired file that nothing needs, and then the bases that only it needed.
+
+        A tombstone stays in the place of an answer whose stream could still be resumed.
+        """
         while not self._store.names(self._links_folder(name)):
             file = self._read(name)
             if file and file.answer.body and age_s(name) < RETENTION_S:
@@ -186,7 +196,7 @@ class AnswerFiles:
 
 
 def delete_expired(store: Store) -> None:
-    """Remove every owner's expired files."""
+    """Delete every owner's stored answers older than RETENTION_S, except those that later turns need."""
     for folder in (_FOLDER, _V1_FOLDER):
         for file_name in store.names(folder):
             name, _, owner = file_name.partition(".")

@@ -41,16 +41,17 @@ class Archive:
         self._call, self._prefix, self._owner = call, prefix, owner_of(call.key)
 
     async def refuse_deleted(self) -> None:
-        """Refuse to resume a stream whose answer has been deleted."""
+        """Raise InvalidRequest if the call resumes a stream whose stored answer has been deleted."""
         if self._call.position:
             await self._find_undeleted(self._prefix + self._call.answer_id)
 
     async def save(
         self, body: Json, given: SavedInput | None, progress: Progress | None, *, is_lasting: bool
     ) -> None:
-        """Keep an answer: in the state if `is_lasting`, or else in memory for an hour.
+        """Store an answer and its input `given`: in the state if `is_lasting`, or else in memory.
 
-        If a resumed stream ends again, the first copy stays.
+        Memory holds it for an hour. If a resumed stream ends again, the first copy stays, and Unavailable is
+        raised if their tokens differ.
         """
         name, answer = body["id"], SavedAnswer(body, progress.checksum if progress else None)
         if progress and (first := await self._find_undeleted(name)):
@@ -92,7 +93,7 @@ class Archive:
             await self._call.backend.remember(self._owner, entry, None)
 
     async def _find(self, name: str) -> SavedAnswer | None:
-        """Look an answer up in the state and then in memory. A deleted one may come back with no body."""
+        """Return an answer from the state or else from memory, or None. A deleted one may lack a body."""
         if not self._may_exist(name):
             return None
         if stored := await asyncio.to_thread(lambda: self._files.read_answer(name)):
@@ -101,7 +102,7 @@ class Archive:
         return SavedAnswer(**json.loads(held)) if held else None
 
     async def _find_undeleted(self, name: str) -> SavedAnswer | None:
-        """Look up a resumed stream's answer, and raise InvalidRequest if it has been deleted."""
+        """Return a saved answer, or None if there is none. Raise InvalidRequest if it was deleted."""
         if (answer := await self._find(name)) and not answer.body:
             raise InvalidRequest(
                 "This stream's answer has been deleted. Leave out Last-Event-ID, for a new one."

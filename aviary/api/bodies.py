@@ -99,7 +99,10 @@ class Body(Section):
     @model_validator(mode="before")
     @classmethod
     def _screen(cls, data: Any) -> Any:
-        """Drop ignored fields, and mark refused and misspelt ones, so that validation reports them all."""
+        """Return the raw body without its nulls, its ignored fields and refused fields' no-op values.
+
+        Other refused fields, and misspelt ones, get marker values, so that validation reports them all.
+        """
         if not isinstance(data, dict):
             return data
         screened: dict[str, Any] = {}
@@ -142,7 +145,10 @@ class Lenient(Section):
 
 
 def at_most(count: int) -> BeforeValidator:
-    """Return a validator that bounds a mapping's size first. Pydantic's bound comes after every value."""
+    """Return a validator that refuses a dict of more than `count` keys before validating its values.
+
+    Pydantic's own bound is checked only after every value.
+    """
 
     def check(given: Any) -> Any:
         """Raise ValueError if `given` is a dict with more than `count` keys."""

@@ -101,9 +101,9 @@ class Call:
         return {name: shares for name, shares in list_aliases(self.backend).items() if self.may_use(name)}
 
     def model(self, name: str, request: Request | None = None) -> ModelCard:
-        """Resolve a model id or alias to its card.
+        """Return the card of a model or adapter id, or of the model that an alias picks for `request`.
 
-        A model that the key may not use is reported as missing.
+        Raise ModelNotFound if there is none, or if the key may not use it.
         """
         cards = self.backend.models()
         spellings = name, name.replace("--", "/")  # As Aviary 0.2 spells it.
@@ -122,7 +122,10 @@ class Call:
         raise ModelNotFound(f"The model {name[:200]!r} does not exist. {known}", param="model")
 
     def fallbacks(self, card: ModelCard, request: Request | None = None) -> list[ModelCard]:
-        """Return the fallbacks that the key may use, in order. An alias expands to all of its models."""
+        """Return the cards of a model's fallbacks that the key may use, in order. An adapter has none.
+
+        An alias among them expands to all of its models.
+        """
         if card.parent or not card.config.fallbacks:  # Another model would not answer as an adapter does.
             return []
         cards, aliases, names = self.backend.models(), list_aliases(self.backend), list[str]()
@@ -140,7 +143,10 @@ class Call:
         note_ignored(self.headers, names)
 
     async def admit(self, model: str, request: Request | None = None) -> ModelCard:
-        """Resolve the model, and count the request once against its key's limits. Call before any work."""
+        """Return the model's card, and count the request against its key's limits, once for each call.
+
+        Raise if the model is unknown or a limit is reached. Call this before any work.
+        """
         card = self.model(model, request)
         annotate(model=card.id)
         if self.key and self.key.is_limited and not self._is_admitted:
@@ -149,7 +155,10 @@ class Call:
         return card
 
     async def check_budget(self) -> None:
-        """Refuse a key whose budget is spent, on a route that stores something and uses no model."""
+        """Raise if the key's budget is spent, without counting against its rate limits.
+
+        It is for routes that store something and use no model.
+        """
         if self.key and self.key.is_budgeted:
             await self.backend.admit(self.key.without_rate_limits())
 
@@ -159,7 +168,7 @@ class Call:
         return await fetch_images(conversation, self.service.image_hosts, open_file, param)
 
     async def count_tokens(self, card: ModelCard, conversation: Conversation, param: str) -> int:
-        """Count a prompt's tokens. For a remote model, estimate them and say so."""
+        """Return a chat prompt's token count. A remote model's is an estimate, with a warning header."""
         conversation = await self.with_images(conversation, param)
         if card.config.is_remote:
             note_warnings(self.headers, [_COUNT_IS_ESTIMATE])
@@ -167,7 +176,11 @@ class Call:
         return len(await self.backend.tokenize(card.id, conversation, True))
 
     async def start(self, model: str, request: Request, *, is_stream: bool = False) -> RunOutput:
-        """Admit a request and queue it. A stream's output has a `progress` if the client wants ids."""
+        """Admit a request, start it on its model or on a fallback, and return its metered output.
+
+        Its images are fetched first, and a stream with Last-Event-ID is resumed. `served` and the response's
+        headers are set. A stream's output has a `progress` if its events are to have ids.
+        """
         card, key, position = await self.admit(model, request), self.key, self.position
         has_ids = is_stream and self.wants_ids and len(request.prompts) * request.choices <= MAX_ID_JOBS
         candidates = [card, *self.fallbacks(card, request)]
@@ -201,7 +214,10 @@ class Call:
     async def _start_or_fall_back(
         self, candidates: list[ModelCard], request: Request
     ) -> tuple[ModelCard, Run, Meter]:
-        """Start on the first healthy candidate that accepts. If none is healthy, wait for the first."""
+        """Start on the first healthy candidate that accepts, and return its card, the run and the meter.
+
+        If none is healthy, wait for the first.
+        """
         *others, last = [candidate for candidate in candidates if candidate.healthy] or candidates[:1]
         for candidate in others:
             with suppress(Overloaded, Unavailable):
@@ -216,7 +232,10 @@ class Call:
             return await self._start_on(now, request)
 
     async def _start_on(self, card: ModelCard, request: Request) -> tuple[ModelCard, Run, Meter]:
-        """Start a metered run on one model, and have both closed when the request ends."""
+        """Start a run on one model and meter its prompt. Return the card, the run and the meter.
+
+        The run and the meter are closed when the HTTP request ends.
+        """
         meter = new_meter(self.backend, self.key, card, request)
         with ExitStack() as cleanup:
             cleanup.callback(meter.close)

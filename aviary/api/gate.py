@@ -89,7 +89,10 @@ class Gate:
             annotate(route=getattr(inner.get("route"), "path", ""))
 
     def _authenticate(self, call: Call, method: str, path: str, headers: Headers) -> None:
-        """Give the call its key, or raise if the request may not go on."""
+        """Check the request's API key or admin credential, and set `call.key`, or raise.
+
+        Reading an open path needs neither. A service without keys checks Host and Origin instead.
+        """
         is_change = method not in ("GET", "HEAD")
         # Anthropic's clients send x-api-key, and some send a placeholder in the other header.
         given = f"Bearer {headers.get('x-api-key', '')}", headers.get("authorization", "")

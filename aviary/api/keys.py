@@ -39,7 +39,10 @@ class Keyring:
         return self._by_digest
 
     def authenticate(self, directory: Directory, *authorizations: str) -> ApiKey | None:
-        """Return the valid key among the headers' values, or raise BadKey. Return None if none is needed."""
+        """Return the API key in these Authorization values, or None if the service asks for no key.
+
+        Raise BadKey for a missing, unknown or expired key, and for an admin credential.
+        """
         if self.is_admin(*authorizations):
             raise BadKey("An admin credential cannot use the models. Send an API key.", headers=_CHALLENGE)
         if (keys := self.keys(directory)) is None:
@@ -54,7 +57,7 @@ class Keyring:
         return key
 
     def is_admin(self, *authorizations: str) -> bool:
-        """Return whether the headers hold either admin credential."""
+        """Return whether these Authorization values hold the admin key or the read-only admin key."""
         service, given = (
             self._service,
             _bearer_digests(authorizations) if self._service.has_admin_routes else [],

@@ -14,7 +14,7 @@ def list_aliases(backend: Backend) -> dict[str, dict[str, float]]:
 
 
 def choose(shares: Mapping[str, float], conversation: bytes) -> str:
-    """Pick one of an alias's models for a conversation. See `rank`."""
+    """Pick one of an alias's models by weight. The same conversation key always gets the same model."""
     return rank(shares, conversation)[0]
 
 

@@ -16,7 +16,10 @@ _left_out: ContextVar[dict[str, None] | None] = ContextVar("left_out", default=N
 
 
 def leave_out(*names: str) -> None:
-    """Note parts of the current request as ignored, for the x-aviary-ignored header."""
+    """Note parts of the current request as ignored, for the x-aviary-ignored header.
+
+    Outside a `reporting_ignored` block, this does nothing.
+    """
     if (noted := _left_out.get()) is not None and len(noted) < _MAX_NAMES:
         noted.update(dict.fromkeys(names[:_MAX_NAMES]))
 
@@ -34,7 +37,7 @@ def reporting_ignored(headers: dict[str, str]) -> Iterator[None]:
 
 
 def note_ignored(headers: dict[str, str], names: Iterable[str]) -> None:
-    """Add names to the x-aviary-ignored header, escaped, since they are a caller's text."""
+    """Add names to the x-aviary-ignored header, escaped since they are a caller's text, and log each once."""
     escaped = [
         quote(name[:_MAX_NAME_LENGTH], safe="[]:", errors="replace")[: 3 * _MAX_NAME_LENGTH] for name in names
     ]

@@ -17,7 +17,10 @@ _PORT = re.compile(r":\d*$")
 
 
 def check_host_and_origin(headers: Headers, service: ServiceConfig, *, is_change: bool) -> None:
-    """Guard a keyless service against DNS rebinding, and against changes by cross-origin pages."""
+    """Raise Forbidden for an unknown Host name, or for a change that another origin's page sends.
+
+    This guards a service without keys against DNS rebinding and cross-site requests.
+    """
     host = headers.get("host", "").lower()
     if not (service.allow_anonymous or _is_own_name(_hostname(host), service)):
         raise Forbidden(

@@ -47,7 +47,7 @@ class RequestRecord:
 
     @property
     def outcome(self) -> str:
-        """The request's outcome label: its own error, or else that of its first unsuccessful run."""
+        """The request's outcome label: its error, its first unsuccessful run's, or its status's."""
         failures = (run.outcome or CANCELLED for run in self.runs if run.outcome != OK)
         return self.error or next(failures, None) or _outcome_of_status(self.status or 0)
 

@@ -51,12 +51,18 @@ class HttpServer(uvicorn.Server):
         await self.ending.wait()
 
     async def give_notice(self, seconds: float) -> None:
-        """Keep serving for a while, but fail the probes, and close each connection after its next answer."""
+        """Begin to fail probes and to close each connection after its next answer, and wait `seconds`.
+
+        Requests are still served, and the server stays in this state afterwards.
+        """
         self._is_leaving = True
         await asyncio.sleep(seconds)
 
     async def stop_accepting(self) -> None:
-        """Refuse new connections, which a proxy then tries elsewhere. Running requests go on."""
+        """Close the listener, and after a moment each connection once it is idle. Running requests go on.
+
+        A proxy then tries new connections elsewhere. After `give_notice`, this does nothing.
+        """
         if self._is_leaving:
             return
         self._is_leaving = True
@@ -96,7 +102,10 @@ async def serving_http(
     grace_s: int | None = _GRACE_S,
     has_lifespan: bool = True,
 ) -> AsyncIterator[HttpServer]:
-    """Serve an ASGI app on a listening socket for the duration of the block."""
+    """Serve an ASGI app on a listening socket for the duration of the block, and yield the server.
+
+    On exit, running requests get `grace_s` to end, or with None as long as they need.
+    """
     for name in _TCP_OPTIONS.keys() & dir(socket):
         listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _TCP_OPTIONS[name])
     server = HttpServer(
@@ -141,7 +150,10 @@ async def serving_grpc(
     *,
     is_shared: bool = False,
 ) -> AsyncIterator[int]:
-    """Run a gRPC server for the duration of the block, and yield its port."""
+    """Serve a JetStream servicer over gRPC for the duration of the block, and yield the port.
+
+    `is_shared` lets other processes listen on the same port.
+    """
     import grpc
     from grpc_reflection.v1alpha import reflection
 

@@ -21,10 +21,10 @@ class Shedder:
 
     @contextmanager
     def hold(self, call: Call) -> Iterator[None]:
-        """Count the request against its model's capacity, or raise Overloaded if that is used up.
+        """Count the request against its model's capacity for the block, or raise Overloaded if it is full.
 
         The capacity is that of the model and its fallbacks at their maximum replica counts. Each replica also
-        has its own limit.
+        has its own limit. A request that names an alias, or no usable model, is not counted.
         """
         name, key = call.body.get("model"), call.key
         card = call.backend.models().get(name) if isinstance(name, str) else None

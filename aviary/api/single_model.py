@@ -14,7 +14,10 @@ _NEUTRAL = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "typical_p": 1.0, "repetitio
 
 
 def only_model(call: Call, how_to_name: str) -> ModelCard:
-    """Return the only text generation model that the key may use. Raise if there is not exactly one."""
+    """Return the only local text generation model that the key may use, not counting its adapters.
+
+    Raise ModelNotFound if there is not exactly one. `how_to_name` completes that error's "Name a model ...".
+    """
     own = (card for card in call.models() if not card.config.is_remote)
     cards = {card.id: card for card in own if card.task in ("chat", "complete", None)}
     bases = [card for card in cards.values() if card.parent not in cards]
@@ -34,7 +37,7 @@ def refuse_remote(card: ModelCard) -> None:
 
 
 def with_adapter(call: Call, card: ModelCard, adapter: str | None, param: str) -> ModelCard:
-    """Return the card of the model's LoRA adapter, or the model's own if `adapter` is empty."""
+    """Return the card of the model's LoRA adapter, or `card` if none is named. Raise if it is unknown."""
     if not adapter:
         return card
     base = card.parent or card.id

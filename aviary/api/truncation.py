@@ -6,6 +6,6 @@ TRUNCATED_HEADER = "x-aviary-truncated"
 
 
 def note_truncated(headers: dict[str, str], prepared: Prepared) -> None:
-    """Set the response header that reports truncation, if any input was truncated."""
+    """Set the x-aviary-truncated header to the number of truncated inputs, if there are any."""
     if prepared.truncated:
         headers[TRUNCATED_HEADER] = str(prepared.truncated)

@@ -26,9 +26,10 @@ VERSION = 2
 
 
 def describe_model(config: ModelConfig) -> dict[str, Any]:
-    """Return the model's settings that affect answers.
+    """Return the model's settings that affect answers, with identifiers of its weights and adapters.
 
-    Defaults are left out, so that a version that adds a key can resume an older one's job.
+    It may download the checkpoints' metadata. Defaults are left out, so that a version that adds a key can
+    resume an older one's job.
     """
     engine = config.engine_config
     adapters = zip(engine.lora_adapters, fetch_adapters(engine, weights=False), strict=True)
@@ -44,7 +45,7 @@ def describe_model(config: ModelConfig) -> dict[str, Any]:
 
 
 def _identify(source: str, folder: Path, layout: Layout) -> str:
-    """Return a text that changes whenever the checkpoint does."""
+    """Return a downloaded checkpoint's revision, or a digest of a local or GGUF one's files."""
     if folder != Path(source).expanduser() and not (folder / GGUF_INDEX).is_file():
         return folder.name  # A downloaded checkpoint's folder is named after its revision.
     digest = hashlib.sha256(fingerprint(folder, layout).encode())
@@ -55,7 +56,7 @@ def _identify(source: str, folder: Path, layout: Layout) -> str:
 
 
 def first_version_names(config: ModelConfig) -> dict[str, str]:
-    """Map what a record of version 1 calls a GGUF file's weights, to what they are called now."""
+    """Map a GGUF model's weights identifier in a version 1 job.json to today's. Other models give {}."""
     folder = fetch(config.engine_config, weights=False)
     if not (folder / GGUF_INDEX).is_file():
         return {}
@@ -117,14 +118,20 @@ class JobCheckpoint:
             self._check_replaceable()
 
     def open_journal(self) -> Journal:
-        """Return the journal of finished rows: the saved one if the job resumes, or else an empty one."""
+        """Return the journal of finished rows: the saved one if the job resumes, or else an empty one.
+
+        A job that does not resume deletes any saved rows, and writes a new job.json.
+        """
         if not self._resumes:
             self._store.delete_folder(self._parts)
             self._save_record()
         return Journal(self._store, self._parts)
 
     def finish(self, content: IO[bytes], journal: Journal) -> None:
-        """Put the whole output in its place, and discard the saved rows."""
+        """Store `content` as the output, record the job as finished, and delete the saved rows.
+
+        Raise SetupError if that would replace a file that this job did not write.
+        """
         self._check_replaceable()  # A file may have appeared while the job ran.
         ending = _Output(journal.rows, journal.failed_rows, content.seek(0, 2), file_checksum(content))
         self._record.replaces.append(ending)  # So a job that is killed now will know the file as its own.
@@ -140,7 +147,10 @@ class JobCheckpoint:
         self._store.write(self._record_name, add_checksum(msgspec.json.encode(self._record)))
 
     def _read_record(self, *, may_discard: bool) -> _Record | None:
-        """Return the earlier run's record. Without one that can be used, saved rows raise an error."""
+        """Return the earlier run's job.json, or None if it is missing, damaged or from a later version.
+
+        In those cases saved rows raise SetupError instead, unless `may_discard`.
+        """
         fault = "is missing"
         try:
             if (stored := self._store.read(self._record_name)) is not None:

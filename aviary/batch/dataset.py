@@ -82,7 +82,7 @@ class Generate:
     """
 
     def __init__(self, version: ModelVersion, instances: int, layout: TableLayout) -> None:
-        """Start `instances` engines of the model. `layout` turns rows into requests and results."""
+        """Start `instances` engine actors, without waiting. `layout` maps rows to requests and results."""
         started = [start_instance(version, number) for number in range(instances)]
         self._fleet, self._layout = Fleet(version, started, layout.record, lambda _: None), layout
         self._opening: asyncio.Task[None] | None = None

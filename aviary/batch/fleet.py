@@ -94,7 +94,7 @@ class Fleet:
         ]
 
     def close(self) -> None:
-        """Stop supervising the instances, and close their connections."""
+        """Stop supervising the instances, and close their connections. The actors are not killed."""
         for supervisor in self._supervisors:
             supervisor.cancel()
         for link in self._links:
@@ -138,7 +138,10 @@ class Fleet:
         self.wants_rows.set()
 
     async def _supervise(self, number: int, instance: Any, address: Address) -> None:
-        """Supervise one instance: replace it whenever it is lost, unless its replacements never connect."""
+        """Connect one instance to the fleet, and replace its actor whenever it is lost.
+
+        It is marked as failed once _MAX_ATTEMPTS starts in a row have not connected.
+        """
         link = self._links[number]
         while True:
             link.attempts += 1
@@ -176,14 +179,17 @@ class Fleet:
                 self._disconnect(link)
 
     def _disconnect(self, link: _Link) -> None:
-        """Close an instance's connection, if it has one, and mark the instance as lost."""
+        """Close an instance's connection, if it has one, mark it as lost, and requeue its rows."""
         if link.channel:
             link.channel.close()
             link.channel = None
             self._update(InstanceStatus(link.status.instance, "lost", "Its rows go to the others."))
 
     def _update(self, status: InstanceStatus) -> None:
-        """Record an instance's status, requeue rows that it dropped, and fail a hopeless job."""
+        """Record an instance's status, requeue any rows that it dropped, and dispatch queued rows.
+
+        The job fails if every instance has failed, or too many consecutive rows have killed workers.
+        """
         link = self._links[status.instance]
         if status != link.status:
             link.status = status

@@ -41,7 +41,7 @@ class RowResult(NamedTuple):
 
 
 def start_instance(version: ModelVersion, number: int) -> Any:
-    """Start an instance's actor. It reserves nothing; its workers do."""
+    """Start an instance's Ray actor, and return its handle. It reserves nothing; its workers do."""
     actor_class: Any = ray.remote(Instance)
     environment = without_secrets(version.config.engine_config.runtime_env) or None
     options = {"num_cpus": 0, "scheduling_strategy": "SPREAD", "runtime_env": environment}
@@ -64,7 +64,10 @@ class Instance:
         await asyncio.Event().wait()
 
     async def attend(self, address: Address, shape: Shape) -> None:
-        """Answer a fleet's rows until it hangs up. The failure of any task here is this call's failure."""
+        """Connect to the fleet at `address`, and answer its rows and report status until it hangs up.
+
+        `shape` makes each row's output record. An unexpected error in any task raises InstanceCrashed.
+        """
         channel = self._channel = await connect(address)
         try:
             async with asyncio.TaskGroup() as tasks:

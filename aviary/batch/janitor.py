@@ -22,7 +22,10 @@ def on_this_node() -> dict[str, Any]:
 
 
 def start_janitor() -> None:
-    """Start the driver's one janitor, unless it has one. Call this before any instance starts."""
+    """Start this Ray job's actor that frees dead instances' placement groups, unless it is running.
+
+    Call this before any instance starts.
+    """
     actor_class: Any = ray.remote(Janitor)
     _janitors[_janitor_name()] = actor_class.options(
         name=_janitor_name(), get_if_exists=True, **on_this_node()
@@ -30,7 +33,10 @@ def start_janitor() -> None:
 
 
 def register_placement(placement: PlacementGroup) -> None:
-    """Have the janitor free this group if the calling instance dies. It removes its earlier groups itself."""
+    """Have the janitor remove this placement group if the calling instance dies.
+
+    It replaces the instance's earlier group, which the instance removes itself.
+    """
     context = ray.get_runtime_context()
     with suppress(ValueError):  # The janitor has died. The job can go on without one.
         ray.get_actor(_janitor_name()).keep.remote(context.get_actor_id(), context.current_actor, placement)

@@ -16,7 +16,10 @@ _ONE_THREAD = 0.01  # A worker that reserves this fraction of a CPU runs one thr
 def plan_version(
     config: ModelConfig, capacity: Capacity, instances: int, note: Callable[[str], None]
 ) -> ModelVersion:
-    """Check that `instances` copies of a model fit the cluster, and return its version for a job."""
+    """Check that `instances` copies of a model fit the cluster, and return its `ModelVersion`.
+
+    Serving-only settings, such as autoscaling, are dropped. Raise SetupError if the copies do not fit.
+    """
     settings = config.deployment_config
     settings = type(settings)(**settings.model_dump(exclude=_SERVING_ONLY, exclude_unset=True))
     preflight = check_models([config.model_copy(update={"deployment_config": settings})], capacity)
@@ -34,7 +37,8 @@ def plan_version(
 def share_cores(version: ModelVersion, nodes: list[Resources], instances: int) -> ModelConfig:
     """Return the config with the most CPUs for each worker at which all instances still fit.
 
-    Left to itself, each engine would start a thread on every core of its node.
+    Left to itself, each engine would start a thread on every core of its node. The config is unchanged for
+    one instance, for GPU workers, if it sets their CPUs, or if nothing fits.
     """
     config, scaling = version.config, version.config.scaling_config
     if instances == 1 or scaling.num_gpus_per_worker or scaling.num_cpus_per_worker is not None:

@@ -23,7 +23,7 @@ def describe_model(endpoint: Endpoint, model: str) -> Json:
 
 
 def as_prompt(text: str, *, chat: bool = True) -> Prompt:
-    """Wrap a text as one user message for a chat model. Return it unchanged for any other."""
+    """Wrap a text as one user message, or without `chat` return it unchanged."""
     return [{"role": "user", "content": text}] if chat else text
 
 
@@ -36,7 +36,10 @@ def complete(endpoint: Endpoint, model: str, prompt: Prompt, options: Json) -> J
 
 
 def stream(endpoint: Endpoint, model: str, prompt: Prompt, options: Json) -> Iterator[Json]:
-    """Yield an answer's chunks. Each has a choice, and the last has the usage too."""
+    """Send a streaming completion or chat request, and yield its chunks.
+
+    Each has a choice: the server's separate usage chunk is merged into the last.
+    """
     streaming = {"stream_options": {"include_usage": True}} | options | {"stream": True}
     last = None
     for chunk in endpoint.events(*_request(endpoint, model, prompt, streaming)):
@@ -53,14 +56,17 @@ def stream(endpoint: Endpoint, model: str, prompt: Prompt, options: Json) -> Ite
 
 
 def text_of(answer: Json) -> str:
-    """Return the text of a whole answer or of a chunk, from either route."""
+    """Return the first choice's text in a whole answer or a chunk, from either route, or ""."""
     choice = answer["choices"][0]
     message = choice.get("message") or choice.get("delta") or {}
     return str(choice.get("text") or message.get("content") or "")
 
 
 def _request(endpoint: Endpoint, model: str, prompt: Prompt, options: Json) -> tuple[str, Json]:
-    """Return the path and body of a chat request for messages, or of a completion for a text."""
+    """Return the path and body of a chat request for messages, or of a completion for a text.
+
+    For a text without `max_tokens`, the model's own limit is fetched from the server.
+    """
     body = {name: value for name, value in options.items() if value is not None} | {"model": model}
     if not isinstance(prompt, str):
         return "/chat/completions", body | {"messages": prompt}

@@ -63,12 +63,15 @@ class Endpoint:
         return f"Bearer {self.token}" if self.token else ""
 
     def call(self, path: str, body: Json | None = None) -> Json:
-        """GET a path, or POST `body` to it, and return the JSON answer."""
+        """GET a path, or POST `body` to it, and return the JSON answer. A failure raises ResponseError."""
         with self._open(path, body, {}) as response:
             return self._parse(response.read())
 
     def events(self, path: str, body: Json) -> Iterator[Json]:
-        """Yield a stream's chunks, and resume it if it breaks. Closing the iterator stops the answer."""
+        """POST `body`, and yield the stream's chunks. Closing the iterator stops the answer.
+
+        A broken stream is resumed if the server is Aviary, and sent again if it had not begun.
+        """
         last_id, has_begun, tries, deadline = "", False, 0, None
         while True:
             tries += 1
@@ -149,7 +152,7 @@ class Endpoint:
             raise ResponseError("A proxy variable, such as all_proxy, is not an HTTP proxy's URL.") from None
 
     def _parse(self, data: bytes | str) -> Json:
-        """Parse a response or an event as a JSON object. Raise if it is none, or holds an error."""
+        """Return a response or an event as a dict. Raise ResponseError if it is no object, or an error."""
         try:
             body = json.loads(data)
         except (ValueError, RecursionError):
@@ -180,7 +183,10 @@ class Endpoint:
 
 
 def api_root(url: str, source: str) -> str:
-    """Normalize a URL to end in /v1. `source` is the flag or variable that it came from, for errors."""
+    """Return a URL normalized to end in /v1, or raise URLNotSetException if it cannot be used.
+
+    `source` is the flag or variable that it came from, for that error.
+    """
     url = url.strip()
     try:
         parts = urlsplit(url if "://" in url else f"http://{url}")

@@ -17,7 +17,7 @@ Answers = dict[str, list[Json]]  # For each prompt: `model`, `result`, and `stat
 
 
 def read_prompts(path: Path, separator: str) -> list[str]:
-    """Split a text file into prompts at `separator`."""
+    """Return a text file's stripped, non-empty prompts, split at `separator`. Raise if there are none."""
     if not separator:
         raise InvalidRequest("--separator is empty. Give the text that stands between prompts.")
     cut = re.escape(separator)
@@ -57,7 +57,10 @@ def check_writable(path: Path, source: Path | None) -> None:
 
 
 def set_aside(path: Path) -> Path | None:
-    """Keep an earlier run's file under a numbered name, if it has a default name. Return the new name."""
+    """Rename an existing file at a default output path to NAME.N.json, and return the new path.
+
+    Return None, changing nothing, for any other path or a symlink.
+    """
     if not (path in _DEFAULT_OUTPUTS and path.is_file()) or path.is_symlink():
         return None
     names = (path.with_suffix(f".{number}.json") for number in count(1))

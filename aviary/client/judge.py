@@ -27,7 +27,10 @@ class Judge:
         self._takes_schemas = True
 
     def rank(self, prompt: str, answers: list[str]) -> list[int]:
-        """Return each answer's rank. Identical ones share it, as in 1, 1, 3."""
+        """Have the judge model rank the answers, and return each one's rank, with 1 the best.
+
+        Identical answers share a rank, as in 1, 1, 3. Those that the judge omits come last.
+        """
         texts = sorted(set(answers))
         if len(texts) == 1:
             return [1] * len(answers)
@@ -44,7 +47,10 @@ class Judge:
         return [1 + sum(other < place for other in places) for place in places]
 
     def _order(self, question: str, labels: list[str]) -> list[str]:
-        """Ask the judge, and return labels, the best first. A weak one may repeat or omit some."""
+        """Ask the judge, and return labels, the best first. A weak one may repeat or omit some.
+
+        Raise ResponseError if the reply has no ranking of these labels.
+        """
         verdict = self._ask(question, _schema(labels))
         try:
             order = list(json.loads(verdict[verdict.index("{") : verdict.rindex("}") + 1])["ranking"])

@@ -11,7 +11,7 @@ _LOCAL_URL = "http://127.0.0.1:8000"
 
 
 def _first_set(*names: str) -> tuple[str, str]:
-    """Return the name and the value of the first variable that is not blank."""
+    """Return the name and value of the first non-blank environment variable, or two empty strings."""
     return next(((name, value) for name in names if (value := os.environ.get(name, "").strip())), ("", ""))
 
 
@@ -48,7 +48,7 @@ def openai_endpoint(key_variable: str = "OPENAI_API_KEY") -> Endpoint:
 
 
 def locate(model: str, service: Endpoint) -> tuple[Endpoint, str]:
-    """Return the server that has a model, and the model's name there."""
+    """Return OpenAI's endpoint for an `openai://` model, or else `service`, and the model's name there."""
     if model.startswith(OPENAI_PREFIX):
         return openai_endpoint(), model.removeprefix(OPENAI_PREFIX)
     return service, model

@@ -22,7 +22,10 @@ class _Chat(ChatRequest):
 
 
 def as_plain(value: Any) -> Any:
-    """Convert tensors, arrays, series and other iterables to lists of plain Python values."""
+    """Convert a tensor, array, series or other iterable to a list of plain Python values.
+
+    Texts, bytes, mappings and plain scalars are returned unchanged.
+    """
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, str | bytes | Mapping) or not hasattr(value, "__iter__"):
@@ -31,7 +34,7 @@ def as_plain(value: Any) -> Any:
 
 
 def is_conversation(prompt: Any) -> bool:
-    """Return whether a prompt is a non-empty list of messages."""
+    """Return whether a prompt is a list of messages, judging by its first item being a mapping."""
     return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], Mapping)
 
 

@@ -94,7 +94,10 @@ class Reader:
 def make_result(
     prompt: Any, request: Request, prepared: Prepared, wholes: list[Delta], form: Form = "both"
 ) -> Result:
-    """Build a prompt's result. `wholes` has each job's deltas merged into one."""
+    """Build a prompt's result. `wholes` has each job's deltas merged into one.
+
+    The `form` "text" leaves out the token ids, and "token_ids" the text.
+    """
     outputs = [Output(**Reader(request, prepared, index).read(whole)) for index, whole in enumerate(wholes)]
     if form == "text":
         return Result(

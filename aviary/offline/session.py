@@ -147,7 +147,8 @@ class Session:
     ) -> Generator[tuple[int, list[Delta]], None, None]:
         """Run requests, `window` at a time, and yield each one's position and merged deltas as it ends.
 
-        `on_step` is called with the count of new tokens.
+        `on_step` is called with the count of new tokens. When the generator ends or is closed, its unfinished
+        requests are aborted, and the engine is paused again.
         """
         waiting = enumerate(requests)
         running: dict[int, tuple[int, list[Delta]]] = {}
@@ -180,7 +181,7 @@ class Session:
 
 
 def _start_closing(loop: LoopThread, requests: _Requests) -> Future[None]:
-    """Begin to close the requests and the engine, and stop the loop once that future is done."""
+    """Begin to close the requests and the engine, and return a future. The loop stops when that is done."""
     closing = loop.start(requests.close())
     closing.add_done_callback(lambda _: loop.stop())
     return closing

@@ -12,7 +12,7 @@ from aviary.errors import SetupError
 def one_model(source: ModelSource, changes: Mapping[str, Any] | None = None) -> ModelConfig:
     """Load exactly one model's config, and overlay `changes`, which has the model file's layout.
 
-    A None in `changes` changes nothing.
+    A None in `changes` changes nothing. Raise SetupError for a remote model, or for several models.
     """
     config, *others = load_models([source])
     if others:
@@ -39,7 +39,7 @@ def _overlay(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, A
 
 
 def save_checkpoint(model: Any, tokenizer: Any, folder: Path) -> dict[str, Any]:
-    """Save an in-memory transformers model to `folder`, and return a model file for it."""
+    """Save an in-memory transformers model and its tokenizer to `folder`, and return a model file's dict."""
     if not hasattr(tokenizer, "save_pretrained"):
         raise SetupError("A model in memory needs its tokenizer too: LLM(model, tokenizer).")
     if hasattr(model, "merge_and_unload"):

@@ -114,7 +114,7 @@ class AnswerReader(ABC):
         """Parse a whole, unstreamed response in this reader's protocol."""
 
     def read_body(self, body: bytes) -> None:
-        """Parse a whole, unstreamed response, estimating its tokens by length until it reports them."""
+        """Parse a whole, unstreamed response. Its token counts are estimated if it reports no usage."""
         self._estimate = estimate_text
         self._read_body(body)
 
@@ -124,7 +124,7 @@ class AnswerReader(ABC):
         return all(choice.finish for choice in self._choices)
 
     def take_deltas(self) -> list[tuple[int, Delta]]:
-        """Return each choice's output since the last call, with the choice's index."""
+        """Remove and return each choice's output since the last call, with the choice's index."""
         deltas = []
         for index, choice in self._changed.items():
             delta = choice.delta
@@ -135,7 +135,10 @@ class AnswerReader(ABC):
         return deltas
 
     def end(self) -> None:
-        """Give each choice its final delta. This comes last, since usage follows the finish reasons."""
+        """Flush each choice's held parts and finish reason, for the next `take_deltas` to return.
+
+        Call this last, since a stream's usage follows its finish reasons.
+        """
         for index, choice in enumerate(self._choices):
             choice.end()
             self._changed[index] = choice

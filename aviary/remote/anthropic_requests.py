@@ -60,7 +60,10 @@ def write_request(request: Request, config: ModelConfig) -> Outgoing:
 
 
 def write_conversation(chat: Conversation, config: ModelConfig, param: str) -> Outgoing:
-    """Convert the system prompt, turns and tools. A later system message becomes user text."""
+    """Return a Messages request with only a chat's system prompt, turns and tools.
+
+    A system message after the opening ones becomes user text.
+    """
     outgoing, messages = Outgoing("/v1/messages", {}), messages_of(chat, config)
     opening = list(takewhile(lambda each: each["role"] == "system" and "images" not in each, messages[:-1]))
     if system := "\n\n".join(filter(None, (message["content"] for message in opening))):
@@ -143,7 +146,10 @@ def _write_tools(outgoing: Outgoing, tools: Tools) -> None:
 
 
 def _write_constraint(outgoing: Outgoing, constraint: Constraint, config: ModelConfig) -> None:
-    """Ask for output that fits a JSON schema. Unless it is strict, fall back to prompting for it."""
+    """Ask for output that fits a JSON schema, and raise for any other kind of constraint.
+
+    If the upstream rejects a schema that is not strict, the retry puts it in the system prompt.
+    """
     if constraint.kind != "json":
         raise unsupported(constraint.param, config)
     body = outgoing.body

@@ -51,7 +51,10 @@ class Connection:
 
     @cached_property
     def _proxy(self) -> str | None:
-        """The environment's proxy. aiohttp would look it up per request, and send .netrc passwords."""
+        """The URL of the environment's proxy for this upstream, or None to connect directly.
+
+        aiohttp's own lookup would run for each request, and send .netrc passwords.
+        """
         from urllib.request import getproxies, proxy_bypass
 
         url = urlsplit(self._remote.url)
@@ -59,7 +62,10 @@ class Connection:
         return None if is_direct else getproxies().get(url.scheme)
 
     async def post(self, path: str, body: bytes) -> "aiohttp.ClientResponse":
-        """POST a request, retrying once if the server had just closed the idle connection."""
+        """POST a body, and return the response once its headers arrive, whatever its status.
+
+        It is retried once if the server closes the connection first. A connection failure raises Broken.
+        """
         session, url = self._session, self._remote.url + path
         with _as_broken():
             try:
@@ -73,7 +79,11 @@ class Connection:
 
 
 async def read_some(response: "aiohttp.ClientResponse", deadline: float) -> bytes:
-    """Return what has arrived of a response's body, or nothing at its end."""
+    """Return the next bytes of a response's body, or b"" at its end.
+
+    Raise TimeoutError if none come by `deadline`, on the event loop's clock, and Broken if the connection
+    fails.
+    """
     with _as_broken():
         if content := response.content.read_nowait():
             return content

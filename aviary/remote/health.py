@@ -60,13 +60,19 @@ class Health:
         return self._failures > self._remote.allowed_failures
 
     def note_attempt(self) -> None:
-        """Let one request probe a failing upstream after a cooldown, and start a longer one for others."""
+        """Start a doubled cooldown if a failing upstream is tried again after its last one ended.
+
+        So this attempt is the only probe, and other requests keep going to the fallbacks.
+        """
         if self._is_failing and not self.cooldown:
             self._cooldown_s = max(min(2 * self._cooldown_s, _MAX_COOLDOWN_S), self._remote.rest_s)
             self._set_cooldown(Cooldown(time.time() + self._cooldown_s, self._cause))
 
     def note_answer(self) -> None:
-        """End a cooldown caused by failures, since the upstream has started to answer."""
+        """End a cooldown caused by failures, since the upstream has started to answer.
+
+        One more failure starts another, unless `note_success` comes first.
+        """
         if self.cooldown and not self.cooldown.is_asked:
             self._failures = self._remote.allowed_failures
             self._set_cooldown(None)
@@ -76,7 +82,11 @@ class Health:
         self._failures, self._cooldown_s = 0, self._remote.rest_s
 
     def note_failure(self, cause: str, asked_s: float = 0, *, is_busy: bool = False) -> None:
-        """Count a failure, and start a cooldown if there are too many. `asked_s` is its Retry-After."""
+        """Count a failure, and start a cooldown if there are too many in a row.
+
+        With `asked_s`, the server's Retry-After, a cooldown of that length starts instead, and the failure is
+        not counted. `is_busy` marks a 429.
+        """
         if asked_s:
             self._set_cooldown(Cooldown(time.time() + asked_s, cause, is_asked=True, is_busy=is_busy))
             return

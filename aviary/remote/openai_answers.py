@@ -155,7 +155,10 @@ class GenerationReader(AnswerReader):
             self._continue_call(choice, call.index, function.arguments)
 
     def _read_usage(self, usage: _Usage) -> None:
-        """Take the upstream's counts. Some servers send zeros for counts that they do not have."""
+        """Replace the estimated token counts with the upstream's, except for those that are zero.
+
+        Some servers send zeros for counts that they do not have.
+        """
         counts = self.counts
         if not usage.prompt_tokens:
             return

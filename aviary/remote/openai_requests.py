@@ -63,9 +63,10 @@ def _drop_field(body: Json, name: str) -> Workaround:
 
 
 def _write_limit(outgoing: Outgoing, wanted: int | None, request: Request) -> None:
-    """Set `max_tokens`, falling back to `max_completion_tokens` if the server asks for that.
+    """Set `max_tokens` to the lower of `wanted` and what the key's budget affords, if either is set.
 
-    The old name goes first, since some servers silently ignore the new one.
+    Workarounds rename it to `max_completion_tokens`, or drop a limit that only the budget set. The old name
+    goes first, since some servers silently ignore the new one.
     """
     body = outgoing.body
     if not (limits := [limit for limit in (wanted, request.affordable_tokens) if limit is not None]):
@@ -168,7 +169,7 @@ def _write_tools(outgoing: Outgoing, tools: Tools) -> None:
 
 
 def _write_thinking(outgoing: Outgoing, thinking: Thinking) -> None:
-    """Ask for reasoning. As on our own models, the request has no effect on one that cannot reason."""
+    """Add any `reasoning_effort` and `thinking_token_budget`, each dropped if the upstream rejects it."""
     if effort := thinking.effort or ("medium" if thinking.is_wanted else None):
         outgoing.offer("reasoning_effort", effort, thinking.params)
     if thinking.budget is not None:

@@ -60,7 +60,10 @@ class Outgoing:
         self.ignored += names
 
     def name_function(self, name: str) -> str:
-        """Return a function name that providers accept. Ours may be longer, or have dots or slashes."""
+        """Return a function name that providers accept, and remember a changed one in `function_names`.
+
+        Ours may be longer than they allow, or have dots or slashes.
+        """
         if _FUNCTION_NAME.fullmatch(name):
             return name
         plain = f"{re.sub('[^A-Za-z0-9_-]', '_', name)[:55]}_{sha256(name.encode()).hexdigest()[:8]}"

@@ -48,7 +48,7 @@ def describe_error(error: Any, key: str) -> str:
 
 
 def retry_after_s(headers: Mapping[str, str]) -> float:
-    """Return the wait that an upstream asks for, or 0. It may be in milliseconds, in seconds or a date."""
+    """Return the seconds to wait that Retry-After or retry-after-ms asks for, up to ten minutes, or 0."""
     given, seconds = headers.get("retry-after", ""), 0.0
     with suppress(ValueError, OverflowError):
         seconds = parsedate_to_datetime(given).timestamp() - time.time()
@@ -73,9 +73,10 @@ def as_callers_mistake(model: str, error: Any, key: str) -> InvalidRequest:
 
 
 def as_failure(model: str, status: int, wait_s: float) -> AviaryError:
-    """Return the error for a failure that is not the caller's fault.
+    """Return UpstreamBusy for a 429, and UpstreamFailed for any other status that is not the caller's fault.
 
-    The response's body is left out, since it may reveal details of the operator's account.
+    `wait_s` becomes Retry-After. The response's body is left out, since it may reveal details of the
+    operator's account.
     """
     if status == 429:
         return UpstreamBusy(f"The server behind {model} is at its limit.", headers=retry_header(wait_s))

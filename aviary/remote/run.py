@@ -56,7 +56,10 @@ class RemoteRun:
         self._waiting: asyncio.Timeout | None = None
 
     async def begin(self) -> None:
-        """Send the request and wait for the first output. Until then, a fallback can still take over."""
+        """Wait for a concurrency slot, send the request with retries, and wait for the first output.
+
+        This sets `prepared`. Until it returns, a fallback can still take over.
+        """
         self._upstream.add_run(self.interrupt, self.cleanup)
         try:
             async with asyncio.timeout(None) as self._waiting:
@@ -126,7 +129,7 @@ class RemoteRun:
         return await self._attempt()
 
     async def _attempt(self) -> None:
-        """Send the request once, and read until its first output or until `first_token_wait_s` passes."""
+        """Make one attempt, and read until its first output, or a stream's `first_token_wait_s` ends."""
         upstream, loop = self._upstream, asyncio.get_running_loop()
         upstream.health.note_attempt()
         self._deadline = loop.time() + self._wait_s
@@ -147,7 +150,11 @@ class RemoteRun:
                     raise
 
     async def _post(self) -> "aiohttp.ClientResponse":
-        """POST the request, retrying with each workaround that the upstream's errors call for."""
+        """POST the request, retrying with each workaround that the upstream's errors call for.
+
+        Return the 200 response, or raise the caller's error. A workaround that helped is remembered for later
+        requests.
+        """
         upstream, outgoing = self._upstream, self._outgoing
         for known in [each for each in outgoing.workarounds if each.memo in upstream.needed_workarounds]:
             self._apply_workaround(known)
@@ -174,7 +181,10 @@ class RemoteRun:
         self._outgoing.ignored += workaround.ignored
 
     def _note_refusal(self, response: "aiohttp.ClientResponse") -> AviaryError:
-        """Count an error status against the upstream's health, and return the caller's error."""
+        """Count an error status against the upstream's health, and return the caller's error.
+
+        It also notes whether that status is worth a retry.
+        """
         asked_s = refusals.retry_after_s(response.headers)
         error = refusals.as_failure(self._model, response.status, asked_s)
         self._upstream.health.note_failure(str(error), asked_s, is_busy=response.status == 429)
@@ -187,7 +197,10 @@ class RemoteRun:
         return _MAX_BYTES + self._jobs * _MAX_BYTES_PER_JOB
 
     async def _read_deltas(self) -> None:
-        """Read until there are new deltas. The last ones come once the response has ended."""
+        """Read the response until there are new deltas, and put them in `_deltas`.
+
+        The last ones come once the response has ended, which sets `_is_over` and counts as a success.
+        """
         assert self._response
         reader, self._deltas = self._reader, []
         if not self._events:
@@ -211,7 +224,7 @@ class RemoteRun:
         return self._upstream.note_success(reader.server)
 
     async def _read_events(self) -> bool:
-        """Read what has arrived, and return whether there may be more."""
+        """Feed the stream's next bytes to the reader as events, and return False at the stream's end."""
         assert self._response and self._events
         content = await read_some(self._response, self._deadline)
         for data in self._events.push(content or b"\n\n"):
@@ -238,7 +251,11 @@ class RemoteRun:
             raise self._translate_failure(failure) from None
 
     def _translate_failure(self, failure: Exception) -> Exception:
-        """Convert an upstream failure to the caller's error, and record it in the upstream's health."""
+        """Close the response, and return the caller's error for a failure.
+
+        An upstream's fault counts against its health. After `interrupt`, that error is returned instead. Any
+        other exception comes back unchanged.
+        """
         self._hang_up()
         kind, words = UpstreamFailed, ""
         match failure:

@@ -87,7 +87,10 @@ class Upstream:
         return reader(outgoing, len(request.prompts) * request.choices, counts)
 
     def note_success(self, server: str) -> None:
-        """Reset the failure count, and learn from the fingerprint `server` if it reports running usage."""
+        """Reset the failure count, and end a cooldown that failures caused.
+
+        The system fingerprint `server` decides whether later streams ask for usage in every chunk.
+        """
         self._reports_running_usage = server.startswith(_REPORT_RUNNING_USAGE)
         self.health.note_answer()
         self.health.note_success()
@@ -118,7 +121,7 @@ class Upstream:
             self._is_idle.set()
 
     def write(self, request: Request) -> Outgoing:
-        """Convert a request to the upstream's protocol, or raise if it uses an unsupported feature."""
+        """Return a request in the upstream's protocol, without sending it. Raise if it is unsupported."""
         config, task = self.config, self.config.engine_config.task
         if request.task not in ([task] if task else ["generate", "embed"]):
             advice = f" Use it with {ROUTES[task]}." if task else ""

@@ -29,9 +29,10 @@ class Upstreams:
         request: Request,
         known_cooldown: Cooldown | None = None,
     ) -> RemoteRun:
-        """Send a request, and return once its answer has begun.
+        """Send a request to a deployment's upstream, and return the run once its answer has begun.
 
-        `known_cooldown` is a cooldown that the service's other routers have reported.
+        Raise at once if `deployment` is None, or during a Retry-After wait. `known_cooldown` is a cooldown
+        that the service's other routers have reported.
         """
         if not deployment:
             raise Unavailable(

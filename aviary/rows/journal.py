@@ -81,7 +81,10 @@ class Journal:
         self._unsaved.append(finished)
 
     def save(self) -> None:
-        """Write the rows added since the last save as a new part. On failure they stay unsaved."""
+        """Write the rows added since the last save as a new part, and add them to the counts and usage.
+
+        A failed write raises StorageError, and leaves them for the next save.
+        """
         with self._lock:
             self._saved = time.monotonic()
             if not (rows := [self._unsaved.popleft() for _ in range(len(self._unsaved))]):
@@ -95,7 +98,7 @@ class Journal:
             self._add_to_index(rows)
 
     def records(self, *, failed: bool | None = None) -> Iterator[str]:
-        """Yield the saved records in the input's order."""
+        """Yield the saved records in the input's order: all, or by `failed` only failures or successes."""
         query = "SELECT record FROM rows WHERE failed IS NOT ? ORDER BY position"
         return (record for (record,) in self._index.execute(query, [None if failed is None else not failed]))
 

@@ -67,7 +67,10 @@ class Line(NamedTuple):
 
 
 def read_lines(file: IO[bytes], limit: int, encoding: str = "utf-8") -> Iterator[Line]:
-    """Yield a file's lines from its start. `encoding` is for a file whose first bytes do not show its own."""
+    """Yield a file's numbered lines from its start. `encoding` is for a file whose first bytes show none.
+
+    A line longer than `limit`, or with undecodable bytes, is still yielded: `Line.checked` raises for it.
+    """
     file.seek(0)
     shown = text_encoding(file.read(4))
     file.seek(0)
@@ -80,7 +83,10 @@ def read_lines(file: IO[bytes], limit: int, encoding: str = "utf-8") -> Iterator
 
 
 def _read_line(text: IO[str], limit: int) -> str | None:
-    """Return the next line without its end, cut off one character past `limit`."""
+    """Return the next line without its end, or None at the file's end.
+
+    A longer line is cut off one character past `limit`, and its rest is skipped.
+    """
     if not (line := text.readline(limit + 1)):
         return None
     rest = line

@@ -58,9 +58,10 @@ def read_entries(lines: Iterable[Line], *, allow_nan: bool = False) -> Iterator[
 
 
 def read_requests(entries: Iterable[InputEntry], endpoint: str | None = None) -> Iterator[Row]:
-    """Validate entries in OpenAI's batch format, and yield a row for each.
+    """Yield a row for each entry in OpenAI's batch format. An invalid one carries its error.
 
-    A repeated custom_id is an error, and is left out of that row's record, so that each id is found once.
+    With `endpoint`, every row must have that URL. A repeated custom_id is an error, and is left out of that
+    row's record, so that each id is found once.
     """
     urls = [endpoint] if endpoint else list(URLS)
 

@@ -8,7 +8,7 @@ from aviary.storage.store import StorageError
 
 
 def temporary_database() -> sqlite3.Connection:
-    """Open a database whose file vanishes with it. Threads may use it in turn."""
+    """Open an SQLite database in a temporary file that vanishes on close. Threads may use it in turn."""
     return sqlite3.connect("", check_same_thread=False)
 
 

@@ -16,7 +16,10 @@ class Conflict(AviaryError):
 
 
 def as_http_error(error: AviaryError) -> AviaryError:
-    """Map a service's error to a 400, 409 or 503 that keeps its details, since the caller is an operator."""
+    """Map a setup error to a 400 or 409, and a storage error to a 503. Return any other unchanged.
+
+    The message keeps its details, since the caller is an operator.
+    """
     if isinstance(error, SetupError):
         return (Conflict if isinstance(error, NameTaken) else InvalidRequest)(str(error))
     return Unavailable(str(error)) if isinstance(error, StorageError) else error

@@ -129,7 +129,10 @@ async def delete_alias(name: str, send: Send) -> Response:
 
 
 async def _apply(body: ApplyBody, send: Send) -> Applied:
-    """Check the enabled model files for repeated ids and guarded keys, and apply them."""
+    """Have the service apply the body's enabled model files, and return the outcomes.
+
+    Raise first if an id is repeated, or if a file uses something that --admin-allow does not permit.
+    """
     configs = tuple(config for config in body.models if config.enabled)
     names = [name for config in configs for name in config.served_ids]
     if len(set(names)) < len(names):

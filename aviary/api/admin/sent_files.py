@@ -19,7 +19,10 @@ GUARDED_KEYS = {
 
 
 def check_sent_file(config: ModelConfig, allowed: Collection[str]) -> None:
-    """Raise Forbidden if a model file uses a key, folder or URL that is not in `allowed`."""
+    """Raise Forbidden if a model file could run code, read local files or call another server.
+
+    `allowed` holds the operator's --admin-allow values: the keys, folders and URLs that are permitted anyway.
+    """
     if config.is_remote:
         return _check_remote(config, allowed)
     for path, value in _walk_keys(config.model_dump(exclude_defaults=True)):
@@ -41,7 +44,10 @@ def check_sent_file(config: ModelConfig, allowed: Collection[str]) -> None:
 
 
 def _check_remote(config: ModelConfig, allowed: Collection[str]) -> None:
-    """Refuse a URL, or a key for it, that the operator has not named. `remote` allows any of both."""
+    """Raise Forbidden unless `allowed` names a remote model's URL, with its API key variable if it has one.
+
+    The entry `remote` permits any URL and variable.
+    """
     url, variable = config.remote.url, config.remote.api_key_env
     pairs = [re.fullmatch(r"(?:(\w+)=)?(.*?)/*", each) for each in allowed]
     if "remote" in allowed or any(pair and pair[2] == url and variable in (None, pair[1]) for pair in pairs):
@@ -53,7 +59,7 @@ def _check_remote(config: ModelConfig, allowed: Collection[str]) -> None:
 
 
 def _is_allowed_source(source: str, folders: Collection[Path]) -> bool:
-    """Return whether a checkpoint's source is a Hub id, or a path in one of `folders`."""
+    """Return whether a source is a Hub id that no local path shadows, or a path in one of `folders`."""
     if HUB_ID.fullmatch(source):
         return not Path(source).exists()  # A folder of that name would be read in place of the Hub.
     return _is_in_folders(source, folders)
@@ -66,7 +72,7 @@ def _is_in_folders(source: str, folders: Collection[Path]) -> bool:
 
 
 def _walk_keys(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield the dotted path and the value of every key, at any depth."""
+    """Yield the dotted path and the value of every key, at any depth, except the top-level `aliases`."""
     if isinstance(value, dict):
         for key, inner in value.items():
             if path or key != "aliases":  # Its keys are the operator's own names.

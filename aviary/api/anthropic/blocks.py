@@ -77,7 +77,11 @@ class Block(Lenient):
         return given
 
     def as_text(self, param: str, images: Images | None = None) -> str:
-        """Return the block as prompt text. An image becomes a placeholder, and is added to `images`."""
+        """Return the block as prompt text, or raise UnsupportedParameter for a type that has none.
+
+        An image becomes a placeholder and is added to `images`, or is refused if that is None. Claude Code's
+        billing line gives "".
+        """
         match self.type:
             case "text":
                 return "" if self.text.startswith(_BILLING) else self.text
@@ -120,7 +124,7 @@ class Block(Lenient):
         raise InvalidRequest(f"{param}.source needs base64 data, a url or a file_id.", param=param)
 
     def _document_text(self, param: str, images: Images | None) -> str:
-        """Return a document block's text, or raise if it is not plain text."""
+        """Return the text of a document whose source is text or content blocks. Raise for any other."""
         match self.source:
             case Source(type="text", data=str(data)):
                 return data
@@ -153,7 +157,10 @@ def _describe_record(record: Any) -> str:
 
 
 def _readable(value: Any) -> Any:
-    """Return a record without its binary files and the fields encrypted for Anthropic's servers."""
+    """Return a record without its nulls, its binary data and the fields encrypted for Anthropic.
+
+    The binary and encrypted fields are reported as ignored.
+    """
     if isinstance(value, list):
         return list(map(_readable, value))
     if not isinstance(value, dict):
@@ -237,7 +244,7 @@ class History:
         self._toolbox.change(block.tool, is_added=block.type == "tool_addition")
 
     def _read_compaction(self, block: Block, param: str) -> None:
-        """Replace the turns so far with the block's summary. One without a summary changes nothing."""
+        """Apply the block's tool changes, and replace the messages so far with its summary, if any."""
         for index, change in enumerate(block.tool_changes or ()):
             self._change_tools(change, f"{param}.tool_changes[{index}]")
         if summary := text_of(block.content, f"{param}.content"):

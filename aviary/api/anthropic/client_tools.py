@@ -106,7 +106,10 @@ _CLIENT_TOOLS = {
 
 
 def find_client_tool(kind: str, *, zooms: bool) -> ClientTool | None:
-    """Look a tool up by its type, such as bash_20250124. Returns None for one that Anthropic would run."""
+    """Return the description and schema for a tool type, such as bash_20250124, or None if it is unknown.
+
+    `zooms` gives a computer tool the zoom action.
+    """
     family = kind.rpartition("_")[0]
     if family == "computer" and zooms:
         return _ZOOMING_COMPUTER

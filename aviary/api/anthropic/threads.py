@@ -18,7 +18,10 @@ class ThreadNotFound(NotFound):
 
 
 async def read_thread(body: MessagesBody, call: Call) -> tuple[MessagesBody, SavedInput]:
-    """Return the request with its thread's earlier turns, and what to hold for the next one."""
+    """Return the body with its thread's earlier turns prepended, and the input to save for the next turn.
+
+    The body must have a `thread`. Raise ThreadNotFound if the previous message is no longer held.
+    """
     assert body.thread
     lasting = {name: call.body[name] for name in _LASTING_FIELDS if name in call.body}
     if body.thread.type == "create":

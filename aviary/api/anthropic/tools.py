@@ -46,7 +46,7 @@ class MessagesTool(Lenient):
         )
 
     def names_unknown_fields(self) -> bool:
-        """Report unknown fields only for a client tool. A hosted tool is reported as a whole."""
+        """Return whether unknown fields are reported as ignored: only a client tool's are."""
         return self.is_for_the_client
 
     def as_function(self) -> Function:
@@ -105,7 +105,10 @@ class Toolbox:
             self._removed.add(change.name)
 
     def choose(self, choice: MessagesToolChoice) -> Tools | None:
-        """Return the tools on offer, restricted by `tool_choice`, or None if there are none."""
+        """Return the tools on offer, restricted by `tool_choice`, or None if there are none.
+
+        Raise if the choice forces an unknown tool, or one that Anthropic would run.
+        """
         functions = [function for name, function in self._functions.items() if name not in self._removed]
         if choice.name in self._hosted or (choice.type == "any" and self._hosted and not functions):
             raise UnsupportedParameter(

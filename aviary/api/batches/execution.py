@@ -62,9 +62,10 @@ class Execution:
         self._window = 1
 
     async def run(self, *, may_answer: bool) -> None:
-        """Take the lease and run the batch to its end.
+        """Take the lease, run the batch to its end, and take it off the queue.
 
-        Without `may_answer`, run no rows: only finalize a batch that is cancelled, expired or over.
+        Return quietly if another router holds the lease. Without `may_answer`, run no rows: only finalize a
+        batch that is cancelled, expired or over.
         """
         with suppress(_LeaseLost):
             await asyncio.to_thread(self._renew_lease, may_take=True)
@@ -100,7 +101,10 @@ class Execution:
             raise _LeaseLost
 
     def _renew_lease(self, *, may_take: bool = False, lasting_s: float | None = None) -> None:
-        """Extend this router's lease by `lasting_s` or LEASE_S. With `may_take`, take a lapsed one."""
+        """Make this router's lease end `lasting_s` from now, by default LEASE_S, or raise _LeaseLost.
+
+        With `may_take`, a lapsed lease is taken over.
+        """
         self._check_lease(may_take=may_take)
         until = time.time() + (LEASE_S if lasting_s is None else lasting_s)
         self._batches.set_lease(self._batch, Lease(self._holder, until))
@@ -156,7 +160,10 @@ class Execution:
             await asyncio.to_thread(self._save)
 
     async def _resize_window(self) -> None:
-        """Set how many rows are in flight: enough to fill every replica, plus a few queued."""
+        """Set the limit on rows in flight: enough to fill every replica, plus a few queued.
+
+        A remote model gets at most half of its concurrency.
+        """
         replicas = 1
         model = self._batch.shown["model"]
         if card := self._backend.models().get(min(list_aliases(self._backend).get(model, [model]))):
@@ -188,7 +195,10 @@ class Execution:
             raise errors.exceptions[0] from None
 
     async def _answer(self, row: Row) -> None:
-        """Answer a row, retrying for as long as its error is transient."""
+        """Answer a row and add its result to the journal, retrying while its error is transient.
+
+        Only upstream failures have a limit on their tries.
+        """
         failures = 0
         while True:
             call = BackgroundCall(self._backend, self._service, self._key, open_file=self._files.open)
@@ -205,7 +215,10 @@ class Execution:
         return isinstance(outcome, BudgetHeld | Overloaded | Unavailable)
 
     def _save(self) -> None:
-        """Save the finished rows, and the batch's counts and usage, if the lease is still held."""
+        """Save the finished rows, and the batch's record with its counts and usage.
+
+        Raise _LeaseLost, saving nothing, if this router no longer holds the lease.
+        """
         journal, shown = self._journal, self._batch.shown
         self._check_lease()
         journal.save()
@@ -224,7 +237,10 @@ class Execution:
         self._batches.save(self._batch)
 
     def _settle_rows(self) -> str:
-        """Return the status in which the batch ends. If it has expired, give the rest of its rows errors."""
+        """Return the batch's final status: "cancelled", "completed" or "expired".
+
+        A completed batch enters `finalizing`. An expired one's unfinished rows get errors in the journal.
+        """
         if self._batch.shown["status"] == "cancelling":
             return "cancelled"
         if not self._has_unfinished_rows:
@@ -238,7 +254,7 @@ class Execution:
         return "expired"
 
     def _finalize(self, end: str) -> None:
-        """Write the result files, and then the batch's last status."""
+        """Write the output and error files, and then save the batch with the final status `end`."""
         batch = self._batch
         batch.result_ids = batch.result_ids or [self._files.records.new_id() for _ in _KINDS]
         self._save()
@@ -269,7 +285,7 @@ class Execution:
 
 
 def _read_chunk(rows: Iterator[Row]) -> list[Row]:
-    """Read a chunk of rows, large enough to be worth the switch to a thread."""
+    """Take the next few rows, up to a limit on their count and bytes. Return [] at the end."""
     chunk, size = [], 0
     for row in islice(rows, _ROWS_READ_AT_ONCE):
         chunk.append(row)

@@ -93,7 +93,7 @@ def _read_pieces(content: IO[bytes]) -> Iterator[bytes]:
 
 
 def _read_fields(form: FormData) -> _Upload:
-    """Validate an upload form's `purpose` and `expires_after[...]` fields."""
+    """Validate an upload form's `purpose` and `expires_after[...]` fields, and return them."""
     fields: Json = {}
     lifetime: Json = {}
     for name, value in form.items():

@@ -54,7 +54,7 @@ class Index:
         self._repairing: dict[str, threading.Lock] = {}  # By owner.
 
     def add(self, owner: str, name: str, group: str) -> None:
-        """Index a record that has just been written."""
+        """Index a record that has just been written. An owner's first record completes its index."""
         self._add_entries(owner, name, group)
         if not self._is_complete(owner) and self.records.ids(owner, limit=2) == [name]:
             self._mark_complete(owner)
@@ -66,7 +66,10 @@ class Index:
                 self._store.delete(self._entry_path(owner, name, each, order))
 
     def ids(self, owner: str, group: str | None, order: Order, after: str | None, step: int) -> Iterator[str]:
-        """Yield the ids that follow `after`, in one group or in all. They are fetched `step` at a time."""
+        """Yield an owner's ids that follow `after`, in one group or with None in all.
+
+        An incomplete index is repaired first. `step` is the size of the first listing.
+        """
         if not self._is_complete(owner):
             self.repair(owner, only_if_incomplete=True)
         prefix = self.records.prefix
@@ -76,7 +79,7 @@ class Index:
             yield prefix + _to_digits(entry, order)
 
     def repair(self, owner: str, *, only_if_incomplete: bool = False) -> None:
-        """Add the entries that records lack, as an earlier release's do, and drop those of lost records."""
+        """Add the entries that an owner's records lack, drop those of lost records, and mark it complete."""
         with self._repairing.setdefault(owner, threading.Lock()):
             if only_if_incomplete and self._is_complete(owner):
                 return
@@ -131,7 +134,7 @@ class Index:
             after, step = entries[-1], 2 * step  # More are needed if many records are expired or damaged.
 
     def _is_complete(self, owner: str) -> bool:
-        """Return whether all of the owner's records have been indexed."""
+        """Return whether the owner's index has the marker that says that every record is in it."""
         return "complete" in self._store.names(self._root(owner))
 
     def _mark_complete(self, owner: str) -> None:

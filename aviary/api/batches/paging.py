@@ -25,9 +25,10 @@ def read_page(
     group: str | None = None,
     order: Order = "desc",
 ) -> Json:
-    """Return a page of the caller's records. A damaged one is left out, and named in a header.
+    """Return OpenAI's list object with up to `limit` of the caller's records that follow the id `after`.
 
-    The cursor need not exist any more: clients delete as they list.
+    `describe` renders each from its owner and id. A damaged one is left out, and named in a header. The
+    cursor need not exist any more: clients delete as they list.
     """
     if after and not index.records.is_id(after):
         raise InvalidRequest("after must be the last_id of the page before.", param="after")

@@ -81,6 +81,6 @@ class Records:
         return NotFound(f"{name[:100]!r} is not among your {self.kind}. {advice}", param="id")
 
     def damaged(self, name: str, cause: Damaged) -> DataDamaged:
-        """Log the stored file's path for the operator, and return an error without it for the caller."""
+        """Log the damaged file's path once, and return a DataDamaged error that hides it from the caller."""
         self._log_once(str(cause))
         return DataDamaged(f"{name} is damaged in the service's storage. Its log names the file to restore.")

@@ -38,7 +38,7 @@ class Expired(AviaryError):
 
 
 def parse_body(url: str, body: Json) -> Body:
-    """Validate a row's body for the route at `url`. Streaming is refused."""
+    """Return a row's body, validated for the route at `url`. Raise if it asks for a stream."""
     parsed = validated(ROUTES[url][0], body)
     if getattr(parsed, "stream", False):
         raise UnsupportedParameter("stream is not supported in a batch. Remove it.", param="stream")
@@ -54,7 +54,7 @@ class BackgroundCall(Call):
 
 
 async def answer(row: Row, call: Call) -> Outcome:
-    """Run a row through its route's function, and return the response body or the error."""
+    """Run a row through its route's function, and return the response body, or the error unraised."""
     if row.error:
         return row.error
     call.keeps_answers = False

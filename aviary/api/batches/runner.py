@@ -69,7 +69,10 @@ class BatchRunner:
 
     @asynccontextmanager
     async def lifespan(self, _: object) -> AsyncIterator[None]:
-        """Poll for batches and do the upkeep, for as long as the application runs."""
+        """Run queued batches, delete expired files and repair indexes, while the application runs.
+
+        On exit, this router's running batches stop, for another router to resume.
+        """
         self._loop = asyncio.get_running_loop()
         loops = [
             self._repeat(self._start_free_batches, POLL_S, self._woken),
@@ -85,7 +88,7 @@ class BatchRunner:
         await asyncio.wait(tasks)
 
     def wake(self) -> None:
-        """Check the queue now. Any thread may call this."""
+        """Make the runner check the queue without waiting for its next poll. Any thread may call this."""
         if self._loop:
             self._loop.call_soon_threadsafe(self._woken.set)
 
@@ -105,7 +108,10 @@ class BatchRunner:
                     await sooner.wait()
 
     def _valid_keys(self) -> _Keys:
-        """Return the unexpired API keys, by the owner name under which their batches are stored."""
+        """Return the unexpired API keys, by the owner name under which their batches are stored.
+
+        A service without keys has one owner, whose key is None.
+        """
         keys = self._keyring.keys(self._backend.directory)
         if keys is None:
             return {owner_of(None): None}
@@ -126,9 +132,10 @@ class BatchRunner:
     def _find_free(
         self, running: Mapping[str, _Running], keys: _Keys, models: set[str]
     ) -> list[tuple[StoredBatch, _Lane | None]]:
-        """Return the batches that this router may take now, each with its lane.
+        """Return the unleased batches that this router may start now, each with its lane (key and model).
 
-        A batch waits for its key and its model until it expires: they may come back, or be another service's.
+        The lane is None for a batch that only has to be finalized. A batch waits for its key and its model
+        until it expires: they may come back, or be another service's.
         """
         found, in_lane = [], Counter(each.lane for each in running.values())
         for owner, name in self._batches.queue():
@@ -160,7 +167,10 @@ class BatchRunner:
             self._woken.set()
 
     async def _stop_unauthorized(self) -> None:
-        """Stop each batch whose key is gone or has changed. One whose key is still valid starts again."""
+        """Cancel the task of each running batch whose API key is gone, expired or changed.
+
+        The batch stays queued, so it resumes if its key is still valid.
+        """
         keys = self._valid_keys() if self._running else {}
         for task, lane, key in self._running.values():
             is_authorized = lane is None or (lane.owner in keys and keys[lane.owner] == key)

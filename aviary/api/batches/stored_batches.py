@@ -102,7 +102,10 @@ class StoredBatches:
         self.index = Index(self.records, (_GROUP,), ("desc",), self._read_group)
 
     def add(self, batch: StoredBatch, input_path: str) -> None:
-        """Store and queue a batch. It keeps a copy of its input, which its owner may then delete."""
+        """Store and index a new batch, and queue it unless it has already failed.
+
+        A queued batch gets a copy of the file at `input_path`, which its owner may then delete.
+        """
         if not batch.is_over:
             self.store.copy(input_path, batch.work("input"))
             self.set_lease(batch, Lease())
@@ -131,19 +134,25 @@ class StoredBatches:
         return batch
 
     def open_input(self, batch: StoredBatch) -> IO[bytes]:
-        """Open a batch's input file, verifying its checksum."""
+        """Open a batch's copy of its input. Raise DataDamaged if it is missing or fails its checksum."""
         try:
             return open_verified(self.store, batch.work("input"), None, batch.input_crc32)
         except Damaged as error:
             raise self.records.damaged(f"The input of {batch.id}", error) from None
 
     def cancel(self, batch: StoredBatch) -> None:
-        """Ask the batch's holder to stop, by writing a marker file. Only the holder writes the record."""
+        """Mark `batch` as cancelling, and write the marker file that asks its router to stop.
+
+        The stored record is left alone, since only the lease's holder writes it.
+        """
         batch.enter("cancelling")
         self.store.write(batch.work("cancel"), add_checksum(b"%d" % batch.shown["cancelling_at"]))
 
     def notice_cancel(self, batch: StoredBatch) -> None:
-        """Mark the batch as cancelling if it has a cancel marker, even a damaged one."""
+        """Set `batch` to cancelling, in memory, if it is unfinished and has a cancel marker.
+
+        A damaged marker counts too.
+        """
         if batch.is_over:
             return
         with suppress(Damaged, ValueError):

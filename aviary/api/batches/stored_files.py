@@ -72,7 +72,10 @@ class StoredFiles:
         purpose: Purpose,
         lifetime_s: int | None,
     ) -> Json:
-        """Store a file, and return OpenAI's object for it."""
+        """Store and index a file with the id `name`, and return OpenAI's object for it.
+
+        With `lifetime_s`, it expires after that time. Raise StorageFull if the disk is nearly full.
+        """
         now, size = int(time.time()), content.seek(0, 2)
         self.check_free_space(size)
         shown = {"id": name, "object": "file", "bytes": size, "created_at": now}
@@ -87,7 +90,7 @@ class StoredFiles:
         return shown
 
     def check_free_space(self, size: int = 0) -> None:
-        """Raise StorageFull unless `size` more bytes leave the disk's reserved part free."""
+        """Raise StorageFull if `size` more bytes would use the disk's reserve. A bucket is not checked."""
         if self._folder and self._folder.is_dir():
             total, _, free = shutil.disk_usage(self._folder)
             if free - size < min(total * _RESERVED_SHARE, _MAX_RESERVED_BYTES):
@@ -100,7 +103,7 @@ class StoredFiles:
         return {key: value for key, value in self._read_record(owner, name).items() if key != "crc32"}
 
     def open(self, owner: str, name: str) -> IO[bytes]:
-        """Open a file's content, once it has been checked against its record."""
+        """Open a file's content after verifying its size and checksum. Raise NotFound or DataDamaged."""
         record = self._read_record(owner, name)
         try:
             return open_verified(
@@ -111,7 +114,7 @@ class StoredFiles:
             raise self.records.damaged(name, error) from None
 
     def delete(self, owner: str, name: str) -> None:
-        """Delete a file at its owner's request, even a damaged one."""
+        """Delete a file, even a damaged one. Raise NotFound if the owner has no such file."""
         purpose = None
         with suppress(DataDamaged):
             purpose = self._read_record(owner, name)["purpose"]
@@ -128,7 +131,10 @@ class StoredFiles:
         return f"{ROOT}/contents/{owner}/{name}"
 
     def _read_record(self, owner: str, name: str) -> Json:
-        """Return a file's record. An expired file is reported as missing, and erased."""
+        """Return a file's record, or raise NotFound or DataDamaged.
+
+        An expired file raises NotFound, and is erased if its record has a checksum.
+        """
         record = self.records.read(owner, name)
         if record.get("expires_at", float("inf")) > time.time():
             return record

@@ -11,7 +11,10 @@ from aviary.service.backend import ModelCard
 
 
 def describe_aliases(call: Call) -> list[Json]:
-    """Describe the key's aliases. Each names only those of its models that the key may use itself."""
+    """Return the Explorer's entry for each of the key's aliases, sorted by name.
+
+    An entry's `shares` has only the models that the key may use directly.
+    """
     cards, described = call.backend.models(), []
     for name, shares in sorted(call.aliases().items(), key=lambda alias: alias[0].casefold()):
         members = [cards[model] for model in sorted(shares, key=shares.__getitem__, reverse=True)]
@@ -32,7 +35,7 @@ def describe_aliases(call: Call) -> list[Json]:
 
 
 def describe_model(card: ModelCard, status: dict[str, Any]) -> Json:
-    """Describe a model, given its part of the service's status."""
+    """Return the Explorer's entry for a model, with the load and replicas from its `status`."""
     deployment, load = card.config.deployment_config, status.get("load", {})
     replicas = [*status.get("replicas", ()), *status.get("rollover_replicas", ())]
     return {

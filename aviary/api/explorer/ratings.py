@@ -13,7 +13,10 @@ _DAMPING = 1.0  # Pulls ratings towards the start, so that a few votes cannot de
 
 
 def rate(models: Sequence[str], points: Points) -> dict[str, int]:
-    """Return each model's rating: its likeliest strength under a normal prior, by Newton's method."""
+    """Return each model's Bradley-Terry rating, on Elo's scale around 1000, from pairwise `points`.
+
+    It is the likeliest strength under a normal prior.
+    """
     count, place = len(models), {model: index for index, model in enumerate(models)}
     won = np.zeros((count, count))
     for (one, other), scored in points.items():

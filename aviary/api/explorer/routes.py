@@ -100,7 +100,7 @@ def mount(backend: Backend, service: ServiceConfig) -> Mount:
 
 
 def _rank(votes: Votes) -> list[Json]:
-    """Return the leaderboard's rows, best first. Equal ratings share a rank."""
+    """Tally the votes, and return the leaderboard's rows, best first. Equal ratings share a rank."""
     rows = (tally := votes.tally()).rows()
     ratings = rate([row["model"] for row in rows], tally.points)
     rows.sort(key=lambda row: (-ratings[row["model"]], -row["contests"], row["model"]))

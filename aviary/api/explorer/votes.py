@@ -68,7 +68,10 @@ class Votes:
         return all(summary.imported is not None for summary in self._summaries.values())
 
     def cast(self, voter: str, ballot: str, entries: Sequence[BallotEntry], winner: str | None) -> None:
-        """Count a vote. A ballot that is sent again replaces its vote. No winner is a tie."""
+        """Store a vote, replacing the voter's earlier one with this `ballot` id. No winner is a tie.
+
+        Raise RateLimited if the voter has cast too many in the last minute.
+        """
         self._catch_up()
         now, key = time.time(), f"{voter}.{ballot}"
         recent = (vote for summary in self._summaries.values() for vote in summary.recent)
@@ -114,7 +117,10 @@ class Votes:
         }
 
     def _summarize(self, name: str, stamp: str) -> _Summary:
-        """Read a shard and tally its votes. A damaged one is logged, and counts as empty."""
+        """Read a shard, and return its tally, its last minute's votes and its imports.
+
+        A damaged one is logged, and counts as empty.
+        """
         path, tally = f"{_FOLDER}/{name}", Tally()
         try:
             shard = _decode_shard(path, self._store.read(path))

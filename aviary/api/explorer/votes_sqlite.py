@@ -20,7 +20,10 @@ _QUERY = """
 
 
 def read_sqlite_votes(path: Path) -> tuple[str, list[tuple[str, Vote]]]:
-    """Return the file's digest, and its votes with their ids. A damaged file is logged, and gives none."""
+    """Return the file's digest, and its votes with their ballot ids.
+
+    A missing or damaged file gives ("", []), and a damaged one is logged.
+    """
     if not os.path.lexists(path):
         return "", []
     votes: dict[tuple[str, str], Vote] = {}

@@ -56,7 +56,10 @@ class Orchestrator:
         self._backend, self._service, self._keyring = backend, service, Keyring(service)
 
     async def Decode(self, request: bytes, context: Context) -> AsyncIterator[Any]:
-        """Generate from a serialized DecodeRequest, and stream the DecodeResponses."""
+        """Authenticate and run a serialized DecodeRequest, and stream the DecodeResponses.
+
+        A failure is not raised: it sets the gRPC status, and one empty response follows.
+        """
         call, samples = Call(self._backend, self._service), 1
         metadata = dict(context.invocation_metadata())
         try:
@@ -85,7 +88,10 @@ class Orchestrator:
             yield _empty_response(samples)
 
     async def HealthCheck(self, request: bytes, context: Context) -> Any:
-        """Report whether a model is healthy. Like /health, it needs no key and wakes no model."""
+        """Report whether the model in the metadata, or else any model, is healthy.
+
+        Like /health, it needs no key and wakes no model.
+        """
         cards, name = self._backend.models(), dict(context.invocation_metadata()).get("model")
         if name and name not in cards:
             _set_error_status(context, ModelNotFound("There is no such model."))
@@ -113,7 +119,10 @@ def _parse_request(request: bytes, limit: int) -> Any:
 
 
 async def _to_request(message: Any, card: ModelCard, backend: Backend) -> Request:
-    """Convert a DecodeRequest. It is greedy, unless it asks for several samples or the model samples."""
+    """Convert a DecodeRequest to the internal request.
+
+    It is greedy, unless it asks for several samples or the model file has sampling settings.
+    """
     settings = file_sampling(card)
     at_random = bool(settings.keys() & RANDOM_SETTINGS) and settings.get("temperature") != 0
     given = {"max_tokens": message.max_tokens} if message.max_tokens else {}
@@ -126,7 +135,10 @@ async def _to_request(message: Any, card: ModelCard, backend: Backend) -> Reques
 
 
 async def _read_prompt(message: Any, model: str, backend: Backend) -> str | Tokens:
-    """Return a DecodeRequest's text or tokens, so that it gets a BOS token only if it lacks one."""
+    """Return a DecodeRequest's prompt, as text or tokens, such that it never gets a second BOS token.
+
+    Text with `has_bos` is tokenized here. Tokens without it get the model's BOS if they lack one.
+    """
     if message.HasField("text_content"):
         text: str = message.text_content.text
         return await backend.tokenize(model, text, False) if message.has_bos else text

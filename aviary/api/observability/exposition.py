@@ -16,7 +16,10 @@ _Parts = Mapping[str | int, float]
 
 
 def render(values: Mapping[Series, float], models: Collection[str]) -> bytes:
-    """Render the series of these models. WHOLE_SERVICE among them stands for those with no model."""
+    """Return the metrics of `models` in Prometheus's text format.
+
+    WHOLE_SERVICE among them adds the series that belong to no model.
+    """
     return generate_latest(_Snapshot(values, models))
 
 

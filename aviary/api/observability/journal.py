@@ -81,7 +81,10 @@ class RequestJournal:
 
 
 def open_journal(write: Callable[[str], None], service: ServiceConfig, counters: Counters) -> RequestJournal:
-    """Return a request journal that logs to `write`, with a tracer if telemetry is configured."""
+    """Return a request journal that logs to `write`, with a tracer if telemetry is configured.
+
+    The telemetry settings are put in this process's environment, where OpenTelemetry reads them.
+    """
     if not service.telemetry:
         return RequestJournal(write, service.log_format, counters)
     os.environ.update(service.telemetry)
@@ -116,7 +119,10 @@ class JournalMiddleware:
 
 
 def _was_refused(record: RequestRecord) -> bool:
-    """Return whether a request was turned away, as opposed to answered, left by its caller or failed."""
+    """Return whether a request was rejected with an error, other than an internal one or a probe's.
+
+    An HTTP request counts if its status is 400 or more, and any other if no prompt was accepted.
+    """
     if record.outcome in (OK, CANCELLED, AviaryError.code) or is_probe(record.path):
         return False
     if record.status:

@@ -138,7 +138,10 @@ class _ObservedRun:
             self._counters.observe(metric, self._model, seconds)
 
     def _end(self, outcome: str) -> None:
-        """Record the run's outcome and duration, once. Log it if no request's line will."""
+        """Record the run's outcome, duration and any remote token counts. A second call does nothing.
+
+        A run outside any live request, such as a batch's row, gets a log line of its own.
+        """
         record = self._record
         if record.outcome:
             return

@@ -22,7 +22,7 @@ def timestamp(seconds: float | None = None) -> str:
 
 
 async def as_answer(output: RunOutput) -> AsyncIterator[AnswerDelta]:
-    """Adapt a plain completion's deltas to those of a chat answer."""
+    """Yield a plain completion's deltas as a chat's `AnswerDelta`s, with all text as content."""
     async for _, delta in output:
         shown = [entry for entry in delta.logprobs if entry.shown]
         yield AnswerDelta(0, [Part("content", delta.text)] * bool(delta.text), shown, delta.finish)
@@ -85,7 +85,10 @@ class AnswerWriter:
             self._close_call(is_cut=delta.finish != "tool_calls")
 
     def _close_call(self, *, is_cut: bool) -> None:
-        """Finish a call. Arguments are an object here, so a call that was cut short is left out."""
+        """Parse the open tool call's arguments, and queue the call for the next chunk.
+
+        If they are no JSON object, drop the call if `is_cut`, and otherwise raise UpstreamFailed.
+        """
         if not (call := self._open_call):
             return
         text, arguments = "".join(self._texts["arguments"]), None

@@ -35,7 +35,7 @@ _STOPS = TypeAdapter[list[str]](Annotated[list[Stop], Field(max_length=32)])
 
 
 def _read_duration(given: Any) -> float:
-    """Read seconds, or a duration such as 1h30m. A negative one means for ever."""
+    """Return the seconds in a number, or in a duration such as 1h30m. A negative one gives infinity."""
     text = str(given).strip()[:100]
     if re.fullmatch(f"[-+]?({_SPAN})+", text):
         seconds = sum(float(count) * _SECONDS[unit] for count, unit in re.findall(_SPAN, text))
@@ -51,7 +51,7 @@ Images = Annotated[list[str], Field(max_length=MAX_IMAGES, fail_fast=True)]
 
 
 def _with_images(text: str, images: Sequence[str]) -> Json:
-    """Return a message's content, with its images before its text."""
+    """Return a message's `content`, with image placeholders before its text, and any `images`."""
     sources = [image if image.startswith("data:") else f"data:;base64,{image}" for image in images]
     marks = list(map(image_mark, sources))
     return {"content": "".join(marks) + text} | (
@@ -119,7 +119,10 @@ class GenerationBody(ModelBody):
     top_logprobs: TopLogprobs = 0
 
     def _conversation(self, messages: Sequence[Json], tools: Tools | None = None) -> Conversation:
-        """Build a conversation with this body's thinking, format and truncation settings."""
+        """Build a conversation with this body's thinking, format and truncation settings.
+
+        A last assistant message with text and no tool calls is continued.
+        """
         if isinstance(self.think, bool):
             thinking = Thinking(is_wanted=True, params=("think",)) if self.think else Thinking("none")
         else:
@@ -151,7 +154,10 @@ class GenerationBody(ModelBody):
         )
 
     def _read_options(self) -> tuple[SamplingDefaults, list[str]]:
-        """Validate `options`, and return its sampling settings and stop strings."""
+        """Validate `options`, and return its sampling settings and stop strings.
+
+        Unsupported samplers raise, and the remaining options are reported as ignored.
+        """
         sampling, refused, others = sort_options(self.options)
         if refused:
             param = f"options.{refused[0]}"

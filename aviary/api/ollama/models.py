@@ -16,7 +16,10 @@ _CAPABILITIES = {"chat": ["completion", "tools"], "complete": ["completion"], "e
 
 
 def our_name(name: str, call: Call) -> str:
-    """Resolve an Ollama model name, with or without `:latest`, to a model id or alias."""
+    """Resolve an Ollama model name, with or without `:latest`, to a model id or alias.
+
+    An unknown name is returned without `:latest`, and raises nothing.
+    """
     models = call.backend.models()
     if name in models:
         return name
@@ -26,7 +29,10 @@ def our_name(name: str, call: Call) -> str:
 
 
 def listed_cards(call: Call) -> list[ModelCard]:
-    """Return the key's models, and each of its aliases as the model with the largest share."""
+    """Return the cards of the key's models and aliases, without those whose task Ollama lacks.
+
+    An alias gets the card of its model with the largest share, under the alias's name.
+    """
     cards = call.backend.models()
     aliases = (
         replace(cards[max(shares, key=shares.__getitem__)], id=name)

@@ -159,7 +159,10 @@ async def _load_or_unload(body: GenerationBody, call: Call, *, is_chat: bool) ->
 
 
 async def _keep_loaded(body: ModelBody, call: Call) -> None:
-    """Load a local model, or set how long it stays loaded, as the body's `keep_alive` asks."""
+    """Admit the request and load its model. An on-demand one then stays loaded for `keep_alive`.
+
+    A remote model is left alone, and so is an idle one if `keep_alive` is 0.
+    """
     card = await call.admit(models.our_name(body.model, call))
     _report_ignored_keep_alive(body, card, call)
     if not (card.config.is_remote or (body.keep_alive == 0 and card.state == "idle")):

@@ -141,7 +141,7 @@ class _ChatChoice:
         self._custom_arguments: list[str] | None = None  # The pieces of an unfinished custom tool call.
 
     def whole(self) -> Json:
-        """Return the choice as one message, from all the deltas read so far."""
+        """Return the unstreamed choice object, from all the deltas read so far. It needs `keeps_all`."""
         assert self._retained is not None
         self._calls = 0
         changes = self._describe([part for parts, _ in self._retained for part in parts])
@@ -211,7 +211,7 @@ class _ChatChoice:
         return {"content": chat_logprobs(entries), "refusal": None} if self._wants_logprobs else None
 
     def _describe(self, parts: list[Part]) -> Json:
-        """Return parts as the fields of a message, or of a chunk's delta."""
+        """Return parts as the fields of a message or of a chunk's delta, numbering each new tool call."""
         changes: Json = {}
         for kind, text, call_id in parts:
             if kind == "call":

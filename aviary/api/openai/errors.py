@@ -37,7 +37,10 @@ def explain_invalid(mistakes: Sequence[Any]) -> InvalidRequest:
 
 
 def _explain_field(mistakes: Sequence[Any]) -> InvalidRequest:
-    """Describe one field's error. Of a union's errors, it takes the deepest that has the right type."""
+    """Return one InvalidRequest for a field's pydantic errors.
+
+    Of a union's errors it takes the deepest, preferring one that is not about the value's type.
+    """
     mistake = max(
         mistakes, key=lambda each: (len(_field_path(each["loc"])), not each["type"].endswith("_type"))
     )

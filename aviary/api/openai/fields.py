@@ -105,7 +105,8 @@ class GenerationBody(Body, SamplingDefaults):
     ) -> Request:
         """Build the internal request from the shared fields, plus the route's own `fields`.
 
-        `max_tokens` is the route's own spelling of that field, which wins.
+        `constraint` is the route's own output format, and a second constraint in the body raises
+        InvalidRequest. `max_tokens` is the route's own spelling of that field, which wins.
         """
         if self.stream_options.include_obfuscation:
             leave_out("stream_options.include_obfuscation")

@@ -35,7 +35,10 @@ def chat_logprobs(entries: Iterable[Logprob] = ()) -> LazyArray:
 
 
 def prompt_logprobs(scored_tokens: Iterable[tuple[int, Logprob]]) -> LazyArray:
-    """Describe a prompt's scores in vLLM's shape. A token that is not among the likeliest has no rank."""
+    """Return (token, logprob) pairs as vLLM's `prompt_logprobs` array, which is encoded lazily.
+
+    A token that is not among the likeliest has no rank.
+    """
 
     def describe(pair: tuple[int, Logprob]) -> Json | None:
         """Map the ids of a prompt token and its alternatives to their scores, or None if it has none."""
@@ -53,7 +56,10 @@ def prompt_logprobs(scored_tokens: Iterable[tuple[int, Logprob]]) -> LazyArray:
 
 
 def _by_spelling(entry: Logprob) -> Json | None:
-    """Map each top token's text to its logprob. Of two with the same text, the likelier stays."""
+    """Map the text of each top token, and of the chosen one, to its logprob. An unscored token gives None.
+
+    Of two tokens with the same text, the likelier stays.
+    """
     top: Json = {}
     for piece, logprob in (*entry.top, (entry.piece, entry.logprob)):
         top.setdefault(_spell(piece), logprob)
@@ -74,7 +80,10 @@ class LegacyLogprobs:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def render(self, entries: Iterable[Logprob], arrays: Json | None = None) -> Json:
-        """Append the entries to `arrays`, or to new ones, and return those."""
+        """Append the entries to the legacy `logprobs` object `arrays`, or to a new one, and return it.
+
+        `offset` advances past their text.
+        """
         arrays = arrays or {
             "tokens": [],
             "token_logprobs": [],

@@ -41,7 +41,7 @@ class ContentPart(Lenient):
         return (self.image_url.get("detail") if isinstance(self.image_url, dict) else self.detail) == "low"
 
     def image(self, param: str) -> str:
-        """Return the image's URL, its data, or a reference to its upload."""
+        """Return the image's URL, its data, or a reference to its upload. Raise if the part has none."""
         if self.file and self.file.get("filename"):
             leave_out("content.file.filename")
         link = self.image_url.get("url") if isinstance(self.image_url, dict) else self.image_url
@@ -57,7 +57,10 @@ Content = str | Annotated[list[ContentPart], Field(fail_fast=True)]
 
 
 def read_content(content: Content | None, param: str) -> dict[str, Any]:
-    """Return a message's content, and its images if it has any."""
+    """Return a message's `content` as one text, and `images` by their placeholders in it, if it has any.
+
+    Raise for a part that is neither text nor an image.
+    """
     if not isinstance(content, list):
         return {"content": content or ""}
     texts, images = [], {}
@@ -79,14 +82,17 @@ def read_content(content: Content | None, param: str) -> dict[str, Any]:
 
 
 def join_content(texts: Sequence[str], images: dict[str, str]) -> dict[str, Any]:
-    """Join texts and image marks into a message's content, with a newline between adjacent texts."""
+    """Return a message's `content`, joined from texts and image placeholders, and its `images` if any.
+
+    Adjacent texts get a newline between them.
+    """
     runs = groupby(texts, images.__contains__)
     content = "".join(("" if is_image else "\n").join(run) for is_image, run in runs)
     return {"content": content} | ({"images": images} if images else {})
 
 
 def parse_arguments(arguments: Any) -> Any:
-    """Return a call's arguments as an object. Those that were cut short stay as the model wrote them."""
+    """Parse a tool call's JSON arguments. Empty ones give {}, and invalid JSON is returned unchanged."""
     try:
         return json.loads(arguments) if arguments and isinstance(arguments, str) else arguments or {}
     except (ValueError, RecursionError):

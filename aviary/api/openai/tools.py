@@ -30,9 +30,9 @@ class Function(Section):
 def read_tools(
     functions: Sequence[Function], mode: ToolMode, allowed: Sequence[str] | None, parallel: bool
 ) -> Tools | None:
-    """Validate a request's functions and its choice, and return them as `Tools`, or None if empty.
+    """Validate a request's functions and its tool choice, and return `Tools`, or None if there are none.
 
-    With `allowed` as None, any may be called.
+    `allowed` names the functions that may be called. With None, any may be.
     """
     names = dict.fromkeys(function.name for function in functions)
     if len(names) < len(functions):
@@ -63,7 +63,10 @@ def value_schema(kind: str, description: str = "", **keywords: Any) -> Json:
 
 
 def custom_function(name: str, description: str | None, grammar: Mapping[str, Any] | None) -> Function:
-    """Describe a custom tool, whose input is free text, as a function with one parameter."""
+    """Describe a custom tool, whose input is free text, as a function with one parameter, `input`.
+
+    A `grammar` is only shown to the model, and is reported as ignored.
+    """
     about_input = "The tool's whole input, as free text."
     if grammar:
         leave_out(f"tools:{name}.format")  # The model reads it, and is not bound by it.
@@ -73,7 +76,7 @@ def custom_function(name: str, description: str | None, grammar: Mapping[str, An
 
 
 def custom_input(arguments: str) -> str:
-    """Return a custom tool's input, given the arguments of its function."""
+    """Return the `input` in a custom tool call's JSON arguments, or the raw arguments if they have none."""
     with suppress(ValueError, LookupError, TypeError, RecursionError):
         return str(json.loads(arguments)["input"])
     return arguments

@@ -63,7 +63,10 @@ class _SharedState:
         return _Heartbeat(*json.loads(held)) if (held := await self.get("pulse")) else None
 
     async def is_abandoned(self) -> bool:
-        """Return whether no router is running this response any more."""
+        """Return whether the response's heartbeat has ended, gone stale or is missing.
+
+        A missing one is read again after a wait of three heartbeats.
+        """
         if not (heartbeat := await self.heartbeat()):
             await asyncio.sleep(3 * _HEARTBEAT_S)  # The memory may have just been restarted.
             heartbeat = await self.heartbeat()
@@ -124,7 +127,10 @@ class _Run:
         return event
 
     async def _watch(self, generating: asyncio.Task[Json]) -> None:
-        """Keep the other routers informed, until the answer ends or one of them cancels it."""
+        """Publish events and heartbeats until `generating` ends, or a router sets the cancel flag.
+
+        A long run's response is also saved again, before the memory drops it.
+        """
         reported = saved = time.monotonic()
         while not (await asyncio.wait([generating], timeout=_BATCH_S))[0]:
             now = time.monotonic()
@@ -143,7 +149,10 @@ class _Run:
 
 
 async def start(call: Call, builder: ResponseBuilder, save: Save, *, keeps_events: bool) -> Json:
-    """Continue the call's run in the background, after its request ends. Return the initial response."""
+    """Hand the call's run to a task that outlives the request, and save and return the initial response.
+
+    `keeps_events` lets its events be streamed later.
+    """
     response: Json = builder.response | {"output": []}
     run = _Run(_SharedState(call, response["id"]), builder, save, keeps_events=keeps_events)
     await run.report()
@@ -154,7 +163,7 @@ async def start(call: Call, builder: ResponseBuilder, save: Save, *, keeps_event
 
 
 async def load(call: Call, archive: Archive, name: str) -> Json:
-    """Return a kept response, marked as failed if the router that ran it has gone."""
+    """Return a saved response, shown as failed if the router that ran it has gone. Raise NotFound."""
     response = await archive.load(name)
     if response["status"] != "in_progress" or not await _SharedState(call, name).is_abandoned():
         return response
@@ -163,7 +172,7 @@ async def load(call: Call, archive: Archive, name: str) -> Json:
 
 
 async def cancel(call: Call, archive: Archive, name: str) -> Json:
-    """Stop a response if it is running, and return it as it has ended."""
+    """Ask a running response to stop, wait until it has ended, and return it."""
     while (response := await load(call, archive, name))["status"] == "in_progress":
         await _SharedState(call, name).put("cancel", b"1")
         await asyncio.sleep(2 * _BATCH_S)
@@ -179,7 +188,10 @@ async def delete_events(call: Call, name: str) -> None:
 
 
 async def follow(call: Call, name: str, skipped: int) -> AsyncIterator[Json]:
-    """Return a response's events after the first `skipped`, those to come included."""
+    """Return an iterator over a background response's past and future events, after the first `skipped`.
+
+    Raise InvalidRequest if its events are not kept.
+    """
     shared = _SharedState(call, name)
     if not (heartbeat := await shared.heartbeat()) or heartbeat.batches is None:
         raise InvalidRequest(
@@ -202,7 +214,10 @@ async def follow(call: Call, name: str, skipped: int) -> AsyncIterator[Json]:
 
 
 async def _next_batch(shared: _SharedState, number: int) -> list[Json] | None:
-    """Wait for a batch of events. Returns None after the last."""
+    """Wait for the event batch `number`, and return it, or None if the response ended before it.
+
+    Raise Unavailable if its router has gone, or the batch is no longer held.
+    """
     while (heartbeat := await shared.heartbeat()) and number >= (heartbeat.batches or 0):
         if heartbeat.has_ended:
             return None

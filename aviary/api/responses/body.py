@@ -67,7 +67,7 @@ class ResponsesBody(GenerationBody, ThinkingFields):
         return self.reasoning.summary or self.reasoning.generate_summary
 
     def with_updates(self, history: History) -> "ResponsesBody":
-        """Apply the settings that the conversation's items have changed."""
+        """Return the body with the reasoning effort and output format that `history` has set, if any."""
         updates: dict[str, object] = {}
         if history.effort:
             updates["reasoning_effort"] = history.effort

@@ -65,7 +65,10 @@ def pack(summary: str, items: Sequence[Item]) -> str:
 
 
 def unpack(content: str) -> Packed | None:
-    """Decode a compaction item's content, or return None if another service made it."""
+    """Decode a compaction item's content, or return None if another service made it.
+
+    Raise InvalidRequest if it is Aviary's but cannot be decoded.
+    """
     if not content.startswith(_VERSION):
         return None
     with suppress(ValueError, InvalidRequest):

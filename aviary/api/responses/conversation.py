@@ -27,9 +27,10 @@ def response_of(item_id: str) -> str:
 async def gather_items(
     given: list[Item], previous_id: str | None, archive: Archive, max_bytes: int
 ) -> Gathered:
-    """Return the previous response's items and the `given` ones, with references resolved.
+    """Return the previous response's input and output items and the `given` ones, with references resolved.
 
-    A conversation of more than `max_bytes` is refused before all of it has been read.
+    The result also has them in the form to store, each with an id. A conversation of more than `max_bytes` is
+    refused before all of it has been read.
     """
     saved = await _earlier_input(previous_id, archive) if previous_id else SavedInput([])
     earlier = len(saved.items)
@@ -77,7 +78,7 @@ async def _earlier_input(previous_id: str, archive: Archive) -> SavedInput:
 
 
 def _without_logprobs(item: Json) -> Json:
-    """Return an output item as a later turn's input. Logprobs take a hundred times the room of their text."""
+    """Return an output item with its logprobs emptied, since they take a hundred times its text's room."""
     if item["type"] != "message":
         return item
     return item | {"content": [part | {"logprobs": []} for part in item["content"]]}

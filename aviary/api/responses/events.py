@@ -158,7 +158,10 @@ class ResponseBuilder:
             yield self._event(f"{content['type']}.delta", content_index=0, delta=part.text, **scores)
 
     def _target_of(self, name: str) -> ToolTarget:
-        """Return the tool behind a function name. A remote model may call one that does not exist."""
+        """Return the tool behind a function name, or a plain function for a name that is not known.
+
+        A remote model may call a function that does not exist.
+        """
         return self._targets.get(name) or ToolTarget(Function.model_construct(name=name), "function", name)
 
     def _begin_text(self, kind: str) -> Iterator[Json]:
@@ -213,7 +216,10 @@ class ResponseBuilder:
         yield {"type": "response.output_item.done", "output_index": len(self._items) - 1, "item": item}
 
     def _write_held_call(self, target: ToolTarget, call_id: str, arguments: str) -> Iterator[Json]:
-        """Yield a custom call's input, or a built-in call's item, now that its arguments have ended."""
+        """Write a custom call's input, or a built-in call's item, to the output, and yield its events.
+
+        A built-in call whose arguments are no JSON object is dropped.
+        """
         if not (built_in := target.built_in):
             text = self._items[-1]["input"] = custom_input(arguments)
             yield self._event("custom_tool_call_input.delta", delta=text)

@@ -28,7 +28,10 @@ class History:
     """Converts input items to chat messages, and applies their tool changes to `toolbox`."""
 
     def __init__(self, items: Sequence[Item], earlier: int, toolbox: Toolbox) -> None:
-        """Read the items. The first `earlier` of them come from a previous response."""
+        """Convert all the items to `messages`, and note the `effort` and `format` that they set.
+
+        The first `earlier` items come from a previous response, which only shifts the indexes in errors.
+        """
         self.messages: list[Json] = []
         self.effort: Effort | None = None
         self.format: TextFormat | None = None
@@ -143,7 +146,10 @@ class History:
         return self._add_result(item, _read_output(result, f"{param}.{answered}"))
 
     def _read_compaction(self, item: Item, param: str) -> None:
-        """Replace the turns so far with their summary, keeping instructions and unanswered user turns."""
+        """Replace the turns so far with their summary, keeping instructions and unanswered user turns.
+
+        Items packed with the summary are read back. Another service's compaction is reported as ignored.
+        """
         if not (packed := unpack(item.encrypted_content or "")):  # Another service made it.
             return leave_out("input:compaction")
         unanswered = takewhile(lambda message: message["role"] in ("user", "system"), reversed(self.messages))

@@ -46,7 +46,7 @@ class PlainTool(Lenient):
         return self.type in _NAMED_TYPES or self.type in CLIENT_TOOLS
 
     def names_unknown_fields(self) -> bool:
-        """Report unknown fields only for a client tool. A hosted tool is reported as a whole."""
+        """Return whether unknown fields are reported as ignored: only a client tool's are."""
         return self.is_for_the_client
 
     def shown(self) -> Json:
@@ -144,7 +144,10 @@ class Toolbox:
                 self._offered.update(self._functions_of(entry.reference))
 
     def choose(self, choice: ToolMode | ChosenTool, parallel: bool) -> Tools | None:
-        """Return the tools on offer, restricted by `tool_choice`, or None if there are none."""
+        """Return the tools on offer, restricted by `tool_choice`, or None if there are none.
+
+        Raise if the choice forces an unknown tool, or one that OpenAI would run.
+        """
         functions = [target.function for name, target in self.targets.items() if name in self._offered]
         if isinstance(choice, str):
             if choice == "required" and self._hosted and not functions:
@@ -170,7 +173,10 @@ class Toolbox:
     def _read_tool(
         self, tool: PlainTool, param: str, space: ResponseTool | None = None
     ) -> Iterator[ToolTarget]:
-        """Yield the functions of a tool, which is in the namespace `space`. A hosted tool has none."""
+        """Yield a tool's target, or those of a namespace's tools. `space` is the enclosing namespace.
+
+        A hosted tool yields none, and is reported as ignored.
+        """
         if not tool.type:
             raise InvalidRequest(f"The parameter {param}.type is required.", param=f"{param}.type")
         if not tool.is_for_the_client:

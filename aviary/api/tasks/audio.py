@@ -83,7 +83,7 @@ async def _transcribe(request: fastapi.Request, call: Call, *, translates: bool)
 
 
 def _read_fields(form: FormData, call: Call) -> AudioFields:
-    """Validate the form's fields other than the file. One named `NAME[]` is a list."""
+    """Validate the form's fields other than the file, and return them. One named `NAME[]` is a list."""
     given = {
         name.removesuffix("[]"): form.getlist(name) if name.endswith("[]") else form[name]
         for name in form
@@ -99,7 +99,7 @@ def _read_fields(form: FormData, call: Call) -> AudioFields:
 
 
 async def _events(output: RunOutput) -> AsyncIterator[Json]:
-    """Yield each window's text as it is done, and then the whole."""
+    """Yield a `transcript.text.delta` event for each new piece of text, and then `transcript.text.done`."""
     text = ""
     async for _, delta in output:
         if new := delta.text if text else delta.text.lstrip():

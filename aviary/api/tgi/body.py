@@ -87,7 +87,10 @@ class GenerateBody(Body):
     stream: bool = False  # Only the base URL reads it. The other routes' names say which they do.
 
     def to_request(self, card: ModelCard, *, streaming: bool) -> Request:
-        """Check the parameters against the model, and convert the body to the internal request."""
+        """Check the parameters against the model, and convert the body to the internal request.
+
+        `best_of` becomes that many copies of the prompt.
+        """
         given = self.parameters
         _refuse_conflicts(given, card, streaming=streaming)
         sampling = given.model_dump(include=set(SamplingDefaults.model_fields), exclude_defaults=True)

@@ -17,7 +17,10 @@ from aviary.service.backend import ModelCard
 
 
 async def whole(call: Call, card: ModelCard, body: GenerateBody, *, full_text: bool) -> Json:
-    """Run a request and return TGI's response. `full_text` is the default for `return_full_text`."""
+    """Run a request, set TGI's timing and token headers, and return the body for its best sequence.
+
+    `full_text` is the default for `return_full_text`.
+    """
     began = time.monotonic()
     output, sequences = await _start(call, card, body, full_text=full_text, streaming=False)
     async for index, delta in output:

@@ -15,7 +15,11 @@ CHAT, COMPLETIONS = PATHS = ("/v1/chat/completions", "/v1/completions")
 
 
 async def translate_body(model: str, request: Request, call: CurrentCall) -> None:
-    """Rewrite a TGI client's chat or completion body in place, as OpenAI's routes expect it."""
+    """Rewrite a TGI client's chat or completion body in place, as OpenAI's routes expect it.
+
+    It gets the URL's model, TGI's grammar is converted, and a completion's `max_tokens` defaults to the
+    model's limit. Requests to other paths are left alone.
+    """
     path, body = request.scope["path"], call.body
     if request.method != "POST" or not path.endswith(PATHS):
         return

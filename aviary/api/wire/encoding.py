@@ -42,7 +42,10 @@ _encode = _encoder()
 
 
 def encode_pieces(body: Document, before: str = "", after: str = "") -> Iterable[bytes]:
-    """Encode a body in pieces, of which all but the last have at least PIECE_BYTES."""
+    """Encode a body as JSON between `before` and `after`, and return its bytes in pieces.
+
+    Only a body with a `LazyArray` is split. All its pieces but the last have at least PIECE_BYTES.
+    """
     try:
         return ((before + _encode(body) + after).encode(),)
     except TypeError:
@@ -91,7 +94,7 @@ async def encode_whole(body: Json) -> bytes:
 
 
 def json_response(body: Document, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    """Return a JSON response, streamed in pieces if it is large."""
+    """Return a JSON response, streamed in pieces if it is large and has a `LazyArray`."""
     pieces = iter(encode_pieces(body))
     if len(first := next(pieces)) < PIECE_BYTES or not (second := next(pieces, b"")):
         return Response(first, status, headers, "application/json")

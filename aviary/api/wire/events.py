@@ -108,7 +108,7 @@ class EventStream(Response):
         return b": ping\n" if self._progress else b": ping\n\n"
 
     async def _watch(self, send: Send, writer: asyncio.Task[object] | None) -> None:
-        """Send the keep-alives, and drop a client that has stopped reading."""
+        """Send the keep-alives, and cancel the task `writer` if the client has stopped reading."""
         due = time.monotonic() + self._keep_alive_s
         while writer:
             await asyncio.sleep(min(due - time.monotonic(), _CHECK_S))

@@ -132,7 +132,7 @@ class Progress:
         return f"{self._checksum:x}"
 
     def id_line(self) -> str | None:
-        """Return the next event's `id:` line, or None if the client has had that event."""
+        """Count the next event, and return its `id:` line, or None if the client has had that event."""
         self._events += 1
         if self._events <= self._left_out:
             return None
@@ -169,9 +169,10 @@ class Progress:
     async def _catch_up(
         self, position: StreamPosition, deltas: AsyncIterator[tuple[int, Delta]]
     ) -> list[tuple[int, Delta, float]]:
-        """Read up to the client's position, verify it, and cut the output as the first stream was cut.
+        """Read up to the client's position, and return that output, cut as the first stream was cut.
 
-        Each delta comes with the number of its events that the client has had.
+        Each item is a job's index, a delta, and how many of its events the client has had (infinity for all).
+        Raise Unavailable if the tokens differ from the first stream's.
         """
         wholes = [Delta() for _ in position.places]
         async for index, delta in deltas:
@@ -194,7 +195,7 @@ class Progress:
 
 
 def _take(whole: Delta, place: Place) -> Delta:
-    """Remove the start of a job's output, and return it."""
+    """Remove a job's output up to `place` from `whole`, in place, and return it as a delta."""
     if not any(place):
         return Delta()
     head = replace(whole, tokens=whole.tokens[: place.tokens], logprobs=whole.logprobs[: place.tokens])

@@ -46,9 +46,9 @@ def _array(values: list[Any], kind: pa.DataType | None) -> pa.Array:
 
 
 def infer_types(chunks: Callable[[], Iterable[Sequence[Json]]]) -> Types:
-    """Infer each column's Arrow type. A column with no one type that Parquet can hold gets None.
+    """Return each column's Arrow type, or None for one that has no single type that Parquet can hold.
 
-    Such a column is written as JSON text.
+    Such a column is written as JSON text. `chunks` is called twice, and must give all the rows each time.
     """
     types: dict[str, pa.DataType | None] = {}
     for check in (_widened, _confirmed):

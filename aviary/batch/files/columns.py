@@ -10,12 +10,12 @@ _MAX_LISTED = 20
 
 
 def fold(name: str) -> str:
-    """Normalize a column's name for comparison."""
+    """Return a column's name stripped and case-folded, for comparison."""
     return name.strip().casefold()
 
 
 def find_columns(names: Iterable[str], wanted: Sequence[str]) -> dict[str, str]:
-    """Map each wanted column that is present to its spelling in `names`."""
+    """Map each wanted column that is in `names`, ignoring case and outer spaces, to its spelling there."""
     names = list(names)
     spellings = {fold(name): name for name in names}
     return {

@@ -65,7 +65,10 @@ def _sniff(line: Line) -> Iterator[Header]:
 
 
 def find_header(lines: Sequence[Line], wanted: Sequence[str]) -> Header | None:
-    """Return the first line that names a wanted column, and has only titles above it."""
+    """Return the first line that names a wanted column and has only titles above it, with its delimiter.
+
+    Return None if there is no such line.
+    """
     if not (lines := [line for line in lines if not line.is_blank and not line.text.startswith("sep=")]):
         return None
     if (single := Header(lines[0], _NO_DELIMITER)).has_any(wanted):
@@ -83,7 +86,10 @@ def find_header(lines: Sequence[Line], wanted: Sequence[str]) -> Header | None:
 
 
 def read_table(lines: Iterator[Line], wanted: Sequence[str]) -> Iterator[InputEntry]:
-    """Find a CSV file's header and delimiter, and yield each row, or its error."""
+    """Find a CSV file's header and delimiter, and yield each row, or its error.
+
+    Blank rows and repeated headers are skipped. Raise if no column is `wanted`, or two have the same name.
+    """
     if not (top := list(islice((line for line in lines if not line.is_blank), 1))):
         return
     top += islice(lines, _HEADER_WITHIN)
@@ -144,9 +150,9 @@ def _records(lines: Iterator[Line], header: Header) -> Iterator[tuple[int, list[
 
 
 def _without_quoting(taken: Sequence[Line], header: Header, fault: str) -> list[str] | InvalidRequest:
-    """Recover a row that is invalid CSV by splitting it at tabs, or return its error.
+    """Return an invalid CSV row's cells, split at tabs, if its table has no quoting, or else its error.
 
-    In a table with no quoting, a cell may well be: "Hi," she said.
+    In such a table, a cell may well be: "Hi," she said.
     """
     cells = taken[0].text.split("\t")
     is_closed_early = len(taken) == 1 and "expected after" in fault

@@ -19,7 +19,7 @@ _SAMPLE_PROMPTS = {CHAT: {"messages": as_conversation("Hi")}, COMPLETIONS: {"pro
 
 
 def choose_model(config: ModelConfig, given: Mapping[str, Any]) -> tuple[str, Json]:
-    """Return the id that rows run on, and the other parameters."""
+    """Return the id that rows run on, the `adapter` parameter's or the model's, and the other parameters."""
     parameters, adapters = dict(given), config.served_ids[1:]
     if "model" in parameters:
         raise InvalidRequest("The parameter model does not apply here. Remove it.", param="model")
@@ -44,7 +44,10 @@ class Requests:
     replaces_models: bool
 
     def rows(self, entries: Iterable[InputEntry]) -> Iterator[Row]:
-        """Yield a row for each request, with the job's model and parameters filled in."""
+        """Yield a row for each request, with the job's model and parameters as defaults for its body.
+
+        With `replaces_models`, the job's model overrides the request's.
+        """
         for row in read_requests(entries):
             body = {"model": self.model, **self.parameters, **row.body}
             yield row._replace(body=body | {"model": self.model} if self.replaces_models else body)

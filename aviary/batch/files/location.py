@@ -11,7 +11,10 @@ from aviary.storage.stores import open_store
 
 class Location:
     def __init__(self, given: str) -> None:
-        """Resolve a path or an s3:// URI, and open its folder as a store. Raise unless it names a file."""
+        """Resolve a path or an s3:// URI, and open its folder as a store. The file need not exist.
+
+        Raise InvalidRequest for a folder, or for another kind of URI.
+        """
         self.given = given
         self._path = None if given.startswith("s3://") else Path(given).expanduser()
         if self._path and "://" in given:

@@ -27,7 +27,10 @@ def output_format(location: Location) -> str:
 
 
 def write_output(file: IO[bytes], kind: str, source: Source, layout: Layout, records: Iterator[str]) -> None:
-    """Write the journal's records in the format `kind`, as `output_format` names it."""
+    """Write a job's result `records` to `file` in the format `kind`: "jsonl", "json" or "parquet".
+
+    For a table, each record is joined to its input row, so there must be one for every row, in order.
+    """
     if kind == "parquet":
         _write_parquet(file, _tables(source, layout, map(json.loads, records)))
     else:

@@ -62,7 +62,10 @@ class Source:
         self._file.close()
 
     def entries(self) -> Iterator[InputEntry]:
-        """Yield each row as a mapping, with the prompt columns renamed to their spelling in `wanted`."""
+        """Yield each row as a mapping, with the prompt columns renamed to their spelling in `wanted`.
+
+        A bare value, such as a line of text, goes under the first of `wanted`.
+        """
         for line, value, error, _ in self._read():
             if not isinstance(value, dict):
                 value = {self._wanted[0]: value}
@@ -85,7 +88,10 @@ class Source:
         return _unfenced(read_lines(self._file, MAX_ROW_LENGTH, self._encoding))
 
     def _detect(self, suffix: str) -> str:
-        """Return the file's format, from its first bytes and lines and its suffix."""
+        """Return "parquet", "csv", "json", "jsonl" or "text", from the file's start and its suffix.
+
+        Raise InvalidRequest for a known binary format, such as Excel's.
+        """
         self._file.seek(0)
         start = self._file.read(8)
         if start.startswith(b"PAR1") or suffix == ".parquet":
@@ -158,7 +164,10 @@ class Source:
 
 
 def _unfenced(lines: Iterator[Line]) -> Iterator[Line]:
-    """Yield the lines without a Markdown fence around them, as a file copied from a chat may have."""
+    """Yield the lines without a Markdown code fence around them, as a file copied from a chat may have.
+
+    The opening fence becomes a blank line, so that line numbers hold.
+    """
     top = next((line for line in lines if not line.is_blank), None)
     if not top:
         return

@@ -24,7 +24,10 @@ def choose_layout(
     chat: bool,
     note: Callable[[str], None],
 ) -> Layout:
-    """Scan the input, and return whether it is in OpenAI's batch format or is a table of prompts."""
+    """Scan the input, and return its layout: `Requests` for OpenAI's batch format, or a `TableLayout`.
+
+    Raise if a table has no column of prompts. `note` gets hints for the user.
+    """
     config, embeds = version.config, version.embeds
     model, parameters = choose_model(config, given)
     names: dict[str, None] = {}
@@ -57,7 +60,7 @@ def choose_layout(
 
 
 def count_rows(source: Source, layout: Layout, config: ModelConfig, note: Callable[[str], None]) -> int:
-    """Return the number of rows. Raise if none can run, or if the parameters do not suit them."""
+    """Return the number of rows, bad ones included. Raise if none can run, or the parameters do not suit."""
     total, urls, first_bad = 0, set(), None
     for row in layout.rows(source.entries()):
         total += 1
