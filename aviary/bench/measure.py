@@ -50,7 +50,7 @@ class Target:
         self._http, self._base = http, base
 
     async def only_model(self) -> str:
-        """Return the server's one model, or raise if it has none or several."""
+        """Return the id of the server's one model, or raise Unavailable if it has none or several."""
         async with self._http.get(f"{self._base}/models") as response:
             await _raise_for_status(response)
             models = [str(model["id"]) for model in json.loads(await response.read())["data"]]
@@ -59,7 +59,10 @@ class Target:
         return models[0]
 
     async def measure(self, model: str, workload: Workload | Replay, seed: int | None) -> dict[str, Any]:
-        """Run a workload, and return its throughput and latency percentiles."""
+        """Send a warm-up request, run a workload, and return its counts, throughput and latency percentiles.
+
+        Failed requests are counted. Raise Unavailable if all of them fail.
+        """
         await self._complete(model, Prompt("Hello", 4))  # It may have to wake.
         unsent, answers, failures = workload.sessions(seed), [], []
 

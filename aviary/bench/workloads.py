@@ -53,7 +53,7 @@ class Workload:
         ]
 
     def sessions(self, seed: int | None) -> Iterator[Iterable[Prompt]]:
-        """Yield the runs of prompts that one client sends in order."""
+        """Yield each prompt as a session of its own, for any client to send."""
         return ([prompt] for prompt in self.prompts(seed))
 
 
@@ -106,7 +106,7 @@ def plan_sweep(
     prompt_tokens: str | None,
     output_tokens: str | None,
 ) -> list[Workload]:
-    """Apply the command's options to a named workload."""
+    """Return the named workload with the command's options applied, once for each count of clients."""
     if name not in WORKLOADS:
         raise InvalidRequest(f"--workload must be one of {', '.join(WORKLOADS)}.")
     base = WORKLOADS[name]
@@ -124,7 +124,10 @@ def plan_sweep(
 def plan_replay(
     paths: Sequence[Path], concurrency: str | None, turns: int | None, shrink: int, longest_pause_s: float
 ) -> list[Replay]:
-    """Apply the command's options to recorded conversations. By default all run side by side."""
+    """Read recorded conversations, and return a replay of their first `turns` for each count of clients.
+
+    By default each conversation has a client of its own.
+    """
     conversations = [conversation[:turns] for conversation in read_traces(paths)]
     counts = _read_clients(concurrency) if concurrency else [min(len(conversations), MAX_CLIENTS)]
     return [Replay(count, conversations, shrink, longest_pause_s) for count in counts]

@@ -129,6 +129,6 @@ def _plain(value: object) -> object:
 
 
 def _as_cell(value: object) -> object:
-    """Quote text that begins as a formula does, which a spreadsheet would run."""
+    """Return a value as a CSV cell, with a leading ' on text that a spreadsheet would run as a formula."""
     is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{value}" if is_formula else _plain(value)

@@ -82,7 +82,10 @@ class HttpControl:
         raise AviaryError(f"The admin routes have no {type(command).__name__}.")
 
     def _remove_models(self, models: tuple[str, ...]) -> Applied:
-        """Remove models one by one. An unknown one goes first, so that a misspelling removes none."""
+        """Remove models one by one, and return their merged outcomes.
+
+        An unknown one goes first, so that a misspelling fails before any is removed.
+        """
         running, removed = self._send("GET", "status")["models"], Applied()
         for model in sorted(dict.fromkeys(models), key=running.__contains__):
             applied = self._change_models("DELETE", "models", model)

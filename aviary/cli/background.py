@@ -13,7 +13,10 @@ _ready_pipe: int | None = None
 
 
 def continue_in_background() -> None:
-    """Fork. The child returns; the parent shows its output until it is ready or has failed, and exits."""
+    """Fork, and return only in the child, which is detached and writes its output to a log file.
+
+    The parent shows that output until the child calls `announce_ready` or fails, and then exits.
+    """
     global _ready_pipe
     log, log_path = tempfile.mkstemp(prefix="aviary-", suffix=".log")
     readable, writable = os.pipe()

@@ -19,7 +19,10 @@ _SOME_ROWS_FAILED, _INTERRUPTED = 3, 130  # Exit statuses. 2 is a usage error.
 
 
 def read_parameters(named: Mapping[str, Any], pairs: Sequence[str]) -> dict[str, Any]:
-    """Merge the named flags and the `--param NAME=VALUE` pairs into request parameters."""
+    """Merge the flags that are set and the `--param NAME=VALUE` pairs into request parameters.
+
+    A value is read as JSON, or else as text. Raise InvalidRequest for a malformed or repeated one.
+    """
     parameters = {name: value for name, value in named.items() if value is not None}
     for pair in pairs:
         name, equals, text = pair.partition("=")

@@ -13,7 +13,7 @@ from aviary.weights.fetch import fetch, fetch_adapters, fetch_draft
 
 
 def pull_models(arguments: Sequence[str]) -> None:
-    """Download each model's weights, draft model and adapters, with a progress bar."""
+    """Download each model's weights, draft model and adapters, with a progress bar. Skip remote models."""
     from rich.console import Console
     from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 

@@ -112,7 +112,7 @@ def _say_translation(model: LoadedFile) -> None:
 def _check_over_http(
     configs: Sequence[ModelConfig], address: str | None, models: dict[str, dict[str, Any]], *, as_json: bool
 ) -> None:
-    """Have a remote service check the models, by a dry run of apply."""
+    """Have a remote service check the models, by a dry run of apply, and print the result."""
     plan = connect(address)[0].run(ApplyModels(configs=tuple(configs), dry_run=True))
     if as_json:
         return say_json({"ok": True, "models": models, "notes": plan.notes})
@@ -147,7 +147,10 @@ def _describe_footprint(footprint: "Footprint") -> dict[str, Any]:
 
 
 def _read_config_alone(config: ModelConfig) -> dict[str, Any]:
-    """Describe a model that failed the check, as far as its config.json allows."""
+    """Fetch the config.json of a model that failed the check, and return what that tells of it.
+
+    The result has an "error" if the model cannot be described in full.
+    """
     from aviary.cluster.environment import overridden
     from aviary.cluster.runners import choose_runner, footprint_on_its_runner
     from aviary.engine.footprint import name_path
@@ -170,7 +173,7 @@ def _read_config_alone(config: ModelConfig) -> dict[str, Any]:
 
 
 def _describe_chat(config: ModelConfig) -> dict[str, Any]:
-    """Return the tool call and reasoning formats found in a model's chat template."""
+    """Fetch a model's tokenizer, probe its chat template, and return its tool call and reasoning formats."""
     from aviary.cluster.environment import overridden
     from aviary.engine.inputs.processor import InputProcessor
     from aviary.weights.fetch import fetch

@@ -14,13 +14,16 @@ def is_url(address: str | None) -> bool:
 
 
 def admin_credential(address: str | None) -> str | None:
-    """Return the credential with which this address is managed over HTTP, if it is."""
+    """Return the environment's admin credential if `address` is an HTTP URL, or else None."""
     given = os.environ.get(ADMIN_VARIABLE, "").strip() or os.environ.get(ADMIN_READ_VARIABLE, "").strip()
     return given if given and is_url(address) else None
 
 
 def connect(address: str | None) -> tuple[Control, ServiceRecord | None]:
-    """Return a connection to the service, and its record if it is a private one of this machine."""
+    """Return a `Control` for the running service, and its record if it is a private one of this machine.
+
+    It goes over HTTP, a local socket or Ray, which this process then joins. Raise SetupError if none runs.
+    """
     if address and (credential := admin_credential(address)):
         from aviary.cli.admin_client import HttpControl
 

@@ -16,12 +16,12 @@ def printable(text: str) -> str:
 
 
 def say(text: str) -> None:
-    """Print a result on standard output."""
+    """Print a result on standard output, with control characters escaped."""
     print(printable(text), flush=True)
 
 
 def note(text: str) -> None:
-    """Print a message on standard error."""
+    """Print a message on standard error, with control characters escaped."""
     print(printable(text), file=sys.stderr, flush=True)
 
 
@@ -48,7 +48,7 @@ def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None
 
 @contextmanager
 def reporting_errors(*, as_json: bool = False) -> Iterator[None]:
-    """Print an AviaryError from the block as one line, and exit with status 1."""
+    """Print an AviaryError from the block on standard error, and `as_json` as a result too. Then exit 1."""
     try:
         yield
     except AviaryError as error:

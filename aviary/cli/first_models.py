@@ -31,7 +31,10 @@ class FirstModels:
         return [*self.named, *self.kept.serving.values()]
 
     def check(self, capacity: Capacity) -> StartModels:
-        """Check that the models fit `capacity`, and return the command that starts them."""
+        """Check that the models fit `capacity`, print the notes, and return the command that starts them.
+
+        A named model that does not fit raises SetupError. A restored one goes on demand, or is left out.
+        """
         commits = {model: self.kept.commits.get(model, {}) for model in self.kept.serving}
         try:
             preflight = check_models(self.configs, capacity, (), commits, strict=False)
@@ -52,7 +55,7 @@ class FirstModels:
         return StartModels(tuple(preflight.versions), self.kept.changed(serving=serving))
 
     def report(self, applied: Applied) -> None:
-        """Raise if the start has failed, and otherwise print its warnings."""
+        """Raise if a named model or every model failed to start. Otherwise print the errors and warnings."""
         has_failed = any(config.model_id in applied.errors for config in self.named)
         if has_failed or (applied.errors and not applied.outcomes):
             applied.raise_failure()
@@ -70,9 +73,9 @@ class FirstModels:
 def _add_restored(
     config: ModelConfig, capacity: Capacity, preflight: Preflight, commits: Mapping[str, Commits]
 ) -> None:
-    """Add a restored model to the preflight. If it does not fit, try it on demand.
+    """Add a restored model to `preflight`: as it is if it fits, or else on demand, or else only a note.
 
-    Its callers then get the cause of the failure.
+    On demand, its requests get the cause if it still cannot start.
     """
     try:
         found = check_models([config], capacity, preflight.versions, commits, strict=False)

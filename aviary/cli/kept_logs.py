@@ -8,7 +8,10 @@ _FILE_BYTES, _TOTAL_BYTES = 2_000_000, 50_000_000
 
 
 def keep_ray_logs(logs: Path, target: Path) -> None:
-    """Replace `target` with the last part of each log, the most recently written first."""
+    """Replace the folder `target` with the last part of each log, newest first, up to a total size.
+
+    File errors are ignored.
+    """
     with suppress(OSError):
         files = [path for path in logs.rglob("*") if path.is_file() and path.stat().st_size]
         shutil.rmtree(target, ignore_errors=True)

@@ -66,7 +66,7 @@ def show_status(address: str | None, *, as_json: bool) -> None:
 
 
 def _credentials(address: str | None, configs: Sequence[ModelConfig] = ()) -> dict[str, str]:
-    """Return this user's Hub, AWS and upstream credentials for the service. They never go over HTTP."""
+    """Return this user's Hub, AWS and upstream credentials, or {} for a service managed over HTTP."""
     return {} if admin_credential(address) else read_credentials() | read_upstream_keys(configs)
 
 

@@ -68,7 +68,11 @@ def run_service(
     profile: Path | None,
     embedded: bool = False,
 ) -> None:
-    """Serve the named models and those of `kept`, until told to stop."""
+    """Start a service with the named models and those of `kept`, and print its events until it stops.
+
+    It runs `embedded`, on the Ray cluster at `address`, or else on a private one. Unless `blocking`, the
+    command ends once the service is ready, and leaves it running.
+    """
     host, url, trace_folder = settings.host, settings.url(port), profile and profile.absolute()
     open_certificate(settings)  # A mistake in it shows before any model starts.
     if embedded:
@@ -163,7 +167,10 @@ def _refuse_cluster_settings(
 def _start_embedded(
     first: "FirstModels", settings: ServiceConfig, port: int, trace_folder: Path | None, cleanup: ExitStack
 ) -> tuple["EmbeddedServer", Narrator]:
-    """Start the embedded server and its first models. Closing `cleanup` stops it."""
+    """Start the embedded server and its first models, and return it with its narrator.
+
+    Closing `cleanup` stops it.
+    """
     set_defaults(NO_CLOUD_METADATA)
     from aviary.cluster.capacity import without_ray
     from aviary.deployers.embedded.server import EmbeddedServer
@@ -200,7 +207,10 @@ def _start(
 def _watch_service(
     service: "RayControl | EmbeddedServer", narrator: Narrator, drain_s: float, *, show_requests: bool
 ) -> bool:
-    """Print the service's events until interrupted. Return whether the service is still running."""
+    """Print the service's events until it is shut down elsewhere, and return False, or until a signal.
+
+    After a signal, drain its requests, for `drain_s` unless that was Ctrl-C, and return True.
+    """
 
     def show_lines() -> None:
         """Print the new lines of the request log, if those are shown."""

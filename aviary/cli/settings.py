@@ -28,7 +28,10 @@ class Arguments:
     """The models and vLLM-style options of `aviary run`, from its command line and its --config file."""
 
     def __init__(self, context: typer.Context, words: Sequence[str], config: Path | None) -> None:
-        """Split `words` into models and extra flags, which override those of the `config` file."""
+        """Split `words` into models and vLLM-style flags, which override those of the `config` file.
+
+        A LiteLLM `config` counts as a model file instead. Raise SetupError for a misspelt flag of ours.
+        """
         self._context = context
         self._models, flags = split_arguments(words)
         own = [flag for parameter in context.command.params for flag in parameter.opts]
@@ -42,7 +45,10 @@ class Arguments:
             self._models = [str(named)]
 
     def unless_flagged(self, name: str, value: Value, kind: type[Value], parameter: str = "") -> Value:
-        """Return a flag's value, or the config file's if it was not given. `parameter` is our name for it."""
+        """Return `value` if its flag was given, or else the vLLM-style option `name` if that is set.
+
+        The option is removed either way. `parameter` is our flag's name, if it differs from `name`.
+        """
         in_file, source = self._options.pop(name, None), self._context.get_parameter_source(parameter or name)
         if in_file is None or (source and source.name != "DEFAULT"):
             return value
@@ -56,7 +62,7 @@ class Arguments:
         return list(map(str, value if isinstance(value, list) else [value]))
 
     def take_api_keys(self) -> list[str]:
-        """Return the keys that callers must send, from vLLM's flag and from LiteLLM's `master_key`."""
+        """Remove vLLM's `api_key` option, and return its keys with any LiteLLM file's `master_key`."""
         return [*self.take_list("api_key"), *(file.api_key for file in self._files if file.api_key)]
 
     @cached_property
@@ -83,7 +89,10 @@ class Arguments:
         assignments: Sequence[str],
         on_demand: bool,
     ) -> tuple[list[ModelConfig], KeptModels]:
-        """Return the named and the restored models. Flags apply to the named ones, if there are any."""
+        """Return the named models' configs, and `kept` with the other models to restore.
+
+        The flags override the named models' settings, or the restored ones' if none is named.
+        """
         configs = [file.config for file in self._files] or list(kept.serving.values())
         on_demand |= kept.on_demand and not self._models
         self.add(served_model_name=[name] if name else None)
@@ -110,9 +119,10 @@ class Arguments:
 
 
 def read_state(settings: ServiceConfig, *, is_bare: bool, restore: bool) -> tuple[ServiceConfig, KeptModels]:
-    """Read the stored state, and refuse an unsafe start.
+    """Read the stored state, and return the settings, with any restored key file, and the models to restore.
 
-    Return the settings, with any restored key file, and the models to restore.
+    `is_bare` says that no model was named. Raise SetupError if there is nothing to serve, or if the service
+    would be left open by mistake.
     """
     store, name = open_store(settings.state_location), str(settings.service_name)
     keys, kept = read_kept_keys(settings, store), KeptModels()

@@ -10,7 +10,7 @@ from aviary.machine import release_freed_memory
 
 
 def with_own_gpu(config: ModelConfig) -> ModelConfig:
-    """Return the config on this machine's GPU, if there is one and the file leaves the device open."""
+    """Return the config set to use one GPU if it leaves the device open and there is one, or else as is."""
     return config.on_gpus(1) if config.may_take_gpu and torch.cuda.is_available() else config
 
 
@@ -27,7 +27,7 @@ def pick_device(config: ModelConfig) -> str:
 
 
 def peak_bytes(work: Callable[[], object], device: str) -> int:
-    """Run `work` on a GPU, and return its peak memory.
+    """Run `work` on a GPU, and return the most memory that it took beyond what was reserved before.
 
     On a CPU, return 0 without running it, since the KV budget there leaves enough memory free.
     """

@@ -116,9 +116,10 @@ def estimate_footprint(
     commits: Commits | None = None,
     estimate: Callable[[ModelConfig, Checkpoint], Footprint] | None = None,
 ) -> Footprint:
-    """Estimate a model's limits and memory from its config files.
+    """Return a model's task, limits and memory, with its revision and abilities, from its config files.
 
-    Without a `folder`, resolve the Hub's revisions that `commits` lacks, and fetch those files.
+    Without a `folder`, resolve the Hub's revisions that `commits` lacks, and fetch those files. `estimate`
+    replaces the native engine's estimate, as for vLLM.
     """
     if not folder:
         commits = resolve_commits(config.engine_config, commits or {})
@@ -181,7 +182,8 @@ def estimate_from_checkpoint(config: ModelConfig, checkpoint: Checkpoint) -> Foo
 def runs_natively(config: ModelConfig, checkpoint: Checkpoint) -> bool:
     """Return whether an embedder or a reranker runs on Aviary's kernels rather than transformers.
 
-    In float32, transformers is quicker than the torch reference.
+    In float32, transformers is quicker than the torch reference. Raise SetupError for a language model that
+    is to rerank but cannot run natively.
     """
     is_possible = native_encoder(checkpoint) is not None and forced_kernels() != "transformers"
     needs_head = not (checkpoint.is_classifier or checkpoint_task(checkpoint) == "embed")
@@ -225,7 +227,11 @@ def _other_footprint(
 
 
 def _native_bytes(config: ModelConfig, spec: ModelSpec, checkpoint: Checkpoint) -> tuple[int, ...]:
-    """Return each rank's memory on the native decoder, and refuse settings that conflict."""
+    """Estimate each rank's bytes on the native decoder, and refuse settings that conflict.
+
+    They cover the weights, any vision tower, draft model and LoRA slots, and the KV cache that the file
+    insists on. The config files of adapters and of a draft model are fetched and checked.
+    """
     engine = config.engine_config
     scaling = config.scaling_config
     has_latent_attention = any(isinstance(layer.mixer, LatentSpec) for layer in spec.layers)

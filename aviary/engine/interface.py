@@ -34,7 +34,10 @@ def context_outgrown(context: int) -> Unavailable:
 
 
 def within_context(job: Job, limits: Limits) -> Job:
-    """Shorten a job's answer to a worker's context, which may be less than the job was checked against."""
+    """Return a job with `max_tokens` cut to a worker's context, which may be less than it was checked for.
+
+    Raise Unavailable if no token is left to generate.
+    """
     if (tokens_left := limits.context - len(job.prompt)) >= job.sampling.max_tokens:
         return job
     if tokens_left <= len(job.generated):

@@ -28,7 +28,10 @@ class KVBudget:
     """
 
     def __init__(self, config: ModelConfig, device: str, one_context: int = 0) -> None:
-        """Claim a share of free memory. `one_context` bytes are granted as long as any memory is left."""
+        """Set `bytes` to a share of the device's free memory, and on a CPU record that claim for others.
+
+        On a CPU the share is raised towards `one_context` bytes, as far as the free memory allows.
+        """
         self._claim: int | None = None
         if device != "cpu":
             release_device_memory()

@@ -115,7 +115,10 @@ def refuse_native_keys(config: ModelConfig, what: str, also: Mapping[str, object
 
 
 def embedding_limits(config: ModelConfig, max_tokens: int, *, is_native: bool = False) -> Limits:
-    """Return the limits of a model that embeds, reranks or transcribes: no answer, and no KV cache."""
+    """Return the limits of a model that embeds, reranks or transcribes: no answer, and no KV cache.
+
+    Raise SetupError if its file has settings that apply only to generating text.
+    """
     engine, policy = config.engine_config, config.engine_config.scheduler.policy
     also: dict[str, object] = {
         "engine_config.generation": "generation" in engine.model_fields_set,

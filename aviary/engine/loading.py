@@ -216,10 +216,10 @@ def _allocate(
     whole_tokens: int = 0,
     rehearse_image: Callable[[], None] | None = None,
 ) -> tuple[Limits, KVBudget]:
-    """Size the KV cache from the memory that is left, allocate it, and run a trial forward pass.
+    """Size and allocate the KV cache, run a trial pass, and return the final limits and the memory claim.
 
     `whole_tokens` is how far a step may pass the prefill quota to finish an image. `rehearse_image` encodes
-    the largest image, so that its memory can be set aside.
+    the largest image, so that its memory can be set aside. Every rank of `group` must call this.
     """
     device = decoder.kernels.device
     wanted = resolve_limits(config, spec.max_positions, usual=spec.usual_context)
@@ -271,7 +271,7 @@ def _allocate(
 def _count_states(limits: Limits, state_bytes: int, budget: int) -> int:
     """Return how many recurrent state slots to keep, in up to half of `budget` bytes.
 
-    Those that running sequences do not need are the prefix cache.
+    There are always enough for one sequence and the drafts. Those not in use serve as the prefix cache.
     """
     wanted = max(3 * limits.max_sequences + RESERVED_DRAFTS, _MIN_WANTED_STATES)
     return max(min(wanted, budget // 2 // max(state_bytes, 1)), 2 + RESERVED_DRAFTS)
@@ -298,7 +298,10 @@ def _load_encoder(
 def _load_fallback(
     config: ModelConfig, folder: Path, spec: FallbackSpec, group: RankGroup, threads: int, vocab_size: int
 ) -> tuple[Runner, Limits, KVBudget]:
-    """Load a model on transformers: with the paged KV cache if it can use that, or else with its own."""
+    """Load a model on transformers, and return its runner, its limits and its memory claim.
+
+    It uses the paged KV cache if it can, or else its own.
+    """
     from aviary.engine.runners.fallback import FallbackRunner
     from aviary.modeling.pretrained.fallback import FallbackModel
     from aviary.modeling.pretrained.loading import load_generator

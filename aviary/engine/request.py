@@ -58,7 +58,7 @@ def is_low_detail(mark: str) -> bool:
 
 
 def read_data_url(url: str, param: str) -> bytes:
-    """Decode an image's data URL. Its media type is ignored, since the bytes tell the format."""
+    """Return the bytes of a base64 data URL, whatever its media type, or raise InvalidRequest."""
     header, _, content = url.partition(",")
     if header.lower().startswith("data:") and header.lower().endswith(";base64"):
         with suppress(ValueError):
@@ -179,7 +179,7 @@ class Request:
         return self.prompts[0].tools if isinstance(self.prompts[0], Conversation) else None
 
     def check_total(self, tokens: int) -> None:
-        """Raise InvalidRequest if the prompts' tokens, times the choices, pass the limit."""
+        """Raise InvalidRequest if `tokens`, the request's total so far, is over `MAX_REQUEST_TOKENS`."""
         if tokens > MAX_REQUEST_TOKENS:
             raise InvalidRequest(
                 f"The prompts, times the choices, pass {MAX_REQUEST_TOKENS:,} tokens. Split the request.",

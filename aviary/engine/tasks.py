@@ -28,9 +28,10 @@ def checkpoint_task(checkpoint: Checkpoint) -> Task:
 
 
 def task_of(config: ModelConfig, checkpoint: Checkpoint) -> Task:
-    """Return a model's task: the model file's, if the checkpoint can do it, or the checkpoint's own.
+    """Return a model's task: the one that its file names, or else the checkpoint's own.
 
-    A language model reranks if its file says so.
+    Raise SetupError if the checkpoint cannot do it, or a setting does not suit it. A language model can
+    rerank too.
     """
     engine, capable_of = config.engine_config, checkpoint_task(checkpoint)
     kinds = checkpoint.config.get("architectures", ())

@@ -15,7 +15,7 @@ class Trace:
     """Records the phases of engine steps to a file, or with no folder records nothing."""
 
     def __init__(self, folder: Path | None = None, model: str = "") -> None:
-        """Open a trace file in `folder`, named after the model and this process."""
+        """Open a trace file in `folder`, named after the model and this process. With None, do nothing."""
         self._file = None
         self._began = 0.0
         if folder:
@@ -37,7 +37,7 @@ class Trace:
         self._began = time.perf_counter()
 
     def end(self, phase: str, **details: float) -> None:
-        """End a phase, and begin the next."""
+        """Write the phase that has just ended to the file, with its `details`, and start timing the next."""
         if not self._file:
             return
         span = {"ts": round(self._began * 1e6), "dur": round((time.perf_counter() - self._began) * 1e6)}

@@ -99,7 +99,10 @@ class Chat:
                 raise InvalidRequest(f"There is no command /{command}. /help lists them.")
 
     def _answer(self, turns: list[Json]) -> None:
-        """Stream an answer to `turns`, and keep both. A failure leaves the conversation as it was."""
+        """Print a streamed answer to `turns`, and make both the conversation.
+
+        A failure leaves the conversation as it was. An answer that Ctrl-C stops is kept as far as it came.
+        """
         printer = Printer()
         try:
             printer.show(

@@ -202,7 +202,10 @@ def run(
 
 
 def _anchor_file(path: str) -> str | None:
-    """Make a path absolute, for routers. Keep symlinks, since certificates are renewed by moving them."""
+    """Return a path made absolute for the routers, or None if it is empty.
+
+    Symlinks are not resolved, since certificates are renewed by moving them.
+    """
     return str(Path(path).expanduser().absolute()) if path else None
 
 

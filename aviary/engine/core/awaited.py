@@ -57,7 +57,10 @@ class AwaitedTurns:
         return bool(self._away or self._returned)
 
     def add(self, sequence: Sequence, blocks: list[int], prompt_tokens: int) -> None:
-        """Pin the blocks of a turn that has ended in a tool call. Call before they are released."""
+        """Pin the cached blocks of a turn that has ended in a tool call. Call before they are released.
+
+        A very short prompt is skipped, and past `MAX_AWAITED` turns the oldest is unpinned.
+        """
         landmark = int(prompt_tokens * _LANDMARK) // BLOCK_TOKENS - 1
         if landmark < 0 or not (pinned := self._pool.pin(blocks)):
             return
@@ -68,7 +71,10 @@ class AwaitedTurns:
             self._pool.unpin(oldest.blocks)
 
     def claim(self, sequence: Sequence) -> None:
-        """If a new sequence continues an awaited turn, keep that turn's blocks until `settle`."""
+        """If a new sequence continues an awaited turn, keep that turn's blocks until `settle`.
+
+        The sequence also gets the conversation's average pause, updated with this one.
+        """
         blocks = len(sequence.tokens) // BLOCK_TOKENS
         own = (turn for turn in self._away if turn.scope == sequence.cache_scope and turn.landmark < blocks)
         continued = [turn for turn in own if sequence.digest(turn.landmark) == turn.digest]
@@ -79,7 +85,10 @@ class AwaitedTurns:
             sequence.usual_pause_s = turn.usual_pause_s**_MEMORY * pause_s ** (1 - _MEMORY)
 
     def settle(self, sequence: Sequence, *, has_started: bool) -> None:
-        """Unpin what a sequence claimed. If it has started, the blocks that it did not take are outdated."""
+        """Unpin the blocks of the turn that a sequence claimed, if it claimed one.
+
+        If it `has_started`, those that it did not take are outdated, and so are evicted first.
+        """
         if turn := self._returned.pop(sequence, None):
             self._pool.unpin(turn.blocks, evicts_first=has_started)
 

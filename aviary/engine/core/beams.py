@@ -47,7 +47,7 @@ class Search:
         return BeamQuery(row, top_k, edits, self._sampling.logprobs)
 
     def propose(self, beam: Generation, candidates: list[Candidate]) -> None:
-        """Record a beam's candidates for its next token."""
+        """Record a beam's candidates for its next token, and take the beam out of `pending`."""
         total = self.pending.pop(beam)
         self._candidates += [
             _Extension(total + candidate.logprob, beam, candidate.token, candidate.score)
@@ -55,7 +55,11 @@ class Search:
         ]
 
     def advance(self) -> dict[Generation, Generation]:
-        """Once all beams have proposed, map the next beams to their parents. Return none when done."""
+        """Extend the beams by their best candidates, and return each new live beam with its parent.
+
+        Call this once all have proposed. Ended beams are kept for `result`. Return {} when the search is
+        over.
+        """
         width = self._sampling.beam_width
         parents: dict[Generation, Generation] = {}
         candidates, self._candidates = sorted(self._candidates, key=lambda each: -each.total), []

@@ -44,7 +44,10 @@ class BlockPool:
         return next(iter(self._idle.values()), None)
 
     def take(self) -> int:
-        """Allocate a block, evicting the least recently used cached one if no blank one is left."""
+        """Allocate a block, evicting the least recently used cached one if no blank one is left.
+
+        The caller must check that one is `free`.
+        """
         if self._blank:
             block = self._blank.pop()
         elif self._touched < self.size:
@@ -90,7 +93,7 @@ class BlockPool:
         return self._holders[block] == 1 and block not in self._digests
 
     def evict_first(self, digest: Hashable) -> None:
-        """Move an idle cached block to the front of the eviction order."""
+        """Move the block cached under this hash to the front of the eviction order, if it is idle."""
         if (block := self._by_digest.get(digest, -1)) in self._idle:
             self._idle.move_to_end(block, last=False)
 

@@ -119,7 +119,7 @@ class Drafter:
         return self.proposer.propose(wanted)
 
     def _offer(self, generation: Generation) -> Offer:
-        """Return the acceptance odds and the cost of the drafts that a generation could have."""
+        """Return a generation's cumulative odds of 1, 2, ... accepted drafts, and the seconds for each."""
         tokens_left = generation.job.sampling.max_tokens - generation.generated
         odds = accumulate(islice(self.proposer.odds(generation), max(tokens_left - 1, 0)), mul)
         return Offer(odds, self.cost.draft_seconds(generation.sequence.computed))

@@ -89,7 +89,10 @@ class GenerationEngine:
         self._steps = self._draft_tokens = self._accepted_tokens = 0
 
     def prepare(self, job: Job) -> Generation:
-        """Do the slow part of adding a job, such as compiling its grammar. Any thread may call this."""
+        """Check a job's adapter, fit it to the context, compile its grammar, and return what `add` takes.
+
+        This is the slow part of adding a job. Any thread may call it.
+        """
         if job.adapter not in self.adapters:
             raise WeightsGone(f"This worker does not have the adapter {job.adapter!r}.")
         job = within_context(job, self.limits)
@@ -97,7 +100,10 @@ class GenerationEngine:
         return Generation(job, self._vocabulary, matcher, self.adapters[job.adapter])
 
     def add(self, key: Hashable, prepared: Generation, index: int = 0) -> None:
-        """Queue a prepared job under `key`. `index` is its place among its request's jobs."""
+        """Queue a prepared job under `key`. `index` is its place among its request's jobs.
+
+        A job with images waits for their encoding first. The choices of a beam search share one search.
+        """
         job, prepared.key = prepared.job, key
         if self.encoder and job.images and not prepared.images:
             self._awaiting_images[key] = self.encoder.submit(job), prepared, index
@@ -145,7 +151,7 @@ class GenerationEngine:
         )
 
     def count_cached(self, job: Job) -> int:
-        """Return how many leading blocks of a job's prompt are cached here, or in the tiers behind."""
+        """Load a job's prefix from the tiers into the cache, and return its cached length in blocks."""
         sequence = sequence_of(job)
         self._cache.restore(sequence, (len(job.prompt) - 1) // BLOCK_TOKENS)
         return self._cache.find_prefix(sequence)[0]
@@ -171,9 +177,9 @@ class GenerationEngine:
         )
 
     def step(self) -> Deltas:
-        """Run one engine step, and return each job's new output.
+        """Run one engine step, and return the keys of the jobs that have output, each with its delta.
 
-        An asynchronous runner is kept a step ahead, so it computes while the last tokens are handled.
+        An asynchronous runner is kept a step ahead, so the output may be that of the step before.
         """
         if self._awaiting_images and (failures := self._admit_encoded()):
             return failures
@@ -201,7 +207,10 @@ class GenerationEngine:
         return self._proposer is not None and size <= self._proposer.max_sequences and not prefers_overlap
 
     def _admit_encoded(self) -> Deltas:
-        """Queue the jobs whose images have been encoded. Return error deltas for those that failed."""
+        """Queue the jobs whose images have been encoded. Return error deltas for those that failed.
+
+        An idle engine first waits briefly for the encoder.
+        """
         assert self.encoder
         if not self._scheduler.size:
             self.encoder.finished.wait(_ENCODER_WAIT_S)
@@ -222,7 +231,7 @@ class GenerationEngine:
         return failures
 
     def _start(self, drafter: Drafter | None) -> Step | None:
-        """Schedule a batch, and start its forward pass. Return None if there is nothing to run."""
+        """Schedule a batch, add any drafts, and start its forward pass. Return None if nothing can run."""
         trace, now = self._trace, time.monotonic()
         self._scheduler.set_time(now)
         if not (scheduled := self._scheduler.schedule()):
@@ -253,7 +262,10 @@ class GenerationEngine:
         return step
 
     def _finish(self, step: Step) -> Deltas:
-        """Wait for a step's tokens, verify its drafts, and return the jobs' deltas."""
+        """Wait for a step's tokens, verify its drafts, and return the jobs' keys with their deltas.
+
+        This also removes the jobs that have ended, advances beam searches, and collects blocks to export.
+        """
         live = self._generations
         step.accept(self.runner.finish(), live)
         if self._drafter and step.timing:

@@ -34,7 +34,10 @@ class Generation(Completion):
     """One job's state in the native engine: its sequence, sampling settings and output so far."""
 
     def __init__(self, job: Job, vocabulary: Vocabulary, matcher: Matcher | None, adapter: int) -> None:
-        """Start a job. `matcher` enforces its grammar, and `adapter` is its LoRA slot, or -1 for none."""
+        """Create a job's sequence and sampling state, and replay any tokens that it has generated already.
+
+        `matcher` enforces its grammar, and `adapter` is its LoRA slot, or -1 for none.
+        """
         super().__init__(job, vocabulary, matcher)
         sampling, self.adapter = job.sampling, adapter
         self.key: Hashable = None  # The key under which the engine reports its deltas.
@@ -71,9 +74,10 @@ class Generation(Completion):
         return twin
 
     def ask_prompt_scores(self, row: int, start: int, stop: int) -> PromptQuery | None:
-        """Return the query for the prompt logprobs of positions `start` to `stop`, if any are needed.
+        """Return the query for the prompt logprobs of positions `start` to `stop`, or None if none is due.
 
-        Their logits begin at `row`. A preempted job computes some positions twice, and scores them once.
+        Their logits begin at `row`. At the prompt's end, this turns `scoring` off. A preempted job computes
+        some positions twice, and scores them once.
         """
         prompt, entries = self.job.prompt, self._delta.prompt_logprobs
         if not self.scoring:
@@ -88,7 +92,11 @@ class Generation(Completion):
         )
 
     def ask_for_token(self, plan: SamplingPlan, row: int) -> bool:
-        """Add this job's draw from logits `row` to the plan. Return False if it wants no token."""
+        """Add this job's draw from logits `row` to the plan, with its logit edits and logprob count.
+
+        The sequence gets a placeholder for the token, unless that is its last. Return False, and add nothing,
+        if the job has finished.
+        """
         sampling, draws, position = self._sampling, plan.draws, self.generated
         if sampling.max_tokens == 0:
             self.finish("length")
@@ -104,7 +112,7 @@ class Generation(Completion):
         return True
 
     def describe_edits(self, edits: Edits, row: int) -> None:
-        """Add this job's biases, penalties, watermark and grammar mask for logits `row` to `edits`."""
+        """Add to `edits` the job's biases, penalties, `min_tokens` ban, watermark and mask for `row`."""
         self._adjustments.describe(edits, row)
         if self.generated < self._sampling.min_tokens:
             edits.penalties.add(row, self.stop_tokens, -math.inf)
@@ -130,7 +138,10 @@ class Generation(Completion):
         return None
 
     def draw(self, row: int, position: int) -> Draw:
-        """Return the sampling settings for logits `row`, with noise keyed on the seed and `position`."""
+        """Return the `Draw` that describes one sample from logits `row`, without sampling.
+
+        Its noise depends only on the job's seed, its choice and the answer's `position`.
+        """
         noise = self._noise.copy()
         noise.update(position.to_bytes(8, "little"))
         return Draw._make((row, *self._filters, int.from_bytes(noise.digest(), "little")))
@@ -151,7 +162,10 @@ class Generation(Completion):
         return "".join(self.job.call_opener.split()) in "".join(answer.split())
 
     def report(self, now: float) -> Delta:
-        """Return the output since the last report. The first also has the prefill time and cached tokens."""
+        """Return and clear the output since the last report.
+
+        The first report also has the prefill time and the number of cached tokens.
+        """
         delta = self.take_delta()
         if self._is_unreported:
             self._is_unreported, delta.prefill_s, max_cached = (

@@ -84,7 +84,7 @@ class ImageEncoder:
     """Encodes and caches images on a thread of its own, one at a time. Requests take turns."""
 
     def __init__(self, model: ImageModel, whole_tokens: int, begin: Callable[[], None]) -> None:
-        """Start the encoder's thread, which first calls `begin`.
+        """Create the feature cache and the encoder's thread, which calls `begin` before its first image.
 
         `whole_tokens` is nonzero if an image's tokens attend to each other in both directions.
         """
@@ -110,7 +110,10 @@ class ImageEncoder:
         return result
 
     def _encode_next(self, job: Job, done: list[Features], result: "Future[PromptImages]") -> None:
-        """Encode the job's next image, and queue again for the one after it."""
+        """Encode the job's next image into `done`, and then queue the one after it or resolve `result`.
+
+        A failure is set on `result`.
+        """
 
         def stop_if_cancelled() -> None:
             if result.cancelled():

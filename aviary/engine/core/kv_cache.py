@@ -78,7 +78,10 @@ class KVCacheManager:
         return hit, shared
 
     def take_prefix(self, sequence: Sequence) -> None:
-        """Start a sequence on its longest cached prefix: share those blocks, and mark them as computed."""
+        """Start a sequence on its longest cached prefix: share those blocks, and mark them as computed.
+
+        Blocks that only the tiers have are loaded first.
+        """
         sequence.recall_digests(self._known_digests)
         self.restore(sequence, self._max_cached_blocks(sequence))
         hit, shared = self.find_prefix(sequence)
@@ -113,7 +116,10 @@ class KVCacheManager:
         ]
 
     def allocate(self, sequence: Sequence, wanted: list[int]) -> None:
-        """Append `wanted` new blocks to each group's block table, and give a new sequence its id."""
+        """Append `wanted` new blocks to each group's block table, and give a new sequence its id.
+
+        The caller must check that enough are free. The change reaches the runners through `take_changes`.
+        """
         is_new, sequence.id = not sequence.id, sequence.id or next(self._ids)
         for group, (table, blocks) in enumerate(zip(sequence.tables, wanted, strict=True)):
             first = sequence.passed[group] if is_new else len(table)
@@ -123,7 +129,7 @@ class KVCacheManager:
         sequence.capacity = min(map(len, sequence.tables)) * BLOCK_TOKENS
 
     def allocate_for_drafts(self, sequence: Sequence, drafts: int) -> int:
-        """Allocate free blocks for `drafts` more tokens of a sequence. Return how many of them fit."""
+        """Allocate blocks for `drafts` more tokens if enough are free. Return how many of the tokens fit."""
         if (length := len(sequence.tokens) + drafts) > sequence.capacity:
             wanted = [max(blocks_for(length) - len(table), 0) for table in sequence.tables]
             if sum(wanted) <= self.pool.free:

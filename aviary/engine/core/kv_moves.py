@@ -53,7 +53,10 @@ class KVMover:
             cache.states.pool.on_eviction = partial(self._note_eviction, True)
 
     def export(self, sequence: Sequence, first: int) -> Moved:
-        """Return a sequence's full blocks from `first` on, and its final state. Call between steps."""
+        """Return the keys and contents of a sequence's full blocks from `first` on, and of any final state.
+
+        Call this between steps.
+        """
         found = list(self._full_blocks(sequence, first))
         if (state := sequence.states.get(len(sequence.tokens))) is not None:
             found.append((BlockName(_STATE, sequence.digest(sequence.published - 1)), Slot(state, True)))
@@ -63,7 +66,10 @@ class KVMover:
         ]
 
     def receive(self, moved: Moved) -> None:
-        """Put imported blocks in the prefix cache, as if a finished request had left them."""
+        """Put imported blocks in the prefix cache, as if a finished request had left them.
+
+        One that is cached already, or that finds no free block, is skipped. The next step writes the rest.
+        """
         for key, content in moved:
             pool, digest = self._pool_of(name := BlockName(key[0], key[1:]))
             if pool.find(digest) is None and pool.free:
@@ -143,7 +149,10 @@ class KVMover:
         return self._cache.states.pool, name.digest
 
     def _import(self, name: BlockName, content: bytes) -> int:
-        """Allocate and publish a block, which the next step fills with `content`. Return its number."""
+        """Allocate and publish a block, which the next step fills with `content`. Return its number.
+
+        The caller holds it, and must release it.
+        """
         pool, digest = self._pool_of(name)
         pool.publish(block := pool.take(), digest)
         self._cache.imports[Slot(block, name.group == _STATE)] = content

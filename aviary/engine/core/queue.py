@@ -46,7 +46,7 @@ class FairQueue(Generic[Item]):
         return bool(self._queues[0])
 
     def add(self, item: Item, tenant: str, priority: int, background: bool, index: int) -> None:
-        """Queue an item. `index` is its place among the jobs of its request."""
+        """Queue an item. A lower `priority` goes first, and `index` is its place among its request's jobs."""
         wave = index // max(self._batch_size // _WAVES_A_BATCH, 1)
         arrival = self._steps + (priority + wave) * STEPS_PER_PRIORITY
         self._insert(item, _Entry(arrival, next(self._numbers), tenant, background))
@@ -67,7 +67,10 @@ class FairQueue(Generic[Item]):
             queues[entry.tenant] = queues.pop(entry.tenant)
 
     def next_batch(self) -> list[Item]:
-        """Take every tenant's first item, then every tenant's second, until the batch is full."""
+        """Return up to a batch of items in serving order, and count one step. They stay queued.
+
+        Live work comes before background work. In each, every tenant's first item precedes any second one.
+        """
         self._steps += 1
         ranked: list[Item] = []
         for queues in self._queues:

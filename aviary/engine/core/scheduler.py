@@ -77,9 +77,10 @@ class Scheduler:
         self._release(sequence)
 
     def schedule(self) -> list[ScheduledTokens]:
-        """Choose the tokens of the next step. The caller must compute all that this returns.
+        """Choose the next step's tokens, allocate their blocks, and return each sequence with its range.
 
-        Sequences are served in rank order, and the lowest ranked are preempted when blocks run short.
+        They count as computed from now on, so the caller must compute all of them. Sequences are served in
+        rank order, and the lowest ranked are preempted when blocks run short.
         """
         if self.cache.states:
             self.cache.states.settle()
@@ -134,8 +135,8 @@ class Scheduler:
     def _without_held(self, ranked: deque[Sequence]) -> deque[Sequence]:
         """Filter out new prompts that would evict the blocks of conversations about to return.
 
-        A tenant with nothing else to run keeps its first such prompt, so no tenant waits for another's
-        conversations.
+        Each is held back for `MAX_HELD_S` at most. A tenant with nothing else to run keeps its first such
+        prompt, so no tenant waits for another's conversations.
         """
         pool, spare = self.cache.pool, self.cache.awaited.spare_blocks()
         held: set[Sequence] = set()
@@ -155,7 +156,7 @@ class Scheduler:
         return admitted
 
     def _cold_blocks(self, sequence: Sequence) -> int:
-        """Count the blocks that a prompt needs, if it has yet to start and most of it is not cached."""
+        """Return the blocks that a new prompt needs, or 0 if it has started or its first half is cached."""
         if sequence.cached_tokens is not None or self.cache.has_prefix(sequence, len(sequence.tokens) // 2):
             return 0
         return sum(self.cache.blocks_wanted(sequence, self._prefill_tokens))
@@ -188,9 +189,10 @@ class Scheduler:
         return shares
 
     def _reserve(self, sequence: Sequence, lower: deque[Sequence], chunk: int) -> bool:
-        """Allocate a sequence's blocks, and return whether it got them.
+        """Allocate a sequence's blocks, and return whether it got them and so is now running.
 
-        `lower` ranked sequences are preempted for it, but only if that frees enough.
+        A new one starts from its cached prefix. Sequences are preempted from the end of `lower` for it, but
+        only if that frees enough.
         """
         cache, admitting = self.cache, not sequence.id
         if admitting and self._blocked and sum(cache.blocks_wanted(sequence, chunk)) > cache.pool.free:

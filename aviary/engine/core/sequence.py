@@ -54,7 +54,10 @@ class Sequence:
         return uncomputed == 0 if self.placeholder else self.generating and uncomputed == 1
 
     def digest(self, block: int) -> bytes:
-        """Return a hash of the scope, the block's tokens and all before them."""
+        """Return the prefix hash of the block at this index: of the scope, and all tokens and images so far.
+
+        The block must be full, since the hash is memoized.
+        """
         while len(self.digests) <= block:
             self.digests.append(self._hash_next(1))
         return self.digests[block]

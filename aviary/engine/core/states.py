@@ -32,9 +32,10 @@ class StateCache:
         return next((hit for hit in range(limit, 0, -1) if self._find(sequence, hit) is not None), 0)
 
     def take_prefix(self, sequence: Sequence, hit: int, shared: int) -> None:
-        """Start a sequence from the cached state after `hit` blocks, and choose where to keep new ones.
+        """Start a sequence from the cached state after `hit` blocks, and choose where to checkpoint it.
 
-        A new one is kept after `shared` blocks: other prompts have begun with those, so more may come.
+        One checkpoint is near the prompt's end, for the next turn. Another is after `shared` blocks: other
+        prompts have begun with those, so more may come.
         """
         sequence.landmarks = {shared, (len(sequence.tokens) - _REWRITTEN_TOKENS) // BLOCK_TOKENS}
         if hit and (slot := self._find(sequence, hit)) is not None:
@@ -43,9 +44,9 @@ class StateCache:
             sequence.landmarks.add(hit)
 
     def place(self, runs: Iterable[tuple[Sequence, int, int]]) -> NDArray[np.int32]:
-        """Assign state slots for a step, and return the batch's `states`.
+        """Allocate a step's state slots, and return two rows: the slot that each token reads, and writes.
 
-        `runs` has each sequence, its first position and its number of tokens.
+        -1 stands for none. `runs` has each sequence, its first position and its number of tokens.
         """
         sources: list[int] = []
         targets: list[int] = []

@@ -20,7 +20,7 @@ class Step:
     """
 
     def __init__(self, drafts: dict[Generation, list[int]]) -> None:
-        """Start a step that will verify `drafts`, the draft tokens of each generation."""
+        """Create the empty records of a step that will verify `drafts`, each generation's draft tokens."""
         self.drafts = drafts  # The draft tokens that have yet to be verified.
         self.timing: tuple[StepSize, float] | None = None  # Its size and start time, if its cost is measured.
         # Jobs with no token left to compute, and their last logits row.
@@ -39,7 +39,7 @@ class Step:
         changes: CacheChanges,
         now: float,
     ) -> StepPlan:
-        """Flatten the scheduled tokens and their drafts into a plan for the runner."""
+        """Flatten the scheduled tokens and drafts into the runner's plan, and note each job's logits row."""
         columns: list[int] = []
         tokens: list[int] = []
         prompt_lengths, row = {}, 0
@@ -96,7 +96,10 @@ class Step:
         return plan
 
     def accept(self, sampled: Sampled, live: Container[Sequence]) -> None:
-        """Hand the sampled tokens and scores to their jobs."""
+        """Hand the sampled tokens and prompt scores to their jobs, and keep the beams' `candidates`.
+
+        A job that cannot take its token is marked as failed.
+        """
         for generation, scores in zip(self._scored, sampled.prompts, strict=True):
             generation.accept_prompt_scores(scores)
         self.candidates |= zip(self._asked, sampled.beams, strict=True)
@@ -110,9 +113,10 @@ class Step:
                     generation.fail(error)
 
     def check_drafts(self) -> SamplingPlan:
-        """Compare each drawn token with its draft, and return the next draws for those that match.
+        """Compare each job's last drawn token with its next draft, and plan a draw for those that match.
 
-        After a match, the next row already has the logits that follow that token.
+        A match counts as computed, and the next row already has the logits that follow it. Each comparison
+        updates the job's acceptance rate.
         """
         accepted = {}
         for generation, row in self._drawing.items():

@@ -92,7 +92,7 @@ def _read_call(turn: str, number: int, start: int = 0) -> tuple[ToolFormat, int,
 def _read_arguments(*gaps: str) -> tuple[ToolFormat, int]:
     """Infer the arguments' syntax from the `gaps` between the probe's keys and values.
 
-    Also return how many characters after the last value belong to the arguments.
+    Return it as a tool format, with the number of characters after the last value that close the arguments.
     """
     to_key, before_text, text_to_key, before_value, value_to_key, _, rest = gaps
     after_text = common_start(text_to_key, rest).rstrip()

@@ -76,7 +76,7 @@ class ToolFormat:
         return "\n".join((*around, *(self.tags or ()), self.quote))
 
     def write(self, calls: list[tuple[str, Any]]) -> str:
-        """Write names and arguments as the model would."""
+        """Return the text of these calls, each a name and its arguments, with the markup around them all."""
         text = ""
         for number, (name, arguments) in enumerate(calls):
             joint = f"{self.closer}\n{self.opener}" if self.between is None else self.between

@@ -139,7 +139,10 @@ class Prober:
         return Findings(replace(layout, next_turn=self._next_turn(layout, style)), traits, origin)
 
     def _next_turn(self, layout: ChatFormat, style: _CallStyle) -> tuple[str, ...]:
-        """Find the marker that follows an answer, and a call, where no end token comes before it."""
+        """Return the markers that begin the turn after an answer or a call, if no end token precedes them.
+
+        Generation must stop at them, or the model would write that turn too.
+        """
         own = {*pieces(layout.markup(with_tools=True))}
         asking = {"role": "user", "content": _NOTE}
         result = {"role": "tool", "tool_call_id": IDS[0], "name": NAMES[0], "content": _NOTE}
@@ -252,7 +255,8 @@ class Prober:
     def _written_reasoning(self, style: _CallStyle) -> tuple[str | None, ReasoningFormat | None]:
         """Return the message key from which the template reads reasoning, and the markup around it.
 
-        A turn with calls is tried too, since some templates keep the reasoning only of those.
+        Either is None if not found. A turn with calls is tried too, since some templates keep the reasoning
+        only of those.
         """
         answers = {"role": "assistant", "content": _ANSWER}, style.turn(1)
         for answer, key in product(answers, _REASONING_KEYS):

@@ -56,7 +56,7 @@ def _expand(schema: Schema, root: Schema) -> Iterator[Schema]:
 
 
 def _merge(outer: Schema, inner: Schema) -> Schema:
-    """Return a schema that asks for both. Where they set one keyword differently, the inner one counts."""
+    """Combine two schemas' keywords, properties and required names. In any other clash, `inner` wins."""
     merged = {**outer, **inner}
     if (first := properties_of(outer)) and (second := properties_of(inner)):
         both = {key: {"allOf": [first[key], second[key]]} for key in first.keys() & second.keys()}
@@ -105,7 +105,7 @@ class ObjectTypes:
         return frozenset().union(*(types_of(value, self._root) for value in values))
 
     def note(self, key: str, value: Any) -> None:
-        """Drop the branches that a member's value rules out, as the tag of a union does."""
+        """Drop the branches that a member's value rules out, as a union's tag does, unless none is left."""
         if len(self._branches) > 1:
             self._branches = [
                 branch for branch in self._branches if self._takes(branch, key, value)

@@ -9,7 +9,10 @@ BUDGET_WARNING = "An answer ends where the key's budget for the month does, with
 
 
 def fit_allowances(request: Request, prepared: Prepared) -> Prepared:
-    """Lower the jobs' `max_tokens` as far as the allowances need, or refuse a request that cannot begin."""
+    """Return `prepared` with `max_tokens` cut to what the key's budget can pay for, and a warning if so.
+
+    Raise BudgetSpent if it cannot pay for the prompts and one token of each answer.
+    """
     if not request.allowances or request.task == "transcribe":
         return prepared
     is_generating = request.task == "generate"

@@ -52,7 +52,10 @@ class ArgumentGrammar:
         return f'{key} "=" {one_of([self._json(schema), *words])}'
 
     def _members(self, schema: Schema, write: Callable[[str, Any], str], separator: str) -> str:
-        """Return an object's members, in order. `write` takes a key's expression and its value's schema."""
+        """Return a Lark expression for an object's members, in the schema's order.
+
+        `write` makes one member's expression from its key's expression and its value's schema.
+        """
         rules, schema = self._rules, resolve(schema, self._root)
         joint, properties = rules.literal(separator), schema.get("properties")
         if not isinstance(properties, dict):

@@ -24,7 +24,10 @@ _MAX_AMPLITUDE = 2**15
 
 
 def check_recording(content: bytes) -> None:
-    """Refuse a file that has no sound or too much. Its packets tell their lengths without being decoded."""
+    """Raise InvalidRequest if a file has no readable audio, or is longer than `MAX_SECONDS`.
+
+    Only its beginning is decoded, since its packets tell their lengths.
+    """
     seconds = 0.0
     for packet in _read_packets(content):
         if packet.duration and (unit := packet.time_base):
@@ -33,7 +36,7 @@ def check_recording(content: bytes) -> None:
 
 
 def read_samples(content: bytes) -> Iterator[NDArray[np.float32]]:
-    """Yield a recording as 16 kHz mono, a second at a time.
+    """Yield a recording as 16 kHz mono, a second at a time. Raise InvalidRequest if empty or too long.
 
     Files that were joined may change their rate and channels on the way.
     """

@@ -73,12 +73,18 @@ class ChatRenderer:
         return self._settings.prompt_format is None
 
     def render(self, conversation: Conversation) -> ChatPrompt:
-        """Render a conversation as a prompt, with reasoning switched on or off as it asks."""
+        """Render a conversation, with reasoning switched on or off as it asks.
+
+        Return the prompt's text, where in its turn it leaves the model, its reasoning budget and image marks.
+        """
         texts = (message["content"] for message in conversation.messages if conversation.image_text)
         return self._render_turn(conversation)._replace(marks=tuple(IMAGE_MARK.findall("".join(texts))))
 
     def _render_turn(self, conversation: Conversation) -> ChatPrompt:
-        """Render a conversation, and work out where it leaves the model and its reasoning budget."""
+        """Render a conversation, and work out where it leaves the model and its reasoning budget.
+
+        If reasoning must be off and the template cannot do that, an empty reasoning block is appended.
+        """
         if not self._source and not self._settings.prompt_format:
             raise InvalidRequest(
                 "This model has no chat template. Use /v1/completions, or set generation.chat_template.",
@@ -112,7 +118,7 @@ class ChatRenderer:
         return ChatPrompt(text, "turn", reasons and not has_ended, budget, ignored)
 
     def _block_after_results(self, conversation: Conversation) -> str:
-        """Return the empty reasoning block that must begin an answer to tool results, if one must.
+        """Return the empty reasoning block that must begin an answer to tool results, or "" if none must.
 
         A template that can write neither calls nor reasoning was not made to reason between calls. SmolLM3
         then gives its answer as its reasoning, and goes on to write the user's next turn.
@@ -154,7 +160,10 @@ class ChatRenderer:
         return not shows("Owl?") and shows([{"type": "text", "text": "Owl?"}])
 
     def _render(self, conversation: Conversation, variables: dict[str, Any]) -> str:
-        """Return a conversation's prompt text, from the first fitting of it that the template accepts."""
+        """Return a conversation's prompt text, with any default system message, tools and answer schema.
+
+        Ever plainer forms of it are tried until the template accepts one. If none is, raise InvalidRequest.
+        """
         messages, tools, ending = conversation.messages, conversation.tools, conversation.ending
         default = self._settings.default_system_message
         if default and not any(message["role"] == "system" for message in messages):

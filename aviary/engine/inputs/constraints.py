@@ -35,7 +35,10 @@ class Constraints:
         self._tokenizer, self._compiler = tokenizer, GrammarCompiler(tokenizer.vocabulary)
 
     def bind(self, constraint: Constraint | None, tools: Tools | None, chat: ChatPrompt | None) -> Bound:
-        """Build and validate the grammar for a request's output constraint and tools."""
+        """Build and validate the grammar for a request's output constraint and tools.
+
+        Return it, or None in its place if none is needed, with the schema keywords that it leaves out.
+        """
         if constraint and tools and constraint.kind != "json":
             raise InvalidRequest(f"{constraint.param} cannot be combined with tools.", param=constraint.param)
         grammar, answer, ignored = None, None, tuple[str, ...]()
@@ -82,7 +85,10 @@ def _refuse_many_properties(schemas: Any, param: str) -> None:
 
 
 def _enforceable(constraint: Constraint) -> tuple[Constraint, tuple[str, ...]]:
-    """Drop the schema keywords that no grammar can enforce, and list them. Raise if it is strict."""
+    """Return a constraint without the schema keywords that no grammar can enforce, and their names.
+
+    Raise InvalidRequest if the schema is too large, or is strict and would lose a keyword that matters.
+    """
     if constraint.kind != "json":
         return constraint, ()
     refuse_large(grammar_for(constraint), constraint.param)

@@ -24,6 +24,7 @@ class EmbeddingInput:
     """Applies an embedding model's prefixes, casing, truncation and output widths."""
 
     def __init__(self, spec: EmbeddingSpec, tokenizer: ModelTokenizer) -> None:
+        """Keep a model's embedding spec, and switch `tokenizer` to lower case if the spec says so."""
         self._spec, self._tokenizer, self._frame = spec, tokenizer, tokenizer.find_frame(is_pair=False)
         if spec.lower_case:
             tokenizer.ignore_case()
@@ -54,7 +55,10 @@ class EmbeddingInput:
         raise UnsupportedParameter(f"dimensions must be {allowed}.", param="dimensions")
 
     def truncate(self, text: str | Tokens, max_tokens: int) -> Beginning:
-        """Keep an input's first tokens. A text also keeps the special tokens that close it."""
+        """Return an input's first `max_tokens` tokens, and whether it was cut.
+
+        A text is tokenized, and keeps the special tokens around it.
+        """
         if isinstance(text, tuple):
             return Beginning(text[:max_tokens], is_cut=len(text) > max_tokens)
         tokens, is_cut = self._tokenizer.encode_beginning(text, max(max_tokens - self._frame.size, 1))
@@ -68,7 +72,7 @@ class EmbeddingInput:
         return ()
 
     def count_unpooled(self, prefix: str) -> int:
-        """Count the first tokens that the pooling leaves out."""
+        """Return how many leading tokens the pooling skips for this `prefix`, or 0 if it pools them too."""
         if not prefix or self._spec.pools_prefix or not (tokens := self._tokenizer.encode(prefix)):
             return 0
         # A closing token, such as [SEP], moves to the end of the whole text.

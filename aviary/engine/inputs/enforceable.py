@@ -49,7 +49,10 @@ def compiles(schema: dict[str, Any]) -> bool:
 
 
 def make_enforceable(schema: dict[str, Any]) -> Enforceable:
-    """Return a schema that llguidance accepts, and the keywords that were dropped to get it."""
+    """Return a schema without the keywords that llguidance cannot enforce, and the names of those.
+
+    A schema that compiles is left as it is. One with other faults may still not compile.
+    """
     if compiles(schema):
         return Enforceable(schema, ())
     left_out: list[str] = []
@@ -91,7 +94,7 @@ def _simplify_options(options: list[Any], left_out: list[str]) -> list[Any]:
 
 
 def _reword(node: dict[str, Any]) -> dict[str, Any]:
-    """Rewrite oneOf, tuples and propertyNames as enforceable keywords that allow the same or less."""
+    """Rewrite oneOf as anyOf, and tuples and propertyNames as enforceable keywords, in place."""
     if "oneOf" in node and "anyOf" not in node:  # Libraries use it for unions that a tag tells apart.
         node["anyOf"] = node.pop("oneOf")
     if isinstance(node.get("items"), list):  # Draft 7's tuples.

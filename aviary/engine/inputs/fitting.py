@@ -65,7 +65,7 @@ def add_schema_instructions(messages: Sequence[Message], schema: Mapping[str, An
 
 
 def instruct(messages: Sequence[Message], instructions: str) -> list[Message]:
-    """Return the messages with instructions added to the first turn.
+    """Return the messages with instructions added to a first system or user turn, or as a new user turn.
 
     A new system turn would displace the template's default one.
     """
@@ -154,7 +154,10 @@ def _fit_turn(message: Message, traits: Traits, layout: ToolFormat, is_strict: b
 
 
 def _fit_arguments(call: Message, *, as_text: bool) -> Message:
-    """Convert a call's arguments to text or to an object. Those of a cut-off call arrive as text."""
+    """Return a call with its arguments as JSON text if `as_text`, or else as an object.
+
+    Text, as from a cut-off call, is not parsed: it becomes the object's one member, "arguments".
+    """
     given = call["function"]["arguments"]
     if as_text:
         given = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
@@ -198,7 +201,10 @@ def _fit_system(messages: list[Message], traits: Traits) -> list[Message]:
 
 
 def _alternate(messages: list[Message]) -> list[Message]:
-    """Make the user speak first and never twice in a row, and the assistant speak after results."""
+    """Return the messages with roles that alternate, by merging runs of one role and adding filler turns.
+
+    The user speaks first, and the assistant speaks between tool results and the user.
+    """
     runs: list[list[Message]] = []  # Each run of messages becomes one turn.
     for message in messages:
         role, before = message["role"], runs[-1][-1] if runs else {"role": "system"}

@@ -93,7 +93,10 @@ class ImageInput:
         return re.compile(f"({_LITERAL})?({'|'.join(map(re.escape, self._reserved.values()))})")
 
     def read(self, conversation: Conversation, param: str) -> tuple[Conversation, Images]:
-        """Measure a conversation's images. Return it in the form that templates take, and those images."""
+        """Validate and measure a conversation's images.
+
+        Return the conversation in the form that templates take, and the measured images by their marks.
+        """
         sources = {
             mark: each
             for message in conversation.messages
@@ -126,7 +129,7 @@ class ImageInput:
         }
 
     def _mark_literals(self, value: Any) -> Any:
-        """Mark image tokens that callers wrote as text, so that they are not taken for images."""
+        """Return a nested value with a prefix on each image token in its texts, to mark it as mere text."""
         match value:
             case str():
                 for name in self._reserved.values():
@@ -138,7 +141,7 @@ class ImageInput:
         return value
 
     def _measure(self, source: str | bytes, is_low: bool, param: str) -> MeasuredImage:
-        """Check an image's size, and work out its token layout. `source` is a file's bytes or a data URL."""
+        """Check an image's size, and return its bytes, hash and token layout. `source` may be a data URL."""
         # Imported late, because it needs the vision extra.
         from aviary.modeling.vision.pictures import Picture
 
@@ -202,9 +205,9 @@ class ImageInput:
         return {token: encode(name[:-1]) + encode(name[-1]) for token, name in self._reserved.items()}
 
     def _lay_out(self, chat: ChatPrompt, images: Images, param: str) -> tuple[str, list[int | None]]:
-        """Replace each placeholder by its image's layout.
+        """Return the prompt's text with each placeholder replaced by its image's layout, and the owners.
 
-        Also returns, for each reserved token of the result, the number of its image, or None if it is text.
+        Those are, for each reserved token of that text, the number of its image, or None if it is mere text.
         """
         assert self._vision
         placeholder, found = (
@@ -232,7 +235,10 @@ class ImageInput:
         return self._reserved_names.sub(expand, chat.text), owners
 
     def check(self, images: Iterable[PromptImage], param: str) -> tuple[str, ...]:
-        """Refuse a damaged image before an answer begins. Returns warnings."""
+        """Decode new images, up to `_CHECKED_PIXELS` in all, and raise InvalidRequest for a damaged one.
+
+        Return a warning if any has more than one frame.
+        """
         from aviary.modeling.vision.pictures import Picture
 
         budget, has_more_frames = _CHECKED_PIXELS, False

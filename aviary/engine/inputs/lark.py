@@ -55,7 +55,10 @@ class Rules:
         return " ".join(map(self._write, self._split(markup)))
 
     def until(self, markup: str, text: str = ANY_TEXT) -> str:
-        """Return an expression for a text that the markup ends. Spaces before the markup are the text's."""
+        """Return an expression for text that matches the regex `text`, and then for the markup that ends it.
+
+        With the default `text`, spaces before the markup count as text.
+        """
         first, *rest = self._split(markup.lstrip() if text == ANY_TEXT else markup)
         if first.isspace() and rest:
             text, first, *rest = f"{text} {quoted(first)}", *rest

@@ -96,7 +96,10 @@ class InputProcessor:
         return own.tokenizer.tokenize(prompt, add_special_tokens=add_special_tokens)
 
     def prepare(self, request: Request, limits: Limits) -> Prepared:
-        """Validate a request, and return its jobs: one for each choice of each prompt."""
+        """Validate, render and tokenize a request, and return its jobs: one for each choice of each prompt.
+
+        Their `max_tokens` is cut to the context, and to the key's budget.
+        """
         if own_processor := self._adapted.get(request.adapter):
             return own_processor.prepare(request, limits)
         return fit_allowances(request, self._make_jobs(request, limits))
@@ -200,7 +203,10 @@ class InputProcessor:
     def _render(
         self, conversation: Conversation, images: Images, limits: Limits, request: Request
     ) -> ChatPrompt:
-        """Render a conversation. With `may_truncate`, drop the fewest old exchanges that leave room."""
+        """Render a conversation. With `may_truncate`, drop the fewest old exchanges for an answer to fit.
+
+        If even the last exchange is too long, it is returned for the caller to refuse.
+        """
         render, messages = self.tokenizer.chat.render, conversation.messages
         if not conversation.may_truncate:
             if not request.keep_last_tokens and not images:

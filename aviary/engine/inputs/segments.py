@@ -37,7 +37,10 @@ class SegmentCache:
         self._lock = threading.Lock()
 
     def encode(self, text: str, scope: str, max_tokens: int | None) -> list[int]:
-        """Tokenize a text, reusing only segments cached under `scope`. May stop after `max_tokens` tokens."""
+        """Tokenize a text without special tokens, reusing and caching its segments under `scope`.
+
+        It may stop once it has more than `max_tokens` tokens.
+        """
         tokens: list[int] = []
         salt = sha256(scope.encode(errors="surrogatepass")).digest()
         for segment in self._split(text):
@@ -73,7 +76,10 @@ def _safe_boundaries(tokenizer: Tokenizer, markers: Collection[str]) -> list[str
     texts = [token.content for token in added]
 
     def is_always_matched(token: AddedToken) -> bool:
-        """Return whether an added token is recognized wherever its text occurs, with no side effect."""
+        """Return whether this tokenizer finds a token wherever its text is, and leaves the text before alone.
+
+        A token that strips the spaces after it still qualifies.
+        """
         is_plain_text = token.special and tokenizer.encode_special_tokens
         may_be_rewritten = token.normalized and tokenizer.normalizer is not None
         return not (is_plain_text or may_be_rewritten or token.single_word or token.lstrip)

@@ -133,7 +133,10 @@ class ModelTokenizer:
         return self._backend.id_to_token(token) or ""
 
     def encode_beginning(self, text: str, max_tokens: int) -> Beginning:
-        """Return a text's first tokens, without special ones, and tokenize little more than those."""
+        """Return a text's first `max_tokens` tokens, without special ones, and whether any text is left out.
+
+        Little more than those is tokenized.
+        """
         enough = max_tokens + 8  # The last few may change with the text that follows.
         for characters_a_token in (6, 16, 64):
             tokens = self.encode(text[: (length := enough * characters_a_token)], add_special_tokens=False)
@@ -180,7 +183,10 @@ class ModelTokenizer:
         return {name: token for name, token in found.items() if token in self.vocabulary.special}
 
     def locate(self, text: str) -> Spans:
-        """Tokenize a text, and return each token with its start and stop characters."""
+        """Tokenize a text, and return each token with its start and stop characters.
+
+        The special tokens around it have 0 for both. Raise InvalidRequest if it is over the size limit.
+        """
         _check_size(text)
         frame = self.find_frame(is_pair=False)
         before, after = ([(token, 0, 0) for token in tokens] for tokens in (frame.before, frame.after))

@@ -32,6 +32,7 @@ def turn_grammar(
     """Return the Lark grammar of a whole turn: free reasoning, then tool calls or the answer.
 
     `answer` is a Lark expression for an answer that is not a call. `tokens` are the markup's added tokens.
+    `thought` says whether reasoning is ruled out, may come or has begun.
     """
     rules, options = Rules(tokens), []
     opened = rules.literal(layout.answer_opener)
@@ -90,7 +91,10 @@ def _call(rules: Rules, layout: ToolFormat, function: Mapping[str, Any]) -> str:
 
 
 def _schema_of(function: Mapping[str, Any], layout: ToolFormat) -> dict[str, Any]:
-    """Return the enforceable schema of a function's arguments. Raise if it is strict and loses some."""
+    """Return the enforceable schema of a function's arguments, or that of any object if there is none.
+
+    Raise InvalidRequest if the function is strict, and its schema cannot be enforced whole.
+    """
     found = make_enforceable(_closed(function.get("parameters") or _NO_ARGUMENTS))
     reason = f"the keyword {found.lost[0]} cannot be enforced" if found.lost else ""
     if problem := _why_unusable(found.schema, layout):

@@ -56,7 +56,10 @@ def _span(encoding: Encoding, token: int, shift: int = 0) -> tuple[int, int]:
 
 
 def _find_run(window: Encoding, joint: int, following: Encoding, shift: int) -> int | None:
-    """Return where `following` has the run that `window` has from `joint` on, in the same characters."""
+    """Return the index at which `following` repeats the run of `window`'s tokens from `joint`, or None.
+
+    The two must cover the same characters too. `following` starts `shift` characters after `window`.
+    """
     run, ids = window.ids[joint : joint + _RUN_TOKENS], following.ids[: 4 * _RUN_TOKENS]
     spans = [_span(window, joint + at) for at in range(_RUN_TOKENS)]
     for first in range(len(ids) - _RUN_TOKENS + 1):

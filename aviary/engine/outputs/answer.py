@@ -35,7 +35,10 @@ class Answer:
         self._bytes_ahead = 0  # The text's bytes beyond the tokens whose logprobs have been returned.
 
     def push(self, delta: Delta) -> list[Part]:
-        """Feed a delta's text, and return the parts that are now certain."""
+        """Feed a delta's text, and return the reasoning, content and call parts that are now certain.
+
+        This also updates `finish`, which is "tool_calls" for an answer that stops after whole calls.
+        """
         reader, calls = self._reader, self._calls
         reader.rest += delta.text
         reader.has_ended, reader.was_cut = delta.finish is not None, delta.finish == "length"
@@ -49,7 +52,10 @@ class Answer:
         return parts
 
     def logprobs(self, delta: Delta) -> list[Logprob]:
-        """Return the logprobs of the tokens that the text has reached, so that none betrays a stop string."""
+        """Buffer a delta's logprobs, and return those of the tokens whose text has been released so far.
+
+        The rest wait, so that none betrays a stop string. Call this once for each delta.
+        """
         self._logprobs += (entry for entry in delta.logprobs if entry.shown)
         self._bytes_ahead += len(delta.text.encode())
         reached = []
@@ -156,7 +162,7 @@ def new_answer(prepared: Prepared, tools: Tools | None, name: str | None = None)
 
 
 def join_parts(parts: Iterable[Part]) -> list[Part]:
-    """Join each run of pieces of one text, and drop those that are empty."""
+    """Merge neighbouring parts of one kind, except calls and signatures, and drop empty parts."""
     joined: list[Part] = []
     for kind, run in groupby((part for part in parts if part.text), attrgetter("kind")):
         group = list(run)

@@ -51,7 +51,7 @@ def _to_both(first: Emit, second: Emit) -> Emit:
 
 
 def read_nested(reader: TextReader, emit: Emit, quotes: str = '"') -> Reading[bool]:
-    """Emit one bracketed or quoted value unchanged."""
+    """Emit one bracketed or quoted value unchanged. Return False if the text ends before it closes."""
     depth, quote, is_escaped = 0, "", False
     while reader.rest or not reader.has_ended:
         for at, char in enumerate(reader.rest):
@@ -75,7 +75,7 @@ def read_nested(reader: TextReader, emit: Emit, quotes: str = '"') -> Reading[bo
 
 
 def read_json(reader: TextReader, emit: Emit) -> Reading[bool]:
-    """Emit arguments that are a JSON object, even a quoted one, or {} if there are none."""
+    """Emit arguments that are a JSON object, even a quoted one, or {} if none. Return False if cut off."""
     yield from reader.take(SPACES)
     if (yield from reader.peek(r"\{")):
         return (yield from read_nested(reader, emit))
@@ -92,7 +92,7 @@ def read_json(reader: TextReader, emit: Emit) -> Reading[bool]:
 
 
 def read_bare(reader: TextReader, emit: Emit, quote: str) -> Reading[bool]:
-    """Emit as JSON arguments that have bare keys, and `quote` around strings."""
+    """Emit as JSON arguments with bare keys and `quote` around strings. Return whether they were whole."""
     depth, mark = 0, regex.escape(quote)
     word = rf"(?P<word>[^\s:,{{}}\[\]<]{{1,200}}){SPACES}(?P<colon>:)?"
     while found := (yield from reader.take(rf"{SPACES}(?:(?P<quote>{mark})|(?P<sign>[{{}}\[\],:])|{word})")):
@@ -112,7 +112,10 @@ def read_bare(reader: TextReader, emit: Emit, quote: str) -> Reading[bool]:
 
 
 def read_python(reader: TextReader, emit: Emit) -> Reading[bool]:
-    """Emit as JSON arguments that are Python keywords in parentheses."""
+    """Emit as JSON arguments that are Python keywords in parentheses. Return whether they were whole.
+
+    Arguments that cannot be parsed are emitted as they were written.
+    """
     written: list[str] = []
     if not (yield from reader.peek(r"\(")) or not (yield from read_nested(reader, written.append, "\"'")):
         return False
@@ -159,7 +162,10 @@ def _read_value(text: str, allowed: frozenset[str] = frozenset()) -> Any:
 def read_tagged(
     reader: TextReader, emit: Emit, layout: ToolFormat, schema: Mapping[str, Any]
 ) -> Reading[bool]:
-    """Emit as JSON arguments that are each wrapped in tags. The schema tells their types."""
+    """Emit as JSON arguments that are each wrapped in tags, and return whether they were whole.
+
+    The schema tells their types, unless the tags do.
+    """
     tags, members = layout.tags, ObjectTypes(schema)
     assert tags
     key_opener = (

@@ -60,7 +60,7 @@ class Completion:
 
     @property
     def forced_token(self) -> int | None:
-        """The token that must come next, to close reasoning that has spent its budget."""
+        """The token that must come next, to close reasoning that has spent its budget, or else None."""
         return self._reasoning.forced_token if self._reasoning else None
 
     def replay(self) -> None:
@@ -86,13 +86,13 @@ class Completion:
         return not self._matcher or self._matcher.allows(token)
 
     def allowed_mask(self) -> bytes | None:
-        """Return a bit for each token that `allows` takes, or None if it takes all."""
+        """Return the bitmask of the tokens that may come next, or None if there is no constraint."""
         if (forced := self.forced_token) is not None:
             return (1 << forced).to_bytes(-(-len(self._vocabulary.pieces) // 8), "little")
         return self._matcher.allowed() if self._matcher else None
 
     def accept_prompt_scores(self, scores: list[Score]) -> None:
-        """Take the scores of the prompt's next tokens. Its first token has none."""
+        """Add the logprobs of the prompt's next tokens to the delta, after an empty entry for its first."""
         entries = self._delta.prompt_logprobs
         if not entries:
             entries.append(self._describe(self.job.prompt[0], None))

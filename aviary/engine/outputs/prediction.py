@@ -9,7 +9,10 @@ _REJOINING_TOKENS = 3  # After a difference, this many must agree for the answer
 
 
 def count_accepted(prediction: Tokens, answer: Tokens) -> int:
-    """Return how many of the prediction's tokens appear in the answer."""
+    """Return how many of the prediction's tokens the answer repeats in runs, counting each once.
+
+    After a difference, counting resumes where `_REJOINING_TOKENS` tokens in a row agree.
+    """
     places: defaultdict[Tokens, list[int]] = defaultdict(list)
     for at in range(len(prediction) - _REJOINING_TOKENS + 1):
         places[prediction[at : at + _REJOINING_TOKENS]].append(at)

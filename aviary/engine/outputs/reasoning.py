@@ -22,7 +22,11 @@ class ReasoningCounter:
         return None if is_mid_character and not self._forced else self._closing[self._forced]
 
     def count(self, piece: bytes) -> int:
-        """Take the next token. Returns how many more tokens are now known to be reasoning."""
+        """Take the next token's bytes, and return how many more tokens are now known to be reasoning.
+
+        Those are charged to the budget. `is_over` is set once the reasoning has closed, or can no longer
+        open.
+        """
         self._forced += self.forced_token is not None
         text = self._tail + piece
         self._uncounted += 1

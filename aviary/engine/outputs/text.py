@@ -9,7 +9,7 @@ _NONCHARACTERS = [chr(code) for code in range(0xFDD0, 0xFDF0)]
 
 
 def split_at_possible_start(text: str, markers: Collection[str]) -> tuple[str, str]:
-    """Split off the longest tail of `text` that could still grow into a marker."""
+    """Split `text` in two, the second part being its longest tail that could still grow into a marker."""
     longest = max(map(len, markers), default=0)
     for start in range(max(len(text) - longest + 1, 0), len(text)):
         tail = text[start:]

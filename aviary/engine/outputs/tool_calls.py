@@ -59,7 +59,7 @@ class ToolCallParser:
         self._next_head = f"{joint}{SPACES}{self._call}"
 
     def read(self, head: str) -> Reading[bool]:
-        """Read the calls that begin here with the regex `head`, and return whether there were any.
+        """Consume and emit the calls that begin here with the regex `head`. Return whether there were any.
 
         If there were none, the text is left as it was.
         """

@@ -40,7 +40,10 @@ class DecoderRunner:
         self.adapters = NativeAdapters(self._store, group) if has_slots else None
 
     def start(self, plan: StepPlan) -> None:
-        """Broadcast a plan to the other ranks, and begin its forward pass."""
+        """Broadcast a plan to the other ranks, and begin its forward pass.
+
+        An asynchronous runner first waits for the last step's tokens, which replace the plan's placeholders.
+        """
         batch = self._prepare(plan)  # Built first, while the last step may still be running.
         if self.is_asynchronous:
             self._sampler.fill_in(plan.tokens)
@@ -48,7 +51,7 @@ class DecoderRunner:
         self._forward(plan, batch)
 
     def follow(self) -> None:
-        """Run the plans and slot reads that rank 0 broadcasts, for ever."""
+        """Run the plans, adapter loads and slot reads that rank 0 broadcasts, for ever."""
         while True:
             order = self._group.broadcast()
             if isinstance(order, StepPlan):

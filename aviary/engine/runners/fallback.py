@@ -87,7 +87,7 @@ class FallbackRunner:
         return self._model.progress()
 
     def timings(self) -> dict[str, float]:
-        """Return nothing: transformers' operations are not timed."""
+        """Return an empty dict, since transformers' operations are not timed."""
         return {}
 
     def _apply_plan(self, plan: StepPlan) -> list[_Work]:
@@ -113,7 +113,10 @@ class FallbackRunner:
         return self._model.batches and is_next and outputs == 1
 
     def _run_alone(self, work: _Work) -> torch.Tensor | None:
-        """Run one sequence by itself, and return its logits, or None if it waits for its whole prompt."""
+        """Run one sequence by itself, update its cache, and return its logits.
+
+        Return None, and run nothing, if the model must wait for the whole prompt.
+        """
         model, (state, position, outputs) = self._model, work
         # An encoder needs the whole prompt, and some states can be continued by only one token at a time.
         if not outputs and (model.has_encoder or not model.batches):

@@ -119,7 +119,7 @@ class PoolingEngine:
             self._queue.remove(key, had_turn=False)
 
     def load(self) -> Load:
-        """Return the number of queued inputs. None runs between steps."""
+        """Return a `Load` with the number of queued inputs. No input is running between steps."""
         return Load(queued=len(self._waiting))
 
     def progress(self) -> int:
@@ -145,7 +145,10 @@ class PoolingEngine:
         ]
 
     def _next_batch(self) -> list[Hashable]:
-        """Take queued inputs up to the token quota. Background work never joins a batch with live work."""
+        """Return the keys of the next inputs, at least one and up to the token quota. They stay queued.
+
+        Background work never joins a batch with live work.
+        """
         keys: list[Hashable] = []
         longest = total = 0
         for key in self._queue.next_batch():
@@ -165,7 +168,7 @@ class PoolingEngine:
         return states[0 if self._pooling == "cls" else -1]
 
     def _finish(self, vectors: torch.Tensor) -> torch.Tensor:
-        """Apply the heads to pooled states, and normalize and truncate the vectors."""
+        """Apply the heads to pooled states, and then normalize and shorten them if the checkpoint says so."""
         for head in self._heads:
             vectors = head(vectors)
         return (torch.nn.functional.normalize(vectors) if self._normalizes else vectors)[
@@ -181,7 +184,7 @@ def _as_bytes(vector: torch.Tensor, dimensions: int | None) -> bytes:
 
 
 def _read_scorer(checkpoint: Checkpoint, vocabulary: Vocabulary | None) -> list[Head]:
-    """Load a reranker's scoring head: its classifier, or the output rows for yes and no."""
+    """Load the layers of a reranker's scoring head: its classifier, or the output rows for yes and no."""
     if checkpoint.is_classifier:
         return read_classifier(checkpoint)
     pieces = vocabulary.pieces if vocabulary else ()

@@ -26,7 +26,10 @@ class Sampler:
         self._scored: tuple[torch.Tensor, dict[int, int]] | None = None
 
     def launch(self, logits: torch.Tensor, plan: SamplingPlan) -> None:
-        """Start carrying out a plan on these logits. `settle` returns the results."""
+        """Start sampling from `logits`, which the plan's edits may change in place. `settle` has the results.
+
+        Prompt scores and beam candidates are computed at once. Reported logprobs are from before the edits.
+        """
         self._sampled = Sampled(
             prompts=[
                 _score_prompt(self._rows(logits, range(query.row, query.row + len(query.tokens))), query)
@@ -40,7 +43,10 @@ class Sampler:
         self._drawn = self._draw(logits, plan) if plan.draws else None
 
     def settle(self) -> Sampled:
-        """Copy the last plan's results to the host. Call it before another pass is queued, or it waits."""
+        """Wait for the last plan's tokens and scores, and return them on the host. It may be called again.
+
+        Call it before another pass is queued, or it waits for that pass too.
+        """
         sampled = self._sampled
         if self._drawn is not None:
             sampled.tokens, self._drawn = self._read(self._drawn), None
@@ -51,7 +57,7 @@ class Sampler:
         return sampled
 
     def fill_in(self, tokens: NDArray[np.int32]) -> None:
-        """Replace a plan's placeholders by the tokens that the last step drew."""
+        """Wait for the last step's tokens, and write them over the negative placeholders in `tokens`."""
         drawn = self.settle().tokens
         if (placeholders := tokens < 0).any():
             tokens[placeholders] = np.array(drawn, np.int32)[~tokens[placeholders]]

@@ -87,7 +87,10 @@ class SpeechEngine:
         return Load(running=len(self._running), queued=len(self._waiting))
 
     def step(self) -> list[tuple[Any, Delta]]:
-        """Take the running windows one token further, and begin one more if a slot is free."""
+        """Decode one token of each running window, and begin one more window if a slot is free.
+
+        Return a key and a delta for each window that has ended or failed.
+        """
         deltas = {}
         if self._running:
             logits = self._whisper.decode({running.slot: running.feed for running in self._running.values()})
@@ -115,7 +118,10 @@ class SpeechEngine:
         self._whisper.encode(slot, features.input_features[0])
 
     def _advance(self, key: Hashable, logits: torch.Tensor | None) -> Delta | None:
-        """Hand a window its logits. If that ends it, free its slot and return its delta."""
+        """Send a window its logits, or start it with None. Return None unless that ends the window.
+
+        If it does, free its slot, queue the recording's next window if there is one, and return the delta.
+        """
         running = self._running[key]
         try:
             running.feed = next(running.window) if logits is None else running.window.send(logits)

@@ -87,7 +87,7 @@ class Matcher:
         return self._matcher.validate_tokens([token]) == 1  # Much quicker than a mask.
 
     def forced_tokens(self) -> list[int]:
-        """Return the tokens of the text that must come next, if only one can."""
+        """Return the next tokens that the grammar leaves no choice about, which may be none."""
         return self._matcher.compute_ff_tokens()
 
     def fork(self) -> "Matcher":

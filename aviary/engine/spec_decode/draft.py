@@ -72,7 +72,7 @@ class DraftModelProposer(ModelProposer):
         return drafts
 
     def _assign(self, generations: list[Generation]) -> dict[Generation, _Slot]:
-        """Give each generation the slot that has most of its tokens cached already."""
+        """Give each generation the slot that has most of its tokens cached, and cut it back to those."""
         matches = [(slot.shared_with(each), each, slot) for each in generations for slot in self._slots]
         assigned: dict[Generation, _Slot] = {}
         for shared, generation, slot in sorted(matches, key=lambda match: -match[0]):

@@ -45,7 +45,7 @@ class DraftSampler:
     def extend(
         self, drafts: dict[Generation, list[int]], drawing: list[Generation], draft_logits: torch.Tensor
     ) -> None:
-        """Draw one more draft token for each generation in `drawing`, from its row of `draft_logits`."""
+        """Append to `drafts` one more token for each generation in `drawing`, from its row of logits."""
         logits = self._resized[: len(draft_logits)]
         if self._tokens is not None:
             logits.fill_(-math.inf)[:, self._tokens] = draft_logits

@@ -35,9 +35,9 @@ class _Slot:
         return self.fed + (len(self.pending[0]) if self.pending else 0)
 
     def shared_with(self, generation: Generation) -> int:
-        """Return how many of the slot's positions are valid for a generation that shares its prefix.
+        """Return the position up to which the slot's states hold for `generation` too, or at most 0 if none.
 
-        Each state was read together with the token after it.
+        Each state was read together with the token after it, so both must be in the common prefix.
         """
         if not self.owner or self.owner.sequence.cache_scope != generation.sequence.cache_scope:
             return 0
@@ -64,7 +64,10 @@ class HeadProposer(ModelProposer):
         return self._head.progress()
 
     def observe(self, runs: list[tuple[Generation, int, int]]) -> None:
-        """Copy the target's tapped hidden states of this pass into each generation's slot."""
+        """Copy the target's tapped hidden states of this pass into the slot of each generation that gets one.
+
+        The head is run on any full chunks that have built up, as in a long prompt.
+        """
         running, row = [generation for generation, _, _ in runs], 0
         for generation, start, count in runs:
             if slot := self._slot_for(generation, start, running):
@@ -111,7 +114,10 @@ class HeadProposer(ModelProposer):
         return drafts
 
     def _feed(self, slot: _Slot, row: int, count: int, *, outputs: int) -> Chunk:
-        """Copy a slot's next `count` target hidden states to the head's input, and return their chunk."""
+        """Move a slot's next `count` pending states to the head's input at `row`, and return their chunk.
+
+        A slot whose context is full starts afresh from there.
+        """
         assert slot.owner
         if slot.fed - slot.first + count + RESERVED_DRAFTS > self._context:
             slot.first = slot.fed
@@ -128,7 +134,10 @@ class HeadProposer(ModelProposer):
         )
 
     def _slot_for(self, generation: Generation, start: int, running: list[Generation]) -> _Slot | None:
-        """Return a generation's slot, rewound to `start`, or None if all slots are taken."""
+        """Return a generation's slot, rewound to `start`, or None if the `running` ones hold all slots.
+
+        A generation without one takes over the free slot that shares most of its prefix.
+        """
         if not (
             slot := next((candidate for candidate in self._slots if candidate.owner is generation), None)
         ):

@@ -16,7 +16,10 @@ from aviary.weights.fetch import fetch_draft
 
 
 def load_proposer(config: ModelConfig, folder: Path, decoder: Decoder, rank: int = 0) -> Proposer | None:
-    """Return the configured proposer on rank 0, or None. Call this before the model is allocated."""
+    """Return rank 0's proposer: the configured one, or by default prompt lookup on the native kernels.
+
+    Otherwise return None. Call this on every rank before the model is allocated, since it may tap layers.
+    """
     engine, kernels, spec = config.engine_config, decoder.kernels, decoder.spec
     if rank:
         if engine.speculation and engine.speculation.method == "mtp":

@@ -27,7 +27,10 @@ def as_text(tokens: Sequence[int]) -> str:
 
 
 def longest_match(text: str, source: str) -> tuple[int, int]:
-    """Find the longest suffix of `text` in `source`. Return its length and its last end position."""
+    """Find the longest suffix of `text`, of one of `_MATCH_SIZES`, that `source` has with a token after it.
+
+    Return its length, or 0 if there is none, and the position after its last occurrence.
+    """
     length, end = 0, len(source) - 1
     for size in _MATCH_SIZES:
         if size > len(text) or (found := source.rfind(text[-size:], 0, max(end, 0))) < 0:
@@ -55,7 +58,7 @@ class EarlierAnswers:
             self._drop_oldest()
 
     def find(self, scope: str, text: str) -> str:
-        """Return the latest answer that has the last tokens of `text`, or an empty one."""
+        """Return the scope's latest answer that has the last trigram of `text`, or "" if none has."""
         return self._indexes.get(scope, {}).get(text[-_INDEXED_SIZE:], "")
 
     def _drop_oldest(self) -> None:
@@ -95,7 +98,10 @@ class Lookup:
         self._next, self._length = 0, _PREDICTION_TRUST if prediction else 0
 
     def catch_up(self, tokens: Sequence[int]) -> None:
-        """Consume the tokens added since the last call, and extend the match or search for a new one."""
+        """Consume the new ones among all the sequence's `tokens`, and extend the match or search for another.
+
+        Each counts as a hit or a miss in the acceptance rates.
+        """
         known = len(self._text)
         self._text += as_text(tokens[known:])
         source = self._source or self._text
@@ -130,7 +136,7 @@ class Lookup:
         self._answers.add(self._scope, self._text[max(self._prompt_length - _INDEXED_SIZE, 0) :])
 
     def _search(self) -> None:
-        """Find the longest match for the text's end in the prediction, the text and earlier answers."""
+        """Set the match to the longest for the text's end in the prediction, the text and earlier answers."""
         text = self._text
         for source in filter(None, (self._prediction, text, self._answers.find(self._scope, text))):
             length, end = longest_match(text, source)

@@ -82,7 +82,11 @@ class Search:
         return _likeliest(ended + beams)
 
     def _constrain(self, logits: torch.Tensor, beams: Sequence[Hypothesis]) -> torch.Tensor:
-        """Allow only text between a pair of timestamps, and only timestamps that go forward. In place."""
+        """Mask logits in place by Whisper's rules, and return them.
+
+        Control tokens are banned, text must stand between two timestamps, and those must go forward. A
+        timestamp is forced where all of them together are likelier than any text token.
+        """
         end, first = self._special.end, self._special.first_timestamp
         rows = logits.numpy()
         rows[:, self._never] = -inf
@@ -110,7 +114,10 @@ def _likeliest(hypotheses: Sequence[Hypothesis]) -> Hypothesis:
 
 
 def _list_candidates(logits: torch.Tensor, beams: Sequence[Hypothesis]) -> _Candidates:
-    """Return each beam's plausible next tokens. They are few, so nothing has to sort the vocabulary."""
+    """Return the beams' extensions by one token: cumulative log-probabilities, parent beams and tokens.
+
+    Only tokens within `_MARGIN` of their beam's best are listed, so nothing has to sort the vocabulary.
+    """
     best = logits.amax(1, keepdim=True)
     # Powers of 2 take torch a third of the time that `logsumexp` does.
     normalizers = (
@@ -123,7 +130,10 @@ def _list_candidates(logits: torch.Tensor, beams: Sequence[Hypothesis]) -> _Cand
 
 
 def _rank(logprobs: NDArray[np.float64]) -> NDArray[np.intp]:
-    """Choose the best candidates, best first. One of each beam's may be the end token."""
+    """Return the indexes of the best candidates within `_MARGIN` of the top, best first.
+
+    There are up to twice `BEAMS`, since one of each beam's may be the end token.
+    """
     chosen: NDArray[np.intp] = np.argsort(-logprobs, kind="stable")[: 2 * BEAMS]
     return chosen[: np.count_nonzero(logprobs > logprobs.max() - _MARGIN)]
 
@@ -131,7 +141,7 @@ def _rank(logprobs: NDArray[np.float64]) -> NDArray[np.intp]:
 def _draw(
     candidates: _Candidates, count: int, temperature: float, generator: np.random.Generator
 ) -> NDArray[np.intp]:
-    """Choose `count` candidates of each beam at random, by the Gumbel-max trick."""
+    """Return the indexes of `count` candidates for each beam, sampled with replacement by Gumbel-max."""
     logprobs, parents, _ = candidates
     noisy = logprobs + temperature * generator.gumbel(size=(count, len(logprobs)))
     own = (np.where(parents == parent, noisy, -inf).argmax(1) for parent in np.unique(parents))

@@ -25,7 +25,7 @@ class Sound:
         self.frame = 0
 
     def peek(self, frames: int) -> Samples:
-        """Return the samples of the next frames. There are fewer at the recording's end."""
+        """Return the samples of the next `frames` without moving on, or fewer at the recording's end."""
         pieces, missing = [self._ahead], frames * FRAME_SAMPLES - len(self._ahead)
         while missing > 0 and (piece := next(self._pieces, None)) is not None:
             pieces.append(piece)
@@ -34,7 +34,7 @@ class Sound:
         return self._ahead[: frames * FRAME_SAMPLES]
 
     def advance(self, frames: int) -> float:
-        """Move on, and return the seconds of the recording that were passed."""
+        """Move on by `frames`, and return the seconds of the recording that were passed."""
         passed = len(self.peek(frames))
         self._ahead, self.frame = self._ahead[passed:], self.frame + frames
         return passed / SAMPLE_RATE

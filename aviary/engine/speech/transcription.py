@@ -66,7 +66,11 @@ class Transcription:
         )
 
     def next_window(self, encode: Callable[[Samples], None]) -> Window:
-        """Transcribe or skip the next stretch of sound. Yields what to decode, and is sent its logits."""
+        """Transcribe or skip the next stretch of sound, move past it, and return its delta.
+
+        This is a coroutine that yields the decoder's inputs, and is sent their logits. `encode` runs the
+        encoder.
+        """
         sound, window_frames = self._sound, self._model.window_frames
         if sound.frame < self._resume_frame:
             sound.advance(min(self._resume_frame - sound.frame, window_frames))
@@ -88,7 +92,10 @@ class Transcription:
         )
 
     def _transcribe(self, samples: Samples) -> Generator[Feed, torch.Tensor, tuple[list[Segment], int]]:
-        """Return the encoded window's segments, and how many of its frames they account for."""
+        """Decode the encoded window as a coroutine, and return its segments and the frames that they cover.
+
+        A window without speech has no segments. The first with speech sets the language, if none was given.
+        """
         special, frames = self._special, count_frames(samples)
         [chances] = (yield Feed([[special.start]])).softmax(1)
         no_speech_prob = float(chances[special.no_speech])
@@ -119,7 +126,7 @@ class Transcription:
         return segments, frames
 
     def _find_unfinished(self, segments: list[Segment]) -> Tokens:
-        """Return the last segment's words, if they stop within a sentence.
+        """Return the last segment's final text tokens if it stops within a sentence, or else none.
 
         Without them, the next window tends to skip the sentence's rest. With more, it tends to loop.
         """
@@ -139,7 +146,7 @@ class Transcription:
     def _search_with_retries(
         self, prompt: list[int], no_speech_prob: float
     ) -> Generator[Feed, torch.Tensor, tuple[Hypothesis, float]]:
-        """Search at rising temperatures while the text is unlikely or loops.
+        """Search at rising temperatures while the text is unlikely or loops, or once at the request's own.
 
         Return the best hypothesis, and the temperature that gave it.
         """
@@ -187,7 +194,7 @@ class Transcription:
 
 
 def _is_no_speech(found: Hypothesis, no_speech_prob: float) -> bool:
-    """Return whether a window is silence: no speech is likely, and its text is unlikely."""
+    """Return whether a window is silence: its no-speech probability is high, and its text is unlikely."""
     return no_speech_prob > _MAX_NO_SPEECH and found.avg_logprob < _MIN_LOGPROB
 
 

@@ -30,7 +30,7 @@ class DiskTier:
     """One model's KV blocks on disk, written in the background and evicted oldest first."""
 
     def __init__(self, model: str, identity: str, max_bytes: int) -> None:
-        """Open a model's folder of blocks. `identity` names its weights and cache layout.
+        """Create a model's folder of blocks, and start pruning it. `identity` names its weights and layout.
 
         `max_bytes` limits all blocks kept under the `model`'s id, by any version of it.
         """
@@ -62,7 +62,7 @@ class DiskTier:
         return self._unwritten.get(key) or caches.read_checked(self._path(key))
 
     def put(self, key: bytes, content: bytes) -> None:
-        """Queue a block to be written in the background."""
+        """Queue a block to be written in the background, unless it alone is over the size limit."""
         if len(content) + _DISK_BLOCK_BYTES <= self._max_bytes:
             self._unwritten[key], self._block_bytes = content, len(content)
             self._writer.submit(self._write, key, content)

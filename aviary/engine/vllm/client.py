@@ -134,7 +134,7 @@ class VllmClient:
         return Gauges(int(size) if size.isdecimal() else 0, values[_METRICS[1]], *counts)
 
     async def generate(self, body: dict[str, Any]) -> AsyncGenerator[Chunk, None]:
-        """Stream a generation. Closing the generator ends it."""
+        """Yield the events of a streamed generation. Closing the generator ends it in vLLM too."""
         body = body | {"stream": True, "stream_options": {"include_usage": True}}
         async with self._open(_GENERATE, body) as response:
             unread = b""
@@ -147,7 +147,7 @@ class VllmClient:
                         yield chunk
 
     async def abort(self, request_id: str) -> bool:
-        """End a generation but not its stream, which then tells its usage. Returns whether vLLM can."""
+        """End a generation but not its stream, which then tells its usage. Return False if vLLM refuses."""
         try:
             await self._call("/inference/v1/abort_requests", {"request_ids": [request_id]})
         except AviaryError:

@@ -49,7 +49,10 @@ class NodeRole(NamedTuple):
 
 
 def serve_arguments(config: ModelConfig, files: ModelFiles, role: NodeRole, socket: Path) -> list[str]:
-    """Return the arguments of `vllm`. The file's `vllm_args` come after its keys, and so override them."""
+    """Return the arguments of `vllm` that serve a model.
+
+    The file's `vllm_args` override the flags made from its keys, but not those for placement and connection.
+    """
     checkpoint = Checkpoint(files.checkpoint)
     embeds = task_of(config, checkpoint) == "embed"
     own = _embedding_flags(config, checkpoint) if embeds else _generation_flags(config, checkpoint, files)
@@ -98,7 +101,10 @@ def _spell(flags: Flags) -> list[str]:
 
 
 def _shared_seed(role: NodeRole) -> int:
-    """Pick a seed that a group's nodes agree on. With vLLM's 0, every replica would draw the same answers."""
+    """Return a seed that a group's nodes agree on, or a random one for a single node.
+
+    With vLLM's default of 0, every replica would draw the same answers.
+    """
     return crc32(repr(role.meeting).encode()) >> 1 if role.meeting else secrets.randbits(31)
 
 

@@ -30,7 +30,7 @@ class VllmEmbedder:
     """Groups embedding jobs into calls of up to half a batch."""
 
     def __init__(self, batch_size: int, dimensions: int | None) -> None:
-        """`dimensions` is the width that the checkpoint cuts all its vectors to."""
+        """Start with no open call. `dimensions` is the width that the checkpoint cuts all its vectors to."""
         self._call_size = max(batch_size // 2, 1)  # One call is prepared while another is computed.
         self._dimensions = dimensions
         self._call: _Call | None = None

@@ -47,7 +47,7 @@ class VllmEngine:
         process: VllmProcess,
         on_loss: Callable[[str], None],
     ) -> None:
-        """Connect to the socket of a vLLM `process`. Call `start` next.
+        """Start the event loop's thread, with a client for the socket of a vLLM `process`. Call `start` next.
 
         `on_loss` gets the reason if vLLM stops answering.
         """
@@ -72,7 +72,10 @@ class VllmEngine:
         self._thread.call(self._open())
 
     def start(self, adapters: dict[str, Path], check: Callable[[], None]) -> None:
-        """Wait until vLLM has answered a first request. `check` is called meanwhile, and may raise."""
+        """Wait until vLLM is healthy, warm it up, load the `adapters`, and start watching its health.
+
+        `check` is called during the wait, and may raise. Raise SetupError if vLLM fails.
+        """
         while not self._thread.call(self._client.is_healthy()):
             check()
             with suppress(TimeoutError):
@@ -103,7 +106,10 @@ class VllmEngine:
         self._adapters.add(name)
 
     def load_into_slot(self, slot: int, name: str, folder: Path) -> Callable[[], None]:
-        """Load an adapter into vLLM, as an `AdapterLoader`. Nothing is left to do between steps."""
+        """Validate an adapter, and load it into vLLM in place of the slot's last one, as an `AdapterLoader`.
+
+        The callback that it returns does nothing.
+        """
         refuse_misfit(folder, self._shapes)
         try:
             if evicted := self._slots.pop(slot, None):
@@ -192,7 +198,10 @@ class VllmEngine:
         await self.prepare(first).run(self._client, lambda _: None)
 
     async def _watch(self) -> None:
-        """Poll vLLM's health and metrics, so the watchdog sees a freeze, and a long prompt's progress."""
+        """Poll vLLM's health and metrics until it is lost, and then report that.
+
+        So the watchdog sees a freeze, and a long prompt's progress.
+        """
         deltas, read_at = 0, 0.0
         while True:
             await asyncio.sleep(_POLL_S)

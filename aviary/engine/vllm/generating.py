@@ -67,7 +67,10 @@ class VllmGeneration:
         self._completion.scoring = False
 
     async def _call(self, client: VllmClient, emit: Callable[[Delta], None]) -> None:
-        """Make one call to vLLM, and take tokens until the answer ends or one is not allowed."""
+        """Make one call to vLLM, and take tokens until the answer ends or one is not allowed.
+
+        Each delta but the answer's last goes to `emit`. Raise VllmLost if the stream breaks off.
+        """
         completion, before = self._completion, len(self._tokens)
         body = generation_body(
             self.job, self._tokens, completion.stop_tokens, self._grammar(), speculates=self._speculates
@@ -108,7 +111,10 @@ class VllmGeneration:
         return True
 
     def _grammar(self) -> str | None:
-        """Return the next call's grammar: the job's own at the start, and later one for the first token."""
+        """Return the next call's grammar, or None if it needs none.
+
+        An answer's first call gets the job's own. A later call gets one that constrains only its first token.
+        """
         grammar, completion = self.job.sampling.grammar, self._completion
         if grammar and not self._tokens and completion.forced_token is None:
             return with_end_tokens(grammar, self._vocabulary.end_tokens)

@@ -32,7 +32,7 @@ class Installation(NamedTuple):
 
 
 def find_command() -> str:
-    """Return the path that AVIARY_VLLM gives, or else the `vllm` on PATH."""
+    """Return the path that AVIARY_VLLM gives, or else the `vllm` on PATH. Raise VllmMissing if none."""
     named = os.environ.get("AVIARY_VLLM")
     if found := shutil.which(Path(named or "vllm").expanduser()):
         return str(Path(found).absolute())

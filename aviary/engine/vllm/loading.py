@@ -38,7 +38,10 @@ class Host(NamedTuple):
 def start_rank(
     config: ModelConfig, files: ModelFiles, vocabulary: Vocabulary, role: NodeRole | None, host: Host
 ) -> VllmRank:
-    """Start vLLM on all of a node's GPUs if this rank has a `role`. Other ranks only hold their GPUs."""
+    """Start vLLM on all of a node's GPUs if this rank has a `role`. Other ranks only hold their GPUs.
+
+    Only on the first node does this wait until vLLM is ready, and return a rank with an engine.
+    """
     checkpoint = Checkpoint(files.checkpoint)
     idle = VllmRank(os.getpid(), expected_limits(config, checkpoint), weight_bytes(config, checkpoint))
     if not role:

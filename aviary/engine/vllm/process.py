@@ -66,13 +66,13 @@ class VllmProcess:
         ).start()
 
     def close(self) -> None:
-        """Kill all of vLLM's processes, and wait for that."""
+        """Kill all of vLLM's processes, delete its folder, and wait for both."""
         self._guard.communicate()
 
     def explain(self, symptom: str) -> str:
-        """Return `symptom` with the first exception in vLLM's log.
+        """Return `symptom` with the first exception in vLLM's log, or else with its last line of errors.
 
-        Later ones only say that a child failed.
+        Once vLLM has had requests, only the exception's type is given, since its text could quote one.
         """
         if self.has_requests:
             return f"{symptom}: {self._cause.partition(':')[0]}." if self._cause else f"{symptom}."

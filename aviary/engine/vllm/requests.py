@@ -55,7 +55,10 @@ def scoring_body(job: Job) -> dict[str, Any]:
 
 
 def with_end_tokens(grammar: str, end_tokens: Collection[int]) -> str:
-    """Let any end token follow a grammar. vLLM allows only the tokenizer's, which may not end a turn."""
+    """Return a Lark grammar extended by an optional end token. One in JSON form is returned as it is.
+
+    By itself vLLM allows only the tokenizer's end token, which may not be the one that ends a turn.
+    """
     if not end_tokens or grammar.startswith("{"):  # llguidance's JSON form does not nest.
         return grammar
     return f"start: answer <[{','.join(map(str, sorted(end_tokens)))}]>?\nanswer: %lark {{\n{grammar}\n}}"
@@ -92,7 +95,7 @@ def _body(job: Job, generated: Sequence[int], settings: dict[str, Any]) -> dict[
 
 
 def _biases(job: Job, generated: Sequence[int]) -> dict[int, float] | None:
-    """Return the job's logit bias, plus the frequency penalty for the tokens of earlier calls.
+    """Return the job's logit bias plus the frequency penalty for earlier calls' tokens, or None if empty.
 
     vLLM's own penalty counts only the tokens of the current call.
     """

@@ -72,7 +72,7 @@ def weight_bytes(config: ModelConfig, checkpoint: Checkpoint) -> int:
 
 
 def cache_bytes(config: ModelConfig, checkpoint: Checkpoint) -> int:
-    """Return the size of one worker's KV cache, or 0 to give it what the weights leave of a GPU."""
+    """Return the bytes of one worker's KV cache, or 0 to let vLLM size it from the memory that is left."""
     scaling, limits = config.scaling_config, expected_limits(config, checkpoint)
     token_bytes = _token_bytes(config, checkpoint)
     if config.engine_config.scheduler.policy.max_batch_total_tokens:

@@ -49,7 +49,7 @@ def native_only(config: ModelConfig, checkpoint: Checkpoint, adapters: Sequence[
 
 
 def highest_rank(adapters: Sequence[Path]) -> int:
-    """Return the largest LoRA rank among the adapters in these folders."""
+    """Return the largest LoRA rank among the adapters in these folders, or 0 if there are none."""
     settings = (Checkpoint(folder).settings(ADAPTER.config) for folder in adapters)
     ranks = (
         rank
@@ -60,7 +60,7 @@ def highest_rank(adapters: Sequence[Path]) -> int:
 
 
 def refuse_unsupported(job: Job, config: ModelConfig) -> None:
-    """Raise for a parameter that vLLM cannot honour."""
+    """Raise UnsupportedParameter if a job has a sampling setting that vLLM cannot honour."""
     sampling, speculates = job.sampling, bool(config.engine_config.speculation)
     many_stops = sampling.min_tokens and len(sampling.stop_token_ids) > _MAX_STOP_TOKENS
     # With LoRA on, vLLM's engine dies if it scores a prompt in a step that has another request.
