@@ -7,7 +7,10 @@ _NAME = re.compile(r"(?!latest$)\w[\w.+=-]{0,127}", re.ASCII)
 
 
 def split_adapter_id(model: str) -> tuple[str, str]:
-    """Split BASE:NAME into its two parts. Return two empty strings for any other id."""
+    """Split BASE:NAME at its last colon. Return two empty strings for any other id.
+
+    NAME must be a plain folder name, and cannot be `latest`.
+    """
     base, _, name = model.rpartition(":")
     return (base, name) if base and _NAME.fullmatch(name) else ("", "")
 

@@ -46,9 +46,9 @@ class Application(NamedTuple):
     direct_port: int | None
 
     def complete_service(self, host: str) -> ServiceConfig:
-        """Return the service's settings, completed from the head node's environment.
+        """Return the service's settings with `host`, and this process's keys, state and telemetry.
 
-        The builder's environment will not do, since it may have run on any node, or off the cluster.
+        Call it on the head node: the builder may have run on any node, or off the cluster.
         """
         added = {
             "host": host,
@@ -61,7 +61,10 @@ class Application(NamedTuple):
 
 
 def read_arguments(args: Mapping[str, Any], model_keys: tuple[str, ...]) -> Application:
-    """Validate a Serve application's `args`, and load the models listed under `model_keys`."""
+    """Validate a Serve application's `args`, and return its models and service settings.
+
+    The models are loaded from `model_keys`. API keys, admin keys and telemetry come from the environment.
+    """
     for key in {"model", *MODEL_LISTS} - {*model_keys}:
         if key in args:
             raise SetupError(f"args: {key}: this application takes `{model_keys[0]}`")
@@ -101,11 +104,11 @@ def _read_models(key: str, value: Any) -> list[ModelConfig]:
 
 
 def _key_file(path: str | None) -> Path | None:
-    """Return the key file's absolute path, from `path` or else AVIARY_API_KEYS_FILE."""
+    """Return the key file's absolute path, from `path` or AVIARY_API_KEYS_FILE. None if neither is set."""
     path = path or os.environ.get("AVIARY_API_KEYS_FILE")
     return Path(path).expanduser().absolute() if path else None
 
 
 def _state(state: str | None) -> str | None:
-    """Return the state's absolute path or S3 URI, from `state` or else AVIARY_STATE."""
+    """Return the state's absolute path or S3 URI, from `state` or AVIARY_STATE. None if neither is set."""
     return anchor_state(state or os.environ.get("AVIARY_STATE"))

@@ -65,7 +65,7 @@ class Document:
             raise SetupError(f"{self.name}:{line}: {key} is already on line {first_line}; keep one")
 
     def place(self, keys: KeyPath) -> str:
-        """Name the file and the line of `keys`, or of the nearest section around them."""
+        """Return "FILE:LINE" for `keys` or the nearest section around them, or "FILE" if it has no lines."""
         keys = self.as_written(keys)
         while keys and keys not in self.lines:
             keys = keys[:-1]
@@ -129,7 +129,7 @@ def document_of(mapping: Mapping[str, Any], name: str) -> Document:
 
 
 def _convert(node: yaml.Node, keys: KeyPath, document: Document) -> Any:
-    """Convert the YAML node at `keys` to Python values, and record its lines in `document`."""
+    """Convert the YAML node at `keys` to Python values, and record lines and scalars' text in `document`."""
     document.lines.setdefault(keys, node.start_mark.line + 1)
     if len(keys) > MAX_DEPTH:
         raise SetupError(f"{document.place(keys)}: nested deeper than {MAX_DEPTH} levels")

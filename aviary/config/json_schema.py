@@ -47,7 +47,7 @@ def walk_sections(schema: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]
 
 
 def section_named_by(key: dict[str, Any]) -> str | None:
-    """Return the name in `$defs` of the section that a key holds, alone or in a list."""
+    """Return the name in `$defs` of the section that a key's schema holds, alone or in a list, or None."""
     choices = (choice.get("items", choice) for choice in key.get("anyOf", [key]))
     return next((choice["$ref"].rpartition("/")[2] for choice in choices if "$ref" in choice), None)
 

@@ -49,7 +49,7 @@ class KeyEntry(KeyLimits):
 
 
 def _read_entry(entry: Any) -> Any:
-    """Read a bare string as an entry's key, and refuse an empty `team` or `models`."""
+    """Wrap a bare string as {"key": ...}, and refuse an entry whose `team` or `models` is null."""
     if isinstance(entry, dict) and entry.get("team", "") is None:  # The key would escape its team's limits.
         raise ValueError("team is empty; name the team, or remove it")
     return {"key": entry} if isinstance(entry, str) else refuse_empty_models(entry)
@@ -69,14 +69,15 @@ def read_key_file(path: Path) -> KeyFile:
 
 
 def key_file_settings(path: Path | None) -> dict[str, Any]:
-    """Return the settings of a service that watches this file."""
+    """Read a key file, and return its path and content as ServiceConfig fields. Empty if `path` is None."""
     return {"key_file": path.absolute(), "key_file_content": read_key_file(path)} if path else {}
 
 
 def parse_key_file(text: str, path: Path, variables: Mapping[str, bytes]) -> KeyFile:
-    """Parse and validate a key file's text.
+    """Parse and validate a key file's text, and return its teams and its keys, as digests.
 
-    `variables` has the digests of keys in environment variables that this process may lack.
+    `variables` has the digests of keys in environment variables that this process may lack. Text with only
+    comments gives no keys.
     """
     if not _COMMENT.sub("", text).strip():
         return KeyFile(variables=dict(variables))
@@ -97,7 +98,10 @@ def parse_key_file(text: str, path: Path, variables: Mapping[str, bytes]) -> Key
 
 
 def without_removed_keys(earlier: KeyFile, text: str) -> KeyFile:
-    """Return what a file held, less the keys that its new text no longer has. That text need not parse."""
+    """Return `earlier` without the keys that no longer appear in the key file's new `text`.
+
+    The text need not parse, so a key is revoked even by an edit that breaks the file. None is added.
+    """
     text = _COMMENT.sub("", text)
     scalars = {scalar.strip() for pattern in _SCALARS for scalar in re.findall(pattern, text)}
     present = {digest_key(scalar.encode()) for scalar in scalars}
@@ -107,7 +111,11 @@ def without_removed_keys(earlier: KeyFile, text: str) -> KeyFile:
 
 
 def _digest_of(entry: KeyEntry, variables: dict[str, bytes], place: str) -> bytes:
-    """Return the digest of an entry's key, and add to `variables` the one that it names."""
+    """Return the SHA-256 of an entry's key, which is given as text, as a hash or as ${VARIABLE}.
+
+    A variable's digest is kept in `variables`. Raise SetupError, citing `place`, for a missing key, an unset
+    variable or a placeholder.
+    """
     if entry.key_sha256:
         return bytes.fromhex(entry.key_sha256)
     if not entry.key:

@@ -47,7 +47,8 @@ def load_models(
 ) -> list[ModelConfig]:
     """Load model configs from `--model` arguments, YAML text, mappings or config objects.
 
-    Disabled models are left out. `on_disabled` is told their ids, and with it all of them may be disabled.
+    Disabled models are left out, and `on_disabled` is called with each one's id. Raise SetupError for a
+    duplicate id, or if no model is left and there is no `on_disabled`.
     """
     warn_of_dialects(models := read_models(items, on_disabled))
     return [model.config for model in models]
@@ -152,7 +153,7 @@ def _is_gguf(path: Path) -> bool:
 
 
 def _model_files(folder: Path) -> Iterator[Path]:
-    """Yield the model files under a folder, skipping hidden entries and checkpoints."""
+    """Yield the YAML, JSON and Modelfiles under a folder, skipping hidden entries and checkpoints."""
     for entry in folder.iterdir():
         if entry.name.startswith("."):  # Editors' and macOS's side files, and a Kubernetes volume's copies.
             continue
@@ -163,7 +164,7 @@ def _model_files(folder: Path) -> Iterator[Path]:
 
 
 def _read_store(manifests: Mapping[str, Path]) -> Iterator[LoadedFile]:
-    """Read every model in Ollama's store. Skip, with a warning, those that cannot be served."""
+    """Yield the models in Ollama's store. Skip with a warning those that fail, or raise if all do."""
     problems = []
     for name, manifest in manifests.items():
         try:
@@ -190,7 +191,10 @@ def _validated(translated: Translated, dialect: str) -> LoadedFile:
 
 
 def _read(document: Document, base: Path) -> list[LoadedFile]:
-    """Translate and validate a document's models. Relative folders are looked for in `base` first."""
+    """Translate and validate a document's models. Relative folders are looked for in `base` first.
+
+    Upstream API keys that a LiteLLM file spells out are put into `os.environ`.
+    """
     if is_litellm(document):
         models, master_key, upstream_keys = read_litellm(document)
         os.environ.update(upstream_keys)  # A config is kept and shown, so it only names its key's variable.
@@ -204,7 +208,10 @@ def _read(document: Document, base: Path) -> list[LoadedFile]:
 
 
 def anchor_folders(config: ModelConfig, base: Path) -> ModelConfig:
-    """Make the config's weight paths absolute, since workers have other working directories."""
+    """Return the config with its local model, draft and adapter paths made absolute, trying `base` first.
+
+    Workers have other working directories.
+    """
     if config.is_remote:
         return config
     engine = config.engine_config
@@ -229,7 +236,10 @@ def anchor_folders(config: ModelConfig, base: Path) -> ModelConfig:
 
 
 def _find_folder(source: str, base: Path, marker: str = "config.json") -> str | None:
-    """Return the absolute path of `source`, if it is a GGUF file or a folder that has `marker`."""
+    """Return the absolute path of `source` if it is a GGUF file or a folder that has `marker`, else None.
+
+    A relative path is tried under `base`, and then in the working directory.
+    """
     path = Path(source).expanduser()
     if file := next(filter(_is_gguf, (base / path, path)), None):
         return str(file.absolute())  # In the Hub's cache it is a link, whose target has no suffix.

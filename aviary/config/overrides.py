@@ -108,7 +108,7 @@ def override(
 ) -> tuple[ModelConfig, list[Change]]:
     """Apply vLLM `options`, and then the dotted `settings`, over a model's config.
 
-    Return the new config, and the options that were dropped.
+    Return the new, validated config, and a Change for each option that was dropped.
     """
     given = document_of({_SECTION: options}, _ORIGIN)
     flags = Translation(given)
@@ -148,7 +148,7 @@ def _translate_server_options(flags: Translation, config: ModelConfig) -> None:
 
 
 def _read_adapter(flags: Translation, module: str) -> dict[str, str]:
-    """Read one of --lora-modules, which is NAME=PATH, or JSON with `name` and `path`."""
+    """Parse one of --lora-modules (NAME=PATH, or JSON with `name` and `path`) as a `lora_adapters` entry."""
     try:
         given = json.loads(module) if module.startswith("{") else {}
         name, path = (given["name"], given["path"]) if given else module.split("=", 1)
@@ -158,7 +158,10 @@ def _read_adapter(flags: Translation, module: str) -> dict[str, str]:
 
 
 def _read_value(text: str, origin: str) -> Any:
-    """Read a value as JSON or YAML. A number that would lose its spelling, such as 007, stays text."""
+    """Parse a flag's value as JSON, YAML or a size such as 32k.
+
+    Templates stay text, as does a number that would lose its spelling, such as 007.
+    """
     if text.lstrip().startswith(("{", "[")):
         with suppress(ValueError, RecursionError):
             return json.loads(text)

@@ -39,7 +39,7 @@ def find_local_key(given: dict[str, Any], allowed: dict[str, Any] = _KEYS) -> st
 
 
 def _check_url(url: str) -> str:
-    """Return a base URL without its last slash. Refuse one with a password, a query or a route."""
+    """Return an http(s) base URL without its last slash. Refuse a password, a query or an API route."""
     parts = urlsplit(url := url.strip().rstrip("/"))
     if parts.scheme not in ("http", "https") or not parts.hostname or re.search(r"[^!-~]|\\", url):
         raise ValueError("must be a base URL, such as https://api.example.com/v1")

@@ -142,7 +142,7 @@ class SamplingDefaults(Section):
 
     @staticmethod
     def unchecked(values: dict[str, Any]) -> "SamplingDefaults":
-        """Return these settings without validating them. `model_construct` takes several times as long."""
+        """Build SamplingDefaults from `values` without validation, faster than `model_construct` does."""
         return _NO_SAMPLING.model_copy(update=values)
 
 
@@ -316,7 +316,7 @@ class EngineConfig(Section):
 
     @property
     def draft(self) -> "EngineConfig | None":
-        """The draft model's config. It is always int8, since its precision cannot change an answer."""
+        """The draft model's config, or None. It is always int8, as its precision cannot change an answer."""
         if not self.speculation or not self.speculation.model_id:
             return None
         return EngineConfig(
@@ -397,7 +397,7 @@ class ScalingConfig(Section):
 
     @property
     def groups(self) -> int:
-        """The worker groups that one replica starts with."""
+        """The number of worker groups that one replica starts with: its own, and its prefill groups."""
         return 1 + (self.prefill.replicas if self.prefill else 0)
 
     @model_validator(mode="after")
@@ -565,7 +565,7 @@ class ModelConfig(Section):
 
     @property
     def remote(self) -> Remote:
-        """The `remote` section, of a model that has one."""
+        """The `remote` section. The model must be a remote one."""
         assert self.engine_config.remote
         return self.engine_config.remote
 
@@ -595,7 +595,10 @@ class ModelConfig(Section):
         return self.model_copy(update={"engine_config": engine})
 
     def as_on_demand(self) -> Self:
-        """Return a copy that is loaded only when it is asked for. A remote model is unchanged."""
+        """Return a copy that is loaded only when it is asked for. A remote model is unchanged.
+
+        Raise SetupError for a model with prefill workers.
+        """
         if self.is_remote:  # It holds no memory.
             return self
         if self.scaling_config.prefill:
@@ -604,7 +607,10 @@ class ModelConfig(Section):
         return self.model_copy(update={"deployment_config": settings})
 
     def for_prefill(self) -> Self:
-        """Return the config for this model's prefill worker groups."""
+        """Return the config for this model's prefill workers, without speculation or cache tiers.
+
+        The model must have `scaling_config.prefill`.
+        """
         scaling, engine = self.scaling_config, self.engine_config
         assert scaling.prefill
         cpus = scaling.prefill.num_cpus_per_worker or scaling.num_cpus_per_worker
@@ -622,7 +628,7 @@ class ModelConfig(Section):
         return self.model_copy(update={"scaling_config": scaling})
 
     def public(self) -> dict[str, Any]:
-        """Return the settings as JSON, less what may hold secrets: runtime environments and vLLM's flags."""
+        """Return the settings as a JSON-ready dict, less runtime_env and vllm_args, which may be secret."""
         hidden: Any = {
             "engine_config": {"runtime_env", "vllm_args"},
             "deployment_config": {"ray_actor_options": {"runtime_env"}},

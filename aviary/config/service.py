@@ -23,7 +23,7 @@ _MAX_LABEL_LENGTH = 200
 
 
 def check_label(name: str) -> str:
-    """Return a key's, a team's or an alias's name, if it is fit for tables and logs."""
+    """Return a key's, team's or alias's name. Raise ValueError if it is long, padded or unprintable."""
     if not (name.isprintable() and name == name.strip() and 0 < len(name) <= _MAX_LABEL_LENGTH):
         raise ValueError(f"must be 1 to {_MAX_LABEL_LENGTH} printable characters, with no space at its ends")
     return name
@@ -96,7 +96,7 @@ class ApiKey(KeyLimits):
 
     @property
     def quotas(self) -> dict[str, Quota]:
-        """Its own quota and its team's, by account."""
+        """The key's own quota and its team's, if any, by their account ids in the usage ledger."""
         return {self.tenant: self} | ({self.team_quota.account: self.team_quota} if self.team_quota else {})
 
     @property
@@ -146,7 +146,7 @@ class Directory(NamedTuple):
     aliases: Mapping[str, Mapping[str, float]] = {}
 
     def all_aliases(self, configs: Collection[ModelConfig]) -> dict[str, Mapping[str, float]]:
-        """Return the aliases of the models' files, overridden by those set by command."""
+        """Return each alias's weights by model id: those of the model files, overridden by `self.aliases`."""
         declared: dict[str, dict[str, float]] = {}
         for config in configs:
             for name, share in config.aliases.items():
@@ -154,7 +154,10 @@ class Directory(NamedTuple):
         return {**declared, **self.aliases}
 
     def serving_aliases(self, configs: Collection[ModelConfig]) -> dict[str, dict[str, float]]:
-        """Return each alias with those of its models that are being served. A model's own id wins."""
+        """Return each alias's weights by model id, for only the models in `configs`.
+
+        An alias with no such model is left out, as is one whose name is a served model's own id.
+        """
         served = {name for config in configs for name in config.served_ids}
         present = {
             name: {model: share for model, share in shares.items() if model in served}
@@ -164,7 +167,7 @@ class Directory(NamedTuple):
 
 
 def owner_of(key: ApiKey | None) -> str:
-    """Return the name under which a key's stored files and responses are kept."""
+    """Return the owner of a key's stored files and responses: its tenant id, or "everyone" with no key."""
     return key.tenant if key else "everyone"
 
 
@@ -242,7 +245,7 @@ class ServiceConfig(ServiceOptions):
 
     @property
     def log_folder(self) -> Path:
-        """Where its logs stay after it has stopped."""
+        """The folder of the service's logs, which stay after it has stopped."""
         return self.state_folder / "logs" / (self.service_name or "serve")
 
     @property
@@ -252,21 +255,30 @@ class ServiceConfig(ServiceOptions):
 
     @property
     def state_folder(self) -> Path:
-        """Where state that needs a local disk goes. It may not exist yet."""
+        """The local state folder: `state`, or the user's data folder if that is unset or on S3.
+
+        It may not exist yet.
+        """
         if self.state and not self.state.startswith("s3://"):
             return Path(self.state)
         return Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share").expanduser() / "aviary"
 
 
 def anchor_state(state: str | None) -> str | None:
-    """Make a state folder's path absolute, since routers have other working directories."""
+    """Make a state folder's path absolute, since routers have other working directories.
+
+    An s3:// URI is returned as it is, and an empty value as None.
+    """
     if not state or state.startswith("s3://"):
         return state or None
     return str(Path(state).expanduser().resolve())
 
 
 def read_telemetry() -> dict[str, str]:
-    """Return the OTEL_ environment variables if they turn tracing on, or else an empty dict."""
+    """Return the OTEL_ environment variables if they turn tracing on, or else an empty dict.
+
+    Raise SetupError if they ask for anything but OTLP over HTTP.
+    """
     variables = {name: value for name, value in os.environ.items() if name.startswith("OTEL_") and value}
 
     def setting(name: str) -> str | None:
@@ -294,7 +306,7 @@ def new_secret() -> str:
 
 
 def environment_keys(*more: str) -> tuple[ApiKey, ...]:
-    """Return the API keys in AVIARY_API_KEYS and AVIARY_API_KEY, and those in `more`."""
+    """Return, as digests, the API keys in AVIARY_API_KEYS and AVIARY_API_KEY, and those in `more`."""
     texts = [key.strip() for name in _KEY_VARIABLES for key in os.environ.get(name, "").split(",")]
     return tuple(ApiKey(digest=digest_key(text.encode())) for text in dict.fromkeys([*texts, *more]) if text)
 

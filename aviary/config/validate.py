@@ -17,8 +17,9 @@ _MAX_MISTAKES = 10
 
 
 def validate(document: Document, schema: type[Schema], others: Mapping[str, str] = {}) -> Schema:
-    """Validate a document against a schema, or raise SetupError with each error's file and line.
+    """Return a document's data as a `schema` instance, or raise SetupError with each error's line.
 
+    An unquoted number or boolean where text is expected is turned back into its text, in the document too.
     `others` maps other tools' key names to ours, for suggestions.
     """
     while True:

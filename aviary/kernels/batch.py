@@ -80,9 +80,10 @@ def make_batch(chunks: Sequence[Chunk]) -> Batch:
 
 
 def pack_texts(texts: Sequence[Sequence[int]], *, sees_ahead: bool = False) -> Batch:
-    """Lay whole texts end to end, each with blocks that follow the last one's.
+    """Build a batch of whole texts, laid end to end, with consecutive KV blocks from block 0.
 
-    An encoder that `sees_ahead` lets each token attend to its whole text, and computes no logits.
+    Every token is an output row. With `sees_ahead`, each token attends to its whole text instead of causally,
+    and there are no output rows.
     """
     lengths = np.array([len(text) for text in texts], np.int32)
     starts, blocks = np.zeros(len(texts) + 1, np.int32), -(-lengths // BLOCK_TOKENS)

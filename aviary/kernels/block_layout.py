@@ -40,7 +40,7 @@ class Encoded(NamedTuple):
     centre: int  # What the kernels subtract from each code.
 
     def format(self) -> BlockFormat:
-        """Describe the matrix to the kernels."""
+        """Return the matrix's kind, group size and other format fields, as csrc/ takes them."""
         (_, blocks, fields), (_, groups, factors) = self.units.shape, self.factors.shape
         kind, group = get_args(Kind).index(self.kind), self.codes.shape[1] // groups
         return BlockFormat(kind, group, groups // blocks, self.centre, fields == 2, factors > 0)
@@ -53,7 +53,10 @@ class BlockEncoder:
         self._byte_bias = byte_bias if multiplies_bytes else 0
 
     def encode_blocks(self, weight: Blocks) -> Encoded:
-        """Encode a checkpoint's quantized matrix. Its inputs must be padded to whole groups."""
+        """Convert a checkpoint's quantized matrix to the codes, units and factors that the C++ kernels read.
+
+        Its inputs must be padded to whole groups.
+        """
         outputs, inputs = weight.shape
         if weight.kind == "fp4":
             factors, scales = weight.headers()

@@ -77,7 +77,10 @@ class Blocks(NamedTuple):
         return own.map_groups(lambda field: field.to(device, copy=True))
 
     def columns(self, held: range, group: int = LARGEST_GROUP) -> "Blocks | torch.Tensor":
-        """Return the input columns `held`, in groups that the kernels support, or else dequantized."""
+        """Return the input columns `held`, regrouped into quantization groups of at most `group` inputs.
+
+        If the cut would leave groups of under 16, return a dequantized tensor instead.
+        """
         own = 0 if self.steps.shape[1] == 1 else gcd(self.group, held.start)
         group = gcd(group, own, len(held) + -len(held) % GROUP)
         if group < LEAST_GROUP:
@@ -95,16 +98,17 @@ class Blocks(NamedTuple):
         return own.map_groups(lambda field: pad(field, more))
 
     def headers(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return steps and offsets as small floats, [output, group, 1 or 2], and their rows' scales."""
+        """Return steps and offsets as small floats' bits, [output, group, 1 or 2], and row scales."""
         fields = torch.stack([part for part in (self.steps, self.offsets) if part is not None], dim=2)
         floats, powers = to_small_floats(fields, in_bytes=self.kind == "fp4")
         return floats, self.scales * powers
 
 
 def to_small_floats(fields: torch.Tensor, *, in_bytes: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
-    """Round [output, group, field] to small floats. Also return the power of two that divides each row.
+    """Encode [output, group, field] values as small floats, after dividing each row by a power of two.
 
-    They have five bits of exponent, for values under 2, and ten more with a sign, or in bytes three.
+    Return their bits and those powers. They have five exponent bits, and in int16 a sign and ten mantissa
+    bits, or with `in_bytes` no sign and three.
     """
     powers = fields.abs().amax((1, 2)).clamp(min=1e-30).mul(1.07).log2().floor().exp2()
     dropped = 20 if in_bytes else 13
@@ -114,7 +118,10 @@ def to_small_floats(fields: torch.Tensor, *, in_bytes: bool = False) -> tuple[to
 
 
 def stack(parts: "Sequence[Blocks | torch.Tensor]") -> "Blocks | torch.Tensor":
-    """Concatenate matrices by rows, in the narrowest format that holds them all."""
+    """Concatenate matrices by rows, in the narrowest quantized format that holds them all.
+
+    The result is a dequantized tensor if any is plain, or if integer and float codes are mixed.
+    """
     if len(parts) == 1:
         return parts[0]
     coded = [part for part in parts if isinstance(part, Blocks)]

@@ -98,7 +98,7 @@ class Recurrence(NamedTuple):
 
     @property
     def state_floats(self) -> int:
-        """The size of one sequence's recurrent state: the convolution's inputs and the heads' matrices."""
+        """The floats in one sequence's recurrent state: the convolution's inputs and the heads' matrices."""
         taps, channels = len(self.taps) - 1, self.taps.shape[1]
         matrices = self.heads * self.key_dim * (self.value_dim + -self.value_dim % 16)
         return (taps - 1) * (channels + -channels % 16) + matrices
@@ -186,7 +186,7 @@ class Program(ABC, Generic[Matrix]):
         activation: Activation | None = None,
         routing: Routing | None = None,
     ) -> None:
-        """Send each row through both matrices of its own branches, and store their weighted sum.
+        """Record sending each row through both matrices of its branches, with their weighted sum in `out`.
 
         The branches are experts, or without `routing` the batch's LoRA adapters. They have one shape and one
         format. A row with no branch gives zeros.
@@ -194,13 +194,16 @@ class Program(ABC, Generic[Matrix]):
 
     @abstractmethod
     def linear_by_head(self, x: torch.Tensor, weights: Matrix, out: torch.Tensor) -> None:
-        """Multiply each head of `x` by its own matrix, of those that `pack_heads` made."""
+        """Record the product of each head of `x` with its own matrix, of those that `pack_heads` made."""
 
     @abstractmethod
     def attention(
         self, qkv: torch.Tensor, cache: torch.Tensor, heads: Heads, style: Attention, out: torch.Tensor
     ) -> None:
-        """Rotate queries and keys, cache the keys and values of all rows, and then attend causally."""
+        """Record one attention layer: RoPE, the KV cache write for all rows, and then paged attention.
+
+        It is causal, unless `style` says otherwise.
+        """
 
     @abstractmethod
     def select(
@@ -262,7 +265,7 @@ class Program(ABC, Generic[Matrix]):
 
     @abstractmethod
     def rotate(self, x: torch.Tensor, rotations: torch.Tensor, dim: int) -> None:
-        """Apply rotary embeddings in place, to heads of `dim` columns."""
+        """Record in-place RoPE on heads of `dim` columns."""
 
     @abstractmethod
     def reorder(self, x: torch.Tensor, columns: torch.Tensor, out: torch.Tensor) -> None:
@@ -270,17 +273,20 @@ class Program(ABC, Generic[Matrix]):
 
     @abstractmethod
     def keep_output_rows(self, *buffers: torch.Tensor) -> None:
-        """Move the batch's output rows to the top of `buffers`. From here on only they are live."""
+        """Record moving the output rows to the top of `buffers`. Later operations see only those."""
 
     @abstractmethod
     def call(self, function: Callable[[int], None], *, replayable: bool = True) -> None:
-        """Call back with a number of rows that covers the live ones, to exchange them with other ranks.
+        """Record a callback, such as an all-reduce, that takes a row count which covers the live rows.
 
-        A GPU records what a replayable function does, and does not call it again.
+        On a GPU, a `replayable` function's work is captured in the CUDA graphs, and it is not called again.
         """
 
     def compile(self) -> None:
-        """End the recording, and do whatever would make a first run slow. All ranks do so together."""
+        """End the recording, and compile or capture it for each batch size. By default it does nothing.
+
+        All ranks must call it together.
+        """
 
     @abstractmethod
     def run(self, batch: Batch) -> None:
@@ -321,22 +327,25 @@ class Kernels(ABC, Generic[Matrix]):
         """
 
     def new_slot(self, outputs: int, inputs: int) -> Matrix:
-        """Return a matrix of zeros that `fill_slot` can overwrite once a program has recorded it."""
+        """Return a zeroed LoRA matrix that `fill_slot` can overwrite, even once a program records it."""
         return self.pack(torch.zeros(outputs, inputs, dtype=self.dtype))
 
     def lay_out_slot(self, weight: torch.Tensor) -> torch.Tensor:
-        """Return a slot's content for these weights. Any thread may call it."""
+        """Convert a LoRA matrix to the layout that `fill_slot` takes. Any thread may call it.
+
+        By default the matrix is returned unchanged.
+        """
         return weight
 
     def fill_slot(self, slot: Any, content: torch.Tensor | None) -> None:
-        """Overwrite a slot with what `lay_out_slot` returned, or with zeros."""
+        """Overwrite a LoRA slot's matrix in place with what `lay_out_slot` returned, or with zeros."""
         data: torch.Tensor = slot[0]
         data.zero_() if content is None else data.copy_(content)
 
     def pack_fp8(
         self, weight: torch.Tensor, bias: torch.Tensor | None = None, *, gated: bool = False
     ) -> Matrix:
-        """Pack a matrix as `pack` does, for products that also round their inputs to FP8."""
+        """Pack a matrix as FP8, in kernels that support it. This default raises SetupError."""
         raise SetupError("quantize: fp8 needs a GPU of compute capability 8.9 or more. Use int8.")
 
     @abstractmethod
@@ -348,7 +357,10 @@ class Kernels(ABC, Generic[Matrix]):
         """Return the size of one KV block of one layer."""
 
     def cache_room(self, host_budget: int) -> int:
-        """Return how many bytes the KV cache may take, on a device whose memory torch does not see."""
+        """Return how many bytes the KV cache may take: by default `host_budget`, unchanged.
+
+        Kernels on a device whose memory torch does not see override it.
+        """
         return host_budget
 
     def latent_bytes(self, width: int) -> int:
@@ -362,7 +374,7 @@ class Kernels(ABC, Generic[Matrix]):
         return torch.zeros((count, size), dtype=torch.int8, device=self.device)
 
     def new_cache(self, num_blocks: int, heads: Heads) -> torch.Tensor:
-        """Reserve one layer's KV blocks, one a row. Operations also take some columns of wider rows."""
+        """Allocate one layer's zeroed KV cache, as a row of bytes for each block."""
         return self.reserve(num_blocks, self.block_bytes(heads))
 
     @abstractmethod
@@ -371,4 +383,7 @@ class Kernels(ABC, Generic[Matrix]):
 
     @abstractmethod
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
-        """Pick a token for each draw, on the device. `logits` is the top of one of a program's buffers."""
+        """Return a tensor with a sampled token id for each draw, on the device.
+
+        `logits` must be the first rows of one of a program's buffers.
+        """

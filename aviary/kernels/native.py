@@ -227,7 +227,10 @@ class NativeKernels(Kernels[Any]):
     can_keep_packed = True
 
     def __init__(self, instruction_set: str, threads: int, *, compacts: bool = True) -> None:
-        """Load an instruction set's C++ module. `compacts` lets bfloat16 weights take 12 bits."""
+        """Load an instruction set's C++ module, and start its pool of `threads`.
+
+        `compacts` lets bfloat16 weights be stored in 12 bits.
+        """
         self.name = instruction_set
         self._module = import_module(f"aviary.kernels._cpu_{instruction_set}")
         # Inputs are rounded to bfloat16, or to 8 bits for integer weights.

@@ -47,9 +47,10 @@ class Packer:
         self._arena = Arena()
 
     def split(self, weight: Weight) -> list[Weight]:
-        """Split a stack of several formats into a matrix for each, so that none is widened.
+        """Split a stack of matrices in several quantized formats into one for each run of a format.
 
-        It stays whole unless its parts meet between panels.
+        That saves widening the narrower ones. Any other matrix, and a stack whose parts do not meet between
+        panels, is returned as a list of one.
         """
         if not isinstance(weight, Blocks) or not weight.parts:
             return [weight]
@@ -81,7 +82,7 @@ class Packer:
         return Packed(data, bits, count, inputs, starts, scales, gains, bias, gated, outputs >> gated, blocks)
 
     def plain_panels(self, weight: torch.Tensor, gated: bool = False) -> torch.Tensor:
-        """Return a matrix's panels in bfloat16."""
+        """Return a matrix in bfloat16, padded and laid out in the kernels' panels, two values to an int32."""
         weight = self._order_outputs(weight, gated)
         weight = pad(weight, (0, missing)) if (missing := -weight.shape[1] % GROUP) else weight
         return self._by_lines(weight.to(torch.bfloat16).contiguous().view(torch.int32))

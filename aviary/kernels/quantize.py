@@ -71,23 +71,27 @@ def regroup(weight: Grouped) -> Quantized:
 
 
 def quantize(weight: torch.Tensor, bits: int) -> Quantized:
-    """Round a matrix to 8 or 4 bits."""
+    """Quantize a matrix to symmetric int8 by row, or to int4 in groups of 32, with no calibration.
+
+    Its inputs are padded with zeros to whole groups.
+    """
     round_rows = _to_int8 if bits == 8 else _to_int4
     parts = [round_rows(pad(chunk.float(), (0, -weight.shape[1] % GROUP))) for chunk in row_chunks(weight)]
     return Quantized(*(torch.cat(field) for field in zip(*parts, strict=True)))
 
 
 def rotate(rows: torch.Tensor) -> torch.Tensor:
-    """Multiply each group by a Hadamard matrix. Doing so twice multiplies by `GROUP`."""
+    """Multiply each group of 32 columns by an unnormalized Hadamard matrix. Twice gives `GROUP * rows`."""
     matrix = reduce(torch.kron, [torch.tensor([[1.0, 1.0], [1.0, -1.0]])] * (GROUP.bit_length() - 1))
     return (rows.reshape(-1, GROUP) @ matrix).view(rows.shape)
 
 
 def quantize_rotated(weight: torch.Tensor) -> tuple[Quantized, torch.Tensor]:
-    """Round to 8 bits for inputs of 8 bits, which must be multiplied by the gains returned, and rotated.
+    """Quantize a matrix to int8 after smoothing and Hadamard rotation. Return it and the input gains.
 
-    The rotation spreads an outlier over its group. An input with small weights tends to be a large one, so
-    the gains share that imbalance between the two sides first.
+    It is for 8-bit activations, which must be multiplied by the gains and rotated too. The rotation spreads
+    an outlier over its group. An input with small weights tends to be a large one, so the gains share that
+    imbalance between the two sides first.
     """
     chunks, missing = row_chunks(weight), -weight.shape[1] % GROUP
     sizes = torch.stack([chunk.float().square().sum(0) for chunk in chunks]).sum(0).sqrt()

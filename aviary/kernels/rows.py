@@ -69,7 +69,7 @@ def multiply_heads(x: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
 
 
 def route(routing: Routing, rows: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return each row's experts, and their weights."""
+    """Return the top-k experts of each of the first `rows` rows, and their routing weights."""
     scores = routing.scores[:rows].float()
     weights = scores.sigmoid() if routing.sigmoid else scores.softmax(1)
     merits = scores if routing.biases is None else weights + routing.biases

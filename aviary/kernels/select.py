@@ -33,7 +33,10 @@ def torch_has_cuda() -> bool:
 
 
 def select_kernels(dtype: str, threads: int, device: str = "cpu") -> "Kernels[Any]":
-    """Return the fastest kernels for the dtype and device, and set torch's threads to suit them."""
+    """Return the fastest kernels for the dtype and device, or those that AVIARY_KERNELS names.
+
+    It also sets torch's thread count: `threads` for the torch kernels, and otherwise 1.
+    """
     import torch
 
     from aviary.kernels.native import NativeKernels

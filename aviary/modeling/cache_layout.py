@@ -21,11 +21,14 @@ class CacheSpec(NamedTuple):
     window: int = 0
 
     def first_block(self, position: int) -> int:
-        """Return the first block that the token at this position reads."""
+        """Return the index of the first KV block that a token at `position` reads: 0 without a window."""
         return max(position + 1 - self.window, 0) // BLOCK_TOKENS if self.window else 0
 
     def reach(self, position: int) -> float:
-        """Return the length to which a sequence at `position` can grow before a block leaves the window."""
+        """Return the length to which a sequence at `position` can grow before a block leaves the window.
+
+        It is infinite for full attention.
+        """
         return max(position, self.window) if self.window else float("inf")
 
     def max_blocks(self, context: int, chunk: int) -> int:
@@ -44,9 +47,10 @@ class CacheLayout(NamedTuple):
 
     @classmethod
     def of(cls, layers: Sequence[CacheSpec | None], sizes: Sequence[int] = ()) -> "CacheLayout":
-        """Group the layers by their kind of cache.
+        """Build a layout by dealing the layers of each kind of KV cache into groups of about equal size.
 
-        `sizes` are each layer's bytes for a token. Without them, each layer has a whole part.
+        None is a layer that keeps no blocks. `sizes` are each layer's bytes for a token, by which small
+        layers share a part of a block. Without them, each layer has a whole part.
         """
         counts = Counter(layer for layer in layers if layer is not None) or Counter([CacheSpec()])
         largest = dict.fromkeys(counts, 1)
@@ -69,7 +73,7 @@ class CacheLayout(NamedTuple):
         return cls(tuple(groups), tuple(layer_groups), tuple(sharing[kind] for kind in groups))
 
     def places(self, layers: range) -> list[int]:
-        """Return which part of a block each of a rank's layers has, or -1."""
+        """Return the index of each layer's part of a KV block, or -1 for a layer that keeps no blocks."""
         groups = self.layer_groups[layers.start : layers.stop]
         return [
             groups[:index].count(group) // self.sharing[group] if group >= 0 else -1

@@ -126,7 +126,7 @@ BY_MODEL_TYPE = {"deepseek_v32": _TEXT_OF + _DEEPSEEK.replace("ABOUT_TOOLS", _DE
 
 
 def mistral_template(version: str) -> str | None:
-    """Return the template for a version of tekken.json, if its format is known."""
+    """Return Mistral's Jinja chat template for a tekken.json version such as "v7", or None if unknown."""
     if version not in _MISTRAL_VERSIONS:
         return None
     return f"{{%- set version = {_MISTRAL_VERSIONS[version]} -%}}{_TEXT_OF}{_MISTRAL}"

@@ -45,14 +45,14 @@ class Checkpoint:
 
     @property
     def tokens(self) -> object:
-        """The tokenizer's vocabulary, for comparing with another checkpoint's."""
+        """The vocabulary in tokenizer.json, or None without one. It is for comparing two checkpoints."""
         return self.settings("tokenizer.json").get("model", {}).get("vocab")
 
     @cached_property
     def chat_template(self) -> Any:
         """The chat template's text, a list of named templates, or None.
 
-        A multimodal processor keeps the template in a file of its own.
+        For Mistral's and DeepSeek V3.2's checkpoints that have none, it is one of Aviary's own.
         """
         if (path := self.folder / "chat_template.jinja").is_file():
             return path.read_text(encoding="utf-8")

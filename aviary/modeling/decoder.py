@@ -53,9 +53,10 @@ class Decoder:
         packed: PackedWeights | None = None,
         lora_slots: LoraSlots | None = None,
     ) -> None:
-        """Load this rank's weights, from the cache of packed weights if possible.
+        """Load this rank's weights, from the cache of packed weights if possible. No KV cache is made yet.
 
-        `heads` names output heads to skip. If it has any, `forward` returns hidden states, not logits.
+        `heads` are the name prefixes of output heads' tensors to skip. If there are any, `forward` returns
+        hidden states, not logits.
         """
         checkpoint = Checkpoint(folder)
         self.spec = spec = read_spec(checkpoint)
@@ -85,7 +86,11 @@ class Decoder:
         adapters: Sequence[Path],
         heads: tuple[str, ...],
     ) -> tuple[Ends | None, dict[int, Layer], int]:
-        """Load the embedding and head, and the layers. Return them with their size in bytes."""
+        """Load this rank's embedding and output head, and its layers by index. Return both and their bytes.
+
+        The first is None after the first pipeline stage. Raise SetupError if a tensor that matters is left
+        unread.
+        """
         spec, shard, kernels, before = self.spec, self._shard, self.kernels, self.kernels.weight_bytes
         tensors, family = checkpoint.tensors, spec.family
         reader = Reader(
@@ -140,7 +145,10 @@ class Decoder:
         return self.kernels.weight_bytes
 
     def free_passed_windows(self, context: int) -> None:
-        """Lay the cache out so that windows shorter than the context have blocks of their own."""
+        """Set the KV cache layout so that sliding windows shorter than `context` get their own blocks.
+
+        It frees nothing, but lets blocks be freed once they leave the window. Call it before `allocate`.
+        """
         self.layout = lay_out_cache(
             self.spec, self._group.place, context, shares_parts=self._shares_cache_parts
         )
@@ -193,7 +201,7 @@ class Decoder:
             self._stage.head.compile()
 
     def _record_layers(self, recorder: Recorder, caches: Mapping[int, LayerCache]) -> None:
-        """Record the embedding and this rank's layers, with copies of the states in `taps`."""
+        """Record the embedding and this rank's layers. `tapped` gets copies of the states at `taps`."""
         ends, hidden, every = self.ends, recorder.hidden, torch.arange(self.spec.hidden_size)
         inputs = ends.record_input(recorder, self._images) if ends else None
         recorder.keeps_all_rows = len(self.spec.layers) in self.taps
@@ -234,7 +242,10 @@ class Decoder:
             cache[destinations] = cache[origins]
 
     def forward(self, batch: Batch, images: ImageRows | None = None) -> torch.Tensor:
-        """Return the output rows' logits on the first stage's device. The next call overwrites them."""
+        """Run a batch, writing its KV cache, and return its output rows' logits on the first pipeline stage.
+
+        A model loaded without its head returns hidden states. The next call overwrites the result.
+        """
         batch = self._images.load(batch, images) if self._images else batch
         if self._stage:
             self._stage.run(batch, may_cut=not self._images, has_states=self.spec.is_recurrent)

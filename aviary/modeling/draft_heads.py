@@ -75,7 +75,10 @@ class DraftHead(ABC):
         program.compile()
 
     def forward(self, batch: Batch) -> torch.Tensor:
-        """Return the draft logits of the batch's output rows. The next call overwrites them."""
+        """Run the head on a batch, and return its output rows' draft logits, until the next call.
+
+        The caller first fills the `given` and `own` buffers with hidden states.
+        """
         self._program.run(batch)
         return self._logits[: len(batch.output_rows)]
 

@@ -53,13 +53,19 @@ _RECURRENT_NAMES = {
 
 
 def rename_bits(spec: ModelSpec, bits: Mapping[str, float]) -> dict[str, float]:
-    """Return the bits of the file's quantized tensors under our names, without their root."""
+    """Rekey a GGUF file's bits per weight by our tensor names, without their prefix.
+
+    Expert 0 stands for all the experts of a layer.
+    """
     named = ((name, count) for stored, count in bits.items() for name in name_modules(spec, stored))
     return {name.format(0).removeprefix(spec.family.roots[0]): count for name, count in named}
 
 
 def name_modules(spec: ModelSpec, stored: str) -> list[str]:
-    """Return our names for a tensor of the file, with {} for an expert's number. A fused one has several."""
+    """Return our names for the GGUF tensor `stored`, with {} for an expert's number.
+
+    A fused tensor has several, and an unknown one keeps its GGUF name.
+    """
     family, root = spec.family, spec.family.roots[0]
     if in_layer := re.fullmatch(r"blk\.(\d+)\.(.+)", stored):
         index, own = int(in_layer[1]), in_layer[2]
@@ -89,7 +95,10 @@ def find_views(spec: ModelSpec, shapes: Mapping[str, tuple[int, ...]]) -> dict[s
 
 
 def _is_no_weight(spec: ModelSpec, stored: str) -> bool:
-    """Return whether a GGUF tensor is one that the decoder rightly ignores."""
+    """Return whether a GGUF tensor needs no name of ours: it is unused, or is read as part of another.
+
+    Examples are RoPE factors, vision tensors, unusable draft layers and MLA's attn_k_b.
+    """
     index = int(stored.split(".")[1]) if stored.startswith("blk.") else 0
     head, mixer = spec.family.draft_head, _layer_of(spec, index).mixer
     is_unusable_draft = index >= len(spec.layers) and not (head and len(head.layers) == 1)
@@ -171,7 +180,10 @@ def _mlp_names(pattern: str, up: Any, down: str) -> dict[str, str | None]:
 def _draft_names(
     spec: ModelSpec, names: dict[str, tuple[str, ...]]
 ) -> tuple[str, dict[str, tuple[str, ...]]]:
-    """Return a prefix and the name map for a multi-token head, given the `names` of an ordinary layer."""
+    """Return an empty prefix, and a map of GGUF's names in a multi-token head to our full names.
+
+    `names` is the map for an ordinary layer. The result's is empty if the family has no such head.
+    """
     if not (head := spec.family.draft_head):
         return "", {}
     head = head.in_full(spec.family.roots[0], len(spec.layers))

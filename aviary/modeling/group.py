@@ -29,7 +29,10 @@ class RankGroup:
     def __init__(
         self, place: Place = _SINGLE_RANK, store: Any = None, device: str = "cpu", host: str = "127.0.0.1"
     ) -> None:
-        """Join the process group through a torch.distributed `store`. `host` is this rank's address."""
+        """Join the process group through a torch.distributed `store`, and make each pipeline stage's group.
+
+        With no store, nothing is joined. On a GPU, a trial all-reduce is run. `host` is this rank's address.
+        """
         self.place, self.host = place, host
         self._device = device
         if store is None:
@@ -72,7 +75,7 @@ class RankGroup:
             raise SetupError(f"The workers' first collective {problem}. {_NCCL_ADVICE}")
 
     def broadcast(self, value: Any = None) -> Any:
-        """Return rank 0's value on every rank. A step's plan usually fits the first frame."""
+        """Send rank 0's `value` to all ranks, pickled, and return it on each."""
         if self.place.workers == 1:
             return value
         payload = pickle.dumps(value) if self.place.rank == 0 else b""
@@ -92,7 +95,7 @@ class RankGroup:
         return int(tensor)
 
     def collect(self, value: Any) -> list[Any]:
-        """Return every rank's value on rank 0, and nothing on the others."""
+        """Gather each rank's `value`. Return the list on rank 0, and an empty list on the others."""
         if self.place.workers == 1:
             return [value]
         values = [None] * self.place.workers if self.place.rank == 0 else None
@@ -100,7 +103,7 @@ class RankGroup:
         return values or []
 
     def gather(self, rows: torch.Tensor) -> list[torch.Tensor]:
-        """Return the rows of every rank in this stage. All must have the same shape."""
+        """All-gather `rows` within this pipeline stage, and return each rank's. All must have one shape."""
         rows = rows.contiguous()
         parts = [torch.empty_like(rows) for _ in range(self.place.width)]
         dist.all_gather(parts, rows, self._stage)

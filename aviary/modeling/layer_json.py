@@ -42,9 +42,9 @@ _CLASSES: dict[str, Any] = {each.__name__: each for each in (*_OBJECTS, *_RECORD
 
 
 def describe_layers(layers: object, shared: Sequence[object]) -> tuple[str, list[torch.Tensor]]:
-    """Serialize loaded layers to JSON and a list of tensors.
+    """Serialize loaded layers to JSON text, and return it with the list of tensors that it refers to.
 
-    The `shared` objects are not stored, but written as their indices in that list.
+    The `shared` objects are not stored, but written as their indices in `shared`.
     """
     tensors: list[torch.Tensor] = []
     references = {id(each): ["shared", place] for place, each in enumerate(shared)}

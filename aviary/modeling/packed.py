@@ -46,11 +46,10 @@ class PackedWeights:
     """A disk cache of one rank's weights, in the kernels' layout."""
 
     def __init__(self, name: str, *, is_mapped: bool) -> None:
-        """Set up the cache of the model `name`.
+        """Store the settings for caching the model `name`. No file is opened until `load`.
 
-        With `is_mapped`, use weights from the file's mapping, which processes share.
-
-        Otherwise they are copied to huge pages, which are quicker to use.
+        With `is_mapped`, weights are used from the file's mapping, which processes share. Otherwise they are
+        copied to huge pages, which are quicker to use.
         """
         self._name, self._is_mapped = name, is_mapped
         self._mapped: PackedFile | None = None
@@ -59,9 +58,10 @@ class PackedWeights:
     def load(
         self, folders: Sequence[Path], settings: object, shared: Sequence[object], build: Callable[[], Loaded]
     ) -> Loaded:
-        """Return the cached layers, or call `build` and cache its result in the background.
+        """Return the layers from the disk cache, or call `build` and cache its result in the background.
 
-        The layers may refer to the `shared` objects, which are not stored.
+        The key covers the files in `folders`, `settings` and Aviary's code. The layers may refer to the
+        `shared` objects, which are not stored. Tiny models are not cached.
         """
         if not packed_files.most_bytes():
             return build()

@@ -39,7 +39,10 @@ class DamagedFile(SetupError):
 
 
 def write_packed(path: Path, description: str, tensors: Sequence[torch.Tensor]) -> None:
-    """Write the file by hand, since the library's writer cannot align tensors."""
+    """Write `tensors` atomically as a safetensors file, with `description` and a checksum as metadata.
+
+    Each tensor is aligned to 256 bytes, which the library's own writer cannot do.
+    """
     named: dict[str, torch.Tensor] = {}
     for number, tensor in enumerate(tensors):
         named[str(number)] = tensor

@@ -16,7 +16,7 @@ _MIN_ROWS = {"cpu": 64, "cuda": 256}
 
 
 def cut_batch(batch: Batch, parts: int, *, whole_sequences: bool) -> list[Batch]:
-    """Split a batch into at most `parts` micro-batches.
+    """Split a batch into at most `parts` micro-batches, and with `whole_sequences` only between sequences.
 
     Rows keep their order, so whatever a row reads from the KV cache has been written before.
     """
@@ -67,7 +67,8 @@ class Stage:
     def run(self, batch: Batch, *, may_cut: bool, has_states: bool) -> None:
         """Run this stage on a batch: receive hidden states, compute, and send them on.
 
-        `may_cut` allows micro-batches. With `has_states`, those are cut only between sequences.
+        The first stage then receives the last one's results, and runs the output head. `may_cut` allows
+        micro-batches. With `has_states`, those are cut only between sequences.
         """
         group, place, done = self._group, self._group.place, 0
         is_first, is_last = place.stage == 0, place.stage == place.stages - 1

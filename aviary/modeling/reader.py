@@ -38,7 +38,10 @@ def whole(module: str, outputs: int) -> OutputRows:
 def side_by_side(
     names: Sequence[str], sizes: Sequence[int], rows: Sequence[torch.Tensor]
 ) -> list[OutputRows]:
-    """Select `rows` of several projections of one input, stored separately or as one fused matrix."""
+    """Select `rows` of several projections of one input, such as Q, K and V, whose row counts are `sizes`.
+
+    Return a selection for each of `names`, which is one for each projection, or one fused matrix.
+    """
     if len(names) == len(sizes):
         return list(map(OutputRows, names, sizes, rows))
     return [
@@ -61,9 +64,10 @@ class Reader:
         fp8: bool = False,
         slots: LoraSlots | None = None,
     ) -> None:
-        """Read `shard` of a checkpoint, with its `adapters`, and quantize plain weights to `bits`.
+        """Store which `shard` of a checkpoint and its `adapters` the other methods load. Nothing is read yet.
 
-        With `fp8`, projections are packed as FP8, and embeddings and experts as int8.
+        They quantize plain weights to `bits`. With `fp8`, projections are packed as FP8, and embeddings and
+        experts as int8.
         """
         self._is_fp8, self._slots = fp8, slots
         self.adapter_count = len(adapters) + (slots.count if slots else 0)
@@ -80,14 +84,17 @@ class Reader:
         return self.tensors.read(name, shape).to(torch.float32, copy=True)
 
     def norm(self, name: str, size: int = 0) -> Norm:
-        """Load a norm over `size` values, or with 0 over the hidden state."""
+        """Load a norm's scales and any bias, for `size` values or by default the hidden size.
+
+        The family's offset, such as Gemma's 1, is added to the scales.
+        """
         spec, length = self.spec, size or self.spec.hidden_size
         shifts = self.vector(f"{name}.bias", length) if f"{name}.bias" in self.tensors else None
         epsilon = spec.norm_epsilon * (1 if size else spec.hidden_scale**2)
         return Norm(self.vector(f"{name}.weight", length) + spec.family.norm_offset, epsilon, shifts)
 
     def taps(self, name: str, channels: int, count: int, order: torch.Tensor) -> torch.Tensor:
-        """Load some channels of a depthwise convolution, as a row for each tap and a row of biases."""
+        """Load the channels `order` of a depthwise convolution, as a row for each tap and a row of biases."""
         taps = self.vector(f"{name}.weight", channels, 1, count)[order, 0].T
         bias = self.bias([OutputRows(name, channels, order)])
         return torch.cat([taps, torch.zeros(1, len(order)) if bias is None else bias[None]])
@@ -97,7 +104,7 @@ class Reader:
         return Norm(torch.ones(size), self.spec.norm_epsilon)
 
     def table(self, name: str, width: int) -> Any:
-        """Load and pack this rank's vocabulary rows of an embedding or an output head."""
+        """Load and pack this rank's vocabulary rows of an embedding or an output head, in at least 8 bits."""
         part = OutputRows(name, self.spec.vocab_size, rows_of(self.shard.vocab))
         table, order = self.matrix([part], width, range(width))
         if isinstance(table, Grouped):
@@ -170,7 +177,10 @@ class Reader:
     def matrix(
         self, parts: Sequence[OutputRows], inputs: int, held: range
     ) -> tuple[Weight, torch.Tensor | None]:
-        """Return the fused parts' weights as stored, and the permutation that their inputs need, if any."""
+        """Read and stack the weights of `parts` for the input columns `held`, quantized if stored so.
+
+        Also return the permutation that their inputs need, or None.
+        """
         tensors, how, device = self.tensors, self.spec.weight_format, self.kernels.device
         if how and any(how.holds(tensors, part) for part in parts):
             return how.read(tensors, parts, inputs, held, device)

@@ -30,7 +30,10 @@ class Recorder:
         positions: int,
         hidden: torch.Tensor | None = None,
     ) -> None:
-        """Record into `program`, with RoPE tables for `positions`. `hidden` is a buffer to reuse."""
+        """Prepare to record into `program`, and allocate the hidden state's buffer unless `hidden` is given.
+
+        `positions` is the length of the RoPE tables, which are made when first asked for.
+        """
         self.program, self.spec, self.group = program, spec, group
         self.hidden = program.buffer(spec.hidden_size) if hidden is None else hidden
         self.keeps_all_rows = False  # Whether rows that need no logits still go through the whole last layer.
@@ -134,7 +137,10 @@ class Recorder:
     def add_projection(
         self, x: torch.Tensor, projection: Projection, norm: Norm | None, factor: float = 1
     ) -> None:
-        """Record a row-parallel projection of `x`, and add the sum over ranks to the hidden state."""
+        """Record a row-parallel projection of `x`, and add its sum over ranks to the hidden state.
+
+        `norm` applies to that sum before it is added, and `factor` scales the new hidden state.
+        """
         if not (self.is_shared or norm or factor != 1):
             return self.project(x, projection, self.hidden, add=True)
         self.total(result := self.projected("result", x, projection))

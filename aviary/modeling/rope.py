@@ -8,7 +8,10 @@ import torch
 
 
 def rotation_table(rope: Mapping[str, Any], head_dim: int, positions: int) -> torch.Tensor:
-    """Return the RoPE table, with a row for each position: its cosines, then its sines."""
+    """Return the RoPE table, with a row for each position: its cosines, then its sines.
+
+    Scaling such as YaRN's or Llama 3's is applied. With no `rope` settings, the table has no columns.
+    """
     if not rope:
         return torch.empty(positions, 0)
     rotated = int(head_dim * rope.get("partial_rotary_factor", 1))
@@ -49,7 +52,7 @@ def rotation_table(rope: Mapping[str, Any], head_dim: int, positions: int) -> to
 
 
 def _yarn_blend(rope: Mapping[str, Any], rotated: int) -> torch.Tensor:
-    """Return how far each frequency is stretched, by how often it turned in training."""
+    """Return YaRN's ramp: for each frequency, a weight from 0 (unscaled) to 1 (fully interpolated)."""
 
     def index_that_turns(times: float) -> float:
         """Return the index of the frequency that makes this many rotations over the trained context."""

@@ -48,13 +48,16 @@ class Shard:
         return range(runs.start * grain, min(runs.stop * grain, size))
 
     def experts(self, number: int, size: int) -> tuple[range, range]:
-        """Return this rank's experts, and its channels of each. Experts stay whole if they divide evenly."""
+        """Return this rank's range of experts, and its range of each one's intermediate channels.
+
+        If the ranks divide `number`, each holds some whole experts. Otherwise each holds a part of all.
+        """
         if number % self.place.width:
             return range(number), self.mlp(size)
         return share(number, self.place.column, self.place.width), range(size)
 
     def heads(self, heads: int, kv_heads: int = 1) -> tuple[range, range]:
-        """Return this rank's query heads and KV heads."""
+        """Return this rank's ranges of query heads and KV heads. Extra ranks share copies of KV heads."""
         column, width, group = self.place.column, self.place.width, heads // kv_heads
         if width <= kv_heads:
             own = share(kv_heads, column, width)
@@ -94,7 +97,10 @@ def plan_shard(spec: ModelSpec, place: Place) -> Shard:
 
 
 def _stage_layers(spec: ModelSpec, place: Place) -> range:
-    """Return a pipeline stage's layers. A layer stays with any layer whose KV cache it shares."""
+    """Return a pipeline stage's layers. A layer stays with any layer whose KV cache it shares.
+
+    Raise SetupError if the model cannot be cut into that many stages.
+    """
     count, cuts = len(spec.layers), set(range(len(spec.layers) + 1))
     for index, (mixer, *_) in enumerate(spec.layers):
         if mixer and mixer.lender is not None:

@@ -71,7 +71,10 @@ def _token_bytes(layer: LayerSpec, shard: Shard, init: ModelInit) -> int:
 
 
 def _matrices(spec: ModelSpec, shard: Shard, layer: LayerSpec) -> Matrices:
-    """Yield the name and parameter count of each matrix in a shard of one layer."""
+    """Yield the name and parameter count of each matrix in a shard of one layer.
+
+    Expert 0's name stands for all the shard's experts, and "" for a matrix that is never quantized.
+    """
     family, hidden, names = spec.family, spec.hidden_size, spec.family.experts
     match layer.mixer:
         case AttentionSpec():

@@ -55,7 +55,10 @@ class Configured(Protocol):
 
 
 def read_spec(checkpoint: Configured) -> ModelSpec:
-    """Return a checkpoint's shape, or raise NotNative if the native decoder cannot run it."""
+    """Build a checkpoint's `ModelSpec` from its config: its family, layers' shapes and weight format.
+
+    Raise NotNative if the native decoder cannot run it, and SetupError if the config lacks a key.
+    """
     config = {"max_position_embeddings": 2048, **checkpoint.config}
     if not (family := family_of(config)):
         raise NotNative(f"model_type {config['model_type']!r} is not a native family")
@@ -120,7 +123,7 @@ def read_spec(checkpoint: Configured) -> ModelSpec:
 
 
 def find_draft_head(spec: ModelSpec, tensors: Container[str]) -> DraftHeadNames | None:
-    """Return the full names of a checkpoint's multi-token head, if its tensors have one."""
+    """Return the full tensor names of a checkpoint's multi-token (MTP) head, or None if it has none."""
     if not spec.family.draft_head:
         return None
     names = spec.family.draft_head.in_full(spec.family.root_in(tensors), len(spec.layers))

@@ -13,7 +13,7 @@ Linear = tuple[torch.Tensor, torch.Tensor | None]  # A weight and its bias.
 def pack_linears(
     kernels: Kernels[Any], linears: Sequence[Linear], *, gated: bool = False, bits: int = 16
 ) -> Any:
-    """Pack projections of the same input as one matrix."""
+    """Stack the weights and biases of projections of one input, and pack them as one matrix."""
     biases = [weight.new_zeros(len(weight)) if bias is None else bias for weight, bias in linears]
     weights = torch.cat([weight for weight, _ in linears])
     return kernels.pack(weights, torch.cat(biases), gated=gated, bits=bits)

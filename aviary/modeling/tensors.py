@@ -76,7 +76,10 @@ class TensorStore:
     """Reads a checkpoint's tensors by name, and notes in `used` which have been read."""
 
     def __init__(self, folder: Path, layout: Layout = MODEL, aliases: Mapping[str, str] = {}) -> None:
-        """Index the tensors by their stored names, after the regex replacements in `aliases`."""
+        """Index the weight files' tensors and shapes, under names rewritten by the regexes in `aliases`.
+
+        No tensor's contents are read yet.
+        """
         self.folder = folder
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._files: dict[str, Path] = {}
@@ -105,7 +108,10 @@ class TensorStore:
         return name in self.shapes
 
     def read(self, name: str, shape: tuple[int, ...], *spans: range) -> torch.Tensor:
-        """Return a span of each leading dimension of a tensor, whose whole shape must be `shape`."""
+        """Read a tensor, or a span of each of its leading dimensions, and mark it as used.
+
+        Raise SetupError if it is missing, or if its whole shape is not `shape`.
+        """
         self.check(name, shape)
         self.used.add(name)
         return self._read(name, tuple(slice(span.start, span.stop) for span in spans))

@@ -26,13 +26,13 @@ class Entry(NamedTuple):
 
 
 def spare_bytes(folder: Path) -> int:
-    """Return how much more caches may write on the folder's disk. It is negative if they should shrink."""
+    """Return the free bytes on the folder's disk, less a reserve. It is negative if caches should shrink."""
     total, _, free = shutil.disk_usage(folder)
     return free - min(int(total * _RESERVED_SHARE), _MAX_RESERVED_BYTES)
 
 
 def list_entries(paths: Iterable[Path]) -> list[Entry]:
-    """Measure files or folders, and sort them with the least recently used first."""
+    """Return each file's or folder's size and last use, oldest first. Skip unfinished and missing ones."""
     entries = []
     for path in paths:
         with suppress(FileNotFoundError):  # Other processes prune too.
@@ -51,7 +51,7 @@ def _measure(path: Path) -> Entry:
 
 
 def mark_used(path: Path) -> None:
-    """Put a file last in line for eviction. Its mtime stays, so that a change of that means a write."""
+    """Set a file's atime to now, so that it is evicted last. Its mtime is kept, to show writes."""
     with suppress(OSError):  # The cache may be read-only.
         os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
 
@@ -71,9 +71,10 @@ def evict(entries: Iterable[Entry], wanted_bytes: float = float("inf")) -> int:
 
 
 def prune(unused_s: float = 0) -> int:
-    """Delete unfinished files, and entries unused for `unused_s` seconds. Return the bytes freed.
+    """Delete abandoned partial files, and cache entries unused for `unused_s` seconds (all, if it is 0).
 
-    This is safe beside running models: a process that has mapped a deleted file can still read it.
+    Return the bytes freed. Of S3 copies, only superseded ones go. This is safe beside running models: a
+    process that has mapped a deleted file can still read it.
     """
     root, newest = cache_folder(), time.time() - unused_s
     folders = [folder for kind in (*KINDS, "s3") for folder in root.glob(f"{kind}-v*/**/")]
@@ -99,7 +100,10 @@ def write_checked(path: Path, content: bytes) -> None:
 
 
 def read_checked(path: Path) -> bytes | None:
-    """Return what `write_checked` wrote, or None. A damaged file is deleted, so that it is written again."""
+    """Return the content that `write_checked` wrote, and mark the file as used.
+
+    Return None if it is missing or damaged. A damaged file is deleted, so that it is written again.
+    """
     with suppress(OSError), path.open("rb", buffering=0) as file:
         checksum, content = file.read(_CHECKSUM_BYTES), file.readall()
         if content and checksum == _checksum(path, content):

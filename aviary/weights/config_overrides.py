@@ -30,7 +30,10 @@ _UNSAFE_KEYS = ("auto_map", "attn_implementation", "transformers_weights", "quan
 
 
 def with_overrides(checkpoint: Path, overrides: Mapping[str, Any]) -> Path:
-    """Return a folder that is the checkpoint with `overrides` applied to its config.json."""
+    """Return a cached folder that links to the checkpoint's files, with `overrides` in its own config.json.
+
+    The checkpoint is not changed. With no overrides, it is returned itself.
+    """
     if not overrides:
         return checkpoint
     content = json.dumps(
@@ -93,7 +96,10 @@ def _overridden(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[st
 
 
 def _override_rope(config: dict[str, Any], given: dict[str, Any]) -> None:
-    """Put RoPE's settings where this config has them: transformers 5 moved them to rope_parameters."""
+    """Merge RoPE settings into `config` in place, under the keys that its transformers version uses.
+
+    Those are rope_parameters from transformers 5 on, and rope_theta and rope_scaling before.
+    """
     given = {"rope_type" if key == "type" else key: value for key, value in given.items()}
     if isinstance(parameters := config.get("rope_parameters"), dict):
         parameters.get("full_attention", parameters).update(given)

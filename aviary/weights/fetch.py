@@ -52,19 +52,28 @@ def _adapter_source(adapter: AdapterSource) -> _Source:
 
 
 def fetch(config: EngineConfig, *, weights: bool, progress: Progress = _ignore_progress) -> Path:
-    """Return a local folder with the config and tokenizer, and with the weights if asked."""
+    """Return a local folder with the model's config and tokenizer, and with the weights if asked.
+
+    They are downloaded from the Hub or S3 if needed, and `config_overrides` is applied.
+    """
     folder = _fetch(_model_source(config), weights=weights, progress=progress)
     return with_overrides(folder, config.model_init_kwargs.config_overrides)
 
 
 def fetch_draft(config: EngineConfig, *, weights: bool, progress: Progress = _ignore_progress) -> Path:
-    """Return the folder of the draft model, or of the draft head, which has no tokenizer."""
+    """Return the local folder of the draft model or draft head, downloading it if needed.
+
+    The config must name one in `speculation`.
+    """
     assert config.speculation
     return _fetch(_draft_source(config.speculation), weights=weights, progress=progress)
 
 
 def fetch_config(config: EngineConfig) -> Path:
-    """Return a folder with the config, though the weights or the tokenizer may be missing."""
+    """Return a local folder with the model's config.json, downloaded if needed and with its overrides.
+
+    The weights and the tokenizer may be missing.
+    """
     folder = Path(config.source)
     if not (folder.is_absolute() and (folder / CONFIG.config).is_file()):
         folder = _fetch(_model_source(config, CONFIG), weights=False)
@@ -72,12 +81,15 @@ def fetch_config(config: EngineConfig) -> Path:
 
 
 def fetch_adapters(config: EngineConfig, *, weights: bool) -> list[Path]:
-    """Return a local folder for each LoRA adapter, with its weights if asked."""
+    """Return a local folder for each listed LoRA adapter, downloaded if needed, with weights if asked."""
     return [_fetch(_adapter_source(adapter), weights=weights) for adapter in config.lora_adapters]
 
 
 def resolve_commits(config: EngineConfig, known: Commits) -> dict[str, str]:
-    """Find the commit of the model, its draft and each adapter that is on the Hub, unless it is `known`."""
+    """Return the commit hashes of the model, draft and adapters that are on the Hub, by NAME@REVISION.
+
+    For each that is not in `known`, its small files are fetched, or for a GGUF model its whole file.
+    """
     sources = [_model_source(config), *map(_adapter_source, config.lora_adapters)]
     if config.speculation and config.speculation.model_id:
         sources.append(_draft_source(config.speculation))
@@ -105,7 +117,7 @@ def pin_commits(config: EngineConfig, commits: Commits) -> EngineConfig:
 
 
 def _commit_of(source: _Source) -> str:
-    """Fetch a Hub source's small files, and return the commit of their snapshot."""
+    """Fetch a Hub source's small files, or its GGUF file, and return the commit hash of their snapshot."""
     path = _fetch_from_hub(source, weights=False, progress=_ignore_progress)
     return next(folder.name for folder in (path, *path.parents) if folder.parent.name == "snapshots")
 
@@ -131,7 +143,7 @@ def _fetch(source: _Source, *, weights: bool, progress: Progress = _ignore_progr
 
 
 def _fetch_from_hub(source: _Source, *, weights: bool, progress: Progress) -> Path:
-    """Return a snapshot, or for NAME:QUANTIZATION a GGUF file in one."""
+    """Download from the Hub if needed. Return the snapshot's folder, or for NAME:QUANTIZATION a GGUF file."""
     from aviary.weights.hub import fetch_from_hub, fetch_gguf
 
     name, _, quantization = source.name.partition(":")

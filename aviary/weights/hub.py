@@ -50,9 +50,10 @@ _FAILURES = (
 def fetch_from_hub(
     name: str, revision: str | None, layout: Layout = MODEL, *, weights: bool, progress: Progress
 ) -> Path:
-    """Return a local snapshot of a Hub model, and download it if needed.
+    """Return a local snapshot of a Hub model, and download its small files and, if asked, its weights.
 
-    A cached snapshot that has its weights stays in use, though its branch may have moved.
+    A cached snapshot that has its weights stays in use, though its branch may have moved. If the Hub fails
+    and no cached copy will do, raise SetupError.
     """
     repo = _Repository(name, revision, layout)
     cached = repo.cached_snapshot()
@@ -77,7 +78,10 @@ def fetch_from_hub(
 
 
 def fetch_gguf(name: str, kind: str, revision: str | None, progress: Progress) -> Path:
-    """Return a GGUF file. `kind` is a quantization, such as Q4_K_M, or a file's name."""
+    """Return the path of a Hub repository's GGUF file, and download all its parts unless they are cached.
+
+    `kind` is a quantization, such as Q4_K_M, or a file's name.
+    """
     repo = _Repository(name, revision, MODEL)
     if cached := repo.cached_snapshot():
         held = [str(path.relative_to(cached)) for path in cached.rglob("*.gguf")]
@@ -91,7 +95,10 @@ def fetch_gguf(name: str, kind: str, revision: str | None, progress: Progress) -
 
 
 def _match_gguf(names: Iterable[str], kind: str) -> str | None:
-    """Find a quantization's file. The shortest name wins: Q4_K_M is not UD-Q4_K_M."""
+    """Return the GGUF file name for the quantization `kind`, or None.
+
+    The shortest match wins, so that Q4_K_M does not pick UD-Q4_K_M.
+    """
     pattern = re.compile(rf"(^|[-._/]){re.escape(kind.removesuffix('.gguf'))}\.gguf$", re.IGNORECASE)
     found = (name for name in names if pattern.search(SPLIT.sub(".gguf", name)) and "mmproj" not in name)
     return min(found, key=lambda name: (len(name), name), default=None)
@@ -104,7 +111,7 @@ def _explain_failure(error: Exception, name: str) -> str:
 
 
 def _explain_refusal(error: Exception, name: str, revision: str | None) -> str | None:
-    """Say why the Hub refused, or return None for a failure that may pass."""
+    """Return the message for a lasting Hub error, such as a gated model, or None if it may be transient."""
     match error:
         case errors.GatedRepoError():
             return (
@@ -124,7 +131,10 @@ def _explain_refusal(error: Exception, name: str, revision: str | None) -> str |
 
 
 def _is_intact(path: Path) -> bool:
-    """Return whether a snapshot's weights file is whole, and matches the SHA-256 that names its blob."""
+    """Return whether a snapshot's weights file exists, is whole, and is unchanged since its download.
+
+    It is compared with the SHA-256 that names its blob only if it has been touched since.
+    """
     if not path.is_file() or is_damaged(path):
         return False
     blob = path.readlink().name if path.is_symlink() else ""
@@ -137,7 +147,10 @@ def _is_intact(path: Path) -> bool:
 
 
 def _bar_class(advance: Advance) -> type[tqdm]:
-    """Make a progress bar that shows nothing and passes on the bytes written. The library has no callback."""
+    """Return a silent tqdm class that reports downloaded bytes to `advance`.
+
+    `snapshot_download` has no other progress callback.
+    """
 
     class Bar(tqdm):
         def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -165,7 +178,10 @@ class _Repository:
         self._api = HfApi(endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None)
 
     def cached_snapshot(self) -> Path | None:
-        """Return the folder of the commit that the cache has for the revision, without the network."""
+        """Return the snapshot folder that the local cache names for the revision, or None.
+
+        It uses no network, and does not check the folder's files.
+        """
         with suppress(*_FAILURES):
             found = self._api.resolve_revision(self._name, revision=self._revision, local_files_only=True)
             if REGEX_COMMIT_HASH.fullmatch(found.resolved):
@@ -173,7 +189,10 @@ class _Repository:
         return None
 
     def only_unnamed_snapshot(self) -> Path | None:
-        """Find the one whole snapshot that no branch names, as a download by commit leaves it."""
+        """Return the complete cached snapshot that no branch or tag names, or None unless there is just one.
+
+        A download by commit hash leaves such a snapshot.
+        """
         named = {ref.read_text().strip() for ref in self._cache.glob("refs/**/*") if ref.is_file()}
         unnamed = (folder for folder in self._cache.glob("snapshots/*") if folder.name not in named)
         whole = list(filter(self.has_weights, unnamed))
@@ -186,7 +205,7 @@ class _Repository:
         return all(_is_intact(snapshot / name) for name in weight_names(snapshot, self._layout))
 
     def has_all_metadata(self, snapshot: Path) -> bool:
-        """Whether a cached list of the commit's files shows that no template or the like is missing."""
+        """Return whether a snapshot has all its commit's small files. False if no list of them is cached."""
         try:
             listed = list(self._sizes(snapshot))
         except _FAILURES:
@@ -198,7 +217,10 @@ class _Repository:
         return bool(names) and all((snapshot / name).is_file() for name in names)
 
     def add_missing_metadata(self, snapshot: Path) -> None:
-        """Fetch the small files that another tool left out. If that fails, the snapshot serves as it is."""
+        """Download the small files, such as a chat template, that a cached snapshot lacks.
+
+        A failure is ignored, and is not retried for an hour.
+        """
         if not os.access(self._cache, os.W_OK) or self.has_all_metadata(snapshot):
             return
         last_try = self._cache / f".aviary-v1/{snapshot.name}.tried"
@@ -215,7 +237,11 @@ class _Repository:
                 last_try.touch()
 
     def wait_for_hub(self, *, has_a_copy: bool) -> None:
-        """Raise unless the Hub has the revision. `snapshot_download` asks with no timeout, and only once."""
+        """Ask the Hub for the revision, and raise if it refuses or does not answer in time.
+
+        `snapshot_download` itself has no timeout. With `has_a_copy` the timeout is short, and a 429 is not
+        retried.
+        """
         response = http_backoff(
             "GET",
             f"{self._api.endpoint}/api/models/{self._name}/revision/{quote(self._revision, safe='')}",

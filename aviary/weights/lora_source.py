@@ -40,7 +40,10 @@ class FolderSource:
 
 @lru_cache(4096)
 def _check_folder(folder: Path, stamp: object) -> str:
-    """Check that an adapter is complete, and return its version. Cached by its files' `stamp`."""
+    """Return a fingerprint of an adapter's files, or raise SetupError if one is missing or damaged.
+
+    `stamp` only keys the cache of results.
+    """
     if gap := find_missing_or_damaged(folder, ADAPTER, weights=True):
         raise SetupError(f"{gap}.")
     return fingerprint(folder, ADAPTER)
@@ -59,7 +62,10 @@ class BucketSource:
         self._pruned_at = 0.0
 
     def fetch(self, name: str) -> AdapterFiles:
-        """Copy the adapter `name` from the bucket into the cache, and prune old copies now and then."""
+        """Copy the adapter `name` into the cache, and return its folder and version. Prune old copies too.
+
+        Raise ModelNotFound if the bucket lacks it, and Unavailable if S3 cannot be reached.
+        """
         from aviary.weights.s3 import EmptyPrefix, OutOfReach, fetch_from_s3
 
         mirror = S3Mirror(bucket_uri=f"{self._location}/{name}")
@@ -79,7 +85,7 @@ class BucketSource:
 
 
 def prune_copies(copies: Path, max_bytes: int) -> None:
-    """Delete the least recently used adapters beyond the limit, but none that was used a moment ago."""
+    """Delete the least recently used adapters beyond `max_bytes`, but none used in the last ten minutes."""
     with suppress(OSError):  # Another replica is pruning too.
         uses = sorted(
             ((mark.stat().st_mtime, mark.parent) for mark in copies.glob(f"*/{_USE_MARK}")), reverse=True

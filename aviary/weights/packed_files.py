@@ -27,7 +27,7 @@ def name_of(path: Path) -> str:
 
 
 def most_bytes() -> float:
-    """Return the limit on all packed files together, from AVIARY_PACKED_GB."""
+    """Return the limit in bytes on all packed files together, from AVIARY_PACKED_GB."""
     try:
         return float(os.environ.get(_LIMIT_VARIABLE) or _DEFAULT_GB) * 1e9
     except ValueError:
@@ -35,7 +35,7 @@ def most_bytes() -> float:
 
 
 def oldest_first() -> list[caches.Entry]:
-    """List the files of every release, with the least recently used first."""
+    """List the cached packed weight files, older formats' too, with the least recently used first."""
     return caches.list_entries(cache_folder().glob("packed-v*/*.packed"))
 
 

@@ -87,7 +87,11 @@ def fetch_from_s3(
     progress: Progress,
     clients: S3Clients | None = None,
 ) -> Path:
-    """Return a local copy of a checkpoint on S3. If S3 is out of reach, use the last complete copy."""
+    """Download a checkpoint from S3 into `cache`, with its weights if asked, and return its folder.
+
+    Intact files are not downloaded again. If S3 is out of reach, return the last complete copy, or raise
+    OutOfReach if there is none.
+    """
     uri = mirror.bucket_uri.rstrip("/")
     home = cache / "s3-v1" / _digest([mirror.endpoint_url, uri])
     try:
@@ -107,7 +111,7 @@ def _as_setup_error(uri: str, error: Exception) -> SetupError:
 
 
 def _last_complete_copy(home: Path, layout: Layout) -> Path | None:
-    """Return the copy that `home/current` names, if all its files are there and intact."""
+    """Return the copy that `home/current` names, or None unless all its files are there and intact."""
     with suppress(OSError, ValueError, SetupError):
         folder = home / (home / "current").read_text()
         downloaded = (receipt.with_name(receipt.stem[1:]) for receipt in folder.rglob(".*.xxh3"))
@@ -133,7 +137,7 @@ def _write_receipt(path: Path) -> None:
 
 
 def _is_intact(path: Path) -> bool:
-    """Return whether a downloaded file still has the hash that is stored beside it."""
+    """Return whether a downloaded file is untouched, or else still has the hash that is stored beside it."""
     with suppress(OSError):
         receipt = _receipt_of(path)
         return is_unchanged_since_download(path, receipt, lambda: _hash_file(path) == receipt.read_bytes())
@@ -172,7 +176,11 @@ class _Bucket:
         self._name, self._clients = address.removeprefix("anonymous@"), clients
 
     def copy_to(self, home: Path, layout: Layout, *, weights: bool, progress: Progress) -> Path:
-        """Download the checkpoint into a subfolder of `home` named after the listing, and return it."""
+        """Download the checkpoint into a subfolder of `home` named after the bucket's listing, and return it.
+
+        With `weights`, it also becomes the last complete copy. Raise EmptyPrefix if the prefix has no
+        objects, and SetupError if a file is missing or damaged.
+        """
         lister = self._clients.listing.get_paginator("list_objects_v2")
         pages = lister.paginate(Bucket=self._name, Prefix=self._prefix)
         objects = {

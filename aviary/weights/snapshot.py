@@ -115,7 +115,8 @@ def read_json(path: Path) -> Any:
 def weight_names(folder: Path, layout: Layout = MODEL, offered: Container[str] = ()) -> list[str]:
     """Return the names of a checkpoint's weight files, from its index if it has one.
 
-    `offered` are files that are not in `folder` yet, but can be downloaded.
+    `offered` are files that are not in `folder` yet, but can be downloaded. If there are no weights at all,
+    return the usual file name, for the caller to report as missing.
     """
     found = (name for name in layout.weights if name in offered or (folder / name).exists())
     if not (first := next(found, None)) or not first.endswith(".json"):
@@ -127,7 +128,7 @@ def weight_names(folder: Path, layout: Layout = MODEL, offered: Container[str] =
 
 
 def tensor_names(folder: Path) -> set[str] | None:
-    """List a model's tensors from its index or its one safetensors file, if either is here."""
+    """Return a model's tensor names from its index or its one safetensors file. None if it has neither."""
     first = next((folder / name for name in MODEL.weights if (folder / name).is_file()), None)
     if first and first.suffix == ".json":
         return set(read_json(first).get("weight_map", ()))
@@ -135,7 +136,10 @@ def tensor_names(folder: Path) -> set[str] | None:
 
 
 def find_missing_or_damaged(folder: Path, layout: Layout = MODEL, *, weights: bool) -> str | None:
-    """Say what keeps `folder` from being a usable checkpoint, if anything does."""
+    """Return a message that names a checkpoint's first missing or damaged file, or None if it is usable.
+
+    The weight files are checked only with `weights`.
+    """
     if not (folder / layout.config).is_file():
         return f"{layout.config} is missing"
     if layout.has_tokenizer and not any(all((folder / n).is_file() for n in names) for names in _TOKENIZERS):
@@ -156,7 +160,7 @@ def is_damaged(path: Path) -> bool:
 
 
 def _tensor_spans(path: Path) -> dict[str, range] | None:
-    """Return where each tensor lies in a safetensors file, or None if its header and size disagree."""
+    """Return each tensor's byte range in a safetensors file, or None if the file is damaged or cut short."""
     size = path.stat().st_size
     with path.open("rb") as file:
         start = 8 + int.from_bytes(file.read(8), "little")
@@ -172,7 +176,7 @@ def _tensor_spans(path: Path) -> dict[str, range] | None:
 
 
 def fingerprint(folder: Path, layout: Layout = MODEL) -> str:
-    """Identify the weights by the config and by both ends of every tensor, which is quick at any size."""
+    """Return a short hash of a checkpoint's config and both ends of every tensor, which is quick to take."""
     digest = hashlib.sha256((folder / layout.config).read_bytes())
     for name in weight_names(folder, layout):
         if name.endswith(".bin"):

@@ -12,7 +12,7 @@ Advance = Callable[[int], None]
 
 
 def progress_counter(total: int, progress: Progress) -> Advance:
-    """Return a function that several threads may call with the bytes that they have added."""
+    """Return a thread-safe function that adds to a count of bytes, and calls `progress(done, total)`."""
     done, lock = 0, threading.Lock()
 
     def advance(count: int) -> None:
@@ -26,10 +26,10 @@ def progress_counter(total: int, progress: Progress) -> Advance:
 
 
 def is_unchanged_since_download(path: Path, receipt: Path, has_its_hash: Callable[[], bool]) -> bool:
-    """Whether a file is unchanged since `receipt`, a file or a link, was made at the end of its download.
+    """Return whether a file is unchanged since `receipt`, a file or link made when its download ended.
 
-    Hashing a large model takes minutes, so that is done only for a file that has been touched since, and only
-    where the result can be noted.
+    Hashing takes minutes, so `has_its_hash` is called only if the file's ctime is later, and a match touches
+    the receipt. In a read-only folder, where that cannot be recorded, the file is trusted.
     """
     if path.stat().st_ctime_ns <= receipt.lstat().st_ctime_ns or not os.access(receipt.parent, os.W_OK):
         return True

@@ -35,7 +35,11 @@ _OLD_KEYS = (
 
 
 def translate(document: Document) -> tuple[str | None, tuple[Change, ...]]:
-    """Rewrite the document in place. Returns its dialect, or None for a file of ours, and the changes."""
+    """Rewrite an Aviary 0.2, RayLLM or Ray Serve LLM model file as ours, in place.
+
+    Return its dialect's name and the changes. A file of ours gives None and no changes, and is refused if it
+    has duplicate or outdated keys.
+    """
     file = Translation(document)
     if not (dialect := _recognise(file)):
         document.refuse_repeats()
@@ -53,7 +57,10 @@ def translate(document: Document) -> tuple[str | None, tuple[Change, ...]]:
 
 
 def _recognise(file: Translation) -> _Dialect | None:
-    """Return the dialect that a file is in, or None for ours. Refuse files that cannot be served."""
+    """Return the dialect that a file is in, or None for ours, and remove its `engine_config.type`.
+
+    Raise SetupError for a Serve config, or an unsupported engine type.
+    """
     if file.has("model_loading_config"):
         return _Dialect("Ray Serve LLM", from_serve_llm)
     if file.has("applications"):

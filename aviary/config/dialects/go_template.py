@@ -44,7 +44,7 @@ def _as_format(text: str) -> str:
 
 
 def _render(template: str, values: dict[str, str]) -> str | None:
-    """Run a template that has only `if`, `else`, `end` and these values. Return None for any other."""
+    """Render a Go template that uses only `if`, `else`, `end` and `values`. Return None for any other."""
     pieces = _ACTION.split(template)
     written, conditions = [], [True]
     for at, piece in enumerate(pieces):

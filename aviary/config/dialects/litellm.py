@@ -69,7 +69,10 @@ class _Entry:
     origins: dict[str, KeyPath] = field(default_factory=dict)
 
     def move(self, section: Settings, name: str, ours: str, kind: Any = Any) -> Any:
-        """Take a key from a LiteLLM section, store it under our dotted key, and record the change."""
+        """Take a key from a LiteLLM section, store it under our dotted key `ours`, and record the change.
+
+        Return its value, validated as `kind`, or None if it is absent or invalid.
+        """
         if (value := section.take(name, kind)) is not None:
             self.values[ours], self.origins[ours] = value, (*section.keys, name)
             section.note(name, f"is now {ours}")
@@ -96,7 +99,10 @@ def is_litellm(document: Document) -> bool:
 
 
 def read_litellm(document: Document) -> LiteLLMFile:
-    """Translate the file, or raise SetupError listing every unsupported provider and setting."""
+    """Translate a LiteLLM config to model files, and return them with its master key and upstream keys.
+
+    Raise one SetupError that lists the unsupported providers and settings.
+    """
     top = Settings(findings := Findings(document), (), document.data)
     own = top.section("environment_variables")
     findings.variables = ChainMap({name: own.take(name, str) or "" for name in list(own.left)}, os.environ)
@@ -221,7 +227,7 @@ def _read_upstream(entry: _Entry, parameters: Settings, keys: dict[str, str]) ->
 def _read_key(
     entry: _Entry, parameters: Settings, usual: Provider | None, keys: dict[str, str]
 ) -> str | None:
-    """Return the name of the variable that holds the upstream's API key.
+    """Return the name of the variable that holds the upstream's API key, or None if no key is sent.
 
     If the entry has no key, the `usual` provider's variable applies. A key written in the file is added to
     `keys` under a generated variable, so that it is never stored.
@@ -274,7 +280,7 @@ def _read_info(entry: _Entry, info: Settings) -> None:
 
 
 def _read_group_aliases(router: Settings, groups: dict[str, list[_Entry]]) -> dict[str, str]:
-    """Return `model_group_alias` as each alias's model name. Refuse names that are not listed."""
+    """Return `model_group_alias` as each alias's model name. Record an error for an unlisted model."""
     section, aliases = router.section("model_group_alias"), {}
     for alias, given in list(section.left.items()):
         aliases[alias] = target = str(given.get("model") if isinstance(given, dict) else given)
@@ -284,7 +290,11 @@ def _read_group_aliases(router: Settings, groups: dict[str, list[_Entry]]) -> di
 
 
 def _name_deployments(groups: dict[str, list[_Entry]], aliases: dict[str, str]) -> None:
-    """Assign model ids. A name with several deployments becomes an alias over NAME/1, NAME/2, etc."""
+    """Set each entry's model id and weighted aliases.
+
+    A name with several deployments becomes an alias over NAME/1, NAME/2, etc. Their shares follow `weight`,
+    `rpm` or `tpm`, and those with a later `order` get almost none.
+    """
     for name, entries in groups.items():
         basis = next(
             (each for each in ("weight", "rpm", "tpm") if any(each in e.weights for e in entries)), ""

@@ -79,7 +79,7 @@ class Settings:
         return inner
 
     def take_as_written(self, name: str) -> str | None:
-        """Remove a key and return its text, without resolving `os.environ/`."""
+        """Remove a key and return its text, without resolving `os.environ/`. None if absent or not text."""
         if (value := self.left.pop(name, None)) is None:
             return None
         if isinstance(value, dict | list):
@@ -88,7 +88,10 @@ class Settings:
         return self.findings.document.spellings.get((*self.keys, name), str(value)).strip()
 
     def take(self, name: str, kind: Any) -> Any:
-        """Remove a key and return its validated value, resolving `os.environ/`. None if it is invalid."""
+        """Remove a key and return its value validated as `kind`, resolving `os.environ/`.
+
+        Return None if it is absent. An invalid value also gives None, and records an error.
+        """
         value = self.take_as_written(name) if kind is str else self.left.pop(name, None)
         if isinstance(value, str) and value.startswith(ENVIRONMENT):
             variable = value.removeprefix(ENVIRONMENT).strip()
@@ -108,7 +111,7 @@ class Settings:
         self.changes.append(Change(".".join(map(str, (*self.keys, name))), what))
 
     def finish(self) -> None:
-        """Handle the keys that were not taken: drop those with no effect, and refuse the others."""
+        """Handle the keys that were not taken: drop those with no effect, and record errors for the rest."""
         for name, value in self.left.items():
             is_off = not value and name not in _MEANINGFUL_WHEN_FALSE
             if is_off or value in _NO_OP_VALUES.get(name, ()):
@@ -122,5 +125,5 @@ class Settings:
 
 
 def _look_up(table: Mapping[str, str], name: str) -> str | None:
-    """Return the text of the first pattern in `table` that matches `name`."""
+    """Return the text of the first pattern in `table` that matches all of `name`, or None."""
     return next((text for pattern, text in table.items() if re.fullmatch(pattern, name)), None)

@@ -51,7 +51,10 @@ def read_stored_model(name: str, manifest: Path) -> Translated:
 
 
 def hub_id_of(name: str) -> str | None:
-    """Return the Hub id for a name such as hf.co/OWNER/REPO:Q8_0. With no tag, Ollama takes Q4_K_M."""
+    """Return the Hub id for a name such as hf.co/OWNER/REPO:Q8_0, or None for a name of another form.
+
+    With no tag the quantization is Q4_K_M, as in Ollama.
+    """
     if not (found := _HUB_NAME.fullmatch(name)):
         return None
     return f"{found['repository']}:{'Q4_K_M' if found['tag'] in (None, 'latest') else found['tag']}"
@@ -116,7 +119,10 @@ class _Model:
         return Translated(self._document, tuple(self._changes))
 
     def _read_source(self, source: Instruction) -> list[Instruction]:
-        """Set the weights from a FROM line. If it names a stored model, return its other instructions."""
+        """Set the weights from a FROM line, and return the instructions inherited from it.
+
+        Only a model in Ollama's store has any. Raise SetupError if the weights cannot be found.
+        """
         path, inherited = self._folder / Path(source.value).expanduser(), []
         if path.exists():
             weights = str(path.absolute())
@@ -160,7 +166,7 @@ class _Model:
             )
 
     def _read_adapter(self, adapter: Instruction) -> None:
-        """Serve ADAPTER's PEFT folder under the model's name, and the base model as NAME-base."""
+        """Add ADAPTER's PEFT folder as a LoRA adapter with the model's name. The base becomes NAME-base."""
         folder = self._folder / Path(adapter.value).expanduser()
         folder = folder.parent if folder.suffix == ".safetensors" else folder
         if not (folder / "adapter_config.json").is_file():

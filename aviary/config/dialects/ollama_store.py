@@ -47,7 +47,7 @@ class _Manifest(BaseModel):
 
 
 def find_manifest(name: str) -> Path | None:
-    """Return the manifest of a name such as llama3.2:3b, if Ollama has that model here."""
+    """Return the manifest's path for a name such as llama3.2:3b, or None if Ollama's store lacks it."""
     if not (found := _NAME.fullmatch(name)):
         return None
     parts = found["host"] or _REGISTRY, found["owner"] or _LIBRARY, found["model"], found["tag"] or "latest"
@@ -59,7 +59,7 @@ def find_manifest(name: str) -> Path | None:
 
 
 def list_store(folder: Path) -> dict[str, Path]:
-    """Return the manifests of a store's models by their names, or none if the folder is no store."""
+    """Return the manifest paths of an Ollama store's models by name. Empty if the folder is no store."""
     manifests = sorted(folder.absolute().glob("manifests/*/*/*/[!.]*")) if (folder / "blobs").is_dir() else []
     names = ("{}/{}/{}:{}".format(*manifest.parts[-4:]) for manifest in manifests)
     short = (name.removeprefix(f"{_REGISTRY}/").removeprefix(f"{_LIBRARY}/") for name in names)

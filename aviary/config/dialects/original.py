@@ -127,7 +127,7 @@ def _translate_policy(file: Translation) -> None:
 
 
 def _translate_generation(file: Translation) -> None:
-    """Drop unknown generation keys, set the old sampling defaults, and parse stop token ids."""
+    """Drop unknown generation keys, default the sampling to neutral values, and parse stop token ids."""
     file.drop_unknown(_GENERATION, schema.GenerationConfig)
     file.drop_unknown(_SAMPLING, schema.SamplingDefaults)
     # Left out, these would now come from the checkpoint.

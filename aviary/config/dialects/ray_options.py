@@ -36,7 +36,10 @@ def translate_autoscaling(file: Translation) -> None:
 
 
 def limit_running(file: Translation, *keys: str) -> None:
-    """Set max_ongoing_requests to the lowest of itself and `keys`, which all capped running requests."""
+    """Replace `keys`, which all capped running requests, by max_ongoing_requests.
+
+    It becomes the lowest of them and its own value, and at most 4096.
+    """
     caps = {key: cap for key in (RUNNING, *keys) if (cap := file.read(key, int)) is not None}
     lowest = min(caps, key=caps.__getitem__, default=RUNNING)
     for key in caps:

@@ -145,7 +145,7 @@ def _translate_accelerator(file: Translation) -> None:
 
 
 def _finish(file: Translation, key: str, known: str) -> None:
-    """Remove a translated section, and refuse any key that is left in it."""
+    """Remove a translated section. Raise SetupError, listing the `known` keys, if a key is left in it."""
     for name, value in file.section(key).items():
         if value is not None:
             file.refuse(f"{key}.{name}", f"unknown key; the keys here are {known}")

@@ -60,19 +60,23 @@ class Translation:
             self.refuse(key, error.errors()[0]["msg"].replace("Input should be", "must be"))
 
     def section(self, key: str) -> dict[str, Any]:
-        """Return the section itself, not a copy, or an empty one if it is absent."""
+        """Return the dict at `key` itself, not a copy, or an unattached empty one if it is absent.
+
+        Raise SetupError if the value is not a section.
+        """
         section = self.get(key)
         if not isinstance(section, dict | None):
             self.refuse(key, "must be a section of indented `key: value` lines")
         return section or {}
 
     def pop(self, key: str) -> Any:
+        """Remove a dotted key and return its value, or None. No change is recorded."""
         parent, _, name = key.rpartition(".")
         section = self.get(parent)
         return section.pop(name, None) if isinstance(section, dict) else None
 
     def put(self, key: str, value: Any) -> None:
-        """Set the value at a dotted key, and create the sections above it."""
+        """Set the value at a dotted key, and create the sections above it. No change is recorded."""
         parent, _, name = key.rpartition(".")
         if not (section := self.section(parent)) and parent:
             self.put(parent, section)

@@ -89,7 +89,11 @@ _REFUSED: dict[str, tuple[str, list[object]]] = {
 
 
 def translate_vllm_options(file: Translation, section: str) -> None:
-    """Rewrite vLLM's options as Aviary's keys. The caller has taken those about workers and replicas."""
+    """Rewrite the vLLM options in `section` as Aviary's keys, and remove the section.
+
+    Options with no effect here are dropped, and unsupported ones raise SetupError. The caller must already
+    have taken out max_num_seqs and the tensor and pipeline parallel sizes.
+    """
     if (dtype := file.read(f"{section}.dtype", str)) in _DTYPES:
         file.replace(f"{section}.dtype", {f"{INIT}.dtype": _DTYPES[dtype]})
     if file.get(f"{section}.max_model_len") in (-1, "auto"):
@@ -118,7 +122,7 @@ def translate_vllm_options(file: Translation, section: str) -> None:
 
 
 def _translate_overrides(file: Translation, section: str) -> None:
-    """Move hf_overrides, and the options that older releases had for RoPE alone."""
+    """Move vLLM's hf_overrides, rope_theta and rope_scaling to `config_overrides`."""
     overrides = f"{INIT}.config_overrides"
     file.move(f"{section}.hf_overrides", overrides)
     file.move(f"{section}.rope_theta", f"{overrides}.rope_theta")
@@ -155,7 +159,7 @@ def _translate_device(file: Translation, key: str) -> None:
 
 
 def _translate_copies(file: Translation, key: str) -> None:
-    """Rewrite vLLM's data_parallel_size as replicas, since each such rank has a batch of its own."""
+    """Rewrite vLLM's data_parallel_size by multiplying the replica counts by it."""
     if (copies := file.read(key, int) or 1) == 1:
         return file.drop(key)
     given = {

@@ -24,9 +24,10 @@ _CHECKPOINT_FORMATS = (
 
 
 def translate_quantization(file: Translation, key: str, at_load: Mapping[str, str]) -> None:
-    """Rewrite another tool's quantization key as ours.
+    """Rewrite another tool's quantization key as our `quantize`.
 
-    `at_load` maps each of its load-time methods to our nearest one.
+    `at_load` maps each of its load-time methods to our nearest one. A checkpoint format such as AWQ is
+    dropped, and an unsupported method raises SetupError.
     """
     method = file.read(key, str)
     if method and method in at_load:
@@ -63,6 +64,6 @@ def translate_mirror(file: Translation) -> None:
 
 
 def require_own_tokenizer(file: Translation, key: str) -> None:
-    """Refuse a key that names a tokenizer other than the model's own."""
+    """Remove a tokenizer key, and raise SetupError if it names any but the model's own."""
     source = file.get("engine_config.hf_model_id") or file.get("engine_config.model_id")
     file.refuse_if_set(key, "put the tokenizer's files beside the weights", [source])

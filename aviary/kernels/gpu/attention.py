@@ -13,7 +13,10 @@ _MOST_ROW_PROGRAMS = 256  # With more rows than this, each program takes several
 
 
 def shape_work(heads: Heads, itemsize: int, processors: int) -> Shape:
-    """Choose a layer's prefill tile size, and how many split-KV pieces fill the GPU."""
+    """Return how to split a layer's attention: tokens per prefill tile, and split-KV pieces to fill the GPU.
+
+    `processors` is the SM count.
+    """
     group = heads.query // heads.kv
     height = max(128 if heads.dim * itemsize <= 256 else 32, triton.next_power_of_2(group))
     return Shape(tile_tokens=height // group, pieces=max(3 * processors // heads.kv, 1))

@@ -66,7 +66,10 @@ def decode(
     FIELDS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
-    """Return [output, input] weights for the `tile`th run of DEPTH inputs, without their rows' scales."""
+    """Dequantize the `tile`th run of DEPTH inputs of the rows `outputs`, without the rows' scales.
+
+    Return [output, input] weights. `real` masks the rows.
+    """
     BITS: tl.constexpr = 4 if CODE_BITS == 4 else 8
     SPAN: tl.constexpr = GROUP if GROUP < DEPTH else DEPTH
     OUTPUTS: tl.constexpr = outputs.shape[0]

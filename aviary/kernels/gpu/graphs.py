@@ -40,7 +40,10 @@ class Segment:
         self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
 
     def run(self, rows: int) -> None:
-        """Run the operations on `rows` rows, padded to the next captured size."""
+        """Run the operations on `rows` rows, padded to the next of the fixed sizes.
+
+        It replays that size's CUDA graph, or runs eagerly if none was captured.
+        """
         if rows and self.operations:
             size = self._sizes[bisect_left(self._sizes, rows)]
             if self._graphs:
@@ -49,7 +52,7 @@ class Segment:
                 self._launch(size)
 
     def warm_up(self) -> None:
-        """Compile every kernel that a batch could need."""
+        """Run the operations eagerly at each padded size, so that every kernel is compiled."""
         for size in reversed(self._sizes):  # The smaller ones then fit the largest one's memory.
             self._launch(size)
 

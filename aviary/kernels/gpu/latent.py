@@ -86,7 +86,10 @@ def _select(
     WIDTH: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
-    """Score each row's cached keys, and write the positions of its COUNT best to `chosen`."""
+    """Score each row's cached indexer keys, and write the positions of its COUNT best to `chosen`.
+
+    A row with at most COUNT tokens is skipped, since it attends to them all.
+    """
     heads, dims = tl.arange(0, HEIGHT)[:, None], tl.arange(0, WIDTH)[None, :]
     scores += tl.program_id(0).to(tl.int64) * context
     for row in range(tl.program_id(0), tl.load(live_rows), tl.num_programs(0)):

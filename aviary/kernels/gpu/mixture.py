@@ -22,7 +22,7 @@ def _route(
     NORMALIZE: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """Choose one row's top COUNT experts by softmax, and store them and their weights."""
+    """Choose one row's top COUNT experts by softmax, and store them and their weights. Padding gets -1."""
     row, branches = tl.program_id(0), tl.arange(0, WIDTH)
     real = branches < BRANCHES
     logits = tl.load(scores + row * BRANCHES + branches, real, float("-inf")).to(tl.float32)
@@ -39,7 +39,10 @@ def _route(
 
 
 def route(routing: Routing, rows: int, live_rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return each row's chosen experts and their weights. Other ranks' experts are out of range."""
+    """Return each row's chosen experts, counted from this rank's first, and their weights.
+
+    Other ranks' experts and padding rows' choices are out of range.
+    """
     scores, count, normalize = routing[:3]
     if routing.sigmoid or routing.gains is not None:
         choices, weights = route_rows(routing, rows)

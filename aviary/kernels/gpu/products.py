@@ -279,7 +279,11 @@ def multiply(
     activation: Activation | None = None,
     add: bool = False,
 ) -> None:
-    """Multiply `x` by a matrix, or each row by its experts, and apply the bias and activation."""
+    """Write `activation(x @ weight.T + bias + extra)` to `out`, or with `add` add it.
+
+    With `Branches`, `members` says which rows each expert or adapter takes. It uses cuBLAS or torch's FP8
+    kernel where it can, and otherwise the Triton matmul.
+    """
     matrix, offsets = weight if isinstance(weight, Branches) else (weight, None)
     bias, biases = (matrix.bias, None) if offsets is None else (None, matrix.bias)
     rows, is_bare = len(out), extra is None and not activation

@@ -124,7 +124,10 @@ def recur(
     batch: Staging,
     out: torch.Tensor,
 ) -> None:
-    """Run a recurrent layer: the causal convolution, and then the state scan if it has heads."""
+    """Run a recurrent layer: the causal convolution in place on `x`, then the state scan into `out`.
+
+    Both update `states`. A layer with no heads has only the convolution.
+    """
     (rows, channels), taps = x.shape, len(how.taps) - 1
     plan = (*(batch[name] for name in ("sequence_count", "starts", "sources", "targets")), states.stride(0))
     _convolve[rows, triton.cdiv(channels, _CHANNELS)](

@@ -72,7 +72,10 @@ def embed(
     batch: tuple[torch.Tensor, torch.Tensor],
     out: torch.Tensor,
 ) -> None:
-    """Look up embeddings from the vocabulary shard `held`. `batch` is the tokens and their positions."""
+    """Write the batch's scaled embeddings to `out`, plus any learned position embeddings `places`.
+
+    `batch` is the tokens and their positions. Tokens outside the vocabulary shard `held` give zeros.
+    """
     rows, width = out.shape
     _embed[rows, triton.cdiv(width, COLUMNS)](
         *(table.data, table.scales, table.units, places, *batch, out, held.start, len(held), float(scale)),
@@ -185,9 +188,9 @@ def finish(
     activation: Activation | None = None,
     add: bool = False,
 ) -> None:
-    """Sum a matmul's [split, row, output] partials, then apply the bias and the activation.
+    """Sum a matmul's [split, row, output] partials, apply `bias`, `extra` and the activation, into `out`.
 
-    If `sums` is twice as wide as `out`, the activation is gated.
+    With `add`, the result is added to `out`. If `sums` is twice as wide, the activation is gated.
     """
     rows, width = out.shape
     _finish[rows, triton.cdiv(width, COLUMNS)](

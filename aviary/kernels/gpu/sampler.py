@@ -25,7 +25,7 @@ def _read(row: tl.tensor, first: tl.tensor, floor: tl.tensor, WIDTH: tl.constexp
 
 @triton.jit
 def _totals(row: tl.tensor, floor: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """Return the kept tokens' total weight, and their expected log weight."""
+    """Return the total weight of the tokens at or above `floor`, and their expected log weight."""
     weights, moments = tl.zeros((WIDTH,), tl.float32), tl.zeros((WIDTH,), tl.float32)
     for first in range(0, row[1], WIDTH):
         logs = _read(row, first, floor, WIDTH)

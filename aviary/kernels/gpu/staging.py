@@ -39,7 +39,11 @@ def _spread(counts: Ints) -> tuple[Ints, Ints]:
 
 
 def plan_attention(batch: Batch, shape: Shape) -> tuple[Ints, Ints, Ints]:
-    """Return the tiles, the pieces, and the merges as (row, first piece, pieces). The longest go first."""
+    """Split a batch's attention into work items, with the longest contexts first.
+
+    Return long chunks' query tiles and short chunks' split-KV pieces, both as (first row, rows, place in the
+    block tables, split, splits), and the pieces' merges as (row, first piece, pieces).
+    """
     sizes, stride = np.diff(batch.starts), batch.block_tables.shape[2]
     is_short = sizes <= SHORT_CHUNK
     tiles = np.empty((0, 5), np.int32)

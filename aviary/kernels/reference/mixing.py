@@ -25,7 +25,10 @@ class Pages:
         self._cache[slots // BLOCK_TOKENS, slots % BLOCK_TOKENS] = entries.to(dtype)
 
     def sequences(self, window: int = 0) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
-        """Yield each sequence's rows, its visible cache entries, and each entry's distance from each row."""
+        """Yield each sequence's slice of rows, its cache entries within `window` as float32, and their ages.
+
+        An age, [row, entry], is the row's position less the entry's. It is negative for later tokens.
+        """
         batch, device = self._batch, self._cache.device
         for start, end, blocks in zip(
             batch.starts, batch.starts[1:], batch.block_tables[self._group], strict=False
@@ -49,7 +52,11 @@ def attend(
     ages: torch.Tensor,
     style: Attention,
 ) -> torch.Tensor:
-    """Compute attention for one sequence. `ages` is each cache entry's distance from each query."""
+    """Compute one sequence's attention output, hiding the entries whose `ages` are outside the window.
+
+    `ages` is each entry's distance from each query. There is no causal mask: the caller hides a later token
+    by giving it a huge age.
+    """
     keys, values = entries.permute(1, 2, 0, 3)[:, :, None]
     scores = queries.transpose(0, 1).unflatten(0, (len(keys), -1)) @ keys.mT * style.scale
     if style.softcap:
@@ -70,9 +77,10 @@ def recur(
     source: int,
     targets: list[int],
 ) -> torch.Tensor:
-    """Run a recurrent layer over one sequence's rows, from the state slot `source`.
+    """Run a recurrent layer over one sequence's rows from the state slot `source`, and return its output.
 
-    The state after each row is saved in that row's slot in `targets`. -1 is no slot.
+    The state after each row is saved in that row's slot in `targets`. -1 is no slot: a zero state to begin
+    with, or none saved.
     """
     past, shape = len(how.taps) - 2, (how.heads, how.key_dim, how.value_dim)
     sizes = [past * x.shape[1], how.heads * how.key_dim * how.value_dim]

@@ -7,7 +7,10 @@ from aviary.kernels.interface import Draw
 
 
 def _keep_best(weights: torch.Tensor, merits: torch.Tensor, share: float) -> torch.Tensor:
-    """Keep the fewest tokens, best first, that hold `share` of the weight, and any that tie with the last."""
+    """Return `weights` with zeros for all but the fewest tokens, by merit, that hold `share` of the total.
+
+    Tokens that tie with the last one are kept too.
+    """
     ranked, order = merits.sort(descending=True)
     last = (weights[order].cumsum(0) < share * weights.sum()).sum().clamp(max=len(weights) - 1)
     return weights * (merits >= ranked[last])

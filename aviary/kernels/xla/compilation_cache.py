@@ -17,6 +17,7 @@ class CheckedCache:
         remove_abandoned(folder)
 
     def get(self, key: str) -> bytes | None:
+        """Return a compiled program, or None if it is missing or damaged. A damaged file is deleted."""
         return caches.read_checked(self._path / key)
 
     def put(self, key: str, value: bytes) -> None:

@@ -42,7 +42,7 @@ class JaxProgram(Recording):
         return empty_inputs(rows, self.output_sizes[-1], self.cache_groups, self._capacity)
 
     def layers(self) -> Any:
-        """Return the jitted function that runs the layers, and keeps the output rows."""
+        """Return a jitted function that runs the layers, and returns the new caches and the output rows."""
 
         def run(constants: list[Any], caches: list[Cache], inputs: Inputs) -> tuple[list[Cache], Kept]:
             """Trace the layers. Return the updated caches, and the output rows for the head."""

@@ -90,7 +90,7 @@ class Recording(Program[Matrix]):
         return lambda step: step.constants[index]
 
     def _tensor(self, tensor: torch.Tensor | None) -> Constant:
-        """Register a tensor as a replicated float32 constant."""
+        """Register a tensor as a replicated float32 constant, and return a function that reads it."""
         return self._constant(tensor, lambda: None if tensor is None else self.devices.place(tensor.float()))
 
     def _place(self, host: Weights, data_axis: int, output_axis: int | None) -> Weights:
@@ -104,13 +104,16 @@ class Recording(Program[Matrix]):
         )
 
     def _matrix(self, matrix: Matrix, *, by_inputs: bool = False) -> Constant:
-        """Register a weight as a constant, sharded by outputs, or by inputs for a row-parallel layer."""
+        """Move a weight to the mesh as a constant, and return a function that reads it in a pass.
+
+        It is sharded by outputs, or `by_inputs` for a row-parallel layer. Its host copy is dropped.
+        """
         if matrix.host:
             matrix.placed, matrix.host = self._place(matrix.host, *((2, None) if by_inputs else (1, 1))), None
         return self._constant(matrix, lambda: matrix.placed)
 
     def _branches(self, matrices: Sequence[Matrix], *, by_inputs: bool) -> Constant:
-        """Stack experts' or adapters' matrices into one sharded constant."""
+        """Stack experts' or adapters' matrices as one sharded constant. Return a function that reads it."""
         if hosts := [each.host for each in matrices if each.host]:
             data, *others = (
                 None if parts[0] is None else torch.stack(parts, 1) for parts in zip(*hosts, strict=True)

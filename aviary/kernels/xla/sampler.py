@@ -53,14 +53,17 @@ def _take(logits: Array, rows: Array) -> Array:
 def change(
     logits: Array, rows: NDArray[Any], tokens: NDArray[Any], amounts: NDArray[Any], *, divides: bool
 ) -> Array:
-    """Add `amounts` to some logits, or with `divides` apply them as repetition penalties."""
+    """Return the logits with `amounts` added at (`rows`, `tokens`).
+
+    With `divides`, the amounts are applied as repetition penalties instead.
+    """
     for piece in _pieces(_ENTRIES, rows, tokens.astype(np.int32), amounts.astype(np.float32)):
         logits = (_penalize if divides else _add)(logits, *piece)
     return logits
 
 
 def allow(logits: Array, rows: NDArray[Any], masks: NDArray[np.uint8]) -> Array:
-    """Mask the logits of `rows` to the tokens whose bits are set in `masks`."""
+    """Return the logits with `rows` set to -inf, except at the tokens whose bits are set in `masks`."""
     for piece in _pieces(_ROWS, rows, masks):
         logits = _allow(logits, *piece)
     return logits
@@ -72,9 +75,10 @@ def fetch_rows(logits: Array, rows: Sequence[int]) -> NDArray[np.float32]:
 
 
 def _keep_best(weights: Array, merits: Array, shares: Array, wanted: Array, is_on: Array) -> Array:
-    """Keep the fewest tokens, best first, whose `shares` reach `wanted`, and any that tie with the last.
+    """Zero the weights of all but the fewest tokens, by merit, whose `shares` reach `wanted`, and ties.
 
-    Sorting is slow on a TPU, so the last one's merit is found a bit at a time.
+    Only the rows where `is_on` holds change. Sorting is slow on a TPU, so the cutoff is found a bit at a
+    time.
     """
 
     def filtered() -> Array:
@@ -124,7 +128,7 @@ def _draw(logits: Array, rows: Array, settings: Array, keys: Array) -> Array:
 
 
 def draw(logits: Array, draws: Sequence[Draw]) -> Array:
-    """Return a token for each draw, and then padding."""
+    """Sample a token id for each draw, on the device. The result is padded to one for each row of logits."""
     padded = [*draws, *[Draw(0, 0, 0, 1, 0, 1, 0)] * (len(logits) - len(draws))]
     rows, *settings, keys = zip(*padded, strict=True)
     tokens: Array = _draw(

@@ -25,9 +25,10 @@ def calibrate(
     windows: torch.Tensor,
     keep: Callable[[str, Grouped], None],
 ) -> None:
-    """Quantize each projection with GPTQ, during one forward pass over the calibration text.
+    """Quantize each projection to 4 bits with GPTQ, in one forward pass over the token rows `windows`.
 
-    `windows` are rows of tokens. `keep` is called with each projection's name and quantized weight.
+    `keep` is called with each projection's name and quantized weight. The projections' `forward` methods stay
+    patched afterwards.
     """
     last: tuple[torch.Tensor, Hessian] | None = None  # Several projections may have the same inputs.
 
@@ -48,7 +49,7 @@ def calibrate(
 
 @contextmanager
 def _bfloat16_products() -> Iterator[None]:
-    """Use the CPU's bfloat16 instructions if it has them. The sums stay in float32."""
+    """Let float32 matmuls use bfloat16 instructions within the block. The sums stay in float32."""
     before = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("medium")
     try:

@@ -22,7 +22,10 @@ Fields = dict[str, torch.Tensor]  # The tensors that replace one module's weight
 
 @contextmanager
 def creating(output: Path) -> Iterator[Path]:
-    """Yield a hidden folder, which becomes `output` if the block ends well."""
+    """Yield a temporary folder, which is renamed to `output` if the block succeeds, and else deleted.
+
+    Raise SetupError if `output` exists and is not an empty folder.
+    """
     partial = output.parent / f".{secrets.token_hex(8)}.partial"
     try:
         with writing(output):
@@ -62,7 +65,11 @@ def _words(codes: torch.Tensor) -> torch.Tensor:
 
 
 def save(source: Checkpoint, packed: Mapping[str, Fields], folder: Path) -> None:
-    """Copy `source`, with the weights of the modules in `packed` replaced."""
+    """Write `source` into `folder` as a compressed-tensors checkpoint, in asymmetric grouped int4.
+
+    The modules in `packed` get those tensors in place of their weights. The other tensors and the small files
+    are copied, and config.json gains the `quantization_config`.
+    """
     tensors = {f"{module}.{field}": own for module, fields in packed.items() for field, own in fields.items()}
     plain = {"lm_head"}  # Always listed, since a tied head has no tensor to be found by.
     for name, shape in source.tensors.shapes.items():

@@ -20,7 +20,7 @@ class Hessian(NamedTuple):
 
     @classmethod
     def of(cls, gram: torch.Tensor) -> Self:
-        """Damp and factor `gram`, which is the inputs' transpose times the inputs."""
+        """Return GPTQ's column order and inverse Cholesky factor, from the inputs' Gram matrix, damped."""
         rising = gram.diagonal().argsort(stable=True)
         damped = gram[rising][:, rising]
         damped.diagonal().add_(_DAMPING * damped.diagonal().mean() + 1e-12)
@@ -30,7 +30,11 @@ class Hessian(NamedTuple):
 
 
 def round_with_feedback(weight: torch.Tensor, hessian: Hessian, step_dtype: torch.dtype) -> Grouped:
-    """Round a column at a time, and pass its error on to the columns that are left."""
+    """Quantize a matrix to grouped 4-bit codes with GPTQ, and return them with their scales and zeros.
+
+    Each column's rounding error is passed on to the columns that are left. The scales are rounded to
+    `step_dtype`.
+    """
     order, factor = hessian
     back, pivots = order.argsort(), factor.diagonal()
     costs = pivots[back] ** -2
@@ -52,7 +56,10 @@ def round_with_feedback(weight: torch.Tensor, hessian: Hessian, step_dtype: torc
 def _fit_grid(
     rows: torch.Tensor, costs: torch.Tensor, dtype: torch.dtype
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return each group's step and zero. `costs` weighs each column's squared error."""
+    """Return each group's 4-bit scale and zero point, choosing the clipping with the least squared error.
+
+    `costs` weighs each column's error.
+    """
     groups, costs = rows.unflatten(1, (-1, GROUP)), costs.view(-1, GROUP)
     low, high = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
     tried = []

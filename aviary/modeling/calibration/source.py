@@ -46,7 +46,7 @@ def check_source(checkpoint: Checkpoint, tokens: int) -> ModelSpec:
 
 
 def load_decoder(checkpoint: Checkpoint) -> Any:
-    """Return transformers' language model, without its head."""
+    """Load the checkpoint with transformers, and return its language model without the output head."""
     has_vision = "vision_config" in checkpoint.settings("config.json")
     auto = AutoModelForImageTextToText if has_vision else AutoModelForCausalLM
     model = load_pretrained(auto, checkpoint.folder, "auto", trust_remote_code=False)

@@ -66,7 +66,10 @@ def read_classifier(checkpoint: Checkpoint) -> list[Head]:
 
 
 def read_yes_no_head(checkpoint: Checkpoint, family: Family, answers: Sequence[int]) -> Head:
-    """Build a head that returns a language model's logit for "yes" minus its logit for "no"."""
+    """Build a head that returns a language model's logit for "yes" minus its logit for "no".
+
+    `answers` are the ids of those two tokens, in that order.
+    """
     tensors = checkpoint.tensors
     names = (*family.heads, *(root + family.embedding for root in family.roots))
     name = next(f"{module}.weight" for module in names if f"{module}.weight" in tensors)

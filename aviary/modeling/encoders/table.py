@@ -9,7 +9,7 @@ BERTS = ("bert", "roberta", "xlm-roberta", "camembert")
 
 
 def native_encoder(checkpoint: Checkpoint) -> Literal["bert", "decoder", None]:
-    """Return which native encoder can run the checkpoint, or None if it needs transformers."""
+    """Return which native encoder can run the checkpoint, "bert" or "decoder", or None for transformers."""
     config = checkpoint.config
     if config["model_type"] in BERTS:
         has_absolute_positions = config.get("position_embedding_type", "absolute") == "absolute"

@@ -47,7 +47,7 @@ class DraftHeadNames(NamedTuple):
     state_first: bool = False
 
     def in_full(self, root: str, layers: int) -> "DraftHeadNames":
-        """Return the names as they are in a checkpoint whose prefix is `root`, with `layers` layers."""
+        """Return the tensors' full names: with the prefix `root`, and the layer count `layers` for {0}."""
 
         def complete(name: str) -> str:
             """Return one name in full. Those under "mtp." are so already."""
@@ -119,7 +119,7 @@ class Family:
 
     @property
     def shared_expert(self) -> tuple[tuple[str, ...], str] | None:
-        """The names of the shared expert's projections up and down, if it has one."""
+        """The names of the shared expert's gate and up projections and of its down projection, or None."""
         if not self.experts or not (self.experts.shared or self.experts.shares_mlp):
             return None
         if self.experts.shares_mlp:
@@ -128,7 +128,7 @@ class Family:
         return tuple(prefix + name for name in self.experts.up), prefix + self.experts.down
 
     def root_in(self, names: Container[str]) -> str:
-        """Return the prefix of the language model's tensors, given a checkpoint's tensor names."""
+        """Return the prefix of the language model's tensors among `names`, or the usual one if none fits."""
         found = (root for root in self.roots if f"{root}{self.embedding}.weight" in names)
         return next(found, self.roots[0])
 

@@ -34,7 +34,10 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def language_config(given: Config) -> dict[str, Any]:
-    """Return the language model's settings, with a native family's under Llama's names."""
+    """Flatten a config.json to its language model's settings, with a native family's under Llama's names.
+
+    `text_config` is merged in, the family's defaults are added, and null values are dropped.
+    """
     family, text = family_of(given) or Family(), given.get("text_config") or {}
     outer = {
         key: given[key]

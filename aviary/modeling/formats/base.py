@@ -70,7 +70,7 @@ class WeightFormat(ABC):
     def read(
         self, tensors: "TensorStore", parts: "Sequence[OutputRows]", inputs: int, held: range, device: str
     ) -> "tuple[Weight, torch.Tensor | None]":
-        """Read the fused projections `parts`, keeping only the input columns `held`.
+        """Read and stack the projections `parts`, still quantized, keeping only the input columns `held`.
 
         Also return the permutation that the inputs need, or None if they keep their order.
         """

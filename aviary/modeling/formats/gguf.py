@@ -18,9 +18,15 @@ _DECODED = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K", "Q4_K", "Q5_
 
 
 class GgufStore(TensorStore):
+    """A `TensorStore` that reads a GGUF file's tensors under a safetensors checkpoint's names."""
+
     def __init__(
         self, folder: Path, find_views: Callable[[Mapping[str, tuple[int, ...]]], dict[str, View]]
     ) -> None:
+        """Read the folder's GGUF tensor index. No tensor's contents are read yet.
+
+        `find_views` takes the file's shapes by name, and returns where each of our tensors lies.
+        """
         index = read_json(folder / GGUF_INDEX)
         self.folder, self.used, self._entries = folder, set(), index["tensors"]
         self._files = {name: folder / file for name, file in index["weight_map"].items()}
@@ -32,7 +38,10 @@ class GgufStore(TensorStore):
         }
 
     def rows(self, name: str, rows: torch.Tensor) -> torch.Tensor | Blocks:
-        """Return some rows of a tensor, still quantized if it is. A vector has a row for each value."""
+        """Read some rows of a tensor, still quantized where possible, and mark it as used.
+
+        A vector has a row for each value.
+        """
         view = self._views[name]
         self.used.add(name)
         if view.latent_keys:
@@ -50,6 +59,10 @@ class GgufStore(TensorStore):
         )
 
     def _read_rows(self, view: View, rows: torch.Tensor) -> torch.Tensor | Blocks:
+        """Read some rows of a view from the file, undoing the converter's reordering and value changes.
+
+        Quantized rows come back as `Blocks`, by way of Q8_0 if `decode` lacks their type.
+        """
         entry, inputs = self._entries[view.source], math.prod(view.shape[1:])
         kind = gguf.GGMLQuantizationType[entry["type"]]
         weights, size = gguf.GGML_QUANT_SIZES[kind]
@@ -68,14 +81,17 @@ class GgufStore(TensorStore):
         return blocks if view.columns is None else _reorder_columns(blocks, torch.from_numpy(view.columns))
 
     def _read_whole(self, view: View) -> torch.Tensor:
+        """Read all of a view, dequantized to float32."""
         return _as_plain(self._read_rows(view, torch.arange(view.shape[0]))).float().view(view.shape)
 
     def _read(self, name: str, slices: tuple[slice, ...]) -> torch.Tensor:
+        """Read a slice of a tensor, dequantized, with no check of its shape."""
         (count, *rest), (first, *others) = self.shapes[name], slices or (slice(None),)
         return _as_plain(self.rows(name, torch.arange(count)[first])).view(-1, *rest)[:, *others]
 
 
 def _as_plain(rows: torch.Tensor | Blocks) -> torch.Tensor:
+    """Dequantize `Blocks` to float32, and return a plain tensor as it is."""
     return rows.restore() if isinstance(rows, Blocks) else rows
 
 
@@ -108,13 +124,14 @@ def _fields(octets: torch.Tensor, bits: int, run: int) -> torch.Tensor:
 
 
 def _float(octets: torch.Tensor) -> torch.Tensor:
+    """Reinterpret each pair of bytes as a float16, and return them as float32."""
     return octets.contiguous().view(torch.float16).float()
 
 
 def decode(kind: str, raw: torch.Tensor) -> Blocks:
-    """Unpack GGML blocks of the type `kind` into codes, steps and offsets.
+    """Unpack GGML blocks of the type `kind` into `Blocks` of codes, steps and offsets, not into floats.
 
-    `raw` is [row, block, byte]. A weight is its code times a step, plus what the code 0 stands for.
+    `raw` is [row, block, byte]. `kind` must be one of `_DECODED`: any other is read as Q6_K.
     """
     lows = None  # The code in the middle stands for zero.
     units = None

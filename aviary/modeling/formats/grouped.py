@@ -60,9 +60,10 @@ def read_grouped(
 
 
 def join_grouped(parts: Sequence[Grouped], groups: torch.Tensor) -> tuple[Grouped, torch.Tensor | None]:
-    """Stack 4-bit matrices, and make the columns of each quantization group adjacent.
+    """Stack 4-bit matrices, and reorder their columns so that each quantization group's are adjacent.
 
-    `groups` gives each input's group. Also return the inputs' permutation, or None if none is needed.
+    `groups` gives each input's group. Also return the inputs' permutation, in which -1 is padding, or None if
+    none is needed.
     """
     order, owners = _line_up(groups)
     codes, steps, zeros = (torch.cat(field) for field in zip(*parts, strict=True))
@@ -72,9 +73,9 @@ def join_grouped(parts: Sequence[Grouped], groups: torch.Tensor) -> tuple[Groupe
 
 
 def _line_up(groups: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return a permutation that makes each group's inputs adjacent, and the group of each run.
+    """Return a permutation that makes each group's inputs adjacent, and the group of each run of inputs.
 
-    Groups are padded with -1, so that they divide into runs of equal length.
+    Runs are equally long, up to 128 inputs. Groups are padded to whole runs, with -1 in the permutation.
     """
     present, counts = groups.unique(return_counts=True)
     padded_counts = counts + -counts % GROUP
@@ -90,7 +91,10 @@ def _line_up(groups: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 def _read_part(
     tensors: TensorStore, how: GroupLayout, part: OutputRows, inputs: int, held: range, device: str
 ) -> Grouped:
-    """Read and unpack one projection's selected rows, for the input columns `held`."""
+    """Read one AWQ or GPTQ projection's selected rows, as unpacked 4-bit codes, scales and zero points.
+
+    The codes are for the input columns `held`, and the scales and zeros for all groups.
+    """
     groups, words = -(-inputs // (how.group or inputs)), range(part.span.start // 8, -(-part.span.stop // 8))
     outputs = range(8 * words.start, 8 * words.stop)
 

@@ -20,9 +20,10 @@ def read_scaled(
     held: range,
     device: str,
 ) -> tuple[Weight, torch.Tensor | None]:
-    """Read the fused projections `parts` and their scales, keeping only the input columns `held`.
+    """Read and stack FP8, FP4 or integer projections with their scales, for the input columns `held`.
 
-    Also return the permutation that the inputs need, or None.
+    `block` is the outputs and inputs that share a scale, if the config says. Also return the permutation that
+    the inputs need (for actorder), or None.
     """
     read = [_read_part(tensors, block, part, inputs, device) for part in parts]
     groups = [tensors.field(part, "weight_g_idx") for part in parts]
@@ -57,7 +58,7 @@ def _unpack(words: torch.Tensor, bits: int) -> torch.Tensor:
 def _read_part(
     tensors: TensorStore, block: tuple[int, int] | None, part: OutputRows, inputs: int, device: str
 ) -> Blocks | None:
-    """Read one module's matrix, and unpack it on the device. Return None if it is not quantized."""
+    """Read one module's selected rows as unpacked codes and scales, or return None if it is not quantized."""
 
     def first(*fields: str) -> torch.Tensor | None:
         """Return the first of these fields that the module has, on the device, or None."""

@@ -66,7 +66,7 @@ class Quantization(NamedTuple):
 
 
 def find_quantization(config: Settings, read_file: Callable[[str], Settings]) -> Quantization | None:
-    """Return the checkpoint's declared quantization, or None. Each quantizer keeps it elsewhere."""
+    """Return the quantization that config.json or ModelOpt's hf_quant_config.json declares, or None."""
     if (modelopt := read_file("hf_quant_config.json").get("quantization") or {}).get("quant_algo"):
         return Quantization("modelopt", modelopt, "hf_quant_config.json")
     if given := config.get("quantization_config") or config.get("compression_config"):
@@ -190,7 +190,7 @@ class Fp8(ScaledCodes):
 class Mxfp4(ScaledCodes):
     @classmethod
     def parse(cls, settings: Settings) -> Self:
-        """Return the format, which has no settings. Only the experts are quantized."""
+        """Return the MXFP4 format, ignoring `settings`. Only the experts are quantized."""
         return cls(rules=(Rule.of(["experts"], 4.25),))
 
 
@@ -295,5 +295,5 @@ FORMATS: Final[Mapping[str, type[WeightFormat]]] = {
 
 
 def parse_format(given: Quantization) -> WeightFormat | None:
-    """Return the native reader for a quantization, or None if there is none."""
+    """Return the `WeightFormat` that reads a quantization natively, or None if it is not supported."""
     return FORMATS[given.method].parse(given.settings) if given.method in FORMATS else None

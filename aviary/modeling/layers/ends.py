@@ -61,7 +61,10 @@ class Ends:
         )
 
     def record_input(self, recorder: Recorder, images: ImageInputs | None) -> torch.Tensor | None:
-        """Record the embedding lookup. Return the buffer of per-layer embeddings, if the model has them."""
+        """Record the embedding lookup into the hidden state, with adapters' own tables and image features.
+
+        Return the buffer of per-layer embeddings (Gemma 4's), or None.
+        """
         program, spec, hidden = recorder.program, recorder.spec, recorder.hidden
         scale = spec.embedding_scale * spec.hidden_scale
         program.embed(self.embedding, self._vocab, hidden, scale=scale, positions=self._positions)
@@ -86,7 +89,10 @@ class Ends:
         return inputs
 
     def record_output(self, recorder: Recorder) -> torch.Tensor:
-        """Record the final norm and the output head. Return the logits, or with no head the states."""
+        """Record the final norm, the output head and the gathering of the ranks' vocabulary shards.
+
+        Return the buffer of logits, or with no head that of the normed hidden states.
+        """
         program, group, vocab = recorder.program, recorder.group, recorder.spec.vocab_size
         if not self._has_head:
             program.normalize(recorder.hidden, self.norm, recorder.spec.hidden_size)

@@ -49,7 +49,10 @@ class Mixture:
     """A mixture-of-experts layer: the router, this rank's experts, and any shared expert."""
 
     def __init__(self, reader: Reader, prefix: str, shape: ExpertsSpec, shared_size: int) -> None:
-        """Load the layer whose tensor names begin with `prefix`. `shared_size` is its shared expert's."""
+        """Load the router, this rank's experts and any shared expert, from the tensors under `prefix`.
+
+        `shared_size` is the shared expert's intermediate size, or 0 for none.
+        """
         spec, names, pack = reader.spec, reader.spec.family.experts, reader.kernels.pack
         assert names
         self._shape, self._names, hidden = shape, names, spec.hidden_size

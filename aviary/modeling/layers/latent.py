@@ -127,7 +127,11 @@ class Indexer:
         rotations: torch.Tensor,
         cache: LayerCache,
     ) -> None:
-        """Record the scoring of cached tokens, and the top-k choice that latent attention then reads."""
+        """Record the scoring of cached tokens, and the top-k choice that latent attention then reads.
+
+        The new tokens' index keys go into `cache`. `source` is the buffer that queries are projected from,
+        with its norm.
+        """
         program, dim = recorder.program, self._shape.dim
         queries = recorder.projected("index queries", source[0], self._queries, source[1])
         keys = recorder.projected("index keys", recorder.hidden, self._keys, norm)

@@ -80,7 +80,10 @@ class RecurrentMixer:
 def _in_fused_matrices(
     prefix: str, shape: RecurrentSpec, channels: torch.Tensor, values: torch.Tensor, heads: torch.Tensor
 ) -> list[OutputRows]:
-    """Find the inputs, the gate and the rates in Qwen3-Next's two matrices, whose rows go by key head."""
+    """Select this rank's rows in Qwen3-Next's fused in_proj_qkvz and in_proj_ba, which go by key head.
+
+    Return three selections: Q, K and V; the gate z; and the rates a and b.
+    """
     group, key_dim = shape.heads // shape.key_heads, shape.key_dim
 
     def by_kind(*sizes: int) -> list[torch.Tensor]:

@@ -37,7 +37,7 @@ class Adapter:
         self.has_magnitudes = any(name.endswith(".lora_magnitude_vector") for name in self._names)
 
     def refuse_unread(self, is_ours: Callable[[str], bool]) -> None:
-        """Raise SetupError if an adapter tensor that belongs to this rank was never read."""
+        """Raise SetupError if an adapter tensor for which `is_ours` holds was never read."""
         for name in self._names:
             if name not in self._tensors.used and is_ours(self._without_prefix(name)):
                 raise SetupError(
@@ -53,7 +53,10 @@ class Adapter:
         return self._tensors.read(found, shape, tokens) if found else None
 
     def gains(self, parts: Sequence[OutputRows], weights: torch.Tensor) -> torch.Tensor:
-        """Return DoRA's factor for each output row, which scales the adapted row to its learned magnitude."""
+        """Return DoRA's factor for each output row: its learned magnitude over the adapted row's norm.
+
+        `weights` are the base model's rows for `parts`. A part with no magnitudes gets ones.
+        """
         first, second = self.read(parts, weights.shape[1], range(weights.shape[1]))
         lengths = (
             (weights.float().cpu() + second @ first).norm(dim=1).split([len(part.rows) for part in parts])
@@ -72,7 +75,11 @@ class Adapter:
     def read(
         self, parts: Sequence[OutputRows], inputs: int, held: range
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return the LoRA A and B matrices for the fused projections `parts`. Their rank may be 0."""
+        """Return the LoRA A and B matrices for the fused projections `parts`, for the input columns `held`.
+
+        The parts' A are stacked, and B is block-diagonal and already scaled by alpha. The rank is 0 if the
+        adapter touches none of them.
+        """
         firsts, seconds = [], []
         for part in parts:
             first, second = torch.empty(0, len(held)), torch.empty(len(part.rows), 0)

@@ -29,7 +29,7 @@ class LoraSlots:
     """The slots' matrices. The recorded program points at them, so loading overwrites them in place."""
 
     def __init__(self, kernels: Kernels[Any], first: int, count: int, highest_rank: int) -> None:
-        """Create `count` slots, numbered in a batch from `first`, after the statically listed adapters."""
+        """Plan `count` slots, whose adapter indices begin at `first`. `add` allocates their matrices."""
         self._kernels, self.first, self.count, self.highest_rank = kernels, first, count, highest_rank
         self.shares: list[Share] = []
         self._matrices: list[list[tuple[Any, Any]]] = []  # By share, and then by slot.
@@ -43,12 +43,15 @@ class LoraSlots:
         return pairs
 
     def lay_out(self, matrices: Matrices) -> Matrices:
-        """Put this rank's matrices into the kernels' layout. Any thread may call it."""
+        """Return an adapter's matrices in the kernels' layout, ready for `fill`. Any thread may call it."""
         lay_out = self._kernels.lay_out_slot
         return [pair and (lay_out(pair[0]), lay_out(pair[1])) for pair in matrices]
 
     def fill(self, slot: int, laid_out: Matrices) -> None:
-        """Overwrite a slot, between steps."""
+        """Copy an adapter's matrices from `lay_out` into a slot, and zero those that it lacks.
+
+        Call it only between steps.
+        """
         for by_slot, pair in zip(self._matrices, laid_out, strict=True):
             for matrix, content in zip(by_slot[slot], pair or (None, None), strict=True):
                 self._kernels.fill_slot(matrix, content)
@@ -57,7 +60,10 @@ class LoraSlots:
 def read_for_ranks(
     folder: Path, spec: ModelSpec, ranks: Sequence[Sequence[Share]], dtype: torch.dtype
 ) -> list[Matrices]:
-    """Read an adapter's shards for all ranks, so that only one rank needs its files and can fail."""
+    """Read an adapter, and return each rank's padded A and B matrices, so only one rank needs its files.
+
+    Raise SetupError if its LoRA rank is too high, a weight is not finite, or a tensor is left unread.
+    """
     adapter = Adapter(folder, spec)
 
     def read(share: Share) -> tuple[torch.Tensor, torch.Tensor] | None:

@@ -77,9 +77,9 @@ def read_embedding_spec(checkpoint: Checkpoint) -> EmbeddingSpec:
 
 
 def longest_input(checkpoint: Checkpoint) -> int:
-    """Return the most tokens that an encoder accepts.
+    """Return the most tokens that an encoder accepts: the lower of its tokenizer's and config's limits.
 
-    Newer folders keep the trained length with the tokenizer. RoBERTa has two positions more than that.
+    It is 512 if neither gives one.
     """
     limits = (
         checkpoint.tokenizer_config.get("model_max_length"),

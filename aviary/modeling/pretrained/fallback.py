@@ -45,7 +45,10 @@ class Memory(NamedTuple):
 
 
 def _stack(rows: Sequence[_Row]) -> tuple[tuple[torch.Tensor, ...], torch.Tensor]:
-    """Return the rows as one batch, and its mask. A batch whose members are unchanged is not copied."""
+    """Left-pad several sequences' cached tensors into one batch, and return it with its attention mask.
+
+    A batch whose members are unchanged is not copied.
+    """
     tensors, longest = rows[0].tensors, max(row.length for row in rows)
     is_unchanged = all(row.tensors is tensors and row.place == index for index, row in enumerate(rows))
     if not is_unchanged or (len(tensors[0]), tensors[0].shape[-2]) != (len(rows), longest):
@@ -106,7 +109,8 @@ class FallbackModel:
     ) -> tuple[torch.Tensor, list[Memory]]:
         """Run one forward pass, with equally many new tokens for each sequence.
 
-        Return [sequence, output, token] logits for the last `outputs` positions, and the new states.
+        Return [sequence, output, vocabulary] logits for the last `outputs` positions, and the new states.
+        Unless `batches` is true, give one sequence only.
         """
         new, prefix = torch.tensor(tokens, device=self._model.device), "decoder_" * self.has_encoder
         inputs: dict[str, Any] = {f"{prefix}input_ids": new, "use_cache": True}
@@ -142,7 +146,10 @@ class FallbackModel:
         ]
 
     def _probe(self) -> int:
-        """Test whether padded batches give the same logits, and set `batches`. Return KV bytes per token."""
+        """Test whether padded batches give the same logits, and set `batches`. Return KV bytes per token.
+
+        Raise SetupError if the model's logits are not finite.
+        """
         texts = [list(range(20, 23)), list(range(30, 41))]
         alone = [self.step([self.begin(text)], [[*self.opening, *text, 7]], 1) for text in texts]
         if not all(logits.isfinite().all() for logits, _ in alone):

@@ -35,7 +35,10 @@ class FallbackSpec:
 
 
 def read_fallback_spec(checkpoint: Checkpoint, *, trust_remote_code: bool) -> FallbackSpec:
-    """Work out how transformers would run a checkpoint, or raise SetupError if it cannot."""
+    """Return the context limits, estimated size and abilities of a checkpoint run on transformers.
+
+    No model is loaded. Raise SetupError if transformers cannot generate text with it.
+    """
     path, config = checkpoint.folder / "config.json", checkpoint.config
     kinds, name = config.get("architectures", ()), config["model_type"]
     if not name:

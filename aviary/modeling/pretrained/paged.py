@@ -82,7 +82,10 @@ class PagedModel:
         return False
 
     def free_passed_windows(self, context: int) -> None:
-        """Lay the cache out so that windows shorter than the context have blocks of their own."""
+        """Set the KV cache layout so that sliding windows shorter than `context` get their own blocks.
+
+        It frees nothing, but lets blocks be freed once they leave the window. Call it before `allocate`.
+        """
         windows = (call.style.window for call in self._calls)
         self.layout = CacheLayout.of([CacheSpec(window if window < context else 0) for window in windows])
 
@@ -151,9 +154,10 @@ class PagedModel:
     def attend(
         self, module: Any, vectors: tuple[torch.Tensor, ...], options: Mapping[str, Any]
     ) -> torch.Tensor:
-        """Run paged attention for one layer. Before `allocate`, only note the call's shapes.
+        """Run paged attention for the next layer, and return its [1, row, head, dimension] output.
 
-        `vectors` are the queries, keys and values, each [1, head, row, dimension].
+        `vectors` are the queries, keys and values, each [1, head, row, dimension]. Before `allocate`, only
+        note the call's shapes, and return zeros.
         """
         query, key, value = vectors
         _, heads, rows, dim = query.shape

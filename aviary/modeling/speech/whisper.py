@@ -207,7 +207,10 @@ class Whisper:
         )
 
     def decode(self, feeds: Mapping[int, Feed]) -> dict[int, torch.Tensor]:
-        """Return each slot's [beam, token] logits, on the CPU. The next call may overwrite them."""
+        """Run the decoder on each slot's next tokens, after reordering its beams' KV caches by their parents.
+
+        Return each slot's [beam, vocabulary] logits, on the CPU. The next call may overwrite them.
+        """
         for slot, feed in feeds.items():
             self._follow_parents(slot, feed)
         text = make_batch(

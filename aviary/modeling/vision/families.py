@@ -36,10 +36,7 @@ def _idefics(processor: Any, config: Config, name: Name, size: Size) -> Layout:
 
 
 def _count_tiles(size: Size, tile: int) -> tuple[int, int]:
-    """Return an image's rows and columns of tiles.
-
-    The longer side is stretched to whole tiles, and the other with it.
-    """
+    """Return the rows and columns of tiles that Idefics3 cuts an image into, each `tile` pixels square."""
     along, aspect = ceil(max(size) / tile), size.width / size.height
     if aspect >= 1:
         return ceil(int(along * tile / aspect) / tile), along
@@ -120,7 +117,10 @@ class Vision(NamedTuple):
 
     @property
     def whole_tokens(self) -> int:
-        """The most tokens of an image that attend bidirectionally, and so must be in one step. Or 0."""
+        """The most tokens of an image that attend bidirectionally, and so must be in one step.
+
+        It is 0 if image tokens attend causally.
+        """
         is_causal = self.family.sees_ahead == "windowed" and not self.config["text_config"].get(
             "use_bidirectional_attention"
         )
@@ -132,7 +132,7 @@ class Vision(NamedTuple):
 
     @property
     def depth(self) -> int:
-        """How many vectors each token has: its embedding, and one to add after each of some first layers."""
+        """The number of feature vectors for each image token: its embedding, and one per DeepStack layer."""
         return 1 + len(self.config["vision_config"].get("deepstack_visual_indexes") or ())
 
     @property
@@ -147,7 +147,7 @@ class Vision(NamedTuple):
 
 
 def read_vision(checkpoint: Checkpoint) -> Vision | None:
-    """Return the checkpoint's vision settings, or None if it takes no images here."""
+    """Return the checkpoint's vision family and config, or None without a known family and a processor."""
     config = checkpoint.settings("config.json")
     has_processor = checkpoint.settings(
         "preprocessor_config.json"

@@ -45,7 +45,11 @@ _LAYERS = {  # By transformers' class.
 
 
 def move_to_kernels(layer: Any, activation: str, kernels: Kernels[Any]) -> bool:
-    """Replace a layer's modules and its `forward`, if it is of a known kind. Its hooks stay on it."""
+    """Make a transformers vision layer run on Aviary's kernels, in place, and return whether that worked.
+
+    Its `forward` is replaced and its submodules are deleted, but its hooks stay. A layer or an activation of
+    an unknown kind is left as it is.
+    """
     if not (parts := _LAYERS.get(type(layer).__name__)) or activation not in (*ACTIVATIONS, "quick_gelu"):
         return False
     layer.forward = _KernelLayer(layer, parts, activation, kernels)

@@ -47,7 +47,10 @@ class Picture:
         self.size = self._turn(Size(*image.size))  # The size once the image is turned upright.
 
     def check(self) -> bool:
-        """Decode the image, and raise if it is damaged. Return whether it has further frames or pages."""
+        """Decode and close the image, and raise InvalidRequest if it is damaged.
+
+        Return whether it has further frames or pages.
+        """
         with self._explaining(), self._image as image:
             image.draft(None, (1, 1))
             image.load()
@@ -123,11 +126,11 @@ class PictureProcessor:
         self._family, self._config = vision
 
     def lay_out(self, picture: Picture, is_low: bool, name: Name) -> Layout:
-        """Return the prompt text and token count for an image. `is_low` means `detail: low`."""
+        """Return an image's prompt text, tokens per run and M-RoPE grid. `is_low` means `detail: low`."""
         return self._family.lay_out(self._processor, self._config, name, self._fit(picture, is_low))
 
     def process(self, picture: Picture, is_low: bool) -> Any:
-        """Return the vision tower's inputs, as numpy arrays."""
+        """Decode, resize and preprocess a picture, and return the vision tower's inputs as numpy arrays."""
         image = picture.decode(self._fit(picture, is_low), self._processor.resample)
         options = {**self._family.options, **(self._family.low_detail_options if is_low else {})}
         return self._processor([[image]], return_tensors="np", do_resize=False, **options)

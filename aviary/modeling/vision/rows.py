@@ -60,7 +60,10 @@ class ImageInputs:
             self._recorder.program.add(self._features[layer + 1], self._recorder.hidden)
 
     def load(self, batch: Batch, images: ImageRows | None) -> Batch:
-        """Copy a step's image features into the buffers, and return the batch adjusted for them."""
+        """Replace the last step's image features in the buffers by this step's, and return the batch to run.
+
+        In it, image tokens are padding, and rows have their M-RoPE positions and the ends of their images.
+        """
         if self._filled:
             self._is_text[: self._filled] = 1
             for buffer in self._features:

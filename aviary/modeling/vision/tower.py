@@ -82,7 +82,10 @@ class Tower:
     def encode(
         self, content: bytes, is_low: bool = False, check: Callable[[], None] = lambda: None
     ) -> NDArray[np.float32]:
-        """Return [token, depth, hidden] features. `check` runs before each layer, and may raise to stop."""
+        """Preprocess and encode an image file, and return its [token, depth, hidden] features.
+
+        `is_low` means `detail: low`. `check` runs before each layer, and may raise to stop.
+        """
         self._check = check
         given = (
             (name, torch.as_tensor(np.asarray(value)))

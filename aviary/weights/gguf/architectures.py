@@ -39,7 +39,7 @@ class Settings:
         return value[:layers] if isinstance(value, list) else [value] * layers
 
     def values(self, tensor: str) -> list[float] | None:
-        """Return a float32 vector that holds settings, if the file has it."""
+        """Return a float32 tensor's numbers, such as RoPE factors, or None if the file has no such tensor."""
         return list(self.tensors[tensor].content.cast("f")) if tensor in self.tensors else None
 
     def require(self, key: str, value: object) -> None:
@@ -56,7 +56,10 @@ class Settings:
 
     @staticmethod
     def share_of(rotated: int, head_dim: int) -> float:
-        """Return the share of a head that RoPE turns. It is rounded up, as its reader rounds down."""
+        """Return the `partial_rotary_factor` for `rotated` of a head's dimensions.
+
+        It is nudged up, so that multiplying it by `head_dim` and rounding down gives `rotated` again.
+        """
         return 1 if rotated == head_dim else (rotated + 1e-6) / head_dim
 
 
@@ -75,7 +78,7 @@ def _kinds(flags: list[Any], when_set: str) -> list[str]:
 
 
 def _llama(given: Settings, config: Config) -> Config:
-    """Return the model type of a "llama" file that is really Mixtral or Mistral."""
+    """Return a `model_type` config entry if a "llama" file is really Mixtral or Mistral, else nothing."""
     if config.get("num_experts"):
         return {"model_type": "mixtral"}
     return {"model_type": "mistral"} if config.get("sliding_window") else {}

@@ -13,7 +13,11 @@ _Q8_BITS, _SAMPLE = 8.5, 2048
 
 
 def index_tensors(headers: Mapping[str, Header]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return the index, under the file's own names, and the config's `quantization_config`."""
+    """Return a GGUF model's tensor index, and the `quantization_config` for its config.json.
+
+    The index has each tensor's file, type, offset and shape, under its GGUF name. The config has each
+    quantized tensor's bits per weight once loaded, and a digest of samples of the weights.
+    """
     files, entries, bits, digest = {}, {}, {}, hashlib.sha256()
     for file, header in headers.items():
         for name, (kind, shape, offset, content) in header.tensors.items():

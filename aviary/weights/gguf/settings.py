@@ -43,7 +43,10 @@ _POOLINGS = {PoolingType.MEAN: "mean", PoolingType.CLS: "cls", PoolingType.LAST:
 
 
 def describe_model(fields: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-    """Return the contents of config.json, and for an embedder those of sentence-transformers' files."""
+    """Translate GGUF metadata to config.json and an embedder's pooling files. Return them by file name.
+
+    Raise SetupError for an unknown architecture, or a setting that cannot be honoured.
+    """
     if not (architecture := ARCHITECTURES.get(name := fields["general.architecture"])):
         raise SetupError(
             f"the GGUF architecture {name!r} cannot be read, only {', '.join(sorted(ARCHITECTURES))}. "

@@ -27,7 +27,10 @@ _ADDED_KINDS = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
 
 
 def describe_tokenizer(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the contents of the tokenizer's files, and of the generation config."""
+    """Build tokenizer.json, tokenizer_config.json and generation_config.json from GGUF metadata.
+
+    Return their contents by file name.
+    """
     own = {name.removeprefix("tokenizer.ggml."): value for name, value in fields.items()}
     tokens, tokenizer = own["tokens"], _convert(own)
     ids = {name: own[f"{name}_token_id"] for name in ("bos", "eos") if f"{name}_token_id" in own}
@@ -74,7 +77,7 @@ def _convert(own: Mapping[str, Any]) -> Tokenizer:
 
 
 def _with_own_tokens(tokenizer: Tokenizer, own: Mapping[str, Any]) -> Tokenizer:
-    """Give the tokenizer exactly the file's added tokens, with their spelling and their ids."""
+    """Return a copy of the tokenizer with exactly the GGUF file's added tokens, spellings and ids."""
     state, tokens = json.loads(tokenizer.to_str()), own["tokens"]
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     state["added_tokens"] = [
@@ -102,7 +105,7 @@ def _find_end_tokens(own: Mapping[str, Any], tokenizer: Tokenizer) -> list[int]:
 
 
 def _read_templates(fields: Mapping[str, Any]) -> object:
-    """Return the chat template, or a list of named ones, as tokenizer_config.json holds them."""
+    """Return the chat template, a list of named ones, or None, as tokenizer_config.json holds them."""
     default = fields.get("tokenizer.chat_template")
     named = {
         name: fields[f"tokenizer.chat_template.{name}"] for name in fields.get("tokenizer.chat_templates", ())
