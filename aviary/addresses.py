@@ -7,6 +7,7 @@ BACKLOG = 4096
 
 
 def is_loopback(host: str) -> bool:
+    """Return whether `host` is a loopback address or "localhost". No other name is resolved."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

@@ -25,12 +25,12 @@ __all__ = ["add_jetstream", "llm_application", "router_application"]
 
 
 def router_application(args: Mapping[str, Any]) -> Application:
-    """Serve the models in `args["models"]`."""
+    """Build the Ray Serve application that serves the models in `args["models"]`."""
     return _build(args, MODEL_LISTS)
 
 
 def llm_application(args: Mapping[str, Any]) -> Application:
-    """Serve the model in `args["model"]`."""
+    """Build the Ray Serve application that serves the one model in `args["model"]`."""
     return _build(args, ("model",))
 
 
@@ -52,7 +52,10 @@ class _Ingress(DeclaringRouter):
     async def batch_generate(
         self, prompts: Iterable[Any], *, model: str | None = None, **parameters: Any
     ) -> list[Result]:
-        """Return the results in the prompts' order. If one fails, the others are stopped."""
+        """Run `generate` on the prompts concurrently, and return the results in their order.
+
+        If one fails, the others are cancelled.
+        """
         with self._call("batch_generate") as call:
             card, prompts = call.model(self._choose(model)), as_plain(prompts)
             if not isinstance(prompts, list):
@@ -98,7 +101,7 @@ class _Ingress(DeclaringRouter):
             yield call
 
     def _choose(self, model: str | None) -> str:
-        """Return the requested model's id, or by default that of the application's only model."""
+        """Return `model`, or if it is None the app's only model. With several, None raises ModelNotFound."""
         if model is None and len(self._own_models) > 1:
             known = ", ".join(self._own_models)
             raise ModelNotFound(f"Name a model, as model=ID. The models are: {known}.", param="model")

@@ -10,7 +10,7 @@ from botocore.exceptions import ClientError
 
 
 def split_uri(uri: str) -> tuple[str, str]:
-    """Return the bucket, and a prefix that is empty or ends in a slash."""
+    """Split an s3:// URI into its bucket, and a key prefix that is empty or ends in a slash."""
     bucket, _, prefix = uri.removeprefix("s3://").strip("/").partition("/")
     return bucket, f"{prefix}/" if prefix else ""
 

@@ -20,7 +20,10 @@ _UNLOCKED_S = 60  # How long a writer may take to lock the file that it has just
 
 
 def text_encoding(start: bytes) -> str:
-    """Return which form of Unicode a text is in, from its first four bytes. If they do not tell, UTF-8."""
+    """Detect UTF-8, UTF-16 or UTF-32 from a text's first four bytes, and return the codec's name.
+
+    The default is UTF-8.
+    """
     return json.detect_encoding(start)
 
 
@@ -30,7 +33,7 @@ def decode_text(raw: bytes) -> str:
 
 
 def to_utf8(raw: bytes | bytearray) -> bytes:
-    """Return Unicode text as UTF-8 with no mark. Plain UTF-8 is not decoded, to save memory."""
+    """Convert Unicode text to UTF-8 with no byte order mark. Plain UTF-8 is passed on unchecked."""
     return bytes(raw) if text_encoding(bytes(raw[:4])) == "utf-8" else decode_text(bytes(raw)).encode()
 
 
@@ -65,7 +68,7 @@ def stamp_file(path: Path) -> tuple[object, ...]:
 
 
 def stamp_of(folder: Path) -> list[tuple[object, ...]]:
-    """Return a value that changes whenever one of the folder's files does, hidden ones aside."""
+    """Return the `stamp_file` of each file directly in a folder, except hidden ones, to detect changes."""
     return [stamp_file(path) for path in sorted(folder.glob("[!.]*")) if path.is_file()]
 
 
@@ -73,7 +76,8 @@ def stamp_of(folder: Path) -> list[tuple[object, ...]]:
 def replacing(path: Path, *, is_cache: bool = False) -> Iterator[IO[bytes]]:
     """Yield a temporary file that atomically replaces `path` if the block succeeds.
 
-    A cache's file is private, and is not synced: its checksum shows whether it survived a crash.
+    With `is_cache`, a new file is readable only by its owner, and there is no fsync: the cache's checksum
+    shows whether it survived a crash.
     """
     partial = path.with_name(f".{secrets.token_hex(8)}{PARTIAL_SUFFIX}")
     try:

@@ -18,7 +18,7 @@ MAX_VALUES = 1_500_000
 
 
 def parse_body(body: bytes | bytearray) -> dict[str, Any]:
-    """Parse a request's body, which must be an object, in any form of Unicode."""
+    """Parse a request's body as a JSON object, in UTF-8, -16 or -32. Raise InvalidRequest if it is none."""
     try:
         parsed = parse_json(to_utf8(body), "The body")
     except ValueError as error:
@@ -29,7 +29,10 @@ def parse_body(body: bytes | bytearray) -> dict[str, Any]:
 
 
 def parse_json(utf8: bytes, subject: str, *, allow_nan: bool = False) -> Any:
-    """Parse JSON, or raise ValueError. Past a limit, raise InvalidRequest, which begins with `subject`."""
+    """Parse JSON within the limits on size and nesting.
+
+    Raise ValueError if it is malformed. Past a limit, raise InvalidRequest, which calls the text `subject`.
+    """
     if excess := _find_excess(utf8):
         raise InvalidRequest(f"{subject} has more than {excess}. Send less at a time.")
     try:
@@ -41,7 +44,7 @@ def parse_json(utf8: bytes, subject: str, *, allow_nan: bool = False) -> Any:
 
 
 def _find_excess(utf8: bytes) -> str | None:
-    """Name the limit that the text passes, if any."""
+    """Describe the limit on values, containers or keys that JSON text exceeds, or return None."""
     if len(utf8) <= MAX_CONTAINERS:
         return None
     if _count(utf8, b"{[,") > MAX_VALUES:

@@ -91,7 +91,7 @@ class LLM:
         self.close()
 
     def close(self) -> None:
-        """Give the model's memory back. Unfinished requests are dropped."""
+        """Stop the engine, and free the model's memory. Unfinished requests are dropped."""
         self._open, self._added, self._tickets = None, {}, {}
         self._cleanup.close()
 
@@ -116,7 +116,7 @@ class LLM:
         return [array("f", whole.embedding).tolist() for whole in self._run_whole(body.read_request())]
 
     def rerank(self, query: str, documents: Iterable[str], **parameters: Any) -> list[float]:
-        """Return each document's score, in their own order. `parameters` are those of /v1/rerank."""
+        """Return each document's relevance to `query`, in the given order. `parameters` are /v1/rerank's."""
         body = validated(
             RerankBody, {"model": "", "query": query, "documents": list(documents), **parameters}
         )
@@ -173,7 +173,10 @@ class LLM:
         return request_id
 
     def step(self) -> list[Update]:
-        """Run one batch, and return what the answers have gained. That may be nothing, as in a prefill."""
+        """Run one engine step, and return the new output of the requests from `add_request`.
+
+        The list may be empty, as during a prefill.
+        """
         session, updates = self._session, []
         for (ticket, index), delta in session.step(self._added) if self._added else ():
             request_id, readers = self._added[ticket]
@@ -201,7 +204,7 @@ class LLM:
         return self._open
 
     def _prepare(self, prompt: Any, chat: bool, parameters: Mapping[str, Any]) -> tuple[Request, Prepared]:
-        """Validate and tokenize one prompt with its parameters, and return the request in both forms."""
+        """Validate and tokenize one prompt with its parameters. Return the Request and its Prepared jobs."""
         parameters = dict(parameters)
         adapter = check_adapter(parameters.pop("adapter", None), self._config.served_ids[1:])
         request = replace(read_request(prompt, parameters, chat=chat), adapter=adapter)
@@ -216,7 +219,11 @@ class LLM:
         per_prompt: Sequence[Mapping[str, Any]] | None,
         parameters: Mapping[str, Any],
     ) -> list[Result]:
-        """Validate all prompts, run them, and return their results in order."""
+        """Validate one prompt or a list of them, run them all, and return their results in order.
+
+        An invalid prompt raises before any runs. An output that fails later has its `error` set, with a
+        warning.
+        """
         session, prompts = self._session, as_plain(given)
         if not isinstance(prompts, list) or (prompts and isinstance(prompts[0], int | Mapping)):
             prompts = [prompts]
@@ -269,7 +276,11 @@ def _runs_on_vllm(config: ModelConfig) -> bool:
 
 
 def _open_session(config: ModelConfig, isolated: bool, address: str | None) -> Session:
-    """Start the engine on a thread, in child processes or on Ray, as the config requires."""
+    """Start the model's engine, and return its session.
+
+    One native worker runs on a thread, unless `isolated`. Several workers, or vLLM, run in child processes.
+    Several run on Ray instead if there is a cluster to join, or if the config needs one.
+    """
     version, needs_ray = ModelVersion(config=config, footprint=None), keys_for_ray(config)
     if config.scaling_config.num_workers > 1:
         if not address and (ray := sys.modules.get("ray")) and ray.is_initialized():

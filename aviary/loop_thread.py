@@ -11,6 +11,7 @@ T = TypeVar("T")
 
 class LoopThread:
     def __init__(self) -> None:
+        """Start a new event loop on a daemon thread."""
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._run, name="aviary", daemon=True).start()
 

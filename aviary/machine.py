@@ -24,9 +24,10 @@ def usable_cores() -> int:
 
 
 def pin_to_numa_node(place: int, workers: int) -> None:
-    """Give each of a machine's workers the cores of one NUMA node, if they divide evenly among the nodes.
+    """Pin this worker, number `place` of `workers` on the machine, to the cores of one NUMA node.
 
-    Call before any thread that computes has started. Memory then comes from the node that first touches it.
+    It does nothing unless there are several equal nodes, among which the workers divide evenly. Call it
+    before any compute thread starts, since memory comes from the node that first touches it.
     """
     if not hasattr(os, "sched_getaffinity"):
         return

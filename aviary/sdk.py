@@ -83,9 +83,10 @@ def metadata(model_id: str) -> Model:
 
 
 def completions(model: str, prompt: str, use_prompt_format: bool = True, **kwargs: Any) -> Any:
-    """Return a ChatCompletion, or without the prompt format a Completion. `kwargs` go into the request.
+    """Send a prompt to the service, and return a ChatCompletion. `kwargs` go into the request.
 
-    A model named `openai://NAME` is OpenAI's, and gives only its text.
+    Without `use_prompt_format` it is a Completion, and with `stream=True` an iterator of chunks. A model
+    named `openai://NAME` is OpenAI's, and its whole answer is returned as plain text.
     """
     if kwargs.pop("stream", False):
         return stream(model, prompt, use_prompt_format, **kwargs)
@@ -97,7 +98,7 @@ def completions(model: str, prompt: str, use_prompt_format: bool = True, **kwarg
 
 
 def query(model: str, prompt: str, use_prompt_format: bool = True, **kwargs: Any) -> Any:
-    """An older name for `completions`."""
+    """Call `completions`, with a warning that this name is deprecated."""
     warnings.warn("`query` is deprecated. Use `completions`.", DeprecationWarning, stacklevel=2)
     return completions(model, prompt, use_prompt_format, **kwargs)
 

@@ -23,7 +23,10 @@ class Capacity(NamedTuple):
     can_grow: bool = False  # There is an autoscaler, which has not said what it can add.
 
     def check(self, demands: Sequence[Demand]) -> str | None:
-        """Raise NoRoom if the demands can never be met. If they need more nodes, return a note saying so."""
+        """Return None if the demands fit the present nodes, or a note if the autoscaler must add some.
+
+        Raise NoRoom if they can never fit.
+        """
         if not (shortfall := find_shortfall(demands, self.nodes)):
             return None
         if not self.can_grow and (lasting := find_shortfall(demands, self.nodes + self.addable)):
@@ -50,5 +53,5 @@ def visible_gpus() -> list[str]:
 
 
 def without_ray() -> Capacity:
-    """Return the capacity for workers that are child processes of this one."""
+    """Return this machine's cores, free memory and visible GPUs as a capacity, without importing Ray."""
     return one_machine({"GPU": count} if (count := len(visible_gpus())) else {})

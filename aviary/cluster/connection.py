@@ -55,9 +55,10 @@ class PrivateCluster:
     def running(
         self, url: str | None, resources: dict[str, float], meanwhile: Callable[[], object] = lambda: None
     ) -> Iterator[None]:
-        """Start Ray for the length of the block, and call `meanwhile` while its processes start.
+        """Start Ray on entry, and call `meanwhile` while its processes start. Only `close` stops it.
 
-        With a `url`, the cluster is recorded as a service, so that the managing commands find it.
+        With a `url`, the cluster is recorded as a service during the block, so that the managing commands
+        find it, and this process exits if the raylet or the GCS dies.
         """
         import ray
 
@@ -82,7 +83,10 @@ class PrivateCluster:
             yield
 
     def close(self) -> None:
-        """End every process that this one has started. Ray's own shutdown leaves workers to notice it."""
+        """Shut Ray down, kill every descendant of this process, and delete the cluster's folder.
+
+        Ray's own shutdown leaves workers to notice it.
+        """
         self._closing.set()
         processes = psutil.Process().children(recursive=True)
         import ray
@@ -91,7 +95,7 @@ class PrivateCluster:
         remove_cluster(self.folder, processes)
 
     def _exit_when_any_dies(self, vital: dict[str, int]) -> None:
-        """Watch Ray's vital processes, and exit when one dies.
+        """Watch Ray's `vital` processes. When one dies, remove the cluster, and exit with status 1.
 
         Ray cannot replace them on a head node, and its calls would then hang.
         """
@@ -109,7 +113,11 @@ class PrivateCluster:
 
 
 def join_cluster(address: str | None) -> tuple[bool, ServiceRecord | None]:
-    """Connect to a running Ray cluster. Return whether there was one, and its record if private."""
+    """Connect to a running Ray cluster. Return whether there was one, and its record if it is private.
+
+    Without an `address`, try this machine's private cluster, and then the one of `ray start`. Raise
+    SetupError if a named cluster cannot be joined.
+    """
     prepare_process()
     if (record := find_record(address)) and record.is_embedded:
         if address:

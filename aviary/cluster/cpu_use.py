@@ -47,7 +47,10 @@ def this_process(node: str = "") -> ProcessId:
 
 
 async def measure_cpu_use(pid: int, *, with_descendants: bool = False) -> CpuUse:
-    """Sample the threads of a process of this machine. Without Linux's /proc, it counts as hung."""
+    """Sample a local process's threads for a fifth of a second, and return how they used the CPU.
+
+    A process that is stopped or gone, or any without Linux's /proc, counts as hung.
+    """
     pids = [pid]
     with suppress(psutil.Error):
         pids += [child.pid for child in psutil.Process(pid).children(recursive=True) if with_descendants]

@@ -88,7 +88,7 @@ def set_defaults(variables: Mapping[str, str]) -> None:
 def collective_variables(host: str) -> dict[str, str]:
     """Return the variables that bind Gloo and NCCL to the interface that has the address `host`.
 
-    They would otherwise pick one themselves, which may not be the cluster's.
+    They would otherwise pick one themselves, which may not be the cluster's. NCCL's NVLS is turned off too.
     """
     import psutil
 
@@ -100,14 +100,20 @@ def collective_variables(host: str) -> dict[str, str]:
 
 
 def foreign_environment(variables: Mapping[str, str]) -> dict[str, str]:
-    """Return the environment for a program that has a Python of its own, and must not see our packages."""
+    """Return this process's environment for a program with a Python of its own, such as vLLM.
+
+    PYTHONPATH is the one in `variables`, or else the user's original, so that it does not see our packages.
+    """
     environment = dict(os.environ)
     given_path = environment.pop(GIVEN_PYTHONPATH, environment.get("PYTHONPATH", ""))
     return environment | {"PYTHONPATH": variables.get("PYTHONPATH", given_path)}
 
 
 def prepare_process() -> None:
-    """Turn off telemetry and chatter in the Hub's libraries. Call this before they or Ray load."""
+    """Set default variables that quiet the Hub's libraries, and turn off their telemetry and Ray's uv hook.
+
+    Call this before they or Ray are imported.
+    """
     set_defaults(
         {
             "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -142,7 +148,11 @@ def read_credentials() -> dict[str, str]:
 
 
 def adopt_credentials(credentials: Mapping[str, str]) -> None:
-    """Use what `read_credentials` found, which may have been on another machine."""
+    """Put the credentials from `read_credentials` into this process's environment.
+
+    They may come from another machine, so an AWS profile is used only if it exists here. A Hub login of this
+    machine is left to its own token file.
+    """
     given = dict(credentials)
     login, profile = given.pop(_HUB_LOGIN, None), given.pop("AWS_PROFILE", None)
     if "AWS_ACCESS_KEY_ID" in given:  # The node's own token belongs to another key.
@@ -165,7 +175,10 @@ def credentials_among(variables: Mapping[str, str]) -> dict[str, str]:
 
 
 def without_secrets(runtime_env: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a runtime environment that Ray may log. Our processes read the secrets from the model file."""
+    """Return a copy of a runtime environment without the Hub and AWS secrets in its `env_vars`.
+
+    Ray may log it. Our processes read those secrets from the model file.
+    """
     if not (variables := runtime_env.get("env_vars")):
         return dict(runtime_env)
     public = {name: value for name, value in variables.items() if name not in SOURCE_SECRETS}

@@ -34,7 +34,10 @@ class JobCluster:
         self.capacity: Capacity = this_machine() if self._private else connected_cluster()
 
     def free_nodes(self) -> list[dict[str, float]]:
-        """Return each node's unreserved resources, including nodes that the autoscaler may add."""
+        """Return each node's unreserved resources, including nodes that the autoscaler may add.
+
+        For a private cluster, that is this machine's whole capacity.
+        """
         from aviary.cluster.ray_private import free_resources
 
         return self.capacity.nodes if self._private else [*free_resources().values(), *self.capacity.addable]

@@ -26,7 +26,7 @@ def this_machine() -> Capacity:
 
 
 def connected_cluster() -> Capacity:
-    """Return the capacity of the Ray cluster that this process has joined."""
+    """Return the joined Ray cluster's capacity: each live node's total resources, and the addable nodes."""
     alive = [node for node in ray.nodes() if node["Alive"]]
     kinds = Counter(node["Labels"].get("ray.io/node-group") for node in alive)
     types = ray_private.autoscaler_node_types()
@@ -41,7 +41,10 @@ def connected_cluster() -> Capacity:
 
 
 def has_room_for(*demands: Demand) -> bool:
-    """Return whether the demands fit beside all that runs, on nodes that exist or can be added."""
+    """Return whether the demands fit beside all that runs, on nodes that exist or can be added.
+
+    It is always True under an autoscaler that does not say what it can add.
+    """
     cluster = connected_cluster()
     nodes = [*ray_private.free_resources().values(), *cluster.addable]
     return cluster.can_grow or find_shortfall(demands, nodes) is None
@@ -80,7 +83,10 @@ def _call(function: Callable[..., object], *arguments: object) -> object:
 
 
 async def measure_on_its_node(process: ProcessId | None) -> CpuUse:
-    """Measure a process's use of the CPU anywhere in the cluster. On another machine, a Ray task does it."""
+    """Sample a process's CPU use anywhere in the cluster, through a Ray task if it is not local.
+
+    With no process, or a dead node, return an empty CpuUse, which means hung.
+    """
     if not process:
         return CpuUse()
     if process.is_local:

@@ -86,7 +86,10 @@ def _holds(node: Resources, bundle: Resources) -> bool:
 
 
 def _place(bundles: Sequence[Resources], strategy: str, free: list[Resources]) -> bool:
-    """Take the bundles' resources out of `free` by a placement strategy. Return whether all fitted."""
+    """Subtract the bundles from the nodes in `free`, by a placement strategy. Return whether all fitted.
+
+    After a failure, `free` is left partly reduced.
+    """
     # As Ray does, leave the nodes that have GPUs to those that need them.
     candidates = sorted(free, key=lambda node: "GPU" in node)
     for bundle in [total(bundles)] if strategy == "STRICT_PACK" else bundles:
@@ -100,7 +103,7 @@ def _place(bundles: Sequence[Resources], strategy: str, free: list[Resources]) -
 
 
 def _explain(demand: Demand, nodes: Sequence[Resources], *, after_others: bool) -> str:
-    """Word why a demand does not fit `nodes`: each resource that is short, and the keys to change."""
+    """Return a message on why a demand does not fit `nodes`: what is short, and the keys to change."""
     config, scaling = demand.config, demand.config.scaling_config
     workers = [bundle for bundles in group_bundles(config, demand.footprint) for bundle in bundles]
     replica = _replica_bundle(config)

@@ -33,11 +33,11 @@ def check_models(
     strict: bool = True,
     upstream_keys: Mapping[str, str] | None = None,
 ) -> Preflight:
-    """Choose each model's device and runner, size it, and raise unless all fit beside `running`.
+    """Choose each model's device and runner, size it, and return its version, with notes for the operator.
 
-    Unless `strict`, an unreadable model that starts cold is only noted: it must not hold up the rest.
-
-    `commits` has, by model, the Hub commits that were resolved earlier and stay pinned.
+    Raise SetupError if a checkpoint cannot be read, or NoRoom unless all fit beside `running`. Unless
+    `strict`, an unreadable model that starts with no replicas is only noted, so that it does not hold up the
+    rest. `commits` has, by model, the Hub commits that were resolved earlier and stay pinned.
     """
     remote = [remote_version(config, running, upstream_keys) for config in configs if config.is_remote]
     replaced = {version.config.model_id for version in remote}
@@ -55,7 +55,10 @@ def _check_local_models(
     commits: Mapping[str, Commits] | None,
     strict: bool,
 ) -> Preflight:
-    """Do the work of `check_models` for the models that are not remote."""
+    """Assign GPUs, runners and footprints to the models that are not remote, and check that they fit.
+
+    See `check_models` for the arguments and the result.
+    """
     versions: list[ModelVersion] = []
     notes: list[str] = []
     problems: list[str] = []

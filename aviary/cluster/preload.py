@@ -20,7 +20,7 @@ class _NoPandasForServe:
 
 
 def _collect_seldom_while_starting() -> None:
-    """Raise the garbage collector's threshold during start-up.
+    """Raise the garbage collector's threshold, and start a timer that restores it after start-up.
 
     Imports leave little garbage, and looking for it takes a quarter of their time.
     """

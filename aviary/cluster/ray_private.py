@@ -19,10 +19,10 @@ _print_to_stdstream: Any = worker.print_to_stdstream
 
 @contextmanager
 def without_dashboard(meanwhile: Callable[[], object] = lambda: None) -> Iterator[None]:
-    """Start a node without the processes that a private cluster has no use for.
+    """Patch Ray for the block, so that a `ray.init` in it starts no dashboard, monitor or log monitor.
 
-    The dashboard's process starts even when it is turned off, and asks cloud metadata services where it
-    is, whatever the usage settings say. The monitors and the agent's modules only take memory and CPU.
+    The dashboard's process starts even when it is turned off, and asks cloud metadata services where it is,
+    whatever the usage settings say. The monitors and the agent's modules only take memory and CPU.
     `meanwhile` is called once the node's processes have been launched, before the wait for them.
     """
     start_raylet = node.Node.start_raylet
@@ -44,7 +44,7 @@ def without_dashboard(meanwhile: Callable[[], object] = lambda: None) -> Iterato
 
 
 def send_alerts_to_stderr() -> None:
-    """Move Ray's alerts, such as a node's death, off standard output, where results go."""
+    """Patch Ray to print its alerts, such as a node's death, on stderr, since results go to stdout."""
     module: Any = worker
     module.print_to_stdstream = lambda data, ignore_prefix: _print_to_stdstream(
         data | {"is_err": data["is_err"] or data["pid"] == "raylet"}, ignore_prefix
@@ -52,7 +52,7 @@ def send_alerts_to_stderr() -> None:
 
 
 def keep_replica_on_node_address() -> None:
-    """Bind a replica's gRPC server to its node's address, not to every interface.
+    """Patch Serve to bind this replica's gRPC server to its node's address, not to every interface.
 
     Call this in the replica's constructor.
     """
@@ -97,7 +97,7 @@ def serve_grpc_port(servicer: str) -> int | None:
 
 
 def end_with_serve(actor: Any) -> None:
-    """Have `serve shutdown` kill an actor. Serve's controller forgets this if it restarts."""
+    """Register an actor for `serve shutdown` to kill. Serve's controller forgets this if it restarts."""
     ray.get(_serve_controller()._register_shutdown_cleanup_actor.remote(actor))
 
 
@@ -141,14 +141,14 @@ def kill_replica(actor_name: str) -> None:
 
 
 def restart_actor(actor: Any, node_id: str, pid: int) -> None:
-    """Restart an actor if it is still that process. Ray may have restarted it already."""
+    """Kill an actor so that Ray restarts it, but only if it still runs as `pid` on `node_id`."""
     found = state.actors(actor._actor_id.hex())
     if found and (found["Address"]["NodeID"], found["Pid"]) == (node_id, pid):
         ray.kill(actor, no_restart=False)
 
 
 def open_handle(deployment: str, app: str) -> Any:
-    """Create a Serve handle. This blocks while the head is down, though the handle's calls do not."""
+    """Return a ready Serve handle to an app's deployment. This blocks while the head is down."""
     from ray import serve
 
     handle: Any = serve.get_deployment_handle(deployment, app)
@@ -169,7 +169,7 @@ def vital_processes() -> dict[str, int]:
 
 
 def with_code_version(deployment: Any, version: str) -> Any:
-    """Pin a deployment's code version, so that deploying it again restarts no replica."""
+    """Return the deployment with a fixed code version, so that deploying it again restarts no replica."""
     return deployment.options(version=version, _internal=True)
 
 
@@ -182,7 +182,7 @@ def serve_http_address() -> tuple[str, int] | None:
 
 
 def serve_has_proxies() -> bool:
-    """Return whether a running Serve listens at all."""
+    """Return whether the running Serve has HTTP proxies, and was not started with them disabled."""
     return bool(ray.get(_serve_controller().get_proxy_location.remote()) != "Disabled")
 
 

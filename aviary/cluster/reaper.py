@@ -12,7 +12,10 @@ from aviary.cluster.records import forget_record
 
 
 def start_reaper(folder: Path, owner: int) -> subprocess.Popen[bytes]:
-    """Start a process that cleans up once its input closes. Until then it is a shell, and takes 1 MB."""
+    """Start a process that removes the private cluster in `folder`, and `owner`'s record, once this exits.
+
+    It waits for its standard input to close, so keep the returned object. Until then it is a shell of 1 MB.
+    """
     cleanup = [sys.executable, "-P", "-m", __name__, str(folder), str(owner)]
     return subprocess.Popen(
         ["/bin/sh", "-c", 'read -r _; exec "$@"', "aviary-reaper", *cleanup],

@@ -56,9 +56,10 @@ def _folder() -> Path:
 
 @contextmanager
 def recorded(*, url: str, address: str, token_path: str, logs: str) -> Iterator[None]:
-    """Keep a record of this process's service for the length of the block.
+    """Write a file that lets the managing commands find this process's service, for the block's length.
 
-    Raise SetupError if another service is starting at the same URL.
+    Dead services' records and folders are deleted first. Raise SetupError if another service is starting at
+    the same URL.
     """
     pid, started = os.getpid(), psutil.Process().create_time()
     record = ServiceRecord(
@@ -107,7 +108,10 @@ def _clear_leftovers() -> None:
 
 
 def find_record(address: str | None) -> ServiceRecord | None:
-    """Find the private service with this Ray address or URL; without one, the only one there is."""
+    """Return the record of the live local service with this Ray address or URL, or None.
+
+    Without an address, return the only one, or None. Raise SetupError if there are several.
+    """
     records = _live_records()
     if address:
         return next(

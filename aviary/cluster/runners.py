@@ -30,7 +30,7 @@ class RunnerChoice(NamedTuple):
     notes: tuple[str, ...] = ()
 
     def apply(self, config: ModelConfig) -> ModelConfig:
-        """Return the config with this runner in place of `auto`."""
+        """Return the config with this runner. Raise SetupError if it has `vllm_args` and this is not vLLM."""
         if config.engine_config.vllm_args and self.runner != "vllm":
             raise SetupError(
                 f"engine_config.vllm_args needs vLLM, which is not chosen because {self.reason}. "
@@ -83,7 +83,10 @@ def footprint_on_its_runner(
 
 
 def _point_to_vllm(config: ModelConfig) -> tuple[str, ...]:
-    """Name what Aviary's own GPU kernels do slowly, or have not been timed on, if vLLM can run the model."""
+    """Return a note that recommends vLLM, if Aviary's GPU kernels are slow or untimed on this model.
+
+    Return () if they are not, or if vLLM cannot run the model.
+    """
     engine = config.engine_config
     checkpoint = Checkpoint(fetch_config(engine))
     if task_of(config, checkpoint) != "generate":
@@ -107,7 +110,7 @@ def _point_to_vllm(config: ModelConfig) -> tuple[str, ...]:
 
 
 def _workers_vllm() -> Installation:
-    """Return the vLLM installation that workers will use.
+    """Return the vLLM installation that workers will use, or raise VllmMissing.
 
     A cluster's head may have no vLLM, and no GPU node to ask. Then AVIARY_VLLM_VERSION says what those have.
     """

@@ -9,7 +9,7 @@ from aviary.errors import SetupError
 
 
 def read_upstream_keys(configs: Iterable[ModelConfig]) -> dict[str, str]:
-    """Return those of the models' key variables that this process has."""
+    """Return the remote models' API keys that this process's environment has, by variable name."""
     variables = (config.remote.api_key_env for config in configs if config.is_remote)
     return {name: os.environ[name] for name in variables if name and os.environ.get(name)}
 
@@ -17,7 +17,7 @@ def read_upstream_keys(configs: Iterable[ModelConfig]) -> dict[str, str]:
 def remote_version(
     config: ModelConfig, running: Iterable[ModelVersion], given: Mapping[str, str] | None = None
 ) -> ModelVersion:
-    """Build a remote model's version, with its API key.
+    """Build a remote model's version, with its API key. Raise SetupError if a needed key is not found.
 
     The key is taken from `given`, or else from a running model with the same URL and variable, or else from
     this process's environment, which may be the most out of date.

@@ -41,14 +41,17 @@ class ModelVersion:
         return self.footprint.commits if self.footprint else {}
 
     def with_config(self, config: ModelConfig) -> "ModelVersion":
-        """Return the same weights under settings that its workers do not read."""
+        """Return a copy with another config, and the same footprint, commits and credentials.
+
+        It is meant for changes that the workers do not read, such as prices or scaling.
+        """
         return replace(self, config=config)
 
     def pinned(self) -> "ModelVersion":
-        """Return the version for its workers, whose config names the commits that were found at its apply."""
+        """Return a copy whose config names the exact Hub commits that were resolved when it was applied."""
         return replace(self, config=at_commits(self.config, self.commits))
 
     def demand(self, replicas: int | None = None) -> Demand:
-        """Return the resources needed for `replicas`, by default the number that the model starts with."""
+        """Return the Demand for `replicas`, by default the model's initial count. A remote one needs none."""
         count = self.config.autoscaling.first_replicas if replicas is None else replicas
         return Demand(self.config, self.footprint, 0 if self.config.is_remote else count)

@@ -118,10 +118,11 @@ def replica_resource(group: str) -> str:
 
 
 def _tied_to(group: str, config: ModelConfig, *, gpu: bool) -> ModelConfig:
-    """Give each worker a resource that only the group's pods have, and each replica a place too.
+    """Return the config with custom Ray resources that pin its workers and replicas to a group's pods.
 
     Otherwise Ray would put a worker wherever its memory fits, and a busy model would never get a new pod. It
-    would put a replica anywhere at all, and the autoscaler could never remove that pod.
+    would put a replica anywhere at all, and the autoscaler could never remove that pod. A replica that spans
+    pods goes on the head instead. `gpu` sets the default of `num_gpus_per_worker`.
     """
     file = config.model_dump(exclude_unset=True)
     scaling = file.setdefault("scaling_config", {})
@@ -152,7 +153,7 @@ def _workers_per_pod(scaling: ScalingConfig, max_replicas: int) -> int:
 
 
 def _worker_gib(config: ModelConfig) -> float:
-    """Estimate the host memory that one worker needs, in GiB."""
+    """Estimate one worker's host memory in GiB: a fixed amount with a GPU, or else from its checkpoint."""
     if config.scaling_config.num_gpus_per_worker:
         return _GPU_WORKER_GIB
     from aviary.engine.footprint import estimate_footprint
@@ -164,9 +165,10 @@ def _worker_gib(config: ModelConfig) -> float:
 
 
 def _weights_gib(config: ModelConfig, options: Options) -> tuple[float, tuple[str, ...]]:
-    """Return the disk space that each pod needs for weights, and any notes for the user.
+    """Return the GiB of disk that each pod needs for weights, and any notes for the user.
 
-    Every pod downloads the whole checkpoint. Twice its size holds the packed weights too, or float32.
+    Unless the options say, it is twice the checkpoint's size: every pod downloads it whole, and also holds
+    the packed weights, or float32. With a weights claim it is 0.
     """
     scaling = config.scaling_config
     if options.weights_claim or options.disk_gib:

@@ -36,13 +36,13 @@ BASES = {
 
 
 def write_base(name: str) -> str:
-    """Return the text of one of the chart's `files/`."""
+    """Return the YAML of the Helm chart's base objects for the variant `name`, a key of BASES."""
     header = "# `make generated` writes this file from aviary/deploy/helm.py.\n"
     return header + to_yaml({"objects": build_objects(Plan([_default_group()]), BASES[name])})
 
 
 def write_values(configs: Sequence[ModelConfig], options: Options) -> Manifest:
-    """Return the values with which the chart gives what `write_manifest` does."""
+    """Return the YAML of Helm values, and notes. With them the chart gives what `write_manifest` does."""
     if options.state and not options.state.startswith("s3://"):
         raise SetupError("With --helm-values, --state must be an s3:// URI. Leave it out for a claim.")
     plan, notes = plan_service(configs, options)
@@ -72,7 +72,10 @@ def write_values(configs: Sequence[ModelConfig], options: Options) -> Manifest:
 
 
 def _default_group() -> PodGroup:
-    """Return a group of pods that any model may use. It has a disruption budget, for the chart to copy."""
+    """Return the chart's "default" pod group, planned for a placeholder model and tied to none.
+
+    It has two pods, so that it gets a disruption budget for the chart to copy.
+    """
     file = {
         "engine_config": {"model_id": "release-name-model"},
         "deployment_config": {"autoscaling_config": {"min_replicas": 2}},

@@ -159,7 +159,11 @@ def _disruption_budget(group: str, options: Options) -> Spec:
 
 
 def _network_policy(options: Options) -> Spec:
-    """Open the API to the service's own namespace and the named ones, and Ray's ports to its own pods."""
+    """Return the spec of the NetworkPolicy that limits ingress to the service's pods.
+
+    The API is open to its own namespace and the named ones, and Ray's ports to its own pods. KubeRay's
+    operator may reach the dashboard and the proxy.
+    """
     own = {"matchLabels": pods.labels(options)}
     operator = {"matchLabels": {"app.kubernetes.io/component": "kuberay-operator"}}
     named = [

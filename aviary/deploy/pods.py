@@ -44,7 +44,7 @@ def labels(options: Options) -> dict[str, str]:
 
 
 def selector(options: Options, group: str) -> dict[str, str]:
-    """Return the labels of a group's pods. KubeRay adds the last."""
+    """Return the labels that select a group's pods. KubeRay itself sets `ray.io/group` on them."""
     return labels(options) | {"ray.io/group": group}
 
 
@@ -54,7 +54,10 @@ def drain_s(config: ModelConfig) -> int:
 
 
 def head_spec(models: int, options: Options) -> Spec:
-    """Return the RayCluster's headGroupSpec. Only the head has the secrets, and it passes them on."""
+    """Return the RayCluster's headGroupSpec, with memory for the replicas of `models` models.
+
+    The head mounts the API keys and the credentials, and passes them on to the workers.
+    """
     # Each model may have a replica here. The size goes in steps, since a new size means a new cluster.
     memory = f"{4 + 2 * math.ceil(models / 4)}Gi"
     resources = {"requests": {"cpu": 2, "memory": memory}, "limits": {"memory": memory}}
@@ -81,7 +84,7 @@ def head_spec(models: int, options: Options) -> Spec:
 
 
 def router_spec(drain_s: int, options: Options) -> Spec:
-    """Return a group of pods that each hold one router, so that answers go on without the head."""
+    """Return the workerGroupSpec of pods that each hold one router, so that answers outlast the head."""
     resources = {"requests": {"cpu": 1, "memory": "4Gi"}, "limits": {"memory": "4Gi"}}
     scheme = "HTTPS" if options.tls_secret else "HTTP"
     readiness = {"path": "/v1/health_check", "port": ROUTER_PORT, "scheme": scheme}
@@ -157,7 +160,10 @@ def _mount_secret(pod: Spec, volume: str, folder: str, secret: str) -> None:
 
 
 def _mount_state(pod: Spec, options: Options) -> None:
-    """Keep the state on a claim. An upgrade has two heads, and most volumes attach to only one node."""
+    """Mount the state's PersistentVolumeClaim in the head pod, and keep all such pods on one node.
+
+    An upgrade has two heads, and most volumes attach to only one node.
+    """
     container = pod["spec"]["containers"][0]
     container["env"].append({"name": "AVIARY_STATE", "value": _STATE_FOLDER})
     container["volumeMounts"].append({"name": "state", "mountPath": _STATE_FOLDER})

@@ -38,7 +38,7 @@ class AuditLog:
         self._unsaved.append(entry)
 
     async def save(self) -> None:
-        """Write the new entries. Those that cannot be written wait for the next call."""
+        """Write the unsaved entries to the state. A failure shows in `problems`, and is retried later."""
         async with self._saving:
             try:
                 while self._unsaved:
@@ -49,7 +49,7 @@ class AuditLog:
                 self.problems = [f"The latest entries of the audit log are not saved yet: {error}"]
 
     async def read(self, after: str, limit: int) -> list[dict[str, Any]]:
-        """Return the newest entries, or those older than the one whose id is `after`."""
+        """Return up to `limit` entries, newest first. With the id `after`, only those older than it."""
         await self.save()
         unsaved = [entry for entry in self._unsaved if entry["id"] > after]
         stored = await asyncio.to_thread(self._read_page, after, limit)

@@ -62,7 +62,10 @@ class Backend(Protocol):
         """Wake a model. An on-demand one then stays loaded for `seconds` idle, up to its file's limit."""
 
     async def admit(self, key: ApiKey) -> dict[str, str]:
-        """Count a request against a key's rate limits, and return the headers that report them."""
+        """Count a request against a key's rate limits, and return the x-ratelimit headers.
+
+        Raise RateLimited if a rate limit or a monthly budget is used up.
+        """
 
     def charge(self, key: ApiKey, tokens: int) -> None:
         """Count tokens against a key's rate limits."""
@@ -74,7 +77,10 @@ class Backend(Protocol):
         """Count what a request has used, and free what it had reserved."""
 
     async def remember(self, owner: str, name: str, content: bytes | None) -> None:
-        """Store a value for a while in the service's memory. None deletes it."""
+        """Hold `content` under an owner and a name in the service's memory, until it expires.
+
+        None deletes it.
+        """
 
     async def recall(self, owner: str, name: str) -> bytes | None:
         """Return a value that `remember` stored, or None."""

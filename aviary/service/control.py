@@ -154,7 +154,7 @@ class AddKey(Command[Json]):
             )
 
     async def run(self, service: "Service", actor: str) -> Json:
-        """Check the key's secret and model names, store it, and return its description."""
+        """Store the key, and return its description. Refuse an admin's secret, or an unknown model name."""
         if self.key.digest in (service.settings.admin_digest, service.settings.admin_read_digest):
             raise SetupError("An admin credential cannot be an API key too. Choose another key.")
         _check_model_names(service, self.key.models)
@@ -296,12 +296,12 @@ class Drain(Command[None]):
 
 
 def local_actor() -> str:
-    """Name whoever runs this command, for the audit log."""
+    """Return "user NAME" for this process's OS user, as the author of a change in the audit log."""
     return f"user {psutil.Process().username()}"
 
 
 def run_watching(control: Control, command: Command[Result], watch: Watcher) -> Result:
-    """Run a long command, and show `watch` the status meanwhile."""
+    """Run a command and return its result, calling `watch` with the service's status as it goes."""
     result: Future[Result] = Future()
 
     def run() -> None:
@@ -320,7 +320,7 @@ def run_watching(control: Control, command: Command[Result], watch: Watcher) -> 
 
 
 def _check_model_names(service: "Service", names: tuple[str, ...] | None) -> None:
-    """Refuse a name that is neither a model, an adapter nor an alias."""
+    """Raise SetupError if one of `names` is neither a model, an adapter nor an alias."""
     configs = [*service.table.configs, *service.models.document.content.serving.values()]
     known = {name for config in configs for name in config.served_ids}
     known |= service.directory.all_aliases(configs).keys()

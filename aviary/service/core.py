@@ -62,7 +62,10 @@ class Service:
         self.rollouts = Rollouts(deployer, self.counters)
 
     async def open(self, settings: ServiceConfig, owner: str | None) -> None:
-        """Load the state on the first call. With an `owner`, also add the keys in its settings."""
+        """Load the state and start the periodic work, on the first call.
+
+        Every call decides whether `settings` require API keys. With an `owner`, it also adds their keys.
+        """
         async with self._opening:
             if not self.is_open:
                 await self._assemble(settings)
@@ -73,7 +76,11 @@ class Service:
                 await self._begin_work()
 
     async def carry_out(self, work: Callable[[], Awaitable[Result]], *, is_query: bool) -> Result:
-        """Run a command. A change is shielded from cancellation, and is then announced to every router."""
+        """Run a command's `work`, and return its result. Raise SetupError if the service is not open yet.
+
+        Unless `is_query`, it is shielded from cancellation, and then the routers are updated and the audit
+        log saved.
+        """
         if not self.is_open:
             raise SetupError("The service is still starting. Try again in a moment.")
 
@@ -115,7 +122,7 @@ class Service:
         return own | self.deployer.describe() | logs | {"models": models}
 
     async def totals(self) -> dict[Series, float]:
-        """Return every metric of the whole service."""
+        """Collect the latest reports, and return the whole service's counters and gauges by series."""
         await self.deployer.collect()
         totals = Counters()
         totals.merge(self.counters.values)
@@ -184,7 +191,10 @@ class Service:
         return self.accounts.keys.document, self.aliases.document, self.models.document
 
     async def _refresh(self) -> None:
-        """Reload what other services have changed in the shared state. A damaged file blocks no other."""
+        """Reload the usage, keys, aliases and model list, which other services of the state may change.
+
+        A damaged file blocks no other.
+        """
         stamps: dict[str, str] = {}
         with suppress(StorageError):  # Each document then finds the cause for itself.
             stamps = await asyncio.to_thread(self._store.stamps, documents.FOLDER)

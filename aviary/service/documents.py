@@ -24,7 +24,7 @@ class Content(BaseModel):
 
     @classmethod
     def from_first_version(cls, data: Any) -> Self:
-        """Build it from the JSON that `service-v1` held."""
+        """Build the content from a parsed JSON document in the older `service-v1` format."""
         return cls.model_validate_json(json.dumps(data))
 
     def changed(self, **fields: Any) -> Self:
@@ -48,10 +48,17 @@ class DocumentFile(Generic[Kept]):
         self._store, self._path, self._first_version = store, f"{FOLDER}/{name}", first_version
 
     def read(self) -> Kept:
+        """Read the document, or return an empty one if it has never been written.
+
+        Raise StorageError if it is damaged, or was written and is now missing.
+        """
         return self._parse(self._store.read(self._path))
 
     def update(self, edit: Edit[Kept]) -> Kept:
-        """Apply an edit to the latest content, and return the result."""
+        """Apply an edit to the stored content atomically, write the result, and return it.
+
+        `edit` is called again if another service writes first.
+        """
         results: list[Kept] = []
 
         def rewrite(stored: bytes | None) -> bytes:
@@ -76,7 +83,11 @@ class DocumentFile(Generic[Kept]):
         return self.name in self._store.stamps(MARKERS, self.name)
 
     def _parse(self, stored: bytes | None) -> Kept:
-        """Verify and parse the stored bytes. With none, fall back to format 1's file or an empty document."""
+        """Verify and parse the stored bytes, or raise Damaged.
+
+        None gives the `service-v1` file or an empty document, or raises StorageError if this one once
+        existed.
+        """
         path = self._path
         # It is read again, since another service may have written it and its marker meanwhile.
         if stored is None and self._has_marker() and (stored := self._store.read(path)) is None:
@@ -119,7 +130,10 @@ class Document(Generic[Kept]):
                 await self._exchange(self._file.read)
 
     async def refresh(self, stamps: dict[str, str]) -> None:
-        """Retry unsaved edits, or reload if another service has written. `stamps` are its folder's."""
+        """Save any unsaved edits, or else reload the document if its file has changed.
+
+        `stamps` are those of the files in its folder. A storage error is not raised, but shows in `problems`.
+        """
         if not self._file:
             return
         stamp = stamps.get(self._file.name)
@@ -131,7 +145,10 @@ class Document(Generic[Kept]):
                 self._stamp = stamp
 
     async def change(self, edit: Edit[Kept]) -> None:
-        """Apply an edit. If it cannot be saved, nothing changes."""
+        """Apply an edit to the stored document, along with any unsaved ones, and update `content`.
+
+        If the edit raises or cannot be saved, the error is raised and nothing changes.
+        """
         async with self._lock:
             unsaved, file = list(self._unsaved), self._file
 
@@ -176,14 +193,17 @@ class Document(Generic[Kept]):
         self._publish()
 
     def _publish(self) -> None:
-        """Set `content` to the stored content plus the unsaved edits, and report a change."""
+        """Set `content` to the stored content plus the unsaved edits, and call `on_change` if it differs."""
         if (content := _replay(self._unsaved, self._stored)) != self.content:
             self.content = content
             self._on_change()
 
 
 def _replay(edits: Sequence[Edit[Kept]], content: Kept) -> Kept:
-    """Apply held edits, leaving out any that another service has already made."""
+    """Return `content` with the edits applied in order, skipping any that raises an AviaryError.
+
+    That happens when another service has already made the same change.
+    """
     for edit in edits:
         with suppress(AviaryError):
             content = edit(content)

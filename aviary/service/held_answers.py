@@ -31,7 +31,10 @@ class HeldAnswers:
         self._sizes: Counter[str] = Counter()
 
     def put(self, owner: str, name: str, content: bytes | None, now: float) -> None:
-        """Hold `content` under a name. None removes it."""
+        """Hold `content` under an owner and a name for HELD_S seconds. None removes it.
+
+        This also drops expired entries, and when over the size limit, the largest owner's oldest.
+        """
         self._remove(owner, name)
         if content is not None:
             self._entries[owner][name] = now + HELD_S, self._add_lines(owner, content)
@@ -53,7 +56,10 @@ class HeldAnswers:
         return b"\n".join(reversed(texts)) if now < until else None
 
     def _add_lines(self, owner: str, content: bytes) -> _Line:
-        """Return the last line of `content`, with one more user."""
+        """Store `content` as a chain of lines, sharing any prefix that the owner already has.
+
+        Return the last line, with its reference count raised.
+        """
         previous = None
         for text in content.split(b"\n"):
             if not (line := self._lines.get((owner, previous, text))):

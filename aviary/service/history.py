@@ -56,7 +56,7 @@ class History:
             await asyncio.to_thread(self._file.handle, logging.makeLogRecord({"msg": text}))
 
     def read(self, models: Collection[str], after: int, most: int) -> tuple[int, list[str]]:
-        """Return the next cursor, and up to `most` of the models' lines after the cursor `after`."""
+        """Return the next cursor, and the models' latest `most` lines after the cursor `after`, in order."""
         found: list[str] = []
         spellings = [json.dumps(model)[1:-1] for model in models]
         for number, line in reversed(self._lines):
@@ -74,7 +74,7 @@ class History:
 
 
 def _model_of(line: str) -> object:
-    """Return the model that a text or JSON log line names."""
+    """Return the `model` field of a text or JSON log line, or "" or None if it has none or is cut."""
     with suppress(ValueError):  # A line of an earlier run may be cut.
         if line.startswith("{"):
             return json.loads(line).get("model")

@@ -50,7 +50,11 @@ class Meter:
         return Usage(self._requests, *counts).priced(self._price)
 
     async def open(self) -> Request:
-        """Make a first reservation from the budgets. Return the request with its token allowances set."""
+        """Make a first reservation from the key's budgets, or raise BudgetSpent.
+
+        Return the request with `allowances` that cap it at what they have left, or unchanged if it has no
+        budget.
+        """
         if not self._claim_id:
             return self._request
         grant = await self._reserve(self._output_spend(GRACE_TOKENS).plus(Spend(1, 1)))
@@ -60,7 +64,10 @@ class Meter:
         return replace(self._request, allowances=tuple(allowances))
 
     async def count_prompt(self, run: Run) -> None:
-        """Count the prompt of a run that was accepted, or raise if the budget has no room for it."""
+        """Count an accepted run's prompt tokens towards its usage and rate limits.
+
+        Raise BudgetSpent if the budget has no room for them.
+        """
         tokens = 0 if self._request.task == "transcribe" else run.prepared.prompt_tokens
         self._counts = run.counts
         if self._claim_id and not self._counts:
@@ -69,7 +76,10 @@ class Meter:
         self._charge_rate(tokens)
 
     async def count(self, index: int, delta: Delta) -> None:
-        """Count a delta, or raise if the budget has no room for it."""
+        """Add the tokens and audio of job `index`'s delta to the usage, extending the reservation.
+
+        Raise BudgetSpent if the budget has no room for them.
+        """
         if self._counts:
             return await self._keep_upstream_within_budget(delta)
         request = self._request
@@ -87,10 +97,10 @@ class Meter:
         return None
 
     def count_abandoned(self) -> None:
-        """Count a request that was cancelled before its model accepted it. That is free for a local one."""
+        """Do nothing: a request that is cancelled before a local model accepts it is free."""
 
     def close(self) -> None:
-        """Record the final usage, and release the rest of the reservation."""
+        """Record the final usage, charge the remaining tokens to the rate limits, and end the reservation."""
         usage = self.usage
         self._charge_rate(usage.spend.tokens - self._prompt_tokens)
         if usage.requests or self._claim_id:
@@ -129,7 +139,10 @@ class Meter:
         return await self._claim(needed, Spend(*map(max, wanted, at_least)))
 
     async def _claim(self, needed: Spend, wanted: Spend, *, is_whole: bool = False) -> Grant:
-        """Ask the backend for a reservation, and retry with backoff while other requests hold the budget."""
+        """Reserve from `needed` up to `wanted` of the key's budgets, and return the grant.
+
+        While other requests hold the budget, retry with backoff for a minute, and then raise BudgetHeld.
+        """
         assert self._key
         grace = self._output_spend(GRACE_TOKENS)
         claim = Claim(self._claim_id, self.usage.spend, needed, wanted, grace, is_whole)
@@ -156,7 +169,10 @@ class UpstreamMeter(Meter):
         self._card, self._upstream_account = card, _account_of_upstream(card)
 
     async def open(self) -> Request:
-        """Reserve the whole request's budget, and count it against the upstream's rate limits."""
+        """Reserve the request's maximum usage, and return it with its output capped to match.
+
+        It also counts against the model file's limits for the upstream, and raises UpstreamBusy beyond them.
+        """
         request = await self._reserve_whole() if self._claim_id else self._request
         if self._upstream_account:
             try:
@@ -169,7 +185,7 @@ class UpstreamMeter(Meter):
         return request
 
     def count_abandoned(self) -> None:
-        """Count the prompt, which the upstream has been sent."""
+        """Count the estimated prompt of a request that was cancelled early, since the upstream has it."""
         self._counts = TokenCounts(prompt=measure_prompts(self._request).likely)
 
     def _charge_rate(self, tokens: int) -> None:
@@ -179,7 +195,10 @@ class UpstreamMeter(Meter):
             self._backend.charge(self._upstream_account, tokens)
 
     async def _reserve_whole(self) -> Request:
-        """Reserve the request's maximum usage, or all that is left, and cap its output to match."""
+        """Reserve the request's maximum usage, or all that the budget has left.
+
+        Return the request with `affordable_tokens` set to the output length that this covers.
+        """
         request, size = self._request, measure_prompts(self._request)
         sequences = len(request.prompts) * request.choices * (request.task == "generate")
         in_file = self._card.config.engine_config.generation.generate_kwargs.max_tokens
@@ -202,7 +221,7 @@ def new_meter(backend: Backend, key: ApiKey | None, card: ModelCard, request: Re
 
 
 def _account_of_upstream(card: ModelCard) -> ApiKey | None:
-    """Return a pseudo-key under which all routers count a remote model's own rate limits."""
+    """Return a pseudo-key under which all routers count a remote model's rate limits, or None without any."""
     requests, tokens = card.config.remote.requests_per_minute, card.config.remote.tokens_per_minute
     if not (requests or tokens):
         return None

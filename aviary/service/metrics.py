@@ -116,7 +116,7 @@ class Counters:
         self.values[metric.name, model, label] += amount
 
     def observe(self, metric: Metric, model: str, seconds: float, count: int = 1) -> None:
-        """Record `count` equal times that add up to `seconds`."""
+        """Add `count` equal observations, which together took `seconds`, to a model's histogram."""
         self.values[metric.name, model, bisect_left(metric.bounds, seconds / count)] += count
         self.values[metric.name, model, SUM] += seconds
 

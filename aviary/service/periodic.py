@@ -8,7 +8,10 @@ logger = logging.getLogger(__name__)
 
 
 async def repeat(period_s: float, *chores: Callable[[], Awaitable[None] | None]) -> None:
-    """Run the chores every period, for ever. One that fails is logged, and holds up no other."""
+    """Run the chores in order, with `period_s` of sleep before each round, for ever.
+
+    One that raises is logged, and the others still run.
+    """
     while True:
         await asyncio.sleep(period_s)
         for chore in chores:

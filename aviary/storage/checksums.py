@@ -27,9 +27,10 @@ def verify_checksum(name: str, stored: bytes) -> bytes:
 
 
 def verify_checksum_if_any(name: str, stored: bytes) -> bytes:
-    """Like `verify_checksum`, but pass on a file that an earlier release wrote with none.
+    """Unwrap and verify a file that has a checksum, or return one that has none as it is.
 
-    The caller must check the content's shape, since a damaged envelope passes for such a file.
+    Earlier releases wrote none. The caller must check the content's shape, since a damaged envelope passes
+    for such a file.
     """
     return verify_checksum(name, stored) if stored.startswith(b'{"crc32"') else stored
 

@@ -36,7 +36,10 @@ class S3Store(Store):
 
     @contextmanager
     def _key(self, name: str, *, may_be_missing: bool = False) -> Iterator[str]:
-        """Yield a name's S3 key, and turn boto3's errors in the block into StorageError."""
+        """Yield a name's S3 key, and turn boto3's errors in the block into StorageError.
+
+        With `may_be_missing`, a missing object ends the block silently instead.
+        """
         uri = f"s3://{self._bucket}/{self._prefix}{name}"
         try:
             yield self._prefix + name
@@ -69,7 +72,10 @@ class S3Store(Store):
             self._client.copy_object(Bucket=self._bucket, Key=self._prefix + target, CopySource=source)
 
     def update(self, name: str, change: Callable[[bytes | None], bytes]) -> None:
-        """Replace a blob with what `change` makes of it, retrying a conditional write until it wins."""
+        """Replace a blob with what `change` makes of it, by a conditional write.
+
+        If another writer comes first, it starts again, for up to UPDATE_WAIT_S.
+        """
         deadline = time.monotonic() + UPDATE_WAIT_S
         while True:
             content, condition = None, {"IfNoneMatch": "*"}

@@ -66,9 +66,11 @@ class Store(ABC):
 
     @abstractmethod
     def walk(self, folder: str, *, after: str = "", limit: int | None = None) -> list[str]:
-        """Like `names`, but return the paths of the blobs at any depth. Names in one folder have one length.
+        """Return the first `limit` blobs' paths after `after`, at any depth under a folder, in order.
 
-        A disk cannot list a part of one folder, so this is how a page of a long list stays cheap there.
+        The paths are relative to the folder. The names within any one folder must have equal length, or the
+        order differs between stores. A disk cannot list part of a folder, so nesting keeps a page cheap
+        there.
         """
 
     @abstractmethod
@@ -166,7 +168,10 @@ class FolderStore(Store):
         return []
 
     def walk(self, folder: str, *, after: str = "", limit: int | None = None) -> list[str]:
-        """Return the first `limit` paths after `after`, at any depth under a folder, in order."""
+        """Return the first `limit` paths after `after`, at any depth under a folder, in order.
+
+        Old, empty subfolders are deleted on the way.
+        """
         with self._path(folder) as path:
             return list(islice(_walk(path, "", after), limit))
 

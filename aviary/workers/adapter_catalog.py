@@ -47,7 +47,10 @@ class AdapterCatalog:
         self._copies = LRUCache[tuple[str, str], AdapterFiles](_CACHE_SIZE)  # By id and version.
 
     def has(self, adapter: str) -> bool:
-        """Return whether a job's adapter is on demand, and not one that the model's file lists."""
+        """Return whether `adapter` is loaded on demand: it is neither "" nor listed in the model's file.
+
+        This does not check that it exists.
+        """
         return adapter not in self._listed
 
     def find(self, adapter_id: str) -> Future[AdapterVersion]:
@@ -58,7 +61,10 @@ class AdapterCatalog:
             return future
 
     def read(self, versioned_id: str, read: Callable[[Path], Callable[[], None]]) -> Callable[[], None]:
-        """Call `read` on one version's folder, and return its result. Raise if that version is gone."""
+        """Call `read` on the folder of the adapter version BASE:NAME@VERSION, and return its result.
+
+        That is the function which finishes the load. Raise WeightsGone if the version has been replaced.
+        """
         adapter_id, _, version = versioned_id.rpartition("@")
         with _as_callers_error(adapter_id):
             files = self._last_copy(adapter_id, version) or self._fetch(adapter_id)
@@ -74,7 +80,10 @@ class AdapterCatalog:
         self._fetchers.shutdown(wait=False, cancel_futures=True)
 
     def _last_copy(self, adapter_id: str, version: str) -> AdapterFiles | None:
-        """Return what `find` has copied from a bucket. That copy never changes, though the bucket may."""
+        """Return this version's local copy from a bucket, or None if there is none on disk.
+
+        The copy never changes, though the bucket may.
+        """
         with self._lock:
             files = self._copies.get((adapter_id, version))
         return files if files and files.folder.is_dir() else None
@@ -90,7 +99,10 @@ class AdapterCatalog:
         return files
 
     def _find(self, adapter_id: str) -> AdapterVersion:
-        """Fetch and validate an adapter on a fetcher thread, and return its version."""
+        """Fetch and validate an adapter on a fetcher thread, and return its versioned id and chat template.
+
+        A result from a bucket is cached for a few seconds.
+        """
         found = None
         try:
             with _as_callers_error(adapter_id):
@@ -104,7 +116,11 @@ class AdapterCatalog:
                     self._recent[adapter_id] = future
 
     def _check(self, files: AdapterFiles) -> str | None:
-        """Refuse an adapter that no slot can hold. Return its own chat template, if it has one."""
+        """Validate an adapter's files, and return its own chat template or None. The result is cached.
+
+        Raise SetupError if a LoRA slot cannot hold it: it uses DoRA or `modules_to_save`, or its rank is too
+        high.
+        """
         with self._lock:
             if files in self._checked:
                 return self._checked[files]

@@ -62,7 +62,10 @@ class AdapterSlots:
         return len(self._waiting)
 
     def acquire(self, ticket: str, adapter: str, start: Chore, fail: Callable[[AviaryError], None]) -> None:
-        """Call `start` once the adapter is loaded, and keep it loaded until `release`."""
+        """Queue a request for its adapter's slot. Call `start` once that is loaded, or else `fail`.
+
+        The adapter then stays loaded until `release`.
+        """
         self._waiting[ticket] = _Waiter(adapter, start, fail, time.monotonic())
         self._assign()
 
@@ -79,7 +82,11 @@ class AdapterSlots:
         self.catalog.close()
 
     def _assign(self) -> None:
-        """Give each waiting request, in order, its adapter's slot or the least recently used idle one."""
+        """Start the waiting requests whose adapters are loaded, and load the others' into idle slots.
+
+        The least recently used slot is evicted first. If a request has waited too long and none is idle, a
+        busy slot takes no new requests, so that it drains.
+        """
         now, holders = time.monotonic(), {slot.adapter: slot for slot in self._slots}
         wanted = {waiter.adapter for waiter in self._waiting.values()}
         draining: dict[str, _Slot] = {}  # By the adapter that is to get each.

@@ -38,9 +38,10 @@ class Admission:
 
     @contextmanager
     def hold(self, tenant: str, sequences: int, settings: DeploymentConfig | None) -> Iterator[None]:
-        """Hold a request's places for the length of the block, or raise Overloaded.
+        """Hold queue places for a request's sequences for the length of the block, or raise Overloaded.
 
-        Without `settings` there is no bound: a request that was admitted once is never turned away.
+        One request counts for at most an eighth of the capacity. Without `settings` there is no bound, as for
+        a request that was admitted before.
         """
         weight = sequences
         if settings:
@@ -65,11 +66,11 @@ class ReplicaAdmission:
         self._probation = asyncio.Lock()
 
     def admit(self, tenant: str, sequences: int, *, background: bool = False) -> AbstractContextManager[None]:
-        """Hold a place for a new request, or raise Overloaded."""
+        """Return a context manager that holds a new request's queue places, or raises Overloaded on entry."""
         return self._queues[background].hold(tenant, sequences, self._bounds)
 
     def readmit(self, tenant: str, sequences: int, *, background: bool) -> AbstractContextManager[None]:
-        """Hold a place for a resumed request, which is never turned away."""
+        """Return a context manager that holds a resumed request's queue places, even if the queue is full."""
         return self._queues[background].hold(tenant, sequences, None)
 
     async def await_probation(self, probation: ExitStack) -> None:

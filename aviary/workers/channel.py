@@ -144,7 +144,7 @@ def _close_when_unanswered(connection: socket.socket) -> None:
 
 class BlockingSocketChannel:
     def __init__(self, address: Address) -> None:
-        """Connect to a listener, and authenticate both ends."""
+        """Connect to a listener, and authenticate both ends. Raise OSError if either step fails."""
         self._socket = socket.create_connection((address.host, address.port))
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._incoming = self._socket.makefile("rb")

@@ -163,7 +163,10 @@ class EngineClient:
         )
 
     def park(self, reason: str) -> None:
-        """Stop the workers once their requests have ended. The next request starts them again."""
+        """Stop the workers once their requests have ended. The next request starts them again.
+
+        Call it only in the "ready" state.
+        """
         self._supervisor.park(reason)
 
     def park_or_wake(self, room: Room) -> None:
@@ -171,7 +174,7 @@ class EngineClient:
         self._supervisor.park_or_wake(room)
 
     async def settle(self) -> None:
-        """Wait until the workers are ready or have failed."""
+        """Wait until the workers are ready or have failed, waking them if they are parked."""
         await self._supervisor.settle()
 
     async def wait_ready(self) -> None:
@@ -185,7 +188,10 @@ class EngineClient:
             raise SetupError(f"Its prefill workers cannot start: {cause}")
 
     async def hold(self) -> None:
-        """Wake the workers, and wait briefly for them. Raise SetupError if they cannot start."""
+        """Wake the workers if they are parked, and wait up to a second for them.
+
+        They may still be unready afterwards. Raise SetupError if they have failed to start.
+        """
         if not self._supervisor.ready_group:
             self._holders += 1
             try:
@@ -201,7 +207,11 @@ class EngineClient:
         return self._tokenizing.prepare(request, self.limits, chat_template)
 
     async def submit(self, ticket: str, work: Work, receiver: Receiver) -> Outcome:
-        """Run one attempt. Return None after its last delta or an abort; errors are returned, not raised."""
+        """Run one attempt at a request or a query, and pass a request's deltas to `receiver`.
+
+        Return None after the last delta or an abort, `Answered` for a query, or `Retry` if the workers are
+        not ready or are lost. An AviaryError is returned, not raised.
+        """
         attempt = self._attempts[ticket] = _Submission(ticket, receiver)
         try:
             await self.hold()
@@ -295,7 +305,10 @@ class EngineClient:
             return Answered(await asyncio.to_thread(self._tokenizing.answer, query, found.chat_template))
 
     async def _find_adapter(self, attempt: _Submission, name: str, group: WorkerGroup) -> FoundAdapter | None:
-        """Have rank 0 fetch an adapter on demand. Return None if the attempt or the workers end first."""
+        """Return the versioned id and chat template of the adapter `name`, which rank 0 fetches on demand.
+
+        Any other name is returned as it is. Return None if the attempt or the workers end first.
+        """
         config = self.version.config
         if not (name and config.engine_config.lora_source) or name in config.served_ids:
             return FoundAdapter(attempt.ticket, name)
@@ -319,7 +332,11 @@ class EngineClient:
     async def _relay(
         self, attempt: _Submission, group: WorkerGroup, jobs: dict[int, Job], prepared: Prepared | None
     ) -> Outcome:
-        """Send jobs to the workers, and wait until they end, are aborted, or lose their workers."""
+        """Send jobs to the workers, tell the receiver that they are accepted, and wait until they end.
+
+        Return None when they finish or are aborted, or `Retry` if the workers are lost. Unfinished jobs are
+        cancelled.
+        """
         if attempt.done.done():
             return None
         if group is not self._supervisor.ready_group:
@@ -337,7 +354,10 @@ class EngineClient:
                 group.send(Cancel(attempt.ticket))
 
     def _submitting(self, submit: Submit, group: WorkerGroup) -> AbstractContextManager[None]:
-        """Send jobs to the group, by way of the prefill groups if the model has any."""
+        """Send jobs to the group, and return a context manager to hold while they run.
+
+        With prefill groups, the jobs are sent only on entry, once their long prompts are computed there.
+        """
         if self._prefill:
             return self._prefill.submitting(submit, group)
         group.send(submit)

@@ -54,7 +54,10 @@ class EngineLoop:
         return self._is_stepping or bool(self._external and self._external.is_unanswered)
 
     def receive(self, message: Order) -> None:
-        """Queue a message for the loop to act on between steps. Call this from one other thread."""
+        """Handle a message from the group's owner. Call this from the one thread that reads the channel.
+
+        Whatever changes the engine is queued for the loop's thread, between steps.
+        """
         match message:
             case Submit():
                 self._submit(message.ticket, unfold(message.jobs))
@@ -72,7 +75,7 @@ class EngineLoop:
         self._post(partial(setattr, self, "_is_stopped", True))
 
     def run(self) -> None:
-        """Step the engine while it has work and is not paused, until `stop`."""
+        """Run queued messages and engine steps until `stop`. It blocks while the engine is idle or paused."""
         while not self._is_stopped:
             self.load = self._with_waiting(load := self._engine.load())
             is_idle = not (load.running or load.queued)
@@ -100,7 +103,10 @@ class EngineLoop:
             self._send(FoundAdapter(ticket, *finding.result()))
 
     def _step(self) -> None:
-        """Run one engine step, send its deltas and exported KV blocks, and pause if no steps are left."""
+        """Run one engine step, and send its deltas and exported KV blocks.
+
+        Finished tickets are released. If this was the last step that `Allow` permits, it also sends `Paused`.
+        """
         deltas = self._engine.step()
         if self._exchanger:
             for (ticket, _), moved in self._exchanger.take_exports():
@@ -167,7 +173,10 @@ class EngineLoop:
             self._external.wake()
 
     def _handle_kv_transfer(self, message: CountCached | MovedBlocks) -> None:
-        """Answer a query for cached blocks, or import a prefill group's blocks."""
+        """Report how many of a prompt's blocks are cached, or import a prefill group's KV blocks.
+
+        Blocks from an engine with other kernels or weights are dropped, with one warning.
+        """
         assert self._exchanger  # Prefill groups are refused for other engines.
         if isinstance(message, CountCached):
             self._send(Cached(message.ticket, self._exchanger.count_cached(message.job)))

@@ -38,7 +38,7 @@ def check_this_machine(gpus: Sequence[str], device: str = "cuda") -> list[Findin
 
 
 def check_cluster() -> list[Finding]:
-    """Test the free GPUs of the Ray cluster that this process has joined. Return a finding for each."""
+    """Test a kernel and an all-reduce on the joined Ray cluster's free GPUs. Return a finding for each."""
     import ray
 
     if not (count := int(ray.available_resources().get("GPU", 0))):
@@ -82,7 +82,7 @@ def _free_port(host: str) -> int:
 
 
 def _run_rank(seats: Sequence[Seat], store: str | int, device: str, rank: int) -> Finding:
-    """Run one rank's test in a subprocess, which can be killed if NCCL hangs."""
+    """Run one rank's test in a subprocess, which is killed if NCCL hangs. Return its rate or its problem."""
     seat, given = seats[rank], json.dumps([rank, len(seats), seats[0].node, store, device])
     environment = collective_variables(seat.node) | dict(os.environ) | gpu_variables(seat, seats)
     command = [sys.executable, "-P", "-m", __name__, given]
@@ -98,7 +98,10 @@ def _run_rank(seats: Sequence[Seat], store: str | int, device: str, rank: int) -
 
 
 def _launch_kernel(device: str) -> None:
-    """Run one of the Triton kernels. Triton builds a launcher for it, with the machine's C compiler."""
+    """Run the Triton sampling kernel on a known input, and raise SetupError if it fails or is wrong.
+
+    This also tests the machine's C compiler, with which Triton builds its launcher.
+    """
     import torch
 
     from aviary.kernels.interface import Draw

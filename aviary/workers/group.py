@@ -89,9 +89,10 @@ class WorkerGroup:
             await self._paused.wait()
 
     async def start(self, vocabulary: Awaitable[Vocabulary]) -> None:
-        """Launch the workers, and wait until all have loaded. Raise SetupError if one is lost.
+        """Launch the workers, and wait until all have loaded.
 
-        The tokenizer loads while the workers start, so the vocabulary is an awaitable.
+        Raise SetupError if one is lost, or if their weights differ. The tokenizer loads while the workers
+        start, so the vocabulary is an awaitable.
         """
         self._vocabulary = vocabulary
         if self.launcher.shares_interpreter:
@@ -144,7 +145,10 @@ class WorkerGroup:
             )
 
     async def _read_rank(self, channel: Channel) -> None:
-        """Read one rank's messages until its channel closes, which loses the group."""
+        """Register a rank by its `Hello`, send it the vocabulary, and then handle its messages.
+
+        Replies go to `deliver`. A `Failed` message, or the channel's closing, marks the group as lost.
+        """
         incoming = aiter(channel)
         with suppress(StopAsyncIteration):
             hello: Hello = await anext(incoming)

@@ -69,7 +69,10 @@ class PrefillGroups:
         return tuple(worker for group in self._groups if group.workers for worker in group.workers.workers)
 
     def follow(self, state: ReplicaState) -> None:
-        """Start or stop the prefill groups, to match the state of the replica's own workers."""
+        """Match the replica's own `state`: stop all groups if it is parked or failed.
+
+        Otherwise start the minimum number, unless it is still waiting for resources.
+        """
         if state in ("parked", "failed"):
             self.stop()
         elif state != "waiting":
@@ -90,7 +93,10 @@ class PrefillGroups:
 
     @contextmanager
     def submitting(self, submit: Submit, decoder: WorkerGroup) -> Iterator[None]:
-        """Send jobs to the decoder, once their long prompts are computed. Leaving the block cancels that."""
+        """Send jobs to the decoder, after computing their long prompts on the prefill groups.
+
+        That work runs in the background, and leaving the block cancels it.
+        """
 
         async def prefill_and_submit() -> None:
             """Prefill the long prompts on the prefill groups, and then send the jobs to the decoder."""
@@ -119,7 +125,11 @@ class PrefillGroups:
         )
 
     async def _compute(self, job: Job, decoder: WorkerGroup) -> None:
-        """Fill the decoder's cache with the prompt's whole blocks, as far as that works out."""
+        """Have a prefill group compute a prompt's uncached whole blocks, and move them to the decoder.
+
+        It returns quietly if few tokens are uncached, or if no group can do it. The decoder computes what is
+        missing.
+        """
         prompt = job.prompt[: (len(job.prompt) - 1) // BLOCK_TOKENS * BLOCK_TOKENS]
         job = Job(
             prompt=job.prompt,
@@ -158,9 +168,10 @@ class PrefillGroups:
     async def _ask(
         self, workers: WorkerGroup, decoder: WorkerGroup, order: Callable[[str], CountCached | Submit]
     ) -> int | None:
-        """Send `workers` the message that `order` builds, and await the reply.
+        """Send `workers` the message that `order` builds for a new ticket, and await the reply.
 
-        Return None if they are lost.
+        Return the cached blocks for `CountCached`, 0 once a `Submit` has ended, or None if the workers are
+        lost. KV blocks that they export meanwhile go to `decoder`.
         """
         prompt = self._pending[ticket := secrets.token_hex(8)] = _PendingReply(decoder)
         try:
@@ -173,7 +184,10 @@ class PrefillGroups:
                 workers.send(Cancel(ticket))
 
     async def _run(self, group: _PrefillGroup, job: Job, decoder: WorkerGroup) -> bool:
-        """Prefill a job on a group, and return whether it finished."""
+        """Prefill a job on a group, which sends its KV blocks to `decoder`.
+
+        Return False if the group is not ready or is lost, or if the prompt is too long for it.
+        """
         if not (workers := group.workers) or len(job.prompt) >= workers.workers[0].limits.context:
             return False
         group.prompts += 1
@@ -188,9 +202,10 @@ class PrefillGroups:
             self._note_idle(group)
 
     async def _choose(self) -> _PrefillGroup | None:
-        """Return the least busy ready group, and add another if all are busy.
+        """Return the least busy ready group, waiting if one is starting, or None if there is none.
 
-        Among equals it is the oldest, so that the others can fall idle.
+        If all are busy, another is started for later prompts. Among equals the oldest is chosen, so that the
+        others can fall idle.
         """
         while not (ready := [group for group in self._groups if group.workers]):
             if not any(group.supervisor.state == "starting" for group in self._groups):

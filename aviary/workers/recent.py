@@ -25,7 +25,11 @@ class RecentStreams:
 
     @contextmanager
     def keep(self, jobs: Mapping[int, Job]) -> Iterator[Streamed | None]:
-        """Yield the lists to which the caller appends each job's new tokens, or None if it is no stream."""
+        """Track a stream's tokens during the block, and keep them for a minute afterwards.
+
+        Yield the lists, by job index, to which the caller appends new tokens, or None if the jobs have no
+        stream id.
+        """
         first = next(iter(jobs.values()))
         if not first.stream:
             yield None

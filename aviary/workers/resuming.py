@@ -45,7 +45,7 @@ class Losses:
         self._in_a_row = 0
 
     def count(self, retry: Retry) -> None:
-        """Count the loss that `retry` reports. Raise GaveUp once the request has had too many."""
+        """Count the lost worker or dead replica that `retry` reports, if any. Raise GaveUp after too many."""
         if retry.dead_replica:
             self._dead_replicas.add(retry.dead_replica)
         if retry.lost_worker:
@@ -120,7 +120,10 @@ class ResumingRun(ABC):
         self.task.cancel()
 
     def accept(self, weights: str, prepared: Prepared | None) -> None:
-        """Note that a worker has accepted the jobs: lift the deadline, and the first time record them."""
+        """Note that a worker has accepted the jobs, which cancels the timeout on waiting for one.
+
+        The first time, also store `prepared` and the weights' id, and wake `accepted`.
+        """
         if not self._deadline.expired():
             self._deadline.reschedule(None)
         if prepared:
@@ -152,7 +155,10 @@ class ResumingRun(ABC):
         """Report that a worker was lost while it ran this request."""
 
     def _keep(self, index: int, delta: Delta) -> None:
-        """Record a delta's tokens for a resume, and pass it on. Pause if the reader is far behind."""
+        """Record a delta's tokens for a resume, and queue the delta for the reader.
+
+        If the reader is far behind, interrupt the attempt. The run resumes once the reader has caught up.
+        """
         self._losses.reset_failure_count()
         self._generated[index] += delta.tokens
         self._missed_tokens += len(delta.tokens)
@@ -176,7 +182,10 @@ class ResumingRun(ABC):
         self._has_news.set()
 
     def _share_scores(self, index: int, delta: Delta) -> None:
-        """Copy the first choice's prompt logprobs to the other choices, holding their deltas until then."""
+        """Queue a delta for the reader, copying a prompt's logprobs from its first choice to the others.
+
+        The other choices' deltas are held back until those logprobs have arrived.
+        """
         if delta.prompt_logprobs:
             self._scores[index] = delta.prompt_logprobs
         if index not in self._early:
@@ -202,7 +211,11 @@ class ResumingRun(ABC):
             task.exception()  # Nobody may be left to read it.
 
     async def _run(self) -> object:
-        """Make attempts until one succeeds or fails for good. Raise Unavailable if no worker comes."""
+        """Make attempts until one ends without `Retry`. Return a query's answer, or None for a request.
+
+        Raise the attempt's error, GaveUp after too many lost workers, or Unavailable if no worker comes in
+        time.
+        """
         timeout_s = self._settings.worker_wait_timeout_s
         try:
             async with asyncio.timeout(timeout_s) as self._deadline:
@@ -257,7 +270,10 @@ class ClientRun(ResumingRun):
         self._client.abort(self._ticket)
 
     async def _attempt(self, work: Work) -> Outcome:
-        """Submit the work to the client once. Return Retry if accepted jobs are left unfinished."""
+        """Submit the work to the engine client once, and return the outcome.
+
+        That is `Retry` if accepted jobs are left unfinished, or if their replacement workers could not start.
+        """
         self._ticket = secrets.token_hex(12)
         outcome = self._error or await self._client.submit(self._ticket, work, self)
         if self._weights and isinstance(outcome, SetupError):  # A replacement may yet come.

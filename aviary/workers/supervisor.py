@@ -93,7 +93,10 @@ class Supervisor:
             self._idle.set()
 
     async def settle(self, timeout_s: float | None = None) -> None:
-        """Wait until the workers are ready or have failed, waking them if they are parked."""
+        """Wait until the workers are ready or have failed, waking them if they are parked.
+
+        After `timeout_s` it returns anyway, without an error.
+        """
         self._wanted.set()
         if self.state == "ready" and self._group and self._group.lost.done():
             self._settled.clear()  # `_serve` has yet to be woken by the loss.
@@ -102,14 +105,17 @@ class Supervisor:
                 await self._settled.wait()
 
     def park_or_wake(self, room: Room) -> None:
-        """Wake the workers if the order is to keep them. Otherwise park them, unless they just started."""
+        """Wake the workers if `room.keep`. Otherwise park them, if they have been ready for a few seconds."""
         if room.keep:
             self._wanted.set()
         elif self.state == "ready" and time.monotonic() - self.ready_since > _TURN_S:
             self.park(room.reason)
 
     def park(self, reason: str) -> None:
-        """Park the workers: stop them once their requests have ended, until the next request."""
+        """Park the workers: stop them once their requests have ended, until the next request.
+
+        Call it only in the "ready" state.
+        """
         self._wanted.clear()
         self._enter("parked", reason)
         self._parking.set_result(None)
@@ -200,7 +206,10 @@ class Supervisor:
         await group.start(asyncio.create_task(asyncio.to_thread(self._tokenizing.load, folder)))
 
     async def _serve(self, group: WorkerGroup) -> None:
-        """Stay ready until the group is lost, or until it is parked and its requests have ended."""
+        """Enter the "ready" state, and wait until the group is lost or parked.
+
+        A loss counts as a restart, and enters "recovering". Parking waits for the running requests to end.
+        """
         self.ready_since, self._parking = time.monotonic(), asyncio.Future()
         self._enter("ready")
         await asyncio.wait([group.lost, self._parking], return_when=asyncio.FIRST_COMPLETED)  # type: ignore[type-var]

@@ -55,7 +55,7 @@ class Tokenizing:
     """A replica's input processor. Call `load` first. The methods block, and are thread-safe."""
 
     def __init__(self, config: ModelConfig, *, owns_process: bool) -> None:
-        """Create it unloaded. `owns_process` says that nothing else in the process needs torch."""
+        """Store the config, and load nothing yet. `owns_process` says that nothing else here needs torch."""
         self._config, self._owns_process = config, owns_process
         self._processor: InputProcessor | None = None
         self._stamp: object = None  # The stamp of the files that the processor was made from.
@@ -64,7 +64,7 @@ class Tokenizing:
         self._warm_prompt_types: set[type] = set()  # The first chat is slow, since it probes the template.
 
     def load(self, folder: Path) -> Vocabulary:
-        """Read the checkpoint's tokenizer, unless its files are unchanged since the last time."""
+        """Load the checkpoint's tokenizer, unless its files are unchanged, and return its vocabulary."""
         with self._loading:
             stamp = folder, stamp_of(folder)
             if stamp != self._stamp or not self._processor:
@@ -79,7 +79,7 @@ class Tokenizing:
         self._by_template.clear()
 
     def prepare(self, request: Request, limits: Limits, chat_template: str | None = None) -> Prepared:
-        """Check a request, and turn it into jobs."""
+        """Validate and tokenize a request into jobs. `chat_template` is an on-demand adapter's own."""
         prepared = self._processor_for(chat_template).prepare(request, limits)
         if self._config.engine_config.runner == "vllm":
             refuse_unsupported(prepared.jobs[0], self._config)
@@ -88,7 +88,7 @@ class Tokenizing:
         return prepared
 
     def is_quick(self, request: Request) -> bool:
-        """Return whether preparing a request costs less than handing it to a thread would."""
+        """Return whether a request is so short and plain that it can be tokenized on the event loop."""
         has_extras = request.adapter or request.constraint or request.prediction or request.suffix
         if request.task != "generate" or len(request.prompts) > 1 or has_extras or request.logit_bias:
             return False
@@ -107,7 +107,10 @@ class Tokenizing:
         return processor.tokenizer.vocabulary.decode(query.tokens, keep_special=True)
 
     def _processor_for(self, template: str | None) -> "InputProcessor":
-        """Return the processor for an on-demand adapter's own chat template. The model file's comes first."""
+        """Return the input processor for an adapter's chat `template`, building and caching it if needed.
+
+        It is the model's own processor if there is no template, or if the model file sets one.
+        """
         assert self._processor
         generation = self._config.engine_config.generation
         is_set_by_model_file = generation.chat_template or generation.prompt_format

@@ -41,7 +41,7 @@ class StallTimer:
     def __init__(
         self, measure: Callable[[], Coroutine[Any, Any, CpuUse]], *, waits_by_spinning: bool = False
     ) -> None:
-        """Watch the process whose CPU use `measure` samples.
+        """Create a timer for the process whose CPU use `measure` samples. Only `tick` advances it.
 
         With `waits_by_spinning`, a busy core may be a wait for a hung GPU, and so counts as hung.
         """
@@ -50,14 +50,17 @@ class StallTimer:
         self.reset()
 
     def reset(self) -> None:
-        """Note a sign of progress."""
+        """Restart the timer from zero, since the process has shown progress."""
         self._stalled_s = self._hung_s = self._unmeasured_s = 0.0
         if self._measuring:
             self._measuring.cancel()
             self._measuring = None
 
     def tick(self, seconds: float, timeout_s: float) -> bool:
-        """Add `seconds` without progress, and return whether the process now counts as hung."""
+        """Add `seconds` without progress, and return whether the process now counts as hung.
+
+        A long stall starts a sample of its CPU use in the background. Returning True resets the timer.
+        """
         self._stalled_s += seconds
         self._unmeasured_s += seconds
         if self._measuring and self._measuring.done():

@@ -54,7 +54,10 @@ def _name_of(kind: type) -> str:
 
 @cache
 def _decoder(name: str) -> msgpack.Decoder[Any]:
-    """Return the decoder for a message type. Only an imported record of ours can be named."""
+    """Return the msgpack decoder for a message's type tag.
+
+    Raise DecodeError unless it is a built-in tag, or names a record class in an imported Aviary module.
+    """
     kinds: dict[str, Any] = {_PLAIN: Any, _ERROR: AviaryError, _TUPLE: list[msgspec.Raw]}
     if not (kind := kinds.get(name)):
         module, _, attribute = name.partition(":")
@@ -94,7 +97,11 @@ def decode(payload: Any) -> Any:
 
 
 def _decode_part(payload: msgspec.Raw) -> Any:
-    """Decode one part of a tuple, or return InvalidRequest, so that the shared channel survives."""
+    """Decode one element of a tuple message.
+
+    A value of the wrong type is returned as an InvalidRequest, not raised, so that the shared channel
+    survives.
+    """
     try:
         return decode(payload)
     except msgspec.ValidationError as error:
@@ -102,9 +109,10 @@ def _decode_part(payload: msgspec.Raw) -> Any:
 
 
 def _escape(value: Any) -> Any:
-    """Wrap what MessagePack cannot hold: integers over 64 bits, and texts with lone surrogates.
+    """Return plain data with integers over 63 bits and non-ASCII texts wrapped as msgpack extensions.
 
-    A user's schema may have the first, and a Python caller's text the second.
+    MessagePack cannot hold huge integers, which a user's schema may have, or lone surrogates, which a Python
+    caller's text may have.
     """
     match value:
         case dict():

@@ -64,7 +64,10 @@ class Site(NamedTuple):
 
 
 def count_threads(config: ModelConfig, neighbours: int = 1) -> int:
-    """Return a worker's compute threads. `neighbours` counts its group's workers on this node."""
+    """Return a worker's number of compute threads: its reserved CPUs, or else all usable cores.
+
+    It is capped at an equal share among `neighbours`, the group's workers on this node.
+    """
     reserved = config.scaling_config.num_cpus_per_worker
     return max(1, min(int(reserved or usable_cores()), usable_cores() // neighbours))
 
@@ -84,7 +87,10 @@ class Worker:
     def __init__(
         self, assignment: Assignment, channel: BlockingChannel, site: Site, on_hang_up: Callable[[], None]
     ) -> None:
-        """Create the rank that `assignment` describes. `on_hang_up` runs when `channel` closes."""
+        """Store the rank's assignment and channel. Nothing is loaded until `run`.
+
+        `on_hang_up` is called when `channel` closes.
+        """
         self._assignment, self._channel, self._site, self._on_hang_up = assignment, channel, site, on_hang_up
         self._activity, self._has_files = "starting workers", False
         self._engine: Engine | None = None
@@ -93,7 +99,10 @@ class Worker:
         self._hung_up = threading.Event()
 
     def run(self, variables: dict[str, str] | None = None) -> None:
-        """Load the model, and serve until the channel closes. `variables` are set while it loads."""
+        """Load the model, and serve until the channel closes. `variables` are set while it loads.
+
+        Heartbeats are sent throughout. An exception is not raised, but sent to the group as `Failed`.
+        """
         rank = self._assignment.place.rank
         self._channel.send(Hello(rank, this_process()))
         helpers = [threading.Thread(target=job, daemon=True) for job in (self._send_heartbeats, self._read)]
@@ -178,7 +187,10 @@ class Worker:
         )
 
     def _start_vllm(self, files: ModelFiles, vocabulary: Vocabulary, cleanup: ExitStack) -> "VllmRank":
-        """Start vLLM for this node if this is its first rank. Other ranks only hold their resources."""
+        """Start vLLM if this is its node's first rank. Other ranks only hold their resources.
+
+        Return the rank's pid, limits, weight bytes and engine. Only rank 0 has an engine.
+        """
         from aviary.engine.vllm.loading import Host, start_rank  # Its HTTP client is slow to import.
 
         assignment, config, site = self._assignment, self._assignment.version.config, self._site

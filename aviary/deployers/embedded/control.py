@@ -14,7 +14,7 @@ CONTROL_HOST = "127.0.0.1"
 
 class SocketControl:
     def __init__(self, record: ServiceRecord) -> None:
-        """Find the control port and the secret of the embedded service that `record` describes."""
+        """Read the control port and secret of the embedded service in `record`, without connecting."""
         port = int(record.address.removeprefix(EMBEDDED))
         try:
             self._address = Address(CONTROL_HOST, port, Path(record.token_path).read_bytes())

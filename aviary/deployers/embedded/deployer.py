@@ -36,7 +36,10 @@ def refuse_cluster_keys(configs: Sequence[ModelConfig]) -> None:
 
 
 def capacity_with(running: Sequence[ModelVersion]) -> Capacity:
-    """Return what this machine has free, plus the memory that these running models hold."""
+    """Return this machine's capacity, counting the memory that the `running` models hold as free.
+
+    Models that start asleep add nothing.
+    """
     capacity, awake = without_ray(), (version for version in running if version.demand().replicas)
     held = total([bundle for each in awake for bundle in worker_bundles(each.config, each.footprint)])
     capacity.nodes[0]["memory"] += held.get("memory", 0)
@@ -77,7 +80,7 @@ class EmbeddedDeployer:
         return not find_shortfall(demands, [node])
 
     async def start(self, version: ModelVersion, replicas: int) -> str:
-        """Start a version's one replica, whatever `replicas` is, and return the deployment's name."""
+        """Begin a version's one replica, whatever `replicas` is. Return the deployment's name at once."""
 
         def note_state() -> None:
             """Log the replica's new state in the service's history."""
@@ -89,7 +92,10 @@ class EmbeddedDeployer:
         return replica.id
 
     def serve(self, client: EngineClient) -> LocalReplica:
-        """Add a model to the table for an engine client that the caller owns and will close."""
+        """Register a running engine client as a model's one replica, and return that replica.
+
+        The caller owns the client, and closes it.
+        """
         replica, version = LocalReplica(client), client.version
         self.replicas[replica.id], self.table.deployments[replica.id] = replica, version
         self.table.entries[version.config.model_id] = ModelEntry(version, replica.id, int(time.time()))
@@ -111,7 +117,7 @@ class EmbeddedDeployer:
         """Do nothing: a model that is not on demand always has one replica here."""
 
     async def drain(self, deployment: str, timeout_s: float) -> None:
-        """Wait up to `timeout_s` for a deployment's requests, and then fail those of a local one."""
+        """Wait up to `timeout_s` for a deployment's requests. If it is local, fail those that remain."""
         if not (replica := self.replicas.get(deployment)):
             return await self.upstreams.await_runs(deployment, timeout_s)
         await replica.await_runs(timeout_s)

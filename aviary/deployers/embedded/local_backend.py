@@ -93,7 +93,7 @@ class LocalBackend:
         await self._ask(model, KeepLoaded(seconds))
 
     async def admit(self, key: ApiKey) -> dict[str, str]:
-        """Count a request against a key's limits, and return the rate limit headers."""
+        """Count a request against a key's limits, and return the x-ratelimit headers or raise RateLimited."""
         return self.service.accounts.admit(key)
 
     def charge(self, key: ApiKey, tokens: int) -> None:

@@ -28,7 +28,7 @@ class LocalReplica:
         return self.client.report(self.id, Site().node)
 
     def count(self, counters: Counters) -> None:
-        """Add to `counters` what the engine has counted since the last call."""
+        """Add the replica's restarts, preemptions and draft tokens since the last call to `counters`."""
         before, self._counted = self._counted, self.report()
         count_changes(counters, self.client.version.config.model_id, before, self._counted)
 

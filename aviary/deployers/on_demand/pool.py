@@ -52,7 +52,7 @@ class _Lease:
         return client.state == "ready" and not client.is_busy and has_had_turn
 
     async def acquire(self, on_wait: Callable[[str], None]) -> None:
-        """Wait until the pool has room for the model. If that takes long, tell `on_wait`."""
+        """Wait until the pool has room for the model, evicting idle ones. Tell `on_wait` if it is slow."""
         await self._pool.admit(self, on_wait)
 
     def release(self) -> None:
@@ -70,7 +70,7 @@ class Pool:
         self._parking_task: asyncio.Task[None] | None = None
 
     def limit(self, gigabytes: float | None) -> None:
-        """Set the pool's size. None keeps the present one."""
+        """Set the pool's memory budget in GB. None keeps the present one."""
         self._bytes = gigabytes * 1e9 if gigabytes else self._bytes
 
     def new_client(self, version: ModelVersion, **options: Any) -> EngineClient:
@@ -91,7 +91,11 @@ class Pool:
         self._warmth.close()
 
     async def admit(self, lease: _Lease, on_wait: Callable[[str], None]) -> None:
-        """Wait until the model fits, parking idle ones. First come, first served; busy models stay."""
+        """Wait until the model fits the pool, parking idle ones for it, and then count it as awake.
+
+        Models are admitted in order of arrival, and busy ones are never evicted. Raise SetupError if it is
+        larger than the whole pool.
+        """
         if lease in self.awake:
             return
         if lease.min_bytes > self._bytes:
@@ -119,7 +123,10 @@ class Pool:
         return has_gpus and sum(size for size, _ in needs) <= self._bytes
 
     def _make_room(self, newcomers: list[_Lease], gpus: int | None = None) -> None:
-        """Park idle models if that makes `newcomers` fit. With no newcomers, park until the rest fit."""
+        """Park the least recently used idle models until `newcomers` fit, or none if that cannot be enough.
+
+        With no newcomers, park idle models until the pool is within its budget, or none is left.
+        """
         staying = {lease for lease in self.awake if lease.client.state != "parked"}
         idle = sorted((lease for lease in staying if lease.is_idle), key=lambda lease: lease.client.last_used)
         chosen = choose_evictions(

@@ -32,7 +32,7 @@ _MAX_BACKOFF_S = 60
 
 class DeclaringRouter(Router):
     async def __init__(self, application: Application) -> None:  # type: ignore[misc]
-        """Deploy the models, and start routing.
+        """Have the coordinator deploy the application's models, wait for them, and start routing.
 
         Serve reports the app as running once this returns. If it raises, the old routers keep serving.
         """
@@ -56,7 +56,11 @@ class DeclaringRouter(Router):
 
 
 async def _until_it_works(owner: Owner, declare: Callable[[], None]) -> None:
-    """Retry `declare` with backoff. Serve itself tries only three times, too few for a Hub outage."""
+    """Call `declare` until it succeeds, with backoff after each SetupError.
+
+    Serve itself tries only three times, too few for a Hub outage. The error is raised if the coordinator
+    allows no retry, as when an earlier build is still serving.
+    """
     wait_s = 1
     while True:
         try:
@@ -70,7 +74,10 @@ async def _until_it_works(owner: Owner, declare: Callable[[], None]) -> None:
 
 
 def _declare(owner: Owner, build: str, configs: Sequence[ModelConfig], settings: ServiceConfig) -> None:
-    """Register a Serve app with the coordinator, and unless this build is applied, apply its models."""
+    """Register a Serve app with the coordinator, open the state, and preflight and apply its models.
+
+    The models are left alone if this `build` has been applied already.
+    """
     control = RayControl.for_serve()
     staying = control.enter(owner, build)
     control.open_state(settings, None)  # Its keys count only once its models have started.
@@ -86,7 +93,10 @@ def _declare(owner: Owner, build: str, configs: Sequence[ModelConfig], settings:
 def _check_once_nodes_have_joined(
     configs: Sequence[ModelConfig], staying: Sequence[ModelVersion]
 ) -> Preflight:
-    """Run the preflight, waiting for nodes to join, since KubeRay deploys once the head is up."""
+    """Run `check_models`, and while the models do not fit, wait up to `pg_timeout_s` for more nodes.
+
+    KubeRay deploys as soon as the head is up.
+    """
     deadline = time.monotonic() + max(config.scaling_config.pg_timeout_s for config in configs)
     while True:
         capacity = connected_cluster()
@@ -116,7 +126,7 @@ def _within_own_environment(config: ModelConfig) -> ModelConfig:
 
 
 def _is_not_a_callers_error(record: logging.LogRecord) -> bool:
-    """Filter callers' errors out of Serve's log, since their messages may quote the request."""
+    """Return False for a log record of a caller's error, whose message may quote the request."""
     return not (record.exc_info and isinstance(record.exc_info[1], InvalidRequest | ModelNotFound))
 
 

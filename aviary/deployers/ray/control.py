@@ -62,7 +62,11 @@ class RayControl:
 
     @classmethod
     def create_behind(cls, listener: SharedListener, url: str, trace_folder: Path | None) -> "RayControl":
-        """Start a service whose routers take connections themselves: on a private cluster, or with TLS."""
+        """Start the coordinator, and Serve with no proxies if it is not running. Return their control.
+
+        The routers, which `start` deploys, will take connections on `listener` themselves, as on a private
+        cluster or with TLS.
+        """
         from ray import serve
 
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
@@ -79,7 +83,10 @@ class RayControl:
 
     @classmethod
     def create(cls, host: str, port: int, grpc_port: int | None, trace_folder: Path | None) -> "RayControl":
-        """Start the coordinator, and Serve with its proxies if it is not running yet."""
+        """Start the coordinator, and Serve with its proxies if it is not running. Return their control.
+
+        Raise SetupError if a running Serve has another host or port, or if the ports cannot be bound.
+        """
         from ray import serve
 
         logging.getLogger("ray.serve").setLevel(logging.ERROR)
@@ -131,13 +138,16 @@ class RayControl:
         return cast(Result, self._await([method.remote(command, local_actor())])[0])
 
     def shut_down(self, drain_s: float | None) -> None:
-        """Let requests finish for up to `drain_s` seconds, remove the service, and leave the cluster."""
+        """Let requests finish for up to `drain_s` seconds, remove the service, and disconnect from Ray."""
         self.run(Drain(drain_s))
         self.delete()
         ray.shutdown()  # Ray ends a process whose cluster goes away under it.
 
     def enter(self, owner: Owner, build: str) -> list[ModelVersion] | None:
-        """Register a Serve app's router. Return the models that stay, or None if `build` is applied."""
+        """Register a Serve app's router, and return the running models that are not this app's alone.
+
+        Return None if `build` has been applied already.
+        """
         call = self._coordinator.enter.options(max_task_retries=-1).remote(owner, build)
         staying: list[ModelVersion] | None = self._await([call])[0]
         return staying
@@ -160,7 +170,7 @@ class RayControl:
         return list(self._await([self._coordinator.take_lines.options(max_task_retries=-1).remote()])[0])
 
     def delete(self) -> None:
-        """Take the service off the cluster. Other Serve apps stay, and so does Serve."""
+        """Delete Aviary's Serve apps without draining, and kill the coordinator. Other apps stay."""
         self._await([self._coordinator.delete_apps.remote()])
         ray.kill(self._coordinator)
 

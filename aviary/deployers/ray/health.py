@@ -12,7 +12,10 @@ class HeldHealthCheck:
     _was_checked = False
 
     async def check_health(self) -> None:
-        """Answer Serve's health check after a long wait, except for the first one."""
+        """Pass Serve's health check, but only after a long sleep, so that a death fails it at once.
+
+        The first check returns immediately.
+        """
         if self._was_checked:  # Serve waits for the first check before the replica counts as started.
             await asyncio.sleep(_CHECK_LASTS_S)
         self._was_checked = True

@@ -35,12 +35,19 @@ class RouterPlacement(NamedTuple):
 
 
 def notice_s(settings: ServiceConfig) -> float:
-    """Return how long a stopping router keeps accepting. It is 0 if its successor shares its port."""
+    """Return how many seconds a stopping router keeps accepting, so that load balancers hear of it.
+
+    It is 0 unless routers have nodes of their own, since its successor then shares its port.
+    """
     return 0 if settings.router_nodes in (None, HEAD, ANY_NODE) else _NOTICE_S
 
 
 async def place_routers(settings: ServiceConfig) -> RouterPlacement:
-    """Place the routers of `aviary run`. By default several spread out, if every node has the state."""
+    """Decide on which nodes the routers of `aviary run` go, or raise SetupError. Nothing is deployed.
+
+    By default they go on the head. Several spread over a fixed cluster without TLS, if every node sees the
+    state.
+    """
     node_ids, cluster = await asyncio.to_thread(lambda: (live_node_ids(), connected_cluster()))
     spread = RouterPlacement(ANY_NODE, math.ceil(settings.routers / len(node_ids)))
     if settings.router_nodes == ANY_NODE:
@@ -66,7 +73,7 @@ async def place_routers(settings: ServiceConfig) -> RouterPlacement:
 
 
 async def require_state(settings: ServiceConfig, node_ids: Sequence[str]) -> None:
-    """Raise unless these nodes can read a file that this one has just written to the state."""
+    """Raise SetupError unless these nodes see the state. It writes a probe file there, and deletes it."""
     store, name = open_store(settings.state_location), f"probe-{secrets.token_hex(8)}"
     try:
         await asyncio.to_thread(store.write, name, b"")

@@ -101,6 +101,7 @@ class RoutingTable:
         )
 
     def apply(self, change: TableChange) -> None:
+        """Update this table in place with a diff, or replace its content if the change is whole."""
         self.revision, self.closing, self.routers = change.revision, change.closing, change.routers
         self.directory = change.directory or self.directory
         self.routes = _changed({} if change.is_whole else self.routes, change.routes)

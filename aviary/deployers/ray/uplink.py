@@ -31,7 +31,7 @@ def find_coordinator() -> Any:
 
 
 def own_process() -> ProcessId:
-    """Identify this process to a peer, which measures its use of the CPU if it falls silent."""
+    """Return this process's id with its Ray node, by which a peer measures its CPU use if it falls silent."""
     return this_process(ray.get_runtime_context().get_node_id())
 
 
@@ -65,7 +65,7 @@ class Uplink:
         self._tasks = list(map(asyncio.create_task, chores))
 
     def report(self) -> None:
-        """Send a report. While the connection is down, its content waits for the next one."""
+        """Send the coordinator a fresh report. While disconnected, its content waits for the next."""
         if self._channel:
             self._channel.send(self._describe())
 

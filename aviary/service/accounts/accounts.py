@@ -22,7 +22,10 @@ class Accounts:
         self.budgets, self.rate_limiter = Budgets(self._left_of), RateLimiter()
 
     def admit(self, key: ApiKey) -> dict[str, str]:
-        """Count a request against a key's limits, and return the headers that report its rate limits."""
+        """Count a request against a key's rate limits, and return the x-ratelimit headers.
+
+        Raise BudgetSpent if a monthly budget is used up, or RateLimited if a rate limit is.
+        """
         self.budgets.check(key)
         return self.rate_limiter.admit(key, time.monotonic())
 
@@ -51,7 +54,7 @@ class Accounts:
         return {"tokens_this_month": spent.tokens, "cost_this_month": spent.cost / COST_UNITS}
 
     def spent_of_budgets(self) -> dict[str, Spend]:
-        """Return what each account that has a budget has spent this month, if that is known."""
+        """Return this month's spending of each account that has a budget, or {} if spending is unknown."""
         keys = self.keys.active if self.ledger.is_spent_known else ()
         budgeted = {account for key in keys for account, quota in key.quotas.items() if quota.has_budget}
         return {account: self.ledger.spent(account) for account in budgeted}

@@ -43,7 +43,7 @@ def budget_of(quota: Quota) -> Spend:
 
 
 def least(*amounts: Spend) -> Spend:
-    """Return the smallest amount in each unit."""
+    """Return the minimum tokens and the minimum cost among the amounts, each taken separately."""
     return Spend(*map(min, zip(*amounts, strict=True)))
 
 
@@ -59,13 +59,17 @@ class Budgets:
         self._accounts: dict[str, list[str]] = {}  # The accounts that each claim id reserves from.
 
     def check(self, key: ApiKey) -> None:
-        """Raise if one of the key's budgets is spent."""
+        """Raise BudgetSpent if the key or its team has used up a monthly budget. Reservations are ignored."""
         for _, quota, left in self._budgets(key):
             if min(left) <= 0:
                 raise _spent(quota, is_tokens=left.tokens <= 0)
 
     def reserve(self, key: ApiKey, claim: Claim) -> Grant:
-        """Reserve up to `claim.wanted`, or raise if less than `claim.needed` is free."""
+        """Reserve up to `claim.wanted` from the key's and its team's budgets, replacing the claim's last.
+
+        Raise BudgetSpent if a budget has less than `claim.needed` left. Raise BudgetHeld, which is worth a
+        retry, if enough is left but other requests have reserved it.
+        """
         now, free, ceiling = time.monotonic(), claim.wanted, Spend(UNLIMITED, UNLIMITED)
         self.release(claim.id)
         accounts = self._accounts[claim.id] = []

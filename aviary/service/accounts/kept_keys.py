@@ -69,7 +69,7 @@ def read_kept_keys(settings: ServiceConfig, store: Store) -> KeptKeys:
 
 
 def check_access(settings: ServiceConfig, kept: KeptKeys) -> None:
-    """Refuse a start that would be open by accident, or that nobody could use."""
+    """Raise SetupError if the service would be open to a network by accident, or needs keys but has none."""
     if must_guard(settings, kept) and not (settings.has_keys or kept.keys or settings.admin_digest):
         raise SetupError(
             f"A service on the state {settings.state_location} has asked for keys, and this one has none. "
@@ -79,7 +79,10 @@ def check_access(settings: ServiceConfig, kept: KeptKeys) -> None:
 
 
 def reset_keys(store: Store, actor: str) -> None:
-    """Set the state's keys and teams aside, so that a service with no keys of its own starts open."""
+    """Back up and then empty the state's keys and teams, and audit that.
+
+    The state no longer requires keys, so a service with none of its own starts open.
+    """
     keys_file(store).reset(backup_suffix=f"before-{datetime.now(UTC):%Y%m%dT%H%M%S}")
     (audit := AuditLog(store, None)).note(actor, "keys.reset", "all keys and teams")
     asyncio.run(audit.save())

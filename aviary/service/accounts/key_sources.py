@@ -28,7 +28,10 @@ class KeySource:
         return self.path is not None and self._stamp != self._current_stamp(self.path)
 
     def read(self) -> None:
-        """Reload the key file. If it has a mistake, only the removal of keys takes effect."""
+        """Reload the key file into `file`. An error is not raised, but stored in `mistake`.
+
+        If the file has a mistake, only the removal of keys takes effect.
+        """
         assert self.path
         self._stamp, text = self._current_stamp(self.path), None
         try:
@@ -39,7 +42,10 @@ class KeySource:
             self.mistake = f"The key file has a mistake, so only removals from it count: {error}"
 
     def _current_stamp(self, path: Path) -> object:
-        """Return a stamp of the file, or the previous stamp while the file is still being saved."""
+        """Return the file's inode, ctime and size, or None if it is missing.
+
+        If it changed a moment ago it may be half saved, so the previous stamp is returned.
+        """
         try:
             status = path.stat()
         except OSError:

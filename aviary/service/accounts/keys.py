@@ -18,7 +18,7 @@ COMMAND, KEY_FILE, ENVIRONMENT = "command", "key file", "environment"  # Where a
 
 
 def describe_key(key: ApiKey) -> dict[str, Any]:
-    """Return a key's settings as JSON, with nothing from which the key could be checked."""
+    """Return a key's id and settings as JSON, without the digest of its secret."""
     return {"id": key.tenant} | key.model_dump(mode="json", exclude={"digest", "team_quota"})
 
 
@@ -43,7 +43,11 @@ class Keys:
         return [source.mistake for source in self._sources.values() if source.mistake] + unknown_teams
 
     async def guard(self, settings: ServiceConfig) -> None:
-        """Decide whether requests need a key, and record that in the state. Raise if the start is unsafe."""
+        """Load the stored keys, decide whether requests need a key, and if so record that in the state.
+
+        Raise SetupError if the keys cannot be read at the first call, or if the service would be open by
+        accident.
+        """
         try:
             await self.document.load()
         except StorageError as error:
@@ -56,7 +60,10 @@ class Keys:
             await self._record_guard()
 
     async def attach(self, owner: str, settings: ServiceConfig) -> None:
-        """Add the keys that an owner's routers were started with, in place of its earlier ones."""
+        """Add the keys of the environment and the key file in `settings`, replacing `owner`'s earlier ones.
+
+        An owner is the Serve app, or the `aviary run`, whose routers were started with them.
+        """
         source = KeySource(settings)
         if owner in self._sources and self._sources[owner].origin == source.origin:  # A router has restarted.
             return
@@ -123,7 +130,11 @@ class Keys:
         self._audit.note(actor, "key.add", key.label, describe_key(key))
 
     async def revoke(self, name: str, actor: str) -> None:
-        """Refuse a key from now on, even if that cannot be saved."""
+        """Revoke the stored key of this name, and audit that.
+
+        It is refused at once, even if saving fails, which raises NotSaved. A key from the environment or a
+        key file cannot be revoked here.
+        """
         revoked_at, ids = now(), set[str]()
         elsewhere = {key.label: source for key, source in self.listed() if source != COMMAND}
 
@@ -180,7 +191,10 @@ class Keys:
         self._audit.note(actor, "team.remove", name)
 
     async def _record_guard(self) -> None:
-        """Record that the state is guarded. One that is read-only and empty has nothing to give away."""
+        """Store that this state requires keys, so that a later service on it does not start open.
+
+        If that cannot be saved, raise SetupError, unless the state has no documents to protect.
+        """
         try:
             await self.document.change_now_save_later(lambda kept: kept.changed(is_guarded=True))
         except NotSaved:
@@ -212,7 +226,10 @@ class Keys:
                 )
 
     def _publish(self) -> None:
-        """Recompute the active keys from all sources, and announce the change."""
+        """Recompute `active` from all sources, and call `on_change`.
+
+        Keys that are revoked, or whose team is unknown, are left out.
+        """
         teams = self.teams()
         live = {key.digest: key for key, _ in self.listed() if not is_revoked(key)}.values()
         # Without its team, a key would escape that team's limits.
@@ -228,7 +245,7 @@ def is_revoked(key: ApiKey) -> bool:
 
 
 def _plain(key: ApiKey) -> ApiKey:
-    """Return a key without the fields that only the state keeps."""
+    """Return a key as a plain ApiKey, without a stored key's `created` and `revoked`."""
     return ApiKey.model_construct(
         **{name: getattr(key, name) for name in key.model_fields_set & {*ApiKey.model_fields}}
     )

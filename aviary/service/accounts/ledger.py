@@ -29,7 +29,7 @@ class _OtherRuns:
         self.problems: list[str] = []
 
     def read_month(self, month: str) -> None:
-        """Read what has changed among the files of the current month."""
+        """Read the other runs' new or changed usage files for the current `month`, and update `spent`."""
         if month != self._month:
             if self._month:  # Its last seconds may have been written since the last look.
                 self.read(usage_files.list_files(self._store, self._month))
@@ -43,7 +43,10 @@ class _OtherRuns:
             self._add_up(listed)
 
     def read(self, listed: dict[UsageFile, str]) -> bool:
-        """Read those of the files that are new, changed or damaged. Return whether there were any."""
+        """Read the `listed` files of other runs that are new, changed or damaged. Return whether any were.
+
+        Damaged and missing files are noted in `problems`, not raised.
+        """
         changed = {
             file: stamp
             for file, stamp in listed.items()
@@ -79,7 +82,10 @@ class _OtherRuns:
         ]
 
     def _add_up(self, listed: dict[UsageFile, str]) -> None:
-        """Recompute what other runs have spent this month, and whether damage makes that unknown."""
+        """Recompute what other runs have spent this month, and whether damage makes that unknown.
+
+        It also writes the missing totals file of each run that is stored in format 1.
+        """
         unknown = {file.run for file in self._damaged if file.month == self._month and not file.has_totals}
         unknown |= {file.run for file in self._damaged if file.month == self._month} - self._days.keys()
         unknown -= self._totals.keys()
@@ -140,7 +146,7 @@ class Ledger:
         self._unsaved.add(day)
 
     async def save(self) -> None:
-        """Write the days that have changed. Those that cannot be written wait for the next call."""
+        """Write the unsaved usage to the state. A failure shows in `problems`, and is retried later."""
         async with self._saving:
             for day in sorted(self._unsaved):
                 self._unsaved.remove(day)
@@ -156,7 +162,10 @@ class Ledger:
             self._rows = {day: rows for day, rows in self._rows.items() if day in {today(), *self._unsaved}}
 
     async def refresh(self) -> None:
-        """Read what other services have spent this month, and at the first call begin on earlier months."""
+        """Reload what other services have spent this month. A failure shows in `problems`.
+
+        The first call also starts to index earlier months, in the background.
+        """
         async with self._reading:
             try:
                 await asyncio.to_thread(self._others.read_month, month := today()[:7])
@@ -168,7 +177,7 @@ class Ledger:
             self._history = asyncio.create_task(self._read_history())
 
     async def query(self, wanted: UsageFilter) -> str:
-        """Return the rows as a JSON array."""
+        """Save pending usage, and return the rows that match `wanted` as the text of a JSON array."""
         await self.save()
         if self._history and wanted.since[:7] != self._read_month:
             await asyncio.shield(self._history)

@@ -54,12 +54,12 @@ class RateLimiter:
         return headers
 
     def charge(self, key: ApiKey, tokens: int, now: float) -> None:
-        """Take a finished request's tokens from the key's and its team's buckets."""
+        """Take `tokens` from the key's and its team's per-minute token buckets, which may go into debt."""
         for bucket in self._refill(key, now).get("tokens", ()):
             bucket.level -= tokens
 
     def follow(self, key: ApiKey, headers: Mapping[str, str], now: float) -> None:
-        """Set this limiter's levels from the headers that another limiter returned."""
+        """Set a key's bucket levels from the x-ratelimit headers of another limiter, to mirror that one."""
         for kind, of_kind in self._refill(key, now).items():
             full_in_s = float(headers[f"x-ratelimit-reset-{kind}"].removesuffix("s"))
             level = int(headers[f"x-ratelimit-limit-{kind}"]) * (1 - full_in_s / 60)
@@ -67,7 +67,7 @@ class RateLimiter:
                 bucket.level = level
 
     def _refill(self, key: ApiKey, now: float) -> dict[str, list[_TokenBucket]]:
-        """Return the key's and its team's buckets by kind, filled up to now."""
+        """Create or refill the key's and its team's buckets, and return them by "requests" and "tokens"."""
         buckets: dict[str, list[_TokenBucket]] = {}
         for account, quota in key.quotas.items():
             for kind, limit in (("requests", quota.requests_per_minute), ("tokens", quota.tokens_per_minute)):

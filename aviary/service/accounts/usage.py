@@ -24,7 +24,7 @@ class User(NamedTuple):
 
     @classmethod
     def of(cls, key: ApiKey | None, model: str) -> "User":
-        """Return the usage row's key for a request to `model` with an API key, or with none."""
+        """Return the User that a request to `model` is recorded under. Without `key`, only `model` is set."""
         return cls(key.tenant, key.label, key.team or "", model) if key else cls("", "", "", model)
 
     @property
@@ -44,6 +44,7 @@ class Spend(NamedTuple):
         return Spend(self.tokens + times * other.tokens, self.cost + times * other.cost)
 
     def is_within(self, other: "Spend") -> bool:
+        """Return whether neither the tokens nor the cost exceed `other`'s."""
         return self.tokens <= other.tokens and self.cost <= other.cost
 
 
@@ -69,7 +70,11 @@ class Usage(NamedTuple):
         return Usage(*map(sum, zip(self, other, strict=True)))
 
     def priced(self, price: Price | None, cache_written: int = 0) -> "Usage":
-        """Return the usage with its cost. `cache_written` is the prompt tokens an upstream cached."""
+        """Return the usage with its cost at `price`, or unchanged without one.
+
+        `cache_written` counts the prompt tokens that an upstream wrote to its cache, which have their own
+        price.
+        """
         if not price:
             return self
         tokens_and_prices = (

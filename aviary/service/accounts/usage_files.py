@@ -48,7 +48,7 @@ class Totals(NamedTuple):
 
 
 def list_files(store: Store, month: str = "") -> dict[UsageFile, str]:
-    """Return the files of one month, or of all, each with its stamp."""
+    """Map the usage files of one month, or of all, to stamps that change when they are written."""
     return {
         UsageFile(folder, found["period"], found["run"]): stamp
         for folder in (FOLDER, FIRST_FOLDER)
@@ -58,7 +58,7 @@ def list_files(store: Store, month: str = "") -> dict[UsageFile, str]:
 
 
 def read_rows(store: Store, file: UsageFile) -> Rows:
-    """Read a usage file of either format, as usage by user. Raise Damaged if it is corrupt."""
+    """Read a day's usage file of either format, as usage by user. Raise Damaged if corrupt or missing."""
     stored = store.read(file.path) or b""
     try:
         if file.folder == FIRST_FOLDER:
@@ -86,7 +86,7 @@ def write_totals(store: Store, file: UsageFile, totals: Totals) -> None:
 
 
 def add_spent(spent: Spent, rows: Mapping[User, Usage]) -> Spent:
-    """Add what rows have cost to each of their accounts, and return `spent`."""
+    """Add the rows' tokens and cost to their key's and team's accounts in `spent`, and return it."""
     for user, usage in rows.items():
         for account in user.accounts:
             spent[account] = spent.get(account, Spend()).plus(usage.spend)

@@ -63,7 +63,7 @@ class UsageIndex:
             database.execute(f"INSERT INTO usage SELECT {columns} FROM json_each(?)", [json.dumps(values)])
 
     def query(self, wanted: UsageFilter) -> str:
-        """Return a JSON array with one row for each day, key and model. The database writes it."""
+        """Return the usage that matches `wanted` as JSON text, with a row for each day, key and model."""
         given = {name: value for name, value in wanted._asdict().items() if value is not None}
         matches = "".join(f" AND {name} = :{name}" for name in given.keys() - {"since", "until"})
         query = f"""

@@ -41,7 +41,7 @@ class Aliases:
         self._table, self._audit = table, audit
 
     def describe(self) -> list[dict[str, Any]]:
-        """List each alias with the models that really answer it, and those of its models that are gone."""
+        """List each alias as JSON: its serving models with their shares, its missing ones, and its source."""
         directory, configs = Directory(aliases=self.document.content.aliases), self._table.configs
         serving = directory.serving_aliases(configs)
         return [

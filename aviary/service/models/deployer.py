@@ -23,7 +23,10 @@ class Deployer(Protocol):
         credentials: Mapping[str, str],
         commits: Mapping[str, Commits],
     ) -> Preflight:
-        """Check that models can run beside those that they do not replace, and make a version of each."""
+        """Check that the configs can run beside the `running` models that they do not replace.
+
+        Return a version of each, with notes, or raise SetupError. `commits` pins Hub commits, by model.
+        """
 
     async def has_room(self, demands: Sequence[Demand]) -> bool:
         """Return whether these can start while all that is running stays."""
@@ -35,7 +38,7 @@ class Deployer(Protocol):
         """Wait until so many replicas are ready, or raise `SetupError` with the cause."""
 
     def is_pooled(self, config: ModelConfig) -> bool:
-        """Return whether such a model sleeps in the pool of models on demand, and so starts no replica."""
+        """Return whether the model runs in the shared pool of on-demand models, and so starts asleep."""
 
     async def rescale(self, deployment: str, version: ModelVersion, replicas: int) -> None:
         """Give a deployment new scaling settings, and wait until any replicas beyond them are gone."""
@@ -50,7 +53,7 @@ class Deployer(Protocol):
         """Begin to send routers the changed table or directory, without waiting."""
 
     async def announce(self) -> None:
-        """Publish, and wait until every request follows the change."""
+        """Publish the table and the directory, and wait until every router has applied them."""
 
     async def collect(self) -> None:
         """Bring the service's counters and usage up to date with every request that has ended."""

@@ -24,7 +24,11 @@ def choose_replica_to_evict(
     free: Mapping[str, Resources],
     addable: Sequence[Resources],
 ) -> ReplicaReport | None:
-    """Pick a replica to evict for a model that waits for room, or None. `replicas` has the idlest first."""
+    """Return the next replica to evict for a model that waits for room and has no ready replica.
+
+    Only ready replicas of models that may scale to zero qualify. `replicas` has the idlest first. Return None
+    if evicting would not make enough room, or if one is already leaving.
+    """
     if any(replica.state == "parked" and replica.workers for replica in replicas):
         return None  # One is already leaving.
     served = {replica.app for replica in replicas if replica.state == "ready"}

@@ -30,7 +30,7 @@ class KeptModels(Content):
 
     @classmethod
     def from_first_version(cls, data: Any) -> Self:
-        """Read a list that knew no `runner: auto`, and leave its models on the runner that they had."""
+        """Build the list from `service-v1` JSON. A model with no runner gets `torch`, its old default."""
         for config in (*data.get("serving", {}).values(), *data.get("before", {}).values()):
             config["engine_config"].setdefault("runner", "torch")
         return super().from_first_version(data)
@@ -53,7 +53,7 @@ class KeptModels(Content):
         )
 
     def without(self, models: Collection[str]) -> Self:
-        """Return a copy with no record of these models."""
+        """Return a copy with no record of these models, their earlier versions included."""
         parts: dict[str, dict[str, Any]] = {
             "serving": self.serving,
             "before": self.before,
@@ -76,7 +76,10 @@ def models_file(store: Store, service_name: str) -> DocumentFile[KeptModels]:
 
 
 def find_kept_models(store: Store, service_name: str) -> KeptModels:
-    """Return the models to restore: this service name's, or if it has none, the state's only list."""
+    """Read the models to restore: this service name's list, or if it has none, the state's only list.
+
+    Raise SetupError if there are several to choose from.
+    """
     stored = {*store.names(FOLDER), *store.names(MARKERS)}
     names = {name[len(_PREFIX) : -len(_SUFFIX)] for name in stored if name.startswith(_PREFIX)}
     names |= {DEFAULT_NAME} if _FIRST_VERSION in store.names(FIRST_FOLDER) else set()

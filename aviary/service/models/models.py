@@ -66,7 +66,10 @@ class Models:
         return list({**self._table.entries, **self.document.content.serving})
 
     async def start(self, versions: Sequence[ModelVersion], kept: KeptModels, actor: str) -> Applied:
-        """Start a service's initial models, and merge `kept` into the stored list, removing nothing."""
+        """Start a service's first models concurrently, and merge `kept` into the stored list.
+
+        Nothing is removed from the list. A model that fails is reported in the result, not raised.
+        """
         before, applied = self.document.content, Applied()
         await asyncio.gather(*(self._apply_one(version, applied, force=False) for version in versions))
         configs = [config for model, config in kept.serving.items() if model not in applied.errors]
@@ -104,7 +107,11 @@ class Models:
         prune: bool = False,
         dry_run: bool = False,
     ) -> Applied:
-        """Check the files, and then add, roll over and with `prune` remove models to match them."""
+        """Preflight the configs, and then add, update or roll over models to match them.
+
+        `prune` removes all other models, `force` restarts unchanged ones, and `dry_run` returns only the
+        plan.
+        """
         if self.document.content.on_demand:
             configs = [config.as_on_demand() for config in configs]
         unlisted = sorted({*self.known} - {config.model_id for config in configs})
@@ -129,12 +136,16 @@ class Models:
         leaving: Collection[str] = (),
         action: str = "model.apply",
     ) -> Applied:
-        """Apply the versions. If they all start, remove the `leaving` models, which serve until then."""
+        """Roll out the versions, store and audit them, and return each model's outcome or error.
+
+        The `leaving` models are removed afterwards if no version failed, or beforehand if the new versions
+        need their ids or resources.
+        """
         self._check(versions, leaving)
         applied = Applied()
 
         async def apply_and_keep(version: ModelVersion) -> None:
-            """Apply one version, and if that changed anything, audit and store it."""
+            """Roll out one version, and if that changed anything, audit it and add it to the stored list."""
             model, entries = version.config.model_id, self._table.entries
             old = entries[model].version if model in entries else None
             outcome = await self._apply_one(version, applied, force=force)
@@ -156,7 +167,10 @@ class Models:
         return applied
 
     async def remove(self, models: Collection[str], actor: str) -> Applied:
-        """Let the models' requests finish, and take them off the list. An unknown one stops it all."""
+        """Drain and stop the models, and take them off the stored list.
+
+        If one is unknown, raise ModelNotFound and remove none.
+        """
         if unknown := [model for model in models if model not in self.known]:
             raise ModelNotFound(unknown_name_message("model", unknown[0], self.known))
         await self._remove_all(models, actor, applied := Applied())
@@ -218,7 +232,7 @@ class Models:
         check_names(versions, staying)
 
     async def _must_remove_first(self, leaving: Collection[str], versions: Sequence[ModelVersion]) -> bool:
-        """Return whether the `leaving` models hold ids or resources that the new versions need."""
+        """Return whether the new versions need the `leaving` models' ids, or have no room beside them."""
         configs = (config for config in self._table.configs if config.model_id in leaving)
         taken = {name for config in configs for name in config.served_ids}
         plans = ((version, self._rollouts.plan(version, force=False)) for version in versions)

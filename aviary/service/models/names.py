@@ -17,7 +17,7 @@ _PURPOSES = {
 
 
 def purposes_of(versions: Iterable[ModelVersion]) -> dict[str, str | None]:
-    """Return what each model and adapter does, or None where its checkpoint has not been read."""
+    """Map each model's and adapter's id to a phrase for its task, such as "embeds", or None if unknown."""
     return {
         name: _PURPOSES.get(version.task or "") for version in versions for name in version.config.served_ids
     }
@@ -34,7 +34,10 @@ def check_interchangeable(subject: str, models: Collection[str], purposes: dict[
 
 
 def check_names(new: Collection[ModelVersion], staying: Collection[ModelVersion]) -> None:
-    """Check the fallbacks and aliases in the new versions' files, against all that will be served."""
+    """Raise SetupError if the new versions' aliases or fallbacks name unknown models or mix tasks.
+
+    An alias may not be a model's id either. `staying` are the other models that will be served.
+    """
     purposes, members = purposes_of([*staying, *new]), defaultdict[str, list[str]](list)
     for version in (*staying, *new):
         for alias in version.config.aliases:

@@ -24,7 +24,10 @@ async def check_in_subprocess(
     credentials: Mapping[str, str],
     commits: Mapping[str, Commits],
 ) -> Preflight:
-    """Run `check_models` in a subprocess, with `credentials` overriding the service's own."""
+    """Run `check_models` in a subprocess, and return its result or raise its error.
+
+    `credentials` override the service's own. If all models are remote, no subprocess is needed.
+    """
     if all(config.is_remote for config in configs):  # They have no files to read.
         return Preflight([remote_version(config, running, credentials) for config in configs], [])
     answer = await asyncio.to_thread(
@@ -39,7 +42,7 @@ async def check_in_subprocess(
 
 
 def _run_subprocess(question: bytes) -> bytes:
-    """Run this module in a subprocess with pickled arguments, and return its pickled answer."""
+    """Run this module in a subprocess on pickled arguments. Return its pickled answer, or b"" if it died."""
     with overridden({}):  # It waits until no model's own variables are in the environment.
         environment = dict(os.environ)
     command = [sys.executable, "-P", "-m", __name__]

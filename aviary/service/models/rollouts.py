@@ -30,7 +30,7 @@ class Rollouts:
         self._arriving: dict[str, ModelConfig] = {}
 
     def plan(self, version: ModelVersion, *, force: bool) -> Outcome:
-        """Return what `apply` would do."""
+        """Return the outcome that `apply` would have for this version, without changing anything."""
         config = version.config
         if not (old := self._table.entries.get(config.model_id)):
             return "added"
@@ -71,7 +71,10 @@ class Rollouts:
             await self._retire(old.deployment)
 
     async def drain_all(self, timeout_s: float | None) -> None:
-        """Refuse new requests, and wait for those in flight."""
+        """Mark the service as closing, which refuses new requests, and wait for those in flight.
+
+        Each deployment gets its model's graceful shutdown timeout, or `timeout_s` if that is shorter.
+        """
         self._table.is_closing = True
         await self._deployer.announce()
         await asyncio.gather(*(self._drain(name, timeout_s) for name in list(self._table.deployments)))
@@ -83,7 +86,10 @@ class Rollouts:
                 pass
 
     async def recover(self, strays: Collection[str]) -> None:
-        """Clean up after an earlier coordinator: stop orphaned deployments, and undo unfinished swaps."""
+        """Clean up after an earlier coordinator: stop the `strays`, and restart models left mid-swap.
+
+        Strays are deployments that serve no model.
+        """
         await asyncio.gather(*map(self._retire, strays))
         for entry in list(self._table.entries.values()):
             if entry.deployment is None:
@@ -159,7 +165,10 @@ class Rollouts:
         await self._retire(old.deployment)
 
     async def _swap(self, old: ModelEntry, version: ModelVersion, replicas: int) -> None:
-        """Stop the old version to make room for the new one. Requests wait meanwhile."""
+        """Stop the old version to make room, and then start the new one. Requests wait meanwhile.
+
+        If the new one fails, start the old one again, and raise SetupError.
+        """
         model, old_replicas = version.config.model_id, self._replicas_for(old.version.config)
         await self._route_to(model, old._replace(deployment=None))
         await self._retire(old.deployment)
@@ -174,9 +183,9 @@ class Rollouts:
         await self._route_to(model, old._replace(version=version, deployment=deployment))
 
     async def _restore(self, entry: ModelEntry, replicas: int) -> bool:
-        """Start an entry's version again, and return whether it became ready.
+        """Deploy an entry's version again, route its model to it, and return whether it became ready.
 
-        It serves the model even if not, so that callers are told the cause.
+        The route stays even if not, so that callers are told the cause.
         """
         deployment = await self._start(entry.version, replicas)
         await self._route_to(entry.version.config.model_id, entry._replace(deployment=deployment))
@@ -186,7 +195,10 @@ class Rollouts:
         return False
 
     def _replicas_for(self, config: ModelConfig) -> int:
-        """Return how many replicas a new version needs to take over its model's present load."""
+        """Return how many replicas a new version starts with: its model's present count, within its bounds.
+
+        A pooled model starts with 0.
+        """
         if self._deployer.is_pooled(config):
             return 0
         scaling = config.autoscaling
@@ -204,11 +216,12 @@ class Rollouts:
         return deployment
 
     async def _await_ready(self, deployment: str, replicas: int) -> None:
+        """Wait until so many replicas are ready, or raise SetupError. A remote model is ready at once."""
         if not deployment.startswith(REMOTE_PREFIX):
             await self._deployer.await_ready(deployment, replicas)
 
     async def _launch(self, version: ModelVersion, replicas: int) -> str:
-        """Start a deployment and wait until it is ready. Remove it if it fails."""
+        """Start a deployment, wait until it is ready, and return its name. If it fails, stop it and raise."""
         deployment = await self._start(version, replicas)
         try:
             await self._await_ready(deployment, replicas)
@@ -218,7 +231,7 @@ class Rollouts:
         return deployment
 
     async def _route_to(self, model: str, entry: ModelEntry | None) -> None:
-        """Route a model's new requests to `entry`, or refuse them if it is None."""
+        """Set a model's entry in the table, or with None delete it, and wait until all routers follow."""
         if entry:
             self._table.entries[model] = entry
         else:
@@ -226,7 +239,11 @@ class Rollouts:
         await self._deployer.announce()
 
     async def _drain(self, deployment: str, timeout_s: float | None = None) -> None:
-        """Wait for a deployment's requests. After the timeout they migrate, or end with an error."""
+        """Wait for a deployment's requests, and then drop it from the table.
+
+        The wait is at most the model's graceful shutdown timeout, or `timeout_s` if that is shorter. Requests
+        that remain then migrate, or end with an error.
+        """
         if version := self._table.deployments.get(deployment):
             limit_s = version.config.deployment_config.graceful_shutdown_timeout_s
             await self._deployer.drain(deployment, limit_s if timeout_s is None else min(limit_s, timeout_s))

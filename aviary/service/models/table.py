@@ -60,7 +60,7 @@ class ModelTable:
         return self._replicas_of(deployment) if deployment else []
 
     def counted_as(self, model: str) -> str:
-        """Return a model's id in the metrics, where thousands of adapters on demand count as their base."""
+        """Return a model id's label in the metrics. An on-demand adapter counts under its base model."""
         base = split_adapter_id(model)[0]
         if model in self.entries or base not in self.entries:
             return model
@@ -73,7 +73,11 @@ class ModelTable:
         return self._upstream_of(deployment) if deployment and version.config.is_remote else UpstreamReport()
 
     def state_of(self, model: str) -> str:
-        """Return a model's state, which for a local model is that of its most usable replica."""
+        """Return a model's state, which for a local model is that of its most usable replica.
+
+        It can also be "stopping", "swapping", "idle" when scaled to zero, or "resting" in an upstream's
+        cooldown.
+        """
         version, deployment, _ = self.entries[model]
         if self.is_closing or deployment is None:
             return "stopping" if self.is_closing else "swapping"

@@ -50,12 +50,18 @@ class ActorLauncher(Launcher):
         return bool(self._watchers) and all(watcher.done() and watcher.result() for watcher in self._watchers)
 
     def prepare(self) -> Path:
-        """Size the model if needed, and fetch its small files. Ray has set the model's environment here."""
+        """Estimate the model's memory if that is unknown, fetch its small files, and return their folder.
+
+        Ray has already set the model's environment variables in this process.
+        """
         self._footprint = self._footprint or footprint_on_its_runner(self.version.config)
         return fetch(self.version.config.engine_config, weights=False)
 
     async def reserve(self, on_wait: Callable[[str], None]) -> None:
-        """Create the workers' placement group or TPU slice, and wait up to `pg_timeout_s` for it."""
+        """Create the workers' placement group or TPU slice, unless it is already held, and wait for it.
+
+        `on_wait` is told why if that is slow. Raise SetupError after `pg_timeout_s`.
+        """
         if self.placement:
             return
         config, timeout_s = self.version.config, self._scaling.pg_timeout_s
@@ -132,6 +138,7 @@ class ActorLauncher(Launcher):
             self._server.close()
 
     async def wait_stopped(self) -> None:
+        """Wait up to a few seconds for the workers to exit."""
         if self._watchers:
             await asyncio.wait(self._watchers, timeout=_END_S)
 
@@ -181,5 +188,5 @@ async def _watch(rank: int, call: Awaitable[None], lose: Lose) -> bool:
 
 
 def _explain(rank: int, error: RayError) -> str:
-    """Word the failure of a rank's actor, without quoting its runtime environment."""
+    """Return the message for a failure of a rank's actor, without quoting its runtime environment."""
     return NO_RUNTIME_ENV if isinstance(error, RuntimeEnvSetupError) else explain_death(rank)

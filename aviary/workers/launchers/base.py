@@ -32,7 +32,10 @@ class Launcher(ABC):
         return False
 
     def prepare(self) -> Path:
-        """Return the folder of the checkpoint's small files. It may block."""
+        """Fetch the checkpoint's config and tokenizer, without weights, and return their folder.
+
+        This blocks.
+        """
         engine = self.version.config.engine_config
         with overridden(engine.env_vars):
             return fetch(engine, weights=False)
@@ -48,7 +51,7 @@ class Launcher(ABC):
         """
 
     async def measure(self, rank: int, process: ProcessId | None, *, with_descendants: bool) -> CpuUse:
-        """Measure a worker's use of the CPU. One that cannot be seen from here counts as hung."""
+        """Sample a worker's CPU use. One that is not on this machine gets an empty CpuUse, meaning hung."""
         if process and process.is_local:
             return await measure_cpu_use(process.pid, with_descendants=with_descendants)
         return CpuUse()
@@ -58,7 +61,7 @@ class Launcher(ABC):
         """End the workers, whose channels have been closed. Resources may be kept for a relaunch."""
 
     async def wait_stopped(self) -> None:  # noqa: B027
-        """Wait until the workers' memory is free, where nothing else would make their successors wait."""
+        """Wait, after `stop`, until the workers have freed their memory. By default, return at once."""
 
     def close(self) -> None:  # noqa: B027
         """Release the resources and processes that `stop` kept."""

@@ -67,7 +67,7 @@ class ForkedWorker:
 
 
 def _wait_for_exit(pid: int) -> None:
-    """Wait for a process that has closed its files. It may still hold its memory."""
+    """Wait up to a few seconds for a process to exit and free its memory. Off Linux, return at once."""
     if hasattr(os, "pidfd_open"):  # Only Linux has it.
         with os.fdopen(os.pidfd_open(pid)) as handle, selectors.DefaultSelector() as selector:
             selector.register(handle, selectors.EVENT_READ)
@@ -81,7 +81,11 @@ class Forker:
         self._start()
 
     def fork(self, store_socket: socket.socket | None = None) -> ForkedWorker:
-        """Ask for a new worker process. Return at once, even if the server is still importing."""
+        """Ask the fork server for a worker process, and return its handle without waiting.
+
+        The worker does nothing until the handle's `run`. `store_socket` is passed on to it, for the ranks to
+        meet at.
+        """
         ours, theirs = socket.socketpair()
         sockets = [each.fileno() for each in (theirs, store_socket) if each]
         with theirs:

@@ -12,9 +12,9 @@ class Seat(NamedTuple):
 
 
 def order_seats(seats: Sequence[Seat]) -> list[int]:
-    """Return the index of each rank's seat.
+    """Return the indices of `seats` in rank order: grouped by node, and within a node by GPU.
 
-    Neighbouring ranks talk most, so they share a node, in its GPUs' order.
+    Neighbouring ranks talk most, so they share a node. Without GPUs, the order is unchanged.
     """
     if not all(seat.gpu for seat in seats):
         return list(range(len(seats)))  # Each seat has the memory of its own rank's shard.
@@ -27,7 +27,7 @@ def order_seats(seats: Sequence[Seat]) -> list[int]:
 def gpu_variables(own: Seat, seats: Sequence[Seat]) -> dict[str, str]:
     """Return a rank's CUDA_VISIBLE_DEVICES: its own GPU first, then the group's others on its node.
 
-    NCCL copies directly only between GPUs that a rank can see.
+    NCCL copies directly only between GPUs that a rank can see. A rank with no GPU gets {}.
     """
     others = [seat.gpu for seat in seats if seat.node == own.node and seat.gpu != own.gpu]
     return {"CUDA_VISIBLE_DEVICES": ",".join([own.gpu, *others])} if own.gpu else {}

@@ -26,7 +26,7 @@ _sharing = threading.Lock()
 
 
 def keys_for_ray(config: ModelConfig) -> list[str]:
-    """Name the settings of a worker group that only a Ray cluster can honour."""
+    """Return the keys that the config sets for its workers and that need a Ray cluster, if any."""
     scaling, environment = config.scaling_config, config.engine_config.runtime_env
     keys = [f"engine_config.runtime_env.{key}" for key in sorted(environment.keys() - {"env_vars"})]
     keys += ["scaling_config.resources_per_worker"] * bool(scaling.resources_per_worker)
@@ -36,7 +36,7 @@ def keys_for_ray(config: ModelConfig) -> list[str]:
 
 
 def keys_for_serve(config: ModelConfig) -> list[str]:
-    """Name the settings of a whole deployment that only Ray Serve can honour."""
+    """Return the keys that the config sets and that need Ray Serve, `keys_for_ray` included."""
     scaling, options = config.autoscaling, config.deployment_config.ray_actor_options
     counts = {
         "min_replicas": scaling.min_replicas or config.deployment_config.on_demand,
@@ -52,14 +52,20 @@ def keys_for_serve(config: ModelConfig) -> list[str]:
 
 
 def environment_of(variables: dict[str, str]) -> dict[str, str]:
-    """Return a worker's environment, once no other model's variables are set. It may block."""
+    """Return a worker's environment: this process's, plus `variables`.
+
+    It blocks while another thread has a model's own variables set, so as not to copy those.
+    """
     with overridden({}):
         return worker_environment(variables)
 
 
 @contextmanager
 def shared_forker(environment: dict[str, str], *, for_vllm: bool = False) -> Iterator[Forker]:
-    """Yield the forker that all models with this environment share. The last user closes it."""
+    """Yield the fork server that all models with this environment share, starting it if needed.
+
+    The last user to leave closes it.
+    """
     key = frozenset(environment.items()), for_vllm
     with _sharing:
         forker, users = _forkers[key] = _forkers.get(key) or (Forker(environment, for_vllm=for_vllm), [])
@@ -89,7 +95,7 @@ class ProcessLauncher(Launcher):
         return self._forker is not None
 
     def prepare(self) -> Path:
-        """Find the GPUs and the workers' environment, and return the folder of the small files."""
+        """Fetch the config and tokenizer, and return their folder. Also find the GPUs and the environment."""
         self._gpus = visible_gpus() if self._scaling.num_gpus_per_worker else []
         self._environment = environment_of(self.version.config.engine_config.env_vars)
         return super().prepare()
@@ -146,7 +152,10 @@ def _report_death(lose: Lose, rank: int, _: object) -> None:
 
 
 def _on_own_thread(work: Callable[[], None]) -> asyncio.Future[None]:
-    """Run `work` on a new thread. It lasts as long as a worker, too long for the loop's own pool."""
+    """Run `work` on a new daemon thread, and return a future that resolves to None however it ends.
+
+    It lasts as long as a worker, which is too long for the event loop's thread pool.
+    """
 
     def run() -> None:
         """Run the work, and resolve the future however it ends."""

@@ -22,7 +22,7 @@ from aviary.workers.messages import Failed, Hello
 
 class RelayLauncher(Launcher):
     def __init__(self, version: ModelVersion, cluster: str | None) -> None:
-        """Launch on the Ray address `cluster`. With None, the child starts a private cluster."""
+        """Store the Ray address `cluster` for `launch`. With None, that will start a private cluster."""
         super().__init__(version)
         self._cluster, self._cleanup = cluster, ExitStack()
         self._watcher: asyncio.Task[None] | None = None

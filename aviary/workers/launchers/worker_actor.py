@@ -34,7 +34,10 @@ class WorkerActor:
         return Seat(context.get_node_id(), ",".join(context.get_accelerator_ids().get("GPU", ())))
 
     def open_store(self, *, one_node: bool) -> tuple[str, int] | str:
-        """Return where the ranks will meet: a file if they share one node, or else a host and port."""
+        """Return where the ranks' torch.distributed store will be: a file's path if they share one node.
+
+        Otherwise open a listening socket for the next worker, and return its host and port.
+        """
         if one_node:  # torch's TCP store asks DNS for its peers' names, even on loopback.
             return str(ray_private.session_folder() / f"aviary-group-{secrets.token_hex(8)}")
         # Left to itself, it would listen on every interface.

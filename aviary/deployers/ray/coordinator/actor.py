@@ -33,7 +33,10 @@ _LATE_REPORT_S = 5  # After a new head has come, nodes find it at different time
 
 
 async def _or_error(work: Awaitable[Result]) -> Result | AviaryError:
-    """Return an error of ours as a value, since Ray would wrap a raised one in a traceback."""
+    """Await `work`, and return its result or the AviaryError that it raised.
+
+    Ray would wrap a raised one in a traceback.
+    """
     try:
         return await work
     except AviaryError as error:
@@ -69,7 +72,10 @@ class Coordinator:
         return self._address
 
     async def open_state(self, settings: ServiceConfig, owner: str | None) -> AviaryError | None:
-        """Open the service's state. Each router calls this, with its app as `owner`, before serving."""
+        """Open the service's state, and add `owner`'s keys from `settings`. Return the error, if any.
+
+        Each router calls this, with its app as `owner`, before serving.
+        """
         await self._recovered.wait()
         return await self._open_state(settings, owner)
 
@@ -86,13 +92,13 @@ class Coordinator:
         return await _or_error(self._deployer.start_routers(settings, listener))
 
     async def check_router_node(self, settings: ServiceConfig, node_id: str) -> AviaryError | None:
-        """Refuse a router whose uploads would go to its own node's disk."""
+        """Return an error if a router on this node would not see the head's state folder, or else None."""
         if node_id == ray.get_runtime_context().get_node_id() or settings.state_location.startswith("s3://"):
             return None
         return await _or_error(require_state(settings, [node_id]))
 
     async def enter(self, owner: Owner, build: str) -> list[ModelVersion] | None:
-        """Register an app's router. See `Declarations.enter`."""
+        """Register an app's router, and tie this actor to `serve shutdown`. See `Declarations.enter`."""
         await asyncio.to_thread(ray_private.end_with_serve, find_coordinator())
         return self._declarations.enter(owner, build)
 
@@ -114,7 +120,10 @@ class Coordinator:
         return await self._service.totals()
 
     async def await_events(self, seen: int) -> int:
-        """Long-poll until the event count differs from `seen`, and return the count."""
+        """Wait until the count of log lines and state changes differs from `seen`, and return the count.
+
+        It returns anyway after the long poll's timeout.
+        """
         await self._registry.until(lambda: self._registry.events != seen, _LONG_POLL_S)
         return self._registry.events
 
@@ -153,7 +162,7 @@ class Coordinator:
         return self._service.held_answers.get(owner, name, time.monotonic())
 
     async def delete_apps(self) -> None:
-        """Take all of Aviary's Serve apps off the cluster."""
+        """Delete all of Aviary's Serve apps, close the service, and forget its saved models."""
         await self._deployer.delete_all()
 
     async def _open_state(self, settings: ServiceConfig, owner: str | None) -> AviaryError | None:
@@ -209,7 +218,10 @@ class Coordinator:
         await self._service.rollouts.recover(strays)
 
     async def _await_replicas(self) -> None:
-        """Wait for the replicas to report. Routers would drop the streams of one that the table lacked."""
+        """Wait a few seconds, after a restart, for each deployment's replicas to report again.
+
+        Routers would drop the streams of a replica that the first table lacked.
+        """
         registry = self._registry
 
         def have_reported() -> bool:

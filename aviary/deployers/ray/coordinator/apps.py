@@ -93,7 +93,10 @@ def deploy_router(
 
 
 def deploy_model(app: str, version: ModelVersion, replicas: int) -> None:
-    """Deploy a model version as a Serve app. Deploying it again changes only its replica count."""
+    """Deploy a model version as a Serve app, without waiting. Deploying it again changes only its scaling.
+
+    `replicas` is the initial count if the model autoscales.
+    """
     settings = version.config.deployment_config
     scaling = version.config.autoscaling
     options = settings.ray_actor_options.model_dump(exclude_none=True)
@@ -138,7 +141,10 @@ def own_apps() -> list[str]:
 
 
 def deleted(owners: Iterable[Owner]) -> list[Owner]:
-    """Return the owners whose app or deployment is gone. An app still being built lists none."""
+    """Return the owners whose Serve app, or whose deployment in it, no longer exists.
+
+    An app that is still being built lists no deployments, and does not count as deleted.
+    """
     present = {name: app.deployments for name, app in serve.status().applications.items()}
     return [
         owner

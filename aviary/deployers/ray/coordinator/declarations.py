@@ -24,11 +24,10 @@ class Declarations:
         self._failed_edits: dict[Owner, tuple[str, SetupError]] = {}
 
     def enter(self, owner: Owner, build: str) -> list[ModelVersion] | None:
-        """Register an app's router. Return the models that stay whatever the app lists.
+        """Register an app's router, and return the running models that are not this app's alone.
 
-        Return None if this build is applied already.
-
-        So a router that restarts undoes nothing that `aviary apply` has done since.
+        Those stay whatever the app now lists. Return None if this build has been applied already, so that a
+        router that restarts undoes nothing that `aviary apply` has done since.
         """
         known = self._registry.declared.get(owner, Declaration())
         self._record(owner, known)
@@ -39,7 +38,11 @@ class Declarations:
         return [version for version in self._service.table.versions if version.config.model_id not in leaving]
 
     async def declare(self, owner: Owner, build: str, versions: Sequence[ModelVersion]) -> None:
-        """Apply an app's models, and remove those that it no longer lists."""
+        """Apply an app's models, and remove those that neither it nor another app lists any more.
+
+        A build that is already applied does nothing. An edit that has failed raises its error again, with no
+        retry.
+        """
         async with self._locks[owner]:
             known = self._registry.declared.get(owner, Declaration())
             if known.build == build:
@@ -71,7 +74,7 @@ class Declarations:
         return True
 
     async def withdraw(self, owner: Owner) -> None:
-        """Remove the models of an application that has been deleted."""
+        """Forget a deleted Serve app, and remove those of its models that no other app lists."""
         entries, declared = self._entries[owner], self._registry.declared
         async with self._locks[owner]:
             if self._entries[owner] == entries and (

@@ -60,7 +60,10 @@ class RayDeployer:
         return has_room_for(*demands)
 
     async def start(self, version: ModelVersion, replicas: int) -> str:
-        """Deploy a version as a Serve app, or start the pool if it is pooled. Return its name."""
+        """Begin to deploy a version as a Serve app, and return the deployment's name.
+
+        A pooled model only gets a name, and the pool's actor is started. It loads at its first request.
+        """
         if is_pooled(version.config):
             self.pool.start()
             return POOLED_APP_PREFIX + secrets.token_hex(6)
@@ -69,7 +72,10 @@ class RayDeployer:
         return app
 
     async def await_ready(self, deployment: str, replicas: int) -> None:
-        """Wait until so many replicas are ready, or raise SetupError if one fails or has no room."""
+        """Wait until so many replicas are ready, or until the autoscaler has settled for fewer.
+
+        Raise SetupError if one fails, or finds no room in time.
+        """
         registry, config = self.registry, self.table.deployments[deployment].config
         deadline = time.monotonic() + config.scaling_config.pg_timeout_s + 30  # Its process must start, too.
 
@@ -154,7 +160,10 @@ class RayDeployer:
         self._ending = asyncio.create_task(end())
 
     async def start_routers(self, settings: ServiceConfig, listener: SharedListener | None) -> str:
-        """Start the routers of `aviary run`, and return any note on them. Serve starts a Serve config's."""
+        """Deploy the routers of `aviary run`, and wait until they run. Return a note on their nodes, or "".
+
+        Serve itself starts the routers of a Serve config.
+        """
         refuse_if_closing = self._service.rollouts.refuse_if_closing
         async with self._starting_routers:
             refuse_if_closing()
@@ -170,7 +179,7 @@ class RayDeployer:
         return placement.note
 
     async def delete_all(self) -> None:
-        """Take every app of Aviary's off the cluster, and forget what was saved for the next coordinator."""
+        """Delete Aviary's Serve apps and the pool, close the service, and forget its saved models."""
         self.table.is_closing = True
         await self.announce()
         await self._service.rollouts.await_quiet()
@@ -184,7 +193,7 @@ class RayDeployer:
         ray_private.save_in_cluster(GUARD_KEY, None)
 
     def _save_soon(self) -> None:
-        """Save the table for the next coordinator. Changes that come together are saved once."""
+        """Schedule `_save` on the event loop, so that changes that come together are saved once."""
         self._saving = self._saving or asyncio.get_running_loop().call_soon(self._save)
 
     def _save(self) -> None:

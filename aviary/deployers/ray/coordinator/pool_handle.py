@@ -17,9 +17,9 @@ _NAME = "aviary-pool"
 
 
 def is_pooled(config: ModelConfig) -> bool:
-    """Return whether a model on demand runs in the shared pool actor.
+    """Return whether a model is on demand, and can run in the shared pool actor on the head node.
 
-    The others scale to zero as Serve apps, since only Ray can give them a GPU or another node.
+    Other on-demand models scale to zero as Serve apps, since only Ray can give them a GPU or another node.
     """
     needs_ray = config.scaling_config.num_gpus_per_worker or keys_for_serve(config)
     return config.deployment_config.on_demand and not needs_ray
@@ -46,7 +46,10 @@ class PoolHandle:
         return self.actor
 
     async def wake(self, app: str, version: ModelVersion) -> SetupError | None:
-        """Load a model in the pool. Return the error if it cannot start."""
+        """Ask the pool's actor to load a model, and wait briefly. Return the error if it cannot start.
+
+        None does not mean that it is ready. If the actor has died, the next call starts another.
+        """
         actor = self.start()
         try:
             error: SetupError | None = await actor.wake.remote(app, version, self.gigabytes)

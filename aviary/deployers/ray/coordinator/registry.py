@@ -87,7 +87,11 @@ class Registry:
         return [peer.report for peer in self._routers.values()]
 
     def publish(self, *, always: bool = False) -> None:
-        """Rebuild the routing table, and send its changes to the routers."""
+        """Rebuild the routing table, send any changes to the routers, and wake the callers of `until`.
+
+        With `always`, a new revision is sent even if nothing changed. Nothing is sent while `publishing` is
+        off.
+        """
         table = RoutingTable(
             revision=self.table.revision,
             routes={model: self._route(model) for model in self.models.entries},
@@ -120,7 +124,10 @@ class Registry:
         await self.until(lambda: all(router.revision >= revision for router in self.routers()))
 
     async def hear_routers(self) -> None:
-        """Force a fresh report from each router, so that the counts include every finished request."""
+        """Force a fresh report from each router, and wait up to a few seconds for them.
+
+        The counts then include every finished request.
+        """
         self.publish(always=True)
         revision = self.table.revision
         await self.until(
@@ -259,7 +266,10 @@ class Registry:
                 peer.channel.send(Room(keep=False, reason="its workers' node is being drained"))
 
     def _share_room(self) -> None:
-        """Wake parked replicas that must run, and evict an idle one if another is waiting for resources."""
+        """Wake parked replicas whose models may not scale to zero, and evict one for a model that waits.
+
+        The evicted replica is the longest idle one that helps. Pooled models are left to their pool.
+        """
         placed = (
             peer for peer in self._replicas.values() if not peer.report.app.startswith(POOLED_APP_PREFIX)
         )

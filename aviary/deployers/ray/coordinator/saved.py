@@ -28,7 +28,10 @@ SavedModels = tuple[dict[str, ModelEntry], dict[str, ModelVersion], dict[Owner, 
 
 
 def dump_models(saved: SavedModels) -> bytes:
-    """Serialize the models, deployments and declarations as plain data, in the `models-v3` format."""
+    """Pickle the models, deployments and declarations as plain data, in the `models-v3` format.
+
+    The result includes the models' credentials.
+    """
 
     def plain(version: ModelVersion) -> dict[str, Any]:
         """Convert a model version to a dict of built-in types."""
@@ -73,12 +76,18 @@ def load_models(content: bytes) -> SavedModels:
 
 
 def dump_settings(settings: dict[str, ServiceConfig]) -> bytes:
-    """Serialize each owner's settings. The first names the state."""
+    """Pickle each owner's settings as plain data, without `telemetry`.
+
+    The order is kept, since the first owner's settings choose the state after a restart.
+    """
     return pickle.dumps({owner: each.model_dump(exclude={"telemetry"}) for owner, each in settings.items()})
 
 
 def load_settings(content: bytes) -> dict[str, ServiceConfig]:
-    """Read either version. The older one is JSON, and has no keys: its routers hold their own."""
+    """Deserialize each owner's settings, from either `state-v2` or `state-v1`.
+
+    The older format is JSON for one unnamed owner, and has no API keys.
+    """
     if not content.startswith(b"["):
         return {owner: ServiceConfig(**plain) for owner, plain in pickle.loads(content).items()}
     location, keeps_models, on_demand_gb = json.loads(content)

@@ -20,7 +20,7 @@ class Occupancy:
         self._count, self._changed = self._count + count, now
 
     def take_mean(self) -> float:
-        """Return the mean since the last call."""
+        """Return the time-weighted mean number of requests since the last call, and start a new period."""
         self.add(0)
         mean = self._seconds / max(self._changed - self._taken, 1e-9)
         self._seconds, self._taken = 0, self._changed
@@ -28,9 +28,10 @@ class Occupancy:
 
 
 def count_replicas(context: Any) -> tuple[float, dict[str, Any]]:
-    """Return the number of replicas that the load calls for. This is Serve's autoscaling policy.
+    """Return the number of replicas that the load calls for, unrounded, and an empty policy state.
 
-    Serve adds the delays, factors and bounds, and counts the requests that wait for a replica.
+    This is Serve's autoscaling policy. Serve adds the delays, factors and bounds, and counts the requests
+    that wait for a replica.
     """
     if not context.current_num_replicas:
         return context.target_num_replicas, {}

@@ -20,9 +20,10 @@ from aviary.workers.launchers.actors import ActorLauncher
 
 class ModelReplica(HeldHealthCheck):
     async def __init__(self, version: ModelVersion) -> None:  # type: ignore[misc]
-        """Start the workers. It never raises, so that a failed replica can tell callers the cause.
+        """Start the replica's workers, and wait until they are ready or have failed.
 
-        Serve would retry and then give up.
+        A failure is not raised, so that the replica can tell callers the cause. Serve would retry and then
+        give up.
         """
         prepare_process()
         own_variables = version.config.deployment_config.ray_actor_options.runtime_env.get("env_vars") or {}
@@ -40,7 +41,10 @@ class ModelReplica(HeldHealthCheck):
         await self._host.drain()
 
     async def __call__(self) -> SetupError | None:
-        """Wait until the replica is ready. The call shows Serve that requests wait, to scale up from zero."""
+        """Wake the workers, wait briefly for them, and return the error if they cannot start.
+
+        Routers make this call so that Serve sees a waiting request, and scales up from zero.
+        """
         return await self._host.wake()
 
     async def record_autoscaling_stats(self) -> dict[str, float]:

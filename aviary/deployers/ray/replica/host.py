@@ -52,7 +52,7 @@ class ReplicaHost:
     client: EngineClient
 
     def __init__(self, name: str, app: str, node: str) -> None:
-        """Create the host of the replica `name`, of the deployment `app`, on `node`."""
+        """Store the replica's `name`, deployment `app` and `node`. Nothing is started until `open`."""
         self._id, self._app, self._node = name, app, node
         self._actor_name = str(ray.get_runtime_context().get_actor_name())
         self._outboxes: set[Outbox] = set()
@@ -65,7 +65,10 @@ class ReplicaHost:
         self.client = new_client(on_change=self._uplink.report, on_step=self._end_step)
 
     async def wake(self) -> SetupError | None:
-        """Wait until the engine is ready, or return why it cannot start. Routers call this while none is."""
+        """Wake the workers, and wait up to a second for them. Return the error if they cannot start.
+
+        None does not mean that they are ready.
+        """
         try:
             await self.client.hold()
         except SetupError as error:
@@ -124,7 +127,7 @@ class ReplicaHost:
         self.occupancy.add(-1)
 
     def _end_step(self) -> None:
-        """Have each router's outbox send what the engine step has produced."""
+        """Have each router's outbox send the engine step's deltas, now or after its merge window."""
         for outbox in self._outboxes:
             outbox.end_step()
 

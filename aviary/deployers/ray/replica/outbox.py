@@ -32,7 +32,10 @@ class Outbox:
             self._held[key] = delta
 
     def end_step(self) -> None:
-        """Send the buffered deltas. With many streams, merge them for a window, except firsts and lasts."""
+        """Send the buffered deltas, or with many streams hold them until the merge window ends.
+
+        A job's first and last deltas are always sent at once.
+        """
         if not self._held:
             return
         window = min(max(len(self._held) / _CHUNKS_PER_SECOND, MERGE_WINDOW_S), _MAX_WINDOW_S)

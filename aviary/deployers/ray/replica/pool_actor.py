@@ -26,7 +26,10 @@ class PoolActor:
         self._forgetting = asyncio.create_task(self._forget_sleepers())
 
     async def wake(self, app: str, version: ModelVersion, gigabytes: float | None) -> SetupError | None:
-        """Load a model, evicting others to stay within `gigabytes`. Return the error if it cannot start."""
+        """Begin to load a model, evicting others to stay within `gigabytes`, and wait briefly for it.
+
+        Return the error if it cannot start. None does not mean that it is ready.
+        """
         self._pool.limit(gigabytes)
         self._asked[app] = time.monotonic()
         async with self._opening:

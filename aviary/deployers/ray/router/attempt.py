@@ -23,7 +23,11 @@ class Attempt:
         self._outcome: asyncio.Future[Outcome] = asyncio.Future()
 
     async def run(self, work: Work, sequences: int) -> Outcome:
-        """Send the work to the replica, and wait for its outcome. `sequences` counts as load meanwhile."""
+        """Send the work to the replica, and return its outcome, or `Retry` if it cannot be reached.
+
+        `sequences` counts as the replica's load meanwhile. Unless the work ends normally, it is cancelled
+        there.
+        """
         loads, ticket = self._dispatcher.loads, secrets.token_hex(8)
         link, channel = self._dispatcher.link(self._app, self._replica), None
         loads[self._replica] += sequences
@@ -67,7 +71,10 @@ class Attempt:
         self.end(Retry(lost_worker=True) if self.is_accepted else Retry(dead_replica=self._replica))
 
     def review(self) -> None:
-        """End with a retry if the app has left the table, or the replica is unready before accepting."""
+        """Recheck the attempt after a change of the routing table, and end it with `Retry` if it is stale.
+
+        It is stale if its app is gone, or if its replica is no longer ready and has not accepted it.
+        """
         replicas = self._dispatcher.table.apps.get(self._app)
         if not replicas or not (self.is_accepted or self._replica in replicas.ready):
             self.end(Retry())

@@ -20,7 +20,10 @@ class Balancer:
         self._moved: OrderedDict[bytes, str] = OrderedDict()
 
     def choose(self, replicas: Collection[str], loads: Mapping[str, int], affinity: Affinity | None) -> str:
-        """Return the replica for a request: its affinity's, unless that is too busy, or the least loaded."""
+        """Return the replica that a request's `affinity` hashes to, or the next one that is not too busy.
+
+        A request that had to move stays with its new replica. Without an affinity, return a least loaded one.
+        """
         min_load = min(loads.get(replica, 0) for replica in replicas)
         if not affinity:
             return random.choice([replica for replica in replicas if loads.get(replica, 0) == min_load])

@@ -103,7 +103,10 @@ class ClusterBackend:
         return await RoutedRun(self._dispatcher, self._deployed_as(model), query).answer()
 
     async def admit(self, key: ApiKey) -> dict[str, str]:
-        """Count a request against a key's limits, at the coordinator or else locally. Return the headers."""
+        """Count a request against a key's limits, and return the x-ratelimit headers or raise RateLimited.
+
+        The coordinator decides, or while it is away, this router's own copy of the limits.
+        """
         verdict: dict[str, str] | AviaryError
         try:
             verdict = await self._coordinator.ask_quickly(lambda coordinator: coordinator.admit.remote(key))
@@ -140,7 +143,7 @@ class ClusterBackend:
     def take_usage(self) -> tuple[dict[User, Usage], tuple[str, ...]]:
         """Return and clear the usage and the ended claims that are not yet reported to the coordinator.
 
-        They are held back from one that has stopped answering, since they would be lost with it.
+        While it is unresponsive, return nothing and keep them, since they would be lost with it.
         """
         if not self._coordinator.is_responsive:
             return {}, ()

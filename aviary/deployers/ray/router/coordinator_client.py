@@ -49,7 +49,10 @@ class CoordinatorClient:
         raise CoordinatorAway
 
     async def ask_quickly(self, call: ActorCall) -> Any:
-        """Call with a short timeout. After a timeout, later calls fail at once until this one ends."""
+        """Return a call's result, or raise CoordinatorAway if it takes more than a few seconds.
+
+        A late call keeps running, and until it ends, other quick calls fail at once.
+        """
         if not self.is_responsive:
             raise CoordinatorAway
         asking = asyncio.create_task(self.ask(call))
@@ -60,7 +63,10 @@ class CoordinatorClient:
         raise CoordinatorAway
 
     def tell(self, call: ActorCall) -> None:
-        """Fire and forget a call. It is dropped during an outage, when Ray would queue it without bound."""
+        """Make a call without waiting for its result, or drop it if the coordinator is unresponsive.
+
+        Ray would queue such calls without bound.
+        """
         if self.is_responsive:
             call(self._uplink.coordinator)
 

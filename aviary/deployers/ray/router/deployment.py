@@ -122,7 +122,10 @@ class Router(HeldHealthCheck):
 
 
 async def _open_state(settings: ServiceConfig, app: str) -> None:
-    """Have the coordinator take on this app's keys. Raise if a router may not run on this node."""
+    """Have the coordinator open the state, and add this app's keys.
+
+    Raise if that fails, or if this node does not see the head's state.
+    """
     coordinator, node_id = find_coordinator(), ray.get_runtime_context().get_node_id()
     for method, argument in ((coordinator.check_router_node, node_id), (coordinator.open_state, app)):
         if error := await method.options(max_task_retries=-1).remote(settings, argument):

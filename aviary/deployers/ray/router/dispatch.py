@@ -64,13 +64,17 @@ class Dispatcher:
         return {replica for replica in listed if self.knows(app, replica)}
 
     def link(self, app: str, replica: str) -> Link:
-        """Return the connection to a replica, opening a new one if there is none or it was lost."""
+        """Return the connection to a listed replica, opening it at the first use. It reconnects by itself."""
         if (app, replica) not in self._links:
             self._links[app, replica] = Link(self.table.apps[app].addresses[replica], self._note_change)
         return self._links[app, replica]
 
     async def wake(self, app: str) -> SetupError | None:
-        """Scale a model up from zero, through the pool or Serve's queue. Call it in its own task."""
+        """Ask for a replica of `app`, through the pool or Serve's queue. Return the error if it cannot start.
+
+        None does not mean that one is ready. Call it in its own task, since it sets the task's Serve request
+        id.
+        """
         error = None
         with suppress(CoordinatorAway, RayError, RayServeException, KeyError):
             if app.startswith(POOLED_APP_PREFIX):

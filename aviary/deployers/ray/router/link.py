@@ -45,7 +45,7 @@ class Link:
         self._connecting = asyncio.create_task(self._stay_connected(address, on_return))
 
     async def channel(self) -> Channel | None:
-        """Wait for the connection to open, and return it. Return None if it failed or was lost."""
+        """Wait for the first try at connecting, and return the channel, or None while it is down."""
         await self._was_tried.wait()
         return self._channel
 

@@ -42,7 +42,10 @@ class RoutedRun(ResumingRun):
         self._current.end(Retry())
 
     def _note_lost_worker(self) -> None:
-        """Count a failover. Avoid the replica next time, unless the request is a suspect."""
+        """Count a failover, and avoid that replica in the next attempt.
+
+        A request that is suspected of crashing workers is pinned to it instead.
+        """
         self._shunned = {self.replica}
         # A suspect stays on its replica, so that it can kill no other.
         self._pinned = self.replica if self._losses.is_suspect else ""
@@ -56,7 +59,11 @@ class RoutedRun(ResumingRun):
             self._move_to("")
 
     async def _attempt(self, work: Work) -> Outcome:
-        """Run the work on a chosen replica, or wait for one. A refusal is retried if others may accept."""
+        """Run the work once on a replica that the balancer or a pin chooses, and return the outcome.
+
+        If none is ready, wait for one and return `Retry`. A refusal also becomes `Retry` if another may
+        accept.
+        """
         dispatcher = self._dispatcher
         self._move_to(self._pick_app())
         ready = dispatcher.ready(self._app)
@@ -86,7 +93,10 @@ class RoutedRun(ResumingRun):
         return outcome
 
     async def _await_replica(self) -> Outcome:
-        """Wake the app, and wait in the router's queue until it has a ready replica or is replaced."""
+        """Wake the app, and wait in the router's queue until it has a ready replica or is replaced.
+
+        Return `Retry`, or the SetupError if it cannot start. Raise Overloaded if the queue is full.
+        """
         dispatcher, app, work = self._dispatcher, self._app, self._work
         tenant, background = (work.tenant, work.background) if isinstance(work, Request) else ("", False)
         bounds = None if self._weights else self._settings  # No replica is there to bound the queue.
@@ -100,7 +110,10 @@ class RoutedRun(ResumingRun):
                 waking.cancel()
 
     def _pick_app(self) -> str:
-        """Return the app for the next attempt, or "" to wait. A started request sticks to its app."""
+        """Return the app for the next attempt, or "" to wait. An accepted request keeps its app if it can.
+
+        Otherwise raise if the service is closing, or the model has been removed or has become remote.
+        """
         table = self._dispatcher.table
         if self._weights and self._app in table.apps:
             return self._app

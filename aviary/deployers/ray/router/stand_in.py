@@ -32,7 +32,10 @@ class StandInAccounts:
         return self.rate_limiter.admit(key, time.monotonic())
 
     def reserve(self, key: ApiKey, claim: Claim) -> Grant:
-        """Reserve from this router's share of the budgets. Raise CoordinatorAway once that is spent."""
+        """Reserve from this router's share of the key's budgets.
+
+        Raise BudgetSpent if a whole budget is used up, or CoordinatorAway if only this router's share is.
+        """
         # The ceiling limits an answer's length, and a share must not make an answer silently short.
         ceiling = self._whole.reserve(key, claim).ceiling
         try:
@@ -56,7 +59,10 @@ class StandInAccounts:
         return own if counted == self._table.spent[account] else Spend()
 
     def _left(self, account: str, quota: Quota, *, parts: int) -> Spend:
-        """Return one of `parts` equal shares of what a budget had left, less what was spent here since."""
+        """Return one of `parts` equal shares of what a budget had left, less what was spent here since.
+
+        Raise CoordinatorAway if the routing table has no total for the account.
+        """
         if account not in self._table.spent:
             raise CoordinatorAway
         left = budget_of(quota).plus(self._table.spent[account], -1)
