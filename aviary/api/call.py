@@ -87,10 +87,12 @@ class Call:
 
     def may_use(self, name: str) -> bool:
         """Return whether the key may use this model, adapter or alias."""
-        if not self.key or self.key.models is None or name in self.key.models or name in self._behind_aliases:
+        allowlists = self.key.allowlists if self.key else []
+        if not allowlists or name in self._behind_aliases:
             return True
         card = self.backend.models().get(name)
-        return bool(card and card.is_from_source and any_adapter_of(str(card.parent)) in self.key.models)
+        wildcard = any_adapter_of(str(card.parent)) if card and card.is_from_source else None
+        return all(name in allowed or wildcard in allowed for allowed in allowlists)
 
     def models(self) -> list[ModelCard]:
         """Return the cards of the models that the key may use."""

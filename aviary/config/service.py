@@ -115,12 +115,14 @@ class ApiKey(KeyLimits):
         has_request_rate = any(quota.requests_per_minute for quota in self.quotas.values())
         return has_request_rate or self.has_token_rate or self.is_budgeted
 
+    @property
+    def allowlists(self) -> list[tuple[str, ...]]:
+        """The key's and its team's lists of models, where they have one. Each must allow a model."""
+        return [quota.models for quota in (self, self.team_quota) if quota and quota.models is not None]
+
     def in_team(self, team: Team) -> Self:
-        """Return the key with its team's quota, and with only the models that both allow."""
-        models = self.models
-        if team.models is not None:
-            models = tuple(name for name in team.models if models is None or name in models)
-        return self.model_copy(update={"models": models, "team_quota": team})
+        """Return the key with its team's limits and models attached."""
+        return self.model_copy(update={"team_quota": team})
 
     def without_rate_limits(self) -> Self:
         lifted = {"requests_per_minute": None, "tokens_per_minute": None}

@@ -221,6 +221,17 @@ def test_a_key_uses_only_the_adapters_that_it_names_and_each_is_counted(service)
     assert "key2" in {row["key"] for row in rows}
 
 
+@pytest.mark.parametrize(
+    ("team", "of_team", "of_key"), [("a", "owl:*", "owl:wren"), ("b", "owl:wren", "owl:*")]
+)
+def test_a_key_uses_the_adapters_that_both_it_and_its_team_allow(service, team, of_team, of_key):
+    ok(service.admin().post("/teams", json={"name": team, "models": [of_team]}))
+    key = new_key(service, f"in-{team}", team=team, models=[of_key])
+    names = "owl", "owl:wren", "owl:rook"
+    statuses = [service.api(name, key).send("/v1/completions", prompt="a").status_code for name in names]
+    assert statuses == [404, 200, 404]
+
+
 def test_the_copies_that_were_used_longest_ago_are_deleted(tmp_path):
     for number, name in enumerate(("oldest", "older", "model", "in use")):
         (tmp_path / name / "1").mkdir(parents=True)

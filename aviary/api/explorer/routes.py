@@ -57,7 +57,7 @@ def mount(backend: Backend, service: ServiceConfig) -> Mount:
         status = await backend.status()
         models = [describe_model(card, status.get(card.parent or card.id, {})) for card in cards]
         key = call.key
-        caller = {"owner": key.tenant if key else "", "is_limited": bool(key and key.models is not None)}
+        caller = {"owner": key.tenant if key else "", "is_limited": bool(key and key.allowlists)}
         described = {"models": models, "aliases": aliases, "has_admin_routes": service.has_admin_routes}
         return json_response(described | caller, headers=_FRESH)
 

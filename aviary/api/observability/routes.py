@@ -20,8 +20,8 @@ async def metrics(call: CurrentCall) -> Response:
     totals, key = await call.backend.totals(), call.key
     # A removed model's series stay, so that its last counts are scraped.
     models = {model for _, model, _ in totals if model} | call.backend.models().keys()
-    if key and key.models is not None:
-        models &= set(key.models)
+    if key and key.allowlists:
+        models.intersection_update(*key.allowlists)
     else:
         models.add(WHOLE_SERVICE)
     if key:
