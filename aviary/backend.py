@@ -92,7 +92,7 @@ class _Ingress(DeclaringRouter):
 
     @contextmanager
     def _call(self, method: str) -> Iterator[Call]:
-        """Open a logged call to the handle's `method`, and clean up after it."""
+        """Yield the Call for a request that came through a Serve handle. Log it as `method`, and clean up."""
         call = Call(self._backend, self._service)
         with (
             self._journal.request("handle", method, {"x-request-id": ray_private.request_id()}),

@@ -169,7 +169,7 @@ class UpstreamMeter(Meter):
         self._card, self._upstream_account = card, _account_of_upstream(card)
 
     async def open(self) -> Request:
-        """Reserve the request's maximum usage, and return it with its output capped to match.
+        """Return the request. Under a budget, reserve its maximum usage first, and cap its output to match.
 
         It also counts against the model file's limits for the upstream, and raises UpstreamBusy beyond them.
         """

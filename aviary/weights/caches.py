@@ -102,7 +102,7 @@ def write_checked(path: Path, content: bytes) -> None:
 def read_checked(path: Path) -> bytes | None:
     """Return the content that `write_checked` wrote, and mark the file as used.
 
-    Return None if it is missing or damaged. A damaged file is deleted, so that it is written again.
+    Return None if it is missing, empty, unreadable or damaged, and delete it so that it is written again.
     """
     with suppress(OSError), path.open("rb", buffering=0) as file:
         checksum, content = file.read(_CHECKSUM_BYTES), file.readall()

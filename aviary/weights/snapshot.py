@@ -138,7 +138,7 @@ def tensor_names(folder: Path) -> set[str] | None:
 def find_missing_or_damaged(folder: Path, layout: Layout = MODEL, *, weights: bool) -> str | None:
     """Return a message that names a checkpoint's first missing or damaged file, or None if it is usable.
 
-    The weight files are checked only with `weights`.
+    The config and the tokenizer need only exist. The weight files are checked only with `weights`.
     """
     if not (folder / layout.config).is_file():
         return f"{layout.config} is missing"

@@ -292,8 +292,8 @@ def _read_group_aliases(router: Settings, groups: dict[str, list[_Entry]]) -> di
 def _name_deployments(groups: dict[str, list[_Entry]], aliases: dict[str, str]) -> None:
     """Set each entry's model id and weighted aliases.
 
-    A name with several deployments becomes an alias over NAME/1, NAME/2, etc. Their shares follow `weight`,
-    `rpm` or `tpm`, and those with a later `order` get almost none.
+    A name with several deployments becomes an alias over their own ids, or else NAME/1, NAME/2, etc. Their
+    shares follow `weight`, `rpm` or `tpm`, and those with a later `order` get almost none.
     """
     for name, entries in groups.items():
         basis = next(

@@ -244,7 +244,10 @@ class InputProcessor:
             raise _too_long(f"at least {limits.max_input + 1}", limits, param)
 
     def _for_turn(self, sampling: Sampling, layout: ChatFormat, *, with_tools: bool) -> Sampling:
-        """Adjust sampling for a chat turn: show the markup's special tokens, and stop at the turn's end."""
+        """Adjust sampling for a chat turn: show the markup's special tokens, and stop at the turn's end.
+
+        `ignore_eos` adds no stop. `with_tools` lets the answer pass an end token that a tool call follows.
+        """
         added = self.tokenizer.added_tokens
         shown = self.tokenizer.added_tokens_in(layout.markup(with_tools=with_tools))
         next_turn = (

@@ -114,9 +114,9 @@ class ToolCallParser:
         return True
 
     def _read_object(self, keys: CallObject, unproven: list[str]) -> Reading[bool]:
-        """Read a call that is one JSON object, with members in any order. Return whether it was a call.
+        """Parse a tool call that is one JSON object, in any order, and emit its name and arguments.
 
-        The text that is consumed goes to `unproven`, so that it can be put back if it was not.
+        Return False if it names no allowed tool. The text read until then is in `unproven`, to be put back.
         """
         reader, early, has_arguments = self._reader, list[str](), False
         while member := (

@@ -159,7 +159,10 @@ class Staging:
             self._copied.record()
 
     def _list_extras(self, batch: Batch) -> Iterator[tuple[str, Ints, None]]:
-        """Yield the batch's arrays that only sparse attention and recurrent layers need, by name."""
+        """Yield the name and values of each input that only sparse attention or recurrent layers need.
+
+        The third item, for other inputs the name of an array that holds their length, is None.
+        """
         if "owners" in self._extras:
             yield "owners", _spread(np.diff(batch.starts))[0] * batch.block_tables.shape[2], None
         if "starts" in self._extras and batch.states is not None:

@@ -59,7 +59,7 @@ class PoolHandle:
         return error
 
     async def remove(self, app: str) -> None:
-        """Stop a pooled deployment, and drop it from the pool."""
+        """Ask the pool, which is started if need be, to stop and drop a deployment. Ignore Ray's errors."""
         with suppress(RayError):
             await self.start().remove.remote(app)
 
