@@ -28,7 +28,8 @@ OWN_ROUTERS = Owner(ROUTER_APP, "router")  # The routers of `aviary run`.
 BUILD_VARIABLE = "AVIARY_BUILD"
 MODEL_APP_PREFIX = "aviary-model-"
 
-_DEPLOYING = threading.Lock()  # Serve changes cloudpickle's global settings while it builds a deployment.
+# Serve changes cloudpickle's global settings while it builds a deployment, and while it reads a status.
+_PICKLING = threading.Lock()
 _COMMON: dict[str, Any] = {
     "max_ongoing_requests": 1_000_000,  # Aviary bounds its own queues, fairly and with a 429.
     "graceful_shutdown_wait_loop_s": 0.2,
@@ -83,7 +84,7 @@ def deploy_router(
     from aviary.deployers.ray.router.deployment import Router
 
     try:
-        with _DEPLOYING:
+        with _PICKLING:
             settings = service.model_copy(update={"router_nodes": placement.nodes})
             bound = router_deployment(Router, service.routers, placement).bind(settings, listener)
             # Routers with a port of their own stay off Serve's proxy, which has no TLS.
@@ -115,7 +116,7 @@ def deploy_model(app: str, version: ModelVersion, replicas: int) -> None:
         }
         count = {"autoscaling_config": scaling.model_dump(exclude_none=True) | limits}
     try:
-        with _DEPLOYING:
+        with _PICKLING:
             deployment = serve.deployment(
                 name=MODEL_DEPLOYMENT,
                 ray_actor_options=options,
@@ -129,15 +130,21 @@ def deploy_model(app: str, version: ModelVersion, replicas: int) -> None:
         raise SetupError(f"Ray refused the settings of {version.config.model_id}: {error}") from None
 
 
+def _applications() -> dict[str, Any]:
+    """Return the status of each Serve app, by name."""
+    with _PICKLING:
+        return dict(serve.status().applications)
+
+
 def app_state(app: str) -> str:
     """Return a Serve app's status, such as "RUNNING", or "NOT_STARTED" if there is no such app."""
-    status = serve.status().applications.get(app)
+    status = _applications().get(app)
     return status.status.value if status else "NOT_STARTED"
 
 
 def own_apps() -> list[str]:
     """List the Serve apps that Aviary has deployed for its models."""
-    return [name for name in serve.status().applications if name.startswith(MODEL_APP_PREFIX)]
+    return [name for name in _applications() if name.startswith(MODEL_APP_PREFIX)]
 
 
 def deleted(owners: Iterable[Owner]) -> list[Owner]:
@@ -145,7 +152,7 @@ def deleted(owners: Iterable[Owner]) -> list[Owner]:
 
     An app that is still being built lists no deployments, and does not count as deleted.
     """
-    present = {name: app.deployments for name, app in serve.status().applications.items()}
+    present = {name: app.deployments for name, app in _applications().items()}
     return [
         owner
         for owner in owners
