@@ -57,7 +57,8 @@ BEFORE_A_TOKEN = {
 @pytest.mark.parametrize("fault", BEFORE_A_TOKEN)
 def test_a_failure_before_the_first_token_falls_back_or_is_a_clear_error(gateway, protocol, fault):
     script, status, words = BEFORE_A_TOKEN[fault]
-    where = {"url": None if script else f"http://127.0.0.1:{free_port()}", "timeout_s": 0.3}
+    where = {"url": None if script else f"http://127.0.0.1:{free_port()}"}
+    where |= {"timeout_s": 0.3} if status == 504 else {}
     alone, spare = gateway.add(script, protocol, **where), gateway.add()
     answer = alone.send(CHAT, **ASKED)
     assert answer.status_code == status and any(each in answer.text for each in words.split("|")), answer.text
@@ -111,7 +112,8 @@ IN_MID_STREAM = {
 def test_a_failure_in_mid_stream_is_an_error_and_what_came_is_counted(gateway, protocol, fault):
     (then, read), spare, pieces = IN_MID_STREAM[fault], gateway.add(), []
     script = saying(WORDS[:3], then=then, pause_s=0.01)
-    api = gateway.add(script, protocol, stream_timeout_s=0.5, top={"fallbacks": [spare.model]})
+    patience_s = 2 if fault == "stalls" else 60
+    api = gateway.add(script, protocol, stream_timeout_s=patience_s, top={"fallbacks": [spare.model]})
     with pytest.raises(
         (openai.APIError, anthropic.APIError, ollama.ResponseError), match="The server behind"
     ) as caught:
@@ -142,7 +144,7 @@ def test_an_answer_is_whole_though_its_usage_never_comes(gateway):
 def test_a_caller_that_leaves_stops_the_upstream_and_pays_for_the_prompt(gateway, stream):
     api = gateway.add(saying(WORDS[:2], then=[STALL]) if stream else scripts.silent)
     with pytest.raises(openai.APITimeoutError if not stream else StopIteration):
-        client = gateway.service.client(KEY).with_options(timeout=1)
+        client = gateway.service.client(KEY).with_options(timeout=60 if stream else 1)
         with client.chat.completions.create(model=api.model, **ASKED, stream=stream) as chunks:
             next(chunk for chunk in chunks if "hunt" in (chunk.choices[0].delta.content or ""))
             raise StopIteration
