@@ -150,7 +150,8 @@ def test_a_client_that_leaves_stops_its_transcription_and_others_take_turns_with
     with leaving(service, "/v1/audio/transcriptions", data={"model": "ear"}, files={"file": endless}):
         eventually(lambda: not is_idle(service, "ear"))
         assert "a test" in transcribe(service, wav).text
-        assert not is_idle(service, "ear")
+        # The load is a snapshot. If the long recording had ended first, it would stay idle.
+        eventually(lambda: not is_idle(service, "ear"), 10)
     eventually(lambda: is_idle(service, "ear"), 10)
 
 
