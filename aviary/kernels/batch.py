@@ -47,7 +47,7 @@ def blocks_for(tokens: int) -> int:
 
 
 def make_batch(chunks: Sequence[Chunk]) -> Batch:
-    """Build a batch from sequences' chunks, for a KV cache with one group of layers."""
+    """Build a forward pass's input arrays from each sequence's new tokens, for one KV cache group."""
     tokens: list[int] = []
     positions: list[int] = []
     slots: list[int] = []
@@ -80,10 +80,10 @@ def make_batch(chunks: Sequence[Chunk]) -> Batch:
 
 
 def pack_texts(texts: Sequence[Sequence[int]], *, sees_ahead: bool = False) -> Batch:
-    """Build a batch of whole texts, laid end to end, with consecutive KV blocks from block 0.
+    """Build a batch of whole token sequences, end to end, with consecutive KV blocks from block 0.
 
-    Every token is an output row. With `sees_ahead`, each token attends to its whole text instead of causally,
-    and there are no output rows.
+    Every token gets an output. With `sees_ahead`, attention is bidirectional within each text, and
+    `output_rows` is empty.
     """
     lengths = np.array([len(text) for text in texts], np.int32)
     starts, blocks = np.zeros(len(texts) + 1, np.int32), -(-lengths // BLOCK_TOKENS)

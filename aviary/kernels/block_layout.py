@@ -48,14 +48,17 @@ class Encoded(NamedTuple):
 
 class BlockEncoder:
     def __init__(self, lanes: int, *, multiplies_bytes: bool, byte_bias: int) -> None:
-        """Encode for kernels with vectors of `lanes` floats, which add `byte_bias` to 8-bit codes."""
+        """Set up the encoding of quantized weights for C++ kernels with SIMD vectors of `lanes` floats.
+
+        `multiplies_bytes` means that they use int8 dot products, with `byte_bias` added to each 8-bit weight.
+        """
         self._lanes, self._multiplies_bytes = lanes, multiplies_bytes
         self._byte_bias = byte_bias if multiplies_bytes else 0
 
     def encode_blocks(self, weight: Blocks) -> Encoded:
-        """Convert a checkpoint's quantized matrix to the codes, units and factors that the C++ kernels read.
+        """Convert a checkpoint's block-quantized matrix to the codes and scales that the C++ kernels read.
 
-        Its inputs must be padded to whole groups.
+        Its input columns must already be padded to whole quantization groups.
         """
         outputs, inputs = weight.shape
         if weight.kind == "fp4":
@@ -79,7 +82,7 @@ class BlockEncoder:
         return Encoded(codes, units, factors, scales, weight.kind, weight.bits, centre)
 
     def encode_quantized(self, weight: Quantized) -> Encoded:
-        """Encode Aviary's own int4, or its int8 for kernels that do not multiply bytes."""
+        """Convert a matrix in Aviary's own int4 or int8 to the codes and scales that the C++ kernels read."""
         outputs, inputs = weight.codes.shape
         if weight.steps is None or weight.offsets is None:
             ones, _ = to_small_floats(torch.ones(outputs, 1, 1))
@@ -90,7 +93,10 @@ class BlockEncoder:
         return Encoded(weight.nibbles(), units, factors, weight.scales * powers, "integer", 4, 0)
 
     def lay_out(self, weight: Encoded) -> torch.Tensor:
-        """Return a matrix's bytes as [panel, block, byte]. Its rows must fill whole panels."""
+        """Serialize a quantized matrix for the C++ matmul, as uint8 [panel, quantization block, byte].
+
+        A panel is the output rows that are computed together. The rows must fill whole panels.
+        """
         columns = PANEL_VECTORS * self._lanes
         units, factors = (
             field.unflatten(0, (-1, columns)).permute(0, 2, 3, 1).flatten(2)
@@ -101,7 +107,10 @@ class BlockEncoder:
         return torch.cat([units.contiguous().view(torch.uint8), groups], dim=2)
 
     def _lay_out_codes(self, weight: Encoded) -> torch.Tensor:
-        """Return the codes as [panel, chunk, byte]."""
+        """Bit-pack the quantized weights in the order that the C++ matmul loads them.
+
+        The result is uint8 [panel of output rows, chunk of inputs, byte].
+        """
         by_bytes = self._multiplies_bytes and weight.kind != "fp8"
         word = torch.int32 if by_bytes else torch.int16  # The codes of one column in one line.
         words = weight.codes.contiguous().view(word)
@@ -118,7 +127,10 @@ class BlockEncoder:
 
 
 def _factor_steps(weight: Blocks) -> Encoded | None:
-    """Encode a K-quant as its file does, with a byte for each step. Return None for any other matrix."""
+    """Encode a GGUF K-quant matrix with a float scale per superblock and a byte scale per group.
+
+    Return None if it is no K-quant, or was cut or reordered inside a superblock.
+    """
     if weight.units is None:
         return None
     by_block = weight.units.unflatten(1, (-1, gcd(weight.shape[1], _SUPERBLOCK) // weight.group))

@@ -38,7 +38,7 @@ class Blocks(NamedTuple):
         return self.codes.shape
 
     def format(self) -> tuple[Kind, int, int, bool]:
-        """Return the kind, the bits, the group and whether there are offsets."""
+        """Return the quantization format: (number type, bits, group size, whether groups have offsets)."""
         return self.kind, self.bits, self.group, self.offsets is not None
 
     def values(self) -> torch.Tensor:
@@ -61,7 +61,7 @@ class Blocks(NamedTuple):
         return (weights if self.offsets is None else weights + spread(self.offsets)) * self.scales[:, None]
 
     def map_groups(self, change: Callable[[torch.Tensor], torch.Tensor]) -> "Blocks":
-        """Apply `change` to each field that has a value for every group."""
+        """Return a copy with `change` applied to each per-group tensor: `steps`, `offsets` and `units`."""
         offsets, units = (None if field is None else change(field) for field in (self.offsets, self.units))
         return self._replace(steps=change(self.steps), offsets=offsets, units=units, parts=())
 
@@ -90,7 +90,7 @@ class Blocks(NamedTuple):
         return self.map_groups(lambda field: field[:, owners])._replace(codes=codes, group=group)
 
     def padded(self) -> "Blocks":
-        """Pad the inputs to whole groups, as the matrix products read them. Padding has a step of zero."""
+        """Pad the input columns to a multiple of 32 for the matmul kernels. Added groups have scale 0."""
         if not (missing := -self.shape[1] % GROUP):
             return self
         more = (0, (self.shape[1] + missing) // self.group - self.steps.shape[1])
@@ -98,17 +98,20 @@ class Blocks(NamedTuple):
         return own.map_groups(lambda field: pad(field, more))
 
     def headers(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return steps and offsets as small floats' bits, [output, group, 1 or 2], and row scales."""
+        """Return the groups' scales and offsets in the kernels' compact form, and each row's scale.
+
+        The first is [output, group, 1 or 2], with the bits of 16-bit floats, or of 8-bit ones for FP4.
+        """
         fields = torch.stack([part for part in (self.steps, self.offsets) if part is not None], dim=2)
         floats, powers = to_small_floats(fields, in_bytes=self.kind == "fp4")
         return floats, self.scales * powers
 
 
 def to_small_floats(fields: torch.Tensor, *, in_bytes: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
-    """Encode [output, group, field] values as small floats, after dividing each row by a power of two.
+    """Encode [output, group, field] quantization scales as 16-bit floats, or with `in_bytes` 8-bit ones.
 
-    Return their bits and those powers. They have five exponent bits, and in int16 a sign and ten mantissa
-    bits, or with `in_bytes` no sign and three.
+    Each row is first divided by a power of two. Return the floats' bits and those powers. Both formats have
+    five exponent bits. The 16-bit one has a sign and ten mantissa bits, and the 8-bit one three and no sign.
     """
     powers = fields.abs().amax((1, 2)).clamp(min=1e-30).mul(1.07).log2().floor().exp2()
     dropped = 20 if in_bytes else 13

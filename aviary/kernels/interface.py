@@ -141,9 +141,9 @@ class Program(ABC, Generic[Matrix]):
 
     @abstractmethod
     def buffer(self, width: int, *, logits: bool = False, precise: bool = False) -> torch.Tensor:
-        """Allocate a buffer with a row for each token of the largest batch.
+        """Allocate an activation buffer of `width` columns, with a row for each token of the largest batch.
 
-        With `logits`, it needs only a row for each output. `logits` and `precise` both mean float32.
+        With `logits`, it has rows only for tokens that need logits. `logits` and `precise` both mean float32.
         """
 
     @abstractmethod
@@ -186,10 +186,10 @@ class Program(ABC, Generic[Matrix]):
         activation: Activation | None = None,
         routing: Routing | None = None,
     ) -> None:
-        """Record sending each row through both matrices of its branches, with their weighted sum in `out`.
+        """Record an MoE or LoRA layer, which writes each row's weighted sum of its `branches` to `out`.
 
-        The branches are experts, or without `routing` the batch's LoRA adapters. They have one shape and one
-        format. A row with no branch gives zeros.
+        A branch is the two matrices of an expert, or without `routing` of a LoRA adapter. All have one shape
+        and one format. A row with no branch gives zeros.
         """
 
     @abstractmethod
@@ -230,21 +230,20 @@ class Program(ABC, Generic[Matrix]):
         style: Latents,
         out: torch.Tensor,
     ) -> None:
-        """Record latent attention: cache `entries`, and attend to the cache.
+        """Record multi-head latent attention (MLA): cache `entries`, and attend to the cache.
 
-        An entry is the latent, which `queries` meet and which is the value, and then the RoPE key for
-        `rotated`.
+        An entry is a token's latent, which is both key and value, and then its RoPE key. `queries` are
+        multiplied with the latents, and `rotated`, the queries' RoPE part, with the RoPE keys.
         """
 
     @abstractmethod
     def recur(
         self, x: torch.Tensor, rates: torch.Tensor, states: torch.Tensor, how: Recurrence, out: torch.Tensor
     ) -> None:
-        """Record a recurrent layer, which advances each sequence from its state. `x` is overwritten.
+        """Record a Mamba-2 or gated delta rule layer, which updates each sequence's slot in `states`.
 
-        `x` holds the queries, keys and values.
-
-        `rates` has a value for each head, and for the delta rule then a gate for each.
+        `x` holds the queries, keys and values, and is overwritten. `rates` has each head's time step (dt),
+        and for the delta rule then each head's gate.
         """
 
     @abstractmethod
@@ -261,7 +260,10 @@ class Program(ABC, Generic[Matrix]):
 
     @abstractmethod
     def look_up(self, table: torch.Tensor, out: torch.Tensor) -> None:
-        """Record a gather from `table` by each row's LoRA adapter. Row 0 is for rows with no adapter."""
+        """Record copying to each token's row of `out` the row of `table` for that token's LoRA adapter.
+
+        Row 0 of `table` is for tokens with no adapter.
+        """
 
     @abstractmethod
     def rotate(self, x: torch.Tensor, rotations: torch.Tensor, dim: int) -> None:
@@ -273,11 +275,11 @@ class Program(ABC, Generic[Matrix]):
 
     @abstractmethod
     def keep_output_rows(self, *buffers: torch.Tensor) -> None:
-        """Record moving the output rows to the top of `buffers`. Later operations see only those."""
+        """Record moving the rows that need logits to the top of `buffers`, and dropping the others."""
 
     @abstractmethod
     def call(self, function: Callable[[int], None], *, replayable: bool = True) -> None:
-        """Record a callback, such as an all-reduce, that takes a row count which covers the live rows.
+        """Record a callback in the forward pass, such as an all-reduce. It takes the padded row count.
 
         On a GPU, a `replayable` function's work is captured in the CUDA graphs, and it is not called again.
         """
@@ -354,7 +356,7 @@ class Kernels(ABC, Generic[Matrix]):
 
     @abstractmethod
     def block_bytes(self, heads: Heads) -> int:
-        """Return the size of one KV block of one layer."""
+        """Return the bytes in one KV block of one layer."""
 
     def cache_room(self, host_budget: int) -> int:
         """Return how many bytes the KV cache may take: by default `host_budget`, unchanged.
@@ -364,7 +366,7 @@ class Kernels(ABC, Generic[Matrix]):
         return host_budget
 
     def latent_bytes(self, width: int) -> int:
-        """Return the size of one KV block of latent vectors of this width."""
+        """Return the bytes in one layer's KV block of MLA latent vectors, each of `width` values."""
         return BLOCK_TOKENS * width * self.dtype.itemsize
 
     def reserve(self, count: int, size: int) -> torch.Tensor:
@@ -383,7 +385,7 @@ class Kernels(ABC, Generic[Matrix]):
 
     @abstractmethod
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
-        """Return a tensor with a sampled token id for each draw, on the device.
+        """Sample a token id for each of `draws`, which give a row of `logits` and its sampling parameters.
 
-        `logits` must be the first rows of one of a program's buffers.
+        `logits` must be the first rows of one of a program's buffers. The result stays on the device.
         """

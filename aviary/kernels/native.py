@@ -190,7 +190,7 @@ class NativeProgram(Program[Any]):
         self._record("gate", x, gates, _activation_arguments(activation))
 
     def look_up(self, table: torch.Tensor, out: torch.Tensor) -> None:
-        """Record a gather from `table` by each row's LoRA adapter."""
+        """Record copying to each token's row of `out` the row of `table` for that token's LoRA adapter."""
         self._record("look_up", table.float().contiguous(), out)
 
     def rotate(self, x: torch.Tensor, rotations: torch.Tensor, dim: int) -> None:
@@ -246,7 +246,10 @@ class NativeKernels(Kernels[Any]):
         gated: bool = False,
         bits: int = 16,
     ) -> Packed | list[Packed]:
-        """Pack a matrix. A stack of several formats may give a list, which only `linear` takes."""
+        """Copy a weight matrix into the C++ kernels' layout, quantizing a plain tensor if `bits` is 8 or 4.
+
+        A fused matrix whose parts differ in quantization may give a list, which only `linear` takes.
+        """
         parts = [weight] if gated else self._packer.split(weight)
         biases = [None] * len(parts) if bias is None else bias.split([part.shape[0] for part in parts])
         packed = [self._packer.pack(part, own, gated, bits) for part, own in zip(parts, biases, strict=True)]

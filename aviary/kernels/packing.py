@@ -38,7 +38,7 @@ def _pad_rows(matrix: torch.Tensor, multiple: int) -> torch.Tensor:
 
 class Packer:
     def __init__(self, module: Any, *, compacts: bool) -> None:
-        """Pack for the C++ kernel `module`. `compacts` lets bfloat16 weights take 12 bits."""
+        """Set up weight packing for the C++ `module`. `compacts` lets bfloat16 be stored in 12 bits."""
         self._module, self._compacts = module, compacts
         self._lanes, self._columns = module.LANES, module.LANES * PANEL_VECTORS
         self._encoder = BlockEncoder(
@@ -47,10 +47,10 @@ class Packer:
         self._arena = Arena()
 
     def split(self, weight: Weight) -> list[Weight]:
-        """Split a stack of matrices in several quantized formats into one for each run of a format.
+        """Split a fused matrix, such as QKV, where the quantization format of its parts changes.
 
-        That saves widening the narrower ones. Any other matrix, and a stack whose parts do not meet between
-        panels, is returned as a list of one.
+        That saves widening the narrower parts. Any other matrix, and one whose cuts do not fall on the
+        kernels' row tiles, is returned as a list of one.
         """
         if not isinstance(weight, Blocks) or not weight.parts:
             return [weight]
@@ -58,7 +58,10 @@ class Packer:
         return [weight] if any(run.shape[0] % self._columns for run in runs[:-1]) else runs
 
     def pack(self, weight: Weight, bias: torch.Tensor | None, gated: bool, bits: int) -> Packed:
-        """Quantize a matrix to `bits` if needed, and lay it out in panels. 16 bits may shrink to 12."""
+        """Copy a weight matrix and its bias into the C++ matmul's tiled layout.
+
+        A plain tensor is quantized if `bits` is 8 or 4. With 16, it may be compressed to 12 bits a weight.
+        """
         outputs, inputs = weight.shape
         inputs, starts, scales, gains = inputs + -inputs % GROUP, None, None, None
         blocks = None
@@ -82,19 +85,19 @@ class Packer:
         return Packed(data, bits, count, inputs, starts, scales, gains, bias, gated, outputs >> gated, blocks)
 
     def plain_panels(self, weight: torch.Tensor, gated: bool = False) -> torch.Tensor:
-        """Return a matrix in bfloat16, padded and laid out in the kernels' panels, two values to an int32."""
+        """Return a matrix as padded bfloat16 pairs in int32: [tile of output rows, pair, row in the tile]."""
         weight = self._order_outputs(weight, gated)
         weight = pad(weight, (0, missing)) if (missing := -weight.shape[1] % GROUP) else weight
         return self._by_lines(weight.to(torch.bfloat16).contiguous().view(torch.int32))
 
     def plain_zeros(self, outputs: int, inputs: int) -> Packed:
-        """Return a matrix with room for `plain_panels`. Its memory is untouched until it is written."""
+        """Allocate a packed bfloat16 matrix of zeros, whose pages are committed only once written."""
         panels, inputs = -(-outputs // self._columns), inputs + -inputs % GROUP
         data = self._arena.zeros((2 * panels * self._columns * inputs,), torch.int8)
         return Packed(data, 16, panels, inputs, None, None, None, None, False, outputs)
 
     def _encode(self, weight: Weight, gated: bool, bits: int) -> Encoded:
-        """Quantize a matrix in groups unless it already is, and put its rows in the panels' order."""
+        """Encode a matrix as group-quantized, rounding a plain one to `bits`, with rows in kernel order."""
         if isinstance(weight, Blocks):
             encoded = self._encoder.encode_blocks(weight.padded())
         else:
@@ -104,7 +107,10 @@ class Packer:
         return encoded._replace(codes=codes, units=units, factors=factors, scales=scales.clone())
 
     def _compact(self, panels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
-        """Return AMX's lossless 12-bit form and each panel's start, or None if it does not apply."""
+        """Compress tiled bfloat16 weights losslessly to about 12 bits each, for the AMX kernels.
+
+        Return the bytes and each tile's offset, or None without AMX or if too little is saved.
+        """
         if not hasattr(self._module, "compact"):
             return None
         plain = panels.contiguous().flatten(1).view(torch.int8)
@@ -113,7 +119,10 @@ class Packer:
         return (data[: starts[-1]], starts) if self._module.compact(plain, data, starts) else None
 
     def _in_fixed_point(self, panels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor] | None:
-        """Return 12-bit fixed-point panels and their scales, or None if that does not apply."""
+        """Convert tiled bfloat16 weights to 12-bit fixed point. Return the bytes and each row's scale.
+
+        Return None if these kernels lack that format, or the matrix is small or does not suit it.
+        """
         if not hasattr(self._module, "to_fixed_point") or 2 * panels.numel() < _LEAST_FIXED_WEIGHTS:
             return None
         plain = panels.contiguous().flatten(1).view(torch.int8)
@@ -122,7 +131,7 @@ class Packer:
         return (data, scales) if self._module.to_fixed_point(plain, data, scales) else None
 
     def _order_outputs(self, matrix: torch.Tensor, gated: bool) -> torch.Tensor:
-        """Pad the rows to whole panels. In a gated matrix, interleave gate and up rows by vector."""
+        """Pad a matrix's rows to whole tiles. If `gated`, interleave gate and up rows by SIMD vector."""
         if gated:
             halves = [
                 _pad_rows(half, self._lanes).unflatten(0, (-1, self._lanes)) for half in matrix.chunk(2)
@@ -131,5 +140,5 @@ class Packer:
         return _pad_rows(matrix, self._columns)
 
     def _by_lines(self, words: torch.Tensor) -> torch.Tensor:
-        """Rearrange [output, word] into panels: [panel, word, output in the panel]."""
+        """Rearrange [output row, word] into tiles of rows: [tile, word, row in the tile]."""
         return words.view(-1, self._columns, words.shape[1]).transpose(1, 2)

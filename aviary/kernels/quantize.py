@@ -58,7 +58,7 @@ class Grouped(NamedTuple):
 
 
 def regroup(weight: Grouped) -> Quantized:
-    """Convert AWQ or GPTQ weights to our int4 format. Codes stay; steps and zeros are rounded."""
+    """Convert AWQ or GPTQ weights to Aviary's int4 format, rounding only the scales and zero points."""
     repeats = weight.shape[1] // weight.steps.shape[1] // GROUP
     steps, zeros = (part.repeat_interleave(repeats, dim=1) for part in weight[1:])
     codes = weight.codes.unflatten(1, (-1, GROUP))
@@ -87,11 +87,10 @@ def rotate(rows: torch.Tensor) -> torch.Tensor:
 
 
 def quantize_rotated(weight: torch.Tensor) -> tuple[Quantized, torch.Tensor]:
-    """Quantize a matrix to int8 after smoothing and Hadamard rotation. Return it and the input gains.
+    """Quantize a matrix to int8 after SmoothQuant-like scaling and a Hadamard rotation, for W8A8.
 
-    It is for 8-bit activations, which must be multiplied by the gains and rotated too. The rotation spreads
-    an outlier over its group. An input with small weights tends to be a large one, so the gains share that
-    imbalance between the two sides first.
+    Return it and a factor for each input column. Activations must be multiplied by those factors and rotated
+    too. The rotation spreads an outlier over its group.
     """
     chunks, missing = row_chunks(weight), -weight.shape[1] % GROUP
     sizes = torch.stack([chunk.float().square().sum(0) for chunk in chunks]).sum(0).sqrt()
@@ -118,7 +117,10 @@ def _to_int8(rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
 
 
 def _to_int4(rows: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """Quantize rows to 4 bits, with a grid fitted to each group. Return the fields of `Quantized`."""
+    """Quantize rows to 4 bits, with a least-squares scale and offset for each group of 32 inputs.
+
+    Return the row scales, the packed codes, and the groups' scales and offsets.
+    """
     scales = _row_scales(rows, _INT4_REACH)
     # Groups run along the last axis, and their members along the first: sums over that one vectorise.
     groups = (rows / scales[:, None]).reshape(-1, GROUP).T.contiguous()

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def instruction_sets() -> list[str]:
-    """Name the native kernels that were built and that this CPU runs, fastest first."""
+    """List the instruction sets whose C++ kernels were built and run on this CPU, fastest first."""
     try:
         supported = import_module("aviary.kernels._cpu_portable").instruction_sets()
     except ImportError:

@@ -48,7 +48,7 @@ def _attend(
     WIDTH: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """Run flash attention for one KV head over the planned work `items`.
+    """Run flash attention for one KV head over `items`, each a tile of queries or a split-KV slice.
 
     An unsplit item writes to `out`. A split one writes partial sums and log weights for `_merge`.
     """
@@ -146,7 +146,7 @@ def new_partials(shape: Shape, heads: int, dim: int, like: torch.Tensor) -> list
 
 
 def piece_programs(shape: Shape, rows: int) -> int:
-    """Return how many Triton programs to launch for the split-KV pieces of `rows` rows."""
+    """Return how many Triton programs to launch for split-KV attention over `rows` query rows."""
     return min(rows * MOST_SPLITS, min(rows, _MOST_ROW_PROGRAMS) + shape.pieces)
 
 

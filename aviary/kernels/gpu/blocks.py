@@ -11,7 +11,7 @@ import triton.language as tl
 
 @triton.jit
 def _small_float(bits: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    """Decode a step or an offset from the small floats of `Blocks.headers` to float32."""
+    """Decode a quantization group's scale or offset to float32, from 16 bits, or 8 bits for FP4."""
     wide = bits.to(tl.int32) << 20 if KIND == "fp4" else bits.to(tl.int32) << 13 & -0x70002000
     return (wide + (96 << 23)).to(tl.float32, bitcast=True)
 
@@ -26,10 +26,10 @@ def _shifted(words: tl.tensor, LEFT: tl.constexpr) -> tl.tensor:
 def _pair(
     words: tl.tensor, PLACE: tl.constexpr, KIND: tl.constexpr, BITS: tl.constexpr, dtype: tl.constexpr
 ) -> tl.tensor:
-    """Turn one code of each half of the words into a 16-bit float's bits, in the same half.
+    """Convert the quantized value at index PLACE of each half of 32-bit `words` to a 16-bit float's bits.
 
-    A float's bits go to the low end of the wider exponent, which only makes it smaller by a power of two. An
-    integer goes into the mantissa of a float16 of 1024.
+    Each result stays in its half. FP4 and FP8 values come out too small by a power of two, and integer codes
+    as 1024 plus the code. The caller corrects both.
     """
     if KIND == "integer":
         pairs = words >> BITS * PLACE & ((1 << BITS) - 1) * 0x10001 | 0x64006400
@@ -42,7 +42,10 @@ def _pair(
 
 @triton.jit
 def _unpack(words: tl.tensor, KIND: tl.constexpr, BITS: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
-    """Return `_pair`'s floats for all the codes of some words, in the codes' order along the last axes."""
+    """Unpack 32-bit `words` of 4- or 8-bit quantized values into 16-bit floats, in order on new last axes.
+
+    FP4 and FP8 values come out too small by a power of two, and integer codes as 1024 plus the code.
+    """
     if BITS == 8:
         pairs = tl.join(_pair(words, 0, KIND, 8, dtype), _pair(words, 1, KIND, 8, dtype))
     else:

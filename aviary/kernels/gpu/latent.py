@@ -177,7 +177,10 @@ def _attend_latents(
     ROPE_WIDTH: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """Run flash attention over cached latents for the planned work `items` and a tile of heads."""
+    """Run MLA's flash attention for a tile of heads over `items`, each a query row or a split-KV slice.
+
+    With `chosen`, a row attends only to the tokens listed there.
+    """
     heads = tl.program_id(1) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
     dims, turns = tl.arange(0, RANK_WIDTH)[None, :], tl.arange(0, ROPE_WIDTH)[None, :]
     for item in range(tl.program_id(0), tl.load(item_count), tl.num_programs(0)):
@@ -219,7 +222,7 @@ def _attend_latents(
 
 
 def shape_latent_work(style: Latents, processors: int) -> Shape:
-    """Choose how many split-KV pieces of latent attention fill the GPU."""
+    """Return the split-KV settings with which latent attention fills a GPU of `processors` SMs."""
     return Shape(tile_tokens=1, pieces=max(2 * processors // triton.cdiv(style.heads, _HEADS), 1))
 
 
@@ -234,13 +237,16 @@ def attend_latents(
     chosen: torch.Tensor | None,
     out: torch.Tensor,
 ) -> None:
-    """Cache the latents, and attend to them: to all, or only to those in `chosen`."""
+    """Run multi-head latent attention: cache the new latents `entries`, and write the result to `out`.
+
+    `rotated` is the queries' RoPE part. With `chosen`, each row attends only to the tokens listed there.
+    """
     _keep(entries, cache, batch, style.cache_group)
     rank, rope = queries.shape[1] // style.heads, rotated.shape[1] // style.heads
     rows, partials = len(entries), new_partials(shape, style.heads, rank, entries)
 
     def launch(programs: int, kind: str, *results: torch.Tensor | None) -> None:
-        """Launch the attention kernel over the planned items of one `kind`: tiles or pieces."""
+        """Launch the MLA kernel on the prefill rows (`kind` "tiles") or the split-KV ones ("pieces")."""
         _attend_latents[programs, triton.cdiv(style.heads, _HEADS)](
             *(queries, rotated, cache, batch["positions"], batch[f"tables{style.cache_group}"], chosen, out),
             *(*batch.planned(shape, kind), *results, style.scale, 0 if chosen is None else chosen.shape[1]),

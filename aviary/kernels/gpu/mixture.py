@@ -63,7 +63,7 @@ def _list_members(
     places: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> None:
-    """List and count the result rows that are routed to one expert or adapter."""
+    """Write to `members` the indexes of the `choices` that name one expert or adapter, and count them."""
     branch, count = tl.program_id(0), 0
     for first in range(0, total, WIDTH):
         results = first + tl.arange(0, WIDTH)

@@ -26,7 +26,7 @@ class Branches(NamedTuple):
 
     @classmethod
     def of(cls, matrices: Sequence[Matrix]) -> "Branches":
-        """Index same-shaped matrices by their distance in memory from the first."""
+        """Group same-shaped expert or adapter matrices for one launch, by their offsets from the first."""
 
         def distance(to: torch.Tensor | None, base: torch.Tensor | None) -> int:
             """Return how many elements `to` lies after `base` in memory, or 0 if either is None."""
@@ -54,7 +54,7 @@ class Members(NamedTuple):
 
 @triton.jit
 def _restore(codes: tl.tensor, words: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Dequantize 4-bit codes, with the float16 step and zero point that each of `words` holds."""
+    """Dequantize 4-bit codes, with the float16 scale and zero point that each of `words` holds."""
     step = (words & 0xFFFF).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32).to(dtype)
     zero = (words >> 16).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32).to(dtype)
     # Set into the low bits of a float, a code needs none of the GPU's few integer converters.
@@ -75,7 +75,10 @@ def _restore(codes: tl.tensor, words: tl.tensor, dtype: tl.constexpr) -> tl.tens
 def _dot(
     weights: tl.tensor, rows: tl.tensor, live: tl.tensor, at: tl.tensor, inputs: tl.tensor, sums: tl.tensor
 ) -> tl.tensor:
-    """Load the input columns `at` of the live `rows`, and add their product with `weights` to `sums`."""
+    """Return `sums + weights @ x.T`, where x is loaded from the columns `at` of the row pointers `rows`.
+
+    `live` masks the rows, and `inputs` is their width.
+    """
     # The weights go on the left, where tensor cores take them from registers, and few rows waste least.
     x = tl.load(rows[:, None] + at[None, :], live[:, None] & (at < inputs)[None, :], 0)
     return tl.dot(weights, tl.trans(x), sums, input_precision="ieee")

@@ -44,7 +44,7 @@ class TritonProgram(Program[Matrix]):
         self._runs = 0
 
     def _table(self, table: torch.Tensor) -> torch.Tensor:
-        """Return a position table's device copy, which is made once since layers share their tables."""
+        """Return the GPU copy of a per-position table, such as RoPE's. Layers share one copy."""
         if table not in self._tables:
             self._tables[table] = table.to(self._device)
         return self._tables[table]
@@ -90,7 +90,7 @@ class TritonProgram(Program[Matrix]):
         norm = norm_to_device(self._device, norm)
 
         def operation(rows: int) -> None:
-            """Normalize and multiply the first `rows` rows."""
+            """Run the linear layer, with its norm and activation, on the first `rows` rows."""
             inputs = rowwise.normalize(x[:rows], norm)
             multiply(
                 inputs, weight, out[:rows], self._processors, extra=extra, activation=activation, add=add
@@ -122,7 +122,7 @@ class TritonProgram(Program[Matrix]):
         )
 
         def operation(rows: int, _keeps_alive: object = branches) -> None:
-            """Route the first `rows` rows to their branches, and run those."""
+            """Run the first `rows` rows through their experts or LoRA adapters, into `out`."""
             routes = (
                 route(routing, rows, self._batch[count])
                 if routing
@@ -222,7 +222,7 @@ class TritonProgram(Program[Matrix]):
         self._segment.operations.append(lambda rows: x[:rows].mul_(activate(gates[:rows], activation)))
 
     def look_up(self, table: torch.Tensor, out: torch.Tensor) -> None:
-        """Record a gather from `table` by each row's LoRA adapter."""
+        """Record copying to each token's row of `out` the row of `table` for that token's LoRA adapter."""
         table = table.to(self._device)
         adapters = "adapters" if self._segment is self._for_all else "output_adapters"
         self._segment.operations.append(
@@ -250,7 +250,7 @@ class TritonProgram(Program[Matrix]):
         """Record moving the rows that need logits to the top. Later operations see only those."""
 
         def operation(rows: int) -> None:
-            """Move the output rows to the top of each buffer."""
+            """Move the rows that need logits to the top of each buffer."""
             for buffer in buffers:
                 buffer[:rows] = buffer.index_select(0, self._batch["output_rows"][:rows])
 

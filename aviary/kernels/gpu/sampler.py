@@ -16,7 +16,7 @@ _NEVER = tl.constexpr(float("-inf"))
 
 @triton.jit
 def _read(row: tl.tensor, first: tl.tensor, floor: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """Load a tile of temperature-scaled logits, shifted so the maximum is 0. Masks those under `floor`."""
+    """Load WIDTH logits from token `first`, as (logit - maximum) / temperature, or -inf if under `floor`."""
     logits, size, most, temperature = row
     tokens = first + tl.arange(0, WIDTH)
     logs = (tl.load(logits + tokens, tokens < size, _NEVER) - most) / temperature
@@ -25,7 +25,7 @@ def _read(row: tl.tensor, first: tl.tensor, floor: tl.tensor, WIDTH: tl.constexp
 
 @triton.jit
 def _totals(row: tl.tensor, floor: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """Return the total weight of the tokens at or above `floor`, and their expected log weight."""
+    """Return the sum of exp(logit) over the scaled logits at or above `floor`, and their expected logit."""
     weights, moments = tl.zeros((WIDTH,), tl.float32), tl.zeros((WIDTH,), tl.float32)
     for first in range(0, row[1], WIDTH):
         logs = _read(row, first, floor, WIDTH)
@@ -43,11 +43,10 @@ def _least_merit(
     WEIGHED: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """Find the cutoff for top-k, top-p or typical sampling, by bisection.
+    """Return the cutoff score for top-k, top-p or typical sampling, found by bisection.
 
-    A token's merit is minus its distance from `center`. The result is the merit of the last of the fewest
-    tokens, best first, whose count or weight reaches `target`. Each pass halves the range, and moves its ends
-    to actual merits.
+    A token's score is minus its scaled logit's distance from `center`. The cutoff keeps the fewest best
+    tokens whose count, or with WEIGHED whose sum of exp(logit), reaches `target`.
     """
     low, high = floor, tl.zeros((), tl.float32)
     while low < high:
@@ -118,7 +117,7 @@ def _sample(
 
 
 def sample(logits: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
-    """Return a token id for each draw, as a tensor on the device."""
+    """Sample a token id on the GPU for each of `draws`, which give a logits row and its sampling settings."""
     integers = np.array([(draw.row, draw.top_k, draw.key) for draw in draws], np.uint64).view(np.int64)
     floats = np.array([(min(d.temperature, 1e30), d.top_p, d.min_p, d.typical_p) for d in draws], np.float32)
     out, size = logits.new_empty(len(draws), dtype=torch.int64), logits.shape[1]

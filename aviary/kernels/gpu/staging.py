@@ -33,7 +33,10 @@ class Shape(NamedTuple):
 
 
 def _spread(counts: Ints) -> tuple[Ints, Ints]:
-    """For each of `counts.sum()` items, return its owner's index and its own index within the owner."""
+    """Return each item's group and its index in that group, for groups of the sizes `counts`.
+
+    For [2, 1] that is ([0, 0, 1], [0, 1, 0]).
+    """
     owners = np.repeat(np.arange(len(counts)), counts)
     return owners, np.arange(len(owners)) - (counts.cumsum() - counts)[owners]
 
@@ -116,10 +119,14 @@ class Staging:
         self._device.copy_(self._host)
 
     def __getitem__(self, name: str) -> torch.Tensor:
+        """Return the device tensor of one of the batch's inputs, such as "tokens" or "positions"."""
         return self._tensors[name]
 
     def planned(self, shape: Shape, kind: str) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return the tiles, pieces or merges of a shape's plan, and their count."""
+        """Return the device tensors of one kind of attention work item, and of their count.
+
+        `kind` is "tiles" (prefill), "pieces" (split-KV) or "merges", planned for the layers tiled as `shape`.
+        """
         plan = self._shapes.index(shape)
         return self[f"{kind}{plan}"], self[f"{kind}_count{plan}"]
 
@@ -159,9 +166,9 @@ class Staging:
             self._copied.record()
 
     def _list_extras(self, batch: Batch) -> Iterator[tuple[str, Ints, None]]:
-        """Yield the name and values of each input that only sparse attention or recurrent layers need.
+        """Yield (name, values, None) for each input that only sparse attention or recurrent layers need.
 
-        The third item, for other inputs the name of an array that holds their length, is None.
+        The None tells `load` that the input's length is not stored.
         """
         if "owners" in self._extras:
             yield "owners", _spread(np.diff(batch.starts))[0] * batch.block_tables.shape[2], None

@@ -17,7 +17,7 @@ class Pages:
         self._cache, self._batch, self._group = cache, batch, group
 
     def write(self, entries: torch.Tensor) -> None:
-        """Store the batch's entries in their slots. An int8 vector is followed by its float32 scale."""
+        """Write the batch's KV vectors to their cache slots. In int8, each is followed by its scale."""
         slots, dtype = torch.from_numpy(self._batch.slots[self._group]).to(entries.device), self._cache.dtype
         if dtype == torch.int8:
             units = entries.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
@@ -25,9 +25,10 @@ class Pages:
         self._cache[slots // BLOCK_TOKENS, slots % BLOCK_TOKENS] = entries.to(dtype)
 
     def sequences(self, window: int = 0) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
-        """Yield each sequence's slice of rows, its cache entries within `window` as float32, and their ages.
+        """Yield each sequence's slice of batch rows, its cached KV as float32, and query-to-key distances.
 
-        An age, [row, entry], is the row's position less the entry's. It is negative for later tokens.
+        A distance, [row, entry], is negative for a later token. `window` is the sliding window, or 0 for
+        none.
         """
         batch, device = self._batch, self._cache.device
         for start, end, blocks in zip(
@@ -52,7 +53,7 @@ def attend(
     ages: torch.Tensor,
     style: Attention,
 ) -> torch.Tensor:
-    """Compute one sequence's attention output, hiding the entries whose `ages` are outside the window.
+    """Compute one sequence's attention over `entries`, its keys and values, within the sliding window.
 
     `ages` is each entry's distance from each query. There is no causal mask: the caller hides a later token
     by giving it a huge age.

@@ -121,7 +121,7 @@ class ReferenceProgram(Program[Dense]):
         norm = norm_to_device(self._device, norm)
 
         def operation(_: Batch) -> None:
-            """Normalize and multiply the live rows."""
+            """Run the linear layer, with its norm and activation, on the batch's rows."""
             live = slice(self._rows)
             rows = weight.apply(normalize(x[live], norm), activation, 0 if extra is None else extra[live])
             out[live] = out[live] + rows if add else rows
@@ -146,7 +146,7 @@ class ReferenceProgram(Program[Dense]):
             )
 
         def operation(_: Batch) -> None:
-            """Route the live rows to their branches, and sum the weighted results."""
+            """Run each row through its experts or its LoRA adapter, and write the weighted sum to `out`."""
             choices, weights = self._adapters[:, None], torch.ones_like(self._adapters[:, None])
             if routing:
                 choices, weights = route(routing, self._rows)
@@ -162,10 +162,10 @@ class ReferenceProgram(Program[Dense]):
         self._operations.append(operation)
 
     def _store(self, out: torch.Tensor, function: Callable[[slice, Batch], torch.Tensor]) -> None:
-        """Record an operation that sets the live rows of `out` to `function(live rows, batch)`."""
+        """Record an operation that sets the rows in use of `out` to `function(their slice, batch)`."""
 
         def operation(batch: Batch) -> None:
-            """Write the function's result to the live rows."""
+            """Write `function`'s result to the rows of `out` that this batch uses."""
             out[: self._rows] = function(slice(self._rows), batch)
 
         self._operations.append(operation)
@@ -208,7 +208,7 @@ class ReferenceProgram(Program[Dense]):
         self._operations.append(operation)
 
     def _write_latents(self, cache: torch.Tensor, entries: torch.Tensor, batch: Batch, group: int) -> Pages:
-        """Write the live rows' latent entries to the cache, and return its pages for this batch."""
+        """Write the batch's MLA latents or indexer keys to the paged cache. Return the batch's view of it."""
         pages = Pages(cache.view(self._dtype).unflatten(1, (BLOCK_TOKENS, -1)), batch, group)
         pages.write(entries[: self._rows])
         return pages
@@ -225,7 +225,7 @@ class ReferenceProgram(Program[Dense]):
         """Record sparse attention's indexer: cache `keys`, and choose each row's `count` best tokens."""
 
         def operation(batch: Batch) -> None:
-            """Cache the keys, and note which tokens each row must not attend to."""
+            """Cache the indexer's keys, and mask all but each row's top `count` tokens from attention."""
             self._unselected = []
             for rows, entries, ages in self._write_latents(cache, keys, batch, cache_group).sequences():
                 scores = (queries[rows].unflatten(1, (weights.shape[1], -1)) @ entries.T).relu()
@@ -292,7 +292,7 @@ class ReferenceProgram(Program[Dense]):
         self._store(x, lambda live, _: x[live] * activate(gates[live], activation))
 
     def look_up(self, table: torch.Tensor, out: torch.Tensor) -> None:
-        """Record a gather from `table` by each row's LoRA adapter."""
+        """Record copying to each token's row of `out` the row of `table` for that token's LoRA adapter."""
         table = table.to(self._device)
         self._store(out, lambda *_: table[self._adapters + 1])
 
@@ -306,7 +306,7 @@ class ReferenceProgram(Program[Dense]):
         columns = columns.to(self._device)
 
         def operation(_: Batch) -> None:
-            """Gather the columns of the live rows."""
+            """Copy `columns` of `x` to `out` for the batch's rows, with zeros for a negative column."""
             out[: self._rows] = x[: self._rows, columns] * (columns >= 0)
 
         self._operations.append(operation)
@@ -315,7 +315,7 @@ class ReferenceProgram(Program[Dense]):
         """Record moving the rows that need logits to the top. Later operations see only those."""
 
         def operation(batch: Batch) -> None:
-            """Move the output rows to the top of each buffer, and make them the live rows."""
+            """Move the rows that need logits to the top of each buffer, and drop the others."""
             self._rows = len(batch.output_rows)
             self._adapters = self._tensor(batch.adapters[batch.output_rows])
             for buffer in buffers:

@@ -7,9 +7,9 @@ from aviary.kernels.interface import Draw
 
 
 def _keep_best(weights: torch.Tensor, merits: torch.Tensor, share: float) -> torch.Tensor:
-    """Return `weights` with zeros for all but the fewest tokens, by merit, that hold `share` of the total.
+    """Apply a top-p or typical-p filter: keep the fewest tokens that hold `share` of the total weight.
 
-    Tokens that tie with the last one are kept too.
+    Tokens are taken by descending `merits`, with all that tie with the last. The others' weights become 0.
     """
     ranked, order = merits.sort(descending=True)
     last = (weights[order].cumsum(0) < share * weights.sum()).sum().clamp(max=len(weights) - 1)
@@ -17,7 +17,7 @@ def _keep_best(weights: torch.Tensor, merits: torch.Tensor, share: float) -> tor
 
 
 def _waiting_times(key: int, count: int) -> torch.Tensor:
-    """Return an exponential variate for each token, from SplitMix64 as in csrc/sample.h."""
+    """Return `count` exponential variates seeded by `key`, for the Gumbel-max trick, as in csrc/sample.h."""
     bits = np.arange(count, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
     bits = (bits ^ bits >> 30) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ bits >> 27) * np.uint64(0x94D049BB133111EB)

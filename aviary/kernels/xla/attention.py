@@ -29,7 +29,7 @@ class Cache(NamedTuple):
 
 
 def stored_dim(heads: Heads, devices: Devices) -> int:
-    """Return the head size in the cache, which a TPU pads to whole lanes."""
+    """Return the head size in the KV cache, which on a TPU is padded to a multiple of 128."""
     return heads.dim + -heads.dim % _LANES if devices.platform == "tpu" else heads.dim
 
 

@@ -33,7 +33,7 @@ def padded_sizes(most: int, growth: int) -> list[int]:
 
 
 def empty_inputs(rows: int, outputs: int, groups: int, capacity: BatchLimits) -> Inputs:
-    """Return inputs of one compiled size that hold only padding."""
+    """Return a forward pass's input arrays, all padding, for `rows` tokens and `groups` KV cache groups."""
     sequences = min(rows, capacity.outputs)
     shapes = Inputs(
         tokens=rows,

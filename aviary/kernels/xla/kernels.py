@@ -53,7 +53,10 @@ class JaxKernels(Kernels[Matrix]):
         return self.pack(weights.flatten(0, 1))
 
     def block_bytes(self, heads: Heads) -> int:
-        """Return the size of one KV block of one layer, and note if its heads cannot be sharded."""
+        """Return the bytes in one KV block of one layer.
+
+        If the KV heads do not divide among the devices, it also makes `cache_room` assume a replicated cache.
+        """
         if heads.kv % self.devices.count:
             self._cache_shards = 1
         dim = stored_dim(heads, self.devices)

@@ -38,14 +38,14 @@ class JaxProgram(Recording):
         self.results: Array | None = None
 
     def empty_inputs(self, rows: int) -> Inputs:
-        """Return inputs for `rows` rows that hold only padding."""
+        """Return a forward pass's input arrays for `rows` tokens, filled with padding."""
         return empty_inputs(rows, self.output_sizes[-1], self.cache_groups, self._capacity)
 
     def layers(self) -> Any:
-        """Return a jitted function that runs the layers, and returns the new caches and the output rows."""
+        """Return the jitted decoder layers, which give the new KV caches and the LM head's input."""
 
         def run(constants: list[Any], caches: list[Cache], inputs: Inputs) -> tuple[list[Cache], Kept]:
-            """Trace the layers. Return the updated caches, and the output rows for the head."""
+            """Run the decoder layers. Return the KV caches, and the LM head's hidden states and LoRA ids."""
             step = Pass(constants, list(caches), inputs)
             for operation in self.for_all:
                 operation(step)

@@ -82,7 +82,10 @@ class Recording(Program[Matrix]):
         self._sharded: set[torch.Tensor] = set()  # Buffers of which each device makes some columns.
 
     def _constant(self, key: object, place: Callable[[], Any]) -> Constant:
-        """Register a device constant once for `key`, and return a function that reads it in a pass."""
+        """Register the device array `place()` as an argument of the jitted forward pass, once for each `key`.
+
+        Return a function that fetches it while the pass is traced.
+        """
         if key not in self._known:
             self._known[key] = len(self.constants)
             self.constants.append(place())
@@ -113,7 +116,7 @@ class Recording(Program[Matrix]):
         return self._constant(matrix, lambda: matrix.placed)
 
     def _branches(self, matrices: Sequence[Matrix], *, by_inputs: bool) -> Constant:
-        """Stack experts' or adapters' matrices as one sharded constant. Return a function that reads it."""
+        """Stack experts' or adapters' matrices into one sharded array. Return its getter for tracing."""
         if hosts := [each.host for each in matrices if each.host]:
             data, *others = (
                 None if parts[0] is None else torch.stack(parts, 1) for parts in zip(*hosts, strict=True)
@@ -212,7 +215,7 @@ class Recording(Program[Matrix]):
         normed, weighs_inputs = self._norm(norm), bool(routing and routing.weighs_inputs)
 
         def mixed(step: Pass) -> Array:
-            """Route the rows to their branches, and return the weighted sum of the results."""
+            """Run each row through its experts or its LoRA adapter, and return the weighted sum."""
             routes = step.inputs.adapters[:, None], jnp.ones((len(step.inputs.adapters), 1))
             if routing:
                 routes = rows.route(routing, step[routing.scores], biases(step), gains(step))
@@ -270,7 +273,7 @@ class Recording(Program[Matrix]):
         self._store(x, lambda step: step[x] * rows.activate([step[gates]], activation))
 
     def look_up(self, table: torch.Tensor, out: torch.Tensor) -> None:
-        """Record a gather from `table` by each row's LoRA adapter."""
+        """Record copying to each token's row of `out` the row of `table` for that token's LoRA adapter."""
         own = self._tensor(table)
         self._store(out, lambda step: own(step)[step.inputs.adapters + 1])
 
@@ -281,7 +284,7 @@ class Recording(Program[Matrix]):
         return self._store(out, lambda step: jnp.where(columns.numpy() < 0, 0, step[x][:, columns.numpy()]))
 
     def keep_output_rows(self, *buffers: torch.Tensor) -> None:
-        """End the layers' operations. Later ones are the head's, on the output rows of `buffers`."""
+        """End the decoder layers. Later operations see only the rows of `buffers` that need logits."""
         self.kept, self._operations = [whole_of(each) for each in buffers], self.for_outputs
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:

@@ -65,7 +65,7 @@ def rotate(heads: Array, angles: Array) -> Array:
 
 
 def multiply(x: Array, weights: Weights, dtype: Any) -> list[Array]:
-    """Apply a linear layer. Return its result, or for a gated one the gate's and the up's."""
+    """Apply a linear layer in `dtype`. Return [result], or for a gated layer [gate, up], in float32."""
     sums = jnp.einsum(
         "ri,poi->pro",
         x.astype(dtype),
@@ -112,7 +112,7 @@ def mix(
     gains = weights.reshape(-1, 1)[order]
 
     def product(rows: Array, matrix: Weights) -> list[Array]:
-        """Multiply rows that are sorted by branch, each by its branch's matrix."""
+        """Run a grouped matmul on rows sorted by expert or adapter. Return [result], or [gate, up]."""
         parts = []
         for part, data in enumerate(matrix.data):
             sums = lax.ragged_dot(

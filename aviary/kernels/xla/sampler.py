@@ -75,19 +75,22 @@ def fetch_rows(logits: Array, rows: Sequence[int]) -> NDArray[np.float32]:
 
 
 def _keep_best(weights: Array, merits: Array, shares: Array, wanted: Array, is_on: Array) -> Array:
-    """Zero the weights of all but the fewest tokens, by merit, whose `shares` reach `wanted`, and ties.
+    """Apply a top-k, top-p or typical-p filter to the rows of token `weights` where `is_on` holds.
 
-    Only the rows where `is_on` holds change. Sorting is slow on a TPU, so the cutoff is found a bit at a
-    time.
+    It keeps the fewest tokens, by descending `merits`, whose `shares` add up to `wanted`, and their ties. The
+    others become 0. Sorting is slow on a TPU, so the cutoff is found a bit at a time.
     """
 
     def filtered() -> Array:
-        """Return the weights with those below the cutoff set to zero."""
+        """Search for each row's top-k, top-p or typical-p cutoff, and zero the token weights below it."""
         bits = lax.bitcast_convert_type(merits, jnp.uint32)
         ranks = jnp.where(bits >> 31, ~bits, bits | jnp.uint32(1 << 31))
 
         def settle_bit(done: Array, least: Array) -> Array:
-            """Set the cutoff's next bit if the tokens at or above it still reach `wanted`."""
+            """Do one step of the binary search for the sampling cutoff `least`, of which `done` bits are set.
+
+            The next bit is set if the tokens at or above that cutoff still add up to `wanted`.
+            """
             tried = least | jnp.uint32(1 << 31) >> done.astype(jnp.uint32)
             reached = jnp.where(ranks >= tried, shares, 0).sum(1, keepdims=True)
             return jnp.where(reached >= jnp.maximum(wanted, 1e-30), tried, least)
@@ -128,7 +131,10 @@ def _draw(logits: Array, rows: Array, settings: Array, keys: Array) -> Array:
 
 
 def draw(logits: Array, draws: Sequence[Draw]) -> Array:
-    """Sample a token id for each draw, on the device. The result is padded to one for each row of logits."""
+    """Sample a token id on the device for each of `draws`, which give a logits row and its sampling settings.
+
+    The result is padded to one id for each row of `logits`.
+    """
     padded = [*draws, *[Draw(0, 0, 0, 1, 0, 1, 0)] * (len(logits) - len(draws))]
     rows, *settings, keys = zip(*padded, strict=True)
     tokens: Array = _draw(
