@@ -7,7 +7,7 @@ _NAME = re.compile(r"(?!latest$)\w[\w.+=-]{0,127}", re.ASCII)
 
 
 def split_adapter_id(model: str) -> tuple[str, str]:
-    """Split BASE:NAME at its last colon. Return two empty strings for any other id.
+    """Split a LoRA adapter's model id, BASE:NAME, at its last colon. Return ("", "") for any other id.
 
     NAME must be a plain folder name, and cannot be `latest`.
     """
@@ -16,5 +16,5 @@ def split_adapter_id(model: str) -> tuple[str, str]:
 
 
 def any_adapter_of(base: str) -> str:
-    """Return the wildcard that, in a key's `models`, allows all of a model's on-demand adapters."""
+    """Return "BASE:*", which in an API key's `models` allows all of a model's on-demand LoRA adapters."""
     return f"{base}:*"

@@ -46,9 +46,9 @@ class Application(NamedTuple):
     direct_port: int | None
 
     def complete_service(self, host: str) -> ServiceConfig:
-        """Return the service's settings with `host`, and this process's keys, state and telemetry.
+        """Return the service's settings with `host`, and this process's API keys, state and telemetry.
 
-        Call it on the head node: the builder may have run on any node, or off the cluster.
+        Call it on the head node: the Serve application may have been built on any node, or off the cluster.
         """
         added = {
             "host": host,
@@ -110,5 +110,8 @@ def _key_file(path: str | None) -> Path | None:
 
 
 def _state(state: str | None) -> str | None:
-    """Return the state's absolute path or S3 URI, from `state` or AVIARY_STATE. None if neither is set."""
+    """Return where the service stores its data, from `state` or AVIARY_STATE, or None if neither is set.
+
+    It is an absolute path or an s3:// URI.
+    """
     return anchor_state(state or os.environ.get("AVIARY_STATE"))

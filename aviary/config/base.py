@@ -36,7 +36,7 @@ class Conflict(ValueError):
     """Raised by a section's validator, to blame one of its keys."""
 
     def __init__(self, key: str, message: str) -> None:
-        """Blame `key`, a dotted path within the section, for the problem in `message`."""
+        """Make a validation error about `key`, a dotted path within the config section being validated."""
         super().__init__(message)
         self.key = key
 

@@ -46,7 +46,10 @@ class Document:
     origins: dict[KeyPath, KeyPath] = field(default_factory=dict)  # The original path of each moved value.
 
     def as_written(self, keys: KeyPath) -> KeyPath:
-        """Return the path at which the user wrote a value, before any translation moved it."""
+        """Return the key path at which the user wrote the value that is now at `keys`.
+
+        They differ once another tool's config has been translated to Aviary's keys.
+        """
         for length in range(len(keys), 0, -1):
             if origin := self.origins.get(keys[:length]):
                 return origin + keys[length:]
@@ -80,7 +83,11 @@ def read_document(path: Path, *, is_secret: bool = False) -> Document:
 
 
 def parse_document(text: str, name: str, *, is_secret: bool = False) -> Document:
-    """Parse YAML text by the rules of YAML 1.2. Repeated keys are listed, and not refused."""
+    """Parse YAML 1.2 text into a Document, which knows each key's line. Errors cite the file as `name`.
+
+    Repeated keys are listed in `repeats`, and not refused. With `is_secret`, errors quote nothing from the
+    text.
+    """
     if len(text) > MAX_BYTES:
         raise SetupError(f"{name}: larger than the limit of {MAX_BYTES >> 20} MiB")
     text = _PASTED_INDENT.sub(lambda spaces: " " * len(spaces[0]), text)
@@ -108,7 +115,7 @@ def parse_document(text: str, name: str, *, is_secret: bool = False) -> Document
 
 
 def document_of(mapping: Mapping[str, Any], name: str) -> Document:
-    """Make a document from settings that were given as Python values."""
+    """Copy Python settings into a Document, to be validated as a YAML file is. Errors cite it as `name`."""
     document = Document(name, is_secret=False)
     budget = iter(range(MAX_VALUES))
 

@@ -33,11 +33,14 @@ def model_file_schema() -> dict[str, Any]:
 
 
 def walk_sections(schema: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield each section with its dotted path. One that several keys share comes once, under the first."""
+    """Yield a JSON Schema's root and each object schema nested in it, as (dotted key path, schema).
+
+    One that several keys share comes once, under the first.
+    """
     unseen = dict(schema["$defs"])
 
     def walk(path: str, section: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-        """Yield a section, and then those within it that have not been seen."""
+        """Yield (dotted key path, schema) for an object schema, and then for the unvisited ones within it."""
         yield path, section
         for name, key in section["properties"].items():
             if inner := unseen.pop(section_named_by(key), None):

@@ -26,7 +26,7 @@ _SCALARS = (r"[^\s,\[\]{}\"']+", r'"(.*?)"', r"'(.*?)'", r"(?:key:|-) +(.*\S)", 
 
 
 def refuse_empty_models(entry: Any) -> Any:
-    """Refuse `models:` with nothing after it. Read as left out, it would allow them all."""
+    """Refuse an API key or team whose `models:` is null. Read as left out, it would allow every model."""
     if isinstance(entry, dict) and entry.get("models", ()) is None:
         raise ValueError("models is empty; list the models, or remove it to allow all")
     return entry

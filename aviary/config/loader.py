@@ -70,7 +70,11 @@ def warn_of_dialects(models: Iterable[LoadedFile]) -> None:
 def read_models(
     items: Iterable[ModelSource], on_disabled: Callable[[str], None] | None = None
 ) -> list[LoadedFile]:
-    """Load the models as `load_models` does, each with its origin and what was translated."""
+    """Load the enabled models of `--model` arguments, each with its source file and translated keys.
+
+    `on_disabled` is called with each disabled model's id. Raise SetupError for a duplicate id, or if no model
+    is left and there is no `on_disabled`.
+    """
     origins: dict[str, str] = {}
     models = []
     for number, item in enumerate(items, 1):
@@ -185,7 +189,7 @@ def _read_file(path: Path) -> list[LoadedFile]:
 
 
 def _validated(translated: Translated, dialect: str) -> LoadedFile:
-    """Validate a file that was translated from `dialect`, and return it as a loaded model."""
+    """Validate a model config translated from the tool `dialect`, and return it with its origin."""
     document, changes = translated
     return LoadedFile(document.place(("engine_config",)), validate(document, ModelConfig), dialect, changes)
 

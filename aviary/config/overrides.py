@@ -72,7 +72,7 @@ def read_vllm_config(path: Path) -> Options:
 
 
 def _name_of(flag: str) -> str:
-    """Return an option's name, without the keys within it that a flag may add after dots."""
+    """Return the vLLM option that a flag sets: `--hf-overrides.a` gives "hf_overrides". Expands `-tp` etc."""
     name = flag.lstrip("-").partition(".")[0].replace("-", "_")
     return _SHORT.get(name, name)
 
@@ -106,9 +106,9 @@ def read_assignments(assignments: Sequence[str]) -> dict[str, Any]:
 def override(
     config: ModelConfig, options: Options, settings: Mapping[str, Any]
 ) -> tuple[ModelConfig, list[Change]]:
-    """Apply vLLM `options`, and then the dotted `settings`, over a model's config.
+    """Apply vLLM's command-line `options`, and then `settings` by dotted key, over a model's config.
 
-    Return the new, validated config, and a Change for each option that was dropped.
+    Return the new, validated config, and each ignored flag with the reason.
     """
     given = document_of({_SECTION: options}, _ORIGIN)
     flags = Translation(given)

@@ -29,7 +29,7 @@ _KEYS: dict[str, Any] = dict.fromkeys(("enabled", "aliases", "fallbacks", "price
 
 
 def find_local_key(given: dict[str, Any], allowed: dict[str, Any] = _KEYS) -> str | None:
-    """Return the dotted path of the first key that applies only to local models, or None."""
+    """Return the dotted path of the first setting in `given` that a remote model cannot have, or None."""
     for key, value in given.items():
         if key not in allowed and value != {}:
             return key

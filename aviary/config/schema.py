@@ -267,6 +267,7 @@ def _folder_or_bucket(location: str) -> str:
 
 
 def _not_zero(count: int) -> int:
+    """Refuse 0 as a prompt truncation length, which must be positive, or -1 for the model's limit."""
     if not count:
         raise ValueError("must be at least 1, or -1 for the model's limit")
     return count
@@ -402,7 +403,10 @@ class ScalingConfig(Section):
 
     @model_validator(mode="after")
     def _stages_divide(self) -> Self:
-        """Check the worker count against the stages, GPU share and TPU hosts; refuse reserved resources."""
+        """Refuse a worker count that does not match the pipeline stages or the TPU slice's hosts.
+
+        Also refuse fractional GPUs with several workers, and CPU or GPU in `resources_per_worker`.
+        """
         if self.num_workers % self.pipeline_stages:
             raise Conflict("pipeline_stages", f"must divide num_workers, which is {self.num_workers}")
         if self.num_workers > 1 and 0 < self.num_gpus_per_worker < 1:

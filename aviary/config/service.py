@@ -117,7 +117,7 @@ class ApiKey(KeyLimits):
 
     @property
     def allowlists(self) -> list[tuple[str, ...]]:
-        """The key's and its team's lists of models, where they have one. Each must allow a model."""
+        """The model allowlists of the key and of its team, where set. A model must be on all of them."""
         return [quota.models for quota in (self, self.team_quota) if quota and quota.models is not None]
 
     def in_team(self, team: Team) -> Self:
@@ -252,12 +252,12 @@ class ServiceConfig(ServiceOptions):
 
     @property
     def state_location(self) -> str:
-        """The state's folder or s3:// URI."""
+        """The folder or s3:// URI where the service stores its data, such as keys, uploads and batches."""
         return self.state or str(self.state_folder)
 
     @property
     def state_folder(self) -> Path:
-        """The local state folder: `state`, or the user's data folder if that is unset or on S3.
+        """The local folder for the service's data: `state`, or the user's data folder if unset or on S3.
 
         It may not exist yet.
         """
@@ -267,7 +267,7 @@ class ServiceConfig(ServiceOptions):
 
 
 def anchor_state(state: str | None) -> str | None:
-    """Make a state folder's path absolute, since routers have other working directories.
+    """Make the path of the service's data folder absolute, since routers have other working directories.
 
     An s3:// URI is returned as it is, and an empty value as None.
     """

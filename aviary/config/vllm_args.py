@@ -31,7 +31,10 @@ _REASONS = {flag: reason for reason, flags in _RESERVED.items() for flag in flag
 
 
 def _split(value: Any) -> Any:
-    """Read flags as people write them: as one line, or as a list with a flag and its value in one item."""
+    """Split `vllm_args`, given as one string or as a list, into separate command-line arguments.
+
+    A list item may hold both a flag and its value.
+    """
     if isinstance(value, str):
         return shlex.split(value)
     if not isinstance(value, list | tuple):

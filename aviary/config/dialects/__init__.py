@@ -57,9 +57,9 @@ def translate(document: Document) -> tuple[str | None, tuple[Change, ...]]:
 
 
 def _recognise(file: Translation) -> _Dialect | None:
-    """Return the dialect that a file is in, or None for ours, and remove its `engine_config.type`.
+    """Return the tool whose format a model file is in, with its translator, or None for Aviary's own.
 
-    Raise SetupError for a Serve config, or an unsupported engine type.
+    It removes `engine_config.type`. Raise SetupError for a Serve config, or an unsupported engine type.
     """
     if file.has("model_loading_config"):
         return _Dialect("Ray Serve LLM", from_serve_llm)

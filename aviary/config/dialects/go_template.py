@@ -14,7 +14,7 @@ def lists_messages(template: str) -> bool:
 
 
 def as_prompt_format(template: str) -> dict[str, Any] | None:
-    """Return the `prompt_format` that renders the same prompts, or None if there is none."""
+    """Convert an Ollama Go template to an equivalent `prompt_format`. Return None if it is too complex."""
     exchange = {".Prompt": _PROMPT, ".Response": _RESPONSE, ".Suffix": ""}
     plain, full = (_render(template, exchange | {".System": system}) for system in ("", _SYSTEM))
     if plain is None or full is None:
@@ -44,7 +44,7 @@ def _as_format(text: str) -> str:
 
 
 def _render(template: str, values: dict[str, str]) -> str | None:
-    """Render a Go template that uses only `if`, `else`, `end` and `values`. Return None for any other."""
+    """Render a Go template with the variables `values`. Return None if it uses more than if/else/end."""
     pieces = _ACTION.split(template)
     written, conditions = [], [True]
     for at, piece in enumerate(pieces):

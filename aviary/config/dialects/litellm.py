@@ -136,7 +136,7 @@ def read_litellm(document: Document) -> LiteLLMFile:
 
 
 def _list_of(top: Settings, name: str) -> Iterator[Settings]:
-    """Take the top-level list `name`, and yield each of its items as a section."""
+    """Consume a LiteLLM config's top-level list `name`, and yield a reader for each item's keys."""
     for index, given in enumerate(top.take(name, list[Any]) or ()):
         yield Settings(top.findings, (name, index), given)
 

@@ -54,7 +54,10 @@ _BARE_NAMES = {"openai": r"gpt-|chatgpt-|o\d|text-embedding-|ft:", "anthropic": 
 
 
 def split_model(model: str, provider: str | None) -> tuple[str, str]:
-    """Return the provider and the model's name there. The provider is empty if it cannot be inferred."""
+    """Split a LiteLLM model such as "openai/gpt-4o" into its provider and the provider's name for it.
+
+    `provider` is an explicit `custom_llm_provider`. The result's is empty if it cannot be inferred.
+    """
     if provider:
         return provider, model.removeprefix(f"{provider}/")
     if known := [name for name, start in _BARE_NAMES.items() if re.match(start, model)]:

@@ -73,7 +73,7 @@ class Settings:
         self.left = {name: value for name, value in section.items() if value is not None}
 
     def section(self, name: str) -> "Settings":
-        """Take a nested section, which records its changes in this one's list."""
+        """Consume the subsection `name`, and return its reader, which shares this one's change list."""
         inner = Settings(self.findings, (*self.keys, name), self.left.pop(name, None))
         inner.changes = self.changes
         return inner
@@ -107,7 +107,7 @@ class Settings:
         self.findings.refuse((*self.keys, name), problem)
 
     def note(self, name: str, what: str) -> None:
-        """Record what the translation did with a key."""
+        """Record for `aviary check` what became of the LiteLLM key `name`, such as "is dropped"."""
         self.changes.append(Change(".".join(map(str, (*self.keys, name))), what))
 
     def finish(self) -> None:

@@ -89,13 +89,13 @@ class _Model:
     """Builds one model file from Ollama's instructions."""
 
     def __init__(self, name: str, origin: str, folder: Path) -> None:
-        """Begin the model `name`. Errors cite `origin`, and relative paths start at `folder`."""
+        """Start translating the Ollama model `name`. Errors cite `origin`, and paths start at `folder`."""
         self._name, self._folder = name, folder
         self._document = Document(origin, is_secret=False, data={}, lines={(): 1})
         self._changes: list[Change] = []
 
     def translate(self, own: list[Instruction]) -> Translated:
-        """Translate a model's `own` instructions, and those that it inherits through FROM."""
+        """Convert Modelfile instructions, with those inherited through FROM, to an Aviary model config."""
         if not (sources := [instruction for instruction in own if instruction.command == "FROM"]):
             raise SetupError(f"{self._document.name}: a Modelfile needs a FROM line")
         own = [instruction for instruction in own if instruction.command != "FROM"]

@@ -27,7 +27,10 @@ class SortedOptions(NamedTuple):
 
 
 def sort_options(options: Mapping[str, Any]) -> SortedOptions:
-    """Split options into translated sampling settings, unsupported ones and the rest. Skips `stop`."""
+    """Split Ollama's options into our sampling settings, unsupported samplers' names, and other names.
+
+    `stop` is left to the caller.
+    """
     given = {name: value for name, value in options.items() if value is not None and name != "stop"}
     sampling = {ours: given[name] for name, ours in _SAMPLING.items() if name in given}
     if sampling.get("max_tokens") in (0, -1, -2):  # No limit but the context.

@@ -67,7 +67,7 @@ def list_store(folder: Path) -> dict[str, Path]:
 
 
 def read_manifest(manifest: Path) -> list[Instruction]:
-    """Return a stored model's layers as instructions, with its weights first."""
+    """Read a pulled Ollama model's layers as Modelfile instructions, beginning with its weights' FROM."""
     instructions: list[Instruction] = []
     for layer in _read_json(manifest, _Manifest).layers or ():
         blob = manifest.parents[4] / "blobs" / layer.digest.replace(":", "-")

@@ -77,7 +77,10 @@ def from_rayllm_embedding(file: Translation) -> None:
 
 
 def _translate_rayllm_engine(file: Translation, *, context: int) -> None:
-    """Translate what RayLLM's engine types share. `context` is the default length."""
+    """Rewrite the scaling and engine settings common to RayLLM's generation and embedding files.
+
+    `context` is the context length that applies if the file sets none.
+    """
     _translate_cluster_settings(file, f"{_VLLM}.max_num_seqs")
     file.drop("engine_config.model_type", "the checkpoint says what it does")
     file.refuse_if_set("engine_config.gcs_mirror_config", ONLY_S3)

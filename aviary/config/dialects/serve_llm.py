@@ -145,7 +145,10 @@ def _translate_accelerator(file: Translation) -> None:
 
 
 def _finish(file: Translation, key: str, known: str) -> None:
-    """Remove a translated section. Raise SetupError, listing the `known` keys, if a key is left in it."""
+    """Remove the Ray Serve LLM section `key`, once translated. Raise SetupError if any key is left in it.
+
+    `known` lists the valid keys, for the message.
+    """
     for name, value in file.section(key).items():
         if value is not None:
             file.refuse(f"{key}.{name}", f"unknown key; the keys here are {known}")

@@ -83,7 +83,7 @@ class Translation:
         section[name] = value
 
     def note(self, key: str, what: str) -> None:
-        """Record what the translation did with a key."""
+        """Record for `aviary check` what became of one of the other tool's keys, such as "is dropped"."""
         self.changes.append(Change(self._as_written(key), what))
 
     def refuse(self, key: str, reason: str) -> NoReturn:
