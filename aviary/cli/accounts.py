@@ -71,14 +71,17 @@ def show_keys(address: str | None, *, as_json: bool) -> None:
 
 
 def forget_keys(state: str | None) -> None:
-    """Set aside a state's keys and teams, so that a service can start there with none."""
+    """Back up and clear the API keys and teams stored at `state`, so a service can start with none.
+
+    `state` is the service's data folder or s3:// URI. No service needs to be running.
+    """
     location = ServiceConfig(state=anchor_state(state)).state_location
     reset_keys(open_store(location), control.local_actor())
     say(f"The keys and teams in {location} are set aside. A service can now start there with none.")
 
 
 def set_team(given: dict[str, Any], address: str | None, *, must_be_new: bool) -> None:
-    """Create or replace the team with the name and limits in `given`."""
+    """Create or replace a team with the name and limits in `given`. `must_be_new` forbids replacing one."""
     team = validate(document_of(given, "the team"), Team)
     connect(address)[0].run(control.SetTeam(team, must_be_new))
     say(f"{team.name}: {'added' if must_be_new else 'set'}")
@@ -113,7 +116,7 @@ def show_usage(wanted: UsageFilter, address: str | None, *, as_csv: bool, as_jso
 
 
 def _say_rows(columns: dict[str, str], rows: Sequence[dict[str, Any]]) -> None:
-    """Print a table of some of the rows' fields, leaving out the columns that are empty throughout."""
+    """Print `rows` as a table, with `columns` mapping headings to fields. Empty columns are left out."""
     shown = [
         row | {"models": "all" if row.get("models") is None else ", ".join(row["models"])} for row in rows
     ]

@@ -93,7 +93,7 @@ class HttpControl:
         return removed
 
     def _change_models(self, method: str, *path: str, **options: Any) -> Applied:
-        """Send a request that changes models, and return its outcomes."""
+        """Send an admin request that applies, removes or rolls back models. Return each model's outcome."""
         answer = self._send(method, *path, **options)
         return Applied(**{field.name: answer[field.name] for field in fields(Applied)})
 

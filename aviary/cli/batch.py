@@ -43,6 +43,7 @@ class _Display:
     """A bar on a terminal, and a line now and then in a log. A closed pipe must not stop the job."""
 
     def __init__(self) -> None:
+        """Set up a batch job's progress display. Its bar is created at the first update."""
         self._bar: Any = None
         self._shown, self._rows = 0.0, 0
 
@@ -75,7 +76,10 @@ def _rate(progress: Progress) -> float:
 
 
 def run_batch(job: BatchJob, *, as_json: bool) -> None:
-    """Run a job with a progress display, print its summary, and exit non-zero if rows failed."""
+    """Run an offline batch job with a progress display, and print its summary.
+
+    Exit 3 if some rows failed, 1 if all did, and 130 if it was interrupted.
+    """
     began = time.monotonic()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

@@ -33,7 +33,10 @@ def run_bench(
     """Run each workload of a sweep against a server, print the results, and exit 1 on failures."""
 
     async def measure_all() -> dict[str, Any]:
-        """Run the workloads in turn, printing a table row for each unless JSON is asked for."""
+        """Run the benchmark's workloads in turn, and return {"model", "runs"} with each one's results.
+
+        It prints a table row for each, unless JSON is asked for.
+        """
         runs = []
         async with connect(url, key) as target:
             name = model or await target.only_model()

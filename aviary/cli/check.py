@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def check_files(arguments: Sequence[str], address: str | None, *, config_only: bool, as_json: bool) -> None:
-    """Validate model files and print the findings. Unless `config_only`, check that they fit too."""
+    """Validate model files and print the findings. Unless `config_only`, check that they fit the hardware."""
     loaded = read_models(arguments)
     configs = [model.config for model in loaded]
     models = {model.config.model_id: _describe(model) for model in loaded}
@@ -65,7 +65,10 @@ def check_files(arguments: Sequence[str], address: str | None, *, config_only: b
 
 
 def check_key_file(path: Path, *, as_json: bool, is_alone: bool) -> None:
-    """Validate a key file, and print its counts. JSON is printed only if it `is_alone` in the check."""
+    """Validate an API key file, and print how many keys and teams it has.
+
+    With `as_json` it prints only if `is_alone`, which means that the command checks no model.
+    """
     content = read_key_file(path)
     if not as_json:
         say(f"{path}: valid. Keys: {len(content.keys)}. Teams: {len(content.teams)}.")
@@ -91,7 +94,7 @@ def check_gpus(address: str | None, *, as_json: bool) -> None:
 
 
 def _describe(model: LoadedFile) -> dict[str, Any]:
-    """Return a model file's public config, its dialect and its translated keys."""
+    """Return a model's `aviary check` entry: its non-secret config, source format and translated keys."""
     changes = [{"key": change.key, "change": change.what} for change in model.changes]
     return {"config": model.config.public(), "dialect": model.dialect, "translated": changes}
 
@@ -124,7 +127,10 @@ def _check_over_http(
 def _check_fit(
     configs: Sequence[ModelConfig], address: str | None, models: dict[str, dict[str, Any]]
 ) -> list[str]:
-    """Raise unless the models fit. Add each one's runner and memory to `models`, and return the notes."""
+    """Raise SetupError unless the models fit the cluster or this machine. Return notes for the user.
+
+    Each local model's runner, memory, context length and chat formats are added to its entry in `models`.
+    """
     preflight = _preflight(configs, address)
     for version in preflight.versions:
         if version.config.is_remote:
@@ -147,9 +153,9 @@ def _describe_footprint(footprint: "Footprint") -> dict[str, Any]:
 
 
 def _read_config_alone(config: ModelConfig) -> dict[str, Any]:
-    """Fetch the config.json of a model that failed the check, and return what that tells of it.
+    """Return the weight format, runner and memory of a model that failed `aviary check`, as far as known.
 
-    The result has an "error" if the model cannot be described in full.
+    It reads only the checkpoint's config.json. The result has an "error" if it is incomplete.
     """
     from aviary.cluster.environment import overridden
     from aviary.cluster.runners import choose_runner, footprint_on_its_runner
@@ -190,7 +196,10 @@ def _describe_chat(config: ModelConfig) -> dict[str, Any]:
 
 
 def _preflight(configs: Sequence[ModelConfig], address: str | None) -> "Preflight":
-    """Check the models against the running service or cluster, or else against this machine."""
+    """Check that the models fit the running service or cluster, or else this machine.
+
+    Return their resolved versions and notes, or raise SetupError.
+    """
     if (record := find_record(address)) and record.is_embedded:
         return _preflight_embedded(configs, record)
     from aviary.cluster.connection import join_cluster
@@ -209,7 +218,7 @@ def _preflight(configs: Sequence[ModelConfig], address: str | None) -> "Prefligh
 
 
 def _preflight_embedded(configs: Sequence[ModelConfig], record: ServiceRecord) -> "Preflight":
-    """Check the models against a running embedded service, beside those that it serves."""
+    """Check that the models fit beside those that a running `--embedded` service already serves."""
     from aviary.cluster.environment import NO_CLOUD_METADATA, prepare_process, set_defaults
 
     prepare_process()

@@ -20,9 +20,10 @@ def admin_credential(address: str | None) -> str | None:
 
 
 def connect(address: str | None) -> tuple[Control, ServiceRecord | None]:
-    """Return a `Control` for the running service, and its record if it is a private one of this machine.
+    """Return a client that manages the running service, over HTTP, a local socket or Ray.
 
-    It goes over HTTP, a local socket or Ray, which this process then joins. Raise SetupError if none runs.
+    The second item is the service's process record, if it runs on this machine, embedded or on a Ray cluster
+    of its own. For Ray, this process joins the cluster. Raise SetupError if no service runs.
     """
     if address and (credential := admin_credential(address)):
         from aviary.cli.admin_client import HttpControl

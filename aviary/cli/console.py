@@ -64,7 +64,10 @@ class Narrator:
     _PROGRESS_PERIOD_S = 2
 
     def __init__(self, known: dict[str, Any] | None = None) -> None:
-        """Start from `known`, an earlier status, whose replicas are not announced while they stay ready."""
+        """Set up the printing of replicas' state changes.
+
+        The replicas in `known`, an earlier service status, are not announced while they stay ready.
+        """
         models = known["models"].values() if known else ()
         self._last_printed = {
             replica["id"]: ("ready", 0.0) for model in models for replica in model["replicas"]

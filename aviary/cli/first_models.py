@@ -27,13 +27,14 @@ class FirstModels:
 
     @property
     def configs(self) -> list[ModelConfig]:
-        """The configs of the named models, and then of the restored ones."""
+        """The models' configs: those named on the command line, then those restored from the last run."""
         return [*self.named, *self.kept.serving.values()]
 
     def check(self, capacity: Capacity) -> StartModels:
-        """Check that the models fit `capacity`, print the notes, and return the command that starts them.
+        """Check that the startup models fit `capacity`, print any notes, and return the start command.
 
-        A named model that does not fit raises SetupError. A restored one goes on demand, or is left out.
+        A model named on the command line that does not fit raises SetupError. One restored from the last run
+        is loaded on demand instead, or left out.
         """
         commits = {model: self.kept.commits.get(model, {}) for model in self.kept.serving}
         try:
@@ -55,7 +56,7 @@ class FirstModels:
         return StartModels(tuple(preflight.versions), self.kept.changed(serving=serving))
 
     def report(self, applied: Applied) -> None:
-        """Raise if a named model or every model failed to start. Otherwise print the errors and warnings."""
+        """Print the startup's errors and warnings. Raise if a command-line model, or every model, failed."""
         has_failed = any(config.model_id in applied.errors for config in self.named)
         if has_failed or (applied.errors and not applied.outcomes):
             applied.raise_failure()
@@ -73,9 +74,9 @@ class FirstModels:
 def _add_restored(
     config: ModelConfig, capacity: Capacity, preflight: Preflight, commits: Mapping[str, Commits]
 ) -> None:
-    """Add a restored model to `preflight`: as it is if it fits, or else on demand, or else only a note.
+    """Add a model from the last run to the startup plan `preflight`, on demand if it does not fit now.
 
-    On demand, its requests get the cause if it still cannot start.
+    If it fails the check on demand too, it is left out, with a note that says why.
     """
     try:
         found = check_models([config], capacity, preflight.versions, commits, strict=False)

@@ -8,9 +8,9 @@ _FILE_BYTES, _TOTAL_BYTES = 2_000_000, 50_000_000
 
 
 def keep_ray_logs(logs: Path, target: Path) -> None:
-    """Replace the folder `target` with the last part of each log, newest first, up to a total size.
+    """Copy the last 2 MB of each Ray log in `logs` to `target`, newest first, up to 50 MB in all.
 
-    File errors are ignored.
+    It replaces the folder `target`. File errors are ignored.
     """
     with suppress(OSError):
         files = [path for path in logs.rglob("*") if path.is_file() and path.stat().st_size]

@@ -47,7 +47,7 @@ def remove_models(models: Sequence[str], address: str | None) -> None:
 
 
 def shut_down(address: str | None, drain_s: float | None) -> None:
-    """Stop the service after draining it, and wait for a private one's process to end."""
+    """Stop the service after draining requests for up to `drain_s`. Wait for a local one's process to end."""
     control, record = connect(address)
     control.shut_down(drain_s)
     while record and record.is_alive():  # A private cluster's owner now ends it.
@@ -79,7 +79,7 @@ def _change_models(command: Command[Applied], address: str | None, *, dry_run: b
 
 
 def _report(applied: Applied, *, dry_run: bool = False) -> None:
-    """Print a change's notes and each model's outcome, and raise if any part failed."""
+    """Print the result of applying, removing or rolling back models, and raise if any part failed."""
     for line in applied.notes:
         note(f"Note: {line}")
     for name, outcome in applied.outcomes.items():

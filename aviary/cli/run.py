@@ -68,10 +68,10 @@ def run_service(
     profile: Path | None,
     embedded: bool = False,
 ) -> None:
-    """Start a service with the named models and those of `kept`, and print its events until it stops.
+    """Serve the models `named` on the command line and those `kept` from the last run, until stopped.
 
-    It runs `embedded`, on the Ray cluster at `address`, or else on a private one. Unless `blocking`, the
-    command ends once the service is ready, and leaves it running.
+    It runs `embedded` without Ray, on the Ray cluster at `address`, or else on a new local one. Unless
+    `blocking`, the command ends once the service is ready, and leaves it running.
     """
     host, url, trace_folder = settings.host, settings.url(port), profile and profile.absolute()
     open_certificate(settings)  # A mistake in it shows before any model starts.
@@ -167,7 +167,7 @@ def _refuse_cluster_settings(
 def _start_embedded(
     first: "FirstModels", settings: ServiceConfig, port: int, trace_folder: Path | None, cleanup: ExitStack
 ) -> tuple["EmbeddedServer", Narrator]:
-    """Start the embedded server and its first models, and return it with its narrator.
+    """Start the server without Ray, and load its models. Return it and the printer of replicas' states.
 
     Closing `cleanup` stops it.
     """
@@ -207,9 +207,10 @@ def _start(
 def _watch_service(
     service: "RayControl | EmbeddedServer", narrator: Narrator, drain_s: float, *, show_requests: bool
 ) -> bool:
-    """Print the service's events until it is shut down elsewhere, and return False, or until a signal.
+    """Print replicas' state changes and the request log until the service stops or a signal comes.
 
-    After a signal, drain its requests, for `drain_s` unless that was Ctrl-C, and return True.
+    Return False if it was shut down elsewhere. After a signal, drain requests for `drain_s`, or not at all
+    for Ctrl-C, and return True.
     """
 
     def show_lines() -> None:
@@ -237,7 +238,10 @@ def _watch_service(
 
 
 def _let_last_events_out(url: str) -> None:
-    """Wait for the routers to flush their streams, by sending a health check behind them."""
+    """Give the HTTP routers time to send their streams' last events before they are killed.
+
+    It waits for a health check, which queues behind those events, and then a moment more.
+    """
     import httpx
 
     with suppress(httpx.HTTPError):  # It carries nothing, and a certificate need not name this address.

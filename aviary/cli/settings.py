@@ -45,9 +45,10 @@ class Arguments:
             self._models = [str(named)]
 
     def unless_flagged(self, name: str, value: Value, kind: type[Value], parameter: str = "") -> Value:
-        """Return `value` if its flag was given, or else the vLLM-style option `name` if that is set.
+        """Resolve a server setting, such as the port, between Aviary's flag and vLLM's `--config` file.
 
-        The option is removed either way. `parameter` is our flag's name, if it differs from `name`.
+        `value` is the flag's, and wins unless it is only the default and the file sets `name`. The file's
+        option is consumed either way. `parameter` is the flag's name, if it is not `name`.
         """
         in_file, source = self._options.pop(name, None), self._context.get_parameter_source(parameter or name)
         if in_file is None or (source and source.name != "DEFAULT"):
@@ -57,7 +58,7 @@ class Arguments:
         return in_file
 
     def take_list(self, name: str) -> list[str]:
-        """Remove an option, and return its values as a list of strings."""
+        """Consume the vLLM-style option `name`, and return its values as strings, or [] if it is not set."""
         value = self._options.pop(name, [])
         return list(map(str, value if isinstance(value, list) else [value]))
 
@@ -67,7 +68,7 @@ class Arguments:
 
     @cached_property
     def _files(self) -> list[LoadedFile]:
-        """The named models' files, read at the first use, with a warning for those translated."""
+        """The configs of the models that `aviary run` names. Warns of those in other tools' formats."""
         warn_of_dialects(files := read_models(self._models) if self._models else [])
         return files
 
@@ -89,7 +90,7 @@ class Arguments:
         assignments: Sequence[str],
         on_demand: bool,
     ) -> tuple[list[ModelConfig], KeptModels]:
-        """Return the named models' configs, and `kept` with the other models to restore.
+        """Return the configs of the models on the command line, and the last run's other models from `kept`.
 
         The flags override the named models' settings, or the restored ones' if none is named.
         """
@@ -111,7 +112,10 @@ class Arguments:
         return [], kept.changed(serving=changed, on_demand=on_demand)
 
     def _override(self, config: ModelConfig, aliases: Sequence[str], settings: dict[str, Any]) -> ModelConfig:
-        """Return a config with the options, dotted `settings` and aliases applied. Note unused options."""
+        """Return a model's config with the vLLM flags, dotted `settings` and `aliases` applied.
+
+        It prints a note for each flag that is ignored.
+        """
         config, dropped = override(config, self._options, settings)
         for flag, what in dropped:
             note(f"Note: {flag} {what}.")
@@ -119,10 +123,10 @@ class Arguments:
 
 
 def read_state(settings: ServiceConfig, *, is_bare: bool, restore: bool) -> tuple[ServiceConfig, KeptModels]:
-    """Read the stored state, and return the settings, with any restored key file, and the models to restore.
+    """Read what the last run stored. Return `settings`, with its key file if needed, and its models.
 
-    `is_bare` says that no model was named. Raise SetupError if there is nothing to serve, or if the service
-    would be left open by mistake.
+    The models are read only if `restore` or `is_bare`, which means that the command named none. Raise
+    SetupError if there is nothing to serve, or if the service would be left without keys by mistake.
     """
     store, name = open_store(settings.state_location), str(settings.service_name)
     keys, kept = read_kept_keys(settings, store), KeptModels()

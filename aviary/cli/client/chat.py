@@ -31,7 +31,10 @@ class Chat:
     """An interactive chat in the terminal, with slash commands."""
 
     def __init__(self, service: Endpoint, model: str | None, system: str | None, options: Json) -> None:
-        """Check or choose the model. `system` is the system message, and `options` go in each request."""
+        """Start a terminal chat with `model`, or else with the service's only chat model or the user's pick.
+
+        `system` is the system message, and `options` go in each request.
+        """
         self._service, self._system, self._options = service, system, options
         self._interactive = sys.stdin.isatty()
         self._turns: list[Json] = []
@@ -99,9 +102,9 @@ class Chat:
                 raise InvalidRequest(f"There is no command /{command}. /help lists them.")
 
     def _answer(self, turns: list[Json]) -> None:
-        """Print a streamed answer to `turns`, and make both the conversation.
+        """Print the model's streamed reply to `turns`, and store them with the reply as the chat's history.
 
-        A failure leaves the conversation as it was. An answer that Ctrl-C stops is kept as far as it came.
+        A failure leaves the history as it was. A reply that Ctrl-C stops is kept as far as it came.
         """
         printer = Printer()
         try:

@@ -11,7 +11,7 @@ from aviary.client.judge import Judge
 
 
 def find_judge(service: Endpoint, model: str, url: str | None, key: str | None) -> Judge:
-    """Return the judge: `model` at `url` if that is given, at OpenAI if it is OpenAI's, or on the service."""
+    """Return the LLM judge that ranks answers: `model` at `url`, or else at OpenAI or on `service`."""
     if url:
         hints = "Check --evaluator-url.", "Put a valid one in AVIARY_EVALUATOR_KEY."
         return Judge(Endpoint(api_root(url, "--evaluator-url"), (key or "").strip(), *hints), model)

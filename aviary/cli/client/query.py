@@ -62,7 +62,7 @@ def query_models(
 
 
 def save_answers(output: Path, answers: files.Answers) -> None:
-    """Write the answers to `output`. An earlier file with a default name is renamed first."""
+    """Write models' answers to `output`. An existing file at a default path is first renamed."""
     earlier = files.set_aside(output)
     files.write_answers(output, answers)
     note(f"Saved in {output}." + (f" The earlier one is now {earlier}." if earlier else ""))

@@ -23,7 +23,7 @@ Day = Annotated[datetime | None, typer.Option(formats=["%Y-%m-%d"], help="A day 
 
 
 def _fields_of(context: typer.Context) -> dict[str, Any]:
-    """Return a command's arguments as the fields of a key or a team."""
+    """Return the arguments of `aviary keys add` or `aviary teams` as an API key's or a team's fields."""
     given = {name: value for name, value in context.params.items() if name not in ("address", "as_json")}
     return {"models": given.pop("model") or None} | given
 
