@@ -31,9 +31,9 @@ class _Turn:
     usual_pause_s: float  # The conversation's average pause after a tool call.
 
     def distance(self, now: float) -> float:
-        """Estimate the seconds until this turn's blocks are needed again.
+        """Estimate the seconds until this turn's conversation sends its next request, with a tool's result.
 
-        The estimate falls until the tool's result is due, and then rises, since a long pause tends to go on.
+        The estimate falls until the result is due, and then rises, since a long pause tends to go on.
         """
         half_away, expected = (now - self.ended) / 2, math.sqrt(self.usual_pause_s * TOOL_PAUSE_S)
         return max(expected - half_away, half_away)
@@ -46,14 +46,14 @@ class AwaitedTurns:
     """
 
     def __init__(self, pool: BlockPool) -> None:
-        """Start with no turns, and hook into the pool's evictions."""
+        """Start tracking chat turns that wait for a tool's result, and hook into the pool's evictions."""
         self._pool, pool.before_eviction = pool, self._shed_if_furthest
         self._away: dict[_Turn, None] = {}  # Turns whose tool result has not come yet, oldest first.
         self._returned: dict[Sequence, _Turn] = {}  # Turns by the queued sequence that continues them.
         self._furthest: tuple[float, _Turn] | None = None  # The memo of `_find_furthest`, with its time.
 
     def __bool__(self) -> bool:
-        """Return whether any turn has pinned blocks."""
+        """Return whether any conversation has KV blocks pinned for its next turn."""
         return bool(self._away or self._returned)
 
     def add(self, sequence: Sequence, blocks: list[int], prompt_tokens: int) -> None:
@@ -71,9 +71,10 @@ class AwaitedTurns:
             self._pool.unpin(oldest.blocks)
 
     def claim(self, sequence: Sequence) -> None:
-        """If a new sequence continues an awaited turn, keep that turn's blocks until `settle`.
+        """If a new sequence continues a turn that ended in a tool call, reserve that turn's blocks for it.
 
-        The sequence also gets the conversation's average pause, updated with this one.
+        They stay pinned until `settle`. This also sets the sequence's `usual_pause_s`, the conversation's
+        average wait for a tool.
         """
         blocks = len(sequence.tokens) // BLOCK_TOKENS
         own = (turn for turn in self._away if turn.scope == sequence.cache_scope and turn.landmark < blocks)
@@ -85,22 +86,26 @@ class AwaitedTurns:
             sequence.usual_pause_s = turn.usual_pause_s**_MEMORY * pause_s ** (1 - _MEMORY)
 
     def settle(self, sequence: Sequence, *, has_started: bool) -> None:
-        """Unpin the blocks of the turn that a sequence claimed, if it claimed one.
+        """Unpin the KV blocks that were kept for a sequence from its conversation's previous turn, if any.
 
-        If it `has_started`, those that it did not take are outdated, and so are evicted first.
+        If the sequence `has_started`, the blocks that it did not reuse are outdated, and so are evicted
+        first.
         """
         if turn := self._returned.pop(sequence, None):
             self._pool.unpin(turn.blocks, evicts_first=has_started)
 
     def spare_blocks(self) -> int:
-        """Estimate how many blocks can be taken without evicting a turn that is about to come back."""
+        """Count the free KV blocks, leaving out those pinned for conversations that will be back soon."""
         now = self._pool.now
         return self._pool.unpinned + sum(
             len(turn.blocks) for turn in self._away if turn.distance(now) > DUE_WITHIN_S
         )
 
     def _shed_if_furthest(self) -> None:
-        """Unpin the tail of the turn expected latest, unless the pool's LRU block is expected even later."""
+        """Before an eviction, unpin the last few blocks of the conversation that is expected back latest.
+
+        Do nothing if the pool's least recently used block is likely to be needed later still.
+        """
         pool, turn = self._pool, self._find_furthest()
         if (idle_since := pool.oldest_idle_since) is not None:
             idle_distance = max(ANSWER_PAUSE_S, (pool.now - idle_since) / 2)
@@ -113,7 +118,7 @@ class AwaitedTurns:
             self._away.pop(turn, None)
 
     def _find_furthest(self) -> _Turn | None:
-        """Return the awaited turn that is expected back latest, or None."""
+        """Return the turn whose tool result is expected latest, or None if no turn waits for one."""
         now, known = self._pool.now, self._furthest
         if known and known[0] == now and known[1] in self._away:
             return known[1]

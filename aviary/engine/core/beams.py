@@ -23,7 +23,7 @@ class _Extension(NamedTuple):
 
 
 def search_key(job: Job) -> Hashable:
-    """Return the key shared by all choices of one request, which are ranks in one beam search."""
+    """Return a key that is equal for the `n` jobs of one prompt, so that they share one beam search."""
     return repr(replace(job, choice=0))
 
 
@@ -40,7 +40,7 @@ class Search:
         self._finished: list[tuple[float, Generation]] = []
 
     def ask(self, beam: Generation, row: int) -> BeamQuery:
-        """Return the query for a beam's best next tokens, whose logits are in `row`."""
+        """Return the sampler's query for a beam's likeliest next tokens. `row` is its row of logits."""
         beam.describe_edits(edits := Edits(), 0)
         # Enough candidates to fill the beam width even if every end token is among them.
         top_k = self._sampling.beam_width * max(2, 1 + len(beam.stop_tokens))
@@ -55,10 +55,10 @@ class Search:
         ]
 
     def advance(self) -> dict[Generation, Generation]:
-        """Extend the beams by their best candidates, and return each new live beam with its parent.
+        """Extend the beams by their best candidate tokens, and return a map from new live beam to parent.
 
-        Call this once all have proposed. Ended beams are kept for `result`. Return {} when the search is
-        over.
+        Call this once every beam has called `propose`. Beams that end are kept for `result`. Return {} when
+        the search is over.
         """
         width = self._sampling.beam_width
         parents: dict[Generation, Generation] = {}

@@ -35,7 +35,7 @@ class BlockPool:
 
     @property
     def unpinned(self) -> int:
-        """The number of free blocks that are not pinned."""
+        """The number of free blocks, without those kept for conversations that wait for a tool."""
         return len(self._blank) + self.size - self._touched + len(self._idle)
 
     @property
@@ -75,7 +75,10 @@ class BlockPool:
             self._holders[block] = self._holders.get(block, 0) + 1
 
     def pin(self, blocks: Iterable[int]) -> list[int]:
-        """Keep the cached ones among these held blocks out of the LRU order, and return those."""
+        """Protect blocks from LRU eviction after their release, until `unpin`. Return those pinned.
+
+        The blocks must be in use now. Those that are not in the prefix cache are skipped.
+        """
         self._pins.update(cached := list(filter(self._digests.__contains__, blocks)))
         return cached
 
@@ -98,7 +101,7 @@ class BlockPool:
             self._idle.move_to_end(block, last=False)
 
     def freed_by(self, releases: Iterable[int]) -> int:
-        """Return how many blocks would become free if these references were released."""
+        """Return how many blocks would become free if one reference were dropped for each listed id."""
         return sum(self._holders[block] == count for block, count in Counter(releases).items())
 
     def publish(self, block: int, digest: Hashable) -> None:

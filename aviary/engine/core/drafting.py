@@ -28,7 +28,10 @@ class Proposer(Protocol):
     max_sequences: float  # With more sequences in the engine, neither `propose` nor `observe` is called.
 
     def observe(self, runs: list[tuple[Generation, int, int]]) -> None:
-        """Note that a forward pass has begun on these runs: each a job, a position and a token count."""
+        """Receive notice of a target model pass that has begun, so as to read its hidden states.
+
+        `runs` has each job in the batch, with its first position and its number of tokens.
+        """
 
     def odds(self, generation: Generation) -> Iterator[float]:
         """Yield the chance that each next draft token is accepted, if those before it are."""
@@ -53,14 +56,16 @@ class Offer(NamedTuple):
 def allocate_draft_tokens(
     offers: list[Offer], seconds: float, max_drafts: int, draft_cost: float
 ) -> list[int]:
-    """Return how many draft tokens each offer gets: greedily, while the step's throughput rises.
+    """Share up to `max_drafts` draft tokens among sequences, and return the count for each.
 
-    The step takes `seconds` without drafts, and then yields one token for each offer.
+    Each offer has one sequence's acceptance odds and its time per draft. Drafts are added greedily while
+    expected tokens per second rise. `seconds` is the step's time without drafts, and `draft_cost` the price
+    of proposing one, in tokens.
     """
     counts, tokens = [0] * len(offers), float(len(offers))
 
     def next_draft(index: int) -> tuple[float, int]:
-        """Return the heap entry for an offer's next draft: its negated gain in tokens a second."""
+        """Return the heap entry for sequence `index`'s next draft: minus its gain per second, and `index`."""
         offer = offers[index]
         return -(next(offer.odds, 0) - draft_cost) / offer.seconds, index
 
@@ -79,7 +84,10 @@ class Drafter:
     """Chooses which sequences get draft tokens in a step, and how many, and asks the proposer for them."""
 
     def __init__(self, proposer: Proposer, cache: KVCacheManager, prefill_tokens: int) -> None:
-        """Set up drafting on `cache`. Drafts may use the rows that prompts leave of `prefill_tokens`."""
+        """Set up speculative decoding with a proposer, and a model of how long steps take.
+
+        `prefill_tokens` is a step's prefill budget. Drafts may use what prompts leave of it.
+        """
         self.proposer, self.cost = proposer, StepCost()
         self._cache, self._prefill_tokens = cache, prefill_tokens
 

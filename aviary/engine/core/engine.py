@@ -151,22 +151,28 @@ class GenerationEngine:
         )
 
     def count_cached(self, job: Job) -> int:
-        """Load a job's prefix from the tiers into the cache, and return its cached length in blocks."""
+        """Return how many leading blocks of a job's prompt are in the prefix cache.
+
+        Blocks that were offloaded to host memory or disk are loaded back first.
+        """
         sequence = sequence_of(job)
         self._cache.restore(sequence, (len(job.prompt) - 1) // BLOCK_TOKENS)
         return self._cache.find_prefix(sequence)[0]
 
     def receive_blocks(self, moved: Moved) -> None:
-        """Put KV blocks from a prefill group into the prefix cache."""
+        """Add to the prefix cache the (key, content) KV blocks that a disaggregated prefill worker sent."""
         self.mover.receive(moved)
 
     def follow(self) -> None:
-        """Run the plans that rank 0 sends, for ever."""
+        """On a rank other than 0, run the forward passes that rank 0 broadcasts. This never returns."""
         assert isinstance(self.runner, Follower)
         self.runner.follow()
 
     def take_exports(self) -> list[tuple[Any, Moved]]:
-        """Return and clear the blocks that a prefill group has to send, each with its job's key."""
+        """Return and clear the KV blocks that this prefill worker has ready for a decode worker.
+
+        Each entry is a job's key, with the (key, content) pairs of its new blocks.
+        """
         exports, self._exports = self._exports, []
         return exports
 
@@ -301,9 +307,10 @@ class GenerationEngine:
         return deltas
 
     def _extend_beams(self, search: Search, beams: list[Generation], step: Step, now: float) -> Deltas:
-        """Advance a beam search by these beams' candidates. Return its results if it has ended.
+        """Advance a beam search with `step`'s candidates for `beams`, and replace them by their children.
 
-        A beam that is done before the others gives up its blocks, and its children are then recomputed.
+        Return each job's key and whole output if the search has ended or failed, or else []. A beam that is
+        computed before the others gives up its blocks, so its children are recomputed.
         """
         failure, parents = next((beam.error for beam in beams if beam.error), None), {}
         try:

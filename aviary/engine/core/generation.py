@@ -74,10 +74,10 @@ class Generation(Completion):
         return twin
 
     def ask_prompt_scores(self, row: int, start: int, stop: int) -> PromptQuery | None:
-        """Return the query for the prompt logprobs of positions `start` to `stop`, or None if none is due.
+        """Return the sampler's query for the prompt logprobs of a prefill chunk, or None if none is needed.
 
-        Their logits begin at `row`. At the prompt's end, this turns `scoring` off. A preempted job computes
-        some positions twice, and scores them once.
+        The chunk covers positions `start` to `stop`, and its logits begin at `row`. Positions that were
+        scored before a preemption are skipped. The prompt's last chunk turns `scoring` off.
         """
         prompt, entries = self.job.prompt, self._delta.prompt_logprobs
         if not self.scoring:
@@ -92,10 +92,10 @@ class Generation(Completion):
         )
 
     def ask_for_token(self, plan: SamplingPlan, row: int) -> bool:
-        """Add this job's draw from logits `row` to the plan, with its logit edits and logprob count.
+        """Add to `plan` a request to sample this job's next token from logits `row`, and return True.
 
-        The sequence gets a placeholder for the token, unless that is its last. Return False, and add nothing,
-        if the job has finished.
+        Its penalties, grammar mask and logprob count are added too. Unless the token is its last, the
+        sequence gets a placeholder for it. Return False, and add nothing, if the job has finished.
         """
         sampling, draws, position = self._sampling, plan.draws, self.generated
         if sampling.max_tokens == 0:
@@ -127,9 +127,10 @@ class Generation(Completion):
         return forced if max(forced, default=0) < len(self._vocabulary.pieces) else []
 
     def describe_draft_edits(self, edits: Edits, row: int, *, is_next: bool) -> None:
-        """Add this job's logit edits for a draft model's row, so that the draft matches more often.
+        """Add this job's logit changes to `edits` for a draft model's `row`, so that more drafts match.
 
-        Unless the row `is_next`, the grammar's state is unknown, and only biases and penalties apply.
+        `is_next` marks the first draft token, which gets all of them. Later ones get only biases and
+        penalties, since the grammar's state there is unknown.
         """
         if not is_next:
             return self._adjustments.describe(edits, row)
@@ -138,9 +139,9 @@ class Generation(Completion):
         return None
 
     def draw(self, row: int, position: int) -> Draw:
-        """Return the `Draw` that describes one sample from logits `row`, without sampling.
+        """Return the sampler's input for one token: its logits `row`, temperature, filters and seed.
 
-        Its noise depends only on the job's seed, its choice and the answer's `position`.
+        The seed depends only on the job's seed, its choice index and the token's `position` in the answer.
         """
         noise = self._noise.copy()
         noise.update(position.to_bytes(8, "little"))
@@ -155,16 +156,19 @@ class Generation(Completion):
         super().accept(token, score)
 
     def has_call(self) -> bool:
-        """Tell whether the answer seems to call a tool. The router parses it; this is only for the cache."""
+        """Guess whether the answer calls a tool, by looking for the markup that opens a call.
+
+        This only decides whether its KV blocks are pinned for the conversation's next turn.
+        """
         if self.job.call_opener is None:
             return False
         answer = self._vocabulary.decode(self.sequence.tokens[len(self.job.prompt) :], keep_special=True)
         return "".join(self.job.call_opener.split()) in "".join(answer.split())
 
     def report(self, now: float) -> Delta:
-        """Return and clear the output since the last report.
+        """Return and clear the tokens and text generated since the last call, as a delta.
 
-        The first report also has the prefill time and the number of cached tokens.
+        The first delta also has the prefill time up to `now`, and the number of cached prompt tokens.
         """
         delta = self.take_delta()
         if self._is_unreported:

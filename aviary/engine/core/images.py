@@ -39,7 +39,7 @@ class PromptImages(NamedTuple):
 
     @classmethod
     def of(cls, job: Job, features: Features) -> "PromptImages":
-        """Lay a job's image features out over its prompt, with their M-RoPE positions."""
+        """Pair a job's image features with their prompt positions, M-RoPE positions and attention limits."""
         places, sights = (
             np.tile(np.arange(len(job.prompt), dtype=np.int32), (3, 1)),
             np.arange(1, len(job.prompt) + 1, dtype=np.int32),
@@ -61,7 +61,10 @@ class PromptImages(NamedTuple):
 
 
 def image_rows(runs: Iterable[tuple[PromptImages | None, int, int]]) -> ImageRows:
-    """Gather a step's image inputs. `runs` has each sequence's images, first position and token count."""
+    """Return a batch's image features with their token rows, and every token's M-RoPE positions.
+
+    `runs` has each scheduled sequence's images or None, its first position and its token count.
+    """
     rows, features, places, sights, row = [], [], [], [], 0
     for images, start, count in runs:
         positions = np.arange(start, start + count, dtype=np.int32)

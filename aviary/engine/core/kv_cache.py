@@ -43,12 +43,12 @@ class KVCacheManager:
 
     @property
     def imports(self) -> dict[Slot, bytes]:
-        """The contents that the next step must write into slots."""
+        """The KV blocks and states, received or restored, that the next step must write to the device."""
         return self._changes.imports
 
     @property
     def tokens_in_use(self) -> int:
-        """The cache's use in tokens, where a token counts in full if every layer keeps it."""
+        """The number of token slots that sequences hold, averaged over the groups of layers."""
         return self.pool.in_use * BLOCK_TOKENS // len(self.groups)
 
     def take_changes(self) -> CacheChanges:
@@ -57,19 +57,22 @@ class KVCacheManager:
         return changes
 
     def expect_next_turn(self, sequence: Sequence, prompt_tokens: int) -> None:
-        """Protect a sequence's blocks from eviction for a while. Call this before it is released."""
+        """Pin the blocks of a sequence that ended in a tool call, so that its next turn finds them cached.
+
+        Call this before the sequence is released.
+        """
         self.awaited.add(sequence, list(self._held_blocks(sequence)), prompt_tokens)
 
     def note_arrival(self, sequence: Sequence) -> None:
-        """Match a newly queued sequence with the awaited turn that it continues, if there is one."""
+        """If a new sequence continues a turn that ended in a tool call, reserve its pinned blocks."""
         if self.awaited:
             sequence.recall_digests(self._known_digests)
             self.awaited.claim(sequence)
 
     def find_prefix(self, sequence: Sequence) -> tuple[int, int]:
-        """Return the length in blocks of the usable cached prefix, and of the cached KV blocks alone.
+        """Return a sequence's prefix cache hit in blocks, as (reusable length, length that has KV blocks).
 
-        The first is shorter when no recurrent state was kept at the end of the second.
+        They differ only in a model with recurrent layers, which can resume only where a state was cached too.
         """
         sequence.recall_digests(self._known_digests)
         hit = shared = self.longest_hit(sequence, self._max_cached_blocks(sequence), self._is_cached)
@@ -80,7 +83,7 @@ class KVCacheManager:
     def take_prefix(self, sequence: Sequence) -> None:
         """Start a sequence on its longest cached prefix: share those blocks, and mark them as computed.
 
-        Blocks that only the tiers have are loaded first.
+        Blocks that were offloaded to host memory or disk are loaded back first.
         """
         sequence.recall_digests(self._known_digests)
         self.restore(sequence, self._max_cached_blocks(sequence))
@@ -220,9 +223,9 @@ class KVCacheManager:
         return self.pool.find((group, digest)) is not None
 
     def longest_hit(self, sequence: Sequence, hit: int, has: Callable[[int, bytes], bool]) -> int:
-        """Return the length in blocks, up to `hit`, of the longest prefix that every group has.
+        """Return the longest cached prefix in blocks, at most `hit`, that every group of layers can reuse.
 
-        `has` tells whether a group has the block with a given hash.
+        `has(group, digest)` tells whether a group's block with that hash is available.
         """
         while True:
             before = hit
@@ -233,7 +236,11 @@ class KVCacheManager:
 
     @staticmethod
     def _cached_up_to(sequence: Sequence, spec: CacheSpec, limit: int, has: Callable[[bytes], bool]) -> int:
-        """Return the longest prefix, up to `limit` blocks, for which one group has all that it reads."""
+        """Return the longest cached prefix in blocks, at most `limit`, that one group of layers can reuse.
+
+        `has` tells whether a block hash is cached. A sliding-window group needs only the blocks in its
+        window.
+        """
 
         def is_missing(index: int) -> bool:
             """Return whether the group lacks the sequence's block at this index."""

@@ -26,7 +26,7 @@ class BlockName(NamedTuple):
 
     @property
     def key(self) -> bytes:
-        """The name as bytes, under which the block is stored and sent."""
+        """The group number and the prefix hash as bytes, under which the block is stored and sent."""
         return bytes([self.group]) + self.digest
 
 
@@ -96,12 +96,15 @@ class KVMover:
         self._save(found[::-1], is_evicted=False)
 
     def save_evicted(self) -> None:
-        """Copy evicted blocks to the tiers. Call before the step that overwrites them."""
+        """Offload newly evicted blocks to host memory and disk. Call before the step that overwrites them."""
         evicted, self._evicted = self._evicted, []
         self._save(evicted, is_evicted=True)
 
     def _save(self, found: list[tuple[BlockName, Slot]], *, is_evicted: bool) -> None:
-        """Copy to the tiers those of these blocks that they want, reading a few at a time."""
+        """Read blocks from the device, a few at a time, and offload those that the store lacks.
+
+        They go to disk, and to host memory too if `is_evicted`.
+        """
         if not (store := self.store):
             return
         for first in range(0, len(found), _READ_AT_ONCE):
@@ -117,14 +120,14 @@ class KVMover:
                 store.put(key, content, is_evicted=is_evicted)
 
     def _read(self, slots: list[Slot]) -> list[bytes]:
-        """Return slots' contents, including imports that reach the runner only with the next step."""
+        """Return the bytes of KV blocks or states, from the device or from imports not yet written to it."""
         waiting = self._cache.imports
         there = [slot for slot in slots if slot not in waiting]
         found = iter(self._read_slots(there) if there else ())
         return [waiting.get(slot) or next(found) for slot in slots]
 
     def _note_eviction(self, is_state: bool, block: int, digest: Hashable) -> None:
-        """Queue an evicted block for `save_evicted`, or store it now if its content is on the host."""
+        """Queue an evicted block for offloading, or offload it now if it never reached the device."""
         name, slot = BlockName(_STATE, digest) if is_state else BlockName(*digest), Slot(block, is_state)  # type: ignore[arg-type,misc]
         if (content := self._cache.imports.pop(slot, None)) is None:
             self._evicted.append((name, slot))
@@ -164,9 +167,9 @@ class KVMover:
         return pool.find(digest)
 
     def _restore(self, sequence: Sequence, limit: int) -> None:
-        """Load from the tiers the missing blocks of a sequence's longest prefix, up to `limit` blocks.
+        """Load a sequence's longest offloaded prefix from host memory or disk into the KV cache.
 
-        If one is damaged, a shorter prefix is tried.
+        The prefix has at most `limit` blocks. If a stored block is damaged, a shorter prefix is tried.
         """
         self.save_evicted()
         while (hit := self._longest_available(sequence, limit)) and not self._fetch(
@@ -175,7 +178,7 @@ class KVMover:
             limit = hit - 1
 
     def _longest_available(self, sequence: Sequence, limit: int) -> int:
-        """Return the longest prefix, up to `limit` blocks, that the cache and the tiers have between them."""
+        """Return the longest prefix in blocks, at most `limit`, found in the cache, host memory or disk."""
 
         def has(group: int, digest: bytes) -> bool:
             """Return whether the cache or a tier has a group's block with this hash."""
@@ -200,9 +203,10 @@ class KVMover:
         return [*names, BlockName(_STATE, sequence.digest(hit - 1))] if self._cache.states else names
 
     def _fetch(self, names: Iterable[BlockName]) -> bool:
-        """Import those of the named blocks that the cache lacks. Return False if one was damaged.
+        """Load the named blocks that the KV cache lacks from host memory or disk.
 
-        If there is too little room, none is imported, since the prompt must wait anyway.
+        Return False only if one cannot be read. If they do not all fit, load none and return True, since the
+        prompt must wait anyway.
         """
         assert self.store
         blocks = {name: self._find(name) for name in names}

@@ -52,11 +52,11 @@ class FairQueue(Generic[Item]):
         self._insert(item, _Entry(arrival, next(self._numbers), tenant, background))
 
     def add_beside(self, item: Item, other: Item) -> None:
-        """Queue an item with the same tenant and arrival as `other`."""
+        """Queue `item` at the place of `other`, which is queued already, as for a beam's child."""
         self._insert(item, self._entries[other]._replace(number=next(self._numbers)))
 
     def remove(self, item: Item, *, had_turn: bool) -> None:
-        """Remove an item. If it `had_turn`, its tenant moves to the back of the rotation."""
+        """Remove an item. If it was served (`had_turn`), its tenant goes to the back of the round robin."""
         entry = self._entries[item]
         queues = self._queues[entry.background]
         queue = queues[entry.tenant]
@@ -67,9 +67,10 @@ class FairQueue(Generic[Item]):
             queues[entry.tenant] = queues.pop(entry.tenant)
 
     def next_batch(self) -> list[Item]:
-        """Return up to a batch of items in serving order, and count one step. They stay queued.
+        """Return up to a batch of items in serving order, without removing them. Call it once a step.
 
-        Live work comes before background work. In each, every tenant's first item precedes any second one.
+        Background work comes last, and tenants take turns. Each call ages the queue, so low priorities never
+        starve.
         """
         self._steps += 1
         ranked: list[Item] = []

@@ -54,7 +54,7 @@ class Scheduler:
         return len(self._queue)
 
     def set_time(self, now: float) -> None:
-        """Set the clock, in seconds, against which conversations' pauses are measured."""
+        """Set the time, in seconds, by which the KV cache ages idle blocks and waits for tool results."""
         self.cache.pool.now = now
 
     def add(self, sequence: Sequence, index: int = 0) -> None:
@@ -133,10 +133,10 @@ class Scheduler:
         return scheduled
 
     def _without_held(self, ranked: deque[Sequence]) -> deque[Sequence]:
-        """Filter out new prompts that would evict the blocks of conversations about to return.
+        """Return `ranked` without the large new prompts that should wait, to spare pinned KV blocks.
 
-        Each is held back for `MAX_HELD_S` at most. A tenant with nothing else to run keeps its first such
-        prompt, so no tenant waits for another's conversations.
+        Those blocks belong to conversations whose tool result is due soon. A prompt waits `MAX_HELD_S` at
+        most, and a tenant with nothing else to run keeps its first.
         """
         pool, spare = self.cache.pool, self.cache.awaited.spare_blocks()
         held: set[Sequence] = set()
@@ -156,16 +156,16 @@ class Scheduler:
         return admitted
 
     def _cold_blocks(self, sequence: Sequence) -> int:
-        """Return the blocks that a new prompt needs, or 0 if it has started or its first half is cached."""
+        """Return how many KV blocks a new prompt needs, or 0 if it has run before or is half cached."""
         if sequence.cached_tokens is not None or self.cache.has_prefix(sequence, len(sequence.tokens) // 2):
             return 0
         return sum(self.cache.blocks_wanted(sequence, self._prefill_tokens))
 
     def _share_prefill(self, prompts: list[Sequence], quota: int) -> dict[Sequence, int]:
-        """Divide the prefill quota: return the tokens promised to each prompt. The rest goes by rank.
+        """Divide a step's `quota` of prefill tokens among prompts, and return the tokens reserved for each.
 
-        Short prompts get up to half of it. Each tenant's first long one gets an equal part of the rest: if a
-        tenant's second had a part too, it would compute their common prefix again.
+        Short prompts get up to half. Each tenant's first long prompt gets an equal part of the rest: a part
+        for its second would compute their common prefix twice. What is not reserved goes out in queue order.
         """
         shares: dict[Sequence, int] = {}
         longs: dict[str, tuple[int, Sequence]] = {}
@@ -189,10 +189,10 @@ class Scheduler:
         return shares
 
     def _reserve(self, sequence: Sequence, lower: deque[Sequence], chunk: int) -> bool:
-        """Allocate a sequence's blocks, and return whether it got them and so is now running.
+        """Allocate a sequence's KV blocks, and return whether it got them and so is now running.
 
-        A new one starts from its cached prefix. Sequences are preempted from the end of `lower` for it, but
-        only if that frees enough.
+        A new sequence starts from its cached prefix. Lower-ranked ones are preempted from the end of `lower`,
+        but only if that frees enough. `chunk` is the most tokens that it computes in one step.
         """
         cache, admitting = self.cache, not sequence.id
         if admitting and self._blocked and sum(cache.blocks_wanted(sequence, chunk)) > cache.pool.free:

@@ -44,7 +44,7 @@ class Sequence:
 
     @property
     def length(self) -> int:
-        """The number of tokens, counting one that is still being drawn."""
+        """The number of tokens, counting one that the device is still sampling."""
         return len(self.tokens) + (self.placeholder < 0)
 
     @property
@@ -63,7 +63,10 @@ class Sequence:
         return self.digests[block]
 
     def recall_digests(self, known: MutableMapping[bytes, list[bytes]]) -> None:
-        """Fill in the digests a stretch at a time, from `known` if an earlier turn left them there."""
+        """Compute the sequence's block hashes in runs of `STRETCH_BLOCKS`, memoized in `known`.
+
+        A long conversation is thus not hashed block by block again at each turn.
+        """
         while (end := len(self.digests) + STRETCH_BLOCKS) * BLOCK_TOKENS <= len(self.tokens):
             if digests := known.get(stretch := self._hash_next(STRETCH_BLOCKS)):
                 self.digests += digests
@@ -72,7 +75,7 @@ class Sequence:
                 known[stretch] = self.digests[-STRETCH_BLOCKS:]
 
     def _hash_next(self, blocks: int) -> bytes:
-        """Hash the blocks that follow the last digest, together with it."""
+        """Return one hash of the next `blocks` unhashed blocks, chained to the last block hash."""
         first = len(self.digests)
         before = self.digests[-1] if first else sha256(self.cache_scope.encode()).digest()
         tokens = self.tokens[first * BLOCK_TOKENS : (first + blocks) * BLOCK_TOKENS]

@@ -28,14 +28,14 @@ class StateCache:
         self._unsettled: dict[Sequence, None] = {}  # An ordered set, so that evictions are deterministic.
 
     def cached_up_to(self, sequence: Sequence, limit: int) -> int:
-        """Return the longest prefix, up to `limit` blocks, at whose end a state is cached."""
+        """Return the longest prefix in blocks, at most `limit`, that ends at a cached recurrent state."""
         return next((hit for hit in range(limit, 0, -1) if self._find(sequence, hit) is not None), 0)
 
     def take_prefix(self, sequence: Sequence, hit: int, shared: int) -> None:
-        """Start a sequence from the cached state after `hit` blocks, and choose where to checkpoint it.
+        """Start a sequence from the recurrent state cached after `hit` blocks, and plan its checkpoints.
 
-        One checkpoint is near the prompt's end, for the next turn. Another is after `shared` blocks: other
-        prompts have begun with those, so more may come.
+        One is near the prompt's end, for the next turn. Another is after `shared` blocks, the prefix that it
+        has in common with earlier prompts.
         """
         sequence.landmarks = {shared, (len(sequence.tokens) - _REWRITTEN_TOKENS) // BLOCK_TOKENS}
         if hit and (slot := self._find(sequence, hit)) is not None:
@@ -44,9 +44,10 @@ class StateCache:
             sequence.landmarks.add(hit)
 
     def place(self, runs: Iterable[tuple[Sequence, int, int]]) -> NDArray[np.int32]:
-        """Allocate a step's state slots, and return two rows: the slot that each token reads, and writes.
+        """Allocate a step's recurrent state slots, and return them as an array of shape (2, tokens).
 
-        -1 stands for none. `runs` has each sequence, its first position and its number of tokens.
+        Row 0 has the slot that each token reads its state from, and row 1 the slot that it writes, or -1 for
+        none. `runs` has each sequence, its first position and its number of tokens.
         """
         sources: list[int] = []
         targets: list[int] = []

@@ -75,9 +75,10 @@ class Step:
         return StepPlan(sequences, np.fromiter(tokens, np.int32, len(tokens)), changes, prompt_lengths)
 
     def ask(self, live: Container[Sequence], searches: Mapping[Generation, Search]) -> SamplingPlan:
-        """Build the sampling plan for this step's logits: draws, prompt logprobs and beam queries.
+        """Return what to sample from this step's logits: next tokens, prompt logprobs and beam candidates.
 
-        Call this once the step before has finished, since logit edits depend on its tokens.
+        Sequences that are no longer `live` are skipped, and `searches` maps each beam to its search. Call
+        this once the step before has finished, since penalties and grammar masks depend on its tokens.
         """
         self.caught_up = {each: row for each, row in self.caught_up.items() if each.sequence in live}
         beams = {each: self.caught_up.pop(each) for each in list(self.caught_up) if each in searches}
@@ -113,10 +114,10 @@ class Step:
                     generation.fail(error)
 
     def check_drafts(self) -> SamplingPlan:
-        """Compare each job's last drawn token with its next draft, and plan a draw for those that match.
+        """Verify one more draft token of each job against the token just sampled.
 
-        A match counts as computed, and the next row already has the logits that follow it. Each comparison
-        updates the job's acceptance rate.
+        Return a plan that samples the following token for the jobs whose draft matched. A match counts as
+        computed, and each comparison updates the job's acceptance rate.
         """
         accepted = {}
         for generation, row in self._drawing.items():

@@ -17,7 +17,7 @@ class StepSize(NamedTuple):
 
     @classmethod
     def of(cls, runs: Iterable[tuple[int, int, int]]) -> "StepSize":
-        """Add up runs, each a first position, a number of tokens, and how many of those get logits."""
+        """Total a batch's work, given each sequence's (first position, tokens, tokens that need logits)."""
         rows = logit_rows = keys = scores = 0
         for start, count, outputs in runs:
             rows, logit_rows, keys = rows + count, logit_rows + outputs, keys + start
