@@ -10,7 +10,10 @@ from aviary.machine import release_freed_memory
 
 
 def with_own_gpu(config: ModelConfig) -> ModelConfig:
-    """Return the config set to use one GPU if it leaves the device open and there is one, or else as is."""
+    """Return a config that asks for one GPU, if it names no device and CUDA is available.
+
+    Otherwise return it unchanged.
+    """
     return config.on_gpus(1) if config.may_take_gpu and torch.cuda.is_available() else config
 
 

@@ -34,9 +34,9 @@ def context_outgrown(context: int) -> Unavailable:
 
 
 def within_context(job: Job, limits: Limits) -> Job:
-    """Return a job with `max_tokens` cut to a worker's context, which may be less than it was checked for.
+    """Return a job with `max_tokens` lowered, if need be, to fit this worker's context length.
 
-    Raise Unavailable if no token is left to generate.
+    A job may come from a worker with a longer context. Raise Unavailable if no token is left to generate.
     """
     if (tokens_left := limits.context - len(job.prompt)) >= job.sampling.max_tokens:
         return job
@@ -62,7 +62,7 @@ class Engine(Protocol):
         """Queue a prepared job under `key`. `index` is the job's place in its request."""
 
     def abort(self, key: Hashable) -> None:
-        """Drop a job, if it is still here."""
+        """Remove the job that was added under `key`, whether queued or running. Ignore an unknown key."""
 
     def step(self) -> list[tuple[Any, Delta]]:
         """Run one batch, and return the keys of the jobs that have output, each with its delta."""
@@ -79,7 +79,7 @@ class Follower(Protocol):
     """A runner or engine on a rank other than 0, which only repeats rank 0's steps."""
 
     def follow(self) -> None:
-        """Run the plans that rank 0 broadcasts, for ever."""
+        """On a rank other than 0, run the forward passes that rank 0 broadcasts. This never returns."""
 
 
 @runtime_checkable
@@ -92,7 +92,10 @@ class BlockExchanger(Protocol):
         """Return how many leading blocks of a job's prompt are cached here."""
 
     def take_exports(self) -> list[tuple[Any, list[tuple[bytes, bytes]]]]:
-        """Return and clear the blocks to send, as keys and contents, each with its job's key."""
+        """Return and clear the KV blocks that this prefill worker has ready for a decode worker.
+
+        Each entry is a job's key, with the (key, content) pairs of its new blocks.
+        """
 
     def receive_blocks(self, moved: list[tuple[bytes, bytes]]) -> None:
         """Add another engine's blocks to the prefix cache."""
@@ -104,7 +107,7 @@ class ExternalEngine(Protocol):
 
     @property
     def is_unanswered(self) -> bool:
-        """Whether that process owes an answer to a health check."""
+        """Whether a health check of the engine's process, such as vLLM, still waits for its reply."""
 
     def wake(self) -> None:
         """Make `step` return now, since there are jobs to add or to drop. Call it from any thread."""

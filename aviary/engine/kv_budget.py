@@ -28,9 +28,10 @@ class KVBudget:
     """
 
     def __init__(self, config: ModelConfig, device: str, one_context: int = 0) -> None:
-        """Set `bytes` to a share of the device's free memory, and on a CPU record that claim for others.
+        """Work out how much memory the KV cache may take, as a share of what is free, and set `bytes`.
 
-        On a CPU the share is raised towards `one_context` bytes, as far as the free memory allows.
+        On a CPU, the share grows towards `one_context`, the bytes of one full-length sequence. It is also
+        recorded in a file, so that other workers do not count that memory as free.
         """
         self._claim: int | None = None
         if device != "cpu":
@@ -60,7 +61,7 @@ class KVBudget:
 
 @contextmanager
 def _ledger() -> Iterator[Path]:
-    """Lock and yield the folder in which this machine's workers record their claims."""
+    """Lock and yield the folder in which this machine's workers record the memory of their KV caches."""
     folder = Path(tempfile.gettempdir()) / f"aviary-kv-{os.getuid()}"
     folder.mkdir(mode=0o700, exist_ok=True)
     lock = os.open(folder, os.O_RDONLY)
@@ -72,7 +73,7 @@ def _ledger() -> Iterator[Path]:
 
 
 def _read_claim(path: Path) -> int:
-    """Return the bytes that a file claims. If its owner has gone, delete it and return 0."""
+    """Return the KV cache bytes that a worker's file reserves. If it has exited, delete it and return 0."""
     with path.open("rb") as file:
         with suppress(BlockingIOError):
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -110,7 +110,7 @@ class Runner(Protocol):
         """Wait for the last `sample`, and return its results."""
 
     def read_slots(self, slots: list[Slot]) -> list[bytes]:
-        """Return each slot's bytes from all ranks, once the passes begun so far are done."""
+        """Return the bytes of each KV block or recurrent state, joined over ranks, once queued passes end."""
 
     def progress(self) -> int:
         """Return a counter that grows while the runner computes, to tell a slow step from a hang."""

@@ -48,7 +48,10 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 def image_mark(source: str, *, is_low: bool = False) -> str:
-    """Return the placeholder for an image in a message's content. It keys the message's `images` too."""
+    """Return the text that stands for an image in a message's content: a hash of its `source` URL or data.
+
+    The message's `images` maps this text to the image. `is_low` records a request for low detail.
+    """
     return f"\ufffc{'low' * is_low}{sha256(source.encode(errors='replace')).hexdigest()[:32]}\ufffc"
 
 
@@ -72,7 +75,10 @@ IMAGE_MARK = re.compile("(\ufffc(?:low)?[0-9a-f]{32}\ufffc)")
 
 
 def own_signature(thought: str) -> str:
-    """Return the signature that we give reasoning which no upstream has signed. It is never checked."""
+    """Return a hash of reasoning text, as the `signature` of a thinking block that no provider has signed.
+
+    Clients expect that field. It proves nothing, but tells such blocks from those that a provider signed.
+    """
     return sha256(thought.encode()).hexdigest()
 
 

@@ -28,7 +28,7 @@ def checkpoint_task(checkpoint: Checkpoint) -> Task:
 
 
 def task_of(config: ModelConfig, checkpoint: Checkpoint) -> Task:
-    """Return a model's task: the one that its file names, or else the checkpoint's own.
+    """Return a model's task: `engine_config.task`, or else the one that its checkpoint was made for.
 
     Raise SetupError if the checkpoint cannot do it, or a setting does not suit it. A language model can
     rerank too.

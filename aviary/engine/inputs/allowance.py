@@ -9,7 +9,7 @@ BUDGET_WARNING = "An answer ends where the key's budget for the month does, with
 
 
 def fit_allowances(request: Request, prepared: Prepared) -> Prepared:
-    """Return `prepared` with `max_tokens` cut to what the key's budget can pay for, and a warning if so.
+    """Return `prepared` with `max_tokens` cut to what the API key's budget can pay for, and a warning if so.
 
     Raise BudgetSpent if it cannot pay for the prompts and one token of each answer.
     """

@@ -46,7 +46,10 @@ class ArgumentGrammar:
         return self._rules.add(json_rule(shared | (dict(schema) if isinstance(schema, dict) else {})))
 
     def _keyword(self, key: str, schema: Any) -> str:
-        """Return an expression for one Python keyword argument, which may also be True, False or None."""
+        """Return a Lark expression for `key=value` in a Python-style tool call.
+
+        The value is JSON that fits `schema`, or Python's True, False or None where the schema allows those.
+        """
         kinds = types_of(schema, self._root)
         words = ['"True"', '"False"'] * ("boolean" in kinds) + ['"None"'] * ("null" in kinds)
         return f'{key} "=" {one_of([self._json(schema), *words])}'
@@ -85,7 +88,7 @@ class ArgumentGrammar:
         return self._rules.until(closer, text)
 
     def _tagged(self, tags: Tags, key: str, schema: Any) -> str:
-        """Return an expression for one argument between its tags."""
+        """Return a Lark expression for one tool argument in XML-like `tags`, such as <parameter=key>."""
         literal, options = self._rules.literal, []
         for branch in branches(schema, self._root):
             if types_of(branch, self._root) <= {"string"}:
@@ -105,7 +108,7 @@ class ArgumentGrammar:
         return self._bare_rules[id(own)][0]
 
     def _bare_branch(self, schema: Schema) -> str:
-        """Return an expression for a bare-style value of one schema that has no alternatives."""
+        """Return a Lark expression for JSON with unquoted keys that fits a schema with no anyOf or oneOf."""
         kinds, quote = types_of(schema, self._root), self._layout.quote
         if "object" in kinds or "properties" in schema:
             members = self._members(schema, lambda key, value: f'{key} ":" {self._bare(value)}', ",")

@@ -55,7 +55,10 @@ class ChatRenderer:
 
     @cached_property
     def findings(self) -> Findings:
-        """The model's chat format and its template's traits, probed once and overridden by the model file."""
+        """The model's markup for reasoning and tool calls, and the kinds of input that its template takes.
+
+        They are found once, by rendering test conversations. The model's config can override the markup.
+        """
         found = Findings(ChatFormat(tools=TOOL_FORMATS["hermes"]), Traits(), "hermes, as it has no template")
         if self._source:
             found = Prober(self._apply, self._source, self._end_texts).find(_reads_back)
@@ -73,17 +76,19 @@ class ChatRenderer:
         return self._settings.prompt_format is None
 
     def render(self, conversation: Conversation) -> ChatPrompt:
-        """Render a conversation, with reasoning switched on or off as it asks.
+        """Render a conversation as prompt text, with reasoning switched on or off as it asks.
 
-        Return the prompt's text, where in its turn it leaves the model, its reasoning budget and image marks.
+        The result also has the reasoning budget, the image placeholders in order, and whether generation
+        begins at the start of a turn, inside reasoning or inside content.
         """
         texts = (message["content"] for message in conversation.messages if conversation.image_text)
         return self._render_turn(conversation)._replace(marks=tuple(IMAGE_MARK.findall("".join(texts))))
 
     def _render_turn(self, conversation: Conversation) -> ChatPrompt:
-        """Render a conversation, and work out where it leaves the model and its reasoning budget.
+        """Return a conversation's prompt, its reasoning budget, and whether it ends inside reasoning.
 
-        If reasoning must be off and the template cannot do that, an empty reasoning block is appended.
+        If reasoning must be off and the template cannot do that, an empty reasoning block is appended. Raise
+        InvalidRequest if the model has no chat template.
         """
         if not self._source and not self._settings.prompt_format:
             raise InvalidRequest(
@@ -149,7 +154,7 @@ class ChatRenderer:
         """Whether the template drops plain text content, and needs a list of parts. Some vision ones do."""
 
         def shows(content: object) -> bool:
-            """Return whether the template writes the probe's text when a user's message has this content."""
+            """Return whether the test text "Owl?" survives rendering a user's message with this `content`."""
             try:
                 return "Owl?" in self._tokenizer.apply_chat_template(
                     [{"role": "user", "content": content}], tokenize=False
@@ -229,7 +234,7 @@ def _thinking_variables(thinking: Thinking, traits: Traits) -> dict[str, Any]:
 
 
 def _reads_back(layout: ToolFormat, turn: str) -> bool:
-    """Return whether a tool format parses a rendered turn as exactly the probe's call."""
+    """Return whether `layout` parses `turn` as just the dummy tool call that templates are tested with."""
     tools = Tools(functions=({"name": NAMES[0]},), mode="auto", allowed=NAMES[:1], parallel=True)
     answer = Answer(Prepared(jobs=(), prompt_tokens=0, chat_format=ChatFormat(tools=layout)), tools)
     parts = answer.push(Delta(text=turn, finish="stop"))
@@ -237,12 +242,12 @@ def _reads_back(layout: ToolFormat, turn: str) -> bool:
 
 
 def _is_probe(arguments: str) -> bool:
-    """Return whether a JSON text is the probe call's arguments, spaces aside."""
+    """Return whether a JSON text equals the dummy tool call's `ARGUMENTS`, ignoring whitespace."""
     return "".join(arguments.split()) == json.dumps(ARGUMENTS, separators=(",", ":"))
 
 
 def apply_prompt_format(layout: PromptFormat, messages: Sequence[Message]) -> str:
-    """Render messages by a model file's `prompt_format`."""
+    """Render messages as a prompt with the per-role format strings of a config's `prompt_format`."""
 
     def trimmed(text: str) -> str:
         """Strip a message's text, if the format asks for that."""

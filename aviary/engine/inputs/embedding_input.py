@@ -72,7 +72,10 @@ class EmbeddingInput:
         return ()
 
     def count_unpooled(self, prefix: str) -> int:
-        """Return how many leading tokens the pooling skips for this `prefix`, or 0 if it pools them too."""
+        """Return how many tokens of the instruction `prefix` to leave out of an embedding's pooling.
+
+        That is 0 for a model that pools its prefix too.
+        """
         if not prefix or self._spec.pools_prefix or not (tokens := self._tokenizer.encode(prefix)):
             return 0
         # A closing token, such as [SEP], moves to the end of the whole text.

@@ -30,7 +30,11 @@ _SCHEMA_INSTRUCTIONS = "Answer with JSON that fits this schema:\n{schema}"
 def fittings(
     messages: Sequence[Message], functions: Functions, traits: Traits, layout: ToolFormat
 ) -> Iterator[tuple[list[Message], dict[str, Any]]]:
-    """Yield ever plainer forms of the messages, with template variables, to try until one renders."""
+    """Yield (messages, template variables) for a chat template to try in turn, until one renders.
+
+    The first suits what the template supports (`traits`). Later ones alternate roles strictly, and the last
+    writes tools, calls and results as plain text in the tool format `layout`.
+    """
     plain = Traits(first_system=traits.first_system)
     for own, is_strict in ((traits, False), (replace(traits, later_system=False), True), (plain, True)):
         fitted = _name_results(messages, own)
@@ -83,7 +87,7 @@ def _join(*texts: str | None) -> str:
 
 
 def _name_results(messages: Sequence[Message], traits: Traits) -> list[Message]:
-    """Give each result its function's name, and each call an id of the template's kind."""
+    """Return the messages with function names on tool results, and call ids in the template's format."""
     fitted: list[Message] = []
     calls: dict[str, Message] = {}
     for message in messages:
@@ -135,7 +139,11 @@ def _one_call_a_turn(messages: list[Message]) -> list[Message]:
 
 
 def _fit_turn(message: Message, traits: Traits, layout: ToolFormat, is_strict: bool) -> Message:
-    """Rewrite one message's calls and reasoning into the form that the template takes."""
+    """Return a message with its tool calls and reasoning in the form that the chat template takes.
+
+    Calls that it cannot render become text in the format `layout`. `is_strict` is for a retry: reasoning is
+    dropped where templates may refuse it, and an empty one is added where they may demand it.
+    """
     message, calls = dict(message), message.get("tool_calls")
     thought = message.pop("reasoning_content", None)
     if calls and not traits.writes_calls:
@@ -167,7 +175,7 @@ def _fit_arguments(call: Message, *, as_text: bool) -> Message:
 
 
 def _results_as_user(messages: list[Message], *, urges: bool) -> list[Message]:
-    """Turn tool results into user turns. `urges` adds a request to answer, for untrained models."""
+    """Turn each run of tool results into one user message. `urges` appends a request to answer now."""
     fitted: list[Message] = []
     results: list[str] = []
     for message in [*messages, {"role": ""}]:

@@ -81,7 +81,7 @@ class ImageInput:
 
     @cached_property
     def _reserved(self) -> dict[int, str]:
-        """The tokens that stand for an image, in a template's output or in the prompt."""
+        """The image placeholder tokens, as a map from token id to text."""
         assert self._vision
         return {
             self._vision.token(role): self._name(role) for role in ("image", self._vision.family.placeholder)
@@ -89,13 +89,14 @@ class ImageInput:
 
     @cached_property
     def _reserved_names(self) -> re.Pattern[str]:
-        """A regex for an image token's text, with a group for the mark of one that a caller wrote."""
+        """A regex for an image token's text (group 2), after the prefix that escapes a user's (group 1)."""
         return re.compile(f"({_LITERAL})?({'|'.join(map(re.escape, self._reserved.values()))})")
 
     def read(self, conversation: Conversation, param: str) -> tuple[Conversation, Images]:
-        """Validate and measure a conversation's images.
+        """Validate a conversation's images, and work out their token layouts.
 
-        Return the conversation in the form that templates take, and the measured images by their marks.
+        Return the conversation ready for the chat template, and the images keyed by their placeholder texts.
+        Raise UnsupportedParameter if the model takes no images.
         """
         sources = {
             mark: each
@@ -129,7 +130,7 @@ class ImageInput:
         }
 
     def _mark_literals(self, value: Any) -> Any:
-        """Return a nested value with a prefix on each image token in its texts, to mark it as mere text."""
+        """Escape any image token that a user wrote in a nested value's strings, to keep it plain text."""
         match value:
             case str():
                 for name in self._reserved.values():
@@ -166,7 +167,10 @@ class ImageInput:
     def tokenize(
         self, chat: ChatPrompt, images: Images, encode: Callable[[str], Tokens], param: str
     ) -> tuple[Tokens, tuple[PromptImage, ...]]:
-        """Return a rendered prompt's tokens, with each image's in its place, and those places."""
+        """Tokenize a rendered prompt with `encode`, and expand each image placeholder to its image's tokens.
+
+        Return the tokens, and each image with the positions that it takes.
+        """
         assert self._vision
         text, owners = self._lay_out(chat, images, param)
         ordered, tokens = [images[mark] for mark in chat.marks], list[int]()
@@ -200,14 +204,15 @@ class ImageInput:
 
     @cached_property
     def _spelt_out(self) -> dict[int, Tokens]:
-        """Each reserved token, encoded as plain text. Neither half of its name is a special token."""
+        """For each image token's id, the ordinary tokens that spell its name, for when a user writes it."""
         encode = partial(self._tokenizer.encode, add_special_tokens=False)
         return {token: encode(name[:-1]) + encode(name[-1]) for token, name in self._reserved.items()}
 
     def _lay_out(self, chat: ChatPrompt, images: Images, param: str) -> tuple[str, list[int | None]]:
-        """Return the prompt's text with each placeholder replaced by its image's layout, and the owners.
+        """Replace each image placeholder in a prompt's text by the special tokens that lay that image out.
 
-        Those are, for each reserved token of that text, the number of its image, or None if it is mere text.
+        Return the text, and for each image token in it the index of its image, or None if a user wrote it.
+        Raise InvalidRequest unless the template wrote one placeholder for each image.
         """
         assert self._vision
         placeholder, found = (
@@ -223,7 +228,7 @@ class ImageInput:
         marks, owners = enumerate(chat.marks), list[int | None]()
 
         def expand(match: re.Match[str]) -> str:
-            """Return a placeholder's layout, or any other reserved token as it is, and record the owners."""
+            """Return one image token's replacement text, and add its image's index or None to `owners`."""
             if match[0] != placeholder:
                 owners.append(None)
                 return match[2]

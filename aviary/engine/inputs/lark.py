@@ -24,10 +24,7 @@ class Rules:
     """The rules of a Lark grammar that is being built."""
 
     def __init__(self, tokens: Mapping[str, int]) -> None:
-        """Start with no rules.
-
-        `tokens` are the added tokens that the markup holds.
-        """
+        """Start an empty Lark grammar. `tokens` maps the text of special tokens in its literals to ids."""
         self._tokens, self._rules = tokens, list[str]()
         # Equal rules are shared, since many tools have arguments of one type.
         self._names: dict[tuple[str, str], str] = {}
@@ -51,7 +48,7 @@ class Rules:
         self._rules[int(name.removeprefix("rule_"))] += body
 
     def literal(self, markup: str) -> str:
-        """Return an expression that matches exactly this markup."""
+        """Return a Lark expression for exactly this text, with its special tokens matched by id."""
         return " ".join(map(self._write, self._split(markup)))
 
     def until(self, markup: str, text: str = ANY_TEXT) -> str:
@@ -68,7 +65,7 @@ class Rules:
         )
 
     def _split(self, markup: str) -> list[str]:
-        """Split markup into added tokens, wildcards and the plain text between them."""
+        """Split a text into special tokens, wildcards for a tool call's id or number, and plain text."""
         return list(filter(None, self._unit.split(markup)))
 
     def _write(self, unit: str) -> str:

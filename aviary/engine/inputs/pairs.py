@@ -37,9 +37,9 @@ class PairInput:
     def _join(
         self, query: str, documents: Iterable[str], max_tokens: int, per_document: int
     ) -> Iterator[Pair]:
-        """Yield the query and each document between the tokenizer's special tokens.
+        """Yield a cross-encoder's tokens for the query with each document, as in [CLS] a [SEP] b [SEP].
 
-        The longer is cut first.
+        A document has at most `per_document` tokens. To fit `max_tokens`, the longer text is cut first.
         """
         frame, encode = self._frame, self._tokenizer.encode_beginning
         budget = max(max_tokens - frame.size, 2)

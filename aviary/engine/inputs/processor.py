@@ -196,7 +196,7 @@ class InputProcessor:
         return tokens
 
     def _cache_scope(self, request: Request) -> str | None:
-        """Return the scope within which this request's cached blocks are shared, if they are at all."""
+        """Return the key, of tenant and cache salt, that isolates a request's prefix cache. None if off."""
         is_cached = self._prefix_caching and self._task == "generate"
         return f"{request.tenant}\0{request.cache_salt}" if is_cached else None
 
@@ -244,9 +244,10 @@ class InputProcessor:
             raise _too_long(f"at least {limits.max_input + 1}", limits, param)
 
     def _for_turn(self, sampling: Sampling, layout: ChatFormat, *, with_tools: bool) -> Sampling:
-        """Adjust sampling for a chat turn: show the markup's special tokens, and stop at the turn's end.
+        """Return `sampling` for a chat answer, with the special tokens that the output parser needs kept.
 
-        `ignore_eos` adds no stop. `with_tools` lets the answer pass an end token that a tool call follows.
+        Tokens that begin the next turn become stop tokens, unless `ignore_eos` is set. `with_tools` lets the
+        answer go on past an end token if a tool call follows it.
         """
         added = self.tokenizer.added_tokens
         shown = self.tokenizer.added_tokens_in(layout.markup(with_tools=with_tools))

@@ -57,7 +57,7 @@ class SegmentCache:
         return tokens
 
     def _split(self, text: str) -> Iterator[str]:
-        """Yield a text's segments, each of which ends before the first marker past the least size."""
+        """Yield a text in segments of at least `SEGMENT_CHARACTERS`, each cut just before a special token."""
         start = 0
         while self._boundary and (found := self._boundary.search(text, start + SEGMENT_CHARACTERS)):
             yield text[start : found.start()]
@@ -71,7 +71,7 @@ def _size_in_bytes(tokens: Tokens) -> int:
 
 
 def _safe_boundaries(tokenizer: Tokenizer, markers: Collection[str]) -> list[str]:
-    """Return the markers that begin a token wherever they occur, and leave the text before them alone."""
+    """Return the special tokens in `markers` at which a text can be split without changing its tokens."""
     added = tokenizer.get_added_tokens_decoder().values()
     texts = [token.content for token in added]
 

@@ -36,7 +36,7 @@ class Frame(NamedTuple):
 
     @property
     def size(self) -> int:
-        """The number of special tokens."""
+        """The number of special tokens, such as [CLS] and [SEP], that the tokenizer adds to its input."""
         return len(self.before) + len(self.between) + len(self.after)
 
 

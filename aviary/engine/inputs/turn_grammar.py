@@ -108,7 +108,10 @@ def _schema_of(function: Mapping[str, Any], layout: ToolFormat) -> dict[str, Any
 
 
 def _closed(schema: Schema) -> dict[str, Any]:
-    """Narrow a function's schema to the arguments that it lists, unless it says that it takes others."""
+    """Return a tool's parameter schema with `additionalProperties: false`, unless it sets that itself.
+
+    A schema that lists no properties stays open. Unions and references become an anyOf of such schemas.
+    """
     if not schema.keys() & {*COMBINERS, "$ref"}:
         return (
             {"type": "object"}
@@ -135,7 +138,10 @@ def _apart_from(shape: dict[str, Any], shapes: list[dict[str, Any]]) -> dict[str
 
 
 def _differ_by_tag(first: Schema, second: Schema) -> bool:
-    """Return whether two object schemas allow no common value for a member that the first requires."""
+    """Return whether a discriminator tells two object schemas apart.
+
+    That is a property that `first` requires, and whose `const` or `enum` values in the two do not overlap.
+    """
 
     def tags(shape: Schema, key: str) -> list[Any]:
         """Return the values that a schema's `const` or `enum` allows for its member `key`."""

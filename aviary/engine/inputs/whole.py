@@ -25,7 +25,7 @@ class WholeInput:
     """Prepares requests for a model that reads each input whole: to embed, rerank or transcribe it."""
 
     def __init__(self, engine: EngineConfig, task: Task, tokenizer: ModelTokenizer) -> None:
-        """Read what the `task` needs from the checkpoint: its embedding or rerank spec, or its tokens."""
+        """Read the checkpoint's settings for `task`: to embed, to rerank, or Whisper's special tokens."""
         self._tokenizer, self._truncation, checkpoint = (
             tokenizer,
             engine.truncate_prompt_tokens,
@@ -53,7 +53,7 @@ class WholeInput:
         return prepare(request, limits, tokenize, blank)
 
     def _cut_length(self, request: Request, limits: Limits) -> int | None:
-        """Return the length that the request or the model file cuts inputs to, if either does."""
+        """Return the token count to truncate inputs to, from the request or else the config, or None."""
         if not (length := request.keep_first_tokens or self._truncation):
             return None
         return limits.max_input if length < 0 else min(length, limits.max_input)

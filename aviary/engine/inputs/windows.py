@@ -26,7 +26,10 @@ def locate_in_windows(tokenizer: Tokenizer, text: str) -> Iterator[tuple[int, in
 
 
 def _windows(tokenizer: Tokenizer, text: str) -> Iterator[tuple[Encoding, slice, int]]:
-    """Yield each window, the part of its tokens that counts, and where in the text it starts."""
+    """Tokenize a long text in overlapping windows, whose joined tokens are those of the whole text.
+
+    Yield each window's encoding, the slice of its tokens to keep, and its character offset in the text.
+    """
 
     def encode(start: int, stop: int) -> Encoding:
         """Tokenize the text's characters from `start` to `stop`."""
@@ -56,9 +59,10 @@ def _span(encoding: Encoding, token: int, shift: int = 0) -> tuple[int, int]:
 
 
 def _find_run(window: Encoding, joint: int, following: Encoding, shift: int) -> int | None:
-    """Return the index at which `following` repeats the run of `window`'s tokens from `joint`, or None.
+    """Find where two overlapping windows of a text agree on their tokens, so that they can be joined.
 
-    The two must cover the same characters too. `following` starts `shift` characters after `window`.
+    Return the index in `following` of the `_RUN_TOKENS` tokens that `window` has from index `joint`, at the
+    same characters, or None. `following` starts `shift` characters after `window`.
     """
     run, ids = window.ids[joint : joint + _RUN_TOKENS], following.ids[: 4 * _RUN_TOKENS]
     spans = [_span(window, joint + at) for at in range(_RUN_TOKENS)]

@@ -18,7 +18,7 @@ class Entries:
         self.parts: list[tuple[NDArray[Any], NDArray[Any], NDArray[Any]]] = []
 
     def add(self, row: int, tokens: Collection[int], values: NDArray[Any] | float) -> None:
-        """Add a change to some tokens of one row: one value for all, or one for each."""
+        """Record a bias or penalty for `tokens` in logits `row`: one value for all, or one for each."""
         indexes = tokens if isinstance(tokens, np.ndarray) else np.fromiter(tokens, np.int64, len(tokens))
         self.parts.append((np.full_like(indexes, row), indexes, np.full(len(indexes), values, np.float32)))
 

@@ -13,6 +13,6 @@ class Watermark:
         self._processor, self._vocab_size = WatermarkLogitsProcessor(vocab_size, "cpu"), vocab_size
 
     def favoured(self, previous: int) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
-        """Return the tokens to favour after this one, and by how much."""
+        """Return the watermark's green-list token ids after the `previous` token, and their logit boosts."""
         boosts = self._processor(torch.tensor([[previous]]), torch.zeros(1, self._vocab_size))[0].numpy()
         return (tokens := np.flatnonzero(boosts)), boosts[tokens]
