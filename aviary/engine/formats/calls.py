@@ -28,9 +28,9 @@ def common_end(*texts: str) -> str:
 
 
 def derive_tool_format(one: str, two: str | None) -> ToolFormat | None:
-    """Derive a tool format from rendered turns with one probe call and with two, or return None.
+    """Infer a model's tool call syntax from how its chat template renders dummy calls, or return None.
 
-    The turns come without the markup that surrounds every turn.
+    `one` and `two` are assistant turns with one call and with two, without the markup around every turn.
     """
     if not (found := _read_call(one, 0)):
         return None
@@ -49,13 +49,13 @@ def derive_tool_format(one: str, two: str | None) -> ToolFormat | None:
 
 
 def call_start(turn: str) -> int | None:
-    """Return where the first probe call begins in a rendered turn, or None."""
+    """Return the character offset of the first dummy tool call in a rendered turn, or None."""
     found = _read_call(turn, 0)
     return found[1] if found else None
 
 
 def _generalize(markup: str) -> str:
-    """Replace the probe's ids, names and call numbers in markup by wildcards."""
+    """Replace the dummy tool calls' ids, names and indexes in rendered markup by wildcard characters."""
     return re.sub(r"(?<![^\W_])[012](?![^\W_])", NUMBER, re.sub("|".join(IDS + NAMES), ID, markup))
 
 
@@ -68,7 +68,10 @@ def _json_objects(text: str, start: int) -> Iterator[tuple[dict[str, Any], int, 
 
 
 def _read_call(turn: str, number: int, start: int = 0) -> tuple[ToolFormat, int, int] | None:
-    """Find probe call `number` in a turn. Return its format, and where it starts and stops, or None."""
+    """Find dummy tool call `number` (0 or 1) in a rendered turn, from offset `start` on.
+
+    Return the syntax that it is written in, and its start and end offsets, or None if it is not recognised.
+    """
     name = NAMES[number]
     if (named := turn.find(name, start)) < 0:
         return None
@@ -90,9 +93,10 @@ def _read_call(turn: str, number: int, start: int = 0) -> tuple[ToolFormat, int,
 
 
 def _read_arguments(*gaps: str) -> tuple[ToolFormat, int]:
-    """Infer the arguments' syntax from the `gaps` between the probe's keys and values.
+    """Infer how a template writes tool arguments: as Python keywords, with unquoted keys, or in tags.
 
-    Return it as a tool format, with the number of characters after the last value that close the arguments.
+    `gaps` are the rendered texts before, between and after a dummy call's three keys and values. Return the
+    format, and how many characters after the last value close the arguments.
     """
     to_key, before_text, text_to_key, before_value, value_to_key, _, rest = gaps
     after_text = common_start(text_to_key, rest).rstrip()

@@ -66,7 +66,7 @@ class ToolFormat:
 
     @property
     def fixed_opener(self) -> str:
-        """The opener, up to where a call's id or number stands in it."""
+        """The constant start of the markup that opens a tool call, up to any call id or index in it."""
         return self.opener.partition(ID)[0].partition(NUMBER)[0]
 
     @property

@@ -63,7 +63,7 @@ class _CallStyle(NamedTuple):
     null_content: bool = False
 
     def turn(self, count: int, ids: tuple[str, ...] = IDS) -> Message:
-        """Return an assistant message with `count` probe calls, in this style."""
+        """Return an assistant message with `count` dummy tool calls, to test a chat template with."""
         arguments = json.dumps(ARGUMENTS) if self.arguments_as_text else ARGUMENTS
         calls = [
             {"id": ids[at], "type": "function", "function": {"name": NAMES[at], "arguments": arguments}}
@@ -91,9 +91,10 @@ class Prober:
         self._render, self._source, self._end_texts = render, source, end_texts
 
     def find(self, reads_back: Callable[[ToolFormat, str], bool]) -> Findings:
-        """Probe the template, and return its chat format and what input it can take.
+        """Infer a model's reasoning and tool call markup, and the input that its chat template takes.
 
-        `reads_back` tells whether a candidate tool format parses a rendered turn as the probe's call.
+        It renders test conversations. `reads_back` tells whether a candidate tool format parses a rendered
+        dummy call correctly.
         """
         written = self._written_format(reads_back)
         tools, origin = self._choose_tools(written and written[1])
@@ -167,12 +168,12 @@ class Prober:
         return ""
 
     def _turn(self, *answers: Message, **variables: Any) -> str:
-        """Render the probe's question and `answers`, and return what follows the question."""
+        """Render a dummy user question and then `answers`, and return the text after the question, or ""."""
         return self._try_render([_USER, *answers], **variables).rpartition(_ASKED)[2]
 
     @cached_property
     def _tools(self) -> list[dict[str, Any]] | None:
-        """The probe's tools, or None if the template fails when it is given tools."""
+        """The dummy tool definitions to render with, or None if the template fails when given tools."""
         return _TOOLS if self._try_render([_USER], tools=_TOOLS) else None
 
     @cached_property
@@ -187,7 +188,7 @@ class Prober:
         return before, after
 
     def _plain_traits(self) -> Traits:
-        """Probe for the traits that need no tool call: system turns, tool listing and reasoning."""
+        """Test the template's support for system messages, tools, a reasoning switch and an effort."""
 
         def changes(name: str, *values: object) -> bool:
             """Return whether these values of a template variable give different prompts."""
@@ -221,9 +222,9 @@ class Prober:
     def _written_format(
         self, reads_back: Callable[[ToolFormat, str], bool]
     ) -> tuple[_CallStyle, ToolFormat] | None:
-        """Return the first call style whose rendering gives a tool format that parses it, with that format.
+        """Infer the model's tool call syntax by rendering dummy calls, or return None if none parses back.
 
-        Return None if the template writes no calls that can be read back.
+        Also return the message style that worked: arguments as an object or as text, and content "" or None.
         """
         for null_content, as_text in product((False, True), repeat=2):
             style = _CallStyle(as_text, null_content)
@@ -239,7 +240,11 @@ class Prober:
         return style, replace(layout, has_cdata="<![CDATA[" in self._source)
 
     def _choose_tools(self, written: ToolFormat | None) -> tuple[ToolFormat, str]:
-        """Choose the tool format, from the one `written` or the template's hints. Also say how, in words."""
+        """Return the model's tool call format, and a phrase for users that says how it was found.
+
+        `written` is the format inferred from rendered calls, if any. Known families override it. Without it,
+        hints in the template's text decide, and the default is Hermes.
+        """
         for text, name in known.NOT_DERIVED.items():
             if text in self._source:
                 return known.TOOL_FORMATS[name], f"{name}, which its template uses"
@@ -284,7 +289,10 @@ class Prober:
         return own.lstrip() if own.strip() and not (last and is_marker(last[0]) and last[0] in own) else ""
 
     def _dropped(self) -> tuple[str, ...]:
-        """Return the markers to remove from answers: a closing one that is no end token, and known others."""
+        """Return the closing tags that the model writes after an answer, which are stripped from its text.
+
+        End tokens are not among them, since those stop generation.
+        """
         closers = [piece for piece in pieces(self._around_answer[1].strip())[:1] if is_marker(piece)]
         mentioned = [markup for text, markup in known.MENTIONED_MARKUP.items() if text in self._source]
         return tuple(markup for markup in closers + mentioned if markup not in self._end_texts)

@@ -99,13 +99,16 @@ class ObjectTypes:
         self._root, self._branches = schema, branches(schema, schema)
 
     def of_member(self, key: str) -> frozenset[str]:
-        """Return the JSON types that a member may have, in the branches that still fit."""
+        """Return the JSON types that property `key` may have, in the union alternatives not yet ruled out."""
         listed = [own[key] for own in map(properties_of, self._branches) if key in own]
         values = listed or [branch.get("additionalProperties") for branch in self._branches]
         return frozenset().union(*(types_of(value, self._root) for value in values))
 
     def note(self, key: str, value: Any) -> None:
-        """Drop the branches that a member's value rules out, as a union's tag does, unless none is left."""
+        """Rule out the alternatives of a union schema that do not allow `value` for property `key`.
+
+        If that would leave none, all are kept.
+        """
         if len(self._branches) > 1:
             self._branches = [
                 branch for branch in self._branches if self._takes(branch, key, value)

@@ -65,9 +65,9 @@ class Answer:
         return reached
 
     def _parse(self, layout: ChatFormat, begins: str) -> Reading[None]:
-        """Parse a whole turn as it arrives: any reasoning, then calls or content.
+        """Parse an assistant's turn as it streams, and emit its reasoning, content and tool calls.
 
-        `begins` is where in the turn the prompt left the model.
+        `begins` says where the prompt ended: at the start of the "turn", or inside "reasoning" or "content".
         """
         reader, (opener, closer) = self._reader, layout.reasoning
         if begins != "content":
@@ -91,7 +91,11 @@ class Answer:
         yield from self._read_content(layout.dropped + (opened,) * is_one_marker)
 
     def _read_reasoning(self, closer: str) -> Reading[None]:
-        """Read reasoning up to `closer`. A tool call inside it counts only if the reasoning never ends."""
+        """Emit streamed text as reasoning, up to the `closer` tag.
+
+        If the answer stops without that tag, a tool call begun in the reasoning is put back, to be parsed as
+        one.
+        """
         reader, end, held = self._reader, f"(?P<end>{markup_pattern(closer)})", list[str]()
         yield from reader.take(r"\s*")
         head = self._calls and self._calls.head

@@ -75,7 +75,10 @@ def read_nested(reader: TextReader, emit: Emit, quotes: str = '"') -> Reading[bo
 
 
 def read_json(reader: TextReader, emit: Emit) -> Reading[bool]:
-    """Emit arguments that are a JSON object, even a quoted one, or {} if none. Return False if cut off."""
+    """Stream a tool call's JSON arguments to `emit`, and return False if the text ends within them.
+
+    An object inside a JSON string is unquoted, and missing arguments become {}.
+    """
     yield from reader.take(SPACES)
     if (yield from reader.peek(r"\{")):
         return (yield from read_nested(reader, emit))
@@ -92,7 +95,10 @@ def read_json(reader: TextReader, emit: Emit) -> Reading[bool]:
 
 
 def read_bare(reader: TextReader, emit: Emit, quote: str) -> Reading[bool]:
-    """Emit as JSON arguments with bare keys and `quote` around strings. Return whether they were whole."""
+    """Convert tool arguments with unquoted keys, and `quote` around strings, to JSON for `emit`.
+
+    Return False if the text ends before they close.
+    """
     depth, mark = 0, regex.escape(quote)
     word = rf"(?P<word>[^\s:,{{}}\[\]<]{{1,200}}){SPACES}(?P<colon>:)?"
     while found := (yield from reader.take(rf"{SPACES}(?:(?P<quote>{mark})|(?P<sign>[{{}}\[\],:])|{word})")):
@@ -112,9 +118,10 @@ def read_bare(reader: TextReader, emit: Emit, quote: str) -> Reading[bool]:
 
 
 def read_python(reader: TextReader, emit: Emit) -> Reading[bool]:
-    """Emit as JSON arguments that are Python keywords in parentheses. Return whether they were whole.
+    """Convert Python-style tool arguments, such as (city="Oslo"), to JSON for `emit`.
 
-    Arguments that cannot be parsed are emitted as they were written.
+    Return False if they are missing or unclosed. Those that cannot be parsed are emitted as they were
+    written.
     """
     written: list[str] = []
     if not (yield from reader.peek(r"\(")) or not (yield from read_nested(reader, written.append, "\"'")):
@@ -162,9 +169,9 @@ def _read_value(text: str, allowed: frozenset[str] = frozenset()) -> Any:
 def read_tagged(
     reader: TextReader, emit: Emit, layout: ToolFormat, schema: Mapping[str, Any]
 ) -> Reading[bool]:
-    """Emit as JSON arguments that are each wrapped in tags, and return whether they were whole.
+    """Convert tool arguments in XML-like tags, such as <parameter=city>, to JSON for `emit`.
 
-    The schema tells their types, unless the tags do.
+    Return False if they were cut off. `schema` gives the values' types, unless the tags do.
     """
     tags, members = layout.tags, ObjectTypes(schema)
     assert tags
@@ -207,10 +214,10 @@ def _marks_texts(tags: Tags) -> bool:
 
 
 def _exact_end(markup: str) -> str:
-    """Return a pattern for the markup before a value. Any space past its own belongs to the value."""
+    """Return a regex for the tag before an argument's value, which leaves the value its leading spaces."""
     return f"{SPACES}{markup_pattern(markup)}(?:{regex.escape(markup[len(markup.rstrip()) :])})?"
 
 
 def _exact_start(markup: str) -> str:
-    """Return a pattern for the markup after a value. Any space before its own belongs to the value."""
+    """Return a regex for the tag after an argument's value, which leaves the value its trailing spaces."""
     return f"(?:{regex.escape(markup[: len(markup) - len(markup.lstrip())])})?{markup_pattern(markup)}"

@@ -129,9 +129,10 @@ class Completion:
             self.finish("length")
 
     def _look_past_end(self, token: int, ends: bool, piece: bytes) -> tuple[bool, bool, bytes]:
-        """Hold back an end token and what follows, until that is or is not `unless_followed`'s text.
+        """Let an answer go on past an end token, but only if a tool call's opener follows it.
 
-        Returns whether the grammar skips this token, whether it ends the answer, and the bytes to show.
+        Text is held back until that is known. Return (the grammar must skip this token, the answer ends here,
+        the bytes to show). `ends` and `piece` are the token's usual stop flag and bytes.
         """
         assert self._sampling.unless_followed
         end_token, opener = self._sampling.unless_followed

@@ -23,13 +23,19 @@ def _compile(pattern: str) -> regex.Pattern[str]:
 
 
 def _reaching_end(pattern: str) -> regex.Pattern[str]:
-    """Compile a regex that matches, partially, wherever more text could change `pattern`'s match."""
+    """Compile a regex that tells whether more streamed text could still change a match of `pattern`.
+
+    Used with `partial=True`, it matches only where trying `pattern` runs into the end of the text.
+    """
     return _compile(f"(?:{pattern}).(?!)")
 
 
 @lru_cache(1024)
 def markup_pattern(markup: str, *, or_part: bool = False) -> str:
-    """Return a regex for markup with any spaces between its pieces. `or_part` makes each optional."""
+    """Return a regex for a model's markup, with optional whitespace between its tags and words.
+
+    With `or_part`, any of those may be missing too.
+    """
     parts = [_WILDCARDS.get(piece) or regex.escape(piece) for piece in pieces(markup) if piece.strip()]
     return "".join(f"(?:{SPACES}{part})?" for part in parts) if or_part else SPACES.join(parts)
 
@@ -42,7 +48,10 @@ class TextReader:
         self.has_ended = self.was_cut = False
 
     def peek(self, pattern: str) -> Reading[Found]:
-        """Wait until it is certain whether the text begins with `pattern`, and return the match or None."""
+        """Match the regex `pattern` at the start of the unread text, without consuming it.
+
+        This coroutine yields until more text cannot change the result, and returns the match or None.
+        """
         while not self.has_ended and _reaching_end(pattern).match(self.rest, partial=True):
             yield
         return _compile(pattern).match(self.rest)

@@ -15,7 +15,10 @@ class ReasoningCounter:
 
     @property
     def forced_token(self) -> int | None:
-        """The closer's next token, once the budget is spent and the last character is whole. Or None."""
+        """The next token of the closing tag, such as </think>, to force once the reasoning budget is spent.
+
+        It is None before that, and while a UTF-8 character is incomplete.
+        """
         if self._left is None or self._left > 0 or not self._has_begun or self._forced >= len(self._closing):
             return None
         is_mid_character = self._tail.decode(errors="replace").endswith("\ufffd") and self._left > -4

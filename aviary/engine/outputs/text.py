@@ -46,7 +46,11 @@ class TextStream:
         self._decoder.decode(before)
 
     def _with_stand_ins(self, stop: str) -> str:
-        """Replace each hidden special token in a stop string by its stand-in character."""
+        """Replace special tokens in a stop string by reserved characters.
+
+        The output leaves those tokens out, so the same characters stand for them there while stops are
+        matched.
+        """
         for piece, stand_in in self._stand_ins.items():
             stop = stop.replace(piece.decode(), stand_in)
         return stop
@@ -58,14 +62,18 @@ class TextStream:
         return twin
 
     def trim(self, piece: bytes) -> bytes:
-        """Strip the leading space from the text's first piece, if the tokenizer's words carry one."""
+        """Return a token's bytes, without the leading space that SentencePiece puts on a text's first."""
         if self._strip_space and piece:
             self._strip_space = False
             return piece.removeprefix(b" ")
         return piece
 
     def push(self, piece: bytes, *, may_stop: bool = True, is_shown: bool = True) -> str:
-        """Add a token's bytes, and return the text that is safe to send. Set `stop_string` on a match."""
+        """Add a token's bytes, and return the new text, less any partial character or partial stop string.
+
+        If `may_stop`, a stop string ends the text and sets `stop_string`. A special token that is not
+        `is_shown` adds no text, but can be part of a stop string.
+        """
         text = self._held + (self._decoder.decode(piece) if is_shown else self._stand_ins.get(piece, ""))
         if not self._stops:
             return text
@@ -85,7 +93,7 @@ class TextStream:
         )
 
     def _without_stand_ins(self, text: str) -> str:
-        """Remove the stand-ins of hidden special tokens from a text."""
+        """Remove the reserved characters that stood for hidden special tokens in stop string matching."""
         for stand_in in self._stand_ins.values():
             text = text.replace(stand_in, "")
         return text

@@ -26,7 +26,10 @@ class ToolCallParser:
         emit: Callable[[Part], None],
         name: str | None,
     ) -> None:
-        """Build the patterns that begin a call. `emit` gets each call's parts, and `name` seeds their ids."""
+        """Set up to parse tool calls from `reader`, in the model's `chat` format.
+
+        `emit` gets each call's name and pieces of its arguments. `name` seeds the calls' random ids.
+        """
         self._random = Random(name)
         self.calls, self.is_mid_call = 0, False
         self._reader, self._chat, self._layout, self._tools, self._emit = (
@@ -167,12 +170,12 @@ class ToolCallParser:
 
 
 def _is_marked(opener: str) -> bool:
-    """Tell whether an opener has more than a list's bracket, so that it can be told from text."""
+    """Return whether the markup that opens a tool call is more than "[", so that it differs from prose."""
     return bool(opener.strip(string.whitespace + "["))
 
 
 def _shorter_openers(chat: ChatFormat) -> list[str]:
-    """Return what models also write for an opener: it may lack its code fence, or a turn's closing marker."""
+    """Return the shortened forms of the tool call opener that models also write, as without ```json."""
     opener = chat.tools.opener
     forms = [opener.replace("```json", "```"), opener.replace("```json", "")]
     forms += map(opener.removeprefix, chat.dropped)

@@ -25,10 +25,9 @@ class NativeAdapters:
         self._shares = group.collect(self._slots.shares)
 
     def load_adapter(self, numbers: dict[str, int], slot: int, name: str, folder: Path) -> Callable[[], None]:
-        """Read an adapter, and return a callback that installs it in `slot` on every rank.
+        """Read a LoRA adapter from `folder`, and return a callback that installs it in `slot` on every rank.
 
-        `numbers` is the engine's map from adapter name to index, which the callback updates. With it bound,
-        this is an `AdapterLoader`.
+        The callback runs between steps, and updates `numbers`, the engine's map from adapter name to index.
         """
         own, *others = read_for_ranks(folder, self._decoder.spec, self._shares, self._decoder.kernels.dtype)
         laid_out = self._slots.lay_out(own)

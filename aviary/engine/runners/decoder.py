@@ -23,9 +23,9 @@ class DecoderRunner:
     shares_prefixes = True
 
     def __init__(self, decoder: "Decoder | PagedModel", group: RankGroup) -> None:
-        """Wrap an allocated model.
+        """Set up one rank's block tables and sampler, for a model whose KV cache is allocated.
 
-        Every rank of `group` must do so, since they exchange their slots' sizes.
+        Every rank of `group` must call this, since they exchange the sizes of their KV blocks.
         """
         self.kernels, self.weight_bytes = decoder.name, decoder.weight_bytes
         self.cache_groups = decoder.layout.groups
@@ -51,7 +51,7 @@ class DecoderRunner:
         self._forward(plan, batch)
 
     def follow(self) -> None:
-        """Run the plans, adapter loads and slot reads that rank 0 broadcasts, for ever."""
+        """On a rank other than 0, run the steps, LoRA loads and KV reads that rank 0 broadcasts, for ever."""
         while True:
             order = self._group.broadcast()
             if isinstance(order, StepPlan):
@@ -105,6 +105,6 @@ class DecoderRunner:
         return self._decoder
 
     def _read(self, slots: list[Slot]) -> list[bytes]:
-        """Read this rank's part of some slots, and on rank 0 return them joined with the other ranks'."""
+        """Read this rank's shard of KV blocks or states. On rank 0, return them joined over all ranks."""
         parts = self._group.collect([self._store.read_slot(*slot) for slot in slots])
         return list(map(b"".join, zip(*parts, strict=True)))

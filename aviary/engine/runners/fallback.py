@@ -91,7 +91,10 @@ class FallbackRunner:
         return {}
 
     def _apply_plan(self, plan: StepPlan) -> list[_Work]:
-        """Apply a plan's forks, releases and new tokens to the sequences, and return each one's work."""
+        """Update each sequence's tokens and cache from a plan's forks, releases and new tokens.
+
+        Return, for each scheduled sequence, its state, its first position and how many tokens need logits.
+        """
         states = self._states
         for parent, child in plan.changes.forks:
             memory = None if (own := states[parent].memory) is None else own.fork()

@@ -52,7 +52,7 @@ class JaxDecoder(Decoder):
         super().allocate(num_blocks, capacity, num_states)
 
     def forward(self, batch: Batch, images: ImageRows | None = None) -> torch.Tensor:
-        """Run a batch, and wait to copy its logits to the host. The runner avoids this method's copy."""
+        """Run a batch, and return its logits on the host. `JaxRunner` bypasses this to avoid the copy."""
         self._program.run(batch)
         return torch.from_numpy(np.array(self._program.results))[: len(batch.output_rows)]
 
@@ -109,5 +109,5 @@ class JaxRunner(DecoderRunner):
         return self._program.results
 
     def _read(self, slots: list[Slot]) -> list[bytes]:
-        """Return slots' bytes. Every host takes part, and gets them whole."""
+        """Return the bytes of these KV blocks. Every host must call this, and each gets the whole blocks."""
         return [self._store.read_slot(*slot) for slot in slots]

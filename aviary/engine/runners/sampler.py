@@ -57,7 +57,10 @@ class Sampler:
         return sampled
 
     def fill_in(self, tokens: NDArray[np.int32]) -> None:
-        """Wait for the last step's tokens, and write them over the negative placeholders in `tokens`."""
+        """Replace the placeholders in a batch's input `tokens` by the tokens that the last step sampled.
+
+        A placeholder is negative: ~n stands for that step's nth sample. This waits for the device.
+        """
         drawn = self.settle().tokens
         if (placeholders := tokens < 0).any():
             tokens[placeholders] = np.array(drawn, np.int32)[~tokens[placeholders]]

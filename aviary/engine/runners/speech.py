@@ -118,9 +118,10 @@ class SpeechEngine:
         self._whisper.encode(slot, features.input_features[0])
 
     def _advance(self, key: Hashable, logits: torch.Tensor | None) -> Delta | None:
-        """Send a window its logits, or start it with None. Return None unless that ends the window.
+        """Resume a recording's decoding coroutine with `logits`, or start it with None.
 
-        If it does, free its slot, queue the recording's next window if there is one, and return the delta.
+        Return None while its audio window is unfinished. At the window's end, free its slot, queue the
+        recording's next window if there is one, and return the delta.
         """
         running = self._running[key]
         try:

@@ -52,7 +52,10 @@ class DraftModelProposer(ModelProposer):
         """Do nothing: a draft model needs only the tokens."""
 
     def propose(self, wanted: dict[Generation, int]) -> dict[Generation, list[int]]:
-        """Decode up to the wanted number of draft tokens for each generation that gets a slot."""
+        """Run the draft model, and return up to `wanted` draft tokens for each generation.
+
+        Only the first `SLOTS` generations that fit the draft model's context get any.
+        """
         fitting = [
             each for each, count in wanted.items() if len(each.sequence.tokens) + count <= self._context
         ]
@@ -72,7 +75,7 @@ class DraftModelProposer(ModelProposer):
         return drafts
 
     def _assign(self, generations: list[Generation]) -> dict[Generation, _Slot]:
-        """Give each generation the slot that has most of its tokens cached, and cut it back to those."""
+        """Map each generation to the draft KV cache slot with its longest prefix, cut to that prefix."""
         matches = [(slot.shared_with(each), each, slot) for each in generations for slot in self._slots]
         assigned: dict[Generation, _Slot] = {}
         for shared, generation, slot in sorted(matches, key=lambda match: -match[0]):
@@ -82,7 +85,10 @@ class DraftModelProposer(ModelProposer):
         return assigned
 
     def _advance(self, slot: _Slot, known: list[int]) -> Chunk:
-        """Return the chunk that feeds a slot its next tokens of `known`, and note them as cached."""
+        """Return the draft model's next input chunk: tokens of `known` that the slot's KV cache lacks.
+
+        They are recorded as cached. The chunk asks for logits only if it reaches the end of `known`.
+        """
         start = len(slot.tokens)
         slot.tokens += known[start : start + self._chunk_tokens]
         blocks = slot.blocks[: blocks_for(len(slot.tokens))]

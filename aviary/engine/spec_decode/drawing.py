@@ -28,7 +28,7 @@ class ModelProposer:
         return repeat(generation.acceptance.value)
 
     def release(self, generation: Generation) -> None:
-        """Do nothing: its slot may serve the conversation's next turn."""
+        """Do nothing when a job ends: its draft KV cache may serve the conversation's next turn."""
 
 
 class DraftSampler:

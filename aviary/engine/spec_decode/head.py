@@ -31,13 +31,14 @@ class _Slot:
 
     @property
     def end(self) -> int:
-        """The position after the last hidden state that the slot has, fed or pending."""
+        """The position after the last target hidden state that the draft head has read or has queued."""
         return self.fed + (len(self.pending[0]) if self.pending else 0)
 
     def shared_with(self, generation: Generation) -> int:
-        """Return the position up to which the slot's states hold for `generation` too, or at most 0 if none.
+        """Return the length of the prefix that `generation` can reuse from this draft head KV cache.
 
-        Each state was read together with the token after it, so both must be in the common prefix.
+        It is at most 0 if there is none. The head reads each hidden state with the token after it, so both
+        must be in the common prefix.
         """
         if not self.owner or self.owner.sequence.cache_scope != generation.sequence.cache_scope:
             return 0
@@ -51,7 +52,10 @@ class HeadProposer(ModelProposer):
     draft_cost = 0.1
 
     def __init__(self, model: Decoder, head: DraftHead, limits: Limits) -> None:
-        """Allocate the head, and tap the model's layers. Call this before the model is allocated."""
+        """Allocate the draft head's KV cache, and make the target `model` keep the hidden states it reads.
+
+        Call this before the model is allocated.
+        """
         self._model, self._head, self._chunk_tokens = model, head, limits.prefill_tokens
         model.taps, self._sampler = head.taps, DraftSampler(head.kernels, model.spec.vocab_size, head.tokens)
         self._context = min(limits.context, GPU_CONTEXT) + RESERVED_DRAFTS
@@ -64,9 +68,10 @@ class HeadProposer(ModelProposer):
         return self._head.progress()
 
     def observe(self, runs: list[tuple[Generation, int, int]]) -> None:
-        """Copy the target's tapped hidden states of this pass into the slot of each generation that gets one.
+        """Queue the target model's hidden states from this pass, as input for the EAGLE-3 or MTP head.
 
-        The head is run on any full chunks that have built up, as in a long prompt.
+        `runs` has each job, its first position and its token count. Only `SLOTS` jobs are followed. The head
+        is run on any full chunks that have built up, as in a long prompt.
         """
         running, row = [generation for generation, _, _ in runs], 0
         for generation, start, count in runs:
@@ -84,7 +89,7 @@ class HeadProposer(ModelProposer):
             row += count
 
     def propose(self, wanted: dict[Generation, int]) -> dict[Generation, list[int]]:
-        """Feed the head each slot's pending states, and then decode the wanted draft tokens from it."""
+        """Run the EAGLE-3 or MTP head, and return `wanted` draft tokens for each job whose states it has."""
         head, slots, chunks, row = self._head, {}, [], 0
         for slot in self._slots:
             if slot.owner in wanted and slot.fed < (known := len(slot.owner.sequence.tokens) - 1) <= slot.end:
@@ -114,9 +119,10 @@ class HeadProposer(ModelProposer):
         return drafts
 
     def _feed(self, slot: _Slot, row: int, count: int, *, outputs: int) -> Chunk:
-        """Move a slot's next `count` pending states to the head's input at `row`, and return their chunk.
+        """Copy a sequence's next `count` queued hidden states to the draft head's input, from `row` on.
 
-        A slot whose context is full starts afresh from there.
+        Return the batch chunk that runs them, with logits for its last `outputs` tokens. If the slot's KV
+        cache is full, it starts afresh from these.
         """
         assert slot.owner
         if slot.fed - slot.first + count + RESERVED_DRAFTS > self._context:
@@ -134,9 +140,9 @@ class HeadProposer(ModelProposer):
         )
 
     def _slot_for(self, generation: Generation, start: int, running: list[Generation]) -> _Slot | None:
-        """Return a generation's slot, rewound to `start`, or None if the `running` ones hold all slots.
+        """Return a job's draft KV cache slot, rewound to position `start`, or None if `running` hold all.
 
-        A generation without one takes over the free slot that shares most of its prefix.
+        A job without one takes over the free slot that shares most of its prefix.
         """
         if not (
             slot := next((candidate for candidate in self._slots if candidate.owner is generation), None)

@@ -16,9 +16,10 @@ from aviary.weights.fetch import fetch_draft
 
 
 def load_proposer(config: ModelConfig, folder: Path, decoder: Decoder, rank: int = 0) -> Proposer | None:
-    """Return rank 0's proposer: the configured one, or by default prompt lookup on the native kernels.
+    """Return the source of draft tokens for speculative decoding, or None if it is off or `rank` is not 0.
 
-    Otherwise return None. Call this on every rank before the model is allocated, since it may tap layers.
+    The default is n-gram prompt lookup, on the native kernels only. Call this on every rank before the model
+    is allocated, since a draft head makes it keep hidden states.
     """
     engine, kernels, spec = config.engine_config, decoder.kernels, decoder.spec
     if rank:

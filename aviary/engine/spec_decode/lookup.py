@@ -48,7 +48,10 @@ class EarlierAnswers:
         self._tokens = 0
 
     def add(self, scope: str, answer: str) -> None:
-        """Index an answer for its scope, and drop the oldest answers while over the token limit."""
+        """Index a finished answer by trigram, for later requests in the same cache `scope` to draft from.
+
+        `answer` has one character for each token. The oldest answers are dropped past `MAX_INDEXED_TOKENS`.
+        """
         if len(answer := answer[-MAX_INDEXED_TOKENS // 8 :]) <= _INDEXED_SIZE:
             return
         self._indexes.setdefault(scope, {}).update(dict.fromkeys(_ngrams(answer), answer))
@@ -87,7 +90,11 @@ class Lookup:
     def __init__(
         self, prompt: Sequence[int], prediction: Sequence[int], scope: str, answers: EarlierAnswers
     ) -> None:
-        """Start at the end of `prompt`. `prediction` is the request's predicted output, if it has one."""
+        """Start n-gram matching for one answer, to draft tokens from text that has been seen before.
+
+        The sources are its `prompt`, the request's predicted output, and the earlier `answers` in its cache
+        `scope`.
+        """
         self._text, self._prediction = as_text(prompt), as_text(prediction)
         self._prompt_length, self._scope, self._answers = len(prompt), scope, answers
         self._hits = [odds * _USUAL_TRIES for odds in _USUAL_ODDS]
@@ -98,9 +105,9 @@ class Lookup:
         self._next, self._length = 0, _PREDICTION_TRUST if prediction else 0
 
     def catch_up(self, tokens: Sequence[int]) -> None:
-        """Consume the new ones among all the sequence's `tokens`, and extend the match or search for another.
+        """Advance the n-gram match over a sequence's new tokens, and find another match if it breaks.
 
-        Each counts as a hit or a miss in the acceptance rates.
+        `tokens` is the whole sequence. Each new one counts as a hit or a miss in the acceptance rates.
         """
         known = len(self._text)
         self._text += as_text(tokens[known:])
@@ -123,7 +130,7 @@ class Lookup:
         return islice((self._hits[rank] / self._tries[rank] for rank in ranks), left)
 
     def following(self, limit: int) -> list[int]:
-        """Return up to `limit` tokens that follow the current match."""
+        """Return up to `limit` draft tokens: those that follow the current n-gram match, if there is one."""
         if not self._length:
             return []
         found = (self._source or self._text)[self._next : self._next + limit]
@@ -136,7 +143,10 @@ class Lookup:
         self._answers.add(self._scope, self._text[max(self._prompt_length - _INDEXED_SIZE, 0) :])
 
     def _search(self) -> None:
-        """Set the match to the longest for the text's end in the prediction, the text and earlier answers."""
+        """Find the longest n-gram match for the sequence's last tokens, and make it the current one.
+
+        It searches the predicted output, the sequence itself and earlier answers.
+        """
         text = self._text
         for source in filter(None, (self._prediction, text, self._answers.find(self._scope, text))):
             length, end = longest_match(text, source)
@@ -160,7 +170,7 @@ class LookupProposer:
         self._forced: dict[Generation, list[int]] = {}  # Forced tokens that differ from the match's.
 
     def observe(self, runs: list[tuple[Generation, int, int]]) -> None:
-        """Do nothing: the tokens are all that it needs."""
+        """Do nothing: n-gram lookup needs no hidden states from the forward pass."""
 
     def odds(self, generation: Generation) -> Iterator[float]:
         """Update a job's match, and yield the acceptance chance of each token that it would draft."""
@@ -177,7 +187,10 @@ class LookupProposer:
         return repeat(_FORCED_ODDS, len(forced))
 
     def propose(self, wanted: dict[Generation, int]) -> dict[Generation, list[int]]:
-        """Return each job's forced tokens, or else those that follow its match. Call `odds` first."""
+        """Return each job's draft tokens: those that its grammar forces, or those after its n-gram match.
+
+        `wanted` limits each job's count. Call `odds` for each job first.
+        """
         forced, self._forced = self._forced, {}
         return {
             generation: forced[generation][:limit]

@@ -51,9 +51,10 @@ class Search:
         seed: Sequence[int],
         is_stuck: Callable[[Tokens], bool],
     ) -> Generator[Feed, torch.Tensor, Hypothesis]:
-        """Search for a window's likeliest hypothesis, as a coroutine that yields inputs and is sent logits.
+        """Decode one Whisper window by beam search, or by best-of-5 sampling at a nonzero `temperature`.
 
-        It gives up early once the likeliest `is_stuck`, which would else go on to the end of the context.
+        This coroutine yields decoder inputs, is sent their logits, and returns the likeliest hypothesis. It
+        stops early if `is_stuck` finds that the best beam's tokens loop.
         """
         beams, feed, ended = [Hypothesis()], Feed([prompt]), list[Hypothesis]()
         generator = np.random.default_rng(seed)

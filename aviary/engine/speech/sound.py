@@ -25,7 +25,7 @@ class Sound:
         self.frame = 0
 
     def peek(self, frames: int) -> Samples:
-        """Return the samples of the next `frames` without moving on, or fewer at the recording's end."""
+        """Return the samples of the next `frames` (20 ms each), or fewer at the end, without advancing."""
         pieces, missing = [self._ahead], frames * FRAME_SAMPLES - len(self._ahead)
         while missing > 0 and (piece := next(self._pieces, None)) is not None:
             pieces.append(piece)
@@ -41,15 +41,14 @@ class Sound:
 
 
 def count_frames(samples: Samples) -> int:
-    """Return how many frames the samples fill, rounded up."""
+    """Return how many 20 ms frames the samples fill, rounded up."""
     return -(-len(samples) // FRAME_SAMPLES)
 
 
 def first_stretch(samples: Samples) -> tuple[int, bool]:
-    """Measure a window's opening silence, or else its sound up to a long silence.
+    """Return the length in frames of a window's first run of silence or sound, and whether it is silence.
 
-    Returns the frames, and whether they are silent. Whisper makes up words for silence, and misplaces the
-    times of what follows it.
+    Sound ends at a long silence, since Whisper makes up words for that and misplaces the times after it.
     """
     frames, audible = count_frames(samples), _find_audible(samples)
     if not len(audible):
@@ -61,7 +60,7 @@ def first_stretch(samples: Samples) -> tuple[int, bool]:
 
 
 def _find_audible(samples: Samples) -> NDArray[np.intp]:
-    """Return the first frame of each block in which some band rises above its own steady hiss or hum."""
+    """Return the frame indexes of the 100 ms blocks that pass the noise floor in some frequency band."""
     size = _BLOCK_FRAMES * FRAME_SAMPLES
     if not len(blocks := samples[: len(samples) // size * size].reshape(-1, size)):
         return np.empty(0, np.intp)

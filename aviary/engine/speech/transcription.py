@@ -92,9 +92,10 @@ class Transcription:
         )
 
     def _transcribe(self, samples: Samples) -> Generator[Feed, torch.Tensor, tuple[list[Segment], int]]:
-        """Decode the encoded window as a coroutine, and return its segments and the frames that they cover.
+        """Decode one encoded audio window, and return its segments and how many frames to advance by.
 
-        A window without speech has no segments. The first with speech sets the language, if none was given.
+        This coroutine yields decoder inputs, and is sent their logits. A window without speech has no
+        segments. The first with speech sets the language, if none was given.
         """
         special, frames = self._special, count_frames(samples)
         [chances] = (yield Feed([[special.start]])).softmax(1)
@@ -205,5 +206,5 @@ def _compression_ratio(text: str) -> float:
 
 
 def _seconds(frames: int) -> float:
-    """Convert frames to seconds."""
+    """Convert a count of 20 ms audio frames to seconds."""
     return frames * FRAME_SAMPLES / SAMPLE_RATE

@@ -49,9 +49,9 @@ class NodeRole(NamedTuple):
 
 
 def serve_arguments(config: ModelConfig, files: ModelFiles, role: NodeRole, socket: Path) -> list[str]:
-    """Return the arguments of `vllm` that serve a model.
+    """Return the command-line arguments, from "serve" on, that start vLLM for a model's config.
 
-    The file's `vllm_args` override the flags made from its keys, but not those for placement and connection.
+    Its `vllm_args` override the flags made from its other keys, but not those for placement and connection.
     """
     checkpoint = Checkpoint(files.checkpoint)
     embeds = task_of(config, checkpoint) == "embed"

@@ -101,7 +101,10 @@ class Dispatcher:
             self._gather(key, Delta(error=AviaryError(f"{type(error).__name__} in a call to vLLM.")))
 
     def _gather(self, key: Hashable, delta: Delta) -> None:
-        """Buffer a job's delta, and flush once every answering job has one, or after a short wait."""
+        """Buffer a job's delta, and deliver all once every decoding job has one, or after a short wait.
+
+        A job's last delta also removes it from the queue.
+        """
         self.deltas += 1
         if (earlier := self._gathered.setdefault(key, delta)) is not delta:
             earlier.extend(delta)

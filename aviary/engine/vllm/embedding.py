@@ -14,13 +14,13 @@ class _Call:
     """One embedding call to vLLM, which jobs can join until the event loop's next turn sends it."""
 
     def __init__(self, client: VllmClient) -> None:
-        """Open an empty call, and schedule its sending."""
+        """Start an empty batch of embedding jobs, which is sent to vLLM on the event loop's next turn."""
         self.jobs: list[Job] = []
         self.is_sent, self.waiters = False, 0
         self.vectors = asyncio.create_task(self._send(client))
 
     async def _send(self, client: VllmClient) -> list[bytes]:
-        """Close the call to more jobs, send it, and return their vectors."""
+        """Send the batched jobs to vLLM in one request, and return their vectors. No more can join."""
         self.is_sent = True
         is_background = all(job.background for job in self.jobs)
         return await client.embed([job.prompt for job in self.jobs], int(is_background))
@@ -30,13 +30,16 @@ class VllmEmbedder:
     """Groups embedding jobs into calls of up to half a batch."""
 
     def __init__(self, batch_size: int, dimensions: int | None) -> None:
-        """Start with no open call. `dimensions` is the width that the checkpoint cuts all its vectors to."""
+        """Set up to group embedding jobs into vLLM requests, each of up to half of `batch_size`.
+
+        `dimensions` is the width that the checkpoint cuts all its vectors to, if any.
+        """
         self._call_size = max(batch_size // 2, 1)  # One call is prepared while another is computed.
         self._dimensions = dimensions
         self._call: _Call | None = None
 
     async def embed(self, job: Job, client: VllmClient, emit: Callable[[Delta], None]) -> None:
-        """Add a job to the open call or to a new one, and emit its vector when that returns."""
+        """Embed one job on vLLM, in a request shared with jobs that start with it, and `emit` its vector."""
         if not (call := self._call) or call.is_sent or len(call.jobs) == self._call_size:
             call = self._call = _Call(client)
         index, began = len(call.jobs), time.monotonic()

@@ -28,9 +28,9 @@ class VllmGeneration:
     def __init__(
         self, job: Job, vocabulary: Vocabulary, matcher: Matcher | None, *, speculates: bool
     ) -> None:
-        """Set up a job, past any tokens that it has.
+        """Set up one job's generation on vLLM, and replay any tokens that it has generated already.
 
-        `speculates` says that vLLM uses speculative decoding.
+        `matcher` follows its grammar. `speculates` says that vLLM uses speculative decoding.
         """
         self.job, self._vocabulary, self._speculates = job, vocabulary, speculates
         self._completion = Completion(job, vocabulary, matcher)
@@ -96,7 +96,10 @@ class VllmGeneration:
             raise AviaryError("vLLM drew no token that the output constraint allows.")
 
     def _take(self, choice: Choice) -> bool:
-        """Accept an event's tokens, and return whether the call's later ones are wanted."""
+        """Add one streamed event's tokens to the answer, and return whether to keep reading the stream.
+
+        Return False at the answer's end, or at a token that the grammar or the reasoning budget forbids.
+        """
         completion, count = self._completion, self.job.sampling.logprobs or 0
         for token, entry in zip_longest(
             choice.token_ids or (), choice.logprobs.content if choice.logprobs else ()
@@ -111,9 +114,10 @@ class VllmGeneration:
         return True
 
     def _grammar(self) -> str | None:
-        """Return the next call's grammar, or None if it needs none.
+        """Return the grammar for the next request to vLLM, or None if it needs none.
 
-        An answer's first call gets the job's own. A later call gets one that constrains only its first token.
+        A new answer gets the job's own. vLLM cannot resume a grammar midway, so a continued answer gets one
+        that constrains only its next token.
         """
         grammar, completion = self.job.sampling.grammar, self._completion
         if grammar and not self._tokens and completion.forced_token is None:

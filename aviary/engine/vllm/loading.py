@@ -38,9 +38,10 @@ class Host(NamedTuple):
 def start_rank(
     config: ModelConfig, files: ModelFiles, vocabulary: Vocabulary, role: NodeRole | None, host: Host
 ) -> VllmRank:
-    """Start vLLM on all of a node's GPUs if this rank has a `role`. Other ranks only hold their GPUs.
+    """Start one node's `vllm serve` process if this rank has a `role`. Other ranks only hold their GPUs.
 
-    Only on the first node does this wait until vLLM is ready, and return a rank with an engine.
+    Return the rank's pid, limits and weight size. Only the first node waits until vLLM is ready, and returns
+    an engine too.
     """
     checkpoint = Checkpoint(files.checkpoint)
     idle = VllmRank(os.getpid(), expected_limits(config, checkpoint), weight_bytes(config, checkpoint))

@@ -23,7 +23,10 @@ def adapter_name(adapter: str) -> str:
 def generation_body(
     job: Job, generated: Sequence[int], stop_tokens: Collection[int], grammar: str | None, *, speculates: bool
 ) -> dict[str, Any]:
-    """Return the request body for the tokens after `generated`, which vLLM sees as prompt."""
+    """Return the body of a vLLM request that continues a job, with `generated` appended to its prompt.
+
+    `speculates` says that vLLM uses speculative decoding, which rules out logit biases.
+    """
     sampling = job.sampling
     is_greedy = sampling.temperature < GREEDY_BELOW or sampling.top_p == 0
     settings = {

@@ -22,7 +22,7 @@ _POSITION_KEYS = ("max_position_embeddings", "max_seq_len", "n_positions", "seq_
 
 
 def estimate_on_vllm(config: ModelConfig, checkpoint: Checkpoint) -> Footprint:
-    """Estimate a model's limits and memory on vLLM. Raise if its file asks for what vLLM lacks."""
+    """Estimate a model's limits and memory on vLLM. Raise SetupError if it needs what vLLM lacks."""
     engine, scaling = config.engine_config, config.scaling_config
     if lacking := native_only(config, checkpoint, fetch_adapters(engine, weights=False)):
         raise SetupError(f"Only Aviary's own engine has {lacking[0]}. Remove that, or `runner: vllm`.")
@@ -50,7 +50,7 @@ def expected_limits(config: ModelConfig, checkpoint: Checkpoint) -> Limits:
 
 
 def reported_limits(config: ModelConfig, expected: Limits, context: int, kv_tokens: int) -> Limits:
-    """Return the limits of a running vLLM, which has told its context and the size of its cache."""
+    """Return the `expected` limits, updated with the context and KV cache size that vLLM has reported."""
     if not expected.kv_tokens:  # An embedding model has no KV cache.
         return replace(
             expected, context=min(expected.context, context), max_input=min(expected.max_input, context)

@@ -18,7 +18,7 @@ MAX_LORA_RANK = 512
 
 
 def native_only(config: ModelConfig, checkpoint: Checkpoint, adapters: Sequence[Path]) -> list[str]:
-    """Name all that the file or its checkpoint asks for and that only Aviary's own engine has."""
+    """List the features that a model's config, checkpoint or adapters need, and that vLLM cannot serve."""
     engine, scaling = config.engine_config, config.scaling_config
     init, defaults = engine.model_init_kwargs, engine.generation.generate_kwargs
     task, quantization = task_of(config, checkpoint), checkpoint.quantization
