@@ -25,14 +25,14 @@ class CacheSpec(NamedTuple):
         return max(position + 1 - self.window, 0) // BLOCK_TOKENS if self.window else 0
 
     def reach(self, position: int) -> float:
-        """Return the length to which a sequence at `position` can grow before a block leaves the window.
+        """Return how far a sequence at `position` can grow before its sliding window must move on.
 
-        It is infinite for full attention.
+        That is the greater of `position` and the window, in tokens, or infinity for full attention.
         """
         return max(position, self.window) if self.window else float("inf")
 
     def max_blocks(self, context: int, chunk: int) -> int:
-        """Return the most blocks that a sequence holds at once, computed `chunk` tokens at a time."""
+        """Return the most KV blocks held at once by `context` tokens that are prefilled `chunk` at a time."""
         if not self.window:
             return blocks_for(context)
         return min(blocks_for(context), blocks_for(self.window + chunk) + 2)  # Both ends are partly used.
@@ -47,10 +47,10 @@ class CacheLayout(NamedTuple):
 
     @classmethod
     def of(cls, layers: Sequence[CacheSpec | None], sizes: Sequence[int] = ()) -> "CacheLayout":
-        """Build a layout by dealing the layers of each kind of KV cache into groups of about equal size.
+        """Assign layers to KV cache groups of about equal size, each of one kind: full attention or a window.
 
-        None is a layer that keeps no blocks. `sizes` are each layer's bytes for a token, by which small
-        layers share a part of a block. Without them, each layer has a whole part.
+        None is a layer with no KV blocks. Given `sizes`, each layer's KV bytes per token, several small
+        layers may take the room of one large layer in a block.
         """
         counts = Counter(layer for layer in layers if layer is not None) or Counter([CacheSpec()])
         largest = dict.fromkeys(counts, 1)
@@ -73,7 +73,10 @@ class CacheLayout(NamedTuple):
         return cls(tuple(groups), tuple(layer_groups), tuple(sharing[kind] for kind in groups))
 
     def places(self, layers: range) -> list[int]:
-        """Return the index of each layer's part of a KV block, or -1 for a layer that keeps no blocks."""
+        """Return the index of the KV cache tensor that each of `layers` uses, or -1 if it has no KV blocks.
+
+        Layers of different cache groups share a tensor, and so do small layers of one group.
+        """
         groups = self.layer_groups[layers.start : layers.stop]
         return [
             groups[:index].count(group) // self.sharing[group] if group >= 0 else -1
@@ -81,9 +84,9 @@ class CacheLayout(NamedTuple):
         ]
 
     def pack(self, layers: range, sizes: Sequence[int]) -> tuple[list[int], list[int]]:
-        """Return each layer's byte offset within its part of a block, and each part's size in bytes.
+        """Return each layer's byte offset in a row of its KV cache tensor, and each tensor's bytes per row.
 
-        `sizes` are the bytes that each of the rank's `layers` needs in a block.
+        A KV block is one row of every tensor. `sizes` are the bytes that each of `layers` needs per block.
         """
         places, starts = self.places(layers), []
         filled: Counter[tuple[int, int]] = Counter()
@@ -96,11 +99,11 @@ class CacheLayout(NamedTuple):
         return starts, part_bytes
 
     def sequence_blocks(self, context: int, chunk: int) -> int:
-        """Return the most blocks that one sequence needs, over all groups."""
+        """Return the most KV blocks, in all groups, held by `context` tokens prefilled `chunk` at a time."""
         return sum(group.max_blocks(context, chunk) for group in self.groups)
 
     def longest_context(self, blocks: int, limit: int, chunk: int) -> int:
-        """Return the longest sequence that fits in `blocks` KV blocks, up to `limit` tokens."""
+        """Return the most tokens, up to `limit`, that fit in `blocks` KV blocks with prefills of `chunk`."""
         return bisect_right(
             range(1, limit + 1), blocks, key=lambda tokens: self.sequence_blocks(tokens, chunk)
         )

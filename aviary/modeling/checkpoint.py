@@ -32,7 +32,10 @@ class Checkpoint:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        """The language model's settings, with a native family's under Llama's names."""
+        """The language model's part of config.json, with defaults added and keys renamed to Llama's.
+
+        Only the model families that Aviary implements itself get defaults and renamed keys.
+        """
         return language_config(self.settings("config.json", required=True))
 
     @cached_property

@@ -86,10 +86,10 @@ class Decoder:
         adapters: Sequence[Path],
         heads: tuple[str, ...],
     ) -> tuple[Ends | None, dict[int, Layer], int]:
-        """Load this rank's embedding and output head, and its layers by index. Return both and their bytes.
+        """Load this rank's weights. Return its embedding and output head, its layers by index, and the bytes.
 
-        The first is None after the first pipeline stage. Raise SetupError if a tensor that matters is left
-        unread.
+        Only the first pipeline stage has the embedding and head: others get None. Raise SetupError if the
+        checkpoint has a tensor that would affect the output but was not read.
         """
         spec, shard, kernels, before = self.spec, self._shard, self.kernels, self.kernels.weight_bytes
         tensors, family = checkpoint.tensors, spec.family
@@ -117,7 +117,7 @@ class Decoder:
         own, every = tuple(names[shard.layers.start : shard.layers.stop]), tuple(names)
 
         def is_ours(name: str) -> bool:
-            """Return whether this stage holds a tensor. The first stage holds those outside all layers."""
+            """Return whether this pipeline stage holds a tensor. Stage 0 holds those outside the layers."""
             return name.startswith(own) or bool(shard.vocab and not name.startswith(every))
 
         unread = (name for name in tensors.shapes.keys() - tensors.used if not reader.is_left_to_others(name))
@@ -160,16 +160,19 @@ class Decoder:
 
     @property
     def state_bytes(self) -> int:
-        """The size of one sequence's state, over all of this rank's recurrent layers."""
+        """The bytes of one sequence's recurrent (such as Mamba) state, over all of this rank's layers."""
         return sum(layer.state_bytes for layer in self._layers.values())
 
     def _pack_block(self) -> tuple[list[int], list[int]]:
-        """Return each layer's byte offset within its part of a KV block, and each part's size."""
+        """Return each layer's byte offset in a row of its KV cache tensor, and each tensor's row size."""
         sizes = [layer.mixer.cache_bytes if layer.mixer else 0 for layer in self._layers.values()]
         return self.layout.pack(self._shard.layers, sizes)
 
     def allocate(self, num_blocks: int, capacity: BatchLimits, num_states: int = 1) -> None:
-        """Allocate the KV cache and the recurrent states, and record and compile the forward pass."""
+        """Allocate `num_blocks` KV blocks and `num_states` recurrent states, and compile the forward pass.
+
+        `capacity` is the largest batch that `forward` must take.
+        """
         starts, part_bytes = self._pack_block()
         self._caches = [self.kernels.reserve(num_blocks, size) for size in part_bytes]
         self._states: list[torch.Tensor] = []
@@ -201,7 +204,10 @@ class Decoder:
             self._stage.head.compile()
 
     def _record_layers(self, recorder: Recorder, caches: Mapping[int, LayerCache]) -> None:
-        """Record the embedding and this rank's layers. `tapped` gets copies of the states at `taps`."""
+        """Add the embedding lookup and this rank's layers to the forward pass that `recorder` builds.
+
+        The hidden states that enter the layers in `self.taps` are copied to `self.tapped`, for a draft head.
+        """
         ends, hidden, every = self.ends, recorder.hidden, torch.arange(self.spec.hidden_size)
         inputs = ends.record_input(recorder, self._images) if ends else None
         recorder.keeps_all_rows = len(self.spec.layers) in self.taps
@@ -223,12 +229,12 @@ class Decoder:
         del self._program, self._caches, self._states, self._logits, self._images, self._stage, self.tapped
 
     def read_slot(self, number: int, is_state: bool) -> bytes:
-        """Return the bytes of one KV block or recurrent state, over all of this rank's layers."""
+        """Return the bytes of KV block `number`, or with `is_state` of that recurrent state, on this rank."""
         rows = [cache[number] for cache in (self._states if is_state else self._caches)]
         return torch.cat(rows).cpu().numpy().tobytes() if rows else b""
 
     def write_slot(self, number: int, is_state: bool, content: memoryview) -> None:
-        """Overwrite one KV block or recurrent state with bytes from `read_slot`."""
+        """Overwrite KV block `number`, or with `is_state` that recurrent state, with `read_slot`'s bytes."""
         caches = self._states if is_state else self._caches
         sizes = [cache.shape[1] for cache in caches]
         row = torch.from_numpy(np.frombuffer(content, np.int8, sum(sizes)).copy()).to(self.kernels.device)

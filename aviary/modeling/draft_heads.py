@@ -52,12 +52,15 @@ class DraftHead(ABC):
         )
 
     def _reader(self, checkpoint: Checkpoint, spec: ModelSpec) -> Reader:
-        """Return a reader of a whole, unsharded checkpoint, at the head's precision."""
+        """Return a weight loader for a whole, unsharded checkpoint, at the draft head's precision."""
         return Reader(checkpoint.tensors, (), spec, plan_shard(spec, Place()), self.kernels, self._bits)
 
     @staticmethod
     def _split_by_input(reader: Reader, parts: list[OutputRows], count: int = 2) -> list[Projection]:
-        """Load a matrix whose input is `count` concatenated hidden states, as one matrix for each."""
+        """Load a linear layer whose input is `count` concatenated hidden states, as one layer for each.
+
+        The sum of their outputs is the whole layer's output.
+        """
         size = reader.spec.hidden_size
         return [
             reader.projection(parts, count * size, range(at * size, (at + 1) * size)) for at in range(count)
@@ -75,9 +78,10 @@ class DraftHead(ABC):
         program.compile()
 
     def forward(self, batch: Batch) -> torch.Tensor:
-        """Run the head on a batch, and return its output rows' draft logits, until the next call.
+        """Run the draft head on a batch, and return its output rows' logits. The next call overwrites them.
 
-        The caller first fills the `given` and `own` buffers with hidden states.
+        The caller first fills `self.given` with the target model's hidden states, or `self.own` with the
+        head's previous ones, and zeroes those rows of the other.
         """
         self._program.run(batch)
         return self._logits[: len(batch.output_rows)]
@@ -87,7 +91,7 @@ class DraftHead(ABC):
         return self._program.progress()
 
     def _embed(self, recorder: Recorder, table: Any) -> torch.Tensor:
-        """Record the lookup of the batch's tokens in an embedding `table`, and return the buffer."""
+        """Add the tokens' lookup in the embedding `table` to the forward pass. Return its output buffer."""
         recorder.program.embed(
             table,
             range(self._model_reader.spec.vocab_size),
@@ -132,7 +136,10 @@ class MultiTokenHead(DraftHead):
         self._cache_bytes = self._layers[0].mixer.cache_bytes
 
     def _record(self, recorder: Recorder, cache: LayerCache) -> torch.Tensor:
-        """Record the join of embedding and state, the layers and the output head. Return the logits."""
+        """Build the MTP head's forward pass, and return its buffer of logits.
+
+        It projects the token's embedding and the hidden state together, then runs its layers and the LM head.
+        """
         program, hidden = recorder.program, recorder.hidden
         program.add(self.given[0], self.own)
         recorder.project(
@@ -200,7 +207,10 @@ class Eagle3Head(DraftHead):
             )
 
     def _record(self, recorder: Recorder, cache: LayerCache) -> torch.Tensor:
-        """Record the fusion of the tapped states, the layer and the output head. Return the logits."""
+        """Build the EAGLE-3 head's forward pass, and return its buffer of logits.
+
+        It fuses the hidden states of several target layers, then runs one decoder layer and its LM head.
+        """
         program, hidden, heads, norms = recorder.program, recorder.hidden, self._heads, self._norms
         program.reorder(self.own, torch.arange(hidden.shape[1]), hidden)
         for given, fuse in zip(self.given, self._fuses, strict=True):

@@ -53,7 +53,7 @@ _RECURRENT_NAMES = {
 
 
 def rename_bits(spec: ModelSpec, bits: Mapping[str, float]) -> dict[str, float]:
-    """Rekey a GGUF file's bits per weight by our tensor names, without their prefix.
+    """Rekey a map of GGUF tensor name to bits per weight by Hugging Face names, without the root prefix.
 
     Expert 0 stands for all the experts of a layer.
     """
@@ -62,7 +62,7 @@ def rename_bits(spec: ModelSpec, bits: Mapping[str, float]) -> dict[str, float]:
 
 
 def name_modules(spec: ModelSpec, stored: str) -> list[str]:
-    """Return our names for the GGUF tensor `stored`, with {} for an expert's number.
+    """Return the Hugging Face names of the GGUF tensor `stored`, with {} for an expert's number.
 
     A fused tensor has several, and an unknown one keeps its GGUF name.
     """
@@ -81,9 +81,9 @@ def name_modules(spec: ModelSpec, stored: str) -> list[str]:
 
 
 def find_views(spec: ModelSpec, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, View]:
-    """Map each of our tensor names to its place in the GGUF file.
+    """Map each Hugging Face tensor name to the GGUF tensor and rows that hold it, given the GGUF `shapes`.
 
-    A tensor that has no name of ours keeps the file's, and is later refused as unread.
+    An unknown tensor keeps its GGUF name, so that loading later refuses it as unused.
     """
     views: dict[str, View] = {}
     for stored, shape in sorted(shapes.items()):  # A gate comes before its up, and keys before values.
@@ -95,9 +95,9 @@ def find_views(spec: ModelSpec, shapes: Mapping[str, tuple[int, ...]]) -> dict[s
 
 
 def _is_no_weight(spec: ModelSpec, stored: str) -> bool:
-    """Return whether a GGUF tensor needs no name of ours: it is unused, or is read as part of another.
+    """Return whether to skip the GGUF tensor `stored`, because it is unused or is read as part of another.
 
-    Examples are RoPE factors, vision tensors, unusable draft layers and MLA's attn_k_b.
+    Examples are RoPE factors, vision tensors, unusable MTP layers and MLA's attn_k_b.
     """
     index = int(stored.split(".")[1]) if stored.startswith("blk.") else 0
     head, mixer = spec.family.draft_head, _layer_of(spec, index).mixer
@@ -120,7 +120,7 @@ def _layer_of(spec: ModelSpec, index: int) -> LayerSpec:
 
 
 def _end_names(family: Family) -> dict[str, tuple[str, ...]]:
-    """Map GGUF's names for the embeddings, the final norm and the output head to ours."""
+    """Map GGUF's names for the embeddings, the final norm and the output head to Hugging Face's."""
     names = {
         "token_embd": family.embedding,
         "position_embd": family.positions,
@@ -136,7 +136,7 @@ def _end_names(family: Family) -> dict[str, tuple[str, ...]]:
 
 
 def _layer_names(family: Family, layer: LayerSpec) -> dict[str, tuple[str, ...]]:
-    """Map GGUF's module names within a layer to ours. A fused one maps to several."""
+    """Map GGUF's module names within a decoder layer to Hugging Face's. A fused one maps to several."""
     after_mixer, after_mlp = family.result_norms or (family.mlp_norm, None)
     names: dict[str, str | None] = {
         **_FIXED_NAMES,
@@ -173,16 +173,19 @@ def _layer_names(family: Family, layer: LayerSpec) -> dict[str, tuple[str, ...]]
 
 
 def _mlp_names(pattern: str, up: Any, down: str) -> dict[str, str | None]:
-    """Map GGUF's MLP names to ours. A fused gate and up projection has one name for both."""
+    """Map GGUF's gate, up and down names, made from `pattern` (such as "ffn_{}"), to Hugging Face's.
+
+    `up` is the gate's and the up projection's names, or one name if they are fused.
+    """
     return {pattern.format("gate"): up[0], pattern.format("up"): up[-1], pattern.format("down"): down}
 
 
 def _draft_names(
     spec: ModelSpec, names: dict[str, tuple[str, ...]]
 ) -> tuple[str, dict[str, tuple[str, ...]]]:
-    """Return an empty prefix, and a map of GGUF's names in a multi-token head to our full names.
+    """Return ("", a map of the GGUF names in an MTP layer to full Hugging Face names).
 
-    `names` is the map for an ordinary layer. The result's is empty if the family has no such head.
+    `names` is that map for an ordinary layer. The new map is empty if the family has no MTP head.
     """
     if not (head := spec.family.draft_head):
         return "", {}
@@ -196,7 +199,10 @@ def _draft_names(
 def _views_of(
     spec: ModelSpec, whole: View, shapes: Mapping[str, tuple[int, ...]]
 ) -> Iterator[tuple[str, View]]:
-    """Yield the name and view of each of our tensors that one GGUF tensor holds."""
+    """Yield the Hugging Face name and the rows of each tensor within the GGUF tensor `whole`.
+
+    Stacked experts and fused projections give several.
+    """
     names, (*place, module) = (
         name_modules(spec, whole.source),
         whole.source.removesuffix(".weight").removesuffix(".bias").split(".", 2),
@@ -230,7 +236,7 @@ def _views_of(
 def _attention_views(
     spec: ModelSpec, shape: AttentionSpec, whole: View, module: str, count: int
 ) -> list[View]:
-    """Return `count` views of a Q, K or fused QKV tensor, with the converter's row order undone."""
+    """Split a GGUF Q, K or fused QKV tensor into `count` views that undo llama.cpp's reordering of rows."""
     rows, dim = np.arange(whole.shape[0]), shape.head_dim
     if spec.family.qkv_order == "by_head":
         return [replace(whole, rows=rows.reshape(3, shape.heads, dim).swapaxes(0, 1).ravel())]
@@ -245,7 +251,7 @@ def _attention_views(
 def _recurrent_views(
     spec: ModelSpec, shape: RecurrentSpec, whole: View, module: str, count: int
 ) -> list[View]:
-    """Return `count` views of a recurrent layer's tensor, with the converter's changes undone."""
+    """Split a GGUF Mamba, delta rule or convolution tensor into `count` views in Hugging Face's layout."""
     if module in ("ssm_conv1d", "shortconv.conv") and len(whole.shape) == 2:
         whole = replace(whole, shape=(whole.shape[0], 1, whole.shape[1]))
     elif module in ("ssm_a", "ssm_d", "ssm_norm"):

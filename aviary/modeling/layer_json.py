@@ -50,7 +50,7 @@ def describe_layers(layers: object, shared: Sequence[object]) -> tuple[str, list
     references = {id(each): ["shared", place] for place, each in enumerate(shared)}
 
     def encode(value: Any) -> object:
-        """Return a value's JSON form, and add any new tensor in it to `tensors`."""
+        """Return the JSON form of any value in a layer. A tensor goes into a list, and is named by index."""
         if isinstance(value, torch.Tensor) and id(value) not in references:
             references[id(value)] = ["tensor", len(tensors)]
             tensors.append(value)

@@ -28,7 +28,7 @@ MIN_CACHED_BYTES = 1 << 24  # A smaller model is quicker to pack again than to c
 
 
 def _digest_code() -> list[str]:
-    """Hash each source and library file of the kernels and the modeling code."""
+    """Hash each .py and .so file of the kernels and the modeling code, for the weight cache's key."""
     roots = [Path(folder) for package in (kernels, modeling) for folder in package.__path__]
     paths = [path for root in roots for path in sorted(root.rglob("*")) if path.suffix in (".py", ".so")]
     return [xxh3_128_hexdigest(path.read_bytes()) for path in paths]
@@ -46,9 +46,9 @@ class PackedWeights:
     """A disk cache of one rank's weights, in the kernels' layout."""
 
     def __init__(self, name: str, *, is_mapped: bool) -> None:
-        """Store the settings for caching the model `name`. No file is opened until `load`.
+        """Set up the disk cache of the model `name`'s weights in the kernels' layout. No file is opened yet.
 
-        With `is_mapped`, weights are used from the file's mapping, which processes share. Otherwise they are
+        With `is_mapped`, weights are used from an mmap of the file, which processes share. Otherwise they are
         copied to huge pages, which are quicker to use.
         """
         self._name, self._is_mapped = name, is_mapped
@@ -83,14 +83,14 @@ class PackedWeights:
         return loaded
 
     def check_intact(self) -> None:
-        """Raise `DamagedFile` if the file has changed under its mapping. The next worker packs it again."""
+        """Raise `DamagedFile` if the memory-mapped weight cache file has been altered since it was loaded."""
         if self._mapped:
             self._mapped.verify_if_written()
 
     def _open(self, path: Path) -> PackedFile | None:
-        """Open and verify a packed file.
+        """Open a weight cache file and verify its checksum. Return None if it is missing or damaged.
 
-        Return None if it is missing, or damaged, in which case delete it.
+        A damaged or unreadable file is deleted.
         """
         try:
             file = PackedFile(path, is_mapped=self._is_mapped)
@@ -106,7 +106,7 @@ class PackedWeights:
 
 
 def _write_if_room(path: Path, description: str, tensors: Sequence[torch.Tensor]) -> None:
-    """Write a packed file if there is room. A failure is only logged."""
+    """Write a weight cache file if evicting older ones can make room for it. A failure is only logged."""
     try:
         if packed_files.make_room(sum(tensor.nbytes for tensor in tensors)):
             write_packed(path, description, tensors)

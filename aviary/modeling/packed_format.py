@@ -66,7 +66,10 @@ class PackedFile:
     """Opens a file and verifies all of it. Its tensors are mapped, or else copied to huge pages."""
 
     def __init__(self, path: Path, *, is_mapped: bool) -> None:
-        """Open and verify a packed file, or raise DamagedFile. Unless `is_mapped`, copy its tensors."""
+        """Map a weight cache file, and raise DamagedFile if it fails its checksum or is another user's.
+
+        Unless `is_mapped`, its tensors are copied into memory.
+        """
         self._path, self._descriptor = path, os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
         status = os.fstat(self._descriptor)

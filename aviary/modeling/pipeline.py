@@ -57,7 +57,10 @@ class Stage:
         kernels: Kernels[Any],
         capacity: BatchLimits,
     ) -> None:
-        """Wrap a stage's `layers`, which work on the buffer `hidden`, and make the output head's program."""
+        """Set up a pipeline stage that runs the program `layers` on the hidden states in the buffer `hidden`.
+
+        It also makes `self.head`, an empty program for the caller to add the output head to.
+        """
         self.layers, self._hidden, self._group = layers, hidden, group
         self._min_rows = _MIN_ROWS[kernels.device]
         self.head = kernels.new_program(capacity)
@@ -65,10 +68,10 @@ class Stage:
         self.head.keep_output_rows()
 
     def run(self, batch: Batch, *, may_cut: bool, has_states: bool) -> None:
-        """Run this stage on a batch: receive hidden states, compute, and send them on.
+        """Run this pipeline stage on a batch: receive hidden states, compute, and send them on.
 
         The first stage then receives the last one's results, and runs the output head. `may_cut` allows
-        micro-batches. With `has_states`, those are cut only between sequences.
+        micro-batches, which with `has_states` (a recurrent model) are cut only between sequences.
         """
         group, place, done = self._group, self._group.place, 0
         is_first, is_last = place.stage == 0, place.stage == place.stages - 1

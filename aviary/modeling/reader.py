@@ -31,16 +31,17 @@ def rows_of(span: range, width: int = 1) -> torch.Tensor:
 
 
 def whole(module: str, outputs: int) -> OutputRows:
-    """Select all output rows of a module."""
+    """Return a selection of all `outputs` rows of the linear layer named `module`, for loading unsharded."""
     return OutputRows(module, outputs, torch.arange(outputs))
 
 
 def side_by_side(
     names: Sequence[str], sizes: Sequence[int], rows: Sequence[torch.Tensor]
 ) -> list[OutputRows]:
-    """Select `rows` of several projections of one input, such as Q, K and V, whose row counts are `sizes`.
+    """Return which `rows` to load of projections such as Q, K and V, which have `sizes` rows in all.
 
-    Return a selection for each of `names`, which is one for each projection, or one fused matrix.
+    `names` has a module for each projection, or one module if the checkpoint fuses them, in which case the
+    result is one selection.
     """
     if len(names) == len(sizes):
         return list(map(OutputRows, names, sizes, rows))
@@ -64,10 +65,10 @@ class Reader:
         fp8: bool = False,
         slots: LoraSlots | None = None,
     ) -> None:
-        """Store which `shard` of a checkpoint and its `adapters` the other methods load. Nothing is read yet.
+        """Set up the loading of one rank's `shard` of a checkpoint and its LoRA `adapters`. Read nothing yet.
 
-        They quantize plain weights to `bits`. With `fp8`, projections are packed as FP8, and embeddings and
-        experts as int8.
+        Unquantized weights will be quantized to `bits`. With `fp8`, projections become FP8, and embeddings
+        and experts int8.
         """
         self._is_fp8, self._slots = fp8, slots
         self.adapter_count = len(adapters) + (slots.count if slots else 0)
@@ -94,7 +95,10 @@ class Reader:
         return Norm(self.vector(f"{name}.weight", length) + spec.family.norm_offset, epsilon, shifts)
 
     def taps(self, name: str, channels: int, count: int, order: torch.Tensor) -> torch.Tensor:
-        """Load the channels `order` of a depthwise convolution, as a row for each tap and a row of biases."""
+        """Load the channels `order` of a depthwise convolution whose kernel size is `count`.
+
+        Return [count + 1, channel]: the weights, and then the bias or zeros.
+        """
         taps = self.vector(f"{name}.weight", channels, 1, count)[order, 0].T
         bias = self.bias([OutputRows(name, channels, order)])
         return torch.cat([taps, torch.zeros(1, len(order)) if bias is None else bias[None]])
@@ -113,9 +117,9 @@ class Reader:
         return self.kernels.pack(table, bits=max(self.bits, 8))
 
     def column_parallel(self, *parts: OutputRows, inputs: int = 0, gated: bool = False) -> Projection:
-        """Load a column-parallel projection: this rank's output rows of `parts`, fused.
+        """Load the output rows that `parts` select as one fused column-parallel linear layer.
 
-        `inputs` defaults to the hidden size.
+        `inputs` is its input size, by default the hidden size. `gated` marks an MLP's gate and up pair.
         """
         inputs = inputs or self.spec.hidden_size
         return self.projection(parts, inputs, range(inputs), gated=gated)
@@ -130,7 +134,10 @@ class Reader:
     def projection(
         self, parts: Sequence[OutputRows], inputs: int, held: range, *, gated: bool = False
     ) -> Projection:
-        """Load and pack the fused `parts`, for the input columns `held`, with their bias and adapters."""
+        """Load the rows that `parts` select as one fused linear layer, with its bias and LoRA matrices.
+
+        Of its `inputs` columns, this rank keeps `held`. `gated` marks an MLP's gate and up pair.
+        """
         if self.spec.family.transposed:
             parts = [part._replace(transposed=True) for part in parts]
         (matrix, order), pack = self.matrix(parts, inputs, held), self.kernels.pack
@@ -158,7 +165,7 @@ class Reader:
         return Projection(packed, matrix.shape[0], order, adapters, magnitudes)
 
     def bias(self, parts: Sequence[OutputRows]) -> torch.Tensor | None:
-        """Return the fused parts' bias, or None if no part has one."""
+        """Return the concatenated biases of the rows that `parts` select, or None if no part has a bias."""
         biases = [self.tensors.field(part, "bias") for part in parts]
         if all(bias is None for bias in biases):
             return None
@@ -171,15 +178,15 @@ class Reader:
         )
 
     def plain(self, parts: Sequence[OutputRows], inputs: int) -> torch.Tensor:
-        """Return the fused parts' weights, dequantized."""
+        """Return the weight rows that `parts` select, concatenated and dequantized, as [row, inputs]."""
         return _restore(*self.matrix(parts, inputs, range(inputs)))
 
     def matrix(
         self, parts: Sequence[OutputRows], inputs: int, held: range
     ) -> tuple[Weight, torch.Tensor | None]:
-        """Read and stack the weights of `parts` for the input columns `held`, quantized if stored so.
+        """Concatenate the weight rows that `parts` select, for the input columns `held`, still quantized.
 
-        Also return the permutation that their inputs need, or None.
+        Also return the permutation to apply to the activations first (GPTQ's act-order), or None.
         """
         tensors, how, device = self.tensors, self.spec.weight_format, self.kernels.device
         if how and any(how.holds(tensors, part) for part in parts):

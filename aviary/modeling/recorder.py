@@ -30,9 +30,10 @@ class Recorder:
         positions: int,
         hidden: torch.Tensor | None = None,
     ) -> None:
-        """Prepare to record into `program`, and allocate the hidden state's buffer unless `hidden` is given.
+        """Prepare to build a forward pass by appending operations to `program`, which runs them later.
 
-        `positions` is the length of the RoPE tables, which are made when first asked for.
+        The hidden state's buffer is allocated unless `hidden` is given. `positions` is the RoPE tables'
+        length.
         """
         self.program, self.spec, self.group = program, spec, group
         self.hidden = program.buffer(spec.hidden_size) if hidden is None else hidden
@@ -45,7 +46,10 @@ class Recorder:
         self._tables: dict[str, torch.Tensor] = {}
 
     def buffer(self, use: str, width: int, *, precise: bool = False) -> torch.Tensor:
-        """Return the scratch buffer for this use and width, which every layer reuses."""
+        """Return the activation buffer named `use`, of `width` columns, which all layers reuse.
+
+        It is allocated on first use, in float32 if `precise`.
+        """
         if (use, width) not in self._buffers:
             self._buffers[use, width] = self.program.buffer(width, precise=precise)
         return self._buffers[use, width]
@@ -57,11 +61,11 @@ class Recorder:
         return self._tables[key]
 
     def use_rotations(self, rope: Mapping[str, Any], dim: int, table: torch.Tensor) -> None:
-        """Make `rotations` return `table` for these settings."""
+        """Make layers with these RoPE settings and head size use `table` as their cos/sin table."""
         self._tables[repr((rope, dim))] = table
 
     def temperatures(self, growth: float, period: int, offset: int) -> torch.Tensor:
-        """Return Llama 4's factor for the queries at each position."""
+        """Return Llama 4's query scale by position: 1 + growth * log1p((position + offset) // period)."""
         if (key := repr((growth, period, offset))) not in self._tables:
             self._tables[key] = 1 + growth * ((torch.arange(self._positions) + offset) // period).log1p()
         return self._tables[key]
@@ -75,17 +79,23 @@ class Recorder:
         *,
         precise: bool = False,
     ) -> torch.Tensor:
-        """Record a projection of `x` into the scratch buffer `use`, and return that buffer."""
+        """Add a linear layer on `x`, after any `norm`, to the forward pass, and return its output buffer.
+
+        `use` names that scratch buffer, which is float32 if `precise`.
+        """
         self.project(x, projection, out := self.buffer(use, projection.outputs, precise=precise), norm=norm)
         return out
 
     def picked(self, use: str, x: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
-        """Record a gather of some columns of `x` into the scratch buffer `use`, and return that buffer."""
+        """Add a gather of `columns` of `x` to the forward pass. Return its scratch buffer, named `use`."""
         self.program.reorder(x, columns, out := self.buffer(use, len(columns)))
         return out
 
     def by_adapter(self, table: torch.Tensor) -> torch.Tensor:
-        """Record a lookup in `table` by each row's LoRA adapter, and return the buffer of results."""
+        """Add a gather of each token's LoRA adapter's row of `table` to the forward pass. Return the buffer.
+
+        Row 0 is for tokens with no adapter.
+        """
         self.program.look_up(table, out := self.buffer("by adapter", table.shape[1]))
         return out
 
@@ -99,7 +109,10 @@ class Recorder:
         activation: Activation | None = None,
         add: bool = False,
     ) -> None:
-        """Record a projection of `x` into `out`, with any LoRA or DoRA update. `add` accumulates."""
+        """Add `out = activation(projection(norm(x)))` to the forward pass, with any LoRA or DoRA update.
+
+        With `add`, the result is added to `out`.
+        """
         program, extra = self.program, None
         if projection.adapters:
             extra = self.buffer("adapted", projection.outputs)
@@ -152,7 +165,7 @@ class Recorder:
             self.exchange(self.group.total, buffer)
 
     def exchange(self, function: Callable[[torch.Tensor], None], buffer: torch.Tensor) -> None:
-        """Record a call of a collective `function` on the buffer's live rows."""
+        """Add a call of the collective `function`, on the batch's rows of `buffer`, to the forward pass."""
 
         def on_live_rows(rows: int) -> None:
             """Call the collective on the rows that this batch fills, if there are any."""

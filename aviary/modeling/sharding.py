@@ -48,9 +48,10 @@ class Shard:
         return range(runs.start * grain, min(runs.stop * grain, size))
 
     def experts(self, number: int, size: int) -> tuple[range, range]:
-        """Return this rank's range of experts, and its range of each one's intermediate channels.
+        """Return which of `number` MoE experts this rank holds, and which of each one's `size` channels.
 
-        If the ranks divide `number`, each holds some whole experts. Otherwise each holds a part of all.
+        If the tensor-parallel size divides `number`, ranks hold whole experts. Otherwise each has a part of
+        all.
         """
         if number % self.place.width:
             return range(number), self.mlp(size)

@@ -37,9 +37,10 @@ def layer_parameters(spec: ModelSpec, shard: Shard) -> int:
 
 
 def lay_out_cache(spec: ModelSpec, place: Place, context: int, *, shares_parts: bool = True) -> CacheLayout:
-    """Return the KV cache layout, which is the same on all ranks.
+    """Assign the model's layers to KV cache groups, in the same way on all ranks.
 
-    Sliding windows that are shorter than the context get blocks of their own.
+    Sliding windows shorter than `context` get groups of their own. With `shares_parts`, several layers with
+    small keys may take the room of one large layer in a block.
     """
     first = plan_shard(spec, Place(0, place.width))
     sizes = [_token_bytes(layer, first, ModelInit()) for layer in spec.layers] if shares_parts else ()
@@ -47,13 +48,16 @@ def lay_out_cache(spec: ModelSpec, place: Place, context: int, *, shares_parts: 
 
 
 def block_bytes(spec: ModelSpec, shard: Shard, init: ModelInit, layout: CacheLayout) -> int:
-    """Return the size of one KV block on a shard."""
+    """Return the bytes of one KV block, over all the layers of one rank's shard."""
     sizes = [BLOCK_TOKENS * _token_bytes(spec.layers[index], shard, init) for index in shard.layers]
     return sum(layout.pack(shard.layers, sizes)[1])
 
 
 def _cache_spec(layer: LayerSpec, context: int) -> CacheSpec | None:
-    """Return the kind of KV cache that a layer needs, or None if it keeps no blocks."""
+    """Return a layer's KV cache kind: its sliding window if shorter than `context`, or else full attention.
+
+    Return None if it has no KV blocks of its own.
+    """
     if isinstance(mixer := layer.mixer, AttentionSpec) and mixer.lender is None:
         return CacheSpec(mixer.window if mixer.window < context else 0)
     return CacheSpec() if isinstance(mixer, LatentSpec) else None

@@ -48,7 +48,7 @@ class Configured(Protocol):
 
     @property
     def config(self) -> dict[str, Any]:
-        """The language model's settings, under Llama's names."""
+        """The language model's part of config.json, with its keys renamed to Llama's."""
 
     @property
     def quantization(self) -> Quantization | None: ...
@@ -157,7 +157,10 @@ def _read_recurrent(config: Config) -> RecurrentSpec:
 
 
 def _read_layer(config: Config, family: Family, earlier: list[LayerSpec]) -> LayerSpec:
-    """Return the next layer's spec from its config. `earlier` are the layers before it."""
+    """Return one decoder layer's attention or recurrence, MLP and MoE shapes, from that layer's `config`.
+
+    `earlier` are the layers before it.
+    """
     _check_required(config, family)
     mixer: AttentionSpec | LatentSpec | RecurrentSpec | None = None
     match config.get("mixer", "attention"):
@@ -185,7 +188,7 @@ def _read_layer(config: Config, family: Family, earlier: list[LayerSpec]) -> Lay
 
 
 def _read_attention(config: Config, family: Family, earlier: list[LayerSpec]) -> AttentionSpec:
-    """Return the next layer's attention shape, with its window, RoPE and any KV sharing."""
+    """Return the attention shape of the layer after `earlier`: heads, window, RoPE and any KV sharing."""
     heads, index = config["num_attention_heads"], len(earlier)
     head_dim = config.get("head_dim", config["hidden_size"] // heads)
     slides, chunked = family.slides(config, index), config.get("is_chunked", False)
@@ -224,7 +227,7 @@ def _read_attention(config: Config, family: Family, earlier: list[LayerSpec]) ->
 
 
 def _read_latent(config: Config, earlier: list[LayerSpec]) -> LatentSpec:
-    """Return the next layer's latent attention shape, with its own or a shared sparse indexer."""
+    """Return the MLA shape of the layer after `earlier`, with any own or shared sparse-attention indexer."""
     rope, indexer, lender = _read_rope(config, slides=False), None, None
     scale = (config["qk_nope_head_dim"] + config["qk_rope_head_dim"]) ** -0.5
     if rope["rope_type"] != "default":
@@ -277,7 +280,10 @@ def _read_rope(config: Config, *, slides: bool) -> dict[str, Any]:
 
 
 def _read_format(given: Quantization | None) -> WeightFormat | None:
-    """Return the reader for a quantization, or None for plain weights. Raise NotNative if it has none."""
+    """Return the weight format for a checkpoint's declared quantization, or None if it is unquantized.
+
+    Raise NotNative if Aviary's kernels do not support it.
+    """
     if not given:
         return None
     if found := parse_format(given):

@@ -29,7 +29,7 @@ class Buffers(NamedTuple):
 
     @classmethod
     def allocate(cls, program: Program[Any], width: int, mlp_width: int) -> "Buffers":
-        """Allocate the buffers in `program`, for a hidden size of `width`."""
+        """Allocate a transformer layer's hidden, QKV, attention and MLP activation buffers in `program`."""
         return cls(*map(program.buffer, (width, 3 * width, width, mlp_width)))
 
 
@@ -40,7 +40,7 @@ class AttentionSublayer(NamedTuple):
     output: Any
 
     def record(self, program: Program[Any], buffers: Buffers, cache: torch.Tensor, style: Attention) -> None:
-        """Record the norm and the attention, and add their result to the hidden state."""
+        """Append `hidden += attention(norm(hidden))` to `program`, with keys and values in `cache`."""
         hidden, qkv, attended, _ = buffers
         program.linear(hidden, self.qkv, qkv[:, : hidden.shape[1]] if style.borrows else qkv, norm=self.norm)
         program.attention(qkv, cache, self.heads, style, attended)
@@ -54,6 +54,6 @@ class MlpSublayer(NamedTuple):
     down: Any
 
     def record(self, program: Program[Any], buffers: Buffers) -> None:
-        """Record the norm and the MLP, and add their result to the hidden state."""
+        """Append `hidden += mlp(norm(hidden))` to `program`."""
         program.linear(buffers.hidden, self.up, buffers.activated, norm=self.norm, activation=self.activation)
         program.linear(buffers.activated, self.down, buffers.hidden, add=True)

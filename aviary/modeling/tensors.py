@@ -24,14 +24,14 @@ class OutputRows(NamedTuple):
     transposed: bool = False  # It is stored as [inputs, outputs].
 
     def name(self, field: str = "weight") -> str:
-        """Return the checkpoint's name for one of the projection's tensors."""
+        """Return the checkpoint's name for this linear layer's `field` tensor, such as "weight" or "bias"."""
         if self.expert is None:
             return f"{self.module}.{field}"
         return self.module + {"weight": "", "weight_scale_inv": "_scale_inv"}.get(field, f"_{field}")
 
     @property
     def span(self) -> range:
-        """The smallest range that covers the rows."""
+        """The smallest contiguous range that covers the selected weight rows."""
         return range(int(self.rows.min()), int(self.rows.max()) + 1)
 
     def pick(self, matrix: torch.Tensor, first: int) -> torch.Tensor:

@@ -25,7 +25,10 @@ _IGNORABLE = re.compile(
 
 
 def refuse_unread(checkpoint: Checkpoint, names: Iterable[str]) -> None:
-    """Raise SetupError if any of these unread tensors could change the model's output."""
+    """Raise SetupError if any of `names`, checkpoint tensors that were not loaded, would affect the output.
+
+    Derived buffers, KV and activation scales, other modalities, draft heads and zero biases are allowed.
+    """
     config = checkpoint.config
     layers = config.get("num_hidden_layers", 0)
     drafting = max(config.get(key, 0) for key in ("num_nextn_predict_layers", "num_mtp_modules"))

@@ -59,7 +59,7 @@ def pack(weight: Grouped, dtype: torch.dtype) -> Fields:
 
 
 def _words(codes: torch.Tensor) -> torch.Tensor:
-    """Pack 4-bit codes into int32 words, eight to a word."""
+    """Pack each row's 4-bit codes into int32 words, eight to a word, with zero padding."""
     codes = pad(codes, (0, -codes.shape[1] % 8))
     return (codes[:, ::2] | codes[:, 1::2] << 4).contiguous().view(torch.int32)
 

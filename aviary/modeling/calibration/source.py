@@ -18,9 +18,9 @@ from aviary.modeling.spec import NotNative, read_spec
 
 
 def check_source(checkpoint: Checkpoint, tokens: int) -> ModelSpec:
-    """Return the model's spec, or raise SetupError if it cannot be calibrated on this machine.
+    """Return the model's spec, or raise SetupError if GPTQ calibration on `tokens` tokens cannot be run.
 
-    Only the config is read, so a refusal comes before the download.
+    It refuses quantized, MoE and unsupported models, and too little memory. Only the config is read.
     """
     if checkpoint.quantization:
         raise SetupError("The checkpoint is quantized already. Start from the original one.")
@@ -54,7 +54,10 @@ def load_decoder(checkpoint: Checkpoint) -> Any:
 
 
 def find_projections(checkpoint: Checkpoint, spec: ModelSpec, decoder: Any) -> dict[str, Linear]:
-    """Return the linear layers to quantize, by checkpoint name: those whose inputs fill whole groups."""
+    """Return the decoder's linear layers that GPTQ will quantize, by checkpoint name.
+
+    Their input size must be a multiple of the group size. Raise SetupError if there are none.
+    """
     root = spec.family.root_in(names := checkpoint.tensors.shapes)
     found = {
         root + name: module

@@ -87,7 +87,7 @@ class BertEncoder:
         )
 
     def _normalize(self, module: str) -> None:
-        """Record a module's LayerNorm on the hidden state."""
+        """Load the LayerNorm under `module`, and add it to the forward pass, in place on the hidden state."""
         names = (
             ("gamma", "beta")
             if f"{self.root}{module}.LayerNorm.gamma" in self._tensors

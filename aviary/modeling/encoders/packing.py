@@ -16,7 +16,7 @@ class Text(NamedTuple):
 
 class Encoder(Protocol):
     def encode(self, texts: Sequence[Text]) -> list[torch.Tensor]:
-        """Return each text's states, in float32 on the CPU. The next call may overwrite them."""
+        """Return each text's [token, hidden] states, as CPU float32. The next call may overwrite them."""
 
     def progress(self) -> int:
         """Return a counter that grows while the encoder computes, to tell a slow step from a hang."""

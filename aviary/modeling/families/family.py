@@ -47,10 +47,10 @@ class DraftHeadNames(NamedTuple):
     state_first: bool = False
 
     def in_full(self, root: str, layers: int) -> "DraftHeadNames":
-        """Return the tensors' full names: with the prefix `root`, and the layer count `layers` for {0}."""
+        """Return a copy with the MTP head's full tensor names: prefixed by `root`, with `layers` for {0}."""
 
         def complete(name: str) -> str:
-            """Return one name in full. Those under "mtp." are so already."""
+            """Add the root prefix and the layer number to a tensor name, unless it begins with "mtp."."""
             return name if name.startswith("mtp.") else root + name.format(layers)
 
         return self._replace(

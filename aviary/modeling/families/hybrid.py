@@ -25,7 +25,7 @@ def _qwen_layer(config: Config, index: int) -> Config:
 
 
 def _qwen_next_layer(config: Config, index: int) -> Config:
-    """Return the config overrides for one Qwen3-Next layer: its mixer, and whether it is dense."""
+    """Return one Qwen3-Next layer's config overrides: delta rule or attention, and dense MLP or MoE."""
     return {**_qwen_layer(config, index), **sparse_qwen_layer(config, index)}
 
 
@@ -37,7 +37,7 @@ def _liquid_mixer(config: Config, index: int) -> Config:
 
 
 def _liquid_layer(config: Config, index: int) -> Config:
-    """Return the config overrides for one LFM2 layer: its mixer, and its adjusted MLP size."""
+    """Return one LFM2 layer's config overrides: convolution or attention, and its adjusted MLP size."""
     size = config["intermediate_size"]
     if config["block_auto_adjust_ff_dim"]:
         size = int(2 * size / 3)
@@ -48,7 +48,7 @@ def _liquid_layer(config: Config, index: int) -> Config:
 
 
 def _liquid_moe_layer(config: Config, index: int) -> Config:
-    """Return the config overrides for one LFM2 MoE layer: its mixer, and whether it is dense."""
+    """Return one LFM2 MoE layer's config overrides: convolution or attention, and dense MLP or MoE."""
     return {
         **_liquid_mixer(config, index),
         **({"num_experts": 0} if index < config["num_dense_layers"] else {}),

@@ -7,7 +7,7 @@ from aviary.modeling.families.family import HEAD_NORMS, AttentionGate, Config, D
 
 
 def _deepseek_layer(config: Config, index: int) -> Config:
-    """Return the config overrides for one DeepSeek or GLM layer: dense, or with shared experts."""
+    """Return one DeepSeek or GLM layer's config overrides: no experts if dense, else the shared size."""
     kinds = config.get("mlp_layer_types")
     is_dense = kinds[index] == "dense" if kinds else index < config["first_k_dense_replace"]
     shared = config["moe_intermediate_size"] * config.get("n_shared_experts", 0)
@@ -15,7 +15,7 @@ def _deepseek_layer(config: Config, index: int) -> Config:
 
 
 def _glm_dsa_layer(config: Config, index: int) -> Config:
-    """Return the config overrides for one sparse GLM layer, which may share an earlier indexer."""
+    """Return one GLM sparse-attention layer's config overrides: dense or MoE, and any indexer sharing."""
     listed = config.get("indexer_types") or config.get("index_topk_pattern")
     turn = max(index + 1 - config.get("index_skip_topk_offset", 2), 0) % max(
         config.get("index_topk_freq", 1), 1

@@ -21,7 +21,7 @@ WRAPPERS: Final = {
 
 
 def family_of(given: Config) -> Family | None:
-    """Return the native family for the contents of a config.json, or None."""
+    """Return Aviary's own description of the architecture in a config.json, or None if it has none."""
     kind: str = given.get("model_type", "")
     if kind in WRAPPERS:
         kind = (given.get("text_config") or {}).get("model_type") or WRAPPERS[kind]
@@ -34,7 +34,7 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def language_config(given: Config) -> dict[str, Any]:
-    """Flatten a config.json to its language model's settings, with a native family's under Llama's names.
+    """Flatten a config.json to its language model's settings, with the family's keys renamed to Llama's.
 
     `text_config` is merged in, the family's defaults are added, and null values are dropped.
     """

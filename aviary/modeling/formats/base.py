@@ -24,9 +24,9 @@ class Rule(NamedTuple):
 
     @classmethod
     def of(cls, patterns: Iterable[str] | None, bits: float) -> "Rule":
-        """Compile a quantization config's module patterns into a rule.
+        """Build a rule that says that the modules which match `patterns` take `bits` per weight.
 
-        Quantizers write full names, suffixes, globs and regular expressions, with any prefix before them.
+        A pattern is a quantization config's module name, suffix or glob, or a regular expression after "re:".
         """
         choices = []
         for pattern in patterns or ():
@@ -64,7 +64,7 @@ class WeightFormat(ABC):
 
     @abstractmethod
     def holds(self, tensors: "TensorStore", part: "OutputRows") -> bool:
-        """Return whether the checkpoint stores this projection in this format."""
+        """Return whether the checkpoint stores the linear layer `part` quantized in this format."""
 
     @abstractmethod
     def read(

@@ -25,7 +25,7 @@ class GgufStore(TensorStore):
     ) -> None:
         """Read the folder's GGUF tensor index. No tensor's contents are read yet.
 
-        `find_views` takes the file's shapes by name, and returns where each of our tensors lies.
+        `find_views` takes the shapes by GGUF name, and maps each Hugging Face name to its rows in the file.
         """
         index = read_json(folder / GGUF_INDEX)
         self.folder, self.used, self._entries = folder, set(), index["tensors"]
@@ -59,9 +59,9 @@ class GgufStore(TensorStore):
         )
 
     def _read_rows(self, view: View, rows: torch.Tensor) -> torch.Tensor | Blocks:
-        """Read some rows of a view from the file, undoing the converter's reordering and value changes.
+        """Read `rows` of the GGUF tensor that `view` locates, undoing llama.cpp's changes to their layout.
 
-        Quantized rows come back as `Blocks`, by way of Q8_0 if `decode` lacks their type.
+        Quantized rows stay quantized, as `Blocks`. Types that `decode` lacks are requantized to Q8_0.
         """
         entry, inputs = self._entries[view.source], math.prod(view.shape[1:])
         kind = gguf.GGMLQuantizationType[entry["type"]]
@@ -81,7 +81,7 @@ class GgufStore(TensorStore):
         return blocks if view.columns is None else _reorder_columns(blocks, torch.from_numpy(view.columns))
 
     def _read_whole(self, view: View) -> torch.Tensor:
-        """Read all of a view, dequantized to float32."""
+        """Read all of the GGUF tensor that `view` locates, dequantized to float32."""
         return _as_plain(self._read_rows(view, torch.arange(view.shape[0]))).float().view(view.shape)
 
     def _read(self, name: str, slices: tuple[slice, ...]) -> torch.Tensor:
@@ -117,7 +117,10 @@ def read_gguf(
 
 
 def _fields(octets: torch.Tensor, bits: int, run: int) -> torch.Tensor:
-    """Unpack bit fields in GGML's order: each `run` of bytes gives its lowest fields, then the next."""
+    """Split bytes into unsigned values of `bits` bits each, in GGML's order.
+
+    Each `run` of bytes gives all its lowest values first, then the next higher ones.
+    """
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8)[:, None]
     fields: torch.Tensor = octets.unflatten(2, (-1, 1, run)) >> shifts & (1 << bits) - 1
     return fields.flatten(2)
@@ -129,7 +132,7 @@ def _float(octets: torch.Tensor) -> torch.Tensor:
 
 
 def decode(kind: str, raw: torch.Tensor) -> Blocks:
-    """Unpack GGML blocks of the type `kind` into `Blocks` of codes, steps and offsets, not into floats.
+    """Unpack raw GGML blocks of the type `kind` into integer codes, scales and offsets. Do not dequantize.
 
     `raw` is [row, block, byte]. `kind` must be one of `_DECODED`: any other is read as Q6_K.
     """

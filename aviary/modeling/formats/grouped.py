@@ -73,9 +73,10 @@ def join_grouped(parts: Sequence[Grouped], groups: torch.Tensor) -> tuple[Groupe
 
 
 def _line_up(groups: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return a permutation that makes each group's inputs adjacent, and the group of each run of inputs.
+    """Sort a weight's input columns by quantization group, given each one's group (GPTQ's g_idx).
 
-    Runs are equally long, up to 128 inputs. Groups are padded to whole runs, with -1 in the permutation.
+    Return the permutation, with -1 as padding, and the group of each run of the sorted columns. The runs are
+    equally long, up to 128 columns.
     """
     present, counts = groups.unique(return_counts=True)
     padded_counts = counts + -counts % GROUP

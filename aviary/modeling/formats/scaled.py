@@ -61,7 +61,7 @@ def _read_part(
     """Read one module's selected rows as unpacked codes and scales, or return None if it is not quantized."""
 
     def first(*fields: str) -> torch.Tensor | None:
-        """Return the first of these fields that the module has, on the device, or None."""
+        """Read the first of these tensors, such as "weight_scale", that the layer has, or return None."""
         return next(
             (own.to(device) for field in fields if (own := tensors.field(part, field)) is not None), None
         )
@@ -119,7 +119,10 @@ def _read_part(
 
 
 def _block_size(size: int, count: int, given: int) -> int:
-    """Return how many of `size` rows or columns share each of `count` scales, or 0 if that is unknown."""
+    """Infer a quantization block's size along a dimension of `size` with `count` scales, or return 0.
+
+    `given`, the config's block size or 0, is used if it fits.
+    """
     if given and count == -(-size // given):
         return given
     if not size % count:

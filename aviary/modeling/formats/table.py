@@ -56,7 +56,7 @@ class Quantization(NamedTuple):
 
     @property
     def format_name(self) -> str:
-        """The format's name, as `aviary check` prints it."""
+        """The quantization format's short name for users, such as "awq", "fp8" or "nvfp4"."""
         algorithm = str(self.settings.get("quant_algo", "")) if self.method == "modelopt" else ""
         if algorithm == "MIXED_PRECISION":
             return "mixed"
@@ -66,7 +66,10 @@ class Quantization(NamedTuple):
 
 
 def find_quantization(config: Settings, read_file: Callable[[str], Settings]) -> Quantization | None:
-    """Return the quantization that config.json or ModelOpt's hf_quant_config.json declares, or None."""
+    """Return the quantization that config.json or ModelOpt's hf_quant_config.json declares, or None.
+
+    `read_file` returns one of the checkpoint's JSON files by name.
+    """
     if (modelopt := read_file("hf_quant_config.json").get("quantization") or {}).get("quant_algo"):
         return Quantization("modelopt", modelopt, "hf_quant_config.json")
     if given := config.get("quantization_config") or config.get("compression_config"):
@@ -81,7 +84,7 @@ def find_quantization(config: Settings, read_file: Callable[[str], Settings]) ->
 
 
 def _rules(settings: Settings, bits: float) -> tuple[Rule, ...]:
-    """Return rules that give `bits` to every layer's matrices, except those that the settings exclude."""
+    """Return size-estimate rules: `bits` per weight, but for lm_head and modules that `settings` exclude."""
     return Rule.of(_left_plain(settings), 0), Rule(EVERY_LAYER, bits)
 
 
@@ -116,13 +119,16 @@ class FourBitGroups(WeightFormat):
         return group if settings.get("bits") == 4 and not group % 32 and is_uniform else None
 
     def holds(self, tensors: "TensorStore", part: "OutputRows") -> bool:
-        """Return whether the checkpoint stores this projection in this format."""
+        """Return whether the linear layer `part` is stored quantized, as a qweight tensor."""
         return part.name("qweight") in tensors
 
     def read(
         self, tensors: "TensorStore", parts: "Sequence[OutputRows]", inputs: int, held: range, device: str
     ) -> "tuple[Weight, torch.Tensor | None]":
-        """Read the fused `parts` for the input columns `held`, with any permutation of inputs."""
+        """Read and stack the AWQ or GPTQ weight rows that `parts` select, for the input columns `held`.
+
+        Also return the permutation to apply to the activations first (act-order), or None.
+        """
         from aviary.modeling.formats.grouped import read_grouped
 
         return read_grouped(tensors, self, parts, inputs, held, device)
@@ -163,13 +169,16 @@ class ScaledCodes(WeightFormat):
     block: tuple[int, int] | None = None  # The outputs and inputs that share a scale, if the config says.
 
     def holds(self, tensors: "TensorStore", part: "OutputRows") -> bool:
-        """Return whether the checkpoint stores this projection in this format."""
+        """Return whether the linear layer `part` is stored quantized, with a tensor of scales."""
         return any(part.name(field) in tensors for field in ("weight_scale", "weight_scale_inv", "scales"))
 
     def read(
         self, tensors: "TensorStore", parts: "Sequence[OutputRows]", inputs: int, held: range, device: str
     ) -> "tuple[Weight, torch.Tensor | None]":
-        """Read the fused `parts` for the input columns `held`, with any permutation of inputs."""
+        """Read and stack the FP8, FP4 or integer weight rows that `parts` select, for the columns `held`.
+
+        Also return the permutation to apply to the activations first (act-order), or None.
+        """
         from aviary.modeling.formats.scaled import read_scaled
 
         return read_scaled(tensors, self.block, parts, inputs, held, device)
@@ -261,7 +270,7 @@ class Gguf(WeightFormat):
 
     @classmethod
     def parse(cls, settings: Settings) -> Self | None:
-        """Build the format from its tensors' bits, or return None if the settings lack them."""
+        """Build the GGUF format from `settings["bits"]`, each tensor's bits per weight, or return None."""
         return cls(settings["bits"]) if isinstance(settings.get("bits"), dict) else None
 
     def bits_of(self, module: str) -> float:
@@ -275,7 +284,10 @@ class Gguf(WeightFormat):
     def read(
         self, tensors: "TensorStore", parts: "Sequence[OutputRows]", inputs: int, held: range, device: str
     ) -> "tuple[Weight, None]":
-        """Read the fused `parts` for the input columns `held`. Their inputs need no permutation."""
+        """Read and stack the GGUF weight rows that `parts` select, for the input columns `held`.
+
+        The second result, a permutation of the activations in other formats, is always None.
+        """
         from aviary.modeling.formats.gguf import read_gguf
 
         return read_gguf(tensors, parts, inputs, held), None

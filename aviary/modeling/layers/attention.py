@@ -57,7 +57,7 @@ class SelfAttention:
             reader.tensors.used.update(name for name in reader.tensors.shapes if name.startswith(unused))
 
     def _list_parts(self, names: list[str]) -> list[OutputRows]:
-        """Return the rows of the Q, K and V matrices that belong to this rank's heads."""
+        """Return which rows of the Q, K and V weights, whose modules are `names`, this rank's heads need."""
         shape, dim = self._shape, self._shape.head_dim
         if self._family.qkv_order == "by_head":
             rows = rows_of(self._own, 3 * dim).view(-1, 3, dim).transpose(0, 1).flatten()
@@ -72,7 +72,7 @@ class SelfAttention:
         return parts if shape.lender is None else parts[:1]
 
     def record(self, recorder: Recorder, norm: Norm, cache: LayerCache) -> torch.Tensor:
-        """Record the QKV projection and attention. Return the buffer that the output projection reads."""
+        """Add `norm`, the QKV projection and attention to the forward pass. Return o_proj's input buffer."""
         program, shape, heads, norms = recorder.program, self._shape, self._heads, self._norms
         qkv = recorder.buffer("qkv", (heads.query + 2 * heads.kv) * heads.dim)
         recorder.project(recorder.hidden, self._qkv, qkv[:, : self._qkv.outputs], norm=norm)

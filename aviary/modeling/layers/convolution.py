@@ -28,7 +28,7 @@ class ShortConvolution:
         self.cache_bytes = 4 * self._how.state_floats
 
     def record(self, recorder: Recorder, norm: Norm, cache: LayerCache) -> torch.Tensor:
-        """Record the gated convolution. Return the buffer that the output projection reads."""
+        """Add `norm` and LFM2's gated convolution to the forward pass. Return out_proj's input buffer."""
         program, hidden = recorder.program, recorder.hidden
         mixed = recorder.projected("convolved", hidden, self._inputs, norm)
         program.gate(mixed, recorder.projected("gate", hidden, self._input_gate, norm), None)

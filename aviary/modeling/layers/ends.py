@@ -61,7 +61,7 @@ class Ends:
         )
 
     def record_input(self, recorder: Recorder, images: ImageInputs | None) -> torch.Tensor | None:
-        """Record the embedding lookup into the hidden state, with adapters' own tables and image features.
+        """Add the embedding lookup to the forward pass, with any LoRA embeddings and image features.
 
         Return the buffer of per-layer embeddings (Gemma 4's), or None.
         """
@@ -119,7 +119,10 @@ class Ends:
         return logits
 
     def _replace(self, recorder: Recorder, adapter: int, rows: torch.Tensor, own: torch.Tensor) -> None:
-        """Record a copy of `own` over `rows`, in the rows that use the LoRA adapter `adapter`."""
+        """Make the forward pass overwrite `rows` with `own`, for the tokens that use the LoRA `adapter`.
+
+        It serves adapters that bring their own embedding or output head.
+        """
         is_own = torch.eye(self._adapters + 1)[:, adapter + 1, None]
         recorder.program.gate(rows, recorder.by_adapter(1 - is_own), None)
         recorder.program.gate(own, recorder.by_adapter(is_own), None)

@@ -20,7 +20,7 @@ def _activation(spec: ModelSpec) -> Activation:
 
 
 def _up_parts(names: Sequence[str], size: int, held: range, spec: ModelSpec) -> list[OutputRows]:
-    """Select the channels `held` of an MLP's up projection, and of its gate if it has one."""
+    """Return which weight rows to load of an MLP's gate and up `names`, for `held` of its `size` channels."""
     count = 1 + spec.family.gated
     return side_by_side(names, [size] * count, [rows_of(held)] * count)
 
@@ -164,7 +164,10 @@ class Mixture:
 def _find_expert(
     reader: Reader, module: str, names: Experts, shape: ExpertsSpec, number: int, held: range
 ) -> tuple[list[OutputRows], OutputRows]:
-    """Return where one expert's up and down projections are stored, alone or in a stack."""
+    """Return which weight rows to load for MoE expert `number`: its gate and up rows, and its down rows.
+
+    `held` are this rank's intermediate channels. Experts may be stored one by one, or stacked in one tensor.
+    """
     spec, shapes = reader.spec, reader.tensors.shapes
     stacked, down = (
         f"{module}.{'gate_' * spec.family.gated}up_proj",

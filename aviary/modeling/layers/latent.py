@@ -104,7 +104,7 @@ class Indexer:
     """
 
     def __init__(self, reader: Reader, prefix: str, latent: LatentSpec, shape: IndexerSpec) -> None:
-        """Load the indexer whose tensor names begin with `prefix`, for the attention shape `latent`."""
+        """Load the weights of DeepSeek's sparse-attention indexer, whose tensor names begin with `prefix`."""
         self._shape, order = shape, torch.arange(shape.dim)
         if shape.interleaved:
             order[: latent.rope_dim] = deinterleave(latent.rope_dim)
@@ -127,7 +127,7 @@ class Indexer:
         rotations: torch.Tensor,
         cache: LayerCache,
     ) -> None:
-        """Record the scoring of cached tokens, and the top-k choice that latent attention then reads.
+        """Add the sparse-attention indexer, which picks the top-k tokens to attend to, to the forward pass.
 
         The new tokens' index keys go into `cache`. `source` is the buffer that queries are projected from,
         with its norm.

@@ -54,11 +54,11 @@ class Layer:
 
     @property
     def state_bytes(self) -> int:
-        """The size of a recurrent layer's state. Other layers have none."""
+        """The bytes of one sequence's state in a recurrent or convolution layer, or 0 in any other."""
         return self.mixer.cache_bytes if isinstance(self.mixer, RecurrentMixer | ShortConvolution) else 0
 
     def record(self, recorder: Recorder, cache: LayerCache | None, inputs: torch.Tensor | None) -> None:
-        """Record this layer's operations on the hidden state.
+        """Add this decoder layer's attention or recurrence, MLP and residual sums to the forward pass.
 
         `inputs` holds the per-layer embeddings, in a model that has them.
         """

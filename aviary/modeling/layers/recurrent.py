@@ -58,7 +58,7 @@ class RecurrentMixer:
         self.cache_bytes = 4 * self._how.state_floats
 
     def record(self, recorder: Recorder, norm: Norm, cache: LayerCache) -> torch.Tensor:
-        """Record the convolution and the recurrence. Return the buffer that the output projection reads."""
+        """Add `norm` and a Mamba-2 or gated delta rule block to the forward pass. Return out_proj's input."""
         program, hidden, how = recorder.program, recorder.hidden, self._how
         inputs, gate = (
             recorder.projected("qkv", hidden, self._inputs, norm),
@@ -87,7 +87,10 @@ def _in_fused_matrices(
     group, key_dim = shape.heads // shape.key_heads, shape.key_dim
 
     def by_kind(*sizes: int) -> list[torch.Tensor]:
-        """Return the rows of each kind in a fused matrix, where each key head has `sizes` rows of them."""
+        """Return the row indices of each projection, such as q, k, v and z, in a weight grouped by key head.
+
+        `sizes` are each projection's rows per key head.
+        """
         rows = torch.arange(shape.key_heads * sum(sizes)).view(shape.key_heads, -1)
         return [kind.flatten() for kind in rows.split(list(sizes), dim=1)]
 

@@ -37,7 +37,10 @@ class Adapter:
         self.has_magnitudes = any(name.endswith(".lora_magnitude_vector") for name in self._names)
 
     def refuse_unread(self, is_ours: Callable[[str], bool]) -> None:
-        """Raise SetupError if an adapter tensor for which `is_ours` holds was never read."""
+        """Raise SetupError if a LoRA tensor matched no layer of the model, and so was never loaded.
+
+        `is_ours` says, by name, which tensors this rank had to load.
+        """
         for name in self._names:
             if name not in self._tensors.used and is_ours(self._without_prefix(name)):
                 raise SetupError(
@@ -47,7 +50,10 @@ class Adapter:
                 )
 
     def table(self, names: Sequence[str], shape: tuple[int, int], tokens: range) -> torch.Tensor | None:
-        """Return the rows `tokens` of an embedding or head that the adapter saved whole, or None."""
+        """Return the vocabulary rows `tokens` of an embedding or LM head that the adapter saved in full.
+
+        `names` are the module's possible names. Return None if the adapter has none of them.
+        """
         ends = tuple(f".{name}.weight" for name in names)
         found = next((name for name in self._names if name.endswith(ends)), None)
         return self._tensors.read(found, shape, tokens) if found else None

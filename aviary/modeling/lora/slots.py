@@ -29,13 +29,16 @@ class LoraSlots:
     """The slots' matrices. The recorded program points at them, so loading overwrites them in place."""
 
     def __init__(self, kernels: Kernels[Any], first: int, count: int, highest_rank: int) -> None:
-        """Plan `count` slots, whose adapter indices begin at `first`. `add` allocates their matrices."""
+        """Set up `count` slots for LoRA adapters loaded at run time, with adapter indices from `first` on.
+
+        Their matrices are allocated later, by `add`.
+        """
         self._kernels, self.first, self.count, self.highest_rank = kernels, first, count, highest_rank
         self.shares: list[Share] = []
         self._matrices: list[list[tuple[Any, Any]]] = []  # By share, and then by slot.
 
     def add(self, share: Share) -> list[tuple[Any, Any]]:
-        """Allocate a projection's A and B matrices for each slot, and return them."""
+        """Allocate and return an (A, B) pair of LoRA matrices per slot, for a rank's `share` of a layer."""
         new, outputs = self._kernels.new_slot, sum(len(part.rows) for part in share.parts)
         pairs = [(new(share.rank, len(share.held)), new(outputs, share.rank)) for _ in range(self.count)]
         self.shares.append(share)
@@ -60,14 +63,15 @@ class LoraSlots:
 def read_for_ranks(
     folder: Path, spec: ModelSpec, ranks: Sequence[Sequence[Share]], dtype: torch.dtype
 ) -> list[Matrices]:
-    """Read an adapter, and return each rank's padded A and B matrices, so only one rank needs its files.
+    """Read a LoRA adapter, and return each worker's shards of its (A, B) matrices, padded to the slots' rank.
 
-    Raise SetupError if its LoRA rank is too high, a weight is not finite, or a tensor is left unread.
+    `ranks` lists each worker's shards of the linear layers. Raise SetupError if the LoRA rank is too high, a
+    weight is not finite, or a tensor matches no layer.
     """
     adapter = Adapter(folder, spec)
 
     def read(share: Share) -> tuple[torch.Tensor, torch.Tensor] | None:
-        """Return the adapter's padded A and B matrices for one shard, or None if it leaves that alone."""
+        """Return the padded LoRA (A, B) for one shard of a linear layer, or None if it is not adapted."""
         first, second = adapter.read(share.parts, share.inputs, share.held)
         if len(first) > share.rank:
             raise SetupError("Its matrices have a higher rank than engine_config.max_lora_rank.")

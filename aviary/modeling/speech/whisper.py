@@ -39,7 +39,7 @@ class _Stack:
     """Reads the encoder's or the decoder's weights."""
 
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels[Any], bits: int, name: str) -> None:
-        """Take the shape of the stack `name`, "encoder" or "decoder", whose matrices will have `bits`."""
+        """Set up the loading of Whisper's "encoder" or "decoder" (`name`) weights, at `bits` per weight."""
         config, self._tensors = checkpoint.config, checkpoint.tensors
         self._kernels, self._bits = kernels, bits
         self._root = f"model.{name}." if "model.encoder.conv1.weight" in self._tensors else f"{name}."
@@ -52,18 +52,18 @@ class _Stack:
         self._activation = ACTIVATIONS[activation]
 
     def read(self, name: str, *shape: int) -> torch.Tensor:
-        """Load one of the stack's tensors as float32."""
+        """Load a tensor of this shape as float32, by its name within Whisper's encoder or decoder."""
         return self._tensors.read(self._root + name, shape).to(torch.float32, copy=True)
 
     def linear(self, module: str, *shape: int) -> Linear:
-        """Load a module's weight of this shape, and its bias. A key projection has none."""
+        """Load a module's weight of this shape, and its bias, which is None for k_proj."""
         has_bias = not module.endswith("k_proj")
         return self.read(f"{module}.weight", *shape), self.read(
             f"{module}.bias", shape[0]
         ) if has_bias else None
 
     def convolution(self, module: str, inputs: int) -> Any:
-        """Pack a convolution of width 3 as a matrix over three concatenated rows."""
+        """Load a Conv1d of kernel size 3 and `inputs` channels, as a linear layer on three joined frames."""
         weight, bias = self.linear(module, self.width, inputs, 3)
         return self._kernels.pack(weight.transpose(1, 2).flatten(1), bias)
 
@@ -101,7 +101,7 @@ class Whisper:
     def __init__(
         self, checkpoint: Checkpoint, kernels: Kernels[Any], bits: int, *, slots: int, beams: int
     ) -> None:
-        """Load and compile the model, with caches for `slots` windows of `beams` beams each."""
+        """Load and compile Whisper, with KV caches for `slots` audio windows of `beams` beams each."""
         config, self._kernels = checkpoint.config, kernels
         self.frames: int = config["max_source_positions"]  # The encoder's frames in one window.
         self.context: int = config["max_target_positions"]
@@ -160,9 +160,9 @@ class Whisper:
     def _record_decoder(
         self, checkpoint: Checkpoint, decoder: _Stack, table_bits: int, capacity: BatchLimits
     ) -> None:
-        """Record the decoder: a program for each half of a layer, and one for the output head.
+        """Build the decoder's forward pass, as two programs for each layer and one for the output head.
 
-        The halves are apart because self-attention and cross-attention need different batches.
+        Self-attention and cross-attention need different batches. `table_bits` is the embedding's precision.
         """
         kernels, shape = self._kernels, (checkpoint.config["vocab_size"], decoder.width)
         self._self_attending, self._cross_attending = (
@@ -194,7 +194,7 @@ class Whisper:
         return sum(program.progress() for program in self._programs)
 
     def encode(self, slot: int, spectrogram: torch.Tensor) -> None:
-        """Encode a window's [mel bin, 2 * frame] spectrogram, and keep its keys and values in a slot."""
+        """Encode an audio window's [mel bin, 2 * frame] spectrogram into the cross-attention cache `slot`."""
         self._spectra[:] = _with_neighbours(spectrogram.T, 1)
         self._convolving.run(pack_texts([[0] * len(self._spectra)], sees_ahead=True))
         self._strided[:], self._audio_states[:] = _with_neighbours(self._convolved, 2), self._audio_positions
@@ -207,9 +207,10 @@ class Whisper:
         )
 
     def decode(self, feeds: Mapping[int, Feed]) -> dict[int, torch.Tensor]:
-        """Run the decoder on each slot's next tokens, after reordering its beams' KV caches by their parents.
+        """Run one decoder step on the beams' next tokens, which `feeds` gives by audio window's slot.
 
-        Return each slot's [beam, vocabulary] logits, on the CPU. The next call may overwrite them.
+        KV caches first follow each beam's parent. Return each slot's [beam, vocabulary] logits, on the CPU.
+        The next call may overwrite them.
         """
         for slot, feed in feeds.items():
             self._follow_parents(slot, feed)
@@ -229,7 +230,7 @@ class Whisper:
         return dict(zip(feeds, logits.split([len(feed.tokens) for feed in feeds.values()]), strict=True))
 
     def _follow_parents(self, slot: int, feed: Feed) -> None:
-        """Reorder the beams' block tables: share each parent's full blocks, and copy its partial one."""
+        """Give each beam its parent beam's KV cache: share the full blocks, and copy the partial one."""
         own, tables, parents = self._own_blocks[slot], self._tables[slot], list(feed.parents)
         full, filled = divmod(feed.position, BLOCK_TOKENS)
         tables[: len(parents), :full] = tables[parents, :full]
@@ -245,9 +246,10 @@ class Whisper:
         tables[:, full:] = own[:, full:]
 
     def _audio_batch(self, feeds: Mapping[int, Feed]) -> Batch:
-        """Build the cross-attention batch, in which a slot's rows pose as the last tokens of its audio.
+        """Build the batch with which each slot's decoder tokens cross-attend to all of its audio window.
 
-        That makes them read the slot's cache together.
+        They are given the positions of the last audio frames, so that they count as one sequence on its
+        cache.
         """
         counts = {slot: sum(map(len, feed.tokens)) for slot, feed in feeds.items()}
         batch = make_batch(

@@ -21,7 +21,10 @@ class Layout(NamedTuple):
 
 
 def _idefics(processor: Any, config: Config, name: Name, size: Size) -> Layout:
-    """Lay out an image for Idefics3: any tiles with their row and column marks, then the whole image."""
+    """Return Idefics3's placeholder text for an image, and the number of tokens for each tile.
+
+    The text has any tiles with their row and column marks, and then the whole image.
+    """
     vision, edge, tile = config["vision_config"], "<fake_token_around_image>", name("image")
     rows, columns = _count_tiles(size, processor.max_image_size["longest_edge"])
     tiles = ""
@@ -44,26 +47,26 @@ def _count_tiles(size: Size, tile: int) -> tuple[int, int]:
 
 
 def _qwen(processor: Any, _: Config, name: Name, size: Size) -> Layout:
-    """Lay out an image for Qwen-VL: one run, with a token for each merged patch."""
+    """Return Qwen-VL's placeholder for an image, its token count (one per merged patch) and M-RoPE grid."""
     columns, rows = (side // (processor.patch_size * processor.merge_size) for side in size)
     return Layout(name("image"), rows * columns, (rows, columns))
 
 
 def _gemma3(_processor: Any, config: Config, name: Name, _size: Size) -> Layout:
-    """Lay out an image for Gemma 3: a run of fixed length, between its begin and end tokens."""
+    """Return Gemma 3's placeholder text for an image, and its fixed number of image tokens."""
     return Layout(
         f"\n\n{name('boi')}{name('image')}{name('eoi')}\n\n", config.get("mm_tokens_per_image", 256)
     )
 
 
 def _gemma4(processor: Any, _: Config, name: Name, size: Size) -> Layout:
-    """Lay out an image for Gemma 4: a token for each pooled patch, between its begin and end tokens."""
+    """Return Gemma 4's placeholder text for an image, and its token count: one for each pooled patch."""
     run = size.width * size.height // (processor.patch_size * processor.pooling_kernel_size) ** 2
     return Layout(name("boi") + name("image") + name("eoi"), run)
 
 
 def _mistral(_: Any, config: Config, name: Name, size: Size) -> Layout:
-    """Lay out an image for Pixtral: a run for each row of patches, with [IMG_BREAK] between them."""
+    """Return Pixtral's placeholder text for an image, one per row of patches, and the tokens in a row."""
     columns, rows = (side // sizes.merged_patch(config) for side in size)
     return Layout("[IMG_BREAK]".join([name("image")] * rows) + "[IMG_END]", columns)
 

@@ -62,7 +62,7 @@ class _KernelLayer:
     """A vision layer's `forward`, on Aviary's kernels."""
 
     def __init__(self, layer: Any, parts: _Parts, activation: str, kernels: Kernels[Any]) -> None:
-        """Pack the weights of a transformers `layer`, whose modules `parts` names."""
+        """Copy a transformers vision `layer`'s weights to the kernels' layout. `parts` names its modules."""
         attention, mlp = getattr(layer, parts.attention), getattr(layer, parts.mlp)
         first_norm, second_norm = (_read_norm(getattr(layer, name)) for name in parts.norms)
         qkv, output = _read_linears(attention, parts.qkv), _read_linears(attention, [parts.output])
@@ -88,7 +88,10 @@ class _KernelLayer:
         position_embeddings: tuple[torch.Tensor, torch.Tensor] | None = None,
         **_: object,
     ) -> torch.Tensor:
-        """Run the layer. Each tile, or each run of `cu_seqlens`, attends only to itself."""
+        """Run a vision transformer layer on Aviary's kernels, and return the new hidden states.
+
+        Each tile, or each segment of `cu_seqlens`, attends only to itself.
+        """
         # Copies go through numpy, since torch's threads would then spin on the kernels' cores.
         states = hidden_states.numpy().reshape(-1, hidden_states.shape[-1])
         tiles, tile_rows = hidden_states.shape[:-2].numel(), hidden_states.shape[-2]
@@ -119,7 +122,7 @@ class _KernelLayer:
 
 
 def _group(lengths: Sequence[int], rows: int) -> Iterator[list[int]]:
-    """Batch consecutive sequences, by their lengths, into groups of at most `rows` rows."""
+    """Split sequence `lengths` into consecutive batches whose sum is at most `rows`, and yield each."""
     group: list[int] = []
     for length in lengths:
         if sum(group) + length > rows:

@@ -25,7 +25,10 @@ class Picture:
     """An image file, of which only the header has been read. It can be decoded once."""
 
     def __init__(self, content: bytes, param: str = "messages") -> None:
-        """Read an image's header, and refuse one too large or too narrow. Errors name `param`."""
+        """Read an image file's header. Raise InvalidRequest if it is unreadable, too large or too narrow.
+
+        `param` is the request field that errors name.
+        """
         self.param = param
         with self._explaining():
             self._image = image = Image.open(io.BytesIO(content), formats=_FORMATS)
@@ -126,7 +129,10 @@ class PictureProcessor:
         self._family, self._config = vision
 
     def lay_out(self, picture: Picture, is_low: bool, name: Name) -> Layout:
-        """Return an image's prompt text, tokens per run and M-RoPE grid. `is_low` means `detail: low`."""
+        """Return an image's placeholder text, how many tokens each placeholder becomes, and its M-RoPE grid.
+
+        `is_low` means `detail: low`. `name` returns a special token's text for a role such as "image".
+        """
         return self._family.lay_out(self._processor, self._config, name, self._fit(picture, is_low))
 
     def process(self, picture: Picture, is_low: bool) -> Any:

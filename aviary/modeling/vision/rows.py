@@ -27,7 +27,7 @@ class ImageInputs:
     """The buffers through which a recorded decoder gets image features and M-RoPE positions."""
 
     def __init__(self, recorder: Recorder, vision: Vision, capacity: BatchLimits, device: str) -> None:
-        """Allocate the buffers, and set `recorder` up for the family's M-RoPE and bidirectional attention."""
+        """Allocate the decoder's image feature buffers, and set up M-RoPE and bidirectional attention."""
         program, spec, family = recorder.program, recorder.spec, vision.family
         self._recorder, self._device, self._positions = recorder, device, capacity.positions
         self._features = [
@@ -60,9 +60,10 @@ class ImageInputs:
             self._recorder.program.add(self._features[layer + 1], self._recorder.hidden)
 
     def load(self, batch: Batch, images: ImageRows | None) -> Batch:
-        """Replace the last step's image features in the buffers by this step's, and return the batch to run.
+        """Copy this step's image features into the decoder's input buffers, and return the batch to run.
 
-        In it, image tokens are padding, and rows have their M-RoPE positions and the ends of their images.
+        In it, image tokens have the padding id, and each token has its M-RoPE position and attention limit.
+        Without `images`, the buffers are only cleared.
         """
         if self._filled:
             self._is_text[: self._filled] = 1

@@ -21,7 +21,7 @@ class Size(NamedTuple):
 
 
 def merged_patch(config: Config) -> int:
-    """Return the pixels along one side of one of Mistral's tokens."""
+    """Return the side, in pixels, of the square of an image that one Pixtral image token covers."""
     return int(config["vision_config"]["patch_size"] * config.get("spatial_merge_size", 2))
 
 

@@ -74,7 +74,7 @@ class Tower:
         self.encode(file.getvalue())
 
     def _before_layer(self, *_: object) -> None:
-        """Count progress, and let the current image's `check` cancel the encoding."""
+        """Count a vision layer as progress, and call `encode`'s `check`, which may raise to cancel."""
         self._layers_run += 1
         self._check()
 
@@ -82,9 +82,10 @@ class Tower:
     def encode(
         self, content: bytes, is_low: bool = False, check: Callable[[], None] = lambda: None
     ) -> NDArray[np.float32]:
-        """Preprocess and encode an image file, and return its [token, depth, hidden] features.
+        """Run the vision tower on an image file's bytes, and return its [token, depth, hidden] features.
 
-        `is_low` means `detail: low`. `check` runs before each layer, and may raise to stop.
+        Depth is the embedding, then any DeepStack layers. `is_low` means `detail: low`. `check` runs before
+        each layer, and may raise to cancel.
         """
         self._check = check
         given = (
