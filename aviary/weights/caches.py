@@ -85,7 +85,7 @@ def prune(unused_s: float = 0) -> int:
 
 
 def _superseded_s3_copies(root: Path) -> Iterable[Path]:
-    """Yield the copies that are older than their bucket's last complete one."""
+    """Yield the cached checkpoint folders that are older than their S3 source's last complete download."""
     for pointer in root.glob("s3-v*/*/current"):
         with suppress(OSError, ValueError):
             completed = (pointer.parent / pointer.read_text()).stat().st_mtime

@@ -53,7 +53,7 @@ def with_overrides(checkpoint: Path, overrides: Mapping[str, Any]) -> Path:
 
 
 def _bring_up_to_date(folder: Path, checkpoint: Path, config: bytes) -> None:
-    """Sync the folder's links with the checkpoint's files, and write `config` if it has changed.
+    """Make `folder` hold symlinks to the checkpoint's files, and `config` as its own config.json.
 
     The checkpoint gains files over time, since its weights are fetched after its config.
     """

@@ -29,19 +29,22 @@ class _Source(NamedTuple):
 
     @property
     def is_local(self) -> bool:
+        """Whether the name is a filesystem path, rather than a Hub repository id."""
         return Path(self.name).expanduser().is_absolute() or self.name.startswith(".")
 
     @property
     def reference(self) -> str:
-        """NAME@REVISION, the source's key in `Commits`."""
+        """The string NAME@REVISION, by which the source's pinned Hub commit is looked up."""
         return f"{self.name}@{self.revision or 'main'}"
 
 
 def _model_source(config: EngineConfig, layout: Layout = MODEL) -> _Source:
+    """Return where the main model comes from. `layout` says which of its files are wanted."""
     return _Source(config.source, config.model_init_kwargs.revision, config.s3_mirror_config, layout)
 
 
 def _draft_source(speculation: Speculation) -> _Source:
+    """Return where the draft model or head comes from. Only a draft model must have a tokenizer."""
     assert speculation.model_id
     layout = MODEL._replace(has_tokenizer=speculation.method == "draft")
     return _Source(speculation.model_id, speculation.revision, speculation.s3_mirror_config, layout)
@@ -98,7 +101,10 @@ def resolve_commits(config: EngineConfig, known: Commits) -> dict[str, str]:
 
 
 def pin_commits(config: EngineConfig, commits: Commits) -> EngineConfig:
-    """Return the config with commits in place of branches and tags."""
+    """Return the config with its Hub revisions replaced by hashes from `commits`, keyed by NAME@REVISION.
+
+    It covers the model, the draft model and the LoRA adapters.
+    """
 
     def pinned(section: Revised, source: _Source) -> Revised:
         """Return a config section with its revision replaced by the source's commit, if known."""

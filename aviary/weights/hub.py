@@ -111,7 +111,7 @@ def _explain_failure(error: Exception, name: str) -> str:
 
 
 def _explain_refusal(error: Exception, name: str, revision: str | None) -> str | None:
-    """Return the message for a lasting Hub error, such as a gated model, or None if it may be transient."""
+    """Return the message for a permanent Hub error, such as a gated model, or None if it may be transient."""
     match error:
         case errors.GatedRepoError():
             return (
@@ -140,6 +140,7 @@ def _is_intact(path: Path) -> bool:
     blob = path.readlink().name if path.is_symlink() else ""
 
     def has_its_hash() -> bool:
+        """Return whether the file's SHA-256 equals the name of its blob in the Hub cache."""
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest() == blob
 
@@ -169,6 +170,7 @@ class _Repository:
     """One revision of a Hub repository, and its snapshots in the local cache."""
 
     def __init__(self, name: str, revision: str | None, layout: Layout) -> None:
+        """Locate a Hub repository's local cache, offline. Raise SetupError for an invalid name."""
         self._name, self._revision, self._layout = name, revision or "main", layout
         try:
             self._cache = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=name, repo_type="model")
@@ -205,7 +207,10 @@ class _Repository:
         return all(_is_intact(snapshot / name) for name in weight_names(snapshot, self._layout))
 
     def has_all_metadata(self, snapshot: Path) -> bool:
-        """Return whether a snapshot has all its commit's small files. False if no list of them is cached."""
+        """Return whether a cached snapshot has all its commit's config, tokenizer and other non-weight files.
+
+        Return False if the commit's file list is not cached.
+        """
         try:
             listed = list(self._sizes(snapshot))
         except _FAILURES:
@@ -239,8 +244,8 @@ class _Repository:
     def wait_for_hub(self, *, has_a_copy: bool) -> None:
         """Ask the Hub for the revision, and raise if it refuses or does not answer in time.
 
-        `snapshot_download` itself has no timeout. With `has_a_copy` the timeout is short, and a 429 is not
-        retried.
+        `snapshot_download` itself has no timeout. With `has_a_copy`, a cached snapshot to fall back on, the
+        timeout is short and a 429 is not retried.
         """
         response = http_backoff(
             "GET",
@@ -253,7 +258,10 @@ class _Repository:
         hf_raise_for_status(response)
 
     def download(self, weights: bool, progress: Progress) -> Path:
-        """Download the small files, and the weights if asked. Return the snapshot's folder."""
+        """Download the config, tokenizer and other small files, and the weights if asked. Return the folder.
+
+        Raise SetupError if a needed file is missing or damaged.
+        """
         folder = self._download(self._revision, [self._layout.config, *self._layout.metadata])
         sizes = self._sizes(folder)
         names = weight_names(folder, self._layout, sizes)
@@ -302,7 +310,7 @@ class _Repository:
             self._download(folder.name, [*map(glob.escape, names)], tqdm_class=bar, force_download=is_forced)
 
     def _delete_abandoned_files(self) -> None:
-        """Delete what killed downloads have left, which the library never resumes or removes."""
+        """Delete the Hub cache's .incomplete files that are over an hour old, as the library never does."""
         for path in self._cache.glob("blobs/*.incomplete"):
             with suppress(OSError):
                 if time.time() - path.stat().st_mtime > _ABANDONED_AFTER_S:

@@ -27,12 +27,16 @@ class FolderSource:
     is_copied = False
 
     def __init__(self, location: str) -> None:
+        """Serve LoRA adapters from the subfolders of `location`. Raise SetupError if it is not a folder."""
         self._root = Path(location)
         if not self._root.is_dir():
             raise SetupError(f"{location}: no such folder. Check engine_config.lora_source.")
 
     def fetch(self, name: str) -> AdapterFiles:
-        """Return the adapter in the subfolder `name`. Raise ModelNotFound if there is none."""
+        """Return the folder and content version of the LoRA adapter in the subfolder `name`.
+
+        Raise ModelNotFound if there is none, and SetupError if its files are missing or damaged.
+        """
         if not (folder := self._root / name).is_dir():
             raise ModelNotFound("It is not in the model's lora_source.")
         return AdapterFiles(folder, _check_folder(folder, tuple(stamp_of(folder))))
@@ -53,7 +57,7 @@ class BucketSource:
     is_copied = True
 
     def __init__(self, location: str) -> None:
-        """Create the S3 clients once, up front, since that takes longer than copying an adapter."""
+        """Serve LoRA adapters from the s3:// prefix `location`. The slow S3 clients are made up front."""
         from aviary.weights.s3 import S3Clients  # boto3 is slow to import.
 
         self._location, self._cache = location.rstrip("/"), cache_folder()

@@ -13,11 +13,12 @@ _LIMIT_VARIABLE, _DEFAULT_GB = "AVIARY_PACKED_GB", 100
 
 
 def _folder() -> Path:
+    """Return the cache folder for weights that have been converted to the CPU kernels' layout."""
     return cache_folder() / "packed-v2"
 
 
 def path_for(name: str, key: str) -> Path:
-    """Return the path of a model's packed file. `key` is a digest of all that it depends on."""
+    """Return the weight cache file's path for the model `name`. `key` is a digest of all it depends on."""
     return _folder() / f"{re.sub(r'[^A-Za-z0-9.]+', '-', name).strip('.-')[-80:]}_{key}.packed"
 
 
@@ -27,7 +28,7 @@ def name_of(path: Path) -> str:
 
 
 def most_bytes() -> float:
-    """Return the limit in bytes on all packed files together, from AVIARY_PACKED_GB."""
+    """Return the weight cache's size limit in bytes, from AVIARY_PACKED_GB. 0 turns the cache off."""
     try:
         return float(os.environ.get(_LIMIT_VARIABLE) or _DEFAULT_GB) * 1e9
     except ValueError:
@@ -40,7 +41,10 @@ def oldest_first() -> list[caches.Entry]:
 
 
 def make_room(size: int) -> bool:
-    """Evict old files until `size` more bytes fit, but only if that can work. Return whether they do."""
+    """Evict the least recently used weight cache files until `size` more bytes fit. Return whether they do.
+
+    Nothing is evicted if even an empty cache would be too small.
+    """
     _folder().mkdir(0o700, parents=True, exist_ok=True)
     remove_abandoned(_folder())
     used = sum(entry.size for entry in oldest_first())

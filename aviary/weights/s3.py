@@ -106,12 +106,15 @@ def fetch_from_s3(
 
 
 def _as_setup_error(uri: str, error: Exception) -> SetupError:
-    """Convert a boto3 error to OutOfReach if it may pass, and otherwise to SetupError."""
+    """Return an OutOfReach for a transient boto3 error, and a plain SetupError for any other."""
     return (OutOfReach if _is_out_of_reach(error) else SetupError)(f"{uri}: {_explain(error)}")
 
 
 def _last_complete_copy(home: Path, layout: Layout) -> Path | None:
-    """Return the copy that `home/current` names, or None unless all its files are there and intact."""
+    """Return the folder of the last complete download from S3, which the file `home/current` names.
+
+    Return None if there is none, or if one of its files is missing or damaged.
+    """
     with suppress(OSError, ValueError, SetupError):
         folder = home / (home / "current").read_text()
         downloaded = (receipt.with_name(receipt.stem[1:]) for receipt in folder.rglob(".*.xxh3"))

@@ -83,7 +83,7 @@ CONFIG = MODEL._replace(
 
 
 def metadata_names(names: Iterable[str], layout: Layout) -> list[str]:
-    """Return those of `names` that are a checkpoint's config or other small files."""
+    """Return those file `names` that `layout` lists as config, tokenizer or other non-weight files."""
     wanted = (layout.config, *layout.metadata)
     return [name for name in names if _is_inside(name) and any(fnmatch(name, pattern) for pattern in wanted)]
 
@@ -94,7 +94,7 @@ def _is_inside(name: str) -> bool:
 
 
 def _untag(fields: dict[str, Any]) -> Any:
-    """Decode the {"__float__": ...} objects that transformers writes for infinity."""
+    """Return the float for a {"__float__": ...} object, transformers' JSON for infinity, or else `fields`."""
     return (
         float(fields["__float__"])
         if fields.keys() == {"__float__"} and isinstance(fields["__float__"], str)

@@ -16,14 +16,14 @@ class Settings:
     """A GGUF file's settings, without their architecture prefix. It notes which have been read."""
 
     def __init__(self, fields: Mapping[str, Any], name: str, tensors: Mapping[str, Tensor]) -> None:
-        """Take those of a header's `fields` that belong to the architecture `name`."""
+        """Collect the GGUF metadata `fields` of the architecture `name`, with that key prefix removed."""
         self._prefix, self.tensors = f"{name}.", tensors
         own = (key for key in fields if key.startswith(self._prefix))
         self._values = {key.removeprefix(self._prefix): fields[key] for key in own}
         self.unread = set(self._values)
 
     def get(self, key: str, default: Any = None) -> Any:
-        """Return a setting or `default`, and mark the setting as read."""
+        """Return a GGUF metadata value or `default`, and mark the key as read. Unread keys are refused."""
         self.unread.discard(key)
         return self._values.get(key, default)
 
@@ -48,7 +48,7 @@ class Settings:
             raise self.refusal(key)
 
     def refusal(self, key: str) -> SetupError:
-        """Return the error for a setting that cannot be honoured."""
+        """Return the SetupError that says that the GGUF metadata `key` has an unsupported value."""
         return SetupError(
             f"its setting {self._prefix}{key} = {str(self._values.get(key))[:80]} cannot be honoured. "
             "Use the model's safetensors checkpoint."
@@ -119,10 +119,13 @@ def _deci(given: Settings, config: Config) -> Config:
 
 
 def _gemma(layers_of_27b: int) -> Callable[[Settings, Config], Config]:
-    """Return a reader of Gemma 2 or 3's config. The 27B model is recognized by its layer count."""
+    """Return a function that derives Gemma 2 or 3's query scale and sliding window from GGUF metadata.
+
+    The 27B model, whose query scale differs, is recognized by having `layers_of_27b` layers.
+    """
 
     def read(given: Settings, config: Config) -> Config:
-        """Return Gemma's query scale and sliding window."""
+        """Return Gemma's `query_pre_attn_scalar` and `sliding_window` as config.json entries."""
         is_27b = config["num_hidden_layers"] == layers_of_27b
         scalar = config["hidden_size"] / config["num_attention_heads"] if is_27b else config["head_dim"]
         return {"query_pre_attn_scalar": scalar, "sliding_window": config.get("sliding_window", 0)}
@@ -228,7 +231,7 @@ def _deepseek(given: Settings, config: Config) -> Config:
 
 
 def _state_heads(given: Settings) -> Config:
-    """Return the value head size of recurrent layers, as a config entry."""
+    """Return the config.json entry `linear_value_head_dim`, from a GGUF file's SSM sizes."""
     return {"linear_value_head_dim": given["ssm.inner_size"] // given["ssm.time_step_rank"]}
 
 

@@ -74,7 +74,10 @@ def describe_model(fields: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> 
 
 
 def _read_rope(given: Settings, config: Config) -> Config:
-    """Return the config's RoPE scaling (LongRoPE, linear, YaRN or divisors) and rotary share."""
+    """Return the config.json entries `rope_scaling` and `partial_rotary_factor`, from GGUF metadata.
+
+    Raise SetupError for an unsupported kind of scaling.
+    """
     scaling: Config = {}
     trained = given.get("rope.scaling.original_context_length") or config["max_position_embeddings"]
     kind = given.get("rope.scaling.type", "none")
