@@ -301,6 +301,15 @@ class TokenCounts:
     is_reported: bool = False  # Whether the upstream gave the counts. If not, some are estimates.
 
 
+class Logprob(NamedTuple):
+    piece: bytes
+    logprob: float | None  # None for a prompt's first token.
+    top: tuple[tuple[bytes, float], ...]
+    shown: bool  # Whether the piece is part of the text.
+    top_tokens: Tokens = ()  # The ids of `top`.
+    top_shown: tuple[bool, ...] = ()
+
+
 class Part(NamedTuple):
     """A piece of an answer. A "call" has a function's name, and its "arguments" follow it.
 
@@ -310,15 +319,7 @@ class Part(NamedTuple):
     kind: Literal["reasoning", "signature", "content", "call", "arguments"]
     text: str
     call_id: str = ""
-
-
-class Logprob(NamedTuple):
-    piece: bytes
-    logprob: float | None  # None for a prompt's first token.
-    top: tuple[tuple[bytes, float], ...]
-    shown: bool  # Whether the piece is part of the text.
-    top_tokens: Tokens = ()  # The ids of `top`.
-    top_shown: tuple[bool, ...] = ()
+    logprobs: tuple[Logprob, ...] = ()  # For content: those of the tokens that spell it, if asked for.
 
 
 class Segment(NamedTuple):

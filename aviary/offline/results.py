@@ -79,7 +79,7 @@ class Reader:
     def _read_chat(self, answer: Answer | RemoteAnswer, delta: Delta) -> dict[str, Any]:
         """Split a chat's delta into text and reasoning. Tool calls are returned with the last one."""
         texts = {"content": "", "reasoning": ""}
-        for kind, text, call_id in answer.push(delta):
+        for kind, text, call_id, _ in answer.push(delta):
             if kind == "call":
                 function = {"name": text, "arguments": ""}
                 self._calls.append({"id": call_id, "type": "function", "function": function})

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from aviary.engine.request import Delta, Finish, Part, TokenCounts
+from aviary.engine.request import Delta, Finish, Logprob, Part, TokenCounts
 from aviary.remote.estimates import estimate_piece, estimate_text
 from aviary.remote.outgoing import Outgoing
 
@@ -48,6 +48,7 @@ class Choice:
         self.finish: Finish | None = None
         self.stop_string: str | None = None
         self.calls: dict[object, _Call] = {}  # By the upstream's index.
+        self.waiting_logprobs: list[Logprob] = []  # Of tokens whose text has not come yet.
         self._open: _Call | None = None
         self._held: list[_Call | Part] = []  # What arrived while the open call was unfinished.
 

@@ -122,13 +122,14 @@ class GenerationReader(AnswerReader):
         self.server = body.system_fingerprint or self.server
         for given in body.choices or ():
             choice = self._choice(given.index)
+            logprobs = _read_logprobs(given.logprobs) if given.logprobs else []
+            choice.delta.logprobs += logprobs
             if message := given.delta or given.message:
+                choice.waiting_logprobs += logprobs
                 self._read_message(choice, message)
             elif given.text:
                 self._count(given.text)
                 choice.delta.text += given.text
-            if given.logprobs:
-                choice.delta.logprobs += _read_logprobs(given.logprobs)
             if reason := given.finish_reason:
                 if reason in _FAILURES:
                     raise ReportedError(f"The answer ended with the reason {reason}.")
@@ -142,17 +143,25 @@ class GenerationReader(AnswerReader):
         if reasoning := message.reasoning_content or message.reasoning:
             self._add_part(choice, Part("reasoning", reasoning))
         if isinstance(content := message.content or message.refusal, str):
-            self._add_part(choice, Part("content", content))
+            self._add_content(choice, content)
         else:
             for part in content or ():
                 self._add_part(choice, Part("reasoning", "".join(each.text for each in part.thinking)))
-                self._add_part(choice, Part("content", part.text))
+                self._add_content(choice, part.text)
+        if reasoning or message.tool_calls:  # Some servers score those tokens too.
+            choice.waiting_logprobs.clear()
         for call in message.tool_calls or ():
             function, known = call.function or _Function(), choice.calls.get(call.index)
             # Some servers give every call the same index, or none.
             if not known or (function.name and call.id and call.id != known.id):
                 self._begin_call(choice, call.index, call.id, function.name)
             self._continue_call(choice, call.index, function.arguments)
+
+    def _add_content(self, choice: Choice, text: str) -> None:
+        """Add text to a choice, unless it is empty, with the logprobs that have waited for it."""
+        if text:
+            self._add_part(choice, Part("content", text, logprobs=tuple(choice.waiting_logprobs)))
+            choice.waiting_logprobs.clear()
 
     def _read_usage(self, usage: _Usage) -> None:
         """Replace the estimated token counts with the upstream's, except for those that are zero.

@@ -70,8 +70,9 @@ def test_a_stream_goes_on_from_any_event_with_nothing_repeated(api, script, prot
     ids, events = zip(*read_events(api, path, **body), strict=True)
     texts = list(map(json.dumps, events))
     expected = join(events)
-    assert len(set(ids)) == len(ids) > 10 and "Bern" in str(expected)
-    for cut in sorted({0, 1, 2, *range(3, len(ids), len(ids) // 7), *range(len(ids) - 3, len(ids))}):
+    # Load decides how many events there are. tests/api/test_merged_deltas.py forces both few and many.
+    assert len(set(ids)) == len(ids) and "Bern" in str(expected)
+    for cut in sorted({0, 1, 2, *range(3, len(ids), len(ids) // 7 or 1), *range(len(ids) - 3, len(ids))}):
         rest = [event for _, event in read_events(api, path, ids[cut], **body)]
         assert join([*map(json.loads, texts[: cut + 1]), *rest]) == expected, ids[cut]
 

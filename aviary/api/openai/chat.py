@@ -169,7 +169,9 @@ class _ChatChoice:
         chunks = []
         if not self._has_started:
             # The role is sent with the first token, so that clients measure a true time to first token.
-            chunks.append(self._chunk({"role": "assistant", "content": None if self._calls else ""}))
+            # With logprobs, that may be before the parser knows a call for one.
+            begins_with_call = next(iter(changes), None) == "tool_calls" and not self._wants_logprobs
+            chunks.append(self._chunk({"role": "assistant", "content": None if begins_with_call else ""}))
             self._has_started = True
         if changes or delta.logprobs:
             chunks.append(self._chunk(changes, self._logprobs_field(delta.logprobs)))
@@ -213,7 +215,7 @@ class _ChatChoice:
     def _describe(self, parts: list[Part]) -> Json:
         """Return parts as the fields of a message or of a chunk's delta, numbering each new tool call."""
         changes: Json = {}
-        for kind, text, call_id in parts:
+        for kind, text, call_id, _ in parts:
             if kind == "call":
                 self._call_type = call_type = "custom" if text in self._custom_tools else "function"
                 called = {"name": text, _CALL_TEXTS[call_type]: ""}

@@ -15,7 +15,7 @@ from aviary.api.responses.compaction import pack
 from aviary.api.responses.items import SIGNATURE_PREFIX, Item, TextFormat
 from aviary.api.responses.tools import ToolTarget
 from aviary.api.wire.encoding import Json
-from aviary.engine.request import Logprob, Part
+from aviary.engine.request import Part
 from aviary.errors import AviaryError
 
 PREFIX = "resp_"
@@ -55,7 +55,6 @@ class ResponseBuilder:
         # A call whose item can be written only once all its arguments are known.
         self._held_call: tuple[ToolTarget, str] | None = None
         self._held_arguments: list[str] = []
-        self._logprobs: list[Logprob] = []  # Held until the part with their text arrives.
         sampling, choice = output.sampling, body.tool_choice
         self.response: Json = {
             "id": PREFIX + call.answer_id,
@@ -89,7 +88,6 @@ class ResponseBuilder:
         yield {"type": "response.created", "response": response}
         yield {"type": "response.in_progress", "response": response}
         async for delta in self._output:
-            self._logprobs += delta.logprobs
             finish = delta.finish
             for part in delta.parts:
                 for event in self._add_part(part):
@@ -130,7 +128,6 @@ class ResponseBuilder:
 
     def _add_part(self, part: Part) -> Iterator[Json]:
         """Add a part to the open output item or to a new one, and yield the events for it."""
-        logprobs, self._logprobs = self._logprobs, []
         if part.kind == "call":
             yield from self._close_item("completed")
             yield from self._begin_call(self._target_of(part.text), part.call_id)
@@ -153,8 +150,8 @@ class ResponseBuilder:
             content["text"] += part.text
             scores = {}
             if part.kind == "content":
-                content["logprobs"].values += logprobs
-                scores["logprobs"] = chat_logprobs(logprobs)
+                content["logprobs"].values += part.logprobs
+                scores["logprobs"] = chat_logprobs(part.logprobs)
             yield self._event(f"{content['type']}.delta", content_index=0, delta=part.text, **scores)
 
     def _target_of(self, name: str) -> ToolTarget:

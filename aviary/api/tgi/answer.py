@@ -16,6 +16,9 @@ class TgiSequence:
         self._whole = Delta()
         self._tokens: list[Json] = []
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        # The index of the last shown token, if it ends within a character. Its text is not yet final.
+        self._unfinished: int | None = None
+        self._sent = 0  # How many tokens have had their event.
 
     @property
     def generated_tokens(self) -> int:
@@ -29,23 +32,27 @@ class TgiSequence:
     def push(self, delta: Delta) -> None:
         """Add a delta, and describe each of its tokens in TGI's shape."""
         self._whole.extend(delta)
-        last_shown = max((index for index, entry in enumerate(delta.logprobs) if entry.shown), default=None)
-        for index, (token, entry) in enumerate(zip(delta.tokens, delta.logprobs, strict=False)):
+        for token, entry in zip(delta.tokens, delta.logprobs, strict=False):
             described = _describe(token, entry.piece, entry.logprob, entry.shown)
             if entry.shown:
-                # An unfinished character waits for the next token, if there will be one.
-                is_last = delta.finish is not None and index == last_shown
-                described["text"] = self._decoder.decode(entry.piece, final=is_last)
+                described["text"] = self._decoder.decode(entry.piece)
+                self._unfinished = len(self._tokens) if self._decoder.getstate()[0] else None
             self._tokens.append(described)
+        if delta.finish and self._unfinished is not None:
+            self._tokens[self._unfinished]["text"] += self._decoder.decode(b"", final=True)
+            self._unfinished = None
 
     def events(self, delta: Delta, *, details: bool) -> list[Json]:
-        """Push a delta, and return an event for each of its tokens."""
-        start = len(self._tokens)
+        """Push a delta, and return an event for each token whose text is now final.
+
+        A token that ends within a character waits for the next: if the answer ends there, it gets a U+FFFD.
+        """
         self.push(delta)
+        start, self._sent = self._sent, len(self._tokens) if self._unfinished is None else self._unfinished
         events: list[Json] = [
             {"index": index + 1, "token": self._tokens[index], "generated_text": None, "details": None}
             | ({"top_tokens": _alternatives(entry)} if entry.top else {})
-            for index, entry in enumerate(delta.logprobs, start)
+            for index, entry in enumerate(self._whole.logprobs[start : self._sent], start)
         ]
         if delta.finish and events:
             summary = self._summary() | {"input_length": len(self._job.prompt)}

@@ -7,6 +7,7 @@ from operator import attrgetter
 
 from aviary.engine.formats.description import ChatFormat, is_marker, pieces
 from aviary.engine.outputs.reading import SPACES, Reading, TextReader, markup_pattern
+from aviary.engine.outputs.token_spans import TokenSpans
 from aviary.engine.outputs.tool_calls import ToolCallParser
 from aviary.engine.request import Delta, Logprob, Part, Prepared, Tools
 
@@ -33,6 +34,7 @@ class Answer:
         self._parsing = self._parse(prepared.chat_format, prepared.begins)
         self._logprobs: deque[Logprob] = deque()
         self._bytes_ahead = 0  # The text's bytes beyond the tokens whose logprobs have been returned.
+        self._spans, self._length = TokenSpans(), 0  # The tokens, and the characters, pushed so far.
 
     def push(self, delta: Delta) -> list[Part]:
         """Feed a delta's text, and return the reasoning, content and call parts that are now certain.
@@ -41,6 +43,8 @@ class Answer:
         """
         reader, calls = self._reader, self._calls
         reader.rest += delta.text
+        self._length += len(delta.text)
+        self._spans.extend(delta.logprobs)
         reader.has_ended, reader.was_cut = delta.finish is not None, delta.finish == "length"
         next(self._parsing, None)
         self.reasoning_tokens += delta.reasoning_tokens
@@ -115,7 +119,7 @@ class Answer:
         reader, head = self._reader, self._calls.head if self._calls else ""
         marks = "|".join(filter(None, [f"(?P<call>{head})" * bool(head), *map(markup_pattern, dropped)]))
         while not marks and not reader.has_ended:
-            self._emit_content(reader.take_all())
+            self._emit_rest()
             yield
         while marks and (found := (yield from reader.pass_until(f"{SPACES}(?:{marks})", self._emit_content))):
             if not (self._calls and head and found["call"] is not None):
@@ -130,10 +134,18 @@ class Answer:
         is_cut_markup = marks and reader.was_cut and reader.rest.strip()
         is_space_after_calls = self._calls and self._calls.calls and reader.rest.isspace()
         if not (is_cut_markup or is_space_after_calls):
-            self._emit_content(reader.take_all())
+            self._emit_rest()
+
+    def _emit_rest(self) -> None:
+        """Emit as content, and consume, all the text that has arrived."""
+        self._emit_content(self._reader.rest)
+        self._reader.take_all()
 
     def _emit_content(self, text: str) -> None:
-        self._parts.append(Part("content", text))
+        """Emit the start of the reader's unconsumed text as content, with the logprobs of its tokens."""
+        if text:
+            start = self._length - len(self._reader.rest)
+            self._parts.append(Part("content", text, logprobs=self._spans.take(start, start + len(text))))
 
     def _emit_reasoning(self, text: str) -> None:
         self._parts.append(Part("reasoning", text))
@@ -170,5 +182,9 @@ def join_parts(parts: Iterable[Part]) -> list[Part]:
     joined: list[Part] = []
     for kind, run in groupby((part for part in parts if part.text), attrgetter("kind")):
         group = list(run)
-        joined += group if kind in ("call", "signature") else [Part(kind, "".join(p.text for p in group))]
+        if kind in ("call", "signature") or len(group) == 1:
+            joined += group
+        else:
+            logprobs = tuple(entry for part in group for entry in part.logprobs)
+            joined.append(Part(kind, "".join(part.text for part in group), logprobs=logprobs))
     return joined
