@@ -142,7 +142,7 @@ def test_what_pydantic_and_zod_write_for_ordinary_types_is_accepted_even_as_stri
         layout = {"type": "json_schema", "json_schema": {"name": "a", "schema": schema, "strict": True}}
         function = {"type": "function", "function": {"name": "a", "parameters": schema, "strict": True}}
         for body in ({"response_format": layout}, {"tools": [function], "tool_choice": "required"}):
-            answer = chat(api, max_tokens=12, **body)
+            answer = chat(api, max_tokens=12, seed=1, **body)
             assert answer.status_code == 200, (schema, answer.text)
 
 

@@ -340,12 +340,17 @@ def restart_halfway(backend, state):
         backend.reset(allowance=30)
         batch = submit(client := connect(url), jsonl(flawed_rows(4)))
         eventually(lambda: done(client, batch) == 31)
-    backend.reset()
-    with serving(backend, state=state) as first, serving(backend, state=state) as second:
-        batch = wait_for(connect(first), batch)
-        client = connect(second)
-        assert [file.purpose for file in client.files.list()] == ["batch_output", "batch_output", "batch"]
-        check_flawed_rows(download(client, batch.output_file_id) + download(client, batch.error_file_id))
+    backend.reset(allowance=0)
+    with serving(backend, state=state) as first:
+        # Routers that write the lease at the same moment may both begin, which repeats a few rows.
+        eventually(lambda: backend.waiting)
+        with serving(backend, state=state) as second:
+            client = connect(second)
+            submit(client, b"")  # It wakes the second runner, while the first holds the lease.
+            backend.allowance = 100
+            batch = wait_for(connect(first), batch)
+            assert [file.purpose for file in client.files.list()] == ["batch_output"] * 2 + ["batch"] * 2
+            check_flawed_rows(download(client, batch.output_file_id) + download(client, batch.error_file_id))
     assert len(backend.started) == 29
 
 
@@ -361,11 +366,16 @@ def test_a_router_that_has_lost_its_lease_stops(client, backend, tmp_path, monke
     [lease] = tmp_path.glob("batches-v1/queue/[0-9a-f]*")
     before = saved_records(tmp_path / f"batches-v1/work/{batch.id}/parts")
 
+    def lease_to_another(seconds):
+        (tmp_path / "new").write_text(json.dumps(["another", time.time() + seconds]))
+        (tmp_path / "new").replace(lease)
+
     def has_stopped():
-        lease.write_text(json.dumps(["another", time.time() + 1]))  # A renewal under way may undo this.
+        lease_to_another(30)  # A renewal under way may undo this.
         return not backend.waiting
 
     eventually(has_stopped)
+    lease_to_another(0)
     eventually(lambda: backend.held == 8)  # It has taken the batch again, since the other did not renew.
     backend.allowance = 100
     results = download(client, wait_for(client, batch).output_file_id)

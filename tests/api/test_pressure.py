@@ -63,7 +63,7 @@ LARGE = {
 @pytest.mark.parametrize("name", LARGE)
 def test_a_large_answer_is_written_in_small_pieces(api, name, work_between_turns):
     path, body = LARGE[name]
-    answer = api.send(path, **body, max_tokens=100 if name == "chat" else 1, ignore_eos=True).json()
+    answer = api.send(path, **body, max_tokens=100 if name == "chat" else 1, ignore_eos=True, seed=1).json()
     assert len(answer["choices"]) == body["n"]
     assert sum(work_between_turns()) > 60_000 and max(work_between_turns()) < 12_000
 
@@ -143,10 +143,11 @@ def test_a_stream_that_is_not_read_is_paused_and_then_goes_on_or_is_dropped(api,
     resumed = texts([json.loads(line[6:]) for line in [first, *lines] if line.startswith("data: {")])
     assert resumed == texts(api.events("/v1/completions", **body | {"logprobs": None}))
 
-    monkeypatch.setattr(events, "UNREAD_S", 1)
+    eventually(lambda: not replica.runs)
     with closing(socket.create_connection(("127.0.0.1", api.http.base_url.port))) as connection:
         connection.sendall(raw_post(body | {"model": "tiny", "stream": True}))
         eventually(lambda: replica.runs)
+        monkeypatch.setattr(events, "UNREAD_S", 1)
         eventually(lambda: not replica.runs)
         received = connection.makefile("rb").read()
     assert b"[DONE]" not in received and not received.endswith(b"0\r\n\r\n")

@@ -117,7 +117,9 @@ def test_sampling_is_on_only_when_asked_for_and_its_seed_repeats_it(base):
 
 
 def test_best_of_returns_the_likeliest_and_lists_the_rest(base):
-    answer = generate(base, best_of=4, do_sample=True)
+    # It takes no seed. Without the grammar, two of the four might end at once, and so be alike.
+    sampled = {"do_sample": True, "grammar": {"type": "regex", "value": "[a-z ]{200}"}}
+    answer = generate(base, best_of=4, **sampled)
     others = answer["details"]["best_of_sequences"]
     means = [
         sum(token["logprob"] for token in each["tokens"]) / each["generated_tokens"]
@@ -125,7 +127,7 @@ def test_best_of_returns_the_likeliest_and_lists_the_rest(base):
     ]
     assert len(set(means)) == 4
     assert means[0] == max(means)
-    assert generate(base, do_sample=True, seed=others[0]["seed"])["details"]["tokens"] == others[0]["tokens"]
+    assert generate(base, **sampled, seed=others[0]["seed"])["details"]["tokens"] == others[0]["tokens"]
 
 
 def test_a_stop_sequence_stays_in_the_text(base):

@@ -87,7 +87,8 @@ def test_overload_is_refused_and_harms_nothing(service, api):
         huge = pool.submit(api.send, "/v1/completions", model="slow", prompt="owl " * 750_000)
         sent = [pool.submit(api.send, "/v1/completions", **ENDLESS | {"max_tokens": 50}) for _ in range(20)]
         eventually(lambda: sum(each.done() for each in sent) >= 16)
-        assert api.http.get("/health/slow", timeout=1).status_code == 200
+        health, seconds = api.timed_get("/health/slow", service.process.pid)
+        assert health.status_code == 200 and seconds < 1
         assert not any(each.done() and each.result().is_success for each in sent)  # The queue is still full.
         blocker.close()
     refused = [each.result() for each in sent if each.result().status_code != 200]

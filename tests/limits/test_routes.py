@@ -3,7 +3,6 @@
 import json
 import re
 import threading
-import time
 from contextlib import contextmanager
 from types import SimpleNamespace
 
@@ -61,19 +60,13 @@ def service(tmp_path_factory):
 
 @contextmanager
 def probing_health(service):
-    """Afterwards, `seconds` is the longest that /health waited while the service computed.
-
-    Time in which other programs had the cores does not count.
-    """
+    """Afterwards, `seconds` is the longest that /health waited while the service computed."""
     wait, has_ended = SimpleNamespace(seconds=0), threading.Event()
-    http, process = service.api().http, psutil.Process(service.process.pid)
+    api = service.api()
 
     def probe():
         while not has_ended.wait(0.02):
-            began, computed = time.monotonic(), sum(process.cpu_times()[:2])
-            http.get("/health")
-            waited = min(time.monotonic() - began, sum(process.cpu_times()[:2]) - computed)
-            wait.seconds = max(wait.seconds, waited)
+            wait.seconds = max(wait.seconds, api.timed_get("/health", service.process.pid)[1])
 
     (thread := threading.Thread(target=probe)).start()
     try:

@@ -1,8 +1,10 @@
 """A small client for tests. The fixture in `conformance` checks all that it gets."""
 
 import json
+import time
 
 import httpx
+import psutil
 
 
 def user(text):
@@ -26,6 +28,16 @@ class Api:
         response = self.http.get(path)
         assert response.status_code == status, response.text
         return response.json()
+
+    def timed_get(self, path, pid):
+        """Return the response, and the seconds that it waited while the server's process `pid` computed.
+
+        Time in which other programs had the cores does not count.
+        """
+        process = psutil.Process(pid)
+        began, computed = time.monotonic(), sum(process.cpu_times()[:2])
+        response = self.http.get(path)
+        return response, min(time.monotonic() - began, sum(process.cpu_times()[:2]) - computed)
 
     def send(self, path, **body):
         return self.http.post(path, content=json.dumps({"model": self.model} | body))
