@@ -77,6 +77,7 @@ class Fleet:
         self._queue: deque[_Task] = deque()
         self._unfinished: set[asyncio.Future[Finished]] = set()
         self._keys = count()
+        self._server: asyncio.Server | None = None
         self._supervisors: list[asyncio.Task[None]] = []
         self._given_up, self._last_loss = 0, ""
         self.wants_rows = asyncio.Event()
@@ -94,7 +95,9 @@ class Fleet:
         ]
 
     def close(self) -> None:
-        """Stop supervising the instances, and close their connections. The actors are not killed."""
+        """Stop listening and supervising, and close the instances' connections. No actor is killed."""
+        if self._server:
+            self._server.close()
         for supervisor in self._supervisors:
             supervisor.cancel()
         for link in self._links:
