@@ -10,6 +10,7 @@ from playwright.sync_api import expect
 
 from tests.support.browser import Explorer, chromium
 from tests.support.engines import model_file
+from tests.support.faults.sitecustomize import STALLING_PRIORITY
 from tests.support.local import ThreadBackend, serving
 from tests.support.seeing import asking, data_url, make_seeing, picture, saved
 from tests.support.wire import Api
@@ -108,9 +109,11 @@ def test_only_listed_hosts_are_asked(service, hosts):
 
 
 def test_bad_files_are_refused_while_a_stream_goes_on_and_outlives_its_worker(service):
-    asked = {"messages": [asking(picture(2))], "max_tokens": 150, "extra_body": {"ignore_eos": True}} | GREEDY
+    asked = {"messages": [asking(picture(2))], "max_tokens": 150} | GREEDY
     create = service.client().chat.completions.create
-    whole, chunks = create(**asked).choices[0].message.content, create(**asked, stream=True)
+    whole = create(**asked, extra_body={"ignore_eos": True}).choices[0].message.content
+    # It cannot end before its worker is killed, so the next test finds the model ready again.
+    chunks = create(**asked, stream=True, extra_body={"ignore_eos": True, "priority": STALLING_PRIORITY})
     first = next(chunks).choices[0].delta.content or ""
     bomb = saved(Image.new("1", (20_000, 20_000)))
     for content, words in (

@@ -9,7 +9,7 @@ from sentence_transformers import CrossEncoder
 
 from tests.support.checkpoints import RERANKER, download
 from tests.support.service import eventually
-from tests.tasks.watching import is_idle, leaving, peak_growth
+from tests.tasks.watching import is_idle, leaving_at_work, peak_growth
 
 QUERY = "Which bird hunts at night?"
 DOCUMENTS = ["Wrens sing at dawn.", "Owls hunt after dark.", "The river is wide. " * 200]
@@ -88,8 +88,8 @@ def test_a_long_pair_is_cut_as_the_library_cuts_it_and_costs_what_is_kept(servic
 
 def test_a_huge_query_is_read_once_and_a_client_that_leaves_stops_the_work(service):
     body = {"model": "ranker", "query": "owl " * 2_000_000, "documents": ["hen " * 300] * 1900}
-    with peak_growth(service) as growth, leaving(service, "/v1/rerank", json=body):
-        eventually(lambda: not is_idle(service, "ranker"))
+    with peak_growth(service) as growth, leaving_at_work(service, "ranker", "/v1/rerank", json=body):
+        pass
     eventually(lambda: is_idle(service, "ranker"), 10)
     assert growth.megabytes < 250
 

@@ -1,5 +1,6 @@
 import os
 import re
+import select
 import signal
 from difflib import SequenceMatcher
 
@@ -16,7 +17,7 @@ from tests.support.checkpoints import WHISPER, download
 from tests.support.engines import footprint_of, model_file
 from tests.support.service import Service, eventually
 from tests.support.sounds import SENTENCE, decode, encode, needs_voice, silence, speak
-from tests.tasks.watching import is_idle, leaving, peak_growth
+from tests.tasks.watching import is_idle, leaving_at_work, peak_growth
 
 pytestmark = needs_voice
 FIELDS = "id seek start end text tokens temperature avg_logprob compression_ratio no_speech_prob"
@@ -24,6 +25,11 @@ FIELDS = "id seek start end text tokens temperature avg_logprob compression_rati
 
 def transcribe(service, content, **fields):
     return service.client().audio.transcriptions.create(model="ear", file=("a", content), **fields)
+
+
+def transcribing(service, content):
+    fields = {"data": {"model": "ear"}, "files": {"file": content}}
+    return leaving_at_work(service, "ear", "/v1/audio/transcriptions", **fields)
 
 
 @pytest.fixture(scope="module")
@@ -147,19 +153,18 @@ def test_a_long_prompt_is_cut_with_a_warning(service, wav):
 
 
 def test_a_client_that_leaves_stops_its_transcription_and_others_take_turns_with_it(service, wav, endless):
-    with leaving(service, "/v1/audio/transcriptions", data={"model": "ear"}, files={"file": endless}):
-        eventually(lambda: not is_idle(service, "ear"))
+    with transcribing(service, endless) as connection:
         assert "a test" in transcribe(service, wav).text
-        # The load is a snapshot. If the long recording had ended first, it would stay idle.
-        eventually(lambda: not is_idle(service, "ear"), 10)
+        is_answered = select.select([connection], [], [], 0)[0]
+        assert not is_answered and not is_idle(service, "ear")
     eventually(lambda: is_idle(service, "ear"), 10)
 
 
 def test_ctrl_c_does_not_wait_for_a_transcription_that_was_left(tmp_path, endless):
     with Service(tmp_path) as service:
         service.start(model_file(download(WHISPER), "ear"), flags=["--embedded"])
-        with leaving(service, "/v1/audio/transcriptions", data={"model": "ear"}, files={"file": endless}):
-            eventually(lambda: not is_idle(service, "ear"))
+        with transcribing(service, endless):
+            pass
         service.process.send_signal(signal.SIGINT)
         assert service.process.wait(10) == 0
 
