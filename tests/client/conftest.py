@@ -1,5 +1,7 @@
+import asyncio
 import json
 import threading
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
@@ -39,6 +41,26 @@ def environment(monkeypatch, tmp_path, url):
     for name, value in {"AVIARY_URL": url, "AVIARY_TOKEN": KEY, "AVIARY_SILENT": "1"}.items():
         monkeypatch.setenv(name, value)
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def endless_runs(backend, monkeypatch):
+    """Makes each answer stall in place of ending. It is the list of the runs that have not been closed."""
+    runs, start = [], backend.start
+
+    async def keep(*arguments):
+        runs.append(run := await start(*arguments))
+        run.close = lambda close=run.close: (close(), runs.remove(run))
+        run.deltas = lambda deltas=run.deltas: stall(deltas())
+        return run
+
+    async def stall(deltas):
+        async for index, delta in deltas:
+            yield index, replace(delta, finish=None)
+        await asyncio.Future()
+
+    monkeypatch.setattr(backend, "start", keep)
+    return runs
 
 
 @pytest.fixture

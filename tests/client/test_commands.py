@@ -190,6 +190,7 @@ def test_chat_takes_its_model_as_run_does():
     assert "Give one" in aviary("chat", LARK, "--model", WREN, status=1).stderr
 
 
+@pytest.mark.usefixtures("endless_runs")
 def test_chat_in_a_terminal_outlives_errors_and_ctrl_c():
     ours, theirs = pty.openpty()
     command = [AVIARY, "chat", "--max-tokens", "2000"]

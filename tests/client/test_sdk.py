@@ -1,8 +1,6 @@
-import asyncio
 import json
 import os
 import pickle
-from dataclasses import replace
 
 import pytest
 import yaml
@@ -42,25 +40,11 @@ def test_a_stream_is_the_whole_answer_on_both_routes():
         sdk.completions(WREN, "Hi", temprature=1)
 
 
-def test_leaving_a_stream_stops_its_answer(backend, monkeypatch):
-    runs, start = [], backend.start
-
-    async def keep(*arguments):
-        runs.append(await start(*arguments))
-        runs[0].close = lambda close=runs[0].close: (close(), runs.clear())
-        runs[0].deltas = lambda deltas=runs[0].deltas: stall(deltas())
-        return runs[0]
-
-    async def stall(deltas):
-        async for index, delta in deltas:
-            yield index, replace(delta, finish=None)
-        await asyncio.Future()
-
-    monkeypatch.setattr(backend, "start", keep)
+def test_leaving_a_stream_stops_its_answer(endless_runs):
     for _ in sdk.stream(WREN, "Hi"):
-        assert runs
+        assert endless_runs
         break
-    eventually(lambda: not runs)
+    eventually(lambda: not endless_runs)
 
 
 @pytest.mark.parametrize(

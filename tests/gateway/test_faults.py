@@ -1,6 +1,7 @@
 """Upstreams that refuse, stall, talk nonsense or die. Each gives a fallback or a clear error."""
 
 import json
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from email.utils import formatdate
@@ -29,6 +30,7 @@ from tests.support.upstream import (
     streaming,
 )
 from tests.support.wire import user
+from tests.tasks.watching import leaving
 
 CHAT = "/v1/chat/completions"
 ASKED = {"messages": user("When do owls hunt?")}
@@ -143,11 +145,13 @@ def test_an_answer_is_whole_though_its_usage_never_comes(gateway):
 @pytest.mark.parametrize("stream", [True, False])
 def test_a_caller_that_leaves_stops_the_upstream_and_pays_for_the_prompt(gateway, stream):
     api = gateway.add(saying(WORDS[:2], then=[STALL]) if stream else scripts.silent)
-    with pytest.raises(openai.APITimeoutError if not stream else StopIteration):
-        client = gateway.service.client(KEY).with_options(timeout=60 if stream else 1)
-        with client.chat.completions.create(model=api.model, **ASKED, stream=stream) as chunks:
+    body = {"model": api.model} | ASKED
+    if stream:
+        with gateway.service.client(KEY).chat.completions.create(**body, stream=True) as chunks:
             next(chunk for chunk in chunks if "hunt" in (chunk.choices[0].delta.content or ""))
-            raise StopIteration
+    else:
+        with leaving(gateway.service, CHAT, json=body, headers={"authorization": f"Bearer {KEY}"}):
+            eventually(lambda: gateway.seen(api))
     eventually(lambda: not gateway.upstream.unfinished and gateway.usage(api) == (1, ESTIMATE, 2 * stream), 5)
 
 
@@ -178,7 +182,7 @@ def test_a_redirect_is_not_followed(gateway):
 
 def test_retry_after_is_honoured_and_passed_on(gateway):
     api = gateway.add(refusing(429, retry_after="2"))
-    first, began = api.send(CHAT, **ASKED), time.monotonic()
+    began, first = time.monotonic(), api.send(CHAT, **ASKED)
     assert (first.status_code, first.headers["retry-after"]) == (429, "2")
     gateway.upstream.scripts[api.model] = saying()
     eventually(lambda: api.send(CHAT, **ASKED).status_code == 200, 10)
@@ -191,13 +195,19 @@ def test_retry_after_is_read_in_each_form():
     assert [retry_after_s({"retry-after": each}) for each in ("soon", "-1", "nan", "inf")] == [0, 0, 0, 600]
 
 
-def test_an_upstream_that_keeps_failing_rests_and_is_tried_again(gateway):
+def test_an_upstream_that_keeps_failing_rests(gateway):
     spare = gateway.add()
-    api = gateway.add(refusing(500), rest_s=2, top={"fallbacks": [spare.model]})
+    api = gateway.add(refusing(500), rest_s=60, top={"fallbacks": [spare.model]})
     assert {api.chat("Hi")["model"] for _ in range(6)} == {spare.model} and len(gateway.seen(api)) == 3
     status = gateway.service.status()["models"][api.model]
     assert status["state"] == "resting" and "HTTP 500" in status["remote"]["detail"]
     assert api.get(f"/health/{api.model}", 503) == {"status": "resting"} and api.get("/health")
+
+
+def test_an_upstream_is_tried_again_after_its_rest(gateway):
+    spare = gateway.add()
+    api = gateway.add(refusing(500), rest_s=0.2, top={"fallbacks": [spare.model]})
+    assert {api.chat("Hi")["model"] for _ in range(3)} == {spare.model}  # The third failure begins the rest.
     gateway.upstream.scripts[api.model] = saying()
     eventually(lambda: api.chat("Hi")["model"] == api.model, 10)
     assert api.get(f"/health/{api.model}") == {"status": "ready"}
@@ -219,12 +229,16 @@ def test_retries_are_for_failures_that_may_pass(gateway):
 
 def test_requests_beyond_the_models_bound_wait_and_then_are_refused(gateway):
     bounds = {"deployment_config": {"max_ongoing_requests": 2, "max_queued_requests": 2}}
-    api = gateway.add(scripts.silent, timeout_s=1, top=bounds)
+    api = gateway.add(streaming(go_on := threading.Event()), top=bounds)  # It then fails, with no events.
     with ThreadPoolExecutor(4) as threads:
         answers = [threads.submit(api.send, CHAT, **ASKED) for _ in range(4)]
-        eventually(lambda: gateway.service.status()["models"][api.model]["load"]["queued"] == 2, 5, 0.01)
-        assert len(gateway.seen(api)) == 2 and api.chat("Hi", 429)["error"]["code"] == "queue_full"
-    assert [answer.result().status_code for answer in answers] == [504] * 4
+        try:
+            eventually(lambda: gateway.service.model(api.model)["load"]["queued"] == 2)
+            eventually(lambda: len(gateway.seen(api)) >= 2)
+            assert api.chat("Hi", 429)["error"]["code"] == "queue_full" and len(gateway.seen(api)) == 2
+        finally:
+            go_on.set()
+    assert [answer.result().status_code for answer in answers] == [502] * 4 and len(gateway.seen(api)) == 4
 
 
 VALUES = st.recursive(

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import threading
 
 import numpy as np
 import ollama
@@ -220,8 +221,10 @@ def test_routes_that_would_change_models_name_the_command(client, tmp_path):
             change()
 
 
-def test_a_waiting_stream_is_kept_alive_with_empty_chunks(client, upstream):
-    upstream.scripts["far"] = streaming(*[b": ping\n\n"] * 8, *openai_events(["Hoot"], USAGE), pause_s=0.1)
-    pieces = [chunk.message.content for chunk in client.chat("far", user("Hi"), stream=True)]
+def test_a_waiting_stream_is_kept_alive_with_empty_chunks(service, upstream):
+    upstream.scripts["far"] = streaming(go_on := threading.Event(), *openai_events(["Hoot"], USAGE))
+    chunks = ollama.Client(service.url, timeout=60, **AUTHORIZED).chat("far", user("Hi"), stream=True)
+    first = next(chunks)
+    go_on.set()
     del upstream.scripts["far"]
-    assert pieces[0] == "" and "".join(pieces) == "Hoot"
+    assert first.message.content == "" and "".join(chunk.message.content for chunk in chunks) == "Hoot"

@@ -3,6 +3,7 @@
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -86,12 +87,12 @@ def test_a_stream_that_outlasts_its_models_removal_ends_with_an_error(real):
 
 
 def test_every_router_follows_a_pause_and_the_models_own_limit(real):
-    paused, limited = (
-        afresh(real.add(refusing(429, retry_after="60"))),
-        afresh(real.add(requests_per_minute=3)),
-    )
+    paused = afresh(real.add(refusing(429, retry_after="60")))
     paused.chat("Hi", 429)
     eventually(lambda: all(paused.http.get(f"/health/{paused.model}").is_server_error for _ in range(8)), 5)
+    # One router may have had all those probes. An apply waits until each has what the coordinator knows.
+    eventually(lambda: ok(real.admin.get("/status"))["models"][paused.model]["state"] == "resting")
+    limited = afresh(real.add(requests_per_minute=3))
     assert {paused.send(CHAT, messages=user("Hi")).status_code for _ in range(8)} == {429}
     assert [limited.send(CHAT, messages=user("Hi")).status_code for _ in range(5)] == [200] * 3 + [429] * 2
     assert (len(real.seen(paused)), len(real.seen(limited))) == (1, 3)
@@ -139,7 +140,10 @@ def test_a_new_key_comes_with_an_apply_and_no_key_is_kept_shown_or_logged(real):
     if logs := service.report("status").get("logs"):
         files += [path for path in Path(logs).rglob("*") if path.is_file()]
     assert any(path.name.startswith("models.") for path in files)
-    everything = "".join(shown).encode() + b"".join(path.read_bytes() for path in files)
+    everything = "".join(shown).encode()
+    for path in files:
+        with suppress(FileNotFoundError):  # A file that was being saved has since got its real name.
+            everything += path.read_bytes()
     assert newer.encode() not in everything and UPSTREAM_KEY.encode() not in everything
 
 

@@ -19,7 +19,9 @@ from tests.support.service import Service, free_port
 
 
 def trusting(chain):
-    return httpx.Client(verify=ssl.create_default_context(cafile=chain), trust_env=False, timeout=60)
+    context = ssl.create_default_context(cafile=chain)
+    lasting = httpx.Limits(keepalive_expiry=None)  # By default, it drops a connection that is idle for 5 s.
+    return httpx.Client(verify=context, limits=lasting, trust_env=False, timeout=60)
 
 
 def is_live(port, chain):

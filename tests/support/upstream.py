@@ -3,6 +3,7 @@
 import asyncio
 import json
 import socket
+import threading
 from collections import defaultdict
 from contextlib import asynccontextmanager
 from typing import NamedTuple
@@ -16,7 +17,7 @@ USAGE = {
     "completion_tokens": OUTPUT_TOKENS,
     "prompt_tokens_details": {"cached_tokens": CACHED_TOKENS},
 }
-DIE, STALL = object(), object()  # Among a stream's events.
+DIE, STALL = object(), threading.Event()  # Among a stream's events. STALL is never set.
 
 
 class Seen(NamedTuple):
@@ -71,7 +72,7 @@ def _anthropic_usage(usage):
 
 
 def streaming(*events, pause_s=0):
-    """Send these events. Bytes go as they are."""
+    """Send these events. Bytes go as they are. At a `threading.Event`, send pings until it is set."""
 
     async def answer(request, body):
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
@@ -81,9 +82,11 @@ def streaming(*events, pause_s=0):
                 await asyncio.sleep(0.05)
                 request.transport.abort()
                 break
-            while event is STALL:
-                await response.write(b": ping\n\n")
-                await asyncio.sleep(0.05)
+            if isinstance(event, threading.Event):
+                while not event.is_set():
+                    await response.write(b": ping\n\n")
+                    await asyncio.sleep(0.05)
+                continue
             text = event if isinstance(event, str | bytes) else json.dumps(event)
             await response.write(text if isinstance(text, bytes) else f"data: {text}\n\n".encode())
             await asyncio.sleep(pause_s)

@@ -213,7 +213,8 @@ def test_a_client_that_leaves_stops_its_work_and_a_late_request_overtakes_a_larg
         next(lines)
         eventually(lambda: (load_of(service)["running"], load_of(service)["queued"]) == (16, 16))
         assert api.complete("wren", max_tokens=2, ignore_eos=True)["usage"]["completion_tokens"] == 2
-        assert eventually(lambda: load_of(service)["preemptions"]) and load_of(service)["queued"] == 16
+        # A heartbeat from while the late request ran has 17 in the queue.
+        eventually(lambda: (load := load_of(service))["preemptions"] and load["queued"] == 16)
     eventually(lambda: not load_of(service)["running"])
 
 
