@@ -12,6 +12,7 @@ from aviary.cluster.version import ModelVersion
 from aviary.engine.request import Delta, Prepared, Request
 from aviary.errors import AviaryError
 from aviary.loop_thread import LoopThread
+from aviary.machine import release_freed_memory
 from aviary.workers.client import EngineClient
 from aviary.workers.launchers.base import Launcher
 from aviary.workers.resuming import ClientRun
@@ -178,6 +179,7 @@ class Session:
         """Shut the engine and its event loop down, and wait for that. A second call does nothing."""
         if self._abandon.detach():
             _start_closing(self._loop, self._requests).result()
+            release_freed_memory()  # The tokenizer's, which outlives the engine.
 
 
 def _start_closing(loop: LoopThread, requests: _Requests) -> Future[None]:
