@@ -3,10 +3,11 @@ import os
 import secrets
 from collections import Counter
 from functools import cache
+from importlib import import_module
 
 import pytest
-import torch
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 from tests.support import checkpoints, families, s3
 from tests.support.conformance import DESCRIPTION, answers_conform  # noqa: F401
@@ -25,13 +26,17 @@ for name in [*os.environ]:
     ):
         os.environ.pop(name, None)
 
-if not torch.cuda.is_available():
+# torch is imported only now, since OpenMP reads its wait policy as it loads.
+if not import_module("torch").cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported.
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+# Hypothesis also draws the constants of whichever of our modules are imported by then, so its examples would
+# change with the tests that ran before. It has no setting for that.
+providers.is_local_module_file = lambda _: False
 
 
 def _group(item):
