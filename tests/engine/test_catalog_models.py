@@ -96,6 +96,7 @@ def test_its_family_chats_calls_a_tool_and_stops_with_its_template(name, tmp_pat
         tools = {
             "tools": [{"type": "function", "function": FEED | {"strict": True}}],
             "thinking_token_budget": 2,
+            "seed": 1,
         }
         [choice] = api.chat(messages, tool_choice="required", parallel_tool_calls=False, **tools)["choices"]
         [call] = choice["message"]["tool_calls"]

@@ -187,16 +187,20 @@ def test_too_many_images_are_refused_from_their_sizes(tmp_path, monkeypatch):
 
 
 def test_an_image_stops_being_encoded_when_its_request_is_dropped(tmp_path, monkeypatch):
-    def drop_and_go_on(*arguments):
-        engine.abort("dropped")
+    def process_once_dropped(*arguments):
+        has_begun.set()
+        is_dropped.wait(60)
         return process(*arguments)
 
     make_seeing(tmp_path, "qwen3_vl")
-    engine, process, added = make_engine(tmp_path), PictureProcessor.process, threading.Event()
-    monkeypatch.setattr(PictureProcessor, "process", lambda *each: added.wait(60) and drop_and_go_on(*each))
+    engine, process = make_engine(tmp_path), PictureProcessor.process
+    has_begun, is_dropped = threading.Event(), threading.Event()
     dropped, kept = (prepare(tmp_path, engine, asking(picture(seed))) for seed in (0, 1))
+    monkeypatch.setattr(PictureProcessor, "process", process_once_dropped)
     engine.add("dropped", engine.prepare(dropped))
-    added.set()
+    assert has_begun.wait(60)
+    engine.abort("dropped")
+    is_dropped.set()
     assert run(engine, kept)[0].tokens and engine.encoder.encoded == 1
 
 

@@ -20,13 +20,6 @@ NO_DRAFTS = {"prompt_lookup": False}
 PROMPT = random.Random(0).choices(range(10, 380), k=30)
 
 
-def drafting_engine(folder, **settings):
-    """Its costs stay as they begin, so that its drafts do not depend on the machine's load."""
-    engine = make_engine(folder, **settings)
-    engine._drafter.cost.record = lambda *_: None
-    return engine
-
-
 def run_counting(engine, *jobs):
     """Return the outputs, and how many draft tokens were accepted for them."""
     before = engine.load().accepted_tokens
@@ -36,7 +29,7 @@ def run_counting(engine, *jobs):
 def test_a_real_text_is_copied_in_few_steps_by_default(smol):
     line = "The heron stood in the shallow water, and waited for the fish that the weir sent down.\n"
     asked = job(tokenizer_of(smol).encode(line * 4 + "The heron"), 40, temperature=0)
-    [output], accepted = run_counting(drafting_engine(smol), asked)
+    [output], accepted = run_counting(make_engine(smol), asked)
     assert output.text.startswith(line.removeprefix("The heron"))
     assert accepted > 33
 
@@ -48,7 +41,7 @@ def test_there_are_none_if_turned_off_or_if_they_could_change_a_text(tiny, setti
 
 
 def test_earlier_answers_help_only_their_own_key(tiny):
-    engine, asked = drafting_engine(tiny), job(PROMPT, 100, seed=1)
+    engine, asked = make_engine(tiny), job(PROMPT, 100, seed=1)
 
     def drafts_for(scope):
         before = engine.load().draft_tokens
@@ -65,7 +58,7 @@ def test_a_prediction_is_followed_past_its_mistakes_and_changes_no_token(tiny):
     asked = job(PROMPT, 120, seed=2, logprobs=1)
     [plain] = run(make_engine(tiny, scheduler=NO_DRAFTS), asked)
     edited = (*plain.tokens[:30], 11, 12, 13, *plain.tokens[30:60], *plain.tokens[70:])
-    [output], accepted = run_counting(drafting_engine(tiny), replace(asked, prediction=edited))
+    [output], accepted = run_counting(make_engine(tiny), replace(asked, prediction=edited))
     assert (output.tokens, output.logprobs) == (plain.tokens, plain.logprobs)
     assert accepted > 85
 
@@ -76,7 +69,7 @@ def test_what_a_grammar_forces_is_drafted(tiny):
         PROMPT, 80, seed=3, ignore_eos=False, grammar=grammar_for(Constraint("regex", pattern, "test"))
     )
     [plain] = run(make_engine(tiny, scheduler=NO_DRAFTS), asked)
-    [output], accepted = run_counting(drafting_engine(tiny), asked)
+    [output], accepted = run_counting(make_engine(tiny), asked)
     assert (output.tokens, output.finish) == (plain.tokens, "stop")
     assert accepted > len(output.tokens) / 2
 
@@ -87,7 +80,7 @@ def test_what_a_grammar_forces_is_drafted(tiny):
 def test_many_sequences_draft_beside_prompts_and_leave_the_same_text_and_cache(variant, name):
     settings = {"policy": {"max_batch_prefill_tokens": 32}, "deployment": {"max_ongoing_requests": 12}}
     plain = make_engine(variant(name), scheduler=NO_DRAFTS, **settings)
-    engine = drafting_engine(variant(name), **settings)
+    engine = make_engine(variant(name), **settings)
     jobs = [job([20 + seed, *PROMPT], 70, seed=seed, logprobs=1) for seed in range(16)]
     expected = run(plain, *jobs)
     predicting = [

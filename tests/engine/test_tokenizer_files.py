@@ -66,9 +66,9 @@ def assert_chats_and_calls(folder):
     nothing = {"type": "object", "properties": {}, "additionalProperties": False}
     tools = [{"type": "function", "function": {"name": "feed", "parameters": nothing, "strict": True}}]
     with serving(ThreadBackend(model_file(folder))) as url:
-        assert Api(url, "tiny").message("Hi", **saying("Hoot."))["content"] == "Hoot."
+        assert Api(url, "tiny").message("Hi", seed=1, **saying("Hoot."))["content"] == "Hoot."
         message = Api(url, "tiny").message(
-            "Hi", tools=tools, tool_choice="required", parallel_tool_calls=False
+            "Hi", tools=tools, tool_choice="required", parallel_tool_calls=False, seed=1
         )
     assert message["tool_calls"][0]["function"]["name"] == "feed"
 

@@ -46,6 +46,7 @@ def test_beams_of_two_recordings_match_transformers(random_whisper, name):
         kernels = TritonKernels(torch.float16, "cuda" if torch.cuda.is_available() else "cpu", processors=2)
     else:
         kernels = ReferenceKernels(torch.float32) if name == "torch" else NativeKernels(name, 2)
+    torch.manual_seed(0)
     whisper, spectrograms = Whisper(Checkpoint(folder), kernels, 16, slots=3, beams=2), torch.randn(3, 8, 100)
     for slot in (2, 0):
         whisper.encode(slot, spectrograms[slot])

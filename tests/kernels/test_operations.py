@@ -176,6 +176,7 @@ def test_attention_takes_scores_whose_exponentials_no_float_holds(native, dim):
 @pytest.mark.parametrize("int8_cache", [False, True])
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_what_a_blocks_last_owner_left_changes_nothing(native, int8_cache, poison):
+    torch.manual_seed(0)
     heads, program = Heads(1, 1, 32, int8_cache), native.new_program(BatchLimits(16, 1, 128))
     qkv, out, inputs = program.buffer(96), program.buffer(32), rounded(3, 96)
     program.attention(qkv, native.new_cache(1, heads), heads, Attention(torch.empty(16, 0), 0.25), out)
@@ -215,6 +216,7 @@ def test_compact_weights_take_12_bits_and_lose_nothing(name, rows):
 
 @pytest.mark.parametrize("bits", [16, 8])
 def test_embeddings_come_from_the_packed_table_and_are_zero_outside_the_shard(native, bits):
+    torch.manual_seed(0)
     table, program = rounded(100, 50), native.new_program(BatchLimits(4, 4, 128))
     out = program.buffer(50)
     program.embed(native.pack(table, bits=bits), range(10, 110), out)

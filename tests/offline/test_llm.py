@@ -191,7 +191,7 @@ def test_an_isolated_model_gives_the_same_and_outlives_its_process(llm, tiny, tm
         with pytest.raises(ContextTooLong):
             isolated.generate("heron " * 5000)
         check_outlives(isolated, child, llm.generate("Hi", **LONG)[0].text)
-    assert children() == others
+    assert not children() - others  # What earlier tests left may have ended meanwhile.
 
 
 def test_a_step_is_one_batch_and_nothing_runs_between_steps(llm):

@@ -41,8 +41,12 @@ def footprint_of(folder, **settings):
 
 
 def make_engine(folder, *, threads=2, **settings):
+    """Load an engine that keeps its initial step costs, so that its drafts do not depend on the clock."""
     config = ModelConfig.model_validate(model_file(folder, **settings))
-    return load_engine(config, folder, tokenizer_of(folder).vocabulary, threads=threads)
+    engine = load_engine(config, folder, tokenizer_of(folder).vocabulary, threads=threads)
+    if drafter := getattr(engine, "_drafter", None):
+        drafter.cost.record = lambda *_: None
+    return engine
 
 
 def job(prompt, max_tokens=16, *, adapter="", **sampling):
