@@ -66,17 +66,27 @@ class HttpServer(uvicorn.Server):
         if self._is_leaving:
             return
         self._is_leaving = True
-        with selectors.DefaultSelector() as waiting:  # Accept the backlog, or closing would reset it.
-            waiting.register(self._listener, selectors.EVENT_READ)
-            for _ in range(BACKLOG):
-                if not waiting.select(0):
-                    break
-                await asyncio.sleep(0)
+        await self._accept_backlog()
         for server in self.servers:
             server.close()
         await self.give_notice(_LAST_REQUESTS_S)
         for connection in list(self.server_state.connections):
             connection.shutdown()  # An idle one closes now, and a busy one after its answer.
+
+    async def _accept_backlog(self) -> None:
+        """Let the loop take up the connections that wait at the listener, which closing it would drop.
+
+        asyncio accepts a connection in one turn and sets it up in the next, so this waits for two empty ones.
+        """
+        with selectors.DefaultSelector() as waiting:
+            waiting.register(self._listener, selectors.EVENT_READ)
+            was_empty = False
+            for _ in range(BACKLOG):
+                is_empty = not waiting.select(0)
+                if was_empty and is_empty:
+                    return
+                was_empty = is_empty
+                await asyncio.sleep(0)
 
     async def _handle_request(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Run the app. While the server is leaving, fail probes and close connections after answering."""
