@@ -94,7 +94,8 @@ def test_a_double_click_sends_once_and_esc_stops_from_the_settings(explorer):
     page, held = explorer.page, []
     with explorer.answering(lambda route: held.append(route)):
         explorer.box.fill("Hello")
-        explorer.button("Send").dblclick()
+        with page.expect_request("**/chat/completions"):
+            explorer.button("Send").dblclick()
         expect(explorer.button("Stop")).to_be_visible()
         if not explorer.button("Close settings").is_visible():
             explorer.button("Settings").click()
@@ -114,6 +115,7 @@ def test_answering_again_changes_one_card_and_takes_the_vote_back(explorer, url)
         explorer.button("Answer again").first.click()
         expect(answers.first.get_by_role("alert")).to_contain_text("the earlier one stays. No room.")
     expect(answers.locator(".prose")).to_have_text(["Good.", "Good."])
+    explorer.wait_until_ready()
     assert leaderboard(url) == before + 2
 
     explorer.extra = {"structured_outputs": {"choice": ["Better."]}, "max_tokens": 50}
@@ -210,9 +212,11 @@ def test_a_key_for_aliases_chats_and_votes_with_them(explorer):
     explorer.open("models")
     expect(page.get_by_role("article", name="songbird")).to_contain_text("birds/wren75%birds/lark25%")
     explorer.button("API key").click()
-    explorer.sign_in(ALIAS_KEY)
-    expect(page.locator(".model h3")).to_have_text(["small", "songbird"])
-    assert "birds/" not in page.content()
+    expect(page.get_by_label("Model 2", exact=True)).to_be_attached()
+    with explorer.holding_database():
+        explorer.sign_in(ALIAS_KEY)
+        expect(page.locator(".model h3")).to_have_text(["small", "songbird"])
+        assert "birds/" not in page.content()
     explorer.open("compare")
     expect(explorer.make_say("Good.").locator(".prose")).to_have_text(["Good.", "Good."])
     explorer.button("songbird").click()

@@ -48,17 +48,20 @@ def test_attachments_are_shown_or_refused_leave_the_text_room_and_outlast_a_relo
     )
     expect(page.get_by_role("alert")).to_contain_text("d.pdf was not attached. Only images")
     explorer.box.fill("Which is the heron?")
+    explorer.wait_for_writes()
     page.reload()
     expect(explorer.button("Remove this image")).to_have_text(["", "", "TIFF"])
     expect(explorer.box).to_have_value("Which is the heron?")
     assert explorer.box.bounding_box()["width"] > 180
 
+    explorer.wait_until_ready()
     explorer.button("Send").click()
     expect(page.locator(".stats")).to_contain_text("to first token")
     assert count_images(explorer.requests[-1]) == 3
     expect(page.locator(".prompt")).to_contain_text("TIFF")
     assert page.evaluate("[...document.images].every((image) => image.naturalWidth)")
     assert page.locator(".prompt").evaluate("(box) => box.scrollHeight <= box.clientHeight")
+    explorer.wait_until_ready()
     page.reload()
     expect(page.locator(".prompt")).to_be_visible()
     assert (explorer.box.input_value(), explorer.button("Remove this image").count()) == ("", 0)

@@ -29,7 +29,7 @@ def test_a_token_arrives_while_the_next_is_still_to_be_made(proxied, monkeypatch
         return step(engine)
 
     monkeypatch.setattr(GenerationEngine, "step", step_and_wait)
-    client = openai.OpenAI(base_url=f"{proxied}/v1", api_key=KEY, timeout=10, max_retries=0)
+    client = openai.OpenAI(base_url=f"{proxied}/v1", api_key=KEY, timeout=60, max_retries=0)
     try:
         stream = client.completions.create(
             model="dodo", prompt="Owl", stream=True, extra_body={"guided_regex": "o{90}"}

@@ -252,7 +252,11 @@ def test_a_setting_made_after_a_slow_sign_in_is_sent(browser, url):
     with Explorer(browser, url) as explorer:
         explorer.page.add_init_script(SLOW_KEY_CHECK)
         explorer.open("chat")
-        explorer.sign_in(KEY)
-        explorer.page.get_by_label("Temperature").fill("0")
+        with explorer.holding_database():
+            explorer.sign_in(KEY)
+            (field := explorer.page.get_by_label("Temperature")).focus()
+        expect(explorer.page.get_by_label("Model 2", exact=True)).to_be_attached()
+        explorer.page.keyboard.type("0")
+        expect(field).to_be_focused()
         explorer.ask("Hello", max_tokens=1)
         assert explorer.requests[-1].get("temperature") == 0

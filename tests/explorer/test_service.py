@@ -10,15 +10,26 @@ from tests.support.browser import Explorer
 from tests.support.engines import model_file
 from tests.support.service import Service, with_faults
 
+HOLD_START = """import os, time
+while os.path.exists(os.environ["HOLD_FILE"]):
+    time.sleep(0.05)
+"""
+
 
 @pytest.mark.slow
 @pytest.mark.parametrize("flags", [["--embedded"], []], ids=["embedded", "ray"])
 def test_a_request_for_a_sleeping_model_is_queued_and_its_wake_is_not_timed(browser, tmp_path, tiny, flags):
     with Service(tmp_path, {"AVIARY_API_KEY": KEY}) as service, Explorer(browser, service.url) as explorer:
         page, files = explorer.page, [model_file(tiny, name) for name in ("lark", "wren")]
-        for file in files:  # No warm worker has this environment, so a wake takes seconds.
-            file["engine_config"]["runtime_env"] = with_faults(0)
+        (hooks := tmp_path / "hooks").mkdir()
+        (hooks / "sitecustomize.py").write_text(HOLD_START)
+        hold = hooks / "hold"
+        for file in files:  # No warm worker has this environment, so a wake lasts until `hold` is gone.
+            file["engine_config"]["runtime_env"] = {
+                "env_vars": {"PYTHONPATH": str(hooks), "HOLD_FILE": str(hold)}
+            }
         service.start(*files, flags=["--on-demand", *flags])
+        hold.touch()
         explorer.open("models")
         explorer.sign_in(KEY)
         expect(page.locator(".model .state")).to_have_text(["asleep"] * 2)
@@ -26,6 +37,7 @@ def test_a_request_for_a_sleeping_model_is_queued_and_its_wake_is_not_timed(brow
         answers = explorer.send("Hello", max_tokens=4, ignore_eos=True)
         explorer.open("models")
         expect(page.locator(".model dl").filter(has_text="Queued1").first).to_be_visible()
+        hold.unlink()
         explorer.open("compare")
         expect(answers.locator(".stats")).to_contain_text(["with the model's start"] * 2)
         explorer.button("wren").click()

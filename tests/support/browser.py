@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import zlib
 from contextlib import contextmanager
 
 import pytest
@@ -17,6 +18,16 @@ _FLAGS = [
     "--disable-sync",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
+_HOLD_DATABASE = """() => new Promise((resolve) => {
+  indexedDB.open("aviary-v1-conversations").onsuccess = ({ target: { result: database } }) => {
+    const store = database.transaction("conversations", "readwrite").objectStore("conversations");
+    const keepBusy = () => window.isHeld && (store.get("").onsuccess = keepBusy);
+    window.isHeld = true;
+    keepBusy();
+    resolve();
+  };
+})"""
+_READ_DATABASE = 'async () => (await import("./explorer/static/archive.js")).loadConversation("")'
 
 expect.set_options(timeout=90_000)
 
@@ -56,8 +67,10 @@ class Explorer:
             self._faults.append(message.text)
 
     def _amend(self, route):
-        self.requests.append(route.request.post_data_json)
-        route.continue_(post_data=json.dumps(self.requests[-1] | self.extra))
+        """Record a request, and add `extra` and a seed. Tiny models with one seed would answer alike."""
+        self.requests.append(body := route.request.post_data_json)
+        seed = zlib.crc32(body["model"].encode())
+        route.continue_(post_data=json.dumps({"seed": seed} | body | self.extra))
 
     def open(self, view):
         self.page.goto(f"{self.url}/explorer#{view}")
@@ -89,6 +102,22 @@ class Explorer:
         yield
         self.page.unroute("**/chat/completions", handler)
 
+    @contextmanager
+    def holding_database(self):
+        """Make the page's reads and writes of IndexedDB wait."""
+        self.page.evaluate(_HOLD_DATABASE)
+        yield
+        self.page.evaluate("window.isHeld = false")
+
+    def wait_for_writes(self):
+        """A reload drops the writes to IndexedDB that are under way. A read ends only after them."""
+        self.page.evaluate(_READ_DATABASE)
+
+    def wait_until_ready(self):
+        """The page takes no message until it has its models, and has saved the last answer."""
+        expect(self.page.get_by_role("combobox").first).to_be_visible()
+        expect(self.button("Send")).to_be_visible()
+
     def offer_key(self, key):
         self.page.get_by_placeholder("Paste your key").fill(key)
         self.page.keyboard.press("Enter")
@@ -101,7 +130,7 @@ class Explorer:
     def send(self, prompt, **extra):
         """`extra` is added to the requests on their way. Returns the round's answers."""
         self.extra = extra
-        expect(self.page.get_by_role("combobox").first).to_be_visible()
+        self.wait_until_ready()
         self.box.fill(prompt)
         self.page.keyboard.press("Enter")
         latest = self.page.locator(".round:visible").last

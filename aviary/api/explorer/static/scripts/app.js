@@ -88,10 +88,11 @@ async function navigate() {
   if (model) playground?.lanes.lead(model);
 }
 
-// `service` is what a new API key sees.
-onKeyChange(async ({ service, isAdmin }) => {
+// `service` is what a new API key sees. Nothing is awaited: meanwhile a reply to the last key could be drawn,
+// and afterwards `navigate` would take the focus from whatever the user had turned to.
+onKeyChange(({ service, isAdmin }) => {
   for (const report of document.querySelectorAll(".report")) report.replaceChildren();
-  if (service) await drawService(service);
+  if (service) drawService(service);
   else if (!isAdmin) for (const playground of Object.values(playgrounds)) playground.signOut();
   if (isAdmin && current !== "admin") location.hash = "admin";
   else navigate();

@@ -57,11 +57,13 @@ export class Playground {
   // Conversations belong to an owner: one key on one service.
   async update({ models, owner, isLimited }) {
     this.#owner = owner;
-    if (owner !== this.conversation?.owner) {
+    if (!this.conversation) {
       const [kept] = await Promise.all([loadConversation(thisTab.get(`${this.name}-conversation`) ?? ""), this.#composer.restored]);
       if (owner !== this.#owner) return;
-      if (owner !== this.conversation?.owner) this.#show(kept?.owner === owner ? kept : newConversation(this.name, owner));
+      if (!this.conversation && kept?.owner === owner) this.#show(kept);
     }
+    // A change of key does not wait for the database, which would leave the last key's things on the page.
+    if (owner !== this.conversation?.owner) this.#show(newConversation(this.name, owner));
     this.#isLimited = isLimited;
     this.lanes.update(models);
     if (!this.#views.length) this.#greet();
