@@ -81,10 +81,10 @@ def kubernetes(tmp_path_factory):
         eventually(lambda: kubernetes.attempt("sleep 1; kubectl get namespace default").returncode == 0, 120)
         for path in CRDS:
             kubernetes.run("kubectl create --filename -", gzip.decompress(path.read_bytes()).decode())
-        kubernetes.run("""
-            kubectl wait --for condition=Established --timeout 100s crd --all
-            kubectl label namespace default pod-security.kubernetes.io/enforce=restricted
-        """)
+        # `kubectl wait` may fail on a CRD that has no status yet, and discovery lags behind that status.
+        list_each_kind = "kubectl get $(kubectl get crd --output name | cut -d/ -f2 | paste -sd,)"
+        eventually(lambda: kubernetes.attempt(list_each_kind).returncode == 0, 120)
+        kubernetes.run("kubectl label namespace default pod-security.kubernetes.io/enforce=restricted")
         yield kubernetes
 
 

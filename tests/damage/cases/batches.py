@@ -41,8 +41,10 @@ def _prepare(tiny, base):
     """Leave two uploads, and two batches that are half done. Of each pair, the first will be damaged."""
     backend, state = _HalfwayBackend(model_file(tiny)), base / "batches-to-damage"
     with serving(backend, state=str(state)) as url:
-        client, lifetime = _connect(url), {"anchor": "created_at", "seconds": 3600}
-        files = [client.files.create(file=ROWS, purpose="user_data", expires_after=lifetime) for _ in "ab"]
+        client = _connect(url)
+        upload = partial(client.files.create, file=ROWS, purpose="user_data")
+        # The second lasts longer, or the service's sweep could delete it while `_expiry` has moved the clock.
+        files = [upload(expires_after={"anchor": "created_at", "seconds": each}) for each in (3600, 86400)]
         texts = list(map(text_of, download(client, wait_for(client, submit(client, ROWS)).output_file_id)))
         backend.stops_halfway = True
         batches = [submit(client, ROWS) for _ in "ab"]
