@@ -9,6 +9,7 @@ from tests.engine.test_draft_heads import OWN_HEADS, with_own_head
 from tests.support.checkpoints import make_tiny
 from tests.support.engines import model_file, reference_greedy, tokenizer_of
 from tests.support.families import TOKENS
+from tests.support.faults.sitecustomize import STALLING_PRIORITY
 from tests.support.service import Service, eventually, with_faults
 
 FLOAT32 = {"dtype": "float32"}
@@ -36,17 +37,18 @@ def service(tmp_path_factory, variant, olmo):
 
 def test_a_recurrent_stream_outlives_its_worker_and_its_next_turn_hits_the_cache(service):
     create = service.client().completions.create
-    asked = {"model": "hybrid", "max_tokens": 150, "seed": 3, "extra_body": {"ignore_eos": True}}
-    whole = create(prompt=TOKENS, **asked).choices[0].text
-    chunks = create(prompt=TOKENS, stream=True, **asked)
+    asked = {"model": "hybrid", "max_tokens": 150, "seed": 3}
+    whole = create(prompt=TOKENS, extra_body={"ignore_eos": True}, **asked).choices[0].text
+    stalling = {"ignore_eos": True, "priority": STALLING_PRIORITY}
+    chunks = create(prompt=TOKENS, stream=True, extra_body=stalling, **asked)
     first = next(chunks).choices[0].text
     os.kill(killed := service.replicas("hybrid")[0]["workers"][0]["pid"], signal.SIGKILL)
     assert first + "".join(chunk.choices[0].text for chunk in chunks) == whole
     assert service.replicas("hybrid")[0]["workers"][0]["pid"] != killed
     messages = [{"role": "user", "content": "The heron stood in the shallow water. " * 8}]
-    turn = service.client().chat.completions.create(model="hybrid", messages=messages, max_tokens=9)
+    turn = service.client().chat.completions.create(model="hybrid", messages=messages, max_tokens=9, seed=3)
     messages += [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": "And the owl?"}]
-    second = service.client().chat.completions.create(model="hybrid", messages=messages, max_tokens=9)
+    second = service.client().chat.completions.create(model="hybrid", messages=messages, max_tokens=9, seed=3)
     assert second.usage.prompt_tokens_details.cached_tokens > turn.usage.prompt_tokens - 24
 
 

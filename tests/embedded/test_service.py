@@ -15,6 +15,7 @@ from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
 from aviary.workers.launchers.processes import ProcessLauncher
 from tests.support.engines import model_file
+from tests.support.faults.sitecustomize import STALLING_PRIORITY
 from tests.support.service import Service, eventually, free_port, is_running, with_faults
 
 LONG = {"prompt": "owl", "max_tokens": 150, "temperature": 0, "extra_body": {"ignore_eos": True}}
@@ -31,9 +32,13 @@ def service(tmp_path_factory, tiny):
         yield service.start(model_file(tiny, runtime_env=with_faults()), flags=flags)
 
 
-def begin_stream(service, model="tiny"):
-    """Returns a function that reads the rest, and gives the whole text."""
-    chunks = service.client().completions.create(model=model, stream=True, **LONG)
+def begin_stream(service, model="tiny", *, stalls=False):
+    """Return a function that reads the rest, and gives the whole text.
+
+    One that `stalls` cannot end on the worker that began it.
+    """
+    extras = LONG["extra_body"] | ({"priority": STALLING_PRIORITY} if stalls else {})
+    chunks = service.client().completions.create(model=model, stream=True, **LONG | {"extra_body": extras})
     first = next(chunks).choices[0].text
     return lambda: first + "".join(chunk.choices[0].text for chunk in chunks)
 
@@ -65,7 +70,7 @@ def test_every_protocol_answers_and_is_logged_and_counted(service):
 
 
 def test_a_stream_outlives_its_worker(service):
-    wanted, finish = whole(service), begin_stream(service)
+    wanted, finish = whole(service), begin_stream(service, stalls=True)
     os.kill(service.replicas("tiny")[0]["workers"][0]["pid"], signal.SIGKILL)
     assert finish() == wanted
     assert service.replicas("tiny")[0]["restarts"] == 1
@@ -115,7 +120,7 @@ def test_what_needs_a_cluster_is_refused_by_name(service, tiny, settings, flags,
 def test_it_ends_cleanly(tmp_path, tiny, ending):
     with Service(tmp_path) as service:
         service.start(model_file(tiny, runtime_env=with_faults(0.02)), flags=["--embedded"])
-        finish, processes = begin_stream(service), service.processes()
+        finish, processes = begin_stream(service, stalls=ending == "SIGINT"), service.processes()
         if ending == "shutdown":
             assert "Aviary has stopped" in service.command("shutdown")
         else:
@@ -126,7 +131,7 @@ def test_it_ends_cleanly(tmp_path, tiny, ending):
             with pytest.raises(openai.APIError, match="shutting down"):
                 finish()
         assert service.process.wait(30) == (-9 if ending == "SIGKILL" else 0)
-        eventually(lambda: not any(is_running(process.pid) for process in processes), 10)
+        eventually(lambda: not any(is_running(process.pid) for process in processes))
         assert "Traceback" not in service.output
 
 

@@ -5,11 +5,14 @@ import os
 import signal
 import time
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
+from aviary.config.service import ServiceConfig
+from aviary.service.accounts import key_sources
 from tests.support.engines import model_file
-from tests.support.service import Service, eventually, with_faults
+from tests.support.service import Service, eventually, kill_all, with_faults
 from tests.support.streams import SteadyLoad
 from tests.support.wire import user
 
@@ -53,10 +56,22 @@ def test_keys_come_and_go_live_and_only_their_hashes_are_kept(service):
     service.command("keys", "revoke", "brief")
     assert statuses(service, key) == {401}
     assert "revoked" in service.command("keys", "list")
-    for content in (f"keys: [{IN_FILE}]", f"keys: [{IN_FILE}, broken"):
-        (service.folder / "keys.yaml").write_text(content)
-        time.sleep(1)
-        assert (statuses(service, DELETED), statuses(service, IN_FILE)) == ({401}, {200})
+    (service.folder / "keys.yaml").write_text(f"keys: [{IN_FILE}]")
+    eventually(lambda: statuses(service, DELETED) == {401})
+    assert statuses(service, IN_FILE) == {200}
+    (service.folder / "keys.yaml").write_text(f"keys: [{IN_FILE}, broken")
+    eventually(lambda: "The key file has a mistake" in str(service.status()["problems"]))
+    assert (statuses(service, DELETED), statuses(service, IN_FILE)) == ({401}, {200})
+
+
+def test_an_edit_of_the_key_file_is_noticed_within_a_second(tmp_path, monkeypatch):
+    (path := tmp_path / "keys.yaml").write_text(f"keys: [{IN_FILE}, {DELETED}]")
+    (source := key_sources.KeySource(ServiceConfig(key_file=path))).read()
+    path.write_text(f"keys: [{IN_FILE}]")
+    # The service looks at least once between this moment and the end of the second.
+    moment = path.stat().st_ctime + 1 - key_sources.LOOK_S
+    monkeypatch.setattr(key_sources, "time", SimpleNamespace(time=lambda: moment))
+    assert key_sources.LOOK_S < 1 and source.has_changed()
 
 
 def test_a_budget_stops_a_key_and_usage_equals_the_answers(service):
@@ -124,8 +139,7 @@ def test_a_bare_run_brings_back_the_models_names_keys_and_usage(service):
     time.sleep(5)  # The most that a kill may lose.
     processes = service.processes()
     service.close_probe()
-    for process in processes:
-        process.kill()
+    kill_all(processes)
     service.process.wait()
     (service.folder / "keys.yaml").write_text(f"keys: [{IN_FILE}]")
     service.start(flags=service.flags)

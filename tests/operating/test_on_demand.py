@@ -2,12 +2,14 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from tests.support.checkpoints import make_tiny
 from tests.support.engines import job, make_engine, model_file, run
-from tests.support.service import Service, eventually
+from tests.support.service import Service, eventually, stopped
 
 PROMPT, GREEDY = list(range(20, 30)), {"max_tokens": 6, "temperature": 0, "ignore_eos": True}
 
@@ -20,18 +22,18 @@ def folders(tmp_path_factory):
 @pytest.fixture(scope="module")
 def service(tmp_path_factory, flags, folders):
     with Service(tmp_path_factory.mktemp("on-demand")) as service:
-        models = [model_file(folder, name) for name, folder in folders.items()]
+        patient = {"health_check_timeout_s": 300}  # A test stops a worker, to keep its model busy.
+        models = [model_file(folder, name, deployment=patient) for name, folder in folders.items()]
         yield service.start(*models, flags=[*flags, "--on-demand", "--on-demand-gb", "0.7"])
 
 
 def workers(service):
     """All but the process that forks them."""
-    forks = [
-        each
-        for each in service.processes()
-        if each.is_running() and "launchers.forker" in str(each.cmdline())
-    ]
-    return len(forks) - 1
+    forks = 0
+    for each in service.processes():
+        with suppress(psutil.NoSuchProcess):  # It may be ending.
+            forks += "launchers.forker" in str(each.cmdline())
+    return forks - 1
 
 
 def awake(service):
@@ -49,14 +51,14 @@ def test_the_idle_model_that_was_used_longest_ago_gives_way_and_a_busy_one_never
     api = service.api()
     for name in ("m0", "m1", "m0", "m2"):
         api.complete(PROMPT, model=name, **GREEDY)
-    eventually(lambda: awake(service) == {"m0", "m2"}, 10)
+    eventually(lambda: awake(service) == {"m0", "m2"})
     [before] = service.replicas("m0")
-    endless = api.lines("/v1/completions", model="m0", prompt=PROMPT, n=16, max_tokens=2000, ignore_eos=True)
-    next(endless)
-    for name in ("m2", "m3", "m4"):
-        api.complete(PROMPT, model=name, **GREEDY)
-    assert service.replicas("m0")[0]["workers"] == before["workers"]
-    endless.close()
+    body = {"model": "m0", "prompt": PROMPT, "stream": True} | GREEDY
+    with stopped(before["workers"][0]["pid"]), api.http.stream("POST", "/v1/completions", json=body) as held:
+        assert held.status_code == 200
+        for name in ("m2", "m3", "m4"):
+            api.complete(PROMPT, model=name, **GREEDY)
+        assert service.replicas("m0")[0]["workers"] == before["workers"]
 
 
 def test_a_crowd_over_all_of_them_gets_each_answer_from_the_right_weights(service, folders):
@@ -71,7 +73,7 @@ def test_a_crowd_over_all_of_them_gets_each_answer_from_the_right_weights(servic
         texts = pool.map(lambda name: api.text(PROMPT, model=name, **GREEDY), names)
         assert list(texts) == [expected[name] for name in names]
     assert len(set(expected.values())) == 6
-    eventually(lambda: workers(service) <= 2, 10)
+    eventually(lambda: workers(service) <= 2)
 
 
 def test_what_is_applied_sleeps_too_and_what_is_removed_leaves(service, folders):
@@ -82,4 +84,4 @@ def test_what_is_applied_sleeps_too_and_what_is_removed_leaves(service, folders)
     assert awake(service) == {"m5"}
     assert api.text(PROMPT, model="m0", **GREEDY) == expected
     service.command("remove", "m0", "m5")
-    eventually(lambda: workers(service) == 0, 10)
+    eventually(lambda: workers(service) == 0)

@@ -4,11 +4,13 @@ import os
 import random
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 
 from tests.support.engines import model_file
 from tests.support.service import Service, eventually, with_faults
+from tests.support.streams import SteadyLoad
 
 
 def prompt(seed, length=1500):
@@ -17,11 +19,22 @@ def prompt(seed, length=1500):
 
 @pytest.fixture(scope="module")
 def service(tmp_path_factory, tiny, flags):
-    slowed = {"runtime_env": with_faults(0.03), "policy": {"max_batch_prefill_tokens": 64}}
+    (hurry := (folder := tmp_path_factory.mktemp("prefill")) / "hurry").touch()
+    slowed = {"runtime_env": with_faults(0.25, hurry), "policy": {"max_batch_prefill_tokens": 64}}
     prefill = {"replicas": 1, "max_replicas": 2, "downscale_delay_s": 3}
     files = [model_file(tiny, "apart", scaling={"prefill": prefill}, **slowed), model_file(tiny, "together")]
-    with Service(tmp_path_factory.mktemp("prefill")) as service:
+    with Service(folder) as service:
         yield service.start(*files, flags=flags)
+
+
+@contextmanager
+def slowly(service):
+    """In this block, `apart` takes a second for 256 tokens of a prompt."""
+    (service.folder / "hurry").unlink()
+    try:
+        yield
+    finally:
+        (service.folder / "hurry").touch()
 
 
 def text(service, model, tokens):
@@ -48,10 +61,11 @@ def test_only_what_is_long_and_new_is_moved_and_the_text_is_the_same(service):
 def test_a_prompt_outlives_its_prefill_worker(service):
     before, [worker] = moved(service), eventually(lambda: prefill_workers(service))
     with ThreadPoolExecutor() as threads:
-        answers = [threads.submit(text, service, "apart", prompt(seed, 2000)) for seed in (4, 5)]
-        eventually(lambda: moved(service) > before, period_s=0.02)
-        os.kill(worker["pid"], signal.SIGKILL)
-        assert not all(each.done() for each in answers)
+        with slowly(service):
+            answers = [threads.submit(text, service, "apart", prompt(seed, 2000)) for seed in (4, 5)]
+            eventually(lambda: moved(service) > before)
+            os.kill(worker["pid"], signal.SIGKILL)
+            assert not all(each.done() for each in answers)
         assert [each.result() for each in answers] == [
             text(service, "together", prompt(seed, 2000)) for seed in (4, 5)
         ]
@@ -59,12 +73,8 @@ def test_a_prompt_outlives_its_prefill_worker(service):
 
 
 def test_the_groups_scale_by_themselves(service):
-    seeds = iter(range(10, 10_000))
-
-    def has_grown_under_load():
-        with ThreadPoolExecutor(4) as threads:
-            list(threads.map(lambda _: text(service, "apart", prompt(next(seeds), 600)), range(4)))
-        return len(prefill_workers(service)) == 2
-
-    eventually(has_grown_under_load, 120)
+    load = SteadyLoad(lambda number: text(service, "apart", prompt(10 + number, 600)), clients=4)
+    with load, slowly(service):
+        eventually(lambda: len(prefill_workers(service)) == 2, 120)
+    assert load.errors == []
     eventually(lambda: len(prefill_workers(service)) == 1)

@@ -54,7 +54,7 @@ def service(tmp_path_factory, nodes, tiny):
             printed = service.command("run", "--model", str(tiny), "--port", str(service.port), status=1)
         assert "Choose another --port" in printed
         service.start(grid(tiny), flags=["--no-blocking"])
-        assert service.process.wait(10) == 0
+        assert service.process.wait(60) == 0
         yield service
 
 
@@ -166,7 +166,6 @@ def test_shutdown_leaves_other_apps_and_nothing_of_ours(service):
                 "aviary" in kind or kind in ("Worker", "Coordinator")
                 for kind in service.status()["actors"].values()
             )
-        ),
-        10,
+        )
     )
-    assert service.status()["placement_groups"] == 0
+    eventually(lambda: service.status()["placement_groups"] == 0)

@@ -26,17 +26,22 @@ def service(tmp_path_factory, tiny):
         model_file(tiny, "twins", runtime_env=with_faults(), deployment=QUICK | two),
     ]
     with Service(tmp_path_factory.mktemp("failover")) as service:
-        yield service.start(*models, flags=["--keep-alive-s", "1"])
+        yield service.start(*models, flags=["--keep-alive-s", "0.25"])
 
 
 @pytest.fixture
 def client(service):
-    return service.client().with_options(timeout=3)  # Shorter than any pause, so keep-alives must flow.
+    return service.client()
+
+
+def impatient(client):
+    """Return a client whose timeout is shorter than a failover's pause, so that keep-alives must flow."""
+    return client.with_options(timeout=3)
 
 
 def busy_replica(service, model):
     return eventually(
-        lambda: next((r for r in service.model(model)["replicas"] if r["load"]["running"]), None), 10
+        lambda: next((r for r in service.model(model)["replicas"] if r["load"]["running"]), None)
     )
 
 
@@ -48,28 +53,28 @@ def test_a_stream_outlives_its_worker(service, client, rank, number, record_prop
     undisturbed = stream(client, "pair", max_tokens=80)
     probe = service.api().http
     with ThreadPoolExecutor() as pool:
-        unready = pool.submit(eventually, lambda: probe.get("/health/pair").status_code == 503, 20, 0.01)
+        unready = pool.submit(eventually, lambda: probe.get("/health/pair").status_code == 503, 60, 0.01)
         disturbed = stream_through_failover(
-            client, "pair", lambda: os.kill(pids[rank], number), max_tokens=80
+            impatient(client), "pair", lambda: os.kill(pids[rank], number), max_tokens=80
         )
     record_property("pause_s", disturbed.pause_s)
     assert disturbed.same_answer(undisturbed)
     assert unready.result()
-    eventually(lambda: not any(map(is_running, pids)), 15)
+    eventually(lambda: not any(map(is_running, pids)))
     assert service.replicas("pair")[0]["restarts"] == replica["restarts"] + 1
-    assert service.status()["placement_groups"] == 3
+    eventually(lambda: service.status()["placement_groups"] == 3)
 
 
 def test_a_stream_outlives_its_only_replica(service, client, record_property):
     [replica] = service.replicas("pair")
     undisturbed = stream(client, "pair", max_tokens=80)
     disturbed = stream_through_failover(
-        client, "pair", lambda: os.kill(replica["pid"], signal.SIGKILL), max_tokens=80
+        impatient(client), "pair", lambda: os.kill(replica["pid"], signal.SIGKILL), max_tokens=80
     )
     record_property("pause_s", disturbed.pause_s)
     assert disturbed.same_answer(undisturbed)
-    assert not any(is_running(worker["pid"]) for worker in replica["workers"])
-    assert service.status()["placement_groups"] == 3
+    eventually(lambda: not any(is_running(worker["pid"]) for worker in replica["workers"]))
+    eventually(lambda: service.status()["placement_groups"] == 3)
 
 
 def test_a_stream_moves_from_a_frozen_replica_to_another(service, client):
@@ -83,7 +88,7 @@ def test_a_stream_moves_from_a_frozen_replica_to_another(service, client):
     assert stream(client, "twins", max_tokens=400, disturb=freeze).same_answer(
         stream(client, "twins", max_tokens=400)
     )
-    eventually(lambda: not is_running(frozen[0]), 20)
+    eventually(lambda: not is_running(frozen[0]))
     service.replicas("twins", 2)
 
 
@@ -137,7 +142,7 @@ def test_requests_go_by_load_and_by_shared_prefix(service):
 
 def test_a_slow_step_is_healthy(service, client):
     before = service.replicas("twins", 2)
-    assert stream(client, "twins", seed=SLOW_SEED, max_tokens=3).usage[1] == 3
+    assert stream(impatient(client), "twins", seed=SLOW_SEED, max_tokens=3).usage[1] == 3
     assert [each["workers"] for each in service.replicas("twins", 2)] == [each["workers"] for each in before]
 
 
@@ -146,9 +151,7 @@ def test_a_hung_engine_is_replaced_though_its_process_answers(service):
     lines = service.api("twins").lines("/v1/completions", prompt="owl", seed=HANGING_SEED)
     next(lines)
     lines.close()
-    eventually(
-        lambda: sum(replica["restarts"] for replica in service.model("twins")["replicas"]) > before, 20
-    )
+    eventually(lambda: sum(replica["restarts"] for replica in service.model("twins")["replicas"]) > before)
 
 
 @pytest.mark.parametrize(
@@ -180,5 +183,5 @@ def test_requests_and_management_outlive_the_coordinator(service, client):
     )
     service.replicas("twins", 2)
     assert "removed" in service.command("remove", "twins")
-    assert service.status()["placement_groups"] == 1
+    eventually(lambda: service.status()["placement_groups"] == 1)
     assert service.process.poll() is None

@@ -102,7 +102,7 @@ def test_a_key_is_served_while_another_fills_the_queue(service):
         service.api("tiny", "sk-second-key").complete("wren", ignore_eos=True)["usage"]["completion_tokens"]
         == 16
     )
-    assert eventually(lambda: service.model("tiny")["load"]["queued"] >= 6, 5)  # The flood has barely begun.
+    assert eventually(lambda: service.model("tiny")["load"]["queued"] >= 6)  # The flood has barely begun.
     streams.close()
 
 

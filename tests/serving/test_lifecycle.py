@@ -9,7 +9,7 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import openai
@@ -19,7 +19,7 @@ import pytest
 from aviary.cluster.connection import check_port
 from tests.support.checkpoints import SMOL
 from tests.support.engines import model_file
-from tests.support.service import Service, eventually, is_running, with_faults
+from tests.support.service import Service, eventually, is_running, stopped, with_faults
 from tests.support.streams import LONG, SLOW_STEP_S, hurry_once_draining, stream
 
 
@@ -98,20 +98,14 @@ def test_kill_9_leaves_nothing(service, tiny):
     )
     folder = Path(json.loads(record.read_text())["token_path"]).parent
     service.process.kill()
-    eventually(lambda: not any(is_running(process.pid) for process in processes), 20)
+    eventually(lambda: not any(is_running(process.pid) for process in processes))
     assert not record.exists() and not folder.exists()
 
 
-@contextmanager
 def frozen(service, actor):
     [pid] = [int(pid) for pid, kind in service.status()["actors"].items() if kind.startswith(actor)]
     service.close_probe()
-    os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        with suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGCONT)
+    return stopped(pid)
 
 
 @pytest.mark.slow
@@ -167,7 +161,7 @@ def test_no_blocking_returns_and_shutdown_drains(service, tiny):
             answer = stream(service.client(), max_tokens=LONG, disturb=shut_down)
         assert answer.usage[1] == LONG
         assert "stopped" in stopping[0].result()
-        eventually(lambda: not any(is_running(process.pid) for process in processes), 15)
+        eventually(lambda: not any(is_running(process.pid) for process in processes))
         logs = service.folder / f"data/aviary/logs/port-{service.port}"
         assert "status=200" in (logs / "service.log").read_text() and list(logs.glob("ray/serve/*"))
     finally:

@@ -10,6 +10,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -23,7 +24,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from aviary.service.metrics import METRICS
 from tests.support.engines import model_file
 from tests.support.paths import ROOT
-from tests.support.service import Service, eventually, free_port, with_faults
+from tests.support.service import Service, eventually, free_port, stopped, with_faults
 from tests.support.streams import stream, stream_through_failover
 from tests.support.wire import user
 
@@ -120,7 +121,7 @@ def prometheus(service):
 
 
 def scrape(service, key=KEY):
-    response = httpx.get(f"{service.url}/metrics", headers={"authorization": f"Bearer {key}"})
+    response = service.api(key=key).http.get("/metrics")
     assert response.status_code == 200
     families = text_string_to_metric_families(response.text)
     return {
@@ -152,16 +153,20 @@ def test_metrics_need_a_key_and_show_it_only_its_models(service):
 
 
 def test_the_counters_equal_the_usage_of_the_requests(service):
-    client = service.client(KEY)
-
-    def ask(number):
+    def ask(client, number):
+        asked = {"model": "tiny", "seed": number}
         if number % 2:
-            return client.completions.create(model="tiny", prompt=["owl", SHARED], n=2, max_tokens=9).usage
-        options = {"stream": True, "stream_options": {"include_usage": True}, "max_tokens": 20}
-        return list(client.chat.completions.create(model="tiny", messages=user(SHARED), **options))[-1].usage
+            return client.completions.create(prompt=["owl", SHARED], n=2, max_tokens=9, **asked).usage
+        asked |= {"stream": True, "stream_options": {"include_usage": True}, "max_tokens": 20}
+        return list(client.chat.completions.create(messages=user(SHARED), **asked))[-1].usage
 
     with ThreadPoolExecutor(4) as pool:
-        usages = list(pool.map(ask, range(24)))
+        usages = list(pool.map(partial(ask, service.client(KEY)), range(22)))
+    routers = [int(pid) for pid, kind in service.status()["actors"].items() if "router" in kind]
+    for number, pid in enumerate(routers, 22):
+        client = service.client(KEY)
+        with stopped(pid):  # Otherwise one router may happen to take every connection.
+            usages.append(ask(client, number))
     service.api("tiny", KEY).complete("owl " * 600, 400)
     for counts in (scrape(service), scrape(service)):  # At once, whichever router answers.
         assert counts["requests_started_total",] == 25
@@ -192,6 +197,8 @@ def test_a_request_has_one_line_and_continues_its_callers_trace(service, spans):
         model="tiny",
         messages=user("words from a prompt"),
         max_tokens=7,
+        seed=1,
+        extra_body={"ignore_eos": True},
         extra_headers={"traceparent": f"00-{trace}-{parent}-01"},
     )
     request_id, usage = answer.headers["x-request-id"], answer.parse().usage
@@ -285,5 +292,5 @@ def test_promtool_accepts_the_metrics_and_the_manual_lists_them(service):
     assert [metric.name for metric in METRICS if metric.name not in manual] == []
     if not shutil.which("promtool"):
         pytest.skip("promtool is not installed")
-    text = httpx.get(f"{service.url}/metrics", headers={"authorization": f"Bearer {KEY}"}).text
+    text = service.api(key=KEY).http.get("/metrics").text
     subprocess.run(["promtool", "check", "metrics"], input=text, text=True, check=True)

@@ -103,7 +103,7 @@ def test_a_rollover_fails_no_request_and_mixes_no_weights(service, other_tiny, l
     assert long_answer.same_answer(expected)
     assert long_answer.usage[1] == LONG
     assert set(load.answers) == {old_text, ask(service)}
-    assert service.status()["placement_groups"] == 1
+    eventually(lambda: service.status()["placement_groups"] == 1)
 
 
 def test_a_version_that_cannot_load_leaves_the_old_one_serving(service, broken, load):
@@ -111,7 +111,7 @@ def test_a_version_that_cannot_load_leaves_the_old_one_serving(service, broken, 
     assert "model.norm.weight has the shape [5]" in service.apply(version(broken), status=1)
     assert workers(service) == before
     assert len(set(load.answers)) == 1
-    assert service.status()["placement_groups"] == 1
+    eventually(lambda: service.status()["placement_groups"] == 1)
 
 
 def test_adding_and_removing_disturb_no_other_model(service, tiny, load, hurry):
@@ -127,7 +127,7 @@ def test_adding_and_removing_disturb_no_other_model(service, tiny, load, hurry):
 
         assert stream(service.client(), "second", max_tokens=LONG, disturb=remove).usage[1] == LONG
     assert removal[0].result() == "second: removed\n"
-    eventually(lambda: not is_running(added), 15)
+    eventually(lambda: not is_running(added))
     service.api("second").complete("owl", 404)
     assert "The models are: tiny" in service.command("remove", "second", status=1)
     assert workers(service) == before

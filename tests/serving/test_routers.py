@@ -14,7 +14,7 @@ import pytest
 from aviary import sdk
 from tests.support.engines import model_file
 from tests.support.service import Service, eventually, is_running, with_faults
-from tests.support.streams import stream
+from tests.support.streams import stream, stream_through_failover
 
 pytestmark = pytest.mark.slow
 
@@ -89,7 +89,9 @@ def test_losing_a_router_fails_no_new_request_and_the_sdks_streams_finish_the_sa
 def test_another_client_sees_an_error_and_with_no_router_left_a_request_waits_for_the_next(service):
     victims = routers(service)
     with pytest.raises((httpx.TransportError, openai.APIConnectionError)):
-        stream(service.client(KEY), disturb=lambda: [os.kill(pid, signal.SIGKILL) for pid in victims])
+        stream_through_failover(
+            service.client(KEY), "tiny", lambda: [os.kill(pid, signal.SIGKILL) for pid in victims]
+        )
     assert stream(service.client(KEY), max_tokens=3).usage[1] == 3
     eventually(lambda: not service.model("tiny")["load"]["running"])
 
@@ -118,5 +120,5 @@ def test_the_death_of_the_raylet_ends_the_run_with_an_error_and_leaves_nothing(s
     folder = Path(json.loads(record.read_text())["token_path"]).parent
     next(each for each in processes if each.name() == "raylet").kill()
     assert service.process.wait(30) == 1 and "raylet died" in service.output
-    eventually(lambda: not any(is_running(each.pid) for each in processes), 10)
+    eventually(lambda: not any(is_running(each.pid) for each in processes))
     assert not record.exists() and not folder.exists()

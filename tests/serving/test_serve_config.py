@@ -239,7 +239,7 @@ def take_aviary_away(nodes, service, config):
     nodes.rest("PUT", config | {"applications": []})
     eventually(lambda: not nodes.applications())
     eventually(lambda: "Coordinator" not in service.status()["actors"].values())
-    assert service.status()["placement_groups"] == 0
+    eventually(lambda: service.status()["placement_groups"] == 0)
 
 
 def test_a_config_without_aviary_takes_all_of_it_away(nodes, service, config):

@@ -1,6 +1,7 @@
 import asyncio
 import subprocess
 
+import psutil
 import pytest
 
 from aviary.cluster import cpu_use, ray_private
@@ -10,6 +11,7 @@ from aviary.deployers.ray.coordinator.registry import Registry
 from aviary.deployers.ray.table import RouterReport
 from aviary.service.core import Service
 from tests.support.fake_workers import FakeWorker
+from tests.support.service import eventually
 
 
 def test_an_exception_in_the_watch_is_logged_and_the_watch_goes_on(monkeypatch, caplog):
@@ -51,6 +53,8 @@ def test_a_silent_router_is_killed_only_if_it_is_not_working(monkeypatch, comman
     monkeypatch.setattr(ray_private, "kill_replica", killed.append)
     with process:
         try:
+            if is_killed:  # Until it is asleep, it counts as working.
+                eventually(lambda: psutil.Process(process.pid).status() == psutil.STATUS_SLEEPING)
             asyncio.run(watch())
         finally:
             process.kill()

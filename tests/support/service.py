@@ -2,11 +2,12 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import cycle, islice
 from pathlib import Path
 
@@ -49,6 +50,25 @@ def is_running(pid):
     with suppress(psutil.NoSuchProcess):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     return False
+
+
+@contextmanager
+def stopped(pid):
+    """Keep a process stopped for the length of the block."""
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGCONT)
+
+
+def kill_all(processes):
+    """Kill processes and wait for their end. The death of one may end others before their turn."""
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+    eventually(lambda: not any(is_running(process.pid) for process in processes), period_s=0.01)
 
 
 def with_faults(step_delay_s=0.01, hurry_file=""):

@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from aviary.cluster.cpu_use import CpuUse, measure_cpu_use
@@ -18,7 +19,7 @@ from aviary.workers.messages import HEARTBEAT_S, Heartbeat
 from aviary.workers.watchdog import StallTimer
 from tests.support.engines import model_file
 from tests.support.fake_workers import FakeWorkers, on_a_loop
-from tests.support.service import Service
+from tests.support.service import Service, eventually
 
 ASLEEP, STARVED = CpuUse(), CpuUse(is_active=True, used=0.01)
 BUSY, COMPILING = CpuUse(is_active=True, used=1), CpuUse(is_active=True, used=1, allocates=True)
@@ -100,6 +101,7 @@ def test_a_child_that_works_counts_for_its_waiting_parent_only_if_asked():
         [sys.executable, "-c", code], stdout=subprocess.PIPE, start_new_session=True
     ) as parent:
         parent.stdout.readline()
+        eventually(lambda: psutil.Process(parent.pid).status() == psutil.STATUS_SLEEPING, period_s=0.01)
         alone = asyncio.run(measure_cpu_use(parent.pid))
         together = asyncio.run(measure_cpu_use(parent.pid, with_descendants=True))
         os.killpg(parent.pid, signal.SIGKILL)
