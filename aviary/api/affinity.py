@@ -17,10 +17,10 @@ class Affinity(NamedTuple):
 
 
 def affinity_of(request: Request) -> Affinity | None:
-    """Return the key by which a request is routed, or None for a short prompt with no session.
+    """Return the hash that sends related requests to one replica, for its prefix or LoRA cache.
 
-    It hashes the session if there is one, or else a conversation's opening turns, or a prompt's start.
-    An adapter on demand comes before those, since loading it again costs more than most prompts do.
+    It hashes the first that applies: an adapter that is loaded on demand, the session id, a chat's messages
+    before the first assistant turn, or the prompt's start. A short prompt with none of these gives None.
     """
     if split_adapter_id(request.adapter)[0]:
         return Affinity(blake2b(request.adapter.encode(), digest_size=16).digest(), has_history=True)
@@ -41,7 +41,7 @@ def affinity_of(request: Request) -> Affinity | None:
 
 
 def conversation_of(request: Request) -> bytes | None:
-    """Return the key of a request's conversation, or None for a plain prompt with no session."""
+    """Return the routing hash that a conversation's turns share, or None for a prompt with no session."""
     is_conversation = request.session or isinstance(request.prompts[0], Conversation)
     affinity = affinity_of(request) if is_conversation else None
     return affinity.key if affinity else None

@@ -71,7 +71,10 @@ class AnswerFiles:
         self._store, self._owner = store, owner
 
     def write(self, name: str, answer: SavedAnswer, given: SavedInput) -> None:
-        """Store an answer and its input. Items that earlier turns' files hold are linked to, not repeated."""
+        """Store a response under the id `name`, with its input items `given`.
+
+        Items that earlier turns' files already hold are linked to, not repeated.
+        """
         turn = given.bases[-1].turn + 1 if given.bases else 1
         merged = 1
         while turn % (merged * _TURNS_MERGED) == 0:
@@ -87,7 +90,7 @@ class AnswerFiles:
         return file.answer if file else None
 
     def read_input(self, name: str) -> SavedInput | None:
-        """Return all the items that an answer was given, or None if it is missing or deleted."""
+        """Return a stored response's input items, with earlier turns', or None if missing or deleted."""
         if not (file := self._read(name)):
             file = self._read_v1(name)
             return SavedInput(file.items) if file else None
@@ -104,10 +107,10 @@ class AnswerFiles:
         return SavedInput(items, (*file.bases, Base(name, file.turn, len(items))))
 
     def delete(self, name: str, checksum: str | None) -> None:
-        """Erase an answer's body now, and its input items once no later turn needs them.
+        """Erase a stored response's body now, and its input items once no later turn needs them.
 
-        An answer with a `checksum` leaves a tombstone, even if it had no file, so that resuming its stream
-        cannot bring it back.
+        `checksum` is that of a resumable stream's tokens. If given, a tombstone is left, even where there was
+        no file, so that resuming the stream cannot store the response again.
         """
         file = self._read(name)
         if file or checksum is not None:
@@ -118,7 +121,7 @@ class AnswerFiles:
         self._store.delete(self._path(name, _V1_FOLDER))
 
     def expire(self, name: str) -> None:
-        """Remove an expired file unless a later turn needs it, after dropping links left by a crash."""
+        """Remove an expired response's file, unless a later turn of its conversation needs its items."""
         for later in self._store.names(self._links_folder(name)):
             is_left_by_a_crash = age_s(later) > RETENTION_S and self._store.size(self._path(later)) is None
             if is_left_by_a_crash:
@@ -130,9 +133,9 @@ class AnswerFiles:
         return None
 
     def _link(self, base: str, name: str) -> bool:
-        """Write the link that keeps the file `base` for as long as the later turn `name` lasts.
+        """Record that the response `name` reuses the input items of `base`, so that their file is kept.
 
-        Return False, leaving no link, if `base` is missing, deleted or about to expire.
+        Return False, recording nothing, if `base` is missing, deleted or about to expire.
         """
         self._store.write(link := f"{self._links_folder(base)}/{name}", b"")
         if age_s(base) < RETENTION_S - _CLOCK_SKEW_S and (file := self._read(base)) and file.answer.body:
@@ -142,9 +145,9 @@ class AnswerFiles:
         return False
 
     def _collect_garbage(self, name: str) -> None:
-        """Remove a deleted or expired file that nothing needs, and then the bases that only it needed.
+        """Remove a deleted or expired response's file, unless a later turn needs its input items.
 
-        A tombstone stays in the place of an answer whose stream could still be resumed.
+        The same is then tried for its earlier turns. A tombstone stays while a stream could still be resumed.
         """
         while not self._store.names(self._links_folder(name)):
             file = self._read(name)
@@ -191,7 +194,7 @@ class AnswerFiles:
         return f"{folder}/{name}.{self._owner}"
 
     def _links_folder(self, name: str) -> str:
-        """Return the folder whose entries name the later turns that need the answer `name`."""
+        """Return the folder with an empty file for each later turn that reuses this response's items."""
         return self._path(name, f"{_FOLDER}/links")
 
 

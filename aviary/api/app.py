@@ -27,7 +27,7 @@ from aviary.service.backend import Backend
 
 
 def create_app(backend: Backend, service: ServiceConfig) -> FastAPI:
-    """Build the FastAPI app with every protocol's routes, its error handlers, the gate and CORS."""
+    """Build the FastAPI app with every protocol's routes, error handlers, auth middleware and CORS."""
     # FastAPI's documentation pages load scripts from a CDN.
     app = DescribedApp(title="Aviary", docs_url=None, redoc_url=None, redirect_slashes=False)
     modules = (completions, chat, fim, embeddings, rerank, audio, tokenize, models, usage, health)

@@ -37,7 +37,7 @@ class Archive:
     """Saves and loads one key's answers of one kind. Another key's answer is reported as missing."""
 
     def __init__(self, call: Call, prefix: str) -> None:
-        """Open the archive of the call's key. `prefix` begins this kind of answer's ids, as in "resp_"."""
+        """Open the stored responses of the request's API key whose ids begin with `prefix`, as "resp_"."""
         self._call, self._prefix, self._owner = call, prefix, owner_of(call.key)
 
     async def refuse_deleted(self) -> None:
@@ -48,10 +48,10 @@ class Archive:
     async def save(
         self, body: Json, given: SavedInput | None, progress: Progress | None, *, is_lasting: bool
     ) -> None:
-        """Store an answer and its input `given`: in the state if `is_lasting`, or else in memory.
+        """Save a response and its input `given`: on disk or S3 if `is_lasting`, else in memory for an hour.
 
-        Memory holds it for an hour. If a resumed stream ends again, the first copy stays, and Unavailable is
-        raised if their tokens differ.
+        `progress` is given for a resumable stream. If that was saved before, the first copy stays, and
+        Unavailable is raised if the tokens differ.
         """
         name, answer = body["id"], SavedAnswer(body, progress.checksum if progress else None)
         if progress and (first := await self._find_undeleted(name)):
@@ -67,7 +67,7 @@ class Archive:
             await self._call.backend.remember(self._owner, name, await encode_whole(answer._asdict()))
 
     async def load(self, name: str, param: str | None = None) -> Json:
-        """Return a saved answer's body, or raise NotFound, which names `param`."""
+        """Return the saved response with the id `name`, or raise NotFound for the request field `param`."""
         answer = await self._find(name)
         if not (answer and answer.body):
             raise _not_stored_error(name, param)
@@ -84,7 +84,7 @@ class Archive:
         raise _not_stored_error(name, param)
 
     async def delete(self, name: str) -> None:
-        """Delete an answer and its input from the state and from memory, or raise NotFound."""
+        """Delete a saved response and its input from storage and from memory, or raise NotFound."""
         answer = await self._find(name)
         if not (answer and answer.body):
             raise _not_stored_error(name, None)
@@ -93,7 +93,7 @@ class Archive:
             await self._call.backend.remember(self._owner, entry, None)
 
     async def _find(self, name: str) -> SavedAnswer | None:
-        """Return an answer from the state or else from memory, or None. A deleted one may lack a body."""
+        """Return a saved response from storage or else memory, or None. A deleted one's body is None."""
         if not self._may_exist(name):
             return None
         if stored := await asyncio.to_thread(lambda: self._files.read_answer(name)):

@@ -84,7 +84,7 @@ class Body(Section):
     @model_validator(mode="wrap")
     @classmethod
     def _refuse_many_mistakes(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
-        """Validate the body, and report a very large number of errors as one, since each is costly."""
+        """Validate the body, and raise one InvalidRequest in place of over 10,000 validation errors."""
         try:
             with gc_paused():  # Walking new objects again and again would double a large body's time.
                 return validate(data)
@@ -99,9 +99,9 @@ class Body(Section):
     @model_validator(mode="before")
     @classmethod
     def _screen(cls, data: Any) -> Any:
-        """Return the raw body without its nulls, its ignored fields and refused fields' no-op values.
+        """Drop a raw body's nulls, its IGNORED fields, and REFUSED fields whose value has no effect.
 
-        Other refused fields, and misspelt ones, get marker values, so that validation reports them all.
+        Other REFUSED fields, and misspelt ones, get marker values, so that validation reports them all.
         """
         if not isinstance(data, dict):
             return data
@@ -132,12 +132,12 @@ class Lenient(Section):
     PLACE: ClassVar[str] = ""  # This part's path in the body, which prefixes its fields in that header.
 
     def names_unknown_fields(self) -> bool:
-        """Return whether this part's unknown fields should be listed in the x-aviary-ignored header."""
+        """Return whether this nested object's unknown fields are listed in the x-aviary-ignored header."""
         return True
 
     @model_validator(mode="after")
     def _report_unknown_fields(self) -> Self:
-        """List this part's non-empty unknown fields in the x-aviary-ignored header."""
+        """List this nested object's non-empty unknown fields in the x-aviary-ignored header."""
         if self.model_extra and self.names_unknown_fields():
             given = (name for name, value in self.model_extra.items() if value not in (None, False, [], {}))
             leave_out(*(f"{self.PLACE}.{name}" for name in islice(given, _MAX_FIELDS)))

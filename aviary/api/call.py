@@ -31,7 +31,7 @@ class RunOutput:
     """Iterates over a run's deltas, metering each one and adding up the usage."""
 
     def __init__(self, run: Run, meter: Meter, progress: Progress | None = None) -> None:
-        """Wrap a started run. `progress` tracks the stream's position, if its events have ids."""
+        """Wrap a started model request. `meter` charges its tokens, and `progress` makes its event ids."""
         self.prepared, self.progress, self.counts = run.prepared, progress, run.counts
         self.completion_tokens = 0
         self._run, self._meter = run, meter
@@ -42,7 +42,7 @@ class RunOutput:
         return self._meter.cached_tokens
 
     async def __aiter__(self) -> AsyncIterator[tuple[int, Delta]]:
-        """Yield each job's index and delta, after counting the delta against the key's limits."""
+        """Yield each sequence's index and its new output, after charging the tokens to the API key."""
         deltas = self._run.deltas()
         async for index, delta in self.progress.follow(deltas) if self.progress else deltas:
             await self._meter.count(index, delta)
@@ -50,7 +50,7 @@ class RunOutput:
             yield index, delta
 
     async def whole(self) -> list[Delta]:
-        """Wait for the end, and return one delta for each job."""
+        """Wait for the request to finish, and return each sequence's whole output as one delta."""
         wholes = [Delta() for _ in self.prepared.jobs]
         async for index, delta in self:
             wholes[index].extend(delta)
@@ -82,11 +82,11 @@ class Call:
 
     @property
     def created(self) -> int:
-        """The response's creation time, which its id begins with."""
+        """The response's creation time in Unix seconds, read from the start of its id."""
         return int(self.answer_id[:8], 16)
 
     def may_use(self, name: str) -> bool:
-        """Return whether the key may use this model, adapter or alias."""
+        """Return whether the request's API key may use this model, adapter or alias."""
         allowlists = self.key.allowlists if self.key else []
         if not allowlists or name in self._behind_aliases:
             return True
@@ -95,11 +95,11 @@ class Call:
         return all(name in allowed or wildcard in allowed for allowed in allowlists)
 
     def models(self) -> list[ModelCard]:
-        """Return the cards of the models that the key may use."""
+        """Return the cards of the models and adapters that the request's API key may use."""
         return [card for card in self.backend.models().values() if self.may_use(card.id)]
 
     def aliases(self) -> dict[str, dict[str, float]]:
-        """Return the aliases that the key may use, with their traffic shares."""
+        """Return the aliases that the API key may use, as {alias: {model id: traffic share}}."""
         return {name: shares for name, shares in list_aliases(self.backend).items() if self.may_use(name)}
 
     def model(self, name: str, request: Request | None = None) -> ModelCard:
@@ -137,17 +137,18 @@ class Call:
         return [cards[name] for name in dict.fromkeys(names) if name in cards and name != card.id]
 
     def _routing_key(self, request: Request | None) -> bytes:
-        """Return the key that picks one of an alias's models: the conversation's, or the answer's id."""
+        """Return the bytes that pick one of an alias's models: the conversation's hash or the response id."""
         return (conversation_of(request) if request else None) or self.answer_id.encode()
 
     def ignore(self, *names: str) -> None:
-        """Report parameters as ignored, in the response's headers."""
+        """List these request parameters in the x-aviary-ignored response header."""
         note_ignored(self.headers, names)
 
     async def admit(self, model: str, request: Request | None = None) -> ModelCard:
-        """Return the model's card, and count the request against its key's limits, once for each call.
+        """Resolve a model name to its card, and check the API key's rate limits and budget.
 
-        Raise if the model is unknown or a limit is reached. Call this before any work.
+        Raise if the model is unknown or a limit is reached. Only an HTTP request's first call is counted, and
+        adds the rate limit headers. Call this before any work.
         """
         card = self.model(model, request)
         annotate(model=card.id)
@@ -178,10 +179,10 @@ class Call:
         return len(await self.backend.tokenize(card.id, conversation, True))
 
     async def start(self, model: str, request: Request, *, is_stream: bool = False) -> RunOutput:
-        """Admit a request, start it on its model or on a fallback, and return its metered output.
+        """Check the API key's limits, start a request on its model or a fallback, and return its output.
 
-        Its images are fetched first, and a stream with Last-Event-ID is resumed. `served` and the response's
-        headers are set. A stream's output has a `progress` if its events are to have ids.
+        This fetches the images, resumes a stream from Last-Event-ID, adds response headers, and sets `served`
+        to the model name that the response should give.
         """
         card, key, position = await self.admit(model, request), self.key, self.position
         has_ids = is_stream and self.wants_ids and len(request.prompts) * request.choices <= MAX_ID_JOBS
@@ -216,7 +217,7 @@ class Call:
     async def _start_or_fall_back(
         self, candidates: list[ModelCard], request: Request
     ) -> tuple[ModelCard, Run, Meter]:
-        """Start on the first healthy candidate that accepts, and return its card, the run and the meter.
+        """Start on the first healthy model that accepts, and return its card, the run and its usage meter.
 
         If none is healthy, wait for the first.
         """
@@ -234,7 +235,7 @@ class Call:
             return await self._start_on(now, request)
 
     async def _start_on(self, card: ModelCard, request: Request) -> tuple[ModelCard, Run, Meter]:
-        """Start a run on one model and meter its prompt. Return the card, the run and the meter.
+        """Start a request on one model and charge for its prompt. Return the card, run and usage meter.
 
         The run and the meter are closed when the HTTP request ends.
         """

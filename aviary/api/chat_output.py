@@ -23,7 +23,10 @@ class Usage(NamedTuple):
 
     @classmethod
     def of(cls, run: RunOutput, reasoning: int = 0) -> "Usage":
-        """Return a run's usage. A remote model's counts come from its upstream, `reasoning` included."""
+        """Return a request's token counts so far, where `reasoning` is the number of reasoning tokens.
+
+        A remote model's own counts replace them all.
+        """
         if counts := run.counts:
             return cls(counts.prompt, counts.cached, counts.completion, counts.reasoning)
         return cls(run.prepared.prompt_tokens, run.cached_tokens, run.completion_tokens, reasoning)
@@ -77,7 +80,7 @@ class ChatOutput:
         return wholes
 
     def _compare_with_prediction(self, choice: int, delta: Delta) -> None:
-        """Collect a choice's tokens, and at its end count how many predicted ones it accepted."""
+        """Collect a choice's tokens, and at its end count those that match the request's `prediction`."""
         self._tokens[choice] += delta.tokens
         if delta.finish:
             self._predicted += len(self._prediction)

@@ -14,9 +14,9 @@ _FORM_BYTES = 1 << 16  # The allowance for everything in a form except its file.
 
 @asynccontextmanager
 async def read_form(request: Request, limit: int, needed: str) -> AsyncIterator[tuple[FormData, UploadFile]]:
-    """Parse a multipart form, and yield it with its file of at most `limit` bytes.
+    """Parse a multipart form, and yield it with its file. Raise BodyTooLarge past `limit` bytes of file.
 
-    `needed` names its other required field, for the error message.
+    `needed` names the form's other required field, for error messages.
     """
     too_large = BodyTooLarge(f"The file is larger than the limit of {limit:,} bytes. Split it.", param="file")
 

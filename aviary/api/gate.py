@@ -123,13 +123,16 @@ class Gate:
     async def _run_while_connected(
         self, scope: Scope, receive: Receive, send: Send, *, has_body: bool = False
     ) -> None:
-        """Run the route, and cancel it if the client leaves. With `has_body`, it first reads its own body."""
+        """Run the route, and cancel it if the client disconnects.
+
+        `has_body` means that the request body is still unread, and that the route reads it itself.
+        """
         body_is_read = asyncio.Event()
         if not has_body:
             body_is_read.set()
 
         async def receive_body() -> Message:
-            """Pass the body on to the route, and then block, leaving disconnects to the watcher."""
+            """Return the request body's next ASGI message, or block for ever once the body has been read."""
             if body_is_read.is_set():
                 return await asyncio.Future()
             message = await receive()

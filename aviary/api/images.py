@@ -19,7 +19,10 @@ async def fetch_images(
     open_file: Callable[[str], IO[bytes]] | None,
     param: str,
 ) -> Conversation:
-    """Return the conversation with its uploaded and linked images replaced by their bytes."""
+    """Return the conversation with its uploaded and linked images replaced by their bytes.
+
+    Only URLs on `hosts` are allowed. `open_file` opens an upload by id. Errors name the field `param`.
+    """
     sources = {each for message in conversation.messages for each in message.get("images", {}).values()}
     named = [each for each in sources if isinstance(each, str) and each[:5].lower() != "data:"]
     if not named:

@@ -31,7 +31,7 @@ class Keyring:
         self._by_digest: dict[bytes, ApiKey] = {}
 
     def keys(self, directory: Directory) -> Mapping[bytes, ApiKey] | None:
-        """Return the keys in force by their digests, or None if the service asks for no key."""
+        """Return the valid API keys by their SHA-256 digests, or None if the service requires no key."""
         if not (directory.is_guarded or self._service.has_keys):
             return None
         if directory.keys is not self._indexed:

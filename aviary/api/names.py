@@ -8,7 +8,7 @@ from aviary.service.backend import Backend
 
 
 def list_aliases(backend: Backend) -> dict[str, dict[str, float]]:
-    """Return each alias's traffic shares, for those of its models that are being served."""
+    """Return {alias: {model id: traffic share}}, leaving out the models that are not being served."""
     configs = [card.config for card in backend.models().values() if not card.parent]
     return backend.directory.serving_aliases(configs)
 

@@ -26,13 +26,13 @@ class DescribedApp(FastAPI):
 
 @cache
 def read_parameter_groups() -> dict[str, dict[str, Any]]:
-    """Return each group of parameters by its title, with its routes and its descriptions."""
+    """Load parameters.yaml, which maps each group's title to its routes and parameter descriptions."""
     groups: dict[str, dict[str, Any]] = yaml.safe_load((files("aviary.api") / "parameters.yaml").read_bytes())
     return groups
 
 
 def find_bodies(document: Schema, group: dict[str, Any]) -> Iterator[tuple[str, Schema]]:
-    """Yield each route of a group, with the schema of the object that holds the group's parameters."""
+    """Yield each route of a parameters.yaml group, with the OpenAPI schema that holds its parameters."""
 
     def resolve(reference: Schema) -> Schema:
         """Return the schema that a `$ref` points to."""

@@ -17,9 +17,10 @@ _PORT = re.compile(r":\d*$")
 
 
 def check_host_and_origin(headers: Headers, service: ServiceConfig, *, is_change: bool) -> None:
-    """Raise Forbidden for an unknown Host name, or for a change that another origin's page sends.
+    """Raise Forbidden for an unknown Host name or, if `is_change`, for an Origin that is not allowed.
 
-    This guards a service without keys against DNS rebinding and cross-site requests.
+    This guards a service without API keys against DNS rebinding and cross-site requests. `is_change` means
+    any method but GET and HEAD.
     """
     host = headers.get("host", "").lower()
     if not (service.allow_anonymous or _is_own_name(_hostname(host), service)):

@@ -47,13 +47,13 @@ class RequestRecord:
 
     @property
     def outcome(self) -> str:
-        """The request's outcome label: its error, its first unsuccessful run's, or its status's."""
+        """The request's outcome for logs: "ok", "cancelled", or the code of its first error."""
         failures = (run.outcome or CANCELLED for run in self.runs if run.outcome != OK)
         return self.error or next(failures, None) or _outcome_of_status(self.status or 0)
 
 
 def _outcome_of_status(status: int) -> str:
-    """Return the outcome label of an answer that raised no error, such as a failed health check."""
+    """Return "ok" or an error code for the HTTP status of a response that raised no exception."""
     if status == Unavailable.status:
         return str(Unavailable.code)
     return "invalid_value" if status >= 400 else OK
@@ -63,7 +63,7 @@ current_request: ContextVar[RequestRecord | None] = ContextVar("current_request"
 
 
 def annotate(**fields: str | None) -> None:
-    """Set fields of the current request's record, if it is being observed."""
+    """Set fields of the current request's log record, such as `model`. Do nothing if it has no record."""
     if record := current_request.get():
         for name, value in fields.items():
             setattr(record, name, value)

@@ -14,7 +14,7 @@ from aviary.api.notices import reporting_ignored
 
 
 async def _current_call(request: Request) -> Call:
-    """Return the `Call` that the gate attached to this request."""
+    """Return the request's context (API key, parsed body, response headers), which middleware attached."""
     call: Call = request.scope["aviary.call"]
     return call
 
@@ -30,13 +30,13 @@ class _ParsedRequest(Request):
         return b"{}"
 
     async def json(self) -> Any:
-        """Return the body that the gate parsed."""
+        """Return the JSON body, which the `Gate` middleware has already parsed."""
         return (await _current_call(self)).body
 
 
 class _ParsedRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        """Wrap FastAPI's handler, so that it uses the gate's parsed body and reports ignored fields."""
+        """Wrap FastAPI's handler to use the body that middleware parsed, and to report ignored fields."""
         handle = super().get_route_handler()
         hints = get_type_hints(self.endpoint)
         kind = hints.get("body")
@@ -69,5 +69,5 @@ def _validate(body_type: type[Body], fields: dict[str, Any]) -> Body:
 
 
 def new_router() -> APIRouter:
-    """Return a router whose routes take their JSON body from the gate."""
+    """Return a FastAPI router whose routes use the JSON body that the `Gate` middleware has parsed."""
     return APIRouter(route_class=_ParsedRoute)

@@ -51,9 +51,9 @@ class HttpServer(uvicorn.Server):
         await self.ending.wait()
 
     async def give_notice(self, seconds: float) -> None:
-        """Begin to fail probes and to close each connection after its next answer, and wait `seconds`.
+        """Begin to drain for shutdown, and wait `seconds` for load balancers to notice.
 
-        Requests are still served, and the server stays in this state afterwards.
+        From now on, health checks get a 503, and other requests are served with `Connection: close`.
         """
         self._is_leaving = True
         await asyncio.sleep(seconds)
@@ -74,9 +74,10 @@ class HttpServer(uvicorn.Server):
             connection.shutdown()  # An idle one closes now, and a busy one after its answer.
 
     async def _accept_backlog(self) -> None:
-        """Let the loop take up the connections that wait at the listener, which closing it would drop.
+        """Wait until the listening socket's backlog has been accepted, since closing it would drop that.
 
-        asyncio accepts a connection in one turn and sets it up in the next, so this waits for two empty ones.
+        asyncio accepts a connection in one loop iteration and sets it up in the next, so the backlog must be
+        seen empty twice in a row.
         """
         with selectors.DefaultSelector() as waiting:
             waiting.register(self._listener, selectors.EVENT_READ)
@@ -89,7 +90,7 @@ class HttpServer(uvicorn.Server):
                 await asyncio.sleep(0)
 
     async def _handle_request(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Run the app. While the server is leaving, fail probes and close connections after answering."""
+        """Run the ASGI app. During shutdown, fail health checks and close connections after answering."""
         if not self._is_leaving or scope["type"] != "http":
             return await self._app(scope, receive, send)
 

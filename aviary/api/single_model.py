@@ -51,15 +51,15 @@ def with_adapter(call: Call, card: ModelCard, adapter: str | None, param: str) -
 
 
 def file_sampling(card: ModelCard) -> dict[str, Any]:
-    """Return the sampling defaults that the model file sets."""
+    """Return the sampling defaults in the model's YAML file, under `generate_kwargs`."""
     return card.config.engine_config.generation.generate_kwargs.model_dump(exclude_none=True)
 
 
 def choose_sampling(card: ModelCard, given: dict[str, Any], *, at_random: bool) -> SamplingDefaults:
-    """Return the sampling settings for a request: `given`, over neutral defaults.
+    """Return a TGI or JetStream request's sampling settings, with the checkpoint's defaults turned off.
 
-    Settings in the model file get no default here, since the engine applies them. Without `at_random`, the
-    default is greedy.
+    `given` comes first, and then the model's YAML file. The temperature defaults to 0 (greedy), or with
+    `at_random` to the file's or 1.
     """
     in_file = file_sampling(card)
     defaults: dict[str, Any] = {name: value for name, value in _NEUTRAL.items() if name not in in_file}

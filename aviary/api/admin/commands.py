@@ -42,7 +42,7 @@ class Sender:
         self._actor = f"{source}, as {x_aviary_actor}" if x_aviary_actor else source
 
     async def __call__(self, command: Command[Result]) -> Result:
-        """Run a command on the service, and raise its failure with an HTTP status."""
+        """Run an admin command and return its result. Setup and storage errors are raised as HTTP errors."""
         try:
             return await self._backend.control(command, self._actor)
         except AviaryError as error:

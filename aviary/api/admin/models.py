@@ -153,7 +153,7 @@ async def _describe_model(model_id: str, send: Send) -> Json:
 
 
 def _respond(applied: Applied) -> Response:
-    """Return the outcomes as JSON. If a part failed, add the usual error, and use its status."""
+    """Return the results of applying model files as JSON, with an error and its status if any failed."""
     try:
         applied.raise_failure()
     except AviaryError as failure:

@@ -67,7 +67,7 @@ class Block(Lenient):
     @model_validator(mode="before")
     @classmethod
     def _extract_record(cls, given: Any) -> Any:
-        """Move content that is not made of blocks into `record`, which the model is shown as JSON."""
+        """Move a hosted tool's result or a browser's state into `record`, to show the model as JSON."""
         kind = str(given.get("type")) if isinstance(given, dict) else ""
         if kind == "browser_state":
             state = dict.fromkeys(("tabs", "state_changes"))
@@ -157,9 +157,9 @@ def _describe_record(record: Any) -> str:
 
 
 def _readable(value: Any) -> Any:
-    """Return a record without its nulls, its binary data and the fields encrypted for Anthropic.
+    """Return a JSON value without its nulls, its base64 data and its `encrypted_*` fields.
 
-    The binary and encrypted fields are reported as ignored.
+    The base64 and encrypted fields are reported as ignored.
     """
     if isinstance(value, list):
         return list(map(_readable, value))
@@ -192,7 +192,10 @@ class History:
     """Converts Anthropic turns to chat messages, and applies their tool changes to `toolbox`."""
 
     def __init__(self, turns: Sequence[Turn], toolbox: Toolbox) -> None:
-        """Convert all the turns. The result is in `messages` and `effort`."""
+        """Convert Anthropic turns to the chat `messages`, and find the next answer's reasoning `effort`.
+
+        Tools that the turns add or remove are applied to `toolbox`.
+        """
         self.messages: list[Json] = []
         self.effort: Effort | None = None  # The reasoning effort set for the next answer.
         self._toolbox = toolbox
@@ -244,7 +247,7 @@ class History:
         self._toolbox.change(block.tool, is_added=block.type == "tool_addition")
 
     def _read_compaction(self, block: Block, param: str) -> None:
-        """Apply the block's tool changes, and replace the messages so far with its summary, if any."""
+        """Replace the messages so far with a `compaction` block's summary, and apply its tool changes."""
         for index, change in enumerate(block.tool_changes or ()):
             self._change_tools(change, f"{param}.tool_changes[{index}]")
         if summary := text_of(block.content, f"{param}.content"):

@@ -73,7 +73,7 @@ class MessageBuilder:
         }
 
     def _add_part(self, part: Part) -> Iterator[Json]:
-        """Add a part to the last content block or to a new one, and yield the events for it."""
+        """Add a piece of text, reasoning or a tool call to the message, and yield its stream events."""
         if part.kind == "arguments":
             self._arguments += part.text
             yield self._delta_event(type="input_json_delta", partial_json=part.text)

@@ -43,7 +43,7 @@ async def create_message(body: MessagesBody, call: CurrentCall) -> Response:
     builder = MessageBuilder(PREFIX + call.answer_id, call.served, output)
 
     async def events() -> AsyncIterator[Json]:
-        """Yield the message's events, and save its thread just before the last one."""
+        """Yield the stream events. If the request has a `thread`, save it just before `message_stop`."""
         async for event in builder.events():
             if held and event["type"] == "message_stop":  # Saved before the client can continue it.
                 await Archive(call, PREFIX).save(builder.message, held, output.progress, is_lasting=False)

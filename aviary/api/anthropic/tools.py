@@ -40,7 +40,7 @@ class MessagesTool(Lenient):
 
     @property
     def is_for_the_client(self) -> bool:
-        """Whether the model calls it and the client runs it. The others would need Anthropic's servers."""
+        """Whether this is a tool that the client runs, and not one that needs Anthropic's servers."""
         return "direct" in (self.allowed_callers or ["direct"]) and (
             self.type == "custom" or bool(self.built_in)
         )
@@ -94,7 +94,7 @@ class Toolbox:
             self._add(tool)
 
     def change(self, change: ToolChange, *, is_added: bool) -> None:
-        """Apply a turn's addition or removal of a tool."""
+        """Add or remove a tool, as a `tool_addition` or `tool_removal` content block asks."""
         if change.definition and is_added:
             self._add(change.definition)
         elif change.type != "tool_reference":

@@ -31,7 +31,7 @@ Document = Json | list[Json] | LazyArray
 
 
 def _encoder(on_lazy: Callable[[LazyArray], object] | None = None) -> Callable[[Any], str]:
-    """Return a compact JSON encoding function. `on_lazy` gives a stand-in for each `LazyArray`."""
+    """Return a compact JSON encoding function. `on_lazy` returns what to write for each `LazyArray`."""
     # ASCII only: line-based clients would break an event at a raw U+2028 or U+0085.
     return json.JSONEncoder(
         separators=(",", ":"), allow_nan=False, check_circular=False, default=on_lazy
@@ -89,7 +89,7 @@ async def _yielding_to_loop(pieces: Iterable[bytes]) -> AsyncIterator[bytes]:
 
 
 async def encode_whole(body: Json) -> bytes:
-    """Encode a body as JSON, and yield to the event loop between its pieces."""
+    """Encode a body as JSON bytes, letting other tasks run while a large one is encoded."""
     return b"".join([piece async for piece in _yielding_to_loop(encode_pieces(body))])
 
 

@@ -43,9 +43,10 @@ class EventStream(Response):
         *,
         skipped: int = 0,
     ) -> None:
-        """Create the stream. With `progress`, events get ids, and those already delivered are skipped.
+        """Create a response that streams `events`, with a keep-alive every `keep_alive_s` seconds.
 
-        Without `progress`, `skipped` is the number of events that the caller has left out.
+        With `progress`, events get SSE ids, and those that a resuming client already has are skipped. Without
+        it, `sequence_number` starts at `skipped`.
         """
         self.status_code, self.background = 200, None
         self.media_type = "application/x-ndjson" if framing.is_json_lines else "text/event-stream"
@@ -57,7 +58,7 @@ class EventStream(Response):
         self._is_mid_event = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Send the stream to the client, with keep-alives while it is silent."""
+        """Send the events to the client as they come, with periodic keep-alives."""
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
         watcher = asyncio.create_task(self._watch(send, asyncio.current_task()))
         try:
@@ -73,7 +74,7 @@ class EventStream(Response):
         await send({"type": "http.response.body", "body": b""})
 
     async def _pieces(self) -> AsyncIterator[bytes]:
-        """Yield the encoded events that the client lacks, and then the ending or the error events."""
+        """Yield the encoded events that the client lacks, then the protocol's terminator or error events."""
         try:
             async for event in self._events:
                 id_line = self._progress.id_line() if self._progress else ""

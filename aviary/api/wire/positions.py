@@ -40,12 +40,15 @@ class Place(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "Place":
-        """Parse `TOKENS-CHARACTERS`, where a final `e` means that the job has ended."""
+        """Parse one sequence's offset in an SSE event id: `TOKENS-CHARACTERS`, then `e` if it finished."""
         tokens, characters = map(int, text.removesuffix("e").split("-"))
         return cls(tokens, characters, text.endswith("e"))
 
     def is_within(self, whole: Delta) -> bool:
-        """Return whether a job's output so far reaches this place."""
+        """Return whether `whole`, a sequence's output so far, reaches this token and character offset.
+
+        If this offset marks the sequence's end, `whole` must have finished too.
+        """
         has_text = self.tokens <= len(whole.tokens) and self.characters <= len(whole.text)
         return has_text and (whole.finish is not None or not self.has_ended)
 
@@ -79,14 +82,14 @@ class StreamPosition(NamedTuple):
         )  # fmt: skip
 
     def belongs_to(self, prompts: str, body: str, jobs: int) -> bool:
-        """Tell whether this is a position in the stream of a request with these checksums."""
+        """Return whether this event id is from a request with these checksums and `jobs` sequences."""
         return self.prompts == prompts and self.body in (None, body) and self.job < len(self.places) == jobs
 
     @property
     def seen(self) -> tuple[int, ...]:
-        """How many tokens of each job to replay.
+        """How many tokens of each sequence the engine must replay to resume the stream.
 
-        An ended job draws its last token again, since the engine ends a job only at a draw.
+        A finished sequence's last token is left out, since the engine finishes one only on sampling a token.
         """
         return tuple(max(place.tokens - place.has_ended, 0) for place in self.places)
 
@@ -107,9 +110,10 @@ class Progress:
     def __init__(
         self, stream: str, replica: str, prepared: Prepared, body: Any, position: StreamPosition | None
     ) -> None:
-        """Start tracking the stream with the id `stream`, which resumes from `position` if given.
+        """Start making SSE event ids for the response with the id `stream`, which `replica` generates.
 
-        Raise InvalidRequest if that position belongs to another request `body` or to other prompts.
+        `position` is the Last-Event-ID to resume from, if any. Raise InvalidRequest if it came from another
+        request `body` or other prompts.
         """
         jobs = prepared.jobs
         prompts = f"{reduce(_extend_checksum, (job.prompt for job in jobs if not job.choice), 0) & 0xFFFF:x}"
@@ -128,11 +132,11 @@ class Progress:
 
     @property
     def checksum(self) -> str:
-        """The checksum of all the tokens so far."""
+        """The checksum of the tokens generated so far, in hex, to check that a resumed stream matches."""
         return f"{self._checksum:x}"
 
     def id_line(self) -> str | None:
-        """Count the next event, and return its `id:` line, or None if the client has had that event."""
+        """Count the next SSE event and return its `id:` line, or None if a resuming client already has it."""
         self._events += 1
         if self._events <= self._left_out:
             return None
@@ -140,7 +144,10 @@ class Progress:
         return f"{self._line}.{self._events}.{self.total}\n"
 
     async def follow(self, deltas: AsyncIterator[tuple[int, Delta]]) -> AsyncIterator[tuple[int, Delta]]:
-        """Yield the deltas, and update the position. A resumed stream first replays up to its old one."""
+        """Pass on each (sequence index, delta), tracking the offsets that go into SSE event ids.
+
+        A resumed stream's output is first checked against Last-Event-ID. Raise Unavailable if it differs.
+        """
         if self._position and self._left_out == math.inf:
             for index, delta, left_out in await self._catch_up(self._position, deltas):
                 self._advance(index, delta, left_out)
@@ -150,7 +157,10 @@ class Progress:
             yield index, delta
 
     def _advance(self, index: int, delta: Delta, left_out: float) -> None:
-        """Move job `index` past a delta. The client has already had `left_out` of its events."""
+        """Add a delta to the offsets and checksum of sequence `index`, for the SSE event ids that follow.
+
+        The delta's first `left_out` events will be skipped, since a resuming client already has them.
+        """
         tokens = self._tokens[index] = self._tokens[index] + len(delta.tokens)
         characters = self._characters[index] = self._characters[index] + len(delta.text)
         checksum = _extend_checksum(self._checksums[index], delta.tokens)
@@ -163,16 +173,16 @@ class Progress:
         self._line, self._events, self._left_out = self._id_prefix(index, before), 0, left_out
 
     def _id_prefix(self, job: int, before: str) -> str:
-        """Return the `id:` line up to its event counts, for a delta of `job` that began at `before`."""
+        """Return the start of an SSE `id:` line, for a delta of sequence `job` from the offset `before`."""
         return f"{self._head}.{self._checksum:x}.{job}.{before}.{'_'.join(self._places)}"
 
     async def _catch_up(
         self, position: StreamPosition, deltas: AsyncIterator[tuple[int, Delta]]
     ) -> list[tuple[int, Delta, float]]:
-        """Read up to the client's position, and return that output, cut as the first stream was cut.
+        """Read a resumed stream's output up to `position`, and split it where the first stream did.
 
-        Each item is a job's index, a delta, and how many of its events the client has had (infinity for all).
-        Raise Unavailable if the tokens differ from the first stream's.
+        Each item is a sequence's index, a delta, and how many of its events the client already has (infinity
+        for all). Raise Unavailable if the tokens differ from the first stream's.
         """
         wholes = [Delta() for _ in position.places]
         async for index, delta in deltas:
@@ -195,7 +205,7 @@ class Progress:
 
 
 def _take(whole: Delta, place: Place) -> Delta:
-    """Remove a job's output up to `place` from `whole`, in place, and return it as a delta."""
+    """Remove a sequence's output up to the offset `place` from `whole`, and return the removed part."""
     if not any(place):
         return Delta()
     head = replace(whole, tokens=whole.tokens[: place.tokens], logprobs=whole.logprobs[: place.tokens])
