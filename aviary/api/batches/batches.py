@@ -60,7 +60,7 @@ def batch_routes(files: StoredFiles, batches: StoredBatches, wake_runner: Callab
     router = new_router()
 
     def describe(owner: str, name: str) -> Json:
-        """Return OpenAI's object for the owner's batch `name`, and requeue it if its entry was lost."""
+        """Return OpenAI's object for a batch, and queue it again if it is unfinished and not queued."""
         return batches.read_and_requeue(owner, name).shown
 
     @router.post("/v1/batches", dependencies=[Depends(_check_budget)])
@@ -123,9 +123,9 @@ def _new_batch(owner: str, name: str, body: BatchBody) -> StoredBatch:
 
 
 def _inspect_input(batch: StoredBatch, content: IO[bytes], call: Call) -> list[Json]:
-    """Set the batch's row count, and its model from the first usable row of its input.
+    """Set the batch's request count, and its model from the first usable line of its input file.
 
-    Return the errors that fail the batch if the file is empty, too long or has no usable row, or else [].
+    Return the errors that fail the batch if the file is empty, too long or has no usable line, or else [].
     """
     limit, errors = call.service.max_body_bytes, list[Json]()
     lines = Counter(map(attrgetter("is_blank"), islice(read_lines(content, limit), MAX_LINES + 1)))

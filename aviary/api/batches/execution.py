@@ -54,7 +54,10 @@ class Execution:
         service: ServiceConfig,
         key: ApiKey | None,
     ) -> None:
-        """Prepare to run a batch. `holder` names this router in the lease, and `key` is the owner's."""
+        """Prepare to run a batch as the API key `key`, without that key's rate limits.
+
+        `holder` is this process's id in the batch's lease, which keeps other API servers from running it.
+        """
         self._batch, self._holder, self._files, self._batches = batch, holder, files, batches
         self._backend, self._service = backend, service
         # Rate limits are for live requests, which a batch would otherwise lock out.
@@ -95,7 +98,7 @@ class Execution:
             work.cancel()
 
     def _check_lease(self, *, may_take: bool = False) -> None:
-        """Raise _LeaseLost unless this router holds the lease, or with `may_take` it has lapsed."""
+        """Raise _LeaseLost unless this process holds the batch's lease. `may_take` accepts a lapsed one."""
         lease = self._batches.lease(self._batch.owner, self._batch.id)
         if not lease or not (lease.holder == self._holder or (may_take and lease.until <= time.time())):
             raise _LeaseLost
@@ -110,7 +113,7 @@ class Execution:
         self._batches.set_lease(self._batch, Lease(self._holder, until))
 
     async def _work(self) -> None:
-        """Open the journal, answer the unfinished rows, and write the results and the final status."""
+        """Run the batch's requests that have no saved result, then write its result files and status."""
         self._journal = await asyncio.to_thread(Journal, self._batches.store, self._batch.work("parts"))
         for name in self._journal.damaged_parts:
             logger.error("%s in the state is damaged. The rows that it lost are answered again.", name)
@@ -132,14 +135,17 @@ class Execution:
         return self._journal.rows < int(self._batch.shown["request_counts"]["total"])
 
     def _unfinished_rows(self) -> Iterator[Row]:
-        """Yield the input's rows that have no result in the journal."""
+        """Yield the requests in the batch's input file that have no result yet."""
         with self._batches.open_input(self._batch) as content:
             entries = read_entries(read_lines(content, self._service.max_body_bytes))
             rows = read_requests(entries, self._batch.shown["endpoint"])
             yield from filter(lambda row: row.position not in self._journal, rows)
 
     async def _answer_all(self) -> None:
-        """Answer the unfinished rows, saving them as they come, until the batch is cancelled or expires."""
+        """Run the batch's remaining requests until all are done, or it is cancelled or expires.
+
+        Results are saved periodically and at the end. Raise StorageFull if the disk is nearly full.
+        """
         await asyncio.to_thread(self._files.check_free_space)
         await self._resize_window()
         feeding = asyncio.create_task(self._feed(self._unfinished_rows()))
@@ -178,7 +184,7 @@ class Execution:
                 self._window = min(max(settings.max_ongoing_requests // 2, 1), _MAX_REMOTE_ROWS)
 
     async def _feed(self, rows: Iterator[Row]) -> None:
-        """Answer the rows concurrently, within the window and the limit on bytes in flight."""
+        """Run the batch's requests concurrently, within the limits on their number and bytes in flight."""
         running: dict[asyncio.Task[None], int] = {}  # Each row's task, with the row's bytes.
         bytes_in_flight = 0
         try:
@@ -195,9 +201,9 @@ class Execution:
             raise errors.exceptions[0] from None
 
     async def _answer(self, row: Row) -> None:
-        """Answer a row and add its result to the journal, retrying while its error is transient.
+        """Run one of the batch's requests and record its result, retrying after transient errors.
 
-        Only upstream failures have a limit on their tries.
+        Retries are unlimited, except for a remote model's failures.
         """
         failures = 0
         while True:
@@ -209,7 +215,7 @@ class Execution:
             await asyncio.sleep(random.uniform(1, 3) * 2 ** max(failures - 1, 0))
 
     def _is_transient(self, outcome: Outcome) -> bool:
-        """Return whether a row's outcome is an error that may pass, so that the row is retried."""
+        """Return whether a request's result is a temporary error, such as overload, and so is retried."""
         if isinstance(outcome, ModelNotFound):  # A batch waits for its own model, and for no other.
             return self._batch.shown["model"] not in {*self._backend.models(), *list_aliases(self._backend)}
         return isinstance(outcome, BudgetHeld | Overloaded | Unavailable)
@@ -237,9 +243,10 @@ class Execution:
         self._batches.save(self._batch)
 
     def _settle_rows(self) -> str:
-        """Return the batch's final status: "cancelled", "completed" or "expired".
+        """Decide a stopped batch's final status, and return it: "cancelled", "completed" or "expired".
 
-        A completed batch enters `finalizing`. An expired one's unfinished rows get errors in the journal.
+        A completed batch is set to `finalizing`. An expired one's unfinished requests each get an error
+        result.
         """
         if self._batch.shown["status"] == "cancelling":
             return "cancelled"

@@ -24,13 +24,16 @@ _REPAIRED_AT_ONCE = 256
 
 
 def _to_entry(digits: str, order: Order) -> str:
-    """Return the entry's path for an id's hex digits, which are inverted for descending order."""
+    """Return the relative path at which a file or batch id's hex digits are indexed.
+
+    For "desc" the digits are inverted, so that a listing by name gives the newest first.
+    """
     digits = digits.translate(_INVERTED) if order == "desc" else digits
     return f"{digits[:4]}/{digits[4:7]}/{digits[7:]}"
 
 
 def _to_digits(entry: str, order: Order) -> str:
-    """Return the hex digits of the id that an entry's path stands for. It undoes `_to_entry`."""
+    """Return the hex digits of the file or batch id that is indexed at the relative path `entry`."""
     digits = entry.replace("/", "")
     return digits.translate(_INVERTED) if order == "desc" else digits
 
@@ -45,30 +48,32 @@ class Index:
         orders: Sequence[Order],
         read_group: Callable[[str, str], str | None],
     ) -> None:
-        """Index `records` under each of `groups`, in each of `orders`.
+        """Open the index that lists file or batch `records` by page, in each of `orders`.
 
-        `read_group` returns a record's group from its owner and id, or None if it cannot be read.
+        `groups` are the values that a list can filter by, such as file purposes. `read_group(owner, id)`
+        returns a record's, or None if the record cannot be read.
         """
         self.records, self._store = records, records.store
         self._groups, self._orders, self._read_group = groups, orders, read_group
         self._repairing: dict[str, threading.Lock] = {}  # By owner.
 
     def add(self, owner: str, name: str, group: str) -> None:
-        """Index a record that has just been written. An owner's first record completes its index."""
+        """Index a new file or batch under `group`. If it is the owner's first, mark the index complete."""
         self._add_entries(owner, name, group)
         if not self._is_complete(owner) and self.records.ids(owner, limit=2) == [name]:
             self._mark_complete(owner)
 
     def remove(self, owner: str, name: str, group: str | None) -> None:
-        """Remove a record's entries, from every group if its own is not known."""
+        """Remove a file or batch from the index, under `group` (a file's purpose), or all if None."""
         for each in [group] if group else self._groups:
             for order in self._orders:
                 self._store.delete(self._entry_path(owner, name, each, order))
 
     def ids(self, owner: str, group: str | None, order: Order, after: str | None, step: int) -> Iterator[str]:
-        """Yield an owner's ids that follow `after`, in one group or with None in all.
+        """Yield an owner's file or batch ids that follow the id `after`, in `order` of creation.
 
-        An incomplete index is repaired first. `step` is the size of the first listing.
+        `group` filters them, as by a file's purpose. `step` is how many to fetch at first. An incomplete
+        index is repaired first.
         """
         if not self._is_complete(owner):
             self.repair(owner, only_if_incomplete=True)
@@ -79,7 +84,10 @@ class Index:
             yield prefix + _to_digits(entry, order)
 
     def repair(self, owner: str, *, only_if_incomplete: bool = False) -> None:
-        """Add the entries that an owner's records lack, drop those of lost records, and mark it complete."""
+        """Make an owner's index match its stored files or batches, adding and removing entries.
+
+        With `only_if_incomplete`, an index that is already marked complete is left alone.
+        """
         with self._repairing.setdefault(owner, threading.Lock()):
             if only_if_incomplete and self._is_complete(owner):
                 return
@@ -114,7 +122,7 @@ class Index:
                 list(pool.map(add, names[start : start + _REPAIRED_AT_ONCE]))
 
     def _add_entries(self, owner: str, name: str, group: str) -> None:
-        """Write a record's entry for each order."""
+        """Write the index entries of a file or batch under `group`, one for each sort order."""
         for order in self._orders:
             # In a folder a copy is a link, which is ten times as quick as an empty file.
             self._store.copy(self.records.path(owner, name), self._entry_path(owner, name, group, order))
@@ -126,7 +134,7 @@ class Index:
         return {self.records.prefix + _to_digits(entry, order) for entry in entries}
 
     def _entries(self, folder: str, after: str, step: int) -> Iterator[str]:
-        """Yield a folder's entries that follow `after`, in listings that begin at `step` and double."""
+        """Yield the paths in an index folder that sort after `after`, fetching `step` at first, then more."""
         while True:
             yield from (entries := self._store.walk(folder, after=after, limit=step))
             if len(entries) < step:
@@ -146,7 +154,7 @@ class Index:
         return f"{ROOT}/index/{self.records.kind}/{owner}"
 
     def _folder(self, owner: str, group: str, order: Order) -> str:
-        """Return the folder of the owner's entries for one group and order."""
+        """Return the folder of an owner's index entries for one `group` (a file's purpose) and sort order."""
         return f"{self._root(owner)}/{group}.{order}"
 
     def _entry_path(self, owner: str, name: str, group: str, order: Order) -> str:

@@ -25,10 +25,10 @@ def read_page(
     group: str | None = None,
     order: Order = "desc",
 ) -> Json:
-    """Return OpenAI's list object with up to `limit` of the caller's records that follow the id `after`.
+    """Return OpenAI's list object with up to `limit` of the caller's files or batches after `after`.
 
-    `describe` renders each from its owner and id. A damaged one is left out, and named in a header. The
-    cursor need not exist any more: clients delete as they list.
+    `describe(owner, id)` renders each, and `group` filters by file purpose. A damaged one is left out, with a
+    warning header. The id `after` need not exist any more, since clients delete as they list.
     """
     if after and not index.records.is_id(after):
         raise InvalidRequest("after must be the last_id of the page before.", param="after")

@@ -33,7 +33,7 @@ class Records:
     """
 
     def __init__(self, store: Store, kind: Literal["files", "batches"], prefix: str, shape: Any) -> None:
-        """Open the records of one kind, whose ids begin with `prefix`.
+        """Open the JSON metadata of files or of batches, whose ids begin with `prefix`.
 
         `shape` is a type that every record must fit, since an earlier release's have no checksum.
         """
@@ -58,11 +58,11 @@ class Records:
         return list(filter(self.is_id, self.store.names(f"{ROOT}/{self.kind}/{owner}", limit=limit)))
 
     def write(self, owner: str, name: str, record: Json) -> None:
-        """Store a record as JSON with a checksum."""
+        """Store the metadata of the owner's file or batch `name`, as JSON with a checksum."""
         self.store.write(self.path(owner, name), add_checksum(json.dumps(record).encode()))
 
     def read(self, owner: str, name: str) -> Json:
-        """Return a record, or raise NotFound or DataDamaged."""
+        """Return the metadata of the owner's file or batch `name`, or raise NotFound or DataDamaged."""
         path = self.path(owner, name)
         try:
             if not self.is_id(name) or (stored := self.store.read(path)) is None:

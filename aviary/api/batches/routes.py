@@ -30,5 +30,5 @@ def mount(backend: Backend, service: ServiceConfig) -> Mount:
 
 
 def _is_not_json(path: str) -> bool:
-    """Return whether a POST to `path` has a form or no body, so that the gate must not parse it."""
+    """Return whether a POST to `path` has a form or no body, so that middleware must not parse JSON."""
     return path == "/v1/files" or (path.startswith("/v1/batches/") and path.endswith("/cancel"))

@@ -49,12 +49,12 @@ class BackgroundCall(Call):
     """The call of a batch's row, whose runs give way to live requests."""
 
     async def start(self, model: str, request: Request, *, is_stream: bool = False) -> RunOutput:
-        """Start the request as unstreamed background work."""
+        """Start a batch's request at background priority, so that live requests go first."""
         return await super().start(model, replace(request, background=True))
 
 
 async def answer(row: Row, call: Call) -> Outcome:
-    """Run a row through its route's function, and return the response body, or the error unraised."""
+    """Run one line of a batch through its API route, and return the response body or the error."""
     if row.error:
         return row.error
     call.keeps_answers = False

@@ -118,7 +118,7 @@ class BatchRunner:
         return {owner_of(key): key for key in keys.values() if not key.has_expired}
 
     async def _start_free_batches(self) -> None:
-        """Start a task for each queued batch that no router holds and that may run here."""
+        """Start a task for each queued batch that no other process is running, up to the limits."""
         keys, models = self._valid_keys(), {*self._backend.models(), *list_aliases(self._backend)}
         for batch, lane in await asyncio.to_thread(self._find_free, dict(self._running), keys, models):
             key = keys.get(batch.owner)
@@ -132,10 +132,10 @@ class BatchRunner:
     def _find_free(
         self, running: Mapping[str, _Running], keys: _Keys, models: set[str]
     ) -> list[tuple[StoredBatch, _Lane | None]]:
-        """Return the unleased batches that this router may start now, each with its lane (key and model).
+        """Return the queued batches that no process is running and that this one has room to start.
 
-        The lane is None for a batch that only has to be finalized. A batch waits for its key and its model
-        until it expires: they may come back, or be another service's.
+        Each comes with its (owner, model), or with None if it only has to be finalized. A batch is skipped
+        while its owner is not in `keys` or its model is not in `models`, since they may come back.
         """
         found, in_lane = [], Counter(each.lane for each in running.values())
         for owner, name in self._batches.queue():

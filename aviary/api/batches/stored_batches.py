@@ -117,7 +117,7 @@ class StoredBatches:
         self.records.write(batch.owner, batch.id, asdict(batch))
 
     def read(self, owner: str, name: str) -> StoredBatch:
-        """Return a batch, as cancelling if it has a cancel marker. Raise NotFound or DataDamaged."""
+        """Return the batch `name`, with any requested cancellation applied. Raise NotFound or DataDamaged."""
         batch = StoredBatch(**self.records.read(owner, name))
         if (batch.owner, batch.id) != (owner, name):
             raise self.records.damaged(name, Damaged(self.records.path(owner, name)))
@@ -149,9 +149,9 @@ class StoredBatches:
         self.store.write(batch.work("cancel"), add_checksum(b"%d" % batch.shown["cancelling_at"]))
 
     def notice_cancel(self, batch: StoredBatch) -> None:
-        """Set `batch` to cancelling, in memory, if it is unfinished and has a cancel marker.
+        """Set an unfinished `batch` to "cancelling", in memory, if a cancel request for it is stored.
 
-        A damaged marker counts too.
+        A damaged cancel file counts too.
         """
         if batch.is_over:
             return
@@ -174,7 +174,10 @@ class StoredBatches:
         return sum(entry.startswith(f"{owner}.") for entry in entries)
 
     def lease(self, owner: str, name: str) -> Lease | None:
-        """Return a batch's lease, or None if it is not queued. A damaged lease counts as lapsed."""
+        """Return which process is running a batch and until when, or None if it is not queued.
+
+        An unclaimed or damaged lease is returned as one that has lapsed.
+        """
         with suppress(Damaged, ValueError):
             if (stored := self.store.read(f"{ROOT}/queue/{owner}.{name}")) is None:
                 return None
@@ -192,7 +195,7 @@ class StoredBatches:
         self.store.delete(f"{ROOT}/queue/{batch.owner}.{batch.id}")
 
     def _read_group(self, owner: str, name: str) -> str | None:
-        """Return the index's one group if the batch's record can be read, or else None."""
+        """Return "all", the index group of every batch, or None if this one is missing or damaged."""
         with suppress(NotFound, DataDamaged):
             self.records.read(owner, name)
             return _GROUP

@@ -11,9 +11,9 @@ from aviary.service.backend import ModelCard
 
 
 def describe_aliases(call: Call) -> list[Json]:
-    """Return the Explorer's entry for each of the key's aliases, sorted by name.
+    """Describe each model alias that the API key may use for the Explorer web UI, sorted by name.
 
-    An entry's `shares` has only the models that the key may use directly.
+    `shares` gives the fraction of its traffic for each model that the key may use directly.
     """
     cards, described = call.backend.models(), []
     for name, shares in sorted(call.aliases().items(), key=lambda alias: alias[0].casefold()):

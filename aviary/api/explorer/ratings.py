@@ -13,9 +13,9 @@ _DAMPING = 1.0  # Pulls ratings towards the start, so that a few votes cannot de
 
 
 def rate(models: Sequence[str], points: Points) -> dict[str, int]:
-    """Return each model's Bradley-Terry rating, on Elo's scale around 1000, from pairwise `points`.
+    """Return each model's Bradley-Terry rating, on Elo's scale around 1000.
 
-    It is the likeliest strength under a normal prior.
+    `points[a, b]` is a's wins over b, with ties as halves. A normal prior pulls ratings towards 1000.
     """
     count, place = len(models), {model: index for index, model in enumerate(models)}
     won = np.zeros((count, count))

@@ -52,7 +52,7 @@ class Tally:
             self.points[pair] += points
 
     def rows(self) -> list[dict[str, Any]]:
-        """Return each model's counts of contests, wins and ties, and its mean speeds."""
+        """Return a dict for each model: its contests, wins, ties, and mean TTFT and tokens per second."""
         return [
             {"model": model}
             | {name: sums[name] for name in ("contests", "wins", "ties")}

@@ -44,7 +44,7 @@ class _Summary(NamedTuple):
 
 
 def _shard_of(key: str) -> str:
-    """Return the file name of the shard that holds the vote `VOTER.BALLOT`."""
+    """Return the name of the shard file that holds the vote with this key, which is `VOTER.BALLOT_ID`."""
     return f"{zlib.crc32(key.encode(errors='replace')) % _SHARDS:02}.json"
 
 
@@ -64,13 +64,14 @@ class Votes:
 
     @property
     def is_whole(self) -> bool:
-        """Whether the last tally could read every shard."""
+        """Whether all the votes were counted at the last read, with no damaged file left out."""
         return all(summary.imported is not None for summary in self._summaries.values())
 
     def cast(self, voter: str, ballot: str, entries: Sequence[BallotEntry], winner: str | None) -> None:
-        """Store a vote, replacing the voter's earlier one with this `ballot` id. No winner is a tie.
+        """Store a vote for `winner` among the compared models `entries`, or for a tie if it is None.
 
-        Raise RateLimited if the voter has cast too many in the last minute.
+        It replaces the voter's earlier vote with this `ballot` id. Raise RateLimited if the voter has cast
+        too many in the last minute.
         """
         self._catch_up()
         now, key = time.time(), f"{voter}.{ballot}"
@@ -106,7 +107,7 @@ class Votes:
             self._refresh()
 
     def _refresh(self) -> None:
-        """Summarize again each shard that has changed since it was last read."""
+        """Update the cached tally of each shard file of votes that has changed since it was last read."""
         known = self._summaries
         self._summaries = {
             name: known[name]
@@ -117,9 +118,9 @@ class Votes:
         }
 
     def _summarize(self, name: str, stamp: str) -> _Summary:
-        """Read a shard, and return its tally, its last minute's votes and its imports.
+        """Read a shard file of votes, and return its tally and its last minute's votes, for caching.
 
-        A damaged one is logged, and counts as empty.
+        `stamp` is the file's version. A damaged file is logged, and counts as empty.
         """
         path, tally = f"{_FOLDER}/{name}", Tally()
         try:
@@ -135,7 +136,7 @@ class Votes:
         )
 
     def _update(self, name: str, change: Callable[[_Shard], object]) -> None:
-        """Apply `change` to the shard `name`, losing no other router's update."""
+        """Rewrite the shard file `name` atomically, after `change` has modified its votes in place."""
         path = f"{_FOLDER}/{name}"
 
         def rewrite(stored: bytes | None) -> bytes:
@@ -146,7 +147,7 @@ class Votes:
         self._store.update(path, rewrite)
 
     def _import(self, path: Path) -> None:
-        """Copy a SQLite file's votes into each shard only once, so that withdrawn ones stay withdrawn."""
+        """Copy an earlier release's SQLite votes into the store, once only, so withdrawals last."""
         digest, votes = read_sqlite_votes(path)
         by_shard: defaultdict[str, dict[str, Vote]] = defaultdict(dict)
         for ballot, vote in votes:
@@ -154,7 +155,7 @@ class Votes:
             by_shard[_shard_of(key)][key] = vote
 
         def merge(old_votes: dict[str, Vote], shard: _Shard) -> None:
-            """Add the imported votes to a shard, unless it has had them. Its own votes win."""
+            """Add a SQLite file's votes to a shard, unless it already has them. Existing votes are kept."""
             if digest not in shard.imported:
                 shard.votes = old_votes | shard.votes
                 shard.imported.append(digest)

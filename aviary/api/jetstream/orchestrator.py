@@ -153,7 +153,7 @@ def _empty_response(samples: int) -> Any:
 
 
 def _set_error_status(context: Context, error: AviaryError) -> None:
-    """Give the gRPC call the error's status code, message and headers."""
+    """Set the gRPC call's status code, details and trailing metadata from the error."""
     context.set_code(_CODES.get(error.status, StatusCode.INTERNAL))
     context.set_details(str(error)[:_MAX_DETAILS])
     context.set_trailing_metadata(list(error.headers.items()))

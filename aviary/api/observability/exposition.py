@@ -45,7 +45,10 @@ class _Snapshot(Collector):
 
 
 def _samples(metric: Metric, parts: _Parts) -> Iterator[tuple[str, dict[str, str], float]]:
-    """Yield the name suffix, labels and value of each sample of a gauge, counter or histogram."""
+    """Yield the name suffix, labels and value of each Prometheus sample of one metric.
+
+    `parts` maps a counter's label values, or a histogram's bucket indexes and SUM, to their values.
+    """
     if metric.kind == "gauge":
         yield from (("", {}, value) for value in parts.values())
     elif metric.kind == "counter":

@@ -42,13 +42,13 @@ class RequestJournal:
         counters: Counters,
         tracer: "Tracer | None" = None,
     ) -> None:
-        """Create the journal. `write` takes each log line, as JSON or logfmt according to `log_format`."""
+        """Set up the request log. `write` takes each line, as JSON or logfmt according to `log_format`."""
         self._write, self._counters, self._tracer = write, counters, tracer
         self._format = json.dumps if log_format == "json" else _as_text
 
     @contextmanager
     def request(self, method: str, path: str, headers: Mapping[str, str]) -> Iterator[RequestRecord]:
-        """Record one request, and log it on exit. Model runs started inside are attached to it."""
+        """Yield a new log record for one request, and log it on exit with the tokens and latencies."""
         record = RequestRecord(
             method=method[:_MAX_TEXT_LENGTH], path=path[:_MAX_TEXT_LENGTH], headers=headers
         )
@@ -81,7 +81,7 @@ class RequestJournal:
 
 
 def open_journal(write: Callable[[str], None], service: ServiceConfig, counters: Counters) -> RequestJournal:
-    """Return a request journal that logs to `write`, with a tracer if telemetry is configured.
+    """Return the request log, which sends its lines to `write`, and traces if telemetry is configured.
 
     The telemetry settings are put in this process's environment, where OpenTelemetry reads them.
     """
@@ -99,7 +99,7 @@ class JournalMiddleware:
         self._app, self._journal, self._sends_id = app, journal, sends_id
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Run an HTTP request under a journal record. One that sends no response counts as cancelled."""
+        """Run an HTTP request and log it when it ends. One that sends no response counts as cancelled."""
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
 

@@ -21,7 +21,7 @@ class ObservedBackend:
         return getattr(self._backend, name)
 
     async def start(self, model: str, request: Request) -> Run:
-        """Start a run on the wrapped backend, and return it wrapped to record its metrics."""
+        """Start a request on `model`, and return its output handle, wrapped to record metrics."""
         card = self._backend.models().get(model) if ":" in model else None
         run = _ObservedRun(self._backend.counters, self._journal, card.counted_as if card else model, request)
         await run.begin(self._backend.start(model, request))
@@ -36,7 +36,10 @@ class _ObservedRun:
     counts: TokenCounts | None = None
 
     def __init__(self, counters: Counters, journal: RequestJournal, model: str, request: Request) -> None:
-        """Attach a run's record to the current request's, or to a new one. `model` labels its metrics."""
+        """Begin recording one model request's metrics, under the label `model`.
+
+        Its figures go in the current API request's log line. Background work gets a line of its own.
+        """
         self._counters, self._journal, self._model = counters, journal, model
         self._record = RunRecord(
             model=model, task=request.task, is_chat=isinstance(request.prompts[0], Conversation)
@@ -51,7 +54,7 @@ class _ObservedRun:
         self._owner.runs.append(self._record)
 
     async def begin(self, starting: Awaitable[Run]) -> None:
-        """Wait for the run to start, and count it and its prompt tokens, or its failure."""
+        """Await the request's submission to a model, and count it with its prompt tokens or its failure."""
         self._counters.add(metrics.STARTED, self._model)
         try:
             self._run = await starting
@@ -83,7 +86,7 @@ class _ObservedRun:
         self._end(CANCELLED)
 
     def _count_delta(self, index: int, delta: Delta) -> None:
-        """Count a local model's new tokens, and time the gap since the job's last delta."""
+        """Count a local model's new tokens for sequence `index`, and record TTFT or inter-token latency."""
         now, count = time.monotonic(), len(delta.tokens)
         if index not in self._last_delta_at:
             self._count_first(index, delta, now)
@@ -96,7 +99,7 @@ class _ObservedRun:
         self._counters.add(metrics.GENERATED, self._model, count)
 
     def _count_first(self, index: int, delta: Delta, now: float) -> None:
-        """Count a job's cached tokens. For the run's first delta, record queue time and TTFT."""
+        """Record a sequence's first output: prefix cache hits, and once per request, queue time and TTFT."""
         record = self._record
         if index % self._choices == 0:
             if delta.cached_tokens and not record.cached_tokens:
@@ -112,7 +115,7 @@ class _ObservedRun:
             self._observe(metrics.FIRST_TOKEN, record.first_token_s)
 
     def _time_piece(self, index: int, delta: Delta) -> None:
-        """Time a piece of a remote model's answer as one token. Its tokens are counted at the end."""
+        """Record TTFT or inter-token latency for a remote model's chunk, treating it as one token."""
         if not (delta.parts or delta.text):
             return
         now = time.monotonic()
