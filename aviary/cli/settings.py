@@ -10,13 +10,14 @@ import typer
 
 from aviary.cli.console import note
 from aviary.config.dialects.litellm import is_litellm
-from aviary.config.document import read_document
+from aviary.config.document import MAX_BYTES, parse_document
 from aviary.config.key_file import key_file_settings
 from aviary.config.loader import LoadedFile, read_models, warn_of_dialects
 from aviary.config.overrides import override, read_assignments, read_vllm_config, split_arguments
 from aviary.config.schema import ModelConfig
 from aviary.config.service import ServiceConfig
 from aviary.errors import SetupError
+from aviary.files import read_text
 from aviary.service.accounts.kept_keys import check_access, read_kept_keys
 from aviary.service.models.kept import KeptModels, find_kept_models, models_file
 from aviary.storage.stores import open_store
@@ -38,7 +39,7 @@ class Arguments:
         for name in flags.keys() - {"api_key", "tensor_parallel_size"}:
             if near := get_close_matches(flag := f"--{name.replace('_', '-')}", own, 1, 0.85):
                 raise SetupError(f"There is no option {flag}. Did you mean {near[0]}?")
-        if config and is_litellm(read_document(config)):
+        if config and is_litellm(parse_document(read_text(config, MAX_BYTES), str(config))):
             self._models, config = [*self._models, str(config)], None
         self._options = (read_vllm_config(config) if config else {}) | flags
         if (named := self._options.pop("model", None)) and not self._models:

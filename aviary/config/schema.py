@@ -517,7 +517,8 @@ class ModelConfig(Section):
             case {"engine_config": {"remote": dict()}} if isinstance(
                 own := data.get("deployment_config") or {}, dict
             ):
-                bound = own.get("max_ongoing_requests", _REMOTE_REQUESTS)
+                given = own.get("max_ongoing_requests")
+                bound = _REMOTE_REQUESTS if given is None else given
                 return data | {"deployment_config": own | {"max_ongoing_requests": bound}}
         return data
 

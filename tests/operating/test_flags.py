@@ -68,6 +68,23 @@ def test_every_spelling_gives_the_same_model(aviary, tmp_path, line):
     assert (scaling.num_workers, scaling.gpu_memory_utilization, started.port) == (2, 0.8, 9001)
 
 
+@pytest.mark.parametrize("flag", ["--config", "--model"])
+def test_a_litellm_file_that_repeats_a_key_is_read_under_either_flag(aviary, tmp_path, flag):
+    parameters = "{model: openai/owl, api_base: 'http://127.0.0.1:9/v1'}"
+    (tmp_path / "litellm.yaml").write_text(
+        f"model_list:\n- model_name: wren\n  model_name: owl\n  litellm_params: {parameters}\n"
+    )
+    assert aviary(f"run {flag} litellm.yaml").config.model_id == "owl"
+
+
+def test_a_remote_models_null_bound_is_its_default(aviary, tmp_path):
+    (tmp_path / "owl.yaml").write_text(
+        "engine_config: {model_id: owl, remote: {url: 'http://127.0.0.1:9/v1'}}\n"
+        "deployment_config: {max_ongoing_requests: null}\n"
+    )
+    assert aviary("run --model owl.yaml").config.deployment_config.max_ongoing_requests == 1024
+
+
 def test_a_flag_wins_over_a_file(aviary, tmp_path):
     (tmp_path / "vllm.yaml").write_text(VLLM_FILE)
     line = "serve --config vllm.yaml --port 8000 --max-model-len 100 --no-enable-prefix-caching"
