@@ -77,8 +77,8 @@ engine_config.model_init_kwargs:
     A Hub branch, tag or commit. By default `main`. A complete cached copy is used without asking the Hub, so
     name a commit to move to newer weights.
   dtype: >-
-    `auto` is bfloat16, except for a model that runs on transformers on a CPU, where it is float32. Aviary's
-    fast CPU kernels need bfloat16.
+    `auto` is bfloat16, which Aviary's fast CPU kernels need. A model that runs on transformers on a CPU gets
+    float32 instead if its checkpoint is float32 or quantized, or if it has several workers.
   quantize: >-
     Quantizes the weights as they load. `aviary quantize` makes better 4-bit weights. `fp8` quantizes the
     activations too, and needs a GPU of compute capability 8.9 or more.

@@ -56,7 +56,10 @@ class Choice(NamedTuple):
 
 
 def name_path(checkpoint: Checkpoint) -> tuple[ModelSpec | None, str]:
-    """Return a checkpoint's native decoder spec or None, and a phrase that says what would run it."""
+    """Decide whether a checkpoint runs on Aviary's own decoder or on transformers.
+
+    Return its native decoder spec, or None if it has none, and a label for users such as "native: llama".
+    """
     if (task := checkpoint_task(checkpoint)) != "generate":
         is_native = task == "transcribe" or native_encoder(checkpoint)
         return None, _other_path(checkpoint, task, is_native=bool(is_native))
@@ -69,7 +72,10 @@ def name_path(checkpoint: Checkpoint) -> tuple[ModelSpec | None, str]:
 
 
 def choose_path(config: ModelConfig, checkpoint: Checkpoint) -> Choice:
-    """Choose the native decoder or transformers, and refuse settings that the choice lacks."""
+    """Return a text generator's model spec, native or for transformers, with a label that says which.
+
+    Raise SetupError if the config asks for something that this implementation lacks.
+    """
     spec, path = name_path(checkpoint)
     if spec and config.engine_config.runner == "jax":
         _check_for_jax(config, spec)
@@ -88,8 +94,17 @@ def choose_path(config: ModelConfig, checkpoint: Checkpoint) -> Choice:
     return Choice(fallback, path)
 
 
+def fallback_uses_kernels(config: ModelConfig, spec: FallbackSpec) -> bool:
+    """Return whether a model that runs on transformers will have its matrices on the CPU kernels."""
+    dtype, scaling = config.engine_config.model_init_kwargs.dtype, config.scaling_config
+    is_16_bit = dtype == "bfloat16" or (dtype == "auto" and spec.is_16_bit)
+    has_one_cpu_worker = scaling.num_workers == 1 and not scaling.num_gpus_per_worker
+    has_kernels = bool(instruction_sets()) and forced_kernels() != "torch"
+    return is_16_bit and not spec.is_quantized and has_one_cpu_worker and has_kernels
+
+
 def _check_for_jax(config: ModelConfig, spec: ModelSpec) -> None:
-    """Raise SetupError if the model or its file needs what the JAX runner lacks."""
+    """Raise SetupError if the architecture or the config needs what the JAX runner lacks."""
     engine, scaling = config.engine_config, config.scaling_config
     lacks = {
         "latent attention": any(isinstance(layer.mixer, LatentSpec) for layer in spec.layers),
@@ -116,10 +131,10 @@ def estimate_footprint(
     commits: Commits | None = None,
     estimate: Callable[[ModelConfig, Checkpoint], Footprint] | None = None,
 ) -> Footprint:
-    """Return a model's task, limits and memory, with its revision and abilities, from its config files.
+    """Estimate a model's task, limits and memory per worker from its config files, without loading it.
 
-    Without a `folder`, resolve the Hub's revisions that `commits` lacks, and fetch those files. `estimate`
-    replaces the native engine's estimate, as for vLLM.
+    Without a local `folder`, those files are fetched from the Hub, at `commits` or else at newly resolved
+    revisions. `estimate` replaces the native engine's estimator, as for vLLM.
     """
     if not folder:
         commits = resolve_commits(config.engine_config, commits or {})
@@ -166,7 +181,8 @@ def estimate_from_checkpoint(config: ModelConfig, checkpoint: Checkpoint) -> Foo
     task: Literal["chat", "complete"] = "chat" if chats else "complete"
     if isinstance(spec, FallbackSpec):
         workers = config.scaling_config.num_workers
-        size = spec.parameters * (4 if resolve_dtype(config, fallback=True) == "float32" else 2)
+        dtype = resolve_dtype(config, fallback=not fallback_uses_kernels(config, spec))
+        size = spec.parameters * (4 if dtype == "float32" else 2)
         return Footprint(
             task, limits, (size // workers,) * workers, path, spec.lacks, checkpoint.weight_format
         )
@@ -196,7 +212,7 @@ def runs_natively(config: ModelConfig, checkpoint: Checkpoint) -> bool:
 
 
 def _other_path(checkpoint: Checkpoint, task: str, *, is_native: bool) -> str:
-    """Return the phrase that says what runs a model that embeds, reranks or transcribes."""
+    """Return the label, such as "transformers, as a reranker", of a model that generates no text."""
     kind = {"embed": "an embedding model", "rerank": "a reranker", "transcribe": "a speech model"}[task]
     return (
         f"native: {checkpoint.config['model_type']}, as {kind}" if is_native else f"transformers, as {kind}"
@@ -227,10 +243,10 @@ def _other_footprint(
 
 
 def _native_bytes(config: ModelConfig, spec: ModelSpec, checkpoint: Checkpoint) -> tuple[int, ...]:
-    """Estimate each rank's bytes on the native decoder, and refuse settings that conflict.
+    """Estimate each rank's memory in bytes on the native decoder. Raise SetupError if settings conflict.
 
-    They cover the weights, any vision tower, draft model and LoRA slots, and the KV cache that the file
-    insists on. The config files of adapters and of a draft model are fetched and checked.
+    It covers the weights, any vision tower, draft model and LoRA slots, and the least KV cache that the
+    config's token limits need. The config files of adapters and of a draft model are fetched and checked.
     """
     engine = config.engine_config
     scaling = config.scaling_config
@@ -275,7 +291,7 @@ def _native_bytes(config: ModelConfig, spec: ModelSpec, checkpoint: Checkpoint) 
 
 
 def _shard_bytes(config: ModelConfig, spec: ModelSpec, place: Place) -> int:
-    """Add up a rank's weights and the KV cache that the file insists on."""
+    """Return the bytes of one rank's weights, plus the least KV cache that the config's token limits need."""
     shard, init = plan_shard(spec, place), config.engine_config.model_init_kwargs
     policy = config.engine_config.scheduler.policy
     limits = resolve_limits(config, spec.max_positions, usual=spec.usual_context)
@@ -286,9 +302,9 @@ def _shard_bytes(config: ModelConfig, spec: ModelSpec, place: Place) -> int:
 
 
 def _has_draft_head(spec: ModelSpec, checkpoint: Checkpoint) -> bool:
-    """Return whether the checkpoint has a multi-token head.
+    """Return whether the checkpoint has a multi-token prediction (MTP) head that can be run.
 
-    The tensors' names decide if they are here, since fine-tunes drop the head and keep its config.
+    Tensor names decide if they are available, since fine-tunes drop the head and keep its config.
     """
     config = checkpoint.config
     pattern = config.get("mtp_hybrid_override_pattern") or config.get("mtp_layers_block_type") or "*E"

@@ -35,7 +35,10 @@ class Limits:
 
 
 def resolve_dtype(config: ModelConfig, *, fallback: bool = False) -> str:
-    """Return the dtype to compute in. `fallback` means that torch, not our kernels, will multiply."""
+    """Return the dtype to compute in: the configured one, or else bfloat16.
+
+    With `fallback`, for a model that runs on torch rather than Aviary's kernels, a CPU defaults to float32.
+    """
     if (dtype := config.engine_config.model_init_kwargs.dtype) != "auto":
         return dtype
     # torch's own bfloat16 products are slow on most CPUs.
@@ -50,12 +53,11 @@ def resolve_limits(
     usual: int = 0,
     longest_in: Callable[[int], int] = lambda kv_tokens: kv_tokens,
 ) -> Limits:
-    """Work out a model's context and batch limits, and raise SetupError if they conflict.
+    """Work out a model's context length, KV cache size and batch limits. Raise SetupError on a conflict.
 
-    Where the file is silent, `affordable_kv_tokens` bounds the KV cache, and `usual` is the context.
-
-    KV tokens are counted as if every layer kept them. `longest_in` maps a cache of that many to the longest
-    sequence that it holds, which is longer in a model with sliding windows.
+    Unless the config sets them, the context is `usual` or else `max_positions`, and the cache has at most
+    `affordable_kv_tokens`. `longest_in` maps a cache size in tokens to the longest sequence that fits, which
+    is longer with sliding windows.
     """
     policy, sequences = config.engine_config.scheduler.policy, config.deployment_config.max_ongoing_requests
     context = policy.max_total_tokens or usual or max_positions

@@ -17,7 +17,7 @@ from aviary.engine.core.engine import GenerationEngine
 from aviary.engine.core.images import ImageEncoder
 from aviary.engine.core.scheduler import SCORED_TOKENS
 from aviary.engine.devices import peak_bytes, pick_device, release_device_memory, with_own_gpu
-from aviary.engine.footprint import choose_path
+from aviary.engine.footprint import choose_path, fallback_uses_kernels
 from aviary.engine.identity import identify_weights
 from aviary.engine.interface import AdapterLoader, Engine
 from aviary.engine.kv_budget import KVBudget
@@ -150,7 +150,7 @@ def load_engine(
 
 
 def adapter_loader(engine: Engine) -> AdapterLoader:
-    """Return what loads adapters on demand into the engine of a model that has a `lora_source`."""
+    """Return the function that loads a LoRA adapter into a running native engine with a `lora_source`."""
     assert isinstance(engine, GenerationEngine) and isinstance(engine.runner, DecoderRunner)
     assert engine.runner.adapters
     return partial(engine.runner.adapters.load_adapter, engine.adapters)
@@ -165,7 +165,11 @@ def _open_tiers(
     limits: Limits,
     group: RankGroup,
 ) -> tuple[TieredStore | None, str]:
-    """Return the KV cache's host and disk tiers, if any, and the identity of this engine's blocks."""
+    """Return the store that offloads KV blocks to host memory and disk, or None, and a compatibility hash.
+
+    The hash covers the weights, kernels and cache layout: engines with the same one can exchange blocks.
+    Other ranks than 0, and models on transformers, get (None, ""). Every rank must call this.
+    """
     tiers, scaling = config.engine_config.scheduler.cache_tiers, config.scaling_config
     kernels = group.collect(runner.kernels)
     if group.place.rank or isinstance(spec, FallbackSpec):
@@ -192,7 +196,7 @@ def _open_tiers(
 
 
 def _packed(config: ModelConfig) -> PackedWeights:
-    """Return the model's cache of packed weights, memory-mapped if replicas may share it or reload it."""
+    """Return the disk cache of weights in the kernels' layout, memory-mapped if replicas may reuse it."""
     may_share = config.deployment_config.on_demand or config.autoscaling.most_replicas > 1
     return PackedWeights(config.engine_config.source, is_mapped=may_share)
 
@@ -305,15 +309,21 @@ def _load_fallback(
     from aviary.engine.runners.fallback import FallbackRunner
     from aviary.modeling.pretrained.fallback import FallbackModel
     from aviary.modeling.pretrained.loading import load_generator
+    from aviary.modeling.pretrained.on_kernels import move_matrices_to_kernels
     from aviary.modeling.pretrained.paged import PagedModel
 
-    device, dtype, ranks = pick_device(config), resolve_dtype(config, fallback=True), group.place.workers
-    # The native kernels' idle threads would spin on the cores that torch needs.
-    attention = select_kernels(dtype, 1, device)
-    samplers = select_kernels("bfloat16", 1, device)
+    device, ranks = pick_device(config), group.place.workers
+    if fallback_uses_kernels(config, spec):
+        attention = samplers = select_kernels("bfloat16", threads)
+        loaded = load_generator(folder, "auto", device, has_own_code=spec.has_own_code)
+        move_matrices_to_kernels(loaded, attention)
+    else:
+        dtype = resolve_dtype(config, fallback=True)
+        # The native kernels' idle threads would spin on the cores that torch needs.
+        attention, samplers = select_kernels(dtype, 1, device), select_kernels("bfloat16", 1, device)
+        torch.set_num_threads(threads)
+        loaded = load_generator(folder, dtype, device, has_own_code=spec.has_own_code, ranks=ranks)
     _warm_sampler(samplers, samplers.new_program(BatchLimits(1, 1, 1)).buffer(vocab_size, logits=True))
-    torch.set_num_threads(threads)
-    loaded = load_generator(folder, dtype, device, has_own_code=spec.has_own_code, ranks=ranks)
     if spec.is_paged and (paged := PagedModel(loaded, samplers, attention, vocab_size)).adopt():
         limits, budget = _allocate(config, paged, spec, group, folder, vocab_size)
         return DecoderRunner(paged, group), limits, budget

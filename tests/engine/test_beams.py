@@ -61,7 +61,7 @@ def test_beams_match_on_the_fallback(tmp_path, name):
     folder = make_tiny(
         tmp_path, model_type=name, **bare, **({"d_ff": 64, "num_decoder_layers": 3} if name == "t5" else {})
     )
-    outputs = run(make_engine(folder), *search(TOKENS[:9], 3, 10))
+    outputs = run(make_engine(folder, init={"dtype": "float32"}), *search(TOKENS[:9], 3, 10))
     assert [each.tokens for each in outputs] == expected_beams(folder, TOKENS[:9], 3, 10)
 
 

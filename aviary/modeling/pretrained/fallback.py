@@ -19,7 +19,7 @@ from transformers.cache_utils import (
 from transformers.modeling_outputs import BaseModelOutput
 
 from aviary.errors import SetupError
-from aviary.modeling.pretrained.loading import count_progress
+from aviary.modeling.pretrained.loading import count_progress, probe_tolerance
 
 _STATE_NAMES = ("past_key_values", "cache", "cache_params", "state")
 
@@ -40,7 +40,7 @@ class Memory(NamedTuple):
     opaque: Any = None
 
     def fork(self) -> "Memory":
-        """Return a copy that another beam can continue independently."""
+        """Copy a sequence's KV cache or recurrent state, so that another beam can continue independently."""
         return self._replace(opaque=deepcopy(self.opaque))
 
 
@@ -107,10 +107,10 @@ class FallbackModel:
     def step(
         self, memories: Sequence[Memory], tokens: Sequence[Sequence[int]], outputs: int
     ) -> tuple[torch.Tensor, list[Memory]]:
-        """Run one forward pass, with equally many new tokens for each sequence.
+        """Run one forward pass on each sequence's cache in `memories` and its equally many new `tokens`.
 
         Return [sequence, output, vocabulary] logits for the last `outputs` positions, and the new states.
-        Unless `batches` is true, give one sequence only.
+        Give one sequence only, unless `self.batches` is true.
         """
         new, prefix = torch.tensor(tokens, device=self._model.device), "decoder_" * self.has_encoder
         inputs: dict[str, Any] = {f"{prefix}input_ids": new, "use_cache": True}
@@ -146,9 +146,10 @@ class FallbackModel:
         ]
 
     def _probe(self) -> int:
-        """Test whether padded batches give the same logits, and set `batches`. Return KV bytes per token.
+        """Run trial prompts, and return the model's KV cache bytes per token.
 
-        Raise SetupError if the model's logits are not finite.
+        Set `self.batches` if a padded batch gives the same logits as single sequences. Raise SetupError if
+        the logits are not finite.
         """
         texts = [list(range(20, 23)), list(range(30, 41))]
         alone = [self.step([self.begin(text)], [[*self.opening, *text, 7]], 1) for text in texts]
@@ -170,8 +171,7 @@ class FallbackModel:
             self.batches, expected = True, torch.cat([logits for logits, _ in alone]).float()
             memories = [self.step([self.begin(text)], [[*self.opening, *text]], 0)[1][0] for text in texts]
             error = (self.step(memories, [[7], [7]], 1)[0] - expected).std() / expected.std()
-            tolerance = 1e-3 if self._model.dtype == torch.float32 else 0.05
-            self.batches = bool(error < tolerance)
+            self.batches = bool(error < probe_tolerance(self._model))
         except Exception:  # The model does not accept a padded DynamicCache.
             self.batches = False
         return token_bytes

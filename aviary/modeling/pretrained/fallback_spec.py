@@ -25,13 +25,15 @@ class FallbackSpec:
     has_own_code: bool  # transformers does not know it, and it brings its code.
     is_paged: bool  # Its attention goes through transformers' interface, and it has no other state.
     can_shard: bool
+    is_quantized: bool
+    is_16_bit: bool  # Its weights are stored in bfloat16 or float16.
     is_recurrent: bool = False
 
     @property
     def lacks(self) -> tuple[str, ...]:
         """The features that this model loses by running on transformers."""
         own = ("sharding",) * (not self.can_shard) + ("prefix caching",) * (not self.is_paged)
-        return (*own, "quantization", "LoRA adapters", "speculation", "Aviary's faster kernels")
+        return (*own, "quantization", "LoRA adapters", "speculation", "the native decoder's speed")
 
 
 def read_fallback_spec(checkpoint: Checkpoint, *, trust_remote_code: bool) -> FallbackSpec:
@@ -94,7 +96,15 @@ def read_fallback_spec(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Fa
         has_own_code=has_own_code,
         is_paged=is_paged,
         can_shard=is_paged and "base_model_tp_plan = {" in source,
+        is_quantized=bool(quantization),
+        is_16_bit=_stored_dtype(checkpoint) in ("bfloat16", "float16"),
     )
+
+
+def _stored_dtype(checkpoint: Checkpoint) -> object:
+    """Return the dtype that config.json gives for the weights, or None."""
+    sections = (checkpoint.settings("config.json"), checkpoint.config)
+    return next((each[key] for each in sections for key in ("dtype", "torch_dtype") if each.get(key)), None)
 
 
 def _missing_packages(by_module: Mapping[str, str]) -> list[str]:

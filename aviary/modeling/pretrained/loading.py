@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from aviary.errors import SetupError
 from aviary.modeling.checkpoint import Checkpoint
+from aviary.modeling.pretrained.matrices import KernelWeight
 from aviary.modeling.unread import refuse_unread
 
 
@@ -74,6 +75,12 @@ def load_generator(folder: Path, dtype: str, device: str, *, has_own_code: bool,
     if device != "cpu":
         torch.backends.cuda.enable_cudnn_sdp(False)  # It makes a new plan for each length, at every step.
     return load_pretrained(auto, folder, dtype, trust_remote_code=has_own_code, **options)
+
+
+def probe_tolerance(model: Any) -> float:
+    """Return the share of the logits' spread by which two right ways to run a model may differ."""
+    is_on_kernels = any(isinstance(weight, KernelWeight) for weight in model.parameters())
+    return 0.05 if is_on_kernels or model.dtype != torch.float32 else 1e-3
 
 
 def count_progress(model: Any) -> Callable[[], int]:

@@ -10,7 +10,7 @@ from transformers import AttentionInterface
 from aviary.kernels.batch import Batch, Chunk, make_batch
 from aviary.kernels.interface import Attention, BatchLimits, Heads, Kernels, Program
 from aviary.modeling.cache_layout import CacheLayout, CacheSpec
-from aviary.modeling.pretrained.loading import count_progress
+from aviary.modeling.pretrained.loading import count_progress, probe_tolerance
 
 _IMPLEMENTATION = "aviary"
 
@@ -39,7 +39,10 @@ class PagedModel:
     name, state_bytes = "transformers", 0
 
     def __init__(self, model: Any, kernels: Kernels[Any], attention: Kernels[Any], vocab_size: int) -> None:
-        """Wrap a loaded model. Call `adopt` next, to find out whether it can use the paged cache."""
+        """Wrap a loaded transformers model to run on the paged KV cache. Call `adopt` next, to see if it can.
+
+        `kernels` are for sampling, and `attention` are kernels in the model's own dtype.
+        """
         self._model, self.kernels, self._attention, self._vocab_size = model, kernels, attention, vocab_size
         self.weight_bytes = sum(
             getattr(parameter, "_local_tensor", parameter).nbytes for parameter in model.parameters()
@@ -52,7 +55,10 @@ class PagedModel:
 
     @torch.no_grad()
     def adopt(self) -> bool:
-        """Swap in paged attention, and return True if a probe's logits still match. Otherwise undo it."""
+        """Switch the transformers model to Aviary's paged attention, and return whether that works.
+
+        If trial prompts fail or their logits change, the model's own attention is put back.
+        """
         model, texts = self._model, [list(range(20, 39)), list(range(50, 57))]
         original = model.config._attn_implementation
         model.set_attn_implementation("eager")  # Other implementations may leave out a softcap.
@@ -73,8 +79,12 @@ class PagedModel:
                 make_batch([Chunk(text[-3:], len(text) - 3, blocks, 3) for text, blocks in pairs])
             )
             expected = expected[:, : self._vocab_size].float()
-            tolerance = 1e-3 if model.dtype == torch.float32 else 0.05
-            if (logits - expected).std() / expected.std() < tolerance:
+            errors = ((logits - expected).std(1) / expected.std()).sort().values
+            if any(name.endswith("experts") for name, _ in model.named_modules()):
+                errors = errors[
+                    :-2
+                ]  # Rounding can send a token to another expert. A fault shows in a whole text.
+            if errors.square().mean().sqrt() < probe_tolerance(model):
                 return True
         except Exception:  # The model needs an attention feature that the kernels lack.
             pass
@@ -90,13 +100,13 @@ class PagedModel:
         self.layout = CacheLayout.of([CacheSpec(window if window < context else 0) for window in windows])
 
     def _place_bytes(self) -> list[int]:
-        """Return the size in bytes of each part of a KV block. All fit the largest layer."""
+        """Return the bytes that one KV block takes in each cache tensor. All fit the largest layer."""
         largest = max(self._attention.block_bytes(call.heads) for call in self._calls)
         return [largest] * (max(self.layout.places(range(len(self._calls)))) + 1)
 
     @property
     def block_bytes(self) -> int:
-        """The size of one KV block."""
+        """The bytes of one KV block, over all layers."""
         return sum(self._place_bytes())
 
     def allocate(self, num_blocks: int, capacity: BatchLimits, num_states: int = 1) -> None:
@@ -134,7 +144,7 @@ class PagedModel:
         return self._logits[: len(batch.output_rows)].copy_(self._run(batch)[:, : self._vocab_size])
 
     def timings(self) -> dict[str, float]:
-        """Return nothing: transformers' operations are not timed."""
+        """Return an empty dict, since transformers' operations are not timed."""
         return {}
 
     @torch.no_grad()

@@ -24,9 +24,9 @@ class RerankSpec:
 
 
 def read_rerank_spec(checkpoint: Checkpoint, prompt: str | None) -> RerankSpec:
-    """Read a reranker's prompt, activation and length limit.
+    """Return a reranker's prompt template, whether its score goes through a sigmoid, and its token limit.
 
-    A classifier's score is its one label. A language model's is how much likelier "yes" is than "no".
+    Without a `prompt`, a language model gets Qwen3-Reranker's, and a classifier gets none.
     """
     config = checkpoint.config
     named = (
