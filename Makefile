@@ -1,5 +1,6 @@
 PYTHON ?= python3
 MODEL ?= models/SmolLM2-135M-Instruct.yaml
+PEERS ?= build/peers
 BIN := .venv/bin
 TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
 CPU_TORCH := $(shell grep '^torch==' constraints.txt)+cpu
@@ -9,7 +10,7 @@ BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*)
 # Tests use these clients, whose own requirements would downgrade ours.
 OLD_CLIENTS := text-generation==0.7.0 google-jetstream==0.2.2
 
-.PHONY: install run test test-slow test-install test-floors test-arm test-granite test-tool-loop gpu gpu-wheels lint generated
+.PHONY: install run test test-slow test-install test-floors test-arm test-granite test-tool-loop bench bench-peers gpu gpu-wheels lint generated
 
 install: .venv/installed
 
@@ -66,6 +67,13 @@ test-granite: install
 # SmolLM3-3B reasons and uses a tool through each protocol. It downloads 6 GB.
 test-tool-loop: install
 	$(BIN)/pytest tests/outside/tool_loop.py
+
+# Every feature beside its best peer, as one table. BENCH takes options, such as `--only lora`.
+bench: install
+	@$(BIN)/python -m benchmarks.features --peers $(PEERS) $(BENCH)
+
+bench-peers:
+	benchmarks/install-peers $(PEERS)
 
 # The GPU tests and benchmark, with the Python that the machine has. They need neither Ray nor a download.
 gpu:

@@ -11,11 +11,17 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from batch import chat_requests
-
 from aviary.bench.workloads import WORKLOADS
 from tests.support.batches import jsonl, submit
 from tests.support.service import Service, eventually
+
+
+def chat_requests(model, count):
+    """Yield a batch's rows, with the prompts and lengths of the `chat` workload."""
+    settings = {"model": model, "temperature": 0.7, "top_p": 0.95, "ignore_eos": True}
+    for seed, (text, length, _) in enumerate(replace(WORKLOADS["chat"], requests=count).prompts(0)):
+        body = {"prompt": text, "max_tokens": length, "seed": seed, **settings}
+        yield {"custom_id": str(seed), "method": "POST", "url": "/v1/completions", "body": body}
 
 
 def first_token_ms(client, model, count, seed):

@@ -3,6 +3,7 @@
 PYTHONPATH=. python benchmarks/batch_memory.py 10000 100000
 """
 
+import json
 import subprocess
 import sys
 import tempfile
@@ -11,9 +12,15 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-from batch import batch_command
 
 from tests.support.checkpoints import make_tiny
+
+
+def batch_command(model, folder, requests):
+    """Write the requests to a file in `folder`, and return the command that answers it."""
+    (folder / "in.jsonl").write_text("".join(f"{json.dumps(request)}\n" for request in requests))
+    files = ["--input", folder / "in.jsonl", "--output", folder / "out.jsonl"]
+    return [sys.executable, "-m", "aviary.cli", "batch", "--model", model, *files, "--restart", "--json"]
 
 
 def memory_of(command):

@@ -27,9 +27,8 @@ def test_hadolint_accepts_the_dockerfile():
 
 
 def test_shellcheck_accepts_the_scripts():
-    result = run(
-        "shellcheck", *ROOT.glob(".ci/*"), *ROOT.glob("docker/*.sh"), *ROOT.glob("tests/install/*.sh")
-    )
+    patterns = ".ci/*", "benchmarks/install-peers", "docker/*.sh", "tests/install/*.sh"
+    result = run("shellcheck", *(path for pattern in patterns for path in ROOT.glob(pattern)))
     assert result.returncode == 0, result.stdout + result.stderr
 
 
