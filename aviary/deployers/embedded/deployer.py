@@ -36,9 +36,9 @@ def refuse_cluster_keys(configs: Sequence[ModelConfig]) -> None:
 
 
 def capacity_with(running: Sequence[ModelVersion]) -> Capacity:
-    """Return this machine's capacity, counting the memory that the `running` models hold as free.
+    """Return this machine's capacity, with the memory that the `running` versions hold added back as free.
 
-    Models that start asleep add nothing.
+    Models that start with no replicas, such as on-demand ones, hold none.
     """
     capacity, awake = without_ray(), (version for version in running if version.demand().replicas)
     held = total([bundle for each in awake for bundle in worker_bundles(each.config, each.footprint)])
@@ -80,7 +80,10 @@ class EmbeddedDeployer:
         return not find_shortfall(demands, [node])
 
     async def start(self, version: ModelVersion, replicas: int) -> str:
-        """Begin a version's one replica, whatever `replicas` is. Return the deployment's name at once."""
+        """Start loading one replica of a model version, and return its deployment's name without waiting.
+
+        `replicas` is ignored: an embedded service runs one replica of each model.
+        """
 
         def note_state() -> None:
             """Log the replica's new state in the service's history."""
@@ -117,7 +120,10 @@ class EmbeddedDeployer:
         """Do nothing: a model that is not on demand always has one replica here."""
 
     async def drain(self, deployment: str, timeout_s: float) -> None:
-        """Wait up to `timeout_s` for a deployment's requests. If it is local, fail those that remain."""
+        """Wait up to `timeout_s` for a deployment's requests to end, and fail those that remain.
+
+        A remote model's requests are only waited for.
+        """
         if not (replica := self.replicas.get(deployment)):
             return await self.upstreams.await_runs(deployment, timeout_s)
         await replica.await_runs(timeout_s)
@@ -130,12 +136,12 @@ class EmbeddedDeployer:
             await replica.client.close()
 
     def publish(self) -> None:
-        """Wake the tasks that wait for the table to change."""
+        """Wake the requests that wait for the model table to change, as during a swap of versions."""
         self.changed.set()
         self.changed = asyncio.Event()
 
     async def announce(self) -> None:
-        """Close the upstreams of removed deployments, and wake the tasks that wait for the table."""
+        """Close the connections of removed remote models, and wake requests that wait on the model table."""
         self.upstreams.keep_only(self.table.deployments, self._why_runs_end)
         self.publish()
 
@@ -144,7 +150,10 @@ class EmbeddedDeployer:
         self.count()
 
     def count(self) -> None:
-        """Add the engines' counters to the service's. Call it often: they are lost when an engine stops."""
+        """Add each replica's new restarts, preemptions and draft tokens to the service's metrics.
+
+        Call it often, since an engine's counts are lost when it stops.
+        """
         for replica in self.replicas.values():
             replica.count(self._service.counters)
 
@@ -153,11 +162,11 @@ class EmbeddedDeployer:
         return {model: admission.size for model, admission in self.admissions.items()}
 
     def describe(self) -> dict[str, Any]:
-        """Return the deployer's own fields for the service's status."""
+        """Return the status fields `routers` and `delays`, which without Ray are always 1 and empty."""
         return {"routers": 1, "delays": {}}
 
     def shut_down(self) -> None:
-        """Mark the service as shut down, so that its owner's next command fails and it closes."""
+        """Set `is_shut_down`, so that `EmbeddedServer.run` raises and `aviary run` closes the service."""
         self.is_shut_down = True
 
     async def close(self) -> None:
@@ -173,6 +182,7 @@ class EmbeddedDeployer:
         return EngineClient(version, ProcessLauncher, on_change=on_change)
 
     def _reports_of(self, deployment: str) -> list[ReplicaReport]:
+        """Return the state and load of a deployment's one replica, or [] if it has none."""
         return [self.replicas[deployment].report()] if deployment in self.replicas else []
 
     def _why_runs_end(self, model: str) -> Unavailable:

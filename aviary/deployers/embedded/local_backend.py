@@ -31,7 +31,7 @@ class LocalBackend:
 
     @classmethod
     def around(cls, client: EngineClient) -> Self:
-        """Make a backend for an engine client that the caller owns. It has no state, and so no keys."""
+        """Make a backend that serves one engine client that the caller owns, with no API keys or storage."""
         backend = cls(service := Service(), EmbeddedDeployer(service))
         backend.deployer.serve(client)
         return backend
@@ -42,7 +42,7 @@ class LocalBackend:
         return self.service.directory
 
     def models(self) -> Mapping[str, ModelCard]:
-        """Return each model's and adapter's card by id. They are rebuilt only after a change."""
+        """Return the metadata and state of each model and LoRA adapter by id, cached until a change."""
         deployer, table = self.deployer, self.deployer.table
         cards_key = [deployer.changed, *(replica.client.changes for replica in deployer.replicas.values())]
         if cards_key != self._cards_key:
@@ -51,7 +51,7 @@ class LocalBackend:
         return self._cards
 
     async def status(self) -> dict[str, Any]:
-        """Return the `models` of `aviary status --json`."""
+        """Return each model's state, load and replicas by id, as in `aviary status --json`."""
         return self.deployer.table.describe(self.deployer.waiting())
 
     async def control(self, command: Command[Result], actor: str = "") -> Result:
@@ -89,7 +89,10 @@ class LocalBackend:
         return str(await self._ask(model, Detokenize(tokens)))
 
     async def keep_loaded(self, model: str, seconds: float | None) -> None:
-        """Wake a model. An on-demand one then stays loaded for `seconds` idle."""
+        """Load a model, and keep an on-demand one loaded until it has been idle for `seconds`.
+
+        The model's configured idle delay is both the upper limit and the value for None.
+        """
         await self._ask(model, KeepLoaded(seconds))
 
     async def admit(self, key: ApiKey) -> dict[str, str]:
@@ -101,20 +104,23 @@ class LocalBackend:
         self.service.accounts.rate_limiter.charge(key, tokens, time.monotonic())
 
     async def reserve(self, key: ApiKey, claim: Claim) -> Grant:
-        """Reserve part of a key's budgets for a request."""
+        """Reserve tokens and cost for a request from a key's monthly budgets, or raise BudgetSpent."""
         return self.service.accounts.budgets.reserve(key, claim)
 
     def record_usage(self, user: User, usage: Usage, claim_id: str) -> None:
-        """Count what a request has used, and release its reservation."""
+        """Record a finished request's tokens and cost, and release its budget reservation `claim_id`."""
         self.service.record_usage(user, usage)
         self.service.release_claim(claim_id)
 
     async def remember(self, owner: str, name: str, content: bytes | None) -> None:
-        """Hold an owner's value in memory for a while. None deletes it."""
+        """Cache API response data under `name` in the caller `owner`'s namespace, in memory for an hour.
+
+        A `content` of None deletes the entry.
+        """
         self.service.held_answers.put(owner, name, content, time.monotonic())
 
     async def recall(self, owner: str, name: str) -> bytes | None:
-        """Return a value that `remember` holds, or None."""
+        """Return the API response data cached for `owner` under `name`, or None if missing or expired."""
         return self.service.held_answers.get(owner, name, time.monotonic())
 
     def _card(self, model: str) -> ModelCard:
@@ -126,11 +132,14 @@ class LocalBackend:
         return card
 
     async def _ask(self, model: str, query: Query) -> Any:
-        """Send a query to a model's replica, and return the answer."""
+        """Send a tokenizer or keep-loaded query to a model's replica, and return the answer."""
         return await (await self._begin(model, query)).answer()
 
     async def _begin(self, model: str, work: Request | Query) -> ClientRun:
-        """Begin a run on the model's deployment, after waiting for one if its versions are being swapped."""
+        """Submit a request or a query to a model's replica, and return the handle to its output.
+
+        While the old version is stopped to make room for a new one, wait up to `worker_wait_timeout_s`.
+        """
         card = self._card(model)
         base, patience_s = card.parent or card.id, card.config.deployment_config.worker_wait_timeout_s
         deadline = asyncio.get_running_loop().time() + patience_s

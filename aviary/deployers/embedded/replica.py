@@ -25,6 +25,7 @@ class LocalReplica:
         self._counted = self.report()
 
     def report(self) -> ReplicaReport:
+        """Return the replica's current state, workers and load."""
         return self.client.report(self.id, Site().node)
 
     def count(self, counters: Counters) -> None:
@@ -33,7 +34,10 @@ class LocalReplica:
         count_changes(counters, self.client.version.config.model_id, before, self._counted)
 
     def begin(self, work: Request | Query, on_lost_worker: Callable[[], None]) -> ClientRun:
-        """Start a request on this replica, and return its run."""
+        """Submit a request or a query to this replica, and return the handle to its output.
+
+        `on_lost_worker` is called whenever a worker dies while running it.
+        """
         self.runs.add(run := ClientRun(self.client, work, on_lost_worker))
         run.task.add_done_callback(lambda _: self.runs.discard(run))
         return run
@@ -46,7 +50,7 @@ class LocalReplica:
                     await asyncio.wait([run.task for run in self.runs])
 
     async def fail_runs(self, error: AviaryError) -> None:
-        """Fail every unfinished run with `error`, and wait briefly for their last events."""
+        """Fail every unfinished request with `error`, and wait up to 2 s for them to end."""
         for run in self.runs:
             run.fail(error)
         await self.await_runs(_LAST_EVENTS_S)

@@ -63,7 +63,7 @@ class EmbeddedServer:
         self._loop.stop()
 
     async def _start(self, settings: ServiceConfig, command: StartModels) -> Applied:
-        """Open the state and the control port, then start the models and the API's listeners together."""
+        """Load the stored state and open the control port, then start the models and the API together."""
         self._starting = asyncio.current_task()
         self._cleanup.push_async_callback(self._service.close)
         await self._service.open(settings, owner="")

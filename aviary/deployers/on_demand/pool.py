@@ -52,7 +52,10 @@ class _Lease:
         return client.state == "ready" and not client.is_busy and has_had_turn
 
     async def acquire(self, on_wait: Callable[[str], None]) -> None:
-        """Wait until the pool has room for the model, evicting idle ones. Tell `on_wait` if it is slow."""
+        """Wait until the on-demand pool has room for this model, evicting idle ones.
+
+        After a second of waiting, `on_wait` is called with the reason.
+        """
         await self._pool.admit(self, on_wait)
 
     def release(self) -> None:
@@ -74,14 +77,14 @@ class Pool:
         self._bytes = gigabytes * 1e9 if gigabytes else self._bytes
 
     def new_client(self, version: ModelVersion, **options: Any) -> EngineClient:
-        """Create a parked engine client, which takes its memory from this pool when it wakes."""
+        """Create an engine client whose workers start at its first request, within this pool's memory."""
         lease = _Lease(self, version)
         lease.client = EngineClient(version, ProcessLauncher, lease=lease, **options)
         self.warm_up()
         return lease.client
 
     def warm_up(self) -> None:
-        """Start the background task that preloads imports and parks idle models."""
+        """Start, once, the background task that preloads workers' imports and unloads idle models."""
         if not self._parking_task:
             self._parking_task = asyncio.create_task(self._park_idle_loop())
 
@@ -91,10 +94,10 @@ class Pool:
         self._warmth.close()
 
     async def admit(self, lease: _Lease, on_wait: Callable[[str], None]) -> None:
-        """Wait until the model fits the pool, parking idle ones for it, and then count it as awake.
+        """Wait until a model fits the pool's memory and GPUs, unloading idle ones, and then count it as in.
 
-        Models are admitted in order of arrival, and busy ones are never evicted. Raise SetupError if it is
-        larger than the whole pool.
+        Models are admitted in order of arrival, and busy ones are never evicted. After a second, `on_wait`
+        gets the reason for the wait. Raise SetupError if the model is larger than the whole pool.
         """
         if lease in self.awake:
             return
@@ -123,9 +126,10 @@ class Pool:
         return has_gpus and sum(size for size, _ in needs) <= self._bytes
 
     def _make_room(self, newcomers: list[_Lease], gpus: int | None = None) -> None:
-        """Park the least recently used idle models until `newcomers` fit, or none if that cannot be enough.
+        """Unload the least recently used idle models until `newcomers` fit, or none if that is not enough.
 
-        With no newcomers, park idle models until the pool is within its budget, or none is left.
+        With no newcomers, unload idle models until the pool is within its budget, or none is left. `gpus` is
+        the number of GPUs to fit into, if they matter.
         """
         staying = {lease for lease in self.awake if lease.client.state != "parked"}
         idle = sorted((lease for lease in staying if lease.is_idle), key=lambda lease: lease.client.last_used)
@@ -138,7 +142,7 @@ class Pool:
             lease.client.park("another model needed the room")
 
     async def _park_idle_loop(self) -> None:
-        """Preload what a wake needs. Then keep parking models that are idle too long or do not fit."""
+        """Preload workers' imports, then keep unloading idle models that time out or exceed the budget."""
         was_awake: set[_Lease] = set()
         self._warmth.enter_context(shared_forker(await asyncio.to_thread(environment_of, {})))
         await asyncio.to_thread(import_input_processor, owns_process=True)

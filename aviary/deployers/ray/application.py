@@ -56,10 +56,10 @@ class DeclaringRouter(Router):
 
 
 async def _until_it_works(owner: Owner, declare: Callable[[], None]) -> None:
-    """Call `declare` until it succeeds, with backoff after each SetupError.
+    """Call `declare`, which deploys the Serve app `owner`'s models, with backoff until it succeeds.
 
-    Serve itself tries only three times, too few for a Hub outage. The error is raised if the coordinator
-    allows no retry, as when an earlier build is still serving.
+    Serve itself tries only three times, too few for a Hub outage. A SetupError is raised if the coordinator
+    allows no retry, as when the app's previous revision is still serving.
     """
     wait_s = 1
     while True:
@@ -74,9 +74,9 @@ async def _until_it_works(owner: Owner, declare: Callable[[], None]) -> None:
 
 
 def _declare(owner: Owner, build: str, configs: Sequence[ModelConfig], settings: ServiceConfig) -> None:
-    """Register a Serve app with the coordinator, open the state, and preflight and apply its models.
+    """Register a Serve app with the coordinator, load the stored state, and check and deploy its models.
 
-    The models are left alone if this `build` has been applied already.
+    The models are left alone if the app's revision `build` has been applied already.
     """
     control = RayControl.for_serve()
     staying = control.enter(owner, build)
@@ -93,9 +93,9 @@ def _declare(owner: Owner, build: str, configs: Sequence[ModelConfig], settings:
 def _check_once_nodes_have_joined(
     configs: Sequence[ModelConfig], staying: Sequence[ModelVersion]
 ) -> Preflight:
-    """Run `check_models`, and while the models do not fit, wait up to `pg_timeout_s` for more nodes.
+    """Preflight `configs` beside the `staying` models, waiting up to `pg_timeout_s` for room on new nodes.
 
-    KubeRay deploys as soon as the head is up.
+    KubeRay deploys as soon as the head is up, before the other nodes have joined.
     """
     deadline = time.monotonic() + max(config.scaling_config.pg_timeout_s for config in configs)
     while True:

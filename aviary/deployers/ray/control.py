@@ -62,7 +62,7 @@ class RayControl:
 
     @classmethod
     def create_behind(cls, listener: SharedListener, url: str, trace_folder: Path | None) -> "RayControl":
-        """Start the coordinator, and Serve with no proxies if it is not running. Return their control.
+        """Start the coordinator, and Serve without proxies if it is not running. Return a client for them.
 
         The routers, which `start` deploys, will take connections on `listener` themselves, as on a private
         cluster or with TLS.
@@ -83,7 +83,7 @@ class RayControl:
 
     @classmethod
     def create(cls, host: str, port: int, grpc_port: int | None, trace_folder: Path | None) -> "RayControl":
-        """Start the coordinator, and Serve with its proxies if it is not running. Return their control.
+        """Start the coordinator, and Serve with its proxies if it is not running. Return a client for them.
 
         Raise SetupError if a running Serve has another host or port, or if the ports cannot be bound.
         """
@@ -129,11 +129,17 @@ class RayControl:
         return cast(Applied, applied)
 
     def open_state(self, settings: ServiceConfig, owner: str | None) -> None:
-        """Have the coordinator load the state, and with an `owner` add the keys in `settings`."""
+        """Have the coordinator load the service's stored keys, aliases and usage, if it has not yet.
+
+        With a Serve app's name as `owner`, the API keys in `settings` are activated too.
+        """
         self._await([self._coordinator.open_state.options(max_task_retries=-1).remote(settings, owner)])
 
     def run(self, command: Command[Result]) -> Result:
-        """Run a command in the coordinator. A query is retried if the coordinator restarts."""
+        """Run an admin command in the coordinator, and return its result or raise its error.
+
+        A read-only command is retried if the coordinator restarts.
+        """
         method = self._coordinator.run.options(max_task_retries=-1 if command.IS_QUERY else 0)
         return cast(Result, self._await([method.remote(command, local_actor())])[0])
 
@@ -144,16 +150,19 @@ class RayControl:
         ray.shutdown()  # Ray ends a process whose cluster goes away under it.
 
     def enter(self, owner: Owner, build: str) -> list[ModelVersion] | None:
-        """Register a Serve app's router, and return the running models that are not this app's alone.
+        """Register a router's Serve app, and return the running models that stay whatever that app lists.
 
-        Return None if `build` has been applied already.
+        Return None if the app's revision `build` has been applied already.
         """
         call = self._coordinator.enter.options(max_task_retries=-1).remote(owner, build)
         staying: list[ModelVersion] | None = self._await([call])[0]
         return staying
 
     def declare(self, owner: Owner, build: str, versions: Sequence[ModelVersion]) -> None:
-        """Apply the models that a Serve app lists, and remove those that it no longer does."""
+        """Deploy the models that the Serve app `owner` lists, and remove those that it has dropped.
+
+        `build` identifies the app's revision, which is applied only once.
+        """
         self._await([self._coordinator.declare.remote(owner, build, versions)])
 
     def defer_start(self, owner: Owner, cause: str) -> bool:

@@ -35,9 +35,9 @@ class RouterPlacement(NamedTuple):
 
 
 def notice_s(settings: ServiceConfig) -> float:
-    """Return how many seconds a stopping router keeps accepting, so that load balancers hear of it.
+    """Return how many seconds a stopping router keeps serving while it fails load balancers' probes.
 
-    It is 0 unless routers have nodes of their own, since its successor then shares its port.
+    It is 0 unless routers have nodes of their own, since otherwise the successor shares its port.
     """
     return 0 if settings.router_nodes in (None, HEAD, ANY_NODE) else _NOTICE_S
 
@@ -45,8 +45,8 @@ def notice_s(settings: ServiceConfig) -> float:
 async def place_routers(settings: ServiceConfig) -> RouterPlacement:
     """Decide on which nodes the routers of `aviary run` go, or raise SetupError. Nothing is deployed.
 
-    By default they go on the head. Several spread over a fixed cluster without TLS, if every node sees the
-    state.
+    Unless `router_nodes` is set, they go on the head. Several are spread over all nodes instead, if the
+    cluster does not autoscale, TLS is off, and every node can read the state folder or bucket.
     """
     node_ids, cluster = await asyncio.to_thread(lambda: (live_node_ids(), connected_cluster()))
     spread = RouterPlacement(ANY_NODE, math.ceil(settings.routers / len(node_ids)))
@@ -73,7 +73,10 @@ async def place_routers(settings: ServiceConfig) -> RouterPlacement:
 
 
 async def require_state(settings: ServiceConfig, node_ids: Sequence[str]) -> None:
-    """Raise SetupError unless these nodes see the state. It writes a probe file there, and deletes it."""
+    """Raise SetupError unless these nodes can read the service's state folder or bucket.
+
+    It writes a probe file there for them to find, and deletes it.
+    """
     store, name = open_store(settings.state_location), f"probe-{secrets.token_hex(8)}"
     try:
         await asyncio.to_thread(store.write, name, b"")
@@ -95,7 +98,7 @@ async def require_state(settings: ServiceConfig, node_ids: Sequence[str]) -> Non
 
 
 def _sees(state: str | None, name: str) -> bool:
-    """Return whether this node finds the file `name` in the state."""
+    """Return whether this node finds the file `name` in the state folder or bucket `state`."""
     with suppress(StorageError):
         return open_store(ServiceConfig(state=state).state_location).size(name) is not None
     return False

@@ -16,7 +16,10 @@ class SharedListener(NamedTuple):
     keeper: str = ""  # A Unix socket that hands out the listener. With none, each router binds the port.
 
     def open(self) -> socket.socket:
-        """Return the listening socket, received from its keeper or else bound with the port shared."""
+        """Return the listening socket, received over the Unix socket `keeper`.
+
+        With no `keeper`, bind the port anew, shared with the other routers.
+        """
         if not self.keeper:
             return listening_socket(self.host, self.port, is_shared=True)
         with socket.socket(socket.AF_UNIX) as line:
@@ -32,7 +35,7 @@ def sharing_listener(host: str, port: int, folder: Path) -> Iterator[SharedListe
     """
 
     def hand_out() -> None:
-        """Send the listening socket to each process that connects, until the keeper closes."""
+        """Send the listening socket to each process that connects to the Unix socket, until that closes."""
         while keeper.fileno() >= 0:
             with suppress(OSError), keeper.accept()[0] as line:
                 socket.send_fds(line, [b"."], [listener.fileno()])

@@ -65,7 +65,7 @@ class Uplink:
         self._tasks = list(map(asyncio.create_task, chores))
 
     def report(self) -> None:
-        """Send the coordinator a fresh report. While disconnected, its content waits for the next."""
+        """Send the coordinator this router's or replica's current report, or do nothing if disconnected."""
         if self._channel:
             self._channel.send(self._describe())
 

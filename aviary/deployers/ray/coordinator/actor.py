@@ -72,15 +72,19 @@ class Coordinator:
         return self._address
 
     async def open_state(self, settings: ServiceConfig, owner: str | None) -> AviaryError | None:
-        """Open the service's state, and add `owner`'s keys from `settings`. Return the error, if any.
+        """Load the service's stored keys, aliases and usage, if not yet done. Return the error, if any.
 
-        Each router calls this, with its app as `owner`, before serving.
+        Each router calls this before serving, with its Serve app's name as `owner`, which also activates the
+        API keys in `settings`.
         """
         await self._recovered.wait()
         return await self._open_state(settings, owner)
 
     async def run(self, command: Command[Result], actor: str) -> Result | AviaryError:
-        """Run a command for `actor`, and return its result or its error. Changes wait for recovery."""
+        """Run an admin command, and return its result or its error. `actor` is who asked, for auditing.
+
+        After a restart, commands that change anything wait until the coordinator has recovered.
+        """
         if not command.IS_QUERY:
             await self._recovered.wait()
         return await _or_error(command.send_to(self._service, actor))
@@ -98,20 +102,30 @@ class Coordinator:
         return await _or_error(require_state(settings, [node_id]))
 
     async def enter(self, owner: Owner, build: str) -> list[ModelVersion] | None:
-        """Register an app's router, and tie this actor to `serve shutdown`. See `Declarations.enter`."""
+        """Register a router's Serve app, and return the running models that stay whatever that app lists.
+
+        Return None if the app's revision `build` has been applied already. This also makes `serve shutdown`
+        end the coordinator.
+        """
         await asyncio.to_thread(ray_private.end_with_serve, find_coordinator())
         return self._declarations.enter(owner, build)
 
     async def declare(self, owner: Owner, build: str, versions: list[ModelVersion]) -> AviaryError | None:
-        """Apply the models that a Serve app lists. See `Declarations.declare`."""
+        """Deploy the models that a Serve app lists, and remove those it dropped. Return the error, if any.
+
+        `build` identifies the app's revision, which is applied only once.
+        """
         return await _or_error(self._declarations.declare(owner, build, versions))
 
     async def defer_start(self, owner: Owner, cause: str) -> bool:
-        """Record why an app cannot start yet. See `Declarations.defer_start`."""
+        """Record, for the status, why the Serve app `owner` failed to start. Return whether to retry."""
         return self._declarations.defer_start(owner, cause)
 
     async def wake(self, app: str) -> SetupError | None:
-        """Load a pooled on-demand deployment. Return the error if it cannot start."""
+        """Begin to load the on-demand deployment `app` in the pool actor. Return the error if it fails.
+
+        None does not mean that it is ready.
+        """
         version = self._service.table.deployments.get(app)
         return await self._deployer.pool.wake(app, version) if version else None
 
@@ -141,7 +155,7 @@ class Coordinator:
             return error
 
     async def reserve(self, key: ApiKey, claim: Claim) -> Grant | AviaryError:
-        """Reserve part of a key's budgets for a request. Return the grant, or the refusal."""
+        """Reserve tokens and cost from a key's monthly budgets. Return what was granted, or the refusal."""
         await self._recovered.wait()
         try:
             return self._service.accounts.budgets.reserve(key, claim)
@@ -154,11 +168,14 @@ class Coordinator:
         self._service.accounts.rate_limiter.charge(key, tokens, time.monotonic())
 
     async def remember(self, owner: str, name: str, content: bytes | None) -> None:
-        """Hold an owner's value in memory for a while. None deletes it."""
+        """Cache API response data under `name` in the caller `owner`'s namespace, in memory for an hour.
+
+        A `content` of None deletes the entry.
+        """
         self._service.held_answers.put(owner, name, content, time.monotonic())
 
     async def recall(self, owner: str, name: str) -> bytes | None:
-        """Return a value that `remember` holds, or None."""
+        """Return the API response data cached for `owner` under `name`, or None if missing or expired."""
         return self._service.held_answers.get(owner, name, time.monotonic())
 
     async def delete_apps(self) -> None:
@@ -166,7 +183,10 @@ class Coordinator:
         await self._deployer.delete_all()
 
     async def _open_state(self, settings: ServiceConfig, owner: str | None) -> AviaryError | None:
-        """Open the service, and save `owner`'s settings for a restart. Return the error, if any."""
+        """Load the service's stored state, and activate the API keys of the Serve app `owner`, if given.
+
+        That app's settings are saved for a restart of the coordinator. Return the error, if any.
+        """
         if error := await _or_error(self._service.open(settings, owner)):
             return error
         self._deployer.pool.gigabytes = self._deployer.pool.gigabytes or settings.on_demand_gb
@@ -180,7 +200,7 @@ class Coordinator:
         ray_private.save_in_cluster(saved.SETTINGS_KEY, saved.dump_settings(self._settings))
 
     async def _follow_applications(self) -> None:
-        """Remove the models and keys of deleted Serve apps. Shut down once the last app is gone."""
+        """Remove the models and API keys of deleted Serve apps, and shut down if the last app is gone."""
         registry = self._registry
         owners = registry.declared.keys() - {apps.OWN_ROUTERS}
         if self._service.table.is_closing or not (owners and self._recovered.is_set()):

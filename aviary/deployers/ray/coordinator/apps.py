@@ -59,7 +59,11 @@ def own_runtime_env() -> dict[str, Any]:
 def router_deployment(
     router: type, replicas: int, placement: RouterPlacement, build: str = "", **more: Any
 ) -> Any:
-    """Wrap a router class as a Serve ingress deployment. A new `build` restarts its replicas."""
+    """Wrap a router class as a Serve ingress deployment, with `more` as further deployment options.
+
+    `build` identifies the Serve app's revision. It goes into the environment, so a new one restarts the
+    replicas.
+    """
     options: dict[str, Any] = {"num_cpus": 0, "resources": placement.resources}
     more |= {"max_replicas_per_node": placement.max_per_node} if placement.max_per_node else {}
     # Serve gives the app's environment only to a deployment that has none of its own.
@@ -148,7 +152,7 @@ def own_apps() -> list[str]:
 
 
 def deleted(owners: Iterable[Owner]) -> list[Owner]:
-    """Return the owners whose Serve app, or whose deployment in it, no longer exists.
+    """Return those (Serve app, deployment) pairs whose app or deployment no longer exists in Serve.
 
     An app that is still being built lists no deployments, and does not count as deleted.
     """

@@ -24,10 +24,10 @@ class Declarations:
         self._failed_edits: dict[Owner, tuple[str, SetupError]] = {}
 
     def enter(self, owner: Owner, build: str) -> list[ModelVersion] | None:
-        """Register an app's router, and return the running models that are not this app's alone.
+        """Register a router's Serve app, and return the running models that stay whatever it now lists.
 
-        Those stay whatever the app now lists. Return None if this build has been applied already, so that a
-        router that restarts undoes nothing that `aviary apply` has done since.
+        Those are all but the ones that only this app has listed. Return None if its revision `build` has been
+        applied already, so that a restarting router does not undo a later `aviary apply`.
         """
         known = self._registry.declared.get(owner, Declaration())
         self._record(owner, known)
@@ -38,10 +38,10 @@ class Declarations:
         return [version for version in self._service.table.versions if version.config.model_id not in leaving]
 
     async def declare(self, owner: Owner, build: str, versions: Sequence[ModelVersion]) -> None:
-        """Apply an app's models, and remove those that neither it nor another app lists any more.
+        """Deploy the models that the Serve app `owner` lists, and remove those that no app lists any more.
 
-        A build that is already applied does nothing. An edit that has failed raises its error again, with no
-        retry.
+        `build` identifies the app's revision. One that is already applied does nothing. A failed update of a
+        running app raises its error again, with no retry.
         """
         async with self._locks[owner]:
             known = self._registry.declared.get(owner, Declaration())
@@ -64,9 +64,9 @@ class Declarations:
             self._registry.delays.pop(owner, None)
 
     def defer_start(self, owner: Owner, cause: str) -> bool:
-        """Record why an app's first start failed, and return whether to retry it.
+        """Record, for the status, why a Serve app's first start failed, and return whether to retry it.
 
-        A failed edit is not retried, since the version before it is still serving.
+        A failed update of a running app is not retried, since its previous revision is still serving.
         """
         if self._service.table.is_closing or self._registry.declared.get(owner, Declaration()).build:
             return False
@@ -87,14 +87,14 @@ class Declarations:
             self._service.deployer.publish()
 
     def _record(self, owner: Owner, declaration: Declaration) -> None:
-        """Set and publish what an app declares. Raise if the service is shutting down."""
+        """Store and publish the models and revision of a Serve app. Raise if the service is shutting down."""
         # A newcomer would be deleted with the rest. Serve tries it again.
         self._service.rollouts.refuse_if_closing()
         self._registry.declared[owner] = declaration
         self._service.deployer.publish()
 
     def _only_its_own(self, owner: Owner, models: frozenset[str]) -> frozenset[str]:
-        """Return those of the models that no other app lists."""
+        """Return those of the model ids that no Serve app other than `owner` lists."""
         return models.difference(
             *(declaration.models for other, declaration in self._registry.declared.items() if other != owner)
         )

@@ -34,7 +34,7 @@ _LAST_ANSWER_S = 0.5  # Time for the router that passed on a shutdown to answer 
 
 class RayDeployer:
     def __init__(self, service: Service) -> None:
-        """Create the registry and the pool's handle, and attach this deployer to `service`."""
+        """Create the router and replica registry and the on-demand pool's handle, and attach to `service`."""
         self._service, self.registry = service, Registry(service)
         self.table, self.pool = self.registry.models, PoolHandle()
         self._starting_routers = asyncio.Lock()
@@ -56,13 +56,13 @@ class RayDeployer:
         )
 
     async def has_room(self, demands: Sequence[Demand]) -> bool:
-        """Return whether the demands fit the cluster beside all that is running."""
+        """Return whether the replicas in `demands` fit the cluster beside all that is running."""
         return has_room_for(*demands)
 
     async def start(self, version: ModelVersion, replicas: int) -> str:
-        """Begin to deploy a version as a Serve app, and return the deployment's name.
+        """Begin to deploy a model version as a Serve app, and return the deployment's name.
 
-        A pooled model only gets a name, and the pool's actor is started. It loads at its first request.
+        A model of the on-demand pool only gets a name, and loads in the pool's actor at its first request.
         """
         if is_pooled(version.config):
             self.pool.start()
@@ -72,7 +72,7 @@ class RayDeployer:
         return app
 
     async def await_ready(self, deployment: str, replicas: int) -> None:
-        """Wait until so many replicas are ready, or until the autoscaler has settled for fewer.
+        """Wait until `replicas` replicas are ready, or until the autoscaler has settled for fewer.
 
         Raise SetupError if one fails, or finds no room in time.
         """
@@ -126,12 +126,12 @@ class RayDeployer:
             await asyncio.to_thread(apps.delete_app, deployment)
 
     def publish(self) -> None:
-        """Save the table soon, and send its changes to the routers without waiting."""
+        """Send the routing table's changes to routers without waiting, and schedule a save of the models."""
         self._save_soon()
         self.registry.publish()
 
     async def announce(self) -> None:
-        """Save and publish the table, and wait until every router has applied it."""
+        """Publish the routing table, schedule a save of the models, and wait until all routers apply it."""
         self._save_soon()
         await self.registry.announce()
 
@@ -144,7 +144,7 @@ class RayDeployer:
         return sum((Counter(router.waiting) for router in self.registry.routers()), Counter())
 
     def describe(self) -> dict[str, Any]:
-        """Return the status's router count, and why any Serve app has yet to start."""
+        """Return the status fields `routers`, a count, and `delays`, why each Serve app has yet to start."""
         delays = {owner.app: cause for owner, cause in self.registry.delays.items()}
         return {"routers": len(self.registry.routers()), "delays": delays}
 

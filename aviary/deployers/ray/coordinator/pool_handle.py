@@ -31,7 +31,7 @@ class PoolHandle:
         self.actor: Any = None
 
     def start(self) -> Any:
-        """Return the pool's actor, and create it if needed."""
+        """Return the detached Ray actor that hosts on-demand models, creating it on the head if needed."""
         if not self.actor:
             actor_class: Any = ray.remote(PoolActor)
             options = {

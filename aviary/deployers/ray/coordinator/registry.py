@@ -49,7 +49,7 @@ _routed_by = attrgetter("state", "workers", "is_draining")
 
 
 def _cooldowns(report: RouterReport) -> dict[str, Cooldown]:
-    """Return the cooldowns that a router reports for remote models, by deployment."""
+    """Return, by deployment, a router's pauses in calling remote models whose servers have failed."""
     return {
         deployment: upstream.cooldown
         for deployment, upstream in report.upstreams.items()
@@ -118,7 +118,7 @@ class Registry:
         return bool(condition())
 
     async def announce(self) -> None:
-        """Publish the table, and wait until every router has applied it."""
+        """Publish the routing table, and wait until every router has applied it."""
         self.publish()
         revision = self.table.revision
         await self.until(lambda: all(router.revision >= revision for router in self.routers()))
@@ -152,19 +152,19 @@ class Registry:
         self._drop(channel)
 
     async def watch(self) -> None:
-        """Run the periodic work for ever: health checks, evictions, budget totals, publishing and pulses."""
+        """For ever, kill frozen peers, evict idle replicas, and send routers the table and heartbeats."""
         chores = self._end_frozen_peers, self._share_room, self._leave_draining_nodes, self.count_spent
         await asyncio.gather(
             repeat(REPORT_PERIOD_S, *chores, self.publish), repeat(PULSE_PERIOD_S, self._send_pulse)
         )
 
     def count_spent(self) -> None:
-        """Refresh the budget totals that the routing table carries."""
+        """Refresh each budgeted account's spending this month, which the routing table carries to routers."""
         if self._service.is_open:
             self._spent = self._service.accounts.spent_of_budgets()
 
     def _upstream(self, deployment: str) -> UpstreamReport:
-        """Sum all routers' reports on a remote model's deployment."""
+        """Return a remote model's load and failure cooldown, combined from all routers' reports."""
         return add_up(each.upstreams[deployment] for each in self.routers() if deployment in each.upstreams)
 
     def _send_pulse(self) -> None:
@@ -173,7 +173,10 @@ class Registry:
             channel.send(own_process())
 
     def _hear_router(self, channel: Channel, report: RouterReport, silence: StallTimer) -> None:
-        """Record a router's report, with its metrics, log lines and usage. Send a new one the table."""
+        """Record a router's report, with its metrics, log lines, usage and ended budget reservations.
+
+        A newly connected router is sent the whole routing table.
+        """
         if channel not in self._routers and self.publishing:
             channel.send(self.table.whole())
         before, self._routers[channel] = self._routers.get(channel), _Peer(channel, report, silence)
@@ -189,7 +192,7 @@ class Registry:
             self._service.release_claim(claim_id)
 
     def _hear_replica(self, channel: Channel, report: ReplicaReport, silence: StallTimer) -> None:
-        """Record a replica's report. Publish only if routing is affected: most change just the load."""
+        """Record a replica's report in the metrics and the log, and publish the table if routing changes."""
         if is_new := not (peer := self._replicas.get(channel)):
             peer = self._by_app.setdefault(report.app, {})[channel] = _Peer(channel, report, silence)
             self._replicas[channel] = peer
@@ -266,9 +269,10 @@ class Registry:
                 peer.channel.send(Room(keep=False, reason="its workers' node is being drained"))
 
     def _share_room(self) -> None:
-        """Wake parked replicas whose models may not scale to zero, and evict one for a model that waits.
+        """Evict an idle replica's workers if that makes room for a model that waits for cluster resources.
 
-        The evicted replica is the longest idle one that helps. Pooled models are left to their pool.
+        Also restart the stopped workers of models that may not scale to zero. Models in the on-demand pool
+        are left to that pool.
         """
         placed = (
             peer for peer in self._replicas.values() if not peer.report.app.startswith(POOLED_APP_PREFIX)

@@ -28,9 +28,9 @@ SavedModels = tuple[dict[str, ModelEntry], dict[str, ModelVersion], dict[Owner, 
 
 
 def dump_models(saved: SavedModels) -> bytes:
-    """Pickle the models, deployments and declarations as plain data, in the `models-v3` format.
+    """Pickle the models, deployments and Serve apps' model lists as plain data, for Ray's KV store.
 
-    The result includes the models' credentials.
+    The format is `models-v3`, and includes the models' credentials.
     """
 
     def plain(version: ModelVersion) -> dict[str, Any]:
@@ -53,7 +53,7 @@ def dump_models(saved: SavedModels) -> bytes:
 
 
 def load_models(content: bytes) -> SavedModels:
-    """Deserialize the models, from either `models-v3` or `models-v2`."""
+    """Unpickle the coordinator's models, deployments and Serve apps' model lists, of format v2 or v3."""
 
     def build(plain: dict[str, Any]) -> ModelVersion:
         """Rebuild a model version from its saved dict."""
@@ -76,17 +76,17 @@ def load_models(content: bytes) -> SavedModels:
 
 
 def dump_settings(settings: dict[str, ServiceConfig]) -> bytes:
-    """Pickle each owner's settings as plain data, without `telemetry`.
+    """Pickle each Serve app's service settings as plain data, without `telemetry`.
 
-    The order is kept, since the first owner's settings choose the state after a restart.
+    The order is kept, since the first app's settings say where the stored state is after a restart.
     """
     return pickle.dumps({owner: each.model_dump(exclude={"telemetry"}) for owner, each in settings.items()})
 
 
 def load_settings(content: bytes) -> dict[str, ServiceConfig]:
-    """Deserialize each owner's settings, from either `state-v2` or `state-v1`.
+    """Deserialize each Serve app's service settings, from the format `state-v2` or `state-v1`.
 
-    The older format is JSON for one unnamed owner, and has no API keys.
+    The older one is JSON for one unnamed app, and has no API keys.
     """
     if not content.startswith(b"["):
         return {owner: ServiceConfig(**plain) for owner, plain in pickle.loads(content).items()}

@@ -29,7 +29,10 @@ class _ToRouter:
         self._started: set[int] = set()
 
     def accept(self, weights: str, prepared: Prepared | None) -> None:
-        """Tell the router that the request was accepted, and send it the prepared jobs."""
+        """Tell the router that the engine has accepted its request, on the weights whose id is `weights`.
+
+        The message carries `prepared`, the tokenized request, which is None for a resumed one.
+        """
         # The router has a recording already, and it may be large.
         sent = (
             replace(job, recording=None) if job.recording else job
@@ -109,7 +112,10 @@ class ReplicaHost:
                 task.cancel()
 
     async def _attempt(self, outbox: Outbox, ticket: str, work: Work | AviaryError) -> None:
-        """Run one attempt for a router, and send back its outcome unless that is a normal end."""
+        """Submit a router's request to the engine client under the id `ticket`, and stream its deltas back.
+
+        An error, a `Retry` or a query's answer is sent too. `work` is an error if it could not be decoded.
+        """
         try:
             receiver = _ToRouter(outbox, ticket)
             outcome = (
@@ -127,7 +133,7 @@ class ReplicaHost:
         self.occupancy.add(-1)
 
     def _end_step(self) -> None:
-        """Have each router's outbox send the engine step's deltas, now or after its merge window."""
+        """Send each router an engine step's deltas, now or after a short wait to merge in later ones."""
         for outbox in self._outboxes:
             outbox.end_step()
 

@@ -23,7 +23,11 @@ class Outbox:
         self._timer: asyncio.TimerHandle | None = None
 
     def add(self, key: JobKey, delta: Delta, *, first: bool) -> None:
-        """Buffer a job's delta until `end_step`, merged with any that is already waiting."""
+        """Buffer a sequence's delta for the router, merged with any of its own that is already waiting.
+
+        `key` is the request's id and the sequence's index. A `first` or a last delta is sent at the next
+        `end_step`.
+        """
         if first or delta.is_last:
             self._urgent.append(key)
         if key in self._held:
@@ -32,9 +36,9 @@ class Outbox:
             self._held[key] = delta
 
     def end_step(self) -> None:
-        """Send the buffered deltas, or with many streams hold them until the merge window ends.
+        """Send the buffered deltas to the router, or with many streams hold them 50 to 125 ms to merge more.
 
-        A job's first and last deltas are always sent at once.
+        A sequence's first and last deltas are always sent at once.
         """
         if not self._held:
             return
@@ -50,7 +54,7 @@ class Outbox:
             self._timer = asyncio.get_running_loop().call_later(wait, self._flush)
 
     def _flush(self) -> None:
-        """Send all buffered deltas now, and begin a new merge window."""
+        """Send all buffered deltas to the router now, and restart the interval in which later ones merge."""
         if self._timer:
             self._timer.cancel()
         if self._held:

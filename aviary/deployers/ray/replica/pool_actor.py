@@ -41,14 +41,14 @@ class PoolActor:
         return await self._hosts[app].wake()
 
     async def remove(self, app: str) -> None:
-        """Stop a deployment's workers and close its host, if it is here."""
+        """Stop the on-demand deployment `app`'s workers and close its connections, if it is hosted here."""
         async with self._opening:
             if host := self._hosts.pop(app, None):
                 host.close()
                 del self._asked[app]
 
     async def _forget_sleepers(self) -> None:
-        """Periodically remove the hosts of models that are parked and have not been asked for."""
+        """Every few seconds, drop the deployments that are unloaded and have had no recent request."""
         while True:
             await asyncio.sleep(_FORGET_S)
             for app, host in list(self._hosts.items()):

@@ -23,10 +23,10 @@ class Attempt:
         self._outcome: asyncio.Future[Outcome] = asyncio.Future()
 
     async def run(self, work: Work, sequences: int) -> Outcome:
-        """Send the work to the replica, and return its outcome, or `Retry` if it cannot be reached.
+        """Send a request or a query to the replica, and wait for the outcome: None after its last delta.
 
-        `sequences` counts as the replica's load meanwhile. Unless the work ends normally, it is cancelled
-        there.
+        Otherwise that is a query's answer, an error, or `Retry`, as when the replica cannot be reached, and
+        the work is cancelled there. `sequences` is added to the replica's load meanwhile.
         """
         loads, ticket = self._dispatcher.loads, secrets.token_hex(8)
         link, channel = self._dispatcher.link(self._app, self._replica), None
@@ -56,7 +56,7 @@ class Attempt:
             self._outcome.set_result(outcome)
 
     def accept(self, weights: str, prepared: Prepared | None) -> None:
-        """Note that the replica has accepted the request, and tell the receiver."""
+        """Note that the replica has accepted the request, and pass its weights' id and tokenization on."""
         if not self._outcome.done():
             self.is_accepted = True
             self._receiver.accept(weights, prepared)

@@ -37,11 +37,11 @@ class ClusterBackend:
         return self._dispatcher.table.directory
 
     def models(self) -> Mapping[str, ModelCard]:
-        """Return each model's and adapter's card by id, from the routing table."""
+        """Return the metadata and state of each model and LoRA adapter by id, from the routing table."""
         return self._dispatcher.cards
 
     async def status(self) -> dict[str, Any]:
-        """Ask the coordinator for the `models` of `aviary status --json`."""
+        """Ask the coordinator for each model's state, load and replicas, as in `aviary status --json`."""
         return dict((await self.control(GetStatus()))["models"])
 
     async def control(self, command: Command[Result], actor: str = "") -> Result:
@@ -61,7 +61,7 @@ class ClusterBackend:
         return (card and card.parent) or model
 
     def close_old_upstreams(self) -> None:
-        """Close the upstreams of deployments that have left the table, and end their unfinished runs."""
+        """Close the connections of remote models that have left the routing table, failing their requests."""
         table = self._dispatcher.table
 
         def why(model: str) -> AviaryError:
@@ -95,11 +95,14 @@ class ClusterBackend:
         return str(await self._query(model, Detokenize(tokens)))
 
     async def keep_loaded(self, model: str, seconds: float | None) -> None:
-        """Wake a model. An on-demand one then stays loaded for `seconds` idle."""
+        """Load a model, and keep an on-demand one loaded until it has been idle for `seconds`.
+
+        The model's configured idle delay is both the upper limit and the value for None.
+        """
         await self._query(model, KeepLoaded(seconds))
 
     async def _query(self, model: str, query: Query) -> Any:
-        """Send a query to one of a model's replicas, and return the answer."""
+        """Send a tokenizer or keep-loaded query to one of a model's replicas, and return the answer."""
         return await RoutedRun(self._dispatcher, self._deployed_as(model), query).answer()
 
     async def admit(self, key: ApiKey) -> dict[str, str]:
@@ -120,7 +123,10 @@ class ClusterBackend:
         return headers
 
     async def reserve(self, key: ApiKey, claim: Claim) -> Grant:
-        """Reserve part of a key's budgets, at the coordinator, or locally while that is away."""
+        """Reserve tokens and cost for a request from a key's monthly budgets, or raise BudgetSpent.
+
+        The coordinator decides. While it is unreachable, this router reserves from its own share.
+        """
         verdict: Grant | AviaryError
         try:
             verdict = await self._coordinator.ask_quickly(
@@ -133,7 +139,10 @@ class ClusterBackend:
         return Grant(*verdict)
 
     def record_usage(self, user: User, usage: Usage, claim_id: str) -> None:
-        """Hold a request's usage for the next report. If it had a reservation, report at once."""
+        """Queue a finished request's tokens and cost for this router's next report to the coordinator.
+
+        If it had a budget reservation, `claim_id`, the report is sent at once, to release that.
+        """
         self._usage[user] = self._usage.get(user, Usage()).plus(usage)
         if claim_id:  # Other requests may be waiting for what it had reserved.
             self._stand_in.record_usage(user, usage, claim_id)
@@ -141,9 +150,9 @@ class ClusterBackend:
             self._coordinator.report_now()
 
     def take_usage(self) -> tuple[dict[User, Usage], tuple[str, ...]]:
-        """Return and clear the usage and the ended claims that are not yet reported to the coordinator.
+        """Return and clear the unreported usage, and the ids of the budget reservations that have ended.
 
-        While it is unresponsive, return nothing and keep them, since they would be lost with it.
+        While the coordinator is unresponsive, return nothing and keep them, since a report could be lost.
         """
         if not self._coordinator.is_responsive:
             return {}, ()
@@ -157,14 +166,17 @@ class ClusterBackend:
         self._coordinator.tell(lambda coordinator: coordinator.charge.remote(key, tokens))
 
     async def remember(self, owner: str, name: str, content: bytes | None) -> None:
-        """Have the coordinator hold an owner's value for a while. It is dropped if that is away."""
+        """Cache API response data under `name` in the caller `owner`'s namespace, in the coordinator.
+
+        A `content` of None deletes the entry. If the coordinator is unreachable, nothing is cached or raised.
+        """
         with suppress(CoordinatorAway):  # An answer is not held up meanwhile.
             await self._coordinator.ask_quickly(
                 lambda coordinator: coordinator.remember.remote(owner, name, content)
             )
 
     async def recall(self, owner: str, name: str) -> bytes | None:
-        """Ask the coordinator for a value that `remember` stored, or None."""
+        """Return the API response data that the coordinator caches for `owner` under `name`, or None."""
         content: bytes | None = await self._coordinator.ask(
             lambda coordinator: coordinator.recall.remote(owner, name)
         )

@@ -30,11 +30,14 @@ class CoordinatorClient:
 
     @property
     def is_responsive(self) -> bool:
-        """Whether it is connected, and no quick call is overdue."""
+        """Whether the coordinator is connected, and no `ask_quickly` call is pending past its timeout."""
         return self.is_connected and not self._overdue
 
     async def ask(self, call: ActorCall) -> Any:
-        """Return a call's result. Raise CoordinatorAway if the connection is down, or is lost meanwhile."""
+        """Apply `call` to the coordinator's actor handle, and return the awaited result.
+
+        Raise CoordinatorAway if the connection is down, or is lost meanwhile.
+        """
         if not self.is_connected:
             raise CoordinatorAway
         answer = asyncio.ensure_future(call(self._uplink.coordinator))
@@ -49,9 +52,9 @@ class CoordinatorClient:
         raise CoordinatorAway
 
     async def ask_quickly(self, call: ActorCall) -> Any:
-        """Return a call's result, or raise CoordinatorAway if it takes more than a few seconds.
+        """Apply `call` to the coordinator's actor, and return the result or after 2 s raise CoordinatorAway.
 
-        A late call keeps running, and until it ends, other quick calls fail at once.
+        A late call keeps running, and until it ends, further calls of this method fail at once.
         """
         if not self.is_responsive:
             raise CoordinatorAway
@@ -75,7 +78,7 @@ class CoordinatorClient:
         self._uplink.report()
 
     def _forget(self, asking: asyncio.Task[Any]) -> None:
-        """Stop counting a finished quick call as overdue, and mark its exception as retrieved."""
+        """Stop counting a finished `ask_quickly` call as overdue, and mark its exception as retrieved."""
         self._overdue.discard(asking)
         if not asking.cancelled():
             asking.exception()  # Its caller may have left.

@@ -122,9 +122,9 @@ class Router(HeldHealthCheck):
 
 
 async def _open_state(settings: ServiceConfig, app: str) -> None:
-    """Have the coordinator open the state, and add this app's keys.
+    """Have the coordinator load the service's stored state, and activate the Serve app's API keys.
 
-    Raise if that fails, or if this node does not see the head's state.
+    Raise if that fails, or if this node cannot see the head's state folder.
     """
     coordinator, node_id = find_coordinator(), ray.get_runtime_context().get_node_id()
     for method, argument in ((coordinator.check_router_node, node_id), (coordinator.open_state, app)):

@@ -39,7 +39,7 @@ class Dispatcher:
         self._handles: dict[str, asyncio.Task[Any]] = {}  # Serve handles, by app.
 
     def update(self, change: TableChange) -> None:
-        """Apply a change of the table. Recheck affected attempts, and close links to unlisted replicas."""
+        """Apply a routing table diff, retry the requests it strands, and disconnect unlisted replicas."""
         table = self.table
         table.apply(change)
         if change.routes or change.is_whole:
@@ -70,7 +70,7 @@ class Dispatcher:
         return self._links[app, replica]
 
     async def wake(self, app: str) -> SetupError | None:
-        """Ask for a replica of `app`, through the pool or Serve's queue. Return the error if it cannot start.
+        """Ask the on-demand pool or Serve to start a replica of the deployment `app`. Return any failure.
 
         None does not mean that one is ready. Call it in its own task, since it sets the task's Serve request
         id.
@@ -106,7 +106,7 @@ class Dispatcher:
         return app in self.table.apps and replica in self.table.apps[app].addresses
 
     def _note_change(self) -> None:
-        """Wake the requests that wait on `changed`."""
+        """Wake the requests that wait for a new routing table, or for a replica's connection to return."""
         self.changed.set_result(None)
         self.changed = asyncio.Future()
 

@@ -19,7 +19,10 @@ class Recipient(Protocol):
     """An attempt, as a link sees it: it is told of the replica's messages, and of a lost connection."""
 
     def accept(self, weights: str, prepared: Prepared | None) -> None:
-        """Note that the replica has accepted the request, on the weights that `weights` identifies."""
+        """Note that the replica has accepted the request, on the weights whose id is `weights`.
+
+        `prepared` is the tokenized request, or None for a resumed one.
+        """
 
     def receive(self, index: int, delta: Delta) -> None: ...
 
@@ -50,7 +53,7 @@ class Link:
         return self._channel
 
     def close(self) -> None:
-        """Stop reconnecting, close the connection, and tell its attempts."""
+        """Close the connection to the replica for good, and have the requests on it retry."""
         self._connecting.cancel()
         self._lose()
 
@@ -72,7 +75,7 @@ class Link:
             await asyncio.sleep(_RECONNECT_S)
 
     async def _read(self, channel: Channel) -> None:
-        """Pass each of the replica's messages to the attempt with its ticket, until the channel closes."""
+        """Pass each message from the replica to the request whose id it carries, until the channel closes."""
         message: Outputs | Accepted | tuple[str, Outcome]
         async for message in channel:
             if isinstance(message, Outputs):
@@ -88,7 +91,7 @@ class Link:
                 recipient.end(message[1])
 
     def _lose(self) -> None:
-        """Mark the connection as down, and tell every attempt on it."""
+        """Mark the connection to the replica as down, and have the requests on it retry."""
         if self._channel:
             self._channel.close()
         self._channel, self.is_down = None, True

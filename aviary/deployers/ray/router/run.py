@@ -27,7 +27,10 @@ class RoutedRun(ResumingRun):
         super().__init__(model, self._route().settings, work)
 
     def _keep(self, index: int, delta: Delta) -> None:
-        """Record a delta and unpin the run from its replica. End the attempt after the last delta."""
+        """Record the delta of sequence `index` for the reader, and end the attempt once all have finished.
+
+        Since the request has made progress, its retries are no longer tied to one replica.
+        """
         super()._keep(index, delta)
         self._pinned = ""
         if self.is_complete:
@@ -38,7 +41,7 @@ class RoutedRun(ResumingRun):
         self._current.end(delta.error)
 
     def _interrupt(self) -> None:
-        """End the current attempt with a `Retry`."""
+        """Cancel the request on its replica, to be resumed once its slow reader has caught up."""
         self._current.end(Retry())
 
     def _note_lost_worker(self) -> None:
@@ -52,17 +55,20 @@ class RoutedRun(ResumingRun):
         self._dispatcher.counters.add(FAILOVERS, self._model)
 
     async def _run(self) -> object:
-        """Make attempts until the request ends, and then stop counting it against its app."""
+        """Route and retry the request until it ends. Return a query's answer, or None for a request.
+
+        Afterwards it no longer counts as in flight on its deployment.
+        """
         try:
             return await super()._run()
         finally:
             self._move_to("")
 
     async def _attempt(self, work: Work) -> Outcome:
-        """Run the work once on a replica that the balancer or a pin chooses, and return the outcome.
+        """Run the work once, on the replica that it is tied to or the balancer picks. Return the outcome.
 
-        If none is ready, wait for one and return `Retry`. A refusal also becomes `Retry` if another may
-        accept.
+        If no replica is ready, wait for one and return `Retry`. A refusal also becomes `Retry` if another
+        replica may accept.
         """
         dispatcher = self._dispatcher
         self._move_to(self._pick_app())
@@ -93,7 +99,7 @@ class RoutedRun(ResumingRun):
         return outcome
 
     async def _await_replica(self) -> Outcome:
-        """Wake the app, and wait in the router's queue until it has a ready replica or is replaced.
+        """Ask for a replica to start, and queue in the router until one is ready or the route changes.
 
         Return `Retry`, or the SetupError if it cannot start. Raise Overloaded if the queue is full.
         """
@@ -110,9 +116,10 @@ class RoutedRun(ResumingRun):
                 waking.cancel()
 
     def _pick_app(self) -> str:
-        """Return the app for the next attempt, or "" to wait. An accepted request keeps its app if it can.
+        """Return the deployment for the request's next attempt, or "" while its model has none.
 
-        Otherwise raise if the service is closing, or the model has been removed or has become remote.
+        A request that was accepted stays on its deployment while that exists. Any other raises if the service
+        is closing, or the model has been removed or has become remote.
         """
         table = self._dispatcher.table
         if self._weights and self._app in table.apps:
@@ -130,7 +137,7 @@ class RoutedRun(ResumingRun):
         return route
 
     def _move_to(self, app: str) -> None:
-        """Count this request against `app` instead of its previous one. "" is none."""
+        """Count this request as in flight on the deployment `app`, or with "" on none. Drains wait for it."""
         requests = self._dispatcher.requests
         if app:
             requests[app] += 1

@@ -32,7 +32,7 @@ class StandInAccounts:
         return self.rate_limiter.admit(key, time.monotonic())
 
     def reserve(self, key: ApiKey, claim: Claim) -> Grant:
-        """Reserve from this router's share of the key's budgets.
+        """Reserve from this router's equal share of a key's budgets, while the coordinator is unreachable.
 
         Raise BudgetSpent if a whole budget is used up, or CoordinatorAway if only this router's share is.
         """
@@ -46,7 +46,7 @@ class StandInAccounts:
             raise CoordinatorAway from None
 
     def record_usage(self, user: User, usage: Usage, claim_id: str) -> None:
-        """Count usage that the table does not show yet, and release its reservation."""
+        """Add a request's usage to this router's local budget spending, and release its reservation."""
         for account in self._table.spent.keys() & user.accounts:
             own = self._spent_here(account).plus(usage.spend)
             self._uncounted[account] = self._table.spent[account], own
