@@ -23,10 +23,10 @@ class Run(Protocol):
         """A remote model's token counts so far. None for a local run, whose deltas carry them."""
 
     def deltas(self) -> AsyncIterator[tuple[int, Delta]]:
-        """Yield each job's index and delta until all have finished. Raises if one cannot."""
+        """Yield each sequence's index and new output until all have finished, or raise the error."""
 
     def close(self) -> None:
-        """Stop whatever is still running."""
+        """Abort the request's unfinished sequences."""
 
 
 class Backend(Protocol):
@@ -37,10 +37,13 @@ class Backend(Protocol):
         """The API keys and aliases in force."""
 
     def models(self) -> Mapping[str, ModelCard]:
-        """Return the card of each model and LoRA adapter by id. The other methods take either id."""
+        """Return the metadata and state of each model and LoRA adapter by id.
+
+        The other methods take either kind of id.
+        """
 
     async def status(self) -> dict[str, Any]:
-        """Return the `models` of `aviary status --json`."""
+        """Return each model's state, load and replicas by id, as in `aviary status --json`."""
 
     async def control(self, command: Command[Result], actor: str = "") -> Result:
         """Run an admin command in the service. `actor` is who asked for it, if it changes anything."""
@@ -59,7 +62,10 @@ class Backend(Protocol):
     async def detokenize(self, model: str, tokens: Tokens) -> str: ...
 
     async def keep_loaded(self, model: str, seconds: float | None) -> None:
-        """Wake a model. An on-demand one then stays loaded for `seconds` idle, up to its file's limit."""
+        """Load a model, and keep an on-demand one loaded until it has been idle for `seconds`.
+
+        The model's configured idle delay is both the upper limit and the value for None.
+        """
 
     async def admit(self, key: ApiKey) -> dict[str, str]:
         """Count a request against a key's rate limits, and return the x-ratelimit headers.
@@ -71,16 +77,16 @@ class Backend(Protocol):
         """Count tokens against a key's rate limits."""
 
     async def reserve(self, key: ApiKey, claim: Claim) -> Grant:
-        """Reserve part of a key's budgets for a request."""
+        """Reserve tokens and cost for a request from a key's monthly budgets, or raise BudgetSpent."""
 
     def record_usage(self, user: User, usage: Usage, claim_id: str) -> None:
-        """Count what a request has used, and free what it had reserved."""
+        """Record a finished request's tokens and cost, and release its budget reservation `claim_id`."""
 
     async def remember(self, owner: str, name: str, content: bytes | None) -> None:
-        """Hold `content` under an owner and a name in the service's memory, until it expires.
+        """Cache API response data under `name` in the caller `owner`'s namespace, in memory for an hour.
 
-        None deletes it.
+        A `content` of None deletes the entry.
         """
 
     async def recall(self, owner: str, name: str) -> bytes | None:
-        """Return a value that `remember` stored, or None."""
+        """Return the API response data cached for `owner` under `name`, or None if missing or expired."""

@@ -55,7 +55,10 @@ class Control(Protocol):
         """Send a command to the service, and return its result."""
 
     def shut_down(self, drain_s: float | None) -> None:
-        """Let requests finish, and end the service."""
+        """Let requests finish for up to `drain_s` seconds, and end the service.
+
+        Each model's graceful shutdown timeout is both the upper limit and the value for None.
+        """
 
 
 @dataclass(frozen=True)

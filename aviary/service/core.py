@@ -57,14 +57,18 @@ class Service:
         self.stop_accepting: Callable[[], Awaitable[None]] | None = None
 
     def deploy_with(self, deployer: Deployer) -> None:
-        """Attach the deployer. It is not a constructor argument, since the deployer needs the service."""
+        """Attach the deployer, which runs the models on Ray or in this process, and create the rollouts.
+
+        It is not a constructor argument, since the deployer needs the service.
+        """
         self.deployer, self.table = deployer, deployer.table
         self.rollouts = Rollouts(deployer, self.counters)
 
     async def open(self, settings: ServiceConfig, owner: str | None) -> None:
-        """Load the state and start the periodic work, on the first call.
+        """Load the stored keys, aliases, usage and model list, and start the periodic work, the first time.
 
-        Every call decides whether `settings` require API keys. With an `owner`, it also adds their keys.
+        Every call decides whether `settings` require API keys. With `owner`, the name of the Serve app that
+        gave the settings, their keys are activated too.
         """
         async with self._opening:
             if not self.is_open:
@@ -76,10 +80,10 @@ class Service:
                 await self._begin_work()
 
     async def carry_out(self, work: Callable[[], Awaitable[Result]], *, is_query: bool) -> Result:
-        """Run a command's `work`, and return its result. Raise SetupError if the service is not open yet.
+        """Run an admin command's `work`, and return its result. Raise SetupError before `open` has ended.
 
-        Unless `is_query`, it is shielded from cancellation, and then the routers are updated and the audit
-        log saved.
+        Unless the command is read-only (`is_query`), it is shielded from cancellation, and afterwards the
+        routers are updated and the audit log is saved.
         """
         if not self.is_open:
             raise SetupError("The service is still starting. Try again in a moment.")
@@ -95,7 +99,7 @@ class Service:
         return await (work() if is_query else asyncio.shield(self._keep(work_and_announce())))
 
     def record_usage(self, user: User, usage: Usage) -> None:
-        """Add usage to the ledger and the team metrics, or hold it until the state is open."""
+        """Add tokens and cost to the usage ledger and the team metrics. Before `open`, buffer them."""
         if not self.is_open:  # Routers report to a restarted coordinator before it has read the state.
             self._early_usage[user] = self._early_usage.get(user, Usage()).plus(usage)
         elif usage.requests:
@@ -168,7 +172,7 @@ class Service:
         self.models = Models(self.deployer, self.rollouts, list_file, audit, self._trace_folder)
 
     async def _begin_work(self) -> None:
-        """Read the state, mark the service as open, and start its periodic tasks."""
+        """Read the stored state, mark the service as open, and start saving and reloading it periodically."""
         await self._refresh()
         await asyncio.to_thread(self.history.keep_in, self.settings.log_folder)
         self.models.mark_followed()
@@ -188,10 +192,11 @@ class Service:
         return task
 
     def _documents(self) -> tuple[documents.Document[Any], ...]:
+        """Return the stored documents of API keys, aliases and the model list."""
         return self.accounts.keys.document, self.aliases.document, self.models.document
 
     async def _refresh(self) -> None:
-        """Reload the usage, keys, aliases and model list, which other services of the state may change.
+        """Reload the usage, keys, aliases and model list, which services sharing the storage may change.
 
         A damaged file blocks no other.
         """
@@ -216,7 +221,7 @@ class Service:
         self._logged_problems = set(problems)
 
     def _publish(self) -> None:
-        """Rebuild the directory of keys and aliases, and send it to the routers."""
+        """Rebuild the snapshot of API keys and aliases in force, and send it to the routers."""
         keys = self.accounts.keys
         self.directory = Directory(keys.active, keys.is_guarded, self.aliases.document.content.aliases)
         self.deployer.publish()

@@ -79,14 +79,14 @@ class DocumentFile(Generic[Kept]):
         self._store.write(self._path, add_checksum(b"{}"))
 
     def _has_marker(self) -> bool:
-        """Return whether the state records that this document has ever been written."""
+        """Return whether a marker file shows that this document was once written, and so must exist."""
         return self.name in self._store.stamps(MARKERS, self.name)
 
     def _parse(self, stored: bytes | None) -> Kept:
-        """Verify and parse the stored bytes, or raise Damaged.
+        """Verify the checksum of a document's bytes and parse them, or raise Damaged.
 
-        None gives the `service-v1` file or an empty document, or raises StorageError if this one once
-        existed.
+        `stored` is None if the file is absent. Then raise StorageError if it once existed, or else return the
+        older `service-v1` file's content or an empty document.
         """
         path = self._path
         # It is read again, since another service may have written it and its marker meanwhile.
@@ -132,7 +132,8 @@ class Document(Generic[Kept]):
     async def refresh(self, stamps: dict[str, str]) -> None:
         """Save any unsaved edits, or else reload the document if its file has changed.
 
-        `stamps` are those of the files in its folder. A storage error is not raised, but shows in `problems`.
+        `stamps` maps file names to values that change at each write. A storage error is not raised, but shows
+        in `problems`.
         """
         if not self._file:
             return
@@ -180,9 +181,10 @@ class Document(Generic[Kept]):
             ) from None
 
     async def _exchange(self, access: Callable[[], Kept], saves: int = 0) -> None:
-        """Run a blocking read or update on a thread, and adopt its result.
+        """Run `access`, a blocking read or update of the file, on a thread, and make its result the content.
 
-        `saves` is how many of the unsaved edits it writes.
+        The first `saves` unsaved edits, which it writes, are then dropped. A StorageError is recorded and
+        raised.
         """
         try:
             self._stored, self._error = await asyncio.to_thread(access), None

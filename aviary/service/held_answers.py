@@ -31,9 +31,9 @@ class HeldAnswers:
         self._sizes: Counter[str] = Counter()
 
     def put(self, owner: str, name: str, content: bytes | None, now: float) -> None:
-        """Hold `content` under an owner and a name for HELD_S seconds. None removes it.
+        """Cache a response's `content` under `name` in the caller `owner`'s namespace, for an hour.
 
-        This also drops expired entries, and when over the size limit, the largest owner's oldest.
+        None removes it. Expired entries are dropped too, and over the size limit, the largest owner's oldest.
         """
         self._remove(owner, name)
         if content is not None:

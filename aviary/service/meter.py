@@ -28,7 +28,7 @@ class Meter:
     _counts: TokenCounts | None = None  # A remote model's own counts, which replace the ones made here.
 
     def __init__(self, backend: Backend, key: ApiKey | None, card: ModelCard, request: Request) -> None:
-        """Meter `request` to the model `card`, and charge it to `key` through `backend`."""
+        """Prepare to count a request's tokens and cost on `card`'s model, and charge them to `key`."""
         self._backend, self._key, self._request = backend, key, request
         self._user, self._price = User.of(key, card.id), card.config.price
         self._claim_id = secrets.token_hex(8) if key and key.is_budgeted else ""
@@ -50,10 +50,10 @@ class Meter:
         return Usage(self._requests, *counts).priced(self._price)
 
     async def open(self) -> Request:
-        """Make a first reservation from the key's budgets, or raise BudgetSpent.
+        """Make a first reservation from the API key's monthly budgets, or raise BudgetSpent.
 
-        Return the request with `allowances` that cap it at what they have left, or unchanged if it has no
-        budget.
+        Return the request with `allowances`, which cap its tokens at what the budgets have left, or unchanged
+        if the key has no budget.
         """
         if not self._claim_id:
             return self._request
@@ -126,13 +126,16 @@ class Meter:
                 await self._reserve(self.usage.spend, self._reserved)
 
     async def _ensure_reserved(self, more: Usage) -> None:
-        """Extend the reservation if it does not cover the usage so far plus `more`."""
+        """Extend the request's budget reservation if it does not cover its usage so far plus `more`."""
         needed = self.usage.spend.plus(more.priced(self._price).spend)
         if not needed.is_within(self._reserved):
             await self._reserve(needed)
 
     async def _reserve(self, needed: Spend, at_least: Spend = Spend()) -> Grant:  # noqa: B008
-        """Reserve `needed`, and if possible room for the next tokens and no less than `at_least`."""
+        """Reserve `needed` from the key's budgets, plus up to 256 more tokens for each sequence if possible.
+
+        It asks for no less than `at_least`, but only `needed` must be granted.
+        """
         request = self._request
         ahead = min(request.sampling.max_tokens or _TOKENS_AHEAD, _TOKENS_AHEAD)
         wanted = needed.plus(self._output_spend(ahead), len(request.prompts) * request.choices)
@@ -141,7 +144,8 @@ class Meter:
     async def _claim(self, needed: Spend, wanted: Spend, *, is_whole: bool = False) -> Grant:
         """Reserve from `needed` up to `wanted` of the key's budgets, and return the grant.
 
-        While other requests hold the budget, retry with backoff for a minute, and then raise BudgetHeld.
+        With `is_whole`, it settles only for all of `wanted`, or all that is left. While other requests hold
+        the budget, retry with backoff for a minute, and then raise BudgetHeld.
         """
         assert self._key
         grace = self._output_spend(GRACE_TOKENS)
@@ -169,9 +173,10 @@ class UpstreamMeter(Meter):
         self._card, self._upstream_account = card, _account_of_upstream(card)
 
     async def open(self) -> Request:
-        """Return the request. Under a budget, reserve its maximum usage first, and cap its output to match.
+        """Admit a request to a remote model, and return it with its output capped to what its budget covers.
 
-        It also counts against the model file's limits for the upstream, and raises UpstreamBusy beyond them.
+        Under a budget, its maximum usage is reserved first. Raise UpstreamBusy if the model's own rate limits
+        for the remote server are used up.
         """
         request = await self._reserve_whole() if self._claim_id else self._request
         if self._upstream_account:
@@ -185,7 +190,7 @@ class UpstreamMeter(Meter):
         return request
 
     def count_abandoned(self) -> None:
-        """Count the estimated prompt of a request that was cancelled early, since the upstream has it."""
+        """Charge a cancelled request for its estimated prompt tokens, which the remote server has seen."""
         self._counts = TokenCounts(prompt=measure_prompts(self._request).likely)
 
     def _charge_rate(self, tokens: int) -> None:

@@ -30,7 +30,7 @@ class Accounts:
         return self.rate_limiter.admit(key, time.monotonic())
 
     def list_keys(self) -> list[dict[str, Any]]:
-        """Describe every key as JSON, with its state, its source and what it has spent this month."""
+        """Describe every API key as JSON: its status, where it is defined, and its spending this month."""
         return [
             {"created": None, "revoked": None}
             | describe_key(key)
@@ -40,7 +40,7 @@ class Accounts:
         ]
 
     def list_teams(self) -> list[dict[str, Any]]:
-        """Describe every team as JSON, with its keys, its source and what it has spent this month."""
+        """Describe every team as JSON: its keys, where it is defined, and its spending this month."""
         return [
             team.model_dump(mode="json")
             | {"keys": [key.label for key in self.keys.active if key.team == name], "source": source}

@@ -65,10 +65,11 @@ class Budgets:
                 raise _spent(quota, is_tokens=left.tokens <= 0)
 
     def reserve(self, key: ApiKey, claim: Claim) -> Grant:
-        """Reserve up to `claim.wanted` from the key's and its team's budgets, replacing the claim's last.
+        """Reserve up to `claim.wanted` tokens and cost from a key's and its team's monthly budgets.
 
-        Raise BudgetSpent if a budget has less than `claim.needed` left. Raise BudgetHeld, which is worth a
-        retry, if enough is left but other requests have reserved it.
+        This replaces the request's earlier reservation. Return the amount reserved, and the most that it
+        could still get. Raise BudgetSpent if less than `claim.needed` is left, or BudgetHeld, which is worth
+        a retry, if other requests have only reserved it.
         """
         now, free, ceiling = time.monotonic(), claim.wanted, Spend(UNLIMITED, UNLIMITED)
         self.release(claim.id)
@@ -101,7 +102,7 @@ class Budgets:
             del self._reservations[account][claim_id]
 
     def _budgets(self, key: ApiKey) -> Iterator[tuple[str, Quota, Spend]]:
-        """Yield each account of the key that has a budget, with what is left of it."""
+        """Yield the account id, limits and remaining budget of the key and its team, if they have budgets."""
         for account, quota in key.quotas.items():
             if quota.has_budget:
                 yield account, quota, self._left_of(account, quota)

@@ -33,7 +33,7 @@ def now() -> str:
 
 
 def keys_file(store: Store) -> DocumentFile[KeptKeys]:
-    """Return the state's document of keys and teams."""
+    """Return the accessor of `keys.json` in `store`, which holds the API keys and teams made by command."""
     return DocumentFile(store, "keys.json", KeptKeys, first_version="keys.json")
 
 
@@ -69,7 +69,10 @@ def read_kept_keys(settings: ServiceConfig, store: Store) -> KeptKeys:
 
 
 def check_access(settings: ServiceConfig, kept: KeptKeys) -> None:
-    """Raise SetupError if the service would be open to a network by accident, or needs keys but has none."""
+    """Raise SetupError if the service would be exposed to a network without API keys by accident.
+
+    Also raise if the stored state requires keys, but there is no key and no admin who could issue one.
+    """
     if must_guard(settings, kept) and not (settings.has_keys or kept.keys or settings.admin_digest):
         raise SetupError(
             f"A service on the state {settings.state_location} has asked for keys, and this one has none. "
@@ -79,9 +82,9 @@ def check_access(settings: ServiceConfig, kept: KeptKeys) -> None:
 
 
 def reset_keys(store: Store, actor: str) -> None:
-    """Back up and then empty the state's keys and teams, and audit that.
+    """Back up and then delete the stored API keys and teams, and record that in the audit log.
 
-    The state no longer requires keys, so a service with none of its own starts open.
+    The stored state no longer requires keys, so a service that is given none starts without authentication.
     """
     keys_file(store).reset(backup_suffix=f"before-{datetime.now(UTC):%Y%m%dT%H%M%S}")
     (audit := AuditLog(store, None)).note(actor, "keys.reset", "all keys and teams")

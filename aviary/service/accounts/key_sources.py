@@ -24,7 +24,7 @@ class KeySource:
         self._stamp: object = ()
 
     def has_changed(self) -> bool:
-        """Return whether the file needs reading. This is quick enough for an event loop."""
+        """Return whether the API key file has changed since it was read. It costs one `stat`."""
         return self.path is not None and self._stamp != self._current_stamp(self.path)
 
     def read(self) -> None:

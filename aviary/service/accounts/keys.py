@@ -43,10 +43,10 @@ class Keys:
         return [source.mistake for source in self._sources.values() if source.mistake] + unknown_teams
 
     async def guard(self, settings: ServiceConfig) -> None:
-        """Load the stored keys, decide whether requests need a key, and if so record that in the state.
+        """Load the stored API keys, and decide whether requests need one. If so, store that for later starts.
 
-        Raise SetupError if the keys cannot be read at the first call, or if the service would be open by
-        accident.
+        Raise SetupError if the keys cannot be read at the first call, or if the service would be exposed to a
+        network without keys by accident.
         """
         try:
             await self.document.load()
@@ -86,10 +86,10 @@ class Keys:
             self._publish()
 
     def listed(self) -> Iterator[tuple[ApiKey, str]]:
-        """Yield every key with its source, revoked ones too. Of two with one digest, the later counts.
+        """Yield every API key, revoked ones too, with its source: "command", "environment" or "key file".
 
-        Client commands read the variable that also gives a service its key. So a key in the environment
-        never replaces an entry that has limits. A revoked secret stays revoked wherever it is given again.
+        Of two with the same secret, the later counts. An environment key is skipped if another source has it,
+        so that it cannot shed its limits. A revoked secret is not yielded again from another source.
         """
         kept = self.document.content.keys
         revoked = {key.digest for key in kept if key.revoked}
@@ -101,7 +101,7 @@ class Keys:
         yield from ((key, KEY_FILE) for key in filed if key.digest not in revoked)
 
     def teams(self) -> dict[str, tuple[Team, str]]:
-        """Return each team with its source, by name. A key file's team overrides a stored one."""
+        """Return each team by name, with its source: "command", or "key file", which wins if both have it."""
         kept = {team.name: (team, COMMAND) for team in self.document.content.teams}
         files = (team for source in self._sources.values() for team in source.file.teams)
         return kept | {team.name: (team, KEY_FILE) for team in files}
@@ -130,10 +130,10 @@ class Keys:
         self._audit.note(actor, "key.add", key.label, describe_key(key))
 
     async def revoke(self, name: str, actor: str) -> None:
-        """Revoke the stored key of this name, and audit that.
+        """Revoke the stored API key of this name, and record that in the audit log.
 
-        It is refused at once, even if saving fails, which raises NotSaved. A key from the environment or a
-        key file cannot be revoked here.
+        The key stops working at once, even if saving fails, which raises NotSaved. A key from the environment
+        or a key file cannot be revoked here.
         """
         revoked_at, ids = now(), set[str]()
         elsewhere = {key.label: source for key, source in self.listed() if source != COMMAND}
@@ -191,9 +191,9 @@ class Keys:
         self._audit.note(actor, "team.remove", name)
 
     async def _record_guard(self) -> None:
-        """Store that this state requires keys, so that a later service on it does not start open.
+        """Store that API keys are required, so that a later start on this storage is not unauthenticated.
 
-        If that cannot be saved, raise SetupError, unless the state has no documents to protect.
+        If that cannot be saved, raise SetupError, unless the storage has no documents to protect.
         """
         try:
             await self.document.change_now_save_later(lambda kept: kept.changed(is_guarded=True))
@@ -226,7 +226,7 @@ class Keys:
                 )
 
     def _publish(self) -> None:
-        """Recompute `active` from all sources, and call `on_change`.
+        """Recompute the usable API keys, `active`, from storage, environment and key files. Call `on_change`.
 
         Keys that are revoked, or whose team is unknown, are left out.
         """

@@ -16,7 +16,10 @@ class _OtherRuns:
     """The usage in other runs' files. Its methods block, and one thread at a time may call them."""
 
     def __init__(self, store: Store, index: UsageIndex, own_run: str) -> None:
-        """Follow the usage files in `store` of all runs but `own_run`, and add them to `index`."""
+        """Prepare to read into `index` the usage files that other service processes write to `store`.
+
+        Each start of a service has a run id, which is in its files' names. This one's is `own_run`.
+        """
         self._store, self._index, self._own_run = store, index, own_run
         self._stamps: dict[UsageFile, str] = {}  # The stamps of the files that have been read.
         self._damaged: dict[UsageFile, str] = {}
@@ -29,7 +32,7 @@ class _OtherRuns:
         self.problems: list[str] = []
 
     def read_month(self, month: str) -> None:
-        """Read the other runs' new or changed usage files for the current `month`, and update `spent`."""
+        """Read other service processes' new or changed usage files for `month`, and update `spent`."""
         if month != self._month:
             if self._month:  # Its last seconds may have been written since the last look.
                 self.read(usage_files.list_files(self._store, self._month))
@@ -43,9 +46,10 @@ class _OtherRuns:
             self._add_up(listed)
 
     def read(self, listed: dict[UsageFile, str]) -> bool:
-        """Read the `listed` files of other runs that are new, changed or damaged. Return whether any were.
+        """Read other service processes' usage files that are new, changed or damaged. Return if any were.
 
-        Damaged and missing files are noted in `problems`, not raised.
+        `listed` maps each file to its change stamp. Damaged and missing files are noted in `problems`, not
+        raised.
         """
         changed = {
             file: stamp
@@ -72,7 +76,7 @@ class _OtherRuns:
             self._totals[file.run] = usage_files.read_totals(self._store, file)
 
     def _missing_days(self) -> list[str]:
-        """Return a message for each day that a run's totals list, but whose file is missing."""
+        """Return a message for each daily usage file that a monthly totals file lists but is missing."""
         seen = {(file.run, file.period) for file in self._stamps if file.month == self._month}
         return [
             f"{day}.{run}.json is missing from the usage in the state. Restore it from a backup."
@@ -82,9 +86,9 @@ class _OtherRuns:
         ]
 
     def _add_up(self, listed: dict[UsageFile, str]) -> None:
-        """Recompute what other runs have spent this month, and whether damage makes that unknown.
+        """Sum this month's spending by other service processes, and note if damaged files make it unknown.
 
-        It also writes the missing totals file of each run that is stored in format 1.
+        It also writes the monthly totals file that usage stored in format 1 lacks.
         """
         unknown = {file.run for file in self._damaged if file.month == self._month and not file.has_totals}
         unknown |= {file.run for file in self._damaged if file.month == self._month} - self._days.keys()
@@ -128,7 +132,7 @@ class Ledger:
         return bool(self._read_month) and self._others.is_spent_known
 
     def spent(self, account: str) -> Spend:
-        """Return what a key's or a team's account has spent this month, on every service of the state."""
+        """Return a key's or a team's tokens and cost this month, over all services that share the storage."""
         month = today()[:7]
         own = self._totals[month].spent if month in self._totals else {}
         others = self._others.spent if month == self._read_month else {}

@@ -24,12 +24,12 @@ class User(NamedTuple):
 
     @classmethod
     def of(cls, key: ApiKey | None, model: str) -> "User":
-        """Return the User that a request to `model` is recorded under. Without `key`, only `model` is set."""
+        """Return the usage row's key (API key, team and model) for a request. `key` is None if anonymous."""
         return cls(key.tenant, key.label, key.team or "", model) if key else cls("", "", "", model)
 
     @property
     def accounts(self) -> list[str]:
-        """The budget accounts that are charged: the tenant's, and the team's if there is one."""
+        """The ids of the budget accounts that are charged: the API key's, and its team's if it has one."""
         return [self.tenant, f"team:{self.team}"] if self.team else [self.tenant]
 
 
@@ -63,7 +63,7 @@ class Usage(NamedTuple):
 
     @property
     def spend(self) -> Spend:
-        """What this usage takes from a budget."""
+        """The total tokens, input and output, and the cost that this usage takes from a budget."""
         return Spend(self.input_tokens + self.completion_tokens, self.cost)
 
     def plus(self, other: Iterable[int]) -> "Usage":
@@ -88,7 +88,7 @@ class Usage(NamedTuple):
 
 
 def to_cost_units(money: Decimal) -> int:
-    """Convert an amount of currency to whole cost units, of which there are COST_UNITS in one."""
+    """Convert an amount of currency to an integer number of 10**-12 parts, in which costs sum exactly."""
     return int(money * COST_UNITS)
 
 

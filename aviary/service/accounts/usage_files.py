@@ -76,7 +76,10 @@ def write_rows(store: Store, file: UsageFile, rows: Rows) -> None:
 
 
 def read_totals(store: Store, file: UsageFile) -> Totals:
-    """Read a run's monthly totals. Raise Damaged if the checksum is wrong."""
+    """Read one service process's monthly totals: its days of use, and each account's spending.
+
+    Raise Damaged if the file is missing or its checksum is wrong.
+    """
     content = json.loads(verify_checksum(file.path, store.read(file.path) or b""))
     return Totals(content["days"], {account: Spend(*spend) for account, spend in content["spent"].items()})
 

@@ -22,9 +22,9 @@ class KeptAliases(Content):
     before: dict[str, Shares] = Field(default_factory=dict)  # Empty shares leave a name to the models' files.
 
     def with_alias(self, name: str, shares: Shares) -> "KeptAliases":
-        """Return a copy with the alias set, and its old shares kept for a rollback.
+        """Return a copy in which the alias `name` splits traffic by `shares`, a weight for each model.
 
-        Empty shares remove it.
+        Its old shares are kept for a rollback. Empty shares remove it.
         """
         if shares == (old := self.aliases.get(name, {})):
             return self
@@ -41,7 +41,10 @@ class Aliases:
         self._table, self._audit = table, audit
 
     def describe(self) -> list[dict[str, Any]]:
-        """List each alias as JSON: its serving models with their shares, its missing ones, and its source."""
+        """List each alias as JSON, with its running models' traffic shares and those that are not running.
+
+        Its `source` says whether a command or a model file set it.
+        """
         directory, configs = Directory(aliases=self.document.content.aliases), self._table.configs
         serving = directory.serving_aliases(configs)
         return [

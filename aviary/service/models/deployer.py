@@ -29,16 +29,16 @@ class Deployer(Protocol):
         """
 
     async def has_room(self, demands: Sequence[Demand]) -> bool:
-        """Return whether these can start while all that is running stays."""
+        """Return whether the replicas in `demands` fit in the resources that running models leave free."""
 
     async def start(self, version: ModelVersion, replicas: int) -> str:
-        """Begin a deployment, and return its name."""
+        """Begin to deploy a model version with `replicas` replicas. Return the deployment's name at once."""
 
     async def await_ready(self, deployment: str, replicas: int) -> None:
-        """Wait until so many replicas are ready, or raise `SetupError` with the cause."""
+        """Wait until `replicas` of a deployment's replicas are ready, or raise SetupError with the cause."""
 
     def is_pooled(self, config: ModelConfig) -> bool:
-        """Return whether the model runs in the shared pool of on-demand models, and so starts asleep."""
+        """Return whether the model shares the on-demand pool's memory, and so loads at its first request."""
 
     async def rescale(self, deployment: str, version: ModelVersion, replicas: int) -> None:
         """Give a deployment new scaling settings, and wait until any replicas beyond them are gone."""
@@ -47,13 +47,13 @@ class Deployer(Protocol):
         """Wait for a deployment's requests to end, but no longer than the timeout."""
 
     async def stop(self, deployment: str) -> None:
-        """End a deployment that has left the table."""
+        """Stop the replicas of a deployment that has been drained and removed from the model table."""
 
     def publish(self) -> None:
-        """Begin to send routers the changed table or directory, without waiting."""
+        """Begin to send routers the changes to models, API keys and aliases, without waiting."""
 
     async def announce(self) -> None:
-        """Publish the table and the directory, and wait until every router has applied them."""
+        """Send routers the changes to models, API keys and aliases, and wait until all have applied them."""
 
     async def collect(self) -> None:
         """Bring the service's counters and usage up to date with every request that has ended."""
@@ -62,7 +62,7 @@ class Deployer(Protocol):
         """Count the requests that wait for a ready replica, by model."""
 
     def describe(self) -> dict[str, Any]:
-        """Return the deployer's own fields for the service's status."""
+        """Return the status fields `routers`, a count, and `delays`, why each Serve app has yet to start."""
 
     def shut_down(self) -> None:
         """Begin to end the service, which has been drained."""

@@ -24,10 +24,11 @@ def choose_replica_to_evict(
     free: Mapping[str, Resources],
     addable: Sequence[Resources],
 ) -> ReplicaReport | None:
-    """Return the next replica to evict for a model that waits for room and has no ready replica.
+    """Return the next replica to evict for a model that waits for resources and has no ready replica.
 
-    Only ready replicas of models that may scale to zero qualify. `replicas` has the idlest first. Return None
-    if evicting would not make enough room, or if one is already leaving.
+    Only ready replicas of models that may scale to zero qualify. `replicas` has the idlest first, `free` is
+    by node, and `addable` lists the nodes that the autoscaler could add. Return None if evicting is not
+    needed or not enough, or if one is already leaving.
     """
     if any(replica.state == "parked" and replica.workers for replica in replicas):
         return None  # One is already leaving.

@@ -36,7 +36,11 @@ class KeptModels(Content):
         return super().from_first_version(data)
 
     def with_model(self, config: ModelConfig, commits: Commits, apply_id: str | None = None) -> Self:
-        """Return a copy that serves this config. A different earlier version is kept for a rollback."""
+        """Return a copy of the model list with `config`, at the Hub `commits`, as its model's version.
+
+        A different earlier version is kept for a rollback. A new `apply_id` tells other services that share
+        the list to repeat the change.
+        """
         model, kept = config.model_id, self
         old, old_commits = self.serving.get(model), self.commits.get(model, {})
         has_moved = any(commits.get(source, commit) != commit for source, commit in old_commits.items())
@@ -70,15 +74,18 @@ class KeptModels(Content):
 
 
 def models_file(store: Store, service_name: str) -> DocumentFile[KeptModels]:
-    """Return the document of a service's models. The default name inherits format 1's shared list."""
+    """Return the accessor of the stored list of models of the service named `service_name`.
+
+    For the default name, it falls back to the one shared list of the older `service-v1` format.
+    """
     first_version = _FIRST_VERSION if service_name == DEFAULT_NAME else None
     return DocumentFile(store, f"{_PREFIX}{service_name}{_SUFFIX}", KeptModels, first_version)
 
 
 def find_kept_models(store: Store, service_name: str) -> KeptModels:
-    """Read the models to restore: this service name's list, or if it has none, the state's only list.
+    """Read the stored list of models to restore: `service_name`'s, or else the only one in `store`.
 
-    Raise SetupError if there are several to choose from.
+    Raise SetupError if that name has none and there are several others.
     """
     stored = {*store.names(FOLDER), *store.names(MARKERS)}
     names = {name[len(_PREFIX) : -len(_SUFFIX)] for name in stored if name.startswith(_PREFIX)}

@@ -52,7 +52,7 @@ class Models:
         audit: AuditLog,
         trace_folder: Path | None,
     ) -> None:
-        """Create the registry. With no `file`, the list is held only in memory."""
+        """Create the manager of a service's models, whose list is kept in `file`, or with None in memory."""
         self.document = Document(KeptModels, file, lambda: None)
         self._deployer, self._table, self._rollouts = deployer, deployer.table, rollouts
         self._audit, self._trace_folder = audit, trace_folder
@@ -66,9 +66,10 @@ class Models:
         return list({**self._table.entries, **self.document.content.serving})
 
     async def start(self, versions: Sequence[ModelVersion], kept: KeptModels, actor: str) -> Applied:
-        """Start a service's first models concurrently, and merge `kept` into the stored list.
+        """Start a service's first models concurrently, and add them to its stored list of models.
 
-        Nothing is removed from the list. A model that fails is reported in the result, not raised.
+        `kept` has the configs and rollback history to merge into that list, from which nothing is removed. A
+        model that fails is reported in the result, not raised.
         """
         before, applied = self.document.content, Applied()
         await asyncio.gather(*(self._apply_one(version, applied, force=False) for version in versions))
@@ -76,7 +77,7 @@ class Models:
         commits = kept.commits | {each.config.model_id: each.commits for each in versions if each.footprint}
 
         def merge(stored: KeptModels) -> KeptModels:
-            """Return the stored list with the started models and `kept`'s history added."""
+            """Return the stored model list with the started models and their rollback history added."""
             stored = stored.changed(
                 before=kept.before | stored.before, commits_before=kept.commits_before | stored.commits_before
             )
@@ -190,18 +191,21 @@ class Models:
         return applied
 
     def follow(self) -> None:
-        """Start a task that replays the applies and removals of other services with this name."""
+        """Repeat here, in the background, the model changes that other services made to the shared list."""
         is_busy = self._following and not self._following.done()
         if not is_busy and self._followed is not self.document.content:
             before, self._followed = self._followed, self.document.content
             self._following = asyncio.create_task(self._replay_changes(before, self._followed))
 
     def mark_followed(self) -> None:
-        """Make the current list the baseline against which `follow` looks for changes."""
+        """Treat the stored model list as already applied, so that `follow` repeats only later changes."""
         self._followed = self.document.content
 
     async def _replay_changes(self, before: KeptModels, now: KeptModels) -> None:
-        """Repeat here the applies and removals by which another service turned `before` into `now`."""
+        """Deploy and remove models here as another service did when it changed the shared list to `now`.
+
+        A model that cannot be deployed is logged, not raised.
+        """
         for model, apply_id in now.apply_ids.items():
             if apply_id == before.apply_ids.get(model) or apply_id in self._own_apply_ids:
                 continue

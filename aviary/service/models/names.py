@@ -24,7 +24,10 @@ def purposes_of(versions: Iterable[ModelVersion]) -> dict[str, str | None]:
 
 
 def check_interchangeable(subject: str, models: Collection[str], purposes: dict[str, str | None]) -> None:
-    """Raise unless all the models behind one alias or fallback list exist and share a task."""
+    """Raise SetupError unless all the models behind one alias or fallback list exist and share a task.
+
+    `purposes` maps each known model to its task, and `subject` begins the message.
+    """
     if unknown := [model for model in models if model not in purposes]:
         raise SetupError(f"{subject}: {unknown_name_message('model', unknown[0], purposes)}")
     examples = {purpose: model for model in models if (purpose := purposes[model])}

@@ -30,7 +30,11 @@ class Rollouts:
         self._arriving: dict[str, ModelConfig] = {}
 
     def plan(self, version: ModelVersion, *, force: bool) -> Outcome:
-        """Return the outcome that `apply` would have for this version, without changing anything."""
+        """Return what applying this model version would do, such as "rescaled", without changing anything.
+
+        "updated" means that only aliases, fallbacks or the price differ. `force` makes a running model roll
+        over.
+        """
         config = version.config
         if not (old := self._table.entries.get(config.model_id)):
             return "added"
@@ -48,7 +52,10 @@ class Rollouts:
         return "rescaled" if can_rescale and is_same_but_for(_ROUTING_KEYS | _SCALING_KEYS) else "rolled over"
 
     async def apply(self, version: ModelVersion, *, force: bool = False) -> Outcome:
-        """Add, update, rescale or roll over one model as `plan` says, and return which it was."""
+        """Deploy a model version by adding, updating, rescaling or rolling over, and return which it was.
+
+        `force` restarts the model even if nothing changed. Raise SetupError if the version cannot start.
+        """
         model = version.config.model_id
         async with self._locks[model]:
             self.refuse_if_closing()
@@ -86,9 +93,10 @@ class Rollouts:
                 pass
 
     async def recover(self, strays: Collection[str]) -> None:
-        """Clean up after an earlier coordinator: stop the `strays`, and restart models left mid-swap.
+        """Clean up the rollouts that a coordinator's crash interrupted.
 
-        Strays are deployments that serve no model.
+        Stop the `strays`, deployments that no model routes to. Restart each model whose old version had been
+        stopped to make room for a new one.
         """
         await asyncio.gather(*map(self._retire, strays))
         for entry in list(self._table.entries.values()):
@@ -197,7 +205,7 @@ class Rollouts:
     def _replicas_for(self, config: ModelConfig) -> int:
         """Return how many replicas a new version starts with: its model's present count, within its bounds.
 
-        A pooled model starts with 0.
+        A model of the on-demand pool starts with 0.
         """
         if self._deployer.is_pooled(config):
             return 0
@@ -216,7 +224,7 @@ class Rollouts:
         return deployment
 
     async def _await_ready(self, deployment: str, replicas: int) -> None:
-        """Wait until so many replicas are ready, or raise SetupError. A remote model is ready at once."""
+        """Wait until `replicas` replicas are ready, or raise SetupError. A remote model is ready at once."""
         if not deployment.startswith(REMOTE_PREFIX):
             await self._deployer.await_ready(deployment, replicas)
 

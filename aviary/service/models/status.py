@@ -52,7 +52,10 @@ def add_gauges(
 def model_card(
     version: ModelVersion, created: int, state: str, loaded: Sequence[Limits], cooldown: Cooldown | None
 ) -> ModelCard:
-    """Build a model's card. Its limits are those of the `loaded` workers, or else the estimate's."""
+    """Build a model's API metadata: its id, state, health, task and token limits.
+
+    The limits are the smallest of the `loaded` workers', or with none loaded, the preflight's estimate.
+    """
     config, footprint = version.config, version.footprint
     limits = loaded or ([footprint.limits] if footprint else [])
     stated = config.engine_config.scheduler.policy.max_total_tokens if config.is_remote else None

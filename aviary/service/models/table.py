@@ -19,7 +19,11 @@ REMOTE_PREFIX = "remote-"
 
 
 def why_runs_end(model: str, *, is_closing: bool, is_listed: bool) -> Unavailable:
-    """Return the error for requests that are still running when their deployment stops."""
+    """Return the error for requests that are still running when their deployment stops.
+
+    It says that the service `is_closing`, that the model was replaced if it still `is_listed`, or else that
+    it was removed.
+    """
     if is_closing:
         return Unavailable("The service is shutting down.")
     if is_listed:
@@ -75,8 +79,8 @@ class ModelTable:
     def state_of(self, model: str) -> str:
         """Return a model's state, which for a local model is that of its most usable replica.
 
-        It can also be "stopping", "swapping", "idle" when scaled to zero, or "resting" in an upstream's
-        cooldown.
+        It can also be "stopping", "swapping" between versions, "idle" when scaled to zero, or "resting" while
+        a remote server is left alone after failures.
         """
         version, deployment, _ = self.entries[model]
         if self.is_closing or deployment is None:
@@ -97,7 +101,10 @@ class ModelTable:
         return model_card(version, created, state, loaded, self.upstream(model).cooldown)
 
     def describe(self, waiting: Mapping[str, int]) -> dict[str, Any]:
-        """Return the `models` of the status. `waiting` counts the requests that wait for a ready replica."""
+        """Return each model's state, load and replicas by id, as in `aviary status --json`.
+
+        `waiting` counts each model's requests that wait for a ready replica.
+        """
         passing = self._rollover_replicas()
         return {
             model: describe_model(
