@@ -47,7 +47,7 @@ class AdapterCatalog:
         self._copies = LRUCache[tuple[str, str], AdapterFiles](_CACHE_SIZE)  # By id and version.
 
     def has(self, adapter: str) -> bool:
-        """Return whether `adapter` is loaded on demand: it is neither "" nor listed in the model's file.
+        """Return whether a LoRA adapter's id is an on-demand one: neither "" nor preloaded by the config.
 
         This does not check that it exists.
         """
@@ -61,9 +61,10 @@ class AdapterCatalog:
             return future
 
     def read(self, versioned_id: str, read: Callable[[Path], Callable[[], None]]) -> Callable[[], None]:
-        """Call `read` on the folder of the adapter version BASE:NAME@VERSION, and return its result.
+        """Read the weights of the LoRA adapter BASE:NAME@VERSION, by calling `read` on its fetched folder.
 
-        That is the function which finishes the load. Raise WeightsGone if the version has been replaced.
+        Return `read`'s result, a function that installs the weights in the engine. Raise WeightsGone if that
+        version has been replaced.
         """
         adapter_id, _, version = versioned_id.rpartition("@")
         with _as_callers_error(adapter_id):

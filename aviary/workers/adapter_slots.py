@@ -62,9 +62,10 @@ class AdapterSlots:
         return len(self._waiting)
 
     def acquire(self, ticket: str, adapter: str, start: Chore, fail: Callable[[AviaryError], None]) -> None:
-        """Queue a request for its adapter's slot. Call `start` once that is loaded, or else `fail`.
+        """Queue the request `ticket` for a LoRA slot that holds `adapter`, loading that if necessary.
 
-        The adapter then stays loaded until `release`.
+        Call `start` once it is loaded, or `fail` with the error. The adapter then stays loaded until
+        `release`.
         """
         self._waiting[ticket] = _Waiter(adapter, start, fail, time.monotonic())
         self._assign()
@@ -113,7 +114,7 @@ class AdapterSlots:
                     draining[waiter.adapter] = min(others, key=lambda other: other.loaded_at)
 
     def _start(self, ticket: str, slot: _Slot) -> None:
-        """Pin a slot for a waiting request, and start the request."""
+        """Mark a waiting request as using a LoRA slot, which prevents its eviction, and start the request."""
         slot.tickets.add(ticket)
         self._running[ticket] = slot
         self._waiting.pop(ticket).start()

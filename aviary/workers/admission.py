@@ -27,11 +27,11 @@ class Admission:
 
     @property
     def size(self) -> int:
-        """The number of places held in the queue, by all tenants."""
+        """The number of sequences that count against the queue's capacity, over all tenants."""
         return self._held.total()
 
     def check(self, tenant: str, capacity: int) -> None:
-        """Raise Overloaded if the queue is full and the tenant has its equal share."""
+        """Raise Overloaded if the queue is at `capacity` and the tenant already has its equal share."""
         is_full = self._held.total() >= capacity
         if is_full and self._held[tenant] >= capacity / len(self._held.keys() | {tenant}):
             raise Overloaded("The model's queue is full. Try again shortly.", headers={"retry-after": "1"})
@@ -74,9 +74,9 @@ class ReplicaAdmission:
         return self._queues[background].hold(tenant, sequences, None)
 
     async def await_probation(self, probation: ExitStack) -> None:
-        """Wait for the one place for a request suspected of crashing workers, held until `probation` closes.
+        """Take the lock that lets only one request suspected of crashing workers run at a time.
 
-        With one suspect at a time, the next crash tells which is to blame.
+        The next crash then shows which is to blame. The lock is released when `probation` closes.
         """
         await self._probation.acquire()
         probation.callback(self._probation.release)

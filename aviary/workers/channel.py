@@ -41,7 +41,10 @@ class Address:
             raise ConnectionError(f"The other end of port {self.port} is not Aviary.")
 
     def answer(self, challenge: bytes) -> tuple[bytes, bytes]:
-        """Answer the listener's challenge. Return both challenges, and the reply to send."""
+        """Answer a listener's authentication `challenge` with a challenge of our own and an HMAC of both.
+
+        Return the two challenges joined, for verifying the listener, and the reply to send.
+        """
         own = secrets.token_bytes(_PROOF_BYTES)
         return challenge + own, own + self.proof(b"caller", challenge + own)
 
@@ -97,7 +100,10 @@ class _SocketChannel:
 
 
 async def listen(host: str, attend: Callable[[Channel], Awaitable[None]]) -> tuple[asyncio.Server, Address]:
-    """Start a server that calls `attend` for each authenticated connection. Return it and its address."""
+    """Listen on a free TCP port, and call `attend` with a channel for each authenticated connection.
+
+    Return the server, and its address, which includes a new secret for connecting.
+    """
 
     async def greet(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         """Authenticate a new connection by challenge and response, and hand it to `attend`."""

@@ -52,7 +52,10 @@ class Receiver(Protocol):
     """Receives one attempt's outputs."""
 
     def accept(self, weights: str, prepared: Prepared | None) -> None:
-        """Note that the engine has accepted the jobs. `prepared` is None for a resumed request."""
+        """Note that the engine has accepted the request, on the weights whose id is `weights`.
+
+        `prepared` is the tokenized request, or None for a resumed one.
+        """
 
     def receive(self, index: int, delta: Delta) -> None: ...
 
@@ -132,7 +135,7 @@ class EngineClient:
 
     @property
     def is_asleep(self) -> bool:
-        """Whether it is parked, and its workers and requests are gone."""
+        """Whether the model is unloaded until its next request, and its workers and requests are all gone."""
         return self.state == "parked" and not (self.launcher or self.is_busy)
 
     @property
@@ -170,15 +173,21 @@ class EngineClient:
         self._supervisor.park(reason)
 
     def park_or_wake(self, room: Room) -> None:
-        """Follow the coordinator's order to release the workers' resources, or to take them back."""
+        """Restart the stopped workers if `room.keep`. Otherwise stop them, to free their resources.
+
+        The coordinator sends these orders. Workers that became ready in the last few seconds are not stopped.
+        """
         self._supervisor.park_or_wake(room)
 
     async def settle(self) -> None:
-        """Wait until the workers are ready or have failed, waking them if they are parked."""
+        """Wait until the workers are ready or have failed, starting them if the model was unloaded."""
         await self._supervisor.settle()
 
     async def wait_ready(self) -> None:
-        """Wait for the workers, or raise SetupError if they cannot start. A parked model is not woken."""
+        """Wait for the workers, or raise SetupError if they cannot start.
+
+        Return at once if the model is unloaded until its next request.
+        """
         if self.state == "parked":
             return
         await self._supervisor.settle()
@@ -188,7 +197,7 @@ class EngineClient:
             raise SetupError(f"Its prefill workers cannot start: {cause}")
 
     async def hold(self) -> None:
-        """Wake the workers if they are parked, and wait up to a second for them.
+        """Start the workers if the model is unloaded, and wait up to a second for them to be ready.
 
         They may still be unready afterwards. Raise SetupError if they have failed to start.
         """
@@ -207,10 +216,10 @@ class EngineClient:
         return self._tokenizing.prepare(request, self.limits, chat_template)
 
     async def submit(self, ticket: str, work: Work, receiver: Receiver) -> Outcome:
-        """Run one attempt at a request or a query, and pass a request's deltas to `receiver`.
+        """Run a request or a query once, under the id `ticket`, and pass a request's deltas to `receiver`.
 
-        Return None after the last delta or an abort, `Answered` for a query, or `Retry` if the workers are
-        not ready or are lost. An AviaryError is returned, not raised.
+        Return None after the last delta or an abort, `Answered` for a tokenizer or keep-loaded query, or
+        `Retry` if the workers are not ready or are lost. An AviaryError is returned, not raised.
         """
         attempt = self._attempts[ticket] = _Submission(ticket, receiver)
         try:
@@ -240,7 +249,7 @@ class EngineClient:
                 self._supervisor.set_busy(False)
 
     def abort(self, ticket: str) -> None:
-        """End an attempt, so that its `submit` returns None and its unfinished jobs are cancelled."""
+        """End the request submitted as `ticket`: its sequences are cancelled, and `submit` returns None."""
         if (attempt := self._attempts.get(ticket)) and not attempt.done.done():
             attempt.done.set_result(None)
 
@@ -269,7 +278,10 @@ class EngineClient:
         await self._supervisor.wait_stopped()
 
     def _note_change(self) -> None:
-        """Handle a change of the workers' state: update prefill groups, limits and pause, and notify."""
+        """React to a new worker state: adjust the prefill groups, refresh `limits`, and call `on_change`.
+
+        If the engine was paused, new workers are paused too.
+        """
         self.changes += 1
         if self._prefill:
             self._prefill.follow(self.state)
@@ -280,7 +292,10 @@ class EngineClient:
         self._on_change()
 
     async def _begin(self, attempt: _Submission, request: Request, group: WorkerGroup) -> Outcome:
-        """Admit a new request, find its adapter, tokenize it, and run its jobs."""
+        """Admit a new request to the queue, resolve its LoRA adapter, tokenize it, and run it to its end.
+
+        Return None, or `Retry` if the workers are lost.
+        """
         sequences = len(request.prompts) * request.choices
         with self._admission.admit(request.tenant, sequences, background=request.background):
             if not (found := await self._find_adapter(attempt, request.adapter, group)):
@@ -297,7 +312,10 @@ class EngineClient:
     async def _answer(
         self, attempt: _Submission, query: Tokenize | Detokenize | Locate, group: WorkerGroup
     ) -> Outcome:
-        """Answer a tokenize, detokenize or locate query on a thread."""
+        """Tokenize, detokenize or find tokens' offsets on a thread, and return the result as `Answered`.
+
+        Return `Retry` if the workers are lost while they look up an adapter's chat template.
+        """
         with self._admission.admit("", 1):
             model = query.model if isinstance(query, Tokenize) else ""
             if not (found := await self._find_adapter(attempt, model, group)):
@@ -305,9 +323,10 @@ class EngineClient:
             return Answered(await asyncio.to_thread(self._tokenizing.answer, query, found.chat_template))
 
     async def _find_adapter(self, attempt: _Submission, name: str, group: WorkerGroup) -> FoundAdapter | None:
-        """Return the versioned id and chat template of the adapter `name`, which rank 0 fetches on demand.
+        """Have rank 0 fetch the on-demand LoRA adapter `name`, and return its versioned id and chat template.
 
-        Any other name is returned as it is. Return None if the attempt or the workers end first.
+        A name that is no on-demand adapter's is returned as the id. Return None if the request is aborted or
+        the workers are lost first.
         """
         config = self.version.config
         if not (name and config.engine_config.lora_source) or name in config.served_ids:
@@ -320,7 +339,10 @@ class EngineClient:
         return attempt.found.result() if attempt.found.done() else None
 
     async def _resume(self, attempt: _Submission, resume: Resume, group: WorkerGroup) -> Outcome:
-        """Run the unfinished jobs of a request whose workers were lost. The weights must be the same."""
+        """Continue an interrupted request's unfinished sequences from the tokens generated so far.
+
+        Return None when they end, or `Retry`. Raise WeightsGone if these workers have other weights.
+        """
         if resume.weights != group.workers[0].weights:
             raise WeightsGone("No worker still has the weights that this answer began on. Send it again.")
         job, jobs = resume.jobs[0].first, unfold(resume.jobs)
@@ -354,9 +376,9 @@ class EngineClient:
                 group.send(Cancel(attempt.ticket))
 
     def _submitting(self, submit: Submit, group: WorkerGroup) -> AbstractContextManager[None]:
-        """Send jobs to the group, and return a context manager to hold while they run.
+        """Send a request's jobs to the workers, and return a context manager to hold while they run.
 
-        With prefill groups, the jobs are sent only on entry, once their long prompts are computed there.
+        With disaggregated prefill, the jobs are sent only after entry, once their long prompts are computed.
         """
         if self._prefill:
             return self._prefill.submitting(submit, group)

@@ -33,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 class EngineLoop:
     def __init__(self, engine: Engine, send: Callable[[Reply | Paused], None]) -> None:
-        """Wrap an engine. `send` takes each reply to the group's owner, from any thread."""
+        """Wrap rank 0's engine. `send` passes each reply to the engine client, and any thread may call it."""
         self.load, self._is_stepping = Load(), False
         self._allowed, self._is_stopped, self._has_warned = math.inf, False, False
         self._engine, self._send = engine, send
@@ -50,11 +50,11 @@ class EngineLoop:
 
     @property
     def is_stepping(self) -> bool:
-        """Whether the engine should be showing progress: it is in a step, or vLLM owes an answer."""
+        """Whether the hang watchdog should expect progress: a step is running, or vLLM owes an answer."""
         return self._is_stepping or bool(self._external and self._external.is_unanswered)
 
     def receive(self, message: Order) -> None:
-        """Handle a message from the group's owner. Call this from the one thread that reads the channel.
+        """Handle a message from the engine client, such as a submit or a cancel, on the channel's thread.
 
         Whatever changes the engine is queued for the loop's thread, between steps.
         """
@@ -103,9 +103,9 @@ class EngineLoop:
             self._send(FoundAdapter(ticket, *finding.result()))
 
     def _step(self) -> None:
-        """Run one engine step, and send its deltas and exported KV blocks.
+        """Run one engine step, send its deltas and exported KV blocks, and forget finished requests.
 
-        Finished tickets are released. If this was the last step that `Allow` permits, it also sends `Paused`.
+        If the engine was allowed only a number of steps, and this was the last, it also sends `Paused`.
         """
         deltas = self._engine.step()
         if self._exchanger:
@@ -123,7 +123,7 @@ class EngineLoop:
             self._send(Paused())
 
     def _submit(self, ticket: str, jobs: dict[int, Job]) -> None:
-        """Register a ticket's jobs, and prepare them once their on-demand adapter, if any, is loaded."""
+        """Register the request `ticket`'s jobs, and queue them for the engine once any adapter is loaded."""
         self._post(partial(self._unfinished.update, {ticket: set(jobs)}))
         adapter = next(iter(jobs.values())).adapter
         if self._adapters and self._adapters.catalog.has(adapter):
@@ -135,14 +135,17 @@ class EngineLoop:
             self._prepare_soon(ticket, jobs)
 
     def _prepare_soon(self, ticket: str, jobs: dict[int, Job]) -> None:
-        """Prepare jobs at once, or on a compiler thread if they have a grammar."""
+        """Prepare a request's jobs and queue them for the engine, on a thread if a grammar must compile."""
         if any(job.sampling.grammar for job in jobs.values()):
             self._compilers.submit(self._prepare, ticket, jobs)
         else:
             self._prepare(ticket, jobs)
 
     def _prepare(self, ticket: str, jobs: dict[int, Job]) -> None:
-        """Have the engine prepare the jobs, and queue them to be added, or fail them all."""
+        """Have the engine prepare a request's jobs, compiling any grammar, and queue them to be added.
+
+        If one cannot be prepared, all are failed with its error.
+        """
         try:
             prepared = {index: self._engine.prepare(job) for index, job in jobs.items()}
         except Exception as error:
@@ -156,12 +159,12 @@ class EngineLoop:
             self._post(partial(self._add, ticket, prepared))
 
     def _fail(self, ticket: str, jobs: dict[int, Job], error: AviaryError) -> None:
-        """Cancel a ticket, and send `error` as the result of each of its jobs."""
+        """Cancel the request `ticket`, and send `error` as the result of each of its jobs."""
         self._post(partial(self._cancel, ticket))
         self._send(Outputs([((ticket, index), Delta(error=error)) for index in jobs]))
 
     def _add(self, ticket: str, prepared: dict[int, object]) -> None:
-        """Add prepared jobs to the engine, unless their ticket was cancelled meanwhile."""
+        """Add a request's prepared jobs to the engine, unless the request was cancelled meanwhile."""
         if ticket in self._unfinished:  # Not cancelled while its grammar compiled.
             for place, (index, job) in enumerate(prepared.items()):
                 self._engine.add((ticket, index), job, place)
@@ -187,7 +190,7 @@ class EngineLoop:
             self._has_warned = True
 
     def _cancel(self, ticket: str) -> None:
-        """Abort a ticket's unfinished jobs, and release its adapter's slot."""
+        """Forget the request `ticket`: abort any unfinished jobs, and release its LoRA slot."""
         for index in self._unfinished.pop(ticket, ()):
             self._engine.abort((ticket, index))
         if self._adapters:

@@ -29,7 +29,7 @@ class Finding(NamedTuple):
 
 
 def check_this_machine(gpus: Sequence[str], device: str = "cuda") -> list[Finding]:
-    """Test a kernel and an all-reduce on these GPUs, and return a finding for each."""
+    """Test a Triton kernel and an all-reduce on these GPUs. Return each one's throughput or its problem."""
     if not gpus:
         raise SetupError("This machine has no GPU that torch can use. For a cluster's, pass --address.")
     with tempfile.TemporaryDirectory(prefix="aviary-") as folder, ThreadPoolExecutor(len(gpus)) as threads:
@@ -38,7 +38,7 @@ def check_this_machine(gpus: Sequence[str], device: str = "cuda") -> list[Findin
 
 
 def check_cluster() -> list[Finding]:
-    """Test a kernel and an all-reduce on the joined Ray cluster's free GPUs. Return a finding for each."""
+    """Test a kernel and an all-reduce on the Ray cluster's free GPUs. Return each one's GB/s or problem."""
     import ray
 
     if not (count := int(ray.available_resources().get("GPU", 0))):
@@ -82,7 +82,11 @@ def _free_port(host: str) -> int:
 
 
 def _run_rank(seats: Sequence[Seat], store: str | int, device: str, rank: int) -> Finding:
-    """Run one rank's test in a subprocess, which is killed if NCCL hangs. Return its rate or its problem."""
+    """Run one rank's GPU test in a subprocess, and return its all-reduce throughput or its problem.
+
+    `seats` has each rank's node and GPU, and `store` is the file or port at which the ranks meet. The
+    subprocess is killed if NCCL hangs.
+    """
     seat, given = seats[rank], json.dumps([rank, len(seats), seats[0].node, store, device])
     environment = collective_variables(seat.node) | dict(os.environ) | gpu_variables(seat, seats)
     command = [sys.executable, "-P", "-m", __name__, given]
@@ -123,7 +127,10 @@ def _launch_kernel(device: str) -> None:
 
 
 def _measure(rank: int, count: int, host: str, meeting: str | int, device: str) -> tuple[str, float]:
-    """As one rank, launch a kernel and time all-reduces. Return the device's name and the GB/s."""
+    """As one of `count` ranks, launch a kernel and time all-reduces. Return the device's name and GB/s.
+
+    `meeting` is the torch.distributed store's file, or its port on `host`. Raise SetupError for wrong sums.
+    """
     import torch
 
     from aviary.modeling.group import RankGroup

@@ -62,7 +62,7 @@ class WorkerGroup:
 
     @property
     def workers(self) -> tuple[WorkerInfo, ...]:
-        """What each rank that has loaded reported of itself, in rank order."""
+        """The pid, node, weights and token limits of each rank that has loaded, in rank order."""
         return tuple(rank.loaded for _, rank in sorted(self._ranks.items()) if rank.loaded)
 
     @property
@@ -118,7 +118,10 @@ class WorkerGroup:
         self._tasks.add(asyncio.create_task(work))
 
     def _lose(self, reason: str, *, crashed: bool = False) -> None:
-        """Mark the whole group as lost, unless it is already."""
+        """Record that the group's workers are unusable, by resolving `lost` with the first `reason` given.
+
+        `crashed` means that the engine raised an exception, so a request is the likely cause.
+        """
         if not self.lost.done():
             self.lost.set_result(Loss(reason, crashed))
             self._paused.set()
@@ -145,9 +148,10 @@ class WorkerGroup:
             )
 
     async def _read_rank(self, channel: Channel) -> None:
-        """Register a rank by its `Hello`, send it the vocabulary, and then handle its messages.
+        """Serve one worker's channel: register its rank, send it the vocabulary, and handle its messages.
 
-        Replies go to `deliver`. A `Failed` message, or the channel's closing, marks the group as lost.
+        The engine's replies go to `deliver`. If the worker fails or hangs up, the whole group is marked as
+        lost.
         """
         incoming = aiter(channel)
         with suppress(StopAsyncIteration):

@@ -24,7 +24,10 @@ class FoldedJobs(NamedTuple):
 
 
 def fold(jobs: Mapping[int, Job]) -> list[FoldedJobs]:
-    """Group consecutive jobs that differ only in their choice index and generated tokens."""
+    """Group consecutive jobs that differ only in their choice index and generated tokens.
+
+    Their shared prompt and images are then sent only once.
+    """
     folded: list[FoldedJobs] = []
     for index, job in jobs.items():
         first = folded[-1].first if folded and job.choice else None
@@ -35,7 +38,7 @@ def fold(jobs: Mapping[int, Job]) -> list[FoldedJobs]:
 
 
 def unfold(folded: Iterable[FoldedJobs]) -> dict[int, Job]:
-    """Expand the result of `fold` back into jobs by index."""
+    """Expand groups of jobs that share a prompt, as `fold` makes them, back into jobs by index."""
     return {
         index: first if choice == first.choice else replace(first, choice=choice, generated=generated)
         for first, each in folded

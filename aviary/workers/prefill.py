@@ -69,9 +69,10 @@ class PrefillGroups:
         return tuple(worker for group in self._groups if group.workers for worker in group.workers.workers)
 
     def follow(self, state: ReplicaState) -> None:
-        """Match the replica's own `state`: stop all groups if it is parked or failed.
+        """Start or stop the prefill groups to match the `state` of the replica's decoding workers.
 
-        Otherwise start the minimum number, unless it is still waiting for resources.
+        Stop all if those are unloaded ("parked") or have failed. Otherwise start the minimum number, unless
+        they still wait for resources.
         """
         if state in ("parked", "failed"):
             self.stop()
@@ -114,9 +115,9 @@ class PrefillGroups:
             prefilling.cancel()
 
     def _should_prefill(self, job: Job) -> bool:
-        """Return whether a job's prompt is long enough to prefill apart, and can be.
+        """Return whether a job's prompt goes to a prefill group: it is longer than `min_tokens`.
 
-        Prompt logprobs need logits, and images need their encoder.
+        Prompts with images or prompt logprobs never do, since the decoder needs more than their KV blocks.
         """
         return (
             len(job.prompt) > self._settings.min_tokens
@@ -161,17 +162,17 @@ class PrefillGroups:
                     self._answer(ticket, 0)
 
     def _answer(self, ticket: str, value: int) -> None:
-        """Resolve a ticket's pending `_ask` with `value`."""
+        """Give `value`, a count of cached blocks or 0 for a finished prefill, to the `_ask` awaiting it."""
         if (prompt := self._pending.get(ticket)) and not prompt.answer.done():
             prompt.answer.set_result(value)
 
     async def _ask(
         self, workers: WorkerGroup, decoder: WorkerGroup, order: Callable[[str], CountCached | Submit]
     ) -> int | None:
-        """Send `workers` the message that `order` builds for a new ticket, and await the reply.
+        """Send `workers` the message that `order` builds from a new request id, and await the reply.
 
-        Return the cached blocks for `CountCached`, 0 once a `Submit` has ended, or None if the workers are
-        lost. KV blocks that they export meanwhile go to `decoder`.
+        Return the number of cached blocks for `CountCached`, 0 once a `Submit` has ended, or None if the
+        workers are lost. KV blocks that they export meanwhile go to `decoder`.
         """
         prompt = self._pending[ticket := secrets.token_hex(8)] = _PendingReply(decoder)
         try:

@@ -44,9 +44,10 @@ class RecentStreams:
                 self._ended[key] = streamed
 
     def recall(self, request: Request, prepared: Prepared) -> Prepared:
-        """Return `prepared` with the tokens that the client has seen, to replay and not draw again.
+        """Return `prepared` with the tokens that a reconnecting client has already seen, set for replay.
 
-        Requests with logprobs or beams are unchanged, since those must be computed again.
+        They then need not be sampled again. Requests with logprobs or beams are unchanged, since those must
+        be computed again.
         """
         key, sampling = (request.tenant, request.stream), prepared.jobs[0].sampling
         streamed = self._running.get(key) or self._ended.get(key, {})

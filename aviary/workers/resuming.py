@@ -37,7 +37,7 @@ class Losses:
 
     @property
     def is_suspect(self) -> bool:
-        """Whether the request has lost so many workers in a row that it may be the cause."""
+        """Whether the request may be what crashes workers: two died under it in a row, or one raised."""
         return self._in_a_row >= SUSPECT_AFTER
 
     def reset_failure_count(self) -> None:
@@ -120,9 +120,9 @@ class ResumingRun(ABC):
         self.task.cancel()
 
     def accept(self, weights: str, prepared: Prepared | None) -> None:
-        """Note that a worker has accepted the jobs, which cancels the timeout on waiting for one.
+        """Note that a worker has accepted the request, which cancels the timeout on waiting for one.
 
-        The first time, also store `prepared` and the weights' id, and wake `accepted`.
+        The first time, store the tokenized request `prepared` and the weights' id, and wake `accepted`.
         """
         if not self._deadline.expired():
             self._deadline.reschedule(None)
@@ -144,7 +144,7 @@ class ResumingRun(ABC):
 
     @abstractmethod
     def _interrupt(self) -> None:
-        """End the present attempt with a `Retry`."""
+        """End the present attempt with a `Retry`, to free the engine while a slow reader catches up."""
 
     @abstractmethod
     def _fail(self, index: int, delta: Delta) -> None:

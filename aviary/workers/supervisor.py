@@ -43,9 +43,10 @@ class Supervisor:
         on_change: Callable[[], None] = lambda: None,
         lease: RoomLease | None = None,
     ) -> None:
-        """Start supervising. With a `lease`, the workers stay parked until they are first needed.
+        """Begin to run a model's workers, and to replace them when they are lost.
 
-        `deliver` receives the engine's replies, and `on_change` runs whenever the state changes.
+        With a `lease` on the on-demand pool, they start only when first needed. `deliver` receives the
+        engine's replies, and `on_change` runs whenever the state changes.
         """
         self.state: ReplicaState = "parked" if lease else "starting"
         self.restarts = 0
@@ -67,7 +68,7 @@ class Supervisor:
 
     @property
     def ready_group(self) -> WorkerGroup | None:
-        """The group, if it can take jobs now."""
+        """The worker group, or None unless it is loaded, alive and taking requests."""
         group = self._group
         return group if group and self.state == "ready" and not group.lost.done() else None
 
@@ -86,14 +87,14 @@ class Supervisor:
         return self._group.load if self._group else Load()
 
     def set_busy(self, is_busy: bool) -> None:
-        """Record whether requests are running. Parking waits for them to end."""
+        """Record whether requests are running, since `park` stops the workers only once none is."""
         if is_busy:
             self._idle.clear()
         else:
             self._idle.set()
 
     async def settle(self, timeout_s: float | None = None) -> None:
-        """Wait until the workers are ready or have failed, waking them if they are parked.
+        """Wait until the workers are ready or have failed, starting them if the model was unloaded.
 
         After `timeout_s` it returns anyway, without an error.
         """
@@ -105,7 +106,10 @@ class Supervisor:
                 await self._settled.wait()
 
     def park_or_wake(self, room: Room) -> None:
-        """Wake the workers if `room.keep`. Otherwise park them, if they have been ready for a few seconds."""
+        """Restart the stopped workers if `room.keep`. Otherwise stop them, to free their resources.
+
+        Only workers that have been ready for a few seconds are stopped, once their requests have ended.
+        """
         if room.keep:
             self._wanted.set()
         elif self.state == "ready" and time.monotonic() - self.ready_since > _TURN_S:
@@ -140,7 +144,11 @@ class Supervisor:
             self._enter("failed", repr(error))
 
     async def _keep_workers(self) -> None:
-        """Start worker groups for ever: replace lost ones, back off after failures, and wait if parked."""
+        """Run worker groups for ever: replace lost ones, and back off after a failed start.
+
+        A model that was unloaded, or an on-demand one that has failed, starts again only when it is asked
+        for.
+        """
         failures = 0
         while True:
             if self.state == "parked" or (self.state == "failed" and self._lease):
@@ -185,7 +193,10 @@ class Supervisor:
             self._group = None
 
     def _enter(self, state: ReplicaState, detail: str = "") -> None:
-        """Set the state and its detail, wake those who wait for a settled state, and call `on_change`."""
+        """Set the replica's state and its explanation, and call `on_change`.
+
+        The states "ready" and "failed" wake the callers of `settle`.
+        """
         self.state, self._detail = state, detail
         if state in ("ready", "failed"):
             self._settled.set()
@@ -194,7 +205,7 @@ class Supervisor:
         self._on_change()
 
     async def _start(self, group: WorkerGroup) -> None:
-        """Acquire the lease and the cluster's resources, then launch the group and load the tokenizer."""
+        """Reserve the group's resources, launch its workers, and wait until they and the tokenizer load."""
         launcher = group.launcher
         # A failed replica stays so while it tries again, so that its callers get the cause at once.
         resuming = (self.state, self._detail) if self.state in ("failed", "recovering") else ("starting", "")
@@ -206,9 +217,9 @@ class Supervisor:
         await group.start(asyncio.create_task(asyncio.to_thread(self._tokenizing.load, folder)))
 
     async def _serve(self, group: WorkerGroup) -> None:
-        """Enter the "ready" state, and wait until the group is lost or parked.
+        """Enter the "ready" state, and wait until the workers are lost or are to be unloaded.
 
-        A loss counts as a restart, and enters "recovering". Parking waits for the running requests to end.
+        A loss counts as a restart, and enters "recovering". An unload waits for the running requests to end.
         """
         self.ready_since, self._parking = time.monotonic(), asyncio.Future()
         self._enter("ready")

@@ -79,7 +79,10 @@ class Tokenizing:
         self._by_template.clear()
 
     def prepare(self, request: Request, limits: Limits, chat_template: str | None = None) -> Prepared:
-        """Validate and tokenize a request into jobs. `chat_template` is an on-demand adapter's own."""
+        """Validate a request against the engine's `limits`, and tokenize it into a job for each sequence.
+
+        `chat_template` is an on-demand LoRA adapter's own, if it has one.
+        """
         prepared = self._processor_for(chat_template).prepare(request, limits)
         if self._config.engine_config.runner == "vllm":
             refuse_unsupported(prepared.jobs[0], self._config)

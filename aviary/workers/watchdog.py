@@ -22,10 +22,11 @@ def combine(uses: Sequence[CpuUse]) -> CpuUse:
 
 
 def hung_share(cpu_use: CpuUse, *, waits_by_spinning: bool) -> float:
-    """Return how much of a second with this use of the CPU counts towards the timeout.
+    """Return the fraction, 0 to 1, of a process's time without progress that counts towards its hang timeout.
 
-    Waiting for a core never counts. Using one counts in full where it may be a spinning wait: a host spins
-    on a hung GPU, and so do NCCL's ranks when one of them is missing.
+    Sleeping counts in full, waiting for a core not at all, and computing a sixtieth. With
+    `waits_by_spinning`, computing counts in full unless it allocates memory, since a host spins on a hung GPU
+    or a missing rank.
     """
     if not cpu_use.is_active:
         return 1

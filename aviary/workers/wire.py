@@ -34,7 +34,7 @@ def _flatten(value: Any) -> Any:
 
 
 def _restore(kind: Any, value: Any) -> Any:
-    """Rebuild a value of the type `kind` from what `_flatten` made of it."""
+    """Rebuild a pydantic model, error, range or path of the type `kind` from its plain msgpack data."""
     if issubclass(kind, BaseModel):
         # A protocol may have built sampling settings that a request could not give.
         return kind.unchecked(value) if kind is SamplingDefaults else kind.model_validate(value)

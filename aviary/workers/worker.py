@@ -73,7 +73,7 @@ def count_threads(config: ModelConfig, neighbours: int = 1) -> int:
 
 
 def work_in_this_process(assignment: Assignment, group: Address, site: Site) -> None:
-    """Run a worker, and exit the process when its group hangs up.
+    """Run one rank's worker, connected to its group at `group`, and exit the process when that hangs up.
 
     It exits at once, since the main thread may be blocked in a collective.
     """
@@ -259,7 +259,10 @@ class Worker:
             self._hung_up.wait(HEARTBEAT_S)
 
     def _read(self) -> None:
-        """Pass on incoming messages until the channel closes, and then stop the worker."""
+        """Pass the channel's messages to the engine loop, or the vocabulary to the loader, until it closes.
+
+        Then stop the worker.
+        """
         try:
             for message in self._channel:
                 if isinstance(message, Vocabulary):

@@ -46,13 +46,14 @@ class ActorLauncher(Launcher):
 
     @property
     def is_warm(self) -> bool:
-        """Whether every actor has outlived its worker, and so can launch another."""
+        """Whether all workers have exited while their Ray actors live on, so a relaunch can reuse those."""
         return bool(self._watchers) and all(watcher.done() and watcher.result() for watcher in self._watchers)
 
     def prepare(self) -> Path:
-        """Estimate the model's memory if that is unknown, fetch its small files, and return their folder.
+        """Fetch the checkpoint's config and tokenizer, without weights, and return their folder.
 
-        Ray has already set the model's environment variables in this process.
+        It also estimates the model's memory if that is unknown. Ray has already set the model's environment
+        variables in this process.
         """
         self._footprint = self._footprint or footprint_on_its_runner(self.version.config)
         return fetch(self.version.config.engine_config, weights=False)
@@ -87,7 +88,10 @@ class ActorLauncher(Launcher):
             waiting.cancel()
 
     async def launch(self, attend: Attend, lose: Lose) -> None:
-        """Create or reuse the actors, order them into ranks by node and GPU, and start a worker in each."""
+        """Create or reuse the Ray actors, order them into ranks by node and GPU, and start a worker in each.
+
+        `attend` is called with each worker's channel, and `lose` with the reason if one ends.
+        """
         self._server, address = await listen(ray.util.get_node_ip_address(), attend)
         self._watchers = []
         self._actors = self._actors or [self._create_actor(rank) for rank in range(self._scaling.num_workers)]

@@ -28,7 +28,7 @@ class Launcher(ABC):
 
     @property
     def is_warm(self) -> bool:
-        """Whether, after `stop`, it still has the resources and the processes to launch again."""
+        """Whether the launcher, after `stop`, still has the resources and processes to relaunch workers."""
         return False
 
     def prepare(self) -> Path:

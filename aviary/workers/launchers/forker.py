@@ -43,7 +43,10 @@ class ForkedWorker:
     def run(
         self, assignment: "Assignment", group: "Address", site: "Site", variables: Mapping[str, str]
     ) -> None:
-        """Send the forked worker its assignment, and block until it exits."""
+        """Send the forked worker its model and rank, and block until it exits.
+
+        It connects to its worker group at `group`, runs at `site`, and adds `variables` to its environment.
+        """
         with suppress(OSError, ValueError), self._line, self._line.makefile("rb") as incoming:
             self._pid = int(incoming.readline())
             if self._is_over:

@@ -12,7 +12,7 @@ class Seat(NamedTuple):
 
 
 def order_seats(seats: Sequence[Seat]) -> list[int]:
-    """Return the indices of `seats` in rank order: grouped by node, and within a node by GPU.
+    """Return the indices of `seats`, the workers' (node, GPU) pairs, in rank order: by node, then by GPU.
 
     Neighbouring ranks talk most, so they share a node. Without GPUs, the order is unchanged.
     """

@@ -26,7 +26,7 @@ _sharing = threading.Lock()
 
 
 def keys_for_ray(config: ModelConfig) -> list[str]:
-    """Return the keys that the config sets for its workers and that need a Ray cluster, if any."""
+    """Return the dotted names of the config's worker settings that only a Ray cluster can honour."""
     scaling, environment = config.scaling_config, config.engine_config.runtime_env
     keys = [f"engine_config.runtime_env.{key}" for key in sorted(environment.keys() - {"env_vars"})]
     keys += ["scaling_config.resources_per_worker"] * bool(scaling.resources_per_worker)
@@ -36,7 +36,7 @@ def keys_for_ray(config: ModelConfig) -> list[str]:
 
 
 def keys_for_serve(config: ModelConfig) -> list[str]:
-    """Return the keys that the config sets and that need Ray Serve, `keys_for_ray` included."""
+    """Return the dotted names of the config's settings that need Ray or Ray Serve, such as autoscaling."""
     scaling, options = config.autoscaling, config.deployment_config.ray_actor_options
     counts = {
         "min_replicas": scaling.min_replicas or config.deployment_config.on_demand,
@@ -101,7 +101,10 @@ class ProcessLauncher(Launcher):
         return super().prepare()
 
     async def launch(self, attend: Attend, lose: Lose) -> None:
-        """Fork one worker process for each rank, each with a GPU if the model uses them."""
+        """Fork one worker process for each rank, each with a GPU if the model uses them.
+
+        `attend` is called with each worker's channel, and `lose` with the reason if one ends.
+        """
         forker = shared_forker(self._environment, for_vllm=self._is_vllm)
         self._forker = self._forker or self._kept_for_relaunch.enter_context(forker)
         server, address = await listen(Site().host, attend)
@@ -137,7 +140,7 @@ class ProcessLauncher(Launcher):
         self._kept_for_relaunch.close()
 
     def _claim_gpu(self) -> str:
-        """Take a worker's share of the least used GPU, until `stop`. Return it, or "" without GPUs."""
+        """Take a worker's share of the least used GPU, until `stop`. Return its id, or "" without GPUs."""
         if not self._gpus:
             return ""
         gpu = min(self._gpus, key=self._gpu_shares.__getitem__)

@@ -58,7 +58,10 @@ class RelayLauncher(Launcher):
 
 
 async def _relay(version: ModelVersion, owner: Address) -> str:
-    """Launch the workers on Ray, and relay their messages. Return the reason once they are lost."""
+    """Launch a model's workers on Ray, and relay messages between them and the parent process at `owner`.
+
+    Return the reason once a worker is lost.
+    """
     from aviary.workers.launchers.actors import ActorLauncher
 
     async def pass_on(source: Channel, target: Channel) -> None:
@@ -68,7 +71,7 @@ async def _relay(version: ModelVersion, owner: Address) -> str:
         target.close()
 
     async def attend(worker: Channel) -> None:
-        """Connect a worker's channel to the owner, and relay messages both ways."""
+        """Connect to the parent process, and relay messages both ways between it and one worker."""
         line = await connect(owner)
         await asyncio.gather(pass_on(worker, line), pass_on(line, worker))
 
@@ -92,7 +95,10 @@ def _leave(*_: object) -> None:
 
 
 def _main(version: ModelVersion, address: str | None, owner: Address) -> None:
-    """Run the relay process: join or start Ray, relay the workers, and tell the owner why they ended."""
+    """Run the relay process, which launches a model's workers on Ray for the parent process at `owner`.
+
+    It joins the cluster at `address`, or with None starts one, and tells the parent why the workers ended.
+    """
     signal.signal(signal.SIGTERM, _leave)
     threading.Thread(target=_exit_when_owner_dies, daemon=True).start()
     with ExitStack() as cleanup:

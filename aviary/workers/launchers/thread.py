@@ -64,7 +64,7 @@ class ThreadLauncher(Launcher):
         self._stopped.set()
 
     async def launch(self, attend: Attend, lose: Lose) -> None:
-        """Start the one worker on a thread, and attend to its in-process channel."""
+        """Start the one worker on a thread, and call `attend` with its in-process channel."""
         self._stopped.clear()
         self._attending = asyncio.ensure_future(attend(self._channel))
         soon = partial(_call_soon, asyncio.get_running_loop())
@@ -77,7 +77,10 @@ class ThreadLauncher(Launcher):
         await self._stopped.wait()
 
     def _work(self, soon: Callable[..., None]) -> None:
-        """Run the worker on this thread until its channel closes, and then free its device memory."""
+        """Run the worker on this thread until its channel closes, and then free its device memory.
+
+        `soon` schedules a call on the launching event loop.
+        """
         try:
             worker = Worker(Assignment(self.version), _WorkerEnd(self._channel, soon), Site(), lambda: None)
             worker.run(self.version.config.engine_config.env_vars)

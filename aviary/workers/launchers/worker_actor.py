@@ -45,7 +45,10 @@ class WorkerActor:
         return self._host, self._store_socket.getsockname()[1]
 
     def run(self, assignment: "Assignment", group: "Address", variables: dict[str, str]) -> None:
-        """Fork a worker, and return when it has ended."""
+        """Fork a worker for the model and rank in `assignment`, and return when it has ended.
+
+        It connects to its worker group at `group`, and adds `variables` to its environment.
+        """
         from aviary.workers.worker import Site
 
         self._worker = self._forker.fork(self._store_socket)
