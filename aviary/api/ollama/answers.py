@@ -58,7 +58,7 @@ class AnswerWriter:
         return self.take_chunk() | self._final_fields(delta, usage())
 
     def take_chunk(self) -> Json:
-        """Return a chunk with the output since the last one, and clear the buffers."""
+        """Return an Ollama stream chunk with the text and tool calls buffered so far, and clear them."""
         content, thinking = "".join(self._texts["content"]), "".join(self._texts["reasoning"])
         self._texts["content"], self._texts["reasoning"] = [], []
         fields: Json = {"thinking": thinking} if thinking else {}
@@ -87,7 +87,8 @@ class AnswerWriter:
     def _close_call(self, *, is_cut: bool) -> None:
         """Parse the open tool call's arguments, and queue the call for the next chunk.
 
-        If they are no JSON object, drop the call if `is_cut`, and otherwise raise UpstreamFailed.
+        If they are not a JSON object, raise UpstreamFailed, or drop the call if generation was cut short
+        (`is_cut`).
         """
         if not (call := self._open_call):
             return

@@ -121,7 +121,7 @@ class GenerationBody(ModelBody):
     def _conversation(self, messages: Sequence[Json], tools: Tools | None = None) -> Conversation:
         """Build a conversation with this body's thinking, format and truncation settings.
 
-        A last assistant message with text and no tool calls is continued.
+        A final assistant message with text and no tool calls is a prefill, which the model continues.
         """
         if isinstance(self.think, bool):
             thinking = Thinking(is_wanted=True, params=("think",)) if self.think else Thinking("none")
@@ -228,7 +228,11 @@ class GenerateBody(GenerationBody):
     images: Images = Field(default_factory=list)
 
     def read_request(self, *, can_chat: bool) -> Request:
-        """Convert the body to a one-turn chat, or to a plain completion if it is raw or cannot chat."""
+        """Convert an /api/generate body to a one-turn chat request, or else to a plain completion.
+
+        It is a plain completion with `raw` or `suffix`, or if the model has no chat template (not
+        `can_chat`).
+        """
         if can_chat and not (self.raw or self.suffix):
             system = [{"role": "system", "content": self.system}] * bool(self.system)
             asked = {"role": "user"} | _with_images(self.prompt, self.images)

@@ -107,7 +107,7 @@ async def ollama_version() -> Response:
 
 
 def _refusing_route(command: str) -> Callable[[], Awaitable[Response]]:
-    """Return a route that refuses to change models, and names the operator's `command` for it."""
+    """Return a handler for /api/pull and the like, which answers 403 and suggests the CLI `command`."""
 
     async def refuse_change() -> Response:
         raise Forbidden(f"Callers cannot change this service's models. Its operator can use {command}.")
@@ -159,9 +159,9 @@ async def _load_or_unload(body: GenerationBody, call: Call, *, is_chat: bool) ->
 
 
 async def _keep_loaded(body: ModelBody, call: Call) -> None:
-    """Admit the request and load its model. An on-demand one then stays loaded for `keep_alive`.
+    """Check the API key's limits, and load the model. An on-demand one stays loaded for `keep_alive`.
 
-    A remote model is left alone, and so is an idle one if `keep_alive` is 0.
+    A remote model is left alone, and so is an unloaded one if `keep_alive` is 0.
     """
     card = await call.admit(models.our_name(body.model, call))
     _report_ignored_keep_alive(body, card, call)

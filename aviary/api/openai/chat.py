@@ -180,7 +180,10 @@ class _ChatChoice:
         return chunks
 
     def read(self, delta: AnswerDelta) -> list[Part]:
-        """Record a delta, and return its parts, with custom tool calls in their final form."""
+        """Record a delta, and return its text, reasoning and tool call parts.
+
+        A custom (free-text) tool's input is held back until it is complete.
+        """
         parts = self._with_custom_inputs(delta) if self._custom_tools else delta.parts
         self._finish = delta.finish
         if self._retained is not None:
@@ -188,7 +191,10 @@ class _ChatChoice:
         return parts
 
     def _with_custom_inputs(self, delta: AnswerDelta) -> list[Part]:
-        """Return the delta's parts, with a custom call's arguments replaced by its input once it is whole."""
+        """Return a delta's parts, with each custom (free-text) tool call's input unwrapped from its JSON.
+
+        Such a call's argument fragments are buffered, and give one part when the call ends.
+        """
         parts = []
         for part in delta.parts:
             if part.kind == "arguments" and self._custom_arguments is not None:
@@ -200,7 +206,7 @@ class _ChatChoice:
         return parts + self._end_custom_call() if delta.finish else parts
 
     def _end_custom_call(self) -> list[Part]:
-        """End the buffered custom tool call, if any, and return its input as one part."""
+        """Return the buffered free-text tool call's input as a list of one part, or [] if there is none."""
         arguments, self._custom_arguments = self._custom_arguments, None
         return [] if arguments is None else [Part("arguments", custom_input("".join(arguments)))]
 
@@ -213,7 +219,7 @@ class _ChatChoice:
         return {"content": chat_logprobs(entries), "refusal": None} if self._wants_logprobs else None
 
     def _describe(self, parts: list[Part]) -> Json:
-        """Return parts as the fields of a message or of a chunk's delta, numbering each new tool call."""
+        """Convert parsed output to a message's or delta's `content`, `reasoning_content` and `tool_calls`."""
         changes: Json = {}
         for kind, text, call_id, _ in parts:
             if kind == "call":

@@ -31,7 +31,10 @@ class Envelope:
         return self._head | {"object": kind, "choices": choices, "usage": self._usage()}
 
     def stream(self, kind: str, choices: AsyncIterator[Json], progress: Progress | None) -> Response:
-        """Return an event stream with a chunk for each of `choices`, and the usage if it was asked for."""
+        """Return an SSE response with a chunk for each of `choices`, and the usage if it was asked for.
+
+        `kind` is each chunk's `object` field. With `progress`, events get ids for resuming the stream.
+        """
         chunks = self._chunks(self._head | {"object": kind}, choices)
         return EventStream(chunks, _FRAMING, self._keep_alive_s, progress)
 

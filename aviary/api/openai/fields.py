@@ -103,10 +103,10 @@ class GenerationBody(Body, SamplingDefaults):
     def to_request(
         self, constraint: Constraint | None, max_tokens: int | None = None, **fields: Any
     ) -> Request:
-        """Build the internal request from the shared fields, plus the route's own `fields`.
+        """Build the internal `Request` from the body's sampling, stop and structured output settings.
 
-        `constraint` is the route's own output format, and a second constraint in the body raises
-        InvalidRequest. `max_tokens` is the route's own spelling of that field, which wins.
+        `fields` are further `Request` fields, and `max_tokens` overrides the body's. `constraint` comes from
+        a field such as `response_format`: raise InvalidRequest if the body has a second output constraint.
         """
         if self.stream_options.include_obfuscation:
             leave_out("stream_options.include_obfuscation")

@@ -41,7 +41,10 @@ def prompt_logprobs(scored_tokens: Iterable[tuple[int, Logprob]]) -> LazyArray:
     """
 
     def describe(pair: tuple[int, Logprob]) -> Json | None:
-        """Map the ids of a prompt token and its alternatives to their scores, or None if it has none."""
+        """Return one position of `prompt_logprobs`: {token id: its logprob, rank and text}, or None.
+
+        None is for a token with no logprob, such as the prompt's first.
+        """
         token, entry = pair
         if entry.logprob is None:
             return None

@@ -37,7 +37,7 @@ class ContentPart(Lenient):
 
     @property
     def is_low_detail(self) -> bool:
-        """Whether the image asks for low detail. Any other gets the checkpoint's own resolution."""
+        """Whether this image part has `detail: "low"`. Others get the model's usual resolution."""
         return (self.image_url.get("detail") if isinstance(self.image_url, dict) else self.detail) == "low"
 
     def image(self, param: str) -> str:
@@ -57,9 +57,9 @@ Content = str | Annotated[list[ContentPart], Field(fail_fast=True)]
 
 
 def read_content(content: Content | None, param: str) -> dict[str, Any]:
-    """Return a message's `content` as one text, and `images` by their placeholders in it, if it has any.
+    """Convert OpenAI content parts to a message's fields: `content` as one string, and any `images`.
 
-    Raise for a part that is neither text nor an image.
+    `images` maps each placeholder in the string to its source. Raise for a part that is not text or an image.
     """
     if not isinstance(content, list):
         return {"content": content or ""}
@@ -100,7 +100,7 @@ def parse_arguments(arguments: Any) -> Any:
 
 
 def tool_call(call_id: str, name: str, arguments: Any) -> dict[str, Any]:
-    """Return a call as chat templates take it."""
+    """Return a tool call as the OpenAI-style dict that chat templates expect."""
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
@@ -195,7 +195,7 @@ class ThinkingFields(Section):
     thinking_token_budget: Count | None = None
 
     def read_thinking(self) -> Thinking:
-        """Merge the request's several ways of asking for reasoning into one `Thinking`."""
+        """Merge `reasoning_effort`, `reasoning` and `thinking_token_budget` into one `Thinking`."""
         options, budget = self.reasoning, self.thinking_token_budget
         effort = self.reasoning_effort or ("none" if options.enabled is False else options.effort)
         asked = {

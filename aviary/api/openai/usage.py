@@ -32,7 +32,7 @@ class UsageQuery(Section):
 
 
 def usage_response(rows: str, **fields: object) -> Response:
-    """Answer with rows that are JSON text already, as `data`."""
+    """Return a JSON response with the already encoded usage `rows` as `data`, beside `fields`."""
     body = msgspec.json.encode({"data": msgspec.Raw(rows)} | fields)
     return Response(body, headers={"cache-control": "no-store"}, media_type="application/json")
 

@@ -47,15 +47,15 @@ class _SharedState:
     """One background response's entries in the service's memory, which all routers can read."""
 
     def __init__(self, call: Call, name: str) -> None:
-        """Address the entries of the response with the id `name`, for the call's key."""
+        """Open the background response `name`'s data in the memory that all API servers share."""
         self._backend, self._owner, self._name = call.backend, owner_of(call.key), name
 
     async def put(self, entry: str, content: bytes | None) -> None:
-        """Write one of the response's entries, or delete it if `content` is None."""
+        """Write a background response's `entry` ("pulse", "cancel" or "events.N"), or with None delete it."""
         await self._backend.remember(self._owner, f"{self._name}.{entry}", content)
 
     async def get(self, entry: str) -> bytes | None:
-        """Return one of the response's entries, or None if it is missing."""
+        """Return a background response's `entry` ("pulse", "cancel" or "events.N"), or None if missing."""
         return await self._backend.recall(self._owner, f"{self._name}.{entry}")
 
     async def heartbeat(self) -> _Heartbeat | None:
@@ -63,9 +63,9 @@ class _SharedState:
         return _Heartbeat(*json.loads(held)) if (held := await self.get("pulse")) else None
 
     async def is_abandoned(self) -> bool:
-        """Return whether the response's heartbeat has ended, gone stale or is missing.
+        """Return whether no process is generating this response: its heartbeat is final, stale or missing.
 
-        A missing one is read again after a wait of three heartbeats.
+        A missing heartbeat is read again after three seconds.
         """
         if not (heartbeat := await self.heartbeat()):
             await asyncio.sleep(3 * _HEARTBEAT_S)  # The memory may have just been restarted.
@@ -79,13 +79,13 @@ class _Run:
     def __init__(
         self, shared: _SharedState, builder: ResponseBuilder, save: Save, *, keeps_events: bool
     ) -> None:
-        """Prepare the run. `save` stores the response, and `keeps_events` lets it be streamed later."""
+        """Prepare a background response. `save` stores it, and `keeps_events` lets it be streamed later."""
         self._shared, self._builder, self._save = shared, builder, save
         self._batches = 0 if keeps_events else None
         self._unsent: list[bytes] = []
 
     async def report(self, *, has_ended: bool = False) -> None:
-        """Publish the new events, and a heartbeat."""
+        """Write the response's new stream events and a heartbeat to the memory that API servers share."""
         if self._batches is not None and (sent := len(self._unsent)):
             await self._shared.put(f"events.{self._batches}", b"[%s]" % b",".join(self._unsent))
             del self._unsent[:sent]
@@ -95,7 +95,10 @@ class _Run:
         )
 
     async def run(self, cleanup: ExitStack) -> None:
-        """Generate until the end or a cancellation, close `cleanup`, and save and publish the result."""
+        """Generate a background response until it ends or is cancelled, then save it and its last events.
+
+        `cleanup` holds the model request, and is closed when generation stops.
+        """
         generating = asyncio.create_task(self._generate())
         with cleanup:
             try:
@@ -120,16 +123,19 @@ class _Run:
             logger.error("A background response could not be saved: %s", error)
 
     async def _generate(self) -> Json:
-        """Buffer the response's events, and return the last, which must wait until it is saved."""
+        """Generate the response, queueing its stream events for `report`, and return the final event.
+
+        That one is not queued, since it must not be seen before the response is saved.
+        """
         async for event in self._builder.events():
             if event["type"] not in _LAST_EVENTS and self._batches is not None:
                 self._unsent.append(await encode_whole(event))
         return event
 
     async def _watch(self, generating: asyncio.Task[Json]) -> None:
-        """Publish events and heartbeats until `generating` ends, or a router sets the cancel flag.
+        """Publish events and heartbeats until the task `generating` ends or a client cancels the response.
 
-        A long run's response is also saved again, before the memory drops it.
+        The response is also saved again every half hour, since memory holds it for only an hour.
         """
         reported = saved = time.monotonic()
         while not (await asyncio.wait([generating], timeout=_BATCH_S))[0]:
@@ -149,9 +155,9 @@ class _Run:
 
 
 async def start(call: Call, builder: ResponseBuilder, save: Save, *, keeps_events: bool) -> Json:
-    """Hand the call's run to a task that outlives the request, and save and return the initial response.
+    """Let a started generation go on after its HTTP request ends, and return the in-progress response.
 
-    `keeps_events` lets its events be streamed later.
+    `save` stores the response now and at its end. `keeps_events` lets its events be streamed later.
     """
     response: Json = builder.response | {"output": []}
     run = _Run(_SharedState(call, response["id"]), builder, save, keeps_events=keeps_events)
@@ -214,9 +220,9 @@ async def follow(call: Call, name: str, skipped: int) -> AsyncIterator[Json]:
 
 
 async def _next_batch(shared: _SharedState, number: int) -> list[Json] | None:
-    """Wait for the event batch `number`, and return it, or None if the response ended before it.
+    """Wait for a background response's group of events `number`. Return None if it ended before that.
 
-    Raise Unavailable if its router has gone, or the batch is no longer held.
+    Raise Unavailable if the process that ran it has gone, or the events are no longer held.
     """
     while (heartbeat := await shared.heartbeat()) and number >= (heartbeat.batches or 0):
         if heartbeat.has_ended:

@@ -63,11 +63,11 @@ class ResponsesBody(GenerationBody, ThinkingFields):
 
     @property
     def summary(self) -> _Summary | None:
-        """The kind of reasoning summary asked for, under either of the field's names."""
+        """The kind of reasoning summary asked for, in `reasoning.summary` or the older `generate_summary`."""
         return self.reasoning.summary or self.reasoning.generate_summary
 
     def with_updates(self, history: History) -> "ResponsesBody":
-        """Return the body with the reasoning effort and output format that `history` has set, if any."""
+        """Return the body with any reasoning effort or output format that the input's items have set."""
         updates: dict[str, object] = {}
         if history.effort:
             updates["reasoning_effort"] = history.effort

@@ -17,7 +17,7 @@ class ClientTool(NamedTuple):
 
 
 def _without_defaults(fields: Any, *unwanted: str) -> Any:
-    """Return an action as the model wrote it, without the empty and `unwanted` fields added to it."""
+    """Return a built-in tool call's `fields` without the `unwanted` keys and None or {} values."""
     if not isinstance(fields, dict):
         return fields
     return {key: value for key, value in fields.items() if value not in (None, {}) and key not in unwanted}

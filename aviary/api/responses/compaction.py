@@ -35,7 +35,10 @@ class Packed(BaseModel):
 
 
 def summary_request(request: Request) -> Request:
-    """Turn a request for a conversation's next answer into one for its summary."""
+    """Return a copy of a chat request that asks the model to summarize the conversation instead.
+
+    Tools, reasoning and output constraints are turned off.
+    """
     [chat] = request.prompts
     assert isinstance(chat, Conversation)
     asking = replace(

@@ -20,17 +20,16 @@ class Gathered(NamedTuple):
 
 
 def response_of(item_id: str) -> str:
-    """Return the id of the response that made an output item, which is part of the item's own."""
+    """Return the id of the response that made an output item, by extracting it from the item's id."""
     return f"resp_{item_id.partition('_')[2][:32]}"
 
 
 async def gather_items(
     given: list[Item], previous_id: str | None, archive: Archive, max_bytes: int
 ) -> Gathered:
-    """Return the previous response's input and output items and the `given` ones, with references resolved.
+    """Return a request's whole conversation: the previous response's input and output, then `given`.
 
-    The result also has them in the form to store, each with an id. A conversation of more than `max_bytes` is
-    refused before all of it has been read.
+    Each `item_reference` is replaced by the stored item. Raise ContextTooLong past `max_bytes` of JSON.
     """
     saved = await _earlier_input(previous_id, archive) if previous_id else SavedInput([])
     earlier = len(saved.items)

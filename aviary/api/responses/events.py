@@ -192,7 +192,7 @@ class ResponseBuilder:
         return {"type": "response.output_item.added", "output_index": len(self._items) - 1, "item": item}
 
     def _close_item(self, status: str) -> Iterator[Json]:
-        """Finish the open item or the held call with `status`, and yield its closing events."""
+        """Finish the output item in progress, if any, with `status`, and yield its closing events."""
         if self._held_call:
             (target, call_id), self._held_call = self._held_call, None
             yield from self._write_held_call(target, call_id, "".join(self._held_arguments))
@@ -213,9 +213,9 @@ class ResponseBuilder:
         yield {"type": "response.output_item.done", "output_index": len(self._items) - 1, "item": item}
 
     def _write_held_call(self, target: ToolTarget, call_id: str, arguments: str) -> Iterator[Json]:
-        """Write a custom call's input, or a built-in call's item, to the output, and yield its events.
+        """Add a custom or built-in tool call to the output once all its `arguments` are known.
 
-        A built-in call whose arguments are no JSON object is dropped.
+        Yield its stream events. A built-in call whose arguments are not a JSON object is dropped.
         """
         if not (built_in := target.built_in):
             text = self._items[-1]["input"] = custom_input(arguments)
@@ -239,7 +239,7 @@ class ResponseBuilder:
         yield self._event("reasoning_summary_part.done", summary_index=0, part=part)
 
     def _event(self, name: str, /, **fields: object) -> Json:
-        """Return the event `response.NAME` for the last output item."""
+        """Return a stream event of the type `response.{name}`, about the last output item, with `fields`."""
         place = {"item_id": self._items[-1]["id"], "output_index": len(self._items) - 1}
         return {"type": f"response.{name}", **place, **fields}
 

@@ -68,9 +68,9 @@ class History:
                 self._add_call(item, *_read_call(item))
 
     def _assistant_turn(self, *later_fields: str) -> Json:
-        """Return the assistant message to add to, starting a new one if it has any of `later_fields`.
+        """Return the last message if it is the assistant's and has none of `later_fields`, or append one.
 
-        Reasoning, text and tool calls share a message if they come in that order.
+        So reasoning, text and tool calls share one assistant message if they come in that order.
         """
         last = self.messages[-1] if self.messages else {}
         if last.get("role") != "assistant" or any(map(last.get, later_fields)):
@@ -102,7 +102,7 @@ class History:
             self.lasting.append(item)
 
     def _read_reasoning(self, item: Item) -> None:
-        """Add a reasoning item's text, and any upstream's signature, to the assistant's turn."""
+        """Add a reasoning item's text, and any remote provider's signature, to the assistant's message."""
         parts = item.content or item.summary or []
         thought = parts if isinstance(parts, str) else "\n".join(part.text or "" for part in parts)
         if (signed := item.encrypted_content or "").startswith(SIGNATURE_PREFIX):
@@ -133,7 +133,10 @@ class History:
         self._add_result(item, {"content": f"These tools can now be called: {', '.join(names) or 'none'}."})
 
     def _read_hosted_call(self, item: Item, param: str) -> None:
-        """Add a hosted tool's record as a call and its result. One with no result is ignored."""
+        """Add a past call of a tool that OpenAI ran, such as web search, as a tool call and its result.
+
+        One with no result is dropped, and reported as ignored.
+        """
         asked, answered = _HOSTED[item.kind]
         result = getattr(item, answered) or item.error
         if not result:  # The messages that follow tell what came of it.
@@ -146,9 +149,9 @@ class History:
         return self._add_result(item, _read_output(result, f"{param}.{answered}"))
 
     def _read_compaction(self, item: Item, param: str) -> None:
-        """Replace the turns so far with their summary, keeping instructions and unanswered user turns.
+        """Replace the messages so far with a `compaction` item's summary and the items packed with it.
 
-        Items packed with the summary are read back. Another service's compaction is reported as ignored.
+        System messages and unanswered user messages stay. Another service's item is reported as ignored.
         """
         if not (packed := unpack(item.encrypted_content or "")):  # Another service made it.
             return leave_out("input:compaction")

@@ -131,7 +131,7 @@ class Item(Lenient):
 
 
 def as_listed(item: Json) -> Json:
-    """Fill in a stored item's defaults, to give it the shape that `input_items` returns."""
+    """Return a stored input item with its defaults filled in, as GET .../input_items lists it."""
     item = {"status": "completed"} | _LISTED_DEFAULTS.get(item["type"], {}) | item
     if item["type"] != "message":
         return item

@@ -53,7 +53,7 @@ class _Turn(NamedTuple):
 
 
 async def _read_turn(body: ResponsesBody, call: Call) -> _Turn:
-    """Admit the request, gather its whole conversation and tools, and build the internal request."""
+    """Check the API key's limits, and return the internal request with its whole history and tools."""
     await call.admit(body.model)
     gathered = await gather_items(
         body.items, body.previous_response_id, Archive(call, PREFIX), 2 * call.service.max_body_bytes
@@ -84,7 +84,7 @@ async def create_response(body: ResponsesBody, call: CurrentCall) -> Response:
     )
 
     async def save(response: Json) -> None:
-        """Save the response with its input: in the state if `store` is true, or else in memory."""
+        """Save the response with its input: on disk or S3 if `store` is true, or in memory for an hour."""
         await archive.save(response, saved, output.progress, is_lasting=bool(body.store))
 
     async def events() -> AsyncIterator[Json]:

@@ -36,7 +36,7 @@ class PlainTool(Lenient):
 
     @property
     def is_for_the_client(self) -> bool:
-        """Whether the model calls it and the client runs it. The others would need OpenAI's servers."""
+        """Whether this is a tool that the client runs, and not one that needs OpenAI's servers."""
         if "direct" not in (self.allowed_callers or ["direct"]):
             return False
         if self.type == "tool_search":
@@ -119,7 +119,7 @@ class Toolbox:
             raise InvalidRequest("Two tools have the same name.", param="tools")
 
     def add(self, tools: Sequence[ResponseTool], param: str) -> list[str]:
-        """Offer tools, in place of any of the same name. Returns the names of their functions."""
+        """Make tools available to the model, replacing any of the same name. Return their function names."""
         names = []
         for index, tool in enumerate(tools):
             for target in self._read_tool(tool, f"{param}[{index}]"):
@@ -173,9 +173,10 @@ class Toolbox:
     def _read_tool(
         self, tool: PlainTool, param: str, space: ResponseTool | None = None
     ) -> Iterator[ToolTarget]:
-        """Yield a tool's target, or those of a namespace's tools. `space` is the enclosing namespace.
+        """Yield the function that the model sees for a tool, or one for each tool in a namespace.
 
-        A hosted tool yields none, and is reported as ignored.
+        `space` is the enclosing namespace. A tool that OpenAI would run yields none, and is reported as
+        ignored.
         """
         if not tool.type:
             raise InvalidRequest(f"The parameter {param}.type is required.", param=f"{param}.type")
@@ -215,9 +216,9 @@ def _to_function(tool: PlainTool, space: ResponseTool | None, param: str) -> Fun
 
 
 def _built_in_function(tool: PlainTool, built_in: ClientTool) -> Function:
-    """Describe a built-in tool as a function.
+    """Return the function that the model sees for one of OpenAI's built-in tools, such as `shell`.
 
-    It is strict, since its calls become typed items, unless the client gave a schema of its own.
+    Its schema is strict, unless it is a `tool_search` with the client's own schema.
     """
     description = tool.description or built_in.description
     if setting := tool.model_dump(include=_SCREEN_FIELDS, exclude_none=True):

@@ -11,7 +11,7 @@ class TgiSequence:
     """Collects one sequence's deltas. TGI's text is that of its tokens, so a stop string stays in it."""
 
     def __init__(self, job: Job, prefix: str) -> None:
-        """Start a job's sequence. Its `generated_text` begins with `prefix`, the prompt or nothing."""
+        """Start collecting one sequence's output. `prefix`, the prompt or "", begins its `generated_text`."""
         self._job, self._prefix = job, prefix
         self._whole = Delta()
         self._tokens: list[Json] = []
@@ -30,7 +30,7 @@ class TgiSequence:
         return fmean([token["logprob"] for token in self._tokens] or [0.0])
 
     def push(self, delta: Delta) -> None:
-        """Add a delta, and describe each of its tokens in TGI's shape."""
+        """Append a delta to the output, and record each of its tokens as TGI's token object."""
         self._whole.extend(delta)
         for token, entry in zip(delta.tokens, delta.logprobs, strict=False):
             described = _describe(token, entry.piece, entry.logprob, entry.shown)
@@ -43,9 +43,10 @@ class TgiSequence:
             self._unfinished = None
 
     def events(self, delta: Delta, *, details: bool) -> list[Json]:
-        """Push a delta, and return an event for each token whose text is now final.
+        """Append a delta, and return TGI's stream event for each token whose text is now final.
 
-        A token that ends within a character waits for the next: if the answer ends there, it gets a U+FFFD.
+        A token that ends within a UTF-8 character is held back. The last event has `generated_text`, and
+        `details` if asked for.
         """
         self.push(delta)
         start, self._sent = self._sent, len(self._tokens) if self._unfinished is None else self._unfinished

@@ -75,7 +75,7 @@ class GenerateParameters(Body):
 
     @property
     def wants_details(self) -> bool:
-        """Whether the answer needs `details`, which the prompt's details imply."""
+        """Whether the response has `details`: the request set `details` or `decoder_input_details`."""
         return self.details or self.decoder_input_details
 
 

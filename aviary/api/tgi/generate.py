@@ -57,10 +57,9 @@ async def stream(call: Call, card: ModelCard, body: GenerateBody, *, full_text: 
 async def _start(
     call: Call, card: ModelCard, body: GenerateBody, *, full_text: bool, streaming: bool
 ) -> tuple[RunOutput, list[TgiSequence]]:
-    """Start a request on its model or adapter, and return its output and a collector for each job.
+    """Start a TGI request on its model or adapter, and return its output and each sequence's collector.
 
-    It is refused if the context has no space for `max_new_tokens`. `full_text` is the default for
-    `return_full_text`.
+    Raise ContextTooLong if `max_new_tokens` does not fit. `full_text` is the default for `return_full_text`.
     """
     given = body.parameters
     refuse_remote(card)
