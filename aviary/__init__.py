@@ -32,6 +32,7 @@ __all__ = sorted(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    """Import a public name, such as `LLM`, from its module when it is first used."""
     if name not in _HOMES:
         raise AttributeError(f"module 'aviary' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

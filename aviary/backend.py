@@ -35,7 +35,7 @@ def llm_application(args: Mapping[str, Any]) -> Application:
 
 
 def add_jetstream(servicer: Any, server: Any) -> None:
-    """Register JetStream's service. Name it in a Serve config's `grpc_servicer_functions`."""
+    """Add the JetStream generation API to a gRPC server. Serve calls it via `grpc_servicer_functions`."""
     from aviary.api.jetstream.stubs import add_to_server
 
     add_to_server(servicer, server)
@@ -92,7 +92,10 @@ class _Ingress(DeclaringRouter):
 
     @contextmanager
     def _call(self, method: str) -> Iterator[Call]:
-        """Yield the Call for a request that came through a Serve handle. Log it as `method`, and clean up."""
+        """Yield the `Call`, a request's context, for one call of the Serve handle's `method`.
+
+        The request is logged, and what it holds is released when the block ends.
+        """
         call = Call(self._backend, self._service)
         with (
             self._journal.request("handle", method, {"x-request-id": ray_private.request_id()}),
@@ -120,7 +123,10 @@ async def _answer(call: Call, model: str, prompt: Any, request: Request) -> Resu
 
 
 def _build(args: Mapping[str, Any], model_keys: tuple[str, ...]) -> Application:
-    """Build the Serve application of routers, for the models under `model_keys` in `args`."""
+    """Build the Serve application whose router replicas serve the models in `args`.
+
+    `model_keys` names the keys of `args` that may hold models. Bad arguments raise RayServeException.
+    """
     try:
         application = read_arguments(args, model_keys)
     except SetupError as error:

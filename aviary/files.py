@@ -54,10 +54,10 @@ def read_text(path: Path, max_bytes: int) -> str:
 
 
 def stamp_file(path: Path) -> tuple[object, ...]:
-    """Return a value that changes whenever the file is written or replaced, and is quick at any size.
+    """Return a tuple that changes whenever the file is written or replaced, without reading it all.
 
-    Copies, archives and image builds keep or fix the mtime, but no program can set the ctime. The samples are
-    for read-only images, such as squashfs, that have no ctime of their own.
+    It has the ctime, since copies can keep the mtime, and a checksum of a few sampled blocks, for read-only
+    images such as squashfs that have no ctime.
     """
     status, samples = path.stat(), 0
     with suppress(OSError), path.open("rb", buffering=0) as file:

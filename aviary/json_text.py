@@ -18,7 +18,7 @@ MAX_VALUES = 1_500_000
 
 
 def parse_body(body: bytes | bytearray) -> dict[str, Any]:
-    """Parse a request's body as a JSON object, in UTF-8, -16 or -32. Raise InvalidRequest if it is none."""
+    """Parse a request body in UTF-8, -16 or -32. Raise InvalidRequest unless it is a JSON object."""
     try:
         parsed = parse_json(to_utf8(body), "The body")
     except ValueError as error:

@@ -61,7 +61,11 @@ class LLM:
         settings: Mapping[str, Any] | None = None,
         address: str | None = None,
     ) -> None:
-        """Load the model and start its engine. The class's docstring describes the arguments."""
+        """Load `model`, which is a model file, Hub id, folder or transformers model, and start its engine.
+
+        `settings` overrides the model file's keys. `isolated` runs the model in a child process, and
+        `address` names a Ray cluster for several workers. The class's docstring has the details.
+        """
         prepare_process()
         # For each ticket, the request's id and the readers of its unfinished choices.
         self._added: dict[int, tuple[Hashable, dict[int, Reader]]] = {}
@@ -104,9 +108,10 @@ class LLM:
         per_prompt: Sequence[Mapping[str, Any]] | None = None,
         **parameters: Any,
     ) -> list[Result]:
-        """Continue each text or list of token ids as it is, and return the results in the same order.
+        """Complete each text or list of token ids, with no chat template, and return the results in order.
 
         `parameters` are those of /v1/completions, and `per_prompt` has each prompt's changes to them.
+        `output` says whether results carry "text", "token_ids" or "both".
         """
         return self._answer(prompts, False, output, progress, per_prompt, parameters)
 
@@ -137,7 +142,10 @@ class LLM:
         return Transcript(whole.text.strip(), whole.language, whole.audio_seconds, segments)
 
     def _run_whole(self, request: Request) -> list[Delta]:
-        """Run one request to its end, and return each job's deltas merged into one."""
+        """Run an embedding, rerank or transcription request, and return each input's whole output.
+
+        If any input failed, raise its error.
+        """
         prepared = self._session.prepare(request)
         for warning in prepared.warnings:
             warnings.warn(warning, stacklevel=3)
@@ -204,7 +212,10 @@ class LLM:
         return self._open
 
     def _prepare(self, prompt: Any, chat: bool, parameters: Mapping[str, Any]) -> tuple[Request, Prepared]:
-        """Validate and tokenize one prompt with its parameters. Return the Request and its Prepared jobs."""
+        """Validate and tokenize one prompt. Return the parsed request, and its form for the engine.
+
+        `chat` applies the chat template. An `adapter` in `parameters` picks a LoRA adapter.
+        """
         parameters = dict(parameters)
         adapter = check_adapter(parameters.pop("adapter", None), self._config.served_ids[1:])
         request = replace(read_request(prompt, parameters, chat=chat), adapter=adapter)
@@ -219,10 +230,10 @@ class LLM:
         per_prompt: Sequence[Mapping[str, Any]] | None,
         parameters: Mapping[str, Any],
     ) -> list[Result]:
-        """Validate one prompt or a list of them, run them all, and return their results in order.
+        """Run `given`, one prompt or a list, for `generate` or `chat`, and return the results in order.
 
-        An invalid prompt raises before any runs. An output that fails later has its `error` set, with a
-        warning.
+        `form` is their `output` argument. An invalid prompt raises before any runs. An output that fails
+        later has its `error` set, with a warning.
         """
         session, prompts = self._session, as_plain(given)
         if not isinstance(prompts, list) or (prompts and isinstance(prompts[0], int | Mapping)):
@@ -276,10 +287,10 @@ def _runs_on_vllm(config: ModelConfig) -> bool:
 
 
 def _open_session(config: ModelConfig, isolated: bool, address: str | None) -> Session:
-    """Start the model's engine, and return its session.
+    """Start the model's engine, and return a blocking interface to it.
 
-    One native worker runs on a thread, unless `isolated`. Several workers, or vLLM, run in child processes.
-    Several run on Ray instead if there is a cluster to join, or if the config needs one.
+    A single worker runs on a thread, or in a child process if `isolated` or on vLLM. Several run in child
+    processes, or on Ray if `address` names a cluster, this process has joined one, or the config needs one.
     """
     version, needs_ray = ModelVersion(config=config, footprint=None), keys_for_ray(config)
     if config.scaling_config.num_workers > 1:

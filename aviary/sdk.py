@@ -65,7 +65,11 @@ class ChatCompletion(_Object):
 
 
 def get_aviary_backend(verbose: bool | None = None) -> Endpoint:
-    """Return the service's `backend_url`, `token` and `bearer`. Nothing is contacted."""
+    """Return the service's URL and key, from AVIARY_URL and AVIARY_TOKEN. Nothing is contacted.
+
+    The result has `backend_url`, `token` and `bearer`. `verbose` prints the URL; by default it is printed
+    only if it comes from the environment.
+    """
     endpoint = settings.service_endpoint(announce=verbose is None)
     if verbose:
         print(f"Using {endpoint.backend_url}.", file=sys.stderr)
@@ -113,7 +117,10 @@ def stream(
 
 
 def run(*model: str, blocking: bool = True, port: int = 8000) -> None:
-    """Start a service that outlives this program. With `blocking`, return once it is ready."""
+    """Run `aviary run` for these models, in a process that outlives this program.
+
+    With `blocking`, return once the service is ready, or raise AviaryError if it fails to start.
+    """
     arguments = ["run", "--no-blocking", f"--port={port}", *(f"--model={name}" for name in model)]
     if blocking:
         _command(arguments)

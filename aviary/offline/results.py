@@ -57,14 +57,14 @@ class Reader:
     """Reads one job's deltas, as they come or all as one."""
 
     def __init__(self, request: Request, prepared: Prepared, index: int) -> None:
-        """Prepare to read the answer `index` of a request. A chat's is parsed for reasoning and calls."""
+        """Prepare to convert the engine's output for choice `index` of a request's `n`."""
         prompt = request.prompts[0]
         self._answer = new_answer(prepared, prompt.tools) if isinstance(prompt, Conversation) else None
         self._index, self._wants_logprobs = index, request.logprobs is not None
         self._calls: list[dict[str, Any]] = []
 
     def read(self, delta: Delta) -> dict[str, Any]:
-        """Convert a delta to the fields of an `Output`."""
+        """Convert a choice's new engine output to keyword arguments for `Output` or `Update`."""
         fields: dict[str, Any] = {"index": self._index, "token_ids": delta.tokens}
         fields |= self._read_chat(self._answer, delta) if self._answer else {"text": delta.text}
         fields["finish_reason"] = self._answer.finish if self._answer else delta.finish
@@ -77,7 +77,10 @@ class Reader:
         return fields | ({"finish_reason": "error", "error": str(delta.error)} if delta.error else {})
 
     def _read_chat(self, answer: Answer | RemoteAnswer, delta: Delta) -> dict[str, Any]:
-        """Split a chat's delta into text and reasoning. Tool calls are returned with the last one."""
+        """Feed new output to the chat parser `answer`, and return its text, reasoning and tool calls.
+
+        Tool calls are collected, and returned only with the choice's last delta.
+        """
         texts = {"content": "", "reasoning": ""}
         for kind, text, call_id, _ in answer.push(delta):
             if kind == "call":
@@ -94,7 +97,7 @@ class Reader:
 def make_result(
     prompt: Any, request: Request, prepared: Prepared, wholes: list[Delta], form: Form = "both"
 ) -> Result:
-    """Build a prompt's result. `wholes` has each job's deltas merged into one.
+    """Build a prompt's `Result` from `wholes`, the complete engine output of each of its choices.
 
     The `form` "text" leaves out the token ids, and "token_ids" the text.
     """

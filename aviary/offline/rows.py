@@ -18,5 +18,5 @@ class RowAnswerer:
         self._backend, self._service = LocalBackend.around(client), ServiceConfig()
 
     async def answer(self, row: Row) -> Outcome:
-        """Run a row through its route's function, and return the response body or the error."""
+        """Run one batch row's request through the handler for its URL. Return the response body or error."""
         return await answer(row, Call(self._backend, self._service))

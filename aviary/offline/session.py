@@ -24,7 +24,10 @@ class _SeparateJobs(ClientRun):
     """A run in which a job's error becomes its last delta, and the other jobs go on."""
 
     def take_unread(self) -> dict[int, Delta]:
-        """Take each job's unread delta. If the whole run has failed, each gets its error."""
+        """Remove and return each choice's unread output, by index.
+
+        If the request as a whole has failed, the deltas carry its error.
+        """
         if self.task.done() and (error := self.task.exception()):
             assert isinstance(self._work, Prepared)
             for index in self._generated if self._weights else range(len(self._work.jobs)):
@@ -34,7 +37,7 @@ class _SeparateJobs(ClientRun):
         return super().take_unread()
 
     def _fail(self, index: int, delta: Delta) -> None:
-        """Keep a job's failing delta like any other, so that the run goes on."""
+        """Record the error in `delta` as choice `index`'s last output, and let the other choices go on."""
         self._keep(index, delta)
 
 
@@ -55,7 +58,7 @@ class _Requests:
         await client.wait_ready()
 
     async def submit(self, requests: dict[int, Prepared]) -> None:
-        """Start a run for each prepared request, under its number."""
+        """Send tokenized requests to the engine. Each key is the id that later calls know it by."""
         assert self.client
         for number, prepared in requests.items():
             run = self._runs[number] = _SeparateJobs(self.client, prepared)
@@ -73,13 +76,19 @@ class _Requests:
         self.client.pause(is_paused)
 
     async def step(self, numbers: Collection[int]) -> Deltas:
-        """Run one engine step, and take the new deltas of the requests `numbers`."""
+        """Run one engine step, and return the new output of the requests whose ids are in `numbers`.
+
+        Each item is ((request id, choice index), delta).
+        """
         assert self.client
         await self.client.step()
         return self._take(numbers)
 
     async def collect(self, new: dict[int, Prepared], numbers: Collection[int]) -> Deltas:
-        """Submit `new` requests, then wait until any of the requests `numbers` has deltas, and take them."""
+        """Submit `new` requests, then wait for output from any request whose id is in `numbers`.
+
+        Return it as ((request id, choice index), delta) items, or [] if none of them is running.
+        """
         await self.submit(new)
         while not (deltas := self._take(numbers)) and not self._runs.keys().isdisjoint(numbers):
             self._changed.clear()
@@ -94,7 +103,10 @@ class _Requests:
             await client.close()
 
     def _take(self, numbers: Collection[int]) -> Deltas:
-        """Take the unread deltas of the requests `numbers`, and forget those that have ended."""
+        """Remove and return the unread output of the requests with these ids, and forget the ended ones.
+
+        Each item is ((request id, choice index), delta).
+        """
         deltas: Deltas = []
         for number in numbers:
             if run := self._runs.get(number):
@@ -137,7 +149,10 @@ class Session:
         self._loop.call(self._requests.cancel([number]))
 
     def step(self, numbers: Collection[int]) -> Deltas:
-        """Run one engine step, and return the new deltas of the requests `numbers`."""
+        """Run one engine step, and return the new output of the requests whose ids are in `numbers`.
+
+        The ids come from `submit`. Each item is ((request id, choice index), delta).
+        """
         self._stepping = self._stepping or self._loop.start(self._requests.step(list(numbers)))
         self._stepping.exception()  # If this wait is interrupted, the next call takes it up.
         stepped, self._stepping = self._stepping, None
@@ -146,7 +161,7 @@ class Session:
     def run(
         self, requests: Sequence[Prepared], window: int, on_step: Callable[[int], None]
     ) -> Generator[tuple[int, list[Delta]], None, None]:
-        """Run requests, `window` at a time, and yield each one's position and merged deltas as it ends.
+        """Run requests, `window` at a time. As each ends, yield its index and each choice's whole output.
 
         `on_step` is called with the count of new tokens. When the generator ends or is closed, its unfinished
         requests are aborted, and the engine is paused again.
@@ -192,7 +207,8 @@ def _start_closing(loop: LoopThread, requests: _Requests) -> Future[None]:
 def _abandon(loop: LoopThread, requests: _Requests, owner: int) -> None:
     """Close a session that was never closed, at exit or when it is garbage collected.
 
-    Only the main thread waits, since the collector may run on the very threads that must do the work.
+    It does nothing in a fork of the process `owner`. Only the main thread waits, since the collector may run
+    on the very threads that must do the work.
     """
     if os.getpid() == owner:  # Not a fork, such as a data loader's worker.
         closing = _start_closing(loop, requests)

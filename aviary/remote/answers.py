@@ -53,7 +53,10 @@ class Choice:
         self._held: list[_Call | Part] = []  # What arrived while the open call was unfinished.
 
     def add(self, item: _Call | Part) -> None:
-        """Add a part or a new tool call, holding it back while an earlier call is unfinished."""
+        """Add a piece of text or reasoning, or a new tool call, to this choice's pending delta.
+
+        It is held back until `end` if an earlier tool call's arguments are still incomplete.
+        """
         if self._open and not self._held and self._open.is_whole():
             self._open = None
         if self._open:
@@ -62,7 +65,7 @@ class Choice:
             self._write(item)
 
     def add_arguments(self, call: _Call, text: str) -> None:
-        """Append to an open or held call's arguments. Raise if that call has already ended."""
+        """Append a fragment of JSON to a tool call's arguments. Raise if that call has already ended."""
         if call is self._open:
             self.delta.parts += (Part("arguments", text),)
         elif not (any(held is call for held in self._held) or text.isspace()):
@@ -70,7 +73,7 @@ class Choice:
         call.pieces.append(text)
 
     def end(self) -> None:
-        """Flush all that was held back, and put the finish reason in the delta."""
+        """End the choice: move buffered text and tool calls into its delta, and set the finish reason."""
         for item in self._held:
             self._close_call()
             self._write(item)
@@ -78,13 +81,13 @@ class Choice:
         self.delta.finish, self.delta.stop_string = self.finish, self.stop_string
 
     def _close_call(self) -> None:
-        """Close the open call. If the answer ended normally, one with no arguments gets `{}`."""
+        """End the tool call that is being streamed. After a normal stop, empty arguments become `{}`."""
         if self._open and not self._open.pieces and self.finish == "stop":
             self.add_arguments(self._open, "{}")
         self._open = None
 
     def _write(self, item: _Call | Part) -> None:
-        """Put a part in the delta, or a call with its arguments so far, which becomes the open one."""
+        """Append text or a tool call to the pending delta. Later arguments of that call stream directly."""
         if isinstance(item, Part):
             self.delta.parts += (item,)
             return
@@ -152,7 +155,10 @@ class AnswerReader(ABC):
         return choice
 
     def _count(self, text: str, *, is_reasoning: bool = False) -> None:
-        """Add an estimate of a text's tokens to the output counts, and note the progress."""
+        """Add the estimated tokens of newly received text to the completion and reasoning counts.
+
+        It also advances `progress`, which resets the response's timeout.
+        """
         tokens = self._estimate(text)
         self.progress += 1
         self.counts.completion += tokens
@@ -160,13 +166,16 @@ class AnswerReader(ABC):
         self.counts.is_reported = False
 
     def _add_part(self, choice: Choice, part: Part) -> None:
-        """Count a part's tokens and add it to a choice, unless it is empty."""
+        """Add a piece of text or reasoning to a choice, and count its tokens. An empty one is skipped."""
         if part.text:
             self._count(part.text, is_reasoning=part.kind == "reasoning")
             choice.add(part)
 
     def _begin_call(self, choice: Choice, index: object, call_id: str | None, name: str | None) -> None:
-        """Start the tool call that the upstream numbers `index`, under the caller's name for it."""
+        """Add a new tool call to a choice. Its arguments will arrive under the upstream's `index`.
+
+        A name that was changed for the upstream is changed back, and a missing id is generated.
+        """
         if not name:
             raise ProtocolViolation("a tool call has no name")
         self._count(name)

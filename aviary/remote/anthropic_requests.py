@@ -60,9 +60,9 @@ def write_request(request: Request, config: ModelConfig) -> Outgoing:
 
 
 def write_conversation(chat: Conversation, config: ModelConfig, param: str) -> Outgoing:
-    """Return a Messages request with only a chat's system prompt, turns and tools.
+    """Return an Anthropic Messages request with only a chat's system prompt, turns and tools.
 
-    A system message after the opening ones becomes user text.
+    A system message after the opening ones becomes user text. `param` is the request field that errors name.
     """
     outgoing, messages = Outgoing("/v1/messages", {}), messages_of(chat, config)
     opening = list(takewhile(lambda each: each["role"] == "system" and "images" not in each, messages[:-1]))
@@ -75,7 +75,10 @@ def write_conversation(chat: Conversation, config: ModelConfig, param: str) -> O
 
 
 def _write_turns(outgoing: Outgoing, messages: Sequence[Json], param: str) -> list[Json]:
-    """Convert chat messages to alternating user and assistant turns of content blocks."""
+    """Convert chat messages to Anthropic's alternating user and assistant turns of content blocks.
+
+    `outgoing` records renamed tools, and `param` is the request field that errors name.
+    """
     turns: list[Json] = []
     for message in messages:
         role = "assistant" if message["role"] == "assistant" else "user"
@@ -106,7 +109,10 @@ def _write_block(piece: str | Image) -> Json:
 
 
 def _write_thoughts(message: Json) -> list[Json]:
-    """Return a message's reasoning as thinking blocks, with our own signature if it has none."""
+    """Return an earlier assistant message's reasoning as Anthropic thinking blocks.
+
+    Reasoning that no provider has signed gets a hash of its text as its `signature`.
+    """
     thought = message.get("reasoning_content")
     signed = message.get("signed_thoughts") or ([(thought, own_signature(thought))] if thought else [])
     return [
@@ -179,7 +185,10 @@ def _write_thinking(outgoing: Outgoing, thinking: Thinking) -> None:
         )
 
     def think_within_budget() -> None:
-        """Replace adaptive thinking with a token budget, from the effort and `max_tokens`."""
+        """Replace adaptive thinking with `budget_tokens`, for a model that rejects adaptive thinking.
+
+        The budget follows the effort, up to half of `max_tokens`, but is never below Anthropic's minimum.
+        """
         half: int = body["max_tokens"] // 2
         budget = min(_THINKING_BUDGETS.get(effort or "", half), half)
         body["thinking"] = {"type": "enabled", "budget_tokens": max(budget, _MIN_THINKING_BUDGET)}
@@ -194,11 +203,14 @@ def _write_thinking(outgoing: Outgoing, thinking: Thinking) -> None:
 
 
 def _add_thinking_workarounds(outgoing: Outgoing, thinking: Thinking) -> None:
-    """Add workarounds that drop thinking blocks, for an upstream that accepts only its own."""
+    """Register edits for a retry if the upstream rejects the request's thinking or its signatures.
+
+    The first drops the thinking blocks that no provider signed. The second drops all, and turns thinking off.
+    """
     body = outgoing.body
 
     def is_unsigned(block: Json) -> bool:
-        """Return whether this is a thinking block with our signature, and not an upstream's."""
+        """Return whether this is a thinking block whose signature Aviary made up, as no provider gave one."""
         return bool(block["type"] == "thinking" and block["signature"] == own_signature(block["thinking"]))
 
     def leave_out(thoughts: list[Json]) -> None:

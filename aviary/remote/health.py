@@ -36,7 +36,10 @@ class UpstreamReport(NamedTuple):
 
 
 def add_up(reports: Iterable[UpstreamReport]) -> UpstreamReport:
-    """Merge the routers' reports: sum the counts, and keep the strongest cooldown."""
+    """Merge the routers' reports on one upstream: sum the running and queued requests, and keep one cooldown.
+
+    A cooldown from Retry-After wins, and otherwise the one that ends last.
+    """
     running, queued, cooldowns = zip(UpstreamReport(), *reports, strict=True)
     strongest = max(
         filter(None, cooldowns), key=lambda cooldown: (cooldown.is_asked, cooldown.until), default=None
@@ -60,9 +63,10 @@ class Health:
         return self._failures > self._remote.allowed_failures
 
     def note_attempt(self) -> None:
-        """Start a doubled cooldown if a failing upstream is tried again after its last one ended.
+        """Record that a request is being sent. If it probes a failing upstream, start a doubled cooldown.
 
-        So this attempt is the only probe, and other requests keep going to the fallbacks.
+        A probe is the first attempt after a cooldown. The new one keeps other requests on the fallback
+        models.
         """
         if self._is_failing and not self.cooldown:
             self._cooldown_s = max(min(2 * self._cooldown_s, _MAX_COOLDOWN_S), self._remote.rest_s)
@@ -78,7 +82,7 @@ class Health:
             self._set_cooldown(None)
 
     def note_success(self) -> None:
-        """Reset the failure count and the length of the next cooldown."""
+        """Record a complete answer: reset the count of consecutive failures, and the cooldown's backoff."""
         self._failures, self._cooldown_s = 0, self._remote.rest_s
 
     def note_failure(self, cause: str, asked_s: float = 0, *, is_busy: bool = False) -> None:

@@ -158,15 +158,16 @@ class GenerationReader(AnswerReader):
             self._continue_call(choice, call.index, function.arguments)
 
     def _add_content(self, choice: Choice, text: str) -> None:
-        """Add text to a choice, unless it is empty, with the logprobs that have waited for it."""
+        """Add non-empty answer text to a choice, and attach the logprobs received since its last text."""
         if text:
             self._add_part(choice, Part("content", text, logprobs=tuple(choice.waiting_logprobs)))
             choice.waiting_logprobs.clear()
 
     def _read_usage(self, usage: _Usage) -> None:
-        """Replace the estimated token counts with the upstream's, except for those that are zero.
+        """Replace the estimated token counts with those in the upstream's `usage`.
 
-        Some servers send zeros for counts that they do not have.
+        Some servers send zeros for counts that they lack, so a usage with no prompt tokens is ignored, and a
+        zero completion count leaves the estimate.
         """
         counts = self.counts
         if not usage.prompt_tokens:

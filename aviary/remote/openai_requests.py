@@ -51,7 +51,10 @@ def write_request(request: Request, config: ModelConfig) -> Outgoing:
 
 
 def ask_for_stream(outgoing: Outgoing, *, with_running_usage: bool) -> None:
-    """Make the request a streaming one, and ask for its usage if the upstream supports that."""
+    """Set `stream`, and ask for usage through `stream_options`, which is dropped if it is rejected.
+
+    `with_running_usage` asks for usage in every chunk, with vLLM's `continuous_usage_stats`.
+    """
     outgoing.body["stream"] = True
     running = {"continuous_usage_stats": True} if with_running_usage else {}
     outgoing.offer("stream_options", {"include_usage": True} | running)
@@ -63,10 +66,10 @@ def _drop_field(body: Json, name: str) -> Workaround:
 
 
 def _write_limit(outgoing: Outgoing, wanted: int | None, request: Request) -> None:
-    """Set `max_tokens` to the lower of `wanted` and what the key's budget affords, if either is set.
+    """Set `max_tokens` to the lower of `wanted` and what the caller's budget affords, if either is set.
 
-    Workarounds rename it to `max_completion_tokens`, or drop a limit that only the budget set. The old name
-    goes first, since some servers silently ignore the new one.
+    If the upstream rejects it, a retry renames it to `max_completion_tokens`, or drops a limit that only the
+    budget set. The old name goes first, since some servers silently ignore the new one.
     """
     body = outgoing.body
     if not (limits := [limit for limit in (wanted, request.affordable_tokens) if limit is not None]):
@@ -88,7 +91,7 @@ def _write_limit(outgoing: Outgoing, wanted: int | None, request: Request) -> No
 
 
 def _write_chat(outgoing: Outgoing, chat: Conversation, request: Request, config: ModelConfig) -> None:
-    """Put a chat's messages, tools, ending and reasoning settings in the body."""
+    """Put a chat's messages, tools, reasoning settings and `continue_final_message` in the body."""
     messages = list(_write_messages(outgoing, messages_of(chat, config), request.param))
     outgoing.body["messages"] = messages
     if chat.tools:
@@ -110,7 +113,10 @@ def _write_chat(outgoing: Outgoing, chat: Conversation, request: Request, config
 
 
 def _write_messages(outgoing: Outgoing, messages: Sequence[Json], param: str) -> Iterator[Json]:
-    """Yield the messages. Images from tool results follow in a user message, as the API requires."""
+    """Yield chat messages in OpenAI's format. `param` is the request field that errors name.
+
+    Only user messages may have images, so those of other roles, such as tool results, follow in a new one.
+    """
     for role, run in groupby(messages, lambda message: message["role"]):
         moved: list[str | Image] = []
         for message in run:

@@ -40,7 +40,10 @@ class Outgoing:
     function_names: dict[str, str] = field(default_factory=dict)  # From the name sent to the caller's.
 
     def offer(self, name: str, value: Any, ignored: tuple[str, ...] = ()) -> None:
-        """Add an optional field, which is dropped on retry if the upstream's error names it."""
+        """Set a field of the body, to be removed for a retry if the upstream's error names it.
+
+        `ignored` lists the caller's parameters that are then reported as having no effect.
+        """
         self.body[name] = value
         memo = name, repr(value), "tools" in self.body
         self.workarounds.append(Workaround(rf"\b{name}\b", lambda: self.body.pop(name, None), ignored, memo))
@@ -60,9 +63,9 @@ class Outgoing:
         self.ignored += names
 
     def name_function(self, name: str) -> str:
-        """Return a function name that providers accept, and remember a changed one in `function_names`.
+        """Return a tool's name as providers accept it: at most 64 letters, digits, `_` and `-`.
 
-        Ours may be longer than they allow, or have dots or slashes.
+        A changed name is recorded in `function_names`, so that the answer's tool calls get the original back.
         """
         if _FUNCTION_NAME.fullmatch(name):
             return name
@@ -130,7 +133,7 @@ def plain_call_id(call_id: str) -> str:
 
 
 def split_content(message: Json, param: str) -> Iterator[str | Image]:
-    """Yield a message's texts and images in their order."""
+    """Yield a message's texts and decoded images in order. A bad image's error names the field `param`."""
     images = message.get("images")
     for piece in IMAGE_MARK.split(message["content"]) if images else [message["content"]]:
         if images and piece in images:
@@ -140,7 +143,11 @@ def split_content(message: Json, param: str) -> Iterator[str | Image]:
 
 
 def _read_image(source: str | bytes, is_low: bool, param: str) -> Image:
-    """Return an image, given as bytes or a data URL, as base64 with its detected media type."""
+    """Return an image, given as bytes or a data URL, as base64 with its detected media type.
+
+    `is_low` is OpenAI's `detail: low`. Raise InvalidRequest for the field `param` unless it is PNG, JPEG, GIF
+    or WebP.
+    """
     content = source if isinstance(source, bytes) else read_data_url(source, param)
     for signature, kind in _IMAGE_TYPES.items():
         if re.match(signature, content, re.DOTALL):

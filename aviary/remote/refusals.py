@@ -27,7 +27,7 @@ _CAUSES = {
 
 
 def read_error(body: bytes) -> Any:
-    """Return the error in a refusal's body, or its text if it is not JSON."""
+    """Return the `error` or `detail` of an HTTP error response's body, or else its whole JSON or its text."""
     with suppress(msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         parsed = msgspec.json.decode(body)
         return parsed.get("error") or parsed.get("detail") or parsed if isinstance(parsed, dict) else parsed
@@ -35,7 +35,7 @@ def read_error(body: bytes) -> Any:
 
 
 def describe_error(error: Any, key: str) -> str:
-    """Return an upstream's error message, truncated, and with any word that has part of the key hidden."""
+    """Return an upstream's error message, truncated, with any word that has part of the API key hidden."""
     text = str(error.get("message") or error if isinstance(error, dict) else error)
     text = text[: _MAX_MESSAGE_LENGTH + len(key)]
     pieces = {key[at : at + _KEY_PIECE] for at in range(max(len(key) - _KEY_PIECE + 1, 1))} if key else set()
@@ -64,7 +64,10 @@ def retry_header(seconds: float) -> dict[str, str]:
 
 
 def as_callers_mistake(model: str, error: Any, key: str) -> InvalidRequest:
-    """Convert a 400, 413 or 422 response to InvalidRequest, or to ContextTooLong if it says so."""
+    """Return InvalidRequest, or ContextTooLong, for the `error` in an upstream's 400, 413 or 422 response.
+
+    The message quotes the upstream's, with the API key `key` redacted.
+    """
     words = describe_error(error, key)
     if _TOO_LONG.search(words) or (isinstance(error, dict) and error.get("code") == ContextTooLong.code):
         # Clients such as LiteLLM recognise this error by OpenAI's opening words.

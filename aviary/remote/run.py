@@ -58,7 +58,8 @@ class RemoteRun:
     async def begin(self) -> None:
         """Wait for a concurrency slot, send the request with retries, and wait for the first output.
 
-        This sets `prepared`. Until it returns, a fallback can still take over.
+        This sets `prepared`, with the prompt's token count and any warnings. If it raises, nothing has
+        reached the client, so a fallback model can still answer.
         """
         self._upstream.add_run(self.interrupt, self.cleanup)
         try:
@@ -86,7 +87,7 @@ class RemoteRun:
         )
 
     async def deltas(self) -> AsyncIterator[tuple[int, Delta]]:
-        """Yield each job's index and delta as they arrive, and raise a failure as the caller's error."""
+        """Yield (choice index, delta) as the upstream's output arrives. Its failures raise an AviaryError."""
         while True:
             for delta in self._deltas:
                 yield delta
@@ -150,10 +151,10 @@ class RemoteRun:
                     raise
 
     async def _post(self) -> "aiohttp.ClientResponse":
-        """POST the request, retrying with each workaround that the upstream's errors call for.
+        """POST the request, and return the 200 response, or raise the AviaryError that the client should see.
 
-        Return the 200 response, or raise the caller's error. A workaround that helped is remembered for later
-        requests.
+        If the upstream rejects a field that has a workaround, such as dropping it, the body is edited and
+        sent again. An edit that helped is applied up front to later requests.
         """
         upstream, outgoing = self._upstream, self._outgoing
         for known in [each for each in outgoing.workarounds if each.memo in upstream.needed_workarounds]:
@@ -175,15 +176,18 @@ class RemoteRun:
         return response
 
     def _apply_workaround(self, workaround: Workaround) -> None:
-        """Edit the body, use the workaround up, and note the parameters that it makes ignored."""
+        """Apply one edit to the request's body for an upstream that rejects it as it is.
+
+        The edit is not tried again, and the parameters that it drops are listed as ignored.
+        """
         workaround.change()
         self._outgoing.workarounds.remove(workaround)
         self._outgoing.ignored += workaround.ignored
 
     def _note_refusal(self, response: "aiohttp.ClientResponse") -> AviaryError:
-        """Count an error status against the upstream's health, and return the caller's error.
+        """Record an HTTP error response as an upstream failure, and return the error for the client.
 
-        It also notes whether that status is worth a retry.
+        It also sets whether that status is worth a retry.
         """
         asked_s = refusals.retry_after_s(response.headers)
         error = refusals.as_failure(self._model, response.status, asked_s)
@@ -193,7 +197,7 @@ class RemoteRun:
 
     @property
     def _max_response_bytes(self) -> int:
-        """The size limit of a whole response or of one event, which grows with the jobs."""
+        """The size limit of a whole response or of one stream event, which grows with the choices."""
         return _MAX_BYTES + self._jobs * _MAX_BYTES_PER_JOB
 
     async def _read_deltas(self) -> None:
@@ -244,17 +248,20 @@ class RemoteRun:
 
     @contextmanager
     def _translating_failures(self) -> Iterator[None]:
-        """Raise any failure in the block as the caller's error. See `_translate_failure`."""
+        """Turn a timeout, broken connection or bad response in the block into an error for the client.
+
+        The response is closed, and the failure counts against the upstream's health.
+        """
         try:
             yield
         except Exception as failure:
             raise self._translate_failure(failure) from None
 
     def _translate_failure(self, failure: Exception) -> Exception:
-        """Close the response, and return the caller's error for a failure.
+        """Close the response, and return the exception to raise to the client in place of `failure`.
 
-        An upstream's fault counts against its health. After `interrupt`, that error is returned instead. Any
-        other exception comes back unchanged.
+        A timeout, broken connection or bad response becomes UpstreamFailed, and counts against the upstream's
+        health. After `interrupt`, its error is returned instead. Any other exception comes back unchanged.
         """
         self._hang_up()
         kind, words = UpstreamFailed, ""

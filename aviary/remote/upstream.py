@@ -37,7 +37,11 @@ class Upstream:
     """One router's client of a remote model's server, with its concurrency limit and health."""
 
     def __init__(self, config: ModelConfig, key: str, on_change: Callable[[], None]) -> None:
-        """Create the client, which sends `key`. `on_change` is called when a cooldown starts or ends."""
+        """Create one router's client for a remote model's server, with the API key `key`.
+
+        `on_change` is called when a cooldown, the pause after repeated failures or Retry-After, starts or
+        ends.
+        """
         self.config, self.remote, self.key = config, config.remote, key
         self.health = Health(self.remote, on_change)
         self.needed_workarounds = TTLCache[Hashable, bool](_REMEMBERED_WORKAROUNDS, _WORKAROUND_TTL_S)
@@ -49,14 +53,17 @@ class Upstream:
         self._reports_running_usage = False
 
     def refuse_if_paused(self, known_cooldown: Cooldown | None) -> None:
-        """Raise during a Retry-After wait that the server has sent to this router or to another."""
+        """Raise UpstreamBusy or UpstreamFailed while a Retry-After wait from the upstream is running.
+
+        `known_cooldown` is the wait, if any, that other routers have reported.
+        """
         for cooldown in (self.health.cooldown, known_cooldown):
             if cooldown and cooldown.is_asked and cooldown.seconds_left > 0:
                 kind = UpstreamBusy if cooldown.is_busy else UpstreamFailed
                 raise kind(cooldown.cause, headers=retry_header(cooldown.seconds_left))
 
     def add_run(self, interrupt: Interrupt, cleanup: ExitStack) -> None:
-        """Count a run as unfinished until `cleanup` closes. `interrupt` can end it with an error."""
+        """Track a request as in flight until `cleanup` closes. `close` calls `interrupt` to abort it."""
         self._runs.add(interrupt)
         cleanup.callback(self._forget, interrupt)
 
@@ -115,7 +122,7 @@ class Upstream:
         self._slots.release()
 
     def _forget(self, interrupt: Interrupt) -> None:
-        """Remove an ended run, and wake `await_runs` if it was the last."""
+        """Stop tracking the request that has this `interrupt`, and wake `await_runs` if it was the last."""
         self._runs.discard(interrupt)
         if not self._runs:
             self._is_idle.set()

@@ -65,7 +65,10 @@ class Upstreams:
             await upstream.await_runs(timeout_s)
 
     def keep_only(self, deployments: Collection[str], why: Callable[[str], AviaryError]) -> None:
-        """Start closing the upstreams not in `deployments`. `why` gives the error for their open runs."""
+        """Start closing the clients of all remote deployments but these, and abort their open requests.
+
+        `why` gets a model's id, and returns the error for those requests.
+        """
         for name in self._by_deployment.keys() - deployments:
             upstream = self._by_deployment.pop(name)
             self._closing.add(task := asyncio.create_task(upstream.close(why(upstream.config.model_id))))
