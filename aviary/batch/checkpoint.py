@@ -45,7 +45,11 @@ def describe_model(config: ModelConfig) -> dict[str, Any]:
 
 
 def _identify(source: str, folder: Path, layout: Layout) -> str:
-    """Return a downloaded checkpoint's revision, or a digest of a local or GGUF one's files."""
+    """Return a string that identifies a checkpoint's contents, so that a resumed job notices a change.
+
+    It is the revision if `source` was downloaded into `folder`, or a digest of a local or GGUF one's files.
+    `layout` says whether they are a model's or an adapter's.
+    """
     if folder != Path(source).expanduser() and not (folder / GGUF_INDEX).is_file():
         return folder.name  # A downloaded checkpoint's folder is named after its revision.
     digest = hashlib.sha256(fingerprint(folder, layout).encode())
@@ -56,7 +60,10 @@ def _identify(source: str, folder: Path, layout: Layout) -> str:
 
 
 def first_version_names(config: ModelConfig) -> dict[str, str]:
-    """Map a GGUF model's weights identifier in a version 1 job.json to today's. Other models give {}."""
+    """Return {old id: current id} for a GGUF model's weights, or {} for any other model.
+
+    Version 1 of job.json identified GGUF weights differently. The mapping lets such a job resume.
+    """
     folder = fetch(config.engine_config, weights=False)
     if not (folder / GGUF_INDEX).is_file():
         return {}
@@ -93,10 +100,11 @@ class JobCheckpoint:
         overwrite: bool,
         renamed: Mapping[str, str] | None = None,
     ) -> None:
-        """Compare `settings` with any earlier run's, and raise SetupError if the job cannot go on safely.
+        """Decide whether the batch job that writes `output` is new, resumes or has already finished.
 
-        `restart` discards an earlier run's rows, and `overwrite` allows replacing a file that this job did
-        not write. `renamed` maps a version 1 record's name for the weights to today's.
+        Raise SetupError if `settings` have changed while rows are saved, unless `restart` discards those, or
+        if the output would replace a file that this job did not write, unless `overwrite`. `renamed` maps an
+        older release's id for the weights to the current one.
         """
         self._output, self._store, self._overwrite = output, output.store, overwrite
         self._record_name = f".{output.stored_as}.resume/job.json"
@@ -149,7 +157,7 @@ class JobCheckpoint:
     def _read_record(self, *, may_discard: bool) -> _Record | None:
         """Return the earlier run's job.json, or None if it is missing, damaged or from a later version.
 
-        In those cases saved rows raise SetupError instead, unless `may_discard`.
+        If there is no usable one but finished rows are saved, raise SetupError, unless `may_discard`.
         """
         fault = "is missing"
         try:

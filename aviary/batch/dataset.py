@@ -39,9 +39,11 @@ def generate(
     chat: bool = False,
     **parameters: Any,
 ) -> Dataset:
-    """Return `dataset` with the columns that `aviary batch` adds. Like any transformation, it is lazy.
+    """Run a model on each row's prompt, and lazily return `dataset` with result columns added.
 
-    `model` is a model file, its mapping, a Hub id or a folder. `parameters` are those of the HTTP routes.
+    `model` is a model file, its mapping, a Hub id or a folder, and `instances` engines run it. Prompts are in
+    `column`, by default `prompt` or `messages`; `chat` sends plain texts through the chat template.
+    `parameters` are those of the HTTP routes.
     """
     if not isinstance(instances, int) or instances < 1:
         raise InvalidRequest("instances must be a whole number, and at least 1.", param="instances")

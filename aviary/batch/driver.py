@@ -20,9 +20,10 @@ Report = Callable[[InstanceStatus | None], None]  # None follows each save.
 def run_rows(
     rows: Iterator[Row], version: ModelVersion, instances: int, shape: Shape, journal: Journal, report: Report
 ) -> None:
-    """Answer all rows on a fleet of instances, and save them to the journal as they finish.
+    """Run a batch job's rows on `instances` engine actors, and save them to the journal as they finish.
 
-    The work runs on a thread of its own, so that Ctrl-C cannot fall in the middle of a save.
+    `shape` makes each row's output record. `report` gets each change of an engine's status, and None after
+    each save. The work runs on a thread of its own, so that Ctrl-C cannot interrupt a save.
     """
     loop, stopped = LoopThread(), asyncio.Event()
 
@@ -38,7 +39,7 @@ def run_rows(
             report(notice)
 
     async def drive() -> None:
-        """Start the fleet and feed it, saving the journal periodically, until done or stopped."""
+        """Start the engine actors and send them the rows, saving periodically, until done or stopped."""
         fleet = Fleet(
             version, [start_instance(version, number) for number in range(instances)], shape, notify
         )
@@ -67,7 +68,7 @@ def run_rows(
 
 
 async def _feed(fleet: Fleet, rows: Iterator[Row], at_once: int) -> None:
-    """Open the fleet, and give it `at_once` rows whenever it wants more, until all are answered."""
+    """Open the engine pool, and queue `at_once` more rows whenever it runs low, until all are answered."""
     await fleet.open()
     try:
         async with asyncio.TaskGroup() as answers:

@@ -33,7 +33,7 @@ Notice = Finished | InstanceStatus
 
 
 def rows_in_flight(config: ModelConfig) -> int:
-    """Return how many rows an instance is sent: a full batch, and enough more to cover the round trip."""
+    """Return how many rows one engine may hold at once: 1.5 times its batch, to hide the round trip."""
     return config.deployment_config.max_ongoing_requests * 3 // 2 + 1
 
 
@@ -67,7 +67,7 @@ class Fleet:
     def __init__(
         self, version: ModelVersion, instances: Sequence[Any], shape: Shape, notify: Callable[[Notice], None]
     ) -> None:
-        """Manage the actor handles in `instances`.
+        """Create the dispatcher of a batch job's rows to `instances`, the handles of its engine actors.
 
         `shape` makes each row's output record. `notify` gets every finished row and every change of status.
         """
@@ -84,7 +84,7 @@ class Fleet:
         self._failure: SetupError | None = None
 
     async def open(self) -> None:
-        """Listen for the instances' connections, and begin supervising them."""
+        """Open the socket that the engine actors connect to, and start tasks that replace any that die."""
         host = ray.util.get_node_ip_address()
         self._server, address = await listen(
             host, lambda channel: self._or_fail(self._read_instance(channel))
@@ -121,7 +121,7 @@ class Fleet:
         return await asyncio.gather(*(task.done for task in tasks))
 
     async def _or_fail(self, work: Awaitable[None]) -> None:
-        """Run background work. If it raises, the job fails with the cause, since rows would wait for ever."""
+        """Await background work. If it raises, fail the whole batch job, so that no row waits for ever."""
         try:
             await work
         except Exception as error:
@@ -207,7 +207,7 @@ class Fleet:
         self._fill()
 
     def _requeue_rows(self, link: _Link) -> None:
-        """Requeue a lost instance's rows, and fail those that have been through too many losses."""
+        """Requeue the rows that an engine held when it was lost. Fail those that have lost too many."""
         tasks, link.tasks = link.tasks, {}
         for task in reversed(tasks.values()):
             try:
@@ -224,13 +224,13 @@ class Fleet:
             self._notify(finished)
 
     def _fill(self) -> None:
-        """Dispatch queued rows, and set `wants_rows` if the queue is running low."""
+        """Send queued rows to the engines, and set the `wants_rows` event if the queue is running low."""
         self._dispatch()
         if len(self._queue) < self._window * len(self._links):
             self.wants_rows.set()
 
     def _dispatch(self) -> None:
-        """Send queued rows to the least loaded ready instances. A suspect row runs alone."""
+        """Send queued rows to the least loaded ready engines. A row suspected of crashing one runs alone."""
         while self._queue:
             ready = [link for link in self._links if link.status.state == "ready" and not link.has_suspect]
             link = min(ready, key=lambda each: len(each.tasks), default=None)

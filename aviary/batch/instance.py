@@ -41,7 +41,10 @@ class RowResult(NamedTuple):
 
 
 def start_instance(version: ModelVersion, number: int) -> Any:
-    """Start an instance's Ray actor, and return its handle. It reserves nothing; its workers do."""
+    """Start the Ray actor for a batch job's engine `number`, and return its handle.
+
+    The actor reserves no resources. The workers that it starts do.
+    """
     actor_class: Any = ray.remote(Instance)
     environment = without_secrets(version.config.engine_config.runtime_env) or None
     options = {"num_cpus": 0, "scheduling_strategy": "SPREAD", "runtime_env": environment}
@@ -60,13 +63,14 @@ class Instance:
         self._answerer = RowAnswerer(self._client)
 
     async def live(self) -> None:
-        """Never return. The call fails when the instance dies."""
+        """Block for ever, so that a remote caller learns of this actor's death when the call fails."""
         await asyncio.Event().wait()
 
     async def attend(self, address: Address, shape: Shape) -> None:
-        """Connect to the fleet at `address`, and answer its rows and report status until it hangs up.
+        """Connect to the job's dispatcher at `address`, and run the rows that it sends until it hangs up.
 
-        `shape` makes each row's output record. An unexpected error in any task raises InstanceCrashed.
+        Results and status go back on that connection, and `shape` makes each row's output record. An
+        unexpected error raises InstanceCrashed.
         """
         channel = self._channel = await connect(address)
         try:
@@ -90,7 +94,7 @@ class Instance:
         channel.send(RowResult(key, finish(row, outcome, shape), isinstance(outcome, GaveUp)))
 
     async def _keep_registering_placement(self) -> None:
-        """Register each new placement group of the engine client with the janitor."""
+        """Tell the janitor actor of each new placement group, which it will free if this actor dies."""
         registered = None
         while True:
             launcher = self._client.launcher
@@ -103,19 +107,19 @@ class Instance:
             await asyncio.sleep(_PLACEMENT_POLL_S)
 
     async def _keep_reporting(self) -> None:
-        """Send the fleet this instance's status every few seconds."""
+        """Send this engine's status to the job's dispatcher every few seconds."""
         while True:
             self._report()
             await asyncio.sleep(_REPORT_S)
 
     def _report(self) -> None:
-        """Send the fleet the engine's state, after dropping the rows if the engine has lost them."""
+        """Send the engine's state to the job's dispatcher. If the engine is down, cancel its rows first."""
         if self._client.state not in KEEPING_ROWS:
             self._drop_rows()
         if self._channel:
             self._channel.send(InstanceStatus(self._number, self._client.state, self._client.detail))
 
     def _drop_rows(self) -> None:
-        """Cancel all the rows in flight. The fleet requeues them."""
+        """Cancel all the rows in flight, without results. The job's dispatcher requeues them."""
         for task in self._rows:
             task.cancel()

@@ -12,7 +12,7 @@ _janitors: dict[str, Any] = {}  # An actor lives as long as its handle.
 
 
 def _janitor_name() -> str:
-    """Return the name of this Ray job's janitor actor."""
+    """Return the name of this Ray job's janitor: the actor that frees dead engines' placement groups."""
     return f"aviary-janitor-{ray.get_runtime_context().get_job_id()}"
 
 
@@ -33,9 +33,9 @@ def start_janitor() -> None:
 
 
 def register_placement(placement: PlacementGroup) -> None:
-    """Have the janitor remove this placement group if the calling instance dies.
+    """Have the job's cleanup actor remove this placement group if the calling engine actor dies.
 
-    It replaces the instance's earlier group, which the instance removes itself.
+    It replaces the caller's earlier group, which the caller removes itself.
     """
     context = ray.get_runtime_context()
     with suppress(ValueError):  # The janitor has died. The job can go on without one.
@@ -50,7 +50,7 @@ class Janitor:
         self._watchers: set[asyncio.Task[None]] = set()
 
     async def keep(self, name: str, instance: Any, placement: PlacementGroup) -> None:
-        """Note an instance's current placement group, and remove it when the instance dies."""
+        """Record `placement`, to remove it when the engine actor `instance`, whose id is `name`, dies."""
         if name not in self._placements:
             self._watchers.add(watcher := asyncio.create_task(self._watch(name, instance)))
             watcher.add_done_callback(self._watchers.discard)

@@ -159,7 +159,7 @@ def _generate(
     layout: Layout,
     reporter: _ProgressReporter,
 ) -> None:
-    """Start the cluster and `count` instances, and answer the rows that the journal lacks."""
+    """Start the cluster and `count` engines, and run and save the input's rows that are not saved yet."""
     from aviary.batch.driver import run_rows
     from aviary.batch.janitor import start_janitor
     from aviary.batch.plan import share_cores
@@ -182,7 +182,7 @@ def _naming_file_in_errors(given: Location) -> Iterator[None]:
 
 @contextmanager
 def _sole_writer(output: Location) -> Iterator[None]:
-    """Hold a lock that is named after the output, so that two jobs cannot write it at once."""
+    """Lock the output for the block, or raise SetupError if another job on this machine is writing it."""
     folder = cache_folder().absolute() / "batch-v1"
     path = folder / hashlib.sha256(output.absolute.encode(errors="replace")).hexdigest()[:32]
     try:

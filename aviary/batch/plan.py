@@ -16,9 +16,10 @@ _ONE_THREAD = 0.01  # A worker that reserves this fraction of a CPU runs one thr
 def plan_version(
     config: ModelConfig, capacity: Capacity, instances: int, note: Callable[[str], None]
 ) -> ModelVersion:
-    """Check that `instances` copies of a model fit the cluster, and return its `ModelVersion`.
+    """Check that `instances` copies of a model fit the cluster, and return it with runner and size resolved.
 
-    Serving-only settings, such as autoscaling, are dropped. Raise SetupError if the copies do not fit.
+    Serving-only settings, such as autoscaling, are dropped. Raise SetupError if the copies do not fit. `note`
+    gets messages for the user.
     """
     settings = config.deployment_config
     settings = type(settings)(**settings.model_dump(exclude=_SERVING_ONLY, exclude_unset=True))

@@ -41,7 +41,11 @@ class PrivateCluster:
     """A one-node Ray cluster on loopback, with its own token. Making one sets environment variables."""
 
     def __init__(self) -> None:
-        """Create the cluster's folder, token and reaper, and set Ray's variables. `running` starts it."""
+        """Prepare a one-node Ray cluster that this process owns, without starting it; `running` does that.
+
+        It creates a temporary folder and an auth token, sets Ray's environment variables, and starts a
+        process that cleans up if this one is killed.
+        """
         parent = None if len(tempfile.gettempdir()) < _MAX_FOLDER_LENGTH - 16 else "/tmp"
         self.folder = Path(tempfile.mkdtemp(prefix="aviary-", dir=parent))
         self._reaper = start_reaper(self.folder, os.getpid())
@@ -55,10 +59,10 @@ class PrivateCluster:
     def running(
         self, url: str | None, resources: dict[str, float], meanwhile: Callable[[], object] = lambda: None
     ) -> Iterator[None]:
-        """Start Ray on entry, and call `meanwhile` while its processes start. Only `close` stops it.
+        """Start Ray with the CPU and memory in `resources`, and call `meanwhile` while it starts.
 
-        With a `url`, the cluster is recorded as a service during the block, so that the managing commands
-        find it, and this process exits if the raylet or the GCS dies.
+        Only `close` stops it. With a `url`, the cluster is recorded as that service during the block, so that
+        other `aviary` commands find it, and this process exits if the raylet or the GCS dies.
         """
         import ray
 
@@ -85,7 +89,7 @@ class PrivateCluster:
     def close(self) -> None:
         """Shut Ray down, kill every descendant of this process, and delete the cluster's folder.
 
-        Ray's own shutdown leaves workers to notice it.
+        The kill is needed because `ray.shutdown` leaves the workers to exit in their own time.
         """
         self._closing.set()
         processes = psutil.Process().children(recursive=True)
@@ -113,10 +117,10 @@ class PrivateCluster:
 
 
 def join_cluster(address: str | None) -> tuple[bool, ServiceRecord | None]:
-    """Connect to a running Ray cluster. Return whether there was one, and its record if it is private.
+    """Connect to a running Ray cluster. Return whether there was one, and its record if `aviary run` owns it.
 
-    Without an `address`, try this machine's private cluster, and then the one of `ray start`. Raise
-    SetupError if a named cluster cannot be joined.
+    `address` is a Ray head's, or a local service's URL. Without one, try the local service's cluster, and
+    then the one of `ray start`. Raise SetupError if a named cluster cannot be joined.
     """
     prepare_process()
     if (record := find_record(address)) and record.is_embedded:

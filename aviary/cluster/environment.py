@@ -100,9 +100,10 @@ def collective_variables(host: str) -> dict[str, str]:
 
 
 def foreign_environment(variables: Mapping[str, str]) -> dict[str, str]:
-    """Return this process's environment for a program with a Python of its own, such as vLLM.
+    """Return a copy of this process's environment for a program with its own Python, such as vLLM.
 
-    PYTHONPATH is the one in `variables`, or else the user's original, so that it does not see our packages.
+    Only PYTHONPATH differs, so that it does not see our packages: it is the one in `variables`, or else the
+    one that the user started Aviary with. The rest of `variables` is not used.
     """
     environment = dict(os.environ)
     given_path = environment.pop(GIVEN_PYTHONPATH, environment.get("PYTHONPATH", ""))
@@ -126,7 +127,10 @@ def prepare_process() -> None:
 
 
 def prepare_for_private_cluster(token_path: str | None = None) -> None:
-    """Set Ray's variables for starting or joining a private cluster. Call before Ray is imported."""
+    """Set Ray's variables for a cluster that Aviary owns: loopback only, token auth, no telemetry.
+
+    `token_path` is the file with its auth token. Call this before Ray is imported.
+    """
     set_defaults(NO_CLOUD_METADATA | QUICK_REPLICAS | _QUIET_CLUSTER)
     os.environ.update(_CONTACT_NOTHING)
     if token_path:
@@ -170,7 +174,7 @@ def adopt_credentials(credentials: Mapping[str, str]) -> None:
 
 
 def credentials_among(variables: Mapping[str, str]) -> dict[str, str]:
-    """Return the variables of a model file that say how to reach the Hub or a bucket."""
+    """Return those of the environment `variables` that are Hub or AWS credentials or endpoints."""
     return {name: value for name, value in variables.items() if name in (*_CREDENTIALS, *HUB_TOKENS)}
 
 

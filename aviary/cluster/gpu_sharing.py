@@ -15,10 +15,10 @@ def _workers(config: ModelConfig) -> int:
 def assign_gpus(
     configs: Sequence[ModelConfig], running: Sequence[ModelConfig], gpus: float
 ) -> list[ModelConfig]:
-    """Return the configs with GPUs assigned to those whose files leave the device open.
+    """Return the configs with `num_gpus_per_worker` chosen for those that do not name a device.
 
-    A worker gets a whole GPU if there are enough. Otherwise single-worker models share, and the rest use
-    CPUs.
+    `gpus` is the cluster's total, of which the `running` models keep their share. Models with several workers
+    get a GPU for each, or else run on CPUs. Single-worker models divide the remaining GPUs, at most one each.
     """
     others = {config.model_id: config for config in running}
     shares, held = {}, {}

@@ -18,7 +18,10 @@ class JobCluster:
     """
 
     def __init__(self, address: str | None, cleanup: ExitStack) -> None:
-        """Join the cluster at `address`, or prepare a private one. `cleanup` gets the teardown."""
+        """Join the Ray cluster at `address`, or with None prepare a new local one, which `start` starts.
+
+        Closing `cleanup` disconnects, or shuts that local cluster down.
+        """
         self._cleanup, self._on_sigterm = cleanup, signal.getsignal(signal.SIGTERM)
         self._private = None if address else PrivateCluster()
         if self._private:
@@ -43,7 +46,7 @@ class JobCluster:
         return self.capacity.nodes if self._private else [*free_resources().values(), *self.capacity.addable]
 
     def start(self) -> None:
-        """Start Ray if the cluster is private, and restore this process's SIGTERM handler."""
+        """Start the job's own local Ray, if it joined no cluster, and undo Ray's SIGTERM handler."""
         if self._private:
             self._cleanup.enter_context(self._private.running(None, self.capacity.nodes[0]))
         signal.signal(signal.SIGTERM, self._on_sigterm)  # Ray has put in its own, which prints a C++ stack.

@@ -21,7 +21,7 @@ Result = TypeVar("Result")
 
 
 def this_machine() -> Capacity:
-    """Return the capacity that a private cluster on this machine would have."""
+    """Return this machine's cores, free memory and GPUs, as a Ray node started here would have them."""
     return one_machine(ray_private.local_accelerators())
 
 
@@ -41,7 +41,7 @@ def connected_cluster() -> Capacity:
 
 
 def has_room_for(*demands: Demand) -> bool:
-    """Return whether the demands fit beside all that runs, on nodes that exist or can be added.
+    """Return whether these models' replicas fit the free resources of present and addable nodes.
 
     It is always True under an autoscaler that does not say what it can add.
     """

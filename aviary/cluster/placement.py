@@ -25,7 +25,8 @@ class Demand(NamedTuple):
 def worker_bundles(config: ModelConfig, footprint: Footprint | None) -> list[Resources]:
     """Return the placement group bundle of each of a model's workers.
 
-    By default a worker reserves memory but no CPU, so that several models can share a small machine.
+    `footprint`, the model's estimated size, sets a CPU worker's memory. By default a worker reserves no CPU,
+    so that several models can share a small machine.
     """
     scaling = config.scaling_config
     shared = {"CPU": scaling.num_cpus_per_worker or 0, "GPU": scaling.num_gpus_per_worker}
@@ -38,7 +39,10 @@ def worker_bundles(config: ModelConfig, footprint: Footprint | None) -> list[Res
 
 
 def group_bundles(config: ModelConfig, footprint: Footprint | None) -> list[list[Resources]]:
-    """Return the bundles of each worker group that a replica starts with: its own, then prefill's."""
+    """Return the placement group bundles that one replica starts with, as a list for each worker group.
+
+    The main group comes first, and then any groups for disaggregated prefill.
+    """
     prefill = config.scaling_config.prefill
     others = [worker_bundles(config.for_prefill(), footprint)] * prefill.replicas if prefill else []
     return [worker_bundles(config, footprint), *others]
@@ -57,7 +61,10 @@ def _without_zeros(resources: Resources) -> Resources:
 
 
 def find_shortfall(demands: Sequence[Demand], nodes: Sequence[Resources]) -> str | None:
-    """Simulate placing the demands in order. Explain the first that does not fit, or return None."""
+    """Simulate placing each model's replicas on `nodes`, in order, and return None if all fit.
+
+    Otherwise return a message on the first model that does not: what is short, and the keys to change.
+    """
     free = [dict(node) for node in nodes]
     for index, demand in enumerate(demands):
         left = [dict(node) for node in free]
@@ -103,7 +110,10 @@ def _place(bundles: Sequence[Resources], strategy: str, free: list[Resources]) -
 
 
 def _explain(demand: Demand, nodes: Sequence[Resources], *, after_others: bool) -> str:
-    """Return a message on why a demand does not fit `nodes`: what is short, and the keys to change."""
+    """Return a message on why a model's replicas do not fit `nodes`: what is short, and the keys to change.
+
+    `after_others` says that `nodes` is what other models have left.
+    """
     config, scaling = demand.config, demand.config.scaling_config
     workers = [bundle for bundles in group_bundles(config, demand.footprint) for bundle in bundles]
     replica = _replica_bundle(config)

@@ -33,11 +33,12 @@ def check_models(
     strict: bool = True,
     upstream_keys: Mapping[str, str] | None = None,
 ) -> Preflight:
-    """Choose each model's device and runner, size it, and return its version, with notes for the operator.
+    """Choose each model's device and runner (torch, JAX or vLLM), estimate its memory, and check the fit.
 
-    Raise SetupError if a checkpoint cannot be read, or NoRoom unless all fit beside `running`. Unless
-    `strict`, an unreadable model that starts with no replicas is only noted, so that it does not hold up the
-    rest. `commits` has, by model, the Hub commits that were resolved earlier and stay pinned.
+    Return the resolved models, with notes for the operator. Raise NoRoom unless all fit beside `running`, and
+    SetupError if a checkpoint cannot be read; unless `strict`, that is only a note for a model that starts
+    with no replicas. `commits` has Hub commits to keep, by model, and `upstream_keys` has remote models' API
+    keys, by variable name.
     """
     remote = [remote_version(config, running, upstream_keys) for config in configs if config.is_remote]
     replaced = {version.config.model_id for version in remote}
@@ -55,9 +56,9 @@ def _check_local_models(
     commits: Mapping[str, Commits] | None,
     strict: bool,
 ) -> Preflight:
-    """Assign GPUs, runners and footprints to the models that are not remote, and check that they fit.
+    """Choose each non-remote model's device and runner, estimate its memory, and check that it fits.
 
-    See `check_models` for the arguments and the result.
+    Return the resolved models with notes, or raise NoRoom or SetupError. The arguments are `check_models`'s.
     """
     versions: list[ModelVersion] = []
     notes: list[str] = []

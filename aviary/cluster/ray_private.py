@@ -67,7 +67,8 @@ def keep_replica_on_node_address() -> None:
 def grpc_options(host: str, port: int, servicer: str) -> Any:
     """Return Serve gRPC options that bind the ingress to `host`, not to every interface.
 
-    Each proxy unpickles them before it binds, and that applies the patch.
+    `servicer` is the import path of the function that registers the service. Serve has no such option, so
+    unpickling the result patches each proxy before it binds.
     """
     from ray.serve.config import gRPCOptions
 
@@ -117,9 +118,9 @@ def request_id() -> str:
 
 
 def begin_own_request(request: str) -> None:
-    """Give the current task a Serve request id of its own.
+    """Set Serve's internal request id in the current task's context to `request`, a fresh unique id.
 
-    Serve's router spins if calls that wait together came from one request.
+    Serve's router spins if handle calls that wait together have the same id.
     """
     from ray.serve import context
 

@@ -12,9 +12,10 @@ from aviary.cluster.records import forget_record
 
 
 def start_reaper(folder: Path, owner: int) -> subprocess.Popen[bytes]:
-    """Start a process that removes the private cluster in `folder`, and `owner`'s record, once this exits.
+    """Start a watchdog that cleans up a local Ray cluster once this process exits, even by `kill -9`.
 
-    It waits for its standard input to close, so keep the returned object. Until then it is a shell of 1 MB.
+    It kills the cluster's processes, and deletes `folder` and the service record of the pid `owner`. It acts
+    when its standard input closes, so keep the returned object.
     """
     cleanup = [sys.executable, "-P", "-m", __name__, str(folder), str(owner)]
     return subprocess.Popen(
@@ -26,7 +27,7 @@ def start_reaper(folder: Path, owner: int) -> subprocess.Popen[bytes]:
 
 
 def cluster_processes(folder: Path) -> list[psutil.Process]:
-    """Find the processes of the cluster that has this folder, though their parents may be dead."""
+    """Return the processes, orphans included, of the local Ray cluster whose temporary folder this is."""
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):

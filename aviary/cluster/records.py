@@ -45,7 +45,7 @@ def is_running(process: psutil.Process) -> bool:
 
 
 def forget_record(pid: int) -> None:
-    """Delete the record of the service that the process `pid` owns."""
+    """Delete the file through which `aviary` commands find the local service run by process `pid`."""
     (_folder() / f"{pid}.json").unlink(missing_ok=True)
 
 
@@ -56,10 +56,10 @@ def _folder() -> Path:
 
 @contextmanager
 def recorded(*, url: str, address: str, token_path: str, logs: str) -> Iterator[None]:
-    """Write a file that lets the managing commands find this process's service, for the block's length.
+    """Keep a file, during the block, through which other `aviary` commands find this process's service.
 
-    Dead services' records and folders are deleted first. Raise SetupError if another service is starting at
-    the same URL.
+    It has the API's `url`, the Ray or control `address`, and the paths of the auth token and the logs. Dead
+    services' files are deleted first. Raise SetupError if another service is starting at the same URL.
     """
     pid, started = os.getpid(), psutil.Process().create_time()
     record = ServiceRecord(

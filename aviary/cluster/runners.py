@@ -41,7 +41,12 @@ class RunnerChoice(NamedTuple):
 
 
 def choose_runner(config: ModelConfig, *, has_gpu: bool, is_only_machine: bool = True) -> RunnerChoice:
-    """Choose a model's runner, with the reason. Call this with the model's variables set."""
+    """Choose whether torch, JAX or vLLM runs a model, and return that with the reason and any warnings.
+
+    With `runner: auto`, it is vLLM if there is a GPU and a tested vLLM supports the model, and otherwise
+    torch. `runner: vllm` raises if vLLM is missing and this `is_only_machine`. Call this with the model's
+    `env_vars` in the environment.
+    """
     choice = _choose(config, has_gpu, is_only_machine)
     if has_gpu and choice.runner == "torch":
         with suppress(SetupError):  # Sizing the model will report it.
@@ -50,7 +55,7 @@ def choose_runner(config: ModelConfig, *, has_gpu: bool, is_only_machine: bool =
 
 
 def _choose(config: ModelConfig, has_gpu: bool, is_only_machine: bool) -> RunnerChoice:
-    """Return the file's runner, or else vLLM where there is a GPU and it can run the model, or torch."""
+    """Return the config's runner. For `auto`, pick vLLM on a GPU if it is usable, or else torch."""
     if (runner := config.engine_config.runner) == "vllm":
         return RunnerChoice(runner, "the file says so", _check_installation(has_gpu, is_only_machine))
     if runner != "auto":
@@ -77,7 +82,10 @@ def _choose(config: ModelConfig, has_gpu: bool, is_only_machine: bool) -> Runner
 def footprint_on_its_runner(
     config: ModelConfig, folder: Path | None = None, commits: Commits | None = None
 ) -> Footprint:
-    """Estimate a model's memory, by the rules of the runner that its config names."""
+    """Estimate a model's memory and limits without loading it, as vLLM or the native engine would run it.
+
+    `folder` has the checkpoint's config files. Without it they are fetched, at the Hub `commits` if given.
+    """
     is_vllm = config.engine_config.runner == "vllm"
     return estimate_footprint(config, folder, commits, estimate=estimate_on_vllm if is_vllm else None)
 

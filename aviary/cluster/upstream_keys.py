@@ -17,10 +17,10 @@ def read_upstream_keys(configs: Iterable[ModelConfig]) -> dict[str, str]:
 def remote_version(
     config: ModelConfig, running: Iterable[ModelVersion], given: Mapping[str, str] | None = None
 ) -> ModelVersion:
-    """Build a remote model's version, with its API key. Raise SetupError if a needed key is not found.
+    """Return a remote model's config together with its API key. Raise SetupError if that is missing.
 
-    The key is taken from `given`, or else from a running model with the same URL and variable, or else from
-    this process's environment, which may be the most out of date.
+    The key is taken from `given`, by variable name, or else from a running model with the same URL and
+    variable, or else from this process's environment, which may be the most out of date.
     """
     remote, keys = config.remote, read_upstream_keys([config])
     if not (variable := remote.api_key_env):

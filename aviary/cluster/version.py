@@ -25,7 +25,7 @@ class ModelVersion:
 
     @property
     def task(self) -> str | None:
-        """What the model is for, if its checkpoint has been read or a remote model's file says."""
+        """The model's task, such as "chat", "embed" or "rerank", or None if that is not known yet."""
         if self.config.is_remote:
             return {"generate": "chat", "embed": "embed"}.get(self.config.engine_config.task or "")
         return self.footprint.task if self.footprint else None
@@ -37,7 +37,7 @@ class ModelVersion:
 
     @property
     def commits(self) -> Commits:
-        """The commits at which the version's checkpoints were resolved. Empty without a footprint."""
+        """The Hub commits that the model's checkpoints are pinned to. Empty if none could be read."""
         return self.footprint.commits if self.footprint else {}
 
     def with_config(self, config: ModelConfig) -> "ModelVersion":
@@ -52,6 +52,9 @@ class ModelVersion:
         return replace(self, config=at_commits(self.config, self.commits))
 
     def demand(self, replicas: int | None = None) -> Demand:
-        """Return the Demand for `replicas`, by default the model's initial count. A remote one needs none."""
+        """Return the input to a capacity check for `replicas` of this model, by default its initial count.
+
+        For a remote model the count is 0, since it takes no resources here.
+        """
         count = self.config.autoscaling.first_replicas if replicas is None else replicas
         return Demand(self.config, self.footprint, 0 if self.config.is_remote else count)

@@ -47,7 +47,10 @@ class Journal:
     """
 
     def __init__(self, store: Store, folder: str) -> None:
-        """Load the parts saved in `folder` into a temporary index, and list the damaged ones."""
+        """Open a batch job's log of finished rows, and load the files in `folder` into a temporary index.
+
+        Damaged files are listed in `damaged_parts`, and their lost rows count as not saved.
+        """
         self.rows = self.failed_rows = 0
         self.usage = Usage()
         self.damaged_parts: list[str] = []
@@ -81,7 +84,7 @@ class Journal:
         self._unsaved.append(finished)
 
     def save(self) -> None:
-        """Write the rows added since the last save as a new part, and add them to the counts and usage.
+        """Write the rows added since the last save to a new file, and add them to the counts and usage.
 
         A failed write raises StorageError, and leaves them for the next save.
         """
@@ -108,13 +111,13 @@ class Journal:
             self._index.close()
 
     def _read_part(self, name: str) -> bytes:
-        """Return a part's bytes, or none if it is missing or unreadable."""
+        """Return the bytes of one file of saved rows, or b"" if it is missing or unreadable."""
         with suppress(Unreadable):
             return self._store.read(name) or b""
         return b""
 
     def _load_part(self, name: str, part: bytes) -> None:
-        """Index a part's intact rows, and list it as damaged if it has any others, or none."""
+        """Index the intact rows of one saved file. List it as damaged if it is empty, cut or corrupt."""
         *lines, cut_short = part.split(b"\n")
         rows = [row for line in lines if (row := _decode_row(line))]
         if cut_short or not rows or len(rows) < len(lines):
@@ -133,13 +136,13 @@ class Journal:
 
 
 def _encode_row(row: Finished) -> bytes:
-    """Return a finished row as one line of a part, with its checksum."""
+    """Serialize a finished row as one line of a journal file: CRC-32, position, status, usage and record."""
     line = f"{json.dumps([row.position, row.failed, *row.usage])}\t{row.record}".encode()
     return b"%08x %s\n" % (zlib.crc32(line), line)
 
 
 def _decode_row(line: bytes) -> Finished | None:
-    """Parse one line of a part, or return None if it is damaged."""
+    """Parse one line of a journal file as a finished row, or return None if it is damaged."""
     if not line.startswith(b"["):
         checksum, _, line = line.partition(b" ")
         if checksum != b"%08x" % zlib.crc32(line):

@@ -17,7 +17,10 @@ def error_record(row: Row, error: AviaryError) -> Json:
 
 
 def finish(row: Row, outcome: Outcome, shape: Shape) -> Finished:
-    """Turn a row's answer or error into the journal's entry for it."""
+    """Return a batch row's entry for the journal: its position, failure flag, usage and output line.
+
+    `outcome` is the response body or the error, and `shape` formats it as the output record.
+    """
     failed = isinstance(outcome, AviaryError)
     usage = Usage() if isinstance(outcome, AviaryError) else _read_usage(outcome["usage"])
     return Finished(row.position, failed, usage, json_line(shape(row, outcome)))

@@ -24,12 +24,15 @@ Types = Mapping[str, pa.DataType | None]  # None stands for JSON text.
 
 
 def result_types(kinds: Mapping[str, str]) -> Types:
-    """Map each result column to the Arrow type for its kind of value."""
+    """Map each column's kind, such as "text" or "vector", to its Arrow type. None means JSON text."""
     return {name: _TYPES[kind] for name, kind in kinds.items()}
 
 
 def with_columns(table: pa.Table | None, rows: Sequence[Json], types: Types) -> pa.Table:
-    """Append the rows' values to `table` as typed columns, or with None make a new table."""
+    """Return `table` with a column added for each name in `types`, whose values come from `rows`.
+
+    If `table` is None, the result has only those columns.
+    """
     columns = {name: _array([row.get(name) for row in rows], kind) for name, kind in types.items()}
     if table is None:
         return pa.table(columns)

@@ -34,7 +34,7 @@ class Header(NamedTuple):
 
     @property
     def is_bare(self) -> bool:
-        """Whether it has tabs and no quotes, as scripts and databases write a table."""
+        """Whether the header line is tab-separated with no quotes, so that its table may not use quoting."""
         return self.delimiter == "\t" and '"' not in self.line.text
 
     def split(self, line: Line) -> list[str]:
@@ -65,9 +65,10 @@ def _sniff(line: Line) -> Iterator[Header]:
 
 
 def find_header(lines: Sequence[Line], wanted: Sequence[str]) -> Header | None:
-    """Return the first line that names a wanted column and has only titles above it, with its delimiter.
+    """Find a CSV file's header line and delimiter among its first lines, or return None.
 
-    Return None if there is no such line.
+    The header is the first line that names a `wanted` column, and has only narrower lines, such as titles,
+    above it.
     """
     if not (lines := [line for line in lines if not line.is_blank and not line.text.startswith("sep=")]):
         return None
@@ -108,7 +109,7 @@ def read_table(lines: Iterator[Line], wanted: Sequence[str]) -> Iterator[InputEn
 
 
 def _entry(number: int, cells: list[str], names: list[str], delimiter: str) -> InputEntry:
-    """Pair a row's cells with the column names. More filled cells than names make it an error."""
+    """Return the CSV row on line `number` as a dict by column name, or an error if it has extra cells."""
     if any(cell.strip() for cell in cells[len(names) :]):
         problem = f"The row has {len(cells)} cells, and the header {len(names)}."
         return InputEntry(number, {}, InvalidRequest(f"{problem} Quote cells that have a {delimiter!r}."))
@@ -127,7 +128,10 @@ def _records(lines: Iterator[Line], header: Header) -> Iterator[tuple[int, list[
     taken: list[Line] = []
 
     def texts() -> Iterator[str]:
-        """Yield the lines for the CSV reader, those to reread first, and note each in `taken`."""
+        """Yield text lines to the CSV reader, and collect the current row's in `taken`.
+
+        Lines that an unclosed quote had swallowed come first, to be parsed again.
+        """
         while line := again.popleft() if again else next(lines, None):
             if taken or not line.is_blank:
                 taken.append(line)
@@ -150,9 +154,10 @@ def _records(lines: Iterator[Line], header: Header) -> Iterator[tuple[int, list[
 
 
 def _without_quoting(taken: Sequence[Line], header: Header, fault: str) -> list[str] | InvalidRequest:
-    """Return an invalid CSV row's cells, split at tabs, if its table has no quoting, or else its error.
+    """Recover a row that the CSV parser rejected with `fault`, or return the error to report for it.
 
-    In such a table, a cell may well be: "Hi," she said.
+    `taken` has the row's lines. In a tab-separated table without quoting, a cell may well begin with a
+    quotation, so the line is split at tabs and its cells are returned.
     """
     cells = taken[0].text.split("\t")
     is_closed_early = len(taken) == 1 and "expected after" in fault

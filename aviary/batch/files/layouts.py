@@ -19,7 +19,10 @@ _SAMPLE_PROMPTS = {CHAT: {"messages": as_conversation("Hi")}, COMPLETIONS: {"pro
 
 
 def choose_model(config: ModelConfig, given: Mapping[str, Any]) -> tuple[str, Json]:
-    """Return the id that rows run on, the `adapter` parameter's or the model's, and the other parameters."""
+    """Return the model id for a job's requests, and the job's parameters `given` without `adapter`.
+
+    The id is that of the LoRA adapter if one is named, or else the base model's.
+    """
     parameters, adapters = dict(given), config.served_ids[1:]
     if "model" in parameters:
         raise InvalidRequest("The parameter model does not apply here. Remove it.", param="model")
@@ -57,7 +60,7 @@ class Requests:
         return openai_record(row, outcome)
 
     def result_kinds(self) -> dict[str, str]:
-        """Return each output column's name and kind of value."""
+        """Map each field of OpenAI's batch output to a tag that picks its Parquet type, such as "text"."""
         return {"id": "text", "custom_id": "text", "response": "json", "error": "error"}
 
 
@@ -77,7 +80,11 @@ class TableLayout:
         return (self.row(at, entry.line, entry.value, entry.error) for at, entry in enumerate(entries))
 
     def row(self, position: int, line: int | None, values: Json, error: AviaryError | None = None) -> Row:
-        """Turn one row's cells into a request, or into a row that carries its error."""
+        """Build the API request for one table row, whose cells are `values`.
+
+        `position` is its index in the input, and `line` its line number. With an `error`, or no valid prompt,
+        the result carries the error instead.
+        """
         try:
             if not error:
                 url, prompt = self._route(self._prompt(values))
@@ -93,9 +100,9 @@ class TableLayout:
         return {name: found.get(key) for key, name in zip(kinds, names, strict=True)}
 
     def result_kinds(self) -> dict[str, str]:
-        """Return each result column's name and kind of value.
+        """Map each result column's name to a tag that picks its Parquet type, such as "text" or "count".
 
-        The names get a number if the input has any of them, as an earlier job's output does.
+        The names get a suffix such as `_2` if the input has any of them, as an earlier job's output does.
         """
         kinds, suffix, number = self._kinds(), "", 1
         while any(name + suffix in self.taken for name in kinds):
@@ -103,7 +110,7 @@ class TableLayout:
         return {name + suffix: kind for name, kind in kinds.items()}
 
     def _kinds(self) -> dict[str, str]:
-        """Return the result columns that the task and parameters call for, under their plain names."""
+        """Map the result columns that this job needs to their type tags, before any renaming for clashes."""
         if self.embeds:
             kind = "text" if self.parameters.get("encoding_format") == "base64" else "vector"
             return {"embedding": kind, "prompt_tokens": "count", "error": "error"}

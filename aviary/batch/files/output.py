@@ -64,7 +64,10 @@ def _chunks(rows: Iterator[Json]) -> Iterator[list[Json]]:
 
 
 def _tables(source: Source, layout: Layout, results: Iterator[Json]) -> Iterator[pa.Table]:
-    """Yield the output as Arrow tables of one schema: a table's input columns, then the results."""
+    """Yield the output in chunks, as Arrow tables of one schema.
+
+    They have the input's columns and then the results, or only the results for OpenAI's batch format.
+    """
     types = result_types(layout.result_kinds())
     if isinstance(layout, Requests):
         yield from (with_columns(None, chunk, types) for chunk in _chunks(results))

@@ -47,7 +47,10 @@ class Source:
     """
 
     def __init__(self, location: Location, wanted: Sequence[str], encoding: str | None) -> None:
-        """Copy the input, hash it, and detect its format. `encoding` is for text that is not Unicode."""
+        """Copy a batch job's input to a temporary file, hash it, and detect its format.
+
+        `wanted` names the columns that may hold prompts. `encoding` is for text that is not Unicode.
+        """
         self._wanted, self._encoding = wanted, encoding or "utf-8"
         try:
             "".encode(self._encoding)
@@ -62,9 +65,10 @@ class Source:
         self._file.close()
 
     def entries(self) -> Iterator[InputEntry]:
-        """Yield each row as a mapping, with the prompt columns renamed to their spelling in `wanted`.
+        """Yield each input row from the start, with its line number, its cells by column, and any error.
 
-        A bare value, such as a line of text, goes under the first of `wanted`.
+        Prompt columns are matched in any case, and renamed to the spelling that the job asked for. A bare
+        value, such as a line of text, goes under the first prompt column.
         """
         for line, value, error, _ in self._read():
             if not isinstance(value, dict):

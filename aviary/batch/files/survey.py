@@ -24,9 +24,10 @@ def choose_layout(
     chat: bool,
     note: Callable[[str], None],
 ) -> Layout:
-    """Scan the input, and return its layout: `Requests` for OpenAI's batch format, or a `TableLayout`.
+    """Scan the input, and return how to read it: as OpenAI's batch format (`Requests`) or as a table.
 
-    Raise if a table has no column of prompts. `note` gets hints for the user.
+    `given` has the job's request parameters, and `column` and `chat` are its options of those names. Raise if
+    a table has no column of prompts. `note` gets hints for the user.
     """
     config, embeds = version.config, version.embeds
     model, parameters = choose_model(config, given)
@@ -60,7 +61,10 @@ def choose_layout(
 
 
 def count_rows(source: Source, layout: Layout, config: ModelConfig, note: Callable[[str], None]) -> int:
-    """Return the number of rows, bad ones included. Raise if none can run, or the parameters do not suit."""
+    """Return the number of input rows, invalid ones included. `note` gets hints for the user.
+
+    Raise InvalidRequest if no row can run, or if the job's parameters are invalid for the rows' routes.
+    """
     total, urls, first_bad = 0, set(), None
     for row in layout.rows(source.entries()):
         total += 1
