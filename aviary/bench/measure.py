@@ -67,7 +67,7 @@ class Target:
         unsent, answers, failures = workload.sessions(seed), [], []
 
         async def client() -> None:
-            """Send unsent sessions' prompts one after another, and record each timing or failure."""
+            """Take conversations from the shared queue, and send and time their prompts one at a time."""
             for prompt in chain.from_iterable(unsent):
                 if prompt.pause_s:
                     await asyncio.sleep(prompt.pause_s)

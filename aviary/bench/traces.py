@@ -53,7 +53,10 @@ class _TextRow(msgspec.Struct):
 
 
 def read_traces(paths: Iterable[Path]) -> list[list[Turn]]:
-    """Read a conversation from each file, and from each trace file in each folder."""
+    """Read recorded conversations, one from each file, and return each as its list of turns.
+
+    A folder stands for the .json and .jsonl files in it, which may be gzipped.
+    """
     conversations: list[list[Turn]] = []
     for path in paths:
         is_folder = path.is_dir()

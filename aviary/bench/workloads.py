@@ -37,7 +37,10 @@ class Workload:
     shared_tokens: int = 0
 
     def prompts(self, seed: int | None) -> list[Prompt]:
-        """Generate the prompts. The seed picks only their words, so every run does the same work."""
+        """Generate `requests` prompts of random words, with lengths spread evenly over the workload's ranges.
+
+        The seed picks only the words, so every run does the same work.
+        """
         words, order = random.Random(seed), random.Random(0)
         shared = words.choices(_WORDS, k=self.shared_tokens)
         lengths = [
@@ -53,7 +56,7 @@ class Workload:
         ]
 
     def sessions(self, seed: int | None) -> Iterator[Iterable[Prompt]]:
-        """Yield each prompt as a session of its own, for any client to send."""
+        """Yield each generated prompt as a conversation of one turn, for any client to send."""
         return ([prompt] for prompt in self.prompts(seed))
 
 
@@ -67,12 +70,19 @@ class Replay:
     longest_pause_s: float
 
     def sessions(self, seed: int | None) -> Iterator[Iterable[Prompt]]:
-        """Yield each conversation's prompts. They begin unlike those of a run with another seed."""
+        """Yield each recorded conversation's prompts, which one client sends in order.
+
+        The seed varies how they begin, so that a run with another seed gets no prefix cache hits from this
+        one.
+        """
         chance = random.Random(seed)
         return (self._prompts(turns, chance.getrandbits(32)) for turns in self.conversations)
 
     def _prompts(self, turns: Sequence[Turn], name: int) -> Iterator[Prompt]:
-        """Yield a prompt for each turn. `name` is a random number that makes the conversation unique."""
+        """Yield a prompt for each recorded turn, with random words where the trace has only block hashes.
+
+        `name` is a random number that keeps this conversation from sharing a prefix with any other.
+        """
 
         @cache
         def words_of(block: int, tokens: int) -> str:
@@ -126,7 +136,8 @@ def plan_replay(
 ) -> list[Replay]:
     """Read recorded conversations, and return a replay of their first `turns` for each count of clients.
 
-    By default each conversation has a client of its own.
+    `concurrency` lists those counts, by default one client for each conversation. `shrink` divides the token
+    counts of traces that have no text, and `longest_pause_s` caps the wait between turns.
     """
     conversations = [conversation[:turns] for conversation in read_traces(paths)]
     counts = _read_clients(concurrency) if concurrency else [min(len(conversations), MAX_CLIENTS)]

@@ -93,7 +93,10 @@ class Endpoint:
             time.sleep(_RESUME_PAUSE_S)
 
     def _read_events(self, path: str, body: Json, last_id: str) -> Iterator[tuple[str, Json]]:
-        """Open a stream once, resuming after `last_id` if set, and yield each event's id and chunk."""
+        """Open a stream once, resuming after `last_id` if set, and yield each event's id and chunk.
+
+        Raise _ConnectionLost if it ends before `[DONE]`.
+        """
         headers = {"last-event-id": last_id} if last_id else {"x-aviary-resumable": "1"}
         with self._open(path, body, headers) as response:
             response.headers["content-type"] = "text/event-stream"  # Not every server says so.
@@ -210,5 +213,5 @@ def _encode(body: Json) -> bytes:
 
 @cache
 def _ssl_context(*, has_tls: bool) -> ssl.SSLContext:
-    """Return an SSL context with the system's certificates. They are slow to read, so HTTP gets none."""
+    """Return an SSL context, which has the system's certificates only if `has_tls`: they are slow to load."""
     return ssl.create_default_context() if has_tls else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

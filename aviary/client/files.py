@@ -48,7 +48,7 @@ def read_answers(path: Path) -> Answers:
 
 
 def check_writable(path: Path, source: Path | None) -> None:
-    """Raise InvalidRequest, before any work is done, if `path` is unwritable or is the input."""
+    """Raise InvalidRequest if the output `path` cannot be written, or is the input file `source`."""
     exists = os.access(path, os.F_OK)
     if not os.access(path if exists else f"{path.parent}/", os.W_OK) or (exists and path.is_dir()):
         raise InvalidRequest(f"{path}: cannot be written. Name a file in a folder that you can write.")
@@ -57,9 +57,10 @@ def check_writable(path: Path, source: Path | None) -> None:
 
 
 def set_aside(path: Path) -> Path | None:
-    """Rename an existing file at a default output path to NAME.N.json, and return the new path.
+    """Keep an earlier run's output by renaming it to NAME.N.json, and return its new path.
 
-    Return None, changing nothing, for any other path or a symlink.
+    This applies only to the default outputs of `aviary query` and `aviary evaluate`. For any other path, a
+    missing file or a symlink, change nothing and return None.
     """
     if not (path in _DEFAULT_OUTPUTS and path.is_file()) or path.is_symlink():
         return None
@@ -90,7 +91,7 @@ def _is_answer(entry: object) -> bool:
 
 
 def _read_text(path: Path) -> str:
-    """Return a file's text. Raise InvalidRequest if it is binary or too large."""
+    """Return a file's text. Raise InvalidRequest if it has NULs, or SetupError if unreadable or too large."""
     if "\0" in (text := read_text(path, MAX_BYTES)):
         raise InvalidRequest(f"{path}: not a text file. Save it as UTF-8.")
     return text

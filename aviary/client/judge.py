@@ -47,9 +47,10 @@ class Judge:
         return [1 + sum(other < place for other in places) for place in places]
 
     def _order(self, question: str, labels: list[str]) -> list[str]:
-        """Ask the judge, and return labels, the best first. A weak one may repeat or omit some.
+        """Ask the judge model `question`, and return its ranking of the answers' letters, the best first.
 
-        Raise ResponseError if the reply has no ranking of these labels.
+        A weak model may repeat or omit some. Raise ResponseError if the reply has no ranking of these
+        `labels`.
         """
         verdict = self._ask(question, _schema(labels))
         try:

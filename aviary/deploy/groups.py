@@ -84,7 +84,7 @@ def plan_group(config: ModelConfig, options: Options) -> PodGroup:
     weights_gib, notes = _weights_gib(config, options)
 
     def pods(count: int, groups: int = groups) -> int:
-        """Return the group size, in pods or TPU slices, that holds `count` replicas."""
+        """Return how many pods, or TPU slices, hold `count` replicas of `groups` worker groups each."""
         return math.ceil(count * groups * scaling.num_workers / (workers * hosts))
 
     return PodGroup(
@@ -139,7 +139,10 @@ def _tied_to(group: str, config: ModelConfig, *, gpu: bool) -> ModelConfig:
 
 
 def _workers_per_pod(scaling: ScalingConfig, max_replicas: int) -> int:
-    """Return how many workers share a pod, given the GPU share and the placement strategy."""
+    """Return how many of a model's workers share one pod, by their GPU share and placement strategy.
+
+    With a fractional GPU, replicas share a pod, and `max_replicas` caps how many.
+    """
     if scaling.tpu:
         return 1
     if 0 < (share := scaling.num_gpus_per_worker) < 1:  # Kubernetes hands out whole GPUs.
@@ -167,8 +170,8 @@ def _worker_gib(config: ModelConfig) -> float:
 def _weights_gib(config: ModelConfig, options: Options) -> tuple[float, tuple[str, ...]]:
     """Return the GiB of disk that each pod needs for weights, and any notes for the user.
 
-    Unless the options say, it is twice the checkpoint's size: every pod downloads it whole, and also holds
-    the packed weights, or float32. With a weights claim it is 0.
+    Unless the options say, it is twice the checkpoint's size, for the download and a converted copy. It is 0
+    if the weights are on a PersistentVolumeClaim.
     """
     scaling = config.scaling_config
     if options.weights_claim or options.disk_gib:

@@ -36,13 +36,19 @@ BASES = {
 
 
 def write_base(name: str) -> str:
-    """Return the YAML of the Helm chart's base objects for the variant `name`, a key of BASES."""
+    """Return the YAML of the default Kubernetes objects that the Helm chart lays its values over.
+
+    `name` picks a variant in BASES, by where the state is kept and whether there is Redis or TLS.
+    """
     header = "# `make generated` writes this file from aviary/deploy/helm.py.\n"
     return header + to_yaml({"objects": build_objects(Plan([_default_group()]), BASES[name])})
 
 
 def write_values(configs: Sequence[ModelConfig], options: Options) -> Manifest:
-    """Return the YAML of Helm values, and notes. With them the chart gives what `write_manifest` does."""
+    """Return the Helm values that serve these models, as YAML, with notes for the operator.
+
+    With them, the chart renders the same objects as `write_manifest`.
+    """
     if options.state and not options.state.startswith("s3://"):
         raise SetupError("With --helm-values, --state must be an s3:// URI. Leave it out for a claim.")
     plan, notes = plan_service(configs, options)
@@ -72,9 +78,9 @@ def write_values(configs: Sequence[ModelConfig], options: Options) -> Manifest:
 
 
 def _default_group() -> PodGroup:
-    """Return the chart's "default" pod group, planned for a placeholder model and tied to none.
+    """Return the placeholder worker group that the Helm chart copies for each model's real one.
 
-    It has two pods, so that it gets a disruption budget for the chart to copy.
+    It has two pods, so that it gets a disruption budget for the chart to copy too.
     """
     file = {
         "engine_config": {"model_id": "release-name-model"},
@@ -91,7 +97,10 @@ def _group_values(group: PodGroup, base: Spec, options: Options) -> Spec:
 
 
 def _overlay(base: Spec, group: Spec) -> Spec:
-    """Return the fields in which a group differs from the base: its own, its pod's and its container's."""
+    """Return the Helm overrides that turn the KubeRay group spec `base` into `group`.
+
+    Differences in the pod's spec and in its container go under the keys `pod` and `container`.
+    """
     base_pod, pod = base["template"]["spec"], group["template"]["spec"]
     parts = {
         "pod": _changes(base_pod, pod, "containers"),

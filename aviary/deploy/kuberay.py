@@ -145,10 +145,10 @@ def _router_service(options: Options) -> Spec:
 
 
 def _disruption_budget(group: str, options: Options) -> Spec:
-    """Return a PodDisruptionBudget that keeps one pod of a group with several.
+    """Return a PodDisruptionBudget that keeps at least one pod of a worker group available.
 
-    A budget for a lone pod would block every node drain. So would `maxUnavailable`, since a RayCluster has no
-    scale that Kubernetes can read.
+    Use it only for a group of several pods: with one, it would block every node drain. So would
+    `maxUnavailable`, since a RayCluster has no scale that Kubernetes can read.
     """
     budget = {
         "selector": {"matchLabels": pods.selector(options, group)},

@@ -160,7 +160,7 @@ def _mount_secret(pod: Spec, volume: str, folder: str, secret: str) -> None:
 
 
 def _mount_state(pod: Spec, options: Options) -> None:
-    """Mount the state's PersistentVolumeClaim in the head pod, and keep all such pods on one node.
+    """Mount the service's state volume in the head pod, and require all head pods to share one node.
 
     An upgrade has two heads, and most volumes attach to only one node.
     """
@@ -192,7 +192,11 @@ def _start_params(resources: dict[str, int]) -> Spec:
 
 
 def _pod(options: Options, image: str, resources: Spec, readiness: Spec, drain_s: int) -> Spec:
-    """Return the pod template that all groups share. `readiness` is the readiness probe's HTTP target."""
+    """Return the base pod template of the head, router and worker groups.
+
+    `readiness` is the readiness probe's HTTP target, and `drain_s` is how long requests may run after
+    SIGTERM.
+    """
     # On SIGTERM, Ray lets the node's proxy and replicas finish their requests for this long.
     variables = _VARIABLES | {"RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": str(drain_s)}
     container = {

@@ -82,7 +82,7 @@ class Store(ABC):
 
     @abstractmethod
     def stamps(self, folder: str, start: str = "") -> dict[str, str]:
-        """Return a folder's names that begin with `start`, each with a stamp that a write changes."""
+        """Map each name in a folder that begins with `start` to a version tag that every write changes."""
 
     @abstractmethod
     def size(self, name: str) -> int | None:
@@ -139,7 +139,10 @@ class FolderStore(Store):
                 shutil.copyfileobj(content, file)
 
     def open(self, name: str) -> IO[bytes] | None:
-        """Open a blob's file, or return None if it is missing. A fault of that file raises Unreadable."""
+        """Open a blob's file, or return None if it is missing.
+
+        Raise Unreadable if only this file is at fault, as with its permissions, and otherwise StorageError.
+        """
         with self._path(name) as path, suppress(FileNotFoundError):
             try:
                 return path.open("rb")
