@@ -176,8 +176,14 @@ def soak(service, nodes, faults=200, seed=0):
                 file=sys.stderr,
                 flush=True,
             )
+
+    def is_as_before():
+        await_routers(service, nodes)
+        return snapshot() == before
+
     with suppress(AssertionError):
-        eventually(lambda: snapshot() == before)
+        eventually(is_as_before)
+    after = snapshot()
     return {
         "faults": struck,
         "longest_recovery_s": waits,
@@ -185,7 +191,8 @@ def soak(service, nodes, faults=200, seed=0):
         "wrong_or_short": (own.answers + other.answers).count(False),
         "errors_of_aviary_sdk": errors,
         "errors_of_openai_sdk": Counter(type(error).__name__ for error in other.errors),
-        "left_over": snapshot() != before,
+        "actors_and_placement_groups": {"before": before, "after": after},
+        "left_over": after != before,
     }
 
 

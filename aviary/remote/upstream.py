@@ -118,6 +118,7 @@ class Upstream:
         await self._connection.close()
 
     def _release_slot(self) -> None:
+        """Count one running request less, and let a queued one start."""
         self._running -= 1
         self._slots.release()
 

@@ -60,7 +60,7 @@ def _generalize(markup: str) -> str:
 
 
 def _json_objects(text: str, start: int) -> Iterator[tuple[dict[str, Any], int, int]]:
-    """Yield each JSON object in a text from `start` on, with where it starts and stops."""
+    """Yield each JSON object in a text from `start` on, nested ones too, with its start and stop."""
     for brace in re.compile(r"\{").finditer(text, start):
         with suppress(ValueError):
             value, stop = json.JSONDecoder().raw_decode(text, brace.start())

@@ -37,7 +37,10 @@ class Rules:
         return "\n".join([f"start: {start}", *self._rules])
 
     def add(self, body: str = "", attributes: str = "") -> str:
-        """Add a rule, and return its name. A recursive one is added empty, and then given to `define`."""
+        """Add a rule, unless an equal one exists, and return its name.
+
+        A recursive one is added empty, and then given to `define`.
+        """
         if not (body and (name := self._names.get((body, attributes)))):
             name = self._names[body, attributes] = f"rule_{len(self._rules)}"
             self._rules.append(f"{name}{attributes}: {body}")

@@ -20,6 +20,7 @@ class NativeAdapters:
     """Loads adapters across ranks. Each rank has one: rank 0 calls `load_adapter`, the others `install`."""
 
     def __init__(self, decoder: Decoder, group: RankGroup) -> None:
+        """Manage the decoder's LoRA slots. Every rank must call this, to tell the others its shards."""
         assert decoder.lora_slots
         self._decoder, self._slots, self._group = decoder, decoder.lora_slots, group
         self._shares = group.collect(self._slots.shares)

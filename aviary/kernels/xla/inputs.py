@@ -25,7 +25,10 @@ class Inputs(NamedTuple):
 
 
 def padded_sizes(most: int, growth: int) -> list[int]:
-    """Return the batch sizes to compile, each `growth` times the last, ending at `most` rounded up to 8."""
+    """Return the batch sizes to compile, each `growth` times the last, up to the first to hold `most`.
+
+    The last is cut to a multiple of 8 near `most`, unless it is the only one.
+    """
     sizes = [16 if growth == 2 else 8]
     while sizes[-1] * growth < most:
         sizes.append(sizes[-1] * growth)

@@ -77,7 +77,7 @@ class Models:
         commits = kept.commits | {each.config.model_id: each.commits for each in versions if each.footprint}
 
         def merge(stored: KeptModels) -> KeptModels:
-            """Return the stored model list with the started models and their rollback history added."""
+            """Return the stored model list with this start's models, rollback history and settings."""
             stored = stored.changed(
                 before=kept.before | stored.before, commits_before=kept.commits_before | stored.commits_before
             )

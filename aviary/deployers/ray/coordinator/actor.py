@@ -200,7 +200,10 @@ class Coordinator:
         ray_private.save_in_cluster(saved.SETTINGS_KEY, saved.dump_settings(self._settings))
 
     async def _follow_applications(self) -> None:
-        """Remove the models and API keys of deleted Serve apps, and shut down if the last app is gone."""
+        """Check once for deleted Serve apps, remove their models and API keys, and end if none is left.
+
+        It also ties the coordinator and the worker pool to Serve, so that they end when it does.
+        """
         registry = self._registry
         owners = registry.declared.keys() - {apps.OWN_ROUTERS}
         if self._service.table.is_closing or not (owners and self._recovered.is_set()):
