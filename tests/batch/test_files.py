@@ -22,6 +22,7 @@ from aviary.cluster.version import ModelVersion
 from aviary.config.schema import ModelConfig
 from aviary.errors import AviaryError
 from aviary.rows.journal import Finished, Usage
+from aviary.rows.requests import URLS
 from aviary.rows.results import finish
 from aviary.storage.s3_store import S3Store
 from tests.support.batches import jsonl, parse, request
@@ -192,6 +193,24 @@ def test_a_file_that_cannot_run_is_refused_with_the_cause(read, name, content, w
 def test_a_bad_parameter_is_refused_before_any_row_runs(read):
     with pytest.raises(AviaryError, match="top_p"):
         read("a.csv", CSV, top_p=4)
+
+
+BODIES = {
+    "/v1/chat/completions": {"messages": [user("Hi")]},
+    "/v1/completions": {"prompt": "Hi"},
+    "/v1/responses": {"input": "Hi"},
+    "/v1/embeddings": {"input": "Hi"},
+    "/v1/rerank": {"query": "Owls", "documents": ["Wrens"]},
+    "/v1/score": {"text_1": "Owls", "text_2": "Wrens"},
+}
+
+
+@pytest.mark.parametrize("url", URLS)
+def test_every_route_s_requests_are_taken_and_its_parameters_checked(read, url):
+    content = jsonl([request(1, url, **BODIES[url])])
+    assert [(row.url, row.error) for row in read("a.jsonl", content).rows] == [(url, None)]
+    with pytest.raises(AviaryError, match="top_n"):
+        read("a.jsonl", content, top_n="many")
 
 
 def write(found, path):

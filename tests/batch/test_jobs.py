@@ -23,9 +23,11 @@ from tests.support.batches import (
     flawed_rows,
     jsonl,
     parse,
+    request,
     saved_records,
     text_of,
 )
+from tests.support.checkpoints import RERANKER, download
 from tests.support.engines import model_file
 from tests.support.faults.sitecustomize import POISON_SEED
 from tests.support.nodes import Nodes
@@ -126,6 +128,21 @@ def test_a_killed_job_redoes_no_saved_row(tmp_path, tiny, llm):
     assert command.run(status=3)["resumed_rows"] == 60
     assert "add --overwrite" in command.run("--top-p", "0.5", status=1)["error"]
     assert parse((tmp_path / "out.jsonl").read_text()) == records and command.saved() == []
+
+
+def test_a_reranker_answers_rerank_and_score_requests(tmp_path):
+    query, documents = "Which bird hunts at night?", ["Wrens sing at dawn.", "Owls hunt after dark."]
+    rows = [
+        request(1, "/v1/rerank", query=query, documents=documents),
+        request(2, "/v1/score", text_1=query, text_2=documents),
+    ]
+    (tmp_path / "in.jsonl").write_bytes(jsonl(rows))
+    model = {"engine_config": {"model_id": "tiny", "hf_model_id": str(download(RERANKER))}}
+    assert Command(tmp_path, model).run()["failed_rows"] == 0
+    ranked, scored = (record["response"]["body"] for record in parse((tmp_path / "out.jsonl").read_text()))
+    assert [each["index"] for each in ranked["results"]] == [1, 0]
+    scores = [each["relevance_score"] for each in reversed(ranked["results"])]
+    assert [each["score"] for each in scored["data"]] == pytest.approx(scores, abs=1e-4)
 
 
 @pytest.fixture(scope="module")

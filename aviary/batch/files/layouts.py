@@ -12,10 +12,28 @@ from aviary.errors import AviaryError, InvalidRequest
 from aviary.offline.parameters import as_conversation, as_plain, check_adapter, is_conversation
 from aviary.offline.rows import openai_record, parse_body
 from aviary.rows.lines import Json
-from aviary.rows.requests import CHAT, COMPLETIONS, EMBEDDINGS, InputEntry, Row, read_requests
+from aviary.rows.requests import (
+    CHAT,
+    COMPLETIONS,
+    EMBEDDINGS,
+    RERANK,
+    RESPONSES,
+    SCORE,
+    InputEntry,
+    Row,
+    read_requests,
+)
 from aviary.rows.results import Outcome, error_record
 
-_SAMPLE_PROMPTS = {CHAT: {"messages": as_conversation("Hi")}, COMPLETIONS: {"prompt": "Hi"}}
+# For each route, the least that a row holds.
+_SAMPLE_PROMPTS: Mapping[str, Json] = {
+    CHAT: {"messages": as_conversation("Hi")},
+    COMPLETIONS: {"prompt": "Hi"},
+    RESPONSES: {"input": "Hi"},
+    EMBEDDINGS: {"input": "Hi"},
+    RERANK: {"query": "Hi", "documents": ["Hi"]},
+    SCORE: {"text_1": "Hi", "text_2": "Hi"},
+}
 
 
 def choose_model(config: ModelConfig, given: Mapping[str, Any]) -> tuple[str, Json]:
@@ -31,7 +49,7 @@ def choose_model(config: ModelConfig, given: Mapping[str, Any]) -> tuple[str, Js
 
 def check_parameters(url: str, parameters: Mapping[str, Any]) -> None:
     """Raise InvalidRequest now for parameters that would fail every row sent to `url`."""
-    sample = _SAMPLE_PROMPTS.get(url, {"input": "Hi"})
+    sample = _SAMPLE_PROMPTS[url]
     if taken := sample.keys() & parameters.keys():
         name = taken.pop()
         raise InvalidRequest(f"The parameter {name} comes from the rows. Remove it.", param=name)
