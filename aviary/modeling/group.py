@@ -2,6 +2,7 @@
 
 import pickle
 import threading
+from collections.abc import Sequence
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from aviary.errors import SetupError
+from aviary.modeling import shared_memory
 from aviary.modeling.sharding import Place
 
 # An idle rank waits in a collective. The group's owner notices dead and frozen ranks long before this.
@@ -35,6 +37,7 @@ class RankGroup:
         """
         self.place, self.host = place, host
         self._device = device
+        self._shared_memory: shared_memory.SharedMemoryGroup | None = None
         if store is None:
             return
         backend = "gloo" if device == "cpu" else "cpu:gloo,cuda:nccl"
@@ -48,6 +51,19 @@ class RankGroup:
         self._stage = stages[place.stage]
         if device != "cpu":
             self.try_collective()
+        elif place.width > 1:
+            self._shared_memory = shared_memory.join(place.column, place.width, self._gather_objects)
+
+    @property
+    def shares_memory(self) -> bool:
+        """Whether this pipeline stage's ranks exchange rows through shared memory."""
+        return self._shared_memory is not None
+
+    def _gather_objects(self, value: Any) -> list[Any]:
+        """Return the `value` of each rank of this pipeline stage."""
+        values = [None] * self.place.width
+        dist.all_gather_object(values, value, self._stage)
+        return values
 
     def try_collective(self, timeout_s: float = _FIRST_COLLECTIVE_S) -> None:
         """Run a trial all-reduce, and raise SetupError if it fails or times out.
@@ -102,8 +118,13 @@ class RankGroup:
         dist.gather_object(value, values)
         return values or []
 
-    def gather(self, rows: torch.Tensor) -> list[torch.Tensor]:
-        """All-gather `rows` within this pipeline stage, and return each rank's. All must have one shape."""
+    def gather(self, rows: torch.Tensor) -> Sequence[torch.Tensor]:
+        """All-gather `rows` within this pipeline stage, and return each rank's. All must have one shape.
+
+        The results are for reading only, and last until the next collective.
+        """
+        if self._shared_memory and rows.nbytes <= shared_memory.SLOT_BYTES:
+            return self._shared_memory.gather(rows)
         rows = rows.contiguous()
         parts = [torch.empty_like(rows) for _ in range(self.place.width)]
         dist.all_gather(parts, rows, self._stage)
@@ -115,10 +136,10 @@ class RankGroup:
             dist.all_reduce(rows, group=self._stage)
             return
         # Gloo's all-reduce adds in an order that depends on a row's place in the batch.
-        first, *others = self.gather(rows)
+        first, second, *others = self.gather(rows)
+        torch.add(first, second, out=rows)
         for other in others:
-            first += other
-        rows.copy_(first)
+            rows += other
 
     def send_to_next_stage(self, rows: torch.Tensor) -> None:
         """Send rows to the next pipeline stage. The last stage sends to the first."""
