@@ -39,6 +39,14 @@ def test_a_shared_system_prompt_outlasts_long_answers(folder):
     assert run(engine, job(LONG[:500] + TOKENS[9:]))[0].cached_tokens == 496
 
 
+def test_a_long_answer_takes_no_more_memory_for_states_than_a_short_one():
+    simulation, sequence = Simulation(64, 1, 64, (0,), state_slots=64), Sequence(list(range(40)))
+    simulation.scheduler.add(sequence)
+    while len(sequence.tokens) < 600:
+        simulation.step()
+    assert simulation.written_states == 3  # The prompt's, the last block's, and the running one.
+
+
 def test_preemption_speculation_and_another_engine_change_nothing(folder):
     jobs = [job(LONG[at : at + 9] * 4, 50, seed=at, temperature=at % 2, logprobs=1) for at in range(5)]
     expected = run(make_engine(folder), *jobs)

@@ -42,6 +42,11 @@ class Simulation:
         self._check_blocks()
         return caught_up
 
+    @property
+    def written_states(self):
+        """How many of the slots for states have ever been written."""
+        return len(self._states)
+
     def fork(self, parent, token):
         """As a beam does, with another last token."""
         child = parent.fork()

@@ -95,10 +95,11 @@ class BlockPool:
         """Return whether a block has one holder and is not in the prefix cache, so it may be overwritten."""
         return self._holders[block] == 1 and block not in self._digests
 
-    def evict_first(self, digest: Hashable) -> None:
-        """Move the block cached under this hash to the front of the eviction order, if it is idle."""
+    def forget(self, digest: Hashable) -> None:
+        """Drop the block cached under this hash, if it is idle, so that its memory is the next to be used."""
         if (block := self._by_digest.get(digest, -1)) in self._idle:
-            self._idle.move_to_end(block, last=False)
+            del self._idle[block], self._by_digest[digest], self._digests[block]
+            self._blank.append(block)
 
     def freed_by(self, releases: Iterable[int]) -> int:
         """Return how many blocks would become free if one reference were dropped for each listed id."""

@@ -34,10 +34,11 @@ class StateCache:
     def take_prefix(self, sequence: Sequence, hit: int, shared: int) -> None:
         """Start a sequence from the recurrent state cached after `hit` blocks, and plan its checkpoints.
 
-        One is near the prompt's end, for the next turn. Another is after `shared` blocks, the prefix that it
-        has in common with earlier prompts.
+        One or two are near the prompt's end, for the next turn. Another is after `shared` blocks, the prefix
+        that it has in common with earlier prompts.
         """
-        sequence.landmarks = {shared, (len(sequence.tokens) - _REWRITTEN_TOKENS) // BLOCK_TOKENS}
+        end = len(sequence.tokens)
+        sequence.landmarks = {shared, (end - _REWRITTEN_TOKENS) // BLOCK_TOKENS, end // BLOCK_TOKENS}
         if hit and (slot := self._find(sequence, hit)) is not None:
             self.pool.share([slot])
             sequence.states[hit * BLOCK_TOKENS] = slot
@@ -101,9 +102,9 @@ class StateCache:
             is_accepted = position <= min(sequence.computed, len(sequence.tokens))
             if is_new_boundary and is_accepted:
                 self.pool.publish(slot, sequence.digest(blocks - 1))
-                # Evict the previous checkpoint first, or a long answer would push out all other states.
+                # Drop the previous checkpoint, or a long answer would take a new slot at every block.
                 if sequence.last_checkpoint and sequence.last_checkpoint not in sequence.landmarks:
-                    self.pool.evict_first(sequence.digest(sequence.last_checkpoint - 1))
+                    self.pool.forget(sequence.digest(sequence.last_checkpoint - 1))
                 sequence.last_checkpoint = blocks
             if position != sequence.computed:
                 self.pool.release([sequence.states.pop(position)])
