@@ -8,7 +8,8 @@ import ray
 from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup
 
-_janitors: dict[str, Any] = {}  # An actor lives as long as its handle.
+# An actor lives as long as the handle that created it, so a later handle must not replace that one.
+_janitors: list[Any] = []
 
 
 def _janitor_name() -> str:
@@ -27,9 +28,7 @@ def start_janitor() -> None:
     Call this before any instance starts.
     """
     actor_class: Any = ray.remote(Janitor)
-    _janitors[_janitor_name()] = actor_class.options(
-        name=_janitor_name(), get_if_exists=True, **on_this_node()
-    ).remote()
+    _janitors.append(actor_class.options(name=_janitor_name(), get_if_exists=True, **on_this_node()).remote())
 
 
 def register_placement(placement: PlacementGroup) -> None:

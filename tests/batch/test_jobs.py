@@ -226,6 +226,7 @@ import json, sys, time, ray
 from aviary.batch import generate
 
 rows, model = json.load(sys.stdin)
+generate(ray.data.from_items(rows), model)  # An earlier call, as in a notebook, must change nothing.
 answers = generate(ray.data.from_items(rows), model, seed=3, max_tokens=8).take_all()
 for _ in range(600):
     if all(group["state"] == "REMOVED" for group in ray.util.placement_group_table().values()):
