@@ -59,7 +59,7 @@ class Instance:
         self._number = number
         self._channel: Channel | None = None
         self._rows: set[asyncio.Task[None]] = set()
-        self._client = EngineClient(version, ActorLauncher, on_change=self._report, is_bounded=False)
+        self._client = EngineClient(version, ActorLauncher, on_change=self._report, is_offline=True)
         self._answerer = RowAnswerer(self._client)
 
     async def live(self) -> None:

@@ -167,6 +167,7 @@ class Request:
     adapter: str = ""  # A LoRA adapter's model id.
     priority: int = 0
     background: bool = False  # It runs only on the capacity that live requests leave.
+    is_offline: bool = False  # From a batch job or `LLM`, where throughput counts and gaps do not.
     tenant: str = ""
     allowances: tuple[Allowance, ...] = ()  # One for each unit in which its key has a budget.
     stream: str = ""  # The id of a stream that its client may resume. It is also the seed, if none is given.
@@ -257,6 +258,7 @@ class Job:
     adapter: str = ""
     priority: int = 0
     background: bool = False
+    is_offline: bool = False
     unpooled: int = 0  # How many leading tokens an embedding's pooling leaves out.
     dimensions: int | None = None  # An embedding is cut to this width, and normalized again.
     first_text: int = 0  # The length of a pair's first text, for a model with token types.

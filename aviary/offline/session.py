@@ -52,7 +52,7 @@ class _Requests:
     async def open(self, version: ModelVersion, launcher: Callable[[ModelVersion], Launcher]) -> None:
         """Start an engine client, paused, and wait until it is ready."""
         self.client = client = EngineClient(
-            version, launcher, on_step=self._changed.set, is_bounded=False, owns_process=False
+            version, launcher, on_step=self._changed.set, is_offline=True, owns_process=False
         )
         client.pause()
         await client.wait_ready()

@@ -88,19 +88,20 @@ class EngineClient:
         *,
         on_change: Callable[[], None] = lambda: None,
         on_step: Callable[[], None] = lambda: None,
-        is_bounded: bool = True,
+        is_offline: bool = False,
         owns_process: bool = True,
         lease: RoomLease | None = None,
     ) -> None:
         """Start the workers, through the Launcher that `launcher` makes.
 
-        `on_change` runs when the state changes, and `on_step` after each step. With `is_bounded` off, the
-        queue is unlimited. `owns_process` lets the tokenizer load without torch. With a `lease`, the workers
-        start only when they are needed.
+        `on_change` runs when the state changes, and `on_step` after each step. With `is_offline`, the queue
+        is unlimited, and steps are sized for throughput. `owns_process` lets the tokenizer load without
+        torch. With a `lease`, the workers start only when they are needed.
         """
         self.version, self._on_change, self._on_step = version, on_change, on_step
         self.limits: Limits | None = None  # The limits of the last workers that were ready.
-        self.bounds = version.config.deployment_config if is_bounded else None
+        self._is_offline = is_offline
+        self.bounds = None if is_offline else version.config.deployment_config
         self._attempts: dict[str, _Submission] = {}
         self.changes = 0  # How many times the state has changed.
         self.last_used = 0.0
@@ -213,6 +214,7 @@ class EngineClient:
     def prepare(self, request: Request, chat_template: str | None = None) -> Prepared:
         """Validate and tokenize a request, on any thread. The workers must have been ready once."""
         assert self.limits
+        request = replace(request, is_offline=True) if self._is_offline else request
         return self._tokenizing.prepare(request, self.limits, chat_template)
 
     async def submit(self, ticket: str, work: Work, receiver: Receiver) -> Outcome:

@@ -202,6 +202,16 @@ def test_a_step_is_one_batch_and_nothing_runs_between_steps(llm):
     llm.abort("paced")
 
 
+def test_a_prompt_takes_full_steps_beside_an_answer(llm):
+    llm.add_request("Go on", request_id="answer", max_tokens=50, ignore_eos=True)
+    while not llm.step():
+        pass
+    llm.add_request([10 + at * 7 % 300 for at in range(400)], request_id="prompt", max_tokens=1)
+    updates = [update for _ in range(3) for update in llm.step()]  # Beside a stream, it takes four or more.
+    assert {update.request_id for update in updates} == {"answer", "prompt"}
+    llm.abort("answer")
+
+
 def test_a_model_that_is_dropped_or_left_open_ends_its_worker(tiny):
     code = f"""
 import aviary, psutil

@@ -25,9 +25,8 @@ from aviary.kernels.interface import Draw
 def sequence_of(job: Job) -> Sequence:
     """Return a new sequence for a job's prompt, scoped to its adapter and its cache scope."""
     # An adapter changes the keys and values, so its blocks are its own.
-    return Sequence(
-        list(job.prompt), job.tenant, f"{job.adapter}\0{job.cache_scope}", job.priority, job.background
-    )
+    scope = f"{job.adapter}\0{job.cache_scope}"
+    return Sequence(list(job.prompt), job.tenant, scope, job.priority, job.background, job.is_offline)
 
 
 class Generation(Completion):

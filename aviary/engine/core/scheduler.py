@@ -92,7 +92,7 @@ class Scheduler:
         prompts = {each: None for each in ranked if not each.is_decoding}
         budget = self._prefill_tokens
         # Live requests that decode in this step wait for its prefill, so that may get a smaller budget.
-        if prompts and any(each not in prompts and not each.background for each in ranked):
+        if prompts and any(each not in prompts and each.is_live for each in ranked):
             budget = self._shared_prefill_tokens or budget
         shares = self._share_prefill(list(prompts), budget)
         promised, scorable = sum(shares.values()), SCORED_TOKENS

@@ -19,6 +19,7 @@ class Sequence:
     cache_scope: str = ""
     priority: int = 0
     background: bool = False
+    is_offline: bool = False
     skip_cache: bool = False  # Set when every prompt token needs logits, so no prefix may be reused.
     generating: bool = False  # The last token was sampled, not given.
     placeholder: int = 0  # If negative, it stands for one more token, which the runner is still drawing.
@@ -41,6 +42,11 @@ class Sequence:
     # Positions, in blocks, at which to checkpoint the state.
     landmarks: set[int] = field(default_factory=set)
     last_checkpoint: int = 0  # The position, in blocks, of the last state that was cached.
+
+    @property
+    def is_live(self) -> bool:
+        """Whether a client waits for its next token."""
+        return not (self.background or self.is_offline)
 
     @property
     def length(self) -> int:
@@ -84,7 +90,7 @@ class Sequence:
 
     def fork(self) -> "Sequence":
         """Return a copy that holds no blocks."""
-        owner = self.tenant, self.cache_scope, self.priority, self.background
+        owner = self.tenant, self.cache_scope, self.priority, self.background, self.is_offline
         return Sequence(
             self.tokens.copy(),
             *owner,

@@ -169,6 +169,7 @@ class InputProcessor:
                 adapter=request.adapter,
                 priority=request.priority,
                 background=request.background,
+                is_offline=request.is_offline,
                 images=images,
                 unexpanded_prompt=unexpanded,
                 is_repeatable=seeded or bool(request.stream),
