@@ -36,7 +36,7 @@ def speed_chart():
     )
     head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} {style} fill="#1d2526">'
     title = (
-        '<text x="16" y="24" font-weight="bold">Tokens a second: SmolLM2-360M on two Intel Xeon cores</text>'
+        '<text x="16" y="24" font-weight="bold">Tokens a second: SmolLM2-360M on two AMD Zen 5 cores</text>'
     )
     return "\n".join(
         [head, '<rect width="100%" height="100%" rx="8" fill="#fff"/>', title, *shapes, "</svg>", ""]
