@@ -91,8 +91,8 @@ class Scheduler:
             ranked = self._without_held(ranked)
         prompts = {each: None for each in ranked if not each.is_decoding}
         budget = self._prefill_tokens
-        # Live requests that decode in this step wait for its prefill, so that may get a smaller budget.
-        if prompts and any(each not in prompts and each.is_live for each in ranked):
+        # Sequences that decode in this step wait for its prefill, which is kept short if one is watched.
+        if prompts and any(each not in prompts and each.is_watched for each in ranked):
             budget = self._shared_prefill_tokens or budget
         shares = self._share_prefill(list(prompts), budget)
         promised, scorable = sum(shares.values()), SCORED_TOKENS

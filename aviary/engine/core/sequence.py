@@ -44,8 +44,8 @@ class Sequence:
     last_checkpoint: int = 0  # The position, in blocks, of the last state that was cached.
 
     @property
-    def is_live(self) -> bool:
-        """Whether a client waits for its next token."""
+    def is_watched(self) -> bool:
+        """Whether a client sees the gaps between its tokens."""
         return not (self.background or self.is_offline)
 
     @property
